@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.18)
+project(reshard VERSION 0.1.0 LANGUAGES C)
+
+option(RESHARD_TESTS "Build the tests, if cmocka is found" ON)
+option(RESHARD_WERROR "Treat warnings as errors" OFF)
+set(RESHARD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
+# Contraction would make floating-point results depend on the CPU.
+add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off)
+if(RESHARD_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(RESHARD_SANITIZE)
+  add_compile_options(-fsanitize=${RESHARD_SANITIZE} -fno-sanitize-recover=all -g)
+  add_link_options(-fsanitize=${RESHARD_SANITIZE})
+endif()
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+
+# The programs land in the top of the build folder, where reshard/ would take the program's name.
+add_subdirectory(kernels objects/kernels)
+add_subdirectory(formats objects/formats)
+add_subdirectory(reshard objects/reshard)
+
+if(RESHARD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,32 @@
+/* The safetensors container. */
+#ifndef RS_CODEC_SAFETENSORS_H
+#define RS_CODEC_SAFETENSORS_H
+
+#include "codec/array.h"
+#include "io/draft.h"
+#include "io/json.h"
+
+typedef struct rs_safetensors {
+    RS_ARRAY(rs_array) arrays; /* in the order of their bytes */
+    json_object *metadata;     /* __metadata__, or NULL */
+} rs_safetensors;
+
+/* Whether the first bytes look like a safetensors header. */
+bool rs_safetensors_probe(rs_file *file);
+
+/* Reads the header, and checks that its tensors cover the data exactly. The arena owns the
+ * result. Errors name the file. */
+rs_status rs_safetensors_load(rs_safetensors *out, rs_file *file, rs_arena *arena, rs_error *err);
+
+typedef struct rs_safetensors_entry {
+    rs_array array;
+    const void *data; /* NULL leaves a gap */
+} rs_safetensors_entry;
+
+/* Lays a whole file out in an empty draft, and sets each entry's offset. Wider types come first,
+ * so that every tensor is aligned; otherwise the order is kept. `metadata` is key, value, key,
+ * value..., then NULL. */
+rs_status rs_safetensors_draft(rs_draft *draft, rs_safetensors_entry *entries, size_t count,
+                               const char *const *metadata, rs_error *err);
+
+#endif

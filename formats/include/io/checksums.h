@@ -1,0 +1,53 @@
+/* A file's CRCs, one for each block. Parts of a block may be read or written in any order, by any
+ * thread, provided that each byte passes once. */
+#ifndef RS_IO_CHECKSUMS_H
+#define RS_IO_CHECKSUMS_H
+
+#include "base/size.h"
+#include "base/text.h"
+#include "io/file.h"
+
+#include <stdatomic.h>
+
+#define RS_CHECKSUM_BLOCK (4 * RS_MIB)
+
+typedef struct rs_checksum {
+    uint64_t offset;
+    uint32_t size;
+    uint32_t expected;      /* when reading */
+    _Atomic uint32_t terms; /* XOR of rs_crc32_term over the parts seen */
+    _Atomic uint32_t seen;  /* bytes */
+    bool holds_tensor_data;
+} rs_checksum;
+
+typedef struct rs_checksums {
+    RS_ARRAY(rs_checksum) blocks; /* they tile the file */
+} rs_checksums;
+
+/* Appends blocks for the next `size` bytes of a file that is being laid out. */
+rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, rs_arena *arena, rs_error *err);
+void rs_checksums_record(rs_checksums *sums, const void *bytes, uint64_t offset, uint64_t size);
+
+/* The text form: "size:crc size:crc ...", sizes in decimal and CRCs in eight hex digits. */
+void rs_checksums_format(rs_text *text, const rs_checksums *sums);
+rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file_size,
+                             rs_arena *arena, rs_error *err);
+
+/* The functions below do nothing for a file without checksums. */
+
+void rs_checksums_mark_tensor(rs_file *file, uint64_t offset, uint64_t size);
+/* Takes bytes that were read, and checks each block that they complete. */
+rs_status rs_checksums_check(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
+                             rs_error *err);
+
+typedef enum rs_check_scope {
+    RS_CHECK_FRAMING, /* blocks without tensor data */
+    RS_CHECK_TOUCHED, /* blocks that were read in part */
+    RS_CHECK_ALL,
+} rs_check_scope;
+
+/* Reads and checks the blocks in scope that are not checked yet, then forgets what was read.
+ * `scratch` holds RS_CHECKSUM_BLOCK bytes. */
+rs_status rs_checksums_finish(rs_file *file, rs_check_scope scope, void *scratch, rs_error *err);
+
+#endif

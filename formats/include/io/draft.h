@@ -1,0 +1,32 @@
+/* A file laid out before any tensor data moves: literal bytes, and gaps that the executor fills.
+ * What it leaves unfilled of a gap is zero. */
+#ifndef RS_IO_DRAFT_H
+#define RS_IO_DRAFT_H
+
+#include "base/text.h"
+#include "io/file.h"
+
+typedef struct rs_gap {
+    uint64_t offset; /* in the file */
+    uint64_t size;
+} rs_gap;
+
+typedef struct rs_draft {
+    const char *name; /* relative to the checkpoint's folder */
+    rs_text literal;  /* everything but the gaps, in order; writers append to it */
+    RS_ARRAY(rs_gap) gaps;
+    uint64_t gap_bytes;
+} rs_draft;
+
+static inline uint64_t rs_draft_size(const rs_draft *draft) {
+    return draft->literal.size + draft->gap_bytes;
+}
+
+/* Appends a gap, and gives its offset in the file. */
+rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_error *err);
+
+/* Creates the file with its literal bytes, and with checksums that await the gaps. */
+rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, const char *path,
+                          rs_error *err);
+
+#endif

@@ -1,0 +1,39 @@
+/* The one table of file calls. Every byte that the library reads or writes goes through it, so
+ * that tests can count calls and make them fail. */
+#ifndef RS_IO_IO_H
+#define RS_IO_IO_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/stat.h>
+#include <sys/types.h>
+
+typedef struct rs_io rs_io;
+
+/* Each entry behaves as its POSIX namesake: -1 and errno on failure. A table that needs state is
+ * the first member of a larger struct. */
+struct rs_io {
+    int (*open)(const rs_io *io, const char *path, int flags);
+    int (*close)(const rs_io *io, int fd);
+    ssize_t (*pread)(const rs_io *io, int fd, void *bytes, size_t size, uint64_t offset);
+    ssize_t (*pwrite)(const rs_io *io, int fd, const void *bytes, size_t size, uint64_t offset);
+    int (*fsync)(const rs_io *io, int fd);
+    /* Extends an empty file with zeros, reserving the space where the file system can. */
+    int (*allocate)(const rs_io *io, int fd, uint64_t size);
+    /* An exclusive flock that does not wait. */
+    int (*lock)(const rs_io *io, int fd);
+    int (*stat)(const rs_io *io, const char *path, bool follow_links, struct stat *status);
+    int (*mkdir)(const rs_io *io, const char *path);
+    int (*rename)(const rs_io *io, const char *from, const char *to);
+    /* Swaps two names in one step. Not every file system can. */
+    int (*exchange)(const rs_io *io, const char *a, const char *b);
+    int (*remove)(const rs_io *io, const char *path);
+    /* Calls `visit` with each name in a folder but "." and "..", until it returns false. */
+    int (*list)(const rs_io *io, const char *path, bool (*visit)(void *, const char *),
+                void *state);
+};
+
+extern const rs_io rs_posix_io;
+
+#endif

@@ -1,0 +1,39 @@
+#include "io/draft.h"
+
+#include "io/checksums.h"
+
+rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_error *err) {
+    rs_gap gap = {rs_draft_size(draft), size};
+    uint64_t end;
+    if (!rs_add_u64(&end, gap.offset, size) || end > INT64_MAX)
+        return rs_fail(err, RS_EUNSUPPORTED, "%s would be too large for a file", draft->name);
+    RS_PUSH(draft->gaps, gap, draft->literal.arena, err);
+    draft->gap_bytes += size;
+    *offset = gap.offset;
+    return RS_OK;
+}
+
+static rs_status write_literal(rs_file *file, const char *bytes, uint64_t offset, uint64_t size,
+                               rs_arena *arena, rs_error *err) {
+    RS_TRY(rs_checksums_extend(file->checksums, size, arena, err));
+    rs_checksums_record(file->checksums, bytes, offset, size);
+    return rs_file_write(file, bytes, offset, size, err);
+}
+
+rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, const char *path,
+                          rs_error *err) {
+    rs_arena *arena = draft->literal.arena;
+    RS_TRY(rs_text_check(&draft->literal, err));
+    RS_TRY(rs_file_create(out, disk, path, rs_draft_size(draft), err));
+    rs_file *file = *out;
+    RS_NEW(file->checksums, 1, arena, err);
+    const char *literal = rs_text_string(&draft->literal);
+    uint64_t offset = 0;
+    RS_EACH (gap, draft->gaps) {
+        RS_TRY(write_literal(file, literal, offset, gap->offset - offset, arena, err));
+        RS_TRY(rs_checksums_extend(file->checksums, gap->size, arena, err));
+        literal += gap->offset - offset;
+        offset = gap->offset + gap->size;
+    }
+    return write_literal(file, literal, offset, file->size - offset, arena, err);
+}

@@ -1,0 +1,77 @@
+#include "base/text.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+/* Room for `size` more bytes and the NUL, or NULL. */
+static char *extend(rs_text *text, size_t size) {
+    char *bytes = NULL;
+    if (!text->failed)
+        bytes = rs_arena_grow(text->arena, text->bytes, &text->capacity, text->size + size + 1, 1);
+    if (!bytes) {
+        text->failed = true;
+        return NULL;
+    }
+    text->bytes = bytes;
+    text->size += size;
+    bytes[text->size] = '\0';
+    return bytes + text->size - size;
+}
+
+void rs_text_append(rs_text *text, const void *bytes, size_t size) {
+    char *end = extend(text, size);
+    if (end && size)
+        memcpy(end, bytes, size);
+}
+
+void rs_text_printf(rs_text *text, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    size_t size = (size_t)vsnprintf(NULL, 0, format, args);
+    va_end(args);
+    char *end = extend(text, size);
+    if (!end)
+        return;
+    va_start(args, format);
+    vsnprintf(end, size + 1, format, args);
+    va_end(args);
+}
+
+size_t rs_utf8_length(const char *string) {
+    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
+    const unsigned char *bytes = (const unsigned char *)string;
+    if (bytes[0] < 0x80)
+        return 1;
+    if (bytes[0] < 0xC0 || bytes[0] > 0xF4)
+        return 0;
+    size_t length = 2 + (bytes[0] >= 0xE0) + (bytes[0] >= 0xF0);
+    uint32_t code = bytes[0] & (0x7FU >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((bytes[i] & 0xC0) != 0x80)
+            return 0;
+        code = code << 6 | (bytes[i] & 0x3F);
+    }
+    bool is_surrogate = code >= 0xD800 && code < 0xE000;
+    return code < smallest[length] || code > 0x10FFFF || is_surrogate ? 0 : length;
+}
+
+static bool is_control(const char *character) {
+    const unsigned char *bytes = (const unsigned char *)character;
+    return bytes[0] < 0x20 || bytes[0] == 0x7F || (bytes[0] == 0xC2 && bytes[1] < 0xA0);
+}
+
+void rs_text_printable(rs_text *text, const char *string) {
+    while (*string) {
+        size_t length = rs_utf8_length(string);
+        if (length == 0 || is_control(string)) {
+            rs_text_printf(text, "\\x%02x", (unsigned char)*string++);
+            continue;
+        }
+        rs_text_append(text, string, length);
+        string += length;
+    }
+}
+
+rs_status rs_text_check(const rs_text *text, rs_error *err) {
+    return text->failed ? rs_out_of_memory(err) : RS_OK;
+}
