@@ -1,4 +1,18 @@
+option(RESHARD_ISAL "Compute checksums with ISA-L if it is found, and not with zlib" ON)
+
 file(GLOB sources CONFIGURE_DEPENDS base/*.c copy/*.c)
 add_library(rs_kernels STATIC ${sources})
 target_include_directories(rs_kernels PUBLIC include)
 target_link_libraries(rs_kernels PUBLIC m Threads::Threads)
+
+if(RESHARD_ISAL)
+  pkg_check_modules(ISAL IMPORTED_TARGET libisal)
+endif()
+if(RESHARD_ISAL AND ISAL_FOUND)
+  target_compile_definitions(rs_kernels PRIVATE RS_HAVE_ISAL)
+  target_link_libraries(rs_kernels PRIVATE PkgConfig::ISAL)
+else()
+  message(STATUS "Checksums use zlib, which is several times slower than ISA-L")
+  find_package(ZLIB REQUIRED)
+  target_link_libraries(rs_kernels PRIVATE ZLIB::ZLIB)
+endif()

@@ -1,0 +1,68 @@
+/* A CRC register is a polynomial over GF(2), with x^0 in its top bit. Feeding it a zero byte
+ * multiplies it by x^8, which is what lets a part be moved to its place in a message. */
+#include "copy/crc.h"
+
+#include <pthread.h>
+
+#ifdef RS_HAVE_ISAL
+#include <isa-l/crc.h>
+#else
+#include <zlib.h>
+#endif
+
+#define POLYNOMIAL UINT32_C(0xEDB88320)
+#define X_TO_THE(power) (UINT32_C(0x80000000) >> (power))
+
+/* Both libraries invert the register on the way in and on the way out. */
+static uint32_t extend_crc(uint32_t crc, const void *bytes, size_t size) {
+    if (size == 0)
+        return crc;
+#ifdef RS_HAVE_ISAL
+    return crc32_gzip_refl(crc, bytes, size);
+#else
+    return crc32_z(crc, bytes, size);
+#endif
+}
+
+static uint32_t multiply(uint32_t a, uint32_t b) {
+    uint32_t product = 0;
+    for (int power = 0; power < 32; power++) {
+        product ^= b & -(a >> (31 - power) & 1);
+        b = b >> 1 ^ (POLYNOMIAL & -(b & 1));
+    }
+    return product;
+}
+
+/* shifts[place][digit] is the factor for digit * 256^place zero bytes. */
+static uint32_t shifts[8][256];
+
+static void fill_shifts(void) {
+    uint32_t unit = X_TO_THE(8);
+    for (int place = 0; place < 8; place++) {
+        shifts[place][0] = X_TO_THE(0);
+        for (int digit = 1; digit < 256; digit++)
+            shifts[place][digit] = multiply(shifts[place][digit - 1], unit);
+        unit = multiply(shifts[place][255], unit);
+    }
+}
+
+static uint32_t feed_zeros(uint32_t state, uint64_t count) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, fill_shifts);
+    for (int place = 0; count > 0; place++, count >>= 8)
+        if (count & 0xFF)
+            state = multiply(state, shifts[place][count & 0xFF]);
+    return state;
+}
+
+uint32_t rs_crc32(const void *bytes, size_t size) {
+    return extend_crc(0, bytes, size);
+}
+
+uint32_t rs_crc32_of_zeros(uint64_t size) {
+    return ~feed_zeros(UINT32_MAX, size);
+}
+
+uint32_t rs_crc32_term(const void *bytes, size_t size, uint64_t following) {
+    return feed_zeros(~extend_crc(UINT32_MAX, bytes, size), following);
+}

@@ -1,0 +1,52 @@
+/* The inner loops of the matrix functions: a table of them for each instruction set. Every table
+ * gives the same bits, and takes unaligned memory. */
+#ifndef RS_COPY_LOOPS_H
+#define RS_COPY_LOOPS_H
+
+#include "copy/matrix.h"
+
+/* dst (count) = src (count), cast. */
+typedef void rs_cast_loop(char *dst, const char *src, size_t count);
+
+/* dst (cols, rows) = src (rows, cols), transposed. A pitch is the bytes from a row to the next. */
+typedef void rs_transpose_loop(char *dst, size_t dst_pitch, const char *src, size_t src_pitch,
+                               size_t rows, size_t cols);
+
+/* The numbers first, first + step, first + 2 * step... */
+typedef struct rs_sequence {
+    uint64_t first;
+    uint64_t step;
+} rs_sequence;
+
+/* rs_matrix_hash of src (count), whose elements have `size` bytes. */
+typedef uint64_t rs_hash_loop(const char *src, size_t size, size_t count, rs_sequence indices);
+
+/* dst (count) = low + range * a fraction drawn from each seed, in fp32. */
+typedef void rs_randomize_loop(char *dst, size_t count, rs_sequence seeds, float low, float range);
+
+typedef struct rs_loops {
+    const char *name;
+    bool (*is_usable)(void); /* NULL: on every CPU */
+    rs_cast_loop *widen_bf16;
+    rs_cast_loop *widen_f16;
+    rs_cast_loop *narrow_bf16;
+    rs_cast_loop *narrow_f16;
+    rs_transpose_loop *transpose_2; /* by element size */
+    rs_transpose_loop *transpose_4;
+    rs_hash_loop *hash;
+    rs_randomize_loop *randomize;
+} rs_loops;
+
+extern const rs_loops rs_plain_loops;
+#ifdef __x86_64__
+extern const rs_loops rs_avx2_loops;
+extern const rs_loops rs_avx512_loops;
+#endif
+
+/* Fastest first, then NULL. */
+extern const rs_loops *const rs_all_loops[];
+
+/* The first table that this CPU can run. */
+const rs_loops *rs_best_loops(void);
+
+#endif

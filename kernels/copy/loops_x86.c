@@ -1,0 +1,185 @@
+/* Loops for AVX2 with F16C. AVX-512 is used only for its 64-bit multiplication: the other loops
+ * wait for memory. */
+#include "portable.h"
+
+#ifdef __x86_64__
+
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define AVX2 __attribute__((target("avx2,f16c")))
+#define AVX512 __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl")))
+
+static bool has_avx2(void) {
+    unsigned eax;
+    unsigned ebx;
+    unsigned ecx;
+    unsigned edx;
+    bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return has_f16c && __builtin_cpu_supports("avx2");
+}
+
+static bool has_avx512(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+}
+
+AVX2 RS_INLINE __m128i load_16(const char *bytes) {
+    return _mm_loadu_si128((const __m128i_u *)bytes);
+}
+
+AVX2 RS_INLINE __m256i load_32(const char *bytes) {
+    return _mm256_loadu_si256((const __m256i_u *)bytes);
+}
+
+AVX2 RS_INLINE void store_32(char *bytes, __m256i lanes) {
+    _mm256_storeu_si256((__m256i_u *)bytes, lanes);
+}
+
+/* ---- Casts. The plain loops take the tails. ---- */
+
+AVX2 static void widen_bf16(char *dst, const char *src, size_t count) {
+    for (; count >= 8; count -= 8, src += 16, dst += 32)
+        store_32(dst, _mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16(src)), 16));
+    rs_plain_loops.widen_bf16(dst, src, count);
+}
+
+AVX2 static void widen_f16(char *dst, const char *src, size_t count) {
+    for (; count >= 8; count -= 8, src += 16, dst += 32)
+        store_32(dst, _mm256_castps_si256(_mm256_cvtph_ps(load_16(src))));
+    rs_plain_loops.widen_f16(dst, src, count);
+}
+
+/* AVX-512 has an instruction for this, but it flushes subnormals to zero. */
+AVX2 RS_INLINE __m256i round_to_bf16(__m256i bits) {
+    __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF));
+    __m256i rounded = _mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16);
+    __m256i magnitude = _mm256_and_si256(bits, _mm256_set1_epi32(0x7FFFFFFF));
+    __m256i is_nan = _mm256_cmpgt_epi32(magnitude, _mm256_set1_epi32(0x7F800000));
+    return _mm256_blendv_epi8(rounded, _mm256_set1_epi32(0x7FC0), is_nan);
+}
+
+AVX2 static void narrow_bf16(char *dst, const char *src, size_t count) {
+    for (; count >= 16; count -= 16, src += 64, dst += 32) {
+        __m256i packed =
+            _mm256_packus_epi32(round_to_bf16(load_32(src)), round_to_bf16(load_32(src + 32)));
+        store_32(dst, _mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0)));
+    }
+    rs_plain_loops.narrow_bf16(dst, src, count);
+}
+
+AVX2 static void narrow_f16(char *dst, const char *src, size_t count) {
+    for (; count >= 8; count -= 8, src += 32, dst += 16) {
+        __m256 values = _mm256_castsi256_ps(load_32(src));
+        _mm_storeu_si128((__m128i_u *)dst, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+    }
+    rs_plain_loops.narrow_f16(dst, src, count);
+}
+
+/* ---- Transposition. ---- */
+
+/* Interleaves each of the first `side` / 2 vectors with its partner in the second half. Doing so
+ * log2(side) times transposes the (side, side) square that each 16-byte lane holds. */
+AVX2 RS_INLINE void interleave(__m256i *rows, size_t side) {
+    __m256i mixed[8];
+    for (size_t i = 0; i < side / 2; i++) {
+        __m256i a = rows[i];
+        __m256i b = rows[i + side / 2];
+        mixed[2 * i] = side == 8 ? _mm256_unpacklo_epi16(a, b) : _mm256_unpacklo_epi32(a, b);
+        mixed[2 * i + 1] = side == 8 ? _mm256_unpackhi_epi16(a, b) : _mm256_unpackhi_epi32(a, b);
+    }
+    for (size_t i = 0; i < side; i++)
+        rows[i] = mixed[i];
+}
+
+/* dst (side, 2 * side) = src (2 * side, side), where `side` elements are 16 bytes. */
+AVX2 RS_INLINE void transpose_patch(char *dst, size_t dst_pitch, const char *src, size_t src_pitch,
+                                    size_t side) {
+    __m256i rows[8];
+    for (size_t i = 0; i < side; i++)
+        rows[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(src + i * src_pitch)),
+                                          load_16(src + (i + side) * src_pitch), 1);
+    interleave(rows, side);
+    interleave(rows, side);
+    if (side == 8)
+        interleave(rows, side);
+    for (size_t i = 0; i < side; i++)
+        store_32(dst + i * dst_pitch, rows[i]);
+}
+
+AVX2 RS_INLINE void transpose(char *dst, size_t dst_pitch, const char *src, size_t src_pitch,
+                              size_t rows, size_t cols, size_t size) {
+    size_t side = 16 / size;
+    size_t whole_rows = rows - rows % (2 * side);
+    size_t whole_cols = cols - cols % side;
+    for (size_t row = 0; row < whole_rows; row += 2 * side)
+        for (size_t col = 0; col < whole_cols; col += side)
+            transpose_patch(dst + col * dst_pitch + row * size, dst_pitch,
+                            src + row * src_pitch + col * size, src_pitch, side);
+    if (whole_cols < cols)
+        rs_transpose_sized(dst + whole_cols * dst_pitch, dst_pitch, src + whole_cols * size,
+                           src_pitch, whole_rows, cols - whole_cols, size);
+    if (whole_rows < rows)
+        rs_transpose_sized(dst + whole_rows * size, dst_pitch, src + whole_rows * src_pitch,
+                           src_pitch, rows - whole_rows, cols, size);
+}
+
+AVX2 static void transpose_2(char *dst, size_t dst_pitch, const char *src, size_t src_pitch,
+                             size_t rows, size_t cols) {
+    transpose(dst, dst_pitch, src, src_pitch, rows, cols, 2);
+}
+
+AVX2 static void transpose_4(char *dst, size_t dst_pitch, const char *src, size_t src_pitch,
+                             size_t rows, size_t cols) {
+    transpose(dst, dst_pitch, src, src_pitch, rows, cols, 4);
+}
+
+/* ---- Hashing and random values, vectorised by the compiler. ---- */
+
+AVX2 static uint64_t hash_avx2(const char *src, size_t size, size_t count, rs_sequence indices) {
+    return rs_hash_portable(src, size, count, indices);
+}
+
+AVX2 static void randomize_avx2(char *dst, size_t count, rs_sequence seeds, float low,
+                                float range) {
+    rs_randomize_portable(dst, count, seeds, low, range);
+}
+
+AVX512 static uint64_t hash_avx512(const char *src, size_t size, size_t count,
+                                   rs_sequence indices) {
+    return rs_hash_portable(src, size, count, indices);
+}
+
+AVX512 static void randomize_avx512(char *dst, size_t count, rs_sequence seeds, float low,
+                                    float range) {
+    rs_randomize_portable(dst, count, seeds, low, range);
+}
+
+const rs_loops rs_avx2_loops = {
+    .name = "avx2",
+    .is_usable = has_avx2,
+    .widen_bf16 = widen_bf16,
+    .widen_f16 = widen_f16,
+    .narrow_bf16 = narrow_bf16,
+    .narrow_f16 = narrow_f16,
+    .transpose_2 = transpose_2,
+    .transpose_4 = transpose_4,
+    .hash = hash_avx2,
+    .randomize = randomize_avx2,
+};
+
+const rs_loops rs_avx512_loops = {
+    .name = "avx512",
+    .is_usable = has_avx512,
+    .widen_bf16 = widen_bf16,
+    .widen_f16 = widen_f16,
+    .narrow_bf16 = narrow_bf16,
+    .narrow_f16 = narrow_f16,
+    .transpose_2 = transpose_2,
+    .transpose_4 = transpose_4,
+    .hash = hash_avx512,
+    .randomize = randomize_avx512,
+};
+
+#endif

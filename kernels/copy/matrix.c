@@ -1,0 +1,257 @@
+/* Every function first turns its matrices so that memory runs along the rows of the first, then
+ * hands whole rows, or blocks that fit the cache, to the loops. */
+#include "copy/matrix.h"
+
+#include "base/size.h"
+#include "portable.h"
+
+#include <math.h>
+#include <stdalign.h>
+
+#define CACHE_LINE 64
+#define CHUNK 1024        /* elements that are cast at a time through the stack */
+#define BLOCK_BYTES 32768 /* likewise, for a transposition */
+
+static bool is_empty(const rs_matrix *m) {
+    return m->rows == 0 || m->cols == 0;
+}
+
+static bool runs_down_columns(const rs_matrix *m) {
+    return m->row_stride == 1 && (m->col_stride != 1 || m->cols == 1);
+}
+
+static bool has_contiguous_rows(const rs_matrix *m) {
+    return m->col_stride == 1 || m->cols == 1;
+}
+
+/* Whether contiguous rows follow each other without a gap. */
+static bool is_dense(const rs_matrix *m) {
+    return m->row_stride == m->cols || m->rows == 1;
+}
+
+static rs_matrix turned(const rs_matrix *m, bool transpose) {
+    return transpose ? rs_matrix_transposed(*m) : *m;
+}
+
+static rs_matrix dense_matrix(char *data, rs_dtype dtype, uint64_t rows, uint64_t cols) {
+    return (rs_matrix){data, dtype, rows, cols, cols, 1};
+}
+
+/* At most (rows, cols) of m, from (row, col) on. */
+static rs_matrix block_of(const rs_matrix *m, uint64_t row, uint64_t col, uint64_t rows,
+                          uint64_t cols) {
+    rs_matrix block = *m;
+    block.data = rs_matrix_at(m, row, col);
+    block.rows = rs_min(rows, m->rows - row);
+    block.cols = rs_min(cols, m->cols - col);
+    return block;
+}
+
+/* ---- Copying. ---- */
+
+static void copy_run(char *dst, rs_dtype to, const char *src, rs_dtype from, size_t count) {
+    if (to == from) {
+        memcpy(dst, src, count * rs_dtype_size(to));
+        return;
+    }
+    const rs_loops *loops = rs_best_loops();
+    rs_cast_loop *widen = from == RS_BF16 ? loops->widen_bf16 : loops->widen_f16;
+    rs_cast_loop *narrow = to == RS_BF16 ? loops->narrow_bf16 : loops->narrow_f16;
+    if (to == RS_F32 || from == RS_F32) {
+        (to == RS_F32 ? widen : narrow)(dst, src, count);
+        return;
+    }
+    alignas(CACHE_LINE) char wide[CHUNK * sizeof(float)];
+    for (size_t done = 0; done < count; done += CHUNK) {
+        widen(wide, src + 2 * done, rs_min(CHUNK, count - done));
+        narrow(dst + 2 * done, wide, rs_min(CHUNK, count - done));
+    }
+}
+
+/* Both have contiguous rows. */
+static void copy_rows(const rs_matrix *dst, const rs_matrix *src) {
+    if (is_dense(dst) && is_dense(src)) {
+        copy_run(dst->data, dst->dtype, src->data, src->dtype, dst->rows * dst->cols);
+        return;
+    }
+    size_t dst_pitch = dst->row_stride * rs_dtype_size(dst->dtype);
+    size_t src_pitch = src->row_stride * rs_dtype_size(src->dtype);
+    for (uint64_t row = 0; row < dst->rows; row++)
+        copy_run(dst->data + row * dst_pitch, dst->dtype, src->data + row * src_pitch, src->dtype,
+                 dst->cols);
+}
+
+/* Makes a dense, row-major copy of a block that has contiguous columns. */
+static rs_matrix gather_block(char *buffer, const rs_matrix *src) {
+    const rs_loops *loops = rs_best_loops();
+    size_t size = rs_dtype_size(src->dtype);
+    size_t dst_pitch = src->cols * size;
+    size_t src_pitch = src->col_stride * size;
+    if (size == 1)
+        rs_transpose_sized(buffer, dst_pitch, src->data, src_pitch, src->cols, src->rows, 1);
+    else if (size == 2)
+        loops->transpose_2(buffer, dst_pitch, src->data, src_pitch, src->cols, src->rows);
+    else if (size == 4)
+        loops->transpose_4(buffer, dst_pitch, src->data, src_pitch, src->cols, src->rows);
+    else
+        rs_transpose_sized(buffer, dst_pitch, src->data, src_pitch, src->cols, src->rows, 8);
+    return dense_matrix(buffer, src->dtype, src->rows, src->cols);
+}
+
+/* Receives the blocks of two matrices, both with contiguous rows, that start at (row, col). */
+typedef void block_visitor(void *state, const rs_matrix *a, const rs_matrix *b, uint64_t row,
+                           uint64_t col);
+
+/* Covers a, with contiguous rows, and b, with contiguous columns, block by block. */
+static void visit_crossed(const rs_matrix *a, const rs_matrix *b, block_visitor *visit,
+                          void *state) {
+    alignas(CACHE_LINE) char buffer[BLOCK_BYTES];
+    uint64_t cols = 128;
+    uint64_t rows = BLOCK_BYTES / cols / rs_dtype_size(b->dtype);
+    for (uint64_t row = 0; row < a->rows; row += rows) {
+        for (uint64_t col = 0; col < a->cols; col += cols) {
+            rs_matrix a_block = block_of(a, row, col, rows, cols);
+            rs_matrix b_block = block_of(b, row, col, rows, cols);
+            rs_matrix gathered = gather_block(buffer, &b_block);
+            visit(state, &a_block, &gathered, row, col);
+        }
+    }
+}
+
+static void copy_block(void *state, const rs_matrix *dst, const rs_matrix *src, uint64_t row,
+                       uint64_t col) {
+    (void)state;
+    (void)row;
+    (void)col;
+    copy_rows(dst, src);
+}
+
+void rs_matrix_copy(const rs_matrix *dst, const rs_matrix *src) {
+    if (is_empty(dst))
+        return;
+    rs_matrix to = turned(dst, runs_down_columns(dst));
+    rs_matrix from = turned(src, runs_down_columns(dst));
+    if (has_contiguous_rows(&from))
+        copy_rows(&to, &from);
+    else
+        visit_crossed(&to, &from, copy_block, NULL);
+}
+
+/* ---- Comparing. ---- */
+
+typedef struct comparison {
+    rs_difference found;
+    bool is_transposed; /* against the caller's matrices */
+} comparison;
+
+static void note_difference(comparison *c, double error, uint64_t row, uint64_t col) {
+    rs_difference *found = &c->found;
+    uint64_t true_row = c->is_transposed ? col : row;
+    uint64_t true_col = c->is_transposed ? row : col;
+    if (found->count++ == 0 || true_row < found->row ||
+        (true_row == found->row && true_col < found->col)) {
+        found->row = true_row;
+        found->col = true_col;
+    }
+    found->largest = isnan(error) ? INFINITY : fmax(found->largest, error);
+}
+
+/* a (count) and b (count) have one dtype, and start at (row, col). */
+static void compare_run(comparison *c, const char *a, const char *b, rs_dtype dtype, size_t count,
+                        uint64_t row, uint64_t col) {
+    size_t size = rs_dtype_size(dtype);
+    if (memcmp(a, b, count * size) == 0)
+        return;
+    for (size_t i = 0; i < count; i++, a += size, b += size)
+        if (rs_load_bits(a, size) != rs_load_bits(b, size))
+            note_difference(c, fabs(rs_element_value(a, dtype) - rs_element_value(b, dtype)), row,
+                            col + i);
+}
+
+static void compare_block(void *state, const rs_matrix *a, const rs_matrix *b, uint64_t row,
+                          uint64_t col) {
+    bool needs_cast = a->dtype != b->dtype;
+    if (!needs_cast && is_dense(a) && is_dense(b) &&
+        memcmp(a->data, b->data, a->rows * a->cols * rs_dtype_size(a->dtype)) == 0)
+        return;
+    alignas(CACHE_LINE) char cast[CHUNK * sizeof(float)];
+    for (uint64_t r = 0; r < a->rows; r++) {
+        for (uint64_t done = 0; done < a->cols; done += CHUNK) {
+            size_t count = rs_min(CHUNK, a->cols - done);
+            const char *b_run = rs_matrix_at(b, r, done);
+            if (needs_cast)
+                copy_run(cast, a->dtype, b_run, b->dtype, count);
+            compare_run(state, rs_matrix_at(a, r, done), needs_cast ? cast : b_run, a->dtype, count,
+                        row + r, col + done);
+        }
+    }
+}
+
+rs_difference rs_matrix_compare(const rs_matrix *a, const rs_matrix *b) {
+    comparison c = {.is_transposed = runs_down_columns(a)};
+    if (is_empty(a))
+        return c.found;
+    rs_matrix left = turned(a, c.is_transposed);
+    rs_matrix right = turned(b, c.is_transposed);
+    if (has_contiguous_rows(&right))
+        compare_block(&c, &left, &right, 0, 0);
+    else
+        visit_crossed(&left, &right, compare_block, &c);
+    return c.found;
+}
+
+/* ---- Functions of an element's index. ---- */
+
+/* A matrix with contiguous rows, whose (r, c) has the index first + r * row_step + c * col_step. */
+typedef struct indexed_matrix {
+    rs_matrix m;
+    uint64_t first;
+    uint64_t row_step;
+    uint64_t col_step;
+} indexed_matrix;
+
+static indexed_matrix in_memory_order(const rs_matrix *m, rs_position position) {
+    if (runs_down_columns(m))
+        return (indexed_matrix){rs_matrix_transposed(*m), position.first, 1, position.width};
+    if (is_dense(m) && position.width == m->cols)
+        return (indexed_matrix){dense_matrix(m->data, m->dtype, 1, m->rows * m->cols),
+                                position.first, 0, 1};
+    return (indexed_matrix){*m, position.first, position.width, 1};
+}
+
+static rs_sequence indices_from(const indexed_matrix *x, uint64_t row, uint64_t col) {
+    return (rs_sequence){x->first + row * x->row_step + col * x->col_step, x->col_step};
+}
+
+uint64_t rs_matrix_hash(const rs_matrix *m, rs_position position, rs_dtype as) {
+    rs_hash_loop *hash = rs_best_loops()->hash;
+    indexed_matrix x = in_memory_order(m, position);
+    alignas(CACHE_LINE) char cast[CHUNK * sizeof(float)];
+    uint64_t sum = 0;
+    for (uint64_t row = 0; row < x.m.rows; row++) {
+        for (uint64_t col = 0; col < x.m.cols; col += CHUNK) {
+            size_t count = rs_min(CHUNK, x.m.cols - col);
+            const char *run = rs_matrix_at(&x.m, row, col);
+            if (as != m->dtype) {
+                copy_run(cast, as, run, m->dtype, count);
+                run = cast;
+            }
+            sum += hash(run, rs_dtype_size(as), count, indices_from(&x, row, col));
+        }
+    }
+    return sum;
+}
+
+void rs_matrix_randomize(const rs_matrix *m, rs_position position, uint64_t key, float low,
+                         float high) {
+    rs_randomize_loop *randomize = rs_best_loops()->randomize;
+    indexed_matrix x = in_memory_order(m, (rs_position){key + position.first, position.width});
+    alignas(CACHE_LINE) char values[CHUNK * sizeof(float)];
+    for (uint64_t row = 0; row < x.m.rows; row++) {
+        for (uint64_t col = 0; col < x.m.cols; col += CHUNK) {
+            size_t count = rs_min(CHUNK, x.m.cols - col);
+            randomize(values, count, indices_from(&x, row, col), low, high - low);
+            copy_run(rs_matrix_at(&x.m, row, col), m->dtype, values, RS_F32, count);
+        }
+    }
+}
