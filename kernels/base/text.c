@@ -55,6 +55,15 @@ size_t rs_utf8_length(const char *string) {
     return code < smallest[length] || code > 0x10FFFF || is_surrogate ? 0 : length;
 }
 
+bool rs_is_utf8(const char *string) {
+    for (size_t length; *string; string += length) {
+        length = rs_utf8_length(string);
+        if (length == 0)
+            return false;
+    }
+    return true;
+}
+
 static bool is_control(const char *character) {
     const unsigned char *bytes = (const unsigned char *)character;
     return bytes[0] < 0x20 || bytes[0] == 0x7F || (bytes[0] == 0xC2 && bytes[1] < 0xA0);

@@ -8,11 +8,19 @@
 
 #include <json-c/json.h>
 
-/* Parses one object, which the arena owns. Accepts a byte-order mark, NaN and Infinity. */
+/* Parses one object, which the arena owns. Accepts a byte-order mark, NaN and Infinity.
+ * Refuses what would not be kept exactly: invalid UTF-8, \u0000 and integers beyond 64 bits. Of
+ * two members with one key the last counts, as in Python. */
 rs_status rs_json_parse(json_object **out, const char *text, size_t size, rs_arena *arena,
                         rs_error *err);
-/* The same for a whole file, which errors name. */
+/* The same, but an object may not have a key twice. */
+rs_status rs_json_parse_unique(json_object **out, const char *text, size_t size, rs_arena *arena,
+                               rs_error *err);
+/* rs_json_parse for a whole file, which errors name. */
 rs_status rs_json_load(json_object **out, rs_file *file, rs_arena *arena, rs_error *err);
+
+/* Hands a reference to the arena. */
+rs_status rs_json_own(json_object *value, rs_arena *arena, rs_error *err);
 
 /* These accept NULL and values of any type, and give NULL, 0 or false where they do not apply. */
 json_object *rs_json_get(const json_object *object, const char *key);
@@ -51,14 +59,16 @@ void rs_json_begin_object(rs_json_writer *json, const char *key);
 void rs_json_end_object(rs_json_writer *json);
 void rs_json_begin_array(rs_json_writer *json, const char *key);
 void rs_json_end_array(rs_json_writer *json);
-/* NULL is written as null. */
+/* NULL is written as null, and each byte that is not UTF-8 as U+FFFD. */
 void rs_json_put_string(rs_json_writer *json, const char *key, const char *value);
 void rs_json_put_integer(rs_json_writer *json, const char *key, int64_t value);
 /* Reads back as the same double, and always as a float. NaN and infinities are spelled as Python
  * spells them. */
 void rs_json_put_real(rs_json_writer *json, const char *key, double value);
 void rs_json_put_bool(rs_json_writer *json, const char *key, bool value);
+/* Always on one line. */
 void rs_json_put_shape(rs_json_writer *json, const char *key, const rs_shape *shape);
+/* Parsed numbers keep their spelling. */
 void rs_json_put_value(rs_json_writer *json, const char *key, const json_object *value);
 
 #endif
