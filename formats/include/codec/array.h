@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "base/size.h"
+#include "io/draft.h"
 
 typedef struct rs_array {
     const char *key;
@@ -15,5 +16,8 @@ typedef struct rs_array {
 static inline uint64_t rs_array_bytes(const rs_array *array) {
     return rs_shape_elements(&array->shape) * rs_dtype_size(array->dtype);
 }
+
+/* Appends the array's bytes, which are `data`, or a gap if that is NULL, and sets its offset. */
+rs_status rs_array_draft(rs_draft *draft, rs_array *array, const void *data, rs_error *err);
 
 #endif

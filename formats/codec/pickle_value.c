@@ -1,0 +1,74 @@
+/* Looking at parsed values. */
+#include "pickle_internal.h"
+
+static bool is_sequence(const rs_py *value) {
+    return rs_py_is(value, RS_PY_TUPLE) || rs_py_is(value, RS_PY_LIST);
+}
+
+const char *rs_py_string(const rs_py *value) {
+    return rs_py_is(value, RS_PY_STRING) ? value->text : NULL;
+}
+
+bool rs_py_integer(int64_t *out, const rs_py *value) {
+    if (!rs_py_is(value, RS_PY_INT))
+        return false;
+    *out = value->integer;
+    return true;
+}
+
+bool rs_py_real(double *out, const rs_py *value) {
+    if (!rs_py_is(value, RS_PY_FLOAT) && !rs_py_is(value, RS_PY_INT))
+        return false;
+    *out = value->kind == RS_PY_FLOAT ? value->real : (double)value->integer;
+    return true;
+}
+
+size_t rs_py_length(const rs_py *value) {
+    if (rs_py_is(value, RS_PY_DICT))
+        return value->children.count / 2;
+    return is_sequence(value) ? value->children.count : 0;
+}
+
+rs_py *rs_py_at(const rs_py *value, size_t index) {
+    if (index >= rs_py_length(value))
+        return NULL;
+    return value->children.items[value->kind == RS_PY_DICT ? 2 * index + 1 : index];
+}
+
+rs_py *rs_py_key_at(const rs_py *dict, size_t index) {
+    if (!rs_py_is(dict, RS_PY_DICT) || index >= rs_py_length(dict))
+        return NULL;
+    return dict->children.items[2 * index];
+}
+
+/* Of two equal keys the last counts, as in Python. */
+static rs_py *look_up(const rs_py *dict, const char *key) {
+    for (size_t i = rs_py_length(dict); key && i-- > 0;)
+        if (rs_same(rs_py_string(rs_py_key_at(dict, i)), key))
+            return rs_py_at(dict, i);
+    return NULL;
+}
+
+rs_py *rs_py_get(const rs_py *value, const char *key) {
+    if (!rs_py_is(value, RS_PY_OBJECT))
+        return look_up(value, key);
+    const rs_py *state = value->object.state;
+    if (!rs_py_is(state, RS_PY_TUPLE) || rs_py_length(state) != 2)
+        return look_up(state, key);
+    /* A class with __slots__ saves (attributes, slots). */
+    rs_py *slot = look_up(rs_py_at(state, 1), key);
+    return slot ? slot : look_up(rs_py_at(state, 0), key);
+}
+
+bool rs_py_shape(rs_shape *out, const rs_py *value) {
+    if (!is_sequence(value))
+        return false;
+    rs_shape shape = {0};
+    RS_EACH (item, value->children) {
+        int64_t dim;
+        if (!rs_py_integer(&dim, *item) || dim < 0 || !rs_shape_push(&shape, dim))
+            return false;
+    }
+    *out = shape;
+    return true;
+}
