@@ -1,0 +1,89 @@
+"""`diff` and the fingerprint notice the smallest changes, across topologies."""
+
+import pytest
+
+from support import samples
+from support.paddle_files import editing
+from support.program import convert, fingerprint, reshard
+
+OTHER_TOPOLOGY = samples.FOLDER / "llama/tp2-pp2-sharding2-v2"
+GATE = "layers.0.mlp.gate_proj.weight"
+GATE_STATIC = "linear_4.w_0"
+
+
+def flip_lowest_bit(array):
+    array.view("u1")[5, 7 * array.itemsize] ^= 1
+
+
+def swap_rows(array):
+    array[[2, 9]] = array[[9, 2]]
+
+
+def swap_columns(array):
+    swap_rows(array.T)
+
+
+def changed_sample(folder, slot, change):
+    samples.copy("llama/single", folder)
+    if slot == "weight":
+        with editing(folder / "model_state.pdparams") as weights:
+            change(weights["llama." + GATE])
+    else:
+        with editing(folder / "optimizer.pdopt") as optimizer:
+            master = optimizer["master_weights"][GATE_STATIC]
+            change((master if slot == "master" else optimizer[f"{master[0]}_{slot}_0"])[1])
+    return folder
+
+
+@pytest.mark.parametrize("change", [flip_lowest_bit, swap_rows, swap_columns])
+@pytest.mark.parametrize("slot", ["weight", "master", "moment1", "moment2"])
+def test_notices(tmp_path, slot, change):
+    changed = changed_sample(tmp_path / "changed", slot, change)
+    found = reshard("diff", changed, OTHER_TOPOLOGY, status=1).stdout
+    assert GATE in found
+    assert slot in found
+    assert "up_proj" not in found
+    assert fingerprint(changed) != fingerprint(OTHER_TOPOLOGY)
+
+
+def test_gives_the_logical_index(tmp_path):
+    changed = changed_sample(tmp_path / "changed", "moment1", flip_lowest_bit)
+    assert "[7, 5]" in reshard("diff", changed, OTHER_TOPOLOGY, status=1).stdout
+
+
+@pytest.mark.parametrize(("slot", "status"), [("weight", 1), ("moment2", 0)])
+def test_weights_only(tmp_path, slot, status):
+    changed = changed_sample(tmp_path / "changed", slot, swap_rows)
+    reshard("diff", changed, OTHER_TOPOLOGY, "--weights-only", status=status)
+
+
+def test_notices_two_tensors_swapped(tmp_path):
+    changed = samples.copy("llama/single", tmp_path / "changed")
+    gate, up = "llama." + GATE, "llama." + GATE.replace("gate", "up")
+    with editing(changed / "model_state.pdparams") as weights:
+        weights[gate], weights[up] = weights[up], weights[gate]
+    reshard("diff", changed, OTHER_TOPOLOGY, status=1)
+    assert fingerprint(changed) != fingerprint(OTHER_TOPOLOGY)
+
+
+def test_notices_the_step(tmp_path):
+    changed = samples.copy("llama/single", tmp_path / "changed")
+    with editing(changed / "trainer_state.json") as state:
+        state["global_step"] = 3
+    assert "step" in reshard("diff", changed, OTHER_TOPOLOGY, status=1).stdout
+
+
+def test_notices_absent_slots(tmp_path):
+    flags = ["--to", "safetensors", "--weights-only"]
+    weights = convert(OTHER_TOPOLOGY, tmp_path / "weights.safetensors", *flags)
+    reshard("diff", weights, OTHER_TOPOLOGY, status=1)
+    reshard("diff", OTHER_TOPOLOGY, weights, status=1)
+    reshard("diff", weights, OTHER_TOPOLOGY, "--weights-only")
+
+
+def test_notices_another_model():
+    reshard("diff", samples.FOLDER / "llama-tied/single", OTHER_TOPOLOGY, status=1)
+
+
+def test_unreadable_is_not_different(tmp_path):
+    assert "absent" in reshard("diff", tmp_path / "absent", OTHER_TOPOLOGY, status=2).stderr
