@@ -1,0 +1,98 @@
+"""The real PaddleNLP resumes from our output, and its next save equals an unbroken run's."""
+
+import itertools
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from support import samples
+from support.job import Job
+from support.paddle_files import assert_same_checkpoint
+from support.program import convert
+
+ORACLE = Path(__file__).with_name("paddle_hybrid.py")
+SAMPLE_OF = {job: samples.FOLDER / name for name, job in samples.JOBS.items()}
+# Each run gets ports of its own, below those that the kernel hands out.
+PORTS = (12000 + (os.getpid() * 40 + run) % 100 * 200 for run in itertools.count())
+
+QWEN2 = Job(model="qwen2", tie=True)
+ODD = Job(kv_heads=1, vocab=13)
+TIED = samples.VPP.but(tie=True)
+PARTLY = Job(layers=2, freeze="up_proj", keep_fp32="gate_proj")
+V2 = {"strategy": "v2"}
+
+CASES = {
+    "uneven stages, plain": (Job(tp=2, sharding=2, **V2), Job(pp=3, sharding=2, plain=True)),
+    "three shards from Paddle 2": (
+        Job(pp=2, sharding=2, **V2, paddle_version=2),
+        Job(sharding=3, **V2, buffer_mb=1 / 256),
+    ),
+    "fused, stage 2": (samples.FUSED, samples.FUSED.but(tp=2, sharding=2, strategy="stage2")),
+    "tied, stage 3": (
+        samples.TIED.but(pp=2, sharding=2),
+        samples.TIED.but(sharding=4, strategy="stage3", segment_size=500),
+    ),
+    "fp32": (samples.FP32, samples.FP32.but(tp=2, sharding=2)),
+    "gpt, pipeline": (samples.GPT.but(tp=2), samples.GPT.but(pp=2, sharding=2, fuse_qkv=False)),
+    "qwen2, tied, pipeline": (QWEN2, QWEN2.but(tp=2, pp=2, fuse_qkv=True, fuse_ffn=True)),
+    "tied, interleaved, overlap": (TIED, TIED.but(pp=3, vpp=2, sharding=2, **V2, overlap=True)),
+    "indivisible, sequence parallel": (ODD, ODD.but(tp=2, pp=2, sequence_parallel=True)),
+    "frozen and fp32 parameters in v2": (PARTLY, PARTLY.but(sharding=2, **V2)),
+}
+
+# 160 million parameters: 305 MiB in bf16, and 2.1 GiB with the optimizer.
+LARGE = Job(layers=8, hidden=1024, heads=8, kv_heads=4, ffn=2752, vocab=34000)
+LARGE_CASES = {
+    "default buffers": (LARGE.but(tp=2), LARGE.but(sharding=2, **V2)),
+    "buffers of 48 MiB": (LARGE.but(tp=2), LARGE.but(sharding=2, **V2, buffer_mb=48)),
+    "overlap": (LARGE.but(tp=2), LARGE.but(pp=2, sharding=2, **V2, overlap=True)),
+    "stage 3": (LARGE.but(tp=2), LARGE.but(sharding=2, strategy="stage3")),
+}
+
+
+@pytest.fixture
+def paddle(python_of):
+    """Starts a run of the oracle, and gives a future of the checkpoint that it saves."""
+    # Without cached bytecode, importing PaddleNLP takes three times as long as a whole run.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+
+    def run(command, out):
+        words = [str(word) for word in (python_of("paddle"), ORACLE, *command, out)]
+        result = subprocess.run(words, capture_output=True, text=True, env=environment, check=False)
+        assert result.returncode == 0, result.stderr
+        return out
+
+    def start(job, *command, out):
+        return pool.submit(run, [*job.oracle_options(), "--port", next(PORTS), *command], out)
+
+    with ThreadPoolExecutor(2) as pool:
+        yield start
+
+
+def assert_resumes(paddle, folder, source_job, job):
+    unbroken = paddle(job, "--steps", 3, "save", out=folder / "unbroken")
+    source = SAMPLE_OF.get(source_job) or paddle(source_job, "save", out=folder / "source").result()
+    converted = convert(source, folder / "converted", *job.flags())
+    resumed = paddle(job, "resume", converted, out=folder / "resumed")
+    assert_same_checkpoint(resumed.result(), unbroken.result())
+
+    # The sharded loader silently repairs wrong owners and slices, so compare our layout too.
+    logical = convert(unbroken.result(), folder / "logical.safetensors", "--to", "safetensors")
+    assert_same_checkpoint(convert(logical, folder / "again", *job.flags()), unbroken.result())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_resumes(paddle, tmp_path, case):
+    assert_resumes(paddle, tmp_path, *CASES[case])
+
+
+@pytest.mark.skipif(
+    "RESHARD_LARGE" not in os.environ,
+    reason="needs 16 GiB of memory and of disk: set RESHARD_LARGE=1",
+)
+@pytest.mark.parametrize("case", LARGE_CASES)
+def test_resumes_at_paddles_real_size_limits(paddle, tmp_path, case):
+    assert_resumes(paddle, tmp_path, *LARGE_CASES[case])
