@@ -14,10 +14,9 @@ const rs_loops *const rs_all_loops[] = {
 static const rs_loops *best;
 
 static void choose_best(void) {
-    const rs_loops *const *loops = rs_all_loops;
-    while ((*loops)->is_usable && !(*loops)->is_usable())
-        loops++;
-    best = *loops;
+    for (const rs_loops *const *loops = rs_all_loops; *loops && !best; loops++)
+        if (!(*loops)->is_usable || (*loops)->is_usable())
+            best = *loops;
 }
 
 const rs_loops *rs_best_loops(void) {

@@ -10,6 +10,8 @@
 #define AVX2 __attribute__((target("avx2,f16c")))
 #define AVX512 __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl")))
 
+#define PREFETCHED_ROWS 32
+
 static bool has_avx2(void) {
     unsigned eax;
     unsigned ebx;
@@ -108,15 +110,27 @@ AVX2 RS_INLINE void transpose_patch(char *dst, size_t dst_pitch, const char *src
         store_32(dst + i * dst_pitch, rows[i]);
 }
 
+/* The hardware does not foresee short runs that lie far apart. Four patches side by side share
+ * 2 * side cache lines, so each asks for a quarter of the lines that lie below them. */
+AVX2 RS_INLINE void prefetch_below(const char *src, size_t src_pitch, size_t row, size_t patch,
+                                   size_t side) {
+    size_t first_row = row + PREFETCHED_ROWS + patch % 4 * side / 2;
+    for (size_t i = 0; i < side / 2; i++)
+        rs_prefetch(src, (first_row + i) * src_pitch + patch / 4 * RS_CACHE_LINE);
+}
+
 AVX2 RS_INLINE void transpose(char *dst, size_t dst_pitch, const char *src, size_t src_pitch,
                               size_t rows, size_t cols, size_t size) {
     size_t side = 16 / size;
     size_t whole_rows = rows - rows % (2 * side);
     size_t whole_cols = cols - cols % side;
-    for (size_t row = 0; row < whole_rows; row += 2 * side)
-        for (size_t col = 0; col < whole_cols; col += side)
+    for (size_t row = 0; row < whole_rows; row += 2 * side) {
+        for (size_t col = 0; col < whole_cols; col += side) {
+            prefetch_below(src, src_pitch, row, col / side, side);
             transpose_patch(dst + col * dst_pitch + row * size, dst_pitch,
                             src + row * src_pitch + col * size, src_pitch, side);
+        }
+    }
     if (whole_cols < cols)
         rs_transpose_sized(dst + whole_cols * dst_pitch, dst_pitch, src + whole_cols * size,
                            src_pitch, whole_rows, cols - whole_cols, size);

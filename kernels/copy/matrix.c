@@ -8,9 +8,10 @@
 #include <math.h>
 #include <stdalign.h>
 
-#define CACHE_LINE 64
 #define CHUNK 1024        /* elements that are cast at a time through the stack */
 #define BLOCK_BYTES 32768 /* likewise, for a transposition */
+#define BLOCK_COLS 128
+#define BAND_ROWS 4
 
 static bool is_empty(const rs_matrix *m) {
     return m->rows == 0 || m->cols == 0;
@@ -61,7 +62,7 @@ static void copy_run(char *dst, rs_dtype to, const char *src, rs_dtype from, siz
         (to == RS_F32 ? widen : narrow)(dst, src, count);
         return;
     }
-    alignas(CACHE_LINE) char wide[CHUNK * sizeof(float)];
+    alignas(RS_CACHE_LINE) char wide[CHUNK * sizeof(float)];
     for (size_t done = 0; done < count; done += CHUNK) {
         widen(wide, src + 2 * done, rs_min(CHUNK, count - done));
         narrow(dst + 2 * done, wide, rs_min(CHUNK, count - done));
@@ -102,18 +103,33 @@ static rs_matrix gather_block(char *buffer, const rs_matrix *src) {
 typedef void block_visitor(void *state, const rs_matrix *a, const rs_matrix *b, uint64_t row,
                            uint64_t col);
 
-/* Covers a, with contiguous rows, and b, with contiguous columns, block by block. */
+/* Asks for the block of the same size that lies to the right. */
+static void prefetch_beside(const rs_matrix *block) {
+    size_t size = rs_dtype_size(block->dtype);
+    size_t width = block->cols * size;
+    for (uint64_t row = 0; row < block->rows; row++)
+        for (size_t offset = 0; offset < width; offset += RS_CACHE_LINE)
+            rs_prefetch(block->data, row * block->row_stride * size + width + offset);
+}
+
+/* Covers a, with contiguous rows, and b, with contiguous columns. Blocks of b are transposed into
+ * a dense buffer, where no pitch can make their rows evict each other from the cache. They are
+ * visited in bands, because prefetches help only when spread among other work. */
 static void visit_crossed(const rs_matrix *a, const rs_matrix *b, block_visitor *visit,
                           void *state) {
-    alignas(CACHE_LINE) char buffer[BLOCK_BYTES];
-    uint64_t cols = 128;
-    uint64_t rows = BLOCK_BYTES / cols / rs_dtype_size(b->dtype);
-    for (uint64_t row = 0; row < a->rows; row += rows) {
-        for (uint64_t col = 0; col < a->cols; col += cols) {
-            rs_matrix a_block = block_of(a, row, col, rows, cols);
-            rs_matrix b_block = block_of(b, row, col, rows, cols);
-            rs_matrix gathered = gather_block(buffer, &b_block);
-            visit(state, &a_block, &gathered, row, col);
+    alignas(RS_CACHE_LINE) char buffer[BLOCK_BYTES];
+    uint64_t block_rows = BLOCK_BYTES / BLOCK_COLS / rs_dtype_size(b->dtype);
+    for (uint64_t row = 0; row < a->rows; row += block_rows) {
+        for (uint64_t col = 0; col < a->cols; col += BLOCK_COLS) {
+            rs_matrix block = block_of(b, row, col, block_rows, BLOCK_COLS);
+            block = gather_block(buffer, &block);
+            for (uint64_t band = 0; band < block.rows; band += BAND_ROWS) {
+                rs_matrix b_band = block_of(&block, band, 0, BAND_ROWS, BLOCK_COLS);
+                rs_matrix a_band = block_of(a, row + band, col, b_band.rows, b_band.cols);
+                if (col + BLOCK_COLS < a->cols)
+                    prefetch_beside(&a_band);
+                visit(state, &a_band, &b_band, row + band, col);
+            }
         }
     }
 }
@@ -174,7 +190,7 @@ static void compare_block(void *state, const rs_matrix *a, const rs_matrix *b, u
     if (!needs_cast && is_dense(a) && is_dense(b) &&
         memcmp(a->data, b->data, a->rows * a->cols * rs_dtype_size(a->dtype)) == 0)
         return;
-    alignas(CACHE_LINE) char cast[CHUNK * sizeof(float)];
+    alignas(RS_CACHE_LINE) char cast[CHUNK * sizeof(float)];
     for (uint64_t r = 0; r < a->rows; r++) {
         for (uint64_t done = 0; done < a->cols; done += CHUNK) {
             size_t count = rs_min(CHUNK, a->cols - done);
@@ -226,7 +242,7 @@ static rs_sequence indices_from(const indexed_matrix *x, uint64_t row, uint64_t 
 uint64_t rs_matrix_hash(const rs_matrix *m, rs_position position, rs_dtype as) {
     rs_hash_loop *hash = rs_best_loops()->hash;
     indexed_matrix x = in_memory_order(m, position);
-    alignas(CACHE_LINE) char cast[CHUNK * sizeof(float)];
+    alignas(RS_CACHE_LINE) char cast[CHUNK * sizeof(float)];
     uint64_t sum = 0;
     for (uint64_t row = 0; row < x.m.rows; row++) {
         for (uint64_t col = 0; col < x.m.cols; col += CHUNK) {
@@ -246,7 +262,7 @@ void rs_matrix_randomize(const rs_matrix *m, rs_position position, uint64_t key,
                          float high) {
     rs_randomize_loop *randomize = rs_best_loops()->randomize;
     indexed_matrix x = in_memory_order(m, (rs_position){key + position.first, position.width});
-    alignas(CACHE_LINE) char values[CHUNK * sizeof(float)];
+    alignas(RS_CACHE_LINE) char values[CHUNK * sizeof(float)];
     for (uint64_t row = 0; row < x.m.rows; row++) {
         for (uint64_t col = 0; col < x.m.cols; col += CHUNK) {
             size_t count = rs_min(CHUNK, x.m.cols - col);

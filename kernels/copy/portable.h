@@ -13,6 +13,15 @@
 
 #define RS_INLINE static inline __attribute__((always_inline))
 
+#define RS_CACHE_LINE 64
+
+/* Asks for the line in which the RS_CACHE_LINE bytes at base + offset end: of an unaligned run's
+ * lines, the first came with the run before it. The address may lie outside any object. */
+RS_INLINE void rs_prefetch(const char *base, size_t offset) {
+    uintptr_t address = (uintptr_t)base + offset + RS_CACHE_LINE - 1;
+    __builtin_prefetch((const void *)address, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+}
+
 /* An element's bits, zero-extended. Whole integers are loaded because those loads vectorise. */
 RS_INLINE uint64_t rs_load_bits(const char *element, size_t size) {
     uint16_t two;

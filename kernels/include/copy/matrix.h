@@ -26,7 +26,8 @@ static inline char *rs_matrix_at(const rs_matrix *m, uint64_t row, uint64_t col)
 }
 
 /* dst (rows, cols) = src (rows, cols), which do not overlap. With one dtype, bits are copied.
- * Otherwise both are castable, and values round to nearest even, as in PyTorch. */
+ * Otherwise both are castable, and values round to nearest even, as in PyTorch. A NaN stays a
+ * NaN, with the same bits on every CPU. */
 void rs_matrix_copy(const rs_matrix *dst, const rs_matrix *src);
 
 /* One element as a double: exact for every float type. For messages and error sizes. */
