@@ -77,7 +77,8 @@ rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file
     while (isdigit((unsigned char)*text)) {
         char *end;
         uint64_t size = strtoull(text, &end, 10);
-        if (size == 0 || size > RS_CHECKSUM_BLOCK || *end != ':')
+        if (size == 0 || size > RS_CHECKSUM_BLOCK || *end != ':' ||
+            strspn(end + 1, "0123456789abcdef") != 8)
             break;
         RS_TRY(append_block(*out, size, strtoul(end + 1, &end, 16), arena, err));
         text = end + (*end == ' ');

@@ -79,12 +79,20 @@ static rs_status fail_call(const rs_file *file, const char *action, rs_error *er
 
 /* ---- The cache. The caller holds the lock, except in acquire and release. ---- */
 
+static int sync_descriptor(const rs_io *io, int fd) {
+    int result;
+    do
+        result = io->fsync(io, fd);
+    while (result != 0 && errno == EINTR);
+    return result;
+}
+
 /* A written file is synced first: a write error that came after the close could go unseen. */
 static rs_status close_at(rs_disk *disk, size_t index, rs_error *err) {
     descriptor *entry = disk->open.items[index];
     bool writable = entry->file->descriptors->writable;
     rs_status status = RS_OK;
-    if (writable && disk->io->fsync(disk->io, entry->fd) != 0)
+    if (writable && sync_descriptor(disk->io, entry->fd) != 0)
         status = fail_call(entry->file, "sync", err);
     if (disk->io->close(disk->io, entry->fd) != 0 && writable && status == RS_OK)
         status = fail_call(entry->file, "close", err);

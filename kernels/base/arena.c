@@ -8,7 +8,10 @@
 
 /* Larger requests get a block of their own, which growing can give back. Under AddressSanitizer
  * every request does, so that overruns are seen. */
-#ifdef __SANITIZE_ADDRESS__
+#ifndef __has_feature /* how clang tells */
+#define __has_feature(feature) 0
+#endif
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
 #define LARGEST_SHARED_REQUEST 1
 #else
 #define LARGEST_SHARED_REQUEST 8192

@@ -6,7 +6,7 @@
 /* Room for `size` more bytes and the NUL, or NULL. */
 static char *extend(rs_text *text, size_t size) {
     char *bytes = NULL;
-    if (!text->failed)
+    if (!text->failed && size < SIZE_MAX - text->size)
         bytes = rs_arena_grow(text->arena, text->bytes, &text->capacity, text->size + size + 1, 1);
     if (!bytes) {
         text->failed = true;
