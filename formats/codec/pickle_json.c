@@ -9,8 +9,6 @@
 #define ARRAY_KEY "__array__"
 #define HEX_DIGITS "0123456789abcdef"
 
-/* NOLINTBEGIN(misc-no-recursion): the depth is limited */
-
 /* ---- To JSON. ---- */
 
 static rs_status put_value(rs_json_writer *json, const char *key, const rs_py *value, int depth,
@@ -227,5 +225,3 @@ rs_status rs_pickle_json(rs_text *pickle, const json_object *value, rs_error *er
     }
     return rs_text_check(pickle, err);
 }
-
-/* NOLINTEND(misc-no-recursion) */

@@ -182,7 +182,6 @@ static void put_whole(rs_json_writer *json, const char *key, const json_object *
     rs_json_put_integer(json, key, json_object_get_int64(value));
 }
 
-/* NOLINTNEXTLINE(misc-no-recursion): the parsers limit the depth */
 void rs_json_put_value(rs_json_writer *json, const char *key, const json_object *value) {
     switch (json_object_get_type(value)) {
     case json_type_boolean:

@@ -49,7 +49,9 @@ struct rs_py {
  * the file. `allowed` is a NULL-terminated list of the globals that it may name beyond numpy's
  * arrays and scalars, tuple, set and OrderedDict; NULL allows any.
  * Calls of tuple, set and OrderedDict, and numpy scalars, become the plain values they stand for.
- */
+ * An integer beyond int64 is an OBJECT. Items added to an OBJECT, and attributes of an OrderedDict,
+ * are dropped. Limits: 2^24 values on the stack, 4096 open brackets, 2^27 memo entries, and 64 MiB
+ * in a string, which may hold no NUL. */
 rs_status rs_pickle_load(rs_py **out, rs_file *file, const char *const *allowed, rs_arena *arena,
                          rs_error *err);
 
@@ -72,7 +74,8 @@ rs_status rs_py_array(rs_array *out, const rs_py *value, rs_error *err);
 
 /* Plain data as JSON, and back, without loss: for schedulers and loss scalers. What JSON lacks is
  * an object with one member: {"__tuple__": [...]}, and for arrays of at most RS_PY_INLINE_BYTES
- * {"__array__": {"dtype": "fp32", "shape": [1], "hex": "0000803f"}}. Refuses anything else. */
+ * {"__array__": {"dtype": "fp32", "shape": [1], "hex": "0000803f"}}. Refuses anything else,
+ * and more than 32 levels or 4 MiB of JSON. None becomes NULL, and a set becomes a list. */
 rs_status rs_py_to_json(json_object **out, const rs_py *value, rs_arena *arena, rs_error *err);
 rs_status rs_pickle_json(rs_text *pickle, const json_object *value, rs_error *err);
 
