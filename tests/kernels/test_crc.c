@@ -1,0 +1,59 @@
+#include "copy/crc.h"
+#include "support/scratch.h"
+
+/* The definition, a bit at a time. */
+static uint32_t slow_crc(const char *bytes, size_t size) {
+    uint32_t crc = UINT32_MAX;
+    for (size_t i = 0; i < size; i++) {
+        crc ^= (unsigned char)bytes[i];
+        for (int bit = 0; bit < 8; bit++)
+            crc = crc & 1 ? crc >> 1 ^ 0xEDB88320 : crc >> 1;
+    }
+    return ~crc;
+}
+
+static void test_crc_follows_the_definition(void **state) {
+    const char *bytes = scratch_noise(*state, 700, 1);
+    assert_int_equal(rs_crc32("123456789", 9), 0xCBF43926);
+    assert_int_equal(rs_crc32(NULL, 0), 0);
+    for (size_t size = 0; size < 600; size++)
+        assert_int_equal(rs_crc32(bytes + size % 7, size), slow_crc(bytes + size % 7, size));
+}
+
+static void test_crc_of_zeros(void **state) {
+    static const size_t sizes[] = {0, 1, 255, 256, 257, 65535, 65536, 200001};
+    const char *zeros = scratch_alloc(*state, 200001);
+    for (size_t i = 0; i < RS_COUNT(sizes); i++)
+        assert_int_equal(rs_crc32_of_zeros(sizes[i]), slow_crc(zeros, sizes[i]));
+    assert_int_equal(rs_crc32_of_zeros(UINT64_C(5) << 30), 0x193838C3); /* from Python's zlib */
+}
+
+/* The polynomial is primitive, so shifting by 2^32 - 1 bytes changes nothing. */
+static void test_terms_shift_by_any_distance(void **state) {
+    (void)state;
+    for (int shift = 0; shift < 32; shift++)
+        assert_int_equal(rs_crc32_term("abc", 3, ((uint64_t)UINT32_MAX << shift) + 5),
+                         rs_crc32_term("abc\0\0\0\0", 8, 0));
+}
+
+static void test_terms_combine_and_zeros_can_be_left_out(void **state) {
+    static const size_t cuts[] = {0, 0, 1, 300, 4096, 70001, 70002, 150000};
+    const size_t size = 150000;
+    char *bytes = scratch_noise(*state, size, 2);
+    memset(bytes + 300, 0, 4096 - 300);
+    uint32_t crc = rs_crc32_of_zeros(size);
+    for (size_t i = RS_COUNT(cuts) - 1; i > 0; i--)
+        if (cuts[i - 1] != 300)
+            crc ^= rs_crc32_term(bytes + cuts[i - 1], cuts[i] - cuts[i - 1], size - cuts[i]);
+    assert_int_equal(crc, slow_crc(bytes, size));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        scratch_test(test_crc_follows_the_definition),
+        scratch_test(test_crc_of_zeros),
+        cmocka_unit_test(test_terms_shift_by_any_distance),
+        scratch_test(test_terms_combine_and_zeros_can_be_left_out),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
