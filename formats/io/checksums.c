@@ -12,16 +12,20 @@ static uint64_t covered_bytes(const rs_checksums *sums) {
     return last->offset + last->size;
 }
 
-static rs_status append_block(rs_checksums *sums, uint32_t size, uint32_t expected, rs_arena *arena,
+static rs_status append_block(rs_checksums *sums, rs_checksum block, rs_arena *arena,
                               rs_error *err) {
-    rs_checksum block = {.offset = covered_bytes(sums), .size = size, .expected = expected};
+    block.offset = covered_bytes(sums);
     RS_PUSH(sums->blocks, block, arena, err);
     return RS_OK;
 }
 
-rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, rs_arena *arena, rs_error *err) {
-    for (uint64_t done = 0; done < size; done += RS_CHECKSUM_BLOCK)
-        RS_TRY(append_block(sums, rs_min(size - done, RS_CHECKSUM_BLOCK), 0, arena, err));
+rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, bool holds_tensor_data,
+                              rs_arena *arena, rs_error *err) {
+    for (uint64_t done = 0; done < size; done += RS_CHECKSUM_BLOCK) {
+        rs_checksum block = {.size = rs_min(size - done, RS_CHECKSUM_BLOCK),
+                             .holds_tensor_data = holds_tensor_data};
+        RS_TRY(append_block(sums, block, arena, err));
+    }
     return RS_OK;
 }
 
@@ -67,8 +71,8 @@ void rs_checksums_record(rs_checksums *sums, const void *bytes, uint64_t offset,
 
 void rs_checksums_format(rs_text *text, const rs_checksums *sums) {
     RS_EACH (block, sums->blocks)
-        rs_text_printf(text, "%s%" PRIu32 ":%08" PRIx32, block->offset ? " " : "", block->size,
-                       crc_so_far(block));
+        rs_text_printf(text, "%s%" PRIu32 "%c%08" PRIx32, block->offset ? " " : "", block->size,
+                       block->holds_tensor_data ? ':' : '=', crc_so_far(block));
 }
 
 rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file_size,
@@ -77,24 +81,18 @@ rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file
     while (isdigit((unsigned char)*text)) {
         char *end;
         uint64_t size = strtoull(text, &end, 10);
-        if (size == 0 || size > RS_CHECKSUM_BLOCK || *end != ':' ||
+        if (size == 0 || size > RS_CHECKSUM_BLOCK || (*end != ':' && *end != '=') ||
             strspn(end + 1, "0123456789abcdef") != 8)
             break;
-        RS_TRY(append_block(*out, size, strtoul(end + 1, &end, 16), arena, err));
+        rs_checksum block = {.size = size, .holds_tensor_data = *end == ':'};
+        block.expected = strtoul(end + 1, &end, 16);
+        RS_TRY(append_block(*out, block, arena, err));
         text = end + (*end == ' ');
     }
     if (*text || covered_bytes(*out) != file_size)
         return rs_fail(err, RS_ECORRUPT, "its checksums do not cover its %" PRIu64 " bytes",
                        file_size);
     return RS_OK;
-}
-
-void rs_checksums_mark_tensor(rs_file *file, uint64_t offset, uint64_t size) {
-    if (!file->checksums || size == 0)
-        return;
-    const rs_checksum *last = block_at(file->checksums, offset + size - 1);
-    for (rs_checksum *block = block_at(file->checksums, offset); block <= last; block++)
-        block->holds_tensor_data = true;
 }
 
 static rs_status fail_block(const rs_file *file, const rs_checksum *block, rs_error *err) {

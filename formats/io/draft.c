@@ -15,7 +15,7 @@ rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_
 
 static rs_status write_literal(rs_file *file, const char *bytes, uint64_t offset, uint64_t size,
                                rs_arena *arena, rs_error *err) {
-    RS_TRY(rs_checksums_extend(file->checksums, size, arena, err));
+    RS_TRY(rs_checksums_extend(file->checksums, size, false, arena, err));
     rs_checksums_record(file->checksums, bytes, offset, size);
     return rs_file_write(file, bytes, offset, size, err);
 }
@@ -31,7 +31,7 @@ rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, c
     uint64_t offset = 0;
     RS_EACH (gap, draft->gaps) {
         RS_TRY(write_literal(file, literal, offset, gap->offset - offset, arena, err));
-        RS_TRY(rs_checksums_extend(file->checksums, gap->size, arena, err));
+        RS_TRY(rs_checksums_extend(file->checksums, gap->size, true, arena, err));
         literal += gap->offset - offset;
         offset = gap->offset + gap->size;
     }

@@ -59,7 +59,7 @@ rs_status rs_disk_new(rs_disk **out, const rs_io *io, rs_arena *arena, rs_error 
     getrlimit(RLIMIT_NOFILE, &limit);
     disk->io = io;
     disk->alignment = rs_max(4096, sysconf(_SC_PAGESIZE));
-    disk->open_limit = rs_max(1, rs_min(limit.rlim_cur / 4, 512));
+    disk->open_limit = rs_max(1, rs_min(limit.rlim_cur / 4, 8192));
     pthread_mutex_init(&disk->lock, NULL);
     *out = disk;
     return rs_arena_defer(arena, free_disk, disk, err);

@@ -72,6 +72,16 @@ bool rs_json_integer(int64_t *out, const json_object *value) {
     return text && integer_from_text(out, text);
 }
 
+rs_status rs_json_size(uint64_t *out, const json_object *object, const char *key, uint64_t most,
+                       rs_error *err) {
+    int64_t value;
+    if (!rs_json_integer(&value, rs_json_get(object, key)) || value < 0 || (uint64_t)value > most)
+        return rs_fail(err, RS_ECORRUPT, "\"%s\" is not a whole number from 0 to %" PRIu64, key,
+                       most);
+    *out = value;
+    return RS_OK;
+}
+
 bool rs_json_shape(rs_shape *out, const json_object *value) {
     if (!json_object_is_type(value, json_type_array))
         return false;

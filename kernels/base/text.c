@@ -81,6 +81,19 @@ void rs_text_printable(rs_text *text, const char *string) {
     }
 }
 
+void rs_text_shell_word(rs_text *text, const char *string) {
+    static const char harmless[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@%";
+    bool needs_quotes = string[0] == '\0' || string[strspn(string, harmless)] != '\0';
+    rs_text_append(text, "'", needs_quotes);
+    for (; *string; string++)
+        if (*string == '\'')
+            rs_text_printf(text, "'\\''");
+        else
+            rs_text_append(text, string, 1);
+    rs_text_append(text, "'", needs_quotes);
+}
+
 rs_status rs_text_check(const rs_text *text, rs_error *err) {
     return text->failed ? rs_out_of_memory(err) : RS_OK;
 }

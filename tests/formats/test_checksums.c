@@ -21,7 +21,7 @@ static char *sample_bytes(scratch *s) {
 
 static const char *sample_checksums(scratch *s, const char *bytes) {
     rs_text text = {.arena = &s->arena};
-    rs_text_printf(&text, "4:a7f3f69c 4194304:%08x 1000:%08x 4:7c37b45d", /* from Python's zlib */
+    rs_text_printf(&text, "4=a7f3f69c 4194304:%08x 1000:%08x 4=7c37b45d", /* from Python's zlib */
                    rs_crc32(bytes + GAP_START, RS_CHECKSUM_BLOCK),
                    rs_crc32(bytes + SECOND_BLOCK, 1000));
     return rs_text_string(&text);
@@ -87,7 +87,6 @@ static rs_file *open_sample(const char **contents, scratch *s, uint64_t damaged)
     bytes[damaged] ^= 1;
     rs_file *file = file_of(s, bytes, SAMPLE_BYTES);
     assert_ok(rs_checksums_parse(&file->checksums, text, file->size, &s->arena, &s->err), &s->err);
-    rs_checksums_mark_tensor(file, GAP_START, GAP_BYTES);
     *contents = bytes;
     return file;
 }

@@ -25,17 +25,18 @@ typedef struct rs_checksums {
 } rs_checksums;
 
 /* Appends blocks for the next `size` bytes of a file that is being laid out. */
-rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, rs_arena *arena, rs_error *err);
+rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, bool holds_tensor_data,
+                              rs_arena *arena, rs_error *err);
 void rs_checksums_record(rs_checksums *sums, const void *bytes, uint64_t offset, uint64_t size);
 
-/* The text form: "size:crc size:crc ...", sizes in decimal and CRCs in eight hex digits. */
+/* The text form is "size=crc size:crc ...", with sizes in decimal and CRCs in eight hex digits.
+ * A colon marks tensor data. */
 void rs_checksums_format(rs_text *text, const rs_checksums *sums);
 rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file_size,
                              rs_arena *arena, rs_error *err);
 
 /* The functions below do nothing for a file without checksums. */
 
-void rs_checksums_mark_tensor(rs_file *file, uint64_t offset, uint64_t size);
 /* Takes bytes that were read, and checks each block that they complete. */
 rs_status rs_checksums_check(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
                              rs_error *err);

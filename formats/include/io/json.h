@@ -30,6 +30,9 @@ json_object *rs_json_at(const json_object *array, size_t index);
 bool rs_json_is_true(const json_object *value);
 /* A whole number, also when written as 8.0 or "8". */
 bool rs_json_integer(int64_t *out, const json_object *value);
+/* A member that must be a whole number from 0 to `most`. */
+rs_status rs_json_size(uint64_t *out, const json_object *object, const char *key, uint64_t most,
+                       rs_error *err);
 /* An array of sizes, within the limits of rs_shape_push. */
 bool rs_json_shape(rs_shape *out, const json_object *value);
 

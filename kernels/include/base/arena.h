@@ -24,6 +24,15 @@ rs_status rs_arena_printf(const char **out, rs_arena *arena, rs_error *err, cons
 /* Storage for at least `needed` items that starts with the old ones, or NULL. */
 void *rs_arena_grow(rs_arena *arena, void *items, size_t *capacity, size_t needed, size_t size);
 
+/* RS_TRY for a call that uses `name`, an arena that lives only as long as the call. */
+#define RS_TRY_IN_SCRATCH(name, call)                                                              \
+    do {                                                                                           \
+        rs_arena name = {0};                                                                       \
+        rs_status rs_scratch_status = (call);                                                      \
+        rs_arena_free(&(name));                                                                    \
+        RS_TRY(rs_scratch_status);                                                                 \
+    } while (0)
+
 /* The macros below return from the calling function when memory runs out. */
 #define RS_NEW(pointer, count, arena, err)                                                         \
     do {                                                                                           \

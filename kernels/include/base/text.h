@@ -21,6 +21,8 @@ void rs_text_printf(rs_text *text, const char *format, ...) RS_PRINTF(2);
 /* Appends `string` with control characters and invalid UTF-8 as \xNN, so that a terminal shows
  * them and does not obey them. */
 void rs_text_printable(rs_text *text, const char *string);
+/* Appends `string` so that a POSIX shell reads it as one word. */
+void rs_text_shell_word(rs_text *text, const char *string);
 rs_status rs_text_check(const rs_text *text, rs_error *err);
 
 static inline const char *rs_text_string(const rs_text *text) {

@@ -1,0 +1,33 @@
+/* Folders and paths. */
+#ifndef RS_IO_FOLDER_H
+#define RS_IO_FOLDER_H
+
+#include "io/file.h"
+
+typedef enum rs_path_kind {
+    RS_PATH_ABSENT,
+    RS_PATH_FILE,
+    RS_PATH_FOLDER
+} rs_path_kind;
+
+/* Follows links; one that leads nowhere counts as a file. */
+rs_status rs_path_kind_of(rs_path_kind *out, rs_disk *disk, const char *path, rs_error *err);
+rs_status rs_path_join(const char **out, const char *folder, const char *name, rs_arena *arena,
+                       rs_error *err);
+/* Without trailing slashes. */
+rs_status rs_path_trim(const char **out, const char *path, rs_arena *arena, rs_error *err);
+rs_status rs_path_parent(const char **out, const char *path, rs_arena *arena, rs_error *err);
+/* Whether a relative name, as metadata may give one, stays inside its folder. */
+bool rs_path_is_confined(const char *name);
+
+/* The names in a folder, sorted. */
+rs_status rs_folder_list(rs_names *out, rs_disk *disk, const char *path, rs_arena *arena,
+                         rs_error *err);
+/* Makes a folder and any missing parents. It may exist already. */
+rs_status rs_folder_make(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err);
+/* Makes a folder's entries durable. */
+rs_status rs_folder_sync(rs_disk *disk, const char *path, rs_error *err);
+/* Removes a file, a link or a whole folder. It may be absent already. */
+rs_status rs_path_remove(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err);
+
+#endif

@@ -1,0 +1,28 @@
+/* Turning the stored tensors that a reader finds into parameters and views. */
+#ifndef RS_LAYOUT_BINDER_H
+#define RS_LAYOUT_BINDER_H
+
+#include "layout/catalog.h"
+#include "layout/family.h"
+
+/* A stored tensor that a reader found. */
+typedef struct rs_sighting {
+    const char *name;
+    rs_cell cell;
+    rs_shape shape;
+    bool has_shape;
+    const char *same_as; /* an earlier tensor of its cell that it is a second name for, or NULL */
+    const char *path;    /* of the file that says so, for messages */
+    size_t view;         /* set by rs_bind; RS_NONE if the rules say that it holds no state */
+} rs_sighting;
+
+typedef RS_ARRAY(rs_sighting) rs_sightings;
+
+/* Adds a view for each sighting, which come cell after cell. The catalog's degrees, config and
+ * family are set. This chooses the dialect of `framework` (NULL: of any) and the fusion that
+ * explain the most names, and works out the pipeline's chunks. A tensor that no rule explains
+ * becomes an opaque parameter; if the family does not fit at all, they all do. */
+rs_status rs_bind(rs_catalog *catalog, const char *framework, rs_sightings *sightings,
+                  rs_error *err);
+
+#endif

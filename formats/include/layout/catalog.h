@@ -1,0 +1,117 @@
+/* Everything that the headers of one checkpoint say: its logical content, and where each piece of
+ * it lies. A reader builds one from files; a writer builds one for files that do not exist yet. */
+#ifndef RS_LAYOUT_CATALOG_H
+#define RS_LAYOUT_CATALOG_H
+
+#include "copy/matrix.h"
+#include "layout/layout.h"
+#include "layout/run_state.h"
+
+/* A flat range of one slot of a stored tensor, and where its bytes lie. */
+typedef struct rs_extent {
+    uint64_t begin; /* in elements */
+    uint64_t count;
+    uint64_t offset; /* in bytes, of element `begin` */
+    uint32_t view;
+    uint32_t file;
+    uint8_t slot;
+    bool is_copy; /* repeats an earlier extent; set by rs_catalog_index */
+} rs_extent;
+
+/* One block of a view, with the extents that hold one slot of it. */
+typedef struct rs_piece {
+    const rs_view *view;
+    const rs_block *block;
+    int slot;
+    bool is_copy; /* repeats elements that earlier pieces hold */
+    struct {
+        const rs_extent *items;
+        size_t count;
+    } extents;
+} rs_piece;
+
+typedef struct rs_pieces {
+    const rs_piece *items;
+    size_t count;
+} rs_pieces;
+
+/* What an attachment belongs to, and so how far it travels. */
+typedef enum rs_belonging {
+    RS_OF_MODEL,
+    RS_OF_RUN,   /* stays behind in a weights-only conversion */
+    RS_OF_RANKS, /* has meaning only in the same format and topology */
+} rs_belonging;
+
+/* A small file that travels with a checkpoint unchanged: a tokenizer, a training log. */
+typedef struct rs_attachment {
+    const char *name;
+    rs_file *file;
+    rs_belonging belonging;
+} rs_attachment;
+
+typedef struct rs_catalog rs_catalog;
+
+/* Fills `values` with a rectangle of one slot of a parameter. Thread-safe. */
+typedef rs_status rs_provider(const rs_catalog *catalog, const rs_matrix *values, size_t param,
+                              int slot, rs_rect rect, rs_error *err);
+
+struct rs_catalog {
+    rs_arena *arena; /* owns everything below */
+    const char *path;
+    const char *format;
+    bool is_plain; /* Paddle's variant without model_meta.json, where it has both */
+    rs_model model;
+    rs_layout layout;
+    rs_run_state run;
+    RS_ARRAY(rs_file *) files;
+    RS_ARRAY(rs_extent) extents;
+    RS_ARRAY(rs_attachment) attachments;
+    rs_names notes;       /* for the report: what was dropped, assumed or left unchecked */
+    bool trusts_replicas; /* the first copy counts, and the others are not compared */
+    bool has_checksums;   /* of its tensor data */
+    /* For values that are not plain bytes in files. Such a catalog has no extents. */
+    rs_provider *provide;
+    void *provider_state;
+    RS_ARRAY(rs_piece) pieces; /* by parameter, then slot; made by rs_catalog_index */
+    size_t *first_piece;       /* (parameters + 1) */
+};
+
+void rs_catalog_init(rs_catalog *catalog, rs_arena *arena);
+rs_status rs_note(rs_catalog *catalog, rs_error *err, const char *format, ...) RS_PRINTF(3);
+
+/* A stored array, as a reader found it. */
+typedef struct rs_stored {
+    size_t view;
+    int slot;
+    size_t file;
+    uint64_t offset;
+    rs_dtype dtype;
+    rs_shape shape;
+} rs_stored;
+
+/* Records an array that holds a view's elements from `begin` on. What lies past the view's end is
+ * padding. A scalar is read at once, and compared with its other copies. */
+rs_status rs_catalog_add(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
+                         rs_error *err);
+/* The same for an array that must have the view's own shape, unless it is a scalar. */
+rs_status rs_catalog_add_whole(rs_catalog *catalog, const rs_stored *stored, rs_error *err);
+/* Gives a weight that the format omits the values of its master, rounded to `dtype`. */
+void rs_catalog_derive_weights(rs_catalog *catalog, rs_dtype dtype);
+
+/* Sorts the extents, and makes the pieces. */
+rs_status rs_catalog_index(rs_catalog *catalog, rs_error *err);
+/* For an indexed source: every parameter has a weight and the same optimizer state as the others,
+ * and the pieces cover each slot exactly. */
+rs_status rs_catalog_check(const rs_catalog *catalog, rs_error *err);
+rs_pieces rs_catalog_pieces(const rs_catalog *catalog, size_t param, int slot);
+
+static inline rs_dtype rs_extent_dtype(const rs_catalog *catalog, const rs_extent *extent) {
+    const rs_view *view = &catalog->layout.views.items[extent->view];
+    return rs_view_param(view, &catalog->model)->slots[extent->slot].dtype;
+}
+
+static inline uint64_t rs_extent_bytes(const rs_catalog *catalog, const rs_extent *extent) {
+    return extent->count * rs_dtype_size(rs_extent_dtype(catalog, extent));
+}
+
+#endif

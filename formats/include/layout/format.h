@@ -1,0 +1,34 @@
+/* What a checkpoint format provides. A reader and a writer never know of another format. */
+#ifndef RS_LAYOUT_FORMAT_H
+#define RS_LAYOUT_FORMAT_H
+
+#include "layout/source.h"
+#include "layout/target.h"
+
+/* The kinds of parallelism that a format's files express. */
+enum {
+    RS_HAS_TP = 1 << 0,
+    RS_HAS_PP = 1 << 1,
+    RS_HAS_EP = 1 << 2,
+    RS_HAS_SHARDING = 1 << 3,
+    RS_HAS_ALL = (1 << 4) - 1,
+};
+
+typedef struct rs_format {
+    const char *name;      /* the word that --to takes */
+    const char *suffix;    /* of a one-file format's usual file name; NULL for a folder */
+    const char *framework; /* whose dialects it stores; NULL stores the source's as it is */
+    unsigned parallelism;
+    /* Looks at names and magic bytes only. */
+    bool (*probe)(const rs_source *source);
+    /* Fills the source's catalog from headers. A folder is described already. */
+    rs_status (*read)(rs_source *source, rs_error *err);
+    /* Optional: refuses a topology that the framework cannot run. */
+    rs_status (*check)(const rs_topology *topology, rs_error *err);
+    /* Lays out every file of a target whose model and views are settled. */
+    rs_status (*draft)(rs_target *target, rs_error *err);
+    /* Optional: adds members to reshard.json. */
+    void (*describe)(rs_json_writer *json, const rs_catalog *catalog);
+} rs_format;
+
+#endif

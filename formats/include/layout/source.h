@@ -1,0 +1,53 @@
+/* A checkpoint on disk while a reader makes its catalog. */
+#ifndef RS_LAYOUT_SOURCE_H
+#define RS_LAYOUT_SOURCE_H
+
+#include "layout/catalog.h"
+
+typedef struct rs_open_options {
+    const char *config_path;      /* replaces the checkpoint's own config, or NULL */
+    const char *rules_path;       /* replaces the built-in family, or NULL */
+    json_object *fallback_config; /* for a checkpoint that has none, or NULL */
+    bool trusts_replicas;
+    bool trusts_file_names; /* rank files are not checked against the order of parameters */
+} rs_open_options;
+
+typedef struct rs_source {
+    rs_catalog *catalog;
+    rs_disk *disk;
+    const rs_open_options *options;
+    const char *folder;    /* the checkpoint, or the folder that a one-file checkpoint is in */
+    rs_file *file;         /* a one-file checkpoint, which is the catalog's file 0; else NULL */
+    rs_names names;        /* in the checkpoint's folder, sorted; none for one file */
+    json_object *manifest; /* its reshard.json, or NULL */
+    rs_map opened;         /* name to index in the catalog's files */
+    rs_map used;           /* names that the catalog accounts for */
+} rs_source;
+
+bool rs_source_has(const rs_source *source, const char *name);
+
+/* Finds or opens a file of the folder, and gives its index in the catalog's files. */
+rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_error *err);
+/* The same, for a file whose contents the catalog will hold. The report lists all others. */
+rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err);
+/* Uses and parses a JSON file. Gives NULL if there is none. */
+rs_status rs_source_json(json_object **out, rs_source *source, const char *name, rs_arena *arena,
+                         rs_error *err);
+/* Makes a file travel with the checkpoint, if it exists. */
+rs_status rs_source_attach(rs_source *source, const char *name, rs_belonging belonging,
+                           rs_error *err);
+
+/* Sets the catalog's config, family, run state and variant from the options, the description
+ * (which may be NULL) and config.json. */
+rs_status rs_source_describe(rs_source *source, const json_object *description, rs_error *err);
+
+/* A description is what we add to a checkpoint so that nothing is lost in any format. This writes
+ * its members into an open object. */
+#define RS_FORMAT_VERSION 1
+void rs_description_to_json(rs_json_writer *json, const rs_catalog *catalog);
+
+/* Sets the catalog's family, and the fusion that its config asks for. */
+rs_status rs_catalog_adopt_config(rs_catalog *catalog, json_object *config, const char *rules_path,
+                                  rs_disk *disk, rs_error *err);
+
+#endif

@@ -1,0 +1,70 @@
+/* A checkpoint that is about to be written: what was asked for, and the drafts of its files. */
+#ifndef RS_LAYOUT_TARGET_H
+#define RS_LAYOUT_TARGET_H
+
+#include "io/draft.h"
+#include "layout/catalog.h"
+
+typedef enum rs_choice {
+    RS_UNSET,
+    RS_NO,
+    RS_YES
+} rs_choice;
+
+static inline bool rs_chosen(rs_choice choice, bool otherwise) {
+    return choice == RS_UNSET ? otherwise : choice == RS_YES;
+}
+
+/* What the user asked of a target. Zero means "as in the source". */
+typedef struct rs_request {
+    rs_topology topology; /* its strategy and overlap are the next two fields */
+    int strategy;         /* an rs_strategy plus 1 */
+    rs_choice overlap;
+    rs_choice fuse_qkv;
+    rs_choice fuse_ffn;
+    rs_choice sequence_parallel;
+    rs_choice is_paddle2;
+    rs_dtype dtype; /* of the weights */
+    bool is_weights_only;
+    bool is_plain;
+    bool predicts_names; /* even where the source shows that the prediction does not hold */
+} rs_request;
+
+typedef struct rs_target {
+    rs_catalog catalog; /* has the source's parameters, in the same order */
+    const rs_catalog *source;
+    const rs_catalog *pattern; /* what settings are inherited from: --like, or the source */
+    const rs_request *request;
+    RS_ARRAY(rs_draft *) drafts; /* each becomes the catalog's file of the same index */
+    rs_text resume_with;         /* how a job resumes from it, in the framework's words */
+} rs_target;
+
+rs_status rs_target_add_file(size_t *file, rs_target *target, const char *name, rs_error *err);
+
+/* An array to be stored: one slot of a view, or of a flat share of it. */
+typedef struct rs_item {
+    const char *key;
+    size_t view;
+    int slot;
+    const rs_share *share; /* NULL for the whole tensor */
+    bool is_padded;        /* the share's padding is stored too */
+} rs_item;
+
+typedef RS_ARRAY(rs_item) rs_items;
+
+const rs_slot *rs_item_slot(const rs_target *target, const rs_item *item);
+rs_shape rs_item_shape(const rs_target *target, const rs_item *item);
+/* Records that an item's bytes go to `offset` of a file. Does nothing for a scalar. */
+rs_status rs_target_place(rs_target *target, const rs_item *item, size_t file, uint64_t offset,
+                          rs_error *err);
+
+/* Drafts copies of the source's attachments, but for those that the target has files for. */
+rs_status rs_target_carry_attachments(rs_target *target, rs_error *err);
+/* Drafts config.json, if the model has one: its config with the dialect's changes, the weights'
+ * type and any padded vocabulary, then `changes` (JSON text, where null removes a key). */
+rs_status rs_target_draft_config(rs_target *target, const char *changes, rs_error *err);
+
+/* The type that most of the weights' elements have. */
+rs_dtype rs_main_dtype(const rs_model *model);
+
+#endif

@@ -1,0 +1,18 @@
+/* For formats that hold the whole logical state in one file. */
+#ifndef RS_LAYOUT_WHOLE_H
+#define RS_LAYOUT_WHOLE_H
+
+#include "layout/binder.h"
+#include "layout/source.h"
+#include "layout/target.h"
+
+/* The description that such a file carries, as JSON text. Reports the attachments that it cannot.
+ */
+rs_status rs_whole_description(const char **out, rs_target *target, rs_error *err);
+
+/* Describes the source from that text, which is NULL in a file that we did not write, and binds
+ * one sighting for each parameter. */
+rs_status rs_whole_bind(rs_source *source, const char *description, rs_sightings *sightings,
+                        rs_error *err);
+
+#endif

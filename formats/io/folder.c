@@ -1,0 +1,134 @@
+#include "io/folder.h"
+
+#include "base/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+
+static rs_status fail_call(const char *action, const char *path, rs_error *err) {
+    return rs_fail(err, RS_EIO, "cannot %s %s: %s", action, path, strerror(errno));
+}
+
+rs_status rs_path_kind_of(rs_path_kind *out, rs_disk *disk, const char *path, rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    struct stat status;
+    *out = RS_PATH_ABSENT;
+    int result = io->stat(io, path, true, &status);
+    if (result != 0 && errno == ENOENT)
+        result = io->stat(io, path, false, &status);
+    if (result != 0)
+        return errno == ENOENT || errno == ENOTDIR ? RS_OK : fail_call("look at", path, err);
+    *out = S_ISDIR(status.st_mode) ? RS_PATH_FOLDER : RS_PATH_FILE;
+    return RS_OK;
+}
+
+rs_status rs_path_join(const char **out, const char *folder, const char *name, rs_arena *arena,
+                       rs_error *err) {
+    return rs_arena_printf(out, arena, err, "%s%s%s", folder, rs_ends_with(folder, "/") ? "" : "/",
+                           name);
+}
+
+static int trimmed_length(const char *path, size_t length) {
+    while (length > 1 && path[length - 1] == '/')
+        length--;
+    return (int)length;
+}
+
+rs_status rs_path_trim(const char **out, const char *path, rs_arena *arena, rs_error *err) {
+    return rs_arena_printf(out, arena, err, "%.*s", trimmed_length(path, strlen(path)), path);
+}
+
+rs_status rs_path_parent(const char **out, const char *path, rs_arena *arena, rs_error *err) {
+    size_t length = trimmed_length(path, strlen(path));
+    while (length > 0 && path[length - 1] != '/')
+        length--;
+    *out = ".";
+    return length == 0
+               ? RS_OK
+               : rs_arena_printf(out, arena, err, "%.*s", trimmed_length(path, length), path);
+}
+
+bool rs_path_is_confined(const char *name) {
+    return name[0] != '\0' && name[0] != '/' && !rs_same(name, "..") &&
+           !rs_starts_with(name, "../") && !rs_ends_with(name, "/..") && !strstr(name, "/../");
+}
+
+typedef struct listing {
+    rs_names *names;
+    rs_arena *arena;
+    rs_error *err;
+    rs_status status;
+} listing;
+
+static rs_status add_name(listing *list, const char *name) {
+    const char *copy;
+    RS_TRY(rs_arena_printf(&copy, list->arena, list->err, "%s", name));
+    RS_PUSH(*list->names, copy, list->arena, list->err);
+    return RS_OK;
+}
+
+static bool visit_name(void *state, const char *name) {
+    listing *list = state;
+    list->status = add_name(list, name);
+    return list->status == RS_OK;
+}
+
+static int by_name(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+rs_status rs_folder_list(rs_names *out, rs_disk *disk, const char *path, rs_arena *arena,
+                         rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    listing list = {out, arena, err, RS_OK};
+    *out = (rs_names){0};
+    if (io->list(io, path, visit_name, &list) != 0)
+        return fail_call("list", path, err);
+    RS_SORT(*out, by_name);
+    return list.status;
+}
+
+rs_status rs_folder_make(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    rs_path_kind kind;
+    RS_TRY(rs_path_kind_of(&kind, disk, path, err));
+    if (kind == RS_PATH_FOLDER)
+        return RS_OK;
+    if (kind == RS_PATH_FILE)
+        return rs_fail(err, RS_EUSAGE, "%s is a file, where a folder is needed", path);
+    const char *parent;
+    RS_TRY(rs_path_parent(&parent, path, arena, err));
+    if (!rs_same(parent, path))
+        RS_TRY(rs_folder_make(disk, parent, arena, err));
+    if (io->mkdir(io, path) != 0 && errno != EEXIST)
+        return fail_call("create", path, err);
+    return rs_folder_sync(disk, parent, err);
+}
+
+rs_status rs_folder_sync(rs_disk *disk, const char *path, rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    int fd = io->open(io, path, O_RDONLY | O_DIRECTORY);
+    if (fd < 0)
+        return fail_call("open", path, err);
+    /* Some file systems cannot sync a folder, and do not need to. */
+    bool has_failed = io->fsync(io, fd) != 0 && errno != EINVAL && errno != EOPNOTSUPP;
+    rs_status status = has_failed ? fail_call("sync", path, err) : RS_OK;
+    io->close(io, fd);
+    return status;
+}
+
+rs_status rs_path_remove(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    struct stat status;
+    if (io->stat(io, path, false, &status) != 0)
+        return errno == ENOENT ? RS_OK : fail_call("look at", path, err);
+    rs_names names = {0};
+    if (S_ISDIR(status.st_mode))
+        RS_TRY(rs_folder_list(&names, disk, path, arena, err));
+    RS_EACH (name, names) {
+        const char *child;
+        RS_TRY(rs_path_join(&child, path, *name, arena, err));
+        RS_TRY(rs_path_remove(disk, child, arena, err));
+    }
+    return io->remove(io, path) == 0 ? RS_OK : fail_call("remove", path, err);
+}

@@ -1,0 +1,289 @@
+#include "layout/binder.h"
+
+#include <stdlib.h>
+
+typedef struct binder {
+    rs_catalog *catalog;
+    rs_sightings *sightings;
+    rs_recipes recipes; /* empty without a family */
+    rs_indices items;   /* for each view, its place in the pipeline, or RS_NONE */
+    size_t dropped;
+    rs_error *err;
+} binder;
+
+/* ---- Choosing a dialect. ---- */
+
+typedef struct fit {
+    size_t names;  /* sightings that have a rule */
+    size_t shapes; /* those whose shape is right too */
+    size_t unmatched;
+    size_t unseen; /* recipes without a sighting */
+} fit;
+
+static const rs_recipe *find_recipe(const rs_recipes *recipes, const rs_topology *topology,
+                                    const rs_sighting *seen) {
+    size_t index = rs_map_get(&recipes->by_name, seen->name);
+    if (index == RS_NONE)
+        return NULL;
+    const rs_recipe *recipe = &recipes->list.items[index];
+    int experts_each = recipes->experts / topology->ep;
+    bool is_local = recipe->expert >= 0 && recipe->expert < experts_each;
+    return is_local ? recipe + (size_t)seen->cell.ep * experts_each * recipe->per_expert : recipe;
+}
+
+static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout, rs_arena *arena) {
+    const rs_model *model = &b->catalog->model;
+    rs_recipes recipes;
+    RS_TRY(rs_recipes_make(&recipes, model, layout, arena, b->err));
+    bool *is_seen;
+    RS_NEW(is_seen, recipes.list.count, arena, b->err);
+    *out = (fit){0};
+    RS_EACH (seen, *b->sightings) {
+        const rs_recipe *recipe = find_recipe(&recipes, &layout->topology, seen);
+        out->unmatched += !recipe && rs_map_get(&recipes.dropped, seen->name) == RS_NONE;
+        if (!recipe || is_seen[recipe - recipes.list.items])
+            continue;
+        is_seen[recipe - recipes.list.items] = true;
+        rs_view view;
+        rs_error ignored;
+        rs_status status = rs_recipe_view(&view, recipe, model, seen->cell.tp, layout->topology.tp,
+                                          0, arena, &ignored);
+        if (status == RS_ENOMEM)
+            return rs_out_of_memory(b->err);
+        out->names++;
+        out->shapes += status == RS_OK && rs_shape_equal(&view.shape, &seen->shape);
+    }
+    RS_EACH (recipe, recipes.list)
+        out->unseen += !is_seen[recipe - recipes.list.items] && !recipe->is_tied;
+    return RS_OK;
+}
+
+static rs_status try_dialect(fit *best, binder *b, const char *dialect) {
+    rs_layout *layout = &b->catalog->layout;
+    rs_variant expected = layout->variant; /* tried first, so it stands if nothing tells */
+    for (int changes = 0; changes < 4; changes++) {
+        rs_layout candidate = *layout;
+        candidate.dialect = dialect;
+        candidate.variant.fuse_qkv = expected.fuse_qkv != (bool)(changes & 1);
+        candidate.variant.fuse_ffn = expected.fuse_ffn != (bool)(changes & 2);
+        fit found;
+        RS_TRY_IN_SCRATCH(scratch, measure_fit(&found, b, &candidate, &scratch));
+        if (found.names > best->names ||
+            (found.names == best->names && found.shapes > best->shapes)) {
+            *best = found;
+            *layout = candidate;
+        }
+    }
+    return RS_OK;
+}
+
+static rs_status forget_family(binder *b, const fit *best) {
+    rs_model *model = &b->catalog->model;
+    RS_TRY(rs_note(b->catalog, b->err,
+                   "the rules of %s explain only %zu of the stored tensors, so all are taken as "
+                   "they are; give --rules to describe this model",
+                   model->family->name, best->names));
+    model->family = NULL;
+    model->params.count = 0;
+    model->by_name = (rs_map){0};
+    b->catalog->layout.dialect = NULL;
+    return RS_OK;
+}
+
+static rs_status choose_dialect(binder *b, const char *framework) {
+    rs_model *model = &b->catalog->model;
+    rs_layout *layout = &b->catalog->layout;
+    bool is_first_binding = model->params.count == 0;
+    if (is_first_binding)
+        RS_TRY(rs_family_add_params(model, b->catalog->arena, b->err));
+    fit best = {0};
+    if (!framework || rs_same(framework, RS_LOGICAL))
+        RS_TRY(try_dialect(&best, b, RS_LOGICAL));
+    RS_JSON_EACH (dialect, rs_json_get(model->family->rules, "dialects"))
+        if (!framework || rs_same(framework, rs_family_framework(model->family, dialect.key)))
+            RS_TRY(try_dialect(&best, b, dialect.key));
+    if (is_first_binding && (best.names == 0 || (best.unseen > 0 && best.unmatched > 0)))
+        return forget_family(b, &best);
+    layout->framework = rs_family_framework(model->family, layout->dialect);
+    return rs_recipes_make(&b->recipes, model, layout, b->catalog->arena, b->err);
+}
+
+/* ---- Views. ---- */
+
+/* The size of a vocabulary over all ranks if the sighting shows spare rows, or else 0. */
+static uint64_t padded_rows(const rs_recipe *recipe, const rs_sighting *seen, uint64_t rows,
+                            int tp) {
+    if (!recipe->is_vocabulary || !seen->has_shape || seen->shape.ndim <= recipe->is_transposed)
+        return 0;
+    uint64_t local = seen->shape.dims[recipe->is_transposed];
+    bool is_plausible = tp == 1 || (recipe->split == 0 && local < rows);
+    return is_plausible && local * tp > rows ? local * tp : 0;
+}
+
+static rs_status bind_recipe(rs_view *view, binder *b, const rs_recipe *recipe,
+                             const rs_sighting *seen) {
+    rs_catalog *catalog = b->catalog;
+    int tp = catalog->layout.topology.tp;
+    rs_param *param = &catalog->model.params.items[recipe->parts[0]];
+    uint64_t padded = padded_rows(recipe, seen, rs_shape_rows(&param->shape), tp);
+    if (padded > rs_param_held_rows(param))
+        param->spare_rows = padded - rs_shape_rows(&param->shape);
+    if (rs_recipe_view(view, recipe, &catalog->model, seen->cell.tp, tp, padded, catalog->arena,
+                       b->err) != RS_OK)
+        return rs_wrap(b->err, "%s does not agree with the model's config", seen->path);
+    if (seen->has_shape && !rs_shape_equal(&seen->shape, &view->shape))
+        return rs_fail(b->err, RS_ECORRUPT,
+                       "%s: '%s' has shape %s, but the model's config gives %s at tp %d; the file "
+                       "is from another model or topology, or the config is wrong",
+                       seen->path, seen->name, rs_shape_label(&seen->shape).text,
+                       rs_shape_label(&view->shape).text, tp);
+    catalog->layout.variant.local_experts |= !rs_same(recipe->name, seen->name);
+    return RS_OK;
+}
+
+static const rs_view *find_in_cell(const binder *b, const rs_sighting *seen, const char *name) {
+    const rs_layout *layout = &b->catalog->layout;
+    int cell = rs_cell_index(&layout->topology, seen->cell);
+    for (const rs_sighting *other = b->sightings->items; other < seen; other++)
+        if (rs_cell_index(&layout->topology, other->cell) == cell && other->view != RS_NONE &&
+            rs_same(other->name, name))
+            return &layout->views.items[other->view];
+    return NULL;
+}
+
+/* Without rules, nothing says how the cells' tensors relate, so each is a parameter of its own. */
+static rs_status opaque_name(const char **out, binder *b, const rs_sighting *seen) {
+    rs_catalog *catalog = b->catalog;
+    const rs_topology *topology = &catalog->layout.topology;
+    rs_text name = {.arena = catalog->arena};
+    rs_text_printf(&name, "%s", seen->name);
+    if (topology->tp > 1)
+        rs_text_printf(&name, "@tp%02d", seen->cell.tp);
+    if (topology->ep > 1)
+        rs_text_printf(&name, "@ep%02d", seen->cell.ep);
+    if (rs_map_get(&catalog->model.by_name, rs_text_string(&name)) != RS_NONE)
+        rs_text_printf(&name, "@pp%02d", seen->cell.pp);
+    *out = rs_text_string(&name);
+    return rs_text_check(&name, b->err);
+}
+
+static rs_status bind_opaque(rs_view *view, binder *b, const rs_sighting *seen,
+                             const rs_view *original) {
+    rs_model *model = &b->catalog->model;
+    const char *name;
+    RS_TRY(opaque_name(&name, b, seen));
+    if (original) {
+        *view = *original;
+        view->static_name = NULL;
+        return rs_model_alias(model, view->blocks.items[0].param, name, b->catalog->arena, b->err);
+    }
+    if (!seen->has_shape)
+        return rs_fail(b->err, RS_EUSAGE,
+                       "%s records no shape for '%s', and no rule gives one; give the model's "
+                       "--config, and --rules if it is not of a built-in family",
+                       seen->path, seen->name);
+    size_t param;
+    RS_TRY(rs_model_add(&param, model, name, &seen->shape, b->catalog->arena, b->err));
+    model->params.items[param].is_opaque = true;
+    return rs_view_whole(view, name, model, param, b->catalog->arena, b->err);
+}
+
+static rs_status bind_one(binder *b, rs_sighting *seen) {
+    rs_catalog *catalog = b->catalog;
+    seen->view = RS_NONE;
+    if (rs_map_get(&b->recipes.dropped, seen->name) != RS_NONE)
+        return b->dropped++ ? RS_OK
+                            : rs_note(catalog, b->err,
+                                      "dropped '%s' and its like in other layers: the model "
+                                      "rebuilds these buffers",
+                                      seen->name);
+    const rs_recipe *recipe = find_recipe(&b->recipes, &catalog->layout.topology, seen);
+    const rs_view *original = seen->same_as ? find_in_cell(b, seen, seen->same_as) : NULL;
+    rs_view view;
+    RS_TRY(recipe ? bind_recipe(&view, b, recipe, seen) : bind_opaque(&view, b, seen, original));
+    if (original && original->blocks.items[0].param != view.blocks.items[0].param)
+        return rs_fail(b->err, RS_ECORRUPT,
+                       "%s: '%s' is tied to '%s', but the model's config says that it is not",
+                       seen->path, seen->name, seen->same_as);
+    RS_TRY(rs_arena_printf(&view.name, catalog->arena, b->err, "%s", seen->name));
+    view.cell = seen->cell;
+    view.is_alias = original != NULL;
+    seen->view = catalog->layout.views.count;
+    RS_PUSH(catalog->layout.views, view, catalog->arena, b->err);
+    RS_PUSH(b->items, recipe ? recipe->item : RS_NONE, catalog->arena, b->err);
+    return RS_OK;
+}
+
+/* ---- The pipeline's chunks, which no file records: they follow from each layer's stage. ---- */
+
+/* Without rules, a layer's number is taken to be the first number in a name. */
+static size_t guess_item(const char *name) {
+    for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.')) {
+        char *end;
+        unsigned long layer = strtoul(dot + 1, &end, 10);
+        if (end > dot + 1 && *end == '.' && layer < RS_MAX_DEGREE)
+            return layer + 1;
+    }
+    return RS_NONE;
+}
+
+static rs_status count_stage_layers(binder *b, const rs_view *views, size_t layers) {
+    rs_topology *topology = &b->catalog->layout.topology;
+    rs_arena *arena = b->catalog->arena;
+    int *stage_of;
+    RS_NEW(stage_of, layers + 1, arena, b->err);
+    for (size_t i = 0; i < b->items.count; i++)
+        if (b->items.items[i] <= layers)
+            stage_of[b->items.items[i]] = views[i].cell.pp + 1;
+    rs_indices counts = {0};
+    RS_PUSH(counts, 0, arena, b->err);
+    for (size_t item = 1; item <= layers; item++) {
+        while (stage_of[item] && (int)((counts.count - 1) % topology->pp) != stage_of[item] - 1)
+            RS_PUSH(counts, 0, arena, b->err);
+        counts.items[counts.count - 1]++;
+    }
+    while (counts.count % topology->pp != 0)
+        RS_PUSH(counts, 0, arena, b->err);
+    topology->vpp = (int)(counts.count / topology->pp);
+    rs_topology usual = *topology;
+    topology->stage_layers = counts;
+    bool is_usual = topology->vpp == 1 || layers % counts.count == 0;
+    for (size_t item = 1; item <= layers && is_usual; item++)
+        is_usual =
+            rs_chunk_of_item(&usual, layers, item) == rs_chunk_of_item(topology, layers, item);
+    if (is_usual)
+        *topology = usual;
+    return RS_OK;
+}
+
+static rs_status find_chunks(binder *b) {
+    rs_layout *layout = &b->catalog->layout;
+    rs_view *views = layout->views.items + layout->views.count - b->items.count;
+    size_t layers = b->recipes.layers;
+    for (size_t i = 0; i < b->items.count && !b->catalog->model.family; i++) {
+        b->items.items[i] = guess_item(views[i].name);
+        layers = b->items.items[i] == RS_NONE ? layers : rs_max(layers, b->items.items[i]);
+    }
+    RS_TRY(count_stage_layers(b, views, layers));
+    const rs_topology *topology = &layout->topology;
+    for (size_t i = 0; i < b->items.count; i++) {
+        size_t item = b->items.items[i];
+        int stage = views[i].cell.pp;
+        /* Outside the layers, the last stage has the head and the others have the embedding. */
+        views[i].chunk = stage == topology->pp - 1 ? topology->pp * topology->vpp - 1 : stage;
+        if (item >= 1 && item <= layers)
+            views[i].chunk = rs_chunk_of_item(topology, layers, item);
+    }
+    return rs_topology_check(topology, b->err);
+}
+
+rs_status rs_bind(rs_catalog *catalog, const char *framework, rs_sightings *sightings,
+                  rs_error *err) {
+    binder b = {.catalog = catalog, .sightings = sightings, .err = err};
+    catalog->layout.framework = framework ? framework : RS_LOGICAL;
+    if (catalog->model.family)
+        RS_TRY(choose_dialect(&b, framework));
+    RS_EACH (seen, *sightings)
+        RS_TRY(bind_one(&b, seen));
+    return catalog->layout.topology.pp > 1 && b.items.count > 0 ? find_chunks(&b) : RS_OK;
+}

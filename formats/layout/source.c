@@ -1,0 +1,143 @@
+#include "layout/source.h"
+
+#include "io/folder.h"
+#include "layout/family.h"
+
+bool rs_source_has(const rs_source *source, const char *name) {
+    RS_EACH (present, source->names)
+        if (rs_same(*present, name))
+            return true;
+    return false;
+}
+
+rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    *file = rs_map_get(&source->opened, name);
+    if (*file != RS_NONE)
+        return RS_OK;
+    if (!rs_path_is_confined(name))
+        return rs_fail(err, RS_ECORRUPT, "%s refers to \"%s\", which is outside it", catalog->path,
+                       name);
+    const char *path;
+    rs_file *opened;
+    RS_TRY(rs_path_join(&path, source->folder, name, catalog->arena, err));
+    RS_TRY(rs_file_open(&opened, source->disk, path, err));
+    *file = catalog->files.count;
+    RS_PUSH(catalog->files, opened, catalog->arena, err);
+    return rs_map_put(&source->opened, path + strlen(path) - strlen(name), *file, catalog->arena,
+                      err);
+}
+
+rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err) {
+    rs_arena *arena = source->catalog->arena;
+    const char *top;
+    RS_TRY(rs_source_open(file, source, name, err));
+    RS_TRY(rs_arena_printf(&top, arena, err, "%.*s", (int)strcspn(name, "/"), name));
+    return rs_map_put(&source->used, top, *file, arena, err);
+}
+
+rs_status rs_source_json(json_object **out, rs_source *source, const char *name, rs_arena *arena,
+                         rs_error *err) {
+    *out = NULL;
+    if (!rs_source_has(source, name))
+        return RS_OK;
+    size_t file;
+    RS_TRY(rs_source_use(&file, source, name, err));
+    return rs_json_load(out, source->catalog->files.items[file], arena, err);
+}
+
+rs_status rs_source_attach(rs_source *source, const char *name, rs_belonging belonging,
+                           rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    RS_EACH (attachment, catalog->attachments)
+        if (rs_same(attachment->name, name))
+            return RS_OK;
+    if (!rs_source_has(source, name))
+        return RS_OK;
+    size_t file;
+    RS_TRY(rs_source_use(&file, source, name, err));
+    rs_attachment attachment = {name, catalog->files.items[file], belonging};
+    RS_PUSH(catalog->attachments, attachment, catalog->arena, err);
+    return RS_OK;
+}
+
+void rs_description_to_json(rs_json_writer *json, const rs_catalog *catalog) {
+    rs_json_put_string(json, "format", catalog->format);
+    rs_json_put_integer(json, "version", RS_FORMAT_VERSION);
+    rs_topology_to_json(json, "topology", &catalog->layout.topology);
+    rs_variant_to_json(json, "variant", &catalog->layout.variant);
+    rs_run_state_to_json(json, "run", &catalog->run);
+    if (catalog->model.config)
+        rs_json_put_value(json, "config", catalog->model.config);
+}
+
+rs_status rs_catalog_adopt_config(rs_catalog *catalog, json_object *config, const char *rules_path,
+                                  rs_disk *disk, rs_error *err) {
+    rs_variant *variant = &catalog->layout.variant;
+    catalog->model.config = config;
+    variant->fuse_qkv = rs_json_is_true(rs_json_get(config, "fuse_attention_qkv"));
+    variant->fuse_ffn = rs_json_is_true(rs_json_get(config, "fuse_attention_ffn"));
+    if (!rules_path)
+        return rs_family_find(&catalog->model.family, config, catalog->arena, err);
+    rs_file *rules;
+    if (rs_file_open(&rules, disk, rules_path, err) != RS_OK)
+        return err->status = RS_EUSAGE;
+    return rs_family_load(&catalog->model.family, rules, catalog->arena, err);
+}
+
+static rs_status load_config(json_object **out, rs_source *source, const char *path,
+                             rs_error *err) {
+    rs_file *file;
+    RS_TRY(rs_file_open(&file, source->disk, path, err));
+    return rs_json_load(out, file, source->catalog->arena, err);
+}
+
+static rs_status load_neighbouring_config(json_object **out, rs_source *source, rs_error *err) {
+    const char *path;
+    rs_path_kind kind;
+    RS_TRY(rs_path_join(&path, source->folder, "config.json", source->catalog->arena, err));
+    RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
+    return kind == RS_PATH_FILE ? load_config(out, source, path, err) : RS_OK;
+}
+
+/* The description's config comes before config.json, which may be written for a padded model. */
+static rs_status find_config(json_object **out, rs_source *source, const json_object *description,
+                             rs_error *err) {
+    size_t file;
+    if (rs_source_has(source, "config.json"))
+        RS_TRY(rs_source_use(&file, source, "config.json", err));
+    *out = rs_json_get(description, "config");
+    if (source->options->config_path && load_config(out, source, source->options->config_path, err))
+        return err->status = RS_EUSAGE;
+    if (!*out)
+        RS_TRY(rs_source_json(out, source, "config.json", source->catalog->arena, err));
+    if (!*out && source->file && !description)
+        RS_TRY(load_neighbouring_config(out, source, err));
+    if (!*out)
+        *out = source->options->fallback_config;
+    return RS_OK;
+}
+
+rs_status rs_source_describe(rs_source *source, const json_object *description, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    uint64_t version = RS_FORMAT_VERSION;
+    if (description && rs_json_size(&version, description, "version", INT64_MAX, err) != RS_OK)
+        return rs_wrap(err, "%s", catalog->path);
+    if (version > RS_FORMAT_VERSION)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s has format version %" PRIu64
+                       ", and this reshard reads up to %d; upgrade",
+                       catalog->path, version, RS_FORMAT_VERSION);
+    json_object *config;
+    RS_TRY(find_config(&config, source, description, err));
+    RS_TRY(
+        rs_catalog_adopt_config(catalog, config, source->options->rules_path, source->disk, err));
+    if (!description)
+        return RS_OK;
+    catalog->layout.variant = rs_variant_from_json(rs_json_get(description, "variant"));
+    rs_run_state_from_json(&catalog->run, rs_json_get(description, "run"));
+    if (rs_topology_from_json(&catalog->layout.topology, rs_json_get(description, "topology"),
+                              catalog->arena, err) != RS_OK)
+        return rs_wrap(err, "%s", catalog->path);
+    return RS_OK;
+}
