@@ -1,0 +1,22 @@
+/* All formats, and opening a checkpoint of any of them. */
+#ifndef RS_REGISTRY_REGISTRY_H
+#define RS_REGISTRY_REGISTRY_H
+
+#include "layout/format.h"
+
+/* Ends with NULL. Detection takes the first whose probe answers. */
+extern const rs_format *const rs_formats[];
+
+/* Fails with the list of formats. */
+rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err);
+
+/* Makes the indexed and checked catalog of a checkpoint, or of a run folder's newest complete
+ * one. Reads headers only, and checks our checksums of them. The arena owns the result. */
+rs_status rs_catalog_open(rs_catalog **out, const char *path, const rs_open_options *options,
+                          rs_disk *disk, rs_arena *arena, rs_error *err);
+
+/* Whether a path looks like a checkpoint, complete or not. */
+rs_status rs_is_checkpoint(bool *out, const char *path, rs_disk *disk, rs_arena *arena,
+                           rs_error *err);
+
+#endif

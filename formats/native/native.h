@@ -1,0 +1,16 @@
+/* Shared by the files of our own two formats. */
+#ifndef RS_NATIVE_NATIVE_H
+#define RS_NATIVE_NATIVE_H
+
+#include "layout/format.h"
+
+/* Adds one item for each slot of a view, keyed "<name>" for the weight and "<name>/<slot>". */
+rs_status rs_add_slot_items(rs_items *items, const rs_target *target, size_t view,
+                            const rs_share *share, rs_arena *arena, rs_error *err);
+
+/* The members of reshard.json that make a native checkpoint readable without a family. */
+void rs_native_describe(rs_json_writer *json, const rs_catalog *catalog);
+rs_status rs_native_read_description(rs_catalog *catalog, const json_object *manifest,
+                                     rs_error *err);
+
+#endif

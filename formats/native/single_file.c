@@ -1,0 +1,93 @@
+/* The safetensors format: the whole logical state in one file. */
+#include "native.h"
+
+#include "codec/items.h"
+#include "codec/safetensors.h"
+#include "layout/whole.h"
+
+static bool probe(const rs_source *source) {
+    return rs_safetensors_probe(source->file);
+}
+
+typedef struct reader {
+    rs_catalog *catalog;
+    rs_safetensors contents;
+    rs_map keys; /* to arrays */
+    rs_sightings sightings;
+    rs_map sighted; /* names to sightings */
+} reader;
+
+/* A key is "<name>/<slot>" if the slot is a standard one, or <name> is a key too. */
+static rs_status split_key(const char **name, int *slot, reader *r, const char *key,
+                           rs_error *err) {
+    rs_model *model = &r->catalog->model;
+    const char *slash = strrchr(key, '/');
+    const char *stem;
+    *name = key;
+    *slot = RS_WEIGHT;
+    if (!slash)
+        return RS_OK;
+    RS_TRY(rs_arena_printf(&stem, r->catalog->arena, err, "%.*s", (int)(slash - key), key));
+    if (rs_model_find_slot(model, slash + 1) <= RS_WEIGHT && rs_map_get(&r->keys, stem) == RS_NONE)
+        return RS_OK;
+    *name = stem;
+    return rs_model_slot(slot, model, slash + 1, r->catalog->arena, err);
+}
+
+static rs_status sight(reader *r, const rs_array *array, rs_error *err) {
+    rs_arena *arena = r->catalog->arena;
+    rs_sighting seen = {.shape = array->shape, .has_shape = true, .path = r->catalog->path};
+    int slot;
+    RS_TRY(split_key(&seen.name, &slot, r, array->key, err));
+    bool has_weight = rs_map_get(&r->keys, seen.name) != RS_NONE;
+    if (slot != (has_weight ? RS_WEIGHT : RS_MASTER))
+        return RS_OK;
+    RS_TRY(rs_map_put(&r->sighted, seen.name, r->sightings.count, arena, err));
+    RS_PUSH(r->sightings, seen, arena, err);
+    return RS_OK;
+}
+
+static rs_status add_array(reader *r, const rs_array *array, rs_error *err) {
+    const char *name;
+    int slot;
+    RS_TRY(split_key(&name, &slot, r, array->key, err));
+    size_t index = rs_map_get(&r->sighted, name);
+    if (index == RS_NONE)
+        return rs_fail(err, RS_ECORRUPT, "%s holds '%s', but no weight or master for it",
+                       r->catalog->path, array->key);
+    rs_stored stored = rs_stored_array(array, 0, r->sightings.items[index].view, slot);
+    return stored.view == RS_NONE ? RS_OK : rs_catalog_add_whole(r->catalog, &stored, err);
+}
+
+static rs_status read_file(rs_source *source, rs_error *err) {
+    reader r = {.catalog = source->catalog};
+    RS_TRY(rs_safetensors_load(&r.contents, source->file, r.catalog->arena, err));
+    for (size_t i = 0; i < r.contents.arrays.count; i++)
+        RS_TRY(rs_map_put(&r.keys, r.contents.arrays.items[i].key, i, r.catalog->arena, err));
+    RS_EACH (array, r.contents.arrays)
+        RS_TRY(sight(&r, array, err));
+    const char *description = rs_json_string(rs_json_get(r.contents.metadata, "reshard"));
+    RS_TRY(rs_whole_bind(source, description, &r.sightings, err));
+    RS_EACH (array, r.contents.arrays)
+        RS_TRY(add_array(&r, array, err));
+    rs_catalog_derive_weights(r.catalog, RS_BF16);
+    return RS_OK;
+}
+
+static rs_status draft_file(rs_target *target, rs_error *err) {
+    const char *metadata[] = {"format", "pt", "reshard", NULL, NULL};
+    RS_TRY(rs_whole_description(&metadata[3], target, err));
+    rs_items items = {0};
+    for (size_t view = 0; view < target->catalog.layout.views.count; view++)
+        RS_TRY(rs_add_slot_items(&items, target, view, NULL, target->catalog.arena, err));
+    return rs_draft_safetensors(target, "state.safetensors", &items, metadata, err);
+}
+
+const rs_format rs_format_safetensors = {
+    .name = "safetensors",
+    .suffix = ".safetensors",
+    .framework = RS_LOGICAL,
+    .probe = probe,
+    .read = read_file,
+    .draft = draft_file,
+};

@@ -1,0 +1,102 @@
+/* PaddleNLP's hybrid-parallel checkpoints: what the reader and the writer share. */
+#ifndef RS_PADDLE_HYBRID_H
+#define RS_PADDLE_HYBRID_H
+
+#include "layout/binder.h"
+#include "layout/format.h"
+
+#define RS_PADDLE "paddle"
+#define RS_META_NAME "model_meta.json"
+#define RS_NAME_TABLE "StructuredToParameterName@@"
+#define RS_MASTERS_KEY "master_weights"
+#define RS_SCHEDULER_KEY "LR_Scheduler"
+#define RS_MASTER_SUFFIX "_fp32_master_0"
+#define RS_SLICE_PREFIX "slice@"
+
+/* ---- names.c: file names and optimizer keys. ---- */
+
+typedef enum rs_axis {
+    RS_AXIS_TP,
+    RS_AXIS_PP,
+    RS_AXIS_SHARD,
+    RS_AXIS_MOE,
+    RS_AXIS_COUNT
+} rs_axis;
+typedef enum rs_rank_file {
+    RS_WEIGHTS_FILE,
+    RS_OPTIMIZER_FILE
+} rs_rank_file;
+
+/* A rank's position. -1 stands for an axis that its file names leave out. */
+typedef struct rs_rank {
+    int at[RS_AXIS_COUNT];
+} rs_rank;
+
+/* Leaves out the axes whose degree is 1, and the shard if it is -1. */
+rs_rank rs_rank_in(const rs_topology *topology, rs_cell cell, int shard);
+rs_label rs_rank_file_name(rs_rank_file kind, rs_rank rank);
+/* False if the name is no rank file's. */
+bool rs_rank_file_parse(rs_rank_file *kind, rs_rank *rank, const char *name);
+rs_label rs_meta_cell_key(rs_cell cell);
+
+/* The number for a type in model_meta.json. Builds with the older numbering write 22 for bf16. */
+int64_t rs_paddle_dtype_code(rs_dtype dtype);
+#define RS_OLD_BF16_CODE 22
+
+/* Paddle's word for a slot in optimizer keys, and back. Other words stand for themselves. */
+const char *rs_accumulator_of_slot(const char *slot);
+const char *rs_slot_of_accumulator(const char *accumulator);
+
+/* ---- side_files.c: the scheduler, loss scaler, trainer state and training arguments. ---- */
+
+/* What training_args.bin says of the job. Zero is unknown. */
+typedef struct rs_job {
+    int degrees[RS_AXIS_COUNT];
+    uint64_t bucket_bytes;
+    bool overlap;
+} rs_job;
+
+rs_status rs_paddle_read_side_files(rs_job *job, rs_source *source, rs_error *err);
+rs_status rs_paddle_draft_side_files(rs_target *target, rs_error *err);
+/* Completes the run state and the beta powers of a target, and reports what it assumes. */
+rs_status rs_paddle_complete_state(rs_target *target, rs_error *err);
+
+/* ---- The reader. ---- */
+
+typedef struct rs_hybrid_reader {
+    rs_source *source;
+    rs_catalog *catalog;
+    rs_arena *scratch; /* lives while reading */
+    rs_job job;
+    json_object *meta;   /* model_meta.json, or NULL in the plain variant */
+    json_object **cells; /* (cells) the sharded variant's entry for each */
+    bool names_shards;   /* optimizer files have a shard in their names */
+    bool has_optimizer;
+    bool is_strategy_known;
+    rs_error *err;
+} rs_hybrid_reader;
+
+/* survey.c: sets the degrees and the variant, and checks that exactly the right files exist. */
+rs_status rs_hybrid_survey(rs_hybrid_reader *r);
+rs_label rs_hybrid_file(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell cell, int shard);
+/* read_weights.c: makes the views, and adds the stored weights. */
+rs_status rs_hybrid_read_weights(rs_hybrid_reader *r);
+/* read_optimizer.c: adds the optimizer state and the shares, and tells the strategy. */
+rs_status rs_hybrid_read_optimizer(rs_hybrid_reader *r);
+/* Gives shapes to a cell's sightings that lack them, from a v1 optimizer's arrays. `by_static`
+ * maps static names to sightings. */
+rs_status rs_hybrid_find_shapes(rs_hybrid_reader *r, rs_cell cell, const rs_map *by_static,
+                                rs_sightings *sightings);
+/* shares.c: checks the shares against the strategy, and works out the sizes that made them. */
+rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r);
+
+/* ---- The writer. ---- */
+
+/* static_names.c: gives every view of the target the name that its job will generate. */
+rs_status rs_assign_static_names(rs_target *target, rs_error *err);
+/* resume.c: the flags that resume from the target. */
+rs_status rs_hybrid_resume_flags(rs_target *target, bool is_sharded, rs_error *err);
+/* write.c */
+rs_status rs_hybrid_draft(rs_target *target, rs_error *err);
+
+#endif

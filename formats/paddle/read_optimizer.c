@@ -1,0 +1,303 @@
+/* The .pdopt files of a hybrid checkpoint. */
+#include "hybrid.h"
+
+#include "codec/items.h"
+#include "codec/pickle.h"
+
+#define LONGEST_KEY 1024
+
+/* One array of a .pdopt file. */
+typedef struct state {
+    rs_array array;
+    size_t owner; /* what `by_static` gives for its static name */
+    int slot;
+    bool is_marked_slice; /* by stage 3 */
+    bool names_master;    /* as stage 1 keys accumulators */
+} state;
+
+typedef struct file_reader file_reader;
+struct file_reader {
+    rs_hybrid_reader *r;
+    const rs_map *by_static;
+    rs_cell cell;
+    int shard;
+    size_t file;
+    rs_status (*visit)(file_reader *, const state *);
+    void *context;
+};
+
+static const char *path_of(const file_reader *f) {
+    return f->r->catalog->files.items[f->file]->path;
+}
+
+static rs_status fail_key(const file_reader *f, const char *key) {
+    return rs_fail(
+        f->r->err, RS_ECORRUPT,
+        "%s holds '%s', which belongs to no parameter of its rank; the file is misnamed, "
+        "is from another checkpoint, or was saved with tensor fusion",
+        path_of(f), key);
+}
+
+/* Takes "<static name>[_fp32_master_0]_<accumulator>_0" apart. Static names contain underscores
+ * too, so the longest one wins. */
+static rs_status parse_accumulator(state *out, const file_reader *f, const char *key) {
+    char text[LONGEST_KEY];
+    size_t length = strlen(key);
+    if (length >= sizeof text || !rs_ends_with(key, "_0"))
+        return fail_key(f, out->array.key);
+    length -= strlen("_0");
+    memcpy(text, key, length + 1);
+    text[length] = '\0';
+    for (char *cut = text + length; cut-- > text;) {
+        if (*cut != '_')
+            continue;
+        *cut = '\0';
+        out->owner = rs_map_get(f->by_static, text);
+        *cut = '_';
+        if (out->owner == RS_NONE)
+            continue;
+        out->names_master = rs_starts_with(cut, RS_MASTER_SUFFIX "_");
+        const char *word = cut + (out->names_master ? strlen(RS_MASTER_SUFFIX) : 0) + 1;
+        rs_catalog *catalog = f->r->catalog;
+        RS_TRY(rs_model_slot(&out->slot, &catalog->model, rs_slot_of_accumulator(word),
+                             catalog->arena, f->r->err));
+        return out->slot > RS_MASTER ? RS_OK : fail_key(f, out->array.key);
+    }
+    return fail_key(f, out->array.key);
+}
+
+static rs_status visit_entry(file_reader *f, const char *key, const rs_py *value, bool is_master) {
+    state found = {.slot = RS_MASTER, .is_marked_slice = rs_starts_with(key, RS_SLICE_PREFIX)};
+    bool is_pair = value->kind == RS_PY_TUPLE && rs_py_length(value) == 2;
+    if (rs_py_array(&found.array, is_pair ? rs_py_at(value, 1) : value, f->r->err) != RS_OK)
+        return rs_wrap(f->r->err, "%s: '%s'", path_of(f), key);
+    found.array.key = key;
+    const char *bare = key + (found.is_marked_slice ? strlen(RS_SLICE_PREFIX) : 0);
+    found.owner = rs_map_get(f->by_static, bare);
+    if (!is_master)
+        RS_TRY(parse_accumulator(&found, f, bare));
+    return found.owner == RS_NONE ? fail_key(f, key) : f->visit(f, &found);
+}
+
+static rs_status visit_dict(file_reader *f, const rs_py *dict, bool is_masters) {
+    for (size_t i = 0; dict->kind != RS_PY_DICT || i < rs_py_length(dict); i++) {
+        const char *key = rs_py_string(rs_py_key_at(dict, i));
+        if (!key)
+            return rs_fail(f->r->err, RS_ECORRUPT, "%s is not a dict of optimizer state",
+                           path_of(f));
+        if (!is_masters && rs_same(key, RS_MASTERS_KEY))
+            RS_TRY(visit_dict(f, rs_py_at(dict, i), true));
+        else if (!rs_same(key, RS_SCHEDULER_KEY) && !rs_same(key, RS_NAME_TABLE))
+            RS_TRY(visit_entry(f, key, rs_py_at(dict, i), is_masters));
+    }
+    return RS_OK;
+}
+
+/* Each file repeats the scheduler, which shows a file from another step. */
+static rs_status check_step(const file_reader *f, const rs_py *scheduler) {
+    rs_catalog *catalog = f->r->catalog;
+    int64_t ours;
+    int64_t expected;
+    if (scheduler && !catalog->run.scheduler &&
+        rs_py_to_json(&catalog->run.scheduler, scheduler, catalog->arena, f->r->err) != RS_OK)
+        return rs_wrap(f->r->err, "%s", path_of(f));
+    if (rs_py_integer(&ours, rs_py_get(scheduler, "last_epoch")) &&
+        rs_json_integer(&expected, rs_json_get(catalog->run.scheduler, "last_epoch")) &&
+        ours != expected)
+        return rs_fail(f->r->err, RS_ECORRUPT,
+                       "%s is from step %" PRId64 ", but the checkpoint's scheduler is at step "
+                       "%" PRId64 "; the files of two checkpoints are mixed",
+                       path_of(f), ours, expected);
+    return RS_OK;
+}
+
+static rs_status visit_file(file_reader *f, rs_arena *arena) {
+    static const char *const no_classes[] = {NULL};
+    rs_hybrid_reader *r = f->r;
+    rs_py *top;
+    rs_label name = rs_hybrid_file(r, RS_OPTIMIZER_FILE, f->cell, f->shard);
+    RS_TRY(rs_source_use(&f->file, r->source, name.text, r->err));
+    RS_TRY(rs_pickle_load(&top, r->catalog->files.items[f->file], no_classes, arena, r->err));
+    RS_TRY(check_step(f, rs_py_get(top, RS_SCHEDULER_KEY)));
+    return visit_dict(f, top, false);
+}
+
+static rs_status visit_cell(file_reader *f) {
+    int shards = f->r->catalog->layout.topology.sharding;
+    for (f->shard = 0; f->shard < shards; f->shard++)
+        RS_TRY_IN_SCRATCH(pickle, visit_file(f, &pickle));
+    return RS_OK;
+}
+
+/* ---- Shapes, for a sharded 2.x checkpoint, whose meta has none. ---- */
+
+static rs_status take_shape(file_reader *f, const state *found) {
+    rs_sighting *seen = &((rs_sightings *)f->context)->items[found->owner];
+    if (!seen->has_shape && found->slot == RS_MASTER) {
+        seen->shape = found->array.shape;
+        seen->has_shape = true;
+        seen->path = path_of(f);
+    }
+    return RS_OK;
+}
+
+rs_status rs_hybrid_find_shapes(rs_hybrid_reader *r, rs_cell cell, const rs_map *by_static,
+                                rs_sightings *sightings) {
+    file_reader f = {r, by_static, cell, .visit = take_shape, .context = sightings};
+    return visit_cell(&f);
+}
+
+/* ---- The strategy of a plain checkpoint, which only its keys and shapes show. ---- */
+
+/* A vote of each rank's file, so that one foreign file cannot decide. */
+typedef struct evidence {
+    rs_strategy *votes; /* (sharding) */
+    int *holders;       /* (views) how many ranks hold a first moment in the view's shape */
+    bool names_masters;
+} evidence;
+
+static rs_status weigh(file_reader *f, const state *found) {
+    evidence *e = f->context;
+    const rs_view *view = &f->r->catalog->layout.views.items[found->owner];
+    rs_strategy *vote = &e->votes[f->shard];
+    bool is_whole = rs_shape_equal(&found->array.shape, &view->shape);
+    if (found->is_marked_slice)
+        *vote = RS_STAGE3;
+    if (found->slot != RS_MOMENT1 || *vote == RS_STAGE3)
+        return RS_OK;
+    e->holders[found->owner] += is_whole;
+    e->names_masters |= found->names_master;
+    if (!is_whole && found->array.shape.ndim == 1)
+        *vote = RS_V2;
+    else if (*vote == RS_V1 && !found->names_master &&
+             rs_view_param(view, &f->r->catalog->model)->slots[RS_WEIGHT].dtype != RS_F32)
+        *vote = RS_STAGE2;
+    return RS_OK;
+}
+
+static rs_status find_strategy(file_reader *f) {
+    rs_hybrid_reader *r = f->r;
+    rs_topology *topology = &r->catalog->layout.topology;
+    evidence e = {0};
+    RS_NEW(e.votes, topology->sharding, r->scratch, r->err);
+    RS_NEW(e.holders, r->catalog->layout.views.count, r->scratch, r->err);
+    f->visit = weigh;
+    f->context = &e;
+    RS_TRY(visit_cell(f));
+    int tally[RS_STRATEGY_COUNT] = {0};
+    topology->strategy = e.votes[0];
+    for (int shard = 0; shard < topology->sharding; shard++)
+        if (++tally[e.votes[shard]] > tally[topology->strategy])
+            topology->strategy = e.votes[shard];
+    /* Stage 3 with only small tensors has no slices: every rank holds everything. */
+    size_t replicated = 0;
+    for (size_t view = 0; view < r->catalog->layout.views.count; view++)
+        replicated += e.holders[view] == topology->sharding;
+    if (replicated > 0 && topology->strategy != RS_V2 && !e.names_masters)
+        topology->strategy = RS_STAGE3;
+    r->is_strategy_known = true;
+    return RS_OK;
+}
+
+/* ---- State and shares. ---- */
+
+static rs_status extend_shares(rs_share **out, file_reader *f, const state *found) {
+    rs_hybrid_reader *r = f->r;
+    const rs_layout *layout = &r->catalog->layout;
+    const rs_view *view = &layout->views.items[found->owner];
+    rs_shares *shares = &((rs_shares *)f->context)[found->owner];
+    rs_share *last = shares->count > 0 ? &shares->items[shares->count - 1] : NULL;
+    if (!last || last->rank != f->shard) {
+        rs_strategy strategy = layout->topology.strategy;
+        rs_share share = {found->owner, f->shard, .length = rs_shape_elements(&found->array.shape)};
+        share.is_flat =
+            strategy == RS_V2 ||
+            (strategy == RS_STAGE3 &&
+             (found->is_marked_slice || !rs_shape_equal(&found->array.shape, &view->shape)));
+        share.begin = last && share.is_flat ? last->begin + last->length : 0;
+        RS_PUSH(*shares, share, r->scratch, r->err);
+    }
+    *out = &shares->items[shares->count - 1];
+    return RS_OK;
+}
+
+static rs_status add_state(file_reader *f, const state *found) {
+    rs_catalog *catalog = f->r->catalog;
+    const rs_view *view = &catalog->layout.views.items[found->owner];
+    rs_stored stored = rs_stored_array(&found->array, f->file, found->owner, found->slot);
+    if (rs_slot_is_scalar(found->slot, &stored.shape, &view->shape))
+        return rs_catalog_add(catalog, &stored, 0, f->r->err);
+    rs_share *share;
+    RS_TRY(extend_shares(&share, f, found));
+    if (!share->is_flat)
+        return rs_catalog_add_whole(catalog, &stored, f->r->err);
+    if (stored.shape.ndim != 1 || stored.shape.dims[0] != share->length)
+        return rs_fail(f->r->err, RS_ECORRUPT,
+                       "%s: '%s' has shape %s, where %s stores a flat slice; the file is from "
+                       "another checkpoint",
+                       path_of(f), found->array.key, rs_shape_label(&stored.shape).text,
+                       rs_strategy_names[catalog->layout.topology.strategy]);
+    return rs_catalog_add(catalog, &stored, share->begin, f->r->err);
+}
+
+static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, rs_shares *by_view) {
+    rs_layout *layout = &r->catalog->layout;
+    rs_span views = rs_layout_cell(layout, cell);
+    rs_map by_static = {0};
+    for (size_t i = views.begin; i < views.end; i++) {
+        const rs_view *view = &layout->views.items[i];
+        if (!view->static_name)
+            return rs_fail(r->err, RS_ECORRUPT,
+                           "%s/%s gives no static name for '%s', so its optimizer state cannot be "
+                           "found",
+                           r->catalog->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, cell, 0).text,
+                           view->name);
+        if (!view->is_alias)
+            RS_TRY(rs_map_put(&by_static, view->static_name, i, r->scratch, r->err));
+    }
+    file_reader f = {.r = r, .by_static = &by_static, .cell = cell};
+    if (!r->is_strategy_known && layout->topology.sharding > 1)
+        RS_TRY(find_strategy(&f));
+    f.visit = add_state;
+    f.context = by_view;
+    RS_TRY(visit_cell(&f));
+    for (size_t i = views.begin; i < views.end; i++)
+        RS_EACH (share, by_view[i])
+            RS_PUSH(layout->shares, *share, r->catalog->arena, r->err);
+    return RS_OK;
+}
+
+/* Only the sharded variant leaves weights out, and only bf16 ones. */
+static rs_status derive_weights(rs_hybrid_reader *r) {
+    rs_catalog *catalog = r->catalog;
+    RS_EACH (view, catalog->layout.views) {
+        const json_object *meta = r->cells[rs_cell_index(&catalog->layout.topology, view->cell)];
+        const json_object *details = rs_json_get(rs_json_get(meta, "param_meta"), view->name);
+        int64_t code = rs_paddle_dtype_code(RS_BF16);
+        rs_json_integer(&code, rs_json_at(details, 1));
+        bool is_bf16 = code == rs_paddle_dtype_code(RS_BF16) || code == RS_OLD_BF16_CODE;
+        if (!is_bf16 && !rs_param_has(rs_view_param(view, &catalog->model), RS_WEIGHT))
+            return rs_fail(
+                r->err, RS_ECORRUPT,
+                "none of %s/%s and its sister files holds '%s', which is not bf16 and so "
+                "is not rebuilt from a master",
+                catalog->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, view->cell, 0).text, view->name);
+    }
+    rs_catalog_derive_weights(catalog, RS_BF16);
+    return RS_OK;
+}
+
+rs_status rs_hybrid_read_optimizer(rs_hybrid_reader *r) {
+    const rs_layout *layout = &r->catalog->layout;
+    rs_run_state *run = &r->catalog->run;
+    rs_shares *by_view;
+    RS_NEW(by_view, layout->views.count, r->scratch, r->err);
+    for (int index = 0; index < rs_cell_count(&layout->topology); index++)
+        RS_TRY(read_cell(r, rs_cell_at(&layout->topology, index), by_view));
+    if (run->step == RS_UNKNOWN &&
+        rs_json_integer(&run->step, rs_json_get(run->scheduler, "last_epoch")))
+        RS_TRY(rs_note(r->catalog, r->err,
+                       "trainer_state.json gives no step, so the scheduler's %" PRId64 " is taken",
+                       run->step));
+    return r->meta ? derive_weights(r) : RS_OK;
+}

@@ -1,0 +1,179 @@
+/* The stored tensors of a hybrid checkpoint: their names, shapes and weights. */
+#include "hybrid.h"
+
+#include "codec/items.h"
+#include "codec/pickle.h"
+
+typedef struct stored_weight {
+    size_t sighting;
+    size_t file;
+    rs_array array;
+} stored_weight;
+
+typedef struct weight_reader {
+    rs_hybrid_reader *r;
+    rs_sightings sightings;
+    rs_names static_names; /* for each sighting; NULL if no file gives it */
+    RS_ARRAY(stored_weight) weights;
+    rs_cell cell;
+    rs_map by_name; /* this cell's sightings */
+    rs_map by_static;
+} weight_reader;
+
+static rs_status sight(weight_reader *w, rs_sighting seen, const char *static_name) {
+    rs_arena *scratch = w->r->scratch;
+    rs_error *err = w->r->err;
+    size_t index = w->sightings.count;
+    RS_TRY(rs_arena_printf(&seen.name, scratch, err, "%s", seen.name));
+    RS_TRY(rs_map_put(&w->by_name, seen.name, index, scratch, err));
+    if (static_name) {
+        RS_TRY(rs_arena_printf(&static_name, w->r->catalog->arena, err, "%s", static_name));
+        size_t original = rs_map_get(&w->by_static, static_name);
+        if (original == RS_NONE)
+            RS_TRY(rs_map_put(&w->by_static, static_name, index, scratch, err));
+        else
+            seen.same_as = w->sightings.items[original].name;
+    }
+    seen.cell = w->cell;
+    RS_PUSH(w->sightings, seen, scratch, err);
+    RS_PUSH(w->static_names, static_name, scratch, err);
+    return RS_OK;
+}
+
+static rs_status sight_meta(weight_reader *w, const json_object *meta) {
+    const char *path;
+    RS_TRY(
+        rs_arena_printf(&path, w->r->scratch, w->r->err, "%s/" RS_META_NAME, w->r->catalog->path));
+    RS_JSON_EACH (entry, rs_json_get(meta, "structure_name_mapping")) {
+        rs_sighting seen = {.name = entry.key, .path = path};
+        const json_object *details = rs_json_get(rs_json_get(meta, "param_meta"), entry.key);
+        seen.has_shape = rs_json_shape(&seen.shape, rs_json_at(details, 0));
+        if (!rs_json_string(entry.value))
+            return rs_fail(w->r->err, RS_ECORRUPT, "%s gives '%s' no static name", path, entry.key);
+        RS_TRY(sight(w, seen, rs_json_string(entry.value)));
+    }
+    return RS_OK;
+}
+
+static rs_status add_weight(weight_reader *w, size_t file, const char *key, const rs_py *value,
+                            const char *static_name) {
+    const char *path = w->r->catalog->files.items[file]->path;
+    stored_weight weight = {.sighting = rs_map_get(&w->by_name, key), .file = file};
+    if (rs_same(key, "UnpackBigParamInfor@@"))
+        return rs_fail(w->r->err, RS_EUNSUPPORTED,
+                       "%s has tensors cut up for pickle protocol 2 or 3; save it with protocol 4",
+                       path);
+    if (rs_py_array(&weight.array, value, w->r->err) != RS_OK)
+        return rs_wrap(w->r->err, "%s: '%s'", path, key);
+    /* The meta lists only the experts of the first expert rank. */
+    if (weight.sighting == RS_NONE && w->r->meta && w->cell.ep > 0 && static_name)
+        weight.sighting = rs_map_get(&w->by_static, static_name);
+    if (weight.sighting == RS_NONE && w->r->meta)
+        return rs_fail(w->r->err, RS_ECORRUPT,
+                       "%s holds '%s', which " RS_META_NAME " does not list for its rank; the file "
+                       "is misnamed, or is from another checkpoint",
+                       path, key);
+    if (weight.sighting == RS_NONE) {
+        weight.sighting = w->sightings.count;
+        RS_TRY(sight(w, (rs_sighting){.name = key, .path = path}, static_name));
+    }
+    rs_sighting *seen = &w->sightings.items[weight.sighting];
+    if (!seen->has_shape)
+        seen->shape = weight.array.shape;
+    seen->has_shape = true;
+    RS_PUSH(w->weights, weight, w->r->scratch, w->r->err);
+    return RS_OK;
+}
+
+static rs_status read_file(weight_reader *w, int shard, rs_arena *arena) {
+    static const char *const no_classes[] = {NULL};
+    rs_hybrid_reader *r = w->r;
+    size_t file;
+    rs_py *top;
+    rs_map table = {0};
+    RS_TRY(rs_source_use(&file, r->source, rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, shard).text,
+                         r->err));
+    RS_TRY(rs_pickle_load(&top, r->catalog->files.items[file], no_classes, arena, r->err));
+    const rs_py *names = rs_py_get(top, RS_NAME_TABLE);
+    for (size_t i = 0; rs_py_string(rs_py_key_at(names, i)); i++)
+        RS_TRY(rs_map_put(&table, rs_py_string(rs_py_key_at(names, i)), i, arena, r->err));
+    for (size_t i = 0; top->kind != RS_PY_DICT || i < rs_py_length(top); i++) {
+        const char *key = rs_py_string(rs_py_key_at(top, i));
+        if (!key)
+            return rs_fail(r->err, RS_ECORRUPT, "%s is not a dict of named tensors",
+                           r->catalog->files.items[file]->path);
+        if (!rs_same(key, RS_NAME_TABLE))
+            RS_TRY(add_weight(w, file, key, rs_py_at(top, i),
+                              rs_py_string(rs_py_at(names, rs_map_get(&table, key)))));
+    }
+    return RS_OK;
+}
+
+static rs_status sight_cell(weight_reader *w, int index) {
+    rs_hybrid_reader *r = w->r;
+    const rs_topology *topology = &r->catalog->layout.topology;
+    size_t first = w->sightings.count;
+    w->cell = rs_cell_at(topology, index);
+    w->by_name = (rs_map){0};
+    w->by_static = (rs_map){0};
+    if (r->meta)
+        RS_TRY(sight_meta(w, r->cells[index]));
+    for (int shard = 0; shard < (r->meta ? topology->sharding : 1); shard++)
+        RS_TRY_IN_SCRATCH(pickle, read_file(w, shard, &pickle));
+    if (first == w->sightings.count)
+        return rs_fail(r->err, RS_ECORRUPT, "%s/%s holds no tensors", r->catalog->path,
+                       rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, 0).text);
+    for (size_t i = first; i < w->sightings.count; i++)
+        if (!w->sightings.items[i].has_shape && topology->strategy == RS_V1)
+            return rs_hybrid_find_shapes(r, w->cell, &w->by_static, &w->sightings);
+    return RS_OK;
+}
+
+static rs_status add_weights(weight_reader *w) {
+    rs_catalog *catalog = w->r->catalog;
+    RS_EACH (weight, w->weights) {
+        size_t view = w->sightings.items[weight->sighting].view;
+        rs_stored stored = rs_stored_array(&weight->array, weight->file, view, RS_WEIGHT);
+        if (view != RS_NONE)
+            RS_TRY(rs_catalog_add_whole(catalog, &stored, w->r->err));
+    }
+    return RS_OK;
+}
+
+/* Paddle puts the embedding on the first stage and the head on the last, and layers in order. */
+static rs_status check_stage_order(weight_reader *w) {
+    rs_hybrid_reader *r = w->r;
+    const rs_layout *layout = &r->catalog->layout;
+    const rs_topology *topology = &layout->topology;
+    if (topology->vpp == 1 || topology->stage_layers.count == 0 || !r->catalog->model.family ||
+        r->source->manifest)
+        return RS_OK;
+    size_t chunk = 0;
+    while (chunk < topology->stage_layers.count && topology->stage_layers.items[chunk] > 0)
+        chunk++;
+    if (chunk == topology->stage_layers.count)
+        return RS_OK;
+    rs_cell cell = {.pp = (int)(chunk % topology->pp)};
+    return rs_fail(r->err, RS_ECORRUPT,
+                   "%s/%s does not hold the layers that come next in the pipeline; stages' files "
+                   "are misnamed, or are from different checkpoints",
+                   r->catalog->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, cell, 0).text);
+}
+
+rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
+    rs_layout *layout = &r->catalog->layout;
+    weight_reader w = {.r = r};
+    for (int index = 0; index < rs_cell_count(&layout->topology); index++)
+        RS_TRY(sight_cell(&w, index));
+    RS_TRY(rs_bind(r->catalog, RS_PADDLE, &w.sightings, r->err));
+    for (size_t i = 0; i < w.sightings.count; i++) {
+        const char *static_name = w.static_names.items[i];
+        if (w.sightings.items[i].view == RS_NONE || !static_name)
+            continue;
+        layout->views.items[w.sightings.items[i].view].static_name = static_name;
+        layout->variant.sequence_parallel |= strstr(static_name, "sequence_parallel") != NULL;
+    }
+    layout->is_pattern = true;
+    RS_TRY(check_stage_order(&w));
+    return add_weights(&w);
+}

@@ -1,0 +1,276 @@
+/* Whether the stored shares can be what the strategy made, and with which sizes. Rank files say
+ * nothing of their own rank, so this is also what exposes two of them under each other's names. */
+#include "hybrid.h"
+
+static rs_label optimizer_file(const rs_hybrid_reader *r, const rs_share *share) {
+    rs_cell cell = r->catalog->layout.views.items[share->view].cell;
+    return rs_hybrid_file(r, RS_OPTIMIZER_FILE, cell, share->rank);
+}
+
+static rs_status fail_share(const rs_hybrid_reader *r, const rs_share *share, int proper_rank) {
+    rs_share proper = {.view = share->view, .rank = proper_rank};
+    return rs_fail(r->err, RS_ECORRUPT,
+                   "%s/%s holds state of '%s' where %s should; one of them is misnamed, or is from "
+                   "another checkpoint (if the job orders its parameters in a way of its own, give "
+                   "--trust-file-names)",
+                   r->catalog->path, optimizer_file(r, share).text,
+                   r->catalog->layout.views.items[share->view].name,
+                   optimizer_file(r, &proper).text);
+}
+
+/* ---- v1 and stage 2: owners. ---- */
+
+static rs_status check_single_owners(const rs_hybrid_reader *r) {
+    const rs_shares *shares = &r->catalog->layout.shares;
+    for (size_t i = 1; i < shares->count; i++)
+        if (shares->items[i].view == shares->items[i - 1].view)
+            return fail_share(r, &shares->items[i], shares->items[i - 1].rank);
+    return RS_OK;
+}
+
+/* The sharded variant records the owners, those of frozen parameters too if it gave them any. */
+static rs_status adopt_recorded_owners(rs_hybrid_reader *r) {
+    rs_layout *layout = &r->catalog->layout;
+    rs_shares all = {0};
+    RS_EACH (view, layout->views) {
+        const json_object *meta = r->cells[rs_cell_index(&layout->topology, view->cell)];
+        const json_object *owners = rs_json_get(meta, "param2rank");
+        rs_span stored = rs_layout_shares(layout, view - layout->views.items);
+        rs_share share = {view - layout->views.items, .length = rs_shape_elements(&view->shape)};
+        int64_t owner = -1;
+        if (!view->is_alias)
+            rs_json_integer(&owner, rs_json_get(owners, view->static_name));
+        share.rank = owner >= 0 && owner < layout->topology.sharding ? (int)owner : -1;
+        if (stored.begin < stored.end && share.rank < 0)
+            share.rank = layout->shares.items[stored.begin].rank;
+        if (stored.begin < stored.end && layout->shares.items[stored.begin].rank != share.rank)
+            return fail_share(r, &layout->shares.items[stored.begin], share.rank);
+        if (share.rank >= 0)
+            RS_PUSH(all, share, r->catalog->arena, r->err);
+        else if (!view->is_alias && rs_view_is_parameter(view))
+            layout->variant.omits_frozen = true;
+    }
+    layout->shares = all;
+    return RS_OK;
+}
+
+typedef enum likeness {
+    UNLIKE,
+    RENAMED,
+    EQUAL
+} likeness;
+
+/* How the stored owners compare with those of a trial layout. RENAMED sets *misplaced. */
+static likeness compare_owners(const rs_share **misplaced, const rs_layout *stored,
+                               const rs_layout *trial, int *renaming) {
+    int ranks = trial->topology.sharding;
+    int cell = -1;
+    *misplaced = NULL;
+    RS_EACH (share, stored->shares) {
+        int its_cell = rs_cell_index(&stored->topology, stored->views.items[share->view].cell);
+        if (its_cell != cell)
+            memset(renaming, -1, ranks * sizeof *renaming);
+        cell = its_cell;
+        int proper = trial->shares.items[rs_layout_shares(trial, share->view).begin].rank;
+        if (renaming[proper] >= 0 && renaming[proper] != share->rank)
+            return UNLIKE;
+        renaming[proper] = share->rank;
+        if (proper != share->rank && !*misplaced)
+            *misplaced = share;
+    }
+    return *misplaced ? RENAMED : EQUAL;
+}
+
+/* State that looks frozen may be that of one more rank, whose file is missing. */
+static rs_status check_last_rank(rs_hybrid_reader *r, rs_layout trial, int *renaming) {
+    const rs_layout *layout = &r->catalog->layout;
+    rs_model model;
+    const rs_share *misplaced;
+    RS_TRY(rs_model_copy(&model, &r->catalog->model, r->scratch, r->err));
+    RS_EACH (param, model.params)
+        param->slots[RS_MOMENT1].dtype = RS_F32;
+    trial.topology.sharding++;
+    RS_TRY(rs_layout_partition(&trial, &model, r->scratch, r->err));
+    if (compare_owners(&misplaced, layout, &trial, renaming) != EQUAL)
+        return RS_OK;
+    rs_share missing = {.rank = layout->topology.sharding};
+    return rs_fail(
+        r->err, RS_ECORRUPT,
+        "%s/%s is missing: the tensors without optimizer state are those that it would own",
+        r->catalog->path, optimizer_file(r, &missing).text);
+}
+
+/* The plain variant records no owners. In fp32 they are all that tells v1 from stage 2. */
+static rs_status explain_plain_owners(rs_hybrid_reader *r) {
+    rs_layout *layout = &r->catalog->layout;
+    bool could_be_stage2 = rs_main_dtype(&r->catalog->model) == RS_F32 && layout->topology.pp == 1;
+    rs_layout trials[3] = {*layout, *layout, *layout};
+    trials[1].variant.omits_frozen = true;
+    trials[2].topology.strategy = could_be_stage2 ? RS_STAGE2 : layout->topology.strategy;
+    int *renaming;
+    RS_NEW(renaming, layout->topology.sharding + 1, r->scratch, r->err);
+    const rs_share *misplaced = NULL;
+    int proper_rank = 0;
+    for (rs_layout *trial = trials; trial < trials + RS_COUNT(trials); trial++) {
+        const rs_share *first;
+        RS_TRY(rs_layout_partition(trial, &r->catalog->model, r->catalog->arena, r->err));
+        likeness found = compare_owners(&first, layout, trial, renaming);
+        if (found == EQUAL) {
+            *layout = *trial;
+            return RS_OK;
+        }
+        if (found == RENAMED) {
+            misplaced = first;
+            proper_rank = trial->shares.items[rs_layout_shares(trial, first->view).begin].rank;
+        }
+    }
+    RS_TRY(check_last_rank(r, trials[0], renaming));
+    RS_TRY(check_last_rank(r, trials[2], renaming));
+    return misplaced ? fail_share(r, misplaced, proper_rank) : RS_OK;
+}
+
+/* ---- v2: buckets. ---- */
+
+/* Every bucket runs from rank 0 to the last rank in equal parts, which shows where it ends. */
+typedef struct bucket_walk {
+    const rs_share *last;  /* of the open bucket; NULL between buckets */
+    uint64_t part;         /* elements on rank 0 */
+    uint64_t on_rank;      /* elements on the rank of `last` so far */
+    uint64_t bytes;        /* of its parameters, unpadded */
+    uint64_t closed_bytes; /* of the bucket before it, if that closed for its size */
+} bucket_walk;
+
+/* The limit lies in (above, at_most]. */
+typedef struct limit_range {
+    uint64_t above;
+    uint64_t at_most;
+} limit_range;
+
+static rs_status step_share(rs_hybrid_reader *r, bucket_walk *walk, const rs_share *share) {
+    bool is_rank_full = walk->last && walk->last->rank > 0 && walk->on_rank == walk->part;
+    int previous = walk->last ? walk->last->rank : 0;
+    bool moves_on = share->rank == previous + 1 && walk->last && (previous == 0 || is_rank_full);
+    if (!moves_on && (share->rank != previous || is_rank_full))
+        return fail_share(r, share, previous + is_rank_full);
+    walk->on_rank = (moves_on ? 0 : walk->on_rank) + share->length;
+    walk->part = share->rank == 0 ? walk->on_rank : walk->part;
+    walk->last = share;
+    return RS_OK;
+}
+
+static rs_status step_view(rs_hybrid_reader *r, bucket_walk *walk, limit_range *range, size_t index,
+                           rs_dtype dtype) {
+    const rs_layout *layout = &r->catalog->layout;
+    rs_span shares = rs_layout_shares(layout, index);
+    if (walk->closed_bytes > 0)
+        range->at_most = rs_min(range->at_most, walk->closed_bytes);
+    range->above = rs_max(range->above, walk->bytes);
+    walk->bytes += rs_shape_elements(&layout->views.items[index].shape) * rs_dtype_size(dtype);
+    for (size_t i = shares.begin; i < shares.end; i++)
+        RS_TRY(step_share(r, walk, &layout->shares.items[i]));
+    if (walk->last->rank == layout->topology.sharding - 1 && walk->on_rank == walk->part)
+        *walk = (bucket_walk){.closed_bytes = walk->bytes};
+    return RS_OK;
+}
+
+/* Walks the buckets of one type, and of one chunk if the pipeline made them. */
+static rs_status walk_buckets(rs_hybrid_reader *r, limit_range *range, rs_span views,
+                              rs_dtype dtype, int chunk) {
+    const rs_layout *layout = &r->catalog->layout;
+    bucket_walk walk = {0};
+    for (size_t position = views.begin; position < views.end; position++) {
+        size_t i = rs_layout_in_bucket_order(layout, views, position);
+        const rs_view *view = &layout->views.items[i];
+        rs_span shares = rs_layout_shares(layout, i);
+        bool is_in_chunk = !layout->topology.overlap || view->chunk == chunk;
+        if (shares.begin < shares.end && is_in_chunk &&
+            rs_view_param(view, &r->catalog->model)->slots[RS_WEIGHT].dtype == dtype)
+            RS_TRY(step_view(r, &walk, range, i, dtype));
+    }
+    if (!walk.last)
+        return RS_OK;
+    rs_share next = {.view = walk.last->view,
+                     .rank = walk.last->rank + (walk.on_rank == walk.part)};
+    return rs_fail(
+        r->err, RS_ECORRUPT,
+        "%s/%s is missing, or is from another checkpoint: the bucket that holds '%s' does "
+        "not divide evenly among the ranks",
+        r->catalog->path, optimizer_file(r, &next).text, layout->views.items[next.view].name);
+}
+
+static bool is_in_range(uint64_t limit, limit_range range) {
+    return limit > range.above && limit <= range.at_most;
+}
+
+static rs_status explain_buckets(rs_hybrid_reader *r) {
+    rs_layout *layout = &r->catalog->layout;
+    rs_topology *topology = &layout->topology;
+    limit_range range = {0, UINT64_MAX};
+    for (int index = 0; index < rs_cell_count(topology); index++) {
+        rs_cell cell = rs_cell_at(topology, index);
+        int chunks = topology->overlap ? topology->vpp : 1;
+        for (int i = 0; i < chunks * RS_DTYPE_COUNT; i++)
+            RS_TRY(walk_buckets(r, &range, rs_layout_cell(layout, cell), i % RS_DTYPE_COUNT,
+                                cell.pp + i / RS_DTYPE_COUNT * topology->pp));
+    }
+    layout->variant.omits_frozen = true;
+    uint64_t candidates[] = {r->job.bucket_bytes, topology->bucket_bytes,
+                             rs_round_up(range.above + 1, RS_MIB), range.at_most};
+    for (size_t i = 0; i < RS_COUNT(candidates) && !topology->overlap; i++) {
+        if (is_in_range(candidates[i], range)) {
+            topology->bucket_bytes = candidates[i];
+            break;
+        }
+    }
+    return RS_OK;
+}
+
+/* ---- Stage 3: the segment size. ---- */
+
+static rs_status explain_slices(rs_hybrid_reader *r) {
+    rs_layout *layout = &r->catalog->layout;
+    uint64_t largest_whole = 0;
+    uint64_t smallest_sliced = UINT64_MAX;
+    for (size_t view = 0; view < layout->views.count; view++) {
+        rs_span span = rs_layout_shares(layout, view);
+        const rs_share *shares = layout->shares.items + span.begin;
+        uint64_t elements = rs_shape_elements(&layout->views.items[view].shape);
+        for (int rank = 0; rank < layout->topology.sharding && span.begin < span.end; rank++) {
+            rs_share absent = {.view = view, .rank = rank};
+            if (span.begin + rank == span.end || shares[rank].rank != rank ||
+                shares[rank].length != shares[0].length)
+                return rs_fail(r->err, RS_ECORRUPT,
+                               "%s/%s lacks its equal part of '%s'; it is from another checkpoint",
+                               r->catalog->path, optimizer_file(r, &absent).text,
+                               layout->views.items[view].name);
+            if (shares[rank].is_flat)
+                smallest_sliced = rs_min(smallest_sliced, elements);
+            else
+                largest_whole = rs_max(largest_whole, elements);
+        }
+    }
+    uint64_t *segment = &layout->topology.segment_elements;
+    if (*segment < largest_whole || *segment >= smallest_sliced)
+        *segment = rs_max(largest_whole, 1);
+    return RS_OK;
+}
+
+rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r) {
+    const rs_topology *topology = &r->catalog->layout.topology;
+    /* The checksums of a folder that we wrote have tied each file to its name already. */
+    bool is_trusted = r->source->options->trusts_file_names ||
+                      (r->source->manifest && topology->strategy == RS_V2);
+    if (topology->sharding == 1)
+        return RS_OK;
+    if (topology->strategy == RS_V2 && !is_trusted)
+        RS_TRY(explain_buckets(r));
+    if (topology->strategy == RS_STAGE3)
+        RS_TRY(explain_slices(r));
+    if (topology->strategy == RS_V1 || topology->strategy == RS_STAGE2) {
+        RS_TRY(check_single_owners(r));
+        if (r->meta || !is_trusted)
+            RS_TRY(r->meta ? adopt_recorded_owners(r) : explain_plain_owners(r));
+    }
+    r->catalog->is_plain = !r->meta && topology->strategy <= RS_V2;
+    return RS_OK;
+}

@@ -1,0 +1,179 @@
+/* Which ranks a hybrid checkpoint has, and whether all their files are there. */
+#include "hybrid.h"
+
+#include <stdio.h>
+
+typedef struct census {
+    int named[RS_AXIS_COUNT]; /* the highest position in a file name, plus 1 */
+    bool weights_name_shards;
+    const char *witness; /* the file that records the degrees, or NULL */
+} census;
+
+static census count_names(rs_hybrid_reader *r) {
+    census found = {0};
+    RS_EACH (name, r->source->names) {
+        rs_rank_file kind;
+        rs_rank rank;
+        if (!rs_rank_file_parse(&kind, &rank, *name))
+            continue;
+        r->has_optimizer |= kind == RS_OPTIMIZER_FILE;
+        found.weights_name_shards |= kind == RS_WEIGHTS_FILE && rank.at[RS_AXIS_SHARD] >= 0;
+        for (int axis = 0; axis < RS_AXIS_COUNT; axis++)
+            found.named[axis] = (int)rs_max(found.named[axis], rank.at[axis] + 1);
+    }
+    return found;
+}
+
+static int *degree_of(rs_topology *topology, int axis) {
+    int *degrees[] = {&topology->tp, &topology->pp, &topology->sharding, &topology->ep};
+    return degrees[axis];
+}
+
+/* File names alone cannot show that the last rank is missing, so recorded degrees come first. */
+static void set_plain_degrees(rs_hybrid_reader *r, census *found) {
+    for (int axis = 0; axis < RS_AXIS_COUNT; axis++) {
+        int degree = found->named[axis] == 0 ? 1 : (int)rs_max(found->named[axis], 2);
+        if (degree > 1 && r->job.degrees[axis] > 0) {
+            degree = r->job.degrees[axis];
+            found->witness = "training_args.bin";
+        }
+        *degree_of(&r->catalog->layout.topology, axis) = degree;
+    }
+}
+
+static rs_status set_meta_degrees(rs_hybrid_reader *r, census *found) {
+    static const char *const keys[] = {"mp_degree", "pp_degree", "sharding_degree"};
+    for (size_t axis = 0; axis < RS_COUNT(keys); axis++) {
+        uint64_t degree;
+        if (rs_json_size(&degree, rs_json_get(r->meta, "parallel_config"), keys[axis],
+                         RS_MAX_DEGREE, r->err) != RS_OK)
+            return rs_wrap(r->err, "%s/" RS_META_NAME, r->catalog->path);
+        *degree_of(&r->catalog->layout.topology, (int)axis) = (int)degree;
+    }
+    found->witness = RS_META_NAME;
+    return RS_OK;
+}
+
+rs_label rs_hybrid_file(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell cell, int shard) {
+    rs_rank rank = rs_rank_in(&r->catalog->layout.topology, cell, shard);
+    bool names_shard = r->names_shards && (kind == RS_OPTIMIZER_FILE || r->meta);
+    rank.at[RS_AXIS_SHARD] = names_shard ? shard : -1;
+    return rs_rank_file_name(kind, rank);
+}
+
+static rs_status fail_against_degrees(rs_hybrid_reader *r, const census *found) {
+    rs_topology degrees = r->catalog->layout.topology;
+    return rs_advise(r->err, "; %s %s tp %d, pp %d and sharding %d",
+                     found->witness ? found->witness : "the other files",
+                     found->witness ? "says" : "are of", degrees.tp, degrees.pp, degrees.sharding);
+}
+
+static rs_status check_no_strays(rs_hybrid_reader *r, const census *found) {
+    rs_topology *topology = &r->catalog->layout.topology;
+    RS_EACH (name, r->source->names) {
+        rs_rank_file kind;
+        rs_rank rank;
+        if (!rs_rank_file_parse(&kind, &rank, *name))
+            continue;
+        bool is_inside = true;
+        for (int axis = 0; axis < RS_AXIS_COUNT; axis++) {
+            rank.at[axis] += rank.at[axis] < 0;
+            is_inside &= rank.at[axis] < *degree_of(topology, axis);
+        }
+        rs_cell cell = {rank.at[RS_AXIS_TP], rank.at[RS_AXIS_PP], rank.at[RS_AXIS_MOE]};
+        rs_label expected = rs_hybrid_file(r, kind, cell, rank.at[RS_AXIS_SHARD]);
+        if (is_inside && rs_same(expected.text, *name))
+            continue;
+        rs_error_set(r->err, RS_ECORRUPT, "%s/%s is misnamed, or is left from another checkpoint",
+                     r->catalog->path, *name);
+        return fail_against_degrees(r, found);
+    }
+    return RS_OK;
+}
+
+static rs_status check_all_present(rs_hybrid_reader *r, const census *found) {
+    const rs_topology *topology = &r->catalog->layout.topology;
+    for (int index = 0; index < rs_cell_count(topology) * topology->sharding; index++) {
+        rs_cell cell = rs_cell_at(topology, index / topology->sharding);
+        for (int kind = RS_WEIGHTS_FILE; kind <= RS_WEIGHTS_FILE + r->has_optimizer; kind++) {
+            size_t file;
+            rs_label name = rs_hybrid_file(r, kind, cell, index % topology->sharding);
+            if (rs_source_use(&file, r->source, name.text, r->err) != RS_OK)
+                return fail_against_degrees(r, found);
+        }
+    }
+    return RS_OK;
+}
+
+/* Reports a missing file and a stray one together: the one may be the other, renamed. */
+static rs_status check_files(rs_hybrid_reader *r, const census *found) {
+    if (check_all_present(r, found) == RS_OK)
+        return check_no_strays(r, found);
+    rs_error missing = *r->err;
+    if (missing.status == RS_ECORRUPT && check_no_strays(r, found) != RS_OK)
+        return rs_wrap(r->err, "%.*s, and", (int)strcspn(missing.message, ";"), missing.message);
+    *r->err = missing;
+    return rs_error_status(r->err);
+}
+
+static rs_status find_cell_meta(json_object **out, rs_hybrid_reader *r, rs_cell cell) {
+    rs_label key = rs_meta_cell_key(cell);
+    char name[sizeof key.text + 32];
+    *out = rs_json_get(rs_json_get(r->meta, "sharding_metas"), key.text);
+    snprintf(name, sizeof name, "shard_meta.%s.json", key.text);
+    if (!*out)
+        RS_TRY(rs_source_json(out, r->source, name, r->scratch, r->err));
+    if (!rs_json_first(rs_json_get(*out, "structure_name_mapping")).key)
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s/" RS_META_NAME " has no structure_name_mapping for %s", r->catalog->path,
+                       key.text);
+    return RS_OK;
+}
+
+static rs_status read_meta(rs_hybrid_reader *r) {
+    rs_layout *layout = &r->catalog->layout;
+    RS_NEW(r->cells, rs_cell_count(&layout->topology), r->scratch, r->err);
+    for (int index = 0; index < rs_cell_count(&layout->topology); index++)
+        RS_TRY(find_cell_meta(&r->cells[index], r, rs_cell_at(&layout->topology, index)));
+    const char *strategy = rs_json_string(rs_json_get(r->cells[0], "sharding_strategy"));
+    if (strategy && !rs_same(strategy, "ShardingV1") && !rs_same(strategy, "ShardingV2"))
+        return rs_fail(r->err, RS_EUNSUPPORTED, "%s/" RS_META_NAME ": strategy \"%s\" is unknown",
+                       r->catalog->path, strategy);
+    layout->topology.strategy = rs_same(strategy, "ShardingV2") ? RS_V2 : RS_V1;
+    layout->topology.overlap = rs_json_is_true(rs_json_get(r->cells[0], "enable_overlap"));
+    r->is_strategy_known = true;
+    return RS_OK;
+}
+
+/* Only 3.x writes its version into config.json. */
+static bool is_paddle2(const rs_catalog *catalog) {
+    json_object *version;
+    if (!json_object_object_get_ex(catalog->model.config, "paddlenlp_version", &version))
+        return false;
+    return !rs_json_string(version) || rs_starts_with(rs_json_string(version), "2.");
+}
+
+rs_status rs_hybrid_survey(rs_hybrid_reader *r) {
+    rs_layout *layout = &r->catalog->layout;
+    census found = count_names(r);
+    r->has_optimizer |= rs_source_has(r->source, "scheduler.pdparams") || found.weights_name_shards;
+    r->names_shards = found.named[RS_AXIS_SHARD] > 0;
+    r->is_strategy_known = r->source->manifest != NULL;
+    if (!r->source->manifest) {
+        set_plain_degrees(r, &found);
+        layout->topology.overlap = r->job.overlap && layout->topology.pp > 1;
+        layout->variant.is_paddle2 = is_paddle2(r->catalog);
+    }
+    if (found.weights_name_shards || (r->names_shards && rs_source_has(r->source, RS_META_NAME))) {
+        size_t file;
+        RS_TRY(rs_source_use(&file, r->source, RS_META_NAME, r->err));
+        RS_TRY(rs_source_json(&r->meta, r->source, RS_META_NAME, r->scratch, r->err));
+        RS_TRY(set_meta_degrees(r, &found));
+    }
+    if (rs_topology_check(&layout->topology, r->err) != RS_OK) {
+        r->err->status = RS_ECORRUPT;
+        return rs_wrap(r->err, "%s", r->catalog->path);
+    }
+    RS_TRY(check_files(r, &found));
+    return r->meta ? read_meta(r) : RS_OK;
+}

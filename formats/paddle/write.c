@@ -1,0 +1,327 @@
+/* Drafting the files of a hybrid checkpoint. */
+#include "hybrid.h"
+
+#include "codec/items.h"
+#include "codec/pickle.h"
+
+typedef struct writer {
+    rs_target *target;
+    const rs_layout *layout;
+    const rs_model *model;
+    bool is_sharded; /* the variant with model_meta.json */
+    rs_error *err;
+} writer;
+
+static rs_status begin_file(size_t *file, rs_text **pickle, writer *w, rs_rank_file kind,
+                            rs_cell cell, int shard) {
+    rs_label name = rs_rank_file_name(kind, rs_rank_in(&w->layout->topology, cell, shard));
+    RS_TRY(rs_target_add_file(file, w->target, name.text, w->err));
+    *pickle = &w->target->drafts.items[*file]->literal;
+    rs_pickle_begin(*pickle);
+    rs_pickle_begin_dict(*pickle);
+    return RS_OK;
+}
+
+static void end_file(rs_text *pickle) {
+    rs_pickle_end_dict(pickle);
+    rs_pickle_end(pickle);
+}
+
+/* ---- Weights. ---- */
+
+static bool is_rebuilt_from_master(const writer *w, const rs_view *view) {
+    const rs_param *param = rs_view_param(view, w->model);
+    return w->is_sharded && param->slots[RS_WEIGHT].dtype == RS_BF16 &&
+           rs_param_has(param, RS_MASTER);
+}
+
+/* The shard whose file holds each of a cell's weights: in v1 its owner, and in v2 each shard in
+ * turn. What the optimizer is not given goes to shard 0. */
+static void place_weights(int *shard_of, const writer *w, rs_span views) {
+    const rs_layout *layout = w->layout;
+    int turn = 0;
+    for (size_t i = views.begin; i < views.end; i++) {
+        const rs_view *view = &layout->views.items[i];
+        rs_span shares = rs_layout_shares(layout, i);
+        int *shard = &shard_of[i - views.begin];
+        if (view->is_alias)
+            *shard = shard_of[rs_layout_original(layout, view) - layout->views.items - views.begin];
+        else if (w->is_sharded && shares.begin < shares.end)
+            *shard = layout->topology.strategy == RS_V1 ? layout->shares.items[shares.begin].rank
+                                                        : turn++ % layout->topology.sharding;
+    }
+}
+
+static rs_status draft_weights(writer *w, rs_cell cell, int shard, const int *shard_of,
+                               rs_arena *scratch) {
+    rs_span views = rs_layout_cell(w->layout, cell);
+    rs_text table = {.arena = scratch};
+    rs_text *pickle;
+    size_t file;
+    RS_TRY(begin_file(&file, &pickle, w, RS_WEIGHTS_FILE, cell, w->is_sharded ? shard : -1));
+    for (size_t i = views.begin; i < views.end; i++) {
+        const rs_view *view = &w->layout->views.items[i];
+        if (shard_of[i - views.begin] != shard || is_rebuilt_from_master(w, view))
+            continue;
+        rs_item item = {.key = view->name, .view = i, .slot = RS_WEIGHT};
+        rs_pickle_string(pickle, view->name);
+        RS_TRY(rs_draft_pickled(w->target, file, &item, w->err));
+        if (view->static_name) {
+            rs_pickle_string(&table, view->name);
+            rs_pickle_string(&table, view->static_name);
+        }
+    }
+    rs_pickle_string(pickle, RS_NAME_TABLE);
+    rs_pickle_begin_dict(pickle);
+    rs_text_append(pickle, table.bytes, table.size);
+    rs_pickle_end_dict(pickle);
+    end_file(pickle);
+    return rs_text_check(&table, w->err);
+}
+
+/* ---- The optimizer. ---- */
+
+typedef struct optimizer_file {
+    RS_ARRAY(const rs_share *) shares;
+    bool has_masters; /* then every tensor is a (name, array) pair, and there is no name table */
+    size_t file;
+    rs_text *pickle;
+    rs_text table;
+} optimizer_file;
+
+/* What a view's accumulators are named after: its master if it has one, or else its weight. */
+static rs_status base_name(const char **out, writer *w, const rs_share *share, rs_arena *scratch) {
+    const rs_topology *topology = &w->layout->topology;
+    const rs_view *view = &w->layout->views.items[share->view];
+    bool has_master = rs_param_has(rs_view_param(view, w->model), RS_MASTER);
+    bool is_stage1 = topology->sharding == 1 || topology->strategy <= RS_V2;
+    bool is_slice = !is_stage1 && share->is_flat && !has_master;
+    return rs_arena_printf(out, scratch, w->err, "%s%s%s", is_slice ? RS_SLICE_PREFIX : "",
+                           view->static_name, is_stage1 && has_master ? RS_MASTER_SUFFIX : "");
+}
+
+static rs_status draft_state(writer *w, optimizer_file *f, const rs_share *share, int slot,
+                             rs_arena *scratch) {
+    const rs_view *view = &w->layout->views.items[share->view];
+    rs_item item = {.view = share->view, .slot = slot, .share = share, .is_padded = true};
+    const char *name;
+    RS_TRY(base_name(&name, w, share, scratch));
+    if (slot == RS_MASTER) {
+        bool is_slice = share->is_flat && w->layout->topology.strategy == RS_STAGE3;
+        RS_TRY(rs_arena_printf(&item.key, scratch, w->err, "%s%s", is_slice ? RS_SLICE_PREFIX : "",
+                               view->static_name));
+    } else {
+        RS_TRY(rs_arena_printf(&item.key, scratch, w->err, "%s_%s_0", name,
+                               rs_accumulator_of_slot(w->model->slot_names[slot])));
+        name = item.key;
+    }
+    rs_pickle_string(f->pickle, item.key);
+    if (!f->has_masters) {
+        rs_pickle_string(&f->table, item.key);
+        rs_pickle_string(&f->table, name);
+        return rs_draft_pickled(w->target, f->file, &item, w->err);
+    }
+    rs_pickle_begin_tuple(f->pickle);
+    rs_pickle_string(f->pickle, name);
+    RS_TRY(rs_draft_pickled(w->target, f->file, &item, w->err));
+    rs_pickle_end_tuple(f->pickle);
+    return RS_OK;
+}
+
+static rs_status draft_slot(writer *w, optimizer_file *f, int slot, rs_arena *scratch) {
+    RS_EACH (share, f->shares)
+        if (rs_param_has(rs_view_param(&w->layout->views.items[(*share)->view], w->model), slot))
+            RS_TRY(draft_state(w, f, *share, slot, scratch));
+    return RS_OK;
+}
+
+static rs_status draft_optimizer(writer *w, optimizer_file *f, rs_cell cell, int shard,
+                                 rs_arena *scratch) {
+    f->table.arena = scratch;
+    RS_TRY(begin_file(&f->file, &f->pickle, w, RS_OPTIMIZER_FILE, cell, shard));
+    for (int slot = RS_MOMENT1; slot < w->model->slot_count; slot++)
+        RS_TRY(draft_slot(w, f, slot, scratch));
+    rs_pickle_string(f->pickle, f->has_masters ? RS_MASTERS_KEY : RS_NAME_TABLE);
+    rs_pickle_begin_dict(f->pickle);
+    RS_TRY(draft_slot(w, f, RS_MASTER, scratch));
+    rs_text_append(f->pickle, f->table.bytes, f->table.size);
+    rs_pickle_end_dict(f->pickle);
+    rs_pickle_string(f->pickle, RS_SCHEDULER_KEY);
+    RS_TRY(rs_pickle_json(f->pickle, w->target->catalog.run.scheduler, w->err));
+    end_file(f->pickle);
+    return rs_text_check(&f->table, w->err);
+}
+
+static rs_status draft_cell(writer *w, rs_cell cell, rs_arena *scratch) {
+    const rs_layout *layout = w->layout;
+    rs_span views = rs_layout_cell(layout, cell);
+    int *shard_of;
+    optimizer_file *files;
+    RS_NEW(shard_of, views.end - views.begin, scratch, w->err);
+    RS_NEW(files, layout->topology.sharding, scratch, w->err);
+    place_weights(shard_of, w, views);
+    for (int shard = 0; shard < (w->is_sharded ? layout->topology.sharding : 1); shard++)
+        RS_TRY(draft_weights(w, cell, shard, shard_of, scratch));
+    if (!rs_model_is_trained(w->model))
+        return RS_OK;
+    size_t end = rs_layout_shares(layout, views.end).begin;
+    for (size_t i = rs_layout_shares(layout, views.begin).begin; i < end; i++) {
+        const rs_share *share = &layout->shares.items[i];
+        const rs_param *param = rs_view_param(&layout->views.items[share->view], w->model);
+        RS_PUSH(files[share->rank].shares, share, scratch, w->err);
+        files[share->rank].has_masters |= rs_param_has(param, RS_MASTER);
+    }
+    for (int shard = 0; shard < layout->topology.sharding; shard++)
+        RS_TRY_IN_SCRATCH(names, draft_optimizer(w, &files[shard], cell, shard, &names));
+    return RS_OK;
+}
+
+/* ---- model_meta.json and config.json. ---- */
+
+static void put_param_meta(rs_json_writer *json, const writer *w, rs_span views) {
+    rs_json_begin_object(json, "param_meta");
+    for (size_t i = views.begin; i < views.end; i++) {
+        const rs_view *view = &w->layout->views.items[i];
+        rs_dtype dtype = rs_view_param(view, w->model)->slots[RS_WEIGHT].dtype;
+        rs_json_begin_array(json, view->name);
+        rs_json_put_shape(json, NULL, &view->shape);
+        rs_json_put_integer(json, NULL, rs_paddle_dtype_code(dtype));
+        rs_json_put_bool(json, NULL, view->is_split);
+        rs_json_end_array(json);
+    }
+    rs_json_end_object(json);
+}
+
+static void put_cell_meta(rs_json_writer *json, const writer *w, rs_cell cell) {
+    const rs_layout *layout = w->layout;
+    const rs_view *all = layout->views.items;
+    rs_span views = rs_layout_cell(layout, cell);
+    bool is_v1 = layout->topology.strategy == RS_V1;
+    rs_json_begin_object(json, rs_meta_cell_key(cell).text);
+    rs_json_begin_object(json, "param2rank");
+    for (size_t i = views.begin; i < views.end && is_v1; i++) {
+        rs_span shares = rs_layout_shares(layout, i);
+        if (shares.begin < shares.end)
+            rs_json_put_integer(json, all[i].static_name, layout->shares.items[shares.begin].rank);
+    }
+    rs_json_end_object(json);
+    rs_json_begin_object(json, "structure_name_mapping");
+    for (size_t i = views.begin; i < views.end; i++)
+        rs_json_put_string(json, all[i].name, all[i].static_name);
+    rs_json_end_object(json);
+    if (!layout->variant.is_paddle2)
+        put_param_meta(json, w, views);
+    rs_json_put_string(json, "sharding_strategy", is_v1 ? "ShardingV1" : "ShardingV2");
+    rs_json_put_bool(json, "enable_overlap", layout->topology.overlap);
+    rs_json_end_object(json);
+}
+
+static rs_status draft_meta(writer *w) {
+    const rs_topology *topology = &w->layout->topology;
+    size_t file;
+    RS_TRY(rs_target_add_file(&file, w->target, RS_META_NAME, w->err));
+    rs_json_writer json = {.text = &w->target->drafts.items[file]->literal, .indented_depth = 4};
+    rs_json_begin_object(&json, NULL);
+    rs_json_begin_object(&json, "parallel_config");
+    rs_json_put_integer(&json, "pp_degree", topology->pp);
+    rs_json_put_integer(&json, "mp_degree", topology->tp);
+    rs_json_put_integer(&json, "sharding_degree", topology->sharding);
+    rs_json_put_integer(&json, "vpp_degree", 1); /* PaddleNLP writes 1 whatever it is */
+    rs_json_end_object(&json);
+    rs_json_begin_object(&json, "sharding_metas");
+    for (int index = 0; index < rs_cell_count(topology); index += topology->ep)
+        put_cell_meta(&json, w, rs_cell_at(topology, index));
+    rs_json_end_object(&json);
+    rs_json_end_object(&json);
+    rs_text_printf(json.text, "\n");
+    return RS_OK;
+}
+
+/* PaddleNLP leaves out settings that have their default value, but 2.x does not. */
+static bool is_worth_writing(const writer *w, const char *key, bool is_default) {
+    return !is_default || rs_json_get(w->model->config, key);
+}
+
+static rs_status draft_config(writer *w) {
+    const rs_topology *topology = &w->layout->topology;
+    const rs_variant *variant = &w->layout->variant;
+    rs_text changes = {.arena = w->target->catalog.arena};
+    rs_json_writer json = {.text = &changes};
+    rs_json_begin_object(&json, NULL);
+    if (is_worth_writing(w, "tensor_parallel_degree", topology->tp == 1))
+        rs_json_put_integer(&json, "tensor_parallel_degree", topology->tp);
+    if (is_worth_writing(w, "pipeline_parallel_degree", true))
+        rs_json_put_integer(&json, "pipeline_parallel_degree", topology->pp);
+    if (is_worth_writing(w, "virtual_pp_degree", true))
+        rs_json_put_integer(&json, "virtual_pp_degree", topology->vpp);
+    if (is_worth_writing(w, "sequence_parallel", true))
+        rs_json_put_bool(&json, "sequence_parallel", variant->sequence_parallel);
+    if (w->model->family && is_worth_writing(w, "fuse_attention_qkv", !variant->fuse_qkv))
+        rs_json_put_bool(&json, "fuse_attention_qkv", variant->fuse_qkv);
+    if (w->model->family && is_worth_writing(w, "fuse_attention_ffn", !variant->fuse_ffn))
+        rs_json_put_bool(&json, "fuse_attention_ffn", variant->fuse_ffn);
+    rs_json_end_object(&json);
+    RS_TRY(rs_text_check(&changes, w->err));
+    return rs_target_draft_config(w->target, changes.bytes, w->err);
+}
+
+/* ---- The whole. ---- */
+
+static bool takes_same_shares(const rs_catalog *ours, const rs_catalog *pattern) {
+    const rs_layout *layout = &ours->layout;
+    if (layout->topology.sharding == 1 || pattern->layout.shares.count == 0 ||
+        layout->views.count != pattern->layout.views.count ||
+        !rs_same_cells(&layout->topology, &pattern->layout.topology) ||
+        !rs_same_sharding(&layout->topology, &pattern->layout.topology))
+        return false;
+    for (size_t i = 0; i < layout->views.count; i++) {
+        const rs_view *view = &layout->views.items[i];
+        const rs_view *theirs = &pattern->layout.views.items[i];
+        const rs_param *param = rs_view_param(view, &ours->model);
+        const rs_param *their_param = rs_view_param(theirs, &pattern->model);
+        if (!rs_same(view->name, theirs->name) || !rs_shape_equal(&view->shape, &theirs->shape) ||
+            rs_param_is_trained(param) != rs_param_is_trained(their_param) ||
+            param->slots[RS_WEIGHT].dtype != their_param->slots[RS_WEIGHT].dtype)
+            return false;
+    }
+    return true;
+}
+
+/* Stored shares are believed over the formula, as long as nothing that they depend on changes. */
+static rs_status choose_shares(rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    if (!takes_same_shares(catalog, target->pattern))
+        return rs_layout_partition(&catalog->layout, &catalog->model, catalog->arena, err);
+    catalog->layout.shares = target->pattern->layout.shares;
+    return RS_OK;
+}
+
+static rs_status note_omitted_weights(writer *w) {
+    RS_EACH (view, w->layout->views) {
+        const rs_param *param = rs_view_param(view, w->model);
+        if (is_rebuilt_from_master(w, view) && param->slots[RS_WEIGHT].origin == RS_WEIGHT)
+            return rs_note(&w->target->catalog, w->err,
+                           "bf16 weights are not stored: PaddleNLP rounds them from the masters as "
+                           "it loads; --plain keeps them");
+    }
+    return RS_OK;
+}
+
+rs_status rs_hybrid_draft(rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    const rs_topology *topology = &catalog->layout.topology;
+    writer w = {target, &catalog->layout, &catalog->model, .err = err};
+    w.is_sharded = topology->sharding > 1 && topology->strategy <= RS_V2 && !catalog->is_plain;
+    RS_TRY(rs_paddle_complete_state(target, err));
+    RS_TRY(rs_assign_static_names(target, err));
+    RS_TRY(choose_shares(target, err));
+    for (int index = 0; index < rs_cell_count(topology); index++)
+        RS_TRY_IN_SCRATCH(scratch, draft_cell(&w, rs_cell_at(topology, index), &scratch));
+    if (w.is_sharded)
+        RS_TRY(draft_meta(&w));
+    RS_TRY(draft_config(&w));
+    RS_TRY(rs_paddle_draft_side_files(target, err));
+    RS_TRY(rs_target_carry_attachments(target, err));
+    RS_TRY(note_omitted_weights(&w));
+    return rs_hybrid_resume_flags(target, w.is_sharded, err);
+}

@@ -1,0 +1,88 @@
+#include "registry/manifest.h"
+
+#include "copy/crc.h"
+#include "io/checksums.h"
+
+#include <stdio.h>
+
+/* The last member holds the CRC of every byte before this text. */
+#define SEAL_FORMAT ",\n  \"crc32\": \"%08" PRIx32 "\"\n}\n"
+#define SEAL_BYTES (sizeof ",\n  \"crc32\": \"01234567\"\n}\n" - 1)
+
+static void put_file(rs_json_writer *json, const char *name, const rs_file *file) {
+    rs_arena scratch = {0};
+    rs_text checksums = {.arena = &scratch};
+    rs_checksums_format(&checksums, file->checksums);
+    rs_json_begin_object(json, name);
+    rs_json_put_integer(json, "size", (int64_t)file->size);
+    rs_json_put_string(json, "checksums", rs_text_string(&checksums));
+    rs_json_end_object(json);
+    json->text->failed |= checksums.failed;
+    rs_arena_free(&scratch);
+}
+
+void rs_manifest_format(rs_text *text, const rs_target *target, const rs_format *format) {
+    rs_json_writer json = {.text = text, .indented_depth = 2};
+    rs_json_begin_object(&json, NULL);
+    rs_description_to_json(&json, &target->catalog);
+    if (format->describe)
+        format->describe(&json, &target->catalog);
+    rs_json_begin_object(&json, "files");
+    for (size_t i = 0; i < target->drafts.count; i++)
+        put_file(&json, target->drafts.items[i]->name, target->catalog.files.items[i]);
+    rs_json_end_object(&json);
+    rs_text_printf(text, SEAL_FORMAT, rs_crc32(rs_text_string(text), text->size));
+}
+
+static bool is_sealed(const char *text, size_t size) {
+    if (size < SEAL_BYTES)
+        return false;
+    char seal[SEAL_BYTES + 1];
+    snprintf(seal, sizeof seal, SEAL_FORMAT, rs_crc32(text, size - SEAL_BYTES));
+    return memcmp(seal, text + size - SEAL_BYTES, SEAL_BYTES) == 0;
+}
+
+static rs_status open_listed(rs_source *source, const char *name, const json_object *entry,
+                             void *block, rs_error *err) {
+    size_t index;
+    RS_TRY(rs_source_open(&index, source, name, err));
+    rs_file *file = source->catalog->files.items[index];
+    const char *checksums = rs_json_string(rs_json_get(entry, "checksums"));
+    uint64_t size;
+    if (rs_json_size(&size, entry, "size", INT64_MAX, err) != RS_OK ||
+        rs_checksums_parse(&file->checksums, checksums ? checksums : "", size,
+                           source->catalog->arena, err) != RS_OK)
+        return rs_wrap(err, "%s in " RS_MANIFEST_NAME, file->path);
+    if (size != file->size)
+        return rs_fail(err, RS_ECORRUPT,
+                       "%s has %" PRIu64 " bytes, but was written with %" PRIu64 "; copy it again, "
+                       "or remove " RS_MANIFEST_NAME " if you changed it on purpose",
+                       file->path, file->size, size);
+    return rs_checksums_finish(file, RS_CHECK_FRAMING, block, err);
+}
+
+static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {
+    size_t index;
+    RS_TRY(rs_source_use(&index, source, RS_MANIFEST_NAME, err));
+    rs_file *file = source->catalog->files.items[index];
+    const char *text;
+    RS_TRY(rs_file_read_all(&text, file, scratch, err));
+    if (!is_sealed(text, file->size))
+        return rs_fail(err, RS_ECORRUPT,
+                       "%s is damaged or was edited: it does not match its own checksum; restore "
+                       "it from a good copy",
+                       file->path);
+    if (rs_json_parse(&source->manifest, text, file->size, source->catalog->arena, err) != RS_OK)
+        return rs_wrap(err, "%s", file->path);
+    char *block;
+    RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
+    RS_JSON_EACH (entry, rs_json_get(source->manifest, "files"))
+        RS_TRY(open_listed(source, entry.key, entry.value, block, err));
+    return RS_OK;
+}
+
+rs_status rs_manifest_load(rs_source *source, rs_error *err) {
+    if (rs_source_has(source, RS_MANIFEST_NAME))
+        RS_TRY_IN_SCRATCH(scratch, load(source, &scratch, err));
+    return RS_OK;
+}

@@ -1,0 +1,184 @@
+#include "registry/registry.h"
+
+#include "io/folder.h"
+#include "registry/manifest.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+
+extern const rs_format rs_format_native;
+extern const rs_format rs_format_paddle;
+extern const rs_format rs_format_safetensors;
+
+const rs_format *const rs_formats[] = {
+    &rs_format_native,
+    &rs_format_paddle,
+    &rs_format_safetensors,
+    NULL,
+};
+
+/* Files that belong with a model in any format. */
+static const char *const companions[] = {
+    "generation_config.json",
+    "tokenizer*.json",
+    "*.model",
+    "*.tiktoken",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.j*",
+};
+
+static void list_formats(rs_error *err) {
+    for (const rs_format *const *format = rs_formats; *format; format++)
+        rs_error_append(err, "%s %s", format == rs_formats ? "" : ",", (*format)->name);
+}
+
+rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err) {
+    for (const rs_format *const *format = rs_formats; *format; format++) {
+        *out = *format;
+        if (rs_same((*format)->name, name))
+            return RS_OK;
+    }
+    rs_error_set(err, RS_EUSAGE, "there is no format \"%s\"; the formats are", name);
+    list_formats(err);
+    return RS_EUSAGE;
+}
+
+static rs_status begin_source(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
+    rs_catalog *catalog;
+    RS_NEW(catalog, 1, arena, err);
+    rs_catalog_init(catalog, arena);
+    source->catalog = catalog;
+    rs_path_kind kind;
+    RS_TRY(rs_path_trim(&catalog->path, path, arena, err));
+    RS_TRY(rs_path_kind_of(&kind, source->disk, catalog->path, err));
+    if (kind == RS_PATH_ABSENT)
+        return rs_fail(err, RS_EUSAGE, "%s does not exist", path);
+    source->folder = catalog->path;
+    if (kind == RS_PATH_FOLDER)
+        return rs_folder_list(&source->names, source->disk, source->folder, arena, err);
+    RS_TRY(rs_file_open(&source->file, source->disk, catalog->path, err));
+    RS_PUSH(catalog->files, source->file, arena, err);
+    return rs_path_parent(&source->folder, catalog->path, arena, err);
+}
+
+static const rs_format *detect(const rs_source *source) {
+    for (const rs_format *const *format = rs_formats; *format; format++)
+        if (((*format)->suffix != NULL) == (source->file != NULL) && (*format)->probe(source))
+            return *format;
+    return NULL;
+}
+
+rs_status rs_is_checkpoint(bool *out, const char *path, rs_disk *disk, rs_arena *arena,
+                           rs_error *err) {
+    rs_source source = {.disk = disk};
+    RS_TRY(begin_source(&source, path, arena, err));
+    *out = detect(&source) || rs_source_has(&source, RS_MANIFEST_NAME);
+    return RS_OK;
+}
+
+static rs_status account_for_files(rs_source *source, rs_error *err) {
+    rs_text unused = {.arena = source->catalog->arena};
+    RS_TRY(rs_source_attach(source, "trainer_state.json", RS_OF_RUN, err));
+    RS_EACH (name, source->names) {
+        for (size_t i = 0; i < RS_COUNT(companions); i++)
+            if (fnmatch(companions[i], *name, FNM_PERIOD) == 0)
+                RS_TRY(rs_source_attach(source, *name, RS_OF_MODEL, err));
+        if (rs_map_get(&source->used, *name) == RS_NONE)
+            rs_text_printf(&unused, "%s%s", unused.size ? ", " : "", *name);
+    }
+    RS_TRY(rs_text_check(&unused, err));
+    return unused.size == 0
+               ? RS_OK
+               : rs_note(source->catalog, err, "not needed to resume, and not carried over: %s",
+                         unused.bytes);
+}
+
+static rs_status read_catalog(rs_source *source, const rs_format *format, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    catalog->format = format->name;
+    catalog->trusts_replicas = source->options->trusts_replicas;
+    catalog->has_checksums = source->manifest != NULL;
+    if (!source->file)
+        RS_TRY(rs_source_describe(source, source->manifest, err));
+    RS_TRY(format->read(source, err));
+    RS_TRY(account_for_files(source, err));
+    RS_TRY(rs_catalog_index(catalog, err));
+    return rs_catalog_check(catalog, err);
+}
+
+/* The step in a name such as "checkpoint-1000", or -1. */
+static int64_t step_in_name(const char *name) {
+    if (!rs_starts_with(name, "checkpoint-"))
+        return -1;
+    const char *digits = name + strlen("checkpoint-");
+    size_t length = strspn(digits, "0123456789");
+    return length > 0 && length < 19 && digits[length] == '\0' ? strtoll(digits, NULL, 10) : -1;
+}
+
+static int by_step_descending(const void *a, const void *b) {
+    int64_t left = step_in_name(*(const char *const *)a);
+    int64_t right = step_in_name(*(const char *const *)b);
+    return (right > left) - (right < left);
+}
+
+static rs_status fail_unknown(const rs_source *source, rs_status status, rs_error *err) {
+    rs_error_set(err, status, "%s is not a checkpoint in a known format:", source->catalog->path);
+    list_formats(err);
+    return status;
+}
+
+static rs_status open_path(rs_source *source, const char *path, rs_arena *arena, bool *is_known,
+                           rs_error *err) {
+    RS_TRY(begin_source(source, path, arena, err));
+    RS_TRY(rs_manifest_load(source, err));
+    const rs_format *format = detect(source);
+    const char *recorded = rs_json_string(rs_json_get(source->manifest, "format"));
+    if (recorded && rs_format_named(&format, recorded, err) != RS_OK)
+        return rs_wrap(err, "%s", path);
+    *is_known = format != NULL;
+    return format ? read_catalog(source, format, err) : RS_OK;
+}
+
+/* Takes the newest checkpoint whose headers are whole, and reports those passed over. */
+static rs_status open_run(rs_catalog **out, rs_source *run, rs_error *err) {
+    rs_arena *arena = run->catalog->arena;
+    RS_SORT(run->names, by_step_descending);
+    RS_EACH (name, run->names) {
+        if (step_in_name(*name) < 0)
+            break;
+        rs_source source = {.disk = run->disk, .options = run->options};
+        const char *path;
+        bool is_known = true;
+        RS_TRY(rs_path_join(&path, run->folder, *name, arena, err));
+        rs_status status = open_path(&source, path, arena, &is_known, err);
+        if (!is_known)
+            status = fail_unknown(&source, RS_ECORRUPT, err);
+        if (status == RS_ECORRUPT) {
+            RS_TRY(rs_note(run->catalog, err, "passed over %s: %s", *name, err->message));
+            continue;
+        }
+        RS_TRY(status);
+        *out = source.catalog;
+        RS_EACH (note, run->catalog->notes)
+            RS_PUSH(source.catalog->notes, *note, arena, err);
+        return rs_note(source.catalog, err, "%s is the newest complete checkpoint in %s", *name,
+                       run->folder);
+    }
+    if (run->catalog->notes.count == 0)
+        return fail_unknown(run, RS_EUSAGE, err);
+    return rs_fail(err, RS_ECORRUPT, "%s holds no complete checkpoint; %s", run->folder,
+                   run->catalog->notes.items[0]);
+}
+
+rs_status rs_catalog_open(rs_catalog **out, const char *path, const rs_open_options *options,
+                          rs_disk *disk, rs_arena *arena, rs_error *err) {
+    rs_source source = {.disk = disk, .options = options};
+    bool is_known;
+    RS_TRY(open_path(&source, path, arena, &is_known, err));
+    *out = source.catalog;
+    return is_known ? RS_OK : open_run(out, &source, err);
+}
