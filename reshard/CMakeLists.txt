@@ -1,0 +1,10 @@
+file(GLOB sources CONFIGURE_DEPENDS engine/*.c commands/*.c)
+add_library(rs_reshard STATIC ${sources})
+target_include_directories(rs_reshard PUBLIC include)
+target_compile_definitions(rs_reshard PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(rs_reshard PUBLIC rs_formats)
+
+file(GLOB sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(reshard ${sources})
+target_link_libraries(reshard PRIVATE rs_reshard)
+set_target_properties(reshard PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

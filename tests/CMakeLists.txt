@@ -20,3 +20,4 @@ endfunction()
 
 add_tests_of(kernels rs_kernels)
 add_tests_of(formats rs_formats)
+add_tests_of(reshard rs_reshard)

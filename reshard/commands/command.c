@@ -1,0 +1,110 @@
+#include "command.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+const char *rs_version(void) {
+    return RESHARD_VERSION;
+}
+
+void rs_report_free(rs_report *report) {
+    if (report)
+        rs_arena_free(&report->arena);
+    free(report);
+}
+
+bool rs_report_is_clean(const rs_report *report) {
+    return report->is_clean;
+}
+
+const char *rs_report_text(const rs_report *report) {
+    return rs_text_string(&report->text);
+}
+
+const char *rs_report_json(const rs_report *report) {
+    return rs_text_string(&report->json);
+}
+
+static rs_status run_body(rs_command *command, rs_status (*body)(rs_command *)) {
+    rs_report *report = command->report;
+    const rs_io *io = command->options->io ? command->options->io : &rs_posix_io;
+    RS_TRY(rs_disk_new(&command->disk, io, command->arena, command->err));
+    rs_json_begin_object(&command->json, NULL);
+    RS_TRY(body(command));
+    rs_json_end_object(&command->json);
+    rs_text_printf(&report->json, "\n");
+    RS_TRY(rs_text_check(&report->text, command->err));
+    return rs_text_check(&report->json, command->err);
+}
+
+rs_status rs_command_run(rs_report **out, rs_status (*body)(rs_command *), const char *first,
+                         const char *second, const rs_options *options, rs_error *err) {
+    static const rs_options defaults;
+    *out = NULL;
+    rs_report *report = calloc(1, sizeof *report);
+    if (!report)
+        return rs_out_of_memory(err);
+    report->text.arena = &report->arena;
+    report->json.arena = &report->arena;
+    report->is_clean = true;
+    rs_arena arena = {0};
+    rs_command command = {
+        .paths = {first, second},
+        .options = options ? options : &defaults,
+        .arena = &arena,
+        .report = report,
+        .json = {.text = &report->json, .indented_depth = 2},
+        .err = err,
+    };
+    rs_status status = run_body(&command, body);
+    rs_arena_free(&arena);
+    if (status == RS_OK)
+        *out = report;
+    else
+        rs_report_free(report);
+    return status;
+}
+
+rs_status rs_command_open(rs_catalog **out, rs_command *command, const char *path) {
+    return rs_catalog_open(out, path, &command->options->open, command->disk, command->arena,
+                           command->err);
+}
+
+void rs_say(rs_command *command, const char *format, ...) {
+    char line[8192];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    rs_text_printable(&command->report->text, line);
+    rs_text_printf(&command->report->text, "\n");
+}
+
+void rs_say_notes(rs_command *command, const rs_catalog *first, const rs_catalog *second) {
+    const rs_catalog *catalogs[] = {first, second};
+    rs_json_begin_array(&command->json, "notes");
+    for (size_t i = 0; i < RS_COUNT(catalogs); i++) {
+        for (size_t n = 0; catalogs[i] && n < catalogs[i]->notes.count; n++) {
+            rs_json_put_string(&command->json, NULL, catalogs[i]->notes.items[n]);
+            rs_say(command, "  note: %s", catalogs[i]->notes.items[n]);
+        }
+    }
+    rs_json_end_array(&command->json);
+}
+
+rs_label rs_catalog_label(const rs_catalog *catalog) {
+    rs_label label;
+    snprintf(label.text, sizeof label.text, "%.32s%s, %.140s", catalog->format,
+             catalog->is_plain ? " (plain)" : "",
+             rs_topology_label(&catalog->layout.topology).text);
+    return label;
+}
+
+rs_status rs_note_unchecked(rs_catalog *catalog, rs_error *err) {
+    if (catalog->has_checksums)
+        return RS_OK;
+    return rs_note(catalog, err,
+                   "%s has no checksums, so only its structure and its replicas can be checked",
+                   catalog->path);
+}

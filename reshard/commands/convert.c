@@ -1,0 +1,117 @@
+#include "command.h"
+
+#include "engine/commit.h"
+#include "engine/conversion.h"
+#include "io/folder.h"
+
+#include <time.h>
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+/* --to; or else what the destination's name, --like or the source suggests, in that order. */
+static rs_status choose_format(rs_conversion *c, const rs_command *command) {
+    const char *name = c->like ? c->like->format : c->source->format;
+    for (const rs_format *const *format = rs_formats; *format; format++)
+        if ((*format)->suffix && rs_ends_with(c->destination, (*format)->suffix))
+            name = (*format)->name;
+    const char *asked = command->options->format;
+    return rs_format_named(&c->format, asked ? asked : name, command->err);
+}
+
+static rs_status open_like(rs_conversion *c, rs_command *command) {
+    rs_open_options options = {
+        .rules_path = command->options->open.rules_path,
+        .fallback_config = c->source->model.config,
+        .trusts_replicas = true,
+        .trusts_file_names = command->options->open.trusts_file_names,
+    };
+    rs_catalog *like;
+    if (rs_catalog_open(&like, command->options->like, &options, command->disk, command->arena,
+                        command->err) != RS_OK)
+        return rs_wrap(command->err, "--like");
+    c->like = like;
+    return RS_OK;
+}
+
+static void report_json(rs_command *command, const rs_conversion *c, double seconds) {
+    rs_json_writer *json = &command->json;
+    const rs_target *target = &c->target;
+    rs_json_put_string(json, "source", c->source->path);
+    rs_json_put_string(json, "destination", c->destination);
+    rs_json_put_string(json, "format", c->format->name);
+    rs_topology_to_json(json, "topology", &target->catalog.layout.topology);
+    rs_json_put_bool(json, "dry_run", command->options->is_dry_run);
+    rs_json_begin_array(json, "files");
+    RS_EACH (draft, target->drafts) {
+        rs_json_begin_object(json, NULL);
+        rs_json_put_string(json, "name", c->format->suffix ? c->destination : (*draft)->name);
+        rs_json_put_integer(json, "bytes", (int64_t)rs_draft_size(*draft));
+        rs_json_end_object(json);
+    }
+    rs_json_end_array(json);
+    rs_json_put_integer(json, "bytes_read", (int64_t)c->bytes_read);
+    rs_json_put_integer(json, "bytes_written", (int64_t)c->bytes_written);
+    rs_json_put_real(json, "seconds", seconds);
+    rs_json_put_string(json, "resume_with", target->resume_with.bytes);
+}
+
+static void report(rs_command *command, const rs_conversion *c, double seconds) {
+    const rs_catalog *target = &c->target.catalog;
+    bool is_dry_run = command->options->is_dry_run;
+    size_t files = c->target.drafts.count + !c->format->suffix;
+    report_json(command, c, seconds);
+    rs_say(command, "%s %s: %s", is_dry_run ? "Would write" : "Wrote", c->destination,
+           rs_catalog_label(target).text);
+    if (!c->source->provide || c->source->files.count > 0)
+        rs_say(command, "  from %s: %s", c->source->path, rs_catalog_label(c->source).text);
+    if (target->run.step != RS_UNKNOWN)
+        rs_say(command, "  at step %" PRId64, target->run.step);
+    if (is_dry_run)
+        rs_say(command, "  %zu file(s), %s; %s to read", files,
+               rs_bytes_label(c->bytes_written).text, rs_bytes_label(c->bytes_read).text);
+    else
+        rs_say(command, "  %zu file(s), %s in %.2f s (%s/s)", files,
+               rs_bytes_label(c->bytes_written).text, seconds,
+               rs_bytes_label((uint64_t)((double)c->bytes_written / seconds)).text);
+    rs_say_notes(command, c->source, target);
+    if (c->target.resume_with.size > 0) {
+        rs_say(command, "%s with:", rs_model_is_trained(&target->model) ? "Resume" : "Start");
+        rs_say(command, "  %s", c->target.resume_with.bytes);
+    }
+}
+
+rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
+    const rs_options *options = command->options;
+    rs_error *err = command->err;
+    double start = now();
+    rs_conversion c = {.source = source, .request = &options->request};
+    RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));
+    if (options->like)
+        RS_TRY(open_like(&c, command));
+    RS_TRY(choose_format(&c, command));
+    RS_TRY(rs_commit_check(c.destination, source->path, options->replaces, command->disk,
+                           command->arena, err));
+    RS_TRY(rs_conversion_plan(&c, command->arena, err));
+    if (!options->is_dry_run)
+        RS_TRY(rs_conversion_run(&c, options->replaces, command->disk, &options->resources, err));
+    report(command, &c, now() - start);
+    return RS_OK;
+}
+
+static rs_status convert(rs_command *command) {
+    rs_catalog *source;
+    RS_TRY(rs_command_open(&source, command, command->paths[0]));
+    RS_TRY(rs_note_unchecked(source, command->err));
+    if (source->trusts_replicas)
+        RS_TRY(rs_note(source, command->err, "of each replica the first copy is taken, unchecked"));
+    return rs_command_write(command, source);
+}
+
+rs_status rs_convert(rs_report **out, const char *source, const char *destination,
+                     const rs_options *options, rs_error *err) {
+    return rs_command_run(out, convert, source, destination, options, err);
+}

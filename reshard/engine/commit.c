@@ -1,0 +1,167 @@
+#include "engine/commit.h"
+
+#include "io/folder.h"
+#include "registry/registry.h"
+
+#include <errno.h>
+#include <fcntl.h>
+
+#define DEEPEST_PATH 4096
+
+static bool is_same_file(const struct stat *a, const struct stat *b) {
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
+/* Whether `path`, which need not exist, is `ancestor` or lies inside it. Climbing by ".." and
+ * comparing inodes sees through links and mounts. */
+static rs_status is_within(bool *out, const char *path, const char *ancestor, rs_disk *disk,
+                           rs_arena *arena, rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    struct stat wanted;
+    struct stat here;
+    struct stat below = {0};
+    *out = false;
+    if (io->stat(io, ancestor, true, &wanted) != 0)
+        return RS_OK;
+    for (int depth = 0; depth < DEEPEST_PATH && !*out; depth++) {
+        bool exists = io->stat(io, path, true, &here) == 0;
+        if ((exists && is_same_file(&here, &below)) || (!exists && below.st_ino != 0))
+            break;
+        *out = exists && is_same_file(&here, &wanted);
+        if (exists && S_ISDIR(here.st_mode)) {
+            below = here;
+            RS_TRY(rs_path_join(&path, path, "..", arena, err));
+        } else {
+            RS_TRY(rs_path_parent(&path, path, arena, err));
+        }
+    }
+    return RS_OK;
+}
+
+static rs_status check_apart(const char *destination, const char *source, rs_disk *disk,
+                             rs_arena *arena, rs_error *err) {
+    const char *partial;
+    bool overlaps[3];
+    RS_TRY(rs_arena_printf(&partial, arena, err, "%s.partial", destination));
+    RS_TRY(is_within(&overlaps[0], destination, source, disk, arena, err));
+    RS_TRY(is_within(&overlaps[1], source, destination, disk, arena, err));
+    RS_TRY(is_within(&overlaps[2], source, partial, disk, arena, err));
+    if (overlaps[0] || overlaps[1] || overlaps[2])
+        return rs_fail(err, RS_EUSAGE,
+                       "%s is the source %s, or is inside or above it; write somewhere else",
+                       overlaps[2] ? partial : destination, source);
+    return RS_OK;
+}
+
+rs_status rs_commit_check(const char *destination, const char *source, bool replaces, rs_disk *disk,
+                          rs_arena *arena, rs_error *err) {
+    rs_path_kind kind;
+    if (destination[0] == '\0')
+        return rs_fail(err, RS_EUSAGE, "the destination's name is empty");
+    if (source)
+        RS_TRY(check_apart(destination, source, disk, arena, err));
+    RS_TRY(rs_path_kind_of(&kind, disk, destination, err));
+    if (kind == RS_PATH_ABSENT)
+        return RS_OK;
+    if (!replaces)
+        return rs_fail(err, RS_EUSAGE, "%s exists; give --force to replace it", destination);
+    rs_names names = {0};
+    bool is_checkpoint;
+    if (kind == RS_PATH_FOLDER)
+        RS_TRY(rs_folder_list(&names, disk, destination, arena, err));
+    RS_TRY(rs_is_checkpoint(&is_checkpoint, destination, disk, arena, err));
+    if (is_checkpoint || (kind == RS_PATH_FOLDER && names.count == 0))
+        return RS_OK;
+    return rs_fail(err, RS_EUSAGE,
+                   "%s is not a checkpoint, so --force will not replace it; remove it yourself",
+                   destination);
+}
+
+static rs_status move(rs_commit *commit, const char *from, const char *to, rs_error *err) {
+    const rs_io *io = rs_disk_io(commit->disk);
+    if (io->rename(io, from, to) != 0)
+        return rs_fail(err, RS_EIO, "cannot rename %s to %s: %s", from, to, strerror(errno));
+    return RS_OK;
+}
+
+/* Removes what a run left in DST.partial. One that stopped between the two renames of a
+ * replacement left the old checkpoint there, and that goes back. */
+static rs_status clear(rs_commit *commit, rs_arena *arena, rs_error *err) {
+    rs_path_kind old;
+    rs_path_kind current;
+    RS_TRY(rs_path_kind_of(&old, commit->disk, commit->old, err));
+    RS_TRY(rs_path_kind_of(&current, commit->disk, commit->destination, err));
+    if (old != RS_PATH_ABSENT && current == RS_PATH_ABSENT)
+        RS_TRY(move(commit, commit->old, commit->destination, err));
+    RS_TRY(rs_path_remove(commit->disk, commit->old, arena, err));
+    return rs_path_remove(commit->disk, commit->folder, arena, err);
+}
+
+/* Failing to tidy up changes no result, and the next run tries again. */
+static void tidy_up(void *resource) {
+    rs_commit *commit = resource;
+    const rs_io *io = rs_disk_io(commit->disk);
+    rs_arena scratch = {0};
+    rs_error ignored;
+    clear(commit, &scratch, &ignored);
+    rs_arena_free(&scratch);
+    io->remove(io, commit->lock_path);
+    io->close(io, commit->lock);
+    io->remove(io, commit->partial);
+}
+
+/* A file system without locks cannot tell a live run from a dead one, and gets no protection. */
+static rs_status take_lock(rs_commit *commit, rs_error *err) {
+    const rs_io *io = rs_disk_io(commit->disk);
+    commit->lock = io->open(io, commit->lock_path, O_RDWR | O_CREAT);
+    if (commit->lock < 0)
+        return rs_fail(err, RS_EIO, "cannot create %s: %s", commit->lock_path, strerror(errno));
+    if (io->lock(io, commit->lock) == 0 || errno != EWOULDBLOCK)
+        return RS_OK;
+    io->close(io, commit->lock);
+    return rs_fail(err, RS_EUSAGE, "another run is writing %s; wait for it, or write elsewhere",
+                   commit->destination);
+}
+
+rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
+                          rs_arena *arena, rs_error *err) {
+    rs_commit *commit;
+    RS_NEW(commit, 1, arena, err);
+    *commit = (rs_commit){disk, arena, destination, .replaces = replaces};
+    *out = commit;
+    RS_TRY(rs_arena_printf(&commit->partial, arena, err, "%s.partial", destination));
+    RS_TRY(rs_path_join(&commit->folder, commit->partial, "new", arena, err));
+    RS_TRY(rs_path_join(&commit->old, commit->partial, "old", arena, err));
+    RS_TRY(rs_path_join(&commit->lock_path, commit->partial, "lock", arena, err));
+    RS_TRY(rs_folder_make(disk, commit->partial, arena, err));
+    RS_TRY(take_lock(commit, err));
+    RS_TRY(rs_arena_defer(arena, tidy_up, commit, err));
+    RS_TRY(clear(commit, arena, err));
+    RS_TRY(rs_commit_check(destination, NULL, replaces, disk, arena, err));
+    return rs_folder_make(disk, commit->folder, arena, err);
+}
+
+/* After an exchange the old checkpoint is under the new one's name, and is tidied away. */
+static rs_status put_in_place(rs_commit *commit, const char *path, rs_error *err) {
+    const rs_io *io = rs_disk_io(commit->disk);
+    rs_path_kind kind;
+    RS_TRY(rs_commit_check(commit->destination, NULL, commit->replaces, commit->disk, commit->arena,
+                           err));
+    RS_TRY(rs_path_kind_of(&kind, commit->disk, commit->destination, err));
+    if (kind != RS_PATH_ABSENT && io->exchange(io, path, commit->destination) == 0)
+        return RS_OK;
+    if (kind != RS_PATH_ABSENT)
+        RS_TRY(move(commit, commit->destination, commit->old, err));
+    return move(commit, path, commit->destination, err);
+}
+
+rs_status rs_commit_finish(rs_commit *commit, const char *only, rs_error *err) {
+    const char *path = commit->folder;
+    const char *parent;
+    if (only)
+        RS_TRY(rs_path_join(&path, commit->folder, only, commit->arena, err));
+    RS_TRY(rs_path_parent(&parent, commit->destination, commit->arena, err));
+    RS_TRY(rs_folder_sync(commit->disk, commit->folder, err));
+    RS_TRY(put_in_place(commit, path, err));
+    return rs_folder_sync(commit->disk, parent, err);
+}

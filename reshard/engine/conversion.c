@@ -1,0 +1,175 @@
+#include "engine/conversion.h"
+
+#include "engine/commit.h"
+#include "io/folder.h"
+#include "registry/manifest.h"
+#include "settle.h"
+
+/* ---- Planning. ---- */
+
+/* One stored tensor has one type, and one set of scalars, for all the parameters in it. */
+static rs_status check_fusable(const rs_catalog *catalog, rs_error *err) {
+    const rs_model *model = &catalog->model;
+    RS_EACH (view, catalog->layout.views) {
+        const rs_param *first = rs_view_param(view, model);
+        RS_EACH (block, view->blocks) {
+            const rs_param *param = &model->params.items[block->param];
+            for (int slot = 0; slot < model->slot_count; slot++)
+                if (param->slots[slot].dtype != first->slots[slot].dtype ||
+                    param->slots[slot].bits != first->slots[slot].bits)
+                    return rs_fail(err, RS_EUSAGE,
+                                   "'%s' and '%s' differ in their %s, so they cannot be fused into "
+                                   "'%s'; use --fuse none",
+                                   first->name, param->name, model->slot_names[slot], view->name);
+        }
+    }
+    return RS_OK;
+}
+
+static rs_status note_spare_rows(rs_catalog *catalog, rs_error *err) {
+    RS_EACH (param, catalog->model.params) {
+        uint64_t reach = 0;
+        if (param->spare_rows == 0)
+            continue;
+        RS_EACH (view, catalog->layout.views)
+            RS_EACH (block, view->blocks)
+                if (&catalog->model.params.items[block->param] == param && block->rect.rows > 0)
+                    reach = rs_max(reach, block->rect.row + block->rect.rows);
+        if (reach < rs_param_held_rows(param))
+            RS_TRY(rs_note(catalog, err,
+                           "dropped %" PRIu64 " spare row(s) of '%s' beyond row %" PRIu64,
+                           rs_param_held_rows(param) - reach, param->name, reach));
+    }
+    return RS_OK;
+}
+
+/* One task for each slot of the source that some extent of the target takes its values from. */
+static rs_status add_tasks(rs_conversion *c, size_t index, rs_error *err) {
+    const rs_catalog *target = &c->target.catalog;
+    const rs_param *param = &target->model.params.items[index];
+    bool is_wanted[RS_MAX_SLOTS] = {false};
+    for (int slot = 0; slot < target->model.slot_count; slot++) {
+        int origin = param->slots[slot].origin;
+        if (rs_catalog_pieces(target, index, slot).count == 0 || is_wanted[origin])
+            continue;
+        is_wanted[origin] = true;
+        rs_task task = rs_whole_task(&target->model, index, origin);
+        task.rect.rows = rs_param_held_rows(param);
+        task.other_slot = slot;
+        RS_PUSH(c->tasks, task, target->arena, err);
+    }
+    return RS_OK;
+}
+
+static void count_bytes(rs_conversion *c) {
+    const rs_catalog *source = c->source;
+    RS_EACH (draft, c->target.drafts)
+        c->bytes_written += rs_draft_size(*draft);
+    RS_EACH (task, c->tasks) {
+        rs_pieces pieces = rs_catalog_pieces(source, task->param, task->slot);
+        size_t size =
+            rs_dtype_size(source->model.params.items[task->param].slots[task->slot].dtype);
+        RS_EACH (piece, pieces) {
+            if (piece->is_copy && source->trusts_replicas)
+                continue;
+            uint64_t copies = 1;
+            RS_EACH (extent, piece->extents)
+                copies += extent->is_copy && extent->begin == 0 && !source->trusts_replicas;
+            c->bytes_read += copies * rs_rect_area(piece->block->rect) * size;
+        }
+    }
+}
+
+rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
+    rs_target *target = &c->target;
+    *target = (rs_target){
+        .source = c->source,
+        .pattern = c->like ? c->like : c->source,
+        .request = c->request,
+        .resume_with = {.arena = arena},
+    };
+    rs_catalog *catalog = &target->catalog;
+    rs_catalog_init(catalog, arena);
+    catalog->path = c->destination;
+    catalog->format = c->format->name;
+    RS_TRY(rs_settle_slots(target, err));
+    RS_TRY(rs_settle_layout(target, c->format, err));
+    RS_TRY(check_fusable(catalog, err));
+    RS_TRY(note_spare_rows(catalog, err));
+    RS_TRY(c->format->draft(target, err));
+    RS_TRY(rs_text_check(&target->resume_with, err));
+    RS_TRY(rs_catalog_index(catalog, err));
+    for (size_t param = 0; param < catalog->model.params.count; param++)
+        RS_TRY(add_tasks(c, param, err));
+    count_bytes(c);
+    return RS_OK;
+}
+
+/* ---- Writing. ---- */
+
+typedef struct output {
+    rs_commit *commit;
+    rs_names folders; /* inside the checkpoint */
+    rs_arena *arena;
+} output;
+
+static rs_status create_file(rs_file **file, output *out, const rs_draft *draft, rs_error *err) {
+    const char *path;
+    RS_TRY(rs_path_join(&path, out->commit->folder, draft->name, out->arena, err));
+    if (strchr(draft->name, '/')) {
+        const char *parent;
+        RS_TRY(rs_path_parent(&parent, path, out->arena, err));
+        RS_TRY(rs_folder_make(out->commit->disk, parent, out->arena, err));
+        if (out->folders.count == 0 || !rs_same(out->folders.items[out->folders.count - 1], parent))
+            RS_PUSH(out->folders, parent, out->arena, err);
+    }
+    return rs_draft_create(file, draft, out->commit->disk, path, err);
+}
+
+static rs_status store_tile(void *target, rs_tile *tile, rs_worker *worker, rs_error *err) {
+    return rs_tile_store(target, tile, worker, err);
+}
+
+/* Every file is created, and its space reserved, before any data moves. */
+static rs_status write_files(rs_conversion *c, output *out, const rs_resources *resources,
+                             rs_error *err) {
+    rs_catalog *target = &c->target.catalog;
+    RS_EACH (draft, c->target.drafts) {
+        rs_file *file;
+        RS_TRY(create_file(&file, out, *draft, err));
+        RS_PUSH(target->files, file, target->arena, err);
+    }
+    rs_pass pass = {c->source, target, c->tasks, .visit = store_tile, .state = target};
+    RS_TRY(rs_pass_run(&pass, resources, err));
+    c->bytes_read = pass.bytes_read;
+    RS_EACH (file, target->files)
+        RS_TRY(rs_file_sync(*file, err));
+    RS_EACH (folder, out->folders)
+        RS_TRY(rs_folder_sync(out->commit->disk, *folder, err));
+    return RS_OK;
+}
+
+static rs_status write_manifest(rs_conversion *c, output *out, rs_error *err) {
+    rs_draft manifest = {.name = RS_MANIFEST_NAME, .literal = {.arena = out->arena}};
+    rs_file *file;
+    rs_manifest_format(&manifest.literal, &c->target, c->format);
+    RS_TRY(create_file(&file, out, &manifest, err));
+    return rs_file_sync(file, err);
+}
+
+static rs_status write_and_commit(rs_conversion *c, bool replaces, rs_disk *disk,
+                                  const rs_resources *resources, rs_arena *arena, rs_error *err) {
+    output out = {.arena = arena};
+    RS_TRY(rs_commit_begin(&out.commit, c->destination, replaces, disk, arena, err));
+    RS_TRY(write_files(c, &out, resources, err));
+    if (c->format->suffix)
+        return rs_commit_finish(out.commit, c->target.drafts.items[0]->name, err);
+    RS_TRY(write_manifest(c, &out, err));
+    return rs_commit_finish(out.commit, NULL, err);
+}
+
+rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,
+                            const rs_resources *resources, rs_error *err) {
+    RS_TRY_IN_SCRATCH(arena, write_and_commit(c, replaces, disk, resources, &arena, err));
+    return RS_OK;
+}

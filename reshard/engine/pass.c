@@ -1,0 +1,206 @@
+/* The threads and buffers of a pass. Each thread loads a tile and visits it with blocking calls;
+ * there are more threads than cores, so that reading, computing and writing overlap. */
+#include "tiling.h"
+
+#include "io/checksums.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#define THREADS_FOR_EACH_CORE 2
+#define FEWEST_DEFAULT_THREADS 4
+#define MOST_DEFAULT_THREADS 16
+#define LEAST_DEFAULT_SHARE (8 * RS_MIB) /* of memory, for a thread to be worth having */
+#define MOST_STAGING_BYTES (4 * RS_MIB + 64 * RS_KIB)
+#define HUGE_PAGE (2 * RS_MIB)
+#define PROGRESS_NANOSECONDS 160000000
+#define BILLION 1000000000
+
+typedef struct crew {
+    rs_pass *pass;
+    rs_tiling tiling;
+    _Atomic uint64_t next_tile;
+    _Atomic uint64_t bytes_done;
+    atomic_bool has_failed;
+    pthread_mutex_t lock; /* guards the fields below */
+    pthread_cond_t someone_finished;
+    int running;
+    rs_error failure; /* the first */
+} crew;
+
+typedef struct hand {
+    crew *crew;
+    pthread_t thread;
+    rs_worker worker;
+    char *tile_memory;
+    char *mapping;
+    size_t mapping_bytes;
+} hand;
+
+static void record_failure(crew *c, const rs_error *err) {
+    pthread_mutex_lock(&c->lock);
+    if (!atomic_exchange(&c->has_failed, true))
+        c->failure = *err;
+    pthread_mutex_unlock(&c->lock);
+}
+
+static rs_status work(hand *h, rs_error *err) {
+    crew *c = h->crew;
+    rs_tile tile = {0};
+    while (!c->has_failed) {
+        uint64_t index = c->next_tile++;
+        if (index >= c->tiling.tile_count)
+            break;
+        RS_TRY(rs_tiling_get(&tile, &c->tiling, index, h->tile_memory, &h->worker.arena, err));
+        uint64_t bytes = 0;
+        RS_EACH (patch, tile)
+            bytes += rs_rect_area(patch->rect) * rs_dtype_size(patch->values.dtype);
+        RS_TRY(rs_tile_load(c->pass->source, &tile, &h->worker, err));
+        RS_TRY(c->pass->visit(c->pass->state, &tile, &h->worker, err));
+        c->bytes_done += bytes;
+    }
+    return RS_OK;
+}
+
+static void *run_hand(void *argument) {
+    hand *h = argument;
+    rs_error err;
+    if (work(h, &err) != RS_OK)
+        record_failure(h->crew, &err);
+    pthread_mutex_lock(&h->crew->lock);
+    h->crew->running--;
+    pthread_cond_signal(&h->crew->someone_finished);
+    pthread_mutex_unlock(&h->crew->lock);
+    return NULL;
+}
+
+/* Returns false once all threads have finished. */
+static bool wait_a_little(crew *c) {
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_nsec += PROGRESS_NANOSECONDS;
+    deadline.tv_sec += deadline.tv_nsec / BILLION;
+    deadline.tv_nsec %= BILLION;
+    pthread_mutex_lock(&c->lock);
+    int timed_out = 0;
+    while (c->running > 0 && !timed_out)
+        timed_out = pthread_cond_timedwait(&c->someone_finished, &c->lock, &deadline);
+    bool is_running = c->running > 0;
+    pthread_mutex_unlock(&c->lock);
+    return is_running;
+}
+
+static void report_progress(crew *c, const rs_resources *resources) {
+    if (resources->progress &&
+        !resources->progress(resources->progress_state, c->bytes_done, c->tiling.total_bytes))
+        record_failure(c, &(rs_error){RS_ECANCELLED, "interrupted"});
+}
+
+static rs_status run_hands(crew *c, hand *hands, int count, const rs_resources *resources,
+                           rs_error *err) {
+    pthread_mutex_init(&c->lock, NULL);
+    pthread_cond_init(&c->someone_finished, NULL);
+    report_progress(c, resources);
+    int started = 0;
+    pthread_mutex_lock(&c->lock);
+    while (started < count &&
+           !pthread_create(&hands[started].thread, NULL, run_hand, &hands[started]))
+        c->running = ++started;
+    pthread_mutex_unlock(&c->lock);
+    if (started == 0)
+        record_failure(c, &(rs_error){RS_ENOMEM, "cannot start a thread"});
+    while (wait_a_little(c))
+        report_progress(c, resources);
+    for (int i = 0; i < started; i++) {
+        pthread_join(hands[i].thread, NULL);
+        c->pass->bytes_read += hands[i].worker.bytes_read;
+    }
+    report_progress(c, resources);
+    pthread_cond_destroy(&c->someone_finished);
+    pthread_mutex_destroy(&c->lock);
+    if (c->has_failed)
+        *err = c->failure;
+    return c->has_failed ? rs_error_status(err) : RS_OK;
+}
+
+/* ---- Memory. ---- */
+
+static void free_hand(void *resource) {
+    hand *h = resource;
+    munmap(h->mapping, h->mapping_bytes);
+    rs_arena_free(&h->worker.arena);
+}
+
+/* Huge pages make the first touch, and pinning for direct I/O, much cheaper. */
+static rs_status equip(hand *h, size_t staging_bytes, rs_arena *arena, rs_error *err) {
+    size_t tile_bytes = h->crew->tiling.largest_tile;
+    size_t bytes = staging_bytes + tile_bytes * (1 + h->crew->pass->needs_second_tile);
+    h->mapping_bytes = bytes + HUGE_PAGE;
+    h->mapping =
+        mmap(NULL, h->mapping_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (h->mapping == MAP_FAILED)
+        return rs_fail(err, RS_ENOMEM, "out of memory for buffers; lower --memory");
+    h->worker.staging = h->mapping + (HUGE_PAGE - (uintptr_t)h->mapping % HUGE_PAGE) % HUGE_PAGE;
+    h->worker.staging_bytes = staging_bytes;
+    h->tile_memory = h->worker.staging + staging_bytes;
+    h->worker.second_tile = h->tile_memory + tile_bytes;
+    if (tile_bytes >= HUGE_PAGE)
+        madvise(h->worker.staging, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    return rs_arena_defer(arena, free_hand, h, err);
+}
+
+static int choose_threads(const rs_resources *resources, uint64_t memory) {
+    if (resources->threads > 0)
+        return (int)rs_min(resources->threads, memory / RS_LEAST_MEMORY);
+    cpu_set_t cores;
+    uint64_t threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+    threads = rs_min(rs_max(threads * THREADS_FOR_EACH_CORE, FEWEST_DEFAULT_THREADS),
+                     MOST_DEFAULT_THREADS);
+    return (int)rs_max(rs_min(threads, memory / LEAST_DEFAULT_SHARE), 1);
+}
+
+static rs_status run(rs_pass *pass, const rs_resources *resources, rs_arena *arena, rs_error *err) {
+    uint64_t memory =
+        rs_max(resources->memory ? resources->memory : RS_DEFAULT_MEMORY, RS_LEAST_MEMORY);
+    int threads = choose_threads(resources, memory);
+    uint64_t share = memory / threads;
+    uint64_t page = sysconf(_SC_PAGESIZE);
+    uint64_t staging_bytes = rs_min(share / 4, MOST_STAGING_BYTES) / page * page;
+    uint64_t tile_bytes = (share - staging_bytes) / (1 + pass->needs_second_tile);
+    crew *c;
+    hand *hands;
+    RS_NEW(c, 1, arena, err);
+    c->pass = pass;
+    RS_TRY(rs_tiling_make(&c->tiling, pass, tile_bytes, arena, err));
+    threads = (int)rs_min(threads, c->tiling.tile_count);
+    RS_NEW(hands, threads, arena, err);
+    for (int i = 0; i < threads; i++) {
+        hands[i].crew = c;
+        RS_TRY(equip(&hands[i], rs_max(staging_bytes, 4 * page), arena, err));
+    }
+    return threads > 0 ? run_hands(c, hands, threads, resources, err) : RS_OK;
+}
+
+static rs_status finish_checks(const rs_catalog *source, rs_check_scope scope, rs_arena *scratch,
+                               rs_error *err) {
+    char *block;
+    RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
+    RS_EACH (file, source->files)
+        RS_TRY(rs_checksums_finish(*file, scope, block, err));
+    return RS_OK;
+}
+
+rs_status rs_catalog_finish_checks(const rs_catalog *source, bool checks_all, rs_error *err) {
+    rs_check_scope scope = checks_all ? RS_CHECK_ALL : RS_CHECK_TOUCHED;
+    RS_TRY_IN_SCRATCH(scratch, finish_checks(source, scope, &scratch, err));
+    return RS_OK;
+}
+
+rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err) {
+    RS_TRY_IN_SCRATCH(arena, run(pass, resources, &arena, err));
+    return rs_catalog_finish_checks(pass->source, pass->checks_everything, err);
+}

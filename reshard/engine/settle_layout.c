@@ -1,0 +1,261 @@
+#include "settle.h"
+
+#include "layout/family.h"
+
+#define HIGHEST_SUGGESTION 128
+#define MOST_SUGGESTIONS 24
+
+/* ---- The topology: what was asked for, and otherwise the pattern's, where that can stand. ---- */
+
+typedef struct degree {
+    const char *name;
+    size_t offset;
+    unsigned needs; /* of the format */
+} degree;
+
+static const degree degrees[] = {
+    {"tp", offsetof(rs_topology, tp), RS_HAS_TP},
+    {"pp", offsetof(rs_topology, pp), RS_HAS_PP},
+    {"vpp", offsetof(rs_topology, vpp), RS_HAS_PP},
+    {"ep", offsetof(rs_topology, ep), RS_HAS_EP},
+    {"sharding", offsetof(rs_topology, sharding), RS_HAS_SHARDING},
+    {"dp", offsetof(rs_topology, dp), RS_HAS_SHARDING},
+};
+
+static int *value_of(const rs_topology *topology, const degree *d) {
+    return (int *)((char *)topology + d->offset);
+}
+
+static rs_status merge_degrees(rs_topology *topology, const rs_topology *asked,
+                               const rs_format *format, rs_error *err) {
+    for (const degree *d = degrees; d < degrees + RS_COUNT(degrees); d++) {
+        int wanted = *value_of(asked, d);
+        bool is_expressible = format->parallelism & d->needs;
+        if (wanted > 1 && !is_expressible)
+            return rs_fail(err, RS_EUSAGE,
+                           "--%s does not apply to format %s, whose files are the same for any %s",
+                           d->name, format->name, d->name);
+        if (wanted > 0 || !is_expressible)
+            *value_of(topology, d) = (int)rs_max(wanted, 1);
+    }
+    return RS_OK;
+}
+
+static rs_status merge_sharding(rs_target *target, rs_error *err) {
+    const rs_request *request = target->request;
+    const rs_topology *before = &target->pattern->layout.topology;
+    rs_topology *topology = &target->catalog.layout.topology;
+    if (request->strategy)
+        topology->strategy = request->strategy - 1;
+    if (topology->sharding == 1)
+        topology->strategy = RS_V1;
+    if (request->topology.segment_elements)
+        topology->segment_elements = request->topology.segment_elements;
+    /* Less than a whole MiB is no setting that a job could be given. */
+    if (topology->bucket_bytes % RS_MIB != 0 && topology->sharding != before->sharding)
+        topology->bucket_bytes = RS_DEFAULT_BUCKET_BYTES;
+    if (request->topology.bucket_bytes)
+        topology->bucket_bytes = request->topology.bucket_bytes;
+    bool can_overlap = topology->pp > 1 && topology->strategy == RS_V2;
+    if (request->overlap == RS_YES && !can_overlap)
+        return rs_fail(err, RS_EUSAGE,
+                       "--overlap changes files only with a pipeline and sharding v2");
+    topology->overlap = can_overlap && rs_chosen(request->overlap, topology->overlap);
+    if (topology->overlap && request->topology.bucket_bytes)
+        return rs_note(&target->catalog, err,
+                       "--bucket-mb has no effect with overlap; --no-overlap turns that off");
+    return RS_OK;
+}
+
+static rs_status merge_request(rs_target *target, const rs_format *format, rs_error *err) {
+    const rs_request *request = target->request;
+    const rs_layout *pattern = &target->pattern->layout;
+    rs_layout *layout = &target->catalog.layout;
+    rs_topology *topology = &layout->topology;
+    *topology = pattern->topology;
+    RS_TRY(merge_degrees(topology, &request->topology, format, err));
+    if (!rs_model_is_trained(&target->catalog.model) && topology->sharding > 1) {
+        if (request->topology.sharding > 1)
+            RS_TRY(rs_note(&target->catalog, err,
+                           "there is no optimizer state for --sharding to cut"));
+        topology->sharding = 1;
+    }
+    size_t listed = request->topology.stage_layers.count;
+    if (listed > 0 && !request->topology.pp)
+        topology->pp = (int)rs_max(listed / topology->vpp, 1);
+    if (listed > 0 && !request->topology.vpp)
+        topology->vpp = (int)rs_max(listed / topology->pp, 1);
+    if (listed > 0 || topology->pp != pattern->topology.pp ||
+        topology->vpp != pattern->topology.vpp)
+        topology->stage_layers = request->topology.stage_layers;
+    rs_variant *variant = &layout->variant;
+    *variant = pattern->variant;
+    variant->fuse_qkv = rs_chosen(request->fuse_qkv, variant->fuse_qkv);
+    variant->fuse_ffn = rs_chosen(request->fuse_ffn, variant->fuse_ffn);
+    variant->sequence_parallel = rs_chosen(request->sequence_parallel, variant->sequence_parallel);
+    variant->is_paddle2 = rs_chosen(request->is_paddle2, variant->is_paddle2);
+    target->catalog.is_plain =
+        request->is_plain || (target->pattern != target->source && target->pattern->is_plain);
+    return merge_sharding(target, err);
+}
+
+/* ---- Whether it is possible, and if not, what would be. ---- */
+
+static rs_status check_layout(const rs_layout *layout, const rs_model *model,
+                              const rs_format *format, rs_error *err) {
+    RS_TRY(rs_topology_check(&layout->topology, err));
+    if (format->check)
+        RS_TRY(format->check(&layout->topology, err));
+    if (layout->dialect && model->family)
+        RS_TRY_IN_SCRATCH(scratch, rs_layout_check(layout, model, &scratch, err));
+    return RS_OK;
+}
+
+static bool allows(const rs_target *target, const rs_format *format, const degree *d, int value) {
+    rs_layout trial = target->catalog.layout;
+    rs_error ignored;
+    trial.topology = rs_single_rank;
+    if (rs_same(d->name, "vpp"))
+        trial.topology.pp = target->catalog.layout.topology.pp;
+    *value_of(&trial.topology, d) = value;
+    return check_layout(&trial, &target->catalog.model, format, &ignored) == RS_OK;
+}
+
+static void suggest_degrees(const rs_target *target, const rs_format *format, rs_error *err) {
+    for (const degree *d = degrees; d < degrees + RS_COUNT(degrees); d++) {
+        if (allows(target, format, d, *value_of(&target->catalog.layout.topology, d)) ||
+            !allows(target, format, d, 1))
+            continue;
+        rs_error_append(err, "; %s can be 1", d->name);
+        int listed = 1;
+        for (int value = 2; value <= HIGHEST_SUGGESTION && listed <= MOST_SUGGESTIONS; value++)
+            if (allows(target, format, d, value))
+                rs_error_append(err, ++listed <= MOST_SUGGESTIONS ? ", %d" : ", %d...", value);
+    }
+}
+
+static rs_status check_or_suggest(rs_target *target, const rs_format *format, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    rs_topology *topology = &catalog->layout.topology;
+    rs_status status = check_layout(&catalog->layout, &catalog->model, format, err);
+    const rs_topology *asked = &target->request->topology;
+    if (status == RS_EUSAGE && topology->vpp > 1 && !asked->vpp && !asked->stage_layers.count) {
+        if (topology->pp > 1)
+            RS_TRY(rs_note(catalog, err, "vpp is 1: the source's %d does not fit pp %d",
+                           topology->vpp, topology->pp));
+        topology->vpp = 1;
+        topology->stage_layers = asked->stage_layers;
+        status = check_layout(&catalog->layout, &catalog->model, format, err);
+    }
+    if (status == RS_EUSAGE)
+        suggest_degrees(target, format, err);
+    return status;
+}
+
+/* ---- The views. ---- */
+
+static bool lacks_rule(const rs_model *model, const rs_param *param) {
+    return param->is_opaque || !model->family;
+}
+
+static rs_status fail_without_rules(const rs_target *target, rs_error *err) {
+    const rs_model *model = &target->catalog.model;
+    const rs_view *example = NULL;
+    size_t count = 0;
+    rs_error_set(err, RS_EUSAGE, "no rule says how to split, fuse, place or transpose");
+    RS_EACH (view, target->source->layout.views) {
+        if (view->cell.tp > 0 || !lacks_rule(model, rs_view_param(view, model)))
+            continue;
+        example = example ? example : view;
+        if (count++ < 4)
+            rs_error_append(err, "%s '%s'", count > 1 ? "," : "", view->name);
+    }
+    if (count > 4)
+        rs_error_append(err, " and %zu more", count - 4);
+    rs_error_append(
+        err, ", so only the sharding degree and strategy can change. %s",
+        model->config ? "Give" : "Give the model's --config, and unless its family is built in,");
+    rs_error_append(err, " --rules FILE (see docs/families.md), with for each tensor a rule like");
+    return rs_advise(err,
+                     " {\"parameters\": {\"x\": {\"name\": \"%s\", \"shape\": %s, \"stage\": "
+                     "\"embedding\", \"split\": 0}}, \"dialects\": {\"paddlenlp\": {\"framework\": "
+                     "\"paddle\", \"tensors\": {\"x\": {\"kind\": \"linear\"}}}}}",
+                     example ? example->name : "",
+                     example ? rs_shape_label(&example->shape).text : "");
+}
+
+/* A tensor without a rule can be stored whole and as it is, if it is whole in the source and
+ * no other framework will take it for one of its own. */
+static rs_status add_unruled_views(rs_target *target, const char *framework, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    const rs_layout *from = &target->source->layout;
+    bool is_whole = from->topology.tp == 1 && from->topology.ep == 1;
+    bool is_neutral = rs_same(framework, RS_LOGICAL) || rs_same(from->framework, RS_LOGICAL);
+    bool is_storable = rs_cell_count(&catalog->layout.topology) == 1 &&
+                       (is_neutral || (rs_same(framework, from->framework) && !from->is_pattern));
+    size_t opaque = 0;
+    for (size_t index = 0; index < catalog->model.params.count; index++) {
+        const rs_param *param = &catalog->model.params.items[index];
+        if (!lacks_rule(&catalog->model, param))
+            continue;
+        if (!is_storable || (param->is_opaque && !is_whole) ||
+            (!param->is_opaque && !rs_same(framework, RS_LOGICAL)))
+            return fail_without_rules(target, err);
+        rs_view view;
+        RS_TRY(rs_view_whole(&view, param->name, &catalog->model, index, catalog->arena, err));
+        RS_PUSH(catalog->layout.views, view, catalog->arena, err);
+        opaque += param->is_opaque;
+    }
+    if (opaque == 0)
+        return RS_OK;
+    return rs_note(catalog, err,
+                   "%zu tensor(s) have no rule, and keep their stored names and shapes", opaque);
+}
+
+/* The pattern's dialect if it is the framework's, or else the family's first for the framework. */
+static rs_status choose_dialect(rs_target *target, const char *framework, rs_error *err) {
+    const rs_family *family = target->catalog.model.family;
+    const rs_layout *pattern = &target->pattern->layout;
+    rs_layout *layout = &target->catalog.layout;
+    layout->framework = framework;
+    if (!family)
+        return RS_OK;
+    bool is_known = rs_family_dialect(family, pattern->dialect) != NULL;
+    layout->dialect = is_known && rs_same(pattern->framework, framework)
+                          ? pattern->dialect
+                          : rs_family_default_dialect(family, framework);
+    if (!layout->dialect)
+        return rs_fail(
+            err, RS_EUSAGE,
+            "family %s has no dialect for %s; add one with --rules (see docs/families.md)",
+            family->name, framework);
+    return RS_OK;
+}
+
+static bool can_copy_views(const rs_layout *layout, const rs_layout *pattern, const char *framework,
+                           const rs_format *format) {
+    return pattern->is_pattern && format->parallelism != 0 &&
+           rs_same(framework, pattern->framework) &&
+           rs_same_cells(&layout->topology, &pattern->topology) &&
+           rs_same_fusion(layout->variant, pattern->variant);
+}
+
+rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    rs_layout *layout = &catalog->layout;
+    const rs_catalog *pattern = target->pattern;
+    const char *framework = format->framework ? format->framework : pattern->layout.framework;
+    RS_TRY(merge_request(target, format, err));
+    if (can_copy_views(layout, &pattern->layout, framework, format)) {
+        RS_TRY(check_layout(layout, &catalog->model, format, err));
+        if (rs_layout_copy_views(layout, &catalog->model, &pattern->layout, &pattern->model,
+                                 catalog->arena, err) != RS_OK)
+            return rs_wrap(err, "%s is of another model", pattern->path);
+        return RS_OK;
+    }
+    RS_TRY(choose_dialect(target, framework, err));
+    RS_TRY(check_or_suggest(target, format, err));
+    if (catalog->model.family)
+        RS_TRY(rs_layout_build(layout, &catalog->model, catalog->arena, err));
+    return add_unruled_views(target, framework, err);
+}

@@ -1,0 +1,230 @@
+#include "tiling.h"
+
+/* Where both sides store the same orientation, tiles of this size already give long runs, and
+ * touching less memory is faster. */
+#define COPYING_TILE_BYTES (16 * RS_MIB)
+/* A short write costs about this many short reads. */
+#define WRITE_COST 4
+#define PATCH_ALIGNMENT 64
+
+/* ---- Grouping. Parameters that lie side by side in the rows of a stored tensor must share their
+ * tiles, or each would be read or written in fragments of rows. ---- */
+
+static size_t find_group(size_t *groups, size_t param) {
+    while (groups[param] != param) {
+        groups[param] = groups[groups[param]];
+        param = groups[param];
+    }
+    return param;
+}
+
+/* `to_source` maps the catalog's parameters to the source's, or is NULL for the source itself. */
+static void join_fused(size_t *groups, const rs_catalog *catalog, const size_t *to_source) {
+    RS_EACH (view, catalog->layout.views) {
+        RS_EACH (block, view->blocks) {
+            size_t a = view->blocks.items[0].param;
+            size_t b = block->param;
+            a = to_source ? to_source[a] : a;
+            b = to_source ? to_source[b] : b;
+            if (block->stored_col > 0 && a != RS_NONE && b != RS_NONE)
+                groups[find_group(groups, b)] = find_group(groups, a);
+        }
+    }
+}
+
+static rs_status make_groups(size_t **out, const rs_pass *pass, rs_arena *arena, rs_error *err) {
+    size_t count = pass->source->model.params.count;
+    RS_NEW(*out, count, arena, err);
+    for (size_t param = 0; param < count; param++)
+        (*out)[param] = param;
+    join_fused(*out, pass->source, NULL);
+    if (!pass->other)
+        return RS_OK;
+    size_t *to_source;
+    RS_NEW(to_source, pass->other->model.params.count, arena, err);
+    for (size_t param = 0; param < pass->other->model.params.count; param++)
+        to_source[param] = RS_NONE;
+    RS_EACH (task, pass->tasks)
+        to_source[task->other_param] = task->param;
+    join_fused(*out, pass->other, to_source);
+    return RS_OK;
+}
+
+typedef struct member {
+    size_t group;
+    const rs_task *task;
+} member;
+
+static int by_batch(const void *left, const void *right) {
+    const member *a = left;
+    const member *b = right;
+    if (a->group != b->group)
+        return rs_compare_u64(a->group, b->group);
+    if (a->task->slot != b->task->slot)
+        return a->task->slot - b->task->slot;
+    return (a->task > b->task) - (a->task < b->task);
+}
+
+/* ---- Cutting. ---- */
+
+static rs_dtype task_dtype(const rs_model *model, const rs_task *task) {
+    return model->params.items[task->param].slots[task->slot].dtype;
+}
+
+static uint64_t tile_bytes(const rs_batch *batch, const rs_model *model) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < batch->task_count; i++) {
+        const rs_task *task = batch->tasks[i];
+        uint64_t elements = rs_divide_up(task->rect.rows, batch->row_cuts) *
+                            rs_divide_up(task->rect.cols, batch->col_cuts);
+        bytes += rs_round_up(elements * rs_dtype_size(task_dtype(model, task)), PATCH_ALIGNMENT);
+    }
+    return bytes;
+}
+
+static bool is_stored_transposed(const rs_catalog *catalog, size_t param, int slot,
+                                 bool otherwise) {
+    rs_pieces pieces = rs_catalog_pieces(catalog, param, slot);
+    return pieces.count > 0 ? pieces.items[0].view->is_transposed : otherwise;
+}
+
+/* A batch's extent along the source's stored rows, and across them. */
+typedef struct extent {
+    uint64_t along;
+    uint64_t across;
+} extent;
+
+static extent measure(const rs_batch *batch) {
+    uint64_t rows = 0;
+    uint64_t cols = 0;
+    for (size_t i = 0; i < batch->task_count; i++) {
+        rows = rs_max(rows, batch->tasks[i]->rect.rows);
+        cols = rs_max(cols, batch->tasks[i]->rect.cols);
+    }
+    return batch->is_column_major ? (extent){rows, cols} : (extent){cols, rows};
+}
+
+/* Into how many parts to cut the source's rows, when the target stores their transpose. A cut
+ * along one side's rows makes a run of each row's part, so this finds the fewest runs. */
+static uint64_t cuts_for_transposing(extent size, uint64_t tiles) {
+    uint64_t best = 1;
+    double least_cost = 0;
+    for (uint64_t along = 1; along <= rs_min(tiles, size.along); along += along / 64 + 1) {
+        uint64_t across = rs_divide_up(tiles, along);
+        double reads = along > 1 ? (double)along * (double)size.across : 0;
+        double cost = reads + WRITE_COST * (across > 1 ? (double)across * (double)size.along : 0);
+        if (along == 1 || cost < least_cost) {
+            best = along;
+            least_cost = cost;
+        }
+    }
+    return (double)tiles * (double)size.across < least_cost ? rs_min(tiles, size.along) : best;
+}
+
+static void cut_batch(rs_batch *batch, const rs_pass *pass, uint64_t most_bytes) {
+    const rs_model *model = &pass->source->model;
+    const rs_task *task = batch->tasks[0];
+    int stored_slot = model->params.items[task->param].slots[task->slot].origin;
+    bool is_other_transposed = pass->other && is_stored_transposed(pass->other, task->other_param,
+                                                                   task->other_slot, false);
+    batch->is_column_major =
+        is_stored_transposed(pass->source, task->param, stored_slot, is_other_transposed);
+    bool transposes = pass->other && batch->is_column_major != is_other_transposed;
+    uint64_t budget = transposes ? most_bytes : rs_min(most_bytes, COPYING_TILE_BYTES);
+    uint64_t *along = batch->is_column_major ? &batch->row_cuts : &batch->col_cuts;
+    uint64_t *across = batch->is_column_major ? &batch->col_cuts : &batch->row_cuts;
+    extent size = measure(batch);
+    *along = 1;
+    *across = 1;
+    for (uint64_t tiles = rs_divide_up(tile_bytes(batch, model), budget);;
+         tiles += tiles / 16 + 1) {
+        *along = transposes ? cuts_for_transposing(size, tiles) : 1;
+        *along = rs_min(rs_max(*along, rs_divide_up(tiles, size.across)), size.along);
+        *across = rs_min(rs_divide_up(tiles, *along), size.across);
+        if (tile_bytes(batch, model) <= budget || (*along == size.along && *across == size.across))
+            return;
+    }
+}
+
+static rs_status add_batch(rs_tiling *tiling, rs_batch batch, const rs_pass *pass,
+                           uint64_t most_bytes, rs_arena *arena, rs_error *err) {
+    cut_batch(&batch, pass, most_bytes);
+    batch.first_tile = tiling->tile_count;
+    tiling->tile_count += batch.row_cuts * batch.col_cuts;
+    tiling->largest_tile = rs_max(tiling->largest_tile, tile_bytes(&batch, tiling->model));
+    RS_PUSH(tiling->batches, batch, arena, err);
+    return RS_OK;
+}
+
+rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile_bytes,
+                         rs_arena *arena, rs_error *err) {
+    *out = (rs_tiling){.model = &pass->source->model};
+    size_t *groups;
+    RS_TRY(make_groups(&groups, pass, arena, err));
+    RS_ARRAY(member) members = {0};
+    RS_EACH (task, pass->tasks) {
+        out->total_bytes += rs_rect_area(task->rect) * rs_dtype_size(task_dtype(out->model, task));
+        if (rs_rect_area(task->rect) > 0)
+            RS_PUSH(members, ((member){find_group(groups, task->param), task}), arena, err);
+    }
+    RS_SORT(members, by_batch);
+    const rs_task **tasks;
+    RS_NEW(tasks, members.count, arena, err);
+    for (size_t i = 0, first = 0; i < members.count; i++) {
+        const member *m = &members.items[i];
+        tasks[i] = m->task;
+        if (i + 1 < members.count && m[1].group == m->group && m[1].task->slot == m->task->slot)
+            continue;
+        rs_batch batch = {.tasks = tasks + first, .task_count = i + 1 - first};
+        RS_TRY(add_batch(out, batch, pass, most_tile_bytes, arena, err));
+        first = i + 1;
+    }
+    return RS_OK;
+}
+
+/* ---- Tiles. ---- */
+
+static const rs_batch *batch_of(const rs_tiling *tiling, uint64_t index) {
+    size_t low = 0;
+    size_t high = tiling->batches.count;
+    while (high - low > 1) {
+        size_t middle = low + (high - low) / 2;
+        if (tiling->batches.items[middle].first_tile <= index)
+            low = middle;
+        else
+            high = middle;
+    }
+    return &tiling->batches.items[low];
+}
+
+/* Where part `index` of `cuts` starts. The parts differ in size by at most 1. */
+static uint64_t cut_at(uint64_t size, uint64_t cuts, uint64_t index) {
+    return (uint64_t)((unsigned __int128)size * index / cuts);
+}
+
+rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, char *memory,
+                        rs_arena *arena, rs_error *err) {
+    const rs_batch *batch = batch_of(tiling, index);
+    uint64_t i = (index - batch->first_tile) / batch->col_cuts;
+    uint64_t j = (index - batch->first_tile) % batch->col_cuts;
+    tile->count = 0;
+    for (size_t t = 0; t < batch->task_count; t++) {
+        const rs_task *task = batch->tasks[t];
+        uint64_t row = cut_at(task->rect.rows, batch->row_cuts, i);
+        uint64_t col = cut_at(task->rect.cols, batch->col_cuts, j);
+        uint64_t rows = cut_at(task->rect.rows, batch->row_cuts, i + 1) - row;
+        uint64_t cols = cut_at(task->rect.cols, batch->col_cuts, j + 1) - col;
+        rs_patch patch = {
+            .task = task,
+            .param = task->param,
+            .slot = task->slot,
+            .rect = {task->rect.row + row, task->rect.col + col, rows, cols},
+            .values = {memory, task_dtype(tiling->model, task), rows, cols,
+                       batch->is_column_major ? 1 : cols, batch->is_column_major ? rows : 1},
+        };
+        memory += rs_round_up(rows * cols * rs_dtype_size(patch.values.dtype), PATCH_ALIGNMENT);
+        if (rows * cols > 0)
+            RS_PUSH(*tile, patch, arena, err);
+    }
+    return RS_OK;
+}

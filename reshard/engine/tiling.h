@@ -1,0 +1,31 @@
+/* The planner: how a pass's tasks are cut into tiles. */
+#ifndef RS_ENGINE_TILING_H
+#define RS_ENGINE_TILING_H
+
+#include "engine/pass.h"
+
+/* Tasks that are cut together, into a grid of tiles. */
+typedef struct rs_batch {
+    const rs_task **tasks;
+    size_t task_count;
+    uint64_t row_cuts;
+    uint64_t col_cuts;
+    bool is_column_major; /* how its tiles lie in memory: as the source stores them */
+    uint64_t first_tile;
+} rs_batch;
+
+typedef struct rs_tiling {
+    const rs_model *model;
+    RS_ARRAY(rs_batch) batches;
+    uint64_t tile_count;
+    uint64_t largest_tile; /* in bytes */
+    uint64_t total_bytes;
+} rs_tiling;
+
+rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile_bytes,
+                         rs_arena *arena, rs_error *err);
+/* Replaces the patches of `tile` by those of tile `index`, laid out in `memory`. */
+rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, char *memory,
+                        rs_arena *arena, rs_error *err);
+
+#endif

@@ -1,0 +1,33 @@
+/* Making a checkpoint appear all at once. It is written in DST.partial/new, and renamed to DST
+ * when it is durable, so a killed run leaves DST absent or as it was. */
+#ifndef RS_ENGINE_COMMIT_H
+#define RS_ENGINE_COMMIT_H
+
+#include "io/file.h"
+
+typedef struct rs_commit {
+    rs_disk *disk;
+    rs_arena *arena;
+    const char *destination;
+    const char *partial;
+    const char *folder; /* where to write */
+    const char *old;    /* where a replaced checkpoint waits for its removal */
+    const char *lock_path;
+    int lock;
+    bool replaces;
+} rs_commit;
+
+/* Refuses a destination that is, holds or lies inside `source` (which may be NULL), and one that
+ * exists, unless `replaces` is set and it is a checkpoint. Changes nothing. */
+rs_status rs_commit_check(const char *destination, const char *source, bool replaces, rs_disk *disk,
+                          rs_arena *arena, rs_error *err);
+
+/* Claims the destination, and makes an empty folder. Freeing the arena removes whatever is left
+ * of DST.partial. */
+rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
+                          rs_arena *arena, rs_error *err);
+
+/* Moves the folder, whose files are synced, into place; or only its file `only`, if not NULL. */
+rs_status rs_commit_finish(rs_commit *commit, const char *only, rs_error *err);
+
+#endif

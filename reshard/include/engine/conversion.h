@@ -1,0 +1,27 @@
+/* From a source catalog and a request to a committed checkpoint. */
+#ifndef RS_ENGINE_CONVERSION_H
+#define RS_ENGINE_CONVERSION_H
+
+#include "engine/pass.h"
+#include "layout/format.h"
+
+typedef struct rs_conversion {
+    const rs_catalog *source;
+    const rs_catalog *like; /* a checkpoint of the target job, or NULL */
+    const rs_format *format;
+    const rs_request *request;
+    const char *destination; /* without trailing slashes */
+    rs_target target;        /* set by rs_conversion_plan */
+    uint64_t bytes_read;     /* set by rs_conversion_plan, as are the next */
+    uint64_t bytes_written;
+    rs_tasks tasks;
+} rs_conversion;
+
+/* Lays out every file of the target, or refuses. Touches no tensor data, and writes nothing. */
+rs_status rs_conversion_plan(rs_conversion *conversion, rs_arena *arena, rs_error *err);
+
+/* Writes and commits a planned conversion. */
+rs_status rs_conversion_run(rs_conversion *conversion, bool replaces, rs_disk *disk,
+                            const rs_resources *resources, rs_error *err);
+
+#endif

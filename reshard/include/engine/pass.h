@@ -1,0 +1,86 @@
+/* The executor. A pass brings slots of a catalog into memory tile by tile, on several threads, and
+ * hands each tile to a visitor, which writes, compares or hashes it. */
+#ifndef RS_ENGINE_PASS_H
+#define RS_ENGINE_PASS_H
+
+#include "layout/catalog.h"
+
+/* A rectangle of one slot that a pass is to load. No two tasks of a pass may read the same stored
+ * bytes, since checksums count on each byte passing once. */
+typedef struct rs_task {
+    size_t param;
+    int slot;
+    rs_rect rect;
+    size_t other_param; /* where the visitor takes it in the pass's other catalog, if it has one */
+    int other_slot;
+} rs_task;
+
+typedef RS_ARRAY(rs_task) rs_tasks;
+
+/* Part of a task, in memory. */
+typedef struct rs_patch {
+    const rs_task *task;
+    size_t param;
+    int slot;
+    rs_rect rect;
+    rs_matrix values; /* (rect.rows, rect.cols) */
+} rs_patch;
+
+/* Corresponding patches of parameters that are stored fused, or else one patch. */
+typedef RS_ARRAY(rs_patch) rs_tile;
+
+/* One thread's memory. */
+typedef struct rs_worker {
+    char *staging; /* aligned for direct I/O */
+    size_t staging_bytes;
+    char *second_tile; /* as large as the first, if the pass asked for it */
+    rs_arena arena;    /* lives as long as the pass */
+    RS_ARRAY(struct rs_fragment) fragments;
+    uint64_t bytes_read;
+} rs_worker;
+
+/* Called about six times a second, on the calling thread. Returning false cancels the work. */
+typedef bool rs_progress(void *state, uint64_t bytes_done, uint64_t bytes_total);
+
+#define RS_DEFAULT_MEMORY (256 * RS_MIB)
+#define RS_LEAST_MEMORY (64 * RS_KIB)
+
+typedef struct rs_resources {
+    uint64_t memory; /* for all buffers; 0 for the default */
+    int threads;     /* 0 for the default */
+    rs_progress *progress;
+    void *progress_state;
+} rs_resources;
+
+typedef struct rs_pass {
+    const rs_catalog *source;
+    const rs_catalog *other; /* tiles are shaped to suit this one too; may be NULL */
+    rs_tasks tasks;
+    bool needs_second_tile;
+    bool checks_everything; /* also the checksums of bytes that no task needs */
+    /* Called from several threads at once. May change the tile. */
+    rs_status (*visit)(void *state, rs_tile *tile, rs_worker *worker, rs_error *err);
+    void *state;
+    uint64_t bytes_read; /* set by rs_pass_run */
+} rs_pass;
+
+/* Also checks the checksums of all that it reads, and compares replicas. */
+rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err);
+
+/* Fills the patches from a source. */
+rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,
+                       rs_error *err);
+/* Writes the patches to every extent of a target whose slot has its origin in theirs. */
+rs_status rs_tile_store(const rs_catalog *target, const rs_tile *tile, rs_worker *worker,
+                        rs_error *err);
+
+/* Checks the rest of each checksum block that was read in part, or else all unchecked blocks. */
+rs_status rs_catalog_finish_checks(const rs_catalog *source, bool checks_all, rs_error *err);
+
+/* The task for a whole slot, without its spare rows. */
+static inline rs_task rs_whole_task(const rs_model *model, size_t param, int slot) {
+    const rs_shape *shape = &model->params.items[param].shape;
+    return (rs_task){param, slot, {0, 0, rs_shape_rows(shape), rs_shape_cols(shape)}, param, slot};
+}
+
+#endif
