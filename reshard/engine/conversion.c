@@ -43,14 +43,26 @@ static rs_status note_spare_rows(rs_catalog *catalog, rs_error *err) {
     return RS_OK;
 }
 
-/* One task for each slot of the source that some extent of the target takes its values from. */
+static bool has_copies(const rs_catalog *source, size_t param, int slot) {
+    rs_pieces pieces = rs_catalog_pieces(source, param, slot);
+    RS_EACH (piece, pieces)
+        if (piece->is_copy)
+            return !source->trusts_replicas;
+    return false;
+}
+
+/* One task for each slot of the source that the target takes values from. A weight that the target
+ * leaves to its master is still read if it has copies: a difference shows files that do not belong
+ * together. */
 static rs_status add_tasks(rs_conversion *c, size_t index, rs_error *err) {
     const rs_catalog *target = &c->target.catalog;
     const rs_param *param = &target->model.params.items[index];
     bool is_wanted[RS_MAX_SLOTS] = {false};
     for (int slot = 0; slot < target->model.slot_count; slot++) {
         int origin = param->slots[slot].origin;
-        if (rs_catalog_pieces(target, index, slot).count == 0 || is_wanted[origin])
+        bool is_stored = rs_catalog_pieces(target, index, slot).count > 0;
+        if (!rs_param_has_tensor(param, slot) || is_wanted[origin] ||
+            !(is_stored || has_copies(c->source, index, origin)))
             continue;
         is_wanted[origin] = true;
         rs_task task = rs_whole_task(&target->model, index, origin);
