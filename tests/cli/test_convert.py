@@ -27,8 +27,8 @@ def test_existing_target_needs_force(tmp_path):
 def test_failure_keeps_a_forced_target(tmp_path):
     target = samples.copy("llama/tp2", tmp_path / "out")
     source = samples.copy("llama/tp2", tmp_path / "source")
-    with editing(source / "model_state.tp01.pdparams") as weights:
-        weights["llama.norm.weight"][3] ^= 1
+    with editing(source / "optimizer.tp01.pdopt") as optimizer:  # found only while copying
+        optimizer["master_weights"]["create_parameter_8.w_0"][1][3] += 1
     before = file_bytes(target)
     refusal(source, target, *FLAGS, "--force")
     assert file_bytes(target) == before
@@ -96,6 +96,7 @@ def test_report(tmp_path):
         "--pipeline_parallel_degree 2",
         "--sharding_parallel_degree 2",
         "split_param",
+        "--amp_master_grad",
         "--load_sharded_model",
     ]:
         assert flag in result["resume_with"]
@@ -120,11 +121,15 @@ def test_schedule_and_history_carry_over(tmp_path, middle):
             optimizer["LR_Scheduler"] = schedule
     with editing(source / "trainer_state.json") as state:
         state["log_history"] = [{"loss": 0.1 + 0.2, "note": 'a "b"\n\N{SNOWMAN}'}]
-    between = convert(source, tmp_path / f"between.{middle}", "--to", middle)
+    between = tmp_path / f"between.{middle}"
+    notes = report("convert", source, between, "--to", middle)["notes"]
     out = convert(between, tmp_path / "out", *Job(sharding=2).flags())
     assert load(out / "scheduler.pdparams") == schedule
     assert load(out / "optimizer.shard01.pdopt")["LR_Scheduler"] == schedule
-    assert load(out / "trainer_state.json") == state
+    if middle == "safetensors":
+        assert any("dropped trainer_state.json" in note for note in notes)
+    else:
+        assert load(out / "trainer_state.json") == state
 
 
 def test_random_state_is_kept_only_for_the_same_topology(tmp_path):

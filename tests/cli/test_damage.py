@@ -8,7 +8,7 @@ import pytest
 
 from support import llama, samples
 from support.job import Job
-from support.paddle_files import editing, load
+from support.paddle_files import NAME_TABLE, editing, load
 from support.program import convert, refusal, reshard
 
 TARGET = Job(tp=2, sharding=2).flags()
@@ -111,6 +111,13 @@ def test_from_another_step(source, name):
     assert_refused(source, name)
 
 
+@pytest.mark.parametrize("sample", ["llama/tp2"])
+def test_one_beta_power_differs(source):
+    with editing(source / "optimizer.tp01.pdopt") as optimizer:
+        optimizer["linear_0.w_0_fp32_master_0_beta1_pow_acc_0"][1].view("u4")[0] ^= 1
+    assert_refused(source, "optimizer.tp01.pdopt")
+
+
 @pytest.mark.parametrize(
     ("sample", "name", "foreign"),
     [
@@ -210,7 +217,10 @@ def test_one_tensor_lost(source, lost):
             del optimizer["master_weights"][static]
         else:
             del optimizer[f"{base}_{lost}"]
-    assert_refused(source, path.name, static)
+    table = load(samples.FOLDER / "llama/single/model_state.pdparams")[NAME_TABLE]
+    assert_refused(
+        source, *(name.removeprefix("llama.") for name in table if table[name] == static)
+    )
 
 
 @pytest.mark.parametrize("sample", ["llama/single"])

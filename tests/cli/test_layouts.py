@@ -103,7 +103,13 @@ def test_fp32_parameters_among_bf16(tmp_path):
 
 
 def test_frozen_parameters(tmp_path):
-    assert_every_strategy(tmp_path, Job(), with_changed("up_proj", lambda p: p.but(state={})))
+    parameters = with_changed("up_proj", lambda p: p.but(state={}, listed=True))
+    assert_every_strategy(tmp_path, Job(), parameters)
+
+
+def test_frozen_parameters_that_the_optimizer_does_not_list(tmp_path):
+    parameters = with_changed("up_proj", lambda p: p.but(state={}))
+    assert_chain(tmp_path, [Job(sharding=2), Job(sharding=3), Job(tp=2, sharding=2)], parameters)
 
 
 def test_extra_optimizer_slots(tmp_path):
@@ -221,12 +227,6 @@ DIVERGED = {
         "optimizer.tp01.pdopt",
         accumulator("create_parameter_0.w_0_fp32_master_0_moment2_0"),
         "layers.0.input_layernorm",
-    ),
-    "beta power": (
-        "llama/tp2",
-        "optimizer.tp01.pdopt",
-        accumulator("linear_0.w_0_fp32_master_0_beta1_pow_acc_0"),
-        "layers.0.self_attn.q_proj",
     ),
     "row-parallel bias": (
         "gpt/tp2",

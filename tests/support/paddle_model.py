@@ -29,6 +29,8 @@ class Parameter:
     state: dict = dataclasses.field(default_factory=dict)
     aliases: tuple = ()
     split: bool = False
+    # Frozen, but in the optimizer's list as the Trainer does by default: v1 gives it an owner.
+    listed: bool = False
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -168,9 +170,9 @@ def weights_file(parameters):
 def weights_of_shard(cell, placed, shard, job):
     known = [parameter.static for parameter in cell if parameter.state]
     for parameter in cell:
-        if not parameter.state:
+        if parameter.static not in placed:
             owner = 0
-        elif parameter.weight.dtype == BF16:
+        elif parameter.state and parameter.weight.dtype == BF16:
             continue  # the loader rounds the master
         elif job.strategy == "v1":
             (owner,) = placed[parameter.static]
@@ -203,7 +205,7 @@ def file_name(stem, extension, job, tp, stage, shard=None):
 
 
 def write_cell(folder, cell, rank, job):
-    known = [parameter for parameter in cell if parameter.state]
+    known = [p for p in cell if p.state or (p.listed and job.strategy == "v1")]
     placed = place(known, job)
     for shard in range(job.sharding):
         optimizer = optimizer_file(known, placed, shard, job)
