@@ -132,7 +132,8 @@ static rs_status parse_name(value *out, parser *p) {
     RS_TRY(take_word(&name, p));
     if (rs_same(name, "config"))
         return parse_config_path(out, p);
-    if (find_variable(out, p->scope, name))
+    *out = missing("a value");
+    if (rs_same(name, "null") || find_variable(out, p->scope, name))
         return RS_OK;
     for (size_t i = 0; i < RS_COUNT(p->scope->definitions); i++) {
         const json_object *definition = rs_json_get(p->scope->definitions[i], name);
@@ -302,8 +303,25 @@ rs_status rs_evaluate_integer(int64_t *out, const rs_scope *scope, const json_ob
     return RS_OK;
 }
 
+static rs_status evaluate_object(rs_json_writer *json, const char *key, const rs_scope *scope,
+                                 const json_object *field, rs_error *err) {
+    bool is_due = true;
+    if (rs_json_get(field, "when"))
+        RS_TRY(rs_evaluate_condition(&is_due, scope, rs_json_get(field, "when"), err));
+    if (!is_due)
+        return RS_OK;
+    rs_json_begin_object(json, key);
+    RS_JSON_EACH (member, field)
+        if (!rs_same(member.key, "when"))
+            RS_TRY(rs_evaluate_member(json, member.key, scope, member.value, err));
+    rs_json_end_object(json);
+    return RS_OK;
+}
+
 rs_status rs_evaluate_member(rs_json_writer *json, const char *key, const rs_scope *scope,
                              const json_object *field, rs_error *err) {
+    if (json_object_is_type(field, json_type_object))
+        return evaluate_object(json, key, scope, field, err);
     value v;
     RS_TRY(evaluate(&v, scope, field, err));
     if (v.json)

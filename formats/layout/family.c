@@ -4,16 +4,19 @@
 #include "builtin.h"
 
 #define DEEPEST_INHERITANCE 8
+#define ROOT_FAMILY "common"
 
 static const char *const family_fields[] = {"name",       "extends",  "model_types", "define",
                                             "parameters", "dialects", NULL};
 static const char *const parameter_fields[] = {
     "name",       "shape", "stage", "when",    "split", "units", "indivisible",
     "vocabulary", "bias",  "tied",  "tied_to", "fp32",  "after", NULL};
-static const char *const dialect_fields[] = {"framework", "extends", "define",  "rename",
-                                             "drop",      "config",  "tensors", NULL};
+static const char *const dialect_fields[] = {"framework", "extends", "define",  "rename", "drop",
+                                             "refuse",    "config",  "tensors", NULL};
 static const char *const tensor_fields[] = {"name", "holds", "groups", "transposed",
                                             "kind", "when",  "after",  NULL};
+
+static const char *const refusal_fields[] = {"when", "why", NULL};
 
 static rs_status check_fields(const json_object *rule, const char *const *known, rs_error *err) {
     if (!json_object_is_type(rule, json_type_object))
@@ -47,6 +50,7 @@ static rs_status check_family(const json_object *rules, rs_error *err) {
     RS_TRY(check_each(rs_json_get(rules, "dialects"), dialect_fields, err));
     RS_JSON_EACH (dialect, rs_json_get(rules, "dialects")) {
         RS_TRY(check_each(rs_json_get(dialect.value, "tensors"), tensor_fields, err));
+        RS_TRY(check_each(rs_json_get(dialect.value, "refuse"), refusal_fields, err));
         if (!rs_json_string(rs_json_get(dialect.value, "framework")))
             return rs_fail(err, RS_EUSAGE, "dialect \"%s\" has no \"framework\"", dialect.key);
     }
@@ -79,8 +83,7 @@ static rs_status parse_builtin(json_object **out, const rs_builtin_family *built
 
 static rs_status inherit_family(json_object **rules, int depth, rs_arena *arena, rs_error *err) {
     const char *parent_name = rs_json_string(rs_json_get(*rules, "extends"));
-    if (!parent_name)
-        return RS_OK;
+    parent_name = parent_name ? parent_name : ROOT_FAMILY;
     const rs_builtin_family *builtin = rs_builtin_families;
     while (builtin->name && !rs_same(builtin->name, parent_name))
         builtin++;
@@ -92,7 +95,8 @@ static rs_status inherit_family(json_object **rules, int depth, rs_arena *arena,
     }
     json_object *parent;
     RS_TRY(parse_builtin(&parent, builtin, arena, err));
-    RS_TRY(inherit_family(&parent, depth + 1, arena, err));
+    if (!rs_same(parent_name, ROOT_FAMILY))
+        RS_TRY(inherit_family(&parent, depth + 1, arena, err));
     RS_TRY(merge(parent, *rules, err));
     *rules = parent;
     return RS_OK;
@@ -188,4 +192,25 @@ rs_scope rs_family_scope(const rs_model *model, const rs_layout *layout, rs_aren
         .variant = layout->variant,
         .arena = arena,
     };
+}
+
+rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layout, rs_arena *arena,
+                                   rs_error *err) {
+    const json_object *dialect = rs_family_dialect(model->family, layout->dialect);
+    rs_scope scope = rs_family_scope(model, layout, arena);
+    RS_JSON_EACH (refusal, rs_json_get(dialect, "refuse")) {
+        bool applies;
+        const char *why;
+        RS_TRY(rs_evaluate_condition(&applies, &scope, rs_json_get(refusal.value, "when"), err));
+        if (!applies)
+            continue;
+        RS_TRY(rs_expand(&why, &scope, rs_json_string(rs_json_get(refusal.value, "why")), err));
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "the model cannot be written for %s: %s. If your own model class supports "
+                       "that, give --rules with {\"extends\": \"%s\", \"dialects\": {\"%s\": "
+                       "{\"refuse\": {\"%s\": {\"when\": false}}}}}",
+                       layout->dialect, why ? why : refusal.key, model->family->name,
+                       layout->dialect, refusal.key);
+    }
+    return RS_OK;
 }

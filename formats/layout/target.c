@@ -143,10 +143,10 @@ static rs_status collect_changes(json_object **out, rs_target *target, const cha
     rs_json_put_string(&json, "dtype", dtype);
     if (rs_json_get(model->config, "torch_dtype"))
         rs_json_put_string(&json, "torch_dtype", dtype);
-    if (model->family)
-        RS_TRY(put_dialect_changes(&json, target, err));
     RS_JSON_EACH (change, own_changes)
         rs_json_put_value(&json, change.key, change.value);
+    if (model->family)
+        RS_TRY(put_dialect_changes(&json, target, err));
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&text, err));
     return rs_json_parse(out, text.bytes, text.size, text.arena, err);

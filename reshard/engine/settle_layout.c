@@ -229,7 +229,9 @@ static rs_status choose_dialect(rs_target *target, const char *framework, rs_err
             err, RS_EUSAGE,
             "family %s has no dialect for %s; add one with --rules (see docs/families.md)",
             family->name, framework);
-    return RS_OK;
+    if (rs_same(layout->dialect, pattern->dialect)) /* some job has built this model already */
+        return RS_OK;
+    return rs_family_check_refusals(&target->catalog.model, layout, target->catalog.arena, err);
 }
 
 static bool can_copy_views(const rs_layout *layout, const rs_layout *pattern, const char *framework,

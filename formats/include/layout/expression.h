@@ -23,7 +23,8 @@ rs_status rs_evaluate_condition(bool *out, const rs_scope *scope, const json_obj
 /* Leaves *out as it is if the field is NULL. */
 rs_status rs_evaluate_integer(int64_t *out, const rs_scope *scope, const json_object *field,
                               rs_error *err);
-/* Writes the value as a member of a JSON object, unless it is missing. */
+/* Writes the value as a member of a JSON object, unless it is missing. A field that is an object
+ * gives an object of its members' values, if its "when" holds. */
 rs_status rs_evaluate_member(rs_json_writer *json, const char *key, const rs_scope *scope,
                              const json_object *field, rs_error *err);
 /* Replaces each {expression} in a template by its value. NULL gives NULL. */

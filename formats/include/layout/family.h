@@ -24,6 +24,10 @@ const char *rs_family_framework(const rs_family *family, const char *dialect);
 /* The scope in which the model's rules are evaluated for a layout. */
 rs_scope rs_family_scope(const rs_model *model, const rs_layout *layout, rs_arena *arena);
 
+/* Fails if the layout's dialect says that its framework cannot express the model. */
+rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layout, rs_arena *arena,
+                                   rs_error *err);
+
 /* Adds the parameters that the model's family and config describe, with no slots. */
 rs_status rs_family_add_params(rs_model *model, rs_arena *arena, rs_error *err);
 

@@ -24,7 +24,8 @@ typedef struct rs_request {
     rs_choice fuse_ffn;
     rs_choice sequence_parallel;
     rs_choice is_paddle2;
-    rs_dtype dtype; /* of the weights */
+    rs_dtype dtype;       /* of the weights */
+    uint64_t shard_bytes; /* of tensors in one file, where a format fills files in turn */
     bool is_weights_only;
     bool is_plain;
     bool predicts_names; /* even where the source shows that the prediction does not hold */
@@ -60,8 +61,9 @@ rs_status rs_target_place(rs_target *target, const rs_item *item, size_t file, u
 
 /* Drafts copies of the source's attachments, but for those that the target has files for. */
 rs_status rs_target_carry_attachments(rs_target *target, rs_error *err);
-/* Drafts config.json, if the model has one: its config with the dialect's changes, the weights'
- * type and any padded vocabulary, then `changes` (JSON text, where null removes a key). */
+/* Drafts config.json, if the model has one: its config with the weights' type, `changes` (JSON
+ * text, where null removes a key), the dialect's changes and any padded vocabulary, in that order.
+ */
 rs_status rs_target_draft_config(rs_target *target, const char *changes, rs_error *err);
 
 /* The type that most of the weights' elements have. */
