@@ -51,19 +51,29 @@ static bool set_degree(void *field, const char *value, rs_options *options) {
     return true;
 }
 
-static bool set_memory(void *field, const char *value, rs_options *options) {
+/* A size such as 64K, 5GB or 1.5GiB, or 0. A unit without the "i" is a power of `thousand`. */
+static uint64_t parse_bytes(const char *value, double thousand) {
     static const char units[] = "KMGT";
-    (void)options;
     char *end;
     double bytes = strtod(value, &end);
     const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
     if (unit) {
-        bytes = ldexp(bytes, 10 * (int)(unit - units + 1));
+        bytes *= pow(end[1] == 'i' ? 1024 : thousand, (double)(unit - units + 1));
         end += 1 + (end[1] == 'i');
     }
-    bool is_valid = bytes >= (double)RS_LEAST_MEMORY && bytes < 1e18 && !end[*end == 'B'];
-    *(uint64_t *)field = is_valid ? (uint64_t)bytes : 0;
-    return is_valid;
+    return bytes >= 1 && bytes < 1e18 && !end[*end == 'B'] ? (uint64_t)bytes : 0;
+}
+
+static bool set_memory(void *field, const char *value, rs_options *options) {
+    (void)options;
+    *(uint64_t *)field = parse_bytes(value, 1024);
+    return *(uint64_t *)field >= RS_LEAST_MEMORY;
+}
+
+static bool set_file_size(void *field, const char *value, rs_options *options) {
+    (void)options;
+    *(uint64_t *)field = parse_bytes(value, 1000);
+    return *(uint64_t *)field > 0;
 }
 
 static bool set_mebibytes(void *field, const char *value, rs_options *options) {
@@ -193,6 +203,8 @@ static const struct option {
      WRITING, set_paddle_version, AT(request.is_paddle2)},
     {{"predict-names", NULL, "paddle: use stock PaddleNLP's static names, whatever the source has"},
      CONVERT, set_switch, AT(request.predicts_names)},
+    {{"max-shard-size", "SIZE", "hf: tensors in one file, such as 500MB or 2GiB (default 5GB)"},
+     WRITING, set_file_size, AT(request.shard_bytes)},
     {{"weights-only", NULL, "leave out the optimizer state and the step"},
      WRITING | DIFF, set_switch, AT(request.is_weights_only)},
     {{"dtype", "bf16|fp16|fp32", "cast the weights"},

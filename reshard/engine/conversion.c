@@ -94,10 +94,14 @@ static void count_bytes(rs_conversion *c) {
 
 rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     rs_target *target = &c->target;
+    rs_request *request;
+    RS_NEW(request, 1, arena, err);
+    *request = *c->request;
+    request->is_weights_only |= c->format->is_weights_only;
     *target = (rs_target){
         .source = c->source,
         .pattern = c->like ? c->like : c->source,
-        .request = c->request,
+        .request = request,
         .resume_with = {.arena = arena},
     };
     rs_catalog *catalog = &target->catalog;

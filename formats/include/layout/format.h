@@ -19,6 +19,7 @@ typedef struct rs_format {
     const char *suffix;    /* of a one-file format's usual file name; NULL for a folder */
     const char *framework; /* whose dialects it stores; NULL stores the source's as it is */
     unsigned parallelism;
+    bool is_weights_only; /* it has no place for optimizer state */
     /* Looks at names and magic bytes only. */
     bool (*probe)(const rs_source *source);
     /* Fills the source's catalog from headers. A folder is described already. */

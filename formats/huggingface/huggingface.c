@@ -1,0 +1,126 @@
+/* The `hf` format: what transformers' save_pretrained writes. It holds weights only. */
+#include "codec/shard_set.h"
+#include "layout/binder.h"
+#include "layout/format.h"
+
+#define FRAMEWORK "hf"
+#define STEM "model"
+#define DEFAULT_SHARD_BYTES UINT64_C(5000000000)
+#define PIPELINE_SUFFIX "Pipe"
+
+static bool probe(const rs_source *source) {
+    return rs_shard_set_exists(source, STEM);
+}
+
+/* ---- Reading. ---- */
+
+static rs_status refuse_quantised(const rs_catalog *catalog, rs_error *err) {
+    const json_object *settings = rs_json_get(catalog->model.config, "quantization_config");
+    const char *method = rs_json_string(rs_json_get(settings, "quant_method"));
+    if (!method)
+        return RS_OK;
+    return rs_fail(err, RS_EUNSUPPORTED,
+                   "%s is quantised (%s), so its tensors are not the model's weights; convert the "
+                   "unquantised model",
+                   catalog->path, method);
+}
+
+static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    rs_shard_set set;
+    rs_sightings sightings = {0};
+    RS_TRY(rs_shard_set_load(&set, source, STEM, scratch, err));
+    RS_EACH (found, set.arrays) {
+        rs_sighting seen = {
+            .name = found->array.key,
+            .shape = found->array.shape,
+            .has_shape = true,
+            .path = catalog->files.items[found->file]->path,
+        };
+        RS_PUSH(sightings, seen, scratch, err);
+    }
+    RS_TRY(rs_bind(catalog, FRAMEWORK, &sightings, err));
+    for (size_t i = 0; i < sightings.count; i++) {
+        const rs_filed_array *found = &set.arrays.items[i];
+        size_t view = sightings.items[i].view;
+        rs_stored stored = rs_stored_array(&found->array, found->file, view, RS_WEIGHT);
+        if (view != RS_NONE)
+            RS_TRY(rs_catalog_add_whole(catalog, &stored, err));
+    }
+    return RS_OK;
+}
+
+static rs_status read_folder(rs_source *source, rs_error *err) {
+    RS_TRY(refuse_quantised(source->catalog, err));
+    RS_TRY_IN_SCRATCH(scratch, read_weights(source, &scratch, err));
+    return RS_OK;
+}
+
+/* ---- Writing. ---- */
+
+/* transformers ties a head again as it loads, so a second name is not stored. */
+static rs_status draft_weights(rs_target *target, rs_error *err) {
+    static const char *const metadata[] = {"format", "pt", NULL};
+    const rs_layout *layout = &target->catalog.layout;
+    rs_items items = {0};
+    for (size_t view = 0; view < layout->views.count; view++) {
+        rs_item item = {.key = layout->views.items[view].name, .view = view, .slot = RS_WEIGHT};
+        if (!layout->views.items[view].is_alias)
+            RS_PUSH(items, item, target->catalog.arena, err);
+    }
+    uint64_t asked = target->request->shard_bytes;
+    return rs_shard_set_draft(target, STEM, &items, asked ? asked : DEFAULT_SHARD_BYTES, metadata,
+                              err);
+}
+
+/* The pipelined form of a model class has the same weights, and no class in transformers. */
+static rs_status put_architecture(rs_json_writer *json, const rs_catalog *catalog, rs_error *err) {
+    const json_object *classes = rs_json_get(catalog->model.config, "architectures");
+    const char *name = rs_json_string(rs_json_at(classes, 0));
+    if (!name || !rs_ends_with(name, PIPELINE_SUFFIX))
+        return RS_OK;
+    int length = (int)(strlen(name) - strlen(PIPELINE_SUFFIX));
+    RS_TRY(rs_arena_printf(&name, catalog->arena, err, "%.*s", length, name));
+    rs_json_begin_array(json, "architectures");
+    rs_json_put_string(json, NULL, name);
+    rs_json_end_array(json);
+    return RS_OK;
+}
+
+static rs_status draft_config(rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    if (!catalog->model.config)
+        return rs_note(catalog, err,
+                       "there is no config.json, and transformers needs one; give --config");
+    rs_text changes = {.arena = catalog->arena};
+    rs_json_writer json = {.text = &changes};
+    rs_json_begin_object(&json, NULL);
+    rs_json_put_string(&json, "torch_dtype", /* what transformers 4 reads */
+                       rs_dtype_spell(rs_main_dtype(&catalog->model), RS_SPELL_LONG));
+    RS_TRY(put_architecture(&json, catalog, err));
+    rs_json_end_object(&json);
+    RS_TRY(rs_text_check(&changes, err));
+    return rs_target_draft_config(target, changes.bytes, err);
+}
+
+static rs_status draft_folder(rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    RS_TRY(draft_weights(target, err));
+    RS_TRY(draft_config(target, err));
+    RS_TRY(rs_target_carry_attachments(target, err));
+    rs_json_writer literal = {.text = &target->resume_with}; /* Python reads JSON's strings */
+    rs_text_printf(literal.text, "transformers.%s.from_pretrained(",
+                   catalog->model.family ? "AutoModelForCausalLM" : "AutoModel");
+    rs_json_put_string(&literal, NULL, catalog->path);
+    rs_text_printf(literal.text, ")");
+    return RS_OK;
+}
+
+const rs_format rs_format_hf = {
+    .name = "hf",
+    .framework = FRAMEWORK,
+    .is_weights_only = true,
+    .probe = probe,
+    .read = read_folder,
+    .draft = draft_folder,
+};
