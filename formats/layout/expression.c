@@ -57,8 +57,10 @@ static bool is_true(value v) {
 }
 
 static bool are_equal(value a, value b) {
-    if (a.kind != b.kind || a.kind == OTHER)
+    if (a.kind != b.kind)
         return false;
+    if (a.kind == OTHER)
+        return json_object_equal((json_object *)a.json, (json_object *)b.json);
     return a.kind == STRING ? rs_same(a.text, b.text) : a.integer == b.integer;
 }
 

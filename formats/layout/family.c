@@ -11,12 +11,12 @@ static const char *const family_fields[] = {"name",       "extends",  "model_typ
 static const char *const parameter_fields[] = {
     "name",       "shape", "stage", "when",    "split", "units", "indivisible",
     "vocabulary", "bias",  "tied",  "tied_to", "fp32",  "after", NULL};
-static const char *const dialect_fields[] = {"framework", "extends", "define",  "rename", "drop",
-                                             "refuse",    "config",  "tensors", NULL};
+static const char *const dialect_fields[] = {"framework", "extends", "define", "rename",  "drop",
+                                             "refuse",    "warn",    "config", "tensors", NULL};
 static const char *const tensor_fields[] = {"name", "holds", "groups", "transposed",
                                             "kind", "when",  "after",  NULL};
 
-static const char *const refusal_fields[] = {"when", "why", NULL};
+static const char *const caveat_fields[] = {"when", "why", NULL};
 
 static rs_status check_fields(const json_object *rule, const char *const *known, rs_error *err) {
     if (!json_object_is_type(rule, json_type_object))
@@ -50,7 +50,8 @@ static rs_status check_family(const json_object *rules, rs_error *err) {
     RS_TRY(check_each(rs_json_get(rules, "dialects"), dialect_fields, err));
     RS_JSON_EACH (dialect, rs_json_get(rules, "dialects")) {
         RS_TRY(check_each(rs_json_get(dialect.value, "tensors"), tensor_fields, err));
-        RS_TRY(check_each(rs_json_get(dialect.value, "refuse"), refusal_fields, err));
+        RS_TRY(check_each(rs_json_get(dialect.value, "refuse"), caveat_fields, err));
+        RS_TRY(check_each(rs_json_get(dialect.value, "warn"), caveat_fields, err));
         if (!rs_json_string(rs_json_get(dialect.value, "framework")))
             return rs_fail(err, RS_EUSAGE, "dialect \"%s\" has no \"framework\"", dialect.key);
     }
@@ -194,23 +195,43 @@ rs_scope rs_family_scope(const rs_model *model, const rs_layout *layout, rs_aren
     };
 }
 
+/* The reason that a "refuse" or "warn" rule gives, or NULL if it does not apply. */
+static rs_status find_reason(const char **out, const rs_scope *scope, rs_json_member caveat,
+                             rs_error *err) {
+    const char *why = rs_json_string(rs_json_get(caveat.value, "why"));
+    bool applies;
+    RS_TRY(rs_evaluate_condition(&applies, scope, rs_json_get(caveat.value, "when"), err));
+    *out = NULL;
+    return applies ? rs_expand(out, scope, why ? why : caveat.key, err) : RS_OK;
+}
+
 rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layout, rs_arena *arena,
                                    rs_error *err) {
     const json_object *dialect = rs_family_dialect(model->family, layout->dialect);
     rs_scope scope = rs_family_scope(model, layout, arena);
     RS_JSON_EACH (refusal, rs_json_get(dialect, "refuse")) {
-        bool applies;
         const char *why;
-        RS_TRY(rs_evaluate_condition(&applies, &scope, rs_json_get(refusal.value, "when"), err));
-        if (!applies)
-            continue;
-        RS_TRY(rs_expand(&why, &scope, rs_json_string(rs_json_get(refusal.value, "why")), err));
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "the model cannot be written for %s: %s. If your own model class supports "
-                       "that, give --rules with {\"extends\": \"%s\", \"dialects\": {\"%s\": "
-                       "{\"refuse\": {\"%s\": {\"when\": false}}}}}",
-                       layout->dialect, why ? why : refusal.key, model->family->name,
-                       layout->dialect, refusal.key);
+        RS_TRY(find_reason(&why, &scope, refusal, err));
+        if (why)
+            return rs_fail(
+                err, RS_EUNSUPPORTED,
+                "the model cannot be written for %s: %s. If your own model class supports "
+                "that, give --rules with {\"extends\": \"%s\", \"dialects\": {\"%s\": "
+                "{\"refuse\": {\"%s\": {\"when\": false}}}}}",
+                layout->dialect, why, model->family->name, layout->dialect, refusal.key);
+    }
+    return RS_OK;
+}
+
+rs_status rs_family_add_warnings(rs_names *notes, const rs_model *model, const rs_layout *layout,
+                                 rs_arena *arena, rs_error *err) {
+    const json_object *dialect = rs_family_dialect(model->family, layout->dialect);
+    rs_scope scope = rs_family_scope(model, layout, arena);
+    RS_JSON_EACH (warning, rs_json_get(dialect, "warn")) {
+        const char *why;
+        RS_TRY(find_reason(&why, &scope, warning, err));
+        if (why)
+            RS_PUSH(*notes, why, arena, err);
     }
     return RS_OK;
 }

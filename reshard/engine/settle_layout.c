@@ -229,9 +229,18 @@ static rs_status choose_dialect(rs_target *target, const char *framework, rs_err
             err, RS_EUSAGE,
             "family %s has no dialect for %s; add one with --rules (see docs/families.md)",
             family->name, framework);
-    if (rs_same(layout->dialect, pattern->dialect)) /* some job has built this model already */
+    return RS_OK;
+}
+
+/* A model that a job of the same dialect has built is not refused: the job has its own class. */
+static rs_status heed_dialect(rs_target *target, const rs_format *format, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    const rs_layout *layout = &catalog->layout;
+    if (!catalog->model.family || !format->framework)
         return RS_OK;
-    return rs_family_check_refusals(&target->catalog.model, layout, target->catalog.arena, err);
+    if (!rs_same(layout->dialect, target->pattern->layout.dialect))
+        RS_TRY(rs_family_check_refusals(&catalog->model, layout, catalog->arena, err));
+    return rs_family_add_warnings(&catalog->notes, &catalog->model, layout, catalog->arena, err);
 }
 
 static bool can_copy_views(const rs_layout *layout, const rs_layout *pattern, const char *framework,
@@ -256,6 +265,7 @@ rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error 
         return RS_OK;
     }
     RS_TRY(choose_dialect(target, framework, err));
+    RS_TRY(heed_dialect(target, format, err));
     RS_TRY(check_or_suggest(target, format, err));
     if (catalog->model.family)
         RS_TRY(rs_layout_build(layout, &catalog->model, catalog->arena, err));

@@ -27,6 +27,9 @@ rs_scope rs_family_scope(const rs_model *model, const rs_layout *layout, rs_aren
 /* Fails if the layout's dialect says that its framework cannot express the model. */
 rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layout, rs_arena *arena,
                                    rs_error *err);
+/* Adds the dialect's warnings about what its framework will do differently. */
+rs_status rs_family_add_warnings(rs_names *notes, const rs_model *model, const rs_layout *layout,
+                                 rs_arena *arena, rs_error *err);
 
 /* Adds the parameters that the model's family and config describe, with no slots. */
 rs_status rs_family_add_params(rs_model *model, rs_arena *arena, rs_error *err);
