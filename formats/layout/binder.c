@@ -208,6 +208,7 @@ static rs_status bind_one(binder *b, rs_sighting *seen) {
     RS_TRY(rs_arena_printf(&view.name, catalog->arena, b->err, "%s", seen->name));
     view.cell = seen->cell;
     view.is_alias = original != NULL;
+    view.is_split |= !recipe && seen->is_split;
     seen->view = catalog->layout.views.count;
     RS_PUSH(catalog->layout.views, view, catalog->arena, b->err);
     RS_PUSH(b->items, recipe ? recipe->item : RS_NONE, catalog->arena, b->err);

@@ -35,7 +35,7 @@ static rs_status agree(rs_slot *known, rs_slot found, bool trusts_replicas, rs_e
     if (known->bits != found.bits && !trusts_replicas)
         return rs_fail(err, RS_ECORRUPT,
                        "it is %.9g here, but %.9g in an earlier file; one of them is from another "
-                       "step or another run",
+                       "step or another run (if not, --replicas first takes the first copy)",
                        rs_element_value(&found.bits, found.dtype),
                        rs_element_value(&known->bits, known->dtype));
     return RS_OK;

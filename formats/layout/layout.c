@@ -7,8 +7,8 @@ static const struct {
     const char *name;
     size_t offset;
 } settings[] = {
-    SETTING(fuse_qkv),   SETTING(fuse_ffn),      SETTING(sequence_parallel),
-    SETTING(is_paddle2), SETTING(local_experts), SETTING(omits_frozen),
+    SETTING(fuse_qkv),      SETTING(fuse_ffn),     SETTING(sequence_parallel), SETTING(is_paddle2),
+    SETTING(local_experts), SETTING(omits_frozen), SETTING(custom_names),
 };
 
 void rs_variant_to_json(rs_json_writer *json, const char *key, const rs_variant *variant) {
@@ -113,6 +113,9 @@ rs_status rs_layout_copy_views(rs_layout *layout, const rs_model *model, const r
             return rs_fail(err, RS_EUSAGE, "it lacks the source's '%s'", param->name);
     RS_EACH (original, pattern->views) {
         rs_view view = *original;
+        if (layout->variant.sequence_parallel != pattern->variant.sequence_parallel ||
+            layout->variant.is_paddle2 != pattern->variant.is_paddle2)
+            view.static_name = NULL;
         memset(&view.blocks, 0, sizeof view.blocks);
         RS_EACH (block, original->blocks)
             RS_TRY(copy_block(&view, *block, model, pattern_model, arena, err));

@@ -30,8 +30,10 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(rs_hybrid_read_weights(&r));
     if (!r.has_optimizer)
         return RS_OK;
+    RS_TRY(rs_judge_static_names(r.catalog, scratch, err));
     RS_TRY(rs_hybrid_read_optimizer(&r));
     RS_TRY(rs_hybrid_explain_shares(&r));
+    RS_TRY(rs_hybrid_check_swaps(&r));
     return note_frozen(r.catalog, err);
 }
 

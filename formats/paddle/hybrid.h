@@ -90,10 +90,15 @@ rs_status rs_hybrid_find_shapes(rs_hybrid_reader *r, rs_cell cell, const rs_map 
 /* shares.c: checks the shares against the strategy, and works out the sizes that made them. */
 rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r);
 
+/* swaps.c: exposes optimizer files under each other's names, where weights are stored too. */
+rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r);
+
 /* ---- The writer. ---- */
 
 /* static_names.c: gives every view of the target the name that its job will generate. */
 rs_status rs_assign_static_names(rs_target *target, rs_error *err);
+/* Records whether a source's static names are those that would be predicted. */
+rs_status rs_judge_static_names(rs_catalog *catalog, rs_arena *scratch, rs_error *err);
 /* resume.c: the flags that resume from the target. */
 rs_status rs_hybrid_resume_flags(rs_target *target, bool is_sharded, rs_error *err);
 /* write.c */

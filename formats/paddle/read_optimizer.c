@@ -151,27 +151,29 @@ rs_status rs_hybrid_find_shapes(rs_hybrid_reader *r, rs_cell cell, const rs_map 
 
 /* A vote of each rank's file, so that one foreign file cannot decide. */
 typedef struct evidence {
-    rs_strategy *votes; /* (sharding) */
-    int *holders;       /* (views) how many ranks hold a first moment in the view's shape */
+    int *votes;   /* (sharding) the strategy plus 1, or 0 for a file that holds nothing */
+    int *holders; /* (views) how many ranks hold a first moment in the view's shape */
+    bool has_masters;
     bool names_masters;
 } evidence;
 
 static rs_status weigh(file_reader *f, const state *found) {
     evidence *e = f->context;
     const rs_view *view = &f->r->catalog->layout.views.items[found->owner];
-    rs_strategy *vote = &e->votes[f->shard];
+    int *vote = &e->votes[f->shard];
     bool is_whole = rs_shape_equal(&found->array.shape, &view->shape);
+    bool is_narrow = rs_view_param(view, &f->r->catalog->model)->slots[RS_WEIGHT].dtype != RS_F32;
+    e->has_masters |= found->slot == RS_MASTER;
     if (found->is_marked_slice)
-        *vote = RS_STAGE3;
-    if (found->slot != RS_MOMENT1 || *vote == RS_STAGE3)
+        *vote = RS_STAGE3 + 1;
+    if (found->slot != RS_MOMENT1 || *vote == RS_STAGE3 + 1)
         return RS_OK;
     e->holders[found->owner] += is_whole;
     e->names_masters |= found->names_master;
     if (!is_whole && found->array.shape.ndim == 1)
-        *vote = RS_V2;
-    else if (*vote == RS_V1 && !found->names_master &&
-             rs_view_param(view, &f->r->catalog->model)->slots[RS_WEIGHT].dtype != RS_F32)
-        *vote = RS_STAGE2;
+        *vote = RS_V2 + 1;
+    else if (*vote != RS_V2 + 1 && is_narrow)
+        *vote = (found->names_master ? RS_V1 : RS_STAGE2) + 1;
     return RS_OK;
 }
 
@@ -185,10 +187,12 @@ static rs_status find_strategy(file_reader *f) {
     f->context = &e;
     RS_TRY(visit_cell(f));
     int tally[RS_STRATEGY_COUNT] = {0};
-    topology->strategy = e.votes[0];
+    topology->strategy = RS_V1;
     for (int shard = 0; shard < topology->sharding; shard++)
-        if (++tally[e.votes[shard]] > tally[topology->strategy])
-            topology->strategy = e.votes[shard];
+        if (e.votes[shard] > 0 && ++tally[e.votes[shard] - 1] > tally[topology->strategy])
+            topology->strategy = e.votes[shard] - 1;
+    if (topology->strategy == RS_STAGE2 && !e.has_masters)
+        topology->strategy = RS_V1;
     /* Stage 3 with only small tensors has no slices: every rank holds everything. */
     size_t replicated = 0;
     for (size_t view = 0; view < r->catalog->layout.views.count; view++)
@@ -201,12 +205,20 @@ static rs_status find_strategy(file_reader *f) {
 
 /* ---- State and shares. ---- */
 
-static rs_status extend_shares(rs_share **out, file_reader *f, const state *found) {
+/* A share, and which slots of it its file holds. */
+typedef struct holding {
+    rs_share share;
+    unsigned slots;
+} holding;
+
+typedef RS_ARRAY(holding) holdings;
+
+static rs_status extend_shares(const rs_share **out, file_reader *f, const state *found) {
     rs_hybrid_reader *r = f->r;
     const rs_layout *layout = &r->catalog->layout;
     const rs_view *view = &layout->views.items[found->owner];
-    rs_shares *shares = &((rs_shares *)f->context)[found->owner];
-    rs_share *last = shares->count > 0 ? &shares->items[shares->count - 1] : NULL;
+    holdings *held = &((holdings *)f->context)[found->owner];
+    const rs_share *last = held->count > 0 ? &held->items[held->count - 1].share : NULL;
     if (!last || last->rank != f->shard) {
         rs_strategy strategy = layout->topology.strategy;
         rs_share share = {found->owner, f->shard, .length = rs_shape_elements(&found->array.shape)};
@@ -215,9 +227,10 @@ static rs_status extend_shares(rs_share **out, file_reader *f, const state *foun
             (strategy == RS_STAGE3 &&
              (found->is_marked_slice || !rs_shape_equal(&found->array.shape, &view->shape)));
         share.begin = last && share.is_flat ? last->begin + last->length : 0;
-        RS_PUSH(*shares, share, r->scratch, r->err);
+        RS_PUSH(*held, ((holding){share, 0}), r->scratch, r->err);
     }
-    *out = &shares->items[shares->count - 1];
+    held->items[held->count - 1].slots |= 1U << found->slot;
+    *out = &held->items[held->count - 1].share;
     return RS_OK;
 }
 
@@ -227,7 +240,7 @@ static rs_status add_state(file_reader *f, const state *found) {
     rs_stored stored = rs_stored_array(&found->array, f->file, found->owner, found->slot);
     if (rs_slot_is_scalar(found->slot, &stored.shape, &view->shape))
         return rs_catalog_add(catalog, &stored, 0, f->r->err);
-    rs_share *share;
+    const rs_share *share;
     RS_TRY(extend_shares(&share, f, found));
     if (!share->is_flat)
         return rs_catalog_add_whole(catalog, &stored, f->r->err);
@@ -240,7 +253,30 @@ static rs_status add_state(file_reader *f, const state *found) {
     return rs_catalog_add(catalog, &stored, share->begin, f->r->err);
 }
 
-static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, rs_shares *by_view) {
+/* PaddleNLP would fail at its first step, or make a lost master up. */
+static rs_status keep_shares(rs_hybrid_reader *r, rs_span views, const holdings *by_view) {
+    rs_catalog *catalog = r->catalog;
+    unsigned usual = 0;
+    for (size_t i = views.begin; i < views.end; i++)
+        RS_EACH (held, by_view[i])
+            usual |= held->slots & ((1U << RS_STANDARD_SLOTS) - 1);
+    for (size_t i = views.begin; i < views.end; i++) {
+        const rs_view *view = &catalog->layout.views.items[i];
+        bool is_own_master = rs_view_param(view, &catalog->model)->slots[RS_WEIGHT].dtype == RS_F32;
+        RS_EACH (held, by_view[i]) {
+            unsigned lost = usual & ~held->slots & ~((unsigned)is_own_master << RS_MASTER);
+            if (lost)
+                return rs_fail(
+                    r->err, RS_ECORRUPT, "%s/%s lacks the %s of %s ('%s')", catalog->path,
+                    rs_hybrid_file(r, RS_OPTIMIZER_FILE, view->cell, held->share.rank).text,
+                    catalog->model.slot_names[__builtin_ctz(lost)], view->static_name, view->name);
+            RS_PUSH(catalog->layout.shares, held->share, catalog->arena, r->err);
+        }
+    }
+    return RS_OK;
+}
+
+static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, holdings *by_view) {
     rs_layout *layout = &r->catalog->layout;
     rs_span views = rs_layout_cell(layout, cell);
     rs_map by_static = {0};
@@ -261,10 +297,7 @@ static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, rs_shares *by_view
     f.visit = add_state;
     f.context = by_view;
     RS_TRY(visit_cell(&f));
-    for (size_t i = views.begin; i < views.end; i++)
-        RS_EACH (share, by_view[i])
-            RS_PUSH(layout->shares, *share, r->catalog->arena, r->err);
-    return RS_OK;
+    return keep_shares(r, views, by_view);
 }
 
 /* Only the sharded variant leaves weights out, and only bf16 ones. */
@@ -290,7 +323,7 @@ static rs_status derive_weights(rs_hybrid_reader *r) {
 rs_status rs_hybrid_read_optimizer(rs_hybrid_reader *r) {
     const rs_layout *layout = &r->catalog->layout;
     rs_run_state *run = &r->catalog->run;
-    rs_shares *by_view;
+    holdings *by_view;
     RS_NEW(by_view, layout->views.count, r->scratch, r->err);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
         RS_TRY(read_cell(r, rs_cell_at(&layout->topology, index), by_view));

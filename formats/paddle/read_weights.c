@@ -18,6 +18,7 @@ typedef struct weight_reader {
     rs_cell cell;
     rs_map by_name; /* this cell's sightings */
     rs_map by_static;
+    size_t *counts; /* (cells) of sightings */
 } weight_reader;
 
 static rs_status sight(weight_reader *w, rs_sighting seen, const char *static_name) {
@@ -48,6 +49,7 @@ static rs_status sight_meta(weight_reader *w, const json_object *meta) {
         rs_sighting seen = {.name = entry.key, .path = path};
         const json_object *details = rs_json_get(rs_json_get(meta, "param_meta"), entry.key);
         seen.has_shape = rs_json_shape(&seen.shape, rs_json_at(details, 0));
+        seen.is_split = rs_json_is_true(rs_json_at(details, 2));
         if (!rs_json_string(entry.value))
             return rs_fail(w->r->err, RS_ECORRUPT, "%s gives '%s' no static name", path, entry.key);
         RS_TRY(sight(w, seen, rs_json_string(entry.value)));
@@ -123,6 +125,14 @@ static rs_status sight_cell(weight_reader *w, int index) {
     if (first == w->sightings.count)
         return rs_fail(r->err, RS_ECORRUPT, "%s/%s holds no tensors", r->catalog->path,
                        rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, 0).text);
+    rs_cell sister = {0, w->cell.pp, 0};
+    w->counts[index] = w->sightings.count - first;
+    if (w->counts[index] != w->counts[rs_cell_index(topology, sister)])
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s/%s has %zu tensors, but %s has %zu; one is from another checkpoint",
+                       r->catalog->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, 0).text,
+                       w->counts[index], rs_hybrid_file(r, RS_WEIGHTS_FILE, sister, 0).text,
+                       w->counts[rs_cell_index(topology, sister)]);
     for (size_t i = first; i < w->sightings.count; i++)
         if (!w->sightings.items[i].has_shape && topology->strategy == RS_V1)
             return rs_hybrid_find_shapes(r, w->cell, &w->by_static, &w->sightings);
@@ -160,9 +170,25 @@ static rs_status check_stage_order(weight_reader *w) {
                    r->catalog->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, cell, 0).text);
 }
 
+/* No file name shows that a plain checkpoint has lost its last stage, but the model does. */
+static rs_status check_last_stage(rs_hybrid_reader *r) {
+    const rs_catalog *catalog = r->catalog;
+    const rs_topology *topology = &catalog->layout.topology;
+    if (r->meta || topology->pp == 1 || r->job.degrees[RS_AXIS_PP] > 0)
+        return RS_OK;
+    RS_EACH (param, catalog->model.params)
+        if (!rs_param_has(param, RS_WEIGHT))
+            return rs_fail(
+                r->err, RS_ECORRUPT, "no stage holds '%s'; it seems that %s/%s is missing",
+                param->name, catalog->path,
+                rs_hybrid_file(r, RS_WEIGHTS_FILE, (rs_cell){.pp = topology->pp}, 0).text);
+    return RS_OK;
+}
+
 rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
     rs_layout *layout = &r->catalog->layout;
     weight_reader w = {.r = r};
+    RS_NEW(w.counts, rs_cell_count(&layout->topology), r->scratch, r->err);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
         RS_TRY(sight_cell(&w, index));
     RS_TRY(rs_bind(r->catalog, RS_PADDLE, &w.sightings, r->err));
@@ -175,5 +201,6 @@ rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
     }
     layout->is_pattern = true;
     RS_TRY(check_stage_order(&w));
-    return add_weights(&w);
+    RS_TRY(add_weights(&w));
+    return check_last_stage(r);
 }

@@ -45,6 +45,12 @@ static rs_status adopt_recorded_owners(rs_hybrid_reader *r) {
             share.rank = layout->shares.items[stored.begin].rank;
         if (stored.begin < stored.end && layout->shares.items[stored.begin].rank != share.rank)
             return fail_share(r, &layout->shares.items[stored.begin], share.rank);
+        bool is_lost = !rs_param_has(rs_view_param(view, &r->catalog->model), RS_WEIGHT);
+        if (share.rank >= 0 && is_lost)
+            return rs_fail(
+                r->err, RS_ECORRUPT,
+                "%s/%s lacks the master of %s ('%s'), which it owns; it is from another checkpoint",
+                r->catalog->path, optimizer_file(r, &share).text, view->static_name, view->name);
         if (share.rank >= 0)
             RS_PUSH(all, share, r->catalog->arena, r->err);
         else if (!view->is_alias && rs_view_is_parameter(view))
@@ -81,25 +87,6 @@ static likeness compare_owners(const rs_share **misplaced, const rs_layout *stor
     return *misplaced ? RENAMED : EQUAL;
 }
 
-/* State that looks frozen may be that of one more rank, whose file is missing. */
-static rs_status check_last_rank(rs_hybrid_reader *r, rs_layout trial, int *renaming) {
-    const rs_layout *layout = &r->catalog->layout;
-    rs_model model;
-    const rs_share *misplaced;
-    RS_TRY(rs_model_copy(&model, &r->catalog->model, r->scratch, r->err));
-    RS_EACH (param, model.params)
-        param->slots[RS_MOMENT1].dtype = RS_F32;
-    trial.topology.sharding++;
-    RS_TRY(rs_layout_partition(&trial, &model, r->scratch, r->err));
-    if (compare_owners(&misplaced, layout, &trial, renaming) != EQUAL)
-        return RS_OK;
-    rs_share missing = {.rank = layout->topology.sharding};
-    return rs_fail(
-        r->err, RS_ECORRUPT,
-        "%s/%s is missing: the tensors without optimizer state are those that it would own",
-        r->catalog->path, optimizer_file(r, &missing).text);
-}
-
 /* The plain variant records no owners. In fp32 they are all that tells v1 from stage 2. */
 static rs_status explain_plain_owners(rs_hybrid_reader *r) {
     rs_layout *layout = &r->catalog->layout;
@@ -108,7 +95,7 @@ static rs_status explain_plain_owners(rs_hybrid_reader *r) {
     trials[1].variant.omits_frozen = true;
     trials[2].topology.strategy = could_be_stage2 ? RS_STAGE2 : layout->topology.strategy;
     int *renaming;
-    RS_NEW(renaming, layout->topology.sharding + 1, r->scratch, r->err);
+    RS_NEW(renaming, layout->topology.sharding, r->scratch, r->err);
     const rs_share *misplaced = NULL;
     int proper_rank = 0;
     for (rs_layout *trial = trials; trial < trials + RS_COUNT(trials); trial++) {
@@ -124,8 +111,6 @@ static rs_status explain_plain_owners(rs_hybrid_reader *r) {
             proper_rank = trial->shares.items[rs_layout_shares(trial, first->view).begin].rank;
         }
     }
-    RS_TRY(check_last_rank(r, trials[0], renaming));
-    RS_TRY(check_last_rank(r, trials[2], renaming));
     return misplaced ? fail_share(r, misplaced, proper_rank) : RS_OK;
 }
 
@@ -255,6 +240,61 @@ static rs_status explain_slices(rs_hybrid_reader *r) {
     return RS_OK;
 }
 
+/* ---- The last ranks of a plain checkpoint, whose absence no file name shows. ---- */
+
+#define MOST_MISSING_RANKS 8
+
+static bool is_start_of(const rs_layout *stored, const rs_layout *trial) {
+    const rs_share *next = stored->shares.items;
+    const rs_share *end = next + stored->shares.count;
+    bool is_any_lost = false;
+    RS_EACH (share, trial->shares) {
+        if (share->rank >= stored->topology.sharding) {
+            is_any_lost |= rs_share_elements(share, &stored->views.items[share->view]) > 0;
+            continue;
+        }
+        if (next == end || next->view != share->view || next->rank != share->rank ||
+            next->length != share->length)
+            return false;
+        next++;
+    }
+    return next == end && is_any_lost;
+}
+
+/* What looks frozen, or cut short, may be exactly what further ranks would own. */
+static rs_status check_last_ranks(rs_hybrid_reader *r, rs_strategy strategy, rs_arena *scratch) {
+    const rs_layout *layout = &r->catalog->layout;
+    rs_layout trial = *layout;
+    rs_model model;
+    RS_TRY(rs_model_copy(&model, &r->catalog->model, scratch, r->err));
+    RS_EACH (view, layout->views)
+        if (rs_view_is_parameter(view))
+            model.params.items[view->blocks.items[0].param].slots[RS_MOMENT1].dtype = RS_F32;
+    trial.topology.strategy = strategy;
+    for (int missing = 1; missing <= MOST_MISSING_RANKS; missing++) {
+        trial.topology.sharding = layout->topology.sharding + missing;
+        RS_TRY(rs_layout_partition(&trial, &model, scratch, r->err));
+        if (is_start_of(layout, &trial))
+            return rs_fail(r->err, RS_ECORRUPT,
+                           "%s/%s is missing: the other files are those of sharding %d (if the "
+                           "rest of the model is frozen, give --trust-file-names)",
+                           r->catalog->path,
+                           optimizer_file(r, &(rs_share){.rank = layout->topology.sharding}).text,
+                           trial.topology.sharding);
+    }
+    return RS_OK;
+}
+
+static rs_status check_complete(rs_hybrid_reader *r) {
+    rs_strategy strategy = r->catalog->layout.topology.strategy;
+    if (r->meta || r->source->manifest || r->job.degrees[RS_AXIS_SHARD] > 0)
+        return RS_OK;
+    RS_TRY_IN_SCRATCH(scratch, check_last_ranks(r, strategy, &scratch));
+    if (strategy == RS_V1) /* which in fp32 may yet turn out to be stage 2 */
+        RS_TRY_IN_SCRATCH(scratch, check_last_ranks(r, RS_STAGE2, &scratch));
+    return RS_OK;
+}
+
 rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r) {
     const rs_topology *topology = &r->catalog->layout.topology;
     /* The checksums of a folder that we wrote have tied each file to its name already. */
@@ -262,10 +302,12 @@ rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r) {
                       (r->source->manifest && topology->strategy == RS_V2);
     if (topology->sharding == 1)
         return RS_OK;
-    if (topology->strategy == RS_V2 && !is_trusted)
-        RS_TRY(explain_buckets(r));
     if (topology->strategy == RS_STAGE3)
         RS_TRY(explain_slices(r));
+    if (!is_trusted)
+        RS_TRY(check_complete(r));
+    if (topology->strategy == RS_V2 && !is_trusted)
+        RS_TRY(explain_buckets(r));
     if (topology->strategy == RS_V1 || topology->strategy == RS_STAGE2) {
         RS_TRY(check_single_owners(r));
         if (r->meta || !is_trusted)

@@ -88,26 +88,35 @@ static rs_status copy_cell_names(rs_layout *layout, rs_cell cell, const rs_layou
     return RS_OK;
 }
 
-/* A prediction is only worth trusting if it would have been right about the pattern. */
-static rs_status check_predictable(rs_target *target, rs_error *err) {
-    const rs_catalog *pattern = target->pattern;
+rs_status rs_judge_static_names(rs_catalog *catalog, rs_arena *scratch, rs_error *err) {
     const char **predicted;
-    RS_TRY(predict(&predicted, pattern, target->catalog.arena, err));
-    RS_EACH (view, pattern->layout.views) {
-        const char *name = predicted[view - pattern->layout.views.items];
-        if (!name || rs_same(name, view->static_name))
+    RS_TRY(predict(&predicted, catalog, scratch, err));
+    catalog->layout.variant.custom_names = false;
+    RS_EACH (view, catalog->layout.views) {
+        const char *name = predicted[view - catalog->layout.views.items];
+        if (!name || !view->static_name || rs_same(name, view->static_name))
             continue;
-        if (target->request->predicts_names)
-            return rs_note(&target->catalog, err,
-                           "static names are those of stock PaddleNLP, unlike the source's");
-        return rs_fail(
-            err, RS_EUSAGE,
-            "%s calls '%s' %s, where stock PaddleNLP has %s, so the new job's static "
-            "names cannot be predicted; give --like with any checkpoint of the new job, "
-            "--rules with its layers' kinds, or --predict-names if it is stock PaddleNLP",
-            pattern->path, view->name, view->static_name, name);
+        catalog->layout.variant.custom_names = true;
+        return rs_note(catalog, err, "'%s' has the static name %s, where stock PaddleNLP has %s",
+                       view->name, view->static_name, name);
     }
     return RS_OK;
+}
+
+/* A prediction is only worth trusting if it would have been right about the job that saved. */
+static rs_status check_predictable(rs_target *target, rs_error *err) {
+    if (!target->catalog.layout.variant.custom_names)
+        return RS_OK;
+    target->catalog.layout.variant.custom_names = false;
+    if (target->request->predicts_names)
+        return rs_note(&target->catalog, err,
+                       "static names are those of stock PaddleNLP, unlike the source's");
+    return rs_fail(
+        err, RS_EUSAGE,
+        "%s is from a job whose static names are not stock PaddleNLP's, so the new job's "
+        "cannot be predicted; give --like with any checkpoint of the new job, --rules "
+        "with its layers' kinds, or --predict-names if the new job is stock",
+        target->pattern->path);
 }
 
 static rs_status use_prediction(rs_target *target, rs_error *err) {
@@ -129,7 +138,7 @@ rs_status rs_assign_static_names(rs_target *target, rs_error *err) {
             RS_TRY_IN_SCRATCH(scratch, copy_cell_names(layout, rs_cell_at(&layout->topology, index),
                                                        pattern, &scratch, err));
     } else {
-        if (has_static_names(pattern) && is_trained)
+        if (is_trained)
             RS_TRY(check_predictable(target, err));
         RS_TRY(use_prediction(target, err));
     }

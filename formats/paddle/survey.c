@@ -39,6 +39,14 @@ static void set_plain_degrees(rs_hybrid_reader *r, census *found) {
         }
         *degree_of(&r->catalog->layout.topology, axis) = degree;
     }
+    rs_topology *topology = &r->catalog->layout.topology;
+    int64_t tp;
+    if (!found->witness && topology->tp > 1 &&
+        rs_json_integer(&tp, rs_json_get(r->catalog->model.config, "tensor_parallel_degree")) &&
+        tp > topology->tp && tp <= RS_MAX_DEGREE) {
+        topology->tp = (int)tp;
+        found->witness = "config.json";
+    }
 }
 
 static rs_status set_meta_degrees(rs_hybrid_reader *r, census *found) {

@@ -11,6 +11,7 @@ typedef struct rs_sighting {
     rs_cell cell;
     rs_shape shape;
     bool has_shape;
+    bool is_split;       /* by tensor parallelism, where the files say so */
     const char *same_as; /* an earlier tensor of its cell that it is a second name for, or NULL */
     const char *path;    /* of the file that says so, for messages */
     size_t view;         /* set by rs_bind; RS_NONE if the rules say that it holds no state */

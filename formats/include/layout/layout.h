@@ -96,6 +96,7 @@ typedef struct rs_variant {
     bool is_paddle2;    /* Paddle 2.x with PaddleNLP 2.x */
     bool local_experts; /* each rank numbers its experts from 0 */
     bool omits_frozen;  /* the optimizer is not given frozen parameters */
+    bool custom_names;  /* its static names are not those that the rules predict */
 } rs_variant;
 
 static inline bool rs_same_fusion(rs_variant a, rs_variant b) {
@@ -138,7 +139,8 @@ const rs_view *rs_layout_original(const rs_layout *layout, const rs_view *alias)
 rs_status rs_view_whole(rs_view *out, const char *name, const rs_model *model, size_t param,
                         rs_arena *arena, rs_error *err);
 
-/* Gives `layout` the views of `pattern`, whose parameters are found in `model` by name. */
+/* Gives `layout` the views of `pattern`, whose parameters are found in `model` by name. Static
+ * names come along unless the variant changes them. */
 rs_status rs_layout_copy_views(rs_layout *layout, const rs_model *model, const rs_layout *pattern,
                                const rs_model *pattern_model, rs_arena *arena, rs_error *err);
 

@@ -1,0 +1,104 @@
+/* The files of two tensor-parallel ranks, two middle stages or two stage-3 ranks have the same
+ * keys and shapes, so only values can show that they were swapped. A file is refused when a few
+ * of its masters round, not to their own weights, but to those of another rank. */
+#include "hybrid.h"
+
+#define SAMPLE_ELEMENTS 16
+
+typedef struct sample {
+    char bytes[SAMPLE_ELEMENTS * sizeof(float)];
+} sample;
+
+typedef struct checker {
+    rs_catalog *catalog;
+    const rs_extent **weights; /* (views) the stored weight of each, or NULL */
+    rs_error *err;
+} checker;
+
+/* Reads elements from `begin` on, and casts them to `dtype`. */
+static rs_status read_sample(sample *out, const checker *c, const rs_extent *extent, uint64_t begin,
+                             rs_dtype dtype) {
+    sample raw;
+    rs_dtype stored = rs_extent_dtype(c->catalog, extent);
+    size_t size = rs_dtype_size(stored);
+    RS_TRY(rs_file_read(raw.bytes, c->catalog->files.items[extent->file],
+                        extent->offset + (begin - extent->begin) * size, SAMPLE_ELEMENTS * size,
+                        c->err));
+    *out = (sample){0};
+    rs_matrix_copy(&(rs_matrix){out->bytes, dtype, 1, SAMPLE_ELEMENTS, SAMPLE_ELEMENTS, 1},
+                   &(rs_matrix){raw.bytes, stored, 1, SAMPLE_ELEMENTS, SAMPLE_ELEMENTS, 1});
+    return RS_OK;
+}
+
+static bool can_sample(const checker *c, const rs_extent *extent) {
+    const rs_extent *weight = c->weights[extent->view];
+    return extent->slot == RS_MASTER && extent->count >= SAMPLE_ELEMENTS && weight &&
+           rs_dtype_is_castable(rs_extent_dtype(c->catalog, extent)) &&
+           rs_dtype_is_castable(rs_extent_dtype(c->catalog, weight));
+}
+
+/* Whether `master` rounds to the weights at the place of the master `position`. */
+static rs_status fits(bool *out, const checker *c, const rs_extent *master,
+                      const rs_extent *position) {
+    const rs_extent *weight = c->weights[position->view];
+    rs_dtype dtype = rs_extent_dtype(c->catalog, weight);
+    sample rounded;
+    sample stored;
+    RS_TRY(read_sample(&rounded, c, master, master->begin, dtype));
+    RS_TRY(read_sample(&stored, c, weight, position->begin, dtype));
+    *out = memcmp(rounded.bytes, stored.bytes, sizeof stored.bytes) == 0;
+    return RS_OK;
+}
+
+static rs_status check_master(const checker *c, const rs_extent *master) {
+    const rs_catalog *catalog = c->catalog;
+    const rs_view *view = &catalog->layout.views.items[master->view];
+    bool is_fitting;
+    RS_TRY(fits(&is_fitting, c, master, master));
+    if (is_fitting)
+        return RS_OK;
+    RS_EACH (other, catalog->extents) {
+        const rs_view *other_view = &catalog->layout.views.items[other->view];
+        if (other->file == master->file || !can_sample(c, other) ||
+            !rs_same(other_view->static_name, view->static_name))
+            continue;
+        RS_TRY(fits(&is_fitting, c, master, other));
+        if (is_fitting)
+            return rs_fail(
+                c->err, RS_ECORRUPT,
+                "%s holds masters of '%s' that belong in %s, going by the weights in %s; "
+                "two ranks' files are swapped",
+                catalog->files.items[master->file]->path, view->name,
+                catalog->files.items[other->file]->path,
+                catalog->files.items[c->weights[other->view]->file]->path);
+    }
+    return RS_OK;
+}
+
+static bool is_own_part(const rs_catalog *catalog, const rs_extent *extent) {
+    const rs_view *view = &catalog->layout.views.items[extent->view];
+    if (catalog->layout.topology.tp > 1)
+        return view->is_split;
+    return catalog->layout.topology.strategy != RS_STAGE3 ||
+           extent->count < rs_shape_elements(&view->shape);
+}
+
+rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r) {
+    rs_catalog *catalog = r->catalog;
+    checker c = {.catalog = catalog, .err = r->err};
+    bool *is_checked;
+    if (r->source->manifest || r->source->options->trusts_file_names)
+        return RS_OK;
+    RS_NEW(c.weights, catalog->layout.views.count, r->scratch, r->err);
+    RS_NEW(is_checked, catalog->files.count, r->scratch, r->err);
+    RS_EACH (extent, catalog->extents)
+        if (extent->slot == RS_WEIGHT)
+            c.weights[extent->view] = extent;
+    RS_EACH (extent, catalog->extents) {
+        if (is_checked[extent->file] || !can_sample(&c, extent) || !is_own_part(catalog, extent))
+            continue;
+        is_checked[extent->file] = true;
+        RS_TRY(check_master(&c, extent));
+    }
+    return RS_OK;
+}
