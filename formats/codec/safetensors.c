@@ -9,11 +9,7 @@
 #define LARGEST_HEADER UINT64_C(100000000) /* the format's own limit */
 #define METADATA_KEY "__metadata__"
 
-bool rs_safetensors_probe(rs_file *file) {
-    char head[LENGTH_BYTES + 1];
-    rs_error ignored;
-    if (rs_file_read(head, file, 0, sizeof head, &ignored) != RS_OK)
-        return false;
+bool rs_safetensors_probe(const char *head) {
     uint64_t length;
     memcpy(&length, head, sizeof length);
     return head[LENGTH_BYTES] == '{' && length >= 2 && length <= UINT32_MAX;

@@ -6,7 +6,7 @@
 #include "layout/whole.h"
 
 static bool probe(const rs_source *source) {
-    return rs_safetensors_probe(source->file);
+    return rs_safetensors_probe(source->head) || rs_ends_with(source->file->path, ".safetensors");
 }
 
 typedef struct reader {

@@ -250,7 +250,10 @@ static bool is_start_of(const rs_layout *stored, const rs_layout *trial) {
     bool is_any_lost = false;
     RS_EACH (share, trial->shares) {
         if (share->rank >= stored->topology.sharding) {
-            is_any_lost |= rs_share_elements(share, &stored->views.items[share->view]) > 0;
+            rs_span held = rs_layout_shares(stored, share->view);
+            bool is_replica = !share->is_flat && held.begin < held.end;
+            is_any_lost |=
+                !is_replica && rs_share_elements(share, &stored->views.items[share->view]) > 0;
             continue;
         }
         if (next == end || next->view != share->view || next->rank != share->rank ||

@@ -64,6 +64,8 @@ static rs_status begin_source(rs_source *source, const char *path, rs_arena *are
         return rs_folder_list(&source->names, source->disk, source->folder, arena, err);
     RS_TRY(rs_file_open(&source->file, source->disk, catalog->path, err));
     RS_PUSH(catalog->files, source->file, arena, err);
+    RS_TRY(rs_file_read(source->head, source->file, 0,
+                        rs_min(source->file->size, sizeof source->head), err));
     return rs_path_parent(&source->folder, catalog->path, arena, err);
 }
 

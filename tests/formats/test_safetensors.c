@@ -36,7 +36,7 @@ static void test_tensors_come_in_the_order_of_their_bytes(void **state) {
     rs_text bytes = framed(s, header, 10);
     rs_file *file = file_of(s, bytes.bytes, bytes.size);
     rs_safetensors contents;
-    assert_true(rs_safetensors_probe(file));
+    assert_true(rs_safetensors_probe(bytes.bytes));
     assert_ok(rs_safetensors_load(&contents, file, &s->arena, &s->err), &s->err);
     assert_int_equal(contents.arrays.count, 3);
     assert_array(&contents.arrays.items[0], "a", RS_F32, "[2]", bytes.size - 10);
@@ -84,9 +84,9 @@ static void test_each_broken_rule_is_named(void **state) {
 
 static void test_other_files_are_told_apart(void **state) {
     scratch *s = *state;
-    assert_false(rs_safetensors_probe(file_of(s, BYTES("{}"))));
-    assert_false(rs_safetensors_probe(file_of(s, BYTES("{\"key\": {}}"))));
-    assert_false(rs_safetensors_probe(file_of(s, BYTES(LFS_POINTER))));
+    assert_false(rs_safetensors_probe((char[16]){"{}"}));
+    assert_false(rs_safetensors_probe("{\"key\": {}}"));
+    assert_false(rs_safetensors_probe(LFS_POINTER));
     assert_refused(load(file_of(s, BYTES(LFS_POINTER)), &s->arena, &s->err), &s->err, RS_ECORRUPT,
                    "Git LFS pointer");
     assert_refused(load(file_of(s, BYTES("\x01\xE1\xF5\x05\0\0\0\0{}")), &s->arena, &s->err),

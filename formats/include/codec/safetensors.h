@@ -11,8 +11,8 @@ typedef struct rs_safetensors {
     json_object *metadata;     /* __metadata__, or NULL */
 } rs_safetensors;
 
-/* Whether the first bytes look like a safetensors header. */
-bool rs_safetensors_probe(rs_file *file);
+/* Whether the first 9 bytes of a file look like a safetensors header. */
+bool rs_safetensors_probe(const char *head);
 
 /* Reads the header, and checks that its tensors cover the data exactly. The arena owns the
  * result. Errors name the file. */

@@ -18,6 +18,7 @@ typedef struct rs_source {
     const rs_open_options *options;
     const char *folder;    /* the checkpoint, or the folder that a one-file checkpoint is in */
     rs_file *file;         /* a one-file checkpoint, which is the catalog's file 0; else NULL */
+    char head[16];         /* its first bytes, then zeros */
     rs_names names;        /* in the checkpoint's folder, sorted; none for one file */
     json_object *manifest; /* its reshard.json, or NULL */
     rs_map opened;         /* name to index in the catalog's files */

@@ -1,0 +1,202 @@
+/* Conversions through a table of file calls that fails and counts. */
+#include "support/scratch.h"
+
+#include "io/folder.h"
+#include "reshard/commands/command.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+#define SOURCE TEST_DATA "/paddle-hybrid/llama-fp32/sharding2-v1"
+#define OTHER TEST_DATA "/paddle-hybrid/gpt/single"
+
+typedef struct faulty_io {
+    rs_io io;
+    atomic_long calls;
+    long failing_call; /* counted from 1 */
+    int error;
+    bool persists; /* every later call fails too, as if the process had died */
+    bool can_exchange;
+    atomic_ullong bytes_read;
+} faulty_io;
+
+static bool fails(const rs_io *io) {
+    faulty_io *faulty = (faulty_io *)io;
+    long call = ++faulty->calls;
+    errno = faulty->error;
+    return faulty->failing_call > 0 &&
+           (call == faulty->failing_call || (faulty->persists && call > faulty->failing_call));
+}
+
+static int faulty_open(const rs_io *io, const char *path, int flags) {
+    return fails(io) ? -1 : rs_posix_io.open(io, path, flags);
+}
+
+static ssize_t faulty_pread(const rs_io *io, int fd, void *bytes, size_t size, uint64_t offset) {
+    ((faulty_io *)io)->bytes_read += size;
+    return fails(io) ? -1 : rs_posix_io.pread(io, fd, bytes, size, offset);
+}
+
+static ssize_t faulty_pwrite(const rs_io *io, int fd, const void *bytes, size_t size,
+                             uint64_t offset) {
+    return fails(io) ? -1 : rs_posix_io.pwrite(io, fd, bytes, size, offset);
+}
+
+/* Nothing here outlives the test, and real syncs would take most of its time. */
+static int faulty_fsync(const rs_io *io, int fd) {
+    (void)fd;
+    return fails(io) ? -1 : 0;
+}
+
+static int faulty_allocate(const rs_io *io, int fd, uint64_t size) {
+    return fails(io) ? -1 : rs_posix_io.allocate(io, fd, size);
+}
+
+static int faulty_mkdir(const rs_io *io, const char *path) {
+    return fails(io) ? -1 : rs_posix_io.mkdir(io, path);
+}
+
+static int faulty_rename(const rs_io *io, const char *from, const char *to) {
+    return fails(io) ? -1 : rs_posix_io.rename(io, from, to);
+}
+
+static int faulty_exchange(const rs_io *io, const char *a, const char *b) {
+    return fails(io) || !((faulty_io *)io)->can_exchange ? -1 : rs_posix_io.exchange(io, a, b);
+}
+
+static int faulty_remove(const rs_io *io, const char *path) {
+    return fails(io) ? -1 : rs_posix_io.remove(io, path);
+}
+
+static void make_faulty(faulty_io *faulty) {
+    faulty->io = rs_posix_io;
+    faulty->io.open = faulty_open;
+    faulty->io.pread = faulty_pread;
+    faulty->io.pwrite = faulty_pwrite;
+    faulty->io.fsync = faulty_fsync;
+    faulty->io.allocate = faulty_allocate;
+    faulty->io.mkdir = faulty_mkdir;
+    faulty->io.rename = faulty_rename;
+    faulty->io.exchange = faulty_exchange;
+    faulty->io.remove = faulty_remove;
+}
+
+static rs_status convert(scratch *s, const char *source, const char *target, faulty_io *faulty,
+                         rs_options options) {
+    make_faulty(faulty);
+    options.io = &faulty->io;
+    options.resources.threads = 1;
+    rs_report *report;
+    rs_status status = rs_convert(&report, source, target, &options, &s->err);
+    rs_report_free(report);
+    return status;
+}
+
+/* The line of verify's report that has it. Fails on a damaged checkpoint. */
+static const char *fingerprint(scratch *s, const char *path) {
+    rs_report *report;
+    const char *line;
+    assert_ok(rs_verify(&report, path, &(rs_options){.resources.threads = 1}, &s->err), &s->err);
+    const char *start = strstr(rs_report_text(report), "fingerprint");
+    require(start, "%s", rs_report_text(report));
+    assert_ok(rs_arena_printf(&line, &s->arena, &s->err, "%.28s", start), &s->err);
+    rs_report_free(report);
+    return line;
+}
+
+static bool exists(const char *path) {
+    return access(path, F_OK) == 0;
+}
+
+/* Fails call 1, 2, 3... of a conversion over an old checkpoint, until one sees no fault. */
+static void sweep(scratch *s, faulty_io settings, const char *format) {
+    const char *target = scratch_path(s, "out");
+    const char *partial = scratch_path(s, "out.partial");
+    rs_options options = {.format = format, .replaces = true};
+    const char *old = fingerprint(s, OTHER);
+    const char *new = fingerprint(s, SOURCE);
+    long failures = 0;
+    bool is_old = false;
+    for (long call = 1;; call++) {
+        if (!is_old || exists(partial))
+            assert_ok(convert(s, OTHER, target, &(faulty_io){0}, options), &s->err);
+        require(!exists(partial), "call %ld: a rerun left %s", call - 1, partial);
+        faulty_io faulty = settings;
+        faulty.failing_call = call;
+        rs_status status = convert(s, SOURCE, target, &faulty, options);
+        if (faulty.calls < call)
+            break;
+        failures += status != RS_OK;
+        require(status == RS_OK || strstr(s->err.message, strerror(settings.error)),
+                "call %ld: unclear: %s", call, s->err.message);
+        /* Only a death between two renames leaves the old checkpoint out of place. */
+        const char *kept = exists(target) ? target : scratch_path(s, "out.partial/old");
+        require(exists(target) || (settings.persists && !settings.can_exchange),
+                "call %ld: the target is gone", call);
+        is_old = status != RS_OK && rs_same(fingerprint(s, kept), old);
+        require(is_old || rs_same(fingerprint(s, kept), new),
+                "call %ld: the target is neither the old checkpoint nor the new one", call);
+    }
+    require(failures > 20, "only %ld faults took effect", failures);
+}
+
+static void test_each_call_fails_once(void **state) {
+    sweep(*state, (faulty_io){.error = EIO, .can_exchange = true}, "paddle");
+    sweep(*state, (faulty_io){.error = ENOSPC}, "safetensors");
+}
+
+static void test_death_at_each_call(void **state) {
+    sweep(*state, (faulty_io){.error = EIO, .persists = true, .can_exchange = true}, "native");
+    sweep(*state, (faulty_io){.error = EIO, .persists = true}, "native");
+}
+
+static bool cancel(void *state, uint64_t bytes_done, uint64_t bytes_total) {
+    (void)state;
+    return bytes_done < bytes_total;
+}
+
+static void test_cancelling_leaves_nothing(void **state) {
+    scratch *s = *state;
+    rs_options options = {.resources.progress = cancel};
+    assert_refused(convert(s, SOURCE, scratch_path(s, "out"), &(faulty_io){0}, options), &s->err,
+                   RS_ECANCELLED, "interrupted");
+    assert_false(exists(scratch_path(s, "out")) || exists(scratch_path(s, "out.partial")));
+}
+
+static uint64_t bytes_read_by(scratch *s, const char *source, rs_options options) {
+    faulty_io counter = {0};
+    options.replaces = true;
+    assert_ok(convert(s, source, scratch_path(s, "out"), &counter, options), &s->err);
+    return counter.bytes_read;
+}
+
+/* 8 shards of a master and two moments, with 3.1 million elements each. */
+static void test_reads_only_what_is_needed_once(void **state) {
+    static const char config[] =
+        "{\"model_type\": \"llama\", \"hidden_size\": 512, \"intermediate_size\": 1024,"
+        "\"vocab_size\": 512, \"num_hidden_layers\": 1, \"num_attention_heads\": 8}";
+    const double slot_bytes = 4.0 * (2 * 512 * 512 + 4 * 512 * 512 + 3 * 512 * 1024);
+    scratch *s = *state;
+    const char *source = scratch_path(s, "source");
+    rs_options options = {.format = "paddle", .request = {.topology.sharding = 8}};
+    rs_report *report;
+    assert_ok(rs_synth(&report, scratch_write(s, "config.json", config, strlen(config)), source,
+                       &options, &s->err),
+              &s->err);
+    rs_report_free(report);
+    rs_options split = {.request.topology.tp = 8, .resources.memory = 8 * RS_MIB};
+    rs_options weights = {.format = "safetensors", .request.is_weights_only = true};
+    assert_in_range(100 * bytes_read_by(s, source, split) / (3 * slot_bytes), 100, 105);
+    assert_in_range(100 * bytes_read_by(s, source, weights) / slot_bytes, 100, 110);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        scratch_test(test_each_call_fails_once),
+        scratch_test(test_death_at_each_call),
+        scratch_test(test_cancelling_leaves_nothing),
+        scratch_test(test_reads_only_what_is_needed_once),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
