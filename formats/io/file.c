@@ -196,6 +196,15 @@ rs_status rs_file_create(rs_file **out, rs_disk *disk, const char *path, uint64_
     return status;
 }
 
+rs_status rs_file_in_memory(rs_file **out, rs_disk *disk, const char *path, const char *bytes,
+                            uint64_t size, rs_error *err) {
+    RS_TRY(new_file(out, disk, path, err));
+    (*out)->size = size;
+    (*out)->memory = bytes;
+    (*out)->descriptors->refuses_direct = true;
+    return RS_OK;
+}
+
 static rs_status fail_cut(const rs_file *file, uint64_t end, rs_error *err) {
     return rs_fail(err, RS_ECORRUPT, "%s is cut short at byte %" PRIu64 "; copy it again",
                    file->path, end);
@@ -249,7 +258,10 @@ static rs_status perform(rs_file *file, access_mode mode, request r, rs_error *e
 
 rs_status rs_file_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err) {
     RS_TRY(rs_file_check_range(file, offset, size, err));
-    return perform(file, CACHED, (request){false, bytes, offset, size, size}, err);
+    if (!file->memory)
+        return perform(file, CACHED, (request){false, bytes, offset, size, size}, err);
+    memcpy(bytes, file->memory + offset, size);
+    return RS_OK;
 }
 
 rs_status rs_file_write(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,

@@ -50,7 +50,9 @@ static rs_status record(rs_catalog *catalog, const rs_stored *stored, uint64_t b
     if (slot.is_scalar && length != 1)
         return rs_fail(err, RS_ECORRUPT, "it has shape %s, but should be one number",
                        rs_shape_label(&stored->shape).text);
-    if (slot.is_scalar)
+    if (slot.is_scalar && stored->scalar)
+        memcpy(&slot.bits, stored->scalar, rs_dtype_size(slot.dtype));
+    else if (slot.is_scalar)
         RS_TRY(rs_file_read(&slot.bits, catalog->files.items[stored->file], stored->offset,
                             rs_dtype_size(slot.dtype), err));
     RS_EACH (block, view->blocks) {

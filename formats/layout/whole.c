@@ -12,8 +12,6 @@ rs_status rs_whole_description(const char **out, rs_target *target, rs_error *er
             rs_json_put_string(&json, *alias, param->name);
     rs_json_end_object(&json);
     rs_json_end_object(&json);
-    RS_EACH (attachment, target->source->attachments)
-        RS_TRY(rs_note(catalog, err, "dropped %s: one file has no place for it", attachment->name));
     *out = rs_text_string(&text);
     return rs_text_check(&text, err);
 }

@@ -77,6 +77,9 @@ static rs_status read_file(rs_source *source, rs_error *err) {
 static rs_status draft_file(rs_target *target, rs_error *err) {
     const char *metadata[] = {"format", "pt", "reshard", NULL, NULL};
     RS_TRY(rs_whole_description(&metadata[3], target, err));
+    RS_EACH (attachment, target->source->attachments)
+        RS_TRY(rs_note(&target->catalog, err, "dropped %s: this format has no place for it",
+                       attachment->name));
     rs_items items = {0};
     for (size_t view = 0; view < target->catalog.layout.views.count; view++)
         RS_TRY(rs_add_slot_items(&items, target, view, NULL, target->catalog.arena, err));

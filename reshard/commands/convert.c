@@ -12,11 +12,16 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
+static bool has_suffix(const char *path, const char *suffix) {
+    return suffix && rs_ends_with(path, suffix);
+}
+
 /* --to; or else what the destination's name, --like or the source suggests, in that order. */
 static rs_status choose_format(rs_conversion *c, const rs_command *command) {
     const char *name = c->like ? c->like->format : c->source->format;
     for (const rs_format *const *format = rs_formats; *format; format++)
-        if ((*format)->suffix && rs_ends_with(c->destination, (*format)->suffix))
+        if (has_suffix(c->destination, (*format)->suffix) ||
+            has_suffix(c->destination, (*format)->other_suffix))
             name = (*format)->name;
     const char *asked = command->options->format;
     return rs_format_named(&c->format, asked ? asked : name, command->err);

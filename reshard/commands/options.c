@@ -209,6 +209,8 @@ static const struct option {
      WRITING | DIFF, set_switch, AT(request.is_weights_only)},
     {{"dtype", "bf16|fp16|fp32", "cast the weights"},
      WRITING, set_dtype, AT(request.dtype)},
+    {{"compress", NULL, "hdf5: shuffle and zlib"},
+     WRITING, set_switch, AT(request.compresses)},
     {{"config", "FILE", "the model's config.json, in place of the checkpoint's"},
      OPENING, set_text, AT(open.config_path)},
     {{"rules", "FILE", "rules for a model of no built-in family"},

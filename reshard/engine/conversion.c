@@ -1,5 +1,6 @@
 #include "engine/conversion.h"
 
+#include "encoding.h"
 #include "engine/commit.h"
 #include "io/folder.h"
 #include "registry/manifest.h"
@@ -108,6 +109,8 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     rs_catalog_init(catalog, arena);
     catalog->path = c->destination;
     catalog->format = c->format->name;
+    if (c->request->compresses && !c->format->encoder)
+        return rs_fail(err, RS_EUSAGE, "--compress does not apply to format %s", c->format->name);
     RS_TRY(rs_settle_slots(target, err));
     RS_TRY(rs_settle_layout(target, c->format, err));
     RS_TRY(check_fusable(catalog, err));
@@ -177,7 +180,8 @@ static rs_status write_and_commit(rs_conversion *c, bool replaces, rs_disk *disk
                                   const rs_resources *resources, rs_arena *arena, rs_error *err) {
     output out = {.arena = arena};
     RS_TRY(rs_commit_begin(&out.commit, c->destination, replaces, disk, arena, err));
-    RS_TRY(write_files(c, &out, resources, err));
+    RS_TRY(c->format->encoder ? rs_write_encoded(c, out.commit, resources, arena, err)
+                              : write_files(c, &out, resources, err));
     if (c->format->suffix)
         return rs_commit_finish(out.commit, c->target.drafts.items[0]->name, err);
     RS_TRY(write_manifest(c, &out, err));

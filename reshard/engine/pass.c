@@ -28,14 +28,17 @@ typedef struct crew {
     atomic_bool has_failed;
     pthread_mutex_t lock; /* guards the fields below */
     pthread_cond_t someone_finished;
+    pthread_cond_t turn_changed;
+    uint64_t turn; /* the tile whose step is next, in an ordered pass */
     int running;
     rs_error failure; /* the first */
 } crew;
 
 typedef struct hand {
+    rs_worker worker; /* first, so that a worker leads to its hand */
     crew *crew;
     pthread_t thread;
-    rs_worker worker;
+    uint64_t tile_index;
     char *tile_memory;
     char *mapping;
     size_t mapping_bytes;
@@ -45,7 +48,26 @@ static void record_failure(crew *c, const rs_error *err) {
     pthread_mutex_lock(&c->lock);
     if (!atomic_exchange(&c->has_failed, true))
         c->failure = *err;
+    pthread_cond_broadcast(&c->turn_changed);
     pthread_mutex_unlock(&c->lock);
+}
+
+rs_status rs_worker_in_turn(rs_worker *worker, rs_status (*step)(void *, rs_worker *, rs_error *),
+                            void *state, rs_error *err) {
+    hand *h = (hand *)worker;
+    crew *c = h->crew;
+    pthread_mutex_lock(&c->lock);
+    while (c->turn != h->tile_index && !c->has_failed)
+        pthread_cond_wait(&c->turn_changed, &c->lock);
+    pthread_mutex_unlock(&c->lock);
+    if (c->has_failed)
+        return rs_fail(err, RS_ECANCELLED, "another thread failed");
+    RS_TRY(step(state, worker, err));
+    pthread_mutex_lock(&c->lock);
+    c->turn++;
+    pthread_cond_broadcast(&c->turn_changed);
+    pthread_mutex_unlock(&c->lock);
+    return RS_OK;
 }
 
 static rs_status work(hand *h, rs_error *err) {
@@ -55,6 +77,7 @@ static rs_status work(hand *h, rs_error *err) {
         uint64_t index = c->next_tile++;
         if (index >= c->tiling.tile_count)
             break;
+        h->tile_index = index;
         RS_TRY(rs_tiling_get(&tile, &c->tiling, index, h->tile_memory, &h->worker.arena, err));
         uint64_t bytes = 0;
         RS_EACH (patch, tile)
@@ -104,6 +127,7 @@ static rs_status run_hands(crew *c, hand *hands, int count, const rs_resources *
                            rs_error *err) {
     pthread_mutex_init(&c->lock, NULL);
     pthread_cond_init(&c->someone_finished, NULL);
+    pthread_cond_init(&c->turn_changed, NULL);
     report_progress(c, resources);
     int started = 0;
     pthread_mutex_lock(&c->lock);
@@ -121,6 +145,7 @@ static rs_status run_hands(crew *c, hand *hands, int count, const rs_resources *
     }
     report_progress(c, resources);
     pthread_cond_destroy(&c->someone_finished);
+    pthread_cond_destroy(&c->turn_changed);
     pthread_mutex_destroy(&c->lock);
     if (c->has_failed)
         *err = c->failure;
@@ -163,19 +188,28 @@ static int choose_threads(const rs_resources *resources, uint64_t memory) {
     return (int)rs_max(rs_min(threads, memory / LEAST_DEFAULT_SHARE), 1);
 }
 
+/* Whole chunks, and the tiles of an ordered pass, can be larger than a thread's share. Such a
+ * pass keeps a coded copy of each tile, and of a weight that is rounded from it. */
+static uint64_t affordable_threads(const crew *c, uint64_t memory, uint64_t staging_bytes) {
+    uint64_t tile = c->tiling.largest_tile;
+    uint64_t coded = c->pass->ordered_tile_bytes ? tile + tile / 2 : 0;
+    return rs_max(memory / (staging_bytes + tile * (1 + c->pass->needs_second_tile) + coded), 1);
+}
+
 static rs_status run(rs_pass *pass, const rs_resources *resources, rs_arena *arena, rs_error *err) {
     uint64_t memory =
         rs_max(resources->memory ? resources->memory : RS_DEFAULT_MEMORY, RS_LEAST_MEMORY);
     int threads = choose_threads(resources, memory);
     uint64_t share = memory / threads;
     uint64_t page = sysconf(_SC_PAGESIZE);
-    uint64_t staging_bytes = rs_min(share / 4, MOST_STAGING_BYTES) / page * page;
+    uint64_t staging_bytes = rs_max(rs_min(share / 4, MOST_STAGING_BYTES) / page, 1) * page;
     uint64_t tile_bytes = (share - staging_bytes) / (1 + pass->needs_second_tile);
     crew *c;
     hand *hands;
     RS_NEW(c, 1, arena, err);
     c->pass = pass;
     RS_TRY(rs_tiling_make(&c->tiling, pass, tile_bytes, arena, err));
+    threads = (int)rs_min(threads, affordable_threads(c, memory, staging_bytes));
     threads = (int)rs_min(threads, c->tiling.tile_count);
     RS_NEW(hands, threads, arena, err);
     for (int i = 0; i < threads; i++) {

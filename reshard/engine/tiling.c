@@ -71,12 +71,30 @@ static rs_dtype task_dtype(const rs_model *model, const rs_task *task) {
     return model->params.items[task->param].slots[task->slot].dtype;
 }
 
-static uint64_t tile_bytes(const rs_batch *batch, const rs_model *model) {
+static rs_grain grain_in(const rs_catalog *catalog, size_t param) {
+    return catalog && catalog->grains ? catalog->grains[param] : (rs_grain){0};
+}
+
+/* Tasks are cut between chunks: the other catalog's, or else the source's. */
+static rs_grain task_grain(const rs_pass *pass, const rs_task *task) {
+    rs_grain grain = grain_in(pass->other, task->other_param);
+    if (grain.rows == 0)
+        grain = grain_in(pass->source, task->param);
+    return grain.rows == 0 ? (rs_grain){1, 1} : grain;
+}
+
+static uint64_t longest_part(uint64_t size, uint64_t grain, uint64_t cuts) {
+    return rs_min(rs_divide_up(rs_divide_up(size, grain), cuts) * grain, size);
+}
+
+static uint64_t tile_bytes(const rs_batch *batch, const rs_pass *pass) {
+    const rs_model *model = &pass->source->model;
     uint64_t bytes = 0;
     for (size_t i = 0; i < batch->task_count; i++) {
         const rs_task *task = batch->tasks[i];
-        uint64_t elements = rs_divide_up(task->rect.rows, batch->row_cuts) *
-                            rs_divide_up(task->rect.cols, batch->col_cuts);
+        rs_grain grain = task_grain(pass, task);
+        uint64_t elements = longest_part(task->rect.rows, grain.rows, batch->row_cuts) *
+                            longest_part(task->rect.cols, grain.cols, batch->col_cuts);
         bytes += rs_round_up(elements * rs_dtype_size(task_dtype(model, task)), PATCH_ALIGNMENT);
     }
     return bytes;
@@ -88,18 +106,19 @@ static bool is_stored_transposed(const rs_catalog *catalog, size_t param, int sl
     return pieces.count > 0 ? pieces.items[0].view->is_transposed : otherwise;
 }
 
-/* A batch's extent along the source's stored rows, and across them. */
+/* A batch's extent in grains, along the source's stored rows and across them. */
 typedef struct extent {
     uint64_t along;
     uint64_t across;
 } extent;
 
-static extent measure(const rs_batch *batch) {
+static extent measure(const rs_batch *batch, const rs_pass *pass) {
     uint64_t rows = 0;
     uint64_t cols = 0;
     for (size_t i = 0; i < batch->task_count; i++) {
-        rows = rs_max(rows, batch->tasks[i]->rect.rows);
-        cols = rs_max(cols, batch->tasks[i]->rect.cols);
+        rs_grain grain = task_grain(pass, batch->tasks[i]);
+        rows = rs_max(rows, rs_divide_up(batch->tasks[i]->rect.rows, grain.rows));
+        cols = rs_max(cols, rs_divide_up(batch->tasks[i]->rect.cols, grain.cols));
     }
     return batch->is_column_major ? (extent){rows, cols} : (extent){cols, rows};
 }
@@ -121,7 +140,9 @@ static uint64_t cuts_for_transposing(extent size, uint64_t tiles) {
     return (double)tiles * (double)size.across < least_cost ? rs_min(tiles, size.along) : best;
 }
 
-static void cut_batch(rs_batch *batch, const rs_pass *pass, uint64_t most_bytes) {
+/* Chooses how tiles lie in memory, and says whether the two sides want different ways. Chunks are
+ * as quick to move in one order as in another, so a side that has them follows the other. */
+static bool orient(rs_batch *batch, const rs_pass *pass) {
     const rs_model *model = &pass->source->model;
     const rs_task *task = batch->tasks[0];
     int stored_slot = model->params.items[task->param].slots[task->slot].origin;
@@ -129,41 +150,59 @@ static void cut_batch(rs_batch *batch, const rs_pass *pass, uint64_t most_bytes)
                                                                    task->other_slot, false);
     batch->is_column_major =
         is_stored_transposed(pass->source, task->param, stored_slot, is_other_transposed);
-    bool transposes = pass->other && batch->is_column_major != is_other_transposed;
+    if (grain_in(pass->source, task->param).rows > 0)
+        batch->is_column_major = is_other_transposed;
+    return pass->other && grain_in(pass->other, task->other_param).rows == 0 &&
+           batch->is_column_major != is_other_transposed;
+}
+
+static void cut_batch(rs_batch *batch, const rs_pass *pass, uint64_t most_bytes) {
+    bool transposes = orient(batch, pass);
     uint64_t budget = transposes ? most_bytes : rs_min(most_bytes, COPYING_TILE_BYTES);
+    if (pass->ordered_tile_bytes)
+        budget = pass->ordered_tile_bytes;
     uint64_t *along = batch->is_column_major ? &batch->row_cuts : &batch->col_cuts;
     uint64_t *across = batch->is_column_major ? &batch->col_cuts : &batch->row_cuts;
-    extent size = measure(batch);
+    extent size = measure(batch, pass);
     *along = 1;
     *across = 1;
-    for (uint64_t tiles = rs_divide_up(tile_bytes(batch, model), budget);;
-         tiles += tiles / 16 + 1) {
+    for (uint64_t tiles = rs_divide_up(tile_bytes(batch, pass), budget);; tiles += tiles / 16 + 1) {
         *along = transposes ? cuts_for_transposing(size, tiles) : 1;
         *along = rs_min(rs_max(*along, rs_divide_up(tiles, size.across)), size.along);
         *across = rs_min(rs_divide_up(tiles, *along), size.across);
-        if (tile_bytes(batch, model) <= budget || (*along == size.along && *across == size.across))
+        if (tile_bytes(batch, pass) <= budget || (*along == size.along && *across == size.across))
             return;
     }
 }
 
-static rs_status add_batch(rs_tiling *tiling, rs_batch batch, const rs_pass *pass,
-                           uint64_t most_bytes, rs_arena *arena, rs_error *err) {
-    cut_batch(&batch, pass, most_bytes);
-    batch.first_tile = tiling->tile_count;
-    tiling->tile_count += batch.row_cuts * batch.col_cuts;
-    tiling->largest_tile = rs_max(tiling->largest_tile, tile_bytes(&batch, tiling->model));
-    RS_PUSH(tiling->batches, batch, arena, err);
-    return RS_OK;
+static int by_tile_size(const void *left, const void *right) {
+    const rs_batch *a = left;
+    const rs_batch *b = right;
+    if (a->tile_bytes != b->tile_bytes)
+        return rs_compare_u64(b->tile_bytes, a->tile_bytes);
+    return (a->tasks > b->tasks) - (a->tasks < b->tasks);
+}
+
+/* In an ordered pass a tile waits for those before it, so tiles of one size go together. */
+static void number_tiles(rs_tiling *tiling) {
+    if (tiling->pass->ordered_tile_bytes)
+        RS_SORT(tiling->batches, by_tile_size);
+    RS_EACH (batch, tiling->batches) {
+        batch->first_tile = tiling->tile_count;
+        tiling->tile_count += batch->row_cuts * batch->col_cuts;
+        tiling->largest_tile = rs_max(tiling->largest_tile, batch->tile_bytes);
+    }
 }
 
 rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile_bytes,
                          rs_arena *arena, rs_error *err) {
-    *out = (rs_tiling){.model = &pass->source->model};
+    const rs_model *model = &pass->source->model;
+    *out = (rs_tiling){.pass = pass};
     size_t *groups;
     RS_TRY(make_groups(&groups, pass, arena, err));
     RS_ARRAY(member) members = {0};
     RS_EACH (task, pass->tasks) {
-        out->total_bytes += rs_rect_area(task->rect) * rs_dtype_size(task_dtype(out->model, task));
+        out->total_bytes += rs_rect_area(task->rect) * rs_dtype_size(task_dtype(model, task));
         if (rs_rect_area(task->rect) > 0)
             RS_PUSH(members, ((member){find_group(groups, task->param), task}), arena, err);
     }
@@ -176,9 +215,12 @@ rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile
         if (i + 1 < members.count && m[1].group == m->group && m[1].task->slot == m->task->slot)
             continue;
         rs_batch batch = {.tasks = tasks + first, .task_count = i + 1 - first};
-        RS_TRY(add_batch(out, batch, pass, most_tile_bytes, arena, err));
+        cut_batch(&batch, pass, most_tile_bytes);
+        batch.tile_bytes = tile_bytes(&batch, pass);
+        RS_PUSH(out->batches, batch, arena, err);
         first = i + 1;
     }
+    number_tiles(out);
     return RS_OK;
 }
 
@@ -197,9 +239,10 @@ static const rs_batch *batch_of(const rs_tiling *tiling, uint64_t index) {
     return &tiling->batches.items[low];
 }
 
-/* Where part `index` of `cuts` starts. The parts differ in size by at most 1. */
-static uint64_t cut_at(uint64_t size, uint64_t cuts, uint64_t index) {
-    return (uint64_t)((unsigned __int128)size * index / cuts);
+/* Where part `index` of `cuts` starts. The parts differ in size by at most one grain. */
+static uint64_t cut_at(uint64_t size, uint64_t grain, uint64_t cuts, uint64_t index) {
+    uint64_t grains = (uint64_t)((unsigned __int128)rs_divide_up(size, grain) * index / cuts);
+    return rs_min(grains * grain, size);
 }
 
 rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, char *memory,
@@ -210,16 +253,17 @@ rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, 
     tile->count = 0;
     for (size_t t = 0; t < batch->task_count; t++) {
         const rs_task *task = batch->tasks[t];
-        uint64_t row = cut_at(task->rect.rows, batch->row_cuts, i);
-        uint64_t col = cut_at(task->rect.cols, batch->col_cuts, j);
-        uint64_t rows = cut_at(task->rect.rows, batch->row_cuts, i + 1) - row;
-        uint64_t cols = cut_at(task->rect.cols, batch->col_cuts, j + 1) - col;
+        rs_grain grain = task_grain(tiling->pass, task);
+        uint64_t row = cut_at(task->rect.rows, grain.rows, batch->row_cuts, i);
+        uint64_t col = cut_at(task->rect.cols, grain.cols, batch->col_cuts, j);
+        uint64_t rows = cut_at(task->rect.rows, grain.rows, batch->row_cuts, i + 1) - row;
+        uint64_t cols = cut_at(task->rect.cols, grain.cols, batch->col_cuts, j + 1) - col;
         rs_patch patch = {
             .task = task,
             .param = task->param,
             .slot = task->slot,
             .rect = {task->rect.row + row, task->rect.col + col, rows, cols},
-            .values = {memory, task_dtype(tiling->model, task), rows, cols,
+            .values = {memory, task_dtype(&tiling->pass->source->model, task), rows, cols,
                        batch->is_column_major ? 1 : cols, batch->is_column_major ? rows : 1},
         };
         memory += rs_round_up(rows * cols * rs_dtype_size(patch.values.dtype), PATCH_ALIGNMENT);

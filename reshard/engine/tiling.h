@@ -11,11 +11,12 @@ typedef struct rs_batch {
     uint64_t row_cuts;
     uint64_t col_cuts;
     bool is_column_major; /* how its tiles lie in memory: as the source stores them */
+    uint64_t tile_bytes;  /* of the largest */
     uint64_t first_tile;
 } rs_batch;
 
 typedef struct rs_tiling {
-    const rs_model *model;
+    const rs_pass *pass;
     RS_ARRAY(rs_batch) batches;
     uint64_t tile_count;
     uint64_t largest_tile; /* in bytes */

@@ -41,14 +41,6 @@ typedef struct window {
     uint64_t file_pitch; /* bytes from one row to the next in the file */
 } window;
 
-static rs_matrix part_of(const rs_matrix *matrix, rs_rect whole, rs_rect part) {
-    rs_matrix result = *matrix;
-    result.data = rs_matrix_at(matrix, part.row - whole.row, part.col - whole.col);
-    result.rows = part.rows;
-    result.cols = part.cols;
-    return result;
-}
-
 /* ---- One window. ---- */
 
 static rs_status move_run(transfer *t, rs_file *file, char *bytes, uint64_t offset, uint64_t size) {
@@ -94,8 +86,8 @@ static rs_status copy_fragments(transfer *t, const strip *s, const window *w) {
         rs_rect part = rs_rect_overlap(f->stored, w->stored);
         if (rs_rect_area(part) == 0)
             continue;
-        rs_matrix staged = part_of(&w->staged, w->stored, part);
-        rs_matrix in_tile = part_of(&f->values, f->stored, part);
+        rs_matrix staged = rs_part_of(&w->staged, w->stored, part);
+        rs_matrix in_tile = rs_part_of(&f->values, f->stored, part);
         rs_difference difference = {0};
         if (t->direction == STORE)
             rs_matrix_copy(&staged, &in_tile);
@@ -223,7 +215,7 @@ static rs_status add_fragments(rs_worker *worker, const rs_patch *patch, rs_piec
         if (rs_rect_area(part) == 0)
             continue;
         fragment f = {piece, patch, rs_block_stored(piece->view, piece->block, part),
-                      part_of(&patch->values, patch->rect, part)};
+                      rs_part_of(&patch->values, patch->rect, part)};
         if (piece->view->is_transposed)
             f.values = rs_matrix_transposed(f.values);
         RS_PUSH(worker->fragments, f, &worker->arena, err);
@@ -231,13 +223,25 @@ static rs_status add_fragments(rs_worker *worker, const rs_patch *patch, rs_piec
     return RS_OK;
 }
 
+static rs_status ask_provider(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,
+                              rs_error *err) {
+    RS_EACH (patch, *tile) {
+        const rs_slot *slots = source->model.params.items[patch->param].slots;
+        int stored = slots[patch->slot].origin;
+        RS_TRY(source->provide(source, &patch->values, patch->param, stored, patch->rect, err));
+        if (source->files.count > 0)
+            worker->bytes_read += rs_rect_area(patch->rect) * rs_dtype_size(slots[stored].dtype);
+    }
+    return RS_OK;
+}
+
 rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,
                        rs_error *err) {
+    if (source->provide)
+        return ask_provider(source, tile, worker, err);
     worker->fragments.count = 0;
     RS_EACH (patch, *tile) {
         int stored = source->model.params.items[patch->param].slots[patch->slot].origin;
-        if (source->provide)
-            RS_TRY(source->provide(source, &patch->values, patch->param, stored, patch->rect, err));
         RS_TRY(add_fragments(worker, patch, rs_catalog_pieces(source, patch->param, stored), err));
     }
     RS_SORT(worker->fragments, by_stored_position);

@@ -12,7 +12,7 @@ rs_status rs_draft_safetensors(rs_target *target, const char *name, const rs_ite
 rs_status rs_draft_pickled(rs_target *target, size_t file, const rs_item *item, rs_error *err);
 
 static inline rs_stored rs_stored_array(const rs_array *array, size_t file, size_t view, int slot) {
-    return (rs_stored){view, slot, file, array->offset, array->dtype, array->shape};
+    return (rs_stored){view, slot, file, array->offset, array->dtype, array->shape, NULL};
 }
 
 #endif

@@ -21,12 +21,17 @@ typedef struct rs_file {
     uint64_t size;
     struct rs_checksums *checksums; /* NULL if none are known */
     struct rs_descriptors *descriptors;
+    const char *memory; /* its bytes, if it is not on a disk */
 } rs_file;
 
 /* Both return a file that the disk owns. Opening is read-only. Creating makes `size` zeros. */
 rs_status rs_file_open(rs_file **out, rs_disk *disk, const char *path, rs_error *err);
 rs_status rs_file_create(rs_file **out, rs_disk *disk, const char *path, uint64_t size,
                          rs_error *err);
+
+/* A read-only file that borrows its bytes: a member of an archive, say. */
+rs_status rs_file_in_memory(rs_file **out, rs_disk *disk, const char *path, const char *bytes,
+                            uint64_t size, rs_error *err);
 
 /* Fails with a message about a cut file unless the range lies inside it. */
 rs_status rs_file_check_range(const rs_file *file, uint64_t offset, uint64_t size, rs_error *err);

@@ -49,6 +49,13 @@ typedef struct rs_attachment {
     rs_belonging belonging;
 } rs_attachment;
 
+/* The size of the chunks, on a grid from (0, 0), that a parameter can only be read or written in.
+ * Zero if any rectangle will do. */
+typedef struct rs_grain {
+    uint64_t rows;
+    uint64_t cols;
+} rs_grain;
+
 typedef struct rs_catalog rs_catalog;
 
 /* Fills `values` with a rectangle of one slot of a parameter. Thread-safe. */
@@ -69,9 +76,11 @@ struct rs_catalog {
     rs_names notes;       /* for the report: what was dropped, assumed or left unchecked */
     bool trusts_replicas; /* the first copy counts, and the others are not compared */
     bool has_checksums;   /* of its tensor data */
-    /* For values that are not plain bytes in files. Such a catalog has no extents. */
+    /* For values that are not plain bytes in files. If such a catalog has extents, their offsets
+     * mean what the provider likes. */
     rs_provider *provide;
     void *provider_state;
+    rs_grain *grains;          /* (parameters), or NULL */
     RS_ARRAY(rs_piece) pieces; /* by parameter, then slot; made by rs_catalog_index */
     size_t *first_piece;       /* (parameters + 1) */
 };
@@ -87,6 +96,7 @@ typedef struct rs_stored {
     uint64_t offset;
     rs_dtype dtype;
     rs_shape shape;
+    const void *scalar; /* its value, if it is a scalar that the file does not hold at `offset` */
 } rs_stored;
 
 /* Records an array that holds a view's elements from `begin` on. What lies past the view's end is
@@ -104,6 +114,15 @@ rs_status rs_catalog_index(rs_catalog *catalog, rs_error *err);
  * and the pieces cover each slot exactly. */
 rs_status rs_catalog_check(const rs_catalog *catalog, rs_error *err);
 rs_pieces rs_catalog_pieces(const rs_catalog *catalog, size_t param, int slot);
+
+/* The rectangle `part` of a matrix that holds the rectangle `whole`. */
+static inline rs_matrix rs_part_of(const rs_matrix *matrix, rs_rect whole, rs_rect part) {
+    rs_matrix result = *matrix;
+    result.data = rs_matrix_at(matrix, part.row - whole.row, part.col - whole.col);
+    result.rows = part.rows;
+    result.cols = part.cols;
+    return result;
+}
 
 static inline rs_dtype rs_extent_dtype(const rs_catalog *catalog, const rs_extent *extent) {
     const rs_view *view = &catalog->layout.views.items[extent->view];

@@ -2,6 +2,7 @@
 #ifndef RS_LAYOUT_FORMAT_H
 #define RS_LAYOUT_FORMAT_H
 
+#include "layout/encoder.h"
 #include "layout/source.h"
 #include "layout/target.h"
 
@@ -15,8 +16,9 @@ enum {
 };
 
 typedef struct rs_format {
-    const char *name;      /* the word that --to takes */
-    const char *suffix;    /* of a one-file format's usual file name; NULL for a folder */
+    const char *name;   /* the word that --to takes */
+    const char *suffix; /* of a one-file format's usual file name; NULL for a folder */
+    const char *other_suffix;
     const char *framework; /* whose dialects it stores; NULL stores the source's as it is */
     unsigned parallelism;
     bool is_weights_only; /* it has no place for optimizer state */
@@ -28,6 +30,8 @@ typedef struct rs_format {
     rs_status (*check)(const rs_topology *topology, rs_error *err);
     /* Lays out every file of a target whose model and views are settled. */
     rs_status (*draft)(rs_target *target, rs_error *err);
+    /* For a one-file format that does not store tensors as plain bytes; else NULL. */
+    const rs_encoder *encoder;
     /* Optional: adds members to reshard.json. */
     void (*describe)(rs_json_writer *json, const rs_catalog *catalog);
 } rs_format;

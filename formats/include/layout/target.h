@@ -28,6 +28,7 @@ typedef struct rs_request {
     uint64_t shard_bytes; /* of tensors in one file, where a format fills files in turn */
     bool is_weights_only;
     bool is_plain;
+    bool compresses;
     bool predicts_names; /* even where the source shows that the prediction does not hold */
 } rs_request;
 
@@ -38,6 +39,7 @@ typedef struct rs_target {
     const rs_request *request;
     RS_ARRAY(rs_draft *) drafts; /* each becomes the catalog's file of the same index */
     rs_text resume_with;         /* how a job resumes from it, in the framework's words */
+    void *encoder_state;
 } rs_target;
 
 rs_status rs_target_add_file(size_t *file, rs_target *target, const char *name, rs_error *err);

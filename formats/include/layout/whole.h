@@ -6,8 +6,7 @@
 #include "layout/source.h"
 #include "layout/target.h"
 
-/* The description that such a file carries, as JSON text. Reports the attachments that it cannot.
- */
+/* The description that such a file carries, as JSON text. */
 rs_status rs_whole_description(const char **out, rs_target *target, rs_error *err);
 
 /* Describes the source from that text, which is NULL in a file that we did not write, and binds

@@ -36,6 +36,8 @@ typedef struct rs_worker {
     char *second_tile; /* as large as the first, if the pass asked for it */
     rs_arena arena;    /* lives as long as the pass */
     RS_ARRAY(struct rs_fragment) fragments;
+    RS_ARRAY(struct rs_chunk) chunks; /* of the tile, for an encoded target */
+    RS_ARRAY(char) coded;             /* their bytes */
     uint64_t bytes_read;
 } rs_worker;
 
@@ -57,6 +59,9 @@ typedef struct rs_pass {
     const rs_catalog *other; /* tiles are shaped to suit this one too; may be NULL */
     rs_tasks tasks;
     bool needs_second_tile;
+    /* If not 0, the pass is ordered: its tiles are cut to this size, whatever the resources, and
+     * each visit calls rs_worker_in_turn once. */
+    uint64_t ordered_tile_bytes;
     bool checks_everything; /* also the checksums of bytes that no task needs */
     /* Called from several threads at once. May change the tile. */
     rs_status (*visit)(void *state, rs_tile *tile, rs_worker *worker, rs_error *err);
@@ -66,6 +71,10 @@ typedef struct rs_pass {
 
 /* Also checks the checksums of all that it reads, and compares replicas. */
 rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err);
+
+/* Runs `step` once the steps of all earlier tiles have run. */
+rs_status rs_worker_in_turn(rs_worker *worker, rs_status (*step)(void *, rs_worker *, rs_error *),
+                            void *state, rs_error *err);
 
 /* Fills the patches from a source. */
 rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,

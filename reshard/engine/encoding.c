@@ -1,0 +1,144 @@
+#include "encoding.h"
+
+#include "io/folder.h"
+
+/* Large tiles give long reads. Compression is bound by the cores, and more small tiles fit. */
+#define TILE_BYTES (16 * RS_MIB)
+#define COMPRESSED_TILE_BYTES (4 * RS_MIB)
+
+/* ---- A tile's chunks. ---- */
+
+static rs_status list_chunks(rs_worker *worker, const rs_patch *patch, const rs_piece *piece,
+                             rs_grain grain, rs_error *err) {
+    rs_rect area = rs_rect_overlap(patch->rect, piece->block->rect);
+    for (uint64_t row = area.row; row < area.row + area.rows; row += grain.rows) {
+        for (uint64_t col = area.col; col < area.col + area.cols; col += grain.cols) {
+            rs_rect rect = rs_rect_overlap(area, (rs_rect){row, col, grain.rows, grain.cols});
+            rs_chunk chunk = {piece, rect, .values = rs_part_of(&patch->values, patch->rect, rect)};
+            RS_PUSH(worker->chunks, chunk, &worker->arena, err);
+        }
+    }
+    return RS_OK;
+}
+
+/* A patch of a master feeds the weight too. */
+static rs_status list_slots(rs_worker *worker, const rs_patch *patch, const rs_catalog *target,
+                            rs_error *err) {
+    const rs_param *param = &target->model.params.items[patch->param];
+    for (int slot = 0; slot < target->model.slot_count; slot++) {
+        rs_pieces pieces = rs_catalog_pieces(target, patch->param, slot);
+        RS_EACH (piece, pieces)
+            if (param->slots[slot].origin == patch->slot)
+                RS_TRY(list_chunks(worker, patch, piece, target->grains[patch->param], err));
+    }
+    return RS_OK;
+}
+
+static uint64_t room_for(const rs_chunk *chunk, const rs_catalog *target) {
+    rs_grain grain = target->grains[chunk->piece->block->param];
+    rs_dtype dtype = rs_extent_dtype(target, chunk->piece->extents.items);
+    return rs_chunk_room(grain.rows * grain.cols * rs_dtype_size(dtype));
+}
+
+static rs_status make_room(rs_worker *worker, const rs_catalog *target, rs_error *err) {
+    uint64_t bytes = 0;
+    RS_EACH (chunk, worker->chunks)
+        bytes += room_for(chunk, target);
+    char *room =
+        rs_arena_grow(&worker->arena, worker->coded.items, &worker->coded.capacity, bytes, 1);
+    if (!room)
+        return rs_out_of_memory(err);
+    worker->coded.items = room;
+    RS_EACH (chunk, worker->chunks) {
+        chunk->bytes = room;
+        room += room_for(chunk, target);
+    }
+    return RS_OK;
+}
+
+/* ---- Writing them. Neighbours in the file are gathered into one write. ---- */
+
+typedef struct gathering {
+    rs_file *file;
+    rs_worker *worker;
+    uint64_t offset;
+    uint64_t size;
+} gathering;
+
+/* Direct I/O needs the bytes to have the same place in a page of memory as in a page of the file.
+ */
+static uint64_t lead_of(const gathering *g) {
+    return g->offset % rs_disk_alignment(g->file->disk);
+}
+
+static rs_status flush(gathering *g, rs_error *err) {
+    RS_TRY(rs_file_write_bulk(g->file, g->worker->staging + lead_of(g), g->offset, g->size, err));
+    g->offset += g->size;
+    g->size = 0;
+    return RS_OK;
+}
+
+static rs_status gather(gathering *g, const rs_chunk *chunk, rs_error *err) {
+    if (chunk->offset != g->offset + g->size) {
+        RS_TRY(flush(g, err));
+        g->offset = chunk->offset;
+    }
+    for (uint64_t done = 0; done < chunk->size;) {
+        uint64_t used = lead_of(g) + g->size;
+        uint64_t size = rs_min(chunk->size - done, g->worker->staging_bytes - used);
+        memcpy(g->worker->staging + used, chunk->bytes + done, size);
+        g->size += size;
+        done += size;
+        if (used + size == g->worker->staging_bytes)
+            RS_TRY(flush(g, err));
+    }
+    return RS_OK;
+}
+
+static rs_status write_chunks(const rs_catalog *target, rs_worker *worker, rs_error *err) {
+    gathering g = {.file = target->files.items[0], .worker = worker};
+    RS_EACH (chunk, worker->chunks) {
+        bool is_last = chunk + 1 == worker->chunks.items + worker->chunks.count;
+        if (gather(&g, chunk, err) != RS_OK || (is_last && flush(&g, err) != RS_OK))
+            return rs_wrap(err, "dataset '%s/%s'", chunk->piece->view->name,
+                           target->model.slot_names[chunk->piece->slot]);
+    }
+    return RS_OK;
+}
+
+/* ---- The pass. ---- */
+
+static rs_status place_chunks(void *conversion, rs_worker *worker, rs_error *err) {
+    const rs_conversion *c = conversion;
+    return c->format->encoder->place(&c->target, worker->chunks.items, worker->chunks.count, err);
+}
+
+static rs_status encode_tile(void *conversion, rs_tile *tile, rs_worker *worker, rs_error *err) {
+    const rs_conversion *c = conversion;
+    const rs_catalog *target = &c->target.catalog;
+    worker->chunks.count = 0;
+    RS_EACH (patch, *tile)
+        RS_TRY(list_slots(worker, patch, target, err));
+    RS_TRY(make_room(worker, target, err));
+    RS_TRY(c->format->encoder->encode(&c->target, worker->chunks.items, worker->chunks.count, err));
+    RS_TRY(rs_worker_in_turn(worker, place_chunks, conversion, err));
+    return write_chunks(target, worker, err);
+}
+
+rs_status rs_write_encoded(rs_conversion *c, const rs_commit *commit, const rs_resources *resources,
+                           rs_arena *arena, rs_error *err) {
+    rs_target *target = &c->target;
+    rs_draft *draft = target->drafts.items[0];
+    const char *path;
+    RS_TRY(rs_path_join(&path, commit->folder, draft->name, arena, err));
+    RS_TRY(c->format->encoder->begin(target, commit->disk, path, arena, err));
+    rs_pass pass = {c->source, &target->catalog, c->tasks, .visit = encode_tile, .state = c};
+    pass.ordered_tile_bytes = c->request->compresses ? COMPRESSED_TILE_BYTES : TILE_BYTES;
+    RS_TRY(rs_pass_run(&pass, resources, err));
+    RS_TRY(c->format->encoder->finish(target, err));
+    rs_file *file = target->catalog.files.items[0];
+    c->bytes_read = pass.bytes_read;
+    c->bytes_written = file->size;
+    draft->gap_bytes = file->size;
+    return rs_file_sync(file, err);
+}
