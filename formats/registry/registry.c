@@ -6,6 +6,7 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 
+extern const rs_format rs_format_hdf5;
 extern const rs_format rs_format_hf;
 extern const rs_format rs_format_native;
 extern const rs_format rs_format_paddle;
@@ -15,6 +16,7 @@ const rs_format *const rs_formats[] = {
     &rs_format_native,
     &rs_format_paddle,
     &rs_format_safetensors,
+    &rs_format_hdf5,
     &rs_format_hf, /* last, as other formats have files of the same names */
     NULL,
 };

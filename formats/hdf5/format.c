@@ -1,0 +1,50 @@
+/* The hdf5 format: the whole logical state in one file. docs/hdf5.md specifies it. A build without
+ * the HDF5 library has only this file. */
+#include "layout/format.h"
+
+#ifdef RS_HAVE_HDF5
+#include "archive.h"
+#else
+static rs_status refuse(const char *path, rs_error *err) {
+    return rs_fail(err, RS_EUNSUPPORTED,
+                   "%s: this reshard was built without HDF5; install the library (libhdf5-dev), "
+                   "and build again with -DRESHARD_HDF5=ON",
+                   path);
+}
+
+static rs_status rs_h5_read(rs_source *source, rs_error *err) {
+    return refuse(source->catalog->path, err);
+}
+
+static rs_status rs_h5_draft(rs_target *target, rs_error *err) {
+    return refuse(target->catalog.path, err);
+}
+
+static const rs_encoder rs_h5_encoder;
+#endif
+
+#define SMALLEST_USER_BLOCK 512
+
+/* The signature comes first, or after a user block whose size is a power of two. */
+static bool probe(const rs_source *source) {
+    static const char signature[8] = {'\x89', 'H', 'D', 'F', '\r', '\n', '\x1a', '\n'};
+    char found[sizeof signature];
+    rs_error ignored;
+    for (uint64_t offset = 0;
+         rs_file_read(found, source->file, offset, sizeof found, &ignored) == RS_OK;
+         offset = rs_max(2 * offset, SMALLEST_USER_BLOCK))
+        if (memcmp(found, signature, sizeof signature) == 0)
+            return true;
+    return false;
+}
+
+const rs_format rs_format_hdf5 = {
+    .name = "hdf5",
+    .suffix = ".h5",
+    .other_suffix = ".hdf5",
+    .framework = RS_LOGICAL,
+    .probe = probe,
+    .read = rs_h5_read,
+    .draft = rs_h5_draft,
+    .encoder = &rs_h5_encoder,
+};

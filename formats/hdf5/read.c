@@ -1,0 +1,210 @@
+/* Making the catalog of a file. An extent's offset is the index of its dataset. */
+#include "archive.h"
+
+#include "codec/items.h"
+#include "io/folder.h"
+#include "layout/whole.h"
+
+#include <stdlib.h>
+
+#define MOST_ATTACHED_BYTES (256 * RS_MIB)
+
+typedef struct reader {
+    rs_source *source;
+    rs_h5 *h5;
+    rs_h5_datasets datasets;
+    const char *description;
+    json_object *attributes;
+    rs_sightings sightings;
+    rs_map sighted; /* names to sightings */
+    uint64_t attached_bytes;
+} reader;
+
+/* ---- Values. ---- */
+
+static rs_status load_piece(const rs_catalog *catalog, const rs_piece *piece,
+                            const rs_matrix *values, rs_rect rect, rs_error *err) {
+    const reader *r = catalog->provider_state;
+    rs_matrix stored = piece->view->is_transposed ? rs_matrix_transposed(*values) : *values;
+    return rs_h5_load(&stored, r->h5, &r->datasets.items[piece->extents.items[0].offset],
+                      rs_block_stored(piece->view, piece->block, rect), err);
+}
+
+/* A file of another writer may hold a tied weight under both of its names. */
+static rs_status compare_piece(const rs_catalog *catalog, const rs_piece *piece,
+                               const rs_matrix *values, rs_rect rect, rs_arena *scratch,
+                               rs_error *err) {
+    rs_matrix copy = {NULL, values->dtype, rect.rows, rect.cols, rect.cols, 1};
+    RS_NEW(copy.data, rs_rect_area(rect) * rs_dtype_size(copy.dtype), scratch, err);
+    RS_TRY(load_piece(catalog, piece, &copy, rect, err));
+    if (rs_matrix_compare(values, &copy).count == 0)
+        return RS_OK;
+    return rs_fail(err, RS_ECORRUPT,
+                   "%s: '%s' is tied to '%s', but their %s differs; --replicas first takes the "
+                   "first copy",
+                   catalog->path, piece->view->name,
+                   catalog->model.params.items[piece->block->param].name,
+                   catalog->model.slot_names[piece->slot]);
+}
+
+static rs_status provide(const rs_catalog *catalog, const rs_matrix *values, size_t param, int slot,
+                         rs_rect rect, rs_error *err) {
+    rs_pieces pieces = rs_catalog_pieces(catalog, param, slot);
+    RS_EACH (piece, pieces) {
+        rs_rect part = rs_rect_overlap(piece->block->rect, rect);
+        if (rs_rect_area(part) == 0)
+            continue;
+        rs_matrix wanted = rs_part_of(values, rect, part);
+        if (!piece->is_copy)
+            RS_TRY(load_piece(catalog, piece, &wanted, part, err));
+        else if (!catalog->trusts_replicas)
+            RS_TRY_IN_SCRATCH(scratch, compare_piece(catalog, piece, &wanted, part, &scratch, err));
+    }
+    return RS_OK;
+}
+
+static rs_status load_whole(void *bytes, const reader *r, const rs_h5_dataset *dataset,
+                            rs_error *err) {
+    const rs_array *array = &dataset->array;
+    rs_rect rect = {0, 0, rs_shape_rows(&array->shape), rs_shape_cols(&array->shape)};
+    rs_matrix values = {bytes, array->dtype, rect.rows, rect.cols, rect.cols, 1};
+    return rs_h5_load(&values, r->h5, dataset, rect, err);
+}
+
+/* ---- Names. ---- */
+
+static rs_status unescape(const char **out, const char *text, size_t size, rs_arena *arena,
+                          rs_error *err) {
+    char *name;
+    RS_NEW(name, size + 1, arena, err);
+    *out = name;
+    for (size_t i = 0; i < size; i++) {
+        bool is_escape = text[i] == '%' && i + 2 < size && text[i + 1] == '2' &&
+                         strchr("5EF", text[i + 2]) != NULL;
+        *name = text[i];
+        if (is_escape) {
+            *name = (char)strtol((char[]){'2', text[i + 2], '\0'}, NULL, 16);
+            i += 2;
+        }
+        name++;
+    }
+    return RS_OK;
+}
+
+/* A dataset in the root is a weight. */
+static rs_status split_path(const char **name, int *slot, reader *r, const char *path,
+                            rs_error *err) {
+    rs_catalog *catalog = r->source->catalog;
+    const char *slash = strrchr(path, '/');
+    const char *last = slash ? slash + 1 : "weight";
+    const char *slot_name;
+    RS_TRY(
+        unescape(name, path, slash ? (size_t)(slash - path) : strlen(path), catalog->arena, err));
+    RS_TRY(unescape(&slot_name, last, strlen(last), catalog->arena, err));
+    if (rs_model_slot(slot, &catalog->model, slot_name, catalog->arena, err) != RS_OK)
+        return rs_wrap(err, "%s: '%s' is read as <name>/<slot>", catalog->path, path);
+    return RS_OK;
+}
+
+static bool is_attachment(const rs_h5_dataset *dataset) {
+    return rs_starts_with(dataset->array.key, RS_H5_MODEL_FILES) ||
+           rs_starts_with(dataset->array.key, RS_H5_RUN_FILES);
+}
+
+/* ---- The catalog. ---- */
+
+static rs_status attach(reader *r, const rs_h5_dataset *dataset, rs_error *err) {
+    rs_catalog *catalog = r->source->catalog;
+    const char *key = dataset->array.key;
+    const char *last = strrchr(key, '/') + 1;
+    uint64_t size = rs_array_bytes(&dataset->array);
+    rs_attachment attachment = {0};
+    attachment.belonging = rs_starts_with(key, RS_H5_RUN_FILES) ? RS_OF_RUN : RS_OF_MODEL;
+    RS_TRY(unescape(&attachment.name, last, strlen(last), catalog->arena, err));
+    if (!rs_path_is_confined(attachment.name))
+        return rs_fail(err, RS_ECORRUPT, "%s: '%s' names a file outside the checkpoint",
+                       catalog->path, key);
+    r->attached_bytes += size;
+    if (r->attached_bytes > MOST_ATTACHED_BYTES)
+        return rs_fail(err, RS_EUNSUPPORTED, "%s: its attached files pass the limit of %s",
+                       catalog->path, rs_bytes_label(MOST_ATTACHED_BYTES).text);
+    char *bytes;
+    const char *path;
+    RS_NEW(bytes, size + 1, catalog->arena, err);
+    RS_TRY(load_whole(bytes, r, dataset, err));
+    RS_TRY(rs_path_join(&path, catalog->path, key, catalog->arena, err));
+    RS_TRY(rs_file_in_memory(&attachment.file, r->source->disk, path, bytes, size, err));
+    RS_PUSH(catalog->attachments, attachment, catalog->arena, err);
+    return RS_OK;
+}
+
+static rs_status sight(reader *r, const rs_h5_dataset *dataset, rs_error *err) {
+    rs_catalog *catalog = r->source->catalog;
+    rs_sighting seen = {.shape = dataset->array.shape, .has_shape = true, .path = catalog->path};
+    int slot;
+    RS_TRY(split_path(&seen.name, &slot, r, dataset->array.key, err));
+    if (slot > RS_MASTER || rs_map_get(&r->sighted, seen.name) != RS_NONE)
+        return RS_OK;
+    RS_TRY(rs_map_put(&r->sighted, seen.name, r->sightings.count, catalog->arena, err));
+    RS_PUSH(r->sightings, seen, catalog->arena, err);
+    return RS_OK;
+}
+
+static rs_status add_dataset(reader *r, const rs_h5_dataset *dataset, rs_error *err) {
+    rs_catalog *catalog = r->source->catalog;
+    const char *name;
+    int slot;
+    RS_TRY(split_path(&name, &slot, r, dataset->array.key, err));
+    size_t index = rs_map_get(&r->sighted, name);
+    if (index == RS_NONE)
+        return rs_fail(err, RS_ECORRUPT, "%s holds '%s', but no weight or master for it",
+                       catalog->path, dataset->array.key);
+    rs_stored stored = rs_stored_array(&dataset->array, 0, r->sightings.items[index].view, slot);
+    if (stored.view == RS_NONE)
+        return RS_OK;
+    const rs_view *view = &catalog->layout.views.items[stored.view];
+    uint64_t bits = 0;
+    stored.scalar = &bits;
+    if (rs_shape_elements(&stored.shape) == 1)
+        RS_TRY(load_whole(&bits, r, dataset, err));
+    else if (view->blocks.count == 1 && !view->is_transposed)
+        catalog->grains[view->blocks.items[0].param] = dataset->coding.grain;
+    return rs_catalog_add_whole(catalog, &stored, err);
+}
+
+static rs_status read_attributes(rs_h5_call *call, void *state) {
+    reader *r = state;
+    return rs_h5_read_attributes(&r->description, &r->attributes, call, r->source->catalog->arena);
+}
+
+static rs_status open_archive(reader *r, rs_error *err) {
+    rs_arena *arena = r->source->catalog->arena;
+    RS_TRY(rs_h5_open(&r->h5, r->source->file, false, arena, err));
+    RS_TRY(rs_h5_run(r->h5, read_attributes, r, err));
+    return rs_h5_list(&r->datasets, r->h5, arena, err);
+}
+
+rs_status rs_h5_read(rs_source *source, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    reader *r;
+    RS_NEW(r, 1, catalog->arena, err);
+    r->source = source;
+    catalog->provide = provide;
+    catalog->provider_state = r;
+    if (open_archive(r, err) != RS_OK)
+        return rs_wrap(err, "%s", catalog->path);
+    RS_EACH (dataset, r->datasets)
+        RS_TRY(is_attachment(dataset) ? attach(r, dataset, err) : sight(r, dataset, err));
+    RS_TRY(rs_whole_bind(source, r->description, &r->sightings, err));
+    rs_run_state_from_json(&catalog->run, r->attributes);
+    RS_NEW(catalog->grains, catalog->model.params.count, catalog->arena, err);
+    catalog->has_checksums = true;
+    RS_EACH (dataset, r->datasets) {
+        catalog->has_checksums &= dataset->has_checksums;
+        if (!is_attachment(dataset))
+            RS_TRY(add_dataset(r, dataset, err));
+    }
+    rs_catalog_derive_weights(catalog, RS_BF16);
+    r->source = NULL;
+    return RS_OK;
+}

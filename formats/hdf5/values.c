@@ -1,0 +1,174 @@
+/* Reading a dataset's values. Where we know its filters, the library only finds the chunks, and
+ * each thread reads and decodes its own. Otherwise the library does it all, under its lock. */
+#include "archive.h"
+
+#define LONGEST_READ (2 * RS_MIB)
+
+typedef struct stored_chunk {
+    rs_rect rect; /* a whole grain */
+    uint64_t offset;
+    uint64_t size;
+} stored_chunk;
+
+typedef struct loading {
+    rs_h5 *h5;
+    const rs_h5_dataset *dataset;
+    const rs_matrix *values;
+    rs_rect rect;
+    rs_arena *arena;
+    RS_ARRAY(stored_chunk) chunks;
+    bool is_direct;
+    rs_matrix dense; /* what the library reads into */
+} loading;
+
+static void take_overlap(const loading *l, const rs_matrix *values, rs_rect rect) {
+    rs_rect part = rs_rect_overlap(rect, l->rect);
+    rs_matrix to = rs_part_of(l->values, l->rect, part);
+    rs_matrix from = rs_part_of(values, rect, part);
+    rs_matrix_copy(&to, &from);
+}
+
+/* ---- Through the library. ---- */
+
+/* Beyond two axes only whole rows are a box. */
+static rs_rect box_around(const rs_shape *shape, rs_rect rect) {
+    return shape->ndim > 2 ? (rs_rect){rect.row, 0, rect.rows, rs_shape_cols(shape)} : rect;
+}
+
+static rs_status read_box(rs_h5_call *call, void *state) {
+    const loading *l = state;
+    const rs_array *array = &l->dataset->array;
+    hsize_t start[RS_MAX_DIMS] = {l->rect.row};
+    hsize_t count[RS_MAX_DIMS] = {l->rect.rows};
+    for (int axis = 1; axis < array->shape.ndim; axis++)
+        count[axis] = array->shape.dims[axis];
+    if (array->shape.ndim == 2) {
+        start[1] = l->rect.col;
+        count[1] = l->rect.cols;
+    }
+    RS_H5_LET(dataset, call, H5Dopen2(call->h5->id, array->key, H5P_DEFAULT));
+    RS_H5_LET(in_file, call, H5Dget_space(dataset));
+    RS_H5_LET(in_memory, call, H5Screate_simple(array->shape.ndim, count, NULL));
+    if (array->shape.ndim > 0)
+        RS_H5_TRY(call, H5Sselect_hyperslab(in_file, H5S_SELECT_SET, start, NULL, count, NULL));
+    RS_H5_TRY(call, H5Dread(dataset, call->h5->types[array->dtype], in_memory, in_file, H5P_DEFAULT,
+                            l->dense.data));
+    return RS_OK;
+}
+
+static rs_status load_through_library(loading *l, rs_error *err) {
+    const rs_array *array = &l->dataset->array;
+    const rs_matrix *values = l->values;
+    rs_rect box = box_around(&array->shape, l->rect);
+    bool is_in_place = values->dtype == array->dtype && values->col_stride == 1 &&
+                       values->row_stride == box.cols && values->cols == box.cols;
+    l->dense = (rs_matrix){values->data, array->dtype, box.rows, box.cols, box.cols, 1};
+    if (!is_in_place)
+        RS_NEW(l->dense.data, rs_rect_area(box) * rs_dtype_size(array->dtype), l->arena, err);
+    RS_TRY(rs_h5_run(l->h5, read_box, l, err));
+    if (!is_in_place)
+        take_overlap(l, &l->dense, box);
+    return RS_OK;
+}
+
+/* ---- Directly. ---- */
+
+static rs_status locate(rs_h5_call *call, loading *l, hid_t dataset, rs_rect rect, char *room) {
+    rs_h5 *h5 = call->h5;
+    hsize_t start[RS_MAX_DIMS];
+    hsize_t size = 0;
+    uint32_t skipped_filters = 0;
+    rs_h5_coordinates(start, &l->dataset->array.shape, rect.row, rect.col);
+    RS_H5_TRY(call, H5Dget_chunk_storage_size(dataset, start, &size));
+    l->is_direct = size <= rs_chunk_room(rs_h5_chunk_bytes(&l->dataset->coding));
+    if (!l->is_direct)
+        return RS_OK;
+    h5->diverted = room;
+    herr_t result = H5Dread_chunk(dataset, H5P_DEFAULT, start, &skipped_filters, room);
+    l->is_direct = !h5->diverted && skipped_filters == 0;
+    h5->diverted = NULL;
+    RS_H5_TRY(call, result);
+    RS_PUSH(l->chunks, ((stored_chunk){rect, h5->diverted_offset, size}), l->arena, call->err);
+    return RS_OK;
+}
+
+/* Gives up on a chunk that is unlike the others. */
+static rs_status locate_all(rs_h5_call *call, void *state) {
+    loading *l = state;
+    rs_grain grain = l->dataset->coding.grain;
+    rs_rect r = l->rect;
+    char *room;
+    RS_NEW(room, rs_chunk_room(rs_h5_chunk_bytes(&l->dataset->coding)), &call->arena, call->err);
+    RS_H5_LET(dataset, call, H5Dopen2(call->h5->id, l->dataset->array.key, H5P_DEFAULT));
+    for (uint64_t row = r.row - r.row % grain.rows; row < r.row + r.rows; row += grain.rows)
+        for (uint64_t col = r.col - r.col % grain.cols; col < r.col + r.cols && l->is_direct;
+             col += grain.cols)
+            RS_TRY(locate(call, l, dataset, (rs_rect){row, col, grain.rows, grain.cols}, room));
+    return RS_OK;
+}
+
+static int by_offset(const void *a, const void *b) {
+    return rs_compare_u64(((const stored_chunk *)a)->offset, ((const stored_chunk *)b)->offset);
+}
+
+/* The end of the chunks that follow `first` in the file, and that one read can take. */
+static const stored_chunk *end_of_run(const loading *l, const stored_chunk *first) {
+    const stored_chunk *next = first + 1;
+    while (next < l->chunks.items + l->chunks.count &&
+           next->offset == next[-1].offset + next[-1].size &&
+           next->offset + next->size - first->offset <= LONGEST_READ)
+        next++;
+    return next;
+}
+
+static rs_status decode(const loading *l, const stored_chunk *chunk, char *bytes, char *scratch,
+                        rs_error *err) {
+    rs_matrix values;
+    if (rs_h5_decode(&values, bytes, chunk->size, &l->dataset->coding, scratch, err) != RS_OK) {
+        rs_error_prefix(err, "the chunk at row %" PRIu64 ", column %" PRIu64 " is damaged",
+                        chunk->rect.row, chunk->rect.col);
+        return rs_advise(err, "; copy the file again");
+    }
+    take_overlap(l, &values, chunk->rect);
+    return RS_OK;
+}
+
+static rs_status load_directly(loading *l, rs_error *err) {
+    const rs_h5_coding *coding = &l->dataset->coding;
+    rs_file *file = l->h5->file;
+    uint64_t alignment = rs_disk_alignment(file->disk);
+    uint64_t room = rs_chunk_room(rs_h5_chunk_bytes(coding));
+    uint64_t longest = rs_max(rs_min(l->chunks.count * room, LONGEST_READ), room);
+    char *staging;
+    char *scratch;
+    RS_NEW(staging, longest + 3 * alignment, l->arena, err);
+    RS_NEW(scratch, coding->filters & ~RS_H5_FLETCHER32 ? 2 * room : 1, l->arena, err);
+    staging += alignment - (uintptr_t)staging % alignment;
+    RS_SORT(l->chunks, by_offset);
+    for (const stored_chunk *first = l->chunks.items, *end;
+         first < l->chunks.items + l->chunks.count; first = end) {
+        end = end_of_run(l, first);
+        char *bytes = staging + first->offset % alignment;
+        uint64_t size = end[-1].offset + end[-1].size - first->offset;
+        RS_TRY(rs_file_read_bulk(bytes, file, first->offset, size, err));
+        for (const stored_chunk *chunk = first; chunk < end; chunk++)
+            RS_TRY(decode(l, chunk, bytes + (chunk->offset - first->offset), scratch, err));
+    }
+    return RS_OK;
+}
+
+static rs_status load(loading *l, rs_error *err) {
+    if (l->is_direct)
+        RS_TRY(rs_h5_run(l->h5, locate_all, l, err));
+    return l->is_direct ? load_directly(l, err) : load_through_library(l, err);
+}
+
+rs_status rs_h5_load(const rs_matrix *values, rs_h5 *h5, const rs_h5_dataset *dataset, rs_rect rect,
+                     rs_error *err) {
+    rs_arena arena = {0};
+    loading l = {h5, dataset, values, rect, &arena, .is_direct = dataset->is_direct};
+    rs_status status = rs_rect_area(rect) > 0 ? load(&l, err) : RS_OK;
+    rs_arena_free(&arena);
+    return status == RS_OK ? RS_OK
+                           : rs_wrap(err, "%s: dataset '%s'", h5->file->path, dataset->array.key);
+}

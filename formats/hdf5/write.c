@@ -1,0 +1,267 @@
+/* Writing a file. Every dataset is created before any chunk moves. An extent's offset is the index
+ * of its dataset. */
+#include "archive.h"
+
+#include "layout/whole.h"
+
+typedef struct planned {
+    const char *path;
+    rs_shape shape;
+    rs_h5_coding coding; /* without filters it is compact: its values lie in its header */
+    const void *values;  /* if they are known already */
+} planned;
+
+typedef struct writer {
+    const char *description;
+    RS_ARRAY(planned) datasets;
+    unsigned filters;
+    uint64_t bytes; /* of all values */
+    rs_h5 *h5;
+} writer;
+
+/* ---- Planning. ---- */
+
+/* HDF5 gives '/' and '.' a meaning in paths. */
+static void append_escaped(rs_text *path, const char *name) {
+    for (const char *c = name; *c; c++) {
+        if (*c == '%' || *c == '/' || (*c == '.' && c == name))
+            rs_text_printf(path, "%%%02X", (unsigned)*c);
+        else
+            rs_text_append(path, c, 1);
+    }
+}
+
+static rs_status plan(writer *w, planned dataset, rs_text *path, const char *name, rs_error *err) {
+    append_escaped(path, name);
+    RS_TRY(rs_text_check(path, err));
+    dataset.path = path->bytes;
+    dataset.coding.grain = (rs_grain){1, 1};
+    if (rs_shape_elements(&dataset.shape) > 1) {
+        rs_shape chunk = rs_h5_chunk_shape(&dataset.shape);
+        dataset.coding.grain = rs_h5_grain(&dataset.shape, &chunk);
+        dataset.coding.filters = w->filters;
+    }
+    w->bytes += rs_shape_elements(&dataset.shape) * rs_dtype_size(dataset.coding.dtype);
+    RS_PUSH(w->datasets, dataset, path->arena, err);
+    return RS_OK;
+}
+
+static rs_status plan_item(writer *w, rs_target *target, const rs_item *item, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    const rs_view *view = &catalog->layout.views.items[item->view];
+    const rs_slot *slot = rs_item_slot(target, item);
+    size_t index = w->datasets.count;
+    if (view->name[0] == '\0')
+        return rs_fail(err, RS_EUNSUPPORTED, "HDF5 cannot hold a tensor whose name is empty");
+    planned dataset = {
+        .shape = rs_item_shape(target, item),
+        .coding = {.dtype = slot->dtype},
+        .values = slot->is_scalar ? &slot->bits : NULL,
+    };
+    rs_text path = {.arena = catalog->arena};
+    append_escaped(&path, view->name);
+    rs_text_printf(&path, "/");
+    RS_TRY(plan(w, dataset, &path, catalog->model.slot_names[item->slot], err));
+    if (!slot->is_scalar)
+        catalog->grains[view->blocks.items[0].param] = w->datasets.items[index].coding.grain;
+    return rs_target_place(target, item, 0, index, err);
+}
+
+static rs_status plan_view(writer *w, rs_target *target, size_t view, rs_error *err) {
+    for (rs_item item = {.view = view}; item.slot < target->catalog.model.slot_count; item.slot++)
+        if (rs_item_slot(target, &item)->dtype != RS_NO_DTYPE)
+            RS_TRY(plan_item(w, target, &item, err));
+    return RS_OK;
+}
+
+static const char *group_of_file(const rs_target *target, const char *name) {
+    RS_EACH (attachment, target->source->attachments)
+        if (rs_same(attachment->name, name) && attachment->belonging == RS_OF_MODEL)
+            return RS_H5_MODEL_FILES;
+    return RS_H5_RUN_FILES;
+}
+
+/* The files that a folder would get become datasets of bytes. */
+static rs_status plan_attachments(writer *w, rs_target *target, rs_error *err) {
+    RS_TRY(rs_target_carry_attachments(target, err));
+    RS_EACH (draft, target->drafts) {
+        const rs_text *contents = &(*draft)->literal;
+        planned dataset = {NULL, {1, {contents->size}}, {.dtype = RS_U8}, contents->bytes};
+        rs_text path = {.arena = target->catalog.arena};
+        RS_TRY(rs_text_check(contents, err));
+        rs_text_printf(&path, "%s", group_of_file(target, (*draft)->name));
+        RS_TRY(plan(w, dataset, &path, (*draft)->name, err));
+    }
+    target->drafts.count = 0;
+    return RS_OK;
+}
+
+rs_status rs_h5_draft(rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    writer *w;
+    RS_NEW(w, 1, catalog->arena, err);
+    RS_NEW(catalog->grains, catalog->model.params.count, catalog->arena, err);
+    target->encoder_state = w;
+    w->filters = RS_H5_FLETCHER32;
+    if (target->request->compresses)
+        w->filters |= RS_H5_SHUFFLE | RS_H5_DEFLATE;
+    RS_TRY(rs_whole_description(&w->description, target, err));
+    for (size_t view = 0; view < catalog->layout.views.count; view++)
+        if (!catalog->layout.views.items[view].is_alias)
+            RS_TRY(plan_view(w, target, view, err));
+    RS_TRY(plan_attachments(w, target, err));
+    size_t file;
+    uint64_t offset;
+    RS_TRY(rs_target_add_file(&file, target, "state.h5", err));
+    return rs_draft_reserve(&offset, target->drafts.items[file], w->bytes, err);
+}
+
+/* ---- Creating the datasets. Nothing records a time, so that equal state gives equal bytes. ----
+ */
+
+static rs_status create_groups(rs_h5_call *call, const char *path) {
+    hid_t file = call->h5->id;
+    RS_H5_LET(creation, call, H5Pcreate(H5P_GROUP_CREATE));
+    RS_H5_TRY(call, H5Pset_obj_track_times(creation, false));
+    for (const char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
+        const char *name;
+        RS_TRY(rs_arena_printf(&name, &call->arena, call->err, "%.*s", (int)(slash - path), path));
+        if (H5Lexists(file, name, H5P_DEFAULT) <= 0)
+            RS_TRY(rs_h5_own(call, H5Gcreate2(file, name, H5P_DEFAULT, creation, H5P_DEFAULT)));
+    }
+    return RS_OK;
+}
+
+static void copy_dims(hsize_t *out, const rs_shape *shape) {
+    for (int axis = 0; axis < shape->ndim; axis++)
+        out[axis] = shape->dims[axis];
+}
+
+static rs_status choose_storage(rs_h5_call *call, hid_t creation, const planned *p) {
+    RS_H5_TRY(call, H5Pset_obj_track_times(creation, false));
+    if (p->coding.filters == 0) {
+        RS_H5_TRY(call, H5Pset_layout(creation, H5D_COMPACT));
+        return RS_OK;
+    }
+    rs_shape chunk = rs_h5_chunk_shape(&p->shape);
+    hsize_t dims[RS_MAX_DIMS];
+    copy_dims(dims, &chunk);
+    RS_H5_TRY(call, H5Pset_chunk(creation, chunk.ndim, dims));
+    if (p->coding.filters & RS_H5_DEFLATE) {
+        RS_H5_TRY(call, H5Pset_shuffle(creation));
+        RS_H5_TRY(call, H5Pset_deflate(creation, RS_H5_DEFLATE_LEVEL));
+    }
+    RS_H5_TRY(call, H5Pset_fletcher32(creation));
+    return RS_OK;
+}
+
+static rs_status create_dataset(rs_h5_call *call, void *state) {
+    const planned *p = state;
+    hid_t type = call->h5->types[p->coding.dtype];
+    hsize_t dims[RS_MAX_DIMS];
+    copy_dims(dims, &p->shape);
+    RS_TRY(create_groups(call, p->path));
+    RS_H5_LET(space, call, H5Screate_simple(p->shape.ndim, dims, NULL));
+    RS_H5_LET(creation, call, H5Pcreate(H5P_DATASET_CREATE));
+    RS_TRY(choose_storage(call, creation, p));
+    RS_H5_LET(dataset, call,
+              H5Dcreate2(call->h5->id, p->path, type, space, H5P_DEFAULT, creation, H5P_DEFAULT));
+    if (p->values)
+        RS_H5_TRY(call, H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, p->values));
+    return RS_OK;
+}
+
+static rs_status write_attributes(rs_h5_call *call, void *state) {
+    return rs_h5_write_attributes(call, ((const writer *)state)->description);
+}
+
+/* Space is reserved for as much as the file is certain to take. */
+static rs_status begin(rs_target *target, rs_disk *disk, const char *path, rs_arena *arena,
+                       rs_error *err) {
+    writer *w = target->encoder_state;
+    rs_file *file;
+    RS_TRY(rs_file_create(&file, disk, path, target->request->compresses ? 0 : w->bytes, err));
+    RS_PUSH(target->catalog.files, file, target->catalog.arena, err);
+    if (rs_h5_open(&w->h5, file, true, arena, err) || rs_h5_run(w->h5, write_attributes, w, err))
+        return rs_wrap(err, "%s", target->catalog.path);
+    RS_EACH (dataset, w->datasets)
+        if (rs_h5_run(w->h5, create_dataset, dataset, err) != RS_OK)
+            return rs_wrap(err, "dataset '%s'", dataset->path);
+    return RS_OK;
+}
+
+/* ---- Chunks. ---- */
+
+static const planned *dataset_of(const writer *w, const rs_chunk *chunk) {
+    return &w->datasets.items[chunk->piece->extents.items[0].offset];
+}
+
+static rs_status encode_all(const writer *w, rs_chunk *chunks, size_t count, rs_arena *arena,
+                            rs_error *err) {
+    uint64_t largest = 0;
+    for (size_t i = 0; i < count && (w->filters & RS_H5_DEFLATE); i++)
+        largest = rs_max(largest, rs_h5_chunk_bytes(&dataset_of(w, &chunks[i])->coding));
+    char *scratch;
+    RS_NEW(scratch, 2 * largest, arena, err);
+    for (size_t i = 0; i < count; i++)
+        RS_TRY(rs_h5_encode(&chunks[i], &dataset_of(w, &chunks[i])->coding, scratch, err));
+    return RS_OK;
+}
+
+static rs_status encode(const rs_target *target, rs_chunk *chunks, size_t count, rs_error *err) {
+    RS_TRY_IN_SCRATCH(arena, encode_all(target->encoder_state, chunks, count, &arena, err));
+    return RS_OK;
+}
+
+static rs_status place_chunk(rs_h5_call *call, hid_t dataset, const planned *p, rs_chunk *chunk) {
+    rs_h5 *h5 = call->h5;
+    if (p->coding.filters == 0) {
+        hid_t type = h5->types[p->coding.dtype];
+        RS_H5_TRY(call, H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, chunk->bytes));
+        chunk->size = 0;
+        return RS_OK;
+    }
+    hsize_t start[RS_MAX_DIMS];
+    rs_h5_coordinates(start, &p->shape, chunk->rect.row, chunk->rect.col);
+    h5->diverted = chunk->bytes;
+    herr_t result = H5Dwrite_chunk(dataset, H5P_DEFAULT, 0, start, chunk->size, chunk->bytes);
+    chunk->offset = h5->diverted_offset;
+    chunk->size = h5->diverted ? 0 : chunk->size;
+    h5->diverted = NULL;
+    RS_H5_TRY(call, result);
+    return RS_OK;
+}
+
+/* Chunks of one dataset. */
+typedef struct placing {
+    const planned *dataset;
+    rs_chunk *items;
+    size_t count;
+} placing;
+
+static rs_status place_in_dataset(rs_h5_call *call, void *state) {
+    const placing *chunks = state;
+    RS_H5_LET(dataset, call, H5Dopen2(call->h5->id, chunks->dataset->path, H5P_DEFAULT));
+    RS_EACH (chunk, *chunks)
+        RS_TRY(place_chunk(call, dataset, chunks->dataset, chunk));
+    return RS_OK;
+}
+
+static rs_status place(const rs_target *target, rs_chunk *chunks, size_t count, rs_error *err) {
+    const writer *w = target->encoder_state;
+    for (size_t at = 0; at < count;) {
+        placing same = {dataset_of(w, &chunks[at]), &chunks[at], 0};
+        for (; at < count && dataset_of(w, &chunks[at]) == same.dataset; at++)
+            same.count++;
+        if (rs_h5_run(w->h5, place_in_dataset, &same, err) != RS_OK)
+            return rs_wrap(err, "dataset '%s'", same.dataset->path);
+    }
+    return RS_OK;
+}
+
+static rs_status finish(rs_target *target, rs_error *err) {
+    const writer *w = target->encoder_state;
+    return rs_h5_close(w->h5, err) == RS_OK ? RS_OK : rs_wrap(err, "%s", target->catalog.path);
+}
+
+const rs_encoder rs_h5_encoder = {begin, encode, place, finish};
