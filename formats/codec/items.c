@@ -5,8 +5,9 @@
 
 static rs_safetensors_entry entry_for(const rs_target *target, const rs_item *item) {
     const rs_slot *slot = rs_item_slot(target, item);
+    rs_dtype label = item->is_numpy && slot->dtype == RS_BF16 ? RS_U16 : slot->dtype;
     return (rs_safetensors_entry){
-        .array = {.key = item->key, .dtype = slot->dtype, .shape = rs_item_shape(target, item)},
+        .array = {.key = item->key, .dtype = label, .shape = rs_item_shape(target, item)},
         .data = slot->is_scalar ? &slot->bits : NULL,
     };
 }

@@ -97,6 +97,8 @@ static rs_status choose_dialect(binder *b, const char *framework) {
     if (is_first_binding)
         RS_TRY(rs_family_add_params(model, b->catalog->arena, b->err));
     fit best = {0};
+    if (layout->dialect)
+        RS_TRY(try_dialect(&best, b, layout->dialect));
     if (!framework || rs_same(framework, RS_LOGICAL))
         RS_TRY(try_dialect(&best, b, RS_LOGICAL));
     RS_JSON_EACH (dialect, rs_json_get(model->family->rules, "dialects"))

@@ -11,8 +11,9 @@ static const char *const family_fields[] = {"name",       "extends",  "model_typ
 static const char *const parameter_fields[] = {
     "name",       "shape", "stage", "when",    "split", "units", "indivisible",
     "vocabulary", "bias",  "tied",  "tied_to", "fp32",  "after", NULL};
-static const char *const dialect_fields[] = {"framework", "extends", "define", "rename",  "drop",
-                                             "refuse",    "warn",    "config", "tensors", NULL};
+static const char *const dialect_fields[] = {"framework", "extends", "define",      "rename",
+                                             "drop",      "refuse",  "warn",        "config",
+                                             "tensors",   "formats", "saved_as_hf", NULL};
 static const char *const tensor_fields[] = {"name", "holds", "groups", "transposed",
                                             "kind", "when",  "after",  NULL};
 
@@ -174,11 +175,22 @@ const char *rs_family_framework(const rs_family *family, const char *dialect) {
     return rules ? rs_json_string(rs_json_get(rules, "framework")) : RS_LOGICAL;
 }
 
-const char *rs_family_default_dialect(const rs_family *family, const char *framework) {
+bool rs_family_dialect_fits(const rs_family *family, const char *dialect, const char *framework,
+                            const char *format) {
+    const json_object *rules = rs_family_dialect(family, dialect);
+    const json_object *formats = rs_json_get(rules, "formats");
+    bool has_format = !format || !formats;
+    for (size_t i = 0; i < rs_json_length(formats); i++)
+        has_format |= rs_same(rs_json_string(rs_json_at(formats, i)), format);
+    return rules && has_format && rs_same(rs_family_framework(family, dialect), framework);
+}
+
+const char *rs_family_default_dialect(const rs_family *family, const char *framework,
+                                      const char *format) {
     if (rs_same(framework, RS_LOGICAL))
         return RS_LOGICAL;
     RS_JSON_EACH (dialect, rs_json_get(family->rules, "dialects"))
-        if (rs_same(rs_family_framework(family, dialect.key), framework))
+        if (rs_family_dialect_fits(family, dialect.key, framework, format))
             return dialect.key;
     return NULL;
 }

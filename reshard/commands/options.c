@@ -191,6 +191,8 @@ static const struct option {
      WRITING, set_stage_layers, AT(request.topology.stage_layers)},
     {{"like", "CKPT", "take the topology and all names from a checkpoint of the new job"},
      WRITING, set_text, AT(like)},
+    {{"dialect", "NAME", "whose names and layout the job has: paddlenlp, paddleformers..."},
+     WRITING, set_text, AT(request.dialect)},
     {{"plain", NULL, "paddle: for a job without --load_sharded_model"},
      WRITING, set_switch, AT(request.is_plain)},
     {{"fuse", "qkv,ffn|qkv|ffn|none", "which projections the job fuses"},

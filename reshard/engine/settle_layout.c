@@ -31,12 +31,12 @@ static rs_status merge_degrees(rs_topology *topology, const rs_topology *asked,
     for (const degree *d = degrees; d < degrees + RS_COUNT(degrees); d++) {
         int wanted = *value_of(asked, d);
         bool is_expressible = format->parallelism & d->needs;
-        if (wanted > 1 && !is_expressible)
+        if (wanted > 1 && !is_expressible && !(format->cut_by_loader & d->needs))
             return rs_fail(err, RS_EUSAGE,
                            "--%s does not apply to format %s, whose files are the same for any %s",
                            d->name, format->name, d->name);
         if (wanted > 0 || !is_expressible)
-            *value_of(topology, d) = (int)rs_max(wanted, 1);
+            *value_of(topology, d) = is_expressible ? wanted : 1;
     }
     return RS_OK;
 }
@@ -81,6 +81,8 @@ static rs_status merge_request(rs_target *target, const rs_format *format, rs_er
         topology->sharding = 1;
     }
     size_t listed = request->topology.stage_layers.count;
+    if (listed > 1 && !(format->parallelism & RS_HAS_PP))
+        return rs_fail(err, RS_EUSAGE, "--stage-layers does not apply to format %s", format->name);
     if (listed > 0 && !request->topology.pp)
         topology->pp = (int)rs_max(listed / topology->vpp, 1);
     if (listed > 0 && !request->topology.vpp)
@@ -184,15 +186,33 @@ static rs_status fail_without_rules(const rs_target *target, rs_error *err) {
                      example ? rs_shape_label(&example->shape).text : "");
 }
 
+static rs_status add_whole_views(rs_catalog *catalog, size_t index, rs_error *err) {
+    const rs_param *param = &catalog->model.params.items[index];
+    rs_view view;
+    RS_TRY(rs_view_whole(&view, param->name, &catalog->model, index, catalog->arena, err));
+    RS_PUSH(catalog->layout.views, view, catalog->arena, err);
+    view.is_alias = true;
+    RS_EACH (alias, param->aliases) {
+        view.name = *alias;
+        RS_PUSH(catalog->layout.views, view, catalog->arena, err);
+    }
+    return RS_OK;
+}
+
 /* A tensor without a rule can be stored whole and as it is, if it is whole in the source and
  * no other framework will take it for one of its own. */
-static rs_status add_unruled_views(rs_target *target, const char *framework, rs_error *err) {
+static rs_status add_unruled_views(rs_target *target, const rs_format *format,
+                                   const char *framework, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     const rs_layout *from = &target->source->layout;
     bool is_whole = from->topology.tp == 1 && from->topology.ep == 1;
     bool is_neutral = rs_same(framework, RS_LOGICAL) || rs_same(from->framework, RS_LOGICAL);
+    bool keeps_names =
+        !from->is_pattern || (format->cut_by_loader && from->topology.pp == 1 &&
+                              rs_same_fusion(catalog->layout.variant, from->variant));
     bool is_storable = rs_cell_count(&catalog->layout.topology) == 1 &&
-                       (is_neutral || (rs_same(framework, from->framework) && !from->is_pattern));
+                       (is_neutral || (rs_same(framework, from->framework) && keeps_names &&
+                                       rs_same(from->dialect, catalog->layout.dialect)));
     size_t opaque = 0;
     for (size_t index = 0; index < catalog->model.params.count; index++) {
         const rs_param *param = &catalog->model.params.items[index];
@@ -201,9 +221,7 @@ static rs_status add_unruled_views(rs_target *target, const char *framework, rs_
         if (!is_storable || (param->is_opaque && !is_whole) ||
             (!param->is_opaque && !rs_same(framework, RS_LOGICAL)))
             return fail_without_rules(target, err);
-        rs_view view;
-        RS_TRY(rs_view_whole(&view, param->name, &catalog->model, index, catalog->arena, err));
-        RS_PUSH(catalog->layout.views, view, catalog->arena, err);
+        RS_TRY(add_whole_views(catalog, index, err));
         opaque += param->is_opaque;
     }
     if (opaque == 0)
@@ -212,24 +230,40 @@ static rs_status add_unruled_views(rs_target *target, const char *framework, rs_
                    "%zu tensor(s) have no rule, and keep their stored names and shapes", opaque);
 }
 
-/* The pattern's dialect if it is the framework's, or else the family's first for the framework. */
-static rs_status choose_dialect(rs_target *target, const char *framework, rs_error *err) {
+static rs_status fail_dialect(const rs_family *family, const char *asked, const char *framework,
+                              const char *format, rs_error *err) {
+    const char *separator = "; it has";
+    rs_error_set(err, RS_EUSAGE, "family %s has no dialect%s%s for %s", family->name,
+                 asked ? " " : "", asked ? asked : "", format ? format : framework);
+    RS_JSON_EACH (dialect, rs_json_get(family->rules, "dialects")) {
+        if (!rs_family_dialect_fits(family, dialect.key, framework, format))
+            continue;
+        rs_error_append(err, "%s %s", separator, dialect.key);
+        separator = ",";
+    }
+    return rs_advise(err, "; add one with --rules (see docs/families.md)");
+}
+
+/* The dialect that was asked for; or the pattern's, if its jobs use the format; or else the
+ * family's first whose jobs do. */
+static rs_status choose_dialect(rs_target *target, const rs_format *format, const char *framework,
+                                rs_error *err) {
     const rs_family *family = target->catalog.model.family;
-    const rs_layout *pattern = &target->pattern->layout;
+    const rs_catalog *pattern = target->pattern;
+    const char *asked = target->request->dialect;
+    const char *name = format->framework ? format->name : NULL;
     rs_layout *layout = &target->catalog.layout;
     layout->framework = framework;
     if (!family)
         return RS_OK;
-    bool is_known = rs_family_dialect(family, pattern->dialect) != NULL;
-    layout->dialect = is_known && rs_same(pattern->framework, framework)
-                          ? pattern->dialect
-                          : rs_family_default_dialect(family, framework);
-    if (!layout->dialect)
-        return rs_fail(
-            err, RS_EUSAGE,
-            "family %s has no dialect for %s; add one with --rules (see docs/families.md)",
-            family->name, framework);
-    return RS_OK;
+    if (asked)
+        layout->dialect = rs_family_dialect_fits(family, asked, framework, name) ? asked : NULL;
+    else if (rs_family_dialect_fits(family, pattern->layout.dialect, framework,
+                                    rs_same(name, pattern->format) ? NULL : name))
+        layout->dialect = pattern->layout.dialect;
+    else
+        layout->dialect = rs_family_default_dialect(family, framework, name);
+    return layout->dialect ? RS_OK : fail_dialect(family, asked, framework, name, err);
 }
 
 /* A model that a job of the same dialect has built is not refused: the job has its own class. */
@@ -247,6 +281,7 @@ static bool can_copy_views(const rs_layout *layout, const rs_layout *pattern, co
                            const rs_format *format) {
     return pattern->is_pattern && format->parallelism != 0 &&
            rs_same(framework, pattern->framework) &&
+           (!layout->dialect || !pattern->dialect || rs_same(layout->dialect, pattern->dialect)) &&
            rs_same_cells(&layout->topology, &pattern->topology) &&
            rs_same_fusion(layout->variant, pattern->variant);
 }
@@ -257,6 +292,7 @@ rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error 
     const rs_catalog *pattern = target->pattern;
     const char *framework = format->framework ? format->framework : pattern->layout.framework;
     RS_TRY(merge_request(target, format, err));
+    RS_TRY(choose_dialect(target, format, framework, err));
     if (can_copy_views(layout, &pattern->layout, framework, format)) {
         RS_TRY(check_layout(layout, &catalog->model, format, err));
         if (rs_layout_copy_views(layout, &catalog->model, &pattern->layout, &pattern->model,
@@ -264,10 +300,9 @@ rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error 
             return rs_wrap(err, "%s is of another model", pattern->path);
         return RS_OK;
     }
-    RS_TRY(choose_dialect(target, framework, err));
     RS_TRY(heed_dialect(target, format, err));
     RS_TRY(check_or_suggest(target, format, err));
     if (catalog->model.family)
         RS_TRY(rs_layout_build(layout, &catalog->model, catalog->arena, err));
-    return add_unruled_views(target, framework, err);
+    return add_unruled_views(target, format, framework, err);
 }

@@ -17,8 +17,12 @@ rs_status rs_family_load(const rs_family **out, rs_file *rules, rs_arena *arena,
 
 /* A dialect's rules, or NULL for RS_LOGICAL and unknown names. */
 const json_object *rs_family_dialect(const rs_family *family, const char *dialect);
-/* A framework's first dialect, or NULL if the family has none. */
-const char *rs_family_default_dialect(const rs_family *family, const char *framework);
+/* Whether a dialect is the framework's, and its jobs use the format. NULL is any format. */
+bool rs_family_dialect_fits(const rs_family *family, const char *dialect, const char *framework,
+                            const char *format);
+/* The first dialect that fits, or NULL. */
+const char *rs_family_default_dialect(const rs_family *family, const char *framework,
+                                      const char *format);
 const char *rs_family_framework(const rs_family *family, const char *dialect);
 
 /* The scope in which the model's rules are evaluated for a layout. */

@@ -21,7 +21,8 @@ typedef struct rs_format {
     const char *other_suffix;
     const char *framework; /* whose dialects it stores; NULL stores the source's as it is */
     unsigned parallelism;
-    bool is_weights_only; /* it has no place for optimizer state */
+    unsigned cut_by_loader; /* kinds that may be asked for too, though they change no file */
+    bool is_weights_only;   /* it has no place for optimizer state */
     /* Looks at names and magic bytes only. */
     bool (*probe)(const rs_source *source);
     /* Fills the source's catalog from headers. A folder is described already. */

@@ -24,6 +24,7 @@ typedef struct rs_request {
     rs_choice fuse_ffn;
     rs_choice sequence_parallel;
     rs_choice is_paddle2;
+    const char *dialect;
     rs_dtype dtype;       /* of the weights */
     uint64_t shard_bytes; /* of tensors in one file, where a format fills files in turn */
     bool is_weights_only;
@@ -51,6 +52,7 @@ typedef struct rs_item {
     int slot;
     const rs_share *share; /* NULL for the whole tensor */
     bool is_padded;        /* the share's padding is stored too */
+    bool is_numpy;         /* bf16 is labelled as numpy holds it: uint16 */
 } rs_item;
 
 typedef RS_ARRAY(rs_item) rs_items;
