@@ -69,8 +69,9 @@ static rs_status draft_weights(rs_target *target, rs_error *err) {
             RS_PUSH(items, item, target->catalog.arena, err);
     }
     uint64_t asked = target->request->shard_bytes;
-    return rs_shard_set_draft(target, STEM, &items, asked ? asked : DEFAULT_SHARD_BYTES, metadata,
-                              err);
+    rs_shard_style style = {.most_bytes = asked ? asked : DEFAULT_SHARD_BYTES,
+                            .metadata = metadata};
+    return rs_shard_set_draft(target, STEM, &items, &style, err);
 }
 
 /* The pipelined form of a model class has the same weights, and no class in transformers. */

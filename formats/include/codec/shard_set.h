@@ -1,5 +1,5 @@
 /* Tensors in one safetensors file, STEM.safetensors, or in the several files that
- * STEM.safetensors.index.json lists. No tensor is cut between files. */
+ * STEM.safetensors.index.json lists. */
 #ifndef RS_CODEC_SHARD_SET_H
 #define RS_CODEC_SHARD_SET_H
 
@@ -12,9 +12,11 @@ typedef struct rs_filed_array {
 } rs_filed_array;
 
 typedef struct rs_shard_set {
-    RS_ARRAY(rs_filed_array) arrays; /* file after file, with no key twice */
+    RS_ARRAY(rs_filed_array) arrays; /* file after file */
     json_object *index;              /* NULL for one file */
     json_object *metadata;           /* the first file's, or NULL */
+    size_t numbered_files;           /* of ranks: the N of STEM-00001-of-N.safetensors, or 0 */
+    const char *absent;              /* of ranks: such a file that does not exist, or NULL */
 } rs_shard_set;
 
 bool rs_shard_set_exists(const rs_source *source, const char *stem);
@@ -24,9 +26,21 @@ bool rs_shard_set_exists(const rs_source *source, const char *stem);
 rs_status rs_shard_set_load(rs_shard_set *out, rs_source *source, const char *stem, rs_arena *arena,
                             rs_error *err);
 
-/* Drafts files that take the items in order, up to `most_bytes` of tensors each; a larger tensor
- * has a file to itself. `metadata` is as for rs_draft_safetensors. */
+/* The same for files that the ranks of a job wrote side by side. A key may then be in several, of
+ * which the index names one, so all numbered files are read, in order. */
+rs_status rs_shard_set_load_ranks(rs_shard_set *out, rs_source *source, const char *stem,
+                                  rs_arena *arena, rs_error *err);
+
+typedef struct rs_shard_style {
+    uint64_t most_bytes;         /* of tensors in a file; a larger tensor has a file to itself */
+    const char *const *metadata; /* as for rs_draft_safetensors */
+    bool is_always_indexed;      /* a single file is numbered and listed too */
+    const char *switch_name;     /* a further member of the index, or NULL */
+    bool switch_value;
+} rs_shard_style;
+
+/* Drafts files that take the items in order. */
 rs_status rs_shard_set_draft(rs_target *target, const char *stem, const rs_items *items,
-                             uint64_t most_bytes, const char *const *metadata, rs_error *err);
+                             const rs_shard_style *style, rs_error *err);
 
 #endif
