@@ -92,10 +92,11 @@ static rs_status load_config(json_object **out, rs_source *source, const char *p
     return rs_json_load(out, file, source->catalog->arena, err);
 }
 
-static rs_status load_neighbouring_config(json_object **out, rs_source *source, rs_error *err) {
+static rs_status load_neighbouring_config(json_object **out, rs_source *source, const char *name,
+                                          rs_error *err) {
     const char *path;
     rs_path_kind kind;
-    RS_TRY(rs_path_join(&path, source->folder, "config.json", source->catalog->arena, err));
+    RS_TRY(rs_path_join(&path, source->folder, name, source->catalog->arena, err));
     RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
     return kind == RS_PATH_FILE ? load_config(out, source, path, err) : RS_OK;
 }
@@ -112,10 +113,21 @@ static rs_status find_config(json_object **out, rs_source *source, const json_ob
     if (!*out)
         RS_TRY(rs_source_json(out, source, "config.json", source->catalog->arena, err));
     if (!*out && source->file && !description)
-        RS_TRY(load_neighbouring_config(out, source, err));
+        RS_TRY(load_neighbouring_config(out, source, "config.json", err));
     if (!*out)
         *out = source->options->fallback_config;
     return RS_OK;
+}
+
+rs_status rs_source_adopt_outer_config(rs_source *source, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    json_object *config = NULL;
+    if (!catalog->model.config && !source->manifest)
+        RS_TRY(load_neighbouring_config(&config, source, "../config.json", err));
+    if (!config)
+        return RS_OK;
+    RS_TRY(rs_note(catalog, err, "the model's config is the config.json beside %s", catalog->path));
+    return rs_catalog_adopt_config(catalog, config, source->options->rules_path, source->disk, err);
 }
 
 rs_status rs_source_describe(rs_source *source, const json_object *description, rs_error *err) {

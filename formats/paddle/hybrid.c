@@ -10,13 +10,13 @@ static bool probe(const rs_source *source) {
     return false;
 }
 
-static rs_status note_frozen(rs_catalog *catalog, rs_error *err) {
+rs_status rs_paddle_note_frozen(rs_catalog *catalog, rs_error *err) {
     const rs_param *first = NULL;
     size_t count = 0;
     RS_EACH (param, catalog->model.params)
         if (!rs_param_is_trained(param) && count++ == 0)
             first = param;
-    if (!first)
+    if (!first || count == catalog->model.params.count)
         return RS_OK;
     return rs_note(catalog, err,
                    "%zu tensor(s) have no optimizer state, and count as frozen; the first is '%s'",
@@ -34,7 +34,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(rs_hybrid_read_optimizer(&r));
     RS_TRY(rs_hybrid_explain_shares(&r));
     RS_TRY(rs_hybrid_check_swaps(&r));
-    return note_frozen(r.catalog, err);
+    return rs_paddle_note_frozen(r.catalog, err);
 }
 
 static rs_status read_hybrid(rs_source *source, rs_error *err) {

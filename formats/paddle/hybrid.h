@@ -7,6 +7,8 @@
 
 #define RS_PADDLE "paddle"
 #define RS_META_NAME "model_meta.json"
+#define RS_STATE_NAME "trainer_state.json"
+#define RS_PICKLED_STATE_NAME "trainer_state.bin"
 #define RS_NAME_TABLE "StructuredToParameterName@@"
 #define RS_MASTERS_KEY "master_weights"
 #define RS_SCHEDULER_KEY "LR_Scheduler"
@@ -54,10 +56,17 @@ typedef struct rs_job {
     int degrees[RS_AXIS_COUNT];
     uint64_t bucket_bytes;
     bool overlap;
+    bool is_fp16;
+    bool is_known; /* the file was understood */
 } rs_job;
 
 rs_status rs_paddle_read_side_files(rs_job *job, rs_source *source, rs_error *err);
-rs_status rs_paddle_draft_side_files(rs_target *target, rs_error *err);
+/* PaddleFormers 1.x reads the trainer's state from a pickle, and all others from JSON. */
+rs_status rs_paddle_draft_side_files(rs_target *target, bool pickles_state, rs_error *err);
+/* NULL if the catalog has no such attachment. */
+const rs_attachment *rs_paddle_attachment(const rs_catalog *catalog, const char *name);
+/* Reports the parameters that a trained source has no optimizer state for. */
+rs_status rs_paddle_note_frozen(rs_catalog *catalog, rs_error *err);
 /* Completes the run state and the beta powers of a target, and reports what it assumes. */
 rs_status rs_paddle_complete_state(rs_target *target, rs_error *err);
 
@@ -101,6 +110,8 @@ rs_status rs_assign_static_names(rs_target *target, rs_error *err);
 rs_status rs_judge_static_names(rs_catalog *catalog, rs_arena *scratch, rs_error *err);
 /* resume.c: the flags that resume from the target. */
 rs_status rs_hybrid_resume_flags(rs_target *target, bool is_sharded, rs_error *err);
+/* Those of them that describe the model: its type and fusion. */
+void rs_paddle_add_model_flags(rs_text *flags, const rs_catalog *catalog);
 /* write.c */
 rs_status rs_hybrid_draft(rs_target *target, rs_error *err);
 

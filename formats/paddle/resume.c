@@ -19,7 +19,7 @@ static void add_sharding(rs_text *flags, const rs_topology *topology, bool is_sh
         rs_text_printf(flags, " --save_sharded_model true");
 }
 
-static void add_model(rs_text *flags, const rs_catalog *catalog) {
+void rs_paddle_add_model_flags(rs_text *flags, const rs_catalog *catalog) {
     const rs_variant *variant = &catalog->layout.variant;
     rs_dtype dtype = rs_main_dtype(&catalog->model);
     if (dtype == RS_BF16 || dtype == RS_F16)
@@ -93,7 +93,7 @@ rs_status rs_hybrid_resume_flags(rs_target *target, bool is_sharded, rs_error *e
         rs_text_printf(flags, " --use_expert_parallel true");
     if (topology->sharding > 1)
         add_sharding(flags, topology, is_sharded);
-    add_model(flags, catalog);
+    rs_paddle_add_model_flags(flags, catalog);
     rs_text_printf(flags, " --unified_checkpoint false");
     RS_TRY(note_custom_code(catalog, err));
     if (is_trained)

@@ -8,7 +8,6 @@
 
 #define SCHEDULER_NAME "scheduler.pdparams"
 #define SCALER_NAME "scaler.pdparams"
-#define STATE_NAME "trainer_state.json"
 #define ARGUMENTS_NAME "training_args.bin"
 
 static rs_status read_plain_pickle(json_object **out, rs_source *source, const char *name,
@@ -26,15 +25,54 @@ static rs_status read_plain_pickle(json_object **out, rs_source *source, const c
     return RS_OK;
 }
 
+const rs_attachment *rs_paddle_attachment(const rs_catalog *catalog, const char *name) {
+    RS_EACH (attachment, catalog->attachments)
+        if (rs_same(attachment->name, name))
+            return attachment;
+    return NULL;
+}
+
+/* The fields of a pickled TrainerState. Those that are not plain data are left out. */
+static rs_status load_pickled_state(json_object **out, rs_file *file, rs_arena *arena,
+                                    rs_error *err) {
+    rs_py *state;
+    RS_TRY(rs_pickle_load(&state, file, NULL, arena, err));
+    RS_TRY(rs_json_parse(out, "{}", 2, arena, err));
+    const rs_py *fields = state->kind == RS_PY_OBJECT ? state->object.state : state;
+    for (size_t i = 0; rs_py_string(rs_py_key_at(fields, i)); i++) {
+        json_object *value;
+        rs_status status = rs_py_to_json(&value, rs_py_at(fields, i), arena, err);
+        if (status == RS_ENOMEM ||
+            (status == RS_OK && json_object_object_add(*out, rs_py_string(rs_py_key_at(fields, i)),
+                                                       json_object_get(value)) != 0))
+            return rs_out_of_memory(err);
+    }
+    return RS_OK;
+}
+
+/* Gives the attachment with the trainer's state and its fields, or NULL for both. */
+static rs_status load_trainer_state(const rs_attachment **from, json_object **out,
+                                    const rs_catalog *catalog, rs_arena *arena, rs_error *err) {
+    *out = NULL;
+    *from = rs_paddle_attachment(catalog, RS_PICKLED_STATE_NAME);
+    if (*from)
+        return load_pickled_state(out, (*from)->file, arena, err);
+    *from = rs_paddle_attachment(catalog, RS_STATE_NAME);
+    return *from ? rs_json_load(out, (*from)->file, arena, err) : RS_OK;
+}
+
 static rs_status read_trainer_state(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_run_state *run = &source->catalog->run;
+    const rs_attachment *from;
     json_object *state;
     uint64_t step;
-    RS_TRY(rs_source_json(&state, source, STATE_NAME, scratch, err));
-    if (!state)
+    RS_TRY(rs_source_attach(source, RS_STATE_NAME, RS_OF_RUN, err));
+    RS_TRY(rs_source_attach(source, RS_PICKLED_STATE_NAME, RS_OF_RUN, err));
+    RS_TRY(load_trainer_state(&from, &state, source->catalog, scratch, err));
+    if (!from)
         return RS_OK;
     if (rs_json_size(&step, state, "global_step", INT64_MAX, err) != RS_OK)
-        return rs_wrap(err, "%s/" STATE_NAME, source->catalog->path);
+        return rs_wrap(err, "%s", from->file->path);
     run->step = (int64_t)step;
     rs_json_integer(&run->consumed_samples, rs_json_get(state, "consumed_samples"));
     return RS_OK;
@@ -59,6 +97,9 @@ static rs_status read_arguments(rs_job *job, rs_source *source, rs_arena *scratc
         job->bucket_bytes = rs_min(value, INT32_MAX) * RS_MIB;
     const char *pipeline = rs_py_string(rs_py_get(arguments, "pipeline_parallel_config"));
     job->overlap = pipeline && strstr(pipeline, "enable_sharding_comm_overlap");
+    const rs_py *fp16 = rs_py_get(arguments, "fp16");
+    job->is_fp16 = fp16 && fp16->kind == RS_PY_BOOL && fp16->integer;
+    job->is_known = rs_py_integer(&value, rs_py_get(arguments, degree_names[RS_AXIS_TP]));
     rs_py_integer(&run->seed, rs_py_get(arguments, "seed"));
     rs_py_real(&run->learning_rate, rs_py_get(arguments, "learning_rate"));
     rs_py_real(&run->beta1, rs_py_get(arguments, "adam_beta1"));
@@ -136,36 +177,68 @@ static rs_status draft_plain_pickle(rs_target *target, const char *name, const j
     return RS_OK;
 }
 
-/* A key that the loading version does not know is fatal, so 2.x cannot take a 3.x file. */
-static rs_status draft_trainer_state(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    bool is_paddle2 = catalog->layout.variant.is_paddle2;
-    RS_EACH (attachment, target->source->attachments) {
-        if (!rs_same(attachment->name, STATE_NAME))
+/* The class gives each absent field its default, but that of the log is None. */
+static rs_status put_pickled_state(rs_text *pickle, const json_object *fields, rs_error *err) {
+    rs_pickle_begin(pickle);
+    rs_pickle_begin_object(pickle, "paddleformers.trainer.trainer_callback", "TrainerState");
+    rs_pickle_string(pickle, "log_history");
+    rs_pickle_begin_list(pickle);
+    rs_pickle_end_list(pickle);
+    RS_JSON_EACH (field, fields) {
+        if (!field.value)
             continue;
-        if (!is_paddle2 || target->source->layout.variant.is_paddle2)
-            return RS_OK;
-        RS_TRY(
-            rs_note(catalog, err, STATE_NAME " keeps only the step, as 2.x refuses newer fields"));
+        rs_pickle_string(pickle, field.key);
+        RS_TRY(rs_pickle_json(pickle, field.value, err));
     }
-    size_t file;
-    RS_TRY(rs_target_add_file(&file, target, STATE_NAME, err));
-    rs_json_writer json = {.text = &target->drafts.items[file]->literal, .indented_depth = 1};
+    rs_pickle_end_object(pickle);
+    rs_pickle_end(pickle);
+    return RS_OK;
+}
+
+static rs_status make_least_state(json_object **out, const rs_catalog *catalog, rs_error *err) {
+    rs_text text = {.arena = catalog->arena};
+    rs_json_writer json = {.text = &text};
     rs_json_begin_object(&json, NULL);
     rs_json_put_integer(&json, "global_step", catalog->run.step);
-    if (!is_paddle2 && catalog->run.consumed_samples != RS_UNKNOWN)
+    if (!catalog->layout.variant.is_paddle2 && catalog->run.consumed_samples != RS_UNKNOWN)
         rs_json_put_integer(&json, "consumed_samples", catalog->run.consumed_samples);
     rs_json_end_object(&json);
+    RS_TRY(rs_text_check(&text, err));
+    return rs_json_parse(out, text.bytes, text.size, catalog->arena, err);
+}
+
+/* The source's file is carried, or else translated. A key that the loading version does not know
+ * is fatal, so 2.x cannot take a 3.x file. */
+static rs_status draft_trainer_state(rs_target *target, bool is_pickled, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    const char *name = is_pickled ? RS_PICKLED_STATE_NAME : RS_STATE_NAME;
+    bool is_older =
+        catalog->layout.variant.is_paddle2 && !target->source->layout.variant.is_paddle2;
+    if (rs_paddle_attachment(target->source, name) && !is_older)
+        return RS_OK;
+    const rs_attachment *from;
+    json_object *fields;
+    size_t file;
+    RS_TRY(load_trainer_state(&from, &fields, target->source, catalog->arena, err));
+    if (from && is_older)
+        RS_TRY(rs_note(catalog, err, "%s keeps only the step, as 2.x refuses newer fields", name));
+    if (!from || is_older)
+        RS_TRY(make_least_state(&fields, catalog, err));
+    RS_TRY(rs_target_add_file(&file, target, name, err));
+    rs_json_writer json = {.text = &target->drafts.items[file]->literal, .indented_depth = 1};
+    if (is_pickled)
+        return put_pickled_state(json.text, fields, err);
+    rs_json_put_value(&json, NULL, fields);
     rs_text_printf(json.text, "\n");
     return RS_OK;
 }
 
-rs_status rs_paddle_draft_side_files(rs_target *target, rs_error *err) {
+rs_status rs_paddle_draft_side_files(rs_target *target, bool pickles_state, rs_error *err) {
     const rs_run_state *run = &target->catalog.run;
     if (!rs_model_is_trained(&target->catalog.model))
         return RS_OK;
     RS_TRY(draft_plain_pickle(target, SCHEDULER_NAME, run->scheduler, err));
     if (run->scaler)
         RS_TRY(draft_plain_pickle(target, SCALER_NAME, run->scaler, err));
-    return draft_trainer_state(target, err);
+    return draft_trainer_state(target, pickles_state, err);
 }

@@ -24,6 +24,9 @@ static rs_status predict_name(const char **out, predictor *p, const rs_view *vie
     size_t count = rs_map_get(&p->built, recipe->kind);
     count = (count == RS_NONE ? 0 : count) + !recipe->is_bias;
     RS_TRY(rs_map_put(&p->built, recipe->kind, count, p->arena, err));
+    if (rs_ends_with(recipe->kind, "#")) /* a parameter that its layer names itself */
+        return rs_arena_printf(out, p->arena, err, "%.*s%zu", (int)strlen(recipe->kind) - 1,
+                               recipe->kind, count - 1);
     return rs_arena_printf(out, p->arena, err, "%s_%zu.%c_0", recipe->kind, count - 1,
                            recipe->is_bias ? 'b' : 'w');
 }

@@ -320,7 +320,7 @@ rs_status rs_hybrid_draft(rs_target *target, rs_error *err) {
     if (w.is_sharded)
         RS_TRY(draft_meta(&w));
     RS_TRY(draft_config(&w));
-    RS_TRY(rs_paddle_draft_side_files(target, err));
+    RS_TRY(rs_paddle_draft_side_files(target, false, err));
     RS_TRY(rs_target_carry_attachments(target, err));
     RS_TRY(note_omitted_weights(&w));
     return rs_hybrid_resume_flags(target, w.is_sharded, err);

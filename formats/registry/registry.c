@@ -10,11 +10,15 @@ extern const rs_format rs_format_hdf5;
 extern const rs_format rs_format_hf;
 extern const rs_format rs_format_native;
 extern const rs_format rs_format_paddle;
+extern const rs_format rs_format_paddle_flex;
+extern const rs_format rs_format_paddle_unified;
 extern const rs_format rs_format_safetensors;
 
 const rs_format *const rs_formats[] = {
     &rs_format_native,
     &rs_format_paddle,
+    &rs_format_paddle_unified,
+    &rs_format_paddle_flex,
     &rs_format_safetensors,
     &rs_format_hdf5,
     &rs_format_hf, /* last, as other formats have files of the same names */
@@ -89,6 +93,7 @@ rs_status rs_is_checkpoint(bool *out, const char *path, rs_disk *disk, rs_arena 
 static rs_status account_for_files(rs_source *source, rs_error *err) {
     rs_text unused = {.arena = source->catalog->arena};
     RS_TRY(rs_source_attach(source, "trainer_state.json", RS_OF_RUN, err));
+    RS_TRY(rs_source_attach(source, "trainer_state.bin", RS_OF_RUN, err));
     RS_EACH (name, source->names) {
         for (size_t i = 0; i < RS_COUNT(companions); i++)
             if (fnmatch(companions[i], *name, FNM_PERIOD) == 0)

@@ -42,6 +42,10 @@ rs_status rs_source_attach(rs_source *source, const char *name, rs_belonging bel
  * (which may be NULL) and config.json. */
 rs_status rs_source_describe(rs_source *source, const json_object *description, rs_error *err);
 
+/* For a folder format that saves no config: if there is none yet, takes the config.json of the
+ * folder that holds the checkpoint. */
+rs_status rs_source_adopt_outer_config(rs_source *source, rs_error *err);
+
 /* A description is what we add to a checkpoint so that nothing is lost in any format. This writes
  * its members into an open object. */
 #define RS_FORMAT_VERSION 1

@@ -1,0 +1,49 @@
+/* One folder of paddle.distributed.save_state_dict: ID.metadata, which lists the pieces of each
+ * tensor, and the RANK_ID.distcp files that hold them. */
+#ifndef RS_PADDLE_DISTCP_H
+#define RS_PADDLE_DISTCP_H
+
+#include "structured.h"
+
+/* A box of a tensor, or a flat range of a box, and the array that holds it. */
+typedef struct rs_dist_piece {
+    rs_box box;
+    bool is_flat;
+    uint64_t begin; /* in the box's elements */
+    uint64_t count;
+    size_t file; /* in the catalog's files */
+    rs_array array;
+} rs_dist_piece;
+
+typedef struct rs_dist_tensor {
+    const char *key;
+    const char *path; /* of the metadata */
+    rs_shape shape;
+    RS_ARRAY(rs_dist_piece) pieces; /* at least one */
+} rs_dist_tensor;
+
+typedef RS_ARRAY(rs_dist_tensor) rs_dist_tensors;
+
+/* The metadata file with the highest id among some names, or NULL. */
+const char *rs_distcp_find_metadata(const rs_names *names);
+
+/* Reads the headers of a folder of the source, or with NULL of the source itself, and checks that
+ * the files hold what the metadata says. The arena owns the result. */
+rs_status rs_distcp_load(rs_dist_tensors *out, rs_source *source, const char *folder,
+                         rs_arena *arena, rs_error *err);
+
+/* One tensor-parallel rank's part of a tensor that is to be written. */
+typedef struct rs_dist_item {
+    rs_item item;
+    int rank;
+    rs_box box;
+    rs_shape whole;
+} rs_dist_item;
+
+typedef RS_ARRAY(rs_dist_item) rs_dist_items;
+
+/* Drafts a folder. The parts of one tensor must follow each other. */
+rs_status rs_distcp_draft(rs_target *target, const char *folder, const rs_dist_items *items,
+                          rs_arena *scratch, rs_error *err);
+
+#endif

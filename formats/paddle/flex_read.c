@@ -1,0 +1,243 @@
+/* Reading a flex checkpoint, or one bare folder of a distributed checkpoint. */
+#include "distcp.h"
+
+#include <fnmatch.h>
+
+/* One slot of a tensor. */
+typedef struct entry {
+    size_t tensor; /* in the sightings */
+    int slot;
+    const rs_dist_tensor *stored;
+} entry;
+
+typedef struct box_view {
+    rs_box box;
+    size_t view;
+} box_view;
+
+/* What the slots of a sighting share. */
+typedef struct tensor {
+    int ranks;    /* that its fused columns are ordered for; 0 until a slot has shown it */
+    size_t whole; /* the view in that order */
+    RS_ARRAY(box_view) boxes;
+} tensor;
+
+typedef struct reader {
+    rs_source *source;
+    rs_catalog *catalog;
+    rs_arena *scratch;
+    bool is_bare;
+    rs_dist_tensors folders[RS_FLEX_PART_COUNT];
+    RS_ARRAY(entry) entries;
+    rs_sightings sightings;
+    rs_map by_name;
+    tensor *tensors; /* (sightings) */
+    rs_recipes recipes;
+    rs_error *err;
+} reader;
+
+static bool has_trainer_folder(const rs_source *source) {
+    for (int part = 0; part < RS_FLEX_PART_COUNT; part++)
+        if (rs_source_has(source, rs_flex_folders[part]))
+            return true;
+    return false;
+}
+
+bool rs_flex_probe(const rs_source *source) {
+    RS_EACH (name, source->names)
+        if (fnmatch("[0-9]*_[0-9]*.distcp", *name, 0) == 0)
+            return true;
+    return has_trainer_folder(source) || rs_distcp_find_metadata(&source->names);
+}
+
+/* ---- Keys. ---- */
+
+static rs_status parse_key(const char **name, int *slot, reader *r, rs_flex_part part,
+                           const char *key) {
+    *name = key;
+    *slot = part == RS_FLEX_MODEL ? RS_WEIGHT : RS_MASTER;
+    if (part == RS_FLEX_OPTIMIZER)
+        return rs_state_key_parse(name, slot, r->catalog, key, '.', r->scratch, r->err);
+    if (part == RS_FLEX_MODEL)
+        return RS_OK;
+    if (!rs_ends_with(key, RS_FLEX_MASTER_SUFFIX))
+        return rs_fail(r->err, RS_ECORRUPT, "'%s' is not the key of a master weight", key);
+    return rs_arena_printf(name, r->scratch, r->err, "%.*s",
+                           (int)(strlen(key) - strlen(RS_FLEX_MASTER_SUFFIX)), key);
+}
+
+static rs_status add_entry(reader *r, rs_flex_part part, const rs_dist_tensor *stored) {
+    entry e = {.stored = stored};
+    rs_sighting seen = {.shape = stored->shape, .has_shape = true, .path = stored->path};
+    if (parse_key(&seen.name, &e.slot, r, part, stored->key) != RS_OK)
+        return rs_wrap(r->err, "%s", stored->path);
+    e.tensor = rs_map_get(&r->by_name, seen.name);
+    if (e.tensor == RS_NONE && e.slot > RS_MASTER)
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s lists '%s', but there is no such weight; the folders are from different "
+                       "checkpoints",
+                       stored->path, stored->key);
+    if (e.tensor == RS_NONE) {
+        e.tensor = r->sightings.count;
+        RS_TRY(rs_map_put(&r->by_name, seen.name, e.tensor, r->scratch, r->err));
+        RS_PUSH(r->sightings, seen, r->scratch, r->err);
+    }
+    RS_PUSH(r->entries, e, r->scratch, r->err);
+    return RS_OK;
+}
+
+static rs_status load_folder(reader *r, rs_flex_part part) {
+    RS_TRY(rs_distcp_load(&r->folders[part], r->source, r->is_bare ? NULL : rs_flex_folders[part],
+                          r->scratch, r->err));
+    RS_EACH (stored, r->folders[part])
+        RS_TRY(add_entry(r, part, stored));
+    return RS_OK;
+}
+
+static rs_status load_folders(reader *r) {
+    RS_TRY(load_folder(r, RS_FLEX_MODEL));
+    if (r->is_bare || (!rs_source_has(r->source, rs_flex_folders[RS_FLEX_MASTER]) &&
+                       !rs_source_has(r->source, rs_flex_folders[RS_FLEX_OPTIMIZER])))
+        return RS_OK;
+    RS_TRY(load_folder(r, RS_FLEX_MASTER));
+    return load_folder(r, RS_FLEX_OPTIMIZER);
+}
+
+/* ---- The order of fused columns. ---- */
+
+/* Into how many equal parts the boxes cut an axis, or 0 if the parts are not equal. */
+static uint64_t count_cuts(const rs_dist_tensor *stored, int axis) {
+    uint64_t size = stored->pieces.items[0].box.shape.dims[axis];
+    RS_EACH (piece, stored->pieces)
+        if (size == 0 || piece->box.shape.dims[axis] != size || piece->box.offset[axis] % size != 0)
+            return 0;
+    return stored->shape.dims[axis] % size == 0 ? stored->shape.dims[axis] / size : 0;
+}
+
+static bool matches_any(const char *name, const char *const *patterns) {
+    while (*patterns && fnmatch(*patterns, name, 0) != 0)
+        patterns++;
+    return *patterns != NULL;
+}
+
+/* Without a rule, only the name can show that a tensor cut along its outputs is not fused. A
+ * Trainer's must be of a layer known to be plain; a bare folder's must not look fused. */
+static bool may_be_fused(const reader *r, const char *name) {
+    static const char *const plain[] = {"*.[qkv]_proj.*", "*.gate_proj.*", "*.up_proj.*",
+                                        "*lm_head.*", NULL};
+    static const char *const fused[] = {"*up_gate*", "*gate_up*", "*qkv*", "*fused*", NULL};
+    return r->is_bare ? matches_any(name, fused) : !matches_any(name, plain);
+}
+
+static rs_status check_unruled(reader *r, const entry *e) {
+    const rs_dist_tensor *stored = e->stored;
+    const char *name = r->sightings.items[e->tensor].name;
+    if (rs_shape_elements(&stored->shape) <= 1 || count_cuts(stored, stored->shape.ndim - 1) == 1 ||
+        !may_be_fused(r, name))
+        return RS_OK;
+    return rs_fail(r->err, RS_EUSAGE,
+                   "%s: '%s' is cut along its outputs, so if it is fused its columns are in the "
+                   "order of the tensor-parallel ranks, and no rule says whether it is; give the "
+                   "model's --config, and --rules if it is not of a built-in family",
+                   stored->path, name);
+}
+
+/* No file records the degree that a fused tensor is ordered for, but its boxes show it. */
+static rs_status find_order(reader *r, const entry *e) {
+    const rs_sighting *seen = &r->sightings.items[e->tensor];
+    const rs_recipe *recipe = rs_recipe_named(&r->recipes, seen->name);
+    tensor *t = &r->tensors[e->tensor];
+    if (!recipe)
+        RS_TRY(check_unruled(r, e));
+    uint64_t ranks = 1;
+    if (rs_recipe_is_in_rank_order(recipe))
+        ranks = count_cuts(e->stored, recipe->is_transposed);
+    if (ranks == 0 || ranks > RS_MAX_DEGREE || (t->ranks && ranks != (uint64_t)t->ranks))
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s: '%s' is not cut into the equal parts that its weight is, so the order "
+                       "of its fused columns is unknown",
+                       e->stored->path, e->stored->key);
+    if (t->ranks)
+        return RS_OK;
+    t->ranks = (int)ranks;
+    t->whole = seen->view;
+    if (ranks > 1 &&
+        rs_add_rank_order_view(&t->whole, r->catalog, seen->view, recipe, t->ranks, r->err))
+        return rs_wrap(r->err, "%s", e->stored->path);
+    return RS_OK;
+}
+
+/* ---- Pieces. ---- */
+
+static rs_status find_view(size_t *out, reader *r, tensor *t, const rs_box *box) {
+    *out = t->whole;
+    if (rs_shape_equal(&box->shape, &r->catalog->layout.views.items[t->whole].shape))
+        return RS_OK;
+    RS_EACH (known, t->boxes) {
+        *out = known->view;
+        if (rs_shape_equal(&known->box.shape, &box->shape) &&
+            memcmp(known->box.offset, box->offset, sizeof box->offset) == 0)
+            return RS_OK;
+    }
+    RS_TRY(rs_add_box_view(out, r->catalog, t->whole, box, r->err));
+    RS_PUSH(t->boxes, ((box_view){*box, *out}), r->scratch, r->err);
+    return RS_OK;
+}
+
+static rs_status add_slot(reader *r, const entry *e) {
+    const rs_sighting *seen = &r->sightings.items[e->tensor];
+    bool is_scalar = rs_slot_is_scalar(e->slot, &e->stored->shape, &seen->shape);
+    if (!is_scalar && !rs_shape_equal(&e->stored->shape, &seen->shape))
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s gives '%s' shape %s, but its weight has %s; the folders are from "
+                       "different checkpoints",
+                       e->stored->path, e->stored->key, rs_shape_label(&e->stored->shape).text,
+                       rs_shape_label(&seen->shape).text);
+    if (!is_scalar)
+        RS_TRY(find_order(r, e));
+    RS_EACH (piece, e->stored->pieces) {
+        rs_stored stored = rs_stored_array(&piece->array, piece->file, seen->view, e->slot);
+        if (!is_scalar)
+            RS_TRY(find_view(&stored.view, r, &r->tensors[e->tensor], &piece->box));
+        RS_TRY(rs_catalog_add(r->catalog, &stored, piece->begin, r->err));
+    }
+    return RS_OK;
+}
+
+/* The job's degree, which a target inherits. Tensors without rules are whole, and keep it at 1. */
+static int find_tp(const reader *r) {
+    uint64_t tp = 1;
+    RS_EACH (e, r->entries) {
+        const rs_sighting *seen = &r->sightings.items[e->tensor];
+        const rs_recipe *recipe = rs_recipe_named(&r->recipes, seen->name);
+        if (!recipe && seen->view != RS_NONE)
+            return 1;
+        if (recipe && recipe->split >= 0 && e->slot == RS_WEIGHT)
+            tp = rs_max(tp, count_cuts(e->stored, recipe->split != recipe->is_transposed));
+    }
+    return tp <= RS_MAX_DEGREE ? (int)tp : 1;
+}
+
+static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
+    reader r = {source, source->catalog, scratch, !has_trainer_folder(source), .err = err};
+    rs_trainer trainer;
+    rs_job job = {0};
+    if (!r.is_bare)
+        RS_TRY(rs_source_adopt_outer_config(source, err));
+    RS_TRY(rs_paddle_read_trainer(&trainer, &job, source, true, err));
+    RS_TRY(load_folders(&r));
+    RS_TRY(rs_bind(r.catalog, RS_PADDLE, &r.sightings, err));
+    RS_TRY(rs_stored_recipes(&r.recipes, r.catalog, scratch, err));
+    RS_NEW(r.tensors, r.sightings.count, scratch, err);
+    RS_EACH (e, r.entries)
+        if (r.sightings.items[e->tensor].view != RS_NONE)
+            RS_TRY(add_slot(&r, e));
+    r.catalog->layout.topology.tp = find_tp(&r);
+    rs_catalog_derive_weights(r.catalog, job.is_fp16 ? RS_F16 : RS_BF16);
+    return rs_paddle_note_frozen(r.catalog, err);
+}
+
+rs_status rs_flex_read(rs_source *source, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, read_all(source, &scratch, err));
+    return RS_OK;
+}

@@ -1,0 +1,97 @@
+/* Unified and flex checkpoints, which key all state by structure name: what their readers and
+ * writers share. docs/paddle-unified-flex.md describes them. */
+#ifndef RS_PADDLE_STRUCTURED_H
+#define RS_PADDLE_STRUCTURED_H
+
+#include "codec/items.h"
+#include "hybrid.h"
+
+#define RS_UNIFIED "paddle-unified"
+#define RS_FLEX "paddle-flex"
+
+/* ---- trainers.c: the Trainers that use these formats. A dialect's name tells which is meant. */
+
+typedef enum rs_trainer {
+    RS_PADDLENLP,
+    RS_FORMERS_0, /* PaddleFormers 0.x */
+    RS_FORMERS_1,
+} rs_trainer;
+
+/* Reads the side files, and gives the Trainer that saved a source. Its dialect becomes the one
+ * that rs_bind prefers. `is_formers` is what the tensors' files show. */
+rs_status rs_paddle_read_trainer(rs_trainer *out, rs_job *job, rs_source *source, bool is_formers,
+                                 rs_error *err);
+rs_trainer rs_target_trainer(const rs_target *target);
+/* Completes the run state, and sets the variant's fusion to that of the views. */
+rs_status rs_structured_begin(rs_target *target, rs_error *err);
+/* Drafts the config and the side files, and starts the flags that resume from the target. */
+rs_status rs_structured_finish(rs_target *target, rs_error *err);
+/* Adds the dialect to reshard.json. */
+void rs_structured_describe(rs_json_writer *json, const rs_catalog *catalog);
+
+/* ---- stored.c: the stored tensors, before any is cut. ---- */
+
+/* The recipes of a bound catalog; none without a family. */
+rs_status rs_stored_recipes(rs_recipes *out, const rs_catalog *catalog, rs_arena *arena,
+                            rs_error *err);
+/* NULL if no rule describes the tensor. */
+const rs_recipe *rs_recipe_named(const rs_recipes *recipes, const char *name);
+
+/* Whether tensor parallelism changes the order of a tensor's columns: each rank has its own
+ * [gate | up], whereas a rank's part of qkv is a run of whole heads. */
+static inline bool rs_recipe_is_in_rank_order(const rs_recipe *recipe) {
+    return recipe && recipe->part_count > 1 && recipe->groups == 1;
+}
+
+/* A part of a stored tensor. */
+typedef struct rs_box {
+    uint64_t offset[RS_MAX_DIMS];
+    rs_shape shape;
+} rs_box;
+
+/* Each adds a view that is made from the catalog's view `whole`, and gives its index. */
+
+/* The same matrix, transposed. */
+rs_status rs_add_transposed_view(size_t *out, rs_catalog *catalog, size_t whole, rs_error *err);
+/* The box must lie inside the view, and have elements. */
+rs_status rs_add_box_view(size_t *out, rs_catalog *catalog, size_t whole, const rs_box *box,
+                          rs_error *err);
+/* A fused tensor as `ranks` tensor-parallel ranks hold it, side by side. */
+rs_status rs_add_rank_order_view(size_t *out, rs_catalog *catalog, size_t whole,
+                                 const rs_recipe *recipe, int ranks, rs_error *err);
+
+/* The key of an optimizer slot is its tensor's name, a separator, then Paddle's word and "_0". */
+rs_status rs_state_key(const char **out, const rs_model *model, const char *name, char separator,
+                       int slot, rs_arena *arena, rs_error *err);
+/* The reverse. The arena owns the name. */
+rs_status rs_state_key_parse(const char **name, int *slot, rs_catalog *catalog, const char *key,
+                             char separator, rs_arena *arena, rs_error *err);
+
+/* ---- Unified. ---- */
+
+#define RS_MODEL_STEM "model"
+#define RS_OPTIMIZER_STEM "optimizer"
+#define RS_MASTER_STEM "master_weights"
+
+/* Whether PaddleFormers transposes a tensor into Hugging Face's layout for the model files.
+ * Unset if the dialect does not say. */
+rs_choice rs_is_saved_as_hf(const rs_catalog *catalog, const char *name);
+bool rs_unified_probe(const rs_source *source);
+rs_status rs_unified_read(rs_source *source, rs_error *err);
+
+/* ---- Flex. ---- */
+
+typedef enum rs_flex_part {
+    RS_FLEX_MODEL,
+    RS_FLEX_OPTIMIZER,
+    RS_FLEX_MASTER,
+    RS_FLEX_PART_COUNT
+} rs_flex_part;
+
+extern const char *const rs_flex_folders[RS_FLEX_PART_COUNT];
+#define RS_FLEX_MASTER_SUFFIX ".w_0"
+
+bool rs_flex_probe(const rs_source *source);
+rs_status rs_flex_read(rs_source *source, rs_error *err);
+
+#endif

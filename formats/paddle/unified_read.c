@@ -1,0 +1,428 @@
+/* Reading a unified checkpoint. Two things need care: PaddleFormers stores some weights as the
+ * transpose of their own optimizer state, and leaves the slices of sharding v2 unmerged. */
+#include "structured.h"
+
+#include "codec/safetensors.h"
+#include "codec/shard_set.h"
+#include "io/folder.h"
+
+#include <fnmatch.h>
+#include <stdio.h>
+
+#define INDEX_SUFFIX ".safetensors.index.json"
+/* v2 pads a tensor by less than this many elements for each sharding rank. */
+#define MOST_PADDING 256
+#define PROBED_ELEMENTS 16
+
+typedef struct entry {
+    size_t tensor; /* in the sightings */
+    int slot;
+    size_t file;
+    rs_array array;
+} entry;
+
+/* What is known of a sighting's arrays. */
+typedef struct tensor {
+    const entry *first[RS_MAX_SLOTS];
+    uint64_t filled[RS_MAX_SLOTS]; /* elements of a rank's slices so far */
+    size_t rank_views;             /* the first of tp views; 0 until they are made */
+} tensor;
+
+typedef struct reader {
+    rs_source *source;
+    rs_catalog *catalog;
+    rs_arena *scratch;
+    rs_job job;
+    rs_trainer trainer;
+    RS_ARRAY(entry) entries; /* set after set, file after file */
+    rs_sightings sightings;
+    rs_map by_name;
+    tensor *tensors; /* (sightings) */
+    rs_recipes recipes;
+    size_t state_files;
+    const char *absent;    /* a numbered file of optimizer state that does not exist */
+    bool is_saved_as_hf;   /* says the label of the model files */
+    bool is_label_wrong;   /* shows the shape of some weight */
+    bool has_only_masters; /* skip_save_model_weight: they are in the model files */
+    bool is_sliced;
+    rs_error *err;
+} reader;
+
+static const char *find_name(const rs_source *source, const char *pattern) {
+    RS_EACH (name, source->names)
+        if (fnmatch(pattern, *name, 0) == 0)
+            return *name;
+    return NULL;
+}
+
+static const char *label_of(const json_object *metadata) {
+    return rs_json_string(rs_json_get(metadata, "format"));
+}
+
+static bool is_labelled_numpy(const rs_source *source, const char *name) {
+    rs_arena arena = {0};
+    rs_error ignored;
+    const char *path;
+    rs_file *file;
+    rs_safetensors contents;
+    bool is_numpy = rs_path_join(&path, source->folder, name, &arena, &ignored) == RS_OK &&
+                    rs_file_open(&file, source->disk, path, &ignored) == RS_OK &&
+                    rs_safetensors_load(&contents, file, &arena, &ignored) == RS_OK &&
+                    rs_same(label_of(contents.metadata), "np");
+    rs_arena_free(&arena);
+    return is_numpy;
+}
+
+/* Weights alone are in this format if they have Paddle's layout, and otherwise in `hf`. */
+bool rs_unified_probe(const rs_source *source) {
+    const char *weights = find_name(source, RS_MODEL_STEM "[-.]*safetensors");
+    return find_name(source, RS_OPTIMIZER_STEM "[-.]*safetensors*") ||
+           find_name(source, RS_MASTER_STEM "[-.]*safetensors*") ||
+           (weights && is_labelled_numpy(source, weights));
+}
+
+static const char *path_of(const reader *r, const entry *e) {
+    return r->catalog->files.items[e->file]->path;
+}
+
+/* ---- The files. ---- */
+
+static rs_status refuse_variants(reader *r, const json_object *index) {
+    const char *path = r->catalog->path;
+    const char *stage = rs_json_string(rs_json_get(index, "ckpt_quant_stage"));
+    const char *per_rank = find_name(r->source, RS_OPTIMIZER_STEM ".*safetensors");
+    const char *adapter = find_name(r->source, "peft_model*");
+    if (stage && !rs_same(stage, "O0"))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s has quantised moments (ckpt_quant_stage %s), which cannot be converted "
+                       "exactly; resume it, and save with ckpt_quant_stage O0",
+                       path, stage);
+    if (per_rank)
+        return rs_fail(
+            r->err, RS_EUNSUPPORTED,
+            "%s/%s is one rank's state (ignore_merge_optimizer), and nothing records "
+            "how the ranks' states fit together; resume it, and save without that option",
+            path, per_rank);
+    if (adapter)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s/%s is of a LoRA adapter, which is not read from this format; save it "
+                       "without unified_checkpoint",
+                       path, adapter);
+    return RS_OK;
+}
+
+static rs_status add_entry(reader *r, const rs_filed_array *found, int slot, bool is_numpy) {
+    entry e = {.slot = slot, .file = found->file, .array = found->array};
+    rs_sighting seen = {.name = e.array.key, .path = path_of(r, &e)};
+    if (slot > RS_MASTER && rs_state_key_parse(&seen.name, &e.slot, r->catalog, e.array.key, '/',
+                                               r->scratch, r->err) != RS_OK)
+        return rs_wrap(r->err, "%s", seen.path);
+    if (is_numpy && e.array.dtype == RS_U16)
+        e.array.dtype = RS_BF16;
+    e.tensor = rs_map_get(&r->by_name, seen.name);
+    if (e.tensor == RS_NONE && slot != RS_WEIGHT)
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s holds '%s', but no model file has that tensor; they are from different "
+                       "checkpoints",
+                       seen.path, e.array.key);
+    if (e.tensor == RS_NONE) {
+        e.tensor = r->sightings.count;
+        RS_TRY(rs_map_put(&r->by_name, seen.name, e.tensor, r->scratch, r->err));
+        RS_PUSH(r->sightings, seen, r->scratch, r->err);
+    }
+    if (slot == RS_WEIGHT && r->has_only_masters && e.array.dtype != RS_F32)
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s/" RS_MASTER_STEM INDEX_SUFFIX " is missing, though the optimizer's "
+                       "index says that there are master weights",
+                       r->catalog->path);
+    e.slot = slot == RS_WEIGHT && r->has_only_masters ? RS_MASTER : e.slot;
+    RS_PUSH(r->entries, e, r->scratch, r->err);
+    return RS_OK;
+}
+
+/* `slot` is RS_MOMENT1 for the optimizer's set, whose keys give the slots. */
+static rs_status load_set(reader *r, const char *stem, int slot) {
+    rs_shard_set set;
+    rs_label index;
+    snprintf(index.text, sizeof index.text, "%s" INDEX_SUFFIX, stem);
+    if (!rs_shard_set_exists(r->source, stem))
+        return rs_fail(r->err, RS_ECORRUPT, "%s/%s is missing", r->catalog->path, index.text);
+    RS_TRY(rs_shard_set_load_ranks(&set, r->source, stem, r->scratch, r->err));
+    bool is_numpy = !rs_same(label_of(set.metadata), "pt");
+    if (slot == RS_WEIGHT)
+        r->is_saved_as_hf = !is_numpy;
+    if (slot != RS_WEIGHT || r->has_only_masters) {
+        r->absent = set.absent ? set.absent : r->absent;
+        r->state_files = rs_max(r->state_files, set.numbered_files);
+    }
+    RS_EACH (found, set.arrays)
+        RS_TRY(add_entry(r, found, slot, is_numpy));
+    return RS_OK;
+}
+
+static rs_status load_sets(reader *r) {
+    json_object *index;
+    RS_TRY(rs_source_json(&index, r->source, RS_OPTIMIZER_STEM INDEX_SUFFIX, r->scratch, r->err));
+    RS_TRY(refuse_variants(r, index));
+    bool has_master_files = find_name(r->source, RS_MASTER_STEM "[-.]*safetensors*") != NULL;
+    r->has_only_masters = rs_json_is_true(rs_json_get(index, RS_MASTER_STEM)) && !has_master_files;
+    RS_TRY(load_set(r, RS_MODEL_STEM, RS_WEIGHT));
+    if (has_master_files)
+        RS_TRY(load_set(r, RS_MASTER_STEM, RS_MASTER));
+    if (index || has_master_files || find_name(r->source, RS_OPTIMIZER_STEM "-*.safetensors"))
+        RS_TRY(load_set(r, RS_OPTIMIZER_STEM, RS_MOMENT1));
+    return RS_OK;
+}
+
+/* ---- Shapes. ---- */
+
+/* Sliced moments are all 1-D, though the model has matrices. */
+static rs_status survey(reader *r) {
+    bool has_matrices = r->catalog->model.family != NULL;
+    int most_moment_axes = 0;
+    RS_NEW(r->tensors, r->sightings.count, r->scratch, r->err);
+    RS_EACH (e, r->entries) {
+        const entry **first = &r->tensors[e->tensor].first[e->slot];
+        *first = *first ? *first : e;
+        has_matrices |= e->array.shape.ndim > 1;
+        if (e->slot == RS_MOMENT1 && e->array.shape.ndim > most_moment_axes)
+            most_moment_axes = e->array.shape.ndim;
+    }
+    r->is_sliced = has_matrices && most_moment_axes == 1;
+    if (r->is_sliced && r->absent)
+        return rs_fail(r->err, RS_ECORRUPT, "%s/%s is missing", r->catalog->path, r->absent);
+    if (r->is_sliced && r->trainer != RS_FORMERS_1 && !r->job.is_known)
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s/training_args.bin is missing or unreadable, and only it says among how "
+                       "many tensor-parallel ranks the slices of sharding v2 are divided",
+                       r->catalog->path);
+    return RS_OK;
+}
+
+static bool is_slice(const reader *r, const entry *e) {
+    return r->is_sliced && e->slot != RS_WEIGHT && e->array.shape.ndim == 1;
+}
+
+/* An array of a tensor that is sure to have the tensor's shape in Paddle's layout, or NULL. */
+static const entry *find_shaped(const reader *r, const tensor *t) {
+    for (int slot = RS_MOMENT1; slot >= RS_MASTER; slot--)
+        if (t->first[slot] && !is_slice(r, t->first[slot]))
+            return t->first[slot];
+    const entry *weight = t->first[RS_WEIGHT];
+    if (!weight || weight->array.shape.ndim != 2 || !r->is_saved_as_hf)
+        return weight;
+    const uint64_t *dims = weight->array.shape.dims;
+    bool is_sure = dims[0] == dims[1] || rs_is_saved_as_hf(r->catalog, weight->array.key) == RS_NO;
+    return is_sure ? weight : NULL;
+}
+
+static rs_status bind(reader *r) {
+    for (size_t i = 0; i < r->sightings.count; i++) {
+        const entry *shaped = find_shaped(r, &r->tensors[i]);
+        if (!shaped)
+            continue;
+        r->sightings.items[i].has_shape = true;
+        r->sightings.items[i].shape = shaped->array.shape;
+        r->sightings.items[i].path = path_of(r, shaped);
+    }
+    RS_TRY(rs_bind(r->catalog, RS_PADDLE, &r->sightings, r->err));
+    return rs_stored_recipes(&r->recipes, r->catalog, r->scratch, r->err);
+}
+
+static const rs_view *view_of(const reader *r, const entry *e) {
+    return &r->catalog->layout.views.items[r->sightings.items[e->tensor].view];
+}
+
+/* ---- Weights. ---- */
+
+static rs_choice labelled_orientation(const reader *r, const entry *weight) {
+    if (!r->is_saved_as_hf)
+        return RS_NO;
+    if (!rs_recipe_named(&r->recipes, weight->array.key))
+        return RS_UNSET;
+    return rs_is_saved_as_hf(r->catalog, weight->array.key);
+}
+
+/* Whether a weight's shape is the transpose of its view's. Unset for a square. */
+static rs_choice shaped_orientation(const reader *r, const entry *weight) {
+    const rs_shape *shape = &weight->array.shape;
+    const rs_shape turned = {2, {shape->dims[1], shape->dims[0]}};
+    if (shape->ndim != 2 || !rs_shape_equal(&turned, &view_of(r, weight)->shape))
+        return RS_NO;
+    return shape->dims[0] == shape->dims[1] && shape->dims[0] > 1 ? RS_UNSET : RS_YES;
+}
+
+/* Whether `count` elements of a weight, `stride` apart, are its master's first ones, rounded. */
+static rs_status matches_master(bool *out, reader *r, const entry *weight, uint64_t count,
+                                uint64_t stride) {
+    const entry *master = r->tensors[weight->tensor].first[RS_MASTER];
+    rs_file **files = r->catalog->files.items;
+    size_t size = rs_dtype_size(weight->array.dtype);
+    float exact[PROBED_ELEMENTS];
+    float rounded[PROBED_ELEMENTS];
+    float stored[PROBED_ELEMENTS];
+    RS_TRY(rs_file_read(exact, files[master->file], master->array.offset, count * sizeof *exact,
+                        r->err));
+    for (uint64_t i = 0; i < count; i++)
+        RS_TRY(rs_file_read((char *)stored + i * size, files[weight->file],
+                            weight->array.offset + i * stride * size, size, r->err));
+    rs_matrix_copy(&(rs_matrix){(char *)rounded, weight->array.dtype, 1, count, count, 1},
+                   &(rs_matrix){(char *)exact, RS_F32, 1, count, count, 1});
+    *out = memcmp((char *)rounded, (char *)stored, count * size) == 0;
+    return RS_OK;
+}
+
+/* A square weight's first row or first column is its master's first row. Leaves *out as it is if
+ * both or neither are. */
+static rs_status probe_orientation(rs_choice *out, reader *r, const entry *weight) {
+    const entry *master = r->tensors[weight->tensor].first[RS_MASTER];
+    if (!master || master->array.dtype != RS_F32 || !rs_dtype_is_castable(weight->array.dtype))
+        return RS_OK;
+    uint64_t side = weight->array.shape.dims[0];
+    uint64_t count = rs_min(rs_min(side, PROBED_ELEMENTS), rs_shape_elements(&master->array.shape));
+    bool is_row;
+    bool is_column;
+    RS_TRY(matches_master(&is_row, r, weight, count, 1));
+    RS_TRY(matches_master(&is_column, r, weight, count, side));
+    if (is_row != is_column)
+        *out = is_column ? RS_YES : RS_NO;
+    return RS_OK;
+}
+
+static rs_status add_weight(reader *r, const entry *weight) {
+    rs_stored stored = rs_stored_array(&weight->array, weight->file,
+                                       r->sightings.items[weight->tensor].view, RS_WEIGHT);
+    rs_choice is_transposed = shaped_orientation(r, weight);
+    if (is_transposed == RS_UNSET) {
+        is_transposed = r->is_label_wrong ? RS_UNSET : labelled_orientation(r, weight);
+        RS_TRY(probe_orientation(&is_transposed, r, weight));
+    }
+    if (is_transposed == RS_UNSET)
+        return rs_fail(
+            r->err, RS_EUNSUPPORTED,
+            "%s: '%s' is square, and neither a master weight nor the rules show whether "
+            "it is transposed; give the model's --config, or --rules with \"saved_as_hf\"",
+            path_of(r, weight), weight->array.key);
+    if (is_transposed == RS_YES)
+        RS_TRY(rs_add_transposed_view(&stored.view, r->catalog, stored.view, r->err));
+    return rs_catalog_add_whole(r->catalog, &stored, r->err);
+}
+
+static bool is_bound(const reader *r, const entry *e) {
+    return r->sightings.items[e->tensor].view != RS_NONE;
+}
+
+static void check_label(reader *r) {
+    RS_EACH (e, r->entries) {
+        if (e->slot != RS_WEIGHT || e->array.shape.ndim != 2 || !is_bound(r, e) ||
+            rs_shape_elements(&e->array.shape) == 1)
+            continue;
+        rs_choice shaped = shaped_orientation(r, e);
+        rs_choice labelled = labelled_orientation(r, e);
+        r->is_label_wrong |= shaped != RS_UNSET && labelled != RS_UNSET && shaped != labelled;
+    }
+}
+
+/* ---- Slices. ---- */
+
+/* Gives the number of tensor-parallel ranks that share a tensor, whose views follow each other. */
+static rs_status find_rank_views(uint64_t *ranks, size_t *first, reader *r, const entry *e) {
+    rs_catalog *catalog = r->catalog;
+    const rs_sighting *seen = &r->sightings.items[e->tensor];
+    const rs_recipe *recipe = rs_recipe_named(&r->recipes, seen->name);
+    size_t *made = &r->tensors[e->tensor].rank_views;
+    int tp = (int)rs_max(r->job.degrees[RS_AXIS_TP], 1);
+    if (tp > 1 && !recipe)
+        return rs_fail(r->err, RS_EUSAGE,
+                       "%s holds slices of %d tensor-parallel ranks, and no rule says how they "
+                       "share '%s'; give --rules",
+                       path_of(r, e), tp, seen->name);
+    for (int rank = 0, count = tp > 1 && !*made ? tp : 0; rank < count; rank++) {
+        const rs_param *param = &catalog->model.params.items[recipe->parts[0]];
+        rs_view view;
+        RS_TRY(rs_recipe_view(&view, recipe, &catalog->model, rank, tp,
+                              param->spare_rows ? rs_param_held_rows(param) : 0, catalog->arena,
+                              r->err));
+        view.name = catalog->layout.views.items[seen->view].name;
+        *made = rank == 0 ? catalog->layout.views.count : *made;
+        RS_PUSH(catalog->layout.views, view, catalog->arena, r->err);
+    }
+    bool is_split = *made && catalog->layout.views.items[*made].is_split;
+    *ranks = is_split ? tp : 1;
+    *first = is_split ? *made : seen->view;
+    return RS_OK;
+}
+
+/* The ranks' slices were merged as if they were the tensor: end to end, or for gate and up first
+ * halves, then second halves. */
+static rs_status add_slice(reader *r, const entry *e) {
+    uint64_t ranks;
+    size_t first_view;
+    RS_TRY(find_rank_views(&ranks, &first_view, r, e));
+    const rs_recipe *recipe = rs_recipe_named(&r->recipes, view_of(r, e)->name);
+    uint64_t parts = ranks > 1 && rs_recipe_is_in_rank_order(recipe) ? recipe->part_count : 1;
+    uint64_t length = e->array.shape.dims[0] / (ranks * parts);
+    uint64_t *filled = &r->tensors[e->tensor].filled[e->slot];
+    uint64_t elements = rs_shape_elements(&r->catalog->layout.views.items[first_view].shape);
+    if (length * ranks * parts != e->array.shape.dims[0] ||
+        *filled + length * parts > elements + rs_max(r->state_files, 1) * MOST_PADDING)
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s: the %" PRIu64 " elements of '%s' are no slice of %s at tp %" PRIu64
+                       "; the file is from another checkpoint",
+                       path_of(r, e), e->array.shape.dims[0], e->array.key,
+                       rs_shape_label(&view_of(r, e)->shape).text, ranks);
+    rs_stored stored = rs_stored_array(&e->array, e->file, first_view, e->slot);
+    stored.shape.dims[0] = length;
+    for (uint64_t part = 0; part < parts; part++, *filled += length) {
+        for (stored.view = first_view; stored.view < first_view + ranks; stored.view++) {
+            RS_TRY(rs_catalog_add(r->catalog, &stored, *filled, r->err));
+            stored.offset += length * rs_dtype_size(stored.dtype);
+        }
+    }
+    return RS_OK;
+}
+
+/* ---- The whole. ---- */
+
+/* The masters include a copy of each fp32 weight, which the Trainers do not load. */
+static bool is_fp32_copy(const reader *r, const entry *e) {
+    const tensor *t = &r->tensors[e->tensor];
+    if (t->first[RS_WEIGHT])
+        return t->first[RS_WEIGHT]->array.dtype == RS_F32;
+    const rs_recipe *recipe = rs_recipe_named(&r->recipes, e->array.key);
+    bool is_tied = rs_view_param(view_of(r, e), &r->catalog->model)->aliases.count > 0;
+    return (!t->first[RS_MOMENT1] && !is_tied) || (recipe && recipe->keeps_fp32);
+}
+
+static rs_status add_array(reader *r, const entry *e) {
+    rs_stored stored =
+        rs_stored_array(&e->array, e->file, r->sightings.items[e->tensor].view, e->slot);
+    if (e->slot == RS_WEIGHT)
+        return add_weight(r, e);
+    if (e->slot == RS_MASTER && is_fp32_copy(r, e)) {
+        stored.slot = RS_WEIGHT;
+        return r->has_only_masters ? rs_catalog_add_whole(r->catalog, &stored, r->err) : RS_OK;
+    }
+    if (is_slice(r, e) && !rs_slot_is_scalar(e->slot, &stored.shape, &view_of(r, e)->shape))
+        return add_slice(r, e);
+    return rs_catalog_add_whole(r->catalog, &stored, r->err);
+}
+
+static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
+    reader r = {source, source->catalog, scratch, .err = err};
+    RS_TRY(load_sets(&r));
+    RS_TRY(rs_paddle_read_trainer(&r.trainer, &r.job, source, r.is_saved_as_hf, err));
+    RS_TRY(survey(&r));
+    RS_TRY(bind(&r));
+    check_label(&r);
+    RS_EACH (e, r.entries)
+        if (is_bound(&r, e))
+            RS_TRY(add_array(&r, e));
+    rs_catalog_derive_weights(r.catalog, r.job.is_fp16 ? RS_F16 : RS_BF16);
+    return rs_paddle_note_frozen(r.catalog, err);
+}
+
+rs_status rs_unified_read(rs_source *source, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, read_all(source, &scratch, err));
+    return RS_OK;
+}
