@@ -85,6 +85,8 @@ rs_status rs_hybrid_resume_flags(rs_target *target, bool is_sharded, rs_error *e
     rs_text *flags = &target->resume_with;
     rs_text_printf(flags, is_trained ? "--resume_from_checkpoint " : "--model_name_or_path ");
     rs_text_shell_word(flags, catalog->path);
+    if (!is_trained) /* or the pretraining script takes only the config, and random weights */
+        rs_text_printf(flags, " --continue_training true");
     rs_text_printf(flags, " --tensor_parallel_degree %d --pipeline_parallel_degree %d",
                    topology->tp, topology->pp);
     if (topology->vpp > 1)
