@@ -207,9 +207,9 @@ static rs_status add_unruled_views(rs_target *target, const rs_format *format,
     const rs_layout *from = &target->source->layout;
     bool is_whole = from->topology.tp == 1 && from->topology.ep == 1;
     bool is_neutral = rs_same(framework, RS_LOGICAL) || rs_same(from->framework, RS_LOGICAL);
-    bool keeps_names =
-        !from->is_pattern || (format->cut_by_loader && from->topology.pp == 1 &&
-                              rs_same_fusion(catalog->layout.variant, from->variant));
+    bool keeps_names = !from->is_pattern || format->parallelism == 0 ||
+                       (format->cut_by_loader && from->topology.pp == 1 &&
+                        rs_same_fusion(catalog->layout.variant, from->variant));
     bool is_storable = rs_cell_count(&catalog->layout.topology) == 1 &&
                        (is_neutral || (rs_same(framework, from->framework) && keeps_names &&
                                        rs_same(from->dialect, catalog->layout.dialect)));
