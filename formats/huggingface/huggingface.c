@@ -1,5 +1,6 @@
 /* The `hf` format: what transformers' save_pretrained writes. It holds weights only. */
 #include "codec/shard_set.h"
+#include "io/folder.h"
 #include "layout/binder.h"
 #include "layout/format.h"
 
@@ -7,9 +8,32 @@
 #define STEM "model"
 #define DEFAULT_SHARD_BYTES UINT64_C(5000000000)
 #define PIPELINE_SUFFIX "Pipe"
+#define OPTIMIZER_NAME "optimizer.pt"
 
 static bool probe(const rs_source *source) {
-    return rs_shard_set_exists(source, STEM);
+    return rs_shard_set_exists(source, STEM) || rs_source_has(source, "pytorch_model.bin") ||
+           rs_source_has(source, "pytorch_model.bin.index.json");
+}
+
+/* The hub's cache keeps a model as snapshots/<commit>, and refs/main names the current commit. */
+static rs_status locate(const char **path, const rs_source *source, rs_error *err) {
+    if (!rs_source_has(source, "snapshots"))
+        return RS_OK;
+    rs_arena *arena = source->catalog->arena;
+    const char *ref_path;
+    const char *commit;
+    rs_file *ref;
+    RS_TRY(rs_path_join(&ref_path, source->folder, "refs/main", arena, err));
+    if (rs_file_open(&ref, source->disk, ref_path, err) != RS_OK)
+        return rs_advise(err, "; give one of the folders in %s/snapshots", source->folder);
+    RS_TRY(rs_file_read_all(&commit, ref, arena, err));
+    size_t length = strspn(commit, "0123456789abcdef");
+    if (length == 0 || length + strspn(commit + length, "\r\n") != ref->size)
+        return rs_fail(err, RS_ECORRUPT,
+                       "%s does not hold a commit's hash; give one of the folders in %s/snapshots",
+                       ref_path, source->folder);
+    return rs_arena_printf(path, arena, err, "%s/snapshots/%.*s", source->folder, (int)length,
+                           commit);
 }
 
 /* ---- Reading. ---- */
@@ -50,10 +74,26 @@ static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *er
     return RS_OK;
 }
 
+static rs_status note_optimizer(rs_source *source, rs_error *err) {
+    size_t file;
+    if (!rs_source_has(source, OPTIMIZER_NAME))
+        return RS_OK;
+    RS_TRY(rs_source_use(&file, source, OPTIMIZER_NAME, err));
+    return rs_note(
+        source->catalog, err,
+        OPTIMIZER_NAME
+        " is not read: of a transformers Trainer's checkpoint, only the weights are converted");
+}
+
 static rs_status read_folder(rs_source *source, rs_error *err) {
+    if (!rs_shard_set_exists(source, STEM))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s has no " STEM ".safetensors, and pickled weights are not read; load the "
+                                         "model in transformers and call save_pretrained",
+                       source->catalog->path);
     RS_TRY(refuse_quantised(source->catalog, err));
     RS_TRY_IN_SCRATCH(scratch, read_weights(source, &scratch, err));
-    return RS_OK;
+    return note_optimizer(source, err);
 }
 
 /* ---- Writing. ---- */
@@ -122,6 +162,7 @@ const rs_format rs_format_hf = {
     .framework = FRAMEWORK,
     .is_weights_only = true,
     .probe = probe,
+    .locate = locate,
     .read = read_folder,
     .draft = draft_folder,
 };

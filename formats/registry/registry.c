@@ -185,11 +185,25 @@ static rs_status open_run(rs_catalog **out, rs_source *run, rs_error *err) {
                    run->catalog->notes.items[0]);
 }
 
+static rs_status open_inside(rs_catalog **out, rs_source *outer, rs_error *err) {
+    const char *path = NULL;
+    for (const rs_format *const *format = rs_formats; *format && !path; format++)
+        if ((*format)->locate)
+            RS_TRY((*format)->locate(&path, outer, err));
+    if (!path)
+        return open_run(out, outer, err);
+    rs_source source = {.disk = outer->disk, .options = outer->options};
+    bool is_known;
+    RS_TRY(open_path(&source, path, outer->catalog->arena, &is_known, err));
+    *out = source.catalog;
+    return is_known ? RS_OK : fail_unknown(&source, RS_EUSAGE, err);
+}
+
 rs_status rs_catalog_open(rs_catalog **out, const char *path, const rs_open_options *options,
                           rs_disk *disk, rs_arena *arena, rs_error *err) {
     rs_source source = {.disk = disk, .options = options};
     bool is_known;
     RS_TRY(open_path(&source, path, arena, &is_known, err));
     *out = source.catalog;
-    return is_known ? RS_OK : open_run(out, &source, err);
+    return is_known ? RS_OK : open_inside(out, &source, err);
 }

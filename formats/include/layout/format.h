@@ -25,6 +25,9 @@ typedef struct rs_format {
     bool is_weights_only;   /* it has no place for optimizer state */
     /* Looks at names and magic bytes only. */
     bool (*probe)(const rs_source *source);
+    /* Optional: for a folder that is no checkpoint but keeps one, as a download cache does, sets
+     * `path` to that checkpoint. */
+    rs_status (*locate)(const char **path, const rs_source *source, rs_error *err);
     /* Fills the source's catalog from headers. A folder is described already. */
     rs_status (*read)(rs_source *source, rs_error *err);
     /* Optional: refuses a topology that the framework cannot run. */
