@@ -29,6 +29,7 @@ static void test_values(void **state) {
         {"{config.absent * 2 ?? 9} {!config.absent} {!!config.yes}", "9 1 1"},
         {"{1 < 2}{2 <= 2}{2 > 2}{2 >= 3}{1 == 1}{1 != 1}{config.act == 'silu'}", "1100101"},
         {"{layer in config.skip}{2 in config.skip}{2 in config.absent}", "100"},
+        {"{null ?? 4}{config.eps == config.eps}{config.eps == config.skip}", "410"},
         {"{0 || 1 && 0}{tp > 1 ? 'a' : pp > 1 ? 'b' : 'c'}", "0c"},
     };
     scratch *s = *state;

@@ -1,0 +1,140 @@
+"""Starts the real PaddleNLP from a folder of weights, as its training scripts do, on CPU.
+
+Each line of standard input is a JSON request, ["start", arguments], and gets one line in reply.
+Install with requirements-paddle.txt.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import paddle_hybrid as oracle  # sets up the environment, so it comes first
+
+# isort: split
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddlenlp import transformers
+from paddlenlp.trainer import PdArgumentParser, TrainingArguments
+from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetaclass
+
+
+@dataclasses.dataclass
+@llmmetaclass
+class JobArguments(TrainingArguments):
+    pass
+
+
+@dataclasses.dataclass
+class ModelArguments:
+    """With the defaults of PaddleNLP's pretraining script."""
+
+    model_name_or_path: str = ""
+    continue_training: bool = False
+    fuse_attention_qkv: bool = None
+    fuse_attention_ffn: bool = None
+
+
+def install_shims():
+    @oracle.wrap(paddle, "where")  # PaddleNLP's Mixtral expects columns, as older Paddle gave.
+    def _(where, condition, *choices):
+        found = where(condition, *choices)
+        return found if choices else [indices.reshape([-1, 1]) for indices in found]
+
+    # The tensor-parallel layers call collectives in forms that the CPU build lacks.
+    def all_reduce(tensor, group, **_):
+        dist.all_reduce(tensor, group=group)
+        return tensor
+
+    def concat(tensor, group):
+        parts = []
+        dist.all_gather(parts, tensor, group=group)
+        return paddle.concat(parts, axis=-1)
+
+    mp_ops._c_identity = dist.collective._c_identity = lambda tensor, **_: tensor
+    mp_ops._mp_allreduce = all_reduce
+    mp_ops._c_concat = dist.collective._c_concat = concat
+
+
+def build_model(job, options):
+    config = transformers.AutoConfig.from_pretrained(options.model_name_or_path)
+    LlmMetaConfig.set_llm_config(config, job)
+    config.tensor_parallel_output = False
+    for key in "fuse_attention_qkv", "fuse_attention_ffn":
+        if getattr(options, key) is not None:
+            setattr(config, key, getattr(options, key))
+    is_pipeline = job.pipeline_parallel_degree > 1
+    auto = getattr(transformers, "AutoModelForCausalLM" + "Pipe" * is_pipeline)
+    dtype = "bfloat16" if job.bf16 else "float32"
+    if not options.continue_training:
+        return auto.from_config(config, dtype=dtype)
+    return auto.from_pretrained(options.model_name_or_path, config=config, dtype=dtype)
+
+
+def forward(model, job, tokens):
+    """The stages take turns, and hand their output on through files."""
+    inputs = paddle.to_tensor([tokens])
+    if job.pipeline_parallel_degree <= 1:
+        output = model(inputs)
+        return output[0] if isinstance(output, tuple) else output
+    for stage in range(job.pipeline_parallel_degree):
+        if stage == job.pipeline_parallel_rank:
+            handover = f"from{{}}_{job.tensor_parallel_rank}"
+            output = model(paddle.load(handover.format(stage - 1)) if stage else inputs)
+            paddle.save(output, handover.format(stage))
+        dist.barrier()
+    return output
+
+
+def run_rank(rank, world, port, flags, tokens, save_to):
+    oracle.join_job(rank, world, port)
+    oracle.install_shims(argparse.Namespace(keep_fp32=None), port)
+    install_shims()
+    job, options = PdArgumentParser((JobArguments, ModelArguments)).parse_args_into_dataclasses(
+        [*flags, "--output_dir", "run", "--device", "cpu", "--report_to", "none"]
+    )
+    model = build_model(job, options)
+    model.eval()
+    result = {"names": {key: value.name for key, value in model.state_dict().items()}}
+    with paddle.no_grad():
+        output = forward(model, job, tokens)
+    if rank == world - 1:
+        result["logits"] = output[0].astype("float32").tolist()
+    if save_to:
+        model.save_pretrained(save_to)
+    Path(f"rank{rank}.json").write_text(json.dumps(result))
+    if world > 1:
+        dist.barrier()
+
+
+def start(flags, world, port, tokens, save_to=None):
+    """For each rank the static names of its parameters, and for the last the logits too."""
+    port = oracle.free_port(port)
+    run = functools.partial(
+        run_rank, world=world, port=port, flags=flags, tokens=tokens, save_to=save_to
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        oracle.run_children({f"rank{r}": functools.partial(run, r) for r in range(world)})
+        return [json.loads(Path(f"rank{r}.json").read_text()) for r in range(world)]
+
+
+def main():
+    replies, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        _, arguments = json.loads(line)
+        try:
+            reply = {"result": start(**arguments)}
+        except (Exception, SystemExit):
+            reply = {"error": traceback.format_exc()}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,199 @@
+"""The real transformers and PaddleNLP agree on what our conversions between them compute."""
+
+import itertools
+import json
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from support import hub, paddle_files
+from support.program import convert, report
+
+TOKENS = [3, 20, 7, 7, 11, 0, 19, 5, 12, 9, 4, 15]
+PORTS = (10000 + (os.getpid() + run) % 10 * 200 for run in itertools.count())
+
+
+def serve(python, script):
+    """Yields a function that calls into a worker, which lives on because imports are slow."""
+    with subprocess.Popen(
+        [python, Path(__file__).with_name(script)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""},
+    ) as worker:
+
+        def call(function, **arguments):
+            __tracebackhide__ = True
+            print(json.dumps([function, arguments], default=str), file=worker.stdin, flush=True)
+            reply = json.loads(worker.stdout.readline())
+            if "error" in reply:
+                raise AssertionError(reply["error"])
+            return reply["result"]
+
+        yield call
+
+
+@pytest.fixture(scope="module")
+def transformers(python_of):
+    yield from serve(python_of("torch"), "transformers_worker.py")
+
+
+@pytest.fixture(scope="module")
+def paddle(python_of):
+    yield from serve(python_of("paddle"), "paddle_worker.py")
+
+
+@pytest.fixture
+def tiny(transformers, tmp_path):
+    def make(family, dtype="float32", **changes):
+        folder = tmp_path / "original"
+        transformers("make", folder=folder, config=hub.CONFIGS[family] | changes, dtype=dtype)
+        return folder
+
+    return make
+
+
+def logits_in_transformers(transformers, folder, tokens=TOKENS):
+    loaded = transformers("load", folder=folder, tokens=tokens)
+    assert loaded["complaints"] == {}
+    assert loaded["names_its_class"]
+    return np.array(loaded["logits"])
+
+
+def assert_close(logits, expected):
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "topology", "notes"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "--tp 3 --pp 2", []),
+        (
+            "distilbert/distilgpt2",
+            "--tp 2",
+            ["dropped 'transformer.h.0.attn.bias'", "50257 is padded to 50258"],
+        ),
+    ],
+)
+def test_published_model_comes_back_unchanged(transformers, tmp_path, name, topology, notes):
+    original = Path(transformers("download", name=name))
+    result = report("convert", original, tmp_path / "paddle", "--to", "paddle", *topology.split())
+    for note in notes:
+        assert note in "\n".join(result["notes"])
+    assert (tmp_path / "paddle/merges.txt").read_bytes() == (original / "merges.txt").read_bytes()
+    archive = convert(tmp_path / "paddle", tmp_path / "archive.h5", "--to", "hdf5")
+    back = convert(archive, tmp_path / "back", "--to", "hf", "--max-shard-size", "100MB")
+
+    weights = {k: v for k, v in hub.tensors_of(original).items() if not k.endswith(".attn.bias")}
+    assert hub.tensors_of(back) == weights
+    assert hub.config_of(back).items() >= hub.config_of(original).items()
+    expected = transformers("load", folder=original, tokens=TOKENS[:2])["logits"]
+    assert_close(logits_in_transformers(transformers, back, TOKENS[:2]), expected)
+
+
+@pytest.mark.parametrize("family", hub.CONFIGS)
+def test_survives_changes_of_topology(transformers, tiny, tmp_path, family):
+    original = tiny(family, "bfloat16")
+    wide, narrow = (4, 2) if "moe" in family or family == "mixtral" else (1, 1)
+    step = convert(original, tmp_path / "a", "--to", "native", "--tp", 2, "--ep", wide)
+    step = convert(step, tmp_path / "b", "--tp", 1, "--pp", 2, "--ep", narrow)
+    step = convert(step, tmp_path / "c", "--to", "paddle", "--tp", 2, "--pp", 2, "--ep", 1)
+    back = convert(step, tmp_path / "back", "--to", "hf")
+    assert hub.tensors_of(back) == hub.tensors_of(original)
+    expected = logits_in_transformers(transformers, original)
+    assert_close(logits_in_transformers(transformers, back), expected)
+
+
+def start_paddle(paddle, original, folder, *flags, save_to=None):
+    """Converts, starts PaddleNLP with the report's own words, and gives its logits."""
+    result = report("convert", original, folder, "--to", "paddle", *flags)
+    tp, pp = result["topology"]["tp"], result["topology"]["pp"]
+    words = shlex.split(result["resume_with"])
+    ranks = paddle(
+        "start", flags=words, world=tp * pp, port=next(PORTS), tokens=TOKENS, save_to=save_to
+    )
+    # A later resume needs the same static names, and sharding needs their order.
+    ours = [paddle_files.load(path)[paddle_files.NAME_TABLE] for path in folder.glob("*.pdparams")]
+    assert {tuple(rank["names"].items()) for rank in ranks} == {tuple(t.items()) for t in ours}
+    return np.array(ranks[-1]["logits"])
+
+
+PADDLE_JOBS = [
+    ("llama", "--fuse qkv,ffn"),
+    ("llama", "--tp 2 --pp 2"),
+    ("llama", "--tp 2 --fuse qkv,ffn"),
+    ("qwen2", "--tp 2"),
+    ("qwen2", "--pp 2 --fuse qkv,ffn"),
+    ("qwen2", "--tp 2 --fuse qkv,ffn"),
+    ("gpt2", "--tp 2 --fuse qkv"),
+    ("gpt2", "--tp 2"),
+    ("gpt2", "--pp 2 --fuse qkv"),
+    ("mistral", "--tp 2"),
+    ("mixtral", "--tp 2"),
+]
+
+
+@pytest.mark.parametrize(("family", "flags"), PADDLE_JOBS)
+def test_paddle_computes_the_same_logits(transformers, paddle, tiny, tmp_path, family, flags):
+    original = tiny(family)
+    expected = logits_in_transformers(transformers, original)
+    logits = start_paddle(paddle, original, tmp_path / "paddle", *flags.split())
+    assert_close(logits[:, : expected.shape[1]], expected)  # without the vocabulary's padding
+
+
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8}
+SETTINGS = {
+    **{family: (family, {}) for family in ("llama", "qwen2", "gpt2", "mistral", "mixtral")},
+    "linear rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    "llama3 rope": ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, **LLAMA3}}),
+    "dynamic rope": (
+        "llama",
+        {"rope_scaling": {"rope_type": "dynamic", "factor": 3.0}, "max_position_embeddings": 8},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SETTINGS)
+def test_config_keeps_its_meaning_both_ways(transformers, paddle, tiny, tmp_path, case):
+    """The way back starts from PaddleNLP's own save, which has no record of the original."""
+    family, changes = SETTINGS[case]
+    original, saved = tiny(family, **changes), tmp_path / "saved"
+    expected = logits_in_transformers(transformers, original)
+    assert_close(start_paddle(paddle, original, tmp_path / "paddle", save_to=saved), expected)
+    back = convert(saved, tmp_path / "back", "--to", "hf")
+    assert hub.tensors_of(back) == hub.tensors_of(original)
+    assert_close(logits_in_transformers(transformers, back), expected)
+
+
+def hard_floats():
+    """Every bf16 and fp16 value, each tie between two of them, and the neighbours of those."""
+    bf16 = np.arange(2**16, dtype=np.uint32) << 16
+    fp16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32).view(np.uint32)
+    tiny_ties = ((np.arange(1024) + 0.5) * 2.0**-24).astype(np.float32).view(np.uint32)
+    centres = np.concatenate([bf16, bf16 + 0x8000, fp16, fp16 + 0x1000, tiny_ties])
+    return np.stack([centres - 1, centres, centres + 1]).view(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), list(itertools.permutations(["float32", "bfloat16", "float16"], 2))
+)
+def test_casts_equal_pytorchs(transformers, tmp_path, before, after):
+    """PyTorch's own bits for a NaN depend on its code path, so any NaN will do there."""
+    values = hard_floats()
+    is_nan = np.isnan(values)
+    floats, expected = tmp_path / "floats.safetensors", tmp_path / "expected.safetensors"
+    safetensors.numpy.save_file({"numbers": values[~is_nan], "nans": values[is_nan]}, floats)
+    (tmp_path / "source").mkdir()
+    source = tmp_path / "source" / "model.safetensors"
+    transformers("cast", source=floats, target=source, dtype=before)
+    transformers("cast", source=source, target=expected, dtype=after)
+    ours = convert(source.parent, tmp_path / "ours", "--dtype", after)
+    assert hub.tensors_of(ours)["numbers"] == hub.tensors_in(expected)["numbers"]
+    transformers("cast", source=ours / "model.safetensors", target=floats, dtype="float32")
+    assert np.isnan(safetensors.numpy.load_file(floats)["nans"]).all()

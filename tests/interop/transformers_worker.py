@@ -1,0 +1,68 @@
+"""Makes and loads models with the real transformers, for test_huggingface.py.
+
+Each line of standard input is a JSON request, [function, arguments], and gets one line in reply.
+Install with requirements-torch.txt.
+"""
+
+import json
+import sys
+import traceback
+
+import huggingface_hub
+import safetensors.torch
+import torch
+import transformers
+
+
+def make(folder, config, dtype="float32", **saving):
+    """Saves a model in which no two values agree, so that biases and norms matter too."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**config), dtype=getattr(torch, dtype)
+    )
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.3)
+    model.save_pretrained(folder, **saving)
+
+
+def download(name):
+    patterns = ["*.json", "*.txt", "*.safetensors"]
+    return huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+
+
+def load(folder, tokens):
+    """What loading complains of, and the logits for some tokens."""
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    with torch.no_grad():
+        logits = model.float()(torch.tensor([tokens])).logits[0]
+    return {
+        "complaints": {kind: sorted(map(str, keys)) for kind, keys in info.items() if keys},
+        "names_its_class": model.config.architectures == [type(model).__name__],
+        "logits": logits.tolist(),
+    }
+
+
+def cast(source, target, dtype):
+    tensors = safetensors.torch.load_file(source)
+    safetensors.torch.save_file(
+        {k: v.to(getattr(torch, dtype)) for k, v in tensors.items()}, target
+    )
+
+
+def main():
+    replies, sys.stdout = sys.stdout, sys.stderr
+    torch.set_num_threads(1)
+    functions = {function.__name__: function for function in (make, download, load, cast)}
+    for line in sys.stdin:
+        name, arguments = json.loads(line)
+        try:
+            reply = {"result": functions[name](**arguments)}
+        except Exception:
+            reply = {"error": traceback.format_exc()}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Hugging Face folders, read with the safetensors library, and the configs of tiny models."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import safetensors
+
+FOLDER = Path(__file__).parents[1] / "data" / "huggingface"
+
+DENSE = {
+    "num_hidden_layers": 2,
+    "hidden_size": 16,
+    "intermediate_size": 12,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 22,
+    "max_position_embeddings": 16,
+    "rope_theta": 50.0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+EXPERTS = {"moe_intermediate_size": 8, "head_dim": 6}
+GPT2 = {"n_layer": 2, "n_embd": 16, "n_head": 4, "n_positions": 16, "vocab_size": 21}
+
+CONFIGS = {
+    name: {"model_type": name} | settings
+    for name, settings in {
+        "llama": DENSE,
+        "qwen2": DENSE | {"tie_word_embeddings": True},
+        "mistral": DENSE,
+        "mixtral": DENSE | {"num_local_experts": 4},
+        "qwen3": DENSE | {"head_dim": 6, "tie_word_embeddings": True},
+        "qwen3_moe": DENSE
+        | EXPERTS
+        | {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]},
+        "gpt2": GPT2 | {"bos_token_id": 1, "eos_token_id": 2},
+    }.items()
+}
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def tensors_in(*paths):
+    """{name: (dtype, shape, hash of its bytes)}"""
+    return {
+        name: (tensor["dtype"], tensor["shape"], hashlib.sha1(tensor["data"]).hexdigest())
+        for path in paths
+        for name, tensor in safetensors.deserialize(path.read_bytes())
+    }
+
+
+def tensors_of(folder):
+    return tensors_in(*folder.glob("*.safetensors"))
