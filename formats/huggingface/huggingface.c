@@ -89,7 +89,7 @@ static rs_status read_folder(rs_source *source, rs_error *err) {
     if (!rs_shard_set_exists(source, STEM))
         return rs_fail(err, RS_EUNSUPPORTED,
                        "%s has no " STEM ".safetensors, and pickled weights are not read; load the "
-                                         "model in transformers and call save_pretrained",
+                       "model in transformers and call save_pretrained",
                        source->catalog->path);
     RS_TRY(refuse_quantised(source->catalog, err));
     RS_TRY_IN_SCRATCH(scratch, read_weights(source, &scratch, err));

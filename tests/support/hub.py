@@ -34,6 +34,9 @@ CONFIGS = {
         "qwen3_moe": DENSE
         | EXPERTS
         | {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]},
+        "ernie4_5": DENSE | {"head_dim": 6},
+        "ernie4_5_moe": DENSE
+        | {"moe_intermediate_size": 8, "moe_num_experts": 4, "moe_k": 2, "moe_layer_end_index": 1},
         "gpt2": GPT2 | {"bos_token_id": 1, "eos_token_id": 2},
     }.items()
 }
