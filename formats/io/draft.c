@@ -13,27 +13,42 @@ rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_
     return RS_OK;
 }
 
+static rs_status lay_out_checksums(rs_file *file, const rs_draft *draft, rs_error *err) {
+    rs_arena *arena = draft->literal.arena;
+    RS_NEW(file->checksums, 1, arena, err);
+    uint64_t offset = 0;
+    RS_EACH (gap, draft->gaps) {
+        RS_TRY(rs_checksums_extend(file->checksums, gap->offset - offset, false, arena, err));
+        RS_TRY(rs_checksums_extend(file->checksums, gap->size, true, arena, err));
+        offset = gap->offset + gap->size;
+    }
+    return rs_checksums_extend(file->checksums, file->size - offset, false, arena, err);
+}
+
+rs_status rs_draft_outline(rs_file **out, const rs_draft *draft, rs_error *err) {
+    RS_NEW(*out, 1, draft->literal.arena, err);
+    **out = (rs_file){.path = draft->name, .size = rs_draft_size(draft)};
+    return lay_out_checksums(*out, draft, err);
+}
+
 static rs_status write_literal(rs_file *file, const char *bytes, uint64_t offset, uint64_t size,
-                               rs_arena *arena, rs_error *err) {
-    RS_TRY(rs_checksums_extend(file->checksums, size, false, arena, err));
+                               rs_error *err) {
     rs_checksums_record(file->checksums, bytes, offset, size);
     return rs_file_write(file, bytes, offset, size, err);
 }
 
 rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, const char *path,
                           rs_error *err) {
-    rs_arena *arena = draft->literal.arena;
     RS_TRY(rs_text_check(&draft->literal, err));
     RS_TRY(rs_file_create(out, disk, path, rs_draft_size(draft), err));
     rs_file *file = *out;
-    RS_NEW(file->checksums, 1, arena, err);
+    RS_TRY(lay_out_checksums(file, draft, err));
     const char *literal = rs_text_string(&draft->literal);
     uint64_t offset = 0;
     RS_EACH (gap, draft->gaps) {
-        RS_TRY(write_literal(file, literal, offset, gap->offset - offset, arena, err));
-        RS_TRY(rs_checksums_extend(file->checksums, gap->size, true, arena, err));
+        RS_TRY(write_literal(file, literal, offset, gap->offset - offset, err));
         literal += gap->offset - offset;
         offset = gap->offset + gap->size;
     }
-    return write_literal(file, literal, offset, file->size - offset, arena, err);
+    return write_literal(file, literal, offset, file->size - offset, err);
 }

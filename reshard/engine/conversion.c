@@ -2,6 +2,7 @@
 
 #include "encoding.h"
 #include "engine/commit.h"
+#include "io/checksums.h"
 #include "io/folder.h"
 #include "registry/manifest.h"
 #include "settle.h"
@@ -127,26 +128,42 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
 /* ---- Writing. ---- */
 
 typedef struct output {
-    rs_commit *commit;
+    rs_commit *commit; /* NULL in a process that leaves the commit to another */
+    rs_disk *disk;
+    const char *folder;
     rs_names folders; /* inside the checkpoint */
     rs_arena *arena;
 } output;
 
 static rs_status create_file(rs_file **file, output *out, const rs_draft *draft, rs_error *err) {
     const char *path;
-    RS_TRY(rs_path_join(&path, out->commit->folder, draft->name, out->arena, err));
+    RS_TRY(rs_path_join(&path, out->folder, draft->name, out->arena, err));
     if (strchr(draft->name, '/')) {
         const char *parent;
         RS_TRY(rs_path_parent(&parent, path, out->arena, err));
-        RS_TRY(rs_folder_make(out->commit->disk, parent, out->arena, err));
+        RS_TRY(rs_folder_make(out->disk, parent, out->arena, err));
         if (out->folders.count == 0 || !rs_same(out->folders.items[out->folders.count - 1], parent))
             RS_PUSH(out->folders, parent, out->arena, err);
     }
-    return rs_draft_create(file, draft, out->commit->disk, path, err);
+    return rs_draft_create(file, draft, out->disk, path, err);
 }
 
 static rs_status store_tile(void *target, rs_tile *tile, rs_worker *worker, rs_error *err) {
     return rs_tile_store(target, tile, worker, err);
+}
+
+static bool writes(const rs_conversion *c, size_t file) {
+    return !c->team || c->team->writers[file] == c->team->rank;
+}
+
+static rs_status keep_own_extents(rs_conversion *c, rs_error *err) {
+    rs_catalog *target = &c->target.catalog;
+    size_t kept = 0;
+    RS_EACH (extent, target->extents)
+        if (writes(c, extent->file))
+            target->extents.items[kept++] = *extent;
+    target->extents.count = kept;
+    return rs_catalog_index(target, err);
 }
 
 /* Every file is created, and its space reserved, before any data moves. */
@@ -155,16 +172,20 @@ static rs_status write_files(rs_conversion *c, output *out, const rs_resources *
     rs_catalog *target = &c->target.catalog;
     RS_EACH (draft, c->target.drafts) {
         rs_file *file;
-        RS_TRY(create_file(&file, out, *draft, err));
+        RS_TRY(writes(c, target->files.count) ? create_file(&file, out, *draft, err)
+                                              : rs_draft_outline(&file, *draft, err));
         RS_PUSH(target->files, file, target->arena, err);
     }
+    if (c->team)
+        RS_TRY(keep_own_extents(c, err));
     rs_pass pass = {c->source, target, c->tasks, .visit = store_tile, .state = target};
     RS_TRY(rs_pass_run(&pass, resources, err));
     c->bytes_read = pass.bytes_read;
     RS_EACH (file, target->files)
-        RS_TRY(rs_file_sync(*file, err));
+        if (writes(c, file - target->files.items))
+            RS_TRY(rs_file_sync(*file, err));
     RS_EACH (folder, out->folders)
-        RS_TRY(rs_folder_sync(out->commit->disk, *folder, err));
+        RS_TRY(rs_folder_sync(out->disk, *folder, err));
     return RS_OK;
 }
 
@@ -176,16 +197,42 @@ static rs_status write_manifest(rs_conversion *c, output *out, rs_error *err) {
     return rs_file_sync(file, err);
 }
 
+static rs_status begin(const rs_conversion *c, output *out, bool replaces, rs_error *err) {
+    if (!c->team || c->team->rank == 0)
+        RS_TRY(rs_commit_begin(&out->commit, c->destination, replaces, out->disk, out->arena, err));
+    return rs_commit_folder(&out->folder, c->destination, out->arena, err);
+}
+
+static void share_checksums(const rs_conversion *c) {
+    for (size_t i = 0; c->team && i < c->target.catalog.files.count; i++) {
+        rs_checksums *sums = c->target.catalog.files.items[i]->checksums;
+        c->team->broadcast(c->team->state, sums->blocks.items,
+                           sums->blocks.count * sizeof *sums->blocks.items, c->team->writers[i]);
+    }
+}
+
+static rs_status finish(rs_conversion *c, output *out, rs_error *err) {
+    if (!out->commit)
+        return RS_OK;
+    if (c->format->suffix)
+        return rs_commit_finish(out->commit, c->target.drafts.items[0]->name, err);
+    RS_TRY(write_manifest(c, out, err));
+    return rs_commit_finish(out->commit, NULL, err);
+}
+
+static rs_status agree(const rs_conversion *c, rs_status own, rs_error *err) {
+    return c->team ? c->team->agree(c->team->state, own, err) : own;
+}
+
 static rs_status write_and_commit(rs_conversion *c, bool replaces, rs_disk *disk,
                                   const rs_resources *resources, rs_arena *arena, rs_error *err) {
-    output out = {.arena = arena};
-    RS_TRY(rs_commit_begin(&out.commit, c->destination, replaces, disk, arena, err));
-    RS_TRY(c->format->encoder ? rs_write_encoded(c, out.commit, resources, arena, err)
-                              : write_files(c, &out, resources, err));
-    if (c->format->suffix)
-        return rs_commit_finish(out.commit, c->target.drafts.items[0]->name, err);
-    RS_TRY(write_manifest(c, &out, err));
-    return rs_commit_finish(out.commit, NULL, err);
+    output out = {.disk = disk, .arena = arena};
+    RS_TRY(agree(c, begin(c, &out, replaces, err), err));
+    rs_status written = c->format->encoder ? rs_write_encoded(c, out.commit, resources, arena, err)
+                                           : write_files(c, &out, resources, err);
+    RS_TRY(agree(c, written, err));
+    share_checksums(c);
+    return agree(c, finish(c, &out, err), err);
 }
 
 rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,

@@ -25,6 +25,9 @@ static inline uint64_t rs_draft_size(const rs_draft *draft) {
 /* Appends a gap, and gives its offset in the file. */
 rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_error *err);
 
+/* The file's size and checksum blocks, for one that another process creates. It is on no disk. */
+rs_status rs_draft_outline(rs_file **out, const rs_draft *draft, rs_error *err);
+
 /* Creates the file with its literal bytes, and with checksums that await the gaps. */
 rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, const char *path,
                           rs_error *err);

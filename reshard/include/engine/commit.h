@@ -22,6 +22,10 @@ typedef struct rs_commit {
 rs_status rs_commit_check(const char *destination, const char *source, bool replaces, rs_disk *disk,
                           rs_arena *arena, rs_error *err);
 
+/* The folder that rs_commit_begin makes, for other processes that write into it. */
+rs_status rs_commit_folder(const char **out, const char *destination, rs_arena *arena,
+                           rs_error *err);
+
 /* Claims the destination, and makes an empty folder. Freeing the arena removes whatever is left
  * of DST.partial. */
 rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
