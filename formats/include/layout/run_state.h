@@ -18,6 +18,7 @@ typedef struct rs_run_state {
     double weight_decay;
     json_object *scheduler; /* as Paddle keeps it: "last_epoch", "last_lr"... */
     json_object *scaler;    /* Paddle's fp16 loss scaler */
+    json_object *trainer;   /* the options of reshard-train that a resumed run continues with */
 } rs_run_state;
 
 void rs_run_state_init(rs_run_state *run);
