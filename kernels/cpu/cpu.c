@@ -1,0 +1,160 @@
+/* Memory, and the choice of kernels. */
+#include "base/text.h"
+#include "internal.h"
+
+#include <omp.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#define PAGE (4 * RS_KIB)
+#define HUGE_PAGE (2 * RS_MIB)
+
+/* Large blocks ask for huge pages: they are quicker to touch, and products miss the TLB less. */
+static void *allocate_aligned(uint64_t bytes) {
+    void *memory;
+    bool is_large = bytes >= HUGE_PAGE;
+    if (posix_memalign(&memory, is_large ? HUGE_PAGE : 64, rs_max(bytes, 1)) != 0)
+        return NULL;
+    if (is_large)
+        madvise(memory, bytes / PAGE * PAGE, MADV_HUGEPAGE);
+    return memory;
+}
+
+static void zero(rs_device *device, void *dst, uint64_t bytes) {
+    (void)device;
+#pragma omp parallel for if (bytes > HUGE_PAGE)
+    for (uint64_t at = 0; at < bytes; at += HUGE_PAGE)
+        memset((char *)dst + at, 0, rs_min(HUGE_PAGE, bytes - at));
+}
+
+static rs_status allocate(void **out, rs_device *device, uint64_t bytes, rs_arena *arena,
+                          rs_error *err) {
+    *out = allocate_aligned(bytes);
+    if (!*out)
+        return rs_fail(err, RS_ENOMEM, "out of memory for %s more", rs_bytes_label(bytes).text);
+    zero(device, *out, bytes);
+    return rs_arena_defer(arena, free, *out, err);
+}
+
+typedef struct mapping {
+    void *memory;
+    uint64_t bytes;
+} mapping;
+
+static void unmap(void *resource) {
+    mapping *pinned = resource;
+    munmap(pinned->memory, pinned->bytes);
+}
+
+/* A mapping of its own, so that the lock covers nothing else and ends with it. */
+static rs_status allocate_pinned(void **out, bool *locked, rs_device *device, uint64_t bytes,
+                                 rs_arena *arena, rs_error *err) {
+    mapping *pinned;
+    RS_NEW(pinned, 1, arena, err);
+    pinned->bytes = rs_max(bytes, 1);
+    pinned->memory =
+        mmap(NULL, pinned->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pinned->memory == MAP_FAILED)
+        return rs_fail(err, RS_ENOMEM, "out of memory for %s more", rs_bytes_label(bytes).text);
+    madvise(pinned->memory, pinned->bytes, MADV_HUGEPAGE);
+    zero(device, pinned->memory, bytes); /* so that the first save takes no page faults */
+    *locked = mlock(pinned->memory, pinned->bytes) == 0;
+    *out = pinned->memory;
+    return rs_arena_defer(arena, unmap, pinned, err);
+}
+
+static void copy(rs_device *device, void *dst, const void *src, uint64_t bytes) {
+    (void)device;
+    if (bytes > 0)
+        memcpy(dst, src, bytes);
+}
+
+static rs_status finish(rs_device *device, rs_error *err) {
+    const rs_error *failure = &rs_cpu_of(device)->failure;
+    if (failure->status != RS_OK)
+        *err = *failure;
+    return failure->status;
+}
+
+rs_status rs_room_reserve(rs_room *room, uint64_t bytes, rs_error *err) {
+    if (!room->data || bytes > room->bytes) {
+        free(room->data);
+        *room = (rs_room){allocate_aligned(bytes), bytes};
+    }
+    if (!room->data)
+        return rs_fail(err, RS_ENOMEM, "out of memory for %s more", rs_bytes_label(bytes).text);
+    return RS_OK;
+}
+
+float *rs_cpu_workspace(rs_device *device, uint64_t floats) {
+    rs_cpu *cpu = rs_cpu_of(device);
+    rs_room_reserve(&cpu->workspace, floats * sizeof(float), &cpu->failure);
+    return cpu->workspace.data;
+}
+
+static void free_workspace(void *resource) {
+    free(((rs_cpu *)resource)->workspace.data);
+}
+
+static const struct {
+    const char *name;
+    void (*use)(rs_device *);
+} vector_sets[] = {
+#ifdef __x86_64__
+    {"avx512", rs_cpu_use_avx512},
+    {"avx2", rs_cpu_use_avx2},
+#endif
+    {"portable", rs_cpu_use_portable},
+};
+
+const char *const *rs_cpu_kernel_sets(void) {
+    static const char *const names[] = {"avx512", "avx2", "portable", "reference", NULL};
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512dq"))
+        return names;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        return names + 1;
+#endif
+    return names + 2;
+}
+
+static rs_status use_kernel_set(rs_device *device, rs_arena *arena, rs_error *err) {
+    const char *const *usable = rs_cpu_kernel_sets();
+    while (*usable && !rs_same(*usable, device->name))
+        usable++;
+    if (!*usable)
+        return rs_fail(err, RS_EUSAGE, "this processor has no kernel set '%s'; its fastest is %s",
+                       device->name, rs_cpu_kernel_sets()[0]);
+    rs_cpu_use_reference(device);
+    rs_cpu_use_reference_attention(device);
+    for (size_t i = 0; i < RS_COUNT(vector_sets); i++) {
+        if (rs_same(vector_sets[i].name, device->name)) {
+            vector_sets[i].use(device);
+            return rs_cpu_use_onednn(device, arena, err);
+        }
+    }
+    return RS_OK;
+}
+
+rs_status rs_cpu_open(rs_device **out, const char *kernel_set, int threads, rs_arena *arena,
+                      rs_error *err) {
+    rs_cpu *cpu;
+    RS_NEW(cpu, 1, arena, err);
+    RS_TRY(rs_arena_defer(arena, free_workspace, cpu, err));
+    cpu->threads = threads;
+    omp_set_num_threads(threads);
+    cpu->device = (rs_device){
+        .name = kernel_set ? kernel_set : rs_cpu_kernel_sets()[0],
+        .is_host = true,
+        .allocate = allocate,
+        .allocate_pinned = allocate_pinned,
+        .zero = zero,
+        .upload = copy,
+        .download = copy,
+        .snapshot = copy,
+        .finish = finish,
+    };
+    *out = &cpu->device;
+    return use_kernel_set(*out, arena, err);
+}

@@ -1,0 +1,80 @@
+/* What the parts of the CPU device share. */
+#ifndef RS_CPU_INTERNAL_H
+#define RS_CPU_INTERNAL_H
+
+#include "base/size.h"
+#include "cpu/cpu.h"
+
+#include <math.h>
+
+/* Memory that grows on demand, and may then lose its contents. Its owner frees `data`. */
+typedef struct rs_room {
+    void *data;
+    uint64_t bytes;
+} rs_room;
+
+rs_status rs_room_reserve(rs_room *room, uint64_t bytes, rs_error *err);
+
+typedef struct rs_cpu {
+    rs_device device;
+    int threads;
+    rs_error failure; /* the first one */
+    rs_room workspace;
+    struct rs_products *products; /* oneDNN's objects */
+} rs_cpu;
+
+static inline rs_cpu *rs_cpu_of(rs_device *device) {
+    return (rs_cpu *)device;
+}
+
+/* Memory that lasts until the next call, with any contents. NULL, with the failure recorded, if
+ * there is none. */
+float *rs_cpu_workspace(rs_device *device, uint64_t floats);
+
+/* Each puts its operations into the table, over those that are there. */
+void rs_cpu_use_reference(rs_device *device);
+void rs_cpu_use_reference_attention(rs_device *device);
+rs_status rs_cpu_use_onednn(rs_device *device, rs_arena *arena, rs_error *err);
+/* The files in vector/ are compiled once for each of these. */
+void rs_cpu_use_portable(rs_device *device);
+void rs_cpu_use_avx2(rs_device *device);
+void rs_cpu_use_avx512(rs_device *device);
+
+/* Single elements, for the references. */
+double rs_cpu_get(rs_matrix m, uint64_t row, uint64_t col);
+void rs_cpu_set(rs_matrix m, uint64_t row, uint64_t col, double value);
+
+/* The row of a token in a part of the vocabulary with `size` entries; `size` or more if absent. */
+static inline uint64_t rs_token_index(rs_tokens tokens, uint64_t row) {
+    return tokens.ids[row] - tokens.first;
+}
+
+/* The log of the softmax denominator of one row, from all of its parts. */
+static inline double rs_log_sum(const rs_cross_entropy *op, uint64_t row) {
+    double largest = -INFINITY;
+    double sum = 0;
+    for (uint64_t p = 0; p < op->part_count; p++)
+        largest = fmax(largest, op->parts[p * op->logits.rows + row].largest);
+    for (uint64_t p = 0; p < op->part_count; p++) {
+        const rs_softmax_part *part = &op->parts[p * op->logits.rows + row];
+        sum += part->sum * exp(part->largest - largest);
+    }
+    return largest + log(sum);
+}
+
+static inline double rs_summed_loss(const rs_cross_entropy *op) {
+    double loss = 0;
+    for (uint64_t row = 0; row < op->logits.rows; row++) {
+        loss += rs_log_sum(op, row);
+        for (uint64_t p = 0; p < op->part_count; p++)
+            loss -= op->parts[p * op->logits.rows + row].target;
+    }
+    return loss;
+}
+
+/* Which of k's heads a head of q reads. */
+static inline uint64_t rs_kv_head(const rs_attention *op, uint64_t head) {
+    return (op->first_head + head) / op->group - op->first_kv_head;
+}
+
+#endif

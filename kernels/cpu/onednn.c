@@ -1,0 +1,297 @@
+/* Matrix products by oneDNN. A product is cut into tiles that fit a core's cache, and each is one
+ * single-threaded call. That adds to a gradient faster than oneDNN's own threading does, and keeps
+ * fp32 copies of bf16 small. Threads never divide a sum. */
+#include "internal.h"
+
+#include <dnnl.h>
+#include <omp.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define TILE_ROWS 256
+#define TILE_COLS 768
+#define TILE_DEPTH 1024
+#define TILE_UNIT 64 /* the width of oneDNN's kernels */
+
+enum {
+    A,
+    B,
+    C,
+    OPERANDS,
+    SCRATCHPAD = OPERANDS,
+    ARGUMENTS
+};
+
+/* What a primitive is made for. Compared as bytes, so it has no padding. */
+typedef struct product_shape {
+    struct {
+        dnnl_dims_t dims;
+        dnnl_dims_t strides;
+        dnnl_dim_t dtype;
+    } operands[OPERANDS];
+    dnnl_dim_t accumulate;
+} product_shape;
+
+typedef struct product {
+    product_shape shape;
+    dnnl_primitive_t primitive;
+    dnnl_exec_arg_t arguments[ARGUMENTS];
+    uint64_t scratchpad_bytes;
+} product;
+
+/* What one thread has to itself. */
+typedef struct worker {
+    rs_arena arena;
+    dnnl_engine_t engine;
+    dnnl_stream_t stream;
+    RS_ARRAY(product) made; /* a model has a few dozen shapes */
+    rs_room scratchpad;
+    rs_room wide[OPERANDS]; /* for fp32 copies */
+    rs_error failure;
+} worker;
+
+typedef struct rs_products {
+    dnnl_engine_t engine;
+    bool has_fast_bf16;
+    struct {
+        worker *items;
+        size_t count;
+    } workers;
+} rs_products;
+
+#define DNNL_TRY(call)                                                                             \
+    do {                                                                                           \
+        dnnl_status_t dnnl_try_status = (call);                                                    \
+        if (dnnl_try_status != dnnl_success)                                                       \
+            return rs_fail(err, RS_EUNSUPPORTED, "oneDNN's status is %d after %s",                 \
+                           (int)dnnl_try_status, #call);                                           \
+    } while (0)
+
+static product_shape shape_of(const rs_matrix operands[OPERANDS], bool accumulate) {
+    product_shape shape = {.accumulate = accumulate};
+    for (int i = 0; i < OPERANDS; i++) {
+        shape.operands[i].dims[0] = (dnnl_dim_t)operands[i].rows;
+        shape.operands[i].dims[1] = (dnnl_dim_t)operands[i].cols;
+        shape.operands[i].strides[0] = (dnnl_dim_t)operands[i].row_stride;
+        shape.operands[i].strides[1] = (dnnl_dim_t)operands[i].col_stride;
+        shape.operands[i].dtype = operands[i].dtype == RS_F32 ? dnnl_f32 : dnnl_bf16;
+    }
+    return shape;
+}
+
+/* The one place where versions 2 and 3 of oneDNN differ. */
+static dnnl_status_t describe(dnnl_primitive_desc_t *out, const product_shape *shape,
+                              const_dnnl_primitive_attr_t attributes, dnnl_engine_t engine) {
+    dnnl_memory_desc_t memory[OPERANDS] = {0};
+    dnnl_status_t status = dnnl_success;
+#if DNNL_VERSION_MAJOR >= 3
+    for (int i = 0; i < OPERANDS && status == dnnl_success; i++)
+        status = dnnl_memory_desc_create_with_strides(&memory[i], 2, shape->operands[i].dims,
+                                                      (dnnl_data_type_t)shape->operands[i].dtype,
+                                                      shape->operands[i].strides);
+    if (status == dnnl_success)
+        status = dnnl_matmul_primitive_desc_create(out, engine, memory[A], memory[B], NULL,
+                                                   memory[C], attributes);
+    for (int i = 0; i < OPERANDS; i++)
+        dnnl_memory_desc_destroy(memory[i]);
+#else
+    dnnl_matmul_desc_t matmul;
+    for (int i = 0; i < OPERANDS && status == dnnl_success; i++)
+        status = dnnl_memory_desc_init_by_strides(&memory[i], 2, shape->operands[i].dims,
+                                                  (dnnl_data_type_t)shape->operands[i].dtype,
+                                                  shape->operands[i].strides);
+    if (status == dnnl_success)
+        status = dnnl_matmul_desc_init(&matmul, &memory[A], &memory[B], NULL, &memory[C]);
+    if (status == dnnl_success)
+        status = dnnl_primitive_desc_create(out, &matmul, attributes, engine, NULL);
+#endif
+    return status;
+}
+
+static dnnl_status_t add_to_destination(dnnl_primitive_attr_t attributes) {
+    dnnl_post_ops_t post_ops;
+    dnnl_status_t status = dnnl_post_ops_create(&post_ops);
+    if (status != dnnl_success)
+        return status;
+#if DNNL_VERSION_MAJOR >= 3
+    status = dnnl_post_ops_append_sum(post_ops, 1, 0, dnnl_data_type_undef);
+#else
+    status = dnnl_post_ops_append_sum(post_ops, 1);
+#endif
+    if (status == dnnl_success)
+        status = dnnl_primitive_attr_set_post_ops(attributes, post_ops);
+    dnnl_post_ops_destroy(post_ops);
+    return status;
+}
+
+static dnnl_status_t make_arguments(product *made, const_dnnl_primitive_desc_t description,
+                                    dnnl_engine_t engine) {
+    static const int roles[ARGUMENTS] = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST,
+                                         DNNL_ARG_SCRATCHPAD};
+    dnnl_status_t status = dnnl_success;
+    for (int i = 0; i < ARGUMENTS && status == dnnl_success; i++) {
+        made->arguments[i].arg = roles[i];
+        status = dnnl_memory_create(
+            &made->arguments[i].memory,
+            dnnl_primitive_desc_query_md(description, dnnl_query_exec_arg_md, roles[i]), engine,
+            DNNL_MEMORY_NONE);
+    }
+    made->scratchpad_bytes = dnnl_memory_desc_get_size(
+        dnnl_primitive_desc_query_md(description, dnnl_query_scratchpad_md, 0));
+    return status;
+}
+
+static dnnl_status_t make_primitive(product *made, dnnl_engine_t engine) {
+    dnnl_primitive_attr_t attributes = NULL;
+    dnnl_primitive_desc_t description = NULL;
+    dnnl_status_t status = dnnl_primitive_attr_create(&attributes);
+    if (status == dnnl_success)
+        status = dnnl_primitive_attr_set_scratchpad_mode(attributes, dnnl_scratchpad_mode_user);
+    if (status == dnnl_success && made->shape.accumulate)
+        status = add_to_destination(attributes);
+    if (status == dnnl_success)
+        status = describe(&description, &made->shape, attributes, engine);
+    if (status == dnnl_success)
+        status = dnnl_primitive_create(&made->primitive, description);
+    if (status == dnnl_success)
+        status = make_arguments(made, description, engine);
+    dnnl_primitive_desc_destroy(description);
+    dnnl_primitive_attr_destroy(attributes);
+    return status;
+}
+
+static rs_status find_product(product **out, worker *w, const product_shape *shape, rs_error *err) {
+    RS_EACH (made, w->made) {
+        *out = made;
+        if (memcmp(&made->shape, shape, sizeof *shape) == 0)
+            return RS_OK;
+    }
+    RS_PUSH(w->made, ((product){.shape = *shape}), &w->arena, err);
+    *out = &w->made.items[w->made.count - 1];
+    DNNL_TRY(make_primitive(*out, w->engine));
+    return RS_OK;
+}
+
+static rs_status call_onednn(worker *w, const rs_matrix operands[OPERANDS], bool accumulate,
+                             rs_error *err) {
+    product_shape shape = shape_of(operands, accumulate);
+    product *made;
+    RS_TRY(find_product(&made, w, &shape, err));
+    RS_TRY(rs_room_reserve(&w->scratchpad, made->scratchpad_bytes, err));
+    for (int i = 0; i < ARGUMENTS; i++)
+        DNNL_TRY(dnnl_memory_set_data_handle(made->arguments[i].memory,
+                                             i < OPERANDS ? operands[i].data : w->scratchpad.data));
+    DNNL_TRY(dnnl_primitive_execute(made->primitive, w->stream, ARGUMENTS, made->arguments));
+    DNNL_TRY(dnnl_stream_wait(w->stream));
+    return RS_OK;
+}
+
+/* Replaces a matrix with an fp32 copy. */
+static rs_status widen(rs_matrix *m, rs_room *room, rs_error *err) {
+    RS_TRY(rs_room_reserve(room, m->rows * m->cols * sizeof(float), err));
+    rs_matrix copy = m->col_stride == 1
+                         ? rs_dense(room->data, RS_F32, m->rows, m->cols)
+                         : rs_matrix_transposed(rs_dense(room->data, RS_F32, m->cols, m->rows));
+    rs_matrix_copy(&copy, m);
+    *m = copy;
+    return RS_OK;
+}
+
+/* The size of equal parts that are no larger than `limit`. */
+static uint64_t part_size(uint64_t size, uint64_t limit) {
+    return rs_round_up(rs_divide_up(size, rs_divide_up(size, limit)), TILE_UNIT);
+}
+
+/* Sums are made in fp32 in the cache, and reach c in one pass. Without bf16 instructions, oneDNN's
+ * bf16 is slower than its fp32, or absent. */
+static rs_status multiply_tile(rs_device *device, worker *w, rs_matrix c, rs_matrix a, rs_matrix b,
+                               bool accumulate, rs_error *err) {
+    bool widens = a.dtype != RS_F32 && !rs_cpu_of(device)->products->has_fast_bf16;
+    uint64_t depth = part_size(a.cols, TILE_DEPTH);
+    RS_TRY(rs_room_reserve(&w->wide[C], c.rows * c.cols * sizeof(float), err));
+    rs_matrix sums = rs_dense(w->wide[C].data, RS_F32, c.rows, c.cols);
+    for (uint64_t first = 0; first < a.cols; first += depth) {
+        uint64_t count = rs_min(depth, a.cols - first);
+        rs_matrix operands[OPERANDS] = {rs_matrix_cols(a, first, count),
+                                        rs_matrix_rows(b, first, count), sums};
+        for (int i = A; i <= B && widens; i++)
+            RS_TRY(widen(&operands[i], &w->wide[i], err));
+        RS_TRY(call_onednn(w, operands, first > 0, err));
+    }
+    device->add(device, c, accumulate ? c : RS_NO_MATRIX, sums, RS_NO_DROPOUT);
+    return RS_OK;
+}
+
+static void matmul(rs_device *device, rs_matrix c, rs_matrix a, rs_matrix b, bool accumulate) {
+    rs_cpu *cpu = rs_cpu_of(device);
+    if (cpu->failure.status != RS_OK || c.rows == 0 || c.cols == 0)
+        return;
+    for (uint64_t row = 0; row < c.rows && a.cols == 0 && !accumulate; row++)
+        memset(rs_matrix_at(&c, row, 0), 0, c.cols * rs_dtype_size(c.dtype));
+    uint64_t height = part_size(c.rows, TILE_ROWS);
+    uint64_t width = part_size(c.cols, TILE_COLS);
+    while (rs_divide_up(c.rows, height) * rs_divide_up(c.cols, width) < (uint64_t)cpu->threads &&
+           rs_max(height, width) > TILE_UNIT) {
+        uint64_t *longer = height > width ? &height : &width;
+        *longer = rs_round_up(*longer / 2, TILE_UNIT);
+    }
+    uint64_t down = rs_divide_up(c.rows, height);
+    uint64_t tiles = a.cols == 0 ? 0 : down * rs_divide_up(c.cols, width);
+#pragma omp parallel for schedule(dynamic) num_threads(cpu->threads) if (tiles > 1)
+    for (uint64_t tile = 0; tile < tiles; tile++) {
+        worker *w = &cpu->products->workers.items[omp_get_thread_num()];
+        uint64_t row = tile % down * height;
+        uint64_t col = tile / down * width;
+        uint64_t rows = rs_min(height, c.rows - row);
+        uint64_t cols = rs_min(width, c.cols - col);
+        omp_set_num_threads(1); /* lasts to the end of the parallel region */
+        if (w->failure.status == RS_OK)
+            multiply_tile(device, w, rs_matrix_cols(rs_matrix_rows(c, row, rows), col, cols),
+                          rs_matrix_rows(a, row, rows), rs_matrix_cols(b, col, cols), accumulate,
+                          &w->failure);
+    }
+    RS_EACH (w, cpu->products->workers)
+        if (w->failure.status != RS_OK)
+            cpu->failure = w->failure;
+}
+
+static void free_worker(worker *w) {
+    RS_EACH (made, w->made) {
+        dnnl_primitive_destroy(made->primitive);
+        for (int i = 0; i < ARGUMENTS; i++)
+            dnnl_memory_destroy(made->arguments[i].memory);
+    }
+    for (int i = 0; i < OPERANDS; i++)
+        free(w->wide[i].data);
+    free(w->scratchpad.data);
+    rs_arena_free(&w->arena);
+    dnnl_stream_destroy(w->stream);
+}
+
+static void free_products(void *resource) {
+    rs_products *products = resource;
+    RS_EACH (w, products->workers)
+        free_worker(w);
+    if (products->engine)
+        dnnl_engine_destroy(products->engine);
+}
+
+rs_status rs_cpu_use_onednn(rs_device *device, rs_arena *arena, rs_error *err) {
+    rs_cpu *cpu = rs_cpu_of(device);
+    rs_products *products;
+    RS_NEW(products, 1, arena, err);
+    RS_NEW(products->workers.items, cpu->threads, arena, err);
+    products->workers.count = cpu->threads;
+    RS_TRY(rs_arena_defer(arena, free_products, products, err));
+    DNNL_TRY(dnnl_engine_create(&products->engine, dnnl_cpu, 0));
+    RS_EACH (w, products->workers) {
+        w->engine = products->engine;
+        DNNL_TRY(dnnl_stream_create(&w->stream, w->engine, dnnl_stream_default_flags));
+    }
+    /* An instruction set's number has the bits of those that it extends. */
+    products->has_fast_bf16 = (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) ==
+                              dnnl_cpu_isa_avx512_core_bf16;
+    cpu->products = products;
+    device->matmul = matmul;
+    return RS_OK;
+}
