@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(reshard VERSION 0.1.0 LANGUAGES C)
 
 option(RESHARD_TESTS "Build the tests, if cmocka is found" ON)
+option(RESHARD_TRAINER "Build reshard-train, if oneDNN and MPI are found" ON)
 option(RESHARD_WERROR "Treat warnings as errors" OFF)
 set(RESHARD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -32,6 +33,9 @@ find_package(Threads REQUIRED)
 add_subdirectory(kernels objects/kernels)
 add_subdirectory(formats objects/formats)
 add_subdirectory(reshard objects/reshard)
+if(RESHARD_TRAINER)
+  add_subdirectory(train objects/train)
+endif()
 
 if(RESHARD_TESTS)
   enable_testing()

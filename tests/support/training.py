@@ -1,0 +1,137 @@
+"""Runs build/reshard-train on a tiny model, and reads what it leaves."""
+
+import dataclasses
+import json
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+
+from support import logical
+from support.program import PROGRAM, SANITIZERS, convert
+
+TRAINER = Path(PROGRAM).with_name("reshard-train")
+TEXT = Path(__file__).resolve().parents[2] / "LICENSE"
+DEADLINE = 240  # seconds; only a run that hangs comes near it
+
+# tp 3 copies the key-value heads, and no tensor fills Paddle's 256-byte units.
+TINY = {
+    "model_type": "llama",
+    "vocab_size": 258,
+    "hidden_size": 36,
+    "intermediate_size": 42,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+}
+# So that a tiny model has several buckets, and both kinds of tensor in stage 3.
+SMALL_PIECES = "--bucket-mb 0.02 --segment-size 1000"
+
+
+def write_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(TINY | changes))
+    return path
+
+
+def words_of(arguments):
+    """A string is several words; anything else is one."""
+    return [word for a in arguments for word in (a.split() if isinstance(a, str) else [str(a)])]
+
+
+def environment_for(words):
+    """Open MPI leaks, so only runs of one rank are checked for leaks."""
+    has_ranks = {"--tp", "--dp", "--sharding", "--args", "mpirun"} & set(words)
+    return SANITIZERS | dict(os.environ) | ({"ASAN_OPTIONS": "detect_leaks=0"} if has_ranks else {})
+
+
+@dataclasses.dataclass
+class Run:
+    output: Path
+    status: int
+    stdout: str
+    stderr: str
+
+    def column(self, key):
+        return [record[key] for record in metrics_of(self.output)]
+
+    @property
+    def curve(self):
+        return {r["step"]: (r["loss"], r["grad_norm"], r["lr"]) for r in metrics_of(self.output)}
+
+    @property
+    def checkpoints(self):
+        return sorted(path.name for path in self.output.glob("*checkpoint*"))
+
+    @property
+    def last(self):
+        return self.output / f"checkpoint-{self.column('step')[-1]}"
+
+    def bytes_of(self, purpose):
+        """For each rank."""
+        return [int(count) for count in re.findall(rf"{purpose} (\d+)", self.stderr)]
+
+
+def metrics_of(output):
+    path = output / "metrics.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def start(output, *arguments, launcher=(), **options):
+    """Later flags override earlier ones, so `arguments` can replace the data."""
+    words = words_of([*launcher, TRAINER, "--data", TEXT, "--output", output, *arguments])
+    options = {"env": environment_for(words), "stdout": subprocess.PIPE} | options
+    return subprocess.Popen(words, stderr=subprocess.PIPE, text=True, **options)
+
+
+def finish(process, output):
+    try:
+        stdout, stderr = process.communicate(timeout=DEADLINE)
+    finally:
+        process.kill()
+    return Run(output, process.returncode, stdout, stderr)
+
+
+def train(output, *arguments, **options):
+    run = finish(start(output, *arguments, **options), output)
+    assert run.status == 0, run.stderr
+    return run
+
+
+def refusal(output, *arguments, **options):
+    """The message of a run that must fail."""
+    run = finish(start(output, *arguments, **options), output)
+    assert run.status == 2, run.stderr
+    return run.stderr.strip().splitlines()[-1]
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def state_of(checkpoint):
+    """Every logical tensor, with bf16 as uint16."""
+    whole = checkpoint.with_name(f"whole-{checkpoint.name.split('-')[-1]}.safetensors")
+    tensors = logical.read(convert(checkpoint, whole, "--to", "safetensors", "--force"))
+    whole.unlink()
+    return {key: array for key, array in tensors.items() if not key.endswith("_pow")}
+
+
+def assert_same_state(checkpoint, expected):
+    assert logical.facts(state_of(checkpoint)) == logical.facts(state_of(expected))
+
+
+def assert_follows(run, expected, tolerance=1e-4):
+    steps = list(run.curve)
+    assert steps
+    wanted = [expected.curve[step] for step in steps]
+    np.testing.assert_allclose(list(run.curve.values()), wanted, rtol=tolerance, equal_nan=False)

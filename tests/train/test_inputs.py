@@ -1,0 +1,177 @@
+"""Options, configs and data: what they mean, and how bad ones are refused."""
+
+import json
+import struct
+import subprocess
+
+import numpy as np
+import pytest
+
+from support.training import TEXT, TRAINER, refusal, train, write_config
+
+RUN = "--steps 3 --seq-len 16 --global-batch 4 --lr 1e-3"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return ("--model", write_config(tmp_path), RUN)
+
+
+def test_reports_each_step(tmp_path, model):
+    run = train(tmp_path / "new/folder", *model, "--steps 4")
+    keys = ["step", "loss", "grad_norm", "lr", "tokens_per_s", "step_ms", "save_stall_ms"]
+    lines = (run.output / "metrics.jsonl").read_text().splitlines()
+    assert [list(json.loads(line)) for line in lines] == [keys] * 4
+    assert run.column("lr") == pytest.approx([1e-3, 0.75e-3, 0.5e-3, 0.25e-3])
+    tokens = np.multiply(run.column("tokens_per_s"), run.column("step_ms")) / 1000
+    assert tokens == pytest.approx(64)
+    assert run.stdout.splitlines()[3].startswith(f"step 4/4  loss {run.column('loss')[3]:.4f}")
+    assert run.checkpoints == ["checkpoint-4"]
+
+
+def test_the_manual_has_every_option():
+    shown = subprocess.run([TRAINER, "--help"], capture_output=True, text=True, check=True).stdout
+    flags = [line.split()[0] for line in shown.splitlines() if line.startswith("  --")]
+    manual = TEXT.with_name("docs").joinpath("training-options.md").read_text()
+    assert len(flags) > 40
+    assert [flag for flag in flags if f"`{flag}" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--stpes 3", "unknown option '--stpes'"),
+        ("--no-lr", "unknown option '--no-lr'"),
+        ("--lr", "--lr needs a value"),
+        ("--lr nan", "--lr: 'nan' is not a number"),
+        ("--steps=2.5", "--steps: '2.5' is not a whole number"),
+        ("--tp 0", "--tp: '0' is not a whole number from 1"),
+        ("--strategy v3", "'v3' is not one of v1|v2|stage2|stage3"),
+        ("--tp 4", "tp 4 does not divide the 6 heads"),
+        ("--micro-batch 3 --accumulate 2", "is 6, which is not --global-batch"),
+        ("--seq-len 100000", "one sample takes 100001"),
+        ("--data /absent.txt", "cannot open /absent.txt"),
+        ("--data /", "/ is not a file"),
+        ("--model /absent", "/absent does not exist"),
+        ("--save-format zip", 'there is no format "zip"'),
+        ("--kernels neon", "no kernel set 'neon'"),
+        ("--lr 1000 --clip 0 --weight-decay 1000 --steps 30", "was not applied"),
+        ("--pp 2", "no pipelines"),
+        ("--exact", "no exact mode"),
+        ("--device cuda", "no CUDA"),
+    ],
+)
+def test_refuses_flags(tmp_path, model, flags, words):
+    assert words in refusal(tmp_path / "run", *model, flags)
+
+
+def test_refuses_a_save_format_before_the_first_step(tmp_path, model):
+    flags = "--tp 2 --sharding 2 --strategy stage3 --save-format paddle"
+    assert "--save-format paddle" in refusal(tmp_path / "run", *model, flags)
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "gemma"}, '"model_type" is "gemma"'),
+        ({"hidden_act": "gelu"}, '"hidden_act" is "gelu"'),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, '"rope_type" is "yarn"'),
+        ({"rope_scaling": {"rope_type": "linear"}}, '"factor" is missing'),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_scaling_type": "ntk", "rope_scaling_factor": 2.0}, "rope_scaling_"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"model_type": "mistral", "sliding_window": 8}, '"sliding_window" is 8'),
+        ({"alibi": True}, "alibi"),
+        ({"num_local_experts": 8}, "num_local_experts"),
+        ({"num_key_value_heads": 4}, "cannot share 4 key-value heads"),
+        ({"head_dim": 5}, "RoPE needs pairs"),
+        ({"hidden_size": "wide"}, '"hidden_size" is "wide"'),
+        ({"vocab_size": None}, '"vocab_size" is missing'),
+        ({"intermediate_size": 0}, "intermediate_size"),
+        ({"hidden_act": "\x1b[2J"}, "hidden_act"),
+    ],
+)
+def test_refuses_a_config(tmp_path, change, words):
+    message = refusal(tmp_path / "run", "--model", write_config(tmp_path, **change), RUN)
+    assert words in message
+    assert "config.json" in message
+    assert "\x1b" not in message
+
+
+def test_paddles_arguments_mean_the_same_as_flags(tmp_path):
+    arguments = {
+        "model_name_or_path": str(write_config(tmp_path)),
+        "max_steps": 10,
+        "max_seq_length": 16,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 3,
+        "learning_rate": 0.5,
+        "warmup_ratio": 0.2,
+        "lr_scheduler_type": "cosine",
+        "tensor_parallel_degree": -1,
+        "sharding_parallel_degree": 2,
+        "sharding": "stage1",
+        "sharding_parallel_config": "split_param enable_stage1_overlap",
+        "bf16": True,
+        "fp16_opt_level": "O2",
+        "amp_master_grad": False,
+        "use_async_save": False,
+        "resume_from_checkpoint": None,
+        "logging_steps": 5,
+    }
+    (tmp_path / "args.json").write_text(json.dumps(arguments))
+    run = train(tmp_path / "run", "--lr 1e-3 --args", tmp_path / "args.json")
+    flags = (
+        "--steps 10 --seq-len 16 --micro-batch 2 --global-batch 12 --lr 1e-3 --warmup-steps 2 "
+        "--schedule cosine --sharding 2 --strategy v2 --no-main-grads"
+    )
+    assert run.curve == train(tmp_path / "flags", "--model", tmp_path / "config.json", flags).curve
+    assert "(v2" in run.stderr
+    notices = [line.split('"')[1] for line in run.stderr.splitlines() if "has no effect" in line]
+    assert notices == ["sharding_parallel_config:enable_stage1_overlap", "logging_steps"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [('{"fp16": true}', "no fp16"), ('{"seed": "x"}', '"seed"'), ("[", "args.json")],
+)
+def test_refuses_arguments(tmp_path, model, text, words):
+    (tmp_path / "args.json").write_text(text)
+    assert words in refusal(tmp_path / "run", *model, "--args", tmp_path / "args.json")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "index_code", "vocabulary"),
+    [("<u2", None, 258), ("<i4", 4, 258), ("<u4", None, 65537)],
+)
+def test_token_files_equal_the_text(tmp_path, dtype, index_code, vocabulary):
+    np.frombuffer(TEXT.read_bytes(), "u1").astype(dtype).tofile(tmp_path / "tokens.bin")
+    if index_code:
+        (tmp_path / "tokens.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QB", 1, index_code))
+    model = ("--model", write_config(tmp_path, vocab_size=vocabulary), RUN, "--stop-at 1")
+    run = train(tmp_path / "tokens", *model, "--data", tmp_path / "tokens.bin")
+    assert run.curve == train(tmp_path / "text", *model).curve
+
+
+def test_a_file_larger_than_memory_is_mapped(tmp_path, model):
+    with (tmp_path / "sparse.bin").open("wb") as file:
+        file.truncate(2**39)
+    assert f"{2**34 - 1} samples" in train(tmp_path / "run", *model, "--data", file.name).stderr
+    (tmp_path / "sparse.bin").unlink()
+
+
+@pytest.mark.parametrize("topology", ["", "--tp 2 --sharding 2 --strategy stage3"])
+def test_a_token_outside_the_vocabulary_ends_all_ranks(tmp_path, model, topology):
+    tokens = np.ones(1000, "<u2")
+    tokens[120] = 258  # in the last sample of step 2
+    tokens.tofile(tmp_path / "tokens.bin")
+    flags = ("--no-shuffle --segment-size 100 --data", tmp_path / "tokens.bin", topology)
+    message = refusal(tmp_path / "run", *model, *flags)
+    assert "token 258 at position 120 is outside the model's vocabulary of 258" in message
+    assert ("rank 2" in message) == bool(topology)
+
+
+def test_refuses_half_a_token(tmp_path, model):
+    (tmp_path / "odd.bin").write_bytes(bytes(101))
+    assert "not whole tokens" in refusal(tmp_path / "run", *model, "--data", tmp_path / "odd.bin")

@@ -1,0 +1,22 @@
+find_package(OpenMP COMPONENTS C)
+find_package(MPI COMPONENTS C)
+find_path(DNNL_INCLUDE_DIR dnnl.h)
+find_library(DNNL_LIBRARY dnnl)
+if(NOT (OpenMP_C_FOUND AND MPI_C_FOUND AND DNNL_INCLUDE_DIR AND DNNL_LIBRARY))
+  message(WARNING "Building without reshard-train, which needs oneDNN, MPI and OpenMP")
+  return()
+endif()
+
+add_subdirectory(${PROJECT_SOURCE_DIR}/kernels/cpu ${PROJECT_BINARY_DIR}/objects/cpu)
+
+file(GLOB sources CONFIGURE_DEPENDS *.c */*.c)
+list(FILTER sources EXCLUDE REGEX "/main\\.c$")
+add_library(rs_train STATIC ${sources})
+target_include_directories(rs_train PUBLIC .)
+target_compile_definitions(rs_train PRIVATE RS_MPIEXEC="${MPIEXEC_EXECUTABLE}")
+target_link_libraries(rs_train PUBLIC rs_reshard rs_cpu PRIVATE MPI::MPI_C)
+
+add_executable(reshard-train main.c)
+target_compile_definitions(reshard-train PRIVATE RS_VERSION="${PROJECT_VERSION}")
+target_link_libraries(reshard-train PRIVATE rs_train)
+set_target_properties(reshard-train PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

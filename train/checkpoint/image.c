@@ -1,0 +1,88 @@
+#include "checkpoint/image.h"
+
+static rs_matrix slot_on_device(const rs_tensor *tensor, int slot) {
+    float *values[] = {NULL, tensor->master, tensor->moment1, tensor->moment2};
+    if (slot == RS_WEIGHT)
+        return rs_owned(tensor, &tensor->bucket->weights);
+    return rs_dense(values[slot], RS_F32, 1, rs_param_has(tensor->param, slot) ? tensor->owned : 0);
+}
+
+static uint64_t bytes_of(rs_matrix flat) {
+    return flat.cols * rs_dtype_size(flat.dtype);
+}
+
+static size_t slot_count(const rs_image *image) {
+    return image->state->tensors.count * RS_TRAINED_SLOTS;
+}
+
+static rs_status stage(rs_image *image, rs_arena *arena, rs_error *err) {
+    rs_device *device = image->state->device;
+    void *memory;
+    for (size_t i = 0; i < slot_count(image); i++)
+        image->staged_bytes += bytes_of(image->on_device[i]);
+    RS_NEW(image->on_host, slot_count(image), arena, err);
+    RS_TRY(device->allocate_pinned(&memory, &image->is_locked, device, image->staged_bytes, arena,
+                                   err));
+    char *next = memory;
+    for (size_t i = 0; i < slot_count(image); i++) {
+        image->on_host[i] = image->on_device[i];
+        image->on_host[i].data = next;
+        next += bytes_of(image->on_device[i]);
+    }
+    return RS_OK;
+}
+
+rs_status rs_image_init(rs_image *image, const rs_state *state, const rs_model *model,
+                        bool is_staged, rs_arena *arena, rs_error *err) {
+    *image = (rs_image){state, .model = model};
+    RS_NEW(image->on_device, slot_count(image), arena, err);
+    for (size_t i = 0; i < slot_count(image); i++)
+        image->on_device[i] = slot_on_device(&state->tensors.items[i / RS_TRAINED_SLOTS],
+                                             (int)(i % RS_TRAINED_SLOTS));
+    image->on_host = image->on_device;
+    return is_staged || !state->device->is_host ? stage(image, arena, err) : RS_OK;
+}
+
+void rs_image_take(const rs_image *image) {
+    rs_device *device = image->state->device;
+    for (size_t i = 0; i < slot_count(image) && image->on_host != image->on_device; i++)
+        device->snapshot(device, image->on_host[i].data, image->on_device[i].data,
+                         bytes_of(image->on_device[i]));
+}
+
+void rs_image_upload(const rs_image *image) {
+    rs_device *device = image->state->device;
+    for (size_t i = 0; i < slot_count(image) && image->on_host != image->on_device; i++)
+        device->upload(device, image->on_device[i].data, image->on_host[i].data,
+                       bytes_of(image->on_device[i]));
+}
+
+/* A flat range is the end of a row, whole rows, and the start of a row. */
+rs_status rs_image_add_tasks(rs_tasks *tasks, const rs_tensor *tensor, rs_task task,
+                             rs_arena *arena, rs_error *err) {
+    uint64_t width = tensor->rect.cols;
+    uint64_t end = rs_min(tensor->first_owned + tensor->owned, rs_rect_area(tensor->rect));
+    for (uint64_t at = tensor->first_owned; at < end; at += rs_rect_area(task.rect)) {
+        task.rect = (rs_rect){tensor->rect.row + at / width, tensor->rect.col + at % width, 1,
+                              rs_min(width - at % width, end - at)};
+        if (task.rect.cols == width)
+            task.rect.rows = (end - at) / width;
+        RS_PUSH(*tasks, task, arena, err);
+    }
+    return RS_OK;
+}
+
+rs_matrix rs_image_part(const rs_image *image, size_t param, int slot, rs_rect rect) {
+    const rs_state *state = image->state;
+    const rs_tensor *tensor = rs_state_find(state, image->model->params.items[param].name);
+    const rs_matrix *flat =
+        &image->on_host[(tensor - state->tensors.items) * RS_TRAINED_SLOTS + slot];
+    uint64_t width = tensor->rect.cols;
+    uint64_t at = (rect.row - tensor->rect.row) * width + (rect.col - tensor->rect.col);
+    return (rs_matrix){rs_matrix_at(flat, 0, at - tensor->first_owned),
+                       flat->dtype,
+                       rect.rows,
+                       rect.cols,
+                       width,
+                       1};
+}

@@ -1,0 +1,26 @@
+/* What a run starts from: a config, a checkpoint's weights, or a checkpoint's whole state. */
+#ifndef RS_TRAIN_CHECKPOINT_LOAD_H
+#define RS_TRAIN_CHECKPOINT_LOAD_H
+
+#include "options.h"
+#include "state.h"
+
+typedef struct rs_start {
+    json_object *config;
+    const char *config_path;   /* for messages */
+    struct rs_catalog *source; /* NULL for fresh weights */
+    bool is_resume;
+} rs_start;
+
+/* Reads headers only. `highest_step` is that of the output folder. Collective:
+ * all ranks get the same checkpoint. */
+rs_status rs_start_find(rs_start *out, const rs_options *options, int64_t highest_step,
+                        rs_group *world, rs_arena *arena, rs_error *err);
+/* Checks that the source, if any, holds the model. */
+rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error *err);
+
+/* Reads the masters that this rank owns, and with `has_moments` its moments. */
+rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_state *state,
+                        const rs_model *model, bool has_moments, rs_error *err);
+
+#endif

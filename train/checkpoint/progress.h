@@ -1,0 +1,26 @@
+/* What a checkpoint holds of a run beside its tensors. */
+#ifndef RS_TRAIN_CHECKPOINT_PROGRESS_H
+#define RS_TRAIN_CHECKPOINT_PROGRESS_H
+
+#include "layout/catalog.h"
+#include "options.h"
+
+typedef struct rs_counts {
+    int64_t steps;
+    int64_t adam_steps; /* fewer, after --fresh-optimizer */
+    int64_t samples;
+} rs_counts;
+
+/* The run state to save. The arena owns its objects. */
+rs_status rs_run_state_make(rs_run_state *out, const rs_options *options, rs_counts at,
+                            rs_arena *arena, rs_error *err);
+
+/* Takes the options that were not given from a checkpoint. */
+rs_status rs_resume_options(rs_options *options, const rs_catalog *checkpoint, rs_arena *arena,
+                            rs_error *err);
+/* Where a run with settled options goes on. Refuses a checkpoint that lacks what that takes, and
+ * adds a notice for what is assumed. */
+rs_status rs_resume_counts(rs_counts *out, rs_options *options, const rs_catalog *checkpoint,
+                           rs_arena *arena, rs_error *err);
+
+#endif

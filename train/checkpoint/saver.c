@@ -1,0 +1,136 @@
+#include "checkpoint/saver.h"
+
+#include "log/console.h"
+
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+
+struct rs_saver {
+    const rs_series *series;
+    rs_group *world; /* for the training thread */
+    rs_group *group; /* the same ranks, for the saving thread */
+    rs_image *live;  /* NULL on a replica, which writes nothing */
+    rs_image *staged;
+
+    bool is_under_way;
+    bool owes_snapshot;
+    bool has_thread;
+    pthread_t thread;
+    sem_t snapshot_taken;
+    rs_counts at;
+    /* The saving thread writes these. */
+    rs_status status;
+    rs_error failure;
+    atomic_bool has_ended;
+};
+
+static void write_checkpoint(rs_saver *saver, const rs_image *image) {
+    if (image)
+        rs_image_take(image);
+    sem_post(&saver->snapshot_taken);
+    saver->status = rs_series_write(saver->series, image, saver->at, saver->group, &saver->failure);
+    saver->has_ended = true;
+}
+
+static void *write_staged(void *argument) {
+    rs_saver *saver = argument;
+    write_checkpoint(saver, saver->staged);
+    return NULL;
+}
+
+void rs_saver_await_snapshot(rs_saver *saver) {
+    while (saver->owes_snapshot)
+        saver->owes_snapshot = sem_wait(&saver->snapshot_taken) != 0;
+}
+
+static void join(void *argument) {
+    rs_saver *saver = argument;
+    rs_saver_await_snapshot(saver);
+    if (saver->has_thread)
+        pthread_join(saver->thread, NULL);
+    saver->has_thread = false;
+}
+
+/* The ranks' threads have agreed on the outcome. */
+static rs_status finish(rs_saver *saver, rs_error *err) {
+    if (!saver->is_under_way)
+        return RS_OK;
+    join(saver);
+    saver->is_under_way = false;
+    if (saver->status != RS_OK) {
+        *err = saver->failure;
+        return rs_wrap(err, "saving step %" PRId64 " failed", saver->at.steps);
+    }
+    rs_say(saver->world, "saved checkpoint-%" PRId64 " in %s", saver->at.steps,
+           saver->series->options->output);
+    return RS_OK;
+}
+
+static rs_status prepare(rs_saver *saver, rs_counts at, rs_error *err) {
+    RS_TRY(finish(saver, err));
+    saver->at = at;
+    saver->has_ended = false;
+    saver->is_under_way = true;
+    saver->owes_snapshot = true;
+    return RS_OK;
+}
+
+rs_status rs_saver_save(rs_saver *saver, rs_counts at, rs_error *err) {
+    RS_TRY(prepare(saver, at, err));
+    write_checkpoint(saver, saver->live);
+    return finish(saver, err);
+}
+
+/* A rank that gets no thread does its part at once, which the others cannot tell. */
+rs_status rs_saver_begin(rs_saver *saver, rs_counts at, rs_error *err) {
+    RS_TRY(prepare(saver, at, err));
+    saver->has_thread = pthread_create(&saver->thread, NULL, write_staged, saver) == 0;
+    if (!saver->has_thread)
+        write_staged(saver);
+    return RS_OK;
+}
+
+rs_status rs_saver_check(rs_saver *saver, rs_error *err) {
+    if (saver->is_under_way && rs_count_members(saver->world, !saver->has_ended) == 0)
+        return finish(saver, err);
+    return RS_OK;
+}
+
+/* The host's own memory needs no copy for a save that training waits for. */
+static rs_status make_images(rs_saver *saver, rs_state *state, bool has_staging, rs_error *err) {
+    const rs_model *model = saver->series->model;
+    if (state->grid->dp->rank != 0)
+        return RS_OK;
+    RS_NEW(saver->staged, 1, state->arena, err);
+    RS_TRY(rs_image_init(saver->staged, state, model, has_staging, state->arena, err));
+    state->bytes[RS_FOR_STAGING] += saver->staged->staged_bytes;
+    saver->live = saver->staged;
+    if (!state->device->is_host)
+        return RS_OK;
+    RS_NEW(saver->live, 1, state->arena, err);
+    return rs_image_init(saver->live, state, model, false, state->arena, err);
+}
+
+static rs_status make(rs_saver **out, rs_saver fields, rs_state *state, bool has_staging,
+                      rs_error *err) {
+    RS_NEW(*out, 1, state->arena, err);
+    **out = fields;
+    sem_init(&(*out)->snapshot_taken, false, 0);
+    RS_TRY(make_images(*out, state, has_staging, err));
+    return rs_arena_defer(state->arena, join, *out, err);
+}
+
+rs_status rs_saver_open(rs_saver **out, const rs_series *series, rs_state *state, bool has_staging,
+                        rs_error *err) {
+    rs_group *world = state->grid->world;
+    rs_saver fields = {series, .world = world};
+    RS_TRY(world->split(&fields.group, world, "save", 0, state->arena, err));
+    rs_status status = make(out, fields, state, has_staging, err);
+    const rs_image *staged = status == RS_OK ? (*out)->staged : NULL;
+    RS_TRY(rs_agree(world, status, err));
+    if (rs_count_members(world, staged && staged->staged_bytes > 0 && !staged->is_locked) > 0)
+        rs_say(world, "the staging buffer is not locked in memory, since `ulimit -l` is too low; "
+                      "saves work, but it could be swapped out");
+    return RS_OK;
+}

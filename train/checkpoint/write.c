@@ -1,0 +1,165 @@
+/* A save is a conversion whose source is memory, and whose files are dealt out to the ranks. */
+#include "checkpoint/write.h"
+
+#include "checkpoint/run_folder.h"
+#include "engine/conversion.h"
+#include "io/folder.h"
+#include "parallel/grid.h"
+#include "registry/registry.h"
+
+/* Few threads and small tiles, to take little of the cores and caches from training. */
+static const rs_resources for_writing = {.memory = 16 * RS_MIB, .threads = 2};
+static const rs_resources for_converting = {.memory = 128 * RS_MIB, .threads = 2};
+static const rs_request as_it_is = {0};
+
+rs_status rs_series_adopt_companions(rs_series *series, const rs_catalog *source, rs_arena *arena,
+                                     rs_error *err) {
+    RS_EACH (attachment, source->attachments) {
+        rs_companion companion = {.bytes = {.arena = arena}};
+        const char *bytes;
+        if (attachment->belonging != RS_OF_MODEL)
+            continue;
+        RS_TRY(rs_arena_printf(&companion.name, arena, err, "%s", attachment->name));
+        RS_TRY(rs_file_read_all(&bytes, attachment->file, source->arena, err));
+        rs_text_append(&companion.bytes, bytes, attachment->file->size);
+        RS_TRY(rs_text_check(&companion.bytes, err));
+        RS_PUSH(series->companions, companion, arena, err);
+    }
+    return RS_OK;
+}
+
+static rs_status provide(const rs_catalog *catalog, const rs_matrix *values, size_t param, int slot,
+                         rs_rect rect, rs_error *err) {
+    (void)err;
+    rs_matrix part = rs_image_part(catalog->provider_state, param, slot, rect);
+    rs_matrix_copy(values, &part);
+    return RS_OK;
+}
+
+/* Other formats take Adam's step from the run's, unless there are beta powers. */
+static rs_status describe(rs_catalog *catalog, const rs_series *series, rs_counts at,
+                          rs_arena *arena, rs_error *err) {
+    const rs_options *options = series->options;
+    rs_catalog_init(catalog, arena);
+    catalog->path = options->output;
+    catalog->format = "native";
+    catalog->layout = *series->layout;
+    catalog->provide = provide;
+    RS_TRY(rs_model_copy(&catalog->model, series->model, arena, err));
+    if (at.adam_steps != at.steps)
+        rs_model_make_beta_powers(&catalog->model, at.adam_steps, options->beta1, options->beta2);
+    return rs_run_state_make(&catalog->run, options, at, arena, err);
+}
+
+rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_arena *arena,
+                          rs_error *err) {
+    rs_catalog source;
+    rs_conversion trial = {&source, NULL, series->format, &as_it_is, .destination = "checkpoint"};
+    RS_TRY(describe(&source, series, (rs_counts){1, 1, 1}, arena, err));
+    RS_TRY(rs_conversion_plan(&trial, arena, err));
+    *notes = trial.target.catalog.notes;
+    return RS_OK;
+}
+
+typedef struct save {
+    const rs_series *series;
+    const rs_image *image;
+    rs_counts at;
+    rs_group *group;
+    rs_arena *arena;
+    rs_disk *disk;
+    const char *path;
+    bool is_native;
+    rs_catalog source;
+    rs_conversion native;
+    rs_team team;
+} save;
+
+static rs_status agree(void *group, rs_status own, rs_error *err) {
+    return rs_agree(group, own, err);
+}
+
+static void broadcast(void *group, void *bytes, uint64_t size, int root) {
+    rs_broadcast_bytes(group, bytes, size, root);
+}
+
+/* The native format drafts the ranks' files first: cell after cell, shard after shard. */
+static rs_status deal_files(save *s, rs_error *err) {
+    const rs_topology *topology = &s->series->layout->topology;
+    int *writers;
+    RS_NEW(writers, s->native.target.drafts.count, s->arena, err);
+    for (int file = 0; file < rs_cell_count(topology) * topology->sharding; file++)
+        writers[file] = rs_rank_at(topology, rs_cell_at(topology, file / topology->sharding),
+                                   file % topology->sharding);
+    s->team = (rs_team){s->group->rank, writers, s->group, agree, broadcast};
+    s->native.team = &s->team;
+    s->native.tasks = (rs_tasks){0};
+    if (!s->image)
+        return RS_OK;
+    RS_EACH (tensor, s->image->state->tensors) {
+        size_t param = tensor->param - s->series->model->params.items;
+        for (int slot = 0; slot < RS_TRAINED_SLOTS; slot++)
+            if (rs_param_has(tensor->param, slot))
+                RS_TRY(rs_image_add_tasks(&s->native.tasks, tensor,
+                                          rs_whole_task(s->series->model, param, slot), s->arena,
+                                          err));
+    }
+    return RS_OK;
+}
+
+static rs_status plan(save *s, rs_error *err) {
+    rs_target *target = &s->native.target;
+    RS_TRY(rs_disk_new(&s->disk, &rs_posix_io, s->arena, err));
+    RS_TRY(rs_checkpoint_path(&s->path, s->series->options->output, s->at.steps, s->arena, err));
+    RS_TRY(describe(&s->source, s->series, s->at, s->arena, err));
+    s->source.provider_state = (void *)s->image;
+    s->native = (rs_conversion){&s->source, .request = &as_it_is};
+    RS_TRY(rs_format_named(&s->native.format, "native", err));
+    s->is_native = s->series->format == s->native.format;
+    RS_TRY(rs_arena_printf(&s->native.destination, s->arena, err, "%s%s", s->path,
+                           s->is_native ? "" : RS_SAVING_SUFFIX));
+    RS_TRY(rs_conversion_plan(&s->native, s->arena, err));
+    RS_EACH (companion, s->series->companions) {
+        size_t file;
+        RS_TRY(rs_target_add_file(&file, target, companion->name, err));
+        rs_text_append(&target->drafts.items[file]->literal, rs_text_string(&companion->bytes),
+                       companion->bytes.size);
+    }
+    return deal_files(s, err);
+}
+
+static rs_status convert(const save *s, rs_arena *scratch, rs_error *err) {
+    rs_disk *disk;
+    rs_catalog *native;
+    RS_TRY(rs_disk_new(&disk, &rs_posix_io, scratch, err));
+    RS_TRY(
+        rs_catalog_open(&native, s->native.destination, &(rs_open_options){0}, disk, scratch, err));
+    rs_conversion conversion = {native, NULL, s->series->format, &as_it_is, .destination = s->path};
+    RS_TRY(rs_conversion_plan(&conversion, scratch, err));
+    return rs_conversion_run(&conversion, true, disk, &for_converting, err);
+}
+
+/* The first rank's work, once the native checkpoint is durable. */
+static rs_status conclude(const save *s, rs_error *err) {
+    const rs_options *options = s->series->options;
+    if (!s->is_native) {
+        RS_TRY_IN_SCRATCH(scratch, convert(s, &scratch, err));
+        RS_TRY(rs_path_remove(s->disk, s->native.destination, s->arena, err));
+    }
+    if (options->keep == 0)
+        return RS_OK;
+    return rs_run_folder_prune(options->output, s->at.steps, options->keep, s->disk, s->arena, err);
+}
+
+static rs_status write_all(save s, rs_arena *arena, rs_error *err) {
+    s.arena = arena;
+    RS_TRY(rs_agree(s.group, plan(&s, err), err));
+    RS_TRY(rs_conversion_run(&s.native, true, s.disk, &for_writing, err));
+    return rs_follow_first(s.group, s.group->rank == 0 ? conclude(&s, err) : RS_OK, err);
+}
+
+rs_status rs_series_write(const rs_series *series, const rs_image *image, rs_counts at,
+                          rs_group *group, rs_error *err) {
+    RS_TRY_IN_SCRATCH(arena, write_all((save){series, image, at, .group = group}, &arena, err));
+    return RS_OK;
+}

@@ -1,0 +1,35 @@
+/* Writing one checkpoint from the ranks' images, and committing it. */
+#ifndef RS_TRAIN_CHECKPOINT_WRITE_H
+#define RS_TRAIN_CHECKPOINT_WRITE_H
+
+#include "checkpoint/image.h"
+#include "checkpoint/progress.h"
+#include "layout/format.h"
+
+/* A small file that goes into every checkpoint: a tokenizer, say. */
+typedef struct rs_companion {
+    const char *name;
+    rs_text bytes;
+} rs_companion;
+
+/* What all checkpoints of a run have in common. */
+typedef struct rs_series {
+    const rs_options *options;
+    const rs_model *model;
+    const rs_layout *layout;
+    const rs_format *format;
+    RS_ARRAY(rs_companion) companions;
+} rs_series;
+
+/* Keeps copies of a source's companions, since --keep may delete it. */
+rs_status rs_series_adopt_companions(rs_series *series, const rs_catalog *source, rs_arena *arena,
+                                     rs_error *err);
+/* Refuses a format that cannot hold the run, and gives what the user should know of one that can.
+ */
+rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_arena *arena, rs_error *err);
+
+/* Collective over a group of all ranks. Only the first rank of each dp group needs an image. */
+rs_status rs_series_write(const rs_series *series, const rs_image *image, rs_counts at,
+                          rs_group *group, rs_error *err);
+
+#endif

@@ -1,0 +1,29 @@
+/* A file of tokens, mapped into memory. Sample i is the T + 1 tokens from i * T on. The data
+ * position is a count of samples: each epoch takes them all once, in an order of its own. */
+#ifndef RS_TRAIN_DATA_H
+#define RS_TRAIN_DATA_H
+
+#include "base/arena.h"
+
+typedef struct rs_data {
+    /* Set by the caller. */
+    const char *path;
+    uint64_t sequence_length;
+    uint64_t vocabulary;
+    uint64_t seed;
+    bool shuffles;
+
+    const unsigned char *bytes;
+    uint64_t size;
+    uint64_t token_bytes;
+    uint64_t samples;
+} rs_data;
+
+/* The arena unmaps the file, so `data` must last as long. */
+rs_status rs_data_open(rs_data *data, rs_arena *arena, rs_error *err);
+uint64_t rs_data_sample_at(const rs_data *data, uint64_t position);
+/* Fills inputs and targets (count, T) with the samples from a position on. */
+rs_status rs_data_read(uint32_t *inputs, uint32_t *targets, const rs_data *data, uint64_t position,
+                       uint64_t count, rs_error *err);
+
+#endif

@@ -1,0 +1,12 @@
+/* Lines for the user. Names from files are shown, not obeyed, by the terminal. */
+#ifndef RS_TRAIN_LOG_CONSOLE_H
+#define RS_TRAIN_LOG_CONSOLE_H
+
+#include "comm/group.h"
+
+/* Both print one line, and only on the group's first rank: progress and notices to stderr, results
+ * to stdout. */
+void rs_say(const rs_group *group, const char *format, ...) RS_PRINTF(2);
+void rs_show(const rs_group *group, const char *format, ...) RS_PRINTF(2);
+
+#endif

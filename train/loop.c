@@ -1,0 +1,80 @@
+/* The training loop. */
+#include "clock.h"
+#include "log/console.h"
+#include "optimizer.h"
+#include "trainer.h"
+
+#include <stdio.h>
+
+/* The snapshot of the last save is taken beside the passes, which only read the state. */
+static rs_status take_step(rs_metrics *metrics, rs_trainer *t, rs_error *err) {
+    rs_counts *done = &t->done;
+    rs_batch batch = {done->steps, done->samples, t->options->global_batch};
+    rs_outcome outcome;
+    RS_TRY(rs_stepper_run(&outcome, &t->stepper, batch, err));
+    double start = rs_seconds();
+    rs_saver_await_snapshot(t->saver);
+    *metrics = (rs_metrics){
+        .step = done->steps + 1,
+        .loss = outcome.loss,
+        .grad_norm = outcome.gradient_norm,
+        .lr = rs_learning_rate(t->options, done->steps),
+        .save_stall_ms = 1e3 * (rs_seconds() - start),
+    };
+    rs_optimizer_update(&t->state, t->options, metrics->lr, done->adam_steps,
+                        outcome.gradient_norm);
+    rs_sharding_spread_weights(&t->state);
+    done->steps++;
+    done->adam_steps++;
+    done->samples += t->options->global_batch;
+    return RS_OK;
+}
+
+static rs_status record(const rs_trainer *t, const rs_metrics *m, rs_error *err) {
+    rs_show(t->world.group,
+            "step %*" PRId64 "/%" PRId64 "  loss %.4f  grad norm %.3f  lr %.2e  %.0f tokens/s",
+            snprintf(NULL, 0, "%" PRId64, t->options->steps), m->step, t->options->steps, m->loss,
+            m->grad_norm, m->lr, m->tokens_per_s);
+    return rs_agree(t->world.group, t->log ? rs_log_write(t->log, m, err) : RS_OK, err);
+}
+
+/* The line is written first: a checkpoint of a step must not exist without it. So the pause at the
+ * start of a save counts towards the next step. */
+static rs_status run_steps(rs_trainer *t, const atomic_bool *wants_stop, rs_error *err) {
+    const rs_options *o = t->options;
+    double start = rs_seconds();
+    double pause = 0;
+    for (bool is_last = false; !is_last;) {
+        rs_metrics metrics;
+        RS_TRY(take_step(&metrics, t, err));
+        double end = rs_seconds();
+        metrics.step_ms = 1e3 * (end - start);
+        metrics.save_stall_ms += 1e3 * pause;
+        metrics.tokens_per_s = (double)(o->global_batch * o->seq_len) / (end - start);
+        start = end;
+        RS_TRY(record(t, &metrics, err));
+        RS_TRY(rs_saver_check(t->saver, err));
+        is_last = metrics.step == o->stop_at;
+        if (!is_last && rs_count_members(t->world.group, *wants_stop) > 0) {
+            rs_say(t->world.group, "asked to stop: saving step %" PRId64, metrics.step);
+            is_last = true;
+        }
+        pause = rs_seconds();
+        bool is_due = o->save_every > 0 && metrics.step % o->save_every == 0;
+        if (is_last || (is_due && o->sync_save))
+            RS_TRY(rs_saver_save(t->saver, t->done, err));
+        else if (is_due)
+            RS_TRY(rs_saver_begin(t->saver, t->done, err));
+        pause = rs_seconds() - pause;
+    }
+    return RS_OK;
+}
+
+rs_status rs_trainer_run(rs_trainer *t, const atomic_bool *wants_stop, rs_error *err) {
+    if (t->done.steps < t->options->stop_at)
+        return run_steps(t, wants_stop, err);
+    rs_say(t->world.group,
+           "step %" PRId64 " is reached already; raise --steps or --stop-at to go on",
+           t->options->stop_at);
+    return t->is_saved ? RS_OK : rs_saver_save(t->saver, t->done, err);
+}

@@ -1,0 +1,72 @@
+/* reshard-train. docs/training.md is its manual. */
+#include "log/console.h"
+#include "settings.h"
+#include "trainer.h"
+
+#include <signal.h>
+#include <stdio.h>
+
+#define FAILED 2
+
+static atomic_bool wants_stop;
+
+static void ask_to_stop(int signal_number) {
+    (void)signal_number;
+    wants_stop = true;
+}
+
+/* A write that passes the file size limit, or a closed pipe, must not end the run in silence. */
+static void handle_signals(void) {
+    struct sigaction action = {.sa_handler = ask_to_stop, .sa_flags = SA_RESTART};
+    sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGUSR1, &action, NULL);
+    signal(SIGXFSZ, SIG_IGN);
+    signal(SIGPIPE, SIG_IGN);
+}
+
+static rs_status show_help(const rs_trainer *trainer, rs_error *err) {
+    rs_text text = {.arena = trainer->arena};
+    if (trainer->options->help)
+        rs_options_help(&text);
+    else
+        rs_text_printf(&text, "reshard-train %s\n", RS_VERSION);
+    if (trainer->world.group->rank == 0)
+        fputs(rs_text_string(&text), stdout);
+    return rs_text_check(&text, err);
+}
+
+static rs_status run(int *exit_status, rs_trainer *trainer, char **argv, rs_error *err) {
+    rs_options *options = trainer->options;
+    rs_follow_launcher();
+    if (rs_is_under_launcher())
+        RS_TRY(rs_mpi_join(&trainer->world, trainer->arena, err));
+    RS_TRY(
+        rs_agree(trainer->world.group, rs_options_parse(options, argv, trainer->arena, err), err));
+    if (options->help || options->version)
+        return show_help(trainer, err);
+    if (!rs_is_under_launcher()) {
+        rs_topology topology;
+        RS_TRY(rs_settle_topology(&topology, options, 0, err));
+        if (rs_topology_ranks(&topology) > 1)
+            return rs_launch(exit_status, (int)rs_topology_ranks(&topology), argv, trainer->arena,
+                             err);
+    }
+    RS_TRY(rs_trainer_prepare(trainer, err));
+    return rs_trainer_run(trainer, &wants_stop, err);
+}
+
+int main(int argc, char **argv) {
+    (void)argc;
+    rs_arena arena = {0};
+    rs_options options;
+    rs_trainer trainer = {&arena, &options, .world = {rs_group_alone(), 1}};
+    rs_error err;
+    int exit_status = 0;
+    handle_signals();
+    if (run(&exit_status, &trainer, argv, &err) != RS_OK) {
+        rs_say(trainer.world.group, "%s", err.message);
+        exit_status = FAILED;
+    }
+    rs_arena_free(&arena); /* a save that is under way is finished first */
+    return exit_status;
+}

@@ -1,0 +1,108 @@
+/* Self-attention. A tensor-parallel rank has some query heads, and either the key-value heads that
+ * only they read, or all of those. */
+#include "model/branch.h"
+
+enum {
+    Q,
+    K,
+    V,
+    INPUTS
+};
+
+typedef struct projections {
+    rs_linear inputs[INPUTS];
+    rs_linear output;
+} projections;
+
+typedef struct memory {
+    rs_attention op;
+    rs_matrix d_inputs[INPUTS];
+    rs_matrix d_out;
+} memory;
+
+static rs_status check_heads(const projections *p, const rs_network *network, rs_error *err) {
+    const rs_config *config = &network->config;
+    rs_rect q = p->inputs[Q].weight->rect;
+    rs_rect k = p->inputs[K].weight->rect;
+    uint64_t group = config->heads / config->kv_heads;
+    bool has_whole_heads = q.row % config->head_size == 0 && q.rows % config->head_size == 0;
+    bool has_own_keys = q.row == k.row * group && q.rows == k.rows * group;
+    if (has_whole_heads &&
+        (!p->inputs[K].weight->is_split || (has_own_keys && k.rows % config->head_size == 0)))
+        return RS_OK;
+    return rs_fail(err, RS_EUSAGE,
+                   "--tp %d does not divide %" PRIu64 " attention heads with %" PRIu64
+                   " key-value heads",
+                   network->state->grid->tp->size, config->heads, config->kv_heads);
+}
+
+static rs_status bind(void **parts, rs_item *item, const rs_network *network, rs_error *err) {
+    projections *p;
+    RS_NEW(p, 1, network->state->arena, err);
+    RS_TRY(rs_item_bind_linear(&p->inputs[Q], item, network, "self_attn.q_proj", err));
+    RS_TRY(rs_item_bind_linear(&p->inputs[K], item, network, "self_attn.k_proj", err));
+    RS_TRY(rs_item_bind_linear(&p->inputs[V], item, network, "self_attn.v_proj", err));
+    RS_TRY(rs_item_bind_linear(&p->output, item, network, "self_attn.o_proj", err));
+    *parts = p;
+    return check_heads(p, network, err);
+}
+
+static memory carve(rs_frame *f, const projections *p) {
+    const rs_config *config = &f->network->config;
+    rs_rect q = p->inputs[Q].weight->rect;
+    rs_rect k = p->inputs[K].weight->rect;
+    memory m = {.op = {
+                    .sequence_length = f->network->sequence_length,
+                    .head_size = config->head_size,
+                    .group = config->heads / config->kv_heads,
+                    .first_head = q.row / config->head_size,
+                    .first_kv_head = k.row / config->head_size,
+                    .dropout = rs_frame_dropout(f, "attention", config->attention_dropout),
+                }};
+    m.op.q = rs_carve_rows(f, &f->saved, q.rows);
+    m.op.k = rs_carve_rows(f, &f->saved, k.rows);
+    m.op.v = rs_carve_rows(f, &f->saved, k.rows);
+    m.op.out = rs_carve_rows(f, &f->saved, q.rows);
+    m.op.log_sums = rs_carve_floats(&f->saved, f->pass->rows * q.rows / config->head_size);
+    for (int i = 0; i < INPUTS; i++)
+        m.d_inputs[i] = rs_carve_rows(f, &f->scratch, i == Q ? q.rows : k.rows);
+    m.d_out = rs_carve_rows(f, &f->scratch, q.rows);
+    return m;
+}
+
+static void measure(rs_frame *f, const void *parts) {
+    carve(f, parts);
+}
+
+static void forward(rs_frame *f, const void *parts, rs_matrix y, rs_matrix x) {
+    const projections *p = parts;
+    memory m = carve(f, p);
+    rs_linear_forward(f->state, m.op.q, &p->inputs[Q], x);
+    rs_linear_forward(f->state, m.op.k, &p->inputs[K], x);
+    rs_linear_forward(f->state, m.op.v, &p->inputs[V], x);
+    f->device->rope(f->device, m.op.q, f->network->angles, false);
+    f->device->rope(f->device, m.op.k, f->network->angles, false);
+    f->device->attention(f->device, &m.op);
+    rs_linear_forward(f->state, y, &p->output, m.op.out);
+}
+
+static void backward(rs_frame *f, const void *parts, rs_matrix d_x, rs_matrix d_y, rs_matrix x) {
+    const projections *p = parts;
+    const rs_tensor *queries = p->inputs[Q].weight;
+    memory m = carve(f, p);
+    rs_linear_input_gradient(f->state, m.d_out, &p->output, d_y, false);
+    rs_linear_weight_gradient(f->state, &p->output, d_y, m.op.out);
+    f->device->attention_backward(f->device, m.d_inputs[Q], m.d_inputs[K], m.d_inputs[V], m.d_out,
+                                  &m.op);
+    f->device->rope(f->device, m.d_inputs[Q], f->network->angles, true);
+    f->device->rope(f->device, m.d_inputs[K], f->network->angles, true);
+    for (int i = 0; i < INPUTS; i++) {
+        rs_linear_input_gradient(f->state, d_x, &p->inputs[i], m.d_inputs[i], i > 0);
+        if (!p->inputs[i].weight->is_split) /* each copy needs what every rank's queries gave */
+            rs_sum_over_parts(f->state, queries, m.d_inputs[i]);
+        rs_linear_weight_gradient(f->state, &p->inputs[i], m.d_inputs[i], x);
+    }
+    rs_sum_over_parts(f->state, queries, d_x);
+}
+
+const rs_branch_kind rs_attention_branch = {"input_layernorm", bind, measure, forward, backward};

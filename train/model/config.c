@@ -1,0 +1,213 @@
+#include "model/config.h"
+
+#include <math.h>
+
+#define REQUIRED NAN
+#define LARGEST_SIZE 0x1p30
+
+static const char *spelled(const json_object *value) {
+    return json_object_to_json_string_ext((json_object *)value, JSON_C_TO_STRING_PLAIN);
+}
+
+static rs_status refuse(const char *key, const json_object *value, const char *supported,
+                        rs_error *err) {
+    return rs_fail(err, RS_EUNSUPPORTED, "\"%s\" is %s, but the trainer supports only %s", key,
+                   spelled(value), supported);
+}
+
+static rs_status read_real(double *out, const json_object *json, const char *key, double otherwise,
+                           double low, double high, rs_error *err) {
+    json_object *value = rs_json_get(json, key);
+    if (!value && isnan(otherwise))
+        return rs_fail(err, RS_EUSAGE, "\"%s\" is missing", key);
+    bool is_number =
+        json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
+    *out = value ? json_object_get_double(value) : otherwise;
+    if (value && !(is_number && *out >= low && *out <= high))
+        return rs_fail(err, RS_EUSAGE, "\"%s\" is %s, not a number from %g to %g", key,
+                       spelled(value), low, high);
+    return RS_OK;
+}
+
+static rs_status read_size(uint64_t *out, const json_object *json, const char *key,
+                           double otherwise, rs_error *err) {
+    double size;
+    RS_TRY(read_real(&size, json, key, otherwise, 1, LARGEST_SIZE, err));
+    if (size != floor(size))
+        return rs_fail(err, RS_EUSAGE, "\"%s\" is %g, not a whole number", key, size);
+    *out = (uint64_t)size;
+    return RS_OK;
+}
+
+static rs_status read_sizes(rs_config *c, const json_object *json, rs_error *err) {
+    RS_TRY(read_size(&c->vocabulary, json, "vocab_size", REQUIRED, err));
+    RS_TRY(read_size(&c->width, json, "hidden_size", REQUIRED, err));
+    RS_TRY(read_size(&c->hidden_units, json, "intermediate_size", REQUIRED, err));
+    RS_TRY(read_size(&c->layers, json, "num_hidden_layers", REQUIRED, err));
+    RS_TRY(read_size(&c->heads, json, "num_attention_heads", REQUIRED, err));
+    RS_TRY(read_size(&c->kv_heads, json, "num_key_value_heads", (double)c->heads, err));
+    RS_TRY(read_size(&c->head_size, json, "head_dim", floor((double)c->width / (double)c->heads),
+                     err));
+    if (c->heads % c->kv_heads != 0)
+        return rs_fail(err, RS_EUSAGE,
+                       "%" PRIu64 " attention heads cannot share %" PRIu64 " key-value heads",
+                       c->heads, c->kv_heads);
+    if (c->head_size == 0 || c->head_size % 2 != 0)
+        return rs_fail(err, RS_EUSAGE, "heads have %" PRIu64 " elements, but RoPE needs pairs",
+                       c->head_size);
+    return RS_OK;
+}
+
+/* Settings that change the computation, with the values under which they do not. Absent and null
+ * are always fine. */
+static const struct {
+    const char *key;
+    const char *harmless;
+} fixed_settings[] = {
+    {"model_type", "\"llama\", \"mistral\", \"qwen2\""},
+    {"hidden_act", "\"silu\", \"swish\""},
+    {"rope_interleaved", "false"},
+    {"partial_rotary_factor", "1, 1.0"},
+    {"alibi", "false"},
+    {"use_long_sequence_strategies", "false"},
+    {"rope_scaling_type", "null"},
+    {"num_local_experts", "0"},
+    {"num_experts", "0"},
+    {"is_causal", "true"},
+    {"is_encoder_decoder", "false"},
+    {"add_cross_attention", "false"},
+    {"clip_qkv", "null"},
+    {"attn_logit_softcapping", "null"},
+    {"final_logit_softcapping", "null"},
+    {"quantization_config", "null"},
+};
+
+/* Whether a value is one of a list that ", " separates. */
+static bool is_listed(const char *value, const char *list) {
+    size_t length = strlen(value);
+    for (const char *at = list; at; at = strchr(at, ' ') ? strchr(at, ' ') + 1 : NULL)
+        if (strncmp(at, value, length) == 0 && (at[length] == ',' || at[length] == '\0'))
+            return true;
+    return false;
+}
+
+static rs_status check_fixed_settings(const json_object *json, rs_error *err) {
+    for (size_t i = 0; i < RS_COUNT(fixed_settings); i++) {
+        const json_object *value = rs_json_get(json, fixed_settings[i].key);
+        if (value && !is_listed(spelled(value), fixed_settings[i].harmless))
+            return refuse(fixed_settings[i].key, value, fixed_settings[i].harmless, err);
+    }
+    return RS_OK;
+}
+
+/* A window that covers the whole sequence changes nothing. */
+static rs_status check_window(const json_object *json, uint64_t sequence_length, rs_error *err) {
+    const char *type = rs_json_string(rs_json_get(json, "model_type"));
+    if (rs_same(type, "qwen2") && !rs_json_is_true(rs_json_get(json, "use_sliding_window")))
+        return RS_OK;
+    bool has_default =
+        !rs_same(type, "llama") && !json_object_object_get_ex(json, "sliding_window", NULL);
+    uint64_t window;
+    RS_TRY(read_size(&window, json, "sliding_window", has_default ? 4096 : LARGEST_SIZE, err));
+    if (window < sequence_length)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "\"sliding_window\" is %" PRIu64 ", but the trainer has only full "
+                       "attention; use a --seq-len of at most that",
+                       window);
+    return RS_OK;
+}
+
+static rs_status read_scaling(rs_rope *rope, const json_object *scaling, rs_error *err) {
+    const json_object *type = rs_json_get(scaling, "rope_type");
+    type = type ? type : rs_json_get(scaling, "type");
+    RS_TRY(check_fixed_settings(scaling, err));
+    RS_TRY(read_real(&rope->theta, scaling, "rope_theta", rope->theta, 1, 1e30, err));
+    if (rs_same(rs_json_string(type), "default") ||
+        (!type && rs_json_get(scaling, "rope_theta") && !rs_json_get(scaling, "factor")))
+        return RS_OK;
+    if (!is_listed(spelled(type), "\"linear\", \"llama3\""))
+        return refuse("rope_type", type, "\"default\", \"linear\", \"llama3\"", err);
+    RS_TRY(read_real(&rope->factor, scaling, "factor", REQUIRED, 1e-6, 1e6, err));
+    if (rs_same(rs_json_string(type), "linear"))
+        return RS_OK;
+    RS_TRY(read_real(&rope->low_turns, scaling, "low_freq_factor", REQUIRED, 1e-6, 1e6, err));
+    RS_TRY(read_real(&rope->high_turns, scaling, "high_freq_factor", REQUIRED,
+                     rope->low_turns + 1e-6, 1e6, err));
+    return read_real(&rope->original_context, scaling, "original_max_position_embeddings", REQUIRED,
+                     1, LARGEST_SIZE, err);
+}
+
+static rs_status read_rope(rs_rope *rope, const json_object *json, rs_error *err) {
+    static const char *const keys[] = {"rope_parameters", "rope_scaling"}; /* new, old */
+    rope->factor = 1;
+    RS_TRY(read_real(&rope->theta, json, "rope_theta", 10000, 1, 1e30, err));
+    for (size_t i = 0; i < RS_COUNT(keys); i++) {
+        const json_object *scaling = rs_json_get(json, keys[i]);
+        if (scaling && read_scaling(rope, scaling, err) != RS_OK)
+            return rs_wrap(err, "in \"%s\"", keys[i]);
+    }
+    return RS_OK;
+}
+
+rs_status rs_config_read(rs_config *out, const json_object *json, uint64_t sequence_length,
+                         rs_error *err) {
+    *out = (rs_config){.padding_token = UINT64_MAX};
+    RS_TRY(check_fixed_settings(json, err));
+    RS_TRY(check_window(json, sequence_length, err));
+    RS_TRY(read_sizes(out, json, err));
+    RS_TRY(read_real(&out->norm_epsilon, json, "rms_norm_eps", 1e-6, 1e-30, 1, err));
+    RS_TRY(read_real(&out->initial_deviation, json, "initializer_range", 0.02, 0, 100, err));
+    RS_TRY(read_real(&out->attention_dropout, json, "attention_dropout", 0, 0, 0.99, err));
+    int64_t padding;
+    if (rs_json_integer(&padding, rs_json_get(json, "pad_token_id")))
+        out->padding_token = padding < 0 ? out->vocabulary + padding : (uint64_t)padding;
+    return read_rope(&out->rope, json, err);
+}
+
+rs_status rs_config_check_same(const json_object *a, const json_object *b, rs_error *err) {
+    rs_config x;
+    rs_config y;
+    RS_TRY(rs_config_read(&x, a, 1, err));
+    RS_TRY(rs_config_read(&y, b, 1, err));
+    const struct {
+        const char *name;
+        double x, y;
+    } settings[] = {
+        {"head_dim", (double)x.head_size, (double)y.head_size},
+        {"rms_norm_eps", x.norm_epsilon, y.norm_epsilon},
+        {"rope_theta", x.rope.theta, y.rope.theta},
+        {"factor", x.rope.factor, y.rope.factor},
+        {"original_max_position_embeddings", x.rope.original_context, y.rope.original_context},
+        {"low_freq_factor", x.rope.low_turns, y.rope.low_turns},
+        {"high_freq_factor", x.rope.high_turns, y.rope.high_turns},
+    };
+    for (size_t i = 0; i < RS_COUNT(settings); i++)
+        if ((float)settings[i].x != (float)settings[i].y)
+            return rs_fail(err, RS_EUSAGE, "\"%s\" is %g in one and %g in the other",
+                           settings[i].name, settings[i].x, settings[i].y);
+    return RS_OK;
+}
+
+/* In fp32, as transformers makes it: a model has learnt to live with those roundings. */
+static float frequency_of(const rs_rope *rope, uint64_t pair, uint64_t head_size) {
+    float plain = 1 / powf((float)rope->theta, (float)(2 * pair) / (float)head_size);
+    double unscaled_share = 0;
+    if (rope->original_context > 0) {
+        double turns = rope->original_context * plain / (2 * M_PI);
+        unscaled_share = (turns - rope->low_turns) / (rope->high_turns - rope->low_turns);
+        unscaled_share = fmin(fmax(unscaled_share, 0), 1);
+    }
+    return (float)(plain * (unscaled_share + (1 - unscaled_share) / rope->factor));
+}
+
+void rs_rope_angles(float *angles, const rs_config *config, uint64_t sequence_length) {
+    uint64_t half = config->head_size / 2;
+    for (uint64_t pair = 0; pair < half; pair++) {
+        float frequency = frequency_of(&config->rope, pair, config->head_size);
+        for (uint64_t position = 0; position < sequence_length; position++) {
+            float angle = (float)position * frequency;
+            angles[position * config->head_size + pair] = cosf(angle);
+            angles[position * config->head_size + half + pair] = sinf(angle);
+        }
+    }
+}

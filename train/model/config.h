@@ -1,0 +1,42 @@
+/* What the trainer takes from a Hugging Face config.json. */
+#ifndef RS_TRAIN_MODEL_CONFIG_H
+#define RS_TRAIN_MODEL_CONFIG_H
+
+#include "io/json.h"
+
+typedef struct rs_rope {
+    double theta;
+    double factor; /* positions are divided by it; 1 without scaling */
+    /* Llama 3 scales only the frequencies that turn fewer than `high_turns` times in its original
+     * context, and those below `low_turns` fully. The context is 0 for other models. */
+    double original_context;
+    double low_turns;
+    double high_turns;
+} rs_rope;
+
+typedef struct rs_config {
+    uint64_t vocabulary;
+    uint64_t width;
+    uint64_t hidden_units; /* of the feed-forward network */
+    uint64_t layers;
+    uint64_t heads;
+    uint64_t kv_heads;
+    uint64_t head_size;
+    uint64_t padding_token; /* its embedding gets no gradient; UINT64_MAX for none */
+    double norm_epsilon;
+    double initial_deviation;
+    double attention_dropout;
+    rs_rope rope;
+} rs_config;
+
+/* Refuses a setting that would make transformers compute anything else on such sequences. */
+rs_status rs_config_read(rs_config *out, const json_object *json, uint64_t sequence_length,
+                         rs_error *err);
+
+/* Fails if two configs whose tensors have the same shapes compute different things. */
+rs_status rs_config_check_same(const json_object *a, const json_object *b, rs_error *err);
+
+/* Fills angles (sequence_length, head size) on the host: cosines, then sines. */
+void rs_rope_angles(float *angles, const rs_config *config, uint64_t sequence_length);
+
+#endif

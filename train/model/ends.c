@@ -1,0 +1,141 @@
+/* The items before and after the layers. A tensor-parallel rank has part of the vocabulary, in the
+ * embedding and in the head; logits are never gathered. */
+#include "model/item.h"
+
+#define EMBEDDING "model.embed_tokens"
+#define LOGIT_BYTES (128 * RS_MIB) /* the head takes as many rows at a time as fit into these */
+
+static rs_status bind_one(rs_item *item, const rs_network *network, const char *name,
+                          rs_error *err) {
+    rs_tensor *tensor;
+    RS_TRY(rs_item_bind_weight(&tensor, item, network, name, err));
+    item->parts = tensor;
+    return RS_OK;
+}
+
+static rs_status embedding_bind(rs_item *item, const rs_network *network, rs_error *err) {
+    return bind_one(item, network, EMBEDDING, err);
+}
+
+static void embedding_measure(rs_frame *f) {
+    (void)f;
+}
+
+static void embedding_forward(rs_frame *f) {
+    const rs_tensor *table = f->item->parts;
+    f->device->embed(f->device, f->output, rs_weight(table),
+                     (rs_tokens){f->pass->inputs, table->rect.row});
+    rs_sum_over_parts(f->state, table, f->output);
+}
+
+static void embedding_backward(rs_frame *f) {
+    const rs_tensor *table = f->item->parts;
+    f->device->embed_backward(f->device, rs_gradient(table), f->d_stream,
+                              (rs_tokens){f->pass->inputs, table->rect.row},
+                              f->network->config.padding_token);
+}
+
+const rs_item_kind rs_embedding_item = {embedding_bind, embedding_measure, embedding_forward,
+                                        embedding_backward};
+
+static rs_status norm_bind(rs_item *item, const rs_network *network, rs_error *err) {
+    return bind_one(item, network, "model.norm", err);
+}
+
+static rs_matrix norm_carve(rs_norm *norm, rs_frame *f) {
+    *norm = (rs_norm){.x = f->input, .epsilon = (float)f->network->config.norm_epsilon};
+    norm->scales = rs_carve_floats(&f->saved, f->pass->rows);
+    return rs_carve(&f->scratch, RS_F32, f->pass->rows, f->network->config.width);
+}
+
+static void norm_measure(rs_frame *f) {
+    rs_norm norm;
+    norm_carve(&norm, f);
+}
+
+static void norm_forward(rs_frame *f) {
+    rs_norm norm;
+    norm_carve(&norm, f);
+    norm.weight = rs_weight(f->item->parts);
+    f->device->norm(f->device, f->output, &norm);
+}
+
+static void norm_backward(rs_frame *f) {
+    rs_norm norm;
+    rs_matrix d_y = norm_carve(&norm, f);
+    norm.weight = rs_weight(f->item->parts);
+    f->device->add(f->device, d_y, RS_NO_MATRIX, f->d_stream, RS_NO_DROPOUT);
+    f->device->zero(f->device, f->d_stream.data, d_y.rows * d_y.cols * sizeof(float));
+    f->device->norm_backward(f->device, f->d_stream, rs_gradient(f->item->parts), d_y, &norm);
+}
+
+const rs_item_kind rs_final_norm_item = {norm_bind, norm_measure, norm_forward, norm_backward};
+
+static rs_status head_bind(rs_item *item, const rs_network *network, rs_error *err) {
+    bool is_tied = !rs_state_find(network->state, "lm_head.weight");
+    return bind_one(item, network, is_tied ? EMBEDDING : "lm_head", err);
+}
+
+typedef struct head_memory {
+    rs_matrix x;
+    rs_matrix logits;
+    rs_matrix d_logits;
+    rs_matrix parts; /* (ranks with a part of the vocabulary, an rs_softmax_part for each row) */
+} head_memory;
+
+static uint64_t head_ranks(const rs_frame *f) {
+    const rs_tensor *weight = f->item->parts;
+    return weight->is_split ? f->state->grid->tp->size : 1;
+}
+
+/* The same on every tensor-parallel rank. */
+static uint64_t head_band_rows(const rs_frame *f) {
+    uint64_t row_bytes = rs_divide_up(f->network->config.vocabulary, head_ranks(f)) * sizeof(float);
+    uint64_t limit = rs_max(LOGIT_BYTES / row_bytes / 128, 1) * 128;
+    uint64_t rows = f->network->max_sequences * f->network->sequence_length;
+    return rs_divide_up(rows, rs_divide_up(rows, limit));
+}
+
+static head_memory head_carve(const rs_frame *f, rs_carver *carver, uint64_t rows) {
+    const rs_tensor *weight = f->item->parts;
+    head_memory m;
+    m.x = rs_carve(carver, f->state->dtype, rows, weight->rect.cols);
+    m.logits = rs_carve(carver, RS_F32, rows, weight->rect.rows);
+    m.d_logits = rs_carve(carver, f->state->dtype, rows, weight->rect.rows);
+    m.parts = rs_carve(carver, RS_U8, head_ranks(f), rows * sizeof(rs_softmax_part));
+    return m;
+}
+
+static void head_measure(rs_frame *f) {
+    head_carve(f, &f->scratch, head_band_rows(f));
+}
+
+static void head_band(const rs_frame *f, uint64_t first, uint64_t rows) {
+    rs_device *device = f->device;
+    rs_linear head = {f->item->parts, NULL};
+    rs_carver carver = f->scratch;
+    head_memory m = head_carve(f, &carver, rows);
+    rs_softmax_part *parts = (rs_softmax_part *)m.parts.data;
+    rs_tokens targets = {f->pass->targets + first, head.weight->rect.row};
+    rs_cross_entropy loss = {m.logits, targets, parts, m.parts.rows, f->pass->loss_scale};
+    uint64_t own_part = head.weight->is_split ? f->state->grid->tp->rank : 0;
+
+    device->add(device, m.x, RS_NO_MATRIX, rs_matrix_rows(f->input, first, rows), RS_NO_DROPOUT);
+    rs_linear_forward(f->state, m.logits, &head, m.x);
+    device->softmax_parts(device, parts + own_part * rows, m.logits, targets);
+    if (head.weight->is_split)
+        rs_communicate(f->state->grid->tp, RS_ALL_GATHER, m.parts, 0);
+    device->cross_entropy(device, f->network->loss, m.d_logits, &loss);
+    rs_linear_input_gradient(f->state, rs_matrix_rows(f->d_stream, first, rows), &head, m.d_logits,
+                             false);
+    rs_linear_weight_gradient(f->state, &head, m.d_logits, m.x);
+}
+
+static void head_backward(rs_frame *f) {
+    uint64_t band = head_band_rows(f);
+    for (uint64_t first = 0; first < f->pass->rows; first += band)
+        head_band(f, first, rs_min(band, f->pass->rows - first));
+    rs_sum_over_parts(f->state, f->item->parts, f->d_stream);
+}
+
+const rs_item_kind rs_head_item = {head_bind, head_measure, NULL, head_backward};

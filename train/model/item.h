@@ -1,0 +1,57 @@
+/* What the kinds of item have in common. */
+#ifndef RS_TRAIN_MODEL_ITEM_H
+#define RS_TRAIN_MODEL_ITEM_H
+
+#include "model/network.h"
+#include "parallel/linear.h"
+
+typedef struct rs_item rs_item;
+
+/* One item's view of one pass. */
+typedef struct rs_frame {
+    const rs_network *network;
+    const rs_state *state;
+    rs_device *device;
+    const rs_item *item;
+    const rs_micro_batch *pass;
+    rs_matrix input; /* (rows, width), fp32 */
+    rs_matrix output;
+    rs_matrix d_stream;
+    rs_carver saved;   /* lasts from the forward to the backward pass */
+    rs_carver scratch; /* lasts for one call */
+} rs_frame;
+
+typedef struct rs_item_kind {
+    /* Finds the item's tensors. */
+    rs_status (*bind)(rs_item *, const rs_network *, rs_error *);
+    /* Carves all that the two passes do. */
+    void (*measure)(rs_frame *);
+    void (*forward)(rs_frame *); /* optional */
+    void (*backward)(rs_frame *);
+} rs_item_kind;
+
+struct rs_item {
+    const rs_item_kind *kind;
+    uint64_t layer;
+    const char *prefix; /* of its parameters' names */
+    rs_tensor_list tensors;
+    void *parts; /* the kind's own arrangement of those */
+};
+
+extern const rs_item_kind rs_embedding_item, rs_layer_item, rs_final_norm_item, rs_head_item;
+
+/* Both take a name without the item's prefix and without ".weight". */
+rs_status rs_item_bind_weight(rs_tensor **out, rs_item *item, const rs_network *network,
+                              const char *name, rs_error *err);
+rs_status rs_item_bind_linear(rs_linear *out, rs_item *item, const rs_network *network,
+                              const char *name, rs_error *err);
+
+/* A matrix with a row for each token, in the dtype of the activations. */
+static inline rs_matrix rs_carve_rows(const rs_frame *frame, rs_carver *carver, uint64_t cols) {
+    return rs_carve(carver, frame->state->dtype, frame->pass->rows, cols);
+}
+
+/* A mask that is the same whenever, and on whichever rank, it is asked for. */
+rs_dropout rs_frame_dropout(const rs_frame *frame, const char *purpose, double rate);
+
+#endif

@@ -1,0 +1,194 @@
+#include "model/item.h"
+#include "random.h"
+
+static rs_status bind(rs_tensor **out, rs_item *item, const rs_network *network, const char *name,
+                      const char *suffix, rs_error *err) {
+    rs_arena *arena = network->state->arena;
+    const char *full_name;
+    RS_TRY(rs_arena_printf(&full_name, arena, err, "%s%s.%s", item->prefix, name, suffix));
+    *out = rs_state_find(network->state, full_name);
+    if (*out)
+        RS_PUSH(item->tensors, *out, arena, err);
+    return RS_OK;
+}
+
+rs_status rs_item_bind_weight(rs_tensor **out, rs_item *item, const rs_network *network,
+                              const char *name, rs_error *err) {
+    RS_TRY(bind(out, item, network, name, "weight", err));
+    if (!*out)
+        return rs_fail(err, RS_EUNSUPPORTED, "the model lacks '%s%s.weight' of the Llama shape",
+                       item->prefix, name);
+    return RS_OK;
+}
+
+rs_status rs_item_bind_linear(rs_linear *out, rs_item *item, const rs_network *network,
+                              const char *name, rs_error *err) {
+    RS_TRY(rs_item_bind_weight(&out->weight, item, network, name, err));
+    return bind(&out->bias, item, network, name, "bias", err);
+}
+
+rs_dropout rs_frame_dropout(const rs_frame *frame, const char *purpose, double rate) {
+    uint64_t key = rs_random_key(frame->network->seed, purpose, frame->item->layer);
+    return (rs_dropout){(float)rate, rs_mix(key + frame->pass->step), frame->pass->first_row};
+}
+
+static rs_status add_item(rs_network *network, const rs_item_kind *kind, uint64_t layer,
+                          rs_error *err) {
+    rs_arena *arena = network->state->arena;
+    rs_item item = {.kind = kind, .layer = layer, .prefix = ""};
+    if (kind == &rs_layer_item)
+        RS_TRY(rs_arena_printf(&item.prefix, arena, err, "model.layers.%" PRIu64 ".", layer));
+    RS_TRY(kind->bind(&item, network, err));
+    RS_PUSH(network->items, item, arena, err);
+    return RS_OK;
+}
+
+static rs_status check_all_are_used(const rs_network *network, rs_error *err) {
+    const rs_state *state = network->state;
+    bool *is_used;
+    RS_NEW(is_used, state->tensors.count, state->arena, err);
+    RS_EACH (item, network->items)
+        RS_EACH (tensor, item->tensors)
+            is_used[*tensor - state->tensors.items] = true;
+    for (size_t i = 0; i < state->tensors.count; i++)
+        if (!is_used[i])
+            return rs_fail(err, RS_EUNSUPPORTED, "the Llama shape has no place for '%s'",
+                           state->tensors.items[i].param->name);
+    return RS_OK;
+}
+
+/* The frame of the largest pass, after its carvers have measured. */
+static rs_frame measured(const rs_network *network, const rs_item *item) {
+    rs_micro_batch largest = {.rows = network->max_sequences * network->sequence_length};
+    rs_frame frame = {network, network->state, network->state->device, item, .pass = &largest};
+    item->kind->measure(&frame);
+    frame.pass = NULL;
+    return frame;
+}
+
+static bool is_recomputed(const rs_network *network, const rs_item *item) {
+    return network->recomputes && item->kind == &rs_layer_item;
+}
+
+static rs_status allocate(void *pointer, const rs_network *network, rs_purpose purpose,
+                          uint64_t bytes, rs_error *err) {
+    void *memory;
+    RS_TRY(rs_state_allocate(&memory, network->state, purpose, bytes, err));
+    memcpy(pointer, &memory, sizeof memory);
+    return RS_OK;
+}
+
+static rs_status allocate_shared(rs_network *network, rs_error *err) {
+    uint64_t scratch_bytes = 0;
+    uint64_t weight_bytes = 0;
+    uint64_t gradient_bytes = 0;
+    RS_EACH (item, network->items) {
+        rs_carver weights = {0};
+        rs_carver gradients = {0};
+        rs_frame frame = measured(network, item);
+        uint64_t saved = is_recomputed(network, item) ? frame.saved.used : 0;
+        rs_sharding_carve(&item->tensors, &weights, &gradients);
+        scratch_bytes = rs_max(scratch_bytes, saved + frame.scratch.used);
+        weight_bytes = rs_max(weight_bytes, weights.used);
+        gradient_bytes = rs_max(gradient_bytes, gradients.used);
+    }
+    RS_TRY(allocate(&network->scratch, network, RS_FOR_ACTIVATIONS, scratch_bytes, err));
+    RS_TRY(allocate(&network->transient_weights, network, RS_FOR_WEIGHTS, weight_bytes, err));
+    RS_TRY(allocate(&network->transient_gradients, network, RS_FOR_GRADIENTS, gradient_bytes, err));
+    return allocate(&network->loss, network, RS_FOR_ACTIVATIONS, sizeof *network->loss, err);
+}
+
+static rs_status upload_angles(rs_network *network, rs_error *err) {
+    rs_device *device = network->state->device;
+    rs_matrix *angles = &network->angles;
+    *angles = rs_dense(NULL, RS_F32, network->sequence_length, network->config.head_size);
+    uint64_t count = angles->rows * angles->cols;
+    float *host;
+    RS_NEW(host, count, network->state->arena, err);
+    RS_TRY(allocate(&angles->data, network, RS_FOR_ACTIVATIONS, count * sizeof *host, err));
+    rs_rope_angles(host, &network->config, network->sequence_length);
+    device->upload(device, angles->data, host, count * sizeof *host);
+    return RS_OK;
+}
+
+rs_status rs_network_init(rs_network *network, rs_error *err) {
+    RS_TRY(add_item(network, &rs_embedding_item, 0, err));
+    for (uint64_t layer = 0; layer < network->config.layers; layer++)
+        RS_TRY(add_item(network, &rs_layer_item, layer, err));
+    RS_TRY(add_item(network, &rs_final_norm_item, 0, err));
+    RS_TRY(add_item(network, &rs_head_item, 0, err));
+    RS_TRY(check_all_are_used(network, err));
+    RS_TRY(allocate_shared(network, err));
+    return upload_angles(network, err);
+}
+
+rs_status rs_micro_batch_init(rs_micro_batch *pass, const rs_network *network, rs_error *err) {
+    const rs_purpose purpose = RS_FOR_ACTIVATIONS;
+    uint64_t rows = network->max_sequences * network->sequence_length;
+    uint64_t stream_bytes = rows * network->config.width * sizeof(float);
+    *pass = (rs_micro_batch){0};
+    RS_NEW(pass->streams, network->items.count, network->state->arena, err);
+    RS_NEW(pass->saved, network->items.count, network->state->arena, err);
+    RS_TRY(allocate(&pass->inputs, network, purpose, rows * sizeof *pass->inputs, err));
+    RS_TRY(allocate(&pass->targets, network, purpose, rows * sizeof *pass->targets, err));
+    for (size_t i = 0; i < network->items.count; i++) {
+        const rs_item *item = &network->items.items[i];
+        if (item->kind->forward)
+            RS_TRY(allocate(&pass->streams[i], network, purpose, stream_bytes, err));
+        if (!is_recomputed(network, item))
+            RS_TRY(allocate(&pass->saved[i], network, purpose, measured(network, item).saved.used,
+                            err));
+    }
+    return allocate(&pass->d_stream, network, purpose, stream_bytes, err);
+}
+
+static rs_frame frame_of(const rs_network *network, const rs_micro_batch *pass, size_t index) {
+    uint64_t width = network->config.width;
+    rs_frame frame = {
+        .network = network,
+        .state = network->state,
+        .device = network->state->device,
+        .item = &network->items.items[index],
+        .pass = pass,
+        .input = rs_dense(index > 0 ? pass->streams[index - 1] : NULL, RS_F32, pass->rows, width),
+        .output = rs_dense(pass->streams[index], RS_F32, pass->rows, width),
+        .d_stream = rs_dense(pass->d_stream, RS_F32, pass->rows, width),
+        .saved = {pass->saved[index], 0},
+        .scratch = {network->scratch, 0},
+    };
+    if (is_recomputed(network, frame.item)) {
+        frame.saved.block = network->scratch;
+        frame.scratch.used = measured(network, frame.item).saved.used;
+    }
+    return frame;
+}
+
+static void prepare_tensors(const rs_network *network, const rs_item *item, bool is_backward) {
+    rs_carver weights = {network->transient_weights, 0};
+    rs_carver gradients = {network->transient_gradients, 0};
+    rs_sharding_carve(&item->tensors, &weights, &gradients);
+    rs_sharding_before_use(network->state, &item->tensors, is_backward);
+}
+
+void rs_network_forward(const rs_network *network, const rs_micro_batch *pass, rs_span span) {
+    for (size_t i = span.begin; i < span.end; i++) {
+        rs_frame frame = frame_of(network, pass, i);
+        if (!frame.item->kind->forward)
+            continue;
+        prepare_tensors(network, frame.item, false);
+        frame.item->kind->forward(&frame);
+    }
+}
+
+void rs_network_backward(const rs_network *network, const rs_micro_batch *pass, rs_span span) {
+    for (size_t i = span.end; i-- > span.begin;) {
+        rs_frame frame = frame_of(network, pass, i);
+        prepare_tensors(network, frame.item, true);
+        if (is_recomputed(network, frame.item)) {
+            rs_frame again = frame;
+            frame.item->kind->forward(&again);
+        }
+        frame.item->kind->backward(&frame);
+        rs_sharding_after_backward(network->state, &frame.item->tensors);
+    }
+}

@@ -1,0 +1,59 @@
+#include "optimizer.h"
+
+#include <math.h>
+
+double rs_learning_rate(const rs_options *o, int64_t steps_taken) {
+    if (steps_taken < o->warmup_steps)
+        return o->lr * ((double)steps_taken / (double)o->warmup_steps);
+    if (o->schedule == RS_CONSTANT)
+        return o->lr;
+    double remaining =
+        fmax((double)(o->steps - steps_taken), 0) / fmax((double)(o->steps - o->warmup_steps), 1);
+    double share = o->schedule == RS_LINEAR ? remaining : 0.5 * (1 - cos(M_PI * remaining));
+    return o->min_lr + (o->lr - o->min_lr) * share;
+}
+
+static bool is_first_copy(const rs_tensor *tensor, const rs_grid *grid) {
+    return grid->dp->rank == 0 && (tensor->is_split || grid->tp->rank == 0) &&
+           (tensor->bucket->owner != RS_EVERY_RANK || grid->sharding->rank == 0);
+}
+
+void rs_optimizer_sum_squares(double *total, const rs_state *state) {
+    RS_EACH (tensor, state->tensors)
+        if (is_first_copy(tensor, state->grid))
+            state->device->sum_squares(state->device, total,
+                                       rs_owned(tensor, &tensor->bucket->gradients));
+}
+
+/* Norms and biases do not. */
+static bool decays(const rs_tensor *tensor) {
+    return tensor->param->shape.ndim > 1;
+}
+
+void rs_optimizer_update(const rs_state *state, const rs_options *o, double lr,
+                         int64_t updates_made, double gradient_norm) {
+    double step = (double)updates_made + 1;
+    rs_adamw op = {
+        .gradient_scale = o->clip > 0 ? (float)fmin(o->clip / (gradient_norm + 1e-6), 1) : 1,
+        .rate1 = (float)(1 - o->beta1),
+        .rate2 = (float)(1 - o->beta2),
+        .step_size = (float)(lr / (1 - pow(o->beta1, step))),
+        .root_correction = (float)(1 / sqrt(1 - pow(o->beta2, step))),
+        .epsilon = (float)o->epsilon,
+    };
+    RS_EACH (tensor, state->tensors) {
+        op.master = tensor->master;
+        op.moment1 = tensor->moment1;
+        op.moment2 = tensor->moment2;
+        op.gradient = rs_owned(tensor, &tensor->bucket->gradients);
+        op.weight = rs_owned(tensor, &tensor->bucket->weights);
+        op.decay = decays(tensor) ? (float)(1 - lr * o->weight_decay) : 1;
+        state->device->adamw(state->device, &op);
+    }
+}
+
+void rs_optimizer_round_masters(const rs_state *state) {
+    RS_EACH (tensor, state->tensors)
+        state->device->add(state->device, rs_owned(tensor, &tensor->bucket->weights), RS_NO_MATRIX,
+                           rs_dense(tensor->master, RS_F32, 1, tensor->owned), RS_NO_DROPOUT);
+}

@@ -1,0 +1,36 @@
+/* How an option is declared. */
+#ifndef RS_TRAIN_OPTION_TABLE_H
+#define RS_TRAIN_OPTION_TABLE_H
+
+#include "options.h"
+
+typedef enum rs_option_kind {
+    RS_OPTION_TEXT,
+    RS_OPTION_COUNT,
+    RS_OPTION_REAL,
+    RS_OPTION_CHOICE, /* one of the words of `value`, which | separates */
+    RS_OPTION_SWITCH, /* --flag, or --no-flag */
+} rs_option_kind;
+
+typedef struct rs_option {
+    const char *flag;
+    /* PaddleNLP's key, or NULL. "key:word" is a word in one of its lists, such as
+     * sharding_parallel_config. */
+    const char *paddle;
+    rs_option_kind kind;
+    size_t offset;
+    double low, high;
+    const char *value;    /* what the help calls it */
+    const char *fallback; /* the default, or NULL */
+    const char *help;
+    const char *heading; /* starts a section of the help */
+    bool continues;      /* is saved in checkpoints, and taken from them */
+    /* Pairs of PaddleNLP's value and ours, ended by NULL. Ours is NULL to leave the option unset.
+     */
+    const char *const *translations;
+} rs_option;
+
+extern const rs_option rs_option_table[];
+extern const size_t rs_option_count;
+
+#endif

@@ -1,0 +1,78 @@
+/* The settings of a run. Each is declared once, in option_table.c, with its flag, PaddleNLP's name
+ * for it, its default and its help. */
+#ifndef RS_TRAIN_OPTIONS_H
+#define RS_TRAIN_OPTIONS_H
+
+#include "io/json.h"
+
+/* Where a value came from. A later source in this list overrides an earlier one. */
+typedef enum rs_origin {
+    RS_FROM_DEFAULT,
+    RS_FROM_CHECKPOINT,
+    RS_FROM_ARGS_FILE,
+    RS_FROM_FLAG,
+} rs_origin;
+
+/* In the order of their words in the table. */
+enum {
+    RS_LINEAR,
+    RS_COSINE,
+    RS_CONSTANT
+};
+enum {
+    RS_IN_BF16,
+    RS_IN_FP32
+};
+enum {
+    RS_ON_CPU,
+    RS_ON_CUDA
+};
+
+#define RS_MAX_OPTIONS 96
+
+/* A setting without a default is zero until it is given. Choices are numbers. */
+typedef struct rs_options {
+    const char *model, *data, *output, *resume, *args;
+    int64_t steps, stop_at;
+    bool fresh_optimizer;
+
+    int64_t seq_len, global_batch, micro_batch, accumulate, seed;
+    bool shuffle;
+
+    double lr, min_lr, warmup_ratio, weight_decay, beta1, beta2, epsilon, clip;
+    int64_t warmup_steps, schedule;
+    double dropout, attention_dropout;
+
+    int64_t tp, pp, vpp, ep, dp, sharding, strategy, segment_size;
+    double bucket_mb;
+    const char *stage_layers;
+    bool split_param;
+
+    int64_t precision, device, threads;
+    const char *kernels;
+    bool main_grads, recompute, exact;
+
+    int64_t save_every, keep;
+    const char *save_format;
+    bool sync_save;
+
+    bool help, version;
+    rs_origin origins[RS_MAX_OPTIONS]; /* in the table's order */
+    rs_names notices;                  /* for the user: what had no effect, or was assumed */
+} rs_options;
+
+/* Reads the command line, and the file that --args names. */
+rs_status rs_options_parse(rs_options *out, char **argv, rs_arena *arena, rs_error *err);
+/* `field` points into `options`. */
+rs_origin rs_options_origin(const rs_options *options, const void *field);
+rs_status rs_options_notice(rs_options *options, rs_arena *arena, rs_error *err, const char *format,
+                            ...) RS_PRINTF(4);
+void rs_options_help(rs_text *text);
+
+/* The settings that a resumed run continues with, as members of an open object, keyed by flag. */
+void rs_options_to_json(rs_json_writer *json, const rs_options *options);
+/* Takes those that were not given, with a notice for each that was given differently. */
+rs_status rs_options_inherit(rs_options *options, const json_object *saved, rs_arena *arena,
+                             rs_error *err);
+
+#endif

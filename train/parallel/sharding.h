@@ -1,0 +1,33 @@
+/* Data parallelism and sharding: moving weights from their owners, and gradients to them. The
+ * strategies differ only in their buckets:
+ *
+ *            owner           gradients                          weights
+ *   none     every rank      all-reduce after the last pass     stay
+ *   v1       one rank        reduce after the last pass         broadcast after the update
+ *   v2       equal slices    reduce-scatter after the last      all-gather after the update
+ *   stage 2  one rank        reduce in each pass                broadcast after the update
+ *   stage 3  equal slices    reduce-scatter in each pass        all-gather in each pass
+ *
+ * All functions but the first are collective. */
+#ifndef RS_TRAIN_PARALLEL_SHARDING_H
+#define RS_TRAIN_PARALLEL_SHARDING_H
+
+#include "carver.h"
+#include "state.h"
+
+/* The tensors that one part of the model uses. */
+typedef RS_ARRAY(rs_tensor *) rs_tensor_list;
+
+/* Gives transient weights and gradients their places. */
+void rs_sharding_carve(const rs_tensor_list *tensors, rs_carver *weights, rs_carver *gradients);
+/* Between these two, rs_weight is valid, and in a backward pass rs_gradient may be added to. */
+void rs_sharding_before_use(const rs_state *state, const rs_tensor_list *tensors, bool is_backward);
+void rs_sharding_after_backward(const rs_state *state, const rs_tensor_list *tensors);
+
+/* After a step's last pass: leaves every owner with the sum over all data ranks. */
+void rs_sharding_reduce_gradients(const rs_state *state);
+void rs_sharding_clear_gradients(const rs_state *state);
+/* After the owners have changed their weights. */
+void rs_sharding_spread_weights(const rs_state *state);
+
+#endif

@@ -1,0 +1,203 @@
+/* From the options to a rank that is ready for its next step. The phases that do not communicate
+ * end in an agreement, so that no rank waits for one that has given up. */
+#include "checkpoint/load.h"
+#include "checkpoint/run_folder.h"
+#include "cpu/cpu.h"
+#include "layout/family.h"
+#include "log/console.h"
+#include "optimizer.h"
+#include "registry/registry.h"
+#include "settings.h"
+#include "trainer.h"
+
+static void give_slots(rs_model *model, rs_dtype dtype) {
+    RS_EACH (param, model->params)
+        for (int slot = RS_WEIGHT; slot <= RS_MOMENT2; slot++)
+            if (slot != RS_MASTER || dtype != RS_F32)
+                param->slots[slot] = (rs_slot){slot == RS_WEIGHT ? dtype : RS_F32, .origin = slot};
+}
+
+static rs_dtype dtype_of(const rs_options *options) {
+    return options->precision == RS_IN_BF16 ? RS_BF16 : RS_F32;
+}
+
+static void release_json(void *object) {
+    json_object_put(object);
+}
+
+static rs_status describe_model(rs_trainer *t, json_object *json, rs_error *err) {
+    rs_model *model = &t->model;
+    rs_config *config = &t->network.config;
+    rs_model_init(model);
+    model->config = json_object_get(json);
+    RS_TRY(rs_arena_defer(t->arena, release_json, json, err));
+    RS_TRY(rs_config_read(config, json, t->options->seq_len, err));
+    if (rs_options_origin(t->options, &t->options->attention_dropout) == RS_FROM_DEFAULT)
+        t->options->attention_dropout = config->attention_dropout;
+    config->attention_dropout = t->options->attention_dropout;
+    RS_TRY(rs_family_find(&model->family, json, t->arena, err));
+    if (!model->family)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "\"model_type\" names no built-in family, such as llama");
+    RS_TRY(rs_family_add_params(model, t->arena, err));
+    give_slots(model, dtype_of(t->options));
+    return RS_OK;
+}
+
+static rs_status plan_saves(rs_trainer *t, const rs_start *start, rs_arena *scratch,
+                            rs_error *err) {
+    rs_options *o = t->options;
+    rs_names notes = {0};
+    t->series = (rs_series){o, &t->model, .layout = &t->layout};
+    if (rs_format_named(&t->series.format, o->save_format, err) != RS_OK ||
+        rs_series_check(&notes, &t->series, scratch, err) != RS_OK)
+        return rs_wrap(err, "--save-format %s", o->save_format);
+    RS_EACH (note, notes)
+        RS_TRY(rs_options_notice(o, t->arena, err, "--save-format %s: %s", o->save_format, *note));
+    if (!start->source)
+        return RS_OK;
+    return rs_series_adopt_companions(&t->series, start->source, t->arena, err);
+}
+
+/* Everything that can be refused without touching a tensor. */
+static rs_status plan(rs_trainer *t, const rs_start *start, rs_arena *scratch, rs_error *err) {
+    rs_options *o = t->options;
+    if (start->is_resume)
+        RS_TRY(rs_resume_options(o, start->source, t->arena, err));
+    RS_TRY(rs_settle_options(o, t->grid.data_ranks, t->world.ranks_on_host, err));
+    if (start->is_resume)
+        RS_TRY(rs_resume_counts(&t->done, o, start->source, t->arena, err));
+    if (describe_model(t, start->config, err) != RS_OK)
+        return rs_wrap(err, "%s", start->config_path);
+    RS_TRY(rs_start_check(start, &t->model, err));
+    t->layout.dialect = RS_LOGICAL;
+    RS_TRY(rs_layout_build(&t->layout, &t->model, t->arena, err));
+    RS_TRY(rs_layout_partition(&t->layout, &t->model, t->arena, err));
+    RS_TRY(plan_saves(t, start, scratch, err));
+    t->data = (rs_data){o->data, o->seq_len, t->network.config.vocabulary, o->seed,
+                        .shuffles = o->shuffle};
+    return rs_data_open(&t->data, t->arena, err);
+}
+
+static rs_status allocate_model(rs_trainer *t, rs_error *err) {
+    const rs_options *o = t->options;
+    t->state = (rs_state){.arena = t->arena, .grid = &t->grid, .dtype = dtype_of(o)};
+    t->state.gradient_dtype = o->main_grads ? RS_F32 : t->state.dtype;
+    RS_TRY(rs_cpu_open(&t->state.device, o->kernels, (int)o->threads, t->arena, err));
+    RS_TRY(rs_state_init(&t->state, &t->model, &t->layout, err));
+    t->network.state = &t->state;
+    t->network.sequence_length = o->seq_len;
+    t->network.max_sequences = o->micro_batch;
+    t->network.seed = o->seed;
+    t->network.dropout = (float)o->dropout;
+    t->network.recomputes = o->recompute;
+    RS_TRY(rs_network_init(&t->network, err));
+    return rs_stepper_init(&t->stepper, &t->network, &t->data, err);
+}
+
+static rs_status build(rs_trainer *t, const rs_start *start, rs_arena *scratch, rs_error *err) {
+    RS_TRY(plan(t, start, scratch, err));
+    RS_TRY(allocate_model(t, err));
+    if (!start->source)
+        return rs_network_randomize(&t->network, err);
+    bool has_moments = start->is_resume && !t->options->fresh_optimizer;
+    return rs_start_load(&t->bytes_loaded, start, &t->state, &t->model, has_moments, err);
+}
+
+static void report_source(const rs_trainer *t, const rs_start *start, int64_t highest_step) {
+    const rs_catalog *source = start->source;
+    const rs_group *world = t->world.group;
+    RS_EACH (note, source->notes)
+        rs_say(world, "%s", *note);
+    for (int slot = RS_STANDARD_SLOTS; slot < source->model.slot_count; slot++)
+        rs_say(world, "the checkpoint's %s is not used, and will not be saved",
+               source->model.slot_names[slot]);
+    if (!start->is_resume)
+        return;
+    rs_say(world, "resuming from %s (%s; %s) after step %" PRId64, source->path, source->format,
+           rs_topology_label(&source->layout.topology).text, t->done.steps);
+    if (highest_step > t->done.steps)
+        rs_say(world,
+               "%s has checkpoints up to step %" PRId64 "; saves replace those of their steps",
+               t->options->output, highest_step);
+}
+
+static rs_status start_model(rs_trainer *t, rs_arena *scratch, rs_error *err) {
+    rs_group *world = t->world.group;
+    rs_start start;
+    int64_t highest_step = -1;
+    rs_status claimed = world->rank == 0
+                            ? rs_run_folder_claim(&highest_step, t->options->output, t->arena, err)
+                            : RS_OK;
+    RS_TRY(rs_follow_first(world, claimed, err));
+    rs_broadcast_bytes(world, &highest_step, sizeof highest_step, 0);
+    RS_TRY(rs_start_find(&start, t->options, highest_step, world, scratch, err));
+    RS_TRY(rs_agree(world, build(t, &start, scratch, err), err));
+    rs_optimizer_round_masters(&t->state);
+    rs_sharding_spread_weights(&t->state);
+    t->is_saved = highest_step >= t->done.steps;
+    if (start.source)
+        report_source(t, &start, highest_step);
+    RS_EACH (notice, t->options->notices)
+        rs_say(world, "%s", *notice);
+    return RS_OK;
+}
+
+static bool saves_in_background(const rs_trainer *t) {
+    const rs_options *o = t->options;
+    return o->save_every > 0 && !o->sync_save &&
+           (t->done.steps / o->save_every + 1) * o->save_every < o->stop_at;
+}
+
+static rs_status open_log(rs_trainer *t, rs_error *err) {
+    if (t->world.group->rank != 0)
+        return RS_OK;
+    return rs_log_open(&t->log, t->options->output, t->done.steps, t->arena, err);
+}
+
+static void report_run(const rs_trainer *t) {
+    const rs_options *o = t->options;
+    uint64_t parameters = 0;
+    RS_EACH (param, t->model.params)
+        parameters += rs_shape_elements(&param->shape);
+    rs_say(t->world.group,
+           "%" PRIu64 " parameters in %s on %s; %s kernels on %" PRId64 " thread%s a rank",
+           parameters, rs_dtype_name(t->state.dtype), rs_topology_label(&t->layout.topology).text,
+           t->state.device->name, o->threads, o->threads == 1 ? "" : "s");
+    rs_say(t->world.group,
+           "%" PRIu64 " samples of %" PRId64 " tokens; %" PRId64 " in a step, up to %" PRId64
+           " in a pass",
+           t->data.samples, o->seq_len, o->global_batch, o->micro_batch);
+}
+
+static void report_memory(const rs_trainer *t) {
+    rs_group *world = t->world.group;
+    for (int rank = 0; rank < world->size; rank++) {
+        uint64_t bytes[RS_PURPOSES + 1] = {[RS_PURPOSES] = t->bytes_loaded};
+        memcpy(bytes, t->state.bytes, sizeof t->state.bytes);
+        rs_broadcast_bytes(world, bytes, sizeof bytes, rank);
+        uint64_t total = 0;
+        for (int purpose = 0; purpose < RS_PURPOSES; purpose++)
+            total += bytes[purpose];
+        rs_say(world,
+               "rank %d holds %s; in bytes: weights %" PRIu64 ", gradients %" PRIu64
+               ", optimizer %" PRIu64 ", activations %" PRIu64 ", staging %" PRIu64
+               "; loaded %" PRIu64,
+               rank, rs_bytes_label(total).text, bytes[RS_FOR_WEIGHTS], bytes[RS_FOR_GRADIENTS],
+               bytes[RS_FOR_OPTIMIZER], bytes[RS_FOR_ACTIVATIONS], bytes[RS_FOR_STAGING],
+               bytes[RS_PURPOSES]);
+    }
+}
+
+rs_status rs_trainer_prepare(rs_trainer *t, rs_error *err) {
+    rs_group *world = t->world.group;
+    rs_topology *topology = &t->layout.topology;
+    RS_TRY(rs_agree(world, rs_settle_topology(topology, t->options, world->size, err), err));
+    RS_TRY(rs_grid_init(&t->grid, world, topology, t->arena, err));
+    RS_TRY_IN_SCRATCH(scratch, start_model(t, &scratch, err));
+    RS_TRY(rs_saver_open(&t->saver, &t->series, &t->state, saves_in_background(t), err));
+    RS_TRY(rs_follow_first(world, open_log(t, err), err));
+    report_run(t);
+    report_memory(t);
+    return RS_OK;
+}

@@ -1,0 +1,13 @@
+/* What follows from the options, and the combinations that are refused. */
+#ifndef RS_TRAIN_SETTINGS_H
+#define RS_TRAIN_SETTINGS_H
+
+#include "layout/topology.h"
+#include "options.h"
+
+/* `ranks` is the size of the job that a launcher started, or 0. */
+rs_status rs_settle_topology(rs_topology *out, const rs_options *options, int ranks, rs_error *err);
+/* Fills in what depends on other options, once the checkpoint has had its say. */
+rs_status rs_settle_options(rs_options *options, int data_ranks, int ranks_on_host, rs_error *err);
+
+#endif

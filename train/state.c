@@ -1,0 +1,159 @@
+#include "state.h"
+
+#define ALIGNMENT 64 /* elements, for tensors that the layout does not pad */
+
+rs_status rs_state_allocate(void **out, rs_state *state, rs_purpose purpose, uint64_t bytes,
+                            rs_error *err) {
+    state->bytes[purpose] += bytes;
+    return state->device->allocate(out, state->device, bytes, state->arena, err);
+}
+
+static rs_bucket *new_bucket(rs_state *state, int owner) {
+    rs_bucket *bucket = &state->buckets.items[state->buckets.count++];
+    bucket->owner = owner;
+    return bucket;
+}
+
+/* Stage 2 and stage 3 reduce a tensor's gradient as soon as it is made, unless all own it. */
+static bool reduces_at_once(const rs_topology *topology, int owner) {
+    return owner != RS_EVERY_RANK &&
+           (topology->strategy == RS_STAGE2 || topology->strategy == RS_STAGE3);
+}
+
+/* The newest bucket of an owner, unless that is full. */
+static rs_bucket *bucket_of_owner(rs_state *state, const rs_topology *topology, int owner) {
+    uint64_t limit = topology->bucket_bytes / rs_dtype_size(state->dtype);
+    for (size_t i = state->buckets.count; i-- > 0 && !reduces_at_once(topology, owner);) {
+        rs_bucket *bucket = &state->buckets.items[i];
+        if (bucket->owner == owner)
+            return bucket->elements < limit ? bucket : new_bucket(state, owner);
+    }
+    return new_bucket(state, owner);
+}
+
+/* Within a bucket of flat shares the ranks ascend, so one starts wherever they start again.
+ * `last_rank` is that of the previous flat share. */
+static void place(rs_state *state, rs_tensor *tensor, const rs_layout *layout, int *last_rank) {
+    rs_span span = rs_layout_shares(layout, tensor->view);
+    const rs_share *first = &layout->shares.items[span.begin];
+    const rs_share *last = &layout->shares.items[span.end - 1];
+    uint64_t length = last->begin + last->length;
+    if (first->is_flat) {
+        tensor->bucket = first->rank < *last_rank ? new_bucket(state, RS_EQUAL_SLICES)
+                                                  : &state->buckets.items[state->buckets.count - 1];
+        *last_rank = last->rank;
+    } else {
+        bool is_everywhere = span.end - span.begin == (size_t)layout->topology.sharding;
+        tensor->bucket =
+            bucket_of_owner(state, &layout->topology, is_everywhere ? RS_EVERY_RANK : first->rank);
+        length = rs_round_up(length, ALIGNMENT);
+    }
+    tensor->offset = tensor->bucket->elements;
+    tensor->bucket->elements += length;
+    for (const rs_share *share = first; share <= last; share++) {
+        if (share->rank == state->grid->sharding->rank) {
+            tensor->first_owned = share->begin;
+            tensor->owned = rs_share_elements(share, &layout->views.items[tensor->view]);
+        }
+    }
+}
+
+static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_layout *layout,
+                             rs_error *err) {
+    rs_span cell = rs_layout_cell(layout, state->grid->cell);
+    RS_NEW(state->tensors.items, cell.end - cell.begin, state->arena, err);
+    RS_NEW(state->buckets.items, cell.end - cell.begin, state->arena, err);
+    int last_rank = layout->topology.sharding;
+    for (size_t i = cell.begin; i < cell.end; i++) {
+        const rs_view *view = &layout->views.items[i];
+        const rs_param *param = rs_view_param(view, model);
+        if (view->is_alias)
+            continue;
+        if (view->blocks.count != 1 || view->is_transposed)
+            return rs_fail(err, RS_EUNSUPPORTED, "cannot train '%s': it is fused or transposed",
+                           view->name);
+        RS_TRY(rs_map_put(&state->by_name, param->name, state->tensors.count, state->arena, err));
+        rs_tensor *tensor = &state->tensors.items[state->tensors.count++];
+        *tensor = (rs_tensor){i, param, view->blocks.items[0].rect, .is_split = view->is_split};
+        place(state, tensor, layout, &last_rank);
+    }
+    return RS_OK;
+}
+
+static rs_status allocate_flat(rs_flat *flat, rs_state *state, rs_purpose purpose,
+                               const rs_bucket *bucket, uint64_t owned, rs_error *err) {
+    rs_dtype dtype = purpose == RS_FOR_WEIGHTS ? state->dtype : state->gradient_dtype;
+    uint64_t elements = flat->is_transient ? owned : bucket->elements;
+    void *memory;
+    RS_TRY(rs_state_allocate(&memory, state, purpose, elements * rs_dtype_size(dtype), err));
+    flat->whole = rs_dense(flat->is_transient ? NULL : memory, dtype, 1, bucket->elements);
+    flat->owned = flat->is_transient ? rs_dense(memory, dtype, 1, owned)
+                                     : rs_matrix_cols(flat->whole, bucket->first_owned, owned);
+    return RS_OK;
+}
+
+static rs_status allocate_bucket(rs_bucket *bucket, rs_state *state, const rs_topology *topology,
+                                 rs_error *err) {
+    int rank = state->grid->sharding->rank;
+    uint64_t owned = bucket->owner == RS_EVERY_RANK || bucket->owner == rank ? bucket->elements : 0;
+    if (bucket->owner == RS_EQUAL_SLICES) {
+        owned = bucket->elements / topology->sharding;
+        bucket->first_owned = rank * owned;
+    }
+    bucket->gradients.is_transient = reduces_at_once(topology, bucket->owner);
+    bucket->weights.is_transient =
+        bucket->gradients.is_transient && topology->strategy == RS_STAGE3;
+    RS_TRY(allocate_flat(&bucket->weights, state, RS_FOR_WEIGHTS, bucket, owned, err));
+    return allocate_flat(&bucket->gradients, state, RS_FOR_GRADIENTS, bucket, owned, err);
+}
+
+static rs_status allocate_optimizer(rs_state *state, rs_error *err) {
+    uint64_t elements = 0;
+    RS_EACH (tensor, state->tensors)
+        elements += rs_round_up(tensor->owned, ALIGNMENT);
+    uint64_t slots = state->dtype == RS_F32 ? 2 : 3;
+    void *memory;
+    RS_TRY(rs_state_allocate(&memory, state, RS_FOR_OPTIMIZER, slots * elements * 4, err));
+    float *next = memory;
+    RS_EACH (tensor, state->tensors) {
+        tensor->moment1 = next;
+        tensor->moment2 = next + elements;
+        tensor->master = state->dtype == RS_F32
+                             ? (float *)rs_owned(tensor, &tensor->bucket->weights).data
+                             : next + 2 * elements;
+        next += rs_round_up(tensor->owned, ALIGNMENT);
+    }
+    return RS_OK;
+}
+
+rs_status rs_state_init(rs_state *state, const rs_model *model, const rs_layout *layout,
+                        rs_error *err) {
+    RS_TRY(add_tensors(state, model, layout, err));
+    RS_EACH (bucket, state->buckets)
+        RS_TRY(allocate_bucket(bucket, state, &layout->topology, err));
+    return allocate_optimizer(state, err);
+}
+
+rs_tensor *rs_state_find(const rs_state *state, const char *name) {
+    size_t index = rs_map_get(&state->by_name, name);
+    return index == RS_NONE ? NULL : &state->tensors.items[index];
+}
+
+static rs_matrix shaped(const rs_tensor *tensor, const rs_flat *flat) {
+    char *data = rs_matrix_at(&flat->whole, 0, tensor->offset);
+    rs_rect rect = tensor->param->shape.ndim == 1 ? rs_rect_transposed(tensor->rect) : tensor->rect;
+    return rs_dense(data, flat->whole.dtype, rect.rows, rect.cols);
+}
+
+rs_matrix rs_weight(const rs_tensor *tensor) {
+    return shaped(tensor, &tensor->bucket->weights);
+}
+
+rs_matrix rs_gradient(const rs_tensor *tensor) {
+    return shaped(tensor, &tensor->bucket->gradients);
+}
+
+rs_matrix rs_owned(const rs_tensor *tensor, const rs_flat *flat) {
+    uint64_t first = tensor->offset + tensor->first_owned - tensor->bucket->first_owned;
+    return rs_matrix_cols(flat->owned, tensor->owned > 0 ? first : 0, tensor->owned);
+}

@@ -1,0 +1,83 @@
+/* The weights, gradients and optimizer state that one rank holds. Which those are is read off the
+ * layout that its checkpoints have. */
+#ifndef RS_TRAIN_STATE_H
+#define RS_TRAIN_STATE_H
+
+#include "layout/layout.h"
+#include "parallel/grid.h"
+
+enum {
+    RS_EVERY_RANK = -1,   /* each sharding rank owns all of a bucket */
+    RS_EQUAL_SLICES = -2, /* each owns one of equal parts */
+};
+
+/* The weights or the gradients of a bucket. */
+typedef struct rs_flat {
+    rs_matrix whole; /* (1, the bucket's elements) */
+    rs_matrix owned; /* this rank's part, which may be empty */
+    /* `whole` has memory only while a pass uses it, and `owned` lies elsewhere. */
+    bool is_transient;
+} rs_flat;
+
+/* Tensors that lie end to end, and travel in one collective. */
+typedef struct rs_bucket {
+    int owner; /* a sharding rank, RS_EVERY_RANK or RS_EQUAL_SLICES */
+    uint64_t elements;
+    uint64_t first_owned;
+    rs_flat weights;
+    rs_flat gradients;
+} rs_bucket;
+
+/* This rank's tensor-parallel part of a parameter. */
+typedef struct rs_tensor {
+    size_t view;
+    const rs_param *param;
+    rs_rect rect; /* of the parameter; a vector is one column */
+    bool is_split;
+    rs_bucket *bucket;
+    uint64_t offset; /* in the bucket */
+    /* The elements that this rank updates, from `first_owned` on, without padding. */
+    uint64_t first_owned;
+    uint64_t owned;
+    float *master; /* in fp32, the weight itself */
+    float *moment1;
+    float *moment2;
+} rs_tensor;
+
+typedef enum rs_purpose {
+    RS_FOR_WEIGHTS,
+    RS_FOR_GRADIENTS,
+    RS_FOR_OPTIMIZER,
+    RS_FOR_ACTIVATIONS,
+    RS_FOR_STAGING,
+    RS_PURPOSES,
+} rs_purpose;
+
+typedef struct rs_state {
+    rs_arena *arena;
+    rs_device *device;
+    const rs_grid *grid;
+    rs_dtype dtype; /* of weights and activations */
+    rs_dtype gradient_dtype;
+    RS_ARRAY(rs_tensor) tensors; /* in the order of the cell's views */
+    RS_ARRAY(rs_bucket) buckets;
+    rs_map by_name;              /* of the parameters */
+    uint64_t bytes[RS_PURPOSES]; /* allocated so far */
+} rs_state;
+
+/* Makes zeroed tensors for a state whose first five members are set. Borrows the model. */
+rs_status rs_state_init(rs_state *state, const rs_model *model, const rs_layout *layout,
+                        rs_error *err);
+/* Zeroed device memory, which is counted. */
+rs_status rs_state_allocate(void **out, rs_state *state, rs_purpose purpose, uint64_t bytes,
+                            rs_error *err);
+/* NULL if this rank has no part of the parameter. */
+rs_tensor *rs_state_find(const rs_state *state, const char *name);
+
+/* (out, in), or (1, size) for a vector. */
+rs_matrix rs_weight(const rs_tensor *tensor);
+rs_matrix rs_gradient(const rs_tensor *tensor);
+/* (1, owned) of the weights or the gradients of the tensor's bucket. */
+rs_matrix rs_owned(const rs_tensor *tensor, const rs_flat *flat);
+
+#endif

@@ -1,0 +1,39 @@
+/* One rank's whole run. */
+#ifndef RS_TRAIN_TRAINER_H
+#define RS_TRAIN_TRAINER_H
+
+#include "checkpoint/saver.h"
+#include "comm/world.h"
+#include "log/metrics.h"
+#include "step.h"
+
+#include <stdatomic.h>
+
+typedef struct rs_trainer {
+    rs_arena *arena;
+    rs_options *options;
+    rs_world world;
+    rs_grid grid;
+    rs_model model;
+    rs_layout layout;
+    rs_counts done;
+    rs_state state;
+    rs_network network;
+    rs_data data;
+    rs_stepper stepper;
+    rs_series series;
+    rs_saver *saver;
+    rs_log *log; /* on the first rank */
+    uint64_t bytes_loaded;
+    bool is_saved; /* the output folder had reached the step that it started from */
+} rs_trainer;
+
+/* Both are collective, and fail on all ranks or on none. */
+
+/* Takes a trainer whose first three members are set, which must stay where it is for as long as
+ * the arena lasts. */
+rs_status rs_trainer_prepare(rs_trainer *trainer, rs_error *err);
+/* Trains up to the last step, or until `wants_stop` is set on any rank, and saves. */
+rs_status rs_trainer_run(rs_trainer *trainer, const atomic_bool *wants_stop, rs_error *err);
+
+#endif
