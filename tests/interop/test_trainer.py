@@ -1,0 +1,200 @@
+"""The trainer against transformers, PyTorch's AdamW, TensorBoard and PaddleNLP."""
+
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import logical, samples
+from support.job import Job
+from support.program import convert
+from support.training import TEXT, state_of, train, write_config
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "biases": {"attention_bias": True, "mlp_bias": True, "pad_token_id": 32},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
+    "mistral": {"model_type": "mistral", "head_dim": 10, "num_key_value_heads": 6},
+    "llama3": {"head_dim": 16, "rope_theta": 500.0, "rope_scaling": LLAMA3_ROPE},
+    "linear": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}},
+}
+
+
+@dataclasses.dataclass
+class Training:
+    folder: Path
+    model: Path
+    tokens: Path
+    length: int = 37
+    batch: int = 3
+    steps: int = 10
+    warmup: int = 2
+    schedule: str = "cosine"
+    lr: float = 3e-3
+    decay: float = 0.1
+
+    def job(self):
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / "job.json").write_text(json.dumps(vars(self), default=str))
+        return self.folder / "job.json"
+
+    def run(self, name, *more):
+        flags = (
+            f"--seq-len {self.length} --global-batch {self.batch} --steps {self.steps} "
+            f"--warmup-steps {self.warmup} --schedule {self.schedule} --lr {self.lr} "
+            f"--weight-decay {self.decay} --no-shuffle --precision fp32"
+        )
+        return train(self.folder / name, "--model", self.model, "--data", self.tokens, flags, *more)
+
+    @property
+    def curve(self):
+        return json.loads((self.folder / "curve.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def oracle(python_of):
+    def run(*arguments, script="transformers_training.py", framework="torch"):
+        words = [
+            str(w) for w in (python_of(framework), Path(__file__).with_name(script), *arguments)
+        ]
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "OMP_WAIT_POLICY": "passive"}
+        result = subprocess.run(words, capture_output=True, text=True, env=environment, check=False)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def variants(oracle, tmp_path_factory):
+    trainings = {}
+    for name, changes in VARIANTS.items():
+        folder = tmp_path_factory.mktemp(name)
+        (folder / "model").mkdir()
+        write_config(folder / "model", **changes)
+        np.frombuffer(TEXT.read_bytes(), "u1").astype("<u2").tofile(folder / "tokens.bin")
+        schedule = "linear" if name == "linear" else "cosine"
+        trainings[name] = Training(
+            folder, folder / "model", folder / "tokens.bin", schedule=schedule
+        )
+    oracle("fresh", *(training.model for training in trainings.values()))
+    oracle("train", *(training.job() for training in trainings.values()))
+    return trainings
+
+
+@pytest.fixture
+def smol(oracle, tmp_path):
+    model = Path(oracle("fetch", SMOL, TEXT, tmp_path / "tokens.bin").strip())
+    yield Training(tmp_path, model, tmp_path / "tokens.bin", length=48, batch=2, lr=1e-4)
+    shutil.rmtree(tmp_path)  # gigabytes
+
+
+def largest_error(got, expected, scale_of):
+    """Over all tensors, with the name of the worst."""
+    return max(
+        (float(np.linalg.norm(got(name) - array) / scale_of(name, array)), name)
+        for name, array in expected.items()
+    )
+
+
+def assert_same_gradients(training):
+    """With no memory and no clipping, the first moment is the gradient."""
+    run = training.run("gradients", "--stop-at 1 --beta1 0 --clip 0")
+    state = state_of(run.last)
+    shutil.rmtree(run.last)
+    expected = logical.read(training.folder / "gradients.safetensors")
+    assert set(expected) == {key for key in state if "/" not in key}
+    error = largest_error(
+        lambda name: state[f"{name}/moment1"], expected, lambda _, a: np.linalg.norm(a) + 1e-6
+    )
+    print("largest relative error of a gradient:", error)
+    assert error[0] < 1e-4
+
+
+def assert_same_steps(training):
+    run = training.run("steps")
+    print("loss, norm, lr:", abs(np.subtract(list(run.curve.values()), training.curve)).max(0))
+    np.testing.assert_allclose(list(run.curve.values()), training.curve, rtol=1e-4, atol=1e-12)
+    start = logical.read(
+        convert(training.model, training.folder / "start", "--to", "safetensors", "--dtype", "fp32")
+    )
+    expected = logical.read(training.folder / "weights.safetensors")
+    # The keys' bias has almost no gradient, and Adam magnifies the noise in it.
+    expected = {name: array for name, array in expected.items() if "k_proj.bias" not in name}
+    error = largest_error(
+        state_of(run.last).get, expected, lambda name, a: np.linalg.norm(a - start[name])
+    )
+    print("largest error of a tensor, as a share of its change:", error)
+    assert error[0] < 5e-3
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_small_models_train_as_in_pytorch(variants, name):
+    assert_same_gradients(variants[name])
+    assert_same_steps(variants[name])
+
+
+def test_smollm2_trains_as_in_pytorch(oracle, smol):
+    oracle("train", smol.job())
+    assert_same_gradients(smol)
+    assert_same_steps(smol)
+
+
+def test_transformers_measures_our_loss_after_a_bf16_fine_tune_at_tp_3(oracle, smol):
+    np.fromfile(smol.tokens, "<u2")[300:397].tofile(smol.tokens)  # one batch
+    flags = "--precision bf16 --tp 3 --warmup-steps 0 --lr 5e-5 --stop-at 5 --save-every 4"
+    run = smol.run("run", flags)
+    exported = convert(run.output / "checkpoint-4", smol.folder / "exported", "--to", "hf")
+    oracle("train", dataclasses.replace(smol, model=exported, steps=1).job())
+    losses = run.column("loss")
+    print("our losses:", losses, "transformers:", smol.curve[0][0])
+    assert losses[4] == pytest.approx(smol.curve[0][0], abs=0.01)
+    assert losses[4] < losses[3] - 0.05, "the check could not tell one step from the next"
+
+
+def test_tensorboard_reads_one_curve_across_a_resume(oracle, tmp_path):
+    flags = "--steps 6 --seq-len 16 --save-every 2 --lr 1e-3"
+    run = train(tmp_path / "run", "--model", write_config(tmp_path), flags)
+    run = train(run.output, "--resume", run.output / "checkpoint-2", "--lr 1e-2 --stop-at 5")
+    scalars = json.loads(oracle("scalars", run.output / "tensorboard"))
+    for key in ("loss", "grad_norm", "lr", "tokens_per_s"):
+        np.testing.assert_allclose(scalars[key], list(enumerate(run.column(key), 1)), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [Job(tp=2, sharding=2, strategy="v2"), Job(sharding=2, strategy="stage3")],
+    ids=["v2", "stage3"],
+)
+def test_paddlenlp_resumes_our_save(oracle, tmp_path, job):
+    """The script's gradient is the weight, so its next moments show all that it loaded."""
+    (np.arange(2000) * 7 % 42).astype("<u2").tofile(tmp_path / "tokens.bin")
+    flags = (
+        f"--tp {job.tp} --sharding {job.sharding} --strategy {job.strategy} --save-format paddle"
+    )
+    model = ("--model", samples.FOLDER / "llama/single/config.json", "--steps 3 --seq-len 16")
+    run = train(tmp_path / "run", *model, "--lr 1e-2 --data", tmp_path / "tokens.bin", flags)
+    options = (*job.oracle_options(), "--port", 11000 + os.getpid() % 4 * 200)
+    resumed = tmp_path / "checkpoint-4"
+    oracle(*options, "resume", run.last, resumed, script="paddle_hybrid.py", framework="paddle")
+
+    assert json.loads((resumed / "trainer_state.json").read_text())["global_step"] == 4
+    before, after = state_of(run.last), state_of(resumed)
+    assert set(before) == set(after)
+    for name in (key for key in before if "/" not in key):
+        weight = (before[name].astype("<u4") << 16).view("<f4")
+        for slot, beta, term in (("moment1", 0.9, weight), ("moment2", 0.999, weight**2)):
+            expected = beta * before[f"{name}/{slot}"] + (1 - beta) * term
+            np.testing.assert_allclose(after[f"{name}/{slot}"], expected, rtol=1e-4, atol=1e-8)

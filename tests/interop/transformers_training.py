@@ -1,0 +1,93 @@
+"""What transformers and PyTorch compute, for the trainer to be compared with.
+
+    transformers_training.py fetch NAME TEXT OUT   download a model, and tokenize TEXT for it
+    transformers_training.py fresh MODEL...        give folders with a config.json random weights
+    transformers_training.py train JOB.json...     train in fp32, with the loss in fp64
+    transformers_training.py scalars FOLDER        print what TensorBoard reads there
+
+A job leaves curve.json beside itself, and after more than one step the first step's
+gradients.safetensors and the last one's weights.safetensors.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+
+def fetch(name, text, out):
+    from huggingface_hub import snapshot_download
+    from tokenizers import Tokenizer
+
+    folder = snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+    ids = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(Path(text).read_text()).ids
+    np.array(ids, "<u2").tofile(out)
+    print(folder)
+
+
+def fresh(*folders):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    for folder in folders:
+        written = Path(folder, "config.json").read_text()
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+        for parameter in model.parameters():  # so that norms and biases matter
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        model.save_pretrained(folder)
+        Path(folder, "config.json").write_text(written)
+
+
+def run_job(job, folder):
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    parameters = dict(model.train().named_parameters())
+    groups = [
+        {"params": [p for p in parameters.values() if p.ndim > 1], "weight_decay": job["decay"]},
+        {"params": [p for p in parameters.values() if p.ndim == 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=job["lr"], fused=True)
+    schedule = transformers.get_scheduler(job["schedule"], optimizer, job["warmup"], job["steps"])
+    tokens = torch.from_numpy(np.fromfile(job["tokens"], "<u2").astype(np.int64))
+    samples = tokens.unfold(0, job["length"] + 1, job["length"])
+    curve = []
+    for step in range(job["steps"]):
+        batch = samples[(step * job["batch"] + torch.arange(job["batch"])) % len(samples)]
+        logits = model(input_ids=batch[:, :-1], use_cache=False).logits
+        # Over a large vocabulary, PyTorch's fp32 softmax alone moves gradients by 6e-4.
+        logits = logits.flatten(0, 1).double()
+        loss = torch.nn.functional.cross_entropy(logits, batch[:, 1:].flatten())
+        loss.backward()
+        if step == 0 and job["steps"] > 1:
+            save_file({n: p.grad for n, p in parameters.items()}, folder / "gradients.safetensors")
+        norm = sum(p.grad.square().sum().double() for p in parameters.values()).sqrt()
+        torch.nn.utils.clip_grads_with_norm_(parameters.values(), 1.0, norm.float())
+        curve.append((loss.item(), norm.item(), schedule.get_last_lr()[0]))
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    (folder / "curve.json").write_text(json.dumps(curve))
+    if job["steps"] > 1:
+        save_file({n: p.data for n, p in parameters.items()}, folder / "weights.safetensors")
+
+
+def train(*paths):
+    for path in map(Path, paths):
+        run_job(json.loads(path.read_text()), path.parent)
+
+
+def scalars(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(folder).Reload()
+    tags = events.Tags()["scalars"]
+    print(json.dumps({tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in tags}))
+
+
+if __name__ == "__main__":
+    {"fetch": fetch, "fresh": fresh, "train": train, "scalars": scalars}[sys.argv[1]](*sys.argv[2:])
