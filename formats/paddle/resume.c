@@ -100,6 +100,10 @@ rs_status rs_hybrid_resume_flags(rs_target *target, bool is_sharded, rs_error *e
     RS_TRY(note_custom_code(catalog, err));
     if (is_trained)
         return note_training_changes(target, err);
+    if (topology->ep > 1)
+        RS_TRY(rs_note(catalog, err,
+                       "from_pretrained does not look for moeNN files by itself: each rank must "
+                       "pass its file's suffix as `variant`"));
     return rs_note(catalog, err,
                    "there is no optimizer state, so this starts a new run; it cannot resume one");
 }

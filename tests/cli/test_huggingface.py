@@ -169,6 +169,10 @@ def test_import_gives_the_files_that_paddle_saves(tmp_path):
     )
 
 
+def test_start_with_experts_says_how_to_find_the_files(tmp_path):
+    assert "`variant`" in notes(hub.FOLDER / "mixtral", tmp_path / "a", "--to", "paddle", "--ep", 2)
+
+
 def test_vocabulary_is_padded_then_trimmed(tmp_path):
     padded, back = tmp_path / "paddle", tmp_path / "hf"
     assert "21 is padded to 24" in notes(hub.FOLDER / "gpt2", padded, "--to", "paddle", "--tp", 4)
