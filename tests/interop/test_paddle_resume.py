@@ -43,8 +43,8 @@ CASES = {
     "frozen and fp32 parameters in v2": (PARTLY, PARTLY.but(sharding=2, **V2)),
 }
 
-# 160 million parameters: 305 MiB in bf16, and 2.1 GiB with the optimizer.
-LARGE = Job(layers=8, hidden=1024, heads=8, kv_heads=4, ffn=2752, vocab=34000)
+# 186 million parameters, 354 MiB in bf16. The first 256 MiB buffer closes inside the layers.
+LARGE = Job(layers=10, hidden=1024, heads=8, kv_heads=4, ffn=2752, vocab=34000)
 LARGE_CASES = {
     "default buffers": (LARGE.but(tp=2), LARGE.but(sharding=2, **V2)),
     "buffers of 48 MiB": (LARGE.but(tp=2), LARGE.but(sharding=2, **V2, buffer_mb=48)),
