@@ -29,49 +29,86 @@ rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, bool holds_tens
     return RS_OK;
 }
 
-static rs_checksum *block_at(const rs_checksums *sums, uint64_t offset) {
+/* The first block that ends after `offset`, or the end of the blocks. */
+static rs_checksum *block_from(const rs_checksums *sums, uint64_t offset) {
     size_t low = 0;
     size_t high = sums->blocks.count;
-    while (high - low > 1) {
+    while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (sums->blocks.items[middle].offset <= offset)
-            low = middle;
+        const rs_checksum *block = &sums->blocks.items[middle];
+        if (block->offset + block->size <= offset)
+            low = middle + 1;
         else
             high = middle;
     }
-    return &sums->blocks.items[low];
+    return sums->blocks.items + low;
+}
+
+static bool starts_before(const rs_checksums *sums, const rs_checksum *block, uint64_t end) {
+    return block < sums->blocks.items + sums->blocks.count && block->offset < end;
 }
 
 static uint32_t crc_so_far(const rs_checksum *block) {
     return rs_crc32_of_zeros(block->size) ^ block->terms;
 }
 
-/* Returns the first block that the bytes complete and that differs from what is expected. */
-static const rs_checksum *absorb(rs_checksums *sums, const char *bytes, uint64_t offset,
-                                 uint64_t size) {
-    const rs_checksum *differing = NULL;
-    for (rs_checksum *block = block_at(sums, offset); size > 0; block++) {
-        uint64_t room = block->offset + block->size - offset;
-        uint32_t part = rs_min(size, room);
-        atomic_fetch_xor(&block->terms, rs_crc32_term(bytes, part, room - part));
-        bool is_complete = atomic_fetch_add(&block->seen, part) + part == block->size;
-        if (is_complete && !differing && crc_so_far(block) != block->expected)
-            differing = block;
-        bytes += part;
-        offset += part;
-        size -= part;
-    }
-    return differing;
+/* Takes what lies of the bytes in a block. Returns whether that completes it. */
+static bool absorb(rs_checksum *block, const char *bytes, uint64_t offset, uint64_t size) {
+    uint64_t block_end = block->offset + block->size;
+    uint64_t begin = rs_max(offset, block->offset);
+    uint64_t part = rs_min(offset + size, block_end) - begin;
+    atomic_fetch_xor(&block->terms,
+                     rs_crc32_term(bytes + (begin - offset), part, block_end - begin - part));
+    return atomic_fetch_add(&block->seen, part) + part == block->size;
 }
 
 void rs_checksums_record(rs_checksums *sums, const void *bytes, uint64_t offset, uint64_t size) {
-    if (size > 0)
-        absorb(sums, bytes, offset, size);
+    if (size == 0)
+        return;
+    for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, offset + size); b++)
+        absorb(b, bytes, offset, size);
+}
+
+uint32_t rs_checksums_join(const rs_checksums *sums, uint64_t offset, uint64_t size) {
+    uint32_t crc = rs_crc32_of_zeros(size);
+    for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, offset + size); b++)
+        crc ^= rs_crc32_shift(b->terms, offset + size - b->offset - b->size);
+    return crc;
+}
+
+rs_status rs_checksums_expect(rs_file *file, uint64_t offset, uint64_t size, uint32_t crc,
+                              rs_arena *arena, rs_error *err) {
+    if (size == 0 || (file->checksums && !file->checksums->are_foreign))
+        return RS_OK;
+    if (!file->checksums)
+        RS_NEW(file->checksums, 1, arena, err);
+    file->checksums->are_foreign = true;
+    rs_checksum block = {offset, size, crc, .holds_tensor_data = true};
+    RS_PUSH(file->checksums->blocks, block, arena, err);
+    return RS_OK;
+}
+
+static int by_offset(const void *a, const void *b) {
+    return rs_compare_u64(((const rs_checksum *)a)->offset, ((const rs_checksum *)b)->offset);
+}
+
+/* A container that was opened twice gave its blocks twice. */
+void rs_checksums_sort(rs_file *file) {
+    rs_checksums *sums = file->checksums;
+    if (!sums || !sums->are_foreign)
+        return;
+    RS_SORT(sums->blocks, by_offset);
+    size_t count = sums->blocks.count;
+    sums->blocks.count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (sums->blocks.items[i].offset >= covered_bytes(sums))
+            memmove(&sums->blocks.items[sums->blocks.count++], &sums->blocks.items[i],
+                    sizeof(rs_checksum));
 }
 
 void rs_checksums_format(rs_text *text, const rs_checksums *sums) {
     RS_EACH (block, sums->blocks)
-        rs_text_printf(text, "%s%" PRIu32 "%c%08" PRIx32, block->offset ? " " : "", block->size,
+        rs_text_printf(text, "%s%" PRIu64 "%c%08" PRIx32, block->offset ? " " : "", block->size,
                        block->holds_tensor_data ? ':' : '=', crc_so_far(block));
 }
 
@@ -95,19 +132,67 @@ rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file
     return RS_OK;
 }
 
-static rs_status fail_block(const rs_file *file, const rs_checksum *block, rs_error *err) {
+static rs_status compare_through(void *buffer, uint64_t room, rs_file *file,
+                                 const rs_checksum *block, rs_error *err) {
+    uint32_t crc = rs_crc32_of_zeros(block->size);
+    for (uint64_t done = 0; done < block->size; done += room) {
+        uint64_t part = rs_min(room, block->size - done);
+        RS_TRY(rs_file_read(buffer, file, block->offset + done, part, err));
+        crc ^= rs_crc32_term(buffer, part, block->size - done - part);
+    }
+    if (crc == block->expected)
+        return RS_OK;
     return rs_fail(err, RS_ECORRUPT,
                    "%s is damaged, or was changed after it was written: bytes %" PRIu64
                    " to %" PRIu64 " do not match their checksum; restore it from a good copy",
                    file->path, block->offset, block->offset + block->size - 1);
 }
 
+rs_status rs_checksums_compare(rs_file *file, uint64_t offset, uint64_t size, uint32_t crc,
+                               rs_error *err) {
+    char buffer[64 * RS_KIB];
+    rs_checksum block = {.offset = offset, .size = size, .expected = crc};
+    return compare_through(buffer, sizeof buffer, file, &block, err);
+}
+
+/* Tensors that overlap in a file can seem to complete a block, so a second reading decides. */
 rs_status rs_checksums_check(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
                              rs_error *err) {
-    if (!file->checksums || size == 0)
+    rs_checksums *sums = file->checksums;
+    if (!sums || size == 0)
         return RS_OK;
-    const rs_checksum *differing = absorb(file->checksums, bytes, offset, size);
-    return differing ? fail_block(file, differing, err) : RS_OK;
+    for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, offset + size); b++)
+        if (absorb(b, bytes, offset, size) && crc_so_far(b) != b->expected)
+            RS_TRY(rs_checksums_compare(file, b->offset, b->size, b->expected, err));
+    return RS_OK;
+}
+
+static bool is_partly_read(const rs_checksum *block) {
+    return block->seen > 0 && block->seen < block->size;
+}
+
+bool rs_checksums_are_partly_read(const rs_file *file) {
+    for (size_t i = 0; file->checksums && i < file->checksums->blocks.count; i++)
+        if (is_partly_read(&file->checksums->blocks.items[i]))
+            return true;
+    return false;
+}
+
+rs_status rs_checksums_fill(rs_file *file, uint64_t offset, uint64_t end, void *scratch,
+                            rs_error *err) {
+    rs_checksums *sums = file->checksums;
+    if (!sums || offset >= end)
+        return RS_OK;
+    for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, end); b++) {
+        uint64_t stop = rs_min(end, b->offset + b->size);
+        for (uint64_t at = rs_max(offset, b->offset); at < stop && is_partly_read(b);) {
+            uint64_t part = rs_min(stop - at, RS_CHECKSUM_BLOCK);
+            RS_TRY(rs_file_read(scratch, file, at, part, err));
+            RS_TRY(rs_checksums_check(file, scratch, at, part, err));
+            at += part;
+        }
+    }
+    return RS_OK;
 }
 
 static bool is_due(const rs_checksum *block, rs_check_scope scope) {
@@ -120,11 +205,8 @@ rs_status rs_checksums_finish(rs_file *file, rs_check_scope scope, void *scratch
     if (!file->checksums)
         return RS_OK;
     RS_EACH (block, file->checksums->blocks) {
-        if (is_due(block, scope)) {
-            RS_TRY(rs_file_read(scratch, file, block->offset, block->size, err));
-            if (rs_crc32(scratch, block->size) != block->expected)
-                return fail_block(file, block, err);
-        }
+        if (is_due(block, scope))
+            RS_TRY(compare_through(scratch, RS_CHECKSUM_BLOCK, file, block, err));
         block->terms = 0;
         block->seen = 0;
     }

@@ -52,3 +52,19 @@ rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, c
     }
     return write_literal(file, literal, offset, file->size - offset, err);
 }
+
+rs_status rs_draft_add_seal(rs_draft *draft, rs_gap gap, rs_error *err) {
+    RS_PUSH(draft->seals, ((rs_seal){rs_draft_size(draft), gap}), draft->literal.arena, err);
+    rs_text_append(&draft->literal, &(uint32_t){0}, sizeof(uint32_t));
+    return RS_OK;
+}
+
+/* The zeros that a seal replaces added nothing to their own block's checksum. */
+rs_status rs_draft_seal(const rs_draft *draft, rs_file *file, rs_error *err) {
+    RS_EACH (seal, draft->seals) {
+        uint32_t crc = rs_checksums_join(file->checksums, seal->gap.offset, seal->gap.size);
+        rs_checksums_record(file->checksums, &crc, seal->offset, sizeof crc);
+        RS_TRY(rs_file_write(file, &crc, seal->offset, sizeof crc, err));
+    }
+    return RS_OK;
+}

@@ -41,12 +41,12 @@ static rs_status agree(rs_slot *known, rs_slot found, bool trusts_replicas, rs_e
     return RS_OK;
 }
 
-static rs_status record(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
+static rs_status record(rs_catalog *catalog, const rs_stored *stored, uint64_t begin, bool is_part,
                         rs_error *err) {
     const rs_view *view = &catalog->layout.views.items[stored->view];
     uint64_t length = rs_shape_elements(&stored->shape);
     rs_slot slot = {.dtype = stored->dtype, .origin = stored->slot};
-    slot.is_scalar = rs_slot_is_scalar(stored->slot, &stored->shape, &view->shape);
+    slot.is_scalar = !is_part && rs_slot_is_scalar(stored->slot, &stored->shape, &view->shape);
     if (slot.is_scalar && length != 1)
         return rs_fail(err, RS_ECORRUPT, "it has shape %s, but should be one number",
                        rs_shape_label(&stored->shape).text);
@@ -80,7 +80,12 @@ static rs_status blame(const rs_catalog *catalog, const rs_stored *stored, rs_er
 
 rs_status rs_catalog_add(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
                          rs_error *err) {
-    return record(catalog, stored, begin, err) == RS_OK ? RS_OK : blame(catalog, stored, err);
+    return record(catalog, stored, begin, false, err) ? blame(catalog, stored, err) : RS_OK;
+}
+
+rs_status rs_catalog_add_part(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
+                              rs_error *err) {
+    return record(catalog, stored, begin, true, err) ? blame(catalog, stored, err) : RS_OK;
 }
 
 rs_status rs_catalog_add_whole(rs_catalog *catalog, const rs_stored *stored, rs_error *err) {

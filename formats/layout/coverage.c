@@ -1,6 +1,9 @@
 /* Finding the pieces of each slot, and checking that they cover it exactly. */
 #include "layout/catalog.h"
 
+#include "io/checksums.h"
+#include "io/draft.h"
+
 static int by_position(const void *left, const void *right) {
     const rs_extent *a = left;
     const rs_extent *b = right;
@@ -49,6 +52,8 @@ static bool repeats_earlier(const rs_piece *piece, const rs_piece *first_of_para
 }
 
 rs_status rs_catalog_index(rs_catalog *catalog, rs_error *err) {
+    RS_EACH (file, catalog->files)
+        rs_checksums_sort(*file);
     RS_SORT(catalog->extents, by_position);
     catalog->pieces.count = 0;
     for (size_t i = 0, count = 0; i < catalog->extents.count; i += count)
@@ -151,5 +156,40 @@ rs_status rs_catalog_check(const rs_catalog *catalog, rs_error *err) {
                                param->name);
         }
     }
+    return RS_OK;
+}
+
+typedef RS_ARRAY(rs_gap) ranges;
+
+static int by_offset(const void *a, const void *b) {
+    return rs_compare_u64(((const rs_gap *)a)->offset, ((const rs_gap *)b)->offset);
+}
+
+static rs_status fill_between(rs_file *file, ranges *held, void *block, rs_error *err) {
+    uint64_t reach = 0;
+    RS_SORT(*held, by_offset);
+    RS_EACH (range, *held) {
+        RS_TRY(rs_checksums_fill(file, reach, range->offset, block, err));
+        reach = rs_max(reach, range->offset + range->size);
+    }
+    return rs_checksums_fill(file, reach, file->size, block, err);
+}
+
+rs_status rs_catalog_check_padding(const rs_catalog *catalog, void *block, rs_arena *scratch,
+                                   rs_error *err) {
+    bool *is_due;
+    ranges *held;
+    RS_NEW(is_due, catalog->files.count, scratch, err);
+    RS_NEW(held, catalog->files.count, scratch, err);
+    for (size_t file = 0; file < catalog->files.count; file++)
+        is_due[file] = rs_checksums_are_partly_read(catalog->files.items[file]);
+    RS_EACH (extent, catalog->extents) {
+        rs_gap range = {extent->offset, rs_extent_bytes(catalog, extent)};
+        if (is_due[extent->file])
+            RS_PUSH(held[extent->file], range, scratch, err);
+    }
+    for (size_t file = 0; file < catalog->files.count; file++)
+        if (is_due[file])
+            RS_TRY(fill_between(catalog->files.items[file], &held[file], block, err));
     return RS_OK;
 }

@@ -66,3 +66,7 @@ uint32_t rs_crc32_of_zeros(uint64_t size) {
 uint32_t rs_crc32_term(const void *bytes, size_t size, uint64_t following) {
     return feed_zeros(~extend_crc(UINT32_MAX, bytes, size), following);
 }
+
+uint32_t rs_crc32_shift(uint32_t term, uint64_t following) {
+    return feed_zeros(term, following);
+}

@@ -115,8 +115,8 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     RS_TRY(rs_settle_slots(target, err));
     RS_TRY(rs_settle_layout(target, c->format, err));
     RS_TRY(check_fusable(catalog, err));
-    RS_TRY(note_spare_rows(catalog, err));
     RS_TRY(c->format->draft(target, err));
+    RS_TRY(note_spare_rows(catalog, err));
     RS_TRY(rs_text_check(&target->resume_with, err));
     RS_TRY(rs_catalog_index(catalog, err));
     for (size_t param = 0; param < catalog->model.params.count; param++)
@@ -181,6 +181,8 @@ static rs_status write_files(rs_conversion *c, output *out, const rs_resources *
     rs_pass pass = {c->source, target, c->tasks, .visit = store_tile, .state = target};
     RS_TRY(rs_pass_run(&pass, resources, err));
     c->bytes_read = pass.bytes_read;
+    for (size_t i = 0; i < target->files.count; i++)
+        RS_TRY(rs_draft_seal(c->target.drafts.items[i], target->files.items[i], err));
     RS_EACH (file, target->files)
         if (writes(c, file - target->files.items))
             RS_TRY(rs_file_sync(*file, err));

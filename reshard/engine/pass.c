@@ -223,6 +223,7 @@ static rs_status finish_checks(const rs_catalog *source, rs_check_scope scope, r
                                rs_error *err) {
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
+    RS_TRY(rs_catalog_check_padding(source, block, scratch, err));
     RS_EACH (file, source->files)
         RS_TRY(rs_checksums_finish(*file, scope, block, err));
     return RS_OK;

@@ -1,5 +1,5 @@
 /* A file's CRCs, one for each block. Parts of a block may be read or written in any order, by any
- * thread, provided that each byte passes once. */
+ * thread. Each byte is written once; a block with bytes that are read twice is read once more. */
 #ifndef RS_IO_CHECKSUMS_H
 #define RS_IO_CHECKSUMS_H
 
@@ -13,21 +13,32 @@
 
 typedef struct rs_checksum {
     uint64_t offset;
-    uint32_t size;
+    uint64_t size;
     uint32_t expected;      /* when reading */
     _Atomic uint32_t terms; /* XOR of rs_crc32_term over the parts seen */
-    _Atomic uint32_t seen;  /* bytes */
+    _Atomic uint64_t seen;  /* bytes */
     bool holds_tensor_data;
 } rs_checksum;
 
 typedef struct rs_checksums {
-    RS_ARRAY(rs_checksum) blocks; /* they tile the file */
+    RS_ARRAY(rs_checksum) blocks; /* in order; ours tile the file */
+    bool are_foreign;             /* the file's own, as a zip has: of any size, and with gaps */
 } rs_checksums;
 
 /* Appends blocks for the next `size` bytes of a file that is being laid out. */
 rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, bool holds_tensor_data,
                               rs_arena *arena, rs_error *err);
 void rs_checksums_record(rs_checksums *sums, const void *bytes, uint64_t offset, uint64_t size);
+/* The CRC of whole blocks of a file that was written. */
+uint32_t rs_checksums_join(const rs_checksums *sums, uint64_t offset, uint64_t size);
+
+/* Adds a CRC that the file itself holds, unless it has ours. Sort them before reading. */
+rs_status rs_checksums_expect(rs_file *file, uint64_t offset, uint64_t size, uint32_t crc,
+                              rs_arena *arena, rs_error *err);
+void rs_checksums_sort(rs_file *file);
+/* Reads a range of any file, and compares it with a CRC. */
+rs_status rs_checksums_compare(rs_file *file, uint64_t offset, uint64_t size, uint32_t crc,
+                               rs_error *err);
 
 /* The text form is "size=crc size:crc ...", with sizes in decimal and CRCs in eight hex digits.
  * A colon marks tensor data. */
@@ -40,6 +51,12 @@ rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file
 /* Takes bytes that were read, and checks each block that they complete. */
 rs_status rs_checksums_check(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
                              rs_error *err);
+
+bool rs_checksums_are_partly_read(const rs_file *file);
+/* Reads what lies of a range in blocks that were read in part, so that padding completes them.
+ * `scratch` holds RS_CHECKSUM_BLOCK bytes. */
+rs_status rs_checksums_fill(rs_file *file, uint64_t offset, uint64_t end, void *scratch,
+                            rs_error *err);
 
 typedef enum rs_check_scope {
     RS_CHECK_FRAMING, /* blocks without tensor data */

@@ -11,11 +11,18 @@ typedef struct rs_gap {
     uint64_t size;
 } rs_gap;
 
+/* Four literal bytes that are zero until they get the CRC-32 of a gap. */
+typedef struct rs_seal {
+    uint64_t offset; /* in the file */
+    rs_gap gap;
+} rs_seal;
+
 typedef struct rs_draft {
     const char *name; /* relative to the checkpoint's folder */
     rs_text literal;  /* everything but the gaps, in order; writers append to it */
     RS_ARRAY(rs_gap) gaps;
     uint64_t gap_bytes;
+    RS_ARRAY(rs_seal) seals;
 } rs_draft;
 
 static inline uint64_t rs_draft_size(const rs_draft *draft) {
@@ -24,6 +31,8 @@ static inline uint64_t rs_draft_size(const rs_draft *draft) {
 
 /* Appends a gap, and gives its offset in the file. */
 rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_error *err);
+/* Appends a seal for a gap, which may come before or after it. */
+rs_status rs_draft_add_seal(rs_draft *draft, rs_gap gap, rs_error *err);
 
 /* The file's size and checksum blocks, for one that another process creates. It is on no disk. */
 rs_status rs_draft_outline(rs_file **out, const rs_draft *draft, rs_error *err);
@@ -31,5 +40,7 @@ rs_status rs_draft_outline(rs_file **out, const rs_draft *draft, rs_error *err);
 /* Creates the file with its literal bytes, and with checksums that await the gaps. */
 rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, const char *path,
                           rs_error *err);
+/* Writes the seals, once the gaps are filled. */
+rs_status rs_draft_seal(const rs_draft *draft, rs_file *file, rs_error *err);
 
 #endif

@@ -103,6 +103,9 @@ typedef struct rs_stored {
  * padding. A scalar is read at once, and compared with its other copies. */
 rs_status rs_catalog_add(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
                          rs_error *err);
+/* The same for a part of a tensor, which is no scalar even if it has one element. */
+rs_status rs_catalog_add_part(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
+                              rs_error *err);
 /* The same for an array that must have the view's own shape, unless it is a scalar. */
 rs_status rs_catalog_add_whole(rs_catalog *catalog, const rs_stored *stored, rs_error *err);
 /* Gives a weight that the format omits the values of its master, rounded to `dtype`. */
@@ -113,6 +116,10 @@ rs_status rs_catalog_index(rs_catalog *catalog, rs_error *err);
 /* For an indexed source: every parameter has a weight and the same optimizer state as the others,
  * and the pieces cover each slot exactly. */
 rs_status rs_catalog_check(const rs_catalog *catalog, rs_error *err);
+/* After a pass: completes the checksums that were read in part with the bytes that no extent
+ * holds, which saves reading them again. `block` holds RS_CHECKSUM_BLOCK bytes. */
+rs_status rs_catalog_check_padding(const rs_catalog *catalog, void *block, rs_arena *scratch,
+                                   rs_error *err);
 rs_pieces rs_catalog_pieces(const rs_catalog *catalog, size_t param, int slot);
 
 /* The rectangle `part` of a matrix that holds the rectangle `whole`. */

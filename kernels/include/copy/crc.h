@@ -14,5 +14,7 @@ uint32_t rs_crc32_of_zeros(uint64_t size);
  * A message's CRC is rs_crc32_of_zeros(its size) XOR the terms of its parts, so parts that are
  * zero can be left out. */
 uint32_t rs_crc32_term(const void *bytes, size_t size, uint64_t following);
+/* A term, once `following` more bytes come after it. */
+uint32_t rs_crc32_shift(uint32_t term, uint64_t following);
 
 #endif

@@ -5,8 +5,8 @@
 
 #include "layout/catalog.h"
 
-/* A rectangle of one slot that a pass is to load. No two tasks of a pass may read the same stored
- * bytes, since checksums count on each byte passing once. */
+/* A rectangle of one slot that a pass is to load. No two tasks of a pass should read the same
+ * stored bytes, since checksums are cheapest when each byte passes once. */
 typedef struct rs_task {
     size_t param;
     int slot;
