@@ -87,6 +87,29 @@ rs_status rs_view_whole(rs_view *out, const char *name, const rs_model *model, s
     return RS_OK;
 }
 
+rs_status rs_view_part(rs_view *out, const rs_view *view, rs_rect rect, bool is_column_major,
+                       rs_arena *arena, rs_error *err) {
+    rs_rect size = is_column_major ? rs_rect_transposed(rect) : rect;
+    *out = *view;
+    out->shape = (rs_shape){2, {size.rows, size.cols}};
+    out->is_transposed = view->is_transposed != is_column_major;
+    memset(&out->blocks, 0, sizeof out->blocks);
+    RS_EACH (block, view->blocks) {
+        rs_rect met = rs_rect_overlap(rs_block_stored(view, block, block->rect), rect);
+        if (rs_rect_area(met) == 0)
+            continue;
+        rs_rect held = {met.row - block->stored_row, met.col - block->stored_col, met.rows,
+                        met.cols};
+        rs_rect place = {met.row - rect.row, met.col - rect.col, met.rows, met.cols};
+        held = view->is_transposed ? rs_rect_transposed(held) : held;
+        place = is_column_major ? rs_rect_transposed(place) : place;
+        held.row += block->rect.row;
+        held.col += block->rect.col;
+        RS_PUSH(out->blocks, ((rs_block){block->param, held, place.row, place.col}), arena, err);
+    }
+    return RS_OK;
+}
+
 static rs_status copy_block(rs_view *view, rs_block block, const rs_model *model,
                             const rs_model *pattern_model, rs_arena *arena, rs_error *err) {
     const rs_param *theirs = &pattern_model->params.items[block.param];

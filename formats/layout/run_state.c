@@ -21,7 +21,8 @@ static const struct field {
     FIELD(beta1, REAL),       FIELD(beta2, REAL),
     FIELD(epsilon, REAL),     FIELD(weight_decay, REAL),
     FIELD(scheduler, OBJECT), FIELD(scaler, OBJECT),
-    FIELD(trainer, OBJECT),
+    FIELD(trainer, OBJECT),   FIELD(groups, OBJECT),
+    FIELD(by_format, OBJECT),
 };
 
 void rs_run_state_init(rs_run_state *run) {

@@ -138,6 +138,10 @@ const rs_view *rs_layout_original(const rs_layout *layout, const rs_view *alias)
 /* A view that holds one parameter whole, under the given name. */
 rs_status rs_view_whole(rs_view *out, const char *name, const rs_model *model, size_t param,
                         rs_arena *arena, rs_error *err);
+/* A view of one rectangle of another's matrix, stored on its own by rows or by columns. It has no
+ * blocks if the rectangle is all padding. */
+rs_status rs_view_part(rs_view *out, const rs_view *view, rs_rect rect, bool is_column_major,
+                       rs_arena *arena, rs_error *err);
 
 /* Gives `layout` the views of `pattern`, whose parameters are found in `model` by name. Static
  * names come along unless the variant changes them. */

@@ -19,6 +19,10 @@ typedef struct rs_run_state {
     json_object *scheduler; /* as Paddle keeps it: "last_epoch", "last_lr"... */
     json_object *scaler;    /* Paddle's fp16 loss scaler */
     json_object *trainer;   /* the options of reshard-train that a resumed run continues with */
+    /* The optimizer's parameter groups: a list of their settings, as PyTorch names them, each with
+     * the names of its parameters in the optimizer's order as "params". */
+    json_object *groups;
+    json_object *by_format; /* by a format's name, state that only that format has a place for */
 } rs_run_state;
 
 void rs_run_state_init(rs_run_state *run);
