@@ -4,7 +4,7 @@
 
 #include "codec/pickle.h"
 
-/* The opcodes of protocols 2 to 5 that need nothing from outside the file, under Python's names. */
+/* The opcodes of protocols 2 to 5 that are understood, under Python's names. */
 typedef enum rs_opcode {
     OP_MARK = 0x28,
     OP_EMPTY_TUPLE = 0x29,
@@ -18,6 +18,7 @@ typedef enum rs_opcode {
     OP_BININT1 = 0x4B,
     OP_BININT2 = 0x4D,
     OP_NONE = 0x4E,
+    OP_BINPERSID = 0x51,
     OP_REDUCE = 0x52,
     OP_BINSTRING = 0x54,
     OP_SHORT_BINSTRING = 0x55,

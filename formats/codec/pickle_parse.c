@@ -17,6 +17,9 @@
 
 typedef struct parser {
     rs_window window;
+    uint64_t begin; /* of the pickle in the file */
+    uint64_t end;
+    bool is_embedded;
     uint64_t opcode_offset;
     const char *const *allowed;
     RS_ARRAY(rs_py *) stack;
@@ -175,9 +178,11 @@ static rs_status read_string(parser *p, uint64_t size) {
                       rs_bytes_label(size).text, rs_bytes_label(LONGEST_STRING).text);
     rs_py value = {.kind = RS_PY_STRING};
     RS_TRY(read_payload(&value.text, p, size));
-    if (strlen(value.text) != size)
+    if (strlen(value.text) == size)
+        return push_new(p, value);
+    if (!p->is_embedded)
         return refuse(p, RS_EUNSUPPORTED, "a string holds a NUL character");
-    return push_new(p, value);
+    return push_new(p, (rs_py){RS_PY_BYTES, .bytes = {p->window.position - size, size, NULL}});
 }
 
 static rs_status read_bytes(parser *p, uint64_t size) {
@@ -319,6 +324,15 @@ static rs_status pop_call_with_keywords(parser *p) {
     return pop_call(p);
 }
 
+static rs_status pop_persistent_id(parser *p) {
+    rs_py call = {.kind = RS_PY_OBJECT, .object = {0}};
+    RS_TRY(pop(&call.object.arguments, p));
+    if (!p->is_embedded || call.object.arguments->kind != RS_PY_TUPLE)
+        return refuse(p, RS_ECORRUPT, "opcode 0x%02x is damaged or not supported", OP_BINPERSID);
+    RS_TRY(make(&call.object.callable, p, (rs_py){RS_PY_GLOBAL, .text = RS_PY_PERSISTENT}));
+    return push_new(p, call);
+}
+
 /* An OrderedDict can have attributes beside its items. They are dropped. */
 static rs_status set_state(parser *p) {
     rs_py *state;
@@ -442,6 +456,8 @@ static rs_status run(parser *p, rs_opcode opcode) {
         return pop_call(p);
     case OP_NEWOBJ_EX:
         return pop_call_with_keywords(p);
+    case OP_BINPERSID:
+        return pop_persistent_id(p);
     case OP_BUILD:
         return set_state(p);
     default:
@@ -450,7 +466,7 @@ static rs_status run(parser *p, rs_opcode opcode) {
 }
 
 static rs_status finish(rs_py **out, parser *p) {
-    uint64_t trailing = p->window.file->size - p->window.position;
+    uint64_t trailing = p->end - p->window.position;
     if (p->stack.count != 1 || p->marks.count != 0)
         return refuse(p, RS_ECORRUPT, "it stops without exactly one finished value");
     if (trailing > 0)
@@ -463,7 +479,9 @@ static rs_status parse(rs_py **out, parser *p) {
         uint8_t opcode;
         p->opcode_offset = p->window.position;
         RS_TRY(rs_window_read(&opcode, &p->window, 1, p->err));
-        if (p->opcode_offset == 0 && opcode != OP_PROTO)
+        if (p->window.position > p->end)
+            return refuse(p, RS_ECORRUPT, "it runs past its end");
+        if (p->opcode_offset == p->begin && opcode != OP_PROTO)
             return rs_fail(p->err, RS_ECORRUPT,
                            "%s is not a pickle of protocol 2 to 5: its first byte is 0x%02x",
                            p->window.file->path, opcode);
@@ -473,11 +491,23 @@ static rs_status parse(rs_py **out, parser *p) {
     }
 }
 
+static rs_status parse_and_free(rs_py **out, parser *p) {
+    p->window.position = p->begin;
+    rs_status status = parse(out, p);
+    rs_arena_free(&p->scratch);
+    return status;
+}
+
 rs_status rs_pickle_load(rs_py **out, rs_file *file, const char *const *allowed, rs_arena *arena,
                          rs_error *err) {
     RS_TRY(rs_lfs_refuse_pointer(file, err));
-    parser p = {.window = {.file = file}, .allowed = allowed, .arena = arena, .err = err};
-    rs_status status = parse(out, &p);
-    rs_arena_free(&p.scratch);
-    return status;
+    parser p = {{.file = file}, .end = file->size, .allowed = allowed, .arena = arena, .err = err};
+    return parse_and_free(out, &p);
+}
+
+rs_status rs_pickle_load_embedded(rs_py **out, rs_file *file, uint64_t offset, uint64_t size,
+                                  rs_arena *arena, rs_error *err) {
+    RS_TRY(rs_file_check_range(file, offset, size, err));
+    parser p = {{.file = file}, offset, offset + size, true, .arena = arena, .err = err};
+    return parse_and_free(out, &p);
 }

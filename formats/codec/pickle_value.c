@@ -23,6 +23,19 @@ bool rs_py_real(double *out, const rs_py *value) {
     return true;
 }
 
+bool rs_py_is_true(const rs_py *value) {
+    return (rs_py_is(value, RS_PY_BOOL) || rs_py_is(value, RS_PY_INT)) && value->integer != 0;
+}
+
+bool rs_py_is_none(const rs_py *value) {
+    return !value || value->kind == RS_PY_NONE;
+}
+
+const char *rs_py_callee(const rs_py *value) {
+    bool is_named = rs_py_is(value, RS_PY_OBJECT) && rs_py_is(value->object.callable, RS_PY_GLOBAL);
+    return is_named ? value->object.callable->text : NULL;
+}
+
 size_t rs_py_length(const rs_py *value) {
     if (rs_py_is(value, RS_PY_DICT))
         return value->children.count / 2;
@@ -61,6 +74,8 @@ rs_py *rs_py_get(const rs_py *value, const char *key) {
 }
 
 bool rs_py_shape(rs_shape *out, const rs_py *value) {
+    if (rs_same(rs_py_callee(value), "torch Size"))
+        value = rs_py_at(value->object.arguments, 0);
     if (!is_sequence(value))
         return false;
     rs_shape shape = {0};

@@ -11,13 +11,17 @@ static void put_with_operand(rs_text *pickle, rs_opcode opcode, uint64_t operand
     rs_text_append(pickle, &operand, size);
 }
 
-static void put_global(rs_text *pickle, const char *module, const char *name) {
+void rs_pickle_global(rs_text *pickle, const char *module, const char *name) {
     put_opcode(pickle, OP_GLOBAL);
     rs_text_printf(pickle, "%s\n%s\n", module, name);
 }
 
 void rs_pickle_begin(rs_text *pickle) {
     put_with_operand(pickle, OP_PROTO, 4, 1);
+}
+
+void rs_pickle_begin_protocol2(rs_text *pickle) {
+    put_with_operand(pickle, OP_PROTO, 2, 1);
 }
 
 void rs_pickle_end(rs_text *pickle) {
@@ -51,8 +55,8 @@ void rs_pickle_real(rs_text *pickle, double value) {
 
 void rs_pickle_string(rs_text *pickle, const char *value) {
     size_t size = strlen(value);
-    if (size <= UINT8_MAX)
-        put_with_operand(pickle, OP_SHORT_BINUNICODE, size, 1);
+    if (size <= UINT32_MAX)
+        put_with_operand(pickle, OP_BINUNICODE, size, 4);
     else
         put_with_operand(pickle, OP_BINUNICODE8, size, 8);
     rs_text_append(pickle, value, size);
@@ -91,22 +95,44 @@ void rs_pickle_end_dict(rs_text *pickle) {
     put_opcode(pickle, OP_SETITEMS);
 }
 
-void rs_pickle_begin_object(rs_text *pickle, const char *module, const char *name) {
-    put_global(pickle, module, name);
+void rs_pickle_instance(rs_text *pickle, const char *module, const char *name) {
+    rs_pickle_global(pickle, module, name);
     put_opcode(pickle, OP_EMPTY_TUPLE);
     put_opcode(pickle, OP_NEWOBJ);
+}
+
+void rs_pickle_end_state(rs_text *pickle) {
+    put_opcode(pickle, OP_BUILD);
+}
+
+void rs_pickle_begin_object(rs_text *pickle, const char *module, const char *name) {
+    rs_pickle_instance(pickle, module, name);
     rs_pickle_begin_dict(pickle);
 }
 
 void rs_pickle_end_object(rs_text *pickle) {
     rs_pickle_end_dict(pickle);
-    put_opcode(pickle, OP_BUILD);
+    rs_pickle_end_state(pickle);
+}
+
+void rs_pickle_begin_call(rs_text *pickle, const char *module, const char *name) {
+    rs_pickle_global(pickle, module, name);
+    rs_pickle_begin_tuple(pickle);
+}
+
+void rs_pickle_end_call(rs_text *pickle) {
+    rs_pickle_end_tuple(pickle);
+    put_opcode(pickle, OP_REDUCE);
+}
+
+void rs_pickle_persistent(rs_text *pickle) {
+    put_opcode(pickle, OP_BINPERSID);
 }
 
 /* ---- numpy arrays, in the forms that pickle_numpy.c describes. ---- */
 
 static void put_dtype(rs_text *pickle, rs_dtype dtype) {
-    put_global(pickle, "numpy", "dtype");
+    rs_pickle_global(pickle, "numpy", "dtype");
     rs_pickle_string(pickle, rs_dtype_spell(dtype, RS_SPELL_NUMPY));
     rs_pickle_bool(pickle, false);
     rs_pickle_bool(pickle, true);
@@ -130,8 +156,8 @@ static rs_status begin_array(rs_text *pickle, const rs_array *array, rs_error *e
     if (!rs_dtype_spell(array->dtype, RS_SPELL_NUMPY))
         return rs_fail(err, RS_EUNSUPPORTED, "a pickled numpy array cannot hold %s",
                        rs_dtype_name(array->dtype));
-    put_global(pickle, "numpy.core.multiarray", "_reconstruct");
-    put_global(pickle, "numpy", "ndarray");
+    rs_pickle_global(pickle, "numpy.core.multiarray", "_reconstruct");
+    rs_pickle_global(pickle, "numpy", "ndarray");
     rs_pickle_shape(pickle, &(rs_shape){.ndim = 1});
     put_with_operand(pickle, OP_SHORT_BINBYTES, 1, 1);
     rs_text_append(pickle, "b", 1);

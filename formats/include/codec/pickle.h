@@ -54,17 +54,26 @@ struct rs_py {
  * in a string, which may hold no NUL. */
 rs_status rs_pickle_load(rs_py **out, rs_file *file, const char *const *allowed, rs_arena *arena,
                          rs_error *err);
+/* The same for a pickle in a range of a container. It may name any global. A persistent id, which
+ * refers to the container, becomes a call of RS_PY_PERSISTENT. A string with a NUL, which is how
+ * protocol 2 stores bytes, becomes BYTES without data. */
+#define RS_PY_PERSISTENT "pickle persistent_load"
+rs_status rs_pickle_load_embedded(rs_py **out, rs_file *file, uint64_t offset, uint64_t size,
+                                  rs_arena *arena, rs_error *err);
 
 /* These accept NULL and values of any kind, and give NULL, 0 or false where they do not apply. */
 const char *rs_py_string(const rs_py *value);
 bool rs_py_integer(int64_t *out, const rs_py *value);
 bool rs_py_real(double *out, const rs_py *value);  /* an INT too */
+bool rs_py_is_true(const rs_py *value);            /* a BOOL or an INT */
+bool rs_py_is_none(const rs_py *value);            /* NULL too */
+const char *rs_py_callee(const rs_py *value);      /* an OBJECT's global, as "module name" */
 size_t rs_py_length(const rs_py *value);           /* items of a TUPLE or LIST, pairs of a DICT */
 rs_py *rs_py_at(const rs_py *value, size_t index); /* an item, or the value of a DICT's pair */
 rs_py *rs_py_key_at(const rs_py *dict, size_t index);
 /* A DICT's value, or an OBJECT's attribute. Takes linear time. */
 rs_py *rs_py_get(const rs_py *value, const char *key);
-/* A TUPLE or LIST of sizes, within the limits of rs_shape_push. */
+/* A TUPLE, LIST or torch.Size of sizes, within the limits of rs_shape_push. */
 bool rs_py_shape(rs_shape *out, const rs_py *value);
 
 bool rs_py_is_array(const rs_py *value);
@@ -81,6 +90,8 @@ rs_status rs_pickle_json(rs_text *pickle, const json_object *value, rs_error *er
 
 /* Writing: protocol 4, with no frames and no memo. Each call appends one value, or one bracket. */
 void rs_pickle_begin(rs_text *pickle);
+/* All that PyTorch's restricted loader takes. It cannot hold a numpy array. */
+void rs_pickle_begin_protocol2(rs_text *pickle);
 void rs_pickle_end(rs_text *pickle);
 void rs_pickle_none(rs_text *pickle);
 void rs_pickle_bool(rs_text *pickle, bool value);
@@ -97,6 +108,15 @@ void rs_pickle_end_dict(rs_text *pickle);
 /* An instance of a class; then attribute name, value, name, value... */
 void rs_pickle_begin_object(rs_text *pickle, const char *module, const char *name);
 void rs_pickle_end_object(rs_text *pickle);
+/* An instance whose state is the next value, and the end of that; or one with no state. */
+void rs_pickle_instance(rs_text *pickle, const char *module, const char *name);
+void rs_pickle_end_state(rs_text *pickle);
+void rs_pickle_global(rs_text *pickle, const char *module, const char *name);
+/* A call of a global; then its arguments. */
+void rs_pickle_begin_call(rs_text *pickle, const char *module, const char *name);
+void rs_pickle_end_call(rs_text *pickle);
+/* Makes the tuple before it a persistent id. */
+void rs_pickle_persistent(rs_text *pickle);
 /* Appends a numpy array, and sets its offset. Its bytes are `data`, or a gap if that is NULL. */
 rs_status rs_pickle_array(rs_draft *draft, rs_array *array, const void *data, rs_error *err);
 
