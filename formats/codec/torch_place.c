@@ -35,7 +35,7 @@ static rs_status blame(const rs_catalog *catalog, size_t view, int slot, const r
 static rs_status add_run(rs_catalog *catalog, size_t view, int slot, const rs_torch_tensor *t,
                          uint64_t at, uint64_t begin, uint64_t count, rs_error *err) {
     uint64_t offset = t->offset + at * rs_dtype_size(t->dtype);
-    rs_stored stored = {view, slot, t->file, offset, t->dtype, {1, {count}}};
+    rs_stored stored = {view, slot, t->file, offset, t->dtype, .shape = {1, {count}}};
     return rs_catalog_add_part(catalog, &stored, begin, err);
 }
 

@@ -3,6 +3,7 @@
 #include "io/folder.h"
 #include "layout/binder.h"
 #include "layout/format.h"
+#include "pickled.h"
 
 #define FRAMEWORK "hf"
 #define STEM "model"
@@ -11,8 +12,7 @@
 #define OPTIMIZER_NAME "optimizer.pt"
 
 static bool probe(const rs_source *source) {
-    return rs_shard_set_exists(source, STEM) || rs_source_has(source, "pytorch_model.bin") ||
-           rs_source_has(source, "pytorch_model.bin.index.json");
+    return rs_shard_set_exists(source, STEM) || rs_pickled_weights_exist(source);
 }
 
 /* The hub's cache keeps a model as snapshots/<commit>, and refs/main names the current commit. */
@@ -53,6 +53,8 @@ static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *er
     rs_catalog *catalog = source->catalog;
     rs_shard_set set;
     rs_sightings sightings = {0};
+    if (!rs_shard_set_exists(source, STEM) && rs_pickled_weights_exist(source))
+        return rs_pickled_weights_read(source, FRAMEWORK, scratch, err);
     RS_TRY(rs_shard_set_load(&set, source, STEM, scratch, err));
     RS_EACH (found, set.arrays) {
         rs_sighting seen = {
@@ -86,11 +88,6 @@ static rs_status note_optimizer(rs_source *source, rs_error *err) {
 }
 
 static rs_status read_folder(rs_source *source, rs_error *err) {
-    if (!rs_shard_set_exists(source, STEM))
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "%s has no " STEM ".safetensors, and pickled weights are not read; load the "
-                       "model in transformers and call save_pretrained",
-                       source->catalog->path);
     RS_TRY(refuse_quantised(source->catalog, err));
     RS_TRY_IN_SCRATCH(scratch, read_weights(source, &scratch, err));
     return note_optimizer(source, err);

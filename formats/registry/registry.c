@@ -6,6 +6,8 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 
+extern const rs_format rs_format_dcp;
+extern const rs_format rs_format_deepspeed;
 extern const rs_format rs_format_hdf5;
 extern const rs_format rs_format_hf;
 extern const rs_format rs_format_native;
@@ -21,6 +23,8 @@ const rs_format *const rs_formats[] = {
     &rs_format_paddle_flex,
     &rs_format_safetensors,
     &rs_format_hdf5,
+    &rs_format_dcp,
+    &rs_format_deepspeed,
     &rs_format_hf, /* last, as other formats have files of the same names */
     NULL,
 };

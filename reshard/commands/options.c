@@ -207,6 +207,8 @@ static const struct option {
      CONVERT, set_switch, AT(request.predicts_names)},
     {{"max-shard-size", "SIZE", "hf: tensors in one file, such as 500MB or 2GiB (default 5GB)"},
      WRITING, set_file_size, AT(request.shard_bytes)},
+    {{"roots", "MODEL,OPTIMIZER", "dcp: where the job keeps them (default model,optimizer)"},
+     WRITING, set_text, AT(request.roots)},
     {{"weights-only", NULL, "leave out the optimizer state and the step"},
      WRITING | DIFF, set_switch, AT(request.is_weights_only)},
     {{"dtype", "bf16|fp16|fp32", "cast the weights"},

@@ -182,7 +182,8 @@ static rs_status write_files(rs_conversion *c, output *out, const rs_resources *
     RS_TRY(rs_pass_run(&pass, resources, err));
     c->bytes_read = pass.bytes_read;
     for (size_t i = 0; i < target->files.count; i++)
-        RS_TRY(rs_draft_seal(c->target.drafts.items[i], target->files.items[i], err));
+        if (writes(c, i))
+            RS_TRY(rs_draft_seal(c->target.drafts.items[i], target->files.items[i], err));
     RS_EACH (file, target->files)
         if (writes(c, file - target->files.items))
             RS_TRY(rs_file_sync(*file, err));

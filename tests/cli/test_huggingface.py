@@ -287,11 +287,9 @@ def test_verify_notices_a_changed_bit(tmp_path):
     reshard("verify", path.parent, status=1)
 
 
-def test_refuses_quantised_and_pickled_weights(sample, tmp_path):
+def test_refuses_quantised_weights(sample, tmp_path):
     folder = sample("qwen2", quantization_config={"quant_method": "gptq"})
     assert "quantised (gptq)" in refusal(folder, tmp_path / "out")
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    assert "save_pretrained" in refusal(folder, tmp_path / "out")
 
 
 YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}

@@ -308,8 +308,9 @@ static void test_json_survives_a_pickle(void **state) {
 static void test_the_writer_gives_known_bytes(void **state) {
     scratch *s = *state;
     static const char expected[] =
-        "\200\004cm\nC\n)\201}(\214\001wcnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\n"
-        "(K\0tC\001b\207R(K\001(K\001tcnumpy\ndtype\n\214\002u2\211\210\207R(K\003\214\001<NNN"
+        "\200\004cm\nC\n)\201}(X\001\0\0\0wcnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\n"
+        "(K\0tC\001b\207R(K\001(K\001tcnumpy\ndtype\nX\002\0\0\0u2\211\210\207R(K\003X\001\0\0\0<"
+        "NNN"
         "J\377\377\377\377J\377\377\377\377K\0tb\211\216\002\0\0\0\0\0\0\0wxtbub.";
     rs_draft draft = new_draft(s);
     rs_array array = {.dtype = RS_BF16, .shape = {1, {1}}};

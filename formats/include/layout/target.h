@@ -27,6 +27,7 @@ typedef struct rs_request {
     const char *dialect;
     rs_dtype dtype;       /* of the weights */
     uint64_t shard_bytes; /* of tensors in one file, where a format fills files in turn */
+    const char *roots;    /* of a model and its optimizer in a nested state dict, with a comma */
     bool is_weights_only;
     bool is_plain;
     bool compresses;

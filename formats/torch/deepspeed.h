@@ -1,0 +1,96 @@
+/* The `deepspeed` format: what DeepSpeedEngine.save_checkpoint writes. */
+#ifndef RS_TORCH_DEEPSPEED_H
+#define RS_TORCH_DEEPSPEED_H
+
+#include "torch.h"
+
+#include <stdio.h>
+
+#define RS_ZERO_POINTER "latest"
+#define RS_ZERO_UNIVERSAL_POINTER "latest_universal"
+
+/* Only stage 3 has a model file for each rank. */
+static inline rs_label rs_zero_model_name(bool is_stage3, int rank) {
+    rs_label name = {"mp_rank_00_model_states.pt"};
+    if (is_stage3)
+        snprintf(name.text, sizeof name.text, "zero_pp_rank_%d_mp_rank_00_model_states.pt", rank);
+    return name;
+}
+
+static inline rs_label rs_zero_optimizer_name(bool is_bf16, int rank) {
+    rs_label name;
+    snprintf(name.text, sizeof name.text, "%szero_pp_rank_%d_mp_rank_00_optim_states.pt",
+             is_bf16 ? "bf16_" : "", rank);
+    return name;
+}
+
+/* Stages 1 and 2: a rank's part of a group's flat buffer. */
+static inline uint64_t rs_zero_partition(uint64_t elements, int ranks) {
+    return rs_round_up(elements, 2 * (uint64_t)ranks) / ranks;
+}
+
+/* Where round_robin_gradients puts a group's parameter: all of index 0 modulo ranks come first. */
+static inline size_t rs_zero_round_robin(size_t index, size_t count, int ranks) {
+    size_t lane = index % ranks;
+    return lane * (count / ranks) + rs_min(lane, count % ranks) + index / ranks;
+}
+
+/* What a flat buffer holds of one view, on one rank. */
+typedef struct rs_zero_piece {
+    uint64_t at; /* in the rank's buffer */
+    uint64_t begin;
+    uint64_t count;
+} rs_zero_piece;
+
+/* Stages 1 and 2, for a tensor that starts at `start` of its group. */
+static inline rs_zero_piece rs_zero_cut_group(uint64_t start, uint64_t elements, uint64_t partition,
+                                              int rank) {
+    uint64_t from = rs_max(start, rank * partition);
+    uint64_t to = rs_min(start + elements, (rank + 1) * partition);
+    return from < to ? (rs_zero_piece){from - rank * partition, from - start, to - from}
+                     : (rs_zero_piece){0};
+}
+
+/* Stage 3, for a tensor whose slice is at `at` of each rank's buffer. */
+static inline rs_zero_piece rs_zero_cut_tensor(uint64_t at, uint64_t elements, int ranks,
+                                               int rank) {
+    uint64_t slice = rs_divide_up(elements, ranks);
+    uint64_t begin = rs_min(rank * slice, elements);
+    return (rs_zero_piece){at, begin, rs_min(slice, elements - begin)};
+}
+
+typedef struct rs_zero_member {
+    const char *name;
+    size_t view;
+    uint64_t elements;
+    bool is_last; /* of its group; set when writing */
+} rs_zero_member;
+
+/* A group below stage 3, and a sub-group in it. */
+typedef RS_ARRAY(rs_zero_member) rs_zero_buffer;
+
+typedef struct rs_zero_reader {
+    rs_catalog *catalog;
+    rs_step_folder folder;
+    rs_torch_archive model; /* rank 0's model file */
+    rs_torch_placer placer;
+    bool is_stage3;
+    int ranks;
+    rs_dtype dtype;  /* of the trained weights */
+    int master_slot; /* an fp32 weight is its own master */
+    int64_t step;
+    RS_ARRAY(rs_zero_buffer) buffers;
+    rs_indices trainable; /* stage 0: the views that may be the optimizer's, in order */
+    rs_json_writer own;   /* an open object: what only this format has a place for */
+    rs_arena *scratch;
+    rs_error *err;
+} rs_zero_reader;
+
+/* Each reads one kind of optimizer state, with its groups and step. */
+rs_status rs_zero_read_partitions(rs_zero_reader *r);
+rs_status rs_zero_read_universal(rs_zero_reader *r);
+rs_status rs_zero_read_unsharded(rs_zero_reader *r);
+
+rs_status rs_zero_draft(rs_target *target, rs_error *err);
+
+#endif

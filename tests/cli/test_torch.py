@@ -1,0 +1,312 @@
+"""The formats of PyTorch's frameworks, against files that those frameworks saved."""
+
+import json
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+
+from support import logical, samples
+from support.program import convert, refusal, report, reshard
+from support.torch_files import (
+    DATA,
+    FORMATS,
+    SAMPLES,
+    config_of,
+    expected_of,
+    load,
+    load_dcp,
+    plain,
+)
+
+ZERO2 = "deepspeed/zero2-dp2"
+STEP = "global_step3"
+RANK1 = f"{STEP}/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
+MODEL = f"{STEP}/mp_rank_00_model_states.pt"
+
+
+def state_of(checkpoint, folder, *flags):
+    return logical.facts(logical.read(convert(checkpoint, folder / "state.safetensors", *flags)))
+
+
+def from_sample(sample, target, *flags):
+    return convert(DATA / sample, target, *config_of(sample), *flags)
+
+
+def copy(sample, tmp_path):
+    return shutil.copytree(DATA / sample, tmp_path / "source")
+
+
+def test_every_format_has_samples():
+    assert {sample.split("/")[0] for sample in SAMPLES} == set(FORMATS)
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_a_sample_equals_its_expected_state(tmp_path, sample):
+    expected = logical.facts(logical.read(expected_of(sample)))
+    assert state_of(DATA / sample, tmp_path, *config_of(sample)) == expected
+    run = report("inspect", DATA / sample)["run"]
+    assert (run["step"], run["beta2"], run["weight_decay"]) == (3, 0.95, 0.1)
+    assert [group["weight_decay"] for group in run["groups"]] == [0.1, 0.0]
+
+
+@pytest.mark.parametrize("sample", [name for name in SAMPLES if "tied" not in name])
+def test_all_hold_one_state(sample):
+    reshard("diff", DATA / sample, DATA / ZERO2, *config_of(ZERO2))
+
+
+@pytest.mark.parametrize("name", ["zero0-fp32", "zero0-bf16", "strided", "boxes"])
+def test_less_usual_checkpoints(tmp_path, name):
+    expected = logical.read(DATA / "torch" / f"{name}.safetensors")
+    assert state_of(DATA / "torch" / name, tmp_path) == logical.facts(expected)
+
+
+def optimizer_state(path):
+    """What DeepSpeed's loader and its converters take from an optimizer file."""
+    state = load(path)["optimizer_state_dict"]
+    inner = state.get("base_optimizer_state") or state["optimizer_state_dict"]
+    keys = ["single_partition_of_fp32_groups", "fp32_flat_groups", "partition_count"]
+    keys += ["group_paddings", "param_alignment_paddings", "loss_scaler"]
+    if "round-robin" not in str(path):  # DeepSpeed's own is wrong then
+        keys.append("param_slice_mappings")
+    settings = ["lr", "betas", "eps", "weight_decay", "params"]
+    return {
+        **{key: plain(state.get(key)) for key in keys},
+        "state": [
+            plain([int(s["step"]), s["exp_avg"], s["exp_avg_sq"]]) for s in inner["state"].values()
+        ],
+        "groups": [[group[key] for key in settings] for group in inner["param_groups"]],
+    }
+
+
+def model_state(path):
+    state = load(path)
+    keys = ["module", "param_shapes", "frozen_param_shapes", "frozen_param_fragments"]
+    return {key: plain(state[key] or None) for key in [*keys, "global_steps", "dp_world_size"]}
+
+
+def assert_same_zero_files(ours, theirs):
+    names = sorted(path.name for path in (theirs / STEP).iterdir())
+    assert sorted(path.name for path in (ours / STEP).iterdir()) == names
+    assert (ours / "latest").read_text() == STEP
+    for name in names:
+        read = optimizer_state if "optim" in name else model_state
+        assert read(ours / STEP / name) == read(theirs / STEP / name), name
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "sample"),
+    [
+        ("deepspeed/zero3-dp4", "--sharding 2 --strategy stage2", ZERO2),
+        ("deepspeed/universal-from-zero3", "--sharding 2 --strategy v2", "deepspeed/zero1-dp2"),
+        ("dcp/dp3", "--sharding 4 --strategy stage2 --dtype bf16", "deepspeed/zero2-dp4"),
+        (
+            "deepspeed/zero2-dp3-round-robin",
+            "--sharding 4 --strategy stage3",
+            "deepspeed/zero3-dp4",
+        ),
+        (
+            "deepspeed/tied-frozen/zero3-dp4",
+            "--sharding 2 --strategy stage2",
+            "deepspeed/tied-frozen/zero2-dp2",
+        ),
+        ("dcp/tied-frozen/dp2", "--sharding 4 --dtype bf16", "deepspeed/tied-frozen/zero3-dp4"),
+    ],
+)
+def test_we_write_deepspeeds_own_files(tmp_path, source, flags, sample):
+    ours = from_sample(source, tmp_path / "out", "--to", "deepspeed", *flags.split())
+    assert_same_zero_files(ours, DATA / sample)
+
+
+@pytest.mark.parametrize(
+    "job", ["zero2-dp3-round-robin", "zero2-dp2-aligned", "zero3-dp3-subgroups"]
+)
+def test_like_takes_a_jobs_layout(tmp_path, job):
+    ours = from_sample("deepspeed/zero1-dp2", tmp_path / job, "--like", DATA / "deepspeed" / job)
+    assert_same_zero_files(ours, DATA / "deepspeed" / job)
+
+
+@pytest.mark.parametrize(
+    ("source", "sample"), [("deepspeed/zero3-dp4", "dcp/dp3"), ("dcp/tied-frozen/dp2",) * 2]
+)
+def test_we_write_every_key_of_pytorchs_own(tmp_path, source, sample):
+    ours = load_dcp(from_sample(source, tmp_path / "out", "--to", "dcp", "--sharding", 5))
+    theirs = load_dcp(DATA / sample)
+    assert {key: plain(ours[key]) for key in theirs} == {k: plain(v) for k, v in theirs.items()}
+
+
+def test_roots_and_other_entries_survive_a_native_checkpoint(tmp_path):
+    native = convert(DATA / "torch/boxes", tmp_path / "native", "--to", "native")
+    ours = load_dcp(convert(native, tmp_path / "dcp", "--to", "dcp"))
+    for key, value in load_dcp(DATA / "torch/boxes").items():
+        unwrapped = key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+        assert plain(ours[unwrapped]) == plain(value)
+    moved = load_dcp(convert(native, tmp_path / "moved", "--to", "dcp", "--roots", "a.b,c"))
+    assert {"a.b.block.grid", "c.state.block.grid.exp_avg"} <= moved.keys()
+
+
+@pytest.mark.parametrize("between", ["native", "safetensors", "hdf5", "dcp"])
+def test_groups_survive_other_formats_without_a_family(tmp_path, between):
+    middle = convert(DATA / "deepspeed/zero3-dp2", tmp_path / "middle", "--to", between)
+    flags = ["--to", "deepspeed", "--sharding", 4, "--strategy", "stage2", "--dtype", "bf16"]
+    assert_same_zero_files(convert(middle, tmp_path / "out", *flags), DATA / "deepspeed/zero2-dp4")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_paddle_goes_there_and_back(tmp_path, name):
+    source = samples.FOLDER / "llama/tp2-pp2-sharding2-v2"
+    result = report("convert", source, tmp_path / "there", "--to", name, "--sharding", 3)
+    assert "records no parameter groups" in json.dumps(result)
+    back = convert(tmp_path / "there", tmp_path / "back", "--to", "paddle", "--dtype", "bf16")
+    reshard("diff", source, back)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_bytes_do_not_depend_on_threads_or_memory(tmp_path, name):
+    config = json.loads(config_of(ZERO2)[1].read_text()) | {"hidden_size": 256, "vocab_size": 4201}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    trees = []
+    for flags in (["--threads", 1], ["--threads", 4, "--memory", "256K"]):
+        out = tmp_path / str(len(trees))
+        reshard("synth", tmp_path / "config.json", out, "--to", name, *flags)
+        trees.append({p.relative_to(out): p.read_bytes() for p in out.rglob("*") if p.is_file()})
+    assert trees[0] == trees[1]
+    (out / "reshard.json").unlink()  # which leaves the zips' own CRCs, of entries over 4 MiB too
+    assert report("verify", out)["ok"]
+    assert all(zipfile.ZipFile(path).testzip() is None for path in out.rglob("*.pt"))
+
+
+def test_a_weights_only_export_reads_no_moments(tmp_path):
+    source = DATA / "deepspeed/zero3-dp4"
+    weights = report("convert", source, tmp_path / "hf", "--to", "hf", *config_of(ZERO2))
+    everything = report("convert", source, tmp_path / "all.safetensors")
+    assert weights["bytes_read"] * 3 == everything["bytes_read"]
+    exported = logical.facts(logical.read(tmp_path / "hf/model.safetensors"))
+    expected = logical.facts(logical.read(expected_of(ZERO2)))
+    assert exported == {key: value for key, value in expected.items() if "/" not in key}
+
+
+def test_shards_of_pytorch_model_bin(tmp_path):
+    source = copy("torch/strided", tmp_path)
+    (source / "pytorch_model.bin").rename(source / "a.bin")
+    names = [*logical.read(DATA / "torch/strided.safetensors"), "tied"]
+    index = source / "pytorch_model.bin.index.json"
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(names, "a.bin")}))
+    reshard("diff", source, DATA / "torch/strided")
+    index.write_text(json.dumps({"weight_map": dict.fromkeys([*names, "lost"], "a.bin")}))
+    assert "'lost' in a.bin" in refusal(source, tmp_path / "out")
+    index.write_text(json.dumps({"weight_map": {"x": "../a.bin"}}))
+    assert "outside" in refusal(source, tmp_path / "out")
+
+
+# ---- Damage. ----
+
+
+def flip_in_tensor(path, expected):
+    """Flips a bit in the first run of a tensor's bytes that the file has."""
+    data = bytearray(path.read_bytes())
+    runs = (np.ascontiguousarray(t).tobytes() for k, t in expected.items() if "/moment1" in k)
+    found = (data.find(run[at : at + 16]) for run in runs for at in range(0, len(run) - 16, 16))
+    data[next(at for at in found if at >= 0) + 1] ^= 1
+    path.write_bytes(data)
+
+
+DAMAGE = {
+    "flipped": flip_in_tensor,
+    "cut": lambda path, _: path.write_bytes(path.read_bytes()[:-1]),
+    "emptied": lambda path, _: path.write_bytes(b""),
+    "removed": lambda path, _: path.unlink(),
+}
+DATA_FILES = [
+    (ZERO2, RANK1),
+    ("deepspeed/zero3-dp4", RANK1.replace("rank_1", "rank_3")),  # has padding, which no task reads
+    ("deepspeed/universal-from-zero2", f"{STEP}_universal/zero/lm_head.weight/exp_avg.pt"),
+    ("dcp/dp3", "__2_0.distcp"),
+]
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(("sample", "name"), DATA_FILES)
+def test_damage_names_the_file(tmp_path, sample, name, damage):
+    source = copy(sample, tmp_path)
+    DAMAGE[damage](source / name, logical.read(expected_of(sample)))
+    is_listed = "universal" not in sample or damage != "removed"
+    message = refusal(source, tmp_path / "out", "--to", "native")
+    assert (name if is_listed else "moment1 of 'lm_head.weight'") in message
+
+
+def test_a_flipped_bit_in_a_pickle_or_a_shared_storage(tmp_path):
+    source = copy("torch/strided", tmp_path)
+    path = source / "pytorch_model.bin"
+    intact = path.read_bytes()
+    values = logical.read(DATA / "torch/strided.safetensors")["rows"].tobytes()
+    for marker in (b"every_other", values):
+        data = bytearray(intact)
+        data[data.index(marker)] ^= 1
+        path.write_bytes(data)
+        assert "checksum" in refusal(source, tmp_path / "out")
+
+
+def test_a_rank_file_of_another_job_is_refused(tmp_path):
+    source = copy(ZERO2, tmp_path)
+    shutil.copy(DATA / "deepspeed/zero2-dp4" / RANK1, source / RANK1)
+    assert f"{RANK1} is one of 4 partitions" in refusal(source, tmp_path / "out")
+
+
+def rewrite(path, change, compression=zipfile.ZIP_STORED):
+    """Saves a zip again, with valid CRCs, after `change` has seen each entry's name and bytes."""
+    with zipfile.ZipFile(path) as old:
+        entries = {name: old.read(name) for name in old.namelist()}
+    with zipfile.ZipFile(path, "w", compression) as new:
+        for name, data in entries.items():
+            new.writestr(name, change(name, data))
+
+
+def test_a_rank_file_of_another_step_is_refused(tmp_path):
+    source = copy(ZERO2, tmp_path)
+    three, four = np.float32(3).tobytes(), np.float32(4).tobytes()
+    rewrite(source / RANK1, lambda _, data: four if data == three else data)
+    assert f"{RANK1} holds state of step 4" in refusal(source, tmp_path / "out")
+
+
+def test_a_tensor_beyond_its_storage_is_refused(tmp_path):
+    source = copy(ZERO2, tmp_path)
+    rewrite(source / MODEL, lambda name, data: data[:100] if name.endswith("data/0") else data)
+    assert "of a storage of 50" in refusal(source, tmp_path / "out")
+
+
+def test_pointers_stay_inside_the_checkpoint(tmp_path):
+    source = copy(ZERO2, tmp_path)
+    (source / "latest").write_text(f"../source/{STEP}")
+    assert "no folder beside it" in refusal(source, tmp_path / "out")
+    reshard("diff", source / STEP, DATA / ZERO2)
+
+
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [
+        ("layer_01-model_states.pt", "PipelineModule"),
+        ("layer_0_expert_0_mp_rank_00_model_states.pt", "mixture-of-experts"),
+        ("mp_rank_01_model_states.pt", "tensor or pipeline parallelism"),
+        ("offloaded_tensors", "NVMe offload"),
+    ],
+)
+def test_variants_of_deepspeed_are_refused_by_name(tmp_path, name, variant):
+    source = copy(ZERO2, tmp_path)
+    (source / STEP / name).touch()
+    assert variant in refusal(source, tmp_path / "out")
+
+
+def test_other_containers_are_refused_by_name(tmp_path):
+    source = copy(ZERO2, tmp_path)
+    rewrite(source / MODEL, lambda _, data: data, zipfile.ZIP_DEFLATED)
+    assert "is compressed" in refusal(source, tmp_path / "out")
+    (source / MODEL).write_bytes(b"\x80\x02\x8a\x0a" + bytes(100))
+    assert "before PyTorch 1.6" in refusal(source, tmp_path / "out")
+
+
+def test_metadata_for_each_rank_is_refused_by_name(tmp_path):
+    source = copy("dcp/dp2", tmp_path)
+    (source / ".metadata").rename(source / "__0.metadata")
+    assert "use_collectives=False" in refusal(source, tmp_path / "out")

@@ -1,0 +1,109 @@
+"""PyTorch's files, read without PyTorch, and where its samples are."""
+
+import io
+import pickle
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+DATA = Path(__file__).parents[1] / "data"
+FORMATS = ("dcp", "deepspeed")
+SAMPLES = sorted(
+    str(path.relative_to(DATA))
+    for name in FORMATS
+    for folder in (DATA / name, DATA / name / "tied-frozen")
+    for path in folder.glob("*/")
+    if path.is_dir() and path.name != "tied-frozen"
+)
+DTYPES = {
+    "FloatStorage": "<f4",
+    "BFloat16Storage": "<u2",
+    "HalfStorage": "<f2",
+    "LongStorage": "<i8",
+}
+
+
+def config_of(sample):
+    return ["--config", (DATA / sample).parent / "config.json"]
+
+
+def expected_of(sample):
+    return (DATA / sample).parent / "expected.safetensors"
+
+
+class Inert:
+    """An instance of any class, or the result of any call."""
+
+    def __new__(cls, *arguments):
+        instance = super().__new__(cls)
+        instance.arguments = arguments
+        return instance
+
+    def __setstate__(self, state):
+        self.state = state
+
+
+def rebuild(storage, offset, shape, strides, *_):
+    steps = [stride * storage.itemsize for stride in strides]
+    return np.lib.stride_tricks.as_strided(storage[offset:], shape, steps)
+
+
+class Unpickler(pickle.Unpickler):
+    KNOWN = SimpleNamespace(
+        OrderedDict=OrderedDict,
+        Size=tuple,
+        _rebuild_tensor_v2=rebuild,
+        _rebuild_from_type_v2=lambda make, _, arguments, state: make(*arguments),
+    )
+
+    def __init__(self, data, archive=None):
+        super().__init__(io.BytesIO(data))
+        self.archive = archive
+
+    def find_class(self, module, name):
+        return getattr(self.KNOWN, name, None) or type(name, (Inert,), {})
+
+    def persistent_load(self, name):
+        return np.frombuffer(entry(self.archive, f"data/{name[2]}"), DTYPES[name[1].__name__])
+
+
+def entry(archive, name):
+    """zipfile checks the entry's CRC."""
+    return archive.read(archive.namelist()[0].split("/")[0] + "/" + name)
+
+
+def load(data):
+    archive = zipfile.ZipFile(io.BytesIO(data) if isinstance(data, bytes) else data)
+    return Unpickler(entry(archive, "data.pkl"), archive).load()
+
+
+def load_dcp(folder):
+    """Each key's item, or its tensor put together from its chunks."""
+    metadata = Unpickler((folder / ".metadata").read_bytes()).load().state
+    state = {}
+    for index, place in metadata["storage_data"].items():
+        key, start = index.state["fqn"], place.state["offset"]
+        data = (folder / place.state["relative_path"]).read_bytes()
+        value = load(data[start : start + place.state["length"]])
+        if isinstance(value, np.ndarray):
+            shape = metadata["state_dict_metadata"][key].state["size"]
+            whole = state.setdefault(key, np.zeros(shape, value.dtype))
+            box = zip(index.state["offset"], value.shape, strict=True)
+            whole[tuple(slice(at, at + size) for at, size in box)] = value
+        else:
+            state[key] = value
+    return state
+
+
+def plain(value):
+    """Nested dicts and lists that compare by content, order of keys included."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype.str, value.tobytes()
+    if isinstance(value, dict):
+        return [(key, plain(item)) for key, item in value.items()]
+    if isinstance(value, Inert):
+        return sorted(value.state.items())
+    return [plain(item) for item in value] if isinstance(value, list) else value
