@@ -64,6 +64,9 @@ CASES = {
     "v1-to-v2": Case("--sharding 4 --strategy v1", "--strategy v2"),
     "tp2-to-tp4": Case("--tp 2 --sharding 2 --strategy v1", "--tp 4"),
     "to-safetensors": Case("--sharding 4 --strategy v1", "--to safetensors", least_ratio=None),
+    "to-hdf5": Case("--sharding 4 --strategy v1", "--to hdf5", least_ratio=0.6),
+    "from-hdf5": Case("--to hdf5", "--to paddle --sharding 4", least_ratio=0.6),
+    "to-hdf5-compressed": Case("--sharding 4", "--to hdf5 --compress", least_ratio=None),
     "memory-32M": Case(
         "--sharding 2 --strategy v2",
         "--to safetensors --memory 32M",
