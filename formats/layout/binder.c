@@ -1,5 +1,7 @@
 #include "layout/binder.h"
 
+#include "layout/adapters.h"
+
 #include <stdlib.h>
 
 typedef struct binder {
@@ -31,6 +33,18 @@ static const rs_recipe *find_recipe(const rs_recipes *recipes, const rs_topology
     return is_local ? recipe + (size_t)seen->cell.ep * experts_each * recipe->per_expert : recipe;
 }
 
+/* The recipe of the layer that a sighting is an adapter of, or NULL. */
+static rs_status find_adapted(const rs_recipe **out, rs_adapter_name *parsed, const binder *b,
+                              const rs_recipes *recipes, const rs_layout *layout, const char *name,
+                              rs_arena *arena) {
+    RS_TRY(rs_adapter_parse(parsed, name, &b->catalog->model, layout, arena, b->err));
+    size_t index = parsed->adapter ? rs_map_get(&recipes->by_name, parsed->base) : RS_NONE;
+    bool is_linear =
+        index != RS_NONE && rs_recipe_is_linear(&recipes->list.items[index], &b->catalog->model);
+    *out = is_linear ? &recipes->list.items[index] : NULL;
+    return RS_OK;
+}
+
 static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout, rs_arena *arena) {
     const rs_model *model = &b->catalog->model;
     rs_recipes recipes;
@@ -40,7 +54,13 @@ static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout,
     *out = (fit){0};
     RS_EACH (seen, *b->sightings) {
         const rs_recipe *recipe = find_recipe(&recipes, &layout->topology, seen);
-        out->unmatched += !recipe && rs_map_get(&recipes.dropped, seen->name) == RS_NONE;
+        const rs_recipe *adapted = NULL;
+        rs_adapter_name parsed;
+        if (!recipe)
+            RS_TRY(find_adapted(&adapted, &parsed, b, &recipes, layout, seen->name, arena));
+        out->names += adapted != NULL;
+        out->unmatched +=
+            !recipe && !adapted && rs_map_get(&recipes.dropped, seen->name) == RS_NONE;
         if (!recipe || is_seen[recipe - recipes.list.items])
             continue;
         is_seen[recipe - recipes.list.items] = true;
@@ -90,6 +110,49 @@ static rs_status forget_family(binder *b, const fit *best) {
     return RS_OK;
 }
 
+/* A matrix without its partner is no plain LoRA, and stays opaque. */
+static rs_status add_adapter(bool *is_new, binder *b, const rs_sighting *seen,
+                             const rs_map *unruled) {
+    rs_catalog *catalog = b->catalog;
+    const rs_recipe *base;
+    const rs_recipe *tied_to = NULL;
+    rs_adapter_name parsed;
+    if (seen->same_as)
+        RS_TRY(find_adapted(&tied_to, &parsed, b, &b->recipes, &catalog->layout, seen->same_as,
+                            catalog->arena));
+    RS_TRY(
+        find_adapted(&base, &parsed, b, &b->recipes, &catalog->layout, seen->name, catalog->arena));
+    if (!base || (seen->shape.ndim != 2 && !tied_to) ||
+        rs_map_get(unruled, parsed.partner) == RS_NONE)
+        return RS_OK;
+    uint64_t rank =
+        tied_to ? 1 : seen->shape.dims[(parsed.adapter == RS_LORA_B) != parsed.is_transposed];
+    *is_new = true;
+    if (rs_adapter_add_params(&catalog->model, base, parsed.adapter, rank, tied_to, catalog->arena,
+                              b->err) != RS_OK)
+        return rs_wrap(b->err, "%s: '%s'", seen->path, seen->name);
+    return RS_OK;
+}
+
+/* Adapters become parameters first, and then get recipes. */
+static rs_status make_recipes(binder *b) {
+    rs_catalog *catalog = b->catalog;
+    rs_map unruled = {0};
+    bool has_new = false;
+    RS_TRY(rs_recipes_make(&b->recipes, &catalog->model, &catalog->layout, catalog->arena, b->err));
+    RS_EACH (seen, *b->sightings)
+        if (rs_map_get(&b->recipes.by_name, seen->name) == RS_NONE)
+            RS_TRY(rs_map_put(&unruled, seen->name, 0, catalog->arena, b->err));
+    RS_EACH (seen, *b->sightings)
+        if (rs_map_get(&unruled, seen->name) != RS_NONE)
+            RS_TRY(add_adapter(&has_new, b, seen, &unruled));
+    if (!has_new)
+        return RS_OK;
+    if (rs_adapters_check_pairs(&catalog->model, catalog->arena, b->err) != RS_OK)
+        return rs_wrap(b->err, "%s", catalog->path);
+    return rs_recipes_make(&b->recipes, &catalog->model, &catalog->layout, catalog->arena, b->err);
+}
+
 static rs_status choose_dialect(binder *b, const char *framework) {
     rs_model *model = &b->catalog->model;
     rs_layout *layout = &b->catalog->layout;
@@ -107,7 +170,29 @@ static rs_status choose_dialect(binder *b, const char *framework) {
     if (is_first_binding && (best.names == 0 || (best.unseen > 0 && best.unmatched > 0)))
         return forget_family(b, &best);
     layout->framework = rs_family_framework(model->family, layout->dialect);
-    return rs_recipes_make(&b->recipes, model, layout, b->catalog->arena, b->err);
+    return make_recipes(b);
+}
+
+/* Each expert rank has its own run of experts, and all ranks number them in the same way. */
+static rs_status find_expert_numbering(binder *b) {
+    rs_layout *layout = &b->catalog->layout;
+    const rs_sighting *witness = NULL;
+    RS_EACH (seen, *b->sightings) {
+        const rs_recipe *recipe = find_recipe(&b->recipes, &layout->topology, seen);
+        if (!recipe || recipe->expert < 0)
+            continue;
+        bool is_local = !rs_same(recipe->name, seen->name);
+        bool tells = seen->cell.ep > 0 && !seen->has_borrowed_name;
+        if ((int64_t)recipe->expert * layout->topology.ep / b->recipes.experts != seen->cell.ep ||
+            (tells && witness && is_local != layout->variant.local_experts))
+            return rs_fail(b->err, RS_ECORRUPT,
+                           "%s holds '%s', which does not fit its place among the %d expert ranks; "
+                           "a file is misnamed, or is from another checkpoint",
+                           seen->path, seen->name, layout->topology.ep);
+        witness = tells ? seen : witness;
+        layout->variant.local_experts = tells ? is_local : layout->variant.local_experts;
+    }
+    return RS_OK;
 }
 
 /* ---- Views. ---- */
@@ -139,13 +224,13 @@ static rs_status bind_recipe(rs_view *view, binder *b, const rs_recipe *recipe,
                        "is from another model or topology, or the config is wrong",
                        seen->path, seen->name, rs_shape_label(&seen->shape).text,
                        rs_shape_label(&view->shape).text, tp);
-    catalog->layout.variant.local_experts |= !rs_same(recipe->name, seen->name);
     return RS_OK;
 }
 
-static const rs_view *find_in_cell(const binder *b, const rs_sighting *seen, const char *name) {
+static const rs_view *find_in_cell(const binder *b, const rs_sighting *seen, rs_cell place,
+                                   const char *name) {
     const rs_layout *layout = &b->catalog->layout;
-    int cell = rs_cell_index(&layout->topology, seen->cell);
+    int cell = rs_cell_index(&layout->topology, place);
     for (const rs_sighting *other = b->sightings->items; other < seen; other++)
         if (rs_cell_index(&layout->topology, other->cell) == cell && other->view != RS_NONE &&
             rs_same(other->name, name))
@@ -173,6 +258,12 @@ static rs_status bind_opaque(rs_view *view, binder *b, const rs_sighting *seen,
                              const rs_view *original) {
     rs_model *model = &b->catalog->model;
     const char *name;
+    rs_cell first = {seen->cell.tp, seen->cell.pp, 0};
+    const rs_view *dense = seen->is_replica ? find_in_cell(b, seen, first, seen->name) : NULL;
+    if (dense) {
+        *view = *dense;
+        return RS_OK;
+    }
     RS_TRY(opaque_name(&name, b, seen));
     if (original) {
         *view = *original;
@@ -200,14 +291,16 @@ static rs_status bind_one(binder *b, rs_sighting *seen) {
                                       "rebuilds these buffers",
                                       seen->name);
     const rs_recipe *recipe = find_recipe(&b->recipes, &catalog->layout.topology, seen);
-    const rs_view *original = seen->same_as ? find_in_cell(b, seen, seen->same_as) : NULL;
+    const rs_view *original =
+        seen->same_as ? find_in_cell(b, seen, seen->cell, seen->same_as) : NULL;
     rs_view view;
     RS_TRY(recipe ? bind_recipe(&view, b, recipe, seen) : bind_opaque(&view, b, seen, original));
     if (original && original->blocks.items[0].param != view.blocks.items[0].param)
         return rs_fail(b->err, RS_ECORRUPT,
                        "%s: '%s' is tied to '%s', but the model's config says that it is not",
                        seen->path, seen->name, seen->same_as);
-    RS_TRY(rs_arena_printf(&view.name, catalog->arena, b->err, "%s", seen->name));
+    if (!recipe || !seen->has_borrowed_name || catalog->layout.variant.local_experts)
+        RS_TRY(rs_arena_printf(&view.name, catalog->arena, b->err, "%s", seen->name));
     view.cell = seen->cell;
     view.is_alias = original != NULL;
     view.is_split |= !recipe && seen->is_split;
@@ -286,6 +379,8 @@ rs_status rs_bind(rs_catalog *catalog, const char *framework, rs_sightings *sigh
     catalog->layout.framework = framework ? framework : RS_LOGICAL;
     if (catalog->model.family)
         RS_TRY(choose_dialect(&b, framework));
+    if (catalog->layout.topology.ep > 1)
+        RS_TRY(find_expert_numbering(&b));
     RS_EACH (seen, *sightings)
         RS_TRY(bind_one(&b, seen));
     return catalog->layout.topology.pp > 1 && b.items.count > 0 ? find_chunks(&b) : RS_OK;

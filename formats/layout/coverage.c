@@ -3,6 +3,7 @@
 
 #include "io/checksums.h"
 #include "io/draft.h"
+#include "layout/adapters.h"
 
 static int by_position(const void *left, const void *right) {
     const rs_extent *a = left;
@@ -136,6 +137,7 @@ static bool lacks_slot(const rs_param *param, int slot, const bool *others_have)
 
 rs_status rs_catalog_check(const rs_catalog *catalog, rs_error *err) {
     const rs_model *model = &catalog->model;
+    bool omits_base = rs_model_omits_base(model);
     bool others_have[RS_MAX_SLOTS] = {false};
     RS_EACH (param, model->params)
         for (int slot = 0; slot < model->slot_count; slot++)
@@ -144,6 +146,8 @@ rs_status rs_catalog_check(const rs_catalog *catalog, rs_error *err) {
         return rs_fail(err, RS_ECORRUPT, "%s holds no tensors", catalog->path);
     for (size_t index = 0; index < model->params.count; index++) {
         const rs_param *param = &model->params.items[index];
+        if (omits_base && rs_param_is_absent(param) && !rs_adapter_named(param->name))
+            continue;
         for (int slot = 0; slot < model->slot_count; slot++) {
             if (lacks_slot(param, slot, others_have))
                 return rs_fail(err, RS_ECORRUPT,

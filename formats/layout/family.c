@@ -7,7 +7,7 @@
 #define ROOT_FAMILY "common"
 
 static const char *const family_fields[] = {"name",       "extends",  "model_types", "define",
-                                            "parameters", "dialects", NULL};
+                                            "parameters", "dialects", "adapters",    NULL};
 static const char *const parameter_fields[] = {
     "name",       "shape", "stage", "when",    "split", "units", "indivisible",
     "vocabulary", "bias",  "tied",  "tied_to", "fp32",  "after", NULL};
@@ -17,6 +17,7 @@ static const char *const dialect_fields[] = {"framework", "extends", "define",  
 static const char *const tensor_fields[] = {"name", "holds", "groups", "transposed",
                                             "kind", "when",  "after",  NULL};
 
+static const char *const adapter_fields[] = {"a", "b", "transposed", NULL};
 static const char *const caveat_fields[] = {"when", "why", NULL};
 
 static rs_status check_fields(const json_object *rule, const char *const *known, rs_error *err) {
@@ -49,6 +50,7 @@ static rs_status check_family(const json_object *rules, rs_error *err) {
         return rs_fail(err, RS_EUSAGE, "it has no \"parameters\", and \"extends\" no family");
     RS_TRY(check_each(rs_json_get(rules, "parameters"), parameter_fields, err));
     RS_TRY(check_each(rs_json_get(rules, "dialects"), dialect_fields, err));
+    RS_TRY(check_each(rs_json_get(rules, "adapters"), adapter_fields, err));
     RS_JSON_EACH (dialect, rs_json_get(rules, "dialects")) {
         RS_TRY(check_each(rs_json_get(dialect.value, "tensors"), tensor_fields, err));
         RS_TRY(check_each(rs_json_get(dialect.value, "refuse"), caveat_fields, err));

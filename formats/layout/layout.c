@@ -1,5 +1,7 @@
 #include "layout/layout.h"
 
+#include "layout/adapters.h"
+
 #define SETTING(name)                                                                              \
     { #name, offsetof(rs_variant, name) }
 
@@ -78,6 +80,17 @@ const rs_view *rs_layout_original(const rs_layout *layout, const rs_view *alias)
     return alias;
 }
 
+const rs_view *rs_layout_dense_original(const rs_layout *layout, const rs_view *view) {
+    if (view->cell.ep == 0)
+        return NULL;
+    rs_span first = rs_layout_cell(layout, (rs_cell){view->cell.tp, view->cell.pp, 0});
+    size_t position = view - layout->views.items - rs_layout_cell(layout, view->cell).begin;
+    if (position >= first.end - first.begin)
+        return NULL;
+    const rs_view *twin = &layout->views.items[first.begin + position];
+    return twin->blocks.items[0].param == view->blocks.items[0].param ? twin : NULL;
+}
+
 rs_status rs_view_whole(rs_view *out, const char *name, const rs_model *model, size_t param,
                         rs_arena *arena, rs_error *err) {
     const rs_shape *shape = &model->params.items[param].shape;
@@ -129,11 +142,24 @@ static rs_status copy_block(rs_view *view, rs_block block, const rs_model *model
     return RS_OK;
 }
 
+static rs_status check_counterpart(const rs_param *ours, const rs_model *pattern_model,
+                                   rs_error *err) {
+    size_t index = rs_map_get(&pattern_model->by_name, ours->name);
+    const rs_param *theirs = index == RS_NONE ? NULL : &pattern_model->params.items[index];
+    if (!theirs || (rs_param_is_absent(theirs) && !rs_param_is_absent(ours)))
+        return rs_fail(err, RS_EUSAGE, "it lacks the source's '%s'", ours->name);
+    if (rs_param_is_absent(ours) && !rs_param_is_absent(theirs))
+        return rs_fail(err, RS_EUSAGE, "it has '%s', which the source lacks", ours->name);
+    if (!rs_same(ours->name, theirs->name))
+        return rs_fail(err, RS_EUSAGE, "its '%s' is tied, but a parameter of its own in the source",
+                       ours->name);
+    return RS_OK;
+}
+
 rs_status rs_layout_copy_views(rs_layout *layout, const rs_model *model, const rs_layout *pattern,
                                const rs_model *pattern_model, rs_arena *arena, rs_error *err) {
     RS_EACH (param, model->params)
-        if (rs_map_get(&pattern_model->by_name, param->name) == RS_NONE)
-            return rs_fail(err, RS_EUSAGE, "it lacks the source's '%s'", param->name);
+        RS_TRY(check_counterpart(param, pattern_model, err));
     RS_EACH (original, pattern->views) {
         rs_view view = *original;
         if (layout->variant.sequence_parallel != pattern->variant.sequence_parallel ||

@@ -1,5 +1,5 @@
 /* Unrolling a family's rules over layers and experts, into parameters and into recipes. */
-#include "layout/family.h"
+#include "layout/adapters.h"
 
 #define MOST_LAYERS 10000
 #define MOST_EXPERTS 10000
@@ -38,8 +38,9 @@ struct walk {
     size_t visits;
     rs_status (*visit)(walk *, const entry *);
     const rs_model *model;
-    rs_model *growing;   /* the model, when adding parameters */
-    rs_recipes *recipes; /* when making recipes */
+    rs_model *growing;        /* the model, when adding parameters */
+    rs_recipes *recipes;      /* when making recipes */
+    const rs_layout *adapted; /* then the layout, if the model has adapters */
     rs_error *err;
 };
 
@@ -275,9 +276,8 @@ static rs_status find_parts(rs_recipe *recipe, walk *w, const entry *e) {
     return RS_OK;
 }
 
-static rs_status add_recipe(walk *w, const entry *e, rs_recipe recipe) {
+static rs_status add_recipe(walk *w, rs_recipe recipe) {
     rs_recipes *recipes = w->recipes;
-    RS_TRY(find_parts(&recipe, w, e));
     if (rs_map_get(&recipes->by_name, recipe.name) == RS_NONE)
         RS_TRY(rs_map_put(&recipes->by_name, recipe.name, recipes->list.count, w->scope.arena,
                           w->err));
@@ -308,6 +308,26 @@ static rs_status evaluate_cut(rs_recipe *recipe, walk *w, const entry *e) {
     return holds(&recipe->is_transposed, w, e->tensor, "transposed");
 }
 
+static rs_status add_bias(walk *w, const entry *e, rs_recipe recipe) {
+    recipe.is_bias = true;
+    recipe.is_transposed = false;
+    recipe.split = recipe.split == 0 ? 0 : -1;
+    RS_TRY(bias_name(&recipe.name, w, recipe.name));
+    RS_TRY(find_parts(&recipe, w, e));
+    return add_recipe(w, recipe);
+}
+
+static rs_status add_adapters(walk *w, const rs_recipe *base) {
+    for (rs_adapter adapter = RS_LORA_A; adapter <= RS_LORA_B; adapter++) {
+        rs_recipe recipe;
+        RS_TRY(rs_adapter_recipe(&recipe, base, adapter, w->model, w->adapted, w->scope.arena,
+                                 w->err));
+        if (recipe.name)
+            RS_TRY(add_recipe(w, recipe));
+    }
+    return RS_OK;
+}
+
 static rs_status visit_tensor(walk *w, const entry *e) {
     rs_recipe recipe = {
         .part_count = e->part_count,
@@ -320,15 +340,12 @@ static rs_status visit_tensor(walk *w, const entry *e) {
     RS_TRY(rs_expand(&recipe.kind, &w->scope, field(e->tensor, "kind"), w->err));
     RS_TRY(evaluate_cut(&recipe, w, e));
     RS_TRY(holds(&recipe.keeps_fp32, w, e->parts[0], "fp32"));
-    RS_TRY(add_recipe(w, e, recipe));
+    RS_TRY(find_parts(&recipe, w, e));
+    RS_TRY(add_recipe(w, recipe));
     RS_TRY(holds(&has_bias, w, e->parts[0], "bias"));
-    if (!has_bias)
-        return RS_OK;
-    recipe.is_bias = true;
-    recipe.is_transposed = false;
-    recipe.split = recipe.split == 0 ? 0 : -1;
-    RS_TRY(bias_name(&recipe.name, w, recipe.name));
-    return add_recipe(w, e, recipe);
+    if (has_bias)
+        RS_TRY(add_bias(w, e, recipe));
+    return w->adapted && rs_recipe_is_linear(&recipe, w->model) ? add_adapters(w, &recipe) : RS_OK;
 }
 
 static rs_status list_dropped(walk *w) {
@@ -348,6 +365,7 @@ rs_status rs_recipes_make(rs_recipes *out, const rs_model *model, const rs_layou
                           rs_arena *arena, rs_error *err) {
     *out = (rs_recipes){0};
     walk w = {.visit = visit_tensor, .model = model, .recipes = out, .err = err};
+    w.adapted = rs_model_has_adapters(model) ? layout : NULL;
     RS_TRY(run_walk(&w, layout, arena));
     out->layers = w.layers;
     out->experts = (int)w.experts;

@@ -69,6 +69,8 @@ void rs_description_to_json(rs_json_writer *json, const rs_catalog *catalog) {
     rs_run_state_to_json(json, "run", &catalog->run);
     if (catalog->model.config)
         rs_json_put_value(json, "config", catalog->model.config);
+    if (catalog->model.adapter_config)
+        rs_json_put_value(json, "adapter_config", catalog->model.adapter_config);
 }
 
 rs_status rs_catalog_adopt_config(rs_catalog *catalog, json_object *config, const char *rules_path,
@@ -146,6 +148,7 @@ rs_status rs_source_describe(rs_source *source, const json_object *description, 
         rs_catalog_adopt_config(catalog, config, source->options->rules_path, source->disk, err));
     if (!description)
         return RS_OK;
+    catalog->model.adapter_config = rs_json_get(description, "adapter_config");
     catalog->layout.variant = rs_variant_from_json(rs_json_get(description, "variant"));
     rs_run_state_from_json(&catalog->run, rs_json_get(description, "run"));
     if (rs_topology_from_json(&catalog->layout.topology, rs_json_get(description, "topology"),

@@ -87,7 +87,7 @@ rs_dtype rs_main_dtype(const rs_model *model) {
     rs_dtype most = RS_F32;
     RS_EACH (param, model->params) {
         rs_dtype dtype = param->slots[RS_WEIGHT].dtype;
-        elements[dtype] += rs_shape_elements(&param->shape);
+        elements[dtype] += dtype == RS_NO_DTYPE ? 0 : rs_shape_elements(&param->shape);
         most = elements[dtype] > elements[most] ? dtype : most;
     }
     return most;

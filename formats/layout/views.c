@@ -1,5 +1,5 @@
 /* Cutting recipes into the views of each tensor-parallel rank, pipeline stage and expert rank. */
-#include "layout/family.h"
+#include "layout/adapters.h"
 
 /* The first count of a recipe that `tp` does not divide, or 0. */
 static uint64_t indivisible_count(const rs_recipe *recipe, const rs_model *model, int tp) {
@@ -79,13 +79,14 @@ rs_status rs_recipe_view(rs_view *out, const rs_recipe *recipe, const rs_model *
 
 static rs_status check_complete(const rs_recipes *recipes, const rs_layout *layout,
                                 const rs_model *model, rs_arena *arena, rs_error *err) {
-    bool *is_held;
-    RS_NEW(is_held, model->params.count, arena, err);
+    size_t *holders;
+    RS_NEW(holders, model->params.count, arena, err);
     RS_EACH (recipe, recipes->list)
         for (int i = 0; i < recipe->part_count; i++)
-            is_held[recipe->parts[i]] = true;
+            holders[recipe->parts[i]]++;
+    RS_TRY(rs_adapters_check_held(holders, model, layout, err));
     RS_EACH (param, model->params)
-        if (!is_held[param - model->params.items] && !param->is_opaque)
+        if (holders[param - model->params.items] == 0 && !param->is_opaque)
             return rs_fail(err, RS_EUSAGE, "dialect \"%s\" of %s has no tensor that holds '%s'",
                            layout->dialect, model->family->name, param->name);
     return RS_OK;
@@ -130,10 +131,12 @@ static rs_status build_cell(rs_layout *layout, rs_cell cell, const rs_recipes *r
     const rs_topology *topology = &layout->topology;
     int experts_each = recipes->experts / topology->ep;
     size_t cell_begin = layout->views.count;
+    bool omits_base = rs_model_omits_base(model);
     RS_EACH (recipe, recipes->list) {
         int chunk = rs_chunk_of_item(topology, recipes->layers, recipe->item);
         bool is_expert = recipe->expert >= 0;
         if (chunk % topology->pp != cell.pp ||
+            (omits_base && rs_param_is_absent(&model->params.items[recipe->parts[0]])) ||
             (is_expert && recipe->expert / experts_each != cell.ep))
             continue;
         rs_view view;

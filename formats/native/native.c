@@ -148,6 +148,7 @@ static rs_status draft_native(rs_target *target, rs_error *err) {
 const rs_format rs_format_native = {
     .name = "native",
     .parallelism = RS_HAS_ALL,
+    .holds_adapters_alone = true,
     .probe = probe,
     .read = read_native,
     .draft = draft_native,

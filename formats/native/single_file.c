@@ -90,6 +90,7 @@ const rs_format rs_format_safetensors = {
     .name = "safetensors",
     .suffix = ".safetensors",
     .framework = RS_LOGICAL,
+    .holds_adapters_alone = true,
     .probe = probe,
     .read = read_file,
     .draft = draft_file,

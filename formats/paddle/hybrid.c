@@ -14,7 +14,7 @@ rs_status rs_paddle_note_frozen(rs_catalog *catalog, rs_error *err) {
     const rs_param *first = NULL;
     size_t count = 0;
     RS_EACH (param, catalog->model.params)
-        if (!rs_param_is_trained(param) && count++ == 0)
+        if (!rs_param_is_trained(param) && rs_param_has(param, RS_WEIGHT) && count++ == 0)
             first = param;
     if (!first || count == catalog->model.params.count)
         return RS_OK;
@@ -26,6 +26,9 @@ rs_status rs_paddle_note_frozen(rs_catalog *catalog, rs_error *err) {
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_hybrid_reader r = {source, source->catalog, scratch, .err = err};
     RS_TRY(rs_paddle_read_side_files(&r.job, source, err));
+    if (rs_source_has(source, RS_LORA_CONFIG_NAME))
+        RS_TRY(rs_source_json(&r.catalog->model.adapter_config, source, RS_LORA_CONFIG_NAME,
+                              r.catalog->arena, err));
     RS_TRY(rs_hybrid_survey(&r));
     RS_TRY(rs_hybrid_read_weights(&r));
     if (!r.has_optimizer)
@@ -61,6 +64,7 @@ const rs_format rs_format_paddle = {
     .name = RS_PADDLE,
     .framework = RS_PADDLE,
     .parallelism = RS_HAS_ALL,
+    .holds_adapters_alone = true,
     .probe = probe,
     .read = read_hybrid,
     .check = check,

@@ -2,6 +2,7 @@
 #ifndef RS_PADDLE_HYBRID_H
 #define RS_PADDLE_HYBRID_H
 
+#include "codec/array.h"
 #include "layout/binder.h"
 #include "layout/format.h"
 
@@ -9,6 +10,7 @@
 #define RS_META_NAME "model_meta.json"
 #define RS_STATE_NAME "trainer_state.json"
 #define RS_PICKLED_STATE_NAME "trainer_state.bin"
+#define RS_LORA_CONFIG_NAME "lora_config.json"
 #define RS_NAME_TABLE "StructuredToParameterName@@"
 #define RS_MASTERS_KEY "master_weights"
 #define RS_SCHEDULER_KEY "LR_Scheduler"
@@ -26,7 +28,8 @@ typedef enum rs_axis {
 } rs_axis;
 typedef enum rs_rank_file {
     RS_WEIGHTS_FILE,
-    RS_OPTIMIZER_FILE
+    RS_OPTIMIZER_FILE,
+    RS_ADAPTERS_FILE /* in place of the weights */
 } rs_rank_file;
 
 /* A rank's position. -1 stands for an axis that its file names leave out. */
@@ -80,6 +83,9 @@ typedef struct rs_hybrid_reader {
     json_object *meta;   /* model_meta.json, or NULL in the plain variant */
     json_object **cells; /* (cells) the sharded variant's entry for each */
     bool names_shards;   /* optimizer files have a shard in their names */
+    bool names_experts;  /* files have an expert rank in their names, even if there is only one */
+    bool is_lora;        /* the weights are in files of adapters */
+    bool is_joined;      /* one of those for all tensor-parallel ranks */
     bool has_optimizer;
     bool is_strategy_known;
     rs_error *err;
@@ -96,16 +102,38 @@ rs_status rs_hybrid_read_optimizer(rs_hybrid_reader *r);
  * maps static names to sightings. */
 rs_status rs_hybrid_find_shapes(rs_hybrid_reader *r, rs_cell cell, const rs_map *by_static,
                                 rs_sightings *sightings);
+/* Whether any key of the first optimizer file holds a word. */
+rs_status rs_hybrid_mentions(bool *out, rs_hybrid_reader *r, const char *word);
+/* Marks as replicas those of a cell's sightings, from `first` on, that have no optimizer state. */
+rs_status rs_hybrid_find_replicas(rs_hybrid_reader *r, rs_cell cell, const rs_map *by_static,
+                                  rs_sightings *sightings, size_t first);
 /* shares.c: checks the shares against the strategy, and works out the sizes that made them. */
 rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r);
 
 /* swaps.c: exposes optimizer files under each other's names, where weights are stored too. */
 rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r);
 
+/* ---- lora.c: checkpoints of adapters alone. ---- */
+
+/* Records a view's part of an array that joins the weights of all tensor-parallel ranks. */
+rs_status rs_lora_add_joined(rs_catalog *catalog, const rs_array *array, size_t file, size_t index,
+                             rs_error *err);
+/* Appends such an array to a pickle, given the first rank's view. */
+rs_status rs_lora_draft_joined(rs_target *target, size_t file, size_t index, rs_error *err);
+/* Sets the static names of the adapters' views, where lora_config.json shows them. */
+rs_status rs_lora_predict_names(const char **names, const rs_catalog *catalog, rs_arena *arena,
+                                rs_error *err);
+/* Gives a target the only variant that PaddleNLP has for adapters. */
+rs_status rs_lora_settle(rs_target *target, rs_error *err);
+/* Drafts lora_config.json, if the model has one. */
+rs_status rs_lora_draft_config(rs_target *target, int tp, rs_error *err);
+
 /* ---- The writer. ---- */
 
 /* static_names.c: gives every view of the target the name that its job will generate. */
 rs_status rs_assign_static_names(rs_target *target, rs_error *err);
+/* Gives each view the name that stock PaddleNLP would, or NULL. */
+rs_status rs_predict_static_names(rs_catalog *catalog, rs_error *err);
 /* Records whether a source's static names are those that would be predicted. */
 rs_status rs_judge_static_names(rs_catalog *catalog, rs_arena *scratch, rs_error *err);
 /* resume.c: the flags that resume from the target. */

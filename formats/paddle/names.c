@@ -10,6 +10,7 @@ static const struct {
 } rank_files[] = {
     [RS_WEIGHTS_FILE] = {"model_state", ".pdparams"},
     [RS_OPTIMIZER_FILE] = {"optimizer", ".pdopt"},
+    [RS_ADAPTERS_FILE] = {"lora_model_state", ".pdparams"},
 };
 static const struct {
     const char *slot;
@@ -39,6 +40,8 @@ rs_label rs_rank_file_name(rs_rank_file kind, rs_rank rank) {
 bool rs_rank_file_parse(rs_rank_file *kind, rs_rank *rank, const char *name) {
     *kind = rs_starts_with(name, rank_files[RS_OPTIMIZER_FILE].stem) ? RS_OPTIMIZER_FILE
                                                                      : RS_WEIGHTS_FILE;
+    if (rs_starts_with(name, rank_files[RS_ADAPTERS_FILE].stem))
+        *kind = RS_ADAPTERS_FILE;
     size_t stem_length = strlen(rank_files[*kind].stem);
     if (!rs_starts_with(name, rank_files[*kind].stem) || name[stem_length] != '.' ||
         !rs_ends_with(name, rank_files[*kind].extension))

@@ -147,6 +147,34 @@ rs_status rs_hybrid_find_shapes(rs_hybrid_reader *r, rs_cell cell, const rs_map 
     return visit_cell(&f);
 }
 
+/* ---- Further expert ranks store optimizer state for their experts only. ---- */
+
+static rs_status mark_own(file_reader *f, const state *found) {
+    ((rs_sightings *)f->context)->items[found->owner].is_replica = false;
+    return RS_OK;
+}
+
+rs_status rs_hybrid_find_replicas(rs_hybrid_reader *r, rs_cell cell, const rs_map *by_static,
+                                  rs_sightings *sightings, size_t first) {
+    for (size_t i = first; i < sightings->count; i++)
+        sightings->items[i].is_replica = true;
+    file_reader f = {r, by_static, cell, .visit = mark_own, .context = sightings};
+    return visit_cell(&f);
+}
+
+rs_status rs_hybrid_mentions(bool *out, rs_hybrid_reader *r, const char *word) {
+    static const char *const no_classes[] = {NULL};
+    rs_label name = rs_hybrid_file(r, RS_OPTIMIZER_FILE, (rs_cell){0}, 0);
+    size_t file;
+    rs_py *top;
+    RS_TRY(rs_source_use(&file, r->source, name.text, r->err));
+    RS_TRY(rs_pickle_load(&top, r->catalog->files.items[file], no_classes, r->scratch, r->err));
+    *out = false;
+    for (size_t i = 0; rs_py_string(rs_py_key_at(top, i)); i++)
+        *out |= strstr(rs_py_string(rs_py_key_at(top, i)), word) != NULL;
+    return RS_OK;
+}
+
 /* ---- The strategy of a plain checkpoint, which only its keys and shapes show. ---- */
 
 /* A vote of each rank's file, so that one foreign file cannot decide. */
@@ -270,7 +298,9 @@ static rs_status keep_shares(rs_hybrid_reader *r, rs_span views, const holdings 
                     r->err, RS_ECORRUPT, "%s/%s lacks the %s of %s ('%s')", catalog->path,
                     rs_hybrid_file(r, RS_OPTIMIZER_FILE, view->cell, held->share.rank).text,
                     catalog->model.slot_names[__builtin_ctz(lost)], view->static_name, view->name);
-            RS_PUSH(catalog->layout.shares, held->share, catalog->arena, r->err);
+            rs_share share = held->share;
+            share.view = i;
+            RS_PUSH(catalog->layout.shares, share, catalog->arena, r->err);
         }
     }
     return RS_OK;
@@ -297,6 +327,12 @@ static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, holdings *by_view)
     f.visit = add_state;
     f.context = by_view;
     RS_TRY(visit_cell(&f));
+    /* A dense parameter has the same shares on every expert rank, stored or not. */
+    for (size_t i = views.begin; i < views.end; i++) {
+        const rs_view *dense = rs_layout_dense_original(layout, &layout->views.items[i]);
+        if (dense && by_view[i].count == 0)
+            by_view[i] = by_view[dense - layout->views.items];
+    }
     return keep_shares(r, views, by_view);
 }
 

@@ -49,6 +49,7 @@ static rs_status sight_meta(weight_reader *w, const json_object *meta) {
         rs_sighting seen = {.name = entry.key, .path = path};
         const json_object *details = rs_json_get(rs_json_get(meta, "param_meta"), entry.key);
         seen.has_shape = rs_json_shape(&seen.shape, rs_json_at(details, 0));
+        seen.has_borrowed_name = w->cell.ep > 0;
         seen.is_split = rs_json_is_true(rs_json_at(details, 2));
         if (!rs_json_string(entry.value))
             return rs_fail(w->r->err, RS_ECORRUPT, "%s gives '%s' no static name", path, entry.key);
@@ -82,7 +83,10 @@ static rs_status add_weight(weight_reader *w, size_t file, const char *key, cons
     rs_sighting *seen = &w->sightings.items[weight.sighting];
     if (!seen->has_shape)
         seen->shape = weight.array.shape;
-    seen->has_shape = true;
+    seen->has_shape = !w->r->is_joined;
+    if (seen->has_borrowed_name)
+        RS_TRY(rs_arena_printf(&seen->name, w->r->scratch, w->r->err, "%s", key));
+    seen->has_borrowed_name = false;
     RS_PUSH(w->weights, weight, w->r->scratch, w->r->err);
     return RS_OK;
 }
@@ -133,7 +137,9 @@ static rs_status sight_cell(weight_reader *w, int index) {
                        r->catalog->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, 0).text,
                        w->counts[index], rs_hybrid_file(r, RS_WEIGHTS_FILE, sister, 0).text,
                        w->counts[rs_cell_index(topology, sister)]);
-    for (size_t i = first; i < w->sightings.count; i++)
+    if (w->cell.ep > 0 && r->has_optimizer)
+        RS_TRY(rs_hybrid_find_replicas(r, w->cell, &w->by_static, &w->sightings, first));
+    for (size_t i = first; i < w->sightings.count && !r->is_joined; i++)
         if (!w->sightings.items[i].has_shape && topology->strategy == RS_V1)
             return rs_hybrid_find_shapes(r, w->cell, &w->by_static, &w->sightings);
     return RS_OK;
@@ -144,7 +150,9 @@ static rs_status add_weights(weight_reader *w) {
     RS_EACH (weight, w->weights) {
         size_t view = w->sightings.items[weight->sighting].view;
         rs_stored stored = rs_stored_array(&weight->array, weight->file, view, RS_WEIGHT);
-        if (view != RS_NONE)
+        if (view != RS_NONE && w->r->is_joined)
+            RS_TRY(rs_lora_add_joined(catalog, &weight->array, weight->file, view, w->r->err));
+        else if (view != RS_NONE)
             RS_TRY(rs_catalog_add_whole(catalog, &stored, w->r->err));
     }
     return RS_OK;
@@ -174,7 +182,7 @@ static rs_status check_stage_order(weight_reader *w) {
 static rs_status check_last_stage(rs_hybrid_reader *r) {
     const rs_catalog *catalog = r->catalog;
     const rs_topology *topology = &catalog->layout.topology;
-    if (r->meta || topology->pp == 1 || r->job.degrees[RS_AXIS_PP] > 0)
+    if (r->meta || r->is_lora || topology->pp == 1 || r->job.degrees[RS_AXIS_PP] > 0)
         return RS_OK;
     RS_EACH (param, catalog->model.params)
         if (!rs_param_has(param, RS_WEIGHT))
@@ -183,6 +191,15 @@ static rs_status check_last_stage(rs_hybrid_reader *r) {
                 param->name, catalog->path,
                 rs_hybrid_file(r, RS_WEIGHTS_FILE, (rs_cell){.pp = topology->pp}, 0).text);
     return RS_OK;
+}
+
+/* Joined weights have no static names, and only the optimizer's keys show sequence parallelism. */
+static rs_status name_joined(rs_hybrid_reader *r) {
+    rs_catalog *catalog = r->catalog;
+    if (!r->source->manifest && r->has_optimizer)
+        RS_TRY(
+            rs_hybrid_mentions(&catalog->layout.variant.sequence_parallel, r, "sequence_parallel"));
+    return rs_predict_static_names(catalog, r->err);
 }
 
 rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
@@ -202,5 +219,7 @@ rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
     layout->is_pattern = true;
     RS_TRY(check_stage_order(&w));
     RS_TRY(add_weights(&w));
+    if (r->is_joined && !w.static_names.items[0])
+        RS_TRY(name_joined(r));
     return check_last_stage(r);
 }

@@ -1,6 +1,8 @@
 /* What to tell PaddleNLP so that its job has the layout that was written. */
 #include "hybrid.h"
 
+#include "layout/adapters.h"
+
 static void add_sharding(rs_text *flags, const rs_topology *topology, bool is_sharded) {
     const char *stage =
         topology->strategy <= RS_V2 ? "stage1" : rs_strategy_names[topology->strategy];
@@ -49,6 +51,12 @@ static rs_status note_custom_code(rs_catalog *catalog, rs_error *err) {
                        topology->segment_elements));
     if (is_sharded && topology->strategy == RS_V2 && rs_main_dtype(&catalog->model) == RS_F32)
         RS_TRY(rs_note(catalog, err, "stock PaddleNLP runs v2 only with bf16 or fp16 weights"));
+    if (topology->ep > 1 && catalog->model.family)
+        RS_TRY(rs_note(catalog, err,
+                       "the job needs %d data-parallel ranks, which number their experts %s; if "
+                       "its model does otherwise, give --like with a plain checkpoint of it",
+                       topology->ep,
+                       catalog->layout.variant.local_experts ? "from 0 each" : "globally"));
     if (topology->stage_layers.count == 0 || !catalog->model.family)
         return RS_OK;
     rs_text starts = {.arena = catalog->arena};
@@ -83,7 +91,9 @@ rs_status rs_hybrid_resume_flags(rs_target *target, bool is_sharded, rs_error *e
     const rs_topology *topology = &catalog->layout.topology;
     bool is_trained = rs_model_is_trained(&catalog->model);
     rs_text *flags = &target->resume_with;
-    rs_text_printf(flags, is_trained ? "--resume_from_checkpoint " : "--model_name_or_path ");
+    const char *start =
+        rs_model_omits_base(&catalog->model) ? "--lora_path" : "--model_name_or_path";
+    rs_text_printf(flags, "%s ", is_trained ? "--resume_from_checkpoint" : start);
     rs_text_shell_word(flags, catalog->path);
     if (!is_trained) /* or the pretraining script takes only the config, and random weights */
         rs_text_printf(flags, " --continue_training true");

@@ -2,6 +2,8 @@
  * given two of them swapped resumes with the tensors swapped, so they must be exactly right. */
 #include "hybrid.h"
 
+#include "layout/adapters.h"
+
 typedef struct predictor {
     rs_recipes recipes;
     rs_map built; /* for each kind of layer, how many this process has built */
@@ -42,7 +44,9 @@ static rs_status predict(const char ***out, const rs_catalog *catalog, rs_arena 
     if (!catalog->model.family)
         return RS_OK;
     RS_TRY(rs_recipes_make(&p.recipes, &catalog->model, layout, arena, err));
-    for (size_t i = 0; i < layout->views.count; i++) {
+    /* Without the base model, the views are too few to count its layers by. */
+    bool omits_base = rs_model_omits_base(&catalog->model);
+    for (size_t i = 0; i < layout->views.count && !omits_base; i++) {
         const rs_view *view = &layout->views.items[i];
         if (i == rs_layout_cell(layout, view->cell).begin)
             p.built = (rs_map){0};
@@ -51,7 +55,7 @@ static rs_status predict(const char ***out, const rs_catalog *catalog, rs_arena 
         else
             RS_TRY(predict_name(&names[i], &p, view, err));
     }
-    return RS_OK;
+    return rs_lora_predict_names(names, catalog, arena, err);
 }
 
 static bool has_static_names(const rs_layout *layout) {
@@ -67,12 +71,31 @@ static bool is_sequence_parallel(const rs_layout *layout) {
 
 /* Whether each process of the two jobs builds the same layers, but for their widths. */
 static bool builds_same_layers(const rs_layout *a, const rs_layout *b) {
-    bool are_kinds_same = a->topology.tp == b->topology.tp || !is_sequence_parallel(a);
     return rs_same_stages(&a->topology, &b->topology) && a->topology.ep == b->topology.ep &&
            rs_same_fusion(a->variant, b->variant) &&
            a->variant.is_paddle2 == b->variant.is_paddle2 &&
-           is_sequence_parallel(a) == is_sequence_parallel(b) && are_kinds_same &&
-           rs_same(a->dialect, b->dialect);
+           is_sequence_parallel(a) == is_sequence_parallel(b) && rs_same(a->dialect, b->dialect);
+}
+
+/* A layer may build other kinds, or the same in another order, at another tp degree: a Mixtral's
+ * expert builds w3 before w2 once it is split, and LoRAModel has classes for split layers. */
+static rs_status builds_alike_at(bool *out, int tp, const rs_catalog *catalog, rs_arena *scratch,
+                                 rs_error *err) {
+    const rs_model *model = &catalog->model;
+    rs_layout other = catalog->layout;
+    rs_recipes ours;
+    rs_recipes theirs;
+    other.topology.tp = tp;
+    *out = false;
+    if (!model->family || model->adapter_config || rs_model_omits_base(model))
+        return RS_OK;
+    RS_TRY(rs_recipes_make(&ours, model, &catalog->layout, scratch, err));
+    RS_TRY(rs_recipes_make(&theirs, model, &other, scratch, err));
+    *out = ours.list.count == theirs.list.count;
+    for (size_t i = 0; i < ours.list.count && *out; i++)
+        *out = rs_same(ours.list.items[i].name, theirs.list.items[i].name) &&
+               rs_same(ours.list.items[i].kind, theirs.list.items[i].kind);
+    return RS_OK;
 }
 
 static rs_status copy_cell_names(rs_layout *layout, rs_cell cell, const rs_layout *pattern,
@@ -122,10 +145,10 @@ static rs_status check_predictable(rs_target *target, rs_error *err) {
         target->pattern->path);
 }
 
-static rs_status use_prediction(rs_target *target, rs_error *err) {
-    rs_layout *layout = &target->catalog.layout;
+rs_status rs_predict_static_names(rs_catalog *catalog, rs_error *err) {
+    rs_layout *layout = &catalog->layout;
     const char **predicted;
-    RS_TRY(predict(&predicted, &target->catalog, target->catalog.arena, err));
+    RS_TRY(predict(&predicted, catalog, catalog->arena, err));
     for (size_t i = 0; i < layout->views.count; i++)
         layout->views.items[i].static_name = predicted[i];
     return RS_OK;
@@ -136,6 +159,9 @@ rs_status rs_assign_static_names(rs_target *target, rs_error *err) {
     const rs_layout *pattern = &target->pattern->layout;
     bool is_trained = rs_model_is_trained(&target->catalog.model);
     bool can_copy = has_static_names(pattern) && builds_same_layers(layout, pattern);
+    if (can_copy && layout->topology.tp != pattern->topology.tp)
+        RS_TRY_IN_SCRATCH(
+            s, builds_alike_at(&can_copy, pattern->topology.tp, &target->catalog, &s, err));
     if (can_copy && !target->request->predicts_names) {
         for (int index = 0; index < rs_cell_count(&layout->topology); index++)
             RS_TRY_IN_SCRATCH(scratch, copy_cell_names(layout, rs_cell_at(&layout->topology, index),
@@ -143,7 +169,7 @@ rs_status rs_assign_static_names(rs_target *target, rs_error *err) {
     } else {
         if (is_trained)
             RS_TRY(check_predictable(target, err));
-        RS_TRY(use_prediction(target, err));
+        RS_TRY(rs_predict_static_names(&target->catalog, err));
     }
     RS_EACH (view, layout->views)
         if (!view->static_name && is_trained)

@@ -17,6 +17,8 @@ static census count_names(rs_hybrid_reader *r) {
         if (!rs_rank_file_parse(&kind, &rank, *name))
             continue;
         r->has_optimizer |= kind == RS_OPTIMIZER_FILE;
+        r->is_lora |= kind == RS_ADAPTERS_FILE;
+        r->is_joined |= kind == RS_ADAPTERS_FILE && rank.at[RS_AXIS_TP] < 0;
         found.weights_name_shards |= kind == RS_WEIGHTS_FILE && rank.at[RS_AXIS_SHARD] >= 0;
         for (int axis = 0; axis < RS_AXIS_COUNT; axis++)
             found.named[axis] = (int)rs_max(found.named[axis], rank.at[axis] + 1);
@@ -33,7 +35,10 @@ static int *degree_of(rs_topology *topology, int axis) {
 static void set_plain_degrees(rs_hybrid_reader *r, census *found) {
     for (int axis = 0; axis < RS_AXIS_COUNT; axis++) {
         int degree = found->named[axis] == 0 ? 1 : (int)rs_max(found->named[axis], 2);
-        if (degree > 1 && r->job.degrees[axis] > 0) {
+        if (axis == RS_AXIS_MOE) /* use_expert_parallel names even a single rank */
+            degree = (int)rs_max(found->named[axis], 1);
+        bool is_used = found->named[axis] > 0 || (axis == RS_AXIS_TP && r->is_joined);
+        if (is_used && r->job.degrees[axis] > 0) {
             degree = r->job.degrees[axis];
             found->witness = "training_args.bin";
         }
@@ -66,14 +71,19 @@ rs_label rs_hybrid_file(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell ce
     rs_rank rank = rs_rank_in(&r->catalog->layout.topology, cell, shard);
     bool names_shard = r->names_shards && (kind == RS_OPTIMIZER_FILE || r->meta);
     rank.at[RS_AXIS_SHARD] = names_shard ? shard : -1;
-    return rs_rank_file_name(kind, rank);
+    rank.at[RS_AXIS_MOE] = r->names_experts ? cell.ep : rank.at[RS_AXIS_MOE];
+    if (kind == RS_OPTIMIZER_FILE || !r->is_lora)
+        return rs_rank_file_name(kind, rank);
+    rank.at[RS_AXIS_TP] = r->is_joined ? -1 : rank.at[RS_AXIS_TP];
+    return rs_rank_file_name(RS_ADAPTERS_FILE, rank);
 }
 
 static rs_status fail_against_degrees(rs_hybrid_reader *r, const census *found) {
     rs_topology degrees = r->catalog->layout.topology;
-    return rs_advise(r->err, "; %s %s tp %d, pp %d and sharding %d",
-                     found->witness ? found->witness : "the other files",
-                     found->witness ? "says" : "are of", degrees.tp, degrees.pp, degrees.sharding);
+    rs_error_append(r->err, "; %s %s tp %d, pp %d and sharding %d",
+                    found->witness ? found->witness : "the other files",
+                    found->witness ? "says" : "are of", degrees.tp, degrees.pp, degrees.sharding);
+    return degrees.ep > 1 ? rs_advise(r->err, ", with ep %d", degrees.ep) : rs_error_status(r->err);
 }
 
 static rs_status check_no_strays(rs_hybrid_reader *r, const census *found) {
@@ -166,13 +176,16 @@ rs_status rs_hybrid_survey(rs_hybrid_reader *r) {
     census found = count_names(r);
     r->has_optimizer |= rs_source_has(r->source, "scheduler.pdparams") || found.weights_name_shards;
     r->names_shards = found.named[RS_AXIS_SHARD] > 0;
+    r->names_experts = found.named[RS_AXIS_MOE] > 0;
     r->is_strategy_known = r->source->manifest != NULL;
     if (!r->source->manifest) {
         set_plain_degrees(r, &found);
         layout->topology.overlap = r->job.overlap && layout->topology.pp > 1;
         layout->variant.is_paddle2 = is_paddle2(r->catalog);
     }
-    if (found.weights_name_shards || (r->names_shards && rs_source_has(r->source, RS_META_NAME))) {
+    r->is_joined &= layout->topology.tp > 1;
+    if (found.weights_name_shards ||
+        (r->names_shards && !r->is_lora && rs_source_has(r->source, RS_META_NAME))) {
         size_t file;
         RS_TRY(rs_source_use(&file, r->source, RS_META_NAME, r->err));
         RS_TRY(rs_source_json(&r->meta, r->source, RS_META_NAME, r->scratch, r->err));

@@ -33,7 +33,7 @@ static rs_status read_sample(sample *out, const checker *c, const rs_extent *ext
 static bool can_sample(const checker *c, const rs_extent *extent) {
     const rs_extent *weight = c->weights[extent->view];
     return extent->slot == RS_MASTER && extent->count >= SAMPLE_ELEMENTS && weight &&
-           rs_dtype_is_castable(rs_extent_dtype(c->catalog, extent)) &&
+           weight->begin == 0 && rs_dtype_is_castable(rs_extent_dtype(c->catalog, extent)) &&
            rs_dtype_is_castable(rs_extent_dtype(c->catalog, weight));
 }
 

@@ -3,18 +3,27 @@
 
 #include "codec/items.h"
 #include "codec/pickle.h"
+#include "layout/adapters.h"
+
+/* PaddleNLP's tensor_parallel_degree for weights that it must split as it loads them. */
+#define JOINED_DEGREE (-1)
 
 typedef struct writer {
     rs_target *target;
     const rs_layout *layout;
     const rs_model *model;
     bool is_sharded; /* the variant with model_meta.json */
+    bool is_lora;    /* adapters without their base model */
+    bool is_joined;  /* those of all tensor-parallel ranks go into one file */
     rs_error *err;
 } writer;
 
 static rs_status begin_file(size_t *file, rs_text **pickle, writer *w, rs_rank_file kind,
                             rs_cell cell, int shard) {
-    rs_label name = rs_rank_file_name(kind, rs_rank_in(&w->layout->topology, cell, shard));
+    rs_rank rank = rs_rank_in(&w->layout->topology, cell, shard);
+    if (kind == RS_ADAPTERS_FILE && w->is_joined)
+        rank.at[RS_AXIS_TP] = -1;
+    rs_label name = rs_rank_file_name(kind, rank);
     RS_TRY(rs_target_add_file(file, w->target, name.text, w->err));
     *pickle = &w->target->drafts.items[*file]->literal;
     rs_pickle_begin(*pickle);
@@ -58,14 +67,16 @@ static rs_status draft_weights(writer *w, rs_cell cell, int shard, const int *sh
     rs_text table = {.arena = scratch};
     rs_text *pickle;
     size_t file;
-    RS_TRY(begin_file(&file, &pickle, w, RS_WEIGHTS_FILE, cell, w->is_sharded ? shard : -1));
+    RS_TRY(begin_file(&file, &pickle, w, w->is_lora ? RS_ADAPTERS_FILE : RS_WEIGHTS_FILE, cell,
+                      w->is_sharded ? shard : -1));
     for (size_t i = views.begin; i < views.end; i++) {
         const rs_view *view = &w->layout->views.items[i];
         if (shard_of[i - views.begin] != shard || is_rebuilt_from_master(w, view))
             continue;
         rs_item item = {.key = view->name, .view = i, .slot = RS_WEIGHT};
         rs_pickle_string(pickle, view->name);
-        RS_TRY(rs_draft_pickled(w->target, file, &item, w->err));
+        RS_TRY(w->is_joined ? rs_lora_draft_joined(w->target, file, i, w->err)
+                            : rs_draft_pickled(w->target, file, &item, w->err));
         if (view->static_name) {
             rs_pickle_string(&table, view->name);
             rs_pickle_string(&table, view->static_name);
@@ -141,13 +152,20 @@ static rs_status draft_optimizer(writer *w, optimizer_file *f, rs_cell cell, int
     RS_TRY(begin_file(&f->file, &f->pickle, w, RS_OPTIMIZER_FILE, cell, shard));
     for (int slot = RS_MOMENT1; slot < w->model->slot_count; slot++)
         RS_TRY(draft_slot(w, f, slot, scratch));
+    if (cell.ep > 0 && !f->has_masters) { /* the sharded loader insists on the key */
+        rs_pickle_string(f->pickle, RS_MASTERS_KEY);
+        rs_pickle_begin_dict(f->pickle);
+        rs_pickle_end_dict(f->pickle);
+    }
     rs_pickle_string(f->pickle, f->has_masters ? RS_MASTERS_KEY : RS_NAME_TABLE);
     rs_pickle_begin_dict(f->pickle);
     RS_TRY(draft_slot(w, f, RS_MASTER, scratch));
     rs_text_append(f->pickle, f->table.bytes, f->table.size);
     rs_pickle_end_dict(f->pickle);
-    rs_pickle_string(f->pickle, RS_SCHEDULER_KEY);
-    RS_TRY(rs_pickle_json(f->pickle, w->target->catalog.run.scheduler, w->err));
+    if (cell.ep == 0) {
+        rs_pickle_string(f->pickle, RS_SCHEDULER_KEY);
+        RS_TRY(rs_pickle_json(f->pickle, w->target->catalog.run.scheduler, w->err));
+    }
     end_file(f->pickle);
     return rs_text_check(&f->table, w->err);
 }
@@ -161,13 +179,16 @@ static rs_status draft_cell(writer *w, rs_cell cell, rs_arena *scratch) {
     RS_NEW(files, layout->topology.sharding, scratch, w->err);
     place_weights(shard_of, w, views);
     for (int shard = 0; shard < (w->is_sharded ? layout->topology.sharding : 1); shard++)
-        RS_TRY(draft_weights(w, cell, shard, shard_of, scratch));
+        if (!w->is_joined || cell.tp == 0)
+            RS_TRY(draft_weights(w, cell, shard, shard_of, scratch));
     if (!rs_model_is_trained(w->model))
         return RS_OK;
     size_t end = rs_layout_shares(layout, views.end).begin;
     for (size_t i = rs_layout_shares(layout, views.begin).begin; i < end; i++) {
         const rs_share *share = &layout->shares.items[i];
         const rs_param *param = rs_view_param(&layout->views.items[share->view], w->model);
+        if (rs_layout_dense_original(layout, &layout->views.items[share->view]))
+            continue; /* the first expert rank broadcasts it */
         RS_PUSH(files[share->rank].shares, share, scratch, w->err);
         files[share->rank].has_masters |= rs_param_has(param, RS_MASTER);
     }
@@ -248,7 +269,9 @@ static rs_status draft_config(writer *w) {
     rs_text changes = {.arena = w->target->catalog.arena};
     rs_json_writer json = {.text = &changes};
     rs_json_begin_object(&json, NULL);
-    if (is_worth_writing(w, "tensor_parallel_degree", topology->tp == 1))
+    if (w->is_joined || (w->is_lora && topology->sharding > 1 && topology->pp == 1))
+        rs_json_put_integer(&json, "tensor_parallel_degree", JOINED_DEGREE);
+    else if (is_worth_writing(w, "tensor_parallel_degree", topology->tp == 1))
         rs_json_put_integer(&json, "tensor_parallel_degree", topology->tp);
     if (is_worth_writing(w, "pipeline_parallel_degree", true))
         rs_json_put_integer(&json, "pipeline_parallel_degree", topology->pp);
@@ -311,6 +334,10 @@ rs_status rs_hybrid_draft(rs_target *target, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     const rs_topology *topology = &catalog->layout.topology;
     writer w = {target, &catalog->layout, &catalog->model, .err = err};
+    w.is_lora = rs_model_omits_base(&catalog->model);
+    w.is_joined = w.is_lora && topology->tp > 1 && topology->pp == 1;
+    if (w.is_lora)
+        RS_TRY(rs_lora_settle(target, err));
     w.is_sharded = topology->sharding > 1 && topology->strategy <= RS_V2 && !catalog->is_plain;
     RS_TRY(rs_paddle_complete_state(target, err));
     RS_TRY(rs_assign_static_names(target, err));
@@ -320,6 +347,7 @@ rs_status rs_hybrid_draft(rs_target *target, rs_error *err) {
     if (w.is_sharded)
         RS_TRY(draft_meta(&w));
     RS_TRY(draft_config(&w));
+    RS_TRY(rs_lora_draft_config(target, w.is_joined ? JOINED_DEGREE : topology->tp, err));
     RS_TRY(rs_paddle_draft_side_files(target, false, err));
     RS_TRY(rs_target_carry_attachments(target, err));
     RS_TRY(note_omitted_weights(&w));

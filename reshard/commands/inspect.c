@@ -1,6 +1,6 @@
 #include "command.h"
 
-#include "layout/family.h"
+#include "layout/adapters.h"
 
 static uint64_t slot_bytes(const rs_param *param, int slot) {
     uint64_t elements = param->slots[slot].is_scalar ? 1 : rs_shape_elements(&param->shape);
@@ -67,8 +67,11 @@ static void report_summary(rs_command *command, const rs_catalog *catalog) {
     rs_json_writer *json = &command->json;
     uint64_t elements = 0;
     uint64_t bytes = 0;
-    RS_EACH (param, model->params)
-        elements += rs_shape_elements(&param->shape);
+    size_t count = 0;
+    RS_EACH (param, model->params) {
+        count += !rs_param_is_absent(param);
+        elements += rs_param_is_absent(param) ? 0 : rs_shape_elements(&param->shape);
+    }
     RS_EACH (file, catalog->files)
         bytes += (*file)->size;
     rs_json_put_string(json, "path", catalog->path);
@@ -77,7 +80,7 @@ static void report_summary(rs_command *command, const rs_catalog *catalog) {
     rs_topology_to_json(json, "topology", &catalog->layout.topology);
     rs_variant_to_json(json, "variant", variant);
     rs_run_state_to_json(json, "run", &catalog->run);
-    rs_json_put_integer(json, "parameters", (int64_t)model->params.count);
+    rs_json_put_integer(json, "parameters", (int64_t)count);
     rs_json_put_integer(json, "elements", (int64_t)elements);
     rs_json_put_integer(json, "bytes", (int64_t)bytes);
     rs_say(command, "%s: %s", catalog->path, rs_catalog_label(catalog).text);
@@ -87,8 +90,7 @@ static void report_summary(rs_command *command, const rs_catalog *catalog) {
            variant->is_paddle2 ? ", PaddleNLP 2.x" : "");
     if (catalog->run.step != RS_UNKNOWN)
         rs_say(command, "  %-11s %" PRId64, "step", catalog->run.step);
-    rs_say(command, "  %-11s %" PRIu64 " in %zu tensors", "parameters", elements,
-           model->params.count);
+    rs_say(command, "  %-11s %" PRIu64 " in %zu tensors", "parameters", elements, count);
     rs_say(command, "  %-11s %zu, %s", "files", catalog->files.count, rs_bytes_label(bytes).text);
 }
 
@@ -107,7 +109,8 @@ static rs_status inspect(rs_command *command) {
     rs_say(command, "Tensors:");
     rs_json_begin_array(&command->json, "tensors");
     RS_EACH (param, model->params)
-        report_tensor(command, model, param);
+        if (!rs_param_is_absent(param))
+            report_tensor(command, model, param);
     rs_json_end_array(&command->json);
     return RS_OK;
 }

@@ -4,6 +4,7 @@
 #include "engine/commit.h"
 #include "io/checksums.h"
 #include "io/folder.h"
+#include "layout/adapters.h"
 #include "registry/manifest.h"
 #include "settle.h"
 
@@ -26,6 +27,21 @@ static rs_status check_fusable(const rs_catalog *catalog, rs_error *err) {
         }
     }
     return RS_OK;
+}
+
+static rs_status check_adapters(rs_conversion *c, rs_error *err) {
+    const rs_model *model = &c->source->model;
+    bool omits_base = rs_model_omits_base(model);
+    if (omits_base && !c->format->holds_adapters_alone)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s holds LoRA adapters without their base model, which format %s cannot "
+                       "express; use paddle, native, safetensors or hdf5",
+                       c->source->path, c->format->name);
+    if (!rs_model_has_adapters(model))
+        return RS_OK;
+    return rs_note(&c->target.catalog, err, "LoRA adapters are not folded into the weights: %s",
+                   omits_base ? "the source has no base model, and the job loads that by itself"
+                              : "they stay tensors of their own, which a plain model ignores");
 }
 
 static rs_status note_spare_rows(rs_catalog *catalog, rs_error *err) {
@@ -112,6 +128,7 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     catalog->format = c->format->name;
     if (c->request->compresses && !c->format->encoder)
         return rs_fail(err, RS_EUSAGE, "--compress does not apply to format %s", c->format->name);
+    RS_TRY(check_adapters(c, err));
     RS_TRY(rs_settle_slots(target, err));
     RS_TRY(rs_settle_layout(target, c->format, err));
     RS_TRY(check_fusable(catalog, err));

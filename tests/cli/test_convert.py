@@ -41,6 +41,12 @@ def test_source_is_left_alone(tmp_path):
     assert file_bytes(source) == file_bytes(SOURCE)
 
 
+def test_like_with_a_tied_head_cannot_drop_an_untied_one(tmp_path):
+    source = llama.write(tmp_path / "source", Job(layers=2))
+    like = samples.FOLDER / "llama-tied/single"
+    assert "lm_head.weight" in refusal(source, tmp_path / "out", "--like", like)
+
+
 def test_dry_run_writes_nothing(tmp_path):
     planned = report("convert", SOURCE, tmp_path / "out", *FLAGS, "--dry-run")
     assert list(tmp_path.iterdir()) == []

@@ -14,7 +14,8 @@ from support.paddle_files import assert_same_checkpoint
 from support.program import convert
 
 ORACLE = Path(__file__).with_name("paddle_hybrid.py")
-SAMPLE_OF = {job: samples.FOLDER / name for name, job in samples.JOBS.items()}
+SAVED = samples.JOBS | samples.EXPERT_JOBS | samples.LORA_JOBS
+SAMPLE_OF = {job: samples.FOLDER / name for name, job in SAVED.items()}
 # Each run gets ports of its own, below those that the kernel hands out.
 PORTS = (12000 + (os.getpid() * 40 + run) % 100 * 200 for run in itertools.count())
 
@@ -41,6 +42,8 @@ CASES = {
     "tied, interleaved, overlap": (TIED, TIED.but(pp=3, vpp=2, sharding=2, **V2, overlap=True)),
     "indivisible, sequence parallel": (ODD, ODD.but(tp=2, pp=2, sequence_parallel=True)),
     "frozen and fp32 parameters in v2": (PARTLY, PARTLY.but(sharding=2, **V2)),
+    "experts": (samples.MIXTRAL.but(ep=2, sharding=2, **V2), samples.MIXTRAL.but(ep=4)),
+    "adapters": (samples.LORA, samples.LORA.but(tp=2)),
 }
 
 # 186 million parameters, 354 MiB in bf16. The first 256 MiB buffer closes inside the layers.
@@ -50,6 +53,12 @@ LARGE_CASES = {
     "buffers of 48 MiB": (LARGE.but(tp=2), LARGE.but(sharding=2, **V2, buffer_mb=48)),
     "overlap": (LARGE.but(tp=2), LARGE.but(pp=2, sharding=2, **V2, overlap=True)),
     "stage 3": (LARGE.but(tp=2), LARGE.but(sharding=2, strategy="stage3")),
+}
+FURTHER_CASES = {
+    "experts, v1": (samples.MIXTRAL, samples.MIXTRAL.but(ep=2, sharding=2)),
+    "experts, v2": (samples.MIXTRAL, samples.MIXTRAL.but(ep=2, sharding=2, **V2, plain=True)),
+    "adapters, v2": (samples.LORA.but(tp=2), samples.LORA.but(sharding=2, **V2)),
+    "adapters, sequence parallel": (samples.LORA, samples.LORA.but(tp=2, sequence_parallel=True)),
 }
 
 
@@ -96,3 +105,9 @@ def test_resumes(paddle, tmp_path, case):
 @pytest.mark.parametrize("case", LARGE_CASES)
 def test_resumes_at_paddles_real_size_limits(paddle, tmp_path, case):
     assert_resumes(paddle, tmp_path, *LARGE_CASES[case])
+
+
+@pytest.mark.skipif("RESHARD_LARGE" not in os.environ, reason="slow: set RESHARD_LARGE=1")
+@pytest.mark.parametrize("case", FURTHER_CASES)
+def test_resumes_further_cases(paddle, tmp_path, case):
+    assert_resumes(paddle, tmp_path, *FURTHER_CASES[case])

@@ -18,10 +18,13 @@ class Job:
     dtype: str = "bf16"
     freeze: str | None = None
     keep_fp32: str | None = None
+    experts: int = 4
+    lora: str | None = None
 
     tp: int = 1
     pp: int = 1
     vpp: int = 1
+    ep: int = 1
     sharding: int = 1
     strategy: str = "v1"
     fuse_qkv: bool = False
@@ -54,7 +57,7 @@ class Job:
         fused = ["qkv"] * self.fuse_qkv + ["ffn"] * self.fuse_ffn
         return [
             *self.sharding_flags(),
-            *("--tp", self.tp, "--pp", self.pp, "--vpp", self.vpp),
+            *("--tp", self.tp, "--pp", self.pp, "--vpp", self.vpp, "--ep", self.ep),
             *("--fuse", ",".join(fused) or "none", "--paddle-version", self.paddle_version),
             "--sequence-parallel" if self.sequence_parallel else "--no-sequence-parallel",
             "--overlap" if self.overlap else "--no-overlap",

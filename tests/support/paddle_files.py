@@ -69,8 +69,13 @@ def facts(folder):
     """All that a resume depends on, as {(file, key, ...): description}."""
     found = {}
     for path in [*folder.glob("*.pdparams"), *folder.glob("*.pdopt")]:
+        content = load(path)
+        if path.name == "lora_model_state.pdparams" and (folder / "optimizer.tp00.pdopt").exists():
+            content.pop(NAME_TABLE, None)  # PaddleNLP loses it when it joins the ranks; we keep it
         found[path.name,] = "present"
-        found.update(leaves(load(path), (path.name,)))
+        found.update(leaves(content, (path.name,)))
+    if (folder / "lora_config.json").exists():
+        found.update(leaves(load(folder / "lora_config.json"), ("lora_config.json",)))
     if (folder / "model_meta.json").exists():
         meta = load(folder / "model_meta.json")
         for cell in meta["sharding_metas"].values():

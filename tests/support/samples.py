@@ -46,6 +46,23 @@ JOBS = {
 }
 
 
+# These have no expected.safetensors: each is compared with its family's "single".
+MIXTRAL = Job(model="mixtral", layers=1, hidden=8, ffn=6, vocab=10, keep_fp32="moe.gate")
+LORA = FUSED.but(hidden=8, ffn=6, vocab=10, plain=True, lora="down_proj,qkv_proj,gate_up,o_proj")
+
+EXPERT_JOBS = {
+    "mixtral/single": MIXTRAL,
+    "mixtral/ep2": MIXTRAL.but(ep=2),
+    "mixtral/ep2-sharding2-v2": MIXTRAL.but(ep=2, sharding=2, strategy="v2"),
+    "mixtral/tp2-ep2-sharding2-v1": MIXTRAL.but(tp=2, ep=2, sharding=2),
+}
+LORA_JOBS = {
+    "llama-lora/single": LORA,
+    "llama-lora/tp2": LORA.but(tp=2),
+    "llama-lora/tp2-pp2": LORA.but(tp=2, pp=2),
+}
+
+
 def family(name):
     """Samples of one family hold the same logical state."""
     return name.split("/")[0]

@@ -9,9 +9,11 @@
 typedef struct rs_sighting {
     const char *name;
     rs_cell cell;
-    rs_shape shape;
+    rs_shape shape; /* without has_shape it may be that of all tensor-parallel ranks together */
     bool has_shape;
-    bool is_split;       /* by tensor parallelism, where the files say so */
+    bool is_split;   /* by tensor parallelism, where the files say so */
+    bool is_replica; /* of the first expert rank's tensor of this name, where the files say so */
+    bool has_borrowed_name; /* from the first expert rank, as no file of its own names it */
     const char *same_as; /* an earlier tensor of its cell that it is a second name for, or NULL */
     const char *path;    /* of the file that says so, for messages */
     size_t view;         /* set by rs_bind; RS_NONE if the rules say that it holds no state */

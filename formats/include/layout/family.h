@@ -46,6 +46,12 @@ typedef enum rs_indivisible {
     RS_PAD
 } rs_indivisible;
 
+typedef enum rs_adapter {
+    RS_NO_ADAPTER,
+    RS_LORA_A,
+    RS_LORA_B
+} rs_adapter;
+
 /* One stored tensor of a dialect, before tensor parallelism cuts it. */
 typedef struct rs_recipe {
     const char *name;
@@ -56,6 +62,7 @@ typedef struct rs_recipe {
     uint64_t groups; /* the parts take turns this many times */
     int split;       /* the parameters' axis that tensor parallelism cuts, or -1 */
     rs_indivisible indivisible;
+    rs_adapter adapter; /* layout/adapters.h */
     bool is_transposed;
     bool is_vocabulary; /* may have spare rows */
     bool is_bias;

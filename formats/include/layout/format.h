@@ -21,8 +21,9 @@ typedef struct rs_format {
     const char *other_suffix;
     const char *framework; /* whose dialects it stores; NULL stores the source's as it is */
     unsigned parallelism;
-    unsigned cut_by_loader; /* kinds that may be asked for too, though they change no file */
-    bool is_weights_only;   /* it has no place for optimizer state */
+    bool holds_adapters_alone; /* without the weights that they adapt */
+    unsigned cut_by_loader;    /* kinds that may be asked for too, though they change no file */
+    bool is_weights_only;      /* it has no place for optimizer state */
     /* Looks at names and magic bytes only. */
     bool (*probe)(const rs_source *source);
     /* Optional: for a folder that is no checkpoint but keeps one, as a download cache does, sets

@@ -134,6 +134,8 @@ rs_span rs_layout_shares(const rs_layout *layout, size_t view);
 size_t rs_layout_in_bucket_order(const rs_layout *layout, rs_span cell, size_t position);
 /* The view that an alias names again: the first of its cell with the same parameter. */
 const rs_view *rs_layout_original(const rs_layout *layout, const rs_view *alias);
+/* The view of the first expert rank that a view of another one repeats, or NULL. */
+const rs_view *rs_layout_dense_original(const rs_layout *layout, const rs_view *view);
 
 /* A view that holds one parameter whole, under the given name. */
 rs_status rs_view_whole(rs_view *out, const char *name, const rs_model *model, size_t param,

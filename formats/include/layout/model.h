@@ -45,6 +45,7 @@ typedef struct rs_model {
     const char *slot_names[RS_MAX_SLOTS];
     int slot_count;
     json_object *config;            /* the model's config.json, or NULL */
+    json_object *adapter_config;    /* PaddleNLP's lora_config.json, or NULL */
     const struct rs_family *family; /* NULL if no rules describe the model */
 } rs_model;
 

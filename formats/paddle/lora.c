@@ -1,0 +1,194 @@
+/* What the Trainer saves for a LoRAModel: only the trained tensors, and lora_config.json. Outside
+ * a pipeline it joins the tensor-parallel ranks' weights into one file, end to end whatever their
+ * fusion, and leaves out their static names. */
+#include "hybrid.h"
+
+#include "codec/items.h"
+#include "codec/pickle.h"
+#include "layout/adapters.h"
+
+#include <regex.h>
+
+/* ---- Joined weights. ---- */
+
+/* A joined tensor is `runs` times each rank's run of `length` elements, rank after rank. */
+typedef struct joining {
+    rs_shape shape;
+    uint64_t runs;
+    uint64_t length;
+    uint64_t ranks;
+} joining;
+
+static rs_status plan_joining(joining *out, const rs_catalog *catalog, const rs_view *view,
+                              rs_error *err) {
+    const rs_param *param = rs_view_param(view, &catalog->model);
+    if (view->is_split && view->blocks.count > 1 && !rs_adapter_named(param->name))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "'%s' is fused, split and trained beside adapters, which is not supported",
+                       view->name);
+    bool cuts_columns = view->blocks.items[0].rect.cols < rs_shape_cols(&param->shape);
+    int axis = view->is_split && cuts_columns != view->is_transposed;
+    *out = (joining){view->shape, .runs = axis ? view->shape.dims[0] : 1};
+    out->length = rs_shape_elements(&view->shape) / out->runs;
+    out->ranks = view->is_split ? catalog->layout.topology.tp : 1;
+    out->shape.dims[axis] *= out->ranks;
+    return RS_OK;
+}
+
+static uint64_t run_offset(const joining *j, const rs_array *array, uint64_t run, uint64_t rank) {
+    return array->offset + (run * j->ranks + rank) * j->length * rs_dtype_size(array->dtype);
+}
+
+rs_status rs_lora_add_joined(rs_catalog *catalog, const rs_array *array, size_t file, size_t index,
+                             rs_error *err) {
+    const rs_view *view = &catalog->layout.views.items[index];
+    joining j;
+    RS_TRY(plan_joining(&j, catalog, view, err));
+    if (!rs_shape_equal(&j.shape, &array->shape))
+        return rs_fail(err, RS_ECORRUPT, "%s: '%s' has shape %s, where %s is expected",
+                       catalog->files.items[file]->path, view->name,
+                       rs_shape_label(&array->shape).text, rs_shape_label(&j.shape).text);
+    rs_stored stored = rs_stored_array(array, file, index, RS_WEIGHT);
+    stored.shape = (rs_shape){1, {j.length}};
+    for (uint64_t run = 0; run < j.runs && (uint64_t)view->cell.tp < j.ranks; run++) {
+        stored.offset = run_offset(&j, array, run, view->cell.tp);
+        RS_TRY(rs_catalog_add(catalog, &stored, run * j.length, err));
+    }
+    return RS_OK;
+}
+
+rs_status rs_lora_draft_joined(rs_target *target, size_t file, size_t index, rs_error *err) {
+    const rs_layout *layout = &target->catalog.layout;
+    size_t views_each = layout->views.count / layout->topology.tp;
+    rs_item item = {.view = index, .slot = RS_WEIGHT};
+    joining j;
+    RS_TRY(plan_joining(&j, &target->catalog, &layout->views.items[index], err));
+    rs_array array = {.dtype = rs_item_slot(target, &item)->dtype, .shape = j.shape};
+    RS_TRY(rs_pickle_array(target->drafts.items[file], &array, NULL, err));
+    for (uint64_t rank = 0; rank < j.ranks; rank++, item.view += views_each) {
+        for (uint64_t run = 0; run < j.runs; run++) {
+            rs_share share = {item.view, .is_flat = true, run * j.length, j.length};
+            item.share = &share;
+            RS_TRY(rs_target_place(target, &item, file, run_offset(&j, &array, run, rank), err));
+        }
+    }
+    return RS_OK;
+}
+
+/* ---- Static names. LoRAModel replaces the layers that match each of its patterns in turn. ---- */
+
+typedef struct namer {
+    const char **names;
+    const rs_layout *layout;
+    const rs_model *model;
+    rs_map built; /* for each kind of layer, how many this process has built */
+    rs_arena *arena;
+    rs_error *err;
+} namer;
+
+static const char *kind_of(const rs_layout *layout, const rs_view *a, const rs_view *b) {
+    bool is_sequence_parallel = layout->variant.sequence_parallel;
+    if (a->is_split)
+        return is_sequence_parallel ? "row_sequence_parallel_lo_ra_linear"
+                                    : "row_parallel_lo_ra_linear";
+    if (b->is_split)
+        return is_sequence_parallel ? "column_sequence_parallel_lo_ra_linear"
+                                    : "column_parallel_lo_ra_linear";
+    return "lo_ra_linear";
+}
+
+static bool is_matrix(const namer *n, size_t view, rs_adapter adapter) {
+    return rs_adapter_named(rs_view_param(&n->layout->views.items[view], n->model)->name) ==
+           adapter;
+}
+
+static rs_status name_matches(namer *n, rs_span cell, const regex_t *pattern) {
+    for (size_t i = cell.begin; i + 1 < cell.end; i++) {
+        const rs_view *a = &n->layout->views.items[i];
+        const char *dot = strrchr(a->name, '.');
+        const char *layer;
+        if (!dot || !is_matrix(n, i, RS_LORA_A) || !is_matrix(n, i + 1, RS_LORA_B))
+            continue;
+        RS_TRY(rs_arena_printf(&layer, n->arena, n->err, "%.*s", (int)(dot - a->name), a->name));
+        if (regexec(pattern, layer, 0, NULL, 0) != 0)
+            continue;
+        const char *kind = kind_of(n->layout, a, a + 1);
+        size_t count = rs_map_get(&n->built, kind);
+        count = count == RS_NONE ? 0 : count;
+        RS_TRY(rs_map_put(&n->built, kind, count + 1, n->arena, n->err));
+        RS_TRY(rs_arena_printf(&n->names[i], n->arena, n->err, "%s_%zu.w_1", kind, count));
+        RS_TRY(rs_arena_printf(&n->names[i + 1], n->arena, n->err, "%s_%zu.w_2", kind, count));
+    }
+    return RS_OK;
+}
+
+/* Whether POSIX reads a pattern as Python does, and cheaply. */
+static bool is_simple(const char *pattern) {
+    for (const char *c = pattern; *c; c++)
+        if (*c == '{' || (*c == '\\' && c[1] != '.') || (c[1] == '?' && strchr("(*+?", *c)))
+            return false;
+    return strlen(pattern) < sizeof(rs_label);
+}
+
+static rs_status name_cell(namer *n, rs_span cell, const json_object *patterns) {
+    n->built = (rs_map){0};
+    for (size_t i = 0; i < rs_max(rs_json_length(patterns), 1); i++) {
+        const char *text =
+            rs_json_string(rs_json_length(patterns) ? rs_json_at(patterns, i) : patterns);
+        const char *anchored;
+        regex_t pattern;
+        if (!text || !is_simple(text))
+            return RS_OK;
+        RS_TRY(rs_arena_printf(&anchored, n->arena, n->err, "^(%s)$", text));
+        if (regcomp(&pattern, anchored, REG_EXTENDED | REG_NOSUB) != 0)
+            return RS_OK;
+        rs_status status = name_matches(n, cell, &pattern);
+        regfree(&pattern);
+        RS_TRY(status);
+    }
+    return RS_OK;
+}
+
+rs_status rs_lora_predict_names(const char **names, const rs_catalog *catalog, rs_arena *arena,
+                                rs_error *err) {
+    const rs_layout *layout = &catalog->layout;
+    const json_object *patterns = rs_json_get(catalog->model.adapter_config, "target_modules");
+    namer n = {names, layout, &catalog->model, .arena = arena, .err = err};
+    for (int index = 0; index < rs_cell_count(&layout->topology) && patterns; index++)
+        RS_TRY(
+            name_cell(&n, rs_layout_cell(layout, rs_cell_at(&layout->topology, index)), patterns));
+    return RS_OK;
+}
+
+/* ---- The rest of a target. ---- */
+
+rs_status rs_lora_settle(rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    const rs_topology *topology = &catalog->layout.topology;
+    if (topology->ep > 1)
+        return rs_fail(err, RS_EUSAGE, "PaddleNLP cannot resume adapters with --ep");
+    catalog->is_plain = true;
+    catalog->layout.variant.omits_frozen = true;
+    if (topology->sharding == 1)
+        return RS_OK;
+    return rs_note(catalog, err,
+                   "only the trained tensors are sharded: the job must pass just them to "
+                   "set_optimizer_grouped_parameters");
+}
+
+rs_status rs_lora_draft_config(rs_target *target, int tp, rs_error *err) {
+    const json_object *config = target->catalog.model.adapter_config;
+    size_t file;
+    if (!config)
+        return RS_OK;
+    RS_TRY(rs_target_add_file(&file, target, RS_LORA_CONFIG_NAME, err));
+    rs_json_writer json = {.text = &target->drafts.items[file]->literal, .indented_depth = 1};
+    rs_json_begin_object(&json, NULL);
+    RS_JSON_EACH (member, config)
+        if (!rs_same(member.key, "tensor_parallel_degree"))
+            rs_json_put_value(&json, member.key, member.value);
+    rs_json_put_integer(&json, "tensor_parallel_degree", tp);
+    rs_json_end_object(&json);
+    rs_text_printf(json.text, "\n");
+    return RS_OK;
+}
