@@ -8,7 +8,7 @@ import safetensors
 from support import samples
 from support.paddle_files import describe
 
-DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+DTYPES = {"BF16": "<u2", "U16": "<u2", "F16": "<f2", "F32": "<f4"}
 
 LLAMA_NAMES = {r"^llama\.": "model."}
 GPT_NAMES = {

@@ -1,0 +1,152 @@
+"""The real Trainers resume from our unified and flex checkpoints, and PaddleNLP from our
+conversion of theirs. Each next save must equal an unbroken run's, bit for bit."""
+
+import itertools
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import logical, samples, structured
+from support.job import Job
+from support.paddle_files import assert_same_checkpoint, assert_same_facts, load
+from support.program import convert
+
+ORACLE = Path(__file__).with_name("paddle_formers.py")
+HYBRID_ORACLE = Path(__file__).with_name("paddle_hybrid.py")
+HYBRID_SAMPLE = samples.FOLDER / "llama/tp2-sharding2-v2"
+PORTS = (22000 + (os.getpid() + run) % 10 * 1000 for run in itertools.count())
+ENVIRONMENTS = {
+    "paddlenlp": "paddle",
+    "paddleformers": "paddleformers",
+    "paddleformers-deprecated": "paddleformers",
+    "paddleformers-0.4": "paddleformers-0.4",
+}
+
+thorough = pytest.mark.skipif(
+    "RESHARD_LARGE" not in os.environ,
+    reason="takes a quarter of an hour, and PaddleFormers 0.4: set RESHARD_LARGE=1",
+)
+
+
+def more(*values):
+    return pytest.param(*values, marks=thorough)
+
+
+def run(*words):
+    # Without cached bytecode, importing a Trainer takes longer than a whole run.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [str(word) for word in words]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    assert result.returncode == 0, result.stderr
+    return words[-1]
+
+
+@pytest.fixture(scope="module")
+def trainer(python_of):
+    """Runs the oracle with the Trainer of a dialect, and gives the checkpoint that it saves."""
+
+    def start(dialect, command, form, options, *paths):
+        port = ("--first-port", next(PORTS))
+        python = python_of(ENVIRONMENTS[dialect])
+        return run(python, ORACLE, command, "--format", form, *port, *options.split(), *paths)
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def unbroken(python_of, tmp_path_factory):
+    """Gives what PaddleNLP saves after some steps of the hybrid samples' run."""
+    folder = tmp_path_factory.mktemp("unbroken")
+
+    def after(steps):
+        out = folder / str(steps)
+        return (
+            out
+            if out.exists()
+            else run(python_of("paddle"), HYBRID_ORACLE, "--steps", steps, "save", out)
+        )
+
+    return after
+
+
+def topology_flags(options):
+    """Those of the oracle's options that reshard has too."""
+    words = options.split()
+    pairs = [pair for pair in itertools.pairwise(words) if pair[0] in ("--tp", "--pp")]
+    return ["--tp", 1, *itertools.chain(*pairs), *["--fuse", "qkv,ffn"] * ("--fuse" in words)]
+
+
+def facts(checkpoint, exported):
+    """Our reader is checked against the samples, and no writer of these formats takes part."""
+    return logical.facts(logical.read(convert(checkpoint, exported)))
+
+
+@pytest.mark.parametrize(
+    ("dialect", "form", "options"),
+    [
+        ("paddleformers", "flex", "--pp 2"),
+        ("paddlenlp", "unified", "--tp 2 --fuse"),
+        more("paddleformers", "flex", "--tp 2 --sharding 2 --strategy v2"),
+        more("paddleformers", "unified", "--sharding 2 --strategy v2"),
+        more("paddleformers", "unified", ""),
+        more("paddleformers-0.4", "unified", "--tp 2 --sharding 2 --strategy v2 --fuse"),
+    ],
+)
+def test_run_passes_through_another_trainer(
+    trainer, unbroken, python_of, tmp_path, dialect, form, options
+):
+    job = Job()
+    sizes = f"--decay --layers {job.layers} --hidden {job.hidden} --heads {job.heads}"
+    sizes += f" --kv-heads {job.kv_heads} --ffn {job.ffn} --vocab {job.vocab}"
+    flags = ["--to", f"paddle-{form}", "--dialect", dialect, *topology_flags(options)]
+    ours = convert(HYBRID_SAMPLE, tmp_path / "ours", *flags)
+    theirs = trainer(dialect, "resume", form, f"{sizes} {options}", ours, tmp_path / "theirs")
+    (tmp_path / "config.json").write_bytes((HYBRID_SAMPLE / "config.json").read_bytes())
+    assert_same_facts(
+        facts(theirs, tmp_path / "a.safetensors"), facts(unbroken(3), tmp_path / "b.safetensors")
+    )
+
+    back = convert(theirs, tmp_path / "back", *job.flags())
+    resumed = run(python_of("paddle"), HYBRID_ORACLE, "resume", back, tmp_path / "resumed")
+    assert_same_checkpoint(resumed, unbroken(4))
+
+
+@pytest.mark.parametrize(
+    ("dialect", "model", "saved", "resumed"),
+    [
+        ("paddleformers", "ernie-moe --shared-experts 1 --tie", "unified", "flex --tp 2"),
+        more("paddleformers", "ernie-moe", "flex --tp 2", "flex --tp 4"),
+        more("paddleformers", "ernie-moe", "flex --tp 2", "unified --sharding 2"),
+        more("paddleformers", "ernie --tie", "flex --tp 2 --sharding 2 --strategy v2", "flex"),
+        more("paddleformers", "llama --tie", "unified", "flex --tp 2 --pp 2"),
+        more("paddleformers-deprecated", "qwen2", "unified", "flex --tp 2"),
+        more("paddleformers-deprecated", "qwen3", "flex --tp 2", "unified"),
+        more("paddleformers-0.4", "qwen2 --tie", "unified", "unified --tp 2 --pp 2"),
+        more("paddleformers-0.4", "qwen3", "unified", "unified --tp 2"),
+        more("paddleformers-0.4", "qwen3-moe", "unified", "unified --sharding 2"),
+        more("paddleformers-0.4", "ernie-moe --shared-experts 1", "unified", "hybrid"),
+        more("paddleformers-0.4", "ernie", "unified", "hybrid --tp 2"),
+    ],
+)
+def test_trainer_resumes_on_another_topology(trainer, tmp_path, dialect, model, saved, resumed):
+    def start(command, job, *paths):
+        form, _, options = job.partition(" ")
+        return trainer(dialect, command, form, f"--model {model} {options}", *paths)
+
+    expected = tmp_path / "expected.safetensors"
+    whole = start("save", f"unified --steps 3 --expected {expected}", tmp_path / "unbroken")
+    (tmp_path / "config.json").write_bytes((whole / "config.json").read_bytes())
+    source = start("save", saved, tmp_path / "source")
+    form = "paddle" if "hybrid" in resumed else f"paddle-{resumed.split()[0]}"
+    ours = convert(source, tmp_path / "ours", "--to", form, *topology_flags(resumed))
+    theirs = start("resume", resumed, ours, tmp_path / "theirs")
+
+    job = structured.SAMPLE_JOB.but(
+        tie=load(whole / "config.json").get("tie_word_embeddings", True)
+    )
+    assert_same_facts(
+        structured.exported_facts(convert(theirs, tmp_path / "theirs.safetensors")),
+        structured.logical_facts(logical.read(expected), job),
+    )
