@@ -21,6 +21,7 @@ endfunction()
 add_tests_of(kernels rs_kernels)
 add_tests_of(formats rs_formats)
 add_tests_of(reshard rs_reshard)
+target_link_options(reshard.faults PRIVATE LINKER:--wrap=calloc)
 if(TARGET rs_train)
   add_tests_of(train rs_train)
   # Without bf16 instructions, products take another path.

@@ -73,7 +73,7 @@ static bool visit_name(void *state, const char *name) {
     return list->status == RS_OK;
 }
 
-static int by_name(const void *a, const void *b) {
+int rs_compare_names(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
@@ -84,7 +84,7 @@ rs_status rs_folder_list(rs_names *out, rs_disk *disk, const char *path, rs_aren
     *out = (rs_names){0};
     if (io->list(io, path, visit_name, &list) != 0)
         return fail_call("list", path, err);
-    RS_SORT(*out, by_name);
+    RS_SORT(*out, rs_compare_names);
     return list.status;
 }
 

@@ -373,12 +373,25 @@ static rs_status find_chunks(binder *b) {
     return rs_topology_check(topology, b->err);
 }
 
+static rs_status note_no_family(rs_catalog *catalog, rs_error *err) {
+    const char *type = rs_json_string(rs_json_get(catalog->model.config, "model_type"));
+    if (!type)
+        return rs_note(catalog, err,
+                       "no config gives a model_type, so tensors are taken as they are stored");
+    return rs_note(
+        catalog, err,
+        "model_type \"%s\" is of no built-in family, so tensors are taken as they are stored",
+        type);
+}
+
 rs_status rs_bind(rs_catalog *catalog, const char *framework, rs_sightings *sightings,
                   rs_error *err) {
     binder b = {.catalog = catalog, .sightings = sightings, .err = err};
     catalog->layout.framework = framework ? framework : RS_LOGICAL;
     if (catalog->model.family)
         RS_TRY(choose_dialect(&b, framework));
+    else if (catalog->model.params.count == 0)
+        RS_TRY(note_no_family(catalog, err));
     if (catalog->layout.topology.ep > 1)
         RS_TRY(find_expert_numbering(&b));
     RS_EACH (seen, *sightings)

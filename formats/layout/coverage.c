@@ -135,6 +135,21 @@ static bool lacks_slot(const rs_param *param, int slot, const bool *others_have)
     return others_have[slot] && rs_param_is_trained(param);
 }
 
+static rs_status check_presence(const rs_catalog *catalog, size_t index, int slot,
+                                const bool *others_have, rs_error *err) {
+    const rs_param *param = &catalog->model.params.items[index];
+    const char *slot_name = catalog->model.slot_names[slot];
+    if (lacks_slot(param, slot, others_have))
+        return rs_fail(err, RS_ECORRUPT,
+                       "%s: no file holds the %s of '%s'; a file is missing, or is from another "
+                       "checkpoint",
+                       catalog->path, slot_name, param->name);
+    bool is_stored = rs_param_has_tensor(param, slot) && param->slots[slot].origin == slot;
+    if (is_stored && !catalog->provide && check_slot(catalog, index, slot, err) != RS_OK)
+        return rs_wrap(err, "%s: %s of '%s'", catalog->path, slot_name, param->name);
+    return RS_OK;
+}
+
 rs_status rs_catalog_check(const rs_catalog *catalog, rs_error *err) {
     const rs_model *model = &catalog->model;
     bool omits_base = rs_model_omits_base(model);
@@ -149,18 +164,11 @@ rs_status rs_catalog_check(const rs_catalog *catalog, rs_error *err) {
         if (omits_base && rs_param_is_absent(param) && !rs_adapter_named(param->name))
             continue;
         for (int slot = 0; slot < model->slot_count; slot++) {
-            if (lacks_slot(param, slot, others_have))
-                return rs_fail(err, RS_ECORRUPT,
-                               "%s: no file holds the %s of '%s'; a file is missing, or is from "
-                               "another checkpoint",
-                               catalog->path, model->slot_names[slot], param->name);
-            bool is_stored = rs_param_has_tensor(param, slot) && param->slots[slot].origin == slot;
-            if (is_stored && !catalog->provide && check_slot(catalog, index, slot, err) != RS_OK)
-                return rs_wrap(err, "%s: %s of '%s'", catalog->path, model->slot_names[slot],
-                               param->name);
+            rs_status status = check_presence(catalog, index, slot, others_have, err);
+            RS_TRY(rs_tolerate(catalog->faults, status, err));
         }
     }
-    return RS_OK;
+    return rs_stop_at_faults(catalog->faults, err);
 }
 
 typedef RS_ARRAY(rs_gap) ranges;

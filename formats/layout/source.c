@@ -3,6 +3,67 @@
 #include "io/folder.h"
 #include "layout/family.h"
 
+#define COMPARED_BYTES (64 * RS_KIB)
+
+rs_status rs_source_list(rs_source *source, rs_error *err) {
+    rs_arena *arena = source->catalog->arena;
+    RS_TRY(rs_folder_list(&source->names, source->disk, source->folder, arena, err));
+    RS_EACH (folder, source->options->further_folders) {
+        rs_names names;
+        RS_TRY(rs_folder_list(&names, source->disk, *folder, arena, err));
+        RS_EACH (name, names)
+            if (!rs_source_has(source, *name))
+                RS_PUSH(source->names, *name, arena, err);
+    }
+    RS_SORT(source->names, rs_compare_names);
+    return RS_OK;
+}
+
+static rs_status check_identical(rs_file *a, rs_file *b, rs_error *err) {
+    char bytes[2][COMPARED_BYTES];
+    bool is_same = a->size == b->size;
+    for (uint64_t at = 0; at < a->size && is_same; at += COMPARED_BYTES) {
+        uint64_t size = rs_min(a->size - at, COMPARED_BYTES);
+        RS_TRY(rs_file_read(bytes[0], a, at, size, err));
+        RS_TRY(rs_file_read(bytes[1], b, at, size, err));
+        is_same = memcmp(bytes[0], bytes[1], size) == 0;
+    }
+    if (!is_same)
+        return rs_fail(err, RS_ECORRUPT,
+                       "%s and %s differ, so the folders are not of one checkpoint", a->path,
+                       b->path);
+    return RS_OK;
+}
+
+/* Each node's Trainer writes these with its own rank or paths in them. */
+static bool may_differ_by_node(const char *name) {
+    return rs_starts_with(name, "training_args.") || rs_starts_with(name, "trainer_state.") ||
+           rs_same(name, "config.json");
+}
+
+/* Takes the first folder's file of that name. Any others must be the same. */
+static rs_status find_file(rs_file **out, rs_source *source, const char *name, rs_error *err) {
+    const rs_names *further = &source->options->further_folders;
+    rs_arena *arena = source->catalog->arena;
+    *out = NULL;
+    for (size_t i = 0; i <= further->count; i++) {
+        const char *path;
+        rs_path_kind kind = RS_PATH_FILE;
+        rs_file *file;
+        RS_TRY(
+            rs_path_join(&path, i == 0 ? source->folder : further->items[i - 1], name, arena, err));
+        if (*out || i < further->count)
+            RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
+        if (kind == RS_PATH_ABSENT)
+            continue;
+        RS_TRY(rs_file_open(&file, source->disk, path, err));
+        if (*out && !may_differ_by_node(name))
+            RS_TRY(check_identical(*out, file, err));
+        *out = *out ? *out : file;
+    }
+    return RS_OK;
+}
+
 bool rs_source_has(const rs_source *source, const char *name) {
     RS_EACH (present, source->names)
         if (rs_same(*present, name))
@@ -18,14 +79,12 @@ rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_e
     if (!rs_path_is_confined(name))
         return rs_fail(err, RS_ECORRUPT, "%s refers to \"%s\", which is outside it", catalog->path,
                        name);
-    const char *path;
     rs_file *opened;
-    RS_TRY(rs_path_join(&path, source->folder, name, catalog->arena, err));
-    RS_TRY(rs_file_open(&opened, source->disk, path, err));
+    RS_TRY(find_file(&opened, source, name, err));
+    RS_TRY(rs_arena_printf(&name, catalog->arena, err, "%s", name));
     *file = catalog->files.count;
     RS_PUSH(catalog->files, opened, catalog->arena, err);
-    return rs_map_put(&source->opened, path + strlen(path) - strlen(name), *file, catalog->arena,
-                      err);
+    return rs_map_put(&source->opened, name, *file, catalog->arena, err);
 }
 
 rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err) {

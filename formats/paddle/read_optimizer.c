@@ -125,7 +125,8 @@ static rs_status visit_file(file_reader *f, rs_arena *arena) {
 static rs_status visit_cell(file_reader *f) {
     int shards = f->r->catalog->layout.topology.sharding;
     for (f->shard = 0; f->shard < shards; f->shard++)
-        RS_TRY_IN_SCRATCH(pickle, visit_file(f, &pickle));
+        RS_TRY_IN_SCRATCH(pickle,
+                          rs_tolerate(f->r->catalog->faults, visit_file(f, &pickle), f->r->err));
     return RS_OK;
 }
 
@@ -333,7 +334,7 @@ static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, holdings *by_view)
         if (dense && by_view[i].count == 0)
             by_view[i] = by_view[dense - layout->views.items];
     }
-    return keep_shares(r, views, by_view);
+    return rs_tolerate(r->catalog->faults, keep_shares(r, views, by_view), r->err);
 }
 
 /* Only the sharded variant leaves weights out, and only bf16 ones. */
@@ -363,6 +364,7 @@ rs_status rs_hybrid_read_optimizer(rs_hybrid_reader *r) {
     RS_NEW(by_view, layout->views.count, r->scratch, r->err);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
         RS_TRY(read_cell(r, rs_cell_at(&layout->topology, index), by_view));
+    RS_TRY(rs_stop_at_faults(r->catalog->faults, r->err));
     if (run->step == RS_UNKNOWN &&
         rs_json_integer(&run->step, rs_json_get(run->scheduler, "last_epoch")))
         RS_TRY(rs_note(r->catalog, r->err,

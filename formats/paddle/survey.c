@@ -83,7 +83,9 @@ static rs_status fail_against_degrees(rs_hybrid_reader *r, const census *found) 
     rs_error_append(r->err, "; %s %s tp %d, pp %d and sharding %d",
                     found->witness ? found->witness : "the other files",
                     found->witness ? "says" : "are of", degrees.tp, degrees.pp, degrees.sharding);
-    return degrees.ep > 1 ? rs_advise(r->err, ", with ep %d", degrees.ep) : rs_error_status(r->err);
+    if (degrees.ep > 1)
+        rs_error_append(r->err, ", with ep %d", degrees.ep);
+    return rs_tolerate(r->catalog->faults, rs_error_status(r->err), r->err);
 }
 
 static rs_status check_no_strays(rs_hybrid_reader *r, const census *found) {
@@ -104,7 +106,7 @@ static rs_status check_no_strays(rs_hybrid_reader *r, const census *found) {
             continue;
         rs_error_set(r->err, RS_ECORRUPT, "%s/%s is misnamed, or is left from another checkpoint",
                      r->catalog->path, *name);
-        return fail_against_degrees(r, found);
+        RS_TRY(fail_against_degrees(r, found));
     }
     return RS_OK;
 }
@@ -117,7 +119,7 @@ static rs_status check_all_present(rs_hybrid_reader *r, const census *found) {
             size_t file;
             rs_label name = rs_hybrid_file(r, kind, cell, index % topology->sharding);
             if (rs_source_use(&file, r->source, name.text, r->err) != RS_OK)
-                return fail_against_degrees(r, found);
+                RS_TRY(fail_against_degrees(r, found));
         }
     }
     return RS_OK;
@@ -196,5 +198,6 @@ rs_status rs_hybrid_survey(rs_hybrid_reader *r) {
         return rs_wrap(r->err, "%s", r->catalog->path);
     }
     RS_TRY(check_files(r, &found));
+    RS_TRY(rs_stop_at_faults(r->catalog->faults, r->err));
     return r->meta ? read_meta(r) : RS_OK;
 }

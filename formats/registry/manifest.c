@@ -53,11 +53,13 @@ static rs_status open_listed(rs_source *source, const char *name, const json_obj
         rs_checksums_parse(&file->checksums, checksums ? checksums : "", size,
                            source->catalog->arena, err) != RS_OK)
         return rs_wrap(err, "%s in " RS_MANIFEST_NAME, file->path);
-    if (size != file->size)
+    if (size != file->size) {
+        file->checksums = NULL;
         return rs_fail(err, RS_ECORRUPT,
                        "%s has %" PRIu64 " bytes, but was written with %" PRIu64 "; copy it again, "
                        "or remove " RS_MANIFEST_NAME " if you changed it on purpose",
                        file->path, file->size, size);
+    }
     return rs_checksums_finish(file, RS_CHECK_FRAMING, block, err);
 }
 
@@ -74,11 +76,12 @@ static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {
                        file->path);
     if (rs_json_parse(&source->manifest, text, file->size, source->catalog->arena, err) != RS_OK)
         return rs_wrap(err, "%s", file->path);
+    rs_faults *faults = source->catalog->faults;
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
     RS_JSON_EACH (entry, rs_json_get(source->manifest, "files"))
-        RS_TRY(open_listed(source, entry.key, entry.value, block, err));
-    return RS_OK;
+        RS_TRY(rs_tolerate(faults, open_listed(source, entry.key, entry.value, block, err), err));
+    return rs_stop_at_faults(faults, err);
 }
 
 rs_status rs_manifest_load(rs_source *source, rs_error *err) {

@@ -71,7 +71,7 @@ static rs_status begin_source(rs_source *source, const char *path, rs_arena *are
         return rs_fail(err, RS_EUSAGE, "%s does not exist", path);
     source->folder = catalog->path;
     if (kind == RS_PATH_FOLDER)
-        return rs_folder_list(&source->names, source->disk, source->folder, arena, err);
+        return rs_source_list(source, err);
     RS_TRY(rs_file_open(&source->file, source->disk, catalog->path, err));
     RS_PUSH(catalog->files, source->file, arena, err);
     RS_TRY(rs_file_read(source->head, source->file, 0,
@@ -88,7 +88,7 @@ static const rs_format *detect(const rs_source *source) {
 
 rs_status rs_is_checkpoint(bool *out, const char *path, rs_disk *disk, rs_arena *arena,
                            rs_error *err) {
-    rs_source source = {.disk = disk};
+    rs_source source = {.disk = disk, .options = &(rs_open_options){0}};
     RS_TRY(begin_source(&source, path, arena, err));
     *out = detect(&source) || rs_source_has(&source, RS_MANIFEST_NAME);
     return RS_OK;
@@ -149,6 +149,7 @@ static rs_status fail_unknown(const rs_source *source, rs_status status, rs_erro
 static rs_status open_path(rs_source *source, const char *path, rs_arena *arena, bool *is_known,
                            rs_error *err) {
     RS_TRY(begin_source(source, path, arena, err));
+    source->catalog->faults = source->options->faults;
     RS_TRY(rs_manifest_load(source, err));
     const rs_format *format = detect(source);
     const char *recorded = rs_json_string(rs_json_get(source->manifest, "format"));
@@ -161,11 +162,15 @@ static rs_status open_path(rs_source *source, const char *path, rs_arena *arena,
 /* Takes the newest checkpoint whose headers are whole, and reports those passed over. */
 static rs_status open_run(rs_catalog **out, rs_source *run, rs_error *err) {
     rs_arena *arena = run->catalog->arena;
+    rs_open_options options = *run->options;
+    options.faults = NULL;
+    if (options.further_folders.count > 0)
+        return fail_unknown(run, RS_EUSAGE, err);
     RS_SORT(run->names, by_step_descending);
     RS_EACH (name, run->names) {
         if (step_in_name(*name) < 0)
             break;
-        rs_source source = {.disk = run->disk, .options = run->options};
+        rs_source source = {.disk = run->disk, .options = &options};
         const char *path;
         bool is_known = true;
         RS_TRY(rs_path_join(&path, run->folder, *name, arena, err));
@@ -178,6 +183,7 @@ static rs_status open_run(rs_catalog **out, rs_source *run, rs_error *err) {
         }
         RS_TRY(status);
         *out = source.catalog;
+        source.catalog->faults = run->options->faults;
         RS_EACH (note, run->catalog->notes)
             RS_PUSH(source.catalog->notes, *note, arena, err);
         return rs_note(source.catalog, err, "%s is the newest complete checkpoint in %s", *name,
@@ -207,7 +213,8 @@ rs_status rs_catalog_open(rs_catalog **out, const char *path, const rs_open_opti
                           rs_disk *disk, rs_arena *arena, rs_error *err) {
     rs_source source = {.disk = disk, .options = options};
     bool is_known;
-    RS_TRY(open_path(&source, path, arena, &is_known, err));
+    rs_status status = open_path(&source, path, arena, &is_known, err);
     *out = source.catalog;
+    RS_TRY(status);
     return is_known ? RS_OK : open_inside(out, &source, err);
 }

@@ -24,11 +24,11 @@ typedef struct command {
 } command;
 
 static const command commands[] = {
-    {"convert", "SRC DST", "Rewrite a checkpoint for another topology or format",
+    {"convert", "SRC... DST", "Rewrite a checkpoint for another topology or format",
      "checkpoint-1000 out --tp 2 --pp 2 --sharding 4 --strategy v2", NULL, rs_convert},
-    {"inspect", "CKPT", "Say what a checkpoint holds, from its headers",
+    {"inspect", "CKPT...", "Say what a checkpoint holds, from its headers",
      "checkpoint-1000 --tensors", rs_inspect, NULL},
-    {"verify", "CKPT", "Read and check a whole checkpoint, and give its fingerprint",
+    {"verify", "CKPT...", "Read and check a whole checkpoint, and give its fingerprint",
      "checkpoint-1000", rs_verify, NULL},
     {"diff", "A B", "Compare two checkpoints bit for bit, whatever their formats and topologies",
      "checkpoint-1000 out", NULL, rs_diff},
@@ -136,6 +136,14 @@ static const rs_option_info *find_option(const command *c, const char *name) {
     return NULL;
 }
 
+static int set_option(invocation *call, const char *name, const char *value) {
+    rs_error err;
+    if (rs_options_set(call->options, name, value, &err) == RS_OK)
+        return CONTINUE;
+    print_error("%s", err.message);
+    return EXIT_FAILED;
+}
+
 /* Takes "--name", "--name=value" or "--name value", and moves *argument to the last word used. */
 static int take_option(invocation *call, char ***argument) {
     char name[LONGEST_NAME];
@@ -157,11 +165,19 @@ static int take_option(invocation *call, char ***argument) {
     const char *next = (*argument)[1];
     if (option->value && !value && next && strncmp(next, "--", 2) != 0)
         value = *++*argument;
-    rs_error err;
-    if (rs_options_set(call->options, name, value, &err) == RS_OK)
+    return set_option(call, name, value);
+}
+
+/* Where a command takes several folders, all but the first count as --also. */
+static int take_operand(invocation *call, const char *operand) {
+    int wanted = call->command->with_two ? 2 : 1;
+    if (call->operand_count < wanted || !strstr(call->command->operands, "...")) {
+        call->operands[call->operand_count++ > 0] = operand;
         return CONTINUE;
-    print_error("%s", err.message);
-    return EXIT_FAILED;
+    }
+    const char *further = wanted == 2 ? call->operands[1] : operand;
+    call->operands[1] = operand;
+    return set_option(call, "also", further);
 }
 
 static int parse_arguments(invocation *call, char **argument) {
@@ -174,8 +190,8 @@ static int parse_arguments(invocation *call, char **argument) {
             takes_options = false;
         else if (takes_options && (*argument)[0] == '-')
             status = take_option(call, &argument);
-        else if (call->operand_count++ < wanted)
-            call->operands[call->operand_count - 1] = *argument;
+        else
+            status = take_operand(call, *argument);
     }
     if (status != CONTINUE || call->operand_count == wanted)
         return status;

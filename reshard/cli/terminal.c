@@ -53,7 +53,7 @@ bool show_progress(void *state, uint64_t bytes_done, uint64_t bytes_total) {
     if (bytes_done == 0)
         shown->start = now();
     double seconds = now() - shown->start;
-    if (seconds > QUIET_SECONDS && isatty(STDERR_FILENO)) {
+    if (seconds > QUIET_SECONDS && bytes_done < bytes_total && isatty(STDERR_FILENO)) {
         double rate = (double)bytes_done / seconds;
         long left = (long)((double)(bytes_total - bytes_done) / rate + 0.5);
         fprintf(stderr, "\r%3.0f%%  %.1f of %.1f GiB  %.2f GiB/s  %ld:%02ld left\033[K",

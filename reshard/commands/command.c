@@ -102,6 +102,8 @@ rs_label rs_catalog_label(const rs_catalog *catalog) {
 }
 
 rs_status rs_note_unchecked(rs_catalog *catalog, rs_error *err) {
+    if (catalog->trusts_replicas)
+        RS_TRY(rs_note(catalog, err, "of each replica the first copy is taken, unchecked"));
     if (catalog->has_checksums)
         return RS_OK;
     return rs_note(catalog, err,

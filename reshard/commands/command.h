@@ -17,6 +17,7 @@ struct rs_options {
     uint64_t seed;
     bool is_dry_run;
     bool replaces;
+    bool verifies;
     bool lists_tensors;
 };
 
@@ -48,7 +49,7 @@ void rs_say(rs_command *command, const char *format, ...) RS_PRINTF(2);
 void rs_say_notes(rs_command *command, const rs_catalog *first, const rs_catalog *second);
 /* "paddle, tp 2, sharding 4 (v2)" */
 rs_label rs_catalog_label(const rs_catalog *catalog);
-/* Notes that a catalog's files have no checksums, if that is so. */
+/* Notes what reading a catalog cannot check. */
 rs_status rs_note_unchecked(rs_catalog *catalog, rs_error *err);
 
 /* convert.c: plans, writes and reports a conversion of `source` to the command's second path. */

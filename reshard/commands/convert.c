@@ -94,12 +94,17 @@ rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
     rs_error *err = command->err;
     double start = now();
     rs_conversion c = {.source = source, .request = &options->request};
+    rs_open_options reopening = {.rules_path = options->open.rules_path};
+    c.verify_with = options->verifies ? &reopening : NULL;
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));
     if (options->like)
         RS_TRY(open_like(&c, command));
     RS_TRY(choose_format(&c, command));
     RS_TRY(rs_commit_check(c.destination, source->path, options->replaces, command->disk,
                            command->arena, err));
+    RS_EACH (folder, options->open.further_folders)
+        RS_TRY(rs_commit_check(c.destination, *folder, options->replaces, command->disk,
+                               command->arena, err));
     RS_TRY(rs_conversion_plan(&c, command->arena, err));
     if (!options->is_dry_run)
         RS_TRY(rs_conversion_run(&c, options->replaces, command->disk, &options->resources, err));
@@ -111,8 +116,6 @@ static rs_status convert(rs_command *command) {
     rs_catalog *source;
     RS_TRY(rs_command_open(&source, command, command->paths[0]));
     RS_TRY(rs_note_unchecked(source, command->err));
-    if (source->trusts_replicas)
-        RS_TRY(rs_note(source, command->err, "of each replica the first copy is taken, unchecked"));
     return rs_command_write(command, source);
 }
 

@@ -163,7 +163,7 @@ static void record(comparison *c, const rs_patch *patch, const rs_matrix sides[2
 /* Points the tile at the second buffer, loads B into it, and compares the two buffers. */
 static rs_status compare_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
     comparison *c = state;
-    ptrdiff_t shift = tile->count > 0 ? worker->second_tile - tile->items[0].values.data : 0;
+    ptrdiff_t shift = rs_second_tile_shift(tile, worker);
     RS_EACH (patch, *tile) {
         patch->param = patch->task->other_param;
         patch->slot = patch->task->other_slot;

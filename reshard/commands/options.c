@@ -90,6 +90,17 @@ static bool set_text(void *field, const char *value, rs_options *options) {
     return value[0] && rs_arena_printf(field, &options->arena, &ignored, "%s", value) == RS_OK;
 }
 
+static rs_status push_text(rs_names *list, const char *value, rs_arena *arena, rs_error *err) {
+    RS_TRY(rs_arena_printf(&value, arena, err, "%s", value));
+    RS_PUSH(*list, value, arena, err);
+    return RS_OK;
+}
+
+static bool add_text(void *field, const char *value, rs_options *options) {
+    rs_error ignored;
+    return value[0] && push_text(field, value, &options->arena, &ignored) == RS_OK;
+}
+
 static bool set_stage_layers(void *field, const char *value, rs_options *options) {
     rs_indices *list = field;
     *list = (rs_indices){0};
@@ -215,6 +226,8 @@ static const struct option {
      WRITING, set_dtype, AT(request.dtype)},
     {{"compress", NULL, "hdf5: shuffle and zlib"},
      WRITING, set_switch, AT(request.compresses)},
+    {{"also", "DIR", "another folder with files of the same checkpoint; may be repeated"},
+     CONVERT | INSPECT | VERIFY, add_text, AT(open.further_folders)},
     {{"config", "FILE", "the model's config.json, in place of the checkpoint's"},
      OPENING, set_text, AT(open.config_path)},
     {{"rules", "FILE", "rules for a model of no built-in family"},
@@ -231,6 +244,8 @@ static const struct option {
      MOVING, set_memory, AT(resources.memory)},
     {{"threads", "N", "threads that read and write (default two a core, from 4 to 16)"},
      MOVING, set_degree, AT(resources.threads)},
+    {{"verify", NULL, "read the result back and compare fingerprints, before it takes DST's name"},
+     WRITING, set_switch, AT(verifies)},
     {{"dry-run", NULL, "say what would be written, and write nothing"},
      WRITING, set_switch, AT(is_dry_run)},
     {{"force", NULL, "replace a checkpoint at DST, once the new one is complete"},

@@ -1,41 +1,83 @@
 #include "command.h"
 
-#include "engine/fingerprint.h"
+#include "engine/examine.h"
+#include "io/folder.h"
 
 #include <stdio.h>
 
-static rs_status examine(rs_catalog **catalog, uint64_t *fingerprint, rs_command *command) {
-    RS_TRY(rs_command_open(catalog, command, command->paths[0]));
-    RS_TRY(rs_note_unchecked(*catalog, command->err));
-    return rs_fingerprint(fingerprint, *catalog, &command->options->resources, command->err);
+typedef struct verdict {
+    rs_catalog *catalog;
+    rs_faults damage;   /* to the files */
+    rs_faults findings; /* among values that were stored faithfully */
+    uint64_t fingerprint;
+} verdict;
+
+static rs_status examine(verdict *v, rs_command *command) {
+    rs_error *err = command->err;
+    rs_open_options options = command->options->open;
+    options.faults = &v->damage;
+    rs_status status = rs_catalog_open(&v->catalog, command->paths[0], &options, command->disk,
+                                       command->arena, err);
+    if (status == RS_OK) {
+        RS_TRY(rs_note_unchecked(v->catalog, err));
+        return rs_examine(&v->fingerprint, &v->findings, v->catalog, &v->catalog->model,
+                          &command->options->resources, err);
+    }
+    RS_TRY(rs_tolerate(&v->damage, status, err));
+    if (!v->catalog)
+        return RS_OK;
+    v->catalog->notes.count = 0;
+    RS_TRY(rs_note(v->catalog, err,
+                   "its structure is broken, so replicas and values were not checked"));
+    return rs_catalog_finish_checks(v->catalog, true, err);
+}
+
+static void report_faults(rs_command *command, const rs_faults *faults) {
+    RS_EACH (fault, faults->listed) {
+        rs_json_put_string(&command->json, NULL, *fault);
+        rs_say(command, "  %s", *fault);
+    }
+    if (faults->unlisted > 0)
+        rs_say(command, "  and %zu more", faults->unlisted);
+}
+
+static void report(rs_command *command, verdict *v) {
+    rs_json_writer *json = &command->json;
+    const char *path = v->catalog ? v->catalog->path : command->paths[0];
+    bool is_whole = v->damage.listed.count == 0;
+    bool is_intact = is_whole && v->findings.listed.count == 0;
+    char digits[17];
+    snprintf(digits, sizeof digits, "%016" PRIx64, v->fingerprint);
+    command->report->is_clean = is_intact;
+    rs_json_put_string(json, "path", path);
+    rs_json_put_bool(json, "ok", is_intact);
+    rs_json_put_string(json, "fingerprint", is_whole ? digits : NULL);
+    if (is_intact)
+        rs_say(command, "%s is intact: %s", path, rs_catalog_label(v->catalog).text);
+    else
+        rs_say(command, "%s is damaged:", path);
+    RS_SORT(v->damage.listed, rs_compare_names); /* threads find them in any order */
+    rs_json_begin_array(json, "faults");
+    report_faults(command, &v->damage);
+    if (is_whole) /* damaged bytes make bad values */
+        report_faults(command, &v->findings);
+    rs_json_end_array(json);
+    if (is_whole)
+        rs_say(command, "  fingerprint %s", digits);
+    rs_say_notes(command, v->catalog, NULL);
 }
 
 static rs_status verify(rs_command *command) {
-    rs_json_writer *json = &command->json;
-    rs_catalog *catalog = NULL;
-    uint64_t fingerprint = 0;
-    rs_status status = examine(&catalog, &fingerprint, command);
-    if (status != RS_OK && status != RS_ECORRUPT)
-        return status;
-    bool is_intact = status == RS_OK;
-    char digits[17];
-    snprintf(digits, sizeof digits, "%016" PRIx64, fingerprint);
-    command->report->is_clean = is_intact;
-    rs_json_put_string(json, "path", is_intact ? catalog->path : command->paths[0]);
-    rs_json_put_bool(json, "ok", is_intact);
-    rs_json_put_string(json, "fingerprint", is_intact ? digits : NULL);
-    rs_json_begin_array(json, "faults");
-    if (is_intact) {
-        rs_say(command, "%s is intact: %s", catalog->path, rs_catalog_label(catalog).text);
-        rs_say(command, "  fingerprint %s", digits);
-    } else {
-        rs_json_put_string(json, NULL, command->err->message);
-        rs_say(command, "%s is damaged:", command->paths[0]);
-        rs_say(command, "  %s", command->err->message);
-    }
-    rs_json_end_array(json);
-    rs_say_notes(command, is_intact ? catalog : NULL, NULL);
-    return RS_OK;
+    verdict v = {
+        .damage = {.lock = PTHREAD_MUTEX_INITIALIZER},
+        .findings = {.lock = PTHREAD_MUTEX_INITIALIZER},
+    };
+    rs_status status = rs_tolerate(&v.damage, examine(&v, command), command->err);
+    if (status == RS_OK)
+        report(command, &v);
+    rs_arena_free(&v.damage.arena);
+    rs_arena_free(&v.findings.arena);
+    return status;
 }
 
 rs_status rs_verify(rs_report **out, const char *checkpoint, const rs_options *options,

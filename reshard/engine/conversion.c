@@ -2,10 +2,12 @@
 
 #include "encoding.h"
 #include "engine/commit.h"
+#include "engine/examine.h"
 #include "io/checksums.h"
 #include "io/folder.h"
 #include "layout/adapters.h"
 #include "registry/manifest.h"
+#include "registry/registry.h"
 #include "settle.h"
 
 /* ---- Planning. ---- */
@@ -231,17 +233,45 @@ static void share_checksums(const rs_conversion *c) {
     }
 }
 
-static rs_status finish(rs_conversion *c, output *out, rs_error *err) {
-    if (!out->commit)
-        return RS_OK;
-    if (c->format->suffix)
-        return rs_commit_finish(out->commit, c->target.drafts.items[0]->name, err);
-    RS_TRY(write_manifest(c, out, err));
-    return rs_commit_finish(out->commit, NULL, err);
-}
-
 static rs_status agree(const rs_conversion *c, rs_status own, rs_error *err) {
     return c->team ? c->team->agree(c->team->state, own, err) : own;
+}
+
+static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char *only,
+                           const rs_resources *resources, rs_error *err) {
+    rs_catalog *target = &c->target.catalog;
+    const char *path = commit->folder;
+    rs_catalog *written;
+    uint64_t expected;
+    uint64_t found;
+    if (only)
+        RS_TRY(rs_path_join(&path, commit->folder, only, target->arena, err));
+    RS_TRY(rs_examine(&expected, NULL, c->source, &target->model, resources, err));
+    if (rs_catalog_open(&written, path, c->verify_with, commit->disk, target->arena, err) !=
+            RS_OK ||
+        rs_examine(&found, NULL, written, &written->model, resources, err) != RS_OK)
+        return rs_wrap(err, "reading the result back");
+    if (found != expected)
+        return rs_fail(err, RS_ECORRUPT,
+                       "the result has fingerprint %016" PRIx64 ", not %016" PRIx64 ", so it is "
+                       "discarded; 'reshard verify' shows whether the source's weights are its "
+                       "rounded masters",
+                       found, expected);
+    return rs_note(target, err, "read back, with the expected fingerprint %016" PRIx64, found);
+}
+
+static rs_status finish(rs_conversion *c, output *out, const rs_resources *resources, rs_error *err) {
+    const char *only = c->format->suffix ? c->target.drafts.items[0]->name : NULL;
+    if (!out->commit)
+        return RS_OK;
+    if (!only)
+        RS_TRY(write_manifest(c, out, err));
+    if (c->verify_with)
+        RS_TRY(read_back(c, out->commit, only, resources, err));
+    /* Syncing can take long, and this is the last moment at which to give up. */
+    if (resources->progress && !resources->progress(resources->progress_state, 1, 1))
+        return rs_fail(err, RS_ECANCELLED, "interrupted");
+    return rs_commit_finish(out->commit, only, err);
 }
 
 static rs_status write_and_commit(rs_conversion *c, bool replaces, rs_disk *disk,
@@ -252,7 +282,7 @@ static rs_status write_and_commit(rs_conversion *c, bool replaces, rs_disk *disk
                                            : write_files(c, &out, resources, err);
     RS_TRY(agree(c, written, err));
     share_checksums(c);
-    return agree(c, finish(c, &out, err), err);
+    return agree(c, finish(c, &out, resources, err), err);
 }
 
 rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,

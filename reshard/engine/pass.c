@@ -225,7 +225,7 @@ static rs_status finish_checks(const rs_catalog *source, rs_check_scope scope, r
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
     RS_TRY(rs_catalog_check_padding(source, block, scratch, err));
     RS_EACH (file, source->files)
-        RS_TRY(rs_checksums_finish(*file, scope, block, err));
+        RS_TRY(rs_tolerate(source->faults, rs_checksums_finish(*file, scope, block, err), err));
     return RS_OK;
 }
 

@@ -43,24 +43,30 @@ typedef struct window {
 
 /* ---- One window. ---- */
 
-static rs_status move_run(transfer *t, rs_file *file, char *bytes, uint64_t offset, uint64_t size) {
+static rs_status move_run(transfer *t, const rs_extent *extent, char *bytes, uint64_t offset,
+                          uint64_t size) {
+    const rs_catalog *catalog = t->catalog;
+    rs_file *file = catalog->files.items[extent->file];
     if (t->direction == STORE) {
         rs_checksums_record(file->checksums, bytes, offset, size);
         return rs_file_write_bulk(file, bytes, offset, size, t->err);
     }
     t->worker->bytes_read += size;
     RS_TRY(rs_file_read_bulk(bytes, file, offset, size, t->err));
-    return rs_checksums_check(file, bytes, offset, size, t->err);
+    if (rs_checksums_check(file, bytes, offset, size, t->err) == RS_OK)
+        return RS_OK;
+    rs_error_prefix(t->err, "%s of '%s'", catalog->model.slot_names[extent->slot],
+                    catalog->layout.views.items[extent->view].name);
+    return rs_tolerate(catalog->faults, RS_ECORRUPT, t->err);
 }
 
 static rs_status move_runs(transfer *t, const window *w) {
-    rs_file *file = t->catalog->files.items[w->extent->file];
     uint64_t row_bytes = w->stored.cols * rs_dtype_size(w->staged.dtype);
     if (row_bytes == w->file_pitch)
-        return move_run(t, file, w->staged.data, w->offset, row_bytes * w->stored.rows);
+        return move_run(t, w->extent, w->staged.data, w->offset, row_bytes * w->stored.rows);
     for (uint64_t row = 0; row < w->stored.rows; row++)
-        RS_TRY(move_run(t, file, rs_matrix_at(&w->staged, row, 0), w->offset + row * w->file_pitch,
-                        row_bytes));
+        RS_TRY(move_run(t, w->extent, rs_matrix_at(&w->staged, row, 0),
+                        w->offset + row * w->file_pitch, row_bytes));
     return RS_OK;
 }
 
@@ -96,7 +102,8 @@ static rs_status copy_fragments(transfer *t, const strip *s, const window *w) {
         else
             difference = rs_matrix_compare(&in_tile, &staged);
         if (difference.count > 0)
-            return fail_replica(t, w, f, part, difference);
+            RS_TRY(
+                rs_tolerate(t->catalog->faults, fail_replica(t, w, f, part, difference), t->err));
     }
     return RS_OK;
 }

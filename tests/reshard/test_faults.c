@@ -1,10 +1,11 @@
-/* Conversions through a table of file calls that fails and counts. */
+/* Conversions in which file calls and allocations fail, and bits flip. */
 #include "support/scratch.h"
 
 #include "io/folder.h"
 #include "reshard/commands/command.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdatomic.h>
 #include <unistd.h>
 
@@ -151,6 +152,76 @@ static void test_death_at_each_call(void **state) {
     sweep(*state, (faulty_io){.error = EIO, .persists = true}, "native");
 }
 
+/* The linker sends the library's calls of calloc here. */
+static atomic_long allocations_left = -1;
+
+void *__real_calloc(size_t count, size_t size);
+void *__wrap_calloc(size_t count, size_t size) {
+    return allocations_left-- == 0 ? NULL : __real_calloc(count, size);
+}
+
+/* Under AddressSanitizer every request of an arena is an allocation, and leaks are found too. There
+ * are thousands then, so the steps grow unless RESHARD_EXHAUSTIVE is set. */
+static void test_each_allocation_fails(void **state) {
+    scratch *s = *state;
+    const char *target = scratch_path(s, "out");
+    rs_options options = {.request = {.topology = {.tp = 2}, .strategy = RS_V2 + 1}};
+    bool is_exhaustive = getenv("RESHARD_EXHAUSTIVE") != NULL;
+    long failures = 0;
+    for (long allowed = 0; !exists(target); allowed += 1 + (is_exhaustive ? 0 : allowed / 40)) {
+        allocations_left = allowed;
+        rs_status status = convert(s, SOURCE, target, &(faulty_io){0}, options);
+        allocations_left = -1;
+        require(status == RS_OK || (status == RS_ENOMEM && strstr(s->err.message, "out of memory")),
+                "allocation %ld: %s", allowed, s->err.message);
+        failures += status != RS_OK;
+    }
+    assert_string_equal(fingerprint(s, target), fingerprint(s, SOURCE));
+    require(failures > 10, "only %ld faults took effect", failures);
+}
+
+static void flip_bit(const char *path, uint64_t bit) {
+    int fd = open(path, O_RDWR);
+    unsigned char byte = 0;
+    assert_int_equal(pread(fd, &byte, 1, (off_t)(bit / 8)), 1);
+    byte ^= 1U << bit % 8;
+    assert_int_equal(pwrite(fd, &byte, 1, (off_t)(bit / 8)), 1);
+    close(fd);
+}
+
+static void assert_flips_are_caught(scratch *s, const char *format, uint64_t seed) {
+    const char *folder = scratch_path(s, format);
+    rs_options options = {.format = format};
+    rs_disk *disk;
+    rs_names names;
+    assert_ok(convert(s, SOURCE, folder, &(faulty_io){0}, options), &s->err);
+    assert_ok(rs_disk_new(&disk, &rs_posix_io, &s->arena, &s->err), &s->err);
+    assert_ok(rs_folder_list(&names, disk, folder, &s->arena, &s->err), &s->err);
+    for (uint64_t attempt = 0; attempt < 500; attempt++) {
+        const char *name = names.items[attempt % names.count];
+        const char *path;
+        struct stat status;
+        rs_report *report;
+        assert_ok(rs_path_join(&path, folder, name, &s->arena, &s->err), &s->err);
+        assert_int_equal(stat(path, &status), 0);
+        uint64_t bit = rs_mix(seed + attempt) % (8 * (uint64_t)status.st_size);
+        flip_bit(path, bit);
+        assert_ok(rs_verify(&report, folder, &(rs_options){.resources.threads = 1}, &s->err),
+                  &s->err);
+        require(!rs_report_is_clean(report) && strstr(rs_report_text(report), name),
+                "bit %" PRIu64 " of %s: %s", bit, name, rs_report_text(report));
+        rs_report_free(report);
+        assert_refused(convert(s, folder, scratch_path(s, "out"), &(faulty_io){0}, options),
+                       &s->err, RS_ECORRUPT, name);
+        flip_bit(path, bit);
+    }
+}
+
+static void test_any_flipped_bit_is_caught(void **state) {
+    assert_flips_are_caught(*state, "native", 1000);
+    assert_flips_are_caught(*state, "paddle", 2000);
+}
+
 static bool cancel(void *state, uint64_t bytes_done, uint64_t bytes_total) {
     (void)state;
     return bytes_done < bytes_total;
@@ -195,6 +266,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_each_call_fails_once),
         scratch_test(test_death_at_each_call),
+        scratch_test(test_each_allocation_fails),
+        scratch_test(test_any_flipped_bit_is_caught),
         scratch_test(test_cancelling_leaves_nothing),
         scratch_test(test_reads_only_what_is_needed_once),
     };

@@ -20,6 +20,8 @@ rs_status rs_path_parent(const char **out, const char *path, rs_arena *arena, rs
 /* Whether a relative name, as metadata may give one, stays inside its folder. */
 bool rs_path_is_confined(const char *name);
 
+/* For RS_SORT on names. */
+int rs_compare_names(const void *a, const void *b);
 /* The names in a folder, sorted. */
 rs_status rs_folder_list(rs_names *out, rs_disk *disk, const char *path, rs_arena *arena,
                          rs_error *err);

@@ -4,6 +4,7 @@
 #define RS_LAYOUT_CATALOG_H
 
 #include "copy/matrix.h"
+#include "layout/faults.h"
 #include "layout/layout.h"
 #include "layout/run_state.h"
 
@@ -74,6 +75,7 @@ struct rs_catalog {
     RS_ARRAY(rs_extent) extents;
     RS_ARRAY(rs_attachment) attachments;
     rs_names notes;       /* for the report: what was dropped, assumed or left unchecked */
+    rs_faults *faults;    /* NULL makes the first fault an error */
     bool trusts_replicas; /* the first copy counts, and the others are not compared */
     bool has_checksums;   /* of its tensor data */
     /* For values that are not plain bytes in files. If such a catalog has extents, their offsets

@@ -8,6 +8,8 @@ typedef struct rs_open_options {
     const char *config_path;      /* replaces the checkpoint's own config, or NULL */
     const char *rules_path;       /* replaces the built-in family, or NULL */
     json_object *fallback_config; /* for a checkpoint that has none, or NULL */
+    rs_names further_folders; /* with files of the same checkpoint, as from other nodes' disks */
+    rs_faults *faults;        /* takes the faults that need not end the reading, or NULL */
     bool trusts_replicas;
     bool trusts_file_names; /* rank files are not checked against the order of parameters */
 } rs_open_options;
@@ -19,12 +21,14 @@ typedef struct rs_source {
     const char *folder;    /* the checkpoint, or the folder that a one-file checkpoint is in */
     rs_file *file;         /* a one-file checkpoint, which is the catalog's file 0; else NULL */
     char head[16];         /* its first bytes, then zeros */
-    rs_names names;        /* in the checkpoint's folder, sorted; none for one file */
+    rs_names names;        /* in the checkpoint's folders, sorted; none for one file */
     json_object *manifest; /* its reshard.json, or NULL */
     rs_map opened;         /* name to index in the catalog's files */
     rs_map used;           /* names that the catalog accounts for */
 } rs_source;
 
+/* Fills in `names`. */
+rs_status rs_source_list(rs_source *source, rs_error *err);
 bool rs_source_has(const rs_source *source, const char *name);
 
 /* Finds or opens a file of the folder, and gives its index in the catalog's files. */

@@ -43,6 +43,14 @@ typedef struct rs_difference {
 /* Compares the bits of a (rows, cols) and b (rows, cols), where b is first cast to a's dtype. */
 rs_difference rs_matrix_compare(const rs_matrix *a, const rs_matrix *b);
 
+typedef struct rs_census {
+    uint64_t not_finite;
+    uint64_t negative; /* finite, and below zero */
+} rs_census;
+
+/* Counts nothing unless the type is castable. */
+rs_census rs_matrix_census(const rs_matrix *m);
+
 /* Where a matrix lies in its whole tensor: element (r, c) has the row-major index
  * first + r * width + c. */
 typedef struct rs_position {

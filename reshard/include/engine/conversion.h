@@ -21,9 +21,10 @@ typedef struct rs_conversion {
     const rs_catalog *like; /* a checkpoint of the target job, or NULL */
     const rs_format *format;
     const rs_request *request;
-    const char *destination; /* without trailing slashes */
-    rs_target target;        /* set by rs_conversion_plan */
-    uint64_t bytes_read;     /* set by rs_conversion_plan, as are the next */
+    const char *destination;            /* without trailing slashes */
+    const rs_open_options *verify_with; /* if not NULL, the result is read back before the commit */
+    rs_target target;                   /* set by rs_conversion_plan */
+    uint64_t bytes_read;                /* set by rs_conversion_plan, as are the next */
     uint64_t bytes_written;
     rs_tasks tasks;      /* a member of a team may narrow them to what its own files need */
     const rs_team *team; /* NULL for one process, as a format with an encoder needs */

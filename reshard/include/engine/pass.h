@@ -76,6 +76,11 @@ rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *er
 rs_status rs_worker_in_turn(rs_worker *worker, rs_status (*step)(void *, rs_worker *, rs_error *),
                             void *state, rs_error *err);
 
+/* What to add to a patch's address to reach the same place in the second tile. */
+static inline ptrdiff_t rs_second_tile_shift(const rs_tile *tile, const rs_worker *worker) {
+    return tile->count > 0 ? worker->second_tile - tile->items[0].values.data : 0;
+}
+
 /* Fills the patches from a source. */
 rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,
                        rs_error *err);

@@ -1,0 +1,182 @@
+#include "engine/examine.h"
+
+#include <stdatomic.h>
+
+typedef struct tally {
+    _Atomic uint64_t hash;
+    _Atomic uint64_t not_finite;
+    _Atomic uint64_t negative;
+} tally;
+
+typedef struct tallies {
+    tally of[RS_MAX_SLOTS];
+    _Atomic uint64_t unrounded; /* weights that are not their rounded masters */
+} tallies;
+
+typedef struct examiner {
+    const rs_catalog *catalog;
+    const rs_model *as;
+    tallies *params;
+} examiner;
+
+/* Such a weight is loaded beside its master, to be compared with it. */
+static bool goes_with_master(const rs_param *param) {
+    return rs_dtype_is_castable(param->slots[RS_MASTER].dtype) &&
+           rs_dtype_is_castable(param->slots[RS_WEIGHT].dtype) &&
+           rs_dtype_size(param->slots[RS_WEIGHT].dtype) <=
+               rs_dtype_size(param->slots[RS_MASTER].dtype);
+}
+
+static bool is_made_from_master(const rs_param *param, int slot) {
+    return slot == RS_WEIGHT && rs_param_has(param, RS_MASTER) &&
+           param->slots[RS_WEIGHT].origin == param->slots[RS_MASTER].origin;
+}
+
+static void count_patch(examiner *e, const rs_patch *patch) {
+    const rs_param *param = &e->as->params.items[patch->param];
+    uint64_t width = rs_shape_cols(&param->shape);
+    rs_position position = {patch->rect.row * width + patch->rect.col, width};
+    rs_census census = rs_matrix_census(&patch->values);
+    tally *of = e->params[patch->param].of;
+    of[patch->slot].not_finite += census.not_finite;
+    of[patch->slot].negative += census.negative;
+    for (int slot = 0; slot < e->as->slot_count; slot++)
+        if (rs_param_has_tensor(param, slot) && param->slots[slot].origin == patch->slot &&
+            !is_made_from_master(param, slot))
+            of[slot].hash += rs_matrix_hash(&patch->values, position, param->slots[slot].dtype);
+}
+
+/* Turns a tile of masters into one of their stored weights, in the second buffer. */
+static void keep_weights(rs_tile *tile, const rs_model *model, ptrdiff_t shift) {
+    size_t kept = 0;
+    RS_EACH (patch, *tile) {
+        const rs_param *param = &model->params.items[patch->param];
+        if (patch->slot != RS_MASTER || !goes_with_master(param) ||
+            param->slots[RS_WEIGHT].origin != RS_WEIGHT)
+            continue;
+        patch->slot = RS_WEIGHT;
+        patch->values.dtype = param->slots[RS_WEIGHT].dtype;
+        patch->values.data += shift;
+        tile->items[kept++] = *patch;
+    }
+    tile->count = kept;
+}
+
+static rs_status examine_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
+    examiner *e = state;
+    const rs_model *model = &e->catalog->model;
+    ptrdiff_t shift = rs_second_tile_shift(tile, worker);
+    RS_EACH (patch, *tile)
+        count_patch(e, patch);
+    keep_weights(tile, model, shift);
+    RS_TRY(rs_tile_load(e->catalog, tile, worker, err));
+    RS_EACH (patch, *tile) {
+        rs_matrix master = patch->values;
+        master.data -= shift;
+        master.dtype = model->params.items[patch->param].slots[RS_MASTER].dtype;
+        count_patch(e, patch);
+        e->params[patch->param].unrounded += rs_matrix_compare(&patch->values, &master).count;
+    }
+    return RS_OK;
+}
+
+/* ---- The fingerprint. Users store it, so its definition, in docs/architecture.md, is fixed. ----
+ */
+
+static uint64_t hash_slot(const rs_param *param, const char *slot_name, rs_dtype dtype,
+                          uint64_t sum) {
+    uint64_t hash = rs_mix(rs_hash_name(param->name));
+    hash = rs_mix(hash + rs_hash_name(slot_name));
+    hash = rs_mix(hash + rs_hash_name(rs_dtype_name(dtype)));
+    for (int axis = 0; axis < param->shape.ndim; axis++)
+        hash = rs_mix(hash + param->shape.dims[axis]);
+    return rs_mix(hash + sum);
+}
+
+/* A weight that is its rounded master adds nothing, and an fp32 weight counts as a master, so that
+ * it does not matter which of the two a format stores. */
+static uint64_t hash_param(const rs_model *model, const rs_param *param, const tallies *counted) {
+    uint64_t hash = 0;
+    for (int slot = 0; slot < model->slot_count; slot++) {
+        const rs_slot *held = &param->slots[slot];
+        bool is_redundant =
+            is_made_from_master(param, slot) ||
+            (slot == RS_WEIGHT && goes_with_master(param) && counted->unrounded == 0);
+        if (!rs_param_has(param, slot) || is_redundant || slot == RS_BETA1_POW ||
+            slot == RS_BETA2_POW)
+            continue;
+        int role = slot == rs_param_master_slot(param) ? RS_MASTER : slot;
+        hash += hash_slot(param, model->slot_names[role], held->dtype,
+                          held->is_scalar ? held->bits : counted->of[slot].hash);
+    }
+    return hash;
+}
+
+/* ---- Values. ---- */
+
+static rs_status report(rs_faults *findings, const rs_catalog *catalog, size_t param, int slot,
+                        uint64_t count, const char *what, rs_error *err) {
+    if (count == 0)
+        return RS_OK;
+    rs_error_set(err, RS_ECORRUPT, "%s of '%s': %" PRIu64 " value(s) %s",
+                 catalog->model.slot_names[slot], catalog->model.params.items[param].name, count,
+                 what);
+    const char *joint = "; it is stored in";
+    uint32_t previous = UINT32_MAX;
+    rs_pieces pieces = rs_catalog_pieces(catalog, param, slot);
+    RS_EACH (piece, pieces) {
+        RS_EACH (extent, piece->extents) {
+            if (extent->file != previous)
+                rs_error_append(err, "%s %s", joint, catalog->files.items[extent->file]->path);
+            joint = ",";
+            previous = extent->file;
+        }
+    }
+    return rs_tolerate(findings, RS_ECORRUPT, err);
+}
+
+static rs_status judge(rs_faults *findings, const examiner *e, size_t param, rs_error *err) {
+    const tallies *counted = &e->params[param];
+    for (int slot = 0; slot < e->catalog->model.slot_count; slot++) {
+        /* A buffer may be a mask of infinities. */
+        bool may_be_mask = e->catalog->model.params.items[param].is_opaque &&
+                           !rs_param_is_trained(&e->catalog->model.params.items[param]);
+        RS_TRY(report(findings, e->catalog, param, slot,
+                      may_be_mask ? 0 : counted->of[slot].not_finite, "are NaN or infinite", err));
+    }
+    RS_TRY(report(findings, e->catalog, param, RS_MOMENT2, counted->of[RS_MOMENT2].negative,
+                  "are negative", err));
+    return report(findings, e->catalog, param, RS_WEIGHT, counted->unrounded,
+                  "are not what their masters round to", err);
+}
+
+static rs_status examine(uint64_t *fingerprint, rs_faults *findings, const rs_catalog *catalog,
+                         const rs_model *as, const rs_resources *resources, rs_arena *arena,
+                         rs_error *err) {
+    const rs_model *model = &catalog->model;
+    examiner e = {.catalog = catalog, .as = as};
+    rs_pass pass = {catalog, .needs_second_tile = true, .checks_everything = true,
+                    .visit = examine_tile, .state = &e};
+    RS_NEW(e.params, model->params.count, arena, err);
+    for (size_t index = 0; index < model->params.count; index++) {
+        const rs_param *param = &model->params.items[index];
+        for (int slot = goes_with_master(param) ? RS_MASTER : RS_WEIGHT; slot < model->slot_count;
+             slot++)
+            if (rs_param_has_tensor(param, slot) && param->slots[slot].origin == slot)
+                RS_PUSH(pass.tasks, rs_whole_task(model, index, slot), arena, err);
+    }
+    RS_TRY(rs_pass_run(&pass, resources, err));
+    *fingerprint = 0;
+    for (size_t index = 0; index < model->params.count; index++) {
+        *fingerprint += hash_param(as, &as->params.items[index], &e.params[index]);
+        if (findings)
+            RS_TRY(judge(findings, &e, index, err));
+    }
+    return RS_OK;
+}
+
+rs_status rs_examine(uint64_t *fingerprint, rs_faults *findings, const rs_catalog *catalog,
+                     const rs_model *as, const rs_resources *resources, rs_error *err) {
+    RS_TRY_IN_SCRATCH(arena, examine(fingerprint, findings, catalog, as, resources, &arena, err));
+    return RS_OK;
+}
