@@ -132,6 +132,13 @@ rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file
     return RS_OK;
 }
 
+static rs_status fail_block(const rs_file *file, const rs_checksum *block, rs_error *err) {
+    return rs_fail(err, RS_ECORRUPT,
+                   "%s is damaged, or was changed after it was written: bytes %" PRIu64
+                   " to %" PRIu64 " do not match their checksum; restore it from a good copy",
+                   file->path, block->offset, block->offset + block->size - 1);
+}
+
 static rs_status compare_through(void *buffer, uint64_t room, rs_file *file,
                                  const rs_checksum *block, rs_error *err) {
     uint32_t crc = rs_crc32_of_zeros(block->size);
@@ -140,12 +147,7 @@ static rs_status compare_through(void *buffer, uint64_t room, rs_file *file,
         RS_TRY(rs_file_read(buffer, file, block->offset + done, part, err));
         crc ^= rs_crc32_term(buffer, part, block->size - done - part);
     }
-    if (crc == block->expected)
-        return RS_OK;
-    return rs_fail(err, RS_ECORRUPT,
-                   "%s is damaged, or was changed after it was written: bytes %" PRIu64
-                   " to %" PRIu64 " do not match their checksum; restore it from a good copy",
-                   file->path, block->offset, block->offset + block->size - 1);
+    return crc == block->expected ? RS_OK : fail_block(file, block, err);
 }
 
 rs_status rs_checksums_compare(rs_file *file, uint64_t offset, uint64_t size, uint32_t crc,
@@ -155,7 +157,8 @@ rs_status rs_checksums_compare(rs_file *file, uint64_t offset, uint64_t size, ui
     return compare_through(buffer, sizeof buffer, file, &block, err);
 }
 
-/* Tensors that overlap in a file can seem to complete a block, so a second reading decides. */
+/* Tensors that overlap in a file can seem to complete a block, so there a second reading decides.
+ * Elsewhere it must not: the bytes that were read first are already on their way. */
 rs_status rs_checksums_check(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
                              rs_error *err) {
     rs_checksums *sums = file->checksums;
@@ -163,7 +166,9 @@ rs_status rs_checksums_check(rs_file *file, const void *bytes, uint64_t offset, 
         return RS_OK;
     for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, offset + size); b++)
         if (absorb(b, bytes, offset, size) && crc_so_far(b) != b->expected)
-            RS_TRY(rs_checksums_compare(file, b->offset, b->size, b->expected, err));
+            RS_TRY(sums->has_overlaps
+                       ? rs_checksums_compare(file, b->offset, b->size, b->expected, err)
+                       : fail_block(file, b, err));
     return RS_OK;
 }
 

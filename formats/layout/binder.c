@@ -25,7 +25,7 @@ typedef struct fit {
 static const rs_recipe *find_recipe(const rs_recipes *recipes, const rs_topology *topology,
                                     const rs_sighting *seen) {
     size_t index = rs_map_get(&recipes->by_name, seen->name);
-    if (index == RS_NONE)
+    if (index >= recipes->list.count)
         return NULL;
     const rs_recipe *recipe = &recipes->list.items[index];
     int experts_each = recipes->experts / topology->ep;
@@ -213,6 +213,7 @@ static rs_status bind_recipe(rs_view *view, binder *b, const rs_recipe *recipe,
     int tp = catalog->layout.topology.tp;
     rs_param *param = &catalog->model.params.items[recipe->parts[0]];
     uint64_t padded = padded_rows(recipe, seen, rs_shape_rows(&param->shape), tp);
+    param->is_vocabulary = recipe->is_vocabulary;
     if (padded > rs_param_held_rows(param))
         param->spare_rows = padded - rs_shape_rows(&param->shape);
     if (rs_recipe_view(view, recipe, &catalog->model, seen->cell.tp, tp, padded, catalog->arena,

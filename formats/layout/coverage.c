@@ -177,9 +177,44 @@ static int by_offset(const void *a, const void *b) {
     return rs_compare_u64(((const rs_gap *)a)->offset, ((const rs_gap *)b)->offset);
 }
 
-static rs_status fill_between(rs_file *file, ranges *held, void *block, rs_error *err) {
+/* For each file that `is_wanted`, the sorted ranges that its extents take. */
+static rs_status list_ranges(ranges **out, const rs_catalog *catalog,
+                             bool (*is_wanted)(const rs_file *), rs_arena *scratch, rs_error *err) {
+    bool *is_due;
+    ranges *held;
+    RS_NEW(is_due, catalog->files.count, scratch, err);
+    RS_NEW(held, catalog->files.count, scratch, err);
+    for (size_t file = 0; file < catalog->files.count; file++)
+        is_due[file] = is_wanted(catalog->files.items[file]);
+    RS_EACH (extent, catalog->extents) {
+        rs_gap range = {extent->offset, rs_extent_bytes(catalog, extent)};
+        if (is_due[extent->file])
+            RS_PUSH(held[extent->file], range, scratch, err);
+    }
+    for (size_t file = 0; file < catalog->files.count; file++)
+        RS_SORT(held[file], by_offset);
+    *out = held;
+    return RS_OK;
+}
+
+static bool has_checksums(const rs_file *file) {
+    return file->checksums != NULL;
+}
+
+rs_status rs_catalog_find_overlaps(rs_catalog *catalog, rs_arena *scratch, rs_error *err) {
+    ranges *held;
+    RS_TRY(list_ranges(&held, catalog, has_checksums, scratch, err));
+    for (size_t file = 0; file < catalog->files.count; file++) {
+        const rs_gap *range = held[file].items;
+        for (size_t i = 1; i < held[file].count; i++)
+            if (range[i].offset < range[i - 1].offset + range[i - 1].size)
+                catalog->files.items[file]->checksums->has_overlaps = true;
+    }
+    return RS_OK;
+}
+
+static rs_status fill_between(rs_file *file, const ranges *held, void *block, rs_error *err) {
     uint64_t reach = 0;
-    RS_SORT(*held, by_offset);
     RS_EACH (range, *held) {
         RS_TRY(rs_checksums_fill(file, reach, range->offset, block, err));
         reach = rs_max(reach, range->offset + range->size);
@@ -189,19 +224,11 @@ static rs_status fill_between(rs_file *file, ranges *held, void *block, rs_error
 
 rs_status rs_catalog_check_padding(const rs_catalog *catalog, void *block, rs_arena *scratch,
                                    rs_error *err) {
-    bool *is_due;
     ranges *held;
-    RS_NEW(is_due, catalog->files.count, scratch, err);
-    RS_NEW(held, catalog->files.count, scratch, err);
-    for (size_t file = 0; file < catalog->files.count; file++)
-        is_due[file] = rs_checksums_are_partly_read(catalog->files.items[file]);
-    RS_EACH (extent, catalog->extents) {
-        rs_gap range = {extent->offset, rs_extent_bytes(catalog, extent)};
-        if (is_due[extent->file])
-            RS_PUSH(held[extent->file], range, scratch, err);
+    RS_TRY(list_ranges(&held, catalog, rs_checksums_are_partly_read, scratch, err));
+    for (size_t file = 0; file < catalog->files.count; file++) {
+        rs_status status = fill_between(catalog->files.items[file], &held[file], block, err);
+        RS_TRY(rs_tolerate(catalog->faults, status, err));
     }
-    for (size_t file = 0; file < catalog->files.count; file++)
-        if (is_due[file])
-            RS_TRY(fill_between(catalog->files.items[file], &held[file], block, err));
     return RS_OK;
 }

@@ -127,39 +127,15 @@ static rs_status copy_block(rs_view *view, rs_block block, const rs_model *model
                             const rs_model *pattern_model, rs_arena *arena, rs_error *err) {
     const rs_param *theirs = &pattern_model->params.items[block.param];
     block.param = rs_map_get(&model->by_name, theirs->name);
-    if (block.param == RS_NONE)
-        return rs_fail(err, RS_EUSAGE, "it has '%s', which the source lacks", theirs->name);
     const rs_param *ours = &model->params.items[block.param];
-    if (!rs_same(ours->name, theirs->name))
-        return rs_fail(err, RS_EUSAGE, "its '%s' is a parameter of its own, but tied in the source",
-                       theirs->name);
-    if (!rs_shape_equal(&ours->shape, &theirs->shape))
-        return rs_fail(err, RS_EUSAGE, "its '%s' has shape %s, but the source's has %s", ours->name,
-                       rs_shape_label(&theirs->shape).text, rs_shape_label(&ours->shape).text);
     rs_rect held = {0, 0, rs_param_held_rows(ours), rs_shape_cols(&ours->shape)};
     block.rect = rs_rect_overlap(block.rect, held);
     RS_PUSH(view->blocks, block, arena, err);
     return RS_OK;
 }
 
-static rs_status check_counterpart(const rs_param *ours, const rs_model *pattern_model,
-                                   rs_error *err) {
-    size_t index = rs_map_get(&pattern_model->by_name, ours->name);
-    const rs_param *theirs = index == RS_NONE ? NULL : &pattern_model->params.items[index];
-    if (!theirs || (rs_param_is_absent(theirs) && !rs_param_is_absent(ours)))
-        return rs_fail(err, RS_EUSAGE, "it lacks the source's '%s'", ours->name);
-    if (rs_param_is_absent(ours) && !rs_param_is_absent(theirs))
-        return rs_fail(err, RS_EUSAGE, "it has '%s', which the source lacks", ours->name);
-    if (!rs_same(ours->name, theirs->name))
-        return rs_fail(err, RS_EUSAGE, "its '%s' is tied, but a parameter of its own in the source",
-                       ours->name);
-    return RS_OK;
-}
-
 rs_status rs_layout_copy_views(rs_layout *layout, const rs_model *model, const rs_layout *pattern,
                                const rs_model *pattern_model, rs_arena *arena, rs_error *err) {
-    RS_EACH (param, model->params)
-        RS_TRY(check_counterpart(param, pattern_model, err));
     RS_EACH (original, pattern->views) {
         rs_view view = *original;
         if (layout->variant.sequence_parallel != pattern->variant.sequence_parallel ||

@@ -75,6 +75,10 @@ rs_status rs_check_stages(const rs_topology *topology, size_t layers, rs_error *
         return rs_fail(err, RS_EUSAGE,
                        "--stage-layers adds up to %zu, but the model has %zu layers", listed,
                        layers);
+    for (size_t chunk = 1; chunk + 1 < topology->stage_layers.count; chunk++)
+        if (topology->stage_layers.items[chunk] == 0)
+            return rs_fail(err, RS_EUSAGE,
+                           "only the first and the last of --stage-layers can be 0");
     if (topology->stage_layers.count > 0)
         return RS_OK;
     if ((size_t)topology->pp > layers + RS_ITEMS_BESIDE_LAYERS)

@@ -126,6 +126,12 @@ static void place_tied(rs_layout *layout, size_t cell_begin) {
     *first = copy;
 }
 
+static uint64_t kept_rows(const rs_layout *layout, const rs_recipe *recipe, const rs_model *model) {
+    const rs_param *param = &model->params.items[recipe->parts[0]];
+    bool can_keep = param->spare_rows > 0 && rs_param_held_rows(param) % layout->topology.tp == 0;
+    return layout->keeps_spare_rows && can_keep ? rs_param_held_rows(param) : 0;
+}
+
 static rs_status build_cell(rs_layout *layout, rs_cell cell, const rs_recipes *recipes,
                             const rs_model *model, rs_arena *arena, rs_error *err) {
     const rs_topology *topology = &layout->topology;
@@ -140,7 +146,8 @@ static rs_status build_cell(rs_layout *layout, rs_cell cell, const rs_recipes *r
             (is_expert && recipe->expert / experts_each != cell.ep))
             continue;
         rs_view view;
-        RS_TRY(rs_recipe_view(&view, recipe, model, cell.tp, topology->tp, 0, arena, err));
+        RS_TRY(rs_recipe_view(&view, recipe, model, cell.tp, topology->tp,
+                              kept_rows(layout, recipe, model), arena, err));
         view.cell = cell;
         view.chunk = chunk;
         if (is_expert && layout->variant.local_experts)

@@ -186,7 +186,7 @@ static rs_status locate(rs_dist_piece *piece, loader *l, const char *key, const 
     size_t index = rs_map_get(&l->by_place, place);
     if (index == RS_NONE)
         return rs_fail(l->err, RS_ECORRUPT, "%s names no file for a piece of '%s'", l->path, key);
-    const data_file *data;
+    const data_file *data = NULL;
     RS_TRY(find_data(&data, l, l->storage.items[index]));
     const char *path = l->source->catalog->files.items[data->file]->path;
     rs_shape expected = piece->is_flat ? (rs_shape){1, {piece->count}} : piece->box.shape;

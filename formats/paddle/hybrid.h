@@ -59,6 +59,7 @@ typedef struct rs_job {
     int degrees[RS_AXIS_COUNT];
     uint64_t bucket_bytes;
     bool overlap;
+    bool omits_optimizer; /* ignore_save_lr_and_optim */
     bool is_fp16;
     bool is_known; /* the file was understood */
 } rs_job;

@@ -263,6 +263,29 @@ static rs_status extend_shares(const rs_share **out, file_reader *f, const state
     return RS_OK;
 }
 
+/* Where only the config gives a tensor's shape, values in what would be padding show it wrong. */
+static rs_status check_padding(file_reader *f, const rs_share *share, const rs_stored *stored) {
+    static const char zeros[256];
+    rs_catalog *catalog = f->r->catalog;
+    const rs_view *view = &catalog->layout.views.items[share->view];
+    const json_object *meta = f->r->cells[rs_cell_index(&catalog->layout.topology, view->cell)];
+    uint64_t size = rs_dtype_size(stored->dtype);
+    uint64_t used = rs_share_elements(share, view);
+    uint64_t bytes = rs_min((share->length - used) * size, sizeof zeros);
+    char padding[sizeof zeros];
+    if (rs_json_get(meta, "param_meta"))
+        return RS_OK;
+    RS_TRY(rs_file_read(padding, catalog->files.items[f->file], stored->offset + used * size, bytes,
+                        f->r->err));
+    if (memcmp(padding, zeros, bytes) == 0)
+        return RS_OK;
+    return rs_fail(
+        f->r->err, RS_ECORRUPT,
+        "%s holds more of '%s' than the shape %s that the model's config gives; give the "
+        "right --config, or check the files' names",
+        path_of(f), view->name, rs_shape_label(&view->shape).text);
+}
+
 static rs_status add_state(file_reader *f, const state *found) {
     rs_catalog *catalog = f->r->catalog;
     const rs_view *view = &catalog->layout.views.items[found->owner];
@@ -279,6 +302,8 @@ static rs_status add_state(file_reader *f, const state *found) {
                        "another checkpoint",
                        path_of(f), found->array.key, rs_shape_label(&stored.shape).text,
                        rs_strategy_names[catalog->layout.topology.strategy]);
+    if (f->r->meta && stored.slot == RS_MASTER)
+        RS_TRY(check_padding(f, share, &stored));
     return rs_catalog_add(catalog, &stored, share->begin, f->r->err);
 }
 
@@ -370,5 +395,12 @@ rs_status rs_hybrid_read_optimizer(rs_hybrid_reader *r) {
         RS_TRY(rs_note(r->catalog, r->err,
                        "trainer_state.json gives no step, so the scheduler's %" PRId64 " is taken",
                        run->step));
+    int64_t scheduled;
+    if (rs_json_integer(&scheduled, rs_json_get(run->scheduler, "last_epoch")) &&
+        scheduled != run->step)
+        RS_TRY(rs_note(r->catalog, r->err,
+                       "the step is %" PRId64 ", but the scheduler is at %" PRId64 "; unless steps "
+                       "were skipped, trainer_state.json is from another checkpoint",
+                       run->step, scheduled));
     return r->meta ? derive_weights(r) : RS_OK;
 }

@@ -76,7 +76,7 @@ static rs_status add_weight(weight_reader *w, size_t file, const char *key, cons
                        "%s holds '%s', which " RS_META_NAME " does not list for its rank; the file "
                        "is misnamed, or is from another checkpoint",
                        path, key);
-    if (weight.sighting == RS_NONE) {
+    if (weight.sighting >= w->sightings.count) {
         weight.sighting = w->sightings.count;
         RS_TRY(sight(w, (rs_sighting){.name = key, .path = path}, static_name));
     }

@@ -111,7 +111,12 @@ static rs_status explain_plain_owners(rs_hybrid_reader *r) {
             proper_rank = trial->shares.items[rs_layout_shares(trial, first->view).begin].rank;
         }
     }
-    return misplaced ? fail_share(r, misplaced, proper_rank) : RS_OK;
+    if (misplaced)
+        return fail_share(r, misplaced, proper_rank);
+    return rs_note(
+        r->catalog, r->err,
+        "its owners are not those of stock PaddleNLP; for a plain target of another degree, "
+        "give --like with a checkpoint of the new job");
 }
 
 /* ---- v2: buckets. ---- */
@@ -153,7 +158,8 @@ static rs_status step_view(rs_hybrid_reader *r, bucket_walk *walk, limit_range *
     walk->bytes += rs_shape_elements(&layout->views.items[index].shape) * rs_dtype_size(dtype);
     for (size_t i = shares.begin; i < shares.end; i++)
         RS_TRY(step_share(r, walk, &layout->shares.items[i]));
-    if (walk->last->rank == layout->topology.sharding - 1 && walk->on_rank == walk->part)
+    if (walk->last && walk->last->rank == layout->topology.sharding - 1 &&
+        walk->on_rank == walk->part)
         *walk = (bucket_walk){.closed_bytes = walk->bytes};
     return RS_OK;
 }

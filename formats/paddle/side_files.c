@@ -100,6 +100,8 @@ static rs_status read_arguments(rs_job *job, rs_source *source, rs_arena *scratc
     const rs_py *fp16 = rs_py_get(arguments, "fp16");
     job->is_fp16 = fp16 && fp16->kind == RS_PY_BOOL && fp16->integer;
     job->is_known = rs_py_integer(&value, rs_py_get(arguments, degree_names[RS_AXIS_TP]));
+    const rs_py *omits = rs_py_get(arguments, "ignore_save_lr_and_optim");
+    job->omits_optimizer = omits && omits->kind == RS_PY_BOOL && omits->integer;
     rs_py_integer(&run->seed, rs_py_get(arguments, "seed"));
     rs_py_real(&run->learning_rate, rs_py_get(arguments, "learning_rate"));
     rs_py_real(&run->beta1, rs_py_get(arguments, "adam_beta1"));

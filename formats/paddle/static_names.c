@@ -170,6 +170,11 @@ rs_status rs_assign_static_names(rs_target *target, rs_error *err) {
         if (is_trained)
             RS_TRY(check_predictable(target, err));
         RS_TRY(rs_predict_static_names(&target->catalog, err));
+        if (is_trained)
+            RS_TRY(rs_note(&target->catalog, err,
+                           "static names are predicted for PaddleNLP %d.x, %s sequence parallelism",
+                           layout->variant.is_paddle2 ? 2 : 3,
+                           is_sequence_parallel(layout) ? "with" : "without"));
     }
     RS_EACH (view, layout->views)
         if (!view->static_name && is_trained)

@@ -165,25 +165,41 @@ static rs_status read_meta(rs_hybrid_reader *r) {
     return RS_OK;
 }
 
-/* Only 3.x writes its version into config.json. */
-static bool is_paddle2(const rs_catalog *catalog) {
+/* Only 3.x writes its version into config.json, or shapes into model_meta.json. A config that the
+ * user gave says nothing of the job. */
+static rs_status find_version(rs_hybrid_reader *r) {
+    bool *is_paddle2 = &r->catalog->layout.variant.is_paddle2;
+    json_object *config;
     json_object *version;
-    if (!json_object_object_get_ex(catalog->model.config, "paddlenlp_version", &version))
-        return false;
-    return !rs_json_string(version) || rs_starts_with(rs_json_string(version), "2.");
+    rs_status status = rs_source_json(&config, r->source, "config.json", r->scratch, r->err);
+    if (status != RS_OK && status != RS_ECORRUPT)
+        return status;
+    if (status == RS_OK && json_object_object_get_ex(config, "paddlenlp_version", &version))
+        *is_paddle2 = !rs_json_string(version) || rs_starts_with(rs_json_string(version), "2.");
+    else
+        *is_paddle2 = r->meta && !rs_json_get(r->cells[0], "param_meta");
+    return RS_OK;
+}
+
+/* The Trainer writes the weights first, so a save that was cut off can look like a model. */
+static bool is_torn_save(const rs_hybrid_reader *r) {
+    const char *slash = strrchr(r->catalog->path, '/');
+    return rs_starts_with(slash ? slash + 1 : r->catalog->path, "checkpoint-") &&
+           !r->source->manifest && !r->job.omits_optimizer;
 }
 
 rs_status rs_hybrid_survey(rs_hybrid_reader *r) {
     rs_layout *layout = &r->catalog->layout;
     census found = count_names(r);
-    r->has_optimizer |= rs_source_has(r->source, "scheduler.pdparams") || found.weights_name_shards;
+    bool should_have_optimizer = rs_source_has(r->source, "scheduler.pdparams") || is_torn_save(r);
+    r->has_optimizer |= found.weights_name_shards ||
+                        (should_have_optimizer && !r->source->options->wants_weights_only);
     r->names_shards = found.named[RS_AXIS_SHARD] > 0;
     r->names_experts = found.named[RS_AXIS_MOE] > 0;
     r->is_strategy_known = r->source->manifest != NULL;
     if (!r->source->manifest) {
         set_plain_degrees(r, &found);
         layout->topology.overlap = r->job.overlap && layout->topology.pp > 1;
-        layout->variant.is_paddle2 = is_paddle2(r->catalog);
     }
     r->is_joined &= layout->topology.tp > 1;
     if (found.weights_name_shards ||
@@ -199,5 +215,7 @@ rs_status rs_hybrid_survey(rs_hybrid_reader *r) {
     }
     RS_TRY(check_files(r, &found));
     RS_TRY(rs_stop_at_faults(r->catalog->faults, r->err));
-    return r->meta ? read_meta(r) : RS_OK;
+    if (r->meta)
+        RS_TRY(read_meta(r));
+    return r->source->manifest ? RS_OK : find_version(r);
 }

@@ -41,7 +41,7 @@ static void end_file(rs_text *pickle) {
 static bool is_rebuilt_from_master(const writer *w, const rs_view *view) {
     const rs_param *param = rs_view_param(view, w->model);
     return w->is_sharded && param->slots[RS_WEIGHT].dtype == RS_BF16 &&
-           rs_param_has(param, RS_MASTER);
+           rs_param_has(param, RS_MASTER) && rs_shape_elements(&view->shape) > 0;
 }
 
 /* The shard whose file holds each of a cell's weights: in v1 its owner, and in v2 each shard in
@@ -273,6 +273,8 @@ static rs_status draft_config(writer *w) {
         rs_json_put_integer(&json, "tensor_parallel_degree", JOINED_DEGREE);
     else if (is_worth_writing(w, "tensor_parallel_degree", topology->tp == 1))
         rs_json_put_integer(&json, "tensor_parallel_degree", topology->tp);
+    if (variant->is_paddle2 != w->target->source->layout.variant.is_paddle2)
+        rs_json_put_string(&json, "paddlenlp_version", variant->is_paddle2 ? "2.8.1" : "3.0.0");
     if (is_worth_writing(w, "pipeline_parallel_degree", true))
         rs_json_put_integer(&json, "pipeline_parallel_degree", topology->pp);
     if (is_worth_writing(w, "virtual_pp_degree", true))

@@ -122,6 +122,7 @@ static rs_status read_catalog(rs_source *source, const rs_format *format, rs_err
     RS_TRY(format->read(source, err));
     RS_TRY(account_for_files(source, err));
     RS_TRY(rs_catalog_index(catalog, err));
+    RS_TRY_IN_SCRATCH(scratch, rs_catalog_find_overlaps(catalog, &scratch, err));
     return rs_catalog_check(catalog, err);
 }
 
@@ -146,17 +147,51 @@ static rs_status fail_unknown(const rs_source *source, rs_status status, rs_erro
     return status;
 }
 
+/* A Trainer leaves its final weights beside its checkpoints, which alone have the optimizer. */
+static bool is_finished_run(const rs_source *source) {
+    RS_EACH (name, source->names)
+        if (step_in_name(*name) >= 0)
+            return !source->options->wants_weights_only;
+    return false;
+}
+
 static rs_status open_path(rs_source *source, const char *path, rs_arena *arena, bool *is_known,
                            rs_error *err) {
     RS_TRY(begin_source(source, path, arena, err));
     source->catalog->faults = source->options->faults;
     RS_TRY(rs_manifest_load(source, err));
-    const rs_format *format = detect(source);
+    const rs_format *format = is_finished_run(source) ? NULL : detect(source);
     const char *recorded = rs_json_string(rs_json_get(source->manifest, "format"));
     if (recorded && rs_format_named(&format, recorded, err) != RS_OK)
         return rs_wrap(err, "%s", path);
     *is_known = format != NULL;
     return format ? read_catalog(source, format, err) : RS_OK;
+}
+
+static bool holds_files_of(const char *folder, const rs_catalog *catalog) {
+    RS_EACH (file, catalog->files)
+        if (rs_starts_with((*file)->path, folder) && (*file)->path[strlen(folder)] == '/')
+            return true;
+    return false;
+}
+
+rs_status rs_find_foreign_folder(const char **out, const char *path, rs_disk *disk, rs_arena *arena,
+                                 rs_error *err) {
+    rs_source source = {.disk = disk, .options = &(rs_open_options){0}};
+    bool is_known;
+    rs_status status = open_path(&source, path, arena, &is_known, err);
+    *out = NULL;
+    if (status == RS_EIO || status == RS_ENOMEM) /* damage is no reason to keep a checkpoint */
+        return status;
+    RS_EACH (name, source.names) {
+        const char *inside;
+        rs_path_kind kind;
+        RS_TRY(rs_path_join(&inside, source.folder, *name, arena, err));
+        RS_TRY(rs_path_kind_of(&kind, disk, inside, err));
+        if (kind == RS_PATH_FOLDER && !holds_files_of(inside, source.catalog) && !*out)
+            *out = inside;
+    }
+    return RS_OK;
 }
 
 /* Takes the newest checkpoint whose headers are whole, and reports those passed over. */

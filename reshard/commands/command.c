@@ -67,8 +67,9 @@ rs_status rs_command_run(rs_report **out, rs_status (*body)(rs_command *), const
 }
 
 rs_status rs_command_open(rs_catalog **out, rs_command *command, const char *path) {
-    return rs_catalog_open(out, path, &command->options->open, command->disk, command->arena,
-                           command->err);
+    rs_open_options options = command->options->open;
+    options.wants_weights_only = command->options->request.is_weights_only;
+    return rs_catalog_open(out, path, &options, command->disk, command->arena, command->err);
 }
 
 void rs_say(rs_command *command, const char *format, ...) {

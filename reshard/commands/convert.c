@@ -102,6 +102,9 @@ rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
     RS_TRY(choose_format(&c, command));
     RS_TRY(rs_commit_check(c.destination, source->path, options->replaces, command->disk,
                            command->arena, err));
+    if (c.like)
+        RS_TRY(rs_commit_check(c.destination, c.like->path, options->replaces, command->disk,
+                               command->arena, err));
     RS_EACH (folder, options->open.further_folders)
         RS_TRY(rs_commit_check(c.destination, *folder, options->replaces, command->disk,
                                command->arena, err));

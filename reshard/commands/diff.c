@@ -124,6 +124,8 @@ static rs_status pair_param(comparison *c, size_t index) {
                  rs_shape_label(&param->shape).text, rs_shape_label(other).text);
         return add_problem(c, index, param->name, NULL, problem);
     }
+    if (rs_rect_area(task.rect) == 0) /* which has no state, stored or not */
+        return RS_OK;
     RS_TRY(pair_weights(c, task));
     return c->command->options->request.is_weights_only ? RS_OK : pair_optimizer(c, task);
 }
@@ -280,6 +282,7 @@ static void report(comparison *c) {
 static rs_status open_both(comparison *c) {
     rs_command *command = c->command;
     rs_open_options options = command->options->open;
+    options.wants_weights_only = command->options->request.is_weights_only;
     rs_status first = rs_command_open(&c->a, command, command->paths[0]);
     if (first != RS_OK && first != RS_EUSAGE)
         return first;

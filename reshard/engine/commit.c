@@ -47,17 +47,40 @@ static rs_status check_apart(const char *destination, const char *source, rs_dis
     RS_TRY(is_within(&overlaps[1], source, destination, disk, arena, err));
     RS_TRY(is_within(&overlaps[2], source, partial, disk, arena, err));
     if (overlaps[0] || overlaps[1] || overlaps[2])
-        return rs_fail(err, RS_EUSAGE,
-                       "%s is the source %s, or is inside or above it; write somewhere else",
-                       overlaps[2] ? partial : destination, source);
+        return rs_fail(
+            err, RS_EUSAGE,
+            "%s is %s, which is being read, or is inside or above it; write somewhere else",
+            overlaps[2] ? partial : destination, source);
+    return RS_OK;
+}
+
+/* A finished run's folder looks like a checkpoint, with all the real ones inside it. */
+static rs_status check_nothing_else_inside(const char *destination, const rs_names *names,
+                                           rs_disk *disk, rs_arena *arena, rs_error *err) {
+    const char *foreign = NULL;
+    rs_path_kind kind = RS_PATH_FILE;
+    for (size_t i = 0; i < names->count && kind != RS_PATH_FOLDER; i++) {
+        const char *inside;
+        RS_TRY(rs_path_join(&inside, destination, names->items[i], arena, err));
+        RS_TRY(rs_path_kind_of(&kind, disk, inside, err));
+    }
+    if (kind == RS_PATH_FOLDER)
+        RS_TRY(rs_find_foreign_folder(&foreign, destination, disk, arena, err));
+    if (foreign)
+        return rs_fail(
+            err, RS_EUSAGE,
+            "%s is no part of the checkpoint %s, so --force will not replace that; write "
+            "somewhere else",
+            foreign, destination);
     return RS_OK;
 }
 
 rs_status rs_commit_check(const char *destination, const char *source, bool replaces, rs_disk *disk,
                           rs_arena *arena, rs_error *err) {
     rs_path_kind kind;
-    if (destination[0] == '\0')
-        return rs_fail(err, RS_EUSAGE, "the destination's name is empty");
+    const char *name = strrchr(destination, '/') ? strrchr(destination, '/') + 1 : destination;
+    if (name[strspn(name, ".")] == '\0' && strlen(name) <= 2)
+        return rs_fail(err, RS_EUSAGE, "the destination \"%s\" must end in a name", destination);
     if (source)
         RS_TRY(check_apart(destination, source, disk, arena, err));
     RS_TRY(rs_path_kind_of(&kind, disk, destination, err));
@@ -70,11 +93,11 @@ rs_status rs_commit_check(const char *destination, const char *source, bool repl
     if (kind == RS_PATH_FOLDER)
         RS_TRY(rs_folder_list(&names, disk, destination, arena, err));
     RS_TRY(rs_is_checkpoint(&is_checkpoint, destination, disk, arena, err));
-    if (is_checkpoint || (kind == RS_PATH_FOLDER && names.count == 0))
-        return RS_OK;
-    return rs_fail(err, RS_EUSAGE,
-                   "%s is not a checkpoint, so --force will not replace it; remove it yourself",
-                   destination);
+    if (!is_checkpoint && (kind != RS_PATH_FOLDER || names.count > 0))
+        return rs_fail(err, RS_EUSAGE,
+                       "%s is not a checkpoint, so --force will not replace it; remove it yourself",
+                       destination);
+    return check_nothing_else_inside(destination, &names, disk, arena, err);
 }
 
 static rs_status move(rs_commit *commit, const char *from, const char *to, rs_error *err) {

@@ -63,6 +63,26 @@ static rs_status note_spare_rows(rs_catalog *catalog, rs_error *err) {
     return RS_OK;
 }
 
+static bool is_placed(const rs_catalog *target, size_t param, int slot) {
+    uint64_t elements = 0;
+    rs_pieces pieces = rs_catalog_pieces(target, param, slot);
+    RS_EACH (piece, pieces)
+        elements += piece->is_copy ? 0 : rs_rect_area(piece->block->rect);
+    return elements >= rs_shape_elements(&target->model.params.items[param].shape);
+}
+
+/* The last guard against rules or a writer that leave something out. Only a weight may be left
+ * to its master. */
+static rs_status check_placed(const rs_catalog *target, size_t index, rs_error *err) {
+    const rs_param *param = &target->model.params.items[index];
+    for (int slot = 0; slot < target->model.slot_count; slot++)
+        if (rs_param_has_tensor(param, slot) && !is_placed(target, index, slot) &&
+            !(slot == RS_WEIGHT && rs_param_has(param, RS_MASTER)))
+            return rs_fail(err, RS_EUNSUPPORTED, "format %s has no place for all of the %s of '%s'",
+                           target->format, target->model.slot_names[slot], param->name);
+    return RS_OK;
+}
+
 static bool has_copies(const rs_catalog *source, size_t param, int slot) {
     rs_pieces pieces = rs_catalog_pieces(source, param, slot);
     RS_EACH (piece, pieces)
@@ -132,14 +152,17 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
         return rs_fail(err, RS_EUSAGE, "--compress does not apply to format %s", c->format->name);
     RS_TRY(check_adapters(c, err));
     RS_TRY(rs_settle_slots(target, err));
+    RS_TRY(rs_settle_like(target, err));
     RS_TRY(rs_settle_layout(target, c->format, err));
     RS_TRY(check_fusable(catalog, err));
     RS_TRY(c->format->draft(target, err));
     RS_TRY(note_spare_rows(catalog, err));
     RS_TRY(rs_text_check(&target->resume_with, err));
     RS_TRY(rs_catalog_index(catalog, err));
-    for (size_t param = 0; param < catalog->model.params.count; param++)
+    for (size_t param = 0; param < catalog->model.params.count; param++) {
+        RS_TRY(check_placed(catalog, param, err));
         RS_TRY(add_tasks(c, param, err));
+    }
     count_bytes(c);
     return RS_OK;
 }
@@ -260,7 +283,8 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
     return rs_note(target, err, "read back, with the expected fingerprint %016" PRIx64, found);
 }
 
-static rs_status finish(rs_conversion *c, output *out, const rs_resources *resources, rs_error *err) {
+static rs_status finish(rs_conversion *c, output *out, const rs_resources *resources,
+                        rs_error *err) {
     const char *only = c->format->suffix ? c->target.drafts.items[0]->name : NULL;
     if (!out->commit)
         return RS_OK;

@@ -97,6 +97,8 @@ static uint64_t hash_slot(const rs_param *param, const char *slot_name, rs_dtype
  * it does not matter which of the two a format stores. */
 static uint64_t hash_param(const rs_model *model, const rs_param *param, const tallies *counted) {
     uint64_t hash = 0;
+    if (rs_shape_elements(&param->shape) == 0) /* which has no state, stored or not */
+        return hash_slot(param, model->slot_names[RS_WEIGHT], RS_NO_DTYPE, 0);
     for (int slot = 0; slot < model->slot_count; slot++) {
         const rs_slot *held = &param->slots[slot];
         bool is_redundant =

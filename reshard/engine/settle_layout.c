@@ -41,6 +41,19 @@ static rs_status merge_degrees(rs_topology *topology, const rs_topology *asked,
     return RS_OK;
 }
 
+static rs_status note_idle_options(rs_target *target, rs_error *err) {
+    const rs_request *request = target->request;
+    const rs_topology *topology = &target->catalog.layout.topology;
+    if (request->strategy && request->strategy - 1 != (int)topology->strategy)
+        RS_TRY(rs_note(&target->catalog, err, "--strategy has no effect without --sharding"));
+    if (request->topology.bucket_bytes && (topology->strategy != RS_V2 || topology->overlap))
+        RS_TRY(
+            rs_note(&target->catalog, err, "--bucket-mb has an effect only in v2 without overlap"));
+    if (request->topology.segment_elements && topology->strategy != RS_STAGE3)
+        RS_TRY(rs_note(&target->catalog, err, "--segment-size has an effect only in stage3"));
+    return RS_OK;
+}
+
 static rs_status merge_sharding(rs_target *target, rs_error *err) {
     const rs_request *request = target->request;
     const rs_topology *before = &target->pattern->layout.topology;
@@ -54,17 +67,20 @@ static rs_status merge_sharding(rs_target *target, rs_error *err) {
     /* Less than a whole MiB is no setting that a job could be given. */
     if (topology->bucket_bytes % RS_MIB != 0 && topology->sharding != before->sharding)
         topology->bucket_bytes = RS_DEFAULT_BUCKET_BYTES;
+    bool is_paddle2 = target->catalog.layout.variant.is_paddle2;
+    if (is_paddle2 && !target->pattern->layout.variant.is_paddle2)
+        topology->bucket_bytes = RS_DEFAULT_BUCKET_BYTES;
     if (request->topology.bucket_bytes)
         topology->bucket_bytes = request->topology.bucket_bytes;
+    if (is_paddle2 && request->topology.bucket_bytes &&
+        topology->bucket_bytes != RS_DEFAULT_BUCKET_BYTES)
+        return rs_fail(err, RS_EUSAGE, "PaddleNLP 2.x has no buffer size but 256 MiB");
     bool can_overlap = topology->pp > 1 && topology->strategy == RS_V2;
     if (request->overlap == RS_YES && !can_overlap)
         return rs_fail(err, RS_EUSAGE,
                        "--overlap changes files only with a pipeline and sharding v2");
     topology->overlap = can_overlap && rs_chosen(request->overlap, topology->overlap);
-    if (topology->overlap && request->topology.bucket_bytes)
-        return rs_note(&target->catalog, err,
-                       "--bucket-mb has no effect with overlap; --no-overlap turns that off");
-    return RS_OK;
+    return note_idle_options(target, err);
 }
 
 static rs_status merge_request(rs_target *target, const rs_format *format, rs_error *err) {
@@ -295,13 +311,13 @@ rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error 
     RS_TRY(choose_dialect(target, format, framework, err));
     if (can_copy_views(layout, &pattern->layout, framework, format)) {
         RS_TRY(check_layout(layout, &catalog->model, format, err));
-        if (rs_layout_copy_views(layout, &catalog->model, &pattern->layout, &pattern->model,
-                                 catalog->arena, err) != RS_OK)
-            return rs_wrap(err, "%s is of another model", pattern->path);
-        return RS_OK;
+        return rs_layout_copy_views(layout, &catalog->model, &pattern->layout, &pattern->model,
+                                    catalog->arena, err);
     }
     RS_TRY(heed_dialect(target, format, err));
     RS_TRY(check_or_suggest(target, format, err));
+    layout->keeps_spare_rows = format->parallelism & RS_HAS_TP &&
+                               layout->topology.tp == target->source->layout.topology.tp;
     if (catalog->model.family)
         RS_TRY(rs_layout_build(layout, &catalog->model, catalog->arena, err));
     return add_unruled_views(target, format, framework, err);

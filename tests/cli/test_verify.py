@@ -129,7 +129,7 @@ def test_several_folders_are_one_checkpoint(tmp_path, nodes):
     reshard("convert", *nodes, tmp_path / "out", *Job(tp=2).flags())
     assert_same_checkpoint(tmp_path / "out", samples.FOLDER / "llama/tp2")
     assert report("verify", *nodes[::-1])["fingerprint"] == fingerprint(tmp_path / "out")
-    assert "source" in reshard("convert", *nodes, "--force", nodes[1], status=2).stderr
+    assert "being read" in reshard("convert", *nodes, "--force", nodes[1], status=2).stderr
 
 
 def test_folders_of_two_checkpoints_are_refused(tmp_path, nodes):

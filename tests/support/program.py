@@ -23,7 +23,7 @@ def reshard(*arguments, status=0):
         timeout=600,
         check=False,
     )
-    if result.returncode != status:
+    if result.returncode not in (status if isinstance(status, tuple) else (status,)):
         raise AssertionError(
             f"exit {result.returncode}, not {status}: {shlex.join(command)}\n"
             f"{result.stdout}{result.stderr}"
@@ -52,7 +52,10 @@ def refusal(source, target, *flags):
 
 
 def fingerprint(checkpoint):
-    return report("verify", checkpoint)["fingerprint"]
+    """Odd values make verify exit with 1, but only damaged files have no fingerprint."""
+    result = report("verify", checkpoint, status=(0, 1))
+    assert result["fingerprint"], result["faults"]
+    return result["fingerprint"]
 
 
 def file_bytes(folder):

@@ -1,5 +1,5 @@
 /* A file's CRCs, one for each block. Parts of a block may be read or written in any order, by any
- * thread. Each byte is written once; a block with bytes that are read twice is read once more. */
+ * thread. Each byte passes once, unless tensors overlap. */
 #ifndef RS_IO_CHECKSUMS_H
 #define RS_IO_CHECKSUMS_H
 
@@ -23,6 +23,7 @@ typedef struct rs_checksum {
 typedef struct rs_checksums {
     RS_ARRAY(rs_checksum) blocks; /* in order; ours tile the file */
     bool are_foreign;             /* the file's own, as a zip has: of any size, and with gaps */
+    bool has_overlaps;            /* tensors share bytes, so some are read twice */
 } rs_checksums;
 
 /* Appends blocks for the next `size` bytes of a file that is being laid out. */

@@ -122,6 +122,8 @@ rs_status rs_catalog_check(const rs_catalog *catalog, rs_error *err);
  * holds, which saves reading them again. `block` holds RS_CHECKSUM_BLOCK bytes. */
 rs_status rs_catalog_check_padding(const rs_catalog *catalog, void *block, rs_arena *scratch,
                                    rs_error *err);
+/* Tells the checksums of each file whether its tensors share bytes. */
+rs_status rs_catalog_find_overlaps(rs_catalog *catalog, rs_arena *scratch, rs_error *err);
 rs_pieces rs_catalog_pieces(const rs_catalog *catalog, size_t param, int slot);
 
 /* The rectangle `part` of a matrix that holds the rectangle `whole`. */

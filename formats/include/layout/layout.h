@@ -116,6 +116,7 @@ typedef struct rs_layout {
     const char *dialect;   /* which of the family's dialects; NULL without a family */
     bool is_pattern; /* the views are a job's own, complete and in order, so a target may copy them
                       */
+    bool keeps_spare_rows;   /* when views are built: a vocabulary stays as padded as it is */
     RS_ARRAY(rs_view) views; /* cell after cell, each in its optimizer's parameter order */
     rs_shares shares;        /* by view, then rank; for the views that the optimizer is given */
 } rs_layout;
@@ -145,7 +146,7 @@ rs_status rs_view_whole(rs_view *out, const char *name, const rs_model *model, s
 rs_status rs_view_part(rs_view *out, const rs_view *view, rs_rect rect, bool is_column_major,
                        rs_arena *arena, rs_error *err);
 
-/* Gives `layout` the views of `pattern`, whose parameters are found in `model` by name. Static
+/* Gives `layout` the views of `pattern`, whose parameters all are in `model`, by name. Static
  * names come along unless the variant changes them. */
 rs_status rs_layout_copy_views(rs_layout *layout, const rs_model *model, const rs_layout *pattern,
                                const rs_model *pattern_model, rs_arena *arena, rs_error *err);

@@ -35,6 +35,7 @@ typedef struct rs_param {
     rs_shape shape;
     rs_names aliases;    /* of tied weights */
     uint64_t spare_rows; /* vocabulary padding that the source holds beyond `shape` */
+    bool is_vocabulary;  /* may have spare rows */
     bool is_opaque;      /* no rule describes it, so it is a stored tensor taken as it is */
     rs_slot slots[RS_MAX_SLOTS];
 } rs_param;
