@@ -107,7 +107,7 @@ def test_separate_adapters_cannot_be_fused(tmp_path):
     source = write_adapted(tmp_path / "source", SEPARATE.but(kv_heads=4))
     assert "single A" in refusal(source, tmp_path / "out", "--fuse", "qkv")
     fused = write_adapted(tmp_path / "fused", FUSED)
-    assert "single A" in refusal(source, tmp_path / "out", "--like", fused)
+    assert "is tied" in refusal(source, tmp_path / "out", "--like", fused)
 
 
 @pytest.mark.parametrize("lost", ["o_proj.lora_B", "o_proj.weight"])
