@@ -115,7 +115,7 @@ rs_status rs_h5_read_attributes(const char **description, json_object **others, 
     reading r = {call, arena, .json = {.text = &text}};
     RS_H5_LET(root, call, H5Gopen2(call->h5->id, "/", H5P_DEFAULT));
     rs_json_begin_object(&r.json, NULL);
-    RS_H5_TRY(call, H5Aiterate2(root, H5_INDEX_NAME, H5_ITER_INC, NULL, visit_attribute, &r));
+    RS_H5_TRY(call, H5Aiterate2(root, H5_INDEX_NAME, H5_ITER_NATIVE, NULL, visit_attribute, &r));
     RS_TRY(r.status);
     rs_json_end_object(&r.json);
     RS_TRY(rs_text_check(&text, call->err));

@@ -152,11 +152,12 @@ static herr_t visit_link(hid_t root, const char *path, const H5L_info_t *link, v
     return l->status != RS_OK;
 }
 
-/* A group that keeps no order of creation is visited by name. */
+/* Our root has an index by creation, which is the model's order. Asked to sort links, HDF5 1.10
+ * frees uninitialised pointers when it meets damage. */
 static rs_status visit_links(rs_h5_call *call, void *state) {
     listing *l = state;
     l->call = call;
-    RS_H5_TRY(call, H5Lvisit(call->h5->id, H5_INDEX_CRT_ORDER, H5_ITER_INC, visit_link, l));
+    RS_H5_TRY(call, H5Lvisit(call->h5->id, H5_INDEX_CRT_ORDER, H5_ITER_NATIVE, visit_link, l));
     return l->status;
 }
 

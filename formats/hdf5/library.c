@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #define MOST_COMPACT_ATTRIBUTES 64
+#define CACHED_HEADER_BYTES (512 * RS_KIB)
 
 static pthread_mutex_t library_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 
@@ -124,11 +125,24 @@ static rs_status create_file(rs_h5_call *call, hid_t access) {
     return RS_OK;
 }
 
+/* The library counts headers by their size on disk, but they take some 30 times that in memory. */
+static rs_status limit_cache(rs_h5_call *call, hid_t access) {
+    H5AC_cache_config_t cache = {.version = H5AC__CURR_CACHE_CONFIG_VERSION};
+    RS_H5_TRY(call, H5Pget_mdc_config(access, &cache));
+    cache.set_initial_size = true;
+    cache.initial_size = CACHED_HEADER_BYTES;
+    cache.min_size = CACHED_HEADER_BYTES;
+    cache.max_size = CACHED_HEADER_BYTES;
+    RS_H5_TRY(call, H5Pset_mdc_config(access, &cache));
+    return RS_OK;
+}
+
 static rs_status open_file(rs_h5_call *call, void *unused) {
     (void)unused;
     RS_TRY(make_types(call));
     RS_H5_LET(access, call, H5Pcreate(H5P_FILE_ACCESS));
     RS_TRY(rs_h5_use_driver(call, access));
+    RS_TRY(limit_cache(call, access));
     if (call->h5->is_writable)
         return create_file(call, access);
     RS_H5_TRY(call, call->h5->id = H5Fopen(call->h5->file->path, H5F_ACC_RDONLY, access));

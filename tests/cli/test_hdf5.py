@@ -110,6 +110,15 @@ def test_storage_is_standard(wide, mode, tmp_path):
     assert f"(700,519): {value:.9g}\n" in shown.stdout
 
 
+def test_order_of_tensors_without_rules_is_kept(tmp_path):
+    names = [f"t{number * 7 % 20}" for number in range(20)]
+    with h5py.File(tmp_path / "in.h5", "w", track_order=True) as file:
+        for name in names:
+            file[name] = np.zeros(2)
+    with h5py.File(convert(tmp_path / "in.h5", tmp_path / "out.h5")) as file:
+        assert list(file) == names
+
+
 def test_run_state_is_in_attributes(small):
     step = json.loads((SOURCE / "trainer_state.json").read_text())["global_step"]
     assert f"(0): {step}\n" in h5dump("-a", "step", small).stdout
@@ -274,11 +283,14 @@ def test_damaged_chunk_is_named_by_us_and_seen_by_others(mode, tmp_path):
         file[key][:]
 
 
-def test_flipped_bit_never_changes_the_state(tmp_path):
+def test_flipped_bit_never_changes_the_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")  # HDF5 leaks a header that it rejects
     path = convert(samples.FOLDER / "llama-fp32/single", tmp_path / "out.h5")
     intact, expected = path.read_bytes(), report("verify", path)
+    structures = b"OHDR", b"FRHP", b"FHDB", b"BTHD", b"BTLF"
+    offsets = [intact.index(signature) + 9 for signature in structures]
     caught = 0
-    for offset in np.random.default_rng(1).choice(np.flatnonzero(list(intact)), 60):
+    for offset in [*offsets, *np.random.default_rng(1).choice(np.flatnonzero(list(intact)), 55)]:
         path.write_bytes(intact)
         flip(path, offset)
         result = subprocess.run(
