@@ -52,21 +52,32 @@ static uint32_t crc_so_far(const rs_checksum *block) {
     return rs_crc32_of_zeros(block->size) ^ block->terms;
 }
 
+/* Returns whether the term completes its block. */
+static bool add_term(rs_checksums *sums, rs_term term) {
+    rs_checksum *block = &sums->blocks.items[term.block];
+    atomic_fetch_xor(&block->terms, term.value);
+    return atomic_fetch_add(&block->seen, term.bytes) + term.bytes == block->size;
+}
+
 /* Takes what lies of the bytes in a block. Returns whether that completes it. */
-static bool absorb(rs_checksum *block, const char *bytes, uint64_t offset, uint64_t size) {
+static bool absorb(rs_checksums *sums, const rs_checksum *block, const char *bytes, uint64_t offset,
+                   uint64_t size, const rs_term_listener *listener) {
     uint64_t block_end = block->offset + block->size;
     uint64_t begin = rs_max(offset, block->offset);
     uint64_t part = rs_min(offset + size, block_end) - begin;
-    atomic_fetch_xor(&block->terms,
-                     rs_crc32_term(bytes + (begin - offset), part, block_end - begin - part));
-    return atomic_fetch_add(&block->seen, part) + part == block->size;
+    rs_term term = {block - sums->blocks.items, part,
+                    rs_crc32_term(bytes + (begin - offset), part, block_end - begin - part)};
+    if (listener)
+        listener->hear(listener->state, term);
+    return add_term(sums, term);
 }
 
-void rs_checksums_record(rs_checksums *sums, const void *bytes, uint64_t offset, uint64_t size) {
+void rs_checksums_record(rs_checksums *sums, const void *bytes, uint64_t offset, uint64_t size,
+                         const rs_term_listener *listener) {
     if (size == 0)
         return;
     for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, offset + size); b++)
-        absorb(b, bytes, offset, size);
+        absorb(sums, b, bytes, offset, size, listener);
 }
 
 uint32_t rs_checksums_join(const rs_checksums *sums, uint64_t offset, uint64_t size) {
@@ -159,16 +170,28 @@ rs_status rs_checksums_compare(rs_file *file, uint64_t offset, uint64_t size, ui
 
 /* Tensors that overlap in a file can seem to complete a block, so there a second reading decides.
  * Elsewhere it must not: the bytes that were read first are already on their way. */
+static rs_status check_complete(rs_file *file, const rs_checksum *block, rs_error *err) {
+    if (crc_so_far(block) == block->expected)
+        return RS_OK;
+    if (file->checksums->has_overlaps)
+        return rs_checksums_compare(file, block->offset, block->size, block->expected, err);
+    return fail_block(file, block, err);
+}
+
 rs_status rs_checksums_check(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
-                             rs_error *err) {
+                             const rs_term_listener *listener, rs_error *err) {
     rs_checksums *sums = file->checksums;
     if (!sums || size == 0)
         return RS_OK;
     for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, offset + size); b++)
-        if (absorb(b, bytes, offset, size) && crc_so_far(b) != b->expected)
-            RS_TRY(sums->has_overlaps
-                       ? rs_checksums_compare(file, b->offset, b->size, b->expected, err)
-                       : fail_block(file, b, err));
+        if (absorb(sums, b, bytes, offset, size, listener))
+            RS_TRY(check_complete(file, b, err));
+    return RS_OK;
+}
+
+rs_status rs_checksums_restore(rs_file *file, rs_term term, bool was_read, rs_error *err) {
+    if (add_term(file->checksums, term) && was_read)
+        return check_complete(file, &file->checksums->blocks.items[term.block], err);
     return RS_OK;
 }
 
@@ -193,7 +216,7 @@ rs_status rs_checksums_fill(rs_file *file, uint64_t offset, uint64_t end, void *
         for (uint64_t at = rs_max(offset, b->offset); at < stop && is_partly_read(b);) {
             uint64_t part = rs_min(stop - at, RS_CHECKSUM_BLOCK);
             RS_TRY(rs_file_read(scratch, file, at, part, err));
-            RS_TRY(rs_checksums_check(file, scratch, at, part, err));
+            RS_TRY(rs_checksums_check(file, scratch, at, part, NULL, err));
             at += part;
         }
     }

@@ -33,15 +33,18 @@ rs_status rs_draft_outline(rs_file **out, const rs_draft *draft, rs_error *err) 
 
 static rs_status write_literal(rs_file *file, const char *bytes, uint64_t offset, uint64_t size,
                                rs_error *err) {
-    rs_checksums_record(file->checksums, bytes, offset, size);
+    rs_checksums_record(file->checksums, bytes, offset, size, NULL);
     return rs_file_write(file, bytes, offset, size, err);
 }
 
 rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, const char *path,
                           rs_error *err) {
-    RS_TRY(rs_text_check(&draft->literal, err));
     RS_TRY(rs_file_create(out, disk, path, rs_draft_size(draft), err));
-    rs_file *file = *out;
+    return rs_draft_write(draft, *out, err);
+}
+
+rs_status rs_draft_write(const rs_draft *draft, rs_file *file, rs_error *err) {
+    RS_TRY(rs_text_check(&draft->literal, err));
     RS_TRY(lay_out_checksums(file, draft, err));
     const char *literal = rs_text_string(&draft->literal);
     uint64_t offset = 0;
@@ -63,7 +66,7 @@ rs_status rs_draft_add_seal(rs_draft *draft, rs_gap gap, rs_error *err) {
 rs_status rs_draft_seal(const rs_draft *draft, rs_file *file, rs_error *err) {
     RS_EACH (seal, draft->seals) {
         uint32_t crc = rs_checksums_join(file->checksums, seal->gap.offset, seal->gap.size);
-        rs_checksums_record(file->checksums, &crc, seal->offset, sizeof crc);
+        rs_checksums_record(file->checksums, &crc, seal->offset, sizeof crc, NULL);
         RS_TRY(rs_file_write(file, &crc, seal->offset, sizeof crc, err));
     }
     return RS_OK;

@@ -196,6 +196,12 @@ rs_status rs_file_create(rs_file **out, rs_disk *disk, const char *path, uint64_
     return status;
 }
 
+rs_status rs_file_reopen(rs_file **out, rs_disk *disk, const char *path, rs_error *err) {
+    RS_TRY(rs_file_open(out, disk, path, err));
+    (*out)->descriptors->writable = true;
+    return RS_OK;
+}
+
 rs_status rs_file_in_memory(rs_file **out, rs_disk *disk, const char *path, const char *bytes,
                             uint64_t size, rs_error *err) {
     RS_TRY(new_file(out, disk, path, err));
@@ -299,6 +305,18 @@ rs_status rs_file_write_bulk(rs_file *file, const void *bytes, uint64_t offset, 
     RS_TRY(status);
     RS_TRY(rs_file_write(file, start, offset, head, err));
     return rs_file_write(file, start + head + body, offset + head + body, size - head - body, err);
+}
+
+rs_status rs_file_flush(rs_file *file, rs_error *err) {
+    int fd;
+    RS_TRY(acquire(&fd, file, CACHED, 0, err));
+    int result;
+    do
+        result = file->disk->io->fsync(file->disk->io, fd);
+    while (result != 0 && errno == EINTR);
+    rs_status status = result == 0 ? RS_OK : fail_call(file, "sync", err);
+    release(file, CACHED);
+    return status;
 }
 
 /* A descriptor that is no longer in the cache was synced when it left. */

@@ -93,7 +93,7 @@ rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
     const rs_options *options = command->options;
     rs_error *err = command->err;
     double start = now();
-    rs_conversion c = {.source = source, .request = &options->request};
+    rs_conversion c = {.source = source, .request = &options->request, .can_continue = true};
     rs_open_options reopening = {.rules_path = options->open.rules_path};
     c.verify_with = options->verifies ? &reopening : NULL;
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));

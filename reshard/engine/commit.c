@@ -107,16 +107,31 @@ static rs_status move(rs_commit *commit, const char *from, const char *to, rs_er
     return RS_OK;
 }
 
-/* Removes what a run left in DST.partial. One that stopped between the two renames of a
- * replacement left the old checkpoint there, and that goes back. */
-static rs_status clear(rs_commit *commit, rs_arena *arena, rs_error *err) {
+/* A run that stopped between the two renames of a replacement left the old checkpoint in
+ * DST.partial, and that goes back. */
+static rs_status settle_old(rs_commit *commit, rs_arena *arena, rs_error *err) {
     rs_path_kind old;
     rs_path_kind current;
     RS_TRY(rs_path_kind_of(&old, commit->disk, commit->old, err));
     RS_TRY(rs_path_kind_of(&current, commit->disk, commit->destination, err));
     if (old != RS_PATH_ABSENT && current == RS_PATH_ABSENT)
         RS_TRY(move(commit, commit->old, commit->destination, err));
-    RS_TRY(rs_path_remove(commit->disk, commit->old, arena, err));
+    return rs_path_remove(commit->disk, commit->old, arena, err);
+}
+
+/* The journal must be gone for good before anything else takes the folder's place. */
+static rs_status drop_journal(rs_commit *commit, rs_arena *arena, rs_error *err) {
+    rs_path_kind kind;
+    RS_TRY(rs_path_kind_of(&kind, commit->disk, commit->journal, err));
+    if (kind == RS_PATH_ABSENT)
+        return RS_OK;
+    RS_TRY(rs_path_remove(commit->disk, commit->journal, arena, err));
+    return rs_folder_sync(commit->disk, commit->partial, err);
+}
+
+static rs_status clear(rs_commit *commit, rs_arena *arena, rs_error *err) {
+    RS_TRY(settle_old(commit, arena, err));
+    RS_TRY(drop_journal(commit, arena, err));
     return rs_path_remove(commit->disk, commit->folder, arena, err);
 }
 
@@ -126,7 +141,8 @@ static void tidy_up(void *resource) {
     const rs_io *io = rs_disk_io(commit->disk);
     rs_arena scratch = {0};
     rs_error ignored;
-    clear(commit, &scratch, &ignored);
+    if (!commit->keeps_work)
+        clear(commit, &scratch, &ignored);
     rs_arena_free(&scratch);
     io->remove(io, commit->lock_path);
     io->close(io, commit->lock);
@@ -160,13 +176,18 @@ rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replace
     RS_TRY(rs_arena_printf(&commit->partial, arena, err, "%s.partial", destination));
     RS_TRY(rs_commit_folder(&commit->folder, destination, arena, err));
     RS_TRY(rs_path_join(&commit->old, commit->partial, "old", arena, err));
+    RS_TRY(rs_path_join(&commit->journal, commit->partial, "journal", arena, err));
     RS_TRY(rs_path_join(&commit->lock_path, commit->partial, "lock", arena, err));
     RS_TRY(rs_folder_make(disk, commit->partial, arena, err));
     RS_TRY(take_lock(commit, err));
     RS_TRY(rs_arena_defer(arena, tidy_up, commit, err));
-    RS_TRY(clear(commit, arena, err));
-    RS_TRY(rs_commit_check(destination, NULL, replaces, disk, arena, err));
-    return rs_folder_make(disk, commit->folder, arena, err);
+    RS_TRY(settle_old(commit, arena, err));
+    return rs_commit_check(destination, NULL, replaces, disk, arena, err);
+}
+
+rs_status rs_commit_start_over(rs_commit *commit, rs_error *err) {
+    RS_TRY(clear(commit, commit->arena, err));
+    return rs_folder_make(commit->disk, commit->folder, commit->arena, err);
 }
 
 /* After an exchange the old checkpoint is under the new one's name, and is tidied away. */
@@ -190,6 +211,7 @@ rs_status rs_commit_finish(rs_commit *commit, const char *only, rs_error *err) {
         RS_TRY(rs_path_join(&path, commit->folder, only, commit->arena, err));
     RS_TRY(rs_path_parent(&parent, commit->destination, commit->arena, err));
     RS_TRY(rs_folder_sync(commit->disk, commit->folder, err));
+    RS_TRY(drop_journal(commit, commit->arena, err));
     RS_TRY(put_in_place(commit, path, err));
     return rs_folder_sync(commit->disk, parent, err);
 }

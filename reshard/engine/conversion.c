@@ -5,6 +5,7 @@
 #include "engine/examine.h"
 #include "io/checksums.h"
 #include "io/folder.h"
+#include "journal.h"
 #include "layout/adapters.h"
 #include "registry/manifest.h"
 #include "registry/registry.h"
@@ -170,7 +171,9 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
 /* ---- Writing. ---- */
 
 typedef struct output {
-    rs_commit *commit; /* NULL in a process that leaves the commit to another */
+    rs_commit *commit;   /* NULL in a process that leaves the commit to another */
+    rs_journal *journal; /* NULL where work cannot be taken up again */
+    bool continues;      /* the files are an earlier run's */
     rs_disk *disk;
     const char *folder;
     rs_names folders; /* inside the checkpoint */
@@ -187,7 +190,10 @@ static rs_status create_file(rs_file **file, output *out, const rs_draft *draft,
         if (out->folders.count == 0 || !rs_same(out->folders.items[out->folders.count - 1], parent))
             RS_PUSH(out->folders, parent, out->arena, err);
     }
-    return rs_draft_create(file, draft, out->disk, path, err);
+    if (!out->continues)
+        return rs_draft_create(file, draft, out->disk, path, err);
+    RS_TRY(rs_file_reopen(file, out->disk, path, err));
+    return rs_draft_write(draft, *file, err);
 }
 
 static rs_status store_tile(void *target, rs_tile *tile, rs_worker *worker, rs_error *err) {
@@ -220,9 +226,13 @@ static rs_status write_files(rs_conversion *c, output *out, const rs_resources *
     }
     if (c->team)
         RS_TRY(keep_own_extents(c, err));
-    rs_pass pass = {c->source, target, c->tasks, .visit = store_tile, .state = target};
+    rs_pass pass = {c->source,           target,         c->tasks, out->journal,
+                    .visit = store_tile, .state = target};
     RS_TRY(rs_pass_run(&pass, resources, err));
     c->bytes_read = pass.bytes_read;
+    if (out->continues)
+        RS_TRY(rs_note(target, err, "went on from an interrupted run, which had done %s",
+                       rs_bytes_label(rs_journal_recovered_bytes(out->journal)).text));
     for (size_t i = 0; i < target->files.count; i++)
         if (writes(c, i))
             RS_TRY(rs_draft_seal(c->target.drafts.items[i], target->files.items[i], err));
@@ -236,16 +246,43 @@ static rs_status write_files(rs_conversion *c, output *out, const rs_resources *
 
 static rs_status write_manifest(rs_conversion *c, output *out, rs_error *err) {
     rs_draft manifest = {.name = RS_MANIFEST_NAME, .literal = {.arena = out->arena}};
+    const char *path;
     rs_file *file;
     rs_manifest_format(&manifest.literal, &c->target, c->format);
-    RS_TRY(create_file(&file, out, &manifest, err));
+    RS_TRY(rs_path_join(&path, out->folder, manifest.name, out->arena, err));
+    RS_TRY(rs_path_remove(out->disk, path, out->arena, err));
+    RS_TRY(rs_draft_create(&file, &manifest, out->disk, path, err));
     return rs_file_sync(file, err);
 }
 
-static rs_status begin(const rs_conversion *c, output *out, bool replaces, rs_error *err) {
-    if (!c->team || c->team->rank == 0)
-        RS_TRY(rs_commit_begin(&out->commit, c->destination, replaces, out->disk, out->arena, err));
-    return rs_commit_folder(&out->folder, c->destination, out->arena, err);
+static bool are_files_there(const rs_conversion *c, const output *out) {
+    RS_EACH (draft, c->target.drafts) {
+        const char *path;
+        rs_file *file;
+        rs_error ignored;
+        if (rs_path_join(&path, out->folder, (*draft)->name, out->arena, &ignored) != RS_OK ||
+            rs_file_open(&file, out->disk, path, &ignored) != RS_OK ||
+            file->size != rs_draft_size(*draft))
+            return false;
+    }
+    return true;
+}
+
+static rs_status begin(const rs_conversion *c, output *out, bool replaces,
+                       const rs_resources *resources, rs_error *err) {
+    RS_TRY(rs_commit_folder(&out->folder, c->destination, out->arena, err));
+    if (c->team && c->team->rank != 0)
+        return RS_OK;
+    RS_TRY(rs_commit_begin(&out->commit, c->destination, replaces, out->disk, out->arena, err));
+    if (c->can_continue && !c->format->encoder) {
+        RS_TRY(rs_journal_open(&out->journal, out->commit->journal, c, resources, out->disk,
+                               out->arena, err));
+        out->continues = rs_journal_has_work(out->journal) && are_files_there(c, out);
+        if (out->continues)
+            return RS_OK;
+        rs_journal_forget(out->journal);
+    }
+    return rs_commit_start_over(out->commit, err);
 }
 
 static void share_checksums(const rs_conversion *c) {
@@ -298,15 +335,28 @@ static rs_status finish(rs_conversion *c, output *out, const rs_resources *resou
     return rs_commit_finish(out->commit, only, err);
 }
 
+static rs_status keep_work(output *out, rs_error *err) {
+    RS_TRY(rs_journal_flush(out->journal, err));
+    out->commit->keeps_work = rs_journal_has_work(out->journal);
+    if (!out->commit->keeps_work)
+        return rs_fail(err, RS_ECANCELLED, "interrupted");
+    return rs_fail(err, RS_ECANCELLED,
+                   "interrupted; run the same command again to go on from here, or remove %s",
+                   out->commit->partial);
+}
+
 static rs_status write_and_commit(rs_conversion *c, bool replaces, rs_disk *disk,
                                   const rs_resources *resources, rs_arena *arena, rs_error *err) {
     output out = {.disk = disk, .arena = arena};
-    RS_TRY(agree(c, begin(c, &out, replaces, err), err));
+    RS_TRY(agree(c, begin(c, &out, replaces, resources, err), err));
     rs_status written = c->format->encoder ? rs_write_encoded(c, out.commit, resources, arena, err)
                                            : write_files(c, &out, resources, err);
-    RS_TRY(agree(c, written, err));
-    share_checksums(c);
-    return agree(c, finish(c, &out, resources, err), err);
+    rs_status status = agree(c, written, err);
+    if (status == RS_OK) {
+        share_checksums(c);
+        status = agree(c, finish(c, &out, resources, err), err);
+    }
+    return status == RS_ECANCELLED && out.journal ? keep_work(&out, err) : status;
 }
 
 rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,

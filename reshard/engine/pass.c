@@ -2,7 +2,7 @@
  * there are more threads than cores, so that reading, computing and writing overlap. */
 #include "tiling.h"
 
-#include "io/checksums.h"
+#include "journal.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -72,18 +72,25 @@ rs_status rs_worker_in_turn(rs_worker *worker, rs_status (*step)(void *, rs_work
 
 static rs_status work(hand *h, rs_error *err) {
     crew *c = h->crew;
+    rs_journal *journal = c->pass->journal;
     rs_tile tile = {0};
+    h->worker.keeps_terms = journal != NULL;
     while (!c->has_failed) {
         uint64_t index = c->next_tile++;
         if (index >= c->tiling.tile_count)
             break;
+        if (journal && rs_journal_is_done(journal, index))
+            continue;
         h->tile_index = index;
+        h->worker.terms.count = 0;
         RS_TRY(rs_tiling_get(&tile, &c->tiling, index, h->tile_memory, &h->worker.arena, err));
         uint64_t bytes = 0;
         RS_EACH (patch, tile)
             bytes += rs_rect_area(patch->rect) * rs_dtype_size(patch->values.dtype);
         RS_TRY(rs_tile_load(c->pass->source, &tile, &h->worker, err));
         RS_TRY(c->pass->visit(c->pass->state, &tile, &h->worker, err));
+        if (journal)
+            RS_TRY(rs_journal_add(journal, index, bytes, &h->worker, err));
         c->bytes_done += bytes;
     }
     return RS_OK;
@@ -208,7 +215,11 @@ static rs_status run(rs_pass *pass, const rs_resources *resources, rs_arena *are
     hand *hands;
     RS_NEW(c, 1, arena, err);
     c->pass = pass;
+    if (pass->journal)
+        RS_TRY(rs_journal_start(pass->journal, &tile_bytes, err));
     RS_TRY(rs_tiling_make(&c->tiling, pass, tile_bytes, arena, err));
+    if (pass->journal)
+        c->tiling.total_bytes -= rs_journal_recovered_bytes(pass->journal);
     threads = (int)rs_min(threads, affordable_threads(c, memory, staging_bytes));
     threads = (int)rs_min(threads, c->tiling.tile_count);
     RS_NEW(hands, threads, arena, err);

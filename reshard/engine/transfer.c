@@ -43,21 +43,52 @@ typedef struct window {
 
 /* ---- One window. ---- */
 
+typedef struct term_keeper {
+    transfer *t;
+    uint32_t file;
+    rs_status status;
+} term_keeper;
+
+/* The rows of a strided rectangle make one term for each block. */
+static rs_status keep_term(term_keeper *k, rs_term term) {
+    rs_worker *worker = k->t->worker;
+    rs_file_term kept = {term, k->file, k->t->direction == STORE};
+    rs_file_term *last =
+        worker->terms.count > 0 ? &worker->terms.items[worker->terms.count - 1] : NULL;
+    if (last && last->file == kept.file && last->is_written == kept.is_written &&
+        last->term.block == term.block) {
+        last->term.bytes += term.bytes;
+        last->term.value ^= term.value;
+        return RS_OK;
+    }
+    RS_PUSH(worker->terms, kept, &worker->arena, k->t->err);
+    return RS_OK;
+}
+
+static void hear_term(void *state, rs_term term) {
+    term_keeper *k = state;
+    if (k->status == RS_OK && k->t->worker->keeps_terms)
+        k->status = keep_term(k, term);
+}
+
 static rs_status move_run(transfer *t, const rs_extent *extent, char *bytes, uint64_t offset,
                           uint64_t size) {
     const rs_catalog *catalog = t->catalog;
     rs_file *file = catalog->files.items[extent->file];
+    term_keeper keeper = {t, extent->file, RS_OK};
+    rs_term_listener listener = {hear_term, &keeper};
     if (t->direction == STORE) {
-        rs_checksums_record(file->checksums, bytes, offset, size);
+        rs_checksums_record(file->checksums, bytes, offset, size, &listener);
+        RS_TRY(keeper.status);
         return rs_file_write_bulk(file, bytes, offset, size, t->err);
     }
     t->worker->bytes_read += size;
     RS_TRY(rs_file_read_bulk(bytes, file, offset, size, t->err));
-    if (rs_checksums_check(file, bytes, offset, size, t->err) == RS_OK)
-        return RS_OK;
+    if (rs_checksums_check(file, bytes, offset, size, &listener, t->err) == RS_OK)
+        return keeper.status;
     rs_error_prefix(t->err, "%s of '%s'", catalog->model.slot_names[extent->slot],
                     catalog->layout.views.items[extent->view].name);
-    return rs_tolerate(catalog->faults, RS_ECORRUPT, t->err);
+    return rs_tolerate(catalog->faults, rs_error_status(t->err), t->err);
 }
 
 static rs_status move_runs(transfer *t, const window *w) {

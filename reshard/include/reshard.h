@@ -22,7 +22,8 @@ void rs_options_free(rs_options *options);
 /* `name` has no leading dashes. `value` is NULL for a switch. Both are copied. */
 rs_status rs_options_set(rs_options *options, const char *name, const char *value, rs_error *err);
 /* `progress` is called about six times a second on the calling thread. Returning false cancels the
- * work, which then fails with RS_ECANCELLED and leaves no output. */
+ * work, which then fails with RS_ECANCELLED. A conversion keeps what it has done in DST.partial,
+ * for the same call to go on from. */
 void rs_options_set_progress(rs_options *options,
                              bool (*progress)(void *state, uint64_t bytes_done,
                                               uint64_t bytes_total),

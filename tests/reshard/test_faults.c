@@ -165,18 +165,21 @@ void *__wrap_calloc(size_t count, size_t size) {
 static void test_each_allocation_fails(void **state) {
     scratch *s = *state;
     const char *target = scratch_path(s, "out");
-    rs_options options = {.request = {.topology = {.tp = 2}, .strategy = RS_V2 + 1}};
+    rs_options options = {.request = {.topology = {.tp = 2}, .strategy = RS_V2 + 1},
+                          .replaces = true};
     bool is_exhaustive = getenv("RESHARD_EXHAUSTIVE") != NULL;
     long failures = 0;
-    for (long allowed = 0; !exists(target); allowed += 1 + (is_exhaustive ? 0 : allowed / 40)) {
+    const char *expected = fingerprint(s, SOURCE);
+    for (long allowed = 0, left = -1; left < 0; allowed += 1 + (is_exhaustive ? 0 : allowed / 40)) {
         allocations_left = allowed;
         rs_status status = convert(s, SOURCE, target, &(faulty_io){0}, options);
-        allocations_left = -1;
+        left = atomic_exchange(&allocations_left, -1);
         require(status == RS_OK || (status == RS_ENOMEM && strstr(s->err.message, "out of memory")),
                 "allocation %ld: %s", allowed, s->err.message);
         failures += status != RS_OK;
+        if (exists(target))
+            assert_string_equal(fingerprint(s, target), expected);
     }
-    assert_string_equal(fingerprint(s, target), fingerprint(s, SOURCE));
     require(failures > 10, "only %ld faults took effect", failures);
 }
 
@@ -222,17 +225,79 @@ static void test_any_flipped_bit_is_caught(void **state) {
     assert_flips_are_caught(*state, "paddle", 2000);
 }
 
-static bool cancel(void *state, uint64_t bytes_done, uint64_t bytes_total) {
+/* A record after every few tiles, of which there are some fifty. */
+static const rs_options journalled = {
+    .format = "native",
+    .request.topology.tp = 2,
+    .resources = {.memory = RS_LEAST_MEMORY, .journal_interval = 4 * RS_KIB},
+};
+
+static void assert_same_files(scratch *s, const char *a, const char *b) {
+    const char *paths[2];
+    assert_ok(rs_path_join(&paths[0], a, "reshard.json", &s->arena, &s->err), &s->err);
+    assert_ok(rs_path_join(&paths[1], b, "reshard.json", &s->arena, &s->err), &s->err);
+    assert_string_equal(scratch_read(s, paths[0]).bytes, scratch_read(s, paths[1]).bytes);
+    fingerprint(s, a); /* so the files are what the checksums say */
+}
+
+static void remove_all(scratch *s, const char *path) {
+    rs_disk *disk;
+    assert_ok(rs_disk_new(&disk, &rs_posix_io, &s->arena, &s->err), &s->err);
+    assert_ok(rs_path_remove(disk, path, &s->arena, &s->err), &s->err);
+}
+
+static void test_killed_run_goes_on(void **state) {
+    scratch *s = *state;
+    const char *source = scratch_path(s, "source");
+    const char *target = scratch_path(s, "out");
+    faulty_io unbroken = {0};
+    assert_ok(convert(s, SOURCE, source, &(faulty_io){0}, (rs_options){0}), &s->err);
+    assert_ok(convert(s, source, scratch_path(s, "whole"), &unbroken, journalled), &s->err);
+    long shortened = 0;
+    for (long call = 1; call < unbroken.calls; call += 3) {
+        faulty_io dying = {.failing_call = call, .error = EIO, .persists = true};
+        faulty_io again = {0};
+        convert(s, source, target, &dying, journalled);
+        if (!exists(target))
+            assert_ok(convert(s, source, target, &again, journalled), &s->err);
+        shortened += again.calls > 0 && again.bytes_read < unbroken.bytes_read - 10 * RS_KIB;
+        assert_same_files(s, target, scratch_path(s, "whole"));
+        remove_all(s, target);
+        remove_all(s, scratch_path(s, "out.partial"));
+    }
+    require(shortened > 20, "only %ld runs skipped any work", shortened);
+}
+
+static bool cancel_at_the_end(void *state, uint64_t bytes_done, uint64_t bytes_total) {
     (void)state;
     return bytes_done < bytes_total;
 }
 
-static void test_cancelling_leaves_nothing(void **state) {
+static void interrupt(scratch *s, const char *source) {
+    rs_options options = journalled;
+    options.resources.progress = cancel_at_the_end;
+    assert_refused(convert(s, source, scratch_path(s, "out"), &(faulty_io){0}, options), &s->err,
+                   RS_ECANCELLED, "run the same command again");
+    assert_false(exists(scratch_path(s, "out")));
+}
+
+static void test_other_work_is_not_taken_up(void **state) {
     scratch *s = *state;
-    rs_options options = {.resources.progress = cancel};
-    assert_refused(convert(s, SOURCE, scratch_path(s, "out"), &(faulty_io){0}, options), &s->err,
-                   RS_ECANCELLED, "interrupted");
-    assert_false(exists(scratch_path(s, "out")) || exists(scratch_path(s, "out.partial")));
+    const char *source = scratch_path(s, "source");
+    const char *target = scratch_path(s, "out");
+    rs_options other = journalled;
+    other.request.topology.tp = 1;
+    assert_ok(convert(s, SOURCE, source, &(faulty_io){0}, (rs_options){0}), &s->err);
+    remove(scratch_path(s, "source/reshard.json"));
+    interrupt(s, source);
+    assert_ok(convert(s, source, target, &(faulty_io){0}, other), &s->err);
+    assert_string_equal(fingerprint(s, target), fingerprint(s, SOURCE));
+    remove_all(s, target);
+    interrupt(s, source);
+    flip_bit(scratch_path(s, "source/model_state.shard00.pdparams"), 8 * UINT64_C(1000));
+    assert_ok(convert(s, source, target, &(faulty_io){0}, journalled), &s->err);
+    assert_string_equal(fingerprint(s, target), fingerprint(s, source));
+    assert_string_not_equal(fingerprint(s, target), fingerprint(s, SOURCE));
 }
 
 static uint64_t bytes_read_by(scratch *s, const char *source, rs_options options) {
@@ -268,7 +333,8 @@ int main(void) {
         scratch_test(test_death_at_each_call),
         scratch_test(test_each_allocation_fails),
         scratch_test(test_any_flipped_bit_is_caught),
-        scratch_test(test_cancelling_leaves_nothing),
+        scratch_test(test_killed_run_goes_on),
+        scratch_test(test_other_work_is_not_taken_up),
         scratch_test(test_reads_only_what_is_needed_once),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

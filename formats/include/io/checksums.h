@@ -26,10 +26,27 @@ typedef struct rs_checksums {
     bool has_overlaps;            /* tensors share bytes, so some are read twice */
 } rs_checksums;
 
+/* What some bytes add to one block. */
+typedef struct rs_term {
+    uint64_t block;
+    uint64_t bytes;
+    uint32_t value;
+} rs_term;
+
+/* Is told of each term as it is added. */
+typedef struct rs_term_listener {
+    void (*hear)(void *state, rs_term term);
+    void *state;
+} rs_term_listener;
+
 /* Appends blocks for the next `size` bytes of a file that is being laid out. */
 rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, bool holds_tensor_data,
                               rs_arena *arena, rs_error *err);
-void rs_checksums_record(rs_checksums *sums, const void *bytes, uint64_t offset, uint64_t size);
+/* `listener` may be NULL, here and below. */
+void rs_checksums_record(rs_checksums *sums, const void *bytes, uint64_t offset, uint64_t size,
+                         const rs_term_listener *listener);
+/* Adds a term that an earlier run heard. If it was read, checks the block that it completes. */
+rs_status rs_checksums_restore(rs_file *file, rs_term term, bool was_read, rs_error *err);
 /* The CRC of whole blocks of a file that was written. */
 uint32_t rs_checksums_join(const rs_checksums *sums, uint64_t offset, uint64_t size);
 
@@ -51,7 +68,7 @@ rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file
 
 /* Takes bytes that were read, and checks each block that they complete. */
 rs_status rs_checksums_check(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
-                             rs_error *err);
+                             const rs_term_listener *listener, rs_error *err);
 
 bool rs_checksums_are_partly_read(const rs_file *file);
 /* Reads what lies of a range in blocks that were read in part, so that padding completes them.

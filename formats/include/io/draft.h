@@ -37,7 +37,9 @@ rs_status rs_draft_add_seal(rs_draft *draft, rs_gap gap, rs_error *err);
 /* The file's size and checksum blocks, for one that another process creates. It is on no disk. */
 rs_status rs_draft_outline(rs_file **out, const rs_draft *draft, rs_error *err);
 
-/* Creates the file with its literal bytes, and with checksums that await the gaps. */
+/* Gives a file of the right size its literal bytes, and checksums that await the gaps. */
+rs_status rs_draft_write(const rs_draft *draft, rs_file *file, rs_error *err);
+/* Creates such a file. */
 rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, const char *path,
                           rs_error *err);
 /* Writes the seals, once the gaps are filled. */

@@ -29,6 +29,9 @@ rs_status rs_file_open(rs_file **out, rs_disk *disk, const char *path, rs_error 
 rs_status rs_file_create(rs_file **out, rs_disk *disk, const char *path, uint64_t size,
                          rs_error *err);
 
+/* Opens a file that an earlier run created, to write more of it. */
+rs_status rs_file_reopen(rs_file **out, rs_disk *disk, const char *path, rs_error *err);
+
 /* A read-only file that borrows its bytes: a member of an archive, say. */
 rs_status rs_file_in_memory(rs_file **out, rs_disk *disk, const char *path, const char *bytes,
                             uint64_t size, rs_error *err);
@@ -49,6 +52,8 @@ rs_status rs_file_read_bulk(void *bytes, rs_file *file, uint64_t offset, uint64_
 rs_status rs_file_write_bulk(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
                              rs_error *err);
 
+/* Makes what was written so far durable, while other threads write on. */
+rs_status rs_file_flush(rs_file *file, rs_error *err);
 /* Makes a written file durable, and closes its descriptors. */
 rs_status rs_file_sync(rs_file *file, rs_error *err);
 

@@ -10,11 +10,13 @@ typedef struct rs_commit {
     rs_arena *arena;
     const char *destination;
     const char *partial;
-    const char *folder; /* where to write */
-    const char *old;    /* where a replaced checkpoint waits for its removal */
+    const char *folder;  /* where to write */
+    const char *old;     /* where a replaced checkpoint waits for its removal */
+    const char *journal; /* says what the folder holds that a later run can use */
     const char *lock_path;
     int lock;
     bool replaces;
+    bool keeps_work; /* the folder and the journal outlive the arena */
 } rs_commit;
 
 /* Refuses a destination that is, holds or lies inside `source` (which may be NULL), and one that
@@ -26,10 +28,12 @@ rs_status rs_commit_check(const char *destination, const char *source, bool repl
 rs_status rs_commit_folder(const char **out, const char *destination, rs_arena *arena,
                            rs_error *err);
 
-/* Claims the destination, and makes an empty folder. Freeing the arena removes whatever is left
- * of DST.partial. */
+/* Claims the destination. Freeing the arena removes whatever is left of DST.partial. */
 rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
                           rs_arena *arena, rs_error *err);
+
+/* Discards what an earlier run wrote, and makes the folder, empty. */
+rs_status rs_commit_start_over(rs_commit *commit, rs_error *err);
 
 /* Moves the folder, whose files are synced, into place; or only its file `only`, if not NULL. */
 rs_status rs_commit_finish(rs_commit *commit, const char *only, rs_error *err);

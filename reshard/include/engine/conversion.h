@@ -23,6 +23,7 @@ typedef struct rs_conversion {
     const rs_request *request;
     const char *destination;            /* without trailing slashes */
     const rs_open_options *verify_with; /* if not NULL, the result is read back before the commit */
+    bool can_continue;                  /* after a kill, if its source is files; not for a team */
     rs_target target;                   /* set by rs_conversion_plan */
     uint64_t bytes_read;                /* set by rs_conversion_plan, as are the next */
     uint64_t bytes_written;

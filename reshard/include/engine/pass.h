@@ -3,6 +3,7 @@
 #ifndef RS_ENGINE_PASS_H
 #define RS_ENGINE_PASS_H
 
+#include "io/checksums.h"
 #include "layout/catalog.h"
 
 /* A rectangle of one slot that a pass is to load. No two tasks of a pass should read the same
@@ -29,6 +30,12 @@ typedef struct rs_patch {
 /* Corresponding patches of parameters that are stored fused, or else one patch. */
 typedef RS_ARRAY(rs_patch) rs_tile;
 
+typedef struct rs_file_term {
+    rs_term term;
+    uint32_t file;
+    bool is_written;
+} rs_file_term;
+
 /* One thread's memory. */
 typedef struct rs_worker {
     char *staging; /* aligned for direct I/O */
@@ -38,6 +45,8 @@ typedef struct rs_worker {
     RS_ARRAY(struct rs_fragment) fragments;
     RS_ARRAY(struct rs_chunk) chunks; /* of the tile, for an encoded target */
     RS_ARRAY(char) coded;             /* their bytes */
+    RS_ARRAY(rs_file_term) terms;     /* what the tile has added to checksums, for a journal */
+    bool keeps_terms;
     uint64_t bytes_read;
 } rs_worker;
 
@@ -48,8 +57,9 @@ typedef bool rs_progress(void *state, uint64_t bytes_done, uint64_t bytes_total)
 #define RS_LEAST_MEMORY (64 * RS_KIB)
 
 typedef struct rs_resources {
-    uint64_t memory; /* for all buffers; 0 for the default */
-    int threads;     /* 0 for the default */
+    uint64_t memory;           /* for all buffers; 0 for the default */
+    int threads;               /* 0 for the default */
+    uint64_t journal_interval; /* bytes of work between records; 0 for the default */
     rs_progress *progress;
     void *progress_state;
 } rs_resources;
@@ -58,6 +68,7 @@ typedef struct rs_pass {
     const rs_catalog *source;
     const rs_catalog *other; /* tiles are shaped to suit this one too; may be NULL */
     rs_tasks tasks;
+    struct rs_journal *journal; /* its finished tiles are skipped; may be NULL */
     bool needs_second_tile;
     /* If not 0, the pass is ordered: its tiles are cut to this size, whatever the resources, and
      * each visit calls rs_worker_in_turn once. */
