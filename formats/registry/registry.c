@@ -10,6 +10,7 @@ extern const rs_format rs_format_dcp;
 extern const rs_format rs_format_deepspeed;
 extern const rs_format rs_format_hdf5;
 extern const rs_format rs_format_hf;
+extern const rs_format rs_format_megatron;
 extern const rs_format rs_format_native;
 extern const rs_format rs_format_paddle;
 extern const rs_format rs_format_paddle_flex;
@@ -23,6 +24,7 @@ const rs_format *const rs_formats[] = {
     &rs_format_paddle_flex,
     &rs_format_safetensors,
     &rs_format_hdf5,
+    &rs_format_megatron, /* before dcp, whose container it uses */
     &rs_format_dcp,
     &rs_format_deepspeed,
     &rs_format_hf, /* last, as other formats have files of the same names */

@@ -117,7 +117,7 @@ static rs_status put_model(writer *w) {
 static rs_status put_state(writer *w, size_t view) {
     const rs_catalog *catalog = &w->target->catalog;
     place at = {"state", -1, catalog->layout.views.items[view].name, "step"};
-    float step = (float)catalog->run.step;
+    float step = (float)w->plan.adam_step;
     uint64_t bits = 0;
     const char *key;
     memcpy(&bits, &step, sizeof step);

@@ -259,7 +259,7 @@ static rs_status add_member(reader *r, group *g, const char *name) {
 }
 
 static rs_status find_group(group **out, reader *r, groups *all, const char *id) {
-    if (rs_map_get(&all->by_id, id) == RS_NONE) {
+    if (!all->list.items || rs_map_get(&all->by_id, id) == RS_NONE) {
         group fresh = {id, .settings = {.arena = r->scratch}};
         fresh.json.text = &fresh.settings;
         rs_json_begin_object(&fresh.json, NULL);

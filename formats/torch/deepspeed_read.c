@@ -199,6 +199,9 @@ static rs_status list_buffer(module *m, const rs_py *shapes) {
 static rs_status bind_module(module *m) {
     rs_zero_reader *r = m->r;
     const rs_py *buffers = rs_py_get(r->model.root, "param_shapes");
+    m->keys.capacity = m->sightings.capacity = rs_py_length(rs_py_get(r->model.root, "module"));
+    RS_NEW(m->keys.items, m->keys.capacity, r->scratch, r->err);
+    RS_NEW(m->sightings.items, m->sightings.capacity, r->scratch, r->err);
     RS_TRY(list_tensors(m));
     for (size_t i = 0; i < rs_py_length(buffers); i++)
         RS_TRY(take_shapes(m, rs_py_at(buffers, i), true));

@@ -200,7 +200,7 @@ static rs_status put_buffer_state(rs_torch_writer *file, writer *w, const flat *
     const rs_param *first = rs_target_param(w->target, f->members.items[0].view);
     rs_pickle_integer(&file->pickle, f - w->buffers.items);
     rs_pickle_begin_dict(&file->pickle);
-    rs_pickle_key_integer(&file->pickle, "step", catalog->run.step);
+    rs_pickle_key_integer(&file->pickle, "step", w->plan.adam_step);
     for (int slot = 0; slot < catalog->model.slot_count; slot++) {
         const char *key = rs_torch_slot_key(first, &catalog->model, slot);
         if (!key || first->slots[slot].is_scalar)
@@ -225,7 +225,7 @@ static rs_status put_inner_optimizer(rs_torch_writer *file, writer *w, int rank)
     for (size_t group = 0, buffer = 0; group < w->plan.groups.count; group++) {
         rs_pickle_begin_dict(pickle);
         RS_TRY(rs_pickle_members(pickle, w->plan.groups.items[group].settings, w->err));
-        rs_pickle_key_integer(pickle, "step", w->target->catalog.run.step); /* for Apex's Adam */
+        rs_pickle_key_integer(pickle, "step", w->plan.adam_step); /* for Apex's Adam */
         rs_pickle_string(pickle, "params");
         rs_pickle_begin_list(pickle);
         for (; buffer < w->buffers.count && w->buffers.items[buffer].group == group; buffer++)

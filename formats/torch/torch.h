@@ -81,6 +81,7 @@ typedef struct rs_torch_plan {
     RS_ARRAY(rs_torch_group) groups; /* none without optimizer state */
     const json_object *own;          /* of this format, from the source: the state of its run */
     const json_object *job;          /* the same from the pattern: the settings of the job */
+    int64_t adam_step;
 } rs_torch_plan;
 
 /* Reports what is assumed, and what the format has no place for. */

@@ -262,6 +262,8 @@ rs_status rs_torch_make_plan(rs_torch_plan *out, rs_target *target, rs_error *er
                        "%s has optimizer state but records no step, so a job could not resume from "
                        "it; use --weights-only",
                        target->source->path);
+    out->adam_step = catalog->run.step; /* unless our trainer started its optimizer afresh */
+    rs_json_integer(&out->adam_step, rs_json_get(catalog->run.trainer, "adam-steps"));
     RS_TRY(make_groups(&(grouper){out, target, catalog->arena, .err = err}));
     return note_untranslated(catalog, err);
 }

@@ -22,6 +22,7 @@ from support.torch_files import (
 
 ZERO2 = "deepspeed/zero2-dp2"
 STEP = "global_step3"
+ITERATION = "iter_0000003"
 RANK1 = f"{STEP}/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
 MODEL = f"{STEP}/mp_rank_00_model_states.pt"
 
@@ -62,6 +63,16 @@ def test_less_usual_checkpoints(tmp_path, name):
     assert state_of(DATA / "torch" / name, tmp_path) == logical.facts(expected)
 
 
+@pytest.mark.parametrize(
+    "config", sorted(DATA.glob("megatron-layouts/*.json")), ids=lambda path: path.stem
+)
+def test_megatron_with_virtual_stages_and_experts(tmp_path, config):
+    reshard("synth", config, tmp_path / "expected.safetensors")
+    native = convert(config.with_suffix(""), tmp_path / "native", "--to", "native")
+    for checkpoint in (native, convert(native, tmp_path / "again", "--to", "megatron")):
+        reshard("diff", checkpoint, tmp_path / "expected.safetensors")
+
+
 def optimizer_state(path):
     """What DeepSpeed's loader and its converters take from an optimizer file."""
     state = load(path)["optimizer_state_dict"]
@@ -100,6 +111,7 @@ def assert_same_zero_files(ours, theirs):
     [
         ("deepspeed/zero3-dp4", "--sharding 2 --strategy stage2", ZERO2),
         ("deepspeed/universal-from-zero3", "--sharding 2 --strategy v2", "deepspeed/zero1-dp2"),
+        ("megatron/tp2-dp2-buckets", "--sharding 2 --strategy stage3", "deepspeed/zero3-dp2"),
         ("dcp/dp3", "--sharding 4 --strategy stage2 --dtype bf16", "deepspeed/zero2-dp4"),
         (
             "deepspeed/zero2-dp3-round-robin",
@@ -134,6 +146,32 @@ def test_we_write_every_key_of_pytorchs_own(tmp_path, source, sample):
     ours = load_dcp(from_sample(source, tmp_path / "out", "--to", "dcp", "--sharding", 5))
     theirs = load_dcp(DATA / sample)
     assert {key: plain(ours[key]) for key in theirs} == {k: plain(v) for k, v in theirs.items()}
+
+
+@pytest.mark.parametrize("source", ["megatron/tp2-dp2-buckets", "megatron/tp2-pp2-legacy"])
+def test_we_write_every_tensor_and_object_of_megatrons_own(tmp_path, source):
+    ours = load_dcp(convert(DATA / source, tmp_path / "out", "--tp", 2, "--pp", 1) / ITERATION)
+    theirs = load_dcp(DATA / "megatron/tp2-v0.16" / ITERATION)
+    assert {key: plain(ours[key]) for key in theirs} == {k: plain(v) for k, v in theirs.items()}
+    common = load(tmp_path / "out" / ITERATION / "common.pt")
+    own = load(DATA / "megatron/tp2-v0.16" / ITERATION / "common.pt")
+    assert common["opt_param_scheduler"] == own["opt_param_scheduler"]
+    groups = [state["optimizer"]["optimizer"]["param_groups"] for state in (common, own)]
+    assert all(a.items() >= b.items() for a, b in zip(*groups, strict=True))
+    assert load(tmp_path / "out" / ITERATION / "train_state.pt")["consumed_train_samples"] == 36
+
+
+def test_megatrons_arguments_give_the_config(tmp_path):
+    export = convert(DATA / "megatron/tp2-pp2", tmp_path / "hf", "--to", "hf")
+    expected = json.loads((DATA / "megatron/config.json").read_text())
+    assert json.loads((export / "config.json").read_text()).items() >= expected.items()
+
+
+def test_a_schedule_that_is_made_up_must_be_overridden(tmp_path):
+    for source, is_made_up in [(ZERO2, True), ("megatron/tp1", False)]:
+        flags = [tmp_path / "out", "--to", "megatron", "--dry-run", *config_of(source)]
+        advice = report("convert", DATA / source, *flags)["resume_with"]
+        assert ("--override-opt-param-scheduler" in advice) == is_made_up
 
 
 def test_roots_and_other_entries_survive_a_native_checkpoint(tmp_path):
@@ -223,6 +261,9 @@ DATA_FILES = [
     ("deepspeed/zero3-dp4", RANK1.replace("rank_1", "rank_3")),  # has padding, which no task reads
     ("deepspeed/universal-from-zero2", f"{STEP}_universal/zero/lm_head.weight/exp_avg.pt"),
     ("dcp/dp3", "__2_0.distcp"),
+    ("megatron/tp2-dp2-buckets", f"{ITERATION}/__1_0.distcp"),
+    ("megatron/tp2-pp2-legacy", f"{ITERATION}/mp_rank_01_001/model_optim_rng.pt"),
+    ("megatron/tp2-dp2-legacy", f"{ITERATION}/mp_rank_01/distrib_optim.pt"),
 ]
 
 
@@ -296,6 +337,34 @@ def test_variants_of_deepspeed_are_refused_by_name(tmp_path, name, variant):
     source = copy(ZERO2, tmp_path)
     (source / STEP / name).touch()
     assert variant in refusal(source, tmp_path / "out")
+
+
+def with_arguments(tmp_path, old, new):
+    """A Megatron sample whose arguments have other bytes."""
+    source = copy("megatron/tp2-dp2-buckets-v0.16", tmp_path)
+    rewrite(source / ITERATION / "common.pt", lambda _, data: data.replace(old, new))
+    return source
+
+
+def test_buckets_in_another_order_are_refused(tmp_path):
+    source = with_arguments(tmp_path, b"local", b"other")
+    assert "does not hold the parameters that" in refusal(source, tmp_path / "out")
+
+
+def test_a_convention_of_megatrons_is_refused_by_name(tmp_path):
+    source = with_arguments(tmp_path, b"\x04\0\0\0bf16", b"\x12\0\0\0rotary_interleaved")
+    assert "rotary_interleaved" in refusal(source, tmp_path / "out", *config_of(ZERO2))
+
+
+def test_megatron_ranks_that_were_swapped_are_refused(tmp_path):
+    source = copy("megatron/tp2-dp2-legacy", tmp_path)
+    folder = source / ITERATION
+    shutil.copy(folder / "mp_rank_00/distrib_optim.pt", folder / "mp_rank_01")
+    assert "not the rounded master in" in refusal(source, tmp_path / "out")
+
+
+def test_megatron_needs_rules_to_take_another_frameworks_tensors(tmp_path):
+    assert "--config" in refusal(DATA / ZERO2, tmp_path / "out", "--to", "megatron")
 
 
 def test_other_containers_are_refused_by_name(tmp_path):

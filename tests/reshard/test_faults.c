@@ -111,21 +111,22 @@ static bool exists(const char *path) {
 }
 
 /* Fails call 1, 2, 3... of a conversion over an old checkpoint, until one sees no fault. */
-static void sweep(scratch *s, faulty_io settings, const char *format) {
+static void sweep_from(scratch *s, const char *source, const char *other, faulty_io settings,
+                       const char *format) {
     const char *target = scratch_path(s, "out");
     const char *partial = scratch_path(s, "out.partial");
     rs_options options = {.format = format, .replaces = true};
-    const char *old = fingerprint(s, OTHER);
-    const char *new = fingerprint(s, SOURCE);
+    const char *old = fingerprint(s, other);
+    const char *new = fingerprint(s, source);
     long failures = 0;
     bool is_old = false;
     for (long call = 1;; call++) {
         if (!is_old || exists(partial))
-            assert_ok(convert(s, OTHER, target, &(faulty_io){0}, options), &s->err);
+            assert_ok(convert(s, other, target, &(faulty_io){0}, options), &s->err);
         require(!exists(partial), "call %ld: a rerun left %s", call - 1, partial);
         faulty_io faulty = settings;
         faulty.failing_call = call;
-        rs_status status = convert(s, SOURCE, target, &faulty, options);
+        rs_status status = convert(s, source, target, &faulty, options);
         if (faulty.calls < call)
             break;
         failures += status != RS_OK;
@@ -140,6 +141,16 @@ static void sweep(scratch *s, faulty_io settings, const char *format) {
                 "call %ld: the target is neither the old checkpoint nor the new one", call);
     }
     require(failures > 20, "only %ld faults took effect", failures);
+}
+
+static void sweep(scratch *s, faulty_io settings, const char *format) {
+    sweep_from(s, SOURCE, OTHER, settings, format);
+}
+
+/* Reads of zips and of DCP's metadata, and the writes of CRCs after the data. */
+static void test_each_call_fails_once_between_torch_formats(void **state) {
+    sweep_from(*state, TEST_DATA "/torch/boxes", TEST_DATA "/torch/strided",
+               (faulty_io){.error = EIO, .can_exchange = true}, "deepspeed");
 }
 
 static void test_each_call_fails_once(void **state) {
@@ -325,11 +336,20 @@ static void test_reads_only_what_is_needed_once(void **state) {
     rs_options weights = {.format = "safetensors", .request.is_weights_only = true};
     assert_in_range(100 * bytes_read_by(s, source, split) / (3 * slot_bytes), 100, 105);
     assert_in_range(100 * bytes_read_by(s, source, weights) / slot_bytes, 100, 110);
+
+    /* On 7 ranks each zip entry has padding, which its CRC covers. */
+    const char *zero = scratch_path(s, "zero");
+    options = (rs_options){.format = "deepspeed",
+                           .request = {.topology.sharding = 7, .strategy = RS_STAGE3 + 1}};
+    assert_ok(convert(s, source, zero, &(faulty_io){0}, options), &s->err);
+    assert_int_equal(unlink(scratch_path(s, "zero/reshard.json")), 0);
+    assert_in_range(100 * bytes_read_by(s, zero, weights) / slot_bytes, 100, 110);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_each_call_fails_once),
+        scratch_test(test_each_call_fails_once_between_torch_formats),
         scratch_test(test_death_at_each_call),
         scratch_test(test_each_allocation_fails),
         scratch_test(test_any_flipped_bit_is_caught),

@@ -1,6 +1,7 @@
 """PyTorch's files, read without PyTorch, and where its samples are."""
 
 import io
+import os
 import pickle
 import zipfile
 from collections import OrderedDict
@@ -8,9 +9,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 DATA = Path(__file__).parents[1] / "data"
-FORMATS = ("dcp", "deepspeed")
+FORMATS = ("dcp", "deepspeed", "megatron")
 SAMPLES = sorted(
     str(path.relative_to(DATA))
     for name in FORMATS
@@ -23,7 +25,13 @@ DTYPES = {
     "BFloat16Storage": "<u2",
     "HalfStorage": "<f2",
     "LongStorage": "<i8",
+    "DoubleStorage": "<f8",
 }
+
+optional = pytest.mark.skipif("RESHARD_LARGE" not in os.environ, reason="slow: set RESHARD_LARGE=1")
+needs_megatron = pytest.mark.skipif(
+    "RESHARD_MEGATRON" not in os.environ, reason="needs Python 3.12: set RESHARD_MEGATRON=1"
+)
 
 
 def config_of(sample):

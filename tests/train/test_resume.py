@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from support import logical, samples
+from support import logical, samples, torch_files
 from support.program import convert
 from support.training import (
     SMALL_PIECES,
@@ -113,6 +113,15 @@ def test_loads_every_bit_that_paddle_saved(tmp_path, tokens, sample):
     train(tmp_path / "run", "--resume", PADDLE / sample, "--data", tokens, flags, SMALL_PIECES)
     expected = {k: a for k, a in logical.expected("llama").items() if not k.endswith("_pow")}
     assert logical.facts(state_of(tmp_path / "run/checkpoint-2")) == logical.facts(expected)
+
+
+@pytest.mark.parametrize("sample", ["dcp/dp3", "deepspeed/zero3-dp4", "megatron/tp2-dp2-buckets"])
+def test_loads_every_bit_that_pytorchs_frameworks_saved(tmp_path, tokens, sample):
+    model = ["--model", torch_files.config_of(sample)[1], "--data", tokens]
+    flags = "--steps 3 --seq-len 16 --tp 2 --save-format", sample.split("/")[0]
+    train(tmp_path / "run", "--resume", torch_files.DATA / sample, *model, *flags)
+    expected = logical.read(torch_files.expected_of(sample))
+    assert logical.facts(state_of(tmp_path / "run/checkpoint-3")) == logical.facts(expected)
 
 
 def test_takes_only_the_weights_of_a_model(tmp_path, tokens):

@@ -1,0 +1,443 @@
+/* The distributed optimizer's flat buffers, which name no parameters. A rank's parameters lie in
+ * them in the reverse of the order in which its model registered them. */
+#include "megatron.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define PARAMETER_ALIGNMENT 64
+#define LEAST_DEFAULT_BUCKET 40000000
+#define DEFAULT_BUCKET_FOR_EACH_RANK 1000000
+#define GROUP "optimizer.distributed.dp_group_idx_"
+#define SETTINGS GROUP "0.optimizer/shard_0_1"
+#define SAMPLED_ELEMENTS 8
+
+static const rs_view *view_at(const rs_megatron_reader *r, size_t view) {
+    return &r->catalog->layout.views.items[view];
+}
+
+/* ---- A rank's part of a view. ---- */
+
+rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, size_t view) {
+    const rs_view *whole = view_at(r, view);
+    rs_megatron_cut cut = rs_megatron_cut_of(&r->recipes, whole);
+    *out = whole->shape;
+    if (r->job.tp > 1 && rs_view_param(whole, &r->catalog->model)->is_opaque)
+        return rs_fail(r->err, RS_EUSAGE,
+                       "%s holds each rank's part of '%s', and no rule says how it was cut; give "
+                       "--config and --rules",
+                       r->catalog->path, whole->name);
+    if (cut.axis < 0)
+        return RS_OK;
+    if (out->dims[cut.axis] % ((uint64_t)r->job.tp * cut.halves) != 0)
+        return rs_fail(r->err, RS_ECORRUPT, "%s: tp %d does not divide '%s', of shape %s",
+                       r->catalog->path, r->job.tp, whole->name, rs_shape_label(out).text);
+    out->dims[cut.axis] /= r->job.tp;
+    return RS_OK;
+}
+
+rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t view, int slot,
+                                  const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
+                                  uint64_t count) {
+    rs_shape whole = view_at(r, view)->shape;
+    rs_megatron_cut cut = rs_megatron_cut_of(&r->recipes, view_at(r, view));
+    uint64_t ranks = r->job.tp;
+    if (cut.axis == 1 && ranks > 1) {
+        uint64_t width = rs_shape_cols(&whole) / ranks;
+        rs_rect columns = {0, tp_rank * width, rs_shape_rows(&whole), width};
+        RS_TRY(rs_torch_part(&view, &r->placer, view, columns, false, r->err));
+    }
+    if (cut.axis != 0 || ranks == 1)
+        return rs_torch_place_flat(r->catalog, view, slot, tensor, at, begin, count, r->err);
+    uint64_t run = rs_shape_elements(&whole) / ranks / cut.halves;
+    for (uint64_t done = 0; done < count;) {
+        uint64_t local = begin + done;
+        uint64_t part = rs_min(count - done, run - local % run);
+        RS_TRY(rs_torch_place_flat(r->catalog, view, slot, tensor, at + done,
+                                   (local / run * ranks + tp_rank) * run + local % run, part,
+                                   r->err));
+        done += part;
+    }
+    return RS_OK;
+}
+
+/* ---- Which views a rank has, and in what order. ---- */
+
+/* Each chunk of the pipeline gets as many layers, but for the ends. */
+static rs_status find_chunks(rs_topology *job, const rs_megatron_reader *r, size_t layers) {
+    int64_t ends[2] = {rs_megatron_integer(r, "decoder_first_pipeline_num_layers", 0),
+                       rs_megatron_integer(r, "decoder_last_pipeline_num_layers", 0)};
+    bool extras[2] = {rs_megatron_flag(r, "account_for_embedding_in_pipeline_split"),
+                      rs_megatron_flag(r, "account_for_loss_in_pipeline_split")};
+    if (rs_megatron_flag(r, "pipeline_model_parallel_layout"))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: buckets under a pipeline_model_parallel_layout are not supported; save "
+                       "with --dist-ckpt-optim-fully-reshardable",
+                       r->catalog->path);
+    uint64_t rest = layers + extras[0] + extras[1] - (uint32_t)ends[0] - (uint32_t)ends[1];
+    uint64_t each = rest / rs_max(job->pp - (ends[0] > 0) - (ends[1] > 0), 1);
+    for (int chunk = 0; chunk < job->pp * job->vpp; chunk++) {
+        int stage = chunk % job->pp;
+        uint64_t count = stage == 0 && ends[0] > 0             ? (uint64_t)ends[0]
+                         : stage == job->pp - 1 && ends[1] > 0 ? (uint64_t)ends[1]
+                                                               : each;
+        count = count / job->vpp - (chunk == 0 && extras[0]) -
+                (chunk == job->pp * job->vpp - 1 && extras[1]);
+        RS_PUSH(job->stage_layers, (uint32_t)count, r->scratch, r->err);
+    }
+    if (rs_check_stages(job, layers, r->err) == RS_OK)
+        return RS_OK;
+    return rs_fail(r->err, RS_ECORRUPT, "%s: its arguments do not place %zu layers on %d stages",
+                   r->catalog->path, layers, job->pp);
+}
+
+/* Transformer Engine fuses the first norm into the QKV projection, and so registers it later. */
+static void move_fused_norms(const rs_megatron_reader *r, rs_indices *views) {
+    size_t norm = RS_NONE;
+    for (size_t i = 0; i < views->count; i++) {
+        const char *name = view_at(r, views->items[i])->name;
+        if (rs_ends_with(name, "linear_qkv.layer_norm_weight"))
+            norm = i;
+        if (!rs_ends_with(name, "linear_qkv.weight") || norm == RS_NONE)
+            continue;
+        size_t moved = views->items[norm];
+        memmove(views->items + norm, views->items + norm + 1, (i - 1 - norm) * sizeof moved);
+        views->items[i - 1] = moved;
+        norm = RS_NONE;
+    }
+}
+
+static bool is_of_expert(const rs_megatron_reader *r, size_t view, const char *ending) {
+    const char *name = view_at(r, view)->name;
+    return strstr(name, RS_MEGATRON_EXPERTS) && rs_ends_with(name, ending);
+}
+
+/* Its grouped experts have all their first matrices before all their second. */
+static void group_experts(const rs_megatron_reader *r, rs_indices *views) {
+    for (size_t i = 0; i < views->count; i++) {
+        size_t view = views->items[i];
+        size_t place = i;
+        for (; place > 0 && is_of_expert(r, view, "linear_fc1.weight") &&
+               is_of_expert(r, views->items[place - 1], "linear_fc2.weight");
+             place--)
+            views->items[place] = views->items[place - 1];
+        views->items[place] = view;
+    }
+}
+
+static rs_status list_chunk(rs_indices *out, rs_megatron_reader *r, const rs_topology *job,
+                            int chunk, int ep_rank) {
+    RS_EACH (recipe, r->recipes.list) {
+        size_t view;
+        if (rs_chunk_of_item(job, r->recipes.layers, recipe->item) != chunk ||
+            (recipe->is_tied && job->pp == 1) ||
+            (recipe->expert >= 0 &&
+             (int64_t)recipe->expert * job->ep / r->recipes.experts != ep_rank))
+            continue;
+        RS_TRY(rs_megatron_view(&view, r, recipe->name));
+        RS_PUSH(*out, view, r->scratch, r->err);
+    }
+    if (rs_same(rs_py_string(rs_py_get(r->args, "transformer_impl")), "local"))
+        return RS_OK;
+    move_fused_norms(r, out);
+    if (rs_megatron_flag(r, "moe_grouped_gemm"))
+        group_experts(r, out);
+    return RS_OK;
+}
+
+rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const rs_indices *views,
+                             int optimizer, rs_arena *arena) {
+    *out = (rs_indices){0};
+    RS_EACH (view, *views)
+        if (r->job.ep == 1 || is_of_expert(r, *view, "") == (optimizer == 1))
+            RS_PUSH(*out, *view, arena, r->err);
+    return RS_OK;
+}
+
+/* ---- dp_reshardable: a tensor for each bucket, with a chunk for each piece and for each gap. ----
+ */
+
+typedef struct bucket_reader {
+    rs_megatron_reader *r;
+    const rs_dcp *dcp;
+    int tp_rank;
+    const rs_indices *views;
+    size_t left; /* views that no bucket has taken yet */
+} bucket_reader;
+
+static int by_origin(const void *a, const void *b) {
+    return rs_compare_u64(((const rs_dcp_chunk *)a)->origin[0],
+                          ((const rs_dcp_chunk *)b)->origin[0]);
+}
+
+static rs_status fail_bucket(const bucket_reader *b, const char *key) {
+    return rs_fail(
+        b->r->err, RS_EUNSUPPORTED,
+        "%s: '%s' does not hold the parameters that the job's arguments imply; the model "
+        "may have frozen parameters or a layer spec of its own. Have Megatron save it "
+        "with --dist-ckpt-optim-fully-reshardable",
+        b->dcp->path, key);
+}
+
+/* Every parameter must start and end where chunks do. A bucket that a tied embedding closes ends
+ * with a gap. */
+static rs_status read_bucket(bucket_reader *b, const rs_dcp_entry *entry, int slot) {
+    rs_megatron_reader *r = b->r;
+    const rs_dcp_chunk *chunk = entry->chunks.items;
+    const rs_dcp_chunk *end = chunk + entry->chunks.count;
+    uint64_t length = entry->shape.dims[0];
+    uint64_t at = 0;
+    if (entry->shape.ndim != 1 || entry->dtype != RS_F32)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: '%s' is no fp32 vector; the precision-aware optimizer is not supported",
+                       b->dcp->path, entry->key);
+    RS_SORT(entry->chunks, by_origin);
+    while (rs_round_up(at, PARAMETER_ALIGNMENT) < length && b->left > 0) {
+        size_t view = b->views->items[--b->left];
+        rs_shape shape;
+        RS_TRY(rs_megatron_local_shape(&shape, r, view));
+        uint64_t start = rs_round_up(at, PARAMETER_ALIGNMENT);
+        uint64_t stop = start + rs_shape_elements(&shape);
+        while (chunk < end && chunk->origin[0] < start)
+            chunk++;
+        for (at = start; at < stop; chunk++) {
+            rs_torch_tensor piece;
+            if (chunk == end || chunk->origin[0] != at)
+                return fail_bucket(b, entry->key);
+            RS_TRY(rs_dcp_tensor(&piece, b->dcp, entry, chunk, r->err));
+            if (piece.shape.dims[0] > stop - at)
+                return fail_bucket(b, entry->key);
+            RS_TRY(rs_megatron_place_local(r, b->tp_rank, view, slot, &piece, 0, at - start,
+                                           piece.shape.dims[0]));
+            at += piece.shape.dims[0];
+        }
+    }
+    bool is_full = at == length || rs_round_up(at, PARAMETER_ALIGNMENT) == length;
+    return is_full ? RS_OK : fail_bucket(b, entry->key);
+}
+
+/* What the keys have between "dtype_" and ".bucket_idx_" changed with checkpoint_version 3.1. */
+static rs_status find_types(const char **out, const rs_megatron_reader *r, const rs_dcp *dcp) {
+    RS_EACH (entry, dcp->entries) {
+        const char *start = strstr(entry->key, ".dtype_");
+        const char *end = start ? strstr(start, ".bucket_idx_") : NULL;
+        if (end && strstr(entry->key, GROUP))
+            return rs_arena_printf(out, r->scratch, r->err, "%.*s", (int)(end - start), start);
+    }
+    return rs_fail(r->err, RS_EUNSUPPORTED,
+                   "%s: the optimizer was saved as dp_zero_gather_scatter, which is not supported",
+                   dcp->path);
+}
+
+static rs_status read_buffer(bucket_reader *b, const char *stem, int kind, size_t *buckets) {
+    b->left = b->views->count;
+    for (size_t bucket = 0; b->left > 0; bucket++, ++*buckets) {
+        const char *key;
+        RS_TRY(rs_arena_printf(&key, b->r->scratch, b->r->err, "%s.bucket_idx_%zu.%s", stem, bucket,
+                               rs_megatron_kinds[kind]));
+        const rs_dcp_entry *entry = rs_dcp_find(b->dcp, key);
+        RS_TRY(entry ? read_bucket(b, entry, RS_MASTER + kind) : fail_bucket(b, key));
+    }
+    return RS_OK;
+}
+
+static rs_status check_readable(const rs_megatron_reader *r) {
+    if (r->recipes.experts > 0 &&
+        rs_megatron_integer(r, "expert_tensor_parallel_size", r->job.tp) != r->job.tp)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: buckets under an expert_tensor_parallel_size of its own are not "
+                       "supported; have Megatron save it with --dist-ckpt-optim-fully-reshardable",
+                       r->catalog->path);
+    if (r->catalog->model.family && !rs_py_is_none(r->args))
+        return RS_OK;
+    return rs_fail(
+        r->err, RS_EUSAGE,
+        "%s: the optimizer's buckets name no parameters, so reading them needs the job's "
+        "arguments and the model's rules; give --config and --rules, or have Megatron "
+        "save it with --dist-ckpt-optim-fully-reshardable",
+        r->catalog->path);
+}
+
+static rs_status read_settings(rs_megatron_reader *r, const rs_dcp *dcp, size_t buckets) {
+    const rs_dcp_entry *item = rs_dcp_find(dcp, r->job.ep > 1 ? "chained_0." SETTINGS : SETTINGS);
+    rs_torch_archive archive;
+    RS_EACH (entry, dcp->entries)
+        buckets -= entry->is_tensor && strstr(entry->key, GROUP);
+    if (!item || buckets != 0)
+        return fail_bucket(&(bucket_reader){r, .dcp = dcp}, "optimizer.distributed");
+    RS_TRY(rs_dcp_open(&archive, dcp, item, r->scratch, r->err));
+    return rs_megatron_read_groups(r, &archive, rs_py_at(archive.root, 0));
+}
+
+/* Each optimizer numbers the ranks that hold different parameters of its own. */
+static rs_status read_chunk(bucket_reader b, const rs_topology *job, int chunk, int optimizer,
+                            const char *types, size_t *buckets) {
+    rs_megatron_reader *r = b.r;
+    const char *chain = job->ep == 1 ? "" : optimizer == 0 ? "chained_0." : "chained_1.";
+    int ep = optimizer == 0 ? 1 : job->ep;
+    for (int ep_rank = 0; ep_rank < ep; ep_rank++) {
+        rs_indices all = {0};
+        rs_indices views;
+        RS_TRY(list_chunk(&all, r, job, chunk, ep_rank));
+        RS_TRY(rs_megatron_select(&views, r, &all, optimizer, r->scratch));
+        b.views = &views;
+        for (b.tp_rank = 0; b.tp_rank < job->tp; b.tp_rank++) {
+            const char *stem;
+            RS_TRY(rs_arena_printf(&stem, r->scratch, r->err, "%s" GROUP "%d.gbuf_idx_%d%s", chain,
+                                   (chunk % job->pp * ep + ep_rank) * job->tp + b.tp_rank,
+                                   chunk / job->pp, types));
+            for (int kind = 0; kind < RS_MEGATRON_KINDS; kind++)
+                RS_TRY(read_buffer(&b, stem, kind, buckets));
+        }
+    }
+    return RS_OK;
+}
+
+rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_dcp *dcp) {
+    rs_topology job = r->job;
+    const char *types = "";
+    size_t buckets = 0;
+    RS_TRY(check_readable(r));
+    RS_TRY(find_types(&types, r, dcp));
+    RS_TRY(find_chunks(&job, r, r->recipes.layers));
+    for (int chunk = 0; chunk < job.pp * job.vpp; chunk++)
+        for (int optimizer = 0; optimizer < rs_megatron_optimizers(r); optimizer++)
+            RS_TRY(read_chunk((bucket_reader){r, .dcp = dcp}, &job, chunk, optimizer, types,
+                              &buckets));
+    return read_settings(r, dcp, buckets);
+}
+
+/* ---- distrib_optim.pt: each chunk's buckets end to end, with no record of where they close. ----
+ */
+
+/* Only the first chunk of the first stage has several buckets for their size. */
+static uint64_t bucket_limit(const rs_megatron_reader *r, bool is_first) {
+    uint64_t usual =
+        rs_max(LEAST_DEFAULT_BUCKET, (uint64_t)DEFAULT_BUCKET_FOR_EACH_RANK * r->job.dp);
+    if (!is_first || !rs_megatron_flag(r, "overlap_grad_reduce"))
+        return UINT64_MAX;
+    return rs_megatron_integer(r, "ddp_bucket_size", (int64_t)usual);
+}
+
+/* With a pipeline, a tied embedding has a bucket to itself. */
+static bool is_shared(const rs_megatron_reader *r, size_t view) {
+    const char *name = view_at(r, view)->name;
+    return r->job.pp > 1 && !rs_megatron_flag(r, "untie_embeddings_and_output_weights") &&
+           (rs_same(name, RS_MEGATRON_EMBEDDING) || rs_same(name, RS_MEGATRON_HEAD));
+}
+
+static rs_status read_joined_buffer(rs_megatron_reader *r, const rs_megatron_rank *rank,
+                                    size_t chunk, int slot, const rs_torch_tensor *buffer) {
+    const rs_indices *views = &rank->chunks.items[chunk];
+    uint64_t limit = bucket_limit(r, rank->pp == 0 && chunk == 0);
+    uint64_t closed = 0; /* elements of the earlier buckets */
+    uint64_t filled = 0;
+    bool was_shared = false;
+    for (size_t i = views->count; i-- > 0;) {
+        rs_shape shape;
+        RS_TRY(rs_megatron_local_shape(&shape, r, views->items[i]));
+        bool is_full = filled >= limit || was_shared;
+        was_shared = is_shared(r, views->items[i]);
+        filled = is_full ? filled : rs_round_up(filled, PARAMETER_ALIGNMENT);
+        if (is_full || was_shared) {
+            closed += filled;
+            filled = 0;
+        }
+        RS_TRY(rs_megatron_place_local(r, rank->tp, views->items[i], slot, buffer, closed + filled,
+                                       0, rs_shape_elements(&shape)));
+        filled += rs_shape_elements(&shape);
+    }
+    if (closed + filled == rs_shape_elements(&buffer->shape))
+        return RS_OK;
+    return rs_fail(r->err, RS_EUNSUPPORTED,
+                   "%s has a buffer of %" PRIu64 " elements, but the job's arguments imply %" PRIu64
+                   "; the model may have frozen parameters",
+                   r->catalog->files.items[buffer->file]->path, rs_shape_elements(&buffer->shape),
+                   closed + filled);
+}
+
+rs_status rs_megatron_read_joined(rs_megatron_reader *r, const rs_megatron_rank *rank,
+                                  const rs_torch_archive *archive, const rs_py *buffers) {
+    for (size_t chunk = 0; chunk < rank->chunks.count; chunk++) {
+        const rs_py *by_type = rs_py_numbered(buffers, (int64_t)chunk);
+        if (rs_py_length(by_type) != 1 || !rs_py_get(buffers, "buckets_coalesced") ||
+            rs_py_numbered(buffers, (int64_t)rank->chunks.count))
+            return rs_fail(r->err, RS_EUNSUPPORTED,
+                           "%s does not have one coalesced buffer for each chunk of the model; "
+                           "mixed types and older layouts are not supported there",
+                           archive->file->path);
+        for (int kind = 0; kind < RS_MEGATRON_KINDS; kind++) {
+            const char *key = rs_megatron_kinds[kind];
+            rs_torch_tensor buffer;
+            RS_TRY(rs_torch_tensor_of(&buffer, archive, rs_py_get(rs_py_at(by_type, 0), key), key,
+                                      r->err));
+            RS_TRY(read_joined_buffer(r, rank, chunk, RS_MASTER + kind, &buffer));
+        }
+    }
+    return RS_OK;
+}
+
+/* ---- A weight is its rounded master. That shows whether the state is where it was taken to be,
+ * and catches the wrong tensors that Megatron-Core 0.16 saves from several padded buckets. ---- */
+
+static rs_status read_element(uint32_t *bits, size_t *file, const rs_megatron_reader *r,
+                              size_t param, int slot, rs_rect at) {
+    rs_pieces pieces = rs_catalog_pieces(r->catalog, param, slot);
+    *file = RS_NONE;
+    RS_EACH (piece, pieces) {
+        if (rs_rect_area(rs_rect_overlap(piece->block->rect, at)) == 0)
+            continue;
+        rs_rect stored = rs_block_stored(piece->view, piece->block, at);
+        uint64_t index = stored.row * rs_shape_cols(&piece->view->shape) + stored.col;
+        RS_EACH (extent, piece->extents) {
+            uint64_t size = rs_dtype_size(rs_extent_dtype(r->catalog, extent));
+            if (index - extent->begin >= extent->count)
+                continue;
+            *file = extent->file;
+            return rs_file_read(bits, r->catalog->files.items[*file],
+                                extent->offset + (index - extent->begin) * size, size, r->err);
+        }
+    }
+    return RS_OK;
+}
+
+static rs_status check_element(rs_megatron_reader *r, size_t index, rs_rect at) {
+    const rs_param *param = &r->catalog->model.params.items[index];
+    uint32_t weight = 0;
+    uint32_t master = 0;
+    uint32_t rounded = 0;
+    size_t files[2];
+    RS_TRY(read_element(&weight, &files[0], r, index, RS_WEIGHT, at));
+    RS_TRY(read_element(&master, &files[1], r, index, RS_MASTER, at));
+    rs_matrix_copy(&(rs_matrix){(char *)&rounded, param->slots[RS_WEIGHT].dtype, 1, 1, 1, 1},
+                   &(rs_matrix){(char *)&master, RS_F32, 1, 1, 1, 1});
+    if (weight == rounded || files[0] == RS_NONE || files[1] == RS_NONE)
+        return RS_OK;
+    return rs_fail(r->err, RS_ECORRUPT,
+                   "'%s' in %s is not the rounded master in %s, at [%" PRIu64 ", %" PRIu64
+                   "]: a file is damaged, or the optimizer's state is not in its parameters' "
+                   "places, as when Megatron-Core 0.16 saves several padded buckets as "
+                   "fully_reshardable; --replicas first takes it as it is",
+                   param->name, r->catalog->files.items[files[0]]->path,
+                   r->catalog->files.items[files[1]]->path, at.row, at.col);
+}
+
+rs_status rs_megatron_check_masters(rs_megatron_reader *r) {
+    const rs_model *model = &r->catalog->model;
+    if (rs_megatron_flag(r, "fp8_param_gather") || rs_megatron_flag(r, "fp4_param_gather"))
+        return RS_OK; /* the weights went through fewer bits */
+    RS_TRY(rs_catalog_index(r->catalog, r->err));
+    RS_EACH (param, model->params) {
+        uint64_t elements = rs_shape_elements(&param->shape);
+        uint64_t cols = rs_shape_cols(&param->shape);
+        if (param->slots[RS_MASTER].dtype != RS_F32 || elements == 0 ||
+            !rs_dtype_is_castable(param->slots[RS_WEIGHT].dtype))
+            continue;
+        for (uint64_t i = 0; i < SAMPLED_ELEMENTS; i++) {
+            uint64_t at = (elements - 1) * i / (SAMPLED_ELEMENTS - 1);
+            RS_TRY(check_element(r, param - model->params.items,
+                                 (rs_rect){at / cols, at % cols, 1, 1}));
+        }
+    }
+    return RS_OK;
+}

@@ -1,0 +1,314 @@
+/* Megatron's `torch` format: a file for each model-parallel rank, with local numbers in its names.
+ */
+#include "megatron.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define MODEL_FILE "model_optim_rng.pt"
+#define OPTIMIZER_FILE "distrib_optim.pt"
+#define MOST_NUMBERED 100000
+
+/* Without Transformer Engine the norms are modules of their own. */
+static const char *const renamed[][2] = {
+    {"input_layernorm.", "self_attention.linear_qkv.layer_norm_"},
+    {RS_MEGATRON_OWN_MLP_NORM, RS_MEGATRON_MLP_NORM},
+};
+
+typedef struct reader {
+    rs_megatron_reader *r;
+    uint64_t *first_layers; /* (pp * vpp + 1) */
+    rs_cell cell;
+    rs_torch_archive archive;
+    rs_megatron_rank rank;
+    rs_arena *header;
+} reader;
+
+static rs_status load(rs_torch_archive *out, reader *l, const char *name) {
+    const rs_topology *job = &l->r->job;
+    rs_text path = {.arena = l->header};
+    rs_text_printf(&path, "mp_rank_%02d", l->cell.tp);
+    if (job->pp > 1)
+        rs_text_printf(&path, "_%03d", l->cell.pp);
+    if (job->ep > 1)
+        rs_text_printf(&path, "_%03d", l->cell.ep);
+    rs_text_printf(&path, "/%s", name);
+    RS_TRY(rs_text_check(&path, l->r->err));
+    return rs_step_folder_load(out, &l->r->folder, path.bytes, l->header, l->r->err);
+}
+
+static const rs_py *model_chunk(const reader *l, int virtual_rank) {
+    char key[24] = "model";
+    if (l->r->job.vpp > 1)
+        snprintf(key, sizeof key, "model%d", virtual_rank);
+    return rs_py_get(l->archive.root, key);
+}
+
+/* The key of a weight, or NULL. */
+static const char *weight_key(const rs_py *model, size_t index) {
+    const char *key = rs_py_string(rs_py_key_at(model, index));
+    return key && !rs_py_is_none(rs_py_at(model, index)) && !strstr(key, "_extra_state") ? key
+                                                                                         : NULL;
+}
+
+/* Reads the number after `prefix`, and steps over the dot after it. */
+static bool take_number(uint64_t *out, const char **text, const char *prefix) {
+    char *end;
+    if (!rs_starts_with(*text, prefix) || !isdigit((unsigned char)(*text)[strlen(prefix)]))
+        return false;
+    *out = rs_min(strtoull(*text + strlen(prefix), &end, 10), MOST_NUMBERED);
+    *text = end + (*end == '.');
+    return true;
+}
+
+/* Experts are "mlp.experts.local_experts.<number>.x.weight", or "mlp.experts.x.weight<number>". */
+static void put_expert(rs_text *name, const reader *l, const char *rest) {
+    uint64_t each = rs_megatron_integer(l->r, "num_experts", 0) / l->r->job.ep;
+    uint64_t expert = 0;
+    const char *end = strchr(rest, '\0');
+    if (!take_number(&expert, &rest, "local_experts.")) {
+        while (end > rest && isdigit((unsigned char)end[-1]))
+            end--;
+        expert = rs_min(strtoull(end, NULL, 10), MOST_NUMBERED);
+    }
+    rs_text_printf(name, "mlp" RS_MEGATRON_EXPERTS "%" PRIu64 ".%.*s", l->cell.ep * each + expert,
+                   (int)(end - rest), rest);
+}
+
+static rs_status global_name(const char **out, const reader *l, const char *key, int chunk,
+                             rs_arena *arena) {
+    rs_text name = {.arena = arena};
+    uint64_t layer;
+    if (take_number(&layer, &key, RS_MEGATRON_LAYERS))
+        rs_text_printf(&name, RS_MEGATRON_LAYERS "%" PRIu64 ".", l->first_layers[chunk] + layer);
+    for (size_t i = 0; i < RS_COUNT(renamed); i++) {
+        if (!rs_starts_with(key, renamed[i][0]))
+            continue;
+        rs_text_printf(&name, "%s", renamed[i][1]);
+        key += strlen(renamed[i][0]);
+    }
+    if (rs_starts_with(key, "mlp.experts."))
+        put_expert(&name, l, key + strlen("mlp.experts."));
+    else
+        rs_text_printf(&name, "%s", key);
+    *out = rs_text_string(&name);
+    return rs_text_check(&name, l->r->err);
+}
+
+/* ---- Three passes over the files, each with one header in memory at a time. ---- */
+
+static rs_status count_layers(reader *l, const rs_py *model, int chunk) {
+    for (size_t i = 0; i < rs_py_length(model); i++) {
+        const char *key = weight_key(model, i);
+        uint64_t layer;
+        if (key && take_number(&layer, &key, RS_MEGATRON_LAYERS))
+            l->first_layers[chunk + 1] = rs_max(l->first_layers[chunk + 1], layer + 1);
+    }
+    return RS_OK;
+}
+
+/* Only rules tell how a part's shape becomes the whole's, but a vocabulary's padding is not in
+ * them. */
+static rs_status sight_weights(reader *l, const rs_py *model, int chunk) {
+    rs_megatron_reader *r = l->r;
+    for (size_t i = 0; i < rs_py_length(model); i++) {
+        const char *name = weight_key(model, i);
+        rs_torch_tensor part;
+        if (!name)
+            continue;
+        RS_TRY(rs_torch_tensor_of(&part, &l->archive, rs_py_at(model, i), name, r->err));
+        RS_TRY(global_name(&name, l, name, chunk, r->scratch));
+        rs_shape whole = {0};
+        bool is_vocabulary =
+            (rs_same(name, RS_MEGATRON_EMBEDDING) || rs_same(name, RS_MEGATRON_HEAD)) &&
+            part.shape.ndim == 2 && rs_shape_push(&whole, part.shape.dims[0] * r->job.tp) &&
+            rs_shape_push(&whole, part.shape.dims[1]);
+        RS_TRY(rs_megatron_sight(r, name,
+                                 is_vocabulary    ? &whole
+                                 : r->job.tp == 1 ? &part.shape
+                                                  : NULL,
+                                 l->archive.file->path));
+    }
+    return RS_OK;
+}
+
+static rs_status place_part(reader *l, size_t view, int slot, const rs_py *value, const char *key) {
+    rs_megatron_reader *r = l->r;
+    rs_torch_tensor part;
+    rs_shape shape;
+    RS_TRY(rs_torch_tensor_of(&part, &l->archive, value, key, r->err));
+    RS_TRY(rs_megatron_local_shape(&shape, r, view));
+    if (!rs_shape_equal(&shape, &part.shape))
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s: '%s' has shape %s, but the model's sizes give %s at tp %d; the file is "
+                       "from another model or topology",
+                       l->archive.file->path, key, rs_shape_label(&part.shape).text,
+                       rs_shape_label(&shape).text, r->job.tp);
+    return rs_megatron_place_local(r, l->cell.tp, view, slot, &part, 0, 0,
+                                   rs_shape_elements(&shape));
+}
+
+static rs_status place_weights(reader *l, const rs_py *model, int chunk) {
+    rs_megatron_reader *r = l->r;
+    rs_indices views = {0};
+    for (size_t i = 0; i < rs_py_length(model); i++) {
+        const char *name;
+        size_t view;
+        if (!weight_key(model, i))
+            continue;
+        RS_TRY(global_name(&name, l, weight_key(model, i), chunk, l->header));
+        RS_TRY(rs_megatron_view(&view, r, name));
+        RS_TRY(place_part(l, view, RS_WEIGHT, rs_py_at(model, i), weight_key(model, i)));
+        RS_PUSH(views, view, l->header, r->err);
+    }
+    RS_PUSH(l->rank.chunks, views, l->header, r->err);
+    return RS_OK;
+}
+
+/* ---- The optimizer. ---- */
+
+static rs_status place_state(reader *l, size_t view, const rs_py *state, const rs_py *master) {
+    rs_megatron_reader *r = l->r;
+    if (master)
+        RS_TRY(place_part(l, view, RS_MASTER, master, "fp32_from_fp16_params"));
+    for (size_t i = 0; i < rs_py_length(state); i++) {
+        const char *key = rs_py_string(rs_py_key_at(state, i));
+        int slot;
+        if (!key || rs_same(key, "step")) {
+            RS_TRY(rs_torch_agree_on_step(&r->step, r->catalog, &l->archive, rs_py_at(state, i),
+                                          r->err));
+            continue;
+        }
+        RS_TRY(rs_torch_slot(&slot, r->catalog, key, r->err));
+        RS_TRY(place_part(l, view, slot, rs_py_at(state, i), key));
+    }
+    return RS_OK;
+}
+
+static rs_status read_plain_optimizer(reader *l, const rs_megatron_rank *rank, const rs_py *outer) {
+    rs_megatron_reader *r = l->r;
+    const rs_py *optimizer = rs_py_get(outer, "optimizer") ? rs_py_get(outer, "optimizer") : outer;
+    const rs_py *groups = rs_py_get(optimizer, "param_groups");
+    RS_ARRAY(rs_shape) shapes = {0};
+    rs_indices views = {0};
+    rs_indices numbered = {0};
+    RS_EACH (chunk, rank->chunks) {
+        RS_EACH (view, *chunk) {
+            rs_shape shape;
+            RS_TRY(rs_megatron_local_shape(&shape, r, *view));
+            RS_PUSH(shapes, shape, l->header, r->err);
+            RS_PUSH(views, *view, l->header, r->err);
+        }
+    }
+    RS_TRY(rs_torch_number_params(&numbered, &l->archive, optimizer, shapes.items, shapes.count,
+                                  l->header, r->err));
+    for (size_t group = 0, number = 0; group < rs_py_length(groups) && views.items; group++) {
+        const rs_py *masters = rs_py_at(rs_py_get(outer, "fp32_from_fp16_params"), group);
+        size_t count = rs_py_length(rs_py_get(rs_py_at(groups, group), "params"));
+        if (masters && rs_py_length(masters) != count)
+            return rs_fail(r->err, RS_EUNSUPPORTED,
+                           "%s: a group mixes fp32 and 16-bit parameters, which is not supported",
+                           l->archive.file->path);
+        for (size_t i = 0; i < count; i++, number++)
+            RS_TRY(place_state(l, views.items[numbered.items[number]],
+                               rs_py_numbered(rs_py_get(optimizer, "state"), (int64_t)number),
+                               rs_py_at(masters, i)));
+    }
+    return RS_OK;
+}
+
+/* Several optimizers' states are a list. */
+static const rs_py *of_optimizer(const rs_megatron_reader *r, const rs_py *states, int optimizer) {
+    return rs_megatron_optimizers(r) > 1 ? rs_py_at(states, optimizer) : states;
+}
+
+/* Of the ranks that share a distributed optimizer's state, only the first saves it. */
+static rs_status read_one_optimizer(reader *l, int optimizer, const rs_py *state) {
+    rs_megatron_reader *r = l->r;
+    rs_megatron_rank rank = {l->rank.tp, .pp = l->rank.pp};
+    if (!state || state->kind != RS_PY_DICT)
+        return rs_fail(
+            r->err, RS_EUNSUPPORTED,
+            "%s has a chain of optimizers other than that of expert parallelism, which is "
+            "not supported",
+            l->archive.file->path);
+    RS_EACH (chunk, l->rank.chunks) {
+        rs_indices views;
+        RS_TRY(rs_megatron_select(&views, r, chunk, optimizer, l->header));
+        RS_PUSH(rank.chunks, views, l->header, r->err);
+    }
+    if (!rs_megatron_flag(r, "use_distributed_optimizer"))
+        return read_plain_optimizer(l, &rank, state);
+    rs_torch_archive joined;
+    RS_TRY(load(&joined, l, OPTIMIZER_FILE));
+    const rs_py *buffers = of_optimizer(r, joined.root, optimizer);
+    if (optimizer == 0 && l->cell.ep > 0 && rs_py_is_none(buffers))
+        return RS_OK;
+    return rs_megatron_read_joined(r, &rank, &joined, buffers);
+}
+
+static rs_status read_optimizer(reader *l) {
+    rs_megatron_reader *r = l->r;
+    const rs_py *outer = rs_py_get(l->archive.root, "optimizer");
+    int64_t iterations[2] = {0, 0};
+    rs_py_integer(&iterations[0], rs_py_get(r->state, "iteration"));
+    rs_py_integer(&iterations[1], rs_py_get(l->archive.root, "iteration"));
+    if (iterations[0] != iterations[1])
+        return rs_fail(r->err, RS_ECORRUPT, "%s is of step %" PRId64 ", but %s is of step %" PRId64,
+                       l->archive.file->path, iterations[1], r->common.file->path, iterations[0]);
+    for (int i = 0; i < rs_megatron_optimizers(r) && !rs_py_is_none(outer); i++)
+        RS_TRY(read_one_optimizer(l, i, of_optimizer(r, outer, i)));
+    return RS_OK;
+}
+
+typedef rs_status visitor(reader *l, const rs_py *model, int chunk);
+
+static rs_status visit_file(reader of_file, visitor *visit, rs_arena *header) {
+    reader *l = &of_file;
+    const rs_topology *job = &l->r->job;
+    l->header = header;
+    l->rank = (rs_megatron_rank){l->cell.tp, .pp = l->cell.pp};
+    RS_TRY(load(&l->archive, l, MODEL_FILE));
+    for (int virtual_rank = 0; virtual_rank < job->vpp; virtual_rank++) {
+        const rs_py *model = model_chunk(l, virtual_rank);
+        if (!model || rs_py_get(model, "language_model"))
+            return rs_fail(l->r->err, RS_EUNSUPPORTED, "%s holds no model of Megatron-Core's",
+                           l->archive.file->path);
+        RS_TRY(visit(l, model, virtual_rank * job->pp + l->cell.pp));
+    }
+    return visit == place_weights ? read_optimizer(l) : RS_OK;
+}
+
+static rs_status visit_files(reader *l, visitor *visit) {
+    for (int index = 0; index < rs_cell_count(&l->r->job); index++) {
+        l->cell = rs_cell_at(&l->r->job, index);
+        if (l->cell.tp == 0 || visit == place_weights)
+            RS_TRY_IN_SCRATCH(header, visit_file(*l, visit, &header));
+    }
+    return RS_OK;
+}
+
+rs_status rs_megatron_read_legacy(rs_megatron_reader *r) {
+    reader l = {.r = r};
+    const char *first;
+    RS_TRY(rs_arena_printf(&first, r->scratch, r->err, "%s/" MODEL_FILE,
+                           rs_step_folder_find(&r->folder, "mp_rank_*")));
+    RS_TRY(rs_step_folder_load(&r->common, &r->folder, first, r->scratch, r->err));
+    r->state = r->common.root;
+    RS_TRY(rs_megatron_read_args(r));
+    if (rs_py_is_none(r->args))
+        return rs_fail(r->err, RS_EUNSUPPORTED, "%s has no args, which give its topology",
+                       r->common.file->path);
+    size_t chunks = (size_t)r->job.pp * r->job.vpp;
+    RS_NEW(l.first_layers, chunks + 1, r->scratch, r->err);
+    RS_TRY(visit_files(&l, count_layers));
+    for (size_t chunk = 0; chunk < chunks; chunk++)
+        l.first_layers[chunk + 1] += l.first_layers[chunk];
+    RS_TRY(visit_files(&l, sight_weights));
+    RS_TRY(rs_megatron_bind(r));
+    RS_TRY(visit_files(&l, place_weights));
+    const rs_py *outer = of_optimizer(r, rs_py_get(r->state, "optimizer"), 0);
+    const rs_py *inner = rs_py_get(outer, "optimizer");
+    return rs_megatron_read_groups(r, &r->common, inner ? inner : outer);
+}

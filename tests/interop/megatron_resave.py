@@ -1,0 +1,80 @@
+"""Has Megatron load a checkpoint and save it again unchanged, in another topology or layout.
+
+    python megatron_resave.py resume tp2-pp2 CKPT OUT --config config.json [--flags=...]
+
+Unlike megatron_training.py it knows no parameter's name, so it takes virtual stages, experts,
+biases and tied embeddings.
+"""
+
+import os
+import sys
+
+import torch_common as common  # before torch: it sets the environment
+
+# isort: split
+import megatron_training
+
+
+def build(args):
+    flags = megatron_training.megatron_flags(args)
+    if args.model["tie_word_embeddings"]:
+        flags.remove("--untie-embeddings-and-output-weights")
+    sys.argv[1:] = [*flags, "--ckpt-format", "torch_dist"]
+    parsed = arguments.parse_and_validate_args()
+    model = argument_utils.gpt_config_from_args(parsed)
+    run = argument_utils.pretrain_cfg_container_from_args(parsed, model)
+    global_vars.set_run_config(run)
+    groups = initialize.initialize_megatron(
+        allow_no_cuda=True, skip_dependency_compilation=True, training=True
+    )
+    return run, *training.setup_model_and_optimizer(
+        ModelType.encoder_or_decoder, cfg_container=run, pg_collection=groups
+    )
+
+
+def resave(args):
+    run, chunks, optimizer, scheduler = build(args)
+    for chunk in chunks:  # one step gives the optimizer state to load into, all of it NaN
+        sum(p.float().sum() * float("nan") for p in chunk.parameters()).backward()
+        chunk.finish_grad_sync()
+    optimizer.step()
+    for inner in optimizer.chained_optimizers:
+        megatron_cpu.mend_step(inner)
+    run.checkpoint.load = args.checkpoint
+    step, _ = checkpointing.load_checkpoint(
+        chunks, optimizer, scheduler, restore_training_state=True
+    )
+    run.checkpoint.load = None
+    parsed = global_vars.get_args()
+    run.checkpoint.ckpt_format = parsed.ckpt_format = args.format
+    parsed.use_dist_ckpt = args.format != "torch"
+    os.chdir(os.path.dirname(args.out))
+    checkpointing.save_checkpoint(
+        step,
+        chunks,
+        optimizer,
+        scheduler,
+        0,
+        preprocess_common_state_dict_fn=training.preprocess_common_state_dict,
+    )
+
+
+if __name__ == "__main__":
+    options = common.command_line(__doc__, megatron_training.add_options)
+    degrees = {word[:2]: int(word[2:]) for word in options.topology.split("-")}
+    vars(options).update({"tp": 1, "pp": 1, "dp": 1} | degrees)
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # the argument checks insist on it
+    import megatron_cpu
+
+    megatron_cpu.for_training_loop()
+    from megatron.core.enums import ModelType
+    from megatron.training import (
+        argument_utils,
+        arguments,
+        checkpointing,
+        global_vars,
+        initialize,
+        training,
+    )
+
+    common.launch(options.tp * options.pp * options.dp, lambda: resave(options))
