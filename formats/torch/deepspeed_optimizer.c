@@ -90,8 +90,11 @@ static rs_status read_job(rs_zero_reader *r, const rs_torch_archive *archive, co
     return read_groups(r, archive, groups, is_round_robin);
 }
 
-/* An optimizer counts steps for each buffer, or for each group. */
-static rs_status read_steps(rs_zero_reader *r, const rs_torch_archive *archive, const rs_py *list) {
+/* An optimizer counts steps for each buffer. Apex's counts for each group, and others leave a count
+ * there as they loaded it. */
+static rs_status read_steps(rs_zero_reader *r, const rs_torch_archive *archive, const rs_py *states,
+                            const rs_py *groups) {
+    const rs_py *list = rs_py_get(rs_py_at(states, 0), "step") ? states : groups;
     for (size_t i = 0; i < rs_py_length(list); i++) {
         const rs_py *step = rs_py_get(rs_py_at(list, i), "step");
         if (step)
@@ -195,8 +198,8 @@ static rs_status read_rank(rs_zero_reader *r, int rank, bool is_bf16, rs_arena *
     RS_TRY(check_variant(&p, state, optimizer, masters));
     if (rank == 0)
         RS_TRY(read_job(r, &p.archive, state, rs_py_get(optimizer, "param_groups")));
-    RS_TRY(read_steps(r, &p.archive, rs_py_get(optimizer, "state")));
-    RS_TRY(read_steps(r, &p.archive, rs_py_get(optimizer, "param_groups")));
+    RS_TRY(read_steps(r, &p.archive, rs_py_get(optimizer, "state"),
+                      rs_py_get(optimizer, "param_groups")));
     for (size_t i = 0; i < r->buffers.count; i++) {
         p.buffer = &r->buffers.items[i];
         p.gaps = rs_py_at(rs_py_get(state, "param_alignment_paddings"), i);
@@ -258,12 +261,12 @@ rs_status rs_zero_read_universal(rs_zero_reader *r) {
         rs_step_folder_load(&archive, &r->folder, "zero/optimizer_state.pt", r->scratch, r->err));
     const rs_py *groups = rs_py_get(archive.root, "param_groups");
     RS_TRY(read_job(r, &archive, archive.root, groups));
-    RS_TRY(read_steps(r, &archive, groups));
-    RS_TRY(read_steps(r, &archive,
-                      rs_py_get(rs_py_get(archive.root, "optimizer_state_dict"), "state")));
     RS_EACH (buffer, r->buffers)
         RS_EACH (member, *buffer)
             RS_TRY(read_parameter(r, member));
+    const rs_py *states = rs_py_get(rs_py_get(archive.root, "optimizer_state_dict"), "state");
+    if (r->step == RS_UNKNOWN)
+        RS_TRY(read_steps(r, &archive, states, groups));
     if (!rs_py_is_true(zero_setting(r, "round_robin_gradients")) || r->is_stage3 || r->ranks == 1)
         return RS_OK;
     return rs_fail(r->err, RS_EUNSUPPORTED,
@@ -333,7 +336,6 @@ rs_status rs_zero_read_unsharded(rs_zero_reader *r) {
                                   rs_py_at(masters, i)));
         }
     }
-    RS_TRY(read_steps(r, &r->model, rs_py_get(optimizer, "state")));
-    RS_TRY(read_steps(r, &r->model, groups));
+    RS_TRY(read_steps(r, &r->model, rs_py_get(optimizer, "state"), groups));
     return read_groups(r, &r->model, groups, false);
 }

@@ -280,7 +280,7 @@ rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive 
         has_more |= differ_in(*first, group, "lr") || differ_in(*first, group, "weight_decay");
         step = rs_py_is_none(step) ? rs_py_get(group, "step") : step;
     }
-    if (!rs_py_is_none(step))
+    if (!rs_py_is_none(step) && r->step == RS_UNKNOWN) /* each parameter's own count comes first */
         RS_TRY(rs_torch_agree_on_step(&r->step, r->catalog, archive, step, r->err));
     if (!by_decay[true] || r->has_groups)
         return RS_OK;

@@ -311,6 +311,16 @@ def test_a_rank_file_of_another_step_is_refused(tmp_path):
     assert f"{RANK1} holds state of step 4" in refusal(source, tmp_path / "out")
 
 
+def test_a_stale_step_in_a_group_is_passed_over(tmp_path):
+    """We write one there for Apex, and torch's AdamW saves it again without counting on."""
+    ours = convert(DATA / ZERO2, tmp_path / "ours", "--sharding", 1)
+    (ours / "reshard.json").unlink()
+    in_state = b"stepK\x03X\x07\0\0\0exp_avg"
+    later = in_state.replace(b"K\x03", b"K\x04")
+    rewrite(ours / RANK1.replace("rank_1", "rank_0"), lambda _, data: data.replace(in_state, later))
+    assert report("inspect", ours)["run"]["step"] == 4
+
+
 def test_a_tensor_beyond_its_storage_is_refused(tmp_path):
     source = copy(ZERO2, tmp_path)
     rewrite(source / MODEL, lambda name, data: data[:100] if name.endswith("data/0") else data)

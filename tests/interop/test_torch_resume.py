@@ -11,7 +11,7 @@ import pytest
 
 from support import logical, samples
 from support.job import Job
-from support.program import convert, reshard
+from support.program import convert, report, reshard
 from support.torch_files import DATA, config_of, expected_of, needs_megatron, optional
 
 HERE = Path(__file__).parent
@@ -80,7 +80,8 @@ def resume(python, name, topology, checkpoint, *options):
 def test_resumes(python, tmp_path, source, flags, topology, options):
     ours = convert(DATA / source, tmp_path / "ours", *config_of(source), "--to", *flags.split())
     checks = [*config_of(source), "--expect", expected_of(source)]
-    resume(python, flags.split()[0], topology, ours, *checks, *options)
+    saved = resume(python, flags.split()[0], topology, ours, *checks, *options)
+    assert report("inspect", saved)["run"]["step"] == 4
 
 
 def write_expected(path, tensors, step):
