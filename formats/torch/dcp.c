@@ -1,6 +1,7 @@
 /* The `dcp` format: what torch.distributed.checkpoint saves of get_state_dict's two results. */
 #include "dcp.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 typedef struct writer {
@@ -189,7 +190,7 @@ static rs_status put_other(writer *w, const char *key, const json_object *other)
 static void put_root(rs_text *text, const char *root, const char *value) {
     rs_json_writer literal = {.text = text}; /* Python reads JSON's strings */
     rs_label name = {""};
-    strncat(name.text, root, rs_min(rs_max(strlen(root), 1), sizeof name.text) - 1);
+    snprintf(name.text, sizeof name.text, "%.*s", (int)rs_max(strlen(root), 1) - 1, root);
     if (root[0])
         rs_json_put_string(&literal, NULL, name.text);
     rs_text_printf(text, root[0] ? ": %s" : "**%s", value);

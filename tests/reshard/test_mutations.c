@@ -56,6 +56,9 @@ static void test_mutated_samples(void **state) {
         TEST_DATA "/dcp/dp2",
         TEST_DATA "/deepspeed/zero2-dp2",
         TEST_DATA "/deepspeed/zero3-dp2",
+        TEST_DATA "/huggingface/gpt2",
+        TEST_DATA "/megatron/tp2-dp2-buckets",
+        TEST_DATA "/megatron/tp2-pp2-legacy",
     };
     scratch *s = *state;
     const char *setting = getenv("RESHARD_MUTATIONS");
