@@ -51,7 +51,10 @@ rs_status rs_settle_topology(rs_topology *out, const rs_options *o, int ranks, r
         out->strategy = RS_V2;
     out->bucket_bytes = (uint64_t)ceil(o->bucket_mb * RS_MIB);
     out->segment_elements = (uint64_t)o->segment_size;
-    if (ranks > 0 && ORIGIN(o, dp) == RS_FROM_DEFAULT)
+    /* To PaddleNLP, a strategy without a degree means all the remaining ranks. */
+    if (ORIGIN(o, strategy) == RS_FROM_ARGS_FILE && ORIGIN(o, sharding) == RS_FROM_DEFAULT)
+        out->sharding = (int)rs_max(ranks / rs_topology_ranks(out), 1);
+    if (ORIGIN(o, dp) == RS_FROM_DEFAULT)
         out->dp = (int)rs_max(ranks / rs_topology_ranks(out), 1);
     RS_TRY(rs_topology_check(out, err));
     if (rs_topology_ranks(out) > RS_MAX_RANKS || (ranks > 0 && rs_topology_ranks(out) != ranks))

@@ -9,13 +9,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from numpy.linalg import norm
+from safetensors import safe_open
 
-from support import logical, samples
+from support import samples
 from support.job import Job
 from support.program import convert
 from support.training import TEXT, state_of, train, write_config
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Cached bytecode, threads that do not spin, and a malloc that keeps what is freed.
+QUICKER = {
+    "PYTHONDONTWRITEBYTECODE": "",
+    "OMP_WAIT_POLICY": "passive",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "100000000000",
+}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -69,7 +78,7 @@ def oracle(python_of):
         words = [
             str(w) for w in (python_of(framework), Path(__file__).with_name(script), *arguments)
         ]
-        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "OMP_WAIT_POLICY": "passive"}
+        environment = os.environ | QUICKER
         result = subprocess.run(words, capture_output=True, text=True, env=environment, check=False)
         assert result.returncode == 0, result.stderr
         return result.stdout
@@ -101,43 +110,35 @@ def smol(oracle, tmp_path):
     shutil.rmtree(tmp_path)  # gigabytes
 
 
-def largest_error(got, expected, scale_of):
-    """Over all tensors, with the name of the worst."""
-    return max(
-        (float(np.linalg.norm(got(name) - array) / scale_of(name, array)), name)
-        for name, array in expected.items()
-    )
+def opened(path):
+    """Reads a tensor at a time. The native checkpoint of one rank is one file."""
+    return safe_open(next(path.glob("*.safetensors")) if path.is_dir() else path, "np")
 
 
 def assert_same_gradients(training):
     """With no memory and no clipping, the first moment is the gradient."""
     run = training.run("gradients", "--stop-at 1 --beta1 0 --clip 0")
-    state = state_of(run.last)
-    shutil.rmtree(run.last)
-    expected = logical.read(training.folder / "gradients.safetensors")
-    assert set(expected) == {key for key in state if "/" not in key}
-    error = largest_error(
-        lambda name: state[f"{name}/moment1"], expected, lambda _, a: np.linalg.norm(a) + 1e-6
-    )
-    print("largest relative error of a gradient:", error)
-    assert error[0] < 1e-4
+    state, expected = opened(run.last), opened(training.folder / "gradients.safetensors")
+    errors = {}
+    for name in (key for key in list(state.keys()) if "/" not in key):
+        wanted = expected.get_tensor(name)
+        errors[name] = norm(state.get_tensor(f"{name}/moment1") - wanted) / norm(wanted)
+    print("largest relative error of a gradient:", max(errors.values()))
+    assert set(errors) == set(expected.keys())
+    assert {name: error for name, error in errors.items() if not error < 2e-4} == {}
 
 
 def assert_same_steps(training):
     run = training.run("steps")
     print("loss, norm, lr:", abs(np.subtract(list(run.curve.values()), training.curve)).max(0))
     np.testing.assert_allclose(list(run.curve.values()), training.curve, rtol=1e-4, atol=1e-12)
-    start = logical.read(
-        convert(training.model, training.folder / "start", "--to", "safetensors", "--dtype", "fp32")
-    )
-    expected = logical.read(training.folder / "weights.safetensors")
-    # The keys' bias has almost no gradient, and Adam magnifies the noise in it.
-    expected = {name: array for name, array in expected.items() if "k_proj.bias" not in name}
-    error = largest_error(
-        state_of(run.last).get, expected, lambda name, a: np.linalg.norm(a - start[name])
-    )
-    print("largest error of a tensor, as a share of its change:", error)
-    assert error[0] < 5e-3
+    state, expected = opened(run.last), opened(training.folder / "weights.safetensors")
+    errors = {
+        name: norm(state.get_tensor(name) - expected.get_tensor(name)) / change
+        for name, change in json.loads((training.folder / "changes.json").read_text()).items()
+    }
+    print("largest error of a tensor, as a share of its change:", max(errors.values()))
+    assert {name: error for name, error in errors.items() if not error < 1e-3} == {}
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -6,7 +6,7 @@
     transformers_training.py scalars FOLDER        print what TensorBoard reads there
 
 A job leaves curve.json beside itself, and after more than one step the first step's
-gradients.safetensors and the last one's weights.safetensors.
+gradients.safetensors, the last one's weights.safetensors, and how far each moved in changes.json.
 """
 
 import json
@@ -55,6 +55,7 @@ def run_job(job, folder):
     schedule = transformers.get_scheduler(job["schedule"], optimizer, job["warmup"], job["steps"])
     tokens = torch.from_numpy(np.fromfile(job["tokens"], "<u2").astype(np.int64))
     samples = tokens.unfold(0, job["length"] + 1, job["length"])
+    start = {name: p.data.clone() for name, p in parameters.items()}
     curve = []
     for step in range(job["steps"]):
         batch = samples[(step * job["batch"] + torch.arange(job["batch"])) % len(samples)]
@@ -74,6 +75,8 @@ def run_job(job, folder):
     (folder / "curve.json").write_text(json.dumps(curve))
     if job["steps"] > 1:
         save_file({n: p.data for n, p in parameters.items()}, folder / "weights.safetensors")
+        changes = {name: (p.data - start[name]).norm().item() for name, p in parameters.items()}
+        (folder / "changes.json").write_text(json.dumps(changes))
 
 
 def train(*paths):

@@ -74,13 +74,19 @@ def test_the_schedule_is_warm_up_then_cosine(unbroken):
     "target",
     [
         "--to safetensors",
+        "--to hdf5",
+        "--to dcp --sharding 2",
+        "--to paddle-unified --sharding 2",
+        "--to paddle-flex --tp 2",
         "--to paddle --tp 2 --pp 2 --sharding 3 --strategy v2 --fuse qkv,ffn",
         "--to native --pp 2 --sharding 2",
     ],
 )
 def test_resumes_from_what_the_converter_wrote(unbroken, tmp_path, target):
     converted = convert(unbroken.output / "checkpoint-6", tmp_path / "converted", *target.split())
-    assert_follows(train(tmp_path / "run", "--resume", converted, "--tp 3 --sharding 2"), unbroken)
+    assert_follows(
+        train(tmp_path / "run", "--resume", converted, "--sharding 3 --strategy v2"), unbroken
+    )
 
 
 def test_a_fitted_model_keeps_its_loss_on_every_topology(tmp_path):

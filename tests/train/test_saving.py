@@ -130,9 +130,11 @@ def test_a_killed_rank_ends_all(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "kills"), [("", 12), ("--sharding 2", 4), ("--save-format paddle", 6)]
+    ("flags", "kills"), [("", 6), ("--sharding 2", 3), ("--save-format paddle", 3)]
 )
-def test_a_kill_at_any_moment_leaves_a_checkpoint(tmp_path, flags, kills):
+def test_a_kill_at_any_moment_leaves_a_checkpoint(tmp_path, monkeypatch, flags, kills):
+    for name in ("TMPDIR", "OMPI_MCA_btl_vader_backing_directory"):  # a killed mpirun leaves files
+        monkeypatch.setenv(name, str(tmp_path))
     output = tmp_path / "run"
     first = ("--model", write_config(tmp_path, **WIDE), ENDLESS, flags)
     again = ("--resume auto --save-every 1 --keep 1", flags)

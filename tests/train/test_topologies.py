@@ -118,10 +118,15 @@ def test_dp_fills_the_ranks_of_a_launcher(alone, tmp_path):
     message = refusal(tmp_path / "odd", *common, launcher=[*MPIRUN, "-n 3"])
     assert "takes 2 ranks, but the launcher started 3" in message
 
+    (tmp_path / "args.json").write_text('{"sharding": "stage2"}')
+    paddles = ("--stop-at 1 --args", tmp_path / "args.json")
+    run = train(tmp_path / "paddle", *common, *paddles, launcher=[*MPIRUN, "-n 4"])
+    assert "on tp 2, sharding 2 (stage2)" in run.stderr
+
 
 def test_memory_is_divided(tmp_path):
     config = write_config(tmp_path, hidden_size=96, intermediate_size=256, num_hidden_layers=16)
-    common = ("--model", config, "--steps 1 --seq-len 32 --global-batch 4 --micro-batch 1")
+    common = ("--model", config, "--steps 1 --seq-len 32 --global-batch 1 --micro-batch 1")
     whole = train(tmp_path / "whole", *common)
     parameters = sum(a.size for key, a in state_of(whole.last).items() if "/" not in key)
     bytes_each = {"weights": 2, "gradients": 4, "optimizer": 12}
