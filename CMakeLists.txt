@@ -3,6 +3,8 @@ project(reshard VERSION 0.1.0 LANGUAGES C)
 
 option(RESHARD_TESTS "Build the tests, if cmocka is found" ON)
 option(RESHARD_TRAINER "Build reshard-train, if oneDNN and MPI are found" ON)
+option(RESHARD_ISAL "Compute checksums with ISA-L if it is found, and not with zlib" ON)
+option(RESHARD_HDF5 "Read and write the hdf5 format, if the HDF5 library is found" ON)
 option(RESHARD_WERROR "Treat warnings as errors" OFF)
 set(RESHARD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -26,13 +28,17 @@ if(RESHARD_SANITIZE)
   add_link_options(-fsanitize=${RESHARD_SANITIZE})
 endif()
 
-find_package(PkgConfig REQUIRED)
-find_package(Threads REQUIRED)
+include(reshard/packaging/Dependencies.cmake)
+include(reshard/packaging/Embed.cmake)
 
 # The programs land in the top of the build folder, where reshard/ would take the program's name.
 add_subdirectory(kernels objects/kernels)
 add_subdirectory(formats objects/formats)
 add_subdirectory(reshard objects/reshard)
+# These three go into libreshard, which exports only what reshard.h declares.
+set_target_properties(rs_kernels rs_formats rs_reshard PROPERTIES
+  POSITION_INDEPENDENT_CODE ON
+  C_VISIBILITY_PRESET hidden)
 if(RESHARD_TRAINER)
   add_subdirectory(train objects/train)
 endif()

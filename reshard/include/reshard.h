@@ -11,6 +11,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
 const char *rs_version(void);
 
 /* ---- Options, set by the names that the command line gives them. ---- */
@@ -62,5 +67,10 @@ rs_status rs_verify(rs_report **out, const char *checkpoint, const rs_options *o
                     rs_error *err);
 rs_status rs_diff(rs_report **out, const char *a, const char *b, const rs_options *options,
                   rs_error *err);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
 
 #endif
