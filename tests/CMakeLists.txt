@@ -28,3 +28,10 @@ if(TARGET rs_train)
   add_test(NAME train.kernels_avx2 COMMAND train.kernels)
   set_tests_properties(train.kernels_avx2 PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2)
 endif()
+
+# Folders whose programs need more than the above.
+file(GLOB own_builds CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(file ${own_builds})
+  get_filename_component(folder ${file} DIRECTORY)
+  add_subdirectory(${folder})
+endforeach()
