@@ -68,8 +68,15 @@ uint64_t rs_matrix_hash(const rs_matrix *m, rs_position position, rs_dtype as);
 void rs_matrix_randomize(const rs_matrix *m, rs_position position, uint64_t key, float low,
                          float high);
 
+/* Marks an inline function that CUDA kernels call too. */
+#ifdef __CUDACC__
+#define RS_ANYWHERE __host__ __device__
+#else
+#define RS_ANYWHERE
+#endif
+
 /* The SplitMix64 output function: a bijection that scatters its input. */
-static inline uint64_t rs_mix(uint64_t x) {
+RS_ANYWHERE static inline uint64_t rs_mix(uint64_t x) {
     x += UINT64_C(0x9E3779B97F4A7C15);
     x = (x ^ (x >> 30)) * UINT64_C(0xBF58476D1CE4E5B9);
     x = (x ^ (x >> 27)) * UINT64_C(0x94D049BB133111EB);
