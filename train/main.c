@@ -59,7 +59,7 @@ int main(int argc, char **argv) {
     (void)argc;
     rs_arena arena = {0};
     rs_options options;
-    rs_trainer trainer = {&arena, &options, .world = {rs_group_alone(), 1}};
+    rs_trainer trainer = {&arena, &options, .world = {rs_group_alone(), 1, 0}};
     rs_error err;
     int exit_status = 0;
     handle_signals();

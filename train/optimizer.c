@@ -13,14 +13,9 @@ double rs_learning_rate(const rs_options *o, int64_t steps_taken) {
     return o->min_lr + (o->lr - o->min_lr) * share;
 }
 
-static bool is_first_copy(const rs_tensor *tensor, const rs_grid *grid) {
-    return grid->dp->rank == 0 && (tensor->is_split || grid->tp->rank == 0) &&
-           (tensor->bucket->owner != RS_EVERY_RANK || grid->sharding->rank == 0);
-}
-
 void rs_optimizer_sum_squares(double *total, const rs_state *state) {
     RS_EACH (tensor, state->tensors)
-        if (is_first_copy(tensor, state->grid))
+        if (rs_is_first_copy(state, tensor))
             state->device->sum_squares(state->device, total,
                                        rs_owned(tensor, &tensor->bucket->gradients));
 }

@@ -41,16 +41,20 @@ typedef struct rs_options {
 
     double lr, min_lr, warmup_ratio, weight_decay, beta1, beta2, epsilon, clip;
     int64_t warmup_steps, schedule;
-    double dropout, attention_dropout;
+    double dropout, attention_dropout, balance_loss;
+
+    bool adaptive_clip, fresh_clip;
+    int64_t clip_start;
+    double clip_ratio, clip_beta;
 
     int64_t tp, pp, vpp, ep, dp, sharding, strategy, segment_size;
     double bucket_mb;
     const char *stage_layers;
     bool split_param;
 
-    int64_t precision, device, threads;
+    int64_t precision, device, threads, grain;
     const char *kernels;
-    bool main_grads, recompute, exact;
+    bool main_grads, recompute, exact, tf32;
 
     int64_t save_every, keep;
     const char *save_format;

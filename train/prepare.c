@@ -2,7 +2,7 @@
  * end in an agreement, so that no rank waits for one that has given up. */
 #include "checkpoint/load.h"
 #include "checkpoint/run_folder.h"
-#include "cpu/cpu.h"
+#include "devices.h"
 #include "layout/family.h"
 #include "log/console.h"
 #include "optimizer.h"
@@ -64,7 +64,7 @@ static rs_status plan(rs_trainer *t, const rs_start *start, rs_arena *scratch, r
     rs_options *o = t->options;
     if (start->is_resume)
         RS_TRY(rs_resume_options(o, start->source, t->arena, err));
-    RS_TRY(rs_settle_options(o, t->grid.data_ranks, t->world.ranks_on_host, err));
+    RS_TRY(rs_settle_options(o, t->grid.data_ranks, err));
     if (start->is_resume)
         RS_TRY(rs_resume_counts(&t->done, o, start->source, t->arena, err));
     if (describe_model(t, start->config, err) != RS_OK)
@@ -83,9 +83,10 @@ static rs_status allocate_model(rs_trainer *t, rs_error *err) {
     const rs_options *o = t->options;
     t->state = (rs_state){.arena = t->arena, .grid = &t->grid, .dtype = dtype_of(o)};
     t->state.gradient_dtype = o->main_grads ? RS_F32 : t->state.dtype;
-    RS_TRY(rs_cpu_open(&t->state.device, o->kernels, (int)o->threads, t->arena, err));
+    t->state.device = t->device;
     RS_TRY(rs_state_init(&t->state, &t->model, &t->layout, err));
     t->network.state = &t->state;
+    t->network.topology = &t->layout.topology;
     t->network.sequence_length = o->seq_len;
     t->network.max_sequences = o->micro_batch;
     t->network.seed = o->seed;
@@ -193,7 +194,9 @@ rs_status rs_trainer_prepare(rs_trainer *t, rs_error *err) {
     rs_group *world = t->world.group;
     rs_topology *topology = &t->layout.topology;
     RS_TRY(rs_agree(world, rs_settle_topology(topology, t->options, world->size, err), err));
-    RS_TRY(rs_grid_init(&t->grid, world, topology, t->arena, err));
+    rs_settle_threads(t->options, t->world.ranks_on_host);
+    RS_TRY(rs_agree(world, rs_device_open(&t->device, t->options, &t->world, t->arena, err), err));
+    RS_TRY(rs_grid_init(&t->grid, world, t->device, topology, t->arena, err));
     RS_TRY_IN_SCRATCH(scratch, start_model(t, &scratch, err));
     RS_TRY(rs_saver_open(&t->saver, &t->series, &t->state, saves_in_background(t), err));
     RS_TRY(rs_follow_first(world, open_log(t, err), err));

@@ -18,14 +18,14 @@ static rs_status check_available(const rs_options *o, rs_error *err) {
         return rs_fail(err, RS_EUNSUPPORTED,
                        "the trainer has no pipelines yet; leave out --pp, --vpp and "
                        "--stage-layers. It can resume from a pipeline's checkpoint");
-    if (o->ep > 1)
-        return rs_fail(err, RS_EUNSUPPORTED, "the trainer has no experts yet; leave out --ep");
     if (o->exact)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "the trainer has no exact mode yet; leave out --exact");
-    if (o->device != RS_ON_CPU)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "the trainer has no CUDA back end yet; use --device cpu");
+    if (o->tf32 && o->device != RS_ON_CUDA)
+        return rs_fail(err, RS_EUSAGE, "--tf32 needs --device cuda");
+    if (o->kernels && o->device != RS_ON_CPU)
+        return rs_fail(err, RS_EUSAGE,
+                       "--kernels chooses among the CPU's; leave it out with --device cuda");
     return RS_OK;
 }
 
@@ -44,7 +44,8 @@ rs_status rs_settle_topology(rs_topology *out, const rs_options *o, int ranks, r
     RS_TRY(check_available(o, err));
     *out = rs_single_rank;
     out->tp = (int)o->tp;
-    out->dp = (int)o->dp;
+    out->ep = (int)o->ep;
+    out->dp = (int)(ORIGIN(o, dp) == RS_FROM_DEFAULT ? o->ep : o->dp);
     out->sharding = (int)o->sharding;
     out->strategy = (rs_strategy)o->strategy;
     if (o->split_param && out->strategy == RS_V1 && ORIGIN(o, split_param) >= ORIGIN(o, strategy))
@@ -55,7 +56,12 @@ rs_status rs_settle_topology(rs_topology *out, const rs_options *o, int ranks, r
     if (ORIGIN(o, strategy) == RS_FROM_ARGS_FILE && ORIGIN(o, sharding) == RS_FROM_DEFAULT)
         out->sharding = (int)rs_max(ranks / rs_topology_ranks(out), 1);
     if (ORIGIN(o, dp) == RS_FROM_DEFAULT)
-        out->dp = (int)rs_max(ranks / rs_topology_ranks(out), 1);
+        out->dp *= (int)rs_max(ranks / rs_topology_ranks(out), 1);
+    if (out->dp % out->ep != 0)
+        return rs_fail(
+            err, RS_EUSAGE,
+            "ep %d does not divide dp %d: the experts are divided among data-parallel ranks",
+            out->ep, out->dp);
     RS_TRY(rs_topology_check(out, err));
     if (rs_topology_ranks(out) > RS_MAX_RANKS || (ranks > 0 && rs_topology_ranks(out) != ranks))
         return rs_fail(
@@ -105,7 +111,12 @@ static int64_t default_threads(int ranks_on_host) {
     return (int64_t)rs_max(is_bound ? usable : usable / ranks_on_host, 1);
 }
 
-rs_status rs_settle_options(rs_options *o, int data_ranks, int ranks_on_host, rs_error *err) {
+void rs_settle_threads(rs_options *o, int ranks_on_host) {
+    if (!o->threads)
+        o->threads = default_threads(ranks_on_host);
+}
+
+rs_status rs_settle_options(rs_options *o, int data_ranks, rs_error *err) {
     if (!o->steps)
         return rs_fail(err, RS_EUSAGE, "--steps is missing, and no checkpoint gives it");
     if (ORIGIN(o, warmup_ratio) > ORIGIN(o, warmup_steps) ||
@@ -113,7 +124,5 @@ rs_status rs_settle_options(rs_options *o, int data_ranks, int ranks_on_host, rs
         o->warmup_steps = (int64_t)(o->warmup_ratio * (double)o->steps);
     if (!o->stop_at || o->stop_at > o->steps)
         o->stop_at = o->steps;
-    if (!o->threads)
-        o->threads = default_threads(ranks_on_host);
     return settle_batch(o, data_ranks, err);
 }

@@ -48,6 +48,11 @@ static void place(rs_state *state, rs_tensor *tensor, const rs_layout *layout, i
             bucket_of_owner(state, &layout->topology, is_everywhere ? RS_EVERY_RANK : first->rank);
         length = rs_round_up(length, ALIGNMENT);
     }
+    size_t index = tensor - state->tensors.items;
+    if (tensor->bucket->elements == 0)
+        tensor->bucket->tensors.begin = index;
+    tensor->bucket->tensors.end = index + 1;
+    tensor->bucket->is_tied |= tensor->is_tied;
     tensor->offset = tensor->bucket->elements;
     tensor->bucket->elements += length;
     for (const rs_share *share = first; share <= last; share++) {
@@ -75,6 +80,8 @@ static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_la
         RS_TRY(rs_map_put(&state->by_name, param->name, state->tensors.count, state->arena, err));
         rs_tensor *tensor = &state->tensors.items[state->tensors.count++];
         *tensor = (rs_tensor){i, param, view->blocks.items[0].rect, .is_split = view->is_split};
+        tensor->is_expert = strstr(param->name, ".experts.") != NULL;
+        tensor->is_tied = param->aliases.count > 0 && layout->topology.pp > 1;
         place(state, tensor, layout, &last_rank);
     }
     return RS_OK;
@@ -128,6 +135,7 @@ static rs_status allocate_optimizer(rs_state *state, rs_error *err) {
 
 rs_status rs_state_init(rs_state *state, const rs_model *model, const rs_layout *layout,
                         rs_error *err) {
+    state->gradient_scale = 1;
     RS_TRY(add_tensors(state, model, layout, err));
     RS_EACH (bucket, state->buckets)
         RS_TRY(allocate_bucket(bucket, state, &layout->topology, err));
@@ -137,6 +145,17 @@ rs_status rs_state_init(rs_state *state, const rs_model *model, const rs_layout 
 rs_tensor *rs_state_find(const rs_state *state, const char *name) {
     size_t index = rs_map_get(&state->by_name, name);
     return index == RS_NONE ? NULL : &state->tensors.items[index];
+}
+
+rs_group *rs_replicas_of(const rs_state *state, const rs_tensor *tensor) {
+    return tensor->is_expert ? state->grid->replicas : state->grid->dp;
+}
+
+bool rs_is_first_copy(const rs_state *state, const rs_tensor *tensor) {
+    const rs_grid *grid = state->grid;
+    return rs_replicas_of(state, tensor)->rank == 0 && (tensor->is_split || grid->tp->rank == 0) &&
+           (!tensor->is_tied || grid->pp->rank == 0) &&
+           (tensor->bucket->owner != RS_EVERY_RANK || grid->sharding->rank == 0);
 }
 
 static rs_matrix shaped(const rs_tensor *tensor, const rs_flat *flat) {

@@ -26,6 +26,10 @@ typedef struct rs_bucket {
     uint64_t first_owned;
     rs_flat weights;
     rs_flat gradients;
+    rs_span tensors;  /* its members lie among these of the state's */
+    bool is_tied;     /* a member has a copy on another stage */
+    uint64_t uses;    /* how often one micro-batch's backward passes add to its members */
+    uint64_t awaited; /* how many such additions the step still has to make */
 } rs_bucket;
 
 /* This rank's tensor-parallel part of a parameter. */
@@ -34,6 +38,8 @@ typedef struct rs_tensor {
     const rs_param *param;
     rs_rect rect; /* of the parameter; a vector is one column */
     bool is_split;
+    bool is_expert;
+    bool is_tied; /* the other end of the pipeline has it too */
     rs_bucket *bucket;
     uint64_t offset; /* in the bucket */
     /* The elements that this rank updates, from `first_owned` on, without padding. */
@@ -59,13 +65,16 @@ typedef struct rs_state {
     const rs_grid *grid;
     rs_dtype dtype; /* of weights and activations */
     rs_dtype gradient_dtype;
+    uint64_t grain; /* in exact mode, the tp degree that it computes as; otherwise 0 */
+    /* The gradient is what is stored, times this: 1, unless the loss is scaled late. */
+    double gradient_scale;
     RS_ARRAY(rs_tensor) tensors; /* in the order of the cell's views */
     RS_ARRAY(rs_bucket) buckets;
     rs_map by_name;              /* of the parameters */
     uint64_t bytes[RS_PURPOSES]; /* allocated so far */
 } rs_state;
 
-/* Makes zeroed tensors for a state whose first five members are set. Borrows the model. */
+/* Makes zeroed tensors for a state whose members up to `grain` are set. Borrows the model. */
 rs_status rs_state_init(rs_state *state, const rs_model *model, const rs_layout *layout,
                         rs_error *err);
 /* Zeroed device memory, which is counted. */
@@ -73,6 +82,11 @@ rs_status rs_state_allocate(void **out, rs_state *state, rs_purpose purpose, uin
                             rs_error *err);
 /* NULL if this rank has no part of the parameter. */
 rs_tensor *rs_state_find(const rs_state *state, const char *name);
+
+/* Over all ranks, this picks each element of the model once from those that are owned. */
+bool rs_is_first_copy(const rs_state *state, const rs_tensor *tensor);
+/* The ranks along dp that have the same tensor. */
+rs_group *rs_replicas_of(const rs_state *state, const rs_tensor *tensor);
 
 /* (out, in), or (1, size) for a vector. */
 rs_matrix rs_weight(const rs_tensor *tensor);

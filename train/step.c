@@ -13,7 +13,9 @@ rs_status rs_stepper_init(rs_stepper *stepper, const rs_network *network, const 
     *stepper = (rs_stepper){network, data, .squares = squares};
     RS_NEW(stepper->inputs, rows, state->arena, err);
     RS_NEW(stepper->targets, rows, state->arena, err);
-    return rs_micro_batch_init(&stepper->pass, network, err);
+    RS_TRY(rs_micro_batch_init(&stepper->pass, network, 0, err));
+    return rs_state_allocate(&stepper->pass.d_stream, state, RS_FOR_ACTIVATIONS,
+                             rs_message_bytes(network, rows), err);
 }
 
 /* The first sample of a data rank's share of the batch. */
@@ -46,15 +48,14 @@ static rs_status load_pass(rs_micro_batch *pass, const rs_stepper *stepper, rs_b
 static rs_status run_passes(rs_stepper *stepper, rs_batch batch, rs_error *err) {
     const rs_network *network = stepper->network;
     uint64_t largest_share = rs_divide_up(batch.samples, network->state->grid->data_ranks);
-    rs_span items = {0, network->items.count};
     rs_status status = RS_OK;
     for (uint64_t i = 0; i < rs_divide_up(largest_share, network->max_sequences); i++) {
         if (status == RS_OK)
             status = load_pass(&stepper->pass, stepper, batch, i, err);
         if (status != RS_OK)
             stepper->pass.rows = 0;
-        rs_network_forward(network, &stepper->pass, items);
-        rs_network_backward(network, &stepper->pass, items);
+        rs_network_forward(network, &stepper->pass);
+        rs_network_backward(network, &stepper->pass);
     }
     return status;
 }

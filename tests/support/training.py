@@ -45,7 +45,7 @@ def words_of(arguments):
 
 def environment_for(words):
     """Open MPI leaks, so only runs of one rank are checked for leaks."""
-    has_ranks = {"--tp", "--dp", "--sharding", "--args", "mpirun"} & set(words)
+    has_ranks = {"--tp", "--dp", "--pp", "--ep", "--sharding", "--args", "mpirun"} & set(words)
     return SANITIZERS | dict(os.environ) | ({"ASAN_OPTIONS": "detect_leaks=0"} if has_ranks else {})
 
 

@@ -57,8 +57,8 @@ def test_the_manual_has_every_option():
         ("--kernels neon", "no kernel set 'neon'"),
         ("--lr 1000 --clip 0 --weight-decay 1000 --steps 30", "was not applied"),
         ("--pp 2", "no pipelines"),
-        ("--exact", "no exact mode"),
-        ("--device cuda", "no CUDA"),
+        ("--tf32", "--tf32 needs --device cuda"),
+        ("--ep 2 --dp 3", "ep 2 does not divide dp 3"),
     ],
 )
 def test_refuses_flags(tmp_path, model, flags, words):
@@ -83,7 +83,6 @@ def test_refuses_a_save_format_before_the_first_step(tmp_path, model):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"model_type": "mistral", "sliding_window": 8}, '"sliding_window" is 8'),
         ({"alibi": True}, "alibi"),
-        ({"num_local_experts": 8}, "num_local_experts"),
         ({"num_key_value_heads": 4}, "cannot share 4 key-value heads"),
         ({"head_dim": 5}, "RoPE needs pairs"),
         ({"hidden_size": "wide"}, '"hidden_size" is "wide"'),

@@ -80,9 +80,9 @@ static rs_tensor *make_state(rs_state *state, rs_topology topology, uint64_t col
     assert_ok(rs_view_whole(&view, "w", &model, index, &arena, &err), &err);
     rs_layout layout = {.topology = topology, .views = {&view, 1, 1}};
     assert_ok(rs_layout_partition(&layout, &model, &arena, &err), &err);
-    assert_ok(rs_grid_init(&grid, world.group, &topology, &arena, &err), &err);
-    state->grid = &grid;
     assert_ok(rs_cpu_open(&state->device, NULL, 1, &arena, &err), &err);
+    assert_ok(rs_grid_init(&grid, world.group, state->device, &topology, &arena, &err), &err);
+    state->grid = &grid;
     assert_ok(rs_state_init(state, &model, &layout, &err), &err);
     return state->tensors.items;
 }

@@ -28,7 +28,7 @@ static rs_trainer *prepare(scratch *s, const char *run, const char *last_flag) {
     rs_trainer *trainer = rs_arena_alloc(&s->arena, 1, sizeof *trainer);
     rs_options *options = rs_arena_alloc(&s->arena, 1, sizeof *options);
     require(trainer && options, "out of memory");
-    *trainer = (rs_trainer){&s->arena, options, .world = {rs_group_alone(), 1}};
+    *trainer = (rs_trainer){&s->arena, options, .world = {rs_group_alone(), 1, 0}};
     assert_ok(rs_options_parse(options, (char **)argv, &s->arena, &s->err), &s->err);
     assert_ok(rs_trainer_prepare(trainer, &s->err), &s->err);
     return trainer;

@@ -100,7 +100,7 @@ rs_status rs_saver_check(rs_saver *saver, rs_error *err) {
 /* The host's own memory needs no copy for a save that training waits for. */
 static rs_status make_images(rs_saver *saver, rs_state *state, bool has_staging, rs_error *err) {
     const rs_model *model = saver->series->model;
-    if (state->grid->dp->rank != 0)
+    if (state->grid->replicas->rank != 0)
         return RS_OK;
     RS_NEW(saver->staged, 1, state->arena, err);
     RS_TRY(rs_image_init(saver->staged, state, model, has_staging, state->arena, err));
@@ -125,7 +125,8 @@ rs_status rs_saver_open(rs_saver **out, const rs_series *series, rs_state *state
                         rs_error *err) {
     rs_group *world = state->grid->world;
     rs_saver fields = {series, .world = world};
-    RS_TRY(world->split(&fields.group, world, "save", 0, state->arena, err));
+    RS_TRY(rs_group_split(&fields.group, world, "save", 0, state->arena, err));
+    fields.group->watch = NULL; /* it waits for disks */
     rs_status status = make(out, fields, state, has_staging, err);
     const rs_image *staged = status == RS_OK ? (*out)->staged : NULL;
     RS_TRY(rs_agree(world, status, err));

@@ -28,7 +28,7 @@ rs_status rs_series_adopt_companions(rs_series *series, const rs_catalog *source
  */
 rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_arena *arena, rs_error *err);
 
-/* Collective over a group of all ranks. Only the first rank of each dp group needs an image. */
+/* Collective over a group of all ranks. Only the first of each group of replicas needs an image. */
 rs_status rs_series_write(const rs_series *series, const rs_image *image, rs_counts at,
                           rs_group *group, rs_error *err);
 

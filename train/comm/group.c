@@ -1,5 +1,12 @@
 #include "comm/group.h"
 
+#include <stdarg.h>
+#include <stdio.h>
+#include <unistd.h>
+
+const char *const rs_collective_names[RS_COLLECTIVES] = {"all-reduce", "reduce", "reduce-scatter",
+                                                         "broadcast", "all-gather"};
+
 static rs_status split_alone(rs_group **out, rs_group *group, const char *name, int colour,
                              rs_arena *arena, rs_error *err) {
     (void)colour;
@@ -12,6 +19,53 @@ static rs_status split_alone(rs_group **out, rs_group *group, const char *name, 
 rs_group *rs_group_alone(void) {
     static rs_group alone = {.name = "world", .size = 1, .split = split_alone};
     return &alone;
+}
+
+rs_status rs_group_split(rs_group **out, rs_group *parent, const char *name, int colour,
+                         rs_arena *arena, rs_error *err) {
+    RS_TRY(parent->split(out, parent, name, colour, arena, err));
+    (*out)->watch = parent->watch;
+    RS_NEW((*out)->transfers, 2 * (size_t)(*out)->size, arena, err);
+    return RS_OK;
+}
+
+static void list_runs(rs_transfer *transfers, int members, bool is_send, rs_matrix all,
+                      const uint64_t *counts) {
+    uint64_t first = 0;
+    for (int peer = 0; peer < members; peer++) {
+        uint64_t rows = counts ? counts[peer] : all.rows / members;
+        transfers[peer] = (rs_transfer){is_send, peer, rs_matrix_rows(all, first, rows)};
+        first += rows;
+    }
+}
+
+void rs_all_to_all(rs_group *group, rs_matrix received, const uint64_t *received_rows,
+                   rs_matrix sent, const uint64_t *sent_rows) {
+    list_runs(group->transfers, group->size, false, received, received_rows);
+    list_runs(group->transfers + group->size, group->size, true, sent, sent_rows);
+    group->exchange(group, group->transfers, 2 * (size_t)group->size, true);
+}
+
+/* Clean-ups would wait for the other ranks. */
+void rs_abandon(const rs_group *group, const char *format, ...) {
+    char line[1024];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    fprintf(stderr, "reshard-train: rank %d: %s\n",
+            group->world_ranks ? group->world_ranks[group->rank] : 0, line);
+    _exit(2);
+}
+
+void rs_give_up(const rs_group *group, const char *operation, int peer) {
+    char who[32] = "the others";
+    if (peer >= 0)
+        snprintf(who, sizeof who, "rank %d", group->world_ranks[peer]);
+    rs_abandon(group,
+               "waited %g s for %s in %s on the %s group, and ends the run; if that is only slow, "
+               "raise --timeout",
+               group->watch->patience, who, operation, group->name);
 }
 
 int rs_count_members(rs_group *group, bool condition) {

@@ -18,6 +18,7 @@ void rs_follow_launcher(void);
 typedef struct rs_world {
     rs_group *group; /* all ranks, for host memory */
     int ranks_on_host;
+    int rank_on_host;
 } rs_world;
 
 /* Freeing the arena leaves MPI, which all ranks must do. */

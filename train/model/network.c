@@ -39,6 +39,7 @@ static rs_status add_item(rs_network *network, const rs_item_kind *kind, uint64_
     if (kind == &rs_layer_item)
         RS_TRY(rs_arena_printf(&item.prefix, arena, err, "model.layers.%" PRIu64 ".", layer));
     RS_TRY(kind->bind(&item, network, err));
+    rs_sharding_enlist(&item.tensors);
     RS_PUSH(network->items, item, arena, err);
     return RS_OK;
 }
@@ -111,27 +112,50 @@ static rs_status upload_angles(rs_network *network, rs_error *err) {
     return RS_OK;
 }
 
+/* Those of the model's items that the layout gives to this stage. */
+static rs_status add_items(rs_network *network, rs_error *err) {
+    const rs_topology *topology = network->topology;
+    uint64_t layers = network->config.layers;
+    RS_NEW(network->chunks, topology->vpp, network->state->arena, err);
+    for (uint64_t i = 0; i < layers + RS_ITEMS_BESIDE_LAYERS; i++) {
+        int chunk = rs_chunk_of_item(topology, layers, i);
+        if (chunk % topology->pp != network->state->grid->cell.pp)
+            continue;
+        const rs_item_kind *kind = i == 0            ? &rs_embedding_item
+                                   : i <= layers     ? &rs_layer_item
+                                   : i == layers + 1 ? &rs_final_norm_item
+                                                     : &rs_head_item;
+        rs_span *span = &network->chunks[chunk / topology->pp];
+        if (span->end == 0)
+            span->begin = network->items.count;
+        RS_TRY(add_item(network, kind, kind == &rs_layer_item ? i - 1 : 0, err));
+        span->end = network->items.count;
+    }
+    return RS_OK;
+}
+
 rs_status rs_network_init(rs_network *network, rs_error *err) {
-    RS_TRY(add_item(network, &rs_embedding_item, 0, err));
-    for (uint64_t layer = 0; layer < network->config.layers; layer++)
-        RS_TRY(add_item(network, &rs_layer_item, layer, err));
-    RS_TRY(add_item(network, &rs_final_norm_item, 0, err));
-    RS_TRY(add_item(network, &rs_head_item, 0, err));
+    RS_TRY(add_items(network, err));
     RS_TRY(check_all_are_used(network, err));
     RS_TRY(allocate_shared(network, err));
     return upload_angles(network, err);
 }
 
-rs_status rs_micro_batch_init(rs_micro_batch *pass, const rs_network *network, rs_error *err) {
+uint64_t rs_message_bytes(const rs_network *network, uint64_t rows) {
+    return rows * network->config.width * sizeof(float);
+}
+
+rs_status rs_micro_batch_init(rs_micro_batch *pass, const rs_network *network, int chunk,
+                              rs_error *err) {
     const rs_purpose purpose = RS_FOR_ACTIVATIONS;
     uint64_t rows = network->max_sequences * network->sequence_length;
-    uint64_t stream_bytes = rows * network->config.width * sizeof(float);
-    *pass = (rs_micro_batch){0};
+    uint64_t stream_bytes = rs_message_bytes(network, rows);
+    *pass = (rs_micro_batch){.items = network->chunks[chunk]};
     RS_NEW(pass->streams, network->items.count, network->state->arena, err);
     RS_NEW(pass->saved, network->items.count, network->state->arena, err);
     RS_TRY(allocate(&pass->inputs, network, purpose, rows * sizeof *pass->inputs, err));
     RS_TRY(allocate(&pass->targets, network, purpose, rows * sizeof *pass->targets, err));
-    for (size_t i = 0; i < network->items.count; i++) {
+    for (size_t i = pass->items.begin; i < pass->items.end; i++) {
         const rs_item *item = &network->items.items[i];
         if (item->kind->forward)
             RS_TRY(allocate(&pass->streams[i], network, purpose, stream_bytes, err));
@@ -139,18 +163,19 @@ rs_status rs_micro_batch_init(rs_micro_batch *pass, const rs_network *network, r
             RS_TRY(allocate(&pass->saved[i], network, purpose, measured(network, item).saved.used,
                             err));
     }
-    return allocate(&pass->d_stream, network, purpose, stream_bytes, err);
+    return RS_OK;
 }
 
 static rs_frame frame_of(const rs_network *network, const rs_micro_batch *pass, size_t index) {
     uint64_t width = network->config.width;
+    void *input = index > pass->items.begin ? pass->streams[index - 1] : pass->input;
     rs_frame frame = {
         .network = network,
         .state = network->state,
         .device = network->state->device,
         .item = &network->items.items[index],
         .pass = pass,
-        .input = rs_dense(index > 0 ? pass->streams[index - 1] : NULL, RS_F32, pass->rows, width),
+        .input = rs_dense(input, RS_F32, pass->rows, width),
         .output = rs_dense(pass->streams[index], RS_F32, pass->rows, width),
         .d_stream = rs_dense(pass->d_stream, RS_F32, pass->rows, width),
         .saved = {pass->saved[index], 0},
@@ -170,8 +195,8 @@ static void prepare_tensors(const rs_network *network, const rs_item *item, bool
     rs_sharding_before_use(network->state, &item->tensors, is_backward);
 }
 
-void rs_network_forward(const rs_network *network, const rs_micro_batch *pass, rs_span span) {
-    for (size_t i = span.begin; i < span.end; i++) {
+void rs_network_forward(const rs_network *network, const rs_micro_batch *pass) {
+    for (size_t i = pass->items.begin; i < pass->items.end; i++) {
         rs_frame frame = frame_of(network, pass, i);
         if (!frame.item->kind->forward)
             continue;
@@ -180,8 +205,8 @@ void rs_network_forward(const rs_network *network, const rs_micro_batch *pass, r
     }
 }
 
-void rs_network_backward(const rs_network *network, const rs_micro_batch *pass, rs_span span) {
-    for (size_t i = span.end; i-- > span.begin;) {
+void rs_network_backward(const rs_network *network, const rs_micro_batch *pass) {
+    for (size_t i = pass->items.end; i-- > pass->items.begin;) {
         rs_frame frame = frame_of(network, pass, i);
         prepare_tensors(network, frame.item, true);
         if (is_recomputed(network, frame.item)) {

@@ -11,13 +11,15 @@ typedef struct rs_network {
     /* Set by the caller. */
     rs_state *state;
     rs_config config;
+    const rs_topology *topology;
     uint64_t sequence_length;
     uint64_t max_sequences; /* in a pass */
     uint64_t seed;
     float dropout; /* of what each half of a layer adds to the stream */
     bool recomputes;
 
-    RS_ARRAY(struct rs_item) items;
+    RS_ARRAY(struct rs_item) items; /* those of this stage */
+    rs_span *chunks;                /* (vpp): the items of each */
     rs_matrix angles;
     char *scratch; /* these three serve one item at a time */
     char *transient_weights;
@@ -25,26 +27,35 @@ typedef struct rs_network {
     double *loss; /* on the device: backward passes add their tokens' losses to it */
 } rs_network;
 
-/* One micro-batch on its way forward and back. */
+/* One micro-batch on its way forward and back through one chunk. */
 typedef struct rs_micro_batch {
+    rs_span items;
     uint64_t rows;      /* tokens: whole sequences, perhaps none */
     uint64_t first_row; /* in the step's global batch */
     uint64_t step;
     float loss_scale; /* of each token's loss, in the gradient */
-    uint32_t *inputs; /* (rows) on the device, as is all below */
-    uint32_t *targets;
-    void **streams; /* (items): the output of each */
+    uint32_t
+        *inputs; /* (rows) on the device, as is all below; set only in the model's first chunk */
+    uint32_t *targets; /* set only in its last */
+    /* The caller lends two messages. The first is what the previous chunk made, and lasts until the
+     * backward pass. That pass turns the second from the next chunk's into the previous one's. */
+    void *input;
     void *d_stream;
-    char **saved; /* (items): what each keeps for its backward pass */
+    void **streams; /* (the network's items): the output of each; the chunk's last is a message */
+    char **saved;   /* (the network's items): what each keeps for its backward pass */
 } rs_micro_batch;
 
 rs_status rs_network_init(rs_network *network, rs_error *err);
-rs_status rs_micro_batch_init(rs_micro_batch *pass, const rs_network *network, rs_error *err);
+/* `chunk` counts this stage's chunks. */
+rs_status rs_micro_batch_init(rs_micro_batch *pass, const rs_network *network, int chunk,
+                              rs_error *err);
+/* The size of what passes between two chunks, in either direction. */
+uint64_t rs_message_bytes(const rs_network *network, uint64_t rows);
 
-/* These run items [span.begin, span.end), and are collective. The head has no forward pass: it
- * makes logits, loss and gradient in its backward pass, a few rows at a time. */
-void rs_network_forward(const rs_network *network, const rs_micro_batch *pass, rs_span span);
-void rs_network_backward(const rs_network *network, const rs_micro_batch *pass, rs_span span);
+/* Both are collective. The head has no forward pass: it makes logits, loss and gradient in its
+ * backward pass, a few rows at a time. */
+void rs_network_forward(const rs_network *network, const rs_micro_batch *pass);
+void rs_network_backward(const rs_network *network, const rs_micro_batch *pass);
 
 /* Gives this rank's masters fresh values, which depend only on the seed. */
 rs_status rs_network_randomize(const rs_network *network, rs_error *err);

@@ -1,23 +1,58 @@
 #include "parallel/grid.h"
 
+#include "clock.h"
+#include "devices.h"
+
+/* The ranks with one colour make a group, unless every group would have one member. */
+typedef struct cut {
+    rs_group **group;
+    const char *name;
+    bool is_needed;
+    int colour;
+} cut;
+
 /* Neighbours along the axis are `stride` ranks apart. */
-static rs_status split_axis(rs_group **out, rs_group *world, const char *name, int stride,
-                            int degree, rs_arena *arena, rs_error *err) {
-    int first = world->rank - world->rank / stride % degree * stride;
-    rs_group *parent = degree > 1 ? world : rs_group_alone();
-    return parent->split(out, parent, name, first, arena, err);
+static cut axis(rs_group **group, const char *name, int rank, int stride, int degree) {
+    return (cut){group, name, degree > 1, rank - rank / stride % degree * stride};
 }
 
-rs_status rs_grid_init(rs_grid *grid, rs_group *world, const rs_topology *topology, rs_arena *arena,
-                       rs_error *err) {
-    int cells = topology->tp * topology->pp;
+static rs_status connect_group(cut c, rs_group *world, rs_device *device, rs_arena *arena,
+                               rs_error *err) {
+    double start = rs_seconds();
+    RS_TRY(rs_group_split(c.group, c.is_needed ? world : rs_group_alone(), c.name, c.colour, arena,
+                          err));
+    if (c.is_needed)
+        RS_TRY(rs_agree(world, rs_group_for_device(c.group, device, arena, err), err));
+    (*c.group)->connect_seconds = rs_seconds() - start;
+    return RS_OK;
+}
+
+rs_status rs_grid_init(rs_grid *grid, rs_group *world, rs_device *device,
+                       const rs_topology *topology, rs_arena *arena, rs_error *err) {
+    const rs_topology *t = topology;
+    int rank = world->rank;
+    int cells = t->tp * t->pp;
+    int replica = cells * t->sharding;
     *grid = (rs_grid){
         .world = world,
-        .cell = {.tp = world->rank % topology->tp, .pp = world->rank % cells / topology->tp},
-        .data_rank = world->rank / cells,
-        .data_ranks = topology->dp * topology->sharding,
+        .cell = {rank % t->tp, rank % cells / t->tp, rank / replica % t->ep},
+        .data_rank = rank / cells,
+        .data_ranks = t->dp * t->sharding,
     };
-    RS_TRY(split_axis(&grid->tp, world, "tp", 1, topology->tp, arena, err));
-    RS_TRY(split_axis(&grid->sharding, world, "sharding", cells, topology->sharding, arena, err));
-    return split_axis(&grid->dp, world, "dp", cells * topology->sharding, topology->dp, arena, err);
+    cut pp = axis(&grid->pp, "pp", rank, t->tp, t->pp);
+    const cut cuts[] = {
+        axis(&grid->tp, "tp", rank, 1, t->tp),
+        pp,
+        {&grid->ends, "ends", t->pp > 1, grid->cell.pp == t->pp - 1 ? pp.colour : rank},
+        axis(&grid->sharding, "sharding", rank, cells, t->sharding),
+        axis(&grid->dp, "dp", rank, replica, t->dp),
+        axis(&grid->ep, "ep", rank, replica, t->ep),
+    };
+    for (size_t i = 0; i < RS_COUNT(cuts); i++)
+        RS_TRY(connect_group(cuts[i], world, device, arena, err));
+    grid->replicas = grid->dp;
+    if (t->ep == 1)
+        return RS_OK;
+    return connect_group(axis(&grid->replicas, "replicas", rank, replica * t->ep, t->dp / t->ep),
+                         world, device, arena, err);
 }

@@ -1,5 +1,6 @@
 /* Where a rank stands in the topology, and the groups that follow from that. From the slowest axis
- * to the fastest, ranks go by dp, sharding, pp and tp. */
+ * to the fastest, ranks go by dp, sharding, pp and tp. Each run of ep neighbours along dp divides
+ * the experts, so ep adds no ranks. */
 #ifndef RS_TRAIN_PARALLEL_GRID_H
 #define RS_TRAIN_PARALLEL_GRID_H
 
@@ -7,11 +8,15 @@
 #include "layout/topology.h"
 
 typedef struct rs_grid {
-    rs_group *world;
-    /* The ranks that differ from this one only along one axis. These carry device memory. */
+    rs_group *world; /* for host memory; all others carry device memory */
+    /* The ranks that differ from this one only along one axis. */
     rs_group *tp;
+    rs_group *pp;
     rs_group *sharding;
     rs_group *dp;
+    rs_group *ep;       /* of those in dp, the ones that have each expert once between them */
+    rs_group *replicas; /* of those in dp, the ones with the same experts; dp itself if ep is 1 */
+    rs_group *ends;     /* the first and the last of pp; on other stages, a group of one */
     rs_cell cell;
     int data_rank; /* dp and sharding both divide the batch */
     int data_ranks;
@@ -21,12 +26,14 @@ static inline int64_t rs_topology_ranks(const rs_topology *topology) {
     return (int64_t)topology->tp * topology->pp * topology->dp * topology->sharding;
 }
 
-static inline int rs_rank_at(const rs_topology *topology, rs_cell cell, int data_rank) {
+/* The first of the ranks that hold a shard of a cell. */
+static inline int rs_rank_at(const rs_topology *topology, rs_cell cell, int shard) {
+    int data_rank = cell.ep * topology->sharding + shard;
     return (data_rank * topology->pp + cell.pp) * topology->tp + cell.tp;
 }
 
 /* Collective. */
-rs_status rs_grid_init(rs_grid *grid, rs_group *world, const rs_topology *topology, rs_arena *arena,
-                       rs_error *err);
+rs_status rs_grid_init(rs_grid *grid, rs_group *world, rs_device *device,
+                       const rs_topology *topology, rs_arena *arena, rs_error *err);
 
 #endif

@@ -35,6 +35,11 @@ void rs_sharding_carve(const rs_tensor_list *tensors, rs_carver *weights, rs_car
     }
 }
 
+void rs_sharding_enlist(const rs_tensor_list *tensors) {
+    RS_EACH (tensor, *tensors)
+        (*tensor)->bucket->uses++;
+}
+
 void rs_sharding_before_use(const rs_state *state, const rs_tensor_list *tensors,
                             bool is_backward) {
     rs_device *device = state->device;
@@ -62,11 +67,35 @@ void rs_sharding_after_backward(const rs_state *state, const rs_tensor_list *ten
     }
 }
 
+/* Of the bucket's elements [begin, end), sums those that this rank owns. */
+static void sum_range(rs_group *replicas, const rs_bucket *bucket, uint64_t begin, uint64_t end) {
+    rs_matrix owned = bucket->gradients.owned;
+    begin = rs_max(begin, bucket->first_owned);
+    end = rs_min(end, bucket->first_owned + owned.cols);
+    if (begin < end)
+        rs_all_reduce(replicas, rs_matrix_cols(owned, begin - bucket->first_owned, end - begin));
+}
+
+/* One collective for each run of members with the same replicas: experts have fewer. */
+static void sum_over_replicas(const rs_state *state, const rs_bucket *bucket) {
+    rs_group *replicas = state->grid->dp;
+    uint64_t begin = 0;
+    for (size_t i = bucket->tensors.begin; i < bucket->tensors.end; i++) {
+        const rs_tensor *tensor = &state->tensors.items[i];
+        if (tensor->bucket != bucket || rs_replicas_of(state, tensor) == replicas)
+            continue;
+        sum_range(replicas, bucket, begin, tensor->offset);
+        replicas = rs_replicas_of(state, tensor);
+        begin = tensor->offset;
+    }
+    sum_range(replicas, bucket, begin, bucket->elements);
+}
+
 void rs_sharding_reduce_gradients(const rs_state *state) {
     RS_EACH (bucket, state->buckets) {
         if (!bucket->gradients.is_transient)
             sum_onto_owners(state, bucket);
-        rs_all_reduce(state->grid->dp, bucket->gradients.owned);
+        sum_over_replicas(state, bucket);
     }
 }
 

@@ -8,7 +8,7 @@
  *   stage 2  one rank        reduce in each pass                broadcast after the update
  *   stage 3  equal slices    reduce-scatter in each pass        all-gather in each pass
  *
- * All functions but the first are collective. */
+ * All functions but the first two are collective. */
 #ifndef RS_TRAIN_PARALLEL_SHARDING_H
 #define RS_TRAIN_PARALLEL_SHARDING_H
 
@@ -18,6 +18,8 @@
 /* The tensors that one part of the model uses. */
 typedef RS_ARRAY(rs_tensor *) rs_tensor_list;
 
+/* Is called once for each part of the model. */
+void rs_sharding_enlist(const rs_tensor_list *tensors);
 /* Gives transient weights and gradients their places. */
 void rs_sharding_carve(const rs_tensor_list *tensors, rs_carver *weights, rs_carver *gradients);
 /* Between these two, rs_weight is valid, and in a backward pass rs_gradient may be added to. */

@@ -1,0 +1,95 @@
+#include "comm/background.h"
+
+#include "clock.h"
+
+#include <pthread.h>
+
+#define CAPACITY 4096 /* a rank that has started more than these waits */
+
+typedef struct job {
+    rs_group *group;
+    rs_collective kind;
+    rs_matrix buffer;
+    int root;
+} job;
+
+struct rs_background {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    pthread_t thread;
+    bool has_thread;
+    bool is_closing;
+    uint64_t given;
+    uint64_t done;
+    job jobs[CAPACITY]; /* a ring */
+};
+
+static void perform(job j) {
+    const rs_watch *watch = j.group->watch;
+    double begin = rs_seconds();
+    j.group->run(j.group, j.kind, j.buffer, j.root);
+    if (watch && watch->ran)
+        watch->ran(watch->listener, j.group, j.kind, rs_buffer_bytes(j.buffer), begin,
+                   rs_seconds());
+}
+
+static void *work(void *argument) {
+    rs_background *b = argument;
+    pthread_mutex_lock(&b->lock);
+    while (!b->is_closing) {
+        if (b->done == b->given) {
+            pthread_cond_wait(&b->changed, &b->lock);
+            continue;
+        }
+        job next = b->jobs[b->done % CAPACITY];
+        pthread_mutex_unlock(&b->lock);
+        perform(next);
+        pthread_mutex_lock(&b->lock);
+        b->done++;
+        pthread_cond_broadcast(&b->changed);
+    }
+    pthread_mutex_unlock(&b->lock);
+    return NULL;
+}
+
+static void close_background(void *resource) {
+    rs_background *b = resource;
+    pthread_mutex_lock(&b->lock);
+    b->is_closing = true;
+    pthread_cond_broadcast(&b->changed);
+    pthread_mutex_unlock(&b->lock);
+    if (b->has_thread)
+        pthread_join(b->thread, NULL);
+}
+
+rs_status rs_background_new(rs_background **out, rs_arena *arena, rs_error *err) {
+    RS_NEW(*out, 1, arena, err);
+    pthread_mutex_init(&(*out)->lock, NULL);
+    pthread_cond_init(&(*out)->changed, NULL);
+    return rs_arena_defer(arena, close_background, *out, err);
+}
+
+/* A rank that gets no thread does the work at once, which the others cannot tell. */
+void rs_background_start(rs_background *b, rs_group *group, rs_collective kind, rs_matrix buffer,
+                         int root) {
+    job new_job = {group, kind, buffer, root};
+    if (!b->has_thread)
+        b->has_thread = pthread_create(&b->thread, NULL, work, b) == 0;
+    if (!b->has_thread) {
+        perform(new_job);
+        return;
+    }
+    pthread_mutex_lock(&b->lock);
+    while (b->given - b->done == CAPACITY)
+        pthread_cond_wait(&b->changed, &b->lock);
+    b->jobs[b->given++ % CAPACITY] = new_job;
+    pthread_cond_broadcast(&b->changed);
+    pthread_mutex_unlock(&b->lock);
+}
+
+void rs_background_await(rs_background *b) {
+    pthread_mutex_lock(&b->lock);
+    while (b->done < b->given)
+        pthread_cond_wait(&b->changed, &b->lock);
+    pthread_mutex_unlock(&b->lock);
+}
