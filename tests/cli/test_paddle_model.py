@@ -36,4 +36,5 @@ def test_comparison_notices_one_bit(tmp_path):
 
 def test_every_sample_is_listed():
     folders = {str(path.relative_to(samples.FOLDER)) for path in samples.FOLDER.glob("*/*/")}
-    assert {name for name in folders if (samples.FOLDER / name).is_dir()} == set(samples.JOBS)
+    found = {name for name in folders if (samples.FOLDER / name).is_dir()}
+    assert found == set(samples.ALL_JOBS)

@@ -14,8 +14,7 @@ from support.paddle_files import assert_same_checkpoint
 from support.program import convert
 
 ORACLE = Path(__file__).with_name("paddle_hybrid.py")
-SAVED = samples.JOBS | samples.EXPERT_JOBS | samples.LORA_JOBS
-SAMPLE_OF = {job: samples.FOLDER / name for name, job in SAVED.items()}
+SAMPLE_OF = {job: samples.FOLDER / name for name, job in samples.ALL_JOBS.items()}
 # Each run gets ports of its own, below those that the kernel hands out.
 PORTS = (12000 + (os.getpid() * 40 + run) % 100 * 200 for run in itertools.count())
 

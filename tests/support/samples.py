@@ -61,6 +61,7 @@ LORA_JOBS = {
     "llama-lora/tp2": LORA.but(tp=2),
     "llama-lora/tp2-pp2": LORA.but(tp=2, pp=2),
 }
+ALL_JOBS = JOBS | EXPERT_JOBS | LORA_JOBS
 
 
 def family(name):
