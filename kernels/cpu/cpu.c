@@ -5,6 +5,7 @@
 #include <omp.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define PAGE (4 * RS_KIB)
 #define HUGE_PAGE (2 * RS_MIB)
@@ -73,6 +74,8 @@ static rs_status finish(rs_device *device, rs_error *err) {
     const rs_error *failure = &rs_cpu_of(device)->failure;
     if (failure->status != RS_OK)
         *err = *failure;
+    else if (rs_cpu_of(device)->has_overflowed)
+        return rs_fail_overflow(err);
     return failure->status;
 }
 
@@ -119,6 +122,15 @@ const char *const *rs_cpu_kernel_sets(void) {
     return names + 2;
 }
 
+/* Its exp, log and cos differ between versions. */
+static rs_label c_library(void) {
+    rs_label name = {"libc"};
+#ifdef _CS_GNU_LIBC_VERSION
+    confstr(_CS_GNU_LIBC_VERSION, name.text, sizeof name.text);
+#endif
+    return name;
+}
+
 static rs_status use_kernel_set(rs_device *device, rs_arena *arena, rs_error *err) {
     const char *const *usable = rs_cpu_kernel_sets();
     while (*usable && !rs_same(*usable, device->name))
@@ -128,6 +140,9 @@ static rs_status use_kernel_set(rs_device *device, rs_arena *arena, rs_error *er
                        device->name, rs_cpu_kernel_sets()[0]);
     rs_cpu_use_reference(device);
     rs_cpu_use_reference_attention(device);
+    rs_cpu_use_reference_routing(device);
+    RS_TRY(rs_arena_printf(&device->arithmetic, arena, err, "%s kernels, %s", device->name,
+                           c_library().text));
     for (size_t i = 0; i < RS_COUNT(vector_sets); i++) {
         if (rs_same(vector_sets[i].name, device->name)) {
             vector_sets[i].use(device);

@@ -6,6 +6,7 @@
 #include "cpu/cpu.h"
 
 #include <math.h>
+#include <stdatomic.h>
 
 /* Memory that grows on demand, and may then lose its contents. Its owner frees `data`. */
 typedef struct rs_room {
@@ -18,9 +19,12 @@ rs_status rs_room_reserve(rs_room *room, uint64_t bytes, rs_error *err);
 typedef struct rs_cpu {
     rs_device device;
     int threads;
+    /* Adds the terms (fp32 or bf16) of `tokens` tokens to RS_FIXED sums, on the calling thread. */
+    void (*add_terms)(rs_device *, rs_matrix sums, rs_matrix terms, uint64_t tokens);
     rs_error failure; /* the first one */
+    atomic_bool has_overflowed;
     rs_room workspace;
-    struct rs_products *products; /* oneDNN's objects */
+    struct rs_onednn *onednn;
 } rs_cpu;
 
 static inline rs_cpu *rs_cpu_of(rs_device *device) {
@@ -34,6 +38,7 @@ float *rs_cpu_workspace(rs_device *device, uint64_t floats);
 /* Each puts its operations into the table, over those that are there. */
 void rs_cpu_use_reference(rs_device *device);
 void rs_cpu_use_reference_attention(rs_device *device);
+void rs_cpu_use_reference_routing(rs_device *device);
 rs_status rs_cpu_use_onednn(rs_device *device, rs_arena *arena, rs_error *err);
 /* The files in vector/ are compiled once for each of these. */
 void rs_cpu_use_portable(rs_device *device);
@@ -43,6 +48,25 @@ void rs_cpu_use_avx512(rs_device *device);
 /* Single elements, for the references. */
 double rs_cpu_get(rs_matrix m, uint64_t row, uint64_t col);
 void rs_cpu_set(rs_matrix m, uint64_t row, uint64_t col, double value);
+
+/* Adds the term of `tokens` tokens to one fixed-point sum. */
+static inline void rs_cpu_add_term(rs_device *device, void *sum, float term, uint64_t tokens) {
+    if (fabsf(term) <= device->term_limit * (float)tokens)
+        *(uint64_t *)sum += (uint64_t)llrint(term * RS_FIXED_ONE);
+    else
+        rs_cpu_of(device)->has_overflowed = true;
+}
+
+/* The operands of one of a batch of products. */
+static inline rs_products rs_product_at(const rs_products *op, uint64_t sequence, uint64_t slab) {
+    rs_products one = *op;
+    rs_steps down = op->per_sequence;
+    rs_steps across = op->per_slab;
+    one.c.data += (sequence * down.c + slab * across.c) * rs_dtype_size(op->c.dtype);
+    one.a.data += (sequence * down.a + slab * across.a) * rs_dtype_size(op->a.dtype);
+    one.b.data += (sequence * down.b + slab * across.b) * rs_dtype_size(op->b.dtype);
+    return one;
+}
 
 /* The row of a token in a part of the vocabulary with `size` entries; `size` or more if absent. */
 static inline uint64_t rs_token_index(rs_tokens tokens, uint64_t row) {
@@ -65,9 +89,10 @@ static inline double rs_log_sum(const rs_cross_entropy *op, uint64_t row) {
 static inline double rs_summed_loss(const rs_cross_entropy *op) {
     double loss = 0;
     for (uint64_t row = 0; row < op->logits.rows; row++) {
-        loss += rs_log_sum(op, row);
+        double term = rs_log_sum(op, row);
         for (uint64_t p = 0; p < op->part_count; p++)
-            loss -= op->parts[p * op->logits.rows + row].target;
+            term -= op->parts[p * op->logits.rows + row].target;
+        loss += rs_loss_term(term);
     }
     return loss;
 }

@@ -7,11 +7,13 @@
 #include <omp.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define TILE_ROWS 256
 #define TILE_COLS 768
 #define TILE_DEPTH 1024
-#define TILE_UNIT 64 /* the width of oneDNN's kernels */
+#define TILE_UNIT 64  /* the width of oneDNN's kernels */
+#define COUNT_UNIT 16 /* counts of tokens are rounded up, so that there are few shapes */
 
 enum {
     A,
@@ -46,18 +48,18 @@ typedef struct worker {
     dnnl_stream_t stream;
     RS_ARRAY(product) made; /* a model has a few dozen shapes */
     rs_room scratchpad;
-    rs_room wide[OPERANDS]; /* for fp32 copies */
+    rs_room copies[OPERANDS];
     rs_error failure;
 } worker;
 
-typedef struct rs_products {
+typedef struct rs_onednn {
     dnnl_engine_t engine;
     bool has_fast_bf16;
     struct {
         worker *items;
         size_t count;
     } workers;
-} rs_products;
+} rs_onednn;
 
 #define DNNL_TRY(call)                                                                             \
     do {                                                                                           \
@@ -186,12 +188,30 @@ static rs_status call_onednn(worker *w, const rs_matrix operands[OPERANDS], bool
     return RS_OK;
 }
 
-/* Replaces a matrix with an fp32 copy. */
-static rs_status widen(rs_matrix *m, rs_room *room, rs_error *err) {
-    RS_TRY(rs_room_reserve(room, m->rows * m->cols * sizeof(float), err));
-    rs_matrix copy = m->col_stride == 1
-                         ? rs_dense(room->data, RS_F32, m->rows, m->cols)
-                         : rs_matrix_transposed(rs_dense(room->data, RS_F32, m->cols, m->rows));
+/* How the tiles of a batch of products are made. */
+typedef struct plan {
+    rs_device *device;
+    const rs_products *op;
+    uint64_t height; /* of a tile */
+    uint64_t width;
+    /* oneDNN's bits change with threads, extents and strides. With this, it sees only dense and
+     * aligned tiles, whose shapes follow from those of the operands alone. */
+    bool is_invariant;
+} plan;
+
+/* Replaces an operand with a dense copy where that is needed. Without bf16 instructions, oneDNN's
+ * bf16 is slower than its fp32, or absent. */
+static rs_status pack(rs_matrix *m, rs_room *room, const plan *p, bool is_transposed,
+                      rs_error *err) {
+    rs_dtype dtype = rs_cpu_of(p->device)->onednn->has_fast_bf16 ? m->dtype : RS_F32;
+    rs_matrix copy = is_transposed ? rs_matrix_transposed(rs_dense(NULL, dtype, m->cols, m->rows))
+                                   : rs_dense(NULL, dtype, m->rows, m->cols);
+    bool is_packed = m->row_stride == copy.row_stride && m->col_stride == copy.col_stride &&
+                     (uintptr_t)m->data % 64 == 0;
+    if (dtype == m->dtype && (is_packed || !p->is_invariant))
+        return RS_OK;
+    RS_TRY(rs_room_reserve(room, m->rows * m->cols * rs_dtype_size(dtype), err));
+    copy.data = room->data;
     rs_matrix_copy(&copy, m);
     *m = copy;
     return RS_OK;
@@ -202,57 +222,101 @@ static uint64_t part_size(uint64_t size, uint64_t limit) {
     return rs_round_up(rs_divide_up(size, rs_divide_up(size, limit)), TILE_UNIT);
 }
 
-/* Sums are made in fp32 in the cache, and reach c in one pass. Without bf16 instructions, oneDNN's
- * bf16 is slower than its fp32, or absent. */
-static rs_status multiply_tile(rs_device *device, worker *w, rs_matrix c, rs_matrix a, rs_matrix b,
-                               bool accumulate, rs_error *err) {
-    bool widens = a.dtype != RS_F32 && !rs_cpu_of(device)->products->has_fast_bf16;
+/* Sums are made in fp32 in the cache, and reach c in one pass. A matrix of one row or one column
+ * may have either stride, so it counts as not transposed. */
+static rs_status multiply_tile(const plan *p, worker *w, rs_matrix c, rs_matrix a, rs_matrix b,
+                               rs_error *err) {
+    rs_device *device = p->device;
     uint64_t depth = part_size(a.cols, TILE_DEPTH);
-    RS_TRY(rs_room_reserve(&w->wide[C], c.rows * c.cols * sizeof(float), err));
-    rs_matrix sums = rs_dense(w->wide[C].data, RS_F32, c.rows, c.cols);
+    RS_TRY(rs_room_reserve(&w->copies[C], c.rows * c.cols * sizeof(float), err));
+    rs_matrix sums = rs_dense(w->copies[C].data, RS_F32, c.rows, c.cols);
     for (uint64_t first = 0; first < a.cols; first += depth) {
         uint64_t count = rs_min(depth, a.cols - first);
         rs_matrix operands[OPERANDS] = {rs_matrix_cols(a, first, count),
                                         rs_matrix_rows(b, first, count), sums};
-        for (int i = A; i <= B && widens; i++)
-            RS_TRY(widen(&operands[i], &w->wide[i], err));
+        for (rs_matrix *m = operands; m < operands + C; m++)
+            RS_TRY(pack(m, &w->copies[m - operands], p,
+                        m->col_stride != 1 && m->rows > 1 && m->cols > 1, err));
         RS_TRY(call_onednn(w, operands, first > 0, err));
     }
-    device->add(device, c, accumulate ? c : RS_NO_MATRIX, sums, RS_NO_DROPOUT);
+    if (c.dtype == RS_FIXED)
+        rs_cpu_of(device)->add_terms(device, c, sums, p->op->a.cols);
+    else
+        device->add(device, c, p->op->accumulate ? c : RS_NO_MATRIX, sums, RS_NO_DROPOUT);
     return RS_OK;
 }
 
-static void matmul(rs_device *device, rs_matrix c, rs_matrix a, rs_matrix b, bool accumulate) {
-    rs_cpu *cpu = rs_cpu_of(device);
-    if (cpu->failure.status != RS_OK || c.rows == 0 || c.cols == 0)
-        return;
-    for (uint64_t row = 0; row < c.rows && a.cols == 0 && !accumulate; row++)
-        memset(rs_matrix_at(&c, row, 0), 0, c.cols * rs_dtype_size(c.dtype));
-    uint64_t height = part_size(c.rows, TILE_ROWS);
-    uint64_t width = part_size(c.cols, TILE_COLS);
-    while (rs_divide_up(c.rows, height) * rs_divide_up(c.cols, width) < (uint64_t)cpu->threads &&
-           rs_max(height, width) > TILE_UNIT) {
-        uint64_t *longer = height > width ? &height : &width;
-        *longer = rs_round_up(*longer / 2, TILE_UNIT);
-    }
-    uint64_t down = rs_divide_up(c.rows, height);
-    uint64_t tiles = a.cols == 0 ? 0 : down * rs_divide_up(c.cols, width);
-#pragma omp parallel for schedule(dynamic) num_threads(cpu->threads) if (tiles > 1)
-    for (uint64_t tile = 0; tile < tiles; tile++) {
-        worker *w = &cpu->products->workers.items[omp_get_thread_num()];
-        uint64_t row = tile % down * height;
-        uint64_t col = tile / down * width;
-        uint64_t rows = rs_min(height, c.rows - row);
-        uint64_t cols = rs_min(width, c.cols - col);
+/* One tile of one product, without the tokens that are known to be zero. */
+static rs_status make_tile(const plan *p, worker *w, uint64_t tile, uint64_t sequence,
+                           uint64_t slab, rs_error *err) {
+    rs_products one = rs_product_at(p->op, sequence, slab);
+    uint64_t down = rs_divide_up(one.c.rows, p->height);
+    uint64_t row = tile % down * p->height;
+    uint64_t col = tile / down * p->width;
+    rs_matrix c = rs_matrix_rows(one.c, row, rs_min(p->height, one.c.rows - row));
+    c = rs_matrix_cols(c, col, rs_min(p->width, c.cols - col));
+    uint64_t rows = c.rows;
+    uint64_t depth = one.a.cols;
+    uint64_t tokens = one.counts ? rs_round_up((uint64_t)one.counts[sequence], COUNT_UNIT) : 0;
+    if (one.counts && one.per_sequence.c == 0)
+        depth = rs_min(depth, tokens);
+    else if (one.counts)
+        rows = rs_min(rows, tokens - rs_min(tokens, row));
+    rows = depth > 0 ? rows : 0;
+    for (uint64_t i = rows; i < c.rows && !one.accumulate; i++)
+        memset(rs_matrix_at(&c, i, 0), 0, c.cols * rs_dtype_size(c.dtype));
+    if (rows == 0)
+        return RS_OK;
+    return multiply_tile(p, w, rs_matrix_rows(c, 0, rows),
+                         rs_matrix_cols(rs_matrix_rows(one.a, row, rows), 0, depth),
+                         rs_matrix_rows(rs_matrix_cols(one.b, col, c.cols), 0, depth), err);
+}
+
+static uint64_t tile_count(const plan *p) {
+    return rs_divide_up(p->op->c.rows, p->height) * rs_divide_up(p->op->c.cols, p->width);
+}
+
+/* Sequences that add to the same tile go to the same thread. */
+static void make_tiles(const plan *p) {
+    rs_cpu *cpu = rs_cpu_of(p->device);
+    uint64_t in_a_task = p->op->per_sequence.c == 0 ? p->op->sequences : 1;
+    uint64_t groups = p->op->sequences / in_a_task;
+    uint64_t tiles = tile_count(p);
+    uint64_t tasks = groups * tiles * p->op->slabs;
+#pragma omp parallel for schedule(dynamic) num_threads(cpu->threads) if (tasks > 1)
+    for (uint64_t task = 0; task < tasks; task++) {
+        worker *w = &cpu->onednn->workers.items[omp_get_thread_num()];
         omp_set_num_threads(1); /* lasts to the end of the parallel region */
-        if (w->failure.status == RS_OK)
-            multiply_tile(device, w, rs_matrix_cols(rs_matrix_rows(c, row, rows), col, cols),
-                          rs_matrix_rows(a, row, rows), rs_matrix_cols(b, col, cols), accumulate,
-                          &w->failure);
+        for (uint64_t i = 0; i < in_a_task && w->failure.status == RS_OK; i++)
+            make_tile(p, w, task / groups % tiles, task % groups + i, task / groups / tiles,
+                      &w->failure);
     }
-    RS_EACH (w, cpu->products->workers)
+    RS_EACH (w, cpu->onednn->workers)
         if (w->failure.status != RS_OK)
             cpu->failure = w->failure;
+}
+
+static void multiply(rs_device *device, const rs_products *op, bool is_invariant) {
+    rs_cpu *cpu = rs_cpu_of(device);
+    if (cpu->failure.status != RS_OK || op->c.rows == 0 || op->c.cols == 0 || op->sequences == 0)
+        return;
+    plan p = {device, op, part_size(op->c.rows, TILE_ROWS), part_size(op->c.cols, TILE_COLS),
+              is_invariant};
+    while (!is_invariant && tile_count(&p) < (uint64_t)cpu->threads &&
+           rs_max(p.height, p.width) > TILE_UNIT) {
+        uint64_t *longer = p.height > p.width ? &p.height : &p.width;
+        *longer = rs_round_up(*longer / 2, TILE_UNIT);
+    }
+    make_tiles(&p);
+}
+
+static void matmul(rs_device *device, rs_matrix c, rs_matrix a, rs_matrix b, bool accumulate) {
+    rs_products op = {c, a, b, .sequences = 1, .slabs = 1, .accumulate = accumulate};
+    multiply(device, &op, false);
+}
+
+static void products(rs_device *device, const rs_products *op) {
+    multiply(device, op, true);
 }
 
 static void free_worker(worker *w) {
@@ -262,36 +326,54 @@ static void free_worker(worker *w) {
             dnnl_memory_destroy(made->arguments[i].memory);
     }
     for (int i = 0; i < OPERANDS; i++)
-        free(w->wide[i].data);
+        free(w->copies[i].data);
     free(w->scratchpad.data);
     rs_arena_free(&w->arena);
     dnnl_stream_destroy(w->stream);
 }
 
-static void free_products(void *resource) {
-    rs_products *products = resource;
-    RS_EACH (w, products->workers)
+static void free_onednn(void *resource) {
+    rs_onednn *onednn = resource;
+    RS_EACH (w, onednn->workers)
         free_worker(w);
-    if (products->engine)
-        dnnl_engine_destroy(products->engine);
+    if (onednn->engine)
+        dnnl_engine_destroy(onednn->engine);
+}
+
+/* oneDNN chooses its kernels and their blocks by the processor's maker, instructions and caches. */
+static rs_status describe_arithmetic(rs_device *device, rs_arena *arena, rs_error *err) {
+    const dnnl_version_t *version = dnnl_version();
+    const char *maker = "";
+    long cache_bytes = 0;
+#ifdef __x86_64__
+    maker = __builtin_cpu_is("intel") ? "Intel " : __builtin_cpu_is("amd") ? "AMD " : "";
+#endif
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    cache_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    return rs_arena_printf(&device->arithmetic, arena, err,
+                           "%s, oneDNN %d.%d.%d on %sISA %#x with %ld KiB of L2",
+                           device->arithmetic, version->major, version->minor, version->patch,
+                           maker, (unsigned)dnnl_get_effective_cpu_isa(), cache_bytes / 1024);
 }
 
 rs_status rs_cpu_use_onednn(rs_device *device, rs_arena *arena, rs_error *err) {
     rs_cpu *cpu = rs_cpu_of(device);
-    rs_products *products;
-    RS_NEW(products, 1, arena, err);
-    RS_NEW(products->workers.items, cpu->threads, arena, err);
-    products->workers.count = cpu->threads;
-    RS_TRY(rs_arena_defer(arena, free_products, products, err));
-    DNNL_TRY(dnnl_engine_create(&products->engine, dnnl_cpu, 0));
-    RS_EACH (w, products->workers) {
-        w->engine = products->engine;
+    rs_onednn *onednn;
+    RS_NEW(onednn, 1, arena, err);
+    RS_NEW(onednn->workers.items, cpu->threads, arena, err);
+    onednn->workers.count = cpu->threads;
+    RS_TRY(rs_arena_defer(arena, free_onednn, onednn, err));
+    DNNL_TRY(dnnl_engine_create(&onednn->engine, dnnl_cpu, 0));
+    RS_EACH (w, onednn->workers) {
+        w->engine = onednn->engine;
         DNNL_TRY(dnnl_stream_create(&w->stream, w->engine, dnnl_stream_default_flags));
     }
     /* An instruction set's number has the bits of those that it extends. */
-    products->has_fast_bf16 = (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) ==
-                              dnnl_cpu_isa_avx512_core_bf16;
-    cpu->products = products;
+    onednn->has_fast_bf16 = (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) ==
+                            dnnl_cpu_isa_avx512_core_bf16;
+    cpu->onednn = onednn;
     device->matmul = matmul;
-    return RS_OK;
+    device->products = products;
+    return describe_arithmetic(device, arena, err);
 }

@@ -5,6 +5,8 @@
 
 double rs_cpu_get(rs_matrix m, uint64_t row, uint64_t col) {
     const char *element = rs_matrix_at(&m, row, col);
+    if (m.dtype == RS_FIXED)
+        return (float)*(const int64_t *)element / RS_FIXED_ONE;
     uint32_t bits = m.dtype == RS_F32 ? *(const uint32_t *)element
                                       : (uint32_t)(*(const uint16_t *)element) << 16;
     float value;
@@ -44,9 +46,50 @@ static void matmul(rs_device *device, rs_matrix c, rs_matrix a, rs_matrix b, boo
     }
 }
 
+static void add_term(rs_device *device, rs_matrix sums, uint64_t row, uint64_t col, double term,
+                     uint64_t tokens) {
+    if (sums.dtype == RS_FIXED)
+        rs_cpu_add_term(device, rs_matrix_at(&sums, row, col), (float)term, tokens);
+    else
+        increase(sums, row, col, term);
+}
+
+static void products(rs_device *device, const rs_products *op) {
+    for (uint64_t i = 0; i < op->sequences * op->slabs; i++) {
+        rs_products one = rs_product_at(op, i / op->slabs, i % op->slabs);
+        if (one.c.dtype != RS_FIXED) {
+            matmul(device, one.c, one.a, one.b, op->accumulate);
+            continue;
+        }
+        for (uint64_t at = 0; at < one.c.rows * one.c.cols; at++) {
+            uint64_t row = at / one.c.cols;
+            uint64_t col = at % one.c.cols;
+            float term;
+            matmul(device, rs_dense(&term, RS_F32, 1, 1), rs_matrix_rows(one.a, row, 1),
+                   rs_matrix_cols(one.b, col, 1), false);
+            add_term(device, one.c, row, col, term, one.a.cols);
+        }
+    }
+}
+
+static uint64_t *fixed_at(rs_matrix m, uint64_t row, uint64_t col) {
+    return (uint64_t *)rs_matrix_at(&m, row, col);
+}
+
+static void add_fixed(rs_matrix dst, rs_matrix base, rs_matrix src) {
+    for (uint64_t row = 0; row < dst.rows; row++)
+        for (uint64_t col = 0; col < dst.cols; col++)
+            *fixed_at(dst, row, col) =
+                *fixed_at(src, row, col) + (base.data ? *fixed_at(base, row, col) : 0);
+}
+
 static void add(rs_device *device, rs_matrix dst, rs_matrix base, rs_matrix src,
                 rs_dropout dropout) {
     (void)device;
+    if (dst.dtype == RS_FIXED) {
+        add_fixed(dst, base, src);
+        return;
+    }
     for (uint64_t row = 0; row < dst.rows; row++) {
         rs_mask mask = rs_dropout_mask(dropout, row, 0);
         for (uint64_t col = 0; col < dst.cols; col++) {
@@ -56,13 +99,19 @@ static void add(rs_device *device, rs_matrix dst, rs_matrix base, rs_matrix src,
     }
 }
 
+/* One column of a sum over rows. In floating point it is rounded only once, after the last row. */
+static void add_to_column(rs_device *device, rs_matrix dst, uint64_t col, double *sum, double term,
+                          bool is_last) {
+    *sum = dst.dtype == RS_FIXED ? term : *sum + term;
+    if (dst.dtype == RS_FIXED || is_last)
+        add_term(device, dst, 0, col, *sum, 1);
+}
+
 static void sum_rows(rs_device *device, rs_matrix dst, rs_matrix src) {
-    (void)device;
     for (uint64_t col = 0; col < src.cols; col++) {
         double sum = 0;
         for (uint64_t row = 0; row < src.rows; row++)
-            sum += get(src, row, col);
-        increase(dst, 0, col, sum);
+            add_to_column(device, dst, col, &sum, get(src, row, col), row + 1 == src.rows);
     }
 }
 
@@ -70,6 +119,32 @@ static void sum_squares(rs_device *device, double *total, rs_matrix src) {
     (void)device;
     for (uint64_t col = 0; col < src.cols; col++)
         *total += get(src, 0, col) * get(src, 0, col);
+}
+
+static void sum_fixed_squares(rs_device *device, uint64_t *digits, rs_matrix src) {
+    (void)device;
+    for (uint64_t col = 0; col < src.cols; col++) {
+        __int128 value = (int64_t)*fixed_at(src, 0, col);
+        for (int i = 0; i < RS_SQUARE_DIGITS; i++)
+            digits[i] += (uint32_t)(value * value >> 32 * i);
+    }
+}
+
+static void scale_rows(rs_device *device, rs_matrix dst, rs_matrix src, const float *scales) {
+    (void)device;
+    for (uint64_t row = 0; row < dst.rows; row++)
+        for (uint64_t col = 0; col < dst.cols; col++)
+            set(dst, row, col, get(src, row, col) * scales[row]);
+}
+
+static void dot_rows(rs_device *device, float *dots, rs_matrix a, rs_matrix b) {
+    (void)device;
+    for (uint64_t row = 0; row < a.rows; row++) {
+        double sum = 0;
+        for (uint64_t col = 0; col < a.cols; col++)
+            sum += get(a, row, col) * get(b, row, col);
+        dots[row] = (float)sum;
+    }
 }
 
 static void embed(rs_device *device, rs_matrix out, rs_matrix table, rs_tokens tokens) {
@@ -83,13 +158,12 @@ static void embed(rs_device *device, rs_matrix out, rs_matrix table, rs_tokens t
 
 static void embed_backward(rs_device *device, rs_matrix d_table, rs_matrix d_out, rs_tokens tokens,
                            uint64_t padding) {
-    (void)device;
     for (uint64_t row = 0; row < d_out.rows; row++) {
         uint64_t entry = rs_token_index(tokens, row);
         if (entry >= d_table.rows || tokens.ids[row] == padding)
             continue;
         for (uint64_t col = 0; col < d_out.cols; col++)
-            increase(d_table, entry, col, get(d_out, row, col));
+            add_term(device, d_table, entry, col, get(d_out, row, col), 1);
     }
 }
 
@@ -108,7 +182,6 @@ static void norm(rs_device *device, rs_matrix y, const rs_norm *op) {
 
 static void norm_backward(rs_device *device, rs_matrix d_x, rs_matrix d_weight, rs_matrix d_y,
                           const rs_norm *op) {
-    (void)device;
     for (uint64_t row = 0; row < d_y.rows; row++) {
         double scale = op->scales[row];
         double along_x = 0;
@@ -122,9 +195,10 @@ static void norm_backward(rs_device *device, rs_matrix d_x, rs_matrix d_weight, 
     }
     for (uint64_t col = 0; col < d_y.cols; col++) {
         double sum = 0;
-        for (uint64_t row = 0; row < d_y.rows; row++)
-            sum += get(d_y, row, col) * get(op->x, row, col) * op->scales[row];
-        increase(d_weight, 0, col, sum);
+        for (uint64_t row = 0; row < d_y.rows; row++) {
+            double term = get(d_y, row, col) * get(op->x, row, col) * op->scales[row];
+            add_to_column(device, d_weight, col, &sum, term, row + 1 == d_y.rows);
+        }
     }
 }
 
@@ -218,9 +292,13 @@ static void adamw(rs_device *device, const rs_adamw *op) {
 
 void rs_cpu_use_reference(rs_device *device) {
     device->matmul = matmul;
+    device->products = products;
     device->add = add;
     device->sum_rows = sum_rows;
     device->sum_squares = sum_squares;
+    device->sum_fixed_squares = sum_fixed_squares;
+    device->scale_rows = scale_rows;
+    device->dot_rows = dot_rows;
     device->embed = embed;
     device->embed_backward = embed_backward;
     device->norm = norm;

@@ -1,15 +1,31 @@
 /* Vectorised, threaded operations on rows. No sum's order depends on the number of threads. */
-#include "lanes.h"
+#include "fixed.h"
 
-#define STRETCH UINT64_C(8192) /* elements of a long row that one thread takes at a time */
+#define STRETCH UINT64_C(8192)   /* elements of a long row that one thread takes at a time */
+#define COLUMN_BAND UINT64_C(96) /* columns that one thread takes, where rows meet in a sum */
 
 static bool is_worth_threads(rs_matrix m) {
     return m.rows * m.cols >= 4 * STRETCH;
 }
 
+static void add_fixed(rs_matrix dst, rs_matrix base, rs_matrix src) {
+    for (uint64_t row = 0; row < dst.rows; row++) {
+        uint64_t *to = fixed_row(dst, row);
+        const uint64_t *onto = base.data ? fixed_row(base, row) : NULL;
+        const uint64_t *from = fixed_row(src, row);
+#pragma omp parallel for simd if (parallel : dst.cols >= 4 * STRETCH)
+        for (uint64_t i = 0; i < dst.cols; i++)
+            to[i] = from[i] + (onto ? onto[i] : 0);
+    }
+}
+
 static void add(rs_device *device, rs_matrix dst, rs_matrix base, rs_matrix src,
                 rs_dropout dropout) {
     (void)device;
+    if (dst.dtype == RS_FIXED) {
+        add_fixed(dst, base, src);
+        return;
+    }
     uint64_t stretches = rs_divide_up(dst.cols, STRETCH);
 #pragma omp parallel for if (is_worth_threads(dst))
     for (uint64_t task = 0; task < dst.rows * stretches; task++) {
@@ -28,8 +44,25 @@ static void add(rs_device *device, rs_matrix dst, rs_matrix base, rs_matrix src,
     }
 }
 
+static void add_terms(rs_device *device, rs_matrix sums, rs_matrix terms, uint64_t tokens) {
+    for (uint64_t row = 0; row < terms.rows; row++)
+        add_fixed_terms(device, fixed_row(sums, row), row_of(terms, row), tokens);
+}
+
+static void sum_rows_fixed(rs_device *device, rs_matrix dst, rs_matrix src) {
+    dst.row_stride = 0;
+#pragma omp parallel for if (is_worth_threads(src))
+    for (uint64_t first = 0; first < src.cols; first += COLUMN_BAND) {
+        uint64_t count = rs_min(COLUMN_BAND, src.cols - first);
+        add_terms(device, rs_matrix_cols(dst, first, count), rs_matrix_cols(src, first, count), 1);
+    }
+}
+
 static void sum_rows(rs_device *device, rs_matrix dst, rs_matrix src) {
-    (void)device;
+    if (dst.dtype == RS_FIXED) {
+        sum_rows_fixed(device, dst, src);
+        return;
+    }
 #pragma omp parallel for if (is_worth_threads(src))
     for (uint64_t i = 0; i < src.cols; i += LANES) {
         floats sum = {0};
@@ -62,6 +95,38 @@ static void sum_squares(rs_device *device, double *total, rs_matrix src) {
         *total += parts[part];
 }
 
+static void sum_fixed_squares(rs_device *device, uint64_t *digits, rs_matrix src) {
+    (void)device;
+    const int64_t *values = (const int64_t *)src.data;
+#pragma omp parallel for reduction(+ : digits[:RS_SQUARE_DIGITS]) if (is_worth_threads(src))
+    for (uint64_t first = 0; first < src.cols; first += STRETCH) {
+        unsigned __int128 sum = 0;
+        uint64_t carries = 0;
+        for (uint64_t i = first; i < rs_min(first + STRETCH, src.cols); i++) {
+            unsigned __int128 square = (__int128)values[i] * values[i];
+            sum += square;
+            carries += sum < square;
+        }
+        for (int i = 0; i < RS_SQUARE_DIGITS; i++)
+            digits[i] += (uint32_t)(sum >> 32 * i);
+        digits[RS_SQUARE_DIGITS - 1] += carries << 32;
+    }
+}
+
+static void scale_rows(rs_device *device, rs_matrix dst, rs_matrix src, const float *scales) {
+    (void)device;
+#pragma omp parallel for if (is_worth_threads(dst))
+    for (uint64_t row = 0; row < dst.rows; row++)
+        copy_scaled(row_of(dst, row), row_of(src, row), scales[row]);
+}
+
+static void dot_rows(rs_device *device, float *dots, rs_matrix a, rs_matrix b) {
+    (void)device;
+#pragma omp parallel for if (is_worth_threads(a))
+    for (uint64_t row = 0; row < a.rows; row++)
+        dots[row] = dot(row_of(a, row), row_of(b, row));
+}
+
 static void embed(rs_device *device, rs_matrix out, rs_matrix table, rs_tokens tokens) {
     (void)device;
 #pragma omp parallel for if (is_worth_threads(out))
@@ -76,15 +141,21 @@ static void embed(rs_device *device, rs_matrix out, rs_matrix table, rs_tokens t
 /* Threads divide the columns, since tokens repeat. */
 static void embed_backward(rs_device *device, rs_matrix d_table, rs_matrix d_out, rs_tokens tokens,
                            uint64_t padding) {
-    (void)device;
 #pragma omp parallel for if (is_worth_threads(d_out))
-    for (uint64_t i = 0; i < d_out.cols; i += LANES) {
+    for (uint64_t first = 0; first < d_out.cols; first += COLUMN_BAND) {
+        uint64_t count = rs_min(COLUMN_BAND, d_out.cols - first);
         for (uint64_t row = 0; row < d_out.rows; row++) {
             uint64_t entry = rs_token_index(tokens, row);
             if (entry >= d_table.rows || tokens.ids[row] == padding)
                 continue;
-            span sums = row_of(d_table, entry);
-            store(sums, i, load(sums, i) + load(row_of(d_out, row), i));
+            span terms = span_of(d_out, row, first, count);
+            if (d_table.dtype == RS_FIXED) {
+                add_fixed_terms(device, fixed_row(d_table, entry) + first, terms, 1);
+                continue;
+            }
+            span sums = span_of(d_table, entry, first, count);
+            for (uint64_t i = 0; i < count; i += LANES)
+                store(sums, i, load(sums, i) + load(terms, i));
         }
     }
 }
@@ -102,7 +173,7 @@ static void norm(rs_device *device, rs_matrix y, const rs_norm *op) {
     }
 }
 
-/* Also adds the row's part of the weight's gradient to `sums`. */
+/* Also adds the row's term of the weight's gradient to `sums`. */
 static void norm_row_backward(span d_x, span sums, span d_y, const rs_norm *op, uint64_t row) {
     span x = row_of(op->x, row);
     span weight = row_of(op->weight, 0);
@@ -122,7 +193,8 @@ static void norm_row_backward(span d_x, span sums, span d_y, const rs_norm *op, 
 
 static void norm_backward(rs_device *device, rs_matrix d_x, rs_matrix d_weight, rs_matrix d_y,
                           const rs_norm *op) {
-    const uint64_t band_rows = 32; /* each band of rows has its own sums for the weight */
+    /* Each band of rows has its own sums for the weight. */
+    uint64_t band_rows = d_weight.dtype == RS_FIXED ? 1 : 32;
     uint64_t bands = rs_divide_up(d_y.rows, band_rows);
     rs_matrix sums = rs_dense(rs_cpu_workspace(device, bands * d_y.cols), RS_F32, bands, d_y.cols);
     if (!sums.data)
@@ -234,7 +306,10 @@ static void cross_entropy(rs_device *device, double *loss, rs_matrix d_logits,
 }
 
 static void adamw_stretch(rs_adamw op, uint64_t first, uint64_t count) {
-    span gradients = span_of(op.gradient, 0, first, count);
+    float rounded[STRETCH];
+    span gradients = op.gradient.dtype == RS_FIXED
+                         ? round_fixed(rounded, fixed_row(op.gradient, 0) + first, count)
+                         : span_of(op.gradient, 0, first, count);
     span weights = span_of(op.weight, 0, first, count);
     span masters = span_of_floats(op.master + first, count);
     span moments1 = span_of_floats(op.moment1 + first, count);
@@ -262,9 +337,13 @@ static void adamw(rs_device *device, const rs_adamw *op) {
 }
 
 void IN_THIS_SET(rs_cpu_use)(rs_device *device) {
+    rs_cpu_of(device)->add_terms = add_terms;
     device->add = add;
     device->sum_rows = sum_rows;
     device->sum_squares = sum_squares;
+    device->sum_fixed_squares = sum_fixed_squares;
+    device->scale_rows = scale_rows;
+    device->dot_rows = dot_rows;
     device->embed = embed;
     device->embed_backward = embed_backward;
     device->norm = norm;
