@@ -49,10 +49,12 @@ static char *add_block(rs_arena *arena, size_t bytes) {
     if (block->next)
         block->next->previous = block;
     arena->blocks = block;
+    arena->held_bytes += bytes;
     return block->bytes;
 }
 
-static void remove_block(rs_arena *arena, char *bytes) {
+static void remove_block(rs_arena *arena, char *bytes, size_t size) {
+    arena->held_bytes -= size;
     rs_arena_block *block = (rs_arena_block *)(bytes - offsetof(rs_arena_block, bytes));
     if (block->next)
         block->next->previous = block->previous;
@@ -92,7 +94,7 @@ void *rs_arena_grow(rs_arena *arena, void *items, size_t *capacity, size_t neede
     if (items) {
         memcpy(larger, items, *capacity * size);
         if (*capacity * size > LARGEST_SHARED_REQUEST)
-            remove_block(arena, items);
+            remove_block(arena, items, *capacity * size);
     }
     *capacity = grown;
     return larger;

@@ -1,5 +1,6 @@
 #include "command.h"
 
+#include "engine/balance.h"
 #include "engine/commit.h"
 #include "engine/conversion.h"
 #include "io/folder.h"
@@ -42,7 +43,23 @@ static rs_status open_like(rs_conversion *c, rs_command *command) {
     return RS_OK;
 }
 
-static void report_json(rs_command *command, const rs_conversion *c, double seconds) {
+typedef struct needs {
+    uint64_t memory;       /* of this program */
+    uint64_t largest_rank; /* the state of the job's fullest rank */
+} needs;
+
+static rs_status estimate_needs(needs *out, const rs_conversion *c, rs_command *command) {
+    rs_rank_bytes ranks;
+    RS_TRY(rs_conversion_memory(&out->memory, c, &command->options->resources, command->err));
+    out->memory += command->arena->held_bytes;
+    RS_TRY(rs_count_rank_bytes(&ranks, &c->target.catalog, command->arena, command->err));
+    out->largest_rank = 0;
+    RS_EACH (bytes, ranks)
+        out->largest_rank = rs_max(out->largest_rank, *bytes);
+    return RS_OK;
+}
+
+static void report_json(rs_command *command, const rs_conversion *c, needs needed, double seconds) {
     rs_json_writer *json = &command->json;
     const rs_target *target = &c->target;
     rs_json_put_string(json, "source", c->source->path);
@@ -60,15 +77,17 @@ static void report_json(rs_command *command, const rs_conversion *c, double seco
     rs_json_end_array(json);
     rs_json_put_integer(json, "bytes_read", (int64_t)c->bytes_read);
     rs_json_put_integer(json, "bytes_written", (int64_t)c->bytes_written);
+    rs_json_put_integer(json, "memory", (int64_t)needed.memory);
+    rs_json_put_integer(json, "largest_rank", (int64_t)needed.largest_rank);
     rs_json_put_real(json, "seconds", seconds);
     rs_json_put_string(json, "resume_with", target->resume_with.bytes);
 }
 
-static void report(rs_command *command, const rs_conversion *c, double seconds) {
+static void report(rs_command *command, const rs_conversion *c, needs needed, double seconds) {
     const rs_catalog *target = &c->target.catalog;
     bool is_dry_run = command->options->is_dry_run;
     size_t files = c->target.drafts.count + !c->format->suffix;
-    report_json(command, c, seconds);
+    report_json(command, c, needed, seconds);
     rs_say(command, "%s %s: %s", is_dry_run ? "Would write" : "Wrote", c->destination,
            rs_catalog_label(target).text);
     if (!c->source->provide || c->source->files.count > 0)
@@ -76,12 +95,16 @@ static void report(rs_command *command, const rs_conversion *c, double seconds) 
     if (target->run.step != RS_UNKNOWN)
         rs_say(command, "  at step %" PRId64, target->run.step);
     if (is_dry_run)
-        rs_say(command, "  %zu file(s), %s; %s to read", files,
-               rs_bytes_label(c->bytes_written).text, rs_bytes_label(c->bytes_read).text);
+        rs_say(command, "  %zu file(s), %s; %s to read, in about %s of memory", files,
+               rs_bytes_label(c->bytes_written).text, rs_bytes_label(c->bytes_read).text,
+               rs_bytes_label(needed.memory).text);
     else
         rs_say(command, "  %zu file(s), %s in %.2f s (%s/s)", files,
                rs_bytes_label(c->bytes_written).text, seconds,
                rs_bytes_label((uint64_t)((double)c->bytes_written / seconds)).text);
+    if (is_dry_run)
+        rs_say(command, "  the largest rank will hold %s of weights and optimizer state",
+               rs_bytes_label(needed.largest_rank).text);
     rs_say_notes(command, c->source, target);
     if (c->target.resume_with.size > 0) {
         rs_say(command, "%s with:", rs_model_is_trained(&target->model) ? "Resume" : "Start");
@@ -94,6 +117,7 @@ rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
     rs_error *err = command->err;
     double start = now();
     rs_conversion c = {.source = source, .request = &options->request, .can_continue = true};
+    c.relay = options->relay;
     rs_open_options reopening = {.rules_path = options->open.rules_path};
     c.verify_with = options->verifies ? &reopening : NULL;
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));
@@ -109,9 +133,11 @@ rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
         RS_TRY(rs_commit_check(c.destination, *folder, options->replaces, command->disk,
                                command->arena, err));
     RS_TRY(rs_conversion_plan(&c, command->arena, err));
+    needs needed;
+    RS_TRY(estimate_needs(&needed, &c, command));
     if (!options->is_dry_run)
         RS_TRY(rs_conversion_run(&c, options->replaces, command->disk, &options->resources, err));
-    report(command, &c, now() - start);
+    report(command, &c, needed, now() - start);
     return RS_OK;
 }
 

@@ -162,22 +162,23 @@ static rs_status take_lock(rs_commit *commit, rs_error *err) {
                    commit->destination);
 }
 
-rs_status rs_commit_folder(const char **out, const char *destination, rs_arena *arena,
-                           rs_error *err) {
-    return rs_arena_printf(out, arena, err, "%s.partial/new", destination);
-}
-
-rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
-                          rs_arena *arena, rs_error *err) {
+rs_status rs_commit_name(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
+                         rs_arena *arena, rs_error *err) {
     rs_commit *commit;
     RS_NEW(commit, 1, arena, err);
     *commit = (rs_commit){disk, arena, destination, .replaces = replaces};
     *out = commit;
     RS_TRY(rs_arena_printf(&commit->partial, arena, err, "%s.partial", destination));
-    RS_TRY(rs_commit_folder(&commit->folder, destination, arena, err));
+    RS_TRY(rs_path_join(&commit->folder, commit->partial, "new", arena, err));
     RS_TRY(rs_path_join(&commit->old, commit->partial, "old", arena, err));
     RS_TRY(rs_path_join(&commit->journal, commit->partial, "journal", arena, err));
-    RS_TRY(rs_path_join(&commit->lock_path, commit->partial, "lock", arena, err));
+    return rs_path_join(&commit->lock_path, commit->partial, "lock", arena, err);
+}
+
+rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
+                          rs_arena *arena, rs_error *err) {
+    RS_TRY(rs_commit_name(out, destination, replaces, disk, arena, err));
+    rs_commit *commit = *out;
     RS_TRY(rs_folder_make(disk, commit->partial, arena, err));
     RS_TRY(take_lock(commit, err));
     RS_TRY(rs_arena_defer(arena, tidy_up, commit, err));

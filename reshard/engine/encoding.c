@@ -125,6 +125,13 @@ static rs_status encode_tile(void *conversion, rs_tile *tile, rs_worker *worker,
     return write_chunks(target, worker, err);
 }
 
+rs_pass rs_encoding_pass(const rs_conversion *c) {
+    rs_pass pass = {c->source, &c->target.catalog, c->tasks, .visit = encode_tile,
+                    .state = (void *)c};
+    pass.ordered_tile_bytes = c->request->compresses ? COMPRESSED_TILE_BYTES : TILE_BYTES;
+    return pass;
+}
+
 rs_status rs_write_encoded(rs_conversion *c, const rs_commit *commit, const rs_resources *resources,
                            rs_arena *arena, rs_error *err) {
     rs_target *target = &c->target;
@@ -132,8 +139,7 @@ rs_status rs_write_encoded(rs_conversion *c, const rs_commit *commit, const rs_r
     const char *path;
     RS_TRY(rs_path_join(&path, commit->folder, draft->name, arena, err));
     RS_TRY(c->format->encoder->begin(target, commit->disk, path, arena, err));
-    rs_pass pass = {c->source, &target->catalog, c->tasks, .visit = encode_tile, .state = c};
-    pass.ordered_tile_bytes = c->request->compresses ? COMPRESSED_TILE_BYTES : TILE_BYTES;
+    rs_pass pass = rs_encoding_pass(c);
     RS_TRY(rs_pass_run(&pass, resources, err));
     RS_TRY(c->format->encoder->finish(target, err));
     rs_file *file = target->catalog.files.items[0];

@@ -1,6 +1,7 @@
-/* The file is a series of records, each a header and entries. Only the run that follows reads it,
- * with the same program, so it is in the machine's own layout. A record that a kill cut short
- * fails its CRC, and ends the series. */
+/* A journal is a folder with a numbered file for each process that has worked. A file is a series
+ * of records, each a header and entries. Only the runs that follow read it, with the same program,
+ * so it is in the machine's own layout. A record that a kill cut short fails its CRC, and ends its
+ * series. */
 #include "journal.h"
 
 #include "copy/crc.h"
@@ -38,21 +39,37 @@ typedef struct batch {
     uint64_t bytes; /* of its tiles */
 } batch;
 
+/* A tile that an earlier run finished. */
+typedef struct finished_tile {
+    uint64_t tile;
+    size_t first_term; /* in the recovered entries */
+    size_t end;
+} finished_tile;
+
+/* What all members of a team know. */
+typedef struct summary {
+    uint64_t plan;     /* a hash of both sides' layouts */
+    uint64_t identity; /* and of the source's files */
+    uint64_t tile_bytes;
+    uint64_t recovered_bytes;
+    uint64_t first_unused_number; /* for a file */
+    size_t done_count;
+} summary;
+
 struct rs_journal {
     const rs_conversion *conversion;
-    const char *path;
+    const char *folder;
     rs_disk *disk;
     rs_arena *arena;
-    uint64_t identity;
-    uint64_t tile_bytes;
     uint64_t interval;
+    summary known;
     batch recovered;
-    RS_ARRAY(uint64_t) done; /* sorted tiles */
-    pthread_mutex_t lock;    /* guards `pending` */
+    RS_ARRAY(finished_tile) done; /* sorted */
+    pthread_mutex_t lock;         /* guards `pending` */
     batch pending;
     pthread_mutex_t file_lock; /* guards the fields below */
-    rs_file *file;             /* NULL until the first record is written */
-    uint64_t end;              /* of the last whole record */
+    rs_file *file;             /* this process's; NULL until its first record */
+    uint64_t end;
 };
 
 /* ---- What must be unchanged for earlier work to count. ---- */
@@ -83,18 +100,12 @@ static void stir_catalog(uint64_t *hash, const rs_catalog *catalog) {
     stir(hash, catalog->trusts_replicas);
 }
 
-static uint64_t identify(const rs_conversion *c, const rs_io *io) {
+static uint64_t hash_plan(const rs_conversion *c) {
     uint64_t hash = rs_hash_name(RESHARD_VERSION);
     stir_catalog(&hash, c->source);
     stir_catalog(&hash, &c->target.catalog);
-    RS_EACH (file, c->source->files) {
-        struct stat status = {0};
-        io->stat(io, (*file)->path, true, &status); /* one that fails just starts the work over */
-        uint64_t facts[] = {status.st_ino,          status.st_size,        status.st_mtim.tv_sec,
-                            status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec};
-        for (size_t i = 0; i < RS_COUNT(facts); i++)
-            stir(&hash, facts[i]);
-    }
+    RS_EACH (file, c->source->files)
+        stir(&hash, (*file)->size);
     RS_EACH (draft, c->target.drafts) {
         stir(&hash, rs_hash_name((*draft)->name));
         stir(&hash, rs_draft_size(*draft));
@@ -103,36 +114,15 @@ static uint64_t identify(const rs_conversion *c, const rs_io *io) {
     return hash;
 }
 
-/* ---- Reading. ---- */
-
-static uint64_t record_crc(const record_header *header, const entry *entries) {
-    uint64_t size = header->entry_count * sizeof *entries;
-    return rs_crc32_term(&header->identity, sizeof *header - sizeof header->crc, size) ^
-           (size > 0 ? rs_crc32_term(entries, size, 0) : 0);
-}
-
-static rs_status read_record(bool *is_whole, rs_journal *journal, rs_file *file, rs_arena *scratch,
-                             rs_error *err) {
-    record_header header;
-    entry *entries;
-    *is_whole = false;
-    if (file->size - journal->end < sizeof header)
-        return RS_OK;
-    RS_TRY(rs_file_read(&header, file, journal->end, sizeof header, err));
-    uint64_t start = journal->end + sizeof header;
-    if (header.identity != journal->identity ||
-        header.entry_count > (file->size - start) / sizeof *entries)
-        return RS_OK;
-    RS_NEW(entries, header.entry_count, scratch, err);
-    RS_TRY(rs_file_read(entries, file, start, header.entry_count * sizeof *entries, err));
-    if (header.crc != record_crc(&header, entries))
-        return RS_OK;
-    for (uint64_t i = 0; i < header.entry_count; i++)
-        RS_PUSH(journal->recovered.entries, entries[i], &journal->recovered.arena, err);
-    journal->tile_bytes = header.tile_bytes;
-    journal->end = start + header.entry_count * sizeof *entries;
-    *is_whole = true;
-    return RS_OK;
+static void stir_files(uint64_t *hash, const rs_catalog *source, const rs_io *io) {
+    RS_EACH (file, source->files) {
+        struct stat status = {0};
+        io->stat(io, (*file)->path, true, &status); /* one that fails just starts the work over */
+        uint64_t facts[] = {status.st_ino, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                            status.st_ctim.tv_sec, status.st_ctim.tv_nsec};
+        for (size_t i = 0; i < RS_COUNT(facts); i++)
+            stir(hash, facts[i]);
+    }
 }
 
 static void free_journal(void *resource) {
@@ -143,75 +133,172 @@ static void free_journal(void *resource) {
     pthread_mutex_destroy(&journal->file_lock);
 }
 
-rs_status rs_journal_open(rs_journal **out, const char *path, const rs_conversion *conversion,
-                          const rs_resources *resources, rs_disk *disk, rs_arena *arena,
-                          rs_error *err) {
+rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversion *conversion,
+                         const rs_resources *resources, rs_disk *disk, rs_arena *arena,
+                         rs_error *err) {
     rs_journal *journal;
     RS_NEW(journal, 1, arena, err);
-    *journal = (rs_journal){conversion, path, disk, arena,
-                            .identity = identify(conversion, rs_disk_io(disk))};
-    stir(&journal->identity, resources->memory); /* the recorded tiles must fit */
-    journal->interval =
-        resources->journal_interval ? resources->journal_interval : DEFAULT_INTERVAL;
+    *journal = (rs_journal){conversion, folder, disk, arena, .interval = DEFAULT_INTERVAL};
+    if (resources->journal_interval)
+        journal->interval = resources->journal_interval;
+    journal->known.plan = hash_plan(conversion);
+    stir(&journal->known.plan, resources->memory); /* the recorded tiles must fit */
+    journal->known.tile_bytes = rs_resources_tile_bytes(resources);
     pthread_mutex_init(&journal->lock, NULL);
     pthread_mutex_init(&journal->file_lock, NULL);
     RS_TRY(rs_arena_defer(arena, free_journal, journal, err));
     *out = journal;
-    rs_path_kind kind;
-    rs_file *file = NULL;
-    RS_TRY(rs_path_kind_of(&kind, disk, path, err));
-    if (kind == RS_PATH_FILE)
-        RS_TRY(rs_file_open(&file, disk, path, err));
-    for (bool is_whole = file != NULL; is_whole;)
-        RS_TRY_IN_SCRATCH(scratch, read_record(&is_whole, journal, file, &scratch, err));
     return RS_OK;
 }
 
-bool rs_journal_has_work(const rs_journal *journal) {
-    return journal->end > 0;
+/* ---- Reading. ---- */
+
+static uint64_t record_crc(const record_header *header, const entry *entries) {
+    uint64_t size = header->entry_count * sizeof *entries;
+    return rs_crc32_term(&header->identity, sizeof *header - sizeof header->crc, size) ^
+           (size > 0 ? rs_crc32_term(entries, size, 0) : 0);
+}
+
+static rs_status recover_entries(rs_journal *journal, const entry *entries, uint64_t count,
+                                 rs_error *err) {
+    batch *recovered = &journal->recovered;
+    size_t first_term = recovered->entries.count;
+    for (const entry *e = entries; e < entries + count; e++) {
+        finished_tile finished = {e->index, first_term, recovered->entries.count};
+        RS_PUSH(recovered->entries, *e, &recovered->arena, err);
+        if (e->kind != FINISHED_TILE)
+            continue;
+        RS_PUSH(journal->done, finished, journal->arena, err);
+        first_term = recovered->entries.count;
+    }
+    return RS_OK;
+}
+
+/* Moves *at past the record, or to the end of the file if it is of no use. */
+static rs_status read_record(uint64_t *at, rs_journal *journal, rs_file *file, rs_arena *scratch,
+                             rs_error *err) {
+    record_header header;
+    entry *entries;
+    uint64_t start = *at + sizeof header;
+    *at = file->size;
+    if (start > file->size)
+        return RS_OK;
+    RS_TRY(rs_file_read(&header, file, start - sizeof header, sizeof header, err));
+    if (header.identity != journal->known.identity ||
+        header.entry_count > (file->size - start) / sizeof *entries)
+        return RS_OK;
+    RS_NEW(entries, header.entry_count, scratch, err);
+    RS_TRY(rs_file_read(entries, file, start, header.entry_count * sizeof *entries, err));
+    if (header.crc != record_crc(&header, entries) ||
+        (journal->done.count > 0 && header.tile_bytes != journal->known.tile_bytes))
+        return RS_OK;
+    journal->known.tile_bytes = header.tile_bytes;
+    *at = start + header.entry_count * sizeof *entries;
+    return recover_entries(journal, entries, header.entry_count, err);
+}
+
+static rs_status read_file(rs_journal *journal, const char *name, rs_error *err) {
+    const char *path;
+    rs_file *file;
+    summary *known = &journal->known;
+    known->first_unused_number = rs_max(known->first_unused_number, strtoull(name, NULL, 10) + 1);
+    RS_TRY(rs_path_join(&path, journal->folder, name, journal->arena, err));
+    RS_TRY(rs_file_open(&file, journal->disk, path, err));
+    for (uint64_t at = 0; at < file->size;)
+        RS_TRY_IN_SCRATCH(scratch, read_record(&at, journal, file, &scratch, err));
+    return RS_OK;
+}
+
+static int by_tile(const void *a, const void *b) {
+    return rs_compare_u64(((const finished_tile *)a)->tile, ((const finished_tile *)b)->tile);
+}
+
+/* A rank that outlived its run may have finished a tile that the next run did too. */
+static void count_each_tile_once(rs_journal *journal) {
+    size_t kept = 0;
+    RS_SORT(journal->done, by_tile);
+    RS_EACH (finished, journal->done) {
+        if (kept > 0 && journal->done.items[kept - 1].tile == finished->tile)
+            continue;
+        journal->known.recovered_bytes += journal->recovered.entries.items[finished->end].bytes;
+        journal->done.items[kept++] = *finished;
+    }
+    journal->done.count = kept;
+}
+
+rs_status rs_journal_recover(rs_journal *journal, rs_error *err) {
+    rs_path_kind kind;
+    rs_names names = {0};
+    journal->known.identity = journal->known.plan;
+    stir_files(&journal->known.identity, journal->conversion->source, rs_disk_io(journal->disk));
+    RS_TRY(rs_path_kind_of(&kind, journal->disk, journal->folder, err));
+    if (kind == RS_PATH_FOLDER)
+        RS_TRY(rs_folder_list(&names, journal->disk, journal->folder, journal->arena, err));
+    RS_EACH (name, names)
+        RS_TRY(read_file(journal, *name, err));
+    count_each_tile_once(journal);
+    return RS_OK;
 }
 
 void rs_journal_forget(rs_journal *journal) {
-    journal->recovered.entries.count = 0;
-    journal->end = 0;
+    journal->done.count = 0;
+    journal->known.recovered_bytes = 0;
 }
 
-static rs_status replay(rs_journal *journal, const entry *e, rs_error *err) {
-    if (e->kind == FINISHED_TILE) {
-        journal->recovered.bytes += e->bytes;
-        RS_PUSH(journal->done, e->index, journal->arena, err);
-        return RS_OK;
-    }
+static rs_status follow_first(rs_journal *journal, uint64_t own_plan, rs_error *err) {
+    if (own_plan != journal->known.plan)
+        return rs_fail(err, RS_EUSAGE,
+                       "the ranks have planned different conversions; all must run one version of "
+                       "the program, with the same options, and see the same files at %s",
+                       journal->conversion->source->path);
+    RS_NEW(journal->done.items, journal->known.done_count, journal->arena, err);
+    journal->done.count = journal->known.done_count;
+    return RS_OK;
+}
+
+rs_status rs_journal_share(rs_journal *journal, const rs_team *team, rs_error *err) {
+    uint64_t own_plan = journal->known.plan;
+    journal->known.done_count = journal->done.count;
+    team->broadcast(team->state, &journal->known, sizeof journal->known, 0);
+    RS_TRY(rs_team_agree(team, team->rank ? follow_first(journal, own_plan, err) : RS_OK, err));
+    team->broadcast(team->state, journal->done.items, journal->done.count * sizeof(finished_tile),
+                    0);
+    journal->known.first_unused_number += team->rank;
+    return RS_OK;
+}
+
+uint64_t rs_journal_recovered_bytes(const rs_journal *journal) {
+    return journal->known.recovered_bytes;
+}
+
+uint64_t rs_journal_tile_bytes(const rs_journal *journal) {
+    return journal->known.tile_bytes;
+}
+
+bool rs_journal_is_done(const rs_journal *journal, uint64_t tile) {
+    finished_tile wanted = {.tile = tile};
+    return journal->done.count > 0 &&
+           bsearch(&wanted, journal->done.items, journal->done.count, sizeof wanted, by_tile);
+}
+
+static rs_status restore_term(rs_journal *journal, const entry *e, rs_error *err) {
     const rs_conversion *c = journal->conversion;
     const rs_catalog *catalog = e->kind == SOURCE_TERM ? c->source : &c->target.catalog;
     rs_file *file = e->file < catalog->files.count ? catalog->files.items[e->file] : NULL;
     if (!file || !file->checksums || e->index >= file->checksums->blocks.count)
-        return rs_fail(err, RS_ECORRUPT, "%s is damaged; run the command again", journal->path);
+        return rs_fail(err, RS_ECORRUPT, "%s is damaged; run the command again", journal->folder);
     rs_term term = {e->index, e->bytes, e->term};
     return rs_checksums_restore(file, term, e->kind == SOURCE_TERM, err);
 }
 
-static int by_value(const void *a, const void *b) {
-    return rs_compare_u64(*(const uint64_t *)a, *(const uint64_t *)b);
-}
-
-rs_status rs_journal_start(rs_journal *journal, uint64_t *tile_bytes, rs_error *err) {
-    if (rs_journal_has_work(journal))
-        *tile_bytes = journal->tile_bytes;
-    journal->tile_bytes = *tile_bytes;
-    RS_EACH (e, journal->recovered.entries)
-        RS_TRY(replay(journal, e, err));
-    RS_SORT(journal->done, by_value);
+/* The other members of a team know the tiles, but have no entries. */
+rs_status rs_journal_replay(rs_journal *journal, rs_error *err) {
+    if (journal->recovered.entries.count == 0)
+        return RS_OK;
+    RS_EACH (finished, journal->done)
+        for (size_t i = finished->first_term; i < finished->end; i++)
+            RS_TRY(restore_term(journal, &journal->recovered.entries.items[i], err));
     return RS_OK;
-}
-
-bool rs_journal_is_done(const rs_journal *journal, uint64_t tile) {
-    return journal->done.count > 0 &&
-           bsearch(&tile, journal->done.items, journal->done.count, sizeof tile, by_value);
-}
-
-uint64_t rs_journal_recovered_bytes(const rs_journal *journal) {
-    return journal->recovered.bytes;
 }
 
 /* ---- Writing. ---- */
@@ -224,20 +311,29 @@ static rs_status sync_written_files(rs_journal *journal, batch *finished, rs_err
         if (e->kind != TARGET_TERM || is_synced[e->file])
             continue;
         is_synced[e->file] = true;
-        RS_TRY(rs_file_flush(target->files.items[e->file], err));
+        rs_errand flush = {.file = e->file};
+        RS_TRY(rs_relay_write(journal->conversion->relay, target, flush, NULL, err));
     }
     return RS_OK;
 }
 
+static rs_status create_file(rs_journal *journal, rs_arena *scratch, rs_error *err) {
+    const char *path;
+    RS_TRY(rs_arena_printf(&path, scratch, err, "%s/%" PRIu64, journal->folder,
+                           journal->known.first_unused_number));
+    RS_TRY(rs_folder_make(journal->disk, journal->folder, scratch, err));
+    RS_TRY(rs_file_create(&journal->file, journal->disk, path, 0, err));
+    return rs_folder_sync(journal->disk, journal->folder, err);
+}
+
 static rs_status append(rs_journal *journal, batch *finished, rs_error *err) {
-    record_header header = {0, journal->identity, journal->tile_bytes, finished->entries.count};
+    const summary *known = &journal->known;
+    record_header header = {0, known->identity, known->tile_bytes, finished->entries.count};
     uint64_t size = header.entry_count * sizeof(entry);
     header.crc = record_crc(&header, finished->entries.items);
     RS_TRY(sync_written_files(journal, finished, err));
-    if (!journal->file && rs_journal_has_work(journal))
-        RS_TRY(rs_file_reopen(&journal->file, journal->disk, journal->path, err));
     if (!journal->file)
-        RS_TRY(rs_file_create(&journal->file, journal->disk, journal->path, 0, err));
+        RS_TRY(create_file(journal, &finished->arena, err));
     RS_TRY(rs_file_write(journal->file, &header, journal->end, sizeof header, err));
     RS_TRY(rs_file_write(journal->file, finished->entries.items, journal->end + sizeof header, size,
                          err));

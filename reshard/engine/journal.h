@@ -7,20 +7,24 @@
 
 typedef struct rs_journal rs_journal;
 
-/* Reads the journal at `path`, if there is one. The arena owns the result. */
-rs_status rs_journal_open(rs_journal **out, const char *path, const rs_conversion *conversion,
-                          const rs_resources *resources, rs_disk *disk, rs_arena *arena,
-                          rs_error *err);
-/* Whether it holds work of this very conversion: the same files, unchanged, and the same plan. */
-bool rs_journal_has_work(const rs_journal *journal);
+/* An empty journal, to be kept in `folder`. The arena owns it. */
+rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversion *conversion,
+                         const rs_resources *resources, rs_disk *disk, rs_arena *arena,
+                         rs_error *err);
+/* Reads what earlier runs of this very conversion have finished: runs with the same plan, from the
+ * same files, unchanged. In a team only rank 0 does. */
+rs_status rs_journal_recover(rs_journal *journal, rs_error *err);
 void rs_journal_forget(rs_journal *journal);
+/* Collective. Tells the others what rank 0 has recovered, and checks that all have its plan. */
+rs_status rs_journal_share(rs_journal *journal, const rs_team *team, rs_error *err);
 
-/* Called once the target's files are open. Replaces *tile_bytes by the size that the recorded
- * tiles were cut to, and puts their terms back into the checksums. */
-rs_status rs_journal_start(rs_journal *journal, uint64_t *tile_bytes, rs_error *err);
-bool rs_journal_is_done(const rs_journal *journal, uint64_t tile);
 /* Bytes of the tiles that earlier runs finished. */
 uint64_t rs_journal_recovered_bytes(const rs_journal *journal);
+/* The size that tiles must be cut to. */
+uint64_t rs_journal_tile_bytes(const rs_journal *journal);
+bool rs_journal_is_done(const rs_journal *journal, uint64_t tile);
+/* Puts the recovered terms back into the checksums, once the target's files are open. */
+rs_status rs_journal_replay(rs_journal *journal, rs_error *err);
 
 /* Thread-safe. Takes a finished tile and the worker's terms, and now and then makes all durable. */
 rs_status rs_journal_add(rs_journal *journal, uint64_t tile, uint64_t bytes, rs_worker *worker,

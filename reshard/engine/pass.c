@@ -15,7 +15,7 @@
 #define FEWEST_DEFAULT_THREADS 4
 #define MOST_DEFAULT_THREADS 16
 #define LEAST_DEFAULT_SHARE (8 * RS_MIB) /* of memory, for a thread to be worth having */
-#define MOST_STAGING_BYTES (4 * RS_MIB + 64 * RS_KIB)
+#define MOST_STAGING_BYTES RS_LONGEST_ERRAND
 #define HUGE_PAGE (2 * RS_MIB)
 #define PROGRESS_NANOSECONDS 160000000
 #define BILLION 1000000000
@@ -23,6 +23,8 @@
 typedef struct crew {
     rs_pass *pass;
     rs_tiling tiling;
+    uint64_t end_tile; /* of this process's share */
+    uint64_t total_bytes;
     _Atomic uint64_t next_tile;
     _Atomic uint64_t bytes_done;
     atomic_bool has_failed;
@@ -75,18 +77,17 @@ static rs_status work(hand *h, rs_error *err) {
     rs_journal *journal = c->pass->journal;
     rs_tile tile = {0};
     h->worker.keeps_terms = journal != NULL;
+    h->worker.relay = c->pass->relay;
     while (!c->has_failed) {
         uint64_t index = c->next_tile++;
-        if (index >= c->tiling.tile_count)
+        if (index >= c->end_tile)
             break;
         if (journal && rs_journal_is_done(journal, index))
             continue;
         h->tile_index = index;
         h->worker.terms.count = 0;
         RS_TRY(rs_tiling_get(&tile, &c->tiling, index, h->tile_memory, &h->worker.arena, err));
-        uint64_t bytes = 0;
-        RS_EACH (patch, tile)
-            bytes += rs_rect_area(patch->rect) * rs_dtype_size(patch->values.dtype);
+        uint64_t bytes = rs_tiling_bytes(&c->tiling, index);
         RS_TRY(rs_tile_load(c->pass->source, &tile, &h->worker, err));
         RS_TRY(c->pass->visit(c->pass->state, &tile, &h->worker, err));
         if (journal)
@@ -125,8 +126,10 @@ static bool wait_a_little(crew *c) {
 }
 
 static void report_progress(crew *c, const rs_resources *resources) {
-    if (resources->progress &&
-        !resources->progress(resources->progress_state, c->bytes_done, c->tiling.total_bytes))
+    const rs_relay *relay = c->pass->relay;
+    bool goes_on = !resources->progress ||
+                   resources->progress(resources->progress_state, c->bytes_done, c->total_bytes);
+    if (!goes_on || (relay && relay->must_stop(relay->team.state)))
         record_failure(c, &(rs_error){RS_ECANCELLED, "interrupted"});
 }
 
@@ -195,39 +198,95 @@ static int choose_threads(const rs_resources *resources, uint64_t memory) {
     return (int)rs_max(rs_min(threads, memory / LEAST_DEFAULT_SHARE), 1);
 }
 
+/* How memory is divided among threads. */
+typedef struct budget {
+    uint64_t memory;
+    int threads;
+    uint64_t staging_bytes; /* of each thread, as are the next */
+    uint64_t tile_bytes;
+    uint64_t thread_bytes; /* all that it really needs, once the tiles are cut */
+} budget;
+
+static budget divide_memory(const rs_resources *resources) {
+    uint64_t page = sysconf(_SC_PAGESIZE);
+    budget b = {.memory = resources->memory ? resources->memory : RS_DEFAULT_MEMORY};
+    b.memory = rs_max(b.memory, RS_LEAST_MEMORY);
+    b.threads = choose_threads(resources, b.memory);
+    uint64_t share = b.memory / b.threads;
+    b.staging_bytes = rs_max(rs_min(share / 4, MOST_STAGING_BYTES) / page, 1) * page;
+    b.tile_bytes = share - b.staging_bytes;
+    return b;
+}
+
+uint64_t rs_resources_tile_bytes(const rs_resources *resources) {
+    return divide_memory(resources).tile_bytes;
+}
+
 /* Whole chunks, and the tiles of an ordered pass, can be larger than a thread's share. Such a
  * pass keeps a coded copy of each tile, and of a weight that is rounded from it. */
-static uint64_t affordable_threads(const crew *c, uint64_t memory, uint64_t staging_bytes) {
-    uint64_t tile = c->tiling.largest_tile;
-    uint64_t coded = c->pass->ordered_tile_bytes ? tile + tile / 2 : 0;
-    return rs_max(memory / (staging_bytes + tile * (1 + c->pass->needs_second_tile) + coded), 1);
+static rs_status cut_tiles(rs_tiling *tiling, budget *b, const rs_pass *pass, rs_arena *arena,
+                           rs_error *err) {
+    uint64_t copies = 1 + pass->needs_second_tile;
+    uint64_t most = pass->journal ? rs_journal_tile_bytes(pass->journal) : b->tile_bytes / copies;
+    RS_TRY(rs_tiling_make(tiling, pass, most, arena, err));
+    uint64_t tile = tiling->largest_tile;
+    uint64_t coded = pass->ordered_tile_bytes ? tile + tile / 2 : 0;
+    b->thread_bytes = b->staging_bytes + tile * copies + coded;
+    b->threads = (int)rs_min(b->threads, rs_max(b->memory / b->thread_bytes, 1));
+    b->threads = (int)rs_min(b->threads, tiling->tile_count);
+    return RS_OK;
+}
+
+rs_status rs_pass_memory(uint64_t *out, const rs_pass *pass, const rs_resources *resources,
+                         rs_error *err) {
+    budget b = divide_memory(resources);
+    rs_tiling tiling;
+    RS_TRY_IN_SCRATCH(scratch, cut_tiles(&tiling, &b, pass, &scratch, err));
+    *out = b.threads * b.thread_bytes;
+    return RS_OK;
+}
+
+/* ---- Running. ---- */
+
+static uint64_t bytes_to_do(const crew *c, uint64_t tile) {
+    bool is_done = c->pass->journal && rs_journal_is_done(c->pass->journal, tile);
+    return is_done ? 0 : rs_tiling_bytes(&c->tiling, tile);
+}
+
+/* The members of a team take consecutive tiles, with about the same bytes still to do. */
+static void take_share(crew *c) {
+    const rs_relay *relay = c->pass->relay;
+    uint64_t all = 0;
+    for (uint64_t tile = 0; tile < c->tiling.tile_count; tile++)
+        all += bytes_to_do(c, tile);
+    uint64_t share = all / (relay ? relay->size : 1) + 1;
+    uint64_t rank = relay ? relay->team.rank : 0;
+    uint64_t before = 0;
+    for (uint64_t tile = 0; tile < c->tiling.tile_count; tile++) {
+        uint64_t bytes = bytes_to_do(c, tile);
+        uint64_t taker = (before + bytes / 2) / share;
+        c->next_tile += taker < rank;
+        c->end_tile += taker <= rank;
+        c->total_bytes += taker == rank ? bytes : 0;
+        before += bytes;
+    }
 }
 
 static rs_status run(rs_pass *pass, const rs_resources *resources, rs_arena *arena, rs_error *err) {
-    uint64_t memory =
-        rs_max(resources->memory ? resources->memory : RS_DEFAULT_MEMORY, RS_LEAST_MEMORY);
-    int threads = choose_threads(resources, memory);
-    uint64_t share = memory / threads;
     uint64_t page = sysconf(_SC_PAGESIZE);
-    uint64_t staging_bytes = rs_max(rs_min(share / 4, MOST_STAGING_BYTES) / page, 1) * page;
-    uint64_t tile_bytes = (share - staging_bytes) / (1 + pass->needs_second_tile);
+    budget b = divide_memory(resources);
     crew *c;
     hand *hands;
     RS_NEW(c, 1, arena, err);
     c->pass = pass;
-    if (pass->journal)
-        RS_TRY(rs_journal_start(pass->journal, &tile_bytes, err));
-    RS_TRY(rs_tiling_make(&c->tiling, pass, tile_bytes, arena, err));
-    if (pass->journal)
-        c->tiling.total_bytes -= rs_journal_recovered_bytes(pass->journal);
-    threads = (int)rs_min(threads, affordable_threads(c, memory, staging_bytes));
-    threads = (int)rs_min(threads, c->tiling.tile_count);
-    RS_NEW(hands, threads, arena, err);
-    for (int i = 0; i < threads; i++) {
+    RS_TRY(cut_tiles(&c->tiling, &b, pass, arena, err));
+    take_share(c);
+    RS_NEW(hands, b.threads, arena, err);
+    for (int i = 0; i < b.threads; i++) {
         hands[i].crew = c;
-        RS_TRY(equip(&hands[i], rs_max(staging_bytes, 4 * page), arena, err));
+        RS_TRY(equip(&hands[i], rs_max(b.staging_bytes, 4 * page), arena, err));
     }
-    return threads > 0 ? run_hands(c, hands, threads, resources, err) : RS_OK;
+    return b.threads > 0 ? run_hands(c, hands, b.threads, resources, err) : RS_OK;
 }
 
 static rs_status finish_checks(const rs_catalog *source, rs_check_scope scope, rs_arena *scratch,
@@ -248,5 +307,6 @@ rs_status rs_catalog_finish_checks(const rs_catalog *source, bool checks_all, rs
 
 rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err) {
     RS_TRY_IN_SCRATCH(arena, run(pass, resources, &arena, err));
-    return rs_catalog_finish_checks(pass->source, pass->checks_everything, err);
+    return pass->relay ? RS_OK
+                       : rs_catalog_finish_checks(pass->source, pass->checks_everything, err);
 }

@@ -196,16 +196,13 @@ static void number_tiles(rs_tiling *tiling) {
 
 rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile_bytes,
                          rs_arena *arena, rs_error *err) {
-    const rs_model *model = &pass->source->model;
     *out = (rs_tiling){.pass = pass};
     size_t *groups;
     RS_TRY(make_groups(&groups, pass, arena, err));
     RS_ARRAY(member) members = {0};
-    RS_EACH (task, pass->tasks) {
-        out->total_bytes += rs_rect_area(task->rect) * rs_dtype_size(task_dtype(model, task));
+    RS_EACH (task, pass->tasks)
         if (rs_rect_area(task->rect) > 0)
             RS_PUSH(members, ((member){find_group(groups, task->param), task}), arena, err);
-    }
     RS_SORT(members, by_batch);
     const rs_task **tasks;
     RS_NEW(tasks, members.count, arena, err);
@@ -245,30 +242,42 @@ static uint64_t cut_at(uint64_t size, uint64_t grain, uint64_t cuts, uint64_t in
     return rs_min(grains * grain, size);
 }
 
+/* The part of a task that lies in one of its batch's tiles. */
+static rs_rect part_in_tile(const rs_tiling *tiling, const rs_batch *batch, const rs_task *task,
+                            uint64_t index) {
+    uint64_t i = (index - batch->first_tile) / batch->col_cuts;
+    uint64_t j = (index - batch->first_tile) % batch->col_cuts;
+    rs_grain grain = task_grain(tiling->pass, task);
+    uint64_t row = cut_at(task->rect.rows, grain.rows, batch->row_cuts, i);
+    uint64_t col = cut_at(task->rect.cols, grain.cols, batch->col_cuts, j);
+    return (rs_rect){task->rect.row + row, task->rect.col + col,
+                     cut_at(task->rect.rows, grain.rows, batch->row_cuts, i + 1) - row,
+                     cut_at(task->rect.cols, grain.cols, batch->col_cuts, j + 1) - col};
+}
+
+uint64_t rs_tiling_bytes(const rs_tiling *tiling, uint64_t index) {
+    const rs_batch *batch = batch_of(tiling, index);
+    uint64_t bytes = 0;
+    for (size_t t = 0; t < batch->task_count; t++)
+        bytes += rs_rect_area(part_in_tile(tiling, batch, batch->tasks[t], index)) *
+                 rs_dtype_size(task_dtype(&tiling->pass->source->model, batch->tasks[t]));
+    return bytes;
+}
+
 rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, char *memory,
                         rs_arena *arena, rs_error *err) {
     const rs_batch *batch = batch_of(tiling, index);
-    uint64_t i = (index - batch->first_tile) / batch->col_cuts;
-    uint64_t j = (index - batch->first_tile) % batch->col_cuts;
     tile->count = 0;
     for (size_t t = 0; t < batch->task_count; t++) {
         const rs_task *task = batch->tasks[t];
-        rs_grain grain = task_grain(tiling->pass, task);
-        uint64_t row = cut_at(task->rect.rows, grain.rows, batch->row_cuts, i);
-        uint64_t col = cut_at(task->rect.cols, grain.cols, batch->col_cuts, j);
-        uint64_t rows = cut_at(task->rect.rows, grain.rows, batch->row_cuts, i + 1) - row;
-        uint64_t cols = cut_at(task->rect.cols, grain.cols, batch->col_cuts, j + 1) - col;
-        rs_patch patch = {
-            .task = task,
-            .param = task->param,
-            .slot = task->slot,
-            .rect = {task->rect.row + row, task->rect.col + col, rows, cols},
-            .values = {memory, task_dtype(&tiling->pass->source->model, task), rows, cols,
-                       batch->is_column_major ? 1 : cols, batch->is_column_major ? rows : 1},
-        };
-        memory += rs_round_up(rows * cols * rs_dtype_size(patch.values.dtype), PATCH_ALIGNMENT);
-        if (rows * cols > 0)
-            RS_PUSH(*tile, patch, arena, err);
+        rs_rect rect = part_in_tile(tiling, batch, task, index);
+        rs_dtype dtype = task_dtype(&tiling->pass->source->model, task);
+        rs_matrix values = {memory, dtype, rect.rows, rect.cols, rect.cols, 1};
+        if (batch->is_column_major)
+            values = (rs_matrix){memory, dtype, rect.rows, rect.cols, 1, rect.rows};
+        memory += rs_round_up(rs_rect_area(rect) * rs_dtype_size(dtype), PATCH_ALIGNMENT);
+        if (rs_rect_area(rect) > 0)
+            RS_PUSH(*tile, ((rs_patch){task, task->param, task->slot, rect, values}), arena, err);
     }
     return RS_OK;
 }

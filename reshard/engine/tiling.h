@@ -20,11 +20,13 @@ typedef struct rs_tiling {
     RS_ARRAY(rs_batch) batches;
     uint64_t tile_count;
     uint64_t largest_tile; /* in bytes */
-    uint64_t total_bytes;
+
 } rs_tiling;
 
 rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile_bytes,
                          rs_arena *arena, rs_error *err);
+/* Bytes of the elements of tile `index`. */
+uint64_t rs_tiling_bytes(const rs_tiling *tiling, uint64_t index);
 /* Replaces the patches of `tile` by those of tile `index`, laid out in `memory`. */
 rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, char *memory,
                         rs_arena *arena, rs_error *err);

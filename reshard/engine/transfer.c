@@ -2,6 +2,7 @@
  * Rectangles here are in the coordinates of a stored tensor's matrix. */
 #include "engine/pass.h"
 
+#include "engine/team.h"
 #include "io/checksums.h"
 
 typedef enum direction {
@@ -80,7 +81,8 @@ static rs_status move_run(transfer *t, const rs_extent *extent, char *bytes, uin
     if (t->direction == STORE) {
         rs_checksums_record(file->checksums, bytes, offset, size, &listener);
         RS_TRY(keeper.status);
-        return rs_file_write_bulk(file, bytes, offset, size, t->err);
+        rs_errand errand = {extent->file, offset, size};
+        return rs_relay_write(t->worker->relay, catalog, errand, bytes, t->err);
     }
     t->worker->bytes_read += size;
     RS_TRY(rs_file_read_bulk(bytes, file, offset, size, t->err));

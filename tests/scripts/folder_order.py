@@ -21,6 +21,7 @@ ORDER = [
 ]
 PUBLIC_HEADER = Path("reshard/include/reshard.h")
 PUBLIC_CLIENTS = [Path("reshard/cli"), Path("reshard/python")]
+MPI_PROGRAM = Path("reshard/mpi")  # has the same command line
 
 TOP_FOLDERS = sorted({name.split("/")[0] for level in ORDER for name in level})
 SOURCE_SUFFIXES = {".c", ".h", ".cu", ".cuh"}
@@ -53,7 +54,7 @@ def objection(source: Path, header: Path) -> str | None:
         if source.is_relative_to(client):
             allowed = header == PUBLIC_HEADER or header.is_relative_to(client)
             return None if allowed else f"{client} may use only {PUBLIC_HEADER.name}"
-        if header.is_relative_to(client):
+        if header.is_relative_to(client) and not source.is_relative_to(MPI_PROGRAM):
             return f"the headers of {client} are its own"
     if place_in_order(header) > place_in_order(source):
         return "that folder comes later in the order"

@@ -11,6 +11,7 @@ typedef struct rs_arena {
     struct rs_arena_cleanup *cleanups;
     char *spare; /* the unused end of the newest shared block */
     size_t spare_bytes;
+    size_t held_bytes;
 } rs_arena;
 
 /* Runs the clean-ups, newest first, frees the memory, and leaves the arena empty. */

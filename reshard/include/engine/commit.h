@@ -24,9 +24,9 @@ typedef struct rs_commit {
 rs_status rs_commit_check(const char *destination, const char *source, bool replaces, rs_disk *disk,
                           rs_arena *arena, rs_error *err);
 
-/* The folder that rs_commit_begin makes, for other processes that write into it. */
-rs_status rs_commit_folder(const char **out, const char *destination, rs_arena *arena,
-                           rs_error *err);
+/* Only makes the names, which is all that a process needs to write into another's commit. */
+rs_status rs_commit_name(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
+                         rs_arena *arena, rs_error *err);
 
 /* Claims the destination. Freeing the arena removes whatever is left of DST.partial. */
 rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,

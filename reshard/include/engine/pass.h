@@ -47,6 +47,7 @@ typedef struct rs_worker {
     RS_ARRAY(char) coded;             /* their bytes */
     RS_ARRAY(rs_file_term) terms;     /* what the tile has added to checksums, for a journal */
     bool keeps_terms;
+    const struct rs_relay *relay; /* takes what is stored to the files' writers; may be NULL */
     uint64_t bytes_read;
 } rs_worker;
 
@@ -69,6 +70,9 @@ typedef struct rs_pass {
     const rs_catalog *other; /* tiles are shaped to suit this one too; may be NULL */
     rs_tasks tasks;
     struct rs_journal *journal; /* its finished tiles are skipped; may be NULL */
+    /* If not NULL, the pass has this member's share of the tiles, and leaves the checksums to be
+     * gathered and finished. It needs a journal. */
+    const struct rs_relay *relay;
     bool needs_second_tile;
     /* If not 0, the pass is ordered: its tiles are cut to this size, whatever the resources, and
      * each visit calls rs_worker_in_turn once. */
@@ -79,6 +83,12 @@ typedef struct rs_pass {
     void *state;
     uint64_t bytes_read; /* set by rs_pass_run */
 } rs_pass;
+
+/* The most that a tile may hold with these resources. */
+uint64_t rs_resources_tile_bytes(const rs_resources *resources);
+/* Bytes of the buffers that rs_pass_run would allocate. */
+rs_status rs_pass_memory(uint64_t *out, const rs_pass *pass, const rs_resources *resources,
+                         rs_error *err);
 
 /* Also checks the checksums of all that it reads, and compares replicas. */
 rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err);

@@ -1,0 +1,280 @@
+/* Writing a planned conversion and committing it, alone or as a member of a team. */
+#include "engine/conversion.h"
+
+#include "encoding.h"
+#include "engine/commit.h"
+#include "engine/examine.h"
+#include "io/checksums.h"
+#include "io/folder.h"
+#include "journal.h"
+#include "registry/manifest.h"
+#include "registry/registry.h"
+
+typedef struct output {
+    rs_commit *commit;   /* only rank 0 of a team has begun it */
+    rs_journal *journal; /* NULL where work cannot be taken up again */
+    bool continues;      /* the files are an earlier run's */
+    rs_disk *disk;
+    rs_names folders; /* inside the checkpoint */
+    rs_arena *arena;
+} output;
+
+static bool commits(const rs_conversion *c) {
+    return !c->team || c->team->rank == 0;
+}
+
+/* ---- Beginning. ---- */
+
+static rs_status check_files_are_there(const rs_conversion *c, const output *out, rs_error *err) {
+    RS_EACH (draft, c->target.drafts) {
+        const char *path;
+        rs_file *file;
+        RS_TRY(rs_path_join(&path, out->commit->folder, (*draft)->name, out->arena, err));
+        RS_TRY(rs_file_open(&file, out->disk, path, err));
+        if (file->size != rs_draft_size(*draft))
+            return rs_fail(err, RS_EIO, "%s has %" PRIu64 " bytes, not %" PRIu64, path, file->size,
+                           rs_draft_size(*draft));
+    }
+    return RS_OK;
+}
+
+static rs_status claim_destination(const rs_conversion *c, output *out, rs_error *err) {
+    RS_TRY(rs_commit_begin(&out->commit, c->destination, out->commit->replaces, out->disk,
+                           out->arena, err));
+    if (out->journal) {
+        rs_error ignored;
+        RS_TRY(rs_journal_recover(out->journal, err));
+        if (rs_journal_recovered_bytes(out->journal) > 0 &&
+            check_files_are_there(c, out, &ignored) == RS_OK)
+            return RS_OK;
+        rs_journal_forget(out->journal);
+    }
+    return rs_commit_start_over(out->commit, err);
+}
+
+static rs_status prepare(const rs_conversion *c, output *out, bool replaces,
+                         const rs_resources *resources, rs_error *err) {
+    RS_TRY(rs_commit_name(&out->commit, c->destination, replaces, out->disk, out->arena, err));
+    if (c->relay)
+        RS_TRY(rs_relay_deal_files(c->relay, &c->target, err));
+    if (!c->can_continue || c->format->encoder)
+        return RS_OK;
+    return rs_journal_new(&out->journal, out->commit->journal, c, resources, out->disk, out->arena,
+                          err);
+}
+
+static rs_status begin(const rs_conversion *c, output *out, bool replaces,
+                       const rs_resources *resources, rs_error *err) {
+    RS_TRY(rs_team_agree(c->team, prepare(c, out, replaces, resources, err), err));
+    RS_TRY(rs_team_agree(c->team, commits(c) ? claim_destination(c, out, err) : RS_OK, err));
+    if (c->relay)
+        RS_TRY(rs_journal_share(out->journal, c->team, err));
+    out->continues = out->journal && rs_journal_recovered_bytes(out->journal) > 0;
+    return RS_OK;
+}
+
+/* ---- Files. ---- */
+
+static rs_status create_file(rs_file **file, output *out, const rs_draft *draft, rs_error *err) {
+    const char *path;
+    RS_TRY(rs_path_join(&path, out->commit->folder, draft->name, out->arena, err));
+    if (strchr(draft->name, '/')) {
+        const char *parent;
+        RS_TRY(rs_path_parent(&parent, path, out->arena, err));
+        RS_TRY(rs_folder_make(out->disk, parent, out->arena, err));
+        if (out->folders.count == 0 || !rs_same(out->folders.items[out->folders.count - 1], parent))
+            RS_PUSH(out->folders, parent, out->arena, err);
+    }
+    if (!out->continues)
+        return rs_draft_create(file, draft, out->disk, path, err);
+    RS_TRY(rs_file_reopen(file, out->disk, path, err));
+    return rs_draft_write(draft, *file, err);
+}
+
+static rs_status keep_own_extents(rs_conversion *c, rs_error *err) {
+    rs_catalog *target = &c->target.catalog;
+    size_t kept = 0;
+    RS_EACH (extent, target->extents)
+        if (rs_team_lets_write(c->team, extent->file))
+            target->extents.items[kept++] = *extent;
+    target->extents.count = kept;
+    return rs_catalog_index(target, err);
+}
+
+/* Every file is created, and its space reserved, before any data moves. */
+static rs_status create_files(rs_conversion *c, output *out, rs_error *err) {
+    rs_catalog *target = &c->target.catalog;
+    RS_EACH (draft, c->target.drafts) {
+        rs_file *file;
+        bool is_own = rs_team_lets_write(c->team, target->files.count);
+        RS_TRY(is_own ? create_file(&file, out, *draft, err)
+                      : rs_draft_outline(&file, *draft, err));
+        file->disk = out->disk;
+        RS_PUSH(target->files, file, target->arena, err);
+    }
+    if (c->team && !c->relay)
+        RS_TRY(keep_own_extents(c, err));
+    if (!out->continues)
+        return RS_OK;
+    RS_TRY(rs_journal_replay(out->journal, err));
+    return rs_note(target, err, "went on from an interrupted run, which had done %s",
+                   rs_bytes_label(rs_journal_recovered_bytes(out->journal)).text);
+}
+
+static rs_status store_tile(void *target, rs_tile *tile, rs_worker *worker, rs_error *err) {
+    return rs_tile_store(target, tile, worker, err);
+}
+
+static rs_pass storing_pass(const rs_conversion *c) {
+    rs_catalog *target = (rs_catalog *)&c->target.catalog;
+    return (rs_pass){c->source,           target,         c->tasks, .relay = c->relay,
+                     .visit = store_tile, .state = target};
+}
+
+static rs_status move_tiles(rs_conversion *c, const output *out, const rs_resources *resources,
+                            rs_error *err) {
+    rs_pass pass = storing_pass(c);
+    pass.journal = out->journal;
+    rs_status status = rs_pass_run(&pass, resources, err);
+    c->bytes_read = pass.bytes_read;
+    if (status == RS_ECANCELLED && out->journal)
+        RS_TRY(rs_journal_flush(out->journal, err));
+    return status;
+}
+
+static rs_status move_tiles_together(rs_conversion *c, const output *out,
+                                     const rs_resources *resources, rs_error *err) {
+    const rs_catalog *target = &c->target.catalog;
+    rs_status status = c->relay->open(c->relay->team.state, target, err);
+    RS_TRY(rs_team_agree(c->team, status, err));
+    status = move_tiles(c, out, resources, err);
+    c->relay->close(c->relay->team.state, status != RS_OK);
+    RS_TRY(rs_team_agree(c->team, status, err));
+    c->bytes_read = rs_relay_sum(c->relay, c->bytes_read);
+    RS_TRY(rs_relay_gather_terms(c->relay, c->source, target, err));
+    return rs_catalog_finish_checks(c->source, false, err);
+}
+
+static rs_status seal_and_sync(const rs_conversion *c, const output *out, rs_error *err) {
+    const rs_catalog *target = &c->target.catalog;
+    for (size_t i = 0; i < target->files.count; i++)
+        if (rs_team_lets_write(c->team, i))
+            RS_TRY(rs_draft_seal(c->target.drafts.items[i], target->files.items[i], err));
+    for (size_t i = 0; i < target->files.count; i++)
+        if (rs_team_lets_write(c->team, i))
+            RS_TRY(rs_file_sync(target->files.items[i], err));
+    RS_EACH (folder, out->folders)
+        RS_TRY(rs_folder_sync(out->disk, *folder, err));
+    return RS_OK;
+}
+
+static rs_status write_files(rs_conversion *c, output *out, const rs_resources *resources,
+                             rs_error *err) {
+    RS_TRY(rs_team_agree(c->team, create_files(c, out, err), err));
+    RS_TRY(c->relay ? move_tiles_together(c, out, resources, err)
+                    : move_tiles(c, out, resources, err));
+    return seal_and_sync(c, out, err);
+}
+
+/* ---- Finishing. ---- */
+
+static rs_status write_manifest(rs_conversion *c, output *out, rs_error *err) {
+    rs_draft manifest = {.name = RS_MANIFEST_NAME, .literal = {.arena = out->arena}};
+    const char *path;
+    rs_file *file;
+    rs_manifest_format(&manifest.literal, &c->target, c->format);
+    RS_TRY(rs_path_join(&path, out->commit->folder, manifest.name, out->arena, err));
+    RS_TRY(rs_path_remove(out->disk, path, out->arena, err));
+    RS_TRY(rs_draft_create(&file, &manifest, out->disk, path, err));
+    return rs_file_sync(file, err);
+}
+
+static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char *only,
+                           const rs_resources *resources, rs_error *err) {
+    rs_catalog *target = &c->target.catalog;
+    const char *path = commit->folder;
+    rs_catalog *written;
+    uint64_t expected;
+    uint64_t found;
+    if (only)
+        RS_TRY(rs_path_join(&path, commit->folder, only, target->arena, err));
+    RS_TRY(rs_examine(&expected, NULL, c->source, &target->model, resources, err));
+    if (rs_catalog_open(&written, path, c->verify_with, commit->disk, target->arena, err) !=
+            RS_OK ||
+        rs_examine(&found, NULL, written, &written->model, resources, err) != RS_OK)
+        return rs_wrap(err, "reading the result back");
+    if (found != expected)
+        return rs_fail(err, RS_ECORRUPT,
+                       "the result has fingerprint %016" PRIx64 ", not %016" PRIx64 ", so it is "
+                       "discarded; 'reshard verify' shows whether the source's weights are its "
+                       "rounded masters",
+                       found, expected);
+    return rs_note(target, err, "read back, with the expected fingerprint %016" PRIx64, found);
+}
+
+static rs_status finish(rs_conversion *c, output *out, const rs_resources *resources,
+                        rs_error *err) {
+    const char *only = c->format->suffix ? c->target.drafts.items[0]->name : NULL;
+    if (c->relay && check_files_are_there(c, out, err) != RS_OK)
+        return rs_advise(err, "; all ranks must see the same folder there");
+    if (!only)
+        RS_TRY(write_manifest(c, out, err));
+    if (c->verify_with)
+        RS_TRY(read_back(c, out->commit, only, resources, err));
+    /* Syncing can take long, and this is the last moment at which to give up. */
+    if (resources->progress && !resources->progress(resources->progress_state, 1, 1))
+        return rs_fail(err, RS_ECANCELLED, "interrupted");
+    return rs_commit_finish(out->commit, only, err);
+}
+
+static rs_status keep_work(output *out, rs_error *err) {
+    rs_path_kind journal;
+    RS_TRY(rs_path_kind_of(&journal, out->disk, out->commit->journal, err));
+    out->commit->keeps_work = journal != RS_PATH_ABSENT;
+    if (!out->commit->keeps_work)
+        return rs_fail(err, RS_ECANCELLED, "interrupted");
+    return rs_fail(err, RS_ECANCELLED,
+                   "interrupted; run the same command again to go on from here, or remove %s",
+                   out->commit->partial);
+}
+
+/* After a failure that the team has agreed on, agreeing again is harmless. */
+static rs_status write_and_commit(rs_conversion *c, bool replaces, rs_disk *disk,
+                                  const rs_resources *resources, rs_arena *arena, rs_error *err) {
+    output out = {.disk = disk, .arena = arena};
+    RS_TRY(begin(c, &out, replaces, resources, err));
+    rs_status status = c->format->encoder ? rs_write_encoded(c, out.commit, resources, arena, err)
+                                          : write_files(c, &out, resources, err);
+    status = rs_team_agree(c->team, status, err);
+    if (status == RS_OK) {
+        rs_team_share_checksums(c->team, &c->target.catalog);
+        status = rs_team_agree(c->team, commits(c) ? finish(c, &out, resources, err) : RS_OK, err);
+    }
+    return status == RS_ECANCELLED && out.journal && commits(c) ? keep_work(&out, err) : status;
+}
+
+rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,
+                            const rs_resources *resources, rs_error *err) {
+    if (c->relay && c->format->encoder) { /* which writes its one file in order */
+        bool is_first = c->relay->team.rank == 0;
+        RS_TRY(rs_team_agree(&c->relay->team, RS_OK, err));
+        c->relay = NULL;
+        if (!is_first)
+            return RS_OK;
+    }
+    if (c->relay)
+        c->team = &c->relay->team;
+    RS_TRY_IN_SCRATCH(arena, write_and_commit(c, replaces, disk, resources, &arena, err));
+    return RS_OK;
+}
+
+rs_status rs_conversion_memory(uint64_t *out, const rs_conversion *c, const rs_resources *resources,
+                               rs_error *err) {
+    rs_pass pass = c->format->encoder ? rs_encoding_pass(c) : storing_pass(c);
+    RS_TRY(rs_pass_memory(out, &pass, resources, err));
+    RS_EACH (draft, c->target.drafts) {
+        uint64_t blocks = 2 * (*draft)->gaps.count + rs_draft_size(*draft) / RS_CHECKSUM_BLOCK;
+        *out += blocks * sizeof(rs_checksum);
+    }
+    return RS_OK;
+}

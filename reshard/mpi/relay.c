@@ -1,0 +1,222 @@
+/* An errand is three messages: a notice, which any server thread of the writer takes; the bytes;
+ * and the outcome. The last two have a tag that the notice names, so that threads do not mix. */
+#include "relay.h"
+
+#include <mpi.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#define SERVERS 4
+#define TAGS 32767 /* all that MPI promises; far more than a rank has errands under way */
+#define MESSAGE_BYTES (64 * RS_MIB) /* MPI counts in ints */
+#define SHORTEST_NAP 20000L         /* nanoseconds */
+#define LONGEST_NAP 1000000L
+
+typedef struct notice {
+    rs_errand errand;
+    int64_t tag;
+} notice;
+
+#define STOP (-1) /* as a notice's tag: the sender has failed */
+
+typedef struct server {
+    pthread_t thread;
+    char *buffer; /* a page, and RS_LONGEST_ERRAND */
+} server;
+
+typedef struct mpi_relay {
+    rs_relay relay;
+    MPI_Comm notices;
+    MPI_Comm bytes;
+    MPI_Comm outcomes;
+    bool has_agreed_on_failure;
+    size_t page;
+    const rs_catalog *target;
+    server servers[SERVERS];
+    int server_count;
+    atomic_bool is_open;
+    atomic_bool must_stop;
+    atomic_uint errands_sent;
+} mpi_relay;
+
+static mpi_relay self;
+
+/* MPI's own waits spin, and would take the cores from the threads that have work. */
+static void nap(long *nanoseconds) {
+    nanosleep(&(struct timespec){.tv_nsec = *nanoseconds}, NULL);
+    *nanoseconds = (long)rs_min(*nanoseconds + *nanoseconds / 4, LONGEST_NAP);
+}
+
+static void wait_for(MPI_Request *request) {
+    int is_done;
+    long length = SHORTEST_NAP;
+    for (MPI_Test(request, &is_done, MPI_STATUS_IGNORE); !is_done;
+         MPI_Test(request, &is_done, MPI_STATUS_IGNORE))
+        nap(&length);
+}
+
+/* Synchronous: once all have closed, no message is on its way. */
+static void send_bytes(const void *bytes, uint64_t size, int rank, int tag, MPI_Comm comm) {
+    MPI_Request request;
+    MPI_Issend(bytes, (int)size, MPI_BYTE, rank, tag, comm, &request);
+    wait_for(&request);
+}
+
+static void receive_bytes(void *bytes, uint64_t size, int rank, int tag, MPI_Comm comm) {
+    MPI_Request request;
+    MPI_Irecv(bytes, (int)size, MPI_BYTE, rank, tag, comm, &request);
+    wait_for(&request);
+}
+
+/* ---- The team. ---- */
+
+static void broadcast(void *state, void *bytes, uint64_t size, int root) {
+    (void)state;
+    for (uint64_t at = 0; at < size; at += MESSAGE_BYTES) {
+        MPI_Request request;
+        MPI_Ibcast((char *)bytes + at, (int)rs_min(size - at, MESSAGE_BYTES), MPI_BYTE, root,
+                   MPI_COMM_WORLD, &request);
+        wait_for(&request);
+    }
+}
+
+/* The first real failure counts, before any cancelling that it caused. The ranks then go their own
+ * ways out, so they never wait for each other again. */
+static rs_status agree(void *state, rs_status own, rs_error *err) {
+    mpi_relay *r = state;
+    int size = r->relay.size;
+    if (r->has_agreed_on_failure)
+        return own;
+    int place = r->relay.team.rank + (own == RS_OK ? 2 * size : own == RS_ECANCELLED ? size : 0);
+    MPI_Request request;
+    MPI_Iallreduce(MPI_IN_PLACE, &place, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD, &request);
+    wait_for(&request);
+    if (place >= 2 * size)
+        return RS_OK;
+    r->has_agreed_on_failure = true;
+    broadcast(r, err, sizeof *err, place % size);
+    return place > 0 && place < size ? rs_wrap(err, "rank %d", place) : rs_error_status(err);
+}
+
+/* ---- Errands. ---- */
+
+static rs_status send_errand(void *state, int rank, rs_errand errand, const char *bytes,
+                             rs_error *err) {
+    mpi_relay *r = state;
+    int tag = (int)(r->errands_sent++ % TAGS);
+    rs_error outcome;
+    send_bytes(&(notice){errand, tag}, sizeof(notice), rank, 0, r->notices);
+    send_bytes(bytes, errand.size, rank, tag, r->bytes);
+    receive_bytes(&outcome, sizeof outcome, rank, tag, r->outcomes);
+    if (outcome.status != RS_OK)
+        *err = outcome;
+    return outcome.status;
+}
+
+static void run_errand(const mpi_relay *r, const server *s, notice n, int sender) {
+    char *bytes = s->buffer + n.errand.offset % r->page;
+    rs_error outcome = {RS_OK};
+    receive_bytes(bytes, n.errand.size, sender, (int)n.tag, r->bytes);
+    outcome.status = rs_relay_write(NULL, r->target, n.errand, bytes, &outcome);
+    send_bytes(&outcome, sizeof outcome, sender, (int)n.tag, r->outcomes);
+}
+
+static void *serve(void *argument) {
+    mpi_relay *r = &self;
+    long length = SHORTEST_NAP;
+    while (r->is_open) {
+        int has_notice;
+        MPI_Message message;
+        MPI_Status status;
+        MPI_Improbe(MPI_ANY_SOURCE, 0, r->notices, &has_notice, &message, &status);
+        if (!has_notice) {
+            nap(&length);
+            continue;
+        }
+        notice n;
+        MPI_Mrecv(&n, sizeof n, MPI_BYTE, &message, MPI_STATUS_IGNORE);
+        if (n.tag == STOP)
+            r->must_stop = true;
+        else
+            run_errand(r, argument, n, status.MPI_SOURCE);
+        length = SHORTEST_NAP;
+    }
+    return NULL;
+}
+
+static void stop_servers(mpi_relay *r) {
+    r->is_open = false;
+    for (; r->server_count > 0; r->server_count--) {
+        pthread_join(r->servers[r->server_count - 1].thread, NULL);
+        free(r->servers[r->server_count - 1].buffer);
+    }
+}
+
+static rs_status open_relay(void *state, const rs_catalog *target, rs_error *err) {
+    mpi_relay *r = state;
+    r->target = target;
+    r->is_open = true;
+    for (; r->server_count < SERVERS; r->server_count++) {
+        server *s = &r->servers[r->server_count];
+        s->buffer = aligned_alloc(r->page, r->page + rs_round_up(RS_LONGEST_ERRAND, r->page));
+        if (!s->buffer || pthread_create(&s->thread, NULL, serve, s) != 0) {
+            free(s->buffer);
+            return rs_fail(err, RS_ENOMEM, "out of memory for the threads that write for others");
+        }
+    }
+    return RS_OK;
+}
+
+static void wait_for_all(void) {
+    MPI_Request request;
+    MPI_Ibarrier(MPI_COMM_WORLD, &request);
+    wait_for(&request);
+}
+
+/* A rank that was told to stop need not tell the others. */
+static void close_relay(void *state, bool has_failed) {
+    mpi_relay *r = state;
+    for (int rank = 0; has_failed && !r->must_stop && rank < r->relay.size; rank++)
+        if (rank != r->relay.team.rank)
+            send_bytes(&(notice){.tag = STOP}, sizeof(notice), rank, 0, r->notices);
+    wait_for_all();
+    stop_servers(r);
+}
+
+static bool must_stop(void *state) {
+    return ((mpi_relay *)state)->must_stop;
+}
+
+rs_status rs_mpi_relay_join(rs_relay **out, rs_error *err) {
+    mpi_relay *r = &self;
+    int provided;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided);
+    if (provided < MPI_THREAD_MULTIPLE)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "this MPI lacks MPI_THREAD_MULTIPLE; use another, or reshard on one host");
+    r->relay = (rs_relay){
+        .team = {.state = r, .agree = agree, .broadcast = broadcast},
+        .open = open_relay,
+        .close = close_relay,
+        .must_stop = must_stop,
+        .send = send_errand,
+    };
+    r->page = sysconf(_SC_PAGESIZE);
+    MPI_Comm_rank(MPI_COMM_WORLD, &r->relay.team.rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &r->relay.size);
+    MPI_Comm_dup(MPI_COMM_WORLD, &r->notices);
+    MPI_Comm_dup(MPI_COMM_WORLD, &r->bytes);
+    MPI_Comm_dup(MPI_COMM_WORLD, &r->outcomes);
+    *out = &r->relay;
+    return RS_OK;
+}
+
+/* A launcher kills all ranks once one has failed, so none leaves before rank 0 has tidied up. */
+void rs_mpi_relay_leave(void) {
+    stop_servers(&self);
+    wait_for_all();
+    MPI_Finalize();
+}
