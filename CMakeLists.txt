@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
-project(reshard VERSION 0.1.0 LANGUAGES C)
+project(reshard VERSION 0.1.0 LANGUAGES C
+  DESCRIPTION "Convert sharded training checkpoints, bit for bit")
 
 option(RESHARD_TESTS "Build the tests, if cmocka is found" ON)
 option(RESHARD_TRAINER "Build reshard-train, if oneDNN and MPI are found" ON)
@@ -42,6 +43,8 @@ set_target_properties(rs_kernels rs_formats rs_reshard PROPERTIES
 if(RESHARD_TRAINER)
   add_subdirectory(train objects/train)
 endif()
+
+add_subdirectory(reshard/packaging objects/packaging)
 
 if(RESHARD_TESTS)
   enable_testing()

@@ -1,4 +1,4 @@
-#include "command.h"
+#include "inspect.h"
 
 #include "layout/adapters.h"
 
@@ -94,9 +94,7 @@ static void report_summary(rs_command *command, const rs_catalog *catalog) {
     rs_say(command, "  %-11s %zu, %s", "files", catalog->files.count, rs_bytes_label(bytes).text);
 }
 
-static rs_status inspect(rs_command *command) {
-    rs_catalog *catalog;
-    RS_TRY(rs_command_open(&catalog, command, command->paths[0]));
+void rs_report_catalog(rs_command *command, const rs_catalog *catalog, bool lists_tensors) {
     const rs_model *model = &catalog->model;
     report_summary(command, catalog);
     rs_json_begin_object(&command->json, "slots");
@@ -104,14 +102,20 @@ static rs_status inspect(rs_command *command) {
         report_slot(command, model, slot);
     rs_json_end_object(&command->json);
     rs_say_notes(command, catalog, NULL);
-    if (!command->options->lists_tensors)
-        return RS_OK;
+    if (!lists_tensors)
+        return;
     rs_say(command, "Tensors:");
     rs_json_begin_array(&command->json, "tensors");
     RS_EACH (param, model->params)
         if (!rs_param_is_absent(param))
             report_tensor(command, model, param);
     rs_json_end_array(&command->json);
+}
+
+static rs_status inspect(rs_command *command) {
+    rs_catalog *catalog;
+    RS_TRY(rs_command_open(&catalog, command, command->paths[0]));
+    rs_report_catalog(command, catalog, command->options->lists_tensors);
     return RS_OK;
 }
 

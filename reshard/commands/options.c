@@ -174,7 +174,7 @@ static const struct option {
     size_t offset;
 } table[] = {
     // clang-format off
-    {{"to", "FORMAT", "the format to write"},
+    {{"to", "FORMAT", "one of native, paddle, paddle-unified, paddle-flex, hf, dcp, deepspeed, megatron, safetensors, hdf5"},
      WRITING, set_text, AT(format)},
     {{"tp", "N", "tensor-parallel degree"},
      WRITING, set_degree, AT(request.topology.tp)},

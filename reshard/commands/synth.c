@@ -1,7 +1,7 @@
 /* A made-up training state: each value is a function of the seed, parameter, slot and index. */
 #include "command.h"
 
-#include "layout/family.h"
+#include "blank.h"
 
 #define SYNTH_STEP 1000
 
@@ -22,22 +22,6 @@ static rs_status provide(const rs_catalog *catalog, const rs_matrix *values, siz
     return RS_OK;
 }
 
-/* bf16 weights that are their rounded masters, but for parameters that the rules keep in fp32. */
-static rs_status add_slots(rs_catalog *catalog, rs_error *err) {
-    rs_recipes recipes;
-    RS_TRY(rs_recipes_make(&recipes, &catalog->model, &catalog->layout, catalog->arena, err));
-    RS_EACH (recipe, recipes.list) {
-        rs_slot *slots = catalog->model.params.items[recipe->parts[0]].slots;
-        for (int slot = RS_WEIGHT; slot <= RS_MOMENT2; slot++)
-            slots[slot] = (rs_slot){.dtype = RS_F32, .origin = slot};
-        if (recipe->keeps_fp32)
-            slots[RS_MASTER] = (rs_slot){0};
-        else
-            slots[RS_WEIGHT] = (rs_slot){.dtype = RS_BF16, .origin = RS_MASTER};
-    }
-    return RS_OK;
-}
-
 static rs_status make_run_state(rs_catalog *catalog, uint64_t seed, rs_error *err) {
     static const char scheduler[] = "{\"last_epoch\": 1000, \"last_lr\": 0.0001}";
     rs_run_state *run = &catalog->run;
@@ -52,23 +36,9 @@ static rs_status make_run_state(rs_catalog *catalog, uint64_t seed, rs_error *er
 static rs_status synth(rs_command *command) {
     rs_error *err = command->err;
     rs_catalog catalog;
-    rs_catalog_init(&catalog, command->arena);
-    catalog.path = command->paths[0];
-    catalog.format = "native";
-    catalog.layout.dialect = RS_LOGICAL;
+    RS_TRY(rs_blank_state(&catalog, command->paths[0], command->options->open.rules_path,
+                          command->disk, command->arena, err));
     catalog.provide = provide;
-    rs_file *file;
-    json_object *config;
-    RS_TRY(rs_file_open(&file, command->disk, catalog.path, err));
-    RS_TRY(rs_json_load(&config, file, command->arena, err));
-    RS_TRY(rs_catalog_adopt_config(&catalog, config, command->options->open.rules_path,
-                                   command->disk, err));
-    if (!catalog.model.family)
-        return rs_fail(err, RS_EUSAGE,
-                       "the \"model_type\" of %s is of no built-in family; give --rules",
-                       catalog.path);
-    RS_TRY(rs_family_add_params(&catalog.model, command->arena, err));
-    RS_TRY(add_slots(&catalog, err));
     RS_TRY(make_run_state(&catalog, command->options->seed, err));
     return rs_command_write(command, &catalog);
 }

@@ -1,4 +1,4 @@
-/* reshard: convert, inspect, verify and compare sharded training checkpoints.
+/* reshard: convert, inspect, verify, compare, read and save sharded training checkpoints.
  *
  * The library never prints or exits. A function that fails returns a status other than RS_OK and
  * fills in `err`. Calls on different objects may run on different threads. */
@@ -67,6 +67,84 @@ rs_status rs_verify(rs_report **out, const char *checkpoint, const rs_options *o
                     rs_error *err);
 rs_status rs_diff(rs_report **out, const char *a, const char *b, const rs_options *options,
                   rs_error *err);
+
+/* ---- Reading tensors, by their logical names and shapes, from any format and topology. ---- */
+
+typedef struct rs_checkpoint rs_checkpoint;
+
+/* Reads headers only. Takes the options of "verify". Threads may share the result. */
+rs_status rs_checkpoint_open(rs_checkpoint **out, const char *path, const rs_options *options,
+                             rs_error *err);
+void rs_checkpoint_free(rs_checkpoint *checkpoint);
+/* That of rs_inspect with "tensors". It is borrowed from the checkpoint. */
+const rs_report *rs_checkpoint_report(const rs_checkpoint *checkpoint);
+/* -1 if the checkpoint does not say. */
+int64_t rs_checkpoint_step(const rs_checkpoint *checkpoint);
+
+typedef struct rs_tensor_info {
+    const char *dtype; /* "bf16", "fp32"... */
+    uint64_t bytes;
+    int ndim; /* 0 for a scalar */
+    uint64_t shape[8];
+} rs_tensor_info;
+
+/* `slot` is "weight", "master", "moment1", "moment2", or any other that the report lists. */
+rs_status rs_checkpoint_find(rs_tensor_info *out, const rs_checkpoint *checkpoint, const char *name,
+                             const char *slot, rs_error *err);
+/* Reads count[axis] indices from start[axis] on each axis, in row-major order. A NULL `start` is
+ * zeros, and a NULL `count` is all that follows. `bytes` must be the size of the result. */
+rs_status rs_checkpoint_read(void *values, uint64_t bytes, rs_checkpoint *checkpoint,
+                             const char *name, const char *slot, const uint64_t *start,
+                             const uint64_t *count, rs_error *err);
+
+/* ---- Saving and loading from a training engine. Each rank has a snapshot: host memory for the
+ * parts of the state that the rank owns. ---- */
+
+typedef struct rs_snapshot rs_snapshot;
+
+/* Ranks are numbered with tp fastest, then pp, sharding, ep, and any further replicas. */
+typedef struct rs_job {
+    int rank;
+    int ranks;
+    /* Replaces each value with its sum over all ranks, as MPI_Allreduce does, or returns false. It
+     * is called on a thread of the library, so it needs a communicator of its own. With one rank it
+     * may be NULL. */
+    bool (*sum)(void *state, uint64_t *values, size_t count);
+    void *state;
+} rs_job;
+
+/* A flat range of a rectangle of a tensor, which is seen as a matrix: its first axis by all the
+ * others. Value i is the tensor's [row + (first + i) / cols][col + (first + i) % cols]. */
+typedef struct rs_part {
+    const char *name;
+    const char *slot;
+    const char *dtype;
+    uint64_t row, col, rows, cols;
+    uint64_t first, count;
+    void *values; /* (count), at first zeros */
+    uint64_t bytes;
+} rs_part;
+
+/* Lays out AdamW's state for the model of a config.json. `options` give the topology, and may have
+ * "dtype", "weights-only", "rules", "force", "memory" and "threads". Does not communicate. */
+rs_status rs_snapshot_new(rs_snapshot **out, const char *config, const rs_job *job,
+                          const rs_options *options, rs_error *err);
+/* Waits for a save that is under way. */
+void rs_snapshot_free(rs_snapshot *snapshot);
+/* This rank's parts, one by one; NULL after the last. They live as long as the snapshot. */
+const rs_part *rs_snapshot_part(const rs_snapshot *snapshot, size_t index);
+
+/* Starts to write a native checkpoint in the background. All ranks call it alike, and leave the
+ * values alone until rs_snapshot_wait. `run` is a JSON object such as {"step": 100}, with the
+ * members of "run" in reshard.json. Fails only if the last save was not waited for. */
+rs_status rs_snapshot_save(rs_snapshot *snapshot, const char *destination, const char *run,
+                           rs_error *err);
+/* Whether rs_snapshot_wait would block. */
+bool rs_snapshot_is_saving(const rs_snapshot *snapshot);
+/* Returns once the checkpoint is durable, or fails on all ranks. */
+rs_status rs_snapshot_wait(rs_snapshot *snapshot, rs_error *err);
+/* Fills the parts from a checkpoint of any format and topology. Does not communicate. */
+rs_status rs_snapshot_load(rs_snapshot *snapshot, rs_checkpoint *checkpoint, rs_error *err);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

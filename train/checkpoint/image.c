@@ -57,32 +57,16 @@ void rs_image_upload(const rs_image *image) {
                        bytes_of(image->on_device[i]));
 }
 
-/* A flat range is the end of a row, whole rows, and the start of a row. */
-rs_status rs_image_add_tasks(rs_tasks *tasks, const rs_tensor *tensor, rs_task task,
-                             rs_arena *arena, rs_error *err) {
-    uint64_t width = tensor->rect.cols;
-    uint64_t end = rs_min(tensor->first_owned + tensor->owned, rs_rect_area(tensor->rect));
-    for (uint64_t at = tensor->first_owned; at < end; at += rs_rect_area(task.rect)) {
-        task.rect = (rs_rect){tensor->rect.row + at / width, tensor->rect.col + at % width, 1,
-                              rs_min(width - at % width, end - at)};
-        if (task.rect.cols == width)
-            task.rect.rows = (end - at) / width;
-        RS_PUSH(*tasks, task, arena, err);
+rs_status rs_image_holding(rs_holding *out, const rs_image *image, rs_arena *arena, rs_error *err) {
+    const rs_state *state = image->state;
+    const rs_matrix *flat = image->on_host;
+    out->model = image->model;
+    RS_NEW(out->params, image->model->params.count, arena, err);
+    RS_EACH (tensor, state->tensors) {
+        rs_held *held = &out->params[tensor->param - image->model->params.items];
+        *held = (rs_held){tensor->rect, tensor->first_owned, .count = tensor->owned};
+        for (int slot = 0; slot < RS_TRAINED_SLOTS; slot++, flat++)
+            held->values[slot] = flat->cols > 0 ? flat->data : NULL;
     }
     return RS_OK;
-}
-
-rs_matrix rs_image_part(const rs_image *image, size_t param, int slot, rs_rect rect) {
-    const rs_state *state = image->state;
-    const rs_tensor *tensor = rs_state_find(state, image->model->params.items[param].name);
-    const rs_matrix *flat =
-        &image->on_host[(tensor - state->tensors.items) * RS_TRAINED_SLOTS + slot];
-    uint64_t width = tensor->rect.cols;
-    uint64_t at = (rect.row - tensor->rect.row) * width + (rect.col - tensor->rect.col);
-    return (rs_matrix){rs_matrix_at(flat, 0, at - tensor->first_owned),
-                       flat->dtype,
-                       rect.rows,
-                       rect.cols,
-                       width,
-                       1};
 }

@@ -1,9 +1,8 @@
-/* What one rank owns, as rectangles of logical tensors in host memory: the side of a save or a load
- * that is not a file. */
+/* What one rank owns, on its device and in host memory. */
 #ifndef RS_TRAIN_CHECKPOINT_IMAGE_H
 #define RS_TRAIN_CHECKPOINT_IMAGE_H
 
-#include "engine/pass.h"
+#include "engine/holding.h"
 #include "state.h"
 
 #define RS_TRAINED_SLOTS (RS_MOMENT2 + 1)
@@ -25,10 +24,7 @@ rs_status rs_image_init(rs_image *image, const rs_state *state, const rs_model *
 void rs_image_take(const rs_image *image);
 void rs_image_upload(const rs_image *image);
 
-/* Adds the rectangles that this rank owns of a tensor, as copies of `task` for each. */
-rs_status rs_image_add_tasks(rs_tasks *tasks, const rs_tensor *tensor, rs_task task,
-                             rs_arena *arena, rs_error *err);
-/* Where part of such a rectangle lies on the host. */
-rs_matrix rs_image_part(const rs_image *image, size_t param, int slot, rs_rect rect);
+/* The side on the host, for a save or a load. */
+rs_status rs_image_holding(rs_holding *out, const rs_image *image, rs_arena *arena, rs_error *err);
 
 #endif

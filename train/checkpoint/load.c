@@ -90,31 +90,9 @@ rs_status rs_start_find(rs_start *out, const rs_options *options, int64_t highes
     return rs_agree(world, status, err);
 }
 
-static rs_status check_params(const rs_model *found, const rs_model *model, rs_error *err) {
-    RS_EACH (param, model->params) {
-        size_t index = rs_map_get(&found->by_name, param->name);
-        if (index == RS_NONE)
-            return rs_fail(err, RS_EUSAGE, "the checkpoint lacks '%s'", param->name);
-        const rs_param *held = &found->params.items[index];
-        if (!rs_shape_equal(&held->shape, &param->shape))
-            return rs_fail(err, RS_EUSAGE, "'%s' has the shape %s, but %s in the checkpoint",
-                           param->name, rs_shape_label(&param->shape).text,
-                           rs_shape_label(&held->shape).text);
-        if (!rs_same(held->name, param->name))
-            return rs_fail(err, RS_EUSAGE, "the checkpoint ties '%s' to '%s'", param->name,
-                           held->name);
-    }
-    RS_EACH (held, found->params) {
-        size_t index = rs_map_get(&model->by_name, held->name);
-        if (index == RS_NONE || !rs_same(model->params.items[index].name, held->name))
-            return rs_fail(err, RS_EUSAGE, "the model has no place for '%s'", held->name);
-    }
-    return RS_OK;
-}
-
 rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error *err) {
     const rs_catalog *source = start->source;
-    if (source && (check_params(&source->model, model, err) != RS_OK ||
+    if (source && (rs_holding_check(model, &source->model, err) != RS_OK ||
                    rs_config_check_same(model->config, source->model.config, err) != RS_OK))
         return rs_wrap(err, "the config of %s and the checkpoint %s disagree", start->config_path,
                        source->path);
@@ -123,49 +101,27 @@ rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error 
 
 /* ---- Loading. ---- */
 
-static rs_status copy_tile(void *image, rs_tile *tile, rs_worker *worker, rs_error *err) {
-    (void)worker;
-    (void)err;
-    RS_EACH (patch, *tile) {
-        rs_matrix part =
-            rs_image_part(image, patch->task->other_param, patch->task->other_slot, patch->rect);
-        rs_matrix_copy(&part, &patch->values);
-    }
-    return RS_OK;
-}
-
 /* Weights are not read where there are masters: they are the masters, rounded. */
-static rs_status add_tasks(rs_pass *pass, const rs_tensor *tensor, const rs_model *model,
-                           bool has_moments, rs_arena *arena, rs_error *err) {
-    const rs_model *found = &pass->source->model;
-    size_t index = rs_map_get(&found->by_name, tensor->param->name);
-    const rs_param *held = &found->params.items[index];
-    for (int slot = RS_MASTER; slot <= (has_moments ? RS_MOMENT2 : RS_MASTER); slot++) {
-        rs_task task = {
-            .param = index,
-            .slot = rs_param_has_tensor(held, slot) ? slot : RS_WEIGHT,
-            .other_param = tensor->param - model->params.items,
-            .other_slot = rs_param_has(tensor->param, slot) ? slot : RS_WEIGHT,
-        };
-        if (!rs_dtype_is_castable(held->slots[task.slot].dtype))
-            return rs_fail(err, RS_EUNSUPPORTED, "%s: cannot train '%s', whose %s is %s",
-                           pass->source->path, held->name, found->slot_names[task.slot],
-                           rs_dtype_name(held->slots[task.slot].dtype));
-        RS_TRY(rs_image_add_tasks(&pass->tasks, tensor, task, arena, err));
+static void leave_out_slots(rs_holding *holding, bool has_moments) {
+    for (size_t param = 0; param < holding->model->params.count; param++) {
+        char **values = holding->params[param].values;
+        if (values[RS_MASTER])
+            values[RS_WEIGHT] = NULL;
+        if (!has_moments)
+            values[RS_MOMENT1] = values[RS_MOMENT2] = NULL;
     }
-    return RS_OK;
 }
 
 rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_state *state,
                         const rs_model *model, bool has_moments, rs_error *err) {
     rs_arena *arena = start->source->arena;
     rs_image image;
-    rs_pass pass = {start->source, .visit = copy_tile, .state = &image};
+    rs_holding holding;
     RS_TRY(rs_image_init(&image, state, model, false, arena, err));
-    RS_EACH (tensor, state->tensors)
-        RS_TRY(add_tasks(&pass, tensor, model, has_moments, arena, err));
-    RS_TRY(rs_pass_run(&pass, &(rs_resources){.memory = LOAD_MEMORY}, err));
+    RS_TRY(rs_image_holding(&holding, &image, arena, err));
+    leave_out_slots(&holding, has_moments);
+    RS_TRY(rs_holding_load(bytes_read, &holding, start->source,
+                           &(rs_resources){.memory = LOAD_MEMORY}, err));
     rs_image_upload(&image);
-    *bytes_read = pass.bytes_read;
     return RS_OK;
 }

@@ -4,11 +4,8 @@
 #include "checkpoint/run_folder.h"
 #include "engine/conversion.h"
 #include "io/folder.h"
-#include "parallel/grid.h"
 #include "registry/registry.h"
 
-/* Few threads and small tiles, to take little of the cores and caches from training. */
-static const rs_resources for_writing = {.memory = 16 * RS_MIB, .threads = 2};
 static const rs_resources for_converting = {.memory = 128 * RS_MIB, .threads = 2};
 static const rs_request as_it_is = {0};
 
@@ -28,14 +25,6 @@ rs_status rs_series_adopt_companions(rs_series *series, const rs_catalog *source
     return RS_OK;
 }
 
-static rs_status provide(const rs_catalog *catalog, const rs_matrix *values, size_t param, int slot,
-                         rs_rect rect, rs_error *err) {
-    (void)err;
-    rs_matrix part = rs_image_part(catalog->provider_state, param, slot, rect);
-    rs_matrix_copy(values, &part);
-    return RS_OK;
-}
-
 /* Other formats take Adam's step from the run's, unless there are beta powers. */
 static rs_status describe(rs_catalog *catalog, const rs_series *series, rs_counts at,
                           rs_arena *arena, rs_error *err) {
@@ -44,7 +33,7 @@ static rs_status describe(rs_catalog *catalog, const rs_series *series, rs_count
     catalog->path = options->output;
     catalog->format = "native";
     catalog->layout = *series->layout;
-    catalog->provide = provide;
+    rs_holding_lend(NULL, catalog);
     RS_TRY(rs_model_copy(&catalog->model, series->model, arena, err));
     if (at.adam_steps != at.steps)
         rs_model_make_beta_powers(&catalog->model, at.adam_steps, options->beta1, options->beta2);
@@ -72,6 +61,7 @@ typedef struct save {
     bool is_native;
     rs_catalog source;
     rs_conversion native;
+    rs_holding holding;
     rs_team team;
 } save;
 
@@ -83,28 +73,13 @@ static void broadcast(void *group, void *bytes, uint64_t size, int root) {
     rs_broadcast_bytes(group, bytes, size, root);
 }
 
-/* The native format drafts the ranks' files first: cell after cell, shard after shard. */
 static rs_status deal_files(save *s, rs_error *err) {
-    const rs_topology *topology = &s->series->layout->topology;
-    int *writers;
-    RS_NEW(writers, s->native.target.drafts.count, s->arena, err);
-    for (int file = 0; file < rs_cell_count(topology) * topology->sharding; file++)
-        writers[file] = rs_rank_at(topology, rs_cell_at(topology, file / topology->sharding),
-                                   file % topology->sharding);
-    s->team = (rs_team){s->group->rank, writers, s->group, agree, broadcast};
-    s->native.team = &s->team;
-    s->native.tasks = (rs_tasks){0};
-    if (!s->image)
-        return RS_OK;
-    RS_EACH (tensor, s->image->state->tensors) {
-        size_t param = tensor->param - s->series->model->params.items;
-        for (int slot = 0; slot < RS_TRAINED_SLOTS; slot++)
-            if (rs_param_has(tensor->param, slot))
-                RS_TRY(rs_image_add_tasks(&s->native.tasks, tensor,
-                                          rs_whole_task(s->series->model, param, slot), s->arena,
-                                          err));
-    }
-    return RS_OK;
+    rs_holding *holding = s->image ? &s->holding : NULL;
+    if (holding)
+        RS_TRY(rs_image_holding(holding, s->image, s->arena, err));
+    rs_holding_lend(holding, &s->source);
+    s->team = (rs_team){s->group->rank, .state = s->group, .agree = agree, .broadcast = broadcast};
+    return rs_holding_deal(holding, &s->native, &s->team, s->arena, err);
 }
 
 static rs_status plan(save *s, rs_error *err) {
@@ -112,7 +87,6 @@ static rs_status plan(save *s, rs_error *err) {
     RS_TRY(rs_disk_new(&s->disk, &rs_posix_io, s->arena, err));
     RS_TRY(rs_checkpoint_path(&s->path, s->series->options->output, s->at.steps, s->arena, err));
     RS_TRY(describe(&s->source, s->series, s->at, s->arena, err));
-    s->source.provider_state = (void *)s->image;
     s->native = (rs_conversion){&s->source, .request = &as_it_is};
     RS_TRY(rs_format_named(&s->native.format, "native", err));
     s->is_native = s->series->format == s->native.format;
@@ -154,7 +128,7 @@ static rs_status conclude(const save *s, rs_error *err) {
 static rs_status write_all(save s, rs_arena *arena, rs_error *err) {
     s.arena = arena;
     RS_TRY(rs_agree(s.group, plan(&s, err), err));
-    RS_TRY(rs_conversion_run(&s.native, true, s.disk, &for_writing, err));
+    RS_TRY(rs_conversion_run(&s.native, true, s.disk, &RS_BACKGROUND_RESOURCES, err));
     return rs_follow_first(s.group, s.group->rank == 0 ? conclude(&s, err) : RS_OK, err);
 }
 

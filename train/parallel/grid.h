@@ -26,12 +26,6 @@ static inline int64_t rs_topology_ranks(const rs_topology *topology) {
     return (int64_t)topology->tp * topology->pp * topology->dp * topology->sharding;
 }
 
-/* The first of the ranks that hold a shard of a cell. */
-static inline int rs_rank_at(const rs_topology *topology, rs_cell cell, int shard) {
-    int data_rank = cell.ep * topology->sharding + shard;
-    return (data_rank * topology->pp + cell.pp) * topology->tp + cell.tp;
-}
-
 /* Collective. */
 rs_status rs_grid_init(rs_grid *grid, rs_group *world, rs_device *device,
                        const rs_topology *topology, rs_arena *arena, rs_error *err);

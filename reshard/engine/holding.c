@@ -1,0 +1,172 @@
+#include "engine/holding.h"
+
+/* A flat range is the end of a row, whole rows, and the start of a row. */
+static rs_status add_tasks(rs_tasks *tasks, const rs_held *held, rs_task task, rs_arena *arena,
+                           rs_error *err) {
+    uint64_t width = held->rect.cols;
+    uint64_t end = rs_min(held->first + held->count, rs_rect_area(held->rect));
+    for (uint64_t at = held->first; at < end; at += rs_rect_area(task.rect)) {
+        task.rect = (rs_rect){held->rect.row + at / width, held->rect.col + at % width, 1,
+                              rs_min(width - at % width, end - at)};
+        if (task.rect.cols == width)
+            task.rect.rows = (end - at) / width;
+        RS_PUSH(*tasks, task, arena, err);
+    }
+    return RS_OK;
+}
+
+/* Where part of such a task lies in memory. */
+static rs_matrix part_in_memory(const rs_holding *holding, size_t param, int slot, rs_rect rect) {
+    const rs_held *held = &holding->params[param];
+    rs_dtype dtype = holding->model->params.items[param].slots[slot].dtype;
+    uint64_t width = held->rect.cols;
+    uint64_t at = (rect.row - held->rect.row) * width + (rect.col - held->rect.col) - held->first;
+    char *data = held->values[slot] + at * rs_dtype_size(dtype);
+    return (rs_matrix){data, dtype, rect.rows, rect.cols, width, 1};
+}
+
+/* ---- Saving. ---- */
+
+static rs_status provide(const rs_catalog *catalog, const rs_matrix *values, size_t param, int slot,
+                         rs_rect rect, rs_error *err) {
+    (void)err;
+    rs_matrix part = part_in_memory(catalog->provider_state, param, slot, rect);
+    rs_matrix_copy(values, &part);
+    return RS_OK;
+}
+
+void rs_holding_lend(const rs_holding *holding, rs_catalog *source) {
+    source->provide = provide;
+    source->provider_state = (void *)holding;
+}
+
+static rs_status add_saving_tasks(rs_tasks *tasks, const rs_holding *holding, rs_arena *arena,
+                                  rs_error *err) {
+    const rs_model *model = holding->model;
+    for (size_t param = 0; param < model->params.count; param++) {
+        const rs_held *held = &holding->params[param];
+        for (int slot = 0; slot < model->slot_count; slot++)
+            if (held->values[slot])
+                RS_TRY(add_tasks(tasks, held, rs_whole_task(model, param, slot), arena, err));
+    }
+    return RS_OK;
+}
+
+/* The native format drafts the ranks' files first: cell after cell, shard after shard. */
+rs_status rs_holding_deal(const rs_holding *holding, rs_conversion *save, rs_team *team,
+                          rs_arena *arena, rs_error *err) {
+    const rs_topology *topology = &save->target.catalog.layout.topology;
+    int *writers;
+    RS_NEW(writers, save->target.drafts.count, arena, err);
+    for (int file = 0; file < rs_cell_count(topology) * topology->sharding; file++)
+        writers[file] = rs_rank_at(topology, rs_cell_at(topology, file / topology->sharding),
+                                   file % topology->sharding);
+    team->writers = writers;
+    save->team = team;
+    save->tasks = (rs_tasks){0};
+    return holding ? add_saving_tasks(&save->tasks, holding, arena, err) : RS_OK;
+}
+
+/* ---- Loading. ---- */
+
+rs_status rs_holding_check(const rs_model *model, const rs_model *found, rs_error *err) {
+    RS_EACH (param, model->params) {
+        size_t index = rs_map_get(&found->by_name, param->name);
+        if (index == RS_NONE)
+            return rs_fail(err, RS_EUSAGE, "the checkpoint lacks '%s'", param->name);
+        const rs_param *stored = &found->params.items[index];
+        if (!rs_shape_equal(&stored->shape, &param->shape))
+            return rs_fail(err, RS_EUSAGE, "'%s' has the shape %s, but %s in the checkpoint",
+                           param->name, rs_shape_label(&param->shape).text,
+                           rs_shape_label(&stored->shape).text);
+        if (!rs_same(stored->name, param->name))
+            return rs_fail(err, RS_EUSAGE, "the checkpoint ties '%s' to '%s'", param->name,
+                           stored->name);
+    }
+    RS_EACH (stored, found->params) {
+        size_t index = rs_map_get(&model->by_name, stored->name);
+        if (index == RS_NONE || !rs_same(model->params.items[index].name, stored->name))
+            return rs_fail(err, RS_EUSAGE, "the model has no place for '%s'", stored->name);
+    }
+    return RS_OK;
+}
+
+/* The stored slot that gives one of ours its values, or -1. */
+static int origin_of(const rs_param *param, int slot, const rs_param *stored) {
+    bool has_master = rs_param_has_tensor(stored, RS_MASTER);
+    if (slot == RS_MASTER && !has_master)
+        slot = RS_WEIGHT;
+    else if (slot == RS_WEIGHT && has_master &&
+             param->slots[slot].dtype != stored->slots[slot].dtype)
+        slot = RS_MASTER;
+    return slot < RS_STANDARD_SLOTS && rs_param_has_tensor(stored, slot)
+               ? stored->slots[slot].origin
+               : -1;
+}
+
+typedef struct loading {
+    const rs_holding *holding;
+    const rs_model *found;
+} loading;
+
+static rs_status copy_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
+    const loading *load = state;
+    const rs_holding *holding = load->holding;
+    (void)worker;
+    (void)err;
+    RS_EACH (patch, *tile) {
+        size_t index = patch->task->other_param;
+        const rs_param *param = &holding->model->params.items[index];
+        const rs_param *stored = &load->found->params.items[patch->param];
+        for (int slot = 0; slot < holding->model->slot_count; slot++) {
+            if (!holding->params[index].values[slot] ||
+                origin_of(param, slot, stored) != patch->slot)
+                continue;
+            rs_matrix part = part_in_memory(holding, index, slot, patch->rect);
+            rs_matrix_copy(&part, &patch->values);
+        }
+    }
+    return RS_OK;
+}
+
+/* Each stored slot is read once, however many of ours it fills. */
+static rs_status add_loading_tasks(rs_pass *pass, const rs_holding *holding, size_t index,
+                                   rs_arena *arena, rs_error *err) {
+    const rs_model *found = &pass->source->model;
+    const rs_param *param = &holding->model->params.items[index];
+    rs_task task = {.param = rs_map_get(&found->by_name, param->name), .other_param = index};
+    const rs_param *stored = &found->params.items[task.param];
+    bool is_read[RS_MAX_SLOTS] = {false};
+    for (int slot = 0; slot < holding->model->slot_count; slot++) {
+        if (!holding->params[index].values[slot])
+            continue;
+        task.slot = origin_of(param, slot, stored);
+        if (task.slot < 0)
+            return rs_fail(err, RS_EUSAGE, "%s has no %s of '%s'", pass->source->path,
+                           holding->model->slot_names[slot], param->name);
+        if (!rs_dtype_is_castable(stored->slots[task.slot].dtype))
+            return rs_fail(err, RS_EUNSUPPORTED, "%s: cannot train '%s', whose %s is %s",
+                           pass->source->path, stored->name, found->slot_names[task.slot],
+                           rs_dtype_name(stored->slots[task.slot].dtype));
+        if (!is_read[task.slot])
+            RS_TRY(add_tasks(&pass->tasks, &holding->params[index], task, arena, err));
+        is_read[task.slot] = true;
+    }
+    return RS_OK;
+}
+
+static rs_status load(rs_pass *pass, const rs_holding *holding, const rs_resources *resources,
+                      rs_arena *scratch, rs_error *err) {
+    for (size_t index = 0; index < holding->model->params.count; index++)
+        RS_TRY(add_loading_tasks(pass, holding, index, scratch, err));
+    return rs_pass_run(pass, resources, err);
+}
+
+rs_status rs_holding_load(uint64_t *bytes_read, const rs_holding *holding, const rs_catalog *source,
+                          const rs_resources *resources, rs_error *err) {
+    loading state = {holding, &source->model};
+    rs_pass pass = {source, .visit = copy_tile, .state = &state};
+    RS_TRY_IN_SCRATCH(scratch, load(&pass, holding, resources, &scratch, err));
+    *bytes_read = pass.bytes_read;
+    return RS_OK;
+}
