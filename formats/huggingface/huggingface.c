@@ -1,7 +1,8 @@
 /* The `hf` format: what transformers' save_pretrained writes. It holds weights only. */
 #include "codec/shard_set.h"
+#include "codec/stacks.h"
 #include "io/folder.h"
-#include "layout/binder.h"
+#include "layout/family.h"
 #include "layout/format.h"
 #include "pickled.h"
 
@@ -65,13 +66,13 @@ static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *er
         };
         RS_PUSH(sightings, seen, scratch, err);
     }
-    RS_TRY(rs_bind(catalog, FRAMEWORK, &sightings, err));
+    RS_TRY(rs_bind_stacks(catalog, FRAMEWORK, &sightings, scratch, err));
     for (size_t i = 0; i < sightings.count; i++) {
         const rs_filed_array *found = &set.arrays.items[i];
         size_t view = sightings.items[i].view;
         rs_stored stored = rs_stored_array(&found->array, found->file, view, RS_WEIGHT);
-        if (view != RS_NONE)
-            RS_TRY(rs_catalog_add_whole(catalog, &stored, err));
+        if (view != RS_NONE) /* binding has checked its shape */
+            RS_TRY(rs_catalog_add_part(catalog, &stored, 0, err));
     }
     return RS_OK;
 }
@@ -90,6 +91,10 @@ static rs_status note_optimizer(rs_source *source, rs_error *err) {
 static rs_status read_folder(rs_source *source, rs_error *err) {
     RS_TRY(refuse_quantised(source->catalog, err));
     RS_TRY_IN_SCRATCH(scratch, read_weights(source, &scratch, err));
+    /* Folders are written with a tensor for each expert, which every transformers reads. */
+    rs_layout *layout = &source->catalog->layout;
+    if (rs_same(layout->dialect, RS_STACKED_DIALECT))
+        layout->dialect = rs_family_default_dialect(source->catalog->model.family, FRAMEWORK, "hf");
     return note_optimizer(source, err);
 }
 

@@ -1,7 +1,6 @@
 #include "pickled.h"
 
-#include "codec/torch_save.h"
-#include "layout/binder.h"
+#include "codec/stacks.h"
 
 #define SINGLE_NAME "pytorch_model.bin"
 #define INDEX_NAME SINGLE_NAME ".index.json"
@@ -67,11 +66,12 @@ rs_status rs_pickled_weights_read(rs_source *source, const char *framework, rs_a
     reader r = {source, .scratch = scratch, .err = err};
     rs_torch_placer placer = {.catalog = source->catalog};
     RS_TRY(rs_source_has(source, SINGLE_NAME) ? read_file(&r, SINGLE_NAME) : read_shards(&r));
-    RS_TRY(rs_bind(source->catalog, framework, &r.sightings, err));
+    RS_TRY(rs_bind_stacks(source->catalog, framework, &r.sightings, scratch, err));
     for (size_t i = 0; i < r.sightings.count; i++) {
         const rs_sighting *seen = &r.sightings.items[i];
         if (seen->view != RS_NONE && !seen->same_as)
-            RS_TRY(rs_torch_place(&placer, seen->view, RS_WEIGHT, &r.tensors.items[i], NULL, err));
+            RS_TRY(rs_place_stacked(&placer, seen->view, RS_WEIGHT, &r.tensors.items[i], NULL, NULL,
+                                    err));
     }
     return RS_OK;
 }

@@ -80,7 +80,7 @@ static rs_status make_key(const char **out, writer *w, const char *root, place a
 /* Cuts the first axis as FSDP2 does, so that each rank of such a job reads only its own chunk. */
 static rs_status put_tensor(writer *w, const char *root, place at, size_t view, int slot) {
     const rs_layout *layout = &w->target->catalog.layout;
-    const rs_shape *shape = &layout->views.items[view].shape;
+    const rs_shape *shape = &w->plan.shapes[view];
     const rs_slot *held = &rs_target_param(w->target, view)->slots[slot];
     const char *key;
     RS_TRY(make_key(&key, w, root, at));
@@ -213,7 +213,7 @@ static rs_status draft_all(rs_target *target, rs_arena *scratch, rs_error *err) 
     writer w = {target, .scratch = scratch, .err = err};
     rs_topology *topology = &target->catalog.layout.topology;
     topology->strategy = topology->sharding > 1 ? RS_STAGE3 : RS_V1;
-    RS_TRY(rs_torch_make_plan(&w.plan, target, err));
+    RS_TRY(rs_torch_plan_module(&w.plan, target, err));
     RS_TRY(choose_roots(&w));
     RS_TRY(rs_dcp_begin(&w.dcp, target, "", topology->sharding, scratch, err));
     RS_TRY(put_model(&w));

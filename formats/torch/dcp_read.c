@@ -2,6 +2,7 @@
 #include "dcp.h"
 
 #include <ctype.h>
+#include <strings.h>
 
 #define STATE "state."
 #define GROUPS "param_groups."
@@ -79,35 +80,55 @@ static rs_status find_optimizer(reader *r) {
     return RS_OK;
 }
 
-/* The model is where a trained parameter is. Beside a copy such as an EMA, it is called "model". */
-static rs_status find_model_of(reader *r, const char *trained) {
-    const char *other = NULL;
+/* Whether a word of a root, such as "app.model_ema.", says that it holds an average. */
+static bool is_average(const char *root) {
+    for (size_t length; *root; root += length + (root[length] != '\0')) {
+        length = strcspn(root, "._");
+        if (length == 3 && (strncasecmp(root, "ema", 3) == 0 || strncasecmp(root, "swa", 3) == 0))
+            return true;
+    }
+    return false;
+}
+
+static int likelihood(const char *root) {
+    if (is_average(root))
+        return 0;
+    return !root[0] || rs_same(root, "model.") || rs_ends_with(root, ".model.") ? 2 : 1;
+}
+
+/* The model is where one of its tensors is. A longer root is only a module inside that, and other
+ * roots are copies, such as an EMA, which nothing but their names tells from it. */
+static rs_status find_model_of(reader *r, const char *name) {
+    rs_names roots = {0};
     RS_EACH (entry, r->dcp.entries) {
         const char *key;
         const char *root;
         RS_TRY(plain_name(&key, r, entry->key));
-        if (!entry->is_tensor || within_optimizer(r, entry->key, STATE) ||
-            !rs_ends_with(key, trained))
+        if (!entry->is_tensor || within_optimizer(r, entry->key, STATE) || !rs_ends_with(key, name))
             continue;
-        RS_TRY(copy_start(&root, r, key, key + strlen(key) - strlen(trained)));
+        RS_TRY(copy_start(&root, r, key, key + strlen(key) - strlen(name)));
         if (root[0] && !rs_ends_with(root, "."))
             continue;
-        if (!root[0] || rs_same(root, "model.") || rs_ends_with(root, ".model.")) {
-            r->model = !r->model || strlen(root) < strlen(r->model) ? root : r->model;
-        } else if (!other || strlen(root) < strlen(other)) {
-            other = root;
-        }
+        RS_PUSH(roots, root, r->scratch, r->err);
+        int lead = r->model ? likelihood(root) - likelihood(r->model) : 1;
+        if (lead > 0 || (lead == 0 && strlen(root) < strlen(r->model)))
+            r->model = root;
     }
-    r->model = r->model ? r->model : other;
-    if (r->model)
-        return RS_OK;
-    return rs_fail(r->err, RS_EUNSUPPORTED,
-                   "%s has optimizer state for '%s', which is no tensor's name; save the optimizer "
-                   "through get_state_dict, which names its parameters",
-                   r->dcp.path, trained);
+    if (!r->model)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s has optimizer state for '%s', which is no tensor's name; save the "
+                       "optimizer through get_state_dict, which names its parameters",
+                       r->dcp.path, name);
+    RS_EACH (root, roots)
+        if (likelihood(*root) == likelihood(r->model) && !rs_starts_with(*root, r->model))
+            return rs_fail(r->err, RS_EUNSUPPORTED,
+                           "%s has both '%s%s' and '%s%s', and nothing tells which is the model's; "
+                           "save the model under a root called \"model\"",
+                           r->dcp.path, r->model, name, *root, name);
+    return RS_OK;
 }
 
-/* Without an optimizer, it is the dict that holds the largest tensor. */
+/* Without an optimizer, the largest tensor is one of the model's, or of a copy's. */
 static rs_status find_model(reader *r) {
     const rs_dcp_entry *largest = NULL;
     RS_EACH (entry, r->dcp.entries) {
@@ -117,15 +138,18 @@ static rs_status find_model(reader *r) {
             RS_TRY(plain_name(&name, r, name));
             return find_model_of(r, name);
         }
-        if (!largest || rs_shape_elements(&entry->shape) > rs_shape_elements(&largest->shape))
+        if (entry->is_tensor &&
+            (!largest || rs_shape_elements(&entry->shape) > rs_shape_elements(&largest->shape)))
             largest = entry;
     }
     const rs_py *path = largest ? largest->path : NULL;
     const char *name = rs_py_string(rs_py_at(path, rs_py_length(path) - 1));
-    r->model = "";
-    if (!largest || !name || !rs_ends_with(largest->key, name))
+    if (!largest || !name || rs_py_length(path) == 1 || !rs_ends_with(largest->key, name)) {
+        r->model = "";
         return RS_OK;
-    return copy_start(&r->model, r, largest->key, strchr(largest->key, '\0') - strlen(name));
+    }
+    RS_TRY(plain_name(&name, r, name));
+    return find_model_of(r, name);
 }
 
 static bool is_of_model(const reader *r, const rs_dcp_entry *entry) {
@@ -154,13 +178,15 @@ static rs_status find_roots(reader *r) {
 
 /* ---- Tensors. ---- */
 
-static rs_status place_entry(reader *r, const rs_dcp_entry *entry, size_t view, int slot) {
+static rs_status place_entry(reader *r, const rs_dcp_entry *entry, const rs_sighting *weight,
+                             int slot) {
+    size_t view = weight->view;
     r->is_taken[entry - r->dcp.entries.items] = true;
     if (view == RS_NONE)
         return RS_OK;
-    rs_shape whole = r->catalog->layout.views.items[view].shape;
-    bool is_scalar = rs_slot_is_scalar(slot, &entry->shape, &whole);
-    if (!entry->is_tensor || (!is_scalar && !rs_shape_equal(&entry->shape, &whole)))
+    const rs_shape *whole = &weight->shape;
+    bool is_scalar = rs_slot_is_scalar(slot, &entry->shape, whole);
+    if (!entry->is_tensor || (!is_scalar && !rs_shape_equal(&entry->shape, whole)))
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: '%s' is not shaped like its parameter; factored and quantised "
                        "optimizers are not supported",
@@ -169,8 +195,9 @@ static rs_status place_entry(reader *r, const rs_dcp_entry *entry, size_t view, 
         rs_torch_tensor t;
         RS_TRY(rs_dcp_tensor(&t, &r->dcp, entry, chunk, r->err));
         rs_stored scalar = {view, slot, t.file, t.offset, t.dtype, .shape = t.shape};
-        RS_TRY(is_scalar ? rs_catalog_add(r->catalog, &scalar, 0, r->err)
-                         : rs_torch_place(&r->placer, view, slot, &t, chunk->origin, r->err));
+        RS_TRY(is_scalar
+                   ? rs_catalog_add(r->catalog, &scalar, 0, r->err)
+                   : rs_place_stacked(&r->placer, view, slot, &t, chunk->origin, whole, r->err));
     }
     return RS_OK;
 }
@@ -186,24 +213,24 @@ static rs_status read_model(reader *r) {
         RS_TRY(rs_map_put(&r->sighted, seen.name, r->sightings.count, r->scratch, r->err));
         RS_PUSH(r->sightings, seen, r->scratch, r->err);
     }
-    RS_TRY(rs_bind(r->catalog, RS_TORCH_FRAMEWORK, &r->sightings, r->err));
+    RS_TRY(rs_bind_stacks(r->catalog, RS_TORCH_FRAMEWORK, &r->sightings, r->scratch, r->err));
     const rs_sighting *seen = r->sightings.items;
     RS_EACH (entry, r->dcp.entries)
         if (seen && is_of_model(r, entry))
-            RS_TRY(place_entry(r, entry, seen++->view, RS_WEIGHT));
+            RS_TRY(place_entry(r, entry, seen++, RS_WEIGHT));
     return was_wrapped ? rs_note(r->catalog, r->err,
                                  "wrappers such as '_orig_mod.' are dropped from the names, as "
                                  "get_state_dict drops them")
                        : RS_OK;
 }
 
-static rs_status find_view(size_t *view, reader *r, const char *name) {
+static rs_status find_weight(const rs_sighting **out, reader *r, const char *name) {
     RS_TRY(plain_name(&name, r, name));
     size_t index = rs_map_get(&r->sighted, name);
     if (index == RS_NONE)
         return rs_fail(r->err, RS_ECORRUPT, "%s: the optimizer has '%s', but the model does not",
                        r->dcp.path, name);
-    *view = r->sightings.items[index].view;
+    *out = &r->sightings.items[index];
     return RS_OK;
 }
 
@@ -222,12 +249,12 @@ static rs_status read_state(reader *r) {
             rs_ends_with(entry->key, ".step")) {
             RS_TRY_IN_SCRATCH(header, read_step(&step, r, entry, &header));
         } else if (name) {
-            size_t view;
+            const rs_sighting *weight;
             int slot;
             RS_TRY(rs_torch_slot(&slot, r->catalog, strrchr(name, '.') + 1, r->err));
             RS_TRY(copy_start(&name, r, name, strrchr(name, '.')));
-            RS_TRY(find_view(&view, r, name));
-            RS_TRY(place_entry(r, entry, view, slot));
+            RS_TRY(find_weight(&weight, r, name));
+            RS_TRY(place_entry(r, entry, weight, slot));
         }
     }
     if (step != RS_UNKNOWN)
@@ -251,10 +278,10 @@ typedef struct groups {
 } groups;
 
 static rs_status add_member(reader *r, group *g, const char *name) {
-    size_t view;
-    RS_TRY(find_view(&view, r, name ? name : ""));
-    if (view != RS_NONE)
-        RS_PUSH(g->views, view, r->scratch, r->err);
+    const rs_sighting *weight;
+    RS_TRY(find_weight(&weight, r, name ? name : ""));
+    if (weight->view != RS_NONE)
+        RS_PUSH(g->views, weight->view, r->scratch, r->err);
     return RS_OK;
 }
 

@@ -81,7 +81,8 @@ typedef struct rs_zero_reader {
     int64_t step;
     RS_ARRAY(rs_zero_buffer) buffers;
     rs_indices trainable; /* stage 0: the views that may be the optimizer's, in order */
-    rs_json_writer own;   /* an open object: what only this format has a place for */
+    RS_ARRAY(rs_shape) trainable_shapes;
+    rs_json_writer own; /* an open object: what only this format has a place for */
     rs_arena *scratch;
     rs_error *err;
 } rs_zero_reader;

@@ -176,6 +176,16 @@ static rs_status check_variant(const partition *p, const rs_py *state, const rs_
         return rs_fail(err, RS_ECORRUPT,
                        "%s has %zu flat buffers, but %s describes %zu; they are from two jobs",
                        path, rs_py_length(masters), p->r->model.file->path, p->r->buffers.count);
+    int64_t shard_size = 0;
+    rs_py_integer(&shard_size, zero_setting(p->r, "mics_shard_size"));
+    if (shard_size > 0 && shard_size != p->r->ranks)
+        return rs_fail(err, RS_EUNSUPPORTED, "%s is of a job with MiCS, which is not supported",
+                       path);
+    if (rs_py_is_true(zero_setting(p->r, "zero_quantized_nontrainable_weights")) &&
+        rs_py_length(rs_py_get(p->r->model.root, "frozen_param_shapes")) > 0)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s is of a job with quantised frozen weights, which is not supported",
+                       path);
     const rs_py *counts = rs_py_get(state, "partition_count");
     int64_t ranks = p->r->ranks;
     rs_py_integer(&ranks, rs_py_length(counts) > 0 ? rs_py_at(counts, 0) : counts);
@@ -235,7 +245,7 @@ static rs_status read_state_file(rs_zero_reader *r, const rs_step_folder *folder
         rs_torch_is_tensor(archive.root) ? archive.root : rs_py_get(archive.root, "param");
     RS_TRY(rs_torch_tensor_of(&tensor, &archive, value, "param", r->err));
     if (tensor.shape.ndim != 1 || tensor.shape.dims[0] != member->elements)
-        return rs_torch_place(&r->placer, member->view, slot, &tensor, NULL, r->err);
+        return rs_place_stacked(&r->placer, member->view, slot, &tensor, NULL, NULL, r->err);
     return rs_torch_place_flat(r->catalog, member->view, slot, &tensor, 0, 0, member->elements,
                                r->err);
 }
@@ -283,7 +293,7 @@ static rs_status place_numbered(rs_zero_reader *r, size_t view, const rs_py *sta
     rs_torch_tensor tensor;
     if (master) {
         RS_TRY(rs_torch_tensor_of(&tensor, &r->model, master, "fp32_groups", r->err));
-        RS_TRY(rs_torch_place(&r->placer, view, RS_MASTER, &tensor, NULL, r->err));
+        RS_TRY(rs_place_stacked(&r->placer, view, RS_MASTER, &tensor, NULL, NULL, r->err));
     }
     for (size_t i = 0; i < rs_py_length(state); i++) {
         const char *key = rs_py_string(rs_py_key_at(state, i));
@@ -292,18 +302,14 @@ static rs_status place_numbered(rs_zero_reader *r, size_t view, const rs_py *sta
             continue;
         RS_TRY(rs_torch_slot(&slot, r->catalog, key, r->err));
         RS_TRY(rs_torch_tensor_of(&tensor, &r->model, rs_py_at(state, i), key, r->err));
-        RS_TRY(rs_torch_place(&r->placer, view, slot, &tensor, NULL, r->err));
+        RS_TRY(rs_place_stacked(&r->placer, view, slot, &tensor, NULL, NULL, r->err));
     }
     return RS_OK;
 }
 
 static rs_status number_views(rs_indices *out, rs_zero_reader *r, const rs_py *optimizer) {
-    rs_shape *shapes;
-    RS_NEW(shapes, r->trainable.count, r->scratch, r->err);
-    for (size_t i = 0; i < r->trainable.count; i++)
-        shapes[i] = r->catalog->layout.views.items[r->trainable.items[i]].shape;
-    RS_TRY(rs_torch_number_params(out, &r->model, optimizer, shapes, r->trainable.count, r->scratch,
-                                  r->err));
+    RS_TRY(rs_torch_number_params(out, &r->model, optimizer, r->trainable_shapes.items,
+                                  r->trainable.count, r->scratch, r->err));
     RS_EACH (candidate, *out)
         *candidate = r->trainable.items[*candidate];
     return rs_note(r->catalog, r->err,

@@ -3,6 +3,9 @@
 
 #include "io/folder.h"
 
+/* transformers' Trainer keeps it beside the step's folder, and cannot resume without it. */
+#define TRAINER_SCHEDULE "scheduler.pt"
+
 /* The keys of a model file that describe its tensors, or are written anew. */
 static const char *const understood_keys[] = {
     "module",
@@ -96,6 +99,7 @@ typedef struct module {
     rs_sightings sightings;
     RS_ARRAY(key) keys; /* one for each sighting */
     rs_map by_name;
+    rs_map by_place; /* the first key of a tensor at each offset, with each shape */
 } module;
 
 static rs_status find_or_add(size_t *index, module *m, const char *name) {
@@ -112,6 +116,20 @@ static rs_status find_or_add(size_t *index, module *m, const char *name) {
     return rs_map_put(&m->by_name, name, *index, r->scratch, r->err);
 }
 
+static rs_status find_tie(module *m, size_t index) {
+    rs_zero_reader *r = m->r;
+    const rs_torch_tensor *tensor = &m->keys.items[index].tensor;
+    const char *place;
+    RS_TRY(rs_arena_printf(&place, r->scratch, r->err, "%" PRIu64 " %s", tensor->offset,
+                           rs_shape_label(&tensor->shape).text));
+    size_t first = rs_map_get(&m->by_place, place);
+    if (first == RS_NONE)
+        return rs_map_put(&m->by_place, place, index, r->scratch, r->err);
+    if (first != index && rs_torch_same_tensor(tensor, &m->keys.items[first].tensor))
+        m->sightings.items[index].same_as = m->sightings.items[first].name;
+    return RS_OK;
+}
+
 static rs_status list_tensors(module *m) {
     rs_zero_reader *r = m->r;
     const rs_py *tensors = rs_py_get(r->model.root, "module");
@@ -126,9 +144,7 @@ static rs_status list_tensors(module *m) {
         rs_torch_tensor *tensor = &m->keys.items[index].tensor;
         RS_TRY(rs_torch_tensor_of(tensor, &r->model, rs_py_at(tensors, i), name, r->err));
         m->sightings.items[index].shape = tensor->shape;
-        for (size_t earlier = index; earlier-- > 0;)
-            if (rs_torch_same_tensor(tensor, &m->keys.items[earlier].tensor))
-                m->sightings.items[index].same_as = m->sightings.items[earlier].name;
+        RS_TRY(find_tie(m, index));
     }
     return RS_OK;
 }
@@ -169,6 +185,20 @@ static void take_aliases(module *m) {
             m->keys.items[index_of(m, rs_py_at(buffers, i))].is_buffer = true;
 }
 
+/* Older versions of stage 3 saved neither frozen parameters nor ties. */
+static rs_status check_placeholders(const module *m) {
+    for (size_t i = 0; i < m->keys.count && m->r->is_stage3; i++) {
+        const key *k = &m->keys.items[i];
+        if (!k->is_trained && !k->is_frozen && !k->is_buffer &&
+            rs_shape_elements(&k->tensor.shape) == 0)
+            return rs_fail(m->r->err, RS_EUNSUPPORTED,
+                           "%s has only a placeholder for '%s', and does not say that it is "
+                           "trained, frozen or tied, so its values were not saved",
+                           m->r->model.file->path, m->sightings.items[i].name);
+    }
+    return RS_OK;
+}
+
 static size_t view_named(const module *m, const rs_py *name) {
     const rs_layout *layout = &m->r->catalog->layout;
     size_t view = m->sightings.items[index_of(m, name)].view;
@@ -207,7 +237,8 @@ static rs_status bind_module(module *m) {
         RS_TRY(take_shapes(m, rs_py_at(buffers, i), true));
     RS_TRY(take_shapes(m, rs_py_get(r->model.root, "frozen_param_shapes"), false));
     take_aliases(m);
-    RS_TRY(rs_bind(r->catalog, RS_TORCH_FRAMEWORK, &m->sightings, r->err));
+    RS_TRY(check_placeholders(m));
+    RS_TRY(rs_bind_stacks(r->catalog, RS_TORCH_FRAMEWORK, &m->sightings, r->scratch, r->err));
     for (size_t i = 0; i < rs_py_length(buffers); i++)
         RS_TRY(list_buffer(m, rs_py_at(buffers, i)));
     return RS_OK;
@@ -223,19 +254,27 @@ static rs_status place_weights(module *m, bool has_masters) {
         bool is_master = has_masters && k->is_trained && r->master_slot == RS_WEIGHT;
         if (seen->view == RS_NONE || seen->same_as || k->tensor.dtype == RS_NO_DTYPE)
             continue;
-        if (!k->is_buffer)
+        if (!k->is_buffer) {
             RS_PUSH(r->trainable, seen->view, r->scratch, r->err);
+            RS_PUSH(r->trainable_shapes, seen->shape, r->scratch, r->err);
+        }
         if (!is_placeholder && !is_master)
-            RS_TRY(rs_torch_place(&r->placer, seen->view, RS_WEIGHT, &k->tensor, NULL, r->err));
+            RS_TRY(rs_place_stacked(&r->placer, seen->view, RS_WEIGHT, &k->tensor, NULL, NULL,
+                                    r->err));
     }
     return RS_OK;
 }
 
-/* Stage 3 cuts frozen parameters too, and keeps the slices in the model files. */
+/* Stage 3 cuts frozen parameters too, and keeps the slices in the model files. Without any, those
+ * files only repeat the first, at length, and are left for `verify` to parse. */
 static rs_status read_frozen_slices(module *m, int rank, rs_arena *header) {
     rs_zero_reader *r = m->r;
+    const rs_py *shapes = rs_py_get(r->model.root, "frozen_param_shapes");
     rs_torch_archive own = r->model;
     int64_t steps[2] = {0, 0};
+    if (rs_py_length(shapes) == 0 && !r->catalog->faults)
+        return rs_step_folder_use(&own.index, &r->folder, rs_zero_model_name(true, rank).text,
+                                  r->err);
     if (rank > 0)
         RS_TRY(rs_step_folder_load(&own, &r->folder, rs_zero_model_name(true, rank).text, header,
                                    r->err));
@@ -244,7 +283,6 @@ static rs_status read_frozen_slices(module *m, int rank, rs_arena *header) {
     if (steps[0] != steps[1])
         return rs_fail(r->err, RS_ECORRUPT, "%s is of step %" PRId64 ", but %s is of step %" PRId64,
                        own.file->path, steps[1], r->model.file->path, steps[0]);
-    const rs_py *shapes = rs_py_get(r->model.root, "frozen_param_shapes");
     const rs_py *slices = rs_py_get(own.root, "frozen_param_fragments");
     for (size_t i = 0; i < rs_py_length(shapes); i++) {
         const rs_sighting *seen = &m->sightings.items[index_of(m, rs_py_key_at(shapes, i))];
@@ -306,11 +344,12 @@ static rs_status read_optimizer(rs_zero_reader *r, bool is_partitioned, bool is_
         return rs_zero_read_partitions(r);
     if (!rs_py_is_none(rs_py_get(r->model.root, "optimizer")))
         return rs_zero_read_unsharded(r);
-    if (r->buffers.count == 0)
+    if (r->buffers.count == 0 || r->folder.source->options->wants_weights_only)
         return RS_OK;
-    return rs_note(r->catalog, r->err,
-                   "the *_optim_states.pt files are absent, so %s has weights only",
-                   r->catalog->path);
+    return rs_fail(r->err, RS_ECORRUPT,
+                   "%s is of a job with ZeRO, but the *_optim_states.pt files beside it are "
+                   "missing; --weights-only does without them",
+                   r->model.file->path);
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
@@ -335,6 +374,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(read_optimizer(&r, is_partitioned, is_universal));
     rs_catalog_derive_weights(catalog, r.dtype != RS_NO_DTYPE ? r.dtype : RS_BF16);
     RS_TRY(finish_run(&r));
+    RS_TRY(rs_source_attach(source, TRAINER_SCHEDULE, RS_OF_RUN, err));
     return rs_step_folder_leave(&r.folder, err);
 }
 

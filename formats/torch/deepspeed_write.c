@@ -181,11 +181,13 @@ static rs_status put_partition(rs_torch_writer *file, writer *w, const flat *f, 
 
 /* ---- The optimizer file. ---- */
 
-static rs_status begin_file(rs_torch_writer *out, writer *w, const char *name, rs_arena *scratch) {
-    size_t file;
-    json_object *config;
+static rs_status add_file(size_t *file, writer *w, const char *name, rs_arena *scratch) {
     RS_TRY(rs_arena_printf(&name, scratch, w->err, "%s/%s", w->tag, name));
-    RS_TRY(rs_target_add_file(&file, w->target, name, w->err));
+    return rs_target_add_file(file, w->target, name, w->err);
+}
+
+static rs_status begin_file(rs_torch_writer *out, writer *w, size_t file, rs_arena *scratch) {
+    json_object *config;
     *out = rs_torch_begin(w->target, file, scratch);
     rs_pickle_begin_dict(&out->pickle);
     rs_pickle_key_string(&out->pickle, "ds_version", VERSION);
@@ -307,7 +309,9 @@ static const struct {
 static rs_status draft_optimizer_file(writer *w, int rank, rs_arena *scratch) {
     rs_torch_writer file;
     rs_text *pickle = &file.pickle;
-    RS_TRY(begin_file(&file, w, rs_zero_optimizer_name(w->dtype == RS_BF16, rank).text, scratch));
+    size_t index;
+    RS_TRY(add_file(&index, w, rs_zero_optimizer_name(w->dtype == RS_BF16, rank).text, scratch));
+    RS_TRY(begin_file(&file, w, index, scratch));
     rs_pickle_string(pickle, "optimizer_state_dict");
     rs_pickle_begin_dict(pickle);
     rs_pickle_key_integer(pickle, "zero_stage", w->stage);
@@ -363,13 +367,16 @@ static rs_status put_module(rs_torch_writer *file, writer *w, size_t *storages) 
     rs_pickle_begin_dict(&file->pickle);
     RS_EACH (weight, w->plan.weights) {
         rs_dtype dtype = rs_target_param(w->target, weight->view)->slots[RS_WEIGHT].dtype;
+        const rs_shape *shape = &w->plan.shapes[weight->view];
         rs_pickle_string(&file->pickle, weight->name);
         if (w->stage == 3 && !is_buffer(w, weight->view)) {
             RS_TRY(rs_torch_put_tensor(file, dtype, &(rs_shape){1, {0}}, w->err));
         } else if (storages[weight->view]) {
-            rs_torch_put_again(file, storages[weight->view] - 1, &view_at(w, weight->view)->shape);
+            rs_torch_put_again(file, storages[weight->view] - 1, shape);
         } else {
-            RS_TRY(rs_torch_put_slot(file, weight->view, RS_WEIGHT, w->err));
+            RS_TRY(rs_torch_put_tensor(file, dtype, shape, w->err));
+            RS_TRY(rs_torch_fill(file, weight->view, RS_WEIGHT, 0, 0, rs_shape_elements(shape),
+                                 w->err));
             storages[weight->view] = file->storages.count;
         }
     }
@@ -382,7 +389,7 @@ static rs_status put_frozen_fragments(rs_torch_writer *file, writer *w, const si
     rs_pickle_string(&file->pickle, "frozen_param_fragments");
     rs_pickle_begin_dict(&file->pickle);
     RS_EACH (weight, w->plan.weights) {
-        const rs_shape *shape = &view_at(w, weight->view)->shape;
+        const rs_shape *shape = &w->plan.shapes[weight->view];
         if (!is_frozen(w, weight))
             continue;
         rs_pickle_string(&file->pickle, weight->name);
@@ -403,7 +410,7 @@ static rs_status put_frozen_fragments(rs_torch_writer *file, writer *w, const si
 
 static void put_shape(rs_text *pickle, const writer *w, size_t view) {
     rs_pickle_string(pickle, view_at(w, view)->name);
-    rs_torch_pickle_size(pickle, &view_at(w, view)->shape);
+    rs_torch_pickle_size(pickle, &w->plan.shapes[view]);
 }
 
 static void put_names_and_shapes(rs_text *pickle, const writer *w) {
@@ -465,17 +472,33 @@ static rs_status put_run(rs_text *pickle, writer *w) {
     return RS_OK;
 }
 
-static rs_status draft_model_file(writer *w, int rank, rs_arena *scratch) {
+static rs_status fill_model_file(writer *w, size_t index, int rank, rs_arena *scratch) {
     rs_torch_writer file;
     size_t *storages;
     RS_NEW(storages, w->target->catalog.layout.views.count, scratch, w->err);
-    RS_TRY(begin_file(&file, w, rs_zero_model_name(w->stage == 3, rank).text, scratch));
+    RS_TRY(begin_file(&file, w, index, scratch));
     RS_TRY(put_module(&file, w, storages));
     RS_TRY(put_frozen_fragments(&file, w, storages, rank));
     put_names_and_shapes(&file.pickle, w);
     RS_TRY(put_run(&file.pickle, w));
     rs_pickle_end_dict(&file.pickle);
     return rs_torch_finish(&file, w->err);
+}
+
+/* The ranks' model files differ only in what fills their gaps, so all share the first one's draft,
+ * which grows with the model. */
+static rs_status draft_model_file(writer *w, int rank, rs_arena *scratch) {
+    size_t index;
+    RS_TRY(add_file(&index, w, rs_zero_model_name(w->stage == 3, rank).text, scratch));
+    if (rank == 0)
+        return fill_model_file(w, index, rank, scratch);
+    rs_draft *draft = w->target->drafts.items[index];
+    rs_draft shared = *w->target->drafts.items[index - rank];
+    shared.name = draft->name;
+    draft->literal.arena = scratch;
+    rs_status status = shared.gap_bytes > 0 ? fill_model_file(w, index, rank, scratch) : RS_OK;
+    *draft = shared;
+    return status;
 }
 
 static rs_status say_how_to_load(writer *w) {
@@ -501,7 +524,7 @@ static rs_status say_how_to_load(writer *w) {
 rs_status rs_zero_draft(rs_target *target, rs_error *err) {
     writer w = {target, .arena = target->catalog.arena, .err = err};
     RS_TRY(rs_torch_widen_state(target, err));
-    RS_TRY(rs_torch_make_plan(&w.plan, target, err));
+    RS_TRY(rs_torch_plan_module(&w.plan, target, err));
     RS_TRY(choose_stage(&w));
     RS_TRY(describe_job(&w));
     RS_TRY(describe_run(&w));

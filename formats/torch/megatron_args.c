@@ -20,6 +20,10 @@ static const char *const untranslated[] = {
     "use_mup",
     "moe_shared_expert_intermediate_size",
     "moe_router_enable_expert_bias",
+    "moe_router_topk_scaling_factor",
+    "moe_router_group_topk",
+    "activation_func_clamp_value",
+    "softmax_scale",
 };
 
 int64_t rs_megatron_integer(const rs_megatron_reader *r, const char *key, int64_t otherwise) {
@@ -61,6 +65,9 @@ static const char *unusual_argument(const rs_megatron_reader *r) {
         return "rotary_percent";
     if (rs_megatron_flag(r, "num_experts") && says(r, "moe_router_score_function", "sigmoid"))
         return "moe_router_score_function";
+    if (rs_megatron_flag(r, "num_experts") && !rs_megatron_flag(r, "qk_layernorm") &&
+        rs_megatron_flag(r, "moe_router_pre_softmax")) /* Mixtral always normalises its top k */
+        return "moe_router_pre_softmax";
     return first_flag(r, untranslated, RS_COUNT(untranslated));
 }
 

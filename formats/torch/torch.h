@@ -2,8 +2,7 @@
 #ifndef RS_TORCH_TORCH_H
 #define RS_TORCH_TORCH_H
 
-#include "codec/torch_save.h"
-#include "layout/binder.h"
+#include "codec/stacks.h"
 #include "layout/format.h"
 
 /* DCP and DeepSpeed store a transformers model as it is. */
@@ -78,6 +77,7 @@ typedef struct rs_torch_weight {
 
 typedef struct rs_torch_plan {
     RS_ARRAY(rs_torch_weight) weights;
+    rs_shape *shapes;                /* by view: as it is stored */
     RS_ARRAY(rs_torch_group) groups; /* none without optimizer state */
     const json_object *own;          /* of this format, from the source: the state of its run */
     const json_object *job;          /* the same from the pattern: the settings of the job */
@@ -86,6 +86,8 @@ typedef struct rs_torch_plan {
 
 /* Reports what is assumed, and what the format has no place for. */
 rs_status rs_torch_make_plan(rs_torch_plan *out, rs_target *target, rs_error *err);
+/* The same for a job that holds a transformers model as it is. */
+rs_status rs_torch_plan_module(rs_torch_plan *out, rs_target *target, rs_error *err);
 /* Gives every trained parameter an fp32 master and fp32 moments. */
 rs_status rs_torch_widen_state(rs_target *target, rs_error *err);
 /* The key of an optimizer's state for a slot, or NULL if the slot is no such state. */

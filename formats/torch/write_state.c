@@ -1,6 +1,8 @@
 /* From slots and the run state to what a PyTorch module and its optimizer hold. */
 #include "torch.h"
 
+#include "layout/family.h"
+
 #include <math.h>
 
 /* torch.optim.AdamW's. */
@@ -83,6 +85,28 @@ static rs_status list_weights(rs_torch_plan *plan, rs_catalog *catalog, rs_error
     return RS_OK;
 }
 
+/* A job's vocabulary has the rows that its own checkpoint holds, whatever the config says. */
+static rs_status fit_vocabulary(rs_target *target, rs_arena *scratch, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    const rs_model *job = &target->pattern->model;
+    rs_recipes recipes;
+    if (!catalog->model.family || !rs_same(target->pattern->layout.framework, RS_TORCH_FRAMEWORK))
+        return RS_OK;
+    RS_TRY(rs_recipes_make(&recipes, &catalog->model, &catalog->layout, scratch, err));
+    RS_EACH (view, catalog->layout.views) {
+        size_t index = rs_map_get(&recipes.by_name, view->name);
+        size_t theirs = rs_map_get(&job->by_name, rs_view_param(view, &catalog->model)->name);
+        if (index == RS_NONE || theirs == RS_NONE || !recipes.list.items[index].is_vocabulary)
+            continue;
+        rs_view padded;
+        RS_TRY(rs_recipe_view(&padded, &recipes.list.items[index], &catalog->model, 0, 1,
+                              rs_param_held_rows(&job->params.items[theirs]), catalog->arena, err));
+        view->shape = padded.shape;
+        view->blocks = padded.blocks;
+    }
+    return RS_OK;
+}
+
 /* ---- Groups. ---- */
 
 typedef struct grouper {
@@ -161,6 +185,29 @@ static size_t member_count(const json_object *group) {
     return rs_json_length(rs_json_get(group, "params"));
 }
 
+/* Its place in a flat buffer would be missing, and all that follow would shift. */
+static rs_status check_trained(const grouper *g, size_t index) {
+    const rs_param *param = &g->target->catalog.model.params.items[index];
+    if (rs_param_is_trained(param) || g->target->pattern == g->target->source)
+        return RS_OK;
+    return rs_fail(g->err, RS_EUSAGE,
+                   "the job of %s trains '%s', but %s has no optimizer state for it; freeze it in "
+                   "the job, or use --weights-only",
+                   g->target->pattern->path, param->name, g->target->source->path);
+}
+
+static int by_index(const void *a, const void *b) {
+    return rs_compare_u64(*(const size_t *)a, *(const size_t *)b);
+}
+
+/* A model builds its experts in one order if it stacks them, and in another if not. */
+static bool keeps_order(const grouper *g) {
+    const rs_target *target = g->target;
+    const rs_catalog *origin = target->pattern->run.groups ? target->pattern : target->source;
+    return rs_same(origin->layout.dialect, RS_STACKED_DIALECT) ==
+           rs_same(target->catalog.layout.dialect, RS_STACKED_DIALECT);
+}
+
 static rs_status copy_group(grouper *g, const json_object *group) {
     rs_catalog *catalog = &g->target->catalog;
     rs_indices views = {0};
@@ -168,6 +215,8 @@ static rs_status copy_group(grouper *g, const json_object *group) {
     bool is_mixed = false;
     for (size_t i = 0; i < member_count(group); i++) {
         size_t param = member_at(g, group, i);
+        if (param != RS_NONE)
+            RS_TRY(check_trained(g, param));
         if (param == RS_NONE || g->unplaced[param] == RS_NONE)
             continue;
         RS_PUSH(views, g->unplaced[param], g->arena, g->err);
@@ -175,6 +224,8 @@ static rs_status copy_group(grouper *g, const json_object *group) {
         origin = origin ? origin : g->source_groups[param];
         is_mixed |= origin != g->source_groups[param];
     }
+    if (!keeps_order(g))
+        RS_SORT(views, by_index);
     if (is_mixed)
         RS_TRY(rs_note(catalog, g->err,
                        "the job's parameter group %zu joins several of the source's, and gets the "
@@ -266,4 +317,20 @@ rs_status rs_torch_make_plan(rs_torch_plan *out, rs_target *target, rs_error *er
     rs_json_integer(&out->adam_step, rs_json_get(catalog->run.trainer, "adam-steps"));
     RS_TRY(make_groups(&(grouper){out, target, catalog->arena, .err = err}));
     return note_untranslated(catalog, err);
+}
+
+rs_status rs_torch_plan_module(rs_torch_plan *out, rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    rs_shape *shapes;
+    RS_TRY_IN_SCRATCH(scratch, fit_vocabulary(target, &scratch, err));
+    RS_TRY(rs_join_stacks(&shapes, catalog, err));
+    RS_TRY(rs_torch_make_plan(out, target, err));
+    out->shapes = shapes;
+    if (out->job || target->request->dialect ||
+        rs_same(catalog->layout.dialect, RS_STACKED_DIALECT) ||
+        !rs_family_dialect(catalog->model.family, RS_STACKED_DIALECT))
+        return RS_OK;
+    return rs_note(catalog, err,
+                   "each expert has tensors of its own, as in transformers 4; a job on "
+                   "transformers 5 needs --dialect " RS_STACKED_DIALECT);
 }

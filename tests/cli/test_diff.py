@@ -1,10 +1,11 @@
 """`diff` and the fingerprint notice the smallest changes, across topologies."""
 
+import h5py
 import pytest
 
-from support import samples
+from support import samples, torch_files
 from support.paddle_files import editing
-from support.program import convert, fingerprint, reshard
+from support.program import convert, fingerprint, report, reshard
 
 OTHER_TOPOLOGY = samples.FOLDER / "llama/tp2-pp2-sharding2-v2"
 GATE = "layers.0.mlp.gate_proj.weight"
@@ -44,6 +45,36 @@ def test_notices(tmp_path, slot, change):
     assert slot in found
     assert "up_proj" not in found
     assert fingerprint(changed) != fingerprint(OTHER_TOPOLOGY)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["native", "safetensors", "hdf5", "hf", "paddle-unified", "paddle-flex", *torch_files.FORMATS],
+)
+def test_every_format_holds_one_state_and_shows_a_change(tmp_path, name):
+    slot, flags = ("weight", ["--weights-only"]) if name == "hf" else ("moment2", [])
+    expected = fingerprint(convert(OTHER_TOPOLOGY, tmp_path / "expected", *flags))
+    archive = convert(OTHER_TOPOLOGY, tmp_path / "archive.h5")
+    same = convert(samples.FOLDER / "llama/single", tmp_path / "same", "--to", name)
+    reshard("diff", same, archive, *flags)
+    assert fingerprint(same) == expected
+    for change in (flip_lowest_bit, swap_rows):
+        source = changed_sample(tmp_path / change.__name__, slot, change)
+        changed = convert(source, tmp_path / "changed", "--to", name, "--force")
+        [found] = report("diff", changed, archive, *flags, status=1)["differences"]
+        assert (found["tensor"], found["slot"]) == ("model." + GATE, slot)
+        assert fingerprint(changed) != expected
+
+
+@pytest.mark.parametrize("change", [flip_lowest_bit, swap_rows])
+def test_notices_what_h5py_changed(tmp_path, change):
+    archive = convert(OTHER_TOPOLOGY, tmp_path / "archive.h5")
+    with h5py.File(archive, "r+") as file:
+        values = file[f"model.{GATE}/moment1"][:]
+        change(values)
+        file[f"model.{GATE}/moment1"][:] = values
+    assert f"{GATE}/moment1" in reshard("diff", archive, OTHER_TOPOLOGY, status=1).stdout
+    assert fingerprint(archive) != fingerprint(OTHER_TOPOLOGY)
 
 
 def test_gives_the_logical_index(tmp_path):

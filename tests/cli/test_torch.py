@@ -6,6 +6,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from support import logical, samples
 from support.program import convert, refusal, report, reshard
@@ -238,6 +239,70 @@ def test_shards_of_pytorch_model_bin(tmp_path):
     assert "outside" in refusal(source, tmp_path / "out")
 
 
+def test_like_keeps_the_rows_of_a_padded_vocabulary(tmp_path):
+    config = json.loads(config_of(ZERO2)[1].read_text())
+    (tmp_path / "padded.json").write_text(json.dumps(config | {"vocab_size": 64}))
+    reshard("synth", tmp_path / "padded.json", tmp_path / "job", "--to", "deepspeed")
+    ours = from_sample("dcp/dp2", tmp_path / "out", "--like", tmp_path / "job")
+    ours, theirs = (load(next(f.rglob("*model_states.pt"))) for f in (ours, tmp_path / "job"))
+    assert ours["param_shapes"] == theirs["param_shapes"]
+    head = logical.read(expected_of("dcp/dp2"))["lm_head.weight"]
+    padded = np.pad(head, [(0, 64 - len(head)), (0, 0)])
+    assert plain(ours["module"]["lm_head.weight"]) == plain(padded)
+
+
+def test_a_job_that_trains_a_frozen_parameter_is_refused(tmp_path):
+    source = "deepspeed/tied-frozen/zero2-dp2"
+    reshard("synth", config_of(source)[1], tmp_path / "job", "--to", "deepspeed")
+    message = refusal(
+        DATA / source, tmp_path / "out", "--like", tmp_path / "job", *config_of(source)
+    )
+    assert "has no optimizer state for it" in message
+
+
+def test_the_files_of_a_transformers_trainer_travel(tmp_path):
+    source = copy(ZERO2, tmp_path)
+    shutil.copy(DATA / "deepspeed/config.json", source)
+    shutil.copy(expected_of(ZERO2), source / "model.safetensors")
+    files = {"scheduler.pt": "schedule", "trainer_state.json": '{"global_step": 3}'}
+    for name, text in files.items():
+        (source / name).write_text(text)
+    ours = convert(source, tmp_path / "out", "--sharding", 4)
+    assert_same_zero_files(ours, DATA / "deepspeed/zero2-dp4")
+    assert {name: (ours / name).read_text() for name in files} == files
+
+
+def with_two_roots(tmp_path, first, second):
+    """Gives a DCP checkpoint of two dicts with the same keys, and the state of the first."""
+    values = {root: np.full((4, 4), i, "f4") for i, root in enumerate((second, first))}
+    save_file({f"{root}.fc.weight": v for root, v in values.items()}, tmp_path / "in.safetensors")
+    flags = ["--to", "dcp", "--roots", ",optimizer"]
+    source = convert(tmp_path / "in.safetensors", tmp_path / "source", *flags)
+    (source / "reshard.json").unlink()
+    metadata = (source / ".metadata").read_bytes()
+    for root in values:  # the path (key,) becomes (root, name)
+        path = b"(" + pickled(f"{root}.fc.weight") + b"t"
+        assert path in metadata
+        metadata = metadata.replace(path, b"(" + pickled(root) + pickled("fc.weight") + b"t")
+    (source / ".metadata").write_bytes(metadata)
+    return source, logical.facts({"fc.weight": values[first]})
+
+
+def pickled(text):
+    return b"X" + len(text).to_bytes(4, "little") + text.encode()
+
+
+@pytest.mark.parametrize("roots", [("network", "ema"), ("model", "best"), ("net", "model_EMA")])
+def test_the_model_is_told_from_a_copy_of_it(tmp_path, roots):
+    source, expected = with_two_roots(tmp_path, *roots)
+    assert state_of(source, tmp_path) == expected
+
+
+def test_two_likely_models_are_refused(tmp_path):
+    source, _ = with_two_roots(tmp_path, "student", "teacher")
+    assert "nothing tells which" in refusal(source, tmp_path / "out")
+
+
 # ---- Damage. ----
 
 
@@ -327,6 +392,33 @@ def test_a_tensor_beyond_its_storage_is_refused(tmp_path):
     assert "of a storage of 50" in refusal(source, tmp_path / "out")
 
 
+def test_lost_optimizer_files_need_consent(tmp_path):
+    source = copy(ZERO2, tmp_path)
+    for path in source.rglob("*optim_states.pt"):
+        path.unlink()
+    assert "*_optim_states.pt files beside it are missing" in refusal(source, tmp_path / "out")
+    weights = convert(source, tmp_path / "out", "--weights-only")
+    reshard("diff", weights, DATA / ZERO2, "--weights-only")
+
+
+def test_a_parameter_that_stage_3_did_not_save_is_refused(tmp_path):
+    source = copy("deepspeed/tied-frozen/zero3-dp4", tmp_path)
+    for path in source.rglob("*model_states.pt"):
+        rewrite(path, lambda _, data: data.replace(b"frozen_param_", b"unheard_of_a_"))
+    assert "its values were not saved" in refusal(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("setting", "variant"),
+    [("mics_shard_size", "MiCS"), ("zero_quantized_nontrainable_weights", "quantised")],
+)
+def test_settings_of_deepspeed_are_refused_by_name(tmp_path, setting, variant):
+    source = copy("deepspeed/tied-frozen/zero3-dp4", tmp_path)
+    for path in source.rglob("*model_states.pt"):
+        rewrite(path, lambda _, data: data.replace(pickled("reduce_bucket_size"), pickled(setting)))
+    assert variant in refusal(source, tmp_path / "out")
+
+
 def test_pointers_stay_inside_the_checkpoint(tmp_path):
     source = copy(ZERO2, tmp_path)
     (source / "latest").write_text(f"../source/{STEP}")
@@ -364,6 +456,16 @@ def test_buckets_in_another_order_are_refused(tmp_path):
 def test_a_convention_of_megatrons_is_refused_by_name(tmp_path):
     source = with_arguments(tmp_path, b"\x04\0\0\0bf16", b"\x12\0\0\0rotary_interleaved")
     assert "rotary_interleaved" in refusal(source, tmp_path / "out", *config_of(ZERO2))
+
+
+@pytest.mark.parametrize("argument", ["softmax_scale", "moe_router_topk_scaling_factor"])
+def test_other_arithmetic_gets_no_config(tmp_path, argument):
+    source = copy("megatron/tp2-v0.16", tmp_path)
+    common = source / ITERATION / "common.pt"
+    rewrite(common, lambda _, data: data.replace(pickled("bf16"), pickled(argument)))
+    result = report("inspect", source)
+    assert result["family"] is None
+    assert argument in json.dumps(result["notes"])
 
 
 def test_megatron_ranks_that_were_swapped_are_refused(tmp_path):

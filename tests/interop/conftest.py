@@ -1,8 +1,11 @@
+import json
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
+
+from support import hub
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +28,44 @@ def python(python_of):
         return result.stdout
 
     return run
+
+
+def serve(python, script):
+    """Yields a function that calls into a worker, which lives on because imports are slow."""
+    with subprocess.Popen(
+        [python, Path(__file__).with_name(script)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""},
+    ) as worker:
+
+        def call(function, **arguments):
+            __tracebackhide__ = True
+            print(json.dumps([function, arguments], default=str), file=worker.stdin, flush=True)
+            reply = json.loads(worker.stdout.readline())
+            if "error" in reply:
+                raise AssertionError(reply["error"])
+            return reply["result"]
+
+        yield call
+
+
+@pytest.fixture(scope="session")
+def transformers(python_of):
+    yield from serve(python_of("torch"), "transformers_worker.py")
+
+
+@pytest.fixture(scope="module")
+def paddle(python_of):
+    yield from serve(python_of("paddle"), "paddle_worker.py")
+
+
+@pytest.fixture
+def tiny(transformers, tmp_path):
+    def make(family, dtype="float32", **changes):
+        folder = tmp_path / "original"
+        transformers("make", folder=folder, config=hub.CONFIGS[family] | changes, dtype=dtype)
+        return folder
+
+    return make

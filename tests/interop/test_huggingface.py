@@ -1,10 +1,8 @@
 """The real transformers and PaddleNLP agree on what our conversions between them compute."""
 
 import itertools
-import json
 import os
 import shlex
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -16,47 +14,6 @@ from support.program import convert, report
 
 TOKENS = [3, 20, 7, 7, 11, 0, 19, 5, 12, 9, 4, 15]
 PORTS = (10000 + (os.getpid() + run) % 10 * 200 for run in itertools.count())
-
-
-def serve(python, script):
-    """Yields a function that calls into a worker, which lives on because imports are slow."""
-    with subprocess.Popen(
-        [python, Path(__file__).with_name(script)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""},
-    ) as worker:
-
-        def call(function, **arguments):
-            __tracebackhide__ = True
-            print(json.dumps([function, arguments], default=str), file=worker.stdin, flush=True)
-            reply = json.loads(worker.stdout.readline())
-            if "error" in reply:
-                raise AssertionError(reply["error"])
-            return reply["result"]
-
-        yield call
-
-
-@pytest.fixture(scope="module")
-def transformers(python_of):
-    yield from serve(python_of("torch"), "transformers_worker.py")
-
-
-@pytest.fixture(scope="module")
-def paddle(python_of):
-    yield from serve(python_of("paddle"), "paddle_worker.py")
-
-
-@pytest.fixture
-def tiny(transformers, tmp_path):
-    def make(family, dtype="float32", **changes):
-        folder = tmp_path / "original"
-        transformers("make", folder=folder, config=hub.CONFIGS[family] | changes, dtype=dtype)
-        return folder
-
-    return make
 
 
 def logits_in_transformers(transformers, folder, tokens=TOKENS):

@@ -5,12 +5,14 @@ Install with requirements-torch.txt.
 """
 
 import json
+import os
 import sys
 import traceback
 
 import huggingface_hub
 import safetensors.torch
 import torch
+import torch_jobs
 import transformers
 
 
@@ -52,9 +54,11 @@ def cast(source, target, dtype):
 
 
 def main():
-    replies, sys.stdout = sys.stdout, sys.stderr
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what libraries print is no reply
     torch.set_num_threads(1)
-    functions = {function.__name__: function for function in (make, download, load, cast)}
+    offered = (make, download, load, cast, torch_jobs.train, torch_jobs.resume)
+    functions = {function.__name__: function for function in offered}
     for line in sys.stdin:
         name, arguments = json.loads(line)
         try:
