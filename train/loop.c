@@ -1,6 +1,7 @@
 /* The training loop. */
 #include "clock.h"
 #include "log/console.h"
+#include "log/profile.h"
 #include "optimizer.h"
 #include "trainer.h"
 
@@ -9,7 +10,7 @@
 /* The snapshot of the last save is taken beside the passes, which only read the state. */
 static rs_status take_step(rs_metrics *metrics, rs_trainer *t, rs_error *err) {
     rs_counts *done = &t->done;
-    rs_batch batch = {done->steps, done->samples, t->options->global_batch};
+    rs_batch batch = {done->steps, done->samples, rs_batch_size(t->options, done->steps)};
     rs_outcome outcome;
     RS_TRY(rs_stepper_run(&outcome, &t->stepper, batch, err));
     double start = rs_seconds();
@@ -21,12 +22,15 @@ static rs_status take_step(rs_metrics *metrics, rs_trainer *t, rs_error *err) {
         .lr = rs_learning_rate(t->options, done->steps),
         .save_stall_ms = 1e3 * (rs_seconds() - start),
     };
+    double begin = rs_profile_clock(t->state.profile);
     rs_optimizer_update(&t->state, t->options, metrics->lr, done->adam_steps,
                         outcome.gradient_norm);
     rs_sharding_spread_weights(&t->state);
+    rs_state_release_gradients(&t->state);
+    rs_profile_add(t->state.profile, "optimizer-step", begin);
     done->steps++;
     done->adam_steps++;
-    done->samples += t->options->global_batch;
+    done->samples += (int64_t)batch.samples;
     return RS_OK;
 }
 
@@ -35,6 +39,7 @@ static rs_status record(const rs_trainer *t, const rs_metrics *m, rs_error *err)
             "step %*" PRId64 "/%" PRId64 "  loss %.4f  grad norm %.3f  lr %.2e  %.0f tokens/s",
             snprintf(NULL, 0, "%" PRId64, t->options->steps), m->step, t->options->steps, m->loss,
             m->grad_norm, m->lr, m->tokens_per_s);
+    RS_TRY(rs_profile_flush(t->state.profile, m->step, err));
     return rs_agree(t->world.group, t->log ? rs_log_write(t->log, m, err) : RS_OK, err);
 }
 
@@ -50,7 +55,8 @@ static rs_status run_steps(rs_trainer *t, const atomic_bool *wants_stop, rs_erro
         double end = rs_seconds();
         metrics.step_ms = 1e3 * (end - start);
         metrics.save_stall_ms += 1e3 * pause;
-        metrics.tokens_per_s = (double)(o->global_batch * o->seq_len) / (end - start);
+        metrics.tokens_per_s =
+            (double)(rs_batch_size(o, metrics.step - 1) * o->seq_len) / (end - start);
         start = end;
         RS_TRY(record(t, &metrics, err));
         RS_TRY(rs_saver_check(t->saver, err));

@@ -46,7 +46,7 @@ static rs_status run(int *exit_status, rs_trainer *trainer, char **argv, rs_erro
         return show_help(trainer, err);
     if (!rs_is_under_launcher()) {
         rs_topology topology;
-        RS_TRY(rs_settle_topology(&topology, options, 0, err));
+        RS_TRY(rs_settle_topology(&topology, options, 0, trainer->arena, err));
         if (rs_topology_ranks(&topology) > 1)
             return rs_launch(exit_status, (int)rs_topology_ranks(&topology), argv, trainer->arena,
                              err);

@@ -36,6 +36,7 @@ void rs_optimizer_update(const rs_state *state, const rs_options *o, double lr,
         .root_correction = (float)(1 / sqrt(1 - pow(o->beta2, step))),
         .epsilon = (float)o->epsilon,
     };
+    op.gradient_scale *= (float)state->gradient_scale;
     RS_EACH (tensor, state->tensors) {
         op.master = tensor->master;
         op.moment1 = tensor->moment1;

@@ -11,6 +11,7 @@
 #define DEGREE(field) COUNT(field, 1, RS_MAX_DEGREE)
 #define PADDLE_SAYS(...) .translations = ((const char *const[]){__VA_ARGS__, NULL})
 
+#define PP "pipeline_parallel_config:"
 #define MANY 0x1p31
 #define BATCH 0x1p24
 
@@ -31,12 +32,18 @@ const rs_option rs_option_table[] = {
 
     {"seq-len", "max_seq_length", COUNT(seq_len, 1, BATCH), "256", "tokens in a sample",
      .heading = "Batches", .continues = true},
-    {"global-batch", NULL, COUNT(global_batch, 1, BATCH), "8", "samples in a step, over all ranks",
-     .continues = true},
+    {"global-batch", "global_batch_size", COUNT(global_batch, 1, BATCH), "8",
+     "samples in a step, over all ranks", .continues = true},
     {"micro-batch", "per_device_train_batch_size", COUNT(micro_batch, 1, BATCH),
      .help = "samples in a pass on one rank (default: about 2048 tokens)"},
     {"accumulate", "gradient_accumulation_steps", COUNT(accumulate, 1, BATCH),
      .help = "passes in a step: another way to give the global batch"},
+    {"ramp-from", "init_global_batch_size", COUNT(ramp_from, 0, BATCH), .continues = true,
+     .help = "the first step's batch, from which it rises to --global-batch; 0 for no ramp"},
+    {"ramp-steps", "batch_size_warmup_steps", COUNT(ramp_steps, 0, MANY),
+     .help = "steps in which it rises", .continues = true},
+    {"ramp-unit", "batch_size_warmup_increment", COUNT(ramp_unit, 1, BATCH), "1",
+     "a rising batch is rounded up to a multiple of this", .continues = true},
     {"seed", "seed", COUNT(seed, 0, 0x1p53), "42", "of fresh weights, sample order and dropout",
      .continues = true},
     {"shuffle", NULL, SWITCH(shuffle), "true", "take each epoch's samples in a random order",
@@ -97,13 +104,28 @@ const rs_option rs_option_table[] = {
      .help = "MiB of weights in a collective"},
     {"segment-size", NULL, COUNT(segment_size, 0, 0x1p44), "1048576",
      .help = "stage 3 slices the tensors with more elements"},
-    {"pp", "pipeline_parallel_degree", DEGREE(pp), "1", .help = "pipeline stages; only 1 so far"},
-    {"vpp", "virtual_pp_degree", DEGREE(vpp), "1", .help = "chunks in a stage; only 1 so far"},
+    {"pp", "pipeline_parallel_degree", DEGREE(pp), "1", .help = "pipeline stages"},
+    {"vpp", "virtual_pp_degree", DEGREE(vpp), "1",
+     .help = "chunks in a stage, which are interleaved"},
     {"ep", "expert_parallel_degree", DEGREE(ep), "1",
      .help =
          "data-parallel ranks that divide the experts; dp is a multiple, and by default the same"},
     {"stage-layers", NULL, TEXT(stage_layers, "A,B,..."),
-     .help = "layers in each stage; not available so far"},
+     .help = "layers in each of the pp x vpp chunks, in the model's order"},
+
+    {"overlap",
+     PP "enable_sharding_comm_overlap " PP "enable_dp_comm_overlap "
+        "sharding_parallel_config:enable_stage1_overlap",
+     SWITCH(overlap), .heading = "Gradients and traffic",
+     .help = "sum each bucket of gradients over the ranks while the backward passes go on"},
+    {"batch-p2p", PP "disable_batch_p2p_comm " PP "enable_overlap_p2p_comm", SWITCH(batch_p2p),
+     "true", "a stage's sends and receives between two passes proceed together",
+     PADDLE_SAYS(RS_LISTED, "false")},
+    {"delay-scale", PP "enable_delay_scale_loss tensor_parallel_config:enable_delay_scale_loss",
+     SWITCH(delay_scale), .help = "divide by the number of passes after their gradients are summed",
+     .continues = true},
+    {"release-grads", PP "enable_release_grads release_grads", SWITCH(release_grads),
+     .help = "free the gradients after each update"},
 
     {"precision", "bf16", CHOICE(precision, "bf16|fp32"), "bf16",
      "of weights and products; masters and moments are fp32", .heading = "Computation",
@@ -132,6 +154,15 @@ const rs_option rs_option_table[] = {
     {"sync-save", "use_async_save", SWITCH(sync_save),
      .help = "wait for each save, and hold no staging buffer",
      PADDLE_SAYS("true", "false", "false", "true")},
+
+    {"timers", "skip_profile_timer " PP "enable_timer", SWITCH(timers), .heading = "Diagnosis",
+     .help = "write each rank's milliseconds in each phase to DIR/timers.jsonl",
+     PADDLE_SAYS("true", "false", "false", "true")},
+    {"trace", NULL, TEXT(trace, "FILE"), .help = "write a Chrome and Perfetto trace of all ranks"},
+    {"timeout", NULL, REAL(timeout, 0, 1e9), "1800",
+     .help = "end the run if a rank waits so many seconds for another; 0 for no limit"},
+    {"debug-hang", NULL, SWITCH(debug_hang),
+     .help = "turn --overlap off, as PADDLE_DEBUG_HANG=1 in the environment does"},
 
     {"help", NULL, SWITCH(help), .heading = "Other", .help = "show this"},
     {"version", NULL, SWITCH(version), .help = "show the version"},

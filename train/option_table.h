@@ -12,10 +12,13 @@ typedef enum rs_option_kind {
     RS_OPTION_SWITCH, /* --flag, or --no-flag */
 } rs_option_kind;
 
+/* The value of a word that is in its list. Unless it is translated, it turns a switch on. */
+#define RS_LISTED "1"
+
 typedef struct rs_option {
     const char *flag;
-    /* PaddleNLP's key, or NULL. "key:word" is a word in one of its lists, such as
-     * sharding_parallel_config. */
+    /* PaddleNLP's keys with spaces between, or NULL. "key:word" is a word in one of its lists, such
+     * as sharding_parallel_config. */
     const char *paddle;
     rs_option_kind kind;
     size_t offset;

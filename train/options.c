@@ -124,10 +124,16 @@ static rs_status parse_flag(rs_options *options, char ***argv, rs_error *err) {
     return RS_OK;
 }
 
+static const char *next_word(const char *words) {
+    const char *space = strchr(words, ' ');
+    return space ? space + 1 : NULL;
+}
+
 static const rs_option *find_paddle_name(const char *name) {
     EACH_OPTION (option)
-        if (rs_same(option->paddle, name))
-            return option;
+        for (const char *at = option->paddle; at; at = next_word(at))
+            if (strcspn(at, " ") == strlen(name) && rs_starts_with(at, name))
+                return option;
     return NULL;
 }
 
@@ -149,7 +155,7 @@ static rs_status take_words(rs_options *options, const char *key, const char *wo
         RS_TRY(rs_arena_printf(&name, arena, err, "%s:%.*s", key, (int)strcspn(at, " ,"), at));
         const rs_option *option = find_paddle_name(name);
         if (option)
-            RS_TRY(set_from_paddle(options, option, "true", err));
+            RS_TRY(set_from_paddle(options, option, RS_LISTED, err));
         else
             RS_TRY(rs_options_notice(options, arena, err, "%s: \"%s\" has no effect", options->args,
                                      name));
@@ -212,8 +218,8 @@ void rs_options_help(rs_text *text) {
     rs_text_printf(text,
                    "Usage: reshard-train --model CONFIG_OR_CKPT --data FILE --output DIR --steps N"
                    " [OPTIONS]\n\n"
-                   "Trains a Llama-shaped model on tp x dp x sharding ranks, which it starts itself"
-                   "\nunless mpirun or srun did. SIGTERM makes it save and exit.\n"
+                   "Trains a Llama-shaped model on tp x pp x dp x sharding ranks, which it starts"
+                   "\nitself unless mpirun or srun did. SIGTERM makes it save and exit.\n"
                    "[Brackets] give an option's key in --args. A resumed run takes the options\n"
                    "marked * from its checkpoint, unless they are given.\n");
     EACH_OPTION (option) {
@@ -221,6 +227,9 @@ void rs_options_help(rs_text *text) {
             rs_text_printf(text, "\n%s:\n", option->heading);
         describe(text, option);
     }
+    rs_text_printf(text,
+                   "\nExample:\n  reshard-train --model config.json --data text.txt --output run"
+                   " --steps 100 --pp 2\n");
 }
 
 void rs_options_to_json(rs_json_writer *json, const rs_options *options) {

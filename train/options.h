@@ -37,6 +37,7 @@ typedef struct rs_options {
     bool fresh_optimizer;
 
     int64_t seq_len, global_batch, micro_batch, accumulate, seed;
+    int64_t ramp_from, ramp_steps, ramp_unit;
     bool shuffle;
 
     double lr, min_lr, warmup_ratio, weight_decay, beta1, beta2, epsilon, clip;
@@ -51,6 +52,12 @@ typedef struct rs_options {
     double bucket_mb;
     const char *stage_layers;
     bool split_param;
+
+    bool overlap, batch_p2p, delay_scale, release_grads;
+
+    const char *trace;
+    double timeout;
+    bool timers, debug_hang;
 
     int64_t precision, device, threads, grain;
     const char *kernels;

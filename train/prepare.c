@@ -5,6 +5,7 @@
 #include "devices.h"
 #include "layout/family.h"
 #include "log/console.h"
+#include "log/profile.h"
 #include "optimizer.h"
 #include "registry/registry.h"
 #include "settings.h"
@@ -64,7 +65,7 @@ static rs_status plan(rs_trainer *t, const rs_start *start, rs_arena *scratch, r
     rs_options *o = t->options;
     if (start->is_resume)
         RS_TRY(rs_resume_options(o, start->source, t->arena, err));
-    RS_TRY(rs_settle_options(o, t->grid.data_ranks, err));
+    RS_TRY(rs_settle_options(o, &t->layout.topology, err));
     if (start->is_resume)
         RS_TRY(rs_resume_counts(&t->done, o, start->source, t->arena, err));
     if (describe_model(t, start->config, err) != RS_OK)
@@ -84,6 +85,7 @@ static rs_status allocate_model(rs_trainer *t, rs_error *err) {
     t->state = (rs_state){.arena = t->arena, .grid = &t->grid, .dtype = dtype_of(o)};
     t->state.gradient_dtype = o->main_grads ? RS_F32 : t->state.dtype;
     t->state.device = t->device;
+    t->state.releases_gradients = o->release_grads;
     RS_TRY(rs_state_init(&t->state, &t->model, &t->layout, err));
     t->network.state = &t->state;
     t->network.topology = &t->layout.topology;
@@ -93,7 +95,8 @@ static rs_status allocate_model(rs_trainer *t, rs_error *err) {
     t->network.dropout = (float)o->dropout;
     t->network.recomputes = o->recompute;
     RS_TRY(rs_network_init(&t->network, err));
-    return rs_stepper_init(&t->stepper, &t->network, &t->data, err);
+    t->stepper.runner = (rs_runner){&t->network, &t->data, .options = o};
+    return rs_stepper_init(&t->stepper, t->done.steps, err);
 }
 
 static rs_status build(rs_trainer *t, const rs_start *start, rs_arena *scratch, rs_error *err) {
@@ -169,6 +172,26 @@ static void report_run(const rs_trainer *t) {
            "%" PRIu64 " samples of %" PRId64 " tokens; %" PRId64 " in a step, up to %" PRId64
            " in a pass",
            t->data.samples, o->seq_len, o->global_batch, o->micro_batch);
+    int64_t batch = rs_batch_size(o, t->done.steps);
+    rs_pipeline pipeline = rs_runner_pipeline(&t->stepper.runner, batch);
+    if (batch != o->global_batch)
+        rs_say(t->world.group, "the batch rises from %" PRId64 " until step %" PRId64, batch,
+               o->ramp_steps + 1);
+    if (pipeline.stages > 1)
+        rs_say(t->world.group, "the schedule is %s, of %d micro-batch%s",
+               rs_schedule_name(pipeline), pipeline.micro_batches,
+               pipeline.micro_batches == 1 ? "" : "es");
+}
+
+static void settle_overlap(rs_trainer *t) {
+    rs_group *world = t->world.group;
+    bool debugs = rs_count_members(world, rs_debugs_hangs(t->options)) > 0;
+    t->state.overlaps = t->options->overlap && !debugs;
+    if (t->options->overlap && debugs)
+        rs_say(world, "--overlap is off, for --debug-hang or PADDLE_DEBUG_HANG");
+    else if (t->options->overlap && t->grid.dp->size == 1 &&
+             (t->grid.sharding->size == 1 || t->layout.topology.strategy >= RS_STAGE2))
+        rs_say(world, "--overlap has no effect without --dp, or --sharding with v1 or v2");
 }
 
 static void report_memory(const rs_trainer *t) {
@@ -193,14 +216,21 @@ static void report_memory(const rs_trainer *t) {
 rs_status rs_trainer_prepare(rs_trainer *t, rs_error *err) {
     rs_group *world = t->world.group;
     rs_topology *topology = &t->layout.topology;
-    RS_TRY(rs_agree(world, rs_settle_topology(topology, t->options, world->size, err), err));
+    RS_TRY(
+        rs_agree(world, rs_settle_topology(topology, t->options, world->size, t->arena, err), err));
+    t->watch.patience = t->options->timeout;
+    if (world->size > 1)
+        world->watch = &t->watch;
     rs_settle_threads(t->options, t->world.ranks_on_host);
     RS_TRY(rs_agree(world, rs_device_open(&t->device, t->options, &t->world, t->arena, err), err));
     RS_TRY(rs_grid_init(&t->grid, world, t->device, topology, t->arena, err));
     RS_TRY_IN_SCRATCH(scratch, start_model(t, &scratch, err));
     RS_TRY(rs_saver_open(&t->saver, &t->series, &t->state, saves_in_background(t), err));
     RS_TRY(rs_follow_first(world, open_log(t, err), err));
+    RS_TRY(rs_profile_open(&t->state.profile, t->options, &t->grid, t->device, t->done.steps,
+                           t->arena, err));
     report_run(t);
+    settle_overlap(t);
     report_memory(t);
     return RS_OK;
 }

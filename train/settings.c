@@ -1,5 +1,6 @@
 #include "settings.h"
 
+#include "batch.h"
 #include "comm/world.h"
 #include "parallel/grid.h"
 
@@ -14,10 +15,6 @@
 #define ORIGIN(options, field) rs_options_origin(options, &(options)->field)
 
 static rs_status check_available(const rs_options *o, rs_error *err) {
-    if (o->pp > 1 || o->vpp > 1 || o->stage_layers)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "the trainer has no pipelines yet; leave out --pp, --vpp and "
-                       "--stage-layers. It can resume from a pipeline's checkpoint");
     if (o->exact)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "the trainer has no exact mode yet; leave out --exact");
@@ -39,10 +36,51 @@ static rs_status check_required(const rs_options *o, rs_error *err) {
                    : RS_OK;
 }
 
-rs_status rs_settle_topology(rs_topology *out, const rs_options *o, int ranks, rs_error *err) {
+static rs_status parse_stage_layers(rs_indices *out, const char *list, rs_arena *arena,
+                                    rs_error *err) {
+    for (const char *at = list; at; at = strchr(at, ',') ? strchr(at, ',') + 1 : NULL) {
+        size_t digits = strspn(at, "0123456789");
+        if (digits == 0 || digits > 9 || (at[digits] && at[digits] != ','))
+            return rs_fail(err, RS_EUSAGE, "--stage-layers: '%s' is not a list such as 3,4,4,2",
+                           list);
+        RS_PUSH(*out, strtoul(at, NULL, 10), arena, err);
+    }
+    return RS_OK;
+}
+
+/* As in the converter, a list of layers gives the degree that is left out. */
+static rs_status settle_stages(rs_topology *t, const rs_options *o, rs_arena *arena,
+                               rs_error *err) {
+    t->pp = (int)o->pp;
+    t->vpp = (int)o->vpp;
+    RS_TRY(parse_stage_layers(&t->stage_layers, o->stage_layers, arena, err));
+    if (ORIGIN(o, pp) == RS_FROM_DEFAULT)
+        t->pp = (int)rs_max(t->stage_layers.count / t->vpp, 1);
+    if (ORIGIN(o, vpp) == RS_FROM_DEFAULT)
+        t->vpp = (int)rs_max(t->stage_layers.count / t->pp, 1);
+    return RS_OK;
+}
+
+static rs_status check_combination(const rs_topology *t, rs_error *err) {
+    if (t->dp % t->ep != 0)
+        return rs_fail(
+            err, RS_EUSAGE,
+            "ep %d does not divide dp %d: the experts are divided among data-parallel ranks", t->ep,
+            t->dp);
+    if (t->pp > 1 && t->sharding > 1 && (t->strategy == RS_STAGE2 || t->strategy == RS_STAGE3))
+        return rs_fail(err, RS_EUSAGE,
+                       "a pipeline adds up whole gradients over its micro-batches, which %s does "
+                       "not keep; give --strategy v1 or v2",
+                       rs_strategy_names[t->strategy]);
+    return rs_topology_check(t, err);
+}
+
+rs_status rs_settle_topology(rs_topology *out, const rs_options *o, int ranks, rs_arena *arena,
+                             rs_error *err) {
     RS_TRY(check_required(o, err));
     RS_TRY(check_available(o, err));
     *out = rs_single_rank;
+    RS_TRY(settle_stages(out, o, arena, err));
     out->tp = (int)o->tp;
     out->ep = (int)o->ep;
     out->dp = (int)(ORIGIN(o, dp) == RS_FROM_DEFAULT ? o->ep : o->dp);
@@ -57,25 +95,53 @@ rs_status rs_settle_topology(rs_topology *out, const rs_options *o, int ranks, r
         out->sharding = (int)rs_max(ranks / rs_topology_ranks(out), 1);
     if (ORIGIN(o, dp) == RS_FROM_DEFAULT)
         out->dp *= (int)rs_max(ranks / rs_topology_ranks(out), 1);
-    if (out->dp % out->ep != 0)
-        return rs_fail(
-            err, RS_EUSAGE,
-            "ep %d does not divide dp %d: the experts are divided among data-parallel ranks",
-            out->ep, out->dp);
-    RS_TRY(rs_topology_check(out, err));
+    RS_TRY(check_combination(out, err));
     if (rs_topology_ranks(out) > RS_MAX_RANKS || (ranks > 0 && rs_topology_ranks(out) != ranks))
-        return rs_fail(
-            err, RS_EUSAGE, "tp %d x dp %d x sharding %d takes %" PRId64 " ranks, but %s %d",
-            out->tp, out->dp, out->sharding, rs_topology_ranks(out),
-            ranks > 0 ? "the launcher started" : "the limit is", ranks > 0 ? ranks : RS_MAX_RANKS);
+        return rs_fail(err, RS_EUSAGE,
+                       "tp %d x pp %d x dp %d x sharding %d takes %" PRId64 " ranks, but %s %d",
+                       out->tp, out->pp, out->dp, out->sharding, rs_topology_ranks(out),
+                       ranks > 0 ? "the launcher started" : "the limit is",
+                       ranks > 0 ? ranks : RS_MAX_RANKS);
     return RS_OK;
 }
 
-/* PaddleNLP gives the batch by its factors, so there even a micro-batch alone decides it. */
-static rs_status settle_batch(rs_options *o, int data_ranks, rs_error *err) {
+/* Paddle's unit is a pass on every data rank. */
+static rs_status settle_ramp(rs_options *o, int data_ranks, rs_error *err) {
+    if (o->ramp_from && !o->ramp_steps)
+        return rs_fail(err, RS_EUSAGE, "--ramp-from needs --ramp-steps");
+    if (!o->ramp_from && o->ramp_steps && ORIGIN(o, ramp_from) == RS_FROM_DEFAULT)
+        return rs_fail(err, RS_EUSAGE, "--ramp-steps needs --ramp-from");
+    if (o->ramp_from > o->global_batch)
+        return rs_fail(err, RS_EUSAGE,
+                       "--ramp-from %" PRId64 " is above the --global-batch of %" PRId64
+                       " that it rises to",
+                       o->ramp_from, o->global_batch);
+    if (ORIGIN(o, ramp_unit) == RS_FROM_ARGS_FILE ||
+        (ORIGIN(o, ramp_unit) == RS_FROM_DEFAULT && ORIGIN(o, ramp_from) == RS_FROM_ARGS_FILE))
+        o->ramp_unit =
+            (int64_t)fmin((double)o->ramp_unit * fmax((double)o->micro_batch, 1) * data_ranks,
+                          (double)o->global_batch);
+    return RS_OK;
+}
+
+/* A pipeline is kept busy by two passes for each stage. */
+static int64_t default_micro_batch(const rs_options *o, const rs_topology *t) {
+    uint64_t samples = TOKENS_IN_A_PASS / o->seq_len;
+    uint64_t share = rs_divide_up(rs_batch_size(o, 0), (uint64_t)t->dp * t->sharding);
+    if (t->pp > 1)
+        samples = rs_min(samples, share / (2 * (uint64_t)t->pp));
+    return (int64_t)rs_max(samples, 1);
+}
+
+/* PaddleNLP gives the batch by its factors, so there even a micro-batch alone decides it, unless
+ * the batch is given too. */
+static rs_status settle_batch(rs_options *o, const rs_topology *t, rs_error *err) {
+    int data_ranks = t->dp * t->sharding;
     rs_origin factors = ORIGIN(o, accumulate);
     if (!o->accumulate && ORIGIN(o, micro_batch) == RS_FROM_ARGS_FILE)
         factors = RS_FROM_ARGS_FILE;
+    if (factors == RS_FROM_ARGS_FILE && ORIGIN(o, global_batch) == RS_FROM_ARGS_FILE)
+        factors = RS_FROM_DEFAULT;
     if (factors != RS_FROM_DEFAULT && factors >= ORIGIN(o, global_batch)) {
         o->micro_batch = o->micro_batch ? o->micro_batch : 1;
         double product = (double)o->micro_batch * fmax((double)o->accumulate, 1) * data_ranks;
@@ -86,8 +152,9 @@ static rs_status settle_batch(rs_options *o, int data_ranks, rs_error *err) {
                            product, product > 0x1p24 ? "is too large" : "is not --global-batch");
         o->global_batch = (int64_t)product;
     }
+    RS_TRY(settle_ramp(o, data_ranks, err));
     if (!o->micro_batch)
-        o->micro_batch = (int64_t)rs_max(TOKENS_IN_A_PASS / o->seq_len, 1);
+        o->micro_batch = default_micro_batch(o, t);
     o->micro_batch = (int64_t)rs_min(o->micro_batch, rs_divide_up(o->global_batch, data_ranks));
     if (o->micro_batch * o->seq_len > MOST_TOKENS_IN_A_PASS)
         return rs_fail(err, RS_EUSAGE,
@@ -116,7 +183,12 @@ void rs_settle_threads(rs_options *o, int ranks_on_host) {
         o->threads = default_threads(ranks_on_host);
 }
 
-rs_status rs_settle_options(rs_options *o, int data_ranks, rs_error *err) {
+bool rs_debugs_hangs(const rs_options *o) {
+    const char *variable = getenv("PADDLE_DEBUG_HANG");
+    return o->debug_hang || (variable && strtol(variable, NULL, 10) != 0);
+}
+
+rs_status rs_settle_options(rs_options *o, const rs_topology *topology, rs_error *err) {
     if (!o->steps)
         return rs_fail(err, RS_EUSAGE, "--steps is missing, and no checkpoint gives it");
     if (ORIGIN(o, warmup_ratio) > ORIGIN(o, warmup_steps) ||
@@ -124,5 +196,6 @@ rs_status rs_settle_options(rs_options *o, int data_ranks, rs_error *err) {
         o->warmup_steps = (int64_t)(o->warmup_ratio * (double)o->steps);
     if (!o->stop_at || o->stop_at > o->steps)
         o->stop_at = o->steps;
-    return settle_batch(o, data_ranks, err);
+    o->delay_scale &= !o->exact; /* the number of passes depends on the topology */
+    return settle_batch(o, topology, err);
 }

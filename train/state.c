@@ -20,13 +20,14 @@ static bool reduces_at_once(const rs_topology *topology, int owner) {
            (topology->strategy == RS_STAGE2 || topology->strategy == RS_STAGE3);
 }
 
-/* The newest bucket of an owner, unless that is full. */
+/* The newest bucket of an owner, unless that is full. A tied tensor, which comes first on its
+ * stage, is ready only after the last pass of all stages, and holds back no others. */
 static rs_bucket *bucket_of_owner(rs_state *state, const rs_topology *topology, int owner) {
     uint64_t limit = topology->bucket_bytes / rs_dtype_size(state->dtype);
     for (size_t i = state->buckets.count; i-- > 0 && !reduces_at_once(topology, owner);) {
         rs_bucket *bucket = &state->buckets.items[i];
         if (bucket->owner == owner)
-            return bucket->elements < limit ? bucket : new_bucket(state, owner);
+            return bucket->elements < limit && !bucket->is_tied ? bucket : new_bucket(state, owner);
     }
     return new_bucket(state, owner);
 }
@@ -87,16 +88,54 @@ static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_la
     return RS_OK;
 }
 
+static uint64_t resident_bytes(const rs_flat *flat) {
+    return rs_buffer_bytes(flat->is_transient ? flat->owned : flat->whole);
+}
+
+static void set_memory(rs_flat *flat, const rs_bucket *bucket, char *memory) {
+    if (!flat->is_transient)
+        flat->whole.data = memory;
+    flat->owned.data = memory;
+    if (memory && !flat->is_transient)
+        flat->owned.data = rs_matrix_at(&flat->whole, 0, bucket->first_owned);
+}
+
 static rs_status allocate_flat(rs_flat *flat, rs_state *state, rs_purpose purpose,
                                const rs_bucket *bucket, uint64_t owned, rs_error *err) {
     rs_dtype dtype = purpose == RS_FOR_WEIGHTS ? state->dtype : state->gradient_dtype;
-    uint64_t elements = flat->is_transient ? owned : bucket->elements;
-    void *memory;
-    RS_TRY(rs_state_allocate(&memory, state, purpose, elements * rs_dtype_size(dtype), err));
-    flat->whole = rs_dense(flat->is_transient ? NULL : memory, dtype, 1, bucket->elements);
-    flat->owned = flat->is_transient ? rs_dense(memory, dtype, 1, owned)
-                                     : rs_matrix_cols(flat->whole, bucket->first_owned, owned);
+    void *memory = NULL;
+    flat->whole = rs_dense(NULL, dtype, 1, bucket->elements);
+    flat->owned = rs_dense(NULL, dtype, 1, owned);
+    if (purpose == RS_FOR_GRADIENTS && state->releases_gradients)
+        state->bytes[purpose] += resident_bytes(flat);
+    else
+        RS_TRY(rs_state_allocate(&memory, state, purpose, resident_bytes(flat), err));
+    set_memory(flat, bucket, memory);
     return RS_OK;
+}
+
+void rs_state_provide_gradients(const rs_state *state, rs_bucket *bucket) {
+    rs_flat *flat = &bucket->gradients;
+    rs_error err;
+    void *memory;
+    if (!state->releases_gradients || flat->owned.data)
+        return;
+    if (state->device->allocate(&memory, state->device, resident_bytes(flat), state->gradient_arena,
+                                &err) != RS_OK)
+        rs_abandon(state->grid->world, "%s", err.message);
+    set_memory(flat, bucket, memory);
+}
+
+void rs_state_release_gradients(const rs_state *state) {
+    if (!state->releases_gradients)
+        return;
+    rs_arena_free(state->gradient_arena);
+    RS_EACH (bucket, state->buckets)
+        set_memory(&bucket->gradients, bucket, NULL);
+}
+
+static void free_arena(void *arena) {
+    rs_arena_free(arena);
 }
 
 static rs_status allocate_bucket(rs_bucket *bucket, rs_state *state, const rs_topology *topology,
@@ -108,6 +147,7 @@ static rs_status allocate_bucket(rs_bucket *bucket, rs_state *state, const rs_to
         bucket->first_owned = rank * owned;
     }
     bucket->gradients.is_transient = reduces_at_once(topology, bucket->owner);
+    state->has_transient_buckets |= bucket->gradients.is_transient;
     bucket->weights.is_transient =
         bucket->gradients.is_transient && topology->strategy == RS_STAGE3;
     RS_TRY(allocate_flat(&bucket->weights, state, RS_FOR_WEIGHTS, bucket, owned, err));
@@ -136,6 +176,8 @@ static rs_status allocate_optimizer(rs_state *state, rs_error *err) {
 rs_status rs_state_init(rs_state *state, const rs_model *model, const rs_layout *layout,
                         rs_error *err) {
     state->gradient_scale = 1;
+    RS_NEW(state->gradient_arena, 1, state->arena, err);
+    RS_TRY(rs_arena_defer(state->arena, free_arena, state->gradient_arena, err));
     RS_TRY(add_tensors(state, model, layout, err));
     RS_EACH (bucket, state->buckets)
         RS_TRY(allocate_bucket(bucket, state, &layout->topology, err));

@@ -30,6 +30,7 @@ typedef struct rs_bucket {
     bool is_tied;     /* a member has a copy on another stage */
     uint64_t uses;    /* how often one micro-batch's backward passes add to its members */
     uint64_t awaited; /* how many such additions the step still has to make */
+    bool is_started;  /* its sum over the ranks runs beside the passes */
 } rs_bucket;
 
 /* This rank's tensor-parallel part of a parameter. */
@@ -68,18 +69,28 @@ typedef struct rs_state {
     uint64_t grain; /* in exact mode, the tp degree that it computes as; otherwise 0 */
     /* The gradient is what is stored, times this: 1, unless the loss is scaled late. */
     double gradient_scale;
+    bool overlaps;
+    bool releases_gradients;
+    struct rs_profile *profile; /* or NULL */
+    rs_arena *gradient_arena;   /* if they are released */
+    bool has_transient_buckets;
     RS_ARRAY(rs_tensor) tensors; /* in the order of the cell's views */
     RS_ARRAY(rs_bucket) buckets;
     rs_map by_name;              /* of the parameters */
     uint64_t bytes[RS_PURPOSES]; /* allocated so far */
 } rs_state;
 
-/* Makes zeroed tensors for a state whose members up to `grain` are set. Borrows the model. */
+/* Makes zeroed tensors for a state whose members up to `releases_gradients` are set, but for
+ * the scale. Borrows the model. */
 rs_status rs_state_init(rs_state *state, const rs_model *model, const rs_layout *layout,
                         rs_error *err);
 /* Zeroed device memory, which is counted. */
 rs_status rs_state_allocate(void **out, rs_state *state, rs_purpose purpose, uint64_t bytes,
                             rs_error *err);
+/* With `releases_gradients`, a bucket has memory for them only between these two. The first gives
+ * zeros, or nothing new if it has some; if memory runs out, it ends all ranks. */
+void rs_state_provide_gradients(const rs_state *state, rs_bucket *bucket);
+void rs_state_release_gradients(const rs_state *state);
 /* NULL if this rank has no part of the parameter. */
 rs_tensor *rs_state_find(const rs_state *state, const char *name);
 

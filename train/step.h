@@ -2,24 +2,11 @@
 #ifndef RS_TRAIN_STEP_H
 #define RS_TRAIN_STEP_H
 
-#include "data.h"
-#include "model/network.h"
-
-/* The samples of one step. Data ranks take consecutive shares that differ by at most one sample.
- * All make the same number of passes, since passes communicate; a last one may be short or empty.
- */
-typedef struct rs_batch {
-    uint64_t step;     /* steps taken before it */
-    uint64_t position; /* samples consumed before it */
-    uint64_t samples;
-} rs_batch;
+#include "pipeline/runner.h"
 
 typedef struct rs_stepper {
+    rs_runner runner; /* the caller sets its first members */
     const rs_network *network;
-    const rs_data *data;
-    rs_micro_batch pass;
-    uint32_t *inputs; /* on the host: one pass's tokens */
-    uint32_t *targets;
     double *squares; /* on the device */
 } rs_stepper;
 
@@ -28,8 +15,7 @@ typedef struct rs_outcome {
     double gradient_norm;
 } rs_outcome;
 
-rs_status rs_stepper_init(rs_stepper *stepper, const rs_network *network, const rs_data *data,
-                          rs_error *err);
+rs_status rs_stepper_init(rs_stepper *stepper, int64_t steps_taken, rs_error *err);
 /* Leaves the owners with the gradient of the batch's loss. Collective: all ranks get the same
  * outcome, or the same error. */
 rs_status rs_stepper_run(rs_outcome *out, rs_stepper *stepper, rs_batch batch, rs_error *err);

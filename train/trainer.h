@@ -13,6 +13,7 @@ typedef struct rs_trainer {
     rs_arena *arena;
     rs_options *options;
     rs_world world;
+    rs_watch watch;
     rs_device *device;
     rs_grid grid;
     rs_model model;

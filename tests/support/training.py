@@ -44,9 +44,11 @@ def words_of(arguments):
 
 
 def environment_for(words):
-    """Open MPI leaks, so only runs of one rank are checked for leaks."""
+    """Open MPI leaks, so only runs of one rank are checked for leaks. A tiny model gains nothing
+    from threads, which spin for each other's cores when tests run side by side."""
     has_ranks = {"--tp", "--dp", "--pp", "--ep", "--sharding", "--args", "mpirun"} & set(words)
-    return SANITIZERS | dict(os.environ) | ({"ASAN_OPTIONS": "detect_leaks=0"} if has_ranks else {})
+    leaks = {"ASAN_OPTIONS": "detect_leaks=0"} if has_ranks else {}
+    return SANITIZERS | {"OMP_NUM_THREADS": "1"} | dict(os.environ) | leaks
 
 
 @dataclasses.dataclass

@@ -56,7 +56,6 @@ def test_the_manual_has_every_option():
         ("--save-format zip", 'there is no format "zip"'),
         ("--kernels neon", "no kernel set 'neon'"),
         ("--lr 1000 --clip 0 --weight-decay 1000 --steps 30", "was not applied"),
-        ("--pp 2", "no pipelines"),
         ("--tf32", "--tf32 needs --device cuda"),
         ("--ep 2 --dp 3", "ep 2 does not divide dp 3"),
     ],
@@ -111,7 +110,7 @@ def test_paddles_arguments_mean_the_same_as_flags(tmp_path):
         "tensor_parallel_degree": -1,
         "sharding_parallel_degree": 2,
         "sharding": "stage1",
-        "sharding_parallel_config": "split_param enable_stage1_overlap",
+        "sharding_parallel_config": "split_param enable_stage1_tensor_fusion",
         "bf16": True,
         "fp16_opt_level": "O2",
         "amp_master_grad": False,
@@ -128,7 +127,7 @@ def test_paddles_arguments_mean_the_same_as_flags(tmp_path):
     assert run.curve == train(tmp_path / "flags", "--model", tmp_path / "config.json", flags).curve
     assert "(v2" in run.stderr
     notices = [line.split('"')[1] for line in run.stderr.splitlines() if "has no effect" in line]
-    assert notices == ["sharding_parallel_config:enable_stage1_overlap", "logging_steps"]
+    assert notices == ["sharding_parallel_config:enable_stage1_tensor_fusion", "logging_steps"]
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,8 @@ static void check_accumulation(rs_topology topology, rs_dtype gradient_dtype, do
     for (int i = 0; i < COLS; i++)
         ones[i] = ONE;
     rs_sharding_carve(&used, &(rs_carver){blocks[0], 0}, &(rs_carver){blocks[1], 0});
+    rs_sharding_enlist(&used);
+    rs_sharding_begin_step(&state, 257);
     for (int pass = 0; pass <= 256; pass++) {
         uint16_t d_y = world.group->rank != 1 ? 0 : pass == 0 ? ONE : SMALL;
         rs_sharding_before_use(&state, &used, true);

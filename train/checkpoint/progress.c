@@ -1,5 +1,6 @@
 #include "checkpoint/progress.h"
 
+#include "batch.h"
 #include "io/folder.h"
 #include "layout/target.h"
 #include "optimizer.h"
@@ -111,8 +112,8 @@ static rs_status note_assumptions(rs_options *o, const rs_run_state *run, rs_cou
     if (run->consumed_samples == RS_UNKNOWN && at.steps > 0)
         RS_TRY(rs_options_notice(o, arena, err,
                                  "the checkpoint has no data position: taking %" PRId64
-                                 " steps of %" PRId64 " samples",
-                                 at.steps, o->global_batch));
+                                 " samples for its %" PRId64 " steps",
+                                 at.samples, at.steps));
     if (last_lr && !(fabs(lr - json_object_get_double(last_lr)) <= 1e-3 * lr))
         RS_TRY(rs_options_notice(o, arena, err,
                                  "the learning rate goes on at %g, where the checkpoint's schedule "
@@ -142,6 +143,6 @@ rs_status rs_resume_counts(rs_counts *out, rs_options *options, const rs_catalog
                        checkpoint->path);
     *out = (rs_counts){steps, options->fresh_optimizer ? 0 : adam_steps, run->consumed_samples};
     if (out->samples == RS_UNKNOWN)
-        out->samples = steps * options->global_batch;
+        out->samples = rs_samples_before(options, steps);
     return note_assumptions(options, run, *out, arena, err);
 }

@@ -25,6 +25,15 @@ rs_status rs_series_adopt_companions(rs_series *series, const rs_catalog *source
     return RS_OK;
 }
 
+/* A PaddleNLP job that overlaps has other v2 buckets. */
+static const rs_request *request_of(const rs_series *series) {
+    static const rs_request overlapping = {.overlap = RS_YES};
+    const rs_topology *t = &series->layout->topology;
+    bool differs = series->options->overlap && t->pp > 1 && t->sharding > 1 &&
+                   t->strategy == RS_V2 && rs_same(series->format->name, "paddle");
+    return differs ? &overlapping : &as_it_is;
+}
+
 /* Other formats take Adam's step from the run's, unless there are beta powers. */
 static rs_status describe(rs_catalog *catalog, const rs_series *series, rs_counts at,
                           rs_arena *arena, rs_error *err) {
@@ -43,7 +52,8 @@ static rs_status describe(rs_catalog *catalog, const rs_series *series, rs_count
 rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_arena *arena,
                           rs_error *err) {
     rs_catalog source;
-    rs_conversion trial = {&source, NULL, series->format, &as_it_is, .destination = "checkpoint"};
+    rs_conversion trial = {&source, NULL, series->format, request_of(series),
+                           .destination = "checkpoint"};
     RS_TRY(describe(&source, series, (rs_counts){1, 1, 1}, arena, err));
     RS_TRY(rs_conversion_plan(&trial, arena, err));
     *notes = trial.target.catalog.notes;
@@ -108,7 +118,8 @@ static rs_status convert(const save *s, rs_arena *scratch, rs_error *err) {
     RS_TRY(rs_disk_new(&disk, &rs_posix_io, scratch, err));
     RS_TRY(
         rs_catalog_open(&native, s->native.destination, &(rs_open_options){0}, disk, scratch, err));
-    rs_conversion conversion = {native, NULL, s->series->format, &as_it_is, .destination = s->path};
+    rs_conversion conversion = {native, NULL, s->series->format, request_of(s->series),
+                                .destination = s->path};
     RS_TRY(rs_conversion_plan(&conversion, scratch, err));
     return rs_conversion_run(&conversion, true, disk, &for_converting, err);
 }

@@ -69,7 +69,9 @@ struct rs_group {
     rs_watch *watch;        /* may be NULL */
     rs_transfer *transfers; /* (2 * size), for rs_all_to_all */
 
-    double connect_seconds; /* from its creation through its first collective */
+    /* By rs_seconds: from its creation through its first collective. */
+    double connect_begin;
+    double connect_end;
 };
 
 /* The group of this process alone. */

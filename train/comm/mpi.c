@@ -305,6 +305,7 @@ rs_status rs_mpi_join(rs_world *out, rs_arena *arena, rs_error *err) {
     RS_TRY(wrap(&out->group, MPI_COMM_WORLD, "world", background, arena, err));
     for (int rank = 0; rank < out->group->size; rank++)
         ((int *)out->group->world_ranks)[rank] = rank;
-    out->group->connect_seconds = rs_seconds() - begin;
+    out->group->connect_begin = begin;
+    out->group->connect_end = rs_seconds();
     return RS_OK;
 }

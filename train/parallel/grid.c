@@ -23,7 +23,8 @@ static rs_status connect_group(cut c, rs_group *world, rs_device *device, rs_are
                           err));
     if (c.is_needed)
         RS_TRY(rs_agree(world, rs_group_for_device(c.group, device, arena, err), err));
-    (*c.group)->connect_seconds = rs_seconds() - start;
+    (*c.group)->connect_begin = start;
+    (*c.group)->connect_end = rs_seconds();
     return RS_OK;
 }
 

@@ -1,14 +1,23 @@
 #include "parallel/sharding.h"
 
+#include "log/profile.h"
+
 static void zero(rs_device *device, rs_matrix flat) {
     device->zero(device, flat.data, flat.cols * rs_dtype_size(flat.dtype));
+}
+
+static void sum(rs_group *group, const rs_bucket *bucket, rs_collective kind, rs_matrix gradients) {
+    if (bucket->is_started)
+        rs_start_collective(group, kind, gradients, bucket->owner);
+    else
+        rs_communicate(group, kind, gradients, bucket->owner);
 }
 
 static void sum_onto_owners(const rs_state *state, const rs_bucket *bucket) {
     rs_collective kind = bucket->owner == RS_EQUAL_SLICES ? RS_REDUCE_SCATTER
                          : bucket->owner == RS_EVERY_RANK ? RS_ALL_REDUCE
                                                           : RS_REDUCE;
-    rs_communicate(state->grid->sharding, kind, bucket->gradients.whole, bucket->owner);
+    sum(state->grid->sharding, bucket, kind, bucket->gradients.whole);
 }
 
 static void spread_from_owners(const rs_state *state, const rs_bucket *bucket) {
@@ -44,7 +53,9 @@ void rs_sharding_before_use(const rs_state *state, const rs_tensor_list *tensors
                             bool is_backward) {
     rs_device *device = state->device;
     RS_EACH (tensor, *tensors) {
-        const rs_bucket *bucket = (*tensor)->bucket;
+        rs_bucket *bucket = (*tensor)->bucket;
+        if (is_backward)
+            rs_state_provide_gradients(state, bucket);
         if (bucket->weights.is_transient) {
             device->add(device, place_of_owned(bucket, &bucket->weights), RS_NO_MATRIX,
                         bucket->weights.owned, RS_NO_DROPOUT);
@@ -55,25 +66,14 @@ void rs_sharding_before_use(const rs_state *state, const rs_tensor_list *tensors
     }
 }
 
-void rs_sharding_after_backward(const rs_state *state, const rs_tensor_list *tensors) {
-    rs_device *device = state->device;
-    RS_EACH (tensor, *tensors) {
-        const rs_bucket *bucket = (*tensor)->bucket;
-        if (!bucket->gradients.is_transient)
-            continue;
-        sum_onto_owners(state, bucket);
-        device->add(device, bucket->gradients.owned, bucket->gradients.owned,
-                    place_of_owned(bucket, &bucket->gradients), RS_NO_DROPOUT);
-    }
-}
-
 /* Of the bucket's elements [begin, end), sums those that this rank owns. */
 static void sum_range(rs_group *replicas, const rs_bucket *bucket, uint64_t begin, uint64_t end) {
     rs_matrix owned = bucket->gradients.owned;
     begin = rs_max(begin, bucket->first_owned);
     end = rs_min(end, bucket->first_owned + owned.cols);
     if (begin < end)
-        rs_all_reduce(replicas, rs_matrix_cols(owned, begin - bucket->first_owned, end - begin));
+        sum(replicas, bucket, RS_ALL_REDUCE,
+            rs_matrix_cols(owned, begin - bucket->first_owned, end - begin));
 }
 
 /* One collective for each run of members with the same replicas: experts have fewer. */
@@ -91,18 +91,63 @@ static void sum_over_replicas(const rs_state *state, const rs_bucket *bucket) {
     sum_range(replicas, bucket, begin, bucket->elements);
 }
 
-void rs_sharding_reduce_gradients(const rs_state *state) {
-    RS_EACH (bucket, state->buckets) {
-        if (!bucket->gradients.is_transient)
+static void sum_over_data_ranks(const rs_state *state, const rs_bucket *bucket) {
+    if (!bucket->gradients.is_transient)
+        sum_onto_owners(state, bucket);
+    sum_over_replicas(state, bucket);
+}
+
+/* Transient buckets keep the sharding group busy in every pass. */
+static bool can_start(const rs_state *state, const rs_bucket *bucket) {
+    return state->overlaps && !bucket->is_tied &&
+           (bucket->gradients.is_transient || !state->has_transient_buckets);
+}
+
+void rs_sharding_after_backward(const rs_state *state, const rs_tensor_list *tensors) {
+    rs_device *device = state->device;
+    RS_EACH (tensor, *tensors) {
+        rs_bucket *bucket = (*tensor)->bucket;
+        if (bucket->gradients.is_transient) {
             sum_onto_owners(state, bucket);
-        sum_over_replicas(state, bucket);
+            device->add(device, bucket->gradients.owned, bucket->gradients.owned,
+                        place_of_owned(bucket, &bucket->gradients), RS_NO_DROPOUT);
+        }
+        bucket->is_started = --bucket->awaited == 0 && can_start(state, bucket);
+        if (bucket->is_started)
+            sum_over_data_ranks(state, bucket);
     }
 }
 
-void rs_sharding_clear_gradients(const rs_state *state) {
+/* The two ends may have other owners and slices, so they add up whole gradients, and first. */
+static void sum_tied(const rs_state *state) {
+    RS_EACH (tensor, state->tensors) {
+        if (!tensor->is_tied)
+            continue;
+        double begin = rs_profile_clock(state->profile);
+        rs_all_reduce(state->grid->ends, rs_gradient(tensor));
+        rs_profile_add(state->profile, "allreduce_shared_weight_gradients", begin);
+    }
+}
+
+void rs_sharding_reduce_gradients(const rs_state *state) {
+    double begin = rs_profile_clock(state->profile);
+    rs_await_collectives(state->grid->sharding);
+    rs_await_collectives(state->grid->dp);
+    rs_await_collectives(state->grid->replicas);
+    sum_tied(state);
+    RS_EACH (bucket, state->buckets)
+        if (!bucket->is_started)
+            sum_over_data_ranks(state, bucket);
+    rs_profile_add(state->profile, "all-reduce", begin);
+}
+
+void rs_sharding_begin_step(const rs_state *state, uint64_t passes) {
     RS_EACH (bucket, state->buckets) {
         const rs_flat *gradients = &bucket->gradients;
-        zero(state->device, gradients->is_transient ? gradients->owned : gradients->whole);
+        bucket->awaited = passes * bucket->uses;
+        bucket->is_started = false;
+        if (!state->releases_gradients)
+            zero(state->device, gradients->is_transient ? gradients->owned : gradients->whole);
     }
 }
 

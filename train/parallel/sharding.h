@@ -8,6 +8,8 @@
  *   stage 2  one rank        reduce in each pass                broadcast after the update
  *   stage 3  equal slices    reduce-scatter in each pass        all-gather in each pass
  *
+ * With `overlaps`, a bucket's sum starts as soon as the step's last addition to it is made.
+ *
  * All functions but the first two are collective. */
 #ifndef RS_TRAIN_PARALLEL_SHARDING_H
 #define RS_TRAIN_PARALLEL_SHARDING_H
@@ -22,13 +24,15 @@ typedef RS_ARRAY(rs_tensor *) rs_tensor_list;
 void rs_sharding_enlist(const rs_tensor_list *tensors);
 /* Gives transient weights and gradients their places. */
 void rs_sharding_carve(const rs_tensor_list *tensors, rs_carver *weights, rs_carver *gradients);
+/* Zeroes the gradients, and counts what each bucket has to wait for. */
+void rs_sharding_begin_step(const rs_state *state, uint64_t passes);
 /* Between these two, rs_weight is valid, and in a backward pass rs_gradient may be added to. */
 void rs_sharding_before_use(const rs_state *state, const rs_tensor_list *tensors, bool is_backward);
 void rs_sharding_after_backward(const rs_state *state, const rs_tensor_list *tensors);
 
-/* After a step's last pass: leaves every owner with the sum over all data ranks. */
+/* After a step's last pass: leaves every owner with the sum over all data ranks, and over both
+ * ends of the pipeline for a tied tensor. */
 void rs_sharding_reduce_gradients(const rs_state *state);
-void rs_sharding_clear_gradients(const rs_state *state);
 /* After the owners have changed their weights. */
 void rs_sharding_spread_weights(const rs_state *state);
 

@@ -1,0 +1,26 @@
+/* Where the ranks' time goes: the spans behind --timers and --trace. Every function but the first
+ * takes NULL for a run that asks for neither, and then does nothing. */
+#ifndef RS_TRAIN_LOG_PROFILE_H
+#define RS_TRAIN_LOG_PROFILE_H
+
+#include "options.h"
+#include "parallel/grid.h"
+
+typedef struct rs_profile rs_profile;
+
+/* Listens to the collectives that the watch is told of, and records how long the grid's groups took
+ * to connect as step `steps_taken`. Collective. */
+rs_status rs_profile_open(rs_profile **out, const rs_options *options, const rs_grid *grid,
+                          rs_device *device, int64_t steps_taken, rs_arena *arena, rs_error *err);
+
+/* Waits for the device, and gives the time at which a span begins. */
+double rs_profile_clock(rs_profile *profile);
+/* Both wait for the device, and end a span. */
+void rs_profile_add(rs_profile *profile, const char *name, double begin);
+void rs_profile_add_pass(rs_profile *profile, const char *name, double begin, int chunk,
+                         int micro_batch);
+
+/* Writes the spans of all ranks as those of a step, and forgets them. Collective. */
+rs_status rs_profile_flush(rs_profile *profile, int64_t step, rs_error *err);
+
+#endif
