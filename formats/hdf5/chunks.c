@@ -7,7 +7,6 @@
 #define CHUNK_SIDE 256
 #define CHUNK_ELEMENTS ((uint64_t)CHUNK_SIDE * CHUNK_SIDE)
 #define FEWEST_ROWS_FOR_SQUARES 64
-#define CHECKSUM_BYTES 4
 
 /* ---- Shapes. ---- */
 
@@ -139,7 +138,7 @@ static rs_status deflate_chunk(rs_chunk *chunk, char *plain, uint64_t size, rs_e
     stream.next_in = (Bytef *)plain;
     stream.avail_in = size;
     stream.next_out = (Bytef *)chunk->bytes;
-    stream.avail_out = rs_chunk_room(size) - CHECKSUM_BYTES;
+    stream.avail_out = rs_chunk_room(size) - RS_H5_CHECKSUM_BYTES;
     int result = deflate(&stream, Z_FINISH);
     chunk->size = stream.total_out;
     deflateEnd(&stream);
@@ -168,17 +167,17 @@ rs_status rs_h5_encode(rs_chunk *chunk, const rs_h5_coding *coding, char *scratc
     }
     if (coding->filters & RS_H5_FLETCHER32) {
         uint32_t checksum = fletcher32(chunk->bytes, chunk->size);
-        memcpy(chunk->bytes + chunk->size, &checksum, CHECKSUM_BYTES);
-        chunk->size += CHECKSUM_BYTES;
+        memcpy(chunk->bytes + chunk->size, &checksum, RS_H5_CHECKSUM_BYTES);
+        chunk->size += RS_H5_CHECKSUM_BYTES;
     }
     return RS_OK;
 }
 
 static bool has_right_checksum(const char *bytes, uint64_t size) {
-    if (size < CHECKSUM_BYTES)
+    if (size < RS_H5_CHECKSUM_BYTES)
         return false;
-    uint32_t checksum = fletcher32(bytes, size - CHECKSUM_BYTES);
-    return memcmp(bytes + size - CHECKSUM_BYTES, &checksum, CHECKSUM_BYTES) == 0;
+    uint32_t checksum = fletcher32(bytes, size - RS_H5_CHECKSUM_BYTES);
+    return memcmp(bytes + size - RS_H5_CHECKSUM_BYTES, &checksum, RS_H5_CHECKSUM_BYTES) == 0;
 }
 
 rs_status rs_h5_decode(rs_matrix *out, char *bytes, uint64_t size, const rs_h5_coding *coding,
@@ -187,7 +186,7 @@ rs_status rs_h5_decode(rs_matrix *out, char *bytes, uint64_t size, const rs_h5_c
     if (coding->filters & RS_H5_FLETCHER32) {
         if (!has_right_checksum(bytes, size))
             return rs_fail(err, RS_ECORRUPT, "its checksum is wrong");
-        size -= CHECKSUM_BYTES;
+        size -= RS_H5_CHECKSUM_BYTES;
     }
     if (coding->filters & RS_H5_DEFLATE) {
         uLongf inflated = expected;

@@ -12,6 +12,7 @@ enum {
 };
 
 #define RS_H5_DEFLATE_LEVEL 1
+#define RS_H5_CHECKSUM_BYTES 4
 
 /* How a dataset's chunks are stored. Those at its edges are stored whole too. */
 typedef struct rs_h5_coding {

@@ -9,6 +9,7 @@ typedef struct planned {
     rs_shape shape;
     rs_h5_coding coding; /* without filters it is compact: its values lie in its header */
     const void *values;  /* if they are known already */
+    bool is_by_columns;  /* the source stores its transpose, so its tiles come that way */
 } planned;
 
 typedef struct writer {
@@ -46,6 +47,12 @@ static rs_status plan(writer *w, planned dataset, rs_text *path, const char *nam
     return RS_OK;
 }
 
+static bool is_stored_transposed(const rs_catalog *source, size_t param, int slot) {
+    rs_pieces pieces =
+        rs_catalog_pieces(source, param, source->model.params.items[param].slots[slot].origin);
+    return pieces.count > 0 && pieces.items[0].view->is_transposed;
+}
+
 static rs_status plan_item(writer *w, rs_target *target, const rs_item *item, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     const rs_view *view = &catalog->layout.views.items[item->view];
@@ -57,6 +64,8 @@ static rs_status plan_item(writer *w, rs_target *target, const rs_item *item, rs
         .shape = rs_item_shape(target, item),
         .coding = {.dtype = slot->dtype},
         .values = slot->is_scalar ? &slot->bits : NULL,
+        .is_by_columns =
+            is_stored_transposed(target->source, view->blocks.items[0].param, slot->origin),
     };
     rs_text path = {.arena = catalog->arena};
     append_escaped(&path, view->name);
@@ -86,7 +95,8 @@ static rs_status plan_attachments(writer *w, rs_target *target, rs_error *err) {
     RS_TRY(rs_target_carry_attachments(target, err));
     RS_EACH (draft, target->drafts) {
         const rs_text *contents = &(*draft)->literal;
-        planned dataset = {NULL, {1, {contents->size}}, {.dtype = RS_U8}, contents->bytes};
+        planned dataset = {
+            NULL, {1, {contents->size}}, {.dtype = RS_U8}, .values = contents->bytes};
         rs_text path = {.arena = target->catalog.arena};
         RS_TRY(rs_text_check(contents, err));
         rs_text_printf(&path, "%s", group_of_file(target, (*draft)->name));
@@ -155,6 +165,37 @@ static rs_status choose_storage(rs_h5_call *call, hid_t creation, const planned 
     return RS_OK;
 }
 
+/* The library gives the chunk its place. Its size is left as it is unless that wrote it too. */
+static rs_status place_coded(rs_h5_call *call, hid_t dataset, const planned *p, rs_chunk *chunk) {
+    rs_h5 *h5 = call->h5;
+    hsize_t start[RS_MAX_DIMS];
+    rs_h5_coordinates(start, &p->shape, chunk->rect.row, chunk->rect.col);
+    h5->diverted = chunk->bytes;
+    herr_t result = H5Dwrite_chunk(dataset, H5P_DEFAULT, 0, start, chunk->size, chunk->bytes);
+    chunk->offset = h5->diverted_offset;
+    chunk->size = h5->diverted ? 0 : chunk->size;
+    h5->diverted = NULL;
+    RS_H5_TRY(call, result);
+    return RS_OK;
+}
+
+/* A chunk that is written again at the same size keeps its place. So the order in which
+ * uncompressed chunks come later, and the size of their tiles, leave no trace in the file. */
+static rs_status place_ahead(rs_h5_call *call, hid_t dataset, const planned *p) {
+    rs_grain grain = p->coding.grain;
+    uint64_t down = rs_divide_up(rs_shape_rows(&p->shape), grain.rows);
+    uint64_t across = rs_divide_up(rs_shape_cols(&p->shape), grain.cols);
+    rs_chunk blank = {.size = rs_h5_chunk_bytes(&p->coding) + RS_H5_CHECKSUM_BYTES};
+    RS_NEW(blank.bytes, blank.size, &call->arena, call->err);
+    for (uint64_t i = 0; i < down * across; i++) {
+        rs_chunk chunk = blank;
+        chunk.rect.row = grain.rows * (p->is_by_columns ? i % down : i / across);
+        chunk.rect.col = grain.cols * (p->is_by_columns ? i / down : i % across);
+        RS_TRY(place_coded(call, dataset, p, &chunk));
+    }
+    return RS_OK;
+}
+
 static rs_status create_dataset(rs_h5_call *call, void *state) {
     const planned *p = state;
     hid_t type = call->h5->types[p->coding.dtype];
@@ -168,6 +209,8 @@ static rs_status create_dataset(rs_h5_call *call, void *state) {
               H5Dcreate2(call->h5->id, p->path, type, space, H5P_DEFAULT, creation, H5P_DEFAULT));
     if (p->values)
         RS_H5_TRY(call, H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, p->values));
+    else if (p->coding.filters == RS_H5_FLETCHER32)
+        RS_TRY(place_ahead(call, dataset, p));
     return RS_OK;
 }
 
@@ -214,21 +257,11 @@ static rs_status encode(const rs_target *target, rs_chunk *chunks, size_t count,
 }
 
 static rs_status place_chunk(rs_h5_call *call, hid_t dataset, const planned *p, rs_chunk *chunk) {
-    rs_h5 *h5 = call->h5;
-    if (p->coding.filters == 0) {
-        hid_t type = h5->types[p->coding.dtype];
-        RS_H5_TRY(call, H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, chunk->bytes));
-        chunk->size = 0;
-        return RS_OK;
-    }
-    hsize_t start[RS_MAX_DIMS];
-    rs_h5_coordinates(start, &p->shape, chunk->rect.row, chunk->rect.col);
-    h5->diverted = chunk->bytes;
-    herr_t result = H5Dwrite_chunk(dataset, H5P_DEFAULT, 0, start, chunk->size, chunk->bytes);
-    chunk->offset = h5->diverted_offset;
-    chunk->size = h5->diverted ? 0 : chunk->size;
-    h5->diverted = NULL;
-    RS_H5_TRY(call, result);
+    if (p->coding.filters != 0)
+        return place_coded(call, dataset, p, chunk);
+    hid_t type = call->h5->types[p->coding.dtype];
+    RS_H5_TRY(call, H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, chunk->bytes));
+    chunk->size = 0;
     return RS_OK;
 }
 
@@ -247,6 +280,10 @@ static rs_status place_in_dataset(rs_h5_call *call, void *state) {
     return RS_OK;
 }
 
+static int by_offset(const void *a, const void *b) {
+    return rs_compare_u64(((const rs_chunk *)a)->offset, ((const rs_chunk *)b)->offset);
+}
+
 static rs_status place(const rs_target *target, rs_chunk *chunks, size_t count, rs_error *err) {
     const writer *w = target->encoder_state;
     for (size_t at = 0; at < count;) {
@@ -256,6 +293,7 @@ static rs_status place(const rs_target *target, rs_chunk *chunks, size_t count, 
         if (rs_h5_run(w->h5, place_in_dataset, &same, err) != RS_OK)
             return rs_wrap(err, "dataset '%s'", same.dataset->path);
     }
+    rs_sort(chunks, count, sizeof *chunks, by_offset);
     return RS_OK;
 }
 

@@ -125,10 +125,18 @@ static rs_status encode_tile(void *conversion, rs_tile *tile, rs_worker *worker,
     return write_chunks(target, worker, err);
 }
 
-rs_pass rs_encoding_pass(const rs_conversion *c) {
+/* A thread holds a tile, coded copies of it and its staging. Compressed chunks lie in the order of
+ * their tiles, whose size therefore cannot follow the memory. */
+static uint64_t tile_bytes(const rs_conversion *c, const rs_resources *resources) {
+    if (c->request->compresses)
+        return COMPRESSED_TILE_BYTES;
+    return resources->memory ? rs_min(TILE_BYTES, rs_divide_up(resources->memory, 4)) : TILE_BYTES;
+}
+
+rs_pass rs_encoding_pass(const rs_conversion *c, const rs_resources *resources) {
     rs_pass pass = {c->source, &c->target.catalog, c->tasks, .visit = encode_tile,
                     .state = (void *)c};
-    pass.ordered_tile_bytes = c->request->compresses ? COMPRESSED_TILE_BYTES : TILE_BYTES;
+    pass.ordered_tile_bytes = tile_bytes(c, resources);
     return pass;
 }
 
@@ -139,7 +147,7 @@ rs_status rs_write_encoded(rs_conversion *c, const rs_commit *commit, const rs_r
     const char *path;
     RS_TRY(rs_path_join(&path, commit->folder, draft->name, arena, err));
     RS_TRY(c->format->encoder->begin(target, commit->disk, path, arena, err));
-    rs_pass pass = rs_encoding_pass(c);
+    rs_pass pass = rs_encoding_pass(c, resources);
     RS_TRY(rs_pass_run(&pass, resources, err));
     RS_TRY(c->format->encoder->finish(target, err));
     rs_file *file = target->catalog.files.items[0];

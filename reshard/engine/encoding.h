@@ -8,6 +8,6 @@
 /* Writes and syncs the one file, and replaces the planned sizes by the real ones. */
 rs_status rs_write_encoded(rs_conversion *conversion, const rs_commit *commit,
                            const rs_resources *resources, rs_arena *arena, rs_error *err);
-rs_pass rs_encoding_pass(const rs_conversion *conversion);
+rs_pass rs_encoding_pass(const rs_conversion *conversion, const rs_resources *resources);
 
 #endif

@@ -270,7 +270,7 @@ rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,
 
 rs_status rs_conversion_memory(uint64_t *out, const rs_conversion *c, const rs_resources *resources,
                                rs_error *err) {
-    rs_pass pass = c->format->encoder ? rs_encoding_pass(c) : storing_pass(c);
+    rs_pass pass = c->format->encoder ? rs_encoding_pass(c, resources) : storing_pass(c);
     RS_TRY(rs_pass_memory(out, &pass, resources, err));
     RS_EACH (draft, c->target.drafts) {
         uint64_t blocks = 2 * (*draft)->gaps.count + rs_draft_size(*draft) / RS_CHECKSUM_BLOCK;

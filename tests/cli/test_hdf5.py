@@ -1,9 +1,11 @@
 """The hdf5 format, judged by h5py and h5dump."""
 
 import json
+import os
 import resource
 import shutil
 import subprocess
+import sys
 import time
 
 import h5py
@@ -92,6 +94,25 @@ def test_bytes_depend_on_neither_resources_nor_time(wide, mode, tmp_path):
     time.sleep(1)  # HDF5's times are in seconds
     second = convert(wide, tmp_path / "2.h5", *mode, "--threads", 7, "--memory", "1G")
     assert first.read_bytes() == second.read_bytes()
+
+
+def peak_mib(*arguments):
+    """A child's peak starts from its parent's size, so a small parent measures it."""
+    script = "import os, resource, sys; assert os.spawnv(os.P_WAIT, sys.argv[1], sys.argv[1:]) == 0"
+    script += "; print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    words = [sys.executable, "-S", "-c", script, PROGRAM, *map(str, arguments)]
+    environment = os.environ | {"ASAN_OPTIONS": "quarantine_size_mb=0"}
+    result = subprocess.run(words, capture_output=True, check=True, env=environment)
+    return int(result.stdout.split()[-1]) / 1024
+
+
+def test_the_writer_keeps_to_a_small_memory(tmp_path):
+    peaks = []
+    for rows in (16, 8192):
+        save_file({"w": np.ones((rows, 1024), "f4")}, tmp_path / "in.safetensors")
+        paths = tmp_path / "in.safetensors", tmp_path / f"{rows}.h5"
+        peaks.append(peak_mib("convert", *paths, "--memory", "4M"))
+    assert peaks[1] - peaks[0] < 10
 
 
 @MODES

@@ -1,7 +1,8 @@
 /* For a one-file format that stores tensors as coded chunks, whose sizes and places are not known
  * beforehand. Its draft sets the catalog's grains, and gives each slot one extent whose offset
  * means what the encoder likes. The executor has chunks coded on all threads, has them placed in
- * an order that depends on neither threads nor memory, and writes them. */
+ * the order of their tiles, and writes them. Without compression their places must not depend on
+ * that order, as tiles then shrink to fit the memory. */
 #ifndef RS_LAYOUT_ENCODER_H
 #define RS_LAYOUT_ENCODER_H
 
@@ -28,7 +29,7 @@ typedef struct rs_encoder {
                        rs_error *err);
     /* Thread-safe. */
     rs_status (*encode)(const rs_target *target, rs_chunk *chunks, size_t count, rs_error *err);
-    /* May write a chunk itself, and then sets its size to 0. */
+    /* Leaves the chunks in the file's order. May write one itself, and then sets its size to 0. */
     rs_status (*place)(const rs_target *target, rs_chunk *chunks, size_t count, rs_error *err);
     /* Writes all that remains, and sets the file's size. */
     rs_status (*finish)(rs_target *target, rs_error *err);
