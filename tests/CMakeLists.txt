@@ -24,6 +24,7 @@ add_tests_of(reshard rs_reshard)
 target_link_options(reshard.faults PRIVATE LINKER:--wrap=calloc)
 if(TARGET rs_train)
   add_tests_of(train rs_train)
+  target_link_options(train.save_faults PRIVATE LINKER:--wrap=calloc)
   # Without bf16 instructions, products take another path.
   add_test(NAME train.kernels_avx2 COMMAND train.kernels)
   set_tests_properties(train.kernels_avx2 PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2)

@@ -29,9 +29,8 @@ static const rs_encoder rs_h5_encoder;
 static bool probe(const rs_source *source) {
     static const char signature[8] = {'\x89', 'H', 'D', 'F', '\r', '\n', '\x1a', '\n'};
     char found[sizeof signature];
-    rs_error ignored;
     for (uint64_t offset = 0;
-         rs_file_read(found, source->file, offset, sizeof found, &ignored) == RS_OK;
+         rs_file_read(found, source->file, offset, sizeof found, source->probe_failure) == RS_OK;
          offset = rs_max(2 * offset, SMALLEST_USER_BLOCK))
         if (memcmp(found, signature, sizeof signature) == 0)
             return true;

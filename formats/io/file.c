@@ -79,22 +79,14 @@ static rs_status fail_call(const rs_file *file, const char *action, rs_error *er
 
 /* ---- The cache. The caller holds the lock, except in acquire and release. ---- */
 
-static int sync_descriptor(const rs_io *io, int fd) {
-    int result;
-    do
-        result = io->fsync(io, fd);
-    while (result != 0 && errno == EINTR);
-    return result;
-}
-
 /* A written file is synced first: a write error that came after the close could go unseen. */
 static rs_status close_at(rs_disk *disk, size_t index, rs_error *err) {
     descriptor *entry = disk->open.items[index];
     bool writable = entry->file->descriptors->writable;
     rs_status status = RS_OK;
-    if (writable && sync_descriptor(disk->io, entry->fd) != 0)
+    if (writable && rs_call(disk->io, fsync, entry->fd) != 0)
         status = fail_call(entry->file, "sync", err);
-    if (disk->io->close(disk->io, entry->fd) != 0 && writable && status == RS_OK)
+    if (disk->io->close(disk->io, entry->fd) != 0 && errno != EINTR && writable && status == RS_OK)
         status = fail_call(entry->file, "close", err);
     entry->fd = -1;
     disk->open.items[index] = disk->open.items[--disk->open.count];
@@ -117,9 +109,7 @@ static rs_status open_descriptor(rs_file *file, access_mode mode, int flags, rs_
     flags |= (file->descriptors->writable ? O_RDWR : O_RDONLY) | (mode == DIRECT ? O_DIRECT : 0);
     RS_TRY(make_room(disk, err));
     RS_PUSH(disk->open, entry, &disk->arena, err);
-    do
-        entry->fd = disk->io->open(disk->io, file->path, flags);
-    while (entry->fd < 0 && errno == EINTR);
+    entry->fd = rs_call(disk->io, open, file->path, flags);
     if (entry->fd >= 0)
         return RS_OK;
     disk->open.count--;
@@ -167,7 +157,7 @@ static rs_status new_file(rs_file **out, rs_disk *disk, const char *path, rs_err
 
 rs_status rs_file_open(rs_file **out, rs_disk *disk, const char *path, rs_error *err) {
     struct stat status;
-    if (disk->io->stat(disk->io, path, true, &status) != 0) {
+    if (rs_call(disk->io, stat, path, true, &status) != 0) {
         if (errno == ENOENT)
             return rs_fail(err, RS_ECORRUPT, "%s is missing", path);
         return rs_fail(err, RS_EIO, "cannot open %s: %s", path, strerror(errno));
@@ -187,10 +177,7 @@ rs_status rs_file_create(rs_file **out, rs_disk *disk, const char *path, uint64_
     file->descriptors->writable = true;
     int fd;
     RS_TRY(acquire(&fd, file, CACHED, O_CREAT | O_EXCL, err));
-    int result;
-    do
-        result = disk->io->allocate(disk->io, fd, size);
-    while (result != 0 && errno == EINTR);
+    int result = rs_call(disk->io, allocate, fd, size);
     rs_status status = result == 0 ? RS_OK : fail_call(file, "reserve space for", err);
     release(file, CACHED);
     return status;
@@ -310,10 +297,7 @@ rs_status rs_file_write_bulk(rs_file *file, const void *bytes, uint64_t offset, 
 rs_status rs_file_flush(rs_file *file, rs_error *err) {
     int fd;
     RS_TRY(acquire(&fd, file, CACHED, 0, err));
-    int result;
-    do
-        result = file->disk->io->fsync(file->disk->io, fd);
-    while (result != 0 && errno == EINTR);
+    int result = rs_call(file->disk->io, fsync, fd);
     rs_status status = result == 0 ? RS_OK : fail_call(file, "sync", err);
     release(file, CACHED);
     return status;

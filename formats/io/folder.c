@@ -13,9 +13,9 @@ rs_status rs_path_kind_of(rs_path_kind *out, rs_disk *disk, const char *path, rs
     const rs_io *io = rs_disk_io(disk);
     struct stat status;
     *out = RS_PATH_ABSENT;
-    int result = io->stat(io, path, true, &status);
+    int result = rs_call(io, stat, path, true, &status);
     if (result != 0 && errno == ENOENT)
-        result = io->stat(io, path, false, &status);
+        result = rs_call(io, stat, path, false, &status);
     if (result != 0)
         return errno == ENOENT || errno == ENOTDIR ? RS_OK : fail_call("look at", path, err);
     *out = S_ISDIR(status.st_mode) ? RS_PATH_FOLDER : RS_PATH_FILE;
@@ -81,8 +81,12 @@ rs_status rs_folder_list(rs_names *out, rs_disk *disk, const char *path, rs_aren
                          rs_error *err) {
     const rs_io *io = rs_disk_io(disk);
     listing list = {out, arena, err, RS_OK};
-    *out = (rs_names){0};
-    if (io->list(io, path, visit_name, &list) != 0)
+    int result;
+    do {
+        *out = (rs_names){0};
+        result = io->list(io, path, visit_name, &list);
+    } while (result != 0 && errno == EINTR);
+    if (result != 0)
         return fail_call("list", path, err);
     RS_SORT(*out, rs_compare_names);
     return list.status;
@@ -100,27 +104,34 @@ rs_status rs_folder_make(rs_disk *disk, const char *path, rs_arena *arena, rs_er
     RS_TRY(rs_path_parent(&parent, path, arena, err));
     if (!rs_same(parent, path))
         RS_TRY(rs_folder_make(disk, parent, arena, err));
-    if (io->mkdir(io, path) != 0 && errno != EEXIST)
+    if (rs_call(io, mkdir, path) != 0 && errno != EEXIST)
         return fail_call("create", path, err);
     return rs_folder_sync(disk, parent, err);
 }
 
 rs_status rs_folder_sync(rs_disk *disk, const char *path, rs_error *err) {
     const rs_io *io = rs_disk_io(disk);
-    int fd = io->open(io, path, O_RDONLY | O_DIRECTORY);
+    int fd = rs_call(io, open, path, O_RDONLY | O_DIRECTORY);
     if (fd < 0)
         return fail_call("open", path, err);
     /* Some file systems cannot sync a folder, and do not need to. */
-    bool has_failed = io->fsync(io, fd) != 0 && errno != EINVAL && errno != EOPNOTSUPP;
+    bool has_failed = rs_call(io, fsync, fd) != 0 && errno != EINVAL && errno != EOPNOTSUPP;
     rs_status status = has_failed ? fail_call("sync", path, err) : RS_OK;
     io->close(io, fd);
     return status;
 }
 
+rs_status rs_path_rename(rs_disk *disk, const char *from, const char *to, rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    if (rs_call(io, rename, from, to) != 0)
+        return rs_fail(err, RS_EIO, "cannot rename %s to %s: %s", from, to, strerror(errno));
+    return RS_OK;
+}
+
 rs_status rs_path_remove(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err) {
     const rs_io *io = rs_disk_io(disk);
     struct stat status;
-    if (io->stat(io, path, false, &status) != 0)
+    if (rs_call(io, stat, path, false, &status) != 0)
         return errno == ENOENT ? RS_OK : fail_call("look at", path, err);
     rs_names names = {0};
     if (S_ISDIR(status.st_mode))
@@ -130,5 +141,5 @@ rs_status rs_path_remove(rs_disk *disk, const char *path, rs_arena *arena, rs_er
         RS_TRY(rs_path_join(&child, path, *name, arena, err));
         RS_TRY(rs_path_remove(disk, child, arena, err));
     }
-    return io->remove(io, path) == 0 ? RS_OK : fail_call("remove", path, err);
+    return rs_call(io, remove, path) == 0 ? RS_OK : fail_call("remove", path, err);
 }

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #define UNUSED __attribute__((unused))
@@ -38,13 +39,30 @@ static int os_allocate(UNUSED const rs_io *io, int fd, uint64_t size) {
     return is_unsupported ? ftruncate(fd, (off_t)size) : -1;
 }
 
-static int os_lock(UNUSED const rs_io *io, int fd) {
-    return flock(fd, LOCK_EX | LOCK_NB);
+static int os_lock(UNUSED const rs_io *io, int fd, const char *path) {
+    struct stat locked;
+    struct stat named;
+    if (flock(fd, LOCK_EX | LOCK_NB) != 0)
+        return -1;
+    if (fstat(fd, &locked) == 0 && stat(path, &named) == 0 && locked.st_ino == named.st_ino)
+        return 0;
+    errno = EWOULDBLOCK;
+    return -1;
 }
 
 static int os_stat(UNUSED const rs_io *io, const char *path, bool follow_links,
                    struct stat *status) {
     return follow_links ? stat(path, status) : lstat(path, status);
+}
+
+/* Some network and FUSE file systems report a size of 0. */
+static int os_free_space(UNUSED const rs_io *io, const char *path, uint64_t *bytes) {
+    struct statvfs status;
+    if (statvfs(path, &status) != 0)
+        return -1;
+    if (status.f_blocks == 0 || __builtin_mul_overflow(status.f_bavail, status.f_frsize, bytes))
+        *bytes = UINT64_MAX;
+    return 0;
 }
 
 static int os_mkdir(UNUSED const rs_io *io, const char *path) {
@@ -93,6 +111,7 @@ const rs_io rs_posix_io = {
     .allocate = os_allocate,
     .lock = os_lock,
     .stat = os_stat,
+    .free_space = os_free_space,
     .mkdir = os_mkdir,
     .rename = os_rename,
     .exchange = os_exchange,

@@ -5,17 +5,43 @@
 
 #define COMPARED_BYTES (64 * RS_KIB)
 
-rs_status rs_source_list(rs_source *source, rs_error *err) {
+static const char *folder_at(const rs_source *source, size_t index) {
+    return index == 0 ? source->folder : source->options->further_folders.items[index - 1];
+}
+
+static void drop_repeats(rs_names *sorted) {
+    size_t kept = 0;
+    RS_EACH (name, *sorted)
+        if (kept == 0 || !rs_same(sorted->items[kept - 1], *name))
+            sorted->items[kept++] = *name;
+    sorted->count = kept;
+}
+
+rs_status rs_source_list(rs_names *out, const rs_source *source, const char *inside,
+                         rs_error *err) {
     rs_arena *arena = source->catalog->arena;
-    RS_TRY(rs_folder_list(&source->names, source->disk, source->folder, arena, err));
-    RS_EACH (folder, source->options->further_folders) {
+    *out = (rs_names){0};
+    for (size_t i = 0; i <= source->options->further_folders.count; i++) {
+        const char *path = folder_at(source, i);
         rs_names names;
-        RS_TRY(rs_folder_list(&names, source->disk, *folder, arena, err));
+        if (inside)
+            RS_TRY(rs_path_join(&path, path, inside, arena, err));
+        RS_TRY(rs_folder_list(&names, source->disk, path, arena, err));
         RS_EACH (name, names)
-            if (!rs_source_has(source, *name))
-                RS_PUSH(source->names, *name, arena, err);
+            RS_PUSH(*out, *name, arena, err);
     }
-    RS_SORT(source->names, rs_compare_names);
+    RS_SORT(*out, rs_compare_names);
+    drop_repeats(out);
+    return RS_OK;
+}
+
+rs_status rs_source_locate(const char **path, rs_path_kind *kind, const rs_source *source,
+                           const char *name, rs_error *err) {
+    size_t index = 0;
+    do {
+        RS_TRY(rs_path_join(path, folder_at(source, index), name, source->catalog->arena, err));
+        RS_TRY(rs_path_kind_of(kind, source->disk, *path, err));
+    } while (*kind == RS_PATH_ABSENT && index++ < source->options->further_folders.count);
     return RS_OK;
 }
 
@@ -50,8 +76,7 @@ static rs_status find_file(rs_file **out, rs_source *source, const char *name, r
         const char *path;
         rs_path_kind kind = RS_PATH_FILE;
         rs_file *file;
-        RS_TRY(
-            rs_path_join(&path, i == 0 ? source->folder : further->items[i - 1], name, arena, err));
+        RS_TRY(rs_path_join(&path, folder_at(source, i), name, arena, err));
         if (*out || i < further->count)
             RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
         if (kind == RS_PATH_ABSENT)

@@ -61,13 +61,14 @@ static const char *label_of(const json_object *metadata) {
 
 static bool is_labelled_numpy(const rs_source *source, const char *name) {
     rs_arena arena = {0};
-    rs_error ignored;
+    rs_error *err = source->probe_failure;
     const char *path;
+    rs_path_kind kind;
     rs_file *file;
     rs_safetensors contents;
-    bool is_numpy = rs_path_join(&path, source->folder, name, &arena, &ignored) == RS_OK &&
-                    rs_file_open(&file, source->disk, path, &ignored) == RS_OK &&
-                    rs_safetensors_load(&contents, file, &arena, &ignored) == RS_OK &&
+    bool is_numpy = rs_source_locate(&path, &kind, source, name, err) == RS_OK &&
+                    rs_file_open(&file, source->disk, path, err) == RS_OK &&
+                    rs_safetensors_load(&contents, file, &arena, err) == RS_OK &&
                     rs_same(label_of(contents.metadata), "np");
     rs_arena_free(&arena);
     return is_numpy;

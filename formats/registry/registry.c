@@ -73,7 +73,7 @@ static rs_status begin_source(rs_source *source, const char *path, rs_arena *are
         return rs_fail(err, RS_EUSAGE, "%s does not exist", path);
     source->folder = catalog->path;
     if (kind == RS_PATH_FOLDER)
-        return rs_source_list(source, err);
+        return rs_source_list(&source->names, source, NULL, err);
     RS_TRY(rs_file_open(&source->file, source->disk, catalog->path, err));
     RS_PUSH(catalog->files, source->file, arena, err);
     RS_TRY(rs_file_read(source->head, source->file, 0,
@@ -81,18 +81,27 @@ static rs_status begin_source(rs_source *source, const char *path, rs_arena *are
     return rs_path_parent(&source->folder, catalog->path, arena, err);
 }
 
-static const rs_format *detect(const rs_source *source) {
-    for (const rs_format *const *format = rs_formats; *format; format++)
+/* Gives NULL for an unknown format. Damage that a probe meets is left for the reader to report. */
+static rs_status detect(const rs_format **out, rs_source *source, rs_error *err) {
+    *out = NULL;
+    source->probe_failure = err;
+    for (const rs_format *const *format = rs_formats; *format && !*out; format++) {
+        err->status = RS_OK;
         if (((*format)->suffix != NULL) == (source->file != NULL) && (*format)->probe(source))
-            return *format;
-    return NULL;
+            *out = *format;
+        if (err->status == RS_EIO || err->status == RS_ENOMEM)
+            return err->status;
+    }
+    return RS_OK;
 }
 
 rs_status rs_is_checkpoint(bool *out, const char *path, rs_disk *disk, rs_arena *arena,
                            rs_error *err) {
     rs_source source = {.disk = disk, .options = &(rs_open_options){0}};
+    const rs_format *format;
     RS_TRY(begin_source(&source, path, arena, err));
-    *out = detect(&source) || rs_source_has(&source, RS_MANIFEST_NAME);
+    RS_TRY(detect(&format, &source, err));
+    *out = format || rs_source_has(&source, RS_MANIFEST_NAME);
     return RS_OK;
 }
 
@@ -162,7 +171,9 @@ static rs_status open_path(rs_source *source, const char *path, rs_arena *arena,
     RS_TRY(begin_source(source, path, arena, err));
     source->catalog->faults = source->options->faults;
     RS_TRY(rs_manifest_load(source, err));
-    const rs_format *format = is_finished_run(source) ? NULL : detect(source);
+    const rs_format *format = NULL;
+    if (!is_finished_run(source))
+        RS_TRY(detect(&format, source, err));
     const char *recorded = rs_json_string(rs_json_get(source->manifest, "format"));
     if (recorded && rs_format_named(&format, recorded, err) != RS_OK)
         return rs_wrap(err, "%s", path);

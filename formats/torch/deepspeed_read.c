@@ -42,11 +42,8 @@ static bool probe(const rs_source *source) {
     /* A run folder may have a link of that name. */
     const char *path;
     rs_path_kind kind = RS_PATH_ABSENT;
-    rs_error ignored;
-    if (rs_source_has(source, RS_ZERO_POINTER) &&
-        rs_path_join(&path, source->folder, RS_ZERO_POINTER, source->catalog->arena, &ignored) ==
-            RS_OK)
-        rs_path_kind_of(&kind, source->disk, path, &ignored);
+    if (rs_source_has(source, RS_ZERO_POINTER))
+        rs_source_locate(&path, &kind, source, RS_ZERO_POINTER, source->probe_failure);
     return kind == RS_PATH_FILE || rs_source_has(source, RS_ZERO_UNIVERSAL_POINTER);
 }
 

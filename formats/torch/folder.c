@@ -29,14 +29,12 @@ rs_status rs_step_folder_enter(rs_step_folder *out, rs_source *source, const cha
         return RS_OK;
     const char *path;
     rs_path_kind kind;
-    RS_TRY(rs_path_join(&path, source->folder, name, arena, err));
-    RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
+    RS_TRY(rs_source_locate(&path, &kind, source, name, err));
     if (kind != RS_PATH_FOLDER)
         return rs_fail(err, RS_ECORRUPT,
                        "the folder %s is missing, although the checkpoint refers to it", path);
-    out->names = (rs_names){0};
     RS_TRY(rs_arena_printf(&out->prefix, arena, err, "%s/", name));
-    return rs_folder_list(&out->names, source->disk, path, arena, err);
+    return rs_source_list(&out->names, source, name, err);
 }
 
 const char *rs_step_folder_find(const rs_step_folder *folder, const char *pattern) {
@@ -76,8 +74,7 @@ rs_status rs_step_folder_leave(const rs_step_folder *folder, rs_error *err) {
                                folder->names.items[i]));
         if (rs_map_get(&folder->source->opened, name) != RS_NONE)
             continue;
-        RS_TRY(rs_path_join(&path, folder->source->folder, name, catalog->arena, err));
-        RS_TRY(rs_path_kind_of(&kind, folder->source->disk, path, err));
+        RS_TRY(rs_source_locate(&path, &kind, folder->source, name, err));
         if (kind == RS_PATH_FILE)
             rs_text_printf(&unused, "%s%s", unused.size ? ", " : "", name);
     }

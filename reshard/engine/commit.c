@@ -12,19 +12,30 @@ static bool is_same_file(const struct stat *a, const struct stat *b) {
     return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
 }
 
+/* A disk that fails must not pass for one without the file, or the guards would let anything by. */
+static rs_status look_at(bool *is_there, struct stat *status, const char *path, rs_disk *disk,
+                         rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    *is_there = rs_call(io, stat, path, true, status) == 0;
+    if (*is_there || errno == ENOENT || errno == ENOTDIR || errno == EACCES)
+        return RS_OK;
+    return rs_fail(err, RS_EIO, "cannot look at %s: %s", path, strerror(errno));
+}
+
 /* Whether `path`, which need not exist, is `ancestor` or lies inside it. Climbing by ".." and
  * comparing inodes sees through links and mounts. */
 static rs_status is_within(bool *out, const char *path, const char *ancestor, rs_disk *disk,
                            rs_arena *arena, rs_error *err) {
-    const rs_io *io = rs_disk_io(disk);
     struct stat wanted;
     struct stat here;
     struct stat below = {0};
+    bool exists;
     *out = false;
-    if (io->stat(io, ancestor, true, &wanted) != 0)
+    RS_TRY(look_at(&exists, &wanted, ancestor, disk, err));
+    if (!exists)
         return RS_OK;
     for (int depth = 0; depth < DEEPEST_PATH && !*out; depth++) {
-        bool exists = io->stat(io, path, true, &here) == 0;
+        RS_TRY(look_at(&exists, &here, path, disk, err));
         if ((exists && is_same_file(&here, &below)) || (!exists && below.st_ino != 0))
             break;
         *out = exists && is_same_file(&here, &wanted);
@@ -100,22 +111,18 @@ rs_status rs_commit_check(const char *destination, const char *source, bool repl
     return check_nothing_else_inside(destination, &names, disk, arena, err);
 }
 
-static rs_status move(rs_commit *commit, const char *from, const char *to, rs_error *err) {
-    const rs_io *io = rs_disk_io(commit->disk);
-    if (io->rename(io, from, to) != 0)
-        return rs_fail(err, RS_EIO, "cannot rename %s to %s: %s", from, to, strerror(errno));
-    return RS_OK;
-}
-
 /* A run that stopped between the two renames of a replacement left the old checkpoint in
- * DST.partial, and that goes back. */
+ * DST.partial, and that goes back. Nothing there is removed before its successor's name is durable.
+ */
 static rs_status settle_old(rs_commit *commit, rs_arena *arena, rs_error *err) {
     rs_path_kind old;
     rs_path_kind current;
     RS_TRY(rs_path_kind_of(&old, commit->disk, commit->old, err));
     RS_TRY(rs_path_kind_of(&current, commit->disk, commit->destination, err));
     if (old != RS_PATH_ABSENT && current == RS_PATH_ABSENT)
-        RS_TRY(move(commit, commit->old, commit->destination, err));
+        RS_TRY(rs_path_rename(commit->disk, commit->old, commit->destination, err));
+    if (current != RS_PATH_ABSENT)
+        RS_TRY(rs_folder_sync(commit->disk, commit->parent, err));
     return rs_path_remove(commit->disk, commit->old, arena, err);
 }
 
@@ -144,18 +151,18 @@ static void tidy_up(void *resource) {
     if (!commit->keeps_work)
         clear(commit, &scratch, &ignored);
     rs_arena_free(&scratch);
-    io->remove(io, commit->lock_path);
+    (void)rs_call(io, remove, commit->lock_path);
     io->close(io, commit->lock);
-    io->remove(io, commit->partial);
+    (void)rs_call(io, remove, commit->partial);
 }
 
 /* A file system without locks cannot tell a live run from a dead one, and gets no protection. */
 static rs_status take_lock(rs_commit *commit, rs_error *err) {
     const rs_io *io = rs_disk_io(commit->disk);
-    commit->lock = io->open(io, commit->lock_path, O_RDWR | O_CREAT);
+    commit->lock = rs_call(io, open, commit->lock_path, O_RDWR | O_CREAT);
     if (commit->lock < 0)
         return rs_fail(err, RS_EIO, "cannot create %s: %s", commit->lock_path, strerror(errno));
-    if (io->lock(io, commit->lock) == 0 || errno != EWOULDBLOCK)
+    if (rs_call(io, lock, commit->lock, commit->lock_path) == 0 || errno != EWOULDBLOCK)
         return RS_OK;
     io->close(io, commit->lock);
     return rs_fail(err, RS_EUSAGE, "another run is writing %s; wait for it, or write elsewhere",
@@ -169,6 +176,7 @@ rs_status rs_commit_name(rs_commit **out, const char *destination, bool replaces
     *commit = (rs_commit){disk, arena, destination, .replaces = replaces};
     *out = commit;
     RS_TRY(rs_arena_printf(&commit->partial, arena, err, "%s.partial", destination));
+    RS_TRY(rs_path_parent(&commit->parent, destination, arena, err));
     RS_TRY(rs_path_join(&commit->folder, commit->partial, "new", arena, err));
     RS_TRY(rs_path_join(&commit->old, commit->partial, "old", arena, err));
     RS_TRY(rs_path_join(&commit->journal, commit->partial, "journal", arena, err));
@@ -191,6 +199,20 @@ rs_status rs_commit_start_over(rs_commit *commit, rs_error *err) {
     return rs_folder_make(commit->disk, commit->folder, commit->arena, err);
 }
 
+/* Where the file system will not say, reserving the files is the only check. */
+rs_status rs_commit_check_space(const rs_commit *commit, uint64_t bytes, rs_error *err) {
+    const rs_io *io = rs_disk_io(commit->disk);
+    uint64_t room;
+    rs_path_kind old;
+    if (rs_call(io, free_space, commit->folder, &room) != 0 || bytes <= room)
+        return RS_OK;
+    RS_TRY(rs_path_kind_of(&old, commit->disk, commit->destination, err));
+    return rs_fail(err, RS_EIO,
+                   "%s needs %s, and its disk has %s free%s; make room, or write elsewhere",
+                   commit->destination, rs_bytes_label(bytes).text, rs_bytes_label(room).text,
+                   old == RS_PATH_ABSENT ? "" : " (the old one stays until the new one is whole)");
+}
+
 /* After an exchange the old checkpoint is under the new one's name, and is tidied away. */
 static rs_status put_in_place(rs_commit *commit, const char *path, rs_error *err) {
     const rs_io *io = rs_disk_io(commit->disk);
@@ -198,21 +220,19 @@ static rs_status put_in_place(rs_commit *commit, const char *path, rs_error *err
     RS_TRY(rs_commit_check(commit->destination, NULL, commit->replaces, commit->disk, commit->arena,
                            err));
     RS_TRY(rs_path_kind_of(&kind, commit->disk, commit->destination, err));
-    if (kind != RS_PATH_ABSENT && io->exchange(io, path, commit->destination) == 0)
+    if (kind != RS_PATH_ABSENT && rs_call(io, exchange, path, commit->destination) == 0)
         return RS_OK;
     if (kind != RS_PATH_ABSENT)
-        RS_TRY(move(commit, commit->destination, commit->old, err));
-    return move(commit, path, commit->destination, err);
+        RS_TRY(rs_path_rename(commit->disk, commit->destination, commit->old, err));
+    return rs_path_rename(commit->disk, path, commit->destination, err);
 }
 
 rs_status rs_commit_finish(rs_commit *commit, const char *only, rs_error *err) {
     const char *path = commit->folder;
-    const char *parent;
     if (only)
         RS_TRY(rs_path_join(&path, commit->folder, only, commit->arena, err));
-    RS_TRY(rs_path_parent(&parent, commit->destination, commit->arena, err));
     RS_TRY(rs_folder_sync(commit->disk, commit->folder, err));
     RS_TRY(drop_journal(commit, commit->arena, err));
     RS_TRY(put_in_place(commit, path, err));
-    return rs_folder_sync(commit->disk, parent, err);
+    return rs_folder_sync(commit->disk, commit->parent, err);
 }

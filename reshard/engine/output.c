@@ -49,7 +49,8 @@ static rs_status claim_destination(const rs_conversion *c, output *out, rs_error
             return RS_OK;
         rs_journal_forget(out->journal);
     }
-    return rs_commit_start_over(out->commit, err);
+    RS_TRY(rs_commit_start_over(out->commit, err));
+    return rs_commit_check_space(out->commit, c->request->compresses ? 0 : c->bytes_written, err);
 }
 
 static rs_status prepare(const rs_conversion *c, output *out, bool replaces,

@@ -114,13 +114,16 @@ rs_status rs_run_folder_claim(int64_t *highest_step, const char *folder, rs_aren
 }
 
 /* It loses its name first, so that a kill leaves no half of a checkpoint under it. */
-static rs_status delete_checkpoint(const char *path, rs_disk *disk, rs_arena *arena,
-                                   rs_error *err) {
-    const rs_io *io = rs_disk_io(disk);
+static rs_status delete_checkpoint(const char *path, const char *folder, rs_disk *disk,
+                                   rs_arena *arena, rs_error *err) {
     const char *doomed;
+    rs_path_kind kind;
+    RS_TRY(rs_path_kind_of(&kind, disk, path, err));
+    if (kind == RS_PATH_ABSENT)
+        return RS_OK;
     RS_TRY(rs_arena_printf(&doomed, arena, err, "%s" DELETING_SUFFIX, path));
-    if (io->rename(io, path, doomed) != 0 && errno != ENOENT)
-        return rs_fail(err, RS_EIO, "cannot delete %s: %s", path, strerror(errno));
+    RS_TRY(rs_path_rename(disk, path, doomed, err));
+    RS_TRY(rs_folder_sync(disk, folder, err));
     return rs_path_remove(disk, doomed, arena, err);
 }
 
@@ -130,6 +133,6 @@ rs_status rs_run_folder_prune(const char *folder, int64_t step, int64_t keep, rs
     RS_TRY(list(&found, folder, disk, arena, err));
     RS_EACH (e, found)
         if (!*e->suffix && e->step <= step && keep-- <= 0)
-            RS_TRY(delete_checkpoint(e->path, disk, arena, err));
+            RS_TRY(delete_checkpoint(e->path, folder, disk, arena, err));
     return RS_OK;
 }

@@ -94,7 +94,7 @@ static rs_status deal_files(save *s, rs_error *err) {
 
 static rs_status plan(save *s, rs_error *err) {
     rs_target *target = &s->native.target;
-    RS_TRY(rs_disk_new(&s->disk, &rs_posix_io, s->arena, err));
+    RS_TRY(rs_disk_new(&s->disk, s->series->io ? s->series->io : &rs_posix_io, s->arena, err));
     RS_TRY(rs_checkpoint_path(&s->path, s->series->options->output, s->at.steps, s->arena, err));
     RS_TRY(describe(&s->source, s->series, s->at, s->arena, err));
     s->native = (rs_conversion){&s->source, .request = &as_it_is};
@@ -115,7 +115,7 @@ static rs_status plan(save *s, rs_error *err) {
 static rs_status convert(const save *s, rs_arena *scratch, rs_error *err) {
     rs_disk *disk;
     rs_catalog *native;
-    RS_TRY(rs_disk_new(&disk, &rs_posix_io, scratch, err));
+    RS_TRY(rs_disk_new(&disk, rs_disk_io(s->disk), scratch, err));
     RS_TRY(
         rs_catalog_open(&native, s->native.destination, &(rs_open_options){0}, disk, scratch, err));
     rs_conversion conversion = {native, NULL, s->series->format, request_of(s->series),

@@ -19,6 +19,7 @@ typedef struct rs_series {
     const rs_layout *layout;
     const rs_format *format;
     RS_ARRAY(rs_companion) companions;
+    const rs_io *io; /* NULL for the operating system's; tests put faults in here */
 } rs_series;
 
 /* Keeps copies of a source's companions, since --keep may delete it. */

@@ -3,11 +3,13 @@
 #ifndef RS_IO_IO_H
 #define RS_IO_IO_H
 
+#include <errno.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/stat.h>
 #include <sys/types.h>
+#include <unistd.h>
 
 typedef struct rs_io rs_io;
 
@@ -21,9 +23,12 @@ struct rs_io {
     int (*fsync)(const rs_io *io, int fd);
     /* Extends an empty file with zeros, reserving the space where the file system can. */
     int (*allocate)(const rs_io *io, int fd, uint64_t size);
-    /* An exclusive flock that does not wait. */
-    int (*lock)(const rs_io *io, int fd);
+    /* An exclusive flock that does not wait. The last holder may have removed the file since it was
+     * opened, so this also fails with EWOULDBLOCK if `path` no longer leads to it. */
+    int (*lock)(const rs_io *io, int fd, const char *path);
     int (*stat)(const rs_io *io, const char *path, bool follow_links, struct stat *status);
+    /* The bytes that an ordinary user may still write; UINT64_MAX where that is not known. */
+    int (*free_space)(const rs_io *io, const char *path, uint64_t *bytes);
     int (*mkdir)(const rs_io *io, const char *path);
     int (*rename)(const rs_io *io, const char *from, const char *to);
     /* Swaps two names in one step. Not every file system can. */
@@ -35,5 +40,9 @@ struct rs_io {
 };
 
 extern const rs_io rs_posix_io;
+
+/* Calls an entry that gives an int, again for as long as a signal interrupts it, which on a network
+ * file system can happen to any. Not for `close`, whose descriptor is gone by then. */
+#define rs_call(io, entry, ...) ((int)TEMP_FAILURE_RETRY((io)->entry(io, __VA_ARGS__)))
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef RS_LAYOUT_SOURCE_H
 #define RS_LAYOUT_SOURCE_H
 
+#include "io/folder.h"
 #include "layout/catalog.h"
 
 typedef struct rs_open_options {
@@ -19,17 +20,22 @@ typedef struct rs_source {
     rs_catalog *catalog;
     rs_disk *disk;
     const rs_open_options *options;
-    const char *folder;    /* the checkpoint, or the folder that a one-file checkpoint is in */
-    rs_file *file;         /* a one-file checkpoint, which is the catalog's file 0; else NULL */
-    char head[16];         /* its first bytes, then zeros */
-    rs_names names;        /* in the checkpoint's folders, sorted; none for one file */
-    json_object *manifest; /* its reshard.json, or NULL */
-    rs_map opened;         /* name to index in the catalog's files */
-    rs_map used;           /* names that the catalog accounts for */
+    const char *folder;      /* the checkpoint, or the folder that a one-file checkpoint is in */
+    rs_file *file;           /* a one-file checkpoint, which is the catalog's file 0; else NULL */
+    char head[16];           /* its first bytes, then zeros */
+    rs_names names;          /* in the checkpoint's folders, sorted; none for one file */
+    json_object *manifest;   /* its reshard.json, or NULL */
+    rs_map opened;           /* name to index in the catalog's files */
+    rs_map used;             /* names that the catalog accounts for */
+    rs_error *probe_failure; /* for a probe's calls, so that a failing disk is not taken for a no */
 } rs_source;
 
-/* Fills in `names`. */
-rs_status rs_source_list(rs_source *source, rs_error *err);
+/* The names in the checkpoint's folders, or in their subfolders `inside` if not NULL, sorted. */
+rs_status rs_source_list(rs_names *out, const rs_source *source, const char *inside, rs_error *err);
+/* Where a name is, in the first of the folders that has it; or else where it would be in the last.
+ */
+rs_status rs_source_locate(const char **path, rs_path_kind *kind, const rs_source *source,
+                           const char *name, rs_error *err);
 bool rs_source_has(const rs_source *source, const char *name);
 
 /* Finds or opens a file of the folder, and gives its index in the catalog's files. */

@@ -9,6 +9,7 @@ typedef struct rs_commit {
     rs_disk *disk;
     rs_arena *arena;
     const char *destination;
+    const char *parent; /* of the destination */
     const char *partial;
     const char *folder;  /* where to write */
     const char *old;     /* where a replaced checkpoint waits for its removal */
@@ -34,6 +35,9 @@ rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replace
 
 /* Discards what an earlier run wrote, and makes the folder, empty. */
 rs_status rs_commit_start_over(rs_commit *commit, rs_error *err);
+
+/* Refuses to begin on `bytes` of new files that the folder has no room for. */
+rs_status rs_commit_check_space(const rs_commit *commit, uint64_t bytes, rs_error *err);
 
 /* Moves the folder, whose files are synced, into place; or only its file `only`, if not NULL. */
 rs_status rs_commit_finish(rs_commit *commit, const char *only, rs_error *err);

@@ -1,0 +1,210 @@
+/* Runs a job that writes a checkpoint again and again on a disk in memory, with a fault at its 1st,
+ * 2nd, 3rd... call or allocation, until a run sees none. Results are compared byte for byte with
+ * those of an undisturbed run. A program that includes this is linked with --wrap=calloc. */
+#ifndef RS_TESTS_SWEEP_H
+#define RS_TESTS_SWEEP_H
+
+#include "support/memory_disk.h"
+#include "support/scratch.h"
+
+#include <stdatomic.h>
+
+typedef struct sweep {
+    const char *name;
+    memory_disk *start; /* each run gets a copy */
+    rs_status (*job)(memory_disk *disk, void *state, rs_error *err);
+    void *state;
+    const char *source; /* must stay as it is */
+    const char *target;
+    bool prunes_source; /* except that it goes, once the target is there */
+    /* Set by sweep_begin. Digests, of which `old_target` is 0 if there is none. */
+    uint64_t whole_start;
+    uint64_t whole_end;
+    uint64_t intact_source;
+    uint64_t old_target;
+    uint64_t new_target;
+    char trial[96]; /* what is being tried, for messages */
+} sweep;
+
+#define sweep_require(w, condition, promise, err)                                                  \
+    require(condition, "%s, %s: broken: %s (%s)", (w)->name, (w)->trial, promise, (err)->message)
+
+static inline bool is_exhaustive(void) {
+    return getenv("RESHARD_LARGE") != NULL;
+}
+
+/* Gives the disk as an undisturbed run leaves it, for the caller to judge and free. */
+static inline memory_disk *sweep_begin(sweep *w) {
+    rs_error err;
+    memory_disk *disk = memory_disk_new(w->start);
+    require(w->job(disk, w->state, &err) == RS_OK, "%s: %s", w->name, err.message);
+    w->whole_start = memory_digest(w->start, "/");
+    w->whole_end = memory_digest(disk, "/");
+    w->intact_source = memory_digest(w->start, w->source);
+    w->old_target = memory_digest(w->start, w->target);
+    w->new_target = memory_digest(disk, w->target);
+    require(w->intact_source && w->new_target && w->new_target != w->old_target,
+            "%s: the job changes nothing", w->name);
+    return disk;
+}
+
+static inline uint64_t sweep_digest_beside(const sweep *w, const memory_disk *disk,
+                                           const char *suffix) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s%s", w->target, suffix);
+    return memory_digest(disk, path);
+}
+
+/* Only a death between two renames may leave the old checkpoint out of its place. */
+static inline void sweep_check_state(const sweep *w, const memory_disk *disk, bool has_died,
+                                     const rs_error *outcome) {
+    uint64_t source = memory_digest(disk, w->source);
+    uint64_t target = memory_digest(disk, w->target);
+    bool is_new = target == w->new_target;
+    if (target == 0 && has_died && disk->cannot_exchange)
+        target = sweep_digest_beside(w, disk, ".partial/old");
+    sweep_require(w, source == w->intact_source || (w->prunes_source && is_new && source == 0),
+                  "the source is intact", outcome);
+    sweep_require(w, is_new || target == w->old_target, "the target is old or complete", outcome);
+    sweep_require(w, is_new || outcome->status != RS_OK, "success means complete", outcome);
+    sweep_require(w, disk->open_count == 0, "all files are closed", outcome);
+}
+
+/* Frees the disk. From the state at the start, another run is known to succeed. */
+static inline void sweep_run_again(const sweep *w, memory_disk *disk) {
+    rs_error err = {0};
+    disk->fault = (memory_fault){0};
+    if (memory_digest(disk, "/") != w->whole_start) {
+        sweep_require(w, w->job(disk, w->state, &err) == RS_OK, "running again succeeds", &err);
+        sweep_require(w, memory_digest(disk, w->target) == w->new_target,
+                      "running again gives the same bytes", &err);
+        sweep_require(w, sweep_digest_beside(w, disk, ".partial") == 0,
+                      "running again leaves nothing beside the target", &err);
+    }
+    memory_disk_free(disk);
+}
+
+static inline memory_disk *sweep_run(rs_error *outcome, const sweep *w, memory_fault fault) {
+    memory_disk *disk = memory_disk_new(w->start);
+    disk->fault = fault;
+    outcome->status = w->job(disk, w->state, outcome);
+    if (outcome->status == RS_OK)
+        *outcome = (rs_error){RS_OK, "it succeeded"};
+    return disk;
+}
+
+/* Frees the disk. A run that fails before its commit must take away all that it wrote. */
+static inline void sweep_check_survivor(const sweep *w, memory_disk *disk,
+                                        const rs_error *outcome) {
+    sweep_check_state(w, disk, false, outcome);
+    sweep_require(w,
+                  memory_digest(disk, w->target) == w->new_target ||
+                      sweep_digest_beside(w, disk, ".partial/new") == 0,
+                  "a failed run frees its space", outcome);
+    if (memory_digest(disk, "/") == w->whole_end)
+        memory_disk_free(disk);
+    else
+        sweep_run_again(w, disk);
+}
+
+/* Each call fails once. `error` 0 makes it short, which like EINTR must do no harm at all. */
+static inline void sweep_calls(sweep *w, int error) {
+    bool is_harmless = error == 0 || error == EINTR;
+    long failures = 0;
+    for (long call = 1, calls = 1; call <= calls + 1; call++) {
+        rs_error outcome;
+        snprintf(w->trial, sizeof w->trial, "error %d at call %ld", error, call);
+        memory_disk *disk = sweep_run(&outcome, w, (memory_fault){call, error, false});
+        calls = disk->calls < call ? 0 : call;
+        failures += outcome.status != RS_OK;
+        sweep_require(w, outcome.status == RS_OK || !is_harmless, "the call is repeated", &outcome);
+        sweep_require(w,
+                      outcome.status == RS_OK ||
+                          (outcome.status == RS_EIO && strstr(outcome.message, strerror(error)) &&
+                           strstr(outcome.message, " /")),
+                      "the error names a path and the cause", &outcome);
+        sweep_check_survivor(w, disk, &outcome);
+    }
+    require(is_harmless || failures > 20, "%s: only %ld faults took effect", w->name, failures);
+}
+
+/* The process dies at each call, and then the machine does or does not lose what was not synced.
+ * Most calls change nothing, and a state like the last is not run from again. */
+static inline void sweep_power_cuts(sweep *w) {
+    uint64_t previous[LOSES_BOTH + 1] = {0};
+    long states = 0;
+    for (long call = 1, calls = 1; call <= calls + 1; call++) {
+        rs_error outcome;
+        memory_disk *dead = sweep_run(&outcome, w, (memory_fault){call, EIO, true});
+        calls = dead->calls < call ? 0 : call;
+        for (memory_loss loss = LOSES_NOTHING; loss <= LOSES_BOTH; loss++) {
+            snprintf(w->trial, sizeof w->trial, "loss %d at call %ld", loss, call);
+            memory_disk *disk = memory_disk_new(dead);
+            memory_disk_cut_power(disk, loss);
+            sweep_check_state(w, disk, true, &outcome);
+            uint64_t state = memory_digest(disk, "/");
+            states += state != previous[loss];
+            if (state != previous[loss])
+                sweep_run_again(w, disk);
+            else
+                memory_disk_free(disk);
+            previous[loss] = state;
+        }
+        memory_disk_free(dead);
+    }
+    require(states > 20, "%s: only %ld states were seen", w->name, states);
+}
+
+/* The linker sends our own calls of calloc here, which is how arenas get memory. */
+static atomic_long sweep_allocations_left = -1;
+
+void *__real_calloc(size_t count, size_t size);
+void *__wrap_calloc(size_t count, size_t size) {
+    return sweep_allocations_left-- == 0 ? NULL : __real_calloc(count, size);
+}
+
+/* Under AddressSanitizer every request of an arena is an allocation, and leaks are found too. There
+ * are thousands then, so the steps grow unless the sweep is exhaustive. */
+static inline void sweep_allocations(sweep *w) {
+    long failures = 0;
+    for (long allowed = 0, left = -1; left < 0;
+         allowed += 1 + (is_exhaustive() ? 0 : allowed / 20)) {
+        rs_error outcome;
+        snprintf(w->trial, sizeof w->trial, "allocation %ld", allowed + 1);
+        sweep_allocations_left = allowed;
+        memory_disk *disk = sweep_run(&outcome, w, (memory_fault){0});
+        left = atomic_exchange(&sweep_allocations_left, -1);
+        failures += outcome.status != RS_OK;
+        sweep_require(w,
+                      outcome.status == RS_OK ||
+                          (outcome.status == RS_ENOMEM && strstr(outcome.message, "out of memory")),
+                      "the error names the cause", &outcome);
+        sweep_check_survivor(w, disk, &outcome);
+    }
+    require(failures > 5, "%s: only %ld faults took effect", w->name, failures);
+}
+
+typedef enum sweep_kinds {
+    SWEEP_EIO = 1,
+    SWEEP_ENOSPC = 2,
+    SWEEP_SHORT = 4,
+    SWEEP_EINTR = 8,
+    SWEEP_POWER = 16,
+    SWEEP_MEMORY = 32,
+    SWEEP_ALL = 63,
+} sweep_kinds;
+
+/* Sweeps of those kinds, or of all if RESHARD_LARGE is set. */
+static inline void sweep_through(sweep *w, unsigned kinds) {
+    static const int errors[] = {EIO, ENOSPC, 0, EINTR};
+    kinds = is_exhaustive() ? SWEEP_ALL : kinds;
+    for (size_t i = 0; i < RS_COUNT(errors); i++)
+        if (kinds & 1U << i)
+            sweep_calls(w, errors[i]);
+    if (kinds & SWEEP_POWER)
+        sweep_power_cuts(w);
+    if (kinds & SWEEP_MEMORY)
+        sweep_allocations(w);
+}
+
+#endif

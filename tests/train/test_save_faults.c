@@ -1,0 +1,91 @@
+/* Saves in which file calls and allocations fail, and the power is cut. Each is of step 2, with
+ * --keep 1, into a run folder that holds step 1. */
+#include "engine/examine.h"
+#include "registry/registry.h"
+#include "support/sweep.h"
+#include "trainer.h"
+
+typedef struct saving {
+    rs_series series;
+    rs_image image;
+    int64_t step;
+} saving;
+
+static rs_status save(memory_disk *disk, void *state, rs_error *err) {
+    saving *s = state;
+    s->series.io = &disk->io;
+    rs_counts at = {s->step, s->step, s->step};
+    return rs_series_write(&s->series, &s->image, at, rs_group_alone(), err);
+}
+
+static rs_trainer *prepare(scratch *s, const char *format) {
+    static const char text[] =
+        "{\"model_type\": \"llama\", \"hidden_size\": 8, \"intermediate_size\": 8,"
+        "\"vocab_size\": 256, \"num_hidden_layers\": 1, \"num_attention_heads\": 1}";
+    const char *config = scratch_write(s, "config.json", text, strlen(text));
+    const char *argv[] = {"reshard-train", "--model",     config,        "--data",
+                          config,          "--steps=2",   "--seq-len=4", "--global-batch=1",
+                          "--keep=1",      "--threads=1", "--output",    scratch_path(s, format),
+                          "--save-format", format,        NULL};
+    rs_trainer *trainer = scratch_alloc(s, sizeof *trainer);
+    rs_options *options = scratch_alloc(s, sizeof *options);
+    *trainer = (rs_trainer){&s->arena, options, .world = {rs_group_alone(), 1, 0}};
+    assert_ok(rs_options_parse(options, (char **)argv, &s->arena, &s->err), &s->err);
+    assert_ok(rs_trainer_prepare(trainer, &s->err), &s->err);
+    options->output = "/run";
+    return trainer;
+}
+
+/* Fails on a damaged checkpoint. */
+static uint64_t fingerprint(scratch *s, memory_disk *disk, const char *path) {
+    rs_arena arena = {0};
+    rs_disk *files;
+    rs_catalog *catalog;
+    uint64_t found;
+    assert_ok(rs_disk_new(&files, &disk->io, &arena, &s->err), &s->err);
+    assert_ok(rs_catalog_open(&catalog, path, &(rs_open_options){0}, files, &arena, &s->err),
+              &s->err);
+    assert_ok(rs_examine(&found, NULL, catalog, &catalog->model, &(rs_resources){0}, &s->err),
+              &s->err);
+    rs_arena_free(&arena);
+    return found;
+}
+
+static void sweep_saves(scratch *s, const char *format, unsigned kinds) {
+    rs_trainer *trainer = prepare(s, format);
+    saving job = {trainer->series, .step = 1};
+    sweep w = {format,
+               memory_disk_new(NULL),
+               save,
+               &job,
+               "/run/checkpoint-1",
+               "/run/checkpoint-2",
+               .prunes_source = true};
+    assert_ok(rs_image_init(&job.image, &trainer->state, &trainer->model, true, &s->arena, &s->err),
+              &s->err);
+    rs_image_take(&job.image);
+    assert_ok(save(w.start, &job, &s->err), &s->err);
+    job.step = 2;
+    memory_disk *end = sweep_begin(&w);
+    assert_int_equal(memory_digest(end, w.source), 0);
+    assert_int_equal(fingerprint(s, end, w.target), fingerprint(s, w.start, w.source));
+    sweep_through(&w, kinds);
+    memory_disk_free(end);
+    memory_disk_free(w.start);
+}
+
+static void test_a_native_save(void **state) {
+    sweep_saves(*state, "native", SWEEP_ALL);
+}
+
+static void test_a_save_that_is_converted(void **state) {
+    sweep_saves(*state, "paddle", SWEEP_ENOSPC | SWEEP_POWER);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        scratch_test(test_a_native_save),
+        scratch_test(test_a_save_that_is_converted),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
