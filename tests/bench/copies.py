@@ -1,0 +1,140 @@
+"""Conversions of a synthetic Llama against the faster of cp and direct dd."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import harness
+from harness import MIB, PROGRAM, Command, Config, Run, Settings, run, spread, verdict
+
+MOST_READS = 1.05  # of each needed byte
+
+
+@dataclass(frozen=True)
+class Case:
+    flags: str
+    least_ratio: float | None = 1.0
+    most_mib: int = 320
+
+
+@dataclass(frozen=True)
+class Source:
+    flags: str  # of `reshard synth`
+    cases: dict[str, Case]
+    model: Callable[[float], Config] = harness.model_of_size
+
+
+def model_with_512_mib_tensor(_gigabytes: float) -> Config:
+    return harness.llama(2048, 1024, 65536, 1) | {"tie_word_embeddings": True}
+
+
+SOURCES = [
+    Source(
+        "--to paddle --tp 2 --sharding 2 --strategy v1",
+        {
+            "v1 to v2": Case("--strategy v2"),
+            "TP 2 to 4": Case("--tp 4"),
+            "TP 2 to 1": Case("--tp 1"),
+            "PP 1 to 2": Case("--pp 2"),
+            "transposing": Case("--to safetensors", 0.8),
+            "casting export": Case("--to hf --dtype fp16", 0.8),
+            "to HDF5": Case("--to hdf5", 0.6),
+        },
+    ),
+    Source("--to paddle --sharding 4 --strategy v2", {"v2 to v1": Case("--strategy v1")}),
+    Source(
+        "--to deepspeed --sharding 4 --strategy stage3",
+        {"ZeRO-3 to ZeRO-2": Case("--strategy stage2")},
+    ),
+    Source("--to hdf5", {"from HDF5": Case("--to paddle --sharding 4", 0.6)}),
+    Source(
+        "--to paddle --sharding 2 --strategy v2",
+        {"--memory 32M": Case("--to safetensors --memory 32M", None, most_mib=64)},
+        model_with_512_mib_tensor,
+    ),
+]
+
+
+def commands_for(name: str, cases: dict[str, Case], source: Path, target: Path) -> list[Command]:
+    if name == "cp":  # a reflink would move no data
+        return [["cp", "-r", "--reflink=never", source, target]]
+    if name == "dd":
+        flags = "bs=16M", "iflag=direct", "oflag=direct"
+        files = enumerate(harness.files_of(source))
+        return [
+            ["mkdir", target],
+            *(["dd", f"if={f}", f"of={target}/{i}", *flags] for i, f in files),
+        ]
+    return [[PROGRAM, "convert", source, target, "--json", *cases[name].flags.split()]]
+
+
+def bytes_moved(timed: Run, source_bytes: int) -> float:
+    """The mean of the bytes read and written, which for a copy is its size."""
+    if not timed.output:
+        return source_bytes
+    report = json.loads(timed.output)
+    return float(report["bytes_read"] + report["bytes_written"]) / 2
+
+
+def measure(
+    cases: dict[str, Case], source: Path, cache: str, settings: Settings
+) -> dict[str, list[Run]]:
+    target = settings.scratch / "target"
+    runs: dict[str, list[Run]] = defaultdict(list)
+    for name in harness.in_turns(["cp", "dd", *cases], settings.rounds):
+        commands = commands_for(name, cases, source, target)
+        runs[name].append(harness.run_to_disk(commands, source, target, cache))
+        harness.remove(target)
+    return runs
+
+
+def judge_reads(name: str, case: Case, runs: list[Run], source: Path) -> str:
+    plan = run(
+        PROGRAM, "convert", source, f"{source}-plan", "--dry-run", "--json", *case.flags.split()
+    )
+    reads = max(r.disk_bytes_read for r in runs) / json.loads(plan.output)["bytes_read"]
+    if case.least_ratio is None:  # small tiles read more of their edges
+        return f"reads {reads:.2f}"
+    return f"reads {reads:.2f} {verdict(name, reads <= MOST_READS, f'{MOST_READS}')}"
+
+
+def report(
+    cases: dict[str, Case], runs: dict[str, list[Run]], source: Path, cache: str
+) -> dict[str, float]:
+    size = harness.size_of(source)
+    rates = {name: [bytes_moved(r, size) / r.seconds / 1e9 for r in runs[name]] for name in runs}
+    best = max(median(rates["cp"]), median(rates["dd"]))
+    ratios = {name: median(rates[name]) / best for name in cases}
+    for name in "cp", "dd":
+        print(f"  {cache} {name:17} {spread(rates[name])} GB/s")
+    for name, case in cases.items():
+        peak = max(r.peak_bytes for r in runs[name]) / MIB
+        words = [f"  {cache} {name:17} {spread(rates[name])} GB/s", f"{ratios[name]:.2f} of a copy"]
+        if case.least_ratio:
+            words.append(verdict(name, ratios[name] >= case.least_ratio, f"{case.least_ratio}"))
+        words.append(f"{peak:.0f} MiB {verdict(name, peak <= case.most_mib, f'{case.most_mib}')}")
+        if cache == "cold":
+            words.append(judge_reads(name, case, runs[name], source))
+        print(*words, sep="  ", flush=True)
+    return ratios
+
+
+def main(settings: Settings) -> dict[str, dict[str, float]]:
+    """Returns the ratios, by cache and case."""
+    ratios: dict[str, dict[str, float]] = defaultdict(dict)
+    source = settings.scratch / "source"
+    for kind in SOURCES:
+        cases = {name: case for name, case in kind.cases.items() if re.search(settings.only, name)}
+        if not cases:
+            continue
+        config = harness.write_config(settings.scratch, kind.model(settings.gigabytes))
+        run(PROGRAM, "synth", config, source, *kind.flags.split())
+        print(f"{harness.size_of(source) / 1e9:.2f} GB, made with {kind.flags}", flush=True)
+        for cache in settings.caches:
+            ratios[cache] |= report(cases, measure(cases, source, cache, settings), source, cache)
+        harness.remove(source)
+    return ratios

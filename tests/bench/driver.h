@@ -1,0 +1,40 @@
+/* What the benchmarks' programs share. Each takes two paths, then options as "--name value". */
+#ifndef RS_BENCH_DRIVER_H
+#define RS_BENCH_DRIVER_H
+
+#include "commands/command.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static inline void require(bool holds, const char *complaint) {
+    if (holds)
+        return;
+    fprintf(stderr, "%s\n", complaint);
+    exit(2);
+}
+
+static inline rs_options *parse_options(int argc, char **argv) {
+    rs_options *options;
+    rs_error err;
+    require(argc >= 3 && argc % 2 == 1, "give two paths, then options as --name value");
+    require(rs_options_new(&options, &err) == RS_OK, err.message);
+    for (int i = 3; i < argc; i += 2)
+        require(rs_options_set(options, argv[i] + strspn(argv[i], "-"), argv[i + 1], &err) == RS_OK,
+                err.message);
+    return options;
+}
+
+static inline int allocate_sparsely(const rs_io *io, int fd, uint64_t size) {
+    (void)io;
+    return ftruncate(fd, (off_t)size);
+}
+
+static inline int skip_sync(const rs_io *io, int fd) {
+    (void)io;
+    (void)fd;
+    return 0;
+}
+
+#endif

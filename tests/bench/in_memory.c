@@ -1,0 +1,111 @@
+/* Converts with the disk out of the way, and prints the seconds that this takes, and that one
+ * memcpy of the source takes. A read is a memcpy. A write is dropped: a disk fetches the bytes of a
+ * direct write without the CPU. */
+#include "driver.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <time.h>
+
+#define MOST_FILES 1024
+
+typedef struct held_file {
+    ino_t inode;
+    char *bytes;
+    size_t size;
+} held_file;
+
+static held_file held[MOST_FILES];
+static size_t held_count;
+static const held_file *open_files[MOST_FILES]; /* by descriptor; NULL for the target's */
+
+static char *touched_memory(size_t size) {
+    char *bytes = mmap(NULL, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(bytes != MAP_FAILED, "out of memory");
+    madvise(bytes, size + 1, MADV_HUGEPAGE);
+    return memset(bytes, 1, size);
+}
+
+static bool hold(void *folder, const char *name) {
+    struct stat status;
+    int fd = openat(*(int *)folder, name, O_RDONLY);
+    require(fd >= 0 && fstat(fd, &status) == 0 && held_count < MOST_FILES, name);
+    held_file file = {status.st_ino, touched_memory(status.st_size), status.st_size};
+    for (size_t done = 0; done < file.size;) {
+        ssize_t count = read(fd, file.bytes + done, file.size - done);
+        require(count > 0, name);
+        done += count;
+    }
+    held[held_count++] = file;
+    return close(fd) == 0;
+}
+
+static int open_held(const rs_io *io, const char *path, int flags) {
+    struct stat status;
+    int fd = rs_posix_io.open(io, path, flags & ~O_DIRECT);
+    if (fd < 0)
+        return fd;
+    require(fd < MOST_FILES && fstat(fd, &status) == 0, path);
+    open_files[fd] = NULL;
+    for (size_t i = 0; i < held_count; i++)
+        if (held[i].inode == status.st_ino)
+            open_files[fd] = &held[i];
+    return fd;
+}
+
+static ssize_t read_held(const rs_io *io, int fd, void *bytes, size_t size, uint64_t offset) {
+    const held_file *file = open_files[fd];
+    if (!file)
+        return rs_posix_io.pread(io, fd, bytes, size, offset);
+    size = rs_min(size, file->size - rs_min(offset, file->size));
+    memcpy(bytes, file->bytes + offset, size);
+    return (ssize_t)size;
+}
+
+static ssize_t drop(const rs_io *io, int fd, const void *bytes, size_t size, uint64_t offset) {
+    (void)io;
+    (void)fd;
+    (void)bytes;
+    (void)offset;
+    return (ssize_t)size;
+}
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+static double time_memcpy(void) {
+    double seconds = 0;
+    for (size_t i = 0; i < held_count; i++) {
+        char *copy = touched_memory(held[i].size);
+        double start = now();
+        memcpy(copy, held[i].bytes, held[i].size);
+        seconds += now() - start;
+        munmap(copy, held[i].size + 1);
+    }
+    return seconds;
+}
+
+int main(int argc, char **argv) {
+    rs_options *options = parse_options(argc, argv);
+    rs_io io = rs_posix_io;
+    int folder = open(argv[1], O_RDONLY | O_DIRECTORY);
+    require(folder >= 0 && io.list(&io, argv[1], hold, &folder) == 0, "SRC must be a flat folder");
+    io.open = open_held;
+    io.pread = read_held;
+    io.pwrite = drop;
+    io.allocate = allocate_sparsely;
+    io.fsync = skip_sync;
+    options->io = &io;
+    rs_report *report;
+    rs_error err;
+    double copying = time_memcpy();
+    double start = now();
+    require(rs_convert(&report, argv[1], argv[2], options, &err) == RS_OK, err.message);
+    printf("%f %f\n", now() - start, copying);
+    rs_report_free(report);
+    rs_options_free(options);
+    return 0;
+}

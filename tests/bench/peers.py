@@ -1,0 +1,127 @@
+"""The frameworks' own converters against ours, as whole processes, on checkpoints that the
+frameworks save here. Each of ours writes the same tensors as the peer."""
+
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import harness
+from harness import MIB, PROGRAM, Command, Run, Settings, run, spread, verdict
+
+INTEROP = harness.ROOT / "tests" / "interop"
+SIZES = {"hidden": 1024, "ffn": 2816, "vocab": 16000, "layers": 9}  # 139M parameters
+PADDLE_MODEL = [f"--{name}={size}" for name, size in SIZES.items()] + ["--heads=16", "--kv-heads=8"]
+
+
+@dataclass(frozen=True)
+class Peer:
+    module: str
+    arguments: str  # with {source}, {step} and {target}
+    our_flags: str
+    least_speed_up: float
+
+
+PEERS = {
+    ("deepspeed_zero.py", "zero3-dp2"): {
+        "ds_to_universal": Peer(
+            "deepspeed.checkpoint.ds_to_universal",
+            "--input_folder {step} --output_folder {target}/step "
+            "--num_extract_workers 2 --num_merge_workers 2",
+            "--to safetensors",
+            10,
+        ),
+        "zero_to_fp32": Peer(
+            "deepspeed.utils.zero_to_fp32", "{source} {target}", "--to hf --dtype fp32", 6
+        ),
+    },
+    ("torch_dcp.py", "dp2"): {
+        "dcp_to_torch_save": Peer(
+            "torch.distributed.checkpoint.format_utils",
+            "dcp_to_torch {source} {target}/state.pt",
+            "--to safetensors",
+            6,
+        ),
+    },
+}
+
+
+def python_of(framework: str) -> Path:
+    return Path(os.environ["RESHARD_ENVIRONMENTS"], framework, "bin", "python")
+
+
+def describe(runs: list[Run]) -> str:
+    peak = max(r.peak_bytes for r in runs) / MIB
+    return f"{spread([r.seconds for r in runs])} s, {peak:.0f} MiB"
+
+
+def race(
+    commands: dict[str, list[Command]], source: Path, cache: str, settings: Settings
+) -> dict[str, float]:
+    """Returns the median seconds of each entrant."""
+    target = settings.scratch / "target"
+    runs: dict[str, list[Run]] = defaultdict(list)
+    for name in harness.in_turns(list(commands), settings.rounds):
+        runs[name].append(harness.run_to_disk(commands[name], source, target, cache))
+        harness.remove(target)
+    for name in commands:
+        print(f"  {cache} {name:22} {describe(runs[name])}", flush=True)
+    return {name: median(r.seconds for r in runs[name]) for name in commands}
+
+
+def race_peer(name: str, peer: Peer, source: Path, settings: Settings) -> None:
+    python, target = python_of("torch"), settings.scratch / "target"
+    latest = source / "latest"
+    step = source / latest.read_text().strip() if latest.exists() else source
+    words = [w.format(source=source, step=step, target=target) for w in peer.arguments.split()]
+    commands: dict[str, list[Command]] = {
+        name: [["mkdir", target], [python, "-m", peer.module, *words]],
+        "reshard": [[PROGRAM, "convert", source, target, *peer.our_flags.split()]],
+    }
+    # The first import fills the bytecode cache.
+    imports = [run(python, "-c", f"import {peer.module}") for _ in range(1 + settings.rounds)]
+    print(f"  {'importing ' + name:27} {describe(imports[1:])}")
+    for cache in settings.caches:
+        seconds = race(commands, source, cache, settings)
+        times = seconds[name] / seconds["reshard"]
+        judged = verdict(name, times >= peer.least_speed_up, f"{peer.least_speed_up}")
+        print(f"  {cache} {times:.1f} times as fast {judged}", flush=True)
+
+
+def race_paddle(settings: Settings) -> None:
+    """PaddleNLP reshards only inside a job, so the entrants are jobs that load, step and save."""
+    source, target, ours = (settings.scratch / name for name in ("source", "target", "ours"))
+    job = [python_of("paddle"), INTEROP / "paddle_hybrid.py", *PADDLE_MODEL, "--sharding=2"]
+    run(*job, "--steps=1", "save", source)
+    print(f"{harness.size_of(source) / 1e9:.2f} GB saved by PaddleNLP, v1 to v2", flush=True)
+    run(PROGRAM, "convert", source, ours, "--strategy", "v2")
+    resume = [*job, "--strategy=v2", "resume"]
+    commands: dict[str, list[Command]] = {
+        "job that reshards": [[*resume, source, target]],
+        "job on our output": [[*resume, ours, target]],
+        "reshard": [[PROGRAM, "convert", source, target, "--strategy", "v2"]],
+    }
+    race(commands, source, "warm", settings)
+    harness.remove(source)
+    harness.remove(ours)
+
+
+def main(settings: Settings) -> None:
+    os.environ |= {"DS_ACCELERATOR": "cpu", "PYTHONDONTWRITEBYTECODE": ""}
+    source = settings.scratch / "source"
+    extras = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+    config = harness.write_config(settings.scratch, harness.llama(**SIZES) | extras)
+    for (script, topology), peers in PEERS.items():
+        names = [name for name in peers if re.search(settings.only, name)]
+        if not names:
+            continue
+        options = "--config", config, "--steps", 1
+        run(python_of("torch"), INTEROP / script, "save", topology, source, *options)
+        print(f"{harness.size_of(source) / 1e9:.2f} GB saved by {script} {topology}", flush=True)
+        for name in names:
+            race_peer(name, peers[name], source, settings)
+        harness.remove(source)
+    if re.search(settings.only, "PaddleNLP"):
+        race_paddle(settings)
