@@ -28,6 +28,8 @@ static const char *const settings[][2] = {
     {"OMPI_MCA_mpi_yield_when_idle", "1"},
     {"OMPI_MCA_orte_execute_quiet", "1"}, /* the ranks say why they failed */
     {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
+    /* Looking for displays and PCI devices takes a quarter of a start, and nothing is bound. */
+    {"HWLOC_COMPONENTS", "-gl,-opencl,-pci,-linuxio"},
     /* One host needs no ssh and no network; containers often forbid the single copy. */
     {"OMPI_MCA_plm", "isolated"},
     {"OMPI_MCA_pml", "ob1"},
