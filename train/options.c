@@ -99,6 +99,50 @@ static const rs_option *find_flag(const char *name, size_t length) {
     return NULL;
 }
 
+static const char *next_word(const char *words) {
+    const char *space = strchr(words, ' ');
+    return space ? space + 1 : NULL;
+}
+
+static const rs_option *find_paddle_name(const char *name) {
+    EACH_OPTION (option)
+        for (const char *at = option->paddle; at; at = next_word(at))
+            if (strcspn(at, " ") == strlen(name) && rs_starts_with(at, name))
+                return option;
+    return NULL;
+}
+
+/* The most letters that either has between their common start and their common end. */
+static size_t difference(const char *a, const char *b) {
+    while (*a && *a == *b) {
+        a++;
+        b++;
+    }
+    size_t a_length = strlen(a);
+    size_t b_length = strlen(b);
+    while (a_length > 0 && b_length > 0 && a[a_length - 1] == b[b_length - 1]) {
+        a_length--;
+        b_length--;
+    }
+    return rs_max(a_length, b_length);
+}
+
+/* Suggests the flag of PaddleNLP's key, or one that is a slip of the fingers away. */
+static rs_status refuse_flag(const char *word, rs_error *err) {
+    rs_label name;
+    const char *start = word + strspn(word, "-");
+    snprintf(name.text, sizeof name.text, "%.*s", (int)strcspn(start, "="), start);
+    const rs_option *meant = find_paddle_name(name.text);
+    for (size_t slip = 0; slip <= rs_min(strlen(name.text) / 2, 2); slip++)
+        EACH_OPTION (option)
+            if (!meant && difference(name.text, option->flag) == slip)
+                meant = option;
+    if (meant)
+        return rs_fail(err, RS_EUSAGE, "unknown option '%s'; did you mean --%s?", word,
+                       meant->flag);
+    return rs_fail(err, RS_EUSAGE, "unknown option '%s'; see reshard-train --help", word);
+}
+
 /* Takes one flag with its value, and moves `argv` past them. */
 static rs_status parse_flag(rs_options *options, char ***argv, rs_error *err) {
     const char *word = rs_same(**argv, "-h") ? "--help" : **argv;
@@ -112,7 +156,7 @@ static rs_status parse_flag(rs_options *options, char ***argv, rs_error *err) {
         value = "false";
     }
     if (!option)
-        return rs_fail(err, RS_EUSAGE, "unknown option '%s'; see reshard-train --help", word);
+        return refuse_flag(word, err);
     if (!value && option->kind == RS_OPTION_SWITCH)
         value = "true";
     if (!value && (!**argv || rs_starts_with(**argv, "--")))
@@ -122,19 +166,6 @@ static rs_status parse_flag(rs_options *options, char ***argv, rs_error *err) {
     if (set(options, option, value, RS_FROM_FLAG, err) != RS_OK)
         return rs_wrap(err, "--%s", option->flag);
     return RS_OK;
-}
-
-static const char *next_word(const char *words) {
-    const char *space = strchr(words, ' ');
-    return space ? space + 1 : NULL;
-}
-
-static const rs_option *find_paddle_name(const char *name) {
-    EACH_OPTION (option)
-        for (const char *at = option->paddle; at; at = next_word(at))
-            if (strcspn(at, " ") == strlen(name) && rs_starts_with(at, name))
-                return option;
-    return NULL;
 }
 
 /* PaddleNLP leaves a setting open with null, an empty text, or -1 for a number. */

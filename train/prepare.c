@@ -122,7 +122,7 @@ static void report_source(const rs_trainer *t, const rs_start *start, int64_t hi
            rs_topology_label(&source->layout.topology).text, t->done.steps);
     if (highest_step > t->done.steps)
         rs_say(world,
-               "%s has checkpoints up to step %" PRId64 "; saves replace those of their steps",
+               "%s has checkpoints up to step %" PRId64 "; saves replace those of their steps, and --resume auto takes the highest",
                t->options->output, highest_step);
 }
 
@@ -178,9 +178,9 @@ static void report_run(const rs_trainer *t) {
         rs_say(t->world.group, "the batch rises from %" PRId64 " until step %" PRId64, batch,
                o->ramp_steps + 1);
     if (pipeline.stages > 1)
-        rs_say(t->world.group, "the schedule is %s, of %d micro-batch%s",
+        rs_say(t->world.group, "the schedule is %s, of %d micro-batch%s%s",
                rs_schedule_name(pipeline), pipeline.micro_batches,
-               pipeline.micro_batches == 1 ? "" : "es");
+               pipeline.micro_batches == 1 ? "" : "es", o->batch_p2p ? "" : ", with unbatched transfers");
 }
 
 static void settle_overlap(rs_trainer *t) {

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from support import logical
 from support.program import PROGRAM, SANITIZERS, convert
@@ -16,6 +17,8 @@ from support.program import PROGRAM, SANITIZERS, convert
 TRAINER = Path(PROGRAM).with_name("reshard-train")
 TEXT = Path(__file__).resolve().parents[2] / "LICENSE"
 DEADLINE = 240  # seconds; only a run that hangs comes near it
+
+LARGE = "RESHARD_LARGE" in os.environ
 
 # tp 3 copies the key-value heads, and no tensor fills Paddle's 256-byte units.
 TINY = {
@@ -30,6 +33,11 @@ TINY = {
 }
 # So that a tiny model has several buckets, and both kinds of tensor in stage 3.
 SMALL_PIECES = "--bucket-mb 0.02 --segment-size 1000"
+
+
+def large(*values):
+    """A case of a test that takes too long for every run."""
+    return pytest.param(*values, marks=pytest.mark.skipif(not LARGE, reason="set RESHARD_LARGE=1"))
 
 
 def write_config(folder, **changes):
@@ -120,6 +128,26 @@ def wait_until(condition, process):
         time.sleep(0.002)
 
 
+def descendants(pid):
+    tasks = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for task in tasks for child in task.read_text().split()]
+    return children + [grandchild for child in children for grandchild in descendants(child)]
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def assert_all_end(pids):
+    deadline = time.monotonic() + 20
+    while any(is_alive(pid) for pid in pids):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def state_of(checkpoint):
     """Every logical tensor, with bf16 as uint16."""
     whole = checkpoint.with_name(f"whole-{checkpoint.name.split('-')[-1]}.safetensors")
@@ -132,8 +160,14 @@ def assert_same_state(checkpoint, expected):
     assert logical.facts(state_of(checkpoint)) == logical.facts(state_of(expected))
 
 
-def assert_follows(run, expected, tolerance=1e-4):
+def assert_follows(run, expected, tolerance=1e-4, with_moments=False):
     steps = list(run.curve)
     assert steps
     wanted = [expected.curve[step] for step in steps]
     np.testing.assert_allclose(list(run.curve.values()), wanted, rtol=tolerance, equal_nan=False)
+    if not with_moments:
+        return
+    state = state_of(run.last)  # converting also compares every replica, bit for bit
+    for key, moment in state_of(expected.last).items():
+        if key.endswith("/moment1"):
+            assert np.linalg.norm(state[key] - moment) <= 1e-3 * np.linalg.norm(moment) + 1e-8, key

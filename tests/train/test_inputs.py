@@ -40,8 +40,9 @@ def test_the_manual_has_every_option():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--stpes 3", "unknown option '--stpes'"),
-        ("--no-lr", "unknown option '--no-lr'"),
+        ("--stpes 3", "unknown option '--stpes'; did you mean --steps?"),
+        ("--max_grad_norm=1", "did you mean --clip?"),
+        ("--no-lr", "unknown option '--no-lr'; see"),
         ("--lr", "--lr needs a value"),
         ("--lr nan", "--lr: 'nan' is not a number"),
         ("--steps=2.5", "--steps: '2.5' is not a whole number"),

@@ -5,6 +5,9 @@
 #include "parallel/sharding.h"
 #include "support/scratch.h"
 
+#include <stdatomic.h>
+#include <unistd.h>
+
 enum {
     RANKS = 3
 };
@@ -65,6 +68,77 @@ static void test_all_learn_the_first_failure(void **state) {
     rs_status own = rank == 0 ? RS_OK : rs_fail(&err, RS_EIO, "disk %d is full", rank);
     assert_int_equal(rs_agree(world.group, own, &err), RS_EIO);
     assert_string_equal(err.message, "rank 1: disk 1 is full");
+}
+
+static void test_all_to_all_with_unequal_runs(void **state) {
+    (void)state;
+    int rank = world.group->rank;
+    rs_group *group;
+    uint64_t sent_rows[RANKS];
+    uint64_t received_rows[RANKS];
+    float sent[RANKS * RANKS];
+    float received[RANKS * RANKS];
+    int count = 0;
+    assert_ok(rs_group_split(&group, world.group, "all", 0, &arena, &err), &err);
+    for (int peer = 0; peer < RANKS; peer++) { /* rank r gets r rows from each */
+        sent_rows[peer] = peer;
+        received_rows[peer] = rank;
+        for (int row = 0; row < peer; row++)
+            sent[count++] = (float)(100 * rank + 10 * peer + row);
+    }
+    rs_all_to_all(group, rs_dense(received, RS_F32, (uint64_t)RANKS * rank, 1), received_rows,
+                  rs_dense(sent, RS_F32, count, 1), sent_rows);
+    for (int peer = 0; peer < RANKS; peer++)
+        for (int row = 0; row < rank; row++)
+            assert_int_equal((int)received[peer * rank + row], 100 * peer + 10 * rank + row);
+}
+
+static void note_end(void *has_ended, const rs_group *group, rs_collective kind, uint64_t bytes,
+                     double begin, double end) {
+    (void)group;
+    (void)kind;
+    (void)bytes;
+    *(atomic_bool *)has_ended = end >= begin;
+}
+
+/* The buffer takes many messages, each of which needs an answer. */
+static void test_a_started_collective_ends_with_no_further_call(void **state) {
+    (void)state;
+    static atomic_bool has_ended;
+    rs_watch watch = {.ran = note_end, .listener = &has_ended};
+    rs_matrix buffer = terms(RS_F32, 1000000, &arena);
+    world.group->watch = &watch;
+    rs_start_collective(world.group, RS_ALL_REDUCE, buffer, 0);
+    for (int naps = 0; !has_ended && naps < 100000; naps++)
+        usleep(1000);
+    assert_true(has_ended);
+    rs_await_collectives(world.group);
+    world.group->watch = NULL;
+    assert_true(((float *)buffer.data)[7] == term(0, 7) + term(1, 7) + term(2, 7));
+}
+
+static rs_group prompt_world;
+
+static rs_status late_split(rs_group **out, rs_group *parent, const char *name, int colour,
+                            rs_arena *memory, rs_error *failure) {
+    if (parent->rank == 1)
+        usleep(50000);
+    return prompt_world.split(out, parent, name, colour, memory, failure);
+}
+
+static void test_a_late_rank_shows_in_the_connection_time(void **state) {
+    (void)state;
+    rs_grid grid;
+    rs_device *device;
+    rs_topology topology = rs_single_rank;
+    topology.pp = RANKS;
+    prompt_world = *world.group;
+    assert_ok(rs_cpu_open(&device, NULL, 1, &arena, &err), &err);
+    world.group->split = late_split;
+    assert_ok(rs_grid_init(&grid, world.group, device, &topology, &arena, &err), &err);
+    world.group->split = prompt_world.split;
+    double seconds = grid.pp->connect_end - grid.pp->connect_begin;
+    assert_true(seconds < 50 && (seconds >= 0.05 || world.group->rank != 1));
 }
 
 /* A rank's bf16 state for a model of one matrix (1, cols). */
@@ -135,6 +209,9 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_collectives),
         cmocka_unit_test(test_all_learn_the_first_failure),
+        cmocka_unit_test(test_all_to_all_with_unequal_runs),
+        cmocka_unit_test(test_a_started_collective_ends_with_no_further_call),
+        cmocka_unit_test(test_a_late_rank_shows_in_the_connection_time),
         cmocka_unit_test(test_main_gradients_keep_what_bf16_loses),
     };
     int status = argc;

@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 
 from support.training import (
+    assert_all_end,
     assert_same_state,
+    descendants,
     finish,
     metrics_of,
     refusal,
@@ -26,26 +28,6 @@ RUN = "--seq-len 8 --global-batch 4 --lr 1e-2"
 ENDLESS = f"{RUN} --steps 1000000 --schedule constant"
 # The state is large beside the work of a step, so that saves take most of the time.
 WIDE = {"hidden_size": 192, "intermediate_size": 768}
-
-
-def descendants(pid):
-    tasks = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for task in tasks for child in task.read_text().split()]
-    return children + [grandchild for child in children for grandchild in descendants(child)]
-
-
-def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
-
-
-def assert_all_end(pids):
-    deadline = time.monotonic() + 20
-    while any(is_alive(pid) for pid in pids):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def start_quietly(output, *arguments):

@@ -1,8 +1,7 @@
 /* Saves from a device whose copies are slower than a step, and loads into one that is not the host.
  */
 #include "checkpoint/load.h"
-#include "support/scratch.h"
-#include "trainer.h"
+#include "trainers.h"
 
 #include <unistd.h>
 
@@ -10,43 +9,6 @@ static void slow_snapshot(rs_device *device, void *host, const void *src, uint64
     (void)device;
     usleep(1000);
     memcpy(host, src, bytes);
-}
-
-static const char *path_in(scratch *s, const char *run, const char *name) {
-    const char *path;
-    assert_ok(rs_arena_printf(&path, &s->arena, &s->err, "%s/%s%s", s->folder, run, name), &s->err);
-    return path;
-}
-
-/* A run of three steps that saves each. */
-static rs_trainer *prepare(scratch *s, const char *run, const char *last_flag) {
-    static const char config[] = TEST_DATA "/small-llama.json";
-    const char *argv[] = {"reshard-train",  "--model",     config,        "--data",
-                          config,           "--steps=3",   "--seq-len=4", "--global-batch=1",
-                          "--save-every=1", "--threads=1", "--output",    path_in(s, run, ""),
-                          last_flag,        NULL};
-    rs_trainer *trainer = rs_arena_alloc(&s->arena, 1, sizeof *trainer);
-    rs_options *options = rs_arena_alloc(&s->arena, 1, sizeof *options);
-    require(trainer && options, "out of memory");
-    *trainer = (rs_trainer){&s->arena, options, .world = {rs_group_alone(), 1, 0}};
-    assert_ok(rs_options_parse(options, (char **)argv, &s->arena, &s->err), &s->err);
-    assert_ok(rs_trainer_prepare(trainer, &s->err), &s->err);
-    return trainer;
-}
-
-static void run_to_the_end(scratch *s, rs_trainer *trainer) {
-    static const atomic_bool never;
-    assert_ok(rs_trainer_run(trainer, &never, &s->err), &s->err);
-}
-
-static const char *contents(scratch *s, const char *run, const char *name) {
-    rs_disk *disk;
-    rs_file *file;
-    const char *text;
-    assert_ok(rs_disk_new(&disk, &rs_posix_io, &s->arena, &s->err), &s->err);
-    assert_ok(rs_file_open(&file, disk, path_in(s, run, name), &s->err), &s->err);
-    assert_ok(rs_file_read_all(&text, file, &s->arena, &s->err), &s->err);
-    return text;
 }
 
 /* A manifest holds the run state, and a checksum of every byte. */

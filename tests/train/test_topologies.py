@@ -65,13 +65,7 @@ def test_follows_one_rank(alone, tmp_path, model, topology):
     config, expected = alone(model)
     assert min(expected.column("grad_norm")) > 0.5, "clipping must be active"
     run = train(tmp_path, "--model", config, RUN, "--precision fp32", topology)
-    assert_follows(run, expected)
-
-    # Converting also compares every replica, bit for bit.
-    state = state_of(run.last)
-    for key, wanted in state_of(expected.last).items():
-        if key.endswith("/moment1"):
-            assert np.linalg.norm(state[key] - wanted) <= 1e-3 * np.linalg.norm(wanted) + 1e-8, key
+    assert_follows(run, expected, with_moments=True)
 
 
 @pytest.mark.parametrize(
