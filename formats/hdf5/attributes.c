@@ -46,6 +46,7 @@ typedef struct reading {
     rs_h5_call *call;
     rs_arena *arena;
     const char *description;
+    const char *malformed; /* an attribute that starts as JSON does, and is none */
     rs_json_writer json;
     rs_status status;
 } reading;
@@ -71,16 +72,28 @@ static rs_status get_text(const char **out, reading *r, hid_t attribute, hid_t t
     return RS_OK;
 }
 
+/* The parser takes only objects, and the groups are a list. */
+static rs_status take_json(reading *r, const char *name, const char *text) {
+    rs_h5_call *call = r->call;
+    json_object *wrapper;
+    RS_TRY(rs_arena_printf(&text, &call->arena, call->err, "{\"value\": %s}", text));
+    rs_status status = rs_json_parse(&wrapper, text, strlen(text), &call->arena, call->err);
+    if (status == RS_ENOMEM)
+        return status;
+    if (status != RS_OK)
+        return rs_arena_printf(&r->malformed, r->arena, call->err, "%s", name);
+    rs_json_put_value(&r->json, name, rs_json_get(wrapper, "value"));
+    return RS_OK;
+}
+
 static rs_status take_text(reading *r, const char *name, hid_t attribute, hid_t type) {
     const char *text;
-    json_object *object;
-    rs_error ignored;
     RS_TRY(get_text(&text, r, attribute, type));
-    if (rs_same(name, RS_H5_DESCRIPTION))
+    if (rs_same(name, RS_H5_DESCRIPTION)) {
         r->description = text;
-    else if (rs_json_parse(&object, text, strlen(text), &r->call->arena, &ignored) == RS_OK)
-        rs_json_put_value(&r->json, name, object);
-    return RS_OK;
+        return RS_OK;
+    }
+    return text[0] == '{' || text[0] == '[' ? take_json(r, name, text) : RS_OK;
 }
 
 static rs_status take(reading *r, hid_t root, const char *name) {
@@ -117,6 +130,8 @@ rs_status rs_h5_read_attributes(const char **description, json_object **others, 
     rs_json_begin_object(&r.json, NULL);
     RS_H5_TRY(call, H5Aiterate2(root, H5_INDEX_NAME, H5_ITER_NATIVE, NULL, visit_attribute, &r));
     RS_TRY(r.status);
+    if (r.description && r.malformed)
+        return rs_fail(call->err, RS_ECORRUPT, "attribute '%s' is not valid JSON", r.malformed);
     rs_json_end_object(&r.json);
     RS_TRY(rs_text_check(&text, call->err));
     *description = r.description;

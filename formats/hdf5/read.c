@@ -196,6 +196,7 @@ rs_status rs_h5_read(rs_source *source, rs_error *err) {
     RS_EACH (dataset, r->datasets)
         RS_TRY(is_attachment(dataset) ? attach(r, dataset, err) : sight(r, dataset, err));
     RS_TRY(rs_whole_bind(source, r->description, &r->sightings, err));
+    rs_run_state_init(&catalog->run); /* the description's copy would undo a deletion */
     rs_run_state_from_json(&catalog->run, r->attributes);
     RS_NEW(catalog->grains, catalog->model.params.count, catalog->arena, err);
     catalog->has_checksums = true;

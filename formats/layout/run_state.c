@@ -36,6 +36,14 @@ void rs_run_state_init(rs_run_state *run) {
     }
 }
 
+double rs_run_state_current_rate(const rs_run_state *run) {
+    const json_object *rate = rs_json_get(run->scheduler, "last_lr");
+    rate = rate ? rate : rs_json_get(rs_json_at(run->groups, 0), "lr");
+    bool is_number =
+        json_object_is_type(rate, json_type_double) || json_object_is_type(rate, json_type_int);
+    return is_number ? json_object_get_double(rate) : run->learning_rate;
+}
+
 void rs_run_state_to_json(rs_json_writer *json, const char *key, const rs_run_state *run) {
     rs_json_begin_object(json, key);
     for (const struct field *field = fields; field < fields + RS_COUNT(fields); field++) {

@@ -134,11 +134,12 @@ rs_status rs_paddle_read_side_files(rs_job *job, rs_source *source, rs_error *er
 
 static rs_status complete_scheduler(rs_catalog *catalog, rs_error *err) {
     rs_run_state *run = &catalog->run;
+    double rate = rs_run_state_current_rate(run);
     rs_text text = {.arena = catalog->arena};
     rs_json_writer json = {.text = &text};
     rs_json_begin_object(&json, NULL);
     rs_json_put_integer(&json, "last_epoch", run->step);
-    rs_json_put_real(&json, "last_lr", isnan(run->learning_rate) ? 0 : run->learning_rate);
+    rs_json_put_real(&json, "last_lr", isnan(rate) ? 0 : rate);
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&text, err));
     RS_TRY(rs_json_parse(&run->scheduler, text.bytes, text.size, catalog->arena, err));
@@ -146,6 +147,27 @@ static rs_status complete_scheduler(rs_catalog *catalog, rs_error *err) {
                    "the source has no Paddle scheduler, so it is set to %s; the first step after "
                    "the resume uses that rate",
                    text.bytes);
+}
+
+static void add_setting(rs_text *flags, const char *flag, double value) {
+    if (!isnan(value))
+        rs_text_printf(flags, " --%s %.15g", flag, value);
+}
+
+/* PyTorch's frameworks load their optimizer's settings, and Paddle takes them from its flags. */
+static rs_status note_settings(rs_catalog *catalog, rs_error *err) {
+    const rs_run_state *run = &catalog->run;
+    rs_text flags = {.arena = catalog->arena};
+    add_setting(&flags, "learning_rate", run->learning_rate);
+    add_setting(&flags, "adam_beta1", run->beta1);
+    add_setting(&flags, "adam_beta2", run->beta2);
+    add_setting(&flags, "adam_epsilon", run->epsilon);
+    add_setting(&flags, "weight_decay", run->weight_decay);
+    RS_TRY(rs_text_check(&flags, err));
+    return rs_note(catalog, err,
+                   "Paddle has no place for the source's %zu parameter group(s) or its schedule, "
+                   "which stay in reshard.json; give the job its own schedule, and%s",
+                   rs_json_length(run->groups), flags.size ? flags.bytes : " its own settings");
 }
 
 rs_status rs_paddle_complete_state(rs_target *target, rs_error *err) {
@@ -165,6 +187,8 @@ rs_status rs_paddle_complete_state(rs_target *target, rs_error *err) {
         RS_TRY(rs_note(catalog, err,
                        "beta powers are computed from step %" PRId64 " and %s %g and %g", run->step,
                        knows_betas ? "betas" : "the default betas", beta1, beta2));
+    if (run->groups)
+        RS_TRY(note_settings(catalog, err));
     return run->scheduler ? RS_OK : complete_scheduler(catalog, err);
 }
 
@@ -209,22 +233,34 @@ static rs_status make_least_state(json_object **out, const rs_catalog *catalog, 
     return rs_json_parse(out, text.bytes, text.size, catalog->arena, err);
 }
 
-/* The source's file is carried, or else translated. A key that the loading version does not know
- * is fatal, so 2.x cannot take a 3.x file. */
+/* Why the source's fields will not do, or NULL. One that the loading Trainer does not know is
+ * fatal. */
+static const char *objection(const rs_target *target, const json_object *fields) {
+    int64_t step = RS_UNKNOWN;
+    rs_json_integer(&step, rs_json_get(fields, "global_step"));
+    if (json_object_object_get_ex(fields, "is_hyper_param_search", NULL))
+        return "Paddle refuses the fields of transformers' Trainer";
+    if (step != target->catalog.run.step)
+        return "the source's is of another step than its optimizer";
+    if (target->catalog.layout.variant.is_paddle2 && !target->source->layout.variant.is_paddle2)
+        return "2.x refuses newer fields";
+    return NULL;
+}
+
+/* The source's file is carried, or else translated. */
 static rs_status draft_trainer_state(rs_target *target, bool is_pickled, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     const char *name = is_pickled ? RS_PICKLED_STATE_NAME : RS_STATE_NAME;
-    bool is_older =
-        catalog->layout.variant.is_paddle2 && !target->source->layout.variant.is_paddle2;
-    if (rs_paddle_attachment(target->source, name) && !is_older)
-        return RS_OK;
     const rs_attachment *from;
     json_object *fields;
     size_t file;
     RS_TRY(load_trainer_state(&from, &fields, target->source, catalog->arena, err));
-    if (from && is_older)
-        RS_TRY(rs_note(catalog, err, "%s keeps only the step, as 2.x refuses newer fields", name));
-    if (!from || is_older)
+    const char *why = from ? objection(target, fields) : NULL;
+    if (rs_paddle_attachment(target->source, name) && !why)
+        return RS_OK;
+    if (why)
+        RS_TRY(rs_note(catalog, err, "%s keeps only the step, as %s", name, why));
+    if (!from || why)
         RS_TRY(make_least_state(&fields, catalog, err));
     RS_TRY(rs_target_add_file(&file, target, name, err));
     rs_json_writer json = {.text = &target->drafts.items[file]->literal, .indented_depth = 1};

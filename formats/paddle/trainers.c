@@ -81,8 +81,8 @@ static rs_status settle_fusion(rs_target *target, rs_arena *scratch, rs_error *e
             err, RS_EUSAGE,
             "a job in dialect %s has no choice of fusion for this model; leave out --fuse",
             layout->dialect);
-    /* PaddleFormers 1.x has no such settings. */
-    bool is_setting = rs_target_trainer(target) != RS_FORMERS_1;
+    /* The models of PaddleFormers 1.x have no such settings. */
+    bool is_setting = trainer_of_dialect(layout->dialect) != RS_FORMERS_1;
     layout->variant.fuse_qkv = has_qkv && is_setting;
     layout->variant.fuse_ffn = has_ffn && is_setting;
     return RS_OK;

@@ -2,6 +2,7 @@
 
 #include "copy/crc.h"
 #include "io/checksums.h"
+#include "registry/registry.h"
 
 #include <stdio.h>
 
@@ -63,6 +64,24 @@ static rs_status open_listed(rs_source *source, const char *name, const json_obj
     return rs_checksums_finish(file, RS_CHECK_FRAMING, block, err);
 }
 
+/* A job that resumed from our folder may have saved later steps in it, of which the manifest knows
+ * nothing. */
+static rs_status forget_if_outdated(rs_source *source, rs_error *err) {
+    const char *recorded = rs_json_string(rs_json_get(source->manifest, "format"));
+    const char *step = NULL;
+    for (const rs_format *const *format = rs_formats; *format; format++)
+        if (rs_same((*format)->name, recorded) && (*format)->current_step)
+            RS_TRY((*format)->current_step(&step, source, err));
+    if (!step || !rs_source_has(source, step))
+        return RS_OK;
+    RS_JSON_EACH (entry, rs_json_get(source->manifest, "files"))
+        if (rs_starts_with(entry.key, step) && entry.key[strlen(step)] == '/')
+            return RS_OK;
+    source->manifest = NULL;
+    return rs_note(source->catalog, err,
+                   RS_MANIFEST_NAME " is passed over: a job has saved %s since", step);
+}
+
 static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {
     size_t index;
     RS_TRY(rs_source_use(&index, source, RS_MANIFEST_NAME, err));
@@ -76,6 +95,7 @@ static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {
                        file->path);
     if (rs_json_parse(&source->manifest, text, file->size, source->catalog->arena, err) != RS_OK)
         return rs_wrap(err, "%s", file->path);
+    RS_TRY(forget_if_outdated(source, err));
     rs_faults *faults = source->catalog->faults;
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);

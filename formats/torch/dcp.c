@@ -232,6 +232,15 @@ static rs_status draft(rs_target *target, rs_error *err) {
     return RS_OK;
 }
 
+/* Nothing in DCP's own files says that two names are one weight. */
+static void describe(rs_json_writer *json, const rs_catalog *catalog) {
+    rs_json_begin_object(json, RS_DCP_TIES);
+    RS_EACH (view, catalog->layout.views)
+        if (view->is_alias)
+            rs_json_put_string(json, view->name, rs_layout_original(&catalog->layout, view)->name);
+    rs_json_end_object(json);
+}
+
 const rs_format rs_format_dcp = {
     .name = "dcp",
     .framework = RS_TORCH_FRAMEWORK,
@@ -239,4 +248,5 @@ const rs_format rs_format_dcp = {
     .probe = probe,
     .read = rs_dcp_read,
     .draft = draft,
+    .describe = describe,
 };

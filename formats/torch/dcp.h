@@ -6,6 +6,7 @@
 #include "torch.h"
 
 #define RS_DCP_METADATA ".metadata"
+#define RS_DCP_TIES "tied" /* in reshard.json: the owner of each alias */
 
 typedef struct rs_dcp_chunk {
     uint64_t origin[RS_MAX_DIMS];

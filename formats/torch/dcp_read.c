@@ -202,13 +202,14 @@ static rs_status place_entry(reader *r, const rs_dcp_entry *entry, const rs_sigh
     return RS_OK;
 }
 
-static rs_status read_model(reader *r) {
+static rs_status read_model(reader *r, const json_object *ties) {
     bool was_wrapped = false;
     RS_EACH (entry, r->dcp.entries) {
         if (!is_of_model(r, entry))
             continue;
         rs_sighting seen = {.shape = entry->shape, .has_shape = true, .path = r->dcp.path};
         RS_TRY(plain_name(&seen.name, r, entry->key + strlen(r->model)));
+        seen.same_as = rs_json_string(rs_json_get(ties, seen.name));
         was_wrapped |= !rs_same(seen.name, entry->key + strlen(r->model));
         RS_TRY(rs_map_put(&r->sighted, seen.name, r->sightings.count, r->scratch, r->err));
         RS_PUSH(r->sightings, seen, r->scratch, r->err);
@@ -435,7 +436,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_NEW(r.is_taken, r.dcp.entries.count, scratch, err);
     catalog->layout.topology = rs_single_rank;
     RS_TRY(find_roots(&r));
-    RS_TRY(read_model(&r));
+    RS_TRY(read_model(&r, rs_json_get(source->manifest, RS_DCP_TIES)));
     RS_TRY(read_state(&r));
     RS_TRY(read_groups(&r));
     int files = 0;

@@ -47,12 +47,15 @@ static bool probe(const rs_source *source) {
     return kind == RS_PATH_FILE || rs_source_has(source, RS_ZERO_UNIVERSAL_POINTER);
 }
 
+static rs_status current_step(const char **tag, rs_source *source, rs_error *err) {
+    const char *pointer =
+        rs_source_has(source, RS_ZERO_POINTER) ? RS_ZERO_POINTER : RS_ZERO_UNIVERSAL_POINTER;
+    return rs_source_has(source, pointer) ? rs_read_pointer(tag, source, pointer, err) : RS_OK;
+}
+
 static rs_status enter(rs_zero_reader *r, rs_source *source) {
     const char *tag = NULL;
-    if (rs_source_has(source, RS_ZERO_POINTER))
-        RS_TRY(rs_read_pointer(&tag, source, RS_ZERO_POINTER, r->err));
-    else if (rs_source_has(source, RS_ZERO_UNIVERSAL_POINTER))
-        RS_TRY(rs_read_pointer(&tag, source, RS_ZERO_UNIVERSAL_POINTER, r->err));
+    RS_TRY(current_step(&tag, source, r->err));
     RS_TRY(rs_step_folder_enter(&r->folder, source, tag, r->err));
     for (size_t i = 0; i < RS_COUNT(unsupported_files); i++) {
         const char *name = rs_step_folder_find(&r->folder, unsupported_files[i].pattern);
@@ -385,6 +388,7 @@ const rs_format rs_format_deepspeed = {
     .framework = RS_TORCH_FRAMEWORK,
     .parallelism = RS_HAS_SHARDING,
     .probe = probe,
+    .current_step = current_step,
     .read = read_folder,
     .draft = rs_zero_draft,
 };

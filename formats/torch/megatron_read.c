@@ -19,13 +19,20 @@ static bool probe(const rs_source *source) {
            (rs_source_has(source, "metadata.json") && rs_source_has(source, RS_DCP_METADATA));
 }
 
+static rs_status current_step(const char **name, rs_source *source, rs_error *err) {
+    if (!rs_source_has(source, RS_MEGATRON_POINTER))
+        return RS_OK;
+    RS_TRY(rs_read_pointer(name, source, RS_MEGATRON_POINTER, err));
+    if (!isdigit((unsigned char)**name))
+        return RS_OK;
+    return rs_arena_printf(name, source->catalog->arena, err, "iter_%07llu",
+                           strtoull(*name, NULL, 10));
+}
+
 static rs_status enter(rs_megatron_reader *r, rs_source *source) {
     const char *name = NULL;
     size_t file;
-    if (rs_source_has(source, RS_MEGATRON_POINTER))
-        RS_TRY(rs_read_pointer(&name, source, RS_MEGATRON_POINTER, r->err));
-    if (name && isdigit((unsigned char)name[0]))
-        RS_TRY(rs_arena_printf(&name, r->scratch, r->err, "iter_%07llu", strtoull(name, NULL, 10)));
+    RS_TRY(current_step(&name, source, r->err));
     if (rs_source_has(source, "latest_train_state.pt")) /* a copy of the step's own */
         RS_TRY(rs_source_use(&file, source, "latest_train_state.pt", r->err));
     return rs_step_folder_enter(&r->folder, source, name, r->err);
@@ -247,6 +254,7 @@ const rs_format rs_format_megatron = {
     .framework = RS_MEGATRON,
     .cut_by_loader = RS_HAS_ALL,
     .probe = probe,
+    .current_step = current_step,
     .read = read_folder,
     .draft = rs_megatron_draft,
 };

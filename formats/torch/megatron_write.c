@@ -465,7 +465,8 @@ static rs_status say_how_to_load(writer *w) {
                    setting(settings, "max_lr", setting(settings, "initial_lr", 0)),
                    setting(settings, "min_lr", 0));
     if (!rs_json_get(w->plan.own, "opt_param_scheduler"))
-        rs_text_printf(flags, " --override-opt-param-scheduler");
+        rs_text_printf(flags, " --weight-decay %.15g --override-opt-param-scheduler",
+                       setting(settings_for(&(bool){false}, w, true), "weight_decay", 0));
     return note_losses(w);
 }
 

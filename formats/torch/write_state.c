@@ -122,17 +122,10 @@ static double known_or(double value, double otherwise) {
     return isnan(value) ? otherwise : value;
 }
 
-/* Paddle's scheduler holds the current rate. */
-static double current_rate(const rs_run_state *run) {
-    const json_object *last = rs_json_get(run->scheduler, "last_lr");
-    return json_object_is_type(last, json_type_double) ? json_object_get_double(last)
-                                                       : run->learning_rate;
-}
-
 /* A job's loader needs every key that its own optimizer has: torch's, DeepSpeed's or Apex's. */
 static void put_defaults(rs_json_writer *json, const rs_run_state *run, bool decays) {
     static const char *const switches[] = {"amsgrad", "maximize", "capturable", "differentiable"};
-    double rate = known_or(current_rate(run), DEFAULT_RATE);
+    double rate = known_or(rs_run_state_current_rate(run), DEFAULT_RATE);
     rs_json_put_real(json, "lr", rate);
     rs_json_put_real(json, "initial_lr", known_or(run->learning_rate, rate));
     rs_json_begin_object(json, "betas");
@@ -161,8 +154,8 @@ static rs_status add_group(grouper *g, rs_indices views, const json_object *of_j
     rs_json_begin_object(&json, NULL);
     put_defaults(&json, run, decays);
     for (size_t i = 0; i < RS_COUNT(layers); i++) {
-        if (i == 1 && !isnan(current_rate(run)))
-            rs_json_put_real(&json, "lr", current_rate(run));
+        if (i == 1 && !isnan(rs_run_state_current_rate(run)))
+            rs_json_put_real(&json, "lr", rs_run_state_current_rate(run));
         RS_JSON_EACH (setting, layers[i])
             if (!rs_same(setting.key, "params"))
                 rs_json_put_value(&json, setting.key, setting.value);
@@ -252,16 +245,41 @@ static rs_status assume_groups(grouper *g) {
                        g->target->pattern->path);
     RS_TRY(add_group(g, by_decay[1], NULL, NULL, true));
     RS_TRY(add_group(g, by_decay[0], NULL, NULL, false));
-    bool lacks_some = isnan(current_rate(run) + run->beta1 + run->epsilon + run->weight_decay);
+    bool lacks_some =
+        isnan(rs_run_state_current_rate(run) + run->beta1 + run->epsilon + run->weight_decay);
     return rs_note(
         catalog, g->err,
         "the source records no parameter groups, so there are two: matrices, then vectors without "
         "weight decay. Loading sets the job to lr %g, betas (%g, %g), eps %g and weight decay "
         "%g%s; "
         "--like takes a job's own groups and settings",
-        known_or(current_rate(run), DEFAULT_RATE), known_or(run->beta1, DEFAULT_BETA1),
+        known_or(rs_run_state_current_rate(run), DEFAULT_RATE), known_or(run->beta1, DEFAULT_BETA1),
         known_or(run->beta2, DEFAULT_BETA2), known_or(run->epsilon, DEFAULT_EPSILON),
         known_or(run->weight_decay, 0), lacks_some ? ", OF WHICH SOME ARE GUESSES" : "");
+}
+
+static bool differs(const json_object *setting, double known) {
+    return setting && !isnan(known) && json_object_get_double(setting) != known;
+}
+
+/* Without groups, the source's settings are only what its Trainer was told. */
+static rs_status note_changed_settings(const grouper *g) {
+    rs_catalog *catalog = &g->target->catalog;
+    const rs_run_state *run = &catalog->run;
+    if (run->groups || g->plan->groups.count == 0)
+        return RS_OK;
+    const json_object *first = g->plan->groups.items[0].settings;
+    const json_object *betas = rs_json_get(rs_json_get(first, "betas"), "__tuple__");
+    betas = betas ? betas : rs_json_get(first, "betas");
+    if (!differs(rs_json_at(betas, 0), run->beta1) && !differs(rs_json_at(betas, 1), run->beta2) &&
+        !differs(rs_json_get(first, "eps"), run->epsilon) &&
+        !differs(rs_json_get(first, "weight_decay"), run->weight_decay))
+        return RS_OK;
+    return rs_note(catalog, g->err,
+                   "the source trained with betas (%g, %g), eps %g and weight decay %g, but the "
+                   "job of %s has other settings, which are the ones written",
+                   run->beta1, run->beta2, run->epsilon, run->weight_decay,
+                   g->target->pattern->path);
 }
 
 static rs_status make_groups(grouper *g) {
@@ -285,6 +303,7 @@ static rs_status make_groups(grouper *g) {
     of_job = of_job ? of_job : of_source;
     for (size_t group = 0; group < rs_json_length(of_job); group++)
         RS_TRY(copy_group(g, rs_json_at(of_job, group)));
+    RS_TRY(note_changed_settings(g));
     return assume_groups(g);
 }
 

@@ -131,6 +131,15 @@ def test_storage_is_standard(wide, mode, tmp_path):
     assert f"(700,519): {value:.9g}\n" in shown.stdout
 
 
+def test_a_deleted_attribute_is_gone_and_a_broken_one_is_refused(small, tmp_path):
+    with h5py.File(small, "r+") as file:
+        del file.attrs["scheduler"]
+    assert "scheduler" not in report("inspect", small)["run"]
+    with h5py.File(small, "r+") as file:
+        file.attrs["scheduler"] = '{"last_lr": 0.1'
+    assert "'scheduler' is not valid JSON" in refusal(small, tmp_path / "out.safetensors")
+
+
 def test_order_of_tensors_without_rules_is_kept(tmp_path):
     names = [f"t{number * 7 % 20}" for number in range(20)]
     with h5py.File(tmp_path / "in.h5", "w", track_order=True) as file:

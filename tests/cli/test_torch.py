@@ -4,11 +4,12 @@ import json
 import shutil
 import zipfile
 
+import h5py
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from support import logical, samples
+from support import logical, paddle_files, samples
 from support.program import convert, refusal, report, reshard
 from support.torch_files import (
     DATA,
@@ -172,7 +173,7 @@ def test_a_schedule_that_is_made_up_must_be_overridden(tmp_path):
     for source, is_made_up in [(ZERO2, True), ("megatron/tp1", False)]:
         flags = [tmp_path / "out", "--to", "megatron", "--dry-run", *config_of(source)]
         advice = report("convert", DATA / source, *flags)["resume_with"]
-        assert ("--override-opt-param-scheduler" in advice) == is_made_up
+        assert ("--weight-decay 0.1 --override-opt-param-scheduler" in advice) == is_made_up
 
 
 def test_roots_and_other_entries_survive_a_native_checkpoint(tmp_path):
@@ -270,6 +271,60 @@ def test_the_files_of_a_transformers_trainer_travel(tmp_path):
     ours = convert(source, tmp_path / "out", "--sharding", 4)
     assert_same_zero_files(ours, DATA / "deepspeed/zero2-dp4")
     assert {name: (ours / name).read_text() for name in files} == files
+
+
+def with_groups(tmp_path, **settings):
+    """The samples' state, as a model that PaddleNLP can build."""
+    archive = convert(samples.FOLDER / "llama/single", tmp_path / "state.h5")
+    with h5py.File(archive, "r+") as file:
+        del file.attrs["scheduler"]
+        file.attrs["groups"] = json.dumps([settings | {"params": [n for n in file if n[0] != "."]}])
+    return convert(archive, tmp_path / "zero", "--to", "deepspeed")
+
+
+@pytest.mark.parametrize("name", ["paddle", "paddle-unified", "paddle-flex"])
+def test_paddle_gets_the_current_rate_and_is_told_the_settings(tmp_path, name):
+    zero = with_groups(tmp_path, lr=0.002, initial_lr=0.5, betas=[0.8, 0.95], weight_decay=0.25)
+    notes = report("convert", zero, tmp_path / "out", "--to", name)["notes"]
+    assert paddle_files.load(tmp_path / "out/scheduler.pdparams")["last_lr"] == 0.002
+    flags = "--learning_rate 0.5 --adam_beta1 0.8 --adam_beta2 0.95 --adam_epsilon 1e-08"
+    assert f"{flags} --weight_decay 0.25" in json.dumps(notes)
+
+
+def test_a_job_with_other_settings_than_paddles_is_reported(tmp_path):
+    for beta2 in (0.999, 0.95):
+        (tmp_path / str(beta2)).mkdir()
+        job = with_groups(tmp_path / str(beta2), betas=[0.9, beta2], weight_decay=0)
+        flags = [tmp_path / "out", "--like", job, "--dry-run"]
+        notes = report("convert", samples.FOLDER / "llama/single", *flags)["notes"]
+        assert ("trained with betas (0.9, 0.999)" in json.dumps(notes)) == (beta2 == 0.95)
+
+
+@pytest.mark.parametrize(
+    "state", [{"global_step": 2, "is_hyper_param_search": False}, {"global_step": 1}]
+)
+def test_paddle_gets_no_trainer_state_that_would_mislead_it(tmp_path, state):
+    zero = with_groups(tmp_path)
+    (zero / "reshard.json").unlink()
+    (zero / "trainer_state.json").write_text(json.dumps(state))
+    ours = convert(zero, tmp_path / "out", "--to", "paddle") / "trainer_state.json"
+    assert json.loads(ours.read_text()) == {"global_step": 2, "consumed_samples": 2}
+
+
+def test_a_tie_survives_dcp_without_a_config(tmp_path):
+    source = DATA / "deepspeed/tied-frozen/zero3-dp4"
+    reshard("diff", source, convert(source, tmp_path / "out", "--to", "dcp", "--verify"))
+
+
+@pytest.mark.parametrize("sample", [ZERO2, "megatron/tp2"])
+def test_a_job_may_save_into_the_folder_that_it_resumed_from(tmp_path, sample):
+    name = sample.split("/")[0]
+    reshard("synth", config_of(sample)[1], tmp_path / "run", "--to", name)
+    shutil.copytree(DATA / sample, tmp_path / "run", dirs_exist_ok=True)
+    reshard("diff", tmp_path / "run", DATA / sample)
+    result = report("inspect", tmp_path / "run")
+    assert result["run"] == report("inspect", DATA / sample)["run"]
+    assert "reshard.json is passed over" in json.dumps(result["notes"])
 
 
 def with_two_roots(tmp_path, first, second):

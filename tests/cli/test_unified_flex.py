@@ -320,6 +320,11 @@ def test_small_change_is_noticed(tmp_path, sample, change):
     assert fingerprint(source) != fingerprint(WHOLE)
 
 
+def test_a_fused_model_of_paddlenlp_goes_to_flex_under_tp(tmp_path):
+    source = samples.FOLDER / "gpt/tp2"
+    reshard("diff", source, convert(source, tmp_path / "flex", "--to", "paddle-flex"))
+
+
 # ---- Damage, and variants that cannot be exact. ----
 
 FILES = [

@@ -102,6 +102,7 @@ def test_from_paddlenlp_to_deepspeed_and_back(python, tmp_path):
     sizes = json.loads((source / "config.json").read_text()) | {"head_dim": 6}
     config = ["--config", tmp_path / "config.json"]
     config[1].write_text(json.dumps(sizes))
+    config += ["--beta2", 0.999]
     job = tmp_path / "job"
     python("torch", HERE / "deepspeed_zero.py", "save", "zero2-dp2", job, *config, "--steps", 1)
     state = {k: a for k, a in logical.expected("llama").items() if not k.endswith("_pow")}
@@ -123,7 +124,9 @@ def test_from_paddlenlp_to_deepspeed_and_back(python, tmp_path):
         second = 0.999 * before[name + "/moment2"] + 0.001 * gradient**2
         np.testing.assert_allclose(after[name + "/moment1"], first, rtol=1e-4, atol=1e-7)
         np.testing.assert_allclose(after[name + "/moment2"], second, rtol=1e-4)
-        np.testing.assert_allclose(after[name + "/master"], before[name + "/master"], atol=0.03)
+        update = first / (1 - 0.9**4) / (np.sqrt(second / (1 - 0.999**4)) + 1e-8)
+        change = before[name + "/master"] - after[name + "/master"]
+        np.testing.assert_allclose(change, 0.0098 * update, rtol=1e-3, atol=1e-6)
 
 
 @optional

@@ -29,6 +29,9 @@ typedef struct rs_format {
     /* Optional: for a folder that is no checkpoint but keeps one, as a download cache does, sets
      * `path` to that checkpoint. */
     rs_status (*locate)(const char **path, const rs_source *source, rs_error *err);
+    /* Optional, for a folder that jobs add steps to: the subfolder that its pointer file names.
+     * Leaves `name` as it is without that file. */
+    rs_status (*current_step)(const char **name, rs_source *source, rs_error *err);
     /* Fills the source's catalog from headers. A folder is described already. */
     rs_status (*read)(rs_source *source, rs_error *err);
     /* Optional: refuses a topology that the framework cannot run. */

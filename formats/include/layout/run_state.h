@@ -26,6 +26,8 @@ typedef struct rs_run_state {
 } rs_run_state;
 
 void rs_run_state_init(rs_run_state *run);
+/* The rate that the schedule has got to; failing that its peak, or NaN. */
+double rs_run_state_current_rate(const rs_run_state *run);
 /* Leaves out what is unknown. */
 void rs_run_state_to_json(rs_json_writer *json, const char *key, const rs_run_state *run);
 /* Sets the fields that `json` has, and borrows its objects. */
