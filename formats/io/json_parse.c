@@ -10,6 +10,9 @@
 #include <stdlib.h>
 
 #define DEEPEST_NESTING 128
+/* json-c takes some 800 bytes for an object, and 60 for another value, however short their text. */
+#define MOST_OBJECTS 4000000
+#define MOST_VALUES 32000000
 
 typedef struct document {
     const char *text; /* followed by a NUL */
@@ -36,6 +39,22 @@ static rs_status locate(const document *doc, const char *at, rs_error *err) {
 
 static const char *skip_space(const char *at) {
     return at + strspn(at, " \t\r\n");
+}
+
+/* Names what people often type, where json-c says only that a character is unexpected. */
+static const char *explain(const document *doc, const char *at, const char *otherwise) {
+    const char *before = at;
+    while (before > doc->text && strchr(" \t\r\n", before[-1]))
+        before--;
+    if (*at == '/' || *at == '#')
+        return "JSON has no comments";
+    if (*at == '`')
+        return "this is Markdown; keep only what is inside the fence";
+    if (*at == '\'')
+        return "strings need double quotes";
+    if ((*at == '}' || *at == ']') && before > doc->text && before[-1] == ',')
+        return "no comma may follow the last item";
+    return otherwise;
 }
 
 /* `literal` includes its quotes. */
@@ -102,7 +121,7 @@ static rs_status audit(document *doc, rs_error *err) {
         } else if (*at == '-' || (*at >= '0' && *at <= '9')) {
             RS_TRY(audit_number(doc, &at, err));
         } else if (*at == '\'' || *at == '/') {
-            return fail_at(doc, at, err, "unexpected character");
+            return fail_at(doc, at, err, "%s", explain(doc, at, ""));
         } else {
             if (*at == '{')
                 doc->open[++doc->depth] = at - doc->text;
@@ -110,6 +129,23 @@ static rs_status audit(document *doc, rs_error *err) {
             at++;
         }
     }
+    return RS_OK;
+}
+
+/* Each value but a container's first follows a comma. */
+static rs_status check_counts(const document *doc, rs_error *err) {
+    size_t objects = 0;
+    size_t values = 0;
+    bool is_in_string = false;
+    for (const char *at = doc->text; *at; at += 1 + (at[0] == '\\' && at[1])) {
+        is_in_string ^= *at == '"';
+        objects += !is_in_string && *at == '{';
+        values += !is_in_string && (*at == ',' || *at == '{' || *at == '[');
+    }
+    if (objects > MOST_OBJECTS || values > MOST_VALUES)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "its JSON has %zu objects and %zu values; the limits are %d and %d", objects,
+                       values, MOST_OBJECTS, MOST_VALUES);
     return RS_OK;
 }
 
@@ -127,7 +163,7 @@ static rs_status build_tree(json_object **out, const document *doc, rs_arena *ar
     if (problem == json_tokener_continue)
         return fail_at(doc, end, err, "the text is cut short");
     if (problem != json_tokener_success)
-        return fail_at(doc, end, err, "%s", json_tokener_error_desc(problem));
+        return fail_at(doc, end, err, "%s", explain(doc, end, json_tokener_error_desc(problem)));
     if (*skip_space(end))
         return fail_at(doc, skip_space(end), err, "more text follows the object");
     return *out ? RS_OK : rs_out_of_memory(err);
@@ -143,15 +179,17 @@ static bool is_utf16(const char *text, size_t size) {
 static rs_status parse_document(json_object **out, document *doc, rs_arena *arena, rs_error *err) {
     if (is_utf16(doc->text, doc->size))
         return rs_fail(err, RS_ECORRUPT, "invalid JSON: the text is UTF-16; save it as UTF-8");
-    if (rs_starts_with(doc->text, "\xEF\xBB\xBF")) {
-        doc->text += 3;
-        doc->size -= 3;
+    if (rs_starts_with(doc->text, RS_BYTE_ORDER_MARK)) {
+        doc->text += strlen(RS_BYTE_ORDER_MARK);
+        doc->size -= strlen(RS_BYTE_ORDER_MARK);
     }
     if (strlen(doc->text) < doc->size)
         return fail_at(doc, doc->text + strlen(doc->text), err, "the text holds a NUL byte");
     const char *first = skip_space(doc->text);
     if (*first != '{')
-        return fail_at(doc, first, err, "%s", *first ? "expected an object" : "the text is empty");
+        return fail_at(doc, first, err, "%s",
+                       explain(doc, first, *first ? "expected an object" : "the text is empty"));
+    RS_TRY(check_counts(doc, err));
     RS_TRY(build_tree(out, doc, arena, err));
     return audit(doc, err);
 }

@@ -128,7 +128,7 @@ static rs_status visit_if_due(walk *w, const entry *e) {
         if (!is_due)
             return RS_OK;
     }
-    if (++w->visits > MOST_TENSORS)
+    if (++w->visits > MOST_TENSORS || w->layers * w->experts > MOST_TENSORS)
         return rs_fail(w->err, RS_EUSAGE, "the model has more than %d tensors", MOST_TENSORS);
     return w->visit(w, e);
 }

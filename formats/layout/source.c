@@ -1,6 +1,7 @@
 #include "layout/source.h"
 
 #include "io/folder.h"
+#include "io/lfs.h"
 #include "layout/family.h"
 
 #define COMPARED_BYTES (64 * RS_KIB)
@@ -23,10 +24,14 @@ rs_status rs_source_list(rs_names *out, const rs_source *source, const char *ins
     *out = (rs_names){0};
     for (size_t i = 0; i <= source->options->further_folders.count; i++) {
         const char *path = folder_at(source, i);
-        rs_names names;
-        if (inside)
+        rs_path_kind kind = RS_PATH_FOLDER;
+        rs_names names = {0};
+        if (inside) {
             RS_TRY(rs_path_join(&path, path, inside, arena, err));
-        RS_TRY(rs_folder_list(&names, source->disk, path, arena, err));
+            RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
+        }
+        if (kind != RS_PATH_ABSENT)
+            RS_TRY(rs_folder_list(&names, source->disk, path, arena, err));
         RS_EACH (name, names)
             RS_PUSH(*out, *name, arena, err);
     }
@@ -82,6 +87,7 @@ static rs_status find_file(rs_file **out, rs_source *source, const char *name, r
         if (kind == RS_PATH_ABSENT)
             continue;
         RS_TRY(rs_file_open(&file, source->disk, path, err));
+        RS_TRY(rs_lfs_refuse_pointer(file, err));
         if (*out && !may_differ_by_node(name))
             RS_TRY(check_identical(*out, file, err));
         *out = *out ? *out : file;

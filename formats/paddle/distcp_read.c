@@ -248,7 +248,7 @@ static rs_status load_metadata(rs_py **out, loader *l) {
         RS_TRY(rs_path_join(&path, path, l->folder, l->arena, l->err));
     if (l->folder && !rs_source_has(l->source, l->folder))
         return rs_fail(l->err, RS_ECORRUPT, "%s is missing", path);
-    RS_TRY(rs_folder_list(&l->names, l->source->disk, path, l->arena, l->err));
+    RS_TRY(rs_source_list(&l->names, l->source, l->folder, l->err));
     const char *name = rs_distcp_find_metadata(&l->names);
     if (!name)
         return rs_fail(l->err, RS_ECORRUPT, "%s/0.metadata is missing", path);

@@ -11,6 +11,7 @@ rs_status rs_read_pointer(const char **out, rs_source *source, const char *name,
     const char *text;
     RS_TRY(rs_source_use(&file, source, name, err));
     RS_TRY(rs_file_read_all(&text, catalog->files.items[file], catalog->arena, err));
+    text += rs_starts_with(text, RS_BYTE_ORDER_MARK) ? strlen(RS_BYTE_ORDER_MARK) : 0;
     size_t length = strlen(text);
     while (length > 0 && isspace((unsigned char)text[length - 1]))
         length--;

@@ -180,7 +180,11 @@ static rs_status fail_without_rules(const rs_target *target, rs_error *err) {
     const rs_model *model = &target->catalog.model;
     const rs_view *example = NULL;
     size_t count = 0;
+    const char *type = rs_json_string(rs_json_get(model->config, "model_type"));
     rs_error_set(err, RS_EUSAGE, "no rule says how to split, fuse, place or transpose");
+    if (model->config && !model->family)
+        rs_error_prefix(err, "no family is built in for the config's model_type \"%s\"",
+                        type ? type : "");
     RS_EACH (view, target->source->layout.views) {
         if (view->cell.tp > 0 || !lacks_rule(model, rs_view_param(view, model)))
             continue;

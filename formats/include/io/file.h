@@ -57,6 +57,9 @@ rs_status rs_file_flush(rs_file *file, rs_error *err);
 /* Makes a written file durable, and closes its descriptors. */
 rs_status rs_file_sync(rs_file *file, rs_error *err);
 
+/* What editors on Windows put before a text. */
+#define RS_BYTE_ORDER_MARK "\xEF\xBB\xBF"
+
 /* The whole of a small file, followed by a NUL. */
 rs_status rs_file_read_all(const char **out, rs_file *file, rs_arena *arena, rs_error *err);
 
