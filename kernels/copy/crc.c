@@ -2,6 +2,8 @@
  * multiplies it by x^8, which is what lets a part be moved to its place in a message. */
 #include "copy/crc.h"
 
+#include "loops.h"
+
 #include <pthread.h>
 
 #ifdef RS_HAVE_ISAL
@@ -10,6 +12,7 @@
 #include <zlib.h>
 #endif
 
+#define SHORTEST_FOLDED (6 * RS_FOLD_BYTES)
 #define POLYNOMIAL UINT32_C(0xEDB88320)
 #define X_TO_THE(power) (UINT32_C(0x80000000) >> (power))
 
@@ -55,6 +58,27 @@ static uint32_t feed_zeros(uint32_t state, uint64_t count) {
     return state;
 }
 
+static bool is_worth_folding(size_t size) {
+#ifdef RS_HAVE_ISAL
+    return size >= SHORTEST_FOLDED && rs_best_loops()->fold_beats_isal;
+#else
+    return size >= SHORTEST_FOLDED;
+#endif
+}
+
+static uint32_t library_term(const void *bytes, size_t size) {
+    return ~extend_crc(UINT32_MAX, bytes, size);
+}
+
+static uint32_t folded_term(const char *bytes, size_t size) {
+    char folded[RS_FOLD_BYTES];
+    size_t rounds = size / RS_FOLD_BYTES - 1;
+    size_t rest = size - rounds * RS_FOLD_BYTES;
+    rs_best_loops()->fold(folded, bytes, rounds);
+    return feed_zeros(library_term(folded, RS_FOLD_BYTES), rest - RS_FOLD_BYTES) ^
+           library_term(bytes + size - rest, rest);
+}
+
 uint32_t rs_crc32(const void *bytes, size_t size) {
     return extend_crc(0, bytes, size);
 }
@@ -64,7 +88,8 @@ uint32_t rs_crc32_of_zeros(uint64_t size) {
 }
 
 uint32_t rs_crc32_term(const void *bytes, size_t size, uint64_t following) {
-    return feed_zeros(~extend_crc(UINT32_MAX, bytes, size), following);
+    uint32_t term = is_worth_folding(size) ? folded_term(bytes, size) : library_term(bytes, size);
+    return feed_zeros(term, following);
 }
 
 uint32_t rs_crc32_shift(uint32_t term, uint64_t following) {

@@ -24,6 +24,12 @@ typedef uint64_t rs_hash_loop(const char *src, size_t size, size_t count, rs_seq
 /* dst (count) = low + range * a fraction drawn from each seed, in fp32. */
 typedef void rs_randomize_loop(char *dst, size_t count, rs_sequence seeds, float low, float range);
 
+#define RS_FOLD_BYTES ((size_t)9600)
+
+/* Gives the RS_FOLD_BYTES that have the same CRC-32 term as `rounds` times that many bytes of src
+ * followed by RS_FOLD_BYTES zeros. */
+typedef void rs_fold_loop(char *dst, const char *src, size_t rounds);
+
 typedef struct rs_loops {
     const char *name;
     bool (*is_usable)(void); /* NULL: on every CPU */
@@ -35,6 +41,8 @@ typedef struct rs_loops {
     rs_transpose_loop *transpose_4;
     rs_hash_loop *hash;
     rs_randomize_loop *randomize;
+    rs_fold_loop *fold;
+    bool fold_beats_isal; /* which has no carry-less products wider than 128 bits below AVX-512 */
 } rs_loops;
 
 extern const rs_loops rs_plain_loops;

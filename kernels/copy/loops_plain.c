@@ -105,6 +105,10 @@ static void randomize(char *dst, size_t count, rs_sequence seeds, float low, flo
     rs_randomize_portable(dst, count, seeds, low, range);
 }
 
+static void fold(char *dst, const char *src, size_t rounds) {
+    rs_fold_portable(dst, src, rounds);
+}
+
 const rs_loops rs_plain_loops = {
     .name = "plain",
     .widen_bf16 = widen_bf16,
@@ -115,4 +119,5 @@ const rs_loops rs_plain_loops = {
     .transpose_4 = transpose_4,
     .hash = hash,
     .randomize = randomize,
+    .fold = fold,
 };

@@ -170,6 +170,10 @@ AVX512 static void randomize_avx512(char *dst, size_t count, rs_sequence seeds, 
     rs_randomize_portable(dst, count, seeds, low, range);
 }
 
+AVX2 static void fold(char *dst, const char *src, size_t rounds) {
+    rs_fold_portable(dst, src, rounds);
+}
+
 const rs_loops rs_avx2_loops = {
     .name = "avx2",
     .is_usable = has_avx2,
@@ -181,6 +185,8 @@ const rs_loops rs_avx2_loops = {
     .transpose_4 = transpose_4,
     .hash = hash_avx2,
     .randomize = randomize_avx2,
+    .fold = fold,
+    .fold_beats_isal = true,
 };
 
 const rs_loops rs_avx512_loops = {
@@ -194,6 +200,7 @@ const rs_loops rs_avx512_loops = {
     .transpose_4 = transpose_4,
     .hash = hash_avx512,
     .randomize = randomize_avx512,
+    .fold = fold,
 };
 
 #endif

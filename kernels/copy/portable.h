@@ -81,4 +81,42 @@ RS_INLINE void rs_randomize_portable(char *dst, size_t count, rs_sequence seeds,
     }
 }
 
+/* CRC-32's polynomial divides x^300 + x^155 + x^117 + x^89 + 1, also with x^256 in place of x. So
+ * a word of 256 bits may be taken out of a message, if it is XORed into those that lie 145, 183,
+ * 211 and 300 words later. */
+typedef uint64_t rs_fold_word __attribute__((vector_size(32)));
+#define RS_FOLD_WORDS (RS_FOLD_BYTES / sizeof(rs_fold_word))
+
+/* Words [begin, end) of a round. `ring` has the last 300 words, each with what was XORed into it.
+ */
+RS_INLINE void rs_fold_span(rs_fold_word *ring, const char *src, size_t begin, size_t end) {
+    const rs_fold_word *a = ring + (begin + 155) % RS_FOLD_WORDS;
+    const rs_fold_word *b = ring + (begin + 117) % RS_FOLD_WORDS;
+    const rs_fold_word *c = ring + (begin + 89) % RS_FOLD_WORDS;
+#pragma GCC unroll 4
+    for (size_t i = 0; i < end - begin; i++) {
+        rs_fold_word word;
+        memcpy(&word, src + (begin + i) * sizeof word, sizeof word);
+        ring[begin + i] ^= word ^ a[i] ^ b[i] ^ c[i];
+    }
+}
+
+RS_INLINE void rs_fold_portable(char *dst, const char *src, size_t rounds) {
+    rs_fold_word ring[RS_FOLD_WORDS] = {0};
+    for (size_t round = 0; round < rounds; round++, src += RS_FOLD_BYTES) {
+        rs_fold_span(ring, src, 0, 145);
+        rs_fold_span(ring, src, 145, 183);
+        rs_fold_span(ring, src, 183, 211);
+        rs_fold_span(ring, src, 211, RS_FOLD_WORDS);
+    }
+    for (size_t i = 0; i < 211; i++) {
+        ring[i] ^= ring[i + 89];
+        if (i < 183)
+            ring[i] ^= ring[i + 117];
+        if (i < 145)
+            ring[i] ^= ring[i + 155];
+    }
+    memcpy(dst, ring, RS_FOLD_BYTES);
+}
+
 #endif

@@ -1,8 +1,10 @@
 #include "tiling.h"
 
-/* Where both sides store the same orientation, tiles of this size already give long runs, and
- * touching less memory is faster. */
-#define COPYING_TILE_BYTES (16 * RS_MIB)
+/* Where both sides store the same orientation, small tiles already give long runs, and stay in the
+ * cache. They grow with the number of tensor-parallel ranks that share their rows. */
+#define COPYING_BYTES_FOR_EACH_RANK (2 * RS_MIB)
+#define FEWEST_COUNTED_RANKS 2
+#define MOST_COUNTED_RANKS 8
 /* A short write costs about this many short reads. */
 #define WRITE_COST 4
 #define PATCH_ALIGNMENT 64
@@ -156,9 +158,16 @@ static bool orient(rs_batch *batch, const rs_pass *pass) {
            batch->is_column_major != is_other_transposed;
 }
 
+static uint64_t copying_tile_bytes(const rs_pass *pass) {
+    uint64_t ranks = rs_max(pass->source->layout.topology.tp, FEWEST_COUNTED_RANKS);
+    if (pass->other)
+        ranks = rs_max(ranks, pass->other->layout.topology.tp);
+    return COPYING_BYTES_FOR_EACH_RANK * rs_min(ranks, MOST_COUNTED_RANKS);
+}
+
 static void cut_batch(rs_batch *batch, const rs_pass *pass, uint64_t most_bytes) {
     bool transposes = orient(batch, pass);
-    uint64_t budget = transposes ? most_bytes : rs_min(most_bytes, COPYING_TILE_BYTES);
+    uint64_t budget = transposes ? most_bytes : rs_min(most_bytes, copying_tile_bytes(pass));
     if (pass->ordered_tile_bytes)
         budget = pass->ordered_tile_bytes;
     uint64_t *along = batch->is_column_major ? &batch->row_cuts : &batch->col_cuts;

@@ -1,4 +1,5 @@
 #include "copy/crc.h"
+#include "kernels/copy/loops.h"
 #include "support/scratch.h"
 
 /* The definition, a bit at a time. */
@@ -48,10 +49,33 @@ static void test_terms_combine_and_zeros_can_be_left_out(void **state) {
     assert_int_equal(crc, slow_crc(bytes, size));
 }
 
+static void test_every_table_folds_to_the_same_term(void **state) {
+    char *bytes = scratch_noise(*state, 4 * RS_FOLD_BYTES + 1, 3);
+    char folded[RS_FOLD_BYTES];
+    memset(bytes + 1 + 3 * RS_FOLD_BYTES, 0, RS_FOLD_BYTES);
+    uint32_t term = slow_crc(bytes + 1, 4 * RS_FOLD_BYTES) ^ rs_crc32_of_zeros(4 * RS_FOLD_BYTES);
+    for (const rs_loops *const *loops = rs_all_loops; *loops; loops++) {
+        if ((*loops)->is_usable && !(*loops)->is_usable())
+            continue;
+        (*loops)->fold(folded, bytes + 1, 3);
+        assert_int_equal(slow_crc(folded, RS_FOLD_BYTES) ^ rs_crc32_of_zeros(RS_FOLD_BYTES), term);
+    }
+}
+
+static void test_terms_of_lengths_around_a_fold(void **state) {
+    const char *bytes = scratch_noise(*state, 9 * RS_FOLD_BYTES, 4);
+    for (size_t rounds = 5; rounds <= 8; rounds++)
+        for (size_t size = rounds * RS_FOLD_BYTES - 1; size <= rounds * RS_FOLD_BYTES + 1; size++)
+            assert_int_equal(rs_crc32_term(bytes + rounds, size, 0) ^ rs_crc32_of_zeros(size),
+                             slow_crc(bytes + rounds, size));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_crc_follows_the_definition),
         scratch_test(test_crc_of_zeros),
+        scratch_test(test_every_table_folds_to_the_same_term),
+        scratch_test(test_terms_of_lengths_around_a_fold),
         cmocka_unit_test(test_terms_shift_by_any_distance),
         scratch_test(test_terms_combine_and_zeros_can_be_left_out),
     };
