@@ -26,6 +26,13 @@ static inline rs_options *parse_options(int argc, char **argv) {
     return options;
 }
 
+static inline int claim_endless_space(const rs_io *io, const char *path, uint64_t *bytes) {
+    (void)io;
+    (void)path;
+    *bytes = UINT64_MAX;
+    return 0;
+}
+
 static inline int allocate_sparsely(const rs_io *io, int fd, uint64_t size) {
     (void)io;
     return ftruncate(fd, (off_t)size);
@@ -35,6 +42,15 @@ static inline int skip_sync(const rs_io *io, int fd) {
     (void)io;
     (void)fd;
     return 0;
+}
+
+/* Its files take no space until they are written, and are never synced. */
+static inline rs_io sparse_io(void) {
+    rs_io io = rs_posix_io;
+    io.free_space = claim_endless_space;
+    io.allocate = allocate_sparsely;
+    io.fsync = skip_sync;
+    return io;
 }
 
 #endif

@@ -17,9 +17,7 @@ static int keep(const rs_io *io, const char *path) {
 
 int main(int argc, char **argv) {
     rs_options *options = parse_options(argc, argv);
-    rs_io io = rs_posix_io;
-    io.allocate = allocate_sparsely;
-    io.fsync = skip_sync;
+    rs_io io = sparse_io();
     io.remove = keep;
     options->io = &io;
     rs_options_set_progress(options, stop_at_once, NULL);

@@ -90,14 +90,12 @@ static double time_memcpy(void) {
 
 int main(int argc, char **argv) {
     rs_options *options = parse_options(argc, argv);
-    rs_io io = rs_posix_io;
+    rs_io io = sparse_io();
     int folder = open(argv[1], O_RDONLY | O_DIRECTORY);
     require(folder >= 0 && io.list(&io, argv[1], hold, &folder) == 0, "SRC must be a flat folder");
     io.open = open_held;
     io.pread = read_held;
     io.pwrite = drop;
-    io.allocate = allocate_sparsely;
-    io.fsync = skip_sync;
     options->io = &io;
     rs_report *report;
     rs_error err;
