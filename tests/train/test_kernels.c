@@ -60,6 +60,18 @@ static float *floats(side *s, uint64_t count) {
     return (float *)wide(s, 1, count).data;
 }
 
+/* From -2 to 2. */
+static rs_matrix fixed(side *s, uint64_t rows, uint64_t cols) {
+    rs_matrix whole = rs_dense(NULL, RS_FIXED, rows, cols + GUARD_COLS);
+    int64_t *sums = memory(s, rows * whole.cols * sizeof *sums);
+    for (uint64_t i = 0; i < rows * whole.cols; i++)
+        sums[i] = (int64_t)rs_mix(s->random++) / (INT64_C(1) << 18);
+    whole.data = (char *)sums;
+    assert_true(s->count < RS_COUNT(s->made));
+    s->made[s->count++] = whole;
+    return rs_matrix_cols(whole, 0, cols);
+}
+
 /* Some lie before the part of the vocabulary, and some after. */
 static rs_tokens tokens(side *s, uint64_t count, uint64_t part) {
     uint32_t *ids = memory(s, count * sizeof *ids);
@@ -182,23 +194,106 @@ static void case_adamw(side *s, sizes n) {
     op.gradient = typed(s, 1, count);
     op.weight = s->dtype == RS_F32 ? rs_dense(op.master, RS_F32, 1, count) : typed(s, 1, count);
     s->device->adamw(s->device, &op);
+    op.gradient = fixed(s, 1, count);
+    s->device->adamw(s->device, &op);
+}
+
+/* Two sequences and two slabs: a column layer's forward pass, and its weight's gradient. */
+static void case_products(side *s, sizes n) {
+    uint64_t cols = rs_min(n.cols, 100);
+    rs_matrix x = typed(s, 2 * n.rows, n.depth);
+    rs_matrix weight = typed(s, 2 * cols, n.depth);
+    rs_matrix y = typed(s, 2 * n.rows, 2 * cols);
+    float *counts = memory(s, 2 * sizeof *counts);
+    counts[0] = (float)n.rows;
+    rs_products op = {.sequences = 2, .slabs = 2};
+    op.c = rs_matrix_cols(rs_matrix_rows(y, 0, n.rows), 0, cols);
+    op.a = rs_matrix_rows(x, 0, n.rows);
+    op.b = rs_matrix_transposed(rs_matrix_rows(weight, 0, cols));
+    op.per_sequence = (rs_steps){n.rows * y.row_stride, n.rows * x.row_stride, 0};
+    op.per_slab = (rs_steps){cols, 0, cols * weight.row_stride};
+    s->device->products(s->device, &op);
+
+    y = typed(s, 2 * n.rows, 2 * cols);
+    op.a = rs_matrix_transposed(rs_matrix_cols(rs_matrix_rows(y, 0, n.rows), 0, cols));
+    op.b = rs_matrix_rows(x, 0, n.rows);
+    op.per_sequence = (rs_steps){0, n.rows * y.row_stride, n.rows * x.row_stride};
+    op.per_slab = (rs_steps){cols * weight.row_stride, cols, 0};
+    op.accumulate = true;
+    op.c = rs_matrix_rows(wide(s, 2 * cols, n.depth), 0, cols);
+    s->device->products(s->device, &op);
+
+    uint64_t used = n.rows / 3; /* of the second sequence */
+    counts[1] = (float)used;
+    op.counts = counts;
+    s->device->zero(s->device, rs_matrix_at(&y, n.rows + used, 0),
+                    (n.rows - used) * y.row_stride * rs_dtype_size(y.dtype));
+    op.c = rs_matrix_rows(fixed(s, 2 * cols, n.depth), 0, cols);
+    s->device->products(s->device, &op);
+}
+
+static void case_fixed_sums(side *s, sizes n) {
+    rs_matrix terms = wide(s, n.rows, n.cols);
+    rs_matrix table = fixed(s, n.depth, n.cols);
+    s->device->sum_rows(s->device, fixed(s, 1, n.cols), typed(s, n.rows, n.cols));
+    s->device->embed_backward(s->device, table, terms, tokens(s, n.rows, n.depth), 3);
+    s->device->add(s->device, table, table, fixed(s, n.depth, n.cols), RS_NO_DROPOUT);
+    rs_norm op = {.x = terms, .weight = typed(s, 1, n.cols)};
+    op.scales = floats(s, n.rows);
+    rs_matrix d_x = wide(s, n.rows, n.cols);
+    rs_matrix d_y = filled(s, RS_F32, n.rows, n.cols, -0.5F, 0.5F);
+    s->device->norm_backward(s->device, d_x, fixed(s, 1, n.cols), d_y, &op);
+}
+
+static void case_row_factors(side *s, sizes n) {
+    rs_matrix a = typed(s, n.rows, n.cols);
+    rs_matrix b = filled(s, RS_F32, n.rows, n.cols, -0.1F, 0.1F);
+    s->device->dot_rows(s->device, floats(s, n.rows), a, b);
+    s->device->scale_rows(s->device, a, a, floats(s, n.rows));
+}
+
+/* The CPU has only the reference, which transformers judges; this is for other devices. */
+static void case_routing(side *s, sizes n) {
+    uint64_t rows = 2 * n.rows;
+    rs_routing op = {.chosen = rs_min(n.depth, 2), .sequence_length = rs_max(n.rows, 1)};
+    op.capacity = 3 * op.sequence_length;
+    op.scores = wide(s, rows, n.depth);
+    op.slots = memory(s, rows * op.chosen * sizeof *op.slots);
+    op.tokens = memory(s, n.depth * op.capacity * sizeof *op.tokens);
+    op.weights = floats(s, n.depth * op.capacity);
+    op.counts = floats(s, n.depth * 3);
+    s->device->route(s->device, &op);
+    rs_matrix slots = wide(s, n.depth * op.capacity, 1);
+    s->device->embed(s->device, slots, wide(s, rows, 1), (rs_tokens){op.tokens, 0});
+    s->device->embed(s->device, wide(s, rows * op.chosen, 1), slots, (rs_tokens){op.slots, 0});
+    double loss = 1;
+    rs_balance balance = {floats(s, n.depth * 3), 0.5F, 3};
+    const float *d_weights = floats(s, n.depth * op.capacity);
+    s->device->route_backward(s->device, &loss, typed(s, rows, n.depth), d_weights, &balance, &op);
+    *floats(s, 1) = (float)loss;
 }
 
 static side open_side(const char *kernel_set, int threads, rs_dtype dtype) {
     side s = {.dtype = dtype};
     rs_error err;
     assert_int_equal(rs_cpu_open(&s.device, kernel_set, threads, &s.arena, &err), RS_OK);
+    s.device->term_limit = 100;
     return s;
+}
+
+static double value_at(rs_matrix m, uint64_t at) {
+    if (m.dtype == RS_FIXED)
+        return (double)((const int64_t *)m.data)[at] / RS_FIXED_ONE;
+    return rs_element_value(m.data + at * rs_dtype_size(m.dtype), m.dtype);
 }
 
 /* A tolerance of 1 allows one rounding in bf16, and the errors of a sum in fp32. */
 static void assert_close(const side *got, const side *expected, double tolerance, sizes n) {
     for (size_t i = 0; i < got->count; i++) {
         rs_matrix m = got->made[i];
-        size_t size = rs_dtype_size(m.dtype);
         for (uint64_t at = 0; at < m.rows * m.cols; at++) {
-            double value = rs_element_value(m.data + at * size, m.dtype);
-            double wanted = rs_element_value(expected->made[i].data + at * size, m.dtype);
+            double value = value_at(m, at);
+            double wanted = value_at(expected->made[i], at);
             double allowed = fabs(wanted) * (m.dtype == RS_BF16 ? 0x1p-7 : 1e-5) + 3e-5;
             if (!(fabs(value - wanted) <= allowed * tolerance))
                 fail_msg("%s, %s, sizes %d %d %d: element %d of matrix %zu is %.9g, not %.9g",
@@ -266,6 +361,59 @@ static void test_dropout_drops_at_its_rate_and_independently(void **state) {
     assert_true(fabs(with_above / dropped - 0.25) < 0.01);
 }
 
+/* Terms around the bound between the vector kernels' two ways to round, and ties. */
+static void test_terms_are_rounded_exactly_and_overflow_is_an_error(void **state) {
+    (void)state;
+    const float terms[] = {0x1p-45F, 0x3p-45F, -0x5p-45F, 1e-9F, -127.9F, 128, 300.5F, -1e4F};
+    const int64_t units[] = {0,
+                             2,
+                             -2,
+                             17592,
+                             -2250040621924352,
+                             INT64_C(128) << 44,
+                             INT64_C(601) << 43,
+                             -(INT64_C(10000) << 44)};
+    const float wrong[] = {10001, -INFINITY, NAN};
+    for (const char *const *set = rs_cpu_kernel_sets(); *set; set++) {
+        for (size_t w = 0; w < RS_COUNT(wrong); w++) {
+            side s = open_side(*set, 1, RS_F32);
+            float row[35];
+            rs_matrix src = rs_dense(row, RS_F32, 1, RS_COUNT(row));
+            rs_error err;
+            s.device->term_limit = 1e4F;
+            for (size_t t = 0; t < RS_COUNT(terms); t++) {
+                int64_t sums[RS_COUNT(row)] = {0};
+                for (size_t i = 0; i < RS_COUNT(row); i++)
+                    row[i] = terms[t];
+                s.device->sum_rows(s.device, rs_dense(sums, RS_FIXED, 1, src.cols), src);
+                for (size_t i = 0; i < RS_COUNT(row); i++)
+                    assert_int_equal(sums[i], units[t]);
+            }
+            assert_int_equal(s.device->finish(s.device, &err), RS_OK);
+            row[5] = wrong[w];
+            s.device->sum_rows(s.device, fixed(&s, 1, src.cols), src);
+            assert_int_equal(s.device->finish(s.device, &err), RS_EUSAGE);
+            rs_arena_free(&s.arena);
+        }
+    }
+}
+
+static void test_fixed_squares_are_exact_beyond_128_bits(void **state) {
+    (void)state;
+    /* 9 (2^63)^2 + 3^2 = 2^96 (9 * 2^30) + 9 */
+    int64_t values[10] = {3};
+    for (size_t i = 1; i < RS_COUNT(values); i++)
+        values[i] = INT64_MIN;
+    for (const char *const *set = rs_cpu_kernel_sets(); *set; set++) {
+        side s = open_side(*set, 2, RS_F32);
+        uint64_t digits[RS_SQUARE_DIGITS] = {1};
+        const uint64_t expected[RS_SQUARE_DIGITS] = {10, 0, 0, UINT64_C(9) << 30};
+        s.device->sum_fixed_squares(s.device, digits, rs_dense(values, RS_FIXED, 1, 10));
+        assert_memory_equal(digits, expected, sizeof digits);
+        rs_arena_free(&s.arena);
+    }
+}
+
 static void test_an_unknown_kernel_set_is_refused(void **state) {
     (void)state;
     rs_arena arena = {0};
@@ -293,6 +441,12 @@ int main(void) {
         KERNEL_TEST(case_attention, false),
         KERNEL_TEST(case_cross_entropy, false),
         KERNEL_TEST(case_adamw, false),
+        KERNEL_TEST(case_products, false),
+        KERNEL_TEST(case_fixed_sums, false),
+        KERNEL_TEST(case_row_factors, false),
+        KERNEL_TEST(case_routing, false),
+        cmocka_unit_test(test_terms_are_rounded_exactly_and_overflow_is_an_error),
+        cmocka_unit_test(test_fixed_squares_are_exact_beyond_128_bits),
         cmocka_unit_test(test_dropout_drops_at_its_rate_and_independently),
         cmocka_unit_test(test_an_unknown_kernel_set_is_refused),
     };
