@@ -23,8 +23,8 @@ static rs_status take_step(rs_metrics *metrics, rs_trainer *t, rs_error *err) {
         .save_stall_ms = 1e3 * (rs_seconds() - start),
     };
     double begin = rs_profile_clock(t->state.profile);
-    rs_optimizer_update(&t->state, t->options, metrics->lr, done->adam_steps,
-                        outcome.gradient_norm);
+    rs_clipper_decide(&t->clipper, &t->stepper.norms);
+    rs_optimizer_update(&t->state, &t->clipper, metrics->lr, done->adam_steps);
     rs_sharding_spread_weights(&t->state);
     rs_state_release_gradients(&t->state);
     rs_profile_add(t->state.profile, "optimizer-step", begin);

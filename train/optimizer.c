@@ -13,31 +13,25 @@ double rs_learning_rate(const rs_options *o, int64_t steps_taken) {
     return o->min_lr + (o->lr - o->min_lr) * share;
 }
 
-void rs_optimizer_sum_squares(double *total, const rs_state *state) {
-    RS_EACH (tensor, state->tensors)
-        if (rs_is_first_copy(state, tensor))
-            state->device->sum_squares(state->device, total,
-                                       rs_owned(tensor, &tensor->bucket->gradients));
-}
-
 /* Norms and biases do not. */
 static bool decays(const rs_tensor *tensor) {
     return tensor->param->shape.ndim > 1;
 }
 
-void rs_optimizer_update(const rs_state *state, const rs_options *o, double lr,
-                         int64_t updates_made, double gradient_norm) {
+void rs_optimizer_update(const rs_state *state, const rs_clipper *clipper, double lr,
+                         int64_t updates_made) {
+    const rs_options *o = clipper->options;
     double step = (double)updates_made + 1;
     rs_adamw op = {
-        .gradient_scale = o->clip > 0 ? (float)fmin(o->clip / (gradient_norm + 1e-6), 1) : 1,
         .rate1 = (float)(1 - o->beta1),
         .rate2 = (float)(1 - o->beta2),
         .step_size = (float)(lr / (1 - pow(o->beta1, step))),
         .root_correction = (float)(1 / sqrt(1 - pow(o->beta2, step))),
         .epsilon = (float)o->epsilon,
     };
-    op.gradient_scale *= (float)state->gradient_scale;
     RS_EACH (tensor, state->tensors) {
+        double clipped = clipper->factors[tensor->param - clipper->model->params.items];
+        op.gradient_scale = (float)(clipped * state->gradient_scale);
         op.master = tensor->master;
         op.moment1 = tensor->moment1;
         op.moment2 = tensor->moment2;

@@ -3,6 +3,7 @@
 #include "checkpoint/load.h"
 #include "checkpoint/run_folder.h"
 #include "devices.h"
+#include "exact.h"
 #include "layout/family.h"
 #include "log/console.h"
 #include "log/profile.h"
@@ -26,6 +27,23 @@ static void release_json(void *object) {
     json_object_put(object);
 }
 
+/* For a setting of both the options and the config. An option that was given counts. */
+static void reconcile(rs_options *options, double *option, double *in_config) {
+    if (rs_options_origin(options, option) == RS_FROM_DEFAULT)
+        *option = *in_config;
+    *in_config = *option;
+}
+
+static rs_status settle_balance(rs_options *o, rs_config *config, rs_arena *arena, rs_error *err) {
+    reconcile(o, &o->balance_loss, &config->balance_weight);
+    if (!config->experts || o->balance_loss > 0 ||
+        rs_options_origin(o, &o->balance_loss) != RS_FROM_DEFAULT)
+        return RS_OK;
+    return rs_options_notice(o, arena, err,
+                             "the experts have no balancing loss; give --balance-loss, or set "
+                             "\"output_router_logits\" in the config");
+}
+
 static rs_status describe_model(rs_trainer *t, json_object *json, rs_error *err) {
     rs_model *model = &t->model;
     rs_config *config = &t->network.config;
@@ -33,9 +51,8 @@ static rs_status describe_model(rs_trainer *t, json_object *json, rs_error *err)
     model->config = json_object_get(json);
     RS_TRY(rs_arena_defer(t->arena, release_json, json, err));
     RS_TRY(rs_config_read(config, json, t->options->seq_len, err));
-    if (rs_options_origin(t->options, &t->options->attention_dropout) == RS_FROM_DEFAULT)
-        t->options->attention_dropout = config->attention_dropout;
-    config->attention_dropout = t->options->attention_dropout;
+    reconcile(t->options, &t->options->attention_dropout, &config->attention_dropout);
+    RS_TRY(settle_balance(t->options, config, t->arena, err));
     RS_TRY(rs_family_find(&model->family, json, t->arena, err));
     if (!model->family)
         return rs_fail(err, RS_EUNSUPPORTED,
@@ -49,7 +66,7 @@ static rs_status plan_saves(rs_trainer *t, const rs_start *start, rs_arena *scra
                             rs_error *err) {
     rs_options *o = t->options;
     rs_names notes = {0};
-    t->series = (rs_series){o, &t->model, .layout = &t->layout};
+    t->series = (rs_series){o, &t->model, &t->layout, t->device, .clipper = &t->clipper};
     if (rs_format_named(&t->series.format, o->save_format, err) != RS_OK ||
         rs_series_check(&notes, &t->series, scratch, err) != RS_OK)
         return rs_wrap(err, "--save-format %s", o->save_format);
@@ -58,6 +75,16 @@ static rs_status plan_saves(rs_trainer *t, const rs_start *start, rs_arena *scra
     if (!start->source)
         return RS_OK;
     return rs_series_adopt_companions(&t->series, start->source, t->arena, err);
+}
+
+static rs_status plan_gradients(rs_trainer *t, const rs_start *start, rs_error *err) {
+    rs_options *o = t->options;
+    RS_TRY(rs_exact_settle(o, &t->network.config, &t->model, err));
+    RS_TRY(rs_clipper_init(&t->clipper, &t->model, o, t->arena, err));
+    if (!start->is_resume)
+        return RS_OK;
+    RS_TRY(rs_exact_resume(o, t->device, start->source->run.trainer, t->arena, err));
+    return rs_clipper_resume(&t->clipper, o, start->source->run.trainer, t->arena, err);
 }
 
 /* Everything that can be refused without touching a tensor. */
@@ -74,6 +101,7 @@ static rs_status plan(rs_trainer *t, const rs_start *start, rs_arena *scratch, r
     t->layout.dialect = RS_LOGICAL;
     RS_TRY(rs_layout_build(&t->layout, &t->model, t->arena, err));
     RS_TRY(rs_layout_partition(&t->layout, &t->model, t->arena, err));
+    RS_TRY(plan_gradients(t, start, err));
     RS_TRY(plan_saves(t, start, scratch, err));
     t->data = (rs_data){o->data, o->seq_len, t->network.config.vocabulary, o->seed,
                         .shuffles = o->shuffle};
@@ -83,7 +111,8 @@ static rs_status plan(rs_trainer *t, const rs_start *start, rs_arena *scratch, r
 static rs_status allocate_model(rs_trainer *t, rs_error *err) {
     const rs_options *o = t->options;
     t->state = (rs_state){.arena = t->arena, .grid = &t->grid, .dtype = dtype_of(o)};
-    t->state.gradient_dtype = o->main_grads ? RS_F32 : t->state.dtype;
+    t->state.gradient_dtype = o->exact ? RS_FIXED : o->main_grads ? RS_F32 : t->state.dtype;
+    t->state.grain = o->grain;
     t->state.device = t->device;
     t->state.releases_gradients = o->release_grads;
     RS_TRY(rs_state_init(&t->state, &t->model, &t->layout, err));
@@ -96,7 +125,7 @@ static rs_status allocate_model(rs_trainer *t, rs_error *err) {
     t->network.recomputes = o->recompute;
     RS_TRY(rs_network_init(&t->network, err));
     t->stepper.runner = (rs_runner){&t->network, &t->data, .options = o};
-    return rs_stepper_init(&t->stepper, t->done.steps, err);
+    return rs_stepper_init(&t->stepper, &t->model, t->done.steps, err);
 }
 
 static rs_status build(rs_trainer *t, const rs_start *start, rs_arena *scratch, rs_error *err) {
@@ -137,6 +166,7 @@ static rs_status start_model(rs_trainer *t, rs_arena *scratch, rs_error *err) {
     rs_broadcast_bytes(world, &highest_step, sizeof highest_step, 0);
     RS_TRY(rs_start_find(&start, t->options, highest_step, world, scratch, err));
     RS_TRY(rs_agree(world, build(t, &start, scratch, err), err));
+    RS_TRY(rs_exact_check_ranks(&t->state, err));
     rs_optimizer_round_masters(&t->state);
     rs_sharding_spread_weights(&t->state);
     t->is_saved = highest_step >= t->done.steps;
@@ -168,6 +198,9 @@ static void report_run(const rs_trainer *t) {
            "%" PRIu64 " parameters in %s on %s; %s kernels on %" PRId64 " thread%s a rank",
            parameters, rs_dtype_name(t->state.dtype), rs_topology_label(&t->layout.topology).text,
            t->state.device->name, o->threads, o->threads == 1 ? "" : "s");
+    if (o->exact)
+        rs_say(t->world.group, "exact, with grain %" PRId64 " on %s", o->grain,
+               t->device->arithmetic);
     rs_say(t->world.group,
            "%" PRIu64 " samples of %" PRId64 " tokens; %" PRId64 " in a step, up to %" PRId64
            " in a pass",

@@ -15,9 +15,6 @@
 #define ORIGIN(options, field) rs_options_origin(options, &(options)->field)
 
 static rs_status check_available(const rs_options *o, rs_error *err) {
-    if (o->exact)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "the trainer has no exact mode yet; leave out --exact");
     if (o->tf32 && o->device != RS_ON_CUDA)
         return rs_fail(err, RS_EUSAGE, "--tf32 needs --device cuda");
     if (o->kernels && o->device != RS_ON_CPU)

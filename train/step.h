@@ -2,12 +2,12 @@
 #ifndef RS_TRAIN_STEP_H
 #define RS_TRAIN_STEP_H
 
+#include "norms.h"
 #include "pipeline/runner.h"
 
 typedef struct rs_stepper {
     rs_runner runner; /* the caller sets its first members */
-    const rs_network *network;
-    double *squares; /* on the device */
+    rs_norms norms;   /* of the last step */
 } rs_stepper;
 
 typedef struct rs_outcome {
@@ -15,7 +15,8 @@ typedef struct rs_outcome {
     double gradient_norm;
 } rs_outcome;
 
-rs_status rs_stepper_init(rs_stepper *stepper, int64_t steps_taken, rs_error *err);
+rs_status rs_stepper_init(rs_stepper *stepper, const rs_model *model, int64_t steps_taken,
+                          rs_error *err);
 /* Leaves the owners with the gradient of the batch's loss. Collective: all ranks get the same
  * outcome, or the same error. */
 rs_status rs_stepper_run(rs_outcome *out, rs_stepper *stepper, rs_batch batch, rs_error *err);

@@ -23,6 +23,7 @@ typedef struct rs_trainer {
     rs_network network;
     rs_data data;
     rs_stepper stepper;
+    rs_clipper clipper;
     rs_series series;
     rs_saver *saver;
     rs_log *log; /* on the first rank */

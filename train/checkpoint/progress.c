@@ -1,6 +1,7 @@
 #include "checkpoint/progress.h"
 
 #include "batch.h"
+#include "exact.h"
 #include "io/folder.h"
 #include "layout/target.h"
 #include "optimizer.h"
@@ -14,8 +15,9 @@ static rs_status parse_text(json_object **out, const rs_text *text, rs_error *er
     return rs_json_parse(out, text->bytes, text->size, text->arena, err);
 }
 
-rs_status rs_run_state_make(rs_run_state *out, const rs_options *o, rs_counts at, rs_arena *arena,
-                            rs_error *err) {
+rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const rs_device *device,
+                            rs_counts at, rs_arena *arena, rs_error *err) {
+    const rs_options *o = clipper->options;
     rs_text text = {.arena = arena};
     rs_json_writer json = {.text = &text};
     json_object *both;
@@ -27,6 +29,8 @@ rs_status rs_run_state_make(rs_run_state *out, const rs_options *o, rs_counts at
     rs_json_begin_object(&json, "trainer");
     rs_options_to_json(&json, o);
     rs_json_put_integer(&json, "adam-steps", at.adam_steps);
+    rs_exact_to_json(&json, o, device);
+    rs_clipper_snapshot_to_json(&json, clipper);
     rs_json_end_object(&json);
     rs_json_end_object(&json);
     RS_TRY(parse_text(&both, &text, err));

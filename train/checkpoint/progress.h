@@ -2,8 +2,8 @@
 #ifndef RS_TRAIN_CHECKPOINT_PROGRESS_H
 #define RS_TRAIN_CHECKPOINT_PROGRESS_H
 
+#include "clipping.h"
 #include "layout/catalog.h"
-#include "options.h"
 
 typedef struct rs_counts {
     int64_t steps;
@@ -12,8 +12,8 @@ typedef struct rs_counts {
 } rs_counts;
 
 /* The run state to save. The arena owns its objects. */
-rs_status rs_run_state_make(rs_run_state *out, const rs_options *options, rs_counts at,
-                            rs_arena *arena, rs_error *err);
+rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const rs_device *device,
+                            rs_counts at, rs_arena *arena, rs_error *err);
 
 /* Takes the options that were not given from a checkpoint. */
 rs_status rs_resume_options(rs_options *options, const rs_catalog *checkpoint, rs_arena *arena,

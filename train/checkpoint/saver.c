@@ -28,6 +28,7 @@ struct rs_saver {
 static void write_checkpoint(rs_saver *saver, const rs_image *image) {
     if (image)
         rs_image_take(image);
+    rs_clipper_take_snapshot(saver->series->clipper);
     sem_post(&saver->snapshot_taken);
     saver->status = rs_series_write(saver->series, image, saver->at, saver->group, &saver->failure);
     saver->has_ended = true;

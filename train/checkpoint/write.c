@@ -46,7 +46,7 @@ static rs_status describe(rs_catalog *catalog, const rs_series *series, rs_count
     RS_TRY(rs_model_copy(&catalog->model, series->model, arena, err));
     if (at.adam_steps != at.steps)
         rs_model_make_beta_powers(&catalog->model, at.adam_steps, options->beta1, options->beta2);
-    return rs_run_state_make(&catalog->run, options, at, arena, err);
+    return rs_run_state_make(&catalog->run, series->clipper, series->device, at, arena, err);
 }
 
 rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_arena *arena,

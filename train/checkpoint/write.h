@@ -17,6 +17,8 @@ typedef struct rs_series {
     const rs_options *options;
     const rs_model *model;
     const rs_layout *layout;
+    const rs_device *device;
+    rs_clipper *clipper;
     const rs_format *format;
     RS_ARRAY(rs_companion) companions;
     const rs_io *io; /* NULL for the operating system's; tests put faults in here */

@@ -1,6 +1,7 @@
 /* Self-attention. A tensor-parallel rank has some query heads, and either the key-value heads that
  * only they read, or all of those. */
 #include "model/branch.h"
+#include "model/shared_heads.h"
 
 enum {
     Q,
@@ -18,7 +19,18 @@ typedef struct memory {
     rs_attention op;
     rs_matrix d_inputs[INPUTS];
     rs_matrix d_out;
+    rs_linear_pass pass;
+    rs_matrix d_x_of_shared;
+    rs_head_copies copies;
 } memory;
+
+static bool slabs_share_heads(const projections *p) {
+    return p->inputs[K].slabs < p->inputs[Q].slabs;
+}
+
+static bool uses_copies(const rs_frame *f, const projections *p) {
+    return f->state->grain && slabs_share_heads(p);
+}
 
 static rs_status check_heads(const projections *p, const rs_network *network, rs_error *err) {
     const rs_config *config = &network->config;
@@ -43,6 +55,11 @@ static rs_status bind(void **parts, rs_item *item, const rs_network *network, rs
     RS_TRY(rs_item_bind_linear(&p->inputs[K], item, network, "self_attn.k_proj", err));
     RS_TRY(rs_item_bind_linear(&p->inputs[V], item, network, "self_attn.v_proj", err));
     RS_TRY(rs_item_bind_linear(&p->output, item, network, "self_attn.o_proj", err));
+    const rs_config *config = &network->config;
+    for (int i = 0; i < INPUTS; i++)
+        RS_TRY(rs_linear_cut(&p->inputs[i], network->state, RS_COLUMN_LAYER,
+                             i == Q ? config->heads : config->kv_heads, err));
+    RS_TRY(rs_linear_cut(&p->output, network->state, RS_ROW_LAYER, config->heads, err));
     *parts = p;
     return check_heads(p, network, err);
 }
@@ -67,6 +84,11 @@ static memory carve(rs_frame *f, const projections *p) {
     for (int i = 0; i < INPUTS; i++)
         m.d_inputs[i] = rs_carve_rows(f, &f->scratch, i == Q ? q.rows : k.rows);
     m.d_out = rs_carve_rows(f, &f->scratch, q.rows);
+    m.pass = rs_carve_linear_pass(f, &f->scratch, f->pass->rows);
+    if (slabs_share_heads(p))
+        m.d_x_of_shared = rs_carve(&f->scratch, RS_F32, f->pass->rows, config->width);
+    if (uses_copies(f, p))
+        m.copies = rs_head_copies_carve(f, &m.op);
     return m;
 }
 
@@ -77,32 +99,46 @@ static void measure(rs_frame *f, const void *parts) {
 static void forward(rs_frame *f, const void *parts, rs_matrix y, rs_matrix x) {
     const projections *p = parts;
     memory m = carve(f, p);
-    rs_linear_forward(f->state, m.op.q, &p->inputs[Q], x);
-    rs_linear_forward(f->state, m.op.k, &p->inputs[K], x);
-    rs_linear_forward(f->state, m.op.v, &p->inputs[V], x);
+    rs_linear_forward(&m.pass, m.op.q, &p->inputs[Q], x);
+    rs_linear_forward(&m.pass, m.op.k, &p->inputs[K], x);
+    rs_linear_forward(&m.pass, m.op.v, &p->inputs[V], x);
     f->device->rope(f->device, m.op.q, f->network->angles, false);
     f->device->rope(f->device, m.op.k, f->network->angles, false);
-    f->device->attention(f->device, &m.op);
-    rs_linear_forward(f->state, y, &p->output, m.op.out);
+    if (uses_copies(f, p))
+        rs_attention_on_copies(f, &m.copies, &m.op);
+    else
+        f->device->attention(f->device, &m.op);
+    rs_linear_forward(&m.pass, y, &p->output, m.op.out);
+}
+
+/* The keys and values get what the queries of all ranks gave. */
+static void attend_backward(const rs_frame *f, const projections *p, const memory *m) {
+    if (uses_copies(f, p)) {
+        rs_attention_backward_on_copies(f, &m->copies, m->d_inputs, m->d_out, &m->op);
+        return;
+    }
+    f->device->attention_backward(f->device, m->d_inputs[Q], m->d_inputs[K], m->d_inputs[V],
+                                  m->d_out, &m->op);
+    for (int i = K; i <= V && slabs_share_heads(p); i++)
+        rs_sum_over_parts(f->state, p->inputs[Q].weight, m->d_inputs[i]);
 }
 
 static void backward(rs_frame *f, const void *parts, rs_matrix d_x, rs_matrix d_y, rs_matrix x) {
     const projections *p = parts;
-    const rs_tensor *queries = p->inputs[Q].weight;
     memory m = carve(f, p);
-    rs_linear_input_gradient(f->state, m.d_out, &p->output, d_y, false);
-    rs_linear_weight_gradient(f->state, &p->output, d_y, m.op.out);
-    f->device->attention_backward(f->device, m.d_inputs[Q], m.d_inputs[K], m.d_inputs[V], m.d_out,
-                                  &m.op);
+    rs_linear_input_gradient(&m.pass, m.d_out, &p->output, &d_y, 1);
+    rs_linear_weight_gradient(&m.pass, &p->output, d_y, m.op.out);
+    attend_backward(f, p, &m);
     f->device->rope(f->device, m.d_inputs[Q], f->network->angles, true);
     f->device->rope(f->device, m.d_inputs[K], f->network->angles, true);
-    for (int i = 0; i < INPUTS; i++) {
-        rs_linear_input_gradient(f->state, d_x, &p->inputs[i], m.d_inputs[i], i > 0);
-        if (!p->inputs[i].weight->is_split) /* each copy needs what every rank's queries gave */
-            rs_sum_over_parts(f->state, queries, m.d_inputs[i]);
-        rs_linear_weight_gradient(f->state, &p->inputs[i], m.d_inputs[i], x);
+    for (int i = 0; i < INPUTS; i++)
+        rs_linear_weight_gradient(&m.pass, &p->inputs[i], m.d_inputs[i], x);
+    rs_linear_input_gradient(&m.pass, d_x, p->inputs, m.d_inputs,
+                             slabs_share_heads(p) ? 1 : INPUTS);
+    if (slabs_share_heads(p)) {
+        rs_linear_input_gradient(&m.pass, m.d_x_of_shared, p->inputs + K, m.d_inputs + K, 2);
+        f->device->add(f->device, d_x, d_x, m.d_x_of_shared, RS_NO_DROPOUT);
     }
-    rs_sum_over_parts(f->state, queries, d_x);
 }
 
 const rs_branch_kind rs_attention_branch = {"input_layernorm", bind, measure, forward, backward};

@@ -13,6 +13,6 @@ typedef struct rs_branch_kind {
     void (*backward)(rs_frame *, const void *parts, rs_matrix d_x, rs_matrix d_y, rs_matrix x);
 } rs_branch_kind;
 
-extern const rs_branch_kind rs_attention_branch, rs_feed_forward_branch;
+extern const rs_branch_kind rs_attention_branch, rs_feed_forward_branch, rs_experts_branch;
 
 #endif

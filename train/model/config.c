@@ -39,6 +39,10 @@ static rs_status read_size(uint64_t *out, const json_object *json, const char *k
     return RS_OK;
 }
 
+static bool is_of_type(const json_object *json, const char *type) {
+    return rs_same(rs_json_string(rs_json_get(json, "model_type")), type);
+}
+
 static rs_status read_sizes(rs_config *c, const json_object *json, rs_error *err) {
     RS_TRY(read_size(&c->vocabulary, json, "vocab_size", REQUIRED, err));
     RS_TRY(read_size(&c->width, json, "hidden_size", REQUIRED, err));
@@ -64,14 +68,14 @@ static const struct {
     const char *key;
     const char *harmless;
 } fixed_settings[] = {
-    {"model_type", "\"llama\", \"mistral\", \"qwen2\""},
+    {"model_type", "\"llama\", \"mistral\", \"mixtral\", \"qwen2\""},
     {"hidden_act", "\"silu\", \"swish\""},
     {"rope_interleaved", "false"},
     {"partial_rotary_factor", "1, 1.0"},
     {"alibi", "false"},
     {"use_long_sequence_strategies", "false"},
     {"rope_scaling_type", "null"},
-    {"num_local_experts", "0"},
+    {"router_jitter_noise", "0, 0.0"},
     {"num_experts", "0"},
     {"is_causal", "true"},
     {"is_encoder_decoder", "false"},
@@ -102,11 +106,10 @@ static rs_status check_fixed_settings(const json_object *json, rs_error *err) {
 
 /* A window that covers the whole sequence changes nothing. */
 static rs_status check_window(const json_object *json, uint64_t sequence_length, rs_error *err) {
-    const char *type = rs_json_string(rs_json_get(json, "model_type"));
-    if (rs_same(type, "qwen2") && !rs_json_is_true(rs_json_get(json, "use_sliding_window")))
+    if (is_of_type(json, "qwen2") && !rs_json_is_true(rs_json_get(json, "use_sliding_window")))
         return RS_OK;
-    bool has_default =
-        !rs_same(type, "llama") && !json_object_object_get_ex(json, "sliding_window", NULL);
+    bool has_default = (is_of_type(json, "mistral") || is_of_type(json, "qwen2")) &&
+                       !json_object_object_get_ex(json, "sliding_window", NULL);
     uint64_t window;
     RS_TRY(read_size(&window, json, "sliding_window", has_default ? 4096 : LARGEST_SIZE, err));
     if (window < sequence_length)
@@ -140,7 +143,8 @@ static rs_status read_scaling(rs_rope *rope, const json_object *scaling, rs_erro
 static rs_status read_rope(rs_rope *rope, const json_object *json, rs_error *err) {
     static const char *const keys[] = {"rope_parameters", "rope_scaling"}; /* new, old */
     rope->factor = 1;
-    RS_TRY(read_real(&rope->theta, json, "rope_theta", 10000, 1, 1e30, err));
+    double usual_theta = is_of_type(json, "mixtral") ? 1e6 : 1e4;
+    RS_TRY(read_real(&rope->theta, json, "rope_theta", usual_theta, 1, 1e30, err));
     for (size_t i = 0; i < RS_COUNT(keys); i++) {
         const json_object *scaling = rs_json_get(json, keys[i]);
         if (scaling && read_scaling(rope, scaling, err) != RS_OK)
@@ -149,13 +153,33 @@ static rs_status read_rope(rs_rope *rope, const json_object *json, rs_error *err
     return RS_OK;
 }
 
+/* transformers adds the balancing loss only where it is asked for the router's logits. */
+static rs_status read_experts(rs_config *c, const json_object *json, rs_error *err) {
+    const json_object *count = rs_json_get(json, "num_local_experts");
+    if (!is_of_type(json, "mixtral"))
+        return count && !is_listed(spelled(count), "0")
+                   ? refuse("num_local_experts", count, "0, unless \"model_type\" is \"mixtral\"",
+                            err)
+                   : RS_OK;
+    RS_TRY(read_size(&c->experts, json, "num_local_experts", REQUIRED, err));
+    RS_TRY(read_size(&c->chosen_experts, json, "num_experts_per_tok", 2, err));
+    if (c->chosen_experts > c->experts)
+        return rs_fail(err, RS_EUSAGE, "a token cannot choose %" PRIu64 " of %" PRIu64 " experts",
+                       c->chosen_experts, c->experts);
+    if (!rs_json_is_true(rs_json_get(json, "output_router_logits")))
+        return RS_OK;
+    return read_real(&c->balance_weight, json, "router_aux_loss_coef", 0.001, 0, 1e3, err);
+}
+
 rs_status rs_config_read(rs_config *out, const json_object *json, uint64_t sequence_length,
                          rs_error *err) {
     *out = (rs_config){.padding_token = UINT64_MAX};
     RS_TRY(check_fixed_settings(json, err));
     RS_TRY(check_window(json, sequence_length, err));
     RS_TRY(read_sizes(out, json, err));
-    RS_TRY(read_real(&out->norm_epsilon, json, "rms_norm_eps", 1e-6, 1e-30, 1, err));
+    RS_TRY(read_experts(out, json, err));
+    double usual_epsilon = out->experts ? 1e-5 : 1e-6;
+    RS_TRY(read_real(&out->norm_epsilon, json, "rms_norm_eps", usual_epsilon, 1e-30, 1, err));
     RS_TRY(read_real(&out->initial_deviation, json, "initializer_range", 0.02, 0, 100, err));
     RS_TRY(read_real(&out->attention_dropout, json, "attention_dropout", 0, 0, 0.99, err));
     int64_t padding;
@@ -174,6 +198,7 @@ rs_status rs_config_check_same(const json_object *a, const json_object *b, rs_er
         double x, y;
     } settings[] = {
         {"head_dim", (double)x.head_size, (double)y.head_size},
+        {"num_experts_per_tok", (double)x.chosen_experts, (double)y.chosen_experts},
         {"rms_norm_eps", x.norm_epsilon, y.norm_epsilon},
         {"rope_theta", x.rope.theta, y.rope.theta},
         {"factor", x.rope.factor, y.rope.factor},

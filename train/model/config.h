@@ -22,6 +22,9 @@ typedef struct rs_config {
     uint64_t heads;
     uint64_t kv_heads;
     uint64_t head_size;
+    uint64_t experts;        /* 0 for a dense model */
+    uint64_t chosen_experts; /* by each token */
+    double balance_weight;
     uint64_t padding_token; /* its embedding gets no gradient; UINT64_MAX for none */
     double norm_epsilon;
     double initial_deviation;

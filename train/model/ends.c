@@ -26,6 +26,8 @@ static void embedding_forward(rs_frame *f) {
     f->device->embed(f->device, f->output, rs_weight(table),
                      (rs_tokens){f->pass->inputs, table->rect.row});
     rs_sum_over_parts(f->state, table, f->output);
+    rs_matrix loads = rs_loads_after(f, f->output);
+    f->device->zero(f->device, loads.data, rs_buffer_bytes(loads));
 }
 
 static void embedding_backward(rs_frame *f) {
@@ -58,6 +60,7 @@ static void norm_forward(rs_frame *f) {
     norm_carve(&norm, f);
     norm.weight = rs_weight(f->item->parts);
     f->device->norm(f->device, f->output, &norm);
+    rs_hand_on_loads(f, f->output);
 }
 
 static void norm_backward(rs_frame *f) {
@@ -73,69 +76,88 @@ const rs_item_kind rs_final_norm_item = {norm_bind, norm_measure, norm_forward, 
 
 static rs_status head_bind(rs_item *item, const rs_network *network, rs_error *err) {
     bool is_tied = !rs_state_find(network->state, "lm_head.weight");
-    return bind_one(item, network, is_tied ? EMBEDDING : "lm_head", err);
+    rs_linear *head;
+    RS_NEW(head, 1, network->state->arena, err);
+    item->parts = head;
+    RS_TRY(rs_item_bind_weight(&head->weight, item, network, is_tied ? EMBEDDING : "lm_head", err));
+    return rs_linear_cut(head, network->state, RS_COLUMN_LAYER, network->config.vocabulary, err);
 }
 
 typedef struct head_memory {
+    rs_linear_pass pass;
     rs_matrix x;
     rs_matrix logits;
     rs_matrix d_logits;
-    rs_matrix parts; /* (ranks with a part of the vocabulary, an rs_softmax_part for each row) */
+    rs_matrix parts; /* (slabs, an rs_softmax_part for each row) */
 } head_memory;
 
-static uint64_t head_ranks(const rs_frame *f) {
-    const rs_tensor *weight = f->item->parts;
-    return weight->is_split ? f->state->grid->tp->size : 1;
-}
-
-/* The same on every tensor-parallel rank. */
-static uint64_t head_band_rows(const rs_frame *f) {
-    uint64_t row_bytes = rs_divide_up(f->network->config.vocabulary, head_ranks(f)) * sizeof(float);
+/* The rows of the band that starts at `first`, which are the same on every tensor-parallel rank. In
+ * exact mode a band is whole sequences, or a piece of one that no topology moves. */
+static uint64_t head_band_rows(const rs_frame *f, uint64_t first) {
+    const rs_linear *head = f->item->parts;
+    uint64_t parts = f->state->grain ? 1 : head->slabs;
+    uint64_t row_bytes = rs_divide_up(f->network->config.vocabulary, parts) * sizeof(float);
     uint64_t limit = rs_max(LOGIT_BYTES / row_bytes / 128, 1) * 128;
-    uint64_t rows = f->network->max_sequences * f->network->sequence_length;
-    return rs_divide_up(rows, rs_divide_up(rows, limit));
+    uint64_t length = f->network->sequence_length;
+    uint64_t rows = f->network->max_sequences * length;
+    if (!f->state->grain)
+        return rs_divide_up(rows, rs_divide_up(rows, limit));
+    if (length > limit)
+        return rs_min(limit, length - first % length);
+    return rs_min(rows, limit / length * length);
 }
 
 static head_memory head_carve(const rs_frame *f, rs_carver *carver, uint64_t rows) {
-    const rs_tensor *weight = f->item->parts;
+    const rs_linear *head = f->item->parts;
+    rs_rect weight = head->weight->rect;
     head_memory m;
-    m.x = rs_carve(carver, f->state->dtype, rows, weight->rect.cols);
-    m.logits = rs_carve(carver, RS_F32, rows, weight->rect.rows);
-    m.d_logits = rs_carve(carver, f->state->dtype, rows, weight->rect.rows);
-    m.parts = rs_carve(carver, RS_U8, head_ranks(f), rows * sizeof(rs_softmax_part));
+    m.pass = rs_carve_linear_pass(f, carver, rows);
+    m.pass.sequence_length = rs_min(m.pass.sequence_length, rows);
+    m.x = rs_carve(carver, f->state->dtype, rows, weight.cols);
+    m.logits = rs_carve(carver, RS_F32, rows, weight.rows);
+    m.d_logits = rs_carve(carver, f->state->dtype, rows, weight.rows);
+    m.parts = rs_carve(carver, RS_U8, head->slabs, rows * sizeof(rs_softmax_part));
     return m;
 }
 
 static void head_measure(rs_frame *f) {
-    head_carve(f, &f->scratch, head_band_rows(f));
+    head_carve(f, &f->scratch, head_band_rows(f, 0));
+}
+
+static void gather_softmax_parts(const rs_frame *f, const head_memory *m, rs_tokens targets) {
+    const rs_linear *head = f->item->parts;
+    uint64_t cols = m->logits.cols / head->own_slabs;
+    for (uint64_t slab = 0; slab < head->own_slabs; slab++) {
+        void *parts = rs_matrix_at(&m->parts, head->first_slab + slab, 0);
+        f->device->softmax_parts(f->device, parts, rs_matrix_cols(m->logits, slab * cols, cols),
+                                 (rs_tokens){targets.ids, targets.first + slab * cols});
+    }
+    if (head->weight->is_split)
+        rs_communicate(f->state->grid->tp, RS_ALL_GATHER, m->parts, 0);
 }
 
 static void head_band(const rs_frame *f, uint64_t first, uint64_t rows) {
     rs_device *device = f->device;
-    rs_linear head = {f->item->parts, NULL};
+    const rs_linear *head = f->item->parts;
     rs_carver carver = f->scratch;
     head_memory m = head_carve(f, &carver, rows);
-    rs_softmax_part *parts = (rs_softmax_part *)m.parts.data;
-    rs_tokens targets = {f->pass->targets + first, head.weight->rect.row};
-    rs_cross_entropy loss = {m.logits, targets, parts, m.parts.rows, f->pass->loss_scale};
-    uint64_t own_part = head.weight->is_split ? f->state->grid->tp->rank : 0;
+    rs_tokens targets = {f->pass->targets + first, head->weight->rect.row};
+    rs_cross_entropy loss = {m.logits, targets, (rs_softmax_part *)m.parts.data, head->slabs,
+                             f->pass->loss_scale};
 
     device->add(device, m.x, RS_NO_MATRIX, rs_matrix_rows(f->input, first, rows), RS_NO_DROPOUT);
-    rs_linear_forward(f->state, m.logits, &head, m.x);
-    device->softmax_parts(device, parts + own_part * rows, m.logits, targets);
-    if (head.weight->is_split)
-        rs_communicate(f->state->grid->tp, RS_ALL_GATHER, m.parts, 0);
+    rs_linear_forward(&m.pass, m.logits, head, m.x);
+    gather_softmax_parts(f, &m, targets);
     device->cross_entropy(device, f->network->loss, m.d_logits, &loss);
-    rs_linear_input_gradient(f->state, rs_matrix_rows(f->d_stream, first, rows), &head, m.d_logits,
-                             false);
-    rs_linear_weight_gradient(f->state, &head, m.d_logits, m.x);
+    rs_linear_input_gradient(&m.pass, rs_matrix_rows(f->d_stream, first, rows), head, &m.d_logits,
+                             1);
+    rs_linear_weight_gradient(&m.pass, head, m.d_logits, m.x);
 }
 
 static void head_backward(rs_frame *f) {
-    uint64_t band = head_band_rows(f);
-    for (uint64_t first = 0; first < f->pass->rows; first += band)
-        head_band(f, first, rs_min(band, f->pass->rows - first));
-    rs_sum_over_parts(f->state, f->item->parts, f->d_stream);
+    for (uint64_t first = 0; first < f->pass->rows; first += head_band_rows(f, first))
+        head_band(f, first, rs_min(head_band_rows(f, first), f->pass->rows - first));
+    rs_hand_on_loads(f, f->d_stream);
 }
 
 const rs_item_kind rs_head_item = {head_bind, head_measure, NULL, head_backward};

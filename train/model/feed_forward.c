@@ -1,33 +1,73 @@
-/* The SwiGLU feed-forward network. A tensor-parallel rank has some of its hidden units. */
+#include "model/feed_forward.h"
+
 #include "model/branch.h"
 
-typedef struct projections {
-    rs_linear gate;
-    rs_linear up;
-    rs_linear down;
-} projections;
+rs_status rs_feed_forward_bind(rs_feed_forward *out, rs_item *item, const rs_network *network,
+                               const char *prefix, const char *const names[RS_PROJECTIONS],
+                               rs_error *err) {
+    for (int i = 0; i < RS_PROJECTIONS; i++) {
+        const char *name;
+        RS_TRY(rs_arena_printf(&name, network->state->arena, err, "%s.%s", prefix, names[i]));
+        RS_TRY(rs_item_bind_linear(&out->projections[i], item, network, name, err));
+        RS_TRY(rs_linear_cut(&out->projections[i], network->state,
+                             i == RS_DOWN ? RS_ROW_LAYER : RS_COLUMN_LAYER,
+                             network->config.hidden_units, err));
+    }
+    return RS_OK;
+}
+
+rs_hidden_units rs_feed_forward_carve(rs_frame *f, const rs_feed_forward *network, uint64_t rows) {
+    uint64_t cols = network->projections[RS_GATE].weight->rect.rows;
+    rs_hidden_units units;
+    units.inputs[RS_GATE] = rs_carve(&f->saved, f->state->dtype, rows, cols);
+    units.inputs[RS_UP] = rs_carve(&f->saved, f->state->dtype, rows, cols);
+    units.product = rs_carve(&f->scratch, f->state->dtype, rows, cols);
+    return units;
+}
+
+void rs_feed_forward_run(const rs_linear_pass *pass, const rs_feed_forward *network,
+                         const rs_hidden_units *units, rs_matrix y, rs_matrix x) {
+    rs_device *device = pass->state->device;
+    for (int i = RS_GATE; i <= RS_UP; i++)
+        rs_linear_forward(pass, units->inputs[i], &network->projections[i], x);
+    device->swiglu(device, units->product, units->inputs[RS_GATE], units->inputs[RS_UP]);
+    rs_linear_forward(pass, y, &network->projections[RS_DOWN], units->product);
+}
+
+void rs_feed_forward_run_backward(const rs_linear_pass *pass, const rs_feed_forward *network,
+                                  const rs_hidden_units *units, rs_matrix d_x, rs_matrix d_y,
+                                  rs_matrix x) {
+    rs_device *device = pass->state->device;
+    const rs_linear *down = &network->projections[RS_DOWN];
+    device->swiglu(device, units->product, units->inputs[RS_GATE], units->inputs[RS_UP]);
+    rs_linear_weight_gradient(pass, down, d_y, units->product);
+    rs_linear_input_gradient(pass, units->product, down, &d_y, 1);
+    device->swiglu_backward(device, units->inputs[RS_GATE], units->inputs[RS_UP], units->product);
+    for (int i = RS_GATE; i <= RS_UP; i++)
+        rs_linear_weight_gradient(pass, &network->projections[i], units->inputs[i], x);
+    rs_linear_input_gradient(pass, d_x, network->projections, units->inputs,
+                             RS_COUNT(units->inputs));
+}
+
+/* ---- As a branch of a layer. ---- */
 
 typedef struct memory {
-    rs_matrix gate; /* the backward pass turns these two into their gradients */
-    rs_matrix up;
-    rs_matrix hidden; /* cheaper to make again than to keep; then its gradient */
+    rs_linear_pass pass;
+    rs_hidden_units units;
 } memory;
 
 static rs_status bind(void **parts, rs_item *item, const rs_network *network, rs_error *err) {
-    projections *p;
-    RS_NEW(p, 1, network->state->arena, err);
-    *parts = p;
-    RS_TRY(rs_item_bind_linear(&p->gate, item, network, "mlp.gate_proj", err));
-    RS_TRY(rs_item_bind_linear(&p->up, item, network, "mlp.up_proj", err));
-    return rs_item_bind_linear(&p->down, item, network, "mlp.down_proj", err);
+    static const char *const names[] = {"gate_proj", "up_proj", "down_proj"};
+    rs_feed_forward *dense;
+    RS_NEW(dense, 1, network->state->arena, err);
+    *parts = dense;
+    return rs_feed_forward_bind(dense, item, network, "mlp", names, err);
 }
 
-static memory carve(rs_frame *f, const projections *p) {
-    uint64_t units = p->gate.weight->rect.rows;
+static memory carve(rs_frame *f, const rs_feed_forward *network) {
     memory m;
-    m.gate = rs_carve_rows(f, &f->saved, units);
-    m.up = rs_carve_rows(f, &f->saved, units);
-    m.hidden = rs_carve_rows(f, &f->scratch, units);
+    m.pass = rs_carve_linear_pass(f, &f->scratch, f->pass->rows);
+    m.units = rs_feed_forward_carve(f, network, f->pass->rows);
     return m;
 }
 
@@ -36,26 +76,13 @@ static void measure(rs_frame *f, const void *parts) {
 }
 
 static void forward(rs_frame *f, const void *parts, rs_matrix y, rs_matrix x) {
-    const projections *p = parts;
-    memory m = carve(f, p);
-    rs_linear_forward(f->state, m.gate, &p->gate, x);
-    rs_linear_forward(f->state, m.up, &p->up, x);
-    f->device->swiglu(f->device, m.hidden, m.gate, m.up);
-    rs_linear_forward(f->state, y, &p->down, m.hidden);
+    memory m = carve(f, parts);
+    rs_feed_forward_run(&m.pass, parts, &m.units, y, x);
 }
 
 static void backward(rs_frame *f, const void *parts, rs_matrix d_x, rs_matrix d_y, rs_matrix x) {
-    const projections *p = parts;
-    memory m = carve(f, p);
-    f->device->swiglu(f->device, m.hidden, m.gate, m.up);
-    rs_linear_weight_gradient(f->state, &p->down, d_y, m.hidden);
-    rs_linear_input_gradient(f->state, m.hidden, &p->down, d_y, false);
-    f->device->swiglu_backward(f->device, m.gate, m.up, m.hidden);
-    rs_linear_input_gradient(f->state, d_x, &p->gate, m.gate, false);
-    rs_linear_weight_gradient(f->state, &p->gate, m.gate, x);
-    rs_linear_input_gradient(f->state, d_x, &p->up, m.up, true);
-    rs_linear_weight_gradient(f->state, &p->up, m.up, x);
-    rs_sum_over_parts(f->state, p->gate.weight, d_x);
+    memory m = carve(f, parts);
+    rs_feed_forward_run_backward(&m.pass, parts, &m.units, d_x, d_y, x);
 }
 
 const rs_branch_kind rs_feed_forward_branch = {"post_attention_layernorm", bind, measure, forward,

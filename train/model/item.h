@@ -51,6 +51,25 @@ static inline rs_matrix rs_carve_rows(const rs_frame *frame, rs_carver *carver, 
     return rs_carve(carver, frame->state->dtype, frame->pass->rows, cols);
 }
 
+static inline rs_linear_pass rs_carve_linear_pass(const rs_frame *frame, rs_carver *carver,
+                                                  uint64_t rows) {
+    float *terms =
+        rs_carve_floats(carver, frame->state->grain * rows * frame->network->config.width);
+    return (rs_linear_pass){frame->state, frame->network->sequence_length, NULL, terms};
+}
+
+/* (experts, max_sequences), after the rows of a message: how many tokens of each sequence chose
+ * each expert. Forwards it counts the layers so far, and backwards all of them. */
+static inline rs_matrix rs_loads_after(const rs_frame *frame, rs_matrix stream) {
+    return rs_dense(rs_matrix_at(&stream, stream.rows, 0), RS_F32, frame->network->config.experts,
+                    frame->network->max_sequences);
+}
+
+static inline void rs_hand_on_loads(const rs_frame *frame, rs_matrix stream) {
+    frame->device->add(frame->device, rs_loads_after(frame, stream), RS_NO_MATRIX,
+                       rs_loads_after(frame, frame->input), RS_NO_DROPOUT);
+}
+
 /* A mask that is the same whenever, and on whichever rank, it is asked for. */
 rs_dropout rs_frame_dropout(const rs_frame *frame, const char *purpose, double rate);
 

@@ -23,7 +23,7 @@ static rs_status bind(rs_item *item, const rs_network *network, rs_error *err) {
     half *halves;
     RS_NEW(halves, HALVES, network->state->arena, err);
     halves[0].kind = &rs_attention_branch;
-    halves[1].kind = &rs_feed_forward_branch;
+    halves[1].kind = network->config.experts ? &rs_experts_branch : &rs_feed_forward_branch;
     for (half *h = halves; h < halves + HALVES; h++) {
         RS_TRY(rs_item_bind_weight(&h->norm, item, network, h->kind->norm_name, err));
         RS_TRY(h->kind->bind(&h->parts, item, network, err));
@@ -94,6 +94,7 @@ static void forward(rs_frame *f) {
     const half *halves = f->item->parts;
     rs_frame frames[HALVES];
     divide(frames, f);
+    rs_hand_on_loads(f, f->output);
     half_forward(&frames[0], &halves[0]);
     half_forward(&frames[1], &halves[1]);
 }

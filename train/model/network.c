@@ -142,7 +142,8 @@ rs_status rs_network_init(rs_network *network, rs_error *err) {
 }
 
 uint64_t rs_message_bytes(const rs_network *network, uint64_t rows) {
-    return rows * network->config.width * sizeof(float);
+    uint64_t loads = network->config.experts * network->max_sequences;
+    return (rows * network->config.width + loads) * sizeof(float);
 }
 
 rs_status rs_micro_batch_init(rs_micro_batch *pass, const rs_network *network, int chunk,

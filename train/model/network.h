@@ -49,7 +49,8 @@ rs_status rs_network_init(rs_network *network, rs_error *err);
 /* `chunk` counts this stage's chunks. */
 rs_status rs_micro_batch_init(rs_micro_batch *pass, const rs_network *network, int chunk,
                               rs_error *err);
-/* The size of what passes between two chunks, in either direction. */
+/* The size of what passes between two chunks, in either direction: the stream, and then the loads
+ * of any experts. */
 uint64_t rs_message_bytes(const rs_network *network, uint64_t rows);
 
 /* Both are collective. The head has no forward pass: it makes logits, loss and gradient in its

@@ -1,15 +1,129 @@
 #include "parallel/linear.h"
 
+static uint64_t common_divisor(uint64_t a, uint64_t b) {
+    return b == 0 ? a : common_divisor(b, a % b);
+}
+
+rs_status rs_linear_cut(rs_linear *linear, const rs_state *state, rs_linear_kind kind,
+                        uint64_t units, rs_error *err) {
+    const rs_group *tp = state->grid->tp;
+    uint64_t ranks = linear->weight->is_split ? tp->size : 1;
+    linear->kind = kind;
+    linear->slabs = state->grain ? common_divisor(state->grain, units) : ranks;
+    linear->own_slabs = linear->slabs / ranks;
+    linear->first_slab = ranks > 1 ? tp->rank * linear->own_slabs : 0;
+    if (linear->slabs % ranks != 0)
+        return rs_fail(err, RS_EUSAGE,
+                       "--exact cannot pad '%s': use a --tp that divides its %" PRIu64 " rows",
+                       linear->weight->param->name, units);
+    return RS_OK;
+}
+
 void rs_sum_over_parts(const rs_state *state, const rs_tensor *tensor, rs_matrix terms) {
     if (tensor->is_split)
         rs_all_reduce(state->grid->tp, terms);
 }
 
-void rs_linear_forward(const rs_state *state, rs_matrix y, const rs_linear *linear, rs_matrix x) {
-    rs_device *device = state->device;
-    device->matmul(device, y, x, rs_matrix_transposed(rs_weight(linear->weight)), false);
-    if (x.cols < rs_shape_cols(&linear->weight->param->shape))
-        rs_sum_over_parts(state, linear->weight, y);
+/* The first of the matrices that one operand of a batch of products consists of. */
+typedef struct operand {
+    rs_matrix first;
+    uint64_t per_sequence;
+    uint64_t per_slab;
+} operand;
+
+static operand transposed(operand o) {
+    return (operand){rs_matrix_transposed(o.first), o.per_sequence, o.per_slab};
+}
+
+/* Whether a product must be made sequence by sequence. */
+static bool is_batched(const rs_linear_pass *pass) {
+    return pass->state->grain || pass->counts;
+}
+
+/* Of a matrix with a row for each token, whose columns are `slabs` slabs. */
+static operand of_tokens(const rs_linear_pass *pass, rs_matrix m, uint64_t slabs) {
+    uint64_t rows = is_batched(pass) ? pass->sequence_length : m.rows;
+    rs_matrix first = rs_matrix_cols(rs_matrix_rows(m, 0, rows), 0, m.cols / slabs);
+    return (operand){first, rows * m.row_stride, slabs > 1 ? first.cols : 0};
+}
+
+static operand of_inputs(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix m) {
+    return of_tokens(pass, m, linear->kind == RS_ROW_LAYER ? linear->own_slabs : 1);
+}
+
+static operand of_outputs(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix m) {
+    return of_tokens(pass, m, linear->kind == RS_COLUMN_LAYER ? linear->own_slabs : 1);
+}
+
+/* Of the weight or its gradient. */
+static operand of_weight(const rs_linear *linear, rs_matrix m) {
+    if (linear->kind == RS_ROW_LAYER)
+        return (operand){rs_matrix_cols(m, 0, m.cols / linear->own_slabs), 0,
+                         m.cols / linear->own_slabs};
+    return (operand){rs_matrix_rows(m, 0, m.rows / linear->own_slabs), 0,
+                     m.rows / linear->own_slabs * m.row_stride};
+}
+
+static void multiply(const rs_linear_pass *pass, const rs_linear *linear, uint64_t rows, operand c,
+                     operand a, operand b, bool accumulate) {
+    rs_device *device = pass->state->device;
+    rs_products op = {
+        .c = c.first,
+        .a = a.first,
+        .b = b.first,
+        .sequences = rows / pass->sequence_length,
+        .slabs = linear->own_slabs,
+        .per_sequence = {c.per_sequence, a.per_sequence, b.per_sequence},
+        .per_slab = {c.per_slab, a.per_slab, b.per_slab},
+        .accumulate = accumulate,
+        .counts = pass->counts,
+    };
+    if (is_batched(pass))
+        device->products(device, &op);
+    else
+        device->matmul(device, op.c, op.a, op.b, accumulate);
+}
+
+static bool keeps_terms_apart(const rs_linear_pass *pass, const rs_linear *linear) {
+    return pass->state->grain && linear->slabs > 1;
+}
+
+static rs_matrix term_of(const rs_linear_pass *pass, rs_matrix sum, uint64_t slab) {
+    return rs_dense(pass->terms + slab * sum.rows * sum.cols, RS_F32, sum.rows, sum.cols);
+}
+
+/* Where this rank's slabs put their terms of a sum. */
+static operand of_terms(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix sum) {
+    if (!keeps_terms_apart(pass, linear))
+        return of_tokens(pass, sum, 1);
+    operand terms = of_tokens(pass, term_of(pass, sum, linear->first_slab), 1);
+    terms.per_slab = sum.rows * sum.cols;
+    return terms;
+}
+
+static void add_up_terms(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix sum) {
+    const rs_state *state = pass->state;
+    if (!keeps_terms_apart(pass, linear)) {
+        rs_sum_over_parts(state, linear->weight, sum);
+        return;
+    }
+    if (linear->weight->is_split)
+        rs_communicate(state->grid->tp, RS_ALL_GATHER,
+                       rs_dense(pass->terms, RS_F32, linear->slabs * sum.rows, sum.cols), 0);
+    for (uint64_t slab = 1; slab < linear->slabs; slab++)
+        state->device->add(state->device, sum, slab == 1 ? term_of(pass, sum, 0) : sum,
+                           term_of(pass, sum, slab), RS_NO_DROPOUT);
+}
+
+void rs_linear_forward(const rs_linear_pass *pass, rs_matrix y, const rs_linear *linear,
+                       rs_matrix x) {
+    rs_device *device = pass->state->device;
+    bool is_sum = linear->kind == RS_ROW_LAYER;
+    multiply(pass, linear, x.rows, is_sum ? of_terms(pass, linear, y) : of_outputs(pass, linear, y),
+             of_inputs(pass, linear, x), transposed(of_weight(linear, rs_weight(linear->weight))),
+             false);
+    if (is_sum)
+        add_up_terms(pass, linear, y);
     if (linear->bias) {
         rs_matrix bias = rs_weight(linear->bias);
         bias.row_stride = 0;
@@ -17,15 +131,22 @@ void rs_linear_forward(const rs_state *state, rs_matrix y, const rs_linear *line
     }
 }
 
-void rs_linear_input_gradient(const rs_state *state, rs_matrix d_x, const rs_linear *linear,
-                              rs_matrix d_y, bool accumulate) {
-    state->device->matmul(state->device, d_x, d_y, rs_weight(linear->weight), accumulate);
+void rs_linear_input_gradient(const rs_linear_pass *pass, rs_matrix d_x, const rs_linear *linears,
+                              const rs_matrix *d_ys, size_t count) {
+    bool is_sum = linears->kind == RS_COLUMN_LAYER;
+    operand target = is_sum ? of_terms(pass, linears, d_x) : of_inputs(pass, linears, d_x);
+    for (size_t i = 0; i < count; i++)
+        multiply(pass, &linears[i], d_x.rows, target, of_outputs(pass, &linears[i], d_ys[i]),
+                 of_weight(&linears[i], rs_weight(linears[i].weight)), i > 0);
+    if (is_sum)
+        add_up_terms(pass, linears, d_x);
 }
 
-void rs_linear_weight_gradient(const rs_state *state, const rs_linear *linear, rs_matrix d_y,
+void rs_linear_weight_gradient(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix d_y,
                                rs_matrix x) {
-    rs_device *device = state->device;
-    device->matmul(device, rs_gradient(linear->weight), rs_matrix_transposed(d_y), x, true);
+    rs_device *device = pass->state->device;
+    multiply(pass, linear, x.rows, of_weight(linear, rs_gradient(linear->weight)),
+             transposed(of_outputs(pass, linear, d_y)), of_inputs(pass, linear, x), true);
     if (linear->bias)
         device->sum_rows(device, rs_gradient(linear->bias), d_y);
 }

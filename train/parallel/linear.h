@@ -1,28 +1,52 @@
 /* Linear layers under tensor parallelism. Every matrix product of the model is made here.
  *
- *                 a rank holds     forward                backward
- *   column layer  some outputs     no traffic             d_x is summed over the ranks
- *   row layer     some inputs      y is summed over them  no traffic
+ *                 is cut along     forward                  backward
+ *   column layer  its outputs      no traffic               d_x is a sum over the slabs
+ *   row layer     its inputs       y is a sum over them     no traffic
  *
- * What is summed over ranks is fp32. */
+ * Ordinarily a slab is what one rank holds. In exact mode the grain decides the slabs, and a rank
+ * has several: each product is one sequence by one slab, and a sum goes in the slabs' order. What
+ * is summed is fp32. */
 #ifndef RS_TRAIN_PARALLEL_LINEAR_H
 #define RS_TRAIN_PARALLEL_LINEAR_H
 
 #include "state.h"
 
+typedef enum rs_linear_kind {
+    RS_COLUMN_LAYER,
+    RS_ROW_LAYER,
+} rs_linear_kind;
+
 typedef struct rs_linear {
     rs_tensor *weight; /* (out, in) */
     rs_tensor *bias;   /* or NULL */
+    rs_linear_kind kind;
+    uint64_t slabs; /* of the whole layer */
+    uint64_t first_slab;
+    uint64_t own_slabs;
 } rs_linear;
 
-/* y = x weight' + bias. */
-void rs_linear_forward(const rs_state *state, rs_matrix y, const rs_linear *linear, rs_matrix x);
-/* d_x = d_y weight, or += with `accumulate`. For column layers that is one rank's term: add those
- * of the layers that read the same x, then call rs_sum_over_parts once. */
-void rs_linear_input_gradient(const rs_state *state, rs_matrix d_x, const rs_linear *linear,
-                              rs_matrix d_y, bool accumulate);
+/* Completes a layer whose tensors are set. No slab divides one of its `units`: heads, say. */
+rs_status rs_linear_cut(rs_linear *linear, const rs_state *state, rs_linear_kind kind,
+                        uint64_t units, rs_error *err);
+
+/* What the products over some rows have in common. */
+typedef struct rs_linear_pass {
+    const rs_state *state;
+    uint64_t sequence_length; /* divides the rows */
+    const float *counts;      /* as in rs_products; may be NULL */
+    float *terms;             /* room for (the grain, rows, the model's width) */
+} rs_linear_pass;
+
+/* y = x weight' + bias. A row layer's y is dense fp32. */
+void rs_linear_forward(const rs_linear_pass *pass, rs_matrix y, const rs_linear *linear,
+                       rs_matrix x);
+/* d_x = the sum of d_y weight over `count` layers that read the same x, and are cut alike. For
+ * column layers, d_x is dense fp32. */
+void rs_linear_input_gradient(const rs_linear_pass *pass, rs_matrix d_x, const rs_linear *linears,
+                              const rs_matrix *d_ys, size_t count);
 /* Adds to the gradients of the weight and the bias. */
-void rs_linear_weight_gradient(const rs_state *state, const rs_linear *linear, rs_matrix d_y,
+void rs_linear_weight_gradient(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix d_y,
                                rs_matrix x);
 
 /* Sums terms that were made from each rank's part of a tensor. Does nothing if it is whole. */
