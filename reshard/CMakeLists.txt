@@ -1,6 +1,14 @@
-file(GLOB sources CONFIGURE_DEPENDS engine/*.c commands/*.c)
-add_library(rs_reshard STATIC ${sources})
-target_include_directories(rs_reshard PUBLIC include)
+read_as_c_string(html ${CMAKE_CURRENT_SOURCE_DIR}/page/page.html)
+read_as_c_string(js ${CMAKE_CURRENT_SOURCE_DIR}/page/page.js)
+file(CONFIGURE OUTPUT page_files.c @ONLY CONTENT [[
+#include "page/page.h"
+const char rs_page_html[] = "@html@";
+const char rs_page_js[] = "@js@";
+]])
+
+file(GLOB sources CONFIGURE_DEPENDS engine/*.c commands/*.c page/*.c)
+add_library(rs_reshard STATIC ${sources} ${CMAKE_CURRENT_BINARY_DIR}/page_files.c)
+target_include_directories(rs_reshard PUBLIC include PRIVATE .)
 target_compile_definitions(rs_reshard PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(rs_reshard PUBLIC rs_formats)
 

@@ -15,7 +15,8 @@ static rs_status open_and_describe(rs_command *command) {
     RS_TRY(rs_disk_new(&lasting.disk, rs_disk_io(command->disk), lasting.arena, command->err));
     RS_TRY(rs_command_open(&checkpoint->catalog, &lasting, path));
     RS_TRY(rs_note_unchecked(checkpoint->catalog, command->err));
-    rs_report_catalog(command, checkpoint->catalog, true);
+    rs_report_catalog(command, checkpoint->catalog);
+    rs_report_tensors(command, &checkpoint->catalog->model);
     return RS_OK;
 }
 

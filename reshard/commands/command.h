@@ -15,6 +15,7 @@ struct rs_options {
     rs_resources resources;
     const char *format;
     const char *like;
+    const char *page;
     uint64_t seed;
     bool is_dry_run;
     bool replaces;

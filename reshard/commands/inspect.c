@@ -1,6 +1,7 @@
 #include "inspect.h"
 
 #include "layout/adapters.h"
+#include "page/page.h"
 
 static uint64_t slot_bytes(const rs_param *param, int slot) {
     uint64_t elements = param->slots[slot].is_scalar ? 1 : rs_shape_elements(&param->shape);
@@ -94,7 +95,7 @@ static void report_summary(rs_command *command, const rs_catalog *catalog) {
     rs_say(command, "  %-11s %zu, %s", "files", catalog->files.count, rs_bytes_label(bytes).text);
 }
 
-void rs_report_catalog(rs_command *command, const rs_catalog *catalog, bool lists_tensors) {
+void rs_report_catalog(rs_command *command, const rs_catalog *catalog) {
     const rs_model *model = &catalog->model;
     report_summary(command, catalog);
     rs_json_begin_object(&command->json, "slots");
@@ -102,8 +103,9 @@ void rs_report_catalog(rs_command *command, const rs_catalog *catalog, bool list
         report_slot(command, model, slot);
     rs_json_end_object(&command->json);
     rs_say_notes(command, catalog, NULL);
-    if (!lists_tensors)
-        return;
+}
+
+void rs_report_tensors(rs_command *command, const rs_model *model) {
     rs_say(command, "Tensors:");
     rs_json_begin_array(&command->json, "tensors");
     RS_EACH (param, model->params)
@@ -115,7 +117,14 @@ void rs_report_catalog(rs_command *command, const rs_catalog *catalog, bool list
 static rs_status inspect(rs_command *command) {
     rs_catalog *catalog;
     RS_TRY(rs_command_open(&catalog, command, command->paths[0]));
-    rs_report_catalog(command, catalog, command->options->lists_tensors);
+    rs_report_catalog(command, catalog);
+    if (command->options->page) {
+        RS_TRY(rs_page_write(command->options->page, catalog, rs_report_text(command->report),
+                             command->disk, command->arena, command->err));
+        rs_say(command, "Wrote %s", command->options->page);
+    }
+    if (command->options->lists_tensors)
+        rs_report_tensors(command, &catalog->model);
     return RS_OK;
 }
 

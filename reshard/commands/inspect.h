@@ -4,7 +4,8 @@
 
 #include "command.h"
 
-/* Adds to both forms of the report. */
-void rs_report_catalog(rs_command *command, const rs_catalog *catalog, bool lists_tensors);
+/* These add to both forms of the report. */
+void rs_report_catalog(rs_command *command, const rs_catalog *catalog);
+void rs_report_tensors(rs_command *command, const rs_model *model);
 
 #endif

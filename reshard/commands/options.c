@@ -240,6 +240,8 @@ static const struct option {
      SYNTH, set_number, AT(seed)},
     {{"tensors", NULL, "list every parameter"},
      INSPECT, set_switch, AT(lists_tensors)},
+    {{"html", "FILE", "also write a page that shows the ranks, and which holds what"},
+     INSPECT, set_text, AT(page)},
     {{"memory", "SIZE", "memory for buffers, at least 64K (default 256M)"},
      MOVING, set_memory, AT(resources.memory)},
     {{"threads", "N", "threads that read and write (default two a core, from 4 to 16)"},

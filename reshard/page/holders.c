@@ -1,0 +1,112 @@
+#include "holders.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+
+/* A rank writes a few files: weights, masters, moments. More are named after something else. */
+#define MOST_KINDS 4
+#define SEVERAL_CELLS (-1)
+
+typedef struct entry {
+    size_t file;
+    const char *name;
+    const char *kind; /* its name without digits */
+    int cell;
+} entry;
+
+typedef RS_ARRAY(entry) entries;
+
+const char *rs_short_file_name(const rs_catalog *catalog, size_t file) {
+    const char *path = catalog->files.items[file]->path;
+    const char *rest = rs_starts_with(path, catalog->path) ? path + strlen(catalog->path) : "";
+    return rest[0] == '/' ? rest + 1 : path;
+}
+
+static rs_status add_entry(entries *list, entry e, rs_arena *arena, rs_error *err) {
+    char *kind;
+    RS_NEW(kind, strlen(e.name) + 1, arena, err);
+    e.kind = kind;
+    for (const char *at = e.name; *at; at++)
+        if (!isdigit((unsigned char)*at))
+            *kind++ = *at;
+    RS_PUSH(*list, e, arena, err);
+    return RS_OK;
+}
+
+/* Leaves each file's place in the list in `of_file`. */
+static rs_status list_files(entries *list, size_t *of_file, const rs_catalog *catalog,
+                            rs_arena *arena, rs_error *err) {
+    const rs_layout *layout = &catalog->layout;
+    RS_EACH (extent, catalog->extents) {
+        int cell = rs_cell_index(&layout->topology, layout->views.items[extent->view].cell);
+        if (of_file[extent->file] == RS_NONE) {
+            entry e = {extent->file, rs_short_file_name(catalog, extent->file), .cell = cell};
+            of_file[extent->file] = list->count;
+            RS_TRY(add_entry(list, e, arena, err));
+        } else if (list->items && list->items[of_file[extent->file]].cell != cell) {
+            list->items[of_file[extent->file]].cell = SEVERAL_CELLS;
+        }
+    }
+    return RS_OK;
+}
+
+static int by_name(const void *left, const void *right) {
+    return strverscmp(((const entry *)left)->name, ((const entry *)right)->name);
+}
+
+static int by_kind_and_cell(const entry *a, const entry *b) {
+    return rs_same(a->kind, b->kind) ? a->cell - b->cell : strcmp(a->kind, b->kind);
+}
+
+static int by_kind_cell_and_name(const void *left, const void *right) {
+    int order = by_kind_and_cell(left, right);
+    return order ? order : by_name(left, right);
+}
+
+/* For a cell's files of one kind. Their names give the shard; or each shard has one; or the first
+ * writes for all. */
+static bool assign_shards(size_t *of_file, const entry *files, size_t count, size_t sharding) {
+    for (size_t i = 0; i < count; i++) {
+        const char *word = strstr(files[i].name, "shard");
+        const char *digits = word ? word + strlen("shard") : "";
+        bool is_named = isdigit((unsigned char)*digits);
+        size_t shard = is_named ? strtoul(digits, NULL, 10) : i;
+        if (files[i].cell == SEVERAL_CELLS || shard >= sharding ||
+            !(is_named || count == 1 || count == sharding))
+            return false;
+        of_file[files[i].file] = files[i].cell * sharding + shard;
+    }
+    return true;
+}
+
+static bool assign_ranks(size_t *of_file, entries *list, size_t sharding) {
+    int kinds = 0;
+    RS_SORT(*list, by_kind_cell_and_name);
+    for (size_t begin = 0, end = 0; begin < list->count; begin = end) {
+        const entry *first = &list->items[begin];
+        while (end < list->count && by_kind_and_cell(first, &list->items[end]) == 0)
+            end++;
+        kinds += begin == 0 || !rs_same(first[-1].kind, first->kind);
+        if (kinds > MOST_KINDS || !assign_shards(of_file, first, end - begin, sharding))
+            return false;
+    }
+    return true;
+}
+
+rs_status rs_holders_find(rs_holders *out, const rs_catalog *catalog, rs_arena *arena,
+                          rs_error *err) {
+    const rs_topology *topology = &catalog->layout.topology;
+    entries list = {0};
+    RS_NEW(out->of_file, catalog->files.count, arena, err);
+    for (size_t file = 0; file < catalog->files.count; file++)
+        out->of_file[file] = RS_NONE;
+    RS_TRY(list_files(&list, out->of_file, catalog, arena, err));
+    out->are_ranks = assign_ranks(out->of_file, &list, topology->sharding);
+    out->count = out->are_ranks ? (size_t)rs_cell_count(topology) * topology->sharding : list.count;
+    if (out->are_ranks)
+        return RS_OK;
+    RS_SORT(list, by_name);
+    RS_EACH (e, list)
+        out->of_file[e->file] = e - list.items;
+    return RS_OK;
+}

@@ -1,0 +1,20 @@
+/* Whose each file of a checkpoint is. */
+#ifndef RS_PAGE_HOLDERS_H
+#define RS_PAGE_HOLDERS_H
+
+#include "layout/catalog.h"
+
+/* Holders are the ranks, as (cells, sharding). Where the files do not show which rank wrote them,
+ * holders are the files with tensors, in the order of their names. */
+typedef struct rs_holders {
+    bool are_ranks;
+    size_t count;
+    size_t *of_file; /* (the catalog's files); RS_NONE for one without tensors */
+} rs_holders;
+
+rs_status rs_holders_find(rs_holders *out, const rs_catalog *catalog, rs_arena *arena,
+                          rs_error *err);
+/* Without the checkpoint's folder. */
+const char *rs_short_file_name(const rs_catalog *catalog, size_t file);
+
+#endif
