@@ -16,6 +16,12 @@ file(GLOB sources CONFIGURE_DEPENDS cli/*.c)
 list(FILTER sources EXCLUDE REGEX "/main\\.c$")
 add_library(rs_command_line STATIC ${sources})
 target_link_libraries(rs_command_line PUBLIC rs_reshard)
+# pip hides what a build prints, so --version repeats it.
+set(lines "")
+foreach(lack ${built_without})
+  string(APPEND lines "built without ${lack}\\n")
+endforeach()
+target_compile_definitions(rs_command_line PRIVATE "RESHARD_BUILT_WITHOUT=\"${lines}\"")
 
 add_executable(reshard cli/main.c)
 target_link_libraries(reshard PRIVATE rs_command_line)

@@ -1,5 +1,6 @@
 /* Arguments in, a report out. */
 #include "command_line.h"
+#include "suggestion.h"
 #include "terminal.h"
 
 #include <stdio.h>
@@ -11,8 +12,6 @@ enum {
     EXIT_FOUND = 1,
     EXIT_FAILED = 2
 };
-
-#define LONGEST_NAME 64
 
 typedef struct command {
     const char *name;
@@ -41,6 +40,7 @@ typedef struct invocation {
     const command *command;
     const char *operands[2];
     int operand_count;
+    const char *further; /* the first operand that became --also, or NULL */
     rs_options *options;
     bool wants_json;
     converter *convert;
@@ -54,11 +54,13 @@ static void print_usage(FILE *stream) {
           stream);
     for (const command *c = commands; c->name; c++)
         fprintf(stream, "  %-8s %-11s %s\n", c->name, c->operands, c->summary);
-    fprintf(stream,
-            "\nExample:\n  reshard %s %s\n\n"
-            "'reshard COMMAND --help' lists a command's options, and --version gives the version.\n"
-            "Exit status: 0; 1 if diff finds a difference or verify finds damage; 2 on failure.\n",
-            commands[0].name, commands[0].example);
+    fprintf(
+        stream,
+        "\nExample:\n  reshard %s %s\n\n"
+        "'reshard COMMAND --help' lists a command's options, and --version gives the version.\n"
+        "Under mpirun or srun, reshard-mpi takes the same arguments and converts on many hosts.\n"
+        "Exit status: 0; 1 if diff finds a difference or verify finds damage; 2 on failure.\n",
+        commands[0].name, commands[0].example);
 }
 
 static void print_help(const command *c) {
@@ -75,63 +77,40 @@ static void print_help(const command *c) {
     printf("\nExample:\n  reshard %s %s\n", c->name, c->example);
 }
 
-static size_t least(size_t a, size_t b) {
-    return a < b ? a : b;
-}
-
-/* How many letters must be added, removed or changed. `known` is shorter than LONGEST_NAME. */
-static size_t distance(const char *typed, const char *known) {
-    size_t row[LONGEST_NAME];
-    size_t length = strlen(known);
-    for (size_t j = 0; j <= length; j++)
-        row[j] = j;
-    for (size_t i = 0; typed[i]; i++) {
-        size_t diagonal = row[0]++;
-        for (size_t j = 1; j <= length; j++) {
-            size_t changed = diagonal + (typed[i] != known[j - 1]);
-            diagonal = row[j];
-            row[j] = least(changed, least(row[j], row[j - 1]) + 1);
-        }
-    }
-    return row[length];
-}
-
-/* Keeps in *best the closest of the names that it is shown, if any is close. */
-static void consider(const char **best, const char *typed, const char *known) {
-    size_t found = distance(typed, known);
-    if (found <= 1 + strlen(typed) / 4 && (!*best || found < distance(typed, *best)))
-        *best = known;
-}
-
 /* ---- Arguments. Each step returns an exit status, or CONTINUE. ---- */
 
 #define CONTINUE (-1)
 
 static int find_command(invocation *call, const char *name) {
-    const char *closest = NULL;
+    suggestion meant = {.typed = name};
     for (call->command = commands; call->command->name; call->command++) {
         if (strcmp(call->command->name, name) == 0)
             return CONTINUE;
-        consider(&closest, name, call->command->name);
+        consider(&meant, call->command->name);
     }
-    if (closest)
-        print_error("there is no command '%s'; did you mean '%s'?", name, closest);
+    consider(&meant, "--version");
+    consider(&meant, "--help");
+    if (meant.best)
+        print_error("there is no command '%s'; did you mean '%s'?", name, meant.best);
     else
-        print_error("there is no command '%s'; see 'reshard --help'", name);
+        print_error("there is no command '%s'; see 'reshard --help', or start with one, as in: "
+                    "reshard %s %s",
+                    name, commands[0].name, commands[0].example);
     return EXIT_FAILED;
 }
 
 static const rs_option_info *find_option(const command *c, const char *name) {
-    const char *closest = NULL;
+    suggestion meant = {.typed = name};
     const rs_option_info *option;
-    consider(&closest, name, "json");
+    consider(&meant, "json");
+    consider(&meant, "help");
     for (size_t i = 0; (option = rs_option_at(c->name, i)); i++) {
         if (strcmp(option->name, name) == 0)
             return option;
-        consider(&closest, name, option->name);
+        consider(&meant, option->name);
     }
-    if (closest)
-        print_error("%s has no option --%s; did you mean --%s?", c->name, name, closest);
+    if (meant.best)
+        print_error("%s has no option --%s; did you mean --%s?", c->name, name, meant.best);
     else
         print_error("%s has no option --%s; see 'reshard %s --help'", c->name, name, c->name);
     return NULL;
@@ -156,9 +135,11 @@ static int take_option(invocation *call, char ***argument) {
         print_help(call->command);
         return EXIT_CLEAN;
     }
-    if (strcmp(word, "json") == 0) {
+    if (strcmp(name, "json") == 0) {
         call->wants_json = true;
-        return CONTINUE;
+        if (value)
+            print_error("--json takes no value");
+        return value ? EXIT_FAILED : CONTINUE;
     }
     const rs_option_info *option = find_option(call->command, name);
     if (!option)
@@ -177,6 +158,7 @@ static int take_operand(invocation *call, const char *operand) {
         return CONTINUE;
     }
     const char *further = wanted == 2 ? call->operands[1] : operand;
+    call->further = call->further ? call->further : further;
     call->operands[1] = operand;
     return set_option(call, "also", further);
 }
@@ -226,6 +208,10 @@ static int run(const invocation *call) {
     clear_progress(&shown);
     if (status != RS_OK) {
         print_error("%s", err.message);
+        if (call->further && status == RS_EIO && strstr(err.message, call->further))
+            print_error("'%s' was taken as another folder of %s; look for a stray word, or a flag "
+                        "without its --",
+                        call->further, call->operands[0]);
         return EXIT_FAILED;
     }
     fputs(call->wants_json ? rs_report_json(report) : rs_report_text(report), stdout);
@@ -234,17 +220,27 @@ static int run(const invocation *call) {
     return is_clean ? EXIT_CLEAN : EXIT_FOUND;
 }
 
+/* `name` may be NULL. */
+static int help(const char *name) {
+    invocation call = {0};
+    if (!name)
+        print_usage(stdout);
+    else if (find_command(&call, name) == CONTINUE)
+        print_help(call.command);
+    else
+        return EXIT_FAILED;
+    return EXIT_CLEAN;
+}
+
 static int dispatch(int argc, char **argv, converter *convert) {
     if (argc < 2) {
         print_usage(stderr);
         return EXIT_FAILED;
     }
-    if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
-        print_usage(stdout);
-        return EXIT_CLEAN;
-    }
+    if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help"))
+        return help(argv[2]);
     if (strcmp(argv[1], "--version") == 0) {
-        printf("reshard %s\n", rs_version());
+        printf("reshard %s\n%s", rs_version(), RESHARD_BUILT_WITHOUT);
         return EXIT_CLEAN;
     }
     invocation call = {.convert = convert};

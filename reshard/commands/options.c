@@ -274,6 +274,20 @@ void rs_options_free(rs_options *options) {
     free(options);
 }
 
+static const char *what_fits(const struct option *option) {
+    if (option->parse == set_degree)
+        return "a whole number from 1 to 65536";
+    if (option->parse == set_count || option->parse == set_mebibytes)
+        return "a number above 0";
+    if (option->parse == set_number)
+        return "a whole number";
+    if (option->parse == set_memory || option->parse == set_file_size)
+        return "a size such as 512M";
+    if (option->parse == set_stage_layers)
+        return "whole numbers with commas between them";
+    return strchr(option->info.value, '|') ? "one of those words" : "a name";
+}
+
 rs_status rs_options_set(rs_options *options, const char *name, const char *value, rs_error *err) {
     const struct option *option = table;
     while (!rs_same(option->info.name, name))
@@ -289,8 +303,8 @@ rs_status rs_options_set(rs_options *options, const char *name, const char *valu
         return RS_OK;
     before.arena = options->arena;
     *options = before;
-    return rs_fail(err, RS_EUSAGE, "\"%s\" is no value for --%s %s: %s", value, name, info->value,
-                   info->help);
+    return rs_fail(err, RS_EUSAGE, "\"%s\" is no value for --%s %s: %s; give %s", value, name,
+                   info->value, info->help, what_fits(option));
 }
 
 void rs_options_set_progress(rs_options *options,

@@ -60,10 +60,13 @@ if(NOT CMAKE_CROSSCOMPILING)
   set(zsh ${CMAKE_INSTALL_DATADIR}/zsh/site-functions)
   install(SCRIPT FromHelp.cmake)
   foreach(name ${programs})
+    # reshard-mpi has reshard's help, but starts MPI to give it.
+    string(REPLACE "-mpi" "" program ${name})
+    set(source "${name} [[$<TARGET_FILE:${program}>]]")
     install(CODE "
-      install_from_help(man [[$<TARGET_FILE:${name}>]] [[${man}/${name}.1]])
-      install_from_help(bash [[$<TARGET_FILE:${name}>]] [[${bash}/${name}]])
-      install_from_help(zsh [[$<TARGET_FILE:${name}>]] [[${zsh}/_${name}]])")
+      install_from_help(man ${source} [[${man}/${name}.1]])
+      install_from_help(bash ${source} [[${bash}/${name}]])
+      install_from_help(zsh ${source} [[${zsh}/_${name}]])")
   endforeach()
 endif()
 

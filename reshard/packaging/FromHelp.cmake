@@ -1,10 +1,10 @@
 # Is included while installing, so that a plain build never has to run what it made.
 set(from_help_script ${CMAKE_CURRENT_LIST_DIR}/from_help.sh)
 
-function(install_from_help kind program destination)
+function(install_from_help kind name program destination)
   get_filename_component(prefix "${CMAKE_INSTALL_PREFIX}/" ABSOLUTE)
   get_filename_component(path "${destination}" ABSOLUTE BASE_DIR "${prefix}")
-  execute_process(COMMAND bash "${from_help_script}" ${kind} "${program}"
+  execute_process(COMMAND bash "${from_help_script}" ${kind} ${name} "${program}"
                   OUTPUT_VARIABLE text RESULT_VARIABLE status)
   if(NOT status EQUAL 0)
     message(FATAL_ERROR "Cannot make ${path}, which needs bash and `${program} --help`")

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# from_help.sh man|bash|zsh PROGRAM: prints a man page or shell completion. It reads the program's
-# --help, which is made from the option tables, so the three never disagree.
+# from_help.sh man|bash|zsh NAME PROGRAM: prints a man page or shell completion for NAME. It reads
+# PROGRAM's --help, which is made from the option tables, so the three never disagree.
 set -euo pipefail
 
 kind=$1
-program=$2
-name=${program##*/}
+name=$2
+program=$3
 function_name=_${name//-/_}
 
 # Under a launcher, the programs would wait for their other ranks.

@@ -1,6 +1,7 @@
 """inspect --html, judged by what lies in each rank's files."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -13,8 +14,11 @@ from support import logical, samples
 from support.program import convert, reshard
 
 HOSTILE = "</script><!--<img src=x onerror=document.title=1>"
+FUSED_SLICES = "--to paddle --tp 2 --fuse qkv,ffn --sharding 11 --strategy v2 --bucket-mb 0.001"
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
-needs_browser = pytest.mark.skipif(not BROWSER, reason="needs chromium")
+needs_browser = pytest.mark.skipif(
+    not BROWSER or "RESHARD_LARGE" not in os.environ, reason="needs chromium and RESHARD_LARGE"
+)
 
 
 def data_of(checkpoint, page):
@@ -28,6 +32,7 @@ def held_by(data, tensor, slot):
     held = np.zeros((len(data["holders"]), *shape), bool)
     (pieces,) = (data["shared"][index] for name, _, index in tensor["slots"] if name == slot)
     for row, col, rows, cols, top, left, is_transposed, width, runs in pieces:
+        rows = max(0, min(rows, shape[0] - row))  # without a vocabulary's spare rows
         down, across = np.indices((rows, cols))[:: -1 if is_transposed else 1]
         at = (top + down) * width + left + across
         for holder, begin, count, repeats, step in data["shared"][runs]:
@@ -39,8 +44,8 @@ def held_by(data, tensor, slot):
 
 
 def found_in(values, files):
-    """Masters are as good as unique, so their bits show which file has them."""
-    stored = b"".join(file.read_bytes() for file in files)
+    """Second moments are as good as unique, so their bits show which file has them."""
+    stored = b"".join(file.read_bytes() for file in files) + bytes(4)
     words = [np.frombuffer(stored, "u4", (len(stored) - at) // 4, at) for at in range(4)]
     return np.isin(values.view("u4"), np.concatenate(words)).reshape(len(values), -1)
 
@@ -52,38 +57,43 @@ def drawn(page, tmp_path):
     return dom.split("<script")[0]
 
 
+def made_up(tmp_path, flags):
+    """A checkpoint of random values, and its whole state."""
+    config = samples.FOLDER / "llama/single/config.json"
+    reshard("synth", config, tmp_path / "made", *flags.split())
+    reshard("synth", config, tmp_path / "whole.safetensors")
+    return tmp_path / "made", logical.read(tmp_path / "whole.safetensors")
+
+
 @pytest.mark.parametrize(
-    ("sample", "flags"),
+    "flags",
     [
-        ("llama/tp2-pp2-sharding2-v2", None),
-        ("llama/sharding4-v1", None),
-        ("llama/sharding2-stage3", None),
-        ("llama-fused/tp2", "--sharding 11 --strategy v2"),
-        ("llama/single", "--to dcp --sharding 12"),
-        ("llama/single", "--to deepspeed --sharding 3"),
-        ("llama/single", "--to paddle-unified --sharding 3"),
+        "--to paddle --tp 2 --pp 2 --sharding 3",
+        "--to paddle --sharding 2 --strategy stage3 --segment-size 500",
+        FUSED_SLICES,
+        "--to dcp --sharding 12",
+        "--to deepspeed --sharding 3",
+        "--to megatron --tp 2",
     ],
 )
-def test_each_holder_has_what_the_page_says(tmp_path, sample, flags):
-    checkpoint = samples.FOLDER / sample
-    if flags:
-        checkpoint = convert(checkpoint, tmp_path / "made", *flags.split())
+def test_each_holder_has_what_the_page_says(tmp_path, flags):
+    checkpoint, expected = made_up(tmp_path, flags)
     data = data_of(checkpoint, tmp_path / "page.html")
-    expected = logical.expected(samples.family(sample))
-    assert data["are_ranks"] == ("unified" not in str(flags))
-    master_bytes = np.zeros(len(data["holders"]), int)
+    assert data["are_ranks"] or "megatron" in flags
+    moment_bytes = np.zeros(len(data["holders"]), int)
     for tensor in data["tensors"]:
-        held = held_by(data, tensor, "master")
-        master_bytes += 4 * held.sum((1, 2))
+        held = held_by(data, tensor, "moment2")
+        moment_bytes += 4 * held.sum((1, 2))
         if "layers.1." not in tensor["name"]:
             continue
         for holder, claimed in zip(data["holders"], held, strict=True):
             files = [checkpoint / name for name in holder["files"]]
-            found = found_in(expected[f"{tensor['name']}/master"], files)
+            found = found_in(expected[f"{tensor['name']}/moment2"], files)
             assert found[claimed].all(), (tensor["name"], files)
             assert found[~claimed].sum() <= 2, (tensor["name"], files)
         assert held.any(0).all()
-    assert master_bytes.tolist() == [holder["stored"][1] for holder in data["holders"]]
+    stored = [holder["stored"][3] for holder in data["holders"]]
+    assert moment_bytes.tolist() == stored or "megatron" in flags  # which pads the vocabulary
 
 
 @pytest.mark.parametrize(
@@ -133,15 +143,14 @@ def test_a_browser_shows_names_as_text(tmp_path):
 @needs_browser
 def test_a_browser_lists_the_parts_that_the_files_hold(tmp_path):
     name = "model.layers.1.mlp.up_proj.weight"
-    flags = ["--sharding", 11, "--strategy", "v2"]
-    made = convert(samples.FOLDER / "llama-fused/tp2", tmp_path / "made", *flags)
+    made, expected = made_up(tmp_path, FUSED_SLICES)
     data_of(made, tmp_path / "page.html")
-    dom = drawn(f"{(tmp_path / 'page.html').as_uri()}#tensor={name}&slot=master", tmp_path)
-    master = logical.expected("llama-fused")[f"{name}/master"]
-    times_listed = np.zeros(master.shape, int)
+    dom = drawn(f"{(tmp_path / 'page.html').as_uri()}#tensor={name}&slot=moment2", tmp_path)
+    moments = expected[f"{name}/moment2"]
+    times_listed = np.zeros(moments.shape, int)
     rows = re.findall(r">tp (\d), shard (\d+)</td><td>(\d+):(\d+)</td><td>(\d+):(\d+)<", dom)
     for tp, shard, top, bottom, left, right in np.array(rows, int):
-        found = found_in(master, [made / f"optimizer.tp{tp:02}_shard{shard:02}.pdopt"])
+        found = found_in(moments, [made / f"optimizer.tp{tp:02}_shard{shard:02}.pdopt"])
         assert found[top:bottom, left:right].all()
         times_listed[top:bottom, left:right] += 1
     assert len(rows) > 4

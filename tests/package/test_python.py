@@ -110,6 +110,13 @@ def test_a_damaged_tensor_fails_each_time_and_spares_the_others(reshard, tmp_pat
     assert not reshard.verify(tmp_path / "out")["ok"]
 
 
+@pytest.mark.usefixtures("reshard")
+def test_the_manuals_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(samples.copy("llama/sharding4-v1", tmp_path / "checkpoint-1000").parent)
+    exec((ROOT / "docs/api.md").read_text().split("```python\n")[1].split("```")[0], {})
+    assert capsys.readouterr().out.endswith("2 (42, 24)\n")
+
+
 def test_commands_take_the_programs_options(reshard, tmp_path):
     flags = ["--tp", 2, "--stage-layers", "1,3", "--strategy", "v2", "--no-overlap"]
     program.convert(SOURCE, tmp_path / "theirs", *flags)

@@ -1,0 +1,37 @@
+"""What a new user types, and what the program answers."""
+
+import pytest
+
+from support import samples
+from support.program import reshard
+
+SOURCE = samples.FOLDER / "llama/single"
+
+
+@pytest.mark.parametrize(
+    ("typed", "answer"),
+    [
+        ("info A", "did you mean 'inspect'?"),
+        ("version", "did you mean '--version'?"),
+        ("help covnert", "did you mean 'convert'?"),
+        ("--tp 2 convert A B", "as in: reshard convert"),
+        ("convert A B --tensor_parallel_degree 2", "did you mean --tp?"),
+        ("convert A B --sharding_parallel_degree 2", "did you mean --sharding?"),
+        ("convert A B --format hf", "did you mean --to?"),
+        ("convert A B --dry", "did you mean --dry-run?"),
+        ("convert A B --tp two", "give a whole number from 1"),
+        ("convert A B --memory lots", "give a size such as"),
+        ("convert A B --json=yes", "--json takes no value"),
+        ("convert A B tp 2", "look for a stray word"),
+        ("convert A B --force yes", "look for a stray word"),
+    ],
+)
+def test_a_mistake_gets_advice(tmp_path, monkeypatch, typed, answer):
+    monkeypatch.chdir(tmp_path)
+    words = [SOURCE if word == "A" else word for word in typed.split()]
+    assert answer in reshard(*words, status=2).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_help_takes_a_command():
+    assert reshard("help", "diff").stdout == reshard("diff", "--help").stdout
