@@ -111,7 +111,7 @@ def race_paddle(settings: Settings) -> None:
 def main(settings: Settings) -> None:
     os.environ |= {"DS_ACCELERATOR": "cpu", "PYTHONDONTWRITEBYTECODE": ""}
     source = settings.scratch / "source"
-    extras = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+    extras = {"head_dim": 64, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
     config = harness.write_config(settings.scratch, harness.llama(**SIZES) | extras)
     for (script, topology), peers in PEERS.items():
         names = [name for name in peers if re.search(settings.only, name)]
