@@ -62,16 +62,30 @@ static rs_status describe_model(rs_trainer *t, json_object *json, rs_error *err)
     return RS_OK;
 }
 
+static rs_counts counts_at_the_end(const rs_trainer *t) {
+    int64_t last = (int64_t)rs_max(t->options->stop_at, t->done.steps);
+    int64_t samples =
+        rs_samples_before(t->options, last) - rs_samples_before(t->options, t->done.steps);
+    return (rs_counts){last, t->done.adam_steps + last - t->done.steps, t->done.samples + samples};
+}
+
 static rs_status plan_saves(rs_trainer *t, const rs_start *start, rs_arena *scratch,
                             rs_error *err) {
     rs_options *o = t->options;
     rs_names notes = {0};
+    rs_counts last = counts_at_the_end(t);
     t->series = (rs_series){o, &t->model, &t->layout, t->device, .clipper = &t->clipper};
     if (rs_format_named(&t->series.format, o->save_format, err) != RS_OK ||
-        rs_series_check(&notes, &t->series, scratch, err) != RS_OK)
+        rs_series_check(&notes, &t->series, last, scratch, err) != RS_OK)
         return rs_wrap(err, "--save-format %s", o->save_format);
+    if (t->series.format->is_weights_only && o->keep > 0 && start->is_resume)
+        return rs_fail(err, RS_EUSAGE,
+                       "--save-format %s holds no optimizer state, so --keep could delete every "
+                       "checkpoint that can be resumed; leave out one of them",
+                       o->save_format);
     RS_EACH (note, notes)
-        RS_TRY(rs_options_notice(o, t->arena, err, "--save-format %s: %s", o->save_format, *note));
+        RS_TRY(rs_options_notice(o, t->arena, err, "--save-format %s, at step %" PRId64 ": %s",
+                                 o->save_format, last.steps, *note));
     if (!start->source)
         return RS_OK;
     return rs_series_adopt_companions(&t->series, start->source, t->arena, err);
@@ -151,7 +165,8 @@ static void report_source(const rs_trainer *t, const rs_start *start, int64_t hi
            rs_topology_label(&source->layout.topology).text, t->done.steps);
     if (highest_step > t->done.steps)
         rs_say(world,
-               "%s has checkpoints up to step %" PRId64 "; saves replace those of their steps, and --resume auto takes the highest",
+               "%s has checkpoints up to step %" PRId64
+               "; saves replace those of their steps, and --resume auto takes the highest",
                t->options->output, highest_step);
 }
 
@@ -213,7 +228,8 @@ static void report_run(const rs_trainer *t) {
     if (pipeline.stages > 1)
         rs_say(t->world.group, "the schedule is %s, of %d micro-batch%s%s",
                rs_schedule_name(pipeline), pipeline.micro_batches,
-               pipeline.micro_batches == 1 ? "" : "es", o->batch_p2p ? "" : ", with unbatched transfers");
+               pipeline.micro_batches == 1 ? "" : "es",
+               o->batch_p2p ? "" : ", with unbatched transfers");
 }
 
 static void settle_overlap(rs_trainer *t) {

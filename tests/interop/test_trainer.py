@@ -15,7 +15,7 @@ from safetensors import safe_open
 from support import samples
 from support.job import Job
 from support.program import convert
-from support.training import TEXT, state_of, train, write_config
+from support.training import TEXT, large, state_of, train, write_config
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Cached bytecode, threads that do not spin, and a malloc that keeps what is freed.
@@ -176,16 +176,25 @@ def test_tensorboard_reads_one_curve_across_a_resume(oracle, tmp_path):
 
 @pytest.mark.parametrize(
     "job",
-    [Job(tp=2, sharding=2, strategy="v2"), Job(sharding=2, strategy="stage3")],
-    ids=["v2", "stage3"],
+    [
+        Job(layers=6, tie=True, pp=3, vpp=2, sharding=2, strategy="v2", overlap=True),
+        large(Job(layers=6, pp=3, vpp=2, sharding=2, strategy="v2")),
+        large(Job(tp=2, sharding=2, strategy="v2")),
+        Job(sharding=2, strategy="stage3"),
+    ],
+    ids=["overlapping pipeline", "pipeline", "v2", "stage3"],
 )
 def test_paddlenlp_resumes_our_save(oracle, tmp_path, job):
     """The script's gradient is the weight, so its next moments show all that it loaded."""
     (np.arange(2000) * 7 % 42).astype("<u2").tofile(tmp_path / "tokens.bin")
     flags = (
-        f"--tp {job.tp} --sharding {job.sharding} --strategy {job.strategy} --save-format paddle"
+        f"--tp {job.tp} --sharding {job.sharding} --strategy {job.strategy} --pp {job.pp} "
+        f"--vpp {job.vpp} --overlap={int(job.overlap)} --save-format paddle"
     )
-    model = ("--model", samples.FOLDER / "llama/single/config.json", "--steps 3 --seq-len 16")
+    config = json.loads((samples.FOLDER / "llama/single/config.json").read_text())
+    config |= {"num_hidden_layers": job.layers, "tie_word_embeddings": job.tie}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = ("--model", tmp_path / "config.json", "--steps 3 --seq-len 16")
     run = train(tmp_path / "run", *model, "--lr 1e-2 --data", tmp_path / "tokens.bin", flags)
     options = (*job.oracle_options(), "--port", 11000 + os.getpid() % 4 * 200)
     resumed = tmp_path / "checkpoint-4"

@@ -160,15 +160,17 @@ def test_a_file_larger_than_memory_is_mapped(tmp_path, model):
     (tmp_path / "sparse.bin").unlink()
 
 
-@pytest.mark.parametrize("topology", ["", "--tp 2 --sharding 2 --strategy stage3"])
-def test_a_token_outside_the_vocabulary_ends_all_ranks(tmp_path, model, topology):
+@pytest.mark.parametrize(
+    ("topology", "reader"), [("", None), ("--sharding 2 --strategy stage3", 1), ("--pp 3", 0)]
+)
+def test_a_token_outside_the_vocabulary_ends_all_ranks(tmp_path, model, topology, reader):
     tokens = np.ones(1000, "<u2")
     tokens[120] = 258  # in the last sample of step 2
     tokens.tofile(tmp_path / "tokens.bin")
     flags = ("--no-shuffle --segment-size 100 --data", tmp_path / "tokens.bin", topology)
     message = refusal(tmp_path / "run", *model, *flags)
     assert "token 258 at position 120 is outside the model's vocabulary of 258" in message
-    assert ("rank 2" in message) == bool(topology)
+    assert (f"rank {reader}" if topology else "train: /") in message
 
 
 def test_refuses_half_a_token(tmp_path, model):

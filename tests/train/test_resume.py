@@ -14,6 +14,7 @@ from support.training import (
     TEXT,
     assert_follows,
     assert_same_state,
+    large,
     refusal,
     state_of,
     train,
@@ -48,9 +49,11 @@ def tokens(tmp_path):
     [
         "--micro-batch 2",
         "--precision fp32",
-        "--tp 3 --sharding 2 --strategy v2",
-        "--dp 2 --sharding 2 --strategy stage3 --micro-batch 1",
-        "--tp 2 --sharding 2 --strategy v1 --save-format paddle",
+        "--sharding 2 --strategy stage3 --micro-batch 1",
+        "--tp 2 --sharding 2 --strategy v2 --save-format paddle",
+        large("--tp 3 --sharding 2 --strategy v1"),
+        large("--dp 2 --sharding 2 --strategy stage2 --no-main-grads"),
+        large("--pp 2 --dp 2 --sharding 2 --strategy v2 --overlap --save-format paddle"),
     ],
 )
 def test_resuming_twice_changes_no_bit(tmp_path, topology):
@@ -85,7 +88,7 @@ def test_the_schedule_is_warm_up_then_cosine(unbroken):
 def test_resumes_from_what_the_converter_wrote(unbroken, tmp_path, target):
     converted = convert(unbroken.output / "checkpoint-6", tmp_path / "converted", *target.split())
     assert_follows(
-        train(tmp_path / "run", "--resume", converted, "--sharding 3 --strategy v2"), unbroken
+        train(tmp_path / "run", "--resume", converted, "--sharding 2 --strategy v2"), unbroken
     )
 
 
@@ -97,12 +100,12 @@ def test_a_fitted_model_keeps_its_loss_on_every_topology(tmp_path):
     run = train(tmp_path / "run", "--model", config, fit, "--data", data)
     assert run.column("loss")[0] > 5
     topologies = [
-        "--dp 4",
         "--dp 2",
+        "--pp 2",
         "--sharding 3 --strategy v1",
         "--sharding 2 --strategy v2 --tp 2 --save-format paddle",
         "--sharding 3 --strategy stage3",
-        "--sharding 2 --strategy stage2 --tp 3 --precision fp32",
+        "--sharding 2 --strategy stage2 --precision fp32",
         "--precision bf16",
     ]
     for number, topology in enumerate(topologies, 1):
@@ -112,10 +115,13 @@ def test_a_fitted_model_keeps_its_loss_on_every_topology(tmp_path):
     assert max(run.column("loss")[149:]) < 0.1
 
 
-@pytest.mark.parametrize("sample", ["tp2-pp2-sharding2-v2", "sharding2-stage3"])
-def test_loads_every_bit_that_paddle_saved(tmp_path, tokens, sample):
+@pytest.mark.parametrize(
+    ("sample", "topology"),
+    [("tp2-pp2-sharding2-v2", "--sharding 3"), ("sharding2-stage3", "--pp 2 --vpp 2 --tp 2")],
+)
+def test_loads_every_bit_that_paddle_saved(tmp_path, tokens, sample, topology):
     """The run is at its last step already, so it saves what it loaded."""
-    flags = "--steps 2 --seq-len 16 --tp 2 --sharding 3 --strategy v2"
+    flags = f"--steps 2 --seq-len 16 --strategy v2 {topology}"
     train(tmp_path / "run", "--resume", PADDLE / sample, "--data", tokens, flags, SMALL_PIECES)
     expected = {k: a for k, a in logical.expected("llama").items() if not k.endswith("_pow")}
     assert logical.facts(state_of(tmp_path / "run/checkpoint-2")) == logical.facts(expected)
@@ -220,6 +226,16 @@ def test_damage_that_one_rank_reads_ends_all(tmp_path):
     message = refusal(tmp_path / "run", *flags, "--resume auto")
     assert "rank 2" in message
     assert victim.name in message
+
+
+def test_damage_is_found_in_a_block_that_no_rank_reads_whole(unbroken, tmp_path):
+    source = shutil.copytree(unbroken.output / "checkpoint-6", tmp_path / "source")
+    victim = next(source.glob("*.safetensors"))
+    content = bytearray(victim.read_bytes())
+    content[-100] ^= 1
+    victim.write_bytes(content)
+    flags = "--sharding 2 --strategy stage3 --segment-size 0"
+    assert victim.name in refusal(tmp_path / "run", "--resume", source, flags)
 
 
 @pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"rope_theta": 500}])

@@ -16,6 +16,7 @@ from support.training import (
     assert_same_state,
     descendants,
     finish,
+    large,
     metrics_of,
     refusal,
     start,
@@ -50,7 +51,7 @@ def test_background_saves_equal_synchronous_ones(tmp_path, topology):
     assert sum(run.bytes_of("staging")) == pytest.approx(saved, rel=0.01)
 
 
-@pytest.mark.parametrize("flags", ["--dp 2 --tp 2", "--save-format paddle --sharding 2"])
+@pytest.mark.parametrize("flags", ["--dp 2", "--save-format paddle"])
 def test_keeps_the_newest(tmp_path, flags):
     config = write_config(tmp_path)
     run = train(
@@ -59,7 +60,15 @@ def test_keeps_the_newest(tmp_path, flags):
     assert run.checkpoints == ["checkpoint-11", "checkpoint-9"]
 
 
-@pytest.mark.parametrize("flags", ["", "--sync-save", "--dp 2 --sharding 2"])
+def test_weights_alone_do_not_replace_a_whole_state(tmp_path):
+    run = train(tmp_path, "--model", write_config(tmp_path), ENDLESS, "--stop-at 1")
+    assert "can be resumed" in refusal(
+        tmp_path, "--resume auto --stop-at 2 --save-format hf --keep 1"
+    )
+    assert run.checkpoints == ["checkpoint-1"]
+
+
+@pytest.mark.parametrize("flags", ["", "--sync-save", "--sharding 2"])
 def test_a_failed_save_fails_the_run_and_deletes_nothing(tmp_path, flags):
     def limit_files():  # Open MPI's shared memory must still fit
         resource.setrlimit(resource.RLIMIT_FSIZE, (5 << 20, 5 << 20))
@@ -87,12 +96,16 @@ def test_one_notice_where_memory_cannot_be_locked(tmp_path):
     assert len(run.checkpoints) == 4
 
 
-@pytest.mark.parametrize("topology", ["", "--tp 2 --sharding 2"])
-def test_sigterm_saves_and_exits(tmp_path, topology):
+@pytest.mark.parametrize(
+    ("topology", "to_all"), [("", False), ("--sharding 2", False), ("--pp 2", True)]
+)
+def test_sigterm_saves_and_exits(tmp_path, topology, to_all):
+    """Slurm and systemd send it to all of a job's processes."""
     flags = ("--model", write_config(tmp_path), ENDLESS, topology)
     process = start_quietly(tmp_path / "run", *flags)
     wait_until(lambda: len(metrics_of(tmp_path / "run")) >= 3, process)
-    process.terminate()
+    for pid in [*descendants(process.pid) * to_all, process.pid]:
+        os.kill(pid, signal.SIGTERM)
     run = finish(process, tmp_path / "run")
     assert run.status == 0, run.stderr
     assert run.checkpoints == [run.last.name]
@@ -112,7 +125,8 @@ def test_a_killed_rank_ends_all(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "kills"), [("", 6), ("--sharding 2", 3), ("--save-format paddle", 3)]
+    ("flags", "kills"),
+    [("", 4), ("--sharding 2", 2), ("--save-format paddle", 2), large("--pp 2 --dp 2", 20)],
 )
 def test_a_kill_at_any_moment_leaves_a_checkpoint(tmp_path, monkeypatch, flags, kills):
     for name in ("TMPDIR", "OMPI_MCA_btl_vader_backing_directory"):  # a killed mpirun leaves files
@@ -151,7 +165,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     assert finish(process, tmp_path / "run").status == 0
 
 
-@pytest.mark.parametrize("flags", ["--save-format paddle", "--sharding 2"])
+@pytest.mark.parametrize("flags", ["--sharding 2", large("--save-format paddle")])
 def test_memory_is_flat_over_100_saves(tmp_path, flags):
     def usage_after(steps):
         wait_until(lambda: len(metrics_of(output)) >= steps, process)

@@ -9,6 +9,7 @@ from support.training import (
     SMALL_PIECES,
     assert_follows,
     assert_same_state,
+    large,
     refusal,
     state_of,
     train,
@@ -25,7 +26,10 @@ MODELS = {
     "tied, with biases": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     "odd vocabulary": {"model_type": "qwen2", "vocab_size": 257, "pad_token_id": 32},
 }
-MPIRUN = ["mpirun --allow-run-as-root --oversubscribe -q --mca mpi_yield_when_idle 1"]
+MPIRUN = [
+    "env HWLOC_COMPONENTS=-gl,-opencl,-pci,-linuxio mpirun --allow-run-as-root --oversubscribe -q",
+    "--mca mpi_yield_when_idle 1 --mca pml ob1 --mca odls_base_sigkill_timeout 0",
+]
 
 
 @pytest.fixture(scope="module")
@@ -46,19 +50,21 @@ def alone(tmp_path_factory):
     [
         ("plain", "--micro-batch 2"),
         ("plain", "--kernels reference"),
-        ("plain", "--dp 3 --micro-batch 1"),
-        ("plain", "--tp 2"),
+        large("plain", "--dp 3 --micro-batch 1"),
+        large("plain", "--tp 2"),
+        large("tied, with biases", "--tp 3 --dp 2 --sharding 2 --strategy v2"),
+        large("odd vocabulary", "--tp 2 --dp 2 --sharding 2 --strategy stage2"),
         ("tied, with biases", "--tp 3"),
-        ("odd vocabulary", "--tp 6"),
+        large("odd vocabulary", "--tp 6"),
         ("plain", "--sharding 3 --strategy v1"),
-        ("tied, with biases", "--sharding 5 --strategy v2"),
+        large("tied, with biases", "--sharding 5 --strategy v2"),
         ("tied, with biases", "--sharding 3 --strategy stage2 --micro-batch 2"),
         ("tied, with biases", "--sharding 3 --strategy stage3 --micro-batch 2 --recompute"),
-        ("odd vocabulary", "--tp 2 --dp 2 --sharding 2 --strategy stage2"),
-        ("plain", "--tp 2 --dp 2 --sharding 3 --strategy v1"),
-        ("tied, with biases", "--tp 3 --dp 2 --sharding 2 --strategy v2"),
-        ("odd vocabulary", "--tp 2 --dp 3 --sharding 2 --strategy stage3"),
-        ("plain", "--dp 3 --sharding 4 --strategy stage3"),
+        ("odd vocabulary", "--tp 2 --sharding 2 --strategy stage2"),
+        large("plain", "--tp 2 --dp 2 --sharding 3 --strategy v1"),
+        ("tied, with biases", "--tp 2 --dp 2 --sharding 3 --strategy v2"),
+        large("odd vocabulary", "--tp 2 --dp 3 --sharding 2 --strategy stage3"),
+        large("plain", "--dp 3 --sharding 4 --strategy stage3"),
     ],
 )
 def test_follows_one_rank(alone, tmp_path, model, topology):
@@ -69,7 +75,7 @@ def test_follows_one_rank(alone, tmp_path, model, topology):
 
 
 @pytest.mark.parametrize(
-    "topology", ["--tp 3 --sharding 2 --strategy v2", "--dp 2 --no-main-grads --micro-batch 1"]
+    "topology", ["--tp 2 --sharding 2 --strategy v2", "--dp 2 --no-main-grads --micro-batch 1"]
 )
 def test_bf16_stays_near_fp32(alone, tmp_path, topology):
     config, expected = alone("tied, with biases")

@@ -49,12 +49,12 @@ static rs_status describe(rs_catalog *catalog, const rs_series *series, rs_count
     return rs_run_state_make(&catalog->run, series->clipper, series->device, at, arena, err);
 }
 
-rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_arena *arena,
+rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_counts at, rs_arena *arena,
                           rs_error *err) {
     rs_catalog source;
     rs_conversion trial = {&source, NULL, series->format, request_of(series),
                            .destination = "checkpoint"};
-    RS_TRY(describe(&source, series, (rs_counts){1, 1, 1}, arena, err));
+    RS_TRY(describe(&source, series, at, arena, err));
     RS_TRY(rs_conversion_plan(&trial, arena, err));
     *notes = trial.target.catalog.notes;
     return RS_OK;

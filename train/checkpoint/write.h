@@ -27,9 +27,11 @@ typedef struct rs_series {
 /* Keeps copies of a source's companions, since --keep may delete it. */
 rs_status rs_series_adopt_companions(rs_series *series, const rs_catalog *source, rs_arena *arena,
                                      rs_error *err);
-/* Refuses a format that cannot hold the run, and gives what the user should know of one that can.
+/* Refuses a format that cannot hold the run, and gives what the user should know of a save in one
+ * that can.
  */
-rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_arena *arena, rs_error *err);
+rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_counts at, rs_arena *arena,
+                          rs_error *err);
 
 /* Collective over a group of all ranks. Only the first of each group of replicas needs an image. */
 rs_status rs_series_write(const rs_series *series, const rs_image *image, rs_counts at,

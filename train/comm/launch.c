@@ -51,8 +51,10 @@ void rs_follow_launcher(void) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
-/* In a process group of its own, mpirun sees only the signals that are passed on to it. */
-static void become_mpirun(char **command, pid_t parent, const sigset_t *mask) {
+/* In a process group of its own, mpirun sees only the terminal's signals that are passed on to it.
+ * Slurm and systemd send SIGTERM to every process of a job, so that one stays blocked. */
+static void become_mpirun(char **command, pid_t parent, sigset_t *mask) {
+    sigaddset(mask, SIGTERM);
     setpgid(0, 0);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     sigprocmask(SIG_SETMASK, mask, NULL);
