@@ -66,7 +66,8 @@ static rs_counts counts_at_the_end(const rs_trainer *t) {
     int64_t last = (int64_t)rs_max(t->options->stop_at, t->done.steps);
     int64_t samples =
         rs_samples_before(t->options, last) - rs_samples_before(t->options, t->done.steps);
-    return (rs_counts){last, t->done.adam_steps + last - t->done.steps, t->done.samples + samples};
+    return (rs_counts){last, t->done.adam_steps + last - t->done.steps, t->done.samples + samples,
+                       t->done.epoch_samples};
 }
 
 static rs_status plan_saves(rs_trainer *t, const rs_start *start, rs_arena *scratch,
@@ -101,6 +102,21 @@ static rs_status plan_gradients(rs_trainer *t, const rs_start *start, rs_error *
     return rs_clipper_resume(&t->clipper, o, start->source->run.trainer, t->arena, err);
 }
 
+static rs_status open_data(rs_trainer *t, rs_error *err) {
+    rs_options *o = t->options;
+    int64_t before = t->done.epoch_samples;
+    t->data = (rs_data){o->data, o->seq_len, t->network.config.vocabulary, o->seed,
+                        .shuffles = o->shuffle};
+    RS_TRY(rs_data_open(&t->data, t->arena, err));
+    t->done.epoch_samples = (int64_t)t->data.samples;
+    if (before == 0 || before == t->done.epoch_samples)
+        return RS_OK;
+    return rs_options_notice(o, t->arena, err,
+                             "%s has %" PRIu64 " samples, where the checkpoint's data had %" PRId64
+                             ", so their order does not go on",
+                             o->data, t->data.samples, before);
+}
+
 /* Everything that can be refused without touching a tensor. */
 static rs_status plan(rs_trainer *t, const rs_start *start, rs_arena *scratch, rs_error *err) {
     rs_options *o = t->options;
@@ -116,10 +132,8 @@ static rs_status plan(rs_trainer *t, const rs_start *start, rs_arena *scratch, r
     RS_TRY(rs_layout_build(&t->layout, &t->model, t->arena, err));
     RS_TRY(rs_layout_partition(&t->layout, &t->model, t->arena, err));
     RS_TRY(plan_gradients(t, start, err));
-    RS_TRY(plan_saves(t, start, scratch, err));
-    t->data = (rs_data){o->data, o->seq_len, t->network.config.vocabulary, o->seed,
-                        .shuffles = o->shuffle};
-    return rs_data_open(&t->data, t->arena, err);
+    RS_TRY(open_data(t, err));
+    return plan_saves(t, start, scratch, err);
 }
 
 static rs_status allocate_model(rs_trainer *t, rs_error *err) {
@@ -128,6 +142,7 @@ static rs_status allocate_model(rs_trainer *t, rs_error *err) {
     t->state.gradient_dtype = o->exact ? RS_FIXED : o->main_grads ? RS_F32 : t->state.dtype;
     t->state.grain = o->grain;
     t->state.device = t->device;
+    t->state.overlaps = o->overlap;
     t->state.releases_gradients = o->release_grads;
     RS_TRY(rs_state_init(&t->state, &t->model, &t->layout, err));
     t->network.state = &t->state;
@@ -234,13 +249,18 @@ static void report_run(const rs_trainer *t) {
 
 static void settle_overlap(rs_trainer *t) {
     rs_group *world = t->world.group;
-    bool debugs = rs_count_members(world, rs_debugs_hangs(t->options)) > 0;
-    t->state.overlaps = t->options->overlap && !debugs;
-    if (t->options->overlap && debugs)
+    const rs_topology *topology = &t->layout.topology;
+    bool sums_once = topology->sharding > 1 && topology->strategy <= RS_V2;
+    if (!t->state.overlaps)
+        return;
+    t->state.overlaps = rs_count_members(world, rs_debugs_hangs(t->options)) == 0;
+    if (!t->state.overlaps)
         rs_say(world, "--overlap is off, for --debug-hang or PADDLE_DEBUG_HANG");
-    else if (t->options->overlap && t->grid.dp->size == 1 &&
-             (t->grid.sharding->size == 1 || t->layout.topology.strategy >= RS_STAGE2))
+    else if (topology->dp == 1 && !sums_once)
         rs_say(world, "--overlap has no effect without --dp, or --sharding with v1 or v2");
+    else if (sums_once && topology->strategy == RS_V2 &&
+             rs_count_members(world, t->state.buckets.count == 1) > 0)
+        rs_say(world, "--overlap gains nothing on a rank with one bucket; lower --bucket-mb");
 }
 
 static void report_memory(const rs_trainer *t) {

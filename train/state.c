@@ -1,6 +1,7 @@
 #include "state.h"
 
 #define ALIGNMENT 64 /* elements, for tensors that the layout does not pad */
+#define OVERLAPPED_BUCKETS 8
 
 rs_status rs_state_allocate(void **out, rs_state *state, rs_purpose purpose, uint64_t bytes,
                             rs_error *err) {
@@ -23,11 +24,12 @@ static bool reduces_at_once(const rs_topology *topology, int owner) {
 /* The newest bucket of an owner, unless that is full. A tied tensor, which comes first on its
  * stage, is ready only after the last pass of all stages, and holds back no others. */
 static rs_bucket *bucket_of_owner(rs_state *state, const rs_topology *topology, int owner) {
-    uint64_t limit = topology->bucket_bytes / rs_dtype_size(state->dtype);
     for (size_t i = state->buckets.count; i-- > 0 && !reduces_at_once(topology, owner);) {
         rs_bucket *bucket = &state->buckets.items[i];
         if (bucket->owner == owner)
-            return bucket->elements < limit && !bucket->is_tied ? bucket : new_bucket(state, owner);
+            return bucket->elements < state->bucket_elements && !bucket->is_tied
+                       ? bucket
+                       : new_bucket(state, owner);
     }
     return new_bucket(state, owner);
 }
@@ -64,11 +66,22 @@ static void place(rs_state *state, rs_tensor *tensor, const rs_layout *layout, i
     }
 }
 
+/* A sum can only start early if an owner has several buckets. Unlike v2's, these shape no file. */
+static uint64_t full_bucket(const rs_state *state, const rs_layout *layout, rs_span cell) {
+    uint64_t limit = layout->topology.bucket_bytes / rs_dtype_size(state->dtype);
+    uint64_t elements = 0;
+    for (size_t i = cell.begin; i < cell.end; i++)
+        elements += rs_shape_elements(&layout->views.items[i].shape);
+    uint64_t share = elements / layout->topology.sharding / OVERLAPPED_BUCKETS;
+    return state->overlaps ? rs_min(limit, share) : limit;
+}
+
 static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_layout *layout,
                              rs_error *err) {
     rs_span cell = rs_layout_cell(layout, state->grid->cell);
     RS_NEW(state->tensors.items, cell.end - cell.begin, state->arena, err);
     RS_NEW(state->buckets.items, cell.end - cell.begin, state->arena, err);
+    state->bucket_elements = full_bucket(state, layout, cell);
     int last_rank = layout->topology.sharding;
     for (size_t i = cell.begin; i < cell.end; i++) {
         const rs_view *view = &layout->views.items[i];

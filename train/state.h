@@ -74,6 +74,7 @@ typedef struct rs_state {
     struct rs_profile *profile; /* or NULL */
     rs_arena *gradient_arena;   /* if they are released */
     bool has_transient_buckets;
+    uint64_t bucket_elements;    /* at which a bucket of whole tensors is full */
     RS_ARRAY(rs_tensor) tensors; /* in the order of the cell's views */
     RS_ARRAY(rs_bucket) buckets;
     rs_map by_name;              /* of the parameters */

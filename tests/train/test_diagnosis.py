@@ -23,8 +23,8 @@ from support.training import (
 )
 
 STEPS = 6
-RUN = f"--steps {STEPS} --seq-len 32 --micro-batch 1 --bucket-mb 0.02 --overlap"
-UNBALANCED = "--pp 3 --vpp 2 --sharding 2 --strategy v2 --accumulate 7"
+RUN = f"--steps {STEPS} --seq-len 32 --micro-batch 1 --overlap"
+UNBALANCED = "--pp 3 --vpp 2 --sharding 2 --strategy v2 --accumulate 7 --bucket-mb 0.02"
 
 
 def traced(folder, *flags, **options):
@@ -88,6 +88,7 @@ def test_overlap_without_a_pipeline_and_the_variable_that_turns_it_off(tmp_path_
     expected, spans = traced(tmp_path_factory.mktemp("on"), flags)
     assert_overlaps(spans, 0)
     sums = overlapped(spans[0, 2])
+    assert len(sums) > 5
     assert sum(span["args"]["bytes"] for span in sums) == expected.bytes_of("gradients")[0]
     assert sums[0]["ts"] >= passes(spans[0, 2])[-1]["ts"], "no bucket is complete before"
 

@@ -244,6 +244,12 @@ def test_the_model_must_agree_with_the_checkpoint(unbroken, tmp_path, change):
     assert "disagree" in refusal(tmp_path / "run", "--resume", unbroken.last, "--model", other)
 
 
+def test_other_data_gets_a_notice(unbroken, tmp_path, tokens):
+    flags = ("--resume", unbroken.output / "checkpoint-6", "--stop-at 7")
+    assert "order does not go on" not in train(tmp_path / "same", *flags).stderr
+    assert "order does not go on" in train(tmp_path / "other", *flags, "--data", tokens).stderr
+
+
 def test_flags_override_the_checkpoint_with_a_notice(unbroken, tmp_path):
     run = train(tmp_path, "--resume", unbroken.last, "--steps 13 --schedule constant --lr 0.003")
     assert "--schedule overrides the checkpoint's cosine" in run.stderr

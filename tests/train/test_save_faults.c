@@ -14,7 +14,7 @@ typedef struct saving {
 static rs_status save(memory_disk *disk, void *state, rs_error *err) {
     saving *s = state;
     s->series.io = &disk->io;
-    rs_counts at = {s->step, s->step, s->step};
+    rs_counts at = {s->step, s->step, .samples = s->step};
     return rs_series_write(&s->series, &s->image, at, rs_group_alone(), err);
 }
 

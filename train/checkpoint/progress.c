@@ -29,6 +29,7 @@ rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const 
     rs_json_begin_object(&json, "trainer");
     rs_options_to_json(&json, o);
     rs_json_put_integer(&json, "adam-steps", at.adam_steps);
+    rs_json_put_integer(&json, "epoch-samples", at.epoch_samples);
     rs_exact_to_json(&json, o, device);
     rs_clipper_snapshot_to_json(&json, clipper);
     rs_json_end_object(&json);
@@ -145,7 +146,9 @@ rs_status rs_resume_counts(rs_counts *out, rs_options *options, const rs_catalog
         run->consumed_samples < RS_UNKNOWN || run->consumed_samples > INT64_MAX / 2)
         return rs_fail(err, RS_ECORRUPT, "%s has an impossible step or data position",
                        checkpoint->path);
-    *out = (rs_counts){steps, options->fresh_optimizer ? 0 : adam_steps, run->consumed_samples};
+    *out = (rs_counts){steps, options->fresh_optimizer ? 0 : adam_steps,
+                       .samples = run->consumed_samples};
+    rs_json_integer(&out->epoch_samples, rs_json_get(run->trainer, "epoch-samples"));
     if (out->samples == RS_UNKNOWN)
         out->samples = rs_samples_before(options, steps);
     return note_assumptions(options, run, *out, arena, err);

@@ -9,6 +9,7 @@ typedef struct rs_counts {
     int64_t steps;
     int64_t adam_steps; /* fewer, after --fresh-optimizer */
     int64_t samples;
+    int64_t epoch_samples; /* of the data; 0 if a checkpoint does not say */
 } rs_counts;
 
 /* The run state to save. The arena owns its objects. */
