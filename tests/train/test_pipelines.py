@@ -23,6 +23,14 @@ RUN = (
 MODELS = {
     "plain": {"num_hidden_layers": 6, "attention_bias": True},
     "tied": {"num_hidden_layers": 6, "tie_word_embeddings": True},
+    "experts": {
+        "model_type": "mixtral",
+        "num_hidden_layers": 4,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "output_router_logits": True,
+        "router_aux_loss_coef": 0.5,
+    },
     "deep": {"num_hidden_layers": 10},
 }
 UNBALANCED = "--pp 3 --vpp 2 --micro-batch 2"  # 7 micro-batches, and the last is short
@@ -56,6 +64,8 @@ def assert_same_bits(run, expected):
         ("tied", "--pp 2 --vpp 3 --sharding 3 --micro-batch 1", "interleaved 1F1B, of 5"),
         ("tied", "--dp 2 --sharding 2 --tp 2 --pp 2 --strategy v2 --overlap", "1F1B, of 4"),
         large("plain", "--dp 2 --sharding 2 --tp 2 --pp 2 --vpp 3", "interleaved 1F1B, of 4"),
+        ("experts", "--pp 2 --vpp 2 --ep 2 --overlap", "interleaved 1F1B, of 7"),
+        large("experts", "--pp 2 --ep 2 --dp 4 --sharding 2 --strategy v2 --overlap", "1F1B, of 2"),
         large("tied", "--pp 9", "1F1B, of 13"),
         large("plain", "--pp 3 --vpp 2 --dp 3 --tp 3 --overlap", "interleaved FthenB, of 5"),
     ],
@@ -188,6 +198,7 @@ def test_paddles_words_mean_the_same_as_flags(tmp_path):
         ("--stage-layers 2,,4", "'2,,4' is not a list"),
         ("--stage-layers 6,", "'6,' is not a list"),
         ("--stage-layers=-1,7", "'-1,7' is not a list"),
+        ("--ep 2", "experts"),
         ("--ramp-from 4", "--ramp-from needs --ramp-steps"),
         ("--ramp-steps 4", "--ramp-steps needs --ramp-from"),
         ("--ramp-from 14 --ramp-steps 2", "above the --global-batch of 13"),

@@ -176,13 +176,15 @@ static void check_accumulation(rs_topology topology, rs_dtype gradient_dtype, do
     for (int i = 0; i < COLS; i++)
         ones[i] = ONE;
     rs_sharding_carve(&used, &(rs_carver){blocks[0], 0}, &(rs_carver){blocks[1], 0});
+    rs_linear linear = {.weight = tensor};
+    assert_ok(rs_linear_cut(&linear, &state, RS_COLUMN_LAYER, 1, &err), &err);
     rs_sharding_enlist(&used);
     rs_sharding_begin_step(&state, 257);
     for (int pass = 0; pass <= 256; pass++) {
         uint16_t d_y = world.group->rank != 1 ? 0 : pass == 0 ? ONE : SMALL;
         rs_sharding_before_use(&state, &used, true);
-        rs_linear_weight_gradient(&state, &(rs_linear){tensor, NULL}, rs_dense(&d_y, RS_BF16, 1, 1),
-                                  rs_dense(ones, RS_BF16, 1, COLS));
+        rs_linear_weight_gradient(&(rs_linear_pass){&state, .sequence_length = 1}, &linear,
+                                  rs_dense(&d_y, RS_BF16, 1, 1), rs_dense(ones, RS_BF16, 1, COLS));
         rs_sharding_after_backward(&state, &used);
     }
     rs_sharding_reduce_gradients(&state);
