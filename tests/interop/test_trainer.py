@@ -14,7 +14,7 @@ from safetensors import safe_open
 
 from support import samples
 from support.job import Job
-from support.program import convert
+from support.program import convert, fingerprint
 from support.training import TEXT, large, state_of, train, write_config
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +32,16 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+# PyTorch's grouped products need rows of whole 16 bytes.
+MIXTRAL = {
+    "intermediate_size": 44,
+    "model_type": "mixtral",
+    "num_local_experts": 4,
+    "router_aux_loss_coef": 0.5,
+}
 VARIANTS = {
+    "mixtral": MIXTRAL | {"output_router_logits": True},
+    "top 3": MIXTRAL | {"num_experts_per_tok": 3},
     "biases": {"attention_bias": True, "mlp_bias": True, "pad_token_id": 32},
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
     "mistral": {"model_type": "mistral", "head_dim": 10, "num_key_value_heads": 6},
@@ -115,14 +124,21 @@ def opened(path):
     return safe_open(next(path.glob("*.safetensors")) if path.is_dir() else path, "np")
 
 
-def assert_same_gradients(training):
+def assert_same_gradients(training, *flags):
     """With no memory and no clipping, the first moment is the gradient."""
-    run = training.run("gradients", "--stop-at 1 --beta1 0 --clip 0")
-    state, expected = opened(run.last), opened(training.folder / "gradients.safetensors")
+    run = training.run(f"gradients{''.join(flags)}", "--stop-at 1 --beta1 0 --clip 0", *flags)
+    whole = (
+        convert(run.last, run.output / "whole.safetensors", "--to", "safetensors")
+        if flags
+        else run.last
+    )
+    state, expected = opened(whole), opened(training.folder / "gradients.safetensors")
+    assert run.column("loss")[0] == pytest.approx(training.curve[0][0], rel=1e-5)
     errors = {}
     for name in (key for key in list(state.keys()) if "/" not in key):
         wanted = expected.get_tensor(name)
-        errors[name] = norm(state.get_tensor(f"{name}/moment1") - wanted) / norm(wanted)
+        size = max(norm(wanted), 1e-30)  # an expert may get no token
+        errors[name] = norm(state.get_tensor(f"{name}/moment1") - wanted) / size
     print("largest relative error of a gradient:", max(errors.values()))
     assert set(errors) == set(expected.keys())
     assert {name: error for name, error in errors.items() if not error < 2e-4} == {}
@@ -147,6 +163,14 @@ def test_small_models_train_as_in_pytorch(variants, name):
     assert_same_steps(variants[name])
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("mixtral", "--ep 2 --pp 2"), ("mixtral", "--exact"), ("biases", "--exact")],
+)
+def test_other_ways_to_compute_give_pytorchs_gradients(variants, name, flags):
+    assert_same_gradients(variants[name], flags)
+
+
 def test_smollm2_trains_as_in_pytorch(oracle, smol):
     oracle("train", smol.job())
     assert_same_gradients(smol)
@@ -163,6 +187,18 @@ def test_transformers_measures_our_loss_after_a_bf16_fine_tune_at_tp_3(oracle, s
     print("our losses:", losses, "transformers:", smol.curve[0][0])
     assert losses[4] == pytest.approx(smol.curve[0][0], abs=0.01)
     assert losses[4] < losses[3] - 0.05, "the check could not tell one step from the next"
+
+
+def test_exact_mode_takes_smollm2_through_three_topologies(smol):
+    flags = "--exact --precision bf16 --global-batch 4 --seq-len 32 --warmup-steps 0 --steps 3"
+    alone = smol.run("alone", flags, "--dropout 0.1")
+    expected = fingerprint(alone.last)
+    shutil.rmtree(alone.last)
+    first = smol.run("first", flags, "--dropout 0.1 --tp 3 --stop-at 2")
+    topology = "--pp 2 --sharding 2 --strategy v2 --micro-batch 1"
+    second = train(smol.folder / "second", "--resume", first.last, "--data", smol.tokens, topology)
+    assert first.curve | second.curve == alone.curve
+    assert fingerprint(second.last) == expected
 
 
 def test_tensorboard_reads_one_curve_across_a_resume(oracle, tmp_path):

@@ -40,6 +40,32 @@ def fresh(*folders):
         Path(folder, "config.json").write_text(written)
 
 
+def as_in_checkpoints(tensors):
+    """In memory, transformers stacks the experts, and fuses w1 with w3."""
+    named = {}
+    for name, tensor in tensors.items():
+        layer, _, rest = name.partition(".mlp.")
+        if rest == "gate.weight":
+            named[f"{layer}.block_sparse_moe.{rest}"] = tensor
+        elif rest.startswith("experts."):
+            parts = ("w2",) if rest == "experts.down_proj" else ("w1", "w3")
+            for number, expert in enumerate(tensor):
+                for part, values in zip(parts, expert.chunk(len(parts)), strict=True):
+                    key = f"{layer}.block_sparse_moe.experts.{number}.{part}.weight"
+                    named[key] = values.clone()
+        else:
+            named[name] = tensor
+    return named
+
+
+def balancing_loss(model, inputs):
+    """That of batches of one sequence."""
+    if not getattr(model.config, "output_router_logits", False):
+        return 0
+    losses = [model(input_ids=row[None], use_cache=False).aux_loss for row in inputs]
+    return model.config.router_aux_loss_coef * sum(losses) / len(losses)
+
+
 def run_job(job, folder):
     import torch
     import transformers
@@ -55,7 +81,7 @@ def run_job(job, folder):
     schedule = transformers.get_scheduler(job["schedule"], optimizer, job["warmup"], job["steps"])
     tokens = torch.from_numpy(np.fromfile(job["tokens"], "<u2").astype(np.int64))
     samples = tokens.unfold(0, job["length"] + 1, job["length"])
-    start = {name: p.data.clone() for name, p in parameters.items()}
+    start = as_in_checkpoints({name: p.data.clone() for name, p in parameters.items()})
     curve = []
     for step in range(job["steps"]):
         batch = samples[(step * job["batch"] + torch.arange(job["batch"])) % len(samples)]
@@ -63,9 +89,11 @@ def run_job(job, folder):
         # Over a large vocabulary, PyTorch's fp32 softmax alone moves gradients by 6e-4.
         logits = logits.flatten(0, 1).double()
         loss = torch.nn.functional.cross_entropy(logits, batch[:, 1:].flatten())
+        loss = loss + balancing_loss(model, batch[:, :-1])
         loss.backward()
         if step == 0 and job["steps"] > 1:
-            save_file({n: p.grad for n, p in parameters.items()}, folder / "gradients.safetensors")
+            gradients = as_in_checkpoints({name: p.grad for name, p in parameters.items()})
+            save_file(gradients, folder / "gradients.safetensors")
         norm = sum(p.grad.square().sum().double() for p in parameters.values()).sqrt()
         torch.nn.utils.clip_grads_with_norm_(parameters.values(), 1.0, norm.float())
         curve.append((loss.item(), norm.item(), schedule.get_last_lr()[0]))
@@ -74,8 +102,9 @@ def run_job(job, folder):
         optimizer.zero_grad()
     (folder / "curve.json").write_text(json.dumps(curve))
     if job["steps"] > 1:
-        save_file({n: p.data for n, p in parameters.items()}, folder / "weights.safetensors")
-        changes = {name: (p.data - start[name]).norm().item() for name, p in parameters.items()}
+        weights = as_in_checkpoints({name: p.data for name, p in parameters.items()})
+        save_file(weights, folder / "weights.safetensors")
+        changes = {name: (weight - start[name]).norm().item() for name, weight in weights.items()}
         (folder / "changes.json").write_text(json.dumps(changes))
 
 
