@@ -7,7 +7,8 @@ target_link_libraries(rs_cpu PUBLIC rs_kernels PRIVATE ${DNNL_LIBRARY} OpenMP::O
 
 # The vector kernels are compiled once for each instruction set, and chosen at run time.
 function(add_kernel_set name)
-  add_library(rs_cpu_${name} OBJECT ${vector_sources})
+  file(GLOB own_sources CONFIGURE_DEPENDS ${name}/*.c)
+  add_library(rs_cpu_${name} OBJECT ${vector_sources} ${own_sources})
   target_compile_definitions(rs_cpu_${name} PRIVATE RS_KERNEL_SET=${name})
   target_compile_options(rs_cpu_${name} PRIVATE -fno-math-errno ${ARGN})
   target_link_libraries(rs_cpu_${name} PRIVATE rs_kernels OpenMP::OpenMP_C)

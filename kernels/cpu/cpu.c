@@ -146,7 +146,7 @@ static rs_status use_kernel_set(rs_device *device, rs_arena *arena, rs_error *er
     for (size_t i = 0; i < RS_COUNT(vector_sets); i++) {
         if (rs_same(vector_sets[i].name, device->name)) {
             vector_sets[i].use(device);
-            return rs_cpu_use_onednn(device, arena, err);
+            return rs_cpu_use_tiled_products(device, arena, err);
         }
     }
     return RS_OK;

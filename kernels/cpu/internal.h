@@ -16,6 +16,27 @@ typedef struct rs_room {
 
 rs_status rs_room_reserve(rs_room *room, uint64_t bytes, rs_error *err);
 
+/* What one thread has to itself for matrix products. */
+typedef struct rs_multiplier {
+    rs_room operands[2];
+    rs_room sums;
+    void *library; /* oneDNN's objects */
+    rs_error failure;
+} rs_multiplier;
+
+/* Makes one tile a b, whose depth is not 0, in fp32 in the multiplier's memory. With
+ * `is_invariant`, the bits depend only on what rs_products allows. */
+typedef rs_status rs_multiply(rs_matrix *sums, rs_multiplier *, rs_matrix a, rs_matrix b,
+                              bool is_invariant, rs_error *);
+rs_multiply rs_cpu_multiply_avx2;
+
+#define RS_TILE_UNIT 64 /* the width of oneDNN's kernels */
+
+/* The size of equal parts that are no larger than `limit`. */
+static inline uint64_t rs_part_size(uint64_t size, uint64_t limit) {
+    return rs_round_up(rs_divide_up(size, rs_divide_up(size, limit)), RS_TILE_UNIT);
+}
+
 typedef struct rs_cpu {
     rs_device device;
     int threads;
@@ -24,7 +45,8 @@ typedef struct rs_cpu {
     rs_error failure; /* the first one */
     atomic_bool has_overflowed;
     rs_room workspace;
-    struct rs_onednn *onednn;
+    rs_multiply *multiply;
+    rs_multiplier *multipliers; /* (threads) */
 } rs_cpu;
 
 static inline rs_cpu *rs_cpu_of(rs_device *device) {
@@ -39,6 +61,8 @@ float *rs_cpu_workspace(rs_device *device, uint64_t floats);
 void rs_cpu_use_reference(rs_device *device);
 void rs_cpu_use_reference_attention(rs_device *device);
 void rs_cpu_use_reference_routing(rs_device *device);
+/* They use oneDNN, unless the kernel set has its own way to multiply. */
+rs_status rs_cpu_use_tiled_products(rs_device *device, rs_arena *arena, rs_error *err);
 rs_status rs_cpu_use_onednn(rs_device *device, rs_arena *arena, rs_error *err);
 /* The files in vector/ are compiled once for each of these. */
 void rs_cpu_use_portable(rs_device *device);

@@ -1,19 +1,12 @@
-/* Matrix products by oneDNN. A product is cut into tiles that fit a core's cache, and each is one
- * single-threaded call. That adds to a gradient faster than oneDNN's own threading does, and keeps
- * fp32 copies of bf16 small. Threads never divide a sum. */
+/* A tile of a matrix product by oneDNN, in single-threaded calls. */
 #include "internal.h"
 
 #include <dnnl.h>
-#include <omp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#define TILE_ROWS 256
-#define TILE_COLS 768
 #define TILE_DEPTH 1024
-#define TILE_UNIT 64  /* the width of oneDNN's kernels */
-#define COUNT_UNIT 16 /* counts of tokens are rounded up, so that there are few shapes */
 
 enum {
     A,
@@ -48,13 +41,11 @@ typedef struct worker {
     dnnl_stream_t stream;
     RS_ARRAY(product) made; /* a model has a few dozen shapes */
     rs_room scratchpad;
-    rs_room copies[OPERANDS];
-    rs_error failure;
+    bool has_fast_bf16;
 } worker;
 
 typedef struct rs_onednn {
     dnnl_engine_t engine;
-    bool has_fast_bf16;
     struct {
         worker *items;
         size_t count;
@@ -188,27 +179,17 @@ static rs_status call_onednn(worker *w, const rs_matrix operands[OPERANDS], bool
     return RS_OK;
 }
 
-/* How the tiles of a batch of products are made. */
-typedef struct plan {
-    rs_device *device;
-    const rs_products *op;
-    uint64_t height; /* of a tile */
-    uint64_t width;
-    /* oneDNN's bits change with threads, extents and strides. With this, it sees only dense and
-     * aligned tiles, whose shapes follow from those of the operands alone. */
-    bool is_invariant;
-} plan;
-
 /* Replaces an operand with a dense copy where that is needed. Without bf16 instructions, oneDNN's
  * bf16 is slower than its fp32, or absent. */
-static rs_status pack(rs_matrix *m, rs_room *room, const plan *p, bool is_transposed,
+static rs_status pack(rs_matrix *m, rs_room *room, const worker *w, bool is_invariant,
                       rs_error *err) {
-    rs_dtype dtype = rs_cpu_of(p->device)->onednn->has_fast_bf16 ? m->dtype : RS_F32;
+    bool is_transposed = m->col_stride != 1 && m->rows > 1 && m->cols > 1;
+    rs_dtype dtype = w->has_fast_bf16 ? m->dtype : RS_F32;
     rs_matrix copy = is_transposed ? rs_matrix_transposed(rs_dense(NULL, dtype, m->cols, m->rows))
                                    : rs_dense(NULL, dtype, m->rows, m->cols);
     bool is_packed = m->row_stride == copy.row_stride && m->col_stride == copy.col_stride &&
                      (uintptr_t)m->data % 64 == 0;
-    if (dtype == m->dtype && (is_packed || !p->is_invariant))
+    if (dtype == m->dtype && (is_packed || !is_invariant))
         return RS_OK;
     RS_TRY(rs_room_reserve(room, m->rows * m->cols * rs_dtype_size(dtype), err));
     copy.data = room->data;
@@ -217,106 +198,24 @@ static rs_status pack(rs_matrix *m, rs_room *room, const plan *p, bool is_transp
     return RS_OK;
 }
 
-/* The size of equal parts that are no larger than `limit`. */
-static uint64_t part_size(uint64_t size, uint64_t limit) {
-    return rs_round_up(rs_divide_up(size, rs_divide_up(size, limit)), TILE_UNIT);
-}
-
-/* Sums are made in fp32 in the cache, and reach c in one pass. A matrix of one row or one column
- * may have either stride, so it counts as not transposed. */
-static rs_status multiply_tile(const plan *p, worker *w, rs_matrix c, rs_matrix a, rs_matrix b,
-                               rs_error *err) {
-    rs_device *device = p->device;
-    uint64_t depth = part_size(a.cols, TILE_DEPTH);
-    RS_TRY(rs_room_reserve(&w->copies[C], c.rows * c.cols * sizeof(float), err));
-    rs_matrix sums = rs_dense(w->copies[C].data, RS_F32, c.rows, c.cols);
+/* oneDNN's bits change with threads, extents and strides, so for invariant ones it gets only dense
+ * and aligned operands. A matrix of one row or one column may have either stride, so it counts as
+ * not transposed. */
+static rs_status multiply(rs_matrix *sums, rs_multiplier *self, rs_matrix a, rs_matrix b,
+                          bool is_invariant, rs_error *err) {
+    worker *w = self->library;
+    uint64_t depth = rs_part_size(a.cols, TILE_DEPTH);
+    RS_TRY(rs_room_reserve(&self->sums, a.rows * b.cols * sizeof(float), err));
+    *sums = rs_dense(self->sums.data, RS_F32, a.rows, b.cols);
     for (uint64_t first = 0; first < a.cols; first += depth) {
         uint64_t count = rs_min(depth, a.cols - first);
         rs_matrix operands[OPERANDS] = {rs_matrix_cols(a, first, count),
-                                        rs_matrix_rows(b, first, count), sums};
-        for (rs_matrix *m = operands; m < operands + C; m++)
-            RS_TRY(pack(m, &w->copies[m - operands], p,
-                        m->col_stride != 1 && m->rows > 1 && m->cols > 1, err));
+                                        rs_matrix_rows(b, first, count), *sums};
+        for (int i = A; i <= B; i++)
+            RS_TRY(pack(&operands[i], &self->operands[i], w, is_invariant, err));
         RS_TRY(call_onednn(w, operands, first > 0, err));
     }
-    if (c.dtype == RS_FIXED)
-        rs_cpu_of(device)->add_terms(device, c, sums, p->op->a.cols);
-    else
-        device->add(device, c, p->op->accumulate ? c : RS_NO_MATRIX, sums, RS_NO_DROPOUT);
     return RS_OK;
-}
-
-/* One tile of one product, without the tokens that are known to be zero. */
-static rs_status make_tile(const plan *p, worker *w, uint64_t tile, uint64_t sequence,
-                           uint64_t slab, rs_error *err) {
-    rs_products one = rs_product_at(p->op, sequence, slab);
-    uint64_t down = rs_divide_up(one.c.rows, p->height);
-    uint64_t row = tile % down * p->height;
-    uint64_t col = tile / down * p->width;
-    rs_matrix c = rs_matrix_rows(one.c, row, rs_min(p->height, one.c.rows - row));
-    c = rs_matrix_cols(c, col, rs_min(p->width, c.cols - col));
-    uint64_t rows = c.rows;
-    uint64_t depth = one.a.cols;
-    uint64_t tokens = one.counts ? rs_round_up((uint64_t)one.counts[sequence], COUNT_UNIT) : 0;
-    if (one.counts && one.per_sequence.c == 0)
-        depth = rs_min(depth, tokens);
-    else if (one.counts)
-        rows = rs_min(rows, tokens - rs_min(tokens, row));
-    rows = depth > 0 ? rows : 0;
-    for (uint64_t i = rows; i < c.rows && !one.accumulate; i++)
-        memset(rs_matrix_at(&c, i, 0), 0, c.cols * rs_dtype_size(c.dtype));
-    if (rows == 0)
-        return RS_OK;
-    return multiply_tile(p, w, rs_matrix_rows(c, 0, rows),
-                         rs_matrix_cols(rs_matrix_rows(one.a, row, rows), 0, depth),
-                         rs_matrix_rows(rs_matrix_cols(one.b, col, c.cols), 0, depth), err);
-}
-
-static uint64_t tile_count(const plan *p) {
-    return rs_divide_up(p->op->c.rows, p->height) * rs_divide_up(p->op->c.cols, p->width);
-}
-
-/* Sequences that add to the same tile go to the same thread. */
-static void make_tiles(const plan *p) {
-    rs_cpu *cpu = rs_cpu_of(p->device);
-    uint64_t in_a_task = p->op->per_sequence.c == 0 ? p->op->sequences : 1;
-    uint64_t groups = p->op->sequences / in_a_task;
-    uint64_t tiles = tile_count(p);
-    uint64_t tasks = groups * tiles * p->op->slabs;
-#pragma omp parallel for schedule(dynamic) num_threads(cpu->threads) if (tasks > 1)
-    for (uint64_t task = 0; task < tasks; task++) {
-        worker *w = &cpu->onednn->workers.items[omp_get_thread_num()];
-        omp_set_num_threads(1); /* lasts to the end of the parallel region */
-        for (uint64_t i = 0; i < in_a_task && w->failure.status == RS_OK; i++)
-            make_tile(p, w, task / groups % tiles, task % groups + i, task / groups / tiles,
-                      &w->failure);
-    }
-    RS_EACH (w, cpu->onednn->workers)
-        if (w->failure.status != RS_OK)
-            cpu->failure = w->failure;
-}
-
-static void multiply(rs_device *device, const rs_products *op, bool is_invariant) {
-    rs_cpu *cpu = rs_cpu_of(device);
-    if (cpu->failure.status != RS_OK || op->c.rows == 0 || op->c.cols == 0 || op->sequences == 0)
-        return;
-    plan p = {device, op, part_size(op->c.rows, TILE_ROWS), part_size(op->c.cols, TILE_COLS),
-              is_invariant};
-    while (!is_invariant && tile_count(&p) < (uint64_t)cpu->threads &&
-           rs_max(p.height, p.width) > TILE_UNIT) {
-        uint64_t *longer = p.height > p.width ? &p.height : &p.width;
-        *longer = rs_round_up(*longer / 2, TILE_UNIT);
-    }
-    make_tiles(&p);
-}
-
-static void matmul(rs_device *device, rs_matrix c, rs_matrix a, rs_matrix b, bool accumulate) {
-    rs_products op = {c, a, b, .sequences = 1, .slabs = 1, .accumulate = accumulate};
-    multiply(device, &op, false);
-}
-
-static void products(rs_device *device, const rs_products *op) {
-    multiply(device, op, true);
 }
 
 static void free_worker(worker *w) {
@@ -325,8 +224,6 @@ static void free_worker(worker *w) {
         for (int i = 0; i < ARGUMENTS; i++)
             dnnl_memory_destroy(made->arguments[i].memory);
     }
-    for (int i = 0; i < OPERANDS; i++)
-        free(w->copies[i].data);
     free(w->scratchpad.data);
     rs_arena_free(&w->arena);
     dnnl_stream_destroy(w->stream);
@@ -368,12 +265,11 @@ rs_status rs_cpu_use_onednn(rs_device *device, rs_arena *arena, rs_error *err) {
     RS_EACH (w, onednn->workers) {
         w->engine = onednn->engine;
         DNNL_TRY(dnnl_stream_create(&w->stream, w->engine, dnnl_stream_default_flags));
+        /* An instruction set's number has the bits of those that it extends. */
+        w->has_fast_bf16 = (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) ==
+                           dnnl_cpu_isa_avx512_core_bf16;
+        cpu->multipliers[w - onednn->workers.items].library = w;
     }
-    /* An instruction set's number has the bits of those that it extends. */
-    onednn->has_fast_bf16 = (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) ==
-                            dnnl_cpu_isa_avx512_core_bf16;
-    cpu->onednn = onednn;
-    device->matmul = matmul;
-    device->products = products;
+    cpu->multiply = multiply;
     return describe_arithmetic(device, arena, err);
 }

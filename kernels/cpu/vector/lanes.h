@@ -152,6 +152,8 @@ INLINE floats load_whole(const void *from, bool is_bf16) {
     memcpy(&packed, from, sizeof packed);
 #if defined(__AVX512F__)
     return (floats)((words)_mm512_cvtepu16_epi32((__m256i)packed) << 16);
+#elif defined(__AVX2__)
+    return (floats)((words)_mm256_cvtepu16_epi32((__m128i)packed) << 16);
 #else
     return (floats)(__builtin_convertvector(packed, words) << 16);
 #endif
