@@ -40,9 +40,9 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def check_scratch(folder: Path, gigabytes: float) -> None:
+def check_scratch(folder: Path, gigabytes: float, needs_disk: bool) -> None:
     kind = subprocess.check_output(["stat", "-f", "-c", "%T", folder], text=True).strip()
-    if kind in ("tmpfs", "ramfs"):
+    if needs_disk and kind in ("tmpfs", "ramfs"):
         sys.exit(f"{folder} is in memory; give --scratch a folder on a disk")
     needed, free = 2.5 * max(gigabytes, 3), shutil.disk_usage(folder).free / 1e9
     if free < needed:
@@ -52,7 +52,7 @@ def check_scratch(folder: Path, gigabytes: float) -> None:
 
 def main() -> int:
     options = parse_arguments()
-    check_scratch(options.scratch, options.size)
+    check_scratch(options.scratch, options.size, "copies" in (options.suite or SUITES))
     caches = options.cache or list(chart.COLOURS)
     for name in options.suite or SUITES:
         print(f"\n== {name}", flush=True)
