@@ -91,19 +91,23 @@ def race_peer(name: str, peer: Peer, source: Path, settings: Settings) -> None:
 
 
 def race_paddle(settings: Settings) -> None:
-    """PaddleNLP reshards only inside a job, so the entrants are jobs that load, step and save."""
+    """PaddleNLP reshards only inside a job, so this times its loader, on the source and on ours."""
     source, target, ours = (settings.scratch / name for name in ("source", "target", "ours"))
-    job = [python_of("paddle"), INTEROP / "paddle_hybrid.py", *PADDLE_MODEL, "--sharding=2"]
-    run(*job, "--steps=1", "save", source)
+    python, job = python_of("paddle"), [*PADDLE_MODEL, "--sharding=2"]
+    run(python, INTEROP / "paddle_hybrid.py", *job, "--steps=1", "save", source)
     print(f"{harness.size_of(source) / 1e9:.2f} GB saved by PaddleNLP, v1 to v2", flush=True)
     run(PROGRAM, "convert", source, ours, "--strategy", "v2")
-    resume = [*job, "--strategy=v2", "resume"]
-    commands: dict[str, list[Command]] = {
-        "job that reshards": [[*resume, source, target]],
-        "job on our output": [[*resume, ours, target]],
-        "reshard": [[PROGRAM, "convert", source, target, "--strategy", "v2"]],
-    }
-    race(commands, source, "warm", settings)
+    loader = python, Path(__file__).with_name("paddle_load.py"), *job, "--strategy=v2", "resume"
+    seconds: dict[Path, list[float]] = defaultdict(list)
+    for checkpoint in harness.in_turns([source, ours], settings.rounds):
+        harness.set_cache(checkpoint, "warm")
+        run(*loader, checkpoint, target)
+        seconds[checkpoint].append(float(target.read_text()))
+        harness.remove(target)
+    print(f"  warm {'loading and resharding':22} {spread(seconds[source])} s")
+    print(f"  warm {'loading our output':22} {spread(seconds[ours])} s")
+    converting: list[Command] = [[PROGRAM, "convert", source, target, "--strategy", "v2"]]
+    race({"reshard": converting}, source, "warm", settings)
     harness.remove(source)
     harness.remove(ours)
 
