@@ -40,15 +40,18 @@ static bool sum(void *state, uint64_t *values, size_t count) {
     return true;
 }
 
-/* `settings` is "name=value name=value". */
+/* `settings` is "name=value switch". */
 static rs_status new_snapshot(rs_snapshot **out, scratch *s, const char *config, rs_job job,
                               const char *settings) {
     rs_options *options;
-    char name[32];
-    char value[32];
+    char name[64];
     assert_ok(rs_options_new(&options, &s->err), &s->err);
-    for (int used; sscanf(settings, " %31[^=]=%31s%n", name, value, &used) == 2; settings += used)
+    for (int used; sscanf(settings, "%63s%n", name, &used) == 1; settings += used) {
+        char *value = strchr(name, '=');
+        if (value)
+            *value++ = '\0';
         assert_ok(rs_options_set(options, name, value, &s->err), &s->err);
+    }
     rs_status status = rs_snapshot_new(out, config, &job, options, &s->err);
     rs_options_free(options);
     return status;
@@ -139,6 +142,7 @@ static void test_another_topology_loads_what_one_saved(void **state) {
         {LLAMA, {12, 3}, {"tp=2 sharding=3 strategy=v2", "sharding=3"}},
         {LLAMA, {2, 4}, {"sharding=2 strategy=stage3 segment-size=100", "stage-layers=1,3 tp=2"}},
         {TIED, {4, 2}, {"pp=2 sharding=2", "tp=2"}},
+        {TIED, {4, 2}, {"tp=2 weights-only", "pp=2 weights-only"}},
         {MIXTRAL, {8, 2}, {"ep=2 sharding=2 strategy=v2", "tp=2"}},
     };
     scratch *s = *state;
@@ -153,6 +157,28 @@ static void test_another_topology_loads_what_one_saved(void **state) {
             assert_ok(rs_snapshot_load(to->snapshots[rank], checkpoint, &s->err), &s->err);
         visit_values(to, false);
     }
+}
+
+/* Each rank takes its parts of what Paddle saved, and together they save all of it again. */
+static void test_loads_a_frameworks_checkpoint(void **state) {
+    static const char source[] = TEST_DATA "/paddle-hybrid/llama/tp2-pp2-sharding2-v2";
+    scratch *s = *state;
+    world *w = new_world(s, LLAMA, 3, "sharding=3 strategy=stage3 segment-size=100");
+    rs_report *report;
+    for (int rank = 0; rank < w->ranks; rank++) {
+        assert_ok(rs_snapshot_load(w->snapshots[rank], open_checkpoint(s, source), &s->err),
+                  &s->err);
+        assert_ok(
+            rs_snapshot_save(w->snapshots[rank], scratch_path(s, "a"), "{\"step\": 2}", &s->err),
+            &s->err);
+    }
+    for (int rank = 0; rank < w->ranks; rank++)
+        assert_ok(rs_snapshot_wait(w->snapshots[rank], &s->err), &s->err);
+    assert_ok(rs_diff(&report, scratch_path(s, "a"), TEST_DATA "/paddle-hybrid/llama/single", NULL,
+                      &s->err),
+              &s->err);
+    require(rs_report_is_clean(report), "%s", rs_report_text(report));
+    rs_report_free(report);
 }
 
 static void test_reads_a_box(void **state) {
@@ -235,6 +261,7 @@ static void test_refusals(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_another_topology_loads_what_one_saved),
+        scratch_test(test_loads_a_frameworks_checkpoint),
         scratch_test(test_reads_a_box),
         scratch_test(test_one_ranks_mistake_fails_all),
         scratch_test(test_a_lost_connection_commits_nothing_wrong),
