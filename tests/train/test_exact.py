@@ -1,7 +1,6 @@
 """With --exact, no change of topology changes a bit of the run."""
 
 import functools
-import os
 import random
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 from support import logical
 from support.program import convert
 from support.training import (
+    LARGE,
     SMALL_PIECES,
     TRAINER,
     assert_follows,
@@ -38,7 +38,7 @@ MODELS = {
 }
 SWITCHES = ("--recompute", "--overlap", "--no-batch-p2p", "--delay-scale", "--release-grads")
 MOST_RANKS = 6
-SEEDS = range(20 if "RESHARD_LARGE" in os.environ else 1)
+SEEDS = range(20 if LARGE else 1)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """Mixtures of experts on every topology. tests/interop compares one rank with transformers."""
 
-import numpy as np
 import pytest
 
 from support.program import convert
@@ -9,7 +8,6 @@ from support.training import (
     assert_follows,
     assert_same_state,
     refusal,
-    state_of,
     train,
     write_config,
 )
@@ -37,19 +35,14 @@ def alone(config):
         "--ep 3 --micro-batch 1 --recompute",  # the last pass of two ranks is empty
         "--ep 2 --dp 4",
         "--ep 2 --tp 2",
+        "--pp 2 --micro-batch 2",  # the loads of all layers reach each stage
         "--ep 2 --sharding 2 --strategy stage3 --micro-batch 1",
     ],
 )
 def test_follows_one_rank(config, alone, tmp_path, topology):
     assert min(alone.column("grad_norm")) > 0.5, "clipping must be active"
     run = train(tmp_path, "--model", config, RUN, topology)
-    assert_follows(run, alone)
-
-    # Converting also compares the copies of the dense weights, bit for bit.
-    state = state_of(run.last)
-    for key, wanted in state_of(alone.last).items():
-        if key.endswith("/moment1"):
-            assert np.linalg.norm(state[key] - wanted) <= 1e-3 * np.linalg.norm(wanted), key
+    assert_follows(run, alone, with_moments=True)
 
 
 def test_each_expert_returns_to_its_rank(config, alone, tmp_path):
