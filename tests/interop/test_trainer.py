@@ -15,7 +15,7 @@ from safetensors import safe_open
 from support import samples
 from support.job import Job
 from support.program import convert, fingerprint
-from support.training import TEXT, large, state_of, train, write_config
+from support.training import LARGE, TEXT, large, state_of, train, write_config
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Cached bytecode, threads that do not spin, and a malloc that keeps what is freed.
@@ -189,6 +189,7 @@ def test_transformers_measures_our_loss_after_a_bf16_fine_tune_at_tp_3(oracle, s
     assert losses[4] < losses[3] - 0.05, "the check could not tell one step from the next"
 
 
+@pytest.mark.skipif(not LARGE, reason="takes a minute, and 6 GB: set RESHARD_LARGE=1")
 def test_exact_mode_takes_smollm2_through_three_topologies(smol):
     flags = "--exact --precision bf16 --global-batch 4 --seq-len 32 --warmup-steps 0 --steps 3"
     alone = smol.run("alone", flags, "--dropout 0.1")
