@@ -219,34 +219,6 @@ static rs_status open_log(rs_trainer *t, rs_error *err) {
     return rs_log_open(&t->log, t->options->output, t->done.steps, t->arena, err);
 }
 
-static void report_run(const rs_trainer *t) {
-    const rs_options *o = t->options;
-    uint64_t parameters = 0;
-    RS_EACH (param, t->model.params)
-        parameters += rs_shape_elements(&param->shape);
-    rs_say(t->world.group,
-           "%" PRIu64 " parameters in %s on %s; %s kernels on %" PRId64 " thread%s a rank",
-           parameters, rs_dtype_name(t->state.dtype), rs_topology_label(&t->layout.topology).text,
-           t->state.device->name, o->threads, o->threads == 1 ? "" : "s");
-    if (o->exact)
-        rs_say(t->world.group, "exact, with grain %" PRId64 " on %s", o->grain,
-               t->device->arithmetic);
-    rs_say(t->world.group,
-           "%" PRIu64 " samples of %" PRId64 " tokens; %" PRId64 " in a step, up to %" PRId64
-           " in a pass",
-           t->data.samples, o->seq_len, o->global_batch, o->micro_batch);
-    int64_t batch = rs_batch_size(o, t->done.steps);
-    rs_pipeline pipeline = rs_runner_pipeline(&t->stepper.runner, batch);
-    if (batch != o->global_batch)
-        rs_say(t->world.group, "the batch rises from %" PRId64 " until step %" PRId64, batch,
-               o->ramp_steps + 1);
-    if (pipeline.stages > 1)
-        rs_say(t->world.group, "the schedule is %s, of %d micro-batch%s%s",
-               rs_schedule_name(pipeline), pipeline.micro_batches,
-               pipeline.micro_batches == 1 ? "" : "es",
-               o->batch_p2p ? "" : ", with unbatched transfers");
-}
-
 static void settle_overlap(rs_trainer *t) {
     rs_group *world = t->world.group;
     const rs_topology *topology = &t->layout.topology;
@@ -261,25 +233,6 @@ static void settle_overlap(rs_trainer *t) {
     else if (sums_once && topology->strategy == RS_V2 &&
              rs_count_members(world, t->state.buckets.count == 1) > 0)
         rs_say(world, "--overlap gains nothing on a rank with one bucket; lower --bucket-mb");
-}
-
-static void report_memory(const rs_trainer *t) {
-    rs_group *world = t->world.group;
-    for (int rank = 0; rank < world->size; rank++) {
-        uint64_t bytes[RS_PURPOSES + 1] = {[RS_PURPOSES] = t->bytes_loaded};
-        memcpy(bytes, t->state.bytes, sizeof t->state.bytes);
-        rs_broadcast_bytes(world, bytes, sizeof bytes, rank);
-        uint64_t total = 0;
-        for (int purpose = 0; purpose < RS_PURPOSES; purpose++)
-            total += bytes[purpose];
-        rs_say(world,
-               "rank %d holds %s; in bytes: weights %" PRIu64 ", gradients %" PRIu64
-               ", optimizer %" PRIu64 ", activations %" PRIu64 ", staging %" PRIu64
-               "; loaded %" PRIu64,
-               rank, rs_bytes_label(total).text, bytes[RS_FOR_WEIGHTS], bytes[RS_FOR_GRADIENTS],
-               bytes[RS_FOR_OPTIMIZER], bytes[RS_FOR_ACTIVATIONS], bytes[RS_FOR_STAGING],
-               bytes[RS_PURPOSES]);
-    }
 }
 
 rs_status rs_trainer_prepare(rs_trainer *t, rs_error *err) {
@@ -298,8 +251,7 @@ rs_status rs_trainer_prepare(rs_trainer *t, rs_error *err) {
     RS_TRY(rs_follow_first(world, open_log(t, err), err));
     RS_TRY(rs_profile_open(&t->state.profile, t->options, &t->grid, t->device, t->done.steps,
                            t->arena, err));
-    report_run(t);
     settle_overlap(t);
-    report_memory(t);
+    rs_trainer_report(t);
     return RS_OK;
 }

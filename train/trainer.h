@@ -31,11 +31,13 @@ typedef struct rs_trainer {
     bool is_saved; /* the output folder had reached the step that it started from */
 } rs_trainer;
 
-/* Both are collective, and fail on all ranks or on none. */
+/* All are collective, and fail on all ranks or on none. */
 
 /* Takes a trainer whose first three members are set, which must stay where it is for as long as
  * the arena lasts. */
 rs_status rs_trainer_prepare(rs_trainer *trainer, rs_error *err);
+/* Prints the model, the batch and each rank's memory; the last part of preparing. */
+void rs_trainer_report(const rs_trainer *trainer);
 /* Trains up to the last step, or until `wants_stop` is set on any rank, and saves. */
 rs_status rs_trainer_run(rs_trainer *trainer, const atomic_bool *wants_stop, rs_error *err);
 

@@ -54,7 +54,8 @@ def words_of(arguments):
 def environment_for(words):
     """Open MPI leaks, so only runs of one rank are checked for leaks. A tiny model gains nothing
     from threads, which spin for each other's cores when tests run side by side."""
-    has_ranks = {"--tp", "--dp", "--pp", "--ep", "--sharding", "--args", "mpirun"} & set(words)
+    degrees = {"--tp", "--dp", "--pp", "--ep", "--sharding", "--stage-layers"}
+    has_ranks = (degrees | {"--args", "mpirun"}) & set(words)
     leaks = {"ASAN_OPTIONS": "detect_leaks=0"} if has_ranks else {}
     return SANITIZERS | {"OMP_NUM_THREADS": "1"} | dict(os.environ) | leaks
 

@@ -155,6 +155,8 @@ def test_resumes_from_a_pipeline_in_stage_3_and_back(run_of, tmp_path):
     assert "vpp 2" in train(tmp_path, "--resume auto --stop-at 2", stage3).stderr
     run = train(tmp_path, "--resume auto", pipeline, "--save-format paddle")
     assert run.column("step") == [1, 2, 3, 4]
+    cells = json.loads((run.last / "model_meta.json").read_text())["sharding_metas"]
+    assert [cell["enable_overlap"] for cell in cells.values()] == [True] * 3
     assert_follows(run, expected, with_moments=True)
 
 
