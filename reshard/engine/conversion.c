@@ -16,7 +16,8 @@ static rs_status check_fusable(const rs_catalog *catalog, rs_error *err) {
                     param->slots[slot].bits != first->slots[slot].bits)
                     return rs_fail(err, RS_EUSAGE,
                                    "'%s' and '%s' differ in their %s, so they cannot be fused into "
-                                   "'%s'; use --fuse none",
+                                   "'%s'; use --fuse none where the format allows it, or else "
+                                   "freeze both or neither",
                                    first->name, param->name, model->slot_names[slot], view->name);
         }
     }

@@ -1,5 +1,5 @@
-"""Takes the arguments of `paddle_hybrid.py resume`, but only loads the checkpoint, and writes to OUT
-the seconds that the Trainer took for that. Runs in PaddleNLP's environment."""
+"""Takes the arguments of `paddle_hybrid.py resume`, but only loads the checkpoint, and writes to
+OUT the seconds that the Trainer took for that. Runs in PaddleNLP's environment."""
 
 import functools
 import importlib
