@@ -70,6 +70,13 @@ static void copy(rs_device *device, void *dst, const void *src, uint64_t bytes) 
         memcpy(dst, src, bytes);
 }
 
+static rs_status snapshot(rs_device *device, void *host, const void *src, uint64_t bytes,
+                          rs_error *err) {
+    (void)err;
+    copy(device, host, src, bytes);
+    return RS_OK;
+}
+
 static rs_status finish(rs_device *device, rs_error *err) {
     const rs_error *failure = &rs_cpu_of(device)->failure;
     if (failure->status != RS_OK)
@@ -167,7 +174,7 @@ rs_status rs_cpu_open(rs_device **out, const char *kernel_set, int threads, rs_a
         .zero = zero,
         .upload = copy,
         .download = copy,
-        .snapshot = copy,
+        .snapshot = snapshot,
         .finish = finish,
     };
     *out = &cpu->device;

@@ -63,7 +63,7 @@ static void sweep_saves(scratch *s, const char *format, unsigned kinds) {
                .prunes_source = true};
     assert_ok(rs_image_init(&job.image, &trainer->state, &trainer->model, true, &s->arena, &s->err),
               &s->err);
-    rs_image_take(&job.image);
+    assert_ok(rs_image_take(&job.image, &s->err), &s->err);
     assert_ok(save(w.start, &job, &s->err), &s->err);
     job.step = 2;
     memory_disk *end = sweep_begin(&w);

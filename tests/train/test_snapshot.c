@@ -5,10 +5,13 @@
 
 #include <unistd.h>
 
-static void slow_snapshot(rs_device *device, void *host, const void *src, uint64_t bytes) {
+static rs_status slow_snapshot(rs_device *device, void *host, const void *src, uint64_t bytes,
+                               rs_error *err) {
+    (void)err;
     (void)device;
     usleep(1000);
     memcpy(host, src, bytes);
+    return RS_OK;
 }
 
 /* A manifest holds the run state, and a checksum of every byte. */

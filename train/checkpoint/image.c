@@ -43,11 +43,12 @@ rs_status rs_image_init(rs_image *image, const rs_state *state, const rs_model *
     return is_staged || !state->device->is_host ? stage(image, arena, err) : RS_OK;
 }
 
-void rs_image_take(const rs_image *image) {
+rs_status rs_image_take(const rs_image *image, rs_error *err) {
     rs_device *device = image->state->device;
     for (size_t i = 0; i < slot_count(image) && image->on_host != image->on_device; i++)
-        device->snapshot(device, image->on_host[i].data, image->on_device[i].data,
-                         bytes_of(image->on_device[i]));
+        RS_TRY(device->snapshot(device, image->on_host[i].data, image->on_device[i].data,
+                                bytes_of(image->on_device[i]), err));
+    return RS_OK;
 }
 
 void rs_image_upload(const rs_image *image) {

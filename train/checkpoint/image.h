@@ -21,7 +21,7 @@ typedef struct rs_image {
 rs_status rs_image_init(rs_image *image, const rs_state *state, const rs_model *model,
                         bool is_staged, rs_arena *arena, rs_error *err);
 /* From the device, which may meanwhile read the state but not change it. */
-void rs_image_take(const rs_image *image);
+rs_status rs_image_take(const rs_image *image, rs_error *err);
 void rs_image_upload(const rs_image *image);
 
 /* The side on the host, for a save or a load. */

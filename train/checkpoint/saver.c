@@ -26,11 +26,13 @@ struct rs_saver {
 };
 
 static void write_checkpoint(rs_saver *saver, const rs_image *image) {
-    if (image)
-        rs_image_take(image);
+    rs_status taken = image ? rs_image_take(image, &saver->failure) : RS_OK;
     rs_clipper_take_snapshot(saver->series->clipper);
     sem_post(&saver->snapshot_taken);
-    saver->status = rs_series_write(saver->series, image, saver->at, saver->group, &saver->failure);
+    saver->status = rs_agree(saver->group, taken, &saver->failure);
+    if (saver->status == RS_OK)
+        saver->status =
+            rs_series_write(saver->series, image, saver->at, saver->group, &saver->failure);
     saver->has_ended = true;
 }
 
@@ -70,6 +72,9 @@ static rs_status finish(rs_saver *saver, rs_error *err) {
 
 static rs_status prepare(rs_saver *saver, rs_counts at, rs_error *err) {
     RS_TRY(finish(saver, err));
+    rs_device *device = saver->staged ? saver->staged->state->device : NULL;
+    if (device && device->mark_snapshot)
+        device->mark_snapshot(device);
     saver->at = at;
     saver->has_ended = false;
     saver->is_under_way = true;

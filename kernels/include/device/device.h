@@ -23,7 +23,7 @@
 #include "device/fixed.h"
 
 static inline rs_matrix rs_dense(void *data, rs_dtype dtype, uint64_t rows, uint64_t cols) {
-    return (rs_matrix){data, dtype, rows, cols, cols, 1};
+    return (rs_matrix){(char *)data, dtype, rows, cols, cols, 1};
 }
 
 static inline rs_matrix rs_matrix_rows(rs_matrix m, uint64_t first, uint64_t count) {
@@ -162,9 +162,11 @@ struct rs_device {
     /* Both are done with the host's memory when they return. */
     void (*upload)(rs_device *, void *dst, const void *host, uint64_t bytes);
     void (*download)(rs_device *, void *host, const void *src, uint64_t bytes);
-    /* A download into pinned memory, which a second thread may make while operations run. It does
-     * not wait for them. */
-    void (*snapshot)(rs_device *, void *host, const void *src, uint64_t bytes);
+    /* Later snapshots see what the operations so far write. NULL where operations end at once. */
+    void (*mark_snapshot)(rs_device *);
+    /* A download into pinned memory, which a second thread may make while operations run. It waits
+     * only for those before the mark. */
+    rs_status (*snapshot)(rs_device *, void *host, const void *src, uint64_t bytes, rs_error *);
     /* Waits for all operations. */
     rs_status (*finish)(rs_device *, rs_error *);
 

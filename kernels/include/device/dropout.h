@@ -25,14 +25,15 @@ typedef struct rs_mask {
 #define RS_NOISE_FIRST 0x85EBCA6BU
 #define RS_NOISE_SECOND 0xC2B2AE35U
 
-static inline rs_mask rs_dropout_mask(rs_dropout dropout, uint64_t row, uint64_t stream) {
+RS_ANYWHERE static inline rs_mask rs_dropout_mask(rs_dropout dropout, uint64_t row,
+                                                  uint64_t stream) {
     uint64_t key = rs_mix(rs_mix(dropout.key + stream) + dropout.first_row + row);
     return (rs_mask){(uint32_t)key, (uint32_t)(key >> 32), (uint32_t)(dropout.rate * 0x1p32),
                      1 / (1 - dropout.rate)};
 }
 
 /* What an element is multiplied by. */
-static inline float rs_mask_factor(rs_mask mask, uint32_t col) {
+RS_ANYWHERE static inline float rs_mask_factor(rs_mask mask, uint32_t col) {
     uint32_t noise = col + mask.offset;
     noise = (noise ^ (noise >> 16)) * RS_NOISE_FIRST ^ mask.flip;
     noise = (noise ^ (noise >> 13)) * RS_NOISE_SECOND;

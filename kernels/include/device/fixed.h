@@ -2,8 +2,8 @@
 #ifndef RS_DEVICE_FIXED_H
 #define RS_DEVICE_FIXED_H
 
-#include "base/dtype.h"
 #include "base/error.h"
+#include "copy/matrix.h"
 
 #include <math.h>
 
@@ -31,7 +31,7 @@ static inline rs_status rs_fail_overflow(rs_error *err) {
 #define RS_LOSS_ONE 0x1p22
 #define RS_LOSS_RANGE 0x1p31
 
-static inline double rs_loss_term(double loss) {
+RS_ANYWHERE static inline double rs_loss_term(double loss) {
     return rint(loss * RS_LOSS_ONE) / RS_LOSS_ONE;
 }
 

@@ -1,0 +1,142 @@
+"""reshard-train --device cuda on the emulated GPU, against the CPU engine."""
+
+import functools
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import training
+from support.program import PROGRAM, fingerprint
+from support.training import SMALL_PIECES, assert_follows, large, train, write_config
+
+PROGRAMS = Path(PROGRAM).with_name("bin")
+SHORT = "--steps 3 --seq-len 8 --global-batch 4 --lr 1e-2"
+GRID = f"--dp 2 --tp 2 --pp 2 --overlap {SMALL_PIECES}"
+EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+
+pytestmark = pytest.mark.skipif(
+    not (PROGRAMS / "emulated.train").exists(), reason="this build has no CUDA"
+)
+
+
+def on_gpu(function, output, *arguments, **settings):
+    """Calls train or refusal. `settings` are the emulation's, without EMULATED_."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(training, "TRAINER", PROGRAMS / "emulated.train")
+        for name, value in settings.items():
+            patch.setenv(f"EMULATED_{name}", str(value))
+        return function(output, *arguments, "--device cuda")
+
+
+def outcome(output, *arguments):
+    return training.finish(training.start(output, *arguments), output)
+
+
+gpu_train = functools.partial(on_gpu, train)
+gpu_refusal = functools.partial(on_gpu, training.refusal)
+
+
+def test_a_grid_follows_the_cpu_saves_beside_training_and_resumes(tmp_path):
+    model = write_config(tmp_path, tie_word_embeddings=True, attention_dropout=0.1)
+    flags = ["--model", model, SHORT, "--precision fp32 --dropout 0.1"]
+    cpu = train(tmp_path / "cpu", *flags)
+    grid = gpu_train(tmp_path / "grid", *flags, GRID, "--save-every 1 --keep 3")
+    assert_follows(grid, cpu)
+    resume = ["--resume", grid.output / "checkpoint-1"]
+    resumed = gpu_train(tmp_path / "resumed", *flags, *resume, f"--sharding 3 {SMALL_PIECES}")
+    assert list(resumed.curve) == [2, 3]
+    assert_follows(resumed, cpu)
+    assert_follows(train(tmp_path / "back", *flags, *resume), cpu)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--sharding 2 --strategy v2 --overlap --trace {}/trace.json",
+        large("--sharding 3 --strategy stage3 --recompute"),
+        large("--sharding 2 --strategy stage2 --dp 2"),
+        large("--pp 2 --no-batch-p2p --sharding 2 --strategy v2 --overlap --release-grads"),
+        large("--tp 3 --timers"),
+    ],
+)
+def test_bf16_follows_the_cpu(tmp_path, flags):
+    common = ["--model", write_config(tmp_path), SHORT, SMALL_PIECES]
+    gpu = gpu_train(tmp_path / "gpu", *common, flags.format(tmp_path))
+    assert_follows(gpu, train(tmp_path / "cpu", *common), tolerance=2e-2)
+
+
+@pytest.mark.parametrize("other", ["--dp 2 --ep 2", large("--tp 2 --sharding 2 --strategy v2")])
+def test_exact_mode_with_experts_gives_the_same_bits_on_another_topology(tmp_path, other):
+    model = write_config(tmp_path, **EXPERTS, num_hidden_layers=1)
+    flags = ["--model", model, SHORT, "--steps 2 --global-batch 2 --exact"]
+    one = gpu_train(tmp_path / "one", *flags, WITHOUT_CUBLAS=1)
+    several = gpu_train(tmp_path / "several", *flags, other, WITHOUT_CUBLAS=1)
+    assert several.curve == one.curve
+    assert fingerprint(several.last) == fingerprint(one.last)
+    assert_follows(one, train(tmp_path / "cpu", *flags), tolerance=2e-2)
+
+
+def test_a_step_waits_for_the_gpu_once_and_saves_pin_once(tmp_path):
+    flags = ["--model", write_config(tmp_path, num_hidden_layers=1), SHORT, "--micro-batch 2"]
+    flags.append("--save-every 1 --adaptive-clip")
+    runs = [gpu_train(tmp_path / f"{n}", *flags, f"--steps {n}", LOG=1) for n in (2, 4)]
+    short, long = (run.stderr.count("the host waits") for run in runs)
+    assert long - short == 2
+    for run in runs:
+        ring, *staging = map(int, re.findall(r"(\d+) bytes are pinned", run.stderr))
+        assert (ring, staging) == (8 << 20, run.bytes_of("staging"))
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (6, "NCCL failed on the dp group: remote process exited"),
+        (0, "waited 2 s for the others in all-reduce on the dp group"),
+    ],
+)
+def test_a_lost_peer_aborts_the_communicators(tmp_path, error, message):
+    flags = ["--model", write_config(tmp_path), SHORT, "--dp 2", "" if error else "--timeout 2"]
+    run = on_gpu(outcome, tmp_path / "run", *flags, STALL=1, ERROR=error)
+    assert run.status == 2
+    assert message in run.stderr
+    assert "a communicator is aborted" in run.stderr
+    assert (run.curve, run.checkpoints) == ({}, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "message"),
+    [
+        ("", {"GPUS": 0}, "no GPU was found: no CUDA-capable device"),
+        ("--dp 2", {"GPUS": 1}, "this host has 2 ranks and 1 GPU, but each rank needs its own"),
+        ("", {"ARCHITECTURE": 7}, "has compute capability 7.0; bf16 needs 8.0 or more"),
+        ("--seq-len 2000", {"MIB": 34}, "out of memory, for "),
+    ],
+)
+def test_unfit_gpus_are_refused(tmp_path, flags, settings, message):
+    common = ["--model", write_config(tmp_path), SHORT]
+    assert message in gpu_refusal(tmp_path / "run", *common, flags, **settings)
+
+
+@pytest.mark.skipif(Path("/proc/driver/nvidia").exists(), reason="this machine has a driver")
+def test_the_real_program_says_that_it_finds_no_gpu(tmp_path):
+    message = training.refusal(tmp_path, "--model", write_config(tmp_path), SHORT, "--device cuda")
+    assert "no GPU was found: this machine has no NVIDIA driver; use --device cpu" in message
+
+
+def test_the_script_for_real_gpus_runs(tmp_path):
+    script = Path(__file__).with_name("gpu.sh")
+    gpus = "2" if training.LARGE else "1"
+    result = subprocess.run(
+        ["bash", script, PROGRAMS / "emulated.", PROGRAM, "--small"],
+        env=os.environ | {"TMPDIR": str(tmp_path), "EMULATED_GPUS": gpus, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=4 * training.DEADLINE,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    for figure in ("GB/s", "tokens/s", "FLOP utilisation", "a save pauses"):
+        assert figure in result.stdout

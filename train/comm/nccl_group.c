@@ -1,0 +1,240 @@
+/* NCCL adds in an order that depends on an element's place in the buffer, which a group must not.
+ * So its sums serve only where no order can show: for integers, and for two ranks. Otherwise each
+ * rank receives the terms of one part, adds them in rank order, and sends the sums on. That moves
+ * as many bytes as a ring, and gives the bits of the MPI groups. */
+#include "comm/nccl_group.h"
+
+#include "clock.h"
+#include "comm/nccl_link.h"
+
+#include <stdlib.h>
+
+/* One collective, on a buffer (1, count). */
+typedef struct call {
+    const rs_nccl_group *g;
+    const rs_nccl_queue *queue;
+    rs_collective kind;
+    rs_matrix flat;
+    int root;
+} call;
+
+static void post(const rs_nccl_group *g, rs_transfer t, cudaStream_t stream) {
+    uint64_t bytes = rs_buffer_bytes(t.buffer);
+    if (bytes > 0 && t.is_send)
+        rs_nccl_check(g,
+                      g->link->ncclSend(t.buffer.data, bytes, ncclUint8, t.peer, g->comm, stream));
+    else if (bytes > 0)
+        rs_nccl_check(g,
+                      g->link->ncclRecv(t.buffer.data, bytes, ncclUint8, t.peer, g->comm, stream));
+}
+
+static rs_matrix clipped(rs_matrix flat, uint64_t first, uint64_t limit) {
+    first = rs_min(first, flat.cols);
+    return rs_matrix_cols(flat, first, rs_min(limit, flat.cols - first));
+}
+
+/* The part that `rank` adds. Where we may choose, parts start at multiples of 16 bytes. */
+static rs_matrix part_of(const call *c, int rank) {
+    uint64_t length = rs_divide_up(c->flat.cols, c->g->group.size);
+    if (c->kind == RS_ALL_REDUCE || c->kind == RS_REDUCE)
+        length = rs_round_up(length, 8);
+    return clipped(c->flat, rank * length, length);
+}
+
+/* Of each part, sums the elements from `first` on that fit a row of the inbox. */
+static void sum_run(const call *c, rs_matrix inbox, uint64_t first) {
+    const rs_nccl_group *g = c->g;
+    rs_matrix own = clipped(part_of(c, g->group.rank), first, inbox.cols);
+    rs_matrix terms = rs_matrix_cols(inbox, 0, own.cols);
+    rs_nccl_check(g, g->link->ncclGroupStart());
+    for (int peer = 0; peer < g->group.size; peer++) {
+        if (peer == g->group.rank)
+            continue;
+        rs_matrix theirs = clipped(part_of(c, peer), first, inbox.cols);
+        post(g, (rs_transfer){true, peer, theirs}, c->queue->stream);
+        post(g, (rs_transfer){false, peer, rs_matrix_rows(terms, peer, 1)}, c->queue->stream);
+    }
+    rs_nccl_check(g, g->link->ncclGroupEnd());
+    rs_gpu_add_in_order(g->link->device, c->queue->stream, own, terms, g->group.rank);
+}
+
+static void send_sums_on(const call *c) {
+    const rs_nccl_group *g = c->g;
+    int rank = g->group.rank;
+    rs_nccl_check(g, g->link->ncclGroupStart());
+    for (int peer = 0; peer < g->group.size; peer++) {
+        if (peer != rank && (c->kind == RS_ALL_REDUCE || peer == c->root))
+            post(g, (rs_transfer){true, peer, part_of(c, rank)}, c->queue->stream);
+        if (peer != rank && (c->kind == RS_ALL_REDUCE || rank == c->root))
+            post(g, (rs_transfer){false, peer, part_of(c, peer)}, c->queue->stream);
+    }
+    rs_nccl_check(g, g->link->ncclGroupEnd());
+}
+
+static void sum_in_order(const call *c) {
+    int size = c->g->group.size;
+    uint64_t row = RS_INBOX_BYTES / size / 16 * 16 / rs_dtype_size(c->flat.dtype);
+    for (uint64_t first = 0; first < part_of(c, 0).cols; first += row)
+        sum_run(c, rs_dense(c->queue->inbox, c->flat.dtype, size, row), first);
+    if (c->kind != RS_REDUCE_SCATTER)
+        send_sums_on(c);
+}
+
+static ncclDataType_t type_of(rs_dtype dtype) {
+    return dtype == RS_BF16  ? ncclBfloat16
+           : dtype == RS_F32 ? ncclFloat32
+           : dtype == RS_F64 ? ncclFloat64
+                             : ncclUint64;
+}
+
+/* All are in place, as NCCL defines that for each. */
+static ncclResult_t ask_nccl(const call *c) {
+    const rs_nccl_link *link = c->g->link;
+    ncclComm_t comm = c->g->comm;
+    cudaStream_t stream = c->queue->stream;
+    ncclDataType_t type = type_of(c->flat.dtype);
+    char *all = c->flat.data;
+    uint64_t bytes = rs_buffer_bytes(c->flat);
+    uint64_t part_bytes = bytes / c->g->group.size;
+    char *own = all + c->g->group.rank * part_bytes;
+    switch (c->kind) {
+    case RS_ALL_REDUCE:
+        return link->ncclAllReduce(all, all, c->flat.cols, type, ncclSum, comm, stream);
+    case RS_REDUCE:
+        return link->ncclReduce(all, all, c->flat.cols, type, ncclSum, c->root, comm, stream);
+    case RS_REDUCE_SCATTER:
+        return link->ncclReduceScatter(all, own, c->flat.cols / c->g->group.size, type, ncclSum,
+                                       comm, stream);
+    case RS_BROADCAST:
+        return link->ncclBroadcast(all, all, bytes, ncclUint8, c->root, comm, stream);
+    default:
+        return link->ncclAllGather(own, all, part_bytes, ncclUint8, comm, stream);
+    }
+}
+
+static void enqueue(const rs_nccl_group *g, const rs_nccl_queue *queue, rs_collective kind,
+                    rs_matrix buffer, int root) {
+    call c = {g, queue, kind, rs_dense(buffer.data, buffer.dtype, 1, buffer.rows * buffer.cols),
+              root};
+    bool is_sum = kind != RS_BROADCAST && kind != RS_ALL_GATHER;
+    rs_nccl_begin(g, rs_collective_names[kind]);
+    if (is_sum && g->group.size > 2 && buffer.dtype != RS_I64)
+        sum_in_order(&c);
+    else
+        rs_nccl_check(g, ask_nccl(&c));
+    rs_nccl_end(g, queue->stream);
+}
+
+static void run(rs_group *group, rs_collective kind, rs_matrix buffer, int root) {
+    const rs_nccl_group *g = (rs_nccl_group *)group;
+    enqueue(g, &g->link->in_line, kind, buffer, root);
+}
+
+/* When a started collective ran, as the stream tells the host. */
+typedef struct span {
+    const rs_group *group;
+    rs_collective kind;
+    uint64_t bytes;
+    double begin;
+} span;
+
+static void begin_span(void *argument) {
+    ((span *)argument)->begin = rs_seconds();
+}
+
+static void end_span(void *argument) {
+    span *s = argument;
+    const rs_watch *watch = s->group->watch;
+    watch->ran(watch->listener, s->group, s->kind, s->bytes, s->begin, rs_seconds());
+    free(s);
+}
+
+static void start(rs_group *group, rs_collective kind, rs_matrix buffer, int root) {
+    const rs_nccl_group *g = (rs_nccl_group *)group;
+    cudaStream_t stream = g->link->beside.stream;
+    span *timed = group->watch && group->watch->ran ? malloc(sizeof *timed) : NULL;
+    rs_nccl_check_cuda(g, cudaEventRecord(g->may_start, g->link->in_line.stream));
+    rs_nccl_check_cuda(g, cudaStreamWaitEvent(stream, g->may_start, 0));
+    if (timed) {
+        *timed = (span){group, kind, .bytes = rs_buffer_bytes(buffer)};
+        rs_nccl_check_cuda(g, cudaLaunchHostFunc(stream, begin_span, timed));
+    }
+    enqueue(g, &g->link->beside, kind, buffer, root);
+    if (timed)
+        rs_nccl_check_cuda(g, cudaLaunchHostFunc(stream, end_span, timed));
+    rs_nccl_check_cuda(g, cudaEventRecord(g->has_ended, stream));
+}
+
+static void await(rs_group *group) {
+    const rs_nccl_group *g = (rs_nccl_group *)group;
+    rs_nccl_check_cuda(g, cudaStreamWaitEvent(g->link->in_line.stream, g->has_ended, 0));
+}
+
+static void exchange(rs_group *group, const rs_transfer *transfers, size_t count, bool is_batched) {
+    const rs_nccl_group *g = (rs_nccl_group *)group;
+    cudaStream_t stream = g->link->in_line.stream;
+    rs_nccl_begin(g, "exchange");
+    if (is_batched)
+        rs_nccl_check(g, g->link->ncclGroupStart());
+    for (size_t i = 0; i < count; i++)
+        post(g, transfers[i], stream);
+    if (is_batched)
+        rs_nccl_check(g, g->link->ncclGroupEnd());
+    rs_nccl_end(g, stream);
+}
+
+static rs_status give_inbox(rs_nccl_queue *queue, rs_device *device, rs_arena *arena,
+                            rs_error *err) {
+    return queue->inbox ? RS_OK
+                        : device->allocate(&queue->inbox, device, RS_INBOX_BYTES, arena, err);
+}
+
+/* All that a rank can do alone. `count` is a float on the device. */
+static rs_status prepare(rs_nccl_group **out, void **count, ncclUniqueId *id, const rs_group *host,
+                         rs_device *device, rs_arena *arena, rs_error *err) {
+    RS_NEW(*out, 1, arena, err);
+    rs_nccl_group *g = *out;
+    g->group = *host;
+    g->group.run = run;
+    g->group.start = start;
+    g->group.await = await;
+    g->group.exchange = exchange;
+    g->group.split = NULL;
+    RS_TRY(rs_nccl_link_open(&g->link, device, arena, err));
+    RS_TRY(rs_gpu_new_event(&g->may_start, arena, err));
+    RS_TRY(rs_gpu_new_event(&g->has_ended, arena, err));
+    if (host->size > 2) {
+        RS_TRY(give_inbox(&g->link->in_line, device, arena, err));
+        RS_TRY(give_inbox(&g->link->beside, device, arena, err));
+    }
+    if (host->rank == 0)
+        rs_nccl_check(g, g->link->ncclGetUniqueId(id));
+    return device->allocate(count, device, 8 * sizeof(float) * host->size, arena, err);
+}
+
+/* NCCL connects on first use. Every rank gets a part of this sum, so every pair has talked. */
+static rs_status count_members(rs_group *group, void *counts, rs_device *device, rs_error *err) {
+    float count = 1;
+    device->upload(device, counts, &count, sizeof count);
+    rs_all_reduce(group, rs_dense(counts, RS_F32, group->size, 8));
+    device->download(device, &count, counts, sizeof count);
+    RS_TRY(device->finish(device, err));
+    if (count != (float)group->size)
+        return rs_fail(err, RS_EIO, "NCCL counts %g members in the %s group, which has %d", count,
+                       group->name, group->size);
+    return RS_OK;
+}
+
+rs_status rs_nccl_group_new(rs_group **out, rs_group *host, rs_device *device, rs_arena *arena,
+                            rs_error *err) {
+    rs_nccl_group *g = NULL;
+    void *counts = NULL;
+    ncclUniqueId id = {0};
+    rs_status prepared = prepare(&g, &counts, &id, host, device, arena, err);
+    RS_TRY(rs_agree(host, prepared, err));
+    RS_TRY(prepared);
+    rs_broadcast_bytes(host, &id, sizeof id, 0);
+    RS_TRY(rs_agree(host, rs_nccl_connect(g, id, arena, err), err));
+    *out = &g->group;
+    return count_members(*out, counts, device, err);
+}
