@@ -26,6 +26,8 @@ static H5FD_t *open_handle(const char *name, unsigned flags, hid_t access, haddr
     handle *h = h5 ? calloc(1, sizeof *h) : NULL;
     if (h)
         h->h5 = *h5;
+    else if (h5)
+        rs_error_set(&(*h5)->failure, RS_ENOMEM, "out of memory");
     return (H5FD_t *)h;
 }
 

@@ -121,6 +121,16 @@ rs_status rs_folder_sync(rs_disk *disk, const char *path, rs_error *err) {
     return status;
 }
 
+rs_status rs_path_uncache(rs_disk *disk, const char *path, rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    int fd = rs_call(io, open, path, O_RDONLY);
+    if (fd < 0)
+        return fail_call("open", path, err);
+    rs_status status = rs_call(io, uncache, fd) == 0 ? RS_OK : fail_call("read", path, err);
+    io->close(io, fd);
+    return status;
+}
+
 rs_status rs_path_rename(rs_disk *disk, const char *from, const char *to, rs_error *err) {
     const rs_io *io = rs_disk_io(disk);
     if (rs_call(io, rename, from, to) != 0)

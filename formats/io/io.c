@@ -32,6 +32,12 @@ static int os_fsync(UNUSED const rs_io *io, int fd) {
     return fsync(fd);
 }
 
+/* It is only advice, which a file system may not take. */
+static int os_uncache(UNUSED const rs_io *io, int fd) {
+    (void)posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
+    return 0;
+}
+
 static int os_allocate(UNUSED const rs_io *io, int fd, uint64_t size) {
     if (size == 0 || fallocate(fd, 0, 0, (off_t)size) == 0)
         return 0;
@@ -108,6 +114,7 @@ const rs_io rs_posix_io = {
     .pread = os_pread,
     .pwrite = os_pwrite,
     .fsync = os_fsync,
+    .uncache = os_uncache,
     .allocate = os_allocate,
     .lock = os_lock,
     .stat = os_stat,

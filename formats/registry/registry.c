@@ -70,7 +70,7 @@ static rs_status begin_source(rs_source *source, const char *path, rs_arena *are
     RS_TRY(rs_path_trim(&catalog->path, path, arena, err));
     RS_TRY(rs_path_kind_of(&kind, source->disk, catalog->path, err));
     if (kind == RS_PATH_ABSENT)
-        return rs_fail(err, RS_EUSAGE, "%s does not exist", path);
+        return rs_fail(err, RS_EUSAGE, "%s does not exist; check the path", *path ? path : "\"\"");
     source->folder = catalog->path;
     if (kind == RS_PATH_FOLDER)
         return rs_source_list(&source->names, source, NULL, err);
@@ -155,6 +155,8 @@ static int by_step_descending(const void *a, const void *b) {
 static rs_status fail_unknown(const rs_source *source, rs_status status, rs_error *err) {
     rs_error_set(err, status, "%s is not a checkpoint in a known format:", source->catalog->path);
     list_formats(err);
+    rs_error_append(err, "; give the folder that holds %s",
+                    source->file ? "it" : "the ranks' files, or its run folder");
     return status;
 }
 

@@ -197,8 +197,11 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
     rs_catalog *written;
     uint64_t expected;
     uint64_t found;
-    if (only)
-        RS_TRY(rs_path_join(&path, commit->folder, only, target->arena, err));
+    RS_EACH (draft, c->target.drafts) {
+        RS_TRY(rs_path_join(&path, commit->folder, (*draft)->name, target->arena, err));
+        RS_TRY(rs_path_uncache(commit->disk, path, err));
+    }
+    path = only ? path : commit->folder;
     RS_TRY(rs_examine(&expected, NULL, c->source, &target->model, resources, err));
     if (rs_catalog_open(&written, path, c->verify_with, commit->disk, target->arena, err) !=
             RS_OK ||

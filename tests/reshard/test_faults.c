@@ -38,9 +38,10 @@ static const route routes[] = {
     {PADDLE, "paddle-unified", {.format = "paddle-flex"}, EXCHANGED, 0},
     {PADDLE, "paddle-flex", {.format = "hdf5", .request.compresses = true}, ABSENT, 0},
     {"huggingface/llama", NULL, {.format = "hf"}, ABSENT, 0},
-    {"megatron/tp2-dp2-legacy", NULL, {.format = "megatron"}, ABSENT, 0},
-    {"megatron/tp2-dp2-buckets", NULL, {.format = "native"}, ABSENT, 0},
-    {"deepspeed/tied-frozen/zero3-dp4", NULL, {.format = "deepspeed"}, ABSENT, 0},
+    {PADDLE, NULL, {.format = "megatron"}, ABSENT, 0},
+    {"megatron/tp2-dp2-legacy", NULL, {.format = "safetensors"}, ABSENT, 0},
+    {"megatron/tp2-dp2-buckets", NULL, {.format = "safetensors"}, ABSENT, 0},
+    {"deepspeed/tied-frozen/zero3-dp4", NULL, {.format = "dcp"}, ABSENT, 0},
 };
 
 static rs_status convert(memory_disk *disk, void *state, rs_error *err) {
@@ -99,6 +100,18 @@ static void test_free_space_is_checked_first(void **state) {
     assert_int_equal(memory_digest(disk, "/"), before);
 }
 
+static void test_the_result_is_read_back_from_the_disk_and_not_the_cache(void **state) {
+    scratch *s = *state;
+    memory_disk *disk = scratch_disk_with(s, "/source", OLD);
+    rs_options options = {.verifies = true};
+    disk->spoils_files = true;
+    assert_refused(convert_on(disk, "/source", "/a.safetensors", options, &s->err), &s->err,
+                   RS_ECORRUPT, "fingerprint");
+    options.format = "native";
+    assert_refused(convert_on(disk, "/source", "/b", options, &s->err), &s->err, RS_ECORRUPT,
+                   "checksum");
+}
+
 /* Were a failed look taken for an absent file, the source would be replaced. */
 static void test_the_source_is_guarded_on_a_failing_disk(void **state) {
     scratch *s = *state;
@@ -118,6 +131,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_sweeps),
         scratch_test(test_free_space_is_checked_first),
+        scratch_test(test_the_result_is_read_back_from_the_disk_and_not_the_cache),
         scratch_test(test_the_source_is_guarded_on_a_failing_disk),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

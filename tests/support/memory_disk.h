@@ -55,6 +55,7 @@ typedef struct memory_disk {
     pthread_mutex_t lock;
     memory_fault fault;
     bool cannot_exchange;
+    bool spoils_files; /* what it stores of a file has the last byte wrong */
     uint64_t capacity; /* bytes */
     long calls;
     uint64_t bytes_read;
@@ -260,12 +261,23 @@ static inline int memory_fsync(const rs_io *io, int fd) {
         return memory_leave(io, -1);
     memory_node *synced = memory_opened(disk, fd);
     memory_assign(&synced->durable_content, synced->content.bytes, synced->content.size);
+    if (disk->spoils_files && synced->content.size > 0)
+        synced->durable_content.bytes[synced->content.size - 1] ^= 1;
     for (int i = 1; i < disk->node_count; i++) {
         memory_node *node = disk->nodes[i];
         if (node->place.parent == disk->opened[fd] - 1 ||
             node->durable_place.parent == disk->opened[fd] - 1)
             node->durable_place = node->place;
     }
+    return memory_leave(io, 0);
+}
+
+static inline int memory_uncache(const rs_io *io, int fd) {
+    memory_disk *disk = memory_enter(io);
+    if (!disk)
+        return memory_leave(io, -1);
+    memory_node *node = memory_opened(disk, fd);
+    memory_assign(&node->content, node->durable_content.bytes, node->durable_content.size);
     return memory_leave(io, 0);
 }
 
@@ -377,6 +389,7 @@ static inline memory_disk *memory_disk_new(const memory_disk *original) {
                .pread = memory_pread,
                .pwrite = memory_pwrite,
                .fsync = memory_fsync,
+               .uncache = memory_uncache,
                .allocate = memory_allocate,
                .lock = memory_lock,
                .stat = memory_stat,

@@ -29,6 +29,8 @@ rs_status rs_folder_list(rs_names *out, rs_disk *disk, const char *path, rs_aren
 rs_status rs_folder_make(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err);
 /* Makes a folder's entries durable. */
 rs_status rs_folder_sync(rs_disk *disk, const char *path, rs_error *err);
+/* Makes the next reads of a synced file come from the disk, and not from memory. */
+rs_status rs_path_uncache(rs_disk *disk, const char *path, rs_error *err);
 rs_status rs_path_rename(rs_disk *disk, const char *from, const char *to, rs_error *err);
 /* Removes a file, a link or a whole folder. It may be absent already. */
 rs_status rs_path_remove(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err);

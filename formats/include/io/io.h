@@ -21,6 +21,8 @@ struct rs_io {
     ssize_t (*pread)(const rs_io *io, int fd, void *bytes, size_t size, uint64_t offset);
     ssize_t (*pwrite)(const rs_io *io, int fd, const void *bytes, size_t size, uint64_t offset);
     int (*fsync)(const rs_io *io, int fd);
+    /* Has the page cache forget a file that is synced. */
+    int (*uncache)(const rs_io *io, int fd);
     /* Extends an empty file with zeros, reserving the space where the file system can. */
     int (*allocate)(const rs_io *io, int fd, uint64_t size);
     /* An exclusive flock that does not wait. The last holder may have removed the file since it was
