@@ -1,0 +1,21 @@
+# Each fuzz_<name>.c is the program fuzz.<name>. It is a libFuzzer target in the build that fuzz.sh
+# makes, and in any other a test that replays corpus/<name>.
+file(GLOB targets CONFIGURE_DEPENDS fuzz_*.c)
+add_library(rs_fuzz STATIC edits.c)
+target_include_directories(rs_fuzz PUBLIC .. ${PROJECT_SOURCE_DIR})
+target_compile_definitions(rs_fuzz PUBLIC TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+target_link_libraries(rs_fuzz PUBLIC rs_reshard)
+if(RESHARD_SANITIZE MATCHES fuzzer)
+  target_link_options(rs_fuzz INTERFACE -fsanitize=fuzzer)
+else()
+  target_sources(rs_fuzz PRIVATE replay.c)
+endif()
+
+foreach(source ${targets})
+  get_filename_component(name ${source} NAME_WE)
+  string(REPLACE "fuzz_" "" name ${name})
+  add_executable(fuzz.${name} ${source})
+  target_link_libraries(fuzz.${name} PRIVATE rs_fuzz)
+  file(GLOB corpus CONFIGURE_DEPENDS corpus/${name}/*)
+  add_test(NAME fuzz.${name} COMMAND fuzz.${name} ${corpus})
+endforeach()

@@ -1,0 +1,24 @@
+/* Whole checkpoints of PyTorch DCP, DeepSpeed and Megatron. */
+#include "edits.h"
+
+static fuzz_sample samples[] = {
+    {.folder = "torch/strided"},
+    {.folder = "torch/boxes"},
+    {.folder = "torch/zero0-bf16"},
+    {.folder = "dcp/dp2", .config = "dcp/config.json"},
+    {.folder = "deepspeed/zero1-dp2", .config = "deepspeed/config.json"},
+    {.folder = "deepspeed/zero2-dp3-round-robin", .config = "deepspeed/config.json"},
+    {.folder = "deepspeed/zero3-dp3-subgroups", .config = "deepspeed/config.json"},
+    {.folder = "deepspeed/tied-frozen/zero3-dp4"},
+    {.folder = "deepspeed/universal-from-zero3"},
+    {.folder = "megatron/tp1"},
+    {.folder = "megatron/tp2-dp2-buckets"},
+    {.folder = "megatron/tp2-dp2-buckets-v0.16"},
+    {.folder = "megatron/tp2-dp2-legacy"},
+    {.folder = "megatron-layouts/tied-vpp-legacy"},
+    {.folder = "megatron-layouts/mixtral-pp2-ep2-buckets"},
+};
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    return fuzz_checkpoint(data, size, samples, RS_COUNT(samples));
+}
