@@ -115,6 +115,30 @@ static void test_fixed_squares_are_exact_beyond_128_bits(void **state) {
     }
 }
 
+/* As the gradient of the logits has: each small one is below half a unit of the large one. */
+static void test_a_long_product_keeps_its_small_terms(void **state) {
+    (void)state;
+    enum {
+        DEPTH = 50000
+    };
+    static float terms[DEPTH];
+    static float ones[DEPTH];
+    for (size_t i = 0; i < DEPTH; i++) {
+        terms[i] = i == 0 ? 1 : 2e-8F;
+        ones[i] = 1;
+    }
+    for (const char *const *set = rs_cpu_kernel_sets(); *set; set++) {
+        if (!rs_same(*set, "avx2") && !rs_same(*set, "reference"))
+            continue; /* oneDNN chooses its own order */
+        side s = open_side(*set, 1, RS_F32);
+        float sum;
+        s.device->matmul(s.device, rs_dense(&sum, RS_F32, 1, 1), rs_dense(terms, RS_F32, 1, DEPTH),
+                         rs_dense(ones, RS_F32, DEPTH, 1), false);
+        assert_true(fabs(sum - 1.001) < 5e-5);
+        rs_arena_free(&s.arena);
+    }
+}
+
 static void test_an_unknown_kernel_set_is_refused(void **state) {
     (void)state;
     rs_arena arena = {0};
@@ -131,6 +155,7 @@ int main(void) {
         cmocka_unit_test(test_terms_are_rounded_exactly_and_overflow_is_an_error),
         cmocka_unit_test(test_fixed_squares_are_exact_beyond_128_bits),
         cmocka_unit_test(test_dropout_drops_at_its_rate_and_independently),
+        cmocka_unit_test(test_a_long_product_keeps_its_small_terms),
         cmocka_unit_test(test_an_unknown_kernel_set_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,8 +1,9 @@
 /* A tile of a matrix product with AVX2. oneDNN has no bf16 for it, so it would copy the operands
  * once more after we have widened them; here one pass widens and arranges them.
  *
- * Each element is one chain of fused multiply-adds along the depth, whatever the blocks are. So its
- * bits depend on its row of a and its column of b, and on nothing else. */
+ * The depth goes in blocks, each summed from zero: one chain over a whole vocabulary would lose its
+ * small terms. An element's bits depend on its row of a and its column of b, and on nothing else.
+ */
 #include "../vector/lanes.h"
 
 #define DEPTH UINT64_C(288) /* a panel of b fits the first cache, and all of a the second */
@@ -84,13 +85,10 @@ INLINE void arrange(float *panels, uint64_t width, rs_matrix m) {
 /* c (ROWS, COLS) = a' b, or +=, for part of a panel of a and a panel of b. */
 INLINE void multiply_panels(float *c, uint64_t stride, const float *a, const float *b,
                             uint64_t depth, bool accumulate) {
-    floats sums[ROWS * VECTORS];
-#pragma GCC unroll 16
-    for (uint64_t i = 0; i < ROWS * VECTORS; i++) {
-        const float *at = c + i / VECTORS * stride + i % VECTORS * LANES;
-        sums[i] = accumulate ? load_whole(at, false) : splat(0);
-        if (i % VECTORS != 1)
-            __builtin_prefetch(at + ROWS * stride);
+    floats sums[ROWS * VECTORS] = {0};
+    for (uint64_t row = 0; row < ROWS; row++) {
+        __builtin_prefetch(c + row * stride);
+        __builtin_prefetch(c + row * stride + COLS - 1);
     }
 #pragma GCC unroll 2
     for (uint64_t k = 0; k < depth; k++, a += LANES, b += COLS) {
@@ -100,8 +98,10 @@ INLINE void multiply_panels(float *c, uint64_t stride, const float *a, const flo
                                    load_whole(b + i % VECTORS * LANES, false), sums[i]);
     }
 #pragma GCC unroll 16
-    for (uint64_t i = 0; i < ROWS * VECTORS; i++)
-        store_whole(c + i / VECTORS * stride + i % VECTORS * LANES, false, sums[i]);
+    for (uint64_t i = 0; i < ROWS * VECTORS; i++) {
+        float *at = c + i / VECTORS * stride + i % VECTORS * LANES;
+        store_whole(at, false, accumulate ? load_whole(at, false) + sums[i] : sums[i]);
+    }
 }
 
 static void multiply_band(rs_matrix sums, const float *a, const float *b, uint64_t depth,
@@ -118,7 +118,7 @@ rs_status rs_cpu_multiply_avx2(rs_matrix *sums, rs_multiplier *self, rs_matrix a
     (void)is_invariant;
     uint64_t rows = rs_round_up(a.rows, LANES);
     uint64_t stride = rs_round_up(b.cols, COLS) + LANES;
-    RS_TRY(rs_room_reserve(&self->sums, (rows + ROWS) * stride * sizeof(float), err));
+    RS_TRY(rs_room_reserve(&self->sums, rows * stride * sizeof(float), err));
     RS_TRY(rs_room_reserve(&self->operands[0], rows * DEPTH * sizeof(float), err));
     RS_TRY(rs_room_reserve(&self->operands[1], BAND * DEPTH * sizeof(float), err));
     *sums = (rs_matrix){self->sums.data, RS_F32, a.rows, b.cols, stride, 1};
