@@ -22,32 +22,6 @@ static void finish(rs_device *device) {
         fail_msg("%s", err.message);
 }
 
-/* The second run has other strides, which exact mode needs to change no bit. */
-static void check(const kernel_case *kernel, sizes n) {
-    static const rs_dtype dtypes[] = {RS_F32, RS_BF16};
-    for (size_t d = 0; d < RS_COUNT(dtypes); d++) {
-        side sides[] = {side_of(NULL, dtypes[d], ODD_GUARD), side_of(gpu, dtypes[d], ODD_GUARD),
-                        side_of(gpu, dtypes[d], ALIGNED_GUARD)};
-        for (size_t i = 0; i < RS_COUNT(sides); i++) {
-            /* Tensor cores take the probabilities and their gradients in bf16. */
-            sides[i].slack = kernel->run == case_attention ? 0.06 : 0;
-            kernel->run(&sides[i], n);
-            finish(sides[i].device);
-        }
-        assert_close(&sides[1], &sides[0], 1, n);
-        assert_close(&sides[2], &sides[kernel->bits_may_vary ? 0 : 1], kernel->bits_may_vary, n);
-        for (size_t i = 0; i < RS_COUNT(sides); i++)
-            rs_arena_free(&sides[i].arena);
-    }
-}
-
-static void test_against_reference(void **state) {
-    for (size_t i = 0; i < RS_COUNT(awkward); i++)
-        check(*state, awkward[i]);
-    for (size_t i = 0; i < RS_COUNT(aligned); i++)
-        check(*state, aligned[i]);
-}
-
 /* An expert's forward pass: its second sequence has few tokens, and its third none. */
 static void case_counted_rows(side *s, sizes n) {
     const float counts[] = {(float)n.rows, 3, 0};
@@ -61,6 +35,39 @@ static void case_counted_rows(side *s, sizes n) {
     s->device->zero(s->device, rs_matrix_at(&x, n.rows + 3, 0),
                     (2 * n.rows - 3) * x.row_stride * rs_dtype_size(x.dtype));
     s->device->products(s->device, &op);
+}
+
+/* The second run has other strides, which exact mode needs to change no bit. */
+static void check(const kernel_case *kernel, sizes n) {
+    static const rs_dtype dtypes[] = {RS_F32, RS_BF16};
+    for (size_t d = 0; d < RS_COUNT(dtypes); d++) {
+        side sides[] = {side_of(NULL, dtypes[d], ODD_GUARD), side_of(gpu, dtypes[d], ODD_GUARD),
+                        side_of(gpu, dtypes[d], ALIGNED_GUARD)};
+        for (size_t i = 0; i < RS_COUNT(sides); i++) {
+            /* Tensor cores take the probabilities and their gradients in bf16. */
+            sides[i].slack = kernel->run == case_attention ? 0.06 : 0;
+            kernel->run(&sides[i], n);
+            finish(sides[i].device);
+        }
+        /* Real tensor cores do not round their sums to nearest. */
+        bool is_product = kernel->run == case_matmul || kernel->run == case_products ||
+                          kernel->run == case_counted_rows;
+        double tolerance = is_product ? 3 : 1;
+        assert_close(&sides[1], &sides[0], tolerance, n);
+        if (kernel->bits_may_vary)
+            assert_close(&sides[2], &sides[0], tolerance, n);
+        else
+            assert_close(&sides[2], &sides[1], 0, n);
+        for (size_t i = 0; i < RS_COUNT(sides); i++)
+            rs_arena_free(&sides[i].arena);
+    }
+}
+
+static void test_against_reference(void **state) {
+    for (size_t i = 0; i < RS_COUNT(awkward); i++)
+        check(*state, awkward[i]);
+    for (size_t i = 0; i < RS_COUNT(aligned); i++)
+        check(*state, aligned[i]);
 }
 
 /* Sizes at which a kernel takes another turn of an outer loop, or another launch. */

@@ -1,12 +1,12 @@
 /* Linked before the libraries, these keep oneDNN and MPI out of the programs of `./run gpu --pack`.
- * The CPU then multiplies matrices by its reference. */
+ * Where the CPU would use oneDNN, it then has its references. */
 #include "comm/world.h"
 #include "kernels/cpu/internal.h"
 
 rs_status rs_cpu_use_onednn(rs_device *device, rs_arena *arena, rs_error *err) {
-    (void)device;
     (void)arena;
     (void)err;
+    rs_cpu_use_reference(device);
     return RS_OK;
 }
 

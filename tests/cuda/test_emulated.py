@@ -79,6 +79,16 @@ def test_exact_mode_with_experts_gives_the_same_bits_on_another_topology(tmp_pat
     assert_follows(one, train(tmp_path / "cpu", *flags), tolerance=2e-2)
 
 
+def test_a_snapshot_lies_between_two_updates(tmp_path):
+    flags = ["--model", write_config(tmp_path, num_hidden_layers=1), SHORT, "--global-batch 1"]
+    beside = gpu_train(tmp_path / "beside", *flags, "--save-every 1 --keep 3")
+    stopped = gpu_train(tmp_path / "stopped", *flags, "--stop-at 2")
+    assert fingerprint(beside.output / "checkpoint-2") == fingerprint(stopped.last)
+    resumed = gpu_train(stopped.output, *flags, "--resume auto")
+    assert resumed.curve == beside.curve
+    assert fingerprint(resumed.last) == fingerprint(beside.last)
+
+
 def test_a_step_waits_for_the_gpu_once_and_saves_pin_once(tmp_path):
     flags = ["--model", write_config(tmp_path, num_hidden_layers=1), SHORT, "--micro-batch 2"]
     flags.append("--save-every 1 --adaptive-clip")

@@ -92,10 +92,20 @@ void advance() {
 }
 
 /* A second thread's copy is as late as can be: after all that the main thread does without it. */
-void wait_for(CUevent_st event) {
-    while (!is_main_thread() && steady_clock::now() - last_sign_of_main.load() < 100ms)
+void let_others_pass(cudaStream_t held_back) {
+    while (steady_clock::now() - last_sign_of_main.load() < 100ms)
         std::this_thread::sleep_for(5ms);
-    if (is_main_thread() && std::exchange(has_new_work, false) && setting("EMULATED_LOG", 0))
+    std::lock_guard held(lock);
+    for (CUstream_st &stream : streams)
+        if (&stream != held_back)
+            stream.demand(stream.end());
+    advance();
+}
+
+void wait_for(CUevent_st event) {
+    if (!is_main_thread())
+        let_others_pass(event.stream);
+    else if (std::exchange(has_new_work, false) && setting("EMULATED_LOG", 0))
         fprintf(stderr, "emulation: the host waits for GPU %d\n", chosen_gpu);
     for (int attempts = 0; event.stream; attempts++) {
         std::unique_lock held(lock);
