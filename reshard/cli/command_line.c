@@ -33,7 +33,7 @@ static const command commands[] = {
      "checkpoint-1000 out", NULL, rs_diff},
     {"synth", "CONFIG DST", "Write a made-up training state for a model's config.json",
      "config.json trial --to paddle --sharding 8", NULL, rs_synth},
-    {NULL},
+    {0},
 };
 
 typedef struct invocation {
