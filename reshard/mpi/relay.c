@@ -118,7 +118,7 @@ static rs_status send_errand(void *state, int rank, rs_errand errand, const char
 
 static void run_errand(const mpi_relay *r, const server *s, notice n, int sender) {
     char *bytes = s->buffer + n.errand.offset % r->page;
-    rs_error outcome = {RS_OK};
+    rs_error outcome = {0};
     receive_bytes(bytes, n.errand.size, sender, (int)n.tag, r->bytes);
     outcome.status = rs_relay_write(NULL, r->target, n.errand, bytes, &outcome);
     send_bytes(&outcome, sizeof outcome, sender, (int)n.tag, r->outcomes);
