@@ -14,9 +14,9 @@ static int forwards;
 static _Atomic time_t skipped_seconds;
 
 /* Takes the place of the C library's, so that a delay is far above any noise, and takes no time. */
-int clock_gettime(
-    clockid_t clock,
-    struct timespec *now) { // NOLINT(readability-inconsistent-declaration-parameter-name)
+int skipping_clock(clockid_t clock, struct timespec *now) __asm__("clock_gettime");
+
+int skipping_clock(clockid_t clock, struct timespec *now) {
     int result = (int)syscall(SYS_clock_gettime, clock, now);
     now->tv_sec += clock == CLOCK_MONOTONIC ? skipped_seconds : 0;
     return result;

@@ -134,8 +134,8 @@ static rs_status begin_trace(rs_profile *p, rs_error *err) {
                  rank / grid->tp->size % grid->pp->size);
         rs_trace_rank(&events, rank, label.text);
     }
-    RS_TRY(rs_text_check(&events, err));
-    events.bytes[0] = '['; /* the first event needs no comma */
+    if (events.bytes)
+        events.bytes[0] = '['; /* the first event needs no comma */
     return extend_trace(&p->trace, &events, err);
 }
 
@@ -156,13 +156,13 @@ static void close_profile(void *profile) {
     rs_arena_free(&((rs_profile *)profile)->arena);
 }
 
-static rs_status make(rs_profile **out, const rs_options *options, const rs_grid *grid,
+static rs_status make(rs_profile **out, rs_profile fields, const rs_options *options,
                       int64_t steps_taken, rs_arena *arena, rs_error *err) {
     RS_NEW(*out, 1, arena, err);
-    (*out)->grid = grid;
+    **out = fields;
     pthread_mutex_init(&(*out)->lock, NULL);
     RS_TRY(rs_arena_defer(arena, close_profile, *out, err));
-    return grid->world->rank == 0 ? open_files(*out, options, steps_taken, err) : RS_OK;
+    return fields.grid->world->rank == 0 ? open_files(*out, options, steps_taken, err) : RS_OK;
 }
 
 /* When the first rank began to connect. Hosts have only the calendar in common. */
@@ -194,10 +194,9 @@ rs_status rs_profile_open(rs_profile **out, const rs_options *options, const rs_
     *out = NULL;
     if (!options->timers && !options->trace)
         return RS_OK;
-    RS_TRY(rs_agree(world, make(out, options, grid, steps_taken, arena, err), err));
-    (*out)->device = device;
-    (*out)->origin = common_origin(world);
-    if (world->size == 1)
+    rs_profile fields = {grid, device, .origin = common_origin(world)};
+    RS_TRY(rs_agree(world, make(out, fields, options, steps_taken, arena, err), err));
+    if (!*out || world->size == 1)
         return RS_OK;
     world->watch->listener = *out;
     world->watch->ran = collective_ran;

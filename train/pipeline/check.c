@@ -72,13 +72,19 @@ static rs_status try_send(game *g, int stage, int peer, rs_error *err) {
     return complete(g, peer, receive, err);
 }
 
+static bool is_finished(const player *who) {
+    return who->next == who->schedule->ops.count;
+}
+
 static const rs_op *next_op(const player *who) {
-    return who->next < who->schedule->ops.count ? &who->schedule->ops.items[who->next] : NULL;
+    return &who->schedule->ops.items[who->next];
 }
 
 static rs_status move(game *g, int stage, rs_error *err) {
+    if (is_finished(&g->players[stage]))
+        return RS_OK;
     const rs_op *op = next_op(&g->players[stage]);
-    if (op && !rs_is_transfer(op->action))
+    if (!rs_is_transfer(op->action))
         return complete(g, stage, op, err);
     RS_TRY(try_send(g, stage, rs_peer_stage(g->p, stage, RS_SEND_FORWARD), err));
     return try_send(g, stage, rs_peer_stage(g->p, stage, RS_SEND_BACKWARD), err);
@@ -86,11 +92,9 @@ static rs_status move(game *g, int stage, rs_error *err) {
 
 static rs_status check_finished(const game *g, rs_error *err) {
     rs_pipeline p = g->p;
-    for (int stage = 0; stage < p.stages; stage++) {
-        const rs_op *op = next_op(&g->players[stage]);
-        if (op)
-            return fault(stage, op, "would wait for ever", err);
-    }
+    for (int stage = 0; stage < p.stages; stage++)
+        if (!is_finished(&g->players[stage]))
+            return fault(stage, next_op(&g->players[stage]), "would wait for ever", err);
     for (int i = 0; i < p.stages * p.chunks * p.micro_batches; i++) {
         int segment = i / p.micro_batches;
         rs_op due = {first_from(g, segment, g->due[i]), segment / p.stages,
