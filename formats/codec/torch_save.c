@@ -321,15 +321,6 @@ rs_status rs_torch_fill(rs_torch_writer *w, size_t view, int slot, uint64_t at, 
     return RS_OK;
 }
 
-rs_status rs_torch_put_slot(rs_torch_writer *w, size_t view, int slot, rs_error *err) {
-    const rs_slot *held = rs_item_slot(w->target, &(rs_item){.view = view, .slot = slot});
-    const rs_shape *shape = &w->target->catalog.layout.views.items[view].shape;
-    if (held->is_scalar)
-        return rs_torch_put_scalar(w, held->dtype, held->bits, err);
-    RS_TRY(rs_torch_put_tensor(w, held->dtype, shape, err));
-    return rs_torch_fill(w, view, slot, 0, 0, rs_shape_elements(shape), err);
-}
-
 static rs_status add_storages(rs_torch_writer *w, rs_zip *zip, rs_draft *draft, rs_error *err) {
     rs_arena *scratch = w->pickle.arena;
     RS_EACH (storage, w->storages) {

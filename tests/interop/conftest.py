@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import hub
+from support import hub, ports
 
 
 @pytest.fixture(scope="session")
@@ -56,9 +56,21 @@ def transformers(python_of):
     yield from serve(python_of("torch"), "transformers_worker.py")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def paddle(python_of):
     yield from serve(python_of("paddle"), "paddle_worker.py")
+
+
+@pytest.fixture(scope="session")
+def paddlenlp(paddle):
+    """Runs a command of paddle_hybrid.py for a job, and gives the checkpoint that it saves."""
+
+    def run(job, *command, out):
+        with ports.block() as port:
+            paddle("train", words=[*job.oracle_options(), "--port", port, *command, out])
+        return out
+
+    return run
 
 
 @pytest.fixture

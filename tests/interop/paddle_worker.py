@@ -1,6 +1,8 @@
 """Starts the real PaddleNLP from a folder of weights, as its training scripts do, on CPU.
 
-Each line of standard input is a JSON request, ["start", arguments], and gets one line in reply.
+It also runs paddle_hybrid.py, whose imports cost more than a run.
+
+Each line of standard input is a JSON request, [function, arguments], and gets one line in reply.
 Install with requirements-paddle.txt.
 """
 
@@ -94,7 +96,7 @@ def forward(model, job, tokens):
 
 def run_rank(rank, world, port, flags, tokens, save_to):
     oracle.join_job(rank, world, port)
-    oracle.install_shims(argparse.Namespace(keep_fp32=None), port)
+    oracle.install_shims(argparse.Namespace(keep_fp32=None, ep=1), port)
     install_shims()
     job, options = PdArgumentParser((JobArguments, ModelArguments)).parse_args_into_dataclasses(
         [*flags, "--output_dir", "run", "--device", "cpu", "--report_to", "none"]
@@ -125,12 +127,17 @@ def start(flags, world, port, tokens, save_to=None):
         return [json.loads(Path(f"rank{r}.json").read_text()) for r in range(world)]
 
 
+def train(words):
+    sys.argv[1:] = map(str, words)
+    oracle.main()
+
+
 def main():
     replies, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
-        _, arguments = json.loads(line)
+        name, arguments = json.loads(line)
         try:
-            reply = {"result": start(**arguments)}
+            reply = {"result": {"start": start, "train": train}[name](**arguments)}
         except (Exception, SystemExit):
             reply = {"error": traceback.format_exc()}
         print(json.dumps(reply), file=replies, flush=True)

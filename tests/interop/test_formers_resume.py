@@ -8,15 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from support import logical, samples, structured
+from support import logical, ports, structured
 from support.job import Job
 from support.paddle_files import assert_same_checkpoint, assert_same_facts, load
 from support.program import convert
 
 ORACLE = Path(__file__).with_name("paddle_formers.py")
-HYBRID_ORACLE = Path(__file__).with_name("paddle_hybrid.py")
-HYBRID_SAMPLE = samples.FOLDER / "llama/tp2-sharding2-v2"
-PORTS = (22000 + (os.getpid() + run) % 10 * 1000 for run in itertools.count())
 ENVIRONMENTS = {
     "paddlenlp": "paddle",
     "paddleformers": "paddleformers",
@@ -48,27 +45,20 @@ def trainer(python_of):
     """Runs the oracle with the Trainer of a dialect, and gives the checkpoint that it saves."""
 
     def start(dialect, command, form, options, *paths):
-        port = ("--first-port", next(PORTS))
         python = python_of(ENVIRONMENTS[dialect])
-        return run(python, ORACLE, command, "--format", form, *port, *options.split(), *paths)
+        with ports.block() as port:
+            words = ["--format", form, "--first-port", port, *options.split()]
+            return run(python, ORACLE, command, *words, *paths)
 
     return start
 
 
 @pytest.fixture(scope="module")
-def unbroken(python_of, tmp_path_factory):
-    """Gives what PaddleNLP saves after some steps of the hybrid samples' run."""
+def unbroken(paddlenlp, tmp_path_factory):
+    """What PaddleNLP saves, by step. A sample would not do: last bits vary by processor."""
     folder = tmp_path_factory.mktemp("unbroken")
-
-    def after(steps):
-        out = folder / str(steps)
-        return (
-            out
-            if out.exists()
-            else run(python_of("paddle"), HYBRID_ORACLE, "--steps", steps, "save", out)
-        )
-
-    return after
+    jobs = {2: Job(tp=2, sharding=2, strategy="v2"), 3: Job(), 4: Job()}
+    return {n: paddlenlp(j, "--steps", n, "save", out=folder / str(n)) for n, j in jobs.items()}
 
 
 def topology_flags(options):
@@ -95,22 +85,22 @@ def facts(checkpoint, exported):
     ],
 )
 def test_run_passes_through_another_trainer(
-    trainer, unbroken, python_of, tmp_path, dialect, form, options
+    trainer, unbroken, paddlenlp, tmp_path, dialect, form, options
 ):
     job = Job()
     sizes = f"--decay --layers {job.layers} --hidden {job.hidden} --heads {job.heads}"
     sizes += f" --kv-heads {job.kv_heads} --ffn {job.ffn} --vocab {job.vocab}"
     flags = ["--to", f"paddle-{form}", "--dialect", dialect, *topology_flags(options)]
-    ours = convert(HYBRID_SAMPLE, tmp_path / "ours", *flags)
+    ours = convert(unbroken[2], tmp_path / "ours", *flags)
     theirs = trainer(dialect, "resume", form, f"{sizes} {options}", ours, tmp_path / "theirs")
-    (tmp_path / "config.json").write_bytes((HYBRID_SAMPLE / "config.json").read_bytes())
+    (tmp_path / "config.json").write_bytes((unbroken[2] / "config.json").read_bytes())
     assert_same_facts(
-        facts(theirs, tmp_path / "a.safetensors"), facts(unbroken(3), tmp_path / "b.safetensors")
+        facts(theirs, tmp_path / "a.safetensors"), facts(unbroken[3], tmp_path / "b.safetensors")
     )
 
     back = convert(theirs, tmp_path / "back", *job.flags())
-    resumed = run(python_of("paddle"), HYBRID_ORACLE, "resume", back, tmp_path / "resumed")
-    assert_same_checkpoint(resumed, unbroken(4))
+    resumed = paddlenlp(job, "resume", back, out=tmp_path / "resumed")
+    assert_same_checkpoint(resumed, unbroken[4])
 
 
 @pytest.mark.parametrize(

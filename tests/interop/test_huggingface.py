@@ -1,7 +1,6 @@
 """The real transformers and PaddleNLP agree on what our conversions between them compute."""
 
 import itertools
-import os
 import shlex
 from pathlib import Path
 
@@ -9,11 +8,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from support import hub, paddle_files
+from support import hub, paddle_files, ports
 from support.program import convert, report
 
 TOKENS = [3, 20, 7, 7, 11, 0, 19, 5, 12, 9, 4, 15]
-PORTS = (10000 + (os.getpid() + run) % 10 * 200 for run in itertools.count())
 
 
 def logits_in_transformers(transformers, folder, tokens=TOKENS):
@@ -72,9 +70,10 @@ def start_paddle(paddle, original, folder, *flags, save_to=None):
     result = report("convert", original, folder, "--to", "paddle", *flags)
     tp, pp = result["topology"]["tp"], result["topology"]["pp"]
     words = shlex.split(result["resume_with"])
-    ranks = paddle(
-        "start", flags=words, world=tp * pp, port=next(PORTS), tokens=TOKENS, save_to=save_to
-    )
+    with ports.block() as port:
+        ranks = paddle(
+            "start", flags=words, world=tp * pp, port=port, tokens=TOKENS, save_to=save_to
+        )
     # A later resume needs the same static names, and sharding needs their order.
     ours = [paddle_files.load(path)[paddle_files.NAME_TABLE] for path in folder.glob("*.pdparams")]
     assert {tuple(rank["names"].items()) for rank in ranks} == {tuple(t.items()) for t in ours}

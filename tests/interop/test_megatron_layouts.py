@@ -3,13 +3,17 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from support.program import reshard
+from support import hub
+from support.program import convert, reshard
 from support.torch_files import DATA, needs_megatron
 
 pytestmark = needs_megatron
 
+SCRIPT = Path(__file__).with_name("megatron_resave.py")
+TOKENS = [3, 20, 7, 7, 11, 0, 19, 5]
 EXPERTS = "--num-experts 4 --moe-router-topk 2 --moe-token-dispatcher-type alltoall"
 EXPERTS += " --no-moe-grouped-gemm"
 VIRTUAL = "--num-layers-per-virtual-pipeline-stage 1"
@@ -64,8 +68,44 @@ def test_the_state_survives_megatrons_own_resharding(python, tmp_path, case):
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads((DATA / "megatron/config.json").read_text()) | changes))
     reshard("synth", config, tmp_path / "ours", "--to", "megatron", *ours.split())
-    script = Path(__file__).with_name("megatron_resave.py")
     flags = f"--flags={flags} --override-opt-param-scheduler --lr 0.0001"
     paths = [tmp_path / "ours", tmp_path / case]
-    python("megatron", script, "resume", topology, *paths, "--config", config, *options, flags)
+    python("megatron", SCRIPT, "resume", topology, *paths, "--config", config, *options, flags)
     reshard("diff", *paths)
+
+
+GATHERED = EXPERTS.replace("alltoall", "allgather")  # the other's forward pass needs CUDA streams
+# Changes to a family's tiny config, and the job's topology and flags.
+MODELS = {
+    "llama": ({}, "tp2", ""),
+    "qwen2": ({}, "tp2", "--add-qkv-bias"),
+    "qwen3": ({}, "tp1", "--qk-layernorm"),
+    "mixtral": ({}, "tp1", GATHERED),
+    "qwen3_moe": (
+        {"mlp_only_layers": [], "norm_topk_prob": False},
+        "tp1",
+        f"{GATHERED} --qk-layernorm --moe-ffn-hidden-size 8 --moe-router-pre-softmax",
+    ),
+}
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_megatron_computes_the_same_logits(python, transformers, tiny, tmp_path, family):
+    """The way back starts from Megatron's own save, so its arguments give the config."""
+    changes, topology, flags = MODELS[family]
+    original, saved = tiny(family, "bfloat16", **changes), tmp_path / "saved"
+    expected = transformers("load", folder=original, tokens=TOKENS)["logits"]
+    config = hub.config_of(original)
+    config |= {"head_dim": config.get("head_dim") or 4, **config["rope_parameters"]}
+    (tmp_path / "job.json").write_text(json.dumps(config))
+    ours = convert(original, tmp_path / "ours", "--to", "megatron", "--tp", topology[2:])
+    options = ["--config", tmp_path / "job.json", "--tokens", TOKENS, f"--flags={flags}"]
+    python("megatron", SCRIPT, "resume", topology, ours, saved, *options)
+    logits = np.array(json.loads((saved / "logits.json").read_text()))
+    np.testing.assert_allclose(logits[:, : config["vocab_size"]], expected, rtol=0, atol=1e-4)
+
+    back = convert(saved, tmp_path / "back", "--to", "hf")
+    assert hub.tensors_of(back) == hub.tensors_of(original)
+    loaded = transformers("load", folder=back, tokens=TOKENS)
+    assert loaded["complaints"] == {}
+    np.testing.assert_allclose(loaded["logits"], expected, rtol=0, atol=1e-4)

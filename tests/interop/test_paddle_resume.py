@@ -1,10 +1,9 @@
-"""The real PaddleNLP resumes from our output, and its next save equals an unbroken run's."""
+"""The real PaddleNLP resumes from our output, and its next save equals an unbroken run's.
 
-import itertools
+Every source is saved anew: the last bits of Paddle's AdamW depend on the processor.
+"""
+
 import os
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -12,11 +11,6 @@ from support import samples
 from support.job import Job
 from support.paddle_files import assert_same_checkpoint
 from support.program import convert
-
-ORACLE = Path(__file__).with_name("paddle_hybrid.py")
-SAMPLE_OF = {job: samples.FOLDER / name for name, job in samples.ALL_JOBS.items()}
-# Each run gets ports of its own, below those that the kernel hands out.
-PORTS = (12000 + (os.getpid() * 40 + run) % 100 * 200 for run in itertools.count())
 
 QWEN2 = Job(model="qwen2", tie=True)
 ODD = Job(kv_heads=1, vocab=13)
@@ -26,8 +20,8 @@ V2 = {"strategy": "v2"}
 
 CASES = {
     "uneven stages, plain": (Job(tp=2, sharding=2, **V2), Job(pp=3, sharding=2, plain=True)),
-    "three shards from Paddle 2": (
-        Job(pp=2, sharding=2, **V2, paddle_version=2),
+    "three shards": (
+        Job(pp=2, sharding=2, **V2),
         Job(sharding=3, **V2, buffer_mb=1 / 256),
     ),
     "fused, stage 2": (samples.FUSED, samples.FUSED.but(tp=2, sharding=2, strategy="stage2")),
@@ -61,40 +55,21 @@ FURTHER_CASES = {
 }
 
 
-@pytest.fixture
-def paddle(python_of):
-    """Starts a run of the oracle, and gives a future of the checkpoint that it saves."""
-    # Without cached bytecode, importing PaddleNLP takes three times as long as a whole run.
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-
-    def run(command, out):
-        words = [str(word) for word in (python_of("paddle"), ORACLE, *command, out)]
-        result = subprocess.run(words, capture_output=True, text=True, env=environment, check=False)
-        assert result.returncode == 0, result.stderr
-        return out
-
-    def start(job, *command, out):
-        return pool.submit(run, [*job.oracle_options(), "--port", next(PORTS), *command], out)
-
-    with ThreadPoolExecutor(2) as pool:
-        yield start
-
-
-def assert_resumes(paddle, folder, source_job, job):
-    unbroken = paddle(job, "--steps", 3, "save", out=folder / "unbroken")
-    source = SAMPLE_OF.get(source_job) or paddle(source_job, "save", out=folder / "source").result()
+def assert_resumes(paddlenlp, folder, source_job, job):
+    unbroken = paddlenlp(job, "--steps", 3, "save", out=folder / "unbroken")
+    source = paddlenlp(source_job, "save", out=folder / "source")
     converted = convert(source, folder / "converted", *job.flags())
-    resumed = paddle(job, "resume", converted, out=folder / "resumed")
-    assert_same_checkpoint(resumed.result(), unbroken.result())
+    resumed = paddlenlp(job, "resume", converted, out=folder / "resumed")
+    assert_same_checkpoint(resumed, unbroken)
 
     # The sharded loader silently repairs wrong owners and slices, so compare our layout too.
-    logical = convert(unbroken.result(), folder / "logical.safetensors", "--to", "safetensors")
-    assert_same_checkpoint(convert(logical, folder / "again", *job.flags()), unbroken.result())
+    logical = convert(unbroken, folder / "logical.safetensors", "--to", "safetensors")
+    assert_same_checkpoint(convert(logical, folder / "again", *job.flags()), unbroken)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_resumes(paddle, tmp_path, case):
-    assert_resumes(paddle, tmp_path, *CASES[case])
+def test_resumes(paddlenlp, tmp_path, case):
+    assert_resumes(paddlenlp, tmp_path, *CASES[case])
 
 
 @pytest.mark.skipif(
@@ -102,11 +77,11 @@ def test_resumes(paddle, tmp_path, case):
     reason="needs 16 GiB of memory and of disk: set RESHARD_LARGE=1",
 )
 @pytest.mark.parametrize("case", LARGE_CASES)
-def test_resumes_at_paddles_real_size_limits(paddle, tmp_path, case):
-    assert_resumes(paddle, tmp_path, *LARGE_CASES[case])
+def test_resumes_at_paddles_real_size_limits(paddlenlp, tmp_path, case):
+    assert_resumes(paddlenlp, tmp_path, *LARGE_CASES[case])
 
 
 @pytest.mark.skipif("RESHARD_LARGE" not in os.environ, reason="slow: set RESHARD_LARGE=1")
 @pytest.mark.parametrize("case", FURTHER_CASES)
-def test_resumes_further_cases(paddle, tmp_path, case):
-    assert_resumes(paddle, tmp_path, *FURTHER_CASES[case])
+def test_resumes_further_cases(paddlenlp, tmp_path, case):
+    assert_resumes(paddlenlp, tmp_path, *FURTHER_CASES[case])

@@ -22,6 +22,8 @@ SCRIPTS = {
 }
 OVERRIDE = "--flags=--override-opt-param-scheduler"
 ROUND_ROBIN = ["--zero", '{"round_robin_gradients": true}']
+ALIGNED = ["--zero", '{"parameter_alignment": true}']
+BF16_OPTIMIZER = ["--engine", '{"data_types": {"grad_accum_dtype": "fp32"}}']
 FROZEN = ["--freeze", r"layers\.0\.(mlp\.up_proj|input_layernorm)"]
 
 
@@ -57,6 +59,10 @@ CASES = [
         *FROZEN,
     ),
     case("deepspeed/zero2-dp3-round-robin", "deepspeed --sharding 2", "zero2-dp2", *ROUND_ROBIN),
+    case("deepspeed/zero2-dp2-aligned", "deepspeed --sharding 3", "zero2-dp3", *ALIGNED),
+    case(
+        "deepspeed/zero3-dp4", "deepspeed --sharding 2 --strategy v1", "zero1-dp2", *BF16_OPTIMIZER
+    ),
     case(
         "deepspeed/zero3-dp3-subgroups",
         "deepspeed --sharding 1",
@@ -97,7 +103,7 @@ def write_expected(path, tensors, step):
 
 
 @optional
-def test_from_paddlenlp_to_deepspeed_and_back(python, tmp_path):
+def test_from_paddlenlp_to_deepspeed_and_back(python, paddlenlp, tmp_path):
     source = samples.FOLDER / "llama/tp2-pp2-sharding2-v2"
     sizes = json.loads((source / "config.json").read_text()) | {"head_dim": 6}
     config = ["--config", tmp_path / "config.json"]
@@ -113,8 +119,7 @@ def test_from_paddlenlp_to_deepspeed_and_back(python, tmp_path):
 
     paddle = Job(tp=2)
     back = convert(saved, tmp_path / "back", "--config", source / "config.json", *paddle.flags())
-    options = [*paddle.oracle_options(), "--port", 9800]
-    python("paddle", HERE / "paddle_hybrid.py", *options, "resume", back, tmp_path / "last")
+    paddlenlp(paddle, "resume", back, out=tmp_path / "last")
     before = logical.read(convert(saved, tmp_path / "before.safetensors"))
     after = logical.read(convert(tmp_path / "last", tmp_path / "after.safetensors"))
     for name in (key for key in before if "/" not in key):
@@ -137,6 +142,16 @@ def test_transformers_loads_each_export(python, tmp_path):
         convert(DATA / source, tmp_path / source, "--to", "hf", "--dtype", "bf16", *config)
     folders = [tmp_path / source for source in sources]
     python("torch", HERE / "torch_load.py", "exports", expected_of(sources[1]), *folders)
+
+
+@optional
+def test_zero_to_fp32_reads_our_files(python, tmp_path):
+    source = "deepspeed/tied-frozen/zero2-dp2"
+    folders = [
+        convert(DATA / source, tmp_path / stage, "--sharding", 3, "--strategy", stage)
+        for stage in ("stage2", "stage3")
+    ]
+    python("torch", HERE / "torch_load.py", "masters", expected_of(source), *folders)
 
 
 @optional

@@ -27,6 +27,16 @@ def exports(expected, *folders):
         require_weights(model.state_dict(), expected)
 
 
+def masters(expected, *folders):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    for folder in folders:
+        found = get_fp32_state_dict_from_zero_checkpoint(str(folder))
+        with safe_open(expected, "pt") as file:
+            for key in (key for key in file.keys() if key.endswith("/master")):  # noqa: SIM118
+                assert torch.equal(found[key.removesuffix("/master")], file.get_tensor(key)), key
+
+
 def restricted(root):
     files = [path for path in root.rglob("*.pt") if "optim_states" not in path.name]
     for metadata in root.rglob(".metadata"):
@@ -54,5 +64,5 @@ def dcp(folder, expected):
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (exports, restricted, deepspeed, dcp)}
+    checks = {check.__name__: check for check in (exports, masters, restricted, deepspeed, dcp)}
     checks[sys.argv[1]](*map(Path, sys.argv[2:]))

@@ -93,8 +93,6 @@ rs_status rs_torch_put_scalar(rs_torch_writer *w, rs_dtype dtype, uint64_t bits,
 /* Puts `count` elements of a view, from `begin` on, at element `at` of the newest storage. */
 rs_status rs_torch_fill(rs_torch_writer *w, size_t view, int slot, uint64_t at, uint64_t begin,
                         uint64_t count, rs_error *err);
-/* Appends one slot of a view, whole, in the view's shape. */
-rs_status rs_torch_put_slot(rs_torch_writer *w, size_t view, int slot, rs_error *err);
 /* Appends the archive to the file's draft. */
 rs_status rs_torch_finish(rs_torch_writer *w, rs_error *err);
 
