@@ -68,6 +68,30 @@ def test_bf16_follows_the_cpu(tmp_path, flags):
     assert_follows(gpu, train(tmp_path / "cpu", *common), tolerance=2e-2)
 
 
+@pytest.mark.parametrize(
+    ("config", "common", "topology"),
+    [
+        large({"num_hidden_layers": 4}, "--recompute", "--pp 2 --vpp 2 --delay-scale"),
+        large({"model_type": "qwen2"}, "--adaptive-clip --ramp-from 2 --ramp-steps 2", "--dp 3"),
+        large({"head_dim": 72}, "--seq-len 70 --global-batch 1", "--tp 3 --save-format dcp"),
+        large(EXPERTS, "--dropout 0.1", "--dp 2 --ep 2 --pp 2 --overlap"),
+        large(EXPERTS, "--recompute", "--tp 2 --sharding 2 --strategy stage3"),
+    ],
+)
+def test_fp32_follows_the_cpu(tmp_path, config, common, topology):
+    flags = ["--model", write_config(tmp_path, **config), SHORT, common, "--precision fp32"]
+    gpu = gpu_train(tmp_path / "gpu", *flags, topology, SMALL_PIECES)
+    assert_follows(gpu, train(tmp_path / "cpu", *flags))
+
+
+def test_tf32_changes_fp32_a_little(tmp_path):
+    flags = ["--model", write_config(tmp_path), SHORT, "--steps 1 --precision fp32"]
+    plain = gpu_train(tmp_path / "plain", *flags)
+    rounded = gpu_train(tmp_path / "rounded", *flags, "--tf32")
+    assert rounded.curve != plain.curve
+    assert_follows(rounded, plain, tolerance=2e-3)
+
+
 @pytest.mark.parametrize("other", ["--dp 2 --ep 2", large("--tp 2 --sharding 2 --strategy v2")])
 def test_exact_mode_with_experts_gives_the_same_bits_on_another_topology(tmp_path, other):
     model = write_config(tmp_path, **EXPERTS, num_hidden_layers=1)
