@@ -52,7 +52,7 @@ rs_status rs_nccl_link_open(rs_nccl_link **out, rs_device *device, rs_arena *are
 rs_status rs_nccl_connect(rs_nccl_group *group, ncclUniqueId id, rs_arena *arena, rs_error *err);
 
 /* These enclose the calls that put one operation on a stream. */
-void rs_nccl_begin(const rs_nccl_group *group, const char *operation);
+void rs_nccl_begin(const rs_nccl_group *group, const char *name);
 void rs_nccl_end(const rs_nccl_group *group, cudaStream_t stream);
 
 /* After a failure, both abort the communicators and end the run. */

@@ -38,7 +38,7 @@ typedef struct rs_symbol {
 } rs_symbol;
 
 /* A table of a library's functions has a member of the same name and type for each. */
-#define RS_FUNCTION(name) __typeof__(name) *(name)
+#define RS_FUNCTION(name) __typeof__ (&(name))(name)
 #define RS_SYMBOL(table, name) ((rs_symbol){#name, &(table)->name})
 
 /* cuBLAS and NCCL are loaded on first use and stay, so that the program starts without them. */
