@@ -1,12 +1,13 @@
-"""Time the trainer against PyTorch with transformers, and its saves against a memcpy.
+"""Time the trainer against PyTorch with transformers, its exact mode, and its saves.
 
-Each round runs the two in turn, so that a slow spell of the machine hits both. The exit status
+Each round runs all in turn; more rounds even out slow spells of the machine. The exit status
 is 1 when a target is missed.
 """
 
 import argparse
 import array
 import ctypes
+import dataclasses
 import json
 import os
 import random
@@ -15,15 +16,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 ROOT = Path(__file__).resolve().parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, LENGTH = 4, 256
-WARM_UP, STEPS = 2, 7
-SAVE_EVERY, SAVES = 4, 3
+WARM_UP, STEPS = 1, 5
+SAVE_EVERY, SAVES = 3, 2
 LEAST_SPEED_UP = 1.25
+LEAST_EXACT = 0.8  # of the ordinary speed
 MOST_PAUSE = 0.25  # of a memcpy of the state
 # PyTorch is faster when malloc keeps what is freed.
 MALLOC_TUNING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
@@ -43,6 +46,17 @@ def run(command: list[object], environment: dict[str, str]) -> tuple[str, int]:
         return output.read(), usage.ru_maxrss * 1024
 
 
+@dataclasses.dataclass
+class Timing:
+    tokens: int  # in a step
+    seconds: list[float]
+    peak: int
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / median(self.seconds)
+
+
 class Bench:
     def __init__(self, scratch: Path, python: Path, threads: int) -> None:
         self.scratch, self.python, self.threads = scratch, python, threads
@@ -51,20 +65,24 @@ class Bench:
         tokens = random.Random(0).choices(range(49152), k=64 * BATCH * LENGTH)
         (scratch / "tokens.bin").write_bytes(array.array("H", tokens).tobytes())
 
-    def peer(self) -> tuple[list[float], int]:
+    def peer(self, precision: str) -> Timing:
         script = ROOT / "tests/interop/peer_training.py"
         sizes = [self.threads, BATCH, LENGTH, STEPS]
-        output, peak = run([self.python, script, MODEL, *sizes], MALLOC_TUNING)
+        output, peak = run([self.python, script, MODEL, precision, *sizes], MALLOC_TUNING)
         result = json.loads(output)
         self.model = result["folder"]
-        return result["seconds"][WARM_UP:], peak
+        return Timing(result["tokens"], result["seconds"][WARM_UP:], peak)
 
-    def ours(self, steps: int, save_every: int = 0) -> tuple[list[dict[str, float]], int]:
+    def speed(self, *flags: str) -> Timing:
+        records, peak = self.ours(STEPS, *flags)
+        return Timing(BATCH * LENGTH, [r["step_ms"] / 1e3 for r in records[WARM_UP:]], peak)
+
+    def ours(self, steps: int, *flags: object) -> tuple[list[dict[str, float]], int]:
         output = self.scratch / "run"
         command: list[object] = [ROOT / "build/reshard-train", "--model", self.model]
         command += ["--data", self.scratch / "tokens.bin", "--output", output, "--lr", 1e-4]
         command += ["--steps", steps, "--global-batch", BATCH, "--seq-len", LENGTH]
-        command += ["--threads", self.threads, "--save-every", save_every, "--keep", 1]
+        command += ["--threads", self.threads, "--keep", 1, *flags]
         _, peak = run(command, {})
         lines = (output / "metrics.jsonl").read_text().splitlines()
         self.state_bytes = sum(f.stat().st_size for f in output.glob("*/*.safetensors"))
@@ -89,34 +107,54 @@ def verdict(is_met: bool, text: str) -> bool:
     return is_met
 
 
-def compare_speed(bench: Bench, rounds: int) -> list[bool]:
-    seconds: dict[str, list[float]] = {"PyTorch": [], "reshard-train": []}
-    peaks = {}
+def time_all(bench: Bench, rounds: int) -> dict[str, Timing]:
+    contenders: dict[str, Callable[[], Timing]] = {
+        "PyTorch, bf16 autocast": lambda: bench.peer("bf16"),
+        "PyTorch, fp32": lambda: bench.peer("fp32"),
+        "reshard-train": bench.speed,
+        "reshard-train --exact": lambda: bench.speed("--exact"),
+    }
+    timings: dict[str, Timing] = {}
     for _ in range(rounds):
-        times, peaks["PyTorch"] = bench.peer()
-        seconds["PyTorch"] += times
-        records, peaks["reshard-train"] = bench.ours(STEPS)
-        seconds["reshard-train"] += [record["step_ms"] / 1e3 for record in records[WARM_UP:]]
-    for name, times in seconds.items():
-        typical, least, most = (BATCH * LENGTH / pick(times) for pick in (median, max, min))
-        rates = f"{typical:.0f} tokens/s ({least:.0f} to {most:.0f})"
-        print(f"  {name:14} {rates}, peak {peaks[name] / 1e9:.2f} GB")
-    speed = median(seconds["PyTorch"]) / median(seconds["reshard-train"])
-    memory = peaks["reshard-train"] / peaks["PyTorch"]
+        for name, contender in contenders.items():
+            timing = contender()
+            timing.seconds += timings[name].seconds if name in timings else []
+            timings[name] = timing
+    return timings
+
+
+def compare_speed(bench: Bench, rounds: int) -> list[bool]:
+    timings = time_all(bench, rounds)
+    for name, timing in timings.items():
+        least, most = (timing.tokens / pick(timing.seconds) for pick in (max, min))
+        rates = f"{timing.rate:.1f} tokens/s ({least:.1f} to {most:.1f})"
+        print(f"  {name:22} {rates} at {timing.tokens} a step, peak {timing.peak / 1e9:.2f} GB")
+    autocast, fp32, ours, exact = timings.values()
+    rival = autocast
+    if autocast.tokens != ours.tokens:
+        print("  PyTorch has no fast bf16 here, so its memory is that of fp32 on the whole batch")
+        rival = fp32
+    print(f"  {ours.rate / fp32.rate:.2f} times the speed of PyTorch in fp32")
+    speed, memory, kept = ours.rate / autocast.rate, ours.peak / rival.peak, exact.rate / ours.rate
     return [
-        verdict(speed >= LEAST_SPEED_UP, f"{speed:.2f} times the speed, against {LEAST_SPEED_UP}"),
+        verdict(speed >= LEAST_SPEED_UP, f"{speed:.2f} times autocast's, against {LEAST_SPEED_UP}"),
         verdict(memory < 1, f"{memory:.2f} times the memory, against 1"),
+        verdict(
+            kept >= LEAST_EXACT, f"--exact keeps {kept:.2f} of the speed, against {LEAST_EXACT}"
+        ),
     ]
 
 
 def measure_saves(bench: Bench) -> bool:
-    records, peak = bench.ours(SAVE_EVERY * (SAVES + 1), SAVE_EVERY)
+    records, peak = bench.ours(SAVE_EVERY * (SAVES + 1), "--save-every", SAVE_EVERY)
     later = records[SAVE_EVERY:]
     pause = max(record["save_stall_ms"] for record in later)
     copy = memcpy_ms(bench.state_bytes)
     steps = [median(r["step_ms"] for r in later[i::SAVE_EVERY]) for i in range(SAVE_EVERY)]
     print(f"  saving {bench.state_bytes / 1e9:.2f} GB in the background, peak {peak / 1e9:.2f} GB")
-    print("  the steps after a save take", ", ".join(f"{step:.0f}" for step in steps), "ms")
+    usual = median(record["step_ms"] for record in records[WARM_UP:SAVE_EVERY])
+    ratios = ", ".join(f"{step / usual:.2f}" for step in steps)
+    print(f"  the steps after a save take {ratios} times the {usual:.0f} ms of those before any")
     text = f"a save blocks for {pause:.2f} ms, {pause / copy:.4f} of a memcpy ({copy:.0f} ms)"
     return verdict(pause <= MOST_PAUSE * copy, f"{text}, against {MOST_PAUSE}")
 
@@ -125,7 +163,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="./run bench training", description=__doc__)
     parser.add_argument("--python", type=Path, required=True, help="one that has PyTorch")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--scratch", type=Path, default=ROOT / "build", help="with 6 GB free")
     options = parser.parse_args()
     print(f"training {MODEL}, {BATCH} x {LENGTH} tokens, {options.threads} threads", flush=True)

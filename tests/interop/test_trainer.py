@@ -83,10 +83,9 @@ class Training:
 
 @pytest.fixture(scope="module")
 def oracle(python_of):
-    def run(*arguments, script="transformers_training.py", framework="torch"):
-        words = [
-            str(w) for w in (python_of(framework), Path(__file__).with_name(script), *arguments)
-        ]
+    def run(*arguments):
+        script = Path(__file__).with_name("transformers_training.py")
+        words = [str(word) for word in (python_of("torch"), script, *arguments)]
         environment = os.environ | QUICKER
         result = subprocess.run(words, capture_output=True, text=True, env=environment, check=False)
         assert result.returncode == 0, result.stderr
@@ -221,7 +220,7 @@ def test_tensorboard_reads_one_curve_across_a_resume(oracle, tmp_path):
     ],
     ids=["overlapping pipeline", "pipeline", "v2", "stage3"],
 )
-def test_paddlenlp_resumes_our_save(oracle, tmp_path, job):
+def test_paddlenlp_resumes_our_save(paddlenlp, tmp_path, job):
     """The script's gradient is the weight, so its next moments show all that it loaded."""
     (np.arange(2000) * 7 % 42).astype("<u2").tofile(tmp_path / "tokens.bin")
     flags = (
@@ -233,9 +232,7 @@ def test_paddlenlp_resumes_our_save(oracle, tmp_path, job):
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = ("--model", tmp_path / "config.json", "--steps 3 --seq-len 16")
     run = train(tmp_path / "run", *model, "--lr 1e-2 --data", tmp_path / "tokens.bin", flags)
-    options = (*job.oracle_options(), "--port", 11000 + os.getpid() % 4 * 200)
-    resumed = tmp_path / "checkpoint-4"
-    oracle(*options, "resume", run.last, resumed, script="paddle_hybrid.py", framework="paddle")
+    resumed = paddlenlp(job, "resume", run.last, out=tmp_path / "checkpoint-4")
 
     assert json.loads((resumed / "trainer_state.json").read_text())["global_step"] == 4
     before, after = state_of(run.last), state_of(resumed)
