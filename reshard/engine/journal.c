@@ -6,11 +6,13 @@
 
 #include "copy/crc.h"
 #include "io/folder.h"
+#include "tiling.h"
 
 #include <pthread.h>
 #include <stdlib.h>
 
 #define DEFAULT_INTERVAL (128 * RS_MIB)
+#define TRIAL_TILE_BYTES (32 * RS_MIB)
 
 typedef struct record_header {
     uint64_t crc;      /* of the rest of the record */
@@ -48,8 +50,8 @@ typedef struct finished_tile {
 
 /* What all members of a team know. */
 typedef struct summary {
-    uint64_t plan;     /* a hash of both sides' layouts */
-    uint64_t identity; /* and of the source's files */
+    uint64_t plan;     /* a hash of both sides' layouts, the same on every host */
+    uint64_t identity; /* and of the source's inodes */
     uint64_t tile_bytes;
     uint64_t recovered_bytes;
     uint64_t first_unused_number; /* for a file */
@@ -114,6 +116,30 @@ static uint64_t hash_plan(const rs_conversion *c) {
     return hash;
 }
 
+/* Tiles are recorded by number, so another build counts only if it cuts them in the same way. */
+static rs_status stir_tiling(uint64_t *hash, const rs_conversion *c, rs_arena *scratch,
+                             rs_error *err) {
+    rs_pass pass = {.source = c->source, .other = &c->target.catalog, .tasks = c->tasks};
+    rs_tiling tiling;
+    RS_TRY(rs_tiling_make(&tiling, &pass, TRIAL_TILE_BYTES, scratch, err));
+    RS_EACH (cut, tiling.batches) {
+        uint64_t facts[] = {cut->tasks[0]->param, cut->tasks[0]->slot, cut->task_count,
+                            cut->row_cuts, cut->col_cuts};
+        for (size_t i = 0; i < RS_COUNT(facts); i++)
+            stir(hash, facts[i]);
+    }
+    return RS_OK;
+}
+
+/* The hosts of a shared file system agree on these times, though not always on inodes. */
+static void stir_times(uint64_t *hash, const rs_catalog *source, const rs_io *io) {
+    RS_EACH (file, source->files) {
+        struct stat status = {0};
+        io->stat(io, (*file)->path, true, &status);
+        stir(hash, status.st_mtim.tv_sec);
+    }
+}
+
 static void stir_files(uint64_t *hash, const rs_catalog *source, const rs_io *io) {
     RS_EACH (file, source->files) {
         struct stat status = {0};
@@ -143,6 +169,8 @@ rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversi
         journal->interval = resources->journal_interval;
     journal->known.plan = hash_plan(conversion);
     stir(&journal->known.plan, resources->memory); /* the recorded tiles must fit */
+    stir_times(&journal->known.plan, conversion->source, rs_disk_io(disk));
+    RS_TRY_IN_SCRATCH(scratch, stir_tiling(&journal->known.plan, conversion, &scratch, err));
     journal->known.tile_bytes = rs_resources_tile_bytes(resources);
     pthread_mutex_init(&journal->lock, NULL);
     pthread_mutex_init(&journal->file_lock, NULL);
@@ -238,6 +266,10 @@ rs_status rs_journal_recover(rs_journal *journal, rs_error *err) {
         RS_TRY(read_file(journal, *name, err));
     count_each_tile_once(journal);
     return RS_OK;
+}
+
+bool rs_journal_had_records(const rs_journal *journal) {
+    return journal->known.first_unused_number > 0;
 }
 
 void rs_journal_forget(rs_journal *journal) {

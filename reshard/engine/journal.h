@@ -14,6 +14,8 @@ rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversi
 /* Reads what earlier runs of this very conversion have finished: runs with the same plan, from the
  * same files, unchanged. In a team only rank 0 does. */
 rs_status rs_journal_recover(rs_journal *journal, rs_error *err);
+/* Whether an earlier run left any, of use or not. */
+bool rs_journal_had_records(const rs_journal *journal);
 void rs_journal_forget(rs_journal *journal);
 /* Collective. Tells the others what rank 0 has recovered, and checks that all have its plan. */
 rs_status rs_journal_share(rs_journal *journal, const rs_team *team, rs_error *err);

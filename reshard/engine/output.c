@@ -38,7 +38,7 @@ static rs_status check_files_are_there(const rs_conversion *c, const output *out
     return RS_OK;
 }
 
-static rs_status claim_destination(const rs_conversion *c, output *out, rs_error *err) {
+static rs_status claim_destination(rs_conversion *c, output *out, rs_error *err) {
     RS_TRY(rs_commit_begin(&out->commit, c->destination, out->commit->replaces, out->disk,
                            out->arena, err));
     if (out->journal) {
@@ -48,6 +48,10 @@ static rs_status claim_destination(const rs_conversion *c, output *out, rs_error
             check_files_are_there(c, out, &ignored) == RS_OK)
             return RS_OK;
         rs_journal_forget(out->journal);
+        if (rs_journal_had_records(out->journal))
+            RS_TRY(rs_note(
+                &c->target.catalog, err,
+                "started over: the source or the options are not those of the interrupted run"));
     }
     RS_TRY(rs_commit_start_over(out->commit, err));
     return rs_commit_check_space(out->commit, c->request->compresses ? 0 : c->bytes_written, err);
@@ -64,8 +68,8 @@ static rs_status prepare(const rs_conversion *c, output *out, bool replaces,
                           err);
 }
 
-static rs_status begin(const rs_conversion *c, output *out, bool replaces,
-                       const rs_resources *resources, rs_error *err) {
+static rs_status begin(rs_conversion *c, output *out, bool replaces, const rs_resources *resources,
+                       rs_error *err) {
     RS_TRY(rs_team_agree(c->team, prepare(c, out, replaces, resources, err), err));
     RS_TRY(rs_team_agree(c->team, commits(c) ? claim_destination(c, out, err) : RS_OK, err));
     if (c->relay)

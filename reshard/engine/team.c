@@ -53,9 +53,10 @@ rs_status rs_relay_write(const rs_relay *relay, const rs_catalog *target, rs_err
     rs_file *file = target->files.items[errand.file];
     if (relay && !rs_team_lets_write(&relay->team, errand.file))
         return relay->send(relay->team.state, relay->team.writers[errand.file], errand, bytes, err);
-    if (errand.size == 0)
-        return rs_file_flush(file, err);
-    return rs_file_write_bulk(file, bytes, errand.offset, errand.size, err);
+    for (uint64_t run = 0; run < errand.runs; run++)
+        RS_TRY(rs_file_write_bulk(file, bytes + run * errand.memory_pitch,
+                                  errand.offset + run * errand.file_pitch, errand.run_bytes, err));
+    return errand.runs == 0 ? rs_file_flush(file, err) : RS_OK;
 }
 
 /* ---- Checksums. ---- */

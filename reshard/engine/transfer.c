@@ -72,18 +72,24 @@ static void hear_term(void *state, rs_term term) {
         k->status = keep_term(k, term);
 }
 
-static rs_status move_run(transfer *t, const rs_extent *extent, char *bytes, uint64_t offset,
+/* A window's rows, or all of it if they join up in the file. */
+static rs_errand runs_of(const window *w) {
+    uint64_t size = rs_dtype_size(w->staged.dtype);
+    rs_errand runs = {w->extent->file,       w->offset,     w->stored.rows,
+                      w->stored.cols * size, w->file_pitch, w->staged.row_stride * size};
+    if (runs.run_bytes == runs.file_pitch) {
+        runs.run_bytes *= runs.runs;
+        runs.runs = 1;
+    }
+    return runs;
+}
+
+static rs_status read_run(transfer *t, const rs_extent *extent, char *bytes, uint64_t offset,
                           uint64_t size) {
     const rs_catalog *catalog = t->catalog;
     rs_file *file = catalog->files.items[extent->file];
     term_keeper keeper = {t, extent->file, RS_OK};
     rs_term_listener listener = {hear_term, &keeper};
-    if (t->direction == STORE) {
-        rs_checksums_record(file->checksums, bytes, offset, size, &listener);
-        RS_TRY(keeper.status);
-        rs_errand errand = {extent->file, offset, size};
-        return rs_relay_write(t->worker->relay, catalog, errand, bytes, t->err);
-    }
     t->worker->bytes_read += size;
     RS_TRY(rs_file_read_bulk(bytes, file, offset, size, t->err));
     if (rs_checksums_check(file, bytes, offset, size, &listener, t->err) == RS_OK)
@@ -93,14 +99,24 @@ static rs_status move_run(transfer *t, const rs_extent *extent, char *bytes, uin
     return rs_tolerate(catalog->faults, rs_error_status(t->err), t->err);
 }
 
-static rs_status move_runs(transfer *t, const window *w) {
-    uint64_t row_bytes = w->stored.cols * rs_dtype_size(w->staged.dtype);
-    if (row_bytes == w->file_pitch)
-        return move_run(t, w->extent, w->staged.data, w->offset, row_bytes * w->stored.rows);
-    for (uint64_t row = 0; row < w->stored.rows; row++)
-        RS_TRY(move_run(t, w->extent, rs_matrix_at(&w->staged, row, 0),
-                        w->offset + row * w->file_pitch, row_bytes));
+static rs_status read_window(transfer *t, const window *w) {
+    rs_errand e = runs_of(w);
+    for (uint64_t run = 0; run < e.runs; run++)
+        RS_TRY(read_run(t, w->extent, w->staged.data + run * e.memory_pitch,
+                        e.offset + run * e.file_pitch, e.run_bytes));
     return RS_OK;
+}
+
+static rs_status write_window(transfer *t, const window *w) {
+    rs_errand e = runs_of(w);
+    term_keeper keeper = {t, w->extent->file, RS_OK};
+    rs_term_listener listener = {hear_term, &keeper};
+    for (uint64_t run = 0; run < e.runs; run++)
+        rs_checksums_record(t->catalog->files.items[e.file]->checksums,
+                            w->staged.data + run * e.memory_pitch, e.offset + run * e.file_pitch,
+                            e.run_bytes, &listener);
+    RS_TRY(keeper.status);
+    return rs_relay_write(t->worker->relay, t->catalog, e, w->staged.data, t->err);
 }
 
 static rs_status fail_replica(transfer *t, const window *w, const fragment *f, rs_rect part,
@@ -143,9 +159,9 @@ static rs_status copy_fragments(transfer *t, const strip *s, const window *w) {
 
 static rs_status move_window(transfer *t, const strip *s, const window *w) {
     if (t->direction != STORE)
-        RS_TRY(move_runs(t, w));
+        RS_TRY(read_window(t, w));
     RS_TRY(copy_fragments(t, s, w));
-    return t->direction == STORE ? move_runs(t, w) : RS_OK;
+    return t->direction == STORE ? write_window(t, w) : RS_OK;
 }
 
 /* ---- One rectangle of an extent, cut into windows. ---- */

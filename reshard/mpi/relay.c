@@ -109,7 +109,7 @@ static rs_status send_errand(void *state, int rank, rs_errand errand, const char
     int tag = (int)(r->errands_sent++ % TAGS);
     rs_error outcome;
     send_bytes(&(notice){errand, tag}, sizeof(notice), rank, 0, r->notices);
-    send_bytes(bytes, errand.size, rank, tag, r->bytes);
+    send_bytes(bytes, rs_errand_bytes(errand), rank, tag, r->bytes);
     receive_bytes(&outcome, sizeof outcome, rank, tag, r->outcomes);
     if (outcome.status != RS_OK)
         *err = outcome;
@@ -119,7 +119,7 @@ static rs_status send_errand(void *state, int rank, rs_errand errand, const char
 static void run_errand(const mpi_relay *r, const server *s, notice n, int sender) {
     char *bytes = s->buffer + n.errand.offset % r->page;
     rs_error outcome = {0};
-    receive_bytes(bytes, n.errand.size, sender, (int)n.tag, r->bytes);
+    receive_bytes(bytes, rs_errand_bytes(n.errand), sender, (int)n.tag, r->bytes);
     outcome.status = rs_relay_write(NULL, r->target, n.errand, bytes, &outcome);
     send_bytes(&outcome, sizeof outcome, sender, (int)n.tag, r->outcomes);
 }

@@ -12,6 +12,7 @@ import harness
 from harness import MIB, PROGRAM, Command, Config, Run, Settings, run, spread, verdict
 
 MOST_READS = 1.05  # of each needed byte
+FEWEST_READS = 0.9  # below this, the kernel has not counted them
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,9 @@ def measure(
     for name in harness.in_turns(["cp", "dd", *cases], settings.rounds):
         commands = commands_for(name, cases, source, target)
         runs[name].append(harness.run_to_disk(commands, source, target, cache))
+        is_last = len(runs[name]) == settings.rounds and cache == settings.caches[-1]
+        if is_last and name in cases and "--dtype" not in cases[name].flags:
+            run(PROGRAM, "diff", source, target)
         harness.remove(target)
     return runs
 
@@ -99,7 +103,9 @@ def judge_reads(name: str, case: Case, runs: list[Run], source: Path) -> str:
     reads = max(r.disk_bytes_read for r in runs) / json.loads(plan.output)["bytes_read"]
     if case.least_ratio is None:  # small tiles read more of their edges
         return f"reads {reads:.2f}"
-    return f"reads {reads:.2f} {verdict(name, reads <= MOST_READS, f'{MOST_READS}')}"
+    return (
+        f"reads {reads:.2f} {verdict(name, FEWEST_READS <= reads <= MOST_READS, f'{MOST_READS}')}"
+    )
 
 
 def report(

@@ -1,5 +1,5 @@
 """The frameworks' own converters against ours, as whole processes, on checkpoints that the
-frameworks save here. Each of ours writes the same tensors as the peer."""
+frameworks save here. Each of ours is asked for the slots that the peer writes."""
 
 import os
 import re

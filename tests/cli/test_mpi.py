@@ -68,7 +68,7 @@ def assert_same_bytes(a, b):
     [
         (3, "--tp 4 --pp 2 --sharding 3 --strategy v2 --memory 256K --verify"),
         (2, "--to deepspeed --sharding 3 --strategy stage3"),  # its files hold their own CRCs
-        (4, "--to safetensors"),  # more ranks than files
+        (4, "--to safetensors --memory 256K"),  # more ranks than files, and strided writes
         (2, "--to hdf5"),
     ],
 )
@@ -101,6 +101,17 @@ def test_a_writer_without_room_fails_all(tmp_path, source):
     errors = together(2, source, tmp_path / "out", *flags, status=2, preexec_fn=limit_file_size)
     assert errors.count("File too large") == 1
     assert list(tmp_path.iterdir()) == []
+
+
+def test_ranks_that_see_different_sources_are_refused(tmp_path, source):
+    for seconds, host in enumerate(("a", "b")):
+        for file in convert(source, tmp_path / host / "source").iterdir():
+            os.utime(file, (seconds, seconds))
+    words = "source", tmp_path / "out"
+    second = ":", "-n", 1, "-wdir", tmp_path / "b", MPI_PROGRAM, "convert", *words
+    errors = together(1, *words, *second, status=2, cwd=tmp_path / "a")
+    assert "see the same files" in errors
+    assert not (tmp_path / "out").exists()
 
 
 def children_of(pid):

@@ -15,12 +15,19 @@ typedef struct rs_team {
     void (*broadcast)(void *state, void *bytes, uint64_t size, int root);
 } rs_team;
 
-/* A write to another member's file. One of no bytes makes the earlier ones durable. */
+/* Writes of equal runs to another member's file. One of no runs makes the earlier ones durable. */
 typedef struct rs_errand {
     uint64_t file;
     uint64_t offset;
-    uint64_t size;
+    uint64_t runs;
+    uint64_t run_bytes;
+    uint64_t file_pitch; /* from one run to the next */
+    uint64_t memory_pitch;
 } rs_errand;
+
+static inline uint64_t rs_errand_bytes(rs_errand errand) {
+    return errand.runs > 0 ? (errand.runs - 1) * errand.memory_pitch + errand.run_bytes : 0;
+}
 
 /* A team whose members can all read the whole source. They share out the tiles, so that each byte
  * is read once, and send what they make of them to the files' writers. The conversion chooses

@@ -1,0 +1,62 @@
+"""What --dry-run predicts, against the real run and against sums made here."""
+
+import json
+
+import pytest
+
+from support.program import report, reshard
+
+HIDDEN, FFN, VOCAB, LAYERS = 256, 512, 1024, 2
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": HIDDEN,
+    "intermediate_size": FFN,
+    "vocab_size": VOCAB,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+}
+MATRICES = 2 * VOCAB * HIDDEN + LAYERS * HIDDEN * (4 * HIDDEN + 3 * FFN)
+NORMS = (2 * LAYERS + 1) * HIDDEN
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dry")
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    reshard("synth", folder / "config.json", folder / "source", "--to", "paddle")
+    return folder / "source"
+
+
+def test_bytes_are_those_of_the_real_run(tmp_path, source):
+    planned = report("convert", source, tmp_path / "out", "--tp", 2, "--dry-run")
+    done = report("convert", source, tmp_path / "out", "--tp", 2)
+    sizes = {file.name: file.stat().st_size for file in (tmp_path / "out").iterdir()}
+    del sizes["reshard.json"]
+    assert planned["bytes_written"] == sum(sizes.values())
+    assert planned["bytes_read"] == done["bytes_read"]
+
+
+# A parameter has 2 bytes of weight, and 12 of master and moments.
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", 14 * (MATRICES + NORMS)),
+        ("--tp 2", 14 * (MATRICES / 2 + NORMS)),
+        ("--sharding 4 --strategy v2", (2 + 12 / 4) * (MATRICES + NORMS)),
+        ("--to deepspeed --sharding 4 --strategy stage3", 14 / 4 * (MATRICES + NORMS)),
+    ],
+)
+def test_the_largest_rank(tmp_path, source, flags, expected):
+    planned = report("convert", source, tmp_path / "out", "--dry-run", *flags.split())
+    assert planned["largest_rank"] == pytest.approx(expected, rel=0.001)
+
+
+def test_memory_follows_the_buffers(tmp_path, source):
+    def memory(*flags):
+        return report("convert", source, tmp_path / "out", "--dry-run", *flags)["memory"]
+
+    each_thread = memory("--threads", 3) - memory("--threads", 2)
+    largest_tensor, staging = 4 * VOCAB * HIDDEN, 4 * 2**20
+    assert each_thread == pytest.approx(largest_tensor + staging, rel=0.05)
+    assert memory("--memory", "1M") < 2 * 2**20
