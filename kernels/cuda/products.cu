@@ -121,6 +121,8 @@ template <typename T> static void start_in(rs_device *device, batch job) {
 }
 
 static void products(rs_device *device, const rs_products *op) {
+    if (op->sequences == 0)
+        return;
     if (rs_max(rs_max(op->c.rows, op->c.cols), op->a.cols) > LONGEST_AXIS)
         return rs_gpu_refuse(device, "a matrix with an axis of more than 2^30 elements");
     if (op->c.col_stride != 1 || (op->slabs > 1 && op->per_slab.c == 0))

@@ -80,6 +80,9 @@ check_training() {
         follows_cpu dense fp32 1e-3 --pp 2
         follows_cpu dense fp32 1e-3 --sharding 2 --overlap
     fi
+    if ((ranks > 1 && gpus >= 4)); then # two communicators at once
+        follows_cpu dense fp32 1e-3 --tp 2 --sharding 2 --overlap
+    fi
     echo "Saving and resuming"
     local flags=("${short[@]}" --device cuda)
     train whole dense "${flags[@]}" --save-every 1 --keep 9

@@ -95,7 +95,8 @@ def test_tf32_changes_fp32_a_little(tmp_path):
 @pytest.mark.parametrize("other", ["--dp 2 --ep 2", large("--tp 2 --sharding 2 --strategy v2")])
 def test_exact_mode_with_experts_gives_the_same_bits_on_another_topology(tmp_path, other):
     model = write_config(tmp_path, **EXPERTS, num_hidden_layers=1)
-    flags = ["--model", model, SHORT, "--steps 2 --global-batch 2 --exact"]
+    # The second rank's last pass is empty.
+    flags = ["--model", model, SHORT, "--steps 2 --global-batch 3 --micro-batch 1 --exact"]
     one = gpu_train(tmp_path / "one", *flags, WITHOUT_CUBLAS=1)
     several = gpu_train(tmp_path / "several", *flags, other, WITHOUT_CUBLAS=1)
     assert several.curve == one.curve
