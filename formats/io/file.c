@@ -32,6 +32,8 @@ typedef struct rs_descriptors {
     descriptor of[MODE_COUNT];
     bool writable;
     atomic_bool refuses_direct;
+    atomic_bool was_read;
+    struct timespec modified; /* when it was opened */
 } rs_descriptors;
 
 struct rs_disk {
@@ -166,6 +168,7 @@ rs_status rs_file_open(rs_file **out, rs_disk *disk, const char *path, rs_error 
         return rs_fail(err, RS_ECORRUPT, "%s is not a regular file", path);
     RS_TRY(new_file(out, disk, path, err));
     (*out)->size = status.st_size;
+    (*out)->descriptors->modified = status.st_mtim;
     return RS_OK;
 }
 
@@ -210,6 +213,22 @@ rs_status rs_file_check_range(const rs_file *file, uint64_t offset, uint64_t siz
     return RS_OK;
 }
 
+/* One that is gone was read through a descriptor from before, and so was whole. */
+rs_status rs_file_check_unchanged(rs_file *file, rs_error *err) {
+    struct stat status;
+    if (!file->descriptors || !atomic_exchange(&file->descriptors->was_read, false))
+        return RS_OK;
+    if (rs_call(file->disk->io, stat, file->path, true, &status) != 0)
+        return errno == ENOENT ? RS_OK : fail_call(file, "look at", err);
+    struct timespec modified = file->descriptors->modified;
+    if ((uint64_t)status.st_size == file->size && status.st_mtim.tv_sec == modified.tv_sec &&
+        status.st_mtim.tv_nsec == modified.tv_nsec)
+        return RS_OK;
+    return rs_fail(err, RS_EIO,
+                   "%s changed while it was being read; wait until it is written, and run again",
+                   file->path);
+}
+
 typedef struct request {
     bool is_write;
     char *bytes;
@@ -244,6 +263,8 @@ static rs_status perform(rs_file *file, access_mode mode, request r, rs_error *e
         return RS_OK;
     int fd;
     RS_TRY(acquire(&fd, file, mode, 0, err));
+    if (!file->descriptors->writable)
+        file->descriptors->was_read = true;
     rs_status status = repeat_call(file, fd, mode, r, err);
     release(file, mode);
     return status;

@@ -11,11 +11,16 @@ static void append(rs_json_writer *json, const char *string) {
 }
 
 /* The length of the longest prefix that stands for itself inside quotes. */
+/* U+0080 to U+009F, some of which terminals obey. */
+static bool is_c1_control(const char *at) {
+    return at[0] == '\xC2' && ((unsigned char)at[1] & 0xE0) == 0x80;
+}
+
 static size_t plain_length(const char *string) {
     const char *at = string;
     while ((unsigned char)*at >= 0x20 && *at != '"' && *at != '\\' && *at != 0x7F) {
         size_t length = rs_utf8_length(at);
-        if (length == 0)
+        if (length == 0 || is_c1_control(at))
             break;
         at += length;
     }
@@ -38,8 +43,12 @@ static void append_quoted(rs_json_writer *json, const char *string) {
         size_t length = plain_length(string);
         rs_text_append(json->text, string, length);
         string += length;
-        if (*string)
+        if (is_c1_control(string)) {
+            rs_text_printf(json->text, "\\u%04x", (unsigned char)string[1]);
+            string += 2;
+        } else if (*string) {
             append_escape(json, *string++);
+        }
     }
     append(json, "\"");
 }

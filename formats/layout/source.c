@@ -72,6 +72,18 @@ static bool may_differ_by_node(const char *name) {
            rs_same(name, "config.json");
 }
 
+static rs_status check_same_step(rs_file *a, rs_file *b, rs_arena *scratch, rs_error *err) {
+    json_object *states[2];
+    RS_TRY(rs_json_load(&states[0], a, scratch, err));
+    RS_TRY(rs_json_load(&states[1], b, scratch, err));
+    if (json_object_equal(rs_json_get(states[0], "global_step"),
+                          rs_json_get(states[1], "global_step")))
+        return RS_OK;
+    return rs_fail(err, RS_ECORRUPT,
+                   "%s and %s are of different steps, so the folders are not of one checkpoint",
+                   a->path, b->path);
+}
+
 /* Takes the first folder's file of that name. Any others must be the same. */
 static rs_status find_file(rs_file **out, rs_source *source, const char *name, rs_error *err) {
     const rs_names *further = &source->options->further_folders;
@@ -90,6 +102,8 @@ static rs_status find_file(rs_file **out, rs_source *source, const char *name, r
         RS_TRY(rs_lfs_refuse_pointer(file, err));
         if (*out && !may_differ_by_node(name))
             RS_TRY(check_identical(*out, file, err));
+        if (*out && rs_same(name, "trainer_state.json"))
+            RS_TRY_IN_SCRATCH(scratch, check_same_step(*out, file, &scratch, err));
         *out = *out ? *out : file;
     }
     return RS_OK;

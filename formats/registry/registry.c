@@ -168,11 +168,45 @@ static bool is_finished_run(const rs_source *source) {
     return false;
 }
 
+static rs_status find_beside(bool *out, struct stat *status, const rs_source *source,
+                             const char *name, rs_error *err) {
+    const rs_io *io = rs_disk_io(source->disk);
+    const char *path;
+    RS_TRY(rs_path_join(&path, source->folder, name, source->catalog->arena, err));
+    *out = rs_call(io, stat, path, true, status) == 0;
+    if (*out || errno == ENOENT || errno == ENOTDIR || errno == EACCES)
+        return RS_OK;
+    return rs_fail(err, RS_EIO, "cannot look at %s: %s", path, strerror(errno));
+}
+
+/* The files in a killed run's DST.partial/new have their sizes and headers, and zeros for what is
+ * still to come. The folder is known by its neighbours, whatever path leads to it. */
+static rs_status refuse_unfinished(const rs_source *source, rs_error *err) {
+    struct stat own;
+    struct stat other;
+    bool found;
+    RS_TRY(find_beside(&found, &other, source, "../new", err));
+    if (found)
+        RS_TRY(find_beside(&found, &own, source, ".", err));
+    if (!found || own.st_ino != other.st_ino)
+        return RS_OK;
+    RS_TRY(find_beside(&found, &other, source, "../lock", err));
+    if (!found)
+        RS_TRY(find_beside(&found, &other, source, "../journal", err));
+    if (!found)
+        return RS_OK;
+    return rs_fail(err, RS_ECORRUPT,
+                   "%s is an unfinished conversion; run that command again to finish it",
+                   source->catalog->path);
+}
+
 static rs_status open_path(rs_source *source, const char *path, rs_arena *arena, bool *is_known,
                            rs_error *err) {
     RS_TRY(begin_source(source, path, arena, err));
     source->catalog->faults = source->options->faults;
     RS_TRY(rs_manifest_load(source, err));
+    if (!source->manifest && !source->options->is_own_output)
+        RS_TRY(refuse_unfinished(source, err));
     const rs_format *format = NULL;
     if (!is_finished_run(source))
         RS_TRY(detect(&format, source, err));

@@ -118,7 +118,7 @@ rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
     double start = now();
     rs_conversion c = {.source = source, .request = &options->request, .can_continue = true};
     c.relay = options->relay;
-    rs_open_options reopening = {.rules_path = options->open.rules_path};
+    rs_open_options reopening = {.rules_path = options->open.rules_path, .is_own_output = true};
     c.verify_with = options->verifies ? &reopening : NULL;
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));
     if (options->like)
@@ -132,6 +132,7 @@ rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
     RS_EACH (folder, options->open.further_folders)
         RS_TRY(rs_commit_check(c.destination, *folder, options->replaces, command->disk,
                                command->arena, err));
+    RS_TRY(rs_commit_check_links(c.destination, source, command->disk, command->arena, err));
     RS_TRY(rs_conversion_plan(&c, command->arena, err));
     needs needed;
     RS_TRY(estimate_needs(&needed, &c, command));

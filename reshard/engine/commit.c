@@ -111,6 +111,56 @@ rs_status rs_commit_check(const char *destination, const char *source, bool repl
     return check_nothing_else_inside(destination, &names, disk, arena, err);
 }
 
+static rs_status name_inode(const char **out, const struct stat *status, rs_arena *arena,
+                            rs_error *err) {
+    return rs_arena_printf(out, arena, err, "%" PRIu64 " %" PRIu64, (uint64_t)status->st_dev,
+                           (uint64_t)status->st_ino);
+}
+
+/* Adds the files that go when `path` is removed, which follows no link. */
+static rs_status gather_inodes(rs_map *inodes, const char *path, rs_disk *disk, rs_arena *arena,
+                               rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    struct stat status;
+    const char *text;
+    rs_names names = {0};
+    if (rs_call(io, stat, path, false, &status) != 0)
+        return errno == ENOENT || errno == ENOTDIR
+                   ? RS_OK
+                   : rs_fail(err, RS_EIO, "cannot look at %s: %s", path, strerror(errno));
+    if (S_ISDIR(status.st_mode))
+        RS_TRY(rs_folder_list(&names, disk, path, arena, err));
+    RS_EACH (name, names) {
+        RS_TRY(rs_path_join(&text, path, *name, arena, err));
+        RS_TRY(gather_inodes(inodes, text, disk, arena, err));
+    }
+    RS_TRY(name_inode(&text, &status, arena, err));
+    return rs_map_put(inodes, text, 0, arena, err);
+}
+
+/* A source of hard links would survive, but is not told from one that would not. */
+rs_status rs_commit_check_links(const char *destination, const rs_catalog *source, rs_disk *disk,
+                                rs_arena *arena, rs_error *err) {
+    rs_map doomed = {0};
+    RS_TRY(gather_inodes(&doomed, destination, disk, arena, err));
+    for (size_t i = 0; doomed.count > 0 && i < source->files.count; i++) {
+        const rs_file *file = source->files.items[i];
+        struct stat status;
+        const char *inode;
+        bool exists = false;
+        if (!file->memory)
+            RS_TRY(look_at(&exists, &status, file->path, disk, err));
+        if (!exists)
+            continue;
+        RS_TRY(name_inode(&inode, &status, arena, err));
+        if (rs_map_get(&doomed, inode) != RS_NONE)
+            return rs_fail(err, RS_EUSAGE,
+                           "%s, which is being read, is a link into %s; write somewhere else",
+                           file->path, destination);
+    }
+    return RS_OK;
+}
+
 /* A run that stopped between the two renames of a replacement left the old checkpoint in
  * DST.partial, and that goes back. Nothing there is removed before its successor's name is durable.
  */

@@ -296,6 +296,8 @@ static rs_status finish_checks(const rs_catalog *source, rs_check_scope scope, r
     RS_TRY(rs_catalog_check_padding(source, block, scratch, err));
     RS_EACH (file, source->files)
         RS_TRY(rs_tolerate(source->faults, rs_checksums_finish(*file, scope, block, err), err));
+    RS_EACH (file, source->files)
+        RS_TRY(rs_file_check_unchanged(*file, err));
     return RS_OK;
 }
 

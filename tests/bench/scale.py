@@ -33,13 +33,14 @@ def plan(name: str, case: Case, degree: int, settings: Settings) -> float:
     """Returns the median seconds."""
     config = harness.write_config(settings.scratch, LLAMA_405B)
     run(DRIVER, config, settings.scratch / "hollow", *case.flags.split(), "--sharding", degree)
-    source = settings.scratch / "hollow.partial" / "new"
+    source = (settings.scratch / "hollow.partial" / "new").rename(settings.scratch / "hollow")
     runs = []
     for _ in range(settings.rounds):
         harness.set_cache(source, "cold")  # reading sparse terabytes in would take hours
         command = "convert", source, settings.scratch / "target", "--dry-run", "--json"
         runs.append(run(PROGRAM, *command, *TARGET.split()))
-    harness.remove(source.parent)
+    harness.remove(source)
+    harness.remove(settings.scratch / "hollow.partial")
     seconds = [r.seconds for r in runs]
     peak = max(r.peak_bytes for r in runs) / MIB
     print(

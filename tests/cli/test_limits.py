@@ -159,3 +159,6 @@ def test_names_cannot_steer_a_terminal(tmp_path):
         shown = result.stdout + result.stderr
         assert "a\\x1b[2J" in shown
         assert shown.replace("\n", "").isprintable()
+    shown = reshard("inspect", paths[0], "--tensors", "--json").stdout
+    assert shown.isascii()
+    assert json.dumps(name) in shown

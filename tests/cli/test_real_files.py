@@ -133,3 +133,12 @@ def test_the_source_is_guarded_through_links(tmp_path, target):
     result = reshard("convert", source, tmp_path / target, "--force", "--tp", 1, status=2)
     assert "being read" in result.stderr
     assert_same_checkpoint(source, SOURCE)
+
+
+def test_a_source_of_links_is_guarded(tmp_path):
+    real = shutil.copytree(SOURCE, tmp_path / "real")
+    (tmp_path / "links").mkdir()
+    for path in real.iterdir():
+        (tmp_path / "links" / path.name).symlink_to(path)
+    assert "is a link into" in refusal(tmp_path / "links", real, "--to", "hf", "--force")
+    assert_same_checkpoint(real, SOURCE)

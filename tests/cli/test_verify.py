@@ -138,3 +138,9 @@ def test_folders_of_two_checkpoints_are_refused(tmp_path, nodes):
     reshard("verify", *nodes)
     flip_last_byte(nodes[1] / name)
     assert f"node1/{name}" in reshard("convert", *nodes, tmp_path / "out", status=2).stderr
+
+
+def test_folders_of_two_steps_are_refused(nodes):
+    with editing(nodes[1] / "trainer_state.json") as state:
+        state["global_step"] += 1
+    assert "different steps" in reshard("inspect", *nodes, status=2).stderr

@@ -94,6 +94,35 @@ static void test_work_from_a_changed_source_is_not_taken_up(void **state) {
     assert_int_not_equal(fingerprint_on(disk, "/out"), before);
 }
 
+static bool touch_the_source(void *file, uint64_t bytes_done, uint64_t bytes_total) {
+    ((memory_node *)file)->changes += bytes_done < bytes_total;
+    return true;
+}
+
+static void test_a_source_that_changes_meanwhile_is_refused(void **state) {
+    scratch *s = *state;
+    memory_disk *disk = scratch_disk_with(s, "/source", SAMPLE);
+    rs_options options = {.resources.progress = touch_the_source};
+    options.resources.progress_state =
+        disk->nodes[memory_find(disk, "/source/optimizer.shard01.pdopt")];
+    assert_refused(convert_on(disk, "/source", "/out", options, &s->err), &s->err, RS_EIO,
+                   "shard01.pdopt changed while");
+    assert_int_equal(memory_digest(disk, "/out"), 0);
+}
+
+static void test_unfinished_work_is_no_checkpoint(void **state) {
+    scratch *s = *state;
+    memory_disk *disk = scratch_disk_with(s, "/source", SAMPLE);
+    rs_options options = {.format = "safetensors", .resources = journalled.resources};
+    options.resources.progress = cancel_at_the_end;
+    assert_refused(convert_on(disk, "/source", "/out", options, &s->err), &s->err, RS_ECANCELLED,
+                   "again");
+    const char *unfinished[] = {"/out.partial/new", "/out.partial/new/state.safetensors"};
+    for (size_t i = 0; i < RS_COUNT(unfinished); i++)
+        assert_refused(convert_on(disk, unfinished[i], "/other", (rs_options){0}, &s->err), &s->err,
+                       RS_ECORRUPT, "unfinished");
+}
+
 static void test_a_second_run_leaves_the_first_alone(void **state) {
     scratch *s = *state;
     const char *target = scratch_path(s, "out");
@@ -130,6 +159,8 @@ int main(void) {
         scratch_test(test_a_killed_zip_goes_on),
         scratch_test(test_work_with_other_options_is_not_taken_up),
         scratch_test(test_work_from_a_changed_source_is_not_taken_up),
+        scratch_test(test_a_source_that_changes_meanwhile_is_refused),
+        scratch_test(test_unfinished_work_is_no_checkpoint),
         scratch_test(test_a_second_run_leaves_the_first_alone),
         scratch_test(test_a_removed_lock_cannot_be_taken),
     };

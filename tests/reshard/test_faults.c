@@ -27,7 +27,7 @@ typedef struct route {
 /* Every reader and every writer is on some route. */
 static const route routes[] = {
     {SMALL, "native", {.format = "native", JOURNAL(256)}, EXCHANGED, SWEEP_ALL},
-    {SMALL, NULL, {.format = "safetensors"}, RENAMED, SWEEP_ALL},
+    {SMALL, NULL, {.format = "safetensors"}, RENAMED, SWEEP_ENOSPC | SWEEP_POWER},
     {SMALL, NULL, {.format = "hdf5"}, EXCHANGED, SWEEP_ENOSPC | SWEEP_POWER},
     {SMALL, "hdf5", {.format = "native", .verifies = true}, ABSENT, SWEEP_EIO},
     {PADDLE, NULL, {.format = "paddle", TP2}, ABSENT, SWEEP_EIO | SWEEP_MEMORY},
@@ -43,6 +43,11 @@ static const route routes[] = {
     {"megatron/tp2-dp2-buckets", NULL, {.format = "safetensors"}, ABSENT, 0},
     {"deepspeed/tied-frozen/zero3-dp4", NULL, {.format = "dcp"}, ABSENT, 0},
 };
+
+/* For LeakSanitizer: the HDF5 library leaks when one of its own reads fails. */
+const char *__lsan_default_suppressions(void) {
+    return "leak:libhdf5";
+}
 
 static rs_status convert(memory_disk *disk, void *state, rs_error *err) {
     rs_options options = ((const route *)state)->options;

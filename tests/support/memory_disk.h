@@ -65,9 +65,12 @@ typedef struct memory_disk {
     memory_node *nodes[MEMORY_DISK_NODES]; /* the first is the root */
 } memory_disk;
 
-/* Not calloc, which the sweeps of allocations count. */
+/* Not calloc, which the sweeps of allocations count. It is volatile, or clang would make a calloc
+ * of it and the zeroing that follows. */
+static void *(*const volatile memory_realloc)(void *, size_t) = realloc;
+
 static inline void memory_resize(memory_bytes *content, uint64_t size) {
-    content->bytes = realloc(content->bytes, size + 1);
+    content->bytes = memory_realloc(content->bytes, size + 1);
     if (!content->bytes)
         abort();
     memset(content->bytes + rs_min(content->size, size), 0, size + 1 - rs_min(content->size, size));
@@ -123,7 +126,8 @@ static inline int memory_find(const memory_disk *disk, const char *path) {
 }
 
 static inline int memory_add_node(memory_disk *disk, memory_node fields) {
-    memory_node *node = disk->node_count < MEMORY_DISK_NODES ? malloc(sizeof *node) : NULL;
+    memory_node *node =
+        disk->node_count < MEMORY_DISK_NODES ? memory_realloc(NULL, sizeof *node) : NULL;
     if (!node)
         return memory_fail(ENOSPC);
     *node = fields;
@@ -380,7 +384,7 @@ static inline int memory_list(const rs_io *io, const char *path,
 
 /* An empty disk, or a copy of the files on `original`. */
 static inline memory_disk *memory_disk_new(const memory_disk *original) {
-    memory_disk *disk = malloc(sizeof *disk);
+    memory_disk *disk = memory_realloc(NULL, sizeof *disk);
     if (!disk)
         abort();
     *disk = (memory_disk){

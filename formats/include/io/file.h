@@ -39,6 +39,9 @@ rs_status rs_file_in_memory(rs_file **out, rs_disk *disk, const char *path, cons
 /* Fails with a message about a cut file unless the range lies inside it. */
 rs_status rs_file_check_range(const rs_file *file, uint64_t offset, uint64_t size, rs_error *err);
 
+/* Fails if a file that was read since the last such check has changed since it was opened. */
+rs_status rs_file_check_unchanged(rs_file *file, rs_error *err);
+
 /* Through the page cache. */
 rs_status rs_file_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err);
 rs_status rs_file_write(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,

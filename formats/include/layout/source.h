@@ -12,6 +12,7 @@ typedef struct rs_open_options {
     rs_names further_folders; /* with files of the same checkpoint, as from other nodes' disks */
     rs_faults *faults;        /* takes the faults that need not end the reading, or NULL */
     bool wants_weights_only;  /* so a checkpoint without optimizer state is complete */
+    bool is_own_output;       /* so it may lie in DST.partial */
     bool trusts_replicas;
     bool trusts_file_names; /* rank files are not checked against the order of parameters */
 } rs_open_options;

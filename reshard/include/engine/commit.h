@@ -4,6 +4,7 @@
 #define RS_ENGINE_COMMIT_H
 
 #include "io/file.h"
+#include "layout/catalog.h"
 
 typedef struct rs_commit {
     rs_disk *disk;
@@ -35,6 +36,10 @@ rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replace
 
 /* Discards what an earlier run wrote, and makes the folder, empty. */
 rs_status rs_commit_start_over(rs_commit *commit, rs_error *err);
+
+/* Refuses a destination with files that the source reaches through links. Changes nothing. */
+rs_status rs_commit_check_links(const char *destination, const rs_catalog *source, rs_disk *disk,
+                                rs_arena *arena, rs_error *err);
 
 /* Refuses to begin on `bytes` of new files that the folder has no room for. */
 rs_status rs_commit_check_space(const rs_commit *commit, uint64_t bytes, rs_error *err);
