@@ -12,6 +12,21 @@
 
 static atomic_bool is_interrupted;
 
+/* Of the UTF-8 character at `at`; 0 for a control character or a stray byte. */
+static size_t printable_length(const unsigned char *at) {
+    if (at[0] < 0x80)
+        return at[0] >= 0x20 && at[0] != 0x7F;
+    bool is_control = at[0] == 0xC2 && at[1] < 0xA0;
+    bool is_overlong = (at[0] == 0xE0 && at[1] < 0xA0) || (at[0] == 0xF0 && at[1] < 0x90);
+    if (at[0] < 0xC2 || at[0] > 0xF4 || is_control || is_overlong)
+        return 0;
+    size_t length = 2 + (at[0] >= 0xE0) + (at[0] >= 0xF0);
+    for (size_t i = 1; i < length; i++)
+        if ((at[i] & 0xC0) != 0x80)
+            return 0;
+    return length;
+}
+
 void print_error(const char *format, ...) {
     char message[4096];
     va_list args;
@@ -19,13 +34,13 @@ void print_error(const char *format, ...) {
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
     fputs("reshard: ", stderr);
-    for (const unsigned char *at = (unsigned char *)message; *at; at++) {
-        bool is_c1_control = at[0] == 0xC2 && at[1] >= 0x80 && at[1] < 0xA0;
-        at += is_c1_control;
-        if (*at < 0x20 || *at == 0x7F || is_c1_control)
-            fprintf(stderr, "\\x%02x", *at);
+    for (const unsigned char *at = (unsigned char *)message; *at;) {
+        size_t length = printable_length(at);
+        if (length > 0)
+            fwrite(at, 1, length, stderr);
         else
-            fputc(*at, stderr);
+            fprintf(stderr, "\\x%02x", *at);
+        at += length > 0 ? length : 1;
     }
     fputc('\n', stderr);
 }

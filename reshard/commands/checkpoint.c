@@ -3,7 +3,31 @@
 
 #include "inspect.h"
 
+#include <errno.h>
+#include <limits.h>
 #include <stdlib.h>
+#include <unistd.h>
+
+rs_status rs_anchor_path(const char **out, const char *path, rs_arena *arena, rs_error *err) {
+    char here[PATH_MAX];
+    if (path[0] == '/' || path[0] == '\0')
+        return rs_arena_printf(out, arena, err, "%s", path);
+    if (!getcwd(here, sizeof here))
+        return rs_fail(err, RS_EIO, "cannot find the working folder: %s; give %s from the root",
+                       strerror(errno), path);
+    return rs_arena_printf(out, arena, err, "%s/%s", rs_same(here, "/") ? "" : here, path);
+}
+
+static rs_status anchor_folders(rs_names *folders, rs_arena *arena, rs_error *err) {
+    rs_names given = *folders;
+    *folders = (rs_names){0};
+    RS_EACH (folder, given) {
+        const char *anchored;
+        RS_TRY(rs_anchor_path(&anchored, *folder, arena, err));
+        RS_PUSH(*folders, anchored, arena, err);
+    }
+    return RS_OK;
+}
 
 /* The catalog outlives the command, so it has the checkpoint's arena, and a disk of its own. */
 static rs_status open_and_describe(rs_command *command) {
@@ -11,7 +35,8 @@ static rs_status open_and_describe(rs_command *command) {
     rs_command lasting = *command;
     const char *path;
     lasting.arena = &checkpoint->arena;
-    RS_TRY(rs_arena_printf(&path, lasting.arena, command->err, "%s", command->paths[0]));
+    RS_TRY(rs_anchor_path(&path, command->paths[0], lasting.arena, command->err));
+    RS_TRY(anchor_folders(&checkpoint->options.open.further_folders, lasting.arena, command->err));
     RS_TRY(rs_disk_new(&lasting.disk, rs_disk_io(command->disk), lasting.arena, command->err));
     RS_TRY(rs_command_open(&checkpoint->catalog, &lasting, path));
     RS_TRY(rs_note_unchecked(checkpoint->catalog, command->err));

@@ -15,6 +15,9 @@ struct rs_checkpoint {
     pthread_mutex_t lock; /* a pass adds up checksums in the catalog's files */
 };
 
+/* An absolute copy, for a path that is used after the caller may have changed folder. */
+rs_status rs_anchor_path(const char **out, const char *path, rs_arena *arena, rs_error *err);
+
 /* Runs `work`, one at a time, with checksums that no earlier work has touched. Those of blocks
  * above `largest_block` bytes are left out, as a block is read whole to be checked. */
 rs_status rs_checkpoint_use(rs_checkpoint *checkpoint, uint64_t largest_block,

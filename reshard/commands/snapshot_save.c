@@ -1,6 +1,7 @@
 /* Saving a snapshot on a thread of each rank. The ranks make a team out of the job's one `sum`. */
 #include "snapshot.h"
 
+#include "checkpoint.h"
 #include "engine/commit.h"
 #include "io/folder.h"
 
@@ -153,7 +154,7 @@ static rs_status take_arguments(rs_snapshot *s, const char *destination, const c
     rs_saving *saving = &s->saving;
     saving->source = s->whole;
     saving->source.arena = &saving->arena;
-    RS_TRY(rs_arena_printf(&destination, &saving->arena, err, "%s", destination));
+    RS_TRY(rs_anchor_path(&destination, destination, &saving->arena, err));
     RS_TRY(rs_path_trim(&saving->destination, destination, &saving->arena, err));
     if (run && read_run(&saving->source.run, run, &saving->arena, err) != RS_OK)
         return rs_wrap(err, "the `run` of a save");

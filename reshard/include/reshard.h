@@ -1,7 +1,9 @@
 /* reshard: convert, inspect, verify, compare, read and save sharded training checkpoints.
  *
  * The library never prints or exits. A function that fails returns a status other than RS_OK and
- * fills in `err`. Calls on different objects may run on different threads. */
+ * fills in `err`. Calls on different objects may run on different threads.
+ * Later versions may add values to rs_status, and members to the ends of rs_option_info and
+ * rs_part. */
 #ifndef RESHARD_H
 #define RESHARD_H
 
@@ -129,7 +131,7 @@ typedef struct rs_part {
  * "dtype", "weights-only", "rules", "force", "memory" and "threads". Does not communicate. */
 rs_status rs_snapshot_new(rs_snapshot **out, const char *config, const rs_job *job,
                           const rs_options *options, rs_error *err);
-/* Waits for a save that is under way. */
+/* Waits for a save that is under way, but drops its outcome: call rs_snapshot_wait first. */
 void rs_snapshot_free(rs_snapshot *snapshot);
 /* This rank's parts, one by one; NULL after the last. They live as long as the snapshot. */
 const rs_part *rs_snapshot_part(const rs_snapshot *snapshot, size_t index);

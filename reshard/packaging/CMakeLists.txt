@@ -14,7 +14,7 @@ set_target_properties(libreshard PROPERTIES
   OUTPUT_NAME reshard
   EXPORT_NAME reshard
   VERSION ${PROJECT_VERSION}
-  SOVERSION ${PROJECT_VERSION_MAJOR}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/libreshard.map)
 
@@ -33,7 +33,7 @@ install(FILES ../include/reshard.h ${PROJECT_SOURCE_DIR}/kernels/include/reshard
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/reshard)
 install(EXPORT reshard NAMESPACE reshard:: FILE reshardConfig.cmake DESTINATION ${package_folder})
-write_basic_package_version_file(reshardConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+write_basic_package_version_file(reshardConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/reshardConfigVersion.cmake DESTINATION ${package_folder})
 
 # Paths are relative to the file itself, since `cmake --install --prefix` comes later.

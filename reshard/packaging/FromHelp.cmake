@@ -4,6 +4,10 @@ set(from_help_script ${CMAKE_CURRENT_LIST_DIR}/from_help.sh)
 function(install_from_help kind name program destination)
   get_filename_component(prefix "${CMAKE_INSTALL_PREFIX}/" ABSOLUTE)
   get_filename_component(path "${destination}" ABSOLUTE BASE_DIR "${prefix}")
+  if(EXISTS /etc/debian_version) # its zsh looks in site-functions only under /usr/local
+    string(REGEX REPLACE "^/usr/share/zsh/site-functions" "/usr/share/zsh/vendor-completions"
+           path "${path}")
+  endif()
   execute_process(COMMAND bash "${from_help_script}" ${kind} ${name} "${program}"
                   OUTPUT_VARIABLE text RESULT_VARIABLE status)
   if(NOT status EQUAL 0)

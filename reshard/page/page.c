@@ -4,9 +4,9 @@
 #include "io/folder.h"
 #include "placement.h"
 
-#include <strings.h>
-
-#define PAGE_START "<!doctype html"
+/* How page.html starts, and no page of anyone else's. */
+#define PAGE_START                                                                                 \
+    "<!doctype html>\n<html lang=\"en\">\n<meta name=\"generator\" content=\"reshard\">"
 
 /* With no "<" in it, no name can end the script element. */
 static void append_as_script(rs_text *page, const char *json) {
@@ -46,9 +46,10 @@ static rs_status make_way(const char *path, rs_disk *disk, rs_arena *arena, rs_e
         RS_TRY(rs_file_open(&file, disk, path, err));
         RS_TRY(rs_file_read(start, file, 0, strlen(PAGE_START), err));
     }
-    if (!S_ISREG(status.st_mode) || (status.st_size > 0 && strcasecmp(start, PAGE_START) != 0))
+    if (!S_ISREG(status.st_mode) || (status.st_size > 0 && !rs_same(start, PAGE_START)))
         return rs_fail(err, RS_EUSAGE,
-                       "%s exists, and is no HTML page; give --html the name of a new file", path);
+                       "%s exists, and is no page of reshard's; give --html the name of a new file",
+                       path);
     return rs_path_remove(disk, path, arena, err);
 }
 

@@ -127,8 +127,9 @@ def test_it_replaces_only_a_page(tmp_path):
     for _ in range(2):
         reshard("inspect", checkpoint, "--html", tmp_path / "page.html")
     before = (checkpoint / "config.json").read_bytes()
-    for path in [checkpoint, checkpoint / "config.json"]:
-        assert "no HTML page" in reshard("inspect", checkpoint, "--html", path, status=2).stderr
+    (tmp_path / "index.html").write_text('<!doctype html>\n<html lang="en">\n' + "Mine. " * 20)
+    for path in [checkpoint, checkpoint / "config.json", tmp_path / "index.html"]:
+        assert "is no page" in reshard("inspect", checkpoint, "--html", path, status=2).stderr
     assert (checkpoint / "config.json").read_bytes() == before
 
 

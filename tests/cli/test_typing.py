@@ -35,3 +35,8 @@ def test_a_mistake_gets_advice(tmp_path, monkeypatch, typed, answer):
 
 def test_help_takes_a_command():
     assert reshard("help", "diff").stdout == reshard("diff", "--help").stdout
+
+
+def test_an_error_shows_stray_bytes_and_keeps_letters():
+    stray_csi = "\udc9b"
+    assert "é\\x9b31m\\x1b" in reshard("inspect", f"é{stray_csi}31m\x1b", status=2).stderr

@@ -37,6 +37,7 @@ def test_deb(tmp_path):
     run("dpkg-deb", "--extract", package, tmp_path / "root")
     do_main_job(tmp_path / "root/usr/bin/reshard", tmp_path)
     assert (tmp_path / "root/usr/share/man/man1/reshard.1").exists()
+    assert (tmp_path / "root/usr/share/zsh/vendor-completions/_reshard").exists()
     assert [path.name for path in (tmp_path / "root/usr").glob("reshard*")] == []
 
 

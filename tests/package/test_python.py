@@ -1,6 +1,8 @@
 """The Python package, over the library of this build."""
 
 import importlib
+import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -95,6 +97,25 @@ def test_reads_only_what_is_asked_for(reshard, tmp_path):
     np.testing.assert_array_equal(row, values[700])
 
 
+def test_an_open_checkpoint_stays_where_it_was(reshard, tmp_path, monkeypatch):
+    samples.copy("llama/sharding4-v1", tmp_path / "first")
+    (tmp_path / "second").mkdir()
+    for file in (tmp_path / "first").glob("*shard0[23]*"):
+        file.rename(tmp_path / "second" / file.name)
+    monkeypatch.chdir(tmp_path)
+    # So few files may stay open that each read has to open some again.
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 8, limits[1]))
+    try:
+        checkpoint = reshard.open("first", also=["second"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    monkeypatch.chdir("second")
+    assert checkpoint.info["path"] == str(tmp_path / "first")
+    for key, expected in logical.expected("llama").items():
+        assert checkpoint.read(*key.split("/")).tobytes() == expected.tobytes(), key
+
+
 def test_a_damaged_tensor_fails_each_time_and_spares_the_others(reshard, tmp_path):
     expected = logical.expected("llama")
     reshard.convert(SOURCE, tmp_path / "out", to="native", sharding=1)
@@ -120,7 +141,13 @@ def test_the_manuals_example(tmp_path, monkeypatch, capsys):
 def test_commands_take_the_programs_options(reshard, tmp_path):
     flags = ["--tp", 2, "--stage-layers", "1,3", "--strategy", "v2", "--no-overlap"]
     program.convert(SOURCE, tmp_path / "theirs", *flags)
-    options = {"tp": 2, "stage_layers": [1, 3], "strategy": "v2", "overlap": False, "ep": None}
+    options = {
+        "tp": 2,
+        "stage_layers": np.array([1, 3]),
+        "strategy": "v2",
+        "overlap": False,
+        "ep": None,
+    }
     report = reshard.convert(SOURCE, tmp_path / "ours", verify=True, force=False, **options)
     assert report["topology"]["pp"] == 2
     assert program.file_bytes(tmp_path / "ours") == program.file_bytes(tmp_path / "theirs")
@@ -156,6 +183,7 @@ def test_mistaken_reads_raise(reshard, tmp_path):
             (["norm"], reshard.UsageError, "no tensor 'norm'"),
             ([DOWN, "ema"], reshard.UsageError, "it has weight, master"),
             ([DOWN, "weight", np.s_[::2]], reshard.UsageError, "step"),
+            ([DOWN, "weight", np.s_[..., 1]], reshard.UsageError, "an integer or a slice"),
             ([DOWN, "weight", 999], IndexError, "999"),
             ([DOWN, "weight", (0, 0, 0)], IndexError, "2 axes"),
         ]:

@@ -47,7 +47,9 @@ def _axis_range(part: SupportsIndex | slice, size: int) -> range:
         if part.step not in (None, 1):
             raise UsageError(f"{part} has a step; read the range, and then take every nth")
         return range(size)[part]
-    if isinstance(part, bool) or not -size <= operator.index(part) < size:
+    if isinstance(part, bool) or not hasattr(part, "__index__"):
+        raise UsageError(f"an index has an integer or a slice for each axis, and no {part!r}")
+    if not -size <= operator.index(part) < size:
         raise IndexError(f"index {part} is not on an axis of size {size}")
     first = operator.index(part) % size
     return range(first, first + 1)

@@ -3,14 +3,14 @@
 import difflib
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import c_void_p
 
 from reshard._errors import UsageError
 from reshard._library import PathLike, c_string, call, library
 
-Option = PathLike | bool | int | float | Sequence[PathLike | int] | None
+Option = PathLike | bool | int | float | Iterable[PathLike | int] | None
 
 
 def _takes_value(command: str) -> dict[str, bool]:
@@ -41,7 +41,8 @@ def _flags(keyword: str, value: Option, known: dict[str, bool]) -> list[tuple[st
         return [(f"no_{keyword}", None)] if f"no_{keyword}" in known else []
     if value is True:
         return [(keyword, None)]
-    words = [_word(item) for item in value] if isinstance(value, list | tuple) else [_word(value)]
+    items = value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    words = [_word(item) for item in items]
     return [(keyword, word) for word in (words if keyword == "also" else [",".join(words)])]
 
 
