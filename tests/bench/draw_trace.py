@@ -50,7 +50,7 @@ def draw_span(event: Event, begin: int, scale: float) -> str:
         f'<rect x="{left:.1f}" y="{top}" width="{max(width, 0):.1f}" height="{ROW - 6}" '
         f'fill="{colour}" stroke="white" stroke-width="0.5"/>'
     )
-    words = label(left + width / 2, top + 18, name, 'text-anchor="middle" font-size="10"')
+    words = label(left + width / 2, top + 18, name, 'text-anchor="middle" font-size="8"')
     return box + words * is_pass
 
 
@@ -64,7 +64,8 @@ def draw(step: list[Event]) -> str:
         'font-family="sans-serif" font-size="13">',
         f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
         *(label(8, 29 + ROW * rank, f"rank {rank}") for rank in range(ranks)),
-        *(draw_span(event, begin, scale) for event in step),
+        # Passes come last, so that no exchange covers their names.
+        *(draw_span(e, begin, scale) for e in sorted(step, key=lambda e: e["name"][0] in COLOURS)),
         label(MARGIN, height - 8, "0"),
         label(WIDTH - 10, height - 8, f"{(end - begin) / 1000:.1f} ms", 'text-anchor="end"'),
         "</svg>",
