@@ -42,7 +42,7 @@ def test_pkg_config_builds_a_program(prefix, tmp_path):
     flags = run("pkg-config", "--cflags", "--libs", description).split()
     source = tmp_path / "version.c"
     source.write_text(
-        "#include <reshard.h>\n#include <stdio.h>\nint main(void) { puts(rs_version()); }"
+        "#include <reshard.h>\n#include <stdio.h>\nint main(void) { puts(rs_version()); }\n"
     )
     run("cc", "-std=c99", "-pedantic-errors", source, "-o", tmp_path / "version", *flags)
     version = run(tmp_path / "version", env={"LD_LIBRARY_PATH": description.parents[1]})
