@@ -23,7 +23,8 @@
 static inline rs_status rs_fail_overflow(rs_error *err) {
     return rs_fail(err, RS_EUSAGE,
                    "a gradient is not finite, or would overflow the accumulators of --exact, so "
-                   "the step was not applied; resume from an earlier checkpoint with a lower --lr");
+                   "the step was not applied; resume from an earlier checkpoint with a lower --lr, "
+                   "or use --no-exact");
 }
 
 /* A token's loss is rounded to a multiple of 1 / RS_LOSS_ONE, ties to even. Sums of those in fp64
