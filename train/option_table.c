@@ -110,6 +110,8 @@ const rs_option rs_option_table[] = {
     {"ep", "expert_parallel_degree", DEGREE(ep), "1",
      .help =
          "data-parallel ranks that divide the experts; dp is a multiple, and by default the same"},
+    {"expert-parallel", "use_expert_parallel use_moe", SWITCH(expert_parallel),
+     .help = "Paddle's way to say that ep is dp"},
     {"stage-layers", NULL, TEXT(stage_layers, "A,B,..."),
      .help = "layers in each of the pp x vpp chunks, in the model's order"},
 
@@ -124,8 +126,10 @@ const rs_option rs_option_table[] = {
     {"delay-scale", PP "enable_delay_scale_loss tensor_parallel_config:enable_delay_scale_loss",
      SWITCH(delay_scale), .help = "divide by the number of passes after their gradients are summed",
      .continues = true},
-    {"release-grads", PP "enable_release_grads release_grads", SWITCH(release_grads),
-     .help = "free the gradients after each update"},
+    {"release-grads",
+     PP "enable_release_grads release_grads pp_release_grads "
+        "sharding_parallel_config:enable_release_grads",
+     SWITCH(release_grads), .help = "free the gradients after each update"},
 
     {"precision", "bf16", CHOICE(precision, "bf16|fp32"), "bf16",
      "of weights and products; masters and moments are fp32", .heading = "Computation",
@@ -157,7 +161,7 @@ const rs_option rs_option_table[] = {
 
     {"timers", "skip_profile_timer " PP "enable_timer", SWITCH(timers), .heading = "Diagnosis",
      .help = "write each rank's milliseconds in each phase to DIR/timers.jsonl",
-     PADDLE_SAYS("true", "false", "false", "true")},
+     PADDLE_SAYS("true", NULL, "false", "true")},
     {"trace", NULL, TEXT(trace, "FILE"), .help = "write a Chrome and Perfetto trace of all ranks"},
     {"timeout", NULL, REAL(timeout, 0, 1e9), "1800",
      .help = "end the run if a rank waits so many seconds for another; 0 for no limit"},

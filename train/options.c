@@ -280,25 +280,42 @@ void rs_options_to_json(rs_json_writer *json, const rs_options *options) {
     }
 }
 
-static rs_status inherit(rs_options *options, const rs_option *option, const char *text,
-                         rs_arena *arena, rs_error *err) {
-    rs_options saved = {0};
-    size_t size = option->kind == RS_OPTION_SWITCH ? sizeof(bool) : sizeof(int64_t);
-    if (options->origins[option - rs_option_table] <= RS_FROM_CHECKPOINT)
-        return set(options, option, text, RS_FROM_CHECKPOINT, err);
-    if (set(&saved, option, text, RS_FROM_CHECKPOINT, err) == RS_OK &&
-        memcmp(field_of(&saved, option), field_of(options, option), size) == 0)
-        return RS_OK;
-    return rs_options_notice(options, arena, err, "--%s overrides the checkpoint's %s",
-                             option->flag, text);
+/* NULL unless a run continues with the option, and the checkpoint has it. */
+static const char *saved_text(const json_object *saved, const rs_option *option) {
+    return option->continues ? json_object_get_string(rs_json_get(saved, option->flag)) : NULL;
 }
 
-rs_status rs_options_inherit(rs_options *options, const json_object *saved, rs_arena *arena,
-                             rs_error *err) {
+rs_status rs_options_inherit(rs_options *options, const json_object *saved, rs_error *err) {
     EACH_OPTION (option) {
-        const char *text = json_object_get_string(rs_json_get(saved, option->flag));
-        if (option->continues && text && inherit(options, option, text, arena, err) != RS_OK)
+        const char *text = saved_text(saved, option);
+        if (text && set(options, option, text, RS_FROM_CHECKPOINT, err) != RS_OK)
             return rs_wrap(err, "the checkpoint's --%s", option->flag);
+    }
+    return RS_OK;
+}
+
+static bool has_value(const rs_options *options, const rs_option *option, const char *text) {
+    rs_options other = {0};
+    rs_error ignored;
+    size_t size = option->kind == RS_OPTION_SWITCH ? sizeof(bool) : sizeof(int64_t);
+    return set(&other, option, text, RS_FROM_CHECKPOINT, &ignored) == RS_OK &&
+           memcmp(field_of(&other, option), field_of(options, option), size) == 0;
+}
+
+rs_status rs_options_note_changes(rs_options *options, const json_object *saved, rs_arena *arena,
+                                  rs_error *err) {
+    EACH_OPTION (option) {
+        const char *text = saved_text(saved, option);
+        if (!text || has_value(options, option, text))
+            continue;
+        if (options->origins[option - rs_option_table] > RS_FROM_CHECKPOINT)
+            RS_TRY(rs_options_notice(options, arena, err, "--%s overrides the checkpoint's %s",
+                                     option->flag, text));
+        else
+            RS_TRY(rs_options_notice(options, arena, err,
+                                     "other options change the checkpoint's --%s %s; give that "
+                                     "flag to keep it",
+                                     option->flag, text));
     }
     return RS_OK;
 }

@@ -51,7 +51,7 @@ typedef struct rs_options {
     int64_t tp, pp, vpp, ep, dp, sharding, strategy, segment_size;
     double bucket_mb;
     const char *stage_layers;
-    bool split_param;
+    bool split_param, expert_parallel;
 
     bool overlap, batch_p2p, delay_scale, release_grads;
 
@@ -82,8 +82,10 @@ void rs_options_help(rs_text *text);
 
 /* The settings that a resumed run continues with, as members of an open object, keyed by flag. */
 void rs_options_to_json(rs_json_writer *json, const rs_options *options);
-/* Takes those that were not given, with a notice for each that was given differently. */
-rs_status rs_options_inherit(rs_options *options, const json_object *saved, rs_arena *arena,
-                             rs_error *err);
+/* Takes those that were not given. */
+rs_status rs_options_inherit(rs_options *options, const json_object *saved, rs_error *err);
+/* Once the options are settled: a notice for each that differs, as given or as derived. */
+rs_status rs_options_note_changes(rs_options *options, const json_object *saved, rs_arena *arena,
+                                  rs_error *err);
 
 #endif

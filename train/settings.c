@@ -92,6 +92,8 @@ rs_status rs_settle_topology(rs_topology *out, const rs_options *o, int ranks, r
         out->sharding = (int)rs_max(ranks / rs_topology_ranks(out), 1);
     if (ORIGIN(o, dp) == RS_FROM_DEFAULT)
         out->dp *= (int)rs_max(ranks / rs_topology_ranks(out), 1);
+    if (o->expert_parallel && ORIGIN(o, ep) == RS_FROM_DEFAULT)
+        out->ep = out->dp;
     RS_TRY(check_combination(out, err));
     if (rs_topology_ranks(out) > RS_MAX_RANKS || (ranks > 0 && rs_topology_ranks(out) != ranks))
         return rs_fail(err, RS_EUSAGE,

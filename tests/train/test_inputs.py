@@ -131,6 +131,15 @@ def test_paddles_arguments_mean_the_same_as_flags(tmp_path):
     assert notices == ["sharding_parallel_config:enable_stage1_tensor_fusion", "logging_steps"]
 
 
+def test_paddles_experts_are_divided_among_all_replicas(tmp_path):
+    (tmp_path / "args.json").write_text('{"use_expert_parallel": true, "data_parallel_degree": 2}')
+    config = write_config(
+        tmp_path, model_type="mixtral", num_local_experts=2, num_experts_per_tok=1
+    )
+    run = train(tmp_path / "run", "--model", config, RUN, "--args", tmp_path / "args.json")
+    assert "on ep 2, dp 2" in run.stderr
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [('{"fp16": true}', "no fp16"), ('{"seed": "x"}', '"seed"'), ("[", "args.json")],

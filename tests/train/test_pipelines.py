@@ -166,6 +166,7 @@ def test_paddles_words_mean_the_same_as_flags(tmp_path):
         "virtual_pp_degree": 2,
         "pipeline_parallel_config": "disable_batch_p2p_comm enable_delay_scale_loss enable_timer "
         "enable_release_grads enable_dp_comm_overlap",
+        "skip_profile_timer": True,
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 1,
         "global_batch_size": 10,

@@ -250,6 +250,34 @@ def test_other_data_gets_a_notice(unbroken, tmp_path, tokens):
     assert "order does not go on" in train(tmp_path / "other", *flags, "--data", tokens).stderr
 
 
+@pytest.mark.parametrize(
+    ("arguments", "notice"),
+    [
+        ({"gradient_accumulation_steps": 2}, "change the checkpoint's --global-batch 4"),
+        (
+            {
+                "global_batch_size": 16,
+                "init_global_batch_size": 2,
+                "batch_size_warmup_steps": 4,
+                "batch_size_warmup_increment": 2,
+            },
+            "--ramp-unit overrides the checkpoint's 4",
+        ),
+    ],
+)
+def test_paddles_batch_on_more_ranks_gets_a_notice(tmp_path, arguments, notice):
+    (tmp_path / "args.json").write_text(json.dumps(arguments | {"per_device_train_batch_size": 2}))
+    flags = (
+        "--model",
+        write_config(tmp_path),
+        "--steps 3 --seq-len 8 --args",
+        tmp_path / "args.json",
+    )
+    train(tmp_path / "run", *flags, "--stop-at 1")
+    assert "checkpoint's" not in train(tmp_path / "run", *flags, "--resume auto --stop-at 2").stderr
+    assert notice in train(tmp_path / "run", *flags, "--resume auto --dp 2").stderr
+
+
 def test_flags_override_the_checkpoint_with_a_notice(unbroken, tmp_path):
     run = train(tmp_path, "--resume", unbroken.last, "--steps 13 --schedule constant --lr 0.003")
     assert "--schedule overrides the checkpoint's cosine" in run.stderr

@@ -75,12 +75,17 @@ static rs_status foreign_options(json_object **out, const rs_catalog *checkpoint
     return parse_text(out, &text, err);
 }
 
+static rs_status saved_options(json_object **out, const rs_catalog *checkpoint, rs_arena *arena,
+                               rs_error *err) {
+    *out = checkpoint->run.trainer;
+    return *out ? RS_OK : foreign_options(out, checkpoint, arena, err);
+}
+
 rs_status rs_resume_options(rs_options *options, const rs_catalog *checkpoint, rs_arena *arena,
                             rs_error *err) {
-    json_object *saved = checkpoint->run.trainer;
-    if (!saved)
-        RS_TRY(foreign_options(&saved, checkpoint, arena, err));
-    return rs_options_inherit(options, saved, arena, err);
+    json_object *saved;
+    RS_TRY(saved_options(&saved, checkpoint, arena, err));
+    return rs_options_inherit(options, saved, err);
 }
 
 /* The converter can do without these, but a folder that lacks one is not what Paddle saved. */
@@ -137,6 +142,9 @@ static rs_status note_assumptions(rs_options *o, const rs_run_state *run, rs_cou
 rs_status rs_resume_counts(rs_counts *out, rs_options *options, const rs_catalog *checkpoint,
                            rs_arena *arena, rs_error *err) {
     const rs_run_state *run = &checkpoint->run;
+    json_object *saved;
+    RS_TRY(saved_options(&saved, checkpoint, arena, err));
+    RS_TRY(rs_options_note_changes(options, saved, arena, err));
     if (!options->fresh_optimizer)
         RS_TRY(check_complete(checkpoint, arena, err));
     int64_t steps = run->step == RS_UNKNOWN ? 0 : run->step;

@@ -20,7 +20,7 @@ rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const 
 rs_status rs_resume_options(rs_options *options, const rs_catalog *checkpoint, rs_arena *arena,
                             rs_error *err);
 /* Where a run with settled options goes on. Refuses a checkpoint that lacks what that takes, and
- * adds a notice for what is assumed. */
+ * adds a notice for what is assumed or changed. */
 rs_status rs_resume_counts(rs_counts *out, rs_options *options, const rs_catalog *checkpoint,
                            rs_arena *arena, rs_error *err);
 
