@@ -233,6 +233,8 @@ static void change_file(memory_node *node, const memory_node *other, size_t at, 
 }
 
 static void apply(memory_disk *disk, const fuzz_original *original, edit e) {
+    if (original->files.count == 0)
+        abort();
     const file_map *map = &original->files.items[e.file % original->files.count];
     memory_node *node = disk->nodes[map->node];
     e.kind %= EDIT_KIND_COUNT;

@@ -408,7 +408,8 @@ static inline memory_disk *memory_disk_new(const memory_disk *original) {
         .capacity = original ? original->capacity : 32 * RS_MIB,
     };
     memory_place nowhere = {MEMORY_DISK_NOWHERE, ""};
-    memory_add_node(disk, (memory_node){true, .place = nowhere, .durable_place = nowhere});
+    if (memory_add_node(disk, (memory_node){true, .place = nowhere, .durable_place = nowhere}) != 0)
+        abort();
     for (int i = 1; original && i < original->node_count; i++)
         memory_add_node(disk, *original->nodes[i]);
     return disk;
