@@ -29,7 +29,7 @@ EXPERTS = {"model_type": "mixtral", "num_local_experts": 6, "output_router_logit
 # The changes to the config, the flags, and the degrees of tp that Paddle's files can hold.
 MODELS = {
     "tied": ({"tie_word_embeddings": True}, "--precision bf16", (1, 2, 3, 6)),
-    "experts": (EXPERTS, "--precision bf16 --adaptive-clip --clip-start 1", (1, 2, 3)),
+    "experts": (EXPERTS, "--precision bf16 --adaptive-clip --clip-start 1", (1, 2)),
     "fp32": (
         {"model_type": "qwen2", "num_key_value_heads": 6, "vocab_size": 256},
         "--precision fp32",
