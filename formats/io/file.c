@@ -283,9 +283,25 @@ rs_status rs_file_write(rs_file *file, const void *bytes, uint64_t offset, uint6
     return perform(file, CACHED, (request){true, (char *)bytes, offset, size, size}, err);
 }
 
+/* A direct read would fetch from the disk even what the page cache holds. */
+static rs_status choose_direct_read(bool *is_direct, rs_file *file, uint64_t offset, uint64_t size,
+                                    rs_error *err) {
+    const rs_io *io = file->disk->io;
+    int fd;
+    *is_direct = size >= SHORTEST_DIRECT_READ && !file->descriptors->refuses_direct;
+    if (!*is_direct || !io->is_cached)
+        return RS_OK;
+    RS_TRY(acquire(&fd, file, CACHED, 0, err));
+    *is_direct = !io->is_cached(io, fd, offset, size);
+    release(file, CACHED);
+    return RS_OK;
+}
+
 rs_status rs_file_read_bulk(void *bytes, rs_file *file, uint64_t offset, uint64_t size,
                             rs_error *err) {
-    if (size >= SHORTEST_DIRECT_READ && !file->descriptors->refuses_direct) {
+    bool is_direct;
+    RS_TRY(choose_direct_read(&is_direct, file, offset, size, err));
+    if (is_direct) {
         RS_TRY(rs_file_check_range(file, offset, size, err));
         uint64_t lead = offset % file->disk->alignment;
         request whole_units = {false, (char *)bytes - lead, offset - lead,

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #define UNUSED __attribute__((unused))
+#define CACHESTAT_CALL 451 /* since Linux 6.5; the C library has no name for it */
 
 static int os_open(UNUSED const rs_io *io, const char *path, int flags) {
     return open(path, flags | O_CLOEXEC, 0666);
@@ -75,6 +76,14 @@ static int os_mkdir(UNUSED const rs_io *io, const char *path) {
     return mkdir(path, 0777);
 }
 
+static bool os_is_cached(UNUSED const rs_io *io, int fd, uint64_t offset, uint64_t size) {
+    uint64_t page = sysconf(_SC_PAGESIZE);
+    uint64_t range[] = {offset, size};
+    uint64_t pages[5]; /* the first counts those that are cached */
+    return syscall(CACHESTAT_CALL, fd, range, pages, 0) == 0 &&
+           pages[0] > (offset + size - 1) / page - offset / page;
+}
+
 static int os_rename(UNUSED const rs_io *io, const char *from, const char *to) {
     return rename(from, to);
 }
@@ -115,6 +124,7 @@ const rs_io rs_posix_io = {
     .pwrite = os_pwrite,
     .fsync = os_fsync,
     .uncache = os_uncache,
+    .is_cached = os_is_cached,
     .allocate = os_allocate,
     .lock = os_lock,
     .stat = os_stat,

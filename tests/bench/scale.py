@@ -10,7 +10,8 @@ from harness import MIB, PROGRAM, Settings, run, spread, verdict
 
 DRIVER = PROGRAM.parent / "bin" / "bench.hollow"
 LLAMA_405B = harness.llama(16384, 53248, 128256, 126, heads=128)
-TARGET = "--to paddle --tp 4 --pp 9 --sharding 16 --strategy v1"
+TARGET = "--to paddle --tp 4 --pp 9 --strategy v1"
+TARGET_DEGREES = 2, 16  # it grows with the source, or its fixed cost would hide their growth
 MOST_SECONDS = 20
 MOST_MIB = 1024
 MOST_GROWTH = 1.2  # of the time for each rank, from the fewer ranks to the more
@@ -29,8 +30,9 @@ CASES = {
 }
 
 
-def plan(name: str, case: Case, degree: int, settings: Settings) -> float:
-    """Returns the median seconds."""
+def plan(name: str, case: Case, size: int, settings: Settings) -> float:
+    """Returns the median seconds. `size` picks one of the two degrees."""
+    degree = case.degrees[size]
     config = harness.write_config(settings.scratch, LLAMA_405B)
     run(DRIVER, config, settings.scratch / "hollow", *case.flags.split(), "--sharding", degree)
     source = (settings.scratch / "hollow.partial" / "new").rename(settings.scratch / "hollow")
@@ -38,7 +40,7 @@ def plan(name: str, case: Case, degree: int, settings: Settings) -> float:
     for _ in range(settings.rounds):
         harness.set_cache(source, "cold")  # reading sparse terabytes in would take hours
         command = "convert", source, settings.scratch / "target", "--dry-run", "--json"
-        runs.append(run(PROGRAM, *command, *TARGET.split()))
+        runs.append(run(PROGRAM, *command, *TARGET.split(), "--sharding", TARGET_DEGREES[size]))
     harness.remove(source)
     harness.remove(settings.scratch / "hollow.partial")
     seconds = [r.seconds for r in runs]
@@ -57,7 +59,7 @@ def plan(name: str, case: Case, degree: int, settings: Settings) -> float:
 def main(settings: Settings) -> None:
     for name, case in CASES.items():
         if re.search(settings.only, name):
-            few, many = (plan(name, case, degree, settings) for degree in case.degrees)
+            few, many = (plan(name, case, size, settings) for size in (0, 1))
             ranks = case.degrees[1] / case.degrees[0]
             judged = verdict(name, many / few <= MOST_GROWTH * ranks, f"{MOST_GROWTH * ranks:.1f}")
             print(f"  {ranks:.0f} times the ranks take {many / few:.1f} times as long {judged}")

@@ -95,6 +95,7 @@ static int mock_close(const rs_io *io, int fd) {
 static mock_io *new_mock(scratch *s) {
     mock_io *mock = scratch_alloc(s, sizeof *mock);
     mock->io = rs_posix_io;
+    mock->io.is_cached = NULL;
     mock->io.open = mock_open;
     mock->io.pread = mock_read;
     mock->io.pwrite = mock_write;
@@ -139,7 +140,9 @@ static void check_bulk_transfers(scratch *s, const rs_io *io) {
 }
 
 static void test_bulk_transfers_on_the_real_file_system(void **state) {
-    check_bulk_transfers(*state, &rs_posix_io);
+    rs_io io = rs_posix_io;
+    io.is_cached = NULL; /* or no read would be direct */
+    check_bulk_transfers(*state, &io);
 }
 
 static void test_bulk_transfers_are_mostly_direct(void **state) {
@@ -147,6 +150,17 @@ static void test_bulk_transfers_are_mostly_direct(void **state) {
     check_bulk_transfers(*state, &mock->io);
     assert_true(mock->direct_bytes > FILE_BYTES * 3 / 2);
     assert_int_equal(mock->closed_dirty, 0);
+}
+
+static bool holds_everything(const rs_io *io, int fd, uint64_t offset, uint64_t size) {
+    return io && fd >= 0 && offset + size <= FILE_BYTES;
+}
+
+static void test_what_is_cached_is_not_read_directly(void **state) {
+    mock_io *mock = new_mock(*state);
+    mock->io.is_cached = holds_everything;
+    check_bulk_transfers(*state, &mock->io);
+    assert_in_range(mock->direct_bytes, 1, FILE_BYTES); /* the writes */
 }
 
 static void test_a_refused_direct_open_is_not_tried_again(void **state) {
@@ -284,6 +298,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_bulk_transfers_on_the_real_file_system),
         scratch_test(test_bulk_transfers_are_mostly_direct),
+        scratch_test(test_what_is_cached_is_not_read_directly),
         scratch_test(test_a_refused_direct_open_is_not_tried_again),
         scratch_test(test_a_refused_direct_transfer_is_not_tried_again),
         scratch_test(test_short_and_interrupted_calls_are_repeated),

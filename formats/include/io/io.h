@@ -23,6 +23,8 @@ struct rs_io {
     int (*fsync)(const rs_io *io, int fd);
     /* Has the page cache forget a file that is synced. */
     int (*uncache)(const rs_io *io, int fd);
+    /* Whether the page cache is known to hold all of a range. Cannot fail, and may be NULL. */
+    bool (*is_cached)(const rs_io *io, int fd, uint64_t offset, uint64_t size);
     /* Extends an empty file with zeros, reserving the space where the file system can. */
     int (*allocate)(const rs_io *io, int fd, uint64_t size);
     /* An exclusive flock that does not wait. The last holder may have removed the file since it was
