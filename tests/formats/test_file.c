@@ -140,9 +140,10 @@ static void check_bulk_transfers(scratch *s, const rs_io *io) {
 }
 
 static void test_bulk_transfers_on_the_real_file_system(void **state) {
-    rs_io io = rs_posix_io;
-    io.is_cached = NULL; /* or no read would be direct */
-    check_bulk_transfers(*state, &io);
+    rs_io *io = scratch_alloc(*state, sizeof *io);
+    *io = rs_posix_io;
+    io->is_cached = NULL; /* or no read would be direct */
+    check_bulk_transfers(*state, io);
 }
 
 static void test_bulk_transfers_are_mostly_direct(void **state) {
