@@ -1,5 +1,5 @@
 /* The training loop. */
-#include "clock.h"
+#include "base/clock.h"
 #include "log/console.h"
 #include "log/profile.h"
 #include "optimizer.h"

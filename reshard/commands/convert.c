@@ -1,17 +1,10 @@
 #include "command.h"
 
+#include "base/clock.h"
 #include "engine/balance.h"
 #include "engine/commit.h"
 #include "engine/conversion.h"
 #include "io/folder.h"
-
-#include <time.h>
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
 
 static bool has_suffix(const char *path, const char *suffix) {
     return suffix && rs_ends_with(path, suffix);
@@ -115,7 +108,7 @@ static void report(rs_command *command, const rs_conversion *c, needs needed, do
 rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
     const rs_options *options = command->options;
     rs_error *err = command->err;
-    double start = now();
+    double start = rs_seconds();
     rs_conversion c = {.source = source, .request = &options->request, .can_continue = true};
     c.relay = options->relay;
     rs_open_options reopening = {.rules_path = options->open.rules_path, .is_own_output = true};
@@ -138,7 +131,7 @@ rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
     RS_TRY(estimate_needs(&needed, &c, command));
     if (!options->is_dry_run)
         RS_TRY(rs_conversion_run(&c, options->replaces, command->disk, &options->resources, err));
-    report(command, &c, needed, now() - start);
+    report(command, &c, needed, rs_seconds() - start);
     return RS_OK;
 }
 

@@ -6,10 +6,9 @@ static rs_status add_tasks(rs_tasks *tasks, const rs_held *held, rs_task task, r
     uint64_t width = held->rect.cols;
     uint64_t end = rs_min(held->first + held->count, rs_rect_area(held->rect));
     for (uint64_t at = held->first; at < end; at += rs_rect_area(task.rect)) {
-        task.rect = (rs_rect){held->rect.row + at / width, held->rect.col + at % width, 1,
-                              rs_min(width - at % width, end - at)};
-        if (task.rect.cols == width)
-            task.rect.rows = (end - at) / width;
+        task.rect = rs_rect_of_range(at, end, width);
+        task.rect.row += held->rect.row;
+        task.rect.col += held->rect.col;
         RS_PUSH(*tasks, task, arena, err);
     }
     return RS_OK;

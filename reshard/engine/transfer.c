@@ -204,15 +204,12 @@ static rs_status move_area(transfer *t, const strip *s, const rs_extent *extent,
     return RS_OK;
 }
 
-/* A flat range is the end of a row, whole rows, and the start of a row. */
 static rs_status move_extent(transfer *t, const strip *s, const rs_extent *extent) {
     uint64_t width = rs_shape_cols(&s->items[0].piece->view->shape);
     uint64_t at = rs_max(extent->begin, s->stored.row * width);
     uint64_t end = rs_min(extent->begin + extent->count, (s->stored.row + s->stored.rows) * width);
     while (at < end) {
-        rs_rect rect = {at / width, at % width, 1, rs_min(width - at % width, end - at)};
-        if (rect.cols == width)
-            rect.rows = (end - at) / width;
+        rs_rect rect = rs_rect_of_range(at, end, width);
         at += rs_rect_area(rect);
         rs_rect area = rs_rect_overlap(rect, s->stored);
         if (rs_rect_area(area) > 0)

@@ -1,11 +1,11 @@
 /* Converts with the disk out of the way, and prints the seconds that this takes, and that one
  * memcpy of the source takes. A read is a memcpy. A write is dropped: a disk fetches the bytes of a
  * direct write without the CPU. */
+#include "base/clock.h"
 #include "driver.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <time.h>
 
 #define MOST_FILES 1024
 
@@ -70,19 +70,13 @@ static ssize_t drop(const rs_io *io, int fd, const void *bytes, size_t size, uin
     return (ssize_t)size;
 }
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
 static double time_memcpy(void) {
     double seconds = 0;
     for (size_t i = 0; i < held_count; i++) {
         char *copy = touched_memory(held[i].size);
-        double start = now();
+        double start = rs_seconds();
         memcpy(copy, held[i].bytes, held[i].size);
-        seconds += now() - start;
+        seconds += rs_seconds() - start;
         munmap(copy, held[i].size + 1);
     }
     return seconds;
@@ -100,9 +94,9 @@ int main(int argc, char **argv) {
     rs_report *report;
     rs_error err;
     double copying = time_memcpy();
-    double start = now();
+    double start = rs_seconds();
     require(rs_convert(&report, argv[1], argv[2], options, &err) == RS_OK, err.message);
-    printf("%f %f\n", now() - start, copying);
+    printf("%f %f\n", rs_seconds() - start, copying);
     rs_report_free(report);
     rs_options_free(options);
     return 0;

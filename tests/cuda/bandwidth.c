@@ -1,8 +1,8 @@
 /* Times the GPU's operations at the sizes of a 7B model's pass, against a plain copy and a plain
  * product in the same run. An argument divides the sizes. The last line gives the product's
  * TFLOP/s, which stands for the GPU's peak. */
+#include "base/clock.h"
 #include "base/size.h"
-#include "clock.h"
 #include "cuda/gpu.h"
 
 #include <stdio.h>

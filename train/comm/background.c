@@ -1,6 +1,6 @@
 #include "comm/background.h"
 
-#include "clock.h"
+#include "base/clock.h"
 
 #include <pthread.h>
 

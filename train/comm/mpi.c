@@ -3,8 +3,8 @@
  * Sums are not MPI's, which has none for bf16, and whose order depends on the root, the size and an
  * element's place. Here the owner of an element receives every term, and adds them in rank order:
  * so the bits do not depend on the sharding strategy or on the buckets. */
+#include "base/clock.h"
 #include "base/size.h"
-#include "clock.h"
 #include "comm/background.h"
 #include "comm/world.h"
 

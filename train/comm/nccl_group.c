@@ -4,7 +4,7 @@
  * as many bytes as a ring, and gives the bits of the MPI groups. */
 #include "comm/nccl_group.h"
 
-#include "clock.h"
+#include "base/clock.h"
 #include "comm/nccl_link.h"
 
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 #include "log/profile.h"
 
-#include "clock.h"
+#include "base/clock.h"
 #include "log/spans.h"
 #include "log/stream.h"
 

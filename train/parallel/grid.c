@@ -1,6 +1,6 @@
 #include "parallel/grid.h"
 
-#include "clock.h"
+#include "base/clock.h"
 #include "devices.h"
 
 /* The ranks with one colour make a group, unless every group would have one member. */

@@ -30,6 +30,15 @@ static inline rs_rect rs_rect_overlap(rs_rect a, rs_rect b) {
     return (rs_rect){row, col, end_row - row, end_col - col};
 }
 
+/* A flat range of a matrix is the end of a row, whole rows, and the start of a row. Gives the first
+ * of those, for the elements [begin, end). */
+static inline rs_rect rs_rect_of_range(uint64_t begin, uint64_t end, uint64_t width) {
+    rs_rect rect = {begin / width, begin % width, 1, rs_min(width - begin % width, end - begin)};
+    if (rect.cols == width)
+        rect.rows = (end - begin) / width;
+    return rect;
+}
+
 /* A rectangle of a parameter, and where its first element lies in the stored tensor's matrix. */
 typedef struct rs_block {
     size_t param;

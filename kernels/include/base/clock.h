@@ -1,5 +1,5 @@
-#ifndef RS_TRAIN_CLOCK_H
-#define RS_TRAIN_CLOCK_H
+#ifndef RS_BASE_CLOCK_H
+#define RS_BASE_CLOCK_H
 
 #include <time.h>
 
