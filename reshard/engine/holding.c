@@ -1,6 +1,5 @@
 #include "engine/holding.h"
 
-/* A flat range is the end of a row, whole rows, and the start of a row. */
 static rs_status add_tasks(rs_tasks *tasks, const rs_held *held, rs_task task, rs_arena *arena,
                            rs_error *err) {
     uint64_t width = held->rect.cols;
