@@ -1,6 +1,8 @@
 /* Every source of settings spells its values as text, and one function checks and stores them. */
 #include "option_table.h"
 
+#include "base/suggestion.h"
+
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -112,34 +114,18 @@ static const rs_option *find_paddle_name(const char *name) {
     return NULL;
 }
 
-/* The most letters that either has between their common start and their common end. */
-static size_t difference(const char *a, const char *b) {
-    while (*a && *a == *b) {
-        a++;
-        b++;
-    }
-    size_t a_length = strlen(a);
-    size_t b_length = strlen(b);
-    while (a_length > 0 && b_length > 0 && a[a_length - 1] == b[b_length - 1]) {
-        a_length--;
-        b_length--;
-    }
-    return rs_max(a_length, b_length);
-}
-
 /* Suggests the flag of PaddleNLP's key, or one that is a slip of the fingers away. */
 static rs_status refuse_flag(const char *word, rs_error *err) {
     rs_label name;
     const char *start = word + strspn(word, "-");
     snprintf(name.text, sizeof name.text, "%.*s", (int)strcspn(start, "="), start);
-    const rs_option *meant = find_paddle_name(name.text);
-    for (size_t slip = 0; slip <= rs_min(strlen(name.text) / 2, 2); slip++)
-        EACH_OPTION (option)
-            if (!meant && difference(name.text, option->flag) == slip)
-                meant = option;
+    const rs_option *paddles = find_paddle_name(name.text);
+    rs_suggestion slip = {.typed = name.text};
+    EACH_OPTION (option)
+        rs_suggestion_consider(&slip, option->flag);
+    const char *meant = paddles ? paddles->flag : slip.best;
     if (meant)
-        return rs_fail(err, RS_EUSAGE, "unknown option '%s'; did you mean --%s?", word,
-                       meant->flag);
+        return rs_fail(err, RS_EUSAGE, "unknown option '%s'; did you mean --%s?", word, meant);
     return rs_fail(err, RS_EUSAGE, "unknown option '%s'; see reshard-train --help", word);
 }
 

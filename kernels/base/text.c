@@ -69,10 +69,14 @@ static bool is_control(const char *character) {
     return bytes[0] < 0x20 || bytes[0] == 0x7F || (bytes[0] == 0xC2 && bytes[1] < 0xA0);
 }
 
+size_t rs_printable_length(const char *string) {
+    return is_control(string) ? 0 : rs_utf8_length(string);
+}
+
 void rs_text_printable(rs_text *text, const char *string) {
     while (*string) {
-        size_t length = rs_utf8_length(string);
-        if (length == 0 || is_control(string)) {
+        size_t length = rs_printable_length(string);
+        if (length == 0) {
             rs_text_printf(text, "\\x%02x", (unsigned char)*string++);
             continue;
         }

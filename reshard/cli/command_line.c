@@ -1,7 +1,8 @@
 /* Arguments in, a report out. */
 #include "command_line.h"
-#include "suggestion.h"
 #include "terminal.h"
+
+#include "base/suggestion.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -67,7 +68,7 @@ static void print_help(const command *c) {
     printf("%s.\n\nUsage: reshard %s %s [OPTIONS]\n\n", c->summary, c->name, c->operands);
     const rs_option_info *option;
     for (size_t i = 0; (option = rs_option_at(c->name, i)); i++) {
-        char usage[LONGEST_NAME];
+        char usage[RS_LONGEST_NAME];
         snprintf(usage, sizeof usage, "%s %s", option->name, option->value ? option->value : "");
         printf("  --%-29s %s\n", usage, option->help);
     }
@@ -81,15 +82,23 @@ static void print_help(const command *c) {
 
 #define CONTINUE (-1)
 
+static const rs_synonym synonyms[] = {
+    {"tensor", "tp"},      {"pipeline", "pp"},    {"virtual", "vpp"},    {"expert", "ep"},
+    {"data", "dp"},        {"zero", "strategy"},  {"format", "to"},      {"overwrite", "force"},
+    {"world", "sharding"}, {"ranks", "sharding"}, {"jobs", "threads"},   {"precision", "dtype"},
+    {"info", "inspect"},   {"show", "inspect"},   {"check", "verify"},   {"compare", "diff"},
+    {"merge", "convert"},  {"split", "convert"},  {"export", "convert"}, {NULL, NULL},
+};
+
 static int find_command(invocation *call, const char *name) {
-    suggestion meant = {.typed = name};
+    rs_suggestion meant = {.typed = name, .synonyms = synonyms};
     for (call->command = commands; call->command->name; call->command++) {
         if (strcmp(call->command->name, name) == 0)
             return CONTINUE;
-        consider(&meant, call->command->name);
+        rs_suggestion_consider(&meant, call->command->name);
     }
-    consider(&meant, "--version");
-    consider(&meant, "--help");
+    rs_suggestion_consider(&meant, "--version");
+    rs_suggestion_consider(&meant, "--help");
     if (meant.best)
         print_error("there is no command '%s'; did you mean '%s'?", name, meant.best);
     else
@@ -100,14 +109,14 @@ static int find_command(invocation *call, const char *name) {
 }
 
 static const rs_option_info *find_option(const command *c, const char *name) {
-    suggestion meant = {.typed = name};
+    rs_suggestion meant = {.typed = name, .synonyms = synonyms};
     const rs_option_info *option;
-    consider(&meant, "json");
-    consider(&meant, "help");
+    rs_suggestion_consider(&meant, "json");
+    rs_suggestion_consider(&meant, "help");
     for (size_t i = 0; (option = rs_option_at(c->name, i)); i++) {
         if (strcmp(option->name, name) == 0)
             return option;
-        consider(&meant, option->name);
+        rs_suggestion_consider(&meant, option->name);
     }
     if (meant.best)
         print_error("%s has no option --%s; did you mean --%s?", c->name, name, meant.best);
@@ -126,7 +135,7 @@ static int set_option(invocation *call, const char *name, const char *value) {
 
 /* Takes "--name", "--name=value" or "--name value", and moves *argument to the last word used. */
 static int take_option(invocation *call, char ***argument) {
-    char name[LONGEST_NAME];
+    char name[RS_LONGEST_NAME];
     const char *word = **argument + strspn(**argument, "-");
     const char *equals = strchr(word, '=');
     const char *value = equals ? equals + 1 : NULL;

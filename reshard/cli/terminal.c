@@ -1,31 +1,18 @@
 #include "terminal.h"
 
+#include "base/clock.h"
+#include "base/text.h"
+
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <time.h>
 #include <unistd.h>
 
 #define GIB (1024.0 * 1024 * 1024)
 #define QUIET_SECONDS 0.3
 
 static atomic_bool is_interrupted;
-
-/* Of the UTF-8 character at `at`; 0 for a control character or a stray byte. */
-static size_t printable_length(const unsigned char *at) {
-    if (at[0] < 0x80)
-        return at[0] >= 0x20 && at[0] != 0x7F;
-    bool is_control = at[0] == 0xC2 && at[1] < 0xA0;
-    bool is_overlong = (at[0] == 0xE0 && at[1] < 0xA0) || (at[0] == 0xF0 && at[1] < 0x90);
-    if (at[0] < 0xC2 || at[0] > 0xF4 || is_control || is_overlong)
-        return 0;
-    size_t length = 2 + (at[0] >= 0xE0) + (at[0] >= 0xF0);
-    for (size_t i = 1; i < length; i++)
-        if ((at[i] & 0xC0) != 0x80)
-            return 0;
-    return length;
-}
 
 void print_error(const char *format, ...) {
     char message[4096];
@@ -34,12 +21,12 @@ void print_error(const char *format, ...) {
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
     fputs("reshard: ", stderr);
-    for (const unsigned char *at = (unsigned char *)message; *at;) {
-        size_t length = printable_length(at);
+    for (const char *at = message; *at;) {
+        size_t length = rs_printable_length(at);
         if (length > 0)
             fwrite(at, 1, length, stderr);
         else
-            fprintf(stderr, "\\x%02x", *at);
+            fprintf(stderr, "\\x%02x", (unsigned char)*at);
         at += length > 0 ? length : 1;
     }
     fputc('\n', stderr);
@@ -57,17 +44,11 @@ void catch_interrupts(void) {
     signal(SIGXFSZ, SIG_IGN); /* a size limit is then an error with a message */
 }
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
 bool show_progress(void *state, uint64_t bytes_done, uint64_t bytes_total) {
     progress *shown = state;
     if (bytes_done == 0)
-        shown->start = now();
-    double seconds = now() - shown->start;
+        shown->start = rs_seconds();
+    double seconds = rs_seconds() - shown->start;
     if (seconds > QUIET_SECONDS && bytes_done < bytes_total && isatty(STDERR_FILENO)) {
         double rate = (double)bytes_done / seconds;
         long left = (long)((double)(bytes_total - bytes_done) / rate + 0.5);

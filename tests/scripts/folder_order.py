@@ -21,6 +21,7 @@ ORDER = [
 ]
 PUBLIC_HEADER = Path("reshard/include/reshard.h")
 PUBLIC_CLIENTS = [Path("reshard/cli"), Path("reshard/python")]
+HELPERS = Path("kernels/include/base")  # which know nothing of checkpoints
 MPI_PROGRAM = Path("reshard/mpi")  # has the same command line
 
 TOP_FOLDERS = sorted({name.split("/")[0] for level in ORDER for name in level})
@@ -52,8 +53,10 @@ def find_header(root: Path, source: Path, name: str) -> Path | None:
 def objection(source: Path, header: Path) -> str | None:
     for client in PUBLIC_CLIENTS:
         if source.is_relative_to(client):
-            allowed = header == PUBLIC_HEADER or header.is_relative_to(client)
-            return None if allowed else f"{client} may use only {PUBLIC_HEADER.name}"
+            allowed = header == PUBLIC_HEADER or header.parent == HELPERS
+            if allowed or header.is_relative_to(client):
+                return None
+            return f"{client} may use only {PUBLIC_HEADER.name} and {HELPERS}"
         if header.is_relative_to(client) and not source.is_relative_to(MPI_PROGRAM):
             return f"the headers of {client} are its own"
     if place_in_order(header) > place_in_order(source):

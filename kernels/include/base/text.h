@@ -31,6 +31,8 @@ static inline const char *rs_text_string(const rs_text *text) {
 
 /* The length of the valid UTF-8 sequence at the start of `string`, or 0. */
 size_t rs_utf8_length(const char *string);
+/* The same, but 0 for a control character too. */
+size_t rs_printable_length(const char *string);
 bool rs_is_utf8(const char *string);
 
 /* NULL equals only NULL. */
