@@ -142,8 +142,8 @@ static uint64_t cuts_for_transposing(extent size, uint64_t tiles) {
     return (double)tiles * (double)size.across < least_cost ? rs_min(tiles, size.along) : best;
 }
 
-/* Chooses how tiles lie in memory, and says whether the two sides want different ways. Chunks are
- * as quick to move in one order as in another, so a side that has them follows the other. */
+/* Chooses how tiles lie in memory, and says whether the two sides want different ways. Chunks can
+ * be moved in any order, so a side that has them follows the other. */
 static bool orient(rs_batch *batch, const rs_pass *pass) {
     const rs_model *model = &pass->source->model;
     const rs_task *task = batch->tasks[0];
@@ -165,9 +165,17 @@ static uint64_t copying_tile_bytes(const rs_pass *pass) {
     return COPYING_BYTES_FOR_EACH_RANK * rs_min(ranks, MOST_COUNTED_RANKS);
 }
 
+/* A source's chunks follow each other along rows, so a narrow band of columns would read them
+ * singly. Half of the room is left to that source, which may load through a copy. */
+static uint64_t copying_budget(const rs_batch *batch, const rs_pass *pass, uint64_t most_bytes) {
+    uint64_t budget = rs_min(most_bytes, copying_tile_bytes(pass));
+    bool has_chunks = grain_in(pass->source, batch->tasks[0]->param).rows > 0;
+    return has_chunks && batch->is_column_major ? rs_max(budget, most_bytes / 2) : budget;
+}
+
 static void cut_batch(rs_batch *batch, const rs_pass *pass, uint64_t most_bytes) {
     bool transposes = orient(batch, pass);
-    uint64_t budget = transposes ? most_bytes : rs_min(most_bytes, copying_tile_bytes(pass));
+    uint64_t budget = transposes ? most_bytes : copying_budget(batch, pass, most_bytes);
     if (pass->ordered_tile_bytes)
         budget = pass->ordered_tile_bytes;
     uint64_t *along = batch->is_column_major ? &batch->row_cuts : &batch->col_cuts;
