@@ -1,7 +1,5 @@
 #include "io/checksums.h"
 
-#include "copy/crc.h"
-
 #include <ctype.h>
 #include <stdlib.h>
 
@@ -78,6 +76,38 @@ void rs_checksums_record(rs_checksums *sums, const void *bytes, uint64_t offset,
         return;
     for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, offset + size); b++)
         absorb(sums, b, bytes, offset, size, listener);
+}
+
+/* Takes the first rows, as many as end in the block where they start, or else the one that does
+ * not. Returns their number. */
+static size_t absorb_copy(rs_checksums *sums, rs_rows rows, uint64_t offset,
+                          const rs_term_listener *listener) {
+    const rs_checksum *block = block_from(sums, offset);
+    uint64_t room = block->offset + block->size - offset;
+    if (room < rows.bytes) {
+        memcpy(rows.dst, rows.src, rows.bytes);
+        rs_checksums_record(sums, rows.dst, offset, rows.bytes, listener);
+        return 1;
+    }
+    rows.count = rs_min(rows.count, (room - rows.bytes) / rows.message_pitch + 1);
+    uint64_t following = room - rows.bytes - (rows.count - 1) * rows.message_pitch;
+    rs_term term = {block - sums->blocks.items, rows.count * rows.bytes,
+                    rs_crc32_copy(&rows, following)};
+    if (listener)
+        listener->hear(listener->state, term);
+    add_term(sums, term);
+    return rows.count;
+}
+
+void rs_checksums_record_copy(rs_checksums *sums, rs_rows rows, uint64_t offset,
+                              const rs_term_listener *listener) {
+    for (size_t done = 0; done < rows.count;) {
+        rs_rows rest = rows;
+        rest.count -= done;
+        rest.dst += done * rows.dst_pitch;
+        rest.src += done * rows.src_pitch;
+        done += absorb_copy(sums, rest, offset + done * rows.message_pitch, listener);
+    }
 }
 
 uint32_t rs_checksums_join(const rs_checksums *sums, uint64_t offset, uint64_t size) {

@@ -2,9 +2,11 @@
  * multiplies it by x^8, which is what lets a part be moved to its place in a message. */
 #include "copy/crc.h"
 
+#include "crc_copy.h"
 #include "loops.h"
 
 #include <pthread.h>
+#include <string.h>
 
 #ifdef RS_HAVE_ISAL
 #include <isa-l/crc.h>
@@ -94,4 +96,54 @@ uint32_t rs_crc32_term(const void *bytes, size_t size, uint64_t following) {
 
 uint32_t rs_crc32_shift(uint32_t term, uint64_t following) {
     return feed_zeros(term, following);
+}
+
+/* ---- While copying. ---- */
+
+static rs_crc_copy_loop *best_copy_loop(void) {
+    const rs_crc_copier *copier = rs_crc_copiers;
+    while (copier->is_usable && !copier->is_usable())
+        copier++;
+    return copier->loop;
+}
+
+/* The low half lies 8 bytes before the high one. A product of these reflected polynomials comes out
+ * 4 bytes and one bit further on than its factor says. */
+static rs_crc_leap leap_of(uint64_t distance) {
+    return (rs_crc_leap){(uint64_t)feed_zeros(X_TO_THE(0), distance + 4) << 1,
+                         (uint64_t)feed_zeros(X_TO_THE(0), distance - 4) << 1};
+}
+
+static uint32_t copy_strides(rs_crc_copy_loop *loop, const rs_rows *rows) {
+    char folded[RS_CRC_STRIDE];
+    uint64_t gap = rows->count > 1 ? rows->message_pitch - rows->bytes : 0;
+    loop(folded, rows, leap_of(RS_CRC_STRIDE), leap_of(RS_CRC_STRIDE + gap));
+    return library_term(folded, sizeof folded);
+}
+
+/* Takes each row from its byte `first` on. */
+static uint32_t copy_ends(const rs_rows *rows, size_t first) {
+    uint32_t term = 0;
+    for (size_t row = 0; first < rows->bytes && row < rows->count; row++) {
+        char *dst = rows->dst + row * rows->dst_pitch + first;
+        memcpy(dst, rows->src + row * rows->src_pitch + first, rows->bytes - first);
+        term = feed_zeros(term, rows->message_pitch) ^ rs_crc32_term(dst, rows->bytes - first, 0);
+    }
+    return term;
+}
+
+uint32_t rs_crc32_copy_with(rs_crc_copy_loop *loop, const rs_rows *rows, uint64_t following) {
+    rs_rows strides = *rows;
+    strides.bytes = loop ? rows->bytes - rows->bytes % RS_CRC_STRIDE : 0;
+    uint32_t term = strides.bytes > 0 ? copy_strides(loop, &strides) : 0;
+    term = feed_zeros(term, rows->bytes - strides.bytes) ^ copy_ends(rows, strides.bytes);
+    return feed_zeros(term, following);
+}
+
+uint32_t rs_crc32_copy(const rs_rows *rows, uint64_t following) {
+    return rs_crc32_copy_with(best_copy_loop(), rows, following);
+}
+
+bool rs_crc32_copies_in_one_pass(size_t row_bytes) {
+    return row_bytes % RS_CRC_STRIDE == 0 && best_copy_loop();
 }

@@ -132,8 +132,9 @@ static rs_status store_tile(void *target, rs_tile *tile, rs_worker *worker, rs_e
 
 static rs_pass storing_pass(const rs_conversion *c) {
     rs_catalog *target = (rs_catalog *)&c->target.catalog;
-    return (rs_pass){c->source,           target,         c->tasks, .relay = c->relay,
-                     .visit = store_tile, .state = target};
+    return (rs_pass){
+        c->source,           target,         c->tasks, .relay = c->relay, .only_stores = true,
+        .visit = store_tile, .state = target};
 }
 
 static rs_status move_tiles(rs_conversion *c, const output *out, const rs_resources *resources,

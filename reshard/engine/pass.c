@@ -16,6 +16,7 @@
 #define MOST_DEFAULT_THREADS 16
 #define LEAST_DEFAULT_SHARE (8 * RS_MIB) /* of memory, for a thread to be worth having */
 #define MOST_STAGING_BYTES RS_LONGEST_ERRAND
+#define MOST_SLACK_BYTES (256 * RS_KIB)
 #define HUGE_PAGE (2 * RS_MIB)
 #define PROGRESS_NANOSECONDS 160000000
 #define BILLION 1000000000
@@ -164,6 +165,16 @@ static rs_status run_hands(crew *c, hand *hands, int count, const rs_resources *
 
 /* ---- Memory. ---- */
 
+/* How memory is divided among threads. */
+typedef struct budget {
+    uint64_t memory;
+    int threads;
+    uint64_t staging_bytes; /* of each thread, as are the next */
+    uint64_t tile_bytes;
+    uint64_t slack_bytes;  /* for the pages around each parcel of a tile that is left as read */
+    uint64_t thread_bytes; /* all that it really needs, once the tiles are cut */
+} budget;
+
 static void free_hand(void *resource) {
     hand *h = resource;
     munmap(h->mapping, h->mapping_bytes);
@@ -171,9 +182,11 @@ static void free_hand(void *resource) {
 }
 
 /* Huge pages make the first touch, and pinning for direct I/O, much cheaper. */
-static rs_status equip(hand *h, size_t staging_bytes, rs_arena *arena, rs_error *err) {
+static rs_status equip(hand *h, const budget *b, rs_arena *arena, rs_error *err) {
+    size_t staging_bytes = rs_max(b->staging_bytes, 4 * sysconf(_SC_PAGESIZE));
     size_t tile_bytes = h->crew->tiling.largest_tile;
-    size_t bytes = staging_bytes + tile_bytes * (1 + h->crew->pass->needs_second_tile);
+    size_t bytes =
+        staging_bytes + tile_bytes * (1 + h->crew->pass->needs_second_tile) + b->slack_bytes;
     h->mapping_bytes = bytes + HUGE_PAGE;
     h->mapping =
         mmap(NULL, h->mapping_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -183,6 +196,8 @@ static rs_status equip(hand *h, size_t staging_bytes, rs_arena *arena, rs_error 
     h->worker.staging_bytes = staging_bytes;
     h->tile_memory = h->worker.staging + staging_bytes;
     h->worker.second_tile = h->tile_memory + tile_bytes;
+    h->worker.landing = h->crew->pass->only_stores ? h->tile_memory : NULL;
+    h->worker.landing_bytes = tile_bytes + b->slack_bytes;
     if (tile_bytes >= HUGE_PAGE)
         madvise(h->worker.staging, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
     return rs_arena_defer(arena, free_hand, h, err);
@@ -198,15 +213,6 @@ static int choose_threads(const rs_resources *resources, uint64_t memory) {
     return (int)rs_max(rs_min(threads, memory / LEAST_DEFAULT_SHARE), 1);
 }
 
-/* How memory is divided among threads. */
-typedef struct budget {
-    uint64_t memory;
-    int threads;
-    uint64_t staging_bytes; /* of each thread, as are the next */
-    uint64_t tile_bytes;
-    uint64_t thread_bytes; /* all that it really needs, once the tiles are cut */
-} budget;
-
 static budget divide_memory(const rs_resources *resources) {
     uint64_t page = sysconf(_SC_PAGESIZE);
     budget b = {.memory = resources->memory ? resources->memory : RS_DEFAULT_MEMORY};
@@ -214,7 +220,8 @@ static budget divide_memory(const rs_resources *resources) {
     b.threads = choose_threads(resources, b.memory);
     uint64_t share = b.memory / b.threads;
     b.staging_bytes = rs_max(rs_min(share / 4, MOST_STAGING_BYTES) / page, 1) * page;
-    b.tile_bytes = share - b.staging_bytes;
+    b.slack_bytes = rs_min(share / 32, MOST_SLACK_BYTES) / page * page;
+    b.tile_bytes = share - b.staging_bytes - b.slack_bytes;
     return b;
 }
 
@@ -231,7 +238,7 @@ static rs_status cut_tiles(rs_tiling *tiling, budget *b, const rs_pass *pass, rs
     RS_TRY(rs_tiling_make(tiling, pass, most, arena, err));
     uint64_t tile = tiling->largest_tile;
     uint64_t coded = pass->ordered_tile_bytes ? tile + tile / 2 : 0;
-    b->thread_bytes = b->staging_bytes + tile * copies + coded;
+    b->thread_bytes = b->staging_bytes + b->slack_bytes + tile * copies + coded;
     b->threads = (int)rs_min(b->threads, rs_max(b->memory / b->thread_bytes, 1));
     b->threads = (int)rs_min(b->threads, tiling->tile_count);
     return RS_OK;
@@ -273,7 +280,6 @@ static void take_share(crew *c) {
 }
 
 static rs_status run(rs_pass *pass, const rs_resources *resources, rs_arena *arena, rs_error *err) {
-    uint64_t page = sysconf(_SC_PAGESIZE);
     budget b = divide_memory(resources);
     crew *c;
     hand *hands;
@@ -284,7 +290,7 @@ static rs_status run(rs_pass *pass, const rs_resources *resources, rs_arena *are
     RS_NEW(hands, b.threads, arena, err);
     for (int i = 0; i < b.threads; i++) {
         hands[i].crew = c;
-        RS_TRY(equip(&hands[i], rs_max(b.staging_bytes, 4 * page), arena, err));
+        RS_TRY(equip(&hands[i], &b, arena, err));
     }
     return b.threads > 0 ? run_hands(c, hands, b.threads, resources, err) : RS_OK;
 }

@@ -2,8 +2,8 @@
 
 /* Where both sides store the same orientation, small tiles already give long runs, and stay in the
  * cache. They grow with the number of tensor-parallel ranks that share their rows. */
-#define COPYING_BYTES_FOR_EACH_RANK (2 * RS_MIB)
-#define FEWEST_COUNTED_RANKS 2
+#define COPYING_BYTES_FOR_EACH_RANK RS_MIB
+#define FEWEST_COUNTED_RANKS 4
 #define MOST_COUNTED_RANKS 8
 /* A short write costs about this many short reads. */
 #define WRITE_COST 4

@@ -1,15 +1,17 @@
 /* Moving a tile between memory and the files of a catalog, in runs that are as long as possible.
  * Rectangles here are in the coordinates of a stored tensor's matrix. */
-#include "engine/pass.h"
+#include "parcel.h"
 
-#include "engine/team.h"
-#include "io/checksums.h"
+/* Every parcel of the target looks through all parts, so a tile in more is gathered instead. */
+#define MOST_PARTS 128
 
-typedef enum direction {
-    LOAD,
+typedef enum action {
+    MEASURE, /* what LAND would need */
+    LAND,    /* reads parcels into the tile's memory one after another, and leaves them there */
+    LOAD,    /* reads them through the staging buffer into the patches */
     COMPARE,
     STORE
-} direction;
+} action;
 
 /* Where a patch meets a piece. */
 typedef struct rs_fragment {
@@ -29,97 +31,29 @@ typedef struct strip {
 typedef struct transfer {
     const rs_catalog *catalog;
     rs_worker *worker;
-    direction direction;
+    action action;
     rs_error *err;
+    bool records_copies; /* into the parcel that is being stored, as they are made */
+    uint64_t landed_bytes;
+    uint64_t part_count; /* these two are for MEASURE */
+    bool casts;
 } transfer;
 
-/* A rectangle of an extent, in the staging buffer. */
-typedef struct window {
-    const rs_extent *extent;
-    rs_rect stored;
-    rs_matrix staged;
-    uint64_t offset;     /* in the file, of its first element */
-    uint64_t file_pitch; /* bytes from one row to the next in the file */
-} window;
-
-/* ---- One window. ---- */
-
-typedef struct term_keeper {
-    transfer *t;
-    uint32_t file;
-    rs_status status;
-} term_keeper;
-
-/* The rows of a strided rectangle make one term for each block. */
-static rs_status keep_term(term_keeper *k, rs_term term) {
-    rs_worker *worker = k->t->worker;
-    rs_file_term kept = {term, k->file, k->t->direction == STORE};
-    rs_file_term *last =
-        worker->terms.count > 0 ? &worker->terms.items[worker->terms.count - 1] : NULL;
-    if (last && last->file == kept.file && last->is_written == kept.is_written &&
-        last->term.block == term.block) {
-        last->term.bytes += term.bytes;
-        last->term.value ^= term.value;
-        return RS_OK;
-    }
-    RS_PUSH(worker->terms, kept, &worker->arena, k->t->err);
-    return RS_OK;
+/* Returns false if they do not meet. */
+static bool meet(fragment *out, const rs_piece *piece, const rs_patch *patch) {
+    rs_rect part = rs_rect_overlap(piece->block->rect, patch->rect);
+    if (rs_rect_area(part) == 0)
+        return false;
+    *out = (fragment){piece, patch, rs_block_stored(piece->view, piece->block, part),
+                      rs_part_of(&patch->values, patch->rect, part)};
+    if (piece->view->is_transposed)
+        out->values = rs_matrix_transposed(out->values);
+    return true;
 }
 
-static void hear_term(void *state, rs_term term) {
-    term_keeper *k = state;
-    if (k->status == RS_OK && k->t->worker->keeps_terms)
-        k->status = keep_term(k, term);
-}
+/* ---- One parcel. ---- */
 
-/* A window's rows, or all of it if they join up in the file. */
-static rs_errand runs_of(const window *w) {
-    uint64_t size = rs_dtype_size(w->staged.dtype);
-    rs_errand runs = {w->extent->file,       w->offset,     w->stored.rows,
-                      w->stored.cols * size, w->file_pitch, w->staged.row_stride * size};
-    if (runs.run_bytes == runs.file_pitch) {
-        runs.run_bytes *= runs.runs;
-        runs.runs = 1;
-    }
-    return runs;
-}
-
-static rs_status read_run(transfer *t, const rs_extent *extent, char *bytes, uint64_t offset,
-                          uint64_t size) {
-    const rs_catalog *catalog = t->catalog;
-    rs_file *file = catalog->files.items[extent->file];
-    term_keeper keeper = {t, extent->file, RS_OK};
-    rs_term_listener listener = {hear_term, &keeper};
-    t->worker->bytes_read += size;
-    RS_TRY(rs_file_read_bulk(bytes, file, offset, size, t->err));
-    if (rs_checksums_check(file, bytes, offset, size, &listener, t->err) == RS_OK)
-        return keeper.status;
-    rs_error_prefix(t->err, "%s of '%s'", catalog->model.slot_names[extent->slot],
-                    catalog->layout.views.items[extent->view].name);
-    return rs_tolerate(catalog->faults, rs_error_status(t->err), t->err);
-}
-
-static rs_status read_window(transfer *t, const window *w) {
-    rs_errand e = runs_of(w);
-    for (uint64_t run = 0; run < e.runs; run++)
-        RS_TRY(read_run(t, w->extent, w->staged.data + run * e.memory_pitch,
-                        e.offset + run * e.file_pitch, e.run_bytes));
-    return RS_OK;
-}
-
-static rs_status write_window(transfer *t, const window *w) {
-    rs_errand e = runs_of(w);
-    term_keeper keeper = {t, w->extent->file, RS_OK};
-    rs_term_listener listener = {hear_term, &keeper};
-    for (uint64_t run = 0; run < e.runs; run++)
-        rs_checksums_record(t->catalog->files.items[e.file]->checksums,
-                            w->staged.data + run * e.memory_pitch, e.offset + run * e.file_pitch,
-                            e.run_bytes, &listener);
-    RS_TRY(keeper.status);
-    return rs_relay_write(t->worker->relay, t->catalog, e, w->staged.data, t->err);
-}
-
-static rs_status fail_replica(transfer *t, const window *w, const fragment *f, rs_rect part,
+static rs_status fail_replica(transfer *t, const rs_parcel *p, const fragment *f, rs_rect part,
                               rs_difference difference) {
     const rs_catalog *catalog = t->catalog;
     const rs_piece *first = rs_catalog_pieces(catalog, f->patch->param, f->piece->slot).items;
@@ -131,40 +65,93 @@ static rs_status fail_replica(transfer *t, const window *w, const fragment *f, r
                    "takes the first copy",
                    catalog->model.slot_names[f->piece->slot],
                    catalog->model.params.items[f->patch->param].name, f->piece->view->name,
-                   catalog->files.items[w->extent->file]->path,
+                   catalog->files.items[p->extent->file]->path,
                    catalog->files.items[first->extents.items[0].file]->path, element,
                    difference.largest);
 }
 
-static rs_status copy_fragments(transfer *t, const strip *s, const window *w) {
+static rs_status copy_fragment(transfer *t, const fragment *f, const rs_parcel *p) {
+    rs_rect part = rs_rect_overlap(f->stored, p->stored);
+    if (rs_rect_area(part) == 0)
+        return RS_OK;
+    rs_matrix in_tile = rs_part_of(&f->values, f->stored, part);
+    if (t->records_copies)
+        return rs_parcel_fill(p, part, &in_tile, t->worker, t->err);
+    rs_matrix staged = rs_part_of(&p->staged, p->stored, part);
+    rs_difference difference = {0};
+    if (t->action == STORE)
+        rs_matrix_copy(&staged, &in_tile);
+    else if (t->action == LOAD)
+        rs_matrix_copy(&in_tile, &staged);
+    else
+        difference = rs_matrix_compare(&in_tile, &staged);
+    if (difference.count == 0)
+        return RS_OK;
+    return rs_tolerate(t->catalog->faults, fail_replica(t, p, f, part, difference), t->err);
+}
+
+static rs_status copy_from_parts(transfer *t, const fragment *whole, const rs_parcel *p) {
+    fragment f;
+    RS_EACH (part, t->worker->parts)
+        if (part->task == whole->patch->task && meet(&f, whole->piece, part))
+            RS_TRY(copy_fragment(t, &f, p));
+    return RS_OK;
+}
+
+static rs_status copy_fragments(transfer *t, const strip *s, const rs_parcel *p) {
+    RS_EACH (f, *s)
+        RS_TRY(t->worker->parts.count > 0 ? copy_from_parts(t, f, p) : copy_fragment(t, f, p));
+    return RS_OK;
+}
+
+static rs_status land(transfer *t, const strip *s, const rs_parcel *p) {
+    RS_TRY(rs_parcel_read(p, t->worker, t->err));
     RS_EACH (f, *s) {
-        rs_rect part = rs_rect_overlap(f->stored, w->stored);
-        if (rs_rect_area(part) == 0)
+        rs_rect stored = rs_rect_overlap(f->stored, p->stored);
+        if (rs_rect_area(stored) == 0)
             continue;
-        rs_matrix staged = rs_part_of(&w->staged, w->stored, part);
-        rs_matrix in_tile = rs_part_of(&f->values, f->stored, part);
-        rs_difference difference = {0};
-        if (t->direction == STORE)
-            rs_matrix_copy(&staged, &in_tile);
-        else if (t->direction == LOAD)
-            rs_matrix_copy(&in_tile, &staged);
-        else
-            difference = rs_matrix_compare(&in_tile, &staged);
-        if (difference.count > 0)
-            RS_TRY(
-                rs_tolerate(t->catalog->faults, fail_replica(t, w, f, part, difference), t->err));
+        rs_patch part = *f->patch;
+        part.rect = rs_block_logical(f->piece->view, f->piece->block, stored);
+        part.values = rs_part_of(&p->staged, p->stored, stored);
+        if (f->piece->view->is_transposed)
+            part.values = rs_matrix_transposed(part.values);
+        RS_PUSH(t->worker->parts, part, &t->worker->arena, t->err);
     }
     return RS_OK;
 }
 
-static rs_status move_window(transfer *t, const strip *s, const window *w) {
-    if (t->direction != STORE)
-        RS_TRY(read_window(t, w));
-    RS_TRY(copy_fragments(t, s, w));
-    return t->direction == STORE ? write_window(t, w) : RS_OK;
+static void measure(transfer *t, const strip *s, const rs_parcel *p) {
+    t->part_count += s->count;
+    RS_EACH (f, *s)
+        t->casts |= f->values.dtype != p->staged.dtype;
 }
 
-/* ---- One rectangle of an extent, cut into windows. ---- */
+static rs_status store(transfer *t, const strip *s, const rs_parcel *p) {
+    t->records_copies = true;
+    RS_EACH (f, *s)
+        t->records_copies &= rs_parcel_fills_in_one_pass(p, &f->values);
+    RS_TRY(copy_fragments(t, s, p));
+    if (!t->records_copies)
+        RS_TRY(rs_parcel_record(p, t->worker, t->err));
+    return rs_parcel_write(p, t->worker, t->err);
+}
+
+static rs_status move_parcel(transfer *t, const strip *s, const rs_parcel *p) {
+    switch (t->action) {
+    case MEASURE:
+        measure(t, s, p);
+        return RS_OK;
+    case LAND:
+        return land(t, s, p);
+    case STORE:
+        return store(t, s, p);
+    default:
+        RS_TRY(rs_parcel_read(p, t->worker, t->err));
+        return copy_fragments(t, s, p);
+    }
+}
+
+/* ---- One rectangle of an extent, cut into parcels. ---- */
 
 /* Direct I/O needs every run to have the same place in a page of memory as in a page of its file,
  * and room around it. */
@@ -178,6 +165,16 @@ static uint64_t even_step(uint64_t size, uint64_t most) {
     return rs_divide_up(size, rs_divide_up(size, rs_max(most, 1)));
 }
 
+/* Gives a parcel its place in memory. One that is only measured gets none. */
+static char *place(transfer *t, uint64_t offset, uint64_t bytes, uint64_t alignment) {
+    uint64_t lead = offset % alignment;
+    if (t->action != MEASURE && t->action != LAND)
+        return t->worker->staging + lead;
+    uint64_t start = t->landed_bytes + lead;
+    t->landed_bytes = rs_round_up(start + bytes, alignment);
+    return t->action == LAND ? t->worker->landing + start : NULL;
+}
+
 static rs_status move_area(transfer *t, const strip *s, const rs_extent *extent, rs_rect area) {
     rs_dtype dtype = rs_extent_dtype(t->catalog, extent);
     uint64_t size = rs_dtype_size(dtype);
@@ -189,16 +186,12 @@ static rs_status move_area(transfer *t, const strip *s, const rs_extent *extent,
     uint64_t rows = even_step(area.rows, room / pitch);
     for (uint64_t row = area.row; row < area.row + area.rows; row += rows) {
         for (uint64_t col = area.col; col < area.col + area.cols; col += cols) {
-            window w = {.extent = extent, .file_pitch = width * size};
-            w.stored = rs_rect_overlap(area, (rs_rect){row, col, rows, cols});
-            w.offset = extent->offset + (row * width + col - extent->begin) * size;
-            w.staged = (rs_matrix){t->worker->staging + w.offset % alignment,
-                                   dtype,
-                                   w.stored.rows,
-                                   w.stored.cols,
-                                   pitch / size,
-                                   1};
-            RS_TRY(move_window(t, s, &w));
+            rs_parcel p = {t->catalog, extent, .file_pitch = width * size};
+            p.stored = rs_rect_overlap(area, (rs_rect){row, col, rows, cols});
+            p.offset = extent->offset + (row * width + col - extent->begin) * size;
+            char *data = place(t, p.offset, p.stored.rows * pitch, alignment);
+            p.staged = (rs_matrix){data, dtype, p.stored.rows, p.stored.cols, pitch / size, 1};
+            RS_TRY(move_parcel(t, s, &p));
         }
     }
     return RS_OK;
@@ -224,7 +217,7 @@ static rs_status move_strip(transfer *t, const strip *s) {
     const rs_piece *piece = s->items[0].piece;
     RS_EACH (extent, piece->extents) {
         bool is_copy = piece->is_copy || extent->is_copy;
-        if (t->direction == STORE || is_copy == (t->direction == COMPARE))
+        if (t->action == STORE || is_copy == (t->action == COMPARE))
             RS_TRY(move_extent(t, s, extent));
     }
     return RS_OK;
@@ -238,15 +231,14 @@ static bool continues(const strip *s, const fragment *next) {
            next->stored.col == s->stored.col + s->stored.cols;
 }
 
-static rs_status move_fragments(const rs_catalog *catalog, direction way, rs_worker *worker,
-                                rs_error *err) {
-    transfer t = {catalog, worker, way, err};
+static rs_status move_fragments(transfer *t) {
+    const rs_worker *worker = t->worker;
     for (size_t at = 0; at < worker->fragments.count;) {
         const fragment *first = &worker->fragments.items[at];
         strip s = {first, 1, first->stored};
         while (at + s.count < worker->fragments.count && continues(&s, first + s.count))
             s.stored.cols += first[s.count++].stored.cols;
-        RS_TRY(move_strip(&t, &s));
+        RS_TRY(move_strip(t, &s));
         at += s.count;
     }
     return RS_OK;
@@ -263,16 +255,10 @@ static int by_stored_position(const void *left, const void *right) {
 
 static rs_status add_fragments(rs_worker *worker, const rs_patch *patch, rs_pieces pieces,
                                rs_error *err) {
-    RS_EACH (piece, pieces) {
-        rs_rect part = rs_rect_overlap(piece->block->rect, patch->rect);
-        if (rs_rect_area(part) == 0)
-            continue;
-        fragment f = {piece, patch, rs_block_stored(piece->view, piece->block, part),
-                      rs_part_of(&patch->values, patch->rect, part)};
-        if (piece->view->is_transposed)
-            f.values = rs_matrix_transposed(f.values);
-        RS_PUSH(worker->fragments, f, &worker->arena, err);
-    }
+    fragment f;
+    RS_EACH (piece, pieces)
+        if (meet(&f, piece, patch))
+            RS_PUSH(worker->fragments, f, &worker->arena, err);
     return RS_OK;
 }
 
@@ -288,8 +274,15 @@ static rs_status ask_provider(const rs_catalog *source, const rs_tile *tile, rs_
     return RS_OK;
 }
 
+static bool can_land(const rs_catalog *source, rs_worker *worker, rs_error *err) {
+    transfer t = {source, worker, MEASURE, .err = err};
+    return worker->landing && move_fragments(&t) == RS_OK && !t.casts &&
+           t.part_count <= MOST_PARTS && t.landed_bytes <= worker->landing_bytes;
+}
+
 rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,
                        rs_error *err) {
+    worker->parts.count = 0;
     if (source->provide)
         return ask_provider(source, tile, worker, err);
     worker->fragments.count = 0;
@@ -298,8 +291,11 @@ rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker 
         RS_TRY(add_fragments(worker, patch, rs_catalog_pieces(source, patch->param, stored), err));
     }
     RS_SORT(worker->fragments, by_stored_position);
-    RS_TRY(move_fragments(source, LOAD, worker, err));
-    return source->trusts_replicas ? RS_OK : move_fragments(source, COMPARE, worker, err);
+    action reading = can_land(source, worker, err) ? LAND : LOAD;
+    RS_TRY(move_fragments(&(transfer){source, worker, reading, .err = err}));
+    if (source->trusts_replicas)
+        return RS_OK;
+    return move_fragments(&(transfer){source, worker, COMPARE, .err = err});
 }
 
 rs_status rs_tile_store(const rs_catalog *target, const rs_tile *tile, rs_worker *worker,
@@ -313,5 +309,5 @@ rs_status rs_tile_store(const rs_catalog *target, const rs_tile *tile, rs_worker
                                      err));
     }
     RS_SORT(worker->fragments, by_stored_position);
-    return move_fragments(target, STORE, worker, err);
+    return move_fragments(&(transfer){target, worker, STORE, .err = err});
 }

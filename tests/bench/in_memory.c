@@ -1,17 +1,20 @@
-/* Converts with the disk out of the way, and prints the seconds that this takes, and that one
- * memcpy of the source takes. A read is a memcpy. A write is dropped: a disk fetches the bytes of a
- * direct write without the CPU. */
+/* Converts with the disk out of the way, into folders inside DST. Each line of output has the
+ * seconds of one turn: a memcpy of the source, the conversion on one thread, and on two. A read is
+ * a memcpy. A write is dropped: a disk fetches the bytes of a direct write without the CPU. */
 #include "base/clock.h"
 #include "driver.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <sys/mman.h>
 
 #define MOST_FILES 1024
+#define TURNS 5
 
 typedef struct held_file {
     ino_t inode;
     char *bytes;
+    char *copy; /* where the baseline puts them */
     size_t size;
 } held_file;
 
@@ -30,7 +33,8 @@ static bool hold(void *folder, const char *name) {
     struct stat status;
     int fd = openat(*(int *)folder, name, O_RDONLY);
     require(fd >= 0 && fstat(fd, &status) == 0 && held_count < MOST_FILES, name);
-    held_file file = {status.st_ino, touched_memory(status.st_size), status.st_size};
+    held_file file = {status.st_ino, touched_memory(status.st_size), touched_memory(status.st_size),
+                      status.st_size};
     for (size_t done = 0; done < file.size;) {
         ssize_t count = read(fd, file.bytes + done, file.size - done);
         require(count > 0, name);
@@ -71,14 +75,24 @@ static ssize_t drop(const rs_io *io, int fd, const void *bytes, size_t size, uin
 }
 
 static double time_memcpy(void) {
-    double seconds = 0;
-    for (size_t i = 0; i < held_count; i++) {
-        char *copy = touched_memory(held[i].size);
-        double start = rs_seconds();
-        memcpy(copy, held[i].bytes, held[i].size);
-        seconds += rs_seconds() - start;
-        munmap(copy, held[i].size + 1);
-    }
+    double start = rs_seconds();
+    for (size_t i = 0; i < held_count; i++)
+        memcpy(held[i].copy, held[i].bytes, held[i].size);
+    return rs_seconds() - start;
+}
+
+static double time_conversion(const char *source, const char *folder, rs_options *options,
+                              int threads) {
+    static int number;
+    char target[PATH_MAX];
+    rs_report *report;
+    rs_error err;
+    snprintf(target, sizeof target, "%s/%d", folder, number++);
+    options->resources.threads = threads;
+    double start = rs_seconds();
+    require(rs_convert(&report, source, target, options, &err) == RS_OK, err.message);
+    double seconds = rs_seconds() - start;
+    rs_report_free(report);
     return seconds;
 }
 
@@ -91,13 +105,12 @@ int main(int argc, char **argv) {
     io.pread = read_held;
     io.pwrite = drop;
     options->io = &io;
-    rs_report *report;
-    rs_error err;
-    double copying = time_memcpy();
-    double start = rs_seconds();
-    require(rs_convert(&report, argv[1], argv[2], options, &err) == RS_OK, err.message);
-    printf("%f %f\n", rs_seconds() - start, copying);
-    rs_report_free(report);
+    require(io.mkdir(&io, argv[2]) == 0, "DST must not exist");
+    for (int turn = 0; turn < TURNS; turn++) {
+        double copying = time_memcpy();
+        double alone = time_conversion(argv[1], argv[2], options, 1);
+        printf("%f %f %f\n", copying, alone, time_conversion(argv[1], argv[2], options, 2));
+    }
     rs_options_free(options);
     return 0;
 }

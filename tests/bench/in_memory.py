@@ -24,11 +24,10 @@ def main(settings: Settings) -> None:
     names = [name for name in CASES if re.search(settings.only, name)]
     rates: dict[tuple[str, int], list[float]] = defaultdict(list)
     for name in names:
-        for threads in harness.in_turns([1, 2], settings.rounds):
-            timed = run(DRIVER, source, target, "--threads", threads, *CASES[name].split())
-            converting, copying = map(float, timed.output.split())
-            rates[name, threads].append(gigabytes / converting)
-            rates[name, 0].append(gigabytes / copying)
+        for _ in range(settings.rounds):
+            for turn in run(DRIVER, source, target, *CASES[name].split()).output.splitlines():
+                for threads, seconds in enumerate(turn.split()):  # 0 stands for memcpy
+                    rates[name, threads].append(gigabytes / float(seconds))
             harness.remove(target)
         memcpy, one, two = (median(rates[name, threads]) for threads in range(3))
         print(f"  {name:12} memcpy {spread(rates[name, 0])} GB/s")

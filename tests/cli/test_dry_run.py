@@ -57,6 +57,6 @@ def test_memory_follows_the_buffers(tmp_path, source):
         return report("convert", source, tmp_path / "out", "--dry-run", *flags)["memory"]
 
     each_thread = memory("--threads", 3) - memory("--threads", 2)
-    largest_tensor, staging = 4 * VOCAB * HIDDEN, 4 * 2**20
-    assert each_thread == pytest.approx(largest_tensor + staging, rel=0.05)
+    largest_tensor, staging, slack = 4 * VOCAB * HIDDEN, 4 * 2**20, 2**18
+    assert each_thread == pytest.approx(largest_tensor + staging + slack, rel=0.05)
     assert memory("--memory", "1M") < 2 * 2**20

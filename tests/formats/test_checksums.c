@@ -53,6 +53,27 @@ static void test_a_draft_becomes_a_file_with_checksums(void **state) {
     assert_string_equal(rs_text_string(&text), sample_checksums(s, bytes));
 }
 
+/* Rows of 768 bytes in two stripes. A row of the first straddles the two blocks. */
+static void test_stripes_are_recorded_as_they_are_copied(void **state) {
+    scratch *s = *state;
+    const size_t pitch = 768;
+    const size_t size = RS_CHECKSUM_BLOCK / pitch * pitch + 3 * pitch;
+    const char *bytes = scratch_noise(s, size, 5);
+    char *copy = scratch_alloc(s, size);
+    rs_checksums sums = {0};
+    assert_ok(rs_checksums_extend(&sums, size, true, &s->arena, &s->err), &s->err);
+    rs_rows left = {size / pitch, 512, copy, pitch, bytes, pitch, pitch};
+    rs_rows right = {size / pitch, 256, copy + 512, pitch, bytes + 512, pitch, pitch};
+    rs_checksums_record_copy(&sums, right, 512, NULL);
+    rs_checksums_record_copy(&sums, left, 0, NULL);
+    assert_int_equal(memcmp(copy, bytes, size), 0);
+    RS_EACH (block, sums.blocks) {
+        assert_int_equal(block->seen, block->size);
+        assert_int_equal(rs_checksums_join(&sums, block->offset, block->size),
+                         rs_crc32(bytes + block->offset, block->size));
+    }
+}
+
 static void test_drafts_at_the_extremes(void **state) {
     scratch *s = *state;
     rs_draft draft = new_draft(s);
@@ -142,6 +163,7 @@ static void test_each_scope_checks_its_blocks(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_a_draft_becomes_a_file_with_checksums),
+        scratch_test(test_stripes_are_recorded_as_they_are_copied),
         scratch_test(test_drafts_at_the_extremes),
         scratch_test(test_malformed_checksums_are_refused),
         scratch_test(test_a_sound_file_passes_again_and_again),

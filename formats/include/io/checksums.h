@@ -5,6 +5,7 @@
 
 #include "base/size.h"
 #include "base/text.h"
+#include "copy/crc.h"
 #include "io/file.h"
 
 #include <stdatomic.h>
@@ -45,6 +46,9 @@ rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, bool holds_tens
 /* `listener` may be NULL, here and below. */
 void rs_checksums_record(rs_checksums *sums, const void *bytes, uint64_t offset, uint64_t size,
                          const rs_term_listener *listener);
+/* The same for rows that it copies. The first is for `offset`, and the message is the file. */
+void rs_checksums_record_copy(rs_checksums *sums, rs_rows rows, uint64_t offset,
+                              const rs_term_listener *listener);
 /* Adds a term that an earlier run heard. If it was read, checks the block that it completes. */
 rs_status rs_checksums_restore(rs_file *file, rs_term term, bool was_read, rs_error *err);
 /* The CRC of whole blocks of a file that was written. */

@@ -69,6 +69,16 @@ static inline rs_rect rs_block_stored(const rs_view *view, const rs_block *block
     return stored;
 }
 
+/* The reverse: the rectangle of the parameter that part of a block's stored matrix holds. */
+static inline rs_rect rs_block_logical(const rs_view *view, const rs_block *block, rs_rect stored) {
+    rs_rect inside = {stored.row - block->stored_row, stored.col - block->stored_col, stored.rows,
+                      stored.cols};
+    rs_rect part = view->is_transposed ? rs_rect_transposed(inside) : inside;
+    part.row += block->rect.row;
+    part.col += block->rect.col;
+    return part;
+}
+
 /* False for a buffer, which Paddle's static names tell from a parameter. */
 static inline bool rs_view_is_parameter(const rs_view *view) {
     const char *name = view->static_name;

@@ -2,6 +2,7 @@
 #ifndef RS_COPY_CRC_H
 #define RS_COPY_CRC_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -16,5 +17,23 @@ uint32_t rs_crc32_of_zeros(uint64_t size);
 uint32_t rs_crc32_term(const void *bytes, size_t size, uint64_t following);
 /* A term, once `following` more bytes come after it. */
 uint32_t rs_crc32_shift(uint32_t term, uint64_t following);
+
+/* Rows to copy, which do not overlap. A pitch is the bytes from one row to the next. */
+typedef struct rs_rows {
+    size_t count;
+    size_t bytes; /* of each */
+    char *dst;
+    size_t dst_pitch;
+    const char *src;
+    size_t src_pitch;
+    uint64_t message_pitch; /* in the message that they are parts of */
+} rs_rows;
+
+#define RS_CRC_STRIDE 256
+
+/* Copies the rows, and gives their term, with `following` bytes after the last. */
+uint32_t rs_crc32_copy(const rs_rows *rows, uint64_t following);
+/* Whether that takes one pass on this CPU for rows of such a length, and so beats copying first. */
+bool rs_crc32_copies_in_one_pass(size_t row_bytes);
 
 #endif

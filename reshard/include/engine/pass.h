@@ -41,7 +41,11 @@ typedef struct rs_worker {
     char *staging; /* aligned for direct I/O */
     size_t staging_bytes;
     char *second_tile; /* as large as the first, if the pass asked for it */
-    rs_arena arena;    /* lives as long as the pass */
+    char *landing;     /* the tile's memory, if the pass only stores; else NULL */
+    size_t landing_bytes;
+    /* Unless empty, the tile was left as it was read: these hold its patches' values. */
+    rs_tile parts;
+    rs_arena arena; /* lives as long as the pass */
     RS_ARRAY(struct rs_fragment) fragments;
     RS_ARRAY(struct rs_chunk) chunks; /* of the tile, for an encoded target */
     RS_ARRAY(char) coded;             /* their bytes */
@@ -74,6 +78,9 @@ typedef struct rs_pass {
      * gathered and finished. It needs a journal. */
     const struct rs_relay *relay;
     bool needs_second_tile;
+    /* The visitor does nothing but rs_tile_store, so a tile need not be gathered into its patches.
+     */
+    bool only_stores;
     /* If not 0, the pass is ordered: its tiles are cut to this size, whatever the resources, and
      * each visit calls rs_worker_in_turn once. */
     uint64_t ordered_tile_bytes;
@@ -102,7 +109,7 @@ static inline ptrdiff_t rs_second_tile_shift(const rs_tile *tile, const rs_worke
     return tile->count > 0 ? worker->second_tile - tile->items[0].values.data : 0;
 }
 
-/* Fills the patches from a source. */
+/* Fills the patches from a source, or else the worker's parts. */
 rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,
                        rs_error *err);
 /* Writes the patches to every extent of a target whose slot has its origin in theirs. */
