@@ -35,8 +35,7 @@ typedef struct transfer {
     rs_error *err;
     bool records_copies; /* into the parcel that is being stored, as they are made */
     uint64_t landed_bytes;
-    uint64_t part_count; /* these two are for MEASURE */
-    bool casts;
+    uint64_t part_count; /* at most, as MEASURE finds */
 } transfer;
 
 /* Returns false if they do not meet. */
@@ -120,12 +119,6 @@ static rs_status land(transfer *t, const strip *s, const rs_parcel *p) {
     return RS_OK;
 }
 
-static void measure(transfer *t, const strip *s, const rs_parcel *p) {
-    t->part_count += s->count;
-    RS_EACH (f, *s)
-        t->casts |= f->values.dtype != p->staged.dtype;
-}
-
 static rs_status store(transfer *t, const strip *s, const rs_parcel *p) {
     t->records_copies = true;
     RS_EACH (f, *s)
@@ -139,7 +132,7 @@ static rs_status store(transfer *t, const strip *s, const rs_parcel *p) {
 static rs_status move_parcel(transfer *t, const strip *s, const rs_parcel *p) {
     switch (t->action) {
     case MEASURE:
-        measure(t, s, p);
+        t->part_count += s->count;
         return RS_OK;
     case LAND:
         return land(t, s, p);
@@ -276,8 +269,8 @@ static rs_status ask_provider(const rs_catalog *source, const rs_tile *tile, rs_
 
 static bool can_land(const rs_catalog *source, rs_worker *worker, rs_error *err) {
     transfer t = {source, worker, MEASURE, .err = err};
-    return worker->landing && move_fragments(&t) == RS_OK && !t.casts &&
-           t.part_count <= MOST_PARTS && t.landed_bytes <= worker->landing_bytes;
+    return worker->landing && move_fragments(&t) == RS_OK && t.part_count <= MOST_PARTS &&
+           t.landed_bytes <= worker->landing_bytes;
 }
 
 rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,

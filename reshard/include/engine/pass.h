@@ -78,8 +78,8 @@ typedef struct rs_pass {
      * gathered and finished. It needs a journal. */
     const struct rs_relay *relay;
     bool needs_second_tile;
-    /* The visitor does nothing but rs_tile_store, so a tile need not be gathered into its patches.
-     */
+    /* The tasks name stored slots and the visitor only calls rs_tile_store, so a tile need not be
+     * gathered into its patches. */
     bool only_stores;
     /* If not 0, the pass is ordered: its tiles are cut to this size, whatever the resources, and
      * each visit calls rs_worker_in_turn once. */
