@@ -32,6 +32,13 @@ INLINE bool in_all_lanes(flags condition) {
 #endif
 }
 
+/* Asks for the sum that lies `ahead` further on, which may be outside any object. The hardware
+ * alone does not keep up with gradients of 8 bytes. */
+INLINE void prefetch_sum(const uint64_t *sum, uint64_t ahead) {
+    uintptr_t address = (uintptr_t)sum + ahead * sizeof *sum;
+    __builtin_prefetch((const void *)address, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+}
+
 /* Adding this to a term below a third of it leaves the term's units in the low bits. */
 #define FIXED_ROUNDER (0x1.8p52 / RS_FIXED_ONE)
 
@@ -43,11 +50,14 @@ INLINE void add_small_terms(uint64_t *sums, doubles terms) {
     memcpy(sums, &total, sizeof total);
 }
 
-/* rs_cpu_add_term for each of the terms. */
-INLINE void add_fixed_terms(rs_device *device, uint64_t *sums, span terms, uint64_t tokens) {
+/* rs_cpu_add_term for each of the terms. The sums that come next lie `ahead` further on. */
+INLINE void add_fixed_terms(rs_device *device, uint64_t *sums, uint64_t ahead, span terms,
+                            uint64_t tokens) {
     float small = fminf(device->term_limit * (float)tokens, (float)(FIXED_ROUNDER / 3));
     for (uint64_t i = 0; i < terms.count; i += LANES) {
         floats values = load(terms, i);
+        prefetch_sum(sums + i, ahead);
+        prefetch_sum(sums + i, ahead + LANES / 2);
         if (i + LANES <= terms.count && in_all_lanes((floats)((words)values << 1 >> 1) < small)) {
             add_small_terms(sums + i, widen_half(values, false));
             add_small_terms(sums + i + LANES / 2, widen_half(values, true));

@@ -46,7 +46,8 @@ static void add(rs_device *device, rs_matrix dst, rs_matrix base, rs_matrix src,
 
 static void add_terms(rs_device *device, rs_matrix sums, rs_matrix terms, uint64_t tokens) {
     for (uint64_t row = 0; row < terms.rows; row++)
-        add_fixed_terms(device, fixed_row(sums, row), row_of(terms, row), tokens);
+        add_fixed_terms(device, fixed_row(sums, row), 2 * sums.row_stride, row_of(terms, row),
+                        tokens);
 }
 
 static void sum_rows_fixed(rs_device *device, rs_matrix dst, rs_matrix src) {
@@ -103,6 +104,7 @@ static void sum_fixed_squares(rs_device *device, uint64_t *digits, rs_matrix src
         unsigned __int128 sum = 0;
         uint64_t carries = 0;
         for (uint64_t i = first; i < rs_min(first + STRETCH, src.cols); i++) {
+            prefetch_sum((const uint64_t *)values + i, 512);
             unsigned __int128 square = (__int128)values[i] * values[i];
             sum += square;
             carries += sum < square;
@@ -150,7 +152,7 @@ static void embed_backward(rs_device *device, rs_matrix d_table, rs_matrix d_out
                 continue;
             span terms = span_of(d_out, row, first, count);
             if (d_table.dtype == RS_FIXED) {
-                add_fixed_terms(device, fixed_row(d_table, entry) + first, terms, 1);
+                add_fixed_terms(device, fixed_row(d_table, entry) + first, 0, terms, 1);
                 continue;
             }
             span sums = span_of(d_table, entry, first, count);
