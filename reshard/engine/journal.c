@@ -12,12 +12,17 @@
 #include <stdlib.h>
 
 #define DEFAULT_INTERVAL (128 * RS_MIB)
-#define TRIAL_TILE_BYTES (32 * RS_MIB)
+
+/* Tiles are recorded by number, so the work of another build counts only if it cut them alike. */
+typedef struct cutting {
+    uint64_t tile_bytes; /* the most that a tile was allowed */
+    uint64_t hash;       /* of the cuts that this gave */
+} cutting;
 
 typedef struct record_header {
     uint64_t crc;      /* of the rest of the record */
     uint64_t identity; /* of the conversion */
-    uint64_t tile_bytes;
+    cutting tiles;
     uint64_t entry_count;
 } record_header;
 
@@ -52,7 +57,7 @@ typedef struct finished_tile {
 typedef struct summary {
     uint64_t plan;     /* a hash of both sides' layouts, the same on every host */
     uint64_t identity; /* and of the source's inodes */
-    uint64_t tile_bytes;
+    cutting tiles;
     uint64_t recovered_bytes;
     uint64_t first_unused_number; /* for a file */
     size_t done_count;
@@ -116,19 +121,23 @@ static uint64_t hash_plan(const rs_conversion *c) {
     return hash;
 }
 
-/* Tiles are recorded by number, so another build counts only if it cuts them in the same way. */
-static rs_status stir_tiling(uint64_t *hash, const rs_conversion *c, rs_arena *scratch,
-                             rs_error *err) {
+static rs_status cut_here(cutting *out, const rs_conversion *c, uint64_t tile_bytes,
+                          rs_arena *scratch, rs_error *err) {
     rs_pass pass = {.source = c->source, .other = &c->target.catalog, .tasks = c->tasks};
     rs_tiling tiling;
-    RS_TRY(rs_tiling_make(&tiling, &pass, TRIAL_TILE_BYTES, scratch, err));
+    RS_TRY(rs_tiling_make(&tiling, &pass, tile_bytes, scratch, err));
+    *out = (cutting){tile_bytes, 0};
     RS_EACH (cut, tiling.batches) {
         uint64_t facts[] = {cut->tasks[0]->param, cut->tasks[0]->slot, cut->task_count,
                             cut->row_cuts, cut->col_cuts};
         for (size_t i = 0; i < RS_COUNT(facts); i++)
-            stir(hash, facts[i]);
+            stir(&out->hash, facts[i]);
     }
     return RS_OK;
+}
+
+static bool cut_alike(cutting a, cutting b) {
+    return a.tile_bytes == b.tile_bytes && a.hash == b.hash;
 }
 
 /* The hosts of a shared file system agree on these times, though not always on inodes. */
@@ -170,8 +179,8 @@ rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversi
     journal->known.plan = hash_plan(conversion);
     stir(&journal->known.plan, resources->memory); /* the recorded tiles must fit */
     stir_times(&journal->known.plan, conversion->source, rs_disk_io(disk));
-    RS_TRY_IN_SCRATCH(scratch, stir_tiling(&journal->known.plan, conversion, &scratch, err));
-    journal->known.tile_bytes = rs_resources_tile_bytes(resources);
+    RS_TRY_IN_SCRATCH(scratch, cut_here(&journal->known.tiles, conversion,
+                                        rs_resources_tile_bytes(resources), &scratch, err));
     pthread_mutex_init(&journal->lock, NULL);
     pthread_mutex_init(&journal->file_lock, NULL);
     RS_TRY(rs_arena_defer(arena, free_journal, journal, err));
@@ -217,10 +226,14 @@ static rs_status read_record(uint64_t *at, rs_journal *journal, rs_file *file, r
         return RS_OK;
     RS_NEW(entries, header.entry_count, scratch, err);
     RS_TRY(rs_file_read(entries, file, start, header.entry_count * sizeof *entries, err));
-    if (header.crc != record_crc(&header, entries) ||
-        (journal->done.count > 0 && header.tile_bytes != journal->known.tile_bytes))
+    if (header.crc != record_crc(&header, entries))
         return RS_OK;
-    journal->known.tile_bytes = header.tile_bytes;
+    cutting own = journal->known.tiles;
+    if (journal->done.count == 0) /* the first record decides the size of the tiles */
+        RS_TRY(cut_here(&own, journal->conversion, header.tiles.tile_bytes, scratch, err));
+    if (!cut_alike(own, header.tiles))
+        return RS_OK;
+    journal->known.tiles = own;
     *at = start + header.entry_count * sizeof *entries;
     return recover_entries(journal, entries, header.entry_count, err);
 }
@@ -278,7 +291,11 @@ void rs_journal_forget(rs_journal *journal) {
 }
 
 static rs_status follow_first(rs_journal *journal, uint64_t own_plan, rs_error *err) {
-    if (own_plan != journal->known.plan)
+    cutting first = journal->known.tiles;
+    cutting own;
+    RS_TRY_IN_SCRATCH(scratch,
+                      cut_here(&own, journal->conversion, first.tile_bytes, &scratch, err));
+    if (own_plan != journal->known.plan || !cut_alike(own, first))
         return rs_fail(err, RS_EUSAGE,
                        "the ranks have planned different conversions; all must run one version of "
                        "the program, with the same options, and see the same files at %s",
@@ -304,7 +321,7 @@ uint64_t rs_journal_recovered_bytes(const rs_journal *journal) {
 }
 
 uint64_t rs_journal_tile_bytes(const rs_journal *journal) {
-    return journal->known.tile_bytes;
+    return journal->known.tiles.tile_bytes;
 }
 
 bool rs_journal_is_done(const rs_journal *journal, uint64_t tile) {
@@ -360,7 +377,7 @@ static rs_status create_file(rs_journal *journal, rs_arena *scratch, rs_error *e
 
 static rs_status append(rs_journal *journal, batch *finished, rs_error *err) {
     const summary *known = &journal->known;
-    record_header header = {0, known->identity, known->tile_bytes, finished->entries.count};
+    record_header header = {0, known->identity, known->tiles, finished->entries.count};
     uint64_t size = header.entry_count * sizeof(entry);
     header.crc = record_crc(&header, finished->entries.items);
     RS_TRY(sync_written_files(journal, finished, err));

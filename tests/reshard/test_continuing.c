@@ -2,6 +2,7 @@
  */
 #include "support/on_disk.h"
 
+#include "copy/crc.h"
 #include "engine/commit.h"
 
 #define SAMPLE TEST_DATA "/paddle-hybrid/llama-fp32/sharding2-v1"
@@ -94,6 +95,30 @@ static void test_work_from_a_changed_source_is_not_taken_up(void **state) {
     assert_int_not_equal(fingerprint_on(disk, "/out"), before);
 }
 
+/* Makes a journal's first record that of a build which needed less room for the same tiles. */
+static void shrink_recorded_tile_bytes(char *record) {
+    struct {
+        uint64_t crc, identity, tile_bytes, cuts, entry_count;
+    } header;
+    const size_t entry_bytes = 32;
+    memcpy(&header, record, sizeof header);
+    size_t checked = sizeof header - sizeof header.crc + header.entry_count * entry_bytes;
+    assert_int_equal(header.crc, rs_crc32_term(record + sizeof header.crc, checked, 0));
+    header.tile_bytes = RS_KIB; /* less than the tensors, which this build then cuts */
+    memcpy(record, &header, sizeof header);
+    header.crc = rs_crc32_term(record + sizeof header.crc, checked, 0);
+    memcpy(record, &header, sizeof header);
+}
+
+static void test_tiles_that_were_cut_otherwise_are_not_taken_up(void **state) {
+    scratch *s = *state;
+    memory_disk *disk = interrupted_disk(s);
+    shrink_recorded_tile_bytes(
+        disk->nodes[memory_find(disk, "/out.partial/journal/0")]->content.bytes);
+    assert_ok(convert_on(disk, "/source", "/out", journalled, &s->err), &s->err);
+    assert_int_equal(fingerprint_on(disk, "/out"), fingerprint_on(disk, "/source"));
+}
+
 static bool touch_the_source(void *file, uint64_t bytes_done, uint64_t bytes_total) {
     ((memory_node *)file)->changes += bytes_done < bytes_total;
     return true;
@@ -159,6 +184,7 @@ int main(void) {
         scratch_test(test_a_killed_zip_goes_on),
         scratch_test(test_work_with_other_options_is_not_taken_up),
         scratch_test(test_work_from_a_changed_source_is_not_taken_up),
+        scratch_test(test_tiles_that_were_cut_otherwise_are_not_taken_up),
         scratch_test(test_a_source_that_changes_meanwhile_is_refused),
         scratch_test(test_unfinished_work_is_no_checkpoint),
         scratch_test(test_a_second_run_leaves_the_first_alone),
