@@ -25,7 +25,7 @@ if(RESHARD_WERROR)
   add_compile_options(-Werror)
 endif()
 if(RESHARD_SANITIZE)
-  add_compile_options(-fsanitize=${RESHARD_SANITIZE} -fno-sanitize-recover=all -g)
+  add_compile_options(-fsanitize=${RESHARD_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${RESHARD_SANITIZE})
 endif()
 

@@ -11,6 +11,8 @@ from support.job import Job
 from support.paddle_files import NAME_TABLE, editing, load
 from support.program import convert, refusal, reshard
 
+pytestmark = pytest.mark.every_case
+
 TARGET = Job(tp=2, sharding=2).flags()
 
 

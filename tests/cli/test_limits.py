@@ -16,6 +16,8 @@ from support import samples
 from support.program import PROGRAM, SANITIZERS, refusal, reshard
 from support.torch_files import DATA
 
+pytestmark = pytest.mark.every_case
+
 MEMORY = 512 << 20
 CPU_SECONDS = 30  # ample for a sanitizer on a slow machine
 TENSOR = {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]}

@@ -10,6 +10,8 @@ from support.paddle_files import assert_same_checkpoint, editing, load, save
 from support.paddle_model import read_single
 from support.program import convert, file_bytes, refusal, report, reshard
 
+pytestmark = pytest.mark.every_case
+
 OLD = samples.FOLDER / "llama/paddle2.6-pp2-sharding2-v2"
 SINGLE = samples.FOLDER / "llama/single"
 

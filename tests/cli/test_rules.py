@@ -13,6 +13,8 @@ from support.paddle_files import assert_same_checkpoint, save
 from support.paddle_model import is_scalar, trained
 from support.program import convert, fingerprint, refusal, reshard
 
+pytestmark = pytest.mark.every_case
+
 MANUAL = Path(__file__).parents[2] / "docs" / "families.md"
 CONFIG, RULES = (
     json.loads(b) for b in re.findall(r"```json\n(.*?)```", MANUAL.read_text(), re.S)[:2]

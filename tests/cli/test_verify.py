@@ -10,6 +10,8 @@ from support.job import Job
 from support.paddle_files import assert_same_checkpoint, editing
 from support.program import convert, fingerprint, refusal, report, reshard
 
+pytestmark = pytest.mark.every_case
+
 
 def faults(checkpoint):
     result = report("verify", checkpoint, status=1)

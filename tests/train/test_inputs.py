@@ -9,6 +9,8 @@ import pytest
 
 from support.training import TEXT, TRAINER, refusal, train, write_config
 
+pytestmark = pytest.mark.every_case
+
 RUN = "--steps 3 --seq-len 16 --global-batch 4 --lr 1e-3"
 
 
