@@ -33,7 +33,7 @@ rs_status rs_draft_outline(rs_file **out, const rs_draft *draft, rs_error *err) 
 
 static rs_status write_literal(rs_file *file, const char *bytes, uint64_t offset, uint64_t size,
                                rs_error *err) {
-    rs_checksums_record(file->checksums, bytes, offset, size, NULL);
+    rs_checksums_record(file->checksums, &(rs_excerpt){bytes, .size = size}, offset, NULL);
     return rs_file_write(file, bytes, offset, size, err);
 }
 
@@ -66,7 +66,8 @@ rs_status rs_draft_add_seal(rs_draft *draft, rs_gap gap, rs_error *err) {
 rs_status rs_draft_seal(const rs_draft *draft, rs_file *file, rs_error *err) {
     RS_EACH (seal, draft->seals) {
         uint32_t crc = rs_checksums_join(file->checksums, seal->gap.offset, seal->gap.size);
-        rs_checksums_record(file->checksums, &crc, seal->offset, sizeof crc, NULL);
+        rs_checksums_record(file->checksums, &(rs_excerpt){&crc, .size = sizeof crc}, seal->offset,
+                            NULL);
         RS_TRY(rs_file_write(file, &crc, seal->offset, sizeof crc, err));
     }
     return RS_OK;

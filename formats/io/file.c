@@ -283,25 +283,26 @@ rs_status rs_file_write(rs_file *file, const void *bytes, uint64_t offset, uint6
     return perform(file, CACHED, (request){true, (char *)bytes, offset, size, size}, err);
 }
 
-/* A direct read would fetch from the disk even what the page cache holds. */
-static rs_status choose_direct_read(bool *is_direct, rs_file *file, uint64_t offset, uint64_t size,
-                                    rs_error *err) {
+rs_status rs_file_is_cached(bool *out, rs_file *file, uint64_t offset, uint64_t size,
+                            rs_error *err) {
     const rs_io *io = file->disk->io;
     int fd;
-    *is_direct = size >= SHORTEST_DIRECT_READ && !file->descriptors->refuses_direct;
-    if (!*is_direct || !io->is_cached)
+    *out = file->memory != NULL;
+    if (file->memory || !io->is_cached)
         return RS_OK;
     RS_TRY(acquire(&fd, file, CACHED, 0, err));
-    *is_direct = !io->is_cached(io, fd, offset, size);
+    *out = io->is_cached(io, fd, offset, size);
     release(file, CACHED);
     return RS_OK;
 }
 
 rs_status rs_file_read_bulk(void *bytes, rs_file *file, uint64_t offset, uint64_t size,
                             rs_error *err) {
-    bool is_direct;
-    RS_TRY(choose_direct_read(&is_direct, file, offset, size, err));
-    if (is_direct) {
+    bool may_be_direct = size >= SHORTEST_DIRECT_READ && !file->descriptors->refuses_direct;
+    bool is_cached = false; /* a direct read would fetch even that from the disk */
+    if (may_be_direct)
+        RS_TRY(rs_file_is_cached(&is_cached, file, offset, size, err));
+    if (may_be_direct && !is_cached) {
         RS_TRY(rs_file_check_range(file, offset, size, err));
         uint64_t lead = offset % file->disk->alignment;
         request whole_units = {false, (char *)bytes - lead, offset - lead,

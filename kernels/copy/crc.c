@@ -100,11 +100,11 @@ uint32_t rs_crc32_shift(uint32_t term, uint64_t following) {
 
 /* ---- While copying. ---- */
 
-static rs_crc_copy_loop *best_copy_loop(void) {
+static const rs_crc_copier *best_copier(void) {
     const rs_crc_copier *copier = rs_crc_copiers;
     while (copier->is_usable && !copier->is_usable())
         copier++;
-    return copier->loop;
+    return copier;
 }
 
 /* The low half lies 8 bytes before the high one. A product of these reflected polynomials comes out
@@ -114,11 +114,11 @@ static rs_crc_leap leap_of(uint64_t distance) {
                          (uint64_t)feed_zeros(X_TO_THE(0), distance - 4) << 1};
 }
 
-static uint32_t copy_strides(rs_crc_copy_loop *loop, const rs_rows *rows) {
-    char folded[RS_CRC_STRIDE];
+static uint32_t copy_strides(const rs_crc_copier *copier, const rs_rows *rows) {
+    char folded[RS_CRC_WIDE_STRIDE];
     uint64_t gap = rows->count > 1 ? rows->message_pitch - rows->bytes : 0;
-    loop(folded, rows, leap_of(RS_CRC_STRIDE), leap_of(RS_CRC_STRIDE + gap));
-    return library_term(folded, sizeof folded);
+    copier->loop(folded, rows, leap_of(copier->stride), leap_of(copier->stride + gap));
+    return library_term(folded, copier->stride);
 }
 
 /* Takes each row from its byte `first` on. */
@@ -132,18 +132,19 @@ static uint32_t copy_ends(const rs_rows *rows, size_t first) {
     return term;
 }
 
-uint32_t rs_crc32_copy_with(rs_crc_copy_loop *loop, const rs_rows *rows, uint64_t following) {
+uint32_t rs_crc32_copy_with(const rs_crc_copier *copier, const rs_rows *rows, uint64_t following) {
     rs_rows strides = *rows;
-    strides.bytes = loop ? rows->bytes - rows->bytes % RS_CRC_STRIDE : 0;
-    uint32_t term = strides.bytes > 0 ? copy_strides(loop, &strides) : 0;
+    strides.bytes = copier->loop ? rows->bytes - rows->bytes % copier->stride : 0;
+    uint32_t term = strides.bytes > 0 ? copy_strides(copier, &strides) : 0;
     term = feed_zeros(term, rows->bytes - strides.bytes) ^ copy_ends(rows, strides.bytes);
     return feed_zeros(term, following);
 }
 
 uint32_t rs_crc32_copy(const rs_rows *rows, uint64_t following) {
-    return rs_crc32_copy_with(best_copy_loop(), rows, following);
+    return rs_crc32_copy_with(best_copier(), rows, following);
 }
 
 bool rs_crc32_copies_in_one_pass(size_t row_bytes) {
-    return row_bytes % RS_CRC_STRIDE == 0 && best_copy_loop();
+    const rs_crc_copier *copier = best_copier();
+    return copier->loop && row_bytes % copier->stride == 0;
 }

@@ -4,8 +4,15 @@
 
 #include <immintrin.h>
 
+#define AVX __attribute__((target("avx,pclmul")))
 #define AVX2 __attribute__((target("avx2,vpclmulqdq")))
 #define AVX512 __attribute__((target("avx512f,vpclmulqdq")))
+
+/* AVX-512 marks the processors that start a narrow product in every cycle. On older ones, copying
+ * and then folding without products is faster. */
+static bool has_fast_narrow_products(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("pclmul");
+}
 
 static bool has_avx2_products(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq");
@@ -19,14 +26,37 @@ static __m128i factors_of(rs_crc_leap leap) {
     return _mm_set_epi64x((int64_t)leap.high, (int64_t)leap.low);
 }
 
+AVX static void copy_avx(char *folded, const rs_rows *rows, rs_crc_leap along, rs_crc_leap down) {
+    __m128i sums[RS_CRC_NARROW_STRIDE / sizeof(__m128i)] = {0};
+    size_t bytes = rows->bytes;
+    for (size_t row = 0; row < rows->count; row++) {
+        const char *src = rows->src + row * rows->src_pitch;
+        char *dst = rows->dst + row * rows->dst_pitch;
+        __m128i factors = factors_of(down);
+        for (size_t at = 0; at < bytes; at += RS_CRC_NARROW_STRIDE) {
+#pragma GCC unroll 8
+            for (size_t i = 0; i < sizeof sums / sizeof *sums; i++) {
+                __m128i words = _mm_loadu_si128((const __m128i_u *)(src + at) + i);
+                _mm_storeu_si128((__m128i_u *)(dst + at) + i, words);
+                sums[i] = words ^ _mm_clmulepi64_si128(sums[i], factors, 0x00) ^
+                          _mm_clmulepi64_si128(sums[i], factors, 0x11);
+            }
+            factors = factors_of(along);
+        }
+    }
+#pragma GCC unroll 8
+    for (size_t i = 0; i < sizeof sums / sizeof *sums; i++)
+        _mm_storeu_si128((__m128i_u *)folded + i, sums[i]);
+}
+
 AVX2 static void copy_avx2(char *folded, const rs_rows *rows, rs_crc_leap along, rs_crc_leap down) {
-    __m256i sums[RS_CRC_STRIDE / sizeof(__m256i)] = {0};
+    __m256i sums[RS_CRC_WIDE_STRIDE / sizeof(__m256i)] = {0};
     size_t bytes = rows->bytes;
     for (size_t row = 0; row < rows->count; row++) {
         const char *src = rows->src + row * rows->src_pitch;
         char *dst = rows->dst + row * rows->dst_pitch;
         __m256i factors = _mm256_broadcastsi128_si256(factors_of(down));
-        for (size_t at = 0; at < bytes; at += RS_CRC_STRIDE) {
+        for (size_t at = 0; at < bytes; at += RS_CRC_WIDE_STRIDE) {
 #pragma GCC unroll 8
             for (size_t i = 0; i < sizeof sums / sizeof *sums; i++) {
                 __m256i words = _mm256_loadu_si256((const __m256i_u *)(src + at) + i);
@@ -44,13 +74,13 @@ AVX2 static void copy_avx2(char *folded, const rs_rows *rows, rs_crc_leap along,
 
 AVX512 static void copy_avx512(char *folded, const rs_rows *rows, rs_crc_leap along,
                                rs_crc_leap down) {
-    __m512i sums[RS_CRC_STRIDE / sizeof(__m512i)] = {0};
+    __m512i sums[RS_CRC_WIDE_STRIDE / sizeof(__m512i)] = {0};
     size_t bytes = rows->bytes;
     for (size_t row = 0; row < rows->count; row++) {
         const char *src = rows->src + row * rows->src_pitch;
         char *dst = rows->dst + row * rows->dst_pitch;
         __m512i factors = _mm512_broadcast_i32x4(factors_of(down));
-        for (size_t at = 0; at < bytes; at += RS_CRC_STRIDE) {
+        for (size_t at = 0; at < bytes; at += RS_CRC_WIDE_STRIDE) {
 #pragma GCC unroll 4
             for (size_t i = 0; i < sizeof sums / sizeof *sums; i++) {
                 __m512i words = _mm512_loadu_si512(src + at + i * sizeof words);
@@ -70,8 +100,9 @@ AVX512 static void copy_avx512(char *folded, const rs_rows *rows, rs_crc_leap al
 
 const rs_crc_copier rs_crc_copiers[] = {
 #ifdef __x86_64__
-    {has_avx512_products, copy_avx512},
-    {has_avx2_products, copy_avx2},
+    {has_avx512_products, copy_avx512, RS_CRC_WIDE_STRIDE},
+    {has_avx2_products, copy_avx2, RS_CRC_WIDE_STRIDE},
+    {has_fast_narrow_products, copy_avx, RS_CRC_NARROW_STRIDE},
 #endif
-    {NULL, NULL},
+    {NULL, NULL, 0},
 };

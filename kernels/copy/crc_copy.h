@@ -4,14 +4,17 @@
 
 #include "copy/crc.h"
 
+#define RS_CRC_WIDE_STRIDE 256
+#define RS_CRC_NARROW_STRIDE 128
+
 /* The two halves of 16 bytes, times these, have the same term a certain distance later. */
 typedef struct rs_crc_leap {
     uint64_t low;
     uint64_t high;
 } rs_crc_leap;
 
-/* Copies rows of whole strides. Gives the RS_CRC_STRIDE bytes that have the same term as all of
- * them, in the place of the last stride. `along` leaps one stride, and `down` from the last stride
+/* Copies rows of whole strides. Gives the stride of bytes that has the same term as all of
+ * them, in the place of the last. `along` leaps one stride, and `down` from the last stride
  * of a row to the first of the next. */
 typedef void rs_crc_copy_loop(char *folded, const rs_rows *rows, rs_crc_leap along,
                               rs_crc_leap down);
@@ -19,12 +22,13 @@ typedef void rs_crc_copy_loop(char *folded, const rs_rows *rows, rs_crc_leap alo
 typedef struct rs_crc_copier {
     bool (*is_usable)(void);
     rs_crc_copy_loop *loop;
+    size_t stride; /* bytes */
 } rs_crc_copier;
 
 /* Fastest first, then an entry of NULLs. */
 extern const rs_crc_copier rs_crc_copiers[];
 
-/* rs_crc32_copy with a given loop, or with none. */
-uint32_t rs_crc32_copy_with(rs_crc_copy_loop *loop, const rs_rows *rows, uint64_t following);
+/* rs_crc32_copy with a given entry. */
+uint32_t rs_crc32_copy_with(const rs_crc_copier *copier, const rs_rows *rows, uint64_t following);
 
 #endif

@@ -126,15 +126,8 @@ static rs_status create_files(rs_conversion *c, output *out, rs_error *err) {
                    rs_bytes_label(rs_journal_recovered_bytes(out->journal)).text);
 }
 
-static rs_status store_tile(void *target, rs_tile *tile, rs_worker *worker, rs_error *err) {
-    return rs_tile_store(target, tile, worker, err);
-}
-
 static rs_pass storing_pass(const rs_conversion *c) {
-    rs_catalog *target = (rs_catalog *)&c->target.catalog;
-    return (rs_pass){
-        c->source,           target,         c->tasks, .relay = c->relay, .only_stores = true,
-        .visit = store_tile, .state = target};
+    return (rs_pass){c->source, &c->target.catalog, c->tasks, .relay = c->relay};
 }
 
 static rs_status move_tiles(rs_conversion *c, const output *out, const rs_resources *resources,

@@ -3,35 +3,12 @@
 #include "engine/team.h"
 #include "io/checksums.h"
 
-/* Keeps the checksum terms of one file for the journal. */
-typedef struct term_keeper {
-    rs_worker *worker;
-    uint32_t file;
-    bool is_written;
-    rs_error *err;
-    rs_status status;
-} term_keeper;
+#define MOST_TERMS_SEARCHED 32
 
-/* The rows of a strided rectangle make one term for each block. */
-static rs_status keep_term(term_keeper *k, rs_term term) {
-    rs_worker *worker = k->worker;
-    rs_file_term kept = {term, k->file, k->is_written};
-    rs_file_term *last =
-        worker->terms.count > 0 ? &worker->terms.items[worker->terms.count - 1] : NULL;
-    if (last && last->file == kept.file && last->is_written == kept.is_written &&
-        last->term.block == term.block) {
-        last->term.bytes += term.bytes;
-        last->term.value ^= term.value;
-        return RS_OK;
-    }
-    RS_PUSH(worker->terms, kept, &worker->arena, k->err);
-    return RS_OK;
-}
+/* ---- Shape. ---- */
 
-static void hear_term(void *state, rs_term term) {
-    term_keeper *k = state;
-    if (k->status == RS_OK && k->worker->keeps_terms)
-        k->status = keep_term(k, term);
+static rs_file *file_of(const rs_parcel *p) {
+    return p->catalog->files.items[p->extent->file];
 }
 
 /* A parcel's rows, or all of it if they join up in the file. */
@@ -46,41 +23,16 @@ static rs_errand runs_of(const rs_parcel *p) {
     return runs;
 }
 
-static rs_status read_run(const rs_parcel *p, char *bytes, uint64_t offset, uint64_t size,
-                          rs_worker *worker, rs_error *err) {
-    const rs_catalog *catalog = p->catalog;
-    rs_file *file = catalog->files.items[p->extent->file];
-    term_keeper keeper = {worker, p->extent->file, false, err, RS_OK};
-    rs_term_listener listener = {hear_term, &keeper};
-    worker->bytes_read += size;
-    RS_TRY(rs_file_read_bulk(bytes, file, offset, size, err));
-    if (rs_checksums_check(file, bytes, offset, size, &listener, err) == RS_OK)
-        return keeper.status;
-    rs_error_prefix(err, "%s of '%s'", catalog->model.slot_names[p->extent->slot],
-                    catalog->layout.views.items[p->extent->view].name);
-    return rs_tolerate(catalog->faults, rs_error_status(err), err);
+uint64_t rs_parcel_room(const rs_parcel *parcel) {
+    uint64_t alignment = rs_disk_alignment(file_of(parcel)->disk);
+    return rs_round_up(parcel->offset % alignment + rs_errand_bytes(runs_of(parcel)), alignment);
 }
 
-rs_status rs_parcel_read(const rs_parcel *parcel, rs_worker *worker, rs_error *err) {
-    rs_errand e = runs_of(parcel);
-    for (uint64_t run = 0; run < e.runs; run++)
-        RS_TRY(read_run(parcel, parcel->staged.data + run * e.memory_pitch,
-                        e.offset + run * e.file_pitch, e.run_bytes, worker, err));
-    return RS_OK;
+void rs_parcel_place(rs_parcel *parcel, char *page) {
+    parcel->staged.data = page + parcel->offset % rs_disk_alignment(file_of(parcel)->disk);
 }
 
-rs_status rs_parcel_record(const rs_parcel *parcel, rs_worker *worker, rs_error *err) {
-    rs_errand e = runs_of(parcel);
-    term_keeper keeper = {worker, parcel->extent->file, true, err, RS_OK};
-    rs_term_listener listener = {hear_term, &keeper};
-    for (uint64_t run = 0; run < e.runs; run++)
-        rs_checksums_record(parcel->catalog->files.items[e.file]->checksums,
-                            parcel->staged.data + run * e.memory_pitch,
-                            e.offset + run * e.file_pitch, e.run_bytes, &listener);
-    return keeper.status;
-}
-
-static rs_parcel part_of(const rs_parcel *whole, rs_rect rect) {
+rs_parcel rs_parcel_part(const rs_parcel *whole, rs_rect rect) {
     rs_parcel part = *whole;
     part.stored = rect;
     part.staged = rs_part_of(&whole->staged, whole->stored, rect);
@@ -89,37 +41,155 @@ static rs_parcel part_of(const rs_parcel *whole, rs_rect rect) {
     return part;
 }
 
-static bool is_plain_copy(const rs_parcel *parcel, const rs_matrix *values) {
-    return values->dtype == parcel->staged.dtype && values->col_stride == 1;
+bool rs_parcel_is_one_run(const rs_parcel *parcel) {
+    return runs_of(parcel).runs == 1;
 }
 
-bool rs_parcel_fills_in_one_pass(const rs_parcel *parcel, const rs_matrix *values) {
-    return is_plain_copy(parcel, values) &&
-           rs_crc32_copies_in_one_pass(values->cols * rs_dtype_size(values->dtype));
-}
+/* ---- Checksums. ---- */
 
-rs_status rs_parcel_fill(const rs_parcel *parcel, rs_rect rect, const rs_matrix *values,
-                         rs_worker *worker, rs_error *err) {
-    rs_parcel part = part_of(parcel, rect);
-    if (!is_plain_copy(parcel, values)) {
-        rs_matrix_copy(&part.staged, values);
-        return rs_parcel_record(&part, worker, err);
+/* Keeps the checksum terms of one file for the journal. */
+typedef struct term_keeper {
+    rs_worker *worker;
+    uint32_t file;
+    bool is_written;
+    rs_error *err;
+    rs_status status;
+} term_keeper;
+
+/* A tile visits a few blocks again and again, and one term for each keeps the journal small. */
+static rs_status keep_term(term_keeper *k, rs_term term) {
+    rs_worker *worker = k->worker;
+    size_t searched = rs_min(worker->terms.count, MOST_TERMS_SEARCHED);
+    for (size_t back = 1; back <= searched; back++) {
+        rs_file_term *kept = &worker->terms.items[worker->terms.count - back];
+        if (kept->file == k->file && kept->is_written == k->is_written &&
+            kept->term.block == term.block) {
+            kept->term.bytes += term.bytes;
+            kept->term.value ^= term.value;
+            return RS_OK;
+        }
     }
+    RS_PUSH(worker->terms, ((rs_file_term){term, k->file, k->is_written}), &worker->arena, k->err);
+    return RS_OK;
+}
+
+static void hear_term(void *state, rs_term term) {
+    term_keeper *k = state;
+    if (k->status == RS_OK && k->worker->keeps_terms)
+        k->status = keep_term(k, term);
+}
+
+static rs_status check_excerpt(const rs_parcel *p, rs_excerpt *excerpt, uint64_t offset,
+                               rs_worker *worker, rs_error *err) {
+    const rs_catalog *catalog = p->catalog;
+    term_keeper keeper = {worker, p->extent->file, false, err, RS_OK};
+    rs_term_listener listener = {hear_term, &keeper};
+    if (rs_checksums_check(file_of(p), excerpt, offset, &listener, err) == RS_OK)
+        return keeper.status;
+    rs_error_prefix(err, "%s of '%s'", catalog->model.slot_names[p->extent->slot],
+                    catalog->layout.views.items[p->extent->view].name);
+    return rs_tolerate(catalog->faults, rs_error_status(err), err);
+}
+
+static rs_status record_excerpt(const rs_parcel *p, rs_excerpt *excerpt, uint64_t offset,
+                                rs_worker *worker, rs_error *err) {
+    term_keeper keeper = {worker, p->extent->file, true, err, RS_OK};
+    rs_checksums_record(file_of(p)->checksums, excerpt, offset,
+                        &(rs_term_listener){hear_term, &keeper});
+    return keeper.status;
+}
+
+typedef rs_status excerpt_action(const rs_parcel *p, rs_excerpt *excerpt, uint64_t offset,
+                                 rs_worker *worker, rs_error *err);
+
+static rs_status for_each_run(excerpt_action *action, const rs_parcel *p, rs_worker *worker,
+                              rs_error *err) {
+    rs_errand e = runs_of(p);
+    for (uint64_t run = 0; run < e.runs; run++) {
+        rs_excerpt excerpt = {p->staged.data + run * e.memory_pitch, .size = e.run_bytes};
+        RS_TRY(action(p, &excerpt, e.offset + run * e.file_pitch, worker, err));
+    }
+    return RS_OK;
+}
+
+/* ---- From a source. ---- */
+
+rs_status rs_parcel_is_cached(bool *out, const rs_parcel *parcel, rs_error *err) {
+    rs_errand e = runs_of(parcel);
+    return rs_file_is_cached(out, file_of(parcel), e.offset,
+                             (e.runs - 1) * e.file_pitch + e.run_bytes, err);
+}
+
+rs_status rs_parcel_fetch(const rs_parcel *parcel, rs_worker *worker, rs_error *err) {
+    rs_errand e = runs_of(parcel);
+    worker->bytes_read += e.runs * e.run_bytes;
+    for (uint64_t run = 0; run < e.runs; run++)
+        RS_TRY(rs_file_read_bulk(parcel->staged.data + run * e.memory_pitch, file_of(parcel),
+                                 e.offset + run * e.file_pitch, e.run_bytes, err));
+    return RS_OK;
+}
+
+rs_status rs_parcel_check(const rs_parcel *parcel, rs_worker *worker, rs_error *err) {
+    return for_each_run(check_excerpt, parcel, worker, err);
+}
+
+rs_status rs_parcel_read(const rs_parcel *parcel, rs_worker *worker, rs_error *err) {
+    RS_TRY(rs_parcel_fetch(parcel, worker, err));
+    return rs_parcel_check(parcel, worker, err);
+}
+
+/* ---- To a target. ---- */
+
+static bool is_plain_copy(rs_dtype dtype, const rs_matrix *values) {
+    return values->dtype == dtype && values->col_stride == 1;
+}
+
+bool rs_fills_in_one_pass(rs_dtype dtype, const rs_matrix *values) {
+    return is_plain_copy(dtype, values) &&
+           rs_crc32_copies_in_one_pass(values->cols * rs_dtype_size(dtype));
+}
+
+static rs_status copy_and_record(const rs_parcel *p, const rs_matrix *values, rs_worker *worker,
+                                 rs_error *err) {
     uint64_t size = rs_dtype_size(values->dtype);
-    rs_rows rows = {.count = rect.rows,
-                    .bytes = rect.cols * size,
-                    .dst = part.staged.data,
-                    .dst_pitch = part.staged.row_stride * size,
+    rs_rows rows = {.count = values->rows,
+                    .bytes = values->cols * size,
+                    .dst = p->staged.data,
+                    .dst_pitch = p->staged.row_stride * size,
                     .src = values->data,
                     .src_pitch = values->row_stride * size,
-                    .message_pitch = part.file_pitch};
-    term_keeper keeper = {worker, part.extent->file, true, err, RS_OK};
-    rs_checksums_record_copy(part.catalog->files.items[keeper.file]->checksums, rows, part.offset,
+                    .message_pitch = p->file_pitch};
+    term_keeper keeper = {worker, p->extent->file, true, err, RS_OK};
+    rs_checksums_record_copy(file_of(p)->checksums, rows, p->offset,
                              &(rs_term_listener){hear_term, &keeper});
     return keeper.status;
 }
 
-rs_status rs_parcel_write(const rs_parcel *parcel, rs_worker *worker, rs_error *err) {
-    return rs_relay_write(worker->relay, parcel->catalog, runs_of(parcel), parcel->staged.data,
+rs_status rs_filling_put(const rs_filling *filling, rs_rect rect, const rs_matrix *values,
+                         rs_worker *worker, rs_error *err) {
+    rs_parcel part = rs_parcel_part(&filling->parcel, rect);
+    if (filling->records_each_part && is_plain_copy(part.staged.dtype, values))
+        return copy_and_record(&part, values, worker, err);
+    rs_matrix_copy(&part.staged, values);
+    return filling->records_each_part ? for_each_run(record_excerpt, &part, worker, err) : RS_OK;
+}
+
+rs_status rs_filling_read(const rs_filling *filling, char *place, const rs_parcel *source,
+                          rs_worker *worker, rs_error *err) {
+    const rs_parcel *target = &filling->parcel;
+    rs_excerpt excerpt = {place, .size = runs_of(source).run_bytes};
+    worker->bytes_read += excerpt.size;
+    RS_TRY(rs_file_read(place, file_of(source), source->offset, excerpt.size, err));
+    RS_TRY(check_excerpt(source, &excerpt, source->offset, worker, err));
+    if (!filling->records_each_part)
+        return RS_OK;
+    return record_excerpt(target, &excerpt, target->offset + (place - target->staged.data), worker,
                           err);
+}
+
+rs_status rs_filling_write(const rs_filling *filling, rs_worker *worker, rs_error *err) {
+    const rs_parcel *p = &filling->parcel;
+    if (!filling->records_each_part)
+        RS_TRY(for_each_run(record_excerpt, p, worker, err));
+    return rs_relay_write(worker->relay, p->catalog, runs_of(p), p->staged.data, err);
 }

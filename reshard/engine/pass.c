@@ -73,6 +73,13 @@ rs_status rs_worker_in_turn(rs_worker *worker, rs_status (*step)(void *, rs_work
     return RS_OK;
 }
 
+static rs_status handle_tile(const rs_pass *pass, rs_tile *tile, rs_worker *worker, rs_error *err) {
+    if (!pass->visit)
+        return rs_tile_forward(pass->other, pass->source, tile, worker, err);
+    RS_TRY(rs_tile_load(pass->source, tile, worker, err));
+    return pass->visit(pass->state, tile, worker, err);
+}
+
 static rs_status work(hand *h, rs_error *err) {
     crew *c = h->crew;
     rs_journal *journal = c->pass->journal;
@@ -89,8 +96,7 @@ static rs_status work(hand *h, rs_error *err) {
         h->worker.terms.count = 0;
         RS_TRY(rs_tiling_get(&tile, &c->tiling, index, h->tile_memory, &h->worker.arena, err));
         uint64_t bytes = rs_tiling_bytes(&c->tiling, index);
-        RS_TRY(rs_tile_load(c->pass->source, &tile, &h->worker, err));
-        RS_TRY(c->pass->visit(c->pass->state, &tile, &h->worker, err));
+        RS_TRY(handle_tile(c->pass, &tile, &h->worker, err));
         if (journal)
             RS_TRY(rs_journal_add(journal, index, bytes, &h->worker, err));
         c->bytes_done += bytes;
@@ -171,7 +177,7 @@ typedef struct budget {
     int threads;
     uint64_t staging_bytes; /* of each thread, as are the next */
     uint64_t tile_bytes;
-    uint64_t slack_bytes;  /* for the pages around each parcel of a tile that is left as read */
+    uint64_t slack_bytes;  /* after the tile, since the target's parcels can take more room */
     uint64_t thread_bytes; /* all that it really needs, once the tiles are cut */
 } budget;
 
@@ -196,8 +202,8 @@ static rs_status equip(hand *h, const budget *b, rs_arena *arena, rs_error *err)
     h->worker.staging_bytes = staging_bytes;
     h->tile_memory = h->worker.staging + staging_bytes;
     h->worker.second_tile = h->tile_memory + tile_bytes;
-    h->worker.landing = h->crew->pass->only_stores ? h->tile_memory : NULL;
-    h->worker.landing_bytes = tile_bytes + b->slack_bytes;
+    h->worker.outlet_memory = h->tile_memory;
+    h->worker.outlet_bytes = tile_bytes + b->slack_bytes;
     if (tile_bytes >= HUGE_PAGE)
         madvise(h->worker.staging, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
     return rs_arena_defer(arena, free_hand, h, err);
@@ -238,6 +244,8 @@ static rs_status cut_tiles(rs_tiling *tiling, budget *b, const rs_pass *pass, rs
     RS_TRY(rs_tiling_make(tiling, pass, most, arena, err));
     uint64_t tile = tiling->largest_tile;
     uint64_t coded = pass->ordered_tile_bytes ? tile + tile / 2 : 0;
+    if (!pass->visit && tile < b->tile_bytes) /* a target may also want a rounded weight */
+        b->slack_bytes += rs_min(tile / 2, b->tile_bytes - tile);
     b->thread_bytes = b->staging_bytes + b->slack_bytes + tile * copies + coded;
     b->threads = (int)rs_min(b->threads, rs_max(b->memory / b->thread_bytes, 1));
     b->threads = (int)rs_min(b->threads, tiling->tile_count);

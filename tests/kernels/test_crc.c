@@ -71,7 +71,8 @@ static void test_terms_of_lengths_around_a_fold(void **state) {
                              slow_crc(bytes + rounds, size));
 }
 
-static void check_copy(scratch *s, rs_crc_copy_loop *loop, size_t count, size_t bytes, size_t gap) {
+static void check_copy(scratch *s, const rs_crc_copier *copier, size_t count, size_t bytes,
+                       size_t gap) {
     const size_t following = 11;
     size_t size = (count - 1) * (bytes + gap) + bytes + following;
     char *message = scratch_alloc(s, size);
@@ -83,13 +84,13 @@ static void check_copy(scratch *s, rs_crc_copy_loop *loop, size_t count, size_t 
         memcpy(expected + 1 + row * (bytes + 3), src + 5 + row * (bytes + 5), bytes);
     }
     rs_rows rows = {count, bytes, copy + 1, bytes + 3, src + 5, bytes + 5, bytes + gap};
-    uint32_t term = rs_crc32_copy_with(loop, &rows, following);
+    uint32_t term = rs_crc32_copy_with(copier, &rows, following);
     assert_int_equal(term ^ rs_crc32_of_zeros(size), slow_crc(message, size));
     assert_int_equal(memcmp(copy, expected, count * (bytes + 3) + 1), 0);
 }
 
 static void test_every_copier_copies_rows_and_gives_their_term(void **state) {
-    static const size_t lengths[] = {1, 255, 256, 257, 512, 1000, 2048};
+    static const size_t lengths[] = {1, 128, 255, 256, 257, 512, 1000, 2048};
     static const size_t gaps[] = {0, 1, 256, 70001};
     for (const rs_crc_copier *copier = rs_crc_copiers;; copier++) {
         if (copier->is_usable && !copier->is_usable()) {
@@ -99,7 +100,7 @@ static void test_every_copier_copies_rows_and_gives_their_term(void **state) {
         for (size_t i = 0; i < RS_COUNT(lengths); i++)
             for (size_t j = 0; j < RS_COUNT(gaps); j++)
                 for (size_t count = 1; count <= 3; count++)
-                    check_copy(*state, copier->loop, count, lengths[i], gaps[j]);
+                    check_copy(*state, copier, count, lengths[i], gaps[j]);
         if (!copier->loop)
             return;
     }

@@ -17,10 +17,11 @@ static void check_fill(scratch *s, const rs_matrix *values) {
     parcel.staged = (rs_matrix){scratch_alloc(s, BYTES), RS_F32, ROWS, COLS, COLS, 1};
     parcel.file_pitch = COLS * sizeof(float);
     assert_ok(rs_checksums_extend(&sums, BYTES, true, &s->arena, &s->err), &s->err);
+    rs_filling filling = {parcel, .records_each_part = true};
     const rs_rect halves[] = {{7, COLS / 2, ROWS, COLS / 2}, {7, 0, ROWS, COLS / 2}};
     for (size_t i = 0; i < RS_COUNT(halves); i++) {
         rs_matrix half = rs_part_of(values, parcel.stored, halves[i]);
-        assert_ok(rs_parcel_fill(&parcel, halves[i], &half, &worker, &s->err), &s->err);
+        assert_ok(rs_filling_put(&filling, halves[i], &half, &worker, &s->err), &s->err);
     }
     assert_int_equal(rs_matrix_compare(&parcel.staged, values).count, 0);
     assert_int_equal(rs_checksums_join(&sums, 0, BYTES), rs_crc32(parcel.staged.data, BYTES));

@@ -47,9 +47,13 @@ rs_status rs_file_read(void *bytes, rs_file *file, uint64_t offset, uint64_t siz
 rs_status rs_file_write(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
                         rs_error *err);
 
-/* As above, but long ranges bypass the page cache where the file system allows. The address of
- * `bytes` equals `offset` modulo the alignment, and a read may overwrite the rest of the first
- * and last aligned unit. */
+/* Whether a range is known to be in memory, so that reading it is only a copy. */
+rs_status rs_file_is_cached(bool *out, rs_file *file, uint64_t offset, uint64_t size,
+                            rs_error *err);
+
+/* As rs_file_read and rs_file_write, but long ranges bypass the page cache where the file system
+ * allows. The address of `bytes` equals `offset` modulo the alignment, and a read may overwrite the
+ * rest of the first and last aligned unit. */
 rs_status rs_file_read_bulk(void *bytes, rs_file *file, uint64_t offset, uint64_t size,
                             rs_error *err);
 rs_status rs_file_write_bulk(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,

@@ -29,8 +29,6 @@ typedef struct rs_rows {
     uint64_t message_pitch; /* in the message that they are parts of */
 } rs_rows;
 
-#define RS_CRC_STRIDE 256
-
 /* Copies the rows, and gives their term, with `following` bytes after the last. */
 uint32_t rs_crc32_copy(const rs_rows *rows, uint64_t following);
 /* Whether that takes one pass on this CPU for rows of such a length, and so beats copying first. */

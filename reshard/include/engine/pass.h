@@ -36,17 +36,19 @@ typedef struct rs_file_term {
     bool is_written;
 } rs_file_term;
 
+typedef RS_ARRAY(struct rs_fragment) rs_fragments;
+
 /* One thread's memory. */
 typedef struct rs_worker {
     char *staging; /* aligned for direct I/O */
     size_t staging_bytes;
-    char *second_tile; /* as large as the first, if the pass asked for it */
-    char *landing;     /* the tile's memory, if the pass only stores; else NULL */
-    size_t landing_bytes;
-    /* Unless empty, the tile was left as it was read: these hold its patches' values. */
-    rs_tile parts;
+    char *second_tile;   /* as large as the first, if the pass asked for it */
+    char *outlet_memory; /* the tile's and more, for the target's parcels in a pass that forwards */
+    size_t outlet_bytes;
     rs_arena arena; /* lives as long as the pass */
-    RS_ARRAY(struct rs_fragment) fragments;
+    rs_fragments source_fragments;
+    rs_fragments target_fragments;
+    RS_ARRAY(struct rs_outlet) outlets;
     RS_ARRAY(struct rs_chunk) chunks; /* of the tile, for an encoded target */
     RS_ARRAY(char) coded;             /* their bytes */
     RS_ARRAY(rs_file_term) terms;     /* what the tile has added to checksums, for a journal */
@@ -78,14 +80,12 @@ typedef struct rs_pass {
      * gathered and finished. It needs a journal. */
     const struct rs_relay *relay;
     bool needs_second_tile;
-    /* The tasks name stored slots and the visitor only calls rs_tile_store, so a tile need not be
-     * gathered into its patches. */
-    bool only_stores;
     /* If not 0, the pass is ordered: its tiles are cut to this size, whatever the resources, and
      * each visit calls rs_worker_in_turn once. */
     uint64_t ordered_tile_bytes;
     bool checks_everything; /* also the checksums of bytes that no task needs */
-    /* Called from several threads at once. May change the tile. */
+    /* Called from several threads at once. May change the tile. If NULL, the tasks name stored
+     * slots, and each tile is forwarded to the other catalog. */
     rs_status (*visit)(void *state, rs_tile *tile, rs_worker *worker, rs_error *err);
     void *state;
     uint64_t bytes_read; /* set by rs_pass_run */
@@ -109,12 +109,15 @@ static inline ptrdiff_t rs_second_tile_shift(const rs_tile *tile, const rs_worke
     return tile->count > 0 ? worker->second_tile - tile->items[0].values.data : 0;
 }
 
-/* Fills the patches from a source, or else the worker's parts. */
+/* Fills the patches from a source. */
 rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,
                        rs_error *err);
 /* Writes the patches to every extent of a target whose slot has its origin in theirs. */
 rs_status rs_tile_store(const rs_catalog *target, const rs_tile *tile, rs_worker *worker,
                         rs_error *err);
+/* Has the effect of both on the files, but leaves nothing of use in the patches. */
+rs_status rs_tile_forward(const rs_catalog *target, const rs_catalog *source, const rs_tile *tile,
+                          rs_worker *worker, rs_error *err);
 
 /* Checks the rest of each checksum block that was read in part, or else all unchecked blocks. */
 rs_status rs_catalog_finish_checks(const rs_catalog *source, bool checks_all, rs_error *err);

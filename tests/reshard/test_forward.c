@@ -1,0 +1,127 @@
+/* Every way in which a tile can reach the target, with tensors of many slices and two checksum
+ * blocks. The expected files are synthesized in the target's layout, which forwards nothing. */
+#include "support/on_disk.h"
+
+static const char config[] =
+    "{\"model_type\": \"llama\", \"hidden_size\": 512, \"intermediate_size\": 328,"
+    "\"vocab_size\": 2100, \"num_hidden_layers\": 1, \"num_attention_heads\": 8,"
+    "\"num_key_value_heads\": 4, \"tie_word_embeddings\": true}";
+
+#define LAYOUT(name, ...) ((rs_options){.format = (name), .request.topology = {__VA_ARGS__}})
+
+typedef bool cache_model(const rs_io *io, int fd, uint64_t offset, uint64_t size);
+
+static bool holds_everything(const rs_io *io, int fd, uint64_t offset, uint64_t size) {
+    (void)io;
+    (void)fd;
+    (void)offset;
+    (void)size;
+    return true;
+}
+
+/* Its answers for a parcel and for that parcel's slices differ, as when pages are evicted. */
+static bool holds_some(const rs_io *io, int fd, uint64_t offset, uint64_t size) {
+    (void)io;
+    (void)fd;
+    return rs_mix(offset + size) % 2 == 0;
+}
+
+static cache_model *const caches[] = {NULL, holds_everything, holds_some};
+
+static void synthesize(scratch *s, memory_disk *disk, const char *path, rs_options options) {
+    rs_report *report;
+    options.io = &disk->io;
+    assert_ok(rs_synth(&report, "/config.json", path, &options, &s->err), &s->err);
+    rs_report_free(report);
+}
+
+static memory_disk *disk_with_source(scratch *s, rs_options layout) {
+    memory_disk *disk = scratch_disk(s, memory_disk_new(NULL));
+    disk->capacity = RS_GIB;
+    memory_disk_put(disk, "/config.json", config, strlen(config));
+    synthesize(s, disk, "/source", layout);
+    return disk;
+}
+
+static void check_route(scratch *s, rs_options from, rs_options to) {
+    memory_disk *disk = disk_with_source(s, from);
+    synthesize(s, disk, "/expected", to);
+    uint64_t expected = memory_digest(disk, "/expected");
+    for (size_t i = 0; i < RS_COUNT(caches); i++) {
+        char target[] = {'/', (char)('0' + i), 0};
+        disk->io.is_cached = caches[i];
+        assert_ok(convert_on(disk, "/source", target, to, &s->err), &s->err);
+        require(memory_digest(disk, target) == expected, "cache %zu gives other files", i);
+    }
+}
+
+static void test_other_shares(void **state) {
+    check_route(*state, LAYOUT("native", .tp = 1, .sharding = 3),
+                LAYOUT("native", .tp = 1, .sharding = 5));
+}
+
+static void test_splitting_and_merging(void **state) {
+    rs_options whole = LAYOUT("native", .tp = 1, .sharding = 1);
+    rs_options split = LAYOUT("native", .tp = 4, .sharding = 1);
+    check_route(*state, whole, split);
+    check_route(*state, split, whole);
+}
+
+static void test_transposing(void **state) {
+    check_route(*state, LAYOUT("paddle", .tp = 2, .sharding = 2), LAYOUT("safetensors", .tp = 0));
+}
+
+static void test_damage_is_caught_on_each_way(void **state) {
+    scratch *s = *state;
+    memory_disk *disk = disk_with_source(s, LAYOUT("native", .tp = 1));
+    memory_node *largest = disk->nodes[0];
+    for (int i = 0; i < disk->node_count; i++)
+        if (disk->nodes[i]->content.size > largest->content.size)
+            largest = disk->nodes[i];
+    largest->content.bytes[largest->content.size / 2] ^= 1;
+    for (size_t i = 0; i < RS_COUNT(caches); i++) {
+        disk->io.is_cached = caches[i];
+        for (int tp = 1; tp <= 2; tp++) {
+            rs_options to = LAYOUT("native", .tp = tp, .sharding = 2);
+            assert_refused(convert_on(disk, "/source", "/target", to, &s->err), &s->err,
+                           RS_ECORRUPT, "do not match their checksum");
+        }
+    }
+}
+
+static uint64_t bytes_read_out_of_step;
+
+/* A read into the staging buffer lands at its offset's place in a page. */
+static ssize_t count_reads_out_of_step(const rs_io *io, int fd, void *bytes, size_t size,
+                                       uint64_t offset) {
+    if (((uintptr_t)bytes - offset) % 4096 != 0)
+        bytes_read_out_of_step += size;
+    return memory_pread(io, fd, bytes, size, offset);
+}
+
+static uint64_t percent_read_in_place(scratch *s, cache_model *cache) {
+    memory_disk *disk = disk_with_source(s, LAYOUT("native", .tp = 1, .sharding = 1));
+    rs_options to = LAYOUT("native", .sharding = 2);
+    disk->io.is_cached = cache;
+    disk->io.pread = count_reads_out_of_step;
+    disk->bytes_read = 0;
+    bytes_read_out_of_step = 0;
+    assert_ok(convert_on(disk, "/source", "/target", to, &s->err), &s->err);
+    return 100 * bytes_read_out_of_step / disk->bytes_read;
+}
+
+static void test_only_cached_bytes_are_read_in_place(void **state) {
+    assert_in_range(percent_read_in_place(*state, holds_everything), 50, 100);
+    assert_int_equal(percent_read_in_place(*state, NULL), 0);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        scratch_test(test_other_shares),
+        scratch_test(test_splitting_and_merging),
+        scratch_test(test_transposing),
+        scratch_test(test_damage_is_caught_on_each_way),
+        scratch_test(test_only_cached_bytes_are_read_in_place),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
