@@ -40,11 +40,12 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def check_scratch(folder: Path, gigabytes: float, needs_disk: bool) -> None:
+def check_scratch(folder: Path, gigabytes: float, suites: list[str]) -> None:
     kind = subprocess.check_output(["stat", "-f", "-c", "%T", folder], text=True).strip()
-    if needs_disk and kind in ("tmpfs", "ramfs"):
+    if {"copies", "peers"} & set(suites) and kind in ("tmpfs", "ramfs"):
         sys.exit(f"{folder} is in memory; give --scratch a folder on a disk")
-    needed, free = 2.5 * max(gigabytes, 3), shutil.disk_usage(folder).free / 1e9
+    copies_held = 3.2 if "peers" in suites else 2.5  # ds_to_universal has a temporary one
+    needed, free = copies_held * max(gigabytes, 3), shutil.disk_usage(folder).free / 1e9
     if free < needed:
         sys.exit(f"{folder} has {free:.1f} GB free, and this needs {needed:.1f}; see --help")
     print(f"{os.cpu_count()} cores, {kind}")
@@ -52,9 +53,10 @@ def check_scratch(folder: Path, gigabytes: float, needs_disk: bool) -> None:
 
 def main() -> int:
     options = parse_arguments()
-    check_scratch(options.scratch, options.size, "copies" in (options.suite or SUITES))
+    suites = options.suite or list(SUITES)
+    check_scratch(options.scratch, options.size, suites)
     caches = options.cache or list(chart.COLOURS)
-    for name in options.suite or SUITES:
+    for name in suites:
         print(f"\n== {name}", flush=True)
         with tempfile.TemporaryDirectory(prefix="bench-", dir=options.scratch.resolve()) as folder:
             settings = harness.Settings(

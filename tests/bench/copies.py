@@ -13,6 +13,8 @@ from harness import MIB, PROGRAM, Command, Config, Run, Settings, run, spread, v
 
 MOST_READS = 1.05  # of each needed byte
 FEWEST_READS = 0.9  # below this, the kernel has not counted them
+MPI_PROGRAM = PROGRAM.with_name("reshard-mpi")
+MPIRUN = "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n"
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Case:
     flags: str
     least_ratio: float | None = 1.0
     most_mib: int = 320
+    most_reads: float | None = MOST_READS
+    mpi_ranks: int = 0  # all on this host
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ SOURCES = [
             "transposing": Case("--to safetensors", 0.8),
             "casting export": Case("--to hf --dtype fp16", 0.8),
             "to HDF5": Case("--to hdf5", 0.6),
+            "TP 2 to 4, MPI": Case("--tp 4", None, mpi_ranks=2),
         },
     ),
     Source("--to paddle --sharding 4 --strategy v2", {"v2 to v1": Case("--strategy v1")}),
@@ -54,7 +59,8 @@ SOURCES = [
     Source("--to hdf5", {"from HDF5": Case("--to paddle --sharding 4", 0.6)}),
     Source(
         "--to paddle --sharding 2 --strategy v2",
-        {"--memory 32M": Case("--to safetensors --memory 32M", None, most_mib=64)},
+        # Small tiles read more of their edges.
+        {"--memory 32M": Case("--to safetensors --memory 32M", None, 64, most_reads=None)},
         model_with_512_mib_tensor,
     ),
 ]
@@ -70,7 +76,9 @@ def commands_for(name: str, cases: dict[str, Case], source: Path, target: Path) 
             ["mkdir", target],
             *(["dd", f"if={f}", f"of={target}/{i}", *flags] for i, f in files),
         ]
-    return [[PROGRAM, "convert", source, target, "--json", *cases[name].flags.split()]]
+    case = cases[name]
+    program = [*MPIRUN, case.mpi_ranks, MPI_PROGRAM] if case.mpi_ranks else [PROGRAM]
+    return [[*program, "convert", source, target, "--json", *case.flags.split()]]
 
 
 def bytes_moved(timed: Run, source_bytes: int) -> float:
@@ -101,11 +109,10 @@ def judge_reads(name: str, case: Case, runs: list[Run], source: Path) -> str:
         PROGRAM, "convert", source, f"{source}-plan", "--dry-run", "--json", *case.flags.split()
     )
     reads = max(r.disk_bytes_read for r in runs) / json.loads(plan.output)["bytes_read"]
-    if case.least_ratio is None:  # small tiles read more of their edges
+    if case.most_reads is None:
         return f"reads {reads:.2f}"
-    return (
-        f"reads {reads:.2f} {verdict(name, FEWEST_READS <= reads <= MOST_READS, f'{MOST_READS}')}"
-    )
+    is_met = FEWEST_READS <= reads <= case.most_reads
+    return f"reads {reads:.2f} {verdict(name, is_met, f'{case.most_reads}')}"
 
 
 def report(

@@ -1,6 +1,7 @@
 /* Converts with the disk out of the way, into folders inside DST. Each line of output has the
- * seconds of one turn: a memcpy of the source, the conversion on one thread, and on two. A read is
- * a memcpy. A write is dropped: a disk fetches the bytes of a direct write without the CPU. */
+ * seconds of one turn: a memcpy of the source, the conversion on one thread, on two, and on one
+ * that takes the source for uncached. A read is a memcpy, as from the page cache. A write is
+ * dropped: a disk fetches the bytes of a direct write without the CPU. */
 #include "base/clock.h"
 #include "driver.h"
 
@@ -66,6 +67,14 @@ static ssize_t read_held(const rs_io *io, int fd, void *bytes, size_t size, uint
     return (ssize_t)size;
 }
 
+static bool holds_everything(const rs_io *io, int fd, uint64_t offset, uint64_t size) {
+    (void)io;
+    (void)fd;
+    (void)offset;
+    (void)size;
+    return true;
+}
+
 static ssize_t drop(const rs_io *io, int fd, const void *bytes, size_t size, uint64_t offset) {
     (void)io;
     (void)fd;
@@ -107,9 +116,13 @@ int main(int argc, char **argv) {
     options->io = &io;
     require(io.mkdir(&io, argv[2]) == 0, "DST must not exist");
     for (int turn = 0; turn < TURNS; turn++) {
+        io.is_cached = holds_everything;
         double copying = time_memcpy();
         double alone = time_conversion(argv[1], argv[2], options, 1);
-        printf("%f %f %f\n", copying, alone, time_conversion(argv[1], argv[2], options, 2));
+        double paired = time_conversion(argv[1], argv[2], options, 2);
+        io.is_cached = NULL;
+        double uncached = time_conversion(argv[1], argv[2], options, 1);
+        printf("%f %f %f %f\n", copying, alone, paired, uncached);
     }
     rs_options_free(options);
     return 0;

@@ -1,7 +1,7 @@
 """Conversions with the disk out of the way, against memcpy. in_memory.c has the method."""
 
 import re
-from collections import defaultdict
+from dataclasses import dataclass
 from statistics import median
 
 import harness
@@ -9,10 +9,41 @@ from harness import PROGRAM, Settings, run, spread, verdict
 
 DRIVER = PROGRAM.parent / "bin" / "bench.in_memory"
 MOST_GIGABYTES = 2
-LEAST_OF_MEMCPY = 0.5
-LEAST_SPEED_UP = 1.7
-COPYING = {"v1 to v2": "--strategy v2", "TP 2 to 4": "--tp 4", "PP 1 to 2": "--pp 2"}
+COPYING = {
+    "v1 to v2": "--strategy v2",
+    "TP 2 to 4": "--tp 4",
+    "TP 2 to 1": "--tp 1",
+    "PP 1 to 2": "--pp 2",
+}
 CASES = COPYING | {"transposing": "--to safetensors"}
+COLUMNS = "memcpy", "one thread", "two threads", "uncached"  # of the driver's output
+
+
+@dataclass(frozen=True)
+class Comparison:
+    column: str
+    baseline: str
+    least_ratio: float | None  # for a copying conversion
+
+
+COMPARISONS = [
+    Comparison("one thread", "memcpy", 0.5),
+    Comparison("two threads", "one thread", 1.7),
+    Comparison("uncached", "memcpy", None),  # it pays for a read that a disk would do for it
+]
+
+
+def report(name: str, turns: list[dict[str, float]]) -> None:
+    """Takes the rates of each turn. A ratio is taken within a turn, since the machine drifts."""
+    print(f"  {name}: memcpy {spread([turn['memcpy'] for turn in turns])} GB/s")
+    for c in COMPARISONS:
+        ratios = [turn[c.column] / turn[c.baseline] for turn in turns]
+        words = [f"    {c.column:11} {spread([turn[c.column] for turn in turns])} GB/s"]
+        words.append(f"{spread(ratios)} of {c.baseline}")
+        if c.least_ratio and name in COPYING:
+            is_met = median(ratios) >= c.least_ratio
+            words.append(verdict(name, is_met, f"{c.least_ratio} of {c.baseline}"))
+        print(*words, sep="  ", flush=True)
 
 
 def main(settings: Settings) -> None:
@@ -21,21 +52,12 @@ def main(settings: Settings) -> None:
     config = harness.write_config(settings.scratch, model)
     run(PROGRAM, "synth", config, source, "--to", "paddle", "--tp", 2, "--sharding", 2)
     gigabytes = harness.size_of(source) / 1e9
-    names = [name for name in CASES if re.search(settings.only, name)]
-    rates: dict[tuple[str, int], list[float]] = defaultdict(list)
-    for name in names:
+    for name in (name for name in CASES if re.search(settings.only, name)):
+        turns = []
         for _ in range(settings.rounds):
-            for turn in run(DRIVER, source, target, *CASES[name].split()).output.splitlines():
-                for threads, seconds in enumerate(turn.split()):  # 0 stands for memcpy
-                    rates[name, threads].append(gigabytes / float(seconds))
+            for line in run(DRIVER, source, target, *CASES[name].split()).output.splitlines():
+                rates = (gigabytes / float(seconds) for seconds in line.split())
+                turns.append(dict(zip(COLUMNS, rates, strict=True)))
             harness.remove(target)
-        memcpy, one, two = (median(rates[name, threads]) for threads in range(3))
-        print(f"  {name:12} memcpy {spread(rates[name, 0])} GB/s")
-        for threads, ratio, least, of in (
-            (1, one / memcpy, LEAST_OF_MEMCPY, "memcpy"),
-            (2, two / one, LEAST_SPEED_UP, "one thread"),
-        ):
-            judged = verdict(name, ratio >= least, f"{least} of {of}") if name in COPYING else ""
-            rate = spread(rates[name, threads])
-            print(f"{threads:13} thread(s) {rate} GB/s  {ratio:.2f} of {of}  {judged}", flush=True)
+        report(name, turns)
     harness.remove(source)

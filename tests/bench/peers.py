@@ -1,6 +1,10 @@
 """The frameworks' own converters against ours, as whole processes, on checkpoints that the
-frameworks save here. Each of ours is asked for the slots that the peer writes."""
+frameworks save here. Each of ours is asked for the slots that the peer writes.
 
+A framework trains in several times the memory of its state, so a larger checkpoint is synthesized
+in its format."""
+
+import json
 import os
 import re
 from collections import defaultdict
@@ -14,6 +18,14 @@ from harness import MIB, PROGRAM, Command, Run, Settings, run, spread, verdict
 INTEROP = harness.ROOT / "tests" / "interop"
 SIZES = {"hidden": 1024, "ffn": 2816, "vocab": 16000, "layers": 9}  # 139M parameters
 PADDLE_MODEL = [f"--{name}={size}" for name, size in SIZES.items()] + ["--heads=16", "--kv-heads=8"]
+MOST_REAL_GIGABYTES = 4
+
+
+@dataclass(frozen=True)
+class Source:
+    script: str  # that has the framework save it
+    topology: str  # of that script
+    synth_flags: str
 
 
 @dataclass(frozen=True)
@@ -25,19 +37,19 @@ class Peer:
 
 
 PEERS = {
-    ("deepspeed_zero.py", "zero3-dp2"): {
+    Source("deepspeed_zero.py", "zero3-dp2", "--to deepspeed --strategy stage3 --sharding 16"): {
         "ds_to_universal": Peer(
             "deepspeed.checkpoint.ds_to_universal",
             "--input_folder {step} --output_folder {target}/step "
             "--num_extract_workers 2 --num_merge_workers 2",
-            "--to safetensors",
+            "--sharding 4",  # the peer too is run to resume on another number of ranks
             10,
         ),
         "zero_to_fp32": Peer(
             "deepspeed.utils.zero_to_fp32", "{source} {target}", "--to hf --dtype fp32", 6
         ),
     },
-    ("torch_dcp.py", "dp2"): {
+    Source("torch_dcp.py", "dp2", "--to dcp --sharding 16"): {
         "dcp_to_torch_save": Peer(
             "torch.distributed.checkpoint.format_utils",
             "dcp_to_torch {source} {target}/state.pt",
@@ -71,14 +83,23 @@ def race(
     return {name: median(r.seconds for r in runs[name]) for name in commands}
 
 
+def write_as_much(conversion: Command, target: Path) -> Command:
+    """What no converter can beat: writing the size of its output, with nothing to read."""
+    size = json.loads(run(*conversion, "--dry-run", "--json").output)["bytes_written"]
+    flags = "bs=16M", "iflag=count_bytes", "oflag=direct"
+    return ["dd", "if=/dev/zero", f"of={target}", f"count={size}", *flags]
+
+
 def race_peer(name: str, peer: Peer, source: Path, settings: Settings) -> None:
     python, target = python_of("torch"), settings.scratch / "target"
     latest = source / "latest"
     step = source / latest.read_text().strip() if latest.exists() else source
     words = [w.format(source=source, step=step, target=target) for w in peer.arguments.split()]
+    conversion: Command = [PROGRAM, "convert", source, target, *peer.our_flags.split()]
     commands: dict[str, list[Command]] = {
         name: [["mkdir", target], [python, "-m", peer.module, *words]],
-        "reshard": [[PROGRAM, "convert", source, target, *peer.our_flags.split()]],
+        "reshard": [conversion],
+        "writing alone": [write_as_much(conversion, target)],
     }
     # The first import fills the bytecode cache.
     imports = [run(python, "-c", f"import {peer.module}") for _ in range(1 + settings.rounds)]
@@ -87,7 +108,8 @@ def race_peer(name: str, peer: Peer, source: Path, settings: Settings) -> None:
         seconds = race(commands, source, cache, settings)
         times = seconds[name] / seconds["reshard"]
         judged = verdict(name, times >= peer.least_speed_up, f"{peer.least_speed_up}")
-        print(f"  {cache} {times:.1f} times as fast {judged}", flush=True)
+        most = seconds[name] / seconds["writing alone"]
+        print(f"  {cache} {times:.1f} times as fast {judged}; writing alone {most:.1f}", flush=True)
 
 
 def race_paddle(settings: Settings) -> None:
@@ -112,20 +134,30 @@ def race_paddle(settings: Settings) -> None:
     harness.remove(ours)
 
 
+def make_source(path: Path, kind: Source, settings: Settings) -> None:
+    extras = {"head_dim": 64, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+    if settings.gigabytes > MOST_REAL_GIGABYTES:
+        config = harness.write_config(settings.scratch, harness.model_of_size(settings.gigabytes))
+        run(PROGRAM, "synth", config, path, *kind.synth_flags.split())
+        origin = f"made with {kind.synth_flags}"
+    else:
+        config = harness.write_config(settings.scratch, harness.llama(**SIZES) | extras)
+        options = "--config", config, "--steps", 1
+        run(python_of("torch"), INTEROP / kind.script, "save", kind.topology, path, *options)
+        origin = f"saved by {kind.script} {kind.topology}"
+    print(f"{harness.size_of(path) / 1e9:.2f} GB {origin}", flush=True)
+
+
 def main(settings: Settings) -> None:
     os.environ |= {"DS_ACCELERATOR": "cpu", "PYTHONDONTWRITEBYTECODE": ""}
     source = settings.scratch / "source"
-    extras = {"head_dim": 64, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
-    config = harness.write_config(settings.scratch, harness.llama(**SIZES) | extras)
-    for (script, topology), peers in PEERS.items():
+    for kind, peers in PEERS.items():
         names = [name for name in peers if re.search(settings.only, name)]
         if not names:
             continue
-        options = "--config", config, "--steps", 1
-        run(python_of("torch"), INTEROP / script, "save", topology, source, *options)
-        print(f"{harness.size_of(source) / 1e9:.2f} GB saved by {script} {topology}", flush=True)
+        make_source(source, kind, settings)
         for name in names:
             race_peer(name, peers[name], source, settings)
         harness.remove(source)
-    if re.search(settings.only, "PaddleNLP"):
+    if re.search(settings.only, "PaddleNLP") and settings.gigabytes <= MOST_REAL_GIGABYTES:
         race_paddle(settings)
