@@ -142,8 +142,10 @@ static rs_status move_slice(rs_walk *w, const rs_strip *s, rs_parcel slice, meth
         rs_parcel_place(&slice, w->worker->staging);
         RS_TRY(rs_parcel_fetch(&slice, w->worker, w->err));
     }
-    RS_TRY(rs_parcel_check(&slice, w->worker, w->err));
-    return for_each_delivery(w->worker, s, &slice, put, w);
+    /* The copy goes first, so that it waits for source and target at once. Nothing is written
+     * before the check. */
+    RS_TRY(for_each_delivery(w->worker, s, &slice, put, w));
+    return rs_parcel_check(&slice, w->worker, w->err);
 }
 
 /* A transposition needs many rows at a time, and so takes its parcel as one slice. */

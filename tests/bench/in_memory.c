@@ -1,16 +1,20 @@
 /* Converts with the disk out of the way, into folders inside DST. Each line of output has the
  * seconds of one turn: a memcpy of the source, the conversion on one thread, on two, and on one
- * that takes the source for uncached. A read is a memcpy, as from the page cache. A write is
- * dropped: a disk fetches the bytes of a direct write without the CPU. */
+ * from an instant disk. A read is a memcpy, as from the page cache. The instant disk works as a
+ * direct read does: it costs the CPU nothing, and leaves its bytes outside the CPU's caches. A
+ * write is dropped, since a disk fetches the bytes of a direct write by itself. */
 #include "base/clock.h"
 #include "driver.h"
 
 #include <fcntl.h>
 #include <limits.h>
+#include <stdatomic.h>
 #include <sys/mman.h>
 
 #define MOST_FILES 1024
 #define TURNS 5
+#define CACHE_LINE 64
+#define SHORTEST_DIRECT_READ (64 * RS_KIB)
 
 typedef struct held_file {
     ino_t inode;
@@ -21,6 +25,7 @@ typedef struct held_file {
 
 static held_file held[MOST_FILES];
 static size_t held_count;
+static double disk_seconds;                     /* spent in acting as the instant disk */
 static const held_file *open_files[MOST_FILES]; /* by descriptor; NULL for the target's */
 
 static char *touched_memory(size_t size) {
@@ -67,6 +72,27 @@ static ssize_t read_held(const rs_io *io, int fd, void *bytes, size_t size, uint
     return (ssize_t)size;
 }
 
+static void evict(const char *bytes, size_t size) {
+    for (size_t at = 0; at < size; at += CACHE_LINE) {
+#ifdef __x86_64__
+        __builtin_ia32_clflush(bytes + at);
+#elif defined(__aarch64__)
+        __asm__ volatile("dc civac, %0" : : "r"(bytes + at) : "memory");
+#endif
+    }
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
+static ssize_t read_instantly(const rs_io *io, int fd, void *bytes, size_t size, uint64_t offset) {
+    double start = rs_seconds();
+    ssize_t count = read_held(io, fd, bytes, size, offset);
+    if (size < SHORTEST_DIRECT_READ || count <= 0)
+        return count;
+    evict(bytes, count);
+    disk_seconds += rs_seconds() - start;
+    return count;
+}
+
 static bool holds_everything(const rs_io *io, int fd, uint64_t offset, uint64_t size) {
     (void)io;
     (void)fd;
@@ -111,18 +137,20 @@ int main(int argc, char **argv) {
     int folder = open(argv[1], O_RDONLY | O_DIRECTORY);
     require(folder >= 0 && io.list(&io, argv[1], hold, &folder) == 0, "SRC must be a flat folder");
     io.open = open_held;
-    io.pread = read_held;
     io.pwrite = drop;
     options->io = &io;
     require(io.mkdir(&io, argv[2]) == 0, "DST must not exist");
     for (int turn = 0; turn < TURNS; turn++) {
+        io.pread = read_held;
         io.is_cached = holds_everything;
         double copying = time_memcpy();
         double alone = time_conversion(argv[1], argv[2], options, 1);
         double paired = time_conversion(argv[1], argv[2], options, 2);
+        io.pread = read_instantly;
         io.is_cached = NULL;
-        double uncached = time_conversion(argv[1], argv[2], options, 1);
-        printf("%f %f %f %f\n", copying, alone, paired, uncached);
+        disk_seconds = 0;
+        double direct = time_conversion(argv[1], argv[2], options, 1);
+        printf("%f %f %f %f\n", copying, alone, paired, direct - disk_seconds);
     }
     rs_options_free(options);
     return 0;

@@ -16,20 +16,20 @@ COPYING = {
     "PP 1 to 2": "--pp 2",
 }
 CASES = COPYING | {"transposing": "--to safetensors"}
-COLUMNS = "memcpy", "one thread", "two threads", "uncached"  # of the driver's output
+COLUMNS = "memcpy", "one thread", "two threads", "instant disk"  # of the driver's output
 
 
 @dataclass(frozen=True)
 class Comparison:
     column: str
     baseline: str
-    least_ratio: float | None  # for a copying conversion
+    least_ratio: float  # for a copying conversion
 
 
 COMPARISONS = [
     Comparison("one thread", "memcpy", 0.5),
     Comparison("two threads", "one thread", 1.7),
-    Comparison("uncached", "memcpy", None),  # it pays for a read that a disk would do for it
+    Comparison("instant disk", "memcpy", 0.5),
 ]
 
 
@@ -38,9 +38,9 @@ def report(name: str, turns: list[dict[str, float]]) -> None:
     print(f"  {name}: memcpy {spread([turn['memcpy'] for turn in turns])} GB/s")
     for c in COMPARISONS:
         ratios = [turn[c.column] / turn[c.baseline] for turn in turns]
-        words = [f"    {c.column:11} {spread([turn[c.column] for turn in turns])} GB/s"]
+        words = [f"    {c.column:12} {spread([turn[c.column] for turn in turns])} GB/s"]
         words.append(f"{spread(ratios)} of {c.baseline}")
-        if c.least_ratio and name in COPYING:
+        if name in COPYING:
             is_met = median(ratios) >= c.least_ratio
             words.append(verdict(name, is_met, f"{c.least_ratio} of {c.baseline}"))
         print(*words, sep="  ", flush=True)
