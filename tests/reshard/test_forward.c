@@ -55,9 +55,15 @@ static void check_route(scratch *s, rs_options from, rs_options to) {
     }
 }
 
+/* Stage 3 cuts every tensor in mid-row, so a run of the target has several parcels of the source.
+ */
 static void test_other_shares(void **state) {
-    check_route(*state, LAYOUT("native", .tp = 1, .sharding = 3),
-                LAYOUT("native", .tp = 1, .sharding = 5));
+    rs_options whole = LAYOUT("native", .tp = 1, .sharding = 5);
+    rs_options sliced = LAYOUT("native", .tp = 1, .sharding = 3);
+    whole.request.strategy = RS_V1 + 1;
+    sliced.request.strategy = RS_STAGE3 + 1;
+    check_route(*state, sliced, whole);
+    check_route(*state, whole, sliced);
 }
 
 static void test_splitting_and_merging(void **state) {
