@@ -23,7 +23,7 @@ class Case:
     least_ratio: float | None = 1.0
     most_mib: int = 320
     most_reads: float | None = MOST_READS
-    mpi_ranks: int = 0  # all on this host
+    mpi_ranks: int = 0  # all on this host; the peak memory is then that of the largest
 
 
 @dataclass(frozen=True)

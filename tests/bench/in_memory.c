@@ -1,8 +1,9 @@
 /* Converts with the disk out of the way, into folders inside DST. Each line of output has the
  * seconds of one turn: a memcpy of the source, the conversion on one thread, on two, and on one
- * from an instant disk. A read is a memcpy, as from the page cache. The instant disk works as a
- * direct read does: it costs the CPU nothing, and leaves its bytes outside the CPU's caches. A
- * write is dropped, since a disk fetches the bytes of a direct write by itself. */
+ * from an instant disk. A read is a memcpy, as from the page cache but without the system call. The
+ * instant disk works as a direct read does: it costs the CPU nothing, and leaves its bytes outside
+ * the CPU's caches. A write is dropped, since a disk fetches the bytes of a direct write by itself.
+ */
 #include "base/clock.h"
 #include "driver.h"
 
@@ -14,7 +15,6 @@
 #define MOST_FILES 1024
 #define TURNS 5
 #define CACHE_LINE 64
-#define SHORTEST_DIRECT_READ (64 * RS_KIB)
 
 typedef struct held_file {
     ino_t inode;
@@ -25,6 +25,7 @@ typedef struct held_file {
 
 static held_file held[MOST_FILES];
 static size_t held_count;
+static bool is_direct[MOST_FILES];
 static double disk_seconds;                     /* spent in acting as the instant disk */
 static const held_file *open_files[MOST_FILES]; /* by descriptor; NULL for the target's */
 
@@ -57,6 +58,7 @@ static int open_held(const rs_io *io, const char *path, int flags) {
         return fd;
     require(fd < MOST_FILES && fstat(fd, &status) == 0, path);
     open_files[fd] = NULL;
+    is_direct[fd] = flags & O_DIRECT;
     for (size_t i = 0; i < held_count; i++)
         if (held[i].inode == status.st_ino)
             open_files[fd] = &held[i];
@@ -72,6 +74,7 @@ static ssize_t read_held(const rs_io *io, int fd, void *bytes, size_t size, uint
     return (ssize_t)size;
 }
 
+/* Does nothing on other architectures, which flatters them. */
 static void evict(const char *bytes, size_t size) {
     for (size_t at = 0; at < size; at += CACHE_LINE) {
 #ifdef __x86_64__
@@ -86,7 +89,7 @@ static void evict(const char *bytes, size_t size) {
 static ssize_t read_instantly(const rs_io *io, int fd, void *bytes, size_t size, uint64_t offset) {
     double start = rs_seconds();
     ssize_t count = read_held(io, fd, bytes, size, offset);
-    if (size < SHORTEST_DIRECT_READ || count <= 0)
+    if (!is_direct[fd] || count <= 0)
         return count;
     evict(bytes, count);
     disk_seconds += rs_seconds() - start;

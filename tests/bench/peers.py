@@ -84,7 +84,7 @@ def race(
 
 
 def write_as_much(conversion: Command, target: Path) -> Command:
-    """What no converter can beat: writing the size of its output, with nothing to read."""
+    """The size of its output, with nothing to read. One writer may not fill a parallel disk."""
     size = json.loads(run(*conversion, "--dry-run", "--json").output)["bytes_written"]
     flags = "bs=16M", "iflag=count_bytes", "oflag=direct"
     return ["dd", "if=/dev/zero", f"of={target}", f"count={size}", *flags]
@@ -99,7 +99,7 @@ def race_peer(name: str, peer: Peer, source: Path, settings: Settings) -> None:
     commands: dict[str, list[Command]] = {
         name: [["mkdir", target], [python, "-m", peer.module, *words]],
         "reshard": [conversion],
-        "writing alone": [write_as_much(conversion, target)],
+        "dd, writing alone": [write_as_much(conversion, target)],
     }
     # The first import fills the bytecode cache.
     imports = [run(python, "-c", f"import {peer.module}") for _ in range(1 + settings.rounds)]
@@ -108,8 +108,8 @@ def race_peer(name: str, peer: Peer, source: Path, settings: Settings) -> None:
         seconds = race(commands, source, cache, settings)
         times = seconds[name] / seconds["reshard"]
         judged = verdict(name, times >= peer.least_speed_up, f"{peer.least_speed_up}")
-        most = seconds[name] / seconds["writing alone"]
-        print(f"  {cache} {times:.1f} times as fast {judged}; writing alone {most:.1f}", flush=True)
+        most = seconds[name] / seconds["dd, writing alone"]
+        print(f"  {cache} {times:.1f} times as fast {judged}; dd is {most:.1f} times", flush=True)
 
 
 def race_paddle(settings: Settings) -> None:
@@ -159,5 +159,7 @@ def main(settings: Settings) -> None:
         for name in names:
             race_peer(name, peers[name], source, settings)
         harness.remove(source)
-    if re.search(settings.only, "PaddleNLP") and settings.gigabytes <= MOST_REAL_GIGABYTES:
+    if settings.gigabytes > MOST_REAL_GIGABYTES:
+        print("PaddleNLP is left out: its job would have to hold a state of this size")
+    elif re.search(settings.only, "PaddleNLP"):
         race_paddle(settings)
