@@ -1,9 +1,8 @@
-/* Taking a tile from a source to a target with one copy. The tile's memory holds the target's
- * parcels instead of its patches, and the source's bytes go there in slices that fit the
- * processor's cache. */
+/* Taking a tile from a source to a target without gathering it. The tile's memory holds the
+ * target's parcels instead of its patches, and the source's bytes go there slice by slice. */
 #include "walk.h"
 
-#define SLICE_BYTES (256 * RS_KIB)
+#define SLICE_BYTES (256 * RS_KIB) /* stays in a core's own cache, beside its copy */
 /* Every slice looks through all fragments of the target, so a tile with more is gathered. */
 #define MOST_FRAGMENTS 128
 
@@ -41,7 +40,7 @@ static rs_status add_outlet(rs_walk *w, const rs_strip *s, const rs_parcel *p) {
     return RS_OK;
 }
 
-static rs_status lay_out(bool *is_done, const rs_catalog *target, const rs_tile *tile,
+static rs_status lay_out(bool *has_room, const rs_catalog *target, const rs_tile *tile,
                          rs_worker *worker, rs_error *err) {
     layout l = {{target, worker, RS_TARGET_ALL, add_outlet, err}, .source_fills_in_one_pass = true};
     RS_EACH (f, worker->source_fragments)
@@ -49,7 +48,7 @@ static rs_status lay_out(bool *is_done, const rs_catalog *target, const rs_tile 
     worker->outlets.count = 0;
     RS_TRY(rs_find_target_fragments(worker, target, tile, err));
     RS_TRY(rs_walk_parcels(&l.walk));
-    *is_done = fits(&l);
+    *has_room = fits(&l);
     return RS_OK;
 }
 
@@ -142,8 +141,7 @@ static rs_status move_slice(rs_walk *w, const rs_strip *s, rs_parcel slice, meth
         rs_parcel_place(&slice, w->worker->staging);
         RS_TRY(rs_parcel_fetch(&slice, w->worker, w->err));
     }
-    /* The copy goes first, so that it waits for source and target at once. Nothing is written
-     * before the check. */
+    /* The copy goes first, so that it waits for the source's and the target's memory at once. */
     RS_TRY(for_each_delivery(w->worker, s, &slice, put, w));
     return rs_parcel_check(&slice, w->worker, w->err);
 }
@@ -212,11 +210,11 @@ static rs_status can_do_without_patches(bool *out, const rs_catalog *source, con
 
 rs_status rs_tile_forward(const rs_catalog *target, const rs_catalog *source, const rs_tile *tile,
                           rs_worker *worker, rs_error *err) {
-    bool is_direct;
-    RS_TRY(can_do_without_patches(&is_direct, source, tile, worker, err));
-    if (is_direct)
-        RS_TRY(lay_out(&is_direct, target, tile, worker, err));
-    if (!is_direct) {
+    bool skips_patches;
+    RS_TRY(can_do_without_patches(&skips_patches, source, tile, worker, err));
+    if (skips_patches)
+        RS_TRY(lay_out(&skips_patches, target, tile, worker, err));
+    if (!skips_patches) {
         RS_TRY(rs_tile_load(source, tile, worker, err));
         return rs_tile_store(target, tile, worker, err);
     }

@@ -404,6 +404,25 @@ static batch take_pending(rs_journal *journal) {
     return taken;
 }
 
+static int by_block(const void *left, const void *right) {
+    const rs_file_term *a = left;
+    const rs_file_term *b = right;
+    if (a->is_written != b->is_written)
+        return a->is_written - b->is_written;
+    return a->file != b->file ? rs_compare_u64(a->file, b->file)
+                              : rs_compare_u64(a->term.block, b->term.block);
+}
+
+/* Each slice of a tile adds to the same few blocks, and a later run holds every entry in memory. */
+static void merge_terms(rs_worker *worker) {
+    size_t kept = 0;
+    RS_SORT(worker->terms, by_block);
+    RS_EACH (t, worker->terms)
+        if (kept == 0 || !rs_file_term_absorb(&worker->terms.items[kept - 1], t))
+            worker->terms.items[kept++] = *t;
+    worker->terms.count = kept;
+}
+
 static rs_status push_entries(batch *pending, uint64_t tile, uint64_t bytes,
                               const rs_worker *worker, rs_error *err) {
     RS_EACH (t, worker->terms) {
@@ -418,6 +437,7 @@ static rs_status push_entries(batch *pending, uint64_t tile, uint64_t bytes,
 
 rs_status rs_journal_add(rs_journal *journal, uint64_t tile, uint64_t bytes, rs_worker *worker,
                          rs_error *err) {
+    merge_terms(worker);
     pthread_mutex_lock(&journal->lock);
     size_t before = journal->pending.entries.count;
     rs_status status = push_entries(&journal->pending, tile, bytes, worker, err);

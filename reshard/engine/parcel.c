@@ -3,8 +3,6 @@
 #include "engine/team.h"
 #include "io/checksums.h"
 
-#define MOST_TERMS_SEARCHED 32
-
 /* ---- Shape. ---- */
 
 static rs_file *file_of(const rs_parcel *p) {
@@ -56,20 +54,14 @@ typedef struct term_keeper {
     rs_status status;
 } term_keeper;
 
-/* A tile visits a few blocks again and again, and one term for each keeps the journal small. */
+/* The rows of a strided rectangle make one term for each block. */
 static rs_status keep_term(term_keeper *k, rs_term term) {
     rs_worker *worker = k->worker;
-    size_t searched = rs_min(worker->terms.count, MOST_TERMS_SEARCHED);
-    for (size_t back = 1; back <= searched; back++) {
-        rs_file_term *kept = &worker->terms.items[worker->terms.count - back];
-        if (kept->file == k->file && kept->is_written == k->is_written &&
-            kept->term.block == term.block) {
-            kept->term.bytes += term.bytes;
-            kept->term.value ^= term.value;
-            return RS_OK;
-        }
-    }
-    RS_PUSH(worker->terms, ((rs_file_term){term, k->file, k->is_written}), &worker->arena, k->err);
+    rs_file_term kept = {term, k->file, k->is_written};
+    if (worker->terms.count > 0 &&
+        rs_file_term_absorb(&worker->terms.items[worker->terms.count - 1], &kept))
+        return RS_OK;
+    RS_PUSH(worker->terms, kept, &worker->arena, k->err);
     return RS_OK;
 }
 

@@ -244,8 +244,9 @@ static rs_status cut_tiles(rs_tiling *tiling, budget *b, const rs_pass *pass, rs
     RS_TRY(rs_tiling_make(tiling, pass, most, arena, err));
     uint64_t tile = tiling->largest_tile;
     uint64_t coded = pass->ordered_tile_bytes ? tile + tile / 2 : 0;
-    if (!pass->visit && tile < b->tile_bytes) /* a target may also want a rounded weight */
-        b->slack_bytes += rs_min(tile / 2, b->tile_bytes - tile);
+    /* A target may want a tile twice, as master and as weight, or in a type twice as wide. */
+    if (!pass->visit && tile < b->tile_bytes)
+        b->slack_bytes += rs_min(tile, b->tile_bytes - tile);
     b->thread_bytes = b->staging_bytes + b->slack_bytes + tile * copies + coded;
     b->threads = (int)rs_min(b->threads, rs_max(b->memory / b->thread_bytes, 1));
     b->threads = (int)rs_min(b->threads, tiling->tile_count);

@@ -58,7 +58,5 @@ def test_memory_follows_the_buffers(tmp_path, source):
 
     each_thread = memory("--threads", 3) - memory("--threads", 2)
     largest_tensor, staging, slack = 4 * VOCAB * HIDDEN, 4 * 2**20, 2**18
-    rounded_weight = largest_tensor / 2
-    expected = largest_tensor + rounded_weight + staging + slack
-    assert each_thread == pytest.approx(expected, rel=0.05)
+    assert each_thread == pytest.approx(2 * largest_tensor + staging + slack, rel=0.05)
     assert memory("--memory", "1M") < 2 * 2**20

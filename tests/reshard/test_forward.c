@@ -2,10 +2,13 @@
  * blocks. The expected files are synthesized in the target's layout, which forwards nothing. */
 #include "support/on_disk.h"
 
-static const char config[] =
-    "{\"model_type\": \"llama\", \"hidden_size\": 512, \"intermediate_size\": 328,"
-    "\"vocab_size\": 2100, \"num_hidden_layers\": 1, \"num_attention_heads\": 8,"
-    "\"num_key_value_heads\": 4, \"tie_word_embeddings\": true}";
+#define LLAMA(hidden)                                                                              \
+    "{\"model_type\": \"llama\", \"hidden_size\": " #hidden ", \"intermediate_size\": 328,"        \
+    "\"vocab_size\": 2100, \"num_hidden_layers\": 1, \"num_attention_heads\": 8,"                  \
+    "\"num_key_value_heads\": 4, \"tie_word_embeddings\": true}"
+
+static const char even_rows[] = LLAMA(512);
+static const char odd_rows[] = LLAMA(528); /* which no loop copies and checksums in one pass */
 
 #define LAYOUT(name, ...) ((rs_options){.format = (name), .request.topology = {__VA_ARGS__}})
 
@@ -35,7 +38,7 @@ static void synthesize(scratch *s, memory_disk *disk, const char *path, rs_optio
     rs_report_free(report);
 }
 
-static memory_disk *disk_with_source(scratch *s, rs_options layout) {
+static memory_disk *disk_with_source(scratch *s, const char *config, rs_options layout) {
     memory_disk *disk = scratch_disk(s, memory_disk_new(NULL));
     disk->capacity = RS_GIB;
     memory_disk_put(disk, "/config.json", config, strlen(config));
@@ -43,8 +46,8 @@ static memory_disk *disk_with_source(scratch *s, rs_options layout) {
     return disk;
 }
 
-static void check_route(scratch *s, rs_options from, rs_options to) {
-    memory_disk *disk = disk_with_source(s, from);
+static void check_route(scratch *s, const char *config, rs_options from, rs_options to) {
+    memory_disk *disk = disk_with_source(s, config, from);
     synthesize(s, disk, "/expected", to);
     uint64_t expected = memory_digest(disk, "/expected");
     for (size_t i = 0; i < RS_COUNT(caches); i++) {
@@ -55,31 +58,33 @@ static void check_route(scratch *s, rs_options from, rs_options to) {
     }
 }
 
-/* Stage 3 cuts every tensor in mid-row, so a run of the target has several parcels of the source.
+/* Stage 3 cuts the embedding in mid-row, so a run of the target has several parcels of the source.
  */
 static void test_other_shares(void **state) {
     rs_options whole = LAYOUT("native", .tp = 1, .sharding = 5);
-    rs_options sliced = LAYOUT("native", .tp = 1, .sharding = 3);
+    rs_options sliced = LAYOUT("native", .tp = 1, .sharding = 8);
     whole.request.strategy = RS_V1 + 1;
     sliced.request.strategy = RS_STAGE3 + 1;
-    check_route(*state, sliced, whole);
-    check_route(*state, whole, sliced);
+    check_route(*state, even_rows, sliced, whole);
+    check_route(*state, odd_rows, sliced, whole);
+    check_route(*state, even_rows, whole, sliced);
 }
 
 static void test_splitting_and_merging(void **state) {
     rs_options whole = LAYOUT("native", .tp = 1, .sharding = 1);
     rs_options split = LAYOUT("native", .tp = 4, .sharding = 1);
-    check_route(*state, whole, split);
-    check_route(*state, split, whole);
+    check_route(*state, even_rows, whole, split);
+    check_route(*state, even_rows, split, whole);
 }
 
 static void test_transposing(void **state) {
-    check_route(*state, LAYOUT("paddle", .tp = 2, .sharding = 2), LAYOUT("safetensors", .tp = 0));
+    check_route(*state, even_rows, LAYOUT("paddle", .tp = 2, .sharding = 2),
+                LAYOUT("safetensors", .tp = 0));
 }
 
 static void test_damage_is_caught_on_each_way(void **state) {
     scratch *s = *state;
-    memory_disk *disk = disk_with_source(s, LAYOUT("native", .tp = 1));
+    memory_disk *disk = disk_with_source(s, even_rows, LAYOUT("native", .tp = 1));
     memory_node *largest = disk->nodes[0];
     for (int i = 0; i < disk->node_count; i++)
         if (disk->nodes[i]->content.size > largest->content.size)
@@ -95,6 +100,23 @@ static void test_damage_is_caught_on_each_way(void **state) {
     }
 }
 
+/* A tile of 4 MiB that goes to four files touches at most ten blocks, though it has 16 slices. */
+static void test_the_journal_has_one_term_for_each_block_of_a_tile(void **state) {
+    const uint64_t most_tiles = 3 * 11; /* slots, by ten tensors of which one is cut in two */
+    const uint64_t most_bytes_for_each = 40 + 32 * (10 + 1);
+    scratch *s = *state;
+    memory_disk *disk = disk_with_source(s, even_rows, LAYOUT("paddle", .tp = 1, .sharding = 2));
+    rs_options to = LAYOUT("paddle", .tp = 4);
+    int first_new = disk->node_count;
+    to.resources.journal_interval = 1;
+    assert_ok(convert_on(disk, "/source", "/target", to, &s->err), &s->err);
+    uint64_t journal_bytes = 0;
+    for (int i = first_new; i < disk->node_count; i++)
+        if (rs_same(disk->nodes[i]->place.name, "0")) /* a removed file keeps its node */
+            journal_bytes += disk->nodes[i]->content.size;
+    assert_in_range(journal_bytes, 1, most_tiles * most_bytes_for_each);
+}
+
 static uint64_t bytes_read_out_of_step;
 
 /* A read into the staging buffer lands at its offset's place in a page. */
@@ -106,7 +128,7 @@ static ssize_t count_reads_out_of_step(const rs_io *io, int fd, void *bytes, siz
 }
 
 static uint64_t percent_read_in_place(scratch *s, cache_model *cache) {
-    memory_disk *disk = disk_with_source(s, LAYOUT("native", .tp = 1, .sharding = 1));
+    memory_disk *disk = disk_with_source(s, even_rows, LAYOUT("native", .tp = 1, .sharding = 1));
     rs_options to = LAYOUT("native", .sharding = 2);
     disk->io.is_cached = cache;
     disk->io.pread = count_reads_out_of_step;
@@ -127,6 +149,7 @@ int main(void) {
         scratch_test(test_splitting_and_merging),
         scratch_test(test_transposing),
         scratch_test(test_damage_is_caught_on_each_way),
+        scratch_test(test_the_journal_has_one_term_for_each_block_of_a_tile),
         scratch_test(test_only_cached_bytes_are_read_in_place),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -36,6 +36,16 @@ typedef struct rs_file_term {
     bool is_written;
 } rs_file_term;
 
+/* Adds `other` to `sum` if both are of one block, and says whether they are. */
+static inline bool rs_file_term_absorb(rs_file_term *sum, const rs_file_term *other) {
+    if (sum->file != other->file || sum->is_written != other->is_written ||
+        sum->term.block != other->term.block)
+        return false;
+    sum->term.bytes += other->term.bytes;
+    sum->term.value ^= other->term.value;
+    return true;
+}
+
 typedef RS_ARRAY(struct rs_fragment) rs_fragments;
 
 /* One thread's memory. */
