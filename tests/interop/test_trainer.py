@@ -170,6 +170,7 @@ def test_other_ways_to_compute_give_pytorchs_gradients(variants, name, flags):
     assert_same_gradients(variants[name], flags)
 
 
+@pytest.mark.skipif(not LARGE, reason="takes up to two minutes: set RESHARD_LARGE=1")
 def test_smollm2_trains_as_in_pytorch(oracle, smol):
     oracle("train", smol.job())
     assert_same_gradients(smol)
