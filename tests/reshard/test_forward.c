@@ -102,7 +102,7 @@ static void test_damage_is_caught_on_each_way(void **state) {
 
 /* A tile of 4 MiB that goes to four files touches at most ten blocks, though it has 16 slices. */
 static void test_the_journal_has_one_term_for_each_block_of_a_tile(void **state) {
-    const uint64_t most_tiles = 3 * 11; /* slots, by ten tensors of which one is cut in two */
+    const uint64_t most_tiles = 33; /* three slots of ten tensors, one of them cut in two */
     const uint64_t most_bytes_for_each = 40 + 32 * (10 + 1);
     scratch *s = *state;
     memory_disk *disk = disk_with_source(s, even_rows, LAYOUT("paddle", .tp = 1, .sharding = 2));
