@@ -32,10 +32,8 @@ static rs_status add_outlet(rs_walk *w, const rs_strip *s, const rs_parcel *p) {
     l->fragment_count += s->count;
     if (!fits(l))
         return RS_OK;
-    outlet o = {{*p, l->source_fills_in_one_pass}, *s};
+    outlet o = {{*p, l->source_fills_in_one_pass && rs_strip_fills_in_one_pass(s, p)}, *s};
     rs_parcel_place(&o.filling.parcel, w->worker->outlet_memory + start);
-    RS_EACH (f, *s)
-        o.filling.records_each_part &= rs_fills_in_one_pass(p->staged.dtype, &f->values);
     RS_PUSH(w->worker->outlets, o, &w->worker->arena, w->err);
     return RS_OK;
 }
@@ -59,14 +57,12 @@ typedef rs_status delivery(void *state, outlet *o, rs_rect rect, const rs_matrix
 
 static rs_status deliver_patch(const rs_patch *patch, outlet *o, delivery *deliver, void *state) {
     rs_fragment f;
+    rs_fragment part;
     RS_EACH (whole, o->strip) {
         if (whole->patch->task != patch->task || !rs_meet(&f, whole->piece, patch))
             continue;
-        rs_rect rect = rs_rect_overlap(f.stored, o->filling.parcel.stored);
-        if (rs_rect_area(rect) == 0)
-            continue;
-        rs_matrix values = rs_part_of(&f.values, f.stored, rect);
-        RS_TRY(deliver(state, o, rect, &values));
+        if (rs_narrow(&part, &f, &o->filling.parcel))
+            RS_TRY(deliver(state, o, part.stored, &part.values));
     }
     return RS_OK;
 }

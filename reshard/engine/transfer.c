@@ -1,23 +1,13 @@
 /* Moving a tile between its patches and the files of a catalog, through the staging buffer. */
 #include "walk.h"
 
-/* What of a fragment lies in a parcel. Returns false if nothing does. */
-static bool narrow(rs_fragment *out, const rs_fragment *f, const rs_parcel *p) {
-    *out = *f;
-    out->stored = rs_rect_overlap(f->stored, p->stored);
-    if (rs_rect_area(out->stored) == 0)
-        return false;
-    out->values = rs_part_of(&f->values, f->stored, out->stored);
-    return true;
-}
-
 /* ---- Loading. ---- */
 
 static rs_status load_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *p) {
     rs_fragment part;
     RS_TRY(rs_parcel_read(p, w->worker, w->err));
     RS_EACH (f, *s) {
-        if (!narrow(&part, f, p))
+        if (!rs_narrow(&part, f, p))
             continue;
         rs_matrix staged = rs_part_of(&p->staged, p->stored, part.stored);
         rs_matrix_copy(&part.values, &staged);
@@ -46,7 +36,7 @@ static rs_status compare_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *
     rs_fragment part;
     RS_TRY(rs_parcel_read(p, w->worker, w->err));
     RS_EACH (f, *s) {
-        if (!narrow(&part, f, p))
+        if (!rs_narrow(&part, f, p))
             continue;
         rs_matrix staged = rs_part_of(&p->staged, p->stored, part.stored);
         rs_difference found = rs_matrix_compare(&part.values, &staged);
@@ -82,12 +72,10 @@ rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker 
 /* ---- Storing. ---- */
 
 static rs_status store_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *p) {
-    rs_filling filling = {*p, .records_each_part = true};
+    rs_filling filling = {*p, rs_strip_fills_in_one_pass(s, p)};
     rs_fragment part;
     RS_EACH (f, *s)
-        filling.records_each_part &= rs_fills_in_one_pass(p->staged.dtype, &f->values);
-    RS_EACH (f, *s)
-        if (narrow(&part, f, p))
+        if (rs_narrow(&part, f, p))
             RS_TRY(rs_filling_put(&filling, part.stored, &part.values, w->worker, w->err));
     return rs_filling_write(&filling, w->worker, w->err);
 }

@@ -13,6 +13,15 @@ bool rs_meet(rs_fragment *out, const rs_piece *piece, const rs_patch *patch) {
     return true;
 }
 
+bool rs_narrow(rs_fragment *out, const rs_fragment *f, const rs_parcel *p) {
+    *out = *f;
+    out->stored = rs_rect_overlap(f->stored, p->stored);
+    if (rs_rect_area(out->stored) == 0)
+        return false;
+    out->values = rs_part_of(&f->values, f->stored, out->stored);
+    return true;
+}
+
 static int by_stored_position(const void *left, const void *right) {
     const rs_fragment *a = left;
     const rs_fragment *b = right;
@@ -109,6 +118,13 @@ static rs_status walk_extent(rs_walk *w, const rs_strip *s, const rs_extent *ext
 }
 
 /* ---- Strips. ---- */
+
+bool rs_strip_fills_in_one_pass(const rs_strip *strip, const rs_parcel *parcel) {
+    RS_EACH (f, *strip)
+        if (!rs_fills_in_one_pass(parcel->staged.dtype, &f->values))
+            return false;
+    return true;
+}
 
 static rs_status walk_strip(rs_walk *w, const rs_strip *s) {
     const rs_piece *piece = s->items[0].piece;

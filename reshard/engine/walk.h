@@ -15,6 +15,8 @@ typedef struct rs_fragment {
 
 /* Returns false if they do not meet. */
 bool rs_meet(rs_fragment *out, const rs_piece *piece, const rs_patch *patch);
+/* What of a fragment lies in a parcel. Returns false if nothing does. */
+bool rs_narrow(rs_fragment *out, const rs_fragment *f, const rs_parcel *p);
 
 /* These replace the worker's fragments of a source, or of a target, by those of `tile`. */
 rs_status rs_find_source_fragments(rs_worker *worker, const rs_catalog *source, const rs_tile *tile,
@@ -28,6 +30,9 @@ typedef struct rs_strip {
     size_t count;
     rs_rect stored;
 } rs_strip;
+
+/* Whether rs_fills_in_one_pass holds for all its fragments. */
+bool rs_strip_fills_in_one_pass(const rs_strip *strip, const rs_parcel *parcel);
 
 typedef enum rs_route {
     RS_SOURCE_FIRSTS, /* the first copy of each element */
