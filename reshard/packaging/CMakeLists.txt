@@ -24,8 +24,12 @@ foreach(program reshard reshard-mpi reshard-train)
     list(APPEND programs ${program})
   endif()
 endforeach()
-# On a cluster, HDF5, MPI and the rest are seldom where the loader looks.
-set_target_properties(libreshard ${programs} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+# On a cluster, HDF5, MPI and the rest are seldom where the loader looks. Built files get the
+# installed search path at once: CMake would otherwise pad theirs with an empty entry, which makes
+# the loader take libraries from the working folder.
+set_target_properties(libreshard ${programs} PROPERTIES
+  INSTALL_RPATH_USE_LINK_PATH ON
+  BUILD_WITH_INSTALL_RPATH ON)
 
 install(TARGETS libreshard EXPORT reshard INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES ../include/reshard.h ${PROJECT_SOURCE_DIR}/kernels/include/reshard_status.h

@@ -29,6 +29,13 @@ def flags_in(text):
     return set(re.findall(r"^  (--[a-z][a-z0-9-]*)", text, re.MULTILINE))
 
 
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_no_library_is_loaded_from_the_working_folder(prefix, tmp_path, name):
+    (tmp_path / "libc.so.6").write_text("this came with a checkpoint")
+    for folder in BUILD, prefix / "bin":
+        assert run(folder / name, "--version", cwd=tmp_path).startswith("reshard")
+
+
 def test_the_library_exports_what_its_header_declares(prefix):
     declared = re.findall(r"^\w.*\b(rs_\w+)\(", (prefix / "include/reshard.h").read_text(), re.M)
     (library,) = prefix.rglob("libreshard.so")
