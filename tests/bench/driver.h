@@ -1,4 +1,4 @@
-/* What the benchmarks' programs share. Each takes two paths, then options as "--name value". */
+/* What the benchmarks' programs share. */
 #ifndef RS_BENCH_DRIVER_H
 #define RS_BENCH_DRIVER_H
 
@@ -15,6 +15,7 @@ static inline void require(bool holds, const char *complaint) {
     exit(2);
 }
 
+/* For a program that takes two paths, then options as "--name value". */
 static inline rs_options *parse_options(int argc, char **argv) {
     rs_options *options;
     rs_error err;

@@ -16,6 +16,7 @@ import harness
 from harness import MIB, PROGRAM, Command, Run, Settings, run, spread, verdict
 
 INTEROP = harness.ROOT / "tests" / "interop"
+BARE_IO = PROGRAM.parent / "bin" / "bench.bare_io"
 SIZES = {"hidden": 1024, "ffn": 2816, "vocab": 16000, "layers": 9}  # 139M parameters
 PADDLE_MODEL = [f"--{name}={size}" for name, size in SIZES.items()] + ["--heads=16", "--kv-heads=8"]
 MOST_REAL_GIGABYTES = 4
@@ -83,11 +84,11 @@ def race(
     return {name: median(r.seconds for r in runs[name]) for name in commands}
 
 
-def write_as_much(conversion: Command, target: Path) -> Command:
-    """The size of its output, with nothing to read. One writer may not fill a parallel disk."""
-    size = json.loads(run(*conversion, "--dry-run", "--json").output)["bytes_written"]
-    flags = "bs=16M", "iflag=count_bytes", "oflag=direct"
-    return ["dd", "if=/dev/zero", f"of={target}", f"count={size}", *flags]
+def bare_io(conversion: Command, source: Path, target: Path, cache: str) -> Command:
+    """Moves the bytes that the conversion does. What is cached counts as read for free."""
+    plan = json.loads(run(*conversion, "--dry-run", "--json").output)
+    to_read = plan["bytes_read"] if cache == "cold" else 0
+    return [BARE_IO, target, plan["bytes_written"], to_read, *harness.files_of(source)]
 
 
 def race_peer(name: str, peer: Peer, source: Path, settings: Settings) -> None:
@@ -99,17 +100,17 @@ def race_peer(name: str, peer: Peer, source: Path, settings: Settings) -> None:
     commands: dict[str, list[Command]] = {
         name: [["mkdir", target], [python, "-m", peer.module, *words]],
         "reshard": [conversion],
-        "dd, writing alone": [write_as_much(conversion, target)],
     }
     # The first import fills the bytecode cache.
     imports = [run(python, "-c", f"import {peer.module}") for _ in range(1 + settings.rounds)]
     print(f"  {'importing ' + name:27} {describe(imports[1:])}")
     for cache in settings.caches:
+        commands["bare I/O"] = [bare_io(conversion, source, target, cache)]
         seconds = race(commands, source, cache, settings)
         times = seconds[name] / seconds["reshard"]
         judged = verdict(name, times >= peer.least_speed_up, f"{peer.least_speed_up}")
-        most = seconds[name] / seconds["dd, writing alone"]
-        print(f"  {cache} {times:.1f} times as fast {judged}; dd is {most:.1f} times", flush=True)
+        most = seconds[name] / seconds["bare I/O"]
+        print(f"  {cache} {times:.1f} times as fast {judged}; bare I/O {most:.1f}", flush=True)
 
 
 def race_paddle(settings: Settings) -> None:
