@@ -2,7 +2,11 @@
 
 #ifdef __x86_64__
 
+#include "portable.h"
+
 #include <immintrin.h>
+
+#define LOOK_AHEAD_BYTES 4096
 
 #define AVX __attribute__((target("avx,pclmul")))
 #define AVX2 __attribute__((target("avx2,vpclmulqdq")))
@@ -26,6 +30,18 @@ static __m128i factors_of(rs_crc_leap leap) {
     return _mm_set_epi64x((int64_t)leap.high, (int64_t)leap.low);
 }
 
+/* Asks for the stride that comes a page after the one at `at`, or a row after it if rows are
+ * shorter. The processor's own prefetching stops at the end of each page and of each row. */
+RS_INLINE void look_ahead(const char *row, size_t at, size_t stride, size_t row_bytes,
+                          size_t pitch) {
+    size_t ahead = at + (row_bytes < LOOK_AHEAD_BYTES ? row_bytes : LOOK_AHEAD_BYTES);
+    if (ahead >= row_bytes)
+        ahead += pitch - row_bytes;
+#pragma GCC unroll 4
+    for (size_t line = 0; line < stride; line += RS_CACHE_LINE)
+        rs_prefetch(row, ahead + line);
+}
+
 AVX static void copy_avx(char *folded, const rs_rows *rows, rs_crc_leap along, rs_crc_leap down) {
     __m128i sums[RS_CRC_NARROW_STRIDE / sizeof(__m128i)] = {0};
     size_t bytes = rows->bytes;
@@ -34,6 +50,8 @@ AVX static void copy_avx(char *folded, const rs_rows *rows, rs_crc_leap along, r
         char *dst = rows->dst + row * rows->dst_pitch;
         __m128i factors = factors_of(down);
         for (size_t at = 0; at < bytes; at += RS_CRC_NARROW_STRIDE) {
+            look_ahead(src, at, RS_CRC_NARROW_STRIDE, bytes, rows->src_pitch);
+            look_ahead(dst, at, RS_CRC_NARROW_STRIDE, bytes, rows->dst_pitch);
 #pragma GCC unroll 8
             for (size_t i = 0; i < sizeof sums / sizeof *sums; i++) {
                 __m128i words = _mm_loadu_si128((const __m128i_u *)(src + at) + i);
@@ -57,6 +75,8 @@ AVX2 static void copy_avx2(char *folded, const rs_rows *rows, rs_crc_leap along,
         char *dst = rows->dst + row * rows->dst_pitch;
         __m256i factors = _mm256_broadcastsi128_si256(factors_of(down));
         for (size_t at = 0; at < bytes; at += RS_CRC_WIDE_STRIDE) {
+            look_ahead(src, at, RS_CRC_WIDE_STRIDE, bytes, rows->src_pitch);
+            look_ahead(dst, at, RS_CRC_WIDE_STRIDE, bytes, rows->dst_pitch);
 #pragma GCC unroll 8
             for (size_t i = 0; i < sizeof sums / sizeof *sums; i++) {
                 __m256i words = _mm256_loadu_si256((const __m256i_u *)(src + at) + i);
@@ -81,6 +101,8 @@ AVX512 static void copy_avx512(char *folded, const rs_rows *rows, rs_crc_leap al
         char *dst = rows->dst + row * rows->dst_pitch;
         __m512i factors = _mm512_broadcast_i32x4(factors_of(down));
         for (size_t at = 0; at < bytes; at += RS_CRC_WIDE_STRIDE) {
+            look_ahead(src, at, RS_CRC_WIDE_STRIDE, bytes, rows->src_pitch);
+            look_ahead(dst, at, RS_CRC_WIDE_STRIDE, bytes, rows->dst_pitch);
 #pragma GCC unroll 4
             for (size_t i = 0; i < sizeof sums / sizeof *sums; i++) {
                 __m512i words = _mm512_loadu_si512(src + at + i * sizeof words);
