@@ -1,5 +1,5 @@
-/* Moves as many bytes as a conversion, and does nothing else: this is about the least time that a
- * disk allows. Its transfers are long, aligned, direct and several at a time. */
+/* Moves as many bytes as a conversion, and does nothing else: this is about the least time that
+ * one disk allows. Its transfers are long, aligned, direct and several at a time. */
 #include "driver.h"
 
 #include <fcntl.h>
@@ -9,14 +9,14 @@
 
 #define THREADS 4
 #define CHUNK_BYTES (4 * RS_MIB)
-#define MOST_SOURCES 256
+#define LEAST_SHARE_READ 0.95 /* of the bytes asked for, since the tails of files are left out */
 
 typedef struct source {
     int fd;
-    uint64_t chunks; /* whole ones, so a short tail is never read */
+    uint64_t chunks; /* whole ones */
 } source;
 
-static source sources[MOST_SOURCES];
+static source *sources;
 static size_t source_count;
 static int target;
 static uint64_t chunks_to_read;
@@ -26,8 +26,20 @@ static _Atomic uint64_t next_chunk;
 static source open_source(const char *path) {
     struct stat status;
     int fd = open(path, O_RDONLY | O_DIRECT);
-    require(fd >= 0 && fstat(fd, &status) == 0, path);
+    require_call(fd >= 0 && fstat(fd, &status) == 0, "read directly from", path);
     return (source){fd, status.st_size / CHUNK_BYTES};
+}
+
+static void open_sources(char **paths, size_t count) {
+    uint64_t chunks = 0;
+    sources = calloc(count + 1, sizeof *sources);
+    require(sources != NULL, "out of memory");
+    for (; source_count < count; source_count++) {
+        sources[source_count] = open_source(paths[source_count]);
+        chunks += sources[source_count].chunks;
+    }
+    require((double)chunks >= LEAST_SHARE_READ * (double)chunks_to_read,
+            "the source's files are too small to read that much in long transfers");
 }
 
 static void read_chunk(char *buffer, uint64_t chunk) {
@@ -64,16 +76,14 @@ static void *move_chunks(void *unused) {
 
 int main(int argc, char **argv) {
     pthread_t threads[THREADS];
-    require(argc >= 4 && argc <= 4 + MOST_SOURCES,
-            "give TARGET BYTES_TO_WRITE BYTES_TO_READ SOURCE_FILE...");
+    require(argc >= 4, "give TARGET BYTES_TO_WRITE BYTES_TO_READ SOURCE_FILE...");
     chunks_to_write = strtoull(argv[2], NULL, 10) / CHUNK_BYTES;
     chunks_to_read = strtoull(argv[3], NULL, 10) / CHUNK_BYTES;
-    for (int i = 4; i < argc; i++)
-        sources[source_count++] = open_source(argv[i]);
+    open_sources(argv + 4, argc - 4);
     target = open(argv[1], O_WRONLY | O_CREAT | O_EXCL | O_DIRECT, 0644);
-    require(target >= 0, argv[1]);
-    require(rs_posix_io.allocate(&rs_posix_io, target, chunks_to_write * CHUNK_BYTES) == 0,
-            argv[1]);
+    require_call(target >= 0, "write directly to", argv[1]);
+    require_call(rs_posix_io.allocate(&rs_posix_io, target, chunks_to_write * CHUNK_BYTES) == 0,
+                 "reserve space for", argv[1]);
     for (int i = 0; i < THREADS; i++)
         require(pthread_create(&threads[i], NULL, move_chunks, NULL) == 0, "cannot start a thread");
     for (int i = 0; i < THREADS; i++)

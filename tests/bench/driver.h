@@ -4,6 +4,7 @@
 
 #include "commands/command.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -12,6 +13,13 @@ static inline void require(bool holds, const char *complaint) {
     if (holds)
         return;
     fprintf(stderr, "%s\n", complaint);
+    exit(2);
+}
+
+static inline void require_call(bool has_worked, const char *action, const char *path) {
+    if (has_worked)
+        return;
+    fprintf(stderr, "cannot %s %s: %s\n", action, path, strerror(errno));
     exit(2);
 }
 

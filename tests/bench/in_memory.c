@@ -8,6 +8,7 @@
 #include "driver.h"
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <limits.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -36,19 +37,21 @@ static char *touched_memory(size_t size) {
     return memset(bytes, 1, size);
 }
 
-static bool hold(void *folder, const char *name) {
-    struct stat status;
-    int fd = openat(*(int *)folder, name, O_RDONLY);
-    require(fd >= 0 && fstat(fd, &status) == 0 && held_count < MOST_FILES, name);
-    held_file file = {status.st_ino, touched_memory(status.st_size), touched_memory(status.st_size),
-                      status.st_size};
+static int hold(const char *name, const struct stat *status, int kind) {
+    if (kind != FTW_F)
+        return 0;
+    int fd = open(name, O_RDONLY);
+    require_call(fd >= 0, "open", name);
+    require(held_count < MOST_FILES, "SRC has too many files");
+    size_t size = status->st_size;
+    held_file file = {status->st_ino, touched_memory(size), touched_memory(size), size};
     for (size_t done = 0; done < file.size;) {
         ssize_t count = read(fd, file.bytes + done, file.size - done);
         require(count > 0, name);
         done += count;
     }
     held[held_count++] = file;
-    return close(fd) == 0;
+    return close(fd);
 }
 
 static int open_held(const rs_io *io, const char *path, int flags) {
@@ -137,8 +140,7 @@ static double time_conversion(const char *source, const char *folder, rs_options
 int main(int argc, char **argv) {
     rs_options *options = parse_options(argc, argv);
     rs_io io = sparse_io();
-    int folder = open(argv[1], O_RDONLY | O_DIRECTORY);
-    require(folder >= 0 && io.list(&io, argv[1], hold, &folder) == 0, "SRC must be a flat folder");
+    require_call(ftw(argv[1], hold, 1) == 0, "read", argv[1]);
     io.open = open_held;
     io.pwrite = drop;
     options->io = &io;

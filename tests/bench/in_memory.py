@@ -2,20 +2,27 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 
 import harness
 from harness import PROGRAM, Settings, run, spread, verdict
 
 DRIVER = PROGRAM.parent / "bin" / "bench.in_memory"
-MOST_GIGABYTES = 2
-COPYING = {
-    "v1 to v2": "--strategy v2",
-    "TP 2 to 4": "--tp 4",
-    "TP 2 to 1": "--tp 1",
-    "PP 1 to 2": "--pp 2",
+MOST_GIGABYTES = 2  # the driver holds the source twice, and a conversion's buffers do not grow
+# The flags of each conversion, by those of `reshard synth` that make its source.
+SOURCES = {
+    "--to paddle --tp 2 --sharding 2 --strategy v1": {
+        "v1 to v2": "--strategy v2",
+        "TP 2 to 4": "--tp 4",
+        "TP 2 to 1": "--tp 1",
+        "PP 1 to 2": "--pp 2",
+        "transposing": "--to safetensors",
+    },
+    "--to paddle --sharding 4 --strategy v2": {"v2 to v1": "--strategy v1"},
+    "--to deepspeed --sharding 4 --strategy stage3": {"ZeRO-3 to ZeRO-2": "--strategy stage2"},
 }
-CASES = COPYING | {"transposing": "--to safetensors"}
+WITHOUT_TARGETS = {"transposing"}
 COLUMNS = "memcpy", "one thread", "two threads", "instant disk"  # of the driver's output
 
 
@@ -40,24 +47,34 @@ def report(name: str, turns: list[dict[str, float]]) -> None:
         ratios = [turn[c.column] / turn[c.baseline] for turn in turns]
         words = [f"    {c.column:12} {spread([turn[c.column] for turn in turns])} GB/s"]
         words.append(f"{spread(ratios)} of {c.baseline}")
-        if name in COPYING:
+        if name not in WITHOUT_TARGETS:
             is_met = median(ratios) >= c.least_ratio
             words.append(verdict(name, is_met, f"{c.least_ratio} of {c.baseline}"))
         print(*words, sep="  ", flush=True)
 
 
+def measure(source: Path, flags: str, settings: Settings) -> list[dict[str, float]]:
+    target = settings.scratch / "target"
+    gigabytes = harness.size_of(source) / 1e9
+    turns = []
+    for _ in range(settings.rounds):
+        for line in run(DRIVER, source, target, *flags.split()).output.splitlines():
+            rates = (gigabytes / float(seconds) for seconds in line.split())
+            turns.append(dict(zip(COLUMNS, rates, strict=True)))
+        harness.remove(target)
+    return turns
+
+
 def main(settings: Settings) -> None:
-    source, target = settings.scratch / "source", settings.scratch / "target"
+    source = settings.scratch / "source"
     model = harness.model_of_size(min(settings.gigabytes, MOST_GIGABYTES))
     config = harness.write_config(settings.scratch, model)
-    run(PROGRAM, "synth", config, source, "--to", "paddle", "--tp", 2, "--sharding", 2)
-    gigabytes = harness.size_of(source) / 1e9
-    for name in (name for name in CASES if re.search(settings.only, name)):
-        turns = []
-        for _ in range(settings.rounds):
-            for line in run(DRIVER, source, target, *CASES[name].split()).output.splitlines():
-                rates = (gigabytes / float(seconds) for seconds in line.split())
-                turns.append(dict(zip(COLUMNS, rates, strict=True)))
-            harness.remove(target)
-        report(name, turns)
-    harness.remove(source)
+    for synth_flags, cases in SOURCES.items():
+        names = [name for name in cases if re.search(settings.only, name)]
+        if not names:
+            continue
+        run(PROGRAM, "synth", config, source, *synth_flags.split())
+        print(f"{harness.size_of(source) / 1e9:.2f} GB, made with {synth_flags}", flush=True)
+        for name in names:
+            report(name, measure(source, cases[name], settings))
+        harness.remove(source)

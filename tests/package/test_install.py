@@ -36,6 +36,13 @@ def test_no_library_is_loaded_from_the_working_folder(prefix, tmp_path, name):
         assert run(folder / name, "--version", cwd=tmp_path).startswith("reshard")
 
 
+def test_the_built_library_searches_only_absolute_paths():
+    section = run("readelf", "--dynamic", BUILD / "libreshard.so")
+    paths = re.findall(r"\((?:RUNPATH|RPATH)\).*\[(.*)\]", section)
+    assert "libc.so" in section
+    assert all(folder.startswith("/") for path in paths for folder in path.split(":"))
+
+
 def test_the_library_exports_what_its_header_declares(prefix):
     declared = re.findall(r"^\w.*\b(rs_\w+)\(", (prefix / "include/reshard.h").read_text(), re.M)
     (library,) = prefix.rglob("libreshard.so")
