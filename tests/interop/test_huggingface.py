@@ -11,6 +11,7 @@ import safetensors.numpy
 from support import hub, paddle_files, ports
 from support.program import convert, report
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = [3, 20, 7, 7, 11, 0, 19, 5, 12, 9, 4, 15]
 
 
@@ -28,7 +29,7 @@ def assert_close(logits, expected):
 @pytest.mark.parametrize(
     ("name", "topology", "notes"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "--tp 3 --pp 2", []),
+        (SMOL, "--tp 3 --pp 2", []),
         (
             "distilbert/distilgpt2",
             "--tp 2",
@@ -37,7 +38,10 @@ def assert_close(logits, expected):
     ],
 )
 def test_published_model_comes_back_unchanged(transformers, tmp_path, name, topology, notes):
-    original = Path(transformers("download", name=name))
+    folder = transformers("download", name=name)
+    if folder is None and name == SMOL:  # the other is required, so that one always runs
+        pytest.skip(f"the hub does not serve {name}")
+    original = Path(folder)
     result = report("convert", original, tmp_path / "paddle", "--to", "paddle", *topology.split())
     for note in notes:
         assert note in "\n".join(result["notes"])

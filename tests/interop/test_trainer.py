@@ -113,9 +113,18 @@ def variants(oracle, tmp_path_factory):
 
 @pytest.fixture
 def smol(oracle, tmp_path):
-    model = Path(oracle("fetch", SMOL, TEXT, tmp_path / "tokens.bin").strip())
-    yield Training(tmp_path, model, tmp_path / "tokens.bin", length=48, batch=2, lr=1e-4)
+    model = oracle("fetch", SMOL, TEXT, tmp_path / "tokens.bin").strip()
+    if not model:
+        pytest.skip(f"the hub does not serve {SMOL}")
+    yield Training(tmp_path, Path(model), tmp_path / "tokens.bin", length=48, batch=2, lr=1e-4)
     shutil.rmtree(tmp_path)  # gigabytes
+
+
+@pytest.fixture
+def untrained(variants, tmp_path):
+    small = variants["llama3"]
+    tokens = shutil.copy(small.tokens, tmp_path)
+    return Training(tmp_path, small.model, Path(tokens), length=48, batch=2)
 
 
 def opened(path):
@@ -177,15 +186,17 @@ def test_smollm2_trains_as_in_pytorch(oracle, smol):
     assert_same_steps(smol)
 
 
-def test_transformers_measures_our_loss_after_a_bf16_fine_tune_at_tp_3(oracle, smol):
-    np.fromfile(smol.tokens, "<u2")[300:397].tofile(smol.tokens)  # one batch
-    flags = "--precision bf16 --tp 3 --warmup-steps 0 --lr 5e-5 --stop-at 5 --save-every 4"
-    run = smol.run("run", flags)
-    exported = convert(run.output / "checkpoint-4", smol.folder / "exported", "--to", "hf")
-    oracle("train", dataclasses.replace(smol, model=exported, steps=1).job())
+@pytest.mark.parametrize(("model", "lr"), [("smol", 5e-5), ("untrained", 3e-3)])
+def test_transformers_measures_our_loss_after_a_bf16_fine_tune_at_tp_3(oracle, request, model, lr):
+    training = request.getfixturevalue(model)
+    np.fromfile(training.tokens, "<u2")[300:397].tofile(training.tokens)  # one batch
+    flags = f"--precision bf16 --tp 3 --warmup-steps 0 --lr {lr} --stop-at 5 --save-every 4"
+    run = training.run("run", flags)
+    exported = convert(run.output / "checkpoint-4", training.folder / "exported", "--to", "hf")
+    oracle("train", dataclasses.replace(training, model=exported, steps=1).job())
     losses = run.column("loss")
-    print("our losses:", losses, "transformers:", smol.curve[0][0])
-    assert losses[4] == pytest.approx(smol.curve[0][0], abs=0.01)
+    print("our losses:", losses, "transformers:", training.curve[0][0])
+    assert losses[4] == pytest.approx(training.curve[0][0], abs=0.01)
     assert losses[4] < losses[3] - 0.05, "the check could not tell one step from the next"
 
 

@@ -5,6 +5,7 @@
     transformers_training.py train JOB.json...     train in fp32, with the loss in fp64
     transformers_training.py scalars FOLDER        print what TensorBoard reads there
 
+fetch prints the model's folder, or nothing if the hub does not serve it.
 A job leaves curve.json beside itself, and after more than one step the first step's
 gradients.safetensors, the last one's weights.safetensors, and how far each moved in changes.json.
 """
@@ -17,10 +18,12 @@ import numpy as np
 
 
 def fetch(name, text, out):
-    from huggingface_hub import snapshot_download
+    from published import download
     from tokenizers import Tokenizer
 
-    folder = snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+    folder = download(name)
+    if folder is None:
+        return
     ids = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(Path(text).read_text()).ids
     np.array(ids, "<u2").tofile(out)
     print(folder)

@@ -9,11 +9,11 @@ import os
 import sys
 import traceback
 
-import huggingface_hub
 import safetensors.torch
 import torch
 import torch_jobs
 import transformers
+from published import download
 
 
 def make(folder, config, dtype="float32", **saving):
@@ -25,11 +25,6 @@ def make(folder, config, dtype="float32", **saving):
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.3)
     model.save_pretrained(folder, **saving)
-
-
-def download(name):
-    patterns = ["*.json", "*.txt", "*.safetensors"]
-    return huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
 
 
 def load(folder, tokens):
