@@ -64,6 +64,8 @@ AVX2 RS_INLINE __m256i round_to_bf16(__m256i bits) {
 
 AVX2 static void narrow_bf16(char *dst, const char *src, size_t count) {
     for (; count >= 16; count -= 16, src += 64, dst += 32) {
+        rs_prefetch(src, RS_LOOK_AHEAD_BYTES);
+        rs_prefetch(dst, RS_LOOK_AHEAD_BYTES / 2);
         __m256i packed =
             _mm256_packus_epi32(round_to_bf16(load_32(src)), round_to_bf16(load_32(src + 32)));
         store_32(dst, _mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0)));

@@ -15,6 +15,8 @@
 
 #define RS_CACHE_LINE 64
 
+#define RS_LOOK_AHEAD_BYTES 4096 /* how far a loop that streams from memory prefetches */
+
 /* Asks for the line in which the RS_CACHE_LINE bytes at base + offset end: of an unaligned run's
  * lines, the first came with the run before it. The address may lie outside any object. */
 RS_INLINE void rs_prefetch(const char *base, size_t offset) {
