@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -136,18 +136,30 @@ def report(
     return ratios
 
 
-def main(settings: Settings) -> dict[str, dict[str, float]]:
-    """Returns the ratios, by cache and case."""
-    ratios: dict[str, dict[str, float]] = defaultdict(dict)
-    source = settings.scratch / "source"
+def each_source(
+    source: Path, settings: Settings, among: Container[str] | None = None
+) -> Iterator[dict[str, Case]]:
+    """Makes each source in turn at that path, and yields those of its cases that are asked for."""
     for kind in SOURCES:
-        cases = {name: case for name, case in kind.cases.items() if re.search(settings.only, name)}
+        cases = {
+            name: case
+            for name, case in kind.cases.items()
+            if re.search(settings.only, name) and (among is None or name in among)
+        }
         if not cases:
             continue
         config = harness.write_config(settings.scratch, kind.model(settings.gigabytes))
         run(PROGRAM, "synth", config, source, *kind.flags.split())
         print(f"{harness.size_of(source) / 1e9:.2f} GB, made with {kind.flags}", flush=True)
+        yield cases
+        harness.remove(source)
+
+
+def main(settings: Settings) -> dict[str, dict[str, float]]:
+    """Returns the ratios, by cache and case."""
+    ratios: dict[str, dict[str, float]] = defaultdict(dict)
+    source = settings.scratch / "source"
+    for cases in each_source(source, settings):
         for cache in settings.caches:
             ratios[cache] |= report(cases, measure(cases, source, cache, settings), source, cache)
-        harness.remove(source)
     return ratios

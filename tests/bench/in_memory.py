@@ -1,28 +1,18 @@
 """Conversions with the disk out of the way, against memcpy. in_memory.c has the method."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
+import copies
 import harness
 from harness import PROGRAM, Settings, run, spread, verdict
 
 DRIVER = PROGRAM.parent / "bin" / "bench.in_memory"
 MOST_GIGABYTES = 2  # the driver holds the source twice, and a conversion's buffers do not grow
-# The flags of each conversion, by those of `reshard synth` that make its source.
-SOURCES = {
-    "--to paddle --tp 2 --sharding 2 --strategy v1": {
-        "v1 to v2": "--strategy v2",
-        "TP 2 to 4": "--tp 4",
-        "TP 2 to 1": "--tp 1",
-        "PP 1 to 2": "--pp 2",
-        "transposing": "--to safetensors",
-    },
-    "--to paddle --sharding 4 --strategy v2": {"v2 to v1": "--strategy v1"},
-    "--to deepspeed --sharding 4 --strategy stage3": {"ZeRO-3 to ZeRO-2": "--strategy stage2"},
-}
-WITHOUT_TARGETS = {"transposing"}
+# Cases of copies.py, by name.
+COPYING = {"v1 to v2", "v2 to v1", "TP 2 to 4", "TP 2 to 1", "PP 1 to 2", "ZeRO-3 to ZeRO-2"}
+CASES = COPYING | {"transposing"}
 COLUMNS = "memcpy", "one thread", "two threads", "instant disk"  # of the driver's output
 
 
@@ -47,7 +37,7 @@ def report(name: str, turns: list[dict[str, float]]) -> None:
         ratios = [turn[c.column] / turn[c.baseline] for turn in turns]
         words = [f"    {c.column:12} {spread([turn[c.column] for turn in turns])} GB/s"]
         words.append(f"{spread(ratios)} of {c.baseline}")
-        if name not in WITHOUT_TARGETS:
+        if name in COPYING:
             is_met = median(ratios) >= c.least_ratio
             words.append(verdict(name, is_met, f"{c.least_ratio} of {c.baseline}"))
         print(*words, sep="  ", flush=True)
@@ -67,14 +57,7 @@ def measure(source: Path, flags: str, settings: Settings) -> list[dict[str, floa
 
 def main(settings: Settings) -> None:
     source = settings.scratch / "source"
-    model = harness.model_of_size(min(settings.gigabytes, MOST_GIGABYTES))
-    config = harness.write_config(settings.scratch, model)
-    for synth_flags, cases in SOURCES.items():
-        names = [name for name in cases if re.search(settings.only, name)]
-        if not names:
-            continue
-        run(PROGRAM, "synth", config, source, *synth_flags.split())
-        print(f"{harness.size_of(source) / 1e9:.2f} GB, made with {synth_flags}", flush=True)
-        for name in names:
-            report(name, measure(source, cases[name], settings))
-        harness.remove(source)
+    capped = replace(settings, gigabytes=min(settings.gigabytes, MOST_GIGABYTES))
+    for cases in copies.each_source(source, capped, among=CASES):
+        for name, case in cases.items():
+            report(name, measure(source, case.flags, settings))
