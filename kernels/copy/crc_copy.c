@@ -2,6 +2,7 @@
 
 #ifdef __x86_64__
 
+#include "base/size.h"
 #include "portable.h"
 
 #include <immintrin.h>
@@ -32,7 +33,7 @@ static __m128i factors_of(rs_crc_leap leap) {
  * shorter. The processor's own prefetching stops at the end of each page and of each row. */
 RS_INLINE void look_ahead(const char *row, size_t at, size_t stride, size_t row_bytes,
                           size_t pitch) {
-    size_t ahead = at + (row_bytes < RS_LOOK_AHEAD_BYTES ? row_bytes : RS_LOOK_AHEAD_BYTES);
+    size_t ahead = at + rs_min(row_bytes, RS_LOOK_AHEAD_BYTES);
     if (ahead >= row_bytes)
         ahead += pitch - row_bytes;
 #pragma GCC unroll 4
