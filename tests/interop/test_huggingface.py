@@ -9,9 +9,9 @@ import pytest
 import safetensors.numpy
 
 from support import hub, paddle_files, ports
+from support.hub import SMOL
 from support.program import convert, report
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = [3, 20, 7, 7, 11, 0, 19, 5, 12, 9, 4, 15]
 
 

@@ -13,11 +13,11 @@ from numpy.linalg import norm
 from safetensors import safe_open
 
 from support import samples
+from support.hub import SMOL
 from support.job import Job
 from support.program import convert, fingerprint
 from support.training import LARGE, TEXT, large, state_of, train, write_config
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Cached bytecode, threads that do not spin, and a malloc that keeps what is freed.
 QUICKER = {
     "PYTHONDONTWRITEBYTECODE": "",

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import safetensors
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 FOLDER = Path(__file__).parents[1] / "data" / "huggingface"
 
 DENSE = {
