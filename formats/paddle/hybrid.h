@@ -10,6 +10,7 @@
 #define RS_META_NAME "model_meta.json"
 #define RS_STATE_NAME "trainer_state.json"
 #define RS_PICKLED_STATE_NAME "trainer_state.bin"
+#define RS_ARGUMENTS_NAME "training_args.bin"
 #define RS_LORA_CONFIG_NAME "lora_config.json"
 #define RS_NAME_TABLE "StructuredToParameterName@@"
 #define RS_MASTERS_KEY "master_weights"
@@ -64,6 +65,9 @@ typedef struct rs_job {
     bool is_known; /* the file was understood */
 } rs_job;
 
+/* arguments.c: also keeps the scalar arguments in the run state, as "training_args" of "paddle". */
+rs_status rs_paddle_read_arguments(rs_job *job, rs_source *source, rs_arena *scratch,
+                                   rs_error *err);
 rs_status rs_paddle_read_side_files(rs_job *job, rs_source *source, rs_error *err);
 /* PaddleFormers 1.x reads the trainer's state from a pickle, and all others from JSON. */
 rs_status rs_paddle_draft_side_files(rs_target *target, bool pickles_state, rs_error *err);

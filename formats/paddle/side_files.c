@@ -8,7 +8,6 @@
 
 #define SCHEDULER_NAME "scheduler.pdparams"
 #define SCALER_NAME "scaler.pdparams"
-#define ARGUMENTS_NAME "training_args.bin"
 
 static rs_status read_plain_pickle(json_object **out, rs_source *source, const char *name,
                                    rs_arena *scratch, rs_error *err) {
@@ -78,46 +77,12 @@ static rs_status read_trainer_state(rs_source *source, rs_arena *scratch, rs_err
     return RS_OK;
 }
 
-/* The arguments are only hints, so a file that cannot be understood is passed over. */
-static rs_status read_arguments(rs_job *job, rs_source *source, rs_arena *scratch, rs_error *err) {
-    static const char *const degree_names[RS_AXIS_COUNT] = {
-        "tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree",
-        "data_parallel_degree"};
-    rs_run_state *run = &source->catalog->run;
-    size_t file;
-    rs_py *arguments;
-    int64_t value;
-    RS_TRY(rs_source_open(&file, source, ARGUMENTS_NAME, err));
-    if (rs_pickle_load(&arguments, source->catalog->files.items[file], NULL, scratch, err) != RS_OK)
-        return err->status == RS_EIO || err->status == RS_ENOMEM ? err->status : RS_OK;
-    for (int axis = 0; axis < RS_AXIS_COUNT; axis++)
-        if (rs_py_integer(&value, rs_py_get(arguments, degree_names[axis])) && value > 1)
-            job->degrees[axis] = (int)rs_min(value, RS_MAX_DEGREE);
-    if (rs_py_integer(&value, rs_py_get(arguments, "sharding_comm_buffer_size_MB")) && value > 0)
-        job->bucket_bytes = rs_min(value, INT32_MAX) * RS_MIB;
-    const char *pipeline = rs_py_string(rs_py_get(arguments, "pipeline_parallel_config"));
-    job->overlap = pipeline && strstr(pipeline, "enable_sharding_comm_overlap");
-    const rs_py *fp16 = rs_py_get(arguments, "fp16");
-    job->is_fp16 = fp16 && fp16->kind == RS_PY_BOOL && fp16->integer;
-    job->is_known = rs_py_integer(&value, rs_py_get(arguments, degree_names[RS_AXIS_TP]));
-    const rs_py *omits = rs_py_get(arguments, "ignore_save_lr_and_optim");
-    job->omits_optimizer = omits && omits->kind == RS_PY_BOOL && omits->integer;
-    rs_py_integer(&run->seed, rs_py_get(arguments, "seed"));
-    rs_py_real(&run->learning_rate, rs_py_get(arguments, "learning_rate"));
-    rs_py_real(&run->beta1, rs_py_get(arguments, "adam_beta1"));
-    rs_py_real(&run->beta2, rs_py_get(arguments, "adam_beta2"));
-    rs_py_real(&run->epsilon, rs_py_get(arguments, "adam_epsilon"));
-    rs_py_real(&run->weight_decay, rs_py_get(arguments, "weight_decay"));
-    return RS_OK;
-}
-
 rs_status rs_paddle_read_side_files(rs_job *job, rs_source *source, rs_error *err) {
     rs_run_state *run = &source->catalog->run;
     RS_TRY_IN_SCRATCH(s, read_plain_pickle(&run->scheduler, source, SCHEDULER_NAME, &s, err));
     RS_TRY_IN_SCRATCH(s, read_plain_pickle(&run->scaler, source, SCALER_NAME, &s, err));
     RS_TRY_IN_SCRATCH(s, read_trainer_state(source, &s, err));
-    if (rs_source_has(source, ARGUMENTS_NAME))
-        RS_TRY_IN_SCRATCH(s, read_arguments(job, source, &s, err));
+    RS_TRY_IN_SCRATCH(s, rs_paddle_read_arguments(job, source, &s, err));
     RS_EACH (name, source->names) {
         size_t file;
         if (fnmatch("rng_state*.pth", *name, 0) == 0)
