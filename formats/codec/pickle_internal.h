@@ -58,6 +58,16 @@ typedef enum rs_opcode {
     OP_BYTEARRAY8 = 0x96,
 } rs_opcode;
 
+/* How a value was made, beyond what its kind shows. Each may be NULL. */
+typedef struct rs_py_making {
+    rs_py *call;     /* the OBJECT that a plain value stands for */
+    rs_py *keywords; /* of an OBJECT's call */
+    rs_py *items;    /* a LIST of what was appended to an OBJECT */
+    rs_py *pairs;    /* a DICT of what was set in an OBJECT */
+    rs_py *state;    /* of a DICT */
+    rs_py *setter;   /* the call that gave an OBJECT its state, in place of BUILD */
+} rs_py_making;
+
 static inline bool rs_py_is(const rs_py *value, rs_py_kind kind) {
     return value && value->kind == kind;
 }
@@ -90,6 +100,10 @@ void rs_py_fold_scalar(rs_py *call);
 const rs_py *rs_py_array_payload(const rs_py *value);
 
 /* ---- pickle_writer.c ---- */
+
+void rs_pickle_opcode(rs_text *pickle, rs_opcode opcode);
+/* An opcode, then the low `size` bytes of its operand. */
+void rs_pickle_operand(rs_text *pickle, rs_opcode opcode, uint64_t operand, size_t size);
 
 /* rs_pickle_array, with the bytes at hand. */
 rs_status rs_pickle_inline_array(rs_text *pickle, const rs_array *array, const void *data,

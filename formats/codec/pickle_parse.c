@@ -20,6 +20,8 @@ typedef struct parser {
     uint64_t begin; /* of the pickle in the file */
     uint64_t end;
     bool is_embedded;
+    uint8_t protocol;
+    uint8_t opcode;
     uint64_t opcode_offset;
     const char *const *allowed;
     RS_ARRAY(rs_py *) stack;
@@ -56,8 +58,16 @@ static rs_status make(rs_py **out, parser *p, rs_py value) {
     return RS_OK;
 }
 
+static rs_status making_of(rs_py_making **out, parser *p, rs_py *value) {
+    if (!value->making)
+        RS_NEW(value->making, 1, p->arena, p->err);
+    *out = value->making;
+    return RS_OK;
+}
+
 static rs_status push_new(parser *p, rs_py value) {
     rs_py *made;
+    value.opcode = p->opcode;
     RS_TRY(make(&made, p, value));
     return push(p, made);
 }
@@ -101,12 +111,22 @@ static rs_status close_mark(size_t *count, parser *p) {
     return RS_OK;
 }
 
-/* POP takes a mark as it takes a value. */
+/* POP takes a mark as it takes a value. A call that it takes has set the state of the object below.
+ */
 static rs_status discard(parser *p, bool to_mark) {
     size_t count = 1;
     if (to_mark || values_above_mark(p) == 0)
         RS_TRY(close_mark(&count, p));
     p->stack.count -= count;
+    if (to_mark || count == 0 || p->stack.count == 0)
+        return RS_OK;
+    rs_py *call = p->stack.items[p->stack.count];
+    rs_py *below = p->stack.items[p->stack.count - 1];
+    if (call->kind != RS_PY_OBJECT || rs_py_at(call->object.arguments, 0) != below)
+        return RS_OK;
+    rs_py_making *making;
+    RS_TRY(making_of(&making, p, below));
+    making->setter = call;
     return RS_OK;
 }
 
@@ -127,6 +147,7 @@ static rs_status memo_put(parser *p, uint64_t index) {
 static rs_status memo_get(parser *p, uint64_t index) {
     if (index >= p->memo.count || !p->memo.items[index])
         return refuse(p, RS_ECORRUPT, "memo entry %" PRIu64 " was never stored", index);
+    p->memo.items[index]->is_shared = true;
     return push(p, p->memo.items[index]);
 }
 
@@ -136,8 +157,16 @@ static rs_status push_integer(parser *p, int64_t integer) {
     return push_new(p, (rs_py){.kind = RS_PY_INT, .integer = integer});
 }
 
-static rs_status push_huge_integer(parser *p) {
+/* The `size` bytes that were just passed, left in the file. */
+static rs_py passed_bytes(const parser *p, uint64_t size) {
+    return (rs_py){RS_PY_BYTES, .bytes = {p->window.position - size, size}, .opcode = p->opcode};
+}
+
+static rs_status push_huge_integer(parser *p, uint64_t size) {
     rs_py call = {.kind = RS_PY_OBJECT};
+    rs_py_making *making;
+    RS_TRY(making_of(&making, p, &call));
+    RS_TRY(make(&making->call, p, passed_bytes(p, size)));
     RS_TRY(make(&call.object.callable, p, (rs_py){.kind = RS_PY_GLOBAL, .text = "builtins int"}));
     RS_TRY(make(&call.object.arguments, p, (rs_py){.kind = RS_PY_TUPLE, .children = {0}}));
     call.object.state = NULL;
@@ -149,7 +178,7 @@ static rs_status read_long(parser *p, uint64_t size) {
     uint64_t bits;
     if (size > sizeof bits) {
         RS_TRY(rs_window_skip(&p->window, size, p->err));
-        return push_huge_integer(p);
+        return push_huge_integer(p, size);
     }
     RS_TRY(rs_window_number(&bits, &p->window, size, p->err));
     uint64_t sign = size ? UINT64_C(1) << (8 * size - 1) : 0;
@@ -173,16 +202,13 @@ static rs_status read_payload(const char **out, parser *p, uint64_t size) {
 
 static rs_status read_string(parser *p, uint64_t size) {
     RS_TRY(rs_file_check_range(p->window.file, p->window.position, size, p->err));
-    if (size > LONGEST_STRING)
-        return refuse(p, RS_EUNSUPPORTED, "a string of %s passes the limit of %s",
-                      rs_bytes_label(size).text, rs_bytes_label(LONGEST_STRING).text);
+    if (size > LONGEST_STRING) {
+        RS_TRY(rs_window_skip(&p->window, size, p->err));
+        return push_new(p, passed_bytes(p, size));
+    }
     rs_py value = {.kind = RS_PY_STRING};
     RS_TRY(read_payload(&value.text, p, size));
-    if (strlen(value.text) == size)
-        return push_new(p, value);
-    if (!p->is_embedded)
-        return refuse(p, RS_EUNSUPPORTED, "a string holds a NUL character");
-    return push_new(p, (rs_py){RS_PY_BYTES, .bytes = {p->window.position - size, size, NULL}});
+    return push_new(p, strlen(value.text) == size ? value : passed_bytes(p, size));
 }
 
 static rs_status read_bytes(parser *p, uint64_t size) {
@@ -224,7 +250,7 @@ static rs_status collect(parser *p, rs_py_kind kind, size_t count) {
 }
 
 /* Adds the top `count` values to the container below them. An instance of an unknown class may be
- * a container too; its items are dropped. */
+ * a container too. */
 static rs_status extend(parser *p, rs_py_kind kind, size_t count) {
     rs_py *container;
     RS_TRY(peek(&container, p, count));
@@ -234,8 +260,12 @@ static rs_status extend(parser *p, rs_py_kind kind, size_t count) {
         return move_into(p, container, count);
     if (container->kind != RS_PY_OBJECT || rs_py_role_of_call(container) != RS_PY_UNKNOWN)
         return refuse(p, RS_ECORRUPT, "items are added to a value that cannot take them");
-    p->stack.count -= count;
-    return RS_OK;
+    rs_py_making *making;
+    RS_TRY(making_of(&making, p, container));
+    rs_py **added = kind == RS_PY_DICT ? &making->pairs : &making->items;
+    if (!*added)
+        RS_TRY(make(added, p, (rs_py){.kind = kind, .children = {0}}));
+    return move_into(p, *added, count);
 }
 
 static rs_status apply_to_marked(parser *p, rs_status (*apply)(parser *, rs_py_kind, size_t),
@@ -251,7 +281,7 @@ static rs_status push_global(parser *p, const char *module, const char *name) {
     if (!module || !name || strnlen(module, LONGEST_GLOBAL) == LONGEST_GLOBAL ||
         strnlen(name, LONGEST_GLOBAL) == LONGEST_GLOBAL)
         return refuse(p, RS_ECORRUPT, "the name of a global is malformed");
-    rs_py global = {.kind = RS_PY_GLOBAL};
+    rs_py global = {.kind = RS_PY_GLOBAL, .protocol = p->protocol};
     RS_TRY(rs_arena_printf(&global.text, p->arena, p->err, "%s %s", module, name));
     if (rs_py_check_global(&global, p->allowed, p->err) != RS_OK)
         return locate(p);
@@ -301,27 +331,36 @@ static rs_status fold_sequence(parser *p, rs_py *call, rs_py_kind kind) {
     return source && count ? append_children(p, call, source->children.items, count) : RS_OK;
 }
 
-static rs_status pop_call(parser *p) {
-    rs_py call = {.kind = RS_PY_OBJECT, .object = {0}};
+/* `keywords` may be NULL. */
+static rs_status pop_call(parser *p, rs_py *keywords) {
+    rs_py call = {.kind = RS_PY_OBJECT, .object = {0}, .opcode = p->opcode};
     RS_TRY(pop(&call.object.arguments, p));
     RS_TRY(pop(&call.object.callable, p));
     if (call.object.arguments->kind != RS_PY_TUPLE)
         return refuse(p, RS_ECORRUPT, "the arguments of a call are not a tuple");
+    rs_py value = call;
     rs_py_role role = rs_py_role_of_call(&call);
     if (role == RS_PY_MAKES_TUPLE || role == RS_PY_MAKES_SET)
-        RS_TRY(fold_sequence(p, &call, role == RS_PY_MAKES_TUPLE ? RS_PY_TUPLE : RS_PY_LIST));
+        RS_TRY(fold_sequence(p, &value, role == RS_PY_MAKES_TUPLE ? RS_PY_TUPLE : RS_PY_LIST));
     else if (role == RS_PY_MAKES_DICT && rs_py_length(call.object.arguments) == 0)
-        call = (rs_py){.kind = RS_PY_DICT, .children = {0}};
+        value = (rs_py){.kind = RS_PY_DICT, .children = {0}};
     else if (role == RS_PY_MAKES_SCALAR)
-        rs_py_fold_scalar(&call);
-    return push_new(p, call);
+        rs_py_fold_scalar(&value);
+    if (value.kind == RS_PY_OBJECT && !keywords)
+        return push_new(p, value);
+    rs_py_making *making;
+    RS_TRY(making_of(&making, p, &value));
+    if (value.kind == RS_PY_OBJECT)
+        making->keywords = keywords;
+    else
+        RS_TRY(make(&making->call, p, call));
+    return push_new(p, value);
 }
 
-/* Keyword arguments are dropped: no class that is understood here takes any. */
 static rs_status pop_call_with_keywords(parser *p) {
     rs_py *keywords;
     RS_TRY(pop(&keywords, p));
-    return pop_call(p);
+    return pop_call(p, keywords);
 }
 
 static rs_status pop_persistent_id(parser *p) {
@@ -333,14 +372,18 @@ static rs_status pop_persistent_id(parser *p) {
     return push_new(p, call);
 }
 
-/* An OrderedDict can have attributes beside its items. They are dropped. */
+/* An OrderedDict can have attributes beside its items. */
 static rs_status set_state(parser *p) {
     rs_py *state;
     rs_py *target;
     RS_TRY(pop(&state, p));
     RS_TRY(peek(&target, p, 0));
-    if (target->kind == RS_PY_DICT)
+    if (target->kind == RS_PY_DICT) {
+        rs_py_making *making;
+        RS_TRY(making_of(&making, p, target));
+        making->state = state;
         return RS_OK;
+    }
     if (target->kind != RS_PY_OBJECT || target->object.state)
         return refuse(p, RS_ECORRUPT, "state is given to a value that cannot take it");
     target->object.state = state;
@@ -393,6 +436,7 @@ static rs_status run_with_operand(parser *p, rs_opcode opcode, uint64_t operand)
     default: /* PROTO */
         if (operand < 2 || operand > 5)
             return refuse(p, RS_EUNSUPPORTED, "its protocol is %" PRIu64 ", not 2 to 5", operand);
+        p->protocol = operand;
         return RS_OK;
     }
 }
@@ -453,7 +497,7 @@ static rs_status run(parser *p, rs_opcode opcode) {
         return pop_global(p);
     case OP_REDUCE:
     case OP_NEWOBJ:
-        return pop_call(p);
+        return pop_call(p, NULL);
     case OP_NEWOBJ_EX:
         return pop_call_with_keywords(p);
     case OP_BINPERSID:
@@ -487,6 +531,7 @@ static rs_status parse(rs_py **out, parser *p) {
                            p->window.file->path, opcode);
         if (opcode == OP_STOP)
             return finish(out, p);
+        p->opcode = opcode;
         RS_TRY(run(p, opcode));
     }
 }

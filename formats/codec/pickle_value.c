@@ -1,4 +1,4 @@
-/* Looking at parsed values. */
+/* Looking at parsed values, and changing their entries. */
 #include "pickle_internal.h"
 
 static bool is_sequence(const rs_py *value) {
@@ -71,6 +71,45 @@ rs_py *rs_py_get(const rs_py *value, const char *key) {
     /* A class with __slots__ saves (attributes, slots). */
     rs_py *slot = look_up(rs_py_at(state, 1), key);
     return slot ? slot : look_up(rs_py_at(state, 0), key);
+}
+
+/* The DICT that has a key, or that would get it. */
+static rs_py *entries_of(rs_py *holder, const char *key) {
+    rs_py *state = rs_py_is(holder, RS_PY_OBJECT) ? holder->object.state : holder;
+    if (state != holder && rs_py_is(state, RS_PY_TUPLE))
+        state = rs_py_at(state, look_up(rs_py_at(state, 1), key) != NULL);
+    return rs_py_is(state, RS_PY_DICT) ? state : NULL;
+}
+
+rs_status rs_py_set(rs_py *holder, const char *key, rs_py value, rs_arena *arena, rs_error *err) {
+    rs_py *dict = entries_of(holder, key);
+    if (!dict)
+        return rs_fail(err, RS_EUNSUPPORTED, "a pickled value that should hold '%s' is no dict",
+                       key);
+    rs_py *pair;
+    RS_NEW(pair, 2, arena, err);
+    pair[0] = (rs_py){.kind = RS_PY_STRING, .text = key};
+    pair[1] = value;
+    for (size_t i = rs_py_length(dict); i-- > 0;) {
+        if (rs_same(rs_py_string(rs_py_key_at(dict, i)), key)) {
+            dict->children.items[2 * i + 1] = &pair[1];
+            return RS_OK;
+        }
+    }
+    RS_PUSH(dict->children, &pair[0], arena, err);
+    RS_PUSH(dict->children, &pair[1], arena, err);
+    return RS_OK;
+}
+
+void rs_py_remove(rs_py *holder, const char *key) {
+    rs_py *dict = entries_of(holder, key);
+    for (size_t i = rs_py_length(dict); dict && i-- > 0;) {
+        if (!rs_same(rs_py_string(rs_py_key_at(dict, i)), key))
+            continue;
+        rs_py **pair = dict->children.items + 2 * i;
+        dict->children.count -= 2;
+        memmove(pair, pair + 2, (dict->children.count - 2 * i) * sizeof(rs_py *));
+    }
 }
 
 bool rs_py_shape(rs_shape *out, const rs_py *value) {

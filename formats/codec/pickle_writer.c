@@ -1,48 +1,47 @@
 #include "pickle_internal.h"
 
-static void put_opcode(rs_text *pickle, rs_opcode opcode) {
+void rs_pickle_opcode(rs_text *pickle, rs_opcode opcode) {
     uint8_t byte = opcode;
     rs_text_append(pickle, &byte, 1);
 }
 
-/* An opcode, then the low `size` bytes of its operand. */
-static void put_with_operand(rs_text *pickle, rs_opcode opcode, uint64_t operand, size_t size) {
-    put_opcode(pickle, opcode);
+void rs_pickle_operand(rs_text *pickle, rs_opcode opcode, uint64_t operand, size_t size) {
+    rs_pickle_opcode(pickle, opcode);
     rs_text_append(pickle, &operand, size);
 }
 
 void rs_pickle_global(rs_text *pickle, const char *module, const char *name) {
-    put_opcode(pickle, OP_GLOBAL);
+    rs_pickle_opcode(pickle, OP_GLOBAL);
     rs_text_printf(pickle, "%s\n%s\n", module, name);
 }
 
 void rs_pickle_begin(rs_text *pickle) {
-    put_with_operand(pickle, OP_PROTO, 4, 1);
+    rs_pickle_operand(pickle, OP_PROTO, 4, 1);
 }
 
 void rs_pickle_begin_protocol2(rs_text *pickle) {
-    put_with_operand(pickle, OP_PROTO, 2, 1);
+    rs_pickle_operand(pickle, OP_PROTO, 2, 1);
 }
 
 void rs_pickle_end(rs_text *pickle) {
-    put_opcode(pickle, OP_STOP);
+    rs_pickle_opcode(pickle, OP_STOP);
 }
 
 void rs_pickle_none(rs_text *pickle) {
-    put_opcode(pickle, OP_NONE);
+    rs_pickle_opcode(pickle, OP_NONE);
 }
 
 void rs_pickle_bool(rs_text *pickle, bool value) {
-    put_opcode(pickle, value ? OP_NEWTRUE : OP_NEWFALSE);
+    rs_pickle_opcode(pickle, value ? OP_NEWTRUE : OP_NEWFALSE);
 }
 
 void rs_pickle_integer(rs_text *pickle, int64_t value) {
     if (value >= 0 && value <= UINT8_MAX) {
-        put_with_operand(pickle, OP_BININT1, value, 1);
+        rs_pickle_operand(pickle, OP_BININT1, value, 1);
     } else if (value >= INT32_MIN && value <= INT32_MAX) {
-        put_with_operand(pickle, OP_BININT, value, 4);
+        rs_pickle_operand(pickle, OP_BININT, value, 4);
     } else {
-        put_with_operand(pickle, OP_LONG1, sizeof value, 1);
+        rs_pickle_operand(pickle, OP_LONG1, sizeof value, 1);
         rs_text_append(pickle, &value, sizeof value);
     }
 }
@@ -50,15 +49,15 @@ void rs_pickle_integer(rs_text *pickle, int64_t value) {
 void rs_pickle_real(rs_text *pickle, double value) {
     uint64_t bits;
     memcpy(&bits, &value, sizeof bits);
-    put_with_operand(pickle, OP_BINFLOAT, __builtin_bswap64(bits), sizeof bits);
+    rs_pickle_operand(pickle, OP_BINFLOAT, __builtin_bswap64(bits), sizeof bits);
 }
 
 void rs_pickle_string(rs_text *pickle, const char *value) {
     size_t size = strlen(value);
     if (size <= UINT32_MAX)
-        put_with_operand(pickle, OP_BINUNICODE, size, 4);
+        rs_pickle_operand(pickle, OP_BINUNICODE, size, 4);
     else
-        put_with_operand(pickle, OP_BINUNICODE8, size, 8);
+        rs_pickle_operand(pickle, OP_BINUNICODE8, size, 8);
     rs_text_append(pickle, value, size);
 }
 
@@ -70,39 +69,39 @@ void rs_pickle_shape(rs_text *pickle, const rs_shape *shape) {
 }
 
 void rs_pickle_begin_tuple(rs_text *pickle) {
-    put_opcode(pickle, OP_MARK);
+    rs_pickle_opcode(pickle, OP_MARK);
 }
 
 void rs_pickle_end_tuple(rs_text *pickle) {
-    put_opcode(pickle, OP_TUPLE);
+    rs_pickle_opcode(pickle, OP_TUPLE);
 }
 
 void rs_pickle_begin_list(rs_text *pickle) {
-    put_opcode(pickle, OP_EMPTY_LIST);
-    put_opcode(pickle, OP_MARK);
+    rs_pickle_opcode(pickle, OP_EMPTY_LIST);
+    rs_pickle_opcode(pickle, OP_MARK);
 }
 
 void rs_pickle_end_list(rs_text *pickle) {
-    put_opcode(pickle, OP_APPENDS);
+    rs_pickle_opcode(pickle, OP_APPENDS);
 }
 
 void rs_pickle_begin_dict(rs_text *pickle) {
-    put_opcode(pickle, OP_EMPTY_DICT);
-    put_opcode(pickle, OP_MARK);
+    rs_pickle_opcode(pickle, OP_EMPTY_DICT);
+    rs_pickle_opcode(pickle, OP_MARK);
 }
 
 void rs_pickle_end_dict(rs_text *pickle) {
-    put_opcode(pickle, OP_SETITEMS);
+    rs_pickle_opcode(pickle, OP_SETITEMS);
 }
 
 void rs_pickle_instance(rs_text *pickle, const char *module, const char *name) {
     rs_pickle_global(pickle, module, name);
-    put_opcode(pickle, OP_EMPTY_TUPLE);
-    put_opcode(pickle, OP_NEWOBJ);
+    rs_pickle_opcode(pickle, OP_EMPTY_TUPLE);
+    rs_pickle_opcode(pickle, OP_NEWOBJ);
 }
 
 void rs_pickle_end_state(rs_text *pickle) {
-    put_opcode(pickle, OP_BUILD);
+    rs_pickle_opcode(pickle, OP_BUILD);
 }
 
 void rs_pickle_begin_object(rs_text *pickle, const char *module, const char *name) {
@@ -122,11 +121,11 @@ void rs_pickle_begin_call(rs_text *pickle, const char *module, const char *name)
 
 void rs_pickle_end_call(rs_text *pickle) {
     rs_pickle_end_tuple(pickle);
-    put_opcode(pickle, OP_REDUCE);
+    rs_pickle_opcode(pickle, OP_REDUCE);
 }
 
 void rs_pickle_persistent(rs_text *pickle) {
-    put_opcode(pickle, OP_BINPERSID);
+    rs_pickle_opcode(pickle, OP_BINPERSID);
 }
 
 /* ---- numpy arrays, in the forms that pickle_numpy.c describes. ---- */
@@ -136,8 +135,8 @@ static void put_dtype(rs_text *pickle, rs_dtype dtype) {
     rs_pickle_string(pickle, rs_dtype_spell(dtype, RS_SPELL_NUMPY));
     rs_pickle_bool(pickle, false);
     rs_pickle_bool(pickle, true);
-    put_opcode(pickle, OP_TUPLE3);
-    put_opcode(pickle, OP_REDUCE);
+    rs_pickle_opcode(pickle, OP_TUPLE3);
+    rs_pickle_opcode(pickle, OP_REDUCE);
 
     rs_pickle_begin_tuple(pickle);
     rs_pickle_integer(pickle, 3);
@@ -148,7 +147,7 @@ static void put_dtype(rs_text *pickle, rs_dtype dtype) {
     rs_pickle_integer(pickle, -1);
     rs_pickle_integer(pickle, 0);
     rs_pickle_end_tuple(pickle);
-    put_opcode(pickle, OP_BUILD);
+    rs_pickle_opcode(pickle, OP_BUILD);
 }
 
 /* All that comes before the array's bytes. numpy 1 and 2 both resolve the module's old name. */
@@ -159,23 +158,23 @@ static rs_status begin_array(rs_text *pickle, const rs_array *array, rs_error *e
     rs_pickle_global(pickle, "numpy.core.multiarray", "_reconstruct");
     rs_pickle_global(pickle, "numpy", "ndarray");
     rs_pickle_shape(pickle, &(rs_shape){.ndim = 1});
-    put_with_operand(pickle, OP_SHORT_BINBYTES, 1, 1);
+    rs_pickle_operand(pickle, OP_SHORT_BINBYTES, 1, 1);
     rs_text_append(pickle, "b", 1);
-    put_opcode(pickle, OP_TUPLE3);
-    put_opcode(pickle, OP_REDUCE);
+    rs_pickle_opcode(pickle, OP_TUPLE3);
+    rs_pickle_opcode(pickle, OP_REDUCE);
 
     rs_pickle_begin_tuple(pickle);
     rs_pickle_integer(pickle, 1);
     rs_pickle_shape(pickle, &array->shape);
     put_dtype(pickle, array->dtype);
     rs_pickle_bool(pickle, false);
-    put_with_operand(pickle, OP_BINBYTES8, rs_array_bytes(array), 8);
+    rs_pickle_operand(pickle, OP_BINBYTES8, rs_array_bytes(array), 8);
     return RS_OK;
 }
 
 static rs_status end_array(rs_text *pickle, rs_error *err) {
     rs_pickle_end_tuple(pickle);
-    put_opcode(pickle, OP_BUILD);
+    rs_pickle_opcode(pickle, OP_BUILD);
     return rs_text_check(pickle, err);
 }
 

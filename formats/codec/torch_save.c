@@ -14,6 +14,7 @@ static const char *const storage_classes[RS_DTYPE_COUNT] = {
     [RS_U8] = "ByteStorage",
 };
 
+#define DIGITS "0123456789"
 #define DEEPEST_WRAPPING 4
 #define LARGEST_EXACT_COUNT 0x1p53
 
@@ -58,6 +59,8 @@ static rs_status take_entry(rs_torch_archive *a, rs_catalog *catalog, const rs_z
     if (rs_same(name, "byteorder"))
         return check_byte_order(a->file, entry, err);
     if (rs_same(name, "data.pkl") && !a->root) {
+        RS_TRY(rs_arena_printf(&a->stem, scratch, err, "%.*s", (int)(slash - entry->name),
+                               entry->name));
         RS_TRY(check_entry(a->file, entry, err));
         return rs_pickle_load_embedded(&a->root, a->file, entry->bytes.offset, entry->bytes.size,
                                        scratch, err);
@@ -66,16 +69,16 @@ static rs_status take_entry(rs_torch_archive *a, rs_catalog *catalog, const rs_z
         return RS_OK;
     RS_TRY(rs_map_put(&a->storages, name + strlen("data/"), entry - a->zip.entries.items, scratch,
                       err));
-    if (entry->crc == 0)
+    if (entry->crc == 0 || !catalog)
         return RS_OK;
     catalog->has_checksums = true;
     return rs_checksums_expect(a->file, entry->bytes.offset, entry->bytes.size, entry->crc,
                                catalog->arena, err);
 }
 
-rs_status rs_torch_load(rs_torch_archive *out, rs_catalog *catalog, size_t file, rs_gap range,
-                        rs_arena *scratch, rs_error *err) {
-    *out = (rs_torch_archive){.file = catalog->files.items[file], .index = file};
+/* `catalog` may be NULL. */
+static rs_status load(rs_torch_archive *out, rs_catalog *catalog, rs_gap range, rs_arena *scratch,
+                      rs_error *err) {
     RS_TRY(rs_file_check_range(out->file, range.offset, range.size, err));
     RS_TRY(refuse_other_containers(out->file, range, err));
     RS_TRY(rs_zip_load(&out->zip, out->file, range, scratch, err));
@@ -85,6 +88,49 @@ rs_status rs_torch_load(rs_torch_archive *out, rs_catalog *catalog, size_t file,
         return rs_fail(err, RS_ECORRUPT, "%s: the archive at byte %" PRIu64 " has no data.pkl",
                        out->file->path, range.offset);
     return RS_OK;
+}
+
+rs_status rs_torch_load(rs_torch_archive *out, rs_catalog *catalog, size_t file, rs_gap range,
+                        rs_arena *scratch, rs_error *err) {
+    *out = (rs_torch_archive){.file = catalog->files.items[file], .index = file};
+    return load(out, catalog, range, scratch, err);
+}
+
+rs_status rs_torch_load_file(rs_torch_archive *out, rs_file *file, rs_arena *scratch,
+                             rs_error *err) {
+    *out = (rs_torch_archive){.file = file, .index = RS_NONE};
+    return load(out, NULL, (rs_gap){0, file->size}, scratch, err);
+}
+
+/* A temporary name may go on after the final one's stem. */
+static bool differs_in_numbers(const char *inner, const char *name) {
+    bool differs = false;
+    while (*name && *name != '.') {
+        size_t ours = strspn(name, DIGITS);
+        size_t theirs = strspn(inner, DIGITS);
+        if (ours > 0 && theirs > 0)
+            differs |= ours != theirs || memcmp(inner, name, ours) != 0;
+        else if (*inner == *name)
+            ours = theirs = 1;
+        else
+            return false;
+        name += ours;
+        inner += theirs;
+    }
+    return differs;
+}
+
+rs_status rs_torch_check_name(rs_file *file, rs_error *err) {
+    rs_label inner;
+    RS_TRY(rs_zip_first_name(&inner, file, err));
+    inner.text[strcspn(inner.text, "/")] = '\0';
+    const char *slash = strrchr(file->path, '/');
+    if (!differs_in_numbers(inner.text, slash ? slash + 1 : file->path))
+        return RS_OK;
+    return rs_fail(err, RS_ECORRUPT,
+                   "%s was saved as %s, as the name inside its zip shows; files were swapped or "
+                   "renamed, so give each its own name again",
+                   file->path, inner.text);
 }
 
 rs_status rs_torch_open(rs_torch_archive *out, rs_source *source, const char *name,
@@ -255,7 +301,7 @@ void rs_torch_pickle_dtype(rs_text *pickle, rs_dtype dtype) {
 }
 
 rs_torch_writer rs_torch_begin(rs_target *target, size_t file, rs_arena *scratch) {
-    rs_torch_writer w = {target, file, .pickle = {.arena = scratch}};
+    rs_torch_writer w = {target, file, .pickle = {.arena = scratch}, .stem = "archive"};
     rs_pickle_begin_protocol2(&w.pickle);
     return w;
 }
@@ -321,16 +367,103 @@ rs_status rs_torch_fill(rs_torch_writer *w, size_t view, int slot, uint64_t at, 
     return RS_OK;
 }
 
-static rs_status add_storages(rs_torch_writer *w, rs_zip *zip, rs_draft *draft, rs_error *err) {
-    rs_arena *scratch = w->pickle.arena;
-    RS_EACH (storage, w->storages) {
-        const char *name;
-        RS_TRY(
-            rs_arena_printf(&name, scratch, err, "archive/data/%td", storage - w->storages.items));
-        RS_TRY(rs_zip_add(&storage->offset, zip, draft, name,
-                          storage->is_scalar ? &storage->bits : NULL,
-                          storage->elements * rs_dtype_size(storage->dtype), scratch, err));
+/* A storage keeps its id, but for its key. */
+static rs_status copy_storage_id(bool *is_written, rs_pickle_copier *copier, const rs_py *value,
+                                 rs_error *err) {
+    rs_torch_writer *w = copier->state;
+    *is_written = rs_same(rs_py_callee(value), RS_PY_PERSISTENT);
+    if (!*is_written)
+        return RS_OK;
+    const rs_py *id = value->object.arguments;
+    const char *key = rs_py_string(rs_py_at(id, 2));
+    size_t entry = key ? rs_map_get(&w->source->storages, key) : RS_NONE;
+    if (entry == RS_NONE)
+        return rs_fail(err, RS_ECORRUPT, "%s names a storage that it lacks", copier->file->path);
+    rs_torch_storage storage = {RS_U8, .source = copier->file,
+                                .entry = w->source->zip.entries.items[entry]};
+    storage.elements = storage.entry.bytes.size;
+    RS_TRY(rs_arena_printf(&key, copier->arena, err, "%p %" PRIu64, (void *)copier->file,
+                           storage.entry.bytes.offset));
+    if (rs_map_get(&w->copied, key) == RS_NONE) {
+        RS_TRY(rs_map_put(&w->copied, key, w->storages.count, copier->arena, err));
+        RS_PUSH(w->storages, storage, copier->arena, err);
     }
+    RS_TRY(rs_arena_printf(&key, copier->arena, err, "%zu", rs_map_get(&w->copied, key)));
+    const rs_py new_key = {.kind = RS_PY_STRING, .text = key};
+    rs_pickle_begin_tuple(&w->pickle);
+    for (size_t i = 0; i < rs_py_length(id); i++)
+        RS_TRY(rs_pickle_copy(copier, i == 2 ? &new_key : rs_py_at(id, i), err));
+    rs_pickle_end_tuple(&w->pickle);
+    rs_pickle_persistent(&w->pickle);
+    return RS_OK;
+}
+
+rs_pickle_copier *rs_torch_copier(rs_torch_writer *w, const rs_torch_archive *archive) {
+    w->source = archive;
+    w->copier.pickle = &w->pickle;
+    w->copier.file = archive->file;
+    w->copier.arena = w->pickle.arena;
+    w->copier.replace = copy_storage_id;
+    w->copier.state = w;
+    return &w->copier;
+}
+
+rs_status rs_torch_copy(rs_torch_writer *w, const rs_torch_archive *archive, const rs_py *value,
+                        rs_error *err) {
+    return rs_pickle_copy(rs_torch_copier(w, archive), value, err);
+}
+
+uint64_t rs_torch_storage_bytes(const rs_torch_writer *w) {
+    uint64_t bytes = 0;
+    RS_EACH (storage, w->storages)
+        bytes += storage->elements * rs_dtype_size(storage->dtype);
+    return bytes;
+}
+
+static rs_status add_entry(uint64_t *offset, const rs_torch_writer *w, rs_zip *zip, rs_draft *draft,
+                           const char *name, const void *data, uint64_t size, rs_error *err) {
+    RS_TRY(rs_arena_printf(&name, w->pickle.arena, err, "%s/%s", w->stem, name));
+    return rs_zip_add(offset, zip, draft, name, data, size, w->pickle.arena, err);
+}
+
+static rs_status add_storage(const rs_torch_writer *w, rs_torch_storage *storage, rs_zip *zip,
+                             rs_draft *draft, rs_arena *scratch, rs_error *err) {
+    uint64_t size = storage->elements * rs_dtype_size(storage->dtype);
+    void *data = storage->is_scalar ? &storage->bits : NULL;
+    char name[32];
+    snprintf(name, sizeof name, "data/%td", storage - w->storages.items);
+    if (storage->source) {
+        char *bytes;
+        RS_TRY(check_entry(storage->source, &storage->entry, err));
+        RS_NEW(bytes, size + 1, scratch, err);
+        RS_TRY(rs_file_read(bytes, storage->source, storage->entry.bytes.offset, size, err));
+        data = bytes;
+    }
+    return add_entry(&storage->offset, w, zip, draft, name, data, size, err);
+}
+
+static rs_status add_archive(rs_torch_writer *w, rs_draft *draft, rs_error *err) {
+    rs_zip zip = {.start = rs_draft_size(draft)};
+    uint64_t offset;
+    rs_pickle_end(&w->pickle);
+    RS_TRY(rs_text_check(&w->pickle, err));
+    RS_TRY(add_entry(&offset, w, &zip, draft, "data.pkl", w->pickle.bytes, w->pickle.size, err));
+    RS_TRY(add_entry(&offset, w, &zip, draft, "byteorder", "little", 6, err));
+    RS_EACH (storage, w->storages)
+        RS_TRY_IN_SCRATCH(scratch, add_storage(w, storage, &zip, draft, &scratch, err));
+    RS_TRY(add_entry(&offset, w, &zip, draft, "version", "3\n", 2, err));
+    return rs_zip_finish(&zip, draft, err);
+}
+
+rs_status rs_torch_finish_in_memory(rs_text *out, rs_torch_writer *w, rs_error *err) {
+    rs_draft draft = {.name = w->stem, .literal = *out};
+    RS_TRY(add_archive(w, &draft, err));
+    *out = draft.literal;
+    return RS_OK;
+}
+
+rs_status rs_torch_finish(rs_torch_writer *w, rs_error *err) {
+    RS_TRY(add_archive(w, w->target->drafts.items[w->file], err));
     RS_EACH (f, w->fills) {
         const rs_torch_storage *storage = &w->storages.items[f->storage];
         rs_item item = {.view = f->share.view, .slot = f->slot, .share = &f->share};
@@ -338,19 +471,4 @@ static rs_status add_storages(rs_torch_writer *w, rs_zip *zip, rs_draft *draft, 
                                storage->offset + f->at * rs_dtype_size(storage->dtype), err));
     }
     return RS_OK;
-}
-
-rs_status rs_torch_finish(rs_torch_writer *w, rs_error *err) {
-    rs_draft *draft = w->target->drafts.items[w->file];
-    rs_arena *scratch = w->pickle.arena;
-    rs_zip zip = {.start = rs_draft_size(draft)};
-    uint64_t offset;
-    rs_pickle_end(&w->pickle);
-    RS_TRY(rs_text_check(&w->pickle, err));
-    RS_TRY(rs_zip_add(&offset, &zip, draft, "archive/data.pkl", w->pickle.bytes, w->pickle.size,
-                      scratch, err));
-    RS_TRY(rs_zip_add(&offset, &zip, draft, "archive/byteorder", "little", 6, scratch, err));
-    RS_TRY(add_storages(w, &zip, draft, err));
-    RS_TRY(rs_zip_add(&offset, &zip, draft, "archive/version", "3\n", 2, scratch, err));
-    return rs_zip_finish(&zip, draft, err);
 }

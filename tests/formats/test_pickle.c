@@ -202,7 +202,6 @@ static void test_malformed_pickles_are_refused(void **state) {
         {BYTES("\200\004N\377."), RS_ECORRUPT, "byte 3: opcode 0xff"},
         {BYTES("\200\004\216\377\377\377\377\377\377\377\377."), RS_ECORRUPT, "cut short"},
         {BYTES("\200\004\215\377\377\377\377\377\377\377\377."), RS_ECORRUPT, "cut short"},
-        {BYTES("\200\004\214\003a\0b."), RS_EUNSUPPORTED, "NUL"},
         {BYTES("\200\004cnumpy\ndtype\0x\n."), RS_ECORRUPT, "name of a global"},
         {BYTES("\200\004NN\223."), RS_ECORRUPT, "name of a global"},
         {BYTES("\200\004Nq\002h\001."), RS_ECORRUPT, "memo entry 1"},
@@ -377,6 +376,51 @@ static rs_status load_and_convert(rs_file *file, rs_arena *arena, rs_error *err)
     return rs_py_to_json(&json, value, arena, err) == RS_OK ? RS_OK : rs_wrap(err, "input");
 }
 
+static void assert_copy_is(scratch *s, rs_file *file, const rs_py *value, const char *bytes,
+                           size_t size) {
+    rs_text pickle = {.arena = &s->arena};
+    rs_pickle_copier copier = {.pickle = &pickle, .file = file, .arena = &s->arena};
+    rs_pickle_begin(&pickle);
+    assert_ok(rs_pickle_copy(&copier, value, &s->err), &s->err);
+    rs_pickle_end(&pickle);
+    assert_int_equal(pickle.size, size);
+    assert_memory_equal(pickle.bytes, bytes, size);
+}
+
+/* Each is spelled as the copier spells, so the copy has the very same bytes. */
+static void test_values_are_copied_as_they_were_made(void **state) {
+    static const struct {
+        const char *bytes;
+        size_t size;
+    } cases[] = {
+        {BYTES("\200\004\217(K\001\220.")},                          /* {1} */
+        {BYTES("\200\004(K\001\221.")},                              /* frozenset({1}) */
+        {BYTES("\200\004\212\011\0\0\0\0\0\0\0\0\001.")},            /* 2**64 */
+        {BYTES("\200\004X\003\0\0\0a\0b.")},                         /* 'a\0b' */
+        {BYTES("\200\004\226\001\0\0\0\0\0\0\0a.")},                 /* bytearray(b'a') */
+        {BYTES("\200\004]r\0\0\0\0(j\0\0\0\0e.")},                   /* a list in itself */
+        {BYTES("\200\004cm\nC\n(t}(NNu\222(K\001e(K\002K\003uNb.")}, /* keywords, items, state */
+        {BYTES("\200\004ccollections\nOrderedDict\n(tR(K\001K\002u}b.")},
+        {BYTES("\200\004\200\002c__builtin__\nset\n\200\004](K\007e\205R.")},
+        {BYTES("\200\004cm\nC\n(t\201r\0\0\0\0cm\nsetter\n(j\0\0\0\0NtR0.")},
+    };
+    for (size_t i = 0; i < RS_COUNT(cases); i++) {
+        rs_file *file = file_of(*state, cases[i].bytes, cases[i].size);
+        assert_copy_is(*state, file, load_file(*state, file, NULL), cases[i].bytes, cases[i].size);
+    }
+}
+
+static void test_entries_are_replaced_added_and_removed(void **state) {
+    scratch *s = *state;
+    rs_py *object = load(s, BYTES("\200\004cm\nC\n)\201}(\214\001aK\001\214\001bK\002ub."));
+    assert_ok(rs_py_set(object, "b", (rs_py){RS_PY_INT, .integer = 5}, &s->arena, &s->err),
+              &s->err);
+    assert_ok(rs_py_set(object, "c", (rs_py){.kind = RS_PY_NONE}, &s->arena, &s->err), &s->err);
+    rs_py_remove(object, "a");
+    assert_copy_is(s, NULL, object,
+                   BYTES("\200\004cm\nC\n(t\201}(X\001\0\0\0bK\005X\001\0\0\0cNub."));
+}
+
 static void test_damage(void **state) {
     assert_survives_damage(*state, BYTES(plain_protocol_2), load_and_convert);
     assert_survives_damage(*state, BYTES(object_as_key), load_and_convert);
@@ -397,6 +441,8 @@ int main(void) {
         scratch_test(test_json_survives_a_pickle),
         scratch_test(test_the_writer_gives_known_bytes),
         scratch_test(test_payloads_beyond_4_gib_are_skipped),
+        scratch_test(test_values_are_copied_as_they_were_made),
+        scratch_test(test_entries_are_replaced_added_and_removed),
         scratch_test(test_damage),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

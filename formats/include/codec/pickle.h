@@ -2,6 +2,7 @@
 #ifndef RS_CODEC_PICKLE_H
 #define RS_CODEC_PICKLE_H
 
+#include "base/map.h"
 #include "codec/array.h"
 #include "io/draft.h"
 #include "io/json.h"
@@ -43,20 +44,24 @@ struct rs_py {
             rs_py *state;     /* from BUILD, or NULL */
         } object;
     };
+    /* What only rs_pickle_copy needs. All may be zero. */
+    struct rs_py_making *making;
+    uint8_t opcode;   /* that made it, where several make its kind */
+    uint8_t protocol; /* of a GLOBAL's pickle */
+    bool is_shared;
 };
 
 /* Parses a file that holds one pickle of protocol 2 to 5. The arena owns the result. Errors name
  * the file. `allowed` is a NULL-terminated list of the globals that it may name beyond numpy's
  * arrays and scalars, tuple, set and OrderedDict; NULL allows any.
  * Calls of tuple, set and OrderedDict, and numpy scalars, become the plain values they stand for.
- * An integer beyond int64 is an OBJECT. Items added to an OBJECT, and attributes of an OrderedDict,
- * are dropped. Limits: 2^24 values on the stack, 4096 open brackets, 2^27 memo entries, and 64 MiB
- * in a string, which may hold no NUL. */
+ * An integer beyond int64 is an OBJECT. A string above 64 MiB, or with a NUL, which is how protocol
+ * 2 stores bytes, is BYTES without data. Limits: 2^24 values on the stack, 4096 open brackets, and
+ * 2^27 memo entries. */
 rs_status rs_pickle_load(rs_py **out, rs_file *file, const char *const *allowed, rs_arena *arena,
                          rs_error *err);
 /* The same for a pickle in a range of a container. It may name any global. A persistent id, which
- * refers to the container, becomes a call of RS_PY_PERSISTENT. A string with a NUL, which is how
- * protocol 2 stores bytes, becomes BYTES without data. */
+ * refers to the container, becomes a call of RS_PY_PERSISTENT. */
 #define RS_PY_PERSISTENT "pickle persistent_load"
 rs_status rs_pickle_load_embedded(rs_py **out, rs_file *file, uint64_t offset, uint64_t size,
                                   rs_arena *arena, rs_error *err);
@@ -75,6 +80,10 @@ rs_py *rs_py_key_at(const rs_py *dict, size_t index);
 rs_py *rs_py_get(const rs_py *value, const char *key);
 /* A TUPLE, LIST or torch.Size of sizes, within the limits of rs_shape_push. */
 bool rs_py_shape(rs_shape *out, const rs_py *value);
+
+/* Gives a DICT's key or an OBJECT's attribute a new value, at the end if the key is new. */
+rs_status rs_py_set(rs_py *holder, const char *key, rs_py value, rs_arena *arena, rs_error *err);
+void rs_py_remove(rs_py *holder, const char *key);
 
 bool rs_py_is_array(const rs_py *value);
 /* Describes a numpy array, leaving `key` NULL. Refuses what is not dense, row-major and
@@ -119,5 +128,29 @@ void rs_pickle_end_call(rs_text *pickle);
 void rs_pickle_persistent(rs_text *pickle);
 /* Appends a numpy array, and sets its offset. Its bytes are `data`, or a gap if that is NULL. */
 rs_status rs_pickle_array(rs_draft *draft, rs_array *array, const void *data, rs_error *err);
+
+/* Writes parsed values back, so that Python loads what it would have loaded from their own pickle:
+ * the same classes, calls and state, with what was shared still shared. To change entries, use
+ * rs_py_set first, or open the container and write its members in turn. One pickle takes one
+ * copier: `rs_pickle_copier copier = {.pickle = text, .file = source, .arena = scratch}`. */
+typedef struct rs_pickle_copier rs_pickle_copier;
+struct rs_pickle_copier {
+    rs_text *pickle; /* begun already */
+    rs_file *file;   /* that the next value was parsed from, for its long byte strings */
+    rs_arena *arena;
+    /* Optional. Is offered each value first, at any depth, and may write another in its place. */
+    rs_status (*replace)(bool *is_written, rs_pickle_copier *copier, const rs_py *value,
+                         rs_error *err);
+    void *state; /* for `replace` */
+    rs_map memo; /* by a shared value's address */
+    int depth;
+};
+
+/* NULL is written as None. Refuses more than 1000 levels. */
+rs_status rs_pickle_copy(rs_pickle_copier *copier, const rs_py *value, rs_error *err);
+/* The brackets of a container of the same class as a TUPLE, LIST or DICT, with its attributes; or
+ * of an OBJECT like this one, around attribute name, value, name, value... NULL is a dict. */
+rs_status rs_pickle_open_like(rs_pickle_copier *copier, const rs_py *container, rs_error *err);
+rs_status rs_pickle_close_like(rs_pickle_copier *copier, const rs_py *container, rs_error *err);
 
 #endif

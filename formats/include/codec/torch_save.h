@@ -14,7 +14,8 @@ typedef struct rs_torch_archive {
     size_t index; /* of the file in its catalog */
     rs_py *root;
     rs_zip zip;
-    rs_map storages; /* keys to entries */
+    rs_map storages;  /* keys to entries */
+    const char *stem; /* of the file that it was saved as; "archive" for a stream */
 } rs_torch_archive;
 
 /* A view of a storage. Several may share one. */
@@ -33,6 +34,14 @@ rs_status rs_torch_load(rs_torch_archive *out, rs_catalog *catalog, size_t file,
 /* The same for a whole file of a source, which it marks as used. */
 rs_status rs_torch_open(rs_torch_archive *out, rs_source *source, const char *name,
                         rs_arena *scratch, rs_error *err);
+
+/* Parses a whole file that is in no catalog, such as an attachment. */
+rs_status rs_torch_load_file(rs_torch_archive *out, rs_file *file, rs_arena *scratch,
+                             rs_error *err);
+/* torch.save names an archive's inner folder after its file. This refuses a file whose inner name
+ * differs from its own in numbers alone, as that of another rank does. Any other inner name is that
+ * of a stream or of a temporary file, and says nothing. */
+rs_status rs_torch_check_name(rs_file *file, rs_error *err);
 
 bool rs_torch_is_tensor(const rs_py *value);
 /* `what` names the value in errors. */
@@ -72,6 +81,8 @@ typedef struct rs_torch_storage {
     bool is_scalar;
     uint64_t bits;
     uint64_t offset; /* in the file, once finished */
+    rs_file *source; /* with `entry`, for a storage that is copied; else NULL */
+    rs_zip_entry entry;
 } rs_torch_storage;
 
 typedef struct rs_torch_writer {
@@ -80,6 +91,10 @@ typedef struct rs_torch_writer {
     rs_text pickle;
     RS_ARRAY(rs_torch_storage) storages;
     RS_ARRAY(struct rs_torch_fill) fills;
+    const char *stem; /* "archive", unless the caller sets it */
+    rs_pickle_copier copier;
+    const rs_torch_archive *source; /* of the values that are being copied */
+    rs_map copied;                  /* storages, by their source and key */
 } rs_torch_writer;
 
 rs_torch_writer rs_torch_begin(rs_target *target, size_t file, rs_arena *scratch);
@@ -93,6 +108,16 @@ rs_status rs_torch_put_scalar(rs_torch_writer *w, rs_dtype dtype, uint64_t bits,
 /* Puts `count` elements of a view, from `begin` on, at element `at` of the newest storage. */
 rs_status rs_torch_fill(rs_torch_writer *w, size_t view, int slot, uint64_t at, uint64_t begin,
                         uint64_t count, rs_error *err);
+/* Appends a value of an archive as it was, with a copy of each storage that it names. */
+rs_status rs_torch_copy(rs_torch_writer *w, const rs_torch_archive *archive, const rs_py *value,
+                        rs_error *err);
+/* The writer's copier, set to copy from an archive: for rs_pickle_open_like. */
+rs_pickle_copier *rs_torch_copier(rs_torch_writer *w, const rs_torch_archive *archive);
+/* The bytes of all storages so far. */
+uint64_t rs_torch_storage_bytes(const rs_torch_writer *w);
+/* For a writer that was begun without a target: appends the whole archive to `out`. Its storages
+ * must be copies, scalars or empty. */
+rs_status rs_torch_finish_in_memory(rs_text *out, rs_torch_writer *w, rs_error *err);
 /* Appends the archive to the file's draft. */
 rs_status rs_torch_finish(rs_torch_writer *w, rs_error *err);
 

@@ -3,6 +3,7 @@
 #ifndef RS_CODEC_ZIP_H
 #define RS_CODEC_ZIP_H
 
+#include "base/size.h"
 #include "io/draft.h"
 
 typedef struct rs_zip_entry {
@@ -20,6 +21,9 @@ typedef struct rs_zip {
 
 /* Lists the entries, whose bytes all lie inside the archive. Errors name the file. */
 rs_status rs_zip_load(rs_zip *out, rs_file *file, rs_gap range, rs_arena *arena, rs_error *err);
+
+/* The name of the entry that a file starts with, cut to fit; empty if the file is no zip. */
+rs_status rs_zip_first_name(rs_label *out, rs_file *file, rs_error *err);
 
 /* Writing starts with `rs_zip zip = {.start = rs_draft_size(draft)}`. */
 
