@@ -10,6 +10,7 @@
 
 #define RS_H5_DESCRIPTION "reshard" /* an attribute of the root */
 #define RS_H5_MODEL_FILES ".files/model/"
+#define RS_H5_MOST_ATTACHED_BYTES (256 * RS_MIB)
 #define RS_H5_RUN_FILES ".files/run/"
 
 /* An open file. Only calls may touch it. */

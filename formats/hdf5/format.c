@@ -43,6 +43,7 @@ const rs_format rs_format_hdf5 = {
     .other_suffix = ".hdf5",
     .framework = RS_LOGICAL,
     .holds_adapters_alone = true,
+    .holds_any_state = true,
     .probe = probe,
     .read = rs_h5_read,
     .draft = rs_h5_draft,

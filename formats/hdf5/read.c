@@ -3,11 +3,10 @@
 
 #include "codec/items.h"
 #include "io/folder.h"
+#include "layout/attachments.h"
 #include "layout/whole.h"
 
 #include <stdlib.h>
-
-#define MOST_ATTACHED_BYTES (256 * RS_MIB)
 
 typedef struct reader {
     rs_source *source;
@@ -125,9 +124,9 @@ static rs_status attach(reader *r, const rs_h5_dataset *dataset, rs_error *err) 
         return rs_fail(err, RS_ECORRUPT, "%s: '%s' names a file outside the checkpoint",
                        catalog->path, key);
     r->attached_bytes += size;
-    if (r->attached_bytes > MOST_ATTACHED_BYTES)
+    if (r->attached_bytes > RS_H5_MOST_ATTACHED_BYTES)
         return rs_fail(err, RS_EUNSUPPORTED, "%s: its attached files pass the limit of %s",
-                       catalog->path, rs_bytes_label(MOST_ATTACHED_BYTES).text);
+                       catalog->path, rs_bytes_label(RS_H5_MOST_ATTACHED_BYTES).text);
     char *bytes;
     const char *path;
     RS_NEW(bytes, size + 1, catalog->arena, err);
@@ -196,6 +195,8 @@ rs_status rs_h5_read(rs_source *source, rs_error *err) {
     RS_EACH (dataset, r->datasets)
         RS_TRY(is_attachment(dataset) ? attach(r, dataset, err) : sight(r, dataset, err));
     RS_TRY(rs_whole_bind(source, r->description, &r->sightings, err));
+    RS_EACH (attachment, catalog->attachments)
+        rs_attachment_from_json(attachment, source->attachments);
     rs_run_state_init(&catalog->run); /* the description's copy would undo a deletion */
     rs_run_state_from_json(&catalog->run, r->attributes);
     RS_NEW(catalog->grains, catalog->model.params.count, catalog->arena, err);

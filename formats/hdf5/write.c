@@ -2,6 +2,7 @@
  * of its dataset. */
 #include "archive.h"
 
+#include "layout/attachments.h"
 #include "layout/whole.h"
 
 typedef struct planned {
@@ -83,26 +84,18 @@ static rs_status plan_view(writer *w, rs_target *target, size_t view, rs_error *
     return RS_OK;
 }
 
-static const char *group_of_file(const rs_target *target, const char *name) {
-    RS_EACH (attachment, target->source->attachments)
-        if (rs_same(attachment->name, name) && attachment->belonging == RS_OF_MODEL)
-            return RS_H5_MODEL_FILES;
-    return RS_H5_RUN_FILES;
-}
-
 /* The files that a folder would get become datasets of bytes. */
-static rs_status plan_attachments(writer *w, rs_target *target, rs_error *err) {
-    RS_TRY(rs_target_carry_attachments(target, err));
-    RS_EACH (draft, target->drafts) {
-        const rs_text *contents = &(*draft)->literal;
+static rs_status plan_attachments(writer *w, rs_catalog *catalog, rs_error *err) {
+    RS_EACH (attachment, catalog->attachments) {
+        const char *bytes;
+        RS_TRY(rs_attachment_read(&bytes, attachment, catalog->arena, err));
         planned dataset = {
-            NULL, {1, {contents->size}}, {.dtype = RS_U8}, .values = contents->bytes};
-        rs_text path = {.arena = target->catalog.arena};
-        RS_TRY(rs_text_check(contents, err));
-        rs_text_printf(&path, "%s", group_of_file(target, (*draft)->name));
-        RS_TRY(plan(w, dataset, &path, (*draft)->name, err));
+            .shape = {1, {attachment->file->size}}, .coding = {.dtype = RS_U8}, .values = bytes};
+        rs_text path = {.arena = catalog->arena};
+        rs_text_printf(&path, "%s",
+                       attachment->belonging == RS_OF_MODEL ? RS_H5_MODEL_FILES : RS_H5_RUN_FILES);
+        RS_TRY(plan(w, dataset, &path, attachment->name, err));
     }
-    target->drafts.count = 0;
     return RS_OK;
 }
 
@@ -115,11 +108,12 @@ rs_status rs_h5_draft(rs_target *target, rs_error *err) {
     w->filters = RS_H5_FLETCHER32;
     if (target->request->compresses)
         w->filters |= RS_H5_SHUFFLE | RS_H5_DEFLATE;
+    RS_TRY(rs_whole_choose_attachments(target, RS_H5_MOST_ATTACHED_BYTES, err));
     RS_TRY(rs_whole_description(&w->description, target, err));
     for (size_t view = 0; view < catalog->layout.views.count; view++)
         if (!catalog->layout.views.items[view].is_alias)
             RS_TRY(plan_view(w, target, view, err));
-    RS_TRY(plan_attachments(w, target, err));
+    RS_TRY(plan_attachments(w, catalog, err));
     size_t file;
     uint64_t offset;
     RS_TRY(rs_target_add_file(&file, target, "state.h5", err));

@@ -209,6 +209,15 @@ rs_status rs_checksums_compare(rs_file *file, uint64_t offset, uint64_t size, ui
     return compare_through(buffer, sizeof buffer, file, &block, err);
 }
 
+rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t size, rs_error *err) {
+    const rs_checksums *sums = file->checksums;
+    if (!sums || size == 0)
+        return RS_OK;
+    for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, offset + size); b++)
+        RS_TRY(rs_checksums_compare(file, b->offset, b->size, b->expected, err));
+    return RS_OK;
+}
+
 /* Tensors that overlap in a file can seem to complete a block, so there a second reading decides.
  * Elsewhere it must not: the bytes that were read first are already on their way. */
 static rs_status check_complete(rs_file *file, const rs_checksum *block, rs_error *err) {

@@ -2,6 +2,8 @@
 
 #include "io/checksums.h"
 
+#define COPIED_BYTES RS_MIB
+
 rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_error *err) {
     rs_gap gap = {rs_draft_size(draft), size};
     uint64_t end;
@@ -10,6 +12,16 @@ rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_
     RS_PUSH(draft->gaps, gap, draft->literal.arena, err);
     draft->gap_bytes += size;
     *offset = gap.offset;
+    return RS_OK;
+}
+
+rs_status rs_draft_copy(rs_draft *draft, rs_file *file, uint64_t offset, uint64_t size,
+                        rs_error *err) {
+    rs_gap_copy copy = {.gap = draft->gaps.count, .file = file, .offset = offset};
+    uint64_t at;
+    RS_TRY(rs_file_check_range(file, offset, size, err));
+    RS_TRY(rs_draft_reserve(&at, draft, size, err));
+    RS_PUSH(draft->copies, copy, draft->literal.arena, err);
     return RS_OK;
 }
 
@@ -37,6 +49,21 @@ static rs_status write_literal(rs_file *file, const char *bytes, uint64_t offset
     return rs_file_write(file, bytes, offset, size, err);
 }
 
+/* The source's checksums are compared apart from those that the executor adds up, as a range may
+ * share a block with tensors. */
+static rs_status write_copy(rs_file *file, rs_gap gap, const rs_gap_copy *copy, rs_arena *scratch,
+                            rs_error *err) {
+    char *buffer;
+    RS_NEW(buffer, rs_min(gap.size, COPIED_BYTES) + 1, scratch, err);
+    RS_TRY(rs_checksums_compare_range(copy->file, copy->offset, gap.size, err));
+    for (uint64_t done = 0; done < gap.size; done += COPIED_BYTES) {
+        uint64_t size = rs_min(gap.size - done, COPIED_BYTES);
+        RS_TRY(rs_file_read(buffer, copy->file, copy->offset + done, size, err));
+        RS_TRY(write_literal(file, buffer, gap.offset + done, size, err));
+    }
+    return RS_OK;
+}
+
 rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, const char *path,
                           rs_error *err) {
     RS_TRY(rs_file_create(out, disk, path, rs_draft_size(draft), err));
@@ -46,6 +73,9 @@ rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, c
 rs_status rs_draft_write(const rs_draft *draft, rs_file *file, rs_error *err) {
     RS_TRY(rs_text_check(&draft->literal, err));
     RS_TRY(lay_out_checksums(file, draft, err));
+    RS_EACH (copy, draft->copies)
+        RS_TRY_IN_SCRATCH(scratch,
+                          write_copy(file, draft->gaps.items[copy->gap], copy, &scratch, err));
     const char *literal = rs_text_string(&draft->literal);
     uint64_t offset = 0;
     RS_EACH (gap, draft->gaps) {

@@ -1,7 +1,8 @@
 /* Filling a catalog. */
 #include "layout/catalog.h"
 
-#include <stdarg.h>
+#include "io/folder.h"
+
 #include <stdio.h>
 
 void rs_catalog_init(rs_catalog *catalog, rs_arena *arena) {
@@ -13,15 +14,50 @@ void rs_catalog_init(rs_catalog *catalog, rs_arena *arena) {
     rs_run_state_init(&catalog->run);
 }
 
-rs_status rs_note(rs_catalog *catalog, rs_error *err, const char *format, ...) {
+rs_status rs_format_line(const char **out, rs_arena *arena, rs_error *err, const char *format,
+                         va_list args) {
     char line[sizeof err->message];
+    vsnprintf(line, sizeof line, format, args);
+    return rs_arena_printf(out, arena, err, "%s", line);
+}
+
+static rs_status add_line(rs_names *lines, rs_arena *arena, rs_error *err, const char *format,
+                          va_list args) {
+    const char *line;
+    RS_TRY(rs_format_line(&line, arena, err, format, args));
+    RS_PUSH(*lines, line, arena, err);
+    return RS_OK;
+}
+
+rs_status rs_note(rs_catalog *catalog, rs_error *err, const char *format, ...) {
     va_list args;
     va_start(args, format);
-    vsnprintf(line, sizeof line, format, args);
+    rs_status status = add_line(&catalog->notes, catalog->arena, err, format, args);
     va_end(args);
-    const char *note;
-    RS_TRY(rs_arena_printf(&note, catalog->arena, err, "%s", line));
-    RS_PUSH(catalog->notes, note, catalog->arena, err);
+    return status;
+}
+
+rs_status rs_note_action(rs_catalog *catalog, rs_error *err, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    rs_status status = add_line(&catalog->actions, catalog->arena, err, format, args);
+    va_end(args);
+    return status;
+}
+
+const rs_attachment *rs_catalog_attachment(const rs_catalog *catalog, const char *name) {
+    RS_EACH (attachment, catalog->attachments)
+        if (rs_same(attachment->name, name))
+            return attachment;
+    return NULL;
+}
+
+rs_status rs_catalog_attach_bytes(rs_catalog *catalog, rs_attachment attachment, const void *bytes,
+                                  uint64_t size, rs_disk *disk, rs_error *err) {
+    const char *path;
+    RS_TRY(rs_path_join(&path, catalog->path, attachment.name, catalog->arena, err));
+    RS_TRY(rs_file_in_memory(&attachment.file, disk, path, size ? bytes : "", size, err));
+    RS_PUSH(catalog->attachments, attachment, catalog->arena, err);
     return RS_OK;
 }
 

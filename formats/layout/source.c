@@ -2,7 +2,9 @@
 
 #include "io/folder.h"
 #include "io/lfs.h"
+#include "layout/attachments.h"
 #include "layout/family.h"
+#include "layout/losses.h"
 
 #define COMPARED_BYTES (64 * RS_KIB)
 
@@ -132,12 +134,17 @@ rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_e
     return rs_map_put(&source->opened, name, *file, catalog->arena, err);
 }
 
-rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err) {
+rs_status rs_source_ignore(rs_source *source, const char *name, rs_error *err) {
     rs_arena *arena = source->catalog->arena;
-    const char *top;
+    if (rs_map_get(&source->used, name) != RS_NONE)
+        return RS_OK;
+    RS_TRY(rs_arena_printf(&name, arena, err, "%s", name));
+    return rs_map_put(&source->used, name, 0, arena, err);
+}
+
+rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err) {
     RS_TRY(rs_source_open(file, source, name, err));
-    RS_TRY(rs_arena_printf(&top, arena, err, "%.*s", (int)strcspn(name, "/"), name));
-    return rs_map_put(&source->used, top, *file, arena, err);
+    return rs_source_ignore(source, name, err);
 }
 
 rs_status rs_source_json(json_object **out, rs_source *source, const char *name, rs_arena *arena,
@@ -150,21 +157,6 @@ rs_status rs_source_json(json_object **out, rs_source *source, const char *name,
     return rs_json_load(out, source->catalog->files.items[file], arena, err);
 }
 
-rs_status rs_source_attach(rs_source *source, const char *name, rs_belonging belonging,
-                           rs_error *err) {
-    rs_catalog *catalog = source->catalog;
-    RS_EACH (attachment, catalog->attachments)
-        if (rs_same(attachment->name, name))
-            return RS_OK;
-    if (!rs_source_has(source, name))
-        return RS_OK;
-    size_t file;
-    RS_TRY(rs_source_use(&file, source, name, err));
-    rs_attachment attachment = {name, catalog->files.items[file], belonging};
-    RS_PUSH(catalog->attachments, attachment, catalog->arena, err);
-    return RS_OK;
-}
-
 void rs_description_to_json(rs_json_writer *json, const rs_catalog *catalog) {
     rs_json_put_string(json, "format", catalog->format);
     rs_json_put_integer(json, "version", RS_FORMAT_VERSION);
@@ -175,6 +167,8 @@ void rs_description_to_json(rs_json_writer *json, const rs_catalog *catalog) {
         rs_json_put_value(json, "config", catalog->model.config);
     if (catalog->model.adapter_config)
         rs_json_put_value(json, "adapter_config", catalog->model.adapter_config);
+    rs_extra_states_to_json(json, "extra_state", catalog);
+    rs_attachments_to_json(json, "attachments", catalog);
 }
 
 rs_status rs_catalog_adopt_config(rs_catalog *catalog, json_object *config, const char *rules_path,
@@ -253,6 +247,8 @@ rs_status rs_source_describe(rs_source *source, const json_object *description, 
     if (!description)
         return RS_OK;
     catalog->model.adapter_config = rs_json_get(description, "adapter_config");
+    source->attachments = rs_json_get(description, "attachments");
+    RS_TRY(rs_extra_states_from_json(catalog, rs_json_get(description, "extra_state"), err));
     catalog->layout.variant = rs_variant_from_json(rs_json_get(description, "variant"));
     rs_run_state_from_json(&catalog->run, rs_json_get(description, "run"));
     if (rs_topology_from_json(&catalog->layout.topology, rs_json_get(description, "topology"),

@@ -1,5 +1,30 @@
 #include "layout/whole.h"
 
+#include "layout/losses.h"
+
+rs_status rs_whole_choose_attachments(rs_target *target, uint64_t most_bytes, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    RS_TRY(rs_target_choose_attachments(target, err));
+    while (catalog->attachments.count > 0) {
+        rs_attachment *largest = catalog->attachments.items;
+        uint64_t room = most_bytes;
+        bool fits = true;
+        RS_EACH (attachment, catalog->attachments) {
+            largest = attachment->file->size > largest->file->size ? attachment : largest;
+            fits &= attachment->file->size <= room;
+            room -= rs_min(room, attachment->file->size);
+        }
+        if (fits)
+            break;
+        RS_TRY(rs_target_lose(target, largest->state ? largest->state : RS_STATE_FILES, err,
+                              "%s, as the format has room for only %s of other files",
+                              largest->name, rs_bytes_label(most_bytes).text));
+        rs_attachment *end = catalog->attachments.items + --catalog->attachments.count;
+        memmove(largest, largest + 1, (end - largest) * sizeof *largest);
+    }
+    return RS_OK;
+}
+
 rs_status rs_whole_description(const char **out, rs_target *target, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     rs_text text = {.arena = catalog->arena};

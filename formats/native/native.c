@@ -149,6 +149,7 @@ const rs_format rs_format_native = {
     .name = "native",
     .parallelism = RS_HAS_ALL,
     .holds_adapters_alone = true,
+    .holds_any_state = true,
     .probe = probe,
     .read = read_native,
     .draft = draft_native,

@@ -1,9 +1,15 @@
 /* The safetensors format: the whole logical state in one file. */
 #include "native.h"
 
+#include "codec/base64.h"
 #include "codec/items.h"
 #include "codec/safetensors.h"
+#include "layout/attachments.h"
 #include "layout/whole.h"
+
+#define FILE_PREFIX "reshard/"
+/* In base64 this leaves room for the tensors in the 100 MB that the format allows a header. */
+#define MOST_ATTACHED_BYTES (48 * RS_MIB)
 
 static bool probe(const rs_source *source) {
     return rs_safetensors_probe(source->head) || rs_ends_with(source->file->path, ".safetensors");
@@ -59,6 +65,26 @@ static rs_status add_array(reader *r, const rs_array *array, rs_error *err) {
     return stored.view == RS_NONE ? RS_OK : rs_catalog_add_whole(r->catalog, &stored, err);
 }
 
+static rs_status read_attachments(rs_source *source, const json_object *metadata, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    RS_JSON_EACH (member, metadata) {
+        if (!rs_starts_with(member.key, FILE_PREFIX))
+            continue;
+        rs_attachment attachment = {.name = member.key + strlen(FILE_PREFIX),
+                                    .belonging = RS_OF_USER};
+        const char *coded = rs_json_string(member.value);
+        rs_text bytes = {.arena = catalog->arena};
+        if (!coded || !rs_path_is_confined(attachment.name) || !rs_base64_decode(&bytes, coded))
+            return rs_fail(err, RS_ECORRUPT, "%s: its metadata \"%s\" is no file in base64",
+                           catalog->path, member.key);
+        RS_TRY(rs_text_check(&bytes, err));
+        rs_attachment_from_json(&attachment, source->attachments);
+        RS_TRY(rs_catalog_attach_bytes(catalog, attachment, bytes.bytes, bytes.size, source->disk,
+                                       err));
+    }
+    return RS_OK;
+}
+
 static rs_status read_file(rs_source *source, rs_error *err) {
     reader r = {.catalog = source->catalog};
     RS_TRY(rs_safetensors_load(&r.contents, source->file, r.catalog->arena, err));
@@ -68,22 +94,46 @@ static rs_status read_file(rs_source *source, rs_error *err) {
         RS_TRY(sight(&r, array, err));
     const char *description = rs_json_string(rs_json_get(r.contents.metadata, "reshard"));
     RS_TRY(rs_whole_bind(source, description, &r.sightings, err));
+    RS_TRY(read_attachments(source, r.contents.metadata, err));
     RS_EACH (array, r.contents.arrays)
         RS_TRY(add_array(&r, array, err));
     rs_catalog_derive_weights(r.catalog, RS_BF16);
     return RS_OK;
 }
 
+/* Each attachment is a member of the metadata, so that the file has no tensor that the job lacks.
+ * A file of weights alone has none. */
+static rs_status list_metadata(rs_names *out, rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    rs_arena *arena = catalog->arena;
+    const char *fixed[] = {"format", "pt", "reshard", NULL};
+    if (!target->request->is_export)
+        RS_TRY(rs_whole_choose_attachments(target, MOST_ATTACHED_BYTES, err));
+    RS_TRY(rs_whole_description(&fixed[3], target, err));
+    for (size_t i = 0; i < RS_COUNT(fixed); i++)
+        RS_PUSH(*out, fixed[i], arena, err);
+    RS_EACH (attachment, catalog->attachments) {
+        const char *key;
+        const char *bytes;
+        rs_text coded = {.arena = arena};
+        RS_TRY(rs_arena_printf(&key, arena, err, FILE_PREFIX "%s", attachment->name));
+        RS_TRY(rs_attachment_read(&bytes, attachment, arena, err));
+        rs_base64_encode(&coded, bytes, attachment->file->size);
+        RS_TRY(rs_text_check(&coded, err));
+        RS_PUSH(*out, key, arena, err);
+        RS_PUSH(*out, rs_text_string(&coded), arena, err);
+    }
+    RS_PUSH(*out, NULL, arena, err);
+    return RS_OK;
+}
+
 static rs_status draft_file(rs_target *target, rs_error *err) {
-    const char *metadata[] = {"format", "pt", "reshard", NULL, NULL};
-    RS_TRY(rs_whole_description(&metadata[3], target, err));
-    RS_EACH (attachment, target->source->attachments)
-        RS_TRY(rs_note(&target->catalog, err, "dropped %s: this format has no place for it",
-                       attachment->name));
+    rs_names metadata = {0};
+    RS_TRY(list_metadata(&metadata, target, err));
     rs_items items = {0};
     for (size_t view = 0; view < target->catalog.layout.views.count; view++)
         RS_TRY(rs_add_slot_items(&items, target, view, NULL, target->catalog.arena, err));
-    return rs_draft_safetensors(target, "state.safetensors", &items, metadata, err);
+    return rs_draft_safetensors(target, "state.safetensors", &items, metadata.items, err);
 }
 
 const rs_format rs_format_safetensors = {
@@ -91,6 +141,7 @@ const rs_format rs_format_safetensors = {
     .suffix = ".safetensors",
     .framework = RS_LOGICAL,
     .holds_adapters_alone = true,
+    .holds_any_state = true,
     .probe = probe,
     .read = read_file,
     .draft = draft_file,

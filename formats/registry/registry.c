@@ -3,7 +3,6 @@
 #include "io/folder.h"
 #include "registry/manifest.h"
 
-#include <fnmatch.h>
 #include <stdlib.h>
 
 extern const rs_format rs_format_dcp;
@@ -29,20 +28,6 @@ const rs_format *const rs_formats[] = {
     &rs_format_deepspeed,
     &rs_format_hf, /* last, as other formats have files of the same names */
     NULL,
-};
-
-/* Files that belong with a model in any format. */
-static const char *const companions[] = {
-    "generation_config.json",
-    "tokenizer*.json",
-    "*.model",
-    "*.tiktoken",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "chat_template.j*",
 };
 
 static void list_formats(rs_error *err) {
@@ -105,24 +90,6 @@ rs_status rs_is_checkpoint(bool *out, const char *path, rs_disk *disk, rs_arena 
     return RS_OK;
 }
 
-static rs_status account_for_files(rs_source *source, rs_error *err) {
-    rs_text unused = {.arena = source->catalog->arena};
-    RS_TRY(rs_source_attach(source, "trainer_state.json", RS_OF_RUN, err));
-    RS_TRY(rs_source_attach(source, "trainer_state.bin", RS_OF_RUN, err));
-    RS_EACH (name, source->names) {
-        for (size_t i = 0; i < RS_COUNT(companions); i++)
-            if (fnmatch(companions[i], *name, FNM_PERIOD) == 0)
-                RS_TRY(rs_source_attach(source, *name, RS_OF_MODEL, err));
-        if (rs_map_get(&source->used, *name) == RS_NONE)
-            rs_text_printf(&unused, "%s%s", unused.size ? ", " : "", *name);
-    }
-    RS_TRY(rs_text_check(&unused, err));
-    return unused.size == 0
-               ? RS_OK
-               : rs_note(source->catalog, err, "not needed to resume, and not carried over: %s",
-                         unused.bytes);
-}
-
 static rs_status read_catalog(rs_source *source, const rs_format *format, rs_error *err) {
     rs_catalog *catalog = source->catalog;
     catalog->format = format->name;
@@ -131,7 +98,7 @@ static rs_status read_catalog(rs_source *source, const rs_format *format, rs_err
     if (!source->file)
         RS_TRY(rs_source_describe(source, source->manifest, err));
     RS_TRY(format->read(source, err));
-    RS_TRY(account_for_files(source, err));
+    RS_TRY(rs_source_attach_rest(source, err));
     RS_TRY(rs_catalog_index(catalog, err));
     RS_TRY_IN_SCRATCH(scratch, rs_catalog_find_overlaps(catalog, &scratch, err));
     return rs_catalog_check(catalog, err);

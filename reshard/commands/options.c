@@ -101,6 +101,51 @@ static bool add_text(void *field, const char *value, rs_options *options) {
     return value[0] && push_text(field, value, &options->arena, &ignored) == RS_OK;
 }
 
+static bool add_words(void *field, const char *value, rs_options *options) {
+    return value[0] != ',' && !rs_ends_with(value, ",") && !strstr(value, ",,") &&
+           !strchr(value, ' ') && add_text(field, value, options);
+}
+
+static bool set_format(void *field, const char *value, rs_options *options) {
+    options->request.names_format = true;
+    return set_text(field, value, options);
+}
+
+static bool set_setting(rs_settings *settings, const char *pair) {
+    const struct {
+        const char *key;
+        rs_setting *setting;
+        double bound;
+    } known[] = {
+        {"lr=", &settings->lr, INFINITY},
+        {"beta1=", &settings->beta1, 1},
+        {"beta2=", &settings->beta2, 1},
+        {"epsilon=", &settings->epsilon, INFINITY},
+        {"weight_decay=", &settings->weight_decay, INFINITY},
+    };
+    for (size_t i = 0; i < RS_COUNT(known); i++) {
+        if (!rs_starts_with(pair, known[i].key))
+            continue;
+        char *end;
+        const char *digits = pair + strlen(known[i].key);
+        double number = strtod(digits, &end);
+        *known[i].setting = (rs_setting){.is_given = true, .value = number};
+        return end != digits && *end == '\0' && number >= 0 && number < known[i].bound;
+    }
+    settings->fused = strcasecmp(pair, "fused=true") == 0 ? RS_YES : RS_NO;
+    return settings->fused == RS_YES || strcasecmp(pair, "fused=false") == 0;
+}
+
+static bool set_settings(void *field, const char *value, rs_options *options) {
+    char *rest;
+    if (!set_text((void *)&rest, value, options))
+        return false;
+    while (rest)
+        if (!set_setting(field, strsep(&rest, ",")))
+            return false;
+    return true;
+}
+
 static bool set_stage_layers(void *field, const char *value, rs_options *options) {
     rs_indices *list = field;
     *list = (rs_indices){0};
@@ -175,7 +220,7 @@ static const struct option {
 } table[] = {
     // clang-format off
     {{"to", "FORMAT", "one of native, paddle, paddle-unified, paddle-flex, hf, dcp, deepspeed, megatron, safetensors, hdf5"},
-     WRITING, set_text, AT(format)},
+     WRITING, set_format, AT(format)},
     {{"tp", "N", "tensor-parallel degree"},
      WRITING, set_degree, AT(request.topology.tp)},
     {{"pp", "N", "pipeline stages"},
@@ -222,6 +267,10 @@ static const struct option {
      WRITING, set_text, AT(request.roots)},
     {{"weights-only", NULL, "leave out the optimizer state and the step"},
      WRITING | DIFF, set_switch, AT(request.is_weights_only)},
+    {{"drop", "NAME,...", "accept the loss of state that the target cannot hold; a refusal names it"},
+     CONVERT, add_words, AT(request.drops)},
+    {{"settings", "KEY=X,...", "optimizer settings that the source lacks: lr, beta1, beta2, epsilon, weight_decay, fused"},
+     WRITING, set_settings, AT(request.settings)},
     {{"dtype", "bf16|fp16|fp32", "cast the weights"},
      WRITING, set_dtype, AT(request.dtype)},
     {{"compress", NULL, "hdf5: shuffle and zlib"},
@@ -285,6 +334,10 @@ static const char *what_fits(const struct option *option) {
         return "a size such as 512M";
     if (option->parse == set_stage_layers)
         return "whole numbers with commas between them";
+    if (option->parse == add_words)
+        return "names with commas between them";
+    if (option->parse == set_settings)
+        return "pairs such as beta2=0.95,weight_decay=0.1";
     return strchr(option->info.value, '|') ? "one of those words" : "a name";
 }
 

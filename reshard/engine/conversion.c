@@ -1,8 +1,10 @@
 /* Planning a conversion. output.c writes it. */
 #include "engine/conversion.h"
 
-#include "layout/adapters.h"
+#include "layout/losses.h"
 #include "settle.h"
+
+#include <math.h>
 
 /* One stored tensor has one type, and one set of scalars, for all the parameters in it. */
 static rs_status check_fusable(const rs_catalog *catalog, rs_error *err) {
@@ -20,38 +22,6 @@ static rs_status check_fusable(const rs_catalog *catalog, rs_error *err) {
                                    "freeze both or neither",
                                    first->name, param->name, model->slot_names[slot], view->name);
         }
-    }
-    return RS_OK;
-}
-
-static rs_status check_adapters(rs_conversion *c, rs_error *err) {
-    const rs_model *model = &c->source->model;
-    bool omits_base = rs_model_omits_base(model);
-    if (omits_base && !c->format->holds_adapters_alone)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "%s holds LoRA adapters without their base model, which format %s cannot "
-                       "express; use paddle, native, safetensors or hdf5",
-                       c->source->path, c->format->name);
-    if (!rs_model_has_adapters(model))
-        return RS_OK;
-    return rs_note(&c->target.catalog, err, "LoRA adapters are not folded into the weights: %s",
-                   omits_base ? "the source has no base model, and the job loads that by itself"
-                              : "they stay tensors of their own, which a plain model ignores");
-}
-
-static rs_status note_spare_rows(rs_catalog *catalog, rs_error *err) {
-    RS_EACH (param, catalog->model.params) {
-        uint64_t reach = 0;
-        if (param->spare_rows == 0)
-            continue;
-        RS_EACH (view, catalog->layout.views)
-            RS_EACH (block, view->blocks)
-                if (&catalog->model.params.items[block->param] == param && block->rect.rows > 0)
-                    reach = rs_max(reach, block->rect.row + block->rect.rows);
-        if (reach < rs_param_held_rows(param))
-            RS_TRY(rs_note(catalog, err,
-                           "dropped %" PRIu64 " spare row(s) of '%s' beyond row %" PRIu64,
-                           rs_param_held_rows(param) - reach, param->name, reach));
     }
     return RS_OK;
 }
@@ -125,17 +95,67 @@ static void count_bytes(rs_conversion *c) {
     }
 }
 
+/* A format of weights is an export, except where a job's folder in that format only changes its
+ * files' sizes or types: it then keeps the optimizer that lies beside its weights. An optimizer
+ * that was not read takes the rest of the training state with it. */
+static rs_request complete_request(const rs_conversion *c) {
+    rs_request request = *c->request;
+    const rs_extra_state *optimizer = rs_catalog_state(c->source, RS_STATE_OPTIMIZER);
+    bool stays_a_job =
+        optimizer && !request.names_format && rs_same(optimizer->format, c->format->name);
+    request.is_export = request.is_weights_only || (c->format->is_weights_only && !stays_a_job);
+    request.drops_training = request.is_export || (optimizer && !optimizer->format) ||
+                             rs_request_drops(&request, RS_STATE_OPTIMIZER);
+    request.is_weights_only = request.drops_training || c->format->is_weights_only;
+    return request;
+}
+
+/* Settings that the source lacks come from --settings, or else from --like. */
+static rs_status complete_settings(rs_target *target, rs_error *err) {
+    rs_run_state *run = &target->catalog.run;
+    const rs_run_state *like = &target->pattern->run;
+    const rs_settings *given = &target->request->settings;
+    const struct {
+        const char *name;
+        double *value;
+        rs_setting given;
+        double like;
+    } settings[] = {
+        {"lr", &run->learning_rate, given->lr, like->learning_rate},
+        {"beta1", &run->beta1, given->beta1, like->beta1},
+        {"beta2", &run->beta2, given->beta2, like->beta2},
+        {"epsilon", &run->epsilon, given->epsilon, like->epsilon},
+        {"weight_decay", &run->weight_decay, given->weight_decay, like->weight_decay},
+    };
+    if (!rs_model_is_trained(&target->catalog.model))
+        return RS_OK;
+    for (size_t i = 0; i < RS_COUNT(settings); i++) {
+        double *value = settings[i].value;
+        rs_setting asked = settings[i].given;
+        if (isnan(*value))
+            *value = asked.is_given ? asked.value : settings[i].like;
+        else if (asked.is_given && (float)asked.value != (float)*value)
+            return rs_fail(err, RS_EUSAGE,
+                           "--settings gives %s=%g, but %s was saved with %g; leave it out, as "
+                           "--settings is only for what the source lacks",
+                           settings[i].name, asked.value, target->source->path, *value);
+    }
+    if (!run->groups)
+        run->groups = like->groups;
+    return RS_OK;
+}
+
 rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     rs_target *target = &c->target;
     rs_request *request;
     RS_NEW(request, 1, arena, err);
-    *request = *c->request;
-    request->is_weights_only |= c->format->is_weights_only;
+    *request = complete_request(c);
     *target = (rs_target){
         .source = c->source,
         .pattern = c->like ? c->like : c->source,
         .request = request,
         .resume_with = {.arena = arena},
+        .holds_any_state = c->format->holds_any_state,
     };
     rs_catalog *catalog = &target->catalog;
     rs_catalog_init(catalog, arena);
@@ -143,13 +163,17 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     catalog->format = c->format->name;
     if (c->request->compresses && !c->format->encoder)
         return rs_fail(err, RS_EUSAGE, "--compress does not apply to format %s", c->format->name);
-    RS_TRY(check_adapters(c, err));
+    RS_TRY(rs_check_adapters(target, c->format, err));
     RS_TRY(rs_settle_slots(target, err));
     RS_TRY(rs_settle_like(target, err));
+    RS_TRY(complete_settings(target, err));
     RS_TRY(rs_settle_layout(target, c->format, err));
     RS_TRY(check_fusable(catalog, err));
+    RS_TRY(rs_target_pass_on_state(target, err));
     RS_TRY(c->format->draft(target, err));
-    RS_TRY(note_spare_rows(catalog, err));
+    RS_TRY(rs_note_idle_options(target, err));
+    RS_TRY(rs_check_spare_rows(target, err));
+    RS_TRY(rs_target_check_losses(target, err));
     RS_TRY(rs_text_check(&target->resume_with, err));
     RS_TRY(rs_catalog_index(catalog, err));
     for (size_t param = 0; param < catalog->model.params.count; param++) {

@@ -78,6 +78,9 @@ rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file
 
 /* The functions below do nothing for a file without checksums. */
 
+/* Reads and compares the blocks that a range touches. It leaves no trace in the sums. */
+rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t size, rs_error *err);
+
 /* Takes bytes that were read, and checks each block that they complete. */
 rs_status rs_checksums_check(rs_file *file, rs_excerpt *excerpt, uint64_t offset,
                              const rs_term_listener *listener, rs_error *err);

@@ -17,12 +17,20 @@ typedef struct rs_seal {
     rs_gap gap;
 } rs_seal;
 
+/* A gap that gets bytes of another file when the draft is written. */
+typedef struct rs_gap_copy {
+    size_t gap;
+    rs_file *file;
+    uint64_t offset; /* in that file */
+} rs_gap_copy;
+
 typedef struct rs_draft {
     const char *name; /* relative to the checkpoint's folder */
     rs_text literal;  /* everything but the gaps, in order; writers append to it */
     RS_ARRAY(rs_gap) gaps;
     uint64_t gap_bytes;
     RS_ARRAY(rs_seal) seals;
+    RS_ARRAY(rs_gap_copy) copies;
 } rs_draft;
 
 static inline uint64_t rs_draft_size(const rs_draft *draft) {
@@ -31,6 +39,10 @@ static inline uint64_t rs_draft_size(const rs_draft *draft) {
 
 /* Appends a gap, and gives its offset in the file. */
 rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_error *err);
+/* Appends a range of a file, which is streamed and never held in memory. It is a gap too, so it
+ * may have a seal. */
+rs_status rs_draft_copy(rs_draft *draft, rs_file *file, uint64_t offset, uint64_t size,
+                        rs_error *err);
 /* Appends a seal for a gap, which may come before or after it. */
 rs_status rs_draft_add_seal(rs_draft *draft, rs_gap gap, rs_error *err);
 

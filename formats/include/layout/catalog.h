@@ -8,6 +8,8 @@
 #include "layout/layout.h"
 #include "layout/run_state.h"
 
+#include <stdarg.h>
+
 /* A flat range of one slot of a stored tensor, and where its bytes lie. */
 typedef struct rs_extent {
     uint64_t begin; /* in elements */
@@ -38,17 +40,33 @@ typedef struct rs_pieces {
 
 /* What an attachment belongs to, and so how far it travels. */
 typedef enum rs_belonging {
-    RS_OF_MODEL,
-    RS_OF_RUN,   /* stays behind in a weights-only conversion */
-    RS_OF_RANKS, /* has meaning only in the same format and topology */
+    RS_OF_MODEL,   /* goes everywhere */
+    RS_OF_RUN,     /* stays behind when only weights are wanted */
+    RS_OF_RANKS,   /* random streams, which have meaning only in the same format and topology */
+    RS_OF_USER,    /* an unknown file, which is not exported from a training checkpoint */
+    RS_OF_WEIGHTS, /* another copy of them, which stays true only in the same format and type */
+    RS_OF_READER,  /* a reader's record for its writer, which only our own formats store */
+    RS_BELONGING_COUNT,
 } rs_belonging;
 
-/* A small file that travels with a checkpoint unchanged: a tokenizer, a training log. */
+/* A file that travels with a checkpoint unchanged: a tokenizer, a training log. */
 typedef struct rs_attachment {
-    const char *name;
+    const char *name; /* relative to the checkpoint's folder */
     rs_file *file;
     rs_belonging belonging;
+    const char *state; /* if not NULL, it travels only where the state of this name is kept */
 } rs_attachment;
+
+/* State beside the parameters and their slots, which not every target can hold. */
+typedef struct rs_extra_state {
+    const char *name;    /* the word for --drop */
+    const char *what;    /* a phrase for messages */
+    const char *format;  /* whose jobs resume from it, with commas if several; NULL for none */
+    const char *degrees; /* of the job that saved it, if that is not this checkpoint's */
+    bool is_per_rank;    /* so a job with other degrees cannot load it */
+    bool is_portable;    /* all of it is in attachments or the run state, for our own formats */
+    bool is_of_model;    /* so asking for weights only does not accept its loss */
+} rs_extra_state;
 
 /* The size of the chunks, on a grid from (0, 0), that a parameter can only be read or written in.
  * Zero if any rectangle will do. */
@@ -74,7 +92,10 @@ struct rs_catalog {
     RS_ARRAY(rs_file *) files;
     RS_ARRAY(rs_extent) extents;
     RS_ARRAY(rs_attachment) attachments;
-    rs_names notes;       /* for the report: what was dropped, assumed or left unchecked */
+    RS_ARRAY(rs_extra_state) extra_states; /* see layout/losses.h */
+    void *format_state;                    /* the reader's own, for a writer of the same format */
+    rs_names actions;                      /* for the report: what the user must do */
+    rs_names notes;       /* for the report: routine remarks, never a loss or a guess */
     rs_faults *faults;    /* NULL makes the first fault an error */
     bool trusts_replicas; /* the first copy counts, and the others are not compared */
     bool has_checksums;   /* of its tensor data */
@@ -89,6 +110,16 @@ struct rs_catalog {
 
 void rs_catalog_init(rs_catalog *catalog, rs_arena *arena);
 rs_status rs_note(rs_catalog *catalog, rs_error *err, const char *format, ...) RS_PRINTF(3);
+rs_status rs_note_action(rs_catalog *catalog, rs_error *err, const char *format, ...) RS_PRINTF(3);
+/* A line for a report, cut to the length of an error's message. */
+rs_status rs_format_line(const char **out, rs_arena *arena, rs_error *err, const char *format,
+                         va_list args);
+
+/* NULL if there is none of that name. */
+const rs_attachment *rs_catalog_attachment(const rs_catalog *catalog, const char *name);
+/* Adds an attachment that is on no disk. Its name and bytes must outlive the catalog. */
+rs_status rs_catalog_attach_bytes(rs_catalog *catalog, rs_attachment attachment, const void *bytes,
+                                  uint64_t size, rs_disk *disk, rs_error *err);
 
 /* A stored array, as a reader found it. */
 typedef struct rs_stored {

@@ -24,6 +24,7 @@ typedef struct rs_format {
     bool holds_adapters_alone; /* without the weights that they adapt */
     unsigned cut_by_loader;    /* kinds that may be asked for too, though they change no file */
     bool is_weights_only;      /* it has no place for optimizer state */
+    bool holds_any_state;      /* it is ours, and stores what any reader makes portable */
     /* Looks at names and magic bytes only. */
     bool (*probe)(const rs_source *source);
     /* Optional: for a folder that is no checkpoint but keeps one, as a download cache does, sets

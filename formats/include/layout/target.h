@@ -15,6 +15,20 @@ static inline bool rs_chosen(rs_choice choice, bool otherwise) {
     return choice == RS_UNSET ? otherwise : choice == RS_YES;
 }
 
+typedef struct rs_setting {
+    bool is_given;
+    double value;
+} rs_setting;
+
+typedef struct rs_settings {
+    rs_setting lr;
+    rs_setting beta1;
+    rs_setting beta2;
+    rs_setting epsilon;
+    rs_setting weight_decay;
+    rs_choice fused; /* which of PyTorch's kernels the job uses */
+} rs_settings;
+
 /* What the user asked of a target. Zero means "as in the source". */
 typedef struct rs_request {
     rs_topology topology; /* its strategy and overlap are the next two fields */
@@ -28,11 +42,23 @@ typedef struct rs_request {
     rs_dtype dtype;       /* of the weights */
     uint64_t shard_bytes; /* of tensors in one file, where a format fills files in turn */
     const char *roots;    /* of a model and its optimizer in a nested state dict, with a comma */
-    bool is_weights_only;
+    rs_names drops;       /* lists of the state whose loss is accepted, each with commas */
+    rs_settings settings; /* for the optimizer, where the source lacks them */
+    bool names_format;    /* with --to */
+    bool is_weights_only; /* the plan also sets it where the target gets no optimizer */
+    bool is_export;       /* set by the plan: the loss of all training state is accepted */
+    bool drops_training;  /* set by the plan: for an export, or with the optimizer dropped */
     bool is_plain;
     bool compresses;
     bool predicts_names; /* even where the source shows that the prediction does not hold */
 } rs_request;
+
+/* State of the source that a target goes without. */
+typedef struct rs_loss {
+    const char *name; /* the word for --drop */
+    const char *what;
+    bool is_accepted;
+} rs_loss;
 
 typedef struct rs_target {
     rs_catalog catalog; /* has the source's parameters, in the same order */
@@ -41,6 +67,8 @@ typedef struct rs_target {
     const rs_request *request;
     RS_ARRAY(rs_draft *) drafts; /* each becomes the catalog's file of the same index */
     rs_text resume_with;         /* how a job resumes from it, in the framework's words */
+    RS_ARRAY(rs_loss) losses;    /* see layout/losses.h */
+    bool holds_any_state;        /* as its format says */
     void *encoder_state;
 } rs_target;
 
@@ -64,7 +92,9 @@ rs_shape rs_item_shape(const rs_target *target, const rs_item *item);
 rs_status rs_target_place(rs_target *target, const rs_item *item, size_t file, uint64_t offset,
                           rs_error *err);
 
-/* Drafts copies of the source's attachments, but for those that the target has files for. */
+/* Makes the source's attachments that travel the target's own, but for those that it has files for.
+ * The second also drafts copies of them. */
+rs_status rs_target_choose_attachments(rs_target *target, rs_error *err);
 rs_status rs_target_carry_attachments(rs_target *target, rs_error *err);
 /* Drafts config.json, if the model has one: its config with the weights' type, `changes` (JSON
  * text, where null removes a key), the dialect's changes and any padded vocabulary, in that order.

@@ -6,6 +6,10 @@
 #include "layout/source.h"
 #include "layout/target.h"
 
+/* Chooses the attachments, which such a file holds in memory. Those that pass `most_bytes` are
+ * lost, the largest first. */
+rs_status rs_whole_choose_attachments(rs_target *target, uint64_t most_bytes, rs_error *err);
+
 /* The description that such a file carries, as JSON text. */
 rs_status rs_whole_description(const char **out, rs_target *target, rs_error *err);
 
