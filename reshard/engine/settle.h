@@ -10,7 +10,7 @@ rs_status rs_settle_slots(rs_target *target, rs_error *err);
 rs_status rs_settle_like(const rs_target *target, rs_error *err);
 
 /* settle_layout.c: the topology and the variant, as requested or else as the pattern has them. */
-rs_status rs_settle_topology(rs_target *target, const rs_format *format, rs_error *err);
+rs_status rs_merge_request(rs_target *target, const rs_format *format, rs_error *err);
 rs_status rs_note_idle_options(rs_target *target, rs_error *err);
 /* Refuses a topology that the format or the model does not allow. */
 rs_status rs_check_layout(const rs_layout *layout, const rs_model *model, const rs_format *format,

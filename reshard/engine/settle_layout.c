@@ -84,7 +84,7 @@ static rs_status merge_sharding(rs_target *target, rs_error *err) {
     return RS_OK;
 }
 
-rs_status rs_settle_topology(rs_target *target, const rs_format *format, rs_error *err) {
+rs_status rs_merge_request(rs_target *target, const rs_format *format, rs_error *err) {
     const rs_request *request = target->request;
     const rs_layout *pattern = &target->pattern->layout;
     rs_layout *layout = &target->catalog.layout;

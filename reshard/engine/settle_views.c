@@ -143,7 +143,7 @@ rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error 
     rs_layout *layout = &catalog->layout;
     const rs_catalog *pattern = target->pattern;
     const char *framework = format->framework ? format->framework : pattern->layout.framework;
-    RS_TRY(rs_settle_topology(target, format, err));
+    RS_TRY(rs_merge_request(target, format, err));
     RS_TRY(choose_dialect(target, format, framework, err));
     if (can_copy_views(layout, &pattern->layout, framework, format)) {
         RS_TRY(rs_check_layout(layout, &catalog->model, format, err));
