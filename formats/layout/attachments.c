@@ -50,7 +50,7 @@ static const file_kind kinds[] = {
                  "distrib_optim.pt master_weights*",
      .belonging = RS_OF_RUN,
      .state = RS_STATE_OPTIMIZER,
-     .what = "the optimizer state, which is not read,"},
+     .what = "the unread optimizer state"},
     {.patterns = "scheduler*.pt scheduler*.bin lr_scheduler*",
      .belonging = RS_OF_RUN,
      .state = "scheduler",
@@ -84,6 +84,8 @@ static const file_kind unknown = {.belonging = RS_OF_USER};
 #define OTHER_FOLDERS                                                                              \
     "checkpoint-[0-9]* tmp-checkpoint-* global_step[0-9_]* iter_[0-9]* step-[0-9]* *.partial "     \
     "abandoned-[0-9]* .git .cache"
+/* What a reader that skips the optimizer may leave unopened. */
+#define TENSOR_FILES "*.distcp *.metadata *.pdparams *.pt *.safetensors *model_meta.json"
 /* Files that show their folder to be another save, whatever its name. */
 #define MARKS_OF_SAVES "reshard.json trainer_state.json *_model_states.pt"
 
@@ -211,8 +213,6 @@ static rs_status declare(file_kind *kind, rs_source *source, const char *name, r
         kind->belonging = RS_OF_WEIGHTS;
         return RS_OK;
     }
-    if (rs_same(kind->state, RS_STATE_OPTIMIZER) && source->options->skips_optimizer)
-        return RS_OK;
     if (rs_same(kind->state, RS_STATE_OPTIMIZER) && rs_model_is_trained(&catalog->model))
         kind->state = "other-optimizer";
     rs_extra_state state = {
@@ -278,6 +278,10 @@ static rs_status attach_entry(rs_source *source, const char *name, const file_ki
         return rs_fail(err, RS_EIO, "cannot look at %s: %s", path, strerror(errno));
     const file_kind *known = kind_of(name, folder);
     file_kind kind = *known;
+    if (source->options->skips_optimizer &&
+        (rs_same(kind.state, RS_STATE_OPTIMIZER) ||
+         (known == &unknown && found == RS_PATH_FILE && matches(TENSOR_FILES, name))))
+        return RS_OK;
     if (exists && S_ISDIR(status.st_mode))
         return attach_folder(source, name, kind, known == &unknown, err);
     bool is_needed = kind.belonging == RS_OF_MODEL || kind.state;

@@ -124,13 +124,24 @@ static rs_status check_slot(const rs_catalog *catalog, size_t index, int slot, r
     return RS_OK;
 }
 
-/* A frozen parameter has no optimizer state at all. One that has only some has lost the rest. */
+static bool has_own_slots(const rs_param *param) {
+    for (int slot = RS_STANDARD_SLOTS; slot < RS_MAX_SLOTS; slot++)
+        if (rs_param_has_tensor(param, slot))
+            return true;
+    return false;
+}
+
+/* A frozen parameter has no optimizer state at all, and one of another optimizer has that one's
+ * slots. Any other that has only some of Adam's has lost the rest. */
 static bool lacks_slot(const rs_param *param, int slot, const bool *others_have) {
     if (rs_param_has(param, slot) || slot >= RS_STANDARD_SLOTS)
         return false;
     if (slot == RS_WEIGHT)
         return true;
     if (slot == RS_MASTER && param->slots[RS_WEIGHT].dtype == RS_F32)
+        return false;
+    if (slot > RS_MASTER && has_own_slots(param) && !rs_param_has(param, RS_MOMENT1) &&
+        !rs_param_has(param, RS_MOMENT2))
         return false;
     return others_have[slot] && rs_param_is_trained(param);
 }

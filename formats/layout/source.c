@@ -5,6 +5,7 @@
 #include "layout/attachments.h"
 #include "layout/family.h"
 #include "layout/losses.h"
+#include "layout/model_config.h"
 
 #define COMPARED_BYTES (64 * RS_KIB)
 
@@ -120,7 +121,10 @@ bool rs_source_has(const rs_source *source, const char *name) {
 
 rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_error *err) {
     rs_catalog *catalog = source->catalog;
+    size_t damage = rs_map_get(&source->damaged, name);
     *file = rs_map_get(&source->opened, name);
+    if (damage != RS_NONE)
+        return rs_fail(err, RS_ECORRUPT, "%s", source->damage.items[damage]);
     if (*file != RS_NONE)
         return RS_OK;
     if (!rs_path_is_confined(name))
@@ -182,48 +186,15 @@ rs_status rs_catalog_adopt_config(rs_catalog *catalog, json_object *config, cons
     rs_file *rules;
     if (rs_file_open(&rules, disk, rules_path, err) != RS_OK)
         return err->status = RS_EUSAGE;
-    return rs_family_load(&catalog->model.family, rules, catalog->arena, err);
-}
-
-static rs_status load_config(json_object **out, rs_source *source, const char *path,
-                             rs_error *err) {
-    rs_file *file;
-    RS_TRY(rs_file_open(&file, source->disk, path, err));
-    return rs_json_load(out, file, source->catalog->arena, err);
-}
-
-static rs_status load_neighbouring_config(json_object **out, rs_source *source, const char *name,
-                                          rs_error *err) {
-    const char *path;
-    rs_path_kind kind;
-    RS_TRY(rs_path_join(&path, source->folder, name, source->catalog->arena, err));
-    RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
-    return kind == RS_PATH_FILE ? load_config(out, source, path, err) : RS_OK;
-}
-
-/* The description's config comes before config.json, which may be written for a padded model. */
-static rs_status find_config(json_object **out, rs_source *source, const json_object *description,
-                             rs_error *err) {
-    size_t file;
-    if (rs_source_has(source, "config.json"))
-        RS_TRY(rs_source_use(&file, source, "config.json", err));
-    *out = rs_json_get(description, "config");
-    if (source->options->config_path && load_config(out, source, source->options->config_path, err))
-        return err->status = RS_EUSAGE;
-    if (!*out)
-        RS_TRY(rs_source_json(out, source, "config.json", source->catalog->arena, err));
-    if (!*out && source->file && !description)
-        RS_TRY(load_neighbouring_config(out, source, "config.json", err));
-    if (!*out)
-        *out = source->options->fallback_config;
-    return RS_OK;
+    rs_status status = rs_family_load(&catalog->model.family, rules, catalog->arena, err);
+    return status == RS_ECORRUPT ? err->status = RS_EUSAGE : status;
 }
 
 rs_status rs_source_adopt_outer_config(rs_source *source, rs_error *err) {
     rs_catalog *catalog = source->catalog;
     json_object *config = NULL;
     if (!catalog->model.config && !source->manifest)
-        RS_TRY(load_neighbouring_config(&config, source, "../config.json", err));
+        RS_TRY(rs_source_neighbouring_config(&config, source, "../config.json", err));
     if (!config)
         return RS_OK;
     RS_TRY(rs_note(catalog, err, "the model's config is the config.json beside %s", catalog->path));
@@ -241,7 +212,7 @@ rs_status rs_source_describe(rs_source *source, const json_object *description, 
                        ", and this reshard reads up to %d; upgrade",
                        catalog->path, version, RS_FORMAT_VERSION);
     json_object *config;
-    RS_TRY(find_config(&config, source, description, err));
+    RS_TRY(rs_source_find_config(&config, source, description, err));
     RS_TRY(
         rs_catalog_adopt_config(catalog, config, source->options->rules_path, source->disk, err));
     if (!description)

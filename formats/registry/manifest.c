@@ -2,6 +2,7 @@
 
 #include "copy/crc.h"
 #include "io/checksums.h"
+#include "layout/attachments.h"
 #include "registry/registry.h"
 
 #include <stdio.h>
@@ -9,6 +10,10 @@
 /* The last member holds the CRC of every byte before this text. */
 #define SEAL_FORMAT ",\n  \"crc32\": \"%08" PRIx32 "\"\n}\n"
 #define SEAL_BYTES (sizeof ",\n  \"crc32\": \"01234567\"\n}\n" - 1)
+
+/* A larger file is not read through as a checkpoint opens, and counts as edited by its size alone.
+ */
+#define MOST_EDITED_BYTES (64 * RS_MIB)
 
 static void put_file(rs_json_writer *json, const char *name, const rs_file *file) {
     rs_arena scratch = {0};
@@ -57,11 +62,52 @@ static rs_status open_listed(rs_source *source, const char *name, const json_obj
     if (size != file->size) {
         file->checksums = NULL;
         return rs_fail(err, RS_ECORRUPT,
-                       "%s has %" PRIu64 " bytes, but was written with %" PRIu64 "; copy it again, "
-                       "or remove " RS_MANIFEST_NAME " if you changed it on purpose",
+                       "%s has %" PRIu64 " bytes, but was written with %" PRIu64
+                       "; restore it from a good copy",
                        file->path, file->size, size);
     }
     return rs_checksums_finish(file, RS_CHECK_FRAMING, block, err);
+}
+
+/* A file that users edit is taken as it is now. Bytes that changed by accident look the same, so
+ * the report says so. */
+static rs_status open_editable(rs_source *source, const char *name, const json_object *entry,
+                               void *block, rs_error *err) {
+    const char *path;
+    rs_path_kind kind;
+    RS_TRY(rs_source_locate(&path, &kind, source, name, err));
+    if (kind != RS_PATH_FILE)
+        return rs_note(source->catalog, err, "%s was removed after the checkpoint was written",
+                       name);
+    rs_status status = open_listed(source, name, entry, block, err);
+    size_t index = rs_map_get(&source->opened, name);
+    if (index == RS_NONE)
+        return status;
+    rs_file *file = source->catalog->files.items[index];
+    if (status == RS_OK && file->size <= MOST_EDITED_BYTES)
+        status = rs_checksums_compare_range(file, 0, file->size, err);
+    if (status != RS_ECORRUPT)
+        return status;
+    file->checksums = NULL;
+    return rs_note(source->catalog, err,
+                   "%s has changed since the checkpoint was written, and is taken as it is", name);
+}
+
+/* Without the optimizer, damage counts only in the files that the reader opens. */
+static rs_status open_entry(rs_source *source, const char *name, const json_object *entry,
+                            void *block, rs_error *err) {
+    rs_arena *arena = source->catalog->arena;
+    if (rs_path_is_confined(name) &&
+        rs_is_editable(name, rs_json_get(source->manifest, "attachments")))
+        return open_editable(source, name, entry, block, err);
+    rs_status status = open_listed(source, name, entry, block, err);
+    if (status != RS_ECORRUPT || !source->options->skips_optimizer)
+        return rs_tolerate(source->catalog->faults, status, err);
+    const char *message;
+    RS_TRY(rs_arena_printf(&message, arena, err, "%s", err->message));
+    RS_TRY(rs_map_put(&source->damaged, name, source->damage.count, arena, err));
+    RS_PUSH(source->damage, message, arena, err);
+    return RS_OK;
 }
 
 /* A job that resumed from our folder may have saved later steps in it, of which the manifest knows
@@ -100,7 +146,7 @@ static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
     RS_JSON_EACH (entry, rs_json_get(source->manifest, "files"))
-        RS_TRY(rs_tolerate(faults, open_listed(source, entry.key, entry.value, block, err), err));
+        RS_TRY(open_entry(source, entry.key, entry.value, block, err));
     return rs_stop_at_faults(faults, err);
 }
 

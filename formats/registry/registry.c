@@ -1,9 +1,9 @@
 #include "registry/registry.h"
 
 #include "io/folder.h"
+#include "layout/losses.h"
+#include "open.h"
 #include "registry/manifest.h"
-
-#include <stdlib.h>
 
 extern const rs_format rs_format_dcp;
 extern const rs_format rs_format_deepspeed;
@@ -46,7 +46,7 @@ rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err
     return RS_EUSAGE;
 }
 
-static rs_status begin_source(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
+rs_status rs_source_begin(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
     rs_catalog *catalog;
     RS_NEW(catalog, 1, arena, err);
     rs_catalog_init(catalog, arena);
@@ -84,10 +84,22 @@ rs_status rs_is_checkpoint(bool *out, const char *path, rs_disk *disk, rs_arena 
                            rs_error *err) {
     rs_source source = {.disk = disk, .options = &(rs_open_options){0}};
     const rs_format *format;
-    RS_TRY(begin_source(&source, path, arena, err));
+    RS_TRY(rs_source_begin(&source, path, arena, err));
     RS_TRY(detect(&format, &source, err));
     *out = format || rs_source_has(&source, RS_MANIFEST_NAME);
     return RS_OK;
+}
+
+/* A reader that skips the optimizer may leave what came with the weights. */
+static void forget_moments(rs_catalog *catalog) {
+    size_t kept = 0;
+    RS_EACH (param, catalog->model.params)
+        for (int slot = RS_MOMENT1; slot < RS_MAX_SLOTS; slot++)
+            param->slots[slot] = (rs_slot){0};
+    RS_EACH (extent, catalog->extents)
+        if (extent->slot <= RS_MASTER)
+            catalog->extents.items[kept++] = *extent;
+    catalog->extents.count = kept;
 }
 
 static rs_status read_catalog(rs_source *source, const rs_format *format, rs_error *err) {
@@ -98,41 +110,20 @@ static rs_status read_catalog(rs_source *source, const rs_format *format, rs_err
     if (!source->file)
         RS_TRY(rs_source_describe(source, source->manifest, err));
     RS_TRY(format->read(source, err));
+    if (source->options->skips_optimizer)
+        forget_moments(catalog);
     RS_TRY(rs_source_attach_rest(source, err));
     RS_TRY(rs_catalog_index(catalog, err));
     RS_TRY_IN_SCRATCH(scratch, rs_catalog_find_overlaps(catalog, &scratch, err));
     return rs_catalog_check(catalog, err);
 }
 
-/* The step in a name such as "checkpoint-1000", or -1. */
-static int64_t step_in_name(const char *name) {
-    if (!rs_starts_with(name, "checkpoint-"))
-        return -1;
-    const char *digits = name + strlen("checkpoint-");
-    size_t length = strspn(digits, "0123456789");
-    return length > 0 && length < 19 && digits[length] == '\0' ? strtoll(digits, NULL, 10) : -1;
-}
-
-static int by_step_descending(const void *a, const void *b) {
-    int64_t left = step_in_name(*(const char *const *)a);
-    int64_t right = step_in_name(*(const char *const *)b);
-    return (right > left) - (right < left);
-}
-
-static rs_status fail_unknown(const rs_source *source, rs_status status, rs_error *err) {
+rs_status rs_source_fail_unknown(const rs_source *source, rs_status status, rs_error *err) {
     rs_error_set(err, status, "%s is not a checkpoint in a known format:", source->catalog->path);
     list_formats(err);
     rs_error_append(err, "; give the folder that holds %s",
                     source->file ? "it" : "the ranks' files, or its run folder");
     return status;
-}
-
-/* A Trainer leaves its final weights beside its checkpoints, which alone have the optimizer. */
-static bool is_finished_run(const rs_source *source) {
-    RS_EACH (name, source->names)
-        if (step_in_name(*name) >= 0)
-            return !source->options->wants_weights_only;
-    return false;
 }
 
 static rs_status find_beside(bool *out, struct stat *status, const rs_source *source,
@@ -167,21 +158,48 @@ static rs_status refuse_unfinished(const rs_source *source, rs_error *err) {
                    source->catalog->path);
 }
 
-static rs_status open_path(rs_source *source, const char *path, rs_arena *arena, bool *is_known,
-                           rs_error *err) {
-    RS_TRY(begin_source(source, path, arena, err));
+static rs_status read_once(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
+    *source = (rs_source){.disk = source->disk, .options = source->options};
+    RS_TRY(rs_source_begin(source, path, arena, err));
     source->catalog->faults = source->options->faults;
     RS_TRY(rs_manifest_load(source, err));
     if (!source->manifest && !source->options->is_own_output)
         RS_TRY(refuse_unfinished(source, err));
-    const rs_format *format = NULL;
-    if (!is_finished_run(source))
-        RS_TRY(detect(&format, source, err));
+    const rs_format *format;
+    RS_TRY(detect(&format, source, err));
     const char *recorded = rs_json_string(rs_json_get(source->manifest, "format"));
     if (recorded && rs_format_named(&format, recorded, err) != RS_OK)
         return rs_wrap(err, "%s", path);
-    *is_known = format != NULL;
     return format ? read_catalog(source, format, err) : RS_OK;
+}
+
+/* What stops the first reading may lie in the optimizer alone. A second one without it tells. */
+rs_status rs_source_read(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
+    const rs_open_options *options = source->options;
+    rs_status status = read_once(source, path, arena, err);
+    bool may_skip =
+        options->wants_weights_only || (options->may_skip_optimizer && status == RS_EUNSUPPORTED);
+    if (!may_skip || (status != RS_EUNSUPPORTED && status != RS_ECORRUPT))
+        return status;
+    rs_open_options *skipping;
+    RS_NEW(skipping, 1, arena, err);
+    *skipping = *options;
+    skipping->skips_optimizer = skipping->wants_weights_only = true;
+    skipping->faults = NULL;
+    rs_error first = *err;
+    rs_source second = {.disk = source->disk, .options = skipping};
+    rs_status retried = read_once(&second, path, arena, err);
+    if (retried != RS_OK || !second.catalog->format)
+        return retried == RS_OK || retried == status ? (*err = first).status : retried;
+    *source = second;
+    source->catalog->faults = options->faults;
+    const char *why = first.message;
+    if (rs_starts_with(why, source->catalog->path) &&
+        rs_starts_with(why + strlen(source->catalog->path), ": "))
+        why += strlen(source->catalog->path) + strlen(": ");
+    return rs_catalog_declare(source->catalog, (rs_extra_state){.name = RS_STATE_OPTIMIZER}, err,
+                              "the optimizer state, which %s (%s)",
+                              status == RS_ECORRUPT ? "is damaged" : "reshard cannot read", why);
 }
 
 static bool holds_files_of(const char *folder, const rs_catalog *catalog) {
@@ -194,8 +212,7 @@ static bool holds_files_of(const char *folder, const rs_catalog *catalog) {
 rs_status rs_find_foreign_folder(const char **out, const char *path, rs_disk *disk, rs_arena *arena,
                                  rs_error *err) {
     rs_source source = {.disk = disk, .options = &(rs_open_options){0}};
-    bool is_known;
-    rs_status status = open_path(&source, path, arena, &is_known, err);
+    rs_status status = rs_source_read(&source, path, arena, err);
     *out = NULL;
     if (status == RS_EIO || status == RS_ENOMEM) /* damage is no reason to keep a checkpoint */
         return status;
@@ -208,64 +225,4 @@ rs_status rs_find_foreign_folder(const char **out, const char *path, rs_disk *di
             *out = inside;
     }
     return RS_OK;
-}
-
-/* Takes the newest checkpoint whose headers are whole, and reports those passed over. */
-static rs_status open_run(rs_catalog **out, rs_source *run, rs_error *err) {
-    rs_arena *arena = run->catalog->arena;
-    rs_open_options options = *run->options;
-    options.faults = NULL;
-    if (options.further_folders.count > 0)
-        return fail_unknown(run, RS_EUSAGE, err);
-    RS_SORT(run->names, by_step_descending);
-    RS_EACH (name, run->names) {
-        if (step_in_name(*name) < 0)
-            break;
-        rs_source source = {.disk = run->disk, .options = &options};
-        const char *path;
-        bool is_known = true;
-        RS_TRY(rs_path_join(&path, run->folder, *name, arena, err));
-        rs_status status = open_path(&source, path, arena, &is_known, err);
-        if (!is_known)
-            status = fail_unknown(&source, RS_ECORRUPT, err);
-        if (status == RS_ECORRUPT) {
-            RS_TRY(rs_note(run->catalog, err, "passed over %s: %s", *name, err->message));
-            continue;
-        }
-        RS_TRY(status);
-        *out = source.catalog;
-        source.catalog->faults = run->options->faults;
-        RS_EACH (note, run->catalog->notes)
-            RS_PUSH(source.catalog->notes, *note, arena, err);
-        return rs_note(source.catalog, err, "%s is the newest complete checkpoint in %s", *name,
-                       run->folder);
-    }
-    if (run->catalog->notes.count == 0)
-        return fail_unknown(run, RS_EUSAGE, err);
-    return rs_fail(err, RS_ECORRUPT, "%s holds no complete checkpoint; %s", run->folder,
-                   run->catalog->notes.items[0]);
-}
-
-static rs_status open_inside(rs_catalog **out, rs_source *outer, rs_error *err) {
-    const char *path = NULL;
-    for (const rs_format *const *format = rs_formats; *format && !path; format++)
-        if ((*format)->locate)
-            RS_TRY((*format)->locate(&path, outer, err));
-    if (!path)
-        return open_run(out, outer, err);
-    rs_source source = {.disk = outer->disk, .options = outer->options};
-    bool is_known;
-    RS_TRY(open_path(&source, path, outer->catalog->arena, &is_known, err));
-    *out = source.catalog;
-    return is_known ? RS_OK : fail_unknown(&source, RS_EUSAGE, err);
-}
-
-rs_status rs_catalog_open(rs_catalog **out, const char *path, const rs_open_options *options,
-                          rs_disk *disk, rs_arena *arena, rs_error *err) {
-    rs_source source = {.disk = disk, .options = options};
-    bool is_known;
-    rs_status status = open_path(&source, path, arena, &is_known, err);
-    *out = source.catalog;
-    RS_TRY(status);
-    return is_known ? RS_OK : open_inside(out, &source, err);
 }

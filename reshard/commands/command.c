@@ -1,6 +1,5 @@
 #include "command.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -66,32 +65,16 @@ rs_status rs_command_run(rs_report **out, rs_status (*body)(rs_command *), const
     return status;
 }
 
-rs_status rs_command_open(rs_catalog **out, rs_command *command, const char *path) {
+rs_open_options rs_command_open_options(const rs_command *command) {
     rs_open_options options = command->options->open;
     options.wants_weights_only = command->options->request.is_weights_only;
+    options.prefers_final_weights = options.wants_weights_only;
+    return options;
+}
+
+rs_status rs_command_open(rs_catalog **out, rs_command *command, const char *path) {
+    rs_open_options options = rs_command_open_options(command);
     return rs_catalog_open(out, path, &options, command->disk, command->arena, command->err);
-}
-
-void rs_say(rs_command *command, const char *format, ...) {
-    char line[8192];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(line, sizeof line, format, args);
-    va_end(args);
-    rs_text_printable(&command->report->text, line);
-    rs_text_printf(&command->report->text, "\n");
-}
-
-void rs_say_notes(rs_command *command, const rs_catalog *first, const rs_catalog *second) {
-    const rs_catalog *catalogs[] = {first, second};
-    rs_json_begin_array(&command->json, "notes");
-    for (size_t i = 0; i < RS_COUNT(catalogs); i++) {
-        for (size_t n = 0; catalogs[i] && n < catalogs[i]->notes.count; n++) {
-            rs_json_put_string(&command->json, NULL, catalogs[i]->notes.items[n]);
-            rs_say(command, "  note: %s", catalogs[i]->notes.items[n]);
-        }
-    }
-    rs_json_end_array(&command->json);
 }
 
 rs_label rs_catalog_label(const rs_catalog *catalog) {
@@ -108,6 +91,5 @@ rs_status rs_note_unchecked(rs_catalog *catalog, rs_error *err) {
     if (catalog->has_checksums)
         return RS_OK;
     return rs_note(catalog, err,
-                   "%s has no checksums, so only its structure and its replicas can be checked",
-                   catalog->path);
+                   "it has no checksums, so only its structure, replicas and values are checked");
 }

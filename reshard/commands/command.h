@@ -43,12 +43,22 @@ typedef struct rs_command {
 
 rs_status rs_command_run(rs_report **out, rs_status (*body)(rs_command *), const char *first,
                          const char *second, const rs_options *options, rs_error *err);
+rs_open_options rs_command_open_options(const rs_command *command);
 rs_status rs_command_open(rs_catalog **out, rs_command *command, const char *path);
 
-/* Adds a line to the text report, with control characters made harmless. */
+/* report.c: adds a line to the text report, with control characters made harmless. */
 void rs_say(rs_command *command, const char *format, ...) RS_PRINTF(2);
-/* Adds the notes of up to two catalogs to both forms of the report. */
+/* The same for a sentence, which is wrapped to fit a terminal. Its lines align after `lead`. */
+void rs_say_wrapped(rs_command *command, const char *lead, const char *format, ...) RS_PRINTF(3);
+/* The same for a job's flags or code, which stay whole when pasted. */
+void rs_say_command(rs_command *command, const char *text);
+/* Add what the user must do, and the routine remarks, of up to two catalogs to both forms of the
+ * report. */
+void rs_say_actions(rs_command *command, const rs_catalog *first, const rs_catalog *second);
 void rs_say_notes(rs_command *command, const rs_catalog *first, const rs_catalog *second);
+/* Adds the state beside the parameters, which only some targets can hold. */
+void rs_say_extra_states(rs_command *command, const rs_catalog *catalog);
+
 /* "paddle, tp 2, sharding 4 (v2)" */
 rs_label rs_catalog_label(const rs_catalog *catalog);
 /* Notes what reading a catalog cannot check. */

@@ -4,7 +4,9 @@
 #include "engine/balance.h"
 #include "engine/commit.h"
 #include "engine/conversion.h"
+#include "engine/masters.h"
 #include "io/folder.h"
+#include "layout/losses.h"
 
 static bool has_suffix(const char *path, const char *suffix) {
     return suffix && rs_ends_with(path, suffix);
@@ -76,15 +78,38 @@ static void report_json(rs_command *command, const rs_conversion *c, needs neede
     rs_json_put_string(json, "resume_with", target->resume_with.bytes);
 }
 
+static void report_losses(rs_command *command, const rs_target *target) {
+    if (target->losses.count > 0)
+        rs_say(command, "Dropped, as asked:");
+    rs_json_begin_array(&command->json, "dropped");
+    RS_EACH (loss, target->losses) {
+        rs_json_begin_object(&command->json, NULL);
+        rs_json_put_string(&command->json, "name", loss->name);
+        rs_json_put_string(&command->json, "what", loss->what);
+        rs_json_end_object(&command->json);
+        rs_say_wrapped(command, "  - ", "%s", loss->what);
+    }
+    rs_json_end_array(&command->json);
+}
+
+/* What the user must do comes first, then what was given up, and last what needs no reading. */
 static void report(rs_command *command, const rs_conversion *c, needs needed, double seconds) {
     const rs_catalog *target = &c->target.catalog;
     bool is_dry_run = command->options->is_dry_run;
     size_t files = c->target.drafts.count + !c->format->suffix;
     report_json(command, c, needed, seconds);
-    rs_say(command, "%s %s: %s", is_dry_run ? "Would write" : "Wrote", c->destination,
-           rs_catalog_label(target).text);
+    rs_say_wrapped(command, "", "%s %s: %s", is_dry_run ? "Would write" : "Wrote", c->destination,
+                   rs_catalog_label(target).text);
+    if (c->target.resume_with.size > 0) {
+        rs_say(command, "%s with:", rs_model_is_trained(&target->model) ? "Resume" : "Start");
+        rs_say_command(command, c->target.resume_with.bytes);
+    }
+    rs_say_actions(command, c->source, target);
+    report_losses(command, &c->target);
+    rs_say(command, "Details:");
     if (!c->source->provide || c->source->files.count > 0)
-        rs_say(command, "  from %s: %s", c->source->path, rs_catalog_label(c->source).text);
+        rs_say_wrapped(command, "  from ", "%s: %s", c->source->path,
+                       rs_catalog_label(c->source).text);
     if (target->run.step != RS_UNKNOWN)
         rs_say(command, "  at step %" PRId64, target->run.step);
     if (is_dry_run)
@@ -99,10 +124,6 @@ static void report(rs_command *command, const rs_conversion *c, needs needed, do
         rs_say(command, "  the largest rank will hold %s of weights and optimizer state",
                rs_bytes_label(needed.largest_rank).text);
     rs_say_notes(command, c->source, target);
-    if (c->target.resume_with.size > 0) {
-        rs_say(command, "%s with:", rs_model_is_trained(&target->model) ? "Resume" : "Start");
-        rs_say(command, "  %s", c->target.resume_with.bytes);
-    }
 }
 
 rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
@@ -129,16 +150,29 @@ rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
     RS_TRY(rs_conversion_plan(&c, command->arena, err));
     needs needed;
     RS_TRY(estimate_needs(&needed, &c, command));
-    if (!options->is_dry_run)
+    if (!options->is_dry_run) {
+        if (!c.relay || c.relay->team.rank == 0)
+            RS_TRY(rs_sample_masters(source, &options->resources, err));
         RS_TRY(rs_conversion_run(&c, options->replaces, command->disk, &options->resources, err));
+    }
     report(command, &c, needed, rs_seconds() - start);
     return RS_OK;
 }
 
 static rs_status convert(rs_command *command) {
+    const rs_options *given = command->options;
+    const rs_format *format = NULL;
     rs_catalog *source;
-    RS_TRY(rs_command_open(&source, command, command->paths[0]));
-    RS_TRY(rs_note_unchecked(source, command->err));
+    rs_open_options options = rs_command_open_options(command);
+    if (given->format)
+        RS_TRY(rs_format_named(&format, given->format, command->err));
+    options.may_skip_optimizer = true;
+    options.wants_weights_only |= (format && format->is_weights_only) ||
+                                  rs_request_drops(&given->request, RS_STATE_OPTIMIZER);
+    RS_TRY(rs_catalog_open(&source, command->paths[0], &options, command->disk, command->arena,
+                           command->err));
+    if (source->trusts_replicas)
+        RS_TRY(rs_note(source, command->err, "of each replica the first copy is taken, unchecked"));
     return rs_command_write(command, source);
 }
 

@@ -1,5 +1,6 @@
 #include "command.h"
 
+#include "layout/losses.h"
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -260,11 +261,11 @@ static void report(comparison *c) {
     rs_json_put_bool(&command->json, "steps_differ", steps_differ);
     rs_json_put_integer(&command->json, "compared", (int64_t)c->compared);
     if (is_equal)
-        rs_say(command, "%s and %s are equal, bit for bit, in %zu tensors", c->a->path, c->b->path,
-               c->compared);
+        rs_say_wrapped(command, "", "%s and %s are equal, bit for bit, in %zu tensors", c->a->path,
+                       c->b->path, c->compared);
     else
-        rs_say(command, "A (%s) and B (%s) differ in %zu tensor(s)", c->a->path, c->b->path,
-               c->findings.count);
+        rs_say_wrapped(command, "", "A (%s) and B (%s) differ in %zu tensor(s)", c->a->path,
+                       c->b->path, c->findings.count);
     if (steps_differ)
         rs_say(command, "  step: %" PRId64 " in A, %" PRId64 " in B", steps[0], steps[1]);
     else if (compares_steps && steps[0] != steps[1])
@@ -281,8 +282,7 @@ static void report(comparison *c) {
 /* A side without a config borrows the other's. */
 static rs_status open_both(comparison *c) {
     rs_command *command = c->command;
-    rs_open_options options = command->options->open;
-    options.wants_weights_only = command->options->request.is_weights_only;
+    rs_open_options options = rs_command_open_options(command);
     rs_status first = rs_command_open(&c->a, command, command->paths[0]);
     if (first != RS_OK && first != RS_EUSAGE)
         return first;
@@ -296,9 +296,20 @@ static rs_status open_both(comparison *c) {
                            command->err);
 }
 
+static rs_status refuse_unread(const rs_catalog *catalog, rs_command *command) {
+    const rs_extra_state *unread = rs_catalog_state(catalog, RS_STATE_OPTIMIZER);
+    if (!unread || command->options->request.is_weights_only)
+        return RS_OK;
+    return rs_fail(command->err, RS_EUNSUPPORTED,
+                   "cannot compare %s of %s; give --weights-only to compare the weights",
+                   unread->what, catalog->path);
+}
+
 static rs_status diff(rs_command *command) {
     comparison c = {.command = command, .lock = PTHREAD_MUTEX_INITIALIZER};
     RS_TRY(open_both(&c));
+    RS_TRY(refuse_unread(c.a, command));
+    RS_TRY(refuse_unread(c.b, command));
     RS_TRY(pair_all(&c));
     for (int role = 0; role < RS_MAX_SLOTS; role++)
         if (c.by_role[role].count > 0)

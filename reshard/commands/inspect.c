@@ -84,7 +84,7 @@ static void report_summary(rs_command *command, const rs_catalog *catalog) {
     rs_json_put_integer(json, "parameters", (int64_t)count);
     rs_json_put_integer(json, "elements", (int64_t)elements);
     rs_json_put_integer(json, "bytes", (int64_t)bytes);
-    rs_say(command, "%s: %s", catalog->path, rs_catalog_label(catalog).text);
+    rs_say_wrapped(command, "", "%s: %s", catalog->path, rs_catalog_label(catalog).text);
     rs_say(command, "  %-11s %s%s%s%s%s", "family", model->family ? model->family->name : "none",
            variant->fuse_qkv ? ", fused qkv" : "", variant->fuse_ffn ? ", fused ffn" : "",
            variant->sequence_parallel ? ", sequence parallel" : "",
@@ -102,6 +102,7 @@ void rs_report_catalog(rs_command *command, const rs_catalog *catalog) {
     for (int slot = 0; slot < model->slot_count; slot++)
         report_slot(command, model, slot);
     rs_json_end_object(&command->json);
+    rs_say_extra_states(command, catalog);
     rs_say_notes(command, catalog, NULL);
 }
 
@@ -116,7 +117,10 @@ void rs_report_tensors(rs_command *command, const rs_model *model) {
 
 static rs_status inspect(rs_command *command) {
     rs_catalog *catalog;
-    RS_TRY(rs_command_open(&catalog, command, command->paths[0]));
+    rs_open_options options = command->options->open;
+    options.wants_weights_only = true;
+    RS_TRY(rs_catalog_open(&catalog, command->paths[0], &options, command->disk, command->arena,
+                           command->err));
     rs_report_catalog(command, catalog);
     if (command->options->page) {
         RS_TRY(rs_page_write(command->options->page, catalog, rs_report_text(command->report),

@@ -1,7 +1,7 @@
 #include "command.h"
 
 #include "engine/examine.h"
-#include "io/folder.h"
+#include "layout/losses.h"
 
 #include <stdio.h>
 
@@ -16,6 +16,7 @@ static rs_status examine(verdict *v, rs_command *command) {
     rs_error *err = command->err;
     rs_open_options options = command->options->open;
     options.faults = &v->damage;
+    options.may_skip_optimizer = true;
     rs_status status = rs_catalog_open(&v->catalog, command->paths[0], &options, command->disk,
                                        command->arena, err);
     if (status == RS_OK) {
@@ -35,7 +36,7 @@ static rs_status examine(verdict *v, rs_command *command) {
 static void report_faults(rs_command *command, const rs_faults *faults) {
     RS_EACH (fault, faults->listed) {
         rs_json_put_string(&command->json, NULL, *fault);
-        rs_say(command, "  %s", *fault);
+        rs_say_wrapped(command, "  - ", "%s", *fault);
     }
     if (faults->unlisted > 0)
         rs_say(command, "  and %zu more", faults->unlisted);
@@ -46,14 +47,20 @@ static void report(rs_command *command, verdict *v) {
     const char *path = v->catalog ? v->catalog->path : command->paths[0];
     bool is_whole = v->damage.listed.count == 0;
     bool is_intact = is_whole && v->findings.listed.count == 0;
+    const rs_extra_state *unread =
+        v->catalog ? rs_catalog_state(v->catalog, RS_STATE_OPTIMIZER) : NULL;
     char digits[17];
     snprintf(digits, sizeof digits, "%016" PRIx64, v->fingerprint);
     command->report->is_clean = is_intact;
     rs_json_put_string(json, "path", path);
     rs_json_put_bool(json, "ok", is_intact);
-    rs_json_put_string(json, "fingerprint", is_whole ? digits : NULL);
-    if (is_intact)
-        rs_say(command, "%s is intact: %s", path, rs_catalog_label(v->catalog).text);
+    rs_json_put_string(json, "fingerprint", is_whole && !unread ? digits : NULL);
+    rs_json_put_string(json, "unchecked", unread ? unread->what : NULL);
+    if (is_intact && unread)
+        rs_say_wrapped(command, "", "The weights of %s are intact: %s", path,
+                       rs_catalog_label(v->catalog).text);
+    else if (is_intact)
+        rs_say_wrapped(command, "", "%s is intact: %s", path, rs_catalog_label(v->catalog).text);
     else
         rs_say(command, "%s is damaged:", path);
     RS_SORT(v->damage.listed, rs_compare_names); /* threads find them in any order */
@@ -62,7 +69,9 @@ static void report(rs_command *command, verdict *v) {
     if (is_whole) /* damaged bytes make bad values */
         report_faults(command, &v->findings);
     rs_json_end_array(json);
-    if (is_whole)
+    if (unread)
+        rs_say_wrapped(command, "Not checked: ", "%s", unread->what);
+    else if (is_whole)
         rs_say(command, "  fingerprint %s", digits);
     rs_say_notes(command, v->catalog, NULL);
 }

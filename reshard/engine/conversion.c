@@ -59,7 +59,7 @@ static bool has_copies(const rs_catalog *source, size_t param, int slot) {
  * together. */
 static rs_status add_tasks(rs_conversion *c, size_t index, rs_error *err) {
     const rs_catalog *target = &c->target.catalog;
-    const rs_param *param = &target->model.params.items[index];
+    rs_param *param = &target->model.params.items[index];
     bool is_wanted[RS_MAX_SLOTS] = {false};
     for (int slot = 0; slot < target->model.slot_count; slot++) {
         int origin = param->slots[slot].origin;
@@ -73,6 +73,11 @@ static rs_status add_tasks(rs_conversion *c, size_t index, rs_error *err) {
         task.other_slot = slot;
         RS_PUSH(c->tasks, task, target->arena, err);
     }
+    /* A weight that is not stored will be made from its master, however the source had rounded it.
+     */
+    if (rs_param_has(param, RS_WEIGHT) && rs_param_has(param, RS_MASTER) &&
+        rs_catalog_pieces(target, index, RS_WEIGHT).count == 0)
+        param->slots[RS_WEIGHT].origin = param->slots[RS_MASTER].origin;
     return RS_OK;
 }
 

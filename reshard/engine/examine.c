@@ -1,5 +1,7 @@
 #include "engine/examine.h"
 
+#include "engine/masters.h"
+
 #include <stdatomic.h>
 
 typedef struct tally {
@@ -10,7 +12,8 @@ typedef struct tally {
 
 typedef struct tallies {
     tally of[RS_MAX_SLOTS];
-    _Atomic uint64_t unrounded; /* weights that are not their rounded masters */
+    _Atomic uint64_t unrounded; /* weights that are not their masters, rounded to nearest */
+    _Atomic uint64_t strays;    /* those that no other rounding explains */
 } tallies;
 
 typedef struct examiner {
@@ -18,14 +21,6 @@ typedef struct examiner {
     const rs_model *as;
     tallies *params;
 } examiner;
-
-/* Such a weight is loaded beside its master, to be compared with it. */
-static bool goes_with_master(const rs_param *param) {
-    return rs_dtype_is_castable(param->slots[RS_MASTER].dtype) &&
-           rs_dtype_is_castable(param->slots[RS_WEIGHT].dtype) &&
-           rs_dtype_size(param->slots[RS_WEIGHT].dtype) <=
-               rs_dtype_size(param->slots[RS_MASTER].dtype);
-}
 
 static bool is_made_from_master(const rs_param *param, int slot) {
     return slot == RS_WEIGHT && rs_param_has(param, RS_MASTER) &&
@@ -46,36 +41,22 @@ static void count_patch(examiner *e, const rs_patch *patch) {
             of[slot].hash += rs_matrix_hash(&patch->values, position, param->slots[slot].dtype);
 }
 
-/* Turns a tile of masters into one of their stored weights, in the second buffer. */
-static void keep_weights(rs_tile *tile, const rs_model *model, ptrdiff_t shift) {
-    size_t kept = 0;
-    RS_EACH (patch, *tile) {
-        const rs_param *param = &model->params.items[patch->param];
-        if (patch->slot != RS_MASTER || !goes_with_master(param) ||
-            param->slots[RS_WEIGHT].origin != RS_WEIGHT)
-            continue;
-        patch->slot = RS_WEIGHT;
-        patch->values.dtype = param->slots[RS_WEIGHT].dtype;
-        patch->values.data += shift;
-        tile->items[kept++] = *patch;
-    }
-    tile->count = kept;
-}
-
 static rs_status examine_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
     examiner *e = state;
     const rs_model *model = &e->catalog->model;
-    ptrdiff_t shift = rs_second_tile_shift(tile, worker);
+    ptrdiff_t shift;
     RS_EACH (patch, *tile)
         count_patch(e, patch);
-    keep_weights(tile, model, shift);
-    RS_TRY(rs_tile_load(e->catalog, tile, worker, err));
+    RS_TRY(rs_tile_load_weights(&shift, e->catalog, tile, worker, err));
     RS_EACH (patch, *tile) {
         rs_matrix master = patch->values;
         master.data -= shift;
         master.dtype = model->params.items[patch->param].slots[RS_MASTER].dtype;
         count_patch(e, patch);
-        e->params[patch->param].unrounded += rs_matrix_compare(&patch->values, &master).count;
+        uint64_t unrounded = rs_matrix_compare(&patch->values, &master).count;
+        e->params[patch->param].unrounded += unrounded;
+        if (unrounded > 0)
+            e->params[patch->param].strays += rs_count_stray_weights(&patch->values, &master);
     }
     return RS_OK;
 }
@@ -103,7 +84,7 @@ static uint64_t hash_param(const rs_model *model, const rs_param *param, const t
         const rs_slot *held = &param->slots[slot];
         bool is_redundant =
             is_made_from_master(param, slot) ||
-            (slot == RS_WEIGHT && goes_with_master(param) && counted->unrounded == 0);
+            (slot == RS_WEIGHT && rs_weight_follows_master(param) && counted->unrounded == 0);
         if (!rs_param_has(param, slot) || is_redundant || slot == RS_BETA1_POW ||
             slot == RS_BETA2_POW)
             continue;
@@ -148,7 +129,7 @@ static rs_status judge(rs_faults *findings, const examiner *e, size_t param, rs_
     }
     RS_TRY(report(findings, e->catalog, param, RS_MOMENT2, counted->of[RS_MOMENT2].negative,
                   "are negative", err));
-    return report(findings, e->catalog, param, RS_WEIGHT, counted->unrounded,
+    return report(findings, e->catalog, param, RS_WEIGHT, counted->strays,
                   "are not what their masters round to", err);
 }
 
@@ -162,8 +143,8 @@ static rs_status examine(uint64_t *fingerprint, rs_faults *findings, const rs_ca
     RS_NEW(e.params, model->params.count, arena, err);
     for (size_t index = 0; index < model->params.count; index++) {
         const rs_param *param = &model->params.items[index];
-        for (int slot = goes_with_master(param) ? RS_MASTER : RS_WEIGHT; slot < model->slot_count;
-             slot++)
+        for (int slot = rs_weight_follows_master(param) ? RS_MASTER : RS_WEIGHT;
+             slot < model->slot_count; slot++)
             if (rs_param_has_tensor(param, slot) && param->slots[slot].origin == slot)
                 RS_PUSH(pass.tasks, rs_whole_task(model, index, slot), arena, err);
     }

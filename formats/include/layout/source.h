@@ -11,7 +11,7 @@ typedef struct rs_open_options {
     json_object *fallback_config; /* for a checkpoint that has none, or NULL */
     rs_names further_folders;   /* with files of the same checkpoint, as from other nodes' disks */
     rs_faults *faults;          /* takes the faults that need not end the reading, or NULL */
-    bool wants_weights_only;    /* so a checkpoint without optimizer state is complete */
+    bool wants_weights_only;    /* so the optimizer state may be absent or damaged */
     bool prefers_final_weights; /* of a run folder, to its newest checkpoint */
     bool may_skip_optimizer;    /* if it is valid, but not understood */
     /* Set by the registry for a second reading: the reader looks at nothing of the optimizer, but
@@ -34,6 +34,8 @@ typedef struct rs_source {
     const json_object *attachments; /* what its description says of them, or NULL */
     rs_map opened;                  /* name to index in the catalog's files */
     rs_map used;                    /* files and folders that the catalog accounts for */
+    rs_map damaged; /* name to index in `damage`, for files that matter only if they are opened */
+    rs_names damage;
     rs_error *probe_failure; /* for a probe's calls, so that a failing disk is not taken for a no */
 } rs_source;
 

@@ -10,7 +10,7 @@ extern const rs_format *const rs_formats[];
 /* Fails with the list of formats. */
 rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err);
 
-/* Makes the indexed and checked catalog of a checkpoint, of a run folder's newest complete one, or
+/* Makes the indexed and checked catalog of a checkpoint, of a run folder's newest one, or
  * of the one in a download cache. Reads headers only, and checks our checksums of them. The arena
  * owns the result. After a failure it is NULL, or has only the files met so far. */
 rs_status rs_catalog_open(rs_catalog **out, const char *path, const rs_open_options *options,

@@ -1,0 +1,107 @@
+/* The lines of a report. */
+#include "command.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#define COLUMNS 80
+#define LONGEST_LINE 8192
+
+void rs_say(rs_command *command, const char *format, ...) {
+    char line[LONGEST_LINE];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    rs_text_printable(&command->report->text, line);
+    rs_text_printf(&command->report->text, "\n");
+}
+
+/* Bytes of `text` for its first line: up to the last `gap` that fits in `room`, or else the first.
+ * With `is_code`, what is in quotes is not broken. */
+static size_t first_line(const char *text, const char *gap, size_t room, bool is_code) {
+    size_t length = 0;
+    char quote = '\0';
+    size_t at = 0;
+    for (; text[at] && (length == 0 || at <= room); at++) {
+        if (is_code && text[at] == '\\' && quote != '\'' && text[at + 1])
+            at++;
+        else if (is_code && (quote ? text[at] == quote : text[at] == '\'' || text[at] == '"'))
+            quote = quote ? '\0' : text[at];
+        else if (!quote && at > 0 && rs_starts_with(text + at, gap))
+            length = at;
+    }
+    return length == 0 || (!text[at] && at <= room) ? at : length;
+}
+
+static void wrap(rs_command *command, const char *lead, const char *text, const char *gap,
+                 bool is_code, const char *continuation) {
+    int indent = (int)strlen(lead);
+    size_t room = COLUMNS - indent - strlen(continuation);
+    for (const char *at = text; *at; at += *at == ' ') {
+        size_t length = first_line(at, gap, room, is_code);
+        rs_say(command, "%*s%.*s%s", at == text || indent > 0 ? indent : 2, at == text ? lead : "",
+               (int)length, at, at[length] ? continuation : "");
+        room = COLUMNS - (indent > 0 ? indent : 2) - strlen(continuation);
+        at += length;
+    }
+}
+
+void rs_say_wrapped(rs_command *command, const char *lead, const char *format, ...) {
+    char text[LONGEST_LINE];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    wrap(command, lead, text, " ", false, "");
+}
+
+void rs_say_command(rs_command *command, const char *text) {
+    bool are_flags = rs_starts_with(text, "--");
+    wrap(command, "  ", text, are_flags ? " --" : " ", true, are_flags ? " \\" : "");
+}
+
+void rs_say_actions(rs_command *command, const rs_catalog *first, const rs_catalog *second) {
+    const rs_catalog *catalogs[] = {first, second};
+    size_t count = 0;
+    rs_json_begin_array(&command->json, "actions");
+    for (size_t i = 0; i < RS_COUNT(catalogs); i++) {
+        for (size_t n = 0; catalogs[i] && n < catalogs[i]->actions.count; n++) {
+            if (count++ == 0)
+                rs_say(command, "You must:");
+            rs_json_put_string(&command->json, NULL, catalogs[i]->actions.items[n]);
+            rs_say_wrapped(command, "  * ", "%s", catalogs[i]->actions.items[n]);
+        }
+    }
+    rs_json_end_array(&command->json);
+}
+
+/* In JSON the notes have the actions too, so that one member holds all that a script should show.
+ */
+void rs_say_notes(rs_command *command, const rs_catalog *first, const rs_catalog *second) {
+    const rs_catalog *catalogs[] = {first, second};
+    rs_json_begin_array(&command->json, "notes");
+    for (size_t i = 0; i < RS_COUNT(catalogs); i++) {
+        if (!catalogs[i])
+            continue;
+        RS_EACH (action, catalogs[i]->actions)
+            rs_json_put_string(&command->json, NULL, *action);
+        RS_EACH (note, catalogs[i]->notes) {
+            rs_json_put_string(&command->json, NULL, *note);
+            rs_say_wrapped(command, "  note: ", "%s", *note);
+        }
+    }
+    rs_json_end_array(&command->json);
+}
+
+void rs_say_extra_states(rs_command *command, const rs_catalog *catalog) {
+    rs_json_begin_array(&command->json, "other_state");
+    RS_EACH (state, catalog->extra_states) {
+        rs_json_begin_object(&command->json, NULL);
+        rs_json_put_string(&command->json, "name", state->name);
+        rs_json_put_string(&command->json, "what", state->what);
+        rs_json_end_object(&command->json);
+        rs_say_wrapped(command, "  also holds  ", "%s [%s]", state->what, state->name);
+    }
+    rs_json_end_array(&command->json);
+}

@@ -1,0 +1,182 @@
+#include "engine/masters.h"
+
+#include <float.h>
+#include <math.h>
+
+#define SAMPLED_ELEMENTS 4096
+#define SAMPLES_PER_FILE 16
+
+bool rs_weight_follows_master(const rs_param *param) {
+    return rs_dtype_is_castable(param->slots[RS_MASTER].dtype) &&
+           rs_dtype_is_castable(param->slots[RS_WEIGHT].dtype) &&
+           rs_dtype_size(param->slots[RS_WEIGHT].dtype) <=
+               rs_dtype_size(param->slots[RS_MASTER].dtype);
+}
+
+static bool stores_both(const rs_param *param) {
+    return rs_weight_follows_master(param) && param->slots[RS_WEIGHT].origin == RS_WEIGHT;
+}
+
+rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_catalog *catalog, rs_tile *tile,
+                               rs_worker *worker, rs_error *err) {
+    size_t kept = 0;
+    *shift = rs_second_tile_shift(tile, worker);
+    RS_EACH (patch, *tile) {
+        const rs_param *param = &catalog->model.params.items[patch->param];
+        if (patch->slot != RS_MASTER || !stores_both(param))
+            continue;
+        patch->slot = RS_WEIGHT;
+        patch->values.dtype = param->slots[RS_WEIGHT].dtype;
+        patch->values.data += *shift;
+        tile->items[kept++] = *patch;
+    }
+    tile->count = kept;
+    return rs_tile_load(catalog, tile, worker, err);
+}
+
+/* In both 16-bit types, the next value away from zero has the next bits. Some processors flush a
+ * subnormal master to zero. */
+static bool is_beside(const char *weight, rs_dtype dtype, double master) {
+    double value = rs_element_value(weight, dtype);
+    if (isnan(value) || isnan(master) || value == master || rs_dtype_size(dtype) != 2)
+        return value == master || (isnan(value) && isnan(master));
+    uint16_t bits;
+    memcpy(&bits, weight, sizeof bits);
+    bits &= INT16_MAX;
+    double above = isinf(value) ? INFINITY : rs_element_value(&(uint16_t){bits + 1}, dtype);
+    if (bits == 0)
+        return fabs(master) < fmax(above, FLT_MIN);
+    double below = rs_element_value(&(uint16_t){bits - 1}, dtype);
+    double along = value < 0 ? -master : master;
+    return below < along && along < above;
+}
+
+uint64_t rs_count_stray_weights(const rs_matrix *weights, const rs_matrix *masters) {
+    uint64_t count = 0;
+    if (rs_matrix_compare(weights, masters).count == 0)
+        return 0;
+    for (uint64_t row = 0; row < weights->rows; row++)
+        for (uint64_t col = 0; col < weights->cols; col++)
+            count += !is_beside(rs_matrix_at(weights, row, col), weights->dtype,
+                                rs_element_value(rs_matrix_at(masters, row, col), masters->dtype));
+    return count;
+}
+
+/* ---- Sampling. ---- */
+
+/* The part of a piece's block that an extent holds, near its middle: whole stored rows, or else
+ * some of one. It has no area if the extent holds nothing of the block there. */
+static rs_rect sample_of(const rs_piece *piece, const rs_extent *extent) {
+    const rs_view *view = piece->view;
+    rs_rect block = rs_block_stored(view, piece->block, piece->block->rect);
+    uint64_t width = rs_shape_cols(&view->shape);
+    uint64_t begin = rs_max(extent->begin, block.row * width);
+    uint64_t end = rs_min(extent->begin + extent->count, (block.row + block.rows) * width);
+    if (begin >= end)
+        return (rs_rect){0};
+    uint64_t middle = (begin + end) / 2 / width * width;
+    if (end - begin > SAMPLED_ELEMENTS)
+        begin = rs_max(begin, middle);
+    rs_rect part = rs_rect_overlap(rs_rect_of_range(begin, end, width), block);
+    part.cols = rs_min(part.cols, SAMPLED_ELEMENTS);
+    part.rows = rs_min(part.rows, SAMPLED_ELEMENTS / rs_max(part.cols, 1));
+    return rs_block_logical(view, piece->block, part);
+}
+
+/* `sampled` counts each file's samples so far. */
+static rs_status add_samples(rs_tasks *tasks, const rs_catalog *source, size_t index,
+                             size_t *sampled, rs_arena *arena, rs_error *err) {
+    rs_task task = rs_whole_task(&source->model, index, RS_MASTER);
+    rs_rect whole = task.rect;
+    size_t before = tasks->count;
+    if (rs_rect_area(whole) <= SAMPLED_ELEMENTS) {
+        RS_PUSH(*tasks, task, arena, err);
+        return RS_OK;
+    }
+    for (int slot = RS_MASTER; slot >= RS_WEIGHT; slot--) {
+        rs_pieces pieces = rs_catalog_pieces(source, index, slot);
+        RS_EACH (piece, pieces) {
+            RS_EACH (extent, piece->extents) {
+                if (tasks->count > before && sampled[extent->file] >= SAMPLES_PER_FILE)
+                    continue;
+                task.rect = rs_rect_overlap(sample_of(piece, extent), whole);
+                if (rs_rect_area(task.rect) == 0)
+                    continue;
+                sampled[extent->file]++;
+                RS_PUSH(*tasks, task, arena, err);
+            }
+        }
+    }
+    return RS_OK;
+}
+
+static const char *file_holding(const rs_catalog *source, const rs_patch *patch, int slot) {
+    rs_pieces pieces = rs_catalog_pieces(source, patch->param, slot);
+    RS_EACH (piece, pieces) {
+        rs_rect part = rs_rect_overlap(piece->block->rect, patch->rect);
+        rs_rect stored = rs_block_stored(piece->view, piece->block, part);
+        uint64_t first = stored.row * rs_shape_cols(&piece->view->shape) + stored.col;
+        RS_EACH (extent, piece->extents)
+            if (rs_rect_area(part) > 0 && first - extent->begin < extent->count)
+                return source->files.items[extent->file]->path;
+    }
+    return source->path;
+}
+
+static rs_status compare_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
+    const rs_catalog *source = state;
+    ptrdiff_t shift;
+    RS_TRY(rs_tile_load_weights(&shift, source, tile, worker, err));
+    RS_EACH (patch, *tile) {
+        const rs_param *param = &source->model.params.items[patch->param];
+        rs_matrix masters = patch->values;
+        masters.data -= shift;
+        masters.dtype = param->slots[RS_MASTER].dtype;
+        uint64_t count = rs_count_stray_weights(&patch->values, &masters);
+        if (count > 0)
+            return rs_fail(err, RS_ECORRUPT,
+                           "the weights of '%s' (from %s) do not belong to their masters (from "
+                           "%s): %" PRIu64 " of %" PRIu64 " compared are not what those round to. "
+                           "Files of different steps or ranks are mixed; 'reshard verify' lists "
+                           "all such tensors. If you changed the weights on purpose, --replicas "
+                           "first converts both unchecked",
+                           param->name, file_holding(source, patch, RS_WEIGHT),
+                           file_holding(source, patch, RS_MASTER), count,
+                           rs_rect_area(patch->rect));
+    }
+    return RS_OK;
+}
+
+/* Checksums are set aside, or the pass would read the rest of each block that a sample touches. */
+static rs_status sample(const rs_catalog *source, const rs_resources *resources, rs_arena *scratch,
+                        rs_error *err) {
+    rs_resources quiet = {.memory = resources->memory, .threads = resources->threads};
+    rs_pass pass = {.source = source,
+                    .needs_second_tile = true,
+                    .visit = compare_tile,
+                    .state = (void *)source};
+    size_t *sampled;
+    rs_checksums **checksums;
+    RS_NEW(sampled, source->files.count, scratch, err);
+    RS_NEW(checksums, source->files.count, scratch, err);
+    for (size_t index = 0; index < source->model.params.count; index++)
+        if (stores_both(&source->model.params.items[index]))
+            RS_TRY(add_samples(&pass.tasks, source, index, sampled, scratch, err));
+    if (pass.tasks.count == 0)
+        return RS_OK;
+    for (size_t i = 0; i < source->files.count; i++) {
+        checksums[i] = source->files.items[i]->checksums;
+        source->files.items[i]->checksums = NULL;
+    }
+    rs_status status = rs_pass_run(&pass, &quiet, err);
+    for (size_t i = 0; i < source->files.count; i++)
+        source->files.items[i]->checksums = checksums[i];
+    return status;
+}
+
+rs_status rs_sample_masters(const rs_catalog *source, const rs_resources *resources,
+                            rs_error *err) {
+    if (!source->trusts_replicas && !source->has_checksums)
+        RS_TRY_IN_SCRATCH(scratch, sample(source, resources, &scratch, err));
+    return RS_OK;
+}
