@@ -270,6 +270,9 @@ static void report(comparison *c) {
         rs_say(command, "  step: %" PRId64 " in A, %" PRId64 " in B", steps[0], steps[1]);
     else if (compares_steps && steps[0] != steps[1])
         rs_say(command, "  only one records a step, so the step is not compared");
+    for (int side = 0; side < 2 && compares_steps; side++)
+        RS_EACH (state, (side ? c->b : c->a)->extra_states)
+            rs_say_wrapped(command, "  not compared: ", "%s of %c", state->what, "AB"[side]);
     RS_SORT(c->findings, by_order);
     rs_json_begin_array(&command->json, "differences");
     for (size_t i = 0; i < c->findings.count; i++)
@@ -296,9 +299,10 @@ static rs_status open_both(comparison *c) {
                            command->err);
 }
 
+/* A side that gives only its weights must not pass for equal state. */
 static rs_status refuse_unread(const rs_catalog *catalog, rs_command *command) {
     const rs_extra_state *unread = rs_catalog_state(catalog, RS_STATE_OPTIMIZER);
-    if (!unread || command->options->request.is_weights_only)
+    if (!unread || unread->format || command->options->request.is_weights_only)
         return RS_OK;
     return rs_fail(command->err, RS_EUNSUPPORTED,
                    "cannot compare %s of %s; give --weights-only to compare the weights",

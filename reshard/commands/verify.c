@@ -54,7 +54,7 @@ static void report(rs_command *command, verdict *v) {
     command->report->is_clean = is_intact;
     rs_json_put_string(json, "path", path);
     rs_json_put_bool(json, "ok", is_intact);
-    rs_json_put_string(json, "fingerprint", is_whole && !unread ? digits : NULL);
+    rs_json_put_string(json, "fingerprint", is_whole ? digits : NULL);
     rs_json_put_string(json, "unchecked", unread ? unread->what : NULL);
     if (is_intact && unread)
         rs_say_wrapped(command, "", "The weights of %s are intact: %s", path,
@@ -69,10 +69,10 @@ static void report(rs_command *command, verdict *v) {
     if (is_whole) /* damaged bytes make bad values */
         report_faults(command, &v->findings);
     rs_json_end_array(json);
+    if (is_whole)
+        rs_say(command, "  fingerprint %s%s", digits, unread ? ", without the optimizer" : "");
     if (unread)
         rs_say_wrapped(command, "Not checked: ", "%s", unread->what);
-    else if (is_whole)
-        rs_say(command, "  fingerprint %s", digits);
     rs_say_notes(command, v->catalog, NULL);
 }
 
