@@ -84,7 +84,12 @@ static rs_status locate(rs_h5_call *call, loading *l, hid_t dataset, rs_rect rec
     if (!l->is_direct)
         return RS_OK;
     h5->diverted = room;
+#if H5_VERSION_GE(2, 0, 0)
+    herr_t result =
+        H5Dread_chunk2(dataset, H5P_DEFAULT, start, &skipped_filters, room, &(size_t){size});
+#else
     herr_t result = H5Dread_chunk(dataset, H5P_DEFAULT, start, &skipped_filters, room);
+#endif
     l->is_direct = !h5->diverted && skipped_filters == 0;
     h5->diverted = NULL;
     RS_H5_TRY(call, result);

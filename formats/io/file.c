@@ -33,6 +33,8 @@ typedef struct rs_descriptors {
     bool writable;
     atomic_bool refuses_direct;
     atomic_bool was_read;
+    atomic_int write_error; /* the errno of a write or sync that failed, or 0 */
+    bool has_changed;
     struct timespec modified; /* when it was opened */
 } rs_descriptors;
 
@@ -79,6 +81,26 @@ static rs_status fail_call(const rs_file *file, const char *action, rs_error *er
     return rs_fail(err, RS_EIO, "cannot %s %s: %s", action, file->path, strerror(errno));
 }
 
+static rs_status fail_writing(const rs_file *file, const char *action, rs_error *err) {
+    file->descriptors->write_error = errno;
+    return fail_call(file, action, err);
+}
+
+void rs_disk_close_files(rs_disk *disk) {
+    size_t kept = 0;
+    pthread_mutex_lock(&disk->lock);
+    RS_EACH (entry, disk->open) {
+        if ((*entry)->users > 0) {
+            disk->open.items[kept++] = *entry;
+            continue;
+        }
+        disk->io->close(disk->io, (*entry)->fd);
+        (*entry)->fd = -1;
+    }
+    disk->open.count = kept;
+    pthread_mutex_unlock(&disk->lock);
+}
+
 /* ---- The cache. The caller holds the lock, except in acquire and release. ---- */
 
 /* A written file is synced first: a write error that came after the close could go unseen. */
@@ -87,9 +109,9 @@ static rs_status close_at(rs_disk *disk, size_t index, rs_error *err) {
     bool writable = entry->file->descriptors->writable;
     rs_status status = RS_OK;
     if (writable && rs_call(disk->io, fsync, entry->fd) != 0)
-        status = fail_call(entry->file, "sync", err);
+        status = fail_writing(entry->file, "sync", err);
     if (disk->io->close(disk->io, entry->fd) != 0 && errno != EINTR && writable && status == RS_OK)
-        status = fail_call(entry->file, "close", err);
+        status = fail_writing(entry->file, "close", err);
     entry->fd = -1;
     disk->open.items[index] = disk->open.items[--disk->open.count];
     return status;
@@ -224,9 +246,14 @@ rs_status rs_file_check_unchanged(rs_file *file, rs_error *err) {
     if ((uint64_t)status.st_size == file->size && status.st_mtim.tv_sec == modified.tv_sec &&
         status.st_mtim.tv_nsec == modified.tv_nsec)
         return RS_OK;
+    file->descriptors->has_changed = true;
     return rs_fail(err, RS_EIO,
                    "%s changed while it was being read; wait until it is written, and run again",
                    file->path);
+}
+
+bool rs_file_has_changed(const rs_file *file) {
+    return file->descriptors && file->descriptors->has_changed;
 }
 
 typedef struct request {
@@ -247,6 +274,8 @@ static rs_status repeat_call(rs_file *file, int fd, access_mode mode, request r,
             continue;
         if (moved < 0 && errno == EINVAL && mode == DIRECT)
             file->descriptors->refuses_direct = true;
+        else if (moved < 0 && r.is_write)
+            return fail_writing(file, "write", err);
         if (moved < 0)
             return fail_call(file, r.is_write ? "write" : "read", err);
         if (moved == 0 && r.is_write)
@@ -336,7 +365,9 @@ rs_status rs_file_flush(rs_file *file, rs_error *err) {
     int fd;
     RS_TRY(acquire(&fd, file, CACHED, 0, err));
     int result = rs_call(file->disk->io, fsync, fd);
-    rs_status status = result == 0 ? RS_OK : fail_call(file, "sync", err);
+    if (result == 0)
+        errno = file->descriptors->write_error;
+    rs_status status = result == 0 && errno == 0 ? RS_OK : fail_writing(file, "sync", err);
     release(file, CACHED);
     return status;
 }

@@ -3,10 +3,12 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/statvfs.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #define UNUSED __attribute__((unused))
@@ -60,6 +62,69 @@ static int os_lock(UNUSED const rs_io *io, int fd, const char *path) {
 static int os_stat(UNUSED const rs_io *io, const char *path, bool follow_links,
                    struct stat *status) {
     return follow_links ? stat(path, status) : lstat(path, status);
+}
+
+static ssize_t os_readlink(UNUSED const rs_io *io, const char *path, char *target, size_t room) {
+    return readlink(path, target, room);
+}
+
+/* Before Linux 5.8, only a folder that is on another device than its parent shows. */
+static int os_is_mount_point(UNUSED const rs_io *io, const char *path, const char *parent) {
+    struct stat inner;
+    struct stat outer;
+#ifdef STATX_ATTR_MOUNT_ROOT
+    struct statx status;
+    if (statx(AT_FDCWD, path, 0, 0, &status) == 0 &&
+        status.stx_attributes_mask & STATX_ATTR_MOUNT_ROOT)
+        return (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+#endif
+    if (stat(path, &inner) != 0 || stat(parent, &outer) != 0)
+        return -1;
+    return S_ISDIR(inner.st_mode) && inner.st_dev != outer.st_dev;
+}
+
+/* They hold access lists, and Lustre's striping. Some are only the system's to set. */
+static void copy_attributes(const char *from, const char *to) {
+    char names[XATTR_LIST_MAX];
+    char value[XATTR_SIZE_MAX];
+    ssize_t length = listxattr(from, names, sizeof names);
+    (void)removexattr(to, "system.posix_acl_access"); /* inherited from the parent */
+    (void)removexattr(to, "system.posix_acl_default");
+    for (ssize_t at = 0; at < length; at += (ssize_t)strlen(names + at) + 1) {
+        ssize_t size = getxattr(from, names + at, value, sizeof value);
+        if (size >= 0)
+            (void)setxattr(to, names + at, value, size, 0);
+    }
+}
+
+/* Where only root may give a file away, the group alone is kept. Even that can be spared if the
+ * group has no rights of its own. */
+static int copy_owner(const struct stat *wanted, const struct stat *present, const char *to) {
+    if (wanted->st_uid != present->st_uid && chown(to, wanted->st_uid, wanted->st_gid) == 0)
+        return 0;
+    if (wanted->st_gid == present->st_gid || chown(to, -1, wanted->st_gid) == 0)
+        return 0;
+    return (wanted->st_mode & S_IRWXG) >> 3 == (wanted->st_mode & S_IRWXO) ? 0 : -1;
+}
+
+/* A mount with fixed modes refuses every change, so none is asked that is not needed. */
+static int os_copy_access(UNUSED const rs_io *io, const char *from, const char *to) {
+    struct stat wanted;
+    struct stat present;
+    if (stat(from, &wanted) != 0 || stat(to, &present) != 0 ||
+        copy_owner(&wanted, &present, to) != 0)
+        return -1;
+    mode_t mode = wanted.st_mode & ALLPERMS;
+    if (S_ISDIR(wanted.st_mode) != S_ISDIR(present.st_mode)) {
+        mode &= DEFFILEMODE;
+        mode_t to_enter = S_IRWXU | (mode & (S_IRGRP | S_IROTH)) >> 2;
+        (void)chmod(to, S_ISDIR(present.st_mode) ? mode | to_enter : mode);
+        return 0;
+    }
+    copy_attributes(from, to);
+    if (stat(to, &present) != 0)
+        return -1;
+    return (present.st_mode & ALLPERMS) == mode ? 0 : chmod(to, mode);
 }
 
 /* Some network and FUSE file systems report a size of 0. */
@@ -128,6 +193,9 @@ const rs_io rs_posix_io = {
     .allocate = os_allocate,
     .lock = os_lock,
     .stat = os_stat,
+    .readlink = os_readlink,
+    .is_mount_point = os_is_mount_point,
+    .copy_access = os_copy_access,
     .free_space = os_free_space,
     .mkdir = os_mkdir,
     .rename = os_rename,

@@ -11,7 +11,9 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#define DEFAULT_INTERVAL (128 * RS_MIB)
+/* Each record costs a sync of the files, so a large output gets no more of them than this. */
+#define SHORTEST_INTERVAL (128 * RS_MIB)
+#define MOST_RECORDS 512
 
 /* Tiles are recorded by number, so the work of another build counts only if it cut them alike. */
 typedef struct cutting {
@@ -173,7 +175,9 @@ rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversi
                          rs_error *err) {
     rs_journal *journal;
     RS_NEW(journal, 1, arena, err);
-    *journal = (rs_journal){conversion, folder, disk, arena, .interval = DEFAULT_INTERVAL};
+    uint64_t share = conversion->bytes_written / (conversion->relay ? conversion->relay->size : 1);
+    *journal = (rs_journal){conversion, folder, disk, arena,
+                            .interval = rs_max(SHORTEST_INTERVAL, share / MOST_RECORDS)};
     if (resources->journal_interval)
         journal->interval = resources->journal_interval;
     journal->known.plan = hash_plan(conversion);

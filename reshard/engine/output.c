@@ -41,6 +41,8 @@ static rs_status check_files_are_there(const rs_conversion *c, const output *out
 static rs_status claim_destination(rs_conversion *c, output *out, rs_error *err) {
     RS_TRY(rs_commit_begin(&out->commit, c->destination, out->commit->replaces, out->disk,
                            out->arena, err));
+    RS_TRY(rs_commit_expect(out->commit, c->format->suffix ? c->target.drafts.items[0]->name : NULL,
+                            err));
     if (out->journal) {
         rs_error ignored;
         RS_TRY(rs_journal_recover(out->journal, err));
@@ -216,7 +218,7 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
 
 static rs_status finish(rs_conversion *c, output *out, const rs_resources *resources,
                         rs_error *err) {
-    const char *only = c->format->suffix ? c->target.drafts.items[0]->name : NULL;
+    const char *only = out->commit->only;
     if (c->relay && check_files_are_there(c, out, err) != RS_OK)
         return rs_advise(err, "; all ranks must see the same folder there");
     if (!only)
@@ -226,33 +228,46 @@ static rs_status finish(rs_conversion *c, output *out, const rs_resources *resou
     /* Syncing can take long, and this is the last moment at which to give up. */
     if (resources->progress && !resources->progress(resources->progress_state, 1, 1))
         return rs_fail(err, RS_ECANCELLED, "interrupted");
-    return rs_commit_finish(out->commit, only, err);
+    return rs_commit_finish(out->commit, err);
 }
 
-static rs_status keep_work(output *out, rs_error *err) {
-    rs_path_kind journal;
-    RS_TRY(rs_path_kind_of(&journal, out->disk, out->commit->journal, err));
-    out->commit->keeps_work = journal != RS_PATH_ABSENT;
-    if (!out->commit->keeps_work)
-        return rs_fail(err, RS_ECANCELLED, "interrupted");
-    return rs_fail(err, RS_ECANCELLED,
-                   "interrupted; run the same command again to go on from here, or remove %s",
-                   out->commit->partial);
+/* Damage, in the source or in the result, and a source that changed, leave nothing worth having. */
+static bool spoils_work(const rs_conversion *c, rs_status failure) {
+    RS_EACH (file, c->source->files)
+        if (rs_file_has_changed(*file))
+            return true;
+    return failure == RS_ECORRUPT;
+}
+
+static rs_status give_up(const rs_conversion *c, rs_commit *commit, rs_error *err) {
+    commit->discards_work |= spoils_work(c, err->status);
+    if (!rs_commit_keeps_work(commit))
+        return rs_error_status(err);
+    return rs_advise(err,
+                     "; the finished work is kept, so run the same command again to go on from "
+                     "here, or remove %s",
+                     commit->partial);
 }
 
 /* After a failure that the team has agreed on, agreeing again is harmless. */
-static rs_status write_and_commit(rs_conversion *c, bool replaces, rs_disk *disk,
-                                  const rs_resources *resources, rs_arena *arena, rs_error *err) {
+static rs_status write_and_commit(rs_conversion *c, output *out, const rs_resources *resources,
+                                  rs_error *err) {
+    rs_status status = c->format->encoder
+                           ? rs_write_encoded(c, out->commit, resources, out->arena, err)
+                           : write_files(c, out, resources, err);
+    rs_disk_close_files(out->disk); /* rank 0 is about to remove every member's journal */
+    RS_TRY(rs_team_agree(c->team, status, err));
+    rs_team_share_checksums(c->team, &c->target.catalog);
+    return rs_team_agree(c->team, commits(c) ? finish(c, out, resources, err) : RS_OK, err);
+}
+
+static rs_status run(rs_conversion *c, bool replaces, rs_disk *disk, const rs_resources *resources,
+                     rs_arena *arena, rs_error *err) {
     output out = {.disk = disk, .arena = arena};
     RS_TRY(begin(c, &out, replaces, resources, err));
-    rs_status status = c->format->encoder ? rs_write_encoded(c, out.commit, resources, arena, err)
-                                          : write_files(c, &out, resources, err);
-    status = rs_team_agree(c->team, status, err);
-    if (status == RS_OK) {
-        rs_team_share_checksums(c->team, &c->target.catalog);
-        status = rs_team_agree(c->team, commits(c) ? finish(c, &out, resources, err) : RS_OK, err);
-    }
-    return status == RS_ECANCELLED && out.journal && commits(c) ? keep_work(&out, err) : status;
+    if (write_and_commit(c, &out, resources, err) == RS_OK)
+        return RS_OK;
+    return commits(c) ? give_up(c, out.commit, err) : rs_error_status(err);
 }
 
 rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,
@@ -266,7 +281,7 @@ rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,
     }
     if (c->relay)
         c->team = &c->relay->team;
-    RS_TRY_IN_SCRATCH(arena, write_and_commit(c, replaces, disk, resources, &arena, err));
+    RS_TRY_IN_SCRATCH(arena, run(c, replaces, disk, resources, &arena, err));
     return RS_OK;
 }
 

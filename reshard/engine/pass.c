@@ -16,6 +16,7 @@
 #define MOST_DEFAULT_THREADS 16
 #define LEAST_DEFAULT_SHARE (8 * RS_MIB) /* of memory, for a thread to be worth having */
 #define MOST_STAGING_BYTES RS_LONGEST_ERRAND
+#define FEWEST_STAGING_PAGES 4 /* a run, and a partial page at each end */
 #define MOST_SLACK_BYTES (256 * RS_KIB)
 #define HUGE_PAGE (2 * RS_MIB)
 #define PROGRESS_NANOSECONDS 160000000
@@ -189,7 +190,7 @@ static void free_hand(void *resource) {
 
 /* Huge pages make the first touch, and pinning for direct I/O, much cheaper. */
 static rs_status equip(hand *h, const budget *b, rs_arena *arena, rs_error *err) {
-    size_t staging_bytes = rs_max(b->staging_bytes, 4 * sysconf(_SC_PAGESIZE));
+    size_t staging_bytes = b->staging_bytes;
     size_t tile_bytes = h->crew->tiling.largest_tile;
     size_t bytes =
         staging_bytes + tile_bytes * (1 + h->crew->pass->needs_second_tile) + b->slack_bytes;
@@ -219,15 +220,17 @@ static int choose_threads(const rs_resources *resources, uint64_t memory) {
     return (int)rs_max(rs_min(threads, memory / LEAST_DEFAULT_SHARE), 1);
 }
 
+/* With large pages, staging can take more than its part of a share, and fewer threads then run. */
 static budget divide_memory(const rs_resources *resources) {
     uint64_t page = sysconf(_SC_PAGESIZE);
     budget b = {.memory = resources->memory ? resources->memory : RS_DEFAULT_MEMORY};
     b.memory = rs_max(b.memory, RS_LEAST_MEMORY);
     b.threads = choose_threads(resources, b.memory);
     uint64_t share = b.memory / b.threads;
-    b.staging_bytes = rs_max(rs_min(share / 4, MOST_STAGING_BYTES) / page, 1) * page;
+    uint64_t for_staging = rs_min(share / 4, MOST_STAGING_BYTES) / page * page;
+    b.staging_bytes = rs_max(for_staging, FEWEST_STAGING_PAGES * page);
     b.slack_bytes = rs_min(share / 32, MOST_SLACK_BYTES) / page * page;
-    b.tile_bytes = share - b.staging_bytes - b.slack_bytes;
+    b.tile_bytes = share - for_staging - b.slack_bytes;
     return b;
 }
 

@@ -1,6 +1,7 @@
 /* A file system in memory, behind the table of file calls. Any call can be made to fail, and it
- * knows what was never synced, so that it can lose that as a power cut would. It has no links, and
- * takes every path from its root. Thread-safe. */
+ * knows what was never synced, so that it can lose that as a power cut would. As on NFS, a file
+ * that is removed while it is open stays in its folder, under another name, until it is closed. It
+ * has no links or modes, and takes every path from its root. Thread-safe. */
 #ifndef RS_TESTS_MEMORY_DISK_H
 #define RS_TESTS_MEMORY_DISK_H
 
@@ -36,8 +37,9 @@ typedef struct memory_place {
  * the nodes that came into it or left it. */
 typedef struct memory_node {
     bool is_folder;
-    long changes; /* stands in for its times */
-    int locker;   /* a descriptor plus 1, or 0 */
+    bool is_removed; /* but open, and so still in its folder */
+    long changes;    /* stands in for its times */
+    int locker;      /* a descriptor plus 1, or 0 */
     memory_place place;
     memory_place durable_place;
     memory_bytes content;
@@ -55,6 +57,8 @@ typedef struct memory_disk {
     pthread_mutex_t lock;
     memory_fault fault;
     bool cannot_exchange;
+    bool cannot_rename_folders; /* as a bucket mount, which is also the next */
+    bool only_appends;
     bool spoils_files; /* what it stores of a file has the last byte wrong */
     uint64_t capacity; /* bytes */
     long calls;
@@ -131,6 +135,7 @@ static inline int memory_add_node(memory_disk *disk, memory_node fields) {
     if (!node)
         return memory_fail(ENOSPC);
     *node = fields;
+    node->is_removed = false; /* a copy of a disk has no open files */
     node->content = node->durable_content = (memory_bytes){0};
     memory_assign(&node->content, fields.content.bytes, fields.content.size);
     memory_assign(&node->durable_content, fields.durable_content.bytes,
@@ -159,6 +164,15 @@ static inline uint64_t memory_free_bytes(const memory_disk *disk) {
         if (disk->nodes[i]->place.parent != MEMORY_DISK_NOWHERE)
             used += disk->nodes[i]->content.size;
     return disk->capacity - rs_min(used, disk->capacity);
+}
+
+static inline bool memory_is_open(const memory_disk *disk, int node) {
+    for (int fd = 0, seen = 0; seen < disk->open_count; fd++) {
+        if (disk->opened[fd] == node + 1)
+            return true;
+        seen += disk->opened[fd] != 0;
+    }
+    return false;
 }
 
 /* ---- The calls. Each runs between memory_enter and memory_leave. ---- */
@@ -214,8 +228,11 @@ static inline int memory_close(const rs_io *io, int fd) {
     memory_node *node = memory_opened(disk, fd);
     if (node->locker == fd + 1)
         node->locker = 0;
+    int index = disk->opened[fd] - 1;
     disk->opened[fd] = 0;
     disk->open_count--;
+    if (node->is_removed && !memory_is_open(disk, index))
+        node->place.parent = MEMORY_DISK_NOWHERE;
     return memory_leave(io, fails ? -1 : 0);
 }
 
@@ -253,6 +270,8 @@ static inline ssize_t memory_pwrite(const rs_io *io, int fd, const void *bytes, 
         return memory_leave(io, -1);
     memory_node *node = memory_opened(disk, fd);
     size = memory_shortened(disk, size);
+    if (disk->only_appends && offset != node->content.size)
+        return memory_leave(io, memory_fail(EINVAL));
     if (memory_extend(disk, node, offset + size) != 0)
         return memory_leave(io, -1);
     memcpy(node->content.bytes + offset, bytes, size);
@@ -316,6 +335,19 @@ static inline int memory_stat(const rs_io *io, const char *path, bool follow_lin
     return memory_leave(io, 0);
 }
 
+static inline int memory_is_mount_point(const rs_io *io, const char *path, const char *parent) {
+    (void)parent;
+    memory_disk *disk = memory_enter(io);
+    int found = disk ? memory_find(disk, path) : -1;
+    return memory_leave(io, found < 0 ? -1 : found == 0);
+}
+
+static inline int memory_copy_access(const rs_io *io, const char *from, const char *to) {
+    memory_disk *disk = memory_enter(io);
+    bool has_both = disk && memory_find(disk, from) >= 0 && memory_find(disk, to) >= 0;
+    return memory_leave(io, has_both ? 0 : -1);
+}
+
 static inline int memory_free_space(const rs_io *io, const char *path, uint64_t *bytes) {
     memory_disk *disk = memory_enter(io);
     if (!disk || memory_find(disk, path) < 0)
@@ -329,10 +361,15 @@ static inline int memory_mkdir(const rs_io *io, const char *path) {
     return memory_leave(io, disk && memory_create(disk, path, true) >= 0 ? 0 : -1);
 }
 
-static inline int memory_unlink(memory_disk *disk, int node) {
-    if (memory_has_children(disk, node))
-        return memory_fail(ENOTEMPTY);
-    disk->nodes[node]->place.parent = MEMORY_DISK_NOWHERE;
+static inline int memory_unlink(memory_disk *disk, int index) {
+    memory_node *node = disk->nodes[index];
+    if (node->is_removed || memory_has_children(disk, index))
+        return memory_fail(node->is_removed ? EBUSY : ENOTEMPTY);
+    node->is_removed = !node->is_folder && memory_is_open(disk, index);
+    if (node->is_removed)
+        snprintf(node->place.name, sizeof node->place.name, ".nfs%024x", index);
+    else
+        node->place.parent = MEMORY_DISK_NOWHERE;
     return 0;
 }
 
@@ -341,6 +378,8 @@ static inline int memory_rename(const rs_io *io, const char *from, const char *t
     int moved = disk ? memory_find(disk, from) : -1;
     if (moved < 0)
         return memory_leave(io, -1);
+    if (disk->cannot_rename_folders && disk->nodes[moved]->is_folder)
+        return memory_leave(io, memory_fail(ENOSYS));
     memory_place place;
     int replaced = memory_locate(&place, disk, to);
     if (place.parent == MEMORY_DISK_NOWHERE || (replaced >= 0 && memory_unlink(disk, replaced)))
@@ -397,6 +436,8 @@ static inline memory_disk *memory_disk_new(const memory_disk *original) {
                .allocate = memory_allocate,
                .lock = memory_lock,
                .stat = memory_stat,
+               .is_mount_point = memory_is_mount_point,
+               .copy_access = memory_copy_access,
                .free_space = memory_free_space,
                .mkdir = memory_mkdir,
                .rename = memory_rename,
@@ -508,6 +549,7 @@ static inline void memory_disk_cut_power(memory_disk *disk, memory_loss loss) {
     for (int i = 1; i < disk->node_count; i++) {
         memory_node *node = disk->nodes[i];
         uint64_t size = loss == LOSES_BOTH ? node->durable_content.size : node->content.size;
+        node->is_removed = false;
         if (loss & LOSES_NAMES)
             node->place = node->durable_place;
         if (loss & LOSES_CONTENTS)

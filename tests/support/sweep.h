@@ -33,11 +33,19 @@ static inline bool is_exhaustive(void) {
     return getenv("RESHARD_LARGE") != NULL;
 }
 
+static inline uint64_t sweep_digest_beside(const sweep *w, const memory_disk *disk,
+                                           const char *suffix) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s%s", w->target, suffix);
+    return memory_digest(disk, path);
+}
+
 /* Gives the disk as an undisturbed run leaves it, for the caller to judge and free. */
 static inline memory_disk *sweep_begin(sweep *w) {
     rs_error err;
     memory_disk *disk = memory_disk_new(w->start);
     require(w->job(disk, w->state, &err) == RS_OK, "%s: %s", w->name, err.message);
+    require(sweep_digest_beside(w, disk, ".partial") == 0, "%s: DST.partial is left", w->name);
     w->whole_start = memory_digest(w->start, "/");
     w->whole_end = memory_digest(disk, "/");
     w->intact_source = memory_digest(w->start, w->source);
@@ -46,13 +54,6 @@ static inline memory_disk *sweep_begin(sweep *w) {
     require(w->intact_source && w->new_target && w->new_target != w->old_target,
             "%s: the job changes nothing", w->name);
     return disk;
-}
-
-static inline uint64_t sweep_digest_beside(const sweep *w, const memory_disk *disk,
-                                           const char *suffix) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s%s", w->target, suffix);
-    return memory_digest(disk, path);
 }
 
 /* Only a death between two renames may leave the old checkpoint out of its place. */
@@ -93,14 +94,18 @@ static inline memory_disk *sweep_run(rs_error *outcome, const sweep *w, memory_f
     return disk;
 }
 
-/* Frees the disk. A run that fails before its commit must take away all that it wrote. */
+/* Frees the disk. A run that fails before its commit must take away all that it wrote, or say that
+ * it is kept. */
 static inline void sweep_check_survivor(const sweep *w, memory_disk *disk,
                                         const rs_error *outcome) {
     sweep_check_state(w, disk, false, outcome);
+    bool is_kept = strstr(outcome->message, "work is kept") != NULL;
     sweep_require(w,
                   memory_digest(disk, w->target) == w->new_target ||
-                      sweep_digest_beside(w, disk, ".partial/new") == 0,
-                  "a failed run frees its space", outcome);
+                      (sweep_digest_beside(w, disk, ".partial/new") != 0) == is_kept,
+                  "a failed run frees its space, or says that it keeps its work", outcome);
+    sweep_require(w, !is_kept || sweep_digest_beside(w, disk, ".partial/journal") != 0,
+                  "work is kept only with its journal", outcome);
     if (memory_digest(disk, "/") == w->whole_end)
         memory_disk_free(disk);
     else

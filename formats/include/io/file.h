@@ -14,6 +14,9 @@ rs_status rs_disk_new(rs_disk **out, const rs_io *io, rs_arena *arena, rs_error 
 const rs_io *rs_disk_io(const rs_disk *disk);
 /* Direct I/O moves whole, aligned multiples of this many bytes. */
 size_t rs_disk_alignment(const rs_disk *disk);
+/* Closes the descriptors that no call is using, without syncing them. The files open again on
+ * demand. NFS and FUSE cannot remove a folder that holds an open file. */
+void rs_disk_close_files(rs_disk *disk);
 
 typedef struct rs_file {
     rs_disk *disk;
@@ -41,6 +44,8 @@ rs_status rs_file_check_range(const rs_file *file, uint64_t offset, uint64_t siz
 
 /* Fails if a file that was read since the last such check has changed since it was opened. */
 rs_status rs_file_check_unchanged(rs_file *file, rs_error *err);
+/* Whether that check has failed. */
+bool rs_file_has_changed(const rs_file *file);
 
 /* Through the page cache. */
 rs_status rs_file_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err);
@@ -59,7 +64,8 @@ rs_status rs_file_read_bulk(void *bytes, rs_file *file, uint64_t offset, uint64_
 rs_status rs_file_write_bulk(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
                              rs_error *err);
 
-/* Makes what was written so far durable, while other threads write on. */
+/* Makes what was written so far durable, while other threads write on. Fails for good once a write
+ * or a sync has failed, since that may have been the only word of earlier bytes that were lost. */
 rs_status rs_file_flush(rs_file *file, rs_error *err);
 /* Makes a written file durable, and closes its descriptors. */
 rs_status rs_file_sync(rs_file *file, rs_error *err);

@@ -17,6 +17,12 @@ rs_status rs_path_join(const char **out, const char *folder, const char *name, r
 /* Without trailing slashes. */
 rs_status rs_path_trim(const char **out, const char *path, rs_arena *arena, rs_error *err);
 rs_status rs_path_parent(const char **out, const char *path, rs_arena *arena, rs_error *err);
+/* Where a path leads if its last name is a link, or a chain of them. That need not exist. */
+rs_status rs_path_follow(const char **out, rs_disk *disk, const char *path, rs_arena *arena,
+                         rs_error *err);
+/* As stat, or lstat. Gives a mode of 0 if nothing is there. */
+rs_status rs_path_status(struct stat *out, rs_disk *disk, const char *path, bool follows_links,
+                         rs_error *err);
 /* Whether a relative name, as metadata may give one, stays inside its folder. */
 bool rs_path_is_confined(const char *name);
 
@@ -32,6 +38,10 @@ rs_status rs_folder_sync(rs_disk *disk, const char *path, rs_error *err);
 /* Makes the next reads of a synced file come from the disk, and not from memory. */
 rs_status rs_path_uncache(rs_disk *disk, const char *path, rs_error *err);
 rs_status rs_path_rename(rs_disk *disk, const char *from, const char *to, rs_error *err);
+/* Whether NFS or FUSE made this name, for a file that was removed while it was open. */
+bool rs_name_is_of_removed_file(const char *name);
+/* Removes a folder that is empty, or will be once its removed files are closed. */
+rs_status rs_folder_remove(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err);
 /* Removes a file, a link or a whole folder. It may be absent already. */
 rs_status rs_path_remove(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err);
 

@@ -31,6 +31,12 @@ struct rs_io {
      * opened, so this also fails with EWOULDBLOCK if `path` no longer leads to it. */
     int (*lock)(const rs_io *io, int fd, const char *path);
     int (*stat)(const rs_io *io, const char *path, bool follow_links, struct stat *status);
+    ssize_t (*readlink)(const rs_io *io, const char *path, char *target, size_t room);
+    /* 1 if something is mounted at `path`, else 0. `parent` is the folder that holds it. */
+    int (*is_mount_point)(const rs_io *io, const char *path, const char *parent);
+    /* Gives `to` the mode and group of `from`, and as far as it is allowed, the owner and the
+     * extended attributes. A folder that stands for a file can be entered by the file's readers. */
+    int (*copy_access)(const rs_io *io, const char *from, const char *to);
     /* The bytes that an ordinary user may still write; UINT64_MAX where that is not known. */
     int (*free_space)(const rs_io *io, const char *path, uint64_t *bytes);
     int (*mkdir)(const rs_io *io, const char *path);

@@ -1,5 +1,6 @@
 /* Making a checkpoint appear all at once. It is written in DST.partial/new, and renamed to DST
- * when it is durable, so a killed run leaves DST absent or as it was. */
+ * when it is durable, so a killed run leaves DST absent or as it was. Where DST is a link, all of
+ * this happens where the link leads. */
 #ifndef RS_ENGINE_COMMIT_H
 #define RS_ENGINE_COMMIT_H
 
@@ -9,42 +10,54 @@
 typedef struct rs_commit {
     rs_disk *disk;
     rs_arena *arena;
-    const char *destination;
-    const char *parent; /* of the destination */
+    const char *destination; /* never a link */
+    const char *parent;      /* of the destination */
     const char *partial;
     const char *folder;  /* where to write */
+    const char *only;    /* the folder's one file, if that becomes the destination; else NULL */
     const char *old;     /* where a replaced checkpoint waits for its removal */
     const char *journal; /* says what the folder holds that a later run can use */
+    const char *probe;   /* for trial writes */
     const char *lock_path;
     int lock;
     bool replaces;
-    bool keeps_work; /* the folder and the journal outlive the arena */
+    bool discards_work; /* even if it has a journal */
 } rs_commit;
 
-/* Refuses a destination that is, holds or lies inside `source` (which may be NULL), and one that
- * exists, unless `replaces` is set and it is a checkpoint. Changes nothing. */
+/* Refuses a destination that is, holds or lies inside `source` (which may be NULL), a mount point,
+ * and one whose DST.partial is not ours. Refuses one that exists, unless it is an empty folder or
+ * `replaces` is set. Changes nothing. */
 rs_status rs_commit_check(const char *destination, const char *source, bool replaces, rs_disk *disk,
                           rs_arena *arena, rs_error *err);
+
+/* Refuses a destination with files that must not go: those that the source reaches through links,
+ * and any that are not a checkpoint's own. Changes nothing. */
+rs_status rs_commit_check_links(const char *destination, const rs_catalog *source, rs_disk *disk,
+                                rs_arena *arena, rs_error *err);
 
 /* Only makes the names, which is all that a process needs to write into another's commit. */
 rs_status rs_commit_name(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
                          rs_arena *arena, rs_error *err);
 
-/* Claims the destination. Freeing the arena removes whatever is left of DST.partial. */
+/* Claims the destination, if it holds nothing but a checkpoint. Freeing the arena removes
+ * DST.partial, unless its work is kept. */
 rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
                           rs_arena *arena, rs_error *err);
+
+/* Says that the checkpoint is the one file `only`, or with NULL a folder, and refuses a file system
+ * that cannot take it. */
+rs_status rs_commit_expect(rs_commit *commit, const char *only, rs_error *err);
 
 /* Discards what an earlier run wrote, and makes the folder, empty. */
 rs_status rs_commit_start_over(rs_commit *commit, rs_error *err);
 
-/* Refuses a destination with files that the source reaches through links. Changes nothing. */
-rs_status rs_commit_check_links(const char *destination, const rs_catalog *source, rs_disk *disk,
-                                rs_arena *arena, rs_error *err);
-
 /* Refuses to begin on `bytes` of new files that the folder has no room for. */
 rs_status rs_commit_check_space(const rs_commit *commit, uint64_t bytes, rs_error *err);
 
-/* Moves the folder, whose files are synced, into place; or only its file `only`, if not NULL. */
-rs_status rs_commit_finish(rs_commit *commit, const char *only, rs_error *err);
+/* Moves the checkpoint, whose files are synced, into place. */
+rs_status rs_commit_finish(rs_commit *commit, rs_error *err);
+
+/* Whether the folder and its journal will outlive the arena, for a later run to go on from. */
+bool rs_commit_keeps_work(const rs_commit *commit);
 
 #endif

@@ -1,0 +1,180 @@
+#include "registry/ownership.h"
+
+#include "io/checksums.h"
+#include "registry/manifest.h"
+#include "registry/registry.h"
+
+#include <fnmatch.h>
+
+/* Frameworks write these at every save, though their readers may only carry them. */
+static const char *const saved_along[] = {
+    "generation_config.json", "trainer_state.json",   "trainer_state.bin", "training_args.bin",
+    "rng_state.pth",          "rng_state_[0-9]*.pth", "scheduler.pt",      "scaler.pt",
+    "scaler.pdparams",        "saved_signal_[0-9]*",  ".checkpoint_done",  "zero_to_fp32.py",
+    "iter_*/run_config.yaml", "iter_*/metadata.json", "iter_*/common.pt",  "iter_*/train_state.pt",
+    "latest_train_state.pt",  "run_config.yaml",
+};
+
+typedef struct survey {
+    const char *root;
+    const json_object *listed; /* the manifest's files, or NULL */
+    rs_map known;              /* the checkpoint's files and their folders, by relative name */
+    rs_disk *disk;
+    rs_arena *scratch;
+    rs_ownership *result;
+    rs_arena *arena; /* for the result */
+} survey;
+
+static bool is_failure_of_the_system(rs_status status) {
+    return status == RS_EIO || status == RS_ENOMEM;
+}
+
+static rs_status add_known(survey *s, const char *name, rs_error *err) {
+    while (!rs_same(name, ".") && rs_path_is_confined(name)) {
+        RS_TRY(rs_map_put(&s->known, name, 0, s->scratch, err));
+        RS_TRY(rs_path_parent(&name, name, s->scratch, err));
+    }
+    return RS_OK;
+}
+
+/* ---- What the checkpoint claims. ---- */
+
+/* The manifest's own seal does not matter, since each file is compared with its entry. */
+static rs_status read_manifest(survey *s, rs_error *err) {
+    const char *path;
+    rs_file *file;
+    json_object *manifest = NULL;
+    RS_TRY(rs_path_join(&path, s->root, RS_MANIFEST_NAME, s->scratch, err));
+    rs_status status = rs_file_open(&file, s->disk, path, err);
+    if (status == RS_OK)
+        status = rs_json_load(&manifest, file, s->scratch, err);
+    if (is_failure_of_the_system(status))
+        return status;
+    if (status != RS_OK || !rs_json_get(manifest, "format") || !rs_json_get(manifest, "crc32"))
+        return RS_OK;
+    s->listed = rs_json_get(manifest, "files");
+    RS_JSON_EACH (entry, s->listed)
+        RS_TRY(add_known(s, entry.key, err));
+    return s->listed ? add_known(s, RS_MANIFEST_NAME, err) : RS_OK;
+}
+
+static bool is_only_carried(const rs_catalog *catalog, const rs_file *file) {
+    RS_EACH (attachment, catalog->attachments)
+        if (attachment->file == file)
+            return attachment->belonging != RS_OF_READER;
+    return false;
+}
+
+/* What a reader met before it failed proves nothing: any text file can be called "latest". */
+static rs_status ask_reader(survey *s, rs_error *err) {
+    rs_open_options options = {.may_skip_optimizer = true, .trusts_file_names = true};
+    rs_catalog *catalog;
+    rs_status status = rs_catalog_open(&catalog, s->root, &options, s->disk, s->scratch, err);
+    if (is_failure_of_the_system(status))
+        return status;
+    if (status != RS_OK)
+        return rs_arena_printf(&s->result->doubt, s->arena, err, "%s", err->message);
+    if (!rs_same(catalog->path, s->root))
+        return rs_arena_printf(&s->result->doubt, s->arena, err, "it holds the checkpoint %s",
+                               catalog->path);
+    size_t length = strlen(s->root);
+    RS_EACH (file, catalog->files)
+        if (rs_starts_with((*file)->path, s->root) && (*file)->path[length] == '/' &&
+            !is_only_carried(catalog, *file))
+            RS_TRY(add_known(s, (*file)->path + length + 1, err));
+    return RS_OK;
+}
+
+/* ---- What is there. ---- */
+
+static bool is_tensor_file(const rs_checksums *sums) {
+    RS_EACH (block, sums->blocks)
+        if (block->holds_tensor_data)
+            return !sums->blocks.items[0].holds_tensor_data;
+    return false;
+}
+
+/* A tensor file is known by its header, so that one that is cut or damaged can be replaced, and
+ * terabytes need not be read. */
+static rs_status compare_with_entry(const survey *s, const char *path, const json_object *entry,
+                                    rs_error *err) {
+    const char *text = rs_json_string(rs_json_get(entry, "checksums"));
+    rs_checksums *sums;
+    rs_file *file;
+    uint64_t size;
+    RS_TRY(rs_file_open(&file, s->disk, path, err));
+    RS_TRY(rs_json_size(&size, entry, "size", INT64_MAX, err));
+    RS_TRY(rs_checksums_parse(&sums, text ? text : "", size, s->scratch, err));
+    if (is_tensor_file(sums))
+        sums->blocks.count = file->size > 0 ? 1 : 0;
+    else if (file->size != size)
+        return rs_fail(err, RS_ECORRUPT, "%s has another size", path);
+    RS_EACH (block, sums->blocks)
+        RS_TRY(rs_checksums_compare(file, block->offset, block->size, block->expected, err));
+    return RS_OK;
+}
+
+static bool is_saved_along(const char *name) {
+    for (size_t i = 0; i < RS_COUNT(saved_along); i++)
+        if (fnmatch(saved_along[i], name, FNM_PATHNAME) == 0)
+            return true;
+    return false;
+}
+
+static rs_status judge_file(bool *is_own, const survey *s, const char *name, const char *path,
+                            rs_error *err) {
+    const json_object *entry = rs_json_get(s->listed, name);
+    bool is_frameworks = !s->listed && !s->result->doubt;
+    *is_own = rs_map_get(&s->known, name) != RS_NONE || (is_frameworks && is_saved_along(name));
+    if (!entry)
+        return RS_OK;
+    rs_status status = compare_with_entry(s, path, entry, err);
+    *is_own = status == RS_OK;
+    return is_failure_of_the_system(status) ? status : RS_OK;
+}
+
+/* Follows no link to a folder, as a removal would not. */
+static rs_status judge_folder(survey *s, const char *folder, rs_error *err) {
+    rs_names names;
+    RS_TRY(rs_folder_list(&names, s->disk, folder, s->scratch, err));
+    RS_EACH (entry, names) {
+        const char *path;
+        struct stat status;
+        bool is_own = false;
+        RS_TRY(rs_path_join(&path, folder, *entry, s->scratch, err));
+        RS_TRY(rs_path_status(&status, s->disk, path, false, err));
+        const char *name = path + strlen(s->root) + 1;
+        if (S_ISDIR(status.st_mode) && rs_map_get(&s->known, name) != RS_NONE) {
+            RS_TRY(judge_folder(s, path, err));
+            continue;
+        }
+        if (!S_ISDIR(status.st_mode))
+            RS_TRY(judge_file(&is_own, s, name, path, err));
+        if (is_own || rs_name_is_of_removed_file(*entry))
+            continue;
+        RS_TRY(rs_arena_printf(&name, s->arena, err, "%s", name));
+        RS_PUSH(s->result->foreign, name, s->arena, err);
+    }
+    return RS_OK;
+}
+
+static rs_status run_survey(survey s, const rs_io *io, rs_arena *scratch, rs_error *err) {
+    rs_path_kind kind;
+    s.scratch = scratch;
+    RS_TRY(rs_path_trim(&s.root, s.root, scratch, err));
+    RS_TRY(rs_disk_new(&s.disk, io, scratch, err));
+    RS_TRY(rs_path_kind_of(&kind, s.disk, s.root, err));
+    if (kind == RS_PATH_FOLDER)
+        RS_TRY(read_manifest(&s, err));
+    if (!s.listed)
+        RS_TRY(ask_reader(&s, err));
+    return kind == RS_PATH_FOLDER ? judge_folder(&s, s.root, err) : RS_OK;
+}
+
+rs_status rs_ownership_find(rs_ownership *out, const char *path, const rs_io *io, rs_arena *arena,
+                            rs_error *err) {
+    survey s = {.root = path, .result = out, .arena = arena};
+    *out = (rs_ownership){0};
+    RS_TRY_IN_SCRATCH(scratch, run_survey(s, io, &scratch, err));
+    return RS_OK;
+}

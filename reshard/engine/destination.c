@@ -1,0 +1,246 @@
+#include "destination.h"
+
+#include "io/folder.h"
+#include "registry/ownership.h"
+
+#include <errno.h>
+
+#define DEEPEST_PATH 4096
+#define MOST_NAMED_FILES 8
+
+/* ---- The source. ---- */
+
+static bool is_same_file(const struct stat *a, const struct stat *b) {
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
+/* A disk that fails must not pass for one without the file, or the guards would let anything by. */
+static rs_status look_at(bool *is_there, struct stat *status, const char *path, rs_disk *disk,
+                         rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    *is_there = rs_call(io, stat, path, true, status) == 0;
+    if (*is_there || errno == ENOENT || errno == ENOTDIR || errno == EACCES)
+        return RS_OK;
+    return rs_fail(err, RS_EIO, "cannot look at %s: %s", path, strerror(errno));
+}
+
+/* Whether `path`, which need not exist, is `ancestor` or lies inside it. Climbing by ".." and
+ * comparing inodes sees through links and mounts. */
+static rs_status is_within(bool *out, const char *path, const char *ancestor, rs_disk *disk,
+                           rs_arena *arena, rs_error *err) {
+    struct stat wanted;
+    struct stat here;
+    struct stat below = {0};
+    bool exists;
+    *out = false;
+    RS_TRY(look_at(&exists, &wanted, ancestor, disk, err));
+    if (!exists)
+        return RS_OK;
+    for (int depth = 0; depth < DEEPEST_PATH && !*out; depth++) {
+        RS_TRY(look_at(&exists, &here, path, disk, err));
+        if ((exists && is_same_file(&here, &below)) || (!exists && below.st_ino != 0))
+            break;
+        *out = exists && is_same_file(&here, &wanted);
+        if (exists && S_ISDIR(here.st_mode)) {
+            below = here;
+            RS_TRY(rs_path_join(&path, path, "..", arena, err));
+        } else {
+            RS_TRY(rs_path_parent(&path, path, arena, err));
+        }
+    }
+    return RS_OK;
+}
+
+static rs_status check_apart(const char *destination, const char *source, rs_disk *disk,
+                             rs_arena *arena, rs_error *err) {
+    const char *partial;
+    bool overlaps[3];
+    RS_TRY(rs_arena_printf(&partial, arena, err, "%s.partial", destination));
+    RS_TRY(is_within(&overlaps[0], destination, source, disk, arena, err));
+    RS_TRY(is_within(&overlaps[1], source, destination, disk, arena, err));
+    RS_TRY(is_within(&overlaps[2], source, partial, disk, arena, err));
+    if (overlaps[0] || overlaps[1] || overlaps[2])
+        return rs_fail(
+            err, RS_EUSAGE,
+            "%s is %s, which is being read, or is inside or above it; write somewhere else",
+            overlaps[2] ? partial : destination, source);
+    return RS_OK;
+}
+
+static rs_status name_inode(const char **out, const struct stat *status, rs_arena *arena,
+                            rs_error *err) {
+    return rs_arena_printf(out, arena, err, "%" PRIu64 " %" PRIu64, (uint64_t)status->st_dev,
+                           (uint64_t)status->st_ino);
+}
+
+/* Adds the files that go when `path` is removed, which follows no link. */
+static rs_status gather_inodes(rs_map *inodes, const char *path, rs_disk *disk, rs_arena *arena,
+                               rs_error *err) {
+    struct stat status;
+    const char *text;
+    rs_names names = {0};
+    RS_TRY(rs_path_status(&status, disk, path, false, err));
+    if (status.st_mode == 0)
+        return RS_OK;
+    if (S_ISDIR(status.st_mode))
+        RS_TRY(rs_folder_list(&names, disk, path, arena, err));
+    RS_EACH (name, names) {
+        RS_TRY(rs_path_join(&text, path, *name, arena, err));
+        RS_TRY(gather_inodes(inodes, text, disk, arena, err));
+    }
+    RS_TRY(name_inode(&text, &status, arena, err));
+    return rs_map_put(inodes, text, 0, arena, err);
+}
+
+/* A source of hard links would survive, but is not told from one that would not. */
+static rs_status check_no_links(const char *destination, const rs_catalog *source, rs_disk *disk,
+                                rs_arena *arena, rs_error *err) {
+    rs_map doomed = {0};
+    RS_TRY(gather_inodes(&doomed, destination, disk, arena, err));
+    for (size_t i = 0; doomed.count > 0 && i < source->files.count; i++) {
+        const rs_file *file = source->files.items[i];
+        struct stat status;
+        const char *inode;
+        bool exists = false;
+        if (!file->memory)
+            RS_TRY(look_at(&exists, &status, file->path, disk, err));
+        if (!exists)
+            continue;
+        RS_TRY(name_inode(&inode, &status, arena, err));
+        if (rs_map_get(&doomed, inode) != RS_NONE)
+            return rs_fail(err, RS_EUSAGE,
+                           "%s, which is being read, is a link into %s; write somewhere else",
+                           file->path, destination);
+    }
+    return RS_OK;
+}
+
+/* ---- What is there already. ---- */
+
+/* A crash can leave the mark unfinished, but only while there is nothing beside it. */
+static rs_status find_mark(bool *out, const rs_commit *commit, bool is_alone, rs_error *err) {
+    char text[sizeof RS_PARTIAL_MARK] = "";
+    struct stat status;
+    rs_file *file;
+    RS_TRY(rs_path_status(&status, commit->disk, commit->lock_path, false, err));
+    *out = false;
+    if (!S_ISREG(status.st_mode) || (size_t)status.st_size >= sizeof text)
+        return RS_OK;
+    RS_TRY(rs_file_open(&file, commit->disk, commit->lock_path, err));
+    RS_TRY(rs_file_read(text, file, 0, rs_min(file->size, sizeof text - 1), err));
+    RS_TRY(rs_file_sync(file, err));
+    *out = is_alone ? rs_starts_with(RS_PARTIAL_MARK, text) : rs_same(RS_PARTIAL_MARK, text);
+    return RS_OK;
+}
+
+rs_status rs_destination_check_partial(const rs_commit *commit, rs_error *err) {
+    struct stat status;
+    rs_names names = {0};
+    size_t count = 0;
+    RS_TRY(rs_path_status(&status, commit->disk, commit->partial, false, err));
+    if (S_ISDIR(status.st_mode))
+        RS_TRY(rs_folder_list(&names, commit->disk, commit->partial, commit->arena, err));
+    RS_EACH (name, names)
+        count += !rs_name_is_of_removed_file(*name);
+    bool is_ours = status.st_mode == 0 || (S_ISDIR(status.st_mode) && count == 0);
+    if (count > 0)
+        RS_TRY(find_mark(&is_ours, commit, count == 1, err));
+    if (!is_ours)
+        return rs_fail(err, RS_EUSAGE,
+                       "%s exists, and is not known to be reshard's, which needs that name for its "
+                       "unfinished work; move or remove it, or write somewhere else",
+                       commit->partial);
+    return RS_OK;
+}
+
+rs_status rs_destination_is_vacant(bool *out, const rs_commit *commit, rs_error *err) {
+    rs_path_kind kind;
+    rs_names names = {0};
+    RS_TRY(rs_path_kind_of(&kind, commit->disk, commit->destination, err));
+    if (kind == RS_PATH_FOLDER)
+        RS_TRY(rs_folder_list(&names, commit->disk, commit->destination, commit->arena, err));
+    *out = kind != RS_PATH_FILE && names.count == 0;
+    return RS_OK;
+}
+
+static rs_status check_not_mounted(const rs_commit *commit, rs_error *err) {
+    const rs_io *io = rs_disk_io(commit->disk);
+    const char *path = commit->destination;
+    int is_mounted = rs_call(io, is_mount_point, path, commit->parent);
+    if (is_mounted < 0)
+        return rs_fail(err, RS_EIO, "cannot look at %s: %s", path, strerror(errno));
+    if (is_mounted)
+        return rs_fail(err, RS_EUSAGE,
+                       "%s is a mount point, which cannot be replaced in one step; write to a name "
+                       "inside a mounted folder, such as %s/checkpoint",
+                       path, path);
+    return RS_OK;
+}
+
+static rs_status check_only_checkpoint(const rs_commit *commit, rs_error *err) {
+    const char *path = commit->destination;
+    struct stat status;
+    rs_ownership found;
+    bool is_vacant;
+    RS_TRY(rs_path_status(&status, commit->disk, path, true, err));
+    RS_TRY(rs_destination_is_vacant(&is_vacant, commit, err));
+    if (is_vacant || (S_ISREG(status.st_mode) && status.st_size == 0))
+        return RS_OK;
+    RS_TRY(rs_ownership_find(&found, path, rs_disk_io(commit->disk), commit->arena, err));
+    size_t count = found.foreign.count;
+    if (!found.doubt && count == 0)
+        return RS_OK;
+    rs_error_set(err, RS_EUSAGE, "--force will not replace %s, which ", path);
+    if (found.doubt)
+        rs_error_append(err, "is not a checkpoint that can be read (%.600s)%s", found.doubt,
+                        count > 0 ? ", and holds " : "");
+    else
+        rs_error_append(err, "holds what is no part of the checkpoint, or was changed since: ");
+    for (size_t i = 0; i < rs_min(count, MOST_NAMED_FILES); i++)
+        rs_error_append(err, "%s%.100s", i > 0 ? ", " : "", found.foreign.items[i]);
+    if (count > MOST_NAMED_FILES)
+        rs_error_append(err, " and %zu more", count - MOST_NAMED_FILES);
+    return rs_advise(err, "; %s, or write somewhere else",
+                     found.doubt ? "remove it yourself" : "move that away");
+}
+
+static rs_status check_may_replace(const rs_commit *commit, rs_error *err) {
+    rs_path_kind kind;
+    bool is_vacant;
+    RS_TRY(rs_path_kind_of(&kind, commit->disk, commit->destination, err));
+    if (kind == RS_PATH_ABSENT)
+        return RS_OK;
+    RS_TRY(check_not_mounted(commit, err));
+    RS_TRY(rs_destination_is_vacant(&is_vacant, commit, err));
+    if (!is_vacant && !commit->replaces)
+        return rs_fail(err, RS_EUSAGE, "%s exists; give --force to replace it",
+                       commit->destination);
+    return RS_OK;
+}
+
+rs_status rs_destination_check(const rs_commit *commit, rs_error *err) {
+    RS_TRY(check_may_replace(commit, err));
+    return check_only_checkpoint(commit, err);
+}
+
+rs_status rs_commit_check(const char *destination, const char *source, bool replaces, rs_disk *disk,
+                          rs_arena *arena, rs_error *err) {
+    rs_commit *commit;
+    RS_TRY(rs_commit_name(&commit, destination, replaces, disk, arena, err));
+    const char *path = commit->destination;
+    const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+    if (name[strspn(name, ".")] == '\0' && strlen(name) <= 2)
+        return rs_fail(err, RS_EUSAGE, "the destination \"%s\" must end in a name", path);
+    if (source)
+        RS_TRY(check_apart(path, source, disk, arena, err));
+    RS_TRY(check_may_replace(commit, err));
+    return rs_destination_check_partial(commit, err);
+}
+
+rs_status rs_commit_check_links(const char *destination, const rs_catalog *source, rs_disk *disk,
+                                rs_arena *arena, rs_error *err) {
+    rs_commit *commit;
+    RS_TRY(rs_commit_name(&commit, destination, true, disk, arena, err));
+    RS_TRY(check_no_links(commit->destination, source, disk, arena, err));
+    return check_only_checkpoint(commit, err);
+}
