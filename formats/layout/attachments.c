@@ -28,16 +28,18 @@ static const file_kind kinds[] = {
                  "nohup.out slurm-* trainer_state.* training_args.* *_results.json args.json "
                  "zero_to_fp32.py __pycache__ metrics.jsonl timers.jsonl",
      .belonging = RS_OF_RUN},
-    {.patterns = "*.py *.md LICEN[CS]E* NOTICE* generation_config.json tokenizer* *_tokenizer "
-                 "*.model *.model.v[0-9]* *.tiktoken *.spm *.bpe bpe.codes tekken.json *.jinja "
-                 "special_tokens_map.json added_tokens.json *vocab*.json vocab*.txt dict.txt "
-                 "merges.txt normalizer.json chat_template* additional_chat_templates "
+    {.patterns = "README.md LICEN[CS]E* NOTICE* USE_POLICY* generation_config.json tokenizer* "
+                 "*_tokenizer *.model *.model.v[0-9]* *.tiktoken *.spm *.bpe bpe.codes tekken.json "
+                 "*.jinja special_tokens_map.json added_tokens.json *vocab*.json vocab*.txt "
+                 "dict.txt merges.txt normalizer.json chat_template* additional_chat_templates "
                  "*processor_config.json feature_extractor_config.json modules.json "
                  "sentence_*_config.json config_sentence_transformers.json [0-9]_[A-Z]* "
-                 "quantize_config.json quant_config.json hf_quant_config.json",
+                 "quantize_config.json quant_config.json hf_quant_config.json modeling*.py "
+                 "configuration*.py tokenization*.py *processing*.py feature_extraction*.py",
      .belonging = RS_OF_MODEL},
     {.patterns = "rng_state* random_states_*", .belonging = RS_OF_RANKS},
     {.patterns = "adapter_config.json", .belonging = RS_OF_MODEL, .state = RS_STATE_ADAPTERS},
+    {.patterns = "*.py *.md *.sh *.txt *.yaml *.yml *.toml *config.json", .belonging = RS_OF_USER},
     {.patterns = "adapter_model.*",
      .belonging = RS_OF_MODEL,
      .state = RS_STATE_ADAPTERS,
@@ -105,12 +107,17 @@ static const char *last_part(const char *name) {
     return strrchr(name, '/') ? strrchr(name, '/') + 1 : name;
 }
 
-/* Inside a folder of a known kind, only hidden files and logs are of another. */
+/* `folder` is the kind of the folder that holds the name, or NULL for one of the checkpoint's own.
+ * Inside any other, only hidden files and logs are of another kind, and state if it is unknown. */
 static const file_kind *kind_of(const char *name, const file_kind *folder) {
-    for (const file_kind *kind = kinds; kind < kinds + RS_COUNT(kinds); kind++)
-        if (matches(kind->patterns, last_part(name)))
-            return folder == &unknown || (kind == kinds && !folder->state) ? kind : folder;
-    return folder;
+    const file_kind *kind = kinds;
+    while (kind < kinds + RS_COUNT(kinds) && !matches(kind->patterns, last_part(name)))
+        kind++;
+    if (kind == kinds + RS_COUNT(kinds))
+        return folder ? folder : &unknown;
+    if (!folder || (kind == kinds && !folder->state))
+        return kind;
+    return folder->belonging == RS_OF_USER && kind->belonging == RS_OF_RUN ? kind : folder;
 }
 
 void rs_attachments_to_json(rs_json_writer *json, const char *key, const rs_catalog *catalog) {
@@ -150,7 +157,7 @@ rs_status rs_attachment_read(const char **out, const rs_attachment *attachment, 
 }
 
 bool rs_is_editable(const char *name, const json_object *described) {
-    const file_kind *kind = kind_of(name, &unknown);
+    const file_kind *kind = kind_of(name, NULL);
     rs_attachment attachment = {.name = name};
     if (!rs_attachment_from_json(&attachment, described))
         return rs_same(name, "config.json") || (kind->belonging == RS_OF_MODEL && !kind->what);
@@ -166,7 +173,8 @@ bool rs_is_editable(const char *name, const json_object *described) {
 static rs_status attach(rs_source *source, rs_attachment attachment, rs_error *err) {
     rs_catalog *catalog = source->catalog;
     size_t file;
-    RS_TRY(rs_source_use(&file, source, attachment.name, err));
+    RS_TRY(rs_source_open(&file, source, attachment.name, err));
+    RS_TRY(rs_source_ignore(source, attachment.name, err));
     RS_TRY(rs_arena_printf(&attachment.name, catalog->arena, err, "%s", attachment.name));
     attachment.file = catalog->files.items[file];
     RS_PUSH(catalog->attachments, attachment, catalog->arena, err);
@@ -209,6 +217,9 @@ static rs_status declare(file_kind *kind, rs_source *source, const char *name, r
     rs_catalog *catalog = source->catalog;
     const char *what = kind->what;
     kind->what = NULL;
+    if (source->attachments && rs_catalog_state(catalog, kind->state) &&
+        rs_catalog_state(catalog, kind->state)->is_portable)
+        return RS_OK; /* the description has declared it */
     if (rs_same(kind->state, RS_STATE_ADAPTERS) && has_adapters(&catalog->model)) {
         kind->belonging = RS_OF_WEIGHTS;
         return RS_OK;
@@ -226,36 +237,40 @@ static rs_status declare(file_kind *kind, rs_source *source, const char *name, r
 }
 
 static bool has_used_files(const rs_source *source, const char *folder) {
-    size_t length = strlen(source->folder) + 1;
-    RS_EACH (file, source->catalog->files) {
-        const char *path = (*file)->path;
-        if (rs_starts_with(path, source->folder) && strlen(path) > length &&
-            rs_starts_with(path + length, folder) && path[length + strlen(folder)] == '/')
+    return rs_map_get(&source->entered, folder) != RS_NONE;
+}
+
+/* Whether the checkpoint's description has attachments in a folder. */
+static bool is_listed(const rs_source *source, const char *folder) {
+    RS_JSON_EACH (entry, source->attachments)
+        if (rs_starts_with(entry.key, folder) && entry.key[strlen(folder)] == '/')
             return true;
-    }
     return false;
 }
 
 static rs_status attach_entry(rs_source *source, const char *name, const file_kind *folder,
                               rs_error *err);
 
-static rs_status attach_folder(rs_source *source, const char *name, file_kind kind, bool is_unknown,
-                               rs_error *err) {
+/* An unknown folder with a config of its own is a part of the model, such as a projector. */
+static rs_status attach_folder(rs_source *source, const char *name, file_kind kind, rs_error *err) {
     rs_names names;
-    bool is_entered = has_used_files(source, name);
-    if (!is_entered && matches(OTHER_FOLDERS, last_part(name)))
+    bool is_own = has_used_files(source, name);
+    bool is_unknown = kind.belonging == RS_OF_USER && !is_own && !is_listed(source, name);
+    if (!is_own && !is_listed(source, name) && matches(OTHER_FOLDERS, last_part(name)))
         return RS_OK;
     RS_TRY(rs_source_list(&names, source, name, err));
-    RS_EACH (inner, names)
-        if (!is_entered && is_unknown && matches(MARKS_OF_SAVES, *inner))
+    RS_EACH (inner, names) {
+        if (is_unknown && matches(MARKS_OF_SAVES, *inner))
             return RS_OK;
-    if (kind.what && !is_entered && names.count > 0)
+        if (is_unknown && rs_same(*inner, "config.json"))
+            kind.belonging = RS_OF_MODEL;
+    }
+    if (kind.what && !is_own && names.count > 0)
         RS_TRY(declare(&kind, source, name, err));
-    bool is_open = is_unknown || (is_entered && !source->manifest);
     RS_EACH (inner, names) {
         const char *inner_name;
         RS_TRY(rs_path_join(&inner_name, name, *inner, source->catalog->arena, err));
-        RS_TRY(attach_entry(source, inner_name, is_open ? &unknown : &kind, err));
+        RS_TRY(attach_entry(source, inner_name, is_own ? NULL : &kind, err));
     }
     return RS_OK;
 }
@@ -283,8 +298,14 @@ static rs_status attach_entry(rs_source *source, const char *name, const file_ki
          (known == &unknown && found == RS_PATH_FILE && matches(TENSOR_FILES, name))))
         return RS_OK;
     if (exists && S_ISDIR(status.st_mode))
-        return attach_folder(source, name, kind, known == &unknown, err);
+        return attach_folder(source, name, kind, err);
+    if (!folder && matches("*.py", name) && kind.belonging == RS_OF_USER &&
+        rs_json_get(source->catalog->model.config, "auto_map"))
+        kind.belonging = RS_OF_MODEL;
     bool is_needed = kind.belonging == RS_OF_MODEL || kind.state;
+    if (!rs_is_utf8(name))
+        return rs_catalog_declare(source->catalog, (rs_extra_state){.name = RS_STATE_FILES}, err,
+                                  "%s, whose name is not UTF-8", name);
     if (!exists || !S_ISREG(status.st_mode)) {
         rs_extra_state state = {.name = RS_STATE_FILES,
                                 .is_of_model = kind.belonging == RS_OF_MODEL};
@@ -294,7 +315,7 @@ static rs_status attach_entry(rs_source *source, const char *name, const file_ki
     }
     rs_attachment attachment = {.name = name};
     if (rs_attachment_from_json(&attachment, source->attachments) &&
-        (!kind.what || rs_catalog_state(source->catalog, attachment.state)))
+        (!kind.what || !attachment.state))
         return attach_loosely(source, attachment, path, err);
     if (kind.what)
         RS_TRY(declare(&kind, source, name, err));
@@ -315,7 +336,7 @@ rs_status rs_source_attach_state(rs_source *source, const char *name, const char
                       err);
     if (found != RS_PATH_FOLDER)
         return RS_OK;
-    RS_TRY(attach_folder(source, name, kind, false, err));
+    RS_TRY(attach_folder(source, name, kind, err));
     return rs_source_ignore(source, name, err);
 }
 
@@ -323,6 +344,6 @@ rs_status rs_source_attach_rest(rs_source *source, rs_error *err) {
     RS_TRY(rs_source_attach(source, "trainer_state.json", RS_OF_RUN, err));
     RS_TRY(rs_source_attach(source, "trainer_state.bin", RS_OF_RUN, err));
     RS_EACH (name, source->names)
-        RS_TRY(attach_entry(source, *name, &unknown, err));
+        RS_TRY(attach_entry(source, *name, NULL, err));
     return RS_OK;
 }

@@ -56,7 +56,13 @@ rs_status rs_target_choose_attachments(rs_target *target, rs_error *err) {
     RS_EACH (draft, target->drafts)
         RS_TRY(rs_map_put(&drafted, (*draft)->name, 0, catalog->arena, err));
     RS_EACH (attachment, target->source->attachments) {
-        if (rs_map_get(&drafted, attachment->name) != RS_NONE)
+        bool is_taken = rs_map_get(&drafted, attachment->name) != RS_NONE;
+        if (is_taken && attachment->belonging == RS_OF_USER && !target->request->is_export &&
+            !rs_same(target->source->format, catalog->format))
+            RS_TRY(rs_target_lose(target, RS_STATE_FILES, err,
+                                  "%s, whose name the target needs for a file of its own",
+                                  attachment->name));
+        if (is_taken)
             continue;
         if (travels(target, attachment))
             RS_PUSH(catalog->attachments, *attachment, catalog->arena, err);

@@ -110,8 +110,6 @@ rs_status rs_target_pass_on_state(rs_target *target, rs_error *err) {
 static rs_status lose_declared(rs_target *target, rs_extra_state state, rs_error *err) {
     const rs_catalog *catalog = &target->catalog;
     bool is_accepted = target->request->is_export && !state.is_of_model;
-    if (is_accepted && rs_same(state.name, RS_STATE_OPTIMIZER))
-        state.what = "the optimizer state";
     bool is_for_ranks = lists(state.format, catalog->format) && !has_its_ranks(target, &state);
     RS_TRY(rs_target_lose(target, state.name, err, "%s%s", state.what,
                           is_for_ranks && !is_accepted ? ", which fits only the old ranks" : ""));

@@ -147,7 +147,15 @@ rs_status rs_source_ignore(rs_source *source, const char *name, rs_error *err) {
 }
 
 rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err) {
+    rs_arena *arena = source->catalog->arena;
     RS_TRY(rs_source_open(file, source, name, err));
+    if (rs_map_get(&source->used, name) != RS_NONE)
+        return RS_OK;
+    for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/')) {
+        const char *folder;
+        RS_TRY(rs_arena_printf(&folder, arena, err, "%.*s", (int)(slash - name), name));
+        RS_TRY(rs_map_put(&source->entered, folder, 0, arena, err));
+    }
     return rs_source_ignore(source, name, err);
 }
 

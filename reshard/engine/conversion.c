@@ -75,8 +75,8 @@ static rs_status add_tasks(rs_conversion *c, size_t index, rs_error *err) {
     }
     /* A weight that is not stored will be made from its master, however the source had rounded it.
      */
-    if (rs_param_has(param, RS_WEIGHT) && rs_param_has(param, RS_MASTER) &&
-        rs_catalog_pieces(target, index, RS_WEIGHT).count == 0)
+    if (!c->source->trusts_replicas && rs_param_has(param, RS_WEIGHT) &&
+        rs_param_has(param, RS_MASTER) && rs_catalog_pieces(target, index, RS_WEIGHT).count == 0)
         param->slots[RS_WEIGHT].origin = param->slots[RS_MASTER].origin;
     return RS_OK;
 }

@@ -3,6 +3,7 @@
 #include <float.h>
 #include <math.h>
 
+#define MOST_COMPARED_WHOLE (UINT64_C(1) << 22) /* elements of a model */
 #define SAMPLED_ELEMENTS 4096
 #define SAMPLES_PER_FILE 16
 
@@ -159,9 +160,17 @@ static rs_status sample(const rs_catalog *source, const rs_resources *resources,
     rs_checksums **checksums;
     RS_NEW(sampled, source->files.count, scratch, err);
     RS_NEW(checksums, source->files.count, scratch, err);
-    for (size_t index = 0; index < source->model.params.count; index++)
-        if (stores_both(&source->model.params.items[index]))
+    uint64_t elements = 0;
+    RS_EACH (param, source->model.params)
+        elements += stores_both(param) ? rs_min(rs_shape_elements(&param->shape), UINT32_MAX) : 0;
+    for (size_t index = 0; index < source->model.params.count; index++) {
+        if (!stores_both(&source->model.params.items[index]))
+            continue;
+        if (elements <= MOST_COMPARED_WHOLE)
+            RS_PUSH(pass.tasks, rs_whole_task(&source->model, index, RS_MASTER), scratch, err);
+        else
             RS_TRY(add_samples(&pass.tasks, source, index, sampled, scratch, err));
+    }
     if (pass.tasks.count == 0)
         return RS_OK;
     for (size_t i = 0; i < source->files.count; i++) {

@@ -1,7 +1,6 @@
 """What `convert` does around the tensors: its target, its report, and the run's state."""
 
 import re
-import shutil
 
 import pytest
 
@@ -96,7 +95,7 @@ def test_report(tmp_path):
     written = sum(path.stat().st_size for path in (tmp_path / "out").glob("*.pd*"))
     assert result["format"] == "paddle"
     assert result["bytes_written"] >= written
-    assert any("training_args.bin" in note for note in result["notes"])
+    assert result["dropped"] == []
     for flag in [
         "--tensor_parallel_degree 2",
         "--pipeline_parallel_degree 2",
@@ -128,14 +127,11 @@ def test_schedule_and_history_carry_over(tmp_path, middle):
     with editing(source / "trainer_state.json") as state:
         state["log_history"] = [{"loss": 0.1 + 0.2, "note": 'a "b"\n\N{SNOWMAN}'}]
     between = tmp_path / f"between.{middle}"
-    notes = report("convert", source, between, "--to", middle)["notes"]
+    convert(source, between, "--to", middle)
     out = convert(between, tmp_path / "out", *Job(sharding=2).flags())
     assert load(out / "scheduler.pdparams") == schedule
     assert load(out / "optimizer.shard01.pdopt")["LR_Scheduler"] == schedule
-    if middle == "safetensors":
-        assert any("dropped trainer_state.json" in note for note in notes)
-    else:
-        assert load(out / "trainer_state.json") == state
+    assert load(out / "trainer_state.json") == state
 
 
 def test_random_state_is_kept_only_for_the_same_topology(tmp_path):
@@ -145,16 +141,6 @@ def test_random_state_is_kept_only_for_the_same_topology(tmp_path):
     notes = report("convert", source, tmp_path / "other", "--tp", 2)["notes"]
     assert list((tmp_path / "other").glob("rng_state*")) == []
     assert any("rng_state" in note for note in notes)
-
-
-def test_run_folder_means_its_newest_complete_checkpoint(tmp_path):
-    samples.copy("llama-tied/single", tmp_path / "run/checkpoint-9")
-    shutil.copytree(SOURCE, tmp_path / "run/checkpoint-10")
-    torn = samples.copy("llama-fp32/sharding2-v1", tmp_path / "run/checkpoint-11")
-    (torn / "optimizer.shard01.pdopt").unlink()
-    result = reshard("convert", tmp_path / "run", tmp_path / "out", *FLAGS)
-    assert "checkpoint-10" in result.stdout + result.stderr
-    assert_same_checkpoint(tmp_path / "out", EXPECTED)
 
 
 def test_example_gives_no_state(tmp_path):

@@ -58,9 +58,10 @@ def test_every_format_holds_one_state_and_shows_a_change(tmp_path, name):
     same = convert(samples.FOLDER / "llama/single", tmp_path / "same", "--to", name)
     reshard("diff", same, archive, *flags)
     assert fingerprint(same) == expected
+    unchecked = ["--replicas", "first"] if slot == "weight" else []
     for change in (flip_lowest_bit, swap_rows):
         source = changed_sample(tmp_path / change.__name__, slot, change)
-        changed = convert(source, tmp_path / "changed", "--to", name, "--force")
+        changed = convert(source, tmp_path / "changed", "--to", name, "--force", *unchecked)
         [found] = report("diff", changed, archive, *flags, status=1)["differences"]
         assert (found["tensor"], found["slot"]) == ("model." + GATE, slot)
         assert fingerprint(changed) != expected

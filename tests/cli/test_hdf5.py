@@ -333,7 +333,9 @@ def test_flipped_bit_never_changes_the_state(tmp_path, monkeypatch):
 
 
 def test_cut_file(small, tmp_path):
-    small.write_bytes(small.read_bytes()[:-1])
+    content = small.read_bytes()
+    end = int.from_bytes(content[28:36], "little")  # as the superblock has it
+    small.write_bytes(content[: end - 1])
     message = refusal(small, tmp_path / "out.safetensors")
     assert "truncated" in message
     assert len(message.splitlines()) == 1

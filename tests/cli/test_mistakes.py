@@ -1,12 +1,13 @@
 """Requests that look harmless, and would cost a checkpoint or give a wrong one."""
 
 import json
+import shutil
 
 import pytest
 
 from support import llama, samples
 from support.job import Job
-from support.paddle_files import assert_same_checkpoint, editing, load, save
+from support.paddle_files import assert_same_checkpoint, load, save
 from support.paddle_model import read_single
 from support.program import convert, file_bytes, refusal, report, reshard
 
@@ -43,6 +44,8 @@ def test_force_spares_the_example(tmp_path):
 
 
 def test_run_folder_means_its_newest_optimizer_state(tmp_path, finished_run):
+    assert "checkpoint-2" in refusal(finished_run, tmp_path / "out")
+    shutil.rmtree(finished_run / "checkpoint-4")
     assert_same_checkpoint(convert(finished_run, tmp_path / "out", "--tp", 1), SINGLE)
     final = convert(finished_run, tmp_path / "final", "--weights-only")
     reshard("diff", final, samples.FOLDER / "llama-tied/single", "--weights-only")
@@ -60,8 +63,9 @@ def changed_config(folder, sample, **changes):
 
 @pytest.mark.parametrize("change", [{"intermediate_size": 22}, {"vocab_size": 41}], ids=str)
 def test_config_that_cuts_tensors_without_stored_shapes(tmp_path, change):
-    config = changed_config(tmp_path, OLD, **change)
-    assert "holds more of" in refusal(OLD, tmp_path / "out", "--config", config)
+    source = shutil.copytree(OLD, tmp_path / "source")
+    changed_config(source, OLD, **change)
+    assert "holds more of" in refusal(source, tmp_path / "out")
 
 
 def test_version_is_the_checkpoints_own(tmp_path):
@@ -113,14 +117,6 @@ def test_spare_rows_stay_while_there_is_room(tmp_path):
     notes = report("convert", staged, tmp_path / "whole", "--tp", 1, "--pp", 1)["notes"]
     assert any("2 spare row(s)" in note for note in notes)
     assert read_single(tmp_path / "whole")[0].weight.shape == (40, 24)
-
-
-def test_weights_of_another_step_are_reported(tmp_path):
-    source = samples.copy("llama/sharding2-v2-plain", tmp_path / "source")
-    with editing(source / "model_state.pdparams") as weights:
-        weights["llama.embed_tokens.weight"] ^= 1
-    notes = report("convert", source, tmp_path / "out")["notes"]
-    assert any("another step" in note for note in notes)
 
 
 @pytest.mark.parametrize(

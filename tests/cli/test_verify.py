@@ -33,7 +33,7 @@ def test_values_are_judged_but_still_converted(tmp_path, dtype):
     embedding, q, k, v = parameters[:4]
     embedding.state["moment1_0"][3, :2] = [np.nan, -np.inf]
     q.state["moment2_0"][0, :3] = [-1e-30, -0.0, -1.0]
-    k.weight.view("u2")[5, 5] ^= 1
+    k.weight.view("u2")[5, 5] ^= 4
     v.state["master"][1, 1] = np.inf
     v.weight.view("u2")[1, 1] = 0x7F80 if dtype == "bf16" else 0x7C00
     source = llama.write(tmp_path / "source", job, parameters)
@@ -46,7 +46,7 @@ def test_values_are_judged_but_still_converted(tmp_path, dtype):
         ("master of", "v_proj", "infinite"),
     )
     target = Job(dtype=dtype, tp=2)
-    out = convert(source, tmp_path / "out", *target.flags(), "--verify")
+    out = convert(source, tmp_path / "out", *target.flags(), "--replicas", "first")
     assert_same_checkpoint(out, llama.write(tmp_path / "expected", target, parameters))
 
 
@@ -112,8 +112,9 @@ def test_convert_discards_a_result_with_another_fingerprint(tmp_path):
     """The sharded variant has no place for a weight that is not its rounded master."""
     source = samples.copy("llama/single", tmp_path / "source")
     with editing(source / "model_state.pdparams") as weights:
-        weights["lm_head.weight"][0, 0] ^= 1
-    assert "fingerprint" in refusal(source, tmp_path / "out", "--sharding", 2, "--verify")
+        weights["lm_head.weight"][0, 0] ^= 4
+    flags = ["--sharding", 2, "--verify", "--replicas", "first"]
+    assert "fingerprint" in refusal(source, tmp_path / "out", *flags)
 
 
 @pytest.fixture

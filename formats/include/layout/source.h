@@ -34,6 +34,7 @@ typedef struct rs_source {
     const json_object *attachments; /* what its description says of them, or NULL */
     rs_map opened;                  /* name to index in the catalog's files */
     rs_map used;                    /* files and folders that the catalog accounts for */
+    rs_map entered;                 /* subfolders with files that the reader uses */
     rs_map damaged; /* name to index in `damage`, for files that matter only if they are opened */
     rs_names damage;
     rs_error *probe_failure; /* for a probe's calls, so that a failing disk is not taken for a no */

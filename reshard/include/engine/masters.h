@@ -18,7 +18,7 @@ rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_catalog *catalog, rs_t
 uint64_t rs_count_stray_weights(const rs_matrix *weights, const rs_matrix *masters);
 
 /* Refuses a source whose weights are not its masters', from a sample of each parameter and of each
- * file. A small parameter is compared whole. */
+ * file. A small model is compared whole. */
 rs_status rs_sample_masters(const rs_catalog *source, const rs_resources *resources, rs_error *err);
 
 #endif

@@ -1,0 +1,202 @@
+"""The files beside a checkpoint's tensors: what travels, what is refused, and what may be edited."""
+
+import base64
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors import safe_open
+
+from support import samples
+from support.paddle_files import editing, load
+from support.program import convert, fingerprint, refusal, report, reshard
+
+HF_MODEL = Path(__file__).parents[1] / "data" / "huggingface" / "llama"
+OURS = ["native", "safetensors", "hdf5"]
+OF_MODEL = [
+    "tokenizer.json",
+    "preprocessor_config.json",
+    "modules.json",
+    "1_Pooling/config.json",
+    "2_Dense/model.safetensors",
+    "modeling_custom.py",
+    "projector/config.json",
+    "projector/model.safetensors",
+]
+UNKNOWN = ["notes.txt", "extra/deep/table.bin", "empty", "train.py", "a b%2F\N{SNOWMAN}"]
+PRIVATE = [".env", "train.log", "runs/events.out.tfevents.1", "1_Pooling/.token"]
+
+
+def contents(name):
+    return b"" if name == "empty" else b"\0\xff" + name.encode()
+
+
+def with_files(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(contents(name))
+    return folder
+
+
+def present(folder, names):
+    found = [name for name in names if (folder / name).exists()]
+    assert all((folder / name).read_bytes() == contents(name) for name in found)
+    return found
+
+
+@pytest.fixture
+def job(tmp_path):
+    return samples.copy("llama/sharding2-v1", tmp_path / "job")
+
+
+@pytest.fixture
+def model(tmp_path):
+    return Path(shutil.copytree(HF_MODEL, tmp_path / "model"))
+
+
+@pytest.mark.parametrize("middle", ["paddle", "paddle-unified", *OURS])
+def test_every_file_of_a_job_comes_through(tmp_path, job, middle):
+    names = OF_MODEL + UNKNOWN + PRIVATE
+    between = convert(with_files(job, *names), tmp_path / "between", "--to", middle)
+    out = convert(between, tmp_path / "out", "--to", "paddle", "--sharding", 3)
+    assert present(out, names) == names
+    assert present(convert(between, tmp_path / "hf", "--to", "hf"), names) == OF_MODEL
+    reshard("verify", out)
+
+
+def test_export_of_a_model_keeps_all_but_private_files(tmp_path, model):
+    with_files(model, *OF_MODEL, *UNKNOWN, *PRIVATE, "training_args.bin", "flax_model.msgpack")
+    out = convert(model, tmp_path / "out", "--dtype", "fp16")
+    assert present(out, OF_MODEL + UNKNOWN + PRIVATE) == OF_MODEL + UNKNOWN
+    assert not (out / "training_args.bin").exists()
+    assert not (out / "flax_model.msgpack").exists()
+
+
+def test_export_takes_the_code_that_the_config_names(tmp_path, job):
+    with editing(with_files(job, "my_net.py") / "config.json") as config:
+        config["auto_map"] = {"AutoModel": "my_net.Net"}
+    assert present(convert(job, tmp_path / "out", "--to", "hf"), ["my_net.py"])
+
+
+def test_one_file_holds_attachments_in_its_metadata(tmp_path, job):
+    names = ["a", "ab", "abc", "empty"]
+    out = convert(with_files(job, *names), tmp_path / "out.safetensors")
+    with safe_open(out, "np") as file:
+        assert all(key.startswith(("model.", "lm_head.")) for key in file.keys())  # noqa: SIM118
+        for name in names:
+            assert file.metadata()[f"reshard/{name}"] == base64.b64encode(contents(name)).decode()
+
+
+def test_large_file_is_streamed_or_refused(tmp_path, job):
+    with (job / "table.bin").open("wb") as file:
+        file.seek(50 << 20)
+        file.write(b"end")
+    out = convert(job, tmp_path / "out", "--memory", "1M")
+    assert (out / "table.bin").read_bytes() == (job / "table.bin").read_bytes()
+    message = refusal(job, tmp_path / "out.safetensors")
+    assert "table.bin" in message
+    assert message.endswith("--drop files\n")
+    convert(job, tmp_path / "out.safetensors", "--drop", "files")
+
+
+def test_other_saves_and_links_to_folders_stay_behind(tmp_path, job):
+    others = ["global_step1/x.pt", "best/trainer_state.json", ".git/HEAD", "old.partial/lock"]
+    with_files(job, *others)
+    (job / "loop").symlink_to(job)
+    (job / "nowhere").symlink_to(tmp_path / "absent")
+    os.mkfifo(job / "pipe")
+    (job / "linked.txt").symlink_to(with_files(tmp_path, "linked.txt") / "linked.txt")
+    out = convert(job, tmp_path / "out")
+    assert present(out, [*others, "loop", "nowhere", "pipe", "linked.txt"]) == ["linked.txt"]
+    assert not (out / "linked.txt").is_symlink()
+
+
+def test_name_that_json_cannot_hold_is_refused(tmp_path, job):
+    (job / os.fsdecode(b"caf\xe9")).touch()
+    assert "--drop files" in refusal(job, tmp_path / "out")
+    reshard("verify", convert(job, tmp_path / "out", "--drop", "files"))
+
+
+# ---- State in files that no reader knows. ----
+
+
+def test_refusal_prints_the_whole_flag(tmp_path, model):
+    with_files(model, "optimizer.bin", "scheduler.pt", "model_ema.safetensors")
+    message = refusal(model, tmp_path / "out", "--to", "deepspeed", "--drop", "ema")
+    flag = message[message.index("--drop") :].split()
+    assert flag == ["--drop", "ema,optimizer,scheduler"]
+    result = report("convert", model, tmp_path / "out", "--to", "deepspeed", *flag)
+    assert {loss["name"] for loss in result["dropped"]} == {"ema", "optimizer", "scheduler"}
+    assert not present(tmp_path / "out", ["optimizer.bin", "scheduler.pt", "model_ema.safetensors"])
+
+
+@pytest.mark.parametrize("to", OURS)
+def test_optimizer_that_is_not_read_passes_for_no_state(tmp_path, model, to):
+    with_files(model, "optimizer.pt")
+    assert refusal(model, tmp_path / "out", "--to", to).endswith("--drop optimizer\n")
+    convert(model, tmp_path / "out", "--to", to, "--weights-only")
+
+
+def test_trainers_folder_keeps_its_state_unless_it_is_exported(tmp_path, model):
+    state = ["optimizer.pt", "scheduler.pt", "rng_state.pth", "training_args.bin"]
+    with_files(model, *state)
+    assert present(convert(model, tmp_path / "same", "--max-shard-size", "4K"), state) == state
+    assert present(convert(model, tmp_path / "export", "--to", "hf"), state) == []
+    assert "optimizer.pt" in report("verify", model)["unchecked"]
+
+
+@pytest.mark.parametrize("middle", [None, *OURS])
+def test_data_position_fits_only_its_ranks(tmp_path, job, middle):
+    source = with_files(job, "dataloader_rank0.pt", "dataloader_rank1.pt")
+    if middle:
+        source = convert(job, tmp_path / "between", "--to", middle)
+    flags = ["--to", "paddle", "--sharding"]
+    assert refusal(source, tmp_path / "out", *flags, 4).endswith("--drop dataloader\n")
+    assert present(convert(source, tmp_path / "same", *flags, 2), ["dataloader_rank1.pt"])
+    out = convert(source, tmp_path / "out", *flags, 4, "--drop", "dataloader")
+    assert not present(out, ["dataloader_rank1.pt"])
+
+
+def test_weights_only_does_not_accept_the_loss_of_adapters(tmp_path, model):
+    with_files(model, "adapter_model.safetensors", "adapter_config.json")
+    assert "--drop adapters" in refusal(model, tmp_path / "out.safetensors", "--weights-only")
+    out = convert(model, tmp_path / "out", "--drop", "adapters")
+    assert not list(out.glob("adapter*"))
+
+
+# ---- Edits. ----
+
+
+@pytest.mark.parametrize("to", ["native", "paddle", "hf"])
+@pytest.mark.parametrize("edited", [b"\0\xffTOKENIZER.json", b"{}", None])
+def test_editing_a_tokenizer_is_no_damage(tmp_path, job, to, edited):
+    saved = convert(with_files(job, "tokenizer.json"), tmp_path / "saved", "--to", to)
+    before = fingerprint(saved)
+    (saved / "tokenizer.json").unlink()
+    if edited:
+        (saved / "tokenizer.json").write_bytes(edited)
+    result = report("verify", saved)
+    assert result["fingerprint"] == before
+    assert any("tokenizer.json" in note for note in result["notes"])
+    out = convert(saved, tmp_path / "out", "--to", "hf") / "tokenizer.json"
+    assert (out.read_bytes() if out.exists() else None) == edited
+
+
+def test_changed_state_file_is_damage(tmp_path, job):
+    saved = convert(with_files(job, "dataloader.pt"), tmp_path / "saved")
+    (saved / "dataloader.pt").write_bytes(contents("dataloader.pt").upper())
+    assert "dataloader.pt" in report("verify", saved, status=1)["faults"][0]
+    assert "dataloader.pt" in refusal(saved, tmp_path / "out")
+
+
+@pytest.mark.parametrize("to", ["native", "paddle", "hf"])
+def test_edited_config_counts_unless_it_changes_a_size(tmp_path, job, to):
+    saved = convert(job, tmp_path / "saved", "--to", to)
+    config = load(job / "config.json") | {"eos_token_id": 7}
+    (saved / "config.json").write_text(json.dumps(config))
+    reshard("verify", saved)
+    assert load(convert(saved, tmp_path / "out", "--to", "hf") / "config.json")["eos_token_id"] == 7
+    (saved / "config.json").write_text(json.dumps(config | {"num_attention_heads": 2}))
+    assert "num_attention_heads" in reshard("verify", saved, status=2).stderr
