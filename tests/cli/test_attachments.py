@@ -1,4 +1,4 @@
-"""The files beside a checkpoint's tensors: what travels, what is refused, and what may be edited."""
+"""The files beside the tensors: what travels, what is refused, and what may be edited."""
 
 import base64
 import json
