@@ -160,8 +160,14 @@ static rs_status draft_index(rs_target *target, const char *stem, const shard_pl
     rs_json_writer json = {.text = &target->drafts.items[index]->literal, .indented_depth = 2};
     rs_json_begin_object(&json, NULL);
     rs_json_begin_object(&json, "metadata");
+    RS_JSON_EACH (member, rs_json_get(style->index, "metadata"))
+        if (!rs_same(member.key, "total_size"))
+            rs_json_put_value(&json, member.key, member.value);
     rs_json_put_integer(&json, "total_size", (int64_t)plan->bytes);
     rs_json_end_object(&json);
+    RS_JSON_EACH (member, style->index)
+        if (!rs_same(member.key, "metadata") && !rs_same(member.key, "weight_map"))
+            rs_json_put_value(&json, member.key, member.value);
     rs_json_begin_object(&json, "weight_map");
     RS_EACH (file, plan->files)
         RS_EACH (item, *file)

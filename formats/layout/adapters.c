@@ -10,6 +10,22 @@ static const char *const suffixes[] = {
 };
 static const char *const rule_fields[] = {[RS_LORA_A] = "a", [RS_LORA_B] = "b"};
 
+/* How a component of their names starts. PEFT trains copies of some layers beside the frozen ones.
+ */
+static const char *const tuning_components[] = {
+    "lora_",
+    "modules_to_save.",
+    "ia3_l",
+    "hada_",
+    "lokr_",
+    "oft_",
+    "boft_",
+    "vera_",
+    "prompt_encoder.",
+    "prefix_encoder.",
+    "trainable_tokens_",
+};
+
 /* ---- Names. ---- */
 
 static rs_status replace_suffix(const char **out, const char *name, const char *old,
@@ -22,6 +38,13 @@ rs_adapter rs_adapter_named(const char *name) {
         if (rs_ends_with(name, suffixes[adapter]))
             return adapter;
     return RS_NO_ADAPTER;
+}
+
+bool rs_is_tuning_name(const char *name) {
+    for (size_t i = 0; i < RS_COUNT(tuning_components); i++)
+        if (rs_find_component(name, tuning_components[i]))
+            return true;
+    return false;
 }
 
 /* The family's rule for the layout's framework, or NULL. */
@@ -62,9 +85,17 @@ static rs_status param_name(const char **out, const rs_model *model, size_t base
 
 /* ---- Parameters. ---- */
 
+const rs_param *rs_model_first_tuning(const rs_model *model) {
+    RS_EACH (param, model->params)
+        if (!param->is_dropped && rs_is_tuning_name(param->name) &&
+            (param->is_opaque || rs_adapter_named(param->name)))
+            return param;
+    return NULL;
+}
+
 bool rs_model_has_adapters(const rs_model *model) {
     RS_EACH (param, model->params)
-        if (rs_adapter_named(param->name))
+        if (rs_adapter_named(param->name) && !param->is_dropped)
             return true;
     return false;
 }
@@ -171,7 +202,7 @@ rs_status rs_adapters_check_held(const size_t *holders, const rs_model *model,
                                  const rs_layout *layout, rs_error *err) {
     RS_EACH (param, model->params) {
         size_t count = holders[param - model->params.items];
-        if (!rs_adapter_named(param->name) || param->is_opaque)
+        if (!rs_adapter_named(param->name) || param->is_opaque || param->is_dropped)
             continue;
         if (count == 0 && !rule_for(model, layout))
             return rs_fail(err, RS_EUNSUPPORTED, "dialect \"%s\" has no place for the adapter '%s'",

@@ -1,25 +1,33 @@
 #include "layout/binder.h"
 
 #include "layout/adapters.h"
+#include "layout/model_class.h"
+#include "layout/origin.h"
+#include "layout/wrappers.h"
 
 #include <stdlib.h>
 
+#define USUAL_VOCABULARY_MULTIPLE 128
+
 typedef struct binder {
     rs_catalog *catalog;
-    rs_sightings *sightings;
+    rs_sightings *sightings; /* the reader's, under names without wrappers */
+    rs_names stored_names;   /* theirs as the reader gave them */
+    rs_names plain_names;
     rs_recipes recipes; /* empty without a family */
-    rs_indices items;   /* for each view, its place in the pipeline, or RS_NONE */
     size_t dropped;
+    rs_indices items; /* for each view, its place in the pipeline, or RS_NONE */
     rs_error *err;
 } binder;
 
 /* ---- Choosing a dialect. ---- */
 
 typedef struct fit {
-    size_t names;  /* sightings that have a rule */
-    size_t shapes; /* those whose shape is right too */
-    size_t unmatched;
-    size_t unseen; /* recipes without a sighting */
+    size_t names;          /* sightings that have a rule */
+    size_t shapes;         /* those whose shape is right too */
+    const char *unmatched; /* the first sighting without a rule */
+    const char *unseen;    /* the first parameter whose recipe has no sighting */
+    bool lacks_head;       /* that is the head over the vocabulary */
 } fit;
 
 static const rs_recipe *find_recipe(const rs_recipes *recipes, const rs_topology *topology,
@@ -59,8 +67,9 @@ static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout,
         if (!recipe)
             RS_TRY(find_adapted(&adapted, &parsed, b, &recipes, layout, seen->name, arena));
         out->names += adapted != NULL;
-        out->unmatched +=
-            !recipe && !adapted && rs_map_get(&recipes.dropped, seen->name) == RS_NONE;
+        if (!recipe && !adapted && !out->unmatched &&
+            rs_map_get(&recipes.dropped, seen->name) == RS_NONE)
+            out->unmatched = seen->name;
         if (!recipe || is_seen[recipe - recipes.list.items])
             continue;
         is_seen[recipe - recipes.list.items] = true;
@@ -73,8 +82,12 @@ static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout,
         out->names++;
         out->shapes += status == RS_OK && rs_shape_equal(&view.shape, &seen->shape);
     }
-    RS_EACH (recipe, recipes.list)
-        out->unseen += !is_seen[recipe - recipes.list.items] && !recipe->is_tied;
+    RS_EACH (recipe, recipes.list) {
+        if (is_seen[recipe - recipes.list.items] || recipe->is_tied || out->unseen)
+            continue;
+        out->unseen = model->params.items[recipe->parts[0]].name;
+        out->lacks_head = recipe->is_vocabulary && recipe->item > recipes.layers;
+    }
     return RS_OK;
 }
 
@@ -97,17 +110,37 @@ static rs_status try_dialect(fit *best, binder *b, const char *dialect) {
     return RS_OK;
 }
 
-static rs_status forget_family(binder *b, const fit *best) {
-    rs_model *model = &b->catalog->model;
-    RS_TRY(rs_note(b->catalog, b->err,
-                   "the rules of %s explain only %zu of the stored tensors, so all are taken as "
-                   "they are; give --rules to describe this model",
-                   model->family->name, best->names));
-    model->family = NULL;
-    model->params.count = 0;
-    model->by_name = (rs_map){0};
-    b->catalog->layout.dialect = NULL;
+/* Says why the rules cannot describe the stored tensors, or gives NULL. Tensors that are only
+ * missing are left for the check of coverage to find. */
+static rs_status find_misfit(const char **out, const binder *b, const fit *best) {
+    const rs_model *model = &b->catalog->model;
+    rs_arena *arena = b->catalog->arena;
+    const char *family = model->family->name;
+    const char *first = b->sightings->count > 0 ? b->sightings->items[0].name : "";
+    *out = NULL;
+    RS_EACH (seen, *b->sightings)
+        if (best->unmatched && rs_is_quantisation_name(seen->name) &&
+            rs_map_get(&model->by_name, seen->name) == RS_NONE)
+            return rs_arena_printf(out, arena, b->err, "'%s' shows that the model is quantised",
+                                   seen->name);
+    if (best->names == 0)
+        return rs_arena_printf(out, arena, b->err, "family %s has no tensor named like '%s'",
+                               family, first);
+    if (best->unseen && best->unmatched)
+        return rs_arena_printf(out, arena, b->err,
+                               "family %s has no '%s', and the checkpoint has no '%s'", family,
+                               best->unmatched, best->unseen);
+    if (best->lacks_head && rs_config_lacks_language_head(model->config))
+        return rs_arena_printf(out, arena, b->err, "%s lacks the '%s' of family %s",
+                               rs_config_class(model->config), best->unseen, family);
     return RS_OK;
+}
+
+static void forget_family(rs_catalog *catalog) {
+    catalog->model.family = NULL;
+    catalog->model.params.count = 0;
+    catalog->model.by_name = (rs_map){0};
+    catalog->layout.dialect = NULL;
 }
 
 /* A matrix without its partner is no plain LoRA, and stays opaque. */
@@ -153,12 +186,9 @@ static rs_status make_recipes(binder *b) {
     return rs_recipes_make(&b->recipes, &catalog->model, &catalog->layout, catalog->arena, b->err);
 }
 
-static rs_status choose_dialect(binder *b, const char *framework) {
+static rs_status choose_dialect(binder *b, const char *framework, bool is_first_binding) {
     rs_model *model = &b->catalog->model;
     rs_layout *layout = &b->catalog->layout;
-    bool is_first_binding = model->params.count == 0;
-    if (is_first_binding)
-        RS_TRY(rs_family_add_params(model, b->catalog->arena, b->err));
     fit best = {0};
     if (layout->dialect)
         RS_TRY(try_dialect(&best, b, layout->dialect));
@@ -167,8 +197,12 @@ static rs_status choose_dialect(binder *b, const char *framework) {
     RS_JSON_EACH (dialect, rs_json_get(model->family->rules, "dialects"))
         if (!framework || rs_same(framework, rs_family_framework(model->family, dialect.key)))
             RS_TRY(try_dialect(&best, b, dialect.key));
-    if (is_first_binding && (best.names == 0 || (best.unseen > 0 && best.unmatched > 0)))
-        return forget_family(b, &best);
+    if (is_first_binding)
+        RS_TRY(find_misfit(&model->misfit, b, &best));
+    if (model->misfit) {
+        forget_family(b->catalog);
+        return RS_OK;
+    }
     layout->framework = rs_family_framework(model->family, layout->dialect);
     return make_recipes(b);
 }
@@ -195,7 +229,7 @@ static rs_status find_expert_numbering(binder *b) {
     return RS_OK;
 }
 
-/* ---- Views. ---- */
+/* ---- Vocabularies. ---- */
 
 /* The size of a vocabulary over all ranks if the sighting shows spare rows, or else 0. */
 static uint64_t padded_rows(const rs_recipe *recipe, const rs_sighting *seen, uint64_t rows,
@@ -206,6 +240,58 @@ static uint64_t padded_rows(const rs_recipe *recipe, const rs_sighting *seen, ui
     bool is_plausible = tp == 1 || (recipe->split == 0 && local < rows);
     return is_plausible && local * tp > rows ? local * tp : 0;
 }
+
+/* Whether rows beyond the config's `words` are padding. Only Megatron always pads. PaddleNLP's
+ * scripts round up to 128, and a module of transformers has only rows that it trains. */
+static bool is_padding(const binder *b, const rs_recipe *recipe, uint64_t words, uint64_t rows) {
+    const rs_layout *layout = &b->catalog->layout;
+    uint64_t tp = layout->topology.tp;
+    int64_t recorded = 0;
+    rs_json_integer(&recorded, rs_json_get(b->catalog->model.origin, RS_ORIGIN_WORDS));
+    if ((uint64_t)recorded == words || rs_same(layout->framework, "megatron"))
+        return true;
+    if (!rs_same(layout->framework, "paddle"))
+        return false;
+    return (recipe->indivisible == RS_PAD && rows == rs_round_up(words, tp)) ||
+           rows == rs_round_up(words, USUAL_VOCABULARY_MULTIPLE) ||
+           rows == rs_round_up(words, USUAL_VOCABULARY_MULTIPLE * tp);
+}
+
+/* Tokens were added to a model whose vocabulary has more rows than its config says. */
+static rs_status grow_vocabulary(binder *b) {
+    rs_catalog *catalog = b->catalog;
+    rs_model *model = &catalog->model;
+    int64_t configured = 0;
+    uint64_t grown = 0;
+    rs_json_integer(&configured, rs_json_get(model->config, "vocab_size"));
+    RS_EACH (seen, *b->sightings) {
+        const rs_recipe *recipe = find_recipe(&b->recipes, &catalog->layout.topology, seen);
+        uint64_t words = recipe ? rs_shape_rows(&model->params.items[recipe->parts[0]].shape) : 0;
+        uint64_t rows = recipe ? padded_rows(recipe, seen, words, catalog->layout.topology.tp) : 0;
+        if (rows == 0 || is_padding(b, recipe, words, rows))
+            continue;
+        if (words == (uint64_t)configured)
+            grown = rs_max(grown, rows);
+        else if (!rs_same(catalog->layout.framework, "paddle"))
+            return rs_fail(b->err, RS_EUSAGE,
+                           "%s: '%s' has %" PRIu64 " trained rows, but the config gives %" PRIu64
+                           "; give a --config with the grown vocabulary",
+                           seen->path, seen->name, rows, words);
+    }
+    if (grown == 0)
+        return RS_OK;
+    RS_TRY(rs_json_replace(&model->config, "vocab_size", json_object_new_int64((int64_t)grown),
+                           catalog->arena, b->err));
+    model->params.count = 0;
+    model->by_name = (rs_map){0};
+    RS_TRY(rs_family_add_params(model, catalog->arena, b->err));
+    RS_TRY(make_recipes(b));
+    return rs_note(catalog, b->err,
+                   "vocab_size is %" PRIu64 ", as the tensors have it, not the config's %" PRId64,
+                   grown, configured);
+}
+
+/* ---- Views. ---- */
 
 static rs_status bind_recipe(rs_view *view, binder *b, const rs_recipe *recipe,
                              const rs_sighting *seen) {
@@ -301,7 +387,8 @@ static rs_status bind_one(binder *b, rs_sighting *seen) {
                        "%s: '%s' is tied to '%s', but the model's config says that it is not",
                        seen->path, seen->name, seen->same_as);
     if (!recipe || !seen->has_borrowed_name || catalog->layout.variant.local_experts)
-        RS_TRY(rs_arena_printf(&view.name, catalog->arena, b->err, "%s", seen->name));
+        RS_TRY(rs_arena_printf(&view.name, catalog->arena, b->err, "%s",
+                               b->stored_names.items[seen - b->sightings->items]));
     view.cell = seen->cell;
     view.is_alias = original != NULL;
     view.is_split |= !recipe && seen->is_split;
@@ -374,28 +461,85 @@ static rs_status find_chunks(binder *b) {
     return rs_topology_check(topology, b->err);
 }
 
+/* ---- Names, and the whole. ---- */
+
+/* Only PyTorch's modules have wrappers. A one-file checkpoint may be of any framework. */
+static rs_status unwrap(binder *b, const char *framework, rs_arena *scratch) {
+    rs_catalog *catalog = b->catalog;
+    rs_map by_stored = {0};
+    RS_EACH (seen, *b->sightings) {
+        RS_TRY(rs_map_put(&by_stored, seen->name, b->stored_names.count, scratch, b->err));
+        RS_PUSH(b->stored_names, seen->name, scratch, b->err);
+        RS_PUSH(b->plain_names, seen->name, scratch, b->err);
+    }
+    if (framework && !rs_same(framework, "hf"))
+        return RS_OK;
+    bool is_exported = rs_same(catalog->format, "hf") || rs_origin_is_export(&catalog->model);
+    RS_TRY(rs_unwrap(&b->plain_names, &catalog->model, is_exported, scratch, b->err));
+    RS_EACH (seen, *b->sightings) {
+        size_t original = seen->same_as ? rs_map_get(&by_stored, seen->same_as) : RS_NONE;
+        seen->name = b->plain_names.items[seen - b->sightings->items];
+        if (original != RS_NONE)
+            seen->same_as = b->plain_names.items[original];
+    }
+    return RS_OK;
+}
+
+/* The origin that a description gives stands, unless a module's own names are at hand. */
+static rs_status record_origin(binder *b, const char *framework) {
+    rs_catalog *catalog = b->catalog;
+    rs_model *model = &catalog->model;
+    bool has_news = false;
+    if (rs_origin_string(model, RS_ORIGIN_FORMAT) && !rs_same(framework, "hf"))
+        return RS_OK;
+    RS_EACH (param, model->params)
+        has_news |= param->is_opaque;
+    for (size_t i = 0; i < b->stored_names.count; i++)
+        has_news |= !rs_same(b->stored_names.items[i], b->plain_names.items[i]);
+    model->origin = NULL;
+    return has_news ? rs_origin_record(model, catalog->format, catalog->layout.framework,
+                                       &b->plain_names, &b->stored_names, catalog->arena, b->err)
+                    : RS_OK;
+}
+
 static rs_status note_no_family(rs_catalog *catalog, rs_error *err) {
+    static const char outcome[] = "so tensors are taken as they are stored";
     const char *type = rs_json_string(rs_json_get(catalog->model.config, "model_type"));
+    if (catalog->model.misfit)
+        return rs_note(catalog, err, "%s, %s", catalog->model.misfit, outcome);
     if (!type)
-        return rs_note(catalog, err,
-                       "no config gives a model_type, so tensors are taken as they are stored");
-    return rs_note(
-        catalog, err,
-        "model_type \"%s\" is of no built-in family, so tensors are taken as they are stored",
-        type);
+        return rs_note(catalog, err, "no config gives a model_type, %s", outcome);
+    return rs_note(catalog, err, "model_type \"%s\" is of no built-in family, %s", type, outcome);
+}
+
+static rs_status bind_all(rs_catalog *catalog, const char *framework, rs_sightings *stored,
+                          rs_arena *scratch, rs_error *err) {
+    rs_model *model = &catalog->model;
+    rs_sightings sightings = {0};
+    binder b = {.catalog = catalog, .sightings = &sightings, .err = err};
+    bool is_first_binding = model->params.count == 0;
+    RS_EACH (seen, *stored)
+        RS_PUSH(sightings, *seen, scratch, err);
+    catalog->layout.framework = framework ? framework : RS_LOGICAL;
+    if (model->family && is_first_binding)
+        RS_TRY(rs_family_add_params(model, catalog->arena, err));
+    RS_TRY(unwrap(&b, framework, scratch));
+    if (model->family)
+        RS_TRY(choose_dialect(&b, framework, is_first_binding));
+    if (is_first_binding)
+        RS_TRY(model->family ? grow_vocabulary(&b) : note_no_family(catalog, err));
+    if (catalog->layout.topology.ep > 1)
+        RS_TRY(find_expert_numbering(&b));
+    RS_EACH (seen, sightings) {
+        RS_TRY(bind_one(&b, seen));
+        stored->items[seen - sightings.items].view = seen->view;
+    }
+    RS_TRY(record_origin(&b, framework));
+    return catalog->layout.topology.pp > 1 && b.items.count > 0 ? find_chunks(&b) : RS_OK;
 }
 
 rs_status rs_bind(rs_catalog *catalog, const char *framework, rs_sightings *sightings,
                   rs_error *err) {
-    binder b = {.catalog = catalog, .sightings = sightings, .err = err};
-    catalog->layout.framework = framework ? framework : RS_LOGICAL;
-    if (catalog->model.family)
-        RS_TRY(choose_dialect(&b, framework));
-    else if (catalog->model.params.count == 0)
-        RS_TRY(note_no_family(catalog, err));
-    if (catalog->layout.topology.ep > 1)
-        RS_TRY(find_expert_numbering(&b));
-    RS_EACH (seen, *sightings)
-        RS_TRY(bind_one(&b, seen));
-    return catalog->layout.topology.pp > 1 && b.items.count > 0 ? find_chunks(&b) : RS_OK;
+    RS_TRY_IN_SCRATCH(scratch, bind_all(catalog, framework, sightings, &scratch, err));
+    return RS_OK;
 }

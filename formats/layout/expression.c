@@ -206,7 +206,8 @@ static value apply(const char *token, value a, value b) {
     if (rs_same(token, "==") || rs_same(token, "!="))
         return integer(are_equal(a, b) == (token[0] == '='));
     if (rs_same(token, "in ")) {
-        bool is_found = false;
+        bool is_found = a.kind == STRING && json_object_is_type(b.json, json_type_object) &&
+                        json_object_object_get_ex(b.json, a.text, NULL);
         for (size_t i = 0; i < rs_json_length(b.json); i++)
             is_found |= are_equal(a, from_json(rs_json_at(b.json, i), NULL));
         return integer(is_found);

@@ -11,9 +11,9 @@ static const char *const family_fields[] = {"name",       "extends",  "model_typ
 static const char *const parameter_fields[] = {
     "name",       "shape", "stage", "when",    "split", "units", "indivisible",
     "vocabulary", "bias",  "tied",  "tied_to", "fp32",  "after", NULL};
-static const char *const dialect_fields[] = {"framework", "extends", "define",      "rename",
-                                             "drop",      "refuse",  "warn",        "config",
-                                             "tensors",   "formats", "saved_as_hf", NULL};
+static const char *const dialect_fields[] = {
+    "framework", "extends", "define",  "rename",      "drop",        "refuse", "warn",
+    "config",    "tensors", "formats", "saved_as_hf", "conventions", NULL};
 static const char *const tensor_fields[] = {"name", "holds", "groups", "transposed",
                                             "kind", "when",  "after",  NULL};
 

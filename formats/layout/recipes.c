@@ -238,10 +238,22 @@ rs_status rs_family_add_params(rs_model *model, rs_arena *arena, rs_error *err) 
 
 /* ---- Recipes. ---- */
 
+/* Text that starts a component of some parameter's name is replaced only where it does so:
+ * "model." is not the end of "vision_model.". */
+static const char *find_renamed(const walk *w, const char *name, const char *text) {
+    const char *component = rs_find_component(name, text);
+    if (component || !strstr(name, text))
+        return component;
+    RS_EACH (e, w->entries)
+        if (rs_find_component(field(e->parts[0], "name"), text))
+            return NULL;
+    return strstr(name, text);
+}
+
 static rs_status stored_name(const char **out, walk *w, const char *pattern) {
     RS_TRY(rs_expand(out, &w->scope, pattern, w->err));
     RS_JSON_EACH (rename, rs_json_get(w->dialect, "rename")) {
-        const char *found = strstr(*out, rename.key);
+        const char *found = find_renamed(w, *out, rename.key);
         const char *replacement;
         RS_TRY(rs_expand(&replacement, &w->scope, rs_json_string(rename.value), w->err));
         if (found && replacement)

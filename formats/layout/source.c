@@ -177,6 +177,8 @@ void rs_description_to_json(rs_json_writer *json, const rs_catalog *catalog) {
     rs_run_state_to_json(json, "run", &catalog->run);
     if (catalog->model.config)
         rs_json_put_value(json, "config", catalog->model.config);
+    if (catalog->model.origin)
+        rs_json_put_value(json, "origin", catalog->model.origin);
     if (catalog->model.adapter_config)
         rs_json_put_value(json, "adapter_config", catalog->model.adapter_config);
     rs_extra_states_to_json(json, "extra_state", catalog);
@@ -225,6 +227,7 @@ rs_status rs_source_describe(rs_source *source, const json_object *description, 
         rs_catalog_adopt_config(catalog, config, source->options->rules_path, source->disk, err));
     if (!description)
         return RS_OK;
+    catalog->model.origin = rs_json_get(description, "origin");
     catalog->model.adapter_config = rs_json_get(description, "adapter_config");
     source->attachments = rs_json_get(description, "attachments");
     RS_TRY(rs_extra_states_from_json(catalog, rs_json_get(description, "extra_state"), err));

@@ -86,7 +86,7 @@ static rs_status check_complete(const rs_recipes *recipes, const rs_layout *layo
             holders[recipe->parts[i]]++;
     RS_TRY(rs_adapters_check_held(holders, model, layout, err));
     RS_EACH (param, model->params)
-        if (holders[param - model->params.items] == 0 && !param->is_opaque)
+        if (holders[param - model->params.items] == 0 && !param->is_opaque && !param->is_dropped)
             return rs_fail(err, RS_EUSAGE, "dialect \"%s\" of %s has no tensor that holds '%s'",
                            layout->dialect, model->family->name, param->name);
     return RS_OK;

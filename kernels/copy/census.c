@@ -1,6 +1,7 @@
 /* Counting the values that no healthy training state holds. */
 #include "copy/matrix.h"
 
+#include <math.h>
 #include <string.h>
 
 /* Works on bits, and in loops simple enough for the compiler to vectorise. */
@@ -30,4 +31,15 @@ rs_census rs_matrix_census(const rs_matrix *m) {
             count_run(&census, run, lines.cols, 2, m->dtype == RS_BF16 ? 0x7F80 : 0x7C00);
     }
     return census;
+}
+
+uint64_t rs_matrix_overflows(const rs_matrix *dst, const rs_matrix *src) {
+    uint64_t count = 0;
+    if (rs_matrix_census(dst).not_finite == 0)
+        return 0;
+    for (uint64_t row = 0; row < dst->rows; row++)
+        for (uint64_t col = 0; col < dst->cols; col++)
+            count += isinf(rs_element_value(rs_matrix_at(dst, row, col), dst->dtype)) &&
+                     isfinite(rs_element_value(rs_matrix_at(src, row, col), src->dtype));
+    return count;
 }

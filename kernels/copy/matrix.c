@@ -50,6 +50,16 @@ static rs_matrix block_of(const rs_matrix *m, uint64_t row, uint64_t col, uint64
 
 /* ---- Copying. ---- */
 
+static void narrow_f64(char *dst, const char *src, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        double wide;
+        memcpy(&wide, src + i * sizeof wide, sizeof wide);
+        float value = (float)wide;
+        memcpy(dst + i * sizeof value, &value, sizeof value);
+    }
+}
+
+/* Between any two types, values pass through fp32, as in PyTorch. */
 static void copy_run(char *dst, rs_dtype to, const char *src, rs_dtype from, size_t count) {
     if (to == from) {
         memcpy(dst, src, count * rs_dtype_size(to));
@@ -58,13 +68,14 @@ static void copy_run(char *dst, rs_dtype to, const char *src, rs_dtype from, siz
     const rs_loops *loops = rs_best_loops();
     rs_cast_loop *widen = from == RS_BF16 ? loops->widen_bf16 : loops->widen_f16;
     rs_cast_loop *narrow = to == RS_BF16 ? loops->narrow_bf16 : loops->narrow_f16;
+    widen = from == RS_F64 ? narrow_f64 : widen;
     if (to == RS_F32 || from == RS_F32) {
         (to == RS_F32 ? widen : narrow)(dst, src, count);
         return;
     }
     alignas(RS_CACHE_LINE) char wide[CHUNK * sizeof(float)];
     for (size_t done = 0; done < count; done += CHUNK) {
-        widen(wide, src + 2 * done, rs_min(CHUNK, count - done));
+        widen(wide, src + rs_dtype_size(from) * done, rs_min(CHUNK, count - done));
         narrow(dst + 2 * done, wide, rs_min(CHUNK, count - done));
     }
 }

@@ -168,8 +168,8 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     catalog->format = c->format->name;
     if (c->request->compresses && !c->format->encoder)
         return rs_fail(err, RS_EUSAGE, "--compress does not apply to format %s", c->format->name);
-    RS_TRY(rs_check_adapters(target, c->format, err));
     RS_TRY(rs_settle_slots(target, err));
+    RS_TRY(rs_settle_adapters(target, c->format, err));
     RS_TRY(rs_settle_like(target, err));
     RS_TRY(complete_settings(target, err));
     RS_TRY(rs_settle_layout(target, c->format, err));

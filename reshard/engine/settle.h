@@ -6,6 +6,8 @@
 
 /* settle_slots.c: the source's parameters and run state, less or cast as requested. */
 rs_status rs_settle_slots(rs_target *target, rs_error *err);
+/* settle_adapters.c: drops the adapters from a target that cannot hold them, as a loss. */
+rs_status rs_settle_adapters(rs_target *target, const rs_format *format, rs_error *err);
 /* settle_like.c: refuses a --like that is not of that model. */
 rs_status rs_settle_like(const rs_target *target, rs_error *err);
 
@@ -20,7 +22,6 @@ rs_status rs_check_or_suggest(rs_target *target, const rs_format *format, rs_err
 
 /* settle_views.c: the topology, then the dialect and the views. */
 rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error *err);
-rs_status rs_check_adapters(rs_target *target, const rs_format *format, rs_error *err);
 /* Once the files are drafted. */
 rs_status rs_check_spare_rows(rs_target *target, rs_error *err);
 

@@ -16,6 +16,8 @@ static rs_status check_names(const rs_model *model, const char *whose, const rs_
                              rs_error *err) {
     RS_EACH (param, model->params) {
         size_t index = rs_map_get(&other->by_name, param->name);
+        if (param->is_dropped)
+            continue;
         if (index == RS_NONE ||
             (rs_param_is_absent(&other->params.items[index]) && !rs_param_is_absent(param)))
             return rs_fail(err, RS_EUSAGE, "only %s has '%s'", whose, param->name);

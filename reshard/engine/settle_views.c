@@ -3,20 +3,41 @@
 
 #include "layout/adapters.h"
 #include "layout/family.h"
+#include "layout/model_class.h"
+#include "layout/origin.h"
+#include "layout/wrappers.h"
+
+#define TORCH "hf" /* the framework of transformers' modules, and the format of their exports */
+#define BODY_DIALECT "hf_base_model"
 
 static bool lacks_rule(const rs_model *model, const rs_param *param) {
-    return param->is_opaque || !model->family;
+    return !param->is_dropped && (param->is_opaque || !model->family);
+}
+
+/* A native checkpoint does not record why its family was set aside. */
+static void blame_family(const rs_target *target, rs_error *err) {
+    const rs_model *model = &target->catalog.model;
+    const char *type = rs_json_string(rs_json_get(model->config, "model_type"));
+    const rs_family *family;
+    rs_error ignored;
+    if (!model->config || model->family)
+        return;
+    if (model->misfit)
+        rs_error_prefix(err, "%s", model->misfit);
+    else if (rs_family_find(&family, model->config, target->catalog.arena, &ignored) == RS_OK &&
+             family)
+        rs_error_prefix(err, "the tensors are not those of family %s", family->name);
+    else
+        rs_error_prefix(err, "no family is built in for the config's model_type \"%s\"",
+                        type ? type : "");
 }
 
 static rs_status fail_without_rules(const rs_target *target, rs_error *err) {
     const rs_model *model = &target->catalog.model;
     const rs_view *example = NULL;
     size_t count = 0;
-    const char *type = rs_json_string(rs_json_get(model->config, "model_type"));
     rs_error_set(err, RS_EUSAGE, "no rule says how to split, fuse, place or transpose");
-    if (model->config && !model->family)
-        rs_error_prefix(err, "no family is built in for the config's model_type \"%s\"",
-                        type ? type : "");
+    blame_family(target, err);
     RS_EACH (view, target->source->layout.views) {
         if (view->cell.tp > 0 || !lacks_rule(model, rs_view_param(view, model)))
             continue;
@@ -58,7 +79,10 @@ static rs_status add_unruled_views(rs_target *target, const rs_format *format,
     rs_catalog *catalog = &target->catalog;
     const rs_layout *from = &target->source->layout;
     bool is_whole = from->topology.tp == 1 && from->topology.ep == 1;
-    bool is_neutral = rs_same(framework, RS_LOGICAL) || rs_same(from->framework, RS_LOGICAL);
+    const char *first = rs_origin_string(&catalog->model, RS_ORIGIN_FRAMEWORK);
+    bool is_neutral = rs_same(framework, RS_LOGICAL) ||
+                      (rs_same(from->framework, RS_LOGICAL) &&
+                       (!first || rs_same(first, RS_LOGICAL) || rs_same(first, framework)));
     bool keeps_names = !from->is_pattern || format->parallelism == 0 ||
                        (format->cut_by_loader && from->topology.pp == 1 &&
                         rs_same_fusion(catalog->layout.variant, from->variant));
@@ -96,6 +120,14 @@ static rs_status fail_dialect(const rs_family *family, const char *asked, const 
     return rs_advise(err, "; add one with --rules (see docs/families.md)");
 }
 
+/* A published folder may hold a body alone, though the class in a job has a head and a prefix. */
+static bool lacks_jobs_prefix(const rs_target *target, const rs_format *format) {
+    const rs_catalog *pattern = target->pattern;
+    return format->framework && !rs_same(format->name, pattern->format) &&
+           rs_same(pattern->layout.dialect, BODY_DIALECT) &&
+           rs_config_head(target->catalog.model.config) != RS_NO_HEAD;
+}
+
 /* The dialect that was asked for; or the pattern's, if its jobs use the format; or else the
  * family's first whose jobs do. */
 static rs_status choose_dialect(rs_target *target, const rs_format *format, const char *framework,
@@ -110,7 +142,8 @@ static rs_status choose_dialect(rs_target *target, const rs_format *format, cons
         return RS_OK;
     if (asked)
         layout->dialect = rs_family_dialect_fits(family, asked, framework, name) ? asked : NULL;
-    else if (rs_family_dialect_fits(family, pattern->layout.dialect, framework,
+    else if (!lacks_jobs_prefix(target, format) &&
+             rs_family_dialect_fits(family, pattern->layout.dialect, framework,
                                     rs_same(name, pattern->format) ? NULL : name))
         layout->dialect = pattern->layout.dialect;
     else
@@ -122,12 +155,77 @@ static rs_status choose_dialect(rs_target *target, const rs_format *format, cons
 static rs_status heed_dialect(rs_target *target, const rs_format *format, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     const rs_layout *layout = &catalog->layout;
-    if (!catalog->model.family || !format->framework)
+    const rs_layout *pattern = &target->pattern->layout;
+    const char *method = rs_config_quantisation(catalog->model.config);
+    if (!format->framework || rs_same(format->framework, RS_LOGICAL))
         return RS_OK;
-    if (!rs_same(layout->dialect, target->pattern->layout.dialect))
+    if (method && !rs_same(format->framework, TORCH) &&
+        !rs_same(format->framework, pattern->framework))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s is quantised (%s), which format %s cannot express; convert the "
+                       "unquantised model",
+                       target->source->path, method, format->name);
+    if (!catalog->model.family)
+        return RS_OK;
+    if (!rs_same(layout->dialect, pattern->dialect))
         RS_TRY(rs_family_check_refusals(&catalog->model, layout, catalog->arena, err));
-    return rs_family_add_warnings(&catalog->notes, &catalog->model, layout, catalog->arena, err);
+    return rs_family_add_warnings(&catalog->actions, &catalog->model, layout, catalog->arena, err);
 }
+
+/* ---- The names in a job's own module. ---- */
+
+static bool is_torch_job(const rs_format *format) {
+    return rs_same(format->framework, TORCH) && !format->is_weights_only;
+}
+
+/* Leaves out a tied head that the job's module does not have. */
+static rs_status fit_aliases(rs_target *target, rs_arena *scratch, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    const rs_catalog *pattern = target->pattern;
+    bool is_like_job = rs_same(pattern->format, catalog->format);
+    size_t *stored;
+    RS_NEW(stored, catalog->model.params.count, scratch, err);
+    RS_EACH (view, pattern->layout.views) {
+        const char *name = rs_view_param(view, &pattern->model)->name;
+        size_t param = rs_map_get(&catalog->model.by_name, name);
+        if (param != RS_NONE)
+            stored[param]++;
+    }
+    size_t kept = 0;
+    RS_EACH (view, catalog->layout.views) {
+        const rs_param *param = rs_view_param(view, &catalog->model);
+        bool is_absent = is_like_job ? stored[view->blocks.items[0].param] < 2
+                                     : rs_config_lacks_language_head(catalog->model.config);
+        if (!view->is_alias || param->is_opaque || rs_adapter_named(param->name) || !is_absent)
+            catalog->layout.views.items[kept++] = *view;
+    }
+    catalog->layout.views.count = kept;
+    return RS_OK;
+}
+
+/* Gives the views the wrappers that they had. Those of a compiled or distributed model are seen
+ * only in the format that recorded them. */
+static rs_status wrap_names(rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    const rs_catalog *pattern = target->pattern;
+    bool is_like_module = pattern != target->source && rs_same(pattern->layout.framework, TORCH);
+    const rs_model *job = is_like_module ? &pattern->model : &catalog->model;
+    const json_object *wrapped = rs_json_get(job->origin, RS_ORIGIN_NAMES);
+    rs_names names = {0};
+    if (!wrapped)
+        return RS_OK;
+    RS_EACH (view, catalog->layout.views) {
+        const char *name = rs_json_string(rs_json_get(wrapped, view->name));
+        RS_PUSH(names, name ? name : view->name, catalog->arena, err);
+    }
+    if (!rs_same(rs_origin_string(job, RS_ORIGIN_FORMAT), catalog->format))
+        RS_TRY(rs_unwrap_runtime(&names, catalog->arena, err));
+    for (size_t i = 0; i < names.count; i++)
+        catalog->layout.views.items[i].name = names.items[i];
+    return RS_OK;
+}
+
+/* ---- The whole. ---- */
 
 static bool can_copy_views(const rs_layout *layout, const rs_layout *pattern, const char *framework,
                            const rs_format *format) {
@@ -145,7 +243,9 @@ rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error 
     const char *framework = format->framework ? format->framework : pattern->layout.framework;
     RS_TRY(rs_merge_request(target, format, err));
     RS_TRY(choose_dialect(target, format, framework, err));
-    if (can_copy_views(layout, &pattern->layout, framework, format)) {
+    bool drops_pattern =
+        rs_model_first_tuning(&pattern->model) && !rs_model_first_tuning(&catalog->model);
+    if (!drops_pattern && can_copy_views(layout, &pattern->layout, framework, format)) {
         RS_TRY(rs_check_layout(layout, &catalog->model, format, err));
         return rs_layout_copy_views(layout, &catalog->model, &pattern->layout, &pattern->model,
                                     catalog->arena, err);
@@ -156,22 +256,11 @@ rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error 
                                layout->topology.tp == target->source->layout.topology.tp;
     if (catalog->model.family)
         RS_TRY(rs_layout_build(layout, &catalog->model, catalog->arena, err));
-    return add_unruled_views(target, format, framework, err);
-}
-
-rs_status rs_check_adapters(rs_target *target, const rs_format *format, rs_error *err) {
-    const rs_model *model = &target->source->model;
-    bool omits_base = rs_model_omits_base(model);
-    if (omits_base && !format->holds_adapters_alone)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "%s holds LoRA adapters without their base model, which format %s cannot "
-                       "express; use paddle, native, safetensors or hdf5",
-                       target->source->path, format->name);
-    if (!rs_model_has_adapters(model))
+    RS_TRY(add_unruled_views(target, format, framework, err));
+    if (!is_torch_job(format))
         return RS_OK;
-    return rs_note(&target->catalog, err, "LoRA adapters are not folded into the weights: %s",
-                   omits_base ? "the source has no base model, and the job loads that by itself"
-                              : "they stay tensors of their own, which a plain model ignores");
+    RS_TRY_IN_SCRATCH(scratch, fit_aliases(target, &scratch, err));
+    return wrap_names(target, err);
 }
 
 rs_status rs_check_spare_rows(rs_target *target, rs_error *err) {

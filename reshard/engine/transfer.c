@@ -19,6 +19,16 @@ static rs_status fail_replica(const rs_parcel *p, const rs_fragment *f, rs_diffe
                               rs_error *err) {
     const rs_catalog *catalog = p->catalog;
     const rs_piece *first = rs_catalog_pieces(catalog, f->patch->param, f->piece->slot).items;
+    bool is_head = !rs_same(first->view->name, f->piece->view->name) &&
+                   catalog->model.params.items[f->patch->param].aliases.count > 0 &&
+                   rs_cell_count(&catalog->layout.topology) == 1;
+    /* No accident changes most of a tensor. */
+    if (is_head && difference.count > rs_rect_area(f->stored) / 2)
+        return rs_fail(err, RS_EUSAGE,
+                       "%s: '%s' and '%s' differ, by up to %g, though the config ties them; if "
+                       "they were trained apart, give a --config with \"tie_word_embeddings\": "
+                       "false",
+                       catalog->path, f->piece->view->name, first->view->name, difference.largest);
     uint64_t element = (f->stored.row + difference.row) * rs_shape_cols(&f->piece->view->shape) +
                        f->stored.col + difference.col;
     return rs_fail(err, RS_ECORRUPT,

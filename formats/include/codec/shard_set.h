@@ -37,6 +37,7 @@ typedef struct rs_shard_style {
     bool is_always_indexed;      /* a single file is numbered and listed too */
     const char *switch_name;     /* a further member of the index, or NULL */
     bool switch_value;
+    const json_object *index; /* an earlier one, whose further members are kept; or NULL */
 } rs_shard_style;
 
 /* Drafts files that take the items in order. */

@@ -9,6 +9,10 @@
 
 /* RS_NO_ADAPTER for any other name. */
 rs_adapter rs_adapter_named(const char *name);
+/* Whether a parameter is of any of PEFT's methods or PaddleNLP's, with or without a rule. */
+bool rs_is_tuning_name(const char *name);
+/* The first such parameter that is not dropped, or NULL. */
+const rs_param *rs_model_first_tuning(const rs_model *model);
 bool rs_model_has_adapters(const rs_model *model);
 /* Whether it has adapters, and none of the weights that they adapt. Its other parameters may then
  * be absent, with no slot at all. */

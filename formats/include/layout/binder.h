@@ -25,7 +25,7 @@ typedef RS_ARRAY(rs_sighting) rs_sightings;
  * family are set. This chooses the dialect of `framework` (NULL: of any) and the fusion that
  * explain the most names (of equals, the layout's own), and works out the pipeline's chunks. A
  * tensor that no rule explains becomes an opaque parameter; if the family does not fit at all, they
- * all do. */
+ * all do. Parameters lose the wrappers of their names (layout/wrappers.h), and views keep them. */
 rs_status rs_bind(rs_catalog *catalog, const char *framework, rs_sightings *sightings,
                   rs_error *err);
 

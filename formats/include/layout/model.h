@@ -37,6 +37,7 @@ typedef struct rs_param {
     uint64_t spare_rows; /* vocabulary padding that the source holds beyond `shape` */
     bool is_vocabulary;  /* may have spare rows */
     bool is_opaque;      /* no rule describes it, so it is a stored tensor taken as it is */
+    bool is_dropped;     /* a target goes without it, so it has no slot */
     rs_slot slots[RS_MAX_SLOTS];
 } rs_param;
 
@@ -48,6 +49,9 @@ typedef struct rs_model {
     json_object *config;            /* the model's config.json, or NULL */
     json_object *adapter_config;    /* PaddleNLP's lora_config.json, or NULL */
     const struct rs_family *family; /* NULL if no rules describe the model */
+    bool allows_overflow;           /* in a target: a cast may give infinities, as PyTorch's does */
+    const char *misfit;             /* then why its config's family was set aside, or NULL */
+    json_object *origin;            /* layout/origin.h, or NULL */
 } rs_model;
 
 static inline uint64_t rs_shape_rows(const rs_shape *shape) {
@@ -72,6 +76,19 @@ static inline bool rs_param_has(const rs_param *param, int slot) {
 
 static inline bool rs_param_has_tensor(const rs_param *param, int slot) {
     return rs_param_has(param, slot) && !param->slots[slot].is_scalar;
+}
+
+/* The first place where `word` starts a component of a dotted name, or NULL. */
+static inline const char *rs_find_component(const char *name, const char *word) {
+    for (const char *at = strstr(name, word); at; at = strstr(at + 1, word))
+        if (at == name || at[-1] == '.')
+            return at;
+    return NULL;
+}
+
+static inline void rs_param_drop(rs_param *param) {
+    param->is_dropped = true;
+    memset(param->slots, 0, sizeof param->slots);
 }
 
 /* Whether it has any optimizer state. */

@@ -48,4 +48,8 @@ static inline bool rs_dtype_is_castable(rs_dtype dtype) {
     return dtype == RS_BF16 || dtype == RS_F16 || dtype == RS_F32;
 }
 
+static inline bool rs_dtype_is_fp8(rs_dtype dtype) {
+    return dtype == RS_F8_E4M3 || dtype == RS_F8_E5M2;
+}
+
 #endif

@@ -26,8 +26,8 @@ static inline char *rs_matrix_at(const rs_matrix *m, uint64_t row, uint64_t col)
 }
 
 /* dst (rows, cols) = src (rows, cols), which do not overlap. With one dtype, bits are copied.
- * Otherwise both are castable, and values round to nearest even, as in PyTorch. A NaN stays a
- * NaN, with the same bits on every CPU. */
+ * Otherwise both are castable, or src is fp64, and values round to nearest even, as in PyTorch. A
+ * NaN stays a NaN, with the same bits on every CPU. */
 void rs_matrix_copy(const rs_matrix *dst, const rs_matrix *src);
 
 /* One element as a double: exact for every float type. For messages and error sizes. */
@@ -50,6 +50,9 @@ typedef struct rs_census {
 
 /* Counts nothing unless the type is castable. */
 rs_census rs_matrix_census(const rs_matrix *m);
+
+/* How many finite values of `src` became infinite in `dst`, which is their cast. */
+uint64_t rs_matrix_overflows(const rs_matrix *dst, const rs_matrix *src);
 
 /* Where a matrix lies in its whole tensor: element (r, c) has the row-major index
  * first + r * width + c. */

@@ -1,0 +1,244 @@
+#include "class_check.h"
+
+#include "codec/stacks.h"
+#include "layout/config.h"
+#include "layout/family.h"
+#include "layout/losses.h"
+#include "layout/model_class.h"
+#include "layout/origin.h"
+#include "layout/wrappers.h"
+
+#define LANGUAGE_HEAD "lm_head.weight"
+#define EXTRA_TENSORS "extra-tensors"
+
+/* A tensor of the class. Those of the body go by their names inside it, as transformers adds or
+ * removes the body's prefix while it loads. */
+typedef struct wanted {
+    const char *name;
+    rs_shape shape;
+    bool is_optional;
+    bool is_found;
+} wanted;
+
+typedef struct checker {
+    rs_target *target;
+    const json_object *config;
+    const char *class_name; /* for messages */
+    rs_head head;
+    const char *prefix; /* of the body in a class with a head: "model." */
+    RS_ARRAY(wanted) tensors;
+    rs_map by_name;
+    rs_arena *scratch;
+    rs_error *err;
+} checker;
+
+uint64_t rs_label_count(const json_object *config) {
+    const json_object *labels = rs_json_get(config, "id2label");
+    int64_t count = 2;
+    if (json_object_is_type(labels, json_type_object))
+        count = json_object_object_length(labels);
+    rs_json_integer(&count, rs_json_get(config, "num_labels"));
+    return (uint64_t)count;
+}
+
+/* ---- The tensors that the class has. ---- */
+
+static const char *inside_body(const checker *c, const char *name) {
+    if (c->head == RS_ANSWER_HEAD && rs_starts_with(name, "transformer."))
+        return name + strlen("transformer.");
+    return rs_starts_with(name, c->prefix) ? name + strlen(c->prefix) : name;
+}
+
+static rs_status want(checker *c, const char *name, rs_shape shape, bool is_optional) {
+    RS_TRY(rs_map_put(&c->by_name, inside_body(c, name), c->tensors.count, c->scratch, c->err));
+    wanted tensor = {.name = name, .shape = shape, .is_optional = is_optional};
+    RS_PUSH(c->tensors, tensor, c->scratch, c->err);
+    return RS_OK;
+}
+
+static rs_status want_head(checker *c, uint64_t width) {
+    bool is_gpt2 = rs_same(c->prefix, "transformer.");
+    uint64_t rows = c->head == RS_ANSWER_HEAD ? 2 : rs_label_count(c->config);
+    rs_shape weight = {2, {rows, width}};
+    rs_shape bias = {1, {rows}};
+    const json_object *has_bias = rs_json_get(c->config, "token_classification_bias");
+    switch (c->head) {
+    case RS_SEQUENCE_HEAD:
+        return want(c, "score.weight", weight, false);
+    case RS_TOKEN_HEAD:
+        RS_TRY(want(c, is_gpt2 ? "classifier.weight" : "score.weight", weight, false));
+        if (has_bias && !rs_json_is_true(has_bias))
+            return RS_OK;
+        return want(c, is_gpt2 ? "classifier.bias" : "score.bias", bias, false);
+    case RS_ANSWER_HEAD:
+        RS_TRY(want(c, "qa_outputs.weight", weight, false));
+        return want(c, "qa_outputs.bias", bias, false);
+    default:
+        return RS_OK;
+    }
+}
+
+/* Lists what a dialect of the family stores, with the head that the class has. */
+static rs_status list_wanted(checker *c, const rs_family *family, const char *dialect) {
+    rs_catalog class;
+    rs_shape *shapes;
+    rs_catalog_init(&class, c->scratch);
+    class.model.config = c->target->catalog.model.config;
+    class.model.family = family;
+    class.layout = (rs_layout){.topology = rs_single_rank, .dialect = dialect};
+    RS_TRY(rs_family_add_params(&class.model, c->scratch, c->err));
+    RS_TRY(rs_layout_build(&class.layout, &class.model, c->scratch, c->err));
+    RS_TRY(rs_join_stacks(&shapes, &class, c->err));
+    if (class.model.params.count == 0)
+        return RS_OK;
+    const rs_param *embedding = class.model.params.items;
+    RS_TRY(rs_arena_printf(&c->prefix, c->scratch, c->err, "%.*s.",
+                           (int)strcspn(embedding->name, "."), embedding->name));
+    RS_EACH (view, class.layout.views) {
+        bool is_head = rs_same(view->name, LANGUAGE_HEAD);
+        bool is_optional = view->is_alias || (is_head && c->head == RS_OTHER_HEAD);
+        if (!is_head || view->is_alias || !rs_config_lacks_language_head(c->config))
+            RS_TRY(want(c, view->name, shapes[view - class.layout.views.items], is_optional));
+    }
+    return want_head(c, rs_shape_cols(&embedding->shape));
+}
+
+/* ---- Those that the target has. ---- */
+
+static rs_status match_views(rs_indices *extras, checker *c) {
+    const rs_catalog *catalog = &c->target->catalog;
+    RS_EACH (view, catalog->layout.views) {
+        size_t index = rs_map_get(&c->by_name, inside_body(c, view->name));
+        if (rs_view_param(view, &catalog->model)->is_dropped)
+            continue;
+        if (index == RS_NONE || c->tensors.items[index].is_found) {
+            RS_PUSH(*extras, view - catalog->layout.views.items, c->scratch, c->err);
+            continue;
+        }
+        wanted *tensor = &c->tensors.items[index];
+        tensor->is_found = true;
+        if (!rs_shape_equal(&tensor->shape, &view->shape))
+            return rs_fail(c->err, RS_EUSAGE,
+                           "'%s' has shape %s, but in %s the config gives it %s; give the trained "
+                           "model's own --config",
+                           view->name, rs_shape_label(&view->shape).text, c->class_name,
+                           rs_shape_label(&tensor->shape).text);
+    }
+    return RS_OK;
+}
+
+static rs_status check_found(const checker *c, const rs_indices *extras) {
+    const rs_view *views = c->target->catalog.layout.views.items;
+    const char *first = NULL;
+    size_t count = 0;
+    RS_EACH (tensor, c->tensors)
+        if (!tensor->is_found && !tensor->is_optional && count++ == 0)
+            first = tensor->name;
+    if (count == 0)
+        return RS_OK;
+    rs_error_set(c->err, RS_EUSAGE, "%s would not load whole in %s: it has no '%s'",
+                 c->target->source->path, c->class_name, first);
+    if (count > 1)
+        rs_error_append(c->err, ", nor %zu more", count - 1);
+    if (extras->count > 0)
+        rs_error_append(c->err, ", and has '%s', which that class lacks",
+                        views[extras->items[0]].name);
+    return rs_advise(c->err,
+                     "; give a --config whose \"architectures\" names the trained class, or "
+                     "--rules that describe these names (see docs/families.md)");
+}
+
+/* A class with code of its own may have any tensor. What save_pretrained wrote beside the class's
+ * tensors stays there, unless it is the head of another class. */
+static rs_status drop_extras(checker *c, const rs_indices *extras) {
+    rs_catalog *catalog = &c->target->catalog;
+    const char *first = NULL;
+    size_t count = 0;
+    if (c->head == RS_OTHER_HEAD || rs_json_get(c->config, "auto_map"))
+        return RS_OK;
+    RS_EACH (index, *extras) {
+        const rs_view *view = &catalog->layout.views.items[*index];
+        bool stays = rs_origin_is_export(&catalog->model) && !rs_is_head_name(view->name) &&
+                     !rs_request_drops(c->target->request, EXTRA_TENSORS);
+        if (stays)
+            continue;
+        if (view->is_alias)
+            return rs_fail(c->err, RS_EUSAGE, "%s has no '%s', which is tied to '%s'",
+                           c->class_name, view->name, rs_view_param(view, &catalog->model)->name);
+        rs_param_drop(&catalog->model.params.items[view->blocks.items[0].param]);
+        first = count++ == 0 ? view->name : first;
+    }
+    if (count == 0)
+        return RS_OK;
+    return rs_target_lose(c->target, EXTRA_TENSORS, c->err,
+                          "%zu tensor(s) such as '%s', which the config's class, %s, does not have",
+                          count, first, c->class_name);
+}
+
+/* ---- The whole. ---- */
+
+static bool has_stacks(const rs_layout *layout) {
+    RS_EACH (view, layout->views)
+        if (view->shape.ndim == 3 && strstr(view->name, ".experts."))
+            return true;
+    return false;
+}
+
+/* Only a config can say how quantised tensors are to be read. */
+static rs_status check_quantisation(const rs_target *target, const rs_param *quantised,
+                                    rs_error *err) {
+    const char *method = rs_config_quantisation(target->catalog.model.config);
+    if (quantised && !rs_json_get(target->catalog.model.config, "quantization_config"))
+        return rs_fail(err, RS_EUSAGE,
+                       "%s is quantised, as '%s' shows, but its config has no "
+                       "\"quantization_config\"; give the quantised model's own --config",
+                       target->source->path, quantised->name);
+    if (method && !quantised)
+        return rs_fail(err, RS_EUSAGE,
+                       "the config says that the model is quantised (%s), but no tensor of %s is; "
+                       "give a --config without \"quantization_config\"",
+                       method, target->source->path);
+    return RS_OK;
+}
+
+rs_status rs_check_class(rs_target *target, rs_arena *scratch, rs_error *err) {
+    const rs_catalog *catalog = &target->catalog;
+    const rs_model *model = &catalog->model;
+    const rs_param *quantised = rs_model_quantised(model);
+    const rs_family *family = model->family;
+    rs_file *own_config;
+    if (!model->config && rs_same(target->source->format, catalog->format))
+        return RS_OK;
+    if (!model->config)
+        return rs_fail(err, RS_EUSAGE,
+                       "%s has no config.json, and transformers cannot load a model without one; "
+                       "give the model's --config",
+                       target->source->path);
+    RS_TRY(rs_target_own_config(&own_config, target, err));
+    if (!own_config || (family && !quantised))
+        RS_TRY(check_quantisation(target, quantised, err));
+    if (quantised || rs_config_quantisation(model->config))
+        return RS_OK;
+    if (!family)
+        RS_TRY(rs_family_find(&family, model->config, scratch, err));
+    if (!family)
+        return own_config ? RS_OK : rs_check_unknown_class(target, scratch, err);
+    const char *dialect = catalog->layout.dialect;
+    if (!dialect)
+        dialect = has_stacks(&catalog->layout) && rs_family_dialect(family, RS_STACKED_DIALECT)
+                      ? RS_STACKED_DIALECT
+                      : rs_family_default_dialect(family, catalog->layout.framework, "hf");
+    checker c = {.target = target,
+                 .config = model->config,
+                 .class_name = rs_config_class(model->config),
+                 .head = rs_config_head(model->config),
+                 .prefix = "",
+                 .scratch = scratch,
+                 .err = err};
+    c.class_name = c.class_name ? c.class_name : "a causal language model";
+    rs_indices extras = {0};
+    RS_TRY(list_wanted(&c, family, dialect));
+    RS_TRY(match_views(&extras, &c));
+    RS_TRY(check_found(&c, &extras));
+    return drop_extras(&c, &extras);
+}
