@@ -49,12 +49,25 @@ static rs_status write_literal(rs_file *file, const char *bytes, uint64_t offset
     return rs_file_write(file, bytes, offset, size, err);
 }
 
+/* The copy of a file that only its owner may read must not be open to others. */
+static rs_status keep_private(const rs_file *copy, const rs_file *original, rs_error *err) {
+    const rs_io *io = rs_disk_io(copy->disk);
+    struct stat status;
+    if (rs_call(io, stat, original->path, true, &status) == 0 &&
+        (status.st_mode & S_IROTH || rs_call(io, copy_access, original->path, copy->path) == 0))
+        return RS_OK;
+    return rs_fail(err, RS_EIO, "cannot give %s the mode of %s: %s", copy->path, original->path,
+                   strerror(errno));
+}
+
 /* The source's checksums are compared apart from those that the executor adds up, as a range may
  * share a block with tensors. */
 static rs_status write_copy(rs_file *file, rs_gap gap, const rs_gap_copy *copy, rs_arena *scratch,
                             rs_error *err) {
     char *buffer;
     RS_NEW(buffer, rs_min(gap.size, COPIED_BYTES) + 1, scratch, err);
+    if (gap.size == file->size && gap.size == copy->file->size && !copy->file->memory)
+        RS_TRY(keep_private(file, copy->file, err));
     RS_TRY(rs_checksums_compare_range(copy->file, copy->offset, gap.size, err));
     for (uint64_t done = 0; done < gap.size; done += COPIED_BYTES) {
         uint64_t size = rs_min(gap.size - done, COPIED_BYTES);

@@ -2,9 +2,25 @@
 
 #include "layout/losses.h"
 
+/* One file is easily shared, and nobody would see the tokens or keys inside it. */
+static rs_status leave_hidden_files(rs_catalog *catalog, rs_error *err) {
+    const char *hidden = NULL;
+    size_t kept = 0;
+    RS_EACH (attachment, catalog->attachments) {
+        if (attachment->belonging == RS_OF_RUN && !attachment->state &&
+            (attachment->name[0] == '.' || strstr(attachment->name, "/.")))
+            hidden = attachment->name;
+        else
+            catalog->attachments.items[kept++] = *attachment;
+    }
+    catalog->attachments.count = kept;
+    return hidden ? rs_note(catalog, err, "hidden files, such as %s, stay behind", hidden) : RS_OK;
+}
+
 rs_status rs_whole_choose_attachments(rs_target *target, uint64_t most_bytes, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     RS_TRY(rs_target_choose_attachments(target, err));
+    RS_TRY(leave_hidden_files(catalog, err));
     while (catalog->attachments.count > 0) {
         rs_attachment *largest = catalog->attachments.items;
         uint64_t room = most_bytes;

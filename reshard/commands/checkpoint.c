@@ -38,6 +38,7 @@ static rs_status open_and_describe(rs_command *command) {
     RS_TRY(rs_anchor_path(&path, command->paths[0], lasting.arena, command->err));
     RS_TRY(anchor_folders(&checkpoint->options.open.further_folders, lasting.arena, command->err));
     RS_TRY(rs_disk_new(&lasting.disk, rs_disk_io(command->disk), lasting.arena, command->err));
+    checkpoint->options.open.may_skip_optimizer = true;
     RS_TRY(rs_command_open(&checkpoint->catalog, &lasting, path));
     RS_TRY(rs_note_unchecked(checkpoint->catalog, command->err));
     rs_report_catalog(command, checkpoint->catalog);
