@@ -142,24 +142,21 @@ static bool cut_alike(cutting a, cutting b) {
     return a.tile_bytes == b.tile_bytes && a.hash == b.hash;
 }
 
-/* The hosts of a shared file system agree on these times, though not always on inodes. */
-static void stir_times(uint64_t *hash, const rs_catalog *source, const rs_io *io) {
-    RS_EACH (file, source->files) {
+/* The hosts of a shared file system agree on the first of these facts, though not always on the
+ * rest. A look that fails is an error, or it would pass for a change, and cost the finished work.
+ */
+static rs_status stir_files(uint64_t *hash, const rs_journal *journal, bool is_for_all_hosts,
+                            rs_error *err) {
+    RS_EACH (file, journal->conversion->source->files) {
         struct stat status = {0};
-        io->stat(io, (*file)->path, true, &status);
-        stir(hash, status.st_mtim.tv_sec);
-    }
-}
-
-static void stir_files(uint64_t *hash, const rs_catalog *source, const rs_io *io) {
-    RS_EACH (file, source->files) {
-        struct stat status = {0};
-        io->stat(io, (*file)->path, true, &status); /* one that fails just starts the work over */
-        uint64_t facts[] = {status.st_ino, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+        if (!(*file)->memory)
+            RS_TRY(rs_path_status(&status, journal->disk, (*file)->path, true, err));
+        uint64_t facts[] = {status.st_mtim.tv_sec, status.st_mtim.tv_nsec, status.st_ino,
                             status.st_ctim.tv_sec, status.st_ctim.tv_nsec};
-        for (size_t i = 0; i < RS_COUNT(facts); i++)
+        for (size_t i = 0; i < (is_for_all_hosts ? 1 : RS_COUNT(facts)); i++)
             stir(hash, facts[i]);
     }
+    return RS_OK;
 }
 
 static void free_journal(void *resource) {
@@ -182,7 +179,7 @@ rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversi
         journal->interval = resources->journal_interval;
     journal->known.plan = hash_plan(conversion);
     stir(&journal->known.plan, resources->memory); /* the recorded tiles must fit */
-    stir_times(&journal->known.plan, conversion->source, rs_disk_io(disk));
+    RS_TRY(stir_files(&journal->known.plan, journal, true, err));
     RS_TRY_IN_SCRATCH(scratch, cut_here(&journal->known.tiles, conversion,
                                         rs_resources_tile_bytes(resources), &scratch, err));
     pthread_mutex_init(&journal->lock, NULL);
@@ -275,7 +272,7 @@ rs_status rs_journal_recover(rs_journal *journal, rs_error *err) {
     rs_path_kind kind;
     rs_names names = {0};
     journal->known.identity = journal->known.plan;
-    stir_files(&journal->known.identity, journal->conversion->source, rs_disk_io(journal->disk));
+    RS_TRY(stir_files(&journal->known.identity, journal, false, err));
     RS_TRY(rs_path_kind_of(&kind, journal->disk, journal->folder, err));
     if (kind == RS_PATH_FOLDER)
         RS_TRY(rs_folder_list(&names, journal->disk, journal->folder, journal->arena, err));

@@ -32,8 +32,8 @@ static rs_status check_files_are_there(const rs_conversion *c, const output *out
         RS_TRY(rs_path_join(&path, out->commit->folder, (*draft)->name, out->arena, err));
         RS_TRY(rs_file_open(&file, out->disk, path, err));
         if (file->size != rs_draft_size(*draft))
-            return rs_fail(err, RS_EIO, "%s has %" PRIu64 " bytes, not %" PRIu64, path, file->size,
-                           rs_draft_size(*draft));
+            return rs_fail(err, RS_ECORRUPT, "%s has %" PRIu64 " bytes, not %" PRIu64, path,
+                           file->size, rs_draft_size(*draft));
     }
     return RS_OK;
 }
@@ -44,11 +44,11 @@ static rs_status claim_destination(rs_conversion *c, output *out, rs_error *err)
     RS_TRY(rs_commit_expect(out->commit, c->format->suffix ? c->target.drafts.items[0]->name : NULL,
                             err));
     if (out->journal) {
-        rs_error ignored;
         RS_TRY(rs_journal_recover(out->journal, err));
-        if (rs_journal_recovered_bytes(out->journal) > 0 &&
-            check_files_are_there(c, out, &ignored) == RS_OK)
-            return RS_OK;
+        bool has_work = rs_journal_recovered_bytes(out->journal) > 0;
+        rs_status status = has_work ? check_files_are_there(c, out, err) : RS_ECORRUPT;
+        if (status != RS_ECORRUPT)
+            return status;
         rs_journal_forget(out->journal);
         if (rs_journal_had_records(out->journal))
             RS_TRY(rs_note(

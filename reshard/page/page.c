@@ -1,12 +1,16 @@
 #include "page.h"
 
+#include "io/checksums.h"
 #include "io/draft.h"
 #include "io/folder.h"
 #include "placement.h"
 
-/* How page.html starts, and no page of anyone else's. */
-#define PAGE_START                                                                                 \
-    "<!doctype html>\n<html lang=\"en\">\n<meta name=\"generator\" content=\"reshard\">"
+#include <stdlib.h>
+
+/* A page ends with the CRC of all before it, which shows that it is ours, and was not edited. */
+#define SEAL_START "<data id=\"crc32\" value=\""
+#define SEAL_FORMAT SEAL_START "%08" PRIx32 "\"></data>\n"
+#define SEAL_BYTES (sizeof SEAL_START "01234567\"></data>\n" - 1)
 
 /* With no "<" in it, no name can end the script element. */
 static void append_as_script(rs_text *page, const char *json) {
@@ -31,25 +35,37 @@ static rs_status compose(rs_text *page, const rs_catalog *catalog, const char *s
     rs_text_printf(page, "%s<script id=\"data\" type=\"application/json\">", rs_page_html);
     append_as_script(page, rs_text_string(&data));
     rs_text_printf(page, "</script>\n<script>\n%s</script>\n", rs_page_js);
+    rs_text_printf(page, SEAL_FORMAT, rs_crc32(rs_text_string(page), page->size));
     return rs_text_check(page, err);
+}
+
+static rs_status check_seal(const char *path, rs_disk *disk, rs_error *err) {
+    char seal[SEAL_BYTES + 1] = "";
+    rs_file *file;
+    RS_TRY(rs_file_open(&file, disk, path, err));
+    uint64_t sealed = file->size - rs_min(file->size, SEAL_BYTES);
+    RS_TRY(rs_file_read(seal, file, sealed, SEAL_BYTES, err));
+    if (!rs_starts_with(seal, SEAL_START))
+        return rs_fail(err, RS_ECORRUPT, "%s has no seal", path);
+    return rs_checksums_compare(file, 0, sealed, strtoul(seal + strlen(SEAL_START), NULL, 16), err);
 }
 
 /* The path may well be a slip for a checkpoint's. */
 static rs_status make_way(const char *path, rs_disk *disk, rs_arena *arena, rs_error *err) {
-    const rs_io *io = rs_disk_io(disk);
-    char start[sizeof PAGE_START] = "";
     struct stat status;
-    rs_file *file;
-    if (io->stat(io, path, false, &status) != 0)
+    RS_TRY(rs_path_status(&status, disk, path, false, err));
+    if (status.st_mode == 0)
         return RS_OK;
-    if (S_ISREG(status.st_mode) && (size_t)status.st_size >= strlen(PAGE_START)) {
-        RS_TRY(rs_file_open(&file, disk, path, err));
-        RS_TRY(rs_file_read(start, file, 0, strlen(PAGE_START), err));
-    }
-    if (!S_ISREG(status.st_mode) || (status.st_size > 0 && !rs_same(start, PAGE_START)))
+    rs_status found = S_ISREG(status.st_mode) ? RS_OK : RS_ECORRUPT;
+    if (found == RS_OK && status.st_size > 0)
+        found = check_seal(path, disk, err);
+    if (found == RS_ECORRUPT)
         return rs_fail(err, RS_EUSAGE,
-                       "%s exists, and is no page of reshard's; give --html the name of a new file",
+                       "%s exists, and is no page of reshard's, or was edited; give --html the "
+                       "name of a new file",
                        path);
+    RS_TRY(found);
+    rs_disk_close_files(disk);
     return rs_path_remove(disk, path, arena, err);
 }
 
@@ -58,6 +74,7 @@ rs_status rs_page_write(const char *path, const rs_catalog *catalog, const char 
     rs_draft page = {.literal = {.arena = arena}};
     rs_file *file;
     RS_TRY(compose(&page.literal, catalog, summary, err));
+    RS_TRY(rs_path_follow(&path, disk, path, arena, err));
     RS_TRY(make_way(path, disk, arena, err));
     RS_TRY(rs_draft_create(&file, &page, disk, path, err));
     return rs_file_sync(file, err);

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from support.mounts import fuse_mount
 from support.program import PROGRAM, SANITIZERS, convert, report, reshard
 
 MPI_PROGRAM = Path(PROGRAM).with_name("reshard-mpi")
@@ -139,3 +140,11 @@ def test_a_killed_run_goes_on_with_other_ranks(tmp_path):
     alone = report("convert", source, tmp_path / "alone", *flags)
     assert resumed["bytes_read"] <= alone["bytes_read"] - 128 * 2**20
     assert_same_bytes(tmp_path / "alone", target)
+
+
+def test_every_ranks_journal_is_removed_on_a_mount(tmp_path):
+    source = synthesize(tmp_path, hidden=512, layers=6)  # over 128 MiB for each rank
+    with fuse_mount(tmp_path) as mount:
+        together(2, source, mount / "out", "--tp", 4)
+        assert list(mount.iterdir()) == [mount / "out"]
+        reshard("diff", source, mount / "out")

@@ -59,6 +59,60 @@ static void test_a_killed_zip_goes_on(void **state) {
     assert_work_is_kept(*state, options, LOSES_CONTENTS);
 }
 
+/* One failed call, in a run that has taken up the work of another, must cost neither's. */
+static void test_an_error_keeps_the_finished_work(void **state) {
+    scratch *s = *state;
+    memory_disk *start = disk_with_source(s);
+    memory_disk *whole = scratch_disk(s, memory_disk_new(start));
+    assert_ok(convert_on(whole, "/source", "/out", journalled, &s->err), &s->err);
+    start->fault = (memory_fault){whole->calls * 3 / 4, ESTALE, false};
+    assert_refused(convert_on(start, "/source", "/out", journalled, &s->err), &s->err, RS_EIO,
+                   "the finished work is kept");
+    for (long call = 1; call < whole->calls / 2; call += 3) {
+        memory_disk *disk = memory_disk_new(start);
+        disk->fault = (memory_fault){call, ESTALE, false};
+        if (convert_on(disk, "/source", "/out", journalled, &s->err) != RS_OK &&
+            memory_find(disk, "/out") < 0) {
+            disk->bytes_read = 0;
+            assert_ok(convert_on(disk, "/source", "/out", journalled, &s->err), &s->err);
+        }
+        require(disk->bytes_read < whole->bytes_read - 10 * RS_KIB, "call %ld lost work", call);
+        assert_int_equal(memory_digest(disk, "/out"), memory_digest(whole, "/out"));
+        memory_disk_free(disk);
+    }
+}
+
+static void test_work_from_a_damaged_source_is_not_kept(void **state) {
+    scratch *s = *state;
+    memory_disk *disk = disk_with_source(s);
+    memory_bytes *file =
+        &disk->nodes[memory_find(disk, "/source/optimizer.shard01.pdopt")]->content;
+    file->bytes[file->size / 2] ^= 1;
+    assert_refused(convert_on(disk, "/source", "/out", journalled, &s->err), &s->err, RS_ECORRUPT,
+                   "checksum");
+    assert_int_equal(memory_digest(disk, "/out.partial"), 0);
+}
+
+static bool add_notes(void *disk, uint64_t bytes_done, uint64_t bytes_total) {
+    if (bytes_done == 1 && bytes_total == 1) /* the last report, when no thread is running */
+        memory_disk_put(disk, "/out/notes.txt", "mine", 4);
+    return true;
+}
+
+static void test_a_file_that_appears_in_the_destination_meanwhile_is_spared(void **state) {
+    scratch *s = *state;
+    memory_disk *disk = disk_with_source(s);
+    rs_options options = journalled;
+    options.replaces = true;
+    assert_ok(convert_on(disk, "/sample", "/out", (rs_options){0}, &s->err), &s->err);
+    options.resources.progress = add_notes;
+    options.resources.progress_state = disk;
+    assert_refused(convert_on(disk, "/source", "/out", options, &s->err), &s->err, RS_EUSAGE,
+                   "notes.txt");
+    assert_non_null(strstr(s->err.message, "the finished work is kept"));
+    assert_true(memory_find(disk, "/out/notes.txt") >= 0);
+}
+
 static bool cancel_at_the_end(void *state, uint64_t bytes_done, uint64_t bytes_total) {
     (void)state;
     return bytes_done < bytes_total;
@@ -127,11 +181,13 @@ static bool touch_the_source(void *file, uint64_t bytes_done, uint64_t bytes_tot
 static void test_a_source_that_changes_meanwhile_is_refused(void **state) {
     scratch *s = *state;
     memory_disk *disk = scratch_disk_with(s, "/source", SAMPLE);
-    rs_options options = {.resources.progress = touch_the_source};
+    rs_options options = journalled;
+    options.resources.progress = touch_the_source;
     options.resources.progress_state =
         disk->nodes[memory_find(disk, "/source/optimizer.shard01.pdopt")];
     assert_refused(convert_on(disk, "/source", "/out", options, &s->err), &s->err, RS_EIO,
                    "shard01.pdopt changed while");
+    assert_int_equal(memory_digest(disk, "/out.partial"), 0);
     assert_int_equal(memory_digest(disk, "/out"), 0);
 }
 
@@ -182,6 +238,9 @@ int main(void) {
         scratch_test(test_a_killed_run_goes_on),
         scratch_test(test_the_journal_claims_only_what_is_durable),
         scratch_test(test_a_killed_zip_goes_on),
+        scratch_test(test_an_error_keeps_the_finished_work),
+        scratch_test(test_work_from_a_damaged_source_is_not_kept),
+        scratch_test(test_a_file_that_appears_in_the_destination_meanwhile_is_spared),
         scratch_test(test_work_with_other_options_is_not_taken_up),
         scratch_test(test_work_from_a_changed_source_is_not_taken_up),
         scratch_test(test_tiles_that_were_cut_otherwise_are_not_taken_up),

@@ -117,6 +117,48 @@ static void test_the_result_is_read_back_from_the_disk_and_not_the_cache(void **
                    "checksum");
 }
 
+static void test_a_bucket_mount_is_refused_before_any_work(void **state) {
+    scratch *s = *state;
+    memory_disk *disk = scratch_disk_with(s, "/source", OLD);
+    uint64_t before = memory_digest(disk, "/");
+    rs_options options = {.format = "native"};
+    for (int i = 0; i < 2; i++) {
+        disk->only_appends = i == 0;
+        disk->cannot_rename_folders = i == 1;
+        assert_refused(convert_on(disk, "/source", "/out", options, &s->err), &s->err, RS_EIO,
+                       "bucket mount");
+        assert_non_null(strstr(s->err.message, "/out.partial/probe"));
+        assert_int_equal(memory_digest(disk, "/"), before);
+    }
+    assert_ok(convert_on(disk, "/source", "/a.safetensors", (rs_options){0}, &s->err), &s->err);
+}
+
+/* The sweeps rely on this. */
+static void test_the_disk_keeps_a_removed_file_until_it_is_closed(void **state) {
+    memory_disk *disk = scratch_disk(*state, memory_disk_new(NULL));
+    const rs_io *io = &disk->io;
+    memory_disk_put(disk, "/folder/file", "", 0);
+    int fd = io->open(io, "/folder/file", O_RDONLY);
+    assert_int_equal(io->remove(io, "/folder/file"), 0);
+    assert_int_equal(io->remove(io, "/folder"), -1);
+    assert_int_equal(errno, ENOTEMPTY);
+    io->close(io, fd);
+    assert_int_equal(io->remove(io, "/folder"), 0);
+}
+
+/* NFS reports lost bytes to whichever call comes next, and only once. */
+static void test_no_flush_succeeds_after_a_failed_write(void **state) {
+    scratch *s = *state;
+    memory_disk *memory = scratch_disk(s, memory_disk_new(NULL));
+    rs_disk *disk;
+    rs_file *file;
+    assert_ok(rs_disk_new(&disk, &memory->io, &s->arena, &s->err), &s->err);
+    assert_ok(rs_file_create(&file, disk, "/file", 1, &s->err), &s->err);
+    memory->fault = (memory_fault){memory->calls + 1, EDQUOT, false};
+    assert_refused(rs_file_write(file, "1", 0, 1, &s->err), &s->err, RS_EIO, "quota");
+    assert_refused(rs_file_flush(file, &s->err), &s->err, RS_EIO, "quota");
+}
+
 /* Were a failed look taken for an absent file, the source would be replaced. */
 static void test_the_source_is_guarded_on_a_failing_disk(void **state) {
     scratch *s = *state;
@@ -137,6 +179,9 @@ int main(void) {
         scratch_test(test_sweeps),
         scratch_test(test_free_space_is_checked_first),
         scratch_test(test_the_result_is_read_back_from_the_disk_and_not_the_cache),
+        scratch_test(test_a_bucket_mount_is_refused_before_any_work),
+        scratch_test(test_the_disk_keeps_a_removed_file_until_it_is_closed),
+        scratch_test(test_no_flush_succeeds_after_a_failed_write),
         scratch_test(test_the_source_is_guarded_on_a_failing_disk),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
