@@ -1,5 +1,7 @@
 #include "io/io.h"
 
+#include "base/text.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -83,7 +85,12 @@ static int os_is_mount_point(UNUSED const rs_io *io, const char *path, const cha
     return S_ISDIR(inner.st_mode) && inner.st_dev != outer.st_dev;
 }
 
-/* They hold access lists, and Lustre's striping. Some are only the system's to set. */
+/* These hold access lists, labels and Lustre's striping. Others are a file system's own records. */
+static bool is_kept_attribute(const char *name) {
+    return rs_starts_with(name, "user.") || rs_starts_with(name, "system.") ||
+           rs_same(name, "security.selinux") || rs_same(name, "lustre.lov");
+}
+
 static void copy_attributes(const char *from, const char *to) {
     char names[XATTR_LIST_MAX];
     char value[XATTR_SIZE_MAX];
@@ -92,7 +99,7 @@ static void copy_attributes(const char *from, const char *to) {
     (void)removexattr(to, "system.posix_acl_default");
     for (ssize_t at = 0; at < length; at += (ssize_t)strlen(names + at) + 1) {
         ssize_t size = getxattr(from, names + at, value, sizeof value);
-        if (size >= 0)
+        if (size >= 0 && is_kept_attribute(names + at))
             (void)setxattr(to, names + at, value, size, 0);
     }
 }

@@ -33,7 +33,7 @@ static rs_status drop_journal(const rs_commit *commit, rs_error *err) {
     return rs_folder_sync(commit->disk, commit->partial, err);
 }
 
-static rs_status clear(const rs_commit *commit, rs_error *err) {
+rs_status rs_commit_clear(const rs_commit *commit, rs_error *err) {
     rs_disk_close_files(commit->disk);
     RS_TRY(settle_old(commit, err));
     RS_TRY(drop_journal(commit, err));
@@ -58,7 +58,7 @@ static void tidy_up(void *resource) {
     const rs_io *io = rs_disk_io(commit.disk);
     rs_error ignored;
     commit.arena = &scratch;
-    bool is_empty = !rs_commit_keeps_work(&commit) && clear(&commit, &ignored) == RS_OK &&
+    bool is_empty = !rs_commit_keeps_work(&commit) && rs_commit_clear(&commit, &ignored) == RS_OK &&
                     rs_call(io, remove, commit.lock_path) == 0;
     io->close(io, commit.lock);
     if (is_empty)
@@ -80,19 +80,6 @@ static rs_status take_lock(rs_commit *commit, rs_error *err) {
     io->close(io, commit->lock);
     return rs_fail(err, RS_EUSAGE, "another run is writing %s; wait for it, or write elsewhere",
                    commit->destination);
-}
-
-/* Through the lock's own descriptor, since some file systems end a lock at any close of its file.
- */
-static rs_status write_mark(const rs_commit *commit, rs_error *err) {
-    const rs_io *io = rs_disk_io(commit->disk);
-    int result = 1;
-    for (size_t at = 0; at < strlen(RS_PARTIAL_MARK) && result > 0; at += result)
-        result = rs_call(io, pwrite, commit->lock, &RS_PARTIAL_MARK[at],
-                         strlen(RS_PARTIAL_MARK) - at, at);
-    if (result <= 0 || rs_call(io, fsync, commit->lock) != 0)
-        return rs_fail(err, RS_EIO, "cannot write %s: %s", commit->lock_path, strerror(errno));
-    return rs_folder_sync(commit->disk, commit->partial, err);
 }
 
 rs_status rs_commit_name(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
@@ -119,7 +106,6 @@ rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replace
     RS_TRY(rs_folder_make(disk, commit->partial, arena, err));
     RS_TRY(take_lock(commit, err));
     RS_TRY(rs_arena_defer(arena, tidy_up, commit, err));
-    RS_TRY(write_mark(commit, err));
     RS_TRY(settle_old(commit, err));
     return rs_destination_check(commit, err);
 }
@@ -155,11 +141,7 @@ rs_status rs_commit_expect(rs_commit *commit, const char *only, rs_error *err) {
                        "%s is a folder, and this format is one file; give a file's name, such as "
                        "%s/%s",
                        commit->destination, commit->destination, only);
-    RS_TRY(rs_path_remove(commit->disk, commit->probe, commit->arena, err));
-    if (try_writing(commit, err) != RS_OK)
-        return rs_advise(err, "; a destination must take writes in any order, and renames: if this "
-                              "is a bucket mount, write to a disk, and copy the result");
-    return rs_path_remove(commit->disk, commit->probe, commit->arena, err);
+    return RS_OK;
 }
 
 static rs_status inherit_access(const rs_commit *commit, const char *path, rs_error *err) {
@@ -175,7 +157,11 @@ static rs_status inherit_access(const rs_commit *commit, const char *path, rs_er
 /* The folder is like DST from the start, so that its files get DST's group, and are never open to
  * more readers than DST is. */
 rs_status rs_commit_start_over(rs_commit *commit, rs_error *err) {
-    RS_TRY(clear(commit, err));
+    RS_TRY(rs_commit_clear(commit, err));
+    if (try_writing(commit, err) != RS_OK)
+        return rs_advise(err, "; a destination must take writes in any order, and renames: if this "
+                              "is a bucket mount, write to a disk, and copy the result");
+    RS_TRY(rs_path_remove(commit->disk, commit->probe, commit->arena, err));
     RS_TRY(rs_folder_make(commit->disk, commit->folder, commit->arena, err));
     return inherit_access(commit, commit->folder, err);
 }

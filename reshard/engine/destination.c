@@ -117,34 +117,31 @@ static rs_status check_no_links(const char *destination, const rs_catalog *sourc
 
 /* ---- What is there already. ---- */
 
-/* A crash can leave the mark unfinished, but only while there is nothing beside it. */
-static rs_status find_mark(bool *out, const rs_commit *commit, bool is_alone, rs_error *err) {
-    char text[sizeof RS_PARTIAL_MARK] = "";
-    struct stat status;
-    rs_file *file;
-    RS_TRY(rs_path_status(&status, commit->disk, commit->lock_path, false, err));
-    *out = false;
-    if (!S_ISREG(status.st_mode) || (size_t)status.st_size >= sizeof text)
-        return RS_OK;
-    RS_TRY(rs_file_open(&file, commit->disk, commit->lock_path, err));
-    RS_TRY(rs_file_read(text, file, 0, rs_min(file->size, sizeof text - 1), err));
-    RS_TRY(rs_file_sync(file, err));
-    *out = is_alone ? rs_starts_with(RS_PARTIAL_MARK, text) : rs_same(RS_PARTIAL_MARK, text);
+/* Ours has its empty lock file for as long as it has anything, and no names but a commit's. */
+static rs_status holds_only_work(bool *out, const rs_commit *commit, rs_error *err) {
+    const char *own[] = {commit->lock_path, commit->folder, commit->old, commit->journal,
+                         commit->probe};
+    struct stat lock;
+    rs_names names;
+    RS_TRY(rs_folder_list(&names, commit->disk, commit->partial, commit->arena, err));
+    RS_TRY(rs_path_status(&lock, commit->disk, commit->lock_path, false, err));
+    *out = true;
+    RS_EACH (name, names) {
+        bool is_own = false;
+        for (size_t i = 0; i < RS_COUNT(own); i++)
+            is_own |= rs_same(*name, strrchr(own[i], '/') + 1);
+        *out &= (is_own && S_ISREG(lock.st_mode) && lock.st_size == 0) ||
+                rs_name_is_of_removed_file(*name);
+    }
     return RS_OK;
 }
 
 rs_status rs_destination_check_partial(const rs_commit *commit, rs_error *err) {
     struct stat status;
-    rs_names names = {0};
-    size_t count = 0;
     RS_TRY(rs_path_status(&status, commit->disk, commit->partial, false, err));
+    bool is_ours = status.st_mode == 0;
     if (S_ISDIR(status.st_mode))
-        RS_TRY(rs_folder_list(&names, commit->disk, commit->partial, commit->arena, err));
-    RS_EACH (name, names)
-        count += !rs_name_is_of_removed_file(*name);
-    bool is_ours = status.st_mode == 0 || (S_ISDIR(status.st_mode) && count == 0);
-    if (count > 0)
-        RS_TRY(find_mark(&is_ours, commit, count == 1, err));
+        RS_TRY(holds_only_work(&is_ours, commit, err));
     if (!is_ours)
         return rs_fail(err, RS_EUSAGE,
                        "%s exists, and is not known to be reshard's, which needs that name for its "

@@ -4,9 +4,6 @@
 
 #include "engine/commit.h"
 
-/* The contents of DST.partial/lock, by which that folder is known to be ours. */
-#define RS_PARTIAL_MARK "reshard's unfinished work\n"
-
 /* Refuses a DST.partial that reshard did not make. */
 rs_status rs_destination_check_partial(const rs_commit *commit, rs_error *err);
 

@@ -228,7 +228,12 @@ static rs_status finish(rs_conversion *c, output *out, const rs_resources *resou
     /* Syncing can take long, and this is the last moment at which to give up. */
     if (resources->progress && !resources->progress(resources->progress_state, 1, 1))
         return rs_fail(err, RS_ECANCELLED, "interrupted");
-    return rs_commit_finish(out->commit, err);
+    RS_TRY(rs_commit_finish(out->commit, err));
+    rs_error why;
+    if (rs_commit_clear(out->commit, &why) == RS_OK)
+        return RS_OK;
+    return rs_note_action(&c->target.catalog, err, "remove %s, once no program uses it: %s",
+                          out->commit->partial, why.message);
 }
 
 /* Damage, in the source or in the result, and a source that changed, leave nothing worth having. */

@@ -87,6 +87,15 @@ def test_force_holds_none_of_the_old_files_open(mount):
     assert fingerprint(target) == fingerprint(SMALL)
 
 
+def test_a_file_that_another_program_holds_is_reported(mount):
+    target = convert(SMALL, mount / "out")
+    with (target / "config.json").open():
+        result = reshard("convert", SMALL, target, "--force")
+    assert "once no program uses it" in " ".join(result.stdout.split())
+    convert(SMALL, target, "--force")
+    assert names_in(mount) == ["out"]
+
+
 @pytest.mark.parametrize("flags", [[], ["--force"], ["--dry-run"]])
 def test_a_mount_point_is_refused_before_any_work(mount, flags):
     link = mount.with_name("link")

@@ -44,11 +44,13 @@ rs_status rs_commit_name(rs_commit **out, const char *destination, bool replaces
 rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
                           rs_arena *arena, rs_error *err);
 
-/* Says that the checkpoint is the one file `only`, or with NULL a folder, and refuses a file system
- * that cannot take it. */
+/* Says that the checkpoint is the one file `only`, or with NULL a folder. */
 rs_status rs_commit_expect(rs_commit *commit, const char *only, rs_error *err);
 
-/* Discards what an earlier run wrote, and makes the folder, empty. */
+/* Removes all work, and a checkpoint that was replaced. */
+rs_status rs_commit_clear(const rs_commit *commit, rs_error *err);
+
+/* Clears, refuses a file system that cannot take our writes, and makes the folder, empty. */
 rs_status rs_commit_start_over(rs_commit *commit, rs_error *err);
 
 /* Refuses to begin on `bytes` of new files that the folder has no room for. */
