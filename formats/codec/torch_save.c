@@ -8,10 +8,10 @@
 
 /* Types without a class of storage have an untyped one, which counts bytes. */
 static const char *const storage_classes[RS_DTYPE_COUNT] = {
-    [RS_BF16] = "BFloat16Storage", [RS_F16] = "HalfStorage",  [RS_F32] = "FloatStorage",
-    [RS_F64] = "DoubleStorage",    [RS_BOOL] = "BoolStorage", [RS_I8] = "CharStorage",
-    [RS_I16] = "ShortStorage",     [RS_I32] = "IntStorage",   [RS_I64] = "LongStorage",
-    [RS_U8] = "ByteStorage",
+    [RS_BF16] = "BFloat16Storage", [RS_F16] = "HalfStorage",         [RS_F32] = "FloatStorage",
+    [RS_F64] = "DoubleStorage",    [RS_BOOL] = "BoolStorage",        [RS_I8] = "CharStorage",
+    [RS_I16] = "ShortStorage",     [RS_I32] = "IntStorage",          [RS_I64] = "LongStorage",
+    [RS_U8] = "ByteStorage",       [RS_C64] = "ComplexFloatStorage",
 };
 
 #define DIGITS "0123456789"

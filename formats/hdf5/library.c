@@ -82,7 +82,7 @@ static rs_status narrow(rs_h5_call *call, hid_t type, rs_dtype dtype) {
     return RS_OK;
 }
 
-/* bool is the enumeration that h5py makes of numpy's. */
+/* bool and complex64 are the enumeration and the compound that h5py makes of numpy's. */
 static rs_status make_types(rs_h5_call *call) {
     const hid_t standard[RS_DTYPE_COUNT] = {
         [RS_F64] = H5T_IEEE_F64LE, [RS_I8] = H5T_STD_I8LE,   [RS_I16] = H5T_STD_I16LE,
@@ -92,13 +92,18 @@ static rs_status make_types(rs_h5_call *call) {
     hid_t *types = call->h5->types;
     for (rs_dtype dtype = RS_NO_DTYPE + 1; dtype < RS_DTYPE_COUNT; dtype++) {
         hid_t base = standard[dtype] ? standard[dtype] : H5T_IEEE_F32LE;
-        types[dtype] = dtype == RS_BOOL ? H5Tenum_create(H5T_STD_I8LE) : H5Tcopy(base);
+        if (dtype == RS_C64)
+            types[dtype] = H5Tcreate(H5T_COMPOUND, rs_dtype_size(dtype));
+        else
+            types[dtype] = dtype == RS_BOOL ? H5Tenum_create(H5T_STD_I8LE) : H5Tcopy(base);
         RS_H5_TRY(call, types[dtype]);
         if (exponent_bits[dtype])
             RS_TRY(narrow(call, types[dtype], dtype));
     }
     RS_H5_TRY(call, H5Tenum_insert(types[RS_BOOL], "FALSE", &(int8_t){0}));
     RS_H5_TRY(call, H5Tenum_insert(types[RS_BOOL], "TRUE", &(int8_t){1}));
+    RS_H5_TRY(call, H5Tinsert(types[RS_C64], "r", 0, H5T_IEEE_F32LE));
+    RS_H5_TRY(call, H5Tinsert(types[RS_C64], "i", sizeof(float), H5T_IEEE_F32LE));
     return RS_OK;
 }
 

@@ -22,6 +22,7 @@ static const struct {
     [RS_U16] = {2, {"uint16", "uint16", "U16", NULL}},
     [RS_U32] = {4, {"uint32", "uint32", "U32", "u4"}},
     [RS_U64] = {8, {"uint64", "uint64", "U64", "u8"}},
+    [RS_C64] = {8, {"complex64", "complex64", "C64", NULL}},
 };
 
 size_t rs_dtype_size(rs_dtype dtype) {

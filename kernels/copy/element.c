@@ -33,6 +33,9 @@ double rs_element_value(const void *element, rs_dtype dtype) {
         return decode_float(bits, 4, 3, false);
     case RS_F8_E5M2:
         return decode_float(bits, 5, 2, true);
+    case RS_C64: /* its magnitude */
+        return hypot(decode_float(bits & UINT32_MAX, 8, 23, true),
+                     decode_float(bits >> 32, 8, 23, true));
     case RS_I8:
         return (int8_t)bits;
     case RS_I16:

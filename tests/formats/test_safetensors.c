@@ -77,9 +77,9 @@ static void test_each_broken_rule_is_named(void **state) {
         assert_refused(load(file_of(s, bytes.bytes, bytes.size), &s->arena, &s->err), &s->err,
                        RS_ECORRUPT, cases[i].words);
     }
-    rs_text bytes = framed(s, "{" TENSOR("z", "C64", "1", "0,8") "}", 8);
+    rs_text bytes = framed(s, "{" TENSOR("z", "F4", "1", "0,8") "}", 8);
     assert_refused(load(file_of(s, bytes.bytes, bytes.size), &s->arena, &s->err), &s->err,
-                   RS_EUNSUPPORTED, "tensor 'z': its dtype 'C64'");
+                   RS_EUNSUPPORTED, "tensor 'z': its dtype 'F4'");
 }
 
 static void test_other_files_are_told_apart(void **state) {

@@ -22,6 +22,7 @@ typedef enum rs_dtype {
     RS_U16,
     RS_U32,
     RS_U64,
+    RS_C64, /* two fp32: the real part, then the imaginary one */
     RS_DTYPE_COUNT,
 } rs_dtype;
 
