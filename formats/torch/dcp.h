@@ -6,7 +6,6 @@
 #include "torch.h"
 
 #define RS_DCP_METADATA ".metadata"
-#define RS_DCP_TIES "tied" /* in reshard.json: the owner of each alias */
 
 typedef struct rs_dcp_chunk {
     uint64_t origin[RS_MAX_DIMS];
@@ -16,7 +15,8 @@ typedef struct rs_dcp_chunk {
 
 typedef struct rs_dcp_entry {
     const char *key;
-    const rs_py *path; /* in the nested state dict, or NULL */
+    const rs_py *path;   /* in the nested state dict, or NULL */
+    const rs_py *record; /* what the metadata says of it */
     bool is_tensor;
     rs_dtype dtype; /* RS_NO_DTYPE if it is not supported */
     rs_shape shape;
@@ -28,6 +28,7 @@ typedef struct rs_dcp {
     const char *path; /* of .metadata */
     RS_ARRAY(rs_dcp_entry) entries;
     rs_map by_key;
+    bool has_old_classes; /* those of PyTorch 2.2 and earlier, which cannot load the later ones */
 } rs_dcp;
 
 rs_status rs_dcp_load(rs_dcp *out, const rs_step_folder *folder, rs_arena *scratch, rs_error *err);
@@ -44,7 +45,9 @@ typedef struct rs_dcp_writer {
     rs_target *target;
     const char *prefix; /* of its files' names */
     size_t first_file;
-    rs_text entries; /* pickled pairs for three dicts of the metadata */
+    int files;
+    bool has_old_classes; /* may be set after rs_dcp_begin */
+    rs_text entries;      /* pickled pairs for three dicts of the metadata */
     rs_text places;
     rs_text paths;
 } rs_dcp_writer;
@@ -70,12 +73,37 @@ rs_status rs_dcp_put_scalar(rs_dcp_writer *w, const char *key, rs_dtype dtype, u
                             rs_error *err);
 /* An item whose value is already pickled. */
 rs_status rs_dcp_put_item(rs_dcp_writer *w, const char *key, const rs_text *value, rs_error *err);
-/* A whole archive from another checkpoint: a tensor, or an item if `dtype` is RS_NO_DTYPE. */
-void rs_dcp_put_archive(rs_dcp_writer *w, const char *key, rs_dtype dtype, const rs_shape *shape,
-                        const rs_text *archive);
+/* For archives from elsewhere. `type` is PyTorch's name, such as "complex64". */
+void rs_dcp_begin_typed(rs_dcp_writer *w, const char *key, const char *type, const rs_shape *shape);
+rs_draft *rs_dcp_draft(const rs_dcp_writer *w, int file);
+/* Records the archive from `start` to the end of its file: a box, or else an item in file 0. */
+void rs_dcp_record(rs_dcp_writer *w, const char *key, const rs_dcp_box *box, uint64_t start);
 rs_status rs_dcp_finish(rs_dcp_writer *w, rs_error *err);
 
-/* The `dcp` format. */
-rs_status rs_dcp_read(rs_source *source, rs_error *err);
+/* ---- dcp_kept.c: entries that go from a reader to a writer as opaque bytes. ---- */
+
+/* Those that are too large for the run state, and so stay in the source's files. */
+typedef struct rs_dcp_large {
+    RS_ARRAY(struct rs_dcp_large_entry) entries;
+    rs_map by_key;
+} rs_dcp_large;
+
+typedef struct rs_dcp_keeper {
+    const rs_dcp *dcp;
+    rs_json_writer *json; /* inside an object, which gets a member for each entry */
+    rs_dcp_large *large;  /* starts zeroed; must live as long as the catalog */
+    rs_arena *scratch;
+    rs_map archives; /* in hexadecimal, to the first entry that has each */
+    uint64_t bytes;  /* of those */
+} rs_dcp_keeper;
+
+/* Writes an entry's type into an open member, and its bytes too if they are few.
+ * `is_portable` says whether the bytes are wanted there, and becomes false if they are not put. */
+rs_status rs_dcp_keep(bool *is_portable, rs_dcp_keeper *k, const rs_dcp_entry *entry,
+                      rs_error *err);
+/* Writes the member `name` of those under `key`. `large` is NULL unless the
+ * target's source is the checkpoint that they were kept from. */
+rs_status rs_dcp_put_kept(rs_dcp_writer *w, const char *key, const json_object *members,
+                          const char *name, const rs_dcp_large *large, rs_error *err);
 
 #endif

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #define MODULE "torch.distributed.checkpoint.metadata"
+#define OLD_MODULE "torch.distributed._shard.sharded_tensor.metadata"
 
 /* ---- Reading. ---- */
 
@@ -17,7 +18,8 @@ static bool is_instance(const rs_py *value, const char *class) {
 
 static rs_status add_entry(rs_dcp *dcp, const char *key, const rs_py *record, rs_arena *scratch,
                            rs_error *err) {
-    rs_dcp_entry entry = {key, .is_tensor = is_instance(record, " TensorStorageMetadata")};
+    rs_dcp_entry entry = {key, .record = record,
+                          .is_tensor = is_instance(record, " TensorStorageMetadata")};
     const rs_py *properties = rs_py_get(record, "properties");
     if (!key || rs_dcp_find(dcp, key))
         return fail_malformed(dcp, key, err);
@@ -26,6 +28,7 @@ static rs_status add_entry(rs_dcp *dcp, const char *key, const rs_py *record, rs
         return fail_malformed(dcp, key, err);
     if (rs_py_callee(properties))
         entry.dtype = rs_torch_dtype(rs_py_at(properties->object.state, 0));
+    dcp->has_old_classes |= rs_same(rs_py_callee(properties), OLD_MODULE " TensorProperties");
     RS_TRY(rs_map_put(&dcp->by_key, key, dcp->entries.count, scratch, err));
     RS_PUSH(dcp->entries, entry, scratch, err);
     return RS_OK;
@@ -163,7 +166,15 @@ rs_status rs_dcp_begin(rs_dcp_writer *out, rs_target *target, const char *prefix
                        rs_arena *scratch, rs_error *err) {
     rs_text empty = {.arena = scratch};
     size_t file;
-    *out = (rs_dcp_writer){target, prefix, target->drafts.count, empty, empty, empty};
+    *out = (rs_dcp_writer){
+        .target = target,
+        .prefix = prefix,
+        .first_file = target->drafts.count,
+        .files = files,
+        .entries = empty,
+        .places = empty,
+        .paths = empty,
+    };
     for (int index = 0; index < files; index++)
         RS_TRY(add_file(&file, out, file_name(index).text, err));
     return RS_OK;
@@ -174,15 +185,16 @@ static void put_size(rs_text *pickle, const char *key, const rs_shape *shape) {
     rs_torch_pickle_size(pickle, shape);
 }
 
-static void put_properties(rs_text *pickle, rs_dtype dtype) {
-    rs_pickle_instance(pickle, MODULE, "TensorProperties");
+static void put_properties(rs_text *pickle, const char *type, bool is_old) {
+    const char *module = is_old ? OLD_MODULE : MODULE;
+    rs_pickle_instance(pickle, module, "TensorProperties");
     rs_pickle_begin_tuple(pickle);
-    rs_torch_pickle_dtype(pickle, dtype);
+    rs_pickle_global(pickle, "torch", type);
     rs_pickle_begin_call(pickle, "torch.serialization", "_get_layout");
     rs_pickle_string(pickle, "torch.strided");
     rs_pickle_end_call(pickle);
     rs_pickle_bool(pickle, false); /* requires_grad */
-    rs_pickle_begin_call(pickle, MODULE, "_MEM_FORMAT_ENCODING");
+    rs_pickle_begin_call(pickle, module, is_old ? "MEM_FORMAT_ENCODING" : "_MEM_FORMAT_ENCODING");
     rs_pickle_integer(pickle, 0); /* contiguous */
     rs_pickle_end_call(pickle);
     rs_pickle_bool(pickle, false); /* pin_memory */
@@ -191,10 +203,15 @@ static void put_properties(rs_text *pickle, rs_dtype dtype) {
 }
 
 void rs_dcp_begin_tensor(rs_dcp_writer *w, const char *key, rs_dtype dtype, const rs_shape *shape) {
+    rs_dcp_begin_typed(w, key, rs_dtype_spell(dtype, RS_SPELL_LONG), shape);
+}
+
+void rs_dcp_begin_typed(rs_dcp_writer *w, const char *key, const char *type,
+                        const rs_shape *shape) {
     rs_pickle_string(&w->entries, key);
     rs_pickle_begin_object(&w->entries, MODULE, "TensorStorageMetadata");
     rs_pickle_string(&w->entries, "properties");
-    put_properties(&w->entries, dtype);
+    put_properties(&w->entries, type, w->has_old_classes);
     put_size(&w->entries, "size", shape);
     rs_pickle_string(&w->entries, "chunks");
     rs_pickle_begin_list(&w->entries);
@@ -205,12 +222,15 @@ void rs_dcp_end_tensor(rs_dcp_writer *w) {
     rs_pickle_end_object(&w->entries);
 }
 
-static uint64_t file_size(const rs_dcp_writer *w, int file) {
-    return rs_draft_size(w->target->drafts.items[w->first_file + file]);
+rs_draft *rs_dcp_draft(const rs_dcp_writer *w, int file) {
+    return w->target->drafts.items[w->first_file + file];
 }
 
-/* Records the archive from `start` to the end of its file: a box, or an item if that is NULL. */
-static void record(rs_dcp_writer *w, const char *key, const rs_dcp_box *box, uint64_t start) {
+static uint64_t file_size(const rs_dcp_writer *w, int file) {
+    return rs_draft_size(rs_dcp_draft(w, file));
+}
+
+void rs_dcp_record(rs_dcp_writer *w, const char *key, const rs_dcp_box *box, uint64_t start) {
     int file = box ? box->file : 0;
     if (box) {
         rs_pickle_begin_object(&w->entries, MODULE, "ChunkStorageMetadata");
@@ -238,7 +258,7 @@ static rs_status finish_and_record(rs_dcp_writer *w, rs_torch_writer *archive, c
                                    const rs_dcp_box *box, rs_error *err) {
     uint64_t start = file_size(w, box ? box->file : 0);
     RS_TRY(rs_torch_finish(archive, err));
-    record(w, key, box, start);
+    rs_dcp_record(w, key, box, start);
     return RS_OK;
 }
 
@@ -276,21 +296,6 @@ rs_status rs_dcp_put_item(rs_dcp_writer *w, const char *key, const rs_text *valu
     return finish_and_record(w, &archive, key, NULL, err);
 }
 
-void rs_dcp_put_archive(rs_dcp_writer *w, const char *key, rs_dtype dtype, const rs_shape *shape,
-                        const rs_text *archive) {
-    rs_dcp_box box = {.origin = {shape->ndim, {0}}, .shape = *shape};
-    uint64_t start = file_size(w, 0);
-    rs_text_append(&w->target->drafts.items[w->first_file]->literal, rs_text_string(archive),
-                   archive->size);
-    if (dtype == RS_NO_DTYPE) {
-        record(w, key, NULL, start);
-        return;
-    }
-    rs_dcp_begin_tensor(w, key, dtype, shape);
-    record(w, key, &box, start);
-    rs_dcp_end_tensor(w);
-}
-
 static rs_status put_dict(rs_text *pickle, const char *key, const rs_text *pairs, rs_error *err) {
     if (pairs->size == 0) {
         rs_pickle_key_string(pickle, key, NULL);
@@ -312,8 +317,10 @@ rs_status rs_dcp_finish(rs_dcp_writer *w, rs_error *err) {
     RS_TRY(put_dict(pickle, "state_dict_metadata", &w->entries, err));
     RS_TRY(put_dict(pickle, "planner_data", &w->paths, err));
     RS_TRY(put_dict(pickle, "storage_data", &w->places, err));
-    rs_pickle_key_string(pickle, "storage_meta", NULL);
-    rs_pickle_key_string(pickle, "version", "1.0.0");
+    if (!w->has_old_classes) {
+        rs_pickle_key_string(pickle, "storage_meta", NULL);
+        rs_pickle_key_string(pickle, "version", "1.0.0");
+    }
     rs_pickle_end_object(pickle);
     rs_pickle_end(pickle);
     return RS_OK;

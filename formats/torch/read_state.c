@@ -1,6 +1,8 @@
 /* From a PyTorch optimizer's state_dict to slots, groups and the step. */
 #include "torch.h"
 
+#include "layout/losses.h"
+
 #include <math.h>
 
 rs_status rs_torch_slot(int *slot, rs_catalog *catalog, const char *key, rs_error *err) {
@@ -45,14 +47,28 @@ static rs_status put_converted(rs_json_writer *json, const char *key,
     return RS_OK;
 }
 
-rs_status rs_torch_put_plain(rs_json_writer *json, const char *key, rs_catalog *catalog,
-                             const rs_torch_archive *archive, const rs_py *value, rs_error *err) {
+static rs_status put_or_declare(rs_json_writer *json, const char *key, rs_catalog *catalog,
+                                const rs_torch_archive *archive, const rs_py *value,
+                                rs_extra_state state, rs_error *err) {
     rs_arena scratch = {0};
     rs_status status = put_converted(json, key, archive, value, &scratch, err);
     rs_arena_free(&scratch);
     if (status != RS_EUNSUPPORTED)
         return status;
-    return rs_note(catalog, err, "dropped '%s' of %s: %s", key, archive->file->path, err->message);
+    return rs_catalog_declare(catalog, state, err, "'%s' of %s, which is no plain value", key,
+                              archive->file->path);
+}
+
+rs_status rs_torch_put_plain(rs_json_writer *json, const char *key, rs_catalog *catalog,
+                             const rs_torch_archive *archive, const rs_py *value, rs_error *err) {
+    rs_extra_state state = {.name = "client-state"};
+    return put_or_declare(json, key, catalog, archive, value, state, err);
+}
+
+rs_status rs_torch_put_setting(rs_json_writer *json, const char *key, rs_catalog *catalog,
+                               const rs_torch_archive *archive, const rs_py *value, rs_error *err) {
+    rs_extra_state state = {.name = "settings", .format = catalog->format, .is_portable = true};
+    return put_or_declare(json, key, catalog, archive, value, state, err);
 }
 
 rs_status rs_torch_put_settings(rs_json_writer *json, rs_catalog *catalog,
@@ -61,7 +77,7 @@ rs_status rs_torch_put_settings(rs_json_writer *json, rs_catalog *catalog,
     for (size_t i = 0; i < rs_py_length(group); i++) {
         const char *key = rs_py_string(rs_py_key_at(group, i));
         if (key && !rs_same(key, "params") && !rs_same(key, "step"))
-            RS_TRY(rs_torch_put_plain(json, key, catalog, archive, rs_py_at(group, i), err));
+            RS_TRY(rs_torch_put_setting(json, key, catalog, archive, rs_py_at(group, i), err));
     }
     return RS_OK;
 }
@@ -95,12 +111,16 @@ rs_status rs_torch_adopt_groups(rs_catalog *catalog, const rs_text *text, rs_err
         return RS_OK;
     run->groups = rs_json_get(wrapper, "groups");
     const json_object *first = rs_json_at(run->groups, 0);
-    const json_object *betas = rs_json_get(first, "betas");
+    const json_object *adams = first; /* Muon's group may come before it */
+    for (size_t i = rs_json_length(run->groups); i-- > 0;)
+        if (rs_json_get(rs_json_at(run->groups, i), "betas"))
+            adams = rs_json_at(run->groups, i);
+    const json_object *betas = rs_json_get(adams, "betas");
     if (rs_json_get(betas, "__tuple__"))
         betas = rs_json_get(betas, "__tuple__");
     take_real(&run->beta1, rs_json_at(betas, 0));
     take_real(&run->beta2, rs_json_at(betas, 1));
-    take_real(&run->epsilon, rs_json_get(first, "eps"));
+    take_real(&run->epsilon, rs_json_get(adams, "eps"));
     take_real(&run->learning_rate, rs_json_get(first, "lr"));
     take_real(&run->learning_rate, rs_json_get(first, "initial_lr"));
     take_real(&run->learning_rate, rs_json_get(first, "max_lr"));
@@ -111,15 +131,17 @@ rs_status rs_torch_adopt_groups(rs_catalog *catalog, const rs_text *text, rs_err
 }
 
 rs_status rs_torch_keep_own(rs_catalog *catalog, const rs_text *text, rs_error *err) {
-    json_object *own;
-    RS_TRY(parse_text(&own, catalog, text, err));
-    rs_text all = {.arena = text->arena};
+    json_object *own = NULL;
+    if (text)
+        RS_TRY(parse_text(&own, catalog, text, err));
+    rs_text all = {.arena = text ? text->arena : catalog->arena};
     rs_json_writer json = {.text = &all};
     rs_json_begin_object(&json, NULL);
     RS_JSON_EACH (other, catalog->run.by_format)
         if (!rs_same(other.key, catalog->format))
             rs_json_put_value(&json, other.key, other.value);
-    rs_json_put_value(&json, catalog->format, own);
+    if (own)
+        rs_json_put_value(&json, catalog->format, own);
     rs_json_end_object(&json);
     return parse_text(&catalog->run.by_format, catalog, &all, err);
 }

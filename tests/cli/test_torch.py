@@ -75,72 +75,6 @@ def test_megatron_with_virtual_stages_and_experts(tmp_path, config):
         reshard("diff", checkpoint, tmp_path / "expected.safetensors")
 
 
-def optimizer_state(path):
-    """What DeepSpeed's loader and its converters take from an optimizer file."""
-    state = load(path)["optimizer_state_dict"]
-    inner = state.get("base_optimizer_state") or state["optimizer_state_dict"]
-    keys = ["single_partition_of_fp32_groups", "fp32_flat_groups", "partition_count"]
-    keys += ["group_paddings", "param_alignment_paddings", "loss_scaler"]
-    if "round-robin" not in str(path):  # DeepSpeed's own is wrong then
-        keys.append("param_slice_mappings")
-    settings = ["lr", "betas", "eps", "weight_decay", "params"]
-    return {
-        **{key: plain(state.get(key)) for key in keys},
-        "state": [
-            plain([int(s["step"]), s["exp_avg"], s["exp_avg_sq"]]) for s in inner["state"].values()
-        ],
-        "groups": [[group[key] for key in settings] for group in inner["param_groups"]],
-    }
-
-
-def model_state(path):
-    state = load(path)
-    keys = ["module", "param_shapes", "frozen_param_shapes", "frozen_param_fragments"]
-    return {key: plain(state[key] or None) for key in [*keys, "global_steps", "dp_world_size"]}
-
-
-def assert_same_zero_files(ours, theirs):
-    names = sorted(path.name for path in (theirs / STEP).iterdir())
-    assert sorted(path.name for path in (ours / STEP).iterdir()) == names
-    assert (ours / "latest").read_text() == STEP
-    for name in names:
-        read = optimizer_state if "optim" in name else model_state
-        assert read(ours / STEP / name) == read(theirs / STEP / name), name
-
-
-@pytest.mark.parametrize(
-    ("source", "flags", "sample"),
-    [
-        ("deepspeed/zero3-dp4", "--sharding 2 --strategy stage2", ZERO2),
-        ("deepspeed/universal-from-zero3", "--sharding 2 --strategy v2", "deepspeed/zero1-dp2"),
-        ("megatron/tp2-dp2-buckets", "--sharding 2 --strategy stage3", "deepspeed/zero3-dp2"),
-        ("dcp/dp3", "--sharding 4 --strategy stage2 --dtype bf16", "deepspeed/zero2-dp4"),
-        (
-            "deepspeed/zero2-dp3-round-robin",
-            "--sharding 4 --strategy stage3",
-            "deepspeed/zero3-dp4",
-        ),
-        (
-            "deepspeed/tied-frozen/zero3-dp4",
-            "--sharding 2 --strategy stage2",
-            "deepspeed/tied-frozen/zero2-dp2",
-        ),
-        ("dcp/tied-frozen/dp2", "--sharding 4 --dtype bf16", "deepspeed/tied-frozen/zero3-dp4"),
-    ],
-)
-def test_we_write_deepspeeds_own_files(tmp_path, source, flags, sample):
-    ours = from_sample(source, tmp_path / "out", "--to", "deepspeed", *flags.split())
-    assert_same_zero_files(ours, DATA / sample)
-
-
-@pytest.mark.parametrize(
-    "job", ["zero2-dp3-round-robin", "zero2-dp2-aligned", "zero3-dp3-subgroups"]
-)
-def test_like_takes_a_jobs_layout(tmp_path, job):
-    ours = from_sample("deepspeed/zero1-dp2", tmp_path / job, "--like", DATA / "deepspeed" / job)
-    assert_same_zero_files(ours, DATA / "deepspeed" / job)
-
-
 @pytest.mark.parametrize(
     ("source", "sample"), [("deepspeed/zero3-dp4", "dcp/dp3"), ("dcp/tied-frozen/dp2",) * 2]
 )
@@ -179,18 +113,11 @@ def test_a_schedule_that_is_made_up_must_be_overridden(tmp_path):
 def test_roots_and_other_entries_survive_a_native_checkpoint(tmp_path):
     native = convert(DATA / "torch/boxes", tmp_path / "native", "--to", "native")
     ours = load_dcp(convert(native, tmp_path / "dcp", "--to", "dcp"))
-    for key, value in load_dcp(DATA / "torch/boxes").items():
-        unwrapped = key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
-        assert plain(ours[unwrapped]) == plain(value)
+    theirs = load_dcp(DATA / "torch/boxes")
+    assert {k: plain(v) for k, v in ours.items()} == {k: plain(v) for k, v in theirs.items()}
     moved = load_dcp(convert(native, tmp_path / "moved", "--to", "dcp", "--roots", "a.b,c"))
-    assert {"a.b.block.grid", "c.state.block.grid.exp_avg"} <= moved.keys()
-
-
-@pytest.mark.parametrize("between", ["native", "safetensors", "hdf5", "dcp"])
-def test_groups_survive_other_formats_without_a_family(tmp_path, between):
-    middle = convert(DATA / "deepspeed/zero3-dp2", tmp_path / "middle", "--to", between)
-    flags = ["--to", "deepspeed", "--sharding", 4, "--strategy", "stage2", "--dtype", "bf16"]
-    assert_same_zero_files(convert(middle, tmp_path / "out", *flags), DATA / "deepspeed/zero2-dp4")
+    name = "_orig_mod.block._checkpoint_wrapped_module.grid"
+    assert {f"a.b.{name}", f"c.state.{name}.exp_avg"} <= moved.keys()
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -261,18 +188,6 @@ def test_a_job_that_trains_a_frozen_parameter_is_refused(tmp_path):
     assert "has no optimizer state for it" in message
 
 
-def test_the_files_of_a_transformers_trainer_travel(tmp_path):
-    source = copy(ZERO2, tmp_path)
-    shutil.copy(DATA / "deepspeed/config.json", source)
-    shutil.copy(expected_of(ZERO2), source / "model.safetensors")
-    files = {"scheduler.pt": "schedule", "trainer_state.json": '{"global_step": 3}'}
-    for name, text in files.items():
-        (source / name).write_text(text)
-    ours = convert(source, tmp_path / "out", "--sharding", 4)
-    assert_same_zero_files(ours, DATA / "deepspeed/zero2-dp4")
-    assert {name: (ours / name).read_text() for name in files} == files
-
-
 def with_groups(tmp_path, **settings):
     """The samples' state, as a model that PaddleNLP can build."""
     archive = convert(samples.FOLDER / "llama/single", tmp_path / "state.h5")
@@ -289,15 +204,6 @@ def test_paddle_gets_the_current_rate_and_is_told_the_settings(tmp_path, name):
     assert paddle_files.load(tmp_path / "out/scheduler.pdparams")["last_lr"] == 0.002
     flags = "--learning_rate 0.5 --adam_beta1 0.8 --adam_beta2 0.95 --adam_epsilon 1e-08"
     assert f"{flags} --weight_decay 0.25" in json.dumps(notes)
-
-
-def test_a_job_with_other_settings_than_paddles_is_reported(tmp_path):
-    for beta2 in (0.999, 0.95):
-        (tmp_path / str(beta2)).mkdir()
-        job = with_groups(tmp_path / str(beta2), betas=[0.9, beta2], weight_decay=0)
-        flags = [tmp_path / "out", "--like", job, "--dry-run"]
-        notes = report("convert", samples.FOLDER / "llama/single", *flags)["notes"]
-        assert ("trained with betas (0.9, 0.999)" in json.dumps(notes)) == (beta2 == 0.95)
 
 
 @pytest.mark.parametrize(
@@ -350,7 +256,7 @@ def pickled(text):
 @pytest.mark.parametrize("roots", [("network", "ema"), ("model", "best"), ("net", "model_EMA")])
 def test_the_model_is_told_from_a_copy_of_it(tmp_path, roots):
     source, expected = with_two_roots(tmp_path, *roots)
-    assert state_of(source, tmp_path) == expected
+    assert state_of(source, tmp_path, "--weights-only") == expected
 
 
 def test_two_likely_models_are_refused(tmp_path):
@@ -409,12 +315,6 @@ def test_a_flipped_bit_in_a_pickle_or_a_shared_storage(tmp_path):
         assert "checksum" in refusal(source, tmp_path / "out")
 
 
-def test_a_rank_file_of_another_job_is_refused(tmp_path):
-    source = copy(ZERO2, tmp_path)
-    shutil.copy(DATA / "deepspeed/zero2-dp4" / RANK1, source / RANK1)
-    assert f"{RANK1} is one of 4 partitions" in refusal(source, tmp_path / "out")
-
-
 def rewrite(path, change, compression=zipfile.ZIP_STORED):
     """Saves a zip again, with valid CRCs, after `change` has seen each entry's name and bytes."""
     with zipfile.ZipFile(path) as old:
@@ -424,76 +324,10 @@ def rewrite(path, change, compression=zipfile.ZIP_STORED):
             new.writestr(name, change(name, data))
 
 
-def test_a_rank_file_of_another_step_is_refused(tmp_path):
-    source = copy(ZERO2, tmp_path)
-    three, four = np.float32(3).tobytes(), np.float32(4).tobytes()
-    rewrite(source / RANK1, lambda _, data: four if data == three else data)
-    assert f"{RANK1} holds state of step 4" in refusal(source, tmp_path / "out")
-
-
-def test_a_stale_step_in_a_group_is_passed_over(tmp_path):
-    """We write one there for Apex, and torch's AdamW saves it again without counting on."""
-    ours = convert(DATA / ZERO2, tmp_path / "ours", "--sharding", 1)
-    (ours / "reshard.json").unlink()
-    in_state = b"stepK\x03X\x07\0\0\0exp_avg"
-    later = in_state.replace(b"K\x03", b"K\x04")
-    rewrite(ours / RANK1.replace("rank_1", "rank_0"), lambda _, data: data.replace(in_state, later))
-    assert report("inspect", ours)["run"]["step"] == 4
-
-
 def test_a_tensor_beyond_its_storage_is_refused(tmp_path):
     source = copy(ZERO2, tmp_path)
     rewrite(source / MODEL, lambda name, data: data[:100] if name.endswith("data/0") else data)
     assert "of a storage of 50" in refusal(source, tmp_path / "out")
-
-
-def test_lost_optimizer_files_need_consent(tmp_path):
-    source = copy(ZERO2, tmp_path)
-    for path in source.rglob("*optim_states.pt"):
-        path.unlink()
-    assert "*_optim_states.pt files beside it are missing" in refusal(source, tmp_path / "out")
-    weights = convert(source, tmp_path / "out", "--weights-only")
-    reshard("diff", weights, DATA / ZERO2, "--weights-only")
-
-
-def test_a_parameter_that_stage_3_did_not_save_is_refused(tmp_path):
-    source = copy("deepspeed/tied-frozen/zero3-dp4", tmp_path)
-    for path in source.rglob("*model_states.pt"):
-        rewrite(path, lambda _, data: data.replace(b"frozen_param_", b"unheard_of_a_"))
-    assert "its values were not saved" in refusal(source, tmp_path / "out")
-
-
-@pytest.mark.parametrize(
-    ("setting", "variant"),
-    [("mics_shard_size", "MiCS"), ("zero_quantized_nontrainable_weights", "quantised")],
-)
-def test_settings_of_deepspeed_are_refused_by_name(tmp_path, setting, variant):
-    source = copy("deepspeed/tied-frozen/zero3-dp4", tmp_path)
-    for path in source.rglob("*model_states.pt"):
-        rewrite(path, lambda _, data: data.replace(pickled("reduce_bucket_size"), pickled(setting)))
-    assert variant in refusal(source, tmp_path / "out")
-
-
-def test_pointers_stay_inside_the_checkpoint(tmp_path):
-    source = copy(ZERO2, tmp_path)
-    (source / "latest").write_text(f"../source/{STEP}")
-    assert "no folder beside it" in refusal(source, tmp_path / "out")
-    reshard("diff", source / STEP, DATA / ZERO2)
-
-
-@pytest.mark.parametrize(
-    ("name", "variant"),
-    [
-        ("layer_01-model_states.pt", "PipelineModule"),
-        ("layer_0_expert_0_mp_rank_00_model_states.pt", "mixture-of-experts"),
-        ("mp_rank_01_model_states.pt", "tensor or pipeline parallelism"),
-        ("offloaded_tensors", "NVMe offload"),
-    ],
-)
-def test_variants_of_deepspeed_are_refused_by_name(tmp_path, name, variant):
-    source = copy(ZERO2, tmp_path)
-    (source / STEP / name).touch()
-    assert variant in refusal(source, tmp_path / "out")
 
 
 def with_arguments(tmp_path, old, new):

@@ -26,6 +26,11 @@ DTYPES = {
     "HalfStorage": "<f2",
     "LongStorage": "<i8",
     "DoubleStorage": "<f8",
+    "ByteStorage": "u1",
+    "BoolStorage": "?",
+    "IntStorage": "<i4",
+    "ComplexFloatStorage": "<c8",
+    "ComplexDoubleStorage": "<c16",
 }
 
 optional = pytest.mark.skipif("RESHARD_LARGE" not in os.environ, reason="slow: set RESHARD_LARGE=1")
@@ -88,9 +93,13 @@ def load(data):
     return Unpickler(entry(archive, "data.pkl"), archive).load()
 
 
+def read_metadata(folder):
+    return Unpickler((folder / ".metadata").read_bytes()).load().state
+
+
 def load_dcp(folder):
     """Each key's item, or its tensor put together from its chunks."""
-    metadata = Unpickler((folder / ".metadata").read_bytes()).load().state
+    metadata = read_metadata(folder)
     state = {}
     for index, place in metadata["storage_data"].items():
         key, start = index.state["fqn"], place.state["offset"]

@@ -1,0 +1,302 @@
+/* Reading the optimizer of a DCP checkpoint as slots, a step and groups. One that cannot be
+ * expressed so is left unread, which is no error: its entries are then carried as they are. */
+#include "dcp_tree.h"
+
+#include <ctype.h>
+
+#define STATE "state."
+#define GROUPS "param_groups"
+/* So many counts that agree only with each other are not in one file by chance. */
+#define TELLING_COUNTS 4
+
+typedef rs_dcp_reader reader;
+
+/* The end of a key, "<owner>.<leaf>", where the owner is a parameter or the number of a group. */
+typedef struct part {
+    const char *owner; /* NULL if the key is not in that section of the optimizer */
+    const char *leaf;
+} part;
+
+static rs_status split_key(part *out, reader *r, const char *key, const char *section) {
+    const char *rest = rs_dcp_within_optimizer(r, key);
+    *out = (part){0};
+    if (!rest || !rs_starts_with(rest, section))
+        return RS_OK;
+    rest += strlen(section);
+    const char *dot = strrchr(rest, '.');
+    out->leaf = dot ? dot + 1 : rest;
+    return rs_arena_printf(&out->owner, r->scratch, r->err, "%.*s", dot ? (int)(dot - rest) : 0,
+                           rest);
+}
+
+static rs_status leave_unread(reader *r, const char *subject, const char *reason) {
+    return r->unread ? RS_OK
+                     : rs_arena_printf(&r->unread, r->scratch, r->err, "'%s' %s", subject, reason);
+}
+
+/* ---- Whether the state fits into slots. ---- */
+
+/* The other formats expect the same moments of every parameter that has any. */
+static rs_status check_moments(reader *r, const unsigned *held) {
+    unsigned moments = 0;
+    for (size_t i = 0; i < r->sightings.count; i++)
+        moments |= held[i] & (1U << RS_MOMENT1 | 1U << RS_MOMENT2);
+    for (size_t i = 0; i < r->sightings.count; i++)
+        if (held[i] & moments && (held[i] & moments) != moments)
+            return leave_unread(r, r->sightings.items[i].name, "has one moment, and others two");
+    return RS_OK;
+}
+
+static rs_status check_state(reader *r) {
+    rs_model trial = r->catalog->model;
+    unsigned *held; /* by sighting: a bit for each slot */
+    RS_NEW(held, r->sightings.count, r->scratch, r->err);
+    RS_EACH (entry, r->dcp.entries) {
+        part at;
+        const rs_sighting *weight;
+        RS_TRY(split_key(&at, r, entry->key, STATE));
+        if (!at.owner)
+            continue;
+        RS_TRY(rs_dcp_find_weight(&weight, r, at.owner));
+        if (!weight || weight->view == RS_NONE)
+            return leave_unread(r, entry->key, "names no weight of the model");
+        if (rs_same(at.leaf, "step") && rs_shape_elements(&entry->shape) == 1)
+            continue;
+        int slot = rs_same(at.leaf, "exp_avg") ? RS_MOMENT1 : RS_MOMENT2;
+        bool is_moment = rs_same(at.leaf, "exp_avg") || rs_same(at.leaf, "exp_avg_sq");
+        if (!is_moment && trial.slot_count < RS_MAX_SLOTS)
+            RS_TRY(rs_model_slot(&slot, &trial, at.leaf, r->scratch, r->err));
+        if ((!is_moment && slot < RS_STANDARD_SLOTS) || entry->dtype == RS_NO_DTYPE)
+            return leave_unread(r, entry->key, "is of a kind that is not known");
+        if (!rs_shape_equal(&entry->shape, &weight->shape) &&
+            (entry->shape.ndim > 0 || !rs_slot_is_scalar(slot, &entry->shape, &weight->shape)))
+            return leave_unread(r, entry->key, "is not shaped like its parameter");
+        held[weight - r->sightings.items] |= 1U << slot;
+    }
+    return check_moments(r, held);
+}
+
+/* ---- Slots and steps. ---- */
+
+/* The counts in one file, or in all. */
+typedef struct tally {
+    int64_t least;
+    int64_t most;
+    size_t count;
+} tally;
+
+static void add_count(tally *t, int64_t step) {
+    t->least = t->count > 0 && t->least < step ? t->least : step;
+    t->most = t->count > 0 && t->most > step ? t->most : step;
+    t->count++;
+}
+
+static rs_status read_count(int64_t *out, reader *r, const rs_dcp_entry *entry, rs_arena *header) {
+    rs_torch_archive archive;
+    RS_TRY(rs_dcp_open(&archive, &r->dcp, entry, header, r->err));
+    return rs_torch_count(out, &archive, archive.root, entry->key, r->err);
+}
+
+/* A parameter that missed steps has a lower count, in whichever file. Counts that differ only from
+ * file to file are of two saves. */
+static rs_status check_one_save(const reader *r, const tally *by_file, const tally *all) {
+    const rs_catalog *catalog = r->catalog;
+    const char *older = NULL;
+    const char *newer = NULL;
+    for (size_t file = 0; file < catalog->files.count; file++) {
+        const tally *t = &by_file[file];
+        if (t->least != t->most)
+            return RS_OK;
+        if (t->count >= TELLING_COUNTS && t->most == all->least)
+            older = catalog->files.items[file]->path;
+        if (t->count >= TELLING_COUNTS && t->most == all->most)
+            newer = catalog->files.items[file]->path;
+    }
+    if (!older || !newer)
+        return RS_OK;
+    return rs_fail(r->err, RS_ECORRUPT,
+                   "%s holds state of step %" PRId64 ", but %s of step %" PRId64
+                   "; the files are from two saves (if not, give --replicas first)",
+                   older, all->least, newer, all->most);
+}
+
+/* Apex's optimizers count in their groups. Others leave a count there as they loaded it. */
+static rs_status read_steps(reader *r, const char *section) {
+    tally all = {0};
+    tally *by_file;
+    RS_NEW(by_file, r->catalog->files.count, r->scratch, r->err);
+    RS_EACH (entry, r->dcp.entries) {
+        const char *rest = rs_dcp_within_optimizer(r, entry->key);
+        int64_t step;
+        if (!rest || !rs_starts_with(rest, section) || !rs_ends_with(rest, ".step"))
+            continue;
+        RS_TRY_IN_SCRATCH(header, read_count(&step, r, entry, &header));
+        add_count(&all, step);
+        add_count(&by_file[entry->chunks.items[0].file], step);
+    }
+    if (all.count == 0)
+        return rs_same(section, STATE) ? read_steps(r, GROUPS) : RS_OK;
+    r->catalog->run.step = all.most;
+    r->steps_differ = all.least != all.most && !r->catalog->trusts_replicas;
+    return r->steps_differ ? check_one_save(r, by_file, &all) : RS_OK;
+}
+
+static rs_status read_slots(reader *r) {
+    RS_EACH (entry, r->dcp.entries) {
+        part at;
+        const rs_sighting *weight;
+        int slot;
+        RS_TRY(split_key(&at, r, entry->key, STATE));
+        if (!at.owner || rs_same(at.leaf, "step"))
+            continue;
+        RS_TRY(rs_torch_slot(&slot, r->catalog, at.leaf, r->err));
+        RS_TRY(rs_dcp_find_weight(&weight, r, at.owner));
+        RS_TRY(rs_dcp_place(r, entry, weight, slot));
+    }
+    return RS_OK;
+}
+
+/* ---- Groups. Each setting is an entry, "<group>.<key>" or "<parameter>.<key>"; or, up to
+ * PyTorch 2.3, one entry holds the whole list. ---- */
+
+typedef struct group {
+    const char *id;
+    rs_text settings;
+    rs_json_writer json; /* its text is set at each use, as groups move */
+    rs_indices views;
+    bool is_merged;
+} group;
+
+typedef struct groups {
+    RS_ARRAY(group) list;
+    rs_map by_id;
+} groups;
+
+static rs_status add_member(reader *r, group *g, const char *name) {
+    const rs_sighting *weight = NULL;
+    if (name)
+        RS_TRY(rs_dcp_find_weight(&weight, r, name));
+    if (!weight)
+        return leave_unread(r, name ? name : GROUPS, "names no weight of the model");
+    if (weight->view != RS_NONE)
+        RS_PUSH(g->views, weight->view, r->scratch, r->err);
+    return RS_OK;
+}
+
+static rs_status find_group(group **out, reader *r, groups *all, const char *id) {
+    if (!all->list.items || rs_map_get(&all->by_id, id) == RS_NONE) {
+        group fresh = {id, .settings = {.arena = r->scratch}};
+        fresh.json.text = &fresh.settings;
+        rs_json_begin_object(&fresh.json, NULL);
+        r->is_flat = id[strspn(id, "0123456789")] != '\0';
+        if (r->is_flat)
+            RS_TRY(add_member(r, &fresh, id));
+        RS_TRY(rs_map_put(&all->by_id, id, all->list.count, r->scratch, r->err));
+        RS_PUSH(all->list, fresh, r->scratch, r->err);
+    }
+    *out = &all->list.items[rs_map_get(&all->by_id, id)];
+    (*out)->json.text = &(*out)->settings;
+    return RS_OK;
+}
+
+static rs_status take_setting(reader *r, groups *all, part at, const rs_torch_archive *archive,
+                              const rs_py *value) {
+    group *g;
+    RS_TRY(find_group(&g, r, all, at.owner));
+    if (!at.leaf || rs_same(at.leaf, "step"))
+        return RS_OK;
+    if (!rs_same(at.leaf, "params"))
+        return rs_torch_put_setting(&g->json, at.leaf, r->catalog, archive, value, r->err);
+    for (size_t i = 0; i < rs_py_length(value); i++)
+        RS_TRY(add_member(r, g, rs_py_string(rs_py_at(value, i))));
+    return RS_OK;
+}
+
+static rs_status read_setting(reader *r, groups *all, const rs_dcp_entry *entry, part at,
+                              rs_arena *header) {
+    rs_torch_archive archive;
+    RS_TRY(rs_dcp_open(&archive, &r->dcp, entry, header, r->err));
+    if (at.owner[0])
+        return take_setting(r, all, (part){at.owner + 1, at.leaf}, &archive, archive.root);
+    r->is_listed = true;
+    for (size_t number = 0; number < rs_py_length(archive.root); number++) {
+        const rs_py *settings = rs_py_at(archive.root, number);
+        RS_TRY(rs_arena_printf(&at.owner, r->scratch, r->err, "%zu", number));
+        for (size_t i = 0; i < rs_py_length(settings); i++) {
+            at.leaf = rs_py_string(rs_py_key_at(settings, i));
+            RS_TRY(take_setting(r, all, at, &archive, rs_py_at(settings, i)));
+        }
+    }
+    return RS_OK;
+}
+
+/* Parameters with settings of their own form a group with all that have the same ones. */
+static void put_group(rs_text *text, const reader *r, groups *all, const group *g) {
+    rs_json_writer json = g->json;
+    json.text = text;
+    rs_text_printf(text, "%s%s", g == all->list.items ? "" : ",", rs_text_string(&g->settings));
+    text->failed |= g->settings.failed;
+    rs_json_begin_array(&json, "params");
+    RS_EACH (other, all->list) {
+        if (other != g && !(r->is_flat && rs_same(other->settings.bytes, g->settings.bytes)))
+            continue;
+        other->is_merged = true;
+        RS_EACH (view, other->views)
+            rs_torch_put_members(&json, r->catalog, *view);
+    }
+    rs_json_end_array(&json);
+    rs_json_end_object(&json);
+}
+
+static int by_id(const void *left, const void *right) {
+    const group *a = left;
+    const group *b = right;
+    if (!isdigit((unsigned char)a->id[0]) && a->views.count > 0 && b->views.count > 0)
+        return rs_compare_u64(a->views.items[0], b->views.items[0]);
+    int order = rs_compare_u64(strlen(a->id), strlen(b->id));
+    return order ? order : strcmp(a->id, b->id);
+}
+
+static int by_key(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+/* Ranks share out the entries, so their order says nothing, and both they and groups are sorted. */
+static rs_status read_groups(rs_text *text, reader *r) {
+    groups all = {0};
+    rs_names keys = {0};
+    RS_EACH (entry, r->dcp.entries) {
+        const char *rest = rs_dcp_within_optimizer(r, entry->key);
+        if (rest && rs_starts_with(rest, GROUPS))
+            RS_PUSH(keys, entry->key, r->scratch, r->err);
+    }
+    RS_SORT(keys, by_key);
+    RS_EACH (key, keys) {
+        part at;
+        RS_TRY(split_key(&at, r, *key, GROUPS));
+        if (at.owner)
+            RS_TRY_IN_SCRATCH(header,
+                              read_setting(r, &all, rs_dcp_find(&r->dcp, *key), at, &header));
+    }
+    RS_SORT(all.list, by_id);
+    rs_text_printf(text, "{\"groups\": [");
+    RS_EACH (g, all.list)
+        if (!g->is_merged)
+            put_group(text, r, &all, g);
+    rs_text_printf(text, "]}");
+    return RS_OK;
+}
+
+rs_status rs_dcp_read_optimizer(rs_dcp_reader *r) {
+    rs_text listed = {.arena = r->scratch};
+    if (r->optimizers.count > 1)
+        return leave_unread(r, r->optimizers.items[1], "starts the keys of a second one");
+    RS_TRY(check_state(r));
+    if (!r->unread)
+        RS_TRY(read_groups(&listed, r));
+    if (r->unread)
+        return RS_OK;
+    RS_TRY(rs_torch_adopt_groups(r->catalog, &listed, r->err));
+    RS_TRY(read_slots(r));
+    return read_steps(r, STATE);
+}
