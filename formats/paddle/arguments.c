@@ -1,74 +1,68 @@
-/* training_args.bin: the pickled arguments of the job that saved a checkpoint. */
-#include "hybrid.h"
+/* training_args.bin: the pickled arguments of the job that saved a checkpoint. No resume reads it,
+ * but it alone records the batch, the optimizer's settings and some of the degrees. */
+#include "saved.h"
 
-#include "codec/pickle.h"
+#define RECORD_KEY "training_args"
 
-#include <fnmatch.h>
-
-/* The names of PaddleNLP and PaddleFormers 0.x, and those of PaddleFormers 1.x. */
-static const char *const degree_names[RS_AXIS_COUNT][2] = {
+const char *const rs_degree_names[RS_AXIS_COUNT][2] = {
     [RS_AXIS_TP] = {"tensor_parallel_degree", "tensor_model_parallel_size"},
     [RS_AXIS_PP] = {"pipeline_parallel_degree", "pipeline_model_parallel_size"},
     [RS_AXIS_SHARD] = {"sharding_parallel_degree", "sharding_parallel_size"},
     [RS_AXIS_MOE] = {"data_parallel_degree", "data_parallel_size"},
 };
 
+static const json_object *record_of(const rs_catalog *catalog) {
+    return rs_json_get(rs_json_get(catalog->run.by_format, RS_PADDLE), RECORD_KEY);
+}
+
+const json_object *rs_paddle_argument(const rs_catalog *catalog, const char *name) {
+    return rs_json_get(record_of(catalog), name);
+}
+
+int64_t rs_paddle_data_ranks(const rs_catalog *catalog) {
+    int64_t product = 1;
+    for (int axis = RS_AXIS_SHARD; axis <= RS_AXIS_MOE; axis++) {
+        int64_t degree;
+        if (!rs_json_integer(&degree, rs_paddle_argument(catalog, rs_degree_names[axis][0])) &&
+            !rs_json_integer(&degree, rs_paddle_argument(catalog, rs_degree_names[axis][1])))
+            return 0;
+        product *= degree > 1 && degree <= RS_MAX_DEGREE ? degree : 1;
+    }
+    return product;
+}
+
 /* ---- Reading. ---- */
 
-/* The run state goes into files that get published, so it takes no secret and no path. */
-static bool is_private(const char *key, const char *text) {
-    static const char *const patterns[] = {"*token",   "*key*",   "*secret*", "*password*",
-                                           "*proxy*",  "*_dir",   "*path*",   "*_url",
-                                           "run_name", "resume_*"};
-    for (size_t i = 0; i < RS_COUNT(patterns); i++)
-        if (fnmatch(patterns[i], key, 0) == 0)
-            return true;
-    return strchr(text, '/') != NULL;
+static rs_py *members_of(rs_py *arguments) {
+    return arguments->kind == RS_PY_OBJECT ? arguments->object.state : arguments;
 }
 
-/* A string, or the value of an enum, which is pickled as a call with that one argument. */
-static const char *text_of(const rs_py *value) {
-    bool is_enum = rs_py_callee(value) && rs_py_length(value->object.arguments) == 1;
-    return rs_py_string(is_enum ? rs_py_at(value->object.arguments, 0) : value);
+static bool has_word(const rs_py *members, const char *name, const char *word) {
+    const char *words = rs_py_string(rs_py_get(members, name));
+    return words && strstr(words, word);
 }
 
-static void put_scalar(rs_json_writer *json, const char *key, const rs_py *value) {
-    /* The Trainer turns its one-word argument into a list of enums. */
-    const char *text = text_of(rs_same(key, "sharding") ? rs_py_at(value, 0) : value);
-    if (text && !is_private(key, text))
-        rs_json_put_string(json, key, text);
-    else if (value->kind == RS_PY_BOOL)
-        rs_json_put_bool(json, key, value->integer);
-    else if (value->kind == RS_PY_INT)
-        rs_json_put_integer(json, key, value->integer);
-    else if (value->kind == RS_PY_FLOAT)
-        rs_json_put_real(json, key, value->real);
+/* The Trainer keeps its stage as a list of one enum, which is pickled as a call with its value. */
+static const char *stage_in(const rs_py *sharding) {
+    const rs_py *option = rs_py_at(sharding, 0);
+    return rs_py_callee(option) ? rs_py_string(rs_py_at(option->object.arguments, 0)) : NULL;
 }
 
-static rs_status keep_scalars(rs_catalog *catalog, const rs_py *members, rs_arena *scratch,
-                              rs_error *err) {
-    rs_text text = {.arena = scratch};
-    rs_json_writer json = {.text = &text};
-    rs_json_begin_object(&json, NULL);
-    RS_JSON_EACH (other, catalog->run.by_format)
-        if (!rs_same(other.key, RS_PADDLE))
-            rs_json_put_value(&json, other.key, other.value);
-    rs_json_begin_object(&json, RS_PADDLE);
-    rs_json_begin_object(&json, "training_args");
-    for (size_t i = 0; rs_py_string(rs_py_key_at(members, i)); i++)
-        put_scalar(&json, rs_py_string(rs_py_key_at(members, i)), rs_py_at(members, i));
-    rs_json_end_object(&json);
-    rs_json_end_object(&json);
-    rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&text, err));
-    return rs_json_parse(&catalog->run.by_format, text.bytes, text.size, catalog->arena, err);
+static int find_strategy(const rs_py *members) {
+    const char *stage = stage_in(rs_py_get(members, "sharding"));
+    bool splits = has_word(members, "sharding_parallel_config", "split_param") ||
+                  rs_py_is_true(rs_py_get(members, "split_param"));
+    for (int strategy = RS_STAGE2; strategy <= RS_STAGE3; strategy++)
+        if (rs_same(stage, rs_strategy_names[strategy]))
+            return strategy + 1;
+    return rs_same(stage, "stage1") ? (splits ? RS_V2 : RS_V1) + 1 : 0;
 }
 
 static void describe_job(rs_job *job, const rs_py *members) {
     int64_t value;
     for (int axis = 0; axis < RS_AXIS_COUNT; axis++) {
-        for (size_t i = 0; i < RS_COUNT(degree_names[axis]); i++) {
-            if (!rs_py_integer(&value, rs_py_get(members, degree_names[axis][i])))
+        for (size_t i = 0; i < RS_COUNT(rs_degree_names[axis]); i++) {
+            if (!rs_py_integer(&value, rs_py_get(members, rs_degree_names[axis][i])))
                 continue;
             job->is_known |= axis == RS_AXIS_TP;
             if (value > 1)
@@ -77,30 +71,115 @@ static void describe_job(rs_job *job, const rs_py *members) {
     }
     if (rs_py_integer(&value, rs_py_get(members, "sharding_comm_buffer_size_MB")) && value > 0)
         job->bucket_bytes = rs_min(value, INT32_MAX) * RS_MIB;
-    const char *pipeline = rs_py_string(rs_py_get(members, "pipeline_parallel_config"));
-    job->overlap = pipeline && strstr(pipeline, "enable_sharding_comm_overlap");
+    job->strategy = find_strategy(members);
+    job->overlap = has_word(members, "pipeline_parallel_config", "enable_sharding_comm_overlap");
     job->is_fp16 = rs_py_is_true(rs_py_get(members, "fp16"));
     job->omits_optimizer = rs_py_is_true(rs_py_get(members, "ignore_save_lr_and_optim"));
 }
 
-/* No resume needs the file, so one that cannot be understood is passed over. */
-rs_status rs_paddle_read_arguments(rs_job *job, rs_source *source, rs_arena *scratch,
+/* A file that cannot be understood travels like any unknown one. */
+rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena *scratch,
                                    rs_error *err) {
-    rs_run_state *run = &source->catalog->run;
+    rs_catalog *catalog = source->catalog;
+    rs_run_state *run = &catalog->run;
     size_t file;
     rs_py *arguments;
     if (!rs_source_has(source, RS_ARGUMENTS_NAME))
         return RS_OK;
     RS_TRY(rs_source_open(&file, source, RS_ARGUMENTS_NAME, err));
-    if (rs_pickle_load(&arguments, source->catalog->files.items[file], NULL, scratch, err) != RS_OK)
+    if (rs_pickle_load(&arguments, catalog->files.items[file], NULL, scratch, err) != RS_OK)
         return err->status == RS_EIO || err->status == RS_ENOMEM ? err->status : RS_OK;
-    const rs_py *members = arguments->kind == RS_PY_OBJECT ? arguments->object.state : arguments;
-    describe_job(job, members);
+    RS_TRY(rs_source_ignore(source, RS_ARGUMENTS_NAME, err));
+    saved->arguments = catalog->files.items[file];
+    const rs_py *members = members_of(arguments);
+    describe_job(&saved->job, members);
     rs_py_integer(&run->seed, rs_py_get(members, "seed"));
     rs_py_real(&run->learning_rate, rs_py_get(members, "learning_rate"));
     rs_py_real(&run->beta1, rs_py_get(members, "adam_beta1"));
     rs_py_real(&run->beta2, rs_py_get(members, "adam_beta2"));
     rs_py_real(&run->epsilon, rs_py_get(members, "adam_epsilon"));
     rs_py_real(&run->weight_decay, rs_py_get(members, "weight_decay"));
-    return keep_scalars(source->catalog, members, scratch, err);
+    /* A conversion's file has degrees that may not divide the run's batch, so its record counts. */
+    if (record_of(catalog))
+        return RS_OK;
+    return rs_paddle_keep_scalars(catalog, RECORD_KEY, members, scratch, err);
+}
+
+/* ---- Writing. ---- */
+
+typedef struct editor {
+    rs_py *members;
+    bool has_changed;
+    rs_arena *arena;
+    rs_error *err;
+} editor;
+
+static rs_status replace(editor *e, const char *name, rs_py value) {
+    e->has_changed = true;
+    return rs_py_set(e->members, name, value, e->arena, e->err);
+}
+
+/* The stage's class is in the module that has the schedule's. */
+static rs_status set_stage(editor *e, const char *stage) {
+    const char *schedule = rs_py_callee(rs_py_get(e->members, "lr_scheduler_type"));
+    rs_py list = {.kind = RS_PY_LIST};
+    rs_py *parts;
+    if (rs_same(stage, stage_in(rs_py_get(e->members, "sharding"))) || !schedule)
+        return RS_OK;
+    if (!stage)
+        return replace(e, "sharding", list);
+    RS_NEW(parts, 4, e->arena, e->err);
+    parts[0] = (rs_py){.kind = RS_PY_OBJECT, .object = {&parts[1], &parts[2]}};
+    parts[1].kind = RS_PY_GLOBAL;
+    parts[2].kind = RS_PY_TUPLE;
+    parts[3] = (rs_py){.kind = RS_PY_STRING, .text = stage};
+    RS_TRY(rs_arena_printf(&parts[1].text, e->arena, e->err, "%.*s ShardingOption",
+                           (int)strcspn(schedule, " "), schedule));
+    RS_PUSH(parts[2].children, &parts[3], e->arena, e->err);
+    RS_PUSH(list.children, &parts[0], e->arena, e->err);
+    return replace(e, "sharding", list);
+}
+
+/* A member keeps its type. A degree of -1 is 1 already. */
+static rs_status set_member(editor *e, const char *name, const json_object *value) {
+    const rs_py *old = rs_py_get(e->members, name);
+    const char *text = rs_json_string(value);
+    int64_t number;
+    if (!old)
+        return RS_OK;
+    if (old->kind == RS_PY_LIST && rs_same(name, "sharding"))
+        return set_stage(e, text);
+    if (old->kind == RS_PY_STRING && text && !rs_same(old->text, text))
+        return replace(e, name, (rs_py){.kind = RS_PY_STRING, .text = text});
+    if (old->kind == RS_PY_BOOL && rs_py_is_true(old) != rs_json_is_true(value))
+        return replace(e, name, (rs_py){.kind = RS_PY_BOOL, .integer = !old->integer});
+    if (old->kind == RS_PY_INT && rs_json_integer(&number, value) && number != old->integer &&
+        (number > 1 || old->integer > 0))
+        return replace(e, name, (rs_py){.kind = RS_PY_INT, .integer = number});
+    return RS_OK;
+}
+
+rs_status rs_paddle_draft_arguments(rs_target *target, const json_object *changes,
+                                    rs_arena *scratch, rs_error *err) {
+    const rs_saved *saved = rs_saved_by_same_trainer(target);
+    rs_py *arguments;
+    size_t file;
+    if (!saved || !saved->arguments || target->request->drops_training)
+        return RS_OK;
+    RS_TRY(rs_pickle_load(&arguments, saved->arguments, NULL, scratch, err));
+    editor e = {.members = members_of(arguments), .arena = scratch, .err = err};
+    RS_JSON_EACH (change, changes)
+        RS_TRY(set_member(&e, change.key, change.value));
+    if (!e.has_changed)
+        return rs_paddle_copy_file(target, RS_ARGUMENTS_NAME, saved->arguments, err);
+    RS_TRY(rs_target_add_file(&file, target, RS_ARGUMENTS_NAME, err));
+    rs_pickle_copier copier = {
+        .pickle = &target->drafts.items[file]->literal,
+        .file = saved->arguments,
+        .arena = scratch,
+    };
+    rs_pickle_begin(copier.pickle);
+    RS_TRY(rs_pickle_copy(&copier, arguments, err));
+    rs_pickle_end(copier.pickle);
+    return rs_note(&target->catalog, err, RS_ARGUMENTS_NAME " now describes the new job");
 }

@@ -24,13 +24,30 @@ typedef struct rs_dist_tensor {
 
 typedef RS_ARRAY(rs_dist_tensor) rs_dist_tensors;
 
+/* How a Paddle version writes a folder. */
+typedef struct rs_dist_style {
+    const char *module; /* of the metadata's classes */
+    bool has_dtypes;    /* and a flat_mapping: from 3.0 on */
+    bool has_ranges;    /* and global shapes: from 3.2 on */
+    bool is_safetensors;
+    rs_map by_key;           /* to paths */
+    RS_ARRAY(rs_text) paths; /* pickled: where a key was in a nested dict that was saved */
+} rs_dist_style;
+
+typedef struct rs_saved_flex {
+    rs_dist_style style; /* of the weights' folder */
+    bool is_bare;
+    rs_file *meta; /* model_meta.json, which describes the job that saved the EMA; or NULL */
+} rs_saved_flex;
+
 /* The metadata file with the highest id among some names, or NULL. */
 const char *rs_distcp_find_metadata(const rs_names *names);
 
 /* Reads the headers of a folder of the source, or with NULL of the source itself, and checks that
- * the files hold what the metadata says. The arena owns the result. */
-rs_status rs_distcp_load(rs_dist_tensors *out, rs_source *source, const char *folder,
-                         rs_arena *arena, rs_error *err);
+ * the files hold what the metadata says. The arena owns the result, and the catalog the style,
+ * which may be NULL. */
+rs_status rs_distcp_load(rs_dist_tensors *out, rs_dist_style *style, rs_source *source,
+                         const char *folder, rs_arena *arena, rs_error *err);
 
 /* One tensor-parallel rank's part of a tensor that is to be written. */
 typedef struct rs_dist_item {
@@ -42,8 +59,9 @@ typedef struct rs_dist_item {
 
 typedef RS_ARRAY(rs_dist_item) rs_dist_items;
 
-/* Drafts a folder. The parts of one tensor must follow each other. */
-rs_status rs_distcp_draft(rs_target *target, const char *folder, const rs_dist_items *items,
-                          rs_arena *scratch, rs_error *err);
+/* Drafts a folder, or with NULL the target itself. The parts of one tensor must follow each other.
+ * Without a style it is that of Paddle 3.3. */
+rs_status rs_distcp_draft(rs_target *target, const char *folder, const rs_dist_style *style,
+                          const rs_dist_items *items, rs_arena *scratch, rs_error *err);
 
 #endif

@@ -4,6 +4,7 @@
 #include "codec/safetensors.h"
 #include "io/folder.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 
 #define DATA_SUFFIX ".distcp"
@@ -26,9 +27,10 @@ typedef struct loader {
     rs_source *source;
     const char *folder; /* inside the source, or NULL */
     rs_names names;     /* in that folder */
-    const char *path;   /* of the metadata */
-    rs_names storage;   /* file names */
-    rs_map by_place;    /* to storage */
+    rs_file *metadata;
+    const char *path; /* of that */
+    rs_names storage; /* file names */
+    rs_map by_place;  /* to storage */
     RS_ARRAY(data_file) files;
     rs_map by_name; /* to files */
     rs_arena *arena;
@@ -253,13 +255,60 @@ static rs_status load_metadata(rs_py **out, loader *l) {
     if (!name)
         return rs_fail(l->err, RS_ECORRUPT, "%s/0.metadata is missing", path);
     RS_TRY(use_file(&file, l, name));
-    l->path = l->source->catalog->files.items[file]->path;
-    return rs_pickle_load(out, l->source->catalog->files.items[file], metadata_classes, l->arena,
-                          l->err);
+    l->metadata = l->source->catalog->files.items[file];
+    l->path = l->metadata->path;
+    return rs_pickle_load(out, l->metadata, metadata_classes, l->arena, l->err);
 }
 
-rs_status rs_distcp_load(rs_dist_tensors *out, rs_source *source, const char *folder,
-                         rs_arena *arena, rs_error *err) {
+/* The files of ranks without pieces, and those of earlier ids, are no part of the state. */
+static rs_status ignore_unlisted(loader *l) {
+    RS_EACH (listed, l->names) {
+        const char *name = *listed;
+        if (fnmatch("[0-9]*_[0-9]*.distcp", name, 0) != 0 &&
+            fnmatch("[0-9]*.metadata", name, 0) != 0 &&
+            fnmatch("[0-9]*_[0-9]*.safetensors", name, 0) != 0)
+            continue;
+        if (l->folder)
+            RS_TRY(rs_path_join(&name, l->folder, name, l->arena, l->err));
+        RS_TRY(rs_source_ignore(l->source, name, l->err));
+    }
+    return RS_OK;
+}
+
+static rs_status keep_paths(rs_dist_style *style, loader *l, const rs_py *mapping) {
+    rs_arena *arena = l->source->catalog->arena;
+    for (size_t i = 0; rs_py_string(rs_py_key_at(mapping, i)); i++) {
+        const char *key = rs_py_string(rs_py_key_at(mapping, i));
+        const rs_py *path = rs_py_at(mapping, i);
+        rs_text pickled = {.arena = arena};
+        if (rs_py_length(path) == 1 && rs_same(rs_py_string(rs_py_at(path, 0)), key))
+            continue;
+        rs_pickle_copier copier = {.pickle = &pickled, .file = l->metadata, .arena = l->arena};
+        RS_TRY(rs_pickle_copy(&copier, path, l->err));
+        RS_TRY(rs_arena_printf(&key, arena, l->err, "%s", key));
+        RS_TRY(rs_map_put(&style->by_key, key, style->paths.count, arena, l->err));
+        RS_PUSH(style->paths, pickled, arena, l->err);
+    }
+    return RS_OK;
+}
+
+static rs_status find_style(rs_dist_style *style, loader *l, const rs_py *top) {
+    const rs_catalog *catalog = l->source->catalog;
+    const rs_py *piece = rs_py_at(rs_py_at(rs_py_get(top, "state_dict_metadata"), 0), 0);
+    const char *callee = rs_py_callee(top);
+    if (!callee || l->files.count == 0)
+        return RS_OK;
+    style->has_dtypes = rs_py_get(piece, "dtype") != NULL;
+    style->has_ranges = rs_py_get(piece, "global_shape") != NULL;
+    style->is_safetensors =
+        rs_ends_with(catalog->files.items[l->files.items[0].file]->path, ".safetensors");
+    RS_TRY(keep_paths(style, l, rs_py_get(top, "flat_mapping")));
+    return rs_arena_printf(&style->module, catalog->arena, l->err, "%.*s",
+                           (int)strcspn(callee, " "), callee);
+}
+
+rs_status rs_distcp_load(rs_dist_tensors *out, rs_dist_style *style, rs_source *source,
+                         const char *folder, rs_arena *arena, rs_error *err) {
     loader l = {source, folder, .arena = arena, .err = err};
     rs_py *top;
     *out = (rs_dist_tensors){0};
@@ -278,5 +327,6 @@ rs_status rs_distcp_load(rs_dist_tensors *out, rs_source *source, const char *fo
             return fail_malformed(&l, tensor.key);
         RS_PUSH(*out, tensor, arena, err);
     }
-    return RS_OK;
+    RS_TRY(ignore_unlisted(&l));
+    return style ? find_style(style, &l, top) : RS_OK;
 }

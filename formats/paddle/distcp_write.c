@@ -1,97 +1,146 @@
 #include "distcp.h"
 
-#include "codec/pickle.h"
+#include <stdio.h>
 
-#define MODULE "paddle.distributed.flex_checkpoint.dcp.metadata"
 /* The loader reads each file whole into one rank's memory. */
 #define FILE_BYTES (256 * RS_MIB)
 
+static const rs_dist_style newest = {
+    .module = "paddle.distributed.flex_checkpoint.dcp.metadata",
+    .has_dtypes = true,
+    .has_ranges = true,
+};
+
 /* A data file that a rank is filling. */
 typedef struct open_file {
-    rs_draft *draft; /* NULL if there is none */
-    size_t file;
+    size_t number;
+    rs_items items; /* none if there is no such file */
+    uint64_t bytes;
 } open_file;
 
 typedef struct writer {
     rs_target *target;
     const char *folder;
+    const rs_dist_style *style;
     size_t files;
     rs_text pieces; /* the members of the metadata's three dicts */
     rs_text storage;
     rs_text mapping;
+    rs_arena *scratch;
     rs_error *err;
 } writer;
 
-static void close_file(open_file *data) {
-    if (!data->draft)
-        return;
-    rs_pickle_end_dict(&data->draft->literal);
-    rs_pickle_end(&data->draft->literal);
-    data->draft = NULL;
+static rs_label data_name(size_t number, const char *extension) {
+    rs_label name;
+    snprintf(name.text, sizeof name.text, "%zu_0.%s", number, extension);
+    return name;
 }
 
-static rs_status begin_pickle(open_file *out, writer *w, const char *name) {
-    RS_TRY(rs_arena_printf(&name, w->pieces.arena, w->err, "%s/%s", w->folder, name));
-    RS_TRY(rs_target_add_file(&out->file, w->target, name, w->err));
-    out->draft = w->target->drafts.items[out->file];
-    rs_pickle_begin(&out->draft->literal);
+static rs_status path_of(const char **out, writer *w, const char *name) {
+    return rs_arena_printf(out, w->scratch, w->err, "%s%s%s", w->folder ? w->folder : "",
+                           w->folder ? "/" : "", name);
+}
+
+static rs_status draft_pickled(writer *w, const char *path, const rs_items *items) {
+    size_t file;
+    RS_TRY(rs_target_add_file(&file, w->target, path, w->err));
+    rs_text *pickle = &w->target->drafts.items[file]->literal;
+    rs_pickle_begin(pickle);
+    rs_pickle_begin_dict(pickle);
+    RS_EACH (item, *items) {
+        rs_pickle_string(pickle, item->key);
+        RS_TRY(rs_draft_pickled(w->target, file, item, w->err));
+    }
+    rs_pickle_end_dict(pickle);
+    rs_pickle_end(pickle);
     return RS_OK;
 }
 
-static rs_status draft_array(open_file *data, writer *w, const rs_item *item) {
+static rs_status close_file(open_file *data, writer *w) {
+    bool is_safetensors = w->style->is_safetensors;
+    const char *path;
+    if (data->items.count == 0)
+        return RS_OK;
+    RS_TRY(
+        path_of(&path, w, data_name(data->number, is_safetensors ? "safetensors" : "distcp").text));
+    RS_TRY(is_safetensors
+               ? rs_draft_safetensors(w->target, path, &data->items, (const char *[]){NULL}, w->err)
+               : draft_pickled(w, path, &data->items));
+    *data = (open_file){0};
+    return RS_OK;
+}
+
+static rs_status add_array(open_file *data, writer *w, const rs_item *item) {
     rs_array array = {.dtype = rs_item_slot(w->target, item)->dtype,
                       .shape = rs_item_shape(w->target, item)};
-    if (data->draft && rs_draft_size(data->draft) + rs_array_bytes(&array) > FILE_BYTES)
-        close_file(data);
-    if (!data->draft) {
-        const char *name;
-        RS_TRY(rs_arena_printf(&name, w->pieces.arena, w->err, "%zu_0.distcp", w->files++));
-        RS_TRY(begin_pickle(data, w, name));
-        rs_pickle_begin_dict(&data->draft->literal);
-    }
-    rs_pickle_string(&data->draft->literal, item->key);
-    return rs_draft_pickled(w->target, data->file, item, w->err);
+    if (data->bytes + rs_array_bytes(&array) > FILE_BYTES)
+        RS_TRY(close_file(data, w));
+    if (data->items.count == 0)
+        data->number = w->files++;
+    data->bytes += rs_array_bytes(&array);
+    RS_PUSH(data->items, *item, w->scratch, w->err);
+    return RS_OK;
 }
 
 /* The fields that a piece and its storage index share. */
-static void put_place(rs_text *pickle, const rs_box *box) {
+static void put_place(rs_text *pickle, const rs_dist_style *style, const rs_box *box) {
     rs_shape offset = {.ndim = box->shape.ndim};
     memcpy(offset.dims, box->offset, sizeof offset.dims);
     rs_pickle_string(pickle, "global_offset");
     rs_pickle_shape(pickle, &offset);
-    rs_pickle_string(pickle, "local_shape");
-    rs_pickle_shape(pickle, &box->shape);
+    if (!style->has_ranges)
+        return;
     rs_pickle_string(pickle, "is_flattened");
     rs_pickle_bool(pickle, false);
     rs_pickle_string(pickle, "flattened_range");
     rs_pickle_none(pickle);
 }
 
-static void put_piece(rs_text *pickle, const rs_dist_item *part, rs_dtype dtype) {
-    rs_pickle_begin_object(pickle, MODULE, "LocalTensorMetadata");
-    put_place(pickle, &part->box);
-    rs_pickle_string(pickle, "dtype");
-    rs_pickle_string(pickle, rs_dtype_spell(dtype, RS_SPELL_LONG));
-    rs_pickle_string(pickle, "global_shape");
-    rs_pickle_shape(pickle, &part->whole);
+static void put_piece(writer *w, const rs_dist_item *part) {
+    rs_text *pickle = &w->pieces;
+    rs_pickle_begin_object(pickle, w->style->module, "LocalTensorMetadata");
+    put_place(pickle, w->style, &part->box);
+    rs_pickle_string(pickle, "local_shape");
+    rs_pickle_shape(pickle, &part->box.shape);
+    if (w->style->has_dtypes) {
+        rs_pickle_string(pickle, "dtype");
+        rs_pickle_string(
+            pickle, rs_dtype_spell(rs_item_slot(w->target, &part->item)->dtype, RS_SPELL_LONG));
+    }
+    if (w->style->has_ranges) {
+        rs_pickle_string(pickle, "global_shape");
+        rs_pickle_shape(pickle, &part->whole);
+    }
     rs_pickle_end_object(pickle);
 }
 
-static void put_storage(rs_text *pickle, const rs_dist_item *part, const char *file_name) {
-    rs_pickle_begin_object(pickle, MODULE, "LocalTensorIndex");
-    put_place(pickle, &part->box);
+/* It names a .distcp file even where the data is in safetensors files. */
+static void put_storage(writer *w, const rs_dist_item *part, size_t number) {
+    rs_text *pickle = &w->storage;
+    rs_pickle_begin_object(pickle, w->style->module, "LocalTensorIndex");
+    put_place(pickle, w->style, &part->box);
     rs_pickle_string(pickle, "tensor_key");
     rs_pickle_string(pickle, part->item.key);
-    rs_pickle_string(pickle, "replica_id");
-    rs_pickle_none(pickle);
+    if (w->style->has_ranges) {
+        rs_pickle_string(pickle, "local_shape");
+        rs_pickle_shape(pickle, &part->box.shape);
+        rs_pickle_string(pickle, "replica_id");
+        rs_pickle_none(pickle);
+    }
     rs_pickle_end_object(pickle);
-    rs_pickle_string(pickle, file_name);
+    rs_pickle_string(pickle, data_name(number, "distcp").text);
 }
 
 static void begin_tensor(writer *w, const char *key) {
+    size_t nested = rs_map_get(&w->style->by_key, key);
     rs_pickle_string(&w->pieces, key);
     rs_pickle_begin_list(&w->pieces);
     rs_pickle_string(&w->mapping, key);
+    if (nested != RS_NONE) {
+        const rs_text *path = &w->style->paths.items[nested];
+        rs_text_append(&w->mapping, path->bytes, path->size);
+        return;
+    }
     rs_pickle_begin_tuple(&w->mapping);
     rs_pickle_string(&w->mapping, key);
     rs_pickle_end_tuple(&w->mapping);
@@ -107,22 +156,32 @@ static rs_status put_dict(rs_text *pickle, const char *name, const rs_text *memb
 }
 
 static rs_status draft_metadata(writer *w) {
-    open_file metadata;
-    RS_TRY(begin_pickle(&metadata, w, "0.metadata"));
-    rs_text *pickle = &metadata.draft->literal;
-    rs_pickle_begin_object(pickle, MODULE, "Metadata");
+    const char *path;
+    size_t file;
+    RS_TRY(path_of(&path, w, "0.metadata"));
+    RS_TRY(rs_target_add_file(&file, w->target, path, w->err));
+    rs_text *pickle = &w->target->drafts.items[file]->literal;
+    rs_pickle_begin(pickle);
+    rs_pickle_begin_object(pickle, w->style->module, "Metadata");
     RS_TRY(put_dict(pickle, "state_dict_metadata", &w->pieces, w->err));
     RS_TRY(put_dict(pickle, "storage_metadata", &w->storage, w->err));
-    RS_TRY(put_dict(pickle, "flat_mapping", &w->mapping, w->err));
+    if (w->style->has_dtypes)
+        RS_TRY(put_dict(pickle, "flat_mapping", &w->mapping, w->err));
     rs_pickle_end_object(pickle);
     rs_pickle_end(pickle);
     return RS_OK;
 }
 
 /* A file holds at most one piece of a tensor, so each rank fills files of its own. */
-rs_status rs_distcp_draft(rs_target *target, const char *folder, const rs_dist_items *items,
-                          rs_arena *scratch, rs_error *err) {
-    writer w = {target, folder, .err = err};
+rs_status rs_distcp_draft(rs_target *target, const char *folder, const rs_dist_style *style,
+                          const rs_dist_items *items, rs_arena *scratch, rs_error *err) {
+    writer w = {
+        .target = target,
+        .folder = folder,
+        .style = style && style->module ? style : &newest,
+        .scratch = scratch,
+        .err = err,
+    };
     w.pieces.arena = w.storage.arena = w.mapping.arena = scratch;
     int ranks = target->catalog.layout.topology.tp;
     open_file *files;
@@ -132,13 +191,13 @@ rs_status rs_distcp_draft(rs_target *target, const char *folder, const rs_dist_i
         open_file *data = &files[part->rank];
         if (i == 0 || !rs_same(part[-1].item.key, part->item.key))
             begin_tensor(&w, part->item.key);
-        RS_TRY(draft_array(data, &w, &part->item));
-        put_piece(&w.pieces, part, rs_item_slot(target, &part->item)->dtype);
-        put_storage(&w.storage, part, data->draft->name + strlen(folder) + 1);
+        RS_TRY(add_array(data, &w, &part->item));
+        put_piece(&w, part);
+        put_storage(&w, part, data->number);
         if (i + 1 == items->count || !rs_same(part[1].item.key, part->item.key))
             rs_pickle_end_list(&w.pieces);
     }
     for (int rank = 0; rank < ranks; rank++)
-        close_file(&files[rank]);
+        RS_TRY(close_file(&files[rank], &w));
     return draft_metadata(&w);
 }

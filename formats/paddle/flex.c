@@ -2,14 +2,16 @@
  * The loader cuts boxes again for any pipeline and sharding. */
 #include "distcp.h"
 
-const char *const rs_flex_folders[RS_FLEX_PART_COUNT] = {"model_state", "optimizer_state",
-                                                         "master_weight"};
+const char *const rs_flex_folders[RS_SET_COUNT] = {"model_state", "optimizer_state",
+                                                   "master_weight"};
 
 typedef struct writer {
+    rs_target *target;
     rs_catalog *catalog;
     rs_recipes recipes;
-    rs_dist_items items[RS_FLEX_PART_COUNT];
+    rs_dist_items items[RS_SET_COUNT];
     const char *in_rank_order; /* a tensor that makes the files depend on tp, or NULL */
+    bool is_padded;            /* the vocabulary has other spare rows than the source's */
     rs_arena *scratch;
     rs_error *err;
 } writer;
@@ -34,11 +36,15 @@ static rs_status list_slot(writer *w, size_t first, int slot, const rs_recipe *r
     part.whole = part.box.shape;
     part.whole.dims[axis] *= ranks;
     RS_TRY(key_of(&part.item.key, w, view->name, slot));
-    rs_flex_part folder = slot == RS_MASTER ? RS_FLEX_MASTER : RS_FLEX_OPTIMIZER;
+    rs_set set = slot == RS_WEIGHT   ? RS_MODEL_SET
+                 : slot == RS_MASTER ? RS_MASTER_SET
+                                     : RS_OPTIMIZER_SET;
+    if (rs_job_lacks(w->target, set, part.item.key))
+        return RS_OK;
     for (part.rank = 0; part.rank < ranks; part.rank++) {
         part.item.view = rs_layout_cell(layout, (rs_cell){.tp = part.rank}).begin + first;
         part.box.offset[axis] = part.rank * part.box.shape.dims[axis];
-        RS_PUSH(w->items[slot == RS_WEIGHT ? RS_FLEX_MODEL : folder], part, w->scratch, w->err);
+        RS_PUSH(w->items[set], part, w->scratch, w->err);
     }
     return RS_OK;
 }
@@ -55,44 +61,92 @@ static rs_status list_tensor(writer *w, size_t index) {
                        view->name);
     if (rs_recipe_is_in_rank_order(recipe) && recipe->split == 0 && !w->in_rank_order)
         w->in_rank_order = view->name;
+    if (recipe && recipe->is_vocabulary) {
+        const rs_param *param = rs_view_param(view, model);
+        uint64_t ranks = view->is_split ? w->catalog->layout.topology.tp : 1;
+        w->is_padded |= view->shape.dims[view->is_transposed] * ranks != rs_param_held_rows(param);
+    }
     for (int slot = 0; slot < model->slot_count; slot++)
         if (rs_param_has(rs_view_param(view, model), slot))
             RS_TRY(list_slot(w, index, slot, recipe));
     return RS_OK;
 }
 
-static rs_status add_notes(writer *w, rs_target *target) {
+/* The EMA's folder is carried as it is, as the Trainer cuts it for any job that has its tensors.
+ * An older one has no metadata, and each rank loads its own file. */
+static rs_status keep_ema(writer *w, const rs_flags *flags) {
+    rs_target *target = w->target;
+    const rs_saved *saved = rs_saved_by_same_trainer(target);
+    const rs_layout *old = &target->source->layout;
+    const rs_layout *layout = &w->catalog->layout;
+    if (!saved || !saved->flex || !rs_same_fusion(old->variant, layout->variant) ||
+        target->request->dtype != RS_NO_DTYPE)
+        return rs_paddle_lose_files(target, RS_PADDLE_EMA, "has other tensors than the new job",
+                                    w->err);
+    const int *degrees = saved->job.degrees;
+    bool has_same_tp = old->topology.tp == layout->topology.tp;
+    bool has_same_ranks = has_same_tp && flags->job.pp <= (int)rs_max(degrees[RS_AXIS_PP], 1) &&
+                          flags->job.pp >= degrees[RS_AXIS_PP] &&
+                          flags->job.sharding == (int)rs_max(degrees[RS_AXIS_SHARD], 1) &&
+                          (int)flags->job.strategy + 1 == (int)rs_max(saved->job.strategy, 1);
+    bool has_metadata = rs_catalog_attachment(target->source, "ema_state/0.metadata") != NULL;
+    bool has_same_order = has_same_tp || (!w->in_rank_order && !w->is_padded);
+    if (!has_same_order || (!has_metadata && !has_same_ranks))
+        RS_TRY(
+            rs_paddle_lose_files(target, RS_PADDLE_EMA, "is laid out for the old ranks", w->err));
+    if (!saved->flex->meta || target->request->drops_training)
+        return RS_OK;
+    return rs_paddle_copy_file(target, RS_META_NAME, saved->flex->meta, w->err);
+}
+
+static rs_status advise(writer *w) {
     rs_catalog *catalog = w->catalog;
     if (w->in_rank_order)
-        RS_TRY(rs_note(catalog, w->err,
-                       "the job must have tp %d: at any other, Paddle loads '%s' with its columns "
-                       "out of order, and reports nothing; convert with --tp for that job",
-                       catalog->layout.topology.tp, w->in_rank_order));
-    if (!rs_model_is_trained(&catalog->model)) {
-        target->resume_with = (rs_text){.arena = catalog->arena};
+        RS_TRY(rs_note_action(
+            catalog, w->err,
+            "the job must have tp %d: at any other, Paddle loads '%s' with its columns "
+            "out of order, and reports nothing; convert with --tp for that job",
+            catalog->layout.topology.tp, w->in_rank_order));
+    if (!rs_paddle_resumes(w->target)) {
+        w->target->resume_with = (rs_text){.arena = catalog->arena};
         return rs_note(catalog, w->err,
-                       "there is no optimizer state, so only paddle.distributed.load_state_dict "
-                       "reads model_state; a Trainer starts from --to hf");
+                       "paddle.distributed.load_state_dict reads these weights; a Trainer starts "
+                       "from --to hf");
     }
-    if (w->items[RS_FLEX_MASTER].count > 0 || rs_main_dtype(&catalog->model) == RS_F32)
+    if (w->items[RS_MASTER_SET].count > 0 || rs_main_dtype(&catalog->model) == RS_F32 ||
+        !rs_model_is_trained(&catalog->model))
         return RS_OK;
-    return rs_note(catalog, w->err,
-                   "there are no master weights, so a job that keeps them cannot resume from this");
+    return rs_note_action(catalog, w->err,
+                          "resume in a job that keeps no master weights, as the source has none; "
+                          "or convert with --dtype fp32");
+}
+
+static rs_status finish(writer *w) {
+    const json_object *decay = rs_paddle_argument(w->catalog, "zcc_save_ema_coef");
+    rs_flags flags;
+    RS_TRY(rs_structured_finish(&flags, w->target, w->err));
+    RS_TRY(keep_ema(w, &flags));
+    if (decay && rs_catalog_state(w->target->source, RS_PADDLE_EMA) &&
+        rs_target_keeps(w->target, RS_PADDLE_EMA))
+        rs_json_put_value(&flags.given, "zcc_save_ema_coef", decay);
+    RS_TRY(rs_flags_finish(&flags, w->err));
+    return advise(w);
 }
 
 static rs_status draft_all(rs_target *target, rs_arena *scratch, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
-    writer w = {.catalog = catalog, .scratch = scratch, .err = err};
+    const rs_saved *saved = rs_source_saved(target);
+    const rs_saved_flex *kept = saved && target->pattern == target->source ? saved->flex : NULL;
+    writer w = {.target = target, .catalog = catalog, .scratch = scratch, .err = err};
     RS_TRY(rs_structured_begin(target, err));
     RS_TRY(rs_stored_recipes(&w.recipes, catalog, scratch, err));
     size_t count = rs_layout_cell(&catalog->layout, (rs_cell){0}).end;
     for (size_t index = 0; index < count; index++)
         RS_TRY(list_tensor(&w, index));
-    int folders = rs_model_is_trained(&catalog->model) ? RS_FLEX_PART_COUNT : 1;
-    for (int part = 0; part < folders; part++)
-        RS_TRY(rs_distcp_draft(target, rs_flex_folders[part], &w.items[part], scratch, err));
-    RS_TRY(rs_structured_finish(target, err));
-    return add_notes(&w, target);
+    for (int set = 0; set < (rs_paddle_resumes(target) ? RS_SET_COUNT : 1); set++)
+        RS_TRY(rs_distcp_draft(target, kept && kept->is_bare ? NULL : rs_flex_folders[set],
+                               kept ? &kept->style : NULL, &w.items[set], scratch, err));
+    return finish(&w);
 }
 
 static rs_status draft_flex(rs_target *target, rs_error *err) {

@@ -27,7 +27,8 @@ typedef struct reader {
     rs_catalog *catalog;
     rs_arena *scratch;
     bool is_bare;
-    rs_dist_tensors folders[RS_FLEX_PART_COUNT];
+    rs_saved *saved;
+    rs_dist_tensors folders[RS_SET_COUNT];
     RS_ARRAY(entry) entries;
     rs_sightings sightings;
     rs_map by_name;
@@ -37,7 +38,7 @@ typedef struct reader {
 } reader;
 
 static bool has_trainer_folder(const rs_source *source) {
-    for (int part = 0; part < RS_FLEX_PART_COUNT; part++)
+    for (int part = 0; part < RS_SET_COUNT; part++)
         if (rs_source_has(source, rs_flex_folders[part]))
             return true;
     return false;
@@ -52,26 +53,29 @@ bool rs_flex_probe(const rs_source *source) {
 
 /* ---- Keys. ---- */
 
-static rs_status parse_key(const char **name, int *slot, reader *r, rs_flex_part part,
-                           const char *key) {
+static rs_status parse_key(const char **name, int *slot, reader *r, rs_set part, const char *key) {
     *name = key;
-    *slot = part == RS_FLEX_MODEL ? RS_WEIGHT : RS_MASTER;
-    if (part == RS_FLEX_OPTIMIZER)
+    *slot = part == RS_MODEL_SET ? RS_WEIGHT : RS_MASTER;
+    if (part == RS_OPTIMIZER_SET)
         return rs_state_key_parse(name, slot, r->catalog, key, '.', r->scratch, r->err);
-    if (part == RS_FLEX_MODEL)
+    if (part == RS_MODEL_SET)
         return RS_OK;
     if (!rs_ends_with(key, RS_FLEX_MASTER_SUFFIX))
-        return rs_fail(r->err, RS_ECORRUPT, "'%s' is not the key of a master weight", key);
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "'%s' is not the key of a master weight, NAME" RS_FLEX_MASTER_SUFFIX, key);
     return rs_arena_printf(name, r->scratch, r->err, "%.*s",
                            (int)(strlen(key) - strlen(RS_FLEX_MASTER_SUFFIX)), key);
 }
 
-static rs_status add_entry(reader *r, rs_flex_part part, const rs_dist_tensor *stored) {
+static rs_status add_entry(reader *r, rs_set part, const rs_dist_tensor *stored) {
     entry e = {.stored = stored};
     rs_sighting seen = {.shape = stored->shape, .has_shape = true, .path = stored->path};
     if (parse_key(&seen.name, &e.slot, r, part, stored->key) != RS_OK)
         return rs_wrap(r->err, "%s", stored->path);
+    RS_TRY(rs_saved_add_key(r->catalog, part, stored->key, r->err));
     e.tensor = rs_map_get(&r->by_name, seen.name);
+    if (e.tensor != RS_NONE && r->source->options->skips_optimizer)
+        return RS_OK;
     if (e.tensor == RS_NONE && e.slot > RS_MASTER)
         return rs_fail(r->err, RS_ECORRUPT,
                        "%s lists '%s', but there is no such weight; the folders are from different "
@@ -86,21 +90,39 @@ static rs_status add_entry(reader *r, rs_flex_part part, const rs_dist_tensor *s
     return RS_OK;
 }
 
-static rs_status load_folder(reader *r, rs_flex_part part) {
-    RS_TRY(rs_distcp_load(&r->folders[part], r->source, r->is_bare ? NULL : rs_flex_folders[part],
-                          r->scratch, r->err));
+static rs_status load_folder(reader *r, rs_set part) {
+    RS_TRY(rs_distcp_load(&r->folders[part], part == RS_MODEL_SET ? &r->saved->flex->style : NULL,
+                          r->source, r->is_bare ? NULL : rs_flex_folders[part], r->scratch,
+                          r->err));
     RS_EACH (stored, r->folders[part])
         RS_TRY(add_entry(r, part, stored));
     return RS_OK;
 }
 
+/* A job may leave out weights that have masters. Only a family can show that none is missing, and
+ * so that masters which cannot be read are not needed. */
+static rs_status load_needed_masters(reader *r) {
+    rs_status status = load_folder(r, RS_MASTER_SET);
+    bool is_unreadable = status == RS_ECORRUPT || status == RS_EUNSUPPORTED;
+    RS_TRY(is_unreadable && r->catalog->model.family ? RS_OK : status);
+    return rs_source_ignore(r->source, rs_flex_folders[RS_MASTER_SET], r->err);
+}
+
 static rs_status load_folders(reader *r) {
-    RS_TRY(load_folder(r, RS_FLEX_MODEL));
-    if (r->is_bare || (!rs_source_has(r->source, rs_flex_folders[RS_FLEX_MASTER]) &&
-                       !rs_source_has(r->source, rs_flex_folders[RS_FLEX_OPTIMIZER])))
+    size_t meta;
+    RS_TRY(load_folder(r, RS_MODEL_SET));
+    if (rs_source_has(r->source, RS_META_NAME)) {
+        RS_TRY(rs_source_use(&meta, r->source, RS_META_NAME, r->err));
+        r->saved->flex->meta = r->catalog->files.items[meta];
+    }
+    if (r->is_bare || (!rs_source_has(r->source, rs_flex_folders[RS_MASTER_SET]) &&
+                       !rs_source_has(r->source, rs_flex_folders[RS_OPTIMIZER_SET])))
         return RS_OK;
-    RS_TRY(load_folder(r, RS_FLEX_MASTER));
-    return load_folder(r, RS_FLEX_OPTIMIZER);
+    if (r->source->options->skips_optimizer)
+        return load_needed_masters(r);
+    r->saved->has_optimizer = true;
+    RS_TRY(load_folder(r, RS_MASTER_SET));
+    return load_folder(r, RS_OPTIMIZER_SET);
 }
 
 /* ---- The order of fused columns. ---- */
@@ -153,7 +175,7 @@ static rs_status find_order(reader *r, const entry *e) {
     if (rs_recipe_is_in_rank_order(recipe))
         ranks = count_cuts(e->stored, recipe->is_transposed);
     if (ranks == 0 || ranks > RS_MAX_DEGREE || (t->ranks && ranks != (uint64_t)t->ranks))
-        return rs_fail(r->err, RS_ECORRUPT,
+        return rs_fail(r->err, ranks == 0 ? RS_EUNSUPPORTED : RS_ECORRUPT,
                        "%s: '%s' is not cut into the equal parts that its weight is, so the order "
                        "of its fused columns is unknown",
                        e->stored->path, e->stored->key);
@@ -187,6 +209,9 @@ static rs_status find_view(size_t *out, reader *r, tensor *t, const rs_box *box)
 static rs_status add_slot(reader *r, const entry *e) {
     const rs_sighting *seen = &r->sightings.items[e->tensor];
     bool is_scalar = rs_slot_is_scalar(e->slot, &e->stored->shape, &seen->shape);
+    rs_array whole = {.key = e->stored->key, .shape = e->stored->shape};
+    RS_TRY(rs_paddle_check_state_shape(r->catalog, e->slot, &whole, &seen->shape, e->stored->path,
+                                       r->err));
     if (!is_scalar && !rs_shape_equal(&e->stored->shape, &seen->shape))
         return rs_fail(r->err, RS_ECORRUPT,
                        "%s gives '%s' shape %s, but its weight has %s; the folders are from "
@@ -220,11 +245,12 @@ static int find_tp(const reader *r) {
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     reader r = {source, source->catalog, scratch, !has_trainer_folder(source), .err = err};
-    rs_trainer trainer;
-    rs_job job = {0};
     if (!r.is_bare)
         RS_TRY(rs_source_adopt_outer_config(source, err));
-    RS_TRY(rs_paddle_read_trainer(&trainer, &job, source, true, err));
+    RS_TRY(rs_paddle_read_side_files(&r.saved, source, err));
+    RS_NEW(r.saved->flex, 1, r.catalog->arena, err);
+    r.saved->flex->is_bare = r.is_bare;
+    rs_paddle_find_trainer(source, true);
     RS_TRY(load_folders(&r));
     RS_TRY(rs_bind(r.catalog, RS_PADDLE, &r.sightings, err));
     RS_TRY(rs_stored_recipes(&r.recipes, r.catalog, scratch, err));
@@ -233,7 +259,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         if (r.sightings.items[e->tensor].view != RS_NONE)
             RS_TRY(add_slot(&r, e));
     r.catalog->layout.topology.tp = find_tp(&r);
-    rs_catalog_derive_weights(r.catalog, job.is_fp16 ? RS_F16 : RS_BF16);
+    rs_catalog_derive_weights(r.catalog, rs_paddle_weight_dtype(r.catalog));
     return rs_paddle_note_frozen(r.catalog, err);
 }
 

@@ -1,43 +1,42 @@
 /* The `paddle` format: what PaddleNLP's Trainer saves without unified_checkpoint. */
 #include "hybrid.h"
 
+/* Beside weights in Hugging Face's files, an optimizer file is that format's attachment. */
 static bool probe(const rs_source *source) {
+    bool has_other_weights = rs_source_has(source, "model.safetensors") ||
+                             rs_source_has(source, "model.safetensors.index.json");
     rs_rank_file kind;
     rs_rank rank;
     RS_EACH (name, source->names)
-        if (rs_rank_file_parse(&kind, &rank, *name))
+        if (rs_rank_file_parse(&kind, &rank, *name) &&
+            (kind != RS_OPTIMIZER_FILE || !has_other_weights))
             return true;
     return false;
 }
 
-rs_status rs_paddle_note_frozen(rs_catalog *catalog, rs_error *err) {
-    const rs_param *first = NULL;
-    size_t count = 0;
-    RS_EACH (param, catalog->model.params)
-        if (!rs_param_is_trained(param) && rs_param_has(param, RS_WEIGHT) && count++ == 0)
-            first = param;
-    if (!first || count == catalog->model.params.count)
-        return RS_OK;
-    return rs_note(catalog, err,
-                   "%zu tensor(s) have no optimizer state, and count as frozen; the first is '%s'",
-                   count, first->name);
-}
-
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
-    rs_hybrid_reader r = {source, source->catalog, scratch, .err = err};
-    RS_TRY(rs_paddle_read_side_files(&r.job, source, err));
+    rs_catalog *catalog = source->catalog;
+    rs_hybrid_reader r = {.source = source, .catalog = catalog, .scratch = scratch, .err = err};
+    rs_saved *saved;
+    RS_TRY(rs_paddle_read_side_files(&saved, source, err));
+    RS_NEW(saved->hybrid, 1, catalog->arena, err);
+    r.job = saved->job;
+    r.kept = saved->hybrid;
     if (rs_source_has(source, RS_LORA_CONFIG_NAME))
-        RS_TRY(rs_source_json(&r.catalog->model.adapter_config, source, RS_LORA_CONFIG_NAME,
-                              r.catalog->arena, err));
+        RS_TRY(rs_source_json(&catalog->model.adapter_config, source, RS_LORA_CONFIG_NAME,
+                              catalog->arena, err));
     RS_TRY(rs_hybrid_survey(&r));
     RS_TRY(rs_hybrid_read_weights(&r));
-    if (!r.has_optimizer)
-        return RS_OK;
-    RS_TRY(rs_judge_static_names(r.catalog, scratch, err));
-    RS_TRY(rs_hybrid_read_optimizer(&r));
-    RS_TRY(rs_hybrid_explain_shares(&r));
-    RS_TRY(rs_hybrid_check_swaps(&r));
-    return rs_paddle_note_frozen(r.catalog, err);
+    saved->has_optimizer = r.has_optimizer && !r.takes_only_masters;
+    if (saved->has_optimizer)
+        RS_TRY(rs_judge_static_names(catalog, scratch, err));
+    if (r.has_optimizer) {
+        RS_TRY(rs_hybrid_read_optimizer(&r));
+        RS_TRY(rs_hybrid_explain_shares(&r));
+        RS_TRY(rs_hybrid_check_swaps(&r));
+    }
+    RS_TRY(rs_entries_declare(&r));
+    return saved->has_optimizer ? rs_paddle_note_frozen(catalog, err) : RS_OK;
 }
 
 static rs_status read_hybrid(rs_source *source, rs_error *err) {

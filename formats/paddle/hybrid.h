@@ -5,12 +5,8 @@
 #include "codec/array.h"
 #include "layout/binder.h"
 #include "layout/format.h"
+#include "saved.h"
 
-#define RS_PADDLE "paddle"
-#define RS_META_NAME "model_meta.json"
-#define RS_STATE_NAME "trainer_state.json"
-#define RS_PICKLED_STATE_NAME "trainer_state.bin"
-#define RS_ARGUMENTS_NAME "training_args.bin"
 #define RS_LORA_CONFIG_NAME "lora_config.json"
 #define RS_NAME_TABLE "StructuredToParameterName@@"
 #define RS_MASTERS_KEY "master_weights"
@@ -20,17 +16,11 @@
 
 /* ---- names.c: file names and optimizer keys. ---- */
 
-typedef enum rs_axis {
-    RS_AXIS_TP,
-    RS_AXIS_PP,
-    RS_AXIS_SHARD,
-    RS_AXIS_MOE,
-    RS_AXIS_COUNT
-} rs_axis;
 typedef enum rs_rank_file {
     RS_WEIGHTS_FILE,
     RS_OPTIMIZER_FILE,
-    RS_ADAPTERS_FILE /* in place of the weights */
+    RS_ADAPTERS_FILE,     /* in place of the weights */
+    RS_SAFE_WEIGHTS_FILE, /* likewise, from PaddleFormers with save_to_hf */
 } rs_rank_file;
 
 /* A rank's position. -1 stands for an axis that its file names leave out. */
@@ -53,30 +43,36 @@ int64_t rs_paddle_dtype_code(rs_dtype dtype);
 const char *rs_accumulator_of_slot(const char *slot);
 const char *rs_slot_of_accumulator(const char *accumulator);
 
-/* ---- side_files.c: the scheduler, loss scaler, trainer state and training arguments. ---- */
+/* The array of a tensor in either form that paddle.save gives it, or NULL. */
+static inline const rs_py *rs_py_tensor(const rs_py *value) {
+    bool is_pair =
+        value->kind == RS_PY_TUPLE && rs_py_length(value) == 2 && rs_py_string(rs_py_at(value, 0));
+    const rs_py *array = is_pair ? rs_py_at(value, 1) : value;
+    return rs_py_is_array(array) ? array : NULL;
+}
 
-/* What training_args.bin says of the job. Zero is unknown. */
-typedef struct rs_job {
-    int degrees[RS_AXIS_COUNT];
-    uint64_t bucket_bytes;
-    bool overlap;
-    bool omits_optimizer; /* ignore_save_lr_and_optim */
-    bool is_fp16;
-    bool is_known; /* the file was understood */
-} rs_job;
+/* ---- What a source holds beside its parameters' state. ---- */
 
-/* arguments.c: also keeps the scalar arguments in the run state, as "training_args" of "paddle". */
-rs_status rs_paddle_read_arguments(rs_job *job, rs_source *source, rs_arena *scratch,
-                                   rs_error *err);
-rs_status rs_paddle_read_side_files(rs_job *job, rs_source *source, rs_error *err);
-/* PaddleFormers 1.x reads the trainer's state from a pickle, and all others from JSON. */
-rs_status rs_paddle_draft_side_files(rs_target *target, bool pickles_state, rs_error *err);
-/* NULL if the catalog has no such attachment. */
-const rs_attachment *rs_paddle_attachment(const rs_catalog *catalog, const char *name);
-/* Reports the parameters that a trained source has no optimizer state for. */
-rs_status rs_paddle_note_frozen(rs_catalog *catalog, rs_error *err);
-/* Completes the run state and the beta powers of a target, and reports what it assumes. */
-rs_status rs_paddle_complete_state(rs_target *target, rs_error *err);
+/* The entries of one file that belong to no parameter. */
+typedef struct rs_entries {
+    rs_text pairs;       /* pickled: key, value, key, value... */
+    rs_text table;       /* likewise, their rows in the file's table of names */
+    const char *example; /* for messages; NULL if there are none */
+    bool is_of_rank;
+    bool is_too_large;
+} rs_entries;
+
+typedef struct rs_saved_hybrid {
+    rs_entries *entries[2]; /* of weights and optimizer files: (cells, sharding) */
+    bool is_per_rank[2];
+    rs_entries scheduler; /* the copy in the first optimizer file */
+    bool has_empty_masters;
+    bool has_own_owners; /* which no rule predicts */
+    json_object *meta;   /* NULL in the plain variant */
+    json_object **cells;
+    const char *unknown_meta; /* describes a member that we do not know, or is NULL */
+    bool has_uneven_meta;     /* the cells differ in such members */
+} rs_saved_hybrid;
 
 /* ---- The reader. ---- */
 
@@ -85,13 +81,16 @@ typedef struct rs_hybrid_reader {
     rs_catalog *catalog;
     rs_arena *scratch; /* lives while reading */
     rs_job job;
-    json_object *meta;   /* model_meta.json, or NULL in the plain variant */
-    json_object **cells; /* (cells) the sharded variant's entry for each */
-    bool names_shards;   /* optimizer files have a shard in their names */
-    bool names_experts;  /* files have an expert rank in their names, even if there is only one */
-    bool is_lora;        /* the weights are in files of adapters */
-    bool is_joined;      /* one of those for all tensor-parallel ranks */
+    rs_saved_hybrid *kept;
+    json_object *meta;     /* model_meta.json, or NULL in the plain variant */
+    json_object **cells;   /* (cells) the sharded variant's entry for each */
+    bool names_shards;     /* optimizer files have a shard in their names */
+    bool names_experts;    /* files have an expert rank in their names, even if there is only one */
+    bool is_lora;          /* the weights are in files of adapters */
+    bool is_joined;        /* one of those for all tensor-parallel ranks */
+    bool has_safe_weights; /* they are in safetensors files */
     bool has_optimizer;
+    bool takes_only_masters; /* of the optimizer, as the weights are rounded from them */
     bool is_strategy_known;
     rs_error *err;
 } rs_hybrid_reader;
@@ -118,6 +117,24 @@ rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r);
 /* swaps.c: exposes optimizer files under each other's names, where weights are stored too. */
 rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r);
 
+/* ---- entries.c ---- */
+
+rs_entries *rs_entries_of(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell cell, int shard);
+/* Keeps a pair of a file's dict. */
+rs_status rs_entries_add(rs_entries *entries, const rs_py *dict, size_t index, rs_file *file,
+                         rs_arena *arena, rs_error *err);
+/* After all files are read. */
+rs_status rs_entries_declare(rs_hybrid_reader *r);
+/* Those that a file of the target gets. */
+const rs_entries *rs_entries_for(const rs_target *target, rs_rank_file kind, rs_cell cell,
+                                 int shard);
+
+/* ---- meta.c ---- */
+
+rs_status rs_meta_declare_unknown(rs_hybrid_reader *r);
+/* Drafts model_meta.json for the sharded variant, and loses what the source's has no place for. */
+rs_status rs_meta_draft(rs_target *target, bool is_sharded, rs_error *err);
+
 /* ---- lora.c: checkpoints of adapters alone. ---- */
 
 /* Records a view's part of an array that joins the weights of all tensor-parallel ranks. */
@@ -141,10 +158,8 @@ rs_status rs_assign_static_names(rs_target *target, rs_error *err);
 rs_status rs_predict_static_names(rs_catalog *catalog, rs_error *err);
 /* Records whether a source's static names are those that would be predicted. */
 rs_status rs_judge_static_names(rs_catalog *catalog, rs_arena *scratch, rs_error *err);
-/* resume.c: the flags that resume from the target. */
-rs_status rs_hybrid_resume_flags(rs_target *target, bool is_sharded, rs_error *err);
-/* Those of them that describe the model: its type and fusion. */
-void rs_paddle_add_model_flags(rs_text *flags, const rs_catalog *catalog);
+/* advice.c: the flags and the side files, and what else the job must be told. */
+rs_status rs_hybrid_finish(rs_target *target, bool is_sharded, rs_error *err);
 /* write.c */
 rs_status rs_hybrid_draft(rs_target *target, rs_error *err);
 

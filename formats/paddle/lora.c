@@ -169,11 +169,7 @@ rs_status rs_lora_settle(rs_target *target, rs_error *err) {
         return rs_fail(err, RS_EUSAGE, "PaddleNLP cannot resume adapters with --ep");
     catalog->is_plain = true;
     catalog->layout.variant.omits_frozen = true;
-    if (topology->sharding == 1)
-        return RS_OK;
-    return rs_note(catalog, err,
-                   "only the trained tensors are sharded: the job must pass just them to "
-                   "set_optimizer_grouped_parameters");
+    return RS_OK;
 }
 
 rs_status rs_lora_draft_config(rs_target *target, int tp, rs_error *err) {

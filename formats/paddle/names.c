@@ -11,6 +11,7 @@ static const struct {
     [RS_WEIGHTS_FILE] = {"model_state", ".pdparams"},
     [RS_OPTIMIZER_FILE] = {"optimizer", ".pdopt"},
     [RS_ADAPTERS_FILE] = {"lora_model_state", ".pdparams"},
+    [RS_SAFE_WEIGHTS_FILE] = {"model", ".safetensors"},
 };
 static const struct {
     const char *slot;
@@ -37,15 +38,30 @@ rs_label rs_rank_file_name(rs_rank_file kind, rs_rank rank) {
     return name;
 }
 
-bool rs_rank_file_parse(rs_rank_file *kind, rs_rank *rank, const char *name) {
-    *kind = rs_starts_with(name, rank_files[RS_OPTIMIZER_FILE].stem) ? RS_OPTIMIZER_FILE
-                                                                     : RS_WEIGHTS_FILE;
-    if (rs_starts_with(name, rank_files[RS_ADAPTERS_FILE].stem))
-        *kind = RS_ADAPTERS_FILE;
-    size_t stem_length = strlen(rank_files[*kind].stem);
-    if (!rs_starts_with(name, rank_files[*kind].stem) || name[stem_length] != '.' ||
-        !rs_ends_with(name, rank_files[*kind].extension))
+/* Whether the part of a name after its stem and a dot begins with a position. */
+static bool starts_with_axis(const char *suffix) {
+    for (int axis = 0; axis < RS_AXIS_COUNT; axis++)
+        if (rs_starts_with(suffix, axis_words[axis]) &&
+            strspn(suffix + strlen(axis_words[axis]), "0123456789") > 0)
+            return true;
+    return false;
+}
+
+/* A lone model.safetensors is another format's. */
+static bool is_of_kind(const char *name, rs_rank_file kind) {
+    if (!rs_starts_with(name, rank_files[kind].stem) ||
+        !rs_ends_with(name, rank_files[kind].extension))
         return false;
+    const char *rest = name + strlen(rank_files[kind].stem);
+    return (*rest == '.' && starts_with_axis(rest + 1)) ||
+           (kind != RS_SAFE_WEIGHTS_FILE && rs_same(rest, rank_files[kind].extension));
+}
+
+bool rs_rank_file_parse(rs_rank_file *kind, rs_rank *rank, const char *name) {
+    for (*kind = 0; !is_of_kind(name, *kind); ++*kind)
+        if (*kind == RS_SAFE_WEIGHTS_FILE)
+            return false;
+    size_t stem_length = strlen(rank_files[*kind].stem);
     for (int axis = 0; axis < RS_AXIS_COUNT; axis++) {
         const char *word = strstr(name + stem_length, axis_words[axis]);
         long position = word ? strtol(word + strlen(axis_words[axis]), NULL, 10) : -1;

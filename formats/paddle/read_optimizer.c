@@ -2,7 +2,6 @@
 #include "hybrid.h"
 
 #include "codec/items.h"
-#include "codec/pickle.h"
 
 #define LONGEST_KEY 1024
 
@@ -24,6 +23,7 @@ struct file_reader {
     size_t file;
     rs_status (*visit)(file_reader *, const state *);
     void *context;
+    bool keeps_entries; /* in the last of the passes over a file */
 };
 
 static const char *path_of(const file_reader *f) {
@@ -31,10 +31,18 @@ static const char *path_of(const file_reader *f) {
 }
 
 static rs_status fail_key(const file_reader *f, const char *key) {
+    const rs_catalog *catalog = f->r->catalog;
+    const char *options = rs_json_string(rs_paddle_argument(catalog, "sharding_parallel_config"));
+    if (rs_starts_with(key, "generated_tensor_") || (options && strstr(options, "tensor_fusion")) ||
+        rs_json_is_true(rs_paddle_argument(catalog, "stage1_tensor_fusion")))
+        return rs_fail(f->r->err, RS_EUNSUPPORTED,
+                       "%s keeps its state by fused buffers, such as '%s' (Paddle's "
+                       "enable_stage1_tensor_fusion)",
+                       path_of(f), key);
     return rs_fail(
         f->r->err, RS_ECORRUPT,
         "%s holds '%s', which belongs to no parameter of its rank; the file is misnamed, "
-        "is from another checkpoint, or was saved with tensor fusion",
+        "or is from another checkpoint",
         path_of(f), key);
 }
 
@@ -68,8 +76,7 @@ static rs_status parse_accumulator(state *out, const file_reader *f, const char 
 
 static rs_status visit_entry(file_reader *f, const char *key, const rs_py *value, bool is_master) {
     state found = {.slot = RS_MASTER, .is_marked_slice = rs_starts_with(key, RS_SLICE_PREFIX)};
-    bool is_pair = value->kind == RS_PY_TUPLE && rs_py_length(value) == 2;
-    if (rs_py_array(&found.array, is_pair ? rs_py_at(value, 1) : value, f->r->err) != RS_OK)
+    if (rs_py_array(&found.array, rs_py_tensor(value), f->r->err) != RS_OK)
         return rs_wrap(f->r->err, "%s: '%s'", path_of(f), key);
     found.array.key = key;
     const char *bare = key + (found.is_marked_slice ? strlen(RS_SLICE_PREFIX) : 0);
@@ -79,16 +86,47 @@ static rs_status visit_entry(file_reader *f, const char *key, const rs_py *value
     return found.owner == RS_NONE ? fail_key(f, key) : f->visit(f, &found);
 }
 
-static rs_status visit_dict(file_reader *f, const rs_py *dict, bool is_masters) {
-    for (size_t i = 0; dict->kind != RS_PY_DICT || i < rs_py_length(dict); i++) {
-        const char *key = rs_py_string(rs_py_key_at(dict, i));
+static rs_status visit_masters(file_reader *f, const rs_py *masters) {
+    f->r->kept->has_empty_masters |= rs_py_length(masters) == 0;
+    for (size_t i = 0; i < rs_py_length(masters); i++) {
+        const char *key = rs_py_string(rs_py_key_at(masters, i));
         if (!key)
-            return rs_fail(f->r->err, RS_ECORRUPT, "%s is not a dict of optimizer state",
-                           path_of(f));
-        if (!is_masters && rs_same(key, RS_MASTERS_KEY))
-            RS_TRY(visit_dict(f, rs_py_at(dict, i), true));
-        else if (!rs_same(key, RS_SCHEDULER_KEY) && !rs_same(key, RS_NAME_TABLE))
-            RS_TRY(visit_entry(f, key, rs_py_at(dict, i), is_masters));
+            return rs_fail(f->r->err, RS_ECORRUPT, "%s has a master without a name", path_of(f));
+        RS_TRY(visit_entry(f, key, rs_py_at(masters, i), true));
+    }
+    return RS_OK;
+}
+
+/* Paddle numbers its accumulators, so a tensor with such a key is one. */
+static bool is_accumulator(const char *key, const rs_py *value) {
+    return key && rs_ends_with(key, "_0") && rs_py_tensor(value) &&
+           (strchr(key, '.') || strstr(key, "_moment") || strstr(key, "_pow_acc"));
+}
+
+static rs_status keep_entry(file_reader *f, const rs_py *top, size_t index) {
+    rs_hybrid_reader *r = f->r;
+    bool is_scheduler = rs_same(rs_py_string(rs_py_key_at(top, index)), RS_SCHEDULER_KEY);
+    if (!f->keeps_entries || (is_scheduler && r->kept->scheduler.example))
+        return RS_OK;
+    return rs_entries_add(is_scheduler ? &r->kept->scheduler
+                                       : rs_entries_of(r, RS_OPTIMIZER_FILE, f->cell, f->shard),
+                          top, index, r->catalog->files.items[f->file], r->catalog->arena, r->err);
+}
+
+static rs_status visit_dict(file_reader *f, const rs_py *top) {
+    if (top->kind != RS_PY_DICT)
+        return rs_fail(f->r->err, RS_ECORRUPT, "%s is not a dict of optimizer state", path_of(f));
+    for (size_t i = 0; i < rs_py_length(top); i++) {
+        const char *key = rs_py_string(rs_py_key_at(top, i));
+        const rs_py *value = rs_py_at(top, i);
+        if (rs_same(key, RS_MASTERS_KEY) && value->kind == RS_PY_DICT)
+            RS_TRY(visit_masters(f, value));
+        else if (f->r->takes_only_masters || rs_same(key, RS_NAME_TABLE))
+            continue;
+        else if (is_accumulator(key, value))
+            RS_TRY(visit_entry(f, key, value, false));
+        else
+            RS_TRY(keep_entry(f, top, i));
     }
     return RS_OK;
 }
@@ -98,9 +136,10 @@ static rs_status check_step(const file_reader *f, const rs_py *scheduler) {
     rs_catalog *catalog = f->r->catalog;
     int64_t ours;
     int64_t expected;
-    if (scheduler && !catalog->run.scheduler &&
-        rs_py_to_json(&catalog->run.scheduler, scheduler, catalog->arena, f->r->err) != RS_OK)
-        return rs_wrap(f->r->err, "%s", path_of(f));
+    bool is_whole;
+    if (scheduler && !catalog->run.scheduler)
+        RS_TRY(rs_paddle_take_plain(&catalog->run.scheduler, &is_whole, scheduler, catalog->arena,
+                                    f->r->err));
     if (rs_py_integer(&ours, rs_py_get(scheduler, "last_epoch")) &&
         rs_json_integer(&expected, rs_json_get(catalog->run.scheduler, "last_epoch")) &&
         ours != expected)
@@ -117,9 +156,10 @@ static rs_status visit_file(file_reader *f, rs_arena *arena) {
     rs_py *top;
     rs_label name = rs_hybrid_file(r, RS_OPTIMIZER_FILE, f->cell, f->shard);
     RS_TRY(rs_source_use(&f->file, r->source, name.text, r->err));
-    RS_TRY(rs_pickle_load(&top, r->catalog->files.items[f->file], no_classes, arena, r->err));
+    RS_TRY(rs_pickle_load(&top, r->catalog->files.items[f->file],
+                          r->takes_only_masters ? NULL : no_classes, arena, r->err));
     RS_TRY(check_step(f, rs_py_get(top, RS_SCHEDULER_KEY)));
-    return visit_dict(f, top, false);
+    return visit_dict(f, top);
 }
 
 static rs_status visit_cell(file_reader *f) {
@@ -182,6 +222,7 @@ rs_status rs_hybrid_mentions(bool *out, rs_hybrid_reader *r, const char *word) {
 typedef struct evidence {
     int *votes;   /* (sharding) the strategy plus 1, or 0 for a file that holds nothing */
     int *holders; /* (views) how many ranks hold a first moment in the view's shape */
+    bool has_state;
     bool has_masters;
     bool names_masters;
 } evidence;
@@ -192,6 +233,7 @@ static rs_status weigh(file_reader *f, const state *found) {
     int *vote = &e->votes[f->shard];
     bool is_whole = rs_shape_equal(&found->array.shape, &view->shape);
     bool is_narrow = rs_view_param(view, &f->r->catalog->model)->slots[RS_WEIGHT].dtype != RS_F32;
+    e->has_state = true;
     e->has_masters |= found->slot == RS_MASTER;
     if (found->is_marked_slice)
         *vote = RS_STAGE3 + 1;
@@ -216,6 +258,11 @@ static rs_status find_strategy(file_reader *f) {
     f->context = &e;
     RS_TRY(visit_cell(f));
     int tally[RS_STRATEGY_COUNT] = {0};
+    r->is_strategy_known = true;
+    if (!e.has_state) { /* a save before the first step */
+        topology->strategy = r->job.strategy ? r->job.strategy - 1 : RS_V1;
+        return RS_OK;
+    }
     topology->strategy = RS_V1;
     for (int shard = 0; shard < topology->sharding; shard++)
         if (e.votes[shard] > 0 && ++tally[e.votes[shard] - 1] > tally[topology->strategy])
@@ -228,7 +275,6 @@ static rs_status find_strategy(file_reader *f) {
         replicated += e.holders[view] == topology->sharding;
     if (replicated > 0 && topology->strategy != RS_V2 && !e.names_masters)
         topology->strategy = RS_STAGE3;
-    r->is_strategy_known = true;
     return RS_OK;
 }
 
@@ -294,6 +340,9 @@ static rs_status add_state(file_reader *f, const state *found) {
         return rs_catalog_add(catalog, &stored, 0, f->r->err);
     const rs_share *share;
     RS_TRY(extend_shares(&share, f, found));
+    RS_TRY(rs_paddle_check_state_shape(
+        catalog, found->slot, &found->array,
+        share->is_flat ? &(rs_shape){1, {share->length}} : &view->shape, path_of(f), f->r->err));
     if (!share->is_flat)
         return rs_catalog_add_whole(catalog, &stored, f->r->err);
     if (stored.shape.ndim != 1 || stored.shape.dims[0] != share->length)
@@ -339,7 +388,7 @@ static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, holdings *by_view)
     for (size_t i = views.begin; i < views.end; i++) {
         const rs_view *view = &layout->views.items[i];
         if (!view->static_name)
-            return rs_fail(r->err, RS_ECORRUPT,
+            return rs_fail(r->err, RS_EUNSUPPORTED,
                            "%s/%s gives no static name for '%s', so its optimizer state cannot be "
                            "found",
                            r->catalog->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, cell, 0).text,
@@ -352,6 +401,7 @@ static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, holdings *by_view)
         RS_TRY(find_strategy(&f));
     f.visit = add_state;
     f.context = by_view;
+    f.keeps_entries = true;
     RS_TRY(visit_cell(&f));
     /* A dense parameter has the same shares on every expert rank, stored or not. */
     for (size_t i = views.begin; i < views.end; i++) {
@@ -385,22 +435,25 @@ static rs_status derive_weights(rs_hybrid_reader *r) {
 rs_status rs_hybrid_read_optimizer(rs_hybrid_reader *r) {
     const rs_layout *layout = &r->catalog->layout;
     rs_run_state *run = &r->catalog->run;
+    const char *optimizer = rs_json_string(rs_paddle_argument(r->catalog, "optim"));
     holdings *by_view;
+    if (rs_same(optimizer, "muon") && !r->source->manifest && !r->takes_only_masters)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s has the state of PaddleFormers' optim muon, which reshard does not read "
+                       "from sharding_io files",
+                       r->catalog->path);
     RS_NEW(by_view, layout->views.count, r->scratch, r->err);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
         RS_TRY(read_cell(r, rs_cell_at(&layout->topology, index), by_view));
     RS_TRY(rs_stop_at_faults(r->catalog->faults, r->err));
-    if (run->step == RS_UNKNOWN &&
-        rs_json_integer(&run->step, rs_json_get(run->scheduler, "last_epoch")))
-        RS_TRY(rs_note(r->catalog, r->err,
-                       "trainer_state.json gives no step, so the scheduler's %" PRId64 " is taken",
-                       run->step));
+    if (run->step == RS_UNKNOWN) /* the scheduler counts the optimizer's steps */
+        rs_json_integer(&run->step, rs_json_get(run->scheduler, "last_epoch"));
     int64_t scheduled;
     if (rs_json_integer(&scheduled, rs_json_get(run->scheduler, "last_epoch")) &&
         scheduled != run->step)
         RS_TRY(rs_note(r->catalog, r->err,
-                       "the step is %" PRId64 ", but the scheduler is at %" PRId64 "; unless steps "
-                       "were skipped, trainer_state.json is from another checkpoint",
+                       "the Trainer is at step %" PRId64 " and its scheduler at %" PRId64
+                       ", as after skipped steps",
                        run->step, scheduled));
     return r->meta ? derive_weights(r) : RS_OK;
 }

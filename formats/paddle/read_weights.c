@@ -2,7 +2,7 @@
 #include "hybrid.h"
 
 #include "codec/items.h"
-#include "codec/pickle.h"
+#include "codec/safetensors.h"
 
 typedef struct stored_weight {
     size_t sighting;
@@ -58,16 +58,11 @@ static rs_status sight_meta(weight_reader *w, const json_object *meta) {
     return RS_OK;
 }
 
-static rs_status add_weight(weight_reader *w, size_t file, const char *key, const rs_py *value,
+static rs_status add_weight(weight_reader *w, size_t file, const char *key, const rs_array *array,
                             const char *static_name) {
     const char *path = w->r->catalog->files.items[file]->path;
-    stored_weight weight = {.sighting = rs_map_get(&w->by_name, key), .file = file};
-    if (rs_same(key, "UnpackBigParamInfor@@"))
-        return rs_fail(w->r->err, RS_EUNSUPPORTED,
-                       "%s has tensors cut up for pickle protocol 2 or 3; save it with protocol 4",
-                       path);
-    if (rs_py_array(&weight.array, value, w->r->err) != RS_OK)
-        return rs_wrap(w->r->err, "%s: '%s'", path, key);
+    stored_weight weight = {
+        .sighting = rs_map_get(&w->by_name, key), .file = file, .array = *array};
     /* The meta lists only the experts of the first expert rank. */
     if (weight.sighting == RS_NONE && w->r->meta && w->cell.ep > 0 && static_name)
         weight.sighting = rs_map_get(&w->by_static, static_name);
@@ -91,6 +86,46 @@ static rs_status add_weight(weight_reader *w, size_t file, const char *key, cons
     return RS_OK;
 }
 
+/* Only the sharded variant has these, and in bf16 they hold little: a matrix may be transposed. */
+static rs_status read_safe_file(weight_reader *w, size_t file, rs_arena *arena) {
+    rs_file *stored = w->r->catalog->files.items[file];
+    rs_safetensors contents;
+    RS_TRY(rs_safetensors_load(&contents, stored, arena, w->r->err));
+    bool is_numpy = rs_same(rs_json_string(rs_json_get(contents.metadata, "format")), "np");
+    RS_EACH (array, contents.arrays) {
+        if (array->shape.ndim == 2 && !is_numpy)
+            return rs_fail(w->r->err, RS_EUNSUPPORTED,
+                           "%s has the matrix '%s' in Hugging Face's layout (PaddleFormers' "
+                           "sharding_io with save_to_hf), which reshard does not read; save with "
+                           "--save_to_hf false",
+                           stored->path, array->key);
+        array->dtype = is_numpy && array->dtype == RS_U16 ? RS_BF16 : array->dtype;
+        RS_TRY(add_weight(w, file, array->key, array, NULL));
+    }
+    return RS_OK;
+}
+
+/* A tensor is an array, or if the file has nested ones a pair of its static name and an array. */
+static rs_status read_entry(weight_reader *w, size_t file, int shard, const rs_py *top,
+                            size_t index, const char *static_name) {
+    rs_hybrid_reader *r = w->r;
+    rs_file *stored = r->catalog->files.items[file];
+    const char *key = rs_py_string(rs_py_key_at(top, index));
+    const rs_py *value = rs_py_tensor(rs_py_at(top, index));
+    rs_array array;
+    if (rs_same(key, "UnpackBigParamInfor@@"))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s has tensors cut up for pickle protocol 2 or 3; save it with protocol 4",
+                       stored->path);
+    if (!key || !value)
+        return rs_entries_add(rs_entries_of(r, RS_WEIGHTS_FILE, w->cell, shard), top, index, stored,
+                              r->catalog->arena, r->err);
+    if (rs_py_array(&array, value, r->err) != RS_OK)
+        return rs_wrap(r->err, "%s: '%s'", stored->path, key);
+    return add_weight(w, file, key, &array,
+                      static_name ? static_name : rs_py_string(rs_py_at(rs_py_at(top, index), 0)));
+}
+
 static rs_status read_file(weight_reader *w, int shard, rs_arena *arena) {
     static const char *const no_classes[] = {NULL};
     rs_hybrid_reader *r = w->r;
@@ -99,18 +134,20 @@ static rs_status read_file(weight_reader *w, int shard, rs_arena *arena) {
     rs_map table = {0};
     RS_TRY(rs_source_use(&file, r->source, rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, shard).text,
                          r->err));
+    if (r->has_safe_weights)
+        return read_safe_file(w, file, arena);
     RS_TRY(rs_pickle_load(&top, r->catalog->files.items[file], no_classes, arena, r->err));
+    if (top->kind != RS_PY_DICT)
+        return rs_fail(r->err, RS_ECORRUPT, "%s is not a dict of named tensors",
+                       r->catalog->files.items[file]->path);
     const rs_py *names = rs_py_get(top, RS_NAME_TABLE);
     for (size_t i = 0; rs_py_string(rs_py_key_at(names, i)); i++)
         RS_TRY(rs_map_put(&table, rs_py_string(rs_py_key_at(names, i)), i, arena, r->err));
-    for (size_t i = 0; top->kind != RS_PY_DICT || i < rs_py_length(top); i++) {
+    for (size_t i = 0; i < rs_py_length(top); i++) {
         const char *key = rs_py_string(rs_py_key_at(top, i));
-        if (!key)
-            return rs_fail(r->err, RS_ECORRUPT, "%s is not a dict of named tensors",
-                           r->catalog->files.items[file]->path);
+        const rs_py *listed = key ? rs_py_at(names, rs_map_get(&table, key)) : NULL;
         if (!rs_same(key, RS_NAME_TABLE))
-            RS_TRY(add_weight(w, file, key, rs_py_at(top, i),
-                              rs_py_string(rs_py_at(names, rs_map_get(&table, key)))));
+            RS_TRY(read_entry(w, file, shard, top, i, rs_py_string(listed)));
     }
     return RS_OK;
 }
@@ -126,6 +163,12 @@ static rs_status sight_cell(weight_reader *w, int index) {
         RS_TRY(sight_meta(w, r->cells[index]));
     for (int shard = 0; shard < (r->meta ? topology->sharding : 1); shard++)
         RS_TRY_IN_SCRATCH(pickle, read_file(w, shard, &pickle));
+    const char *nested = rs_entries_of(r, RS_WEIGHTS_FILE, w->cell, 0)->example;
+    if (first == w->sightings.count && nested)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s has no tensors but inside other entries, such as %s; of paddle.save's "
+                       "files, reshard reads a model's own state_dict()",
+                       r->catalog->path, nested);
     if (first == w->sightings.count)
         return rs_fail(r->err, RS_ECORRUPT, "%s/%s holds no tensors", r->catalog->path,
                        rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, 0).text);

@@ -1,119 +1,277 @@
-/* What to tell PaddleNLP so that its job has the layout that was written. */
-#include "hybrid.h"
+/* The arguments of the job that a target is for: printed as flags, and put into training_args.bin.
+ */
+#include "saved.h"
 
 #include "layout/adapters.h"
 
-static void add_sharding(rs_text *flags, const rs_topology *topology, bool is_sharded) {
-    const char *stage =
-        topology->strategy <= RS_V2 ? "stage1" : rs_strategy_names[topology->strategy];
-    rs_text_printf(flags, " --sharding %s --sharding_parallel_degree %d", stage,
-                   topology->sharding);
-    if (topology->strategy == RS_V2)
-        rs_text_printf(flags, " --sharding_parallel_config split_param --amp_master_grad true");
-    if (topology->overlap)
-        rs_text_printf(flags, " --pipeline_parallel_config enable_sharding_comm_overlap");
-    else if (topology->strategy == RS_V2 && topology->bucket_bytes != RS_DEFAULT_BUCKET_BYTES &&
-             topology->bucket_bytes % RS_MIB == 0)
-        rs_text_printf(flags, " --sharding_comm_buffer_size_MB %" PRIu64,
-                       topology->bucket_bytes / RS_MIB);
-    rs_text_printf(flags, " --load_sharded_model %s", is_sharded ? "true" : "false");
-    if (is_sharded)
-        rs_text_printf(flags, " --save_sharded_model true");
+#include <math.h>
+#include <stdio.h>
+
+static bool is_hybrid(const rs_flags *flags) {
+    return rs_same(flags->target->catalog.format, RS_PADDLE);
 }
 
-void rs_paddle_add_model_flags(rs_text *flags, const rs_catalog *catalog) {
+/* ---- The job's degrees. ---- */
+
+static int first_of(int asked, int saved, int otherwise) {
+    return asked > 0 ? asked : saved > 0 ? saved : otherwise;
+}
+
+/* Unified and flex files are cut by their loader, so the job has the degrees that were asked for,
+ * and else those of the job that it follows. */
+static void choose_loader_degrees(rs_flags *flags, const rs_job *old) {
+    const rs_target *target = flags->target;
+    const rs_topology *asked = &target->request->topology;
+    const rs_topology *before = &target->pattern->layout.topology;
+    rs_topology *job = &flags->job;
+    bool is_same_format = rs_same(target->source->format, target->catalog.format);
+    if (!rs_same(target->catalog.format, RS_FLEX))
+        job->tp = asked->tp;
+    job->pp = first_of(asked->pp, is_same_format ? old->degrees[RS_AXIS_PP] : 0, 0);
+    job->sharding = first_of(asked->sharding, old->degrees[RS_AXIS_SHARD], before->sharding);
+    job->dp = first_of(asked->dp, asked->ep, before->dp * before->ep);
+    int strategy = first_of(target->request->strategy, old->strategy, 0);
+    flags->knows_strategy = strategy > 0;
+    job->strategy = strategy > 0 ? strategy - 1 : RS_V1;
+    job->bucket_bytes = RS_DEFAULT_BUCKET_BYTES;
+    job->overlap = false;
+}
+
+/* Replicas write no files, so only the source's arguments show them. They stay as long as the
+ * sharding does. */
+static void choose_job(rs_flags *flags) {
+    const rs_target *target = flags->target;
+    const rs_saved *saved = rs_source_saved(target);
+    const rs_job *old = saved ? &saved->job : &(rs_job){0};
+    rs_topology *job = &flags->job;
+    *job = target->catalog.layout.topology;
+    flags->knows_strategy = true;
+    if (!is_hybrid(flags))
+        choose_loader_degrees(flags, old);
+    if (!target->request->topology.dp && !target->request->topology.ep && job->dp == 1 &&
+        job->sharding == first_of(old->degrees[RS_AXIS_SHARD], 0, 1))
+        job->dp = first_of(old->degrees[RS_AXIS_MOE], 0, 1);
+    if (job->ep > 1)
+        job->dp = job->ep;
+    if (!is_hybrid(flags) && !rs_paddle_resumes(target))
+        job->sharding = first_of(target->request->topology.sharding, 0, 1);
+}
+
+/* ---- Flags. ---- */
+
+rs_status rs_flags_set_word(rs_flags *flags, const char *name, const char *word, bool is_on,
+                            rs_error *err) {
+    const rs_catalog *catalog = &flags->target->catalog;
+    const char *old = rs_json_string(rs_paddle_argument(catalog, name));
+    bool keeps_others = old && rs_saved_by_same_trainer(flags->target);
+    rs_text words = {.arena = catalog->arena};
+    for (const char *at = keeps_others ? old : ""; *at; at += strspn(at, " ,")) {
+        int length = (int)strcspn(at, " ,");
+        if (length > 0 && ((size_t)length != strlen(word) || !rs_starts_with(at, word)))
+            rs_text_printf(&words, "%s%.*s", words.size ? " " : "", length, at);
+        at += length;
+    }
+    if (is_on)
+        rs_text_printf(&words, "%s%s", words.size ? " " : "", word);
+    bool is_unchanged = keeps_others && (strstr(old, word) != NULL) == is_on;
+    rs_json_put_string(is_on ? &flags->given : &flags->implied, name,
+                       is_unchanged ? old : rs_text_string(&words));
+    return rs_text_check(&words, err);
+}
+
+static rs_status add_sharding(rs_flags *flags, bool has_new_names, rs_error *err) {
+    const rs_topology *job = &flags->job;
+    const char *degree = rs_degree_names[RS_AXIS_SHARD][has_new_names];
+    bool splits = job->strategy == RS_V2;
+    if (job->sharding == 1) {
+        rs_json_put_string(&flags->implied, "sharding", NULL);
+        rs_json_put_integer(&flags->implied, degree, 1);
+        return RS_OK;
+    }
+    rs_json_put_string(&flags->given, "sharding",
+                       job->strategy <= RS_V2 ? "stage1" : rs_strategy_names[job->strategy]);
+    rs_json_put_integer(&flags->given, degree, job->sharding);
+    if (!flags->knows_strategy)
+        return RS_OK;
+    if (has_new_names)
+        rs_json_put_bool(&flags->given, "split_param", splits);
+    else
+        RS_TRY(rs_flags_set_word(flags, "sharding_parallel_config", "split_param", splits, err));
+    if (splits)
+        rs_json_put_bool(&flags->given, "amp_master_grad", true);
+    return RS_OK;
+}
+
+static rs_status add_degrees(rs_flags *flags, rs_error *err) {
+    const rs_topology *job = &flags->job;
+    bool has_new_names = flags->trainer == RS_FORMERS_1;
+    if (job->tp > 0)
+        rs_json_put_integer(&flags->given, rs_degree_names[RS_AXIS_TP][has_new_names], job->tp);
+    if (job->pp > 0)
+        rs_json_put_integer(&flags->given, rs_degree_names[RS_AXIS_PP][has_new_names], job->pp);
+    rs_json_put_integer(
+        job->vpp > 1 ? &flags->given : &flags->implied,
+        has_new_names ? "virtual_pipeline_model_parallel_size" : "virtual_pp_degree", job->vpp);
+    if (is_hybrid(flags))
+        rs_json_put_bool(job->ep > 1 ? &flags->given : &flags->implied, "use_expert_parallel",
+                         job->ep > 1);
+    rs_json_put_integer(&flags->implied, rs_degree_names[RS_AXIS_MOE][has_new_names], job->dp);
+    if (job->tp > 1 || job->pp > 1 || job->sharding > 1)
+        rs_json_put_bool(&flags->implied, "use_hybrid_parallel", true);
+    return add_sharding(flags, has_new_names, err);
+}
+
+static void add_switch(rs_flags *flags, const char *name, bool is_on) {
+    rs_json_put_bool(is_on ? &flags->given : &flags->implied, name, is_on);
+}
+
+static void add_model(rs_flags *flags) {
+    const rs_catalog *catalog = &flags->target->catalog;
     const rs_variant *variant = &catalog->layout.variant;
     rs_dtype dtype = rs_main_dtype(&catalog->model);
-    if (dtype == RS_BF16 || dtype == RS_F16)
-        rs_text_printf(flags, " --%s true --fp16_opt_level O2", rs_dtype_name(dtype));
-    if (variant->fuse_qkv)
-        rs_text_printf(flags, " --fuse_attention_qkv true");
-    if (variant->fuse_ffn)
-        rs_text_printf(flags, " --fuse_attention_ffn true");
-    if (variant->sequence_parallel && catalog->layout.topology.tp > 1)
-        rs_text_printf(flags, " --sequence_parallel true");
-}
-
-/* Settings that PaddleNLP has no flag for. */
-static rs_status note_custom_code(rs_catalog *catalog, rs_error *err) {
-    const rs_topology *topology = &catalog->layout.topology;
-    bool is_sharded = topology->sharding > 1;
-    if (is_sharded && topology->strategy == RS_V2 && !topology->overlap &&
-        topology->bucket_bytes % RS_MIB != 0)
-        RS_TRY(rs_note(catalog, err,
-                       "buckets close at %" PRIu64
-                       " bytes, but PaddleNLP's flag takes whole MiB only",
-                       topology->bucket_bytes));
-    if (is_sharded && topology->strategy == RS_STAGE3 &&
-        topology->segment_elements != RS_DEFAULT_SEGMENT)
-        RS_TRY(rs_note(catalog, err,
-                       "the job must pass segment_size=%" PRIu64 " to Paddle's stage 3",
-                       topology->segment_elements));
-    if (is_sharded && topology->strategy == RS_V2 && rs_main_dtype(&catalog->model) == RS_F32)
-        RS_TRY(rs_note(catalog, err, "stock PaddleNLP runs v2 only with bf16 or fp16 weights"));
-    if (topology->ep > 1 && catalog->model.family)
-        RS_TRY(rs_note(catalog, err,
-                       "the job needs %d data-parallel ranks, which number their experts %s; if "
-                       "its model does otherwise, give --like with a plain checkpoint of it",
-                       topology->ep,
-                       catalog->layout.variant.local_experts ? "from 0 each" : "globally"));
-    if (topology->stage_layers.count == 0 || !catalog->model.family)
-        return RS_OK;
-    rs_text starts = {.arena = catalog->arena};
-    size_t item = 1;
-    for (size_t chunk = 0; chunk + 1 < topology->stage_layers.count; chunk++) {
-        item += topology->stage_layers.items[chunk];
-        rs_text_printf(&starts, ", %zu", item);
+    if (dtype == RS_BF16 || dtype == RS_F16) {
+        add_switch(flags, "bf16", dtype == RS_BF16);
+        add_switch(flags, "fp16", dtype == RS_F16);
+        rs_json_put_string(&flags->given, "fp16_opt_level", "O2");
+    } else if (flags->target->request->dtype != RS_NO_DTYPE) {
+        rs_json_put_string(&flags->implied, "fp16_opt_level", "O1");
     }
-    RS_TRY(rs_text_check(&starts, err));
-    return rs_note(catalog, err, "the job must pass seg_method=[0%s] to its PipelineLayer",
-                   rs_text_string(&starts));
+    add_switch(flags, "fuse_attention_qkv", variant->fuse_qkv);
+    add_switch(flags, "fuse_attention_ffn", variant->fuse_ffn);
+    if (is_hybrid(flags))
+        add_switch(flags, "sequence_parallel",
+                   variant->sequence_parallel && catalog->layout.topology.tp > 1);
 }
 
-static rs_status note_training_changes(rs_target *target, rs_error *err) {
-    const rs_topology *from = &target->source->layout.topology;
-    const rs_topology *to = &target->catalog.layout.topology;
-    bool was_stage3 = from->sharding > 1 && from->strategy == RS_STAGE3;
-    bool is_stage3 = to->sharding > 1 && to->strategy == RS_STAGE3;
-    if (was_stage3 != is_stage3)
-        RS_TRY(rs_note(&target->catalog, err,
-                       "in stage 3 PaddleNLP's default optimizer does not decay sliced tensors, so "
-                       "training with weight decay differs from here on"));
-    if (from->sharding == to->sharding && from->dp == to->dp && from->ep == to->ep)
+static rs_status begin_object(rs_json_writer *json, rs_arena *arena, rs_error *err) {
+    RS_NEW(json->text, 1, arena, err);
+    json->text->arena = arena;
+    rs_json_begin_object(json, NULL);
+    return RS_OK;
+}
+
+rs_status rs_flags_begin(rs_flags *out, rs_target *target, rs_error *err) {
+    const char *format = target->catalog.format;
+    *out = (rs_flags){.target = target, .trainer = rs_target_trainer(target)};
+    RS_TRY(begin_object(&out->given, target->catalog.arena, err));
+    RS_TRY(begin_object(&out->implied, target->catalog.arena, err));
+    choose_job(out);
+    if (is_hybrid(out) && !rs_paddle_resumes(target)) /* or only the config is taken */
+        rs_json_put_bool(&out->given, "continue_training", true);
+    if (out->trainer == RS_PADDLENLP || (is_hybrid(out) && out->trainer == RS_FORMERS_0))
+        rs_json_put_bool(&out->given, "unified_checkpoint", !is_hybrid(out));
+    else
+        rs_json_put_string(&out->given, "load_checkpoint_format",
+                           is_hybrid(out)             ? "sharding_io"
+                           : rs_same(format, RS_FLEX) ? "flex_checkpoint"
+                                                      : "unified_checkpoint");
+    RS_TRY(add_degrees(out, err));
+    add_model(out);
+    return RS_OK;
+}
+
+/* ---- The end. ---- */
+
+static void add_setting(rs_flags *flags, const char *name, double value) {
+    if (!isnan(value))
+        rs_json_put_real(&flags->given, name, value);
+}
+
+/* Whether groups differ in more than the usual exemption from weight decay. */
+static bool has_own_groups(const rs_run_state *run) {
+    static const char *const keys[] = {"lr", "betas", "eps"};
+    for (size_t i = 0; i < rs_json_length(run->groups); i++) {
+        const json_object *group = rs_json_at(run->groups, i);
+        double decay = json_object_get_double(rs_json_get(group, "weight_decay"));
+        for (size_t key = 0; key < RS_COUNT(keys); key++)
+            if (!json_object_equal(rs_json_get(group, keys[key]),
+                                   rs_json_get(rs_json_at(run->groups, 0), keys[key])))
+                return true;
+        if (decay != 0 && decay != run->weight_decay)
+            return true;
+    }
+    return false;
+}
+
+/* PyTorch's frameworks load their optimizer's settings, and Paddle takes them from its flags. */
+static rs_status add_settings(rs_flags *flags, rs_error *err) {
+    rs_catalog *catalog = &flags->target->catalog;
+    const rs_run_state *run = &catalog->run;
+    if (!run->groups)
         return RS_OK;
-    return rs_note(&target->catalog, err,
-                   "keep the global batch (per-device batch x accumulation x dp x sharding) as it "
-                   "was: PaddleNLP derives its place in the data from it");
+    add_setting(flags, "learning_rate", run->learning_rate);
+    add_setting(flags, "adam_beta1", run->beta1);
+    add_setting(flags, "adam_beta2", run->beta2);
+    add_setting(flags, "adam_epsilon", run->epsilon);
+    add_setting(flags, "weight_decay", run->weight_decay);
+    if (has_own_groups(run))
+        RS_TRY(rs_note_action(catalog, err,
+                              "give the job the source's %zu parameter groups with "
+                              "set_optimizer_grouped_parameters: their settings differ, and "
+                              "Paddle's files have no place for them (reshard.json lists them)",
+                              rs_json_length(run->groups)));
+    return rs_note_action(catalog, err,
+                          "give the job the run's schedule (--lr_scheduler_type, --warmup_steps, "
+                          "--max_steps): Paddle loads only its step and its present rate, %g",
+                          rs_run_state_current_rate(run));
 }
 
-rs_status rs_hybrid_resume_flags(rs_target *target, bool is_sharded, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const rs_topology *topology = &catalog->layout.topology;
-    bool is_trained = rs_model_is_trained(&catalog->model);
-    rs_text *flags = &target->resume_with;
+static rs_status end_object(json_object **out, rs_json_writer *json, rs_error *err) {
+    rs_json_end_object(json);
+    RS_TRY(rs_text_check(json->text, err));
+    return rs_json_parse(out, json->text->bytes, json->text->size, json->text->arena, err);
+}
+
+static void print_flags(rs_target *target, const json_object *given) {
+    rs_text *line = &target->resume_with;
     const char *start =
-        rs_model_omits_base(&catalog->model) ? "--lora_path" : "--model_name_or_path";
-    rs_text_printf(flags, "%s ", is_trained ? "--resume_from_checkpoint" : start);
-    rs_text_shell_word(flags, catalog->path);
-    if (!is_trained) /* or the pretraining script takes only the config, and random weights */
-        rs_text_printf(flags, " --continue_training true");
-    rs_text_printf(flags, " --tensor_parallel_degree %d --pipeline_parallel_degree %d",
-                   topology->tp, topology->pp);
-    if (topology->vpp > 1)
-        rs_text_printf(flags, " --virtual_pp_degree %d", topology->vpp);
-    if (topology->ep > 1)
-        rs_text_printf(flags, " --use_expert_parallel true");
-    if (topology->sharding > 1)
-        add_sharding(flags, topology, is_sharded);
-    rs_paddle_add_model_flags(flags, catalog);
-    rs_text_printf(flags, " --unified_checkpoint false");
-    RS_TRY(note_custom_code(catalog, err));
-    if (is_trained)
-        return note_training_changes(target, err);
-    if (topology->ep > 1)
-        RS_TRY(rs_note(catalog, err,
-                       "from_pretrained does not look for moeNN files by itself: each rank must "
-                       "pass its file's suffix as `variant`"));
-    return rs_note(catalog, err,
-                   "there is no optimizer state, so this starts a new run; it cannot resume one");
+        rs_model_omits_base(&target->catalog.model) ? "--lora_path" : "--model_name_or_path";
+    rs_text_printf(line, "%s ", rs_paddle_resumes(target) ? "--resume_from_checkpoint" : start);
+    rs_text_shell_word(line, target->catalog.path);
+    RS_JSON_EACH (flag, given) {
+        rs_text_printf(line, " --%s ", flag.key);
+        if (rs_json_string(flag.value))
+            rs_text_shell_word(line, rs_json_string(flag.value));
+        else
+            rs_json_put_value(&(rs_json_writer){.text = line}, NULL, flag.value);
+    }
+}
+
+/* Each rank that writes optimizer state leaves one, which some launchers wait for. */
+static rs_status draft_signals(rs_flags *flags, rs_error *err) {
+    rs_target *target = flags->target;
+    const rs_saved *saved = rs_source_saved(target);
+    const rs_topology *job = &flags->job;
+    if (!saved || !saved->has_signals || !rs_paddle_resumes(target) ||
+        !rs_same(target->source->format, target->catalog.format))
+        return RS_OK;
+    uint64_t ranks = (uint64_t)first_of(job->tp, saved->job.degrees[RS_AXIS_TP], 1) *
+                     first_of(job->pp, 0, 1) * job->sharding * job->ep;
+    for (uint64_t rank = 0; rank < rs_min(ranks, RS_MAX_RANKS); rank++) {
+        rs_label name;
+        size_t file;
+        snprintf(name.text, sizeof name.text, RS_SIGNAL_PREFIX "%" PRIu64, rank);
+        RS_TRY(rs_target_add_file(&file, target, name.text, err));
+        rs_text_printf(&target->drafts.items[file]->literal, "1");
+    }
+    return RS_OK;
+}
+
+rs_status rs_flags_finish(rs_flags *flags, rs_error *err) {
+    rs_target *target = flags->target;
+    json_object *given;
+    json_object *all;
+    RS_TRY(rs_paddle_draft_side_files(target, err));
+    if (rs_paddle_resumes(target)) {
+        RS_TRY(rs_flags_keep_batch(flags, err));
+        RS_TRY(add_settings(flags, err));
+    }
+    RS_TRY(end_object(&given, &flags->given, err));
+    print_flags(target, given);
+    RS_JSON_EACH (flag, given)
+        rs_json_put_value(&flags->implied, flag.key, flag.value);
+    RS_TRY(end_object(&all, &flags->implied, err));
+    RS_TRY_IN_SCRATCH(scratch, rs_paddle_draft_arguments(target, all, &scratch, err));
+    RS_TRY(draft_signals(flags, err));
+    return rs_target_carry_attachments(target, err);
 }

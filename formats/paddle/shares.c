@@ -113,10 +113,8 @@ static rs_status explain_plain_owners(rs_hybrid_reader *r) {
     }
     if (misplaced)
         return fail_share(r, misplaced, proper_rank);
-    return rs_note(
-        r->catalog, r->err,
-        "its owners are not those of stock PaddleNLP; for a plain target of another degree, "
-        "give --like with a checkpoint of the new job");
+    r->kept->has_own_owners = true;
+    return RS_OK;
 }
 
 /* ---- v2: buckets. ---- */
@@ -309,8 +307,14 @@ rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r) {
     /* The checksums of a folder that we wrote have tied each file to its name already. */
     bool is_trusted = r->source->options->trusts_file_names ||
                       (r->source->manifest && topology->strategy == RS_V2);
+    r->catalog->is_plain = !r->meta && topology->sharding > 1 && topology->strategy <= RS_V2;
     if (topology->sharding == 1)
         return RS_OK;
+    if (!rs_model_is_trained(&r->catalog->model)) { /* before the first step, nothing is shared */
+        if (r->job.bucket_bytes)
+            r->catalog->layout.topology.bucket_bytes = r->job.bucket_bytes;
+        return RS_OK;
+    }
     if (topology->strategy == RS_STAGE3)
         RS_TRY(explain_slices(r));
     if (!is_trusted)
@@ -322,6 +326,5 @@ rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r) {
         if (r->meta || !is_trusted)
             RS_TRY(r->meta ? adopt_recorded_owners(r) : explain_plain_owners(r));
     }
-    r->catalog->is_plain = !r->meta && topology->strategy <= RS_V2;
     return RS_OK;
 }

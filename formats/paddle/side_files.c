@@ -1,165 +1,278 @@
 /* The small files of a Paddle Trainer's checkpoint, which hold the run state. */
-#include "hybrid.h"
-
-#include "codec/pickle.h"
+#include "saved.h"
 
 #include <fnmatch.h>
-#include <math.h>
 
-#define SCHEDULER_NAME "scheduler.pdparams"
-#define SCALER_NAME "scaler.pdparams"
+/* ---- Scalars for the run state. ---- */
 
-static rs_status read_plain_pickle(json_object **out, rs_source *source, const char *name,
+static bool is_private(const char *key, const char *text) {
+    static const char *const patterns[] = {"*token",   "*key*",   "*secret*", "*password*",
+                                           "*proxy*",  "*_dir",   "*path*",   "*_url",
+                                           "run_name", "resume_*"};
+    for (size_t i = 0; i < RS_COUNT(patterns); i++)
+        if (fnmatch(patterns[i], key, 0) == 0)
+            return true;
+    return strchr(text, '/') != NULL;
+}
+
+/* A string, or the value of an enum, which is pickled as a call with that one argument. */
+static const char *text_of(const rs_py *value) {
+    bool is_enum = rs_py_callee(value) && rs_py_length(value->object.arguments) == 1;
+    return rs_py_string(is_enum ? rs_py_at(value->object.arguments, 0) : value);
+}
+
+static void put_scalar(rs_json_writer *json, const char *key, const rs_py *value) {
+    /* The Trainer turns its one-word argument into a list of enums. */
+    const char *text = text_of(rs_same(key, "sharding") ? rs_py_at(value, 0) : value);
+    if (text && !is_private(key, text))
+        rs_json_put_string(json, key, text);
+    else if (value->kind == RS_PY_BOOL)
+        rs_json_put_bool(json, key, value->integer);
+    else if (value->kind == RS_PY_INT)
+        rs_json_put_integer(json, key, value->integer);
+    else if (value->kind == RS_PY_FLOAT)
+        rs_json_put_real(json, key, value->real);
+}
+
+static void put_others(rs_json_writer *json, const json_object *object, const char *key) {
+    RS_JSON_EACH (other, object)
+        if (!rs_same(other.key, key))
+            rs_json_put_value(json, other.key, other.value);
+}
+
+rs_status rs_paddle_keep_scalars(rs_catalog *catalog, const char *key, const rs_py *members,
+                                 rs_arena *scratch, rs_error *err) {
+    rs_text text = {.arena = scratch};
+    rs_json_writer json = {.text = &text};
+    rs_json_begin_object(&json, NULL);
+    put_others(&json, catalog->run.by_format, RS_PADDLE);
+    rs_json_begin_object(&json, RS_PADDLE);
+    put_others(&json, rs_json_get(catalog->run.by_format, RS_PADDLE), key);
+    rs_json_begin_object(&json, key);
+    for (size_t i = 0; rs_py_string(rs_py_key_at(members, i)); i++)
+        put_scalar(&json, rs_py_string(rs_py_key_at(members, i)), rs_py_at(members, i));
+    rs_json_end_object(&json);
+    rs_json_end_object(&json);
+    rs_json_end_object(&json);
+    RS_TRY(rs_text_check(&text, err));
+    return rs_json_parse(&catalog->run.by_format, text.bytes, text.size, catalog->arena, err);
+}
+
+/* ---- Reading. ---- */
+
+static rs_status load_plain_pickle(rs_py **out, rs_file **file, rs_source *source, const char *name,
                                    rs_arena *scratch, rs_error *err) {
     static const char *const no_classes[] = {NULL};
-    if (!rs_source_has(source, name))
-        return RS_OK;
     size_t index;
-    rs_py *value;
+    *out = NULL;
+    if (!rs_source_has(source, name) || source->options->skips_optimizer)
+        return rs_source_ignore(source, name, err);
     RS_TRY(rs_source_use(&index, source, name, err));
-    rs_file *file = source->catalog->files.items[index];
-    RS_TRY(rs_pickle_load(&value, file, no_classes, scratch, err));
-    if (rs_py_to_json(out, value, source->catalog->arena, err) != RS_OK)
-        return rs_wrap(err, "%s", file->path);
-    return RS_OK;
+    *file = source->catalog->files.items[index];
+    return rs_pickle_load(out, *file, no_classes, scratch, err);
 }
 
-const rs_attachment *rs_paddle_attachment(const rs_catalog *catalog, const char *name) {
-    RS_EACH (attachment, catalog->attachments)
-        if (rs_same(attachment->name, name))
-            return attachment;
-    return NULL;
-}
-
-/* The fields of a pickled TrainerState. Those that are not plain data are left out. */
-static rs_status load_pickled_state(json_object **out, rs_file *file, rs_arena *arena,
-                                    rs_error *err) {
-    rs_py *state;
-    RS_TRY(rs_pickle_load(&state, file, NULL, arena, err));
+rs_status rs_paddle_take_plain(json_object **out, bool *is_whole, const rs_py *dict,
+                               rs_arena *arena, rs_error *err) {
+    rs_status status = rs_py_to_json(out, dict, arena, err);
+    *is_whole = status == RS_OK;
+    if (status == RS_OK || status == RS_ENOMEM)
+        return status;
     RS_TRY(rs_json_parse(out, "{}", 2, arena, err));
-    const rs_py *fields = state->kind == RS_PY_OBJECT ? state->object.state : state;
-    for (size_t i = 0; rs_py_string(rs_py_key_at(fields, i)); i++) {
+    for (size_t i = 0; i < rs_py_length(dict); i++) {
+        const char *key = rs_py_string(rs_py_key_at(dict, i));
         json_object *value;
-        rs_status status = rs_py_to_json(&value, rs_py_at(fields, i), arena, err);
+        status = rs_py_to_json(&value, rs_py_at(dict, i), arena, err);
         if (status == RS_ENOMEM ||
-            (status == RS_OK && json_object_object_add(*out, rs_py_string(rs_py_key_at(fields, i)),
-                                                       json_object_get(value)) != 0))
+            (status == RS_OK && key && json_object_object_add(*out, key, json_object_get(value))))
             return rs_out_of_memory(err);
     }
     return RS_OK;
 }
 
-/* Gives the attachment with the trainer's state and its fields, or NULL for both. */
-static rs_status load_trainer_state(const rs_attachment **from, json_object **out,
-                                    const rs_catalog *catalog, rs_arena *arena, rs_error *err) {
-    *out = NULL;
-    *from = rs_paddle_attachment(catalog, RS_PICKLED_STATE_NAME);
-    if (*from)
-        return load_pickled_state(out, (*from)->file, arena, err);
-    *from = rs_paddle_attachment(catalog, RS_STATE_NAME);
-    return *from ? rs_json_load(out, (*from)->file, arena, err) : RS_OK;
+/* Most schedules are functions of the step, which every format holds. */
+static bool holds_only_step(const json_object *scheduler) {
+    RS_JSON_EACH (member, scheduler)
+        if (!rs_same(member.key, "last_epoch") && !rs_same(member.key, "last_lr") &&
+            !(rs_json_get(member.value, "last_epoch") && holds_only_step(member.value)))
+            return false;
+    return true;
 }
 
-static rs_status read_trainer_state(rs_source *source, rs_arena *scratch, rs_error *err) {
-    rs_run_state *run = &source->catalog->run;
-    const rs_attachment *from;
-    json_object *state;
-    uint64_t step;
-    RS_TRY(rs_source_attach(source, RS_STATE_NAME, RS_OF_RUN, err));
-    RS_TRY(rs_source_attach(source, RS_PICKLED_STATE_NAME, RS_OF_RUN, err));
-    RS_TRY(load_trainer_state(&from, &state, source->catalog, scratch, err));
-    if (!from)
+static rs_status read_scheduler(rs_saved *saved, rs_source *source, rs_arena *scratch,
+                                rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    rs_extra_state state = {.name = RS_PADDLE_SCHEDULER, .format = RS_PADDLE_FORMATS};
+    rs_py *top;
+    RS_TRY(load_plain_pickle(&top, &saved->scheduler, source, RS_SCHEDULER_NAME, scratch, err));
+    if (!top)
         return RS_OK;
-    if (rs_json_size(&step, state, "global_step", INT64_MAX, err) != RS_OK)
-        return rs_wrap(err, "%s", from->file->path);
-    run->step = (int64_t)step;
-    rs_json_integer(&run->consumed_samples, rs_json_get(state, "consumed_samples"));
-    return RS_OK;
+    RS_TRY(rs_paddle_take_plain(&catalog->run.scheduler, &state.is_portable, top, catalog->arena,
+                                err));
+    if (state.is_portable && holds_only_step(catalog->run.scheduler))
+        return RS_OK;
+    return rs_catalog_declare(catalog, state, err, "the schedule's state in " RS_SCHEDULER_NAME);
 }
 
-rs_status rs_paddle_read_side_files(rs_job *job, rs_source *source, rs_error *err) {
-    rs_run_state *run = &source->catalog->run;
-    RS_TRY_IN_SCRATCH(s, read_plain_pickle(&run->scheduler, source, SCHEDULER_NAME, &s, err));
-    RS_TRY_IN_SCRATCH(s, read_plain_pickle(&run->scaler, source, SCALER_NAME, &s, err));
-    RS_TRY_IN_SCRATCH(s, read_trainer_state(source, &s, err));
-    RS_TRY_IN_SCRATCH(s, rs_paddle_read_arguments(job, source, &s, err));
+static rs_status read_scaler(rs_saved *saved, rs_source *source, rs_arena *scratch, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    rs_extra_state state = {.name = RS_PADDLE_SCALER, .format = RS_PADDLE_FORMATS};
+    rs_py *top;
+    RS_TRY(load_plain_pickle(&top, &saved->scaler, source, RS_SCALER_NAME, scratch, err));
+    if (!top)
+        return RS_OK;
+    RS_TRY(
+        rs_paddle_take_plain(&catalog->run.scaler, &state.is_portable, top, catalog->arena, err));
+    if (rs_py_length(top) == 0) /* one that is switched off */
+        return RS_OK;
+    return rs_catalog_declare(catalog, state, err, "the loss scaler in " RS_SCALER_NAME);
+}
+
+rs_status rs_paddle_read_side_files(rs_saved **out, rs_source *source, rs_error *err) {
+    rs_saved *saved;
+    RS_NEW(saved, 1, source->catalog->arena, err);
+    source->catalog->format_state = *out = saved;
+    RS_TRY_IN_SCRATCH(scratch, read_scheduler(saved, source, &scratch, err));
+    RS_TRY_IN_SCRATCH(scratch, read_scaler(saved, source, &scratch, err));
+    RS_TRY_IN_SCRATCH(scratch, rs_paddle_read_state(source, &scratch, err));
+    RS_TRY_IN_SCRATCH(scratch, rs_paddle_read_arguments(saved, source, &scratch, err));
     RS_EACH (name, source->names) {
         size_t file;
-        if (fnmatch("rng_state*.pth", *name, 0) == 0)
-            RS_TRY(rs_source_attach(source, *name, RS_OF_RANKS, err));
-        else if (fnmatch(".*_done", *name, 0) == 0)
-            RS_TRY(rs_source_attach(source, *name, RS_OF_RUN, err));
-        else if (fnmatch("saved_signal_*", *name, 0) == 0) /* these hold no state */
-            RS_TRY(rs_source_use(&file, source, *name, err));
+        if (fnmatch(RS_SIGNAL_PREFIX "*[0-9]", *name, 0) != 0)
+            continue;
+        saved->has_signals = true;
+        RS_TRY(rs_source_use(&file, source, *name, err));
     }
     return RS_OK;
 }
 
+rs_status rs_paddle_declare_members(rs_catalog *catalog, const json_object *object,
+                                    const char *const *known, const char *file, rs_error *err) {
+    rs_extra_state state = {.name = RS_PADDLE_CLIENT_STATE, .format = catalog->format};
+    RS_JSON_EACH (member, object) {
+        const char *const *key = known;
+        while (*key && !rs_same(*key, member.key))
+            key++;
+        if (!*key)
+            return rs_catalog_declare(catalog, state, err, "'%s' in %s", member.key, file);
+    }
+    return RS_OK;
+}
+
+rs_dtype rs_paddle_weight_dtype(const rs_catalog *catalog) {
+    const rs_saved *saved = catalog->format_state;
+    const json_object *stated = rs_json_get(catalog->model.config, "dtype");
+    stated = stated ? stated : rs_json_get(catalog->model.config, "torch_dtype");
+    bool is_fp16 =
+        saved->job.is_known ? saved->job.is_fp16 : rs_same(rs_json_string(stated), "float16");
+    return is_fp16 ? RS_F16 : RS_BF16;
+}
+
+rs_status rs_paddle_check_state_shape(const rs_catalog *catalog, int slot, const rs_array *stored,
+                                      const rs_shape *whole, const char *path, rs_error *err) {
+    const char *optimizer = rs_json_string(rs_paddle_argument(catalog, "optim"));
+    bool is_one_number = rs_shape_elements(&stored->shape) == 1;
+    bool is_mini = slot == RS_MOMENT2 && (is_one_number || rs_same(optimizer, "adamw_mini"));
+    if (rs_shape_equal(&stored->shape, whole) || rs_slot_is_scalar(slot, &stored->shape, whole) ||
+        (!is_mini && slot < RS_STANDARD_SLOTS))
+        return RS_OK;
+    return rs_fail(err, RS_EUNSUPPORTED,
+                   "%s: '%s' has shape %s for a parameter of %s, as %s keeps it", path, stored->key,
+                   rs_shape_label(&stored->shape).text, rs_shape_label(whole).text,
+                   is_mini ? "Paddle's optim adamw_mini" : "the job's own optimizer");
+}
+
+rs_status rs_paddle_note_frozen(rs_catalog *catalog, rs_error *err) {
+    const rs_param *first = NULL;
+    size_t count = 0;
+    RS_EACH (param, catalog->model.params)
+        if (!rs_param_is_trained(param) && rs_param_has(param, RS_WEIGHT) && count++ == 0)
+            first = param;
+    if (!first || !rs_model_is_trained(&catalog->model))
+        return RS_OK;
+    return rs_note(catalog, err, "%zu tensor(s) are frozen, or buffers; the first is '%s'", count,
+                   first->name);
+}
+
 /* ---- Writing. ---- */
 
-static rs_status complete_scheduler(rs_catalog *catalog, rs_error *err) {
-    rs_run_state *run = &catalog->run;
-    double rate = rs_run_state_current_rate(run);
-    rs_text text = {.arena = catalog->arena};
+bool rs_paddle_resumes(const rs_target *target) {
+    const rs_saved *saved = rs_source_saved(target);
+    if (rs_model_is_trained(&target->catalog.model))
+        return true;
+    return !target->request->is_weights_only &&
+           (saved ? saved->has_optimizer : target->catalog.run.step == 0);
+}
+
+/* Paddle loads the step and the rate of the next step, and has the rest from its flags. */
+static rs_status make_scheduler(rs_target *target, rs_error *err) {
+    rs_run_state *run = &target->catalog.run;
+    rs_text text = {.arena = target->catalog.arena};
     rs_json_writer json = {.text = &text};
+    RS_TRY(rs_target_require_settings(target, RS_SETTING_LR, err));
     rs_json_begin_object(&json, NULL);
     rs_json_put_integer(&json, "last_epoch", run->step);
-    rs_json_put_real(&json, "last_lr", isnan(rate) ? 0 : rate);
+    rs_json_put_real(&json, "last_lr", rs_run_state_current_rate(run));
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&text, err));
-    RS_TRY(rs_json_parse(&run->scheduler, text.bytes, text.size, catalog->arena, err));
-    return rs_note(catalog, err,
-                   "the source has no Paddle scheduler, so it is set to %s; the first step after "
-                   "the resume uses that rate",
-                   text.bytes);
+    return rs_json_parse(&run->scheduler, text.bytes, text.size, text.arena, err);
 }
 
-static void add_setting(rs_text *flags, const char *flag, double value) {
-    if (!isnan(value))
-        rs_text_printf(flags, " --%s %.15g", flag, value);
-}
-
-/* PyTorch's frameworks load their optimizer's settings, and Paddle takes them from its flags. */
-static rs_status note_settings(rs_catalog *catalog, rs_error *err) {
-    const rs_run_state *run = &catalog->run;
-    rs_text flags = {.arena = catalog->arena};
-    add_setting(&flags, "learning_rate", run->learning_rate);
-    add_setting(&flags, "adam_beta1", run->beta1);
-    add_setting(&flags, "adam_beta2", run->beta2);
-    add_setting(&flags, "adam_epsilon", run->epsilon);
-    add_setting(&flags, "weight_decay", run->weight_decay);
-    RS_TRY(rs_text_check(&flags, err));
-    return rs_note(catalog, err,
-                   "Paddle has no place for the source's %zu parameter group(s) or its schedule, "
-                   "which stay in reshard.json; give the job its own schedule, and%s",
-                   rs_json_length(run->groups), flags.size ? flags.bytes : " its own settings");
+static rs_status make_beta_powers(rs_target *target, rs_error *err) {
+    const rs_run_state *run = &target->catalog.run;
+    RS_EACH (param, target->catalog.model.params) {
+        if (!rs_param_has(param, RS_MOMENT2) || rs_param_has(param, RS_BETA1_POW))
+            continue;
+        int64_t steps = run->step;
+        rs_json_integer(&steps, rs_json_get(run->trainer, "adam-steps"));
+        RS_TRY(rs_target_require_settings(target, RS_SETTING_BETAS, err));
+        rs_model_make_beta_powers(&target->catalog.model, steps, run->beta1, run->beta2);
+    }
+    return RS_OK;
 }
 
 rs_status rs_paddle_complete_state(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    rs_run_state *run = &catalog->run;
-    if (!rs_model_is_trained(&catalog->model))
+    rs_run_state *run = &target->catalog.run;
+    bool is_paddles = rs_source_saved(target) != NULL;
+    bool keeps_scheduler = rs_target_keeps(target, RS_PADDLE_SCHEDULER);
+    if (!rs_paddle_resumes(target))
+        return RS_OK;
+    if (!rs_target_keeps(target, RS_PADDLE_SCALER))
+        run->scaler = NULL;
+    if (is_paddles && (keeps_scheduler || !run->scheduler))
         return RS_OK;
     if (run->step == RS_UNKNOWN)
         return rs_fail(err, RS_EUSAGE,
                        "%s has optimizer state but records no step, so a job could not resume from "
                        "it; use --weights-only",
                        target->source->path);
-    bool knows_betas = !isnan(run->beta1) && !isnan(run->beta2);
-    double beta1 = knows_betas ? run->beta1 : 0.9;
-    double beta2 = knows_betas ? run->beta2 : 0.999;
-    if (rs_model_make_beta_powers(&catalog->model, run->step, beta1, beta2) > 0)
-        RS_TRY(rs_note(catalog, err,
-                       "beta powers are computed from step %" PRId64 " and %s %g and %g", run->step,
-                       knows_betas ? "betas" : "the default betas", beta1, beta2));
-    if (run->groups)
-        RS_TRY(note_settings(catalog, err));
-    return run->scheduler ? RS_OK : complete_scheduler(catalog, err);
+    if (!is_paddles)
+        RS_TRY(make_beta_powers(target, err));
+    return run->scheduler && keeps_scheduler ? RS_OK : make_scheduler(target, err);
 }
 
+rs_status rs_paddle_lose_files(rs_target *target, const char *name, const char *why,
+                               rs_error *err) {
+    const rs_extra_state *state = rs_catalog_state(target->source, name);
+    if (!state || !rs_target_keeps(target, name))
+        return RS_OK;
+    return rs_target_lose(target, name, err, "%s, which %s", state->what, why);
+}
+
+rs_status rs_paddle_copy_file(rs_target *target, const char *name, rs_file *file, rs_error *err) {
+    size_t index;
+    RS_TRY(rs_target_add_file(&index, target, name, err));
+    return rs_draft_copy(target->drafts.items[index], file, 0, file->size, err);
+}
+
+/* The source's own file, if the target has its state as it was. */
 static rs_status draft_plain_pickle(rs_target *target, const char *name, const json_object *value,
-                                    rs_error *err) {
+                                    rs_file *original, rs_error *err) {
     size_t file;
+    if (!value)
+        return RS_OK;
+    if (original)
+        return rs_paddle_copy_file(target, name, original, err);
     RS_TRY(rs_target_add_file(&file, target, name, err));
     rs_text *pickle = &target->drafts.items[file]->literal;
     rs_pickle_begin(pickle);
@@ -168,80 +281,15 @@ static rs_status draft_plain_pickle(rs_target *target, const char *name, const j
     return RS_OK;
 }
 
-/* The class gives each absent field its default, but that of the log is None. */
-static rs_status put_pickled_state(rs_text *pickle, const json_object *fields, rs_error *err) {
-    rs_pickle_begin(pickle);
-    rs_pickle_begin_object(pickle, "paddleformers.trainer.trainer_callback", "TrainerState");
-    rs_pickle_string(pickle, "log_history");
-    rs_pickle_begin_list(pickle);
-    rs_pickle_end_list(pickle);
-    RS_JSON_EACH (field, fields) {
-        if (!field.value)
-            continue;
-        rs_pickle_string(pickle, field.key);
-        RS_TRY(rs_pickle_json(pickle, field.value, err));
-    }
-    rs_pickle_end_object(pickle);
-    rs_pickle_end(pickle);
-    return RS_OK;
-}
-
-static rs_status make_least_state(json_object **out, const rs_catalog *catalog, rs_error *err) {
-    rs_text text = {.arena = catalog->arena};
-    rs_json_writer json = {.text = &text};
-    rs_json_begin_object(&json, NULL);
-    rs_json_put_integer(&json, "global_step", catalog->run.step);
-    if (!catalog->layout.variant.is_paddle2 && catalog->run.consumed_samples != RS_UNKNOWN)
-        rs_json_put_integer(&json, "consumed_samples", catalog->run.consumed_samples);
-    rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&text, err));
-    return rs_json_parse(out, text.bytes, text.size, catalog->arena, err);
-}
-
-/* Why the source's fields will not do, or NULL. One that the loading Trainer does not know is
- * fatal. */
-static const char *objection(const rs_target *target, const json_object *fields) {
-    int64_t step = RS_UNKNOWN;
-    rs_json_integer(&step, rs_json_get(fields, "global_step"));
-    if (json_object_object_get_ex(fields, "is_hyper_param_search", NULL))
-        return "Paddle refuses the fields of transformers' Trainer";
-    if (step != target->catalog.run.step)
-        return "the source's is of another step than its optimizer";
-    if (target->catalog.layout.variant.is_paddle2 && !target->source->layout.variant.is_paddle2)
-        return "2.x refuses newer fields";
-    return NULL;
-}
-
-/* The source's file is carried, or else translated. */
-static rs_status draft_trainer_state(rs_target *target, bool is_pickled, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const char *name = is_pickled ? RS_PICKLED_STATE_NAME : RS_STATE_NAME;
-    const rs_attachment *from;
-    json_object *fields;
-    size_t file;
-    RS_TRY(load_trainer_state(&from, &fields, target->source, catalog->arena, err));
-    const char *why = from ? objection(target, fields) : NULL;
-    if (rs_paddle_attachment(target->source, name) && !why)
-        return RS_OK;
-    if (why)
-        RS_TRY(rs_note(catalog, err, "%s keeps only the step, as %s", name, why));
-    if (!from || why)
-        RS_TRY(make_least_state(&fields, catalog, err));
-    RS_TRY(rs_target_add_file(&file, target, name, err));
-    rs_json_writer json = {.text = &target->drafts.items[file]->literal, .indented_depth = 1};
-    if (is_pickled)
-        return put_pickled_state(json.text, fields, err);
-    rs_json_put_value(&json, NULL, fields);
-    rs_text_printf(json.text, "\n");
-    return RS_OK;
-}
-
-rs_status rs_paddle_draft_side_files(rs_target *target, bool pickles_state, rs_error *err) {
+rs_status rs_paddle_draft_side_files(rs_target *target, rs_error *err) {
     const rs_run_state *run = &target->catalog.run;
-    if (!rs_model_is_trained(&target->catalog.model))
+    const rs_saved *saved = rs_source_saved(target);
+    bool is_unchanged = saved && run->scheduler == target->source->run.scheduler;
+    if (!saved && !rs_paddle_resumes(target))
         return RS_OK;
-    RS_TRY(draft_plain_pickle(target, SCHEDULER_NAME, run->scheduler, err));
-    if (run->scaler)
-        RS_TRY(draft_plain_pickle(target, SCALER_NAME, run->scaler, err));
-    return draft_trainer_state(target, pickles_state, err);
+    RS_TRY(draft_plain_pickle(target, RS_SCHEDULER_NAME, run->scheduler,
+                              is_unchanged ? saved->scheduler : NULL, err));
+    RS_TRY(
+        draft_plain_pickle(target, RS_SCALER_NAME, run->scaler, saved ? saved->scaler : NULL, err));
+    return run->step == RS_UNKNOWN ? RS_OK : rs_paddle_draft_state(target, err);
 }

@@ -135,8 +135,7 @@ static rs_status check_predictable(rs_target *target, rs_error *err) {
         return RS_OK;
     target->catalog.layout.variant.custom_names = false;
     if (target->request->predicts_names)
-        return rs_note(&target->catalog, err,
-                       "static names are those of stock PaddleNLP, unlike the source's");
+        return RS_OK;
     return rs_fail(
         err, RS_EUSAGE,
         "%s is from a job whose static names are not stock PaddleNLP's, so the new job's "
@@ -158,6 +157,7 @@ rs_status rs_assign_static_names(rs_target *target, rs_error *err) {
     rs_layout *layout = &target->catalog.layout;
     const rs_layout *pattern = &target->pattern->layout;
     bool is_trained = rs_model_is_trained(&target->catalog.model);
+    bool has_meta = rs_paddle_resumes(target) && layout->topology.sharding > 1;
     bool can_copy = has_static_names(pattern) && builds_same_layers(layout, pattern);
     if (can_copy && layout->topology.tp != pattern->topology.tp)
         RS_TRY_IN_SCRATCH(
@@ -171,13 +171,14 @@ rs_status rs_assign_static_names(rs_target *target, rs_error *err) {
             RS_TRY(check_predictable(target, err));
         RS_TRY(rs_predict_static_names(&target->catalog, err));
         if (is_trained)
-            RS_TRY(rs_note(&target->catalog, err,
-                           "static names are predicted for PaddleNLP %d.x, %s sequence parallelism",
-                           layout->variant.is_paddle2 ? 2 : 3,
-                           is_sequence_parallel(layout) ? "with" : "without"));
+            RS_TRY(
+                rs_note(&target->catalog, err,
+                        "static names are those of stock PaddleNLP %d.x, %s sequence parallelism",
+                        layout->variant.is_paddle2 ? 2 : 3,
+                        is_sequence_parallel(layout) ? "with" : "without"));
     }
     RS_EACH (view, layout->views)
-        if (!view->static_name && is_trained)
+        if (!view->static_name && (is_trained || has_meta))
             return rs_fail(err, RS_EUSAGE,
                            "nothing says what the new job will call '%s' in its optimizer; give "
                            "--like with any checkpoint of that job, or --rules with its \"kind\"",

@@ -6,28 +6,31 @@
 #include "codec/items.h"
 #include "hybrid.h"
 
-#define RS_UNIFIED "paddle-unified"
-#define RS_FLEX "paddle-flex"
+/* ---- trainers.c ---- */
 
-/* ---- trainers.c: the Trainers that use these formats. A dialect's name tells which is meant. */
-
-typedef enum rs_trainer {
-    RS_PADDLENLP,
-    RS_FORMERS_0, /* PaddleFormers 0.x */
-    RS_FORMERS_1,
-} rs_trainer;
-
-/* Reads the side files, and gives the Trainer that saved a source. Its dialect becomes the one
+/* Gives the Trainer that saved a source, whose side files are read. Its dialect becomes the one
  * that rs_bind prefers. `is_formers` is what the tensors' files show. */
-rs_status rs_paddle_read_trainer(rs_trainer *out, rs_job *job, rs_source *source, bool is_formers,
-                                 rs_error *err);
-rs_trainer rs_target_trainer(const rs_target *target);
+rs_trainer rs_paddle_find_trainer(rs_source *source, bool is_formers);
 /* Completes the run state, and sets the variant's fusion to that of the views. */
 rs_status rs_structured_begin(rs_target *target, rs_error *err);
-/* Drafts the config and the side files, and starts the flags that resume from the target. */
-rs_status rs_structured_finish(rs_target *target, rs_error *err);
+/* Drafts the config, and starts the flags that resume from the target. */
+rs_status rs_structured_finish(rs_flags *flags, rs_target *target, rs_error *err);
 /* Adds the dialect to reshard.json. */
 void rs_structured_describe(rs_json_writer *json, const rs_catalog *catalog);
+
+/* Both formats have these three sets of tensors. */
+typedef enum rs_set {
+    RS_MODEL_SET,
+    RS_OPTIMIZER_SET,
+    RS_MASTER_SET,
+    RS_SET_COUNT
+} rs_set;
+
+/* Records that the source has a key. */
+rs_status rs_saved_add_key(rs_catalog *catalog, rs_set set, const char *key, rs_error *err);
+/* Whether the target is for the job that saved the source, but for its tp and sharding, and that
+ * job saved no such key. Jobs leave out a tied weight's second name, and weights with masters. */
+bool rs_job_lacks(const rs_target *target, rs_set set, const char *key);
 
 /* ---- stored.c: the stored tensors, before any is cut. ---- */
 
@@ -73,6 +76,15 @@ rs_status rs_state_key_parse(const char **name, int *slot, rs_catalog *catalog, 
 #define RS_OPTIMIZER_STEM "optimizer"
 #define RS_MASTER_STEM "master_weights"
 
+#define RS_INDEX_SUFFIX ".safetensors.index.json"
+
+typedef struct rs_saved_unified {
+    json_object *indexes[RS_SET_COUNT];  /* each may be NULL */
+    json_object *metadata[RS_SET_COUNT]; /* of a set's first file */
+    bool is_saved_as_hf;
+    bool has_only_masters; /* skip_save_model_weight: they are in the model files */
+} rs_saved_unified;
+
 /* Whether PaddleFormers transposes a tensor into Hugging Face's layout for the model files.
  * Unset if the dialect does not say. */
 rs_choice rs_is_saved_as_hf(const rs_catalog *catalog, const char *name);
@@ -81,14 +93,7 @@ rs_status rs_unified_read(rs_source *source, rs_error *err);
 
 /* ---- Flex. ---- */
 
-typedef enum rs_flex_part {
-    RS_FLEX_MODEL,
-    RS_FLEX_OPTIMIZER,
-    RS_FLEX_MASTER,
-    RS_FLEX_PART_COUNT
-} rs_flex_part;
-
-extern const char *const rs_flex_folders[RS_FLEX_PART_COUNT];
+extern const char *const rs_flex_folders[RS_SET_COUNT];
 #define RS_FLEX_MASTER_SUFFIX ".w_0"
 
 bool rs_flex_probe(const rs_source *source);

@@ -1,11 +1,13 @@
 /* Which ranks a hybrid checkpoint has, and whether all their files are there. */
 #include "hybrid.h"
 
+#include <fnmatch.h>
 #include <stdio.h>
 
 typedef struct census {
     int named[RS_AXIS_COUNT]; /* the highest position in a file name, plus 1 */
     bool weights_name_shards;
+    bool has_weights;
     const char *witness; /* the file that records the degrees, or NULL */
 } census;
 
@@ -19,7 +21,10 @@ static census count_names(rs_hybrid_reader *r) {
         r->has_optimizer |= kind == RS_OPTIMIZER_FILE;
         r->is_lora |= kind == RS_ADAPTERS_FILE;
         r->is_joined |= kind == RS_ADAPTERS_FILE && rank.at[RS_AXIS_TP] < 0;
-        found.weights_name_shards |= kind == RS_WEIGHTS_FILE && rank.at[RS_AXIS_SHARD] >= 0;
+        r->has_safe_weights |= kind == RS_SAFE_WEIGHTS_FILE;
+        found.has_weights |= kind != RS_OPTIMIZER_FILE;
+        found.weights_name_shards |= (kind == RS_WEIGHTS_FILE || kind == RS_SAFE_WEIGHTS_FILE) &&
+                                     rank.at[RS_AXIS_SHARD] >= 0;
         for (int axis = 0; axis < RS_AXIS_COUNT; axis++)
             found.named[axis] = (int)rs_max(found.named[axis], rank.at[axis] + 1);
     }
@@ -72,6 +77,8 @@ rs_label rs_hybrid_file(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell ce
     bool names_shard = r->names_shards && (kind == RS_OPTIMIZER_FILE || r->meta);
     rank.at[RS_AXIS_SHARD] = names_shard ? shard : -1;
     rank.at[RS_AXIS_MOE] = r->names_experts ? cell.ep : rank.at[RS_AXIS_MOE];
+    if (kind != RS_OPTIMIZER_FILE && r->has_safe_weights)
+        return rs_rank_file_name(RS_SAFE_WEIGHTS_FILE, rank);
     if (kind == RS_OPTIMIZER_FILE || !r->is_lora)
         return rs_rank_file_name(kind, rank);
     rank.at[RS_AXIS_TP] = r->is_joined ? -1 : rank.at[RS_AXIS_TP];
@@ -93,7 +100,8 @@ static rs_status check_no_strays(rs_hybrid_reader *r, const census *found) {
     RS_EACH (name, r->source->names) {
         rs_rank_file kind;
         rs_rank rank;
-        if (!rs_rank_file_parse(&kind, &rank, *name))
+        if (!rs_rank_file_parse(&kind, &rank, *name) ||
+            (kind == RS_OPTIMIZER_FILE && !r->has_optimizer))
             continue;
         bool is_inside = true;
         for (int axis = 0; axis < RS_AXIS_COUNT; axis++) {
@@ -142,7 +150,7 @@ static rs_status find_cell_meta(json_object **out, rs_hybrid_reader *r, rs_cell 
     *out = rs_json_get(rs_json_get(r->meta, "sharding_metas"), key.text);
     snprintf(name, sizeof name, "shard_meta.%s.json", key.text);
     if (!*out)
-        RS_TRY(rs_source_json(out, r->source, name, r->scratch, r->err));
+        RS_TRY(rs_source_json(out, r->source, name, r->catalog->arena, r->err));
     if (!rs_json_first(rs_json_get(*out, "structure_name_mapping")).key)
         return rs_fail(r->err, RS_ECORRUPT,
                        "%s/" RS_META_NAME " has no structure_name_mapping for %s", r->catalog->path,
@@ -152,7 +160,7 @@ static rs_status find_cell_meta(json_object **out, rs_hybrid_reader *r, rs_cell 
 
 static rs_status read_meta(rs_hybrid_reader *r) {
     rs_layout *layout = &r->catalog->layout;
-    RS_NEW(r->cells, rs_cell_count(&layout->topology), r->scratch, r->err);
+    RS_NEW(r->cells, rs_cell_count(&layout->topology), r->catalog->arena, r->err);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
         RS_TRY(find_cell_meta(&r->cells[index], r, rs_cell_at(&layout->topology, index)));
     const char *strategy = rs_json_string(rs_json_get(r->cells[0], "sharding_strategy"));
@@ -162,7 +170,9 @@ static rs_status read_meta(rs_hybrid_reader *r) {
     layout->topology.strategy = rs_same(strategy, "ShardingV2") ? RS_V2 : RS_V1;
     layout->topology.overlap = rs_json_is_true(rs_json_get(r->cells[0], "enable_overlap"));
     r->is_strategy_known = true;
-    return RS_OK;
+    r->kept->meta = r->meta;
+    r->kept->cells = r->cells;
+    return rs_meta_declare_unknown(r);
 }
 
 /* Only 3.x writes its version into config.json, or shapes into model_meta.json. A config that the
@@ -184,38 +194,99 @@ static rs_status find_version(rs_hybrid_reader *r) {
 /* The Trainer writes the weights first, so a save that was cut off can look like a model. */
 static bool is_torn_save(const rs_hybrid_reader *r) {
     const char *slash = strrchr(r->catalog->path, '/');
-    return rs_starts_with(slash ? slash + 1 : r->catalog->path, "checkpoint-") &&
+    return fnmatch("checkpoint-[0-9]*", slash ? slash + 1 : r->catalog->path, 0) == 0 &&
            !r->source->manifest && !r->job.omits_optimizer;
 }
 
-rs_status rs_hybrid_survey(rs_hybrid_reader *r) {
-    rs_layout *layout = &r->catalog->layout;
-    census found = count_names(r);
-    bool should_have_optimizer = rs_source_has(r->source, "scheduler.pdparams") || is_torn_save(r);
-    r->has_optimizer |= found.weights_name_shards ||
-                        (should_have_optimizer && !r->source->options->wants_weights_only);
-    r->names_shards = found.named[RS_AXIS_SHARD] > 0;
-    r->names_experts = found.named[RS_AXIS_MOE] > 0;
-    r->is_strategy_known = r->source->manifest != NULL;
-    if (!r->source->manifest) {
-        set_plain_degrees(r, &found);
-        layout->topology.overlap = r->job.overlap && layout->topology.pp > 1;
+/* What Paddle's Trainers also save, in files that would look missing or misnamed. */
+static rs_status refuse_other_layouts(const rs_hybrid_reader *r, const census *found) {
+    const char *path = r->catalog->path;
+    int64_t experts = 0;
+    RS_EACH (name, r->source->names)
+        if (!found->has_weights && fnmatch("*model*.pdparams*", *name, FNM_PERIOD) == 0)
+            return rs_fail(
+                r->err, RS_EUNSUPPORTED,
+                "%s has its weights in %s. Of what Paddle's Trainers save, reshard reads "
+                "whole models in model_state.pdparams and LoRA adapters, and no other "
+                "kind of adapter",
+                path, *name);
+    if (!rs_json_integer(&experts, rs_paddle_argument(r->catalog, "expert_parallel_degree")))
+        rs_json_integer(&experts, rs_paddle_argument(r->catalog, "expert_model_parallel_size"));
+    if (experts > 1 && !r->source->manifest)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s was saved with Paddle's expert_parallel_degree %" PRId64
+                       ", which spreads experts over the sharding ranks; reshard reads that only "
+                       "from a flex or unified checkpoint",
+                       path, experts);
+    if (r->has_safe_weights && !found->weights_name_shards)
+        return rs_fail(
+            r->err, RS_EUNSUPPORTED,
+            "%s has each rank's weights in safetensors files (PaddleFormers' sharding_io "
+            "with save_to_hf), which reshard reads only with save_sharded_model",
+            path);
+    return RS_OK;
+}
+
+/* Without the optimizer, its masters are still needed if the sharded variant has bf16 weights. */
+static bool needs_masters(const rs_hybrid_reader *r) {
+    const rs_topology *topology = &r->catalog->layout.topology;
+    for (int index = 0; r->meta && index < rs_cell_count(topology); index++) {
+        const json_object *details = rs_json_get(r->cells[index], "param_meta");
+        int64_t code = 0;
+        RS_JSON_EACH (entry, details)
+            if (rs_json_integer(&code, rs_json_at(entry.value, 1)) &&
+                (code == rs_paddle_dtype_code(RS_BF16) || code == RS_OLD_BF16_CODE))
+                return true;
+        if (!details)
+            return true;
     }
-    r->is_joined &= layout->topology.tp > 1;
-    if (found.weights_name_shards ||
+    return false;
+}
+
+static rs_status find_degrees(rs_hybrid_reader *r, census *found) {
+    rs_topology *topology = &r->catalog->layout.topology;
+    if (!r->source->manifest) {
+        set_plain_degrees(r, found);
+        topology->overlap = r->job.overlap && topology->pp > 1;
+    }
+    r->is_joined &= topology->tp > 1;
+    if (found->weights_name_shards ||
         (r->names_shards && !r->is_lora && rs_source_has(r->source, RS_META_NAME))) {
         size_t file;
         RS_TRY(rs_source_use(&file, r->source, RS_META_NAME, r->err));
-        RS_TRY(rs_source_json(&r->meta, r->source, RS_META_NAME, r->scratch, r->err));
-        RS_TRY(set_meta_degrees(r, &found));
+        RS_TRY(rs_source_json(&r->meta, r->source, RS_META_NAME, r->catalog->arena, r->err));
+        RS_TRY(set_meta_degrees(r, found));
     }
-    if (rs_topology_check(&layout->topology, r->err) != RS_OK) {
+    if (rs_topology_check(topology, r->err) != RS_OK) {
         r->err->status = RS_ECORRUPT;
         return rs_wrap(r->err, "%s", r->catalog->path);
     }
+    for (int kind = RS_WEIGHTS_FILE; kind <= RS_OPTIMIZER_FILE; kind++)
+        RS_NEW(r->kept->entries[kind], (size_t)rs_cell_count(topology) * topology->sharding,
+               r->catalog->arena, r->err);
+    return RS_OK;
+}
+
+rs_status rs_hybrid_survey(rs_hybrid_reader *r) {
+    const rs_open_options *options = r->source->options;
+    census found = count_names(r);
+    bool should_have_optimizer = rs_source_has(r->source, RS_SCHEDULER_NAME) || is_torn_save(r);
+    RS_TRY(refuse_other_layouts(r, &found));
+    r->has_optimizer |=
+        found.weights_name_shards || (should_have_optimizer && !options->wants_weights_only);
+    r->has_optimizer &= !options->skips_optimizer;
+    r->names_shards = found.named[RS_AXIS_SHARD] > 0;
+    r->names_experts = found.named[RS_AXIS_MOE] > 0;
+    r->is_strategy_known = r->source->manifest != NULL;
+    RS_TRY(find_degrees(r, &found));
     RS_TRY(check_files(r, &found));
     RS_TRY(rs_stop_at_faults(r->catalog->faults, r->err));
     if (r->meta)
         RS_TRY(read_meta(r));
+    if (options->skips_optimizer && needs_masters(r)) {
+        r->has_optimizer = r->takes_only_masters = true;
+        RS_TRY(check_files(r, &found));
+        RS_TRY(rs_stop_at_faults(r->catalog->faults, r->err));
+    }
     return r->source->manifest ? RS_OK : find_version(r);
 }

@@ -72,11 +72,7 @@ static rs_status check_master(const checker *c, const rs_extent *master) {
                 catalog->files.items[other->file]->path,
                 catalog->files.items[c->weights[other->view]->file]->path);
     }
-    return rs_note(c->catalog, c->err,
-                   "'%s' in %s is not its master in %s, rounded: one may be from another step; "
-                   "'reshard verify' compares all",
-                   view->name, catalog->files.items[c->weights[master->view]->file]->path,
-                   catalog->files.items[master->file]->path);
+    return RS_OK;
 }
 
 static bool is_own_part(const rs_catalog *catalog, const rs_extent *extent) {

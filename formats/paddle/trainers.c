@@ -19,25 +19,24 @@ static rs_trainer trainer_of_dialect(const char *dialect) {
 /* Only PaddleFormers 1.x pickles its state, and only it saves no config. */
 static rs_trainer trainer_of_files(const rs_catalog *catalog, bool is_formers) {
     const char *version = rs_json_string(rs_json_get(catalog->model.config, FORMERS_VERSION_KEY));
-    if (rs_paddle_attachment(catalog, RS_PICKLED_STATE_NAME))
+    if (rs_catalog_attachment(catalog, RS_PICKLED_STATE_NAME))
         return RS_FORMERS_1;
-    if (rs_paddle_attachment(catalog, RS_STATE_NAME))
+    if (rs_catalog_attachment(catalog, RS_STATE_NAME))
         return version || is_formers ? RS_FORMERS_0 : RS_PADDLENLP;
     if (version)
         return rs_starts_with(version, "0.") ? RS_FORMERS_0 : RS_FORMERS_1;
     return is_formers ? RS_FORMERS_1 : RS_PADDLENLP;
 }
 
-rs_status rs_paddle_read_trainer(rs_trainer *out, rs_job *job, rs_source *source, bool is_formers,
-                                 rs_error *err) {
+rs_trainer rs_paddle_find_trainer(rs_source *source, bool is_formers) {
     rs_catalog *catalog = source->catalog;
-    RS_TRY(rs_paddle_read_side_files(job, source, err));
     const char *dialect = rs_json_string(rs_json_get(source->manifest, "dialect"));
-    *out = dialect ? trainer_of_dialect(dialect) : trainer_of_files(catalog, is_formers);
-    dialect = dialect ? dialect : dialects[*out];
+    rs_trainer trainer =
+        dialect ? trainer_of_dialect(dialect) : trainer_of_files(catalog, is_formers);
+    dialect = dialect ? dialect : dialects[trainer];
     catalog->layout.topology = rs_single_rank;
     catalog->layout.dialect = rs_family_dialect(catalog->model.family, dialect) ? dialect : NULL;
-    return RS_OK;
+    return trainer;
 }
 
 static rs_trainer trainer_of(const rs_catalog *catalog) {
@@ -52,6 +51,36 @@ rs_trainer rs_target_trainer(const rs_target *target) {
     dialect = dialect ? dialect : target->request->dialect;
     rs_trainer trainer = dialect ? trainer_of_dialect(dialect) : trainer_of(target->pattern);
     return trainer == RS_PADDLENLP && rs_same(catalog->format, RS_FLEX) ? RS_FORMERS_1 : trainer;
+}
+
+const rs_saved *rs_source_saved(const rs_target *target) {
+    return rs_starts_with(target->source->format, RS_PADDLE) ? target->source->format_state : NULL;
+}
+
+const rs_saved *rs_saved_by_same_trainer(const rs_target *target) {
+    bool is_same = rs_same(target->source->layout.dialect, target->catalog.layout.dialect) &&
+                   rs_target_trainer(target) == trainer_of(target->source);
+    return is_same ? rs_source_saved(target) : NULL;
+}
+
+rs_status rs_saved_add_key(rs_catalog *catalog, rs_set set, const char *key, rs_error *err) {
+    rs_map *keys = &((rs_saved *)catalog->format_state)->keys[set];
+    if (rs_map_get(keys, key) != RS_NONE)
+        return RS_OK;
+    RS_TRY(rs_arena_printf(&key, catalog->arena, err, "%s", key));
+    return rs_map_put(keys, key, 0, catalog->arena, err);
+}
+
+bool rs_job_lacks(const rs_target *target, rs_set set, const char *key) {
+    const rs_saved *saved = rs_saved_by_same_trainer(target);
+    const rs_request *request = target->request;
+    if (!saved || !rs_same(target->source->format, target->catalog.format) ||
+        target->pattern != target->source || request->is_weights_only ||
+        request->dtype != RS_NO_DTYPE || request->fuse_qkv || request->fuse_ffn ||
+        (request->topology.pp &&
+         request->topology.pp != (int)rs_max(saved->job.degrees[RS_AXIS_PP], 1)))
+        return false;
+    return rs_map_get(&saved->keys[set], key) == RS_NONE;
 }
 
 void rs_structured_describe(rs_json_writer *json, const rs_catalog *catalog) {
@@ -123,54 +152,12 @@ static rs_status draft_config(rs_target *target, rs_error *err) {
     return rs_target_draft_config(target, changes.bytes, err);
 }
 
-/* Those that were asked for, and the one that a flex checkpoint depends on. */
-static void add_degrees(rs_text *flags, const rs_target *target, bool has_new_names) {
-    const rs_topology *asked = &target->request->topology;
-    const char *suffix = has_new_names ? "model_parallel_size" : "parallel_degree";
-    int tp =
-        rs_same(target->catalog.format, RS_FLEX) ? target->catalog.layout.topology.tp : asked->tp;
-    if (tp > 0)
-        rs_text_printf(flags, " --tensor_%s %d", suffix, tp);
-    if (asked->pp > 0)
-        rs_text_printf(flags, " --pipeline_%s %d", suffix, asked->pp);
-    if (asked->sharding > 1) {
-        int strategy = target->request->strategy - 1;
-        rs_text_printf(flags, " --sharding %s --sharding_parallel_%s %d",
-                       strategy <= RS_V2 ? "stage1" : rs_strategy_names[strategy],
-                       has_new_names ? "size" : "degree", asked->sharding);
-        if (has_new_names && strategy >= 0)
-            rs_text_printf(flags, " --split_param %s", strategy == RS_V2 ? "true" : "false");
-        else if (strategy == RS_V2)
-            rs_text_printf(flags, " --sharding_parallel_config split_param");
-    }
-}
-
-static rs_status add_resume_flags(rs_target *target, rs_error *err) {
+rs_status rs_structured_finish(rs_flags *flags, rs_target *target, rs_error *err) {
     static const char *const names[] = {"PaddleNLP", "PaddleFormers 0.4", "PaddleFormers 1.x"};
-    rs_catalog *catalog = &target->catalog;
-    rs_trainer trainer = rs_target_trainer(target);
-    bool is_trained = rs_model_is_trained(&catalog->model);
-    rs_text *flags = &target->resume_with;
-    rs_text_printf(flags, is_trained ? "--resume_from_checkpoint " : "--model_name_or_path ");
-    rs_text_shell_word(flags, catalog->path);
-    if (trainer == RS_PADDLENLP)
-        rs_text_printf(flags, " --unified_checkpoint true");
-    else
-        rs_text_printf(flags, " --load_checkpoint_format %s_checkpoint",
-                       rs_same(catalog->format, RS_FLEX) ? "flex" : "unified");
-    add_degrees(flags, target, trainer == RS_FORMERS_1);
-    rs_paddle_add_model_flags(flags, catalog);
-    if (is_trained)
-        RS_TRY(rs_note(catalog, err,
-                       "keep the global batch (per-device batch x accumulation x dp x sharding) as "
-                       "it was: the Trainer derives its place in the data from it"));
-    return rs_note(catalog, err, "written for %s; --dialect chooses another Trainer",
-                   names[trainer]);
-}
-
-rs_status rs_structured_finish(rs_target *target, rs_error *err) {
     RS_TRY(draft_config(target, err));
-    RS_TRY(rs_paddle_draft_side_files(target, rs_target_trainer(target) == RS_FORMERS_1, err));
-    RS_TRY(rs_target_carry_attachments(target, err));
-    return add_resume_flags(target, err);
+    RS_TRY(rs_flags_begin(flags, target, err));
+    if (rs_saved_by_same_trainer(target) || target->request->dialect)
+        return RS_OK;
+    return rs_note(&target->catalog, err, "written for %s; --dialect chooses another Trainer",
+                   names[flags->trainer]);
 }

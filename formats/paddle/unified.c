@@ -20,9 +20,9 @@ typedef struct writer {
     rs_trainer trainer;
     bool saves_as_hf;
     bool has_masters;
-    rs_items weights;
-    rs_items states;
-    rs_items masters;
+    bool has_only_masters;
+    const rs_saved_unified *kept; /* NULL unless the same Trainer saved the source so */
+    rs_items items[RS_SET_COUNT];
     rs_error *err;
 } writer;
 
@@ -36,15 +36,22 @@ static bool can_save_as_hf(const rs_catalog *catalog) {
     return true;
 }
 
+static rs_status list_item(writer *w, rs_set set, rs_item item) {
+    if (!rs_job_lacks(w->target, set, item.key))
+        RS_PUSH(w->items[set], item, w->catalog->arena, w->err);
+    return RS_OK;
+}
+
 static rs_status list_weight(writer *w, size_t index) {
     const rs_view *view = &w->catalog->layout.views.items[index];
     rs_item item = {.key = view->name, .view = index, .slot = RS_WEIGHT};
     item.is_numpy = !w->saves_as_hf;
+    if (w->has_only_masters && rs_param_has(rs_view_param(view, &w->catalog->model), RS_MASTER))
+        item.slot = RS_MASTER;
     if (w->saves_as_hf && view->shape.ndim == 2 &&
         rs_is_saved_as_hf(w->catalog, view->name) == RS_YES)
         RS_TRY(rs_add_transposed_view(&item.view, w->catalog, index, w->err));
-    RS_PUSH(w->weights, item, w->catalog->arena, w->err);
-    return RS_OK;
+    return list_item(w, RS_MODEL_SET, item);
 }
 
 /* A tied weight has its state under both names, and an fp32 weight is its own master. */
@@ -53,68 +60,165 @@ static rs_status list_state(writer *w, size_t index) {
     const rs_view *view = &w->catalog->layout.views.items[index];
     const rs_param *param = rs_view_param(view, model);
     rs_item item = {view->name, index, rs_param_master_slot(param), .is_numpy = true};
-    if (item.slot >= 0)
-        RS_PUSH(w->masters, item, w->catalog->arena, w->err);
-    w->has_masters |= item.slot == RS_MASTER;
+    const rs_topology *asked = &w->target->request->topology;
+    /* One process saves no such copy, but several do. */
+    if (item.slot == RS_WEIGHT && (asked->tp > 1 || asked->sharding > 1))
+        RS_PUSH(w->items[RS_MASTER_SET], item, w->catalog->arena, w->err);
+    else if (item.slot >= 0)
+        RS_TRY(list_item(w, RS_MASTER_SET, item));
     for (item.slot = RS_MOMENT1; item.slot < model->slot_count; item.slot++) {
         if (!rs_param_has(param, item.slot))
             continue;
         RS_TRY(
             rs_state_key(&item.key, model, view->name, '/', item.slot, w->catalog->arena, w->err));
-        RS_PUSH(w->states, item, w->catalog->arena, w->err);
+        RS_TRY(list_item(w, RS_OPTIMIZER_SET, item));
     }
     return RS_OK;
 }
 
-/* One file for each set unless more are asked for: a single process reads only the first. */
-static rs_status draft_sets(writer *w) {
-    const char *const paddle_layout[] = {"format", "np", NULL};
-    const char *const hf_layout[] = {"format", "pt", NULL};
-    rs_shard_style style = {.metadata = w->saves_as_hf ? hf_layout : paddle_layout,
-                            .most_bytes = w->target->request->shard_bytes,
-                            .is_always_indexed = true};
-    style.most_bytes = style.most_bytes ? style.most_bytes : UINT64_MAX;
-    RS_TRY(rs_shard_set_draft(w->target, RS_MODEL_STEM, &w->weights, &style, w->err));
-    if (!rs_model_is_trained(&w->catalog->model))
-        return RS_OK;
-    style.metadata = paddle_layout;
-    if (w->has_masters)
-        RS_TRY(rs_shard_set_draft(w->target, RS_MASTER_STEM, &w->masters, &style, w->err));
-    style.switch_name = RS_MASTER_STEM;
-    style.switch_value = w->has_masters;
-    return rs_shard_set_draft(w->target, RS_OPTIMIZER_STEM, &w->states, &style, w->err);
+/* ---- The sets, which keep the members that the source's have beside ours. ---- */
+
+static rs_status list_metadata(const char ***out, writer *w, rs_set set, const char *label) {
+    const json_object *old = w->kept ? w->kept->metadata[set] : NULL;
+    RS_ARRAY(const char *) words = {0};
+    RS_PUSH(words, "format", w->catalog->arena, w->err);
+    RS_PUSH(words, label, w->catalog->arena, w->err);
+    RS_JSON_EACH (member, old) {
+        if (rs_same(member.key, "format") || !rs_json_string(member.value))
+            continue;
+        RS_PUSH(words, member.key, w->catalog->arena, w->err);
+        RS_PUSH(words, rs_json_string(member.value), w->catalog->arena, w->err);
+    }
+    RS_PUSH(words, NULL, w->catalog->arena, w->err);
+    *out = words.items;
+    return RS_OK;
 }
 
-static rs_status add_flags(writer *w) {
-    rs_text *flags = &w->target->resume_with;
-    bool is_trained = rs_model_is_trained(&w->catalog->model);
-    if (w->trainer != RS_PADDLENLP)
-        rs_text_printf(flags, " --convert_from_hf %s", w->saves_as_hf ? "true" : "false");
-    if (is_trained && !w->has_masters && rs_main_dtype(&w->catalog->model) != RS_F32)
-        rs_text_printf(flags, " --unified_checkpoint_config remove_master_weight");
-    if (!is_trained || !w->target->request->shard_bytes)
+static void put_absent(rs_json_writer *json, const json_object *old, const json_object *ours) {
+    RS_JSON_EACH (member, old)
+        if (!json_object_object_get_ex(ours, member.key, NULL))
+            rs_json_put_value(json, member.key, member.value);
+}
+
+/* The index is the last file of its set. */
+static rs_status complete_index(writer *w, const json_object *old, rs_arena *scratch) {
+    rs_text *text = &w->target->drafts.items[w->target->drafts.count - 1]->literal;
+    rs_json_writer json = {.text = text, .indented_depth = 2};
+    json_object *ours;
+    RS_TRY(rs_text_check(text, w->err));
+    RS_TRY(rs_json_parse(&ours, text->bytes, text->size, scratch, w->err));
+    text->size = 0;
+    rs_json_begin_object(&json, NULL);
+    RS_JSON_EACH (member, ours) {
+        if (!rs_same(member.key, "metadata")) {
+            rs_json_put_value(&json, member.key, member.value);
+            continue;
+        }
+        rs_json_begin_object(&json, member.key);
+        put_absent(&json, member.value, NULL);
+        put_absent(&json, rs_json_get(old, member.key), member.value);
+        rs_json_end_object(&json);
+    }
+    if (!rs_request_drops(w->target->request, RS_PADDLE_CLIENT_STATE))
+        put_absent(&json, old, ours);
+    rs_json_end_object(&json);
+    rs_text_printf(text, "\n");
+    return RS_OK;
+}
+
+/* One file for each set unless more are asked for: a single process reads only the first. */
+static rs_status draft_set(writer *w, rs_set set, const char *stem) {
+    const rs_saved *saved = rs_source_saved(w->target);
+    uint64_t most_bytes = w->target->request->shard_bytes;
+    const char **metadata;
+    RS_TRY(list_metadata(&metadata, w, set, set == RS_MODEL_SET && w->saves_as_hf ? "pt" : "np"));
+    rs_shard_style style = {
+        .most_bytes = most_bytes ? most_bytes : UINT64_MAX,
+        .metadata = metadata,
+        .is_always_indexed = true,
+        .switch_name = set == RS_OPTIMIZER_SET ? RS_MASTER_STEM : NULL,
+        .switch_value = w->has_masters,
+    };
+    RS_TRY(rs_shard_set_draft(w->target, stem, &w->items[set], &style, w->err));
+    if (saved && saved->unified && saved->unified->indexes[set])
+        RS_TRY_IN_SCRATCH(scratch, complete_index(w, saved->unified->indexes[set], &scratch));
+    return RS_OK;
+}
+
+static rs_status draft_sets(writer *w) {
+    RS_TRY(draft_set(w, RS_MODEL_SET, RS_MODEL_STEM));
+    if (!rs_paddle_resumes(w->target))
         return RS_OK;
-    return rs_note(w->catalog, w->err,
-                   "a job of one process reads only the first file of each set, so for such a job "
-                   "leave out --max-shard-size");
+    if (w->has_masters && !w->has_only_masters)
+        RS_TRY(draft_set(w, RS_MASTER_SET, RS_MASTER_STEM));
+    return draft_set(w, RS_OPTIMIZER_SET, RS_OPTIMIZER_STEM);
+}
+
+/* ---- The whole. ---- */
+
+/* With skip_save_model_weight a job takes the model files for its masters, whatever they hold. */
+static rs_status add_variant(writer *w, rs_flags *flags) {
+    static const char option[] = "unified_checkpoint_config";
+    const char *old = rs_json_string(rs_paddle_argument(w->catalog, option));
+    if (w->has_only_masters)
+        return rs_flags_set_word(flags, option, "skip_save_model_weight", true, w->err);
+    if (old && strstr(old, "skip_save_model_weight"))
+        RS_TRY(rs_note_action(w->catalog, w->err,
+                              "take skip_save_model_weight out of the job's %s, or it loads the "
+                              "weights as its masters",
+                              option));
+    if (!w->has_masters && rs_main_dtype(&w->catalog->model) != RS_F32)
+        return rs_flags_set_word(flags, option, "remove_master_weight", true, w->err);
+    return RS_OK;
+}
+
+static rs_status finish(writer *w) {
+    rs_flags flags;
+    RS_TRY(rs_structured_finish(&flags, w->target, w->err));
+    if (w->trainer != RS_PADDLENLP)
+        rs_json_put_bool(&flags.given, "convert_from_hf", w->saves_as_hf);
+    if (rs_model_is_trained(&w->catalog->model)) {
+        RS_TRY(add_variant(w, &flags));
+        if (w->target->request->shard_bytes)
+            RS_TRY(rs_note_action(w->catalog, w->err,
+                                  "resume with several processes, or leave out --max-shard-size: "
+                                  "one alone reads only the first file of each set"));
+    }
+    return rs_flags_finish(&flags, w->err);
+}
+
+static bool has_masters(const rs_model *model) {
+    RS_EACH (param, model->params)
+        if (rs_param_has(param, RS_MASTER))
+            return true;
+    return false;
 }
 
 static rs_status draft_unified(rs_target *target, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
-    writer w = {target, catalog, rs_target_trainer(target), .err = err};
+    const rs_saved *saved = rs_saved_by_same_trainer(target);
+    writer w = {
+        .target = target,
+        .catalog = catalog,
+        .trainer = rs_target_trainer(target),
+        .has_masters = has_masters(&catalog->model),
+        .kept = saved ? saved->unified : NULL,
+        .err = err,
+    };
     if (w.trainer == RS_FORMERS_1 && target->request->topology.tp > 1)
         return rs_fail(err, RS_EUSAGE,
                        "PaddleFormers 1.x cannot load a unified checkpoint under tensor "
                        "parallelism; use --to " RS_FLEX ", or another --dialect");
     RS_TRY(rs_structured_begin(target, err));
-    w.saves_as_hf = w.trainer != RS_PADDLENLP && can_save_as_hf(catalog);
+    w.has_only_masters = w.kept && w.kept->has_only_masters && w.has_masters;
+    w.saves_as_hf =
+        w.trainer != RS_PADDLENLP && can_save_as_hf(catalog) && (!w.kept || w.kept->is_saved_as_hf);
     for (size_t index = 0, count = catalog->layout.views.count; index < count; index++) {
         RS_TRY(list_weight(&w, index));
         RS_TRY(list_state(&w, index));
     }
     RS_TRY(draft_sets(&w));
-    RS_TRY(rs_structured_finish(target, err));
-    return add_flags(&w);
+    return finish(&w);
 }
 
 const rs_format rs_format_paddle_unified = {

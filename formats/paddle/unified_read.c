@@ -9,7 +9,6 @@
 #include <fnmatch.h>
 #include <stdio.h>
 
-#define INDEX_SUFFIX ".safetensors.index.json"
 /* v2 pads a tensor by less than this many elements for each sharding rank. */
 #define MOST_PADDING 256
 #define PROBED_ELEMENTS 16
@@ -32,7 +31,9 @@ typedef struct reader {
     rs_source *source;
     rs_catalog *catalog;
     rs_arena *scratch;
-    rs_job job;
+    rs_saved *saved;
+    bool skips_optimizer;
+    const json_object *listed_state; /* the weight_map of the optimizer, or NULL */
     rs_trainer trainer;
     RS_ARRAY(entry) entries; /* set after set, file after file */
     rs_sightings sightings;
@@ -93,12 +94,12 @@ static rs_status refuse_variants(reader *r, const json_object *index) {
     const char *stage = rs_json_string(rs_json_get(index, "ckpt_quant_stage"));
     const char *per_rank = find_name(r->source, RS_OPTIMIZER_STEM ".*safetensors");
     const char *adapter = find_name(r->source, "peft_model*");
-    if (stage && !rs_same(stage, "O0"))
+    if (stage && !rs_same(stage, "O0") && !r->skips_optimizer)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s has quantised moments (ckpt_quant_stage %s), which cannot be converted "
                        "exactly; resume it, and save with ckpt_quant_stage O0",
                        path, stage);
-    if (per_rank)
+    if (per_rank && !r->skips_optimizer)
         return rs_fail(
             r->err, RS_EUNSUPPORTED,
             "%s/%s is one rank's state (ignore_merge_optimizer), and nothing records "
@@ -133,7 +134,7 @@ static rs_status add_entry(reader *r, const rs_filed_array *found, int slot, boo
     }
     if (slot == RS_WEIGHT && r->has_only_masters && e.array.dtype != RS_F32)
         return rs_fail(r->err, RS_ECORRUPT,
-                       "%s/" RS_MASTER_STEM INDEX_SUFFIX " is missing, though the optimizer's "
+                       "%s/" RS_MASTER_STEM RS_INDEX_SUFFIX " is missing, though the optimizer's "
                        "index says that there are master weights",
                        r->catalog->path);
     e.slot = slot == RS_WEIGHT && r->has_only_masters ? RS_MASTER : e.slot;
@@ -141,38 +142,84 @@ static rs_status add_entry(reader *r, const rs_filed_array *found, int slot, boo
     return RS_OK;
 }
 
-/* `slot` is RS_MOMENT1 for the optimizer's set, whose keys give the slots. */
-static rs_status load_set(reader *r, const char *stem, int slot) {
-    rs_shard_set set;
+/* Keeps what a set's index and first file have beside tensors. */
+static rs_status keep_members(reader *r, rs_set set, const rs_shard_set *loaded, const char *name) {
+    static const char *const known[] = {
+        "metadata", "weight_map", RS_MASTER_STEM, "ckpt_quant_stage", "quant_ckpt_resume_times",
+        NULL,
+    };
+    rs_saved_unified *kept = r->saved->unified;
+    kept->indexes[set] = json_object_get(loaded->index);
+    RS_TRY(rs_json_own(kept->indexes[set], r->catalog->arena, r->err));
+    kept->metadata[set] = json_object_get(loaded->metadata);
+    RS_TRY(rs_json_own(kept->metadata[set], r->catalog->arena, r->err));
+    return rs_paddle_declare_members(r->catalog, loaded->index, known, name, r->err);
+}
+
+static bool is_all_fp32(const rs_shard_set *loaded) {
+    RS_EACH (found, loaded->arrays)
+        if (found->array.dtype != RS_F32)
+            return false;
+    return true;
+}
+
+static rs_status load_set(reader *r, rs_set set, const char *stem) {
+    static const int slots[RS_SET_COUNT] = {RS_WEIGHT, RS_MOMENT1, RS_MASTER};
+    rs_shard_set loaded;
     rs_label index;
-    snprintf(index.text, sizeof index.text, "%s" INDEX_SUFFIX, stem);
+    snprintf(index.text, sizeof index.text, "%s" RS_INDEX_SUFFIX, stem);
     if (!rs_shard_set_exists(r->source, stem))
         return rs_fail(r->err, RS_ECORRUPT, "%s/%s is missing", r->catalog->path, index.text);
-    RS_TRY(rs_shard_set_load_ranks(&set, r->source, stem, r->scratch, r->err));
-    bool is_numpy = !rs_same(label_of(set.metadata), "pt");
-    if (slot == RS_WEIGHT)
+    RS_TRY(rs_shard_set_load_ranks(&loaded, r->source, stem, r->scratch, r->err));
+    RS_TRY(keep_members(r, set, &loaded, index.text));
+    bool is_numpy = !rs_same(label_of(loaded.metadata), "pt");
+    if (set == RS_MODEL_SET) {
         r->is_saved_as_hf = !is_numpy;
-    if (slot != RS_WEIGHT || r->has_only_masters) {
-        r->absent = set.absent ? set.absent : r->absent;
-        r->state_files = rs_max(r->state_files, set.numbered_files);
+        r->has_only_masters &= !r->skips_optimizer || is_all_fp32(&loaded);
     }
-    RS_EACH (found, set.arrays)
-        RS_TRY(add_entry(r, found, slot, is_numpy));
+    if (set != RS_MODEL_SET || r->has_only_masters) {
+        r->absent = loaded.absent ? loaded.absent : r->absent;
+        r->state_files = rs_max(r->state_files, loaded.numbered_files);
+    }
+    RS_EACH (found, loaded.arrays) {
+        RS_TRY(rs_saved_add_key(r->catalog, set, found->array.key, r->err));
+        RS_TRY(add_entry(r, found, slots[set], is_numpy));
+    }
+    return RS_OK;
+}
+
+static bool is_skipped(const reader *r, rs_status status) {
+    return r->skips_optimizer && (status == RS_ECORRUPT || status == RS_EUNSUPPORTED);
+}
+
+/* Without the optimizer, masters that can be read still show the weights' orientation. */
+static rs_status load_masters(reader *r) {
+    size_t count = r->entries.count;
+    rs_status status = load_set(r, RS_MASTER_SET, RS_MASTER_STEM);
+    if (!is_skipped(r, status))
+        return status;
+    r->entries.count = count;
     return RS_OK;
 }
 
 static rs_status load_sets(reader *r) {
-    json_object *index;
-    RS_TRY(rs_source_json(&index, r->source, RS_OPTIMIZER_STEM INDEX_SUFFIX, r->scratch, r->err));
+    json_object *index = NULL;
+    rs_status status =
+        rs_source_json(&index, r->source, RS_OPTIMIZER_STEM RS_INDEX_SUFFIX, r->scratch, r->err);
+    RS_TRY(is_skipped(r, status) ? RS_OK : status);
     RS_TRY(refuse_variants(r, index));
     bool has_master_files = find_name(r->source, RS_MASTER_STEM "[-.]*safetensors*") != NULL;
     r->has_only_masters = rs_json_is_true(rs_json_get(index, RS_MASTER_STEM)) && !has_master_files;
-    RS_TRY(load_set(r, RS_MODEL_STEM, RS_WEIGHT));
+    r->listed_state = rs_json_get(index, "weight_map");
+    RS_TRY(load_set(r, RS_MODEL_SET, RS_MODEL_STEM));
     if (has_master_files)
-        RS_TRY(load_set(r, RS_MASTER_STEM, RS_MASTER));
-    if (index || has_master_files || find_name(r->source, RS_OPTIMIZER_STEM "-*.safetensors"))
-        RS_TRY(load_set(r, RS_OPTIMIZER_STEM, RS_MOMENT1));
-    return RS_OK;
+        RS_TRY(load_masters(r));
+    r->saved->has_optimizer =
+        !r->skips_optimizer &&
+        (index || has_master_files || find_name(r->source, RS_OPTIMIZER_STEM "-*.safetensors"));
+    r->saved->unified->is_saved_as_hf = r->is_saved_as_hf;
+    r->saved->unified->has_only_masters = r->has_only_masters;
+    return r->saved->has_optimizer ? load_set(r, RS_OPTIMIZER_SET, RS_OPTIMIZER_STEM) : RS_OK;
 }
 
 /* ---- Shapes. ---- */
@@ -186,14 +233,17 @@ static rs_status survey(reader *r) {
         const entry **first = &r->tensors[e->tensor].first[e->slot];
         *first = *first ? *first : e;
         has_matrices |= e->array.shape.ndim > 1;
-        if (e->slot == RS_MOMENT1 && e->array.shape.ndim > most_moment_axes)
+        if (e->slot == (r->skips_optimizer ? RS_MASTER : RS_MOMENT1) &&
+            e->array.shape.ndim > most_moment_axes)
             most_moment_axes = e->array.shape.ndim;
     }
     r->is_sliced = has_matrices && most_moment_axes == 1;
+    if (r->skips_optimizer && !r->has_only_masters)
+        return RS_OK;
     if (r->is_sliced && r->absent)
         return rs_fail(r->err, RS_ECORRUPT, "%s/%s is missing", r->catalog->path, r->absent);
-    if (r->is_sliced && r->trainer != RS_FORMERS_1 && !r->job.is_known)
-        return rs_fail(r->err, RS_ECORRUPT,
+    if (r->is_sliced && r->trainer != RS_FORMERS_1 && !r->saved->job.is_known)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s/training_args.bin is missing or unreadable, and only it says among how "
                        "many tensor-parallel ranks the slices of sharding v2 are divided",
                        r->catalog->path);
@@ -210,7 +260,11 @@ static const entry *find_shaped(const reader *r, const tensor *t) {
         if (t->first[slot] && !is_slice(r, t->first[slot]))
             return t->first[slot];
     const entry *weight = t->first[RS_WEIGHT];
-    if (!weight || weight->array.shape.ndim != 2 || !r->is_saved_as_hf)
+    if (!weight || weight->array.shape.ndim != 2)
+        return weight;
+    /* A wrong label shows only against the moments, or else against the rules. */
+    if (!r->is_saved_as_hf &&
+        !(r->skips_optimizer && rs_is_saved_as_hf(r->catalog, weight->array.key) == RS_YES))
         return weight;
     const uint64_t *dims = weight->array.shape.dims;
     bool is_sure = dims[0] == dims[1] || rs_is_saved_as_hf(r->catalog, weight->array.key) == RS_NO;
@@ -332,7 +386,7 @@ static rs_status find_rank_views(uint64_t *ranks, size_t *first, reader *r, cons
     const rs_sighting *seen = &r->sightings.items[e->tensor];
     const rs_recipe *recipe = rs_recipe_named(&r->recipes, seen->name);
     size_t *made = &r->tensors[e->tensor].rank_views;
-    int tp = (int)rs_max(r->job.degrees[RS_AXIS_TP], 1);
+    int tp = (int)rs_max(r->saved->job.degrees[RS_AXIS_TP], 1);
     if (tp > 1 && !recipe)
         return rs_fail(r->err, RS_EUSAGE,
                        "%s holds slices of %d tensor-parallel ranks, and no rule says how they "
@@ -385,6 +439,17 @@ static rs_status add_slice(reader *r, const entry *e) {
 
 /* ---- The whole. ---- */
 
+/* Without the optimizer's files, its index may still tell. */
+static bool has_moments(const reader *r, const entry *e) {
+    size_t length = strlen(e->array.key);
+    if (!r->skips_optimizer)
+        return r->tensors[e->tensor].first[RS_MOMENT1] != NULL;
+    RS_JSON_EACH (listed, r->listed_state)
+        if (rs_starts_with(listed.key, e->array.key) && listed.key[length] == '/')
+            return true;
+    return !r->listed_state;
+}
+
 /* The masters include a copy of each fp32 weight, which the Trainers do not load. */
 static bool is_fp32_copy(const reader *r, const entry *e) {
     const tensor *t = &r->tensors[e->tensor];
@@ -392,7 +457,7 @@ static bool is_fp32_copy(const reader *r, const entry *e) {
         return t->first[RS_WEIGHT]->array.dtype == RS_F32;
     const rs_recipe *recipe = rs_recipe_named(&r->recipes, e->array.key);
     bool is_tied = rs_view_param(view_of(r, e), &r->catalog->model)->aliases.count > 0;
-    return (!t->first[RS_MOMENT1] && !is_tied) || (recipe && recipe->keeps_fp32);
+    return (!is_tied && !has_moments(r, e)) || (recipe && recipe->keeps_fp32);
 }
 
 static rs_status add_array(reader *r, const entry *e) {
@@ -400,26 +465,40 @@ static rs_status add_array(reader *r, const entry *e) {
         rs_stored_array(&e->array, e->file, r->sightings.items[e->tensor].view, e->slot);
     if (e->slot == RS_WEIGHT)
         return add_weight(r, e);
+    if (r->skips_optimizer && !r->has_only_masters)
+        return RS_OK;
     if (e->slot == RS_MASTER && is_fp32_copy(r, e)) {
         stored.slot = RS_WEIGHT;
         return r->has_only_masters ? rs_catalog_add_whole(r->catalog, &stored, r->err) : RS_OK;
     }
     if (is_slice(r, e) && !rs_slot_is_scalar(e->slot, &stored.shape, &view_of(r, e)->shape))
         return add_slice(r, e);
+    RS_TRY(rs_paddle_check_state_shape(r->catalog, e->slot, &e->array, &view_of(r, e)->shape,
+                                       path_of(r, e), r->err));
     return rs_catalog_add_whole(r->catalog, &stored, r->err);
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
-    reader r = {source, source->catalog, scratch, .err = err};
+    reader r = {
+        .source = source,
+        .catalog = source->catalog,
+        .scratch = scratch,
+        .skips_optimizer = source->options->skips_optimizer,
+        .err = err,
+    };
+    RS_TRY(rs_paddle_read_side_files(&r.saved, source, err));
+    RS_NEW(r.saved->unified, 1, r.catalog->arena, err);
+    RS_TRY(
+        rs_source_ignore(source, RS_META_NAME, err)); /* in another format it would be believed */
     RS_TRY(load_sets(&r));
-    RS_TRY(rs_paddle_read_trainer(&r.trainer, &r.job, source, r.is_saved_as_hf, err));
+    r.trainer = rs_paddle_find_trainer(source, r.is_saved_as_hf);
     RS_TRY(survey(&r));
     RS_TRY(bind(&r));
     check_label(&r);
     RS_EACH (e, r.entries)
         if (is_bound(&r, e))
             RS_TRY(add_array(&r, e));
-    rs_catalog_derive_weights(r.catalog, r.job.is_fp16 ? RS_F16 : RS_BF16);
+    rs_catalog_derive_weights(r.catalog, rs_paddle_weight_dtype(r.catalog));
     return rs_paddle_note_frozen(r.catalog, err);
 }
 

@@ -2,7 +2,6 @@
 #include "hybrid.h"
 
 #include "codec/items.h"
-#include "codec/pickle.h"
 #include "layout/adapters.h"
 
 /* PaddleNLP's tensor_parallel_degree for weights that it must split as it loads them. */
@@ -12,9 +11,10 @@ typedef struct writer {
     rs_target *target;
     const rs_layout *layout;
     const rs_model *model;
-    bool is_sharded; /* the variant with model_meta.json */
-    bool is_lora;    /* adapters without their base model */
-    bool is_joined;  /* those of all tensor-parallel ranks go into one file */
+    const rs_saved_hybrid *kept; /* NULL if the source is of another format */
+    bool is_sharded;             /* the variant with model_meta.json */
+    bool is_lora;                /* adapters without their base model */
+    bool is_joined;              /* those of all tensor-parallel ranks go into one file */
     rs_error *err;
 } writer;
 
@@ -82,6 +82,8 @@ static rs_status draft_weights(writer *w, rs_cell cell, int shard, const int *sh
             rs_pickle_string(&table, view->static_name);
         }
     }
+    const rs_entries *entries = rs_entries_for(w->target, RS_WEIGHTS_FILE, cell, shard);
+    rs_text_append(pickle, entries->pairs.bytes, entries->pairs.size);
     rs_pickle_string(pickle, RS_NAME_TABLE);
     rs_pickle_begin_dict(pickle);
     rs_text_append(pickle, table.bytes, table.size);
@@ -146,13 +148,28 @@ static rs_status draft_slot(writer *w, optimizer_file *f, int slot, rs_arena *sc
     return RS_OK;
 }
 
+/* The first expert rank's files repeat the scheduler, if the job's optimizer has one. */
+static rs_status put_scheduler(writer *w, rs_text *pickle) {
+    const json_object *scheduler = w->target->catalog.run.scheduler;
+    if (w->kept && scheduler == w->target->source->run.scheduler) {
+        rs_text_append(pickle, w->kept->scheduler.pairs.bytes, w->kept->scheduler.pairs.size);
+        return RS_OK;
+    }
+    if (!scheduler)
+        return RS_OK;
+    rs_pickle_string(pickle, RS_SCHEDULER_KEY);
+    return rs_pickle_json(pickle, scheduler, w->err);
+}
+
 static rs_status draft_optimizer(writer *w, optimizer_file *f, rs_cell cell, int shard,
                                  rs_arena *scratch) {
+    const rs_entries *entries = rs_entries_for(w->target, RS_OPTIMIZER_FILE, cell, shard);
     f->table.arena = scratch;
     RS_TRY(begin_file(&f->file, &f->pickle, w, RS_OPTIMIZER_FILE, cell, shard));
     for (int slot = RS_MOMENT1; slot < w->model->slot_count; slot++)
         RS_TRY(draft_slot(w, f, slot, scratch));
-    if (cell.ep > 0 && !f->has_masters) { /* the sharded loader insists on the key */
+    /* The sharded loader insists on the key in further expert ranks. */
+    if (!f->has_masters && (cell.ep > 0 || (w->kept && w->kept->has_empty_masters))) {
         rs_pickle_string(f->pickle, RS_MASTERS_KEY);
         rs_pickle_begin_dict(f->pickle);
         rs_pickle_end_dict(f->pickle);
@@ -160,12 +177,13 @@ static rs_status draft_optimizer(writer *w, optimizer_file *f, rs_cell cell, int
     rs_pickle_string(f->pickle, f->has_masters ? RS_MASTERS_KEY : RS_NAME_TABLE);
     rs_pickle_begin_dict(f->pickle);
     RS_TRY(draft_slot(w, f, RS_MASTER, scratch));
+    if (!f->has_masters)
+        rs_text_append(&f->table, entries->table.bytes, entries->table.size);
     rs_text_append(f->pickle, f->table.bytes, f->table.size);
     rs_pickle_end_dict(f->pickle);
-    if (cell.ep == 0) {
-        rs_pickle_string(f->pickle, RS_SCHEDULER_KEY);
-        RS_TRY(rs_pickle_json(f->pickle, w->target->catalog.run.scheduler, w->err));
-    }
+    if (cell.ep == 0)
+        RS_TRY(put_scheduler(w, f->pickle));
+    rs_text_append(f->pickle, entries->pairs.bytes, entries->pairs.size);
     end_file(f->pickle);
     return rs_text_check(&f->table, w->err);
 }
@@ -181,7 +199,7 @@ static rs_status draft_cell(writer *w, rs_cell cell, rs_arena *scratch) {
     for (int shard = 0; shard < (w->is_sharded ? layout->topology.sharding : 1); shard++)
         if (!w->is_joined || cell.tp == 0)
             RS_TRY(draft_weights(w, cell, shard, shard_of, scratch));
-    if (!rs_model_is_trained(w->model))
+    if (!rs_paddle_resumes(w->target))
         return RS_OK;
     size_t end = rs_layout_shares(layout, views.end).begin;
     for (size_t i = rs_layout_shares(layout, views.begin).begin; i < end; i++) {
@@ -197,66 +215,7 @@ static rs_status draft_cell(writer *w, rs_cell cell, rs_arena *scratch) {
     return RS_OK;
 }
 
-/* ---- model_meta.json and config.json. ---- */
-
-static void put_param_meta(rs_json_writer *json, const writer *w, rs_span views) {
-    rs_json_begin_object(json, "param_meta");
-    for (size_t i = views.begin; i < views.end; i++) {
-        const rs_view *view = &w->layout->views.items[i];
-        rs_dtype dtype = rs_view_param(view, w->model)->slots[RS_WEIGHT].dtype;
-        rs_json_begin_array(json, view->name);
-        rs_json_put_shape(json, NULL, &view->shape);
-        rs_json_put_integer(json, NULL, rs_paddle_dtype_code(dtype));
-        rs_json_put_bool(json, NULL, view->is_split);
-        rs_json_end_array(json);
-    }
-    rs_json_end_object(json);
-}
-
-static void put_cell_meta(rs_json_writer *json, const writer *w, rs_cell cell) {
-    const rs_layout *layout = w->layout;
-    const rs_view *all = layout->views.items;
-    rs_span views = rs_layout_cell(layout, cell);
-    bool is_v1 = layout->topology.strategy == RS_V1;
-    rs_json_begin_object(json, rs_meta_cell_key(cell).text);
-    rs_json_begin_object(json, "param2rank");
-    for (size_t i = views.begin; i < views.end && is_v1; i++) {
-        rs_span shares = rs_layout_shares(layout, i);
-        if (shares.begin < shares.end)
-            rs_json_put_integer(json, all[i].static_name, layout->shares.items[shares.begin].rank);
-    }
-    rs_json_end_object(json);
-    rs_json_begin_object(json, "structure_name_mapping");
-    for (size_t i = views.begin; i < views.end; i++)
-        rs_json_put_string(json, all[i].name, all[i].static_name);
-    rs_json_end_object(json);
-    if (!layout->variant.is_paddle2)
-        put_param_meta(json, w, views);
-    rs_json_put_string(json, "sharding_strategy", is_v1 ? "ShardingV1" : "ShardingV2");
-    rs_json_put_bool(json, "enable_overlap", layout->topology.overlap);
-    rs_json_end_object(json);
-}
-
-static rs_status draft_meta(writer *w) {
-    const rs_topology *topology = &w->layout->topology;
-    size_t file;
-    RS_TRY(rs_target_add_file(&file, w->target, RS_META_NAME, w->err));
-    rs_json_writer json = {.text = &w->target->drafts.items[file]->literal, .indented_depth = 4};
-    rs_json_begin_object(&json, NULL);
-    rs_json_begin_object(&json, "parallel_config");
-    rs_json_put_integer(&json, "pp_degree", topology->pp);
-    rs_json_put_integer(&json, "mp_degree", topology->tp);
-    rs_json_put_integer(&json, "sharding_degree", topology->sharding);
-    rs_json_put_integer(&json, "vpp_degree", 1); /* PaddleNLP writes 1 whatever it is */
-    rs_json_end_object(&json);
-    rs_json_begin_object(&json, "sharding_metas");
-    for (int index = 0; index < rs_cell_count(topology); index += topology->ep)
-        put_cell_meta(&json, w, rs_cell_at(topology, index));
-    rs_json_end_object(&json);
-    rs_json_end_object(&json);
-    rs_text_printf(json.text, "\n");
-    return RS_OK;
-}
+/* ---- config.json. ---- */
 
 /* PaddleNLP leaves out settings that have their default value, but 2.x does not. */
 static bool is_worth_writing(const writer *w, const char *key, bool is_default) {
@@ -312,13 +271,44 @@ static bool takes_same_shares(const rs_catalog *ours, const rs_catalog *pattern)
     return true;
 }
 
-/* Stored shares are believed over the formula, as long as nothing that they depend on changes. */
-static rs_status choose_shares(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    if (!takes_same_shares(catalog, target->pattern))
-        return rs_layout_partition(&catalog->layout, &catalog->model, catalog->arena, err);
-    catalog->layout.shares = target->pattern->layout.shares;
-    return RS_OK;
+/* Stored shares are believed over the formula, as long as nothing that they depend on changes. The
+ * plain loader takes only its own rank's file, so there a wrong owner loses the state. */
+static rs_status choose_shares(writer *w) {
+    rs_catalog *catalog = &w->target->catalog;
+    const rs_catalog *pattern = w->target->pattern;
+    const rs_topology *topology = &catalog->layout.topology;
+    if (takes_same_shares(catalog, pattern)) {
+        catalog->layout.shares = pattern->layout.shares;
+        return RS_OK;
+    }
+    if (w->kept && w->kept->has_own_owners && pattern == w->target->source && !w->is_sharded &&
+        topology->sharding > 1 && topology->strategy != RS_STAGE3)
+        return rs_fail(
+            w->err, RS_EUSAGE,
+            "%s is from a job that deals its tensors out otherwise than stock PaddleNLP, "
+            "so the new job's owners cannot be predicted; give --like with any checkpoint "
+            "of the new job, or --strategy v1 without --plain, whose loader deals them "
+            "out again",
+            pattern->path);
+    return rs_layout_partition(&catalog->layout, &catalog->model, catalog->arena, w->err);
+}
+
+/* Files and entries that we do not read hold tensors as the source's ranks had them. */
+static rs_status lose_unread_tensors(writer *w) {
+    static const char why[] = "fits only the old layout";
+    rs_target *target = w->target;
+    const rs_layout *old = &target->source->layout;
+    if (rs_target_has_same_ranks(target) &&
+        rs_same_sharding(&old->topology, &w->layout->topology) &&
+        rs_same_fusion(old->variant, w->layout->variant) && rs_saved_by_same_trainer(target) &&
+        old->variant.sequence_parallel == w->layout->variant.sequence_parallel &&
+        target->request->dtype == RS_NO_DTYPE)
+        return RS_OK;
+    if (w->kept &&
+        (w->kept->is_per_rank[RS_WEIGHTS_FILE] || w->kept->is_per_rank[RS_OPTIMIZER_FILE]))
+        RS_TRY(rs_paddle_lose_files(target, RS_PADDLE_CLIENT_STATE, why, w->err));
+    RS_TRY(rs_paddle_lose_files(target, "other-optimizer", why, w->err));
+    return rs_paddle_lose_files(target, RS_PADDLE_EMA, why, w->err);
 }
 
 static rs_status note_omitted_weights(writer *w) {
@@ -332,26 +322,39 @@ static rs_status note_omitted_weights(writer *w) {
     return RS_OK;
 }
 
+/* A source's variant stays as long as nothing is said of its sharding. */
+static bool stays_plain(const writer *w) {
+    const rs_request *request = w->target->request;
+    return w->kept && w->target->pattern == w->target->source && w->target->source->is_plain &&
+           !request->topology.sharding && !request->strategy;
+}
+
 rs_status rs_hybrid_draft(rs_target *target, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     const rs_topology *topology = &catalog->layout.topology;
-    writer w = {target, &catalog->layout, &catalog->model, .err = err};
-    w.is_lora = rs_model_omits_base(&catalog->model);
+    const rs_saved *saved = rs_source_saved(target);
+    writer w = {
+        .target = target,
+        .layout = &catalog->layout,
+        .model = &catalog->model,
+        .kept = saved ? saved->hybrid : NULL,
+        .is_lora = rs_model_omits_base(&catalog->model),
+        .err = err,
+    };
     w.is_joined = w.is_lora && topology->tp > 1 && topology->pp == 1;
     if (w.is_lora)
         RS_TRY(rs_lora_settle(target, err));
+    catalog->is_plain |= stays_plain(&w) && topology->sharding > 1;
     w.is_sharded = topology->sharding > 1 && topology->strategy <= RS_V2 && !catalog->is_plain;
     RS_TRY(rs_paddle_complete_state(target, err));
     RS_TRY(rs_assign_static_names(target, err));
-    RS_TRY(choose_shares(target, err));
+    RS_TRY(choose_shares(&w));
+    RS_TRY(lose_unread_tensors(&w));
     for (int index = 0; index < rs_cell_count(topology); index++)
         RS_TRY_IN_SCRATCH(scratch, draft_cell(&w, rs_cell_at(topology, index), &scratch));
-    if (w.is_sharded)
-        RS_TRY(draft_meta(&w));
+    RS_TRY(rs_meta_draft(target, w.is_sharded, err));
     RS_TRY(draft_config(&w));
     RS_TRY(rs_lora_draft_config(target, w.is_joined ? JOINED_DEGREE : topology->tp, err));
-    RS_TRY(rs_paddle_draft_side_files(target, false, err));
-    RS_TRY(rs_target_carry_attachments(target, err));
     RS_TRY(note_omitted_weights(&w));
-    return rs_hybrid_resume_flags(target, w.is_sharded, err);
+    return rs_hybrid_finish(target, w.is_sharded, err);
 }

@@ -1,0 +1,103 @@
+/* The global batch. A Trainer that resumes skips step x per-device batch x accumulation x dp x
+ * sharding samples, whatever its files say, so a job with another product loses its place. */
+#include "saved.h"
+
+#define MOST_SAMPLES (INT64_C(1) << 30) /* in a batch */
+#define MICRO_NAME "per_device_train_batch_size"
+#define ACCUMULATION_NAME "gradient_accumulation_steps"
+
+/* In samples. Zero is unknown. */
+typedef struct batch {
+    int64_t global;
+    int64_t micro;
+} batch;
+
+static int64_t count_in(const json_object *value) {
+    int64_t count;
+    return rs_json_integer(&count, value) && count > 0 && count <= MOST_SAMPLES ? count : 0;
+}
+
+static batch find_batch(const rs_catalog *catalog) {
+    const rs_run_state *run = &catalog->run;
+    batch found = {.micro = count_in(rs_paddle_argument(catalog, MICRO_NAME))};
+    int64_t each = found.micro * count_in(rs_paddle_argument(catalog, ACCUMULATION_NAME));
+    if (each <= MOST_SAMPLES)
+        found.global = each * rs_paddle_data_ranks(catalog);
+    RS_JSON_EACH (own, run->by_format) {
+        if (!found.global)
+            found.global = count_in(rs_json_get(own.value, "global_batch_size"));
+        if (!found.micro)
+            found.micro = count_in(rs_json_get(own.value, "micro_batch_size"));
+    }
+    if (!found.global && run->step > 0 && run->consumed_samples > 0 &&
+        run->consumed_samples % run->step == 0)
+        found.global = run->consumed_samples / run->step;
+    return found.global <= MOST_SAMPLES ? found : (batch){0};
+}
+
+/* The largest that needs no more memory than the source's, and leaves enough micro-batches: virtual
+ * stages need two for each stage. */
+static int64_t choose_micro(const rs_topology *job, int64_t each, int64_t most) {
+    int64_t least_steps = job->vpp > 1 ? 2 * (int64_t)job->pp : 1;
+    int64_t micro = most < each ? most : each;
+    while (micro > 1 && (each % micro != 0 || each / micro < least_steps))
+        micro--;
+    return micro > 1 ? micro : 1;
+}
+
+static rs_status explain_indivisible(rs_catalog *catalog, int64_t global, int64_t ranks,
+                                     rs_error *err) {
+    return rs_note_action(catalog, err,
+                          "the run's global batch of %" PRId64 " cannot be kept on %" PRId64
+                          " data ranks (dp x sharding), and with any other the Trainer resumes at "
+                          "the wrong sample: convert for a number that divides %" PRId64
+                          ", or give --ignore_data_skip true and move the data on by %.0f samples",
+                          global, ranks, global, (double)global * (double)catalog->run.step);
+}
+
+/* A batch that grew during the run leaves the data elsewhere than the Trainer computes. */
+static rs_status check_position(rs_catalog *catalog, int64_t global, rs_error *err) {
+    const rs_run_state *run = &catalog->run;
+    if (run->consumed_samples <= 0 || run->step <= 0 ||
+        (run->consumed_samples % global == 0 && run->consumed_samples / global == run->step))
+        return RS_OK;
+    return rs_note_action(catalog, err,
+                          "the run has consumed %" PRId64 " samples, but the Trainer will skip "
+                          "%" PRId64 " steps of %" PRId64
+                          ": give --ignore_data_skip true, and move the data on yourself",
+                          run->consumed_samples, run->step, global);
+}
+
+static rs_status tell_processes(rs_flags *flags, int64_t global, rs_error *err) {
+    const rs_topology *job = &flags->job;
+    rs_catalog *catalog = &flags->target->catalog;
+    if (job->dp > 1)
+        return rs_note_action(catalog, err,
+                              "start %d data-parallel replicas, which no flag sets: the flags keep "
+                              "the global batch of %" PRId64 " only with that many",
+                              job->dp, global);
+    return rs_note(catalog, err,
+                   "the flags keep the global batch of %" PRId64
+                   "; for data-parallel replicas, give --dp",
+                   global);
+}
+
+rs_status rs_flags_keep_batch(rs_flags *flags, rs_error *err) {
+    rs_catalog *catalog = &flags->target->catalog;
+    const rs_topology *job = &flags->job;
+    batch old = find_batch(catalog);
+    int64_t ranks = (int64_t)job->sharding * job->dp;
+    if (!old.global)
+        return rs_note_action(catalog, err,
+                              "the source does not record its global batch: set per-device batch x "
+                              "accumulation x dp x sharding to what it was, as the Trainer finds "
+                              "its place in the data from it");
+    if (old.global % ranks != 0)
+        return explain_indivisible(catalog, old.global, ranks, err);
+    int64_t each = old.global / ranks;
+    int64_t micro = choose_micro(job, each, old.micro);
+    rs_json_put_integer(&flags->given, MICRO_NAME, micro);
+    rs_json_put_integer(&flags->given, ACCUMULATION_NAME, each / micro);
+    RS_TRY(check_position(catalog, old.global, err));
+    return tell_processes(flags, old.global, err);
+}
