@@ -17,6 +17,7 @@ static const char *const storage_classes[RS_DTYPE_COUNT] = {
 #define DIGITS "0123456789"
 #define DEEPEST_WRAPPING 4
 #define LARGEST_EXACT_COUNT 0x1p53
+#define LARGEST_HELD_COPY 4096 /* bytes; larger storages are streamed */
 
 /* ---- Archives. ---- */
 
@@ -281,6 +282,39 @@ rs_status rs_torch_count(int64_t *out, const rs_torch_archive *archive, const rs
     return RS_OK;
 }
 
+/* Equal strings may be shared in one pickle and not in another. */
+static rs_status put_content(bool *is_written, rs_pickle_copier *copier, const rs_py *value,
+                             rs_error *err) {
+    const rs_torch_archive *archive = copier->state;
+    *is_written = value->kind == RS_PY_STRING || value->kind == RS_PY_GLOBAL;
+    if (*is_written)
+        rs_pickle_string(copier->pickle, value->text);
+    if (!rs_same(rs_py_callee(value), RS_PY_PERSISTENT))
+        return RS_OK;
+    const char *key = rs_py_string(rs_py_at(value->object.arguments, 2));
+    size_t entry = key ? rs_map_get(&archive->storages, key) : RS_NONE;
+    *is_written = true;
+    rs_pickle_integer(copier->pickle, entry == RS_NONE ? 0 : archive->zip.entries.items[entry].crc);
+    return rs_pickle_copy(copier, rs_py_at(value->object.arguments, 1), err);
+}
+
+rs_status rs_torch_digest(uint32_t *out, const rs_torch_archive *archive, const rs_py *value,
+                          rs_error *err) {
+    rs_arena scratch = {0};
+    rs_torch_archive source = *archive;
+    rs_text content = {.arena = &scratch};
+    rs_pickle_copier copier = {.pickle = &content,
+                               .file = archive->file,
+                               .arena = &scratch,
+                               .replace = put_content,
+                               .state = &source};
+    rs_pickle_begin_protocol2(&content);
+    rs_status status = rs_pickle_copy(&copier, value, err);
+    *out = rs_crc32(rs_text_string(&content), content.size);
+    rs_arena_free(&scratch);
+    return status;
+}
+
 /* ---- Writing. ---- */
 
 typedef struct rs_torch_fill {
@@ -428,10 +462,13 @@ static rs_status add_entry(uint64_t *offset, const rs_torch_writer *w, rs_zip *z
 
 static rs_status add_storage(const rs_torch_writer *w, rs_torch_storage *storage, rs_zip *zip,
                              rs_draft *draft, rs_arena *scratch, rs_error *err) {
+    rs_arena *arena = w->pickle.arena;
     uint64_t size = storage->elements * rs_dtype_size(storage->dtype);
     void *data = storage->is_scalar ? &storage->bits : NULL;
-    char name[32];
-    snprintf(name, sizeof name, "data/%td", storage - w->storages.items);
+    const char *name;
+    RS_TRY(rs_arena_printf(&name, arena, err, "%s/data/%td", w->stem, storage - w->storages.items));
+    if (storage->source && w->target && size > LARGEST_HELD_COPY)
+        return rs_zip_add_copy(zip, draft, name, storage->source, storage->entry.bytes, arena, err);
     if (storage->source) {
         char *bytes;
         RS_TRY(check_entry(storage->source, &storage->entry, err));
@@ -439,7 +476,7 @@ static rs_status add_storage(const rs_torch_writer *w, rs_torch_storage *storage
         RS_TRY(rs_file_read(bytes, storage->source, storage->entry.bytes.offset, size, err));
         data = bytes;
     }
-    return add_entry(&storage->offset, w, zip, draft, name, data, size, err);
+    return rs_zip_add(&storage->offset, zip, draft, name, data, size, arena, err);
 }
 
 static rs_status add_archive(rs_torch_writer *w, rs_draft *draft, rs_error *err) {

@@ -199,8 +199,9 @@ static void put_zip64_field(rs_draft *draft, uint64_t size, uint64_t header) {
         put(draft, header, 8);
 }
 
-rs_status rs_zip_add(uint64_t *offset, rs_zip *zip, rs_draft *draft, const char *name,
-                     const void *data, uint64_t size, rs_arena *arena, rs_error *err) {
+/* All that comes before an entry's bytes. */
+static rs_status begin_entry(rs_zip *zip, rs_draft *draft, const char *name, const void *data,
+                             uint64_t size, rs_arena *arena, rs_error *err) {
     static const char zeros[ALIGNMENT];
     rs_zip_entry entry = {name, rs_draft_size(draft) - zip->start, .is_gap = !data && size > 0};
     size_t extra_bytes = zip64_field_bytes(size, 0) + 4;
@@ -215,13 +216,25 @@ rs_status rs_zip_add(uint64_t *offset, rs_zip *zip, rs_draft *draft, const char 
     put(draft, PADDING_FIELD, 2);
     put(draft, padding, 2);
     rs_text_append(&draft->literal, zeros, padding);
-    *offset = entry.bytes.offset;
-    if (entry.is_gap)
-        RS_TRY(rs_draft_reserve(offset, draft, size, err));
-    else if (data)
-        rs_text_append(&draft->literal, data, size);
     RS_PUSH(zip->entries, entry, arena, err);
+    return RS_OK;
+}
+
+rs_status rs_zip_add(uint64_t *offset, rs_zip *zip, rs_draft *draft, const char *name,
+                     const void *data, uint64_t size, rs_arena *arena, rs_error *err) {
+    RS_TRY(begin_entry(zip, draft, name, data, size, arena, err));
+    *offset = rs_draft_size(draft);
+    if (data)
+        rs_text_append(&draft->literal, data, size);
+    else if (size > 0)
+        RS_TRY(rs_draft_reserve(offset, draft, size, err));
     return rs_text_check(&draft->literal, err);
+}
+
+rs_status rs_zip_add_copy(rs_zip *zip, rs_draft *draft, const char *name, rs_file *file,
+                          rs_gap range, rs_arena *arena, rs_error *err) {
+    RS_TRY(begin_entry(zip, draft, name, NULL, range.size, arena, err));
+    return rs_draft_copy(draft, file, range.offset, range.size, err);
 }
 
 static rs_status put_central_entry(rs_draft *draft, const rs_zip_entry *entry, rs_error *err) {

@@ -8,6 +8,8 @@
 
 #define RS_ZERO_POINTER "latest"
 #define RS_ZERO_UNIVERSAL_POINTER "latest_universal"
+#define RS_ZERO_EXPERT_FILES "layer_*_expert_*_model_states.pt"
+#define RS_ZERO_USUAL_TAGS "global_step[0-9]*"
 
 /* Only stage 3 has a model file for each rank. */
 static inline rs_label rs_zero_model_name(bool is_stage3, int rank) {
@@ -69,12 +71,55 @@ typedef struct rs_zero_member {
 /* A group below stage 3, and a sub-group in it. */
 typedef RS_ARRAY(rs_zero_member) rs_zero_buffer;
 
+/* The keys of a rank's state that hold its optimizer's own state_dict, and its masters. */
+static inline const char *rs_zero_inner_key(bool is_stage3) {
+    return is_stage3 ? "optimizer_state_dict" : "base_optimizer_state";
+}
+
+static inline const char *rs_zero_masters_key(bool is_stage3) {
+    return is_stage3 ? "fp32_flat_groups" : "single_partition_of_fp32_groups";
+}
+
+/* ---- deepspeed_tree.c ---- */
+
+/* Names for --drop. */
+#define RS_ZERO_CLIENT_STATE "client-state"
+#define RS_ZERO_RANK_STATE "rank-state"
+#define RS_ZERO_EXTRA_STATE "extra-state"
+#define RS_ZERO_SCHEDULER "scheduler"
+#define RS_ZERO_SAMPLER "dataloader"
+#define RS_ZERO_SCALER "scaler"
+
+/* What a job's files hold, with a blank in place of each tensor that the catalog has. The writer
+ * follows it, and changes only what the topology requires. */
+typedef struct rs_zero_tree {
+    RS_ARRAY(rs_torch_archive)
+    models;                     /* each rank's if their client state differs; else rank 0's */
+    rs_torch_archive optimizer; /* rank 0's; without a root if it has no such file */
+} rs_zero_tree;
+
+/* Python's Ellipsis. */
+extern const rs_py rs_zero_blank;
+bool rs_zero_is_blank(const rs_py *value);
+/* Whether a key of a model file is the training script's and not the engine's. It may be NULL. */
+bool rs_zero_is_client_key(const char *key);
+/* A catalog's tree, if it was read from DeepSpeed's files or stores their tree; else NULL. */
+rs_status rs_zero_find_tree(const rs_zero_tree **out, const rs_catalog *catalog, rs_arena *arena,
+                            rs_error *err);
+
+/* ---- Reading. ---- */
+
 typedef struct rs_zero_reader {
     rs_catalog *catalog;
     rs_step_folder folder;
+    const char *tag;
+    rs_zero_tree *tree;
     rs_torch_archive model; /* rank 0's model file */
     rs_torch_placer placer;
+    bool skips_optimizer;
     bool is_stage3;
+    bool has_masters; /* in files of their own, which are read */
+    int stage;
     int ranks;
     rs_dtype dtype;  /* of the trained weights */
     int master_slot; /* an fp32 weight is its own master */
@@ -82,15 +127,37 @@ typedef struct rs_zero_reader {
     RS_ARRAY(rs_zero_buffer) buffers;
     rs_indices trainable; /* stage 0: the views that may be the optimizer's, in order */
     RS_ARRAY(rs_shape) trainable_shapes;
-    rs_json_writer own; /* an open object: what only this format has a place for */
+    const char *rank_key;  /* client state that differs between ranks, other than random states */
+    const char *extra_key; /* a module's extra state that is not empty */
+    bool has_scaler;       /* a dynamic one */
+    rs_json_writer own;    /* an open object: what only this format has a place for */
     rs_arena *scratch;
     rs_error *err;
 } rs_zero_reader;
 
-/* Each reads one kind of optimizer state, with its groups and step. */
+/* deepspeed_tag.c: the tag that a pointer file names, if there is one. */
+rs_status rs_zero_current_tag(const char **tag, rs_source *source, rs_error *err);
+/* Whether a job has saved under the tag that we wrote. */
+rs_status rs_zero_is_saved_over(bool *out, rs_source *source, rs_error *err);
+/* Finds the step's folder, and then, once the model file is loaded, refuses a newer one. */
+rs_status rs_zero_enter_tag(rs_zero_reader *r, rs_source *source);
+rs_status rs_zero_check_tag(const rs_zero_reader *r);
+
+/* deepspeed_module.c: binds the module's tensors, and places those that model files hold. */
+rs_status rs_zero_read_module(rs_zero_reader *r);
+
+/* deepspeed_optimizer.c: each reads one kind of optimizer state, with its groups and step. */
 rs_status rs_zero_read_partitions(rs_zero_reader *r);
 rs_status rs_zero_read_universal(rs_zero_reader *r);
 rs_status rs_zero_read_unsharded(rs_zero_reader *r);
+
+/* deepspeed_tree.c: whether the other ranks' model files may hold something of their own. */
+bool rs_zero_has_client_state(const rs_py *model);
+/* Notices where another rank's client state differs from rank 0's. */
+rs_status rs_zero_compare_client_state(bool *differs, rs_zero_reader *r,
+                                       const rs_torch_archive *other);
+/* Gives the catalog its tree, and declares the state in that. */
+rs_status rs_zero_keep_tree(rs_zero_reader *r);
 
 rs_status rs_zero_draft(rs_target *target, rs_error *err);
 

@@ -52,12 +52,13 @@ static rs_status keep_scaler(rs_zero_reader *r, const rs_torch_archive *archive,
     if (!rs_py_callee(scaler) || !rs_ends_with(rs_py_callee(scaler), " DynamicLossScaler"))
         return RS_OK;
     const rs_py *fields = scaler->object.state;
+    r->has_scaler = true;
     rs_json_begin_object(&r->own, "loss_scaler");
     for (size_t i = 0; i < rs_py_length(fields); i++) {
         const char *key = rs_py_string(rs_py_key_at(fields, i));
-        if (key && !rs_same(key, "dtype"))
-            RS_TRY(
-                rs_torch_put_plain(&r->own, key, r->catalog, archive, rs_py_at(fields, i), r->err));
+        const rs_py *value = rs_py_at(fields, i);
+        if (key && value->kind <= RS_PY_STRING)
+            RS_TRY(rs_torch_put_plain(&r->own, key, r->catalog, archive, value, r->err));
     }
     rs_json_end_object(&r->own);
     return RS_OK;
@@ -74,11 +75,14 @@ static rs_status read_job(rs_zero_reader *r, const rs_torch_archive *archive, co
     if ((stage == 3) != r->is_stage3)
         return rs_fail(r->err, RS_ECORRUPT, "%s is of ZeRO stage %" PRId64 ", but %s is not",
                        archive->file->path, stage, r->model.file->path);
+    r->stage = stage == 3 || stage == 2 ? (int)stage : 1;
     topology->sharding = r->ranks;
     topology->strategy = stage == 3 ? RS_STAGE3 : stage == 2 ? RS_STAGE2 : RS_V1;
     bool is_round_robin =
         recorded && stage < 3 && rs_py_is_true(zero_setting(r, "round_robin_gradients"));
     double sub_group_size;
+    if (r->skips_optimizer)
+        return RS_OK;
     rs_json_put_bool(&r->own, "round_robin_gradients", is_round_robin);
     rs_json_put_bool(&r->own, "parameter_alignment",
                      recorded && stage < 3 &&
@@ -91,15 +95,65 @@ static rs_status read_job(rs_zero_reader *r, const rs_torch_archive *archive, co
 }
 
 /* An optimizer counts steps for each buffer. Apex's counts for each group, and others leave a count
- * there as they loaded it. */
+ * there as they loaded it. Counts that differ within a file are no damage. */
 static rs_status read_steps(rs_zero_reader *r, const rs_torch_archive *archive, const rs_py *states,
                             const rs_py *groups) {
     const rs_py *list = rs_py_get(rs_py_at(states, 0), "step") ? states : groups;
+    int64_t first = RS_UNKNOWN;
     for (size_t i = 0; i < rs_py_length(list); i++) {
-        const rs_py *step = rs_py_get(rs_py_at(list, i), "step");
-        if (step)
-            RS_TRY(rs_torch_agree_on_step(&r->step, r->catalog, archive, step, r->err));
+        const rs_py *value = rs_py_get(rs_py_at(list, i), "step");
+        int64_t step;
+        if (rs_py_is_none(value))
+            continue;
+        RS_TRY(rs_torch_count(&step, archive, value, "step", r->err));
+        if (first == RS_UNKNOWN) {
+            first = step;
+            RS_TRY(rs_torch_agree_on_step(&r->step, r->catalog, archive, value, r->err));
+        }
+        if (step != first && !r->catalog->trusts_replicas)
+            return rs_fail(r->err, RS_EUNSUPPORTED,
+                           "%s: some parameters have taken %" PRId64 " steps and others %" PRId64
+                           ", which is not supported; --replicas first takes the first count",
+                           archive->file->path, first, step);
     }
+    return RS_OK;
+}
+
+static rs_status refuse_optimizer(const rs_zero_reader *r, const rs_torch_archive *archive,
+                                  const char *key, const char *why) {
+    const rs_py *settings = rs_py_get(rs_py_get(r->model.root, "ds_config"), "optimizer");
+    const char *type = rs_py_string(rs_py_get(settings, "type"));
+    return rs_fail(r->err, RS_EUNSUPPORTED,
+                   "%s: the state of DeepSpeed's %s%soptimizer is not supported, as its '%s' %s",
+                   archive->file->path, type ? type : "", type ? " " : "", key ? key : "?", why);
+}
+
+/* Each buffer must have the same tensors, and beside them only its count of steps. */
+static rs_status check_states(const rs_zero_reader *r, const rs_torch_archive *archive,
+                              const rs_py *states, size_t buffers) {
+    for (size_t i = 0; i < rs_py_length(states); i++) {
+        const rs_py *state = rs_py_at(states, i);
+        const rs_py *next = rs_py_at(states, (i + 1) % rs_py_length(states));
+        for (size_t j = 0; j < rs_py_length(state); j++) {
+            const char *key = rs_py_string(rs_py_key_at(state, j));
+            if (rs_same(key, "step") || rs_py_is_none(rs_py_at(state, j)))
+                continue;
+            if (!key || !rs_torch_is_tensor(rs_py_at(state, j)))
+                return refuse_optimizer(r, archive, key, "is no tensor");
+            if (rs_py_length(states) != buffers || rs_py_is_none(rs_py_get(next, key)))
+                return refuse_optimizer(r, archive, key, "is only there for some parameters");
+        }
+    }
+    return RS_OK;
+}
+
+/* Muon's state follows whole matrices, and its groups are DeepSpeed's own. */
+static rs_status check_groups(const rs_zero_reader *r, const rs_torch_archive *archive,
+                              const rs_py *groups) {
+    for (size_t i = 0; i < rs_py_length(groups); i++)
+        if (rs_py_is_true(rs_py_get(rs_py_at(groups, i), "use_muon")))
+            return rs_fail(r->err, RS_EUNSUPPORTED, "%s: DeepSpeed's Muon is not supported",
+                           archive->file->path);
     return RS_OK;
 }
 
@@ -131,7 +185,9 @@ static rs_status place_buffer(const partition *p, int slot, const rs_py *value, 
     uint64_t length = r->is_stage3 ? total : rs_zero_partition(total, r->ranks);
     uint64_t unpadded = r->is_stage3 ? total : rs_zero_cut_group(0, total, length, p->rank).count;
     uint64_t held = rs_shape_elements(&tensor.shape);
-    if (held != length && (slot != r->master_slot || held != unpadded))
+    if (slot != r->master_slot && (held != length || tensor.shape.ndim != 1))
+        return refuse_optimizer(r, &p->archive, key, "is not cut as the weights are");
+    if (held != length && held != unpadded)
         return rs_fail(r->err, RS_ECORRUPT,
                        "%s: '%s' of buffer %td has %" PRIu64 " elements, but rank %d of %d should "
                        "have %" PRIu64 "; the file is from another rank, model or topology",
@@ -169,10 +225,14 @@ static rs_status check_variant(const partition *p, const rs_py *state, const rs_
     if (rs_py_length(rs_py_get(state, "ds_zero_partition_groups")) > 0)
         return rs_fail(err, RS_EUNSUPPORTED, "%s is of a job with AutoEP, which is not supported",
                        path);
-    if (optimizer && optimizer->kind == RS_PY_LIST)
+    if (optimizer && optimizer->kind == RS_PY_LIST && !p->r->skips_optimizer)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "%s was saved with elastic_checkpoint, which is not supported", path);
-    if (!optimizer || rs_py_length(masters) != p->r->buffers.count)
+    if (!masters || (!optimizer && !p->r->skips_optimizer))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s holds the state of an optimizer of DeepSpeed's that is not supported",
+                       path);
+    if (rs_py_length(masters) != p->r->buffers.count)
         return rs_fail(err, RS_ECORRUPT,
                        "%s has %zu flat buffers, but %s describes %zu; they are from two jobs",
                        path, rs_py_length(masters), p->r->model.file->path, p->r->buffers.count);
@@ -196,25 +256,106 @@ static rs_status check_variant(const partition *p, const rs_py *state, const rs_
     return RS_OK;
 }
 
+/* Below stage 3 a file also names the parameters that it has parts of, which tells its rank even
+ * if it was saved through a stream. With round_robin_gradients those names are wrong. */
+static rs_status check_rank(const partition *p, const rs_py *slices) {
+    const char *first = rs_py_string(rs_py_key_at(slices, 0));
+    uint64_t total = 0;
+    uint64_t start = 0;
+    const rs_zero_member *named = NULL;
+    RS_EACH (member, *p->buffer) {
+        if (!named && rs_same(member->name, first)) {
+            named = member;
+            start = total;
+        }
+        total += room_of(p, member - p->buffer->items);
+    }
+    int64_t count = 0;
+    uint64_t length = rs_zero_partition(total, p->r->ranks);
+    if (!named || named->elements == 0 ||
+        rs_py_is_true(zero_setting(p->r, "round_robin_gradients")) ||
+        !rs_py_integer(&count, rs_py_get(rs_py_at(slices, 0), "numel")) ||
+        rs_zero_cut_group(start, named->elements, length, p->rank).count == (uint64_t)count)
+        return RS_OK;
+    return rs_fail(p->r->err, RS_ECORRUPT,
+                   "%s holds a part of '%s' that is not rank %d's; files were swapped or renamed",
+                   p->archive.file->path, first, p->rank);
+}
+
+/* What the engine and its optimizers are known to put in a rank's state. */
+static bool is_known_key(const char *key) {
+    static const char *const known[] = {
+        "optimizer_state_dict",
+        "base_optimizer_state",
+        "single_partition_of_fp32_groups",
+        "fp32_flat_groups",
+        "group_paddings",
+        "param_alignment_paddings",
+        "param_slice_mappings",
+        "loss_scaler",
+        "overflow",
+        "ds_config",
+        "state",
+        "param_groups",
+    };
+    for (size_t i = 0; i < RS_COUNT(known); i++)
+        if (rs_same(key, known[i]))
+            return true;
+    return false;
+}
+
+/* Other entries are carried as rank 0 has them, so they must be the same on each. */
+static rs_status check_other_entries(const partition *p, const rs_py *dict, const rs_py *first) {
+    rs_zero_reader *r = p->r;
+    for (size_t i = 0; i < rs_py_length(dict); i++) {
+        const char *key = rs_py_string(rs_py_key_at(dict, i));
+        uint32_t digests[2];
+        if (!key || is_known_key(key))
+            continue;
+        RS_TRY(rs_torch_digest(&digests[0], &p->archive, rs_py_at(dict, i), r->err));
+        RS_TRY(rs_torch_digest(&digests[1], &r->tree->optimizer, rs_py_get(first, key), r->err));
+        if (digests[0] != digests[1])
+            return refuse_optimizer(r, &p->archive, key, "is unknown, and differs between ranks");
+    }
+    return RS_OK;
+}
+
+static rs_status check_optimizer(const partition *p, const rs_py *state, const rs_py *inner) {
+    rs_zero_reader *r = p->r;
+    const rs_py *first = r->tree->optimizer.root;
+    const rs_py *groups = rs_py_get(inner, "param_groups");
+    RS_TRY(check_groups(r, &p->archive, groups));
+    RS_TRY(check_states(r, &p->archive, rs_py_get(inner, "state"), r->buffers.count));
+    RS_TRY(read_steps(r, &p->archive, rs_py_get(inner, "state"), groups));
+    RS_TRY(check_other_entries(p, p->archive.root, first));
+    first = rs_py_get(first, "optimizer_state_dict");
+    RS_TRY(check_other_entries(p, state, first));
+    return check_other_entries(p, inner, rs_py_get(first, rs_zero_inner_key(r->is_stage3)));
+}
+
 static rs_status read_rank(rs_zero_reader *r, int rank, bool is_bf16, rs_arena *header) {
     partition p = {r, .rank = rank};
     RS_TRY(rs_step_folder_load(&p.archive, &r->folder, rs_zero_optimizer_name(is_bf16, rank).text,
-                               header, r->err));
-    const char *master_key = r->is_stage3 ? "fp32_flat_groups" : "single_partition_of_fp32_groups";
+                               rank == 0 ? r->catalog->arena : header, r->err));
+    RS_TRY(rs_torch_check_name(p.archive.file, r->err));
+    const char *master_key = rs_zero_masters_key(r->is_stage3);
     const rs_py *state = rs_py_get(p.archive.root, "optimizer_state_dict");
     const rs_py *masters = rs_py_get(state, master_key);
-    const rs_py *optimizer =
-        rs_py_get(state, r->is_stage3 ? "optimizer_state_dict" : "base_optimizer_state");
-    RS_TRY(check_variant(&p, state, optimizer, masters));
-    if (rank == 0)
-        RS_TRY(read_job(r, &p.archive, state, rs_py_get(optimizer, "param_groups")));
-    RS_TRY(read_steps(r, &p.archive, rs_py_get(optimizer, "state"),
-                      rs_py_get(optimizer, "param_groups")));
+    const rs_py *inner = rs_py_get(state, rs_zero_inner_key(r->is_stage3));
+    RS_TRY(check_variant(&p, state, inner, masters));
+    if (rank == 0) {
+        r->tree->optimizer = p.archive;
+        RS_TRY(read_job(r, &p.archive, state, rs_py_get(inner, "param_groups")));
+    }
+    if (!r->skips_optimizer)
+        RS_TRY(check_optimizer(&p, state, inner));
     for (size_t i = 0; i < r->buffers.count; i++) {
         p.buffer = &r->buffers.items[i];
         p.gaps = rs_py_at(rs_py_get(state, "param_alignment_paddings"), i);
         RS_TRY(place_buffer(&p, r->master_slot, rs_py_at(masters, i), master_key));
-        RS_TRY(place_state(&p, rs_py_numbered(rs_py_get(optimizer, "state"), (int64_t)i)));
+        RS_TRY(check_rank(&p, rs_py_at(rs_py_get(state, "param_slice_mappings"), i)));
+        if (!r->skips_optimizer)
+            RS_TRY(place_state(&p, rs_py_numbered(rs_py_get(inner, "state"), (int64_t)i)));
     }
     return RS_OK;
 }
@@ -260,33 +401,59 @@ static rs_status read_parameter(rs_zero_reader *r, const rs_zero_member *member)
     RS_TRY(rs_step_folder_enter(&folder, r->folder.source, path, r->err));
     RS_TRY_IN_SCRATCH(header, read_state_file(r, &folder, "fp32.pt", member, &header));
     RS_EACH (name, folder.names)
-        if (rs_ends_with(*name, ".pt") && !rs_same(*name, "fp32.pt"))
+        if (rs_ends_with(*name, ".pt") && !rs_same(*name, "fp32.pt") && !r->skips_optimizer)
             RS_TRY_IN_SCRATCH(header, read_state_file(r, &folder, *name, member, &header));
+    return RS_OK;
+}
+
+/* Its shared file is rank 0's state with the groups at the top. The tree has it as a rank's file.
+ */
+static rs_status keep_shared_state(rs_zero_reader *r, rs_torch_archive archive) {
+    rs_arena *arena = r->catalog->arena;
+    const char *inner_key = rs_zero_inner_key(r->is_stage3);
+    const rs_py empty = {.kind = RS_PY_DICT, .children = {0}};
+    rs_py *state = archive.root;
+    const rs_py *groups = rs_py_get(state, "param_groups");
+    const rs_py *version = rs_py_get(r->model.root, "ds_version");
+    if (!rs_py_get(state, inner_key)) {
+        RS_TRY(rs_py_set(state, inner_key, empty, arena, r->err));
+        RS_TRY(rs_py_set(rs_py_get(state, inner_key), "param_groups", groups ? *groups : empty,
+                         arena, r->err));
+    }
+    rs_py_remove(state, "param_groups");
+    RS_NEW(archive.root, 1, arena, r->err);
+    *archive.root = empty;
+    RS_TRY(rs_py_set(archive.root, "optimizer_state_dict", *state, arena, r->err));
+    RS_TRY(rs_py_set(archive.root, "ds_config", rs_zero_blank, arena, r->err));
+    if (rs_py_string(version))
+        RS_TRY(rs_py_set(archive.root, "ds_version", *version, arena, r->err));
+    r->tree->optimizer = archive;
     return RS_OK;
 }
 
 rs_status rs_zero_read_universal(rs_zero_reader *r) {
     rs_torch_archive archive;
-    RS_TRY(
-        rs_step_folder_load(&archive, &r->folder, "zero/optimizer_state.pt", r->scratch, r->err));
+    RS_TRY(rs_step_folder_load(&archive, &r->folder, "zero/optimizer_state.pt", r->catalog->arena,
+                               r->err));
     const rs_py *groups = rs_py_get(archive.root, "param_groups");
+    if (!r->skips_optimizer)
+        RS_TRY(check_groups(r, &archive, groups));
     RS_TRY(read_job(r, &archive, archive.root, groups));
     RS_EACH (buffer, r->buffers)
         RS_EACH (member, *buffer)
             RS_TRY(read_parameter(r, member));
     const rs_py *states = rs_py_get(rs_py_get(archive.root, "optimizer_state_dict"), "state");
-    if (r->step == RS_UNKNOWN)
+    if (r->step == RS_UNKNOWN && !r->skips_optimizer)
         RS_TRY(read_steps(r, &archive, states, groups));
     if (!rs_py_is_true(zero_setting(r, "round_robin_gradients")) || r->is_stage3 || r->ranks == 1)
-        return RS_OK;
+        return keep_shared_state(r, archive);
     return rs_fail(r->err, RS_EUNSUPPORTED,
                    "%s was made from a job with round_robin_gradients, whose state ds_to_universal "
                    "scrambles; convert the job's own checkpoint",
                    r->catalog->path);
 }
 
-/* ---- Stage 0: the optimizer's own state_dict, inside a wrapper if the weights have 16 bits. ----
- */
+/* ---- Stage 0: the optimizer's own state_dict, in a wrapper if the weights have 16 bits. ---- */
 
 static rs_status place_numbered(rs_zero_reader *r, size_t view, const rs_py *state,
                                 const rs_py *master) {
@@ -298,10 +465,13 @@ static rs_status place_numbered(rs_zero_reader *r, size_t view, const rs_py *sta
     for (size_t i = 0; i < rs_py_length(state); i++) {
         const char *key = rs_py_string(rs_py_key_at(state, i));
         int slot;
-        if (!key || rs_same(key, "step"))
+        if (!key || rs_same(key, "step") || rs_py_is_none(rs_py_at(state, i)))
             continue;
         RS_TRY(rs_torch_slot(&slot, r->catalog, key, r->err));
         RS_TRY(rs_torch_tensor_of(&tensor, &r->model, rs_py_at(state, i), key, r->err));
+        if (rs_shape_elements(&tensor.shape) !=
+            rs_shape_elements(&r->catalog->layout.views.items[view].shape))
+            return refuse_optimizer(r, &r->model, key, "has not the shape of its weight");
         RS_TRY(rs_place_stacked(&r->placer, view, slot, &tensor, NULL, NULL, r->err));
     }
     return RS_OK;
@@ -312,9 +482,7 @@ static rs_status number_views(rs_indices *out, rs_zero_reader *r, const rs_py *o
                                   r->trainable.count, r->scratch, r->err));
     RS_EACH (candidate, *out)
         *candidate = r->trainable.items[*candidate];
-    return rs_note(r->catalog, r->err,
-                   "without ZeRO the optimizer names no parameters, so each of its groups is taken "
-                   "to be in the model's order");
+    return RS_OK;
 }
 
 rs_status rs_zero_read_unsharded(rs_zero_reader *r) {
@@ -328,7 +496,11 @@ rs_status rs_zero_read_unsharded(rs_zero_reader *r) {
                        "%s is of the fused FP16_Optimizer without ZeRO, whose flat buffers name no "
                        "parameters; that is not supported",
                        r->model.file->path);
+    if (rs_py_length(groups) == 0)
+        return refuse_optimizer(r, &r->model, "param_groups", "is missing");
     RS_TRY(number_views(&views, r, optimizer));
+    RS_TRY(check_states(r, &r->model, rs_py_get(optimizer, "state"), views.count));
+    r->has_scaler = rs_py_is_true(rs_py_get(wrapper, "dynamic_loss_scale"));
     r->buffers.count = 0;
     for (size_t group = 0; group < rs_py_length(groups); group++) {
         const rs_py *masters = rs_py_at(rs_py_get(wrapper, "fp32_groups"), group);

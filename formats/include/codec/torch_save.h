@@ -52,6 +52,9 @@ rs_status rs_torch_number(double *out, const rs_torch_archive *archive, const rs
                           rs_error *err);
 rs_status rs_torch_count(int64_t *out, const rs_torch_archive *archive, const rs_py *value,
                          const char *what, rs_error *err);
+/* A checksum of a value and of its storages, which does not depend on their keys or devices. */
+rs_status rs_torch_digest(uint32_t *out, const rs_torch_archive *archive, const rs_py *value,
+                          rs_error *err);
 bool rs_torch_is_dense(const rs_torch_tensor *tensor);
 /* Whether two are the same elements of the same storage, as tied weights are. */
 bool rs_torch_same_tensor(const rs_torch_tensor *a, const rs_torch_tensor *b);
