@@ -22,13 +22,16 @@ static rs_status provide(const rs_catalog *catalog, const rs_matrix *values, siz
     return RS_OK;
 }
 
-static rs_status make_run_state(rs_catalog *catalog, uint64_t seed, rs_error *err) {
+static rs_status make_run_state(rs_catalog *catalog, uint64_t seed, const rs_settings *given,
+                                rs_error *err) {
     static const char scheduler[] = "{\"last_epoch\": 1000, \"last_lr\": 0.0001}";
     rs_run_state *run = &catalog->run;
     run->step = SYNTH_STEP;
     run->seed = (int64_t)(seed & INT64_MAX);
-    run->beta1 = 0.9;
-    run->beta2 = 0.999;
+    run->beta1 = given->beta1.is_given ? given->beta1.value : 0.9;
+    run->beta2 = given->beta2.is_given ? given->beta2.value : 0.999;
+    run->epsilon = given->epsilon.is_given ? given->epsilon.value : 1e-8;
+    run->weight_decay = given->weight_decay.is_given ? given->weight_decay.value : 0;
     rs_model_make_beta_powers(&catalog->model, run->step, run->beta1, run->beta2);
     return rs_json_parse(&run->scheduler, scheduler, strlen(scheduler), catalog->arena, err);
 }
@@ -39,7 +42,8 @@ static rs_status synth(rs_command *command) {
     RS_TRY(rs_blank_state(&catalog, command->paths[0], command->options->open.rules_path,
                           command->disk, command->arena, err));
     catalog.provide = provide;
-    RS_TRY(make_run_state(&catalog, command->options->seed, err));
+    RS_TRY(
+        make_run_state(&catalog, command->options->seed, &command->options->request.settings, err));
     return rs_command_write(command, &catalog);
 }
 

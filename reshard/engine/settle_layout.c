@@ -45,7 +45,10 @@ static rs_status merge_degrees(rs_topology *topology, const rs_topology *asked,
 rs_status rs_note_idle_options(rs_target *target, rs_error *err) {
     const rs_request *request = target->request;
     const rs_topology *topology = &target->catalog.layout.topology;
-    if (request->strategy && request->strategy - 1 != (int)topology->strategy)
+    if (request->topology.sharding > 1 && topology->sharding == 1 &&
+        !rs_model_is_trained(&target->catalog.model))
+        RS_TRY(rs_note(&target->catalog, err, "there is no optimizer state for --sharding to cut"));
+    else if (request->strategy && request->strategy - 1 != (int)topology->strategy)
         RS_TRY(rs_note(&target->catalog, err, "--strategy has no effect without --sharding"));
     if (request->topology.bucket_bytes && (topology->strategy != RS_V2 || topology->overlap))
         RS_TRY(
@@ -91,12 +94,8 @@ rs_status rs_merge_request(rs_target *target, const rs_format *format, rs_error 
     rs_topology *topology = &layout->topology;
     *topology = pattern->topology;
     RS_TRY(merge_degrees(topology, &request->topology, format, err));
-    if (!rs_model_is_trained(&target->catalog.model) && topology->sharding > 1) {
-        if (request->topology.sharding > 1)
-            RS_TRY(rs_note(&target->catalog, err,
-                           "there is no optimizer state for --sharding to cut"));
+    if (!rs_model_is_trained(&target->catalog.model))
         topology->sharding = 1;
-    }
     size_t listed = request->topology.stage_layers.count;
     if (listed > 1 && !(format->parallelism & RS_HAS_PP))
         return rs_fail(err, RS_EUSAGE, "--stage-layers does not apply to format %s", format->name);
