@@ -93,6 +93,10 @@ rs_status rs_clipper_resume(rs_clipper *clipper, rs_options *o, const json_objec
     const json_object *saved = rs_json_get(run, KEY);
     if (!o->adaptive_clip || o->fresh_clip || o->fresh_optimizer)
         return RS_OK;
+    if (!saved && rs_options_origin(o, &o->adaptive_clip) == RS_FROM_CHECKPOINT)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "the job clips adaptively, but the trainer does not read Paddle's history "
+                       "of it; --fresh-clip resumes without that");
     if (!saved)
         return rs_options_notice(o, arena, err,
                                  "the checkpoint has no history for --adaptive-clip, which starts "

@@ -1,6 +1,8 @@
 #include "data.h"
 
+#include "base/size.h"
 #include "base/text.h"
+#include "copy/crc.h"
 #include "random.h"
 
 #include <errno.h>
@@ -9,6 +11,10 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#define HASHED_BLOCKS 256
+#define HASHED_BLOCK_BYTES (256 * UINT64_C(1024))
+#define SNIFFED_BYTES 4096
 
 /* Megatron's index starts with a magic word, a 64-bit version and a byte that names the type. */
 static rs_status read_index(uint64_t *token_bytes, const char *path, rs_error *err) {
@@ -32,7 +38,7 @@ static rs_status read_index(uint64_t *token_bytes, const char *path, rs_error *e
 
 static rs_status choose_token_size(rs_data *data, rs_arena *arena, rs_error *err) {
     data->token_bytes = 1;
-    if (!rs_ends_with(data->path, ".bin"))
+    if (data->is_bytes || !rs_ends_with(data->path, ".bin"))
         return RS_OK;
     const char *index;
     RS_TRY(rs_arena_printf(&index, arena, err, "%.*sidx", (int)strlen(data->path) - 3, data->path));
@@ -64,8 +70,43 @@ static rs_status map(rs_data *data, int fd, rs_error *err) {
     data->bytes = mmap(NULL, data->size, PROT_READ, MAP_SHARED, fd, 0);
     if (data->bytes == MAP_FAILED)
         return rs_fail(err, RS_EIO, "cannot map %s: %s", data->path, strerror(errno));
-    if (data->shuffles)
-        madvise((void *)data->bytes, data->size, MADV_RANDOM);
+    return RS_OK;
+}
+
+static int64_t hash_of(const rs_data *data) {
+    uint64_t stride = rs_max(rs_divide_up(data->size, HASHED_BLOCKS), HASHED_BLOCK_BYTES);
+    uint64_t hash = rs_mix(data->size) + data->token_bytes;
+    for (uint64_t end = data->size; end > 0; end -= rs_min(stride, end)) {
+        uint64_t size = rs_min(HASHED_BLOCK_BYTES, end);
+        hash = rs_mix(hash + rs_crc32(data->bytes + end - size, size));
+    }
+    return (int64_t)(hash >> 12 | 1); /* within the integers that every JSON reader keeps */
+}
+
+/* The start of a file shows when it is not what its name says. */
+static rs_status check_contents(const rs_data *data, rs_error *err) {
+    uint64_t size = rs_min(data->size, SNIFFED_BYTES);
+    uint64_t controls = 0;
+    bool has_half[2] = {false}; /* of a 32-bit word, that is not zero */
+    for (uint64_t i = 0; i < size; i++) {
+        controls += data->bytes[i] < '\t' || (data->bytes[i] > '\r' && data->bytes[i] < '\033');
+        has_half[i / 2 % 2] |= data->bytes[i] != 0;
+    }
+    if (data->is_bytes)
+        return RS_OK;
+    if (!rs_ends_with(data->path, ".bin") && controls > size / 100)
+        return rs_fail(err, RS_EUSAGE,
+                       "%s is not plain text; tokens go in a .bin file with no header, and --bytes "
+                       "takes any file as a byte to a token",
+                       data->path);
+    if (data->token_bytes > 1 && size == SNIFFED_BYTES && controls == 0)
+        return rs_fail(err, RS_EUSAGE,
+                       "%s holds text, but a .bin file is read as tokens; rename it", data->path);
+    if (data->token_bytes == 2 && has_half[0] && !has_half[1])
+        return rs_fail(err, RS_EUSAGE,
+                       "%s has wider tokens than the 16 bits that are read for a vocabulary of "
+                       "%" PRIu64 "; write them as uint16",
+                       data->path, data->vocabulary);
     return RS_OK;
 }
 
@@ -76,7 +117,35 @@ rs_status rs_data_open(rs_data *data, rs_arena *arena, rs_error *err) {
         return rs_fail(err, RS_EIO, "cannot open %s: %s", data->path, strerror(errno));
     rs_status status = map(data, fd, err);
     close(fd);
-    return status == RS_OK ? rs_arena_defer(arena, unmap, data, err) : status;
+    RS_TRY(status);
+    RS_TRY(rs_arena_defer(arena, unmap, data, err));
+    RS_TRY(check_contents(data, err));
+    data->hash = hash_of(data);
+    if (data->shuffles)
+        madvise((void *)data->bytes, data->size, MADV_RANDOM);
+    return RS_OK;
+}
+
+rs_status rs_data_refuse_text(const rs_data *data, const char *folder, rs_arena *arena,
+                              rs_error *err) {
+    rs_text words = {.arena = arena};
+    rs_text tokens = {.arena = arena};
+    const char *path;
+    RS_TRY(rs_arena_printf(&path, arena, err, "%s.bin", data->path));
+    rs_text_shell_word(&tokens, path);
+    rs_text_shell_word(&words, folder ? folder : "TOKENIZER");
+    rs_text_printf(&words, " ");
+    rs_text_shell_word(&words, data->path);
+    RS_TRY(rs_text_check(&words, err));
+    RS_TRY(rs_text_check(&tokens, err));
+    return rs_fail(err, RS_EUSAGE,
+                   "%s is text, which would be read as a byte to a token, but the model %s. Give "
+                   "--data %s after this command, or --bytes to train on bytes: "
+                   "python3 -c 'import sys, numpy, transformers; m, i, o = sys.argv[1:]; "
+                   "t = transformers.AutoTokenizer.from_pretrained(m); numpy.array(t(open(i, "
+                   "encoding=\"utf-8-sig\").read()).input_ids, \"<u%d\").tofile(o)' %s %s",
+                   data->path, folder ? "has a tokenizer" : "was trained with a tokenizer",
+                   tokens.bytes, data->vocabulary > 65536 ? 4 : 2, words.bytes, tokens.bytes);
 }
 
 /* A Feistel network permutes the numbers of 2 * half_bits bits, and needs no table. */

@@ -12,15 +12,20 @@ typedef struct rs_data {
     uint64_t vocabulary;
     uint64_t seed;
     bool shuffles;
+    bool is_bytes; /* whatever its name and contents */
 
     const unsigned char *bytes;
     uint64_t size;
     uint64_t token_bytes;
     uint64_t samples;
+    int64_t hash; /* above 0; of all bytes up to 64 MiB, and of so many spread over a larger file */
 } rs_data;
 
 /* The arena unmaps the file, so `data` must last as long. */
 rs_status rs_data_open(rs_data *data, rs_arena *arena, rs_error *err);
+/* Refuses text for a model whose tokenizer is in `folder`, or elsewhere if that is NULL. */
+rs_status rs_data_refuse_text(const rs_data *data, const char *folder, rs_arena *arena,
+                              rs_error *err);
 uint64_t rs_data_sample_at(const rs_data *data, uint64_t position);
 /* Fills inputs and targets (count, T) with the samples from a position on. */
 rs_status rs_data_read(uint32_t *inputs, uint32_t *targets, const rs_data *data, uint64_t position,

@@ -77,10 +77,12 @@ static rs_status run_steps(rs_trainer *t, const atomic_bool *wants_stop, rs_erro
 }
 
 rs_status rs_trainer_run(rs_trainer *t, const atomic_bool *wants_stop, rs_error *err) {
+    if (t->owes_save)
+        RS_TRY(rs_saver_save(t->saver, t->done, err));
     if (t->done.steps < t->options->stop_at)
         return run_steps(t, wants_stop, err);
-    rs_say(t->world.group,
-           "step %" PRId64 " is reached already; raise --steps or --stop-at to go on",
-           t->options->stop_at);
-    return t->is_saved ? RS_OK : rs_saver_save(t->saver, t->done, err);
+    rs_warn(t->world.group,
+            "step %" PRId64 " is reached already; raise --steps or --stop-at to go on",
+            t->options->stop_at);
+    return RS_OK;
 }

@@ -7,15 +7,11 @@ double rs_learning_rate(const rs_options *o, int64_t steps_taken) {
         return o->lr * ((double)steps_taken / (double)o->warmup_steps);
     if (o->schedule == RS_CONSTANT)
         return o->lr;
+    int64_t end = o->decay_steps ? o->decay_steps : o->steps;
     double remaining =
-        fmax((double)(o->steps - steps_taken), 0) / fmax((double)(o->steps - o->warmup_steps), 1);
+        fmax((double)(end - steps_taken), 0) / fmax((double)(end - o->warmup_steps), 1);
     double share = o->schedule == RS_LINEAR ? remaining : 0.5 * (1 - cos(M_PI * remaining));
     return o->min_lr + (o->lr - o->min_lr) * share;
-}
-
-/* Norms and biases do not. */
-static bool decays(const rs_tensor *tensor) {
-    return tensor->param->shape.ndim > 1;
 }
 
 void rs_optimizer_update(const rs_state *state, const rs_clipper *clipper, double lr,
@@ -37,7 +33,8 @@ void rs_optimizer_update(const rs_state *state, const rs_clipper *clipper, doubl
         op.moment2 = tensor->moment2;
         op.gradient = rs_owned(tensor, &tensor->bucket->gradients);
         op.weight = rs_owned(tensor, &tensor->bucket->weights);
-        op.decay = decays(tensor) ? (float)(1 - lr * o->weight_decay) : 1;
+        bool decays = o->decay_vectors || tensor->param->shape.ndim > 1;
+        op.decay = decays ? (float)(1 - lr * o->weight_decay) : 1;
         state->device->adamw(state->device, &op);
     }
 }

@@ -8,10 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define EACH_OPTION(option)                                                                        \
-    for (const rs_option *(option) = rs_option_table;                                              \
-         (option) < rs_option_table + rs_option_count; (option)++)
-
 rs_status rs_options_notice(rs_options *options, rs_arena *arena, rs_error *err, const char *format,
                             ...) {
     char line[2048];
@@ -29,11 +25,19 @@ static void *field_of(const rs_options *options, const rs_option *option) {
     return (char *)options + option->offset;
 }
 
+static size_t index_of(const rs_options *options, const void *field) {
+    size_t index = 0;
+    while (index + 1 < rs_option_count && field_of(options, &rs_option_table[index]) != field)
+        index++;
+    return index;
+}
+
 rs_origin rs_options_origin(const rs_options *options, const void *field) {
-    EACH_OPTION (option)
-        if (field_of(options, option) == field)
-            return options->origins[option - rs_option_table];
-    return RS_FROM_DEFAULT;
+    return options->origins[index_of(options, field)];
+}
+
+void rs_options_set_origin(rs_options *options, const void *field, rs_origin origin) {
+    options->origins[index_of(options, field)] = origin;
 }
 
 /* Word `index` of a choice, or an empty one after the last. */
@@ -71,9 +75,8 @@ static rs_status parse_number(void *field, const rs_option *option, const char *
     return RS_OK;
 }
 
-/* Does nothing if the option has a value from a source that overrides this one. */
-static rs_status set(rs_options *options, const rs_option *option, const char *text,
-                     rs_origin origin, rs_error *err) {
+rs_status rs_option_set(rs_options *options, const rs_option *option, const char *text,
+                        rs_origin origin, rs_error *err) {
     void *field = field_of(options, option);
     if (options->origins[option - rs_option_table] > origin)
         return RS_OK;
@@ -101,25 +104,12 @@ static const rs_option *find_flag(const char *name, size_t length) {
     return NULL;
 }
 
-static const char *next_word(const char *words) {
-    const char *space = strchr(words, ' ');
-    return space ? space + 1 : NULL;
-}
-
-static const rs_option *find_paddle_name(const char *name) {
-    EACH_OPTION (option)
-        for (const char *at = option->paddle; at; at = next_word(at))
-            if (strcspn(at, " ") == strlen(name) && rs_starts_with(at, name))
-                return option;
-    return NULL;
-}
-
 /* Suggests the flag of PaddleNLP's key, or one that is a slip of the fingers away. */
 static rs_status refuse_flag(const char *word, rs_error *err) {
     rs_label name;
     const char *start = word + strspn(word, "-");
     snprintf(name.text, sizeof name.text, "%.*s", (int)strcspn(start, "="), start);
-    const rs_option *paddles = find_paddle_name(name.text);
+    const rs_option *paddles = rs_option_of_key(name.text);
     rs_suggestion slip = {.typed = name.text};
     EACH_OPTION (option)
         rs_suggestion_consider(&slip, option->flag);
@@ -130,7 +120,7 @@ static rs_status refuse_flag(const char *word, rs_error *err) {
 }
 
 /* Takes one flag with its value, and moves `argv` past them. */
-static rs_status parse_flag(rs_options *options, char ***argv, rs_error *err) {
+static rs_status parse_flag(rs_options *options, char ***argv, rs_arena *arena, rs_error *err) {
     const char *word = rs_same(**argv, "-h") ? "--help" : **argv;
     (*argv)++;
     size_t length = strcspn(word, "=");
@@ -149,63 +139,17 @@ static rs_status parse_flag(rs_options *options, char ***argv, rs_error *err) {
         return rs_fail(err, RS_EUSAGE, "--%s needs a value: %s", option->flag, option->value);
     if (!value)
         value = *(*argv)++;
-    if (set(options, option, value, RS_FROM_FLAG, err) != RS_OK)
-        return rs_wrap(err, "--%s", option->flag);
-    return RS_OK;
-}
-
-/* PaddleNLP leaves a setting open with null, an empty text, or -1 for a number. */
-static rs_status set_from_paddle(rs_options *options, const rs_option *option, const char *text,
-                                 rs_error *err) {
-    for (const char *const *pair = option->translations; text && pair && *pair; pair += 2)
-        if (rs_same(pair[0], text))
-            return pair[1] ? set(options, option, pair[1], RS_FROM_ARGS_FILE, err) : RS_OK;
-    if (!text || !*text || rs_same(text, "-1"))
+    if (option->kind == RS_OPTION_TEXTS) {
+        RS_PUSH(*(rs_names *)field_of(options, option), value, arena, err);
         return RS_OK;
-    return set(options, option, text, RS_FROM_ARGS_FILE, err);
-}
-
-static rs_status take_words(rs_options *options, const char *key, const char *words,
-                            rs_arena *arena, rs_error *err) {
-    for (const char *at = words; *(at += strspn(at, " ,")); at += strcspn(at, " ,")) {
-        const char *name;
-        RS_TRY(rs_arena_printf(&name, arena, err, "%s:%.*s", key, (int)strcspn(at, " ,"), at));
-        const rs_option *option = find_paddle_name(name);
-        if (option)
-            RS_TRY(set_from_paddle(options, option, RS_LISTED, err));
-        else
-            RS_TRY(rs_options_notice(options, arena, err, "%s: \"%s\" has no effect", options->args,
-                                     name));
     }
-    return RS_OK;
-}
-
-static rs_status take_argument(rs_options *options, const char *key, json_object *value,
-                               rs_arena *arena, rs_error *err) {
-    const rs_option *option = find_paddle_name(key);
-    const char *text = json_object_get_string(value);
-    if (option)
-        return set_from_paddle(options, option, text, err);
-    if (rs_ends_with(key, "_parallel_config") && rs_json_string(value))
-        return take_words(options, key, text, arena, err);
-    if (rs_same(key, "fp16") && json_object_get_boolean(value) &&
-        rs_options_origin(options, &options->precision) != RS_FROM_FLAG)
-        return rs_fail(err, RS_EUNSUPPORTED, "the trainer has no fp16; give --precision bf16");
-    if (rs_same(key, "fp16_opt_level") && rs_same(text, "O2"))
-        return RS_OK;
-    return rs_options_notice(options, arena, err, "%s: \"%s\" has no effect", options->args, key);
-}
-
-static rs_status read_arguments(rs_options *options, rs_arena *arena, rs_error *err) {
-    rs_disk *disk;
-    rs_file *file;
-    json_object *arguments;
-    RS_TRY(rs_disk_new(&disk, &rs_posix_io, arena, err));
-    RS_TRY(rs_file_open(&file, disk, options->args, err));
-    RS_TRY(rs_json_load(&arguments, file, arena, err));
-    RS_JSON_EACH (member, arguments)
-        if (take_argument(options, member.key, member.value, arena, err) != RS_OK)
-            return rs_wrap(err, "%s: \"%s\"", options->args, member.key);
+    if (field_of(options, option) == &options->data && options->data &&
+        !rs_same(options->data, value))
+        return rs_fail(err, RS_EUSAGE,
+                       "--data is given twice, but a run reads one file; join %s and %s with cat",
+                       options->data, value);
+    if (rs_option_set(options, option, value, RS_FROM_FLAG, err) != RS_OK)
+        return rs_wrap(err, "--%s", option->flag);
     return RS_OK;
 }
 
@@ -213,10 +157,10 @@ rs_status rs_options_parse(rs_options *out, char **argv, rs_arena *arena, rs_err
     *out = (rs_options){0};
     EACH_OPTION (option)
         if (option->fallback)
-            RS_TRY(set(out, option, option->fallback, RS_FROM_DEFAULT, err));
+            RS_TRY(rs_option_set(out, option, option->fallback, RS_FROM_DEFAULT, err));
     for (argv++; *argv;)
-        RS_TRY(parse_flag(out, &argv, err));
-    return out->args ? read_arguments(out, arena, err) : RS_OK;
+        RS_TRY(parse_flag(out, &argv, arena, err));
+    return out->args ? rs_options_read_arguments(out, arena, err) : RS_OK;
 }
 
 static void describe(rs_text *text, const rs_option *option) {
@@ -252,9 +196,11 @@ void rs_options_help(rs_text *text) {
 void rs_options_to_json(rs_json_writer *json, const rs_options *options) {
     EACH_OPTION (option) {
         const void *field = field_of(options, option);
-        if (!option->continues)
+        if (!option->continues || options->are_unknown[option - rs_option_table])
             continue;
-        if (option->kind == RS_OPTION_CHOICE)
+        if (option->kind == RS_OPTION_TEXT)
+            rs_json_put_string(json, option->flag, *(const char *const *)field);
+        else if (option->kind == RS_OPTION_CHOICE)
             rs_json_put_string(json, option->flag,
                                choice_word(option, *(const int64_t *)field).text);
         else if (option->kind == RS_OPTION_SWITCH)
@@ -274,25 +220,50 @@ static const char *saved_text(const json_object *saved, const rs_option *option)
 rs_status rs_options_inherit(rs_options *options, const json_object *saved, rs_error *err) {
     EACH_OPTION (option) {
         const char *text = saved_text(saved, option);
-        if (text && set(options, option, text, RS_FROM_CHECKPOINT, err) != RS_OK)
+        if (text && rs_option_set(options, option, text, RS_FROM_CHECKPOINT, err) != RS_OK)
             return rs_wrap(err, "the checkpoint's --%s", option->flag);
     }
     return RS_OK;
 }
 
-static bool has_value(const rs_options *options, const rs_option *option, const char *text) {
+bool rs_option_has_value(const rs_options *options, const rs_option *option, const char *text) {
     rs_options other = {0};
     rs_error ignored;
+    if (option->kind == RS_OPTION_TEXT)
+        return rs_same(*(const char **)field_of(options, option), text);
     size_t size = option->kind == RS_OPTION_SWITCH ? sizeof(bool) : sizeof(int64_t);
-    return set(&other, option, text, RS_FROM_CHECKPOINT, &ignored) == RS_OK &&
+    return rs_option_set(&other, option, text, RS_FROM_CHECKPOINT, &ignored) == RS_OK &&
            memcmp(field_of(&other, option), field_of(options, option), size) == 0;
+}
+
+bool rs_options_override(const rs_options *options, const void *field, const json_object *saved) {
+    const rs_option *option = &rs_option_table[index_of(options, field)];
+    const char *text = saved_text(saved, option);
+    return text && !rs_option_has_value(options, option, text);
+}
+
+/* A constant schedule that had a warm-up shows in the rate that it has reached. */
+void rs_options_find_unknown(rs_text *flags, rs_options *options) {
+    EACH_OPTION (option) {
+        size_t index = (size_t)(option - rs_option_table);
+        bool is_idle =
+            field_of(options, option) == &options->warmup_steps && options->schedule == RS_CONSTANT;
+        options->are_unknown[index] =
+            option->is_needed && options->origins[index] == RS_FROM_DEFAULT && !is_idle;
+        if (options->are_unknown[index])
+            rs_text_printf(flags, " --%s %s", option->flag, option->value);
+    }
+}
+
+bool rs_options_lack(const rs_options *options, const void *field) {
+    return options->are_unknown[index_of(options, field)];
 }
 
 rs_status rs_options_note_changes(rs_options *options, const json_object *saved, rs_arena *arena,
                                   rs_error *err) {
     EACH_OPTION (option) {
         const char *text = saved_text(saved, option);
-        if (!text || has_value(options, option, text))
+        if (!text || rs_option_has_value(options, option, text))
             continue;
         if (options->origins[option - rs_option_table] > RS_FROM_CHECKPOINT)
             RS_TRY(rs_options_notice(options, arena, err, "--%s overrides the checkpoint's %s",

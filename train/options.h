@@ -34,14 +34,16 @@ enum {
 typedef struct rs_options {
     const char *model, *data, *output, *resume, *args;
     int64_t steps, stop_at;
-    bool fresh_optimizer;
+    rs_names drops; /* lists with commas */
+    bool fresh_optimizer, fresh_weights, bytes;
 
     int64_t seq_len, global_batch, micro_batch, accumulate, seed;
     int64_t ramp_from, ramp_steps, ramp_unit;
     bool shuffle;
 
     double lr, min_lr, warmup_ratio, weight_decay, beta1, beta2, epsilon, clip;
-    int64_t warmup_steps, schedule;
+    int64_t warmup_steps, decay_steps, schedule;
+    bool decay_vectors;
     double dropout, attention_dropout, balance_loss;
 
     bool adaptive_clip, fresh_clip;
@@ -69,13 +71,16 @@ typedef struct rs_options {
 
     bool help, version;
     rs_origin origins[RS_MAX_OPTIONS]; /* in the table's order */
-    rs_names notices;                  /* for the user: what had no effect, or was assumed */
+    bool are_unknown[RS_MAX_OPTIONS];  /* of a resumed run, and so not saved */
+    rs_names notices;                  /* routine remarks for the user */
 } rs_options;
 
 /* Reads the command line, and the file that --args names. */
 rs_status rs_options_parse(rs_options *out, char **argv, rs_arena *arena, rs_error *err);
 /* `field` points into `options`. */
 rs_origin rs_options_origin(const rs_options *options, const void *field);
+/* For a value that follows from other options. */
+void rs_options_set_origin(rs_options *options, const void *field, rs_origin origin);
 rs_status rs_options_notice(rs_options *options, rs_arena *arena, rs_error *err, const char *format,
                             ...) RS_PRINTF(4);
 void rs_options_help(rs_text *text);
@@ -84,6 +89,11 @@ void rs_options_help(rs_text *text);
 void rs_options_to_json(rs_json_writer *json, const rs_options *options);
 /* Takes those that were not given. */
 rs_status rs_options_inherit(rs_options *options, const json_object *saved, rs_error *err);
+/* Marks those that a resumed run needs and nothing gave, and lists their flags. */
+void rs_options_find_unknown(rs_text *flags, rs_options *options);
+bool rs_options_lack(const rs_options *options, const void *field);
+/* Whether the checkpoint has another value for it. */
+bool rs_options_override(const rs_options *options, const void *field, const json_object *saved);
 /* Once the options are settled: a notice for each that differs, as given or as derived. */
 rs_status rs_options_note_changes(rs_options *options, const json_object *saved, rs_arena *arena,
                                   rs_error *err);

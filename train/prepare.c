@@ -1,7 +1,7 @@
 /* From the options to a rank that is ready for its next step. The phases that do not communicate
  * end in an agreement, so that no rank waits for one that has given up. */
-#include "checkpoint/load.h"
-#include "checkpoint/run_folder.h"
+#include "checkpoint/resume.h"
+#include "checkpoint/retention.h"
 #include "devices.h"
 #include "exact.h"
 #include "layout/family.h"
@@ -11,6 +11,9 @@
 #include "registry/registry.h"
 #include "settings.h"
 #include "trainer.h"
+
+/* A vocabulary beyond this is not one of bytes and a few special tokens. */
+#define LARGEST_BYTE_VOCABULARY 1024
 
 static void give_slots(rs_model *model, rs_dtype dtype) {
     RS_EACH (param, model->params)
@@ -67,7 +70,7 @@ static rs_counts counts_at_the_end(const rs_trainer *t) {
     int64_t samples =
         rs_samples_before(t->options, last) - rs_samples_before(t->options, t->done.steps);
     return (rs_counts){last, t->done.adam_steps + last - t->done.steps, t->done.samples + samples,
-                       t->done.epoch_samples};
+                       t->done.epoch_samples, t->done.data_hash};
 }
 
 static rs_status plan_saves(rs_trainer *t, const rs_start *start, rs_arena *scratch,
@@ -78,12 +81,17 @@ static rs_status plan_saves(rs_trainer *t, const rs_start *start, rs_arena *scra
     t->series = (rs_series){o, &t->model, &t->layout, t->device, .clipper = &t->clipper};
     if (rs_format_named(&t->series.format, o->save_format, err) != RS_OK ||
         rs_series_check(&notes, &t->series, last, scratch, err) != RS_OK)
-        return rs_wrap(err, "--save-format %s", o->save_format);
-    if (t->series.format->is_weights_only && o->keep > 0 && start->is_resume)
-        return rs_fail(err, RS_EUSAGE,
-                       "--save-format %s holds no optimizer state, so --keep could delete every "
-                       "checkpoint that can be resumed; leave out one of them",
+        return rs_wrap(err, "%s--save-format %s",
+                       rs_options_origin(o, &o->save_format) == RS_FROM_CHECKPOINT
+                           ? "give --save-format native in place of the checkpoint's "
+                           : "",
                        o->save_format);
+    if (t->series.format->is_weights_only && o->keep > 0 && start->is_resume)
+        return rs_fail(
+            err, RS_EUSAGE,
+            "--save-format %s holds no optimizer state, so none of the saves that --keep "
+            "keeps can be resumed; give another format, or --keep 0",
+            o->save_format);
     RS_EACH (note, notes)
         RS_TRY(rs_options_notice(o, t->arena, err, "--save-format %s, at step %" PRId64 ": %s",
                                  o->save_format, last.steps, *note));
@@ -102,29 +110,39 @@ static rs_status plan_gradients(rs_trainer *t, const rs_start *start, rs_error *
     return rs_clipper_resume(&t->clipper, o, start->source->run.trainer, t->arena, err);
 }
 
-static rs_status open_data(rs_trainer *t, rs_error *err) {
+/* Weights that another trainer gave a large vocabulary have a tokenizer, even if it is not here. */
+static rs_status open_data(rs_trainer *t, const rs_start *start, rs_error *err) {
     rs_options *o = t->options;
-    int64_t before = t->done.epoch_samples;
-    t->data = (rs_data){o->data, o->seq_len, t->network.config.vocabulary, o->seed,
-                        .shuffles = o->shuffle};
+    t->data = (rs_data){
+        .path = o->data,
+        .sequence_length = o->seq_len,
+        .vocabulary = t->network.config.vocabulary,
+        .seed = o->seed,
+        .shuffles = o->shuffle,
+        .is_bytes = o->bytes,
+    };
     RS_TRY(rs_data_open(&t->data, t->arena, err));
+    bool has_tokenizer = start->tokenizer || (start->source && !start->source->run.trainer &&
+                                              t->data.vocabulary > LARGEST_BYTE_VOCABULARY);
+    if (has_tokenizer && !o->bytes && !rs_ends_with(o->data, ".bin"))
+        return rs_data_refuse_text(&t->data, start->tokenizer, t->arena, err);
+    RS_TRY(rs_start_check_losses(start, o, t->done, &t->data, t->arena, err));
+    if (t->done.steps >= o->stop_at)
+        return RS_OK; /* no step is taken on it */
     t->done.epoch_samples = (int64_t)t->data.samples;
-    if (before == 0 || before == t->done.epoch_samples)
-        return RS_OK;
-    return rs_options_notice(o, t->arena, err,
-                             "%s has %" PRIu64 " samples, where the checkpoint's data had %" PRId64
-                             ", so their order does not go on",
-                             o->data, t->data.samples, before);
+    t->done.data_hash = t->data.hash;
+    return RS_OK;
 }
 
 /* Everything that can be refused without touching a tensor. */
 static rs_status plan(rs_trainer *t, const rs_start *start, rs_arena *scratch, rs_error *err) {
     rs_options *o = t->options;
     if (start->is_resume)
-        RS_TRY(rs_resume_options(o, start->source, t->arena, err));
-    RS_TRY(rs_settle_options(o, &t->layout.topology, err));
-    if (start->is_resume)
-        RS_TRY(rs_resume_counts(&t->done, o, start->source, t->arena, err));
+        RS_TRY(rs_resume_plan(&t->done, o, &t->layout.topology, start, t->arena, err));
+    else
+        RS_TRY(rs_settle_options(o, &t->layout.topology, err));
+    if (!o->steps)
+        return rs_fail(err, RS_EUSAGE, "--steps is missing, and no checkpoint gives it");
     if (describe_model(t, start->config, err) != RS_OK)
         return rs_wrap(err, "%s", start->config_path);
     RS_TRY(rs_start_check(start, &t->model, err));
@@ -132,7 +150,7 @@ static rs_status plan(rs_trainer *t, const rs_start *start, rs_arena *scratch, r
     RS_TRY(rs_layout_build(&t->layout, &t->model, t->arena, err));
     RS_TRY(rs_layout_partition(&t->layout, &t->model, t->arena, err));
     RS_TRY(plan_gradients(t, start, err));
-    RS_TRY(open_data(t, err));
+    RS_TRY(open_data(t, start, err));
     return plan_saves(t, start, scratch, err);
 }
 
@@ -163,47 +181,80 @@ static rs_status build(rs_trainer *t, const rs_start *start, rs_arena *scratch, 
     if (!start->source)
         return rs_network_randomize(&t->network, err);
     bool has_moments = start->is_resume && !t->options->fresh_optimizer;
-    return rs_start_load(&t->bytes_loaded, start, &t->state, &t->model, has_moments, err);
+    rs_status status =
+        rs_start_load(&t->bytes_loaded, start, &t->state, &t->model, has_moments, err);
+    if (status == RS_ECORRUPT && start->own_step >= 0)
+        return rs_advise(err, ". To go back to an older step, name it with --resume");
+    return status;
 }
 
-static void report_source(const rs_trainer *t, const rs_start *start, int64_t highest_step) {
+/* After this the newest checkpoint in the folder, if it has any, is the one that the run starts
+ * from, or is about to be. A run that takes no step from one of the folder's own changes nothing.
+ */
+static rs_status prepare_folder(const rs_trainer *t, const rs_start *start, rs_arena *scratch,
+                                rs_error *err) {
+    rs_run_folder folder = {.path = t->options->output, .arena = scratch};
+    const char *aside;
+    if (start->own_step >= 0 && t->done.steps >= t->options->stop_at)
+        return RS_OK;
+    int64_t first = t->done.steps + (start->own_step == t->done.steps);
+    RS_TRY(rs_disk_new(&folder.disk, &rs_posix_io, scratch, err));
+    RS_TRY(rs_run_folder_tidy(&folder, start->source ? start->source->path : NULL, err));
+    RS_TRY(rs_run_folder_set_aside(&aside, &folder, first, INT64_MAX, err));
+    if (aside)
+        rs_warn(t->world.group,
+                "the checkpoints from step %" PRId64
+                " on are set aside in %s; delete that once you no longer need them",
+                first, aside);
+    return rs_retention_start(&folder, start->own_step == t->done.steps ? t->done.steps : -1, err);
+}
+
+static bool owes_save(const rs_trainer *t, const rs_start *start) {
+    if (t->done.steps >= t->options->stop_at)
+        return start->own_step < 0 && !rs_is_same_place(start->source->path, t->options->output);
+    return start->highest_step >= 0 && start->own_step != t->done.steps;
+}
+
+static void report_source(const rs_trainer *t, const rs_start *start) {
     const rs_catalog *source = start->source;
+    const rs_options *o = t->options;
     const rs_group *world = t->world.group;
+    if (start->is_resume) {
+        rs_say(world, "resuming from %s", source->path);
+        rs_say(world, "  (%s; %s) after step %" PRId64, source->format,
+               rs_topology_label(&source->layout.topology).text, t->done.steps);
+    }
+    if (start->is_resume && !source->run.trainer && t->done.steps > 0 && t->done.steps < o->stop_at)
+        rs_remark(world,
+                  "the job goes on with --steps %" PRId64 " --global-batch %" PRId64
+                  " --lr %g --warmup-steps %" PRId64 " --clip %g --weight-decay %g, after %" PRId64
+                  " samples; their order is the trainer's own",
+                  o->steps, o->global_batch, o->lr, o->warmup_steps, o->clip, o->weight_decay,
+                  t->done.samples);
     RS_EACH (note, source->notes)
-        rs_say(world, "%s", *note);
-    for (int slot = RS_STANDARD_SLOTS; slot < source->model.slot_count; slot++)
-        rs_say(world, "the checkpoint's %s is not used, and will not be saved",
-               source->model.slot_names[slot]);
-    if (!start->is_resume)
-        return;
-    rs_say(world, "resuming from %s (%s; %s) after step %" PRId64, source->path, source->format,
-           rs_topology_label(&source->layout.topology).text, t->done.steps);
-    if (highest_step > t->done.steps)
-        rs_say(world,
-               "%s has checkpoints up to step %" PRId64
-               "; saves replace those of their steps, and --resume auto takes the highest",
-               t->options->output, highest_step);
+        rs_remark(world, "%s", *note);
 }
 
 static rs_status start_model(rs_trainer *t, rs_arena *scratch, rs_error *err) {
     rs_group *world = t->world.group;
+    bool is_first = world->rank == 0;
     rs_start start;
-    int64_t highest_step = -1;
-    rs_status claimed = world->rank == 0
-                            ? rs_run_folder_claim(&highest_step, t->options->output, t->arena, err)
-                            : RS_OK;
-    RS_TRY(rs_follow_first(world, claimed, err));
-    rs_broadcast_bytes(world, &highest_step, sizeof highest_step, 0);
-    RS_TRY(rs_start_find(&start, t->options, highest_step, world, scratch, err));
+    RS_TRY(rs_follow_first(
+        world, is_first ? rs_run_folder_claim(t->options->output, t->arena, err) : RS_OK, err));
+    RS_TRY(rs_start_find(&start, t->options, world, scratch, err));
     RS_TRY(rs_agree(world, build(t, &start, scratch, err), err));
     RS_TRY(rs_exact_check_ranks(&t->state, err));
     rs_optimizer_round_masters(&t->state);
     rs_sharding_spread_weights(&t->state);
-    t->is_saved = highest_step >= t->done.steps;
+    RS_EACH (warning, start.warnings)
+        rs_warn(world, "%s", *warning);
+    RS_TRY(rs_follow_first(world, is_first ? prepare_folder(t, &start, scratch, err) : RS_OK, err));
+    t->owes_save = owes_save(t, &start);
+    rs_broadcast_bytes(world, &t->owes_save, sizeof t->owes_save, 0);
     if (start.source)
-        report_source(t, &start, highest_step);
+        report_source(t, &start);
     RS_EACH (notice, t->options->notices)
-        rs_say(world, "%s", *notice);
+        rs_remark(world, "%s", *notice);
     return RS_OK;
 }
 
@@ -214,7 +265,7 @@ static bool saves_in_background(const rs_trainer *t) {
 }
 
 static rs_status open_log(rs_trainer *t, rs_error *err) {
-    if (t->world.group->rank != 0)
+    if (t->world.group->rank != 0 || (t->done.steps >= t->options->stop_at && !t->owes_save))
         return RS_OK;
     return rs_log_open(&t->log, t->options->output, t->done.steps, t->arena, err);
 }
@@ -227,12 +278,12 @@ static void settle_overlap(rs_trainer *t) {
         return;
     t->state.overlaps = rs_count_members(world, rs_debugs_hangs(t->options)) == 0;
     if (!t->state.overlaps)
-        rs_say(world, "--overlap is off, for --debug-hang or PADDLE_DEBUG_HANG");
+        rs_remark(world, "--overlap is off, for --debug-hang or PADDLE_DEBUG_HANG");
     else if (topology->dp == 1 && !sums_once)
-        rs_say(world, "--overlap has no effect without --dp, or --sharding with v1 or v2");
+        rs_remark(world, "--overlap has no effect without --dp, or --sharding with v1 or v2");
     else if (sums_once && topology->strategy == RS_V2 &&
              rs_count_members(world, t->state.buckets.count == 1) > 0)
-        rs_say(world, "--overlap gains nothing on a rank with one bucket; lower --bucket-mb");
+        rs_remark(world, "--overlap gains nothing on a rank with one bucket; lower --bucket-mb");
 }
 
 rs_status rs_trainer_prepare(rs_trainer *t, rs_error *err) {

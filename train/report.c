@@ -7,10 +7,10 @@ static void report_model(const rs_trainer *t) {
     uint64_t parameters = 0;
     RS_EACH (param, t->model.params)
         parameters += rs_shape_elements(&param->shape);
-    rs_say(t->world.group,
-           "%" PRIu64 " parameters in %s on %s; %s kernels on %" PRId64 " thread%s a rank",
-           parameters, rs_dtype_name(t->state.dtype), rs_topology_label(&t->layout.topology).text,
-           t->state.device->name, o->threads, o->threads == 1 ? "" : "s");
+    rs_say(t->world.group, "%" PRIu64 " parameters in %s on %s", parameters,
+           rs_dtype_name(t->state.dtype), rs_topology_label(&t->layout.topology).text);
+    rs_say(t->world.group, "%s kernels on %" PRId64 " thread%s a rank", t->state.device->name,
+           o->threads, o->threads == 1 ? "" : "s");
     if (o->exact)
         rs_say(t->world.group, "exact, with grain %" PRId64 " on %s", o->grain,
                t->device->arithmetic);
@@ -43,13 +43,12 @@ static void report_memory(const rs_trainer *t) {
         uint64_t total = 0;
         for (int purpose = 0; purpose < RS_PURPOSES; purpose++)
             total += bytes[purpose];
-        rs_say(world,
-               "rank %d holds %s; in bytes: weights %" PRIu64 ", gradients %" PRIu64
-               ", optimizer %" PRIu64 ", activations %" PRIu64 ", staging %" PRIu64
-               "; loaded %" PRIu64,
-               rank, rs_bytes_label(total).text, bytes[RS_FOR_WEIGHTS], bytes[RS_FOR_GRADIENTS],
-               bytes[RS_FOR_OPTIMIZER], bytes[RS_FOR_ACTIVATIONS], bytes[RS_FOR_STAGING],
-               bytes[RS_PURPOSES]);
+        rs_say(world, "rank %d holds %s; in bytes: weights %" PRIu64 ",", rank,
+               rs_bytes_label(total).text, bytes[RS_FOR_WEIGHTS]);
+        rs_say(world, "  gradients %" PRIu64 ", optimizer %" PRIu64 ",", bytes[RS_FOR_GRADIENTS],
+               bytes[RS_FOR_OPTIMIZER]);
+        rs_say(world, "  activations %" PRIu64 ", staging %" PRIu64 "; loaded %" PRIu64,
+               bytes[RS_FOR_ACTIVATIONS], bytes[RS_FOR_STAGING], bytes[RS_PURPOSES]);
     }
 }
 

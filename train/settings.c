@@ -149,7 +149,14 @@ static rs_status settle_batch(rs_options *o, const rs_topology *t, rs_error *err
             return rs_fail(err, RS_EUSAGE,
                            "--micro-batch x --accumulate x dp x sharding is %.0f, which %s",
                            product, product > 0x1p24 ? "is too large" : "is not --global-batch");
+        if (ORIGIN(o, global_batch) == RS_FROM_CHECKPOINT && product != (double)o->global_batch)
+            return rs_fail(err, RS_EUSAGE,
+                           "the micro-batch x accumulation x dp x sharding is %.0f, but the "
+                           "checkpoint's batch is %" PRId64 "; give --global-batch %" PRId64
+                           " to keep that, or --global-batch %.0f",
+                           product, o->global_batch, o->global_batch, product);
         o->global_batch = (int64_t)product;
+        rs_options_set_origin(o, &o->global_batch, factors);
     }
     RS_TRY(settle_ramp(o, data_ranks, err));
     if (!o->micro_batch)
@@ -188,11 +195,11 @@ bool rs_debugs_hangs(const rs_options *o) {
 }
 
 rs_status rs_settle_options(rs_options *o, const rs_topology *topology, rs_error *err) {
-    if (!o->steps)
-        return rs_fail(err, RS_EUSAGE, "--steps is missing, and no checkpoint gives it");
     if (ORIGIN(o, warmup_ratio) > ORIGIN(o, warmup_steps) ||
-        (ORIGIN(o, warmup_ratio) == ORIGIN(o, warmup_steps) && o->warmup_steps == 0))
+        (ORIGIN(o, warmup_ratio) == ORIGIN(o, warmup_steps) && o->warmup_steps == 0)) {
         o->warmup_steps = (int64_t)(o->warmup_ratio * (double)o->steps);
+        rs_options_set_origin(o, &o->warmup_steps, ORIGIN(o, warmup_ratio));
+    }
     if (!o->stop_at || o->stop_at > o->steps)
         o->stop_at = o->steps;
     o->delay_scale &= !o->exact; /* the number of passes depends on the topology */

@@ -28,7 +28,7 @@ typedef struct rs_trainer {
     rs_saver *saver;
     rs_log *log; /* on the first rank */
     uint64_t bytes_loaded;
-    bool is_saved; /* the output folder had reached the step that it started from */
+    bool owes_save; /* the output folder lacks the state that the run starts from, and needs it */
 } rs_trainer;
 
 /* All are collective, and fail on all ranks or on none. */

@@ -16,7 +16,7 @@ from support import samples
 from support.hub import SMOL
 from support.job import Job
 from support.program import convert, fingerprint
-from support.training import LARGE, TEXT, large, state_of, train, write_config
+from support.training import LARGE, TEXT, large, refusal, state_of, train, write_config
 
 # Cached bytecode, threads that do not spin, and a malloc that keeps what is freed.
 QUICKER = {
@@ -211,6 +211,14 @@ def test_exact_mode_takes_smollm2_through_three_topologies(smol):
     second = train(smol.folder / "second", "--resume", first.last, "--data", smol.tokens, topology)
     assert first.curve | second.curve == alone.curve
     assert fingerprint(second.last) == expected
+
+
+def test_the_printed_command_tokenizes_text_for_smollm2(python_of, smol, tmp_path):
+    text = shutil.copy(TEXT, tmp_path / "the text.txt")
+    message = refusal(tmp_path / "run", "--model", smol.model, "--data", text, "--steps 1")
+    command = message[message.index("python3 -c") :].replace("python3", str(python_of("torch")), 1)
+    subprocess.run(command, shell=True, check=True, env=os.environ | QUICKER)
+    assert Path(f"{text}.bin").read_bytes() == smol.tokens.read_bytes()
 
 
 def test_tensorboard_reads_one_curve_across_a_resume(oracle, tmp_path):

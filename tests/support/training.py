@@ -1,6 +1,7 @@
 """Runs build/reshard-train on a tiny model, and reads what it leaves."""
 
 import dataclasses
+import itertools
 import json
 import os
 import re
@@ -67,6 +68,11 @@ class Run:
     stdout: str
     stderr: str
 
+    @property
+    def said(self):
+        """The standard error as one line."""
+        return " ".join(self.stderr.split())
+
     def column(self, key):
         return [record[key] for record in metrics_of(self.output)]
 
@@ -94,8 +100,10 @@ def metrics_of(output):
 
 
 def start(output, *arguments, launcher=(), **options):
-    """Later flags override earlier ones, so `arguments` can replace the data."""
-    words = words_of([*launcher, TRAINER, "--data", TEXT, "--output", output, *arguments])
+    """The data is TEXT, unless `arguments` give other."""
+    own = itertools.takewhile(lambda word: word != ":", words_of(arguments))  # mpirun's separator
+    data = [] if "--data" in own else ["--data", TEXT]
+    words = words_of([*launcher, TRAINER, *data, "--output", output, *arguments])
     options = {"env": environment_for(words), "stdout": subprocess.PIPE} | options
     return subprocess.Popen(words, stderr=subprocess.PIPE, text=True, **options)
 

@@ -169,11 +169,11 @@ def test_the_grain_is_stored_and_guards_the_promise(tmp_path):
     resume = ("--resume", first.last, "--stop-at 2")
     same = train(tmp_path / "same", *resume)
     assert "exact, with grain 2 on" in same.stderr
-    assert "will differ" not in same.stderr
+    assert "will differ" not in same.said
     assert "--tp 3 does not divide the grain of 2" in refusal(tmp_path / "tp", *resume, "--tp 3")
     for change in ("--grain 3", "--kernels reference"):
         run = train(tmp_path / change.split()[0], *resume, change)
-        assert "the bits will differ from those of an unbroken run" in run.stderr
+        assert "the bits will differ from those of an unbroken run" in run.said
     assert "exact, with" not in train(tmp_path / "usual", *resume, "--no-exact").stderr
 
 

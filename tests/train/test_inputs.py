@@ -7,7 +7,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from support.training import TEXT, TRAINER, refusal, train, write_config
+from support.program import convert
+from support.training import TEXT, TINY, TRAINER, refusal, train, write_config
 
 pytestmark = pytest.mark.every_case
 
@@ -54,6 +55,7 @@ def test_the_manual_has_every_option():
         ("--micro-batch 3 --accumulate 2", "is 6, which is not --global-batch"),
         ("--seq-len 100000", "one sample takes 100001"),
         ("--data /absent.txt", "cannot open /absent.txt"),
+        ("--data a.txt --data b.txt", "--data is given twice"),
         ("--data /", "/ is not a file"),
         ("--model /absent", "/absent does not exist"),
         ("--save-format zip", 'there is no format "zip"'),
@@ -85,6 +87,9 @@ def test_refuses_a_save_format_before_the_first_step(tmp_path, model):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"model_type": "mistral", "sliding_window": 8}, '"sliding_window" is 8'),
         ({"alibi": True}, "alibi"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, '"auto_map" is "own.Model"'),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "causal language models"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"num_key_value_heads": 4}, "cannot share 4 key-value heads"),
         ({"head_dim": 5}, "RoPE needs pairs"),
         ({"hidden_size": "wide"}, '"hidden_size" is "wide"'),
@@ -129,8 +134,8 @@ def test_paddles_arguments_mean_the_same_as_flags(tmp_path):
     )
     assert run.curve == train(tmp_path / "flags", "--model", tmp_path / "config.json", flags).curve
     assert "(v2" in run.stderr
-    notices = [line.split('"')[1] for line in run.stderr.splitlines() if "has no effect" in line]
-    assert notices == ["sharding_parallel_config:enable_stage1_tensor_fusion", "logging_steps"]
+    idle = "no effect: sharding_parallel_config:enable_stage1_tensor_fusion, logging_steps reshard"
+    assert idle in run.said
 
 
 def test_paddles_experts_are_divided_among_all_replicas(tmp_path):
@@ -182,6 +187,47 @@ def test_a_token_outside_the_vocabulary_ends_all_ranks(tmp_path, model, topology
     message = refusal(tmp_path / "run", *model, *flags)
     assert "token 258 at position 120 is outside the model's vocabulary of 258" in message
     assert (f"rank {reader}" if topology else "train: /") in message
+
+
+def test_refuses_a_config_that_leaves_its_key_value_heads_to_transformers(tmp_path):
+    config = {key: value for key, value in TINY.items() if key != "num_key_value_heads"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "mistral"}))
+    message = refusal(tmp_path / "run", "--model", tmp_path / "config.json", RUN)
+    assert '"num_key_value_heads" is missing' in message
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("tokens.npy", np.arange(3000, dtype="<u2") % 200, "is not plain text"),
+        ("wide.bin", np.arange(3000, dtype="<u4") % 200, "write them as uint16"),
+        ("text.bin", np.frombuffer(TEXT.read_bytes()[:8000], "u1"), "holds text"),
+    ],
+)
+def test_refuses_data_that_is_not_what_its_name_says(tmp_path, model, name, content, words):
+    content.tofile(tmp_path / name)
+    assert words in refusal(tmp_path / "run", *model, "--data", tmp_path / name)
+    run = train(tmp_path / "run", *model, "--data", tmp_path / name, "--bytes")
+    assert f"{(content.nbytes - 1) // 16} samples" in run.stderr
+
+
+def test_refuses_text_for_a_model_with_a_tokenizer(tmp_path, model):
+    first = train(tmp_path / "first", *model)
+    folder = convert(first.last, tmp_path / "my model", "--to", "hf")
+    (folder / "tokenizer.json").write_text("{}")
+    for source in (folder, folder / "config.json"):
+        message = refusal(tmp_path / "run", "--model", source, RUN)
+        assert message.endswith(f"\"<u2\").tofile(o)' '{folder}' {TEXT} {TEXT}.bin")
+
+    train(tmp_path / "run", "--model", folder, RUN, "--bytes --stop-at 1")
+    assert (train(tmp_path / "run", "--resume auto").last / "tokenizer.json").exists()
+
+
+def test_refuses_text_for_weights_whose_tokenizer_is_elsewhere(tmp_path):
+    first = train(tmp_path / "first", "--model", write_config(tmp_path, vocab_size=2000), RUN)
+    folder = convert(first.last, tmp_path / "model", "--to", "hf")
+    (folder / "reshard.json").unlink()
+    assert " TOKENIZER " in refusal(tmp_path / "run", "--model", folder, RUN)
 
 
 def test_refuses_half_a_token(tmp_path, model):

@@ -178,7 +178,7 @@ def test_paddles_words_mean_the_same_as_flags(tmp_path):
     run = train(tmp_path / "run", *common, "--args", tmp_path / "args.json")
     flags = "--micro-batch 2 --ramp-from 4 --ramp-steps 2 --ramp-unit 2 --global-batch 10"
     assert_follows(run, train(tmp_path / "flags", *common, flags, "--delay-scale"), 1e-6)
-    assert '" has no effect' not in run.stderr
+    assert "keys of --args" not in run.stderr
     assert "--overlap has no effect without --dp" in run.stderr
     assert "interleaved FthenB, of 2 micro-batches, with unbatched transfers" in run.stderr
     assert json.loads((run.last / "reshard.json").read_text())["run"]["trainer"]["delay-scale"]

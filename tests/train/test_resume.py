@@ -201,7 +201,9 @@ def test_auto_passes_over_an_incomplete_checkpoint(unbroken, tmp_path):
     (output / "checkpoint-12/reshard.json").unlink()
     next((output / "checkpoint-10").glob("*.safetensors")).write_bytes(b"")
     run = train(output, "--resume auto")
-    assert "passed over checkpoint-10" in run.stderr
+    assert run.stderr.startswith("WARNING: passed over checkpoint-12")
+    assert "WARNING: passed over checkpoint-10" in run.stderr
+    assert (output / "abandoned-1/checkpoint-12").is_dir()
     assert "after step 8" in run.stderr
     assert run.column("step") == list(range(1, 13))
     assert run.curve == unbroken.curve
@@ -244,16 +246,26 @@ def test_the_model_must_agree_with_the_checkpoint(unbroken, tmp_path, change):
     assert "disagree" in refusal(tmp_path / "run", "--resume", unbroken.last, "--model", other)
 
 
-def test_other_data_gets_a_notice(unbroken, tmp_path, tokens):
+@pytest.mark.parametrize("change", ["one byte", "longer", "--seq-len 8"])
+def test_other_data_needs_consent(unbroken, tmp_path, change):
+    text = bytearray(TEXT.read_bytes())
+    (tmp_path / "copy.txt").write_bytes(text)
     flags = ("--resume", unbroken.output / "checkpoint-6", "--stop-at 7")
-    assert "order does not go on" not in train(tmp_path / "same", *flags).stderr
-    assert "order does not go on" in train(tmp_path / "other", *flags, "--data", tokens).stderr
+    flags += ("--data", tmp_path / "copy.txt")
+    assert_follows(train(tmp_path / "same", *flags), unbroken, tolerance=0)
+
+    text[len(text) // 2] ^= change == "one byte"
+    (tmp_path / "copy.txt").write_bytes(text + b"more" * 9 * (change == "longer"))
+    flags += (change,) * change.startswith("--")
+    assert refusal(tmp_path / "other", *flags).endswith("give --drop dataloader")
+    train(tmp_path / "other", *flags, "--drop dataloader")
+    train(tmp_path / "other", "--resume auto --data", tmp_path / "copy.txt")
 
 
 @pytest.mark.parametrize(
-    ("arguments", "notice"),
+    ("arguments", "advice"),
     [
-        ({"gradient_accumulation_steps": 2}, "change the checkpoint's --global-batch 4"),
+        ({"gradient_accumulation_steps": 2}, "--global-batch 4"),
         (
             {
                 "global_batch_size": 16,
@@ -261,11 +273,11 @@ def test_other_data_gets_a_notice(unbroken, tmp_path, tokens):
                 "batch_size_warmup_steps": 4,
                 "batch_size_warmup_increment": 2,
             },
-            "--ramp-unit overrides the checkpoint's 4",
+            "--ramp-unit 4",
         ),
     ],
 )
-def test_paddles_batch_on_more_ranks_gets_a_notice(tmp_path, arguments, notice):
+def test_more_ranks_do_not_change_the_batch_of_an_arguments_file(tmp_path, arguments, advice):
     (tmp_path / "args.json").write_text(json.dumps(arguments | {"per_device_train_batch_size": 2}))
     flags = (
         "--model",
@@ -275,7 +287,9 @@ def test_paddles_batch_on_more_ranks_gets_a_notice(tmp_path, arguments, notice):
     )
     train(tmp_path / "run", *flags, "--stop-at 1")
     assert "checkpoint's" not in train(tmp_path / "run", *flags, "--resume auto --stop-at 2").stderr
-    assert notice in train(tmp_path / "run", *flags, "--resume auto --dp 2").stderr
+    assert f"give {advice} to keep" in refusal(tmp_path / "run", *flags, "--resume auto --dp 2")
+    run = train(tmp_path / "run", *flags, "--resume auto --dp 2", advice)
+    assert_follows(run, train(tmp_path / "unbroken", *flags), 1e-2)
 
 
 def test_flags_override_the_checkpoint_with_a_notice(unbroken, tmp_path):

@@ -1,5 +1,5 @@
-/* Saves in which file calls and allocations fail, and the power is cut. Each is of step 2, with
- * --keep 1, into a run folder that holds step 1. */
+/* Saves in which file calls and allocations fail, and the power is cut. Each is of step 3, with
+ * --keep 1, into a run folder that holds steps 1 and 2. */
 #include "engine/examine.h"
 #include "registry/registry.h"
 #include "support/sweep.h"
@@ -24,7 +24,7 @@ static rs_trainer *prepare(scratch *s, const char *format) {
         "\"vocab_size\": 256, \"num_hidden_layers\": 1, \"num_attention_heads\": 1}";
     const char *config = scratch_write(s, "config.json", text, strlen(text));
     const char *argv[] = {"reshard-train", "--model",     config,        "--data",
-                          config,          "--steps=2",   "--seq-len=4", "--global-batch=1",
+                          config,          "--steps=3",   "--seq-len=4", "--global-batch=1",
                           "--keep=1",      "--threads=1", "--output",    scratch_path(s, format),
                           "--save-format", format,        NULL};
     rs_trainer *trainer = scratch_alloc(s, sizeof *trainer);
@@ -59,15 +59,18 @@ static void sweep_saves(scratch *s, const char *format, unsigned kinds) {
                save,
                &job,
                "/run/checkpoint-1",
-               "/run/checkpoint-2",
+               "/run/checkpoint-3",
                .prunes_source = true};
     assert_ok(rs_image_init(&job.image, &trainer->state, &trainer->model, true, &s->arena, &s->err),
               &s->err);
     assert_ok(rs_image_take(&job.image, &s->err), &s->err);
     assert_ok(save(w.start, &job, &s->err), &s->err);
     job.step = 2;
+    assert_ok(save(w.start, &job, &s->err), &s->err);
+    job.step = 3;
     memory_disk *end = sweep_begin(&w);
     assert_int_equal(memory_digest(end, w.source), 0);
+    assert_int_not_equal(memory_digest(end, "/run/checkpoint-2"), 0);
     assert_int_equal(fingerprint(s, end, w.target), fingerprint(s, w.start, w.source));
     sweep_through(&w, kinds);
     memory_disk_free(end);

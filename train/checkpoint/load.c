@@ -1,8 +1,10 @@
 #include "checkpoint/load.h"
 
 #include "checkpoint/image.h"
+#include "checkpoint/run_folder.h"
 #include "io/folder.h"
 #include "model/config.h"
+#include "registry/manifest.h"
 #include "registry/registry.h"
 
 #include <limits.h>
@@ -12,82 +14,199 @@
 
 /* ---- Finding the start. ---- */
 
-/* `path` is NULL where nothing is to be resumed. */
-static rs_status choose_resume(const char **path, const rs_options *o, int64_t highest_step,
-                               rs_error *err) {
-    bool is_optional = rs_same(o->resume, "if-any");
-    bool is_auto = is_optional || rs_same(o->resume, "auto");
-    *path = !is_auto ? o->resume : highest_step >= 0 ? o->output : NULL;
-    if (!o->resume && highest_step >= 0)
-        return rs_fail(err, RS_EUSAGE,
-                       "%s has checkpoints already; give --resume auto to go on from them, or "
-                       "another --output",
-                       o->output);
-    if (is_auto && !*path && !(is_optional && o->model))
-        return rs_fail(err, RS_EUSAGE,
-                       "%s has no checkpoint to resume; --resume if-any with --model starts afresh "
-                       "in that case",
-                       o->output);
+typedef struct finder {
+    rs_start *start;
+    const rs_options *options;
+    rs_disk *disk;
+    rs_arena *arena;
+    rs_error *err;
+} finder;
+
+static rs_status find_tokenizer(const finder *f, const char *folder) {
+    static const char *const names[] = {"tokenizer.json",  "tokenizer_config.json",
+                                        "tokenizer.model", "sentencepiece.bpe.model",
+                                        "vocab.json",      "vocab.txt",
+                                        "tekken.json",     "qwen.tiktoken"};
+    for (size_t i = 0; i < RS_COUNT(names) && !f->start->tokenizer; i++) {
+        const char *path;
+        struct stat status;
+        RS_TRY(rs_path_join(&path, folder, names[i], f->arena, f->err));
+        if (stat(path, &status) == 0)
+            f->start->tokenizer = folder;
+    }
     return RS_OK;
 }
 
-static rs_status open_model(rs_start *start, const char *path, rs_disk *disk, rs_arena *arena,
-                            rs_error *err) {
+static rs_status open_model(const finder *f, const char *path) {
+    rs_start *start = f->start;
     rs_path_kind kind;
     bool is_checkpoint = false;
     start->config_path = path;
-    RS_TRY(rs_path_kind_of(&kind, disk, path, err));
+    RS_TRY(rs_path_kind_of(&kind, f->disk, path, f->err));
     if (kind == RS_PATH_FILE && !rs_ends_with(path, ".json"))
-        RS_TRY(rs_is_checkpoint(&is_checkpoint, path, disk, arena, err));
+        RS_TRY(rs_is_checkpoint(&is_checkpoint, path, f->disk, f->arena, f->err));
     if (kind == RS_PATH_FILE && !is_checkpoint) {
         rs_file *file;
-        RS_TRY(rs_file_open(&file, disk, path, err));
-        return rs_json_load(&start->config, file, arena, err);
+        const char *folder;
+        RS_TRY(rs_file_open(&file, f->disk, path, f->err));
+        RS_TRY(rs_json_load(&start->config, file, f->arena, f->err));
+        RS_TRY(rs_path_parent(&folder, path, f->arena, f->err));
+        return rs_ends_with(path, "config.json") ? find_tokenizer(f, folder) : RS_OK;
     }
-    RS_TRY(rs_catalog_open(&start->source, path, &(rs_open_options){0}, disk, arena, err));
+    rs_open_options options = {.wants_weights_only = true, .may_skip_optimizer = true};
+    RS_TRY(rs_catalog_open(&start->source, path, &options, f->disk, f->arena, f->err));
     start->config = start->source->model.config;
-    return RS_OK;
+    RS_TRY(find_tokenizer(f, start->source->path));
+    return find_tokenizer(f, path);
 }
 
-static rs_status open_start(rs_start *start, const char *model, const char *resume, rs_arena *arena,
-                            rs_error *err) {
-    rs_disk *disk;
-    RS_TRY(rs_disk_new(&disk, &rs_posix_io, arena, err));
-    if (model)
-        RS_TRY(open_model(start, model, disk, arena, err));
-    start->is_resume = resume != NULL;
-    if (resume) {
-        rs_open_options options = {.fallback_config = start->config};
-        RS_TRY(rs_catalog_open(&start->source, resume, &options, disk, arena, err));
-    }
-    if (resume && !start->config) {
+static rs_status open_checkpoint(const finder *f, const char *path) {
+    rs_start *start = f->start;
+    rs_open_options options = {
+        .fallback_config = start->config,
+        .wants_weights_only = f->options->fresh_optimizer,
+        .may_skip_optimizer = true,
+    };
+    RS_TRY(rs_catalog_open(&start->source, path, &options, f->disk, f->arena, f->err));
+    start->is_resume = true;
+    if (!start->config) {
         start->config = start->source->model.config;
         start->config_path = start->source->path;
     }
-    if (!start->config)
-        return rs_fail(err, RS_EUSAGE, "%s has no config.json; %s", start->config_path,
-                       resume ? "give it with --model" : "put the model's beside its weights");
+    RS_TRY(find_tokenizer(f, start->source->path));
+    return find_tokenizer(f, path);
+}
+
+/* The step of a conversion that the output folder itself is, or -1. */
+static rs_status find_top_step(int64_t *out, const finder *f) {
+    const char *path;
+    rs_path_kind kind;
+    rs_file *file;
+    json_object *manifest;
+    *out = -1;
+    RS_TRY(rs_path_join(&path, f->options->output, RS_MANIFEST_NAME, f->arena, f->err));
+    RS_TRY(rs_path_kind_of(&kind, f->disk, path, f->err));
+    if (kind != RS_PATH_FILE)
+        return RS_OK;
+    RS_TRY(rs_file_open(&file, f->disk, path, f->err));
+    RS_TRY(rs_json_load(&manifest, file, f->arena, f->err));
+    rs_json_integer(out, rs_json_get(rs_json_get(manifest, "run"), "step"));
     return RS_OK;
 }
 
+/* Only damage is passed over, which `auto` asks for: those steps are taken again. */
+static rs_status open_newest(const finder *f, const rs_run_entries *saves, int64_t top_step) {
+    RS_EACH (save, *saves) {
+        bool is_checkpoint;
+        const char *warning;
+        if (save->step < top_step)
+            break;
+        RS_TRY(rs_is_checkpoint(&is_checkpoint, save->path, f->disk, f->arena, f->err));
+        rs_status status = is_checkpoint ? open_checkpoint(f, save->path)
+                                         : rs_fail(f->err, RS_ECORRUPT, "it is no checkpoint");
+        if (status != RS_ECORRUPT)
+            return status;
+        RS_TRY(rs_arena_printf(&warning, f->arena, f->err, "passed over %s: %s", save->name,
+                               f->err->message));
+        RS_PUSH(f->start->warnings, warning, f->arena, f->err);
+    }
+    if (f->start->warnings.count == 0)
+        return open_checkpoint(f, f->options->output);
+    return rs_fail(f->err, RS_ECORRUPT, "%s has no whole checkpoint to resume; %s",
+                   f->options->output, f->start->warnings.items[0]);
+}
+
+/* Whether the output folder is a job's checkpoint, as opposed to a model's folder. */
+static rs_status is_job(bool *out, const finder *f) {
+    rs_catalog *catalog;
+    rs_open_options options = {.fallback_config = f->start->config, .may_skip_optimizer = true};
+    RS_TRY(rs_is_checkpoint(out, f->options->output, f->disk, f->arena, f->err));
+    if (*out &&
+        rs_catalog_open(&catalog, f->options->output, &options, f->disk, f->arena, f->err) == RS_OK)
+        *out = rs_model_is_trained(&catalog->model) || catalog->run.step != RS_UNKNOWN;
+    return RS_OK;
+}
+
+static rs_status open_resume(const finder *f, const rs_run_entries *saves, int64_t top_step) {
+    const rs_options *o = f->options;
+    bool is_optional = rs_same(o->resume, "if-any");
+    bool has_any = saves->count > 0;
+    if (o->resume && !is_optional && !rs_same(o->resume, "auto"))
+        return open_checkpoint(f, o->resume);
+    if (!has_any)
+        RS_TRY(is_job(&has_any, f));
+    if (has_any && !o->resume)
+        return rs_fail(f->err, RS_EUSAGE,
+                       "%s has checkpoints already; give --resume auto to go on from them, or "
+                       "another --output",
+                       o->output);
+    if (has_any)
+        return open_newest(f, saves, top_step);
+    if (!o->resume || (is_optional && o->model))
+        return RS_OK;
+    return rs_fail(f->err, RS_EUSAGE,
+                   "%s has no checkpoint to resume; --resume if-any with --model starts afresh in "
+                   "that case",
+                   o->output);
+}
+
+/* The first rank's part. A folder that is itself a checkpoint cannot be set aside. */
+static rs_status choose(const finder *f) {
+    rs_start *start = f->start;
+    rs_run_folder folder = {.path = f->options->output, .disk = f->disk, .arena = f->arena};
+    rs_run_entries saves;
+    int64_t top_step;
+    RS_TRY(rs_run_folder_list(&saves, &folder, f->err));
+    RS_TRY(find_top_step(&top_step, f));
+    RS_TRY(open_resume(f, &saves, top_step));
+    start->highest_step = saves.count > 0 ? saves.items[0].step : -1;
+    RS_EACH (save, saves)
+        if (start->is_resume && rs_is_same_place(save->path, start->source->path))
+            start->own_step = save->step;
+    if (start->is_resume && top_step > start->source->run.step)
+        return rs_fail(f->err, RS_EUSAGE,
+                       "%s is itself a checkpoint of step %" PRId64
+                       ", which would hide the saves of this run; give another --output",
+                       folder.path, top_step);
+    return RS_OK;
+}
+
+static rs_status check_found(rs_start *start, const rs_options *o, rs_error *err) {
+    if (!start->config)
+        return rs_fail(err, RS_EUSAGE, "%s has no config.json; %s", start->config_path,
+                       start->is_resume ? "give it with --model"
+                                        : "put the model's beside its weights");
+    if (!start->source && !o->fresh_weights &&
+        rs_options_origin(o, &o->fresh_weights) == RS_FROM_ARGS_FILE)
+        return rs_fail(err, RS_EUSAGE,
+                       "%s has \"continue_training\", but %s has no weights; give a checkpoint as "
+                       "--model, or --fresh-weights",
+                       o->args, o->model);
+    if (o->fresh_weights && !start->is_resume)
+        start->source = NULL;
+    return RS_OK;
+}
+
+static rs_status begin(finder *f) {
+    RS_TRY(rs_disk_new(&f->disk, &rs_posix_io, f->arena, f->err));
+    return f->options->model ? open_model(f, f->options->model) : RS_OK;
+}
+
 /* The first rank decides what "newest" means, and the others open what it did. */
-rs_status rs_start_find(rs_start *out, const rs_options *options, int64_t highest_step,
-                        rs_group *world, rs_arena *arena, rs_error *err) {
+rs_status rs_start_find(rs_start *out, const rs_options *options, rs_group *world, rs_arena *arena,
+                        rs_error *err) {
+    finder f = {.start = out, .options = options, .arena = arena, .err = err};
     char chosen[PATH_MAX] = "";
-    const char *resume = NULL;
-    rs_status status = RS_OK;
-    *out = (rs_start){0};
-    if (world->rank == 0)
-        status = choose_resume(&resume, options, highest_step, err);
-    if (world->rank == 0 && status == RS_OK)
-        status = open_start(out, options->model, resume, arena, err);
-    RS_TRY(rs_follow_first(world, status, err));
-    if (resume)
+    *out = (rs_start){.own_step = -1};
+    RS_TRY(rs_agree(world, begin(&f), err));
+    RS_TRY(rs_follow_first(world, world->rank == 0 ? choose(&f) : RS_OK, err));
+    if (out->is_resume)
         snprintf(chosen, sizeof chosen, "%s", out->source->path);
     rs_broadcast_bytes(world, chosen, sizeof chosen, 0);
-    if (world->rank != 0)
-        status = open_start(out, options->model, *chosen ? chosen : NULL, arena, err);
-    return rs_agree(world, status, err);
+    rs_broadcast_bytes(world, &out->own_step, sizeof out->own_step, 0);
+    rs_broadcast_bytes(world, &out->highest_step, sizeof out->highest_step, 0);
+    rs_status status = world->rank != 0 && *chosen ? open_checkpoint(&f, chosen) : RS_OK;
+    return rs_agree(world, status == RS_OK ? check_found(out, options, err) : status, err);
 }
 
 rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error *err) {

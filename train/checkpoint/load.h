@@ -9,13 +9,16 @@ typedef struct rs_start {
     json_object *config;
     const char *config_path;   /* for messages */
     struct rs_catalog *source; /* NULL for fresh weights */
+    const char *tokenizer;     /* the folder with the model's, or NULL */
     bool is_resume;
+    int64_t own_step;     /* N if the source is the output's checkpoint-N, or else -1 */
+    int64_t highest_step; /* that a checkpoint in the output is named for, or -1 */
+    rs_names warnings;    /* on the first rank: the newer checkpoints that were passed over */
 } rs_start;
 
-/* Reads headers only. `highest_step` is that of the output folder. Collective:
- * all ranks get the same checkpoint. */
-rs_status rs_start_find(rs_start *out, const rs_options *options, int64_t highest_step,
-                        rs_group *world, rs_arena *arena, rs_error *err);
+/* Reads headers only, and changes nothing. Collective: all ranks get the same checkpoint. */
+rs_status rs_start_find(rs_start *out, const rs_options *options, rs_group *world, rs_arena *arena,
+                        rs_error *err);
 /* Checks that the source, if any, holds the model. */
 rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error *err);
 

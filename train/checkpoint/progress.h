@@ -9,19 +9,12 @@ typedef struct rs_counts {
     int64_t steps;
     int64_t adam_steps; /* fewer, after --fresh-optimizer */
     int64_t samples;
-    int64_t epoch_samples; /* of the data; 0 if a checkpoint does not say */
+    int64_t epoch_samples; /* this and the next are 0 if a checkpoint does not say */
+    int64_t data_hash;
 } rs_counts;
 
 /* The run state to save. The arena owns its objects. */
 rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const rs_device *device,
                             rs_counts at, rs_arena *arena, rs_error *err);
-
-/* Takes the options that were not given from a checkpoint. */
-rs_status rs_resume_options(rs_options *options, const rs_catalog *checkpoint, rs_arena *arena,
-                            rs_error *err);
-/* Where a run with settled options goes on. Refuses a checkpoint that lacks what that takes, and
- * adds a notice for what is assumed or changed. */
-rs_status rs_resume_counts(rs_counts *out, rs_options *options, const rs_catalog *checkpoint,
-                           rs_arena *arena, rs_error *err);
 
 #endif

@@ -2,7 +2,6 @@
 
 #include "base/size.h"
 #include "base/text.h"
-#include "engine/commit.h"
 #include "io/folder.h"
 
 #include <errno.h>
@@ -14,43 +13,7 @@
 
 #define PREFIX "checkpoint-"
 #define DELETING_SUFFIX ".deleting"
-
-/* Something named checkpoint-<step><suffix>. */
-typedef struct entry {
-    int64_t step;
-    const char *path;
-    const char *suffix;
-} entry;
-
-typedef RS_ARRAY(entry) entries;
-
-static int newest_first(const void *left, const void *right) {
-    return rs_compare_u64(((const entry *)right)->step, ((const entry *)left)->step);
-}
-
-static rs_status list(entries *out, const char *folder, rs_disk *disk, rs_arena *arena,
-                      rs_error *err) {
-    rs_names names;
-    *out = (entries){0};
-    RS_TRY(rs_folder_list(&names, disk, folder, arena, err));
-    RS_EACH (name, names) {
-        const char *number = rs_starts_with(*name, PREFIX) ? *name + strlen(PREFIX) : "";
-        size_t digits = strspn(number, "0123456789");
-        if (digits == 0 || digits > 18)
-            continue;
-        entry found = {strtoll(number, NULL, 10), .suffix = number + digits};
-        RS_TRY(rs_path_join(&found.path, folder, *name, arena, err));
-        RS_PUSH(*out, found, arena, err);
-    }
-    RS_SORT(*out, newest_first);
-    return RS_OK;
-}
-
-rs_status rs_checkpoint_path(const char **out, const char *folder, int64_t step, rs_arena *arena,
-                             rs_error *err) {
-    RS_TRY(rs_path_trim(&folder, folder, arena, err));
-    return rs_arena_printf(out, arena, err, "%s/" PREFIX "%" PRId64, folder, step);
-}
+#define METRICS "metrics.jsonl"
 
 static void close_descriptor(void *fd) {
     close(*(int *)fd);
@@ -78,61 +41,139 @@ static rs_status lock(const char *folder, rs_arena *arena, rs_error *err) {
                    folder);
 }
 
-/* Beginning a commit and dropping it clears a .partial folder, and puts back a checkpoint that was
- * half replaced. What cannot be cleared is left for the save of that step to report. */
-static rs_status tidy(const entry *e, rs_disk *disk, rs_arena *scratch, rs_error *err) {
-    if (rs_same(e->suffix, RS_SAVING_SUFFIX) || rs_same(e->suffix, RS_SAVING_SUFFIX ".partial") ||
-        rs_same(e->suffix, DELETING_SUFFIX))
-        return rs_path_remove(disk, e->path, scratch, err);
-    if (!rs_same(e->suffix, ".partial"))
-        return RS_OK;
-    const char *destination;
-    rs_commit *commit;
-    rs_error ignored;
-    RS_TRY(rs_arena_printf(&destination, scratch, err, "%.*s",
-                           (int)(strlen(e->path) - strlen(e->suffix)), e->path));
-    rs_commit_begin(&commit, destination, true, disk, scratch, &ignored);
+rs_status rs_run_folder_claim(const char *path, rs_arena *arena, rs_error *err) {
+    rs_disk *disk;
+    RS_TRY(rs_disk_new(&disk, &rs_posix_io, arena, err));
+    RS_TRY(rs_folder_make(disk, path, arena, err));
+    return lock(path, arena, err);
+}
+
+static int newest_first(const void *left, const void *right) {
+    return rs_compare_u64(((const rs_run_entry *)right)->step, ((const rs_run_entry *)left)->step);
+}
+
+static rs_status list(rs_run_entries *out, const rs_run_folder *f, bool with_suffix,
+                      rs_error *err) {
+    rs_names names;
+    *out = (rs_run_entries){0};
+    RS_TRY(rs_folder_list(&names, f->disk, f->path, f->arena, err));
+    RS_EACH (name, names) {
+        const char *number = rs_starts_with(*name, PREFIX) ? *name + strlen(PREFIX) : "";
+        size_t digits = strspn(number, "0123456789");
+        if (digits == 0 || digits > 18 || (number[digits] != '\0') != with_suffix)
+            continue;
+        rs_run_entry found = {
+            .step = strtoll(number, NULL, 10), .name = *name, .suffix = number + digits};
+        RS_TRY(rs_path_join(&found.path, f->path, *name, f->arena, err));
+        RS_PUSH(*out, found, f->arena, err);
+    }
+    RS_SORT(*out, newest_first);
     return RS_OK;
 }
 
-rs_status rs_run_folder_claim(int64_t *highest_step, const char *folder, rs_arena *arena,
-                              rs_error *err) {
-    rs_disk *disk;
-    entries found;
-    RS_TRY(rs_disk_new(&disk, &rs_posix_io, arena, err));
-    RS_TRY(rs_folder_make(disk, folder, arena, err));
-    RS_TRY(lock(folder, arena, err));
-    RS_TRY(list(&found, folder, disk, arena, err));
-    RS_EACH (e, found)
-        RS_TRY_IN_SCRATCH(scratch, tidy(e, disk, &scratch, err));
-    RS_TRY(list(&found, folder, disk, arena, err));
-    *highest_step = -1;
-    RS_EACH (e, found)
-        if (!*e->suffix && *highest_step < 0)
-            *highest_step = e->step;
+rs_status rs_run_folder_list(rs_run_entries *out, const rs_run_folder *folder, rs_error *err) {
+    return list(out, folder, false, err);
+}
+
+rs_status rs_checkpoint_path(const char **out, const rs_run_folder *f, int64_t step,
+                             rs_error *err) {
+    const char *folder;
+    RS_TRY(rs_path_trim(&folder, f->path, f->arena, err));
+    return rs_arena_printf(out, f->arena, err, "%s/" PREFIX "%" PRId64, folder, step);
+}
+
+bool rs_is_same_place(const char *a, const char *b) {
+    struct stat x;
+    struct stat y;
+    return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+}
+
+/* A plain .partial is not among these: it is the work of a `reshard convert`. */
+rs_status rs_run_folder_tidy(const rs_run_folder *f, const char *source, rs_error *err) {
+    static const char *const unfinished[] = {RS_SAVING_SUFFIX, RS_SAVING_SUFFIX ".partial",
+                                             RS_CONVERTING_SUFFIX, RS_CONVERTING_SUFFIX ".partial",
+                                             DELETING_SUFFIX};
+    rs_run_entries found;
+    RS_TRY(list(&found, f, true, err));
+    RS_EACH (entry, found)
+        for (size_t i = 0; i < RS_COUNT(unfinished); i++)
+            if (rs_same(entry->suffix, unfinished[i]) &&
+                !(source && rs_is_same_place(entry->path, source)))
+                RS_TRY(rs_path_remove(f->disk, entry->path, f->arena, err));
+    return RS_OK;
+}
+
+rs_status rs_run_folder_write(const rs_run_folder *f, const char *name, const char *bytes,
+                              uint64_t size, rs_error *err) {
+    const char *path;
+    const char *draft;
+    rs_file *file;
+    RS_TRY(rs_path_join(&path, f->path, name, f->arena, err));
+    RS_TRY(rs_arena_printf(&draft, f->arena, err, "%s" RS_SAVING_SUFFIX, path));
+    RS_TRY(rs_path_remove(f->disk, draft, f->arena, err));
+    RS_TRY(rs_file_create(&file, f->disk, draft, size, err));
+    RS_TRY(rs_file_write(file, bytes, 0, size, err));
+    RS_TRY(rs_file_sync(file, err));
+    RS_TRY(rs_path_rename(f->disk, draft, path, err));
+    return rs_folder_sync(f->disk, f->path, err);
+}
+
+static rs_status make_aside(const char **out, const rs_run_folder *f, rs_error *err) {
+    const char *folder;
+    rs_path_kind kind = RS_PATH_FOLDER;
+    RS_TRY(rs_path_trim(&folder, f->path, f->arena, err));
+    for (int number = 1; kind != RS_PATH_ABSENT; number++) {
+        RS_TRY(rs_arena_printf(out, f->arena, err, "%s/abandoned-%d", folder, number));
+        RS_TRY(rs_path_kind_of(&kind, f->disk, *out, err));
+    }
+    RS_TRY(rs_folder_make(f->disk, *out, f->arena, err));
+    return rs_folder_sync(f->disk, f->path, err);
+}
+
+static rs_status copy_metrics(const char *aside, const rs_run_folder *f, rs_error *err) {
+    rs_run_folder to = {.path = aside, .disk = f->disk, .arena = f->arena};
+    const char *path;
+    char *bytes;
+    rs_path_kind kind;
+    rs_file *file;
+    RS_TRY(rs_path_join(&path, f->path, METRICS, f->arena, err));
+    RS_TRY(rs_path_kind_of(&kind, f->disk, path, err));
+    if (kind != RS_PATH_FILE)
+        return RS_OK;
+    RS_TRY(rs_file_open(&file, f->disk, path, err));
+    RS_NEW(bytes, file->size + 1, f->arena, err);
+    RS_TRY(rs_file_read(bytes, file, 0, file->size, err));
+    return rs_run_folder_write(&to, METRICS, bytes, file->size, err);
+}
+
+/* The newest goes last, so a kill on the way leaves the run where it was. */
+rs_status rs_run_folder_set_aside(const char **aside, const rs_run_folder *f, int64_t first_step,
+                                  int64_t last_step, rs_error *err) {
+    rs_run_entries found;
+    *aside = NULL;
+    RS_TRY(rs_run_folder_list(&found, f, err));
+    for (size_t i = found.count; i-- > 0;) {
+        const rs_run_entry *entry = &found.items[i];
+        const char *path;
+        if (entry->step < first_step || entry->step > last_step)
+            continue;
+        if (!*aside) {
+            RS_TRY(make_aside(aside, f, err));
+            RS_TRY(copy_metrics(*aside, f, err));
+        }
+        RS_TRY(rs_path_join(&path, *aside, entry->name, f->arena, err));
+        RS_TRY(rs_path_rename(f->disk, entry->path, path, err));
+        RS_TRY(rs_folder_sync(f->disk, *aside, err));
+        RS_TRY(rs_folder_sync(f->disk, f->path, err));
+    }
     return RS_OK;
 }
 
 /* It loses its name first, so that a kill leaves no half of a checkpoint under it. */
-static rs_status delete_checkpoint(const char *path, const char *folder, rs_disk *disk,
-                                   rs_arena *arena, rs_error *err) {
+rs_status rs_run_folder_delete(const rs_run_folder *f, const char *checkpoint, rs_error *err) {
     const char *doomed;
-    rs_path_kind kind;
-    RS_TRY(rs_path_kind_of(&kind, disk, path, err));
-    if (kind == RS_PATH_ABSENT)
-        return RS_OK;
-    RS_TRY(rs_arena_printf(&doomed, arena, err, "%s" DELETING_SUFFIX, path));
-    RS_TRY(rs_path_rename(disk, path, doomed, err));
-    RS_TRY(rs_folder_sync(disk, folder, err));
-    return rs_path_remove(disk, doomed, arena, err);
-}
-
-rs_status rs_run_folder_prune(const char *folder, int64_t step, int64_t keep, rs_disk *disk,
-                              rs_arena *arena, rs_error *err) {
-    entries found;
-    RS_TRY(list(&found, folder, disk, arena, err));
-    RS_EACH (e, found)
-        if (!*e->suffix && e->step <= step && keep-- <= 0)
-            RS_TRY(delete_checkpoint(e->path, folder, disk, arena, err));
-    return RS_OK;
+    RS_TRY(rs_arena_printf(&doomed, f->arena, err, "%s" DELETING_SUFFIX, checkpoint));
+    RS_TRY(rs_path_rename(f->disk, checkpoint, doomed, err));
+    RS_TRY(rs_folder_sync(f->disk, f->path, err));
+    return rs_path_remove(f->disk, doomed, f->arena, err);
 }

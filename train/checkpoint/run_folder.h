@@ -4,17 +4,44 @@
 
 #include "io/file.h"
 
-/* Of the native checkpoint from which a save in another format is made. */
+/* A save is written under the first suffix, and converted to another format under the second. */
 #define RS_SAVING_SUFFIX ".saving"
+#define RS_CONVERTING_SUFFIX ".converting"
 
-/* Makes the folder, keeps other runs out for as long as the arena lasts, and removes what a killed
- * run left unfinished. Gives the highest step that a checkpoint there is named for, or -1. */
-rs_status rs_run_folder_claim(int64_t *highest_step, const char *folder, rs_arena *arena,
-                              rs_error *err);
-rs_status rs_checkpoint_path(const char **out, const char *folder, int64_t step, rs_arena *arena,
+typedef struct rs_run_folder {
+    const char *path;
+    rs_disk *disk;
+    rs_arena *arena; /* owns what the functions below give */
+} rs_run_folder;
+
+/* Something named checkpoint-<step><suffix>. */
+typedef struct rs_run_entry {
+    int64_t step;
+    const char *name;
+    const char *path;
+    const char *suffix;
+} rs_run_entry;
+
+typedef RS_ARRAY(rs_run_entry) rs_run_entries;
+
+/* Makes the folder, and keeps other runs out for as long as the arena lasts. */
+rs_status rs_run_folder_claim(const char *path, rs_arena *arena, rs_error *err);
+/* Gives the entries without a suffix, newest first. */
+rs_status rs_run_folder_list(rs_run_entries *out, const rs_run_folder *folder, rs_error *err);
+rs_status rs_checkpoint_path(const char **out, const rs_run_folder *folder, int64_t step,
                              rs_error *err);
-/* Deletes all but the newest `keep` of the checkpoints up to `step`. */
-rs_status rs_run_folder_prune(const char *folder, int64_t step, int64_t keep, rs_disk *disk,
-                              rs_arena *arena, rs_error *err);
+/* Whether two paths lead to one file or folder. */
+bool rs_is_same_place(const char *a, const char *b);
+
+/* Removes what a killed run left unfinished, unless it is `source`, which may be NULL. */
+rs_status rs_run_folder_tidy(const rs_run_folder *folder, const char *source, rs_error *err);
+/* Moves the checkpoints from `first_step` to `last_step` into a new subfolder, with a copy of the
+ * metrics. Gives that folder, or NULL if there are none. */
+rs_status rs_run_folder_set_aside(const char **aside, const rs_run_folder *folder,
+                                  int64_t first_step, int64_t last_step, rs_error *err);
+rs_status rs_run_folder_delete(const rs_run_folder *folder, const char *checkpoint, rs_error *err);
+/* Writes a small file whole or not at all. */
+rs_status rs_run_folder_write(const rs_run_folder *folder, const char *name, const char *bytes,
+                              uint64_t size, rs_error *err);
 
 #endif

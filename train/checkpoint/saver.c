@@ -137,7 +137,8 @@ rs_status rs_saver_open(rs_saver **out, const rs_series *series, rs_state *state
     const rs_image *staged = status == RS_OK ? (*out)->staged : NULL;
     RS_TRY(rs_agree(world, status, err));
     if (rs_count_members(world, staged && staged->staged_bytes > 0 && !staged->is_locked) > 0)
-        rs_say(world, "the staging buffer is not locked in memory, since `ulimit -l` is too low; "
-                      "saves work, but it could be swapped out");
+        rs_remark(world,
+                  "the staging buffer is not locked in memory, since `ulimit -l` is too low; "
+                  "saves work, but it could be swapped out");
     return RS_OK;
 }

@@ -1,9 +1,11 @@
 /* A save is a conversion whose source is memory, and whose files are dealt out to the ranks. */
 #include "checkpoint/write.h"
 
-#include "checkpoint/run_folder.h"
+#include "checkpoint/retention.h"
 #include "engine/conversion.h"
 #include "io/folder.h"
+#include "layout/attachments.h"
+#include "log/console.h"
 #include "registry/registry.h"
 
 static const rs_resources for_converting = {.memory = 128 * RS_MIB, .threads = 2};
@@ -14,10 +16,10 @@ rs_status rs_series_adopt_companions(rs_series *series, const rs_catalog *source
     RS_EACH (attachment, source->attachments) {
         rs_companion companion = {.bytes = {.arena = arena}};
         const char *bytes;
-        if (attachment->belonging != RS_OF_MODEL)
+        if (attachment->belonging != RS_OF_MODEL || attachment->state)
             continue;
         RS_TRY(rs_arena_printf(&companion.name, arena, err, "%s", attachment->name));
-        RS_TRY(rs_file_read_all(&bytes, attachment->file, source->arena, err));
+        RS_TRY(rs_attachment_read(&bytes, attachment, source->arena, err));
         rs_text_append(&companion.bytes, bytes, attachment->file->size);
         RS_TRY(rs_text_check(&companion.bytes, err));
         RS_PUSH(series->companions, companion, arena, err);
@@ -67,8 +69,8 @@ typedef struct save {
     rs_group *group;
     rs_arena *arena;
     rs_disk *disk;
+    rs_run_folder folder;
     const char *path;
-    bool is_native;
     rs_catalog source;
     rs_conversion native;
     rs_holding holding;
@@ -95,13 +97,12 @@ static rs_status deal_files(save *s, rs_error *err) {
 static rs_status plan(save *s, rs_error *err) {
     rs_target *target = &s->native.target;
     RS_TRY(rs_disk_new(&s->disk, s->series->io ? s->series->io : &rs_posix_io, s->arena, err));
-    RS_TRY(rs_checkpoint_path(&s->path, s->series->options->output, s->at.steps, s->arena, err));
+    s->folder = (rs_run_folder){s->series->options->output, s->disk, s->arena};
+    RS_TRY(rs_checkpoint_path(&s->path, &s->folder, s->at.steps, err));
     RS_TRY(describe(&s->source, s->series, s->at, s->arena, err));
     s->native = (rs_conversion){&s->source, .request = &as_it_is};
     RS_TRY(rs_format_named(&s->native.format, "native", err));
-    s->is_native = s->series->format == s->native.format;
-    RS_TRY(rs_arena_printf(&s->native.destination, s->arena, err, "%s%s", s->path,
-                           s->is_native ? "" : RS_SAVING_SUFFIX));
+    RS_TRY(rs_arena_printf(&s->native.destination, s->arena, err, "%s" RS_SAVING_SUFFIX, s->path));
     RS_TRY(rs_conversion_plan(&s->native, s->arena, err));
     RS_EACH (companion, s->series->companions) {
         size_t file;
@@ -112,28 +113,35 @@ static rs_status plan(save *s, rs_error *err) {
     return deal_files(s, err);
 }
 
-static rs_status convert(const save *s, rs_arena *scratch, rs_error *err) {
+static rs_status convert(const char *destination, const save *s, rs_arena *scratch, rs_error *err) {
     rs_disk *disk;
     rs_catalog *native;
     RS_TRY(rs_disk_new(&disk, rs_disk_io(s->disk), scratch, err));
     RS_TRY(
         rs_catalog_open(&native, s->native.destination, &(rs_open_options){0}, disk, scratch, err));
     rs_conversion conversion = {native, NULL, s->series->format, request_of(s->series),
-                                .destination = s->path};
+                                .destination = destination};
     RS_TRY(rs_conversion_plan(&conversion, scratch, err));
     return rs_conversion_run(&conversion, true, disk, &for_converting, err);
 }
 
 /* The first rank's work, once the native checkpoint is durable. */
 static rs_status conclude(const save *s, rs_error *err) {
-    const rs_options *options = s->series->options;
-    if (!s->is_native) {
-        RS_TRY_IN_SCRATCH(scratch, convert(s, &scratch, err));
-        RS_TRY(rs_path_remove(s->disk, s->native.destination, s->arena, err));
+    const rs_format *format = s->series->format;
+    const char *finished = s->native.destination;
+    int64_t keep = s->series->options->keep;
+    rs_names remarks = {0};
+    if (format != s->native.format) {
+        RS_TRY(rs_arena_printf(&finished, s->arena, err, "%s" RS_CONVERTING_SUFFIX, s->path));
+        RS_TRY_IN_SCRATCH(scratch, convert(finished, s, &scratch, err));
     }
-    if (options->keep == 0)
-        return RS_OK;
-    return rs_run_folder_prune(options->output, s->at.steps, options->keep, s->disk, s->arena, err);
+    RS_TRY(rs_retention_publish(&s->folder, finished, s->at.steps, format->name, err));
+    RS_TRY(rs_path_remove(s->disk, s->native.destination, s->arena, err));
+    if (keep > 0)
+        RS_TRY(rs_retention_prune(&remarks, &s->folder, s->at.steps, format->name, keep, err));
+    RS_EACH (remark, remarks)
+        rs_warn(s->group, "%s", *remark);
+    return RS_OK;
 }
 
 static rs_status write_all(save s, rs_arena *arena, rs_error *err) {

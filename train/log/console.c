@@ -5,29 +5,65 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-static void print_line(FILE *stream, const char *prefix, const char *format, va_list args) {
+#define COLUMNS 80
+
+typedef struct style {
+    FILE *stream;
+    const char *lead;
+    const char *indent; /* of further lines; NULL for one line of any length */
+} style;
+
+/* Bytes up to the last space that fits in `room`, or else to the first. */
+static size_t first_line(const char *text, size_t room) {
+    size_t length = strcspn(text, " ");
+    while (text[length] && length + 1 + strcspn(text + length + 1, " ") <= room)
+        length += 1 + strcspn(text + length + 1, " ");
+    return length;
+}
+
+static void print(const rs_group *group, style how, const char *format, va_list args) {
     char line[4096];
     rs_arena arena = {0};
     rs_text text = {.arena = &arena};
+    if (group->rank != 0)
+        return;
     vsnprintf(line, sizeof line, format, args);
     rs_text_printable(&text, line);
-    fprintf(stream, "%s%s\n", prefix, text.failed ? "out of memory" : rs_text_string(&text));
-    fflush(stream);
+    const char *at = text.failed ? "out of memory" : rs_text_string(&text);
+    for (const char *lead = how.lead; *at; lead = how.indent) {
+        size_t length = how.indent ? first_line(at, COLUMNS - strlen(lead)) : strlen(at);
+        fprintf(how.stream, "%s%.*s\n", lead, (int)length, at);
+        at += length + (at[length] == ' ');
+    }
+    fflush(how.stream);
     rs_arena_free(&arena);
 }
 
 void rs_say(const rs_group *group, const char *format, ...) {
     va_list args;
     va_start(args, format);
-    if (group->rank == 0)
-        print_line(stderr, "reshard-train: ", format, args);
+    print(group, (style){.stream = stderr, .lead = "reshard-train: "}, format, args);
     va_end(args);
 }
 
 void rs_show(const rs_group *group, const char *format, ...) {
     va_list args;
     va_start(args, format);
-    if (group->rank == 0)
-        print_line(stdout, "", format, args);
+    print(group, (style){.stream = stdout, .lead = ""}, format, args);
+    va_end(args);
+}
+
+void rs_warn(const rs_group *group, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    print(group, (style){.stream = stderr, .lead = "WARNING: ", .indent = "         "}, format,
+          args);
+    va_end(args);
+}
+
+void rs_remark(const rs_group *group, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    print(group, (style){.stream = stderr, .lead = "  note: ", .indent = "        "}, format, args);
     va_end(args);
 }

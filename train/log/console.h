@@ -9,4 +9,9 @@
 void rs_say(const rs_group *group, const char *format, ...) RS_PRINTF(2);
 void rs_show(const rs_group *group, const char *format, ...) RS_PRINTF(2);
 
+/* The same to stderr, in lines that fit a terminal: what the user must know or do, and a routine
+ * remark. */
+void rs_warn(const rs_group *group, const char *format, ...) RS_PRINTF(2);
+void rs_remark(const rs_group *group, const char *format, ...) RS_PRINTF(2);
+
 #endif

@@ -148,6 +148,7 @@ static rs_status open_files(rs_profile *p, const rs_options *o, int64_t steps_ta
     if (!o->trace)
         return RS_OK;
     p->trace.path = o->trace;
+    RS_TRY(rs_stream_check_start(o->trace, "[{\"ph\":", err));
     RS_TRY(rs_stream_open(&p->trace, "we", &p->arena, err));
     return begin_trace(p, err);
 }

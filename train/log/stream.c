@@ -39,8 +39,25 @@ static bool is_line_up_to(const char *line, size_t size, int64_t last_step) {
     return result;
 }
 
+rs_status rs_stream_check_start(const char *path, const char *start, rs_error *err) {
+    char found[32] = "";
+    struct stat status;
+    FILE *file = stat(path, &status) == 0 && S_ISREG(status.st_mode) ? fopen(path, "re") : NULL;
+    if (!file)
+        return RS_OK;
+    bool has_bytes = fread(found, 1, sizeof found - 1, file) > 0;
+    fclose(file);
+    if (has_bytes && strncmp(found, start, rs_min(strlen(found), strlen(start))) != 0)
+        return rs_fail(err, RS_EUSAGE,
+                       "%s is not the trainer's, and would be overwritten; move it, or write "
+                       "elsewhere",
+                       path);
+    return RS_OK;
+}
+
 /* A killed run may also have left half a line. */
 rs_status rs_stream_resume(rs_stream *s, int64_t last_step, rs_arena *arena, rs_error *err) {
+    RS_TRY(rs_stream_check_start(s->path, "{\"step\":", err));
     RS_TRY(rs_stream_open(s, "a+e", arena, err));
     char *line = NULL;
     size_t capacity = 0;

@@ -18,5 +18,7 @@ rs_status rs_stream_resume(rs_stream *stream, int64_t last_step, rs_arena *arena
 rs_status rs_stream_append(const rs_stream *stream, const rs_text *text, rs_error *err);
 /* The error that errno stands for. */
 rs_status rs_cannot_write(const char *path, rs_error *err);
+/* Refuses an existing file that does not begin as ours do. */
+rs_status rs_stream_check_start(const char *path, const char *start, rs_error *err);
 
 #endif

@@ -49,7 +49,12 @@ static rs_status read_sizes(rs_config *c, const json_object *json, rs_error *err
     RS_TRY(read_size(&c->hidden_units, json, "intermediate_size", REQUIRED, err));
     RS_TRY(read_size(&c->layers, json, "num_hidden_layers", REQUIRED, err));
     RS_TRY(read_size(&c->heads, json, "num_attention_heads", REQUIRED, err));
-    RS_TRY(read_size(&c->kv_heads, json, "num_key_value_heads", (double)c->heads, err));
+    /* Without the key, transformers gives these types a fixed number, whatever their heads. */
+    uint64_t usual = is_of_type(json, "qwen2") ? 32 : is_of_type(json, "llama") ? c->heads : 8;
+    bool is_clear =
+        usual == c->heads || json_object_object_get_ex(json, "num_key_value_heads", NULL);
+    RS_TRY(read_size(&c->kv_heads, json, "num_key_value_heads",
+                     is_clear ? (double)c->heads : REQUIRED, err));
     RS_TRY(read_size(&c->head_size, json, "head_dim", floor((double)c->width / (double)c->heads),
                      err));
     if (c->heads % c->kv_heads != 0)
@@ -84,6 +89,8 @@ static const struct {
     {"attn_logit_softcapping", "null"},
     {"final_logit_softcapping", "null"},
     {"quantization_config", "null"},
+    {"use_bidirectional_attention", "false"},
+    {"num_nextn_predict_layers", "0"},
 };
 
 /* Whether a value is one of a list that ", " separates. */
@@ -101,6 +108,22 @@ static rs_status check_fixed_settings(const json_object *json, rs_error *err) {
         if (value && !is_listed(spelled(value), fixed_settings[i].harmless))
             return refuse(fixed_settings[i].key, value, fixed_settings[i].harmless, err);
     }
+    return RS_OK;
+}
+
+/* Another class, or code of the model's own, may compute anything. */
+static rs_status check_class(const json_object *json, rs_error *err) {
+    const json_object *code = rs_json_get(rs_json_get(json, "auto_map"), "AutoModelForCausalLM");
+    const json_object *class = rs_json_at(rs_json_get(json, "architectures"), 0);
+    const json_object *layers = rs_json_get(json, "layer_types");
+    const char *head = rs_json_string(class) ? strstr(rs_json_string(class), "For") : NULL;
+    if (code)
+        return refuse("auto_map", code, "transformers' own classes", err);
+    if (head && !strstr(head, "ForCausalLM"))
+        return refuse("architectures", class, "causal language models", err);
+    for (size_t i = 0; i < rs_json_length(layers); i++)
+        if (!is_listed(spelled(rs_json_at(layers, i)), "\"full_attention\", \"sliding_attention\""))
+            return refuse("layer_types", rs_json_at(layers, i), "\"full_attention\"", err);
     return RS_OK;
 }
 
@@ -150,7 +173,11 @@ static rs_status read_rope(rs_rope *rope, const json_object *json, rs_error *err
         if (scaling && read_scaling(rope, scaling, err) != RS_OK)
             return rs_wrap(err, "in \"%s\"", keys[i]);
     }
-    return RS_OK;
+    if (rope->original_context == 0)
+        return RS_OK;
+    /* In transformers, this overrides the one among the parameters. */
+    return read_real(&rope->original_context, json, "original_max_position_embeddings",
+                     rope->original_context, 1, LARGEST_SIZE, err);
 }
 
 /* transformers adds the balancing loss only where it is asked for the router's logits. */
@@ -175,6 +202,7 @@ rs_status rs_config_read(rs_config *out, const json_object *json, uint64_t seque
                          rs_error *err) {
     *out = (rs_config){.padding_token = UINT64_MAX};
     RS_TRY(check_fixed_settings(json, err));
+    RS_TRY(check_class(json, err));
     RS_TRY(check_window(json, sequence_length, err));
     RS_TRY(read_sizes(out, json, err));
     RS_TRY(read_experts(out, json, err));

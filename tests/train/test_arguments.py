@@ -1,0 +1,111 @@
+"""A key of --args is honoured, refused, or known not to change what is trained."""
+
+import json
+import math
+
+import pytest
+
+from support.program import convert
+from support.training import refusal, train, write_config
+
+BASE = {"max_steps": 6, "learning_rate": 0.01, "global_batch_size": 2}
+
+
+@pytest.fixture
+def given(tmp_path):
+    def flags(arguments):
+        (tmp_path / "args.json").write_text(json.dumps(BASE | arguments))
+        return tmp_path / "run", "--model", write_config(tmp_path), "--args", tmp_path / "args.json"
+
+    return flags
+
+
+def cosine(step, end, least=0.0):
+    return least + (0.01 - least) * (1 + math.cos(math.pi * min(step / end, 1))) / 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rates"),
+    [
+        ({"lr_scheduler": "cosine", "min_lr": 1e-3}, [cosine(s, 6, 1e-3) for s in range(6)]),
+        ({"lr_scheduler_type": "cosine", "decay_steps": 4}, [cosine(s, 4) for s in range(6)]),
+        ({"lr_scheduler_type": "constant", "warmup_steps": 2}, [0.01] * 6),
+        ({"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 2}, [0, 0.005] + [0.01] * 4),
+    ],
+)
+def test_schedules(given, arguments, rates):
+    assert train(*given(arguments), "--seq-len 8").column("lr") == pytest.approx(rates)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"max_length": 12}, "samples of 12 tokens"),
+        ({"max_seq_len": 12, "max_seq_length": 12, "compute_type": "float32"}, "in fp32"),
+        ({"sharding_parallel_size": 2, "split_param": True}, "on sharding 2 (v2"),
+        ({"tensor_model_parallel_size": 2, "tensor_parallel_degree": -1}, "on tp 2"),
+        ({"pipeline_model_parallel_size": 2, "context_parallel_size": 1}, "on pp 2"),
+        ({"lora": False, "lora_rank": 8, "do_eval": True}, "no effect: lora_rank, do_eval"),
+    ],
+)
+def test_other_names_are_honoured(given, arguments, words):
+    assert words in train(*given(arguments), "--stop-at 1").said
+
+
+def test_switches_and_limits_are_honoured(given):
+    arguments = {"max_grad_norm": -1, "random_shuffle": False, "dataloader_shuffle": True}
+    run = train(*given(arguments | {"save_steps": 1, "save_strategy": "no"}), "--stop-at 2")
+    saved = json.loads((run.last / "reshard.json").read_text())["run"]["trainer"]
+    assert (saved["clip"], saved["shuffle"]) == (0, False)
+    assert run.checkpoints == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"lora": True},
+        {"lora_rank": 8},
+        {"lora_path": "adapters"},
+        {"fine_tuning": "LoRA"},
+        {"stage": "DPO"},
+        {"optim": "muon"},
+        {"learning_rate": None},
+        {"learning_rate": -1},
+        {"weight_decay": ""},
+        {"lr_scheduler": "wsd:100"},
+        {"lr_scheduler_type": "polynomial"},
+        {"lr_scheduler_type": "linear", "lr_scheduler": "cosine"},
+        {"max_seq_length": 8, "max_length": 16},
+        {"num_cycles": 2},
+        {"sep_parallel_degree": 2},
+        {"context_parallel_size": 2},
+        {"skip_data_intervals": [[1, 2]]},
+        {"ignore_data_skip": True},
+        {"split": "949,50,1"},
+        {"zcc_save_ema_coef": 0.99},
+        {"freeze_config": "freeze_vision"},
+        {"save_strategy": "epoch"},
+        {"do_train": False},
+        {"continue_training": True},
+        {"bf16": True, "fp16_opt_level": "O1"},
+        {"a_key_of_next_year": 3},
+    ],
+    ids=str,
+)
+def test_keys_of_another_run_are_refused(given, arguments):
+    assert f'"{list(arguments)[-1]}"' in refusal(*given(arguments))
+
+
+def test_a_flag_settles_a_key_and_a_slip_is_named(given):
+    assert 'did you mean "warmup_steps"' in refusal(*given({"warmup_step": 2}))
+    run = train(*given({"learning_rate": None}), "--lr 0.5 --stop-at 1")
+    assert run.column("lr") == [0.5]
+
+
+def test_without_continue_training_the_weights_are_fresh(given, tmp_path):
+    first = train(*given({"max_seq_length": 8}))
+    model = convert(first.last, tmp_path / "model", "--to", "hf")
+    for continues in (False, True):
+        _, *flags = given({"max_seq_length": 8, "continue_training": continues})
+        run = train(tmp_path / str(continues), *flags, "--model", model)
+        assert (run.curve == first.curve) != continues

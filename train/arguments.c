@@ -1,0 +1,245 @@
+/* The JSON of PaddleNLP's and PaddleFormers' arguments. A key sets an option, or is known not to
+ * change what is trained, or is refused. */
+#include "option_table.h"
+
+#include "base/suggestion.h"
+
+#include <fnmatch.h>
+#include <stdio.h>
+
+/* Patterns, with spaces between them. */
+static const char *const idle_keys[] = {
+    /* Comments, logs and evaluation. */
+    "_*comment* comment* log_* logging_* *_logging_interval moe_logging report_to run_name wandb_* "
+    "disable_tqdm skip_memory_metrics metrics_output_path count_trained_tokens profile* benchmark "
+    "internal_medicine_* do_eval do_predict do_export eval_* evaluation_strategy *_full_eval "
+    "per_device_eval_batch_size prediction_loss_only minimum_eval_times max_evaluate_steps "
+    "test_iters metric_for_best_model greater_is_better save_generation_output label_names "
+    "past_index timer estimation_output_file max_estimate_samples",
+    /* Where samples come from, which --data decides. --steps overrides the epochs, as in Paddle. */
+    "input_dir dataset_* train_dataset_* task_name data_impl data_cache share_folder skip_warmup "
+    "lazy lazy_data_processing dataloader_num_workers dataloader_drop_last prefetch_factor "
+    "distributed_dataloader remove_unused_columns src_length *zero_padding packing padding_free "
+    "binpacking greedy_intokens truncate_packing pad_to_* mix_strategy num_samples_each_epoch "
+    "same_data pp_need_data* tokenizer_name* num_train_epochs autoregressive max_prompt_len "
+    "buffer_size encode_one_turn *template* truncation_strategy packing_interval *_token_id",
+    /* How Paddle stores and fetches. */
+    "overwrite_output_dir output_signal_dir *_sharded_model unified_checkpoint* "
+    "*_checkpoint_format ckpt_quant_stage ignore_save_lr_and_optim save_on_each_node "
+    "save_tokenizer save_rng_states save_last_step save_to_hf save_hf_* convert_from_hf "
+    "load_via_cpu force_reshard_pp ordered_save_group_size optim_shard_num flash_device_save_steps "
+    "enable_zero_cost_checkpoint zcc_workers_num zcc_pipeline_* zcc_ema_interval online_merge_ema "
+    "load_from_hf pdc_* download_hub *aistudio* save_sharding_stage1_*",
+    /* Kernels and memory. */
+    "use_flash_att* use_fused_* use_fast_* use_mem_eff_attn use_sparse_* use_attn_mask_* "
+    "flash_mask fa_version *attn_impl* fuse_* enable_linear_fused_grad_add use_recompute* "
+    "recompute_* refined_recompute no_recompute_layers pp_recompute_interval offload_* "
+    "tensorwise_offload_* sharding_offload_* flatten_param_grads pre_alloc_memory gc_interval "
+    "use_cache to_static amp_custom_*_list scale_loss deterministic_mode loss_subbatch_seq*",
+    /* How ranks exchange the same sums. */
+    "local_rank ddp_* hybrid_parallel_topo_order sequence_parallel tensor_parallel_output "
+    "sharding_parallel_mesh_dimension split_inputs_sequence_dim cp_* enable_auto_parallel "
+    "use_intermediate_api pp_seg_method *overlap* *p2p* *tensor_fusion *_async_* *_sync_param "
+    "*_sync_moment sync_grad mp_* *allreduce_avg* stage1_reduce_avg partial_send_recv "
+    "clear_every_step_cache variable_seq_lengths split_backward split_norm_comm nccl_* moe_group "
+    "use_dualpipev best_unbalanced_scheduler replace_with_* reorder_pipeline_priority "
+    "gradient_sync_after_accumulate sharding_comm_group_call_opt",
+    /* Settings of what is refused once it is switched on. */
+    "lr_end power decay_function lora_rank lora_alpha vera_rank lokr_dim num_prefix_tokens muon_* "
+    "neftune_noise_alpha ssa_group_size_ratio weight_blocksize weight_double_quant_block_size",
+};
+
+/* Keys with patterns of the only values that describe what the trainer does. */
+static const char *const fixed_keys[][2] = {
+    {"do_train", "true 1"},
+    {"stage", "PT pt"},
+    {"fine_tuning", "full Full"},
+    {"optim", "adamw adamw_custom"},
+    {"num_cycles", "0.5"},
+    {"save_strategy", "steps no"},
+    {"fp16_opt_level", "O1 O2"},
+    {"lora_plus_scale", "1 1.0"},
+    {"rope_scaling_factor", "1 1.0"},
+    {"split", "*,0,0"},
+    {"expert_max_capacity", "4294967296"},
+    {"expert_min_capacity", "1"},
+    {"sep_parallel_*", "-1 0 1"},
+    {"context_parallel_*", "-1 0 1"},
+    {"expert_tensor_*", "-1 0 1"},
+};
+
+typedef struct reader {
+    rs_options *options;
+    const char *keys[RS_MAX_OPTIONS]; /* that set each option, and to what */
+    const char *texts[RS_MAX_OPTIONS];
+    rs_text idle;
+    rs_arena *arena;
+    rs_error *err;
+} reader;
+
+static bool matches(const char *patterns, const char *word) {
+    for (const char *at = patterns; at && *at; at += strspn(at, " ")) {
+        rs_label pattern;
+        int length = (int)strcspn(at, " ");
+        snprintf(pattern.text, sizeof pattern.text, "%.*s", length, at);
+        if (fnmatch(pattern.text, word, 0) == 0)
+            return true;
+        at += length;
+    }
+    return false;
+}
+
+const rs_option *rs_option_of_key(const char *key) {
+    EACH_OPTION (option)
+        if (matches(option->paddle, key))
+            return option;
+    return NULL;
+}
+
+static void list_as_idle(reader *r, const char *key) {
+    rs_text_printf(&r->idle, "%s%s", r->idle.size ? ", " : "", key);
+}
+
+static const char *translate(const rs_option *option, const char *text) {
+    for (const char *const *pair = option->translations; pair && *pair; pair += 2)
+        if (rs_same(pair[0], text))
+            return pair[1];
+    return text;
+}
+
+/* Of several keys for one switch, any can turn it from its default. Other keys must agree. */
+static rs_status take_option(reader *r, const rs_option *option, const char *key,
+                             const char *text) {
+    size_t index = (size_t)(option - rs_option_table);
+    bool is_open = !text || !*text || rs_same(text, "-1");
+    if (r->options->origins[index] > RS_FROM_ARGS_FILE || (is_open && option->may_be_open))
+        return RS_OK;
+    if (!text)
+        return rs_fail(r->err, RS_EUSAGE, "null is no value for --%s; give one, or remove the key",
+                       option->flag);
+    text = translate(option, text);
+    if (!text)
+        return RS_OK;
+    bool differs = r->keys[index] && !rs_option_has_value(r->options, option, text);
+    if (differs && option->kind != RS_OPTION_SWITCH)
+        return rs_fail(r->err, RS_EUSAGE, "it is %s, but \"%s\" is %s; remove one, or give --%s",
+                       text, r->keys[index], r->texts[index], option->flag);
+    if (differs && !rs_option_has_value(r->options, option, option->fallback ? "true" : "false"))
+        return RS_OK;
+    r->keys[index] = key;
+    r->texts[index] = text;
+    return rs_option_set(r->options, option, text, RS_FROM_ARGS_FILE, r->err);
+}
+
+/* The words of these lists choose among ways to communicate. */
+static rs_status take_words(reader *r, const char *key, const char *words) {
+    for (const char *at = words; *(at += strspn(at, " ,")); at += strcspn(at, " ,")) {
+        const char *name;
+        RS_TRY(
+            rs_arena_printf(&name, r->arena, r->err, "%s:%.*s", key, (int)strcspn(at, " ,"), at));
+        const rs_option *option = rs_option_of_key(name);
+        if (option)
+            RS_TRY(take_option(r, option, name, RS_LISTED));
+        else
+            list_as_idle(r, name);
+    }
+    return RS_OK;
+}
+
+static bool is_off(json_object *value) {
+    const char *text = json_object_get_string(value);
+    return !text || !*text || matches("false 0 0.0 -1", text) || rs_same(text, "[ ]") ||
+           rs_same(text, "{ }");
+}
+
+static rs_status refuse_key(const reader *r, const char *key, const char *text) {
+    rs_suggestion slip = {.typed = key};
+    EACH_OPTION (option) {
+        const char *first;
+        if (!option->paddle)
+            continue;
+        RS_TRY(rs_arena_printf(&first, r->arena, r->err, "%.*s", (int)strcspn(option->paddle, " "),
+                               option->paddle));
+        rs_suggestion_consider(&slip, first);
+    }
+    rs_error_set(r->err, RS_EUNSUPPORTED,
+                 "the trainer cannot do what %.80s asks for; remove the key to train without it",
+                 text);
+    if (slip.best)
+        rs_error_append(r->err, ", or did you mean \"%s\"?", slip.best);
+    return RS_EUNSUPPORTED;
+}
+
+static rs_status take_argument(reader *r, const char *key, json_object *value) {
+    const rs_option *option = rs_option_of_key(key);
+    const char *text = json_object_get_string(value);
+    if (option)
+        return take_option(r, option, key, text);
+    if (rs_ends_with(key, "_parallel_config") && rs_json_string(value))
+        return take_words(r, key, text);
+    for (size_t i = 0; text && i < RS_COUNT(fixed_keys); i++)
+        if (matches(fixed_keys[i][0], key))
+            return matches(fixed_keys[i][1], text) ? RS_OK : refuse_key(r, key, text);
+    if (is_off(value))
+        return RS_OK;
+    if (rs_same(key, "fp16"))
+        return rs_options_origin(r->options, &r->options->precision) == RS_FROM_FLAG
+                   ? RS_OK
+                   : rs_fail(r->err, RS_EUNSUPPORTED,
+                             "the trainer has no fp16; give --precision bf16");
+    for (size_t i = 0; i < RS_COUNT(idle_keys); i++) {
+        if (!matches(idle_keys[i], key))
+            continue;
+        list_as_idle(r, key);
+        return RS_OK;
+    }
+    return refuse_key(r, key, text);
+}
+
+static bool says(const json_object *arguments, const char *key, const char *word) {
+    return rs_same(rs_json_string(rs_json_get(arguments, key)), word);
+}
+
+/* Keys that change what others mean. Paddle's "constant" has no warm-up, whatever its length. */
+static rs_status reconcile(const reader *r, const json_object *arguments) {
+    rs_options *o = r->options;
+    if (says(arguments, "lr_scheduler_type", "constant") &&
+        rs_options_origin(o, &o->schedule) == RS_FROM_ARGS_FILE) {
+        RS_TRY(rs_option_set(o, rs_option_of_key("warmup_steps"), "0", RS_FROM_ARGS_FILE, r->err));
+        RS_TRY(rs_option_set(o, rs_option_of_key("warmup_ratio"), "0", RS_FROM_ARGS_FILE, r->err));
+    }
+    if (says(arguments, "save_strategy", "no"))
+        RS_TRY(rs_option_set(o, rs_option_of_key("save_steps"), "0", RS_FROM_ARGS_FILE, r->err));
+    if (rs_json_get(arguments, "lora_rank") && !rs_json_get(arguments, "lora") &&
+        !rs_json_get(arguments, "fine_tuning"))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: \"lora_rank\" means LoRA to PaddleFormers, and the trainer has none; "
+                       "remove the key to train all weights",
+                       o->args);
+    if (says(arguments, "fp16_opt_level", "O1") && o->precision == RS_IN_BF16 &&
+        rs_options_origin(o, &o->precision) == RS_FROM_ARGS_FILE)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: \"fp16_opt_level\" is O1, but the trainer's bf16 is O2; give "
+                       "--precision bf16 or fp32",
+                       o->args);
+    return RS_OK;
+}
+
+rs_status rs_options_read_arguments(rs_options *options, rs_arena *arena, rs_error *err) {
+    reader r = {.options = options, .idle = {.arena = arena}, .arena = arena, .err = err};
+    rs_disk *disk;
+    rs_file *file;
+    json_object *arguments;
+    RS_TRY(rs_disk_new(&disk, &rs_posix_io, arena, err));
+    RS_TRY(rs_file_open(&file, disk, options->args, err));
+    RS_TRY(rs_json_load(&arguments, file, arena, err));
+    RS_JSON_EACH (member, arguments)
+        if (take_argument(&r, member.key, member.value) != RS_OK)
+            return rs_wrap(err, "%s: \"%s\"", options->args, member.key);
+    RS_TRY(reconcile(&r, arguments));
+    RS_TRY(rs_text_check(&r.idle, err));
+    if (r.idle.size == 0)
+        return RS_OK;
+    return rs_options_notice(options, arena, err, "keys of --args that have no effect: %s",
+                             r.idle.bytes);
+}

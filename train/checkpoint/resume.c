@@ -1,0 +1,239 @@
+#include "checkpoint/resume.h"
+
+#include "batch.h"
+#include "checkpoint/foreign.h"
+#include "io/folder.h"
+#include "layout/losses.h"
+#include "optimizer.h"
+#include "settings.h"
+
+#include <math.h>
+
+#define OPT_OUT "; --fresh-optimizer resumes without it"
+#define MOST_DESCRIBED_BYTES                                                                       \
+    1300 /* of the losses, so that the advice after them is not cut off                            \
+          */
+
+/* ---- Options. ---- */
+
+/* A run's folder goes on in the format that it is in. */
+static rs_status saved_options(json_object **out, const rs_start *start, rs_arena *arena,
+                               rs_error *err) {
+    const rs_catalog *checkpoint = start->source;
+    rs_text text = {.arena = arena};
+    rs_json_writer json = {.text = &text};
+    rs_json_begin_object(&json, NULL);
+    if (start->own_step >= 0 && rs_model_is_trained(&checkpoint->model))
+        rs_json_put_string(&json, "save-format", checkpoint->format);
+    if (!checkpoint->run.trainer)
+        rs_foreign_options(&json, checkpoint);
+    RS_JSON_EACH (member, checkpoint->run.trainer)
+        rs_json_put_value(&json, member.key, member.value);
+    rs_json_end_object(&json);
+    RS_TRY(rs_text_check(&text, err));
+    return rs_json_parse(out, text.bytes, text.size, arena, err);
+}
+
+static bool drops(const rs_options *options, const char *name) {
+    return rs_request_drops(&(rs_request){.drops = options->drops}, name);
+}
+
+/* The converter can do without these, but a folder that lacks one is not what Paddle saved. */
+static rs_status check_paddle_files(const rs_catalog *checkpoint, rs_arena *arena, rs_error *err) {
+    static const char *const needed[][2] = {{"scheduler.pdparams", "schedule"},
+                                            {"trainer_state.json", "step"}};
+    for (size_t i = 0; i < RS_COUNT(needed) && rs_same(checkpoint->format, "paddle"); i++) {
+        const char *path;
+        rs_path_kind kind;
+        if (rs_same(needed[i][1], "step") && rs_catalog_attachment(checkpoint, "trainer_state.bin"))
+            continue;
+        RS_TRY(rs_path_join(&path, checkpoint->path, needed[i][0], arena, err));
+        RS_TRY(rs_path_kind_of(&kind, checkpoint->files.items[0]->disk, path, err));
+        if (kind == RS_PATH_ABSENT)
+            return rs_fail(err, RS_ECORRUPT, "%s, which holds the %s, is missing" OPT_OUT, path,
+                           needed[i][1]);
+    }
+    return RS_OK;
+}
+
+static rs_status check_complete(const rs_catalog *checkpoint, rs_arena *arena, rs_error *err) {
+    const rs_extra_state *unread = rs_catalog_state(checkpoint, RS_STATE_OPTIMIZER);
+    if (unread)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "resuming from %s would lose %.1300s. To start with zero moments, give "
+                       "--drop optimizer, which is the same as --fresh-optimizer",
+                       checkpoint->path, unread->what);
+    RS_EACH (param, checkpoint->model.params)
+        if (!rs_param_has_tensor(param, RS_MOMENT1) || !rs_param_has_tensor(param, RS_MOMENT2))
+            return rs_fail(err, RS_EUSAGE, "%s has no AdamW optimizer state for '%s'" OPT_OUT,
+                           checkpoint->path, param->name);
+    if (checkpoint->run.step == RS_UNKNOWN)
+        return rs_fail(err, RS_EUSAGE, "%s has no step, and so no place in the schedule" OPT_OUT,
+                       checkpoint->path);
+    return check_paddle_files(checkpoint, arena, err);
+}
+
+static rs_status read_counts(rs_counts *out, const rs_options *options,
+                             const rs_catalog *checkpoint, rs_error *err) {
+    const rs_run_state *run = &checkpoint->run;
+    int64_t steps = run->step == RS_UNKNOWN ? 0 : run->step;
+    int64_t adam_steps = steps;
+    rs_json_integer(&adam_steps, rs_json_get(run->trainer, "adam-steps"));
+    if (steps < 0 || steps > INT32_MAX || adam_steps < 0 || adam_steps > steps ||
+        run->consumed_samples < RS_UNKNOWN || run->consumed_samples > INT64_MAX / 2)
+        return rs_fail(err, RS_ECORRUPT, "%s has an impossible step or data position",
+                       checkpoint->path);
+    *out = (rs_counts){
+        .steps = steps,
+        .adam_steps = options->fresh_optimizer ? 0 : adam_steps,
+        .samples = run->consumed_samples,
+    };
+    rs_json_integer(&out->epoch_samples, rs_json_get(run->trainer, "epoch-samples"));
+    rs_json_integer(&out->data_hash, rs_json_get(run->trainer, "data-hash"));
+    return RS_OK;
+}
+
+/* Weights alone begin a run, with its defaults. A run that is at its last step needs no settings,
+ * and saves none that it lacks. */
+static rs_status ask_for_unknown(rs_options *o, const rs_catalog *checkpoint, rs_arena *arena,
+                                 rs_error *err) {
+    rs_text flags = {.arena = arena};
+    if (checkpoint->run.step == RS_UNKNOWN)
+        return RS_OK;
+    rs_options_find_unknown(&flags, o);
+    RS_TRY(rs_text_check(&flags, err));
+    if (flags.size == 0 || (o->steps && checkpoint->run.step >= o->stop_at))
+        return RS_OK;
+    return rs_fail(err, RS_EUSAGE,
+                   "%s does not record all settings of its run in a form that the trainer has; "
+                   "give the job's values, here or in --args:%s",
+                   checkpoint->path, flags.bytes);
+}
+
+/* The rate that a checkpoint has reached shows a schedule that its settings do not describe. */
+static rs_status check_rate(rs_options *o, const json_object *saved, const rs_catalog *checkpoint,
+                            rs_arena *arena, rs_error *err) {
+    const void *const shaping[] = {&o->steps, &o->decay_steps, &o->warmup_steps, &o->min_lr,
+                                   &o->schedule};
+    const rs_run_state *run = &checkpoint->run;
+    double reached = rs_run_state_current_rate(run);
+    double lr = rs_learning_rate(o, run->step);
+    bool is_recorded = run->scheduler || (run->groups && !run->trainer);
+    if (!is_recorded || run->step == RS_UNKNOWN || run->step >= o->stop_at ||
+        !(fabs(lr - reached) > 1e-3 * lr))
+        return RS_OK;
+    bool is_asked_for = run->trainer || rs_options_origin(o, &o->lr) > RS_FROM_CHECKPOINT;
+    for (size_t i = 0; i < RS_COUNT(shaping); i++)
+        is_asked_for |= rs_options_override(o, shaping[i], saved);
+    if (is_asked_for)
+        return rs_options_notice(o, arena, err,
+                                 "the learning rate goes on at %g, where the checkpoint's schedule "
+                                 "had %g",
+                                 lr, reached);
+    return rs_fail(err, RS_EUSAGE,
+                   "%s has reached the learning rate %g, but the schedule would go on at %g; give "
+                   "the job's peak as --lr, with its --schedule, --warmup-steps and --min-lr",
+                   checkpoint->path, reached, lr);
+}
+
+/* Paddle's unit of a ramp grows with the ranks. */
+static rs_status check_ramp(const rs_options *o, const json_object *saved, int64_t steps,
+                            rs_error *err) {
+    if (steps >= o->ramp_steps || rs_options_origin(o, &o->ramp_unit) != RS_FROM_ARGS_FILE ||
+        !rs_options_override(o, &o->ramp_unit, saved))
+        return RS_OK;
+    const char *before = json_object_get_string(rs_json_get(saved, "ramp-unit"));
+    return rs_fail(err, RS_EUSAGE,
+                   "on these ranks, %s makes the batch rise in units of %" PRId64 "; give "
+                   "--ramp-unit %s to keep the checkpoint's, or --ramp-unit %" PRId64,
+                   o->args, o->ramp_unit, before, o->ramp_unit);
+}
+
+rs_status rs_resume_plan(rs_counts *out, rs_options *o, const rs_topology *topology,
+                         const rs_start *start, rs_arena *arena, rs_error *err) {
+    const rs_catalog *checkpoint = start->source;
+    json_object *saved;
+    o->fresh_optimizer |= drops(o, RS_STATE_OPTIMIZER);
+    if (!o->fresh_optimizer)
+        RS_TRY(check_complete(checkpoint, arena, err));
+    RS_TRY(read_counts(out, o, checkpoint, err));
+    RS_TRY(saved_options(&saved, start, arena, err));
+    RS_TRY(rs_options_inherit(o, saved, err));
+    RS_TRY(rs_settle_options(o, topology, err));
+    RS_TRY(ask_for_unknown(o, checkpoint, arena, err));
+    RS_TRY(check_ramp(o, saved, out->steps, err));
+    RS_TRY(rs_options_note_changes(o, saved, arena, err));
+    if (out->samples == RS_UNKNOWN && !rs_options_lack(o, &o->global_batch))
+        out->samples = rs_samples_before(o, out->steps);
+    return check_rate(o, saved, checkpoint, arena, err);
+}
+
+/* ---- Losses. ---- */
+
+typedef struct losses {
+    const rs_options *options;
+    rs_text described;
+    rs_text names; /* each after a comma */
+} losses;
+
+static void lose(losses *l, const char *name, const char *what) {
+    const char *names = rs_text_string(&l->names);
+    if (rs_request_drops(&(rs_request){.drops = {&names, 1}}, name) || drops(l->options, name))
+        return;
+    rs_text_printf(&l->described, "%s %s [%s]", l->names.size ? "; and" : "", what, name);
+    rs_text_printf(&l->names, ",%s", name);
+}
+
+/* The options describe the schedule, though Paddle's arguments say nothing of a scheduler that has
+ * state of its own. The trainer's precisions need no loss scaler. */
+static bool is_replaced(const char *name, const rs_catalog *source, const rs_options *o) {
+    rs_origin least =
+        rs_json_get(source->run.by_format, "paddle") ? RS_FROM_ARGS_FILE : RS_FROM_CHECKPOINT;
+    if (rs_same(name, "scheduler"))
+        return source->run.trainer || rs_options_origin(o, &o->schedule) >= least;
+    return rs_same(name, "scaler") || (rs_same(name, RS_STATE_OPTIMIZER) && o->fresh_optimizer);
+}
+
+static void lose_training_state(losses *l, const rs_catalog *source, rs_counts done,
+                                const rs_data *data) {
+    const rs_options *o = l->options;
+    const char *objection = source->run.trainer ? NULL : rs_foreign_groups_objection(source);
+    RS_EACH (state, source->extra_states)
+        if (!is_replaced(state->name, source, o))
+            lose(l, state->name, state->what);
+    for (int slot = RS_STANDARD_SLOTS; slot < source->model.slot_count; slot++) {
+        const char *name = source->model.slot_names[slot];
+        if (strstr(name, "ema") || !o->fresh_optimizer)
+            lose(l, name, "a tensor of each parameter that AdamW does not have");
+    }
+    if (objection && !o->fresh_optimizer)
+        lose(l, "groups", objection);
+    if (done.data_hash && done.data_hash != data->hash)
+        lose(l, "dataloader", "its place in its data, since --data has other tokens");
+    else if (done.epoch_samples && done.epoch_samples != (int64_t)data->samples)
+        lose(l, "dataloader",
+             "its place in its data, since that now has another number of samples");
+}
+
+rs_status rs_start_check_losses(const rs_start *start, rs_options *options, rs_counts done,
+                                const rs_data *data, rs_arena *arena, rs_error *err) {
+    const rs_catalog *source = start->source;
+    losses l = {.options = options, .described = {.arena = arena}, .names = {.arena = arena}};
+    if (!source)
+        return RS_OK;
+    RS_EACH (state, source->extra_states)
+        if (state->is_of_model)
+            lose(&l, state->name, state->what);
+    if (start->is_resume)
+        lose_training_state(&l, source, done, data);
+    RS_TRY(rs_text_check(&l.described, err));
+    RS_TRY(rs_text_check(&l.names, err));
+    if (l.names.size == 0)
+        return RS_OK;
+    rs_error_set(err, RS_EUNSUPPORTED, "%s from %s would lose%.*s. To accept that, give --drop ",
+                 start->is_resume ? "resuming" : "training", source->path, MOST_DESCRIBED_BYTES,
+                 l.described.bytes);
+    RS_EACH (list, options->drops)
+        rs_error_append(err, "%s,", *list);
+    return rs_advise(err, "%s", l.names.bytes + 1);
+}
