@@ -123,16 +123,14 @@ rs_status rs_view_part(rs_view *out, const rs_view *view, rs_rect rect, bool is_
     return RS_OK;
 }
 
-rs_status rs_check_cast(const rs_matrix *cast, const rs_matrix *values, const rs_view *view,
+rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_view *view,
                         const rs_model *model, rs_error *err) {
-    bool narrows =
-        cast->dtype != values->dtype && (cast->dtype == RS_F16 || values->dtype == RS_F64);
-    if (!narrows || model->allows_overflow || rs_matrix_overflows(cast, values) == 0)
+    if (model->allows_overflow || !rs_matrix_overflows(values, to))
         return RS_OK;
     return rs_fail(err, RS_EUSAGE,
                    "'%s' has values beyond the range of %s, which would become infinite; %s",
-                   view->name, rs_dtype_name(cast->dtype),
-                   cast->dtype == RS_F16 ? "give --dtype bf16 or fp32" : "leave out --dtype");
+                   view->name, rs_dtype_name(to),
+                   to == RS_F16 ? "give --dtype bf16 or fp32" : "leave out --dtype");
 }
 
 static rs_status copy_block(rs_view *view, rs_block block, const rs_model *model,

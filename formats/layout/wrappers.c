@@ -160,7 +160,9 @@ rs_status rs_unwrap(rs_names *names, const rs_model *model, bool is_exported, rs
         RS_TRY(strip_to_family(names, model->params.items[0].name, arena, err));
     if (!model->config || (is_exported && !model->family))
         return RS_OK;
-    rs_head head = model->family ? RS_UNNAMED_HEAD : rs_config_head(model->config);
+    bool is_body =
+        model->params.count > 0 && rs_starts_with(model->params.items[0].name, LIGHTNING);
+    rs_head head = is_body ? RS_UNNAMED_HEAD : rs_config_head(model->config);
     while (is_in_lightning(names, head)) {
         RS_TRY(strip_all(names, NULL, LIGHTNING, arena, err));
         RS_TRY(rs_unwrap_runtime(names, arena, err));

@@ -4,6 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+#define FP16_OVERFLOW 65520.0F /* the least that rounds to infinity */
+
 /* Works on bits, and in loops simple enough for the compiler to vectorise. */
 static inline void count_run(rs_census *census, const char *run, uint64_t count, size_t size,
                              uint32_t exponent) {
@@ -33,13 +35,42 @@ rs_census rs_matrix_census(const rs_matrix *m) {
     return census;
 }
 
-uint64_t rs_matrix_overflows(const rs_matrix *dst, const rs_matrix *src) {
-    uint64_t count = 0;
-    if (rs_matrix_census(dst).not_finite == 0)
-        return 0;
-    for (uint64_t row = 0; row < dst->rows; row++)
-        for (uint64_t col = 0; col < dst->cols; col++)
-            count += isinf(rs_element_value(rs_matrix_at(dst, row, col), dst->dtype)) &&
-                     isfinite(rs_element_value(rs_matrix_at(src, row, col), src->dtype));
-    return count;
+/* Whether a magnitude is in [least, infinity), where both are given as bits. */
+static inline bool run_reaches(const char *run, uint64_t count, size_t size, uint32_t least,
+                               uint32_t infinity) {
+    uint32_t magnitude = (UINT32_C(1) << (8 * size - 1)) - 1;
+    uint32_t reaches = 0;
+    for (uint64_t i = 0; i < count; i++) {
+        uint32_t bits = 0;
+        memcpy(&bits, run + i * size, size);
+        reaches |= (bits & magnitude) - least < infinity - least;
+    }
+    return reaches;
+}
+
+static bool doubles_reach(const char *run, uint64_t count, float least) {
+    bool reaches = false;
+    for (uint64_t i = 0; i < count; i++) {
+        double value;
+        memcpy(&value, run + i * sizeof value, sizeof value);
+        reaches |= isfinite(value) && fabsf((float)value) >= least;
+    }
+    return reaches;
+}
+
+bool rs_matrix_overflows(const rs_matrix *m, rs_dtype to) {
+    bool overflows = false;
+    if (m->dtype == to || (to != RS_F16 && m->dtype != RS_F64))
+        return false;
+    rs_matrix lines = m->col_stride == 1 ? *m : rs_matrix_transposed(*m);
+    for (uint64_t row = 0; row < lines.rows && !overflows; row++) {
+        const char *run = rs_matrix_at(&lines, row, 0);
+        if (m->dtype == RS_F32)
+            overflows = run_reaches(run, lines.cols, 4, 0x477FF000, 0x7F800000);
+        else if (m->dtype == RS_BF16)
+            overflows = run_reaches(run, lines.cols, 2, 0x4780, 0x7F80);
+        else if (m->dtype == RS_F64)
+            overflows = doubles_reach(run, lines.cols, to == RS_F16 ? FP16_OVERFLOW : INFINITY);
+    }
+    return overflows;
 }

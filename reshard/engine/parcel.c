@@ -164,7 +164,7 @@ rs_status rs_filling_put(const rs_filling *filling, rs_rect rect, const rs_matri
         return copy_and_record(&part, values, worker, err);
     rs_matrix_copy(&part.staged, values);
     const rs_view *view = &part.catalog->layout.views.items[part.extent->view];
-    RS_TRY(rs_check_cast(&part.staged, values, view, &part.catalog->model, err));
+    RS_TRY(rs_check_cast(values, part.staged.dtype, view, &part.catalog->model, err));
     return filling->records_each_part ? for_each_run(record_excerpt, &part, worker, err) : RS_OK;
 }
 

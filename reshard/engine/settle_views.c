@@ -236,6 +236,19 @@ static bool can_copy_views(const rs_layout *layout, const rs_layout *pattern, co
            rs_same_fusion(layout->variant, pattern->variant);
 }
 
+static rs_status build_views(rs_target *target, const rs_format *format, const char *framework,
+                             rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    rs_layout *layout = &catalog->layout;
+    RS_TRY(heed_dialect(target, format, err));
+    RS_TRY(rs_check_or_suggest(target, format, err));
+    layout->keeps_spare_rows = format->parallelism & RS_HAS_TP &&
+                               layout->topology.tp == target->source->layout.topology.tp;
+    if (catalog->model.family)
+        RS_TRY(rs_layout_build(layout, &catalog->model, catalog->arena, err));
+    return add_unruled_views(target, format, framework, err);
+}
+
 rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     rs_layout *layout = &catalog->layout;
@@ -243,20 +256,15 @@ rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error 
     const char *framework = format->framework ? format->framework : pattern->layout.framework;
     RS_TRY(rs_merge_request(target, format, err));
     RS_TRY(choose_dialect(target, format, framework, err));
-    bool drops_pattern =
+    bool drops_adapters =
         rs_model_first_tuning(&pattern->model) && !rs_model_first_tuning(&catalog->model);
-    if (!drops_pattern && can_copy_views(layout, &pattern->layout, framework, format)) {
+    if (!drops_adapters && can_copy_views(layout, &pattern->layout, framework, format)) {
         RS_TRY(rs_check_layout(layout, &catalog->model, format, err));
-        return rs_layout_copy_views(layout, &catalog->model, &pattern->layout, &pattern->model,
-                                    catalog->arena, err);
+        RS_TRY(rs_layout_copy_views(layout, &catalog->model, &pattern->layout, &pattern->model,
+                                    catalog->arena, err));
+    } else {
+        RS_TRY(build_views(target, format, framework, err));
     }
-    RS_TRY(heed_dialect(target, format, err));
-    RS_TRY(rs_check_or_suggest(target, format, err));
-    layout->keeps_spare_rows = format->parallelism & RS_HAS_TP &&
-                               layout->topology.tp == target->source->layout.topology.tp;
-    if (catalog->model.family)
-        RS_TRY(rs_layout_build(layout, &catalog->model, catalog->arena, err));
-    RS_TRY(add_unruled_views(target, format, framework, err));
     if (!is_torch_job(format))
         return RS_OK;
     RS_TRY_IN_SCRATCH(scratch, fit_aliases(target, &scratch, err));

@@ -98,9 +98,25 @@ def test_unfusing_copies_the_shared_matrix_but_not_its_moments(tmp_path):
     assert "--weights-only" in refusal(source, tmp_path / "out", "--fuse", "none")
     out = convert(source, tmp_path / "out", "--fuse", "none", "--weights-only", "--tp", 2)
     assert_products(load(out / "model_state.tp01.pdparams"))
-    model = convert(source, tmp_path / "model", "--to", "hf")
-    state = logical.read(model / "model.safetensors")
-    assert_products(state, "lora_A.weight", "lora_B.weight", lambda a, b: b @ a)
+
+
+@pytest.mark.parametrize("to", ["hf", "dcp", "deepspeed", "megatron", "paddle-unified"])
+@pytest.mark.parametrize("job", [FUSED, SEPARATE], ids=["fused", "separate"])
+def test_job_that_would_ignore_adapters_loses_them(job, to, tmp_path):
+    source, flags = write_adapted(tmp_path / "source", job), ["--to", to, "--weights-only"]
+    assert "--drop adapters" in refusal(source, tmp_path / "out", *flags)
+    out = convert(source, tmp_path / "out", *flags, "--drop", "adapters")
+    ours = logical.read(convert(out, tmp_path / "out.safetensors"))
+    whole = logical.read(convert(source, tmp_path / "whole.safetensors", "--weights-only"))
+    assert logical.facts(ours) == logical.facts({k: v for k, v in whole.items() if "lora" not in k})
+
+
+@pytest.mark.parametrize("to", ["paddle", "safetensors", "hdf5"])
+def test_dropped_adapters_are_left_out_where_they_could_stay(to, tmp_path):
+    source = write_adapted(tmp_path / "source", SEPARATE)
+    out = convert(source, tmp_path / "out", "--to", to, "--drop", "adapters")
+    base = convert(source, tmp_path / "base", "--to", "hf", "--drop", "adapters")
+    assert fingerprint(out) == fingerprint(base)
 
 
 def test_separate_adapters_cannot_be_fused(tmp_path):

@@ -199,15 +199,20 @@ def test_buffers_are_dropped_and_reported(sample, tmp_path, family, buffer, pref
     assert hub.tensors_of(back) == hub.tensors_of(hub.FOLDER / family)
 
 
-def test_stored_tied_head_is_compared_then_left_out(sample, tmp_path):
+def test_stored_tied_head_is_compared(sample, tmp_path):
     folder = sample("qwen2")
     arrays = arrays_of(folder)
     head = arrays[EMBEDDING].copy()
     store(folder, arrays | {HEAD: head})
-    assert hub.tensors_of(convert(folder, tmp_path / "a")) == hub.tensors_of(hub.FOLDER / "qwen2")
+    assert hub.tensors_of(convert(folder, tmp_path / "same")) == hub.tensors_of(folder)
+    back = convert(convert(folder, tmp_path / "a.safetensors"), tmp_path / "a", "--to", "hf")
+    assert hub.tensors_of(back) == hub.tensors_of(hub.FOLDER / "qwen2")
     head[5, 3] ^= 1
     store(folder, arrays | {HEAD: head})
     assert "--replicas first" in refusal(folder, tmp_path / "b")
+    store(folder, arrays | {HEAD: head[::-1].copy()})
+    assert '"tie_word_embeddings": false' in refusal(folder, tmp_path / "b")
+    reshard("verify", folder, status=2)  # it is not damaged
 
 
 def test_missing_untied_head_is_refused(sample, tmp_path):
@@ -251,10 +256,25 @@ def test_cache_without_a_usable_ref(cache, tmp_path, ref):
     assert "give one of the folders in" in refusal(cache, tmp_path / "hf")
 
 
-def test_trainer_checkpoint_says_what_is_left(sample, tmp_path):
-    folder = sample("llama")
-    (folder / "optimizer.pt").write_bytes(b"PK")
-    assert "optimizer.pt is not read" in notes(folder, tmp_path / "hf")
+def test_same_format_changes_only_what_was_asked(sample, tmp_path):
+    folder = sample("qwen2", seq_length=7, text_config={"model_type": "x", "dtype": "bfloat16"})
+    metadata = {"format": "pt", "licence": "ours"}
+    hub.store(folder / "model.safetensors", hub.stored_of(folder), metadata)
+    cut = convert(folder, tmp_path / "cut", "--max-shard-size", "2KB")
+    assert (cut / "config.json").read_bytes() == (folder / "config.json").read_bytes()
+    for path in cut.glob("*.safetensors"):
+        with safetensors.safe_open(path, "np") as file:
+            assert file.metadata() == metadata
+    cast = hub.config_of(convert(folder, tmp_path / "cast", "--dtype", "fp32"))
+    changes = {"dtype": "float32", "text_config": {"model_type": "x", "dtype": "float32"}}
+    assert list(cast.items()) == list((hub.config_of(folder) | changes).items())
+
+
+def test_index_keeps_its_metadata(tmp_path):
+    folder = convert(hub.FOLDER / "llama", tmp_path / "hf", "--max-shard-size", "2KB")
+    theirs = paddle_files.load(hub.FOLDER / "llama" / INDEX)["metadata"]
+    assert "total_parameters" in theirs
+    assert paddle_files.load(folder / INDEX)["metadata"] == theirs
 
 
 # ---- Damage and limits. ----
@@ -292,6 +312,11 @@ def test_refuses_quantised_weights(sample, tmp_path):
     assert "quantised (gptq)" in refusal(folder, tmp_path / "out")
 
 
+SLIDING = {
+    "use_sliding_window": True,
+    "sliding_window": 8,
+    "layer_types": ["full_attention", "sliding_attention"],
+}
 YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}
 
 
@@ -303,6 +328,15 @@ YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}
         ("llama", {"hidden_act": "relu"}, "hidden_act is relu"),
         ("llama", YARN, "type yarn"),
         ("qwen2", {"rope_parameters": None, "rope_scaling": {"type": "linear"}}, "type linear"),
+        ("llama", {"attention_dropout": 0.1}, "attention_dropout"),
+        ("mistral", {"sliding_window": 8}, "sliding_window is 8"),
+        ("mixtral", {"sliding_window": 8}, "sliding_window is 8"),
+        ("mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise"),
+        ("qwen2", SLIDING, "sliding_window is 8"),
+        ("qwen2", SLIDING | {"layer_types": None, "max_window_layers": 1}, "sliding_window is 8"),
+        ("qwen3", SLIDING, "sliding_window is 8"),
+        ("qwen3", YARN, "type yarn"),
+        ("gpt2", {"embd_pdrop": 0.0}, "one dropout rate"),
         ("mistral", {"tie_word_embeddings": True}, "does not tie"),
         ("gpt2", {"activation_function": "gelu"}, "activation_function is gelu,"),
         ("gpt2", {"layer_norm_epsilon": 1e-6}, "layer_norm_epsilon"),
@@ -324,10 +358,37 @@ def test_refusal_shows_the_rules_that_lift_it(sample, tmp_path):
     convert(paddle, tmp_path / "b", "--tp", 2)  # a job has built this model, so it is not refused
 
 
-def test_warns_where_paddlenlp_runs_differently(tmp_path):
-    said = notes(hub.FOLDER / "mistral", tmp_path / "paddle", "--to", "paddle", "--pp", 2)
-    assert "no sliding window" in said
-    assert "no pipeline class" in said
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mistral", {"sliding_window": None}),
+        ("mistral", {"sliding_window": 16}),
+        ("qwen2", SLIDING | {"use_sliding_window": False}),
+        ("qwen2", SLIDING | {"layer_types": None, "max_window_layers": 2}),
+    ],
+)
+def test_window_that_changes_nothing_is_no_refusal(sample, tmp_path, family, changes):
+    folder = sample(family, **changes)
+    reshard("diff", convert(folder, tmp_path / "paddle", "--to", "paddle"), folder)
+
+
+def test_mistral_has_a_window_unless_its_config_says_otherwise(sample, tmp_path):
+    folder = sample("mistral", max_position_embeddings=32768)
+    with editing(folder / "config.json") as config:
+        del config["sliding_window"]
+    assert "sliding_window is 4096" in refusal(folder, tmp_path / "paddle", "--to", "paddle")
+
+
+@pytest.mark.parametrize("changes", [YARN, SLIDING], ids=["yarn", "window"])
+def test_paddleformers_classes_differ(sample, tmp_path, changes):
+    folder, flags = sample("qwen2", **changes), ["--to", "paddle-flex"]
+    assert "this class of PaddleFormers" in refusal(folder, tmp_path / "a", *flags)
+    convert(folder, tmp_path / "a", *flags, "--dialect", "paddleformers-deprecated")
+
+
+def test_job_is_told_of_a_class_that_paddlenlp_lacks(tmp_path):
+    result = report("convert", hub.FOLDER / "mistral", tmp_path / "a", "--to", "paddle", "--pp", 2)
+    assert "no pipeline class" in "\n".join(result["actions"])
 
 
 @pytest.mark.parametrize(

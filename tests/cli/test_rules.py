@@ -9,7 +9,7 @@ import pytest
 
 from support import paddle_model
 from support.job import Job
-from support.paddle_files import assert_same_checkpoint, save
+from support.paddle_files import assert_same_checkpoint, load, save
 from support.paddle_model import is_scalar, trained
 from support.program import convert, fingerprint, refusal, reshard
 
@@ -105,6 +105,18 @@ def test_extending_a_built_in_family(tmp_path):
         ("llama.layers.0.self_attn.o_proj.weight", "linear_3.w_0"),
         ("llama.layers.0.gain", "gain_0.w_0"),
     ]
+
+
+def test_rename_takes_whole_components(tmp_path):
+    save(tmp_path / "config.json", paddle_model.config(Job()))
+    patch = {"name": "vision_model.patch.weight", "shape": ["hidden"], "stage": "embedding"}
+    dialect = {"tensors": {"patch": {"kind": "patch"}}, "rename": {"layernorm.": "norm."}}
+    rules = {"extends": "llama", "parameters": {"patch": patch}, "dialects": {"paddlenlp": dialect}}
+    flags = ["--to", "paddle", "--rules", rules_file(tmp_path, rules)]
+    reshard("synth", tmp_path / "config.json", tmp_path / "out", *flags)
+    names = load(tmp_path / "out" / "model_state.pdparams")
+    assert "vision_model.patch.weight" in names
+    assert "llama.layers.0.input_norm.weight" in names  # text that is no component is still found
 
 
 def changed(path, value):

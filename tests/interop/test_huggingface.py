@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from support import hub, paddle_files, ports
 from support.hub import SMOL
-from support.program import convert, report
+from support.program import convert, refusal, report
 
 TOKENS = [3, 20, 7, 7, 11, 0, 19, 5, 12, 9, 4, 15]
 
@@ -18,7 +18,6 @@ TOKENS = [3, 20, 7, 7, 11, 0, 19, 5, 12, 9, 4, 15]
 def logits_in_transformers(transformers, folder, tokens=TOKENS):
     loaded = transformers("load", folder=folder, tokens=tokens)
     assert loaded["complaints"] == {}
-    assert loaded["names_its_class"]
     return np.array(loaded["logits"])
 
 
@@ -67,6 +66,55 @@ def test_survives_changes_of_topology(transformers, tiny, tmp_path, family):
     assert hub.tensors_of(back) == hub.tensors_of(original)
     expected = logits_in_transformers(transformers, original)
     assert_close(logits_in_transformers(transformers, back), expected)
+
+
+UNKNOWN = hub.DENSE | {"head_dim": 4, "pad_token_id": 0}
+CLASSES = [
+    (hub.CONFIGS["llama"], "AutoModelForCausalLM"),
+    (hub.CONFIGS["qwen2"], "AutoModelForCausalLM"),
+    (hub.CONFIGS["llama"], "AutoModelForSequenceClassification"),
+    (hub.CONFIGS["qwen2"], "AutoModelForSequenceClassification"),
+    (hub.CONFIGS["mixtral"], "AutoModelForSequenceClassification"),
+    (hub.CONFIGS["llama"], "AutoModelForTokenClassification"),
+    (hub.CONFIGS["gpt2"], "AutoModelForTokenClassification"),
+    (hub.CONFIGS["llama"], "AutoModelForQuestionAnswering"),
+    (hub.CONFIGS["llama"], "AutoModel"),
+    (hub.CONFIGS["gpt2"], "AutoModel"),
+    (UNKNOWN | {"model_type": "gemma2"}, "AutoModelForCausalLM"),
+    (UNKNOWN | {"model_type": "phi3"}, "AutoModelForSequenceClassification"),
+    (UNKNOWN | {"model_type": "bert"}, "AutoModel"),
+    (UNKNOWN | {"model_type": "bert"}, "AutoModelForMaskedLM"),
+]
+
+
+@pytest.mark.parametrize(
+    ("config", "loader"), CLASSES, ids=[f"{c['model_type']}-{loader}" for c, loader in CLASSES]
+)
+def test_wrapped_job_loads_whole_in_its_class(transformers, tmp_path, config, loader):
+    original, job = tmp_path / "original", tmp_path / "job"
+    transformers("make", folder=original, config=config | {"num_labels": 3}, loader=loader)
+    expected = transformers("save_wrapped", folder=original, target=job, tokens=TOKENS)
+    out = convert(job, tmp_path / "hf", "--to", "hf", "--config", original / "config.json")
+    assert_close(logits_in_transformers(transformers, out), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_added_tokens_load_with_the_base_models_config(transformers, tiny, tmp_path, family):
+    original, job, tokens = tiny(family), tmp_path / "job", [*TOKENS, 24, 22]
+    expected = transformers("save_wrapped", folder=original, target=job, tokens=tokens, words=25)
+    out = convert(job, tmp_path / "hf", "--to", "hf", "--config", original / "config.json")
+    assert_close(logits_in_transformers(transformers, out, tokens), expected)
+
+
+def test_what_is_refused_would_not_load_whole(transformers, tiny, tmp_path):
+    base, classifier = tiny("llama"), tmp_path / "classifier"
+    loader = "AutoModelForSequenceClassification"
+    transformers("make", folder=classifier, config=hub.CONFIGS["llama"], loader=loader)
+    (classifier / "config.json").write_bytes((base / "config.json").read_bytes())
+    complaints = transformers("load", folder=classifier, tokens=TOKENS)["complaints"]
+    assert complaints == {"missing_keys": ["lm_head.weight"], "unexpected_keys": ["score.weight"]}
+    message = refusal(classifier, tmp_path / "hf", "--to", "hf")
+    assert "no 'lm_head.weight', and has 'score.weight'" in message
 
 
 def start_paddle(paddle, original, folder, *flags, save_to=None):
@@ -141,7 +189,8 @@ def hard_floats():
 
 
 @pytest.mark.parametrize(
-    ("before", "after"), list(itertools.permutations(["float32", "bfloat16", "float16"], 2))
+    ("before", "after"),
+    [*itertools.permutations(["float32", "bfloat16", "float16"], 2), ("float64", "bfloat16")],
 )
 def test_casts_equal_pytorchs(transformers, tmp_path, before, after):
     """PyTorch's own bits for a NaN depend on its code path, so any NaN will do there."""

@@ -4,6 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
 import safetensors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,3 +60,47 @@ def tensors_in(*paths):
 
 def tensors_of(folder):
     return tensors_in(*folder.glob("*.safetensors"))
+
+
+def stored_in(*paths):
+    """{name: (dtype, shape, bytes)}, of any type that the format has."""
+    tensors = {}
+    for path in paths:
+        content = path.read_bytes()
+        start = 8 + int.from_bytes(content[:8], "little")
+        for name, entry in json.loads(content[8:start]).items():
+            if name != "__metadata__":
+                data = content[start:][slice(*entry["data_offsets"])]
+                tensors[name] = (entry["dtype"], entry["shape"], data)
+    return tensors
+
+
+def stored_of(folder):
+    return stored_in(*folder.glob("*.safetensors"))
+
+
+def filled(dtype, *shape):
+    """A tensor of small numbers, none of which repeats its neighbour."""
+    size = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "BF16": 2, "F16": 2}.get(dtype, 1)
+    data = np.arange(np.prod(shape, dtype=int) * size) % 59 + 1
+    return dtype, list(shape), data.astype("u1").tobytes()
+
+
+def store(path, tensors, metadata=None):
+    header, content = ({"__metadata__": metadata} if metadata else {}), b""
+    for name, (dtype, shape, data) in tensors.items():
+        offsets = [len(content), len(content) + len(data)]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+        content += data
+    text = json.dumps(header).encode()
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + content)
+    return path
+
+
+def save(folder, tensors, config, name="model.safetensors", metadata=None):
+    """A folder of the hf format. Under another name, the file is a checkpoint on its own."""
+    path = store(folder / name, tensors, metadata)
+    if config is not None:
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder if name == "model.safetensors" else path

@@ -166,8 +166,8 @@ rs_status rs_view_whole(rs_view *out, const char *name, const rs_model *model, s
 rs_status rs_view_part(rs_view *out, const rs_view *view, rs_rect rect, bool is_column_major,
                        rs_arena *arena, rs_error *err);
 
-/* Refuses a cast of some of a view's values that made finite ones infinite. */
-rs_status rs_check_cast(const rs_matrix *cast, const rs_matrix *values, const rs_view *view,
+/* Refuses a cast of some of a view's values that would make finite ones infinite. */
+rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_view *view,
                         const rs_model *model, rs_error *err);
 
 /* Gives `layout` the views of `pattern`, whose parameters all are in `model`, by name. Static

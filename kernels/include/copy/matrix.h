@@ -51,8 +51,8 @@ typedef struct rs_census {
 /* Counts nothing unless the type is castable. */
 rs_census rs_matrix_census(const rs_matrix *m);
 
-/* How many finite values of `src` became infinite in `dst`, which is their cast. */
-uint64_t rs_matrix_overflows(const rs_matrix *dst, const rs_matrix *src);
+/* Whether a cast would take a finite value beyond the range of fp16, or an fp64 beyond fp32's. */
+bool rs_matrix_overflows(const rs_matrix *m, rs_dtype to);
 
 /* Where a matrix lies in its whole tensor: element (r, c) has the row-major index
  * first + r * width + c. */
