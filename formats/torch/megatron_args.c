@@ -1,216 +1,65 @@
 /* What Megatron's common state says of the model, the job and the run. */
 #include "megatron.h"
 
-#define TRAIN_STATE "train_state.pt"
+#include "layout/attachments.h"
 
-/* Arguments under which the tensors are not those of the built-in families, or mean otherwise. */
-static const char *const foreign_conventions[] = {
-    "rotary_interleaved",    "layernorm_zero_centered_gamma", "apply_layernorm_1p",
-    "attention_output_gate", "multi_latent_attention",        "moe_mlp_glu_interleave_size",
-};
+#include <math.h>
 
-/* Those that change what the model computes, in ways that are not translated into a config. */
-static const char *const untranslated[] = {
-    "window_size",
-    "rotary_seq_len_interpolation_factor",
-    "no_rope_freq",
-    "qk_l2_norm",
-    "mtp_num_layers",
-    "apply_residual_connection_post_layernorm",
-    "use_mup",
-    "moe_shared_expert_intermediate_size",
-    "moe_router_enable_expert_bias",
-    "moe_router_topk_scaling_factor",
-    "moe_router_group_topk",
-    "activation_func_clamp_value",
-    "softmax_scale",
-};
-
-int64_t rs_megatron_integer(const rs_megatron_reader *r, const char *key, int64_t otherwise) {
-    rs_py_integer(&otherwise, rs_py_get(r->args, key));
+int64_t rs_megatron_integer(const rs_py *args, const char *key, int64_t otherwise) {
+    rs_py_integer(&otherwise, rs_py_get(args, key));
     return otherwise;
 }
 
-bool rs_megatron_flag(const rs_megatron_reader *r, const char *key) {
-    const rs_py *value = rs_py_get(r->args, key);
+bool rs_megatron_flag(const rs_py *args, const char *key) {
+    const rs_py *value = rs_py_get(args, key);
     bool is_number = value && (value->kind == RS_PY_BOOL || value->kind == RS_PY_INT);
     return is_number ? rs_py_is_true(value) : !rs_py_is_none(value);
 }
 
-static double real_argument(const rs_megatron_reader *r, const char *key, double otherwise) {
-    rs_py_real(&otherwise, rs_py_get(r->args, key));
-    return otherwise;
+static int degree(const rs_py *args, const char *key) {
+    return (int)rs_min(rs_megatron_integer(args, key, 1), RS_MAX_DEGREE + 1);
 }
 
-static bool says(const rs_megatron_reader *r, const char *key, const char *word) {
-    return rs_same(rs_py_string(rs_py_get(r->args, key)), word);
+rs_topology rs_megatron_topology(const rs_py *args) {
+    rs_topology job = rs_single_rank;
+    job.tp = degree(args, "tensor_model_parallel_size");
+    job.pp = degree(args, "pipeline_model_parallel_size");
+    job.vpp = degree(args, "virtual_pipeline_model_parallel_size");
+    job.ep = degree(args, "expert_model_parallel_size");
+    job.dp = degree(args, "data_parallel_size");
+    return job;
 }
 
-static const char *first_flag(const rs_megatron_reader *r, const char *const *keys, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (rs_megatron_flag(r, keys[i]))
-            return keys[i];
-    return NULL;
-}
-
-/* The argument that keeps the model from being of the Llama shape, or NULL. */
-static const char *unusual_argument(const rs_megatron_reader *r) {
-    if (!rs_megatron_flag(r, "swiglu"))
-        return "swiglu";
-    if (!says(r, "normalization", "RMSNorm"))
-        return "normalization";
-    if (!says(r, "position_embedding_type", "rope"))
-        return "position_embedding_type";
-    if (real_argument(r, "rotary_percent", 1) != 1)
-        return "rotary_percent";
-    if (rs_megatron_flag(r, "num_experts") && says(r, "moe_router_score_function", "sigmoid"))
-        return "moe_router_score_function";
-    if (rs_megatron_flag(r, "num_experts") && !rs_megatron_flag(r, "qk_layernorm") &&
-        rs_megatron_flag(r, "moe_router_pre_softmax")) /* Mixtral always normalises its top k */
-        return "moe_router_pre_softmax";
-    return first_flag(r, untranslated, RS_COUNT(untranslated));
-}
-
-static void put_type(rs_json_writer *json, const rs_megatron_reader *r) {
-    bool has_experts = rs_megatron_flag(r, "num_experts");
-    bool has_bias = rs_megatron_flag(r, "add_bias_linear");
-    const char *type[2] = {"llama", "LlamaForCausalLM"};
-    if (rs_megatron_flag(r, "qk_layernorm")) {
-        type[0] = has_experts ? "qwen3_moe" : "qwen3";
-        type[1] = has_experts ? "Qwen3MoeForCausalLM" : "Qwen3ForCausalLM";
-    } else if (has_experts) {
-        type[0] = "mixtral";
-        type[1] = "MixtralForCausalLM";
-    } else if (rs_megatron_flag(r, "add_qkv_bias") && !has_bias) {
-        type[0] = "qwen2";
-        type[1] = "Qwen2ForCausalLM";
-    }
-    rs_json_put_string(json, "model_type", type[0]);
-    rs_json_begin_array(json, "architectures");
-    rs_json_put_string(json, NULL, type[1]);
-    rs_json_end_array(json);
-    rs_json_put_bool(json, "attention_bias", has_bias);
-    rs_json_put_bool(json, "mlp_bias", has_bias);
-}
-
-static void put_sizes(rs_json_writer *json, const rs_megatron_reader *r) {
-    int64_t hidden = rs_megatron_integer(r, "hidden_size", 0);
-    int64_t heads = rs_megatron_integer(r, "num_attention_heads", 0);
-    int64_t ffn = rs_megatron_integer(r, "ffn_hidden_size", 0);
-    int64_t experts = rs_megatron_integer(r, "num_experts", 0);
-    int64_t expert_ffn = rs_megatron_integer(r, "moe_ffn_hidden_size", ffn);
-    bool is_qwen3 = rs_megatron_flag(r, "qk_layernorm");
-    rs_json_put_integer(
-        json, "vocab_size",
-        rs_megatron_integer(r, "vocab_size", rs_megatron_integer(r, "padded_vocab_size", 0)));
-    rs_json_put_integer(json, "hidden_size", hidden);
-    rs_json_put_integer(json, "intermediate_size", experts && !is_qwen3 ? expert_ffn : ffn);
-    rs_json_put_integer(json, "num_hidden_layers", rs_megatron_integer(r, "num_layers", 0));
-    rs_json_put_integer(json, "num_attention_heads", heads);
-    rs_json_put_integer(json, "num_key_value_heads",
-                        rs_megatron_flag(r, "group_query_attention")
-                            ? rs_megatron_integer(r, "num_query_groups", heads)
-                            : heads);
-    rs_json_put_integer(json, "head_dim",
-                        rs_megatron_integer(r, "kv_channels", heads > 0 ? hidden / heads : 0));
-    rs_json_put_integer(json, "max_position_embeddings",
-                        rs_megatron_integer(r, "max_position_embeddings", 0));
-    if (experts == 0)
-        return;
-    rs_json_put_integer(json, is_qwen3 ? "num_experts" : "num_local_experts", experts);
-    rs_json_put_integer(json, "num_experts_per_tok", rs_megatron_integer(r, "moe_router_topk", 2));
-    if (is_qwen3) {
-        rs_json_put_integer(json, "moe_intermediate_size", expert_ffn);
-        rs_json_put_bool(json, "norm_topk_prob", !rs_megatron_flag(r, "moe_router_pre_softmax"));
-    }
-}
-
-/* Megatron fixes all of Llama 3's scaling but its factor. */
-static void put_arithmetic(rs_json_writer *json, const rs_megatron_reader *r) {
-    rs_json_put_string(json, "hidden_act", "silu");
-    rs_json_put_real(json, "rms_norm_eps",
-                     real_argument(r, "layernorm_epsilon", real_argument(r, "norm_epsilon", 1e-5)));
-    rs_json_put_real(json, "rope_theta", real_argument(r, "rotary_base", 10000));
-    rs_json_put_bool(json, "tie_word_embeddings",
-                     !rs_megatron_flag(r, "untie_embeddings_and_output_weights"));
-    if (!rs_megatron_flag(r, "use_rope_scaling"))
-        return;
-    rs_json_begin_object(json, "rope_scaling");
-    rs_json_put_string(json, "rope_type", "llama3");
-    rs_json_put_real(json, "factor", real_argument(r, "rope_scaling_factor", 8));
-    rs_json_put_real(json, "low_freq_factor", 1);
-    rs_json_put_real(json, "high_freq_factor", 4);
-    rs_json_put_integer(json, "original_max_position_embeddings", 8192);
-    rs_json_end_object(json);
-}
-
-static rs_status make_config(rs_megatron_reader *r) {
-    const rs_source *source = r->folder.source;
-    rs_catalog *catalog = r->catalog;
-    rs_text text = {.arena = r->scratch};
-    rs_json_writer json = {.text = &text};
-    json_object *config;
-    rs_json_begin_object(&json, NULL);
-    put_type(&json, r);
-    put_sizes(&json, r);
-    put_arithmetic(&json, r);
-    rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&text, r->err));
-    RS_TRY(rs_json_parse(&config, text.bytes, text.size, catalog->arena, r->err));
-    if (!rs_megatron_flag(r, "vocab_size"))
-        RS_TRY(
-            rs_note(catalog, r->err,
-                    "the arguments give only the padded vocabulary; --config gives the true one"));
-    return rs_catalog_adopt_config(catalog, config, source->options->rules_path, source->disk,
-                                   r->err);
-}
-
-static rs_status describe_model(rs_megatron_reader *r) {
-    const char *foreign = first_flag(r, foreign_conventions, RS_COUNT(foreign_conventions));
-    const char *unusual = foreign ? foreign : unusual_argument(r);
-    if (foreign && r->catalog->model.family && !r->folder.source->options->rules_path)
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s: the job had %s, so its tensors do not mean what those of family %s do",
-                       r->catalog->path, foreign, r->catalog->model.family->name);
-    if (r->catalog->model.config)
-        return RS_OK;
-    if (!unusual)
-        return make_config(r);
-    return rs_note(
-        r->catalog, r->err,
-        "the job's %s is not that of a built-in family, so the tensors are taken as they "
-        "are; --config and --rules describe the model",
-        unusual);
-}
-
-static int degree(const rs_megatron_reader *r, const char *key) {
-    return (int)rs_min(rs_megatron_integer(r, key, 1), RS_MAX_DEGREE + 1);
-}
-
-rs_status rs_megatron_read_args(rs_megatron_reader *r) {
-    double version = 0;
+/* A job that calls dist_checkpointing itself, as verl and NeMo do, saves no version. */
+static rs_status check_version(const rs_megatron_reader *r) {
+    double version = r->is_legacy ? 0 : NAN;
     rs_py_real(&version, rs_py_get(r->state, "checkpoint_version"));
     if (version < 2)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s has checkpoint_version %g, and those below 2.0 order attention heads "
                        "differently",
                        r->common.file->path, version);
-    r->args = rs_py_get(r->state, "args");
-    r->job = r->catalog->layout.topology;
-    r->catalog->layout.topology = rs_single_rank;
-    if (rs_py_is_none(r->args))
-        return RS_OK;
-    r->job = rs_single_rank;
-    r->job.tp = degree(r, "tensor_model_parallel_size");
-    r->job.pp = degree(r, "pipeline_model_parallel_size");
-    r->job.vpp = degree(r, "virtual_pipeline_model_parallel_size");
-    r->job.ep = degree(r, "expert_model_parallel_size");
-    r->job.dp = degree(r, "data_parallel_size");
-    if (rs_topology_check(&r->job, r->err) != RS_OK) {
-        r->err->status = RS_ECORRUPT;
-        return rs_wrap(r->err, "%s", r->common.file->path);
+    return RS_OK;
+}
+
+rs_status rs_megatron_read_args(rs_megatron_reader *r) {
+    const rs_attachment *run_config =
+        rs_catalog_attachment(r->catalog, RS_MEGATRON_KEPT RS_MEGATRON_RUN_CONFIG);
+    const char *text;
+    RS_TRY(check_version(r));
+    r->has_args = !rs_py_is_none(rs_py_get(r->state, "args"));
+    r->args = r->has_args ? rs_py_get(r->state, "args") : NULL;
+    if (!r->has_args && run_config) {
+        RS_TRY(rs_attachment_read(&text, run_config, r->scratch, r->err));
+        RS_TRY(rs_megatron_parse_run_config(&r->args, text, r->scratch, r->err));
     }
-    return describe_model(r);
+    r->job = r->args ? rs_megatron_topology(r->args) : r->catalog->layout.topology;
+    r->catalog->layout.topology = rs_single_rank;
+    if (rs_topology_check(&r->job, r->err) != RS_OK) {
+        r->err->status = RS_EUNSUPPORTED;
+        return rs_wrap(r->err, "the Megatron job that saved %s", r->catalog->path);
+    }
+    return r->args ? rs_megatron_describe_model(r) : RS_OK;
 }
 
 /* ---- Views. ---- */
@@ -227,12 +76,41 @@ rs_status rs_megatron_sight(rs_megatron_reader *r, const char *name, const rs_sh
     return RS_OK;
 }
 
-rs_status rs_megatron_bind(rs_megatron_reader *r) {
+static rs_status bind_by_rules(rs_megatron_reader *r) {
     rs_catalog *catalog = r->catalog;
     RS_TRY(rs_bind(catalog, RS_MEGATRON, &r->sightings, r->err));
     if (!catalog->model.family)
         return RS_OK;
-    return rs_recipes_make(&r->recipes, &catalog->model, &catalog->layout, r->scratch, r->err);
+    RS_TRY(rs_recipes_make(&r->recipes, &catalog->model, &catalog->layout, r->scratch, r->err));
+    RS_EACH (recipe, r->recipes.list)
+        if (!recipe->is_tied && rs_map_get(&r->sighted, recipe->name) == RS_NONE)
+            return rs_fail(r->err, RS_EUSAGE, "%s has no '%s', which the model's config calls for",
+                           catalog->path, recipe->name);
+    return RS_OK;
+}
+
+/* A job may build another model than its arguments suggest, such as a critic with a head of one
+ * row. So tensors that do not fit a config are no sign of damage, and if we made that config, they
+ * are taken as they are. */
+rs_status rs_megatron_bind(rs_megatron_reader *r) {
+    rs_catalog *catalog = r->catalog;
+    rs_catalog unbound = *catalog;
+    rs_status status = bind_by_rules(r);
+    bool is_misfit = status == RS_ECORRUPT || status == RS_EUSAGE;
+    if (r->has_made_config && !catalog->model.family)
+        catalog->model.config = NULL;
+    if (!is_misfit || (r->is_legacy && r->job.tp > 1))
+        return status;
+    if (!r->has_made_config || r->options->rules_path)
+        return r->err->status = RS_EUSAGE;
+    catalog->model = unbound.model;
+    catalog->model.config = NULL;
+    catalog->model.family = NULL;
+    catalog->layout = unbound.layout;
+    catalog->notes.count = unbound.notes.count;
+    r->recipes = (rs_recipes){0};
+    RS_TRY(rs_note(catalog, r->err, "the tensors are not those that the job's args suggest"));
+    return rs_bind(catalog, RS_MEGATRON, &r->sightings, r->err);
 }
 
 rs_status rs_megatron_view(size_t *view, const rs_megatron_reader *r, const char *name) {
@@ -240,16 +118,34 @@ rs_status rs_megatron_view(size_t *view, const rs_megatron_reader *r, const char
     *view = index == RS_NONE ? RS_NONE : r->sightings.items[index].view;
     if (*view != RS_NONE)
         return RS_OK;
-    return rs_fail(r->err, RS_ECORRUPT, "%s has state for '%s', but no such weight",
+    return rs_fail(r->err, RS_EUNSUPPORTED,
+                   "%s: Megatron saved optimizer state for '%s', but not that weight",
                    r->catalog->path, name);
 }
 
-/* ---- The run. ---- */
+/* ---- The optimizer's groups. ---- */
 
-static bool has_decay(const rs_py *group) {
-    double factor = 1;
-    rs_py_real(&factor, rs_py_get(group, "wd_mult"));
-    return factor != 0;
+rs_py *rs_megatron_optimizer_at(const rs_py *chain, int index) {
+    if (rs_py_is_none(chain))
+        return NULL;
+    if (chain->kind == RS_PY_LIST)
+        return rs_py_at(chain, index);
+    if (rs_py_numbered(chain, 0))
+        return (rs_py *)rs_py_numbered(chain, index);
+    return index == 0 ? (rs_py *)chain : NULL;
+}
+
+rs_py *rs_megatron_inner(const rs_py *state) {
+    return rs_py_get(state, "optimizer") ? rs_py_get(state, "optimizer") : (rs_py *)state;
+}
+
+static double real_of(const rs_py *dict, const char *key, double otherwise) {
+    rs_py_real(&otherwise, rs_py_get(dict, key));
+    return otherwise;
+}
+
+bool rs_megatron_group_decays(const rs_py *group) {
+    return real_of(group, "wd_mult", 1) != 0;
 }
 
 static rs_status put_group(rs_json_writer *json, rs_megatron_reader *r,
@@ -266,59 +162,81 @@ static rs_status put_group(rs_json_writer *json, rs_megatron_reader *r,
     return RS_OK;
 }
 
-static bool differ_in(const rs_py *a, const rs_py *b, const char *key) {
-    double values[2] = {0, 0};
-    rs_py_real(&values[0], rs_py_get(a, key));
-    rs_py_real(&values[1], rs_py_get(b, key));
-    return values[0] != values[1];
+static bool differ(const rs_py *a, const rs_py *b) {
+    static const char *const keys[] = {"lr",      "max_lr",       "min_lr",   "lr_mult", "eps",
+                                       "wd_mult", "weight_decay", "start_wd", "end_wd"};
+    for (size_t i = 0; i < RS_COUNT(keys); i++)
+        if (real_of(a, keys[i], 0) != real_of(b, keys[i], 0))
+            return true;
+    return false;
+}
+
+/* Some arguments move parameters between the two usual groups. */
+static bool moves_members(const rs_py *args) {
+    return rs_megatron_flag(args, "no_weight_decay_cond_type") ||
+           (rs_megatron_flag(args, "apply_wd_to_qk_layernorm") &&
+            rs_megatron_flag(args, "qk_layernorm")) ||
+           real_of(args, "rmsnorm_weight_decay_mult", 0) != 0;
 }
 
 /* The groups list no parameters, so they get them by Megatron's rule, in the model's order. */
 rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive *archive,
                                   const rs_py *optimizer) {
     const rs_py *groups = rs_py_get(optimizer, "param_groups");
-    const rs_py *by_decay[2] = {NULL, NULL};
     const rs_py *step = rs_py_get(rs_py_get(optimizer, "state"), "common_step");
-    bool has_more = false;
+    bool is_first = !r->by_decay[true];
+    bool is_unusual = rs_py_length(groups) > 0 && moves_members(r->args);
     for (size_t i = 0; i < rs_py_length(groups); i++) {
         const rs_py *group = rs_py_at(groups, i);
-        const rs_py **first = &by_decay[has_decay(group)];
-        *first = *first ? *first : group;
-        has_more |= differ_in(*first, group, "lr") || differ_in(*first, group, "weight_decay");
+        const rs_py **first = &r->by_decay[rs_megatron_group_decays(group)];
+        *first = *first || !is_first ? *first : group;
+        is_unusual |= *first && differ(*first, group);
         step = rs_py_is_none(step) ? rs_py_get(group, "step") : step;
     }
     if (!rs_py_is_none(step) && r->step == RS_UNKNOWN) /* each parameter's own count comes first */
         RS_TRY(rs_torch_agree_on_step(&r->step, r->catalog, archive, step, r->err));
-    if (!by_decay[true] || r->has_groups)
+    if (is_unusual)
+        RS_TRY(rs_megatron_declare(r, RS_MEGATRON_GROUPS,
+                                   "the rates or weight decay of groups beyond Megatron's usual "
+                                   "two, whose members it does not record"));
+    if (!is_first || !r->by_decay[true])
         return RS_OK;
-    r->has_groups = true;
-    if (has_more)
-        RS_TRY(rs_note(r->catalog, r->err,
-                       "the job has more parameter groups than the usual two; all parameters get "
-                       "the settings of the first with, or the first without, weight decay"));
     rs_text text = {.arena = r->scratch};
     rs_json_writer json = {.text = &text};
     rs_json_begin_object(&json, NULL);
     rs_json_begin_array(&json, "groups");
-    RS_TRY(put_group(&json, r, archive, by_decay[true], true));
-    RS_TRY(put_group(&json, r, archive, by_decay[by_decay[false] == NULL], false));
+    RS_TRY(put_group(&json, r, archive, r->by_decay[true], true));
+    RS_TRY(put_group(&json, r, archive, r->by_decay[r->by_decay[false] == NULL], false));
     rs_json_end_array(&json);
     rs_json_end_object(&json);
     return rs_torch_adopt_groups(r->catalog, &text, r->err);
 }
 
+/* ---- The run. ---- */
+
+bool rs_megatron_has_placeholder(const rs_py *state) {
+    const rs_py *scheduler = rs_py_get(state, RS_MEGATRON_SCHEDULER);
+    return !rs_py_get(state, "args") && rs_megatron_integer(scheduler, "lr_decay_steps", 0) == 1 &&
+           rs_megatron_integer(scheduler, "wd_incr_steps", 0) == 1;
+}
+
+/* The scheduler counts samples, so it tells how many were consumed if nothing else does. */
 static rs_status read_train_state(rs_json_writer *own, rs_megatron_reader *r) {
     static const char *const counts[] = {"skipped_train_samples", "consumed_valid_samples"};
+    static const char consumed[] = "consumed_train_samples";
+    const rs_py *scheduler = rs_py_get(r->state, RS_MEGATRON_SCHEDULER);
+    int64_t *samples = &r->catalog->run.consumed_samples;
     rs_torch_archive archive = r->common;
     const rs_py *holder = r->args;
-    if (rs_step_folder_find(&r->folder, TRAIN_STATE)) {
-        RS_TRY(rs_step_folder_load(&archive, &r->folder, TRAIN_STATE, r->scratch, r->err));
+    if (rs_step_folder_find(&r->folder, RS_MEGATRON_TRAIN_STATE)) {
+        RS_TRY(
+            rs_step_folder_load(&archive, &r->folder, RS_MEGATRON_TRAIN_STATE, r->scratch, r->err));
         holder = archive.root;
     }
-    const char *key = "consumed_train_samples";
-    if (rs_py_get(holder, key))
-        RS_TRY(rs_torch_count(&r->catalog->run.consumed_samples, &archive, rs_py_get(holder, key),
-                              key, r->err));
+    if (rs_py_get(holder, consumed))
+        RS_TRY(rs_torch_count(samples, &archive, rs_py_get(holder, consumed), consumed, r->err));
+    else if (rs_megatron_integer(scheduler, "num_steps", 0) > 0)
+        *samples = rs_megatron_integer(scheduler, "num_steps", 0);
     for (size_t i = 0; i < RS_COUNT(counts); i++) {
         int64_t count = 0;
         if (rs_py_get(holder, counts[i]))
@@ -329,36 +247,66 @@ static rs_status read_train_state(rs_json_writer *own, rs_megatron_reader *r) {
     return RS_OK;
 }
 
-static rs_status keep_plain(rs_json_writer *own, rs_megatron_reader *r, const rs_py *holder,
-                            const char *key) {
-    if (rs_py_is_none(rs_py_get(holder, key)))
+static bool is_constant(const rs_py *scheduler, const char *style) {
+    const char *word = rs_py_string(rs_py_get(scheduler, style));
+    return !word || rs_same(word, "constant");
+}
+
+/* A schedule that has nothing more to do is all in the groups' settings. Paddle's jobs find their
+ * place in theirs by the step. */
+static rs_status read_schedule(rs_json_writer *own, rs_megatron_reader *r) {
+    const rs_py *scheduler = rs_py_get(r->state, RS_MEGATRON_SCHEDULER);
+    rs_extra_state state = {.name = "scheduler",
+                            .format = RS_MEGATRON ",paddle,paddle-unified,paddle-flex",
+                            .is_portable = true};
+    if (rs_py_is_none(scheduler) || rs_megatron_has_placeholder(r->state))
         return RS_OK;
-    return rs_torch_put_plain(own, key, r->catalog, &r->common, rs_py_get(holder, key), r->err);
+    RS_TRY(
+        rs_torch_put_plain(own, RS_MEGATRON_SCHEDULER, r->catalog, &r->common, scheduler, r->err));
+    if (is_constant(scheduler, "lr_decay_style") && is_constant(scheduler, "wd_incr_style") &&
+        real_of(scheduler, "num_steps", 0) >= real_of(scheduler, "lr_warmup_steps", 0) &&
+        rs_py_length(rs_py_get(scheduler, "step_lr_rescale_schedule")) == 0)
+        return RS_OK;
+    return rs_catalog_declare(r->catalog, state, r->err,
+                              "the learning rate's schedule in " RS_MEGATRON_SCHEDULER);
+}
+
+/* An earlier conversion's reshard.json has what its checkpoint has no args for. */
+static void put_setting(rs_json_writer *own, const rs_megatron_reader *r, const char *key,
+                        const char *argument) {
+    int64_t value = 0;
+    rs_json_integer(&value, rs_json_get(rs_json_get(r->catalog->run.by_format, RS_MEGATRON), key));
+    value = rs_megatron_integer(r->args, argument, value);
+    if (value > 0)
+        rs_json_put_integer(own, key, value);
 }
 
 rs_status rs_megatron_read_run(rs_megatron_reader *r) {
+    static const char operations[] = "num_floating_point_operations_so_far";
     rs_run_state *run = &r->catalog->run;
     rs_text text = {.arena = r->scratch};
     rs_json_writer own = {.text = &text};
-    const json_object *recorded = rs_json_get(run->by_format, RS_MEGATRON);
-    int64_t iteration = RS_UNKNOWN;
-    int64_t multiple = 0;
-    rs_py_integer(&iteration, rs_py_get(r->state, "iteration"));
-    rs_json_integer(&multiple, rs_json_get(recorded, "vocabulary_multiple"));
-    if (r->step != RS_UNKNOWN || iteration > 0)
-        run->step = r->step != RS_UNKNOWN ? r->step : iteration;
-    run->seed = rs_megatron_integer(r, "seed", run->seed);
+    int64_t iteration = rs_megatron_integer(r->state, "iteration", RS_UNKNOWN);
+    const rs_py *chain = r->options->skips_optimizer ? NULL : rs_py_get(r->state, "optimizer");
+    for (int i = 0; rs_megatron_optimizer_at(chain, i); i++)
+        RS_TRY(rs_megatron_read_groups(r, &r->common,
+                                       rs_megatron_inner(rs_megatron_optimizer_at(chain, i))));
+    if (r->step != RS_UNKNOWN)
+        run->step = r->step;
+    else if (iteration > 0 || (iteration == 0 && rs_model_is_trained(&r->catalog->model)))
+        run->step = iteration;
+    run->seed = rs_megatron_integer(r->args, "seed", run->seed);
     rs_json_begin_object(&own, NULL);
     rs_json_put_integer(&own, "uncounted_steps",
                         run->step >= 0 && iteration > run->step ? iteration - run->step : 0);
-    rs_json_put_integer(&own, "vocabulary_multiple",
-                        rs_megatron_integer(r, "make_vocab_size_divisible_by", multiple));
+    put_setting(&own, r, "vocabulary_multiple", "make_vocab_size_divisible_by");
+    put_setting(&own, r, "global_batch_size", "global_batch_size");
+    put_setting(&own, r, "micro_batch_size", "micro_batch_size");
     RS_TRY(read_train_state(&own, r));
-    RS_TRY(keep_plain(&own, r, r->state, "opt_param_scheduler"));
-    RS_TRY(keep_plain(&own, r, r->state, "num_floating_point_operations_so_far"));
+    RS_TRY(read_schedule(&own, r));
+    if (!rs_py_is_none(rs_py_get(r->state, operations)))
+        RS_TRY(rs_torch_put_plain(&own, operations, r->catalog, &r->common,
+                                  rs_py_get(r->state, operations), r->err));
     rs_json_end_object(&own);
-    if (!rs_py_is_none(r->args))
-        RS_TRY(rs_note(r->catalog, r->err,
-                       "dropped the job's arguments, its random states and any loss scale"));
     return rs_torch_keep_own(r->catalog, &text, r->err);
 }

@@ -9,7 +9,6 @@
 #define LEAST_DEFAULT_BUCKET 40000000
 #define DEFAULT_BUCKET_FOR_EACH_RANK 1000000
 #define GROUP "optimizer.distributed.dp_group_idx_"
-#define SETTINGS GROUP "0.optimizer/shard_0_1"
 #define SAMPLED_ELEMENTS 8
 
 static const rs_view *view_at(const rs_megatron_reader *r, size_t view) {
@@ -23,15 +22,16 @@ rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, si
     rs_megatron_cut cut = rs_megatron_cut_of(&r->recipes, whole);
     *out = whole->shape;
     if (r->job.tp > 1 && rs_view_param(whole, &r->catalog->model)->is_opaque)
-        return rs_fail(r->err, RS_EUSAGE,
+        return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s holds each rank's part of '%s', and no rule says how it was cut; give "
                        "--config and --rules",
                        r->catalog->path, whole->name);
     if (cut.axis < 0)
         return RS_OK;
     if (out->dims[cut.axis] % ((uint64_t)r->job.tp * cut.halves) != 0)
-        return rs_fail(r->err, RS_ECORRUPT, "%s: tp %d does not divide '%s', of shape %s",
-                       r->catalog->path, r->job.tp, whole->name, rs_shape_label(out).text);
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: Megatron's tp %d does not divide '%s', of shape %s", r->catalog->path,
+                       r->job.tp, whole->name, rs_shape_label(out).text);
     out->dims[cut.axis] /= r->job.tp;
     return RS_OK;
 }
@@ -65,11 +65,11 @@ rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t vie
 
 /* Each chunk of the pipeline gets as many layers, but for the ends. */
 static rs_status find_chunks(rs_topology *job, const rs_megatron_reader *r, size_t layers) {
-    int64_t ends[2] = {rs_megatron_integer(r, "decoder_first_pipeline_num_layers", 0),
-                       rs_megatron_integer(r, "decoder_last_pipeline_num_layers", 0)};
-    bool extras[2] = {rs_megatron_flag(r, "account_for_embedding_in_pipeline_split"),
-                      rs_megatron_flag(r, "account_for_loss_in_pipeline_split")};
-    if (rs_megatron_flag(r, "pipeline_model_parallel_layout"))
+    int64_t ends[2] = {rs_megatron_integer(r->args, "decoder_first_pipeline_num_layers", 0),
+                       rs_megatron_integer(r->args, "decoder_last_pipeline_num_layers", 0)};
+    bool extras[2] = {rs_megatron_flag(r->args, "account_for_embedding_in_pipeline_split"),
+                      rs_megatron_flag(r->args, "account_for_loss_in_pipeline_split")};
+    if (rs_megatron_flag(r->args, "pipeline_model_parallel_layout"))
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: buckets under a pipeline_model_parallel_layout are not supported; save "
                        "with --dist-ckpt-optim-fully-reshardable",
@@ -87,7 +87,8 @@ static rs_status find_chunks(rs_topology *job, const rs_megatron_reader *r, size
     }
     if (rs_check_stages(job, layers, r->err) == RS_OK)
         return RS_OK;
-    return rs_fail(r->err, RS_ECORRUPT, "%s: its arguments do not place %zu layers on %d stages",
+    return rs_fail(r->err, RS_EUNSUPPORTED,
+                   "%s: Megatron's arguments do not show how %zu layers lie on %d stages",
                    r->catalog->path, layers, job->pp);
 }
 
@@ -140,7 +141,7 @@ static rs_status list_chunk(rs_indices *out, rs_megatron_reader *r, const rs_top
     if (rs_same(rs_py_string(rs_py_get(r->args, "transformer_impl")), "local"))
         return RS_OK;
     move_fused_norms(r, out);
-    if (rs_megatron_flag(r, "moe_grouped_gemm"))
+    if (rs_megatron_flag(r->args, "moe_grouped_gemm"))
         group_experts(r, out);
     return RS_OK;
 }
@@ -188,9 +189,10 @@ static rs_status read_bucket(bucket_reader *b, const rs_dcp_entry *entry, int sl
     uint64_t length = entry->shape.dims[0];
     uint64_t at = 0;
     if (entry->shape.ndim != 1 || entry->dtype != RS_F32)
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s: '%s' is no fp32 vector; the precision-aware optimizer is not supported",
-                       b->dcp->path, entry->key);
+        return rs_fail(
+            r->err, RS_EUNSUPPORTED,
+            "%s: '%s' is no fp32 vector; Megatron's precision-aware optimizer is not supported",
+            b->dcp->path, entry->key);
     RS_SORT(entry->chunks, by_origin);
     while (rs_round_up(at, PARAMETER_ALIGNMENT) < length && b->left > 0) {
         size_t view = b->views->items[--b->left];
@@ -224,9 +226,10 @@ static rs_status find_types(const char **out, const rs_megatron_reader *r, const
         if (end && strstr(entry->key, GROUP))
             return rs_arena_printf(out, r->scratch, r->err, "%.*s", (int)(end - start), start);
     }
-    return rs_fail(r->err, RS_EUNSUPPORTED,
-                   "%s: the optimizer was saved as dp_zero_gather_scatter, which is not supported",
-                   dcp->path);
+    return rs_fail(
+        r->err, RS_EUNSUPPORTED,
+        "%s: Megatron saved the optimizer as dp_zero_gather_scatter, which is not supported",
+        dcp->path);
 }
 
 static rs_status read_buffer(bucket_reader *b, const char *stem, int kind, size_t *buckets) {
@@ -243,30 +246,46 @@ static rs_status read_buffer(bucket_reader *b, const char *stem, int kind, size_
 
 static rs_status check_readable(const rs_megatron_reader *r) {
     if (r->recipes.experts > 0 &&
-        rs_megatron_integer(r, "expert_tensor_parallel_size", r->job.tp) != r->job.tp)
+        rs_megatron_integer(r->args, "expert_tensor_parallel_size", r->job.tp) != r->job.tp)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: buckets under an expert_tensor_parallel_size of its own are not "
                        "supported; have Megatron save it with --dist-ckpt-optim-fully-reshardable",
                        r->catalog->path);
-    if (r->catalog->model.family && !rs_py_is_none(r->args))
+    if (r->catalog->model.family && r->has_args)
         return RS_OK;
-    return rs_fail(
-        r->err, RS_EUSAGE,
-        "%s: the optimizer's buckets name no parameters, so reading them needs the job's "
-        "arguments and the model's rules; give --config and --rules, or have Megatron "
-        "save it with --dist-ckpt-optim-fully-reshardable",
-        r->catalog->path);
+    return rs_fail(r->err, RS_EUNSUPPORTED,
+                   "%s: the optimizer's buckets name no parameters, so reading them needs %s; or "
+                   "have Megatron save it with --dist-ckpt-optim-fully-reshardable",
+                   r->catalog->path,
+                   r->has_args ? "the model's --config and --rules"
+                               : "the job's args, which it does not hold");
+}
+
+/* Each member of an optimizer's state_dict is an object, and so is the size of each bucket. */
+static rs_status read_member(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dcp_entry *entry) {
+    const char *name = rs_megatron_unchained(entry->key);
+    rs_megatron_member member = {.optimizer = rs_starts_with(entry->key, "chained_1.")};
+    if (entry->is_tensor || !rs_starts_with(name, GROUP "0.") || strstr(name, "per_bucket_numel"))
+        return RS_OK;
+    name += strlen(GROUP "0.");
+    RS_TRY(rs_arena_printf(&member.key, r->scratch, r->err, "%.*s", (int)strcspn(name, "/"), name));
+    RS_TRY(rs_dcp_open(&member.archive, dcp, entry, r->scratch, r->err));
+    RS_PUSH(r->members, member, r->scratch, r->err);
+    if (!rs_same(member.key, "optimizer"))
+        return RS_OK;
+    return rs_megatron_read_groups(r, &member.archive, rs_py_at(member.archive.root, 0));
 }
 
 static rs_status read_settings(rs_megatron_reader *r, const rs_dcp *dcp, size_t buckets) {
-    const rs_dcp_entry *item = rs_dcp_find(dcp, r->job.ep > 1 ? "chained_0." SETTINGS : SETTINGS);
-    rs_torch_archive archive;
+    for (int optimizer = 0; optimizer < RS_MEGATRON_MOST_OPTIMIZERS; optimizer++)
+        RS_EACH (entry, dcp->entries)
+            if (rs_starts_with(entry->key, "chained_1.") == optimizer)
+                RS_TRY(read_member(r, dcp, entry));
     RS_EACH (entry, dcp->entries)
         buckets -= entry->is_tensor && strstr(entry->key, GROUP);
-    if (!item || buckets != 0)
+    if (!r->by_decay[true] || buckets != 0)
         return fail_bucket(&(bucket_reader){r, .dcp = dcp}, "optimizer.distributed");
-    RS_TRY(rs_dcp_open(&archive, dcp, item, r->scratch, r->err));
-    return rs_megatron_read_groups(r, &archive, rs_py_at(archive.root, 0));
+    return RS_OK;
 }
 
 /* Each optimizer numbers the ranks that hold different parameters of its own. */
@@ -297,8 +316,8 @@ rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_dcp *dcp) {
     rs_topology job = r->job;
     const char *types = "";
     size_t buckets = 0;
-    RS_TRY(check_readable(r));
     RS_TRY(find_types(&types, r, dcp));
+    RS_TRY(check_readable(r));
     RS_TRY(find_chunks(&job, r, r->recipes.layers));
     for (int chunk = 0; chunk < job.pp * job.vpp; chunk++)
         for (int optimizer = 0; optimizer < rs_megatron_optimizers(r); optimizer++)
@@ -314,15 +333,15 @@ rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_dcp *dcp) {
 static uint64_t bucket_limit(const rs_megatron_reader *r, bool is_first) {
     uint64_t usual =
         rs_max(LEAST_DEFAULT_BUCKET, (uint64_t)DEFAULT_BUCKET_FOR_EACH_RANK * r->job.dp);
-    if (!is_first || !rs_megatron_flag(r, "overlap_grad_reduce"))
+    if (!is_first || !rs_megatron_flag(r->args, "overlap_grad_reduce"))
         return UINT64_MAX;
-    return rs_megatron_integer(r, "ddp_bucket_size", (int64_t)usual);
+    return rs_megatron_integer(r->args, "ddp_bucket_size", (int64_t)usual);
 }
 
 /* With a pipeline, a tied embedding has a bucket to itself. */
 static bool is_shared(const rs_megatron_reader *r, size_t view) {
     const char *name = view_at(r, view)->name;
-    return r->job.pp > 1 && !rs_megatron_flag(r, "untie_embeddings_and_output_weights") &&
+    return r->job.pp > 1 && !rs_megatron_flag(r->args, "untie_embeddings_and_output_weights") &&
            (rs_same(name, RS_MEGATRON_EMBEDDING) || rs_same(name, RS_MEGATRON_HEAD));
 }
 
@@ -369,8 +388,18 @@ rs_status rs_megatron_read_joined(rs_megatron_reader *r, const rs_megatron_rank 
         for (int kind = 0; kind < RS_MEGATRON_KINDS; kind++) {
             const char *key = rs_megatron_kinds[kind];
             rs_torch_tensor buffer;
+            if (!rs_py_get(rs_py_at(by_type, 0), key))
+                return rs_fail(r->err, RS_EUNSUPPORTED,
+                               "%s has no '%s'; that is not supported for Megatron's distributed "
+                               "optimizer",
+                               archive->file->path, key);
             RS_TRY(rs_torch_tensor_of(&buffer, archive, rs_py_get(rs_py_at(by_type, 0), key), key,
                                       r->err));
+            if (buffer.dtype != RS_F32)
+                return rs_fail(r->err, RS_EUNSUPPORTED,
+                               "%s: '%s' is not fp32; Megatron's precision-aware optimizer is not "
+                               "supported",
+                               archive->file->path, key);
             RS_TRY(read_joined_buffer(r, rank, chunk, RS_MASTER + kind, &buffer));
         }
     }
@@ -401,7 +430,14 @@ static rs_status read_element(uint32_t *bits, size_t *file, const rs_megatron_re
     return RS_OK;
 }
 
-static rs_status check_element(rs_megatron_reader *r, size_t index, rs_rect at) {
+typedef struct mismatch {
+    int count;
+    rs_rect at; /* the last */
+    size_t files[2];
+} mismatch;
+
+/* Stochastic rounding gives either neighbour of the master. */
+static rs_status compare_element(mismatch *found, rs_megatron_reader *r, size_t index, rs_rect at) {
     const rs_param *param = &r->catalog->model.params.items[index];
     uint32_t weight = 0;
     uint32_t master = 0;
@@ -411,33 +447,49 @@ static rs_status check_element(rs_megatron_reader *r, size_t index, rs_rect at) 
     RS_TRY(read_element(&master, &files[1], r, index, RS_MASTER, at));
     rs_matrix_copy(&(rs_matrix){(char *)&rounded, param->slots[RS_WEIGHT].dtype, 1, 1, 1, 1},
                    &(rs_matrix){(char *)&master, RS_F32, 1, 1, 1, 1});
-    if (weight == rounded || files[0] == RS_NONE || files[1] == RS_NONE)
-        return RS_OK;
-    return rs_fail(r->err, RS_ECORRUPT,
-                   "'%s' in %s is not the rounded master in %s, at [%" PRIu64 ", %" PRIu64
-                   "]: a file is damaged, or the optimizer's state is not in its parameters' "
-                   "places, as when Megatron-Core 0.16 saves several padded buckets as "
-                   "fully_reshardable; --replicas first takes it as it is",
-                   param->name, r->catalog->files.items[files[0]]->path,
-                   r->catalog->files.items[files[1]]->path, at.row, at.col);
+    bool is_nan = (master & INT32_MAX) > UINT32_C(0x7f800000);
+    if (rs_max(weight, rounded) - rs_min(weight, rounded) > 1 && !is_nan && files[0] != RS_NONE &&
+        files[1] != RS_NONE)
+        *found = (mismatch){found->count + 1, at, {files[0], files[1]}};
+    return RS_OK;
+}
+
+/* Buckets that are wrong throughout a parameter are in another order than was assumed. */
+static rs_status fail_master(const rs_megatron_reader *r, const rs_param *param, mismatch found) {
+    bool is_misread = r->has_buckets && found.count > SAMPLED_ELEMENTS / 2;
+    return rs_fail(r->err, is_misread ? RS_EUNSUPPORTED : RS_ECORRUPT,
+                   "'%s' in %s is not the rounded master in %s, at [%" PRIu64 ", %" PRIu64 "]: %s",
+                   param->name, r->catalog->files.items[found.files[0]]->path,
+                   r->catalog->files.items[found.files[1]]->path, found.at.row, found.at.col,
+                   is_misread
+                       ? "the job's layers may order their parameters otherwise. Have Megatron "
+                         "save it with --dist-ckpt-optim-fully-reshardable"
+                       : "a file is damaged, or the optimizer's state is not in its parameters' "
+                         "places, as when Megatron-Core 0.16 saves several padded buckets as "
+                         "fully_reshardable; --replicas first takes it as it is");
 }
 
 rs_status rs_megatron_check_masters(rs_megatron_reader *r) {
     const rs_model *model = &r->catalog->model;
-    if (rs_megatron_flag(r, "fp8_param_gather") || rs_megatron_flag(r, "fp4_param_gather"))
+    if (rs_megatron_flag(r->args, "fp8_param_gather") ||
+        rs_megatron_flag(r->args, "fp4_param_gather"))
         return RS_OK; /* the weights went through fewer bits */
     RS_TRY(rs_catalog_index(r->catalog, r->err));
     RS_EACH (param, model->params) {
         uint64_t elements = rs_shape_elements(&param->shape);
         uint64_t cols = rs_shape_cols(&param->shape);
+        rs_dtype dtype = param->slots[RS_WEIGHT].dtype;
+        mismatch found = {0};
         if (param->slots[RS_MASTER].dtype != RS_F32 || elements == 0 ||
-            !rs_dtype_is_castable(param->slots[RS_WEIGHT].dtype))
+            !rs_dtype_is_castable(dtype) || rs_dtype_size(dtype) > sizeof(uint32_t))
             continue;
         for (uint64_t i = 0; i < SAMPLED_ELEMENTS; i++) {
             uint64_t at = (elements - 1) * i / (SAMPLED_ELEMENTS - 1);
-            RS_TRY(check_element(r, param - model->params.items,
-                                 (rs_rect){at / cols, at % cols, 1, 1}));
+            RS_TRY(compare_element(&found, r, param - model->params.items,
+                                   (rs_rect){at / cols, at % cols, 1, 1}));
         }
+        if (found.count > 0)
+            return fail_master(r, param, found);
     }
     return RS_OK;
 }

@@ -8,6 +8,9 @@
 
 #define MODEL_FILE "model_optim_rng.pt"
 #define OPTIMIZER_FILE "distrib_optim.pt"
+#define EXTRA_STATE "_extra_state"
+#define MASTERS "fp32_from_fp16_params"
+#define EXPERT_STATE "expert-state"
 #define MOST_NUMBERED 100000
 
 /* Without Transformer Engine the norms are modules of their own. */
@@ -19,6 +22,7 @@ static const char *const renamed[][2] = {
 typedef struct reader {
     rs_megatron_reader *r;
     uint64_t *first_layers; /* (pp * vpp + 1) */
+    bool has_ranks;         /* the files were saved by ranks of different numbers */
     rs_cell cell;
     rs_torch_archive archive;
     rs_megatron_rank rank;
@@ -48,8 +52,7 @@ static const rs_py *model_chunk(const reader *l, int virtual_rank) {
 /* The key of a weight, or NULL. */
 static const char *weight_key(const rs_py *model, size_t index) {
     const char *key = rs_py_string(rs_py_key_at(model, index));
-    return key && !rs_py_is_none(rs_py_at(model, index)) && !strstr(key, "_extra_state") ? key
-                                                                                         : NULL;
+    return key && !rs_py_is_none(rs_py_at(model, index)) && !strstr(key, EXTRA_STATE) ? key : NULL;
 }
 
 /* Reads the number after `prefix`, and steps over the dot after it. */
@@ -64,7 +67,7 @@ static bool take_number(uint64_t *out, const char **text, const char *prefix) {
 
 /* Experts are "mlp.experts.local_experts.<number>.x.weight", or "mlp.experts.x.weight<number>". */
 static void put_expert(rs_text *name, const reader *l, const char *rest) {
-    uint64_t each = rs_megatron_integer(l->r, "num_experts", 0) / l->r->job.ep;
+    uint64_t each = rs_megatron_integer(l->r->args, "num_experts", 0) / l->r->job.ep;
     uint64_t expert = 0;
     const char *end = strchr(rest, '\0');
     if (!take_number(&expert, &rest, "local_experts.")) {
@@ -139,10 +142,10 @@ static rs_status place_part(reader *l, size_t view, int slot, const rs_py *value
     rs_shape shape;
     RS_TRY(rs_torch_tensor_of(&part, &l->archive, value, key, r->err));
     RS_TRY(rs_megatron_local_shape(&shape, r, view));
-    if (!rs_shape_equal(&shape, &part.shape))
-        return rs_fail(r->err, RS_ECORRUPT,
+    if (!rs_shape_equal(&shape, &part.shape)) /* if the first rank's differs, all may */
+        return rs_fail(r->err, l->cell.tp > 0 ? RS_ECORRUPT : RS_EUNSUPPORTED,
                        "%s: '%s' has shape %s, but the model's sizes give %s at tp %d; the file is "
-                       "from another model or topology",
+                       "from another job, or the job cuts that tensor in a way of its own",
                        l->archive.file->path, key, rs_shape_label(&part.shape).text,
                        rs_shape_label(&shape).text, r->job.tp);
     return rs_megatron_place_local(r, l->cell.tp, view, slot, &part, 0, 0,
@@ -171,7 +174,7 @@ static rs_status place_weights(reader *l, const rs_py *model, int chunk) {
 static rs_status place_state(reader *l, size_t view, const rs_py *state, const rs_py *master) {
     rs_megatron_reader *r = l->r;
     if (master)
-        RS_TRY(place_part(l, view, RS_MASTER, master, "fp32_from_fp16_params"));
+        RS_TRY(place_part(l, view, RS_MASTER, master, MASTERS));
     for (size_t i = 0; i < rs_py_length(state); i++) {
         const char *key = rs_py_string(rs_py_key_at(state, i));
         int slot;
@@ -186,13 +189,42 @@ static rs_status place_state(reader *l, size_t view, const rs_py *state, const r
     return RS_OK;
 }
 
+/* Parameters are told apart by the shapes of their moments. Before the first step there are none,
+ * nor does SGD have any, so this gives an optimizer that has the masters in their place. */
+static rs_status stand_in_for_moments(rs_py *out, reader *l, const rs_py *outer) {
+    const rs_py *optimizer = rs_megatron_inner(outer);
+    const rs_py *masters = rs_py_get(outer, MASTERS);
+    rs_error *err = l->r->err;
+    rs_py states = {.kind = RS_PY_DICT, .children = {0}};
+    *out = *optimizer;
+    if (!masters || !rs_py_get(optimizer, "param_groups") ||
+        rs_py_get(rs_py_numbered(rs_py_get(optimizer, "state"), 0), "exp_avg"))
+        return RS_OK;
+    for (size_t group = 0; group < rs_py_length(masters); group++) {
+        for (size_t i = 0; i < rs_py_length(rs_py_at(masters, group)); i++) {
+            rs_py *pair;
+            RS_NEW(pair, 2, l->header, err);
+            pair[0] = (rs_py){.kind = RS_PY_INT, .integer = (int64_t)rs_py_length(&states)};
+            pair[1].kind = RS_PY_DICT;
+            RS_TRY(rs_py_set(&pair[1], "exp_avg", *rs_py_at(rs_py_at(masters, group), i), l->header,
+                             err));
+            RS_PUSH(states.children, &pair[0], l->header, err);
+            RS_PUSH(states.children, &pair[1], l->header, err);
+        }
+    }
+    *out = (rs_py){.kind = RS_PY_DICT, .children = {0}};
+    RS_TRY(rs_py_set(out, "param_groups", *rs_py_get(optimizer, "param_groups"), l->header, err));
+    return rs_py_set(out, "state", states, l->header, err);
+}
+
 static rs_status read_plain_optimizer(reader *l, const rs_megatron_rank *rank, const rs_py *outer) {
     rs_megatron_reader *r = l->r;
-    const rs_py *optimizer = rs_py_get(outer, "optimizer") ? rs_py_get(outer, "optimizer") : outer;
+    const rs_py *optimizer = rs_megatron_inner(outer);
     const rs_py *groups = rs_py_get(optimizer, "param_groups");
     RS_ARRAY(rs_shape) shapes = {0};
     rs_indices views = {0};
     rs_indices numbered = {0};
+    rs_py to_number;
     RS_EACH (chunk, rank->chunks) {
         RS_EACH (view, *chunk) {
             rs_shape shape;
@@ -201,10 +233,11 @@ static rs_status read_plain_optimizer(reader *l, const rs_megatron_rank *rank, c
             RS_PUSH(views, *view, l->header, r->err);
         }
     }
-    RS_TRY(rs_torch_number_params(&numbered, &l->archive, optimizer, shapes.items, shapes.count,
+    RS_TRY(stand_in_for_moments(&to_number, l, outer));
+    RS_TRY(rs_torch_number_params(&numbered, &l->archive, &to_number, shapes.items, shapes.count,
                                   l->header, r->err));
     for (size_t group = 0, number = 0; group < rs_py_length(groups) && views.items; group++) {
-        const rs_py *masters = rs_py_at(rs_py_get(outer, "fp32_from_fp16_params"), group);
+        const rs_py *masters = rs_py_at(rs_py_get(outer, MASTERS), group);
         size_t count = rs_py_length(rs_py_get(rs_py_at(groups, group), "params"));
         if (masters && rs_py_length(masters) != count)
             return rs_fail(r->err, RS_EUNSUPPORTED,
@@ -238,7 +271,7 @@ static rs_status read_one_optimizer(reader *l, int optimizer, const rs_py *state
         RS_TRY(rs_megatron_select(&views, r, chunk, optimizer, l->header));
         RS_PUSH(rank.chunks, views, l->header, r->err);
     }
-    if (!rs_megatron_flag(r, "use_distributed_optimizer"))
+    if (!rs_megatron_flag(r->args, "use_distributed_optimizer"))
         return read_plain_optimizer(l, &rank, state);
     rs_torch_archive joined;
     RS_TRY(load(&joined, l, OPTIMIZER_FILE));
@@ -251,41 +284,168 @@ static rs_status read_one_optimizer(reader *l, int optimizer, const rs_py *state
 static rs_status read_optimizer(reader *l) {
     rs_megatron_reader *r = l->r;
     const rs_py *outer = rs_py_get(l->archive.root, "optimizer");
-    int64_t iterations[2] = {0, 0};
-    rs_py_integer(&iterations[0], rs_py_get(r->state, "iteration"));
-    rs_py_integer(&iterations[1], rs_py_get(l->archive.root, "iteration"));
-    if (iterations[0] != iterations[1])
-        return rs_fail(r->err, RS_ECORRUPT, "%s is of step %" PRId64 ", but %s is of step %" PRId64,
-                       l->archive.file->path, iterations[1], r->common.file->path, iterations[0]);
-    for (int i = 0; i < rs_megatron_optimizers(r) && !rs_py_is_none(outer); i++)
+    if (r->options->skips_optimizer || rs_py_is_none(outer))
+        return RS_OK;
+    RS_TRY(rs_megatron_check_optimizer(r));
+    for (int i = 0; i < rs_megatron_optimizers(r); i++)
         RS_TRY(read_one_optimizer(l, i, of_optimizer(r, outer, i)));
     return RS_OK;
 }
 
+/* ---- Whether a file is in its place. ---- */
+
+static int64_t rank_of(const rs_py *state) {
+    return rs_megatron_integer(rs_py_get(state, "args"), "rank", RS_UNKNOWN);
+}
+
+/* Megatron numbers ranks by tp first and by pp last, and those of experts by their own tp, then ep.
+ */
+static bool fits_rank(const reader *l, uint64_t rank) {
+    const rs_py *args = l->r->args;
+    const rs_topology *job = &l->r->job;
+    uint64_t stage_ranks = (uint32_t)rs_megatron_integer(args, "world_size", 0) / job->pp;
+    bool is_usual = stage_ranks > 0 && !rs_megatron_flag(args, "use_tp_pp_dp_mapping");
+    return (int)(rank % job->tp) == l->cell.tp &&
+           (!is_usual || (rank / stage_ranks == (uint64_t)l->cell.pp &&
+                          (int)(rank / job->tp % job->ep) == l->cell.ep));
+}
+
+/* Each rank saves its own number in args. A converter gives all files the same one, which shows
+ * nothing, but the first stage must still have the embedding. */
+static rs_status check_place(const reader *l) {
+    const rs_megatron_reader *r = l->r;
+    int64_t iteration = rs_megatron_integer(l->archive.root, "iteration", 0);
+    int64_t rank = rank_of(l->archive.root);
+    const char *path = l->archive.file->path;
+    if (iteration != rs_megatron_integer(r->state, "iteration", 0))
+        return rs_fail(r->err, RS_ECORRUPT, "%s is of step %" PRId64 ", but %s is of step %" PRId64,
+                       path, iteration, r->common.file->path,
+                       rs_megatron_integer(r->state, "iteration", 0));
+    if (r->options->trusts_file_names)
+        return RS_OK;
+    if (l->has_ranks && rank >= 0 && !fits_rank(l, rank))
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s was saved by rank %" PRId64 ", which is not that folder's; the ranks' "
+                       "files were swapped or copied over each other",
+                       path, rank);
+    if (l->cell.pp > 0 && rs_py_get(model_chunk(l, 0), RS_MEGATRON_EMBEDDING) &&
+        !rs_py_get(rs_py_get(r->state, r->job.vpp > 1 ? "model0" : "model"), RS_MEGATRON_EMBEDDING))
+        return rs_fail(r->err, RS_ECORRUPT,
+                       "%s has the embedding, and %s has none; the stages' files were swapped",
+                       path, r->common.file->path);
+    return RS_OK;
+}
+
+/* ---- What torch_dist keeps in objects. ---- */
+
+/* Grouped experts share one entry, which torch_dist splits by unpickling it. */
+static rs_status keep_extra_state(reader *l, const char *key, const rs_py *value, int chunk) {
+    rs_megatron_reader *r = l->r;
+    rs_text bytes = {.arena = l->header};
+    const char *module = key;
+    uint64_t layer = 0;
+    RS_TRY(rs_megatron_make_object(&bytes, &l->archive, value, r->err));
+    const char *state = rs_megatron_extra_state(value, &bytes);
+    if (!state)
+        return RS_OK;
+    if (strstr(key, ".experts.") && rs_catalog_state(r->catalog, EXPERT_STATE))
+        return RS_OK;
+    if (strstr(key, ".experts."))
+        return rs_catalog_declare(r->catalog, (rs_extra_state){.name = EXPERT_STATE}, r->err,
+                                  "the experts' " EXTRA_STATE ", such as their fp8 scales");
+    if (take_number(&layer, &module, RS_MEGATRON_LAYERS))
+        RS_TRY(rs_arena_printf(
+            &key, r->scratch, r->err, RS_MEGATRON_LAYERS "%s/shard_%" PRIu64 "_%" PRIu64, module,
+            l->first_layers[chunk] + layer, l->first_layers[(size_t)r->job.pp * r->job.vpp]));
+    else
+        RS_TRY(rs_arena_printf(&key, r->scratch, r->err, "%s/shard_0_1", key));
+    return rs_megatron_keep_object(r, key, state, &bytes);
+}
+
+static rs_status keep_extra_states(reader *l, const rs_py *model, int chunk) {
+    for (size_t i = 0; i < rs_py_length(model) && l->cell.tp == 0; i++) {
+        const char *key = rs_py_string(rs_py_key_at(model, i));
+        if (key && strstr(key, EXTRA_STATE) && !rs_py_is_none(rs_py_at(model, i)) &&
+            (l->cell.ep == 0 || strstr(key, ".experts.")))
+            RS_TRY(keep_extra_state(l, key, rs_py_at(model, i), chunk));
+    }
+    return RS_OK;
+}
+
+/* Every data-parallel rank loads the state in its file. Newer releases ask for an object for each
+ * of them, and older ones for one in all. */
+static rs_status keep_random_state(reader *l) {
+    rs_megatron_reader *r = l->r;
+    const rs_py *value = rs_py_get(l->archive.root, RS_MEGATRON_RANDOM);
+    uint64_t replicas =
+        (uint32_t)rs_megatron_integer(r->args, "world_size", 0) / r->job.tp / r->job.pp;
+    rs_text bytes = {.arena = l->header};
+    const char *key;
+    if (rs_py_is_none(value))
+        return RS_OK;
+    r->omits_random |= r->job.ep > 1 || replicas > RS_MAX_DEGREE;
+    if (r->omits_random)
+        return RS_OK;
+    RS_TRY(rs_megatron_make_object(&bytes, &l->archive, value, r->err));
+    RS_TRY(rs_arena_printf(&key, r->scratch, r->err, RS_MEGATRON_RANDOM "/shard_%d.%d_%d.%d",
+                           l->cell.pp, l->cell.tp, r->job.pp, r->job.tp));
+    RS_TRY(rs_megatron_keep_object(r, key, NULL, &bytes));
+    for (uint64_t replica = 0; replica < replicas; replica++) {
+        RS_TRY(rs_arena_printf(&key, r->scratch, r->err,
+                               RS_MEGATRON_RANDOM "/shard_%d.%d.%" PRIu64 "_%d.%d.%" PRIu64,
+                               l->cell.pp, l->cell.tp, replica, r->job.pp, r->job.tp, replicas));
+        RS_TRY(rs_megatron_keep_object(r, key, NULL, &bytes));
+    }
+    return RS_OK;
+}
+
+/* ---- Visiting the files. ---- */
+
 typedef rs_status visitor(reader *l, const rs_py *model, int chunk);
 
-static rs_status visit_file(reader of_file, visitor *visit, rs_arena *header) {
-    reader *l = &of_file;
+static rs_status visit_file(reader *l, visitor *visit, rs_arena *header) {
     const rs_topology *job = &l->r->job;
     l->header = header;
     l->rank = (rs_megatron_rank){l->cell.tp, .pp = l->cell.pp};
     RS_TRY(load(&l->archive, l, MODEL_FILE));
+    l->has_ranks |= rank_of(l->archive.root) != rank_of(l->r->state);
+    RS_TRY(check_place(l));
     for (int virtual_rank = 0; virtual_rank < job->vpp; virtual_rank++) {
         const rs_py *model = model_chunk(l, virtual_rank);
+        int chunk = virtual_rank * job->pp + l->cell.pp;
         if (!model || rs_py_get(model, "language_model"))
             return rs_fail(l->r->err, RS_EUNSUPPORTED, "%s holds no model of Megatron-Core's",
                            l->archive.file->path);
-        RS_TRY(visit(l, model, virtual_rank * job->pp + l->cell.pp));
+        RS_TRY(visit(l, model, chunk));
+        if (visit == place_weights)
+            RS_TRY(keep_extra_states(l, model, chunk));
     }
-    return visit == place_weights ? read_optimizer(l) : RS_OK;
+    if (visit != place_weights)
+        return RS_OK;
+    RS_TRY(keep_random_state(l));
+    return read_optimizer(l);
 }
 
 static rs_status visit_files(reader *l, visitor *visit) {
     for (int index = 0; index < rs_cell_count(&l->r->job); index++) {
         l->cell = rs_cell_at(&l->r->job, index);
-        if (l->cell.tp == 0 || visit == place_weights)
-            RS_TRY_IN_SCRATCH(header, visit_file(*l, visit, &header));
+        if (l->cell.tp == 0 || visit != sight_weights)
+            RS_TRY_IN_SCRATCH(header, visit_file(l, visit, &header));
     }
+    return RS_OK;
+}
+
+static rs_status check_supported(const rs_megatron_reader *r) {
+    if (!r->has_args)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s has no args, which give the topology of Megatron's rank files",
+                       r->common.file->path);
+    if (rs_megatron_flag(r->args, "num_experts") &&
+        rs_megatron_integer(r->args, "expert_tensor_parallel_size", r->job.tp) != r->job.tp)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: rank files under an expert_tensor_parallel_size of its own are not "
+                       "supported; have Megatron save it as torch_dist",
+                       r->catalog->path);
     return RS_OK;
 }
 
@@ -297,9 +457,7 @@ rs_status rs_megatron_read_legacy(rs_megatron_reader *r) {
     RS_TRY(rs_step_folder_load(&r->common, &r->folder, first, r->scratch, r->err));
     r->state = r->common.root;
     RS_TRY(rs_megatron_read_args(r));
-    if (rs_py_is_none(r->args))
-        return rs_fail(r->err, RS_EUNSUPPORTED, "%s has no args, which give its topology",
-                       r->common.file->path);
+    RS_TRY(check_supported(r));
     size_t chunks = (size_t)r->job.pp * r->job.vpp;
     RS_NEW(l.first_layers, chunks + 1, r->scratch, r->err);
     RS_TRY(visit_files(&l, count_layers));
@@ -307,8 +465,5 @@ rs_status rs_megatron_read_legacy(rs_megatron_reader *r) {
         l.first_layers[chunk + 1] += l.first_layers[chunk];
     RS_TRY(visit_files(&l, sight_weights));
     RS_TRY(rs_megatron_bind(r));
-    RS_TRY(visit_files(&l, place_weights));
-    const rs_py *outer = of_optimizer(r, rs_py_get(r->state, "optimizer"), 0);
-    const rs_py *inner = rs_py_get(outer, "optimizer");
-    return rs_megatron_read_groups(r, &r->common, inner ? inner : outer);
+    return visit_files(&l, place_weights);
 }

@@ -5,36 +5,97 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define COMMON_FILE "common.pt"
-#define COMMON_ITEM "common_state/shard_0_1"
 #define OPTIMIZER "optimizer."
 #define STATE OPTIMIZER "state."
+#define BUCKETS OPTIMIZER "distributed."
 #define MOST_STACKED 1000000
 
-static bool probe(const rs_source *source) {
+/* ---- Finding the iteration. ---- */
+
+int64_t rs_megatron_iteration_in(const char *name) {
+    const char *digits = rs_starts_with(name, "iter_") ? name + strlen("iter_") : "";
+    size_t length = strspn(digits, "0123456789");
+    if (length >= 7 && length < 19 && !digits[length])
+        return strtoll(digits, NULL, 10);
+    return rs_same(name, RS_MEGATRON_RELEASE) ? 0 : -1;
+}
+
+/* `earlier` has the files of a save that is known to have come first, whatever its number. */
+static const char *newest_iteration(const rs_source *source, const json_object *earlier) {
+    const char *first = rs_json_first(earlier).key;
+    const char *newest = NULL;
+    RS_EACH (name, source->names)
+        if (rs_megatron_iteration_in(*name) > (newest ? rs_megatron_iteration_in(newest) : -1) &&
+            !(first && rs_starts_with(first, *name)))
+            newest = *name;
+    return newest;
+}
+
+static bool is_iteration(const rs_source *source) {
     RS_EACH (name, source->names)
         if (rs_starts_with(*name, "mp_rank_00") && !strchr(*name, '.'))
             return true;
-    return rs_source_has(source, RS_MEGATRON_POINTER) ||
-           (rs_source_has(source, "metadata.json") && rs_source_has(source, RS_DCP_METADATA));
+    return rs_source_has(source, RS_MEGATRON_BACKENDS) &&
+           (rs_source_has(source, RS_DCP_METADATA) || rs_source_has(source, RS_MEGATRON_COMMON));
+}
+
+/* Other tools, such as verl, write the same pointer file beside folders of other names. */
+static bool probe(const rs_source *source) {
+    return is_iteration(source) ||
+           (rs_source_has(source, RS_MEGATRON_POINTER) && newest_iteration(source, NULL));
+}
+
+static rs_status locate_iteration(const char **path, const rs_source *source, rs_error *err) {
+    const char *newest = newest_iteration(source, NULL);
+    (void)path;
+    if (!newest || rs_same(newest, RS_MEGATRON_RELEASE))
+        return RS_OK;
+    return rs_fail(err, RS_EUSAGE,
+                   "%s has no " RS_MEGATRON_POINTER
+                   " to say which iteration is complete; give one, "
+                   "such as the newest, %s/%s",
+                   source->folder, source->folder, newest);
 }
 
 static rs_status current_step(const char **name, rs_source *source, rs_error *err) {
     if (!rs_source_has(source, RS_MEGATRON_POINTER))
         return RS_OK;
     RS_TRY(rs_read_pointer(name, source, RS_MEGATRON_POINTER, err));
-    if (!isdigit((unsigned char)**name))
+    if ((*name)[strspn(*name, "0123456789")])
         return RS_OK;
     return rs_arena_printf(name, source->catalog->arena, err, "iter_%07llu",
                            strtoull(*name, NULL, 10));
 }
 
+/* A newer folder than the pointer's is an unfinished save, or one that the run was set back from.
+ * Only the user knows which of the two steps is wanted. But a job that fine-tunes from our folder
+ * may count from 0 again, and then our reshard.json has been passed over. */
 static rs_status enter(rs_megatron_reader *r, rs_source *source) {
+    const char *path = source->catalog->path;
     const char *name = NULL;
-    size_t file;
-    RS_TRY(current_step(&name, source, r->err));
-    if (rs_source_has(source, "latest_train_state.pt")) /* a copy of the step's own */
-        RS_TRY(rs_source_use(&file, source, "latest_train_state.pt", r->err));
+    json_object *outdated = NULL;
+    if (!source->manifest)
+        RS_TRY(rs_source_json(&outdated, source, "reshard.json", r->scratch, r->err));
+    const char *newest = newest_iteration(source, rs_json_get(outdated, "files"));
+    if (!newest && is_iteration(source))
+        return rs_step_folder_enter(&r->folder, source, NULL, r->err);
+    rs_status status = current_step(&name, source, r->err);
+    if (status == RS_OK && name &&
+        (rs_megatron_iteration_in(name) < 0 || !rs_source_has(source, name)))
+        status = rs_fail(r->err, RS_ECORRUPT,
+                         "%s/" RS_MEGATRON_POINTER " names %s, and that iteration is missing", path,
+                         name);
+    if (status == RS_ECORRUPT && newest)
+        return rs_advise(r->err, "; the newest one there is %s/%s", path, newest);
+    RS_TRY(status);
+    if (name && newest && rs_megatron_iteration_in(newest) > rs_megatron_iteration_in(name))
+        return rs_fail(r->err, RS_EUSAGE,
+                       "%s/" RS_MEGATRON_POINTER " names %s, but %s is newer: its save is "
+                       "unfinished, or the run was set back. Give %s/%s or %s/%s",
+                       path, name, newest, path, name, path, newest);
+    RS_EACH (other, source->names)
+        if (rs_megatron_iteration_in(*other) >= 0 && !rs_same(*other, name))
+            RS_TRY(rs_source_ignore(source, *other, r->err));
     return rs_step_folder_enter(&r->folder, source, name, r->err);
 }
 
@@ -65,7 +126,8 @@ static rs_status describe_stack(stack *out, const rs_megatron_reader *r, const c
             rs_shape_push(&out->each, shape->dims[axis]);
     }
     if (shape->ndim < out->axes || out->count > MOST_STACKED)
-        return rs_fail(r->err, RS_ECORRUPT, "%s: '%s' has shape %s, which is no stack of layers",
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: Megatron saved '%s' with shape %s, which is no stack of layers",
                        r->catalog->path, key, rs_shape_label(shape).text);
     return RS_OK;
 }
@@ -146,49 +208,79 @@ static rs_status place_entry(rs_megatron_reader *r, const rs_dcp *dcp, const rs_
 
 /* ---- torch_dist. ---- */
 
-/* An optimizer that is one of a chain may put "chained_<number>." before its keys. */
-static const char *unchained(const char *key) {
-    return rs_starts_with(key, "chained_") && strchr(key, '.') ? strchr(key, '.') + 1 : key;
+static bool is_of_optimizer(const rs_dcp_entry *entry) {
+    return rs_starts_with(rs_megatron_unchained(entry->key), OPTIMIZER);
 }
 
 static bool is_weight(const rs_dcp_entry *entry) {
-    return entry->is_tensor && !rs_starts_with(unchained(entry->key), OPTIMIZER) &&
-           !strstr(entry->key, "._extra_state");
+    return entry->is_tensor && !is_of_optimizer(entry) && !strstr(entry->key, "._extra_state");
 }
 
 static rs_status read_state(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dcp_entry *entry) {
-    const char *kind = unchained(entry->key) + strlen(STATE);
-    const char *key = strchr(kind, '.');
+    const char *kind = rs_megatron_unchained(entry->key);
+    const char *key = rs_starts_with(kind, STATE) ? strchr(kind + strlen(STATE), '.') : NULL;
+    const rs_dcp_entry *weight = key ? rs_dcp_find(dcp, key + 1) : NULL;
     int slot = RS_MASTER;
-    if (!key)
-        return rs_note(r->catalog, r->err, "dropped '%s'", entry->key);
+    if (!weight || !entry->is_tensor || !rs_shape_equal(&weight->shape, &entry->shape))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: '%s' is not shaped like a weight. Such state, which Megatron saves as "
+                       "fully_sharded_model_space before Core 0.14, is not supported",
+                       dcp->path, entry->key);
+    kind += strlen(STATE);
     RS_TRY(rs_arena_printf(&kind, r->scratch, r->err, "%.*s", (int)(key - kind), kind));
     if (!rs_same(kind, "param") && !rs_same(kind, "fp32_param"))
         RS_TRY(rs_torch_slot(&slot, r->catalog, kind, r->err));
-    const rs_dcp_entry *weight = rs_dcp_find(dcp, key + 1);
-    if (!weight || !rs_shape_equal(&weight->shape, &entry->shape))
+    if (slot == RS_MASTER ? entry->dtype != RS_F32 : !rs_dtype_is_castable(entry->dtype))
         return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s: '%s' is not shaped like a weight; fully_sharded_model_space is not "
+                       "%s: '%s' is not fp32; Megatron's precision-aware optimizer is not "
                        "supported",
-                       dcp->path, entry->key);
-    if (slot == RS_MASTER && entry->dtype != RS_F32)
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s: '%s' is not fp32; the precision-aware optimizer is not supported",
                        dcp->path, entry->key);
     return place_entry(r, dcp, entry, key + 1, slot);
 }
 
+static rs_status read_optimizer(rs_megatron_reader *r, const rs_dcp *dcp) {
+    RS_TRY(rs_megatron_check_optimizer(r));
+    RS_EACH (entry, dcp->entries)
+        if (is_of_optimizer(entry) && !rs_starts_with(rs_megatron_unchained(entry->key), BUCKETS))
+            RS_TRY(read_state(r, dcp, entry));
+    return r->has_buckets ? rs_megatron_read_buckets(r, dcp) : RS_OK;
+}
+
+/* Megatron's other formats keep their iterations in the same folders. */
+static rs_status check_backend(const rs_megatron_reader *r) {
+    const rs_attachment *file =
+        rs_catalog_attachment(r->catalog, RS_MEGATRON_KEPT RS_MEGATRON_BACKENDS);
+    json_object *backends = NULL;
+    if (file)
+        RS_TRY(rs_json_load(&backends, file->file, r->scratch, r->err));
+    const char *backend = rs_json_string(rs_json_get(backends, "sharded_backend"));
+    if (backend && !rs_same(backend, "torch_dist"))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s was saved by Megatron as %s, which is not supported", r->catalog->path,
+                       backend);
+    return RS_OK;
+}
+
 static rs_status open_common(rs_megatron_reader *r, const rs_dcp *dcp) {
-    const rs_dcp_entry *item = rs_dcp_find(dcp, COMMON_ITEM);
-    size_t file;
-    if (rs_step_folder_find(&r->folder, "metadata.json"))
-        RS_TRY(rs_step_folder_use(&file, &r->folder, "metadata.json", r->err));
-    RS_TRY(item ? rs_dcp_open(&r->common, dcp, item, r->scratch, r->err)
-                : rs_step_folder_load(&r->common, &r->folder, COMMON_FILE, r->scratch, r->err));
+    const rs_dcp_entry *item = rs_dcp_find(dcp, RS_MEGATRON_COMMON_ITEM);
+    if (!item && rs_dcp_find(dcp, "checkpoint_version"))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s was saved by Megatron as torch_dcp or fsdp_dtensor, which is not "
+                       "supported",
+                       r->catalog->path);
+    RS_TRY(
+        item ? rs_dcp_open(&r->common, dcp, item, r->scratch, r->err)
+             : rs_step_folder_load(&r->common, &r->folder, RS_MEGATRON_COMMON, r->scratch, r->err));
     r->state = item ? rs_py_at(r->common.root, 0) : r->common.root;
+    r->has_common_item = item != NULL;
+    r->has_old_classes = dcp->has_old_classes;
+    if (!r->state || r->state->kind != RS_PY_DICT)
+        return rs_fail(r->err, RS_EUNSUPPORTED, "%s holds no common state of Megatron's",
+                       r->common.file->path);
     if (rs_py_is_true(rs_py_get(rs_py_get(r->state, "content_metadata"), "singleton_local_shards")))
         return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s was saved with singleton_local_shards, which is not supported",
+                       "%s was saved by Megatron with singleton_local_shards, which is not "
+                       "supported",
                        r->catalog->path);
     return rs_megatron_read_args(r);
 }
@@ -196,52 +288,96 @@ static rs_status open_common(rs_megatron_reader *r, const rs_dcp *dcp) {
 /* The last stage trains a copy of a tied embedding, which only the buckets hold. */
 static rs_status sight_tied_copy(rs_megatron_reader *r, const rs_dcp *dcp) {
     const rs_dcp_entry *embedding = rs_dcp_find(dcp, RS_MEGATRON_EMBEDDING);
-    if (!embedding || r->job.pp == 1 || !r->catalog->model.family ||
-        rs_megatron_flag(r, "untie_embeddings_and_output_weights"))
+    if (!embedding || r->job.pp == 1 || !r->catalog->model.family || !r->has_args ||
+        rs_megatron_flag(r->args, "untie_embeddings_and_output_weights"))
         return RS_OK;
     return rs_megatron_sight(r, RS_MEGATRON_HEAD, &embedding->shape, dcp->path);
 }
 
 static rs_status read_distributed(rs_megatron_reader *r) {
+    bool reads_optimizer = !r->options->skips_optimizer;
     rs_dcp dcp;
-    bool has_buckets = false;
+    RS_TRY(check_backend(r));
     RS_TRY(rs_dcp_load(&dcp, &r->folder, r->scratch, r->err));
     RS_TRY(open_common(r, &dcp));
     RS_EACH (entry, dcp.entries) {
-        has_buckets |= rs_starts_with(unchained(entry->key), OPTIMIZER "distributed.");
-        if (is_weight(entry))
-            RS_TRY(sight_stack(r, &dcp, entry));
+        r->has_buckets |=
+            reads_optimizer && rs_starts_with(rs_megatron_unchained(entry->key), BUCKETS);
+        if (!is_weight(entry))
+            continue;
+        RS_TRY(sight_stack(r, &dcp, entry));
+        RS_PUSH(r->weight_keys, entry->key, r->scratch, r->err);
     }
-    if (has_buckets)
+    if (r->has_buckets)
         RS_TRY(sight_tied_copy(r, &dcp));
     RS_TRY(rs_megatron_bind(r));
-    RS_EACH (entry, dcp.entries) {
+    RS_EACH (entry, dcp.entries)
         if (is_weight(entry))
             RS_TRY(place_entry(r, &dcp, entry, entry->key, RS_WEIGHT));
-        else if (entry->is_tensor && rs_starts_with(unchained(entry->key), STATE))
-            RS_TRY(read_state(r, &dcp, entry));
+    if (reads_optimizer)
+        RS_TRY(read_optimizer(r, &dcp));
+    return rs_megatron_keep_objects(r, &dcp);
+}
+
+/* ---- Either form. ---- */
+
+rs_status rs_megatron_check_optimizer(const rs_megatron_reader *r) {
+    const char *name = rs_py_string(rs_py_get(r->args, "optimizer"));
+    bool is_saved = r->has_buckets || !rs_py_is_none(rs_py_get(r->state, "optimizer"));
+    if (is_saved && name && !rs_same(name, "adam") && !rs_same(name, "sgd"))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s was saved by Megatron with --optimizer %s, whose state is not supported",
+                       r->catalog->path, name);
+    return RS_OK;
+}
+
+/* Without the arguments, only the state shows a second kind of optimizer. */
+static rs_status check_one_kind(const rs_megatron_reader *r) {
+    const rs_model *model = &r->catalog->model;
+    const rs_param *first = NULL;
+    RS_EACH (param, model->params) {
+        if (!rs_param_is_trained(param))
+            continue;
+        first = first ? first : param;
+        for (int slot = RS_MOMENT1; slot < model->slot_count; slot++)
+            if (rs_param_has(param, slot) != rs_param_has(first, slot))
+                return rs_fail(r->err, RS_EUNSUPPORTED,
+                               "%s: only one of '%s' and '%s' has a %s. Megatron saves that for "
+                               "two kinds of optimizer, such as Muon and Adam, which is not "
+                               "supported",
+                               r->catalog->path, first->name, param->name, model->slot_names[slot]);
     }
-    if (has_buckets)
-        return rs_megatron_read_buckets(r, &dcp);
-    const rs_py *outer = rs_py_get(r->state, "optimizer");
-    const rs_py *first = rs_py_numbered(outer, 0);
-    return rs_megatron_read_groups(r, &r->common, rs_py_get(first ? first : outer, "optimizer"));
+    return RS_OK;
+}
+
+/* A data loader's state lies in a rank's folder in torch_dist too. */
+static bool is_legacy(const rs_step_folder *folder) {
+    return rs_step_folder_find(folder, "mp_rank_*") &&
+           !rs_step_folder_find(folder, RS_DCP_METADATA) &&
+           !rs_step_folder_find(folder, RS_MEGATRON_BACKENDS);
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_catalog *catalog = source->catalog;
-    rs_megatron_reader r = {catalog, .placer = {.catalog = catalog}, .step = RS_UNKNOWN,
-                            .scratch = scratch, .err = err};
+    rs_megatron_reader r = {.catalog = catalog,
+                            .options = source->options,
+                            .placer = {.catalog = catalog},
+                            .step = RS_UNKNOWN,
+                            .object_bytes = {.arena = catalog->arena},
+                            .scratch = scratch,
+                            .err = err};
     RS_TRY(enter(&r, source));
-    RS_TRY(rs_step_folder_find(&r.folder, "mp_rank_*") ? rs_megatron_read_legacy(&r)
-                                                       : read_distributed(&r));
+    RS_TRY(rs_megatron_keep_side_files(&r));
+    r.is_legacy = is_legacy(&r.folder);
+    RS_TRY(r.is_legacy ? rs_megatron_read_legacy(&r) : read_distributed(&r));
+    RS_TRY(check_one_kind(&r));
     RS_TRY(rs_megatron_read_run(&r));
-    if (!rs_py_is_none(r.args) && !catalog->trusts_replicas)
+    if (r.has_args && !catalog->trusts_replicas)
         RS_TRY(rs_megatron_check_masters(&r));
     /* The views are whole, whatever the job's topology, which only rules can make use of. */
     if (catalog->model.family)
         catalog->layout.topology = r.job;
-    return rs_step_folder_leave(&r.folder, err);
+    return rs_megatron_keep(&r);
 }
 
 static rs_status read_folder(rs_source *source, rs_error *err) {
@@ -254,6 +390,7 @@ const rs_format rs_format_megatron = {
     .framework = RS_MEGATRON,
     .cut_by_loader = RS_HAS_ALL,
     .probe = probe,
+    .locate = locate_iteration,
     .current_step = current_step,
     .read = read_folder,
     .draft = rs_megatron_draft,

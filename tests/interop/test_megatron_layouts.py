@@ -1,13 +1,14 @@
 """Megatron loads our checkpoint under another topology, and we read what it then saves."""
 
 import json
+import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from support import hub
-from support.program import convert, reshard
+from support.program import convert, report, reshard
 from support.torch_files import DATA, needs_megatron
 
 pytestmark = needs_megatron
@@ -74,17 +75,59 @@ def test_the_state_survives_megatrons_own_resharding(python, tmp_path, case):
     reshard("diff", *paths)
 
 
+def test_experts_get_an_optimizer_of_their_own_and_lose_it(python, tmp_path):
+    source = DATA / "megatron-layouts/mixtral-ep2-legacy"
+    options = ["--config", source.with_suffix(".json")]
+    for ep, topology in ((1, "tp1"), (2, "dp2")):
+        ours = convert(source, tmp_path / f"ours{ep}", "--ep", ep, "--dp", ep)
+        flags = f"--flags={EXPERTS} --expert-model-parallel-size {ep} --lr 0.0001"
+        source = tmp_path / f"saved{ep}"
+        python("megatron", SCRIPT, "resume", topology, ours, source, *options, flags)
+        reshard("diff", ours, source)
+
+
+PLAIN = ["--optimizer", "plain"]
+# The source, our flags, and the job's topology and script options.
+RESUMES = {
+    "own-state": ("megatron-more/own-state", "--tp 2", "tp2", [*PLAIN, "--own-state"]),
+    "random-states-of-rank-files": ("megatron/tp2-dp2-legacy", "", "tp2-dp2", []),
+    "plain-rank-files": ("megatron/tp2-pp2-legacy", "--tp 1", "pp2", PLAIN),
+    "buckets": ("megatron/tp2-dp2-buckets", "--tp 1 --dp 1", "tp1", []),
+    "uncounted-samples": ("dcp/dp2", "--to megatron", "tp1", []),
+}
+
+
+@pytest.mark.parametrize("case", RESUMES)
+def test_a_job_resumes_in_its_place_with_the_printed_flags(python, tmp_path, case):
+    source, ours, topology, options = RESUMES[case]
+    config = ["--config", DATA / "megatron/config.json"]
+    result = report("convert", DATA / source, tmp_path / "ours", *ours.split(), *config)
+    flags = shlex.join(shlex.split(result["resume_with"])[2:])  # the script loads it itself
+    options = [*options, *config, "--expect", DATA / "megatron/expected.safetensors"]
+    paths = [tmp_path / "ours", tmp_path / "saved"]
+    script = SCRIPT.with_name("megatron_training.py")
+    said = python("megatron", script, "resume", topology, *paths, *options, f"--flags={flags}")
+    assert "36 samples are consumed, and the schedule is at 36" in said
+    if case != "uncounted-samples":
+        assert "will be ignored" not in said
+
+
 GATHERED = EXPERTS.replace("alltoall", "allgather")  # the other's forward pass needs CUDA streams
 # Changes to a family's tiny config, and the job's topology and flags.
 MODELS = {
     "llama": ({}, "tp2", ""),
+    "llama-linear": (
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}},
+        "tp1",
+        "",
+    ),
     "qwen2": ({}, "tp2", "--add-qkv-bias"),
     "qwen3": ({}, "tp1", "--qk-layernorm"),
     "mixtral": ({}, "tp1", GATHERED),
     "qwen3_moe": (
         {"mlp_only_layers": [], "norm_topk_prob": False},
         "tp1",
-        f"{GATHERED} --qk-layernorm --moe-ffn-hidden-size 8 --moe-router-pre-softmax",
+        f"{GATHERED} --qk-layernorm --moe-ffn-hidden-size 8",
     ),
 }
 
@@ -93,12 +136,14 @@ MODELS = {
 def test_megatron_computes_the_same_logits(python, transformers, tiny, tmp_path, family):
     """The way back starts from Megatron's own save, so its arguments give the config."""
     changes, topology, flags = MODELS[family]
-    original, saved = tiny(family, "bfloat16", **changes), tmp_path / "saved"
+    original, saved = tiny(family.split("-")[0], "bfloat16", **changes), tmp_path / "saved"
     expected = transformers("load", folder=original, tokens=TOKENS)["logits"]
     config = hub.config_of(original)
     config |= {"head_dim": config.get("head_dim") or 4, **config["rope_parameters"]}
     (tmp_path / "job.json").write_text(json.dumps(config))
-    ours = convert(original, tmp_path / "ours", "--to", "megatron", "--tp", topology[2:])
+    ours = tmp_path / "ours"
+    printed = report("convert", original, ours, "--to", "megatron", "--tp", topology[2:])
+    flags += " " + shlex.join(shlex.split(printed["resume_with"])[2:])
     options = ["--config", tmp_path / "job.json", "--tokens", TOKENS, f"--flags={flags}"]
     python("megatron", SCRIPT, "resume", topology, ours, saved, *options)
     logits = np.array(json.loads((saved / "logits.json").read_text()))
