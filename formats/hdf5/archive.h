@@ -20,6 +20,7 @@ typedef struct rs_h5 {
     hid_t id;
     hid_t driver;
     hid_t types[RS_DTYPE_COUNT];
+    hid_t e4m3_float; /* which is only read */
     uint64_t end;     /* of what has been written, or of a file that is read */
     rs_error failure; /* the driver's first */
     /* When the library moves this buffer to or from the file, the driver only notes where, and

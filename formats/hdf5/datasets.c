@@ -15,6 +15,8 @@ static rs_status find_dtype(rs_h5_dataset *d, rs_h5_call *call, hid_t dataset) {
     for (rs_dtype dtype = RS_NO_DTYPE + 1; dtype < RS_DTYPE_COUNT; dtype++)
         if (H5Tequal(type, call->h5->types[dtype]) > 0)
             d->array.dtype = d->coding.dtype = dtype;
+    if (H5Tequal(type, call->h5->e4m3_float) > 0)
+        d->array.dtype = d->coding.dtype = RS_F8_E4M3;
     if (d->array.dtype == RS_NO_DTYPE)
         return rs_fail(call->err, RS_EUNSUPPORTED, "its type is no known float, integer or bool");
     return RS_OK;

@@ -82,6 +82,16 @@ static rs_status narrow(rs_h5_call *call, hid_t type, rs_dtype dtype) {
     return RS_OK;
 }
 
+/* HDF5 takes the top exponent of E4M3 for infinity, so other programs would misread magnitudes from
+ * 256 up. The float is read, but what is written is a record with the bits. */
+static rs_status wrap_e4m3(rs_h5_call *call) {
+    rs_h5 *h5 = call->h5;
+    h5->e4m3_float = h5->types[RS_F8_E4M3];
+    RS_H5_TRY(call, h5->types[RS_F8_E4M3] = H5Tcreate(H5T_COMPOUND, 1));
+    RS_H5_TRY(call, H5Tinsert(h5->types[RS_F8_E4M3], "float8_e4m3fn", 0, H5T_STD_U8LE));
+    return RS_OK;
+}
+
 /* bool and complex64 are the enumeration and the compound that h5py makes of numpy's. */
 static rs_status make_types(rs_h5_call *call) {
     const hid_t standard[RS_DTYPE_COUNT] = {
@@ -104,7 +114,7 @@ static rs_status make_types(rs_h5_call *call) {
     RS_H5_TRY(call, H5Tenum_insert(types[RS_BOOL], "TRUE", &(int8_t){1}));
     RS_H5_TRY(call, H5Tinsert(types[RS_C64], "r", 0, H5T_IEEE_F32LE));
     RS_H5_TRY(call, H5Tinsert(types[RS_C64], "i", sizeof(float), H5T_IEEE_F32LE));
-    return RS_OK;
+    return wrap_e4m3(call);
 }
 
 void rs_h5_coordinates(hsize_t *out, const rs_shape *shape, uint64_t row, uint64_t col) {
@@ -168,6 +178,7 @@ static rs_status close_file(rs_h5_call *call, void *unused) {
         rs_h5_explain(call);
     h5->id = 0;
     forget(&h5->driver);
+    forget(&h5->e4m3_float);
     for (int dtype = 0; dtype < RS_DTYPE_COUNT; dtype++)
         forget(&h5->types[dtype]);
     return is_closed ? RS_OK : rs_error_status(call->err);

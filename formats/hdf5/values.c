@@ -51,8 +51,10 @@ static rs_status read_box(rs_h5_call *call, void *state) {
     RS_H5_LET(in_memory, call, H5Screate_simple(array->shape.ndim, count, NULL));
     if (array->shape.ndim > 0)
         RS_H5_TRY(call, H5Sselect_hyperslab(in_file, H5S_SELECT_SET, start, NULL, count, NULL));
-    RS_H5_TRY(call, H5Dread(dataset, call->h5->types[array->dtype], in_memory, in_file, H5P_DEFAULT,
-                            l->dense.data));
+    RS_H5_LET(stored, call, H5Dget_type(dataset));
+    bool is_e4m3_float = array->dtype == RS_F8_E4M3 && H5Tget_class(stored) == H5T_FLOAT;
+    hid_t type = is_e4m3_float ? stored : call->h5->types[array->dtype];
+    RS_H5_TRY(call, H5Dread(dataset, type, in_memory, in_file, H5P_DEFAULT, l->dense.data));
     return RS_OK;
 }
 

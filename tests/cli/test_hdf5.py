@@ -181,6 +181,36 @@ def test_any_name_type_and_shape(mode, tmp_path):
     reshard("diff", tmp_path / "in.safetensors", path)
 
 
+def write_e4m3(path, bits):
+    entry = {"dtype": "F8_E4M3", "shape": bits.shape, "data_offsets": [0, bits.size]}
+    header = json.dumps({"w": entry}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bits.tobytes())
+    return path
+
+
+@MODES
+def test_e4m3_is_no_float_that_others_would_misread(mode, tmp_path):
+    bits = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    source = write_e4m3(tmp_path / "in.safetensors", bits)
+    path = convert(source, tmp_path / "out.h5", *mode)
+    with h5py.File(path) as file:
+        assert np.array_equal(file["w/weight"]["float8_e4m3fn"], bits)
+    reshard("diff", source, path)
+
+
+@pytest.mark.parametrize("chunks", [None, (8, 8)], ids=["contiguous", "chunked"])
+def test_e4m3_is_read_as_a_float_too(chunks, tmp_path):
+    bits = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    e4m3 = h5py.h5t.IEEE_F32LE.copy()
+    e4m3.set_fields(7, 3, 4, 0, 3)
+    e4m3.set_size(1)
+    e4m3.set_ebias(7)
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        dataset = file.create_dataset("w", bits.shape, h5py.Datatype(e4m3), chunks=chunks)
+        dataset.id.write(h5py.h5s.ALL, h5py.h5s.ALL, bits, e4m3)
+    reshard("diff", write_e4m3(tmp_path / "in.safetensors", bits), tmp_path / "in.h5")
+
+
 def test_attached_files_survive(tmp_path):
     source = llama.write(tmp_path / "source", Job(layers=1))
     files = {"tokenizer.model": bytes(range(256)) * 999, "merges.txt": b"", "vocab.txt": b"a"}
