@@ -3,6 +3,7 @@
 
 #include "blank.h"
 #include "checkpoint.h"
+#include "layout/losses.h"
 
 #include <stdlib.h>
 
@@ -19,6 +20,7 @@ static rs_status plan_layout(rs_snapshot *s, const char *config, const rs_option
         return rs_fail(err, RS_EUSAGE,
                        "a snapshot takes no --to, --like or --dialect: it is saved as native, and "
                        "rs_convert makes any other format of that");
+    request.drops = (rs_names){0};
     request.topology.stage_layers = (rs_indices){0};
     RS_EACH (layers, options->request.topology.stage_layers)
         RS_PUSH(request.topology.stage_layers, *layers, &s->arena, err);
@@ -107,6 +109,11 @@ static rs_status set_up(rs_snapshot *s, const char *config, const rs_options *op
     if (options->is_dry_run || options->verifies)
         return rs_fail(err, RS_EUSAGE,
                        "a snapshot takes neither --dry-run nor --verify; rs_verify checks a save");
+    RS_EACH (list, options->request.drops) {
+        const char *copy;
+        RS_TRY(rs_arena_printf(&copy, &s->arena, err, "%s", *list));
+        RS_PUSH(s->drops, copy, &s->arena, err);
+    }
     RS_TRY(plan_layout(s, config, options, err));
     RS_TRY(fit_job(s, options->request.topology.dp, err));
     s->holding.model = &s->whole.model;
@@ -146,6 +153,28 @@ const rs_part *rs_snapshot_part(const rs_snapshot *snapshot, size_t index) {
     return index < snapshot->parts.count ? &snapshot->parts.items[index] : NULL;
 }
 
+static rs_status check_dropped(const rs_snapshot *s, const rs_catalog *source, const char *name,
+                               const char *what, rs_error *err) {
+    if (rs_request_drops(&(rs_request){.drops = s->drops}, name))
+        return RS_OK;
+    return rs_fail(err, RS_EUNSUPPORTED,
+                   "loading %s would lose %s [%s]. To accept that, make the snapshot with the "
+                   "option \"drop\" set to \"%s\"",
+                   source->path, what, name, name);
+}
+
+/* A snapshot of weights alone accepts the loss of training state. */
+static rs_status check_losses(const rs_snapshot *s, const rs_catalog *source, rs_error *err) {
+    bool is_trained = rs_model_is_trained(&s->whole.model);
+    RS_EACH (state, source->extra_states)
+        if (is_trained || state->is_of_model)
+            RS_TRY(check_dropped(s, source, state->name, state->what, err));
+    for (int slot = RS_STANDARD_SLOTS; is_trained && slot < source->model.slot_count; slot++)
+        RS_TRY(check_dropped(s, source, source->model.slot_names[slot],
+                             "a slot that AdamW does not have", err));
+    return RS_OK;
+}
+
 static rs_status load(rs_checkpoint *checkpoint, void *state, rs_error *err) {
     const rs_snapshot *snapshot = state;
     uint64_t bytes_read;
@@ -159,5 +188,6 @@ rs_status rs_snapshot_load(rs_snapshot *snapshot, rs_checkpoint *checkpoint, rs_
     if (rs_holding_check(&snapshot->whole.model, &source->model, err) != RS_OK)
         return rs_wrap(err, "the config %s and the checkpoint %s disagree", snapshot->whole.path,
                        source->path);
+    RS_TRY(check_losses(snapshot, source, err));
     return rs_checkpoint_use(checkpoint, UINT64_MAX, load, snapshot, err);
 }

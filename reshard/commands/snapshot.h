@@ -27,6 +27,7 @@ struct rs_snapshot {
     const rs_io *io;
     rs_resources resources;
     bool replaces;
+    rs_names drops; /* the state that a load may leave behind */
     rs_job job;
     int writers;      /* the ranks after these are replicas */
     rs_catalog whole; /* the model and layout of all ranks; it has no files */

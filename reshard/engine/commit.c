@@ -103,7 +103,10 @@ rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replace
     RS_TRY(rs_commit_name(out, destination, replaces, disk, arena, err));
     rs_commit *commit = *out;
     RS_TRY(rs_destination_check_partial(commit, err));
-    RS_TRY(rs_folder_make(disk, commit->partial, arena, err));
+    if (rs_folder_make(disk, commit->partial, arena, err) != RS_OK)
+        return err->status == RS_EIO && errno == EACCES
+                   ? rs_advise(err, "; give a name inside a folder that you may write to")
+                   : rs_error_status(err);
     RS_TRY(take_lock(commit, err));
     RS_TRY(rs_arena_defer(arena, tidy_up, commit, err));
     RS_TRY(settle_old(commit, err));
@@ -150,8 +153,8 @@ static rs_status inherit_access(const rs_commit *commit, const char *path, rs_er
     RS_TRY(rs_path_kind_of(&kind, commit->disk, commit->destination, err));
     if (kind == RS_PATH_ABSENT || rs_call(io, copy_access, commit->destination, path) == 0)
         return RS_OK;
-    return rs_fail(err, RS_EIO, "cannot keep the mode and group of %s: %s", commit->destination,
-                   strerror(errno));
+    return rs_fail(err, RS_EIO, "cannot keep the mode and group of %s: %s; write to a new name",
+                   commit->destination, strerror(errno));
 }
 
 /* The folder is like DST from the start, so that its files get DST's group, and are never open to

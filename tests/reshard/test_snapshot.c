@@ -181,6 +181,21 @@ static void test_loads_a_frameworks_checkpoint(void **state) {
     rs_report_free(report);
 }
 
+static void test_state_without_a_place_is_not_passed_over(void **state) {
+    scratch *s = *state;
+    saved_by(s, new_world(s, LLAMA, 1, ""), "a");
+    scratch_write(s, "a/ema.pt", "average", 7);
+    rs_checkpoint *checkpoint = open_checkpoint(s, scratch_path(s, "a"));
+    assert_refused(rs_snapshot_load(new_world(s, LLAMA, 1, "")->snapshots[0], checkpoint, &s->err),
+                   &s->err, RS_EUNSUPPORTED, "\"drop\" set to \"ema\"");
+    const char *accepting[] = {"drop=ema", "weights-only"};
+    for (size_t i = 0; i < RS_COUNT(accepting); i++) {
+        world *w = new_world(s, LLAMA, 1, accepting[i]);
+        assert_ok(rs_snapshot_load(w->snapshots[0], checkpoint, &s->err), &s->err);
+        visit_values(w, false);
+    }
+}
+
 static void test_reads_a_box(void **state) {
     static const char name[] = "model.layers.1.mlp.down_proj.weight";
     static const uint64_t start[] = {3, 5};
@@ -262,6 +277,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_another_topology_loads_what_one_saved),
         scratch_test(test_loads_a_frameworks_checkpoint),
+        scratch_test(test_state_without_a_place_is_not_passed_over),
         scratch_test(test_reads_a_box),
         scratch_test(test_one_ranks_mistake_fails_all),
         scratch_test(test_a_lost_connection_commits_nothing_wrong),
