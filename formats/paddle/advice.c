@@ -107,6 +107,19 @@ static rs_status advise_on_decay(rs_target *target, rs_error *err) {
                                              : "leaves out those that were sliced");
 }
 
+/* The Trainer keeps masters for 16-bit weights, and looks for their moments under other keys. */
+static rs_status advise_on_masters(rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    RS_EACH (param, catalog->model.params)
+        if (!rs_source_saved(target) && rs_param_is_trained(param) &&
+            rs_param_master_slot(param) < 0)
+            return rs_note_action(
+                catalog, err,
+                "give the job an optimizer without multi_precision, as the source has "
+                "no master weights; or convert with --dtype fp32");
+    return RS_OK;
+}
+
 rs_status rs_hybrid_finish(rs_target *target, bool is_sharded, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     rs_flags flags;
@@ -118,6 +131,7 @@ rs_status rs_hybrid_finish(rs_target *target, bool is_sharded, rs_error *err) {
     if (catalog->layout.topology.ep > 1)
         RS_TRY(advise_on_experts(target, err));
     RS_TRY(advise_on_stages(catalog, err));
+    RS_TRY(advise_on_masters(target, err));
     if (rs_paddle_resumes(target))
         return advise_on_decay(target, err);
     return rs_note(catalog, err,

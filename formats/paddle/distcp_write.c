@@ -30,9 +30,10 @@ typedef struct writer {
     rs_error *err;
 } writer;
 
-static rs_label data_name(size_t number, const char *extension) {
+static rs_label data_name(const writer *w, size_t number) {
     rs_label name;
-    snprintf(name.text, sizeof name.text, "%zu_0.%s", number, extension);
+    snprintf(name.text, sizeof name.text, "%zu_0.%s", number,
+             w->style->is_safetensors ? "safetensors" : "distcp");
     return name;
 }
 
@@ -57,13 +58,11 @@ static rs_status draft_pickled(writer *w, const char *path, const rs_items *item
 }
 
 static rs_status close_file(open_file *data, writer *w) {
-    bool is_safetensors = w->style->is_safetensors;
     const char *path;
     if (data->items.count == 0)
         return RS_OK;
-    RS_TRY(
-        path_of(&path, w, data_name(data->number, is_safetensors ? "safetensors" : "distcp").text));
-    RS_TRY(is_safetensors
+    RS_TRY(path_of(&path, w, data_name(w, data->number).text));
+    RS_TRY(w->style->is_safetensors
                ? rs_draft_safetensors(w->target, path, &data->items, (const char *[]){NULL}, w->err)
                : draft_pickled(w, path, &data->items));
     *data = (open_file){0};
@@ -114,7 +113,6 @@ static void put_piece(writer *w, const rs_dist_item *part) {
     rs_pickle_end_object(pickle);
 }
 
-/* It names a .distcp file even where the data is in safetensors files. */
 static void put_storage(writer *w, const rs_dist_item *part, size_t number) {
     rs_text *pickle = &w->storage;
     rs_pickle_begin_object(pickle, w->style->module, "LocalTensorIndex");
@@ -128,7 +126,7 @@ static void put_storage(writer *w, const rs_dist_item *part, size_t number) {
         rs_pickle_none(pickle);
     }
     rs_pickle_end_object(pickle);
-    rs_pickle_string(pickle, data_name(number, "distcp").text);
+    rs_pickle_string(pickle, data_name(w, number).text);
 }
 
 static void begin_tensor(writer *w, const char *key) {

@@ -177,7 +177,7 @@ static void add_setting(rs_flags *flags, const char *name, double value) {
         rs_json_put_real(&flags->given, name, value);
 }
 
-/* Whether groups differ in more than the usual exemption from weight decay. */
+/* Whether groups differ in more than the usual exemption from weight decay, or are not AdamW's. */
 static bool has_own_groups(const rs_run_state *run) {
     static const char *const keys[] = {"lr", "betas", "eps"};
     for (size_t i = 0; i < rs_json_length(run->groups); i++) {
@@ -187,7 +187,10 @@ static bool has_own_groups(const rs_run_state *run) {
             if (!json_object_equal(rs_json_get(group, keys[key]),
                                    rs_json_get(rs_json_at(run->groups, 0), keys[key])))
                 return true;
-        if (decay != 0 && decay != run->weight_decay)
+        const json_object *is_decoupled = rs_json_get(group, "decoupled_weight_decay");
+        if (rs_json_is_true(rs_json_get(group, "maximize")) ||
+            (decay != 0 &&
+             (decay != run->weight_decay || (is_decoupled && !rs_json_is_true(is_decoupled)))))
             return true;
     }
     return false;
@@ -206,9 +209,9 @@ static rs_status add_settings(rs_flags *flags, rs_error *err) {
     add_setting(flags, "weight_decay", run->weight_decay);
     if (has_own_groups(run))
         RS_TRY(rs_note_action(catalog, err,
-                              "give the job the source's %zu parameter groups with "
-                              "set_optimizer_grouped_parameters: their settings differ, and "
-                              "Paddle's files have no place for them (reshard.json lists them)",
+                              "give the job an optimizer with the source's %zu parameter group(s), "
+                              "which reshard.json lists: the Trainer's own AdamW has other "
+                              "settings, and Paddle's files have no place for them",
                               rs_json_length(run->groups)));
     return rs_note_action(catalog, err,
                           "give the job the run's schedule (--lr_scheduler_type, --warmup_steps, "

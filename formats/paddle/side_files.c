@@ -231,6 +231,21 @@ static rs_status make_beta_powers(rs_target *target, rs_error *err) {
     return RS_OK;
 }
 
+/* Of PyTorch's optimizers, which record their groups, Paddle has the same state for Adam alone. */
+static rs_status lose_foreign_optimizer(rs_target *target, rs_error *err) {
+    const rs_model *model = &target->catalog.model;
+    RS_EACH (param, model->params) {
+        bool is_adam = rs_param_has(param, RS_MOMENT1) == rs_param_has(param, RS_MOMENT2);
+        for (int slot = RS_STANDARD_SLOTS; slot < model->slot_count; slot++)
+            is_adam &= !rs_param_has(param, slot);
+        if (!is_adam && target->catalog.run.groups)
+            return rs_target_lose(
+                target, RS_STATE_OPTIMIZER, err,
+                "the optimizer state, which for '%s' is not that of Paddle's AdamW", param->name);
+    }
+    return RS_OK;
+}
+
 rs_status rs_paddle_complete_state(rs_target *target, rs_error *err) {
     rs_run_state *run = &target->catalog.run;
     bool is_paddles = rs_source_saved(target) != NULL;
@@ -246,8 +261,10 @@ rs_status rs_paddle_complete_state(rs_target *target, rs_error *err) {
                        "%s has optimizer state but records no step, so a job could not resume from "
                        "it; use --weights-only",
                        target->source->path);
-    if (!is_paddles)
+    if (!is_paddles) {
+        RS_TRY(lose_foreign_optimizer(target, err));
         RS_TRY(make_beta_powers(target, err));
+    }
     return run->scheduler && keeps_scheduler ? RS_OK : make_scheduler(target, err);
 }
 

@@ -251,7 +251,7 @@ static rs_status find_degrees(rs_hybrid_reader *r, census *found) {
     }
     r->is_joined &= topology->tp > 1;
     if (found->weights_name_shards ||
-        (r->names_shards && !r->is_lora && rs_source_has(r->source, RS_META_NAME))) {
+        (r->names_shards && !found->has_weights && rs_source_has(r->source, RS_META_NAME))) {
         size_t file;
         RS_TRY(rs_source_use(&file, r->source, RS_META_NAME, r->err));
         RS_TRY(rs_source_json(&r->meta, r->source, RS_META_NAME, r->catalog->arena, r->err));
@@ -272,8 +272,8 @@ rs_status rs_hybrid_survey(rs_hybrid_reader *r) {
     census found = count_names(r);
     bool should_have_optimizer = rs_source_has(r->source, RS_SCHEDULER_NAME) || is_torn_save(r);
     RS_TRY(refuse_other_layouts(r, &found));
-    r->has_optimizer |=
-        found.weights_name_shards || (should_have_optimizer && !options->wants_weights_only);
+    r->has_optimizer |= (found.weights_name_shards && !r->job.omits_optimizer) ||
+                        (should_have_optimizer && !options->wants_weights_only);
     r->has_optimizer &= !options->skips_optimizer;
     r->names_shards = found.named[RS_AXIS_SHARD] > 0;
     r->names_experts = found.named[RS_AXIS_MOE] > 0;

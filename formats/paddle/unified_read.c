@@ -488,8 +488,6 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     };
     RS_TRY(rs_paddle_read_side_files(&r.saved, source, err));
     RS_NEW(r.saved->unified, 1, r.catalog->arena, err);
-    RS_TRY(
-        rs_source_ignore(source, RS_META_NAME, err)); /* in another format it would be believed */
     RS_TRY(load_sets(&r));
     r.trainer = rs_paddle_find_trainer(source, r.is_saved_as_hf);
     RS_TRY(survey(&r));

@@ -155,7 +155,12 @@ def test_fp16_loss_scale_carries_over(tmp_path):
 
 
 def test_weights_are_copied_and_not_made_again_from_masters(tmp_path):
-    parameters = with_changed("q_proj", lambda p: p.but(weight=p.weight + 1))
+    def round_down(parameter):
+        """As stochastic rounding may."""
+        upper = parameter.state["master"].view("u4") >> 16
+        return parameter.but(weight=upper.astype("u2").view(parameter.weight.dtype))
+
+    parameters = with_changed("q_proj", round_down)
     assert_chain(tmp_path, [Job(), Job(tp=2), Job(sharding=2, plain=True)], parameters)
 
 

@@ -105,7 +105,8 @@ def test_stray_files(source, sample):
                 path.with_name(name).touch()
             path.with_name(".ipynb_checkpoints").mkdir(exist_ok=True)
     assert fingerprint(source) == fingerprint(DATA / sample)
-    assert any("nohup.out" in note for note in report("inspect", source)["notes"])
+    is_export = "huggingface" in sample
+    assert (convert(source, source.with_name("out")) / "nohup.out").exists() != is_export
 
 
 @each_format
@@ -120,7 +121,7 @@ def test_shards_on_another_nodes_disk(source, sample):
     other = source.with_name("other")
     for shard in [*source.rglob(FORMATS[sample])]:
         os.renames(shard, other / shard.relative_to(source))
-    reshard("inspect", source, status=2)
+    reshard("verify", source, status=(1, 2))
     for folders in (source, other), (other, source):
         assert report("verify", *folders)["fingerprint"] == fingerprint(DATA / sample)
 

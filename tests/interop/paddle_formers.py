@@ -66,6 +66,7 @@ def shim_cpu(first_port):
     paddle.Tensor.cuda = lambda self, *a, **k: (
         self.detach().clone()
     )  # the flex loader stages pieces on "the GPU"
+    paddle.Tensor.pin_memory = paddle.Tensor.cuda  # where the EMA is kept
     dist.ParallelEnv._device_id = 0
     adamw, make_group, stores = paddle._C_ops.adamw_, dist.collective._new_process_group_impl, []
 
@@ -112,6 +113,15 @@ def shim_cpu(first_port):
         paddle.assign(total.reshape([group.nranks, -1])[group.rank], out)
         return task
 
+    def add_bf16(x, y):
+        """The EMA adds bf16 weights, for which there is no CPU kernel."""
+        if x.dtype != paddle.bfloat16 or not paddle.is_tensor(y):
+            return add(x, y)
+        return add(x.astype("float32"), y.astype("float32")).astype(x.dtype)
+
+    add, paddle.Tensor.__add__ = paddle.Tensor.__add__, add_bf16
+    all_reduce = dist.stream.all_reduce  # Gloo has no calculation stream
+    dist.stream.all_reduce = lambda *a, **k: all_reduce(*a, **{**k, "use_calc_stream": False})
     paddle._C_ops.adamw_, dist.reduce_scatter = adamw_bf16, reduce_scatter
     dist.collective._new_process_group_impl = group_with_own_store
 
@@ -368,6 +378,7 @@ def launch(a):
             continue
         log = os.open(f"rank{r}.log", os.O_WRONLY | os.O_CREAT)
         os.dup2(log, 1), os.dup2(log, 2), signal.alarm(a.timeout)
+        os.environ.update(FLAGS_selected_gpus=str(r))
         if world > 1:
             os.environ.update(
                 PADDLE_TRAINER_ID=str(r),

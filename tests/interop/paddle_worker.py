@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import json
 import os
+import pickle
 import sys
 import tempfile
 import traceback
@@ -132,12 +133,25 @@ def train(words):
     oracle.main()
 
 
+def read_arguments(path):
+    """What the real classes make of a training_args.bin."""
+    with open(path, "rb") as file:
+        args = pickle.load(file)
+    return {
+        "degrees": [args.tensor_parallel_degree, args.sharding_parallel_degree],
+        "stages": [stage.value for stage in args.sharding],
+        "options": args.sharding_parallel_config,
+        "batch": [args.train_batch_size, args.gradient_accumulation_steps, args.dataset_world_size],
+    }
+
+
 def main():
+    functions = {"start": start, "train": train, "arguments": read_arguments}
     replies, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         name, arguments = json.loads(line)
         try:
-            reply = {"result": {"start": start, "train": train}[name](**arguments)}
+            reply = {"result": functions[name](**arguments)}
         except (Exception, SystemExit):
             reply = {"error": traceback.format_exc()}
         print(json.dumps(reply), file=replies, flush=True)

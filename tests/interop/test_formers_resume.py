@@ -20,6 +20,7 @@ ENVIRONMENTS = {
     "paddleformers-deprecated": "paddleformers",
     "paddleformers-0.4": "paddleformers-0.4",
 }
+SHARDED_IO = '{"save_to_hf":true,"save_sharded_model":true,"load_sharded_model":true}'
 
 thorough = pytest.mark.skipif(
     "RESHARD_LARGE" not in os.environ,
@@ -139,4 +140,41 @@ def test_trainer_resumes_on_another_topology(trainer, tmp_path, dialect, model, 
     assert_same_facts(
         structured.exported_facts(convert(theirs, tmp_path / "theirs.safetensors")),
         structured.logical_facts(logical.read(expected), job),
+    )
+
+
+def test_average_of_the_weights_goes_on(trainer, tmp_path):
+    def start(command, options, *paths):
+        average = '--layers 1 --args {"zcc_save_ema_coef":0.9,"zcc_ema_interval":1}'
+        return trainer("paddleformers", command, "flex", f"{average} {options}", *paths)
+
+    def average(checkpoint):
+        tensors = structured.read_distributed(checkpoint / "ema_state")
+        return logical.facts({key: array for key, array, _ in tensors})
+
+    source = start("save", "--sharding 2 --strategy v2", tmp_path / "source")
+    ours = convert(source, tmp_path / "ours", "--sharding", 2, "--strategy", "v1")
+    resumed = start("resume", "--sharding 2", ours, tmp_path / "resumed")
+    unbroken = start("save", "--sharding 2 --steps 3", tmp_path / "unbroken")
+    assert_same_facts(average(resumed), average(unbroken))
+
+
+@pytest.mark.parametrize(
+    ("dialect", "form", "arguments"),
+    [
+        more("paddlenlp", "unified", '{"unified_checkpoint_config":"skip_save_model_weight"}'),
+        more("paddleformers", "hybrid", SHARDED_IO),
+    ],
+)
+def test_variant_resumes_in_its_own_job(trainer, tmp_path, dialect, form, arguments):
+    def start(command, options, *paths):
+        options = f"--layers 1 --sharding 2 --args {arguments} {options}"
+        return trainer(dialect, command, form, options, *paths)
+
+    source = start("save", "", tmp_path / "source")
+    ours = convert(source, tmp_path / "ours", "--strategy", "v2", "--sharding", 2)
+    resumed = start("resume", "--strategy v2", ours, tmp_path / "resumed")
+    unbroken = start("save", "--steps 3", tmp_path / "unbroken")
+    assert_same_facts(
+        facts(resumed, tmp_path / "a.safetensors"), facts(unbroken, tmp_path / "b.safetensors")
     )

@@ -9,8 +9,8 @@ import pytest
 
 from support import samples
 from support.job import Job
-from support.paddle_files import assert_same_checkpoint
-from support.program import convert
+from support.paddle_files import assert_same_checkpoint, load, resume_flags
+from support.program import convert, report
 
 QWEN2 = Job(model="qwen2", tie=True)
 ODD = Job(kv_heads=1, vocab=13)
@@ -70,6 +70,33 @@ def assert_resumes(paddlenlp, folder, source_job, job):
 @pytest.mark.parametrize("case", CASES)
 def test_resumes(paddlenlp, tmp_path, case):
     assert_resumes(paddlenlp, tmp_path, *CASES[case])
+
+
+def test_flags_keep_the_place_in_the_data(paddle, paddlenlp, tmp_path):
+    job = Job(layers=1, sharding=2, **V2)
+    batch = "--batch", 2, "--accumulation", 2
+    source = paddlenlp(Job(layers=1), *batch, "save", out=tmp_path / "source")
+    ours = tmp_path / "ours"
+    flags = resume_flags(report("convert", source, ours, *job.flags()))
+    batch = "--batch", flags["per_device_train_batch_size"]
+    batch += "--accumulation", flags["gradient_accumulation_steps"]
+    resumed = paddlenlp(job, *batch, "resume", ours, out=tmp_path / "resumed")
+    assert load(source / "trainer_state.json")["consumed_samples"] == 8
+    assert load(resumed / "trainer_state.json")["consumed_samples"] == 12
+
+    described = paddle("arguments", path=ours / "training_args.bin")
+    expected = paddle("arguments", path=resumed / "training_args.bin")
+    for each in described, expected:  # one process has -1 for each degree
+        each["degrees"] = [max(degree, 1) for degree in each["degrees"]]
+    assert described == expected
+
+
+def test_resumes_from_before_the_first_step(paddlenlp, tmp_path):
+    job = Job(layers=1, sharding=2)
+    source = paddlenlp(Job(layers=1), "--steps", 0, "save", out=tmp_path / "source")
+    ours = convert(source, tmp_path / "ours", *job.flags())
+    resumed = paddlenlp(job, "--steps", 0, "resume", ours, out=tmp_path / "resumed")
+    assert_same_checkpoint(resumed, paddlenlp(job, "--steps", 1, "save", out=tmp_path / "unbroken"))
 
 
 @pytest.mark.skipif(

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import pickle
+import shlex
 
 import numpy as np
 
@@ -46,6 +47,12 @@ def editing(path):
     content = load(path)
     yield content
     save(path, content)
+
+
+def resume_flags(report):
+    """The flags that a conversion printed, as {name: value}."""
+    words = shlex.split(report["resume_with"])
+    return {name[2:]: value for name, value in zip(words[::2], words[1::2], strict=True)}
 
 
 def describe(value):

@@ -35,6 +35,10 @@ class Record(types.SimpleNamespace):
 
     __hash__ = object.__hash__
 
+    def __init__(self, *value, **fields):
+        """An enum is made from its value."""
+        super().__init__(**fields, **dict(zip(["value"], value, strict=False)))
+
 
 class RecordUnpickler(pickle.Unpickler):
     def find_class(self, module, name):
