@@ -5,6 +5,8 @@
 #include "open.h"
 #include "registry/manifest.h"
 
+#include <fnmatch.h>
+
 extern const rs_format rs_format_dcp;
 extern const rs_format rs_format_deepspeed;
 extern const rs_format rs_format_hdf5;
@@ -118,7 +120,33 @@ static rs_status read_catalog(rs_source *source, const rs_format *format, rs_err
     return rs_catalog_check(catalog, err);
 }
 
+/* What saved a checkpoint that no format reads, where its names tell; else NULL. */
+static const char *find_tool(const rs_source *source) {
+    static const char *const tools[][2] = {
+        {"adapter_model.*", "PEFT, with adapters alone"},
+        {"model_world_size_*.pt", "verl"},
+        {"global_step_[0-9]*", "verl"},
+        {"actor", "verl"},
+        {"*.pdparams", "paddle.save"},
+    };
+    if (source->file && memcmp(source->head, "PK\3\4", 4) == 0)
+        return "torch.save, as one file";
+    for (size_t i = 0; i < RS_COUNT(tools); i++)
+        RS_EACH (name, source->names)
+            if (fnmatch(tools[i][0], *name, 0) == 0)
+                return tools[i][1];
+    return NULL;
+}
+
 rs_status rs_source_fail_unknown(const rs_source *source, rs_status status, rs_error *err) {
+    const char *tool = find_tool(source);
+    if (tool) {
+        rs_error_set(err, RS_EUNSUPPORTED,
+                     "%s was saved by %s, whose layout reshard does not read; the formats are",
+                     source->catalog->path, tool);
+        list_formats(err);
+        return RS_EUNSUPPORTED;
+    }
     rs_error_set(err, status, "%s is not a checkpoint in a known format:", source->catalog->path);
     list_formats(err);
     rs_error_append(err, "; give the folder that holds %s",

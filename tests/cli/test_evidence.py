@@ -197,3 +197,12 @@ def test_report_fits_a_terminal_and_its_flags_can_be_pasted(tmp_path, monkeypatc
     assert count > 1
     assert shlex.split(pasted) == shlex.split(report(*command)["resume_with"])
     assert "it's --out" in shlex.split(pasted)
+
+
+@pytest.mark.parametrize(
+    ("name", "tool"),
+    [("adapter_model.safetensors", "PEFT"), ("model_world_size_2_rank_0.pt", "verl")],
+)
+def test_layout_that_is_not_read_is_named_and_is_no_damage(tmp_path, name, tool):
+    (tmp_path / name).touch()
+    assert f"saved by {tool}" in reshard("verify", tmp_path, status=2).stderr
