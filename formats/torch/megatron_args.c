@@ -99,9 +99,9 @@ rs_status rs_megatron_bind(rs_megatron_reader *r) {
     bool is_misfit = status == RS_ECORRUPT || status == RS_EUSAGE;
     if (r->has_made_config && !catalog->model.family)
         catalog->model.config = NULL;
-    if (!is_misfit || (r->is_legacy && r->job.tp > 1))
+    if (!is_misfit)
         return status;
-    if (!r->has_made_config || r->options->rules_path)
+    if (!r->has_made_config || r->options->rules_path || (r->is_legacy && r->job.tp > 1))
         return r->err->status = RS_EUSAGE;
     catalog->model = unbound.model;
     catalog->model.config = NULL;

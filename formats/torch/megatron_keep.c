@@ -2,10 +2,14 @@
  * torch_dist has it when the optimizer's state is saved by name, whatever form it came in. */
 #include "megatron.h"
 
+#include "io/checksums.h"
+
 #include <stdio.h>
 
-/* Objects are held in memory. The random states of a job that passes this are left behind. */
-#define MOST_OBJECT_BYTES (128 * RS_MIB)
+/* Objects are held in memory, and must fit the header of a safetensors file. A rank's random state
+ * has about 20 KiB. */
+#define MOST_OBJECT_BYTES (40 * RS_MIB)
+#define MOST_RANDOM_BYTES (32 * RS_MIB)
 
 bool rs_megatron_is_usual_entry(const char *key) {
     static const char *const usual[] = {
@@ -97,6 +101,10 @@ static rs_status keep_item(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dc
     RS_TRY(rs_file_read(bytes.bytes, r->catalog->files.items[chunk->file], chunk->range.offset,
                         bytes.size, r->err));
     RS_TRY(rs_dcp_open(&archive, dcp, entry, scratch, r->err));
+    RS_EACH (part, archive.zip.entries)
+        if (part->crc != 0)
+            RS_TRY(rs_checksums_compare(archive.file, part->bytes.offset, part->bytes.size,
+                                        part->crc, r->err));
     const char *state = is_extra   ? rs_megatron_extra_state(rs_py_at(archive.root, 0), &bytes)
                         : is_known ? NULL
                                    : RS_MEGATRON_CLIENT;
@@ -114,7 +122,7 @@ rs_status rs_megatron_keep_objects(rs_megatron_reader *r, const rs_dcp *dcp) {
     RS_EACH (entry, dcp->entries)
         if (is_object(entry) && rs_megatron_is_random(entry->key))
             random_bytes += entry->chunks.items[0].range.size;
-    r->omits_random = random_bytes > MOST_OBJECT_BYTES / 2;
+    r->omits_random = random_bytes > MOST_RANDOM_BYTES;
     RS_EACH (entry, dcp->entries) {
         if (!is_object(entry) || (r->omits_random && rs_megatron_is_random(entry->key)))
             continue;
@@ -270,7 +278,8 @@ static rs_status keep_common(rs_megatron_reader *r) {
 
 /* ---- Files. ---- */
 
-static rs_status keep_file(rs_megatron_reader *r, const rs_step_folder *folder, const char *name) {
+static rs_status keep_file(rs_megatron_reader *r, const char *name) {
+    const rs_step_folder *folder = &r->folder;
     rs_catalog *catalog = r->catalog;
     rs_attachment attachment = {.belonging = RS_OF_READER};
     size_t file;
@@ -284,13 +293,11 @@ static rs_status keep_file(rs_megatron_reader *r, const rs_step_folder *folder, 
 }
 
 rs_status rs_megatron_keep_side_files(rs_megatron_reader *r) {
-    rs_step_folder root;
-    RS_TRY(rs_step_folder_enter(&root, r->folder.source, NULL, r->err));
-    RS_TRY(keep_file(r, &root, RS_MEGATRON_LATEST_TRAIN_STATE));
-    RS_TRY(keep_file(r, &r->folder, RS_MEGATRON_TRAIN_STATE));
-    RS_TRY(keep_file(r, &r->folder, RS_MEGATRON_RUN_CONFIG));
-    RS_TRY(keep_file(r, &r->folder, RS_MEGATRON_INTEGRITY));
-    return keep_file(r, &r->folder, RS_MEGATRON_BACKENDS);
+    RS_TRY(rs_source_ignore(r->folder.source, RS_MEGATRON_LATEST_TRAIN_STATE, r->err));
+    RS_TRY(keep_file(r, RS_MEGATRON_TRAIN_STATE));
+    RS_TRY(keep_file(r, RS_MEGATRON_RUN_CONFIG));
+    RS_TRY(keep_file(r, RS_MEGATRON_INTEGRITY));
+    return keep_file(r, RS_MEGATRON_BACKENDS);
 }
 
 /* The other files of the iteration's folder travel under their names in it, as they would if that

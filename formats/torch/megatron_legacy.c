@@ -11,6 +11,7 @@
 #define EXTRA_STATE "_extra_state"
 #define MASTERS "fp32_from_fp16_params"
 #define EXPERT_STATE "expert-state"
+#define RANK_STATE "rank-state"
 #define MOST_NUMBERED 100000
 
 /* Without Transformer Engine the norms are modules of their own. */
@@ -310,17 +311,36 @@ static bool fits_rank(const reader *l, uint64_t rank) {
                           (int)(rank / job->tp % job->ep) == l->cell.ep));
 }
 
+static rs_status check_same_job(const reader *l) {
+    static const char *const shared[] = {
+        "num_layers",
+        "hidden_size",
+        "ffn_hidden_size",
+        "num_attention_heads",
+        "tensor_model_parallel_size",
+        "pipeline_model_parallel_size",
+    };
+    const rs_megatron_reader *r = l->r;
+    const rs_py *args = rs_py_get(l->archive.root, "args");
+    int64_t iteration = rs_megatron_integer(l->archive.root, "iteration", 0);
+    if (iteration != rs_megatron_integer(r->state, "iteration", 0))
+        return rs_fail(r->err, RS_ECORRUPT, "%s is of step %" PRId64 ", but %s is of step %" PRId64,
+                       l->archive.file->path, iteration, r->common.file->path,
+                       rs_megatron_integer(r->state, "iteration", 0));
+    for (size_t i = 0; i < RS_COUNT(shared) && args; i++)
+        if (rs_megatron_integer(args, shared[i], 0) != rs_megatron_integer(r->args, shared[i], 0))
+            return rs_fail(r->err, RS_ECORRUPT, "%s and %s are of two jobs: they differ in %s",
+                           l->archive.file->path, r->common.file->path, shared[i]);
+    return RS_OK;
+}
+
 /* Each rank saves its own number in args. A converter gives all files the same one, which shows
  * nothing, but the first stage must still have the embedding. */
 static rs_status check_place(const reader *l) {
     const rs_megatron_reader *r = l->r;
-    int64_t iteration = rs_megatron_integer(l->archive.root, "iteration", 0);
     int64_t rank = rank_of(l->archive.root);
     const char *path = l->archive.file->path;
-    if (iteration != rs_megatron_integer(r->state, "iteration", 0))
-        return rs_fail(r->err, RS_ECORRUPT, "%s is of step %" PRId64 ", but %s is of step %" PRId64,
-                       path, iteration, r->common.file->path,
-                       rs_megatron_integer(r->state, "iteration", 0));
+    RS_TRY(check_same_job(l));
     if (r->options->trusts_file_names)
         return RS_OK;
     if (l->has_ranks && rank >= 0 && !fits_rank(l, rank))
@@ -399,6 +419,27 @@ static rs_status keep_random_state(reader *l) {
     return RS_OK;
 }
 
+/* torch_dist has one common state, which is the first rank's. */
+static rs_status check_own_entries(reader *l) {
+    rs_megatron_reader *r = l->r;
+    for (size_t i = 0; i < rs_py_length(l->archive.root); i++) {
+        const char *key = rs_py_string(rs_py_key_at(l->archive.root, i));
+        rs_text bytes[2] = {{.arena = l->header}, {.arena = l->header}};
+        if (!key || rs_megatron_is_usual_entry(key) || rs_same(key, RS_MEGATRON_RANDOM) ||
+            (rs_starts_with(key, "model") && !key[strspn(key, "model0123456789")]) ||
+            rs_catalog_state(r->catalog, RANK_STATE))
+            continue;
+        RS_TRY(rs_megatron_make_object(&bytes[0], &r->common, rs_py_get(r->state, key), r->err));
+        RS_TRY(
+            rs_megatron_make_object(&bytes[1], &l->archive, rs_py_at(l->archive.root, i), r->err));
+        if (bytes[0].size != bytes[1].size ||
+            memcmp(bytes[0].bytes, bytes[1].bytes, bytes[0].size) != 0)
+            RS_TRY(rs_catalog_declare(r->catalog, (rs_extra_state){.name = RANK_STATE}, r->err,
+                                      "each rank's own '%s'", key));
+    }
+    return RS_OK;
+}
+
 /* ---- Visiting the files. ---- */
 
 typedef rs_status visitor(reader *l, const rs_py *model, int chunk);
@@ -423,6 +464,7 @@ static rs_status visit_file(reader *l, visitor *visit, rs_arena *header) {
     if (visit != place_weights)
         return RS_OK;
     RS_TRY(keep_random_state(l));
+    RS_TRY(check_own_entries(l));
     return read_optimizer(l);
 }
 
@@ -449,11 +491,21 @@ static rs_status check_supported(const rs_megatron_reader *r) {
     return RS_OK;
 }
 
+/* A data loader's folder has no expert rank in its name, and so may come before the first rank's.
+ */
+static rs_status find_first_file(const char **out, const rs_megatron_reader *r) {
+    const char *name = rs_step_folder_find(&r->folder, "mp_rank_*");
+    const char *longer;
+    RS_TRY(rs_arena_printf(&longer, r->scratch, r->err, "%s_000", name));
+    RS_EACH (other, r->folder.names)
+        name = rs_same(*other, longer) ? longer : name;
+    return rs_arena_printf(out, r->scratch, r->err, "%s/" MODEL_FILE, name);
+}
+
 rs_status rs_megatron_read_legacy(rs_megatron_reader *r) {
     reader l = {.r = r};
     const char *first;
-    RS_TRY(rs_arena_printf(&first, r->scratch, r->err, "%s/" MODEL_FILE,
-                           rs_step_folder_find(&r->folder, "mp_rank_*")));
+    RS_TRY(find_first_file(&first, r));
     RS_TRY(rs_step_folder_load(&r->common, &r->folder, first, r->scratch, r->err));
     r->state = r->common.root;
     RS_TRY(rs_megatron_read_args(r));

@@ -358,7 +358,8 @@ static rs_status compare_traits(const rs_megatron_reader *r) {
     return RS_OK;
 }
 
-/* Most tokenizers ignore --vocab-size, so it counts only if it gives the padded size. */
+/* Most tokenizers ignore --vocab-size, so it counts only if it gives the padded size. NullTokenizer
+ * added a word of its own in the releases that have no argument for that word. */
 static int64_t vocabulary_of_arguments(const rs_megatron_reader *r) {
     int64_t padded = rs_megatron_integer(r->args, "padded_vocab_size", 0);
     int64_t words = (uint32_t)rs_megatron_integer(r->args, "vocab_size", 0);
@@ -366,10 +367,13 @@ static int64_t vocabulary_of_arguments(const rs_megatron_reader *r) {
     if (words == 0)
         return 0;
     words += (uint32_t)rs_megatron_integer(r->args, "vocab_extra_ids", 0);
+    words += words < padded && !rs_py_get(r->args, "null_tokenizer_eod_id") &&
+             rs_same(rs_py_string(rs_py_get(r->args, "tokenizer_type")), "NullTokenizer");
     return padded == 0 || (words <= padded && padded - words < multiple * r->job.tp) ? words : 0;
 }
 
-/* Rows beyond the config's vocabulary are taken for padding. */
+/* Rows beyond the config's vocabulary are taken for padding. A job may pad by a rule of its own, so
+ * the size that it was given always passes. */
 static rs_status check_vocabulary(const rs_megatron_reader *r) {
     double claimed = number(r->catalog->model.config, "vocab_size", NAN);
     int64_t words = vocabulary_of_arguments(r);
@@ -378,6 +382,7 @@ static rs_status check_vocabulary(const rs_megatron_reader *r) {
     int64_t least =
         words > 0 || padded <= 0 || multiple == 0 ? words : padded - multiple * r->job.tp + 1;
     if (is_accounted_for(r->catalog->model.family, "vocab_size") ||
+        (claimed == argument(r->args, "vocab_size", NAN) && claimed <= (double)padded) ||
         !(claimed < (double)least || (padded > 0 && claimed > (double)padded)))
         return RS_OK;
     return rs_fail(r->err, RS_EUSAGE,

@@ -8,6 +8,7 @@
 #define OPTIMIZER "optimizer."
 #define STATE OPTIMIZER "state."
 #define BUCKETS OPTIMIZER "distributed."
+#define NON_PERSISTENT "non_persistent"
 #define MOST_STACKED 1000000
 
 /* ---- Finding the iteration. ---- */
@@ -67,6 +68,22 @@ static rs_status current_step(const char **name, rs_source *source, rs_error *er
                            strtoull(*name, NULL, 10));
 }
 
+/* Megatron resumes from a non-persistent save if that is newer than the others. */
+static rs_status check_non_persistent(rs_source *source, const char *name, rs_error *err) {
+    const char *path = source->catalog->path;
+    rs_source inside = *source;
+    if (!name || !rs_source_has(source, NON_PERSISTENT))
+        return RS_OK;
+    RS_TRY(rs_source_list(&inside.names, source, NON_PERSISTENT, err));
+    const char *newest = newest_iteration(&inside, NULL);
+    if (newest && rs_megatron_iteration_in(newest) > rs_megatron_iteration_in(name))
+        return rs_fail(err, RS_EUSAGE,
+                       "%s has a newer save than %s in " NON_PERSISTENT "; give %s/%s or "
+                       "%s/" NON_PERSISTENT "/%s",
+                       path, name, path, name, path, newest);
+    return rs_source_ignore(source, NON_PERSISTENT, err);
+}
+
 /* A newer folder than the pointer's is an unfinished save, or one that the run was set back from.
  * Only the user knows which of the two steps is wanted. But a job that fine-tunes from our folder
  * may count from 0 again, and then our reshard.json has been passed over. */
@@ -93,6 +110,7 @@ static rs_status enter(rs_megatron_reader *r, rs_source *source) {
                        "%s/" RS_MEGATRON_POINTER " names %s, but %s is newer: its save is "
                        "unfinished, or the run was set back. Give %s/%s or %s/%s",
                        path, name, newest, path, name, path, newest);
+    RS_TRY(check_non_persistent(source, name, r->err));
     RS_EACH (other, source->names)
         if (rs_megatron_iteration_in(*other) >= 0 && !rs_same(*other, name))
             RS_TRY(rs_source_ignore(source, *other, r->err));

@@ -104,6 +104,8 @@ static rs_status change_tensor_degrees(restorer *t) {
             RS_TRY(change_model(t, degrees[i], NUMBER(w->job.tp)));
     if (rows == 0 || padded.integer == 0 || padded.integer == rows)
         return RS_OK;
+    if (w->target->pattern != w->target->source)
+        RS_TRY(change_model(t, "make_vocab_size_divisible_by", NUMBER(w->vocabulary_multiple)));
     RS_TRY(change(t, (rs_megatron_change){"padded_vocab_size", "tokenizer", .value = padded}));
     return change(t, (rs_megatron_change){NULL, "model", "vocab_size", padded});
 }
@@ -350,14 +352,18 @@ static rs_status put_objects(restorer *t) {
 
 /* ---- The files beside them. ---- */
 
-static rs_status copy_kept(rs_megatron_writer *w, const char *name, bool is_in_iteration) {
-    const rs_attachment *kept = rs_megatron_kept(w, name);
-    size_t file;
+/* The copy beside the iteration's folder is how Megatron-Bridge finds that folder. */
+static rs_status draft_train_state(rs_megatron_writer *w) {
+    const rs_attachment *kept = rs_megatron_kept(w, RS_MEGATRON_TRAIN_STATE);
+    size_t files[2];
     if (!kept)
         return RS_OK;
-    RS_TRY(is_in_iteration ? rs_megatron_add_file(&file, w, name)
-                           : rs_target_add_file(&file, w->target, name, w->err));
-    return rs_draft_copy(w->target->drafts.items[file], kept->file, 0, kept->file->size, w->err);
+    RS_TRY(rs_megatron_add_file(&files[0], w, RS_MEGATRON_TRAIN_STATE));
+    RS_TRY(rs_target_add_file(&files[1], w->target, RS_MEGATRON_LATEST_TRAIN_STATE, w->err));
+    for (size_t i = 0; i < RS_COUNT(files); i++)
+        RS_TRY(rs_draft_copy(w->target->drafts.items[files[i]], kept->file, 0, kept->file->size,
+                             w->err));
+    return RS_OK;
 }
 
 static rs_status draft_side_files(restorer *t) {
@@ -372,10 +378,7 @@ static rs_status draft_side_files(restorer *t) {
         RS_TRY(rs_note_action(&w->target->catalog, w->err,
                               "Load it without --verify-integrity: " RS_MEGATRON_INTEGRITY
                               " is of the source's files, and stays behind"));
-    if (!t->keeps_training)
-        return RS_OK;
-    RS_TRY(copy_kept(w, RS_MEGATRON_TRAIN_STATE, true));
-    return copy_kept(w, RS_MEGATRON_LATEST_TRAIN_STATE, false);
+    return t->keeps_training ? draft_train_state(w) : RS_OK;
 }
 
 static rs_status begin(restorer *t, rs_megatron_writer *w) {

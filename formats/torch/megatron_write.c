@@ -58,6 +58,9 @@ static rs_status choose_job(rs_megatron_writer *w, const rs_recipes *recipes) {
     w->job.dp = asked_or(asked->dp, usual.dp);
     if (!asked->dp && w->job.ep != usual.ep) /* expert ranks are among the data-parallel ones */
         w->job.dp = (int)rs_round_up(w->job.dp, w->job.ep);
+    w->vocabulary_multiple = rs_megatron_own_count(target->pattern, "vocabulary_multiple");
+    if (w->vocabulary_multiple == 0 || w->vocabulary_multiple > RS_MAX_DEGREE)
+        w->vocabulary_multiple = DEFAULT_VOCABULARY_MULTIPLE;
     RS_TRY(rs_topology_check(&w->job, w->err));
     if (target->catalog.model.family && w->job.ep > 1 &&
         (recipes->experts == 0 || recipes->experts % w->job.ep != 0))
@@ -69,10 +72,8 @@ static rs_status choose_job(rs_megatron_writer *w, const rs_recipes *recipes) {
 /* A job that did not pad by Megatron's rule keeps its rows, if the new ranks can share them. */
 static uint64_t padded_rows(const rs_megatron_writer *w, uint64_t words) {
     const rs_target *target = w->target;
-    uint64_t multiple = rs_megatron_own_count(target->pattern, "vocabulary_multiple");
+    uint64_t multiple = w->vocabulary_multiple;
     int64_t rows = 0;
-    if (multiple == 0 || multiple > RS_MAX_DEGREE)
-        multiple = DEFAULT_VOCABULARY_MULTIPLE;
     if (target->pattern == target->source && w->common.root)
         rs_json_integer(&rows, rs_json_get(w->index, "vocabulary_rows"));
     if (rows >= (int64_t)words && rows % w->job.tp == 0 &&

@@ -11,10 +11,11 @@ typedef struct rs_megatron_writer {
     rs_torch_archive common;  /* the kept common state; its root is NULL without one */
     rs_topology before;       /* of the job that saved that */
     rs_topology job;
-    uint64_t vocabulary_rows; /* 0 without a family */
-    bool is_distributed;      /* the optimizer */
-    bool prefixes_chain;      /* its keys start with the optimizer's number */
-    rs_torch_plan plan;       /* only without a kept common state */
+    int64_t vocabulary_multiple; /* make_vocab_size_divisible_by */
+    uint64_t vocabulary_rows;    /* 0 without a family */
+    bool is_distributed;         /* the optimizer */
+    bool prefixes_chain;         /* its keys start with the optimizer's number */
+    rs_torch_plan plan;          /* only without a kept common state */
     int64_t iteration;
     const char *folder; /* of the iteration, without a slash */
     rs_dcp_writer dcp;

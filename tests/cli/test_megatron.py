@@ -264,7 +264,7 @@ def test_what_only_megatron_resumes_from_is_refused_elsewhere(tmp_path, key, ent
 def renamed_in_metadata(tmp_path, sample, old, new):
     source = copy(sample, tmp_path)
     path = source / ITERATION / ".metadata"
-    assert old in path.read_bytes() and len(old) == len(new)
+    assert old in path.read_bytes()
     path.write_bytes(path.read_bytes().replace(old, new))
     return source
 
@@ -502,6 +502,15 @@ def test_no_pointer_gives_an_older_iteration(tmp_path, command, pointer):
     reshard(command, source / ITERATION, *target)
 
 
+def test_a_newer_non_persistent_save_is_not_hidden(tmp_path):
+    source = copy("megatron/tp2-v0.16", tmp_path)
+    (source / "non_persistent/iter_0000002").mkdir(parents=True)
+    (source / "non_persistent" / POINTER).write_text("2")
+    assert not (convert(source, tmp_path / "older") / "non_persistent").exists()
+    (source / "non_persistent/iter_0000005").mkdir()
+    assert "non_persistent/iter_0000005" in refusal(source, tmp_path / "out")
+
+
 def test_a_pointer_file_alone_makes_no_megatron_checkpoint(tmp_path):
     (tmp_path / "run/global_step_3/actor").mkdir(parents=True)
     (tmp_path / "run" / POINTER).write_text("3")
@@ -530,3 +539,30 @@ def test_another_ranks_optimizer_file_is_refused(tmp_path):
     folder = copy("megatron/tp2-dp2-legacy", tmp_path) / ITERATION
     shutil.copy(folder / "mp_rank_00/distrib_optim.pt", folder / "mp_rank_01")
     assert "not the rounded master in" in refusal(folder, tmp_path / "out")
+
+
+def test_a_jobs_own_entries_in_rank_files_must_agree(tmp_path):
+    source = copy("megatron/tp2-dp2-legacy", tmp_path)
+    files = sorted(source.rglob("model_optim_rng.pt"))
+    for path in files:
+        add_before(path, "checkpoint_version", {"tokens": (1, None)})
+    assert common_of(convert(source, tmp_path / "same", "--tp", 1))["tokens"] == (1, None)
+    add_before(files[1], "checkpoint_version", {"tokens": (2, None)})
+    assert "--drop rank-state" in refusal(source, tmp_path / "out")
+
+
+def test_fp8_histories_in_rank_files_become_objects(tmp_path):
+    source = copy("megatron/tp2-pp2-legacy", tmp_path)
+    key, history = "decoder.layers.0.mlp.linear_fc2._extra_state", {"scale_fwd": [0.5]}
+    path = source / ITERATION / "mp_rank_00_001/model_optim_rng.pt"
+    add_before(path, "decoder.final_layernorm.weight", {key: history})
+    entries = load_dcp(convert(source, tmp_path / "out", "--pp", 1) / ITERATION)
+    stem = "decoder.layers.mlp.linear_fc2._extra_state/shard"
+    assert [entries[f"{stem}_{layer}_2"] for layer in (0, 1)] == [[None], [history]]
+
+
+def test_a_flipped_bit_in_an_object_is_not_carried(tmp_path):
+    source = copy("megatron-more/own-state", tmp_path)
+    path = source / ITERATION / "__0_0.distcp"
+    path.write_bytes(path.read_bytes().replace(b"amax_history_fwd", b"amax_history_fwe"))
+    assert "checksum" in refusal(source, tmp_path / "out")
