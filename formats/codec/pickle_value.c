@@ -66,6 +66,9 @@ rs_py *rs_py_get(const rs_py *value, const char *key) {
     if (!rs_py_is(value, RS_PY_OBJECT))
         return look_up(value, key);
     const rs_py *state = value->object.state;
+    rs_py *item = value->making ? look_up(value->making->pairs, key) : NULL;
+    if (item)
+        return item;
     if (!rs_py_is(state, RS_PY_TUPLE) || rs_py_length(state) != 2)
         return look_up(state, key);
     /* A class with __slots__ saves (attributes, slots). */

@@ -57,7 +57,7 @@ static rs_status keep_scaler(rs_zero_reader *r, const rs_torch_archive *archive,
     for (size_t i = 0; i < rs_py_length(fields); i++) {
         const char *key = rs_py_string(rs_py_key_at(fields, i));
         const rs_py *value = rs_py_at(fields, i);
-        if (key && value->kind <= RS_PY_STRING)
+        if (key && value->kind != RS_PY_GLOBAL && value->kind != RS_PY_OBJECT)
             RS_TRY(rs_torch_put_plain(&r->own, key, r->catalog, archive, value, r->err));
     }
     rs_json_end_object(&r->own);

@@ -56,7 +56,8 @@ static rs_status load_model(rs_zero_reader *r) {
     rs_py_integer(&model_parallel, rs_py_get(r->model.root, "mp_world_size"));
     if (model_parallel != 1)
         return refuse_variant(r, name.text, "tensor or pipeline parallelism");
-    if (ranks < 1 || ranks > RS_MAX_DEGREE || !module || module->kind != RS_PY_DICT)
+    if (ranks < 1 || ranks > RS_MAX_DEGREE || !module || module->kind != RS_PY_DICT ||
+        r->model.root->kind != RS_PY_DICT)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s lacks the module or the number of ranks that DeepSpeed's engine saves; "
                        "another tool wrote or changed it",

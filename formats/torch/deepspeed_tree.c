@@ -122,7 +122,8 @@ static rs_status blank_slots(rs_zero_reader *r, const rs_py *inner) {
     for (size_t i = 0; i < rs_py_length(states); i++) {
         rs_py *state = rs_py_at(states, i);
         for (size_t j = 0; j < rs_py_length(state); j++)
-            if (!rs_same(key_at(state, j), "step") && rs_torch_is_tensor(rs_py_at(state, j)))
+            if (key_at(state, j) && !rs_same(key_at(state, j), "step") &&
+                rs_torch_is_tensor(rs_py_at(state, j)))
                 RS_TRY(
                     rs_py_set(state, key_at(state, j), rs_zero_blank, r->catalog->arena, r->err));
     }

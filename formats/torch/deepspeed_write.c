@@ -41,16 +41,33 @@ static rs_status find_source_job(rs_zero_writer *w) {
     return RS_OK;
 }
 
-/* A job's own state keeps its types. An fp32 job's flat buffers hold its weights. */
-static rs_status give_masters(rs_zero_writer *w) {
+/* An fp32 job's flat buffers hold its weights. Its groups tell which, even after a stop in a format
+ * that has no place for masters without moments. */
+static void give_masters(rs_catalog *catalog) {
+    for (size_t group = 0; group < rs_json_length(catalog->run.groups); group++) {
+        const json_object *names = rs_json_get(rs_json_at(catalog->run.groups, group), "params");
+        for (size_t i = 0; i < rs_json_length(names); i++) {
+            const char *name = rs_json_string(rs_json_at(names, i));
+            size_t index = name ? rs_map_get(&catalog->model.by_name, name) : RS_NONE;
+            rs_param *param = index == RS_NONE ? NULL : &catalog->model.params.items[index];
+            if (param && !rs_param_has(param, RS_MASTER))
+                param->slots[RS_MASTER] = param->slots[RS_WEIGHT];
+        }
+    }
+}
+
+/* A job's own state keeps its types, and its settings need not be plain data. */
+static rs_status settle_state(rs_zero_writer *w) {
+    rs_target *target = w->target;
+    bool is_own_job = w->tree && target->pattern == target->source;
+    const rs_extra_state *settings = rs_catalog_state(target->source, "settings");
+    if (settings && !is_own_job && rs_target_keeps(target, settings->name))
+        RS_TRY(rs_target_lose(target, settings->name, w->err, "%s", settings->what));
     if (w->stage == 0)
         return RS_OK;
-    if (w->old_stage <= 0 || w->target->pattern != w->target->source)
-        return rs_torch_widen_state(w->target, w->err);
-    RS_EACH (param, w->target->catalog.model.params)
-        if (rs_param_is_trained(param) && !rs_param_has(param, RS_MASTER))
-            param->slots[RS_MASTER] = param->slots[RS_WEIGHT];
-    return RS_OK;
+    if (w->own)
+        give_masters(&target->catalog);
+    return is_own_job && w->old_stage > 0 ? RS_OK : rs_torch_widen_state(target, w->err);
 }
 
 /* ---- The target's job. ---- */
@@ -74,6 +91,8 @@ static rs_status choose_stage(rs_zero_writer *w) {
     else if (is_inherited)
         topology->strategy = w->old_stage == 3 ? RS_STAGE3 : w->old_stage == 2 ? RS_STAGE2 : RS_V1;
     topology->dp = 1;
+    if (w->own && w->target->catalog.run.groups && request->topology.sharding)
+        topology->sharding = request->topology.sharding;
     w->ranks = topology->sharding;
     w->stage = topology->strategy == RS_STAGE3 ? 3 : topology->strategy == RS_STAGE2 ? 2 : 1;
     if (is_inherited && w->old_stage == 0 && w->ranks == 1 && request->dtype == RS_NO_DTYPE)
@@ -347,7 +366,7 @@ static rs_status plan(rs_zero_writer *w) {
     const rs_run_state *run = &w->target->catalog.run;
     RS_TRY(find_source_job(w));
     RS_TRY(choose_stage(w));
-    RS_TRY(give_masters(w));
+    RS_TRY(settle_state(w));
     RS_TRY(rs_torch_plan_module(&w->plan, w->target, w->err));
     settle_groups(w);
     describe_job(w);

@@ -100,10 +100,9 @@ static bool has_tensors(const rs_zero_writer *w, const rs_zero_flat *f) {
     return false;
 }
 
-/* SGD counts no steps. */
 static bool is_counted(const rs_zero_writer *w, const rs_zero_flat *f) {
     for (int slot = 0; slot < w->target->catalog.model.slot_count; slot++)
-        if (tensor_key(w, f, slot) && !rs_same(tensor_key(w, f, slot), "momentum_buffer"))
+        if (rs_torch_is_counted(tensor_key(w, f, slot)))
             return true;
     return false;
 }

@@ -63,26 +63,6 @@ rs_status rs_step_folder_load(rs_torch_archive *out, const rs_step_folder *folde
     return rs_torch_open(out, folder->source, name, scratch, err);
 }
 
-/* The registry reports those of the source's own folder. */
-rs_status rs_step_folder_leave(const rs_step_folder *folder, rs_error *err) {
-    rs_catalog *catalog = folder->source->catalog;
-    rs_text unused = {.arena = catalog->arena};
-    for (size_t i = 0; folder->prefix[0] && i < folder->names.count; i++) {
-        const char *name;
-        const char *path;
-        rs_path_kind kind;
-        RS_TRY(rs_arena_printf(&name, catalog->arena, err, "%s%s", folder->prefix,
-                               folder->names.items[i]));
-        if (rs_map_get(&folder->source->opened, name) != RS_NONE)
-            continue;
-        RS_TRY(rs_source_locate(&path, &kind, folder->source, name, err));
-        if (kind == RS_PATH_FILE)
-            rs_text_printf(&unused, "%s%s", unused.size ? ", " : "", name);
-    }
-    RS_TRY(rs_text_check(&unused, err));
-    return unused.size == 0 ? RS_OK : rs_note(catalog, err, "not carried over: %s", unused.bytes);
-}
-
 rs_status rs_draft_text(rs_target *target, const char *name, const char *text, rs_error *err) {
     size_t file;
     RS_TRY(rs_target_add_file(&file, target, name, err));

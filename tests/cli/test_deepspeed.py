@@ -326,6 +326,16 @@ def test_momentum_from_elsewhere_gets_no_settings_of_adam(tmp_path):
     assert list(inner["state"][0]) == ["momentum_buffer"]
 
 
+@pytest.mark.parametrize("job", ["first-step", "first-step-fp32"])
+def test_groups_without_state_survive_another_framework(tmp_path, job):
+    middle = convert(JOBS / job, tmp_path / "middle", "--to", "dcp")
+    flags = ["--to", "deepspeed", "--sharding", 2, "--strategy", "stage2"]
+    ours = convert(middle, tmp_path / "out", *flags)
+    assert plain(model_file(ours)["param_shapes"]) == plain(model_file(JOBS / job)["param_shapes"])
+    states = [load(path)["optimizer_state_dict"] for path in ours.glob("*/*optim_states.pt")]
+    assert [state["base_optimizer_state"]["state"] for state in states] == [{}, {}]
+
+
 # ---- Optimizers that are not read. ----
 
 

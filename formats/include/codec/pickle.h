@@ -76,7 +76,7 @@ const char *rs_py_callee(const rs_py *value);      /* an OBJECT's global, as "mo
 size_t rs_py_length(const rs_py *value);           /* items of a TUPLE or LIST, pairs of a DICT */
 rs_py *rs_py_at(const rs_py *value, size_t index); /* an item, or the value of a DICT's pair */
 rs_py *rs_py_key_at(const rs_py *dict, size_t index);
-/* A DICT's value, or an OBJECT's attribute. Takes linear time. */
+/* A DICT's value, or an OBJECT's item or attribute. Takes linear time. */
 rs_py *rs_py_get(const rs_py *value, const char *key);
 /* A TUPLE, LIST or torch.Size of sizes, within the limits of rs_shape_push. */
 bool rs_py_shape(rs_shape *out, const rs_py *value);
