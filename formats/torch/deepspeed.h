@@ -118,6 +118,7 @@ typedef struct rs_zero_reader {
     rs_torch_placer placer;
     bool skips_optimizer;
     bool is_stage3;
+    bool is_bf16;     /* as the names of its optimizer files say */
     bool has_masters; /* in files of their own, which are read */
     int stage;
     int ranks;
@@ -146,7 +147,9 @@ rs_status rs_zero_check_tag(const rs_zero_reader *r);
 /* deepspeed_module.c: binds the module's tensors, and places those that model files hold. */
 rs_status rs_zero_read_module(rs_zero_reader *r);
 
-/* deepspeed_optimizer.c: each reads one kind of optimizer state, with its groups and step. */
+/* deepspeed_optimizer.c: sets `has_masters`. */
+rs_status rs_zero_find_masters(rs_zero_reader *r);
+/* Each reads one kind of optimizer state, with its groups and step. */
 rs_status rs_zero_read_partitions(rs_zero_reader *r);
 rs_status rs_zero_read_universal(rs_zero_reader *r);
 rs_status rs_zero_read_unsharded(rs_zero_reader *r);

@@ -159,6 +159,10 @@ static rs_status check_groups(const rs_zero_reader *r, const rs_torch_archive *a
 
 /* ---- Partitions. ---- */
 
+static rs_label file_name(const rs_zero_reader *r, int rank) {
+    return rs_zero_optimizer_name(r->is_bf16, rank);
+}
+
 typedef struct partition {
     rs_zero_reader *r;
     rs_torch_archive archive;
@@ -333,9 +337,9 @@ static rs_status check_optimizer(const partition *p, const rs_py *state, const r
     return check_other_entries(p, inner, rs_py_get(first, rs_zero_inner_key(r->is_stage3)));
 }
 
-static rs_status read_rank(rs_zero_reader *r, int rank, bool is_bf16, rs_arena *header) {
+static rs_status read_rank(rs_zero_reader *r, int rank, rs_arena *header) {
     partition p = {r, .rank = rank};
-    RS_TRY(rs_step_folder_load(&p.archive, &r->folder, rs_zero_optimizer_name(is_bf16, rank).text,
+    RS_TRY(rs_step_folder_load(&p.archive, &r->folder, file_name(r, rank).text,
                                rank == 0 ? r->catalog->arena : header, r->err));
     RS_TRY(rs_torch_check_name(p.archive.file, r->err));
     const char *master_key = rs_zero_masters_key(r->is_stage3);
@@ -360,10 +364,44 @@ static rs_status read_rank(rs_zero_reader *r, int rank, bool is_bf16, rs_arena *
     return RS_OK;
 }
 
+/* Below stage 3 the weights can do without their masters. Those are still read where it is the kind
+ * of optimizer that is not understood, and not its files. */
+static rs_status find_usable_masters(rs_zero_reader *r, rs_arena *header) {
+    const char *name;
+    const char *path;
+    rs_path_kind kind;
+    rs_file *file;
+    rs_torch_archive archive;
+    RS_TRY(rs_arena_printf(&name, header, r->err, "%s%s", r->folder.prefix, file_name(r, 0).text));
+    RS_TRY(rs_source_locate(&path, &kind, r->folder.source, name, r->err));
+    if (kind != RS_PATH_FILE || rs_step_folder_find(&r->folder, RS_ZERO_EXPERT_FILES))
+        return RS_OK;
+    RS_TRY(rs_file_open(&file, r->folder.source->disk, path, r->err));
+    rs_status status = rs_torch_load_file(&archive, file, header, r->err);
+    if (status != RS_OK)
+        return status == RS_ECORRUPT || status == RS_EUNSUPPORTED ? RS_OK : status;
+    const rs_py *state = rs_py_get(archive.root, "optimizer_state_dict");
+    const rs_py *inner = rs_py_get(state, rs_zero_inner_key(false));
+    size_t buffers = rs_py_length(rs_py_get(state, rs_zero_masters_key(false)));
+    r->has_masters =
+        buffers > 0 && (check_groups(r, &archive, rs_py_get(inner, "param_groups")) != RS_OK ||
+                        check_states(r, &archive, rs_py_get(inner, "state"), buffers) != RS_OK);
+    return RS_OK;
+}
+
+rs_status rs_zero_find_masters(rs_zero_reader *r) {
+    r->is_bf16 = rs_step_folder_find(&r->folder, "bf16_zero_*") != NULL;
+    if (r->skips_optimizer && !r->is_stage3)
+        RS_TRY_IN_SCRATCH(header, find_usable_masters(r, &header));
+    else
+        r->has_masters = r->is_stage3 || rs_step_folder_find(&r->folder, "zero") ||
+                         rs_step_folder_find(&r->folder, "*zero_pp_rank_*_optim_states.pt");
+    return RS_OK;
+}
+
 rs_status rs_zero_read_partitions(rs_zero_reader *r) {
-    bool is_bf16 = rs_step_folder_find(&r->folder, "bf16_zero_*") != NULL;
     for (int rank = 0; rank < r->ranks; rank++)
-        RS_TRY_IN_SCRATCH(header, read_rank(r, rank, is_bf16, &header));
+        RS_TRY_IN_SCRATCH(header, read_rank(r, rank, &header));
     return RS_OK;
 }
 

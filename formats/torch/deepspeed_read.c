@@ -18,7 +18,34 @@ static const struct {
     {"offloaded_tensors", "NVMe offload", true},
 };
 
+static bool has_match(const rs_names *names, const char *pattern) {
+    RS_EACH (name, *names)
+        if (fnmatch(pattern, *name, 0) == 0)
+            return true;
+    return false;
+}
+
+/* transformers' Trainer saves whole weights beside DeepSpeed's files. They are the only ones to be
+ * read once its users delete those files, or if stage 3 has put its masters on NVMe. */
+static bool has_only_outer_weights(const rs_source *source) {
+    if (!has_match(&source->names, "model*.safetensors") &&
+        !has_match(&source->names, "pytorch_model*.bin"))
+        return false;
+    RS_EACH (name, source->names) {
+        rs_names inner;
+        if (fnmatch(RS_ZERO_USUAL_TAGS, *name, 0) != 0 ||
+            rs_source_list(&inner, source, *name, source->probe_failure) != RS_OK)
+            continue;
+        if (has_match(&inner, "mp_rank_*_model_states.pt") ||
+            (has_match(&inner, "*_optim_states.pt") && !has_match(&inner, "offloaded_tensors")))
+            return false;
+    }
+    return rs_source_has(source, "trainer_state.json");
+}
+
 static bool probe(const rs_source *source) {
+    if (source->options->skips_optimizer && has_only_outer_weights(source))
+        return false;
     RS_EACH (name, source->names)
         if (rs_ends_with(*name, "_model_states.pt") || rs_ends_with(*name, "_optim_states.pt") ||
             fnmatch(RS_ZERO_USUAL_TAGS, *name, 0) == 0)
@@ -197,9 +224,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(rs_zero_enter_tag(&r, source));
     RS_TRY(load_model(&r));
     RS_TRY(rs_zero_check_tag(&r));
-    bool has_files = rs_step_folder_find(&r.folder, "zero") ||
-                     rs_step_folder_find(&r.folder, "*zero_pp_rank_*_optim_states.pt");
-    r.has_masters = r.is_stage3 || (has_files && !r.skips_optimizer);
+    RS_TRY(rs_zero_find_masters(&r));
     RS_TRY(rs_zero_read_module(&r));
     RS_TRY(read_optimizer(&r));
     mark_trained(&r);

@@ -352,6 +352,27 @@ def test_an_unknown_optimizer_blocks_only_itself(tmp_path, job, word):
     assert len(ours) == len(saved) + 2 * (job == "experts")  # the other rank's expert
 
 
+def test_muons_masters_give_an_fp32_export(tmp_path):
+    flags = ["--weights-only", "--dtype", "fp32"]
+    ours = logical.read(convert(JOBS / "muon", tmp_path / "out.safetensors", *flags))
+    state = load(next(JOBS.glob("muon/*/*rank_0_*optim_states.pt")))["optimizer_state_dict"]
+    master = state["single_partition_of_fp32_groups"][0][:16]
+    assert ours["first.weight"].tobytes() == master.tobytes()
+
+
+@pytest.mark.parametrize("deleted", [STEP, f"{STEP}/*optim_states.pt"])
+def test_a_trainers_weights_outlive_deepspeeds_files(tmp_path, deleted):
+    source = copy("deepspeed/zero3-dp2", tmp_path)
+    whole = from_sample(ZERO2, tmp_path / "whole", "--to", "hf")
+    for name in ("model.safetensors", "config.json"):
+        shutil.copy(whole / name, source)
+    (source / "trainer_state.json").write_text("{}")
+    for path in list(source.glob(deleted)):
+        (shutil.rmtree if path.is_dir() else type(path).unlink)(path)
+    assert STEP in refusal(source, tmp_path / "out", "--sharding", 4)
+    reshard("diff", convert(source, tmp_path / "out", "--to", "hf"), whole)
+
+
 def test_state_that_is_not_cut_like_the_weights_is_no_damage(tmp_path):
     source = copy("deepspeed-jobs/rank-state", tmp_path)
     for path in source.glob("*/*optim_states.pt"):
