@@ -101,6 +101,10 @@ static rs_status open_entry(rs_source *source, const char *name, const json_obje
         rs_is_editable(name, rs_json_get(source->manifest, "attachments")))
         return open_editable(source, name, entry, block, err);
     rs_status status = open_listed(source, name, entry, block, err);
+    /* Only a native checkpoint cannot be read without its manifest. */
+    if (status == RS_ECORRUPT && rs_map_get(&source->opened, name) != RS_NONE &&
+        !rs_same(rs_json_string(rs_json_get(source->manifest, "format")), "native"))
+        rs_error_append(err, ", or remove " RS_MANIFEST_NAME " if you saved over it on purpose");
     if (status != RS_ECORRUPT || !source->options->skips_optimizer)
         return rs_tolerate(source->catalog->faults, status, err);
     const char *message;
@@ -110,22 +114,28 @@ static rs_status open_entry(rs_source *source, const char *name, const json_obje
     return RS_OK;
 }
 
-/* A job that resumed from our folder may have saved later steps in it, of which the manifest knows
+/* A job that resumed from our folder may have saved in it again, of which the manifest knows
  * nothing. */
 static rs_status forget_if_outdated(rs_source *source, rs_error *err) {
     const char *recorded = rs_json_string(rs_json_get(source->manifest, "format"));
     const char *step = NULL;
-    for (const rs_format *const *format = rs_formats; *format; format++)
+    bool is_saved_over = false;
+    for (const rs_format *const *format = rs_formats; *format; format++) {
         if (rs_same((*format)->name, recorded) && (*format)->current_step)
             RS_TRY((*format)->current_step(&step, source, err));
-    if (!step || !rs_source_has(source, step))
-        return RS_OK;
+        if (rs_same((*format)->name, recorded) && (*format)->is_saved_over)
+            RS_TRY((*format)->is_saved_over(&is_saved_over, source, err));
+    }
+    bool has_other_step = step && rs_source_has(source, step);
     RS_JSON_EACH (entry, rs_json_get(source->manifest, "files"))
-        if (rs_starts_with(entry.key, step) && entry.key[strlen(step)] == '/')
-            return RS_OK;
+        if (step && rs_starts_with(entry.key, step) && entry.key[strlen(step)] == '/')
+            has_other_step = false;
+    if (!has_other_step && !is_saved_over)
+        return RS_OK;
     source->manifest = NULL;
     return rs_note(source->catalog, err,
-                   RS_MANIFEST_NAME " is passed over: a job has saved %s since", step);
+                   RS_MANIFEST_NAME " is passed over: a job has saved %s since",
+                   step ? step : "here");
 }
 
 static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {

@@ -245,6 +245,7 @@ const rs_format rs_format_deepspeed = {
     .parallelism = RS_HAS_SHARDING,
     .probe = probe,
     .current_step = rs_zero_current_tag,
+    .is_saved_over = rs_zero_is_saved_over,
     .read = read_folder,
     .draft = rs_zero_draft,
 };

@@ -128,7 +128,8 @@ typedef struct rs_part {
 } rs_part;
 
 /* Lays out AdamW's state for the model of a config.json. `options` give the topology, and may have
- * "dtype", "weights-only", "rules", "force", "memory" and "threads". Does not communicate. */
+ * "dtype", "weights-only", "rules", "drop", "force", "memory" and "threads". Does not communicate.
+ */
 rs_status rs_snapshot_new(rs_snapshot **out, const char *config, const rs_job *job,
                           const rs_options *options, rs_error *err);
 /* Waits for a save that is under way, but drops its outcome: call rs_snapshot_wait first. */
@@ -145,7 +146,8 @@ rs_status rs_snapshot_save(rs_snapshot *snapshot, const char *destination, const
 bool rs_snapshot_is_saving(const rs_snapshot *snapshot);
 /* Returns once the checkpoint is durable, or fails on all ranks. */
 rs_status rs_snapshot_wait(rs_snapshot *snapshot, rs_error *err);
-/* Fills the parts from a checkpoint of any format and topology. Does not communicate. */
+/* Fills the parts from a checkpoint of any format and topology. Refuses state that they have no
+ * place for, unless "drop" names it. Does not communicate. */
 rs_status rs_snapshot_load(rs_snapshot *snapshot, rs_checkpoint *checkpoint, rs_error *err);
 
 #pragma GCC visibility pop

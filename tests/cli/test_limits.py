@@ -94,7 +94,7 @@ def copying(items, times):
 def test_pickles(tmp_path, content, words):
     source = samples.copy("llama/single", tmp_path / "source")
     (source / "scheduler.pdparams").write_bytes(content)
-    message = capped_refusal("inspect", source)
+    message = capped_refusal("convert", source, tmp_path / "out")
     assert "scheduler.pdparams" in message
     assert words in message
 

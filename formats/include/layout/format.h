@@ -33,6 +33,9 @@ typedef struct rs_format {
     /* Optional, for a folder that jobs add steps to: the subfolder that its pointer file names.
      * Leaves `name` as it is without that file. */
     rs_status (*current_step)(const char **name, rs_source *source, rs_error *err);
+    /* Optional: whether a job has saved over the files that reshard.json lists, under their names.
+     */
+    rs_status (*is_saved_over)(bool *out, rs_source *source, rs_error *err);
     /* Fills the source's catalog from headers. A folder is described already. */
     rs_status (*read)(rs_source *source, rs_error *err);
     /* Optional: refuses a topology that the framework cannot run. */
