@@ -72,6 +72,11 @@ rs_status rs_exact_resume(rs_options *o, const rs_device *device, const json_obj
                                  "the checkpoint was not made with --exact, which holds from here");
     if (grain == o->grain && rs_same(saved, device->arithmetic))
         return RS_OK;
+    if (grain == o->grain && !o->kernels && rs_options_origin(o, &o->exact) == RS_FROM_CHECKPOINT)
+        return rs_fail(err, RS_EUSAGE,
+                       "the checkpoint is exact on %s, but this is %s, which gives other bits; "
+                       "give --exact to go on with these, or --no-exact",
+                       saved, device->arithmetic);
     return rs_options_notice(o, arena, err,
                              "--exact: the bits will differ from those of an unbroken run: it had "
                              "grain %" PRId64 " on %s, and this has grain %" PRId64 " on %s",

@@ -48,6 +48,7 @@ VARIANTS = {
     "llama3": {"head_dim": 16, "rope_theta": 500.0, "rope_scaling": LLAMA3_ROPE},
     "linear": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}},
 }
+SCHEDULE = {"learning_rate": 0.01, "max_steps": 9, "warmup_ratio": 0.3, "decay_steps": 8}
 
 
 @dataclasses.dataclass
@@ -92,6 +93,13 @@ def oracle(python_of):
         return result.stdout
 
     return run
+
+
+@pytest.fixture(scope="module")
+def paddles_rates(python_of):
+    script = Path(__file__).with_name("paddle_rates.py")
+    words = [python_of("paddleformers"), script, json.dumps(SCHEDULE | {"min_lr": 1e-3})]
+    return json.loads(subprocess.check_output(words, text=True).splitlines()[-1])
 
 
 @pytest.fixture(scope="module")
@@ -219,6 +227,15 @@ def test_the_printed_command_tokenizes_text_for_smollm2(python_of, smol, tmp_pat
     command = message[message.index("python3 -c") :].replace("python3", str(python_of("torch")), 1)
     subprocess.run(command, shell=True, check=True, env=os.environ | QUICKER)
     assert Path(f"{text}.bin").read_bytes() == smol.tokens.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine", "constant", "constant_with_warmup"])
+def test_an_arguments_file_gives_paddleformers_rates(paddles_rates, tmp_path, name):
+    arguments = SCHEDULE | {"lr_scheduler_type": name, "min_lr": 1e-3 * (name == "cosine")}
+    (tmp_path / "args.json").write_text(json.dumps(arguments))
+    model = ("--model", write_config(tmp_path), "--seq-len 8")
+    run = train(tmp_path / "run", *model, "--args", tmp_path / "args.json")
+    assert run.column("lr") == pytest.approx(paddles_rates[name])
 
 
 def test_tensorboard_reads_one_curve_across_a_resume(oracle, tmp_path):

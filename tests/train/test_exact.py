@@ -174,6 +174,8 @@ def test_the_grain_is_stored_and_guards_the_promise(tmp_path):
     for change in ("--grain 3", "--kernels reference"):
         run = train(tmp_path / change.split()[0], *resume, change)
         assert "the bits will differ from those of an unbroken run" in run.said
+    other = train(tmp_path / "other", *common, "--kernels reference --stop-at 1")
+    assert "give --exact to go on" in refusal(other.output, "--resume auto")
     assert "exact, with" not in train(tmp_path / "usual", *resume, "--no-exact").stderr
 
 

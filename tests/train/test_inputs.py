@@ -217,7 +217,7 @@ def test_refuses_text_for_a_model_with_a_tokenizer(tmp_path, model):
     (folder / "tokenizer.json").write_text("{}")
     for source in (folder, folder / "config.json"):
         message = refusal(tmp_path / "run", "--model", source, RUN)
-        assert message.endswith(f"\"<u2\").tofile(o)' '{folder}' {TEXT} {TEXT}.bin")
+        assert message.endswith(f"\"<u2\").tofile(o)' '{folder}/tokenizer.json' {TEXT} {TEXT}.bin")
 
     train(tmp_path / "run", "--model", folder, RUN, "--bytes --stop-at 1")
     assert (train(tmp_path / "run", "--resume auto").last / "tokenizer.json").exists()

@@ -37,8 +37,7 @@ static void test_a_load_can_go_through_pinned_memory(void **state) {
     run_to_the_end(s, saved);
     fresh->state.device->is_host = false;
     fresh->options->resume = saved->options->output;
-    assert_ok(rs_start_find(&start, fresh->options, -1, rs_group_alone(), &s->arena, &s->err),
-              &s->err);
+    assert_ok(rs_start_find(&start, fresh->options, rs_group_alone(), &s->arena, &s->err), &s->err);
     assert_ok(rs_start_load(&bytes, &start, &fresh->state, &fresh->model, true, &s->err), &s->err);
     RS_EACH (tensor, fresh->state.tensors) {
         const rs_tensor *expected = rs_state_find(&saved->state, tensor->param->name);

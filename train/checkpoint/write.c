@@ -58,7 +58,7 @@ rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_counts at
                            .destination = "checkpoint"};
     RS_TRY(describe(&source, series, at, arena, err));
     RS_TRY(rs_conversion_plan(&trial, arena, err));
-    *notes = trial.target.catalog.notes;
+    *notes = trial.target.catalog.actions;
     return RS_OK;
 }
 

@@ -27,7 +27,7 @@ typedef struct rs_series {
 /* Keeps copies of a source's companions, since --keep may delete it. */
 rs_status rs_series_adopt_companions(rs_series *series, const rs_catalog *source, rs_arena *arena,
                                      rs_error *err);
-/* Refuses a format that cannot hold the run, and otherwise gives what to know of a save in it. */
+/* Refuses a format that cannot hold the run, and otherwise gives what its framework needs. */
 rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_counts at, rs_arena *arena,
                           rs_error *err);
 
