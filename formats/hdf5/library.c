@@ -102,11 +102,16 @@ static rs_status make_types(rs_h5_call *call) {
     hid_t *types = call->h5->types;
     for (rs_dtype dtype = RS_NO_DTYPE + 1; dtype < RS_DTYPE_COUNT; dtype++) {
         hid_t base = standard[dtype] ? standard[dtype] : H5T_IEEE_F32LE;
-        if (dtype == RS_C64)
+        bool is_opaque = rs_dtype_is_fp8(dtype) && !exponent_bits[dtype];
+        if (is_opaque)
+            types[dtype] = H5Tcreate(H5T_OPAQUE, 1);
+        else if (dtype == RS_C64)
             types[dtype] = H5Tcreate(H5T_COMPOUND, rs_dtype_size(dtype));
         else
             types[dtype] = dtype == RS_BOOL ? H5Tenum_create(H5T_STD_I8LE) : H5Tcopy(base);
         RS_H5_TRY(call, types[dtype]);
+        if (is_opaque)
+            RS_H5_TRY(call, H5Tset_tag(types[dtype], rs_dtype_spell(dtype, RS_SPELL_LONG)));
         if (exponent_bits[dtype])
             RS_TRY(narrow(call, types[dtype], dtype));
     }

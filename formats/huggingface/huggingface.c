@@ -7,6 +7,8 @@
 #include "layout/family.h"
 #include "layout/format.h"
 #include "layout/model_class.h"
+#include "layout/origin.h"
+#include "layout/wrappers.h"
 #include "pickled.h"
 
 #define FRAMEWORK "hf"
@@ -203,8 +205,22 @@ static const char *loader_of(const rs_model *model) {
     return is_word && !rs_json_get(model->config, "auto_map") ? name : "AutoModel";
 }
 
+/* A native checkpoint that was made without a config still has its wrappers. */
+static rs_status unwrap_views(rs_catalog *catalog, rs_error *err) {
+    rs_model unruled = {.config = catalog->model.config};
+    rs_names names = {0};
+    RS_EACH (view, catalog->layout.views)
+        RS_PUSH(names, view->name, catalog->arena, err);
+    RS_TRY(rs_unwrap(&names, &unruled, rs_origin_is_export(&catalog->model), catalog->arena, err));
+    for (size_t i = 0; i < names.count; i++)
+        catalog->layout.views.items[i].name = names.items[i];
+    return RS_OK;
+}
+
 static rs_status draft_folder(rs_target *target, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
+    if (catalog->model.config && !catalog->model.family && target->source->layout.is_pattern)
+        RS_TRY(unwrap_views(catalog, err));
     RS_TRY_IN_SCRATCH(scratch, rs_check_class(target, &scratch, err));
     catalog->model.origin = NULL;
     RS_TRY(draft_weights(target, err));

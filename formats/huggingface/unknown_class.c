@@ -3,6 +3,7 @@
 #include "class_check.h"
 
 #include "layout/model_class.h"
+#include "layout/origin.h"
 #include "layout/wrappers.h"
 
 #include <stdlib.h>
@@ -19,6 +20,10 @@ static const char *const vocabularies[] = {
     "lm_head.weight",         "embed_out.weight", "model.embed_tokens.weight",
     "transformer.wte.weight", "shared.weight",    "bert.embeddings.word_embeddings.weight",
 };
+
+/* With any of these, num_hidden_layers is not the number of layers that are stored. */
+static const char *const other_layer_counts[] = {"num_nextn_predict_layers", "num_layers",
+                                                 "n_recurrent_layers"};
 
 typedef struct survey {
     const rs_target *target;
@@ -41,6 +46,14 @@ static const rs_shape *shape_of(const survey *s, const char *name) {
     return index == RS_NONE ? NULL : &s->shapes.items[index];
 }
 
+/* A body may end in a decoder that gives the labels. */
+static bool has_decoder(const survey *s) {
+    RS_EACH (name, s->names)
+        if (strstr(*name, ".decoder.decoder."))
+            return true;
+    return false;
+}
+
 static rs_status refuse(const survey *s, const char *name, const char *why) {
     const char *class_name = rs_config_class(s->config);
     return rs_fail(s->err, RS_EUSAGE, "%s would not load whole in %s: '%s' %s; " ADVICE,
@@ -52,7 +65,10 @@ static rs_status check_names(const survey *s) {
     for (size_t i = 0; i < RS_COUNT(foreign_starts); i++)
         if (first_with(s, foreign_starts[i]))
             return refuse(s, first_with(s, foreign_starts[i]), "is named as in another code base");
+    bool was_wrapped = rs_json_get(s->target->catalog.model.origin, RS_ORIGIN_NAMES);
     RS_EACH (name, s->names) {
+        if (was_wrapped && (strstr(*name, ".default.") || rs_ends_with(*name, ".default")))
+            return refuse(s, *name, "is of one of PEFT's methods");
         if (!rs_is_head_name(*name + shared))
             continue;
         if (shared > 0 && !rs_json_get(s->config, "auto_map"))
@@ -79,7 +95,7 @@ static rs_status check_head(const survey *s) {
         return refuse(s, labels, "is the head of another class");
     if (language && (classifies || head == RS_NO_HEAD))
         return refuse(s, language, "is the head of another class");
-    if (is_body_alone && classifies)
+    if (classifies && is_body_alone && !has_decoder(s))
         return refuse(s, "score.weight", "is missing, and so is any other head");
     if (is_body_alone && head == RS_LANGUAGE_HEAD && is_tied && !rs_json_is_true(is_tied))
         return refuse(s, "lm_head.weight", "is missing, and the config does not tie it");
@@ -102,14 +118,14 @@ static rs_status check_size(const survey *s, const char *name, uint64_t stored, 
                    s->target->source->path, name, key, stored, configured);
 }
 
-/* Layers that predict further tokens follow the others, and the config counts them apart. */
 static rs_status check_sizes(const survey *s) {
     const rs_shape *embedding = shape_of(s, "model.embed_tokens.weight");
     for (size_t i = 0; i < RS_COUNT(vocabularies); i++) {
         const rs_shape *shape = shape_of(s, vocabularies[i]);
         if (!shape)
             continue;
-        RS_TRY(check_size(s, vocabularies[i], rs_shape_rows(shape), "vocab_size"));
+        if (!rs_json_get(s->config, "unpadded_vocab_size"))
+            RS_TRY(check_size(s, vocabularies[i], rs_shape_rows(shape), "vocab_size"));
         break;
     }
     if (embedding)
@@ -122,8 +138,10 @@ static rs_status check_sizes(const survey *s) {
         last = count > layers ? *name : last;
         layers = rs_max(layers, count);
     }
-    if (!last || rs_json_get(s->config, "num_nextn_predict_layers") ||
-        rs_json_get(s->config, "num_layers"))
+    for (size_t i = 0; i < RS_COUNT(other_layer_counts); i++)
+        if (rs_json_get(s->config, other_layer_counts[i]))
+            return RS_OK;
+    if (!last)
         return RS_OK;
     return check_size(s, last, layers, "num_hidden_layers");
 }

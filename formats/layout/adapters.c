@@ -24,6 +24,8 @@ static const char *const tuning_components[] = {
     "prompt_encoder.",
     "prefix_encoder.",
     "trainable_tokens_",
+    "ranknum.",
+    "ln_tuning_layers.",
 };
 
 /* ---- Names. ---- */

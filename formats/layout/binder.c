@@ -123,6 +123,9 @@ static rs_status find_misfit(const char **out, const binder *b, const fit *best)
             rs_map_get(&model->by_name, seen->name) == RS_NONE)
             return rs_arena_printf(out, arena, b->err, "'%s' shows that the model is quantised",
                                    seen->name);
+    if (best->unmatched && rs_config_quantisation(model->config) && !best->unseen)
+        return rs_arena_printf(out, arena, b->err, "the model is quantised, and has '%s'",
+                               best->unmatched);
     if (best->names == 0)
         return rs_arena_printf(out, arena, b->err, "family %s has no tensor named like '%s'",
                                family, first);
@@ -463,7 +466,8 @@ static rs_status find_chunks(binder *b) {
 
 /* ---- Names, and the whole. ---- */
 
-/* Only PyTorch's modules have wrappers. A one-file checkpoint may be of any framework. */
+/* Only PyTorch's modules have wrappers, and a one-file checkpoint may be of any framework. Without
+ * a config, names stay as the job knows them: for DCP that is as get_state_dict gives them. */
 static rs_status unwrap(binder *b, const char *framework, rs_arena *scratch) {
     rs_catalog *catalog = b->catalog;
     rs_map by_stored = {0};
@@ -475,7 +479,10 @@ static rs_status unwrap(binder *b, const char *framework, rs_arena *scratch) {
     if (framework && !rs_same(framework, "hf"))
         return RS_OK;
     bool is_exported = rs_same(catalog->format, "hf") || rs_origin_is_export(&catalog->model);
-    RS_TRY(rs_unwrap(&b->plain_names, &catalog->model, is_exported, scratch, b->err));
+    if (catalog->model.config)
+        RS_TRY(rs_unwrap(&b->plain_names, &catalog->model, is_exported, scratch, b->err));
+    else if (rs_same(catalog->format, "dcp"))
+        RS_TRY(rs_unwrap_runtime(&b->plain_names, scratch, b->err));
     RS_EACH (seen, *b->sightings) {
         size_t original = seen->same_as ? rs_map_get(&by_stored, seen->same_as) : RS_NONE;
         seen->name = b->plain_names.items[seen - b->sightings->items];

@@ -10,6 +10,9 @@ static const struct {
     {"ForTokenClassification", RS_TOKEN_HEAD},
     {"ForQuestionAnswering", RS_ANSWER_HEAD},
     {"HeadsModel", RS_OTHER_HEAD},
+    {"MTModel", RS_OTHER_HEAD},
+    {"M4TModel", RS_OTHER_HEAD},
+    {"M4Tv2Model", RS_OTHER_HEAD},
     {"Model", RS_NO_HEAD},
 };
 

@@ -5,6 +5,7 @@
 #define DDP "module."
 #define LIGHTNING "model."
 #define PEFT "base_model.model."
+#define PEFT_PROMPTED "base_model." /* prompt tuning has no tuner between it and the model */
 
 /* These may wrap any module, so they come at any depth. */
 static const char *const runtime_wrappers[] = {"_orig_mod.", "_checkpoint_wrapped_module.",
@@ -137,6 +138,13 @@ static rs_status strip_to_family(rs_names *names, const char *first, rs_arena *a
     return prefix ? strip_all(names, NULL, prefix, arena, err) : RS_OK;
 }
 
+static bool has_prompt(const rs_names *names) {
+    RS_EACH (name, *names)
+        if (rs_starts_with(*name, "prompt_encoder."))
+            return true;
+    return false;
+}
+
 /* Many classes call their body "model" too. It is a wrapper if it holds a head or another "model",
  * or if the class is a body alone. */
 static bool is_in_lightning(const rs_names *names, rs_head head) {
@@ -154,11 +162,12 @@ static bool is_in_lightning(const rs_names *names, rs_head head) {
 rs_status rs_unwrap(rs_names *names, const rs_model *model, bool is_exported, rs_arena *arena,
                     rs_error *err) {
     RS_TRY(rs_unwrap_runtime(names, arena, err));
-    RS_TRY(strip_all(names, strip_peft_model, NULL, arena, err));
+    RS_TRY(
+        strip_all(names, has_prompt(names) ? NULL : strip_peft_model, PEFT_PROMPTED, arena, err));
     RS_TRY(strip_all(names, strip_peft_layer, NULL, arena, err));
     if (model->params.count > 0)
         RS_TRY(strip_to_family(names, model->params.items[0].name, arena, err));
-    if (!model->config || (is_exported && !model->family))
+    if (is_exported && !model->family)
         return RS_OK;
     bool is_body =
         model->params.count > 0 && rs_starts_with(model->params.items[0].name, LIGHTNING);

@@ -27,7 +27,17 @@ static void put_numbers(rs_json_writer *json, const char *key, const uint64_t *n
     rs_json_end_array(json);
 }
 
-static void put_view(rs_json_writer *json, const rs_layout *layout, const rs_view *view) {
+/* A parameter's position among those that the description lists. */
+static size_t listed_position(const rs_model *model, size_t param, bool has_dropped) {
+    size_t position = param;
+    for (size_t i = 0; i < param && has_dropped; i++)
+        position -= model->params.items[i].is_dropped;
+    return position;
+}
+
+static void put_view(rs_json_writer *json, const rs_catalog *catalog, const rs_view *view,
+                     bool has_dropped) {
+    const rs_layout *layout = &catalog->layout;
     rs_json_begin_object(json, NULL);
     rs_json_put_string(json, "name", view->name);
     if (view->static_name)
@@ -46,8 +56,13 @@ static void put_view(rs_json_writer *json, const rs_layout *layout, const rs_vie
         rs_json_put_integer(json, "owner", layout->shares.items[shares.begin].rank);
     rs_json_begin_array(json, "blocks");
     RS_EACH (b, view->blocks) {
-        uint64_t fields[BLOCK_FIELDS] = {b->param,     b->rect.row,   b->rect.col,  b->rect.rows,
-                                         b->rect.cols, b->stored_row, b->stored_col};
+        uint64_t fields[BLOCK_FIELDS] = {listed_position(&catalog->model, b->param, has_dropped),
+                                         b->rect.row,
+                                         b->rect.col,
+                                         b->rect.rows,
+                                         b->rect.cols,
+                                         b->stored_row,
+                                         b->stored_col};
         put_numbers(json, NULL, fields, BLOCK_FIELDS);
     }
     rs_json_end_array(json);
@@ -62,12 +77,16 @@ void rs_native_describe(rs_json_writer *json, const rs_catalog *catalog) {
         rs_json_put_string(json, NULL, catalog->model.slot_names[slot]);
     rs_json_end_array(json);
     rs_json_begin_object(json, "parameters");
-    RS_EACH (param, catalog->model.params)
-        put_param(json, param);
+    bool has_dropped = false;
+    RS_EACH (param, catalog->model.params) {
+        has_dropped |= param->is_dropped;
+        if (!param->is_dropped)
+            put_param(json, param);
+    }
     rs_json_end_object(json);
     rs_json_begin_array(json, "views");
     RS_EACH (view, catalog->layout.views)
-        put_view(json, &catalog->layout, view);
+        put_view(json, catalog, view, has_dropped);
     rs_json_end_array(json);
 }
 

@@ -23,6 +23,9 @@ static const struct {
     [RS_U32] = {4, {"uint32", "uint32", "U32", "u4"}},
     [RS_U64] = {8, {"uint64", "uint64", "U64", "u8"}},
     [RS_C64] = {8, {"complex64", "complex64", "C64", NULL}},
+    [RS_F8_E8M0] = {1, {"fp8_e8m0", "float8_e8m0fnu", "F8_E8M0", NULL}},
+    [RS_F8_E4M3_FNUZ] = {1, {"fp8_e4m3fnuz", "float8_e4m3fnuz", "F8_E4M3FNUZ", NULL}},
+    [RS_F8_E5M2_FNUZ] = {1, {"fp8_e5m2fnuz", "float8_e5m2fnuz", "F8_E5M2FNUZ", NULL}},
 };
 
 size_t rs_dtype_size(rs_dtype dtype) {

@@ -27,9 +27,13 @@ static rs_status list_slots(rs_worker *worker, const rs_patch *patch, const rs_c
     const rs_param *param = &target->model.params.items[patch->param];
     for (int slot = 0; slot < target->model.slot_count; slot++) {
         rs_pieces pieces = rs_catalog_pieces(target, patch->param, slot);
-        RS_EACH (piece, pieces)
-            if (param->slots[slot].origin == patch->slot)
-                RS_TRY(list_chunks(worker, patch, piece, target->grains[patch->param], err));
+        if (param->slots[slot].origin != patch->slot)
+            continue;
+        RS_EACH (piece, pieces) {
+            RS_TRY(rs_check_cast(&patch->values, param->slots[slot].dtype, piece->view,
+                                 &target->model, err));
+            RS_TRY(list_chunks(worker, patch, piece, target->grains[patch->param], err));
+        }
     }
     return RS_OK;
 }

@@ -25,9 +25,10 @@ static bool is_of_class(const rs_model *model) {
 }
 
 /* PEFT's modules are known by their wrappers, and PaddleNLP's LoRAModel saves in one format. */
-static bool can_hold(const rs_target *target, const rs_format *format) {
+static bool can_hold(const rs_target *target, const rs_format *format, const rs_param *first) {
     const rs_catalog *pattern = target->pattern;
-    bool is_of_peft = rs_json_get(target->source->model.origin, RS_ORIGIN_NAMES);
+    bool is_of_peft = rs_json_get(target->source->model.origin, RS_ORIGIN_NAMES) ||
+                      strstr(first->name, "base_model.") || strstr(first->name, ".default");
     if (format->holds_any_state)
         return true;
     if (format->is_weights_only)
@@ -46,7 +47,7 @@ rs_status rs_settle_adapters(rs_target *target, const rs_format *format, rs_erro
     if (!first || is_of_class(model))
         return RS_OK;
     bool is_alone = lacks_base(model, first);
-    bool is_held = can_hold(target, format);
+    bool is_held = can_hold(target, format, first);
     if (is_held && !rs_request_drops(target->request, RS_STATE_ADAPTERS))
         return rs_note(&target->catalog, err, "the adapters are not folded into the weights%s",
                        is_alone ? ", and the job loads its base model by itself" : "");
@@ -55,7 +56,8 @@ rs_status rs_settle_adapters(rs_target *target, const rs_format *format, rs_erro
                        "%s holds adapters such as '%s' without their base model, %s%s; keep them "
                        "in the source's format, or in native, safetensors or hdf5",
                        target->source->path, first->name,
-                       is_held ? "so --drop adapters leaves nothing for " : "which is no model in ",
+                       is_held ? "so --drop adapters leaves nothing for "
+                               : "so they make no model for ",
                        format->name);
     RS_TRY(rs_target_lose(target, RS_STATE_ADAPTERS, err,
                           "adapters such as '%s', which are not merged: the result is the untuned "

@@ -111,7 +111,7 @@ def test_job_that_would_ignore_adapters_loses_them(job, to, tmp_path):
     assert logical.facts(ours) == logical.facts({k: v for k, v in whole.items() if "lora" not in k})
 
 
-@pytest.mark.parametrize("to", ["paddle", "safetensors", "hdf5"])
+@pytest.mark.parametrize("to", ["paddle", "native", "safetensors", "hdf5"])
 def test_dropped_adapters_are_left_out_where_they_could_stay(to, tmp_path):
     source = write_adapted(tmp_path / "source", SEPARATE)
     out = convert(source, tmp_path / "out", "--to", to, "--drop", "adapters")

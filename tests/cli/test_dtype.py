@@ -13,6 +13,7 @@ WEIGHT = LAYER + "weight"
 OTHERS = {name: tensor for name, tensor in LLAMA.items() if name != WEIGHT}
 QUANTISED = {
     "fp8": {"weight": hub.filled("F8_E4M3", 16, 12), "weight_scale_inv": hub.filled("F32", 1, 1)},
+    "mxfp8": {"weight": hub.filled("F8_E4M3FNUZ", 16, 12), "scale": hub.filled("F8_E8M0", 16, 1)},
     "gptq": {"qweight": hub.filled("I32", 2, 16), "scales": hub.filled("F16", 1, 16)},
     "bitsandbytes": {"weight": hub.filled("U8", 96, 1), "weight.absmax": hub.filled("F32", 3)},
     "int8": {"weight": hub.filled("I8", 16, 12), "SCB": hub.filled("F32", 16)},
@@ -41,6 +42,14 @@ def test_quantised_model_is_carried_but_not_cast(tmp_path, method):
         assert hub.config_of(out).items() >= config_for(method).items()
         assert "quantised" in refusal(source, tmp_path / "b", "--to", "hf", "--dtype", "bf16")
         assert "quantised" in refusal(source, tmp_path / "b", "--to", "paddle")
+
+
+@pytest.mark.parametrize("via", ["native", "hdf5", "dcp"])
+def test_types_that_are_never_computed_with_are_carried(tmp_path, via):
+    types = ["F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E4M3", "F32", "U8"]
+    tensors = {dtype.lower(): hub.filled(dtype, 3, 4) for dtype in types}
+    kept = convert(hub.save(tmp_path / "model", tensors, None), tmp_path / "kept", "--to", via)
+    assert hub.stored_in(convert(kept, tmp_path / "back.safetensors")) == tensors
 
 
 @pytest.mark.parametrize("config", [CONFIG, None], ids=["plain config", "no config"])
@@ -88,7 +97,7 @@ def test_float64_is_cast(tmp_path, via, dtype, kind):
     assert {name: data for name, (_, _, data) in ours.items()} == expected
 
 
-@pytest.mark.parametrize("to", ["hf", "paddle"])
+@pytest.mark.parametrize("to", ["hf", "paddle", "hdf5"])
 def test_finite_weight_never_becomes_infinite(tmp_path, to):
     def model(value):
         weight = np.zeros((16, 12), "<f4")

@@ -80,7 +80,16 @@ def test_body_called_model_is_no_wrapper(state, tmp_path):
 
 def test_names_that_only_a_wrapper_tells_apart_keep_it(state, tmp_path):
     tensors = {"w": hub.filled("F32", 2), "_orig_mod.w": hub.filled("F32", 3)}
-    assert hub.stored_in(convert(state(tensors, None), tmp_path / "a.safetensors")) == tensors
+    assert hub.stored_in(convert(state(tensors, UNKNOWN), tmp_path / "a.safetensors")) == tensors
+
+
+@pytest.mark.parametrize("via", ["deepspeed", "native", "hdf5"])
+def test_names_stay_without_a_config(state, tmp_path, via):
+    tensors = renamed(LLAMA, WRAPPERS["lightning, compiled"])
+    job = convert(state(tensors, None), tmp_path / "kept", "--to", via)
+    assert hub.stored_in(convert(job, tmp_path / "a.safetensors")) == tensors
+    out = convert(job, tmp_path / "hf", *TO_HF, "--config", hub.FOLDER / "llama" / "config.json")
+    assert hub.stored_of(out) == LLAMA
 
 
 @BOTH
@@ -255,4 +264,12 @@ def test_peft_adapters_alone_are_no_model(state, tmp_path, config):
     for flags in TO_HF, [*TO_HF, "--drop", "adapters"], ["--to", "paddle"]:
         assert "without their base model" in refusal(job, tmp_path / "out", *flags)
     logical = hub.stored_in(convert(job, tmp_path / "logical.safetensors"))
-    assert logical == renamed(LORA, lambda name: name.replace(".default", ""))
+    plain = renamed(LORA, lambda name: name.replace(".default", ""))
+    assert logical == (plain if config else of_peft(LORA))
+
+
+@BOTH
+def test_prompt_tuning_has_a_shorter_wrapper(state, tmp_path, config):
+    prompt = {"prompt_encoder.default.embedding.weight": hub.filled("BF16", 2, 16)}
+    source = state(renamed(LLAMA, lambda name: "base_model." + name) | prompt, config)
+    assert hub.stored_of(convert(source, tmp_path / "hf", *TO_HF, "--drop", "adapters")) == LLAMA

@@ -22,7 +22,10 @@ typedef enum rs_dtype {
     RS_U16,
     RS_U32,
     RS_U64,
-    RS_C64, /* two fp32: the real part, then the imaginary one */
+    RS_C64,     /* two fp32: the real part, then the imaginary one */
+    RS_F8_E8M0, /* a power of two: the scale of a block in the MX formats */
+    RS_F8_E4M3_FNUZ,
+    RS_F8_E5M2_FNUZ,
     RS_DTYPE_COUNT,
 } rs_dtype;
 
@@ -50,7 +53,8 @@ static inline bool rs_dtype_is_castable(rs_dtype dtype) {
 }
 
 static inline bool rs_dtype_is_fp8(rs_dtype dtype) {
-    return dtype == RS_F8_E4M3 || dtype == RS_F8_E5M2;
+    return dtype == RS_F8_E4M3 || dtype == RS_F8_E5M2 || dtype == RS_F8_E8M0 ||
+           dtype == RS_F8_E4M3_FNUZ || dtype == RS_F8_E5M2_FNUZ;
 }
 
 #endif

@@ -26,6 +26,9 @@ _DTYPES: dict[str, type[np.generic]] = {
     "fp64": np.float64,
     "fp8_e4m3": ml_dtypes.float8_e4m3fn,
     "fp8_e5m2": ml_dtypes.float8_e5m2,
+    "fp8_e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
+    "fp8_e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
+    "fp8_e8m0": getattr(ml_dtypes, "float8_e8m0fnu", np.uint8),  # new in ml_dtypes 0.5
 }
 
 
