@@ -19,18 +19,6 @@ const json_object *rs_paddle_argument(const rs_catalog *catalog, const char *nam
     return rs_json_get(record_of(catalog), name);
 }
 
-int64_t rs_paddle_data_ranks(const rs_catalog *catalog) {
-    int64_t product = 1;
-    for (int axis = RS_AXIS_SHARD; axis <= RS_AXIS_MOE; axis++) {
-        int64_t degree;
-        if (!rs_json_integer(&degree, rs_paddle_argument(catalog, rs_degree_names[axis][0])) &&
-            !rs_json_integer(&degree, rs_paddle_argument(catalog, rs_degree_names[axis][1])))
-            return 0;
-        product *= degree > 1 && degree <= RS_MAX_DEGREE ? degree : 1;
-    }
-    return product;
-}
-
 /* ---- Reading. ---- */
 
 static rs_py *members_of(rs_py *arguments) {
@@ -77,6 +65,27 @@ static void describe_job(rs_job *job, const rs_py *members) {
     job->omits_optimizer = rs_py_is_true(rs_py_get(members, "ignore_save_lr_and_optim"));
 }
 
+/* Records the batch under the names that all formats use. */
+static rs_status keep_batch(rs_catalog *catalog, const rs_job *job, const rs_py *members,
+                            rs_arena *scratch, rs_error *err) {
+    rs_py sizes = {.kind = RS_PY_DICT};
+    rs_py micro = {.kind = RS_PY_INT};
+    rs_py global = {.kind = RS_PY_INT};
+    bool knows_replicas = rs_py_get(members, rs_degree_names[RS_AXIS_MOE][0]) ||
+                          rs_py_get(members, rs_degree_names[RS_AXIS_MOE][1]);
+    int64_t ranks =
+        (int64_t)(rs_max(job->degrees[RS_AXIS_MOE], 1) * rs_max(job->degrees[RS_AXIS_SHARD], 1));
+    if (!rs_py_integer(&micro.integer, rs_py_get(members, RS_MICRO_BATCH_NAME)))
+        return RS_OK;
+    RS_TRY(rs_py_set(&sizes, "micro_batch_size", micro, scratch, err));
+    if (knows_replicas &&
+        rs_py_integer(&global.integer, rs_py_get(members, RS_ACCUMULATION_NAME)) &&
+        !__builtin_mul_overflow(global.integer, micro.integer, &global.integer) &&
+        !__builtin_mul_overflow(global.integer, ranks, &global.integer))
+        RS_TRY(rs_py_set(&sizes, "global_batch_size", global, scratch, err));
+    return rs_paddle_keep_scalars(catalog, NULL, &sizes, scratch, err);
+}
+
 /* A file that cannot be understood travels like any unknown one. */
 rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena *scratch,
                                    rs_error *err) {
@@ -102,6 +111,7 @@ rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena 
     /* A conversion's file has degrees that may not divide the run's batch, so its record counts. */
     if (record_of(catalog))
         return RS_OK;
+    RS_TRY(keep_batch(catalog, &saved->job, members, scratch, err));
     return rs_paddle_keep_scalars(catalog, RECORD_KEY, members, scratch, err);
 }
 

@@ -3,8 +3,6 @@
 #include "saved.h"
 
 #define MOST_SAMPLES (INT64_C(1) << 30) /* in a batch */
-#define MICRO_NAME "per_device_train_batch_size"
-#define ACCUMULATION_NAME "gradient_accumulation_steps"
 
 /* In samples. Zero is unknown. */
 typedef struct batch {
@@ -19,10 +17,7 @@ static int64_t count_in(const json_object *value) {
 
 static batch find_batch(const rs_catalog *catalog) {
     const rs_run_state *run = &catalog->run;
-    batch found = {.micro = count_in(rs_paddle_argument(catalog, MICRO_NAME))};
-    int64_t each = found.micro * count_in(rs_paddle_argument(catalog, ACCUMULATION_NAME));
-    if (each <= MOST_SAMPLES)
-        found.global = each * rs_paddle_data_ranks(catalog);
+    batch found = {0};
     RS_JSON_EACH (own, run->by_format) {
         if (!found.global)
             found.global = count_in(rs_json_get(own.value, "global_batch_size"));
@@ -96,8 +91,8 @@ rs_status rs_flags_keep_batch(rs_flags *flags, rs_error *err) {
         return explain_indivisible(catalog, old.global, ranks, err);
     int64_t each = old.global / ranks;
     int64_t micro = choose_micro(job, each, old.micro);
-    rs_json_put_integer(&flags->given, MICRO_NAME, micro);
-    rs_json_put_integer(&flags->given, ACCUMULATION_NAME, each / micro);
+    rs_json_put_integer(&flags->given, RS_MICRO_BATCH_NAME, micro);
+    rs_json_put_integer(&flags->given, RS_ACCUMULATION_NAME, each / micro);
     RS_TRY(check_position(catalog, old.global, err));
     return tell_processes(flags, old.global, err);
 }

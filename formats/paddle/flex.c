@@ -154,12 +154,20 @@ static rs_status draft_flex(rs_target *target, rs_error *err) {
     return RS_OK;
 }
 
+static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
+    static const char *const patterns[] = {"0.metadata", "model_state/0.metadata",
+                                           "optimizer_state/0.metadata", "master_weight/0.metadata",
+                                           NULL};
+    return rs_paddle_is_saved_over(out, source, patterns, err);
+}
+
 const rs_format rs_format_paddle_flex = {
     .name = RS_FLEX,
     .framework = RS_PADDLE,
     .parallelism = RS_HAS_TP,
     .cut_by_loader = RS_HAS_ALL,
     .probe = rs_flex_probe,
+    .is_saved_over = is_saved_over,
     .read = rs_flex_read,
     .draft = draft_flex,
     .describe = rs_structured_describe,

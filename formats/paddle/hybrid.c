@@ -14,6 +14,11 @@ static bool probe(const rs_source *source) {
     return false;
 }
 
+static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
+    static const char *const patterns[] = {"*model_state*.pdparams", "optimizer*.pdopt", NULL};
+    return rs_paddle_is_saved_over(out, source, patterns, err);
+}
+
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_catalog *catalog = source->catalog;
     rs_hybrid_reader r = {.source = source, .catalog = catalog, .scratch = scratch, .err = err};
@@ -44,7 +49,7 @@ static rs_status read_hybrid(rs_source *source, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status check(const rs_topology *topology, rs_error *err) {
+rs_status rs_hybrid_check_topology(const rs_topology *topology, rs_error *err) {
     bool is_stage1 = topology->sharding == 1 || topology->strategy <= RS_V2;
     const char *strategy = rs_strategy_names[topology->strategy];
     if (topology->vpp > 1 && topology->pp <= 2)
@@ -65,7 +70,8 @@ const rs_format rs_format_paddle = {
     .parallelism = RS_HAS_ALL,
     .holds_adapters_alone = true,
     .probe = probe,
+    .is_saved_over = is_saved_over,
     .read = read_hybrid,
-    .check = check,
+    .check = rs_hybrid_check_topology,
     .draft = rs_hybrid_draft,
 };

@@ -160,6 +160,8 @@ rs_status rs_predict_static_names(rs_catalog *catalog, rs_error *err);
 rs_status rs_judge_static_names(rs_catalog *catalog, rs_arena *scratch, rs_error *err);
 /* advice.c: the flags and the side files, and what else the job must be told. */
 rs_status rs_hybrid_finish(rs_target *target, bool is_sharded, rs_error *err);
+/* hybrid.c: refuses a topology that Paddle cannot run. */
+rs_status rs_hybrid_check_topology(const rs_topology *topology, rs_error *err);
 /* write.c */
 rs_status rs_hybrid_draft(rs_target *target, rs_error *err);
 

@@ -78,8 +78,9 @@ const rs_saved *rs_saved_by_same_trainer(const rs_target *target);
 
 /* Sets the source's run state and format_state. */
 rs_status rs_paddle_read_side_files(rs_saved **out, rs_source *source, rs_error *err);
-/* Puts the scalars of a dict into the run state, under by_format's "paddle". Secrets and paths stay
- * out, as the run state goes into files that get published. */
+/* Puts the scalars of a dict into the run state: under a key of by_format's "paddle", or with NULL
+ * into that itself. Secrets and paths stay out, as the run state goes into files that get
+ * published. */
 rs_status rs_paddle_keep_scalars(rs_catalog *catalog, const char *key, const rs_py *members,
                                  rs_arena *scratch, rs_error *err);
 /* Gives those members of a dict that JSON can hold, and whether they are all. */
@@ -88,6 +89,10 @@ rs_status rs_paddle_take_plain(json_object **out, bool *is_whole, const rs_py *d
 /* Declares a JSON object's first member that is not in a list, which ends in NULL. */
 rs_status rs_paddle_declare_members(rs_catalog *catalog, const json_object *object,
                                     const char *const *known, const char *file, rs_error *err);
+/* Whether Python has written all those files of reshard.json that match some patterns, which end in
+ * NULL. Its pickles have frames, and ours have none. */
+rs_status rs_paddle_is_saved_over(bool *out, rs_source *source, const char *const *patterns,
+                                  rs_error *err);
 /* The type of weights that are stored only as masters. */
 rs_dtype rs_paddle_weight_dtype(const rs_catalog *catalog);
 /* Refuses state that is not Adam's by its shape, and so is no sign of damage. */
@@ -135,6 +140,9 @@ rs_status rs_flags_keep_batch(rs_flags *flags, rs_error *err);
 
 /* ---- arguments.c ---- */
 
+#define RS_MICRO_BATCH_NAME "per_device_train_batch_size"
+#define RS_ACCUMULATION_NAME "gradient_accumulation_steps"
+
 /* By axis: the names of PaddleNLP and PaddleFormers 0.x, and those of PaddleFormers 1.x. */
 extern const char *const rs_degree_names[RS_AXIS_COUNT][2];
 
@@ -142,8 +150,6 @@ rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena 
                                    rs_error *err);
 /* A scalar argument of the job that began the run, or NULL. */
 const json_object *rs_paddle_argument(const rs_catalog *catalog, const char *name);
-/* The product of that job's data-parallel and sharding degrees, or 0. */
-int64_t rs_paddle_data_ranks(const rs_catalog *catalog);
 /* Drafts the source's file, with new values for those of `changes` that it has. */
 rs_status rs_paddle_draft_arguments(rs_target *target, const json_object *changes,
                                     rs_arena *scratch, rs_error *err);

@@ -48,10 +48,12 @@ rs_status rs_paddle_keep_scalars(rs_catalog *catalog, const char *key, const rs_
     put_others(&json, catalog->run.by_format, RS_PADDLE);
     rs_json_begin_object(&json, RS_PADDLE);
     put_others(&json, rs_json_get(catalog->run.by_format, RS_PADDLE), key);
-    rs_json_begin_object(&json, key);
+    if (key)
+        rs_json_begin_object(&json, key);
     for (size_t i = 0; rs_py_string(rs_py_key_at(members, i)); i++)
         put_scalar(&json, rs_py_string(rs_py_key_at(members, i)), rs_py_at(members, i));
-    rs_json_end_object(&json);
+    if (key)
+        rs_json_end_object(&json);
     rs_json_end_object(&json);
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&text, err));
@@ -155,6 +157,32 @@ rs_status rs_paddle_declare_members(rs_catalog *catalog, const json_object *obje
             key++;
         if (!*key)
             return rs_catalog_declare(catalog, state, err, "'%s' in %s", member.key, file);
+    }
+    return RS_OK;
+}
+
+static bool matches_any(const char *name, const char *const *patterns) {
+    while (*patterns && fnmatch(*patterns, name, FNM_PATHNAME | FNM_PERIOD) != 0)
+        patterns++;
+    return *patterns != NULL;
+}
+
+rs_status rs_paddle_is_saved_over(bool *out, rs_source *source, const char *const *patterns,
+                                  rs_error *err) {
+    static const char framed[] = "\x80\x04\x95";
+    *out = false;
+    RS_JSON_EACH (listed, rs_json_get(source->manifest, "files")) {
+        char head[sizeof framed] = "";
+        size_t index;
+        if (!matches_any(listed.key, patterns))
+            continue;
+        rs_status status = rs_source_open(&index, source, listed.key, err);
+        if (status == RS_OK && source->catalog->files.items[index]->size >= sizeof head)
+            status =
+                rs_file_read(head, source->catalog->files.items[index], 0, strlen(framed), err);
+        *out = rs_same(head, framed);
+        if (!*out)
+            return status == RS_ECORRUPT ? RS_OK : status;
     }
     return RS_OK;
 }

@@ -329,6 +329,24 @@ static bool stays_plain(const writer *w) {
            !request->topology.sharding && !request->strategy;
 }
 
+/* The plan has no sharding without tensors to cut, but before the first step each rank still loads
+ * a file of its own. */
+static rs_status restore_sharding(rs_target *target, rs_error *err) {
+    const rs_request *request = target->request;
+    const rs_topology *before = &target->pattern->layout.topology;
+    rs_topology *topology = &target->catalog.layout.topology;
+    if (rs_model_is_trained(&target->catalog.model) || !rs_paddle_resumes(target))
+        return RS_OK;
+    topology->sharding = request->topology.sharding ? request->topology.sharding : before->sharding;
+    if (topology->sharding > 1)
+        topology->strategy =
+            request->strategy ? (rs_strategy)(request->strategy - 1) : before->strategy;
+    topology->overlap = topology->pp > 1 && topology->strategy == RS_V2 &&
+                        rs_chosen(request->overlap, before->overlap);
+    RS_TRY(rs_topology_check(topology, err));
+    return rs_hybrid_check_topology(topology, err);
+}
+
 rs_status rs_hybrid_draft(rs_target *target, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     const rs_topology *topology = &catalog->layout.topology;
@@ -342,6 +360,7 @@ rs_status rs_hybrid_draft(rs_target *target, rs_error *err) {
         .err = err,
     };
     w.is_joined = w.is_lora && topology->tp > 1 && topology->pp == 1;
+    RS_TRY(restore_sharding(target, err));
     if (w.is_lora)
         RS_TRY(rs_lora_settle(target, err));
     catalog->is_plain |= stays_plain(&w) && topology->sharding > 1;

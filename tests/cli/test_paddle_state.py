@@ -118,6 +118,16 @@ def test_users_files_with_a_ranks_stem_are_not_damage(tmp_path):
     reshard("verify", source)
 
 
+def test_folder_that_the_job_saved_over_is_not_damaged(tmp_path):
+    ours = convert(samples.FOLDER / "llama/single", tmp_path / "ours", "--tp", 2)
+    theirs = sorted((samples.FOLDER / "llama/tp2").glob("*.pd*"))
+    shutil.copy(theirs[0], ours)
+    reshard("verify", ours, status=1)
+    for path in theirs:
+        shutil.copy(path, ours)
+    reshard("verify", ours)
+
+
 # ---- The same format in and out. ----
 
 ENTRIES = {
@@ -373,6 +383,11 @@ def test_batch_that_cannot_be_kept_leads_the_report(tmp_path, batch_of_48):
     assert "gradient_accumulation_steps" not in resume_flags(result)
     again = report("convert", tmp_path / "five", tmp_path / "six", "--sharding", 6)
     assert batch_of(again) == (4, 2)
+
+
+def test_batch_is_recorded_for_other_frameworks(batch_of_48):
+    own = report("inspect", batch_of_48)["run"]["by_format"]["paddle"]
+    assert (own["global_batch_size"], own["micro_batch_size"]) == (48, 4)
 
 
 def test_batch_follows_from_the_samples_consumed(tmp_path, batch_of_48):

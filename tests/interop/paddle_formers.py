@@ -66,7 +66,7 @@ def shim_cpu(first_port):
     paddle.Tensor.cuda = lambda self, *a, **k: (
         self.detach().clone()
     )  # the flex loader stages pieces on "the GPU"
-    paddle.Tensor.pin_memory = paddle.Tensor.cuda  # where the EMA is kept
+    paddle.Tensor.pin_memory = paddle.Tensor.cpu = paddle.Tensor.cuda  # the EMA needs real copies
     dist.ParallelEnv._device_id = 0
     adamw, make_group, stores = paddle._C_ops.adamw_, dist.collective._new_process_group_impl, []
 
