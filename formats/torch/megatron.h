@@ -157,8 +157,8 @@ rs_status rs_megatron_read_run(rs_megatron_reader *r);
 
 /* Refuses a config that contradicts the arguments, and makes one from them if there is none. */
 rs_status rs_megatron_describe_model(rs_megatron_reader *r);
-/* Appends the flags for what the model computes and its tensors do not show. Refuses a model that
- * no flags describe. */
+/* Appends the flags without which a job would load the model and compute another. Refuses a model
+ * that no flags describe. */
 rs_status rs_megatron_model_flags(rs_text *flags, const rs_catalog *catalog, rs_error *err);
 
 /* ---- megatron_run_config.c ---- */

@@ -126,7 +126,7 @@ rs_status rs_megatron_view(size_t *view, const rs_megatron_reader *r, const char
 /* ---- The optimizer's groups. ---- */
 
 rs_py *rs_megatron_optimizer_at(const rs_py *chain, int index) {
-    if (rs_py_is_none(chain))
+    if (!chain || chain->kind == RS_PY_NONE)
         return NULL;
     if (chain->kind == RS_PY_LIST)
         return rs_py_at(chain, index);

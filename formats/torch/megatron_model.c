@@ -574,6 +574,12 @@ rs_status rs_megatron_model_flags(rs_text *flags, const rs_catalog *catalog, rs_
                        "the config has %s, which Megatron's flags cannot express, so its job would "
                        "compute another model",
                        unusual);
+    if (t.of[UNTIED] == 1)
+        rs_text_printf(flags, " --untie-embeddings-and-output-weights");
+    if (t.of[QKV_BIAS] == 1)
+        rs_text_printf(flags, " --add-qkv-bias");
+    if (t.of[QK_NORM] == 1)
+        rs_text_printf(flags, " --qk-layernorm");
     if (t.of[EPSILON] > 0)
         rs_text_printf(flags, " --norm-epsilon %.10g", t.of[EPSILON]);
     if (t.of[ROPE_BASE] > 0)

@@ -86,7 +86,7 @@ static rs_status fit_views(rs_megatron_writer *w, const rs_recipes *recipes) {
     rs_catalog *catalog = &w->target->catalog;
     RS_EACH (view, catalog->layout.views) {
         size_t index = rs_map_get(&recipes->by_name, view->name);
-        if (index == RS_NONE || view->is_alias)
+        if (index >= recipes->list.count || view->is_alias)
             continue;
         const rs_recipe *recipe = &recipes->list.items[index];
         if (recipe->is_vocabulary) {
@@ -119,11 +119,13 @@ static rs_status take_number(const char **name, rs_shape *place, rs_megatron_wri
 
 static rs_status add_member(stacker *st, const char *key, member m) {
     rs_megatron_writer *w = st->w;
-    if (rs_map_get(&st->by_key, key) == RS_NONE) {
-        RS_TRY(rs_map_put(&st->by_key, key, st->stacks.count, w->scratch, w->err));
+    size_t index = rs_map_get(&st->by_key, key);
+    if (index >= st->stacks.count) {
+        index = st->stacks.count;
+        RS_TRY(rs_map_put(&st->by_key, key, index, w->scratch, w->err));
         RS_PUSH(st->stacks, ((stack){key, .leading = m.place}), w->scratch, w->err);
     }
-    stack *s = &st->stacks.items[rs_map_get(&st->by_key, key)];
+    stack *s = &st->stacks.items[index];
     for (int axis = 0; axis < m.place.ndim; axis++)
         s->leading.dims[axis] = rs_max(s->leading.dims[axis], m.place.dims[axis] + 1);
     RS_PUSH(s->members, m, w->scratch, w->err);
@@ -381,17 +383,18 @@ static rs_status carry_files(rs_megatron_writer *w) {
     return RS_OK;
 }
 
-/* A job that saved its own args has its own flags for the model. */
+/* A job that saved its own args has its own flags for the model and its stages. */
 static rs_status say_how_to_load(rs_megatron_writer *w) {
     const rs_catalog *catalog = &w->target->catalog;
     rs_text *flags = &w->target->resume_with;
+    bool keeps_stages = w->common.root && w->job.pp == w->before.pp && w->job.vpp == w->before.vpp;
     rs_text_printf(flags, "--load ");
     rs_text_shell_word(flags, catalog->path);
     rs_text_printf(flags,
                    " --ckpt-format torch_dist --tensor-model-parallel-size %d "
                    "--pipeline-model-parallel-size %d",
                    w->job.tp, w->job.pp);
-    if (w->job.vpp > 1)
+    if (w->job.vpp > 1 && !keeps_stages)
         rs_text_printf(flags, " --num-virtual-stages-per-pipeline-rank %d", w->job.vpp);
     if (w->job.ep > 1)
         rs_text_printf(flags, " --expert-model-parallel-size %d", w->job.ep);

@@ -103,6 +103,8 @@ def test_a_job_resumes_in_its_place_with_the_printed_flags(python, tmp_path, cas
     config = ["--config", DATA / "megatron/config.json"]
     result = report("convert", DATA / source, tmp_path / "ours", *ours.split(), *config)
     flags = shlex.join(shlex.split(result["resume_with"])[2:])  # the script loads it itself
+    if "plain" in options:  # its check of a save cannot broadcast the step of torch's AdamW
+        flags += " --no-ckpt-load-validate-sharding-integrity"
     options = [*options, *config, "--expect", DATA / "megatron/expected.safetensors"]
     paths = [tmp_path / "ours", tmp_path / "saved"]
     script = SCRIPT.with_name("megatron_training.py")
@@ -121,8 +123,8 @@ MODELS = {
         "tp1",
         "",
     ),
-    "qwen2": ({}, "tp2", "--add-qkv-bias"),
-    "qwen3": ({}, "tp1", "--qk-layernorm"),
+    "qwen2": ({}, "tp2", ""),
+    "qwen3": ({}, "tp1", ""),
     "mixtral": ({}, "tp1", GATHERED),
     "qwen3_moe": (
         {"mlp_only_layers": [], "norm_topk_prob": False},
