@@ -23,7 +23,11 @@ static rs_status add_entry(rs_dcp *dcp, const char *key, const rs_py *record, rs
     const rs_py *properties = rs_py_get(record, "properties");
     if (!key || rs_dcp_find(dcp, key))
         return fail_malformed(dcp, key, err);
-    if (entry.is_tensor ? !rs_py_shape(&entry.shape, rs_py_get(record, "size"))
+    const rs_py *size = rs_py_get(record, "size");
+    if (rs_py_callee(size) && rs_py_length(rs_py_at(size->object.arguments, 0)) > RS_MAX_DIMS)
+        return rs_fail(err, RS_EUNSUPPORTED, "%s: '%s' has more than %d axes", dcp->path, key,
+                       RS_MAX_DIMS);
+    if (entry.is_tensor ? !rs_py_shape(&entry.shape, size)
                         : !is_instance(record, " BytesStorageMetadata"))
         return fail_malformed(dcp, key, err);
     if (rs_py_callee(properties))

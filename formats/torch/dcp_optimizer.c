@@ -94,6 +94,9 @@ static void add_count(tally *t, int64_t step) {
 static rs_status read_count(int64_t *out, reader *r, const rs_dcp_entry *entry, rs_arena *header) {
     rs_torch_archive archive;
     RS_TRY(rs_dcp_open(&archive, &r->dcp, entry, header, r->err));
+    double number;
+    if (!rs_torch_is_tensor(archive.root) && !rs_py_real(&number, archive.root))
+        return rs_fail(r->err, RS_EUNSUPPORTED, "%s: '%s' is no number", r->dcp.path, entry->key);
     return rs_torch_count(out, &archive, archive.root, entry->key, r->err);
 }
 

@@ -37,16 +37,20 @@ const char *rs_dcp_within_optimizer(const rs_dcp_reader *r, const char *key) {
     return NULL;
 }
 
+/* Where the key of an optimizer's entry leaves that optimizer's root, if the key shows it. */
+static const char *find_section(const char *key) {
+    const char *at = rs_find_component(key, "param_groups");
+    if (at && starts_with_component(at, "param_groups"))
+        return at;
+    bool is_momentum = rs_ends_with(key, ".exp_avg") || rs_ends_with(key, ".momentum_buffer");
+    return is_momentum ? rs_find_component(key, "state.") : NULL;
+}
+
 static rs_status find_optimizers(rs_dcp_reader *r) {
     RS_EACH (entry, r->dcp.entries) {
-        const char *at = rs_find_component(entry->key, "param_groups");
+        const char *at = find_section(entry->key);
         const char *root;
-        if (!at &&
-            (rs_ends_with(entry->key, ".exp_avg") || rs_ends_with(entry->key, ".momentum_buffer")))
-            at = rs_find_component(entry->key, "state.");
-        if (!at ||
-            !(starts_with_component(at, "state") || starts_with_component(at, "param_groups")) ||
-            rs_dcp_within_optimizer(r, entry->key))
+        if (!at || rs_dcp_within_optimizer(r, entry->key))
             continue;
         RS_TRY(copy_start(&root, r, entry->key, at));
         RS_PUSH(r->optimizers, root, r->scratch, r->err);

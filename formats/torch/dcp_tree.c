@@ -209,6 +209,7 @@ rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     rs_json_put_string(&json, "model", r->model);
     rs_json_put_string(&json, "optimizer", r->optimizers.items ? r->optimizers.items[0] : NULL);
     rs_json_put_string(&json, "folder", r->folder.prefix);
+    rs_json_put_integer(&json, "ranks", r->catalog->layout.topology.sharding);
     rs_json_put_bool(&json, "flat", r->is_flat);
     rs_json_put_bool(&json, "listed", r->is_listed);
     rs_json_put_bool(&json, "old_classes", r->dcp.has_old_classes);

@@ -2,6 +2,7 @@
  *
  *   "model", "optimizer"  the roots, as the starts of their keys: "app.model.", or ""
  *   "folder"              the subfolder with the files, as "name/", or ""
+ *   "ranks"               how many saved it
  *   "flat", "listed"      settings are stored for each parameter; or all groups in one item
  *   "old_classes"         PyTorch 2.2 or earlier saved it
  *   "tensors"             by key, those that are slots: their "param", "slot" and "path"

@@ -14,6 +14,7 @@ typedef struct writer {
     const json_object *job;    /* the pattern's, or failing that the source's */
     const rs_dcp_large *large; /* NULL unless the source is a DCP folder */
     bool keeps_tree;
+    bool has_state;    /* of an optimizer, in a new tree */
     size_t *views;     /* by parameter: the view that starts with it, or RS_NONE */
     const char *model; /* the start of its keys: "model.", or "" */
     const char *optimizer;
@@ -170,8 +171,18 @@ static bool find_slot(size_t *view, int *slot, const writer *w, const json_objec
     return *view != RS_NONE && *slot >= 0 && rs_param_has(&model->params.items[param], *slot);
 }
 
+static bool changes_kernel(const rs_target *target) {
+    rs_choice fused = target->request->settings.fused;
+    const json_object *groups = target->source->run.groups;
+    for (size_t i = 0; fused != RS_UNSET && i < rs_json_length(groups); i++)
+        if (rs_json_is_true(rs_json_get(rs_json_at(groups, i), "fused")) != (fused == RS_YES))
+            return true;
+    return false;
+}
+
 /* The tree is kept if it has a key for each of the target's tensors, and no others. It has not
- * after a change of dialect, say. Nor is it for another job, or without its step counts. */
+ * after a change of dialect, say. Nor is it for another job, other settings, or without its step
+ * counts. */
 static rs_status check_tree(writer *w) {
     const rs_target *target = w->target;
     const rs_model *model = &target->catalog.model;
@@ -192,7 +203,7 @@ static rs_status check_tree(writer *w) {
             if (slot == RS_WEIGHT ||
                 rs_torch_slot_key(rs_target_param(target, weight->view), model, slot))
                 w->keeps_tree &= held[weight->view] >> slot & 1;
-    if (is_trained && !rs_target_keeps(target, RS_DCP_STEP_COUNTS))
+    if (is_trained && (!rs_target_keeps(target, RS_DCP_STEP_COUNTS) || changes_kernel(target)))
         w->keeps_tree = false;
     return RS_OK;
 }
@@ -260,6 +271,7 @@ static rs_status put_state(writer *w, size_t view) {
         at.leaf = rs_torch_slot_key(rs_target_param(w->target, view), &catalog->model, slot);
         if (at.leaf)
             RS_TRY(put_slot(w, w->optimizer, at, view, slot));
+        w->has_state |= at.leaf != NULL;
         is_counted |= rs_torch_is_counted(at.leaf);
     }
     if (!is_counted)
@@ -353,6 +365,9 @@ static rs_status put_new_tree(writer *w) {
         return RS_OK;
     if (job_is(w, "listed"))
         RS_TRY(put_listed_groups(w));
+    if (!w->has_state)
+        return rs_note_action(&w->target->catalog, w->err,
+                              "the optimizer has taken no step, so load only the model's state");
     if (!w->plan.lacks_fused)
         return RS_OK;
     return rs_note_action(&w->target->catalog, w->err,
@@ -393,6 +408,17 @@ static rs_status name_absent_keys(writer *w) {
         absent, count > 1 ? " and the other entries that are not written" : "");
 }
 
+static rs_status note_masters(rs_catalog *catalog, rs_error *err) {
+    size_t masters = 0;
+    RS_EACH (param, catalog->model.params)
+        masters += rs_param_has(param, RS_MASTER);
+    if (masters == 0)
+        return RS_OK;
+    return rs_note(catalog, err,
+                   "%zu weight(s) are stored as their masters, since FSDP2 keeps no 16-bit copy",
+                   masters);
+}
+
 static void put_root(rs_text *text, const char *root, const char *value) {
     rs_json_writer literal = {.text = text}; /* Python reads JSON's strings */
     rs_label name = {""};
@@ -428,13 +454,21 @@ static void say_how_to_load(writer *w) {
 
 /* ---- The whole. ---- */
 
-/* A source whose optimizer is only carried has no slots of it, but still a job's ranks. */
-static void choose_ranks(rs_target *target) {
+/* A job's ranks count even if its optimizer is only carried, and so has no slots to cut. State that
+ * is per rank takes its ranks along through a one-file format. */
+static void choose_ranks(writer *w) {
+    rs_target *target = w->target;
     rs_topology *topology = &target->catalog.layout.topology;
     int asked = target->request->topology.sharding;
-    if (!rs_model_is_trained(&target->catalog.model) && !target->request->drops_training &&
-        rs_same(target->source->format, RS_DCP_FORMAT))
+    int64_t saved;
+    if (w->tree && !target->request->drops_training)
         topology->sharding = asked ? asked : target->pattern->layout.topology.sharding;
+    RS_EACH (state, target->source->extra_states)
+        if (state->is_per_rank && !asked && target->pattern == target->source &&
+            !target->request->drops_training && !rs_request_drops(target->request, state->name) &&
+            rs_json_integer(&saved, rs_json_get(w->tree, "ranks")) && saved > 0 &&
+            saved <= RS_MAX_DEGREE)
+            topology->sharding = (int)saved;
     topology->strategy = topology->sharding > 1 ? RS_STAGE3 : RS_V1;
 }
 
@@ -457,7 +491,7 @@ static rs_status write_all(rs_target *target, rs_arena *scratch, rs_error *err) 
     w.job = rs_json_get(target->pattern->run.by_format, RS_DCP_FORMAT);
     w.job = w.job ? w.job : w.tree;
     w.large = rs_same(target->source->format, RS_DCP_FORMAT) ? target->source->format_state : NULL;
-    choose_ranks(target);
+    choose_ranks(&w);
     RS_TRY(rs_torch_plan_weights(&w.plan, target, err));
     RS_TRY(choose_roots(&w));
     RS_TRY(choose_folder(&folder, &w));
@@ -470,6 +504,7 @@ static rs_status write_all(rs_target *target, rs_arena *scratch, rs_error *err) 
     RS_TRY(put_others(&w));
     RS_TRY(rs_dcp_finish(&w.dcp, err));
     RS_TRY(name_absent_keys(&w));
+    RS_TRY(note_masters(&target->catalog, err));
     say_how_to_load(&w);
     RS_TRY(rs_torch_keep_own(&target->catalog, NULL, err)); /* the files now hold the tree */
     RS_TRY(rs_target_draft_config(target, "{}", err));

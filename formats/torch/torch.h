@@ -27,8 +27,6 @@ rs_status rs_step_folder_use(size_t *file, const rs_step_folder *folder, const c
                              rs_error *err);
 rs_status rs_step_folder_load(rs_torch_archive *out, const rs_step_folder *folder, const char *name,
                               rs_arena *scratch, rs_error *err);
-/* Reports the files in it that were not read. */
-rs_status rs_step_folder_leave(const rs_step_folder *folder, rs_error *err);
 rs_status rs_draft_text(rs_target *target, const char *name, const char *text, rs_error *err);
 
 /* ---- read_state.c ---- */

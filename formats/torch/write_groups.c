@@ -298,6 +298,8 @@ static rs_status group_by_shape(grouper *g) {
         return RS_OK;
     RS_TRY(add_group(g, &matrices));
     RS_TRY(add_group(g, &vectors));
+    if (!rs_same(catalog->layout.framework, RS_TORCH_FRAMEWORK))
+        return RS_OK; /* Megatron's jobs always have these two */
     return rs_note_action(catalog, g->err,
                           "the source records no parameter groups, so the job needs these two: "
                           "matrices, then vectors without weight decay; --like takes a job's own");
@@ -323,6 +325,22 @@ static rs_status make_groups(grouper *g) {
     for (size_t group = 0; group < rs_json_length(groups); group++)
         RS_TRY(copy_group(g, rs_json_at(groups, group)));
     return group_by_shape(g);
+}
+
+/* Muon works on whole matrices, so its state cannot be put into the flat buffers of another
+ * framework's job, which has one optimizer. */
+static rs_status check_elementwise(const grouper *g) {
+    for (size_t i = 0; i < rs_json_length(g->of_source); i++) {
+        const json_object *group = rs_json_at(g->of_source, i);
+        bool is_muons =
+            has_key(group, "ns_steps") || rs_json_is_true(rs_json_get(group, "use_muon"));
+        if (is_muons && !g->names_members && !g->plan->own)
+            return rs_fail(g->err, RS_EUNSUPPORTED,
+                           "%s has the state of Muon, which cannot be written as %s; to convert "
+                           "without it, give --drop " RS_STATE_OPTIMIZER,
+                           g->target->source->path, g->target->catalog.format);
+    }
+    return RS_OK;
 }
 
 /* Momentum alone needs no count, and DCP has no other use for one. */
@@ -354,5 +372,6 @@ rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_target *target, rs_err
         .names_members = rs_same(catalog->format, "dcp"),
         .err = err,
     };
+    RS_TRY(check_elementwise(&g));
     return make_groups(&g);
 }

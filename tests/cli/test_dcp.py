@@ -82,7 +82,7 @@ def test_only_the_chunks_change(tmp_path, job):
 @pytest.mark.parametrize("job", [job for job in JOBS if job not in ONLY_DCP])
 def test_the_tree_comes_back_from_our_own_formats(tmp_path, job, between):
     middle = convert(TREES / job, tmp_path / "middle", "--to", between)
-    ours = convert(middle, tmp_path / "out", "--to", "dcp", "--sharding", 2)
+    ours = convert(middle, tmp_path / "out", "--to", "dcp")
     assert tree_of(ours) == tree_of(TREES / job)
 
 
@@ -250,6 +250,22 @@ def test_settings_come_from_the_option(tmp_path):
     matrices = {"weight_decay": 0.25, "params": ["a.weight", "b.weight"]}
     assert group(flags[0], 0).items() >= (expected | matrices).items()
     assert group(flags[0], 1).items() >= (expected | {"weight_decay": 0}).items()
+
+
+def test_the_option_changes_the_kernel_of_a_kept_tree(tmp_path):
+    ours = convert(TREES / "plain", tmp_path / "out", "--settings", "fused=true")
+    assert group(ours, 0) == group(TREES / "plain", 0) | {"fused": True}
+    assert load_dcp(ours).keys() == load_dcp(TREES / "plain").keys()
+
+
+def test_muon_does_not_go_into_flat_buffers(tmp_path):
+    archive = bare_state(tmp_path, "sgd")
+    with h5py.File(archive, "r+") as file:
+        members = ["a.weight", "a.bias", "b.weight"]
+        file.attrs.update(step=3, groups=json.dumps([{"lr": 1, "ns_steps": 5, "params": members}]))
+    assert asked_to_drop(archive, tmp_path / "out", "--to", "deepspeed") == "optimizer"
+    ours = convert(archive, tmp_path / "out", "--to", "dcp")
+    assert group(ours, 0) == {"lr": 1, "ns_steps": 5, "params": members}
 
 
 def test_like_gives_the_groups_and_the_kernel_and_the_source_the_rest(tmp_path):

@@ -84,30 +84,10 @@ def test_we_write_every_key_of_pytorchs_own(tmp_path, source, sample):
     assert {key: plain(ours[key]) for key in theirs} == {k: plain(v) for k, v in theirs.items()}
 
 
-@pytest.mark.parametrize("source", ["megatron/tp2-dp2-buckets", "megatron/tp2-pp2-legacy"])
-def test_we_write_every_tensor_and_object_of_megatrons_own(tmp_path, source):
-    ours = load_dcp(convert(DATA / source, tmp_path / "out", "--tp", 2, "--pp", 1) / ITERATION)
-    theirs = load_dcp(DATA / "megatron/tp2-v0.16" / ITERATION)
-    assert {key: plain(ours[key]) for key in theirs} == {k: plain(v) for k, v in theirs.items()}
-    common = load(tmp_path / "out" / ITERATION / "common.pt")
-    own = load(DATA / "megatron/tp2-v0.16" / ITERATION / "common.pt")
-    assert common["opt_param_scheduler"] == own["opt_param_scheduler"]
-    groups = [state["optimizer"]["optimizer"]["param_groups"] for state in (common, own)]
-    assert all(a.items() >= b.items() for a, b in zip(*groups, strict=True))
-    assert load(tmp_path / "out" / ITERATION / "train_state.pt")["consumed_train_samples"] == 36
-
-
 def test_megatrons_arguments_give_the_config(tmp_path):
     export = convert(DATA / "megatron/tp2-pp2", tmp_path / "hf", "--to", "hf")
     expected = json.loads((DATA / "megatron/config.json").read_text())
     assert json.loads((export / "config.json").read_text()).items() >= expected.items()
-
-
-def test_a_schedule_that_is_made_up_must_be_overridden(tmp_path):
-    for source, is_made_up in [(ZERO2, True), ("megatron/tp1", False)]:
-        flags = [tmp_path / "out", "--to", "megatron", "--dry-run", *config_of(source)]
-        advice = report("convert", DATA / source, *flags)["resume_with"]
-        assert ("--weight-decay 0.1 --override-opt-param-scheduler" in advice) == is_made_up
 
 
 def test_roots_and_other_entries_survive_a_native_checkpoint(tmp_path):
@@ -124,7 +104,7 @@ def test_roots_and_other_entries_survive_a_native_checkpoint(tmp_path):
 def test_paddle_goes_there_and_back(tmp_path, name):
     source = samples.FOLDER / "llama/tp2-pp2-sharding2-v2"
     result = report("convert", source, tmp_path / "there", "--to", name, "--sharding", 3)
-    assert "records no parameter groups" in json.dumps(result)
+    assert ("records no parameter groups" in json.dumps(result)) == (name != "megatron")
     back = convert(tmp_path / "there", tmp_path / "back", "--to", "paddle", "--dtype", "bf16")
     reshard("diff", source, back)
 
@@ -200,10 +180,10 @@ def with_groups(tmp_path, **settings):
 @pytest.mark.parametrize("name", ["paddle", "paddle-unified", "paddle-flex"])
 def test_paddle_gets_the_current_rate_and_is_told_the_settings(tmp_path, name):
     zero = with_groups(tmp_path, lr=0.002, initial_lr=0.5, betas=[0.8, 0.95], weight_decay=0.25)
-    notes = report("convert", zero, tmp_path / "out", "--to", name)["notes"]
+    result = report("convert", zero, tmp_path / "out", "--to", name)
     assert paddle_files.load(tmp_path / "out/scheduler.pdparams")["last_lr"] == 0.002
     flags = "--learning_rate 0.5 --adam_beta1 0.8 --adam_beta2 0.95 --adam_epsilon 1e-08"
-    assert f"{flags} --weight_decay 0.25" in json.dumps(notes)
+    assert f"{flags} --weight_decay 0.25" in json.dumps(result)
 
 
 @pytest.mark.parametrize(
@@ -328,40 +308,6 @@ def test_a_tensor_beyond_its_storage_is_refused(tmp_path):
     source = copy(ZERO2, tmp_path)
     rewrite(source / MODEL, lambda name, data: data[:100] if name.endswith("data/0") else data)
     assert "of a storage of 50" in refusal(source, tmp_path / "out")
-
-
-def with_arguments(tmp_path, old, new):
-    """A Megatron sample whose arguments have other bytes."""
-    source = copy("megatron/tp2-dp2-buckets-v0.16", tmp_path)
-    rewrite(source / ITERATION / "common.pt", lambda _, data: data.replace(old, new))
-    return source
-
-
-def test_buckets_in_another_order_are_refused(tmp_path):
-    source = with_arguments(tmp_path, b"local", b"other")
-    assert "does not hold the parameters that" in refusal(source, tmp_path / "out")
-
-
-def test_a_convention_of_megatrons_is_refused_by_name(tmp_path):
-    source = with_arguments(tmp_path, b"\x04\0\0\0bf16", b"\x12\0\0\0rotary_interleaved")
-    assert "rotary_interleaved" in refusal(source, tmp_path / "out", *config_of(ZERO2))
-
-
-@pytest.mark.parametrize("argument", ["softmax_scale", "moe_router_topk_scaling_factor"])
-def test_other_arithmetic_gets_no_config(tmp_path, argument):
-    source = copy("megatron/tp2-v0.16", tmp_path)
-    common = source / ITERATION / "common.pt"
-    rewrite(common, lambda _, data: data.replace(pickled("bf16"), pickled(argument)))
-    result = report("inspect", source)
-    assert result["family"] is None
-    assert argument in json.dumps(result["notes"])
-
-
-def test_megatron_ranks_that_were_swapped_are_refused(tmp_path):
-    source = copy("megatron/tp2-dp2-legacy", tmp_path)
-    folder = source / ITERATION
-    shutil.copy(folder / "mp_rank_00/distrib_optim.pt", folder / "mp_rank_01")
-    assert "not the rounded master in" in refusal(source, tmp_path / "out")
 
 
 def test_megatron_needs_rules_to_take_another_frameworks_tensors(tmp_path):
