@@ -71,7 +71,7 @@ def doubling(levels):
     value = [0]
     for _ in range(levels):
         value = [value, value]
-    return pickle.dumps({"last_epoch": 4, "history": value}, protocol=2)
+    return pickle.dumps({"last_epoch": 2, "history": value}, protocol=2)
 
 
 def copying(items, times):
@@ -87,14 +87,14 @@ def copying(items, times):
         (b"\x80\x02Nr\xff\xff\xff\x7f.", "passes the limit"),
         (b"\x80\x04\x8d" + struct.pack("<Q", 2**60), "cut short"),
         (copying(100_000, 100_000), "copy more than"),
-        (doubling(30), "4.0 MiB"),
+        (doubling(30), "--drop scheduler"),
     ],
     ids=["nesting", "memo", "string", "copies", "doubling"],
 )
 def test_pickles(tmp_path, content, words):
     source = samples.copy("llama/single", tmp_path / "source")
     (source / "scheduler.pdparams").write_bytes(content)
-    message = capped_refusal("convert", source, tmp_path / "out")
+    message = capped_refusal("convert", source, tmp_path / "out", "--to", "dcp")
     assert "scheduler.pdparams" in message
     assert words in message
 

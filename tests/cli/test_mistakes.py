@@ -110,13 +110,13 @@ def test_example_with_a_padded_vocabulary(tmp_path):
 
 
 def test_spare_rows_stay_while_there_is_room(tmp_path):
-    source = samples.FOLDER / "llama/tp2"
+    source = samples.FOLDER / "gpt/tp2"
     config = changed_config(tmp_path, source, vocab_size=41)
     staged = convert(source, tmp_path / "staged", "--pp", 2, "--config", config)
     assert_same_checkpoint(convert(staged, tmp_path / "back", "--pp", 1), source)
     notes = report("convert", staged, tmp_path / "whole", "--tp", 1, "--pp", 1)["notes"]
     assert any("1 spare row(s)" in note for note in notes)
-    assert read_single(tmp_path / "whole")[0].weight.shape == (41, 24)
+    assert read_single(tmp_path / "whole")[0].weight.shape == (41, 16)
 
 
 @pytest.mark.parametrize(
