@@ -196,7 +196,8 @@ void rs_options_help(rs_text *text) {
 void rs_options_to_json(rs_json_writer *json, const rs_options *options) {
     EACH_OPTION (option) {
         const void *field = field_of(options, option);
-        if (!option->continues || options->are_unknown[option - rs_option_table])
+        if (!option->continues || options->are_unknown[option - rs_option_table] ||
+            field == &options->sync_save) /* the run's list of saves has that */
             continue;
         if (option->kind == RS_OPTION_TEXT)
             rs_json_put_string(json, option->flag, *(const char *const *)field);

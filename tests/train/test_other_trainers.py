@@ -85,7 +85,7 @@ def test_a_paddle_job_that_would_change_is_refused(tmp_path, data, rate, argumen
     ("sample", "asked", "batch"),
     [
         ("dcp/dp3", "steps seq-len global-batch schedule warmup-steps clip", 2),
-        ("deepspeed/zero3-dp4", "steps seq-len schedule warmup-steps", 4),
+        ("deepspeed/zero3-dp4", "steps seq-len schedule warmup-steps clip", 4),
         ("megatron/tp2-dp2-buckets", "steps seq-len clip", 12),
     ],
 )

@@ -43,7 +43,7 @@ def test_background_saves_equal_synchronous_ones(tmp_path, topology):
     run = train(tmp_path / "background", *flags)
     expected = train(tmp_path / "synchronous", *flags, "--sync-save")
     assert run.checkpoints == [f"checkpoint-{step}" for step in range(1, 6)]
-    for file in expected.output.glob("checkpoint-*/*.safetensors"):
+    for file in expected.output.glob("checkpoint-*/*"):
         assert (run.output / file.relative_to(expected.output)).read_bytes() == file.read_bytes()
 
     assert set(expected.bytes_of("staging")) == {0}

@@ -94,20 +94,16 @@ static void put_paddle(rs_json_writer *json, const json_object *paddle, double b
 
 /* ---- PyTorch's frameworks. ---- */
 
-/* Megatron counts its schedule in samples. */
+/* Megatron counts its schedule in samples. One that also moves the weight decay is unknown. */
 static void put_megatron(rs_json_writer *json, const json_object *megatron, double batch) {
     const json_object *scheduler = rs_json_get(megatron, "opt_param_scheduler");
     const char *style = rs_json_string(rs_json_get(scheduler, "lr_decay_style"));
-    put_schedule(json, style);
+    if (number(scheduler, "start_wd") == number(scheduler, "end_wd"))
+        put_schedule(json, style);
     put_known(json, "min-lr", number(scheduler, "min_lr"));
     put_known(json, "warmup-steps", round(number(scheduler, "lr_warmup_steps") / batch));
     if (!rs_same(style, "constant"))
         put_known(json, "decay-steps", round(number(scheduler, "lr_decay_steps") / batch));
-}
-
-static void put_deepspeed(rs_json_writer *json, const json_object *deepspeed) {
-    const json_object *config = rs_json_get(rs_json_get(deepspeed, "model_file"), "ds_config");
-    put_known(json, "clip", number(config, "gradient_clipping"));
 }
 
 /* Whether a group has a matrix, or with `vectors` a norm or a bias. */
@@ -193,5 +189,4 @@ void rs_foreign_options(rs_json_writer *json, const rs_catalog *checkpoint) {
         rs_json_put_string(json, "precision", dtype == RS_F32 ? "fp32" : "bf16");
     put_paddle(json, rs_json_get(run->by_format, "paddle"), batch);
     put_megatron(json, rs_json_get(run->by_format, "megatron"), batch);
-    put_deepspeed(json, rs_json_get(run->by_format, "deepspeed"));
 }

@@ -2,6 +2,7 @@
 
 #include "batch.h"
 #include "checkpoint/foreign.h"
+#include "checkpoint/retention.h"
 #include "io/folder.h"
 #include "layout/losses.h"
 #include "optimizer.h"
@@ -22,7 +23,14 @@ static rs_status saved_options(json_object **out, const rs_start *start, rs_aren
     const rs_catalog *checkpoint = start->source;
     rs_text text = {.arena = arena};
     rs_json_writer json = {.text = &text};
+    rs_run_folder folder = {.arena = arena};
+    bool is_sync;
+    RS_TRY(rs_disk_new(&folder.disk, &rs_posix_io, arena, err));
+    RS_TRY(rs_path_parent(&folder.path, checkpoint->path, arena, err));
+    RS_TRY(rs_retention_is_sync(&is_sync, &folder, checkpoint->run.step, err));
     rs_json_begin_object(&json, NULL);
+    if (is_sync)
+        rs_json_put_bool(&json, "sync-save", true);
     if (start->own_step >= 0 && rs_model_is_trained(&checkpoint->model))
         rs_json_put_string(&json, "save-format", checkpoint->format);
     if (!checkpoint->run.trainer)

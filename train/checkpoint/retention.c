@@ -18,6 +18,7 @@ typedef struct hashes {
 typedef struct save {
     int64_t step;
     const char *format;
+    bool is_sync;
     hashes whole; /* as it was when it was last known to be whole */
 } save;
 
@@ -52,6 +53,7 @@ static rs_status read_saves(saves *out, const rs_run_folder *f, int64_t last_ste
     for (size_t i = 0; i < rs_json_length(list); i++) {
         const json_object *entry = rs_json_at(list, i);
         save s = {.format = rs_json_string(rs_json_get(entry, "format"))};
+        s.is_sync = rs_json_is_true(rs_json_get(entry, "sync"));
         rs_json_integer(&s.whole.times, rs_json_get(entry, "times"));
         if (s.format && rs_json_integer(&s.step, rs_json_get(entry, "step")) &&
             rs_json_integer(&s.whole.files, rs_json_get(entry, "files")) && s.step <= last_step &&
@@ -73,6 +75,7 @@ static rs_status write_saves(const saves *list, const rs_run_folder *f, rs_error
         rs_json_begin_object(&json, NULL);
         rs_json_put_integer(&json, "step", s->step);
         rs_json_put_string(&json, "format", s->format);
+        rs_json_put_bool(&json, "sync", s->is_sync);
         rs_json_put_integer(&json, "files", s->whole.files);
         rs_json_put_integer(&json, "times", s->whole.times);
         rs_json_end_object(&json);
@@ -173,9 +176,9 @@ rs_status rs_retention_start(const rs_run_folder *folder, int64_t step, rs_error
 }
 
 rs_status rs_retention_publish(const rs_run_folder *folder, const char *path, int64_t step,
-                               const char *format, rs_error *err) {
+                               const rs_options *options, rs_error *err) {
     saves list;
-    save newest = {.step = step, .format = format};
+    save newest = {.step = step, .format = options->save_format, .is_sync = options->sync_save};
     const char *name;
     const char *aside;
     RS_TRY(read_saves(&list, folder, step - 1, err));
@@ -187,6 +190,16 @@ rs_status rs_retention_publish(const rs_run_folder *folder, const char *path, in
     RS_TRY(rs_checkpoint_path(&name, folder, step, err));
     RS_TRY(rs_path_rename(folder->disk, path, name, err));
     return rs_folder_sync(folder->disk, folder->path, err);
+}
+
+rs_status rs_retention_is_sync(bool *out, const rs_run_folder *folder, int64_t step,
+                               rs_error *err) {
+    saves list;
+    RS_TRY(read_saves(&list, folder, step, err));
+    *out = false;
+    RS_EACH (s, list)
+        *out = s->step == step && s->is_sync;
+    return RS_OK;
 }
 
 /* Counts a save off `keep`, or deletes it. One that is gone or has changed leaves the list. */

@@ -135,7 +135,7 @@ static rs_status conclude(const save *s, rs_error *err) {
         RS_TRY(rs_arena_printf(&finished, s->arena, err, "%s" RS_CONVERTING_SUFFIX, s->path));
         RS_TRY_IN_SCRATCH(scratch, convert(finished, s, &scratch, err));
     }
-    RS_TRY(rs_retention_publish(&s->folder, finished, s->at.steps, format->name, err));
+    RS_TRY(rs_retention_publish(&s->folder, finished, s->at.steps, s->series->options, err));
     RS_TRY(rs_path_remove(s->disk, s->native.destination, s->arena, err));
     if (keep > 0)
         RS_TRY(rs_retention_prune(&remarks, &s->folder, s->at.steps, format->name, keep, err));
