@@ -22,6 +22,13 @@ typedef struct route {
 } route;
 
 #define TP2 .request.topology.tp = 2
+#define GIVEN(number)                                                                              \
+    { .is_given = true, .value = (number) }
+#define SETTINGS                                                                                   \
+    .request.settings = {.beta1 = GIVEN(0.9),                                                      \
+                         .beta2 = GIVEN(0.95),                                                     \
+                         .epsilon = GIVEN(1e-8),                                                   \
+                         .weight_decay = GIVEN(0.1)}
 #define JOURNAL(bytes) .resources = {.memory = RS_LEAST_MEMORY, .journal_interval = (bytes)}
 
 /* Every reader and every writer is on some route. */
@@ -31,7 +38,7 @@ static const route routes[] = {
     {SMALL, NULL, {.format = "hdf5"}, EXCHANGED, SWEEP_ENOSPC | SWEEP_POWER},
     {SMALL, "hdf5", {.format = "native", .verifies = true}, ABSENT, SWEEP_EIO},
     {PADDLE, NULL, {.format = "paddle", TP2}, ABSENT, SWEEP_EIO | SWEEP_MEMORY},
-    {"torch/boxes", NULL, {.format = "deepspeed"}, RENAMED, SWEEP_POWER | SWEEP_MEMORY},
+    {"torch/boxes", NULL, {.format = "deepspeed", SETTINGS}, RENAMED, SWEEP_POWER | SWEEP_MEMORY},
     {"torch/zero0-bf16", NULL, {.format = "dcp"}, ABSENT, SWEEP_EIO},
     {PADDLE, "native", {.format = "paddle", TP2, JOURNAL(16 * RS_KIB)}, RENAMED, 0},
     {PADDLE, "safetensors", {.format = "paddle-unified"}, ABSENT, 0},
@@ -51,7 +58,9 @@ const char *__lsan_default_suppressions(void) {
 
 static rs_status convert(memory_disk *disk, void *state, rs_error *err) {
     rs_options options = ((const route *)state)->options;
+    const char *dropped = "dataloader,client-state,scheduler,scaler";
     options.replaces = true;
+    options.request.drops = (rs_names){.items = &dropped, .count = 1};
     return convert_on(disk, "/in/source", "/out/target", options, err);
 }
 

@@ -2,6 +2,16 @@
  * that bit, as for a weight that it makes from the master. */
 #include "support/on_disk.h"
 
+/* In a file that users edit, a flip passes for an edit. It is reported, or refused as bad JSON. */
+static void assert_edit_is_named(scratch *s, memory_disk *disk, const char *name) {
+    rs_report *report;
+    rs_options options = {.io = &disk->io, .resources.threads = 1};
+    rs_status status = rs_verify(&report, "/ours", &options, &s->err);
+    const char *text = status == RS_OK ? rs_report_text(report) : s->err.message;
+    require(strstr(text, name), "%s: %s", name, text);
+    rs_report_free(report);
+}
+
 static void assert_flips_are_caught(scratch *s, const char *format, uint64_t tries) {
     memory_disk *disk =
         scratch_disk_with(s, "/sample", TEST_DATA "/paddle-hybrid/llama-fp32/sharding2-v1");
@@ -24,6 +34,10 @@ static void assert_flips_are_caught(scratch *s, const char *format, uint64_t tri
         *byte ^= 1U << bit % 8;
         memory_disk *flipped = memory_disk_new(disk);
         *byte ^= 1U << bit % 8;
+        if (rs_ends_with(file->place.name, "config.json")) {
+            assert_edit_is_named(s, scratch_disk(s, flipped), file->place.name);
+            continue;
+        }
         rs_report *report = verify_on(flipped, "/ours");
         require(!rs_report_is_clean(report) && strstr(rs_report_text(report), file->place.name),
                 "%s: bit %" PRIu64 " of %s: %s", format, bit, file->place.name,

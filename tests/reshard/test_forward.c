@@ -46,15 +46,26 @@ static memory_disk *disk_with_source(scratch *s, const char *config, rs_options 
     return disk;
 }
 
+/* A lone safetensors file has what was carried along in its header, which is left out. */
+static uint64_t digest_of(const memory_disk *disk, const char *path) {
+    const memory_node *node = disk->nodes[memory_find(disk, path)];
+    uint64_t start;
+    if (node->is_folder)
+        return memory_digest(disk, path);
+    memcpy(&start, node->content.bytes, sizeof start);
+    start += sizeof start;
+    return rs_crc32(node->content.bytes + start, node->content.size - start);
+}
+
 static void check_route(scratch *s, const char *config, rs_options from, rs_options to) {
     memory_disk *disk = disk_with_source(s, config, from);
     synthesize(s, disk, "/expected", to);
-    uint64_t expected = memory_digest(disk, "/expected");
+    uint64_t expected = digest_of(disk, "/expected");
     for (size_t i = 0; i < RS_COUNT(caches); i++) {
         char target[] = {'/', (char)('0' + i), 0};
         disk->io.is_cached = caches[i];
         assert_ok(convert_on(disk, "/source", target, to, &s->err), &s->err);
-        require(memory_digest(disk, target) == expected, "cache %zu gives other files", i);
+        require(digest_of(disk, target) == expected, "cache %zu gives other files", i);
     }
 }
 
