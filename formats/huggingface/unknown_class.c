@@ -124,7 +124,8 @@ static rs_status check_sizes(const survey *s) {
         const rs_shape *shape = shape_of(s, vocabularies[i]);
         if (!shape)
             continue;
-        if (!rs_json_get(s->config, "unpadded_vocab_size"))
+        if (!rs_json_get(s->config, "unpadded_vocab_size") &&
+            !rs_json_get(s->config, "text_config"))
             RS_TRY(check_size(s, vocabularies[i], rs_shape_rows(shape), "vocab_size"));
         break;
     }

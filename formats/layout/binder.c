@@ -249,9 +249,7 @@ static uint64_t padded_rows(const rs_recipe *recipe, const rs_sighting *seen, ui
 static bool is_padding(const binder *b, const rs_recipe *recipe, uint64_t words, uint64_t rows) {
     const rs_layout *layout = &b->catalog->layout;
     uint64_t tp = layout->topology.tp;
-    int64_t recorded = 0;
-    rs_json_integer(&recorded, rs_json_get(b->catalog->model.origin, RS_ORIGIN_WORDS));
-    if ((uint64_t)recorded == words || rs_same(layout->framework, "megatron"))
+    if (rs_same(layout->framework, "megatron"))
         return true;
     if (!rs_same(layout->framework, "paddle"))
         return false;
@@ -260,18 +258,23 @@ static bool is_padding(const binder *b, const rs_recipe *recipe, uint64_t words,
            rows == rs_round_up(words, USUAL_VOCABULARY_MULTIPLE * tp);
 }
 
-/* Tokens were added to a model whose vocabulary has more rows than its config says. */
+/* Tokens were added to a model whose vocabulary has more rows than its config says. Where reshard
+ * has padded one, it has recorded the true number. */
 static rs_status grow_vocabulary(binder *b) {
     rs_catalog *catalog = b->catalog;
     rs_model *model = &catalog->model;
     int64_t configured = 0;
+    int64_t recorded = 0;
     uint64_t grown = 0;
+    rs_json_integer(&recorded, rs_json_get(model->origin, RS_ORIGIN_WORDS));
     rs_json_integer(&configured, rs_json_get(model->config, "vocab_size"));
     RS_EACH (seen, *b->sightings) {
         const rs_recipe *recipe = find_recipe(&b->recipes, &catalog->layout.topology, seen);
         uint64_t words = recipe ? rs_shape_rows(&model->params.items[recipe->parts[0]].shape) : 0;
         uint64_t rows = recipe ? padded_rows(recipe, seen, words, catalog->layout.topology.tp) : 0;
-        if (rows == 0 || is_padding(b, recipe, words, rows))
+        if (recorded > 0)
+            rows = rs_min(rows, (uint64_t)recorded);
+        if (rows <= words || (recorded <= 0 && is_padding(b, recipe, words, rows)))
             continue;
         if (words == (uint64_t)configured)
             grown = rs_max(grown, rows);

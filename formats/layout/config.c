@@ -3,14 +3,13 @@
 
 #include "layout/family.h"
 #include "layout/model_class.h"
-#include "layout/origin.h"
 
 #define CONFIG_NAME "config.json"
 
 /* ---- A config that is translated for the target. ---- */
 
-/* The stored name of a job's module may have wrappers, so the logical recipes tell what is a
- * vocabulary. A reader could not tell our padding from added tokens, so the origin records it. */
+/* The names in a job's module may have wrappers, so the logical recipes tell what is a vocabulary.
+ */
 static rs_status put_padded_vocabulary(rs_json_writer *json, rs_target *target, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     rs_layout logical = {.topology = rs_single_rank, .dialect = RS_LOGICAL};
@@ -27,8 +26,6 @@ static rs_status put_padded_vocabulary(rs_json_writer *json, rs_target *target, 
         if (rows == words)
             return RS_OK;
         rs_json_put_integer(json, "vocab_size", (int64_t)rows);
-        RS_TRY(rs_json_replace(&catalog->model.origin, RS_ORIGIN_WORDS,
-                               json_object_new_int64((int64_t)words), catalog->arena, err));
         return rs_note_action(catalog, err,
                               "build the model with the vocab_size of config.json: the vocabulary "
                               "of %" PRIu64 " is padded to %" PRIu64 " rows",

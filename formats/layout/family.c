@@ -18,7 +18,7 @@ static const char *const tensor_fields[] = {"name", "holds", "groups", "transpos
                                             "kind", "when",  "after",  NULL};
 
 static const char *const adapter_fields[] = {"a", "b", "transposed", NULL};
-static const char *const caveat_fields[] = {"when", "why", NULL};
+static const char *const caveat_fields[] = {"when", "why", "silent", NULL};
 
 static rs_status check_fields(const json_object *rule, const char *const *known, rs_error *err) {
     if (!json_object_is_type(rule, json_type_object))
@@ -219,12 +219,14 @@ static rs_status find_reason(const char **out, const rs_scope *scope, rs_json_me
     return applies ? rs_expand(out, scope, why ? why : caveat.key, err) : RS_OK;
 }
 
-rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layout, rs_arena *arena,
-                                   rs_error *err) {
+rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layout, bool has_job,
+                                   rs_arena *arena, rs_error *err) {
     const json_object *dialect = rs_family_dialect(model->family, layout->dialect);
     rs_scope scope = rs_family_scope(model, layout, arena);
     RS_JSON_EACH (refusal, rs_json_get(dialect, "refuse")) {
         const char *why;
+        if (has_job && !rs_json_is_true(rs_json_get(refusal.value, "silent")))
+            continue;
         RS_TRY(find_reason(&why, &scope, refusal, err));
         if (why)
             return rs_fail(

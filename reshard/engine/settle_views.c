@@ -151,7 +151,7 @@ static rs_status choose_dialect(rs_target *target, const rs_format *format, cons
     return layout->dialect ? RS_OK : fail_dialect(family, asked, framework, name, err);
 }
 
-/* A model that a job of the same dialect has built is not refused: the job has its own class. */
+/* A model that is in the dialect already is not refused: its job goes on as it was. */
 static rs_status heed_dialect(rs_target *target, const rs_format *format, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     const rs_layout *layout = &catalog->layout;
@@ -165,11 +165,10 @@ static rs_status heed_dialect(rs_target *target, const rs_format *format, rs_err
                        "%s is quantised (%s), which format %s cannot express; convert the "
                        "unquantised model",
                        target->source->path, method, format->name);
-    if (!catalog->model.family)
+    if (!catalog->model.family || rs_same(layout->dialect, target->source->layout.dialect))
         return RS_OK;
-    if (!rs_same(layout->dialect, pattern->dialect))
-        RS_TRY(rs_family_check_refusals(&catalog->model, layout, catalog->arena, err));
-    return rs_family_add_warnings(&catalog->actions, &catalog->model, layout, catalog->arena, err);
+    return rs_family_check_refusals(
+        &catalog->model, layout, rs_same(layout->dialect, pattern->dialect), catalog->arena, err);
 }
 
 /* ---- The names in a job's own module. ---- */
@@ -240,7 +239,9 @@ static rs_status build_views(rs_target *target, const rs_format *format, const c
                              rs_error *err) {
     rs_catalog *catalog = &target->catalog;
     rs_layout *layout = &catalog->layout;
-    RS_TRY(heed_dialect(target, format, err));
+    if (catalog->model.family && format->framework)
+        RS_TRY(rs_family_add_warnings(&catalog->actions, &catalog->model, layout, catalog->arena,
+                                      err));
     RS_TRY(rs_check_or_suggest(target, format, err));
     layout->keeps_spare_rows = format->parallelism & RS_HAS_TP &&
                                layout->topology.tp == target->source->layout.topology.tp;
@@ -256,6 +257,7 @@ rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error 
     const char *framework = format->framework ? format->framework : pattern->layout.framework;
     RS_TRY(rs_merge_request(target, format, err));
     RS_TRY(choose_dialect(target, format, framework, err));
+    RS_TRY(heed_dialect(target, format, err));
     bool drops_adapters =
         rs_model_first_tuning(&pattern->model) && !rs_model_first_tuning(&catalog->model);
     if (!drops_adapters && can_copy_views(layout, &pattern->layout, framework, format)) {
@@ -271,8 +273,27 @@ rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error 
     return wrap_names(target, err);
 }
 
+/* A reader could not tell our padding from added tokens, so the origin records the words. */
+static rs_status record_words(rs_catalog *catalog, rs_error *err) {
+    rs_model *model = &catalog->model;
+    int64_t words = 0;
+    if (!model->family || !rs_json_integer(&words, rs_json_get(model->config, "vocab_size")))
+        return RS_OK;
+    RS_EACH (view, catalog->layout.views) {
+        const rs_param *param = rs_view_param(view, model);
+        uint64_t ranks = view->is_split ? catalog->layout.topology.tp : 1;
+        if (rs_shape_rows(&param->shape) == (uint64_t)words && view->blocks.count == 1 &&
+            view->blocks.items[0].rect.cols == rs_shape_cols(&param->shape) &&
+            view->shape.dims[view->is_transposed] * ranks > (uint64_t)words)
+            return rs_json_replace(&model->origin, RS_ORIGIN_WORDS, json_object_new_int64(words),
+                                   catalog->arena, err);
+    }
+    return RS_OK;
+}
+
 rs_status rs_check_spare_rows(rs_target *target, rs_error *err) {
     rs_catalog *catalog = &target->catalog;
+    RS_TRY(record_words(catalog, err));
     RS_EACH (param, catalog->model.params) {
         uint64_t reach = 0;
         if (param->spare_rows == 0)

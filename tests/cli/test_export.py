@@ -186,6 +186,16 @@ def test_added_tokens_are_kept(state, tmp_path, via):
     assert hub.config_of(out)["vocab_size"] == 25
 
 
+@pytest.mark.parametrize("via", ["paddle", "megatron"])
+def test_added_tokens_are_told_from_our_padding(tmp_path, via):
+    base = hub.config_of(hub.FOLDER / "mistral")
+    tensors = hub.stored_of(hub.FOLDER / "mistral") | {k: GROWN[k] for k in (EMBEDDING, HEAD)}
+    grown = hub.save(tmp_path / "grown", tensors, base | {"vocab_size": 25})
+    job = convert(grown, tmp_path / "job", "--to", via, "--tp", 2)
+    out = convert(job, tmp_path / "hf", *TO_HF, "--config", hub.FOLDER / "mistral" / "config.json")
+    assert hub.stored_of(out) == tensors
+
+
 def test_paddles_padding_is_trimmed_to_the_config(state, tmp_path):
     rows = {name: hub.filled("BF16", 128, 16) for name in (EMBEDDING, HEAD)}
     job = convert(

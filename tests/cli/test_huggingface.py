@@ -372,6 +372,12 @@ def test_window_that_changes_nothing_is_no_refusal(sample, tmp_path, family, cha
     reshard("diff", convert(folder, tmp_path / "paddle", "--to", "paddle"), folder)
 
 
+def test_job_that_ignores_a_window_does_not_lift_its_refusal(sample, tmp_path):
+    job = convert(hub.FOLDER / "mistral", tmp_path / "job", "--to", "paddle")
+    folder = sample("mistral", sliding_window=8)
+    assert "sliding_window is 8" in refusal(folder, tmp_path / "out", "--like", job)
+
+
 def test_mistral_has_a_window_unless_its_config_says_otherwise(sample, tmp_path):
     folder = sample("mistral", max_position_embeddings=32768)
     with editing(folder / "config.json") as config:

@@ -28,9 +28,10 @@ const char *rs_family_framework(const rs_family *family, const char *dialect);
 /* The scope in which the model's rules are evaluated for a layout. */
 rs_scope rs_family_scope(const rs_model *model, const rs_layout *layout, rs_arena *arena);
 
-/* Fails if the layout's dialect says that its framework cannot express the model. */
-rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layout, rs_arena *arena,
-                                   rs_error *err);
+/* Fails if the layout's dialect says that its framework cannot express the model. `has_job` says
+ * that a job has built it, which leaves only the refusals of what that job would ignore. */
+rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layout, bool has_job,
+                                   rs_arena *arena, rs_error *err);
 /* Adds the dialect's warnings about what its framework will do differently. */
 rs_status rs_family_add_warnings(rs_names *notes, const rs_model *model, const rs_layout *layout,
                                  rs_arena *arena, rs_error *err);
