@@ -322,9 +322,12 @@ static rs_status note_omitted_weights(writer *w) {
     return RS_OK;
 }
 
-/* A source's variant stays as long as nothing is said of its sharding. */
-static bool stays_plain(const writer *w) {
+/* A source's variant stays as long as nothing is said of its sharding. In bf16 the sharded loader
+ * fails without masters, which a job has only after its first step. */
+static bool must_be_plain(const writer *w) {
     const rs_request *request = w->target->request;
+    if (!rs_model_is_trained(w->model) && rs_main_dtype(w->model) == RS_BF16)
+        return w->layout->topology.strategy <= RS_V2;
     return w->kept && w->target->pattern == w->target->source && w->target->source->is_plain &&
            !request->topology.sharding && !request->strategy;
 }
@@ -363,7 +366,7 @@ rs_status rs_hybrid_draft(rs_target *target, rs_error *err) {
     RS_TRY(restore_sharding(target, err));
     if (w.is_lora)
         RS_TRY(rs_lora_settle(target, err));
-    catalog->is_plain |= stays_plain(&w) && topology->sharding > 1;
+    catalog->is_plain |= must_be_plain(&w) && topology->sharding > 1;
     w.is_sharded = topology->sharding > 1 && topology->strategy <= RS_V2 && !catalog->is_plain;
     RS_TRY(rs_paddle_complete_state(target, err));
     RS_TRY(rs_assign_static_names(target, err));

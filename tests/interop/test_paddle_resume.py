@@ -92,9 +92,11 @@ def test_flags_keep_the_place_in_the_data(paddle, paddlenlp, tmp_path):
 
 
 def test_resumes_from_before_the_first_step(paddlenlp, tmp_path):
-    job = Job(layers=1, sharding=2)
+    job = Job(layers=1, sharding=2, plain=True)
     source = paddlenlp(Job(layers=1), "--steps", 0, "save", out=tmp_path / "source")
-    ours = convert(source, tmp_path / "ours", *job.flags())
+    ours = tmp_path / "ours"
+    flags = resume_flags(report("convert", source, ours, "--sharding", 2))
+    assert flags["load_sharded_model"] == "false"
     resumed = paddlenlp(job, "--steps", 0, "resume", ours, out=tmp_path / "resumed")
     assert_same_checkpoint(resumed, paddlenlp(job, "--steps", 1, "save", out=tmp_path / "unbroken"))
 
