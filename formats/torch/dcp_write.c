@@ -4,6 +4,7 @@
 
 #include "layout/losses.h"
 
+#include <math.h>
 #include <stdio.h>
 
 typedef struct writer {
@@ -368,6 +369,11 @@ static rs_status put_new_tree(writer *w) {
     if (!w->has_state)
         return rs_note_action(&w->target->catalog, w->err,
                               "the optimizer has taken no step, so load only the model's state");
+    if (isnan(w->target->catalog.run.learning_rate))
+        RS_TRY(
+            rs_note_action(&w->target->catalog, w->err,
+                           "if the job has a scheduler, convert with its peak rate as --settings "
+                           "lr=X: the source does not tell, and dcp.load asks for initial_lr"));
     if (!w->plan.lacks_fused)
         return RS_OK;
     return rs_note_action(&w->target->catalog, w->err,
