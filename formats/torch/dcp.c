@@ -9,6 +9,26 @@ static bool probe(const rs_source *source) {
     return rs_source_has(source, RS_DCP_METADATA) || rs_source_has(source, RS_DCP_MODEL_FOLDER);
 }
 
+/* PyTorch pickles its metadata in frames, of protocol 4 or later. We write protocol 2. */
+static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
+    const char *name = rs_source_has(source, RS_DCP_METADATA) ? RS_DCP_METADATA
+                                                              : RS_DCP_MODEL_FOLDER
+                           "/" RS_DCP_METADATA;
+    const char *path;
+    rs_path_kind kind;
+    size_t index;
+    unsigned char start[3] = {0};
+    RS_TRY(rs_source_locate(&path, &kind, source, name, err));
+    if (kind == RS_PATH_FILE) {
+        RS_TRY(rs_source_open(&index, source, name, err));
+        rs_file *file = source->catalog->files.items[index];
+        RS_TRY(rs_file_read(start, file, 0, rs_min(sizeof start, file->size), err));
+    }
+    *out = memcmp(start, "\x80\x04\x95", sizeof start) == 0 ||
+           memcmp(start, "\x80\x05\x95", sizeof start) == 0;
+    return RS_OK;
+}
+
 /* Nothing in DCP's own files says that two names are one weight. */
 static void describe(rs_json_writer *json, const rs_catalog *catalog) {
     rs_json_begin_object(json, RS_DCP_TIES);
@@ -24,6 +44,7 @@ const rs_format rs_format_dcp = {
     .parallelism = RS_HAS_SHARDING,
     .holds_adapters_alone = true,
     .probe = probe,
+    .is_saved_over = is_saved_over,
     .read = rs_dcp_read,
     .draft = rs_dcp_write,
     .describe = describe,

@@ -132,6 +132,16 @@ def test_files_of_an_earlier_save_stay_behind(tmp_path):
     assert sorted(path.name for path in ours.glob("*.distcp")) == ["__0_0.distcp", "__1_0.distcp"]
 
 
+@pytest.mark.parametrize("job", ["plain", "trainer"])
+def test_a_job_may_save_over_our_folder(tmp_path, job):
+    ours = convert(TREES / job, tmp_path / "last", "--sharding", 3)
+    shutil.copytree(TREES / job, ours, dirs_exist_ok=True)
+    result = report("verify", ours)
+    assert result["ok"]
+    assert "reshard.json is passed over" in json.dumps(result)
+    reshard("diff", ours, TREES / job)
+
+
 # ---- State that a target cannot hold. ----
 
 
