@@ -111,7 +111,7 @@ static rs_status match_views(rs_indices *extras, checker *c) {
         size_t index = rs_map_get(&c->by_name, inside_body(c, view->name));
         if (rs_view_param(view, &catalog->model)->is_dropped)
             continue;
-        if (index == RS_NONE || c->tensors.items[index].is_found) {
+        if (index >= c->tensors.count || c->tensors.items[index].is_found) {
             RS_PUSH(*extras, view - catalog->layout.views.items, c->scratch, c->err);
             continue;
         }

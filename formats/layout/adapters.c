@@ -21,7 +21,7 @@ static const char *const tuning_components[] = {
     "oft_",
     "boft_",
     "vera_",
-    "prompt_encoder.",
+    "prompt_encoder.default.",
     "prefix_encoder.",
     "trainable_tokens_",
     "ranknum.",

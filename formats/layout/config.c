@@ -94,6 +94,13 @@ static rs_status put_translated(rs_json_writer *json, rs_target *target, const c
 
 /* ---- A config that stays the source's own. ---- */
 
+static bool is_attached(const rs_catalog *catalog, const rs_file *file) {
+    RS_EACH (attachment, catalog->attachments)
+        if (attachment->file == file)
+            return true;
+    return false;
+}
+
 rs_status rs_target_own_config(rs_file **out, const rs_target *target, rs_error *err) {
     const rs_catalog *source = target->source;
     const rs_catalog *catalog = &target->catalog;
@@ -103,7 +110,7 @@ rs_status rs_target_own_config(rs_file **out, const rs_target *target, rs_error 
         return RS_OK;
     RS_EACH (file, source->files) {
         json_object *stored;
-        if (!rs_ends_with((*file)->path, "/" CONFIG_NAME))
+        if (!rs_ends_with((*file)->path, "/" CONFIG_NAME) || is_attached(source, *file))
             continue;
         RS_TRY(rs_json_load(&stored, *file, catalog->arena, err));
         if (json_object_equal(stored, catalog->model.config))

@@ -140,7 +140,7 @@ static rs_status strip_to_family(rs_names *names, const char *first, rs_arena *a
 
 static bool has_prompt(const rs_names *names) {
     RS_EACH (name, *names)
-        if (rs_starts_with(*name, "prompt_encoder."))
+        if (rs_starts_with(*name, "prompt_encoder.default."))
             return true;
     return false;
 }

@@ -278,6 +278,12 @@ def test_peft_adapters_alone_are_no_model(state, tmp_path, config):
     assert logical == (plain if config else of_peft(LORA))
 
 
+def test_models_own_prompt_encoder_is_no_adapter(state, tmp_path):
+    tensors = {f"{part}_encoder.weight": hub.filled("F32", 2, 2) for part in ("prompt", "vision")}
+    source = state(tensors, {"model_type": "sam", "architectures": ["SamModel"]})
+    assert hub.stored_of(convert(source, tmp_path / "hf", *TO_HF)) == tensors
+
+
 @BOTH
 def test_prompt_tuning_has_a_shorter_wrapper(state, tmp_path, config):
     prompt = {"prompt_encoder.default.embedding.weight": hub.filled("BF16", 2, 16)}

@@ -247,6 +247,32 @@ static void test_element_values(void **state) {
     }
 }
 
+static void test_overflow_starts_where_a_cast_gives_infinity(void **state) {
+    (void)state;
+    static const struct {
+        rs_dtype from;
+        rs_dtype to;
+        uint64_t last_finite; /* the bits of the largest value that stays finite */
+        uint64_t infinity;
+    } cases[] = {
+        {RS_F32, RS_F16, 0x477FEFFF, 0x7F800000},
+        {RS_BF16, RS_F16, 0xC77F, 0xFF80},
+        {RS_F64, RS_F32, 0x47EFFFFFEFFFFFFF, 0x7FF0000000000000},
+    };
+    for (size_t i = 0; i < RS_COUNT(cases); i++) {
+        const uint64_t values[] = {cases[i].last_finite, cases[i].last_finite + 1,
+                                   cases[i].infinity};
+        for (size_t v = 0; v < RS_COUNT(values); v++) {
+            uint64_t from = values[v];
+            uint64_t cast = 0;
+            rs_matrix src = {(char *)&from, cases[i].from, 1, 1, 1, 1};
+            rs_matrix_copy(&(rs_matrix){(char *)&cast, cases[i].to, 1, 1, 1, 1}, &src);
+            assert_int_equal(isinf(rs_element_value(&cast, cases[i].to)) != 0, v > 0);
+            assert_int_equal(rs_matrix_overflows(&src, cases[i].to), v == 1);
+        }
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_copy_touches_its_elements_and_nothing_else),
@@ -257,6 +283,7 @@ int main(void) {
         cmocka_unit_test(test_hash_does_not_depend_on_layout),
         scratch_test(test_random_values_do_not_depend_on_layout),
         cmocka_unit_test(test_element_values),
+        cmocka_unit_test(test_overflow_starts_where_a_cast_gives_infinity),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
