@@ -229,28 +229,3 @@ rs_status rs_source_read(rs_source *source, const char *path, rs_arena *arena, r
                               "the optimizer state, which %s (%s)",
                               status == RS_ECORRUPT ? "is damaged" : "reshard cannot read", why);
 }
-
-static bool holds_files_of(const char *folder, const rs_catalog *catalog) {
-    RS_EACH (file, catalog->files)
-        if (rs_starts_with((*file)->path, folder) && (*file)->path[strlen(folder)] == '/')
-            return true;
-    return false;
-}
-
-rs_status rs_find_foreign_folder(const char **out, const char *path, rs_disk *disk, rs_arena *arena,
-                                 rs_error *err) {
-    rs_source source = {.disk = disk, .options = &(rs_open_options){0}};
-    rs_status status = rs_source_read(&source, path, arena, err);
-    *out = NULL;
-    if (status == RS_EIO || status == RS_ENOMEM) /* damage is no reason to keep a checkpoint */
-        return status;
-    RS_EACH (name, source.names) {
-        const char *inside;
-        rs_path_kind kind;
-        RS_TRY(rs_path_join(&inside, source.folder, *name, arena, err));
-        RS_TRY(rs_path_kind_of(&kind, disk, inside, err));
-        if (kind == RS_PATH_FOLDER && !holds_files_of(inside, source.catalog) && !*out)
-            *out = inside;
-    }
-    return RS_OK;
-}

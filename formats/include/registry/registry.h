@@ -16,10 +16,6 @@ rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err
 rs_status rs_catalog_open(rs_catalog **out, const char *path, const rs_open_options *options,
                           rs_disk *disk, rs_arena *arena, rs_error *err);
 
-/* The first folder inside a checkpoint that holds none of its files, or NULL. */
-rs_status rs_find_foreign_folder(const char **out, const char *path, rs_disk *disk, rs_arena *arena,
-                                 rs_error *err);
-
 /* Whether a path looks like a checkpoint, complete or not. */
 rs_status rs_is_checkpoint(bool *out, const char *path, rs_disk *disk, rs_arena *arena,
                            rs_error *err);
