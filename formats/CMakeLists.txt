@@ -1,5 +1,5 @@
 # The built-in families become C strings, so that the program needs no data files.
-file(GLOB families CONFIGURE_DEPENDS layout/families/*.json)
+file(GLOB families CONFIGURE_DEPENDS family/builtin/*.json)
 set(entries "")
 foreach(family ${families})
   get_filename_component(name ${family} NAME_WE)
@@ -7,7 +7,7 @@ foreach(family ${families})
   string(APPEND entries "    {\"${name}\", \"${bytes}\"},\n")
 endforeach()
 file(CONFIGURE OUTPUT builtin.c @ONLY CONTENT [[
-#include "@CMAKE_CURRENT_SOURCE_DIR@/layout/builtin.h"
+#include "@CMAKE_CURRENT_SOURCE_DIR@/family/builtin.h"
 const rs_builtin_family rs_builtin_families[] = {
 @entries@    {0, 0},
 };

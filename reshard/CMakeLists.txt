@@ -6,7 +6,7 @@ const char rs_page_html[] = "@html@";
 const char rs_page_js[] = "@js@";
 ]])
 
-file(GLOB sources CONFIGURE_DEPENDS engine/*.c commands/*.c page/*.c)
+file(GLOB sources CONFIGURE_DEPENDS engine/*.c api/*.c page/*.c)
 add_library(rs_reshard STATIC ${sources} ${CMAKE_CURRENT_BINARY_DIR}/page_files.c)
 target_include_directories(rs_reshard PUBLIC include PRIVATE .)
 target_compile_definitions(rs_reshard PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")

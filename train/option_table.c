@@ -1,6 +1,6 @@
 #include "option_table.h"
 
-#include "layout/topology.h"
+#include "tensor/topology.h"
 
 #define AT(field) offsetof(rs_options, field)
 #define TEXT(field, value) RS_OPTION_TEXT, AT(field), 0, 0, value

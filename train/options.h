@@ -3,7 +3,7 @@
 #ifndef RS_TRAIN_OPTIONS_H
 #define RS_TRAIN_OPTIONS_H
 
-#include "io/json.h"
+#include "store/json.h"
 
 /* Where a value came from. A later source in this list overrides an earlier one. */
 typedef enum rs_origin {

@@ -4,7 +4,7 @@
 #include "checkpoint/retention.h"
 #include "devices.h"
 #include "exact.h"
-#include "layout/family.h"
+#include "family/family.h"
 #include "log/console.h"
 #include "log/profile.h"
 #include "optimizer.h"

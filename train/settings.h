@@ -2,7 +2,7 @@
 #ifndef RS_TRAIN_SETTINGS_H
 #define RS_TRAIN_SETTINGS_H
 
-#include "layout/topology.h"
+#include "tensor/topology.h"
 #include "options.h"
 
 /* `ranks` is the size of the job that a launcher started, or 0. */

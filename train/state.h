@@ -3,7 +3,7 @@
 #ifndef RS_TRAIN_STATE_H
 #define RS_TRAIN_STATE_H
 
-#include "layout/layout.h"
+#include "tensor/layout.h"
 #include "parallel/grid.h"
 
 enum {

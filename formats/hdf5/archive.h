@@ -3,8 +3,8 @@
 #define RS_HDF5_ARCHIVE_H
 
 #include "chunks.h"
-#include "codec/array.h"
-#include "layout/format.h"
+#include "container/array.h"
+#include "checkpoint/format.h"
 
 #include <hdf5.h>
 

@@ -2,7 +2,7 @@
 #ifndef RS_HDF5_CHUNKS_H
 #define RS_HDF5_CHUNKS_H
 
-#include "layout/encoder.h"
+#include "checkpoint/encoder.h"
 
 /* Filters apply in this order. */
 enum {

@@ -1,6 +1,6 @@
 /* The hdf5 format: the whole logical state in one file. docs/hdf5.md specifies it. A build without
  * the HDF5 library has only this file. */
-#include "layout/format.h"
+#include "checkpoint/format.h"
 
 #ifdef RS_HAVE_HDF5
 #include "archive.h"

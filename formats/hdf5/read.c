@@ -1,10 +1,10 @@
 /* Making the catalog of a file. An extent's offset is the index of its dataset. */
 #include "archive.h"
 
-#include "codec/items.h"
-#include "io/folder.h"
-#include "layout/attachments.h"
-#include "layout/whole.h"
+#include "container/items.h"
+#include "store/folder.h"
+#include "checkpoint/attachments.h"
+#include "checkpoint/whole.h"
 
 #include <stdlib.h>
 

@@ -2,8 +2,8 @@
  * of its dataset. */
 #include "archive.h"
 
-#include "layout/attachments.h"
-#include "layout/whole.h"
+#include "checkpoint/attachments.h"
+#include "checkpoint/whole.h"
 
 typedef struct planned {
     const char *path;

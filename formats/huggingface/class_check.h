@@ -2,7 +2,7 @@
 #ifndef RS_HUGGINGFACE_CLASS_CHECK_H
 #define RS_HUGGINGFACE_CLASS_CHECK_H
 
-#include "layout/target.h"
+#include "checkpoint/target.h"
 
 /* Refuses a target that lacks a tensor of the class, or has one in another shape. Tensors that the
  * class lacks are dropped, as a loss. */

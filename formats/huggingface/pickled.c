@@ -1,6 +1,6 @@
 #include "pickled.h"
 
-#include "codec/stacks.h"
+#include "container/stacks.h"
 
 #define SINGLE_NAME "pytorch_model.bin"
 #define INDEX_NAME SINGLE_NAME ".index.json"

@@ -2,7 +2,7 @@
 #ifndef RS_HUGGINGFACE_PICKLED_H
 #define RS_HUGGINGFACE_PICKLED_H
 
-#include "layout/source.h"
+#include "checkpoint/source.h"
 
 bool rs_pickled_weights_exist(const rs_source *source);
 rs_status rs_pickled_weights_read(rs_source *source, const char *framework, rs_arena *scratch,

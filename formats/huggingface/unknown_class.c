@@ -2,9 +2,9 @@
  * and names or sizes that break them show an export that would not load. */
 #include "class_check.h"
 
-#include "layout/model_class.h"
-#include "layout/origin.h"
-#include "layout/wrappers.h"
+#include "family/model_class.h"
+#include "tensor/origin.h"
+#include "family/wrappers.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* The parameters and views in a native checkpoint's reshard.json. */
 #include "native.h"
 
-#include "layout/family.h"
+#include "family/family.h"
 
 #define BLOCK_FIELDS 7
 

@@ -1,8 +1,8 @@
 /* The native format: a safetensors file for each rank. docs/native-format.md specifies it. */
 #include "native.h"
 
-#include "codec/items.h"
-#include "codec/safetensors.h"
+#include "container/items.h"
+#include "container/safetensors.h"
 
 #include <stdio.h>
 

@@ -2,7 +2,7 @@
 #ifndef RS_NATIVE_NATIVE_H
 #define RS_NATIVE_NATIVE_H
 
-#include "layout/format.h"
+#include "checkpoint/format.h"
 
 /* Adds one item for each slot of a view, keyed "<name>" for the weight and "<name>/<slot>". */
 rs_status rs_add_slot_items(rs_items *items, const rs_target *target, size_t view,

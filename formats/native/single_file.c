@@ -1,11 +1,11 @@
 /* The safetensors format: the whole logical state in one file. */
 #include "native.h"
 
-#include "codec/base64.h"
-#include "codec/items.h"
-#include "codec/safetensors.h"
-#include "layout/attachments.h"
-#include "layout/whole.h"
+#include "container/base64.h"
+#include "container/items.h"
+#include "container/safetensors.h"
+#include "checkpoint/attachments.h"
+#include "checkpoint/whole.h"
 
 #define FILE_PREFIX "reshard/"
 /* In base64 this leaves room for the tensors in the 100 MB that the format allows a header. */

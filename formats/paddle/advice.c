@@ -1,7 +1,7 @@
 /* What a job must be told to load a hybrid checkpoint, beside its degrees. */
 #include "hybrid.h"
 
-#include "layout/adapters.h"
+#include "family/adapters.h"
 
 static rs_status add_sharding_flags(rs_flags *flags, bool is_sharded, rs_error *err) {
     const rs_topology *job = &flags->job;

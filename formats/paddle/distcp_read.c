@@ -1,8 +1,8 @@
 #include "distcp.h"
 
-#include "codec/pickle.h"
-#include "codec/safetensors.h"
-#include "io/folder.h"
+#include "container/pickle.h"
+#include "container/safetensors.h"
+#include "store/folder.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>

@@ -2,9 +2,9 @@
 #ifndef RS_PADDLE_HYBRID_H
 #define RS_PADDLE_HYBRID_H
 
-#include "codec/array.h"
-#include "layout/binder.h"
-#include "layout/format.h"
+#include "container/array.h"
+#include "family/binder.h"
+#include "checkpoint/format.h"
 #include "saved.h"
 
 #define RS_LORA_CONFIG_NAME "lora_config.json"

@@ -3,9 +3,9 @@
  * fusion, and leaves out their static names. */
 #include "hybrid.h"
 
-#include "codec/items.h"
-#include "codec/pickle.h"
-#include "layout/adapters.h"
+#include "container/items.h"
+#include "container/pickle.h"
+#include "family/adapters.h"
 
 #include <regex.h>
 

@@ -1,7 +1,7 @@
 /* The .pdopt files of a hybrid checkpoint. */
 #include "hybrid.h"
 
-#include "codec/items.h"
+#include "container/items.h"
 
 #define LONGEST_KEY 1024
 

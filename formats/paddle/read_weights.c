@@ -1,8 +1,8 @@
 /* The stored tensors of a hybrid checkpoint: their names, shapes and weights. */
 #include "hybrid.h"
 
-#include "codec/items.h"
-#include "codec/safetensors.h"
+#include "container/items.h"
+#include "container/safetensors.h"
 
 typedef struct stored_weight {
     size_t sighting;

@@ -2,7 +2,7 @@
  */
 #include "saved.h"
 
-#include "layout/adapters.h"
+#include "family/adapters.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -3,9 +3,9 @@
 #ifndef RS_PADDLE_SAVED_H
 #define RS_PADDLE_SAVED_H
 
-#include "codec/pickle.h"
-#include "layout/losses.h"
-#include "layout/source.h"
+#include "container/pickle.h"
+#include "checkpoint/losses.h"
+#include "checkpoint/source.h"
 
 #define RS_PADDLE "paddle"
 #define RS_UNIFIED "paddle-unified"

@@ -2,7 +2,7 @@
  * given two of them swapped resumes with the tensors swapped, so they must be exactly right. */
 #include "hybrid.h"
 
-#include "layout/adapters.h"
+#include "family/adapters.h"
 
 typedef struct predictor {
     rs_recipes recipes;

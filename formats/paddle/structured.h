@@ -3,7 +3,7 @@
 #ifndef RS_PADDLE_STRUCTURED_H
 #define RS_PADDLE_STRUCTURED_H
 
-#include "codec/items.h"
+#include "container/items.h"
 #include "hybrid.h"
 
 /* ---- trainers.c ---- */

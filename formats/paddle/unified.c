@@ -1,7 +1,7 @@
 /* The `paddle-unified` format, and its writer: whole tensors in three sets of safetensors files. */
 #include "structured.h"
 
-#include "codec/shard_set.h"
+#include "container/shard_set.h"
 
 rs_choice rs_is_saved_as_hf(const rs_catalog *catalog, const char *name) {
     const json_object *dialect = rs_family_dialect(catalog->model.family, catalog->layout.dialect);

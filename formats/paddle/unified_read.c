@@ -2,9 +2,9 @@
  * transpose of their own optimizer state, and leaves the slices of sharding v2 unmerged. */
 #include "structured.h"
 
-#include "codec/safetensors.h"
-#include "codec/shard_set.h"
-#include "io/folder.h"
+#include "container/safetensors.h"
+#include "container/shard_set.h"
+#include "store/folder.h"
 
 #include <fnmatch.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 /* Drafting the files of a hybrid checkpoint. */
 #include "hybrid.h"
 
-#include "codec/items.h"
-#include "layout/adapters.h"
+#include "container/items.h"
+#include "family/adapters.h"
 
 /* PaddleNLP's tensor_parallel_degree for weights that it must split as it loads them. */
 #define JOINED_DEGREE (-1)

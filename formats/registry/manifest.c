@@ -1,8 +1,8 @@
 #include "registry/manifest.h"
 
 #include "copy/crc.h"
-#include "io/checksums.h"
-#include "layout/attachments.h"
+#include "store/checksums.h"
+#include "checkpoint/attachments.h"
 #include "registry/registry.h"
 
 #include <stdio.h>

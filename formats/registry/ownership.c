@@ -1,6 +1,6 @@
 #include "registry/ownership.h"
 
-#include "io/checksums.h"
+#include "store/checksums.h"
 #include "registry/manifest.h"
 #include "registry/registry.h"
 

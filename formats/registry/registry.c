@@ -1,7 +1,7 @@
 #include "registry/registry.h"
 
-#include "io/folder.h"
-#include "layout/losses.h"
+#include "store/folder.h"
+#include "checkpoint/losses.h"
 #include "open.h"
 #include "registry/manifest.h"
 

@@ -1,7 +1,7 @@
 #include "engine/commit.h"
 
 #include "destination.h"
-#include "io/folder.h"
+#include "store/folder.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,8 +1,8 @@
 /* Planning a conversion. output.c writes it. */
 #include "engine/conversion.h"
 
-#include "layout/losses.h"
-#include "settle.h"
+#include "checkpoint/losses.h"
+#include "plan.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
 #include "destination.h"
 
-#include "io/folder.h"
+#include "store/folder.h"
 #include "registry/ownership.h"
 
 #include <errno.h>

@@ -1,6 +1,6 @@
 #include "encoding.h"
 
-#include "io/folder.h"
+#include "store/folder.h"
 
 /* Large tiles give long reads. Compression is bound by the cores, and more small tiles fit. */
 #define TILE_BYTES (16 * RS_MIB)

@@ -5,7 +5,7 @@
 #include "journal.h"
 
 #include "copy/crc.h"
-#include "io/folder.h"
+#include "store/folder.h"
 #include "tiling.h"
 
 #include <pthread.h>

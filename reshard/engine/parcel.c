@@ -1,7 +1,7 @@
 #include "parcel.h"
 
 #include "engine/team.h"
-#include "io/checksums.h"
+#include "store/checksums.h"
 
 /* ---- Shape. ---- */
 

@@ -2,7 +2,7 @@
 #ifndef RS_PAGE_HOLDERS_H
 #define RS_PAGE_HOLDERS_H
 
-#include "layout/catalog.h"
+#include "tensor/metadata.h"
 
 /* Holders are the ranks, as (cells, sharding). Where the files do not show which rank wrote them,
  * holders are the files with tensors, in the order of their names. */

@@ -1,8 +1,8 @@
 #include "page.h"
 
-#include "io/checksums.h"
-#include "io/draft.h"
-#include "io/folder.h"
+#include "store/checksums.h"
+#include "store/file_plan.h"
+#include "store/folder.h"
 #include "placement.h"
 
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef RS_PAGE_PAGE_H
 #define RS_PAGE_PAGE_H
 
-#include "layout/catalog.h"
+#include "tensor/metadata.h"
 
 /* `summary` is the text report. Replaces no file but an empty one or another page. */
 rs_status rs_page_write(const char *path, const rs_catalog *catalog, const char *summary,

@@ -2,7 +2,7 @@
 #ifndef RS_PAGE_PLACEMENT_H
 #define RS_PAGE_PLACEMENT_H
 
-#include "layout/catalog.h"
+#include "tensor/metadata.h"
 
 /* Writes these members into an open object:
  *   are_ranks, slot_names

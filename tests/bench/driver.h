@@ -2,7 +2,7 @@
 #ifndef RS_BENCH_DRIVER_H
 #define RS_BENCH_DRIVER_H
 
-#include "commands/command.h"
+#include "api/command.h"
 
 #include <errno.h>
 #include <stdio.h>

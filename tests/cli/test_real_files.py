@@ -14,7 +14,7 @@ from support.program import PROGRAM, convert, fingerprint, refusal, report, resh
 from support.torch_files import DATA
 
 SOURCE = samples.FOLDER / "llama/tp2"
-RULES = DATA.parents[1] / "formats/layout/families/llama.json"
+RULES = DATA.parents[1] / "formats/family/builtin/llama.json"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 # A sample of each format, and a pattern for the files of its tensors.
 FORMATS = {

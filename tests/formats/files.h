@@ -2,7 +2,7 @@
 #ifndef RS_TESTS_FORMATS_FILES_H
 #define RS_TESTS_FORMATS_FILES_H
 
-#include "io/draft.h"
+#include "store/file_plan.h"
 #include "support/scratch.h"
 
 /* A string literal that may hold NULs, as a pointer and a size. */

@@ -1,5 +1,5 @@
 /* Checksums, and the drafts that lay them out. */
-#include "io/checksums.h"
+#include "store/checksums.h"
 
 #include "copy/crc.h"
 #include "files.h"

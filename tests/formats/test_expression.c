@@ -1,6 +1,6 @@
 #include "support/scratch.h"
 
-#include "layout/expression.h"
+#include "family/expression.h"
 
 static rs_scope make_scope(scratch *s) {
     static const char text[] =

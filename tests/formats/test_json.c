@@ -1,5 +1,5 @@
 #include "files.h"
-#include "io/json.h"
+#include "store/json.h"
 
 #include <math.h>
 

@@ -1,5 +1,5 @@
-#include "codec/pickle.h"
-#include "codec/safetensors.h"
+#include "container/pickle.h"
+#include "container/safetensors.h"
 #include "files.h"
 
 #include <unistd.h>

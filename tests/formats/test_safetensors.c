@@ -1,4 +1,4 @@
-#include "codec/safetensors.h"
+#include "container/safetensors.h"
 #include "files.h"
 
 #define TENSOR(key, dtype, shape, offsets)                                                         \

@@ -1,6 +1,6 @@
 #include "edits.h"
 
-#include "codec/safetensors.h"
+#include "container/safetensors.h"
 #include "copy/crc.h"
 
 #include <ctype.h>

@@ -3,7 +3,7 @@
 #ifndef RS_TESTS_FUZZ_H
 #define RS_TESTS_FUZZ_H
 
-#include "reshard/commands/command.h"
+#include "reshard/api/command.h"
 #include "support/memory_disk.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

@@ -26,7 +26,7 @@ seed() {
             "$data"/torch/strided/* "$data"/deepspeed/universal-from-zero2/*/zero/model.norm*/*
             "$data"/huggingface/{gpt2,llama}/* "$data"/paddle-flex/plain/*/*.safetensors)
         ;;
-    rules) files=(formats/layout/families/*.json) ;;
+    rules) files=(formats/family/builtin/*.json) ;;
     esac
     ((${#files[@]} == 0)) || cp --backup=numbered "${files[@]}" "$2"
 }

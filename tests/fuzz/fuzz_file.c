@@ -1,9 +1,9 @@
 /* Every parser of a single file. An input's first bytes say which ones it is for. */
 #include "fuzz.h"
 
-#include "codec/pickle.h"
-#include "codec/safetensors.h"
-#include "codec/torch_save.h"
+#include "container/pickle.h"
+#include "container/safetensors.h"
+#include "container/torch_save.h"
 
 /* ---- JSON, safetensors, and the checksums in reshard.json. ---- */
 

@@ -1,7 +1,7 @@
 /* What users type: a rules file, or else an expression and the value of an option. */
 #include "fuzz.h"
 
-#include "layout/expression.h"
+#include "family/expression.h"
 
 static const char config[] =
     "{\"model_type\": \"llama\", \"hidden_size\": 8, \"intermediate_size\": 4, \"vocab_size\": 6,"

@@ -2,7 +2,7 @@
  * crash, hang or leak, which the sanitizers watch. RESHARD_MUTATIONS sets the tries for each. */
 #include "support/scratch.h"
 
-#include "reshard/commands/command.h"
+#include "reshard/api/command.h"
 
 #include <stdatomic.h>
 

@@ -2,7 +2,7 @@
  * the lock of a disk in memory would put the threads in order, and hide their races. */
 #include "support/scratch.h"
 
-#include "reshard/commands/command.h"
+#include "reshard/api/command.h"
 
 #include <fcntl.h>
 #include <sys/resource.h>

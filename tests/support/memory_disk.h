@@ -8,7 +8,7 @@
 #include "base/map.h"
 #include "base/size.h"
 #include "copy/crc.h"
-#include "io/io.h"
+#include "store/io.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -2,7 +2,7 @@
 #ifndef RS_TESTS_ON_DISK_H
 #define RS_TESTS_ON_DISK_H
 
-#include "reshard/commands/command.h"
+#include "reshard/api/command.h"
 #include "support/memory_disk.h"
 #include "support/scratch.h"
 

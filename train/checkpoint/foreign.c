@@ -1,6 +1,6 @@
 #include "checkpoint/foreign.h"
 
-#include "layout/target.h"
+#include "checkpoint/target.h"
 
 #include <math.h>
 

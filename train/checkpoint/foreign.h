@@ -2,7 +2,7 @@
 #ifndef RS_TRAIN_CHECKPOINT_FOREIGN_H
 #define RS_TRAIN_CHECKPOINT_FOREIGN_H
 
-#include "layout/catalog.h"
+#include "tensor/metadata.h"
 
 /* Writes them into an open object, keyed by flag. A later member overrides an earlier one. */
 void rs_foreign_options(rs_json_writer *json, const rs_catalog *checkpoint);

@@ -2,7 +2,7 @@
 
 #include "checkpoint/image.h"
 #include "checkpoint/run_folder.h"
-#include "io/folder.h"
+#include "store/folder.h"
 #include "model/config.h"
 #include "registry/manifest.h"
 #include "registry/registry.h"

@@ -3,7 +3,7 @@
 #define RS_TRAIN_CHECKPOINT_PROGRESS_H
 
 #include "clipping.h"
-#include "layout/catalog.h"
+#include "tensor/metadata.h"
 
 typedef struct rs_counts {
     int64_t steps;

@@ -3,8 +3,8 @@
 #include "batch.h"
 #include "checkpoint/foreign.h"
 #include "checkpoint/retention.h"
-#include "io/folder.h"
-#include "layout/losses.h"
+#include "store/folder.h"
+#include "checkpoint/losses.h"
 #include "optimizer.h"
 #include "settings.h"
 

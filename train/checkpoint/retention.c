@@ -2,7 +2,7 @@
 
 #include "copy/crc.h"
 #include "engine/examine.h"
-#include "io/folder.h"
+#include "store/folder.h"
 #include "random.h"
 #include "registry/registry.h"
 

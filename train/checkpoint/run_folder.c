@@ -2,7 +2,7 @@
 
 #include "base/size.h"
 #include "base/text.h"
-#include "io/folder.h"
+#include "store/folder.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -2,7 +2,7 @@
 #ifndef RS_TRAIN_CHECKPOINT_RUN_FOLDER_H
 #define RS_TRAIN_CHECKPOINT_RUN_FOLDER_H
 
-#include "io/file.h"
+#include "store/file.h"
 
 /* A save is written under the first suffix, and converted to another format under the second. */
 #define RS_SAVING_SUFFIX ".saving"

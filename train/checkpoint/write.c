@@ -3,8 +3,8 @@
 
 #include "checkpoint/retention.h"
 #include "engine/conversion.h"
-#include "io/folder.h"
-#include "layout/attachments.h"
+#include "store/folder.h"
+#include "checkpoint/attachments.h"
 #include "log/console.h"
 #include "registry/registry.h"
 

@@ -4,7 +4,7 @@
 
 #include "checkpoint/image.h"
 #include "checkpoint/progress.h"
-#include "layout/format.h"
+#include "checkpoint/format.h"
 
 /* A small file that goes into every checkpoint: a tokenizer, say. */
 typedef struct rs_companion {

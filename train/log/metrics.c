@@ -1,6 +1,6 @@
 #include "log/metrics.h"
 
-#include "io/json.h"
+#include "store/json.h"
 #include "log/stream.h"
 #include "log/tensorboard.h"
 

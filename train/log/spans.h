@@ -2,7 +2,7 @@
 #ifndef RS_TRAIN_LOG_SPANS_H
 #define RS_TRAIN_LOG_SPANS_H
 
-#include "io/json.h"
+#include "store/json.h"
 
 /* Plain data, which travels between ranks. */
 typedef struct rs_time_span {

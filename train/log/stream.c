@@ -1,6 +1,6 @@
 #include "log/stream.h"
 
-#include "io/json.h"
+#include "store/json.h"
 
 #include <errno.h>
 #include <stdlib.h>

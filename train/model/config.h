@@ -2,7 +2,7 @@
 #ifndef RS_TRAIN_MODEL_CONFIG_H
 #define RS_TRAIN_MODEL_CONFIG_H
 
-#include "io/json.h"
+#include "store/json.h"
 
 typedef struct rs_rope {
     double theta;

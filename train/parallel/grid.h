@@ -5,7 +5,7 @@
 #define RS_TRAIN_PARALLEL_GRID_H
 
 #include "comm/group.h"
-#include "layout/topology.h"
+#include "tensor/topology.h"
 
 typedef struct rs_grid {
     rs_group *world; /* for host memory; all others carry device memory */

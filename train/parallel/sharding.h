@@ -14,7 +14,7 @@
 #ifndef RS_TRAIN_PARALLEL_SHARDING_H
 #define RS_TRAIN_PARALLEL_SHARDING_H
 
-#include "carver.h"
+#include "bump.h"
 #include "state.h"
 
 /* The tensors that one part of the model uses. */

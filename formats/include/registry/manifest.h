@@ -2,7 +2,7 @@
 #ifndef RS_REGISTRY_MANIFEST_H
 #define RS_REGISTRY_MANIFEST_H
 
-#include "layout/format.h"
+#include "checkpoint/format.h"
 
 #define RS_MANIFEST_NAME "reshard.json"
 

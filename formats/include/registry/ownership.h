@@ -2,7 +2,7 @@
 #ifndef RS_REGISTRY_OWNERSHIP_H
 #define RS_REGISTRY_OWNERSHIP_H
 
-#include "io/file.h"
+#include "store/file.h"
 
 typedef struct rs_ownership {
     /* Files and folders inside it that are not provably its own, by their relative names. */

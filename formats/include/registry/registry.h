@@ -2,7 +2,7 @@
 #ifndef RS_REGISTRY_REGISTRY_H
 #define RS_REGISTRY_REGISTRY_H
 
-#include "layout/format.h"
+#include "checkpoint/format.h"
 
 /* Ends with NULL. Detection takes the first whose probe answers. */
 extern const rs_format *const rs_formats[];

@@ -2,7 +2,7 @@
 #ifndef RS_ENGINE_BALANCE_H
 #define RS_ENGINE_BALANCE_H
 
-#include "layout/catalog.h"
+#include "tensor/metadata.h"
 
 /* (cells, sharding) */
 typedef RS_ARRAY(uint64_t) rs_rank_bytes;

@@ -4,8 +4,8 @@
 #ifndef RS_ENGINE_COMMIT_H
 #define RS_ENGINE_COMMIT_H
 
-#include "io/file.h"
-#include "layout/catalog.h"
+#include "store/file.h"
+#include "tensor/metadata.h"
 
 typedef struct rs_commit {
     rs_disk *disk;

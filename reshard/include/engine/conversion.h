@@ -4,7 +4,7 @@
 
 #include "engine/pass.h"
 #include "engine/team.h"
-#include "layout/format.h"
+#include "checkpoint/format.h"
 
 typedef struct rs_conversion {
     const rs_catalog *source;

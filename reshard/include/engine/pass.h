@@ -3,8 +3,8 @@
 #ifndef RS_ENGINE_PASS_H
 #define RS_ENGINE_PASS_H
 
-#include "io/checksums.h"
-#include "layout/catalog.h"
+#include "store/checksums.h"
+#include "tensor/metadata.h"
 
 /* A rectangle of one slot that a pass is to load. No two tasks of a pass should read the same
  * stored bytes, since checksums are cheapest when each byte passes once. */

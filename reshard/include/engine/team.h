@@ -3,7 +3,7 @@
 #ifndef RS_ENGINE_TEAM_H
 #define RS_ENGINE_TEAM_H
 
-#include "layout/target.h"
+#include "checkpoint/target.h"
 
 /* All members call the two functions in the same order. */
 typedef struct rs_team {

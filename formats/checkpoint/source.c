@@ -1,0 +1,240 @@
+#include "checkpoint/source.h"
+
+#include "store/folder.h"
+#include "store/lfs.h"
+#include "checkpoint/attachments.h"
+#include "family/family.h"
+#include "checkpoint/losses.h"
+#include "checkpoint/model_config.h"
+
+#define COMPARED_BYTES (64 * RS_KIB)
+
+static const char *folder_at(const rs_source *source, size_t index) {
+    return index == 0 ? source->folder : source->options->further_folders.items[index - 1];
+}
+
+static void drop_repeats(rs_names *sorted) {
+    size_t kept = 0;
+    RS_EACH (name, *sorted)
+        if (kept == 0 || !rs_same(sorted->items[kept - 1], *name))
+            sorted->items[kept++] = *name;
+    sorted->count = kept;
+}
+
+rs_status rs_source_list(rs_names *out, const rs_source *source, const char *inside,
+                         rs_error *err) {
+    rs_arena *arena = source->catalog->arena;
+    *out = (rs_names){0};
+    for (size_t i = 0; i <= source->options->further_folders.count; i++) {
+        const char *path = folder_at(source, i);
+        rs_path_kind kind = RS_PATH_FOLDER;
+        rs_names names = {0};
+        if (inside) {
+            RS_TRY(rs_path_join(&path, path, inside, arena, err));
+            RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
+        }
+        if (kind != RS_PATH_ABSENT)
+            RS_TRY(rs_folder_list(&names, source->disk, path, arena, err));
+        RS_EACH (name, names)
+            RS_PUSH(*out, *name, arena, err);
+    }
+    RS_SORT(*out, rs_compare_names);
+    drop_repeats(out);
+    return RS_OK;
+}
+
+rs_status rs_source_locate(const char **path, rs_path_kind *kind, const rs_source *source,
+                           const char *name, rs_error *err) {
+    size_t index = 0;
+    do {
+        RS_TRY(rs_path_join(path, folder_at(source, index), name, source->catalog->arena, err));
+        RS_TRY(rs_path_kind_of(kind, source->disk, *path, err));
+    } while (*kind == RS_PATH_ABSENT && index++ < source->options->further_folders.count);
+    return RS_OK;
+}
+
+static rs_status check_identical(rs_file *a, rs_file *b, rs_error *err) {
+    char bytes[2][COMPARED_BYTES];
+    bool is_same = a->size == b->size;
+    for (uint64_t at = 0; at < a->size && is_same; at += COMPARED_BYTES) {
+        uint64_t size = rs_min(a->size - at, COMPARED_BYTES);
+        RS_TRY(rs_file_read(bytes[0], a, at, size, err));
+        RS_TRY(rs_file_read(bytes[1], b, at, size, err));
+        is_same = memcmp(bytes[0], bytes[1], size) == 0;
+    }
+    if (!is_same)
+        return rs_fail(err, RS_ECORRUPT,
+                       "%s and %s differ, so the folders are not of one checkpoint", a->path,
+                       b->path);
+    return RS_OK;
+}
+
+/* Each node's Trainer writes these with its own rank or paths in them. */
+static bool may_differ_by_node(const char *name) {
+    return rs_starts_with(name, "training_args.") || rs_starts_with(name, "trainer_state.") ||
+           rs_same(name, "config.json");
+}
+
+static rs_status check_same_step(rs_file *a, rs_file *b, rs_arena *scratch, rs_error *err) {
+    json_object *states[2];
+    RS_TRY(rs_json_load(&states[0], a, scratch, err));
+    RS_TRY(rs_json_load(&states[1], b, scratch, err));
+    if (json_object_equal(rs_json_get(states[0], "global_step"),
+                          rs_json_get(states[1], "global_step")))
+        return RS_OK;
+    return rs_fail(err, RS_ECORRUPT,
+                   "%s and %s are of different steps, so the folders are not of one checkpoint",
+                   a->path, b->path);
+}
+
+/* Takes the first folder's file of that name. Any others must be the same. */
+static rs_status find_file(rs_file **out, rs_source *source, const char *name, rs_error *err) {
+    const rs_names *further = &source->options->further_folders;
+    rs_arena *arena = source->catalog->arena;
+    *out = NULL;
+    for (size_t i = 0; i <= further->count; i++) {
+        const char *path;
+        rs_path_kind kind = RS_PATH_FILE;
+        rs_file *file;
+        RS_TRY(rs_path_join(&path, folder_at(source, i), name, arena, err));
+        if (*out || i < further->count)
+            RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
+        if (kind == RS_PATH_ABSENT)
+            continue;
+        RS_TRY(rs_file_open(&file, source->disk, path, err));
+        RS_TRY(rs_lfs_refuse_pointer(file, err));
+        if (*out && !may_differ_by_node(name))
+            RS_TRY(check_identical(*out, file, err));
+        if (*out && rs_same(name, "trainer_state.json"))
+            RS_TRY_IN_SCRATCH(scratch, check_same_step(*out, file, &scratch, err));
+        *out = *out ? *out : file;
+    }
+    return RS_OK;
+}
+
+bool rs_source_has(const rs_source *source, const char *name) {
+    RS_EACH (present, source->names)
+        if (rs_same(*present, name))
+            return true;
+    return false;
+}
+
+rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    size_t damage = rs_map_get(&source->damaged, name);
+    *file = rs_map_get(&source->opened, name);
+    if (damage != RS_NONE)
+        return rs_fail(err, RS_ECORRUPT, "%s", source->damage.items[damage]);
+    if (*file != RS_NONE)
+        return RS_OK;
+    if (!rs_path_is_confined(name))
+        return rs_fail(err, RS_ECORRUPT, "%s refers to \"%s\", which is outside it", catalog->path,
+                       name);
+    rs_file *opened;
+    RS_TRY(find_file(&opened, source, name, err));
+    RS_TRY(rs_arena_printf(&name, catalog->arena, err, "%s", name));
+    *file = catalog->files.count;
+    RS_PUSH(catalog->files, opened, catalog->arena, err);
+    return rs_map_put(&source->opened, name, *file, catalog->arena, err);
+}
+
+rs_status rs_source_ignore(rs_source *source, const char *name, rs_error *err) {
+    rs_arena *arena = source->catalog->arena;
+    if (rs_map_get(&source->used, name) != RS_NONE)
+        return RS_OK;
+    RS_TRY(rs_arena_printf(&name, arena, err, "%s", name));
+    return rs_map_put(&source->used, name, 0, arena, err);
+}
+
+rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err) {
+    rs_arena *arena = source->catalog->arena;
+    RS_TRY(rs_source_open(file, source, name, err));
+    if (rs_map_get(&source->used, name) != RS_NONE)
+        return RS_OK;
+    for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/')) {
+        const char *folder;
+        RS_TRY(rs_arena_printf(&folder, arena, err, "%.*s", (int)(slash - name), name));
+        RS_TRY(rs_map_put(&source->entered, folder, 0, arena, err));
+    }
+    return rs_source_ignore(source, name, err);
+}
+
+rs_status rs_source_json(json_object **out, rs_source *source, const char *name, rs_arena *arena,
+                         rs_error *err) {
+    *out = NULL;
+    if (!rs_source_has(source, name))
+        return RS_OK;
+    size_t file;
+    RS_TRY(rs_source_use(&file, source, name, err));
+    return rs_json_load(out, source->catalog->files.items[file], arena, err);
+}
+
+void rs_description_to_json(rs_json_writer *json, const rs_catalog *catalog) {
+    rs_json_put_string(json, "format", catalog->format);
+    rs_json_put_integer(json, "version", RS_FORMAT_VERSION);
+    rs_topology_to_json(json, "topology", &catalog->layout.topology);
+    rs_variant_to_json(json, "variant", &catalog->layout.variant);
+    rs_run_state_to_json(json, "run", &catalog->run);
+    if (catalog->model.config)
+        rs_json_put_value(json, "config", catalog->model.config);
+    if (catalog->model.origin)
+        rs_json_put_value(json, "origin", catalog->model.origin);
+    if (catalog->model.adapter_config)
+        rs_json_put_value(json, "adapter_config", catalog->model.adapter_config);
+    rs_extra_states_to_json(json, "extra_state", catalog);
+    rs_attachments_to_json(json, "attachments", catalog);
+}
+
+rs_status rs_catalog_adopt_config(rs_catalog *catalog, json_object *config, const char *rules_path,
+                                  rs_disk *disk, rs_error *err) {
+    rs_variant *variant = &catalog->layout.variant;
+    catalog->model.config = config;
+    variant->fuse_qkv = rs_json_is_true(rs_json_get(config, "fuse_attention_qkv"));
+    variant->fuse_ffn = rs_json_is_true(rs_json_get(config, "fuse_attention_ffn"));
+    if (!rules_path)
+        return rs_family_find(&catalog->model.family, config, catalog->arena, err);
+    rs_file *rules;
+    if (rs_file_open(&rules, disk, rules_path, err) != RS_OK)
+        return err->status = RS_EUSAGE;
+    rs_status status = rs_family_load(&catalog->model.family, rules, catalog->arena, err);
+    return status == RS_ECORRUPT ? err->status = RS_EUSAGE : status;
+}
+
+rs_status rs_source_adopt_outer_config(rs_source *source, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    json_object *config = NULL;
+    if (!catalog->model.config && !source->manifest)
+        RS_TRY(rs_source_neighbouring_config(&config, source, "../config.json", err));
+    if (!config)
+        return RS_OK;
+    RS_TRY(rs_note(catalog, err, "the model's config is the config.json beside %s", catalog->path));
+    return rs_catalog_adopt_config(catalog, config, source->options->rules_path, source->disk, err);
+}
+
+rs_status rs_source_describe(rs_source *source, const json_object *description, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    uint64_t version = RS_FORMAT_VERSION;
+    if (description && rs_json_size(&version, description, "version", INT64_MAX, err) != RS_OK)
+        return rs_wrap(err, "%s", catalog->path);
+    if (version > RS_FORMAT_VERSION)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s has format version %" PRIu64
+                       ", and this reshard reads up to %d; upgrade",
+                       catalog->path, version, RS_FORMAT_VERSION);
+    json_object *config;
+    RS_TRY(rs_source_find_config(&config, source, description, err));
+    RS_TRY(
+        rs_catalog_adopt_config(catalog, config, source->options->rules_path, source->disk, err));
+    if (!description)
+        return RS_OK;
+    catalog->model.origin = rs_json_get(description, "origin");
+    catalog->model.adapter_config = rs_json_get(description, "adapter_config");
+    source->attachments = rs_json_get(description, "attachments");
+    RS_TRY(rs_extra_states_from_json(catalog, rs_json_get(description, "extra_state"), err));
+    catalog->layout.variant = rs_variant_from_json(rs_json_get(description, "variant"));
+    rs_run_state_from_json(&catalog->run, rs_json_get(description, "run"));
+    if (rs_topology_from_json(&catalog->layout.topology, rs_json_get(description, "topology"),
+                              catalog->arena, err) != RS_OK)
+        return rs_wrap(err, "%s", catalog->path);
+    return RS_OK;
+}

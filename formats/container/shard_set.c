@@ -1,0 +1,195 @@
+#include "container/shard_set.h"
+
+#include "container/safetensors.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define SINGLE_SUFFIX ".safetensors"
+#define NUMBERED_NAME "%s-%05zu-of-%05zu" SINGLE_SUFFIX
+#define INDEX_SUFFIX ".safetensors.index.json"
+
+static rs_label file_name(const char *stem, const char *suffix) {
+    rs_label name;
+    snprintf(name.text, sizeof name.text, "%s%s", stem, suffix);
+    return name;
+}
+
+bool rs_shard_set_exists(const rs_source *source, const char *stem) {
+    return rs_source_has(source, file_name(stem, SINGLE_SUFFIX).text) ||
+           rs_source_has(source, file_name(stem, INDEX_SUFFIX).text);
+}
+
+/* ---- Reading. ---- */
+
+typedef struct loader {
+    rs_shard_set *set;
+    rs_source *source;
+    rs_label index_name;
+    const json_object *weight_map; /* tensor to file name; NULL for one file */
+    rs_map loaded;                 /* names of files */
+    rs_map found;                  /* keys that are where the index says */
+    bool allows_repeats;
+    rs_arena *arena;
+    rs_error *err;
+} loader;
+
+static rs_status check_listed(loader *l, const char *key, const char *name) {
+    const char *listed = rs_json_string(rs_json_get(l->weight_map, key));
+    if (!l->weight_map || rs_same(listed, name))
+        return rs_map_put(&l->found, key, 0, l->arena, l->err);
+    if (listed && l->allows_repeats)
+        return RS_OK;
+    return rs_fail(l->err, RS_ECORRUPT,
+                   "%s/%s holds '%s', but %s puts it in %s; they are from different checkpoints",
+                   l->source->folder, name, key, l->index_name.text, listed ? listed : "no file");
+}
+
+static rs_status load_file(loader *l, const char *name) {
+    size_t file;
+    rs_safetensors contents;
+    RS_TRY(rs_source_use(&file, l->source, name, l->err));
+    RS_TRY(rs_map_put(&l->loaded, name, file, l->arena, l->err));
+    RS_TRY(rs_safetensors_load(&contents, l->source->catalog->files.items[file], l->arena, l->err));
+    if (l->set->arrays.count == 0)
+        l->set->metadata = contents.metadata;
+    RS_EACH (array, contents.arrays) {
+        RS_TRY(check_listed(l, array->key, name));
+        RS_PUSH(l->set->arrays, ((rs_filed_array){*array, file}), l->arena, l->err);
+    }
+    return RS_OK;
+}
+
+static rs_status load_listed(loader *l, const char *key, const char *name) {
+    if (!name)
+        return rs_fail(l->err, RS_ECORRUPT, "%s/%s gives no file name for '%s'", l->source->folder,
+                       l->index_name.text, key);
+    if (rs_map_get(&l->loaded, name) == RS_NONE)
+        RS_TRY(load_file(l, name));
+    if (rs_map_get(&l->found, key) != RS_NONE)
+        return RS_OK;
+    return rs_fail(l->err, RS_ECORRUPT,
+                   "%s/%s lacks '%s', which %s puts there; they are from different checkpoints",
+                   l->source->folder, name, key, l->index_name.text);
+}
+
+/* The index's first file says how many there are. */
+static rs_status load_numbered(loader *l, const char *stem) {
+    const char *first = rs_json_string(rs_json_first(l->weight_map).value);
+    const char *total = first ? strstr(first, "-of-") : NULL;
+    l->set->numbered_files =
+        total ? rs_min(strtoull(total + strlen("-of-"), NULL, 10), RS_MAX_RANKS) : 0;
+    for (size_t number = 1; number <= l->set->numbered_files; number++) {
+        const char *name;
+        RS_TRY(rs_arena_printf(&name, l->arena, l->err, NUMBERED_NAME, stem, number,
+                               l->set->numbered_files));
+        if (rs_source_has(l->source, name))
+            RS_TRY(load_file(l, name));
+        else
+            l->set->absent = name;
+    }
+    return RS_OK;
+}
+
+static rs_status load_set(rs_shard_set *out, rs_source *source, const char *stem, bool is_of_ranks,
+                          rs_arena *arena, rs_error *err) {
+    *out = (rs_shard_set){0};
+    loader l = {out, source, file_name(stem, INDEX_SUFFIX), .arena = arena, .err = err};
+    rs_label single = file_name(stem, SINGLE_SUFFIX);
+    if (rs_source_has(source, single.text) || !rs_source_has(source, l.index_name.text))
+        return load_file(&l, single.text);
+    RS_TRY(rs_source_json(&out->index, source, l.index_name.text, arena, err));
+    l.weight_map = rs_json_get(out->index, "weight_map");
+    if (!json_object_is_type(l.weight_map, json_type_object))
+        return rs_fail(err, RS_ECORRUPT, "%s/%s has no \"weight_map\"", source->folder,
+                       l.index_name.text);
+    l.allows_repeats = is_of_ranks;
+    if (is_of_ranks)
+        RS_TRY(load_numbered(&l, stem));
+    RS_JSON_EACH (entry, l.weight_map)
+        RS_TRY(load_listed(&l, entry.key, rs_json_string(entry.value)));
+    return RS_OK;
+}
+
+rs_status rs_shard_set_load(rs_shard_set *out, rs_source *source, const char *stem, rs_arena *arena,
+                            rs_error *err) {
+    return load_set(out, source, stem, false, arena, err);
+}
+
+rs_status rs_shard_set_load_ranks(rs_shard_set *out, rs_source *source, const char *stem,
+                                  rs_arena *arena, rs_error *err) {
+    return load_set(out, source, stem, true, arena, err);
+}
+
+/* ---- Writing. ---- */
+
+typedef struct shard_plan {
+    RS_ARRAY(rs_items) files; /* each borrows a run of the caller's items */
+    uint64_t bytes;
+} shard_plan;
+
+static rs_status plan_shards(shard_plan *plan, rs_target *target, const rs_items *items,
+                             uint64_t most_bytes, rs_error *err) {
+    uint64_t filled = 0;
+    RS_EACH (item, *items) {
+        rs_array array = {.dtype = rs_item_slot(target, item)->dtype,
+                          .shape = rs_item_shape(target, item)};
+        uint64_t bytes = rs_array_bytes(&array);
+        if (plan->files.count == 0 || filled + bytes > most_bytes) {
+            RS_PUSH(plan->files, ((rs_items){.items = item}), target->catalog.arena, err);
+            filled = 0;
+        }
+        plan->files.items[plan->files.count - 1].count++;
+        filled += bytes;
+        plan->bytes += bytes;
+    }
+    return RS_OK;
+}
+
+static rs_label shard_name(const char *stem, const shard_plan *plan, const rs_items *file) {
+    rs_label name;
+    snprintf(name.text, sizeof name.text, NUMBERED_NAME, stem,
+             (size_t)(file - plan->files.items) + 1, plan->files.count);
+    return name;
+}
+
+static rs_status draft_index(rs_target *target, const char *stem, const shard_plan *plan,
+                             const rs_shard_style *style, rs_error *err) {
+    size_t index;
+    RS_TRY(rs_target_add_file(&index, target, file_name(stem, INDEX_SUFFIX).text, err));
+    rs_json_writer json = {.text = &target->drafts.items[index]->literal, .indented_depth = 2};
+    rs_json_begin_object(&json, NULL);
+    rs_json_begin_object(&json, "metadata");
+    RS_JSON_EACH (member, rs_json_get(style->index, "metadata"))
+        if (!rs_same(member.key, "total_size"))
+            rs_json_put_value(&json, member.key, member.value);
+    rs_json_put_integer(&json, "total_size", (int64_t)plan->bytes);
+    rs_json_end_object(&json);
+    RS_JSON_EACH (member, style->index)
+        if (!rs_same(member.key, "metadata") && !rs_same(member.key, "weight_map"))
+            rs_json_put_value(&json, member.key, member.value);
+    rs_json_begin_object(&json, "weight_map");
+    RS_EACH (file, plan->files)
+        RS_EACH (item, *file)
+            rs_json_put_string(&json, item->key, shard_name(stem, plan, file).text);
+    rs_json_end_object(&json);
+    if (style->switch_name)
+        rs_json_put_bool(&json, style->switch_name, style->switch_value);
+    rs_json_end_object(&json);
+    rs_text_printf(json.text, "\n");
+    return RS_OK;
+}
+
+rs_status rs_shard_set_draft(rs_target *target, const char *stem, const rs_items *items,
+                             const rs_shard_style *style, rs_error *err) {
+    const char *const *metadata = style->metadata;
+    shard_plan plan = {0};
+    RS_TRY(plan_shards(&plan, target, items, style->most_bytes, err));
+    if (plan.files.count <= 1 && !style->is_always_indexed)
+        return rs_draft_safetensors(target, file_name(stem, SINGLE_SUFFIX).text, items, metadata,
+                                    err);
+    RS_EACH (file, plan.files)
+        RS_TRY(
+            rs_draft_safetensors(target, shard_name(stem, &plan, file).text, file, metadata, err));
+    return draft_index(target, stem, &plan, style, err);
+}

@@ -1,0 +1,71 @@
+#include "container/torch_state.h"
+
+#include "store/folder.h"
+
+#include <ctype.h>
+#include <fnmatch.h>
+
+rs_status rs_read_pointer(const char **out, rs_source *source, const char *name, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    size_t file;
+    const char *text;
+    RS_TRY(rs_source_use(&file, source, name, err));
+    RS_TRY(rs_file_read_all(&text, catalog->files.items[file], catalog->arena, err));
+    text += rs_starts_with(text, RS_BYTE_ORDER_MARK) ? strlen(RS_BYTE_ORDER_MARK) : 0;
+    size_t length = strlen(text);
+    while (length > 0 && isspace((unsigned char)text[length - 1]))
+        length--;
+    RS_TRY(rs_arena_printf(out, catalog->arena, err, "%.*s", (int)length, text));
+    if (length == 0 || !rs_path_is_confined(*out))
+        return rs_fail(err, RS_ECORRUPT, "%s names \"%s\", which is no folder beside it",
+                       catalog->files.items[file]->path, *out);
+    return RS_OK;
+}
+
+rs_status rs_step_folder_enter(rs_step_folder *out, rs_source *source, const char *name,
+                               rs_error *err) {
+    rs_arena *arena = source->catalog->arena;
+    *out = (rs_step_folder){source, "", source->names};
+    if (!name)
+        return RS_OK;
+    const char *path;
+    rs_path_kind kind;
+    RS_TRY(rs_source_locate(&path, &kind, source, name, err));
+    if (kind != RS_PATH_FOLDER)
+        return rs_fail(err, RS_ECORRUPT,
+                       "the folder %s is missing, although the checkpoint refers to it", path);
+    RS_TRY(rs_arena_printf(&out->prefix, arena, err, "%s/", name));
+    return rs_source_list(&out->names, source, name, err);
+}
+
+const char *rs_step_folder_find(const rs_step_folder *folder, const char *pattern) {
+    RS_EACH (name, folder->names)
+        if (fnmatch(pattern, *name, 0) == 0)
+            return *name;
+    return NULL;
+}
+
+static rs_status use(size_t *file, const rs_step_folder *folder, const char *name,
+                     rs_arena *scratch, rs_error *err) {
+    RS_TRY(rs_arena_printf(&name, scratch, err, "%s%s", folder->prefix, name));
+    return rs_source_use(file, folder->source, name, err);
+}
+
+rs_status rs_step_folder_use(size_t *file, const rs_step_folder *folder, const char *name,
+                             rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, use(file, folder, name, &scratch, err));
+    return RS_OK;
+}
+
+rs_status rs_step_folder_load(rs_torch_archive *out, const rs_step_folder *folder, const char *name,
+                              rs_arena *scratch, rs_error *err) {
+    RS_TRY(rs_arena_printf(&name, scratch, err, "%s%s", folder->prefix, name));
+    return rs_torch_open(out, folder->source, name, scratch, err);
+}
+
+rs_status rs_draft_text(rs_target *target, const char *name, const char *text, rs_error *err) {
+    size_t file;
+    RS_TRY(rs_target_add_file(&file, target, name, err));
+    rs_text_printf(&target->drafts.items[file]->literal, "%s", text);
+    return RS_OK;
+}

@@ -1,0 +1,226 @@
+/* From a PyTorch optimizer's state_dict to slots, groups and the step. */
+#include "container/torch_state.h"
+
+#include "checkpoint/losses.h"
+
+#include <math.h>
+
+rs_status rs_torch_slot(int *slot, rs_catalog *catalog, const char *key, rs_error *err) {
+    *slot = rs_same(key, "exp_avg") ? RS_MOMENT1 : RS_MOMENT2;
+    if (rs_same(key, "exp_avg") || rs_same(key, "exp_avg_sq"))
+        return RS_OK;
+    RS_TRY(rs_model_slot(slot, &catalog->model, key, catalog->arena, err));
+    if (*slot < RS_STANDARD_SLOTS)
+        return rs_fail(err, RS_EUNSUPPORTED, "%s: optimizer state called '%s' is not supported",
+                       catalog->path, key);
+    return RS_OK;
+}
+
+rs_status rs_torch_agree_on_step(int64_t *known, rs_catalog *catalog,
+                                 const rs_torch_archive *archive, const rs_py *value,
+                                 rs_error *err) {
+    int64_t step;
+    RS_TRY(rs_torch_count(&step, archive, value, "step", err));
+    if (*known == RS_UNKNOWN)
+        *known = step;
+    if (*known == step || catalog->trusts_replicas)
+        return RS_OK;
+    return rs_fail(err, RS_ECORRUPT,
+                   "%s holds state of step %" PRId64 ", but earlier state is of step %" PRId64
+                   "; the files are from two saves, or some parameters missed steps, in which case "
+                   "--replicas first takes the first count for all",
+                   archive->file->path, step, *known);
+}
+
+static rs_status put_converted(rs_json_writer *json, const char *key,
+                               const rs_torch_archive *archive, const rs_py *value,
+                               rs_arena *scratch, rs_error *err) {
+    if (rs_torch_is_tensor(value)) {
+        double number;
+        RS_TRY(rs_torch_number(&number, archive, value, err));
+        rs_json_put_real(json, key, number);
+        return RS_OK;
+    }
+    json_object *plain;
+    RS_TRY(rs_py_to_json(&plain, value, scratch, err));
+    rs_json_put_value(json, key, plain);
+    return RS_OK;
+}
+
+static rs_status put_or_declare(rs_json_writer *json, const char *key, rs_catalog *catalog,
+                                const rs_torch_archive *archive, const rs_py *value,
+                                rs_extra_state state, rs_error *err) {
+    rs_arena scratch = {0};
+    rs_status status = put_converted(json, key, archive, value, &scratch, err);
+    rs_arena_free(&scratch);
+    if (status != RS_EUNSUPPORTED)
+        return status;
+    return rs_catalog_declare(catalog, state, err, "'%s' of %s, which is no plain value", key,
+                              archive->file->path);
+}
+
+rs_status rs_torch_put_plain(rs_json_writer *json, const char *key, rs_catalog *catalog,
+                             const rs_torch_archive *archive, const rs_py *value, rs_error *err) {
+    rs_extra_state state = {.name = "client-state"};
+    return put_or_declare(json, key, catalog, archive, value, state, err);
+}
+
+rs_status rs_torch_put_setting(rs_json_writer *json, const char *key, rs_catalog *catalog,
+                               const rs_torch_archive *archive, const rs_py *value, rs_error *err) {
+    rs_extra_state state = {.name = "settings", .format = catalog->format, .is_portable = true};
+    return put_or_declare(json, key, catalog, archive, value, state, err);
+}
+
+rs_status rs_torch_put_settings(rs_json_writer *json, rs_catalog *catalog,
+                                const rs_torch_archive *archive, const rs_py *group,
+                                rs_error *err) {
+    for (size_t i = 0; i < rs_py_length(group); i++) {
+        const char *key = rs_py_string(rs_py_key_at(group, i));
+        if (key && !rs_same(key, "params") && !rs_same(key, "step"))
+            RS_TRY(rs_torch_put_setting(json, key, catalog, archive, rs_py_at(group, i), err));
+    }
+    return RS_OK;
+}
+
+/* The parts of a fused tensor take turns, so its first blocks name them all. */
+void rs_torch_put_members(rs_json_writer *json, const rs_catalog *catalog, size_t view) {
+    const rs_view *stored = &catalog->layout.views.items[view];
+    RS_EACH (block, stored->blocks) {
+        if (block != stored->blocks.items && block->param == stored->blocks.items[0].param)
+            return;
+        rs_json_put_string(json, NULL, catalog->model.params.items[block->param].name);
+    }
+}
+
+static void take_real(double *out, const json_object *value) {
+    if (json_object_is_type(value, json_type_double) || json_object_is_type(value, json_type_int))
+        *out = json_object_get_double(value);
+}
+
+static rs_status parse_text(json_object **out, rs_catalog *catalog, const rs_text *text,
+                            rs_error *err) {
+    RS_TRY(rs_text_check(text, err));
+    return rs_json_parse(out, text->bytes, text->size, catalog->arena, err);
+}
+
+rs_status rs_torch_adopt_groups(rs_catalog *catalog, const rs_text *text, rs_error *err) {
+    rs_run_state *run = &catalog->run;
+    json_object *wrapper;
+    RS_TRY(parse_text(&wrapper, catalog, text, err));
+    if (rs_json_length(rs_json_get(wrapper, "groups")) == 0)
+        return RS_OK;
+    run->groups = rs_json_get(wrapper, "groups");
+    const json_object *first = rs_json_at(run->groups, 0);
+    const json_object *adams = first; /* Muon's group may come before it */
+    for (size_t i = rs_json_length(run->groups); i-- > 0;)
+        if (rs_json_get(rs_json_at(run->groups, i), "betas"))
+            adams = rs_json_at(run->groups, i);
+    const json_object *betas = rs_json_get(adams, "betas");
+    if (rs_json_get(betas, "__tuple__"))
+        betas = rs_json_get(betas, "__tuple__");
+    take_real(&run->beta1, rs_json_at(betas, 0));
+    take_real(&run->beta2, rs_json_at(betas, 1));
+    take_real(&run->epsilon, rs_json_get(adams, "eps"));
+    take_real(&run->learning_rate, rs_json_get(first, "lr"));
+    take_real(&run->learning_rate, rs_json_get(first, "initial_lr"));
+    take_real(&run->learning_rate, rs_json_get(first, "max_lr"));
+    run->weight_decay = NAN;
+    for (size_t i = 0; i < rs_json_length(run->groups) && !(run->weight_decay > 0); i++)
+        take_real(&run->weight_decay, rs_json_get(rs_json_at(run->groups, i), "weight_decay"));
+    return RS_OK;
+}
+
+rs_status rs_torch_keep_own(rs_catalog *catalog, const rs_text *text, rs_error *err) {
+    json_object *own = NULL;
+    if (text)
+        RS_TRY(parse_text(&own, catalog, text, err));
+    rs_text all = {.arena = text ? text->arena : catalog->arena};
+    rs_json_writer json = {.text = &all};
+    rs_json_begin_object(&json, NULL);
+    RS_JSON_EACH (other, catalog->run.by_format)
+        if (!rs_same(other.key, catalog->format))
+            rs_json_put_value(&json, other.key, other.value);
+    if (own)
+        rs_json_put_value(&json, catalog->format, own);
+    rs_json_end_object(&json);
+    return parse_text(&catalog->run.by_format, catalog, &all, err);
+}
+
+/* ---- Parameters by number. ---- */
+
+static bool has_key(const rs_py *dict, size_t index, int64_t number) {
+    int64_t key;
+    return rs_py_integer(&key, rs_py_key_at(dict, index)) && key == number;
+}
+
+const rs_py *rs_py_numbered(const rs_py *dict, int64_t number) {
+    if (has_key(dict, number, number))
+        return rs_py_at(dict, number);
+    for (size_t i = 0; i < rs_py_length(dict); i++)
+        if (has_key(dict, i, number))
+            return rs_py_at(dict, i);
+    return NULL;
+}
+
+typedef struct numbered {
+    size_t group;
+    rs_shape shape;
+} numbered;
+
+typedef RS_ARRAY(numbered) numbered_list;
+
+static rs_status list_numbered(numbered_list *out, const rs_torch_archive *archive,
+                               const rs_py *optimizer, rs_arena *scratch, rs_error *err) {
+    const rs_py *groups = rs_py_get(optimizer, "param_groups");
+    const rs_py *states = rs_py_get(optimizer, "state");
+    for (size_t group = 0; group < rs_py_length(groups); group++) {
+        for (size_t i = rs_py_length(rs_py_get(rs_py_at(groups, group), "params")); i > 0; i--) {
+            const rs_py *state = rs_py_numbered(states, (int64_t)out->count);
+            rs_torch_tensor moment;
+            if (!rs_py_get(state, "exp_avg"))
+                return rs_fail(err, RS_EUNSUPPORTED,
+                               "%s: the optimizer names no parameters, and has no Adam moments "
+                               "for number %zu to tell which that is",
+                               archive->file->path, out->count);
+            RS_TRY(
+                rs_torch_tensor_of(&moment, archive, rs_py_get(state, "exp_avg"), "exp_avg", err));
+            RS_PUSH(*out, ((numbered){group, moment.shape}), scratch, err);
+        }
+    }
+    return RS_OK;
+}
+
+/* Each candidate goes to the one group whose next parameter has its shape. */
+rs_status rs_torch_number_params(rs_indices *out, const rs_torch_archive *archive,
+                                 const rs_py *optimizer, const rs_shape *shapes, size_t candidates,
+                                 rs_arena *scratch, rs_error *err) {
+    numbered_list list = {0};
+    rs_indices next = {0}; /* for each group, its next number, or RS_NONE */
+    RS_TRY(list_numbered(&list, archive, optimizer, scratch, err));
+    for (size_t number = 0; number < list.count; number++) {
+        RS_PUSH(*out, RS_NONE, scratch, err);
+        if (number == 0 || list.items[number].group != list.items[number - 1].group)
+            RS_PUSH(next, number, scratch, err);
+    }
+    bool is_certain = list.count == candidates;
+    for (size_t candidate = 0; candidate < candidates && is_certain; candidate++) {
+        size_t takers = 0;
+        RS_EACH (number, next) {
+            if (*number == RS_NONE ||
+                !rs_shape_equal(&list.items[*number].shape, &shapes[candidate]))
+                continue;
+            takers++;
+            out->items[*number] = candidate;
+            bool is_last = *number + 1 == list.count ||
+                           list.items[*number + 1].group != list.items[*number].group;
+            *number = is_last ? RS_NONE : *number + 1;
+        }
+        is_certain = takers == 1;
+    }
+    if (is_certain)
+        return RS_OK;
+    return rs_fail(err, RS_EUNSUPPORTED,
+                   "%s: the optimizer does not name its %zu parameters, and their shapes do not "
+                   "tell which of the model's %zu tensors each is",
+                   archive->file->path, list.count, candidates);
+}

@@ -1,0 +1,179 @@
+/* From slots to what a PyTorch module holds. */
+#include "container/torch_state.h"
+
+#include "family/family.h"
+#include "checkpoint/losses.h"
+
+const char *rs_torch_slot_key(const rs_param *param, const rs_model *model, int slot) {
+    if (!rs_param_has(param, slot))
+        return NULL;
+    if (slot == RS_MOMENT1 || slot == RS_MOMENT2)
+        return slot == RS_MOMENT1 ? "exp_avg" : "exp_avg_sq";
+    return slot >= RS_STANDARD_SLOTS ? model->slot_names[slot] : NULL;
+}
+
+rs_status rs_pickle_members(rs_text *pickle, const json_object *object, rs_error *err) {
+    RS_JSON_EACH (member, object) {
+        rs_pickle_string(pickle, member.key);
+        RS_TRY(rs_pickle_json(pickle, member.value, err));
+    }
+    return RS_OK;
+}
+
+void rs_pickle_key_integer(rs_text *pickle, const char *key, int64_t value) {
+    rs_pickle_string(pickle, key);
+    rs_pickle_integer(pickle, value);
+}
+
+void rs_pickle_key_real(rs_text *pickle, const char *key, double value) {
+    rs_pickle_string(pickle, key);
+    rs_pickle_real(pickle, value);
+}
+
+void rs_pickle_key_bool(rs_text *pickle, const char *key, bool value) {
+    rs_pickle_string(pickle, key);
+    rs_pickle_bool(pickle, value);
+}
+
+void rs_pickle_key_string(rs_text *pickle, const char *key, const char *value) {
+    rs_pickle_string(pickle, key);
+    if (value)
+        rs_pickle_string(pickle, value);
+    else
+        rs_pickle_none(pickle);
+}
+
+rs_status rs_torch_widen_state(rs_target *target, rs_error *err) {
+    size_t widened = 0;
+    RS_EACH (param, target->catalog.model.params) {
+        if (rs_param_is_trained(param) && !rs_param_has(param, RS_MASTER))
+            param->slots[RS_MASTER] = param->slots[RS_WEIGHT];
+        for (int slot = RS_MASTER; slot <= RS_MOMENT2; slot++) {
+            rs_slot *held = &param->slots[slot];
+            if (held->dtype == RS_NO_DTYPE || held->dtype == RS_F32)
+                continue;
+            if (!rs_dtype_is_castable(held->dtype))
+                return rs_fail(err, RS_EUNSUPPORTED, "'%s' has %s state, but %s keeps fp32",
+                               param->name, rs_dtype_name(held->dtype), target->catalog.format);
+            held->dtype = RS_F32;
+            widened++;
+        }
+    }
+    if (widened == 0)
+        return RS_OK;
+    return rs_note(&target->catalog, err,
+                   "%zu master weight(s) and moments are made by widening 16-bit values to fp32",
+                   widened);
+}
+
+/* ---- The module. ---- */
+
+static rs_status list_weights(rs_torch_plan *plan, rs_catalog *catalog, rs_error *err) {
+    const rs_layout *layout = &catalog->layout;
+    RS_EACH (view, layout->views) {
+        const rs_view *holder = view->is_alias ? rs_layout_original(layout, view) : view;
+        rs_torch_weight weight = {view->name, holder - layout->views.items, view->is_alias};
+        RS_PUSH(plan->weights, weight, catalog->arena, err);
+    }
+    return RS_OK;
+}
+
+/* A job's vocabulary has the rows that its own checkpoint holds, whatever the config says. */
+static rs_status fit_vocabulary(rs_target *target, rs_arena *scratch, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    const rs_model *job = &target->pattern->model;
+    rs_recipes recipes;
+    if (!catalog->model.family || !rs_same(target->pattern->layout.framework, RS_TORCH_FRAMEWORK))
+        return RS_OK;
+    RS_TRY(rs_recipes_make(&recipes, &catalog->model, &catalog->layout, scratch, err));
+    RS_EACH (view, catalog->layout.views) {
+        size_t index = rs_map_get(&recipes.by_name, view->name);
+        size_t theirs = rs_map_get(&job->by_name, rs_view_param(view, &catalog->model)->name);
+        if (index == RS_NONE || theirs == RS_NONE || !recipes.list.items[index].is_vocabulary)
+            continue;
+        rs_view padded;
+        RS_TRY(rs_recipe_view(&padded, &recipes.list.items[index], &catalog->model, 0, 1,
+                              rs_param_held_rows(&job->params.items[theirs]), catalog->arena, err));
+        view->shape = padded.shape;
+        view->blocks = padded.blocks;
+    }
+    return RS_OK;
+}
+
+static bool has_language_head(const json_object *config) {
+    static const char *const classes[] = {"ForCausalLM", "LMHeadModel", "ForMaskedLM",
+                                          "ForConditionalGeneration", "ForImageTextToText"};
+    const char *class = rs_json_string(rs_json_at(rs_json_get(config, "architectures"), 0));
+    for (size_t i = 0; class && i < RS_COUNT(classes); i++)
+        if (rs_ends_with(class, classes[i]))
+            return true;
+    return false;
+}
+
+/* save_pretrained stores a tied weight once, but a state dict has it under each of its names, which
+ * only a family's rules know. A head is tied unless the config denies it, and an encoder and a
+ * decoder both name the embedding that they share. */
+static rs_status check_ties(rs_target *target, rs_error *err) {
+    const rs_model *model = &target->catalog.model;
+    const json_object *text = rs_json_get(model->config, "text_config");
+    const json_object *flag = rs_json_get(model->config, "tie_word_embeddings");
+    int64_t words;
+    if (model->family || rs_json_get(target->pattern->run.by_format, target->catalog.format) ||
+        !rs_json_integer(&words, rs_json_get(text ? text : model->config, "vocab_size")))
+        return RS_OK;
+    flag = flag ? flag : rs_json_get(text, "tie_word_embeddings");
+    size_t needed = has_language_head(model->config) && (!flag || rs_json_is_true(flag)) ? 2 : 0;
+    size_t names = 0;
+    const char *embedding = NULL;
+    RS_EACH (param, model->params) {
+        if (param->shape.ndim != 2 || param->shape.dims[0] != (uint64_t)words)
+            continue;
+        names += 1 + param->aliases.count;
+        embedding = param->name;
+        if (rs_same(param->name, "shared.weight") || rs_ends_with(param->name, ".shared.weight"))
+            needed = rs_json_is_true(rs_json_get(model->config, "is_encoder_decoder")) ? 3 : needed;
+    }
+    if (!embedding || names >= needed)
+        return RS_OK;
+    return rs_target_lose(target, "tied-names", err,
+                          "the further names of tied weights such as '%s', which a job's state "
+                          "dict has and no rule gives; --rules can, or else the job must load "
+                          "without strict checks",
+                          embedding);
+}
+
+static rs_status begin_plan(rs_torch_plan *out, rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    *out = (rs_torch_plan){
+        .own = rs_json_get(catalog->run.by_format, catalog->format),
+        .job = rs_json_get(target->pattern->run.by_format, catalog->format),
+    };
+    return list_weights(out, catalog, err);
+}
+
+rs_status rs_torch_make_plan(rs_torch_plan *out, rs_target *target, rs_error *err) {
+    RS_TRY(begin_plan(out, target, err));
+    return rs_torch_plan_optimizer(out, target, err);
+}
+
+rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    rs_shape *shapes;
+    RS_TRY_IN_SCRATCH(scratch, fit_vocabulary(target, &scratch, err));
+    RS_TRY(rs_join_stacks(&shapes, catalog, err));
+    RS_TRY(begin_plan(out, target, err));
+    RS_TRY(check_ties(target, err));
+    out->shapes = shapes;
+    if (out->job || target->request->dialect ||
+        rs_same(catalog->layout.dialect, RS_STACKED_DIALECT) ||
+        !rs_family_dialect(catalog->model.family, RS_STACKED_DIALECT))
+        return RS_OK;
+    return rs_note_action(catalog, err,
+                          "each expert has tensors of its own, as in transformers 4; a job on "
+                          "transformers 5 needs --dialect " RS_STACKED_DIALECT);
+}
+
+rs_status rs_torch_plan_module(rs_torch_plan *out, rs_target *target, rs_error *err) {
+    RS_TRY(rs_torch_plan_weights(out, target, err));
+    return rs_torch_plan_optimizer(out, target, err);
+}

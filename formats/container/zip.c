@@ -1,0 +1,283 @@
+#include "container/zip.h"
+
+#include "base/size.h"
+#include "copy/crc.h"
+#include "window.h"
+
+#define LOCAL_MAGIC 0x04034B50
+#define CENTRAL_MAGIC 0x02014B50
+#define END_MAGIC 0x06054B50
+#define END64_MAGIC 0x06064B50
+#define LOCATOR_MAGIC 0x07064B50
+
+enum {
+    LOCAL_BYTES = 30,
+    CENTRAL_BYTES = 46,
+    END_BYTES = 22,
+    END64_BYTES = 56,
+    LOCATOR_BYTES = 20,
+    ZIP64_FIELD = 0x0001,
+    PADDING_FIELD = 0x4246,
+    ZIP64_VERSION = 45,
+    UTF8_FLAG = 0x0800,
+    FIRST_OF_1980 = 0x21,
+    ALIGNMENT = 64,
+};
+
+/* ---- Reading. ---- */
+
+typedef struct reader {
+    rs_window window;
+    rs_gap range;
+    rs_arena *arena;
+    rs_error *err;
+} reader;
+
+static uint64_t number_at(const uint8_t *record, size_t at, size_t size) {
+    uint64_t value = 0;
+    memcpy(&value, record + at, size);
+    return value;
+}
+
+static rs_status fail_damaged(const reader *r, const char *what) {
+    return rs_fail(r->err, RS_ECORRUPT,
+                   "%s is cut short or damaged: the zip archive at byte %" PRIu64
+                   " %s; copy it again",
+                   r->window.file->path, r->range.offset, what);
+}
+
+static bool is_inside(const reader *r, uint64_t at, uint64_t size) {
+    return at <= r->range.size && size <= r->range.size - at;
+}
+
+/* Reads a record that starts with `magic`, at a position in the archive. */
+static rs_status read_record(uint8_t *record, reader *r, uint64_t at, size_t size, uint32_t magic) {
+    if (!is_inside(r, at, size))
+        return fail_damaged(r, "has a record outside it");
+    RS_TRY(rs_file_read(record, r->window.file, r->range.offset + at, size, r->err));
+    return number_at(record, 0, 4) == magic ? RS_OK : fail_damaged(r, "lacks one of its records");
+}
+
+static rs_status find_directory(uint64_t *at, uint64_t *count, reader *r) {
+    uint8_t tail[LOCATOR_BYTES + END_BYTES];
+    const uint8_t *end = tail + LOCATOR_BYTES;
+    if (r->range.size < sizeof tail)
+        return fail_damaged(r, "has no directory");
+    RS_TRY(rs_file_read(tail, r->window.file, r->range.offset + r->range.size - sizeof tail,
+                        sizeof tail, r->err));
+    if (number_at(end, 0, 4) != END_MAGIC)
+        return fail_damaged(r, "has no directory");
+    *count = number_at(end, 10, 2);
+    *at = number_at(end, 16, 4);
+    if (number_at(tail, 0, 4) == LOCATOR_MAGIC) {
+        uint8_t end64[END64_BYTES];
+        RS_TRY(read_record(end64, r, number_at(tail, 8, 8), sizeof end64, END64_MAGIC));
+        *count = number_at(end64, 32, 8);
+        *at = number_at(end64, 48, 8);
+    }
+    if (*at > r->range.size || *count > (r->range.size - *at) / CENTRAL_BYTES)
+        return fail_damaged(r, "has a directory outside it");
+    return RS_OK;
+}
+
+/* Each of the raw size, the stored size and the offset that overflowed is in the zip64 field. */
+static rs_status read_extra_fields(uint64_t values[3], reader *r, uint64_t size) {
+    uint64_t end = r->window.position + size;
+    while (r->window.position + 4 <= end) {
+        uint64_t head;
+        RS_TRY(rs_window_number(&head, &r->window, 4, r->err));
+        uint64_t next = r->window.position + (head >> 16);
+        for (int i = 0; i < 3 && (head & UINT16_MAX) == ZIP64_FIELD; i++)
+            if (values[i] == UINT32_MAX && r->window.position + 8 <= next)
+                RS_TRY(rs_window_number(&values[i], &r->window, 8, r->err));
+        if (next > end)
+            return fail_damaged(r, "has a malformed entry");
+        RS_TRY(rs_window_skip(&r->window, next - r->window.position, r->err));
+    }
+    return rs_window_skip(&r->window, end - r->window.position, r->err);
+}
+
+/* Only the local header tells how much padding comes before the bytes. */
+static rs_status locate_bytes(rs_zip_entry *entry, reader *r) {
+    uint8_t local[LOCAL_BYTES];
+    RS_TRY(read_record(local, r, entry->header, sizeof local, LOCAL_MAGIC));
+    uint64_t at = entry->header + sizeof local + number_at(local, 26, 2) + number_at(local, 28, 2);
+    if (!is_inside(r, at, entry->bytes.size))
+        return fail_damaged(r, "has an entry outside it");
+    entry->bytes.offset = r->range.offset + at;
+    return RS_OK;
+}
+
+static rs_status read_entry(rs_zip_entry *entry, reader *r) {
+    uint8_t record[CENTRAL_BYTES];
+    char *name;
+    RS_TRY(rs_window_read(record, &r->window, sizeof record, r->err));
+    if (number_at(record, 0, 4) != CENTRAL_MAGIC)
+        return fail_damaged(r, "has a malformed entry");
+    uint64_t values[3] = {number_at(record, 24, 4), number_at(record, 20, 4),
+                          number_at(record, 42, 4)};
+    RS_NEW(name, number_at(record, 28, 2) + 1, r->arena, r->err);
+    RS_TRY(rs_window_read(name, &r->window, number_at(record, 28, 2), r->err));
+    RS_TRY(read_extra_fields(values, r, number_at(record, 30, 2)));
+    RS_TRY(rs_window_skip(&r->window, number_at(record, 32, 2), r->err));
+    if (number_at(record, 10, 2) != 0)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: zip entry '%s' is compressed; save the file again with torch.save",
+                       r->window.file->path, name);
+    if (values[0] != values[1])
+        return fail_damaged(r, "has an entry with two sizes");
+    *entry = (rs_zip_entry){name, values[2], {0, values[0]}, .crc = number_at(record, 16, 4)};
+    return locate_bytes(entry, r);
+}
+
+rs_status rs_zip_load(rs_zip *out, rs_file *file, rs_gap range, rs_arena *arena, rs_error *err) {
+    reader r = {{.file = file}, range, arena, err};
+    uint64_t directory = 0;
+    uint64_t count = 0;
+    *out = (rs_zip){.start = range.offset};
+    RS_TRY(rs_file_check_range(file, range.offset, range.size, err));
+    RS_TRY(find_directory(&directory, &count, &r));
+    r.window.position = range.offset + directory;
+    for (uint64_t i = 0; i < count; i++) {
+        rs_zip_entry entry;
+        RS_TRY(read_entry(&entry, &r));
+        RS_PUSH(out->entries, entry, arena, err);
+    }
+    return RS_OK;
+}
+
+rs_status rs_zip_first_name(rs_label *out, rs_file *file, rs_error *err) {
+    uint8_t head[LOCAL_BYTES + sizeof out->text] = {0};
+    *out = (rs_label){""};
+    RS_TRY(rs_file_read(head, file, 0, rs_min(sizeof head, file->size), err));
+    if (number_at(head, 0, 4) == LOCAL_MAGIC)
+        memcpy(out->text, head + LOCAL_BYTES, rs_min(number_at(head, 26, 2), sizeof out->text - 1));
+    return RS_OK;
+}
+
+/* ---- Writing. ---- */
+
+static void put(rs_draft *draft, uint64_t value, size_t size) {
+    rs_text_append(&draft->literal, &value, size);
+}
+
+static bool overflows(uint64_t value) {
+    return value >= UINT32_MAX;
+}
+
+/* What a local header and a central entry have in common, up to the length of the extra fields. */
+static rs_status put_common(rs_draft *draft, const rs_zip_entry *entry, size_t extra_bytes,
+                            rs_error *err) {
+    put(draft, ZIP64_VERSION, 2);
+    put(draft, UTF8_FLAG, 2);
+    put(draft, 0, 4); /* stored, at midnight */
+    put(draft, FIRST_OF_1980, 2);
+    if (entry->is_gap)
+        RS_TRY(rs_draft_add_seal(draft, entry->bytes, err));
+    else
+        put(draft, entry->crc, 4);
+    put(draft, rs_min(entry->bytes.size, UINT32_MAX), 4);
+    put(draft, rs_min(entry->bytes.size, UINT32_MAX), 4);
+    put(draft, strlen(entry->name), 2);
+    put(draft, extra_bytes, 2);
+    return RS_OK;
+}
+
+static size_t zip64_field_bytes(uint64_t size, uint64_t header) {
+    size_t values = 2 * overflows(size) + overflows(header);
+    return values > 0 ? 4 + 8 * values : 0;
+}
+
+static void put_zip64_field(rs_draft *draft, uint64_t size, uint64_t header) {
+    if (zip64_field_bytes(size, header) == 0)
+        return;
+    put(draft, ZIP64_FIELD, 2);
+    put(draft, zip64_field_bytes(size, header) - 4, 2);
+    for (int i = 0; i < 2 && overflows(size); i++)
+        put(draft, size, 8);
+    if (overflows(header))
+        put(draft, header, 8);
+}
+
+/* All that comes before an entry's bytes. */
+static rs_status begin_entry(rs_zip *zip, rs_draft *draft, const char *name, const void *data,
+                             uint64_t size, rs_arena *arena, rs_error *err) {
+    static const char zeros[ALIGNMENT];
+    rs_zip_entry entry = {name, rs_draft_size(draft) - zip->start, .is_gap = !data && size > 0};
+    size_t extra_bytes = zip64_field_bytes(size, 0) + 4;
+    uint64_t unpadded = entry.header + LOCAL_BYTES + strlen(name) + extra_bytes;
+    size_t padding = rs_round_up(unpadded, ALIGNMENT) - unpadded;
+    entry.bytes = (rs_gap){zip->start + unpadded + padding, size};
+    entry.crc = data ? rs_crc32(data, size) : 0;
+    put(draft, LOCAL_MAGIC, 4);
+    RS_TRY(put_common(draft, &entry, extra_bytes + padding, err));
+    rs_text_append(&draft->literal, name, strlen(name));
+    put_zip64_field(draft, size, 0);
+    put(draft, PADDING_FIELD, 2);
+    put(draft, padding, 2);
+    rs_text_append(&draft->literal, zeros, padding);
+    RS_PUSH(zip->entries, entry, arena, err);
+    return RS_OK;
+}
+
+rs_status rs_zip_add(uint64_t *offset, rs_zip *zip, rs_draft *draft, const char *name,
+                     const void *data, uint64_t size, rs_arena *arena, rs_error *err) {
+    RS_TRY(begin_entry(zip, draft, name, data, size, arena, err));
+    *offset = rs_draft_size(draft);
+    if (data)
+        rs_text_append(&draft->literal, data, size);
+    else if (size > 0)
+        RS_TRY(rs_draft_reserve(offset, draft, size, err));
+    return rs_text_check(&draft->literal, err);
+}
+
+rs_status rs_zip_add_copy(rs_zip *zip, rs_draft *draft, const char *name, rs_file *file,
+                          rs_gap range, rs_arena *arena, rs_error *err) {
+    RS_TRY(begin_entry(zip, draft, name, NULL, range.size, arena, err));
+    return rs_draft_copy(draft, file, range.offset, range.size, err);
+}
+
+static rs_status put_central_entry(rs_draft *draft, const rs_zip_entry *entry, rs_error *err) {
+    put(draft, CENTRAL_MAGIC, 4);
+    put(draft, ZIP64_VERSION, 2);
+    RS_TRY(put_common(draft, entry, zip64_field_bytes(entry->bytes.size, entry->header), err));
+    put(draft, 0, 6); /* no comment, the first disk, binary */
+    put(draft, 0, 4); /* no attributes */
+    put(draft, rs_min(entry->header, UINT32_MAX), 4);
+    rs_text_append(&draft->literal, entry->name, strlen(entry->name));
+    put_zip64_field(draft, entry->bytes.size, entry->header);
+    return RS_OK;
+}
+
+static void put_end(rs_draft *draft, uint64_t count, uint64_t directory, uint64_t end64) {
+    put(draft, END64_MAGIC, 4);
+    put(draft, END64_BYTES - 12, 8);
+    put(draft, ZIP64_VERSION, 2);
+    put(draft, ZIP64_VERSION, 2);
+    put(draft, 0, 8); /* two disk numbers */
+    put(draft, count, 8);
+    put(draft, count, 8);
+    put(draft, end64 - directory, 8);
+    put(draft, directory, 8);
+
+    put(draft, LOCATOR_MAGIC, 4);
+    put(draft, 0, 4);
+    put(draft, end64, 8);
+    put(draft, 1, 4); /* disks */
+
+    put(draft, END_MAGIC, 4);
+    put(draft, 0, 4);
+    put(draft, rs_min(count, UINT16_MAX), 2);
+    put(draft, rs_min(count, UINT16_MAX), 2);
+    put(draft, rs_min(end64 - directory, UINT32_MAX), 4);
+    put(draft, rs_min(directory, UINT32_MAX), 4);
+    put(draft, 0, 2); /* no comment */
+}
+
+rs_status rs_zip_finish(const rs_zip *zip, rs_draft *draft, rs_error *err) {
+    uint64_t directory = rs_draft_size(draft) - zip->start;
+    RS_EACH (entry, zip->entries)
+        RS_TRY(put_central_entry(draft, entry, err));
+    put_end(draft, zip->entries.count, directory, rs_draft_size(draft) - zip->start);
+    return rs_text_check(&draft->literal, err);
+}

@@ -1,0 +1,251 @@
+/* Finding a DeepSpeed checkpoint's files, and reading the state of its run. */
+#include "deepspeed.h"
+
+#include "store/folder.h"
+
+#include <fnmatch.h>
+
+/* The first that matches counts. */
+static const struct {
+    const char *pattern;
+    const char *variant;
+    bool spares_weights; /* below stage 3 */
+} unsupported_files[] = {
+    {"*mp_rank_01_*", "tensor or pipeline parallelism", false},
+    {"layer_*-model_*", "a PipelineModule", false},
+    {RS_ZERO_EXPERT_FILES, "mixture-of-experts layers", true},
+    {"expp_rank_*", "mixture-of-experts layers", true},
+    {"offloaded_tensors", "NVMe offload", true},
+};
+
+static bool has_match(const rs_names *names, const char *pattern) {
+    RS_EACH (name, *names)
+        if (fnmatch(pattern, *name, 0) == 0)
+            return true;
+    return false;
+}
+
+/* transformers' Trainer saves whole weights beside DeepSpeed's files. They are the only ones to be
+ * read once its users delete those files, or if stage 3 has put its masters on NVMe. */
+static bool has_only_outer_weights(const rs_source *source) {
+    if (!has_match(&source->names, "model*.safetensors") &&
+        !has_match(&source->names, "pytorch_model*.bin"))
+        return false;
+    RS_EACH (name, source->names) {
+        rs_names inner;
+        if (fnmatch(RS_ZERO_USUAL_TAGS, *name, 0) != 0 ||
+            rs_source_list(&inner, source, *name, source->probe_failure) != RS_OK)
+            continue;
+        if (has_match(&inner, "mp_rank_*_model_states.pt") ||
+            (has_match(&inner, "*_optim_states.pt") && !has_match(&inner, "offloaded_tensors")))
+            return false;
+    }
+    return rs_source_has(source, "trainer_state.json");
+}
+
+static bool probe(const rs_source *source) {
+    if (source->options->skips_optimizer && has_only_outer_weights(source))
+        return false;
+    RS_EACH (name, source->names)
+        if (rs_ends_with(*name, "_model_states.pt") || rs_ends_with(*name, "_optim_states.pt") ||
+            fnmatch(RS_ZERO_USUAL_TAGS, *name, 0) == 0)
+            return true;
+    /* A run folder may have a link of that name. */
+    const char *path;
+    rs_path_kind kind = RS_PATH_ABSENT;
+    if (rs_source_has(source, RS_ZERO_POINTER))
+        rs_source_locate(&path, &kind, source, RS_ZERO_POINTER, source->probe_failure);
+    return kind == RS_PATH_FILE || rs_source_has(source, RS_ZERO_UNIVERSAL_POINTER);
+}
+
+static rs_status refuse_variant(const rs_zero_reader *r, const char *name, const char *variant) {
+    return rs_fail(r->err, RS_EUNSUPPORTED,
+                   "%s/%s%s shows that the job used DeepSpeed with %s, which is not supported",
+                   r->folder.source->folder, r->folder.prefix, name, variant);
+}
+
+static rs_status load_model(rs_zero_reader *r) {
+    r->is_stage3 = rs_step_folder_find(&r->folder, "zero_pp_rank_*_model_states.pt") != NULL;
+    r->stage = r->is_stage3 ? 3 : 0;
+    for (size_t i = 0; i < RS_COUNT(unsupported_files); i++) {
+        const char *name = rs_step_folder_find(&r->folder, unsupported_files[i].pattern);
+        if (name && !(unsupported_files[i].spares_weights && r->skips_optimizer && !r->is_stage3))
+            return refuse_variant(r, name, unsupported_files[i].variant);
+    }
+    rs_label name = rs_zero_model_name(r->is_stage3, 0);
+    RS_TRY(rs_step_folder_load(&r->model, &r->folder, name.text, r->catalog->arena, r->err));
+    RS_TRY(rs_torch_check_name(r->model.file, r->err));
+    RS_PUSH(r->tree->models, r->model, r->catalog->arena, r->err);
+    int64_t ranks = 0;
+    int64_t model_parallel = 1;
+    const rs_py *module = rs_py_get(r->model.root, "module");
+    rs_py_integer(&ranks, rs_py_get(r->model.root, "dp_world_size"));
+    rs_py_integer(&model_parallel, rs_py_get(r->model.root, "mp_world_size"));
+    if (model_parallel != 1)
+        return refuse_variant(r, name.text, "tensor or pipeline parallelism");
+    if (ranks < 1 || ranks > RS_MAX_DEGREE || !module || module->kind != RS_PY_DICT ||
+        r->model.root->kind != RS_PY_DICT)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s lacks the module or the number of ranks that DeepSpeed's engine saves; "
+                       "another tool wrote or changed it",
+                       r->model.file->path);
+    r->ranks = (int)ranks;
+    return RS_OK;
+}
+
+/* While an fp32 job's optimizer has no state, only masters can tell its trained parameters from the
+ * frozen ones. They are the weights. */
+static void mark_trained(rs_zero_reader *r) {
+    rs_catalog *catalog = r->catalog;
+    if (!r->has_masters || r->skips_optimizer || rs_model_is_trained(&catalog->model))
+        return;
+    RS_EACH (buffer, r->buffers) {
+        RS_EACH (member, *buffer) {
+            RS_EACH (block, catalog->layout.views.items[member->view].blocks) {
+                rs_slot *slots = catalog->model.params.items[block->param].slots;
+                slots[RS_MASTER] = slots[RS_WEIGHT];
+            }
+        }
+    }
+}
+
+static rs_status read_optimizer(rs_zero_reader *r) {
+    if (r->has_masters && rs_step_folder_find(&r->folder, "zero"))
+        return rs_zero_read_universal(r);
+    if (r->has_masters)
+        return rs_zero_read_partitions(r);
+    if (r->skips_optimizer)
+        return RS_OK;
+    if (!rs_py_is_none(rs_py_get(r->model.root, "optimizer")))
+        return rs_zero_read_unsharded(r);
+    if (r->buffers.count == 0 || r->folder.source->options->wants_weights_only)
+        return RS_OK;
+    return rs_fail(r->err, RS_ECORRUPT,
+                   "%s is of a job with ZeRO, but the *_optim_states.pt files beside it are "
+                   "missing; --weights-only does without them",
+                   r->model.file->path);
+}
+
+/* Files that must not travel: an optimizer that is not read, and ranks' files that a save on fewer
+ * ranks did not overwrite. DeepSpeed's script is no code of the model's. */
+static rs_status account_for_files(rs_zero_reader *r) {
+    RS_EACH (name, r->folder.names) {
+        const char *path;
+        bool is_optimizer = rs_ends_with(*name, "_optim_states.pt") || rs_same(*name, "zero") ||
+                            rs_same(*name, "offloaded_tensors");
+        if (!(is_optimizer && r->skips_optimizer) &&
+            fnmatch("*zero_pp_rank_*_states.pt", *name, 0) != 0)
+            continue;
+        RS_TRY(rs_arena_printf(&path, r->catalog->arena, r->err, "%s%s", r->folder.prefix, *name));
+        RS_TRY(rs_source_ignore(r->folder.source, path, r->err));
+    }
+    return rs_source_attach(r->folder.source, "zero_to_torch.py", RS_OF_RUN, r->err);
+}
+
+/* ---- The run. ---- */
+
+static int64_t count_in(const rs_py *dict, const char *key) {
+    int64_t count = 0;
+    rs_py_integer(&count, rs_py_get(dict, key));
+    return count > 0 && count <= INT32_MAX ? count : 0;
+}
+
+/* The config needs only one of its three numbers, and DeepSpeed works out the others. */
+static void put_batch(rs_zero_reader *r) {
+    const rs_py *config = rs_py_get(r->model.root, "ds_config");
+    uint64_t batch = count_in(config, "train_batch_size");
+    uint64_t micro = count_in(config, "train_micro_batch_size_per_gpu");
+    uint64_t passes = rs_max(count_in(config, "gradient_accumulation_steps"), 1) * r->ranks;
+    if (batch == 0 && !rs_mul_u64(&batch, micro, passes))
+        return;
+    if (batch == 0 || batch > INT32_MAX)
+        return;
+    rs_json_put_integer(&r->own, "global_batch_size", (int64_t)batch);
+    rs_json_put_integer(&r->own, "micro_batch_size",
+                        (int64_t)(micro ? micro : rs_max(batch / passes, 1)));
+}
+
+/* What a DeepSpeed target needs of the model file after a stop in a format that drops the tree. */
+static rs_status put_model_entries(rs_zero_reader *r) {
+    static const char *const keys[] = {"buffer_names", "skipped_steps"};
+    rs_json_begin_object(&r->own, "model_file");
+    for (size_t i = 0; i < RS_COUNT(keys); i++) {
+        json_object *plain = NULL;
+        rs_status status =
+            rs_py_to_json(&plain, rs_py_get(r->model.root, keys[i]), r->scratch, r->err);
+        if (status == RS_OK && plain)
+            rs_json_put_value(&r->own, keys[i], plain);
+        else if (status != RS_EUNSUPPORTED)
+            RS_TRY(status);
+    }
+    rs_json_end_object(&r->own);
+    return RS_OK;
+}
+
+/* The engine counts the steps that overflowed in fp16, and Adam does not. */
+static rs_status finish_run(rs_zero_reader *r) {
+    rs_run_state *run = &r->catalog->run;
+    int64_t steps = RS_UNKNOWN;
+    rs_py_integer(&steps, rs_py_get(r->model.root, "global_steps"));
+    rs_py_integer(&run->consumed_samples, rs_py_get(r->model.root, "global_samples"));
+    run->step = r->step != RS_UNKNOWN ? r->step : steps < 0 ? RS_UNKNOWN : steps;
+    rs_json_put_integer(&r->own, "uncounted_steps", steps > run->step ? steps - run->step : 0);
+    if (steps >= 0 && steps != run->step)
+        RS_TRY(rs_note(r->catalog, r->err,
+                       "the engine is at step %" PRId64 " and the optimizer at step %" PRId64
+                       ", which is what other formats get",
+                       steps, run->step));
+    rs_json_put_integer(&r->own, "step", run->step);
+    rs_json_put_string(&r->own, "tag", r->tag);
+    rs_json_put_integer(&r->own, "stage", r->stage);
+    rs_json_put_integer(&r->own, "ranks", r->ranks);
+    rs_json_put_string(
+        &r->own, "dtype",
+        rs_dtype_name(r->dtype != RS_NO_DTYPE ? r->dtype : rs_main_dtype(&r->catalog->model)));
+    put_batch(r);
+    RS_TRY(put_model_entries(r));
+    rs_json_end_object(&r->own);
+    return rs_torch_keep_own(r->catalog, r->own.text, r->err);
+}
+
+static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
+    rs_catalog *catalog = source->catalog;
+    rs_text own = {.arena = scratch};
+    rs_zero_reader r = {.catalog = catalog,
+                        .placer = {.catalog = catalog},
+                        .skips_optimizer = source->options->skips_optimizer,
+                        .step = RS_UNKNOWN,
+                        .own = {.text = &own},
+                        .scratch = scratch,
+                        .err = err};
+    catalog->layout.topology = rs_single_rank;
+    rs_json_begin_object(&r.own, NULL);
+    RS_NEW(r.tree, 1, catalog->arena, err);
+    RS_TRY(rs_zero_enter_tag(&r, source));
+    RS_TRY(load_model(&r));
+    RS_TRY(rs_zero_check_tag(&r));
+    RS_TRY(rs_zero_find_masters(&r));
+    RS_TRY(rs_zero_read_module(&r));
+    RS_TRY(read_optimizer(&r));
+    mark_trained(&r);
+    RS_TRY(account_for_files(&r));
+    rs_catalog_derive_weights(catalog, r.dtype != RS_NO_DTYPE ? r.dtype : RS_BF16);
+    RS_TRY(finish_run(&r));
+    return rs_zero_keep_tree(&r);
+}
+
+static rs_status read_folder(rs_source *source, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, read_all(source, &scratch, err));
+    return RS_OK;
+}
+
+const rs_format rs_format_deepspeed = {
+    .name = "deepspeed",
+    .framework = RS_TORCH_FRAMEWORK,
+    .parallelism = RS_HAS_SHARDING,
+    .probe = probe,
+    .current_step = rs_zero_current_tag,
+    .is_saved_over = rs_zero_is_saved_over,
+    .read = read_folder,
+    .draft = rs_zero_draft,
+};

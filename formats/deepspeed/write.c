@@ -1,0 +1,397 @@
+/* Planning the files that a DeepSpeed job's own ranks would write. Its loader copies flat buffers
+ * by position, so the groups and their order must be the job's. */
+#include "write.h"
+
+#include "store/folder.h"
+
+#define ALIGNMENT_BYTES 16
+/* DeepSpeed's defaults, for an fp16 job whose scaler is dropped. */
+#define FRESH_SCALER                                                                               \
+    "{\"cur_scale\": 65536.0, \"cur_iter\": 0, \"last_overflow_iter\": -1, \"scale_factor\": "     \
+    "2.0, "                                                                                        \
+    "\"scale_window\": 1000, \"min_scale\": 1, \"delayed_shift\": 2, \"cur_hysteresis\": 2, "      \
+    "\"consecutive_hysteresis\": false, \"raise_error_at_min_scale\": true, \"dynamic\": true}"
+
+/* ---- The source's job. ---- */
+
+static int64_t integer_in(const json_object *object, const char *key, int64_t otherwise) {
+    int64_t value;
+    bool is_given = rs_json_integer(&value, rs_json_get(object, key));
+    return is_given && value >= 0 && value <= INT32_MAX ? value : otherwise;
+}
+
+/* The tag and the tree are those of one step, and do not fit a run that has gone on since. */
+static rs_status find_source_job(rs_zero_writer *w) {
+    const rs_catalog *source = w->target->source;
+    int64_t step = source->run.step;
+    w->own = rs_json_get(source->run.by_format, w->target->catalog.format);
+    w->old_stage = -1;
+    rs_json_integer(&step, rs_json_get(w->own, "step"));
+    if (step != source->run.step)
+        return RS_OK;
+    w->tag = rs_json_string(rs_json_get(w->own, "tag"));
+    w->tag = w->tag && rs_path_is_confined(w->tag) ? w->tag : NULL;
+    RS_TRY(rs_zero_find_tree(&w->tree, source, w->arena, w->err));
+    if (!w->tree)
+        return RS_OK;
+    w->model = w->tree->models.items[0].root;
+    w->old_stage = (int)integer_in(w->own, "stage", 0);
+    w->old_ranks = (int)integer_in(w->own, "ranks", 0);
+    w->old_dtype = rs_dtype_parse(rs_json_string(rs_json_get(w->own, "dtype")), RS_SPELL_SHORT);
+    return RS_OK;
+}
+
+/* An fp32 job's flat buffers hold its weights. Its groups tell which, even after a stop in a format
+ * that has no place for masters without moments. */
+static void give_masters(rs_catalog *catalog) {
+    for (size_t group = 0; group < rs_json_length(catalog->run.groups); group++) {
+        const json_object *names = rs_json_get(rs_json_at(catalog->run.groups, group), "params");
+        for (size_t i = 0; i < rs_json_length(names); i++) {
+            const char *name = rs_json_string(rs_json_at(names, i));
+            size_t index = name ? rs_map_get(&catalog->model.by_name, name) : RS_NONE;
+            rs_param *param = index == RS_NONE ? NULL : &catalog->model.params.items[index];
+            if (param && !rs_param_has(param, RS_MASTER))
+                param->slots[RS_MASTER] = param->slots[RS_WEIGHT];
+        }
+    }
+}
+
+/* A job's own state keeps its types, and its settings need not be plain data. */
+static rs_status settle_state(rs_zero_writer *w) {
+    rs_target *target = w->target;
+    bool is_own_job = w->tree && target->pattern == target->source;
+    const rs_extra_state *settings = rs_catalog_state(target->source, "settings");
+    if (settings && !is_own_job && rs_target_keeps(target, settings->name))
+        RS_TRY(rs_target_lose(target, settings->name, w->err, "%s", settings->what));
+    if (w->stage == 0)
+        return RS_OK;
+    if (w->own)
+        give_masters(&target->catalog);
+    return is_own_job && w->old_stage > 0 ? RS_OK : rs_torch_widen_state(target, w->err);
+}
+
+/* ---- The target's job. ---- */
+
+/* On one rank the topology has no strategy, but the files still differ by stage. A job without ZeRO
+ * stays so, unless it is given ranks or a stage. */
+static rs_status choose_stage(rs_zero_writer *w) {
+    const rs_request *request = w->target->request;
+    const rs_catalog *pattern = w->target->pattern;
+    rs_topology *topology = &w->target->catalog.layout.topology;
+    bool is_inherited = !request->strategy && pattern == w->target->source && w->tree;
+    if (request->topology.dp > 1)
+        return rs_fail(w->err, RS_EUSAGE,
+                       "every data-parallel rank of ZeRO holds a partition; give --sharding %d in "
+                       "place of --dp",
+                       request->topology.dp * topology->sharding);
+    if (request->strategy)
+        topology->strategy = request->strategy - 1;
+    else if (rs_same(pattern->format, w->target->catalog.format))
+        topology->strategy = pattern->layout.topology.strategy;
+    else if (is_inherited)
+        topology->strategy = w->old_stage == 3 ? RS_STAGE3 : w->old_stage == 2 ? RS_STAGE2 : RS_V1;
+    topology->dp = 1;
+    if (w->own && w->target->catalog.run.groups && request->topology.sharding)
+        topology->sharding = request->topology.sharding;
+    w->ranks = topology->sharding;
+    w->stage = topology->strategy == RS_STAGE3 ? 3 : topology->strategy == RS_STAGE2 ? 2 : 1;
+    if (is_inherited && w->old_stage == 0 && w->ranks == 1 && request->dtype == RS_NO_DTYPE)
+        w->stage = 0;
+    return RS_OK;
+}
+
+/* DeepSpeed removes the empty groups of an optimizer that it is given. */
+static void settle_groups(rs_zero_writer *w) {
+    size_t count = 0;
+    bool has_members = false;
+    RS_EACH (group, w->plan.groups) {
+        has_members |= group->views.count > 0;
+        if (group->views.count > 0 || w->plan.job)
+            w->plan.groups.items[count++] = *group;
+    }
+    w->plan.groups.count = has_members ? count : 0;
+    w->stage = has_members ? w->stage : 0;
+    if (w->stage < 2)
+        w->target->catalog.layout.topology.strategy = RS_V1;
+}
+
+static void describe_job(rs_zero_writer *w) {
+    const json_object *job = w->plan.job;
+    const rs_model *model = &w->target->catalog.model;
+    bool has_groups = w->stage == 1 || w->stage == 2;
+    w->dtype = rs_main_dtype(model);
+    RS_EACH (param, model->params) {
+        if (rs_param_is_trained(param) && w->own) {
+            w->dtype = param->slots[RS_WEIGHT].dtype;
+            break;
+        }
+    }
+    w->is_round_robin = has_groups && rs_json_is_true(rs_json_get(job, "round_robin_gradients"));
+    w->is_aligned = has_groups && rs_json_is_true(rs_json_get(job, "parameter_alignment"));
+    w->sub_group_size = RS_ZERO_DEFAULT_SUB_GROUP_SIZE;
+    rs_json_integer(&w->sub_group_size, rs_json_get(job, "sub_group_size"));
+    const rs_py *state =
+        w->tree ? rs_py_get(w->tree->optimizer.root, "optimizer_state_dict") : NULL;
+    w->is_bf16_optimizer = state && !rs_py_get(state, "zero_stage") && w->stage == 1 &&
+                           w->dtype == w->old_dtype && w->target->pattern == w->target->source;
+    w->keeps_scaler = rs_py_get(state, "loss_scaler") &&
+                      (w->dtype == RS_F16) == (w->old_dtype == RS_F16) &&
+                      rs_target_keeps(w->target, RS_ZERO_SCALER);
+}
+
+/* Loading replaces the job's scaler. Below stage 3 the files can go without one. */
+static rs_status choose_scaler(rs_zero_writer *w) {
+    rs_target *target = w->target;
+    if (w->dtype != RS_F16 || w->stage == 0 || w->keeps_scaler)
+        return RS_OK;
+    if (rs_target_keeps(target, RS_ZERO_SCALER))
+        w->scaler = rs_json_get(w->plan.own, "loss_scaler");
+    if (!w->scaler && w->old_stage == 0 && rs_catalog_state(target->source, RS_ZERO_SCALER))
+        RS_TRY(rs_target_lose(target, RS_ZERO_SCALER, w->err,
+                              "the loss scale, which ZeRO keeps in another form"));
+    if (!w->scaler && target->pattern != target->source)
+        w->scaler = rs_json_get(w->plan.job, "loss_scaler");
+    if (w->scaler || w->stage < 3)
+        return RS_OK;
+    json_object *fresh;
+    RS_TRY(rs_json_parse(&fresh, FRESH_SCALER, strlen(FRESH_SCALER), w->arena, w->err));
+    w->scaler = fresh;
+    return rs_target_lose(target, RS_ZERO_SCALER, w->err,
+                          "the job's own loss scaler, for which stage 3 would load DeepSpeed's "
+                          "default one unless --like gives a checkpoint of the job");
+}
+
+/* ---- The batch. ---- */
+
+/* As a reader recorded it, or else as the run has gone. */
+static rs_zero_batch source_batch(const rs_zero_writer *w) {
+    const rs_run_state *run = &w->target->source->run;
+    const json_object *record = rs_json_get(w->own, "global_batch_size") ? w->own : NULL;
+    RS_JSON_EACH (other, run->by_format)
+        if (!record && rs_json_get(other.value, "global_batch_size"))
+            record = other.value;
+    rs_zero_batch batch = {.global = integer_in(record, "global_batch_size", 0),
+                           .micro = integer_in(record, "micro_batch_size", 0)};
+    bool is_even = run->step > 0 && run->consumed_samples > 0 &&
+                   run->consumed_samples % run->step == 0 &&
+                   run->consumed_samples / run->step <= INT32_MAX;
+    if (batch.global == 0 && is_even)
+        batch.global = run->consumed_samples / run->step;
+    return batch;
+}
+
+/* Keeps the global batch, with a micro-batch that is no larger than it was. */
+static rs_status choose_batch(rs_zero_writer *w) {
+    rs_zero_batch old = source_batch(w);
+    if (old.global == 0 || w->stage == 0)
+        return RS_OK;
+    int64_t share = (int64_t)rs_max((old.global + w->ranks / 2) / w->ranks, 1);
+    w->batch =
+        (rs_zero_batch){.global = share * w->ranks, .micro = (int64_t)rs_min(old.micro, share)};
+    while (w->batch.micro > 0 && share % w->batch.micro != 0)
+        w->batch.micro--;
+    w->batch.accumulation = w->batch.micro > 0 ? share / w->batch.micro : 0;
+    if (w->ranks == w->old_ranks)
+        w->batch = (rs_zero_batch){0};
+    if (w->batch.global == old.global || w->batch.global == 0)
+        return RS_OK;
+    return rs_note_action(&w->target->catalog, w->err,
+                          "the run's global batch of %" PRId64 " cannot be split among %d ranks. "
+                          "Choose a --sharding that divides it, or go on with %" PRId64
+                          ", which changes the run and the job's position in its data",
+                          old.global, w->ranks, w->batch.global);
+}
+
+/* ---- Flat buffers. ---- */
+
+/* Alignment leaves a gap after each member but the last. */
+uint64_t rs_zero_room(const rs_zero_writer *w, const rs_zero_member *member) {
+    if (w->stage == 3)
+        return rs_divide_up(member->elements, w->ranks);
+    bool has_gap = w->is_aligned && !member->is_last;
+    return rs_round_up(member->elements, has_gap ? ALIGNMENT_BYTES / rs_dtype_size(w->dtype) : 1);
+}
+
+rs_zero_piece rs_zero_piece_of(const rs_zero_writer *w, const rs_zero_flat *f,
+                               const rs_zero_member *member, uint64_t start, int rank) {
+    if (w->stage == 3)
+        return rs_zero_cut_tensor(start, member->elements, w->ranks, rank);
+    return rs_zero_cut_group(start, member->elements, rs_zero_partition(f->total, w->ranks), rank);
+}
+
+/* Stages 1 and 2 have a buffer even for an empty group. */
+static rs_status add_group(rs_zero_writer *w, const rs_torch_group *group) {
+    size_t count = group->views.count;
+    size_t *order;
+    rs_zero_flat f = {.group = group - w->plan.groups.items};
+    RS_NEW(order, count + 1, w->arena, w->err);
+    for (size_t i = 0; i < count; i++)
+        order[w->is_round_robin ? rs_zero_round_robin(i, count, w->ranks) : i] =
+            group->views.items[i];
+    for (size_t i = 0; i < count; i++) {
+        const rs_view *view = &w->target->catalog.layout.views.items[order[i]];
+        rs_zero_member member = {view->name, order[i], rs_shape_elements(&view->shape),
+                                 i + 1 == count};
+        RS_PUSH(f.members, member, w->arena, w->err);
+        f.total += rs_zero_room(w, &member);
+        if (member.is_last || w->stage == 0 ||
+            (w->stage == 3 && f.total >= (uint64_t)w->sub_group_size)) {
+            RS_PUSH(w->buffers, f, w->arena, w->err);
+            f = (rs_zero_flat){.group = f.group};
+        }
+    }
+    if (count == 0 && (w->stage == 1 || w->stage == 2))
+        RS_PUSH(w->buffers, f, w->arena, w->err);
+    return RS_OK;
+}
+
+/* A buffer has one type for each slot, and no place for a parameter's own scalars. */
+static rs_status check_uniform(rs_zero_writer *w, const rs_zero_flat *f) {
+    const rs_model *model = &w->target->catalog.model;
+    RS_EACH (member, f->members) {
+        const rs_param *first = rs_target_param(w->target, f->members.items[0].view);
+        const rs_param *param = rs_target_param(w->target, member->view);
+        for (int slot = RS_MOMENT1; slot < model->slot_count; slot++) {
+            bool is_tensor = rs_param_has_tensor(param, slot) || rs_param_has_tensor(first, slot);
+            if (is_tensor && param->slots[slot].dtype != first->slots[slot].dtype)
+                return rs_fail(w->err, RS_EUNSUPPORTED,
+                               "'%s' and '%s' differ in their %s, so they cannot share a buffer",
+                               first->name, param->name, model->slot_names[slot]);
+            if (slot >= RS_STANDARD_SLOTS && param->slots[slot].is_scalar && param == first &&
+                f == w->buffers.items)
+                RS_TRY(rs_target_lose(w->target, "optimizer-scalars", w->err, "each parameter's %s",
+                                      model->slot_names[slot]));
+        }
+    }
+    return RS_OK;
+}
+
+/* ---- Files. ---- */
+
+static rs_status add_file(size_t *file, const rs_zero_writer *w, const char *name,
+                          rs_arena *scratch) {
+    RS_TRY(rs_arena_printf(&name, scratch, w->err, "%s/%s", w->tag, name));
+    return rs_target_add_file(file, w->target, name, w->err);
+}
+
+static rs_status draft_optimizer_file(const rs_zero_writer *w, int rank, rs_arena *scratch) {
+    size_t index;
+    RS_TRY(add_file(&index, w, rs_zero_optimizer_name(w->dtype == RS_BF16, rank).text, scratch));
+    return rs_zero_fill_optimizer_file(w, index, rank, scratch);
+}
+
+/* Unless each rank has client state of its own, their model files differ only in what fills their
+ * gaps. So all share the first one's draft, which grows with the model. */
+static rs_status draft_model_file(const rs_zero_writer *w, int rank, rs_arena *scratch) {
+    size_t index;
+    RS_TRY(add_file(&index, w, rs_zero_model_name(w->stage == 3, rank).text, scratch));
+    if (rank == 0 || (w->tree && w->tree->models.count > 1))
+        return rs_zero_fill_model_file(w, index, rank, scratch);
+    rs_draft *draft = w->target->drafts.items[index];
+    rs_draft shared = *w->target->drafts.items[index - rank];
+    shared.name = draft->name;
+    draft->literal.arena = scratch;
+    rs_status status =
+        shared.gap_bytes > 0 ? rs_zero_fill_model_file(w, index, rank, scratch) : RS_OK;
+    *draft = shared;
+    return status;
+}
+
+/* Below stage 3 there is one model file. */
+static rs_status account_for_ranks(const rs_zero_writer *w) {
+    rs_target *target = w->target;
+    size_t files = w->stage == 3 ? w->ranks : 1;
+    if (!w->tree || w->tree->models.count == 1 || w->tree->models.count == files ||
+        !rs_target_keeps(target, RS_ZERO_RANK_STATE))
+        return RS_OK;
+    const rs_extra_state *state = rs_catalog_state(target->source, RS_ZERO_RANK_STATE);
+    if (state)
+        return rs_target_lose(target, state->name, w->err, "%s", state->what);
+    return rs_note(
+        &target->catalog, w->err,
+        "the random states in client_state belong to the old ranks, and are dealt to the "
+        "new ones in turn");
+}
+
+/* ---- The report. ---- */
+
+static void print_config(rs_text *text, const rs_zero_writer *w) {
+    rs_text_printf(text, "{");
+    if (w->batch.global > 0)
+        rs_text_printf(text, "\"train_batch_size\": %" PRId64 ", ", w->batch.global);
+    if (w->batch.micro > 0)
+        rs_text_printf(text,
+                       "\"train_micro_batch_size_per_gpu\": %" PRId64
+                       ", \"gradient_accumulation_steps\": %" PRId64 ", ",
+                       w->batch.micro, w->batch.accumulation);
+    rs_text_printf(text, "\"zero_optimization\": {\"stage\": %d%s%s", w->stage,
+                   w->is_round_robin ? ", \"round_robin_gradients\": true" : "",
+                   w->is_aligned ? ", \"parameter_alignment\": true" : "");
+    if (w->stage == 3 && w->sub_group_size != RS_ZERO_DEFAULT_SUB_GROUP_SIZE)
+        rs_text_printf(text, ", \"sub_group_size\": %" PRId64, w->sub_group_size);
+    rs_text_printf(text, "}");
+    if (w->dtype == RS_BF16 || w->dtype == RS_F16)
+        rs_text_printf(text, ", \"%s\": {\"enabled\": true}", rs_dtype_name(w->dtype));
+    rs_text_printf(text, "}");
+}
+
+static rs_status say_how_to_load(const rs_zero_writer *w) {
+    rs_text *text = &w->target->resume_with;
+    rs_catalog *catalog = &w->target->catalog;
+    bool has_schedule = rs_json_get(rs_json_get(w->plan.own, "model_file"), "lr_scheduler") ||
+                        (!rs_py_is_none(rs_py_get(w->model, "lr_scheduler")) &&
+                         rs_target_keeps(w->target, RS_ZERO_SCHEDULER));
+    rs_text_printf(text, "engine.load_checkpoint(");
+    rs_json_put_string(&(rs_json_writer){.text = text}, NULL, catalog->path);
+    if (w->buffers.count == 0) {
+        rs_text_printf(text, ", load_module_only=True)  # below ZeRO stage 3");
+        return RS_OK;
+    }
+    rs_text_printf(text, "%s)  # on ", has_schedule ? "" : ", load_lr_scheduler_states=False");
+    if (w->stage == 0)
+        rs_text_printf(text, "any ranks, with ");
+    else
+        rs_text_printf(text, "%d rank(s), with ", w->ranks);
+    print_config(text, w);
+    if (w->plan.job)
+        return RS_OK;
+    return rs_note_action(
+        catalog, w->err,
+        "give the job's optimizer the same %zu group(s) in the same order, as "
+        "DeepSpeed loads flat buffers by position; --like takes them from the job",
+        w->plan.groups.count);
+}
+
+static rs_status plan(rs_zero_writer *w) {
+    const rs_run_state *run = &w->target->catalog.run;
+    RS_TRY(find_source_job(w));
+    RS_TRY(choose_stage(w));
+    RS_TRY(settle_state(w));
+    RS_TRY(rs_torch_plan_module(&w->plan, w->target, w->err));
+    settle_groups(w);
+    describe_job(w);
+    RS_TRY(choose_scaler(w));
+    RS_TRY(choose_batch(w));
+    RS_EACH (group, w->plan.groups)
+        RS_TRY(add_group(w, group));
+    RS_EACH (f, w->buffers)
+        RS_TRY(check_uniform(w, f));
+    w->global_steps =
+        (run->step == RS_UNKNOWN ? 0 : run->step) + integer_in(w->plan.own, "uncounted_steps", 0);
+    if (!w->tag)
+        RS_TRY(rs_arena_printf(&w->tag, w->arena, w->err, "global_step%" PRId64, w->global_steps));
+    return account_for_ranks(w);
+}
+
+rs_status rs_zero_draft(rs_target *target, rs_error *err) {
+    rs_zero_writer w = {.target = target, .arena = target->catalog.arena, .err = err};
+    RS_TRY(plan(&w));
+    for (int rank = 0; rank < (w.stage == 3 ? w.ranks : 1); rank++)
+        RS_TRY_IN_SCRATCH(scratch, draft_model_file(&w, rank, &scratch));
+    for (int rank = 0; rank < w.ranks && w.stage > 0; rank++)
+        RS_TRY_IN_SCRATCH(scratch, draft_optimizer_file(&w, rank, &scratch));
+    RS_TRY(rs_draft_text(target, RS_ZERO_POINTER, w.tag, err));
+    RS_TRY(say_how_to_load(&w));
+    RS_TRY(rs_target_draft_config(target, "{}", err));
+    return rs_target_carry_attachments(target, err);
+}

@@ -1,0 +1,296 @@
+/* Writing a DeepSpeed job's model files. */
+#include "write.h"
+
+#define UNIVERSAL_VERSION 0.4
+
+static const char *view_name(const rs_zero_writer *w, size_t view) {
+    return w->target->catalog.layout.views.items[view].name;
+}
+
+/* Other formats do not tell a buffer from a frozen parameter. */
+static bool is_buffer(const rs_zero_writer *w, size_t view) {
+    static const char *const usual[] = {"running_mean", "running_var", "inv_freq"};
+    const rs_param *param = rs_target_param(w->target, view);
+    const json_object *job = w->plan.job ? w->plan.job : w->own;
+    const json_object *listed = rs_json_get(rs_json_get(job, "model_file"), "buffer_names");
+    if (rs_param_is_trained(param))
+        return false;
+    bool is_guessed = !listed && param->is_opaque;
+    bool is_one = is_guessed && !rs_dtype_is_castable(param->slots[RS_WEIGHT].dtype);
+    for (size_t i = 0; i < RS_COUNT(usual) && is_guessed; i++)
+        is_one |= rs_ends_with(param->name, usual[i]);
+    for (size_t i = 0; i < rs_json_length(listed); i++)
+        is_one |= rs_same(rs_json_string(rs_json_at(listed, i)), view_name(w, view));
+    return is_one;
+}
+
+static bool is_frozen(const rs_zero_writer *w, const rs_torch_weight *weight) {
+    return !weight->is_alias && !rs_param_is_trained(rs_target_param(w->target, weight->view)) &&
+           !is_buffer(w, weight->view);
+}
+
+/* ---- The module. ---- */
+
+/* Tied weights, and a frozen one with its fragment, share a storage. */
+static rs_status put_whole(rs_zero_file *file, size_t view) {
+    const rs_shape *shape = &file->w->plan.shapes[view];
+    rs_dtype dtype = rs_target_param(file->w->target, view)->slots[RS_WEIGHT].dtype;
+    if (file->storages[view]) {
+        rs_torch_put_again(&file->out, file->storages[view] - 1, shape);
+        return RS_OK;
+    }
+    RS_TRY(rs_torch_put_tensor(&file->out, dtype, shape, file->err));
+    file->storages[view] = file->out.storages.count;
+    return rs_torch_fill(&file->out, view, RS_WEIGHT, 0, 0, rs_shape_elements(shape), file->err);
+}
+
+static rs_status put_weight(rs_zero_file *file, const rs_torch_weight *weight) {
+    const rs_zero_writer *w = file->w;
+    rs_pickle_string(&file->out.pickle, weight->name);
+    if (w->stage < 3 || is_buffer(w, weight->view))
+        return put_whole(file, weight->view);
+    rs_dtype dtype = rs_target_param(w->target, weight->view)->slots[RS_WEIGHT].dtype;
+    return rs_torch_put_tensor(&file->out, dtype, &(rs_shape){1, {0}}, w->err);
+}
+
+/* An entry that is not in the catalog: extra state, a tensor of another type, a buffer that the
+ * rules drop, or a placeholder of stage 3 that exclude_frozen_parameters left. */
+static bool keeps_entry(const rs_zero_writer *w, const char *name, const rs_py *value) {
+    if (rs_zero_is_blank(value))
+        return false;
+    if (!name || rs_ends_with(name, "_extra_state"))
+        return !rs_request_drops(w->target->request, RS_ZERO_EXTRA_STATE);
+    bool is_placeholder =
+        w->old_stage == 3 && rs_py_get(rs_py_get(w->model, "shared_params"), name);
+    return !is_placeholder || w->stage == 3;
+}
+
+/* Marks the weights that the source has only beside its module, as a script may filter that. */
+static void mark_listed(bool *is_done, const rs_map *weights, const rs_py *shapes) {
+    for (size_t i = 0; i < rs_py_length(shapes); i++) {
+        const char *name = rs_py_string(rs_py_key_at(shapes, i));
+        if (name && rs_map_get(weights, name) != RS_NONE)
+            is_done[rs_map_get(weights, name)] = true;
+    }
+}
+
+static rs_status put_module(rs_zero_file *file, const rs_py *old) {
+    const rs_zero_writer *w = file->w;
+    const rs_torch_weight *weights = w->plan.weights.items;
+    rs_arena *scratch = file->out.pickle.arena;
+    rs_map by_name = {0};
+    bool *is_done;
+    RS_NEW(is_done, w->plan.weights.count, scratch, w->err);
+    RS_EACH (weight, w->plan.weights)
+        RS_TRY(rs_map_put(&by_name, weight->name, weight - weights, scratch, w->err));
+    RS_TRY(rs_zero_open(file, old));
+    for (size_t i = 0; i < rs_py_length(old); i++) {
+        const char *name = rs_py_string(rs_py_key_at(old, i));
+        size_t index = name ? rs_map_get(&by_name, name) : RS_NONE;
+        if (index != RS_NONE) {
+            is_done[index] = true;
+            RS_TRY(put_weight(file, &weights[index]));
+        } else if (keeps_entry(w, name, rs_py_at(old, i))) {
+            RS_TRY(rs_zero_copy(file, rs_py_key_at(old, i)));
+            RS_TRY(rs_zero_copy(file, rs_py_at(old, i)));
+        }
+    }
+    const rs_py *buffers = rs_py_get(w->model, "param_shapes");
+    for (size_t i = 0; i < rs_py_length(buffers) && w->stage > 0; i++)
+        mark_listed(is_done, &by_name, rs_py_at(buffers, i));
+    if (w->stage == 3 && w->old_stage == 3)
+        mark_listed(is_done, &by_name, rs_py_get(w->model, "frozen_param_shapes"));
+    RS_EACH (weight, w->plan.weights)
+        if (!is_done[weight - weights])
+            RS_TRY(put_weight(file, weight));
+    return rs_zero_close(file, old);
+}
+
+/* ---- Frozen parameters. ---- */
+
+/* Given a dict of fragments, the job looks up each of its frozen parameters there. So a source
+ * that was saved without them has None, and so must the target. */
+static rs_status choose_fragments(bool *has_them, const rs_zero_writer *w) {
+    const rs_py *old = rs_py_get(w->model, "frozen_param_fragments");
+    const rs_torch_weight *frozen = NULL;
+    RS_EACH (weight, w->plan.weights)
+        frozen = !frozen && is_frozen(w, weight) ? weight : frozen;
+    bool are_excluded = w->old_stage >= 2 && old && rs_py_is_none(old);
+    *has_them = w->stage >= 2 && !are_excluded && (frozen || !rs_py_is_none(old));
+    if (w->stage == 2 && w->old_stage == 2 && !old)
+        *has_them = false;
+    if (!frozen || !are_excluded || w->stage < 3)
+        return RS_OK;
+    return rs_fail(w->err, RS_EUNSUPPORTED,
+                   "%s was saved without its frozen parameters but for '%s', and ZeRO stage 3 "
+                   "loads all or none of them; give --strategy stage2",
+                   w->target->source->path, frozen->name);
+}
+
+static rs_status put_fragments(rs_zero_file *file, const rs_py *old) {
+    const rs_zero_writer *w = file->w;
+    RS_TRY(rs_zero_open(file, old));
+    RS_EACH (weight, w->plan.weights) {
+        if (!is_frozen(w, weight))
+            continue;
+        rs_pickle_string(&file->out.pickle, weight->name);
+        if (w->stage < 3) {
+            RS_TRY(put_whole(file, weight->view));
+            continue;
+        }
+        uint64_t elements = rs_shape_elements(&w->plan.shapes[weight->view]);
+        rs_zero_piece piece = rs_zero_cut_tensor(0, elements, w->ranks, file->rank);
+        RS_TRY(rs_torch_put_tensor(&file->out,
+                                   rs_target_param(w->target, weight->view)->slots[RS_WEIGHT].dtype,
+                                   &(rs_shape){1, {rs_divide_up(elements, w->ranks)}}, w->err));
+        RS_TRY(rs_torch_fill(&file->out, weight->view, RS_WEIGHT, 0, piece.begin, piece.count,
+                             w->err));
+    }
+    return rs_zero_close(file, old);
+}
+
+/* ---- Names and shapes. ---- */
+
+static void put_shape(rs_zero_file *file, size_t view) {
+    rs_pickle_string(&file->out.pickle, view_name(file->w, view));
+    rs_torch_pickle_size(&file->out.pickle, &file->w->plan.shapes[view]);
+}
+
+static rs_status put_trained_shapes(rs_zero_file *file, const rs_py *old) {
+    rs_pickle_begin_list(&file->out.pickle);
+    RS_EACH (f, file->w->buffers) {
+        RS_TRY(rs_zero_open(file, rs_py_at(old, 0)));
+        RS_EACH (member, f->members)
+            put_shape(file, member->view);
+        RS_TRY(rs_zero_close(file, rs_py_at(old, 0)));
+    }
+    rs_pickle_end_list(&file->out.pickle);
+    return RS_OK;
+}
+
+static rs_status put_frozen_shapes(rs_zero_file *file, const rs_py *old) {
+    RS_TRY(rs_zero_open(file, old));
+    RS_EACH (weight, file->w->plan.weights)
+        if (is_frozen(file->w, weight))
+            put_shape(file, weight->view);
+    return rs_zero_close(file, old);
+}
+
+static rs_status put_ties(rs_zero_file *file, const rs_py *old) {
+    RS_TRY(rs_zero_open(file, old));
+    RS_EACH (weight, file->w->plan.weights)
+        if (weight->is_alias)
+            rs_pickle_key_string(&file->out.pickle, weight->name, view_name(file->w, weight->view));
+    return rs_zero_close(file, old);
+}
+
+static rs_status put_buffer_names(rs_zero_file *file, const rs_py *old) {
+    (void)old;
+    rs_pickle_begin_list(&file->out.pickle);
+    RS_EACH (weight, file->w->plan.weights)
+        if (is_buffer(file->w, weight->view))
+            rs_pickle_string(&file->out.pickle, weight->name);
+    rs_pickle_end_list(&file->out.pickle);
+    return RS_OK;
+}
+
+/* ---- The file. ---- */
+
+static rs_status put_empty_set(rs_zero_file *file, const rs_py *old) {
+    (void)old;
+    rs_pickle_begin_call(&file->out.pickle, "__builtin__", "set");
+    rs_pickle_end_call(&file->out.pickle);
+    return RS_OK;
+}
+
+static rs_status put_universal_info(rs_zero_file *file, const rs_py *old) {
+    const rs_zero_edit edit = {"universal_checkpoint_version", RS_ZERO_ADD,
+                               .value = {.kind = RS_PY_FLOAT, .real = UNIVERSAL_VERSION}};
+    return rs_zero_put_dict(file, old, &edit, 1);
+}
+
+static bool is_engine_key(const char *key) {
+    return !rs_zero_is_client_key(key);
+}
+
+/* None takes the place of state that is dropped. */
+static rs_zero_change keep_state(const rs_zero_writer *w, const char *name) {
+    return rs_target_keeps(w->target, name) ? RS_ZERO_KEEP : RS_ZERO_UPDATE;
+}
+
+static rs_status put_engine_entries(rs_zero_file *file, const json_object *recorded) {
+    const rs_zero_writer *w = file->w;
+    const rs_py *old = w->model;
+    int64_t samples = w->target->catalog.run.consumed_samples;
+    bool is_unsharded = w->stage == 0 && w->buffers.count > 0;
+    bool has_fragments;
+    RS_TRY(choose_fragments(&has_fragments, w));
+    rs_zero_change if_new = old ? RS_ZERO_KEEP : RS_ZERO_ADD;
+    rs_zero_change if_there = old ? RS_ZERO_UPDATE : RS_ZERO_SET;
+    rs_zero_change count = w->target->request->drops_training ? RS_ZERO_SET : RS_ZERO_ADD;
+    bool has_ties = w->stage == w->old_stage || !rs_py_is_none(rs_py_get(old, "shared_params"));
+    const rs_zero_edit edits[] = {
+        {"module", RS_ZERO_SET, .put = put_module},
+        {"buffer_names", if_new, .put = put_buffer_names},
+        {"optimizer", if_there, .put = is_unsharded ? rs_zero_put_unsharded : NULL},
+        {"param_shapes", RS_ZERO_SET, .put = w->stage > 0 ? put_trained_shapes : NULL},
+        {"frozen_param_shapes", has_fragments ? RS_ZERO_SET : if_there,
+         .put = has_fragments ? put_frozen_shapes : NULL},
+        {"shared_params", has_ties ? RS_ZERO_KEEP : RS_ZERO_SET, .put = put_ties},
+        {"frozen_param_fragments", has_fragments ? RS_ZERO_SET : if_there,
+         .put = has_fragments ? put_fragments : NULL},
+        {"lr_scheduler", .change = old ? keep_state(w, RS_ZERO_SCHEDULER)
+                                   : rs_json_get(recorded, "lr_scheduler") ? RS_ZERO_KEEP
+                                                                           : RS_ZERO_ADD},
+        {"random_ltd", .change = keep_state(w, RS_ZERO_SCHEDULER)},
+        {"data_sampler", .change = keep_state(w, RS_ZERO_SAMPLER)},
+        {"sparse_tensor_module_names", if_new, .put = put_empty_set}, /* needed before 0.20 */
+        {"skipped_steps", rs_json_get(recorded, "skipped_steps") ? RS_ZERO_KEEP : count,
+         .value = rs_zero_integer(0)},
+        {"global_steps", count, .value = rs_zero_integer(w->global_steps)},
+        {"global_samples", samples == RS_UNKNOWN ? RS_ZERO_REMOVE : if_new,
+         .value = rs_zero_integer(samples)},
+        {"dp_world_size", is_unsharded ? RS_ZERO_KEEP : RS_ZERO_SET,
+         .value = rs_zero_integer(w->ranks)},
+        {"mp_world_size", if_new, .value = rs_zero_integer(1)},
+        {"ds_config", RS_ZERO_SET, .put = rs_zero_put_config},
+        {"ds_version", if_new, .put = rs_zero_put_version},
+        {"universal_checkpoint_info", w->old_stage > 0 || is_unsharded ? RS_ZERO_KEEP : RS_ZERO_ADD,
+         .put = put_universal_info},
+    };
+    return rs_zero_put_entries(file, old, edits, RS_COUNT(edits), is_engine_key);
+}
+
+/* Each rank has its own where the ranks are the same. Otherwise all have rank 0's, unless only
+ * their random states differ. */
+static rs_status put_client_state(rs_zero_file *file) {
+    const rs_zero_writer *w = file->w;
+    const rs_torch_archive *source = file->source;
+    if (!w->tree || !rs_target_keeps(w->target, RS_ZERO_CLIENT_STATE))
+        return RS_OK;
+    if (rs_target_keeps(w->target, RS_ZERO_RANK_STATE))
+        file->source = &w->tree->models.items[file->rank % w->tree->models.count];
+    RS_TRY(rs_zero_put_entries(file, file->source->root, NULL, 0, rs_zero_is_client_key));
+    file->source = source;
+    return RS_OK;
+}
+
+rs_status rs_zero_fill_model_file(const rs_zero_writer *w, size_t index, int rank,
+                                  rs_arena *scratch) {
+    const json_object *recorded = w->tree ? NULL : rs_json_get(w->plan.own, "model_file");
+    rs_zero_file file =
+        rs_zero_begin_file(w, index, rank, w->tree ? w->tree->models.items : NULL, scratch);
+    RS_NEW(file.storages, w->target->catalog.layout.views.count, scratch, w->err);
+    RS_TRY(rs_zero_open(&file, w->model));
+    RS_TRY(put_engine_entries(&file, recorded));
+    RS_TRY(put_client_state(&file));
+    RS_JSON_EACH (member, recorded) {
+        if (!member.value || rs_same(member.key, "ds_config") ||
+            rs_same(member.key, "buffer_names"))
+            continue;
+        rs_pickle_string(&file.out.pickle, member.key);
+        RS_TRY(rs_pickle_json(&file.out.pickle, member.value, w->err));
+    }
+    RS_TRY(rs_zero_close(&file, w->model));
+    return rs_torch_finish(&file.out, w->err);
+}

@@ -1,0 +1,363 @@
+/* Writing a DeepSpeed job's optimizer state: a rank's file, or the entry of a stage-0 model file.
+ */
+#include "write.h"
+
+#define SCALER_MODULE "deepspeed.runtime.fp16.loss_scaler"
+
+/* ---- The tree. ---- */
+
+static const rs_py *old_rank_state(const rs_zero_writer *w) {
+    return w->tree ? rs_py_get(w->tree->optimizer.root, "optimizer_state_dict") : NULL;
+}
+
+/* The source's own state_dict of the optimizer, if the target has its groups. */
+static const rs_py *old_inner(const rs_zero_writer *w) {
+    const rs_target *target = w->target;
+    const rs_py *inner = rs_py_get(old_rank_state(w), rs_zero_inner_key(w->old_stage == 3));
+    if (w->old_stage == 0) {
+        const rs_py *wrapper = rs_py_get(w->model, "optimizer");
+        inner = rs_py_get(wrapper, "optimizer_state_dict");
+        inner = inner ? inner : wrapper;
+    }
+    bool has_own_groups = target->pattern == target->source || !target->pattern->run.groups;
+    size_t groups = rs_py_length(rs_py_get(inner, "param_groups"));
+    return has_own_groups && groups == w->plan.groups.count ? inner : NULL;
+}
+
+/* The source's entry of "state" that a buffer's follows: that of its group's first buffer. */
+static const rs_py *old_state(const rs_zero_writer *w, const rs_py *inner, size_t buffer) {
+    const rs_py *group = rs_py_at(rs_py_get(inner, "param_groups"), w->buffers.items[buffer].group);
+    int64_t number = (int64_t)buffer;
+    if (w->stage > 0 && !rs_py_integer(&number, rs_py_at(rs_py_get(group, "params"), 0)))
+        return NULL;
+    return rs_py_numbered(rs_py_get(inner, "state"), number);
+}
+
+/* ---- Flat buffers. ---- */
+
+/* An empty buffer has the slots of the others. */
+static const rs_param *first_param(const rs_zero_writer *w, const rs_zero_flat *f) {
+    if (f->members.count == 0)
+        for (f = w->buffers.items; f->members.count == 0;)
+            f++;
+    return rs_target_param(w->target, f->members.items[0].view);
+}
+
+static rs_shape partition_shape(const rs_zero_file *file, const rs_zero_flat *f, int slot) {
+    const rs_zero_writer *w = file->w;
+    if (w->stage == 0)
+        return w->plan.shapes[f->members.items[0].view];
+    uint64_t length = w->stage == 3 ? f->total : rs_zero_partition(f->total, w->ranks);
+    if (w->stage < 3 && slot == RS_MASTER && !w->is_bf16_optimizer)
+        length = rs_zero_cut_group(0, f->total, length, file->rank).count;
+    return (rs_shape){1, {length}};
+}
+
+static rs_status put_partition(rs_zero_file *file, const rs_zero_flat *f, int slot) {
+    const rs_zero_writer *w = file->w;
+    rs_shape shape = partition_shape(file, f, slot);
+    uint64_t start = 0;
+    RS_TRY(rs_torch_put_tensor(&file->out, first_param(w, f)->slots[slot].dtype, &shape, w->err));
+    RS_EACH (member, f->members) {
+        rs_zero_piece piece = rs_zero_piece_of(w, f, member, start, file->rank);
+        if (piece.count > 0)
+            RS_TRY(rs_torch_fill(&file->out, member->view, slot, piece.at, piece.begin, piece.count,
+                                 w->err));
+        start += rs_zero_room(w, member);
+    }
+    return RS_OK;
+}
+
+static rs_status put_masters(rs_zero_file *file, const rs_py *old) {
+    (void)old;
+    rs_pickle_begin_list(&file->out.pickle);
+    RS_EACH (f, file->w->buffers)
+        RS_TRY(put_partition(file, f, RS_MASTER));
+    rs_pickle_end_list(&file->out.pickle);
+    return RS_OK;
+}
+
+/* ---- The optimizer's own state_dict. ---- */
+
+/* The key of a slot that a buffer holds a tensor for, or NULL. */
+static const char *tensor_key(const rs_zero_writer *w, const rs_zero_flat *f, int slot) {
+    const rs_param *first = first_param(w, f);
+    const char *key = rs_torch_slot_key(first, &w->target->catalog.model, slot);
+    return first->slots[slot].is_scalar ? NULL : key;
+}
+
+static int slot_named(const rs_zero_writer *w, const rs_zero_flat *f, const char *key) {
+    for (int slot = 0; key && slot < w->target->catalog.model.slot_count; slot++)
+        if (rs_same(tensor_key(w, f, slot), key))
+            return slot;
+    return -1;
+}
+
+static bool has_tensors(const rs_zero_writer *w, const rs_zero_flat *f) {
+    for (int slot = 0; slot < w->target->catalog.model.slot_count; slot++)
+        if (tensor_key(w, f, slot))
+            return true;
+    return false;
+}
+
+static bool is_counted(const rs_zero_writer *w, const rs_zero_flat *f) {
+    for (int slot = 0; slot < w->target->catalog.model.slot_count; slot++)
+        if (rs_torch_is_counted(tensor_key(w, f, slot)))
+            return true;
+    return false;
+}
+
+/* An int for the step suits both torch's optimizers and DeepSpeed's. */
+static rs_status put_buffer_state(rs_zero_file *file, const rs_zero_flat *f, const rs_py *old) {
+    const rs_zero_writer *w = file->w;
+    RS_TRY(rs_zero_open(file, old));
+    if (!old && is_counted(w, f))
+        rs_pickle_key_integer(&file->out.pickle, "step", w->plan.adam_step);
+    for (size_t i = 0; i < rs_py_length(old); i++) {
+        int slot = slot_named(w, f, rs_py_string(rs_py_key_at(old, i)));
+        if (slot < 0 && rs_zero_is_blank(rs_py_at(old, i)))
+            continue;
+        RS_TRY(rs_zero_copy(file, rs_py_key_at(old, i)));
+        RS_TRY(slot < 0 ? rs_zero_copy(file, rs_py_at(old, i)) : put_partition(file, f, slot));
+    }
+    for (int slot = 0; slot < w->target->catalog.model.slot_count; slot++) {
+        const char *key = tensor_key(w, f, slot);
+        if (!key || rs_py_get(old, key))
+            continue;
+        rs_pickle_string(&file->out.pickle, key);
+        RS_TRY(put_partition(file, f, slot));
+    }
+    return rs_zero_close(file, old);
+}
+
+/* An optimizer makes its tensors only for a buffer that has no entry yet. */
+static rs_status put_states(rs_zero_file *file, const rs_py *old) {
+    const rs_zero_writer *w = file->w;
+    const rs_py *inner = old_inner(w);
+    RS_TRY(rs_zero_open(file, old));
+    for (size_t buffer = 0; buffer < w->buffers.count; buffer++) {
+        const rs_py *state = old_state(w, inner, buffer);
+        if (!state && !has_tensors(w, &w->buffers.items[buffer]))
+            continue;
+        rs_pickle_integer(&file->out.pickle, (int64_t)buffer);
+        RS_TRY(put_buffer_state(file, &w->buffers.items[buffer], state));
+    }
+    return rs_zero_close(file, old);
+}
+
+static rs_status put_buffer_numbers(rs_zero_file *file, const rs_py *old) {
+    (void)old;
+    rs_pickle_begin_list(&file->out.pickle);
+    RS_EACH (f, file->w->buffers)
+        if (f->group == file->index)
+            rs_pickle_integer(&file->out.pickle, f - file->w->buffers.items);
+    rs_pickle_end_list(&file->out.pickle);
+    return RS_OK;
+}
+
+/* Apex's Adam counts steps in its groups. */
+static rs_status put_groups(rs_zero_file *file, const rs_py *old) {
+    const rs_zero_writer *w = file->w;
+    bool is_adam = rs_param_has(first_param(w, w->buffers.items), RS_MOMENT2);
+    const rs_zero_edit edits[] = {
+        {"step", !old && is_adam ? RS_ZERO_ADD : RS_ZERO_KEEP,
+         .value = rs_zero_integer(w->plan.adam_step)},
+        {"params", RS_ZERO_SET, .put = put_buffer_numbers},
+    };
+    rs_pickle_begin_list(&file->out.pickle);
+    for (file->index = 0; file->index < w->plan.groups.count; file->index++) {
+        const rs_py *group = rs_py_at(old, file->index);
+        RS_TRY(rs_zero_open(file, group));
+        if (!group)
+            RS_TRY(rs_pickle_members(&file->out.pickle, w->plan.groups.items[file->index].settings,
+                                     w->err));
+        RS_TRY(rs_zero_put_entries(file, group, edits, RS_COUNT(edits), NULL));
+        RS_TRY(rs_zero_close(file, group));
+    }
+    rs_pickle_end_list(&file->out.pickle);
+    return RS_OK;
+}
+
+static rs_status put_inner(rs_zero_file *file, const rs_py *old) {
+    static const rs_zero_edit edits[] = {
+        {"state", RS_ZERO_SET, .put = put_states},
+        {"param_groups", RS_ZERO_SET, .put = put_groups},
+    };
+    const rs_torch_archive *source = file->source;
+    old = old_inner(file->w);
+    if (file->w->old_stage == 0)
+        file->source = &file->w->tree->models.items[0];
+    RS_TRY(rs_zero_put_dict(file, old, edits, RS_COUNT(edits)));
+    file->source = source;
+    return RS_OK;
+}
+
+static rs_status put_masters_by_group(rs_zero_file *file, const rs_py *old) {
+    (void)old;
+    rs_pickle_begin_list(&file->out.pickle);
+    for (size_t group = 0; group < file->w->plan.groups.count; group++) {
+        rs_pickle_begin_list(&file->out.pickle);
+        RS_EACH (f, file->w->buffers)
+            if (f->group == group)
+                RS_TRY(put_partition(file, f, RS_MASTER));
+        rs_pickle_end_list(&file->out.pickle);
+    }
+    rs_pickle_end_list(&file->out.pickle);
+    return RS_OK;
+}
+
+rs_status rs_zero_put_unsharded(rs_zero_file *file, const rs_py *old) {
+    static const rs_zero_edit edits[] = {
+        {"optimizer_state_dict", RS_ZERO_UPDATE, .put = put_inner},
+        {"fp32_groups", RS_ZERO_UPDATE, .put = put_masters_by_group},
+    };
+    if (!rs_py_get(old, "optimizer_state_dict"))
+        return put_inner(file, old);
+    return rs_zero_put_dict(file, old, edits, RS_COUNT(edits));
+}
+
+/* ---- What stages 1 and 2 record of each group. ---- */
+
+static rs_status put_rank_counts(rs_zero_file *file, const rs_py *old) {
+    (void)old;
+    rs_pickle_begin_list(&file->out.pickle);
+    for (size_t i = 0; i < file->w->buffers.count; i++)
+        rs_pickle_integer(&file->out.pickle, file->w->ranks);
+    rs_pickle_end_list(&file->out.pickle);
+    return RS_OK;
+}
+
+/* The bf16 optimizer records all of a buffer's padding on the last rank. */
+static rs_status put_end_paddings(rs_zero_file *file, const rs_py *old) {
+    (void)old;
+    const rs_zero_writer *w = file->w;
+    rs_pickle_begin_list(&file->out.pickle);
+    RS_EACH (f, w->buffers) {
+        uint64_t length = rs_zero_partition(f->total, w->ranks);
+        uint64_t padding = length - rs_zero_cut_group(0, f->total, length, file->rank).count;
+        if (w->is_bf16_optimizer)
+            padding = file->rank + 1 == w->ranks ? length * w->ranks - f->total : 0;
+        rs_pickle_integer(&file->out.pickle, (int64_t)padding);
+    }
+    rs_pickle_end_list(&file->out.pickle);
+    return RS_OK;
+}
+
+static rs_status put_gaps(rs_zero_file *file, const rs_py *old) {
+    (void)old;
+    rs_text *pickle = &file->out.pickle;
+    rs_pickle_begin_list(pickle);
+    RS_EACH (f, file->w->buffers) {
+        rs_pickle_begin_list(pickle);
+        RS_EACH (member, f->members)
+            rs_pickle_integer(pickle, (int64_t)(rs_zero_room(file->w, member) - member->elements));
+        rs_pickle_end_list(pickle);
+    }
+    rs_pickle_end_list(pickle);
+    return RS_OK;
+}
+
+static rs_status put_slices(rs_zero_file *file, const rs_py *old) {
+    rs_text *pickle = &file->out.pickle;
+    rs_pickle_begin_list(pickle);
+    RS_EACH (f, file->w->buffers) {
+        uint64_t start = 0;
+        RS_TRY(rs_zero_open(file, rs_py_at(old, 0)));
+        RS_EACH (member, f->members) {
+            rs_zero_piece piece = rs_zero_piece_of(file->w, f, member, start, file->rank);
+            start += rs_zero_room(file->w, member);
+            if (piece.count == 0)
+                continue;
+            rs_pickle_string(pickle, member->name);
+            rs_pickle_begin_object(pickle, "deepspeed.utils.tensor_fragment", "fragment_address");
+            rs_pickle_key_integer(pickle, "numel", (int64_t)piece.count);
+            rs_pickle_key_integer(pickle, "start", (int64_t)piece.at);
+            rs_pickle_end_object(pickle);
+        }
+        RS_TRY(rs_zero_close(file, rs_py_at(old, 0)));
+    }
+    rs_pickle_end_list(pickle);
+    return RS_OK;
+}
+
+/* ---- A rank's file. ---- */
+
+static rs_status put_scaler(rs_zero_file *file, const rs_py *old) {
+    (void)old;
+    const rs_zero_writer *w = file->w;
+    rs_text *pickle = &file->out.pickle;
+    rs_pickle_begin_object(pickle, SCALER_MODULE, w->scaler ? "DynamicLossScaler" : "LossScaler");
+    if (w->scaler) {
+        RS_TRY(rs_pickle_members(pickle, w->scaler, w->err));
+        rs_pickle_string(pickle, "dtype");
+        rs_torch_pickle_dtype(pickle, w->dtype);
+    } else {
+        rs_pickle_key_real(pickle, "cur_scale", 1);
+        rs_pickle_key_bool(pickle, "dynamic", false);
+    }
+    rs_pickle_end_object(pickle);
+    return RS_OK;
+}
+
+/* An int, or a member of the enumeration that the source names. */
+static rs_status put_stage(rs_zero_file *file, const rs_py *old) {
+    bool is_member = rs_py_callee(old) != NULL;
+    if (is_member) {
+        RS_TRY(rs_zero_copy(file, old->object.callable));
+        rs_pickle_begin_tuple(&file->out.pickle);
+    }
+    rs_pickle_integer(&file->out.pickle, file->w->stage);
+    if (is_member)
+        rs_pickle_end_call(&file->out.pickle);
+    return RS_OK;
+}
+
+/* "clip_grad" is never added, nor an fp16 scaler that is not known, so the job keeps its own. */
+static rs_status put_rank_state(rs_zero_file *file, const rs_py *old) {
+    const rs_zero_writer *w = file->w;
+    bool is_stage3 = w->stage == 3;
+    bool is_same_kind =
+        w->is_bf16_optimizer || (rs_py_get(old, "zero_stage") && is_stage3 == (w->old_stage == 3));
+    rs_zero_change recorded = is_same_kind ? RS_ZERO_UPDATE : RS_ZERO_SET;
+    rs_zero_change by_group = is_stage3 ? RS_ZERO_REMOVE : recorded;
+    rs_zero_change scaler = w->dtype == RS_F16 && !w->scaler ? RS_ZERO_REMOVE : recorded;
+    bool has_slices =
+        rs_py_get(old, "param_slice_mappings") || !rs_py_get(old, rs_zero_masters_key(false));
+    scaler = w->keeps_scaler ? RS_ZERO_KEEP : scaler;
+    const rs_zero_edit edits[] = {
+        {"zero_stage", recorded, .put = put_stage},
+        {"loss_scaler", scaler, .put = put_scaler},
+        {"dynamic_loss_scale", scaler, .value = rs_zero_bool(w->scaler != NULL)},
+        {"overflow", scaler, .value = rs_zero_bool(false)},
+        {"clip_grad", .change = is_stage3 ? RS_ZERO_REMOVE : RS_ZERO_KEEP},
+        {"ds_version", is_stage3 ? RS_ZERO_KEEP : RS_ZERO_ADD, .put = rs_zero_put_version},
+        {"partition_count", RS_ZERO_SET, is_stage3 ? NULL : put_rank_counts,
+         rs_zero_integer(w->ranks)},
+        {"group_paddings", by_group, .put = put_end_paddings},
+        {"param_alignment_paddings", w->is_aligned ? RS_ZERO_SET : by_group, .put = put_gaps},
+        {"param_slice_mappings", !is_stage3 && has_slices ? RS_ZERO_SET : RS_ZERO_REMOVE,
+         .put = put_slices},
+        {rs_zero_inner_key(is_stage3), RS_ZERO_SET, .put = put_inner},
+        {rs_zero_masters_key(is_stage3), RS_ZERO_SET, .put = put_masters},
+        {rs_zero_inner_key(!is_stage3), .change = RS_ZERO_REMOVE},
+        {rs_zero_masters_key(!is_stage3), .change = RS_ZERO_REMOVE},
+    };
+    return rs_zero_put_dict(file, old, edits, RS_COUNT(edits));
+}
+
+rs_status rs_zero_fill_optimizer_file(const rs_zero_writer *w, size_t index, int rank,
+                                      rs_arena *scratch) {
+    const rs_torch_archive *source = w->tree ? &w->tree->optimizer : NULL;
+    const rs_py *old = source ? source->root : NULL;
+    rs_zero_file file = rs_zero_begin_file(w, index, rank, source, scratch);
+    rs_label stem = rs_zero_optimizer_name(w->dtype == RS_BF16, rank);
+    const rs_zero_edit edits[] = {
+        {"optimizer_state_dict", RS_ZERO_SET, .put = put_rank_state},
+        {"ds_config", old ? RS_ZERO_UPDATE : RS_ZERO_SET, .put = rs_zero_put_config},
+        {"ds_version", old ? RS_ZERO_KEEP : RS_ZERO_ADD, .put = rs_zero_put_version},
+    };
+    stem.text[strlen(stem.text) - strlen(".pt")] = '\0';
+    file.out.stem = stem.text;
+    RS_TRY(rs_zero_put_dict(&file, old, edits, RS_COUNT(edits)));
+    return rs_torch_finish(&file.out, w->err);
+}

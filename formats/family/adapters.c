@@ -1,0 +1,225 @@
+#include "family/adapters.h"
+
+#include <stdio.h>
+
+#define WEIGHT "weight"
+
+static const char *const suffixes[] = {
+    [RS_LORA_A] = "lora_A." WEIGHT,
+    [RS_LORA_B] = "lora_B." WEIGHT,
+};
+static const char *const rule_fields[] = {[RS_LORA_A] = "a", [RS_LORA_B] = "b"};
+
+/* How a component of their names starts. PEFT trains copies of some layers beside the frozen ones.
+ */
+static const char *const tuning_components[] = {
+    "lora_",
+    "modules_to_save.",
+    "ia3_l",
+    "hada_",
+    "lokr_",
+    "oft_",
+    "boft_",
+    "vera_",
+    "prompt_encoder.default.",
+    "prefix_encoder.",
+    "trainable_tokens_",
+    "ranknum.",
+    "ln_tuning_layers.",
+};
+
+/* ---- Names. ---- */
+
+static rs_status replace_suffix(const char **out, const char *name, const char *old,
+                                const char *new, rs_arena *arena, rs_error *err) {
+    return rs_arena_printf(out, arena, err, "%.*s%s", (int)(strlen(name) - strlen(old)), name, new);
+}
+
+rs_adapter rs_adapter_named(const char *name) {
+    for (rs_adapter adapter = RS_LORA_A; adapter <= RS_LORA_B; adapter++)
+        if (rs_ends_with(name, suffixes[adapter]))
+            return adapter;
+    return RS_NO_ADAPTER;
+}
+
+bool rs_is_tuning_name(const char *name) {
+    for (size_t i = 0; i < RS_COUNT(tuning_components); i++)
+        if (rs_find_component(name, tuning_components[i]))
+            return true;
+    return false;
+}
+
+/* The family's rule for the layout's framework, or NULL. */
+static const json_object *rule_for(const rs_model *model, const rs_layout *layout) {
+    const char *framework = rs_family_framework(model->family, layout->dialect);
+    return rs_json_get(rs_json_get(model->family->rules, "adapters"), framework);
+}
+
+static const char *stored_suffix(const json_object *rule, rs_adapter adapter) {
+    return rs_json_string(rs_json_get(rule, rule_fields[adapter]));
+}
+
+rs_status rs_adapter_parse(rs_adapter_name *out, const char *name, const rs_model *model,
+                           const rs_layout *layout, rs_arena *arena, rs_error *err) {
+    const json_object *rule = rule_for(model, layout);
+    *out = (rs_adapter_name){.is_transposed = rs_json_is_true(rs_json_get(rule, "transposed"))};
+    for (rs_adapter adapter = RS_LORA_A; adapter <= RS_LORA_B; adapter++) {
+        const char *suffix = stored_suffix(rule, adapter);
+        const char *other = stored_suffix(rule, adapter == RS_LORA_A ? RS_LORA_B : RS_LORA_A);
+        if (suffix && other && rs_ends_with(name, suffix)) {
+            out->adapter = adapter;
+            RS_TRY(replace_suffix(&out->partner, name, suffix, other, arena, err));
+            return replace_suffix(&out->base, name, suffix, WEIGHT, arena, err);
+        }
+    }
+    return RS_OK;
+}
+
+/* The name of one matrix of the adapter of a parameter, or "" if that is no layer's weight. */
+static rs_status param_name(const char **out, const rs_model *model, size_t base,
+                            rs_adapter adapter, rs_arena *arena, rs_error *err) {
+    const char *name = model->params.items[base].name;
+    *out = "";
+    return rs_ends_with(name, WEIGHT)
+               ? replace_suffix(out, name, WEIGHT, suffixes[adapter], arena, err)
+               : RS_OK;
+}
+
+/* ---- Parameters. ---- */
+
+const rs_param *rs_model_first_tuning(const rs_model *model) {
+    RS_EACH (param, model->params)
+        if (!param->is_dropped && rs_is_tuning_name(param->name) &&
+            (param->is_opaque || rs_adapter_named(param->name)))
+            return param;
+    return NULL;
+}
+
+bool rs_model_has_adapters(const rs_model *model) {
+    RS_EACH (param, model->params)
+        if (rs_adapter_named(param->name) && !param->is_dropped)
+            return true;
+    return false;
+}
+
+bool rs_model_omits_base(const rs_model *model) {
+    bool omits_some = false;
+    RS_EACH (param, model->params) {
+        if (rs_adapter_named(param->name) != RS_LORA_B)
+            continue;
+        char name[1024];
+        int stem = (int)(strlen(param->name) - strlen(suffixes[RS_LORA_B]));
+        snprintf(name, sizeof name, "%.*s" WEIGHT, stem, param->name);
+        size_t base = rs_map_get(&model->by_name, name);
+        if (base != RS_NONE && !rs_param_is_absent(&model->params.items[base]))
+            return false;
+        omits_some |= base != RS_NONE;
+    }
+    return omits_some;
+}
+
+rs_status rs_adapter_add_params(rs_model *model, const rs_recipe *base, rs_adapter adapter,
+                                uint64_t rank, const rs_recipe *tied_to, rs_arena *arena,
+                                rs_error *err) {
+    const char *name;
+    RS_TRY(param_name(&name, model, (tied_to ? tied_to : base)->parts[0], RS_LORA_A, arena, err));
+    size_t shared = adapter == RS_LORA_A ? rs_map_get(&model->by_name, name) : RS_NONE;
+    for (int i = 0; i < base->part_count; i++) {
+        const rs_shape *layer = &model->params.items[base->parts[i]].shape;
+        rs_shape shape = {0};
+        size_t index = shared;
+        if (!rs_shape_push(&shape, adapter == RS_LORA_A ? rank : layer->dims[0]) ||
+            !rs_shape_push(&shape, adapter == RS_LORA_A ? layer->dims[1] : rank) || rank == 0)
+            return rs_fail(err, RS_ECORRUPT, "an adapter cannot have rank %" PRIu64, rank);
+        RS_TRY(param_name(&name, model, base->parts[i], adapter, arena, err));
+        if (name[0] == '\0' || rs_map_get(&model->by_name, name) != RS_NONE)
+            continue;
+        RS_TRY(shared != RS_NONE ? rs_model_alias(model, shared, name, arena, err)
+                                 : rs_model_add(&index, model, name, &shape, arena, err));
+        shared = adapter == RS_LORA_A ? index : RS_NONE;
+    }
+    return RS_OK;
+}
+
+static rs_status find_param(const rs_param **out, const rs_model *model, size_t base,
+                            rs_adapter adapter, rs_arena *arena, rs_error *err) {
+    const char *name;
+    RS_TRY(param_name(&name, model, base, adapter, arena, err));
+    size_t index = rs_map_get(&model->by_name, name);
+    *out = index == RS_NONE || model->params.items[index].is_opaque ? NULL
+                                                                    : &model->params.items[index];
+    return RS_OK;
+}
+
+rs_status rs_adapters_check_pairs(const rs_model *model, rs_arena *arena, rs_error *err) {
+    for (size_t base = 0; base < model->params.count; base++) {
+        const rs_param *a;
+        const rs_param *b;
+        RS_TRY(find_param(&a, model, base, RS_LORA_A, arena, err));
+        RS_TRY(find_param(&b, model, base, RS_LORA_B, arena, err));
+        if (a && b ? a->shape.dims[0] != b->shape.dims[1] : a || b)
+            return rs_fail(err, RS_ECORRUPT,
+                           "the adapter of '%s' is not an A and a B of one rank; only plain LoRA "
+                           "is supported",
+                           model->params.items[base].name);
+    }
+    return RS_OK;
+}
+
+/* ---- Recipes. B is cut and fused as its layer's rows are, and A as its columns are. ---- */
+
+rs_status rs_adapter_recipe(rs_recipe *out, const rs_recipe *base, rs_adapter adapter,
+                            const rs_model *model, const rs_layout *layout, rs_arena *arena,
+                            rs_error *err) {
+    const json_object *rule = rule_for(model, layout);
+    bool is_a = adapter == RS_LORA_A;
+    *out = *base;
+    out->name = NULL;
+    out->kind = NULL;
+    if (!stored_suffix(rule, adapter) || !rs_ends_with(base->name, WEIGHT))
+        return RS_OK;
+    for (int i = 0; i < base->part_count; i++) {
+        const rs_param *param;
+        RS_TRY(find_param(&param, model, base->parts[i], adapter, arena, err));
+        if (!param || (is_a && i > 0 && param != &model->params.items[out->parts[0]]))
+            return RS_OK;
+        out->parts[i] = param - model->params.items;
+    }
+    if (base->expert >= 0 && layout->topology.ep > 1)
+        return rs_fail(err, RS_EUNSUPPORTED, "adapters of experts need ep 1");
+    out->adapter = adapter;
+    out->part_count = is_a ? 1 : base->part_count;
+    out->groups = is_a ? 1 : base->groups;
+    out->split = base->split == (is_a ? 1 : 0) ? base->split : -1;
+    out->is_transposed = rs_json_is_true(rs_json_get(rule, "transposed"));
+    RS_TRY(
+        replace_suffix(&out->name, base->name, WEIGHT, stored_suffix(rule, adapter), arena, err));
+    /* A framework's separate layers each have an A of their own, so only we keep the tie. */
+    out->is_tied = rs_same(layout->dialect, RS_LOGICAL) &&
+                   !rs_same(out->name, model->params.items[out->parts[0]].name);
+    return RS_OK;
+}
+
+rs_status rs_adapters_check_held(const size_t *holders, const rs_model *model,
+                                 const rs_layout *layout, rs_error *err) {
+    RS_EACH (param, model->params) {
+        size_t count = holders[param - model->params.items];
+        if (!rs_adapter_named(param->name) || param->is_opaque || param->is_dropped)
+            continue;
+        if (count == 0 && !rule_for(model, layout))
+            return rs_fail(err, RS_EUNSUPPORTED, "dialect \"%s\" has no place for the adapter '%s'",
+                           layout->dialect, param->name);
+        if (count == 0)
+            return rs_fail(err, RS_EUNSUPPORTED,
+                           "'%s' adapts one layer, and a fused layer has a single A for all of "
+                           "its parts; keep the source's --fuse",
+                           param->name);
+        if (count > 1 && rs_param_is_trained(param) && !rs_same(layout->dialect, RS_LOGICAL))
+            return rs_fail(err, RS_EUNSUPPORTED,
+                           "'%s' is shared by the parts of a fused layer, and its optimizer state "
+                           "cannot be divided among them; keep the source's --fuse, or give "
+                           "--weights-only to copy it to each",
+                           param->name);
+    }
+    return RS_OK;
+}

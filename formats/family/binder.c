@@ -1,0 +1,555 @@
+#include "family/binder.h"
+
+#include "family/adapters.h"
+#include "family/model_class.h"
+#include "tensor/origin.h"
+#include "family/wrappers.h"
+
+#include <stdlib.h>
+
+#define USUAL_VOCABULARY_MULTIPLE 128
+
+typedef struct binder {
+    rs_catalog *catalog;
+    rs_sightings *sightings; /* the reader's, under names without wrappers */
+    rs_names stored_names;   /* theirs as the reader gave them */
+    rs_names plain_names;
+    rs_recipes recipes; /* empty without a family */
+    size_t dropped;
+    rs_indices items; /* for each view, its place in the pipeline, or RS_NONE */
+    rs_error *err;
+} binder;
+
+/* ---- Choosing a dialect. ---- */
+
+typedef struct fit {
+    size_t names;          /* sightings that have a rule */
+    size_t shapes;         /* those whose shape is right too */
+    const char *unmatched; /* the first sighting without a rule */
+    const char *unseen;    /* the first parameter whose recipe has no sighting */
+    bool lacks_head;       /* that is the head over the vocabulary */
+} fit;
+
+static const rs_recipe *find_recipe(const rs_recipes *recipes, const rs_topology *topology,
+                                    const rs_sighting *seen) {
+    size_t index = rs_map_get(&recipes->by_name, seen->name);
+    if (index >= recipes->list.count)
+        return NULL;
+    const rs_recipe *recipe = &recipes->list.items[index];
+    int experts_each = recipes->experts / topology->ep;
+    bool is_local = recipe->expert >= 0 && recipe->expert < experts_each;
+    return is_local ? recipe + (size_t)seen->cell.ep * experts_each * recipe->per_expert : recipe;
+}
+
+/* The recipe of the layer that a sighting is an adapter of, or NULL. */
+static rs_status find_adapted(const rs_recipe **out, rs_adapter_name *parsed, const binder *b,
+                              const rs_recipes *recipes, const rs_layout *layout, const char *name,
+                              rs_arena *arena) {
+    RS_TRY(rs_adapter_parse(parsed, name, &b->catalog->model, layout, arena, b->err));
+    size_t index = parsed->adapter ? rs_map_get(&recipes->by_name, parsed->base) : RS_NONE;
+    bool is_linear =
+        index != RS_NONE && rs_recipe_is_linear(&recipes->list.items[index], &b->catalog->model);
+    *out = is_linear ? &recipes->list.items[index] : NULL;
+    return RS_OK;
+}
+
+static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout, rs_arena *arena) {
+    const rs_model *model = &b->catalog->model;
+    rs_recipes recipes;
+    RS_TRY(rs_recipes_make(&recipes, model, layout, arena, b->err));
+    bool *is_seen;
+    RS_NEW(is_seen, recipes.list.count, arena, b->err);
+    *out = (fit){0};
+    RS_EACH (seen, *b->sightings) {
+        const rs_recipe *recipe = find_recipe(&recipes, &layout->topology, seen);
+        const rs_recipe *adapted = NULL;
+        rs_adapter_name parsed;
+        if (!recipe)
+            RS_TRY(find_adapted(&adapted, &parsed, b, &recipes, layout, seen->name, arena));
+        out->names += adapted != NULL;
+        if (!recipe && !adapted && !out->unmatched &&
+            rs_map_get(&recipes.dropped, seen->name) == RS_NONE)
+            out->unmatched = seen->name;
+        if (!recipe || is_seen[recipe - recipes.list.items])
+            continue;
+        is_seen[recipe - recipes.list.items] = true;
+        rs_view view;
+        rs_error ignored;
+        rs_status status = rs_recipe_view(&view, recipe, model, seen->cell.tp, layout->topology.tp,
+                                          0, arena, &ignored);
+        if (status == RS_ENOMEM)
+            return rs_out_of_memory(b->err);
+        out->names++;
+        out->shapes += status == RS_OK && rs_shape_equal(&view.shape, &seen->shape);
+    }
+    RS_EACH (recipe, recipes.list) {
+        if (is_seen[recipe - recipes.list.items] || recipe->is_tied || out->unseen)
+            continue;
+        out->unseen = model->params.items[recipe->parts[0]].name;
+        out->lacks_head = recipe->is_vocabulary && recipe->item > recipes.layers;
+    }
+    return RS_OK;
+}
+
+static rs_status try_dialect(fit *best, binder *b, const char *dialect) {
+    rs_layout *layout = &b->catalog->layout;
+    rs_variant expected = layout->variant; /* tried first, so it stands if nothing tells */
+    for (int changes = 0; changes < 4; changes++) {
+        rs_layout candidate = *layout;
+        candidate.dialect = dialect;
+        candidate.variant.fuse_qkv = expected.fuse_qkv != (bool)(changes & 1);
+        candidate.variant.fuse_ffn = expected.fuse_ffn != (bool)(changes & 2);
+        fit found;
+        RS_TRY_IN_SCRATCH(scratch, measure_fit(&found, b, &candidate, &scratch));
+        if (found.names > best->names ||
+            (found.names == best->names && found.shapes > best->shapes)) {
+            *best = found;
+            *layout = candidate;
+        }
+    }
+    return RS_OK;
+}
+
+/* Says why the rules cannot describe the stored tensors, or gives NULL. Tensors that are only
+ * missing are left for the check of coverage to find. */
+static rs_status find_misfit(const char **out, const binder *b, const fit *best) {
+    const rs_model *model = &b->catalog->model;
+    rs_arena *arena = b->catalog->arena;
+    const char *family = model->family->name;
+    const char *first = b->sightings->count > 0 ? b->sightings->items[0].name : "";
+    *out = NULL;
+    RS_EACH (seen, *b->sightings)
+        if (best->unmatched && rs_is_quantisation_name(seen->name) &&
+            rs_map_get(&model->by_name, seen->name) == RS_NONE)
+            return rs_arena_printf(out, arena, b->err, "'%s' shows that the model is quantised",
+                                   seen->name);
+    if (best->unmatched && rs_config_quantisation(model->config) && !best->unseen)
+        return rs_arena_printf(out, arena, b->err, "the model is quantised, and has '%s'",
+                               best->unmatched);
+    if (best->names == 0)
+        return rs_arena_printf(out, arena, b->err, "family %s has no tensor named like '%s'",
+                               family, first);
+    if (best->unseen && best->unmatched)
+        return rs_arena_printf(out, arena, b->err,
+                               "family %s has no '%s', and the checkpoint has no '%s'", family,
+                               best->unmatched, best->unseen);
+    if (best->lacks_head && rs_config_lacks_language_head(model->config))
+        return rs_arena_printf(out, arena, b->err, "%s lacks the '%s' of family %s",
+                               rs_config_class(model->config), best->unseen, family);
+    return RS_OK;
+}
+
+static void forget_family(rs_catalog *catalog) {
+    catalog->model.family = NULL;
+    catalog->model.params.count = 0;
+    catalog->model.by_name = (rs_map){0};
+    catalog->layout.dialect = NULL;
+}
+
+/* A matrix without its partner is no plain LoRA, and stays opaque. */
+static rs_status add_adapter(bool *is_new, binder *b, const rs_sighting *seen,
+                             const rs_map *unruled) {
+    rs_catalog *catalog = b->catalog;
+    const rs_recipe *base;
+    const rs_recipe *tied_to = NULL;
+    rs_adapter_name parsed;
+    if (seen->same_as)
+        RS_TRY(find_adapted(&tied_to, &parsed, b, &b->recipes, &catalog->layout, seen->same_as,
+                            catalog->arena));
+    RS_TRY(
+        find_adapted(&base, &parsed, b, &b->recipes, &catalog->layout, seen->name, catalog->arena));
+    if (!base || (seen->shape.ndim != 2 && !tied_to) ||
+        rs_map_get(unruled, parsed.partner) == RS_NONE)
+        return RS_OK;
+    uint64_t rank =
+        tied_to ? 1 : seen->shape.dims[(parsed.adapter == RS_LORA_B) != parsed.is_transposed];
+    *is_new = true;
+    if (rs_adapter_add_params(&catalog->model, base, parsed.adapter, rank, tied_to, catalog->arena,
+                              b->err) != RS_OK)
+        return rs_wrap(b->err, "%s: '%s'", seen->path, seen->name);
+    return RS_OK;
+}
+
+/* Adapters become parameters first, and then get recipes. */
+static rs_status make_recipes(binder *b) {
+    rs_catalog *catalog = b->catalog;
+    rs_map unruled = {0};
+    bool has_new = false;
+    RS_TRY(rs_recipes_make(&b->recipes, &catalog->model, &catalog->layout, catalog->arena, b->err));
+    RS_EACH (seen, *b->sightings)
+        if (rs_map_get(&b->recipes.by_name, seen->name) == RS_NONE)
+            RS_TRY(rs_map_put(&unruled, seen->name, 0, catalog->arena, b->err));
+    RS_EACH (seen, *b->sightings)
+        if (rs_map_get(&unruled, seen->name) != RS_NONE)
+            RS_TRY(add_adapter(&has_new, b, seen, &unruled));
+    if (!has_new)
+        return RS_OK;
+    if (rs_adapters_check_pairs(&catalog->model, catalog->arena, b->err) != RS_OK)
+        return rs_wrap(b->err, "%s", catalog->path);
+    return rs_recipes_make(&b->recipes, &catalog->model, &catalog->layout, catalog->arena, b->err);
+}
+
+static rs_status choose_dialect(binder *b, const char *framework, bool is_first_binding) {
+    rs_model *model = &b->catalog->model;
+    rs_layout *layout = &b->catalog->layout;
+    fit best = {0};
+    if (layout->dialect)
+        RS_TRY(try_dialect(&best, b, layout->dialect));
+    if (!framework || rs_same(framework, RS_LOGICAL))
+        RS_TRY(try_dialect(&best, b, RS_LOGICAL));
+    RS_JSON_EACH (dialect, rs_json_get(model->family->rules, "dialects"))
+        if (!framework || rs_same(framework, rs_family_framework(model->family, dialect.key)))
+            RS_TRY(try_dialect(&best, b, dialect.key));
+    if (is_first_binding)
+        RS_TRY(find_misfit(&model->misfit, b, &best));
+    if (model->misfit) {
+        forget_family(b->catalog);
+        return RS_OK;
+    }
+    layout->framework = rs_family_framework(model->family, layout->dialect);
+    return make_recipes(b);
+}
+
+/* Each expert rank has its own run of experts, and all ranks number them in the same way. */
+static rs_status find_expert_numbering(binder *b) {
+    rs_layout *layout = &b->catalog->layout;
+    const rs_sighting *witness = NULL;
+    RS_EACH (seen, *b->sightings) {
+        const rs_recipe *recipe = find_recipe(&b->recipes, &layout->topology, seen);
+        if (!recipe || recipe->expert < 0)
+            continue;
+        bool is_local = !rs_same(recipe->name, seen->name);
+        bool tells = seen->cell.ep > 0 && !seen->has_borrowed_name;
+        if ((int64_t)recipe->expert * layout->topology.ep / b->recipes.experts != seen->cell.ep ||
+            (tells && witness && is_local != layout->variant.local_experts))
+            return rs_fail(b->err, RS_ECORRUPT,
+                           "%s holds '%s', which does not fit its place among the %d expert ranks; "
+                           "a file is misnamed, or is from another checkpoint",
+                           seen->path, seen->name, layout->topology.ep);
+        witness = tells ? seen : witness;
+        layout->variant.local_experts = tells ? is_local : layout->variant.local_experts;
+    }
+    return RS_OK;
+}
+
+/* ---- Vocabularies. ---- */
+
+/* The size of a vocabulary over all ranks if the sighting shows spare rows, or else 0. */
+static uint64_t padded_rows(const rs_recipe *recipe, const rs_sighting *seen, uint64_t rows,
+                            int tp) {
+    if (!recipe->is_vocabulary || !seen->has_shape || seen->shape.ndim <= recipe->is_transposed)
+        return 0;
+    uint64_t local = seen->shape.dims[recipe->is_transposed];
+    bool is_plausible = tp == 1 || (recipe->split == 0 && local < rows);
+    return is_plausible && local * tp > rows ? local * tp : 0;
+}
+
+/* Whether rows beyond the config's `words` are padding. Only Megatron always pads. PaddleNLP's
+ * scripts round up to 128, and a module of transformers has only rows that it trains. */
+static bool is_padding(const binder *b, const rs_recipe *recipe, uint64_t words, uint64_t rows) {
+    const rs_layout *layout = &b->catalog->layout;
+    uint64_t tp = layout->topology.tp;
+    if (rs_same(layout->framework, "megatron"))
+        return true;
+    if (!rs_same(layout->framework, "paddle"))
+        return false;
+    return (recipe->indivisible == RS_PAD && rows == rs_round_up(words, tp)) ||
+           rows == rs_round_up(words, USUAL_VOCABULARY_MULTIPLE) ||
+           rows == rs_round_up(words, USUAL_VOCABULARY_MULTIPLE * tp);
+}
+
+/* Tokens were added to a model whose vocabulary has more rows than its config says. Where reshard
+ * has padded one, it has recorded the true number. */
+static rs_status grow_vocabulary(binder *b) {
+    rs_catalog *catalog = b->catalog;
+    rs_model *model = &catalog->model;
+    int64_t configured = 0;
+    int64_t recorded = 0;
+    uint64_t grown = 0;
+    rs_json_integer(&recorded, rs_json_get(model->origin, RS_ORIGIN_WORDS));
+    rs_json_integer(&configured, rs_json_get(model->config, "vocab_size"));
+    RS_EACH (seen, *b->sightings) {
+        const rs_recipe *recipe = find_recipe(&b->recipes, &catalog->layout.topology, seen);
+        uint64_t words = recipe ? rs_shape_rows(&model->params.items[recipe->parts[0]].shape) : 0;
+        uint64_t rows = recipe ? padded_rows(recipe, seen, words, catalog->layout.topology.tp) : 0;
+        if (recorded > 0)
+            rows = rs_min(rows, (uint64_t)recorded);
+        if (rows <= words || (recorded <= 0 && is_padding(b, recipe, words, rows)))
+            continue;
+        if (words == (uint64_t)configured)
+            grown = rs_max(grown, rows);
+        else if (!rs_same(catalog->layout.framework, "paddle"))
+            return rs_fail(b->err, RS_EUSAGE,
+                           "%s: '%s' has %" PRIu64 " trained rows, but the config gives %" PRIu64
+                           "; give a --config with the grown vocabulary",
+                           seen->path, seen->name, rows, words);
+    }
+    if (grown == 0)
+        return RS_OK;
+    RS_TRY(rs_json_replace(&model->config, "vocab_size", json_object_new_int64((int64_t)grown),
+                           catalog->arena, b->err));
+    model->params.count = 0;
+    model->by_name = (rs_map){0};
+    RS_TRY(rs_family_add_params(model, catalog->arena, b->err));
+    RS_TRY(make_recipes(b));
+    return rs_note(catalog, b->err,
+                   "vocab_size is %" PRIu64 ", as the tensors have it, not the config's %" PRId64,
+                   grown, configured);
+}
+
+/* ---- Views. ---- */
+
+static rs_status bind_recipe(rs_view *view, binder *b, const rs_recipe *recipe,
+                             const rs_sighting *seen) {
+    rs_catalog *catalog = b->catalog;
+    int tp = catalog->layout.topology.tp;
+    rs_param *param = &catalog->model.params.items[recipe->parts[0]];
+    uint64_t padded = padded_rows(recipe, seen, rs_shape_rows(&param->shape), tp);
+    param->is_vocabulary = recipe->is_vocabulary;
+    if (padded > rs_param_held_rows(param))
+        param->spare_rows = padded - rs_shape_rows(&param->shape);
+    if (rs_recipe_view(view, recipe, &catalog->model, seen->cell.tp, tp, padded, catalog->arena,
+                       b->err) != RS_OK)
+        return rs_wrap(b->err, "%s does not agree with the model's config", seen->path);
+    if (seen->has_shape && !rs_shape_equal(&seen->shape, &view->shape))
+        return rs_fail(b->err, RS_ECORRUPT,
+                       "%s: '%s' has shape %s, but the model's config gives %s at tp %d; the file "
+                       "is from another model or topology, or the config is wrong",
+                       seen->path, seen->name, rs_shape_label(&seen->shape).text,
+                       rs_shape_label(&view->shape).text, tp);
+    return RS_OK;
+}
+
+static const rs_view *find_in_cell(const binder *b, const rs_sighting *seen, rs_cell place,
+                                   const char *name) {
+    const rs_layout *layout = &b->catalog->layout;
+    int cell = rs_cell_index(&layout->topology, place);
+    for (const rs_sighting *other = b->sightings->items; other < seen; other++)
+        if (rs_cell_index(&layout->topology, other->cell) == cell && other->view != RS_NONE &&
+            rs_same(other->name, name))
+            return &layout->views.items[other->view];
+    return NULL;
+}
+
+/* Without rules, nothing says how the cells' tensors relate, so each is a parameter of its own. */
+static rs_status opaque_name(const char **out, binder *b, const rs_sighting *seen) {
+    rs_catalog *catalog = b->catalog;
+    const rs_topology *topology = &catalog->layout.topology;
+    rs_text name = {.arena = catalog->arena};
+    rs_text_printf(&name, "%s", seen->name);
+    if (topology->tp > 1)
+        rs_text_printf(&name, "@tp%02d", seen->cell.tp);
+    if (topology->ep > 1)
+        rs_text_printf(&name, "@ep%02d", seen->cell.ep);
+    if (rs_map_get(&catalog->model.by_name, rs_text_string(&name)) != RS_NONE)
+        rs_text_printf(&name, "@pp%02d", seen->cell.pp);
+    *out = rs_text_string(&name);
+    return rs_text_check(&name, b->err);
+}
+
+static rs_status bind_opaque(rs_view *view, binder *b, const rs_sighting *seen,
+                             const rs_view *original) {
+    rs_model *model = &b->catalog->model;
+    const char *name;
+    rs_cell first = {seen->cell.tp, seen->cell.pp, 0};
+    const rs_view *dense = seen->is_replica ? find_in_cell(b, seen, first, seen->name) : NULL;
+    if (dense) {
+        *view = *dense;
+        return RS_OK;
+    }
+    RS_TRY(opaque_name(&name, b, seen));
+    if (original) {
+        *view = *original;
+        view->static_name = NULL;
+        return rs_model_alias(model, view->blocks.items[0].param, name, b->catalog->arena, b->err);
+    }
+    if (!seen->has_shape)
+        return rs_fail(b->err, RS_EUSAGE,
+                       "%s records no shape for '%s', and no rule gives one; give the model's "
+                       "--config, and --rules if it is not of a built-in family",
+                       seen->path, seen->name);
+    size_t param;
+    RS_TRY(rs_model_add(&param, model, name, &seen->shape, b->catalog->arena, b->err));
+    model->params.items[param].is_opaque = true;
+    return rs_view_whole(view, name, model, param, b->catalog->arena, b->err);
+}
+
+static rs_status bind_one(binder *b, rs_sighting *seen) {
+    rs_catalog *catalog = b->catalog;
+    seen->view = RS_NONE;
+    if (rs_map_get(&b->recipes.dropped, seen->name) != RS_NONE)
+        return b->dropped++ ? RS_OK
+                            : rs_note(catalog, b->err,
+                                      "dropped '%s' and its like in other layers: the model "
+                                      "rebuilds these buffers",
+                                      seen->name);
+    const rs_recipe *recipe = find_recipe(&b->recipes, &catalog->layout.topology, seen);
+    const rs_view *original =
+        seen->same_as ? find_in_cell(b, seen, seen->cell, seen->same_as) : NULL;
+    rs_view view;
+    RS_TRY(recipe ? bind_recipe(&view, b, recipe, seen) : bind_opaque(&view, b, seen, original));
+    if (original && original->blocks.items[0].param != view.blocks.items[0].param)
+        return rs_fail(b->err, RS_ECORRUPT,
+                       "%s: '%s' is tied to '%s', but the model's config says that it is not",
+                       seen->path, seen->name, seen->same_as);
+    if (!recipe || !seen->has_borrowed_name || catalog->layout.variant.local_experts)
+        RS_TRY(rs_arena_printf(&view.name, catalog->arena, b->err, "%s",
+                               b->stored_names.items[seen - b->sightings->items]));
+    view.cell = seen->cell;
+    view.is_alias = original != NULL;
+    view.is_split |= !recipe && seen->is_split;
+    seen->view = catalog->layout.views.count;
+    RS_PUSH(catalog->layout.views, view, catalog->arena, b->err);
+    RS_PUSH(b->items, recipe ? recipe->item : RS_NONE, catalog->arena, b->err);
+    return RS_OK;
+}
+
+/* ---- The pipeline's chunks, which no file records: they follow from each layer's stage. ---- */
+
+/* Without rules, a layer's number is taken to be the first number in a name. */
+static size_t guess_item(const char *name) {
+    for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.')) {
+        char *end;
+        unsigned long layer = strtoul(dot + 1, &end, 10);
+        if (end > dot + 1 && *end == '.' && layer < RS_MAX_DEGREE)
+            return layer + 1;
+    }
+    return RS_NONE;
+}
+
+static rs_status count_stage_layers(binder *b, const rs_view *views, size_t layers) {
+    rs_topology *topology = &b->catalog->layout.topology;
+    rs_arena *arena = b->catalog->arena;
+    int *stage_of;
+    RS_NEW(stage_of, layers + 1, arena, b->err);
+    for (size_t i = 0; i < b->items.count; i++)
+        if (b->items.items[i] <= layers)
+            stage_of[b->items.items[i]] = views[i].cell.pp + 1;
+    rs_indices counts = {0};
+    RS_PUSH(counts, 0, arena, b->err);
+    for (size_t item = 1; item <= layers; item++) {
+        while (stage_of[item] && (int)((counts.count - 1) % topology->pp) != stage_of[item] - 1)
+            RS_PUSH(counts, 0, arena, b->err);
+        counts.items[counts.count - 1]++;
+    }
+    while (counts.count % topology->pp != 0)
+        RS_PUSH(counts, 0, arena, b->err);
+    topology->vpp = (int)(counts.count / topology->pp);
+    rs_topology usual = *topology;
+    topology->stage_layers = counts;
+    bool is_usual = topology->vpp == 1 || layers % counts.count == 0;
+    for (size_t item = 1; item <= layers && is_usual; item++)
+        is_usual =
+            rs_chunk_of_item(&usual, layers, item) == rs_chunk_of_item(topology, layers, item);
+    if (is_usual)
+        *topology = usual;
+    return RS_OK;
+}
+
+static rs_status find_chunks(binder *b) {
+    rs_layout *layout = &b->catalog->layout;
+    rs_view *views = layout->views.items + layout->views.count - b->items.count;
+    size_t layers = b->recipes.layers;
+    for (size_t i = 0; i < b->items.count && !b->catalog->model.family; i++) {
+        b->items.items[i] = guess_item(views[i].name);
+        layers = b->items.items[i] == RS_NONE ? layers : rs_max(layers, b->items.items[i]);
+    }
+    RS_TRY(count_stage_layers(b, views, layers));
+    const rs_topology *topology = &layout->topology;
+    for (size_t i = 0; i < b->items.count; i++) {
+        size_t item = b->items.items[i];
+        int stage = views[i].cell.pp;
+        /* Outside the layers, the last stage has the head and the others have the embedding. */
+        views[i].chunk = stage == topology->pp - 1 ? topology->pp * topology->vpp - 1 : stage;
+        if (item >= 1 && item <= layers)
+            views[i].chunk = rs_chunk_of_item(topology, layers, item);
+    }
+    return rs_topology_check(topology, b->err);
+}
+
+/* ---- Names, and the whole. ---- */
+
+/* Only PyTorch's modules have wrappers, and a one-file checkpoint may be of any framework. Without
+ * a config, names stay as the job knows them: for DCP that is as get_state_dict gives them. */
+static rs_status unwrap(binder *b, const char *framework, rs_arena *scratch) {
+    rs_catalog *catalog = b->catalog;
+    rs_map by_stored = {0};
+    RS_EACH (seen, *b->sightings) {
+        RS_TRY(rs_map_put(&by_stored, seen->name, b->stored_names.count, scratch, b->err));
+        RS_PUSH(b->stored_names, seen->name, scratch, b->err);
+        RS_PUSH(b->plain_names, seen->name, scratch, b->err);
+    }
+    if (framework && !rs_same(framework, "hf"))
+        return RS_OK;
+    bool is_exported = rs_same(catalog->format, "hf") || rs_origin_is_export(&catalog->model);
+    if (catalog->model.config)
+        RS_TRY(rs_unwrap(&b->plain_names, &catalog->model, is_exported, scratch, b->err));
+    else if (rs_same(catalog->format, "dcp"))
+        RS_TRY(rs_unwrap_runtime(&b->plain_names, scratch, b->err));
+    RS_EACH (seen, *b->sightings) {
+        size_t original = seen->same_as ? rs_map_get(&by_stored, seen->same_as) : RS_NONE;
+        seen->name = b->plain_names.items[seen - b->sightings->items];
+        if (original != RS_NONE)
+            seen->same_as = b->plain_names.items[original];
+    }
+    return RS_OK;
+}
+
+/* The origin that a description gives stands, unless a module's own names are at hand. */
+static rs_status record_origin(binder *b, const char *framework) {
+    rs_catalog *catalog = b->catalog;
+    rs_model *model = &catalog->model;
+    bool has_news = false;
+    if (rs_origin_string(model, RS_ORIGIN_FORMAT) && !rs_same(framework, "hf"))
+        return RS_OK;
+    RS_EACH (param, model->params)
+        has_news |= param->is_opaque;
+    for (size_t i = 0; i < b->stored_names.count; i++)
+        has_news |= !rs_same(b->stored_names.items[i], b->plain_names.items[i]);
+    model->origin = NULL;
+    return has_news ? rs_origin_record(model, catalog->format, catalog->layout.framework,
+                                       &b->plain_names, &b->stored_names, catalog->arena, b->err)
+                    : RS_OK;
+}
+
+static rs_status note_no_family(rs_catalog *catalog, rs_error *err) {
+    static const char outcome[] = "so tensors are taken as they are stored";
+    const char *type = rs_json_string(rs_json_get(catalog->model.config, "model_type"));
+    if (catalog->model.misfit)
+        return rs_note(catalog, err, "%s, %s", catalog->model.misfit, outcome);
+    if (!type)
+        return rs_note(catalog, err, "no config gives a model_type, %s", outcome);
+    return rs_note(catalog, err, "model_type \"%s\" is of no built-in family, %s", type, outcome);
+}
+
+static rs_status bind_all(rs_catalog *catalog, const char *framework, rs_sightings *stored,
+                          rs_arena *scratch, rs_error *err) {
+    rs_model *model = &catalog->model;
+    rs_sightings sightings = {0};
+    binder b = {.catalog = catalog, .sightings = &sightings, .err = err};
+    bool is_first_binding = model->params.count == 0;
+    RS_EACH (seen, *stored)
+        RS_PUSH(sightings, *seen, scratch, err);
+    catalog->layout.framework = framework ? framework : RS_LOGICAL;
+    if (model->family && is_first_binding)
+        RS_TRY(rs_family_add_params(model, catalog->arena, err));
+    RS_TRY(unwrap(&b, framework, scratch));
+    if (model->family)
+        RS_TRY(choose_dialect(&b, framework, is_first_binding));
+    if (is_first_binding)
+        RS_TRY(model->family ? grow_vocabulary(&b) : note_no_family(catalog, err));
+    if (catalog->layout.topology.ep > 1)
+        RS_TRY(find_expert_numbering(&b));
+    RS_EACH (seen, sightings) {
+        RS_TRY(bind_one(&b, seen));
+        stored->items[seen - sightings.items].view = seen->view;
+    }
+    RS_TRY(record_origin(&b, framework));
+    return catalog->layout.topology.pp > 1 && b.items.count > 0 ? find_chunks(&b) : RS_OK;
+}
+
+rs_status rs_bind(rs_catalog *catalog, const char *framework, rs_sightings *sightings,
+                  rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, bind_all(catalog, framework, sightings, &scratch, err));
+    return RS_OK;
+}

@@ -1,0 +1,13 @@
+/* The files of families/, which the build embeds. */
+#ifndef RS_FAMILY_BUILTIN_H
+#define RS_FAMILY_BUILTIN_H
+
+typedef struct rs_builtin_family {
+    const char *name; /* the file's, without ".json" */
+    const char *text;
+} rs_builtin_family;
+
+/* Ends with a NULL name. */
+extern const rs_builtin_family rs_builtin_families[];
+
+#endif

@@ -1,0 +1,253 @@
+/* Loading rules: finding them, resolving "extends", and catching mistyped fields. */
+#include "family/family.h"
+
+#include "builtin.h"
+
+#define DEEPEST_INHERITANCE 8
+#define ROOT_FAMILY "common"
+
+static const char *const family_fields[] = {"name",       "extends",  "model_types", "define",
+                                            "parameters", "dialects", "adapters",    NULL};
+static const char *const parameter_fields[] = {
+    "name",       "shape", "stage", "when",    "split", "units", "indivisible",
+    "vocabulary", "bias",  "tied",  "tied_to", "fp32",  "after", NULL};
+static const char *const dialect_fields[] = {
+    "framework", "extends", "define",  "rename",      "drop",        "refuse", "warn",
+    "config",    "tensors", "formats", "saved_as_hf", "conventions", NULL};
+static const char *const tensor_fields[] = {"name", "holds", "groups", "transposed",
+                                            "kind", "when",  "after",  NULL};
+
+static const char *const adapter_fields[] = {"a", "b", "transposed", NULL};
+static const char *const caveat_fields[] = {"when", "why", "silent", NULL};
+
+static rs_status check_fields(const json_object *rule, const char *const *known, rs_error *err) {
+    if (!json_object_is_type(rule, json_type_object))
+        return rs_fail(err, RS_EUSAGE, "it is not a JSON object");
+    RS_JSON_EACH (member, rule) {
+        const char *const *field = known;
+        while (*field && !rs_same(*field, member.key))
+            field++;
+        if (*field || rs_same(member.key, "comment"))
+            continue;
+        rs_error_set(err, RS_EUSAGE, "\"%s\" is not a field; these are:", member.key);
+        for (field = known; *field; field++)
+            rs_error_append(err, " %s", *field);
+        return RS_EUSAGE;
+    }
+    return RS_OK;
+}
+
+static rs_status check_each(const json_object *rules, const char *const *known, rs_error *err) {
+    RS_JSON_EACH (rule, rules)
+        if (check_fields(rule.value, known, err) != RS_OK)
+            return rs_wrap(err, "\"%s\"", rule.key);
+    return RS_OK;
+}
+
+static rs_status check_family(const json_object *rules, rs_error *err) {
+    RS_TRY(check_fields(rules, family_fields, err));
+    if (!rs_json_first(rs_json_get(rules, "parameters")).key)
+        return rs_fail(err, RS_EUSAGE, "it has no \"parameters\", and \"extends\" no family");
+    RS_TRY(check_each(rs_json_get(rules, "parameters"), parameter_fields, err));
+    RS_TRY(check_each(rs_json_get(rules, "dialects"), dialect_fields, err));
+    RS_TRY(check_each(rs_json_get(rules, "adapters"), adapter_fields, err));
+    RS_JSON_EACH (dialect, rs_json_get(rules, "dialects")) {
+        RS_TRY(check_each(rs_json_get(dialect.value, "tensors"), tensor_fields, err));
+        RS_TRY(check_each(rs_json_get(dialect.value, "refuse"), caveat_fields, err));
+        RS_TRY(check_each(rs_json_get(dialect.value, "warn"), caveat_fields, err));
+        if (!rs_json_string(rs_json_get(dialect.value, "framework")))
+            return rs_fail(err, RS_EUSAGE, "dialect \"%s\" has no \"framework\"", dialect.key);
+    }
+    return RS_OK;
+}
+
+/* Lays `changes` over `base`: objects merge, null removes, and anything else replaces. */
+static rs_status merge(json_object *base, const json_object *changes, rs_error *err) {
+    RS_JSON_EACH (change, changes) {
+        json_object *old = rs_json_get(base, change.key);
+        json_object *copy = NULL;
+        if (!change.value) {
+            json_object_object_del(base, change.key);
+        } else if (json_object_is_type(old, json_type_object) &&
+                   json_object_is_type(change.value, json_type_object)) {
+            RS_TRY(merge(old, change.value, err));
+        } else if (json_object_deep_copy(change.value, &copy, NULL) != 0 ||
+                   json_object_object_add(base, change.key, copy) != 0) {
+            json_object_put(copy);
+            return rs_out_of_memory(err);
+        }
+    }
+    return RS_OK;
+}
+
+static rs_status parse_builtin(json_object **out, const rs_builtin_family *builtin, rs_arena *arena,
+                               rs_error *err) {
+    return rs_json_parse(out, builtin->text, strlen(builtin->text), arena, err);
+}
+
+static rs_status inherit_family(json_object **rules, int depth, rs_arena *arena, rs_error *err) {
+    const char *parent_name = rs_json_string(rs_json_get(*rules, "extends"));
+    parent_name = parent_name ? parent_name : ROOT_FAMILY;
+    const rs_builtin_family *builtin = rs_builtin_families;
+    while (builtin->name && !rs_same(builtin->name, parent_name))
+        builtin++;
+    if (!builtin->name || depth > DEEPEST_INHERITANCE) {
+        rs_error_set(err, RS_EUSAGE, "it extends \"%s\", but the families are:", parent_name);
+        for (builtin = rs_builtin_families; builtin->name; builtin++)
+            rs_error_append(err, " %s", builtin->name);
+        return RS_EUSAGE;
+    }
+    json_object *parent;
+    RS_TRY(parse_builtin(&parent, builtin, arena, err));
+    if (!rs_same(parent_name, ROOT_FAMILY))
+        RS_TRY(inherit_family(&parent, depth + 1, arena, err));
+    RS_TRY(merge(parent, *rules, err));
+    *rules = parent;
+    return RS_OK;
+}
+
+/* Replaces a dialect by its parent's rules with its own laid over them. */
+static rs_status inherit_dialect(json_object *dialects, const char *name, int depth,
+                                 rs_error *err) {
+    const json_object *own = rs_json_get(dialects, name);
+    const char *parent = rs_json_string(rs_json_get(own, "extends"));
+    if (!parent)
+        return RS_OK;
+    if (!json_object_is_type(rs_json_get(dialects, parent), json_type_object) ||
+        depth > DEEPEST_INHERITANCE)
+        return rs_fail(err, RS_EUSAGE, "dialect \"%s\" cannot extend \"%s\"", name, parent);
+    RS_TRY(inherit_dialect(dialects, parent, depth + 1, err));
+    json_object *merged = NULL;
+    if (json_object_deep_copy(rs_json_get(dialects, parent), &merged, NULL) != 0)
+        return rs_out_of_memory(err);
+    rs_status status = merge(merged, own, err);
+    json_object_object_del(merged, "extends");
+    if (status == RS_OK && json_object_object_add(dialects, name, merged) == 0)
+        return RS_OK;
+    json_object_put(merged);
+    return rs_out_of_memory(err);
+}
+
+static rs_status resolve(const rs_family **out, json_object *rules, const char *name,
+                         rs_arena *arena, rs_error *err) {
+    rs_family *family;
+    RS_NEW(family, 1, arena, err);
+    const char *own_name = rs_json_string(rs_json_get(rules, "name"));
+    family->name = own_name ? own_name : name;
+    family->rules = rules;
+    RS_TRY(inherit_family(&family->rules, 0, arena, err));
+    json_object *dialects = rs_json_get(family->rules, "dialects");
+    RS_JSON_EACH (dialect, dialects)
+        RS_TRY(inherit_dialect(dialects, dialect.key, 0, err));
+    *out = family;
+    return check_family(family->rules, err);
+}
+
+rs_status rs_family_find(const rs_family **out, const json_object *config, rs_arena *arena,
+                         rs_error *err) {
+    const char *model_type = rs_json_string(rs_json_get(config, "model_type"));
+    *out = NULL;
+    for (const rs_builtin_family *builtin = rs_builtin_families; builtin->name; builtin++) {
+        if (!model_type || !strstr(builtin->text, model_type))
+            continue;
+        json_object *rules;
+        RS_TRY(parse_builtin(&rules, builtin, arena, err));
+        const json_object *types = rs_json_get(rules, "model_types");
+        for (size_t i = 0; i < rs_json_length(types); i++)
+            if (rs_same(rs_json_string(rs_json_at(types, i)), model_type))
+                return resolve(out, rules, builtin->name, arena, err);
+    }
+    return RS_OK;
+}
+
+rs_status rs_family_load(const rs_family **out, rs_file *rules, rs_arena *arena, rs_error *err) {
+    json_object *json;
+    RS_TRY(rs_json_load(&json, rules, arena, err));
+    if (resolve(out, json, rules->path, arena, err) != RS_OK)
+        return rs_wrap(err, "%s", rules->path);
+    return RS_OK;
+}
+
+const json_object *rs_family_dialect(const rs_family *family, const char *dialect) {
+    return family && dialect ? rs_json_get(rs_json_get(family->rules, "dialects"), dialect) : NULL;
+}
+
+const char *rs_family_framework(const rs_family *family, const char *dialect) {
+    const json_object *rules = rs_family_dialect(family, dialect);
+    return rules ? rs_json_string(rs_json_get(rules, "framework")) : RS_LOGICAL;
+}
+
+bool rs_family_dialect_fits(const rs_family *family, const char *dialect, const char *framework,
+                            const char *format) {
+    const json_object *rules = rs_family_dialect(family, dialect);
+    const json_object *formats = rs_json_get(rules, "formats");
+    bool has_format = !format || !formats;
+    for (size_t i = 0; i < rs_json_length(formats); i++)
+        has_format |= rs_same(rs_json_string(rs_json_at(formats, i)), format);
+    return rules && has_format && rs_same(rs_family_framework(family, dialect), framework);
+}
+
+const char *rs_family_default_dialect(const rs_family *family, const char *framework,
+                                      const char *format) {
+    if (rs_same(framework, RS_LOGICAL))
+        return RS_LOGICAL;
+    RS_JSON_EACH (dialect, rs_json_get(family->rules, "dialects"))
+        if (rs_family_dialect_fits(family, dialect.key, framework, format))
+            return dialect.key;
+    return NULL;
+}
+
+rs_scope rs_family_scope(const rs_model *model, const rs_layout *layout, rs_arena *arena) {
+    const json_object *dialect = rs_family_dialect(model->family, layout->dialect);
+    return (rs_scope){
+        .config = model->config,
+        .definitions = {rs_json_get(dialect, "define"),
+                        rs_json_get(model->family->rules, "define")},
+        .topology = &layout->topology,
+        .variant = layout->variant,
+        .arena = arena,
+    };
+}
+
+/* The reason that a "refuse" or "warn" rule gives, or NULL if it does not apply. */
+static rs_status find_reason(const char **out, const rs_scope *scope, rs_json_member caveat,
+                             rs_error *err) {
+    const char *why = rs_json_string(rs_json_get(caveat.value, "why"));
+    bool applies;
+    RS_TRY(rs_evaluate_condition(&applies, scope, rs_json_get(caveat.value, "when"), err));
+    *out = NULL;
+    return applies ? rs_expand(out, scope, why ? why : caveat.key, err) : RS_OK;
+}
+
+rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layout, bool has_job,
+                                   rs_arena *arena, rs_error *err) {
+    const json_object *dialect = rs_family_dialect(model->family, layout->dialect);
+    rs_scope scope = rs_family_scope(model, layout, arena);
+    RS_JSON_EACH (refusal, rs_json_get(dialect, "refuse")) {
+        const char *why;
+        if (has_job && !rs_json_is_true(rs_json_get(refusal.value, "silent")))
+            continue;
+        RS_TRY(find_reason(&why, &scope, refusal, err));
+        if (why)
+            return rs_fail(
+                err, RS_EUNSUPPORTED,
+                "the model cannot be written for %s: %s. If your own model class supports "
+                "that, give --rules with {\"extends\": \"%s\", \"dialects\": {\"%s\": "
+                "{\"refuse\": {\"%s\": {\"when\": false}}}}}",
+                layout->dialect, why, model->family->name, layout->dialect, refusal.key);
+    }
+    return RS_OK;
+}
+
+rs_status rs_family_add_warnings(rs_names *notes, const rs_model *model, const rs_layout *layout,
+                                 rs_arena *arena, rs_error *err) {
+    const json_object *dialect = rs_family_dialect(model->family, layout->dialect);
+    rs_scope scope = rs_family_scope(model, layout, arena);
+    RS_JSON_EACH (warning, rs_json_get(dialect, "warn")) {
+        const char *why;
+        RS_TRY(find_reason(&why, &scope, warning, err));
+        if (why)
+            RS_PUSH(*notes, why, arena, err);
+    }
+    return RS_OK;
+}

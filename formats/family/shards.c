@@ -1,0 +1,171 @@
+/* Cutting recipes into the views of each tensor-parallel rank, pipeline stage and expert rank. */
+#include "family/adapters.h"
+
+/* The first count of a recipe that `tp` does not divide, or 0. */
+static uint64_t indivisible_count(const rs_recipe *recipe, const rs_model *model, int tp) {
+    for (int i = 0; i < recipe->part_count && recipe->split >= 0; i++) {
+        uint64_t dim = model->params.items[recipe->parts[i]].shape.dims[recipe->split];
+        if (recipe->units[i] % tp != 0)
+            return recipe->units[i];
+        if (dim % tp != 0)
+            return dim;
+    }
+    bool cuts_groups = recipe->split == 0 && recipe->groups > 1;
+    return cuts_groups && recipe->groups % tp != 0 ? recipe->groups : 0;
+}
+
+static rs_status check_divisible(const rs_recipe *recipe, const rs_model *model, int tp,
+                                 rs_error *err) {
+    uint64_t count = indivisible_count(recipe, model, tp);
+    if (count == 0 || recipe->indivisible != RS_REFUSE)
+        return RS_OK;
+    const rs_param *first = &model->params.items[recipe->parts[0]];
+    bool is_heads = count != first->shape.dims[recipe->split];
+    return rs_fail(err, RS_EUSAGE, "tp %d does not divide the %" PRIu64 " %s of '%s'", tp, count,
+                   is_heads ? "heads" : "features", recipe->name);
+}
+
+/* One rank's part of one axis. */
+typedef struct cut {
+    uint64_t rank;
+    uint64_t ranks;
+} cut;
+
+static rs_status add_blocks(rs_view *view, const rs_recipe *recipe, const rs_model *model, cut rows,
+                            cut cols, uint64_t padded_rows, rs_arena *arena, rs_error *err) {
+    uint64_t groups = rs_max(recipe->groups / rows.ranks, 1);
+    uint64_t stored_rows = 0;
+    for (uint64_t group = 0; group < groups; group++) {
+        for (int i = 0; i < recipe->part_count; i++) {
+            const rs_param *param = &model->params.items[recipe->parts[i]];
+            uint64_t all_rows = padded_rows ? padded_rows : rs_shape_rows(&param->shape);
+            uint64_t height = all_rows / rows.ranks / groups;
+            uint64_t width = rs_shape_cols(&param->shape) / cols.ranks;
+            rs_rect rect = {(rows.rank * groups + group) * height, cols.rank * width, height,
+                            width};
+            rs_rect held = {0, 0, rs_param_held_rows(param), rs_shape_cols(&param->shape)};
+            rs_block block = {recipe->parts[i], rs_rect_overlap(rect, held), 0, 0};
+            *(view->is_transposed ? &block.stored_col : &block.stored_row) = stored_rows;
+            RS_PUSH(view->blocks, block, arena, err);
+            stored_rows += height;
+        }
+    }
+    view->shape.dims[0] = stored_rows;
+    view->shape.dims[1] /= cols.ranks;
+    if (view->is_transposed)
+        view->shape = (rs_shape){2, {view->shape.dims[1], view->shape.dims[0]}};
+    return RS_OK;
+}
+
+rs_status rs_recipe_view(rs_view *out, const rs_recipe *recipe, const rs_model *model, int tp_rank,
+                         int tp, uint64_t padded_rows, rs_arena *arena, rs_error *err) {
+    const rs_shape *shape = &model->params.items[recipe->parts[0]].shape;
+    bool divides = padded_rows != 0 || indivisible_count(recipe, model, tp) == 0;
+    if (!divides)
+        RS_TRY(check_divisible(recipe, model, tp, err));
+    if (!divides && recipe->indivisible == RS_PAD)
+        padded_rows = rs_round_up(rs_shape_rows(shape), tp);
+    *out = (rs_view){
+        .name = recipe->name,
+        .shape = *shape,
+        .is_transposed = recipe->is_transposed,
+        .is_split = tp > 1 && recipe->split >= 0 && (divides || recipe->indivisible == RS_PAD),
+    };
+    cut cuts[2] = {{0, 1}, {0, 1}};
+    if (out->is_split)
+        cuts[recipe->split] = (cut){tp_rank, tp};
+    return add_blocks(out, recipe, model, cuts[0], cuts[1], padded_rows, arena, err);
+}
+
+static rs_status check_complete(const rs_recipes *recipes, const rs_layout *layout,
+                                const rs_model *model, rs_arena *arena, rs_error *err) {
+    size_t *holders;
+    RS_NEW(holders, model->params.count, arena, err);
+    RS_EACH (recipe, recipes->list)
+        for (int i = 0; i < recipe->part_count; i++)
+            holders[recipe->parts[i]]++;
+    RS_TRY(rs_adapters_check_held(holders, model, layout, err));
+    RS_EACH (param, model->params)
+        if (holders[param - model->params.items] == 0 && !param->is_opaque && !param->is_dropped)
+            return rs_fail(err, RS_EUSAGE, "dialect \"%s\" of %s has no tensor that holds '%s'",
+                           layout->dialect, model->family->name, param->name);
+    return RS_OK;
+}
+
+static rs_status make_checked_recipes(rs_recipes *out, const rs_layout *layout,
+                                      const rs_model *model, rs_arena *arena, rs_error *err) {
+    const rs_topology *topology = &layout->topology;
+    RS_TRY(rs_recipes_make(out, model, layout, arena, err));
+    RS_TRY(check_complete(out, layout, model, arena, err));
+    RS_TRY(rs_check_stages(topology, out->layers, err));
+    if (topology->ep > 1 && (out->experts == 0 || out->experts % topology->ep != 0))
+        return rs_fail(err, RS_EUSAGE, "ep %d does not divide the model's %d experts", topology->ep,
+                       out->experts);
+    RS_EACH (recipe, out->list)
+        RS_TRY(check_divisible(recipe, model, topology->tp, err));
+    return RS_OK;
+}
+
+rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_arena *arena,
+                          rs_error *err) {
+    rs_recipes recipes;
+    return make_checked_recipes(&recipes, layout, model, arena, err);
+}
+
+/* A tied weight is an alias where its cell has the original. Elsewhere it is a copy with its own
+ * optimizer state, which Paddle builds before the rest of the stage. */
+static void place_tied(rs_layout *layout, size_t cell_begin) {
+    rs_view *first = &layout->views.items[cell_begin];
+    rs_view *last = &layout->views.items[layout->views.count - 1];
+    for (const rs_view *view = first; view < last; view++)
+        last->is_alias |= view->blocks.items[0].param == last->blocks.items[0].param;
+    if (last->is_alias)
+        return;
+    rs_view copy = *last;
+    memmove(first + 1, first, (last - first) * sizeof *first);
+    *first = copy;
+}
+
+static uint64_t kept_rows(const rs_layout *layout, const rs_recipe *recipe, const rs_model *model) {
+    const rs_param *param = &model->params.items[recipe->parts[0]];
+    bool can_keep = param->spare_rows > 0 && rs_param_held_rows(param) % layout->topology.tp == 0;
+    return layout->keeps_spare_rows && can_keep ? rs_param_held_rows(param) : 0;
+}
+
+static rs_status build_cell(rs_layout *layout, rs_cell cell, const rs_recipes *recipes,
+                            const rs_model *model, rs_arena *arena, rs_error *err) {
+    const rs_topology *topology = &layout->topology;
+    int experts_each = recipes->experts / topology->ep;
+    size_t cell_begin = layout->views.count;
+    bool omits_base = rs_model_omits_base(model);
+    RS_EACH (recipe, recipes->list) {
+        int chunk = rs_chunk_of_item(topology, recipes->layers, recipe->item);
+        bool is_expert = recipe->expert >= 0;
+        if (chunk % topology->pp != cell.pp ||
+            (omits_base && rs_param_is_absent(&model->params.items[recipe->parts[0]])) ||
+            (is_expert && recipe->expert / experts_each != cell.ep))
+            continue;
+        rs_view view;
+        RS_TRY(rs_recipe_view(&view, recipe, model, cell.tp, topology->tp,
+                              kept_rows(layout, recipe, model), arena, err));
+        view.cell = cell;
+        view.chunk = chunk;
+        if (is_expert && layout->variant.local_experts)
+            view.name = (recipe - (size_t)cell.ep * experts_each * recipe->per_expert)->name;
+        RS_PUSH(layout->views, view, arena, err);
+        if (recipe->is_tied)
+            place_tied(layout, cell_begin);
+    }
+    return RS_OK;
+}
+
+rs_status rs_layout_build(rs_layout *layout, const rs_model *model, rs_arena *arena,
+                          rs_error *err) {
+    rs_recipes recipes;
+    RS_TRY(make_checked_recipes(&recipes, layout, model, arena, err));
+    layout->framework = rs_family_framework(model->family, layout->dialect);
+    for (int index = 0; index < rs_cell_count(&layout->topology); index++)
+        RS_TRY(
+            build_cell(layout, rs_cell_at(&layout->topology, index), &recipes, model, arena, err));
+    return RS_OK;
+}

@@ -1,0 +1,17 @@
+/* Choosing a checkpoint's model config, among those that it holds and the one that the user gives.
+ */
+#ifndef RS_CHECKPOINT_MODEL_CONFIG_H
+#define RS_CHECKPOINT_MODEL_CONFIG_H
+
+#include "checkpoint/source.h"
+
+/* --config; or else the checkpoint's own; or else the fallback, or NULL. Refuses a config that
+ * contradicts the sizes which the checkpoint was saved with. `description` may be NULL. */
+rs_status rs_source_find_config(json_object **out, rs_source *source,
+                                const json_object *description, rs_error *err);
+/* The config at a path relative to the source's folder. Leaves *out as it is if there is none, or
+ * if the file is no model's config. */
+rs_status rs_source_neighbouring_config(json_object **out, rs_source *source, const char *name,
+                                        rs_error *err);
+
+#endif

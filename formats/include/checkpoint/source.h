@@ -1,0 +1,86 @@
+/* A checkpoint on disk while a reader makes its catalog. */
+#ifndef RS_CHECKPOINT_SOURCE_H
+#define RS_CHECKPOINT_SOURCE_H
+
+#include "store/folder.h"
+#include "tensor/metadata.h"
+
+typedef struct rs_open_options {
+    const char *config_path;      /* replaces the checkpoint's own config, or NULL */
+    const char *rules_path;       /* replaces the built-in family, or NULL */
+    json_object *fallback_config; /* for a checkpoint that has none, or NULL */
+    rs_names further_folders;   /* with files of the same checkpoint, as from other nodes' disks */
+    rs_faults *faults;          /* takes the faults that need not end the reading, or NULL */
+    bool wants_weights_only;    /* so the optimizer state may be absent or damaged */
+    bool prefers_final_weights; /* of a run folder, to its newest checkpoint */
+    bool may_skip_optimizer;    /* if it is valid, but not understood */
+    /* Set by the registry for a second reading: the reader looks at nothing of the optimizer, but
+     * for masters. It must read those that are the only source of their weights. */
+    bool skips_optimizer;
+    bool is_own_output; /* so it may lie in DST.partial */
+    bool trusts_replicas;
+    bool trusts_file_names; /* rank files are not checked against the order of parameters */
+} rs_open_options;
+
+typedef struct rs_source {
+    rs_catalog *catalog;
+    rs_disk *disk;
+    const rs_open_options *options;
+    const char *folder;    /* the checkpoint, or the folder that a one-file checkpoint is in */
+    rs_file *file;         /* a one-file checkpoint, which is the catalog's file 0; else NULL */
+    char head[16];         /* its first bytes, then zeros */
+    rs_names names;        /* in the checkpoint's folders, sorted; none for one file */
+    json_object *manifest; /* its reshard.json, or NULL */
+    const json_object *attachments; /* what its description says of them, or NULL */
+    rs_map opened;                  /* name to index in the catalog's files */
+    rs_map used;                    /* files and folders that the catalog accounts for */
+    rs_map entered;                 /* subfolders with files that the reader uses */
+    rs_map damaged; /* name to index in `damage`, for files that matter only if they are opened */
+    rs_names damage;
+    rs_error *probe_failure; /* for a probe's calls, so that a failing disk is not taken for a no */
+} rs_source;
+
+/* The names in the checkpoint's folders, or in their subfolders `inside` if not NULL, sorted. */
+rs_status rs_source_list(rs_names *out, const rs_source *source, const char *inside, rs_error *err);
+/* Where a name is, in the first of the folders that has it; or else where it would be in the last.
+ */
+rs_status rs_source_locate(const char **path, rs_path_kind *kind, const rs_source *source,
+                           const char *name, rs_error *err);
+bool rs_source_has(const rs_source *source, const char *name);
+
+/* Finds or opens a file of the folder, and gives its index in the catalog's files. */
+rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_error *err);
+/* The same, for a file whose contents the catalog will hold. All others become attachments. */
+rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err);
+/* Keeps a file or a whole folder from becoming an attachment, without opening it. */
+rs_status rs_source_ignore(rs_source *source, const char *name, rs_error *err);
+/* Uses and parses a JSON file. Gives NULL if there is none. */
+rs_status rs_source_json(json_object **out, rs_source *source, const char *name, rs_arena *arena,
+                         rs_error *err);
+/* Makes a file travel with the checkpoint, if it exists. */
+rs_status rs_source_attach(rs_source *source, const char *name, rs_belonging belonging,
+                           rs_error *err);
+/* Makes a file, or all files of a folder, travel where the state of that name is kept. */
+rs_status rs_source_attach_state(rs_source *source, const char *name, const char *state,
+                                 rs_error *err);
+/* After the reader: attaches every file that it did not account for. */
+rs_status rs_source_attach_rest(rs_source *source, rs_error *err);
+
+/* Sets the catalog's config, family, run state and variant from the options, the description
+ * (which may be NULL) and config.json. */
+rs_status rs_source_describe(rs_source *source, const json_object *description, rs_error *err);
+
+/* For a folder format that saves no config: if there is none yet, takes the config.json of the
+ * folder that holds the checkpoint. */
+rs_status rs_source_adopt_outer_config(rs_source *source, rs_error *err);
+
+/* A description is what we add to a checkpoint so that nothing is lost in any format. This writes
+ * its members into an open object. */
+#define RS_FORMAT_VERSION 1
+void rs_description_to_json(rs_json_writer *json, const rs_catalog *catalog);
+
+/* Sets the catalog's family, and the fusion that its config asks for. */
+rs_status rs_catalog_adopt_config(rs_catalog *catalog, json_object *config, const char *rules_path,
+                                  rs_disk *disk, rs_error *err);
+
+#endif

@@ -1,0 +1,21 @@
+/* For formats that hold the whole logical state in one file. */
+#ifndef RS_CHECKPOINT_WHOLE_H
+#define RS_CHECKPOINT_WHOLE_H
+
+#include "family/binder.h"
+#include "checkpoint/source.h"
+#include "checkpoint/target.h"
+
+/* Chooses the attachments, which such a file holds in memory. Those that pass `most_bytes` are
+ * lost, the largest first. */
+rs_status rs_whole_choose_attachments(rs_target *target, uint64_t most_bytes, rs_error *err);
+
+/* The description that such a file carries, as JSON text. */
+rs_status rs_whole_description(const char **out, rs_target *target, rs_error *err);
+
+/* Describes the source from that text, which is NULL in a file that we did not write, and binds
+ * one sighting for each parameter. */
+rs_status rs_whole_bind(rs_source *source, const char *description, rs_sightings *sightings,
+                        rs_error *err);
+
+#endif

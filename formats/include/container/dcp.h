@@ -1,0 +1,109 @@
+/* The container of PyTorch's distributed checkpoints, which Megatron uses too: .metadata, and
+ * files of torch.save archives, one for each chunk of a tensor and for each other item. */
+#ifndef RS_CONTAINER_DCP_H
+#define RS_CONTAINER_DCP_H
+
+#include "container/torch_state.h"
+
+#define RS_DCP_METADATA ".metadata"
+
+typedef struct rs_dcp_chunk {
+    uint64_t origin[RS_MAX_DIMS];
+    size_t file;
+    rs_gap range;
+} rs_dcp_chunk;
+
+typedef struct rs_dcp_entry {
+    const char *key;
+    const rs_py *path;   /* in the nested state dict, or NULL */
+    const rs_py *record; /* what the metadata says of it */
+    bool is_tensor;
+    rs_dtype dtype; /* RS_NO_DTYPE if it is not supported */
+    rs_shape shape;
+    RS_ARRAY(rs_dcp_chunk) chunks; /* one for an item */
+} rs_dcp_entry;
+
+typedef struct rs_dcp {
+    rs_catalog *catalog;
+    const char *path; /* of .metadata */
+    RS_ARRAY(rs_dcp_entry) entries;
+    rs_map by_key;
+    bool has_old_classes; /* those of PyTorch 2.2 and earlier, which cannot load the later ones */
+} rs_dcp;
+
+rs_status rs_dcp_load(rs_dcp *out, const rs_step_folder *folder, rs_arena *scratch, rs_error *err);
+/* NULL if there is none. */
+const rs_dcp_entry *rs_dcp_find(const rs_dcp *dcp, const char *key);
+/* Opens an item, or a tensor that has one chunk. */
+rs_status rs_dcp_open(rs_torch_archive *out, const rs_dcp *dcp, const rs_dcp_entry *entry,
+                      rs_arena *scratch, rs_error *err);
+/* Reads a chunk's header. */
+rs_status rs_dcp_tensor(rs_torch_tensor *out, const rs_dcp *dcp, const rs_dcp_entry *entry,
+                        const rs_dcp_chunk *chunk, rs_error *err);
+
+typedef struct rs_dcp_writer {
+    rs_target *target;
+    const char *prefix; /* of its files' names */
+    size_t first_file;
+    int files;
+    bool has_old_classes; /* may be set after rs_dcp_begin */
+    rs_text entries;      /* pickled pairs for three dicts of the metadata */
+    rs_text places;
+    rs_text paths;
+} rs_dcp_writer;
+
+rs_status rs_dcp_begin(rs_dcp_writer *out, rs_target *target, const char *prefix, int files,
+                       rs_arena *scratch, rs_error *err);
+/* Then each chunk, and the end. */
+void rs_dcp_begin_tensor(rs_dcp_writer *w, const char *key, rs_dtype dtype, const rs_shape *shape);
+void rs_dcp_end_tensor(rs_dcp_writer *w);
+
+/* A box of a tensor, which holds consecutive elements of a view. */
+typedef struct rs_dcp_box {
+    int file;
+    rs_shape origin;
+    rs_shape shape;
+    size_t view;
+    int slot;
+    uint64_t begin;
+} rs_dcp_box;
+
+rs_status rs_dcp_put_chunk(rs_dcp_writer *w, const char *key, const rs_dcp_box *box, rs_error *err);
+rs_status rs_dcp_put_scalar(rs_dcp_writer *w, const char *key, rs_dtype dtype, uint64_t bits,
+                            rs_error *err);
+/* An item whose value is already pickled. */
+rs_status rs_dcp_put_item(rs_dcp_writer *w, const char *key, const rs_text *value, rs_error *err);
+/* For archives from elsewhere. `type` is PyTorch's name, such as "complex64". */
+void rs_dcp_begin_typed(rs_dcp_writer *w, const char *key, const char *type, const rs_shape *shape);
+rs_draft *rs_dcp_draft(const rs_dcp_writer *w, int file);
+/* Records the archive from `start` to the end of its file: a box, or else an item in file 0. */
+void rs_dcp_record(rs_dcp_writer *w, const char *key, const rs_dcp_box *box, uint64_t start);
+rs_status rs_dcp_finish(rs_dcp_writer *w, rs_error *err);
+
+/* ---- dcp_kept.c: entries that go from a reader to a writer as opaque bytes. ---- */
+
+/* Those that are too large for the run state, and so stay in the source's files. */
+typedef struct rs_dcp_large {
+    RS_ARRAY(struct rs_dcp_large_entry) entries;
+    rs_map by_key;
+} rs_dcp_large;
+
+typedef struct rs_dcp_keeper {
+    const rs_dcp *dcp;
+    rs_json_writer *json; /* inside an object, which gets a member for each entry */
+    rs_dcp_large *large;  /* starts zeroed; must live as long as the catalog */
+    rs_arena *scratch;
+    rs_map archives; /* in hexadecimal, to the first entry that has each */
+    uint64_t bytes;  /* of those */
+} rs_dcp_keeper;
+
+/* Writes an entry's type into an open member, and its bytes too if they are few.
+ * `is_portable` says whether the bytes are wanted there, and becomes false if they are not put. */
+rs_status rs_dcp_keep(bool *is_portable, rs_dcp_keeper *k, const rs_dcp_entry *entry,
+                      rs_error *err);
+/* Writes the member `name` of those under `key`. `large` is NULL unless the
+ * target's source is the checkpoint that they were kept from. */
+rs_status rs_dcp_put_kept(rs_dcp_writer *w, const char *key, const json_object *members,
+                          const char *name, const rs_dcp_large *large, rs_error *err);
+
+#endif

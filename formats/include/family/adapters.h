@@ -1,0 +1,59 @@
+/* LoRA adapters. A checkpoint shows them, and its config does not. A linear layer "<stem>weight"
+ * (out, in) may have the parameters "<stem>lora_A.weight" (rank, in) and "<stem>lora_B.weight"
+ * (out, rank), named and shaped as PEFT does it. Layers that are adapted while fused share one A,
+ * which is tied. How adapters are stored follows from how their layer is. */
+#ifndef RS_FAMILY_ADAPTERS_H
+#define RS_FAMILY_ADAPTERS_H
+
+#include "family/family.h"
+
+/* RS_NO_ADAPTER for any other name. */
+rs_adapter rs_adapter_named(const char *name);
+/* Whether a parameter is of any of PEFT's methods or PaddleNLP's, with or without a rule. */
+bool rs_is_tuning_name(const char *name);
+/* The first such parameter that is not dropped, or NULL. */
+const rs_param *rs_model_first_tuning(const rs_model *model);
+bool rs_model_has_adapters(const rs_model *model);
+/* Whether it has adapters, and none of the weights that they adapt. Its other parameters may then
+ * be absent, with no slot at all. */
+bool rs_model_omits_base(const rs_model *model);
+
+static inline bool rs_param_is_absent(const rs_param *param) {
+    return !rs_param_has(param, RS_WEIGHT) && !rs_param_is_trained(param);
+}
+
+/* A stored name, taken apart. */
+typedef struct rs_adapter_name {
+    rs_adapter adapter;
+    const char *base;    /* the stored name of the layer's weight, unless there is no adapter */
+    const char *partner; /* that of the adapter's other matrix */
+    bool is_transposed;
+} rs_adapter_name;
+
+rs_status rs_adapter_parse(rs_adapter_name *out, const char *name, const rs_model *model,
+                           const rs_layout *layout, rs_arena *arena, rs_error *err);
+
+static inline bool rs_recipe_is_linear(const rs_recipe *recipe, const rs_model *model) {
+    return model->params.items[recipe->parts[0]].shape.ndim == 2 && !recipe->is_vocabulary &&
+           !recipe->is_tied && !recipe->adapter;
+}
+
+/* Adds the parameters of one matrix of a layer's adapter, unless they are known. `tied_to` is the
+ * recipe of another layer whose A this one shares, or NULL. */
+rs_status rs_adapter_add_params(rs_model *model, const rs_recipe *base, rs_adapter adapter,
+                                uint64_t rank, const rs_recipe *tied_to, rs_arena *arena,
+                                rs_error *err);
+/* Every A has a B of its rank, and every B an A. */
+rs_status rs_adapters_check_pairs(const rs_model *model, rs_arena *arena, rs_error *err);
+
+/* The recipe of one matrix of a layer's adapter. Its name is NULL if the layer has none, or if
+ * the layout cannot store it. */
+rs_status rs_adapter_recipe(rs_recipe *out, const rs_recipe *base, rs_adapter adapter,
+                            const rs_model *model, const rs_layout *layout, rs_arena *arena,
+                            rs_error *err);
+/* Refuses recipes that would change what the adapters mean. `holders` counts, for each parameter,
+ * the recipes that store it. */
+rs_status rs_adapters_check_held(const size_t *holders, const rs_model *model,
+                                 const rs_layout *layout, rs_error *err);
+
+#endif

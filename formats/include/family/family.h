@@ -1,0 +1,101 @@
+/* A family is the rules for one kind of model: its parameters, and how each framework's dialect
+ * names, fuses, transposes and splits them. docs/families.md describes the files. */
+#ifndef RS_FAMILY_FAMILY_H
+#define RS_FAMILY_FAMILY_H
+
+#include "family/expression.h"
+
+typedef struct rs_family {
+    const char *name;
+    json_object *rules; /* with every "extends" resolved */
+} rs_family;
+
+/* The built-in family for a config's "model_type", or NULL. */
+rs_status rs_family_find(const rs_family **out, const json_object *config, rs_arena *arena,
+                         rs_error *err);
+rs_status rs_family_load(const rs_family **out, rs_file *rules, rs_arena *arena, rs_error *err);
+
+/* A dialect's rules, or NULL for RS_LOGICAL and unknown names. */
+const json_object *rs_family_dialect(const rs_family *family, const char *dialect);
+/* Whether a dialect is the framework's, and its jobs use the format. NULL is any format. */
+bool rs_family_dialect_fits(const rs_family *family, const char *dialect, const char *framework,
+                            const char *format);
+/* The first dialect that fits, or NULL. */
+const char *rs_family_default_dialect(const rs_family *family, const char *framework,
+                                      const char *format);
+const char *rs_family_framework(const rs_family *family, const char *dialect);
+
+/* The scope in which the model's rules are evaluated for a layout. */
+rs_scope rs_family_scope(const rs_model *model, const rs_layout *layout, rs_arena *arena);
+
+/* Fails if the layout's dialect says that its framework cannot express the model. `has_job` says
+ * that a job has built it, which leaves only the refusals of what that job would ignore. */
+rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layout, bool has_job,
+                                   rs_arena *arena, rs_error *err);
+/* Adds the dialect's warnings about what its framework will do differently. */
+rs_status rs_family_add_warnings(rs_names *notes, const rs_model *model, const rs_layout *layout,
+                                 rs_arena *arena, rs_error *err);
+
+/* Adds the parameters that the model's family and config describe, with no slots. */
+rs_status rs_family_add_params(rs_model *model, rs_arena *arena, rs_error *err);
+
+#define RS_MAX_PARTS 4
+
+typedef enum rs_indivisible {
+    RS_REFUSE,
+    RS_COPY,
+    RS_PAD
+} rs_indivisible;
+
+typedef enum rs_adapter {
+    RS_NO_ADAPTER,
+    RS_LORA_A,
+    RS_LORA_B
+} rs_adapter;
+
+/* One stored tensor of a dialect, before tensor parallelism cuts it. */
+typedef struct rs_recipe {
+    const char *name;
+    const char *kind;             /* the stem of Paddle's static name, or NULL */
+    size_t parts[RS_MAX_PARTS];   /* parameters, joined along their first axis */
+    uint64_t units[RS_MAX_PARTS]; /* of each part, which the tp degree must divide: heads, say */
+    int part_count;
+    uint64_t groups; /* the parts take turns this many times */
+    int split;       /* the parameters' axis that tensor parallelism cuts, or -1 */
+    rs_indivisible indivisible;
+    rs_adapter adapter; /* family/adapters.h */
+    bool is_transposed;
+    bool is_vocabulary; /* may have spare rows */
+    bool is_bias;
+    bool is_tied;      /* its parameter is an alias */
+    bool keeps_fp32;   /* in a bf16 model: a router, say */
+    size_t item;       /* its place in a pipeline */
+    int expert;        /* or -1 */
+    size_t per_expert; /* the next expert's recipe comes this many later */
+} rs_recipe;
+
+typedef struct rs_recipes {
+    RS_ARRAY(rs_recipe) list; /* in construction order */
+    rs_map by_name;
+    rs_map dropped; /* names of stored tensors that hold no state */
+    size_t layers;
+    int experts;
+} rs_recipes;
+
+/* The recipes of the layout's dialect, topology and variant. */
+rs_status rs_recipes_make(rs_recipes *out, const rs_model *model, const rs_layout *layout,
+                          rs_arena *arena, rs_error *err);
+
+/* What rank `tp_rank` of `tp` stores of a recipe. `padded_rows` is a vocabulary's size over all
+ * ranks where a checkpoint shows it, or else 0. */
+rs_status rs_recipe_view(rs_view *out, const rs_recipe *recipe, const rs_model *model, int tp_rank,
+                         int tp, uint64_t padded_rows, rs_arena *arena, rs_error *err);
+
+/* Makes the views of every cell from the model's family, given the layout's dialect, topology and
+ * variant. Refuses a topology that the model does not allow. */
+rs_status rs_layout_build(rs_layout *layout, const rs_model *model, rs_arena *arena, rs_error *err);
+/* The same checks, without making views. */
+rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_arena *arena,
+                          rs_error *err);
+
+#endif

@@ -1,0 +1,104 @@
+/* A file's CRCs, one for each block. Parts of a block may be read or written in any order, by any
+ * thread. Each byte passes once, unless tensors overlap. */
+#ifndef RS_STORE_CHECKSUMS_H
+#define RS_STORE_CHECKSUMS_H
+
+#include "base/size.h"
+#include "base/text.h"
+#include "copy/crc.h"
+#include "store/file.h"
+
+#include <stdatomic.h>
+
+#define RS_CHECKSUM_BLOCK (4 * RS_MIB)
+
+typedef struct rs_checksum {
+    uint64_t offset;
+    uint64_t size;
+    uint32_t expected;      /* when reading */
+    _Atomic uint32_t terms; /* XOR of rs_crc32_term over the parts seen */
+    _Atomic uint64_t seen;  /* bytes */
+    bool holds_tensor_data;
+} rs_checksum;
+
+typedef struct rs_checksums {
+    RS_ARRAY(rs_checksum) blocks; /* in order; ours tile the file */
+    bool are_foreign;             /* the file's own, as a zip has: of any size, and with gaps */
+    bool has_overlaps;            /* tensors share bytes, so some are read twice */
+} rs_checksums;
+
+/* What some bytes add to one block. */
+typedef struct rs_term {
+    uint64_t block;
+    uint64_t bytes;
+    uint32_t value;
+} rs_term;
+
+/* Bytes that are being checksummed. They remember their CRC, for a second file that has them. */
+typedef struct rs_excerpt {
+    const void *bytes;
+    uint64_t size;
+    bool has_term;
+    uint32_t term; /* with nothing following */
+} rs_excerpt;
+
+/* Is told of each term as it is added. */
+typedef struct rs_term_listener {
+    void (*hear)(void *state, rs_term term);
+    void *state;
+} rs_term_listener;
+
+/* Appends blocks for the next `size` bytes of a file that is being laid out. */
+rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, bool holds_tensor_data,
+                              rs_arena *arena, rs_error *err);
+/* `listener` may be NULL, here and below. */
+void rs_checksums_record(rs_checksums *sums, rs_excerpt *excerpt, uint64_t offset,
+                         const rs_term_listener *listener);
+/* The same for rows that it copies. The first is for `offset`, and the message is the file. */
+void rs_checksums_record_copy(rs_checksums *sums, rs_rows rows, uint64_t offset,
+                              const rs_term_listener *listener);
+/* Adds a term that an earlier run heard. If it was read, checks the block that it completes. */
+rs_status rs_checksums_restore(rs_file *file, rs_term term, bool was_read, rs_error *err);
+/* The CRC of whole blocks of a file that was written. */
+uint32_t rs_checksums_join(const rs_checksums *sums, uint64_t offset, uint64_t size);
+
+/* Adds a CRC that the file itself holds, unless it has ours. Sort them before reading. */
+rs_status rs_checksums_expect(rs_file *file, uint64_t offset, uint64_t size, uint32_t crc,
+                              rs_arena *arena, rs_error *err);
+void rs_checksums_sort(rs_file *file);
+/* Reads a range of any file, and compares it with a CRC. */
+rs_status rs_checksums_compare(rs_file *file, uint64_t offset, uint64_t size, uint32_t crc,
+                               rs_error *err);
+
+/* The text form is "size=crc size:crc ...", with sizes in decimal and CRCs in eight hex digits.
+ * A colon marks tensor data. */
+void rs_checksums_format(rs_text *text, const rs_checksums *sums);
+rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file_size,
+                             rs_arena *arena, rs_error *err);
+
+/* The functions below do nothing for a file without checksums. */
+
+/* Reads and compares the blocks that a range touches. It leaves no trace in the sums. */
+rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t size, rs_error *err);
+
+/* Takes bytes that were read, and checks each block that they complete. */
+rs_status rs_checksums_check(rs_file *file, rs_excerpt *excerpt, uint64_t offset,
+                             const rs_term_listener *listener, rs_error *err);
+
+bool rs_checksums_are_partly_read(const rs_file *file);
+/* Reads what lies of a range in blocks that were read in part, so that padding completes them.
+ * `scratch` holds RS_CHECKSUM_BLOCK bytes. */
+rs_status rs_checksums_fill(rs_file *file, uint64_t offset, uint64_t end, void *scratch,
+                            rs_error *err);
+
+typedef enum rs_check_scope {
+    RS_CHECK_FRAMING, /* blocks without tensor data */
+    RS_CHECK_TOUCHED, /* blocks that were read in part */
+    RS_CHECK_ALL,
+} rs_check_scope;
+
+/* Reads and checks the blocks in scope that are not checked yet, then forgets what was read.
+ * `scratch` holds RS_CHECKSUM_BLOCK bytes. */
+rs_status rs_checksums_finish(rs_file *file, rs_check_scope scope, void *scratch, rs_error *err);
+
+#endif

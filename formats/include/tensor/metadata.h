@@ -1,0 +1,178 @@
+/* Everything that the headers of one checkpoint say: its logical content, and where each piece of
+ * it lies. A reader builds one from files; a writer builds one for files that do not exist yet. */
+#ifndef RS_TENSOR_METADATA_H
+#define RS_TENSOR_METADATA_H
+
+#include "copy/matrix.h"
+#include "tensor/faults.h"
+#include "tensor/layout.h"
+#include "tensor/run_state.h"
+
+#include <stdarg.h>
+
+/* A flat range of one slot of a stored tensor, and where its bytes lie. */
+typedef struct rs_extent {
+    uint64_t begin; /* in elements */
+    uint64_t count;
+    uint64_t offset; /* in bytes, of element `begin` */
+    uint32_t view;
+    uint32_t file;
+    uint8_t slot;
+    bool is_copy; /* repeats an earlier extent; set by rs_catalog_index */
+} rs_extent;
+
+/* One block of a view, with the extents that hold one slot of it. */
+typedef struct rs_piece {
+    const rs_view *view;
+    const rs_block *block;
+    int slot;
+    bool is_copy; /* repeats elements that earlier pieces hold */
+    struct {
+        const rs_extent *items;
+        size_t count;
+    } extents;
+} rs_piece;
+
+typedef struct rs_pieces {
+    const rs_piece *items;
+    size_t count;
+} rs_pieces;
+
+/* What an attachment belongs to, and so how far it travels. */
+typedef enum rs_belonging {
+    RS_OF_MODEL,   /* goes everywhere */
+    RS_OF_RUN,     /* stays behind when only weights are wanted */
+    RS_OF_RANKS,   /* random streams, which have meaning only in the same format and topology */
+    RS_OF_USER,    /* an unknown file, which is not exported from a training checkpoint */
+    RS_OF_WEIGHTS, /* another copy of them, which stays true only in the same format and type */
+    RS_OF_READER,  /* a reader's record for its writer, which only our own formats store */
+    RS_BELONGING_COUNT,
+} rs_belonging;
+
+/* A file that travels with a checkpoint unchanged: a tokenizer, a training log. */
+typedef struct rs_attachment {
+    const char *name; /* relative to the checkpoint's folder */
+    rs_file *file;
+    rs_belonging belonging;
+    const char *state; /* if not NULL, it travels only where the state of this name is kept */
+} rs_attachment;
+
+/* State beside the parameters and their slots, which not every target can hold. */
+typedef struct rs_extra_state {
+    const char *name;    /* the word for --drop */
+    const char *what;    /* a phrase for messages */
+    const char *format;  /* whose jobs resume from it, with commas if several; NULL for none */
+    const char *degrees; /* of the job that saved it, if that is not this checkpoint's */
+    bool is_per_rank;    /* so a job with other degrees cannot load it */
+    bool is_portable;    /* all of it is in attachments or the run state, for our own formats */
+    bool is_of_model;    /* so asking for weights only does not accept its loss */
+} rs_extra_state;
+
+/* The size of the chunks, on a grid from (0, 0), that a parameter can only be read or written in.
+ * Zero if any rectangle will do. */
+typedef struct rs_grain {
+    uint64_t rows;
+    uint64_t cols;
+} rs_grain;
+
+typedef struct rs_catalog rs_catalog;
+
+/* Fills `values` with a rectangle of one slot of a parameter. Thread-safe. */
+typedef rs_status rs_provider(const rs_catalog *catalog, const rs_matrix *values, size_t param,
+                              int slot, rs_rect rect, rs_error *err);
+
+struct rs_catalog {
+    rs_arena *arena; /* owns everything below */
+    const char *path;
+    const char *format;
+    bool is_plain; /* Paddle's variant without model_meta.json, where it has both */
+    rs_model model;
+    rs_layout layout;
+    rs_run_state run;
+    RS_ARRAY(rs_file *) files;
+    RS_ARRAY(rs_extent) extents;
+    RS_ARRAY(rs_attachment) attachments;
+    RS_ARRAY(rs_extra_state) extra_states; /* see checkpoint/losses.h */
+    void *format_state;                    /* the reader's own, for a writer of the same format */
+    rs_names actions;                      /* for the report: what the user must do */
+    rs_names notes;       /* for the report: routine remarks, never a loss or a guess */
+    rs_faults *faults;    /* NULL makes the first fault an error */
+    bool trusts_replicas; /* the first copy counts, and the others are not compared */
+    bool has_checksums;   /* of its tensor data */
+    /* For values that are not plain bytes in files. If such a catalog has extents, their offsets
+     * mean what the provider likes. */
+    rs_provider *provide;
+    void *provider_state;
+    rs_grain *grains;          /* (parameters), or NULL */
+    RS_ARRAY(rs_piece) pieces; /* by parameter, then slot; made by rs_catalog_index */
+    size_t *first_piece;       /* (parameters + 1) */
+};
+
+void rs_catalog_init(rs_catalog *catalog, rs_arena *arena);
+rs_status rs_note(rs_catalog *catalog, rs_error *err, const char *format, ...) RS_PRINTF(3);
+rs_status rs_note_action(rs_catalog *catalog, rs_error *err, const char *format, ...) RS_PRINTF(3);
+/* A line for a report, cut to the length of an error's message. */
+rs_status rs_format_line(const char **out, rs_arena *arena, rs_error *err, const char *format,
+                         va_list args);
+
+/* NULL if there is none of that name. */
+const rs_attachment *rs_catalog_attachment(const rs_catalog *catalog, const char *name);
+/* Adds an attachment that is on no disk. Its name and bytes must outlive the catalog. */
+rs_status rs_catalog_attach_bytes(rs_catalog *catalog, rs_attachment attachment, const void *bytes,
+                                  uint64_t size, rs_disk *disk, rs_error *err);
+
+/* A stored array, as a reader found it. */
+typedef struct rs_stored {
+    size_t view;
+    int slot;
+    size_t file;
+    uint64_t offset;
+    rs_dtype dtype;
+    rs_shape shape;
+    const void *scalar; /* its value, if it is a scalar that the file does not hold at `offset` */
+} rs_stored;
+
+/* Records an array that holds a view's elements from `begin` on. What lies past the view's end is
+ * padding. A scalar is read at once, and compared with its other copies. */
+rs_status rs_catalog_add(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
+                         rs_error *err);
+/* The same for a part of a tensor, which is no scalar even if it has one element. */
+rs_status rs_catalog_add_part(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
+                              rs_error *err);
+/* The same for an array that must have the view's own shape, unless it is a scalar. */
+rs_status rs_catalog_add_whole(rs_catalog *catalog, const rs_stored *stored, rs_error *err);
+/* Gives a weight that the format omits the values of its master, rounded to `dtype`. */
+void rs_catalog_derive_weights(rs_catalog *catalog, rs_dtype dtype);
+
+/* Sorts the extents, and makes the pieces. */
+rs_status rs_catalog_index(rs_catalog *catalog, rs_error *err);
+/* For an indexed source: every parameter has a weight and the same optimizer state as the others,
+ * and the pieces cover each slot exactly. */
+rs_status rs_catalog_check(const rs_catalog *catalog, rs_error *err);
+/* After a pass: completes the checksums that were read in part with the bytes that no extent
+ * holds, which saves reading them again. `block` holds RS_CHECKSUM_BLOCK bytes. */
+rs_status rs_catalog_check_padding(const rs_catalog *catalog, void *block, rs_arena *scratch,
+                                   rs_error *err);
+/* Tells the checksums of each file whether its tensors share bytes. */
+rs_status rs_catalog_find_overlaps(rs_catalog *catalog, rs_arena *scratch, rs_error *err);
+rs_pieces rs_catalog_pieces(const rs_catalog *catalog, size_t param, int slot);
+
+/* The rectangle `part` of a matrix that holds the rectangle `whole`. */
+static inline rs_matrix rs_part_of(const rs_matrix *matrix, rs_rect whole, rs_rect part) {
+    rs_matrix result = *matrix;
+    result.data = rs_matrix_at(matrix, part.row - whole.row, part.col - whole.col);
+    result.rows = part.rows;
+    result.cols = part.cols;
+    return result;
+}
+
+static inline rs_dtype rs_extent_dtype(const rs_catalog *catalog, const rs_extent *extent) {
+    const rs_view *view = &catalog->layout.views.items[extent->view];
+    return rs_view_param(view, &catalog->model)->slots[extent->slot].dtype;
+}
+
+static inline uint64_t rs_extent_bytes(const rs_catalog *catalog, const rs_extent *extent) {
+    return extent->count * rs_dtype_size(rs_extent_dtype(catalog, extent));
+}
+
+#endif

@@ -1,0 +1,120 @@
+/* The logical content of a checkpoint: parameters, and the tensors that each one has. */
+#ifndef RS_TENSOR_MODEL_H
+#define RS_TENSOR_MODEL_H
+
+#include "base/dtype.h"
+#include "base/map.h"
+#include "store/json.h"
+
+/* A checkpoint may add slots of its own after these. */
+enum {
+    RS_WEIGHT,
+    RS_MASTER,
+    RS_MOMENT1,
+    RS_MOMENT2,
+    RS_BETA1_POW,
+    RS_BETA2_POW,
+    RS_STANDARD_SLOTS,
+    RS_MAX_SLOTS = 16,
+};
+
+typedef struct rs_slot {
+    rs_dtype dtype; /* RS_NO_DTYPE if the parameter lacks this slot */
+    /* The stored slot that gives this one its values, through a cast if the types differ. In a
+     * source that is the slot itself, or the master for a weight that the format omits. In a
+     * target it is a slot of the source. */
+    int origin;
+    bool is_scalar; /* one value for the whole parameter, held in `bits` */
+    uint64_t bits;
+} rs_slot;
+
+/* Named and shaped as Hugging Face does it, with nothing fused. All tiling sees a parameter as a
+ * matrix: its first axis by all the others. */
+typedef struct rs_param {
+    const char *name;
+    rs_shape shape;
+    rs_names aliases;    /* of tied weights */
+    uint64_t spare_rows; /* vocabulary padding that the source holds beyond `shape` */
+    bool is_vocabulary;  /* may have spare rows */
+    bool is_opaque;      /* no rule describes it, so it is a stored tensor taken as it is */
+    bool is_dropped;     /* a target goes without it, so it has no slot */
+    rs_slot slots[RS_MAX_SLOTS];
+} rs_param;
+
+typedef struct rs_model {
+    RS_ARRAY(rs_param) params;
+    rs_map by_name; /* aliases too */
+    const char *slot_names[RS_MAX_SLOTS];
+    int slot_count;
+    json_object *config;            /* the model's config.json, or NULL */
+    json_object *adapter_config;    /* PaddleNLP's lora_config.json, or NULL */
+    const struct rs_family *family; /* NULL if no rules describe the model */
+    bool allows_overflow;           /* in a target: a cast may give infinities, as PyTorch's does */
+    const char *misfit;             /* then why its config's family was set aside, or NULL */
+    json_object *origin;            /* tensor/origin.h, or NULL */
+} rs_model;
+
+static inline uint64_t rs_shape_rows(const rs_shape *shape) {
+    return shape->ndim > 0 ? shape->dims[0] : 1;
+}
+
+static inline uint64_t rs_shape_cols(const rs_shape *shape) {
+    uint64_t cols = 1;
+    for (int axis = 1; axis < shape->ndim; axis++)
+        cols *= shape->dims[axis];
+    return cols;
+}
+
+/* Rows that the source holds, spare ones included. */
+static inline uint64_t rs_param_held_rows(const rs_param *param) {
+    return rs_shape_rows(&param->shape) + param->spare_rows;
+}
+
+static inline bool rs_param_has(const rs_param *param, int slot) {
+    return param->slots[slot].dtype != RS_NO_DTYPE;
+}
+
+static inline bool rs_param_has_tensor(const rs_param *param, int slot) {
+    return rs_param_has(param, slot) && !param->slots[slot].is_scalar;
+}
+
+/* The first place where `word` starts a component of a dotted name, or NULL. */
+static inline const char *rs_find_component(const char *name, const char *word) {
+    for (const char *at = strstr(name, word); at; at = strstr(at + 1, word))
+        if (at == name || at[-1] == '.')
+            return at;
+    return NULL;
+}
+
+static inline void rs_param_drop(rs_param *param) {
+    param->is_dropped = true;
+    memset(param->slots, 0, sizeof param->slots);
+}
+
+/* Whether it has any optimizer state. */
+bool rs_param_is_trained(const rs_param *param);
+/* The slot with the full-precision values: the master, an fp32 weight without one, or -1. */
+int rs_param_master_slot(const rs_param *param);
+
+void rs_model_init(rs_model *model);
+/* The name must outlive the model. */
+rs_status rs_model_add(size_t *index, rs_model *model, const char *name, const rs_shape *shape,
+                       rs_arena *arena, rs_error *err);
+rs_status rs_model_alias(rs_model *model, size_t index, const char *alias, rs_arena *arena,
+                         rs_error *err);
+/* -1 if the model has no such slot. */
+int rs_model_find_slot(const rs_model *model, const char *name);
+/* Finds a slot by name, or adds it. */
+rs_status rs_model_slot(int *slot, rs_model *model, const char *name, rs_arena *arena,
+                        rs_error *err);
+bool rs_model_is_trained(const rs_model *model);
+/* A copy whose slots can be changed. Everything else is shared with the original. */
+rs_status rs_model_copy(rs_model *out, const rs_model *model, rs_arena *arena, rs_error *err);
+
+/* Whether a stored array is one value for its whole parameter. */
+bool rs_slot_is_scalar(int slot, const rs_shape *stored, const rs_shape *whole);
+/* Gives each trained parameter that lacks them Paddle's beta powers: fp32 running products that
+ * hold beta^(step + 1). Returns how many parameters lacked them. */
+size_t rs_model_make_beta_powers(rs_model *model, int64_t step, double beta1, double beta2);
+
+#endif

@@ -1,0 +1,312 @@
+/* What Megatron's common state says of the model, the job and the run. */
+#include "megatron.h"
+
+#include "checkpoint/attachments.h"
+
+#include <math.h>
+
+int64_t rs_megatron_integer(const rs_py *args, const char *key, int64_t otherwise) {
+    rs_py_integer(&otherwise, rs_py_get(args, key));
+    return otherwise;
+}
+
+bool rs_megatron_flag(const rs_py *args, const char *key) {
+    const rs_py *value = rs_py_get(args, key);
+    bool is_number = value && (value->kind == RS_PY_BOOL || value->kind == RS_PY_INT);
+    return is_number ? rs_py_is_true(value) : !rs_py_is_none(value);
+}
+
+static int degree(const rs_py *args, const char *key) {
+    return (int)rs_min(rs_megatron_integer(args, key, 1), RS_MAX_DEGREE + 1);
+}
+
+rs_topology rs_megatron_topology(const rs_py *args) {
+    rs_topology job = rs_single_rank;
+    job.tp = degree(args, "tensor_model_parallel_size");
+    job.pp = degree(args, "pipeline_model_parallel_size");
+    job.vpp = degree(args, "virtual_pipeline_model_parallel_size");
+    job.ep = degree(args, "expert_model_parallel_size");
+    job.dp = degree(args, "data_parallel_size");
+    return job;
+}
+
+/* A job that calls dist_checkpointing itself, as verl and NeMo do, saves no version. */
+static rs_status check_version(const rs_megatron_reader *r) {
+    double version = r->is_legacy ? 0 : NAN;
+    rs_py_real(&version, rs_py_get(r->state, "checkpoint_version"));
+    if (version < 2)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s has checkpoint_version %g, and those below 2.0 order attention heads "
+                       "differently",
+                       r->common.file->path, version);
+    return RS_OK;
+}
+
+rs_status rs_megatron_read_args(rs_megatron_reader *r) {
+    const rs_attachment *run_config =
+        rs_catalog_attachment(r->catalog, RS_MEGATRON_KEPT RS_MEGATRON_RUN_CONFIG);
+    const char *text;
+    RS_TRY(check_version(r));
+    r->has_args = !rs_py_is_none(rs_py_get(r->state, "args"));
+    r->args = r->has_args ? rs_py_get(r->state, "args") : NULL;
+    if (!r->has_args && run_config) {
+        RS_TRY(rs_attachment_read(&text, run_config, r->scratch, r->err));
+        RS_TRY(rs_megatron_parse_run_config(&r->args, text, r->scratch, r->err));
+    }
+    r->job = r->args ? rs_megatron_topology(r->args) : r->catalog->layout.topology;
+    r->catalog->layout.topology = rs_single_rank;
+    if (rs_topology_check(&r->job, r->err) != RS_OK) {
+        r->err->status = RS_EUNSUPPORTED;
+        return rs_wrap(r->err, "the Megatron job that saved %s", r->catalog->path);
+    }
+    return r->args ? rs_megatron_describe_model(r) : RS_OK;
+}
+
+/* ---- Views. ---- */
+
+rs_status rs_megatron_sight(rs_megatron_reader *r, const char *name, const rs_shape *shape,
+                            const char *path) {
+    if (rs_map_get(&r->sighted, name) != RS_NONE)
+        return RS_OK;
+    rs_sighting seen = {name, .has_shape = shape != NULL, .path = path};
+    if (shape)
+        seen.shape = *shape;
+    RS_TRY(rs_map_put(&r->sighted, name, r->sightings.count, r->scratch, r->err));
+    RS_PUSH(r->sightings, seen, r->scratch, r->err);
+    return RS_OK;
+}
+
+static rs_status bind_by_rules(rs_megatron_reader *r) {
+    rs_catalog *catalog = r->catalog;
+    RS_TRY(rs_bind(catalog, RS_MEGATRON, &r->sightings, r->err));
+    if (!catalog->model.family)
+        return RS_OK;
+    RS_TRY(rs_recipes_make(&r->recipes, &catalog->model, &catalog->layout, r->scratch, r->err));
+    RS_EACH (recipe, r->recipes.list)
+        if (!recipe->is_tied && rs_map_get(&r->sighted, recipe->name) == RS_NONE)
+            return rs_fail(r->err, RS_EUSAGE, "%s has no '%s', which the model's config calls for",
+                           catalog->path, recipe->name);
+    return RS_OK;
+}
+
+/* A job may build another model than its arguments suggest, such as a critic with a head of one
+ * row. So tensors that do not fit a config are no sign of damage, and if we made that config, they
+ * are taken as they are. */
+rs_status rs_megatron_bind(rs_megatron_reader *r) {
+    rs_catalog *catalog = r->catalog;
+    rs_catalog unbound = *catalog;
+    rs_status status = bind_by_rules(r);
+    bool is_misfit = status == RS_ECORRUPT || status == RS_EUSAGE;
+    if (r->has_made_config && !catalog->model.family)
+        catalog->model.config = NULL;
+    if (!is_misfit)
+        return status;
+    if (!r->has_made_config || r->options->rules_path || (r->is_legacy && r->job.tp > 1))
+        return r->err->status = RS_EUSAGE;
+    catalog->model = unbound.model;
+    catalog->model.config = NULL;
+    catalog->model.family = NULL;
+    catalog->layout = unbound.layout;
+    catalog->notes.count = unbound.notes.count;
+    r->recipes = (rs_recipes){0};
+    RS_TRY(rs_note(catalog, r->err, "the tensors are not those that the job's args suggest"));
+    return rs_bind(catalog, RS_MEGATRON, &r->sightings, r->err);
+}
+
+rs_status rs_megatron_view(size_t *view, const rs_megatron_reader *r, const char *name) {
+    size_t index = rs_map_get(&r->sighted, name);
+    *view = index == RS_NONE ? RS_NONE : r->sightings.items[index].view;
+    if (*view != RS_NONE)
+        return RS_OK;
+    return rs_fail(r->err, RS_EUNSUPPORTED,
+                   "%s: Megatron saved optimizer state for '%s', but not that weight",
+                   r->catalog->path, name);
+}
+
+/* ---- The optimizer's groups. ---- */
+
+rs_py *rs_megatron_optimizer_at(const rs_py *chain, int index) {
+    if (!chain || chain->kind == RS_PY_NONE)
+        return NULL;
+    if (chain->kind == RS_PY_LIST)
+        return rs_py_at(chain, index);
+    if (rs_py_numbered(chain, 0))
+        return (rs_py *)rs_py_numbered(chain, index);
+    return index == 0 ? (rs_py *)chain : NULL;
+}
+
+rs_py *rs_megatron_inner(const rs_py *state) {
+    return rs_py_get(state, "optimizer") ? rs_py_get(state, "optimizer") : (rs_py *)state;
+}
+
+static double real_of(const rs_py *dict, const char *key, double otherwise) {
+    rs_py_real(&otherwise, rs_py_get(dict, key));
+    return otherwise;
+}
+
+bool rs_megatron_group_decays(const rs_py *group) {
+    return real_of(group, "wd_mult", 1) != 0;
+}
+
+static rs_status put_group(rs_json_writer *json, rs_megatron_reader *r,
+                           const rs_torch_archive *archive, const rs_py *group, bool decays) {
+    const rs_model *model = &r->catalog->model;
+    rs_json_begin_object(json, NULL);
+    RS_TRY(rs_torch_put_settings(json, r->catalog, archive, group, r->err));
+    rs_json_begin_array(json, "params");
+    RS_EACH (param, model->params)
+        if (rs_param_is_trained(param) && (param->shape.ndim > 1) == decays)
+            rs_json_put_string(json, NULL, param->name);
+    rs_json_end_array(json);
+    rs_json_end_object(json);
+    return RS_OK;
+}
+
+static bool differ(const rs_py *a, const rs_py *b) {
+    static const char *const keys[] = {"lr",      "max_lr",       "min_lr",   "lr_mult", "eps",
+                                       "wd_mult", "weight_decay", "start_wd", "end_wd"};
+    for (size_t i = 0; i < RS_COUNT(keys); i++)
+        if (real_of(a, keys[i], 0) != real_of(b, keys[i], 0))
+            return true;
+    return false;
+}
+
+/* Some arguments move parameters between the two usual groups. */
+static bool moves_members(const rs_py *args) {
+    return rs_megatron_flag(args, "no_weight_decay_cond_type") ||
+           (rs_megatron_flag(args, "apply_wd_to_qk_layernorm") &&
+            rs_megatron_flag(args, "qk_layernorm")) ||
+           real_of(args, "rmsnorm_weight_decay_mult", 0) != 0;
+}
+
+/* The groups list no parameters, so they get them by Megatron's rule, in the model's order. */
+rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive *archive,
+                                  const rs_py *optimizer) {
+    const rs_py *groups = rs_py_get(optimizer, "param_groups");
+    const rs_py *step = rs_py_get(rs_py_get(optimizer, "state"), "common_step");
+    bool is_first = !r->by_decay[true];
+    bool is_unusual = rs_py_length(groups) > 0 && moves_members(r->args);
+    for (size_t i = 0; i < rs_py_length(groups); i++) {
+        const rs_py *group = rs_py_at(groups, i);
+        const rs_py **first = &r->by_decay[rs_megatron_group_decays(group)];
+        *first = *first || !is_first ? *first : group;
+        is_unusual |= *first && differ(*first, group);
+        step = rs_py_is_none(step) ? rs_py_get(group, "step") : step;
+    }
+    if (!rs_py_is_none(step) && r->step == RS_UNKNOWN) /* each parameter's own count comes first */
+        RS_TRY(rs_torch_agree_on_step(&r->step, r->catalog, archive, step, r->err));
+    if (is_unusual)
+        RS_TRY(rs_megatron_declare(r, RS_MEGATRON_GROUPS,
+                                   "the rates or weight decay of groups beyond Megatron's usual "
+                                   "two, whose members it does not record"));
+    if (!is_first || !r->by_decay[true])
+        return RS_OK;
+    rs_text text = {.arena = r->scratch};
+    rs_json_writer json = {.text = &text};
+    rs_json_begin_object(&json, NULL);
+    rs_json_begin_array(&json, "groups");
+    RS_TRY(put_group(&json, r, archive, r->by_decay[true], true));
+    RS_TRY(put_group(&json, r, archive, r->by_decay[r->by_decay[false] == NULL], false));
+    rs_json_end_array(&json);
+    rs_json_end_object(&json);
+    return rs_torch_adopt_groups(r->catalog, &text, r->err);
+}
+
+/* ---- The run. ---- */
+
+bool rs_megatron_has_placeholder(const rs_py *state) {
+    const rs_py *scheduler = rs_py_get(state, RS_MEGATRON_SCHEDULER);
+    return !rs_py_get(state, "args") && rs_megatron_integer(scheduler, "lr_decay_steps", 0) == 1 &&
+           rs_megatron_integer(scheduler, "wd_incr_steps", 0) == 1;
+}
+
+/* The scheduler counts samples, so it tells how many were consumed if nothing else does. */
+static rs_status read_train_state(rs_json_writer *own, rs_megatron_reader *r) {
+    static const char *const counts[] = {"skipped_train_samples", "consumed_valid_samples"};
+    static const char consumed[] = "consumed_train_samples";
+    const rs_py *scheduler = rs_py_get(r->state, RS_MEGATRON_SCHEDULER);
+    int64_t *samples = &r->catalog->run.consumed_samples;
+    rs_torch_archive archive = r->common;
+    const rs_py *holder = r->args;
+    if (rs_step_folder_find(&r->folder, RS_MEGATRON_TRAIN_STATE)) {
+        RS_TRY(
+            rs_step_folder_load(&archive, &r->folder, RS_MEGATRON_TRAIN_STATE, r->scratch, r->err));
+        holder = archive.root;
+    }
+    if (rs_py_get(holder, consumed))
+        RS_TRY(rs_torch_count(samples, &archive, rs_py_get(holder, consumed), consumed, r->err));
+    else if (rs_megatron_integer(scheduler, "num_steps", 0) > 0)
+        *samples = rs_megatron_integer(scheduler, "num_steps", 0);
+    for (size_t i = 0; i < RS_COUNT(counts); i++) {
+        int64_t count = 0;
+        if (rs_py_get(holder, counts[i]))
+            RS_TRY(
+                rs_torch_count(&count, &archive, rs_py_get(holder, counts[i]), counts[i], r->err));
+        rs_json_put_integer(own, counts[i], count);
+    }
+    return RS_OK;
+}
+
+static bool is_constant(const rs_py *scheduler, const char *style) {
+    const char *word = rs_py_string(rs_py_get(scheduler, style));
+    return !word || rs_same(word, "constant");
+}
+
+/* A schedule that has nothing more to do is all in the groups' settings. Paddle's jobs find their
+ * place in theirs by the step. */
+static rs_status read_schedule(rs_json_writer *own, rs_megatron_reader *r) {
+    const rs_py *scheduler = rs_py_get(r->state, RS_MEGATRON_SCHEDULER);
+    rs_extra_state state = {.name = "scheduler",
+                            .format = RS_MEGATRON ",paddle,paddle-unified,paddle-flex",
+                            .is_portable = true};
+    if (rs_py_is_none(scheduler) || rs_megatron_has_placeholder(r->state))
+        return RS_OK;
+    RS_TRY(
+        rs_torch_put_plain(own, RS_MEGATRON_SCHEDULER, r->catalog, &r->common, scheduler, r->err));
+    if (is_constant(scheduler, "lr_decay_style") && is_constant(scheduler, "wd_incr_style") &&
+        real_of(scheduler, "num_steps", 0) >= real_of(scheduler, "lr_warmup_steps", 0) &&
+        rs_py_length(rs_py_get(scheduler, "step_lr_rescale_schedule")) == 0)
+        return RS_OK;
+    return rs_catalog_declare(r->catalog, state, r->err,
+                              "the learning rate's schedule in " RS_MEGATRON_SCHEDULER);
+}
+
+/* An earlier conversion's reshard.json has what its checkpoint has no args for. */
+static void put_setting(rs_json_writer *own, const rs_megatron_reader *r, const char *key,
+                        const char *argument) {
+    int64_t value = 0;
+    rs_json_integer(&value, rs_json_get(rs_json_get(r->catalog->run.by_format, RS_MEGATRON), key));
+    value = rs_megatron_integer(r->args, argument, value);
+    if (value > 0)
+        rs_json_put_integer(own, key, value);
+}
+
+rs_status rs_megatron_read_run(rs_megatron_reader *r) {
+    static const char operations[] = "num_floating_point_operations_so_far";
+    rs_run_state *run = &r->catalog->run;
+    rs_text text = {.arena = r->scratch};
+    rs_json_writer own = {.text = &text};
+    int64_t iteration = rs_megatron_integer(r->state, "iteration", RS_UNKNOWN);
+    const rs_py *chain = r->options->skips_optimizer ? NULL : rs_py_get(r->state, "optimizer");
+    for (int i = 0; rs_megatron_optimizer_at(chain, i); i++)
+        RS_TRY(rs_megatron_read_groups(r, &r->common,
+                                       rs_megatron_inner(rs_megatron_optimizer_at(chain, i))));
+    if (r->step != RS_UNKNOWN)
+        run->step = r->step;
+    else if (iteration > 0 || (iteration == 0 && rs_model_is_trained(&r->catalog->model)))
+        run->step = iteration;
+    run->seed = rs_megatron_integer(r->args, "seed", run->seed);
+    rs_json_begin_object(&own, NULL);
+    rs_json_put_integer(&own, "uncounted_steps",
+                        run->step >= 0 && iteration > run->step ? iteration - run->step : 0);
+    put_setting(&own, r, "vocabulary_multiple", "make_vocab_size_divisible_by");
+    put_setting(&own, r, "global_batch_size", "global_batch_size");
+    put_setting(&own, r, "micro_batch_size", "micro_batch_size");
+    RS_TRY(read_train_state(&own, r));
+    RS_TRY(read_schedule(&own, r));
+    if (!rs_py_is_none(rs_py_get(r->state, operations)))
+        RS_TRY(rs_torch_put_plain(&own, operations, r->catalog, &r->common,
+                                  rs_py_get(r->state, operations), r->err));
+    rs_json_end_object(&own);
+    return rs_torch_keep_own(r->catalog, &text, r->err);
+}

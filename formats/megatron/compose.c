@@ -1,0 +1,293 @@
+/* The common state of a Megatron checkpoint whose source another framework saved. */
+#include "write.h"
+
+/* Megatron's Adam has a master and two moments for each parameter, and nothing else. */
+static rs_status fit_slots(rs_target *target, rs_error *err) {
+    rs_model *model = &target->catalog.model;
+    RS_EACH (param, model->params)
+        if (rs_param_is_trained(param) &&
+            !(rs_param_has(param, RS_MOMENT1) && rs_param_has(param, RS_MOMENT2)))
+            return rs_fail(err, RS_EUNSUPPORTED,
+                           "the optimizer of %s has no Adam moments for '%s', so Megatron could "
+                           "not resume from it. To convert the weights, give --drop optimizer",
+                           target->source->path, param->name);
+    for (int slot = RS_STANDARD_SLOTS; slot < model->slot_count; slot++) {
+        bool is_held = false;
+        RS_EACH (param, model->params) {
+            is_held |= rs_param_has(param, slot);
+            param->slots[slot] = (rs_slot){0};
+        }
+        if (is_held)
+            RS_TRY(rs_target_lose(target, model->slot_names[slot], err, "each parameter's %s",
+                                  model->slot_names[slot]));
+    }
+    return rs_torch_widen_state(target, err);
+}
+
+/* Megatron's fused optimizers pass over these keys of a group. */
+static rs_status check_adamw(const rs_megatron_writer *w) {
+    RS_EACH (group, w->plan.groups) {
+        const json_object *decouples = rs_json_get(group->settings, "decoupled_weight_decay");
+        bool penalises = decouples && !rs_json_is_true(decouples) &&
+                         json_object_get_double(rs_json_get(group->settings, "weight_decay")) != 0;
+        if (penalises || rs_json_is_true(rs_json_get(group->settings, "maximize")))
+            return rs_target_lose(w->target, RS_MEGATRON_GROUPS, w->err,
+                                  "the optimizer's %s, as Megatron's is plain AdamW",
+                                  penalises ? "L2 penalty" : "maximize");
+    }
+    return RS_OK;
+}
+
+rs_status rs_megatron_plan_composed(rs_megatron_writer *w) {
+    const rs_catalog *catalog = &w->target->catalog;
+    RS_TRY(fit_slots(w->target, w->err));
+    RS_TRY(rs_torch_make_plan(&w->plan, w->target, w->err));
+    RS_TRY(check_adamw(w));
+    w->is_distributed = w->plan.groups.count > 0;
+    if (!w->is_distributed)
+        return RS_OK;
+    w->iteration = catalog->run.step + (uint32_t)rs_megatron_own_count(catalog, "uncounted_steps");
+    return rs_arena_printf(&w->folder, w->scratch, w->err, "iter_%07" PRId64, w->iteration);
+}
+
+static double setting(const json_object *settings, const char *key, double otherwise) {
+    const json_object *value = rs_json_get(settings, key);
+    return value ? json_object_get_double(value) : otherwise;
+}
+
+static bool differ(const json_object *a, const json_object *b) {
+    return setting(a, "lr", 0) != setting(b, "lr", 0) ||
+           setting(a, "weight_decay", 0) != setting(b, "weight_decay", 0) ||
+           setting(a, "eps", 0) != setting(b, "eps", 0) ||
+           !json_object_equal(rs_json_get(a, "betas"), rs_json_get(b, "betas"));
+}
+
+/* The settings of the first group that has a view of the kind, and whether any view gets others in
+ * Megatron. Its scheduler gives both groups one rate. */
+static const json_object *settings_for(bool *is_mixed, const rs_megatron_writer *w, bool decays) {
+    const json_object *of_all = w->plan.groups.items[0].settings;
+    const json_object *first = NULL;
+    RS_EACH (group, w->plan.groups) {
+        RS_EACH (view, group->views) {
+            if (rs_megatron_decays(&w->target->catalog.layout.views.items[*view]) != decays)
+                continue;
+            first = first ? first : group->settings;
+            *is_mixed |= differ(first, group->settings);
+        }
+    }
+    *is_mixed |= (!decays && setting(first, "weight_decay", 0) != 0) ||
+                 (first && setting(first, "lr", 0) != setting(of_all, "lr", 0));
+    return first ? first : of_all;
+}
+
+static double peak_rate(const json_object *settings) {
+    return setting(settings, "max_lr", setting(settings, "initial_lr", setting(settings, "lr", 0)));
+}
+
+/* The loader matches groups to its own by the multipliers, the flags and the limits of the rate. */
+static rs_status put_group(rs_text *pickle, rs_megatron_writer *w, const json_object *settings,
+                           bool decays, bool is_expert) {
+    rs_pickle_begin_dict(pickle);
+    rs_pickle_key_real(pickle, "max_lr", peak_rate(settings));
+    rs_pickle_key_real(pickle, "min_lr", 0);
+    rs_pickle_key_real(pickle, "lr_mult", 1);
+    rs_pickle_key_bool(pickle, "is_decoupled_lr", false);
+    rs_pickle_key_bool(pickle, "is_dsa_indexer", false);
+    rs_pickle_key_bool(pickle, "default_config", true);
+    RS_TRY(rs_pickle_members(pickle, settings, w->err));
+    rs_pickle_key_real(pickle, "wd_mult", decays);
+    if (!decays)
+        rs_pickle_key_real(pickle, "weight_decay", 0);
+    rs_pickle_key_bool(pickle, "is_expert_parallel", is_expert);
+    rs_pickle_key_integer(pickle, "step", w->plan.adam_step);
+    rs_pickle_end_dict(pickle);
+    return RS_OK;
+}
+
+static rs_status put_optimizer(rs_text *pickle, rs_megatron_writer *w, bool is_expert) {
+    bool is_mixed = false;
+    rs_pickle_begin_dict(pickle);
+    rs_pickle_key_string(pickle, "param_state_sharding_type", RS_MEGATRON_RESHARDABLE);
+    rs_pickle_string(pickle, "optimizer");
+    rs_pickle_begin_dict(pickle);
+    rs_pickle_string(pickle, "param_groups");
+    rs_pickle_begin_list(pickle);
+    RS_TRY(put_group(pickle, w, settings_for(&is_mixed, w, true), true, is_expert));
+    RS_TRY(put_group(pickle, w, settings_for(&is_mixed, w, false), false, is_expert));
+    rs_pickle_end_list(pickle);
+    rs_pickle_end_dict(pickle);
+    rs_pickle_end_dict(pickle);
+    if (!is_mixed || is_expert)
+        return RS_OK;
+    return rs_target_lose(w->target, RS_MEGATRON_GROUPS, w->err,
+                          "some parameters' own rate or weight decay, as Megatron has one group "
+                          "for matrices and one without decay for vectors");
+}
+
+/* Under expert parallelism the experts have an optimizer of their own. */
+static rs_status put_optimizers(rs_text *pickle, rs_megatron_writer *w) {
+    rs_pickle_string(pickle, "optimizer");
+    if (w->job.ep == 1)
+        return put_optimizer(pickle, w, false);
+    rs_pickle_begin_dict(pickle);
+    for (int index = 0; index < 2; index++) {
+        rs_pickle_integer(pickle, index);
+        RS_TRY(put_optimizer(pickle, w, index == 1));
+    }
+    rs_pickle_end_dict(pickle);
+    return RS_OK;
+}
+
+/* In samples, or 0 if nothing gives it: the source's, or else that of the job of --like. */
+static int64_t global_batch(const rs_megatron_writer *w) {
+    const rs_run_state *run = &w->target->catalog.run;
+    int64_t batch = 0;
+    RS_JSON_EACH (own, run->by_format)
+        if (rs_json_integer(&batch, rs_json_get(own.value, "global_batch_size")) && batch > 0)
+            return batch;
+    if (run->consumed_samples > 0 && w->iteration > 0 && run->consumed_samples % w->iteration == 0)
+        return run->consumed_samples / w->iteration;
+    return rs_megatron_own_count(w->target->pattern, "global_batch_size");
+}
+
+static int64_t consumed_samples(const rs_megatron_writer *w) {
+    int64_t samples = w->target->catalog.run.consumed_samples;
+    if (samples != RS_UNKNOWN)
+        return samples;
+    if ((global_batch(w) == 0 && w->iteration > 0) ||
+        __builtin_mul_overflow(global_batch(w), w->iteration, &samples))
+        return RS_UNKNOWN;
+    return samples;
+}
+
+/* Megatron insists on a schedule. The job must override all of a placeholder but its position. */
+static rs_status put_scheduler(rs_text *pickle, rs_megatron_writer *w) {
+    const json_object *carried = rs_json_get(w->plan.own, RS_MEGATRON_SCHEDULER);
+    const json_object *settings = w->plan.groups.items[0].settings;
+    rs_pickle_string(pickle, RS_MEGATRON_SCHEDULER);
+    if (carried)
+        return rs_pickle_json(pickle, carried, w->err);
+    rs_pickle_begin_dict(pickle);
+    rs_pickle_key_real(pickle, "max_lr", peak_rate(settings));
+    rs_pickle_key_real(pickle, "min_lr", setting(settings, "min_lr", 0));
+    rs_pickle_key_integer(pickle, "lr_warmup_steps", 0);
+    rs_pickle_key_string(pickle, "lr_decay_style", "constant");
+    rs_pickle_key_integer(pickle, "lr_decay_steps", 1);
+    rs_pickle_key_real(pickle, "start_wd", setting(settings, "weight_decay", 0));
+    rs_pickle_key_real(pickle, "end_wd", setting(settings, "weight_decay", 0));
+    rs_pickle_key_string(pickle, "wd_incr_style", "constant");
+    rs_pickle_key_integer(pickle, "wd_incr_steps", 1);
+    rs_pickle_key_integer(pickle, "num_steps",
+                          consumed_samples(w) == RS_UNKNOWN ? 0 : consumed_samples(w));
+    rs_pickle_end_dict(pickle);
+    return RS_OK;
+}
+
+static rs_status begin_file(rs_torch_writer *out, rs_megatron_writer *w, const char *name) {
+    size_t file;
+    RS_TRY(rs_megatron_add_file(&file, w, name));
+    *out = rs_torch_begin(w->target, file, w->scratch);
+    rs_pickle_begin_dict(&out->pickle);
+    return RS_OK;
+}
+
+static double operations(const rs_megatron_writer *w) {
+    return setting(w->plan.own, "num_floating_point_operations_so_far", 0);
+}
+
+static rs_status draft_common(rs_megatron_writer *w) {
+    rs_torch_writer file;
+    rs_text *pickle = &file.pickle;
+    RS_TRY(begin_file(&file, w, RS_MEGATRON_COMMON));
+    rs_pickle_key_real(pickle, "checkpoint_version", 3);
+    rs_pickle_key_integer(pickle, "iteration", w->iteration);
+    rs_pickle_key_real(pickle, "num_floating_point_operations_so_far", operations(w));
+    rs_pickle_string(pickle, "content_metadata");
+    rs_pickle_begin_dict(pickle);
+    rs_pickle_key_string(pickle, "distrib_optim_sharding_type", RS_MEGATRON_RESHARDABLE);
+    rs_pickle_key_bool(pickle, "singleton_local_shards", false);
+    rs_pickle_key_bool(pickle, "chained_optim_avoid_prefix", true);
+    rs_pickle_end_dict(pickle);
+    if (w->plan.groups.count > 0) {
+        RS_TRY(put_optimizers(pickle, w));
+        RS_TRY(put_scheduler(pickle, w));
+    }
+    rs_pickle_end_dict(pickle);
+    return rs_torch_finish(&file, w->err);
+}
+
+static rs_status draft_train_state(rs_megatron_writer *w) {
+    union {
+        double real;
+        uint64_t bits;
+    } done = {operations(w)};
+    const struct {
+        const char *key;
+        rs_dtype dtype;
+        uint64_t bits;
+    } counts[] = {
+        {"step", RS_I64, w->iteration},
+        {"consumed_train_samples", RS_I64, consumed_samples(w)},
+        {"skipped_train_samples", RS_I64,
+         rs_megatron_own_count(&w->target->catalog, "skipped_train_samples")},
+        {"consumed_valid_samples", RS_I64,
+         rs_megatron_own_count(&w->target->catalog, "consumed_valid_samples")},
+        {"floating_point_operations_so_far", RS_F64, done.bits},
+    };
+    rs_torch_writer file;
+    RS_TRY(begin_file(&file, w, RS_MEGATRON_TRAIN_STATE));
+    for (size_t i = 0; i < RS_COUNT(counts); i++) {
+        rs_pickle_string(&file.pickle, counts[i].key);
+        RS_TRY(rs_torch_put_scalar(&file, counts[i].dtype, counts[i].bits, w->err));
+    }
+    rs_pickle_end_dict(&file.pickle);
+    return rs_torch_finish(&file, w->err);
+}
+
+/* Megatron's data and schedule both count samples. Where the source does not, the job can count
+ * them from the step and its own batch. */
+static rs_status say_where_data_is(rs_megatron_writer *w) {
+    rs_catalog *catalog = &w->target->catalog;
+    rs_text *flags = &w->target->resume_with;
+    if (global_batch(w) > 0)
+        rs_text_printf(flags, " --global-batch-size %" PRId64, global_batch(w));
+    if (consumed_samples(w) != RS_UNKNOWN)
+        return rs_note_action(
+            catalog, w->err,
+            "Use a Megatron that reads train_state.pt, as Core 0.21 does: %" PRId64
+            " samples are consumed, and an older one starts its data again",
+            consumed_samples(w));
+    rs_text_printf(flags, " --override-ckpt-iteration %" PRId64, w->iteration);
+    return rs_note_action(catalog, w->err,
+                          "Give the job the source's --global-batch-size, which is not recorded: "
+                          "--override-ckpt-iteration counts the consumed samples from it. Remove "
+                          "that flag once the job has saved");
+}
+
+static rs_status say_settings(rs_megatron_writer *w) {
+    const json_object *settings = w->plan.groups.items[0].settings;
+    rs_text *flags = &w->target->resume_with;
+    rs_text_printf(flags, " --lr %.15g --min-lr %.15g", peak_rate(settings),
+                   setting(settings, "min_lr", 0));
+    if (rs_json_get(w->plan.own, RS_MEGATRON_SCHEDULER))
+        return RS_OK;
+    rs_text_printf(flags, " --weight-decay %.15g --override-opt-param-scheduler",
+                   setting(settings_for(&(bool){false}, w, true), "weight_decay", 0));
+    return rs_note_action(&w->target->catalog, w->err,
+                          "Give the job the source's schedule, with --lr-decay-style and the "
+                          "warm-up%s",
+                          rs_json_get(settings, "min_lr")
+                              ? ""
+                              : ". Megatron finds its groups by --lr and --min-lr, so if that "
+                                "needs others, convert with --like a checkpoint of the job");
+}
+
+rs_status rs_megatron_draft_composed(rs_megatron_writer *w) {
+    RS_TRY(draft_common(w));
+    if (!w->is_distributed)
+        return RS_OK;
+    if (consumed_samples(w) != RS_UNKNOWN)
+        RS_TRY(draft_train_state(w));
+    RS_TRY(say_settings(w));
+    return say_where_data_is(w);
+}

@@ -1,0 +1,244 @@
+/* The `megatron` format: what Megatron-LM's save_checkpoint writes.
+ *
+ * Views are whole tensors under one name for each layer and expert, which the family's dialect
+ * gives. Stacking, local numbers and the cuts of tensor parallelism belong to the files. */
+#ifndef RS_MEGATRON_MEGATRON_H
+#define RS_MEGATRON_MEGATRON_H
+
+#include "container/dcp.h"
+#include "family/family.h"
+#include "checkpoint/losses.h"
+
+#define RS_MEGATRON "megatron"
+#define RS_MEGATRON_POINTER "latest_checkpointed_iteration.txt"
+#define RS_MEGATRON_RELEASE "release"
+#define RS_MEGATRON_COMMON "common.pt"
+#define RS_MEGATRON_COMMON_ITEM "common_state/shard_0_1"
+#define RS_MEGATRON_BACKENDS "metadata.json"
+#define RS_MEGATRON_INTEGRITY "integrity.json"
+#define RS_MEGATRON_RUN_CONFIG "run_config.yaml"
+#define RS_MEGATRON_TRAIN_STATE "train_state.pt"
+#define RS_MEGATRON_LATEST_TRAIN_STATE "latest_train_state.pt"
+#define RS_MEGATRON_RANDOM "rng_state"
+#define RS_MEGATRON_RERUN "rerun_state_machine"
+#define RS_MEGATRON_RERUN_OBJECT "rerun_state_machine_state/shard_"
+#define RS_MEGATRON_SCHEDULER "opt_param_scheduler"
+#define RS_MEGATRON_RESHARDABLE "fully_reshardable"
+#define RS_MEGATRON_LAYERS "decoder.layers."
+#define RS_MEGATRON_EXPERTS ".experts.local_experts."
+#define RS_MEGATRON_STACKED_EXPERTS ".experts.experts."
+/* The norm before experts has the second name under Transformer Engine, and the first without. */
+#define RS_MEGATRON_MLP_NORM "mlp.linear_fc1.layer_norm_"
+#define RS_MEGATRON_OWN_MLP_NORM "pre_mlp_layernorm."
+#define RS_MEGATRON_EMBEDDING "embedding.word_embeddings.weight"
+#define RS_MEGATRON_HEAD "output_layer.weight"
+
+/* What a reader keeps for the writer is in attachments under this name: the files above that the
+ * checkpoint has, and the two below. */
+#define RS_MEGATRON_KEPT "megatron/"
+/* The archives of the sharded objects, end to end. */
+#define RS_MEGATRON_OBJECTS "objects"
+/* "objects" gives the offset, size and state's name of each; "weights" has the keys of the model's
+ * tensors; "files" has the attachments that lay in the iteration's "folder". */
+#define RS_MEGATRON_INDEX "index.json"
+
+/* Names for --drop. */
+#define RS_MEGATRON_FP8 "fp8-scales"
+#define RS_MEGATRON_GROUPS "parameter-groups"
+#define RS_MEGATRON_CLIENT "client-state"
+#define RS_MEGATRON_PENDING "rerun"
+
+/* An optimizer that is one of a chain may put "chained_<number>." before its keys. */
+static inline const char *rs_megatron_unchained(const char *key) {
+    return rs_starts_with(key, "chained_") && strchr(key, '.') ? strchr(key, '.') + 1 : key;
+}
+
+static inline bool rs_megatron_is_random(const char *key) {
+    return strstr(key, RS_MEGATRON_RANDOM "/shard_") != NULL;
+}
+
+/* The keys of the master and the moments, which are three slots in a row. */
+#define RS_MEGATRON_KINDS 3
+static const char *const rs_megatron_kinds[RS_MEGATRON_KINDS] = {"param", "exp_avg", "exp_avg_sq"};
+
+/* Megatron's rule for weight decay, which makes its two parameter groups. */
+static inline bool rs_megatron_decays(const rs_view *view) {
+    return view->shape.ndim > 1;
+}
+
+/* How tensor parallelism cuts a view. */
+typedef struct rs_megatron_cut {
+    int axis;   /* or -1 */
+    int halves; /* 2 where each rank has its part of the gate, then of the up projection */
+} rs_megatron_cut;
+
+static inline rs_megatron_cut rs_megatron_cut_of(const rs_recipes *recipes, const rs_view *view) {
+    size_t index = rs_map_get(&recipes->by_name, view->name);
+    if (index == RS_NONE)
+        return (rs_megatron_cut){-1, 1};
+    const rs_recipe *recipe = &recipes->list.items[index];
+    return (rs_megatron_cut){recipe->split,
+                             strstr(view->name, "linear_fc1") ? recipe->part_count : 1};
+}
+
+/* A sharded object, such as a module's _extra_state or a rank's random state. */
+typedef struct rs_megatron_object {
+    const char *key;
+    rs_gap range;      /* in the collected bytes */
+    const char *state; /* that it is part of, or NULL */
+} rs_megatron_object;
+
+/* Under expert parallelism the experts have a second optimizer. */
+#define RS_MEGATRON_MOST_OPTIMIZERS 2
+
+/* A member of an optimizer's state_dict that dp_reshardable saves as an object. */
+typedef struct rs_megatron_member {
+    int optimizer;
+    const char *key;
+    rs_torch_archive archive;
+} rs_megatron_member;
+
+typedef struct rs_megatron_reader {
+    rs_catalog *catalog;
+    const rs_open_options *options;
+    rs_step_folder folder;
+    rs_torch_archive common;
+    rs_py *state;      /* in `common`: the arguments, the iteration and the optimizer's settings */
+    const rs_py *args; /* the job's, or those that run_config.yaml implies, or NULL */
+    bool has_args;     /* the job's own */
+    bool has_made_config;
+    bool is_legacy;
+    bool has_common_item; /* in place of common.pt */
+    bool has_old_classes; /* in .metadata */
+    bool has_buckets;
+    rs_topology job; /* from the arguments */
+    rs_sightings sightings;
+    rs_map sighted;
+    rs_recipes recipes; /* empty without a family */
+    rs_torch_placer placer;
+    int64_t step;
+    const rs_py *by_decay[2]; /* the first parameter group without weight decay, and with it */
+    RS_ARRAY(rs_megatron_member) members;
+    rs_names weight_keys; /* in torch_dist */
+    RS_ARRAY(rs_megatron_object) objects;
+    rs_text object_bytes;
+    bool omits_random;
+    rs_arena *scratch;
+    rs_error *err;
+} rs_megatron_reader;
+
+/* ---- megatron_args.c ---- */
+
+/* An argument, or `otherwise` if it is absent or None. */
+int64_t rs_megatron_integer(const rs_py *args, const char *key, int64_t otherwise);
+bool rs_megatron_flag(const rs_py *args, const char *key);
+rs_topology rs_megatron_topology(const rs_py *args);
+/* Sets the job's topology, and makes or checks the model's config. */
+rs_status rs_megatron_read_args(rs_megatron_reader *r);
+/* Adds a sighting, unless it has been seen. `shape` is NULL if it is unknown. */
+rs_status rs_megatron_sight(rs_megatron_reader *r, const char *name, const rs_shape *shape,
+                            const char *path);
+rs_status rs_megatron_bind(rs_megatron_reader *r);
+rs_status rs_megatron_view(size_t *view, const rs_megatron_reader *r, const char *name);
+
+/* The state of one optimizer of a chain, or NULL. A single optimizer counts as a chain. */
+rs_py *rs_megatron_optimizer_at(const rs_py *chain, int index);
+/* What holds "param_groups" in such a state. */
+rs_py *rs_megatron_inner(const rs_py *state);
+bool rs_megatron_group_decays(const rs_py *group);
+/* Takes the step and the settings from an optimizer's state_dict, once its state is recorded. */
+rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive *archive,
+                                  const rs_py *optimizer);
+/* Whether the common state has the schedule that we write for a job to override. */
+bool rs_megatron_has_placeholder(const rs_py *state);
+rs_status rs_megatron_read_run(rs_megatron_reader *r);
+
+/* ---- megatron_model.c: the model as the arguments describe it, and as a config does. ---- */
+
+/* Refuses a config that contradicts the arguments, and makes one from them if there is none. */
+rs_status rs_megatron_describe_model(rs_megatron_reader *r);
+/* Appends the flags without which a job would load the model and compute another. Refuses a model
+ * that no flags describe. */
+rs_status rs_megatron_model_flags(rs_text *flags, const rs_catalog *catalog, rs_error *err);
+
+/* ---- megatron_run_config.c ---- */
+
+/* The model's and the run's settings in run_config.yaml, under their arguments' names. */
+rs_status rs_megatron_parse_run_config(const rs_py **args, const char *text, rs_arena *arena,
+                                       rs_error *err);
+
+/* A new value for a setting: None, a boolean, an integer or a word. */
+typedef struct rs_megatron_change {
+    const char *argument; /* its name in args, or NULL */
+    const char *section;  /* of run_config.yaml, or NULL */
+    const char *setting;  /* its name there, if that is another */
+    rs_py value;
+} rs_megatron_change;
+
+typedef RS_ARRAY(rs_megatron_change) rs_megatron_changes;
+
+/* Appends the text, with those of the settings changed that it has. */
+void rs_megatron_edit_run_config(rs_text *out, const char *text,
+                                 const rs_megatron_changes *changes);
+
+/* ---- megatron_keep.c: what is neither a parameter nor a slot. ---- */
+
+/* Attaches the files that Megatron saves beside its state, which the writer edits. */
+rs_status rs_megatron_keep_side_files(rs_megatron_reader *r);
+rs_status rs_megatron_keep_objects(rs_megatron_reader *r, const rs_dcp *dcp);
+/* Makes the bytes of the object that torch_dist would have for a value of a rank's file. */
+rs_status rs_megatron_make_object(rs_text *out, const rs_torch_archive *archive, const rs_py *value,
+                                  rs_error *err);
+/* The name of the state in a module's _extra_state, given its object's bytes too; or NULL if the
+ * job rebuilds all of it. */
+const char *rs_megatron_extra_state(const rs_py *value, const rs_text *bytes);
+/* Keeps an object, and declares its state if it has any. The key must outlive the reader. */
+rs_status rs_megatron_keep_object(rs_megatron_reader *r, const char *key, const char *state,
+                                  const rs_text *bytes);
+/* Declares state that only Megatron resumes from, unless the name is declared already. */
+rs_status rs_megatron_declare(rs_megatron_reader *r, const char *name, const char *what);
+/* Whether the rerun state machine is in the midst of checking a result. */
+bool rs_megatron_is_rerunning(const rs_py *state);
+/* Whether Megatron's own code saves this entry of the common state. */
+bool rs_megatron_is_usual_entry(const char *key);
+/* Attaches the common state, the objects and the files of the iteration's folder. */
+rs_status rs_megatron_keep(rs_megatron_reader *r);
+
+/* ---- megatron_buckets.c: state that is flat, and cut as one rank has it. ---- */
+
+typedef struct rs_megatron_rank {
+    int tp;
+    int pp;
+    RS_ARRAY(rs_indices) chunks; /* of the pipeline: each one's views, in order of registration */
+} rs_megatron_rank;
+
+static inline int rs_megatron_optimizers(const rs_megatron_reader *r) {
+    return r->job.ep > 1 ? RS_MEGATRON_MOST_OPTIMIZERS : 1;
+}
+
+/* Those of a rank's views that one of its optimizers has. */
+rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const rs_indices *views,
+                             int optimizer, rs_arena *arena);
+rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, size_t view);
+/* Records `count` elements of a dense tensor, from `at` on, as a rank's part of a view from
+ * `begin` on. */
+rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t view, int slot,
+                                  const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
+                                  uint64_t count);
+rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_dcp *dcp);
+/* Reads what distrib_optim.pt has of one optimizer. */
+rs_status rs_megatron_read_joined(rs_megatron_reader *r, const rs_megatron_rank *rank,
+                                  const rs_torch_archive *archive, const rs_py *buffers);
+/* Compares a few elements of each weight with its rounded master. */
+rs_status rs_megatron_check_masters(rs_megatron_reader *r);
+
+/* ---- megatron_read.c, megatron_legacy.c and megatron_write.c ---- */
+
+/* The number in a name such as "iter_0001000"; 0 for "release", and -1 for any other. */
+int64_t rs_megatron_iteration_in(const char *name);
+/* Refuses an optimizer that the arguments name, and whose state we do not read. */
+rs_status rs_megatron_check_optimizer(const rs_megatron_reader *r);
+rs_status rs_megatron_read_legacy(rs_megatron_reader *r);
+rs_status rs_megatron_draft(rs_target *target, rs_error *err);
+
+#endif

@@ -1,0 +1,437 @@
+/* Writing torch_dist with the optimizer's state by name, which a job of any topology loads. For the
+ * tensors, the topology only sets the vocabulary's padding, and where they are cut into chunks. */
+#include "write.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+
+#define DEFAULT_VOCABULARY_MULTIPLE 128
+#define BACKENDS                                                                                   \
+    "{\"sharded_backend\": \"torch_dist\", \"sharded_backend_version\": 1, "                       \
+    "\"common_backend\": \"torch\", \"common_backend_version\": 1}"
+
+/* A view, at its place on the leading axes. */
+typedef struct member {
+    size_t view;
+    rs_shape place;
+} member;
+
+typedef struct stack {
+    const char *key;
+    rs_shape leading;
+    RS_ARRAY(member) members;
+} stack;
+
+typedef struct stacker {
+    rs_megatron_writer *w;
+    const json_object *keys; /* of the tensors that the job saved, or NULL */
+    rs_recipes recipes;
+    RS_ARRAY(stack) stacks;
+    rs_map by_key;
+    int files;
+    int next_file;
+} stacker;
+
+int64_t rs_megatron_own_count(const rs_catalog *catalog, const char *key) {
+    int64_t count = 0;
+    rs_json_integer(&count, rs_json_get(rs_json_get(catalog->run.by_format, RS_MEGATRON), key));
+    return count > 0 ? count : 0;
+}
+
+static int asked_or(int asked, int otherwise) {
+    return asked > 0 ? asked : otherwise;
+}
+
+/* What was not asked for is as in the pattern, if that is Megatron's. */
+static rs_status choose_job(rs_megatron_writer *w, const rs_recipes *recipes) {
+    const rs_target *target = w->target;
+    const rs_topology *asked = &target->request->topology;
+    rs_topology usual = rs_single_rank;
+    usual.dp = w->before.dp;
+    if (rs_same(target->pattern->format, RS_MEGATRON))
+        usual = target->pattern == target->source ? w->before : target->pattern->layout.topology;
+    w->job = rs_single_rank;
+    w->job.tp = asked_or(asked->tp, usual.tp);
+    w->job.pp = asked_or(asked->pp, usual.pp);
+    w->job.vpp = asked_or(asked->vpp, w->job.pp == usual.pp ? usual.vpp : 1);
+    w->job.ep = asked_or(asked->ep, usual.ep);
+    w->job.dp = asked_or(asked->dp, usual.dp);
+    if (!asked->dp && w->job.ep != usual.ep) /* expert ranks are among the data-parallel ones */
+        w->job.dp = (int)rs_round_up(w->job.dp, w->job.ep);
+    w->vocabulary_multiple = rs_megatron_own_count(target->pattern, "vocabulary_multiple");
+    if (w->vocabulary_multiple == 0 || w->vocabulary_multiple > RS_MAX_DEGREE)
+        w->vocabulary_multiple = DEFAULT_VOCABULARY_MULTIPLE;
+    RS_TRY(rs_topology_check(&w->job, w->err));
+    if (target->catalog.model.family && w->job.ep > 1 &&
+        (recipes->experts == 0 || recipes->experts % w->job.ep != 0))
+        return rs_fail(w->err, RS_EUSAGE, "ep %d does not divide the model's %d experts", w->job.ep,
+                       recipes->experts);
+    return RS_OK;
+}
+
+/* A job that did not pad by Megatron's rule keeps its rows, if the new ranks can share them. */
+static uint64_t padded_rows(const rs_megatron_writer *w, uint64_t words) {
+    const rs_target *target = w->target;
+    uint64_t multiple = w->vocabulary_multiple;
+    int64_t rows = 0;
+    if (target->pattern == target->source && w->common.root)
+        rs_json_integer(&rows, rs_json_get(w->index, "vocabulary_rows"));
+    if (rows >= (int64_t)words && rows % w->job.tp == 0 &&
+        (uint64_t)rows != rs_round_up(words, multiple * w->before.tp))
+        return rows;
+    return rs_round_up(words, multiple * w->job.tp);
+}
+
+static rs_status fit_views(rs_megatron_writer *w, const rs_recipes *recipes) {
+    rs_catalog *catalog = &w->target->catalog;
+    RS_EACH (view, catalog->layout.views) {
+        size_t index = rs_map_get(&recipes->by_name, view->name);
+        if (index >= recipes->list.count || view->is_alias)
+            continue;
+        const rs_recipe *recipe = &recipes->list.items[index];
+        if (recipe->is_vocabulary) {
+            w->vocabulary_rows = padded_rows(w, view->shape.dims[0]);
+            RS_TRY(rs_recipe_view(view, recipe, &catalog->model, 0, 1, w->vocabulary_rows,
+                                  catalog->arena, w->err));
+        } else if (recipe->split >= 0 && recipe->units[0] % w->job.tp != 0) {
+            return rs_fail(w->err, RS_EUSAGE,
+                           "tp %d does not divide the %" PRIu64 " heads or features of '%s'",
+                           w->job.tp, recipe->units[0], view->name);
+        }
+    }
+    return RS_OK;
+}
+
+/* ---- Stacks. ---- */
+
+/* Moves the number after `marker` from a name to the end of `place`. */
+static rs_status take_number(const char **name, rs_shape *place, rs_megatron_writer *w,
+                             const char *marker, const char *replacement) {
+    const char *found = strstr(*name, marker);
+    char *end;
+    if (!found || !rs_starts_with(*name, RS_MEGATRON_LAYERS) ||
+        !isdigit((unsigned char)found[strlen(marker)]))
+        return RS_OK;
+    place->dims[place->ndim++] = (uint16_t)strtoul(found + strlen(marker), &end, 10);
+    return rs_arena_printf(name, w->scratch, w->err, "%.*s%s%s", (int)(found - *name), *name,
+                           replacement, end + (*end == '.'));
+}
+
+static rs_status add_member(stacker *st, const char *key, member m) {
+    rs_megatron_writer *w = st->w;
+    size_t index = rs_map_get(&st->by_key, key);
+    if (index >= st->stacks.count) {
+        index = st->stacks.count;
+        RS_TRY(rs_map_put(&st->by_key, key, index, w->scratch, w->err));
+        RS_PUSH(st->stacks, ((stack){key, .leading = m.place}), w->scratch, w->err);
+    }
+    stack *s = &st->stacks.items[index];
+    for (int axis = 0; axis < m.place.ndim; axis++)
+        s->leading.dims[axis] = rs_max(s->leading.dims[axis], m.place.dims[axis] + 1);
+    RS_PUSH(s->members, m, w->scratch, w->err);
+    return RS_OK;
+}
+
+/* The norm before experts goes under the name that the job has, or under both if none is known. */
+static rs_status add_mlp_norm(stacker *st, const char *key, member m) {
+    const rs_py *args = rs_py_get(st->w->common.root, "args");
+    const char *own;
+    RS_TRY(rs_arena_printf(&own, st->w->scratch, st->w->err,
+                           RS_MEGATRON_LAYERS RS_MEGATRON_OWN_MLP_NORM "%s",
+                           key + strlen(RS_MEGATRON_LAYERS RS_MEGATRON_MLP_NORM)));
+    bool has_own = st->recipes.experts > 0;
+    bool has_fused = true;
+    if (st->keys) {
+        has_own = rs_json_get(st->keys, own);
+        has_fused = rs_json_get(st->keys, key) || !has_own;
+    } else if (args) {
+        has_own = rs_megatron_flag(args, "num_experts") &&
+                  !rs_same(rs_py_string(rs_py_get(args, "transformer_impl")), "local");
+        has_fused = !has_own;
+    }
+    if (has_fused)
+        RS_TRY(add_member(st, key, m));
+    return has_own ? add_member(st, own, m) : RS_OK;
+}
+
+/* A job whose layers differ from one another keeps their numbers in its keys. */
+static rs_status add_to_stacks(stacker *st, size_t view) {
+    rs_megatron_writer *w = st->w;
+    const char *key = w->target->catalog.layout.views.items[view].name;
+    const char *of_layer = key;
+    member m = {.view = view};
+    member in_layer = m;
+    if (rs_json_get(st->keys, key))
+        return add_member(st, key, m);
+    RS_TRY(take_number(&of_layer, &in_layer.place, w, RS_MEGATRON_EXPERTS,
+                       RS_MEGATRON_STACKED_EXPERTS));
+    if (rs_json_get(st->keys, of_layer))
+        return add_member(st, of_layer, in_layer);
+    RS_TRY(take_number(&key, &m.place, w, RS_MEGATRON_LAYERS, RS_MEGATRON_LAYERS));
+    RS_TRY(take_number(&key, &m.place, w, RS_MEGATRON_EXPERTS, RS_MEGATRON_STACKED_EXPERTS));
+    if (rs_starts_with(key, RS_MEGATRON_LAYERS RS_MEGATRON_MLP_NORM))
+        return add_mlp_norm(st, key, m);
+    return add_member(st, key, m);
+}
+
+static rs_status check_stack(const stacker *st, const stack *s, uint64_t layers) {
+    const rs_target *target = st->w->target;
+    const rs_view *views = target->catalog.layout.views.items;
+    size_t first = s->members.items[0].view;
+    bool is_full =
+        s->members.count == rs_shape_elements(&s->leading) &&
+        s->leading.ndim + views[first].shape.ndim <= RS_MAX_DIMS &&
+        (s->leading.ndim == 0 || s->leading.dims[0] == layers || rs_json_get(st->keys, s->key));
+    RS_EACH (m, s->members) {
+        is_full &= rs_shape_equal(&views[m->view].shape, &views[first].shape);
+        for (int slot = 0; slot < target->catalog.model.slot_count; slot++)
+            is_full &= rs_target_param(target, m->view)->slots[slot].dtype ==
+                       rs_target_param(target, first)->slots[slot].dtype;
+    }
+    if (is_full)
+        return RS_OK;
+    return rs_fail(st->w->err, RS_EUNSUPPORTED,
+                   "Megatron stacks '%s' over the layers, but they differ in having it, in its "
+                   "type or in whether it is frozen; that is not supported",
+                   s->key);
+}
+
+static rs_status make_stacks(stacker *st) {
+    const rs_target *target = st->w->target;
+    const rs_layout *layout = &target->catalog.layout;
+    uint64_t layers = 0;
+    bool has_own_names = target->catalog.model.family || st->w->common.root ||
+                         rs_same(target->source->layout.framework, RS_MEGATRON);
+    RS_EACH (view, layout->views) {
+        has_own_names |= strstr(view->name, "self_attention.linear_") != NULL;
+        if (!view->is_alias)
+            RS_TRY(add_to_stacks(st, view - layout->views.items));
+    }
+    if (!has_own_names)
+        return rs_fail(st->w->err, RS_EUSAGE,
+                       "the tensors of %s do not have Megatron's names; give the model's --config",
+                       target->source->path);
+    RS_EACH (s, st->stacks)
+        layers = s->leading.ndim > 0 ? rs_max(layers, s->leading.dims[0]) : layers;
+    RS_EACH (s, st->stacks)
+        RS_TRY(check_stack(st, s, layers));
+    return RS_OK;
+}
+
+/* One chunk for each part that a rank holds, so that a rank reads no more than its own. */
+static rs_status put_member(stacker *st, const char *key, const member *m, int slot) {
+    rs_megatron_writer *w = st->w;
+    rs_catalog *catalog = &w->target->catalog;
+    rs_view whole = catalog->layout.views.items[m->view];
+    rs_megatron_cut cut = rs_megatron_cut_of(&st->recipes, &whole);
+    uint64_t parts = cut.axis < 0 ? 1 : (uint64_t)w->job.tp * cut.halves;
+    parts = cut.axis >= 0 && whole.shape.dims[cut.axis] % parts == 0 ? parts : 1;
+    for (uint64_t part = 0; part < parts; part++) {
+        rs_dcp_box box = {st->next_file++ % st->files, m->place, m->place, m->view, slot, 0};
+        for (int axis = 0; axis < m->place.ndim; axis++)
+            box.shape.dims[axis] = 1;
+        for (int axis = 0; axis < whole.shape.ndim; axis++) {
+            uint64_t size = whole.shape.dims[axis] / (axis == cut.axis ? parts : 1);
+            box.shape.dims[box.shape.ndim++] = size;
+            box.origin.dims[box.origin.ndim++] = axis == cut.axis ? part * size : 0;
+        }
+        uint64_t width = rs_shape_cols(&whole.shape) / parts;
+        if (cut.axis == 1 && parts > 1) {
+            rs_view columns;
+            RS_TRY(rs_view_part(&columns, &whole,
+                                (rs_rect){0, part * width, whole.shape.dims[0], width}, false,
+                                catalog->arena, w->err));
+            box.view = catalog->layout.views.count;
+            RS_PUSH(catalog->layout.views, columns, catalog->arena, w->err);
+        } else {
+            box.begin = part * rs_shape_elements(&box.shape);
+        }
+        RS_TRY(rs_dcp_put_chunk(&w->dcp, key, &box, w->err));
+    }
+    return RS_OK;
+}
+
+static rs_status put_stack(stacker *st, const stack *s, int slot) {
+    rs_megatron_writer *w = st->w;
+    size_t first = s->members.items[0].view;
+    const rs_param *param = rs_target_param(w->target, first);
+    const rs_view *view = &w->target->catalog.layout.views.items[first];
+    const char *kind = rs_torch_slot_key(param, &w->target->catalog.model, slot);
+    const char *chain = strstr(view->name, RS_MEGATRON_EXPERTS) ? "chained_1." : "chained_0.";
+    const char *key = s->key;
+    rs_shape shape = s->leading;
+    if (slot == RS_MASTER)
+        kind = w->is_distributed ? "param" : "fp32_param";
+    if (!rs_param_has(param, slot) || (slot != RS_WEIGHT && !kind))
+        return RS_OK;
+    for (int axis = 0; axis < view->shape.ndim; axis++)
+        shape.dims[shape.ndim++] = view->shape.dims[axis];
+    if (slot != RS_WEIGHT)
+        RS_TRY(rs_arena_printf(&key, w->scratch, w->err, "%soptimizer.state.%s.%s",
+                               w->prefixes_chain ? chain : "", kind, key));
+    rs_dcp_begin_tensor(&w->dcp, key, param->slots[slot].dtype, &shape);
+    RS_EACH (m, s->members)
+        RS_TRY(put_member(st, key, m, slot));
+    rs_dcp_end_tensor(&w->dcp);
+    return RS_OK;
+}
+
+static void put_dotted(rs_text *text, const rs_shape *numbers) {
+    for (int axis = 0; axis < numbers->ndim; axis++)
+        rs_text_printf(text, "%c%" PRIu64, axis ? '.' : '_', numbers->dims[axis]);
+}
+
+rs_status rs_megatron_put_none(rs_megatron_writer *w, const char *key) {
+    rs_text none = {.arena = w->scratch};
+    rs_pickle_begin_list(&none);
+    rs_pickle_none(&none);
+    rs_pickle_end_list(&none);
+    return rs_dcp_put_item(&w->dcp, key, &none, w->err);
+}
+
+/* Linear layers ask for an _extra_state, and so do Transformer Engine's attention and norms. It is
+ * None unless the reader kept another. */
+static rs_status put_extra_states(rs_megatron_writer *w, const stack *s) {
+    const json_object *kept = w->common.root ? rs_json_get(w->index, "objects") : NULL;
+    const char *module = s->key;
+    bool is_stacked = s->leading.ndim > 0;
+    if (!rs_ends_with(module, ".weight") || (!is_stacked && !strstr(module, "layernorm")))
+        return RS_OK;
+    int length = (int)(strlen(module) - strlen(".weight"));
+    RS_EACH (m, s->members) {
+        for (int i = 0; i <= rs_ends_with(module, "linear_proj.weight"); i++) {
+            rs_text key = {.arena = w->scratch};
+            rs_text_printf(&key, "%.*s%s._extra_state/shard",
+                           length - i * (int)strlen("linear_proj"), module,
+                           i ? "core_attention" : "");
+            put_dotted(&key, is_stacked ? &m->place : &(rs_shape){1, {0}});
+            put_dotted(&key, is_stacked ? &s->leading : &(rs_shape){1, {1}});
+            RS_TRY(rs_text_check(&key, w->err));
+            if (!rs_json_get(kept, key.bytes))
+                RS_TRY(rs_megatron_put_none(w, key.bytes));
+        }
+    }
+    return RS_OK;
+}
+
+static rs_status put_tensors(stacker *st) {
+    rs_megatron_writer *w = st->w;
+    const char *prefix;
+    st->files = (int)rs_min((uint64_t)w->job.tp * w->job.pp, RS_MAX_DEGREE);
+    RS_TRY(rs_arena_printf(&prefix, w->scratch, w->err, "%s/", w->folder));
+    RS_TRY(rs_dcp_begin(&w->dcp, w->target, prefix, st->files, w->scratch, w->err));
+    w->dcp.has_old_classes = rs_json_is_true(rs_json_get(w->index, "has_old_classes"));
+    RS_EACH (s, st->stacks) {
+        for (int slot = 0; slot < w->target->catalog.model.slot_count; slot++)
+            RS_TRY(put_stack(st, s, slot));
+        if (!st->keys)
+            RS_TRY(put_extra_states(w, s));
+    }
+    return RS_OK;
+}
+
+/* ---- Files. ---- */
+
+rs_status rs_megatron_add_file(size_t *file, rs_megatron_writer *w, const char *name) {
+    RS_TRY(rs_arena_printf(&name, w->scratch, w->err, "%s/%s", w->folder, name));
+    return rs_target_add_file(file, w->target, name, w->err);
+}
+
+static rs_status draft_pointers(rs_megatron_writer *w) {
+    const rs_attachment *backends = rs_megatron_kept(w, RS_MEGATRON_BACKENDS);
+    const char *pointer = w->folder;
+    size_t file;
+    RS_TRY(rs_megatron_add_file(&file, w, RS_MEGATRON_BACKENDS));
+    rs_draft *draft = w->target->drafts.items[file];
+    if (backends && w->common.root)
+        RS_TRY(rs_draft_copy(draft, backends->file, 0, backends->file->size, w->err));
+    else
+        rs_text_printf(&draft->literal, BACKENDS);
+    if (!rs_same(pointer, RS_MEGATRON_RELEASE))
+        RS_TRY(rs_arena_printf(&pointer, w->scratch, w->err, "%" PRId64,
+                               rs_megatron_iteration_in(w->folder)));
+    return rs_draft_text(w->target, RS_MEGATRON_POINTER, pointer, w->err);
+}
+
+static bool is_drafted(const rs_target *target, const char *name) {
+    RS_EACH (draft, target->drafts)
+        if (rs_same((*draft)->name, name))
+            return true;
+    return false;
+}
+
+/* Files that lay in the iteration's folder go there again. */
+static rs_status carry_files(rs_megatron_writer *w) {
+    rs_target *target = w->target;
+    rs_catalog *catalog = &target->catalog;
+    size_t kept = 0;
+    RS_TRY(rs_target_choose_attachments(target, w->err));
+    RS_EACH (carried, catalog->attachments) {
+        const char *inner =
+            rs_json_string(rs_json_get(rs_json_get(w->index, "files"), carried->name));
+        size_t file;
+        if (inner && rs_path_is_confined(inner))
+            RS_TRY(rs_path_join(&carried->name, w->folder, inner, catalog->arena, w->err));
+        if (inner && is_drafted(target, carried->name))
+            continue;
+        RS_TRY(rs_target_add_file(&file, target, carried->name, w->err));
+        RS_TRY(rs_draft_copy(target->drafts.items[file], carried->file, 0, carried->file->size,
+                             w->err));
+        catalog->attachments.items[kept++] = *carried;
+    }
+    catalog->attachments.count = kept;
+    return RS_OK;
+}
+
+/* A job that saved its own args has its own flags for the model and its stages. */
+static rs_status say_how_to_load(rs_megatron_writer *w) {
+    const rs_catalog *catalog = &w->target->catalog;
+    rs_text *flags = &w->target->resume_with;
+    bool keeps_stages = w->common.root && w->job.pp == w->before.pp && w->job.vpp == w->before.vpp;
+    rs_text_printf(flags, "--load ");
+    rs_text_shell_word(flags, catalog->path);
+    rs_text_printf(flags,
+                   " --ckpt-format torch_dist --tensor-model-parallel-size %d "
+                   "--pipeline-model-parallel-size %d",
+                   w->job.tp, w->job.pp);
+    if (w->job.vpp > 1 && !keeps_stages)
+        rs_text_printf(flags, " --num-virtual-stages-per-pipeline-rank %d", w->job.vpp);
+    if (w->job.ep > 1)
+        rs_text_printf(flags, " --expert-model-parallel-size %d", w->job.ep);
+    if (catalog->model.family && !rs_py_get(w->common.root, "args") &&
+        !rs_megatron_kept(w, RS_MEGATRON_RUN_CONFIG))
+        RS_TRY(rs_megatron_model_flags(flags, catalog, w->err));
+    if (w->is_distributed)
+        rs_text_printf(flags, " --use-distributed-optimizer");
+    return RS_OK;
+}
+
+static rs_status draft_all(rs_target *target, rs_arena *scratch, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    rs_megatron_writer w = {
+        .target = target, .folder = RS_MEGATRON_RELEASE, .scratch = scratch, .err = err};
+    stacker st = {.w = &w};
+    RS_TRY(rs_megatron_open_kept(&w));
+    bool restores = w.common.root != NULL;
+    if (restores && rs_json_first(rs_json_get(w.index, "weights")).key)
+        st.keys = rs_json_get(w.index, "weights");
+    if (catalog->model.family)
+        RS_TRY(rs_recipes_make(&st.recipes, &catalog->model, &catalog->layout, scratch, err));
+    RS_TRY(choose_job(&w, &st.recipes));
+    RS_TRY(restores ? rs_megatron_plan_restored(&w) : rs_megatron_plan_composed(&w));
+    RS_TRY(fit_views(&w, &st.recipes));
+    RS_TRY(make_stacks(&st));
+    RS_TRY(put_tensors(&st));
+    if (catalog->model.family)
+        catalog->layout.topology = w.job;
+    RS_TRY(say_how_to_load(&w));
+    RS_TRY(restores ? rs_megatron_draft_restored(&w) : rs_megatron_draft_composed(&w));
+    RS_TRY(rs_dcp_finish(&w.dcp, err));
+    RS_TRY(draft_pointers(&w));
+    return carry_files(&w);
+}
+
+rs_status rs_megatron_draft(rs_target *target, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, draft_all(target, &scratch, err));
+    return RS_OK;
+}

@@ -1,0 +1,45 @@
+/* Writing a Megatron checkpoint. megatron_write.c drafts the tensors. The rest is the source's own
+ * if Megatron saved it (megatron_restore.c), and otherwise new (megatron_compose.c). */
+#ifndef RS_MEGATRON_WRITE_H
+#define RS_MEGATRON_WRITE_H
+
+#include "megatron.h"
+
+typedef struct rs_megatron_writer {
+    rs_target *target;
+    const json_object *index; /* of what the reader kept, or NULL */
+    rs_torch_archive common;  /* the kept common state; its root is NULL without one */
+    rs_topology before;       /* of the job that saved that */
+    rs_topology job;
+    int64_t vocabulary_multiple; /* make_vocab_size_divisible_by */
+    uint64_t vocabulary_rows;    /* 0 without a family */
+    bool is_distributed;         /* the optimizer */
+    bool prefixes_chain;         /* its keys start with the optimizer's number */
+    rs_torch_plan plan;          /* only without a kept common state */
+    int64_t iteration;
+    const char *folder; /* of the iteration, without a slash */
+    rs_dcp_writer dcp;
+    rs_arena *scratch;
+    rs_error *err;
+} rs_megatron_writer;
+
+/* Adds a file to the iteration's folder. */
+rs_status rs_megatron_add_file(size_t *file, rs_megatron_writer *w, const char *name);
+/* Drafts an object that holds None. */
+rs_status rs_megatron_put_none(rs_megatron_writer *w, const char *key);
+/* A count in Megatron's own part of a catalog's run state, or 0. */
+int64_t rs_megatron_own_count(const rs_catalog *catalog, const char *key);
+
+/* Sets the index, and the common state with its topology, if the source has them. */
+rs_status rs_megatron_open_kept(rs_megatron_writer *w);
+/* The file of that name that the reader kept, or NULL. */
+const rs_attachment *rs_megatron_kept(const rs_megatron_writer *w, const char *name);
+
+/* Each way has a plan, which sets the iteration and the optimizer's form, and a draft, which also
+ * appends to the flags of the job. */
+rs_status rs_megatron_plan_restored(rs_megatron_writer *w);
+rs_status rs_megatron_draft_restored(rs_megatron_writer *w);
+rs_status rs_megatron_plan_composed(rs_megatron_writer *w);
+rs_status rs_megatron_draft_composed(rs_megatron_writer *w);
+
+#endif

@@ -1,0 +1,161 @@
+/* Finding where a trainer put its model and its optimizers, from the keys alone. */
+#include "dcp_tree.h"
+
+#include "family/wrappers.h"
+
+#include <strings.h>
+
+bool rs_dcp_has_word(const char *key, const char *words) {
+    for (size_t length; *key; key += length + (key[length] != '\0')) {
+        length = strcspn(key, "._");
+        const char *word = words;
+        for (size_t size; *word; word += size + (word[size] != '\0')) {
+            size = strcspn(word, " ");
+            if (size == length && strncasecmp(key, word, size) == 0)
+                return true;
+        }
+    }
+    return false;
+}
+
+static bool starts_with_component(const char *key, const char *word) {
+    return rs_starts_with(key, word) && (key[strlen(word)] == '.' || key[strlen(word)] == '\0');
+}
+
+static rs_status copy_start(const char **out, rs_dcp_reader *r, const char *text, const char *end) {
+    return rs_arena_printf(out, r->scratch, r->err, "%.*s", (int)(end - text), text);
+}
+
+const char *rs_dcp_within_optimizer(const rs_dcp_reader *r, const char *key) {
+    RS_EACH (root, r->optimizers) {
+        if (!rs_starts_with(key, *root))
+            continue;
+        const char *rest = key + strlen(*root);
+        if (starts_with_component(rest, "state") || starts_with_component(rest, "param_groups"))
+            return rest;
+    }
+    return NULL;
+}
+
+/* Where the key of an optimizer's entry leaves that optimizer's root, if the key shows it. */
+static const char *find_section(const char *key) {
+    const char *at = rs_find_component(key, "param_groups");
+    if (at && starts_with_component(at, "param_groups"))
+        return at;
+    bool is_momentum = rs_ends_with(key, ".exp_avg") || rs_ends_with(key, ".momentum_buffer");
+    return is_momentum ? rs_find_component(key, "state.") : NULL;
+}
+
+static rs_status find_optimizers(rs_dcp_reader *r) {
+    RS_EACH (entry, r->dcp.entries) {
+        const char *at = find_section(entry->key);
+        const char *root;
+        if (!at || rs_dcp_within_optimizer(r, entry->key))
+            continue;
+        RS_TRY(copy_start(&root, r, entry->key, at));
+        RS_PUSH(r->optimizers, root, r->scratch, r->err);
+    }
+    return RS_OK;
+}
+
+static int likelihood(const char *root) {
+    if (rs_dcp_has_word(root, "ema swa"))
+        return 0;
+    return !root[0] || rs_same(root, "model.") || rs_ends_with(root, ".model.") ? 2 : 1;
+}
+
+/* The end of a key that is its name in the innermost dict, or NULL if no path tells. */
+static const char *innermost_name(const rs_dcp_entry *entry) {
+    const char *name = rs_py_string(rs_py_at(entry->path, rs_py_length(entry->path) - 1));
+    return name && rs_ends_with(entry->key, name) ? strchr(entry->key, '\0') - strlen(name) : NULL;
+}
+
+/* The start of a key if the rest is `name` but for wrappers, or else NULL. */
+static rs_status root_above(const char **out, rs_dcp_reader *r, const rs_dcp_entry *entry,
+                            const char *name) {
+    const char *starts[] = {innermost_name(entry), entry->key};
+    *out = NULL;
+    for (size_t i = 0; i < RS_COUNT(starts); i++) {
+        for (const char *at = starts[i]; at; at = strchr(at, '.') ? strchr(at, '.') + 1 : NULL) {
+            const char *plain;
+            RS_TRY(rs_plain_name(&plain, at, r->scratch, r->err));
+            if (rs_same(plain, name))
+                return copy_start(out, r, entry->key, at);
+        }
+    }
+    return RS_OK;
+}
+
+/* The model is where one of its tensors is. A longer root is only a module inside that, and other
+ * roots are copies, such as an EMA, which nothing but their names tells from it. */
+static rs_status find_model_of(rs_dcp_reader *r, const char *name) {
+    rs_names roots = {0};
+    RS_TRY(rs_plain_name(&name, name, r->scratch, r->err));
+    const char *leaf = strrchr(name, '.') ? strrchr(name, '.') : name;
+    RS_EACH (entry, r->dcp.entries) {
+        const char *root = NULL;
+        if (entry->is_tensor && rs_ends_with(entry->key, leaf) &&
+            !rs_dcp_within_optimizer(r, entry->key))
+            RS_TRY(root_above(&root, r, entry, name));
+        if (!root)
+            continue;
+        RS_PUSH(roots, root, r->scratch, r->err);
+        int lead = r->model ? likelihood(root) - likelihood(r->model) : 1;
+        if (lead > 0 || (lead == 0 && strlen(root) < strlen(r->model)))
+            r->model = root;
+    }
+    RS_EACH (root, roots)
+        if (r->model && likelihood(*root) == likelihood(r->model) &&
+            !rs_starts_with(*root, r->model))
+            return rs_fail(r->err, RS_EUNSUPPORTED,
+                           "%s has both '%s%s' and '%s%s', and nothing tells which is the model's; "
+                           "save the model under a root called \"model\"",
+                           r->dcp.path, r->model, name, *root, name);
+    return RS_OK;
+}
+
+/* Weights count before the bytes of a random state, which outnumber those of a small model. */
+static bool is_larger(const rs_dcp_entry *entry, const rs_dcp_entry *other) {
+    if (!other || rs_dtype_is_castable(entry->dtype) != rs_dtype_is_castable(other->dtype))
+        return !other || rs_dtype_is_castable(entry->dtype);
+    return rs_shape_elements(&entry->shape) > rs_shape_elements(&other->shape);
+}
+
+/* Unless an optimizer names one, the largest tensor is one of the model's, or of a copy's. */
+static rs_status find_model(rs_dcp_reader *r) {
+    const rs_dcp_entry *largest = NULL;
+    const char *trained = NULL;
+    RS_EACH (entry, r->dcp.entries) {
+        const char *rest = rs_dcp_within_optimizer(r, entry->key);
+        if (!rest && entry->is_tensor && is_larger(entry, largest))
+            largest = entry;
+        if (!trained && rest && rs_starts_with(rest, "state.") &&
+            strchr(rest + strlen("state."), '.'))
+            RS_TRY(copy_start(&trained, r, rest + strlen("state."), strrchr(rest, '.')));
+    }
+    if (!largest)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s lists no weights; if a Trainer saved it, give the folder that has "
+                       "" RS_DCP_MODEL_FOLDER,
+                       r->dcp.path);
+    if (trained)
+        RS_TRY(find_model_of(r, trained));
+    if (!r->model && innermost_name(largest))
+        RS_TRY(find_model_of(r, innermost_name(largest)));
+    r->model = r->model ? r->model : "";
+    return RS_OK;
+}
+
+rs_status rs_dcp_find_roots(rs_dcp_reader *r) {
+    RS_TRY(find_optimizers(r));
+    return find_model(r);
+}
+
+bool rs_dcp_is_of_model(const rs_dcp_reader *r, const rs_dcp_entry *entry) {
+    if (rs_dcp_within_optimizer(r, entry->key) || !rs_starts_with(entry->key, r->model))
+        return false;
+    if (r->model[0])
+        return true;
+    return rs_py_length(entry->path) <= 1 &&
+           (entry->is_tensor || rs_ends_with(entry->key, "_extra_state"));
+}

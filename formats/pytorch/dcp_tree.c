@@ -1,0 +1,230 @@
+/* Recording the tree of a DCP checkpoint, and declaring what it holds beside the slots. */
+#include "dcp_tree.h"
+
+#include "checkpoint/losses.h"
+
+#include <ctype.h>
+
+#define CLIENT_STATE "client-state"
+
+typedef struct kind {
+    const char *name;  /* for --drop; NULL for what needs no declaration */
+    const char *words; /* in a key, of which one tells that it is of this kind */
+    const char *what;
+    bool is_bulky; /* as large as the model, so never put into the run state */
+    bool is_of_model;
+} kind;
+
+static const kind plain = {0};
+static const kind random_state = {.words = "rng random"};
+static const kind named_kinds[] = {
+    {.name = "ema", .words = "ema swa", .what = "an average of the weights", .is_bulky = true},
+    {.name = "dataloader",
+     .words = "dataloader dataloaders loader sampler dataset",
+     .what = "the data loader's position"},
+    {.name = "scheduler", .words = "scheduler schedulers", .what = "the scheduler's state"},
+    {.name = "scaler", .words = "scaler", .what = "the loss scaler's state"},
+};
+static const kind optimizer = {
+    .name = RS_STATE_OPTIMIZER, .what = "an optimizer that only dcp can hold", .is_bulky = true};
+static const kind step_counts = {.name = RS_DCP_STEP_COUNTS,
+                                 .what = "step counts that differ between parameters"};
+static const kind copy = {
+    .name = "model-copy", .what = "another copy of the weights", .is_bulky = true};
+static const kind other_weights = {.name = "other-weights",
+                                   .what = "weights outside the model's root",
+                                   .is_bulky = true,
+                                   .is_of_model = true};
+static const kind unknown_type = {.name = "other-weights",
+                                  .what = "tensors of a type that only dcp can hold",
+                                  .is_of_model = true};
+static const kind extra_state = {.name = "extra-state", .what = "the extra state of modules"};
+static const kind client_state = {.name = CLIENT_STATE, .what = "the trainer's own entries"};
+
+/* All the entries of one kind. */
+typedef struct finding {
+    const kind *kind;
+    const char *example;
+    size_t count;
+    rs_extra_state state;
+} finding;
+
+typedef struct recorder {
+    rs_dcp_reader *r;
+    rs_dcp_keeper keeper;
+    RS_ARRAY(finding) findings;
+} recorder;
+
+bool rs_dcp_is_per_rank(const char *key) {
+    for (const char *at = strstr(key, "rank"); at; at = strstr(at + 1, "rank")) {
+        const char *after = at + strlen("rank");
+        if (isdigit((unsigned char)after[*after == '_' || *after == '.']))
+            return true;
+    }
+    return false;
+}
+
+/* A count of steps beside the optimizer is translated, as long as it is the optimizer's. */
+static rs_status take_step(bool *is_step, rs_dcp_reader *r, const rs_dcp_entry *entry,
+                           rs_arena *header) {
+    const char *leaf = strrchr(entry->key, '.') ? strrchr(entry->key, '.') + 1 : entry->key;
+    rs_torch_archive archive;
+    rs_error unreadable;
+    int64_t step;
+    *is_step = false;
+    if (!rs_same(leaf, "step") && !rs_same(leaf, "global_step") && !rs_same(leaf, "iteration"))
+        return RS_OK;
+    rs_status status = rs_dcp_open(&archive, &r->dcp, entry, header, &unreadable);
+    if (status == RS_OK)
+        status = rs_torch_count(&step, &archive, archive.root, entry->key, &unreadable);
+    if (status == RS_EIO || status == RS_ENOMEM)
+        return rs_fail(r->err, status, "%s", unreadable.message);
+    if (status == RS_OK && r->catalog->run.step == RS_UNKNOWN && r->optimizers.count > 0)
+        r->catalog->run.step = step;
+    *is_step = status == RS_OK && step == r->catalog->run.step;
+    return RS_OK;
+}
+
+/* A tensor outside the model is a copy if its key ends in the name of one of the model's. */
+static rs_status classify_tensor(const kind **out, rs_dcp_reader *r, const char *key) {
+    *out = rs_ends_with(key, ".weight") || rs_ends_with(key, ".bias") ? &other_weights : *out;
+    for (const char *dot = strchr(key, '.'); dot; dot = strchr(dot + 1, '.')) {
+        const rs_sighting *weight;
+        RS_TRY(rs_dcp_find_weight(&weight, r, dot + 1));
+        *out = weight ? &copy : *out;
+    }
+    return RS_OK;
+}
+
+static rs_status classify(const kind **out, rs_dcp_reader *r, const rs_dcp_entry *entry) {
+    *out = &plain;
+    if (rs_dcp_within_optimizer(r, entry->key)) {
+        if (r->unread || (r->steps_differ && rs_ends_with(entry->key, ".step")))
+            *out = r->unread ? &optimizer : &step_counts;
+        return RS_OK;
+    }
+    if (rs_dcp_is_of_model(r, entry)) {
+        if (entry->dtype == RS_NO_DTYPE) /* any other is a buffer that the model rebuilds */
+            *out = entry->is_tensor ? &unknown_type : &extra_state;
+        return RS_OK;
+    }
+    for (const kind *named = named_kinds; named < named_kinds + RS_COUNT(named_kinds); named++) {
+        *out = named;
+        if (rs_dcp_has_word(entry->key, named->words))
+            return RS_OK;
+    }
+    bool is_step;
+    RS_TRY_IN_SCRATCH(header, take_step(&is_step, r, entry, &header));
+    *out = is_step ? &plain : &client_state;
+    if (rs_dcp_has_word(entry->key, random_state.words))
+        *out = &random_state;
+    return entry->is_tensor ? classify_tensor(out, r, entry->key) : RS_OK;
+}
+
+static rs_status add_finding(recorder *c, const kind *of, const char *key, bool is_portable) {
+    finding *found = NULL;
+    RS_EACH (earlier, c->findings)
+        found = earlier->kind == of ? earlier : found;
+    if (!found) {
+        rs_extra_state state = {.name = of->name,
+                                .format = RS_DCP_FORMAT,
+                                .is_portable = true,
+                                .is_of_model = of->is_of_model};
+        RS_PUSH(c->findings, ((finding){.kind = of, .example = key, .state = state}), c->r->scratch,
+                c->r->err);
+        found = &c->findings.items[c->findings.count - 1];
+    }
+    found->count++;
+    found->state.is_portable &= is_portable;
+    if (!found->state.is_per_rank && rs_dcp_is_per_rank(key)) {
+        found->state.is_per_rank = true;
+        found->example = key;
+    }
+    return RS_OK;
+}
+
+static rs_status put_path(rs_json_writer *json, const rs_dcp_entry *entry, rs_arena *scratch,
+                          rs_error *err) {
+    json_object *path = NULL;
+    if (entry->path)
+        RS_TRY(rs_py_to_json(&path, entry->path, scratch, err));
+    rs_json_put_value(json, "path", path);
+    return RS_OK;
+}
+
+static rs_status put_other(recorder *c, const rs_dcp_entry *entry) {
+    rs_dcp_reader *r = c->r;
+    rs_json_writer *json = c->keeper.json;
+    bool is_of_optimizer = rs_dcp_within_optimizer(r, entry->key);
+    bool is_of_model = rs_dcp_is_of_model(r, entry);
+    const kind *of;
+    RS_TRY(classify(&of, r, entry));
+    if (r->source->options->skips_optimizer && !is_of_model && !of->is_of_model)
+        return RS_OK;
+    bool is_portable = !of->is_bulky;
+    rs_json_begin_object(json, entry->key);
+    RS_TRY_IN_SCRATCH(scratch, put_path(json, entry, &scratch, r->err));
+    RS_TRY(rs_dcp_keep(&is_portable, &c->keeper, entry, r->err));
+    if (!of->name && !is_portable)
+        of = &client_state;
+    if (is_of_model || is_of_optimizer)
+        rs_json_put_string(json, "root", is_of_model ? "model" : "optimizer");
+    if (of->name)
+        rs_json_put_string(json, "state", of->name);
+    rs_json_end_object(json);
+    return of == &plain ? RS_OK : add_finding(c, of, entry->key, is_portable);
+}
+
+static rs_status put_tensor(rs_json_writer *json, rs_dcp_reader *r, const rs_dcp_entry *entry) {
+    const rs_model *model = &r->catalog->model;
+    const rs_dcp_use *use = &r->uses[entry - r->dcp.entries.items];
+    rs_json_begin_object(json, entry->key);
+    rs_json_put_string(json, "param",
+                       rs_view_param(&r->catalog->layout.views.items[use->view], model)->name);
+    rs_json_put_string(json, "slot", model->slot_names[use->slot]);
+    RS_TRY_IN_SCRATCH(scratch, put_path(json, entry, &scratch, r->err));
+    rs_json_end_object(json);
+    return RS_OK;
+}
+
+static rs_status declare(rs_dcp_reader *r, const finding *found) {
+    const char *more = found->count > 1 ? " and others" : "";
+    if (found->kind == &random_state)
+        return rs_note(r->catalog, r->err, "random states ('%s'%s) are restored only by a dcp job",
+                       found->example, more);
+    if (found->kind == &optimizer)
+        return rs_catalog_declare(r->catalog, found->state, r->err, "%s, as %s", optimizer.what,
+                                  r->unread);
+    return rs_catalog_declare(r->catalog, found->state, r->err, "%s ('%s'%s)", found->kind->what,
+                              found->example, more);
+}
+
+rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
+    rs_text text = {.arena = r->scratch};
+    rs_json_writer json = {.text = &text};
+    recorder c = {.r = r, .keeper = {.dcp = &r->dcp, .json = &json, .scratch = r->scratch}};
+    RS_NEW(c.keeper.large, 1, r->catalog->arena, r->err);
+    r->catalog->format_state = c.keeper.large;
+    rs_json_begin_object(&json, NULL);
+    rs_json_put_string(&json, "model", r->model);
+    rs_json_put_string(&json, "optimizer", r->optimizers.items ? r->optimizers.items[0] : NULL);
+    rs_json_put_string(&json, "folder", r->folder.prefix);
+    rs_json_put_integer(&json, "ranks", r->catalog->layout.topology.sharding);
+    rs_json_put_bool(&json, "flat", r->is_flat);
+    rs_json_put_bool(&json, "listed", r->is_listed);
+    rs_json_put_bool(&json, "old_classes", r->dcp.has_old_classes);
+    rs_json_begin_object(&json, "tensors");
+    for (size_t i = 0; i < r->dcp.entries.count; i++)
+        if (r->uses[i].is_slot)
+            RS_TRY(put_tensor(&json, r, &r->dcp.entries.items[i]));
+    rs_json_end_object(&json);
+    rs_json_begin_object(&json, "others");
+    for (size_t i = 0; i < r->dcp.entries.count; i++)
+        if (!r->uses[i].is_slot)
+            RS_TRY(put_other(&c, &r->dcp.entries.items[i]));
+    rs_json_end_object(&json);
+    rs_json_end_object(&json);
+    RS_EACH (found, c.findings)
+        RS_TRY(declare(r, found));
+    return rs_torch_keep_own(r->catalog, &text, r->err);
+}

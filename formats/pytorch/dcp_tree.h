@@ -1,0 +1,81 @@
+/* The `dcp` format, whose reader records the source's tree for its writer as run.by_format.dcp:
+ *
+ *   "model", "optimizer"  the roots, as the starts of their keys: "app.model.", or ""
+ *   "folder"              the subfolder with the files, as "name/", or ""
+ *   "ranks"               how many saved it
+ *   "flat", "listed"      settings are stored for each parameter; or all groups in one item
+ *   "old_classes"         PyTorch 2.2 or earlier saved it
+ *   "tensors"             by key, those that are slots: their "param", "slot" and "path"
+ *   "others"              by key, all other entries as dcp_kept.c keeps them, with their "path",
+ *                         the "root" that they are under, and the "state" they are declared as */
+#ifndef RS_PYTORCH_DCP_TREE_H
+#define RS_PYTORCH_DCP_TREE_H
+
+#include "container/dcp.h"
+
+#define RS_DCP_FORMAT "dcp"
+#define RS_DCP_TIES "tied" /* in reshard.json: the owner of each alias */
+#define RS_DCP_STEP_COUNTS "step-counts"
+/* accelerate, and so transformers' Trainer, saves the model and the optimizer in two folders. */
+#define RS_DCP_MODEL_FOLDER "pytorch_model_fsdp_0"
+
+/* What a reader has made of an entry that is a slot. */
+typedef struct rs_dcp_use {
+    bool is_slot;
+    size_t view;
+    int slot;
+} rs_dcp_use;
+
+typedef struct rs_dcp_reader {
+    rs_source *source;
+    rs_catalog *catalog;
+    rs_step_folder folder;
+    rs_dcp dcp;
+    const char *model;   /* the start of its keys: "model.", or "" */
+    rs_names optimizers; /* the same for each */
+    rs_sightings sightings;
+    rs_map sighted; /* names, as stored and without wrappers, to sightings */
+    rs_torch_placer placer;
+    rs_dcp_use *uses;   /* by entry */
+    const char *unread; /* why the optimizer is only carried, or NULL */
+    bool is_flat;
+    bool is_listed;
+    bool steps_differ;
+    rs_arena *scratch;
+    rs_error *err;
+} rs_dcp_reader;
+
+/* ---- dcp_roots.c ---- */
+
+rs_status rs_dcp_find_roots(rs_dcp_reader *r);
+/* What follows an optimizer's root in a key, from "state" or "param_groups" on; or NULL. */
+const char *rs_dcp_within_optimizer(const rs_dcp_reader *r, const char *key);
+bool rs_dcp_is_of_model(const rs_dcp_reader *r, const rs_dcp_entry *entry);
+/* Whether a key has one of some words, which spaces separate, between dots and underscores. */
+bool rs_dcp_has_word(const char *key, const char *words);
+
+/* ---- dcp_read.c ---- */
+
+rs_status rs_dcp_read(rs_source *source, rs_error *err);
+/* NULL if the model has no tensor of that name, with or without wrappers. */
+rs_status rs_dcp_find_weight(const rs_sighting **out, rs_dcp_reader *r, const char *name);
+rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_sighting *weight,
+                       int slot);
+
+/* ---- dcp_optimizer.c ---- */
+
+/* Reads its slots, step and groups; or sets `unread`, and reads nothing. */
+rs_status rs_dcp_read_optimizer(rs_dcp_reader *r);
+
+/* ---- dcp_tree.c ---- */
+
+/* Records the tree, and declares the state that is in no slot. */
+rs_status rs_dcp_keep_tree(rs_dcp_reader *r);
+/* Whether a key names a rank, as "dataloader.dp_rank_1" does. */
+bool rs_dcp_is_per_rank(const char *key);
+
+/* ---- dcp_write.c ---- */
+
+rs_status rs_dcp_write(rs_target *target, rs_error *err);
+
+#endif

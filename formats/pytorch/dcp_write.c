@@ -1,0 +1,523 @@
+/* Writing a DCP checkpoint. If the source came from DCP, its tree is kept and only the chunks of
+ * its tensors are new. Otherwise the entries are those of get_state_dict's two results. */
+#include "dcp_tree.h"
+
+#include "checkpoint/losses.h"
+
+#include <math.h>
+#include <stdio.h>
+
+typedef struct writer {
+    rs_target *target;
+    rs_torch_plan plan;
+    rs_dcp_writer dcp;
+    const json_object *tree;   /* the source's, or NULL */
+    const json_object *job;    /* the pattern's, or failing that the source's */
+    const rs_dcp_large *large; /* NULL unless the source is a DCP folder */
+    bool keeps_tree;
+    bool has_state;    /* of an optimizer, in a new tree */
+    size_t *views;     /* by parameter: the view that starts with it, or RS_NONE */
+    const char *model; /* the start of its keys: "model.", or "" */
+    const char *optimizer;
+    rs_map written; /* keys */
+    rs_arena *scratch;
+    rs_error *err;
+} writer;
+
+static const char *string_of(const json_object *object, const char *key, const char *otherwise) {
+    const char *string = rs_json_string(rs_json_get(object, key));
+    return string ? string : otherwise;
+}
+
+static bool job_is(const writer *w, const char *trait) {
+    return rs_json_is_true(rs_json_get(w->job, trait));
+}
+
+/* ---- Keys, and their paths in the nested state dict. ---- */
+
+static rs_status choose_roots(writer *w) {
+    const char *asked = w->target->request->roots;
+    const char *comma = asked ? strchr(asked, ',') : NULL;
+    w->model = string_of(w->job, "model", "model.");
+    w->optimizer = string_of(w->job, "optimizer", "optimizer.");
+    if (!asked)
+        return RS_OK;
+    if (!comma || !comma[1] || strchr(comma + 1, ','))
+        return rs_fail(w->err, RS_EUSAGE, "--roots needs two names, as in app.model,app.optim");
+    RS_TRY(rs_arena_printf(&w->model, w->scratch, w->err, "%.*s%s", (int)(comma - asked), asked,
+                           comma == asked ? "" : "."));
+    return rs_arena_printf(&w->optimizer, w->scratch, w->err, "%s.", comma + 1);
+}
+
+/* Leaves the tuple open. */
+static rs_status begin_path(writer *w, const char *key, const char *root) {
+    RS_TRY(rs_map_put(&w->written, key, 0, w->scratch, w->err));
+    rs_pickle_string(&w->dcp.paths, key);
+    rs_pickle_begin_tuple(&w->dcp.paths);
+    for (const char *dot; (dot = strchr(root, '.')); root = dot + 1) {
+        const char *part;
+        RS_TRY(rs_arena_printf(&part, w->scratch, w->err, "%.*s", (int)(dot - root), root));
+        rs_pickle_string(&w->dcp.paths, part);
+    }
+    return RS_OK;
+}
+
+/* The parts of a key below its root. Those that are NULL or negative are left out. */
+typedef struct place {
+    const char *section;
+    int64_t number;
+    const char *name;
+    const char *leaf;
+} place;
+
+static rs_status make_key(const char **out, writer *w, const char *root, place at) {
+    rs_text key = {.arena = w->scratch};
+    rs_text path = {.arena = w->scratch};
+    rs_text_printf(&key, "%s", root);
+    const char *parts[] = {at.section, at.name, at.leaf};
+    const char *separator = "";
+    for (size_t i = 0; i < RS_COUNT(parts); i++) {
+        if (i == 1 && at.number >= 0) {
+            rs_text_printf(&key, ".%" PRId64, at.number);
+            rs_pickle_integer(&path, at.number);
+        } else if (parts[i]) {
+            rs_text_printf(&key, "%s%s", separator, parts[i]);
+            rs_pickle_string(&path, parts[i]);
+            separator = ".";
+        }
+    }
+    RS_TRY(rs_text_check(&key, w->err));
+    *out = rs_text_string(&key);
+    RS_TRY(begin_path(w, *out, root));
+    rs_text_append(&w->dcp.paths, rs_text_string(&path), path.size);
+    rs_pickle_end_tuple(&w->dcp.paths);
+    return rs_text_check(&path, w->err);
+}
+
+/* The key and path of an entry of the source's tree, under the target's root if it is under the
+ * source's root of that name. */
+static rs_status keep_key(const char **out, writer *w, rs_json_member entry, const char *root) {
+    const char *before = root ? string_of(w->tree, root, NULL) : NULL;
+    const char *after = rs_same(root, "model") ? w->model : w->optimizer;
+    const json_object *path = rs_json_get(entry.value, "path");
+    *out = entry.key;
+    if (!before || rs_same(before, after) || !rs_starts_with(entry.key, before)) {
+        if (path) {
+            rs_pickle_string(&w->dcp.paths, entry.key);
+            RS_TRY(rs_pickle_json(&w->dcp.paths, path, w->err));
+        }
+        return rs_map_put(&w->written, entry.key, 0, w->scratch, w->err);
+    }
+    const json_object *parts = rs_json_get(path, "__tuple__");
+    size_t at = 0;
+    size_t length = 0;
+    for (; at < rs_json_length(parts) && length < strlen(before); at++) {
+        const char *part = json_object_get_string(rs_json_at(parts, at));
+        length += strlen(part ? part : "") + 1;
+    }
+    if (!parts || length != strlen(before))
+        return make_key(out, w, after, (place){NULL, -1, entry.key + strlen(before), NULL});
+    RS_TRY(rs_arena_printf(out, w->scratch, w->err, "%s%s", after, entry.key + length));
+    RS_TRY(begin_path(w, *out, after));
+    for (; at < rs_json_length(parts); at++)
+        RS_TRY(rs_pickle_json(&w->dcp.paths, rs_json_at(parts, at), w->err));
+    rs_pickle_end_tuple(&w->dcp.paths);
+    return RS_OK;
+}
+
+/* ---- Tensors. ---- */
+
+/* Cuts the first axis as FSDP2 does, so that each rank of such a job reads only its own chunk.
+ * FSDP2 keeps no 16-bit copy of a weight, so that is stored as its master. */
+static rs_status put_tensor(writer *w, const char *key, size_t view, int slot) {
+    const rs_shape *shape = &w->plan.shapes[view];
+    const rs_param *param = rs_target_param(w->target, view);
+    if (slot == RS_WEIGHT && rs_param_has(param, RS_MASTER))
+        slot = RS_MASTER;
+    const rs_slot *held = &param->slots[slot];
+    if (held->is_scalar)
+        return rs_dcp_put_scalar(&w->dcp, key, held->dtype, held->bits, w->err);
+    uint64_t rows = rs_shape_rows(shape);
+    uint64_t height = rs_divide_up(rows, w->dcp.files);
+    rs_dcp_box box = {.origin = {.ndim = shape->ndim}, .shape = *shape, .view = view, .slot = slot};
+    rs_dcp_begin_tensor(&w->dcp, key, held->dtype, shape);
+    for (uint64_t row = 0; box.file == 0 || row < rows; row += height, box.file++) {
+        box.origin.dims[0] = row;
+        box.shape.dims[0] = rs_min(height, rows - row);
+        box.begin = row * rs_shape_cols(shape);
+        RS_TRY(rs_dcp_put_chunk(&w->dcp, key, &box, w->err));
+    }
+    rs_dcp_end_tensor(&w->dcp);
+    return RS_OK;
+}
+
+/* ---- The source's tree. ---- */
+
+static rs_status index_views(writer *w) {
+    const rs_catalog *catalog = &w->target->catalog;
+    RS_NEW(w->views, catalog->model.params.count, w->scratch, w->err);
+    for (size_t param = 0; param < catalog->model.params.count; param++)
+        w->views[param] = RS_NONE;
+    RS_EACH (weight, w->plan.weights)
+        w->views[catalog->layout.views.items[weight->view].blocks.items[0].param] = weight->view;
+    return RS_OK;
+}
+
+/* Whether the target has the slot that a tensor of the tree was read into. */
+static bool find_slot(size_t *view, int *slot, const writer *w, const json_object *tensor) {
+    const rs_model *model = &w->target->catalog.model;
+    size_t param = rs_map_get(&model->by_name, string_of(tensor, "param", ""));
+    *view = param == RS_NONE ? RS_NONE : w->views[param];
+    *slot = rs_model_find_slot(model, string_of(tensor, "slot", ""));
+    return *view != RS_NONE && *slot >= 0 && rs_param_has(&model->params.items[param], *slot);
+}
+
+static bool changes_kernel(const rs_target *target) {
+    rs_choice fused = target->request->settings.fused;
+    const json_object *groups = target->source->run.groups;
+    for (size_t i = 0; fused != RS_UNSET && i < rs_json_length(groups); i++)
+        if (rs_json_is_true(rs_json_get(rs_json_at(groups, i), "fused")) != (fused == RS_YES))
+            return true;
+    return false;
+}
+
+/* The tree is kept if it has a key for each of the target's tensors, and no others. It has not
+ * after a change of dialect, say. Nor is it for another job, other settings, or without its step
+ * counts. */
+static rs_status check_tree(writer *w) {
+    const rs_target *target = w->target;
+    const rs_model *model = &target->catalog.model;
+    bool is_trained = rs_model_is_trained(model);
+    unsigned *held; /* by view: a bit for each slot */
+    RS_NEW(held, target->catalog.layout.views.count, w->scratch, w->err);
+    w->keeps_tree = w->tree && w->tree == w->job;
+    RS_JSON_EACH (tensor, rs_json_get(w->tree, "tensors")) {
+        size_t view;
+        int slot;
+        if (find_slot(&view, &slot, w, tensor.value))
+            held[view] |= 1U << slot;
+        else if (is_trained || slot == RS_WEIGHT)
+            w->keeps_tree = false;
+    }
+    RS_EACH (weight, w->plan.weights)
+        for (int slot = 0; slot < model->slot_count; slot++)
+            if (slot == RS_WEIGHT ||
+                rs_torch_slot_key(rs_target_param(target, weight->view), model, slot))
+                w->keeps_tree &= held[weight->view] >> slot & 1;
+    if (is_trained && (!rs_target_keeps(target, RS_DCP_STEP_COUNTS) || changes_kernel(target)))
+        w->keeps_tree = false;
+    return RS_OK;
+}
+
+static rs_status put_kept_tensors(writer *w) {
+    RS_JSON_EACH (tensor, rs_json_get(w->tree, "tensors")) {
+        size_t view;
+        int slot;
+        const char *key;
+        if (!find_slot(&view, &slot, w, tensor.value))
+            continue;
+        RS_TRY(keep_key(&key, w, tensor, slot == RS_WEIGHT ? "model" : "optimizer"));
+        RS_TRY(put_tensor(w, key, view, slot));
+    }
+    return RS_OK;
+}
+
+/* The run state may still list state that an earlier conversion dropped. */
+static bool has_state(const rs_target *target, const char *name) {
+    return rs_catalog_state(target->source, name) && rs_target_keeps(target, name);
+}
+
+static bool is_wanted(const writer *w, rs_json_member entry) {
+    const char *state = string_of(entry.value, "state", NULL);
+    const char *root = string_of(entry.value, "root", NULL);
+    if (rs_same(root, "optimizer") && !w->keeps_tree)
+        return false;
+    if (rs_map_get(&w->written, entry.key) != RS_NONE)
+        return false;
+    if (rs_same(state, RS_DCP_STEP_COUNTS))
+        return !w->target->request->drops_training;
+    if (rs_same(root, "model")) /* which even a job that loads only the weights asks for */
+        return !(state && rs_request_drops(w->target->request, state)) &&
+               (w->large || rs_json_get(entry.value, "archive") ||
+                rs_json_get(entry.value, "same_as"));
+    return state ? has_state(w->target, state) : !w->target->request->drops_training;
+}
+
+static rs_status put_others(writer *w) {
+    const json_object *others = rs_json_get(w->tree, "others");
+    RS_JSON_EACH (entry, others) {
+        const char *key;
+        if (!is_wanted(w, entry))
+            continue;
+        RS_TRY(keep_key(&key, w, entry, string_of(entry.value, "root", NULL)));
+        RS_TRY(rs_dcp_put_kept(&w->dcp, key, others, entry.key, w->large, w->err));
+    }
+    return RS_OK;
+}
+
+/* ---- A new tree. ---- */
+
+static rs_status put_slot(writer *w, const char *root, place at, size_t view, int slot) {
+    const char *key;
+    RS_TRY(make_key(&key, w, root, at));
+    return put_tensor(w, key, view, slot);
+}
+
+/* A parameter that never had a gradient has no state at all. */
+static rs_status put_state(writer *w, size_t view) {
+    const rs_catalog *catalog = &w->target->catalog;
+    place at = {"state", -1, catalog->layout.views.items[view].name, NULL};
+    bool is_counted = false;
+    for (int slot = 0; slot < catalog->model.slot_count; slot++) {
+        at.leaf = rs_torch_slot_key(rs_target_param(w->target, view), &catalog->model, slot);
+        if (at.leaf)
+            RS_TRY(put_slot(w, w->optimizer, at, view, slot));
+        w->has_state |= at.leaf != NULL;
+        is_counted |= rs_torch_is_counted(at.leaf);
+    }
+    if (!is_counted)
+        return RS_OK;
+    float step = (float)w->plan.adam_step;
+    uint64_t bits = 0;
+    const char *key;
+    memcpy(&bits, &step, sizeof step);
+    at.leaf = "step";
+    RS_TRY(make_key(&key, w, w->optimizer, at));
+    return rs_dcp_put_scalar(&w->dcp, key, RS_F32, bits, w->err);
+}
+
+static rs_status put_setting(writer *w, place at, const rs_text *value) {
+    const char *key;
+    RS_TRY(make_key(&key, w, w->optimizer, at));
+    return rs_dcp_put_item(&w->dcp, key, value, w->err);
+}
+
+static rs_status put_settings(writer *w, place at, const json_object *settings) {
+    RS_JSON_EACH (setting, settings) {
+        rs_text value = {.arena = w->scratch};
+        at.leaf = setting.key;
+        RS_TRY(rs_pickle_json(&value, setting.value, w->err));
+        RS_TRY(put_setting(w, at, &value));
+    }
+    return RS_OK;
+}
+
+static void pickle_names(rs_text *pickle, const writer *w, const rs_torch_group *group) {
+    rs_pickle_begin_list(pickle);
+    RS_EACH (view, group->views)
+        rs_pickle_string(pickle, w->target->catalog.layout.views.items[*view].name);
+    rs_pickle_end_list(pickle);
+}
+
+static rs_status put_group(writer *w, const rs_torch_group *group) {
+    if (job_is(w, "flat")) {
+        RS_EACH (view, group->views) {
+            const char *name = w->target->catalog.layout.views.items[*view].name;
+            RS_TRY(put_settings(w, (place){"param_groups", -1, name, NULL}, group->settings));
+        }
+        return RS_OK;
+    }
+    place at = {"param_groups", group - w->plan.groups.items, NULL, "params"};
+    rs_text names = {.arena = w->scratch};
+    pickle_names(&names, w, group);
+    RS_TRY(put_settings(w, at, group->settings));
+    return put_setting(w, at, &names);
+}
+
+static rs_status put_listed_groups(writer *w) {
+    rs_text list = {.arena = w->scratch};
+    rs_pickle_begin_list(&list);
+    RS_EACH (group, w->plan.groups) {
+        rs_pickle_begin_dict(&list);
+        RS_TRY(rs_pickle_members(&list, group->settings, w->err));
+        rs_pickle_string(&list, "params");
+        pickle_names(&list, w, group);
+        rs_pickle_end_dict(&list);
+    }
+    rs_pickle_end_list(&list);
+    return put_setting(w, (place){"param_groups", -1, NULL, NULL}, &list);
+}
+
+/* Only the source's own tree has a place for what is not in slots. */
+static rs_status lose_unplaced(writer *w) {
+    static const char *const names[] = {RS_STATE_OPTIMIZER, RS_DCP_STEP_COUNTS};
+    for (size_t i = 0; i < RS_COUNT(names); i++) {
+        const rs_extra_state *state = rs_catalog_state(w->target->source, names[i]);
+        if (state && rs_target_keeps(w->target, names[i]))
+            RS_TRY(rs_target_lose(w->target, names[i], w->err, "%s, which cannot get other keys",
+                                  state->what));
+    }
+    return RS_OK;
+}
+
+static rs_status put_new_tree(writer *w) {
+    RS_TRY(lose_unplaced(w));
+    RS_TRY(rs_torch_plan_optimizer(&w->plan, w->target, w->err));
+    RS_EACH (weight, w->plan.weights)
+        RS_TRY(
+            put_slot(w, w->model, (place){NULL, -1, weight->name, NULL}, weight->view, RS_WEIGHT));
+    RS_EACH (group, w->plan.groups) {
+        RS_EACH (view, group->views)
+            RS_TRY(put_state(w, *view));
+        if (!job_is(w, "listed"))
+            RS_TRY(put_group(w, group));
+    }
+    if (w->plan.groups.count == 0)
+        return RS_OK;
+    if (job_is(w, "listed"))
+        RS_TRY(put_listed_groups(w));
+    if (!w->has_state)
+        return rs_note_action(&w->target->catalog, w->err,
+                              "the optimizer has taken no step, so load only the model's state");
+    if (isnan(w->target->catalog.run.learning_rate))
+        RS_TRY(
+            rs_note_action(&w->target->catalog, w->err,
+                           "if the job has a scheduler, convert with its peak rate as --settings "
+                           "lr=X: the source does not tell, and dcp.load asks for initial_lr"));
+    if (!w->plan.lacks_fused)
+        return RS_OK;
+    return rs_note_action(&w->target->catalog, w->err,
+                          "if the job's AdamW has fused=True, convert with --settings fused=true "
+                          "or --like: the source does not tell, and loading sets fused=None");
+}
+
+/* ---- The report. ---- */
+
+/* dcp.load fails on any key that its job has and the checkpoint lacks. */
+static rs_status name_absent_keys(writer *w) {
+    rs_catalog *catalog = &w->target->catalog;
+    const char *absent = NULL;
+    const char *of_rank = NULL;
+    size_t count = 0;
+    if (w->target->request->drops_training)
+        return RS_OK;
+    RS_JSON_EACH (entry, rs_json_get(w->job, "others")) {
+        if (rs_json_get(entry.value, "root"))
+            continue;
+        if (rs_map_get(&w->written, entry.key) == RS_NONE && count++ == 0)
+            absent = entry.key;
+        if (rs_dcp_is_per_rank(entry.key) && !rs_json_get(entry.value, "state"))
+            of_rank = entry.key;
+    }
+    if (of_rank && w->target->pattern->layout.topology.sharding != w->dcp.files)
+        RS_TRY(
+            rs_note_action(catalog, w->err,
+                           "random states such as '%s' belong to the old ranks; leave them out of "
+                           "the state that the job loads",
+                           of_rank));
+    if (!absent)
+        return RS_OK;
+    return rs_note_action(
+        catalog, w->err,
+        "leave '%s'%s out of the state that the job loads, as dcp.load fails on a "
+        "missing key (in torchtitan: exclude_from_loading)",
+        absent, count > 1 ? " and the other entries that are not written" : "");
+}
+
+static rs_status note_masters(rs_catalog *catalog, rs_error *err) {
+    size_t masters = 0;
+    RS_EACH (param, catalog->model.params)
+        masters += rs_param_has(param, RS_MASTER);
+    if (masters == 0)
+        return RS_OK;
+    return rs_note(catalog, err,
+                   "%zu weight(s) are stored as their masters, since FSDP2 keeps no 16-bit copy",
+                   masters);
+}
+
+static void put_root(rs_text *text, const char *root, const char *value) {
+    rs_json_writer literal = {.text = text}; /* Python reads JSON's strings */
+    rs_label name = {""};
+    snprintf(name.text, sizeof name.text, "%.*s", (int)rs_max(strlen(root), 1) - 1, root);
+    if (root[0])
+        rs_json_put_string(&literal, NULL, name.text);
+    rs_text_printf(text, root[0] ? ": %s" : "**%s", value);
+}
+
+static void say_how_to_load(writer *w) {
+    const rs_target *target = w->target;
+    rs_text *text = &w->target->resume_with;
+    if (w->dcp.prefix[0]) {
+        rs_text_printf(text, "trainer.train(resume_from_checkpoint=");
+        rs_json_put_string(&(rs_json_writer){.text = text}, NULL, target->catalog.path);
+        rs_text_printf(text, ")");
+        return;
+    }
+    bool is_per_rank = false;
+    RS_EACH (state, target->source->extra_states)
+        is_per_rank |= state->is_per_rank && rs_target_keeps(target, state->name);
+    rs_text_printf(text, "dcp.load({");
+    put_root(text, w->model, "model_state");
+    if (rs_model_is_trained(&target->catalog.model) || has_state(target, RS_STATE_OPTIMIZER)) {
+        rs_text_printf(text, ", ");
+        put_root(text, w->optimizer, "optimizer_state");
+    }
+    rs_text_printf(text, "}, checkpoint_id=");
+    rs_json_put_string(&(rs_json_writer){.text = text}, NULL, target->catalog.path);
+    rs_text_printf(text, ")  # between get_state_dict and set_state_dict, on %s",
+                   is_per_rank ? "as many ranks as saved it" : "any number of ranks");
+}
+
+/* ---- The whole. ---- */
+
+/* A job's ranks count even if its optimizer is only carried, and so has no slots to cut. State that
+ * is per rank takes its ranks along through a one-file format. */
+static void choose_ranks(writer *w) {
+    rs_target *target = w->target;
+    rs_topology *topology = &target->catalog.layout.topology;
+    int asked = target->request->topology.sharding;
+    int64_t saved;
+    if (w->tree && !target->request->drops_training)
+        topology->sharding = asked ? asked : target->pattern->layout.topology.sharding;
+    RS_EACH (state, target->source->extra_states)
+        if (state->is_per_rank && !asked && target->pattern == target->source &&
+            !target->request->drops_training && !rs_request_drops(target->request, state->name) &&
+            rs_json_integer(&saved, rs_json_get(w->tree, "ranks")) && saved > 0 &&
+            saved <= RS_MAX_DEGREE)
+            topology->sharding = (int)saved;
+    topology->strategy = topology->sharding > 1 ? RS_STAGE3 : RS_V1;
+}
+
+/* A Trainer's optimizer has a folder of its own, which is only ever carried. */
+static rs_status choose_folder(const char **out, writer *w) {
+    bool is_nested = string_of(w->job, "folder", "")[0];
+    *out = is_nested && !w->target->request->drops_training ? RS_DCP_MODEL_FOLDER "/" : "";
+    if (!is_nested || !rs_model_is_trained(&w->target->catalog.model))
+        return RS_OK;
+    return rs_fail(w->err, RS_EUNSUPPORTED,
+                   "the Trainer of %s keeps its optimizer in a folder of its own, which cannot be "
+                   "written yet; use --weights-only",
+                   w->target->pattern->path);
+}
+
+static rs_status write_all(rs_target *target, rs_arena *scratch, rs_error *err) {
+    writer w = {.target = target, .scratch = scratch, .err = err};
+    const char *folder;
+    w.tree = rs_json_get(target->source->run.by_format, RS_DCP_FORMAT);
+    w.job = rs_json_get(target->pattern->run.by_format, RS_DCP_FORMAT);
+    w.job = w.job ? w.job : w.tree;
+    w.large = rs_same(target->source->format, RS_DCP_FORMAT) ? target->source->format_state : NULL;
+    choose_ranks(&w);
+    RS_TRY(rs_torch_plan_weights(&w.plan, target, err));
+    RS_TRY(choose_roots(&w));
+    RS_TRY(choose_folder(&folder, &w));
+    RS_TRY(index_views(&w));
+    RS_TRY(check_tree(&w));
+    RS_TRY(rs_dcp_begin(&w.dcp, target, folder, target->catalog.layout.topology.sharding, scratch,
+                        err));
+    w.dcp.has_old_classes = job_is(&w, "old_classes");
+    RS_TRY(w.keeps_tree ? put_kept_tensors(&w) : put_new_tree(&w));
+    RS_TRY(put_others(&w));
+    RS_TRY(rs_dcp_finish(&w.dcp, err));
+    RS_TRY(name_absent_keys(&w));
+    RS_TRY(note_masters(&target->catalog, err));
+    say_how_to_load(&w);
+    RS_TRY(rs_torch_keep_own(&target->catalog, NULL, err)); /* the files now hold the tree */
+    RS_TRY(rs_target_draft_config(target, "{}", err));
+    return rs_target_carry_attachments(target, err);
+}
+
+rs_status rs_dcp_write(rs_target *target, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, write_all(target, &scratch, err));
+    return RS_OK;
+}

@@ -1,0 +1,117 @@
+#include "store/file_plan.h"
+
+#include "store/checksums.h"
+
+#define COPIED_BYTES RS_MIB
+
+rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_error *err) {
+    rs_gap gap = {rs_draft_size(draft), size};
+    uint64_t end;
+    if (!rs_add_u64(&end, gap.offset, size) || end > INT64_MAX)
+        return rs_fail(err, RS_EUNSUPPORTED, "%s would be too large for a file", draft->name);
+    RS_PUSH(draft->gaps, gap, draft->literal.arena, err);
+    draft->gap_bytes += size;
+    *offset = gap.offset;
+    return RS_OK;
+}
+
+rs_status rs_draft_copy(rs_draft *draft, rs_file *file, uint64_t offset, uint64_t size,
+                        rs_error *err) {
+    rs_gap_copy copy = {.gap = draft->gaps.count, .file = file, .offset = offset};
+    uint64_t at;
+    RS_TRY(rs_file_check_range(file, offset, size, err));
+    RS_TRY(rs_draft_reserve(&at, draft, size, err));
+    RS_PUSH(draft->copies, copy, draft->literal.arena, err);
+    return RS_OK;
+}
+
+static rs_status lay_out_checksums(rs_file *file, const rs_draft *draft, rs_error *err) {
+    rs_arena *arena = draft->literal.arena;
+    RS_NEW(file->checksums, 1, arena, err);
+    uint64_t offset = 0;
+    RS_EACH (gap, draft->gaps) {
+        RS_TRY(rs_checksums_extend(file->checksums, gap->offset - offset, false, arena, err));
+        RS_TRY(rs_checksums_extend(file->checksums, gap->size, true, arena, err));
+        offset = gap->offset + gap->size;
+    }
+    return rs_checksums_extend(file->checksums, file->size - offset, false, arena, err);
+}
+
+rs_status rs_draft_outline(rs_file **out, const rs_draft *draft, rs_error *err) {
+    RS_NEW(*out, 1, draft->literal.arena, err);
+    **out = (rs_file){.path = draft->name, .size = rs_draft_size(draft)};
+    return lay_out_checksums(*out, draft, err);
+}
+
+static rs_status write_literal(rs_file *file, const char *bytes, uint64_t offset, uint64_t size,
+                               rs_error *err) {
+    rs_checksums_record(file->checksums, &(rs_excerpt){bytes, .size = size}, offset, NULL);
+    return rs_file_write(file, bytes, offset, size, err);
+}
+
+/* The copy of a file that only its owner may read must not be open to others. */
+static rs_status keep_private(const rs_file *copy, const rs_file *original, rs_error *err) {
+    const rs_io *io = rs_disk_io(copy->disk);
+    struct stat status;
+    if (rs_call(io, stat, original->path, true, &status) == 0 &&
+        (status.st_mode & S_IROTH || rs_call(io, copy_access, original->path, copy->path) == 0))
+        return RS_OK;
+    return rs_fail(err, RS_EIO, "cannot give %s the mode of %s: %s", copy->path, original->path,
+                   strerror(errno));
+}
+
+/* The source's checksums are compared apart from those that the executor adds up, as a range may
+ * share a block with tensors. */
+static rs_status write_copy(rs_file *file, rs_gap gap, const rs_gap_copy *copy, rs_arena *scratch,
+                            rs_error *err) {
+    char *buffer;
+    RS_NEW(buffer, rs_min(gap.size, COPIED_BYTES) + 1, scratch, err);
+    if (gap.size == file->size && gap.size == copy->file->size && !copy->file->memory)
+        RS_TRY(keep_private(file, copy->file, err));
+    RS_TRY(rs_checksums_compare_range(copy->file, copy->offset, gap.size, err));
+    for (uint64_t done = 0; done < gap.size; done += COPIED_BYTES) {
+        uint64_t size = rs_min(gap.size - done, COPIED_BYTES);
+        RS_TRY(rs_file_read(buffer, copy->file, copy->offset + done, size, err));
+        RS_TRY(write_literal(file, buffer, gap.offset + done, size, err));
+    }
+    return RS_OK;
+}
+
+rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, const char *path,
+                          rs_error *err) {
+    RS_TRY(rs_file_create(out, disk, path, rs_draft_size(draft), err));
+    return rs_draft_write(draft, *out, err);
+}
+
+rs_status rs_draft_write(const rs_draft *draft, rs_file *file, rs_error *err) {
+    RS_TRY(rs_text_check(&draft->literal, err));
+    RS_TRY(lay_out_checksums(file, draft, err));
+    RS_EACH (copy, draft->copies)
+        RS_TRY_IN_SCRATCH(scratch,
+                          write_copy(file, draft->gaps.items[copy->gap], copy, &scratch, err));
+    const char *literal = rs_text_string(&draft->literal);
+    uint64_t offset = 0;
+    RS_EACH (gap, draft->gaps) {
+        RS_TRY(write_literal(file, literal, offset, gap->offset - offset, err));
+        literal += gap->offset - offset;
+        offset = gap->offset + gap->size;
+    }
+    return write_literal(file, literal, offset, file->size - offset, err);
+}
+
+rs_status rs_draft_add_seal(rs_draft *draft, rs_gap gap, rs_error *err) {
+    RS_PUSH(draft->seals, ((rs_seal){rs_draft_size(draft), gap}), draft->literal.arena, err);
+    rs_text_append(&draft->literal, &(uint32_t){0}, sizeof(uint32_t));
+    return RS_OK;
+}
+
+/* The zeros that a seal replaces added nothing to their own block's checksum. */
+rs_status rs_draft_seal(const rs_draft *draft, rs_file *file, rs_error *err) {
+    RS_EACH (seal, draft->seals) {
+        uint32_t crc = rs_checksums_join(file->checksums, seal->gap.offset, seal->gap.size);
+        rs_checksums_record(file->checksums, &(rs_excerpt){&crc, .size = sizeof crc}, seal->offset,
+                            NULL);
+        RS_TRY(rs_file_write(file, &crc, seal->offset, sizeof crc, err));
+    }
+    return RS_OK;
+}

@@ -1,0 +1,70 @@
+/* What the commands of the public API share. */
+#ifndef RS_API_COMMAND_H
+#define RS_API_COMMAND_H
+
+#include "engine/pass.h"
+#include "registry/registry.h"
+#include "reshard.h"
+
+struct rs_options {
+    rs_arena arena;
+    const rs_io *io;        /* NULL for the operating system's; tests put faults in here */
+    struct rs_relay *relay; /* if several processes convert together */
+    rs_request request;
+    rs_open_options open;
+    rs_resources resources;
+    const char *format;
+    const char *like;
+    const char *page;
+    uint64_t seed;
+    bool is_dry_run;
+    bool replaces;
+    bool verifies;
+    bool lists_tensors;
+};
+
+struct rs_report {
+    rs_arena arena;
+    rs_text text;
+    rs_text json;
+    bool is_clean;
+};
+
+/* One call of a command. */
+typedef struct rs_command {
+    const char *paths[2];
+    const rs_options *options;
+    rs_arena *arena; /* freed when the command ends */
+    rs_disk *disk;
+    rs_report *report;
+    rs_json_writer json; /* inside the report's top-level object */
+    rs_error *err;
+} rs_command;
+
+rs_status rs_command_run(rs_report **out, rs_status (*body)(rs_command *), const char *first,
+                         const char *second, const rs_options *options, rs_error *err);
+rs_open_options rs_command_open_options(const rs_command *command);
+rs_status rs_command_open(rs_catalog **out, rs_command *command, const char *path);
+
+/* report.c: adds a line to the text report, with control characters made harmless. */
+void rs_say(rs_command *command, const char *format, ...) RS_PRINTF(2);
+/* The same for a sentence, which is wrapped to fit a terminal. Its lines align after `lead`. */
+void rs_say_wrapped(rs_command *command, const char *lead, const char *format, ...) RS_PRINTF(3);
+/* The same for a job's flags or code, which stay whole when pasted. */
+void rs_say_command(rs_command *command, const char *text);
+/* Add what the user must do, and the routine remarks, of up to two catalogs to both forms of the
+ * report. */
+void rs_say_actions(rs_command *command, const rs_catalog *first, const rs_catalog *second);
+void rs_say_notes(rs_command *command, const rs_catalog *first, const rs_catalog *second);
+/* Adds the state beside the parameters, which only some targets can hold. */
+void rs_say_extra_states(rs_command *command, const rs_catalog *catalog);
+
+/* "paddle, tp 2, sharding 4 (v2)" */
+rs_label rs_catalog_label(const rs_catalog *catalog);
+/* Notes what reading a catalog cannot check. */
+rs_status rs_note_unchecked(rs_catalog *catalog, rs_error *err);
+
+/* convert.c: plans, writes and reports a conversion of `source` to the command's second path. */
+rs_status rs_command_write(rs_command *command, const rs_catalog *source);
+
+#endif

@@ -1,0 +1,182 @@
+#include "command.h"
+
+#include "base/clock.h"
+#include "engine/balance.h"
+#include "engine/commit.h"
+#include "engine/conversion.h"
+#include "engine/masters.h"
+#include "store/folder.h"
+#include "checkpoint/losses.h"
+
+static bool has_suffix(const char *path, const char *suffix) {
+    return suffix && rs_ends_with(path, suffix);
+}
+
+/* --to; or else what the destination's name, --like or the source suggests, in that order. */
+static rs_status choose_format(rs_conversion *c, const rs_command *command) {
+    const char *name = c->like ? c->like->format : c->source->format;
+    for (const rs_format *const *format = rs_formats; *format; format++)
+        if (has_suffix(c->destination, (*format)->suffix) ||
+            has_suffix(c->destination, (*format)->other_suffix))
+            name = (*format)->name;
+    const char *asked = command->options->format;
+    return rs_format_named(&c->format, asked ? asked : name, command->err);
+}
+
+static rs_status open_like(rs_conversion *c, rs_command *command) {
+    rs_open_options options = {
+        .rules_path = command->options->open.rules_path,
+        .fallback_config = c->source->model.config,
+        .trusts_replicas = true,
+        .trusts_file_names = command->options->open.trusts_file_names,
+    };
+    rs_catalog *like;
+    if (rs_catalog_open(&like, command->options->like, &options, command->disk, command->arena,
+                        command->err) != RS_OK)
+        return rs_wrap(command->err, "--like");
+    c->like = like;
+    return RS_OK;
+}
+
+typedef struct needs {
+    uint64_t memory;       /* of this program */
+    uint64_t largest_rank; /* the state of the job's fullest rank */
+} needs;
+
+static rs_status estimate_needs(needs *out, const rs_conversion *c, rs_command *command) {
+    rs_rank_bytes ranks;
+    RS_TRY(rs_conversion_memory(&out->memory, c, &command->options->resources, command->err));
+    out->memory += command->arena->held_bytes;
+    RS_TRY(rs_count_rank_bytes(&ranks, &c->target.catalog, command->arena, command->err));
+    out->largest_rank = 0;
+    RS_EACH (bytes, ranks)
+        out->largest_rank = rs_max(out->largest_rank, *bytes);
+    return RS_OK;
+}
+
+static void report_json(rs_command *command, const rs_conversion *c, needs needed, double seconds) {
+    rs_json_writer *json = &command->json;
+    const rs_target *target = &c->target;
+    rs_json_put_string(json, "source", c->source->path);
+    rs_json_put_string(json, "destination", c->destination);
+    rs_json_put_string(json, "format", c->format->name);
+    rs_topology_to_json(json, "topology", &target->catalog.layout.topology);
+    rs_json_put_bool(json, "dry_run", command->options->is_dry_run);
+    rs_json_begin_array(json, "files");
+    RS_EACH (draft, target->drafts) {
+        rs_json_begin_object(json, NULL);
+        rs_json_put_string(json, "name", c->format->suffix ? c->destination : (*draft)->name);
+        rs_json_put_integer(json, "bytes", (int64_t)rs_draft_size(*draft));
+        rs_json_end_object(json);
+    }
+    rs_json_end_array(json);
+    rs_json_put_integer(json, "bytes_read", (int64_t)c->bytes_read);
+    rs_json_put_integer(json, "bytes_written", (int64_t)c->bytes_written);
+    rs_json_put_integer(json, "memory", (int64_t)needed.memory);
+    rs_json_put_integer(json, "largest_rank", (int64_t)needed.largest_rank);
+    rs_json_put_real(json, "seconds", seconds);
+    rs_json_put_string(json, "resume_with", target->resume_with.bytes);
+}
+
+static void report_losses(rs_command *command, const rs_target *target) {
+    if (target->losses.count > 0)
+        rs_say(command, "Dropped, as asked:");
+    rs_json_begin_array(&command->json, "dropped");
+    RS_EACH (loss, target->losses) {
+        rs_json_begin_object(&command->json, NULL);
+        rs_json_put_string(&command->json, "name", loss->name);
+        rs_json_put_string(&command->json, "what", loss->what);
+        rs_json_end_object(&command->json);
+        rs_say_wrapped(command, "  - ", "%s", loss->what);
+    }
+    rs_json_end_array(&command->json);
+}
+
+/* What the user must do comes first, then what was given up, and last what needs no reading. */
+static void report(rs_command *command, const rs_conversion *c, needs needed, double seconds) {
+    const rs_catalog *target = &c->target.catalog;
+    bool is_dry_run = command->options->is_dry_run;
+    size_t files = c->target.drafts.count + !c->format->suffix;
+    report_json(command, c, needed, seconds);
+    rs_say_wrapped(command, "", "%s %s: %s", is_dry_run ? "Would write" : "Wrote", c->destination,
+                   rs_catalog_label(target).text);
+    if (c->target.resume_with.size > 0) {
+        rs_say(command, "%s with:", rs_model_is_trained(&target->model) ? "Resume" : "Start");
+        rs_say_command(command, c->target.resume_with.bytes);
+    }
+    rs_say_actions(command, c->source, target);
+    report_losses(command, &c->target);
+    rs_say(command, "Details:");
+    if (!c->source->provide || c->source->files.count > 0)
+        rs_say_wrapped(command, "  from ", "%s: %s", c->source->path,
+                       rs_catalog_label(c->source).text);
+    if (target->run.step != RS_UNKNOWN)
+        rs_say(command, "  at step %" PRId64, target->run.step);
+    if (is_dry_run)
+        rs_say(command, "  %zu file(s), %s; %s to read, in about %s of memory", files,
+               rs_bytes_label(c->bytes_written).text, rs_bytes_label(c->bytes_read).text,
+               rs_bytes_label(needed.memory).text);
+    else
+        rs_say(command, "  %zu file(s), %s in %.2f s (%s/s)", files,
+               rs_bytes_label(c->bytes_written).text, seconds,
+               rs_bytes_label((uint64_t)((double)c->bytes_written / seconds)).text);
+    if (is_dry_run)
+        rs_say(command, "  the largest rank will hold %s of weights and optimizer state",
+               rs_bytes_label(needed.largest_rank).text);
+    rs_say_notes(command, c->source, target);
+}
+
+rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
+    const rs_options *options = command->options;
+    rs_error *err = command->err;
+    double start = rs_seconds();
+    rs_conversion c = {.source = source, .request = &options->request, .can_continue = true};
+    c.relay = options->relay;
+    rs_open_options reopening = {.rules_path = options->open.rules_path, .is_own_output = true};
+    c.verify_with = options->verifies ? &reopening : NULL;
+    RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));
+    if (options->like)
+        RS_TRY(open_like(&c, command));
+    RS_TRY(choose_format(&c, command));
+    RS_TRY(rs_commit_check(c.destination, source->path, options->replaces, command->disk,
+                           command->arena, err));
+    if (c.like)
+        RS_TRY(rs_commit_check(c.destination, c.like->path, options->replaces, command->disk,
+                               command->arena, err));
+    RS_EACH (folder, options->open.further_folders)
+        RS_TRY(rs_commit_check(c.destination, *folder, options->replaces, command->disk,
+                               command->arena, err));
+    RS_TRY(rs_commit_check_links(c.destination, source, command->disk, command->arena, err));
+    RS_TRY(rs_conversion_plan(&c, command->arena, err));
+    needs needed;
+    RS_TRY(estimate_needs(&needed, &c, command));
+    if (!options->is_dry_run) {
+        if (!c.relay || c.relay->team.rank == 0)
+            RS_TRY(rs_sample_masters(source, &options->resources, err));
+        RS_TRY(rs_conversion_run(&c, options->replaces, command->disk, &options->resources, err));
+    }
+    report(command, &c, needed, rs_seconds() - start);
+    return RS_OK;
+}
+
+static rs_status convert(rs_command *command) {
+    const rs_options *given = command->options;
+    const rs_format *format = NULL;
+    rs_catalog *source;
+    rs_open_options options = rs_command_open_options(command);
+    if (given->format)
+        RS_TRY(rs_format_named(&format, given->format, command->err));
+    options.may_skip_optimizer = true;
+    options.wants_weights_only |= (format && format->is_weights_only) ||
+                                  rs_request_drops(&given->request, RS_STATE_OPTIMIZER);
+    RS_TRY(rs_catalog_open(&source, command->paths[0], &options, command->disk, command->arena,
+                           command->err));
+    if (source->trusts_replicas)
+        RS_TRY(rs_note(source, command->err, "of each replica the first copy is taken, unchecked"));
+    return rs_command_write(command, source);
+}
+
+rs_status rs_convert(rs_report **out, const char *source, const char *destination,
+                     const rs_options *options, rs_error *err) {
+    return rs_command_run(out, convert, source, destination, options, err);
+}

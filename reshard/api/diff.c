@@ -1,0 +1,328 @@
+#include "command.h"
+
+#include "checkpoint/losses.h"
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+
+#define MOST_LINES 10
+
+/* A slot in which the two sides differ. */
+typedef struct finding {
+    size_t order; /* of the parameter, for the report */
+    const char *name;
+    const char *slot;
+    const char *problem; /* NULL if it is the values that differ */
+    const rs_shape *shape;
+    rs_difference values;
+    double first[2];
+} finding;
+
+typedef struct comparison {
+    rs_command *command;
+    rs_catalog *a;
+    rs_catalog *b;
+    rs_tasks by_role[RS_MAX_SLOTS]; /* a pass each: one stored slot can serve in two roles */
+    RS_ARRAY(finding) findings;
+    size_t compared;
+    const rs_task *tasks; /* of the current pass */
+    finding *of_tasks;    /* (tasks) */
+    pthread_mutex_t lock; /* guards of_tasks */
+} comparison;
+
+/* ---- Structure: which slots to compare, and which differ before any value is read. ---- */
+
+static rs_status add_problem(comparison *c, size_t order, const char *name, const char *slot,
+                             const char *problem) {
+    finding found = {.order = order, .name = name, .slot = slot};
+    RS_TRY(rs_arena_printf(&found.problem, c->command->arena, c->command->err, "%s", problem));
+    RS_PUSH(c->findings, found, c->command->arena, c->command->err);
+    return RS_OK;
+}
+
+static rs_slot slot_or_none(const rs_param *param, int slot) {
+    return slot >= 0 ? param->slots[slot] : (rs_slot){0};
+}
+
+/* A slot of -1 is one that the side lacks. */
+static rs_status pair_slots(comparison *c, rs_task task, int role, const char *slot_name) {
+    const rs_param *param = &c->a->model.params.items[task.param];
+    rs_slot a = slot_or_none(param, task.slot);
+    rs_slot b = slot_or_none(&c->b->model.params.items[task.other_param], task.other_slot);
+    char problem[128] = "";
+    if (a.dtype == RS_NO_DTYPE && b.dtype == RS_NO_DTYPE)
+        return RS_OK;
+    c->compared++;
+    if (a.dtype == RS_NO_DTYPE || b.dtype == RS_NO_DTYPE)
+        snprintf(problem, sizeof problem, "only in %s", a.dtype == RS_NO_DTYPE ? "B" : "A");
+    else if (a.dtype != b.dtype || a.is_scalar != b.is_scalar)
+        snprintf(problem, sizeof problem, "%s in A, %s in B", rs_dtype_name(a.dtype),
+                 rs_dtype_name(b.dtype));
+    else if (a.bits != b.bits)
+        snprintf(problem, sizeof problem, "%.9g in A, %.9g in B",
+                 rs_element_value(&a.bits, a.dtype), rs_element_value(&b.bits, b.dtype));
+    else if (!a.is_scalar)
+        RS_PUSH(c->by_role[role], task, c->command->arena, c->command->err);
+    return problem[0] ? add_problem(c, task.param, param->name, slot_name, problem) : RS_OK;
+}
+
+/* An fp32 weight without a master is compared with the other side's master. */
+static rs_status pair_weights(comparison *c, rs_task task) {
+    const rs_param *a = &c->a->model.params.items[task.param];
+    const rs_param *b = &c->b->model.params.items[task.other_param];
+    rs_task masters = task;
+    masters.slot = rs_param_master_slot(a);
+    masters.other_slot = rs_param_master_slot(b);
+    bool is_crossed = masters.slot + masters.other_slot == RS_WEIGHT + RS_MASTER &&
+                      masters.slot >= 0 && masters.other_slot >= 0;
+    bool are_both_derived = a->slots[RS_WEIGHT].origin == RS_MASTER &&
+                            b->slots[RS_WEIGHT].origin == RS_MASTER &&
+                            a->slots[RS_WEIGHT].dtype == b->slots[RS_WEIGHT].dtype;
+    bool is_weights_only = c->command->options->request.is_weights_only;
+    if (!is_crossed && (is_weights_only || !are_both_derived))
+        RS_TRY(pair_slots(c, task, RS_WEIGHT, "weight"));
+    bool has_master = masters.slot == RS_MASTER || masters.other_slot == RS_MASTER;
+    if (is_crossed || (has_master && !is_weights_only))
+        RS_TRY(pair_slots(c, masters, RS_MASTER, "master"));
+    return RS_OK;
+}
+
+static rs_status pair_optimizer(comparison *c, rs_task task) {
+    const rs_model *a = &c->a->model;
+    const rs_model *b = &c->b->model;
+    for (task.slot = RS_MOMENT1; task.slot < a->slot_count; task.slot++) {
+        task.other_slot = rs_model_find_slot(b, a->slot_names[task.slot]);
+        if (task.slot != RS_BETA1_POW && task.slot != RS_BETA2_POW)
+            RS_TRY(pair_slots(c, task, task.slot, a->slot_names[task.slot]));
+    }
+    task.slot = -1;
+    for (task.other_slot = RS_STANDARD_SLOTS; task.other_slot < b->slot_count; task.other_slot++)
+        if (rs_model_find_slot(a, b->slot_names[task.other_slot]) < 0)
+            RS_TRY(pair_slots(c, task, 0, b->slot_names[task.other_slot]));
+    return RS_OK;
+}
+
+static const char *absence(const rs_model *other, const char *name, bool is_in_a) {
+    size_t index = rs_map_get(&other->by_name, name);
+    if (index == RS_NONE)
+        return is_in_a ? "only in A" : "only in B";
+    if (!rs_same(other->params.items[index].name, name))
+        return is_in_a ? "tied in B only" : "tied in A only";
+    return NULL;
+}
+
+static rs_status pair_param(comparison *c, size_t index) {
+    const rs_param *param = &c->a->model.params.items[index];
+    const char *missing = absence(&c->b->model, param->name, true);
+    if (missing)
+        return add_problem(c, index, param->name, NULL, missing);
+    rs_task task = rs_whole_task(&c->a->model, index, RS_WEIGHT);
+    task.other_param = rs_map_get(&c->b->model.by_name, param->name);
+    const rs_shape *other = &c->b->model.params.items[task.other_param].shape;
+    if (!rs_shape_equal(&param->shape, other)) {
+        char problem[2 * sizeof(rs_label) + 32];
+        snprintf(problem, sizeof problem, "shape %s in A, %s in B",
+                 rs_shape_label(&param->shape).text, rs_shape_label(other).text);
+        return add_problem(c, index, param->name, NULL, problem);
+    }
+    if (rs_rect_area(task.rect) == 0) /* which has no state, stored or not */
+        return RS_OK;
+    RS_TRY(pair_weights(c, task));
+    return c->command->options->request.is_weights_only ? RS_OK : pair_optimizer(c, task);
+}
+
+static rs_status pair_all(comparison *c) {
+    for (size_t index = 0; index < c->a->model.params.count; index++)
+        RS_TRY(pair_param(c, index));
+    RS_EACH (param, c->b->model.params) {
+        const char *missing = absence(&c->a->model, param->name, false);
+        if (missing)
+            RS_TRY(add_problem(c, RS_NONE, param->name, NULL, missing));
+    }
+    return RS_OK;
+}
+
+/* ---- Values. ---- */
+
+static void record(comparison *c, const rs_patch *patch, const rs_matrix sides[2],
+                   rs_difference found) {
+    finding *known = &c->of_tasks[patch->task - c->tasks];
+    uint64_t row = patch->rect.row + found.row;
+    uint64_t col = patch->rect.col + found.col;
+    pthread_mutex_lock(&c->lock);
+    if (known->values.count == 0 || row < known->values.row ||
+        (row == known->values.row && col < known->values.col)) {
+        known->values.row = row;
+        known->values.col = col;
+        for (int i = 0; i < 2; i++)
+            known->first[i] =
+                rs_element_value(rs_matrix_at(&sides[i], found.row, found.col), sides[i].dtype);
+    }
+    known->values.count += found.count;
+    known->values.largest = fmax(known->values.largest, found.largest);
+    pthread_mutex_unlock(&c->lock);
+}
+
+/* Points the tile at the second buffer, loads B into it, and compares the two buffers. */
+static rs_status compare_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
+    comparison *c = state;
+    ptrdiff_t shift = rs_second_tile_shift(tile, worker);
+    RS_EACH (patch, *tile) {
+        patch->param = patch->task->other_param;
+        patch->slot = patch->task->other_slot;
+        patch->values.data += shift;
+    }
+    RS_TRY(rs_tile_load(c->b, tile, worker, err));
+    RS_EACH (patch, *tile) {
+        rs_matrix sides[2] = {patch->values, patch->values};
+        sides[0].data -= shift;
+        rs_difference found = rs_matrix_compare(&sides[0], &sides[1]);
+        if (found.count > 0)
+            record(c, patch, sides, found);
+    }
+    return RS_OK;
+}
+
+static rs_status compare_role(comparison *c, int role) {
+    rs_command *command = c->command;
+    rs_pass pass = {
+        c->a, c->b, c->by_role[role], .needs_second_tile = true, .visit = compare_tile, .state = c};
+    c->tasks = pass.tasks.items;
+    RS_NEW(c->of_tasks, pass.tasks.count, command->arena, command->err);
+    RS_TRY(rs_pass_run(&pass, &command->options->resources, command->err));
+    RS_TRY(rs_catalog_finish_checks(c->b, false, command->err));
+    RS_EACH (task, pass.tasks) {
+        finding found = c->of_tasks[task - c->tasks];
+        found.order = task->param;
+        found.name = c->a->model.params.items[task->param].name;
+        found.shape = &c->a->model.params.items[task->param].shape;
+        found.slot = c->a->model.slot_names[role];
+        if (found.values.count > 0)
+            RS_PUSH(c->findings, found, command->arena, command->err);
+    }
+    return RS_OK;
+}
+
+/* ---- The report. ---- */
+
+static rs_shape first_index(const finding *found) {
+    rs_shape index = {.ndim = found->shape->ndim};
+    uint64_t flat = found->values.row * rs_shape_cols(found->shape) + found->values.col;
+    for (int axis = index.ndim; axis-- > 0; flat /= found->shape->dims[axis])
+        index.dims[axis] = flat % found->shape->dims[axis];
+    return index;
+}
+
+static void report_finding(rs_command *command, const finding *found, bool has_line) {
+    rs_json_writer *json = &command->json;
+    char text[sizeof(rs_label) + 192];
+    rs_json_begin_object(json, NULL);
+    rs_json_put_string(json, "tensor", found->name);
+    rs_json_put_string(json, "slot", found->slot);
+    rs_json_put_string(json, "problem", found->problem ? found->problem : "values differ");
+    if (!found->problem) {
+        rs_shape index = first_index(found);
+        rs_json_put_integer(json, "count", (int64_t)found->values.count);
+        rs_json_put_shape(json, "index", &index);
+        if (isfinite(found->values.largest))
+            rs_json_put_real(json, "largest_error", found->values.largest);
+        else
+            rs_json_put_string(json, "largest_error", NULL);
+        snprintf(text, sizeof text,
+                 "%" PRIu64 " of %" PRIu64 " differ, first at %s (%.9g in A, %.9g in B); largest "
+                 "error %.3g",
+                 found->values.count, rs_shape_elements(found->shape), rs_shape_label(&index).text,
+                 found->first[0], found->first[1], found->values.largest);
+    }
+    rs_json_end_object(json);
+    if (has_line)
+        rs_say(command, "  %s%s%s: %s", found->name, found->slot ? "/" : "",
+               found->slot ? found->slot : "", found->problem ? found->problem : text);
+}
+
+static int by_order(const void *left, const void *right) {
+    const finding *a = left;
+    const finding *b = right;
+    if (a->order != b->order)
+        return rs_compare_u64(a->order, b->order);
+    int order = strcmp(a->name, b->name);
+    return order || !a->slot || !b->slot ? order : strcmp(a->slot, b->slot);
+}
+
+static void report(comparison *c) {
+    rs_command *command = c->command;
+    int64_t steps[] = {c->a->run.step, c->b->run.step};
+    bool compares_steps = !command->options->request.is_weights_only;
+    bool are_steps_known = steps[0] != RS_UNKNOWN && steps[1] != RS_UNKNOWN;
+    bool steps_differ = compares_steps && are_steps_known && steps[0] != steps[1];
+    bool is_equal = c->findings.count == 0 && !steps_differ;
+    command->report->is_clean = is_equal;
+    rs_json_put_bool(&command->json, "equal", is_equal);
+    rs_json_put_bool(&command->json, "steps_differ", steps_differ);
+    rs_json_put_integer(&command->json, "compared", (int64_t)c->compared);
+    if (is_equal)
+        rs_say_wrapped(command, "", "%s and %s are equal, bit for bit, in %zu tensors", c->a->path,
+                       c->b->path, c->compared);
+    else
+        rs_say_wrapped(command, "", "A (%s) and B (%s) differ in %zu tensor(s)", c->a->path,
+                       c->b->path, c->findings.count);
+    if (steps_differ)
+        rs_say(command, "  step: %" PRId64 " in A, %" PRId64 " in B", steps[0], steps[1]);
+    else if (compares_steps && steps[0] != steps[1])
+        rs_say(command, "  only one records a step, so the step is not compared");
+    for (int side = 0; side < 2 && compares_steps; side++)
+        RS_EACH (state, (side ? c->b : c->a)->extra_states)
+            rs_say_wrapped(command, "  not compared: ", "%s of %c", state->what, "AB"[side]);
+    RS_SORT(c->findings, by_order);
+    rs_json_begin_array(&command->json, "differences");
+    for (size_t i = 0; i < c->findings.count; i++)
+        report_finding(command, &c->findings.items[i], i < MOST_LINES);
+    rs_json_end_array(&command->json);
+    if (c->findings.count > MOST_LINES)
+        rs_say(command, "  and %zu more; --json lists all", c->findings.count - MOST_LINES);
+}
+
+/* A side without a config borrows the other's. */
+static rs_status open_both(comparison *c) {
+    rs_command *command = c->command;
+    rs_open_options options = rs_command_open_options(command);
+    rs_status first = rs_command_open(&c->a, command, command->paths[0]);
+    if (first != RS_OK && first != RS_EUSAGE)
+        return first;
+    options.fallback_config = first == RS_OK ? c->a->model.config : NULL;
+    RS_TRY(rs_catalog_open(&c->b, command->paths[1], &options, command->disk, command->arena,
+                           command->err));
+    if (first == RS_OK && (c->a->model.config || !c->b->model.config))
+        return RS_OK;
+    options.fallback_config = c->b->model.config;
+    return rs_catalog_open(&c->a, command->paths[0], &options, command->disk, command->arena,
+                           command->err);
+}
+
+/* A side that gives only its weights must not pass for equal state. */
+static rs_status refuse_unread(const rs_catalog *catalog, rs_command *command) {
+    const rs_extra_state *unread = rs_catalog_state(catalog, RS_STATE_OPTIMIZER);
+    if (!unread || unread->format || command->options->request.is_weights_only)
+        return RS_OK;
+    return rs_fail(command->err, RS_EUNSUPPORTED,
+                   "cannot compare %s of %s; give --weights-only to compare the weights",
+                   unread->what, catalog->path);
+}
+
+static rs_status diff(rs_command *command) {
+    comparison c = {.command = command, .lock = PTHREAD_MUTEX_INITIALIZER};
+    RS_TRY(open_both(&c));
+    RS_TRY(refuse_unread(c.a, command));
+    RS_TRY(refuse_unread(c.b, command));
+    RS_TRY(pair_all(&c));
+    for (int role = 0; role < RS_MAX_SLOTS; role++)
+        if (c.by_role[role].count > 0)
+            RS_TRY(compare_role(&c, role));
+    report(&c);
+    return RS_OK;
+}
+
+rs_status rs_diff(rs_report **out, const char *a, const char *b, const rs_options *options,
+                  rs_error *err) {
+    return rs_command_run(out, diff, a, b, options, err);
+}

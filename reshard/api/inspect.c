@@ -1,0 +1,138 @@
+#include "inspect.h"
+
+#include "family/adapters.h"
+#include "page/page.h"
+
+static uint64_t slot_bytes(const rs_param *param, int slot) {
+    uint64_t elements = param->slots[slot].is_scalar ? 1 : rs_shape_elements(&param->shape);
+    return rs_param_has(param, slot) ? elements * rs_dtype_size(param->slots[slot].dtype) : 0;
+}
+
+static void report_slot(rs_command *command, const rs_model *model, int slot) {
+    bool has_dtype[RS_DTYPE_COUNT] = {false};
+    uint64_t bytes = 0;
+    size_t count = 0;
+    size_t derived = 0;
+    RS_EACH (param, model->params) {
+        has_dtype[param->slots[slot].dtype] = true;
+        bytes += slot_bytes(param, slot);
+        count += rs_param_has(param, slot);
+        derived += rs_param_has(param, slot) && param->slots[slot].origin != slot;
+    }
+    if (count == 0)
+        return;
+    rs_text dtypes = {.arena = command->arena};
+    for (rs_dtype dtype = RS_BF16; dtype < RS_DTYPE_COUNT; dtype++)
+        if (has_dtype[dtype])
+            rs_text_printf(&dtypes, "%s%s", dtypes.size ? "," : "", rs_dtype_name(dtype));
+    command->report->text.failed |= dtypes.failed;
+    rs_json_begin_object(&command->json, model->slot_names[slot]);
+    rs_json_put_string(&command->json, "dtype", rs_text_string(&dtypes));
+    rs_json_put_integer(&command->json, "tensors", (int64_t)count);
+    rs_json_put_integer(&command->json, "bytes", (int64_t)bytes);
+    rs_json_end_object(&command->json);
+    rs_say(command, "  %-11s %s, %s%s", model->slot_names[slot], rs_text_string(&dtypes),
+           rs_bytes_label(bytes).text, derived ? " (not stored: rounded from the master)" : "");
+}
+
+static void report_tensor(rs_command *command, const rs_model *model, const rs_param *param) {
+    rs_json_writer *json = &command->json;
+    rs_text details = {.arena = command->arena};
+    rs_json_begin_object(json, NULL);
+    rs_json_put_string(json, "name", param->name);
+    rs_json_put_shape(json, "shape", &param->shape);
+    rs_json_begin_object(json, "slots");
+    for (int slot = 0; slot < model->slot_count; slot++) {
+        const char *dtype = rs_dtype_name(param->slots[slot].dtype);
+        if (rs_param_has(param, slot))
+            rs_json_put_string(json, model->slot_names[slot], dtype);
+        if (rs_param_has_tensor(param, slot))
+            rs_text_printf(&details, " %s:%s", model->slot_names[slot], dtype);
+    }
+    rs_json_end_object(json);
+    rs_json_begin_array(json, "aliases");
+    RS_EACH (alias, param->aliases) {
+        rs_json_put_string(json, NULL, *alias);
+        rs_text_printf(&details, ", tied to %s", *alias);
+    }
+    rs_json_end_array(json);
+    rs_json_end_object(json);
+    command->report->text.failed |= details.failed;
+    rs_say(command, "  %-48s %-16s%s", param->name, rs_shape_label(&param->shape).text,
+           rs_text_string(&details));
+}
+
+static void report_summary(rs_command *command, const rs_catalog *catalog) {
+    const rs_model *model = &catalog->model;
+    const rs_variant *variant = &catalog->layout.variant;
+    rs_json_writer *json = &command->json;
+    uint64_t elements = 0;
+    uint64_t bytes = 0;
+    size_t count = 0;
+    RS_EACH (param, model->params) {
+        count += !rs_param_is_absent(param);
+        elements += rs_param_is_absent(param) ? 0 : rs_shape_elements(&param->shape);
+    }
+    RS_EACH (file, catalog->files)
+        bytes += (*file)->size;
+    rs_json_put_string(json, "path", catalog->path);
+    rs_json_put_string(json, "format", catalog->format);
+    rs_json_put_string(json, "family", model->family ? model->family->name : NULL);
+    rs_topology_to_json(json, "topology", &catalog->layout.topology);
+    rs_variant_to_json(json, "variant", variant);
+    rs_run_state_to_json(json, "run", &catalog->run);
+    rs_json_put_integer(json, "parameters", (int64_t)count);
+    rs_json_put_integer(json, "elements", (int64_t)elements);
+    rs_json_put_integer(json, "bytes", (int64_t)bytes);
+    rs_say_wrapped(command, "", "%s: %s", catalog->path, rs_catalog_label(catalog).text);
+    rs_say(command, "  %-11s %s%s%s%s%s", "family", model->family ? model->family->name : "none",
+           variant->fuse_qkv ? ", fused qkv" : "", variant->fuse_ffn ? ", fused ffn" : "",
+           variant->sequence_parallel ? ", sequence parallel" : "",
+           variant->is_paddle2 ? ", PaddleNLP 2.x" : "");
+    if (catalog->run.step != RS_UNKNOWN)
+        rs_say(command, "  %-11s %" PRId64, "step", catalog->run.step);
+    rs_say(command, "  %-11s %" PRIu64 " in %zu tensors", "parameters", elements, count);
+    rs_say(command, "  %-11s %zu, %s", "files", catalog->files.count, rs_bytes_label(bytes).text);
+}
+
+void rs_report_catalog(rs_command *command, const rs_catalog *catalog) {
+    const rs_model *model = &catalog->model;
+    report_summary(command, catalog);
+    rs_json_begin_object(&command->json, "slots");
+    for (int slot = 0; slot < model->slot_count; slot++)
+        report_slot(command, model, slot);
+    rs_json_end_object(&command->json);
+    rs_say_extra_states(command, catalog);
+    rs_say_notes(command, catalog, NULL);
+}
+
+void rs_report_tensors(rs_command *command, const rs_model *model) {
+    rs_say(command, "Tensors:");
+    rs_json_begin_array(&command->json, "tensors");
+    RS_EACH (param, model->params)
+        if (!rs_param_is_absent(param))
+            report_tensor(command, model, param);
+    rs_json_end_array(&command->json);
+}
+
+static rs_status inspect(rs_command *command) {
+    rs_catalog *catalog;
+    rs_open_options options = command->options->open;
+    options.wants_weights_only = true;
+    RS_TRY(rs_catalog_open(&catalog, command->paths[0], &options, command->disk, command->arena,
+                           command->err));
+    rs_report_catalog(command, catalog);
+    if (command->options->page) {
+        RS_TRY(rs_page_write(command->options->page, catalog, rs_report_text(command->report),
+                             command->disk, command->arena, command->err));
+        rs_say(command, "Wrote %s", command->options->page);
+    }
+    if (command->options->lists_tensors)
+        rs_report_tensors(command, &catalog->model);
+    return RS_OK;
+}
+
+rs_status rs_inspect(rs_report **out, const char *checkpoint, const rs_options *options,
+                     rs_error *err) {
+    return rs_command_run(out, inspect, checkpoint, NULL, options, err);
+}

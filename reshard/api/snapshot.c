@@ -1,0 +1,193 @@
+/* What one rank of a topology owns, and loading it. snapshot_save.c saves it. */
+#include "snapshot.h"
+
+#include "blank.h"
+#include "checkpoint.h"
+#include "checkpoint/losses.h"
+
+#include <stdlib.h>
+
+#define PART_ALIGNMENT 64
+
+/* The layout is the one that a conversion with the same options would write. */
+static rs_status plan_layout(rs_snapshot *s, const char *config, const rs_options *options,
+                             rs_error *err) {
+    rs_disk *disk;
+    rs_request request = options->request;
+    rs_conversion trial = {&s->whole, .request = &request, .destination = "checkpoint"};
+    if (options->like || request.dialect ||
+        (options->format && !rs_same(options->format, "native")))
+        return rs_fail(err, RS_EUSAGE,
+                       "a snapshot takes no --to, --like or --dialect: it is saved as native, and "
+                       "rs_convert makes any other format of that");
+    request.drops = (rs_names){0};
+    request.topology.stage_layers = (rs_indices){0};
+    RS_EACH (layers, options->request.topology.stage_layers)
+        RS_PUSH(request.topology.stage_layers, *layers, &s->arena, err);
+    RS_TRY(rs_disk_new(&disk, s->io, &s->arena, err));
+    RS_TRY(rs_blank_state(&s->whole, config, options->open.rules_path, disk, &s->arena, err));
+    RS_TRY(rs_format_named(&trial.format, "native", err));
+    RS_TRY(rs_conversion_plan(&trial, &s->arena, err));
+    s->whole.model = trial.target.catalog.model;
+    s->whole.layout = trial.target.catalog.layout;
+    RS_EACH (param, s->whole.model.params)
+        for (int slot = 0; slot < s->whole.model.slot_count; slot++)
+            param->slots[slot].origin = slot;
+    return RS_OK;
+}
+
+static rs_status fit_job(rs_snapshot *s, int asked_dp, rs_error *err) {
+    rs_topology *topology = &s->whole.layout.topology;
+    const rs_job *job = &s->job;
+    s->writers = rs_cell_count(topology) * topology->sharding;
+    int dp = job->ranks / (s->writers / topology->ep);
+    if (job->rank < 0 || job->rank >= job->ranks)
+        return rs_fail(err, RS_EUSAGE, "a job of %d has no rank %d", job->ranks, job->rank);
+    if (job->ranks > 1 && !job->sum)
+        return rs_fail(err, RS_EUSAGE, "a job of %d ranks needs a `sum` function", job->ranks);
+    if (job->ranks % s->writers != 0 || (asked_dp && asked_dp != dp))
+        return rs_fail(err, RS_EUSAGE,
+                       "%d rank(s) do not fit %s; leave out dp, and give degrees whose product "
+                       "divides the number of ranks",
+                       job->ranks, rs_topology_label(topology).text);
+    topology->dp = dp;
+    return rs_topology_check(topology, err);
+}
+
+static rs_status add_parts(rs_snapshot *s, const rs_share *share, rs_error *err) {
+    const rs_model *model = &s->whole.model;
+    const rs_view *view = &s->whole.layout.views.items[share->view];
+    const rs_block *block = view->blocks.items;
+    const rs_param *param = rs_view_param(view, model);
+    rs_held *held = &s->holding.params[block->param];
+    uint64_t area = rs_rect_area(block->rect);
+    if (share->begin >= area)
+        return RS_OK;
+    if (view->blocks.count != 1 || view->is_transposed || held->count > 0 ||
+        block->rect.cols != rs_shape_cols(&view->shape))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "a snapshot cannot hold '%s', of which a rank has no plain rectangle; "
+                       "choose a tp that divides it",
+                       view->name);
+    *held =
+        (rs_held){block->rect, share->begin, .count = rs_min(share->length, area - share->begin)};
+    for (int slot = 0; slot < model->slot_count; slot++) {
+        if (!rs_param_has_tensor(param, slot))
+            continue;
+        rs_dtype dtype = param->slots[slot].dtype;
+        uint64_t bytes = held->count * rs_dtype_size(dtype);
+        RS_NEW(held->values[slot], bytes + PART_ALIGNMENT, &s->arena, err);
+        held->values[slot] += -(uintptr_t)held->values[slot] % PART_ALIGNMENT;
+        rs_part part = {
+            .name = param->name,
+            .slot = model->slot_names[slot],
+            .dtype = rs_dtype_name(dtype),
+            .row = held->rect.row,
+            .col = held->rect.col,
+            .rows = held->rect.rows,
+            .cols = held->rect.cols,
+            .first = held->first,
+            .count = held->count,
+            .values = held->values[slot],
+            .bytes = bytes,
+        };
+        RS_PUSH(s->parts, part, &s->arena, err);
+    }
+    return RS_OK;
+}
+
+static rs_status set_up(rs_snapshot *s, const char *config, const rs_options *options,
+                        rs_error *err) {
+    const rs_layout *layout = &s->whole.layout;
+    s->io = options->io ? options->io : &rs_posix_io;
+    s->replaces = options->replaces;
+    s->resources = RS_BACKGROUND_RESOURCES;
+    if (options->resources.memory)
+        s->resources.memory = options->resources.memory;
+    if (options->resources.threads)
+        s->resources.threads = options->resources.threads;
+    if (options->is_dry_run || options->verifies)
+        return rs_fail(err, RS_EUSAGE,
+                       "a snapshot takes neither --dry-run nor --verify; rs_verify checks a save");
+    RS_EACH (list, options->request.drops) {
+        const char *copy;
+        RS_TRY(rs_arena_printf(&copy, &s->arena, err, "%s", *list));
+        RS_PUSH(s->drops, copy, &s->arena, err);
+    }
+    RS_TRY(plan_layout(s, config, options, err));
+    RS_TRY(fit_job(s, options->request.topology.dp, err));
+    s->holding.model = &s->whole.model;
+    RS_NEW(s->holding.params, s->whole.model.params.count, &s->arena, err);
+    RS_EACH (share, layout->shares) {
+        rs_cell cell = layout->views.items[share->view].cell;
+        if (rs_rank_at(&layout->topology, cell, share->rank) == s->job.rank % s->writers)
+            RS_TRY(add_parts(s, share, err));
+    }
+    return RS_OK;
+}
+
+rs_status rs_snapshot_new(rs_snapshot **out, const char *config, const rs_job *job,
+                          const rs_options *options, rs_error *err) {
+    *out = calloc(1, sizeof **out);
+    if (!*out)
+        return rs_out_of_memory(err);
+    (*out)->job = *job;
+    rs_status status = set_up(*out, config, options ? options : &(rs_options){0}, err);
+    if (status != RS_OK) {
+        rs_snapshot_free(*out);
+        *out = NULL;
+    }
+    return status;
+}
+
+void rs_snapshot_free(rs_snapshot *snapshot) {
+    rs_error ignored;
+    if (!snapshot)
+        return;
+    rs_snapshot_wait(snapshot, &ignored);
+    rs_arena_free(&snapshot->arena);
+    free(snapshot);
+}
+
+const rs_part *rs_snapshot_part(const rs_snapshot *snapshot, size_t index) {
+    return index < snapshot->parts.count ? &snapshot->parts.items[index] : NULL;
+}
+
+static rs_status check_dropped(const rs_snapshot *s, const rs_catalog *source, const char *name,
+                               const char *what, rs_error *err) {
+    if (rs_request_drops(&(rs_request){.drops = s->drops}, name))
+        return RS_OK;
+    return rs_fail(err, RS_EUNSUPPORTED,
+                   "loading %s would lose %s [%s]. To accept that, make the snapshot with the "
+                   "option \"drop\" set to \"%s\"",
+                   source->path, what, name, name);
+}
+
+/* A snapshot of weights alone accepts the loss of training state. */
+static rs_status check_losses(const rs_snapshot *s, const rs_catalog *source, rs_error *err) {
+    bool is_trained = rs_model_is_trained(&s->whole.model);
+    RS_EACH (state, source->extra_states)
+        if (is_trained || state->is_of_model)
+            RS_TRY(check_dropped(s, source, state->name, state->what, err));
+    for (int slot = RS_STANDARD_SLOTS; is_trained && slot < source->model.slot_count; slot++)
+        RS_TRY(check_dropped(s, source, source->model.slot_names[slot],
+                             "a slot that AdamW does not have", err));
+    return RS_OK;
+}
+
+static rs_status load(rs_checkpoint *checkpoint, void *state, rs_error *err) {
+    const rs_snapshot *snapshot = state;
+    uint64_t bytes_read;
+    return rs_holding_load(&bytes_read, &snapshot->holding, checkpoint->catalog,
+                           &checkpoint->options.resources, err);
+}
+
+rs_status rs_snapshot_load(rs_snapshot *snapshot, rs_checkpoint *checkpoint, rs_error *err) {
+    const rs_catalog *source = checkpoint->catalog;
+    RS_TRY(rs_snapshot_check_idle(snapshot, err));
+    if (rs_holding_check(&snapshot->whole.model, &source->model, err) != RS_OK)
+        return rs_wrap(err, "the config %s and the checkpoint %s disagree", snapshot->whole.path,
+                       source->path);
+    RS_TRY(check_losses(snapshot, source, err));
+    return rs_checkpoint_use(checkpoint, UINT64_MAX, load, snapshot, err);
+}

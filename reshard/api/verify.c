@@ -1,0 +1,95 @@
+#include "command.h"
+
+#include "engine/examine.h"
+#include "checkpoint/losses.h"
+
+#include <stdio.h>
+
+typedef struct verdict {
+    rs_catalog *catalog;
+    rs_faults damage;   /* to the files */
+    rs_faults findings; /* among values that were stored faithfully */
+    uint64_t fingerprint;
+} verdict;
+
+static rs_status examine(verdict *v, rs_command *command) {
+    rs_error *err = command->err;
+    rs_open_options options = command->options->open;
+    options.faults = &v->damage;
+    options.may_skip_optimizer = true;
+    rs_status status = rs_catalog_open(&v->catalog, command->paths[0], &options, command->disk,
+                                       command->arena, err);
+    if (status == RS_OK) {
+        RS_TRY(rs_note_unchecked(v->catalog, err));
+        return rs_examine(&v->fingerprint, &v->findings, v->catalog, &v->catalog->model,
+                          &command->options->resources, err);
+    }
+    RS_TRY(rs_tolerate(&v->damage, status, err));
+    if (!v->catalog)
+        return RS_OK;
+    v->catalog->notes.count = 0;
+    RS_TRY(rs_note(v->catalog, err,
+                   "its structure is broken, so replicas and values were not checked"));
+    return rs_catalog_finish_checks(v->catalog, true, err);
+}
+
+static void report_faults(rs_command *command, const rs_faults *faults) {
+    RS_EACH (fault, faults->listed) {
+        rs_json_put_string(&command->json, NULL, *fault);
+        rs_say_wrapped(command, "  - ", "%s", *fault);
+    }
+    if (faults->unlisted > 0)
+        rs_say(command, "  and %zu more", faults->unlisted);
+}
+
+static void report(rs_command *command, verdict *v) {
+    rs_json_writer *json = &command->json;
+    const char *path = v->catalog ? v->catalog->path : command->paths[0];
+    bool is_whole = v->damage.listed.count == 0;
+    bool is_intact = is_whole && v->findings.listed.count == 0;
+    const rs_extra_state *unread =
+        v->catalog ? rs_catalog_state(v->catalog, RS_STATE_OPTIMIZER) : NULL;
+    char digits[17];
+    snprintf(digits, sizeof digits, "%016" PRIx64, v->fingerprint);
+    command->report->is_clean = is_intact;
+    rs_json_put_string(json, "path", path);
+    rs_json_put_bool(json, "ok", is_intact);
+    rs_json_put_string(json, "fingerprint", is_whole ? digits : NULL);
+    rs_json_put_string(json, "unchecked", unread ? unread->what : NULL);
+    if (is_intact && unread)
+        rs_say_wrapped(command, "", "The weights of %s are intact: %s", path,
+                       rs_catalog_label(v->catalog).text);
+    else if (is_intact)
+        rs_say_wrapped(command, "", "%s is intact: %s", path, rs_catalog_label(v->catalog).text);
+    else
+        rs_say(command, "%s is damaged:", path);
+    RS_SORT(v->damage.listed, rs_compare_names); /* threads find them in any order */
+    rs_json_begin_array(json, "faults");
+    report_faults(command, &v->damage);
+    if (is_whole) /* damaged bytes make bad values */
+        report_faults(command, &v->findings);
+    rs_json_end_array(json);
+    if (is_whole)
+        rs_say(command, "  fingerprint %s%s", digits, unread ? ", without the optimizer" : "");
+    if (unread)
+        rs_say_wrapped(command, "Not checked: ", "%s", unread->what);
+    rs_say_notes(command, v->catalog, NULL);
+}
+
+static rs_status verify(rs_command *command) {
+    verdict v = {
+        .damage = {.lock = PTHREAD_MUTEX_INITIALIZER},
+        .findings = {.lock = PTHREAD_MUTEX_INITIALIZER},
+    };
+    rs_status status = rs_tolerate(&v.damage, examine(&v, command), command->err);
+    if (status == RS_OK)
+        report(command, &v);
+    rs_arena_free(&v.damage.arena);
+    rs_arena_free(&v.findings.arena);
+    return status;
+}
+
+rs_status rs_verify(rs_report **out, const char *checkpoint, const rs_options *options,
+                    rs_error *err) {
+    return rs_command_run(out, verify, checkpoint, NULL, options, err);
+}

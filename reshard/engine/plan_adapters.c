@@ -1,0 +1,74 @@
+/* Whether a target holds a job's adapters. One whose job would ignore them loses them. */
+#include "plan.h"
+
+#include "family/adapters.h"
+#include "checkpoint/losses.h"
+#include "tensor/origin.h"
+
+/* Whether there is nothing for the adapters to adapt. Without rules, their layers' weights tell. */
+static bool lacks_base(const rs_model *model, const rs_param *first) {
+    if (rs_model_omits_base(model))
+        return true;
+    const char *method = strstr(first->name, ".lora_");
+    size_t layer = method ? (size_t)(method + 1 - first->name) : 0;
+    RS_EACH (param, model->params)
+        if (!rs_is_tuning_name(param->name) && !rs_param_is_absent(param) &&
+            strncmp(param->name, first->name, layer) == 0)
+            return false;
+    return true;
+}
+
+/* A class with code of its own may have layers that are named like adapters. */
+static bool is_of_class(const rs_model *model) {
+    return !model->family && rs_json_get(model->config, "auto_map") &&
+           !rs_json_get(model->origin, RS_ORIGIN_NAMES);
+}
+
+/* PEFT's modules are known by their wrappers, and PaddleNLP's LoRAModel saves in one format. */
+static bool can_hold(const rs_target *target, const rs_format *format, const rs_param *first) {
+    const rs_catalog *pattern = target->pattern;
+    bool is_of_peft = rs_json_get(target->source->model.origin, RS_ORIGIN_NAMES) ||
+                      strstr(first->name, "base_model.") || strstr(first->name, ".default");
+    if (format->holds_any_state)
+        return true;
+    if (format->is_weights_only)
+        return false;
+    if (rs_same(pattern->format, format->name) && rs_model_first_tuning(&pattern->model))
+        return true;
+    if (pattern != target->source && !rs_model_first_tuning(&pattern->model))
+        return false;
+    return rs_same(format->framework, "hf") ? is_of_peft
+                                            : format->holds_adapters_alone && !is_of_peft;
+}
+
+rs_status rs_settle_adapters(rs_target *target, const rs_format *format, rs_error *err) {
+    rs_model *model = &target->catalog.model;
+    const rs_param *first = rs_model_first_tuning(model);
+    if (!first || is_of_class(model))
+        return RS_OK;
+    bool is_alone = lacks_base(model, first);
+    bool is_held = can_hold(target, format, first);
+    if (is_held && !rs_request_drops(target->request, RS_STATE_ADAPTERS))
+        return rs_note(&target->catalog, err, "the adapters are not folded into the weights%s",
+                       is_alone ? ", and the job loads its base model by itself" : "");
+    if (is_alone)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s holds adapters such as '%s' without their base model, %s%s; keep them "
+                       "in the source's format, or in native, safetensors or hdf5",
+                       target->source->path, first->name,
+                       is_held ? "so --drop adapters leaves nothing for "
+                               : "so they make no model for ",
+                       format->name);
+    RS_TRY(rs_target_lose(target, RS_STATE_ADAPTERS, err,
+                          "adapters such as '%s', which are not merged: the result is the untuned "
+                          "model",
+                          first->name));
+    RS_EACH (param, model->params)
+        if (rs_is_tuning_name(param->name) && (param->is_opaque || rs_adapter_named(param->name)))
+            rs_param_drop(param);
+    model->adapter_config = NULL;
+    if (!rs_json_get(model->origin, RS_ORIGIN_NAMES))
+        return RS_OK;
+    return rs_json_replace(&model->origin, RS_ORIGIN_NAMES, json_object_new_object(),
+                           target->catalog.arena, err);
+}

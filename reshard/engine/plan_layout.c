@@ -1,0 +1,171 @@
+#include "plan.h"
+
+#include "family/family.h"
+
+#define HIGHEST_SUGGESTION 128
+#define MOST_SUGGESTIONS 24
+
+/* ---- The topology: what was asked for, and otherwise the pattern's, where that can stand. ---- */
+
+typedef struct degree {
+    const char *name;
+    size_t offset;
+    unsigned needs; /* of the format */
+} degree;
+
+static const degree degrees[] = {
+    {"tp", offsetof(rs_topology, tp), RS_HAS_TP},
+    {"pp", offsetof(rs_topology, pp), RS_HAS_PP},
+    {"vpp", offsetof(rs_topology, vpp), RS_HAS_PP},
+    {"ep", offsetof(rs_topology, ep), RS_HAS_EP},
+    {"sharding", offsetof(rs_topology, sharding), RS_HAS_SHARDING},
+    {"dp", offsetof(rs_topology, dp), RS_HAS_SHARDING},
+};
+
+static int *value_of(const rs_topology *topology, const degree *d) {
+    return (int *)((char *)topology + d->offset);
+}
+
+static rs_status merge_degrees(rs_topology *topology, const rs_topology *asked,
+                               const rs_format *format, rs_error *err) {
+    for (const degree *d = degrees; d < degrees + RS_COUNT(degrees); d++) {
+        int wanted = *value_of(asked, d);
+        bool is_expressible = format->parallelism & d->needs;
+        if (wanted > 1 && !is_expressible && !(format->cut_by_loader & d->needs))
+            return rs_fail(err, RS_EUSAGE,
+                           "--%s does not apply to format %s, whose files are the same for any %s",
+                           d->name, format->name, d->name);
+        if (wanted > 0 || !is_expressible)
+            *value_of(topology, d) = is_expressible ? wanted : 1;
+    }
+    return RS_OK;
+}
+
+/* A writer may have the last word on the strategy, so this comes after it. */
+rs_status rs_note_idle_options(rs_target *target, rs_error *err) {
+    const rs_request *request = target->request;
+    const rs_topology *topology = &target->catalog.layout.topology;
+    if (request->topology.sharding > 1 && topology->sharding == 1 &&
+        !rs_model_is_trained(&target->catalog.model))
+        RS_TRY(rs_note(&target->catalog, err, "there is no optimizer state for --sharding to cut"));
+    else if (request->strategy && request->strategy - 1 != (int)topology->strategy)
+        RS_TRY(rs_note(&target->catalog, err, "--strategy has no effect without --sharding"));
+    if (request->topology.bucket_bytes && (topology->strategy != RS_V2 || topology->overlap))
+        RS_TRY(
+            rs_note(&target->catalog, err, "--bucket-mb has an effect only in v2 without overlap"));
+    if (request->topology.segment_elements && topology->strategy != RS_STAGE3)
+        RS_TRY(rs_note(&target->catalog, err, "--segment-size has an effect only in stage3"));
+    return RS_OK;
+}
+
+static rs_status merge_sharding(rs_target *target, rs_error *err) {
+    const rs_request *request = target->request;
+    const rs_topology *before = &target->pattern->layout.topology;
+    rs_topology *topology = &target->catalog.layout.topology;
+    if (request->strategy)
+        topology->strategy = request->strategy - 1;
+    if (topology->sharding == 1)
+        topology->strategy = RS_V1;
+    if (request->topology.segment_elements)
+        topology->segment_elements = request->topology.segment_elements;
+    /* Less than a whole MiB is no setting that a job could be given. */
+    if (topology->bucket_bytes % RS_MIB != 0 && topology->sharding != before->sharding)
+        topology->bucket_bytes = RS_DEFAULT_BUCKET_BYTES;
+    bool is_paddle2 = target->catalog.layout.variant.is_paddle2;
+    if (is_paddle2 && !target->pattern->layout.variant.is_paddle2)
+        topology->bucket_bytes = RS_DEFAULT_BUCKET_BYTES;
+    if (request->topology.bucket_bytes)
+        topology->bucket_bytes = request->topology.bucket_bytes;
+    if (is_paddle2 && request->topology.bucket_bytes &&
+        topology->bucket_bytes != RS_DEFAULT_BUCKET_BYTES)
+        return rs_fail(err, RS_EUSAGE, "PaddleNLP 2.x has no buffer size but 256 MiB");
+    bool can_overlap = topology->pp > 1 && topology->strategy == RS_V2;
+    if (request->overlap == RS_YES && !can_overlap)
+        return rs_fail(err, RS_EUSAGE,
+                       "--overlap changes files only with a pipeline and sharding v2");
+    topology->overlap = can_overlap && rs_chosen(request->overlap, topology->overlap);
+    return RS_OK;
+}
+
+rs_status rs_merge_request(rs_target *target, const rs_format *format, rs_error *err) {
+    const rs_request *request = target->request;
+    const rs_layout *pattern = &target->pattern->layout;
+    rs_layout *layout = &target->catalog.layout;
+    rs_topology *topology = &layout->topology;
+    *topology = pattern->topology;
+    RS_TRY(merge_degrees(topology, &request->topology, format, err));
+    if (!rs_model_is_trained(&target->catalog.model))
+        topology->sharding = 1;
+    size_t listed = request->topology.stage_layers.count;
+    if (listed > 1 && !(format->parallelism & RS_HAS_PP))
+        return rs_fail(err, RS_EUSAGE, "--stage-layers does not apply to format %s", format->name);
+    if (listed > 0 && !request->topology.pp)
+        topology->pp = (int)rs_max(listed / topology->vpp, 1);
+    if (listed > 0 && !request->topology.vpp)
+        topology->vpp = (int)rs_max(listed / topology->pp, 1);
+    if (listed > 0 || topology->pp != pattern->topology.pp ||
+        topology->vpp != pattern->topology.vpp)
+        topology->stage_layers = request->topology.stage_layers;
+    rs_variant *variant = &layout->variant;
+    *variant = pattern->variant;
+    variant->fuse_qkv = rs_chosen(request->fuse_qkv, variant->fuse_qkv);
+    variant->fuse_ffn = rs_chosen(request->fuse_ffn, variant->fuse_ffn);
+    variant->sequence_parallel = rs_chosen(request->sequence_parallel, variant->sequence_parallel);
+    variant->is_paddle2 = rs_chosen(request->is_paddle2, variant->is_paddle2);
+    target->catalog.is_plain =
+        request->is_plain || (target->pattern != target->source && target->pattern->is_plain);
+    return merge_sharding(target, err);
+}
+
+/* ---- Whether it is possible, and if not, what would be. ---- */
+
+rs_status rs_check_layout(const rs_layout *layout, const rs_model *model, const rs_format *format,
+                          rs_error *err) {
+    RS_TRY(rs_topology_check(&layout->topology, err));
+    if (format->check)
+        RS_TRY(format->check(&layout->topology, err));
+    if (layout->dialect && model->family)
+        RS_TRY_IN_SCRATCH(scratch, rs_layout_check(layout, model, &scratch, err));
+    return RS_OK;
+}
+
+static bool allows(const rs_target *target, const rs_format *format, const degree *d, int value) {
+    rs_layout trial = target->catalog.layout;
+    rs_error ignored;
+    trial.topology = rs_single_rank;
+    if (rs_same(d->name, "vpp"))
+        trial.topology.pp = target->catalog.layout.topology.pp;
+    *value_of(&trial.topology, d) = value;
+    return rs_check_layout(&trial, &target->catalog.model, format, &ignored) == RS_OK;
+}
+
+static void suggest_degrees(const rs_target *target, const rs_format *format, rs_error *err) {
+    for (const degree *d = degrees; d < degrees + RS_COUNT(degrees); d++) {
+        if (allows(target, format, d, *value_of(&target->catalog.layout.topology, d)) ||
+            !allows(target, format, d, 1))
+            continue;
+        rs_error_append(err, "; %s can be 1", d->name);
+        int listed = 1;
+        for (int value = 2; value <= HIGHEST_SUGGESTION && listed <= MOST_SUGGESTIONS; value++)
+            if (allows(target, format, d, value))
+                rs_error_append(err, ++listed <= MOST_SUGGESTIONS ? ", %d" : ", %d...", value);
+    }
+}
+
+rs_status rs_check_or_suggest(rs_target *target, const rs_format *format, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    rs_topology *topology = &catalog->layout.topology;
+    rs_status status = rs_check_layout(&catalog->layout, &catalog->model, format, err);
+    const rs_topology *asked = &target->request->topology;
+    if (status == RS_EUSAGE && topology->vpp > 1 && !asked->vpp && !asked->stage_layers.count) {
+        if (topology->pp > 1)
+            RS_TRY(rs_note(catalog, err, "vpp is 1: the source's %d does not fit pp %d",
+                           topology->vpp, topology->pp));
+        topology->vpp = 1;
+        topology->stage_layers = asked->stage_layers;
+        status = rs_check_layout(&catalog->layout, &catalog->model, format, err);
+    }
+    if (status == RS_EUSAGE)
+        suggest_degrees(target, format, err);
+    return status;
+}

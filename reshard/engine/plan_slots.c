@@ -1,0 +1,132 @@
+#include "plan.h"
+
+#include "family/family.h"
+#include "family/model_class.h"
+
+/* What models keep in fp32 whatever their type: a router's balancing bias, the decays of a
+ * state-space layer, rotary frequencies and running statistics. */
+static const char *const fp32_endings[] = {
+    "e_score_correction_bias",
+    "expert_bias",
+    "A_log",
+    "dt_bias",
+    "mixer.D",
+    "inv_freq",
+    "running_mean",
+    "running_var",
+};
+static const char *const router_endings[] = {".gate.weight", ".router.weight"};
+
+static bool ends_with_any(const char *name, const char *const *endings, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (rs_ends_with(name, endings[i]))
+            return true;
+    return false;
+}
+
+/* Rules and names tell which parameters must stay fp32. So does a source that keeps a router, or
+ * a tensor without a rule, in fp32 beside 16-bit weights. */
+static rs_status find_fp32(bool **out, const rs_model *model, rs_arena *arena, rs_error *err) {
+    bool is_mixed = rs_dtype_size(rs_main_dtype(model)) == 2;
+    RS_NEW(*out, model->params.count, arena, err);
+    RS_EACH (param, model->params) {
+        bool is_router = ends_with_any(param->name, router_endings, RS_COUNT(router_endings));
+        (*out)[param - model->params.items] =
+            ends_with_any(param->name, fp32_endings, RS_COUNT(fp32_endings)) ||
+            (is_mixed && (param->is_opaque || is_router));
+    }
+    if (!model->family)
+        return RS_OK;
+    rs_layout logical = {.topology = rs_single_rank, .dialect = RS_LOGICAL};
+    rs_recipes recipes;
+    RS_TRY(rs_recipes_make(&recipes, model, &logical, arena, err));
+    RS_EACH (recipe, recipes.list)
+        (*out)[recipe->parts[0]] |= recipe->keeps_fp32 && !recipe->adapter;
+    return RS_OK;
+}
+
+/* A weight in a new type is made from the master, if there is one, so that it is rounded once. */
+static bool cast_weight(rs_param *param, rs_dtype dtype) {
+    rs_slot *weight = &param->slots[RS_WEIGHT];
+    rs_slot *master = &param->slots[RS_MASTER];
+    if (weight->dtype == dtype || !(rs_dtype_is_castable(weight->dtype) || weight->dtype == RS_F64))
+        return false;
+    if (rs_dtype_is_castable(master->dtype))
+        weight->origin = master->origin;
+    else if (rs_dtype_size(weight->dtype) > 2 && rs_param_is_trained(param))
+        *master = *weight;
+    weight->dtype = dtype;
+    if (dtype == master->dtype)
+        *master = (rs_slot){0};
+    return true;
+}
+
+static rs_status check_castable(const rs_target *target, rs_error *err) {
+    const rs_model *model = &target->catalog.model;
+    const rs_param *quantised = rs_model_quantised(model);
+    if (quantised)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s is quantised, as its %s tensor '%s' shows, and --dtype cannot "
+                       "dequantise it; without --dtype its tensors are carried as they are",
+                       target->source->path, rs_dtype_name(quantised->slots[RS_WEIGHT].dtype),
+                       quantised->name);
+    RS_EACH (param, model->params)
+        if (param->slots[RS_WEIGHT].dtype == RS_F64 && rs_param_is_trained(param) &&
+            !target->request->is_weights_only)
+            return rs_fail(err, RS_EUNSUPPORTED,
+                           "'%s' is trained in fp64, and --dtype casts no optimizer state; give "
+                           "--weights-only too",
+                           param->name);
+    return RS_OK;
+}
+
+static rs_status cast_weights(rs_target *target, rs_arena *scratch, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    rs_dtype dtype = target->request->dtype;
+    const char *first_kept = NULL;
+    size_t cast = 0;
+    size_t kept = 0;
+    bool *needs_fp32;
+    RS_TRY(check_castable(target, err));
+    RS_TRY(find_fp32(&needs_fp32, &catalog->model, scratch, err));
+    RS_EACH (param, catalog->model.params) {
+        rs_dtype own = param->slots[RS_WEIGHT].dtype;
+        bool is_kept = needs_fp32[param - catalog->model.params.items] && dtype != RS_F32 &&
+                       (own == RS_F32 || own == RS_F64);
+        cast += cast_weight(param, is_kept ? RS_F32 : dtype) && !is_kept;
+        if (is_kept && kept++ == 0)
+            first_kept = param->name;
+    }
+    /* Tensors with no config and no training state are not known to be a model's. */
+    catalog->model.allows_overflow =
+        !catalog->model.config && !rs_model_is_trained(&catalog->model);
+    if (cast > 0)
+        RS_TRY(rs_note(catalog, err, "%zu weight(s) are cast to %s, %s", cast, rs_dtype_name(dtype),
+                       catalog->model.allows_overflow
+                           ? "as PyTorch casts them, with infinities for "
+                             "values beyond its range"
+                           : "from their masters where they have one"));
+    if (kept == 0)
+        return RS_OK;
+    return rs_note(catalog, err, "%zu tensor(s) that the model keeps in fp32 stay so, such as '%s'",
+                   kept, first_kept);
+}
+
+static rs_status drop_optimizer(rs_catalog *catalog, rs_error *err) {
+    if (rs_model_is_trained(&catalog->model))
+        RS_TRY(rs_note(catalog, err, "dropped the optimizer state, the schedule and the step"));
+    RS_EACH (param, catalog->model.params)
+        for (int slot = RS_MASTER; slot < RS_MAX_SLOTS; slot++)
+            param->slots[slot] = (rs_slot){0};
+    rs_run_state_init(&catalog->run);
+    return RS_OK;
+}
+
+rs_status rs_settle_slots(rs_target *target, rs_error *err) {
+    rs_catalog *catalog = &target->catalog;
+    RS_TRY(rs_model_copy(&catalog->model, &target->source->model, catalog->arena, err));
+    catalog->run = target->source->run;
+    if (target->request->dtype != RS_NO_DTYPE)
+        RS_TRY_IN_SCRATCH(scratch, cast_weights(target, &scratch, err));
+    return target->request->is_weights_only ? drop_optimizer(catalog, err) : RS_OK;
+}
