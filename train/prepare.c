@@ -216,7 +216,7 @@ static bool owes_save(const rs_trainer *t, const rs_start *start) {
 }
 
 static void report_source(const rs_trainer *t, const rs_start *start) {
-    const rs_catalog *source = start->source;
+    const rs_metadata *source = start->source;
     const rs_options *o = t->options;
     const rs_group *world = t->world.group;
     if (start->is_resume) {

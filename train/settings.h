@@ -2,8 +2,8 @@
 #ifndef RS_TRAIN_SETTINGS_H
 #define RS_TRAIN_SETTINGS_H
 
-#include "tensor/topology.h"
 #include "options.h"
+#include "tensor/topology.h"
 
 /* `ranks` is the size of the job that a launcher started, or 0. */
 rs_status rs_settle_topology(rs_topology *out, const rs_options *options, int ranks,

@@ -37,9 +37,9 @@ static rs_bucket *bucket_of_owner(rs_state *state, const rs_topology *topology, 
 /* Within a bucket of flat shares the ranks ascend, so one starts wherever they start again.
  * `last_rank` is that of the previous flat share. */
 static void place(rs_state *state, rs_tensor *tensor, const rs_layout *layout, int *last_rank) {
-    rs_span span = rs_layout_shares(layout, tensor->view);
-    const rs_share *first = &layout->shares.items[span.begin];
-    const rs_share *last = &layout->shares.items[span.end - 1];
+    rs_span span = rs_layout_flat_ranges(layout, tensor->shard);
+    const rs_flat_range *first = &layout->flat_ranges.items[span.begin];
+    const rs_flat_range *last = &layout->flat_ranges.items[span.end - 1];
     uint64_t length = last->begin + last->length;
     if (first->is_flat) {
         tensor->bucket = first->rank < *last_rank ? new_bucket(state, RS_EQUAL_SLICES)
@@ -58,10 +58,11 @@ static void place(rs_state *state, rs_tensor *tensor, const rs_layout *layout, i
     tensor->bucket->is_tied |= tensor->is_tied;
     tensor->offset = tensor->bucket->elements;
     tensor->bucket->elements += length;
-    for (const rs_share *share = first; share <= last; share++) {
-        if (share->rank == state->grid->sharding->rank) {
-            tensor->first_owned = share->begin;
-            tensor->owned = rs_share_elements(share, &layout->views.items[tensor->view]);
+    for (const rs_flat_range *flat_range = first; flat_range <= last; flat_range++) {
+        if (flat_range->rank == state->grid->sharding->rank) {
+            tensor->first_owned = flat_range->begin;
+            tensor->owned =
+                rs_flat_range_elements(flat_range, &layout->shards.items[tensor->shard]);
         }
     }
 }
@@ -71,9 +72,9 @@ static uint64_t full_bucket(const rs_state *state, const rs_layout *layout, rs_s
     uint64_t limit = layout->topology.bucket_bytes / rs_dtype_size(state->dtype);
     uint64_t elements = 0;
     for (size_t i = cell.begin; i < cell.end; i++)
-        elements += rs_shape_elements(&layout->views.items[i].shape);
-    uint64_t share = elements / layout->topology.sharding / OVERLAPPED_BUCKETS;
-    return state->overlaps ? rs_min(limit, share) : limit;
+        elements += rs_shape_elements(&layout->shards.items[i].shape);
+    uint64_t flat_range = elements / layout->topology.sharding / OVERLAPPED_BUCKETS;
+    return state->overlaps ? rs_min(limit, flat_range) : limit;
 }
 
 static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_layout *layout,
@@ -84,16 +85,16 @@ static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_la
     state->bucket_elements = full_bucket(state, layout, cell);
     int last_rank = layout->topology.sharding;
     for (size_t i = cell.begin; i < cell.end; i++) {
-        const rs_view *view = &layout->views.items[i];
-        const rs_param *param = rs_view_param(view, model);
-        if (view->is_alias)
+        const rs_shard *shard = &layout->shards.items[i];
+        const rs_param *param = rs_shard_param(shard, model);
+        if (shard->is_alias)
             continue;
-        if (view->blocks.count != 1 || view->is_transposed)
+        if (shard->boxes.count != 1 || shard->is_transposed)
             return rs_fail(err, RS_EUNSUPPORTED, "cannot train '%s': it is fused or transposed",
-                           view->name);
+                           shard->name);
         RS_TRY(rs_map_put(&state->by_name, param->name, state->tensors.count, state->arena, err));
         rs_tensor *tensor = &state->tensors.items[state->tensors.count++];
-        *tensor = (rs_tensor){i, param, view->blocks.items[0].rect, .is_split = view->is_split};
+        *tensor = (rs_tensor){i, param, shard->boxes.items[0].rect, .is_split = shard->is_split};
         tensor->is_expert = strstr(param->name, ".experts.") != NULL;
         tensor->is_tied = param->aliases.count > 0 && layout->topology.pp > 1;
         place(state, tensor, layout, &last_rank);

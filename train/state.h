@@ -3,8 +3,8 @@
 #ifndef RS_TRAIN_STATE_H
 #define RS_TRAIN_STATE_H
 
-#include "tensor/layout.h"
 #include "parallel/grid.h"
+#include "tensor/layout.h"
 
 enum {
     RS_EVERY_RANK = -1,   /* each sharding rank owns all of a bucket */
@@ -35,7 +35,7 @@ typedef struct rs_bucket {
 
 /* This rank's tensor-parallel part of a parameter. */
 typedef struct rs_tensor {
-    size_t view;
+    size_t shard;
     const rs_param *param;
     rs_rect rect; /* of the parameter; a vector is one column */
     bool is_split;
@@ -75,7 +75,7 @@ typedef struct rs_state {
     rs_arena *gradient_arena;   /* if they are released */
     bool has_transient_buckets;
     uint64_t bucket_elements;    /* at which a bucket of whole tensors is full */
-    RS_ARRAY(rs_tensor) tensors; /* in the order of the cell's views */
+    RS_ARRAY(rs_tensor) tensors; /* in the order of the cell's shards */
     RS_ARRAY(rs_bucket) buckets;
     rs_map by_name;              /* of the parameters */
     uint64_t bytes[RS_PURPOSES]; /* allocated so far */

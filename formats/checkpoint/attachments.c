@@ -1,9 +1,9 @@
 /* Finding the files that no reader accounts for, and telling what they are from their names. */
 #include "checkpoint/attachments.h"
 
-#include "store/checksums.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/source.h"
+#include "store/checksums.h"
 
 #include <errno.h>
 #include <fnmatch.h>
@@ -120,11 +120,11 @@ static const file_kind *kind_of(const char *name, const file_kind *folder) {
     return folder->belonging == RS_OF_USER && kind->belonging == RS_OF_RUN ? kind : folder;
 }
 
-void rs_attachments_to_json(rs_json_writer *json, const char *key, const rs_catalog *catalog) {
-    if (catalog->attachments.count == 0)
+void rs_attachments_to_json(rs_json_writer *json, const char *key, const rs_metadata *metadata) {
+    if (metadata->attachments.count == 0)
         return;
     rs_json_begin_object(json, key);
-    RS_EACH (attachment, catalog->attachments) {
+    RS_EACH (attachment, metadata->attachments) {
         rs_json_begin_object(json, attachment->name);
         rs_json_put_string(json, "of", belonging_names[attachment->belonging]);
         if (attachment->state)
@@ -171,19 +171,19 @@ bool rs_is_editable(const char *name, const json_object *described) {
 /* ---- Attaching. ---- */
 
 static rs_status attach(rs_source *source, rs_attachment attachment, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     size_t file;
     RS_TRY(rs_source_open(&file, source, attachment.name, err));
     RS_TRY(rs_source_ignore(source, attachment.name, err));
-    RS_TRY(rs_arena_printf(&attachment.name, catalog->arena, err, "%s", attachment.name));
-    attachment.file = catalog->files.items[file];
-    RS_PUSH(catalog->attachments, attachment, catalog->arena, err);
+    RS_TRY(rs_arena_printf(&attachment.name, metadata->arena, err, "%s", attachment.name));
+    attachment.file = metadata->files.items[file];
+    RS_PUSH(metadata->attachments, attachment, metadata->arena, err);
     return RS_OK;
 }
 
 rs_status rs_source_attach(rs_source *source, const char *name, rs_belonging belonging,
                            rs_error *err) {
-    if (rs_catalog_attachment(source->catalog, name) || !rs_source_has(source, name))
+    if (rs_metadata_attachment(source->metadata, name) || !rs_source_has(source, name))
         return RS_OK;
     return attach(source, (rs_attachment){.name = name, .belonging = belonging}, err);
 }
@@ -192,16 +192,16 @@ rs_status rs_source_attach(rs_source *source, const char *name, rs_belonging bel
  * node to node. One that cannot be read is a loss, and no reason to refuse the rest. */
 static rs_status attach_loosely(rs_source *source, rs_attachment attachment, const char *path,
                                 rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     if (rs_map_get(&source->opened, attachment.name) != RS_NONE)
         return attach(source, attachment, err);
     rs_status status = rs_file_open(&attachment.file, source->disk, path, err);
     if (status == RS_EIO && errno == EACCES)
-        return rs_catalog_declare(catalog, (rs_extra_state){.name = RS_STATE_FILES}, err,
-                                  "%s, which you may not read", attachment.name);
+        return rs_metadata_declare(metadata, (rs_extra_state){.name = RS_STATE_FILES}, err,
+                                   "%s, which you may not read", attachment.name);
     RS_TRY(status);
-    RS_PUSH(catalog->files, attachment.file, catalog->arena, err);
-    RS_PUSH(catalog->attachments, attachment, catalog->arena, err);
+    RS_PUSH(metadata->files, attachment.file, metadata->arena, err);
+    RS_PUSH(metadata->attachments, attachment, metadata->arena, err);
     return RS_OK;
 }
 
@@ -214,26 +214,26 @@ static bool has_adapters(const rs_model *model) {
 
 /* Declares the state that a file or folder holds by its name, and gives the kind of its files. */
 static rs_status declare(file_kind *kind, rs_source *source, const char *name, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     const char *what = kind->what;
     kind->what = NULL;
-    if (source->attachments && rs_catalog_state(catalog, kind->state) &&
-        rs_catalog_state(catalog, kind->state)->is_portable)
+    if (source->attachments && rs_metadata_state(metadata, kind->state) &&
+        rs_metadata_state(metadata, kind->state)->is_portable)
         return RS_OK; /* the description has declared it */
-    if (rs_same(kind->state, RS_STATE_ADAPTERS) && has_adapters(&catalog->model)) {
+    if (rs_same(kind->state, RS_STATE_ADAPTERS) && has_adapters(&metadata->model)) {
         kind->belonging = RS_OF_WEIGHTS;
         return RS_OK;
     }
-    if (rs_same(kind->state, RS_STATE_OPTIMIZER) && rs_model_is_trained(&catalog->model))
+    if (rs_same(kind->state, RS_STATE_OPTIMIZER) && rs_model_is_trained(&metadata->model))
         kind->state = "other-optimizer";
     rs_extra_state state = {
         .name = kind->state,
-        .format = catalog->format,
+        .format = metadata->format,
         .is_per_rank = kind->is_per_rank || matches("*rank* *shard[0-9]* *[tp]p[0-9]*", name),
         .is_portable = kind->is_portable,
         .is_of_model = kind->belonging == RS_OF_MODEL,
     };
-    return rs_catalog_declare(catalog, state, err, "%s in %s", what, name);
+    return rs_metadata_declare(metadata, state, err, "%s in %s", what, name);
 }
 
 static bool has_used_files(const rs_source *source, const char *folder) {
@@ -269,7 +269,7 @@ static rs_status attach_folder(rs_source *source, const char *name, file_kind ki
         RS_TRY(declare(&kind, source, name, err));
     RS_EACH (inner, names) {
         const char *inner_name;
-        RS_TRY(rs_path_join(&inner_name, name, *inner, source->catalog->arena, err));
+        RS_TRY(rs_path_join(&inner_name, name, *inner, source->metadata->arena, err));
         RS_TRY(attach_entry(source, inner_name, is_own ? NULL : &kind, err));
     }
     return RS_OK;
@@ -300,18 +300,18 @@ static rs_status attach_entry(rs_source *source, const char *name, const file_ki
     if (exists && S_ISDIR(status.st_mode))
         return attach_folder(source, name, kind, err);
     if (!folder && matches("*.py", name) && kind.belonging == RS_OF_USER &&
-        rs_json_get(source->catalog->model.config, "auto_map"))
+        rs_json_get(source->metadata->model.config, "auto_map"))
         kind.belonging = RS_OF_MODEL;
     bool is_needed = kind.belonging == RS_OF_MODEL || kind.state;
     if (!rs_is_utf8(name))
-        return rs_catalog_declare(source->catalog, (rs_extra_state){.name = RS_STATE_FILES}, err,
-                                  "%s, whose name is not UTF-8", name);
+        return rs_metadata_declare(source->metadata, (rs_extra_state){.name = RS_STATE_FILES}, err,
+                                   "%s, whose name is not UTF-8", name);
     if (!exists || !S_ISREG(status.st_mode)) {
         rs_extra_state state = {.name = RS_STATE_FILES,
                                 .is_of_model = kind.belonging == RS_OF_MODEL};
         if (is_needed)
-            return rs_catalog_declare(source->catalog, state, err, "%s, which is no file", name);
-        return rs_note(source->catalog, err, "%s is no file, and stays behind", name);
+            return rs_metadata_declare(source->metadata, state, err, "%s, which is no file", name);
+        return rs_note(source->metadata, err, "%s is no file, and stays behind", name);
     }
     rs_attachment attachment = {.name = name};
     if (rs_attachment_from_json(&attachment, source->attachments) &&
@@ -331,7 +331,7 @@ rs_status rs_source_attach_state(rs_source *source, const char *name, const char
     rs_path_kind found;
     file_kind kind = {.belonging = RS_OF_RUN, .state = state};
     RS_TRY(rs_source_locate(&path, &found, source, name, err));
-    if (found == RS_PATH_FILE && !rs_catalog_attachment(source->catalog, name))
+    if (found == RS_PATH_FILE && !rs_metadata_attachment(source->metadata, name))
         return attach(source, (rs_attachment){.name = name, .belonging = RS_OF_RUN, .state = state},
                       err);
     if (found != RS_PATH_FOLDER)

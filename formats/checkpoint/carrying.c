@@ -3,13 +3,13 @@
 
 #define MOST_NAMED 4
 
-static bool is_job(const rs_catalog *source) {
-    return rs_model_is_trained(&source->model) || rs_catalog_state(source, RS_STATE_OPTIMIZER);
+static bool is_job(const rs_metadata *source) {
+    return rs_model_is_trained(&source->model) || rs_metadata_state(source, RS_STATE_OPTIMIZER);
 }
 
 static bool travels(const rs_target *target, const rs_attachment *attachment) {
     const rs_request *request = target->request;
-    bool is_same_format = rs_same(target->source->format, target->catalog.format);
+    bool is_same_format = rs_same(target->source->format, target->metadata.format);
     if (attachment->state && !rs_target_keeps(target, attachment->state))
         return false;
     switch (attachment->belonging) {
@@ -40,53 +40,54 @@ static void add_name(listing *list, const char *name) {
         rs_text_printf(&list->text, "%s%s", list->count > 1 ? ", " : "", name);
 }
 
-static rs_status note_names(rs_catalog *catalog, const char *remark, listing *list, rs_error *err) {
+static rs_status note_names(rs_metadata *metadata, const char *remark, listing *list,
+                            rs_error *err) {
     if (list->count > MOST_NAMED)
         rs_text_printf(&list->text, " and %zu more", list->count - MOST_NAMED);
     RS_TRY(rs_text_check(&list->text, err));
-    return list->count ? rs_note(catalog, err, "%s: %s", remark, list->text.bytes) : RS_OK;
+    return list->count ? rs_note(metadata, err, "%s: %s", remark, list->text.bytes) : RS_OK;
 }
 
 rs_status rs_target_choose_attachments(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    rs_map drafted = {0};
+    rs_metadata *metadata = &target->metadata;
+    rs_map planned = {0};
     listing left[RS_BELONGING_COUNT];
     for (int belonging = 0; belonging < RS_BELONGING_COUNT; belonging++)
-        left[belonging] = (listing){.text = {.arena = catalog->arena}};
-    RS_EACH (draft, target->drafts)
-        RS_TRY(rs_map_put(&drafted, (*draft)->name, 0, catalog->arena, err));
+        left[belonging] = (listing){.text = {.arena = metadata->arena}};
+    RS_EACH (file_plan, target->file_plans)
+        RS_TRY(rs_map_put(&planned, (*file_plan)->name, 0, metadata->arena, err));
     RS_EACH (attachment, target->source->attachments) {
-        bool is_taken = rs_map_get(&drafted, attachment->name) != RS_NONE;
+        bool is_taken = rs_map_get(&planned, attachment->name) != RS_NONE;
         if (is_taken && attachment->belonging == RS_OF_USER && !target->request->is_export &&
-            !rs_same(target->source->format, catalog->format))
+            !rs_same(target->source->format, metadata->format))
             RS_TRY(rs_target_lose(target, RS_STATE_FILES, err,
                                   "%s, whose name the target needs for a file of its own",
                                   attachment->name));
         if (is_taken)
             continue;
         if (travels(target, attachment))
-            RS_PUSH(catalog->attachments, *attachment, catalog->arena, err);
+            RS_PUSH(metadata->attachments, *attachment, metadata->arena, err);
         else if (!attachment->state)
             add_name(&left[attachment->belonging], attachment->name);
     }
     if (!target->request->drops_training)
-        RS_TRY(note_names(catalog,
+        RS_TRY(note_names(metadata,
                           "random states belong to the old ranks, so dropout masks restart from "
                           "the seed; dropped",
                           &left[RS_OF_RANKS], err));
     RS_TRY(
-        note_names(catalog, "other copies of the weights stay behind", &left[RS_OF_WEIGHTS], err));
-    return note_names(catalog, "files that the model does not need stay behind", &left[RS_OF_USER],
+        note_names(metadata, "other copies of the weights stay behind", &left[RS_OF_WEIGHTS], err));
+    return note_names(metadata, "files that the model does not need stay behind", &left[RS_OF_USER],
                       err);
 }
 
 rs_status rs_target_carry_attachments(rs_target *target, rs_error *err) {
     RS_TRY(rs_target_choose_attachments(target, err));
-    RS_EACH (attachment, target->catalog.attachments) {
+    RS_EACH (attachment, target->metadata.attachments) {
         size_t file;
         RS_TRY(rs_target_add_file(&file, target, attachment->name, err));
-        RS_TRY(rs_draft_copy(target->drafts.items[file], attachment->file, 0,
-                             attachment->file->size, err));
+        RS_TRY(rs_file_plan_copy(target->file_plans.items[file], attachment->file, 0,
+                                 attachment->file->size, err));
     }
     return RS_OK;
 }

@@ -11,22 +11,22 @@
 /* The names in a job's module may have wrappers, so the logical recipes tell what is a vocabulary.
  */
 static rs_status put_padded_vocabulary(rs_json_writer *json, rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
+    rs_metadata *metadata = &target->metadata;
     rs_layout logical = {.topology = rs_single_rank, .dialect = RS_LOGICAL};
     rs_recipes recipes;
-    RS_TRY(rs_recipes_make(&recipes, &catalog->model, &logical, catalog->arena, err));
-    RS_EACH (view, catalog->layout.views) {
-        const rs_param *param = rs_view_param(view, &catalog->model);
+    RS_TRY(rs_recipes_make(&recipes, &metadata->model, &logical, metadata->arena, err));
+    RS_EACH (shard, metadata->layout.shards) {
+        const rs_param *param = rs_shard_param(shard, &metadata->model);
         size_t index = rs_map_get(&recipes.by_name, param->name);
         if (index == RS_NONE || !recipes.list.items[index].is_vocabulary)
             continue;
         uint64_t words = rs_shape_rows(&param->shape);
-        uint64_t rows = view->shape.dims[view->is_transposed];
-        rows *= view->is_split ? catalog->layout.topology.tp : 1;
+        uint64_t rows = shard->shape.dims[shard->is_transposed];
+        rows *= shard->is_split ? metadata->layout.topology.tp : 1;
         if (rows == words)
             return RS_OK;
         rs_json_put_integer(json, "vocab_size", (int64_t)rows);
-        return rs_note_action(catalog, err,
+        return rs_note_action(metadata, err,
                               "build the model with the vocab_size of config.json: the vocabulary "
                               "of %" PRIu64 " is padded to %" PRIu64 " rows",
                               words, rows);
@@ -41,11 +41,12 @@ const char *rs_config_dtype(const rs_model *model) {
 }
 
 static rs_status put_dialect_changes(rs_json_writer *json, rs_target *target, rs_error *err) {
-    const rs_catalog *catalog = &target->catalog;
-    const json_object *dialect = rs_family_dialect(catalog->model.family, catalog->layout.dialect);
-    rs_scope scope = rs_family_scope(&catalog->model, &catalog->layout, catalog->arena);
+    const rs_metadata *metadata = &target->metadata;
+    const json_object *dialect =
+        rs_family_dialect(metadata->model.family, metadata->layout.dialect);
+    rs_scope scope = rs_family_scope(&metadata->model, &metadata->layout, metadata->arena);
     RS_JSON_EACH (change, rs_json_get(dialect, "config")) {
-        if (rs_same(change.key, "quantization_config") && rs_model_quantised(&catalog->model))
+        if (rs_same(change.key, "quantization_config") && rs_model_quantised(&metadata->model))
             continue;
         if (json_object_is_type(change.value, json_type_boolean) && !rs_json_is_true(change.value))
             rs_json_put_string(json, change.key, NULL);
@@ -57,8 +58,8 @@ static rs_status put_dialect_changes(rs_json_writer *json, rs_target *target, rs
 
 static rs_status collect_changes(json_object **out, rs_target *target, const char *own,
                                  rs_error *err) {
-    const rs_model *model = &target->catalog.model;
-    rs_text text = {.arena = target->catalog.arena};
+    const rs_model *model = &target->metadata.model;
+    rs_text text = {.arena = target->metadata.arena};
     rs_json_writer json = {.text = &text};
     const char *dtype = rs_config_dtype(model);
     json_object *own_changes;
@@ -82,7 +83,7 @@ static rs_status put_translated(rs_json_writer *json, rs_target *target, const c
     json_object *changed;
     RS_TRY(collect_changes(&changed, target, changes, err));
     rs_json_begin_object(json, NULL);
-    RS_JSON_EACH (member, target->catalog.model.config)
+    RS_JSON_EACH (member, target->metadata.model.config)
         if (!json_object_object_get_ex(changed, member.key, NULL))
             rs_json_put_value(json, member.key, member.value);
     RS_JSON_EACH (member, changed)
@@ -94,26 +95,26 @@ static rs_status put_translated(rs_json_writer *json, rs_target *target, const c
 
 /* ---- A config that stays the source's own. ---- */
 
-static bool is_attached(const rs_catalog *catalog, const rs_file *file) {
-    RS_EACH (attachment, catalog->attachments)
+static bool is_attached(const rs_metadata *metadata, const rs_file *file) {
+    RS_EACH (attachment, metadata->attachments)
         if (attachment->file == file)
             return true;
     return false;
 }
 
 rs_status rs_target_own_config(rs_file **out, const rs_target *target, rs_error *err) {
-    const rs_catalog *source = target->source;
-    const rs_catalog *catalog = &target->catalog;
+    const rs_metadata *source = target->source;
+    const rs_metadata *metadata = &target->metadata;
     *out = NULL;
-    if (!rs_same(source->format, catalog->format) || !rs_same(catalog->layout.framework, "hf") ||
+    if (!rs_same(source->format, metadata->format) || !rs_same(metadata->layout.framework, "hf") ||
         target->request->dialect)
         return RS_OK;
     RS_EACH (file, source->files) {
         json_object *stored;
         if (!rs_ends_with((*file)->path, "/" CONFIG_NAME) || is_attached(source, *file))
             continue;
-        RS_TRY(rs_json_load(&stored, *file, catalog->arena, err));
-        if (json_object_equal(stored, catalog->model.config))
+        RS_TRY(rs_json_load(&stored, *file, metadata->arena, err));
+        if (json_object_equal(stored, metadata->model.config))
             *out = *file;
     }
     return RS_OK;
@@ -142,8 +143,8 @@ static void put_retyped(rs_json_writer *json, const char *key, const json_object
 }
 
 static bool has_same_rows(const rs_target *target) {
-    const rs_model *job = &target->pattern->model;
-    RS_EACH (param, target->catalog.model.params) {
+    const rs_model *job = &target->reference->model;
+    RS_EACH (param, target->metadata.model.params) {
         size_t theirs = rs_map_get(&job->by_name, param->name);
         if (theirs != RS_NONE &&
             rs_param_held_rows(&job->params.items[theirs]) != rs_shape_rows(&param->shape))
@@ -152,8 +153,8 @@ static bool has_same_rows(const rs_target *target) {
     return true;
 }
 
-rs_status rs_target_draft_config(rs_target *target, const char *changes, rs_error *err) {
-    const rs_model *model = &target->catalog.model;
+rs_status rs_target_plan_config(rs_target *target, const char *changes, rs_error *err) {
+    const rs_model *model = &target->metadata.model;
     rs_file *own = NULL;
     size_t file;
     if (!model->config)
@@ -161,11 +162,11 @@ rs_status rs_target_draft_config(rs_target *target, const char *changes, rs_erro
     if (has_same_rows(target))
         RS_TRY(rs_target_own_config(&own, target, err));
     RS_TRY(rs_target_add_file(&file, target, CONFIG_NAME, err));
-    rs_draft *draft = target->drafts.items[file];
+    rs_file_plan *file_plan = target->file_plans.items[file];
     const char *dtype = target->request->dtype != RS_NO_DTYPE ? rs_config_dtype(model) : NULL;
     if (own && !dtype)
-        return rs_draft_copy(draft, own, 0, own->size, err);
-    rs_json_writer json = {.text = &draft->literal, .indented_depth = 4};
+        return rs_file_plan_copy(file_plan, own, 0, own->size, err);
+    rs_json_writer json = {.text = &file_plan->literal, .indented_depth = 4};
     if (own)
         put_retyped(&json, NULL, model->config, dtype);
     else

@@ -7,19 +7,19 @@
 /* Of the phrases in one refusal, so that its advice is never cut off. */
 #define MOST_DESCRIBED_BYTES 1300
 
-rs_status rs_catalog_declare(rs_catalog *catalog, rs_extra_state state, rs_error *err,
-                             const char *what, ...) {
+rs_status rs_metadata_declare(rs_metadata *metadata, rs_extra_state state, rs_error *err,
+                              const char *what, ...) {
     va_list args;
     va_start(args, what);
-    rs_status status = rs_format_line(&state.what, catalog->arena, err, what, args);
+    rs_status status = rs_format_line(&state.what, metadata->arena, err, what, args);
     va_end(args);
     RS_TRY(status);
-    RS_PUSH(catalog->extra_states, state, catalog->arena, err);
+    RS_PUSH(metadata->extra_states, state, metadata->arena, err);
     return RS_OK;
 }
 
-const rs_extra_state *rs_catalog_state(const rs_catalog *catalog, const char *name) {
-    RS_EACH (state, catalog->extra_states)
+const rs_extra_state *rs_metadata_state(const rs_metadata *metadata, const char *name) {
+    RS_EACH (state, metadata->extra_states)
         if (rs_same(state->name, name))
             return state;
     return NULL;
@@ -40,8 +40,8 @@ bool rs_request_drops(const rs_request *request, const char *name) {
     return false;
 }
 
-static rs_label degrees_of(const rs_catalog *catalog) {
-    const rs_topology *t = &catalog->layout.topology;
+static rs_label degrees_of(const rs_metadata *metadata) {
+    const rs_topology *t = &metadata->layout.topology;
     rs_label label;
     snprintf(label.text, sizeof label.text, "tp %d, pp %d, ep %d, sharding %d, dp %d", t->tp, t->pp,
              t->ep, t->sharding, t->dp);
@@ -49,15 +49,15 @@ static rs_label degrees_of(const rs_catalog *catalog) {
 }
 
 bool rs_target_has_same_ranks(const rs_target *target) {
-    return rs_same(target->source->format, target->catalog.format) &&
-           rs_same_cells(&target->source->layout.topology, &target->catalog.layout.topology) &&
-           rs_same(degrees_of(target->source).text, degrees_of(&target->catalog).text);
+    return rs_same(target->source->format, target->metadata.format) &&
+           rs_same_cells(&target->source->layout.topology, &target->metadata.layout.topology) &&
+           rs_same(degrees_of(target->source).text, degrees_of(&target->metadata).text);
 }
 
 static bool has_its_ranks(const rs_target *target, const rs_extra_state *state) {
     rs_label own = degrees_of(target->source);
     return !state->is_per_rank ||
-           rs_same(state->degrees ? state->degrees : own.text, degrees_of(&target->catalog).text);
+           rs_same(state->degrees ? state->degrees : own.text, degrees_of(&target->metadata).text);
 }
 
 static bool can_hold(const rs_target *target, const rs_extra_state *state) {
@@ -65,7 +65,7 @@ static bool can_hold(const rs_target *target, const rs_extra_state *state) {
         return false;
     if (target->holds_any_state)
         return state->is_portable;
-    return lists(state->format, target->catalog.format) && has_its_ranks(target, state);
+    return lists(state->format, target->metadata.format) && has_its_ranks(target, state);
 }
 
 bool rs_target_keeps(const rs_target *target, const char *name) {
@@ -86,31 +86,31 @@ rs_status rs_target_lose(rs_target *target, const char *name, rs_error *err, con
     rs_loss loss = {.name = name};
     va_list args;
     va_start(args, what);
-    rs_status status = rs_format_line(&loss.what, target->catalog.arena, err, what, args);
+    rs_status status = rs_format_line(&loss.what, target->metadata.arena, err, what, args);
     va_end(args);
     RS_TRY(status);
-    RS_PUSH(target->losses, loss, target->catalog.arena, err);
+    RS_PUSH(target->losses, loss, target->metadata.arena, err);
     return RS_OK;
 }
 
 rs_status rs_target_pass_on_state(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
+    rs_metadata *metadata = &target->metadata;
     RS_EACH (declared, target->source->extra_states) {
         rs_extra_state state = *declared;
         if (!target->holds_any_state || !rs_target_keeps(target, state.name))
             continue;
         if (state.is_per_rank && !state.degrees)
-            RS_TRY(rs_arena_printf(&state.degrees, catalog->arena, err, "%s",
+            RS_TRY(rs_arena_printf(&state.degrees, metadata->arena, err, "%s",
                                    degrees_of(target->source).text));
-        RS_PUSH(catalog->extra_states, state, catalog->arena, err);
+        RS_PUSH(metadata->extra_states, state, metadata->arena, err);
     }
     return RS_OK;
 }
 
 static rs_status lose_declared(rs_target *target, rs_extra_state state, rs_error *err) {
-    const rs_catalog *catalog = &target->catalog;
+    const rs_metadata *metadata = &target->metadata;
     bool is_accepted = target->request->is_export && !state.is_of_model;
-    bool is_for_ranks = lists(state.format, catalog->format) && !has_its_ranks(target, &state);
+    bool is_for_ranks = lists(state.format, metadata->format) && !has_its_ranks(target, &state);
     RS_TRY(rs_target_lose(target, state.name, err, "%s%s", state.what,
                           is_for_ranks && !is_accepted ? ", which fits only the old ranks" : ""));
     target->losses.items[target->losses.count - 1].is_accepted = is_accepted;
@@ -127,7 +127,7 @@ static bool is_first_of_name(const rs_target *target, const rs_loss *loss) {
 static rs_status refuse_losses(const rs_target *target, rs_error *err) {
     const char *joint = "";
     rs_error_set(err, RS_EUNSUPPORTED, "converting %s to %s would lose", target->source->path,
-                 target->catalog.format);
+                 target->metadata.format);
     RS_EACH (loss, target->losses) {
         if (loss->is_accepted || !is_first_of_name(target, loss))
             continue;
@@ -162,7 +162,7 @@ rs_status rs_target_check_losses(rs_target *target, rs_error *err) {
 }
 
 rs_status rs_target_require_settings(const rs_target *target, unsigned settings, rs_error *err) {
-    const rs_run_state *run = &target->catalog.run;
+    const rs_run_state *run = &target->metadata.run;
     const struct {
         unsigned setting;
         const char *name;
@@ -185,14 +185,14 @@ rs_status rs_target_require_settings(const rs_target *target, unsigned settings,
                    "%s does not record all of the optimizer's settings, and a %s checkpoint's "
                    "replace the job's as it loads. Give a checkpoint of the new job as --like, or "
                    "the job's values as --settings %s",
-                   target->source->path, target->catalog.format, missing);
+                   target->source->path, target->metadata.format, missing);
 }
 
-void rs_extra_states_to_json(rs_json_writer *json, const char *key, const rs_catalog *catalog) {
-    if (catalog->extra_states.count == 0)
+void rs_extra_states_to_json(rs_json_writer *json, const char *key, const rs_metadata *metadata) {
+    if (metadata->extra_states.count == 0)
         return;
     rs_json_begin_array(json, key);
-    RS_EACH (state, catalog->extra_states) {
+    RS_EACH (state, metadata->extra_states) {
         rs_json_begin_object(json, NULL);
         rs_json_put_string(json, "name", state->name);
         rs_json_put_string(json, "what", state->what);
@@ -206,7 +206,7 @@ void rs_extra_states_to_json(rs_json_writer *json, const char *key, const rs_cat
     rs_json_end_array(json);
 }
 
-rs_status rs_extra_states_from_json(rs_catalog *catalog, const json_object *json, rs_error *err) {
+rs_status rs_extra_states_from_json(rs_metadata *metadata, const json_object *json, rs_error *err) {
     for (size_t i = 0; i < rs_json_length(json); i++) {
         const json_object *entry = rs_json_at(json, i);
         rs_extra_state state = {
@@ -220,8 +220,8 @@ rs_status rs_extra_states_from_json(rs_catalog *catalog, const json_object *json
         state.is_per_rank = state.degrees != NULL;
         if (!state.name || !state.what)
             return rs_fail(err, RS_ECORRUPT, "%s: its description has state without a name",
-                           catalog->path);
-        RS_PUSH(catalog->extra_states, state, catalog->arena, err);
+                           metadata->path);
+        RS_PUSH(metadata->extra_states, state, metadata->arena, err);
     }
     return RS_OK;
 }

@@ -81,7 +81,7 @@ static rs_status check_same_sizes(const json_object *config, const json_object *
 static rs_status load(json_object **out, rs_source *source, const char *path, rs_error *err) {
     rs_file *file;
     RS_TRY(rs_file_open(&file, source->disk, path, err));
-    return rs_json_load(out, file, source->catalog->arena, err);
+    return rs_json_load(out, file, source->metadata->arena, err);
 }
 
 rs_status rs_source_neighbouring_config(json_object **out, rs_source *source, const char *name,
@@ -89,7 +89,7 @@ rs_status rs_source_neighbouring_config(json_object **out, rs_source *source, co
     const char *path;
     rs_path_kind kind;
     json_object *config;
-    RS_TRY(rs_path_join(&path, source->folder, name, source->catalog->arena, err));
+    RS_TRY(rs_path_join(&path, source->folder, name, source->metadata->arena, err));
     RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
     if (kind != RS_PATH_FILE)
         return RS_OK;
@@ -126,10 +126,10 @@ static rs_status find_own(json_object **out, rs_source *source, json_object *des
     if (!rs_source_has(source, "config.json"))
         return RS_OK;
     RS_TRY(rs_source_use(&file, source, "config.json", err));
-    const rs_file *own = source->catalog->files.items[file];
+    const rs_file *own = source->metadata->files.items[file];
     if (described && listed && own->checksums)
         return RS_OK;
-    if (rs_source_json(out, source, "config.json", source->catalog->arena, err) != RS_OK)
+    if (rs_source_json(out, source, "config.json", source->metadata->arena, err) != RS_OK)
         return described && err->status == RS_ECORRUPT ? err->status = RS_EUSAGE : err->status;
     if (check_same_sizes(*out, described, 0, err) != RS_OK)
         return rs_wrap(err, "%s was edited, and no longer fits the tensors", own->path);
@@ -156,7 +156,7 @@ rs_status rs_source_find_config(json_object **out, rs_source *source,
         if (check_same_sizes(*out, own, 0, err) == RS_OK)
             return RS_OK;
         rs_error_prefix(err, "--config %s contradicts the config of %s", options->config_path,
-                        source->catalog->path);
+                        source->metadata->path);
         return rs_advise(err, "; leave out --config, or give this model's");
     }
     if (!own && source->file && !description)

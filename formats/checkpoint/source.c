@@ -1,11 +1,11 @@
 #include "checkpoint/source.h"
 
-#include "store/folder.h"
-#include "store/lfs.h"
 #include "checkpoint/attachments.h"
-#include "family/family.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/model_config.h"
+#include "family/family.h"
+#include "store/folder.h"
+#include "store/lfs.h"
 
 #define COMPARED_BYTES (64 * RS_KIB)
 
@@ -23,7 +23,7 @@ static void drop_repeats(rs_names *sorted) {
 
 rs_status rs_source_list(rs_names *out, const rs_source *source, const char *inside,
                          rs_error *err) {
-    rs_arena *arena = source->catalog->arena;
+    rs_arena *arena = source->metadata->arena;
     *out = (rs_names){0};
     for (size_t i = 0; i <= source->options->further_folders.count; i++) {
         const char *path = folder_at(source, i);
@@ -47,7 +47,7 @@ rs_status rs_source_locate(const char **path, rs_path_kind *kind, const rs_sourc
                            const char *name, rs_error *err) {
     size_t index = 0;
     do {
-        RS_TRY(rs_path_join(path, folder_at(source, index), name, source->catalog->arena, err));
+        RS_TRY(rs_path_join(path, folder_at(source, index), name, source->metadata->arena, err));
         RS_TRY(rs_path_kind_of(kind, source->disk, *path, err));
     } while (*kind == RS_PATH_ABSENT && index++ < source->options->further_folders.count);
     return RS_OK;
@@ -90,7 +90,7 @@ static rs_status check_same_step(rs_file *a, rs_file *b, rs_arena *scratch, rs_e
 /* Takes the first folder's file of that name. Any others must be the same. */
 static rs_status find_file(rs_file **out, rs_source *source, const char *name, rs_error *err) {
     const rs_names *further = &source->options->further_folders;
-    rs_arena *arena = source->catalog->arena;
+    rs_arena *arena = source->metadata->arena;
     *out = NULL;
     for (size_t i = 0; i <= further->count; i++) {
         const char *path;
@@ -120,7 +120,7 @@ bool rs_source_has(const rs_source *source, const char *name) {
 }
 
 rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     size_t damage = rs_map_get(&source->damaged, name);
     *file = rs_map_get(&source->opened, name);
     if (damage != RS_NONE)
@@ -128,18 +128,18 @@ rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_e
     if (*file != RS_NONE)
         return RS_OK;
     if (!rs_path_is_confined(name))
-        return rs_fail(err, RS_ECORRUPT, "%s refers to \"%s\", which is outside it", catalog->path,
+        return rs_fail(err, RS_ECORRUPT, "%s refers to \"%s\", which is outside it", metadata->path,
                        name);
     rs_file *opened;
     RS_TRY(find_file(&opened, source, name, err));
-    RS_TRY(rs_arena_printf(&name, catalog->arena, err, "%s", name));
-    *file = catalog->files.count;
-    RS_PUSH(catalog->files, opened, catalog->arena, err);
-    return rs_map_put(&source->opened, name, *file, catalog->arena, err);
+    RS_TRY(rs_arena_printf(&name, metadata->arena, err, "%s", name));
+    *file = metadata->files.count;
+    RS_PUSH(metadata->files, opened, metadata->arena, err);
+    return rs_map_put(&source->opened, name, *file, metadata->arena, err);
 }
 
 rs_status rs_source_ignore(rs_source *source, const char *name, rs_error *err) {
-    rs_arena *arena = source->catalog->arena;
+    rs_arena *arena = source->metadata->arena;
     if (rs_map_get(&source->used, name) != RS_NONE)
         return RS_OK;
     RS_TRY(rs_arena_printf(&name, arena, err, "%s", name));
@@ -147,7 +147,7 @@ rs_status rs_source_ignore(rs_source *source, const char *name, rs_error *err) {
 }
 
 rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err) {
-    rs_arena *arena = source->catalog->arena;
+    rs_arena *arena = source->metadata->arena;
     RS_TRY(rs_source_open(file, source, name, err));
     if (rs_map_get(&source->used, name) != RS_NONE)
         return RS_OK;
@@ -166,75 +166,77 @@ rs_status rs_source_json(json_object **out, rs_source *source, const char *name,
         return RS_OK;
     size_t file;
     RS_TRY(rs_source_use(&file, source, name, err));
-    return rs_json_load(out, source->catalog->files.items[file], arena, err);
+    return rs_json_load(out, source->metadata->files.items[file], arena, err);
 }
 
-void rs_description_to_json(rs_json_writer *json, const rs_catalog *catalog) {
-    rs_json_put_string(json, "format", catalog->format);
+void rs_description_to_json(rs_json_writer *json, const rs_metadata *metadata) {
+    rs_json_put_string(json, "format", metadata->format);
     rs_json_put_integer(json, "version", RS_FORMAT_VERSION);
-    rs_topology_to_json(json, "topology", &catalog->layout.topology);
-    rs_variant_to_json(json, "variant", &catalog->layout.variant);
-    rs_run_state_to_json(json, "run", &catalog->run);
-    if (catalog->model.config)
-        rs_json_put_value(json, "config", catalog->model.config);
-    if (catalog->model.origin)
-        rs_json_put_value(json, "origin", catalog->model.origin);
-    if (catalog->model.adapter_config)
-        rs_json_put_value(json, "adapter_config", catalog->model.adapter_config);
-    rs_extra_states_to_json(json, "extra_state", catalog);
-    rs_attachments_to_json(json, "attachments", catalog);
+    rs_topology_to_json(json, "topology", &metadata->layout.topology);
+    rs_variant_to_json(json, "variant", &metadata->layout.variant);
+    rs_run_state_to_json(json, "run", &metadata->run);
+    if (metadata->model.config)
+        rs_json_put_value(json, "config", metadata->model.config);
+    if (metadata->model.origin)
+        rs_json_put_value(json, "origin", metadata->model.origin);
+    if (metadata->model.adapter_config)
+        rs_json_put_value(json, "adapter_config", metadata->model.adapter_config);
+    rs_extra_states_to_json(json, "extra_state", metadata);
+    rs_attachments_to_json(json, "attachments", metadata);
 }
 
-rs_status rs_catalog_adopt_config(rs_catalog *catalog, json_object *config, const char *rules_path,
-                                  rs_disk *disk, rs_error *err) {
-    rs_variant *variant = &catalog->layout.variant;
-    catalog->model.config = config;
+rs_status rs_metadata_adopt_config(rs_metadata *metadata, json_object *config,
+                                   const char *rules_path, rs_disk *disk, rs_error *err) {
+    rs_variant *variant = &metadata->layout.variant;
+    metadata->model.config = config;
     variant->fuse_qkv = rs_json_is_true(rs_json_get(config, "fuse_attention_qkv"));
     variant->fuse_ffn = rs_json_is_true(rs_json_get(config, "fuse_attention_ffn"));
     if (!rules_path)
-        return rs_family_find(&catalog->model.family, config, catalog->arena, err);
+        return rs_family_find(&metadata->model.family, config, metadata->arena, err);
     rs_file *rules;
     if (rs_file_open(&rules, disk, rules_path, err) != RS_OK)
         return err->status = RS_EUSAGE;
-    rs_status status = rs_family_load(&catalog->model.family, rules, catalog->arena, err);
+    rs_status status = rs_family_load(&metadata->model.family, rules, metadata->arena, err);
     return status == RS_ECORRUPT ? err->status = RS_EUSAGE : status;
 }
 
 rs_status rs_source_adopt_outer_config(rs_source *source, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     json_object *config = NULL;
-    if (!catalog->model.config && !source->manifest)
+    if (!metadata->model.config && !source->manifest)
         RS_TRY(rs_source_neighbouring_config(&config, source, "../config.json", err));
     if (!config)
         return RS_OK;
-    RS_TRY(rs_note(catalog, err, "the model's config is the config.json beside %s", catalog->path));
-    return rs_catalog_adopt_config(catalog, config, source->options->rules_path, source->disk, err);
+    RS_TRY(
+        rs_note(metadata, err, "the model's config is the config.json beside %s", metadata->path));
+    return rs_metadata_adopt_config(metadata, config, source->options->rules_path, source->disk,
+                                    err);
 }
 
 rs_status rs_source_describe(rs_source *source, const json_object *description, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     uint64_t version = RS_FORMAT_VERSION;
     if (description && rs_json_size(&version, description, "version", INT64_MAX, err) != RS_OK)
-        return rs_wrap(err, "%s", catalog->path);
+        return rs_wrap(err, "%s", metadata->path);
     if (version > RS_FORMAT_VERSION)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "%s has format version %" PRIu64
                        ", and this reshard reads up to %d; upgrade",
-                       catalog->path, version, RS_FORMAT_VERSION);
+                       metadata->path, version, RS_FORMAT_VERSION);
     json_object *config;
     RS_TRY(rs_source_find_config(&config, source, description, err));
     RS_TRY(
-        rs_catalog_adopt_config(catalog, config, source->options->rules_path, source->disk, err));
+        rs_metadata_adopt_config(metadata, config, source->options->rules_path, source->disk, err));
     if (!description)
         return RS_OK;
-    catalog->model.origin = rs_json_get(description, "origin");
-    catalog->model.adapter_config = rs_json_get(description, "adapter_config");
+    metadata->model.origin = rs_json_get(description, "origin");
+    metadata->model.adapter_config = rs_json_get(description, "adapter_config");
     source->attachments = rs_json_get(description, "attachments");
-    RS_TRY(rs_extra_states_from_json(catalog, rs_json_get(description, "extra_state"), err));
-    catalog->layout.variant = rs_variant_from_json(rs_json_get(description, "variant"));
-    rs_run_state_from_json(&catalog->run, rs_json_get(description, "run"));
-    if (rs_topology_from_json(&catalog->layout.topology, rs_json_get(description, "topology"),
-                              catalog->arena, err) != RS_OK)
-        return rs_wrap(err, "%s", catalog->path);
+    RS_TRY(rs_extra_states_from_json(metadata, rs_json_get(description, "extra_state"), err));
+    metadata->layout.variant = rs_variant_from_json(rs_json_get(description, "variant"));
+    rs_run_state_from_json(&metadata->run, rs_json_get(description, "run"));
+    if (rs_topology_from_json(&metadata->layout.topology, rs_json_get(description, "topology"),
+                              metadata->arena, err) != RS_OK)
+        return rs_wrap(err, "%s", metadata->path);
     return RS_OK;
 }

@@ -1,45 +1,46 @@
 #include "checkpoint/target.h"
 
 rs_status rs_target_add_file(size_t *file, rs_target *target, const char *name, rs_error *err) {
-    rs_arena *arena = target->catalog.arena;
-    rs_draft *draft;
-    RS_NEW(draft, 1, arena, err);
-    draft->literal.arena = arena;
-    *file = target->drafts.count;
-    RS_PUSH(target->drafts, draft, arena, err);
-    return rs_arena_printf(&draft->name, arena, err, "%s", name);
+    rs_arena *arena = target->metadata.arena;
+    rs_file_plan *file_plan;
+    RS_NEW(file_plan, 1, arena, err);
+    file_plan->literal.arena = arena;
+    *file = target->file_plans.count;
+    RS_PUSH(target->file_plans, file_plan, arena, err);
+    return rs_arena_printf(&file_plan->name, arena, err, "%s", name);
 }
 
-const rs_slot *rs_item_slot(const rs_target *target, const rs_item *item) {
-    const rs_catalog *catalog = &target->catalog;
-    return &rs_view_param(&catalog->layout.views.items[item->view], &catalog->model)
+const rs_slot *rs_write_item_slot(const rs_target *target, const rs_write_item *item) {
+    const rs_metadata *metadata = &target->metadata;
+    return &rs_shard_param(&metadata->layout.shards.items[item->shard], &metadata->model)
                 ->slots[item->slot];
 }
 
-rs_shape rs_item_shape(const rs_target *target, const rs_item *item) {
-    const rs_view *view = &target->catalog.layout.views.items[item->view];
-    if (rs_item_slot(target, item)->is_scalar)
+rs_shape rs_write_item_shape(const rs_target *target, const rs_write_item *item) {
+    const rs_shard *shard = &target->metadata.layout.shards.items[item->shard];
+    if (rs_write_item_slot(target, item)->is_scalar)
         return (rs_shape){1, {1}};
-    if (!item->share || !item->share->is_flat)
-        return view->shape;
-    return (rs_shape){
-        1, {item->is_padded ? item->share->length : rs_share_elements(item->share, view)}};
+    if (!item->flat_range || !item->flat_range->is_flat)
+        return shard->shape;
+    return (rs_shape){1,
+                      {item->is_padded ? item->flat_range->length
+                                       : rs_flat_range_elements(item->flat_range, shard)}};
 }
 
-rs_status rs_target_place(rs_target *target, const rs_item *item, size_t file, uint64_t offset,
-                          rs_error *err) {
-    const rs_view *view = &target->catalog.layout.views.items[item->view];
+rs_status rs_target_place(rs_target *target, const rs_write_item *item, size_t file,
+                          uint64_t offset, rs_error *err) {
+    const rs_shard *shard = &target->metadata.layout.shards.items[item->shard];
     rs_extent extent = {
-        .begin = item->share ? item->share->begin : 0,
-        .count =
-            item->share ? rs_share_elements(item->share, view) : rs_shape_elements(&view->shape),
+        .begin = item->flat_range ? item->flat_range->begin : 0,
+        .count = item->flat_range ? rs_flat_range_elements(item->flat_range, shard)
+                                  : rs_shape_elements(&shard->shape),
         .offset = offset,
-        .view = item->view,
+        .shard = item->shard,
         .file = file,
         .slot = item->slot,
     };
-    if (extent.count > 0 && !rs_item_slot(target, item)->is_scalar)
-        RS_PUSH(target->catalog.extents, extent, target->catalog.arena, err);
+    if (extent.count > 0 && !rs_write_item_slot(target, item)->is_scalar)
+        RS_PUSH(target->metadata.extents, extent, target->metadata.arena, err);
     return RS_OK;
 }
 

@@ -50,7 +50,7 @@ const rs_dcp_entry *rs_dcp_find(const rs_dcp *dcp, const char *key) {
 typedef struct loader {
     rs_dcp *dcp;
     const rs_step_folder *folder;
-    rs_map files; /* names to the catalog's files */
+    rs_map files; /* names to the metadata's files */
     rs_arena *scratch;
 } loader;
 
@@ -77,22 +77,22 @@ static rs_status add_chunk(loader *l, const rs_py *index, const rs_py *place, rs
         RS_TRY(rs_step_folder_use(&chunk.file, l->folder, name, err));
         RS_TRY(rs_map_put(&l->files, name, chunk.file, l->scratch, err));
     }
-    RS_TRY(rs_file_check_range(l->dcp->catalog->files.items[chunk.file], offset, length, err));
+    RS_TRY(rs_file_check_range(l->dcp->metadata->files.items[chunk.file], offset, length, err));
     RS_PUSH(entry->chunks, chunk, l->scratch, err);
     return RS_OK;
 }
 
 rs_status rs_dcp_load(rs_dcp *out, const rs_step_folder *folder, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = folder->source->catalog;
+    rs_metadata *metadata = folder->source->metadata;
     size_t file;
-    rs_py *metadata;
+    rs_py *dcp_metadata;
     RS_TRY(rs_step_folder_use(&file, folder, RS_DCP_METADATA, err));
-    *out = (rs_dcp){catalog, .path = catalog->files.items[file]->path};
-    RS_TRY(rs_pickle_load(&metadata, catalog->files.items[file], NULL, scratch, err));
-    const rs_py *records = rs_py_get(metadata, "state_dict_metadata");
-    const rs_py *places = rs_py_get(metadata, "storage_data");
-    const rs_py *paths = rs_py_get(metadata, "planner_data");
-    if (!is_instance(metadata, "Metadata") || !records || !places)
+    *out = (rs_dcp){metadata, .path = metadata->files.items[file]->path};
+    RS_TRY(rs_pickle_load(&dcp_metadata, metadata->files.items[file], NULL, scratch, err));
+    const rs_py *records = rs_py_get(dcp_metadata, "state_dict_metadata");
+    const rs_py *places = rs_py_get(dcp_metadata, "storage_data");
+    const rs_py *paths = rs_py_get(dcp_metadata, "planner_data");
+    if (!is_instance(dcp_metadata, "Metadata") || !records || !places)
         return rs_fail(err, RS_ECORRUPT, "%s is not the metadata of a checkpoint", out->path);
     for (size_t i = 0; i < rs_py_length(records); i++)
         RS_TRY(add_entry(out, rs_py_string(rs_py_key_at(records, i)), rs_py_at(records, i), scratch,
@@ -114,7 +114,7 @@ rs_status rs_dcp_load(rs_dcp *out, const rs_step_folder *folder, rs_arena *scrat
 /* Nothing in the metadata tells when tensors were saved as safetensors. */
 static rs_status open_chunk(rs_torch_archive *out, const rs_dcp *dcp, const rs_dcp_chunk *chunk,
                             rs_arena *scratch, rs_error *err) {
-    rs_status status = rs_torch_load(out, dcp->catalog, chunk->file, chunk->range, scratch, err);
+    rs_status status = rs_torch_load(out, dcp->metadata, chunk->file, chunk->range, scratch, err);
     char start[2];
     rs_error ignored;
     if (status == RS_ECORRUPT &&
@@ -173,7 +173,7 @@ rs_status rs_dcp_begin(rs_dcp_writer *out, rs_target *target, const char *prefix
     *out = (rs_dcp_writer){
         .target = target,
         .prefix = prefix,
-        .first_file = target->drafts.count,
+        .first_file = target->file_plans.count,
         .files = files,
         .entries = empty,
         .places = empty,
@@ -226,12 +226,12 @@ void rs_dcp_end_tensor(rs_dcp_writer *w) {
     rs_pickle_end_object(&w->entries);
 }
 
-rs_draft *rs_dcp_draft(const rs_dcp_writer *w, int file) {
-    return w->target->drafts.items[w->first_file + file];
+rs_file_plan *rs_dcp_file_plan(const rs_dcp_writer *w, int file) {
+    return w->target->file_plans.items[w->first_file + file];
 }
 
 static uint64_t file_size(const rs_dcp_writer *w, int file) {
-    return rs_draft_size(rs_dcp_draft(w, file));
+    return rs_file_plan_size(rs_dcp_file_plan(w, file));
 }
 
 void rs_dcp_record(rs_dcp_writer *w, const char *key, const rs_dcp_box *box, uint64_t start) {
@@ -269,9 +269,9 @@ static rs_status finish_and_record(rs_dcp_writer *w, rs_torch_writer *archive, c
 static rs_status put_chunk(rs_dcp_writer *w, const char *key, const rs_dcp_box *box,
                            rs_arena *scratch, rs_error *err) {
     rs_torch_writer archive = rs_torch_begin(w->target, w->first_file + box->file, scratch);
-    rs_dtype dtype = rs_target_param(w->target, box->view)->slots[box->slot].dtype;
+    rs_dtype dtype = rs_target_param(w->target, box->shard)->slots[box->slot].dtype;
     RS_TRY(rs_torch_put_tensor(&archive, dtype, &box->shape, err));
-    RS_TRY(rs_torch_fill(&archive, box->view, box->slot, 0, box->begin,
+    RS_TRY(rs_torch_fill(&archive, box->shard, box->slot, 0, box->begin,
                          rs_shape_elements(&box->shape), err));
     return finish_and_record(w, &archive, key, box, err);
 }
@@ -315,7 +315,7 @@ static rs_status put_dict(rs_text *pickle, const char *key, const rs_text *pairs
 rs_status rs_dcp_finish(rs_dcp_writer *w, rs_error *err) {
     size_t file;
     RS_TRY(add_file(&file, w, RS_DCP_METADATA, err));
-    rs_text *pickle = &w->target->drafts.items[file]->literal;
+    rs_text *pickle = &w->target->file_plans.items[file]->literal;
     rs_pickle_begin_protocol2(pickle);
     rs_pickle_begin_object(pickle, MODULE, "Metadata");
     RS_TRY(put_dict(pickle, "state_dict_metadata", &w->entries, err));

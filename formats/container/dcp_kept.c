@@ -23,9 +23,9 @@ typedef struct rs_dcp_large_entry {
 } large_entry;
 
 /* Compares an archive's CRCs now, or else has them compared when it is read. */
-static rs_status check_archive(rs_catalog *catalog, const rs_dcp_chunk *chunk, bool is_read_now,
+static rs_status check_archive(rs_metadata *metadata, const rs_dcp_chunk *chunk, bool is_read_now,
                                rs_arena *scratch, rs_error *err) {
-    rs_file *file = catalog->files.items[chunk->file];
+    rs_file *file = metadata->files.items[chunk->file];
     rs_zip zip;
     RS_TRY(rs_zip_load(&zip, file, chunk->range, scratch, err));
     RS_EACH (entry, zip.entries) {
@@ -34,20 +34,20 @@ static rs_status check_archive(rs_catalog *catalog, const rs_dcp_chunk *chunk, b
             continue;
         RS_TRY(is_read_now ? rs_checksums_compare(file, bytes.offset, bytes.size, entry->crc, err)
                            : rs_checksums_expect(file, bytes.offset, bytes.size, entry->crc,
-                                                 catalog->arena, err));
+                                                 metadata->arena, err));
     }
     return RS_OK;
 }
 
-static rs_status read_hexadecimal(const char **out, rs_catalog *catalog, const rs_dcp_chunk *chunk,
-                                  rs_arena *scratch, rs_error *err) {
+static rs_status read_hexadecimal(const char **out, rs_metadata *metadata,
+                                  const rs_dcp_chunk *chunk, rs_arena *scratch, rs_error *err) {
     static const char digits[] = "0123456789abcdef";
     unsigned char *bytes;
     char *hex;
-    RS_TRY(check_archive(catalog, chunk, true, scratch, err));
+    RS_TRY(check_archive(metadata, chunk, true, scratch, err));
     RS_NEW(bytes, chunk->range.size, scratch, err);
     RS_NEW(hex, 2 * chunk->range.size + 1, scratch, err);
-    RS_TRY(rs_file_read(bytes, catalog->files.items[chunk->file], chunk->range.offset,
+    RS_TRY(rs_file_read(bytes, metadata->files.items[chunk->file], chunk->range.offset,
                         chunk->range.size, err));
     for (uint64_t i = 0; i < chunk->range.size; i++) {
         hex[2 * i] = digits[bytes[i] / 16];
@@ -61,7 +61,7 @@ static rs_status read_hexadecimal(const char **out, rs_catalog *catalog, const r
 static rs_status keep_bytes(rs_dcp_keeper *k, const rs_dcp_entry *entry, rs_arena *scratch,
                             rs_error *err) {
     const char *hex;
-    RS_TRY(read_hexadecimal(&hex, k->dcp->catalog, entry->chunks.items, scratch, err));
+    RS_TRY(read_hexadecimal(&hex, k->dcp->metadata, entry->chunks.items, scratch, err));
     if (entry->is_tensor) {
         rs_json_put_string(k->json, "dtype", rs_dtype_name(entry->dtype));
         rs_json_put_shape(k->json, "shape", &entry->shape);
@@ -98,19 +98,19 @@ static bool find_box(rs_dcp_box *out, const rs_dcp_entry *entry, const rs_dcp_ch
 }
 
 static rs_status keep_in_place(rs_dcp_keeper *k, const rs_dcp_entry *entry, rs_error *err) {
-    rs_catalog *catalog = k->dcp->catalog;
-    rs_arena *arena = catalog->arena;
+    rs_metadata *metadata = k->dcp->metadata;
+    rs_arena *arena = metadata->arena;
     large_entry kept = {.shape = entry->shape};
     const rs_py *properties = rs_py_get(entry->record, "properties");
     const rs_py *type = rs_py_callee(properties) ? rs_py_at(properties->object.state, 0) : NULL;
     if (type && type->kind == RS_PY_GLOBAL && rs_starts_with(type->text, "torch "))
         RS_TRY(rs_arena_printf(&kept.type, arena, err, "%s", type->text + strlen("torch ")));
     RS_EACH (chunk, entry->chunks) {
-        large_chunk place = {.file = catalog->files.items[chunk->file], .range = chunk->range};
+        large_chunk place = {.file = metadata->files.items[chunk->file], .range = chunk->range};
         if (entry->is_tensor && !(kept.type && find_box(&place.box, entry, chunk)))
             return rs_fail(err, RS_ECORRUPT, "%s is damaged: its record of '%s' is malformed",
                            k->dcp->path, entry->key);
-        RS_TRY_IN_SCRATCH(header, check_archive(catalog, chunk, false, &header, err));
+        RS_TRY_IN_SCRATCH(header, check_archive(metadata, chunk, false, &header, err));
         RS_PUSH(kept.chunks, place, arena, err);
     }
     const char *key;
@@ -142,9 +142,10 @@ static rs_status put_large(rs_dcp_writer *w, const char *key, const large_entry 
     RS_EACH (chunk, entry->chunks) {
         rs_dcp_box box = chunk->box;
         box.file = entry->type ? (int)((chunk - entry->chunks.items) % w->files) : 0;
-        rs_draft *draft = rs_dcp_draft(w, box.file);
-        uint64_t start = rs_draft_size(draft);
-        RS_TRY(rs_draft_copy(draft, chunk->file, chunk->range.offset, chunk->range.size, err));
+        rs_file_plan *file_plan = rs_dcp_file_plan(w, box.file);
+        uint64_t start = rs_file_plan_size(file_plan);
+        RS_TRY(
+            rs_file_plan_copy(file_plan, chunk->file, chunk->range.offset, chunk->range.size, err));
         rs_dcp_record(w, key, entry->type ? &box : NULL, start);
     }
     if (entry->type)
@@ -166,11 +167,11 @@ rs_status rs_dcp_put_kept(rs_dcp_writer *w, const char *key, const json_object *
     if (!hex || (dtype != RS_NO_DTYPE && !rs_json_shape(&box.shape, rs_json_get(member, "shape"))))
         return rs_fail(err, RS_ECORRUPT, "%s: the run state's '%s' is malformed",
                        w->target->source->path, name);
-    rs_draft *draft = rs_dcp_draft(w, 0);
-    uint64_t start = rs_draft_size(draft);
+    rs_file_plan *file_plan = rs_dcp_file_plan(w, 0);
+    uint64_t start = rs_file_plan_size(file_plan);
     for (; hex[0] && hex[1]; hex += 2) {
         unsigned char byte = strtoul((char[]){hex[0], hex[1], '\0'}, NULL, 16);
-        rs_text_append(&draft->literal, &byte, 1);
+        rs_text_append(&file_plan->literal, &byte, 1);
     }
     if (dtype == RS_NO_DTYPE) {
         rs_dcp_record(w, key, NULL, start);

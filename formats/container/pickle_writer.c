@@ -178,10 +178,11 @@ static rs_status end_array(rs_text *pickle, rs_error *err) {
     return rs_text_check(pickle, err);
 }
 
-rs_status rs_pickle_array(rs_draft *draft, rs_array *array, const void *data, rs_error *err) {
-    RS_TRY(begin_array(&draft->literal, array, err));
-    RS_TRY(rs_array_draft(draft, array, data, err));
-    return end_array(&draft->literal, err);
+rs_status rs_pickle_array(rs_file_plan *file_plan, rs_array *array, const void *data,
+                          rs_error *err) {
+    RS_TRY(begin_array(&file_plan->literal, array, err));
+    RS_TRY(rs_array_plan(file_plan, array, data, err));
+    return end_array(&file_plan->literal, err);
 }
 
 rs_status rs_pickle_inline_array(rs_text *pickle, const rs_array *array, const void *data,

@@ -196,7 +196,7 @@ static rs_status format_header(rs_text *header, const entry_list *order,
     return rs_text_check(header, err);
 }
 
-static rs_status lay_out(rs_draft *draft, rs_safetensors_entry *entries, size_t count,
+static rs_status lay_out(rs_file_plan *file_plan, rs_safetensors_entry *entries, size_t count,
                          const char *const *metadata, rs_arena *scratch, rs_error *err) {
     entry_list order = {0};
     for (size_t size = 8; size > 0; size /= 2)
@@ -206,19 +206,19 @@ static rs_status lay_out(rs_draft *draft, rs_safetensors_entry *entries, size_t 
     rs_text header = {.arena = scratch};
     if (check_keys(&order, scratch, err) != RS_OK ||
         format_header(&header, &order, metadata, err) != RS_OK)
-        return rs_wrap(err, "%s", draft->name);
+        return rs_wrap(err, "%s", file_plan->name);
     uint64_t length = header.size;
-    rs_text_append(&draft->literal, &length, LENGTH_BYTES);
-    rs_text_append(&draft->literal, header.bytes, header.size);
+    rs_text_append(&file_plan->literal, &length, LENGTH_BYTES);
+    rs_text_append(&file_plan->literal, header.bytes, header.size);
     RS_EACH (entry, order)
-        RS_TRY(rs_array_draft(draft, &(*entry)->array, (*entry)->data, err));
-    return rs_text_check(&draft->literal, err);
+        RS_TRY(rs_array_plan(file_plan, &(*entry)->array, (*entry)->data, err));
+    return rs_text_check(&file_plan->literal, err);
 }
 
-rs_status rs_safetensors_draft(rs_draft *draft, rs_safetensors_entry *entries, size_t count,
-                               const char *const *metadata, rs_error *err) {
+rs_status rs_safetensors_plan(rs_file_plan *file_plan, rs_safetensors_entry *entries, size_t count,
+                              const char *const *metadata, rs_error *err) {
     rs_arena scratch = {0};
-    rs_status status = lay_out(draft, entries, count, metadata, &scratch, err);
+    rs_status status = lay_out(file_plan, entries, count, metadata, &scratch, err);
     rs_arena_free(&scratch);
     return status;
 }

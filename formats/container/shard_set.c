@@ -50,7 +50,8 @@ static rs_status load_file(loader *l, const char *name) {
     rs_safetensors contents;
     RS_TRY(rs_source_use(&file, l->source, name, l->err));
     RS_TRY(rs_map_put(&l->loaded, name, file, l->arena, l->err));
-    RS_TRY(rs_safetensors_load(&contents, l->source->catalog->files.items[file], l->arena, l->err));
+    RS_TRY(
+        rs_safetensors_load(&contents, l->source->metadata->files.items[file], l->arena, l->err));
     if (l->set->arrays.count == 0)
         l->set->metadata = contents.metadata;
     RS_EACH (array, contents.arrays) {
@@ -124,19 +125,19 @@ rs_status rs_shard_set_load_ranks(rs_shard_set *out, rs_source *source, const ch
 /* ---- Writing. ---- */
 
 typedef struct shard_plan {
-    RS_ARRAY(rs_items) files; /* each borrows a run of the caller's items */
+    RS_ARRAY(rs_write_items) files; /* each borrows a run of the caller's items */
     uint64_t bytes;
 } shard_plan;
 
-static rs_status plan_shards(shard_plan *plan, rs_target *target, const rs_items *items,
+static rs_status plan_shards(shard_plan *plan, rs_target *target, const rs_write_items *items,
                              uint64_t most_bytes, rs_error *err) {
     uint64_t filled = 0;
     RS_EACH (item, *items) {
-        rs_array array = {.dtype = rs_item_slot(target, item)->dtype,
-                          .shape = rs_item_shape(target, item)};
+        rs_array array = {.dtype = rs_write_item_slot(target, item)->dtype,
+                          .shape = rs_write_item_shape(target, item)};
         uint64_t bytes = rs_array_bytes(&array);
         if (plan->files.count == 0 || filled + bytes > most_bytes) {
-            RS_PUSH(plan->files, ((rs_items){.items = item}), target->catalog.arena, err);
+            RS_PUSH(plan->files, ((rs_write_items){.items = item}), target->metadata.arena, err);
             filled = 0;
         }
         plan->files.items[plan->files.count - 1].count++;
@@ -146,18 +147,18 @@ static rs_status plan_shards(shard_plan *plan, rs_target *target, const rs_items
     return RS_OK;
 }
 
-static rs_label shard_name(const char *stem, const shard_plan *plan, const rs_items *file) {
+static rs_label shard_name(const char *stem, const shard_plan *plan, const rs_write_items *file) {
     rs_label name;
     snprintf(name.text, sizeof name.text, NUMBERED_NAME, stem,
              (size_t)(file - plan->files.items) + 1, plan->files.count);
     return name;
 }
 
-static rs_status draft_index(rs_target *target, const char *stem, const shard_plan *plan,
-                             const rs_shard_style *style, rs_error *err) {
+static rs_status plan_index(rs_target *target, const char *stem, const shard_plan *plan,
+                            const rs_shard_style *style, rs_error *err) {
     size_t index;
     RS_TRY(rs_target_add_file(&index, target, file_name(stem, INDEX_SUFFIX).text, err));
-    rs_json_writer json = {.text = &target->drafts.items[index]->literal, .indented_depth = 2};
+    rs_json_writer json = {.text = &target->file_plans.items[index]->literal, .indented_depth = 2};
     rs_json_begin_object(&json, NULL);
     rs_json_begin_object(&json, "metadata");
     RS_JSON_EACH (member, rs_json_get(style->index, "metadata"))
@@ -180,16 +181,16 @@ static rs_status draft_index(rs_target *target, const char *stem, const shard_pl
     return RS_OK;
 }
 
-rs_status rs_shard_set_draft(rs_target *target, const char *stem, const rs_items *items,
-                             const rs_shard_style *style, rs_error *err) {
+rs_status rs_shard_set_plan(rs_target *target, const char *stem, const rs_write_items *items,
+                            const rs_shard_style *style, rs_error *err) {
     const char *const *metadata = style->metadata;
     shard_plan plan = {0};
     RS_TRY(plan_shards(&plan, target, items, style->most_bytes, err));
     if (plan.files.count <= 1 && !style->is_always_indexed)
-        return rs_draft_safetensors(target, file_name(stem, SINGLE_SUFFIX).text, items, metadata,
-                                    err);
+        return rs_plan_safetensors(target, file_name(stem, SINGLE_SUFFIX).text, items, metadata,
+                                   err);
     RS_EACH (file, plan.files)
         RS_TRY(
-            rs_draft_safetensors(target, shard_name(stem, &plan, file).text, file, metadata, err));
-    return draft_index(target, stem, &plan, style, err);
+            rs_plan_safetensors(target, shard_name(stem, &plan, file).text, file, metadata, err));
+    return plan_index(target, stem, &plan, style, err);
 }

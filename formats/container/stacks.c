@@ -4,22 +4,22 @@
 
 #define MOST_SLICES 10000
 
-/* ---- Joining views. ---- */
+/* ---- Joining shards. ---- */
 
 typedef struct joiner {
-    rs_catalog *catalog;
-    size_t *new_index; /* by the old index of a view */
+    rs_metadata *metadata;
+    size_t *new_index; /* by the old index of a shard */
     rs_shape *shapes;  /* by the new one */
     rs_map by_name;    /* of the stacks */
     size_t count;
     rs_error *err;
 } joiner;
 
-static rs_status append_slice(joiner *j, size_t index, const rs_view *slice) {
-    const rs_model *model = &j->catalog->model;
-    rs_view *stack = &j->catalog->layout.views.items[index];
-    const rs_param *first = rs_view_param(stack, model);
-    const rs_param *param = rs_view_param(slice, model);
+static rs_status append_slice(joiner *j, size_t index, const rs_shard *slice) {
+    const rs_model *model = &j->metadata->model;
+    rs_shard *stack = &j->metadata->layout.shards.items[index];
+    const rs_param *first = rs_shard_param(stack, model);
+    const rs_param *param = rs_shard_param(slice, model);
     for (int slot = 0; slot < model->slot_count; slot++)
         if (param->slots[slot].dtype != first->slots[slot].dtype ||
             param->slots[slot].bits != first->slots[slot].bits)
@@ -31,10 +31,10 @@ static rs_status append_slice(joiner *j, size_t index, const rs_view *slice) {
         slice->is_transposed != stack->is_transposed)
         return rs_fail(j->err, RS_EUSAGE, "the rules give the slices of '%s' different shapes",
                        stack->name);
-    RS_EACH (block, slice->blocks) {
-        rs_block moved = *block;
+    RS_EACH (box, slice->boxes) {
+        rs_box moved = *box;
         moved.stored_row += stack->shape.dims[0];
-        RS_PUSH(stack->blocks, moved, j->catalog->arena, j->err);
+        RS_PUSH(stack->boxes, moved, j->metadata->arena, j->err);
     }
     stack->shape.dims[0] += slice->shape.dims[0];
     j->shapes[index].dims[0]++;
@@ -42,38 +42,38 @@ static rs_status append_slice(joiner *j, size_t index, const rs_view *slice) {
 }
 
 /* Slices come in the order of their experts. */
-static rs_status join_view(joiner *j, size_t old_index) {
-    rs_catalog *catalog = j->catalog;
-    rs_view view = catalog->layout.views.items[old_index];
-    rs_shape shape = view.shape;
-    const char *bracket = rs_ends_with(view.name, "]") ? strrchr(view.name, '[') : NULL;
-    if (bracket && shape.ndim == 2 && !rs_view_param(&view, &catalog->model)->is_opaque) {
-        RS_TRY(rs_arena_printf(&view.name, catalog->arena, j->err, "%.*s",
-                               (int)(bracket - view.name), view.name));
-        j->new_index[old_index] = rs_map_get(&j->by_name, view.name);
+static rs_status join_shard(joiner *j, size_t old_index) {
+    rs_metadata *metadata = j->metadata;
+    rs_shard shard = metadata->layout.shards.items[old_index];
+    rs_shape shape = shard.shape;
+    const char *bracket = rs_ends_with(shard.name, "]") ? strrchr(shard.name, '[') : NULL;
+    if (bracket && shape.ndim == 2 && !rs_shard_param(&shard, &metadata->model)->is_opaque) {
+        RS_TRY(rs_arena_printf(&shard.name, metadata->arena, j->err, "%.*s",
+                               (int)(bracket - shard.name), shard.name));
+        j->new_index[old_index] = rs_map_get(&j->by_name, shard.name);
         if (j->new_index[old_index] != RS_NONE)
-            return append_slice(j, j->new_index[old_index], &view);
-        RS_TRY(rs_map_put(&j->by_name, view.name, j->count, catalog->arena, j->err));
+            return append_slice(j, j->new_index[old_index], &shard);
+        RS_TRY(rs_map_put(&j->by_name, shard.name, j->count, metadata->arena, j->err));
         shape = (rs_shape){3, {1, shape.dims[0], shape.dims[1]}};
     }
     j->new_index[old_index] = j->count;
     j->shapes[j->count] = shape;
-    catalog->layout.views.items[j->count++] = view;
+    metadata->layout.shards.items[j->count++] = shard;
     return RS_OK;
 }
 
 static rs_status join_all(joiner *j) {
-    size_t count = j->catalog->layout.views.count;
-    RS_NEW(j->new_index, count, j->catalog->arena, j->err);
-    RS_NEW(j->shapes, count, j->catalog->arena, j->err);
-    for (size_t view = 0; view < count; view++)
-        RS_TRY(join_view(j, view));
-    j->catalog->layout.views.count = j->count;
+    size_t count = j->metadata->layout.shards.count;
+    RS_NEW(j->new_index, count, j->metadata->arena, j->err);
+    RS_NEW(j->shapes, count, j->metadata->arena, j->err);
+    for (size_t shard = 0; shard < count; shard++)
+        RS_TRY(join_shard(j, shard));
+    j->metadata->layout.shards.count = j->count;
     return RS_OK;
 }
 
-rs_status rs_join_stacks(rs_shape **shapes, rs_catalog *catalog, rs_error *err) {
-    joiner j = {catalog, .err = err};
+rs_status rs_join_stacks(rs_shape **shapes, rs_metadata *metadata, rs_error *err) {
+    joiner j = {metadata, .err = err};
     RS_TRY(join_all(&j));
     *shapes = j.shapes;
     return RS_OK;
@@ -82,15 +82,15 @@ rs_status rs_join_stacks(rs_shape **shapes, rs_catalog *catalog, rs_error *err) 
 /* ---- Binding. ---- */
 
 /* 0 for a tensor that is no stack. */
-static size_t slice_count(const rs_sighting *seen) {
+static size_t slice_count(const rs_stored_tensor *seen) {
     bool is_stack = seen->shape.ndim == 3 && seen->shape.dims[0] <= MOST_SLICES &&
                     strstr(seen->name, ".experts.");
     return is_stack ? seen->shape.dims[0] : 0;
 }
 
-static rs_status sight_slices(rs_sightings *out, const rs_sighting *stack, rs_arena *scratch,
-                              rs_error *err) {
-    rs_sighting slice = *stack;
+static rs_status sight_slices(rs_stored_tensors *out, const rs_stored_tensor *stack,
+                              rs_arena *scratch, rs_error *err) {
+    rs_stored_tensor slice = *stack;
     slice.shape = (rs_shape){2, {stack->shape.dims[1], stack->shape.dims[2]}};
     for (size_t expert = 0; expert < slice_count(stack); expert++) {
         RS_TRY(rs_arena_printf(&slice.name, scratch, err, "%s[%zu]", stack->name, expert));
@@ -99,38 +99,38 @@ static rs_status sight_slices(rs_sightings *out, const rs_sighting *stack, rs_ar
     return RS_OK;
 }
 
-static bool has_unruled_slice(const rs_catalog *catalog) {
-    RS_EACH (param, catalog->model.params)
+static bool has_unruled_slice(const rs_metadata *metadata) {
+    RS_EACH (param, metadata->model.params)
         if (param->is_opaque && rs_ends_with(param->name, "]"))
             return true;
     return false;
 }
 
-rs_status rs_bind_stacks(rs_catalog *catalog, const char *framework, rs_sightings *sightings,
-                         rs_arena *scratch, rs_error *err) {
-    rs_sightings sliced = {0};
-    if (!rs_family_dialect(catalog->model.family, RS_STACKED_DIALECT))
-        return rs_bind(catalog, framework, sightings, err);
-    RS_EACH (seen, *sightings) {
+rs_status rs_bind_stacks(rs_metadata *metadata, const char *framework,
+                         rs_stored_tensors *stored_tensors, rs_arena *scratch, rs_error *err) {
+    rs_stored_tensors sliced = {0};
+    if (!rs_family_dialect(metadata->model.family, RS_STACKED_DIALECT))
+        return rs_bind(metadata, framework, stored_tensors, err);
+    RS_EACH (seen, *stored_tensors) {
         if (slice_count(seen) > 0)
             RS_TRY(sight_slices(&sliced, seen, scratch, err));
         else
             RS_PUSH(sliced, *seen, scratch, err);
     }
-    rs_catalog unbound = *catalog;
-    RS_TRY(rs_bind(catalog, framework, &sliced, err));
-    if (has_unruled_slice(catalog)) {
-        catalog->model = unbound.model;
-        catalog->layout = unbound.layout;
-        catalog->notes.count = unbound.notes.count;
-        return rs_bind(catalog, framework, sightings, err);
+    rs_metadata unbound = *metadata;
+    RS_TRY(rs_bind(metadata, framework, &sliced, err));
+    if (has_unruled_slice(metadata)) {
+        metadata->model = unbound.model;
+        metadata->layout = unbound.layout;
+        metadata->notes.count = unbound.notes.count;
+        return rs_bind(metadata, framework, stored_tensors, err);
     }
-    joiner j = {catalog, .err = err};
+    joiner j = {metadata, .err = err};
     size_t at = 0;
     RS_TRY(join_all(&j));
-    RS_EACH (seen, *sightings) {
-        size_t view = sliced.items[at].view;
-        seen->view = view == RS_NONE ? RS_NONE : j.new_index[view];
+    RS_EACH (seen, *stored_tensors) {
+        size_t shard = sliced.items[at].shard;
+        seen->shard = shard == RS_NONE ? RS_NONE : j.new_index[shard];
         at += rs_max(slice_count(seen), 1);
     }
     return RS_OK;
@@ -138,13 +138,13 @@ rs_status rs_bind_stacks(rs_catalog *catalog, const char *framework, rs_sighting
 
 /* ---- Placing. ---- */
 
-rs_status rs_place_stacked(rs_torch_placer *placer, size_t view, int slot,
+rs_status rs_place_stacked(rs_torch_placer *placer, size_t shard, int slot,
                            const rs_torch_tensor *tensor, const uint64_t *origin,
                            const rs_shape *whole, rs_error *err) {
     static const uint64_t start[3] = {0};
-    const rs_view *stack = &placer->catalog->layout.views.items[view];
+    const rs_shard *stack = &placer->metadata->layout.shards.items[shard];
     if (tensor->shape.ndim != 3 || stack->shape.ndim != 2)
-        return rs_torch_place(placer, view, slot, tensor, origin, err);
+        return rs_torch_place(placer, shard, slot, tensor, origin, err);
     const uint64_t *box = tensor->shape.dims;
     origin = origin ? origin : start;
     whole = whole ? whole : &tensor->shape;
@@ -156,14 +156,14 @@ rs_status rs_place_stacked(rs_torch_placer *placer, size_t view, int slot,
         return rs_fail(err, RS_ECORRUPT,
                        "%s: a tensor of shape %s does not fit '%s'; the file is from another model "
                        "or topology",
-                       placer->catalog->files.items[tensor->file]->path,
+                       placer->metadata->files.items[tensor->file]->path,
                        rs_shape_label(&tensor->shape).text, stack->name);
     rs_torch_tensor slice = {tensor->file, tensor->dtype, .shape = {2, {box[1], box[2]}},
                              .strides = {tensor->strides[1], tensor->strides[2]}};
     for (uint64_t expert = 0; expert < box[0]; expert++) {
         uint64_t at[2] = {(origin[0] + expert) * whole->dims[1] + origin[1], origin[2]};
         slice.offset = tensor->offset + expert * tensor->strides[0] * rs_dtype_size(tensor->dtype);
-        RS_TRY(rs_torch_place(placer, view, slot, &slice, at, err));
+        RS_TRY(rs_torch_place(placer, shard, slot, &slice, at, err));
     }
     return RS_OK;
 }

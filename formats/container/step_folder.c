@@ -6,25 +6,25 @@
 #include <fnmatch.h>
 
 rs_status rs_read_pointer(const char **out, rs_source *source, const char *name, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     size_t file;
     const char *text;
     RS_TRY(rs_source_use(&file, source, name, err));
-    RS_TRY(rs_file_read_all(&text, catalog->files.items[file], catalog->arena, err));
+    RS_TRY(rs_file_read_all(&text, metadata->files.items[file], metadata->arena, err));
     text += rs_starts_with(text, RS_BYTE_ORDER_MARK) ? strlen(RS_BYTE_ORDER_MARK) : 0;
     size_t length = strlen(text);
     while (length > 0 && isspace((unsigned char)text[length - 1]))
         length--;
-    RS_TRY(rs_arena_printf(out, catalog->arena, err, "%.*s", (int)length, text));
+    RS_TRY(rs_arena_printf(out, metadata->arena, err, "%.*s", (int)length, text));
     if (length == 0 || !rs_path_is_confined(*out))
         return rs_fail(err, RS_ECORRUPT, "%s names \"%s\", which is no folder beside it",
-                       catalog->files.items[file]->path, *out);
+                       metadata->files.items[file]->path, *out);
     return RS_OK;
 }
 
 rs_status rs_step_folder_enter(rs_step_folder *out, rs_source *source, const char *name,
                                rs_error *err) {
-    rs_arena *arena = source->catalog->arena;
+    rs_arena *arena = source->metadata->arena;
     *out = (rs_step_folder){source, "", source->names};
     if (!name)
         return RS_OK;
@@ -63,9 +63,9 @@ rs_status rs_step_folder_load(rs_torch_archive *out, const rs_step_folder *folde
     return rs_torch_open(out, folder->source, name, scratch, err);
 }
 
-rs_status rs_draft_text(rs_target *target, const char *name, const char *text, rs_error *err) {
+rs_status rs_plan_text_file(rs_target *target, const char *name, const char *text, rs_error *err) {
     size_t file;
     RS_TRY(rs_target_add_file(&file, target, name, err));
-    rs_text_printf(&target->drafts.items[file]->literal, "%s", text);
+    rs_text_printf(&target->file_plans.items[file]->literal, "%s", text);
     return RS_OK;
 }

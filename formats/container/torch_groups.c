@@ -17,18 +17,18 @@ typedef struct grouper {
     const json_object *of_source; /* its groups, or NULL */
     const json_object *of_job;    /* the same from --like */
     bool names_members;           /* so a group can list a parameter that has no state */
-    size_t *unplaced;      /* by parameter: its view while that has no group, or else RS_NONE */
+    size_t *unplaced;      /* by parameter: its shard while that has no group, or else RS_NONE */
     size_t *source_groups; /* by parameter: its group in the source plus 1, or 0 */
     rs_error *err;
 } grouper;
 
 /* A group in the making. Either of its two sets of settings may be NULL. */
-typedef struct draft {
-    rs_indices views;
+typedef struct file_plan {
+    rs_indices shards;
     const json_object *of_source;
     const json_object *of_job;
     bool decays; /* where the source has only one weight decay for the whole model */
-} draft;
+} file_plan;
 
 /* ---- Settings. ---- */
 
@@ -36,20 +36,20 @@ static bool has_key(const json_object *settings, const char *key) {
     return json_object_object_get_ex(settings, key, NULL);
 }
 
-static bool holds_slot(const grouper *g, const rs_indices *views, int slot) {
-    RS_EACH (view, *views)
-        if (slot >= 0 && rs_param_has(rs_target_param(g->target, *view), slot))
+static bool holds_slot(const grouper *g, const rs_indices *shards, int slot) {
+    RS_EACH (shard, *shards)
+        if (slot >= 0 && rs_param_has(rs_target_param(g->target, *shard), slot))
             return true;
     return false;
 }
 
 /* A group without state is Adam's unless its settings are another optimizer's. */
-static bool is_adams(const grouper *g, const draft *d) {
+static bool is_adams(const grouper *g, const file_plan *d) {
     const json_object *known = d->of_source ? d->of_source : d->of_job;
-    if (holds_slot(g, &d->views, RS_MOMENT2))
+    if (holds_slot(g, &d->shards, RS_MOMENT2))
         return true;
-    for (int slot = RS_MOMENT1; slot < g->target->catalog.model.slot_count; slot++)
-        if (holds_slot(g, &d->views, slot))
+    for (int slot = RS_MOMENT1; slot < g->target->metadata.model.slot_count; slot++)
+        if (holds_slot(g, &d->shards, slot))
             return false;
     return !known || has_key(known, "betas");
 }
@@ -78,9 +78,9 @@ static void put_members(rs_json_writer *json, const json_object *settings) {
 
 /* A job's loader needs every key that its own Adam has: torch's, DeepSpeed's or Apex's. These are
  * how the optimizers that lack such a key behave. */
-static void put_adams_keys(rs_json_writer *json, const grouper *g, const draft *d) {
-    const rs_run_state *run = &g->target->catalog.run;
-    int maximum = rs_model_find_slot(&g->target->catalog.model, "max_exp_avg_sq");
+static void put_adams_keys(rs_json_writer *json, const grouper *g, const file_plan *d) {
+    const rs_run_state *run = &g->target->metadata.run;
+    int maximum = rs_model_find_slot(&g->target->metadata.model, "max_exp_avg_sq");
     put_known(json, "lr", rs_run_state_current_rate(run));
     if (rs_json_get(d->of_source, "lr") && !rs_json_get(d->of_source, "max_lr"))
         rs_json_put_value(json, "initial_lr", rs_json_get(d->of_source, "lr"));
@@ -89,7 +89,7 @@ static void put_adams_keys(rs_json_writer *json, const grouper *g, const draft *
     put_betas(json, run->beta1, run->beta2);
     put_known(json, "eps", run->epsilon);
     put_known(json, "weight_decay", d->decays ? run->weight_decay : 0);
-    rs_json_put_bool(json, "amsgrad", holds_slot(g, &d->views, maximum));
+    rs_json_put_bool(json, "amsgrad", holds_slot(g, &d->shards, maximum));
     rs_json_put_bool(json, "maximize", false);
     rs_json_put_bool(json, "capturable", false);
     rs_json_put_bool(json, "differentiable", false);
@@ -104,9 +104,9 @@ static double or_given(double of_source, rs_setting given) {
 }
 
 /* What the source or --settings says of the whole run counts before the groups of --like. */
-static void put_run_settings(rs_json_writer *json, const grouper *g, const draft *d) {
+static void put_run_settings(rs_json_writer *json, const grouper *g, const file_plan *d) {
     const rs_run_state *own = &g->target->source->run;
-    const rs_run_state *run = &g->target->catalog.run;
+    const rs_run_state *run = &g->target->metadata.run;
     const rs_settings *given = &g->target->request->settings;
     double decay = or_given(own->weight_decay, given->weight_decay);
     put_known(json, "lr", or_given(rs_run_state_current_rate(own), given->lr));
@@ -120,7 +120,7 @@ static void put_run_settings(rs_json_writer *json, const grouper *g, const draft
     put_known(json, "eps", or_given(own->epsilon, given->epsilon));
 }
 
-static void put_switches(rs_json_writer *json, const grouper *g, const draft *d) {
+static void put_switches(rs_json_writer *json, const grouper *g, const file_plan *d) {
     rs_choice fused = g->target->request->settings.fused;
     for (size_t i = 0; i < RS_COUNT(switches); i++)
         if (has_key(d->of_job, switches[i]))
@@ -131,14 +131,14 @@ static void put_switches(rs_json_writer *json, const grouper *g, const draft *d)
         rs_json_put_string(json, "foreach", NULL);
 }
 
-static rs_status check_complete(const grouper *g, const draft *d, const json_object *settings) {
+static rs_status check_complete(const grouper *g, const file_plan *d, const json_object *settings) {
     const rs_target *target = g->target;
     if (!is_adams(g, d) && !d->of_source && !d->of_job)
         return rs_fail(g->err, RS_EUSAGE,
                        "%s holds the state of another optimizer than Adam, but not its settings, "
                        "and a %s checkpoint's replace the job's as it loads. Give a checkpoint of "
                        "the new job as --like",
-                       target->source->path, target->catalog.format);
+                       target->source->path, target->metadata.format);
     if (!is_adams(g, d))
         return RS_OK;
     unsigned missing = (has_key(settings, "lr") ? 0 : RS_SETTING_LR) |
@@ -150,13 +150,13 @@ static rs_status check_complete(const grouper *g, const draft *d, const json_obj
 
 /* Of two members with one key the last counts. A job of the source's own kind gets its groups as
  * they were. */
-static rs_status add_group(grouper *g, const draft *d) {
+static rs_status add_group(grouper *g, const file_plan *d) {
     const rs_target *target = g->target;
-    bool is_module = rs_same(target->catalog.layout.framework, RS_TORCH_FRAMEWORK);
+    bool is_module = rs_same(target->metadata.layout.framework, RS_TORCH_FRAMEWORK);
     bool is_own = is_module && g->plan->own && d->of_source && !d->of_job;
     rs_text text = {.arena = g->arena};
     rs_json_writer json = {.text = &text};
-    if (d->views.count == 0 && !(is_module && (d->of_source || d->of_job)))
+    if (d->shards.count == 0 && !(is_module && (d->of_source || d->of_job)))
         return RS_OK;
     rs_json_begin_object(&json, NULL);
     if (is_adams(g, d) && !is_own)
@@ -167,7 +167,7 @@ static rs_status add_group(grouper *g, const draft *d) {
     put_members(&json, d->of_source);
     put_switches(&json, g, d);
     rs_json_end_object(&json);
-    rs_torch_group group = {.views = d->views};
+    rs_torch_group group = {.shards = d->shards};
     RS_TRY(rs_text_check(&text, g->err));
     RS_TRY(rs_json_parse(&group.settings, text.bytes, text.size, g->arena, g->err));
     RS_PUSH(g->plan->groups, group, g->arena, g->err);
@@ -182,7 +182,7 @@ static rs_status add_group(grouper *g, const draft *d) {
 
 static size_t member_at(const grouper *g, const json_object *group, size_t index) {
     const char *name = rs_json_string(rs_json_at(rs_json_get(group, "params"), index));
-    return name ? rs_map_get(&g->target->catalog.model.by_name, name) : RS_NONE;
+    return name ? rs_map_get(&g->target->metadata.model.by_name, name) : RS_NONE;
 }
 
 static size_t member_count(const json_object *group) {
@@ -193,8 +193,8 @@ static size_t member_count(const json_object *group) {
  * flat buffer would be missing, and all that follow would shift. */
 static rs_status check_idle(bool *is_listed, const grouper *g, size_t index) {
     rs_target *target = g->target;
-    const rs_param *param = &target->catalog.model.params.items[index];
-    const rs_model *job = &target->pattern->model;
+    const rs_param *param = &target->metadata.model.params.items[index];
+    const rs_model *job = &target->reference->model;
     size_t theirs = rs_map_get(&job->by_name, param->name);
     *is_listed = rs_param_is_trained(param) || g->names_members;
     if (rs_param_is_trained(param))
@@ -203,7 +203,7 @@ static rs_status check_idle(bool *is_listed, const grouper *g, size_t index) {
         return rs_fail(g->err, RS_EUSAGE,
                        "the job of %s trains '%s', but %s has no optimizer state for it; freeze it "
                        "in the job, or use --weights-only",
-                       target->pattern->path, param->name, target->source->path);
+                       target->reference->path, param->name, target->source->path);
     if (g->of_job || g->names_members || g->plan->own)
         return RS_OK;
     return rs_target_lose(target, "idle-parameters", g->err,
@@ -219,9 +219,9 @@ static int by_index(const void *a, const void *b) {
 /* A model builds its experts in one order if it stacks them, and in another if not. */
 static bool keeps_order(const grouper *g) {
     const rs_target *target = g->target;
-    const rs_catalog *origin = g->of_job ? target->pattern : target->source;
+    const rs_metadata *origin = g->of_job ? target->reference : target->source;
     return rs_same(origin->layout.dialect, RS_STACKED_DIALECT) ==
-           rs_same(target->catalog.layout.dialect, RS_STACKED_DIALECT);
+           rs_same(target->metadata.layout.dialect, RS_STACKED_DIALECT);
 }
 
 static bool have_same_settings(const json_object *a, const json_object *b) {
@@ -237,20 +237,20 @@ static bool has_decay(const json_object *group) {
 }
 
 /* A job without any weight decay does not show where the source's belongs: on the matrices. */
-static bool decays(const grouper *g, const draft *d) {
+static bool decays(const grouper *g, const file_plan *d) {
     if (!d->of_job || has_decay(d->of_job))
         return true;
     for (size_t i = 0; i < rs_json_length(g->of_job); i++)
         if (has_decay(rs_json_at(g->of_job, i)))
             return false;
-    RS_EACH (view, d->views)
-        if (g->target->catalog.layout.views.items[*view].shape.ndim > 1)
+    RS_EACH (shard, d->shards)
+        if (g->target->metadata.layout.shards.items[*shard].shape.ndim > 1)
             return true;
     return false;
 }
 
 static rs_status copy_group(grouper *g, const json_object *group) {
-    draft d = {.of_job = g->of_job ? group : NULL, .of_source = g->of_job ? NULL : group};
+    file_plan d = {.of_job = g->of_job ? group : NULL, .of_source = g->of_job ? NULL : group};
     const char *odd = NULL; /* a member whose settings in the source are not the first one's */
     for (size_t i = 0; i < member_count(group); i++) {
         size_t param = member_at(g, group, i);
@@ -259,16 +259,16 @@ static rs_status copy_group(grouper *g, const json_object *group) {
             RS_TRY(check_idle(&is_listed, g, param));
         if (!is_listed || g->unplaced[param] == RS_NONE)
             continue;
-        RS_PUSH(d.views, g->unplaced[param], g->arena, g->err);
+        RS_PUSH(d.shards, g->unplaced[param], g->arena, g->err);
         g->unplaced[param] = RS_NONE;
         size_t number = g->source_groups[param];
         const json_object *origin = number ? rs_json_at(g->of_source, number - 1) : d.of_source;
         d.of_source = d.of_source ? d.of_source : origin;
         if (!odd && origin != d.of_source && !have_same_settings(origin, d.of_source))
-            odd = g->target->catalog.model.params.items[param].name;
+            odd = g->target->metadata.model.params.items[param].name;
     }
     if (!keeps_order(g))
-        RS_SORT(d.views, by_index);
+        RS_SORT(d.shards, by_index);
     if (odd)
         RS_TRY(rs_target_lose(g->target, "groups", g->err,
                               "the settings of '%s', which the job's group %zu joins with "
@@ -280,40 +280,41 @@ static rs_status copy_group(grouper *g, const json_object *group) {
 
 /* Paddle's Trainer and ours have no groups, and decay neither norms nor biases. */
 static rs_status group_by_shape(grouper *g) {
-    rs_catalog *catalog = &g->target->catalog;
-    draft matrices = {.decays = true};
-    draft vectors = {.decays = false};
-    RS_EACH (view, catalog->layout.views) {
-        size_t index = view - catalog->layout.views.items;
+    rs_metadata *metadata = &g->target->metadata;
+    file_plan matrices = {.decays = true};
+    file_plan vectors = {.decays = false};
+    RS_EACH (shard, metadata->layout.shards) {
+        size_t index = shard - metadata->layout.shards.items;
         const rs_param *param = rs_target_param(g->target, index);
-        if (g->unplaced[view->blocks.items[0].param] != index || !rs_param_is_trained(param))
+        if (g->unplaced[shard->boxes.items[0].param] != index || !rs_param_is_trained(param))
             continue;
         if (g->of_job || g->of_source)
             return rs_fail(g->err, RS_EUSAGE, "'%s' has optimizer state, but is in no group of %s",
-                           param->name, (g->of_job ? g->target->pattern : g->target->source)->path);
-        draft *d = view->shape.ndim > 1 ? &matrices : &vectors;
-        RS_PUSH(d->views, index, g->arena, g->err);
+                           param->name,
+                           (g->of_job ? g->target->reference : g->target->source)->path);
+        file_plan *d = shard->shape.ndim > 1 ? &matrices : &vectors;
+        RS_PUSH(d->shards, index, g->arena, g->err);
     }
-    if (matrices.views.count + vectors.views.count == 0)
+    if (matrices.shards.count + vectors.shards.count == 0)
         return RS_OK;
     RS_TRY(add_group(g, &matrices));
     RS_TRY(add_group(g, &vectors));
-    if (!rs_same(catalog->layout.framework, RS_TORCH_FRAMEWORK))
+    if (!rs_same(metadata->layout.framework, RS_TORCH_FRAMEWORK))
         return RS_OK; /* Megatron's jobs always have these two */
-    return rs_note_action(catalog, g->err,
+    return rs_note_action(metadata, g->err,
                           "the source records no parameter groups, so the job needs these two: "
                           "matrices, then vectors without weight decay; --like takes a job's own");
 }
 
 static rs_status make_groups(grouper *g) {
-    const rs_catalog *catalog = &g->target->catalog;
-    RS_NEW(g->unplaced, catalog->model.params.count, g->arena, g->err);
-    RS_NEW(g->source_groups, catalog->model.params.count, g->arena, g->err);
-    for (size_t param = 0; param < catalog->model.params.count; param++)
+    const rs_metadata *metadata = &g->target->metadata;
+    RS_NEW(g->unplaced, metadata->model.params.count, g->arena, g->err);
+    RS_NEW(g->source_groups, metadata->model.params.count, g->arena, g->err);
+    for (size_t param = 0; param < metadata->model.params.count; param++)
         g->unplaced[param] = RS_NONE;
-    RS_EACH (view, catalog->layout.views)
-        if (!view->is_alias)
-            g->unplaced[view->blocks.items[0].param] = view - catalog->layout.views.items;
+    RS_EACH (shard, metadata->layout.shards)
+        if (!shard->is_alias)
+            g->unplaced[shard->boxes.items[0].param] = shard - metadata->layout.shards.items;
     for (size_t group = 0; group < rs_json_length(g->of_source); group++) {
         for (size_t i = 0; i < member_count(rs_json_at(g->of_source, group)); i++) {
             size_t param = member_at(g, rs_json_at(g->of_source, group), i);
@@ -338,38 +339,38 @@ static rs_status check_elementwise(const grouper *g) {
             return rs_fail(g->err, RS_EUNSUPPORTED,
                            "%s has the state of Muon, which cannot be written as %s; to convert "
                            "without it, give --drop " RS_STATE_OPTIMIZER,
-                           g->target->source->path, g->target->catalog.format);
+                           g->target->source->path, g->target->metadata.format);
     }
     return RS_OK;
 }
 
 /* Momentum alone needs no count, and DCP has no other use for one. */
-static bool needs_step(const rs_catalog *catalog) {
-    RS_EACH (param, catalog->model.params)
-        for (int slot = 0; slot < catalog->model.slot_count; slot++)
-            if (rs_torch_is_counted(rs_torch_slot_key(param, &catalog->model, slot)))
+static bool needs_step(const rs_metadata *metadata) {
+    RS_EACH (param, metadata->model.params)
+        for (int slot = 0; slot < metadata->model.slot_count; slot++)
+            if (rs_torch_is_counted(rs_torch_slot_key(param, &metadata->model, slot)))
                 return true;
-    return !rs_same(catalog->format, "dcp");
+    return !rs_same(metadata->format, "dcp");
 }
 
 rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    if (!rs_model_is_trained(&catalog->model))
+    rs_metadata *metadata = &target->metadata;
+    if (!rs_model_is_trained(&metadata->model))
         return RS_OK;
-    if (catalog->run.step == RS_UNKNOWN && needs_step(catalog))
+    if (metadata->run.step == RS_UNKNOWN && needs_step(metadata))
         return rs_fail(err, RS_EUSAGE,
                        "%s has optimizer state but records no step, so a job could not resume from "
                        "it; use --weights-only",
                        target->source->path);
-    plan->adam_step = catalog->run.step; /* unless our trainer started its optimizer afresh */
-    rs_json_integer(&plan->adam_step, rs_json_get(catalog->run.trainer, "adam-steps"));
+    plan->adam_step = metadata->run.step; /* unless our trainer started its optimizer afresh */
+    rs_json_integer(&plan->adam_step, rs_json_get(metadata->run.trainer, "adam-steps"));
     grouper g = {
         .plan = plan,
         .target = target,
-        .arena = catalog->arena,
+        .arena = metadata->arena,
         .of_source = target->source->run.groups,
-        .of_job = target->pattern != target->source ? target->pattern->run.groups : NULL,
-        .names_members = rs_same(catalog->format, "dcp"),
+        .of_job = target->reference != target->source ? target->reference->run.groups : NULL,
+        .names_members = rs_same(metadata->format, "dcp"),
         .err = err,
     };
     RS_TRY(check_elementwise(&g));

@@ -26,55 +26,55 @@ bool rs_torch_same_tensor(const rs_torch_tensor *a, const rs_torch_tensor *b) {
            memcmp(a->strides, b->strides, sizeof a->strides) == 0;
 }
 
-static rs_status blame(const rs_catalog *catalog, size_t view, int slot, const rs_torch_tensor *t,
-                       rs_error *err) {
-    return rs_wrap(err, "%s: %s of '%s'", catalog->files.items[t->file]->path,
-                   catalog->model.slot_names[slot], catalog->layout.views.items[view].name);
+static rs_status blame(const rs_metadata *metadata, size_t shard, int slot,
+                       const rs_torch_tensor *t, rs_error *err) {
+    return rs_wrap(err, "%s: %s of '%s'", metadata->files.items[t->file]->path,
+                   metadata->model.slot_names[slot], metadata->layout.shards.items[shard].name);
 }
 
-static rs_status add_run(rs_catalog *catalog, size_t view, int slot, const rs_torch_tensor *t,
+static rs_status add_run(rs_metadata *metadata, size_t shard, int slot, const rs_torch_tensor *t,
                          uint64_t at, uint64_t begin, uint64_t count, rs_error *err) {
     uint64_t offset = t->offset + at * rs_dtype_size(t->dtype);
-    rs_stored stored = {view, slot, t->file, offset, t->dtype, .shape = {1, {count}}};
-    return rs_catalog_add_part(catalog, &stored, begin, err);
+    rs_stored_array stored = {shard, slot, t->file, offset, t->dtype, .shape = {1, {count}}};
+    return rs_metadata_add_part(metadata, &stored, begin, err);
 }
 
-rs_status rs_torch_place_flat(rs_catalog *catalog, size_t view, int slot,
+rs_status rs_torch_place_flat(rs_metadata *metadata, size_t shard, int slot,
                               const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
                               uint64_t count, rs_error *err) {
     uint64_t held = rs_shape_elements(&tensor->shape);
     if (rs_torch_is_dense(tensor) && at <= held && count <= held - at)
-        return add_run(catalog, view, slot, tensor, at, begin, count, err);
+        return add_run(metadata, shard, slot, tensor, at, begin, count, err);
     rs_error_set(err, RS_ECORRUPT,
                  "it should be elements %" PRIu64 " to %" PRIu64 " of a flat buffer, but that has "
                  "shape %s; the file is from another model or topology",
                  at, at + count, rs_shape_label(&tensor->shape).text);
-    return blame(catalog, view, slot, tensor, err);
+    return blame(metadata, shard, slot, tensor, err);
 }
 
-rs_status rs_torch_part(size_t *out, rs_torch_placer *placer, size_t view, rs_rect rect,
+rs_status rs_torch_part(size_t *out, rs_torch_placer *placer, size_t shard, rs_rect rect,
                         bool is_column_major, rs_error *err) {
-    rs_catalog *catalog = placer->catalog;
+    rs_metadata *metadata = placer->metadata;
     rs_label key;
     snprintf(key.text, sizeof key.text, "%zu %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64 " %d",
-             view, rect.row, rect.col, rect.rows, rect.cols, is_column_major);
+             shard, rect.row, rect.col, rect.rows, rect.cols, is_column_major);
     *out = rs_map_get(&placer->parts, key.text);
     if (*out != RS_NONE)
         return RS_OK;
-    rs_view part;
+    rs_shard part;
     const char *name;
-    RS_TRY(rs_view_part(&part, &catalog->layout.views.items[view], rect, is_column_major,
-                        catalog->arena, err));
-    if (part.blocks.count == 0)
+    RS_TRY(rs_shard_part(&part, &metadata->layout.shards.items[shard], rect, is_column_major,
+                         metadata->arena, err));
+    if (part.boxes.count == 0)
         return RS_OK;
-    *out = catalog->layout.views.count;
-    RS_PUSH(catalog->layout.views, part, catalog->arena, err);
-    RS_TRY(rs_arena_printf(&name, catalog->arena, err, "%s", key.text));
-    return rs_map_put(&placer->parts, name, *out, catalog->arena, err);
+    *out = metadata->layout.shards.count;
+    RS_PUSH(metadata->layout.shards, part, metadata->arena, err);
+    RS_TRY(rs_arena_printf(&name, metadata->arena, err, "%s", key.text));
+    return rs_map_put(&placer->parts, name, *out, metadata->arena, err);
 }
 
-/* The tensor's elements, in order, are the view's from `begin` on. */
-static rs_status add_runs(rs_catalog *catalog, size_t view, int slot, const rs_torch_tensor *t,
+/* The tensor's elements, in order, are the shard's from `begin` on. */
+static rs_status add_runs(rs_metadata *metadata, size_t shard, int slot, const rs_torch_tensor *t,
                           uint64_t begin, rs_error *err) {
     uint64_t run;
     int outer_axes = dense_from(t, &run);
@@ -82,14 +82,14 @@ static rs_status add_runs(rs_catalog *catalog, size_t view, int slot, const rs_t
     if (runs > MOST_RUNS) {
         rs_error_set(err, RS_EUNSUPPORTED,
                      "its strides scatter it into %" PRIu64 " runs; save it .contiguous()", runs);
-        return blame(catalog, view, slot, t, err);
+        return blame(metadata, shard, slot, t, err);
     }
     for (uint64_t i = 0; i < runs; i++) {
         uint64_t at = 0;
         uint64_t rest = i;
         for (int axis = outer_axes; axis-- > 0; rest /= t->shape.dims[axis])
             at += rest % t->shape.dims[axis] * t->strides[axis];
-        RS_TRY(add_run(catalog, view, slot, t, at, begin + i * run, run, err));
+        RS_TRY(add_run(metadata, shard, slot, t, at, begin + i * run, run, err));
     }
     return RS_OK;
 }
@@ -124,26 +124,26 @@ static rs_status find_rect(rs_rect *out, const rs_shape *whole, const rs_shape *
     return RS_OK;
 }
 
-rs_status rs_torch_place(rs_torch_placer *placer, size_t view, int slot,
+rs_status rs_torch_place(rs_torch_placer *placer, size_t shard, int slot,
                          const rs_torch_tensor *tensor, const uint64_t *origin, rs_error *err) {
-    rs_catalog *catalog = placer->catalog;
-    rs_shape whole = catalog->layout.views.items[view].shape;
+    rs_metadata *metadata = placer->metadata;
+    rs_shape whole = metadata->layout.shards.items[shard].shape;
     rs_rect rect;
     if (find_rect(&rect, &whole, &tensor->shape, origin, err) != RS_OK)
-        return blame(catalog, view, slot, tensor, err);
+        return blame(metadata, shard, slot, tensor, err);
     if (rs_rect_area(rect) == 0)
-        return add_run(catalog, view, slot, tensor, 0, 0, 0, err);
+        return add_run(metadata, shard, slot, tensor, 0, 0, 0, err);
     if (whole.ndim == 2 && tensor->strides[0] == 1 && !rs_torch_is_dense(tensor)) {
         rs_torch_tensor turned = *tensor;
         turned.shape = (rs_shape){2, {rect.cols, rect.rows}};
         turned.strides[0] = tensor->strides[1];
         turned.strides[1] = 1;
-        RS_TRY(rs_torch_part(&view, placer, view, rect, true, err));
-        return view == RS_NONE ? RS_OK : add_runs(catalog, view, slot, &turned, 0, err);
+        RS_TRY(rs_torch_part(&shard, placer, shard, rect, true, err));
+        return shard == RS_NONE ? RS_OK : add_runs(metadata, shard, slot, &turned, 0, err);
     }
     rs_rect columns = {0, rect.col, rs_shape_rows(&whole), rect.cols};
     if (rect.cols != rs_shape_cols(&whole))
-        RS_TRY(rs_torch_part(&view, placer, view, columns, false, err));
-    return view == RS_NONE ? RS_OK
-                           : add_runs(catalog, view, slot, tensor, rect.row * rect.cols, err);
+        RS_TRY(rs_torch_part(&shard, placer, shard, columns, false, err));
+    return shard == RS_NONE ? RS_OK
+                            : add_runs(metadata, shard, slot, tensor, rect.row * rect.cols, err);
 }

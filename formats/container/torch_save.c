@@ -53,7 +53,7 @@ static rs_status check_byte_order(rs_file *file, const rs_zip_entry *entry, rs_e
     return RS_OK;
 }
 
-static rs_status take_entry(rs_torch_archive *a, rs_catalog *catalog, const rs_zip_entry *entry,
+static rs_status take_entry(rs_torch_archive *a, rs_metadata *metadata, const rs_zip_entry *entry,
                             rs_arena *scratch, rs_error *err) {
     const char *slash = strchr(entry->name, '/');
     const char *name = slash ? slash + 1 : "";
@@ -70,31 +70,31 @@ static rs_status take_entry(rs_torch_archive *a, rs_catalog *catalog, const rs_z
         return RS_OK;
     RS_TRY(rs_map_put(&a->storages, name + strlen("data/"), entry - a->zip.entries.items, scratch,
                       err));
-    if (entry->crc == 0 || !catalog)
+    if (entry->crc == 0 || !metadata)
         return RS_OK;
-    catalog->has_checksums = true;
+    metadata->has_checksums = true;
     return rs_checksums_expect(a->file, entry->bytes.offset, entry->bytes.size, entry->crc,
-                               catalog->arena, err);
+                               metadata->arena, err);
 }
 
-/* `catalog` may be NULL. */
-static rs_status load(rs_torch_archive *out, rs_catalog *catalog, rs_gap range, rs_arena *scratch,
+/* `metadata` may be NULL. */
+static rs_status load(rs_torch_archive *out, rs_metadata *metadata, rs_gap range, rs_arena *scratch,
                       rs_error *err) {
     RS_TRY(rs_file_check_range(out->file, range.offset, range.size, err));
     RS_TRY(refuse_other_containers(out->file, range, err));
     RS_TRY(rs_zip_load(&out->zip, out->file, range, scratch, err));
     RS_EACH (entry, out->zip.entries)
-        RS_TRY(take_entry(out, catalog, entry, scratch, err));
+        RS_TRY(take_entry(out, metadata, entry, scratch, err));
     if (!out->root)
         return rs_fail(err, RS_ECORRUPT, "%s: the archive at byte %" PRIu64 " has no data.pkl",
                        out->file->path, range.offset);
     return RS_OK;
 }
 
-rs_status rs_torch_load(rs_torch_archive *out, rs_catalog *catalog, size_t file, rs_gap range,
+rs_status rs_torch_load(rs_torch_archive *out, rs_metadata *metadata, size_t file, rs_gap range,
                         rs_arena *scratch, rs_error *err) {
-    *out = (rs_torch_archive){.file = catalog->files.items[file], .index = file};
-    return load(out, catalog, range, scratch, err);
+    *out = (rs_torch_archive){.file = metadata->files.items[file], .index = file};
+    return load(out, metadata, range, scratch, err);
 }
 
 rs_status rs_torch_load_file(rs_torch_archive *out, rs_file *file, rs_arena *scratch,
@@ -138,8 +138,8 @@ rs_status rs_torch_open(rs_torch_archive *out, rs_source *source, const char *na
                         rs_arena *scratch, rs_error *err) {
     size_t file;
     RS_TRY(rs_source_use(&file, source, name, err));
-    rs_gap whole = {0, source->catalog->files.items[file]->size};
-    return rs_torch_load(out, source->catalog, file, whole, scratch, err);
+    rs_gap whole = {0, source->metadata->files.items[file]->size};
+    return rs_torch_load(out, source->metadata, file, whole, scratch, err);
 }
 
 /* ---- Tensors. ---- */
@@ -321,7 +321,7 @@ typedef struct rs_torch_fill {
     size_t storage;
     uint64_t at;
     int slot;
-    rs_share share;
+    rs_flat_range flat_range;
 } fill;
 
 void rs_torch_pickle_size(rs_text *pickle, const rs_shape *shape) {
@@ -394,9 +394,9 @@ rs_status rs_torch_put_scalar(rs_torch_writer *w, rs_dtype dtype, uint64_t bits,
                    err);
 }
 
-rs_status rs_torch_fill(rs_torch_writer *w, size_t view, int slot, uint64_t at, uint64_t begin,
+rs_status rs_torch_fill(rs_torch_writer *w, size_t shard, int slot, uint64_t at, uint64_t begin,
                         uint64_t count, rs_error *err) {
-    fill f = {w->storages.count - 1, at, slot, {view, 0, true, begin, count}};
+    fill f = {w->storages.count - 1, at, slot, {shard, 0, true, begin, count}};
     RS_PUSH(w->fills, f, w->pickle.arena, err);
     return RS_OK;
 }
@@ -454,21 +454,23 @@ uint64_t rs_torch_storage_bytes(const rs_torch_writer *w) {
     return bytes;
 }
 
-static rs_status add_entry(uint64_t *offset, const rs_torch_writer *w, rs_zip *zip, rs_draft *draft,
-                           const char *name, const void *data, uint64_t size, rs_error *err) {
+static rs_status add_entry(uint64_t *offset, const rs_torch_writer *w, rs_zip *zip,
+                           rs_file_plan *file_plan, const char *name, const void *data,
+                           uint64_t size, rs_error *err) {
     RS_TRY(rs_arena_printf(&name, w->pickle.arena, err, "%s/%s", w->stem, name));
-    return rs_zip_add(offset, zip, draft, name, data, size, w->pickle.arena, err);
+    return rs_zip_add(offset, zip, file_plan, name, data, size, w->pickle.arena, err);
 }
 
 static rs_status add_storage(const rs_torch_writer *w, rs_torch_storage *storage, rs_zip *zip,
-                             rs_draft *draft, rs_arena *scratch, rs_error *err) {
+                             rs_file_plan *file_plan, rs_arena *scratch, rs_error *err) {
     rs_arena *arena = w->pickle.arena;
     uint64_t size = storage->elements * rs_dtype_size(storage->dtype);
     void *data = storage->is_scalar ? &storage->bits : NULL;
     const char *name;
     RS_TRY(rs_arena_printf(&name, arena, err, "%s/data/%td", w->stem, storage - w->storages.items));
     if (storage->source && w->target && size > LARGEST_HELD_COPY)
-        return rs_zip_add_copy(zip, draft, name, storage->source, storage->entry.bytes, arena, err);
+        return rs_zip_add_copy(zip, file_plan, name, storage->source, storage->entry.bytes, arena,
+                               err);
     if (storage->source) {
         char *bytes;
         RS_TRY(check_entry(storage->source, &storage->entry, err));
@@ -476,34 +478,36 @@ static rs_status add_storage(const rs_torch_writer *w, rs_torch_storage *storage
         RS_TRY(rs_file_read(bytes, storage->source, storage->entry.bytes.offset, size, err));
         data = bytes;
     }
-    return rs_zip_add(&storage->offset, zip, draft, name, data, size, arena, err);
+    return rs_zip_add(&storage->offset, zip, file_plan, name, data, size, arena, err);
 }
 
-static rs_status add_archive(rs_torch_writer *w, rs_draft *draft, rs_error *err) {
-    rs_zip zip = {.start = rs_draft_size(draft)};
+static rs_status add_archive(rs_torch_writer *w, rs_file_plan *file_plan, rs_error *err) {
+    rs_zip zip = {.start = rs_file_plan_size(file_plan)};
     uint64_t offset;
     rs_pickle_end(&w->pickle);
     RS_TRY(rs_text_check(&w->pickle, err));
-    RS_TRY(add_entry(&offset, w, &zip, draft, "data.pkl", w->pickle.bytes, w->pickle.size, err));
-    RS_TRY(add_entry(&offset, w, &zip, draft, "byteorder", "little", 6, err));
+    RS_TRY(
+        add_entry(&offset, w, &zip, file_plan, "data.pkl", w->pickle.bytes, w->pickle.size, err));
+    RS_TRY(add_entry(&offset, w, &zip, file_plan, "byteorder", "little", 6, err));
     RS_EACH (storage, w->storages)
-        RS_TRY_IN_SCRATCH(scratch, add_storage(w, storage, &zip, draft, &scratch, err));
-    RS_TRY(add_entry(&offset, w, &zip, draft, "version", "3\n", 2, err));
-    return rs_zip_finish(&zip, draft, err);
+        RS_TRY_IN_SCRATCH(scratch, add_storage(w, storage, &zip, file_plan, &scratch, err));
+    RS_TRY(add_entry(&offset, w, &zip, file_plan, "version", "3\n", 2, err));
+    return rs_zip_finish(&zip, file_plan, err);
 }
 
 rs_status rs_torch_finish_in_memory(rs_text *out, rs_torch_writer *w, rs_error *err) {
-    rs_draft draft = {.name = w->stem, .literal = *out};
-    RS_TRY(add_archive(w, &draft, err));
-    *out = draft.literal;
+    rs_file_plan file_plan = {.name = w->stem, .literal = *out};
+    RS_TRY(add_archive(w, &file_plan, err));
+    *out = file_plan.literal;
     return RS_OK;
 }
 
 rs_status rs_torch_finish(rs_torch_writer *w, rs_error *err) {
-    RS_TRY(add_archive(w, w->target->drafts.items[w->file], err));
+    RS_TRY(add_archive(w, w->target->file_plans.items[w->file], err));
     RS_EACH (f, w->fills) {
         const rs_torch_storage *storage = &w->storages.items[f->storage];
-        rs_item item = {.view = f->share.view, .slot = f->slot, .share = &f->share};
+        rs_write_item item = {
+            .shard = f->flat_range.shard, .slot = f->slot, .flat_range = &f->flat_range};
         RS_TRY(rs_target_place(w->target, &item, w->file,
                                storage->offset + f->at * rs_dtype_size(storage->dtype), err));
     }

@@ -5,25 +5,25 @@
 
 #include <math.h>
 
-rs_status rs_torch_slot(int *slot, rs_catalog *catalog, const char *key, rs_error *err) {
+rs_status rs_torch_slot(int *slot, rs_metadata *metadata, const char *key, rs_error *err) {
     *slot = rs_same(key, "exp_avg") ? RS_MOMENT1 : RS_MOMENT2;
     if (rs_same(key, "exp_avg") || rs_same(key, "exp_avg_sq"))
         return RS_OK;
-    RS_TRY(rs_model_slot(slot, &catalog->model, key, catalog->arena, err));
+    RS_TRY(rs_model_slot(slot, &metadata->model, key, metadata->arena, err));
     if (*slot < RS_STANDARD_SLOTS)
         return rs_fail(err, RS_EUNSUPPORTED, "%s: optimizer state called '%s' is not supported",
-                       catalog->path, key);
+                       metadata->path, key);
     return RS_OK;
 }
 
-rs_status rs_torch_agree_on_step(int64_t *known, rs_catalog *catalog,
+rs_status rs_torch_agree_on_step(int64_t *known, rs_metadata *metadata,
                                  const rs_torch_archive *archive, const rs_py *value,
                                  rs_error *err) {
     int64_t step;
     RS_TRY(rs_torch_count(&step, archive, value, "step", err));
     if (*known == RS_UNKNOWN)
         *known = step;
-    if (*known == step || catalog->trusts_replicas)
+    if (*known == step || metadata->trusts_replicas)
         return RS_OK;
     return rs_fail(err, RS_ECORRUPT,
                    "%s holds state of step %" PRId64 ", but earlier state is of step %" PRId64
@@ -47,7 +47,7 @@ static rs_status put_converted(rs_json_writer *json, const char *key,
     return RS_OK;
 }
 
-static rs_status put_or_declare(rs_json_writer *json, const char *key, rs_catalog *catalog,
+static rs_status put_or_declare(rs_json_writer *json, const char *key, rs_metadata *metadata,
                                 const rs_torch_archive *archive, const rs_py *value,
                                 rs_extra_state state, rs_error *err) {
     rs_arena scratch = {0};
@@ -55,40 +55,40 @@ static rs_status put_or_declare(rs_json_writer *json, const char *key, rs_catalo
     rs_arena_free(&scratch);
     if (status != RS_EUNSUPPORTED)
         return status;
-    return rs_catalog_declare(catalog, state, err, "'%s' of %s, which is no plain value", key,
-                              archive->file->path);
+    return rs_metadata_declare(metadata, state, err, "'%s' of %s, which is no plain value", key,
+                               archive->file->path);
 }
 
-rs_status rs_torch_put_plain(rs_json_writer *json, const char *key, rs_catalog *catalog,
+rs_status rs_torch_put_plain(rs_json_writer *json, const char *key, rs_metadata *metadata,
                              const rs_torch_archive *archive, const rs_py *value, rs_error *err) {
     rs_extra_state state = {.name = "client-state"};
-    return put_or_declare(json, key, catalog, archive, value, state, err);
+    return put_or_declare(json, key, metadata, archive, value, state, err);
 }
 
-rs_status rs_torch_put_setting(rs_json_writer *json, const char *key, rs_catalog *catalog,
+rs_status rs_torch_put_setting(rs_json_writer *json, const char *key, rs_metadata *metadata,
                                const rs_torch_archive *archive, const rs_py *value, rs_error *err) {
-    rs_extra_state state = {.name = "settings", .format = catalog->format, .is_portable = true};
-    return put_or_declare(json, key, catalog, archive, value, state, err);
+    rs_extra_state state = {.name = "settings", .format = metadata->format, .is_portable = true};
+    return put_or_declare(json, key, metadata, archive, value, state, err);
 }
 
-rs_status rs_torch_put_settings(rs_json_writer *json, rs_catalog *catalog,
+rs_status rs_torch_put_settings(rs_json_writer *json, rs_metadata *metadata,
                                 const rs_torch_archive *archive, const rs_py *group,
                                 rs_error *err) {
     for (size_t i = 0; i < rs_py_length(group); i++) {
         const char *key = rs_py_string(rs_py_key_at(group, i));
         if (key && !rs_same(key, "params") && !rs_same(key, "step"))
-            RS_TRY(rs_torch_put_setting(json, key, catalog, archive, rs_py_at(group, i), err));
+            RS_TRY(rs_torch_put_setting(json, key, metadata, archive, rs_py_at(group, i), err));
     }
     return RS_OK;
 }
 
-/* The parts of a fused tensor take turns, so its first blocks name them all. */
-void rs_torch_put_members(rs_json_writer *json, const rs_catalog *catalog, size_t view) {
-    const rs_view *stored = &catalog->layout.views.items[view];
-    RS_EACH (block, stored->blocks) {
-        if (block != stored->blocks.items && block->param == stored->blocks.items[0].param)
+/* The parts of a fused tensor take turns, so its first boxes name them all. */
+void rs_torch_put_members(rs_json_writer *json, const rs_metadata *metadata, size_t shard) {
+    const rs_shard *stored = &metadata->layout.shards.items[shard];
+    RS_EACH (box, stored->boxes) {
+        if (box != stored->boxes.items && box->param == stored->boxes.items[0].param)
             return;
-        rs_json_put_string(json, NULL, catalog->model.params.items[block->param].name);
+        rs_json_put_string(json, NULL, metadata->model.params.items[box->param].name);
     }
 }
 
@@ -97,16 +97,16 @@ static void take_real(double *out, const json_object *value) {
         *out = json_object_get_double(value);
 }
 
-static rs_status parse_text(json_object **out, rs_catalog *catalog, const rs_text *text,
+static rs_status parse_text(json_object **out, rs_metadata *metadata, const rs_text *text,
                             rs_error *err) {
     RS_TRY(rs_text_check(text, err));
-    return rs_json_parse(out, text->bytes, text->size, catalog->arena, err);
+    return rs_json_parse(out, text->bytes, text->size, metadata->arena, err);
 }
 
-rs_status rs_torch_adopt_groups(rs_catalog *catalog, const rs_text *text, rs_error *err) {
-    rs_run_state *run = &catalog->run;
+rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_text *text, rs_error *err) {
+    rs_run_state *run = &metadata->run;
     json_object *wrapper;
-    RS_TRY(parse_text(&wrapper, catalog, text, err));
+    RS_TRY(parse_text(&wrapper, metadata, text, err));
     if (rs_json_length(rs_json_get(wrapper, "groups")) == 0)
         return RS_OK;
     run->groups = rs_json_get(wrapper, "groups");
@@ -130,20 +130,20 @@ rs_status rs_torch_adopt_groups(rs_catalog *catalog, const rs_text *text, rs_err
     return RS_OK;
 }
 
-rs_status rs_torch_keep_own(rs_catalog *catalog, const rs_text *text, rs_error *err) {
+rs_status rs_torch_keep_own(rs_metadata *metadata, const rs_text *text, rs_error *err) {
     json_object *own = NULL;
     if (text)
-        RS_TRY(parse_text(&own, catalog, text, err));
-    rs_text all = {.arena = text ? text->arena : catalog->arena};
+        RS_TRY(parse_text(&own, metadata, text, err));
+    rs_text all = {.arena = text ? text->arena : metadata->arena};
     rs_json_writer json = {.text = &all};
     rs_json_begin_object(&json, NULL);
-    RS_JSON_EACH (other, catalog->run.by_format)
-        if (!rs_same(other.key, catalog->format))
+    RS_JSON_EACH (other, metadata->run.by_format)
+        if (!rs_same(other.key, metadata->format))
             rs_json_put_value(&json, other.key, other.value);
     if (own)
-        rs_json_put_value(&json, catalog->format, own);
+        rs_json_put_value(&json, metadata->format, own);
     rs_json_end_object(&json);
-    return parse_text(&catalog->run.by_format, catalog, &all, err);
+    return parse_text(&metadata->run.by_format, metadata, &all, err);
 }
 
 /* ---- Parameters by number. ---- */

@@ -1,8 +1,8 @@
 /* From slots to what a PyTorch module holds. */
 #include "container/torch_state.h"
 
-#include "family/family.h"
 #include "checkpoint/losses.h"
+#include "family/family.h"
 
 const char *rs_torch_slot_key(const rs_param *param, const rs_model *model, int slot) {
     if (!rs_param_has(param, slot))
@@ -45,7 +45,7 @@ void rs_pickle_key_string(rs_text *pickle, const char *key, const char *value) {
 
 rs_status rs_torch_widen_state(rs_target *target, rs_error *err) {
     size_t widened = 0;
-    RS_EACH (param, target->catalog.model.params) {
+    RS_EACH (param, target->metadata.model.params) {
         if (rs_param_is_trained(param) && !rs_param_has(param, RS_MASTER))
             param->slots[RS_MASTER] = param->slots[RS_WEIGHT];
         for (int slot = RS_MASTER; slot <= RS_MOMENT2; slot++) {
@@ -54,48 +54,50 @@ rs_status rs_torch_widen_state(rs_target *target, rs_error *err) {
                 continue;
             if (!rs_dtype_is_castable(held->dtype))
                 return rs_fail(err, RS_EUNSUPPORTED, "'%s' has %s state, but %s keeps fp32",
-                               param->name, rs_dtype_name(held->dtype), target->catalog.format);
+                               param->name, rs_dtype_name(held->dtype), target->metadata.format);
             held->dtype = RS_F32;
             widened++;
         }
     }
     if (widened == 0)
         return RS_OK;
-    return rs_note(&target->catalog, err,
+    return rs_note(&target->metadata, err,
                    "%zu master weight(s) and moments are made by widening 16-bit values to fp32",
                    widened);
 }
 
 /* ---- The module. ---- */
 
-static rs_status list_weights(rs_torch_plan *plan, rs_catalog *catalog, rs_error *err) {
-    const rs_layout *layout = &catalog->layout;
-    RS_EACH (view, layout->views) {
-        const rs_view *holder = view->is_alias ? rs_layout_original(layout, view) : view;
-        rs_torch_weight weight = {view->name, holder - layout->views.items, view->is_alias};
-        RS_PUSH(plan->weights, weight, catalog->arena, err);
+static rs_status list_weights(rs_torch_plan *plan, rs_metadata *metadata, rs_error *err) {
+    const rs_layout *layout = &metadata->layout;
+    RS_EACH (shard, layout->shards) {
+        const rs_shard *holder = shard->is_alias ? rs_layout_original(layout, shard) : shard;
+        rs_torch_weight weight = {shard->name, holder - layout->shards.items, shard->is_alias};
+        RS_PUSH(plan->weights, weight, metadata->arena, err);
     }
     return RS_OK;
 }
 
 /* A job's vocabulary has the rows that its own checkpoint holds, whatever the config says. */
 static rs_status fit_vocabulary(rs_target *target, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const rs_model *job = &target->pattern->model;
+    rs_metadata *metadata = &target->metadata;
+    const rs_model *job = &target->reference->model;
     rs_recipes recipes;
-    if (!catalog->model.family || !rs_same(target->pattern->layout.framework, RS_TORCH_FRAMEWORK))
+    if (!metadata->model.family ||
+        !rs_same(target->reference->layout.framework, RS_TORCH_FRAMEWORK))
         return RS_OK;
-    RS_TRY(rs_recipes_make(&recipes, &catalog->model, &catalog->layout, scratch, err));
-    RS_EACH (view, catalog->layout.views) {
-        size_t index = rs_map_get(&recipes.by_name, view->name);
-        size_t theirs = rs_map_get(&job->by_name, rs_view_param(view, &catalog->model)->name);
+    RS_TRY(rs_recipes_make(&recipes, &metadata->model, &metadata->layout, scratch, err));
+    RS_EACH (shard, metadata->layout.shards) {
+        size_t index = rs_map_get(&recipes.by_name, shard->name);
+        size_t theirs = rs_map_get(&job->by_name, rs_shard_param(shard, &metadata->model)->name);
         if (index == RS_NONE || theirs == RS_NONE || !recipes.list.items[index].is_vocabulary)
             continue;
-        rs_view padded;
-        RS_TRY(rs_recipe_view(&padded, &recipes.list.items[index], &catalog->model, 0, 1,
-                              rs_param_held_rows(&job->params.items[theirs]), catalog->arena, err));
-        view->shape = padded.shape;
-        view->blocks = padded.blocks;
+        rs_shard padded;
+        RS_TRY(rs_recipe_shard(&padded, &recipes.list.items[index], &metadata->model, 0, 1,
+                               rs_param_held_rows(&job->params.items[theirs]), metadata->arena,
+                               err));
+        shard->shape = padded.shape;
+        shard->boxes = padded.boxes;
     }
     return RS_OK;
 }
@@ -114,11 +116,11 @@ static bool has_language_head(const json_object *config) {
  * only a family's rules know. A head is tied unless the config denies it, and an encoder and a
  * decoder both name the embedding that they share. */
 static rs_status check_ties(rs_target *target, rs_error *err) {
-    const rs_model *model = &target->catalog.model;
+    const rs_model *model = &target->metadata.model;
     const json_object *text = rs_json_get(model->config, "text_config");
     const json_object *flag = rs_json_get(model->config, "tie_word_embeddings");
     int64_t words;
-    if (model->family || rs_json_get(target->pattern->run.by_format, target->catalog.format) ||
+    if (model->family || rs_json_get(target->reference->run.by_format, target->metadata.format) ||
         !rs_json_integer(&words, rs_json_get(text ? text : model->config, "vocab_size")))
         return RS_OK;
     flag = flag ? flag : rs_json_get(text, "tie_word_embeddings");
@@ -143,12 +145,12 @@ static rs_status check_ties(rs_target *target, rs_error *err) {
 }
 
 static rs_status begin_plan(rs_torch_plan *out, rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
+    rs_metadata *metadata = &target->metadata;
     *out = (rs_torch_plan){
-        .own = rs_json_get(catalog->run.by_format, catalog->format),
-        .job = rs_json_get(target->pattern->run.by_format, catalog->format),
+        .own = rs_json_get(metadata->run.by_format, metadata->format),
+        .job = rs_json_get(target->reference->run.by_format, metadata->format),
     };
-    return list_weights(out, catalog, err);
+    return list_weights(out, metadata, err);
 }
 
 rs_status rs_torch_make_plan(rs_torch_plan *out, rs_target *target, rs_error *err) {
@@ -157,18 +159,18 @@ rs_status rs_torch_make_plan(rs_torch_plan *out, rs_target *target, rs_error *er
 }
 
 rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
+    rs_metadata *metadata = &target->metadata;
     rs_shape *shapes;
     RS_TRY_IN_SCRATCH(scratch, fit_vocabulary(target, &scratch, err));
-    RS_TRY(rs_join_stacks(&shapes, catalog, err));
+    RS_TRY(rs_join_stacks(&shapes, metadata, err));
     RS_TRY(begin_plan(out, target, err));
     RS_TRY(check_ties(target, err));
     out->shapes = shapes;
     if (out->job || target->request->dialect ||
-        rs_same(catalog->layout.dialect, RS_STACKED_DIALECT) ||
-        !rs_family_dialect(catalog->model.family, RS_STACKED_DIALECT))
+        rs_same(metadata->layout.dialect, RS_STACKED_DIALECT) ||
+        !rs_family_dialect(metadata->model.family, RS_STACKED_DIALECT))
         return RS_OK;
-    return rs_note_action(catalog, err,
+    return rs_note_action(metadata, err,
                           "each expert has tensors of its own, as in transformers 4; a job on "
                           "transformers 5 needs --dialect " RS_STACKED_DIALECT);
 }

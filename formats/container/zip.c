@@ -157,8 +157,8 @@ rs_status rs_zip_first_name(rs_label *out, rs_file *file, rs_error *err) {
 
 /* ---- Writing. ---- */
 
-static void put(rs_draft *draft, uint64_t value, size_t size) {
-    rs_text_append(&draft->literal, &value, size);
+static void put(rs_file_plan *file_plan, uint64_t value, size_t size) {
+    rs_text_append(&file_plan->literal, &value, size);
 }
 
 static bool overflows(uint64_t value) {
@@ -166,20 +166,20 @@ static bool overflows(uint64_t value) {
 }
 
 /* What a local header and a central entry have in common, up to the length of the extra fields. */
-static rs_status put_common(rs_draft *draft, const rs_zip_entry *entry, size_t extra_bytes,
+static rs_status put_common(rs_file_plan *file_plan, const rs_zip_entry *entry, size_t extra_bytes,
                             rs_error *err) {
-    put(draft, ZIP64_VERSION, 2);
-    put(draft, UTF8_FLAG, 2);
-    put(draft, 0, 4); /* stored, at midnight */
-    put(draft, FIRST_OF_1980, 2);
+    put(file_plan, ZIP64_VERSION, 2);
+    put(file_plan, UTF8_FLAG, 2);
+    put(file_plan, 0, 4); /* stored, at midnight */
+    put(file_plan, FIRST_OF_1980, 2);
     if (entry->is_gap)
-        RS_TRY(rs_draft_add_seal(draft, entry->bytes, err));
+        RS_TRY(rs_file_plan_add_crc_fixup(file_plan, entry->bytes, err));
     else
-        put(draft, entry->crc, 4);
-    put(draft, rs_min(entry->bytes.size, UINT32_MAX), 4);
-    put(draft, rs_min(entry->bytes.size, UINT32_MAX), 4);
-    put(draft, strlen(entry->name), 2);
-    put(draft, extra_bytes, 2);
+        put(file_plan, entry->crc, 4);
+    put(file_plan, rs_min(entry->bytes.size, UINT32_MAX), 4);
+    put(file_plan, rs_min(entry->bytes.size, UINT32_MAX), 4);
+    put(file_plan, strlen(entry->name), 2);
+    put(file_plan, extra_bytes, 2);
     return RS_OK;
 }
 
@@ -188,96 +188,98 @@ static size_t zip64_field_bytes(uint64_t size, uint64_t header) {
     return values > 0 ? 4 + 8 * values : 0;
 }
 
-static void put_zip64_field(rs_draft *draft, uint64_t size, uint64_t header) {
+static void put_zip64_field(rs_file_plan *file_plan, uint64_t size, uint64_t header) {
     if (zip64_field_bytes(size, header) == 0)
         return;
-    put(draft, ZIP64_FIELD, 2);
-    put(draft, zip64_field_bytes(size, header) - 4, 2);
+    put(file_plan, ZIP64_FIELD, 2);
+    put(file_plan, zip64_field_bytes(size, header) - 4, 2);
     for (int i = 0; i < 2 && overflows(size); i++)
-        put(draft, size, 8);
+        put(file_plan, size, 8);
     if (overflows(header))
-        put(draft, header, 8);
+        put(file_plan, header, 8);
 }
 
 /* All that comes before an entry's bytes. */
-static rs_status begin_entry(rs_zip *zip, rs_draft *draft, const char *name, const void *data,
-                             uint64_t size, rs_arena *arena, rs_error *err) {
+static rs_status begin_entry(rs_zip *zip, rs_file_plan *file_plan, const char *name,
+                             const void *data, uint64_t size, rs_arena *arena, rs_error *err) {
     static const char zeros[ALIGNMENT];
-    rs_zip_entry entry = {name, rs_draft_size(draft) - zip->start, .is_gap = !data && size > 0};
+    rs_zip_entry entry = {name, rs_file_plan_size(file_plan) - zip->start,
+                          .is_gap = !data && size > 0};
     size_t extra_bytes = zip64_field_bytes(size, 0) + 4;
     uint64_t unpadded = entry.header + LOCAL_BYTES + strlen(name) + extra_bytes;
     size_t padding = rs_round_up(unpadded, ALIGNMENT) - unpadded;
     entry.bytes = (rs_gap){zip->start + unpadded + padding, size};
     entry.crc = data ? rs_crc32(data, size) : 0;
-    put(draft, LOCAL_MAGIC, 4);
-    RS_TRY(put_common(draft, &entry, extra_bytes + padding, err));
-    rs_text_append(&draft->literal, name, strlen(name));
-    put_zip64_field(draft, size, 0);
-    put(draft, PADDING_FIELD, 2);
-    put(draft, padding, 2);
-    rs_text_append(&draft->literal, zeros, padding);
+    put(file_plan, LOCAL_MAGIC, 4);
+    RS_TRY(put_common(file_plan, &entry, extra_bytes + padding, err));
+    rs_text_append(&file_plan->literal, name, strlen(name));
+    put_zip64_field(file_plan, size, 0);
+    put(file_plan, PADDING_FIELD, 2);
+    put(file_plan, padding, 2);
+    rs_text_append(&file_plan->literal, zeros, padding);
     RS_PUSH(zip->entries, entry, arena, err);
     return RS_OK;
 }
 
-rs_status rs_zip_add(uint64_t *offset, rs_zip *zip, rs_draft *draft, const char *name,
+rs_status rs_zip_add(uint64_t *offset, rs_zip *zip, rs_file_plan *file_plan, const char *name,
                      const void *data, uint64_t size, rs_arena *arena, rs_error *err) {
-    RS_TRY(begin_entry(zip, draft, name, data, size, arena, err));
-    *offset = rs_draft_size(draft);
+    RS_TRY(begin_entry(zip, file_plan, name, data, size, arena, err));
+    *offset = rs_file_plan_size(file_plan);
     if (data)
-        rs_text_append(&draft->literal, data, size);
+        rs_text_append(&file_plan->literal, data, size);
     else if (size > 0)
-        RS_TRY(rs_draft_reserve(offset, draft, size, err));
-    return rs_text_check(&draft->literal, err);
+        RS_TRY(rs_file_plan_reserve(offset, file_plan, size, err));
+    return rs_text_check(&file_plan->literal, err);
 }
 
-rs_status rs_zip_add_copy(rs_zip *zip, rs_draft *draft, const char *name, rs_file *file,
+rs_status rs_zip_add_copy(rs_zip *zip, rs_file_plan *file_plan, const char *name, rs_file *file,
                           rs_gap range, rs_arena *arena, rs_error *err) {
-    RS_TRY(begin_entry(zip, draft, name, NULL, range.size, arena, err));
-    return rs_draft_copy(draft, file, range.offset, range.size, err);
+    RS_TRY(begin_entry(zip, file_plan, name, NULL, range.size, arena, err));
+    return rs_file_plan_copy(file_plan, file, range.offset, range.size, err);
 }
 
-static rs_status put_central_entry(rs_draft *draft, const rs_zip_entry *entry, rs_error *err) {
-    put(draft, CENTRAL_MAGIC, 4);
-    put(draft, ZIP64_VERSION, 2);
-    RS_TRY(put_common(draft, entry, zip64_field_bytes(entry->bytes.size, entry->header), err));
-    put(draft, 0, 6); /* no comment, the first disk, binary */
-    put(draft, 0, 4); /* no attributes */
-    put(draft, rs_min(entry->header, UINT32_MAX), 4);
-    rs_text_append(&draft->literal, entry->name, strlen(entry->name));
-    put_zip64_field(draft, entry->bytes.size, entry->header);
+static rs_status put_central_entry(rs_file_plan *file_plan, const rs_zip_entry *entry,
+                                   rs_error *err) {
+    put(file_plan, CENTRAL_MAGIC, 4);
+    put(file_plan, ZIP64_VERSION, 2);
+    RS_TRY(put_common(file_plan, entry, zip64_field_bytes(entry->bytes.size, entry->header), err));
+    put(file_plan, 0, 6); /* no comment, the first disk, binary */
+    put(file_plan, 0, 4); /* no attributes */
+    put(file_plan, rs_min(entry->header, UINT32_MAX), 4);
+    rs_text_append(&file_plan->literal, entry->name, strlen(entry->name));
+    put_zip64_field(file_plan, entry->bytes.size, entry->header);
     return RS_OK;
 }
 
-static void put_end(rs_draft *draft, uint64_t count, uint64_t directory, uint64_t end64) {
-    put(draft, END64_MAGIC, 4);
-    put(draft, END64_BYTES - 12, 8);
-    put(draft, ZIP64_VERSION, 2);
-    put(draft, ZIP64_VERSION, 2);
-    put(draft, 0, 8); /* two disk numbers */
-    put(draft, count, 8);
-    put(draft, count, 8);
-    put(draft, end64 - directory, 8);
-    put(draft, directory, 8);
+static void put_end(rs_file_plan *file_plan, uint64_t count, uint64_t directory, uint64_t end64) {
+    put(file_plan, END64_MAGIC, 4);
+    put(file_plan, END64_BYTES - 12, 8);
+    put(file_plan, ZIP64_VERSION, 2);
+    put(file_plan, ZIP64_VERSION, 2);
+    put(file_plan, 0, 8); /* two disk numbers */
+    put(file_plan, count, 8);
+    put(file_plan, count, 8);
+    put(file_plan, end64 - directory, 8);
+    put(file_plan, directory, 8);
 
-    put(draft, LOCATOR_MAGIC, 4);
-    put(draft, 0, 4);
-    put(draft, end64, 8);
-    put(draft, 1, 4); /* disks */
+    put(file_plan, LOCATOR_MAGIC, 4);
+    put(file_plan, 0, 4);
+    put(file_plan, end64, 8);
+    put(file_plan, 1, 4); /* disks */
 
-    put(draft, END_MAGIC, 4);
-    put(draft, 0, 4);
-    put(draft, rs_min(count, UINT16_MAX), 2);
-    put(draft, rs_min(count, UINT16_MAX), 2);
-    put(draft, rs_min(end64 - directory, UINT32_MAX), 4);
-    put(draft, rs_min(directory, UINT32_MAX), 4);
-    put(draft, 0, 2); /* no comment */
+    put(file_plan, END_MAGIC, 4);
+    put(file_plan, 0, 4);
+    put(file_plan, rs_min(count, UINT16_MAX), 2);
+    put(file_plan, rs_min(count, UINT16_MAX), 2);
+    put(file_plan, rs_min(end64 - directory, UINT32_MAX), 4);
+    put(file_plan, rs_min(directory, UINT32_MAX), 4);
+    put(file_plan, 0, 2); /* no comment */
 }
 
-rs_status rs_zip_finish(const rs_zip *zip, rs_draft *draft, rs_error *err) {
-    uint64_t directory = rs_draft_size(draft) - zip->start;
+rs_status rs_zip_finish(const rs_zip *zip, rs_file_plan *file_plan, rs_error *err) {
+    uint64_t directory = rs_file_plan_size(file_plan) - zip->start;
     RS_EACH (entry, zip->entries)
-        RS_TRY(put_central_entry(draft, entry, err));
-    put_end(draft, zip->entries.count, directory, rs_draft_size(draft) - zip->start);
-    return rs_text_check(&draft->literal, err);
+        RS_TRY(put_central_entry(file_plan, entry, err));
+    put_end(file_plan, zip->entries.count, directory, rs_file_plan_size(file_plan) - zip->start);
+    return rs_text_check(&file_plan->literal, err);
 }

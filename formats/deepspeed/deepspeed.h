@@ -37,7 +37,7 @@ static inline size_t rs_zero_round_robin(size_t index, size_t count, int ranks) 
     return lane * (count / ranks) + rs_min(lane, count % ranks) + index / ranks;
 }
 
-/* What a flat buffer holds of one view, on one rank. */
+/* What a flat buffer holds of one shard, on one rank. */
 typedef struct rs_zero_piece {
     uint64_t at; /* in the rank's buffer */
     uint64_t begin;
@@ -63,7 +63,7 @@ static inline rs_zero_piece rs_zero_cut_tensor(uint64_t at, uint64_t elements, i
 
 typedef struct rs_zero_member {
     const char *name;
-    size_t view;
+    size_t shard;
     uint64_t elements;
     bool is_last; /* of its group; set when writing */
 } rs_zero_member;
@@ -90,7 +90,7 @@ static inline const char *rs_zero_masters_key(bool is_stage3) {
 #define RS_ZERO_SAMPLER "dataloader"
 #define RS_ZERO_SCALER "scaler"
 
-/* What a job's files hold, with a blank in place of each tensor that the catalog has. The writer
+/* What a job's files hold, with a blank in place of each tensor that the metadata has. The writer
  * follows it, and changes only what the topology requires. */
 typedef struct rs_zero_tree {
     RS_ARRAY(rs_torch_archive)
@@ -103,14 +103,14 @@ extern const rs_py rs_zero_blank;
 bool rs_zero_is_blank(const rs_py *value);
 /* Whether a key of a model file is the training script's and not the engine's. It may be NULL. */
 bool rs_zero_is_client_key(const char *key);
-/* A catalog's tree, if it was read from DeepSpeed's files or stores their tree; else NULL. */
-rs_status rs_zero_find_tree(const rs_zero_tree **out, const rs_catalog *catalog, rs_arena *arena,
+/* The metadata's tree, if it was read from DeepSpeed's files or stores their tree; else NULL. */
+rs_status rs_zero_find_tree(const rs_zero_tree **out, const rs_metadata *metadata, rs_arena *arena,
                             rs_error *err);
 
 /* ---- Reading. ---- */
 
 typedef struct rs_zero_reader {
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_step_folder folder;
     const char *tag;
     rs_zero_tree *tree;
@@ -126,7 +126,7 @@ typedef struct rs_zero_reader {
     int master_slot; /* an fp32 weight is its own master */
     int64_t step;
     RS_ARRAY(rs_zero_buffer) buffers;
-    rs_indices trainable; /* stage 0: the views that may be the optimizer's, in order */
+    rs_indices trainable; /* stage 0: the shards that may be the optimizer's, in order */
     RS_ARRAY(rs_shape) trainable_shapes;
     const char *rank_key;  /* client state that differs between ranks, other than random states */
     const char *extra_key; /* a module's extra state that is not empty */
@@ -159,9 +159,9 @@ bool rs_zero_has_client_state(const rs_py *model);
 /* Notices where another rank's client state differs from rank 0's. */
 rs_status rs_zero_compare_client_state(bool *differs, rs_zero_reader *r,
                                        const rs_torch_archive *other);
-/* Gives the catalog its tree, and declares the state in that. */
+/* Gives the metadata its tree, and declares the state in that. */
 rs_status rs_zero_keep_tree(rs_zero_reader *r);
 
-rs_status rs_zero_draft(rs_target *target, rs_error *err);
+rs_status rs_zero_plan(rs_target *target, rs_error *err);
 
 #endif

@@ -145,7 +145,8 @@ rs_status rs_zero_put_config(rs_zero_file *file, const rs_py *old) {
         edit_precision(w, RS_F16),
     };
     file->source = w->tree ? &w->tree->models.items[0] : source;
-    if (old && !as_dict(old) && w->stage == w->old_stage && w->target->pattern == w->target->source)
+    if (old && !as_dict(old) && w->stage == w->old_stage &&
+        w->target->reference == w->target->source)
         RS_TRY(rs_zero_copy(file, old));
     else
         RS_TRY(rs_zero_put_dict(file, old, edits, RS_COUNT(edits)));

@@ -15,8 +15,8 @@ typedef struct key {
 
 typedef struct module {
     rs_zero_reader *r;
-    rs_sightings sightings;
-    RS_ARRAY(key) keys; /* one for each sighting */
+    rs_stored_tensors stored_tensors;
+    RS_ARRAY(key) keys; /* one for each stored tensor */
     rs_map by_name;
     rs_map by_place; /* the first key of a tensor at each offset, with each shape */
 } module;
@@ -30,8 +30,8 @@ static rs_status find_or_add(size_t *index, module *m, const char *name) {
     if (*index != RS_NONE)
         return RS_OK;
     *index = m->keys.count;
-    rs_sighting seen = {.name = name, .has_shape = true, .path = r->model.file->path};
-    RS_PUSH(m->sightings, seen, r->scratch, r->err);
+    rs_stored_tensor seen = {.name = name, .has_shape = true, .path = r->model.file->path};
+    RS_PUSH(m->stored_tensors, seen, r->scratch, r->err);
     RS_PUSH(m->keys, (key){0}, r->scratch, r->err);
     return rs_map_put(&m->by_name, name, *index, r->scratch, r->err);
 }
@@ -46,7 +46,7 @@ static rs_status find_tie(module *m, size_t index) {
     if (first == RS_NONE)
         return rs_map_put(&m->by_place, place, index, r->scratch, r->err);
     if (first != index && rs_torch_same_tensor(tensor, &m->keys.items[first].tensor))
-        m->sightings.items[index].same_as = m->sightings.items[first].name;
+        m->stored_tensors.items[index].same_as = m->stored_tensors.items[first].name;
     return RS_OK;
 }
 
@@ -82,7 +82,7 @@ static rs_status list_tensors(module *m, const rs_torch_archive *archive, const 
         RS_TRY(status);
         RS_TRY(find_or_add(&index, m, name));
         m->keys.items[index].tensor = tensor;
-        m->sightings.items[index].shape = tensor.shape;
+        m->stored_tensors.items[index].shape = tensor.shape;
         RS_TRY(find_tie(m, index));
     }
     return RS_OK;
@@ -107,9 +107,9 @@ static rs_status take_shapes(module *m, const rs_py *shapes, bool is_trained) {
     for (size_t i = 0; i < rs_py_length(shapes); i++) {
         size_t index;
         RS_TRY(find_or_add(&index, m, rs_py_string(rs_py_key_at(shapes, i))));
-        if (!rs_py_shape(&m->sightings.items[index].shape, rs_py_at(shapes, i)))
+        if (!rs_py_shape(&m->stored_tensors.items[index].shape, rs_py_at(shapes, i)))
             return rs_fail(m->r->err, RS_EUNSUPPORTED, "%s has no usable shape for '%s'",
-                           m->r->model.file->path, m->sightings.items[index].name);
+                           m->r->model.file->path, m->stored_tensors.items[index].name);
         m->keys.items[index].is_trained = is_trained;
         m->keys.items[index].is_frozen = !is_trained;
     }
@@ -129,10 +129,10 @@ static void take_aliases(module *m) {
         size_t owner = index_of(m, rs_py_at(shared, i));
         if (alias == RS_NONE || owner == RS_NONE || alias == owner)
             continue;
-        m->sightings.items[alias].shape = m->sightings.items[owner].shape;
+        m->stored_tensors.items[alias].shape = m->stored_tensors.items[owner].shape;
         m->keys.items[alias] = m->keys.items[owner];
-        m->sightings.items[rs_max(alias, owner)].same_as =
-            m->sightings.items[rs_min(alias, owner)].name;
+        m->stored_tensors.items[rs_max(alias, owner)].same_as =
+            m->stored_tensors.items[rs_min(alias, owner)].name;
     }
     for (size_t i = 0; i < rs_py_length(buffers); i++)
         if (index_of(m, rs_py_at(buffers, i)) != RS_NONE)
@@ -148,17 +148,17 @@ static rs_status check_placeholders(const module *m) {
             return rs_fail(m->r->err, RS_EUNSUPPORTED,
                            "%s has only a placeholder for '%s', and does not say that it is "
                            "trained, frozen or tied, so its values were not saved",
-                           m->r->model.file->path, m->sightings.items[i].name);
+                           m->r->model.file->path, m->stored_tensors.items[i].name);
     }
     return RS_OK;
 }
 
-static size_t view_named(const module *m, const rs_py *name) {
-    const rs_layout *layout = &m->r->catalog->layout;
-    size_t view = m->sightings.items[index_of(m, name)].view;
-    if (view == RS_NONE || !layout->views.items[view].is_alias)
-        return view;
-    return rs_layout_original(layout, &layout->views.items[view]) - layout->views.items;
+static size_t shard_named(const module *m, const rs_py *name) {
+    const rs_layout *layout = &m->r->metadata->layout;
+    size_t shard = m->stored_tensors.items[index_of(m, name)].shard;
+    if (shard == RS_NONE || !layout->shards.items[shard].is_alias)
+        return shard;
+    return rs_layout_original(layout, &layout->shards.items[shard]) - layout->shards.items;
 }
 
 static rs_status list_buffer(module *m, const rs_py *shapes) {
@@ -166,10 +166,10 @@ static rs_status list_buffer(module *m, const rs_py *shapes) {
     rs_zero_buffer buffer = {0};
     for (size_t i = 0; i < rs_py_length(shapes); i++) {
         size_t index = index_of(m, rs_py_key_at(shapes, i));
-        const rs_sighting *seen = &m->sightings.items[index];
-        rs_zero_member member = {seen->name, view_named(m, rs_py_key_at(shapes, i)),
+        const rs_stored_tensor *seen = &m->stored_tensors.items[index];
+        rs_zero_member member = {seen->name, shard_named(m, rs_py_key_at(shapes, i)),
                                  .elements = rs_shape_elements(&seen->shape)};
-        if (member.view == RS_NONE)
+        if (member.shard == RS_NONE)
             return rs_fail(r->err, RS_EUSAGE, "%s trains '%s', which the rules drop", seen->path,
                            seen->name);
         RS_PUSH(buffer, member, r->scratch, r->err);
@@ -189,9 +189,10 @@ static rs_status bind_module(module *m) {
                        "%s does not list the parameters of its flat buffers, as DeepSpeed has done "
                        "since 0.6",
                        r->model.file->path);
-    m->keys.capacity = m->sightings.capacity = rs_py_length(rs_py_get(r->model.root, "module"));
+    m->keys.capacity = m->stored_tensors.capacity =
+        rs_py_length(rs_py_get(r->model.root, "module"));
     RS_NEW(m->keys.items, m->keys.capacity, r->scratch, r->err);
-    RS_NEW(m->sightings.items, m->sightings.capacity, r->scratch, r->err);
+    RS_NEW(m->stored_tensors.items, m->stored_tensors.capacity, r->scratch, r->err);
     RS_TRY(list_tensors(m, &r->model, rs_py_get(r->model.root, "module")));
     RS_TRY(list_experts(m));
     for (size_t i = 0; i < rs_py_length(buffers); i++)
@@ -200,7 +201,7 @@ static rs_status bind_module(module *m) {
         RS_TRY(take_shapes(m, rs_py_get(r->model.root, "frozen_param_shapes"), false));
     take_aliases(m);
     RS_TRY(check_placeholders(m));
-    RS_TRY(rs_bind_stacks(r->catalog, RS_TORCH_FRAMEWORK, &m->sightings, r->scratch, r->err));
+    RS_TRY(rs_bind_stacks(r->metadata, RS_TORCH_FRAMEWORK, &m->stored_tensors, r->scratch, r->err));
     for (size_t i = 0; i < rs_py_length(buffers); i++)
         RS_TRY(list_buffer(m, rs_py_at(buffers, i)));
     return RS_OK;
@@ -211,17 +212,17 @@ static rs_status place_weights(module *m) {
     r->master_slot = r->dtype == RS_F32 ? RS_WEIGHT : RS_MASTER;
     for (size_t i = 0; i < m->keys.count; i++) {
         const key *k = &m->keys.items[i];
-        const rs_sighting *seen = &m->sightings.items[i];
+        const rs_stored_tensor *seen = &m->stored_tensors.items[i];
         bool is_placeholder = r->is_stage3 && (k->is_trained || k->is_frozen);
         bool is_master = r->has_masters && k->is_trained && r->master_slot == RS_WEIGHT;
-        if (seen->view == RS_NONE || seen->same_as || k->tensor.dtype == RS_NO_DTYPE)
+        if (seen->shard == RS_NONE || seen->same_as || k->tensor.dtype == RS_NO_DTYPE)
             continue;
         if (!k->is_buffer) {
-            RS_PUSH(r->trainable, seen->view, r->scratch, r->err);
+            RS_PUSH(r->trainable, seen->shard, r->scratch, r->err);
             RS_PUSH(r->trainable_shapes, seen->shape, r->scratch, r->err);
         }
         if (!is_placeholder && !is_master)
-            RS_TRY(rs_place_stacked(&r->placer, seen->view, RS_WEIGHT, &k->tensor, NULL, NULL,
+            RS_TRY(rs_place_stacked(&r->placer, seen->shard, RS_WEIGHT, &k->tensor, NULL, NULL,
                                     r->err));
     }
     return RS_OK;
@@ -235,8 +236,9 @@ static rs_status place_frozen_slices(module *m, const rs_torch_archive *own, int
     const rs_py *shapes = rs_py_get(r->model.root, "frozen_param_shapes");
     const rs_py *slices = rs_py_get(own->root, "frozen_param_fragments");
     for (size_t i = 0; i < rs_py_length(shapes); i++) {
-        const rs_sighting *seen = &m->sightings.items[index_of(m, rs_py_key_at(shapes, i))];
-        size_t view = view_named(m, rs_py_key_at(shapes, i));
+        const rs_stored_tensor *seen =
+            &m->stored_tensors.items[index_of(m, rs_py_key_at(shapes, i))];
+        size_t shard = shard_named(m, rs_py_key_at(shapes, i));
         bool is_in_order = rs_same(rs_py_string(rs_py_key_at(slices, i)), seen->name);
         rs_zero_piece piece =
             rs_zero_cut_tensor(0, rs_shape_elements(&seen->shape), r->ranks, rank);
@@ -244,8 +246,8 @@ static rs_status place_frozen_slices(module *m, const rs_torch_archive *own, int
         RS_TRY(rs_torch_tensor_of(&slice, own,
                                   is_in_order ? rs_py_at(slices, i) : rs_py_get(slices, seen->name),
                                   seen->name, r->err));
-        if (view != RS_NONE)
-            RS_TRY(rs_torch_place_flat(r->catalog, view, RS_WEIGHT, &slice, 0, piece.begin,
+        if (shard != RS_NONE)
+            RS_TRY(rs_torch_place_flat(r->metadata, shard, RS_WEIGHT, &slice, 0, piece.begin,
                                        piece.count, r->err));
     }
     return RS_OK;
@@ -259,9 +261,9 @@ static rs_status read_other_rank(bool *differs, module *m, int rank, rs_arena *h
     rs_torch_archive own;
     int64_t steps[2] = {0, 0};
     RS_TRY(rs_step_folder_use(&own.index, &r->folder, name.text, r->err));
-    RS_TRY(rs_torch_check_name(r->catalog->files.items[own.index], r->err));
+    RS_TRY(rs_torch_check_name(r->metadata->files.items[own.index], r->err));
     if (rs_py_length(rs_py_get(r->model.root, "frozen_param_shapes")) == 0 &&
-        !rs_zero_has_client_state(r->model.root) && !r->catalog->faults)
+        !rs_zero_has_client_state(r->model.root) && !r->metadata->faults)
         return RS_OK;
     RS_TRY(rs_step_folder_load(&own, &r->folder, name.text, header, r->err));
     rs_py_integer(&steps[0], rs_py_get(r->model.root, "global_steps"));
@@ -283,9 +285,9 @@ static rs_status read_stage3_ranks(module *m) {
         rs_torch_archive own;
         RS_TRY(rs_step_folder_use(&own.index, &r->folder, rs_zero_model_name(true, rank).text,
                                   r->err));
-        RS_TRY(rs_torch_load_file(&own, r->catalog->files.items[own.index], r->catalog->arena,
+        RS_TRY(rs_torch_load_file(&own, r->metadata->files.items[own.index], r->metadata->arena,
                                   r->err));
-        RS_PUSH(r->tree->models, own, r->catalog->arena, r->err);
+        RS_PUSH(r->tree->models, own, r->metadata->arena, r->err);
     }
     return RS_OK;
 }
@@ -300,18 +302,18 @@ static bool is_empty(const rs_torch_archive *archive, const rs_py *value) {
     return rs_py_is_none(value);
 }
 
-/* Blanks the module's entries that are in the catalog. Of the rest, what the rules drop and empty
+/* Blanks the module's entries that are in the metadata. Of the rest, what the rules drop and empty
  * placeholders are no state. */
 static rs_status blank_module(module *m) {
     rs_zero_reader *r = m->r;
     rs_py *tensors = rs_py_get(r->model.root, "module");
     rs_py *blank;
-    RS_NEW(blank, 1, r->catalog->arena, r->err);
+    RS_NEW(blank, 1, r->metadata->arena, r->err);
     *blank = rs_zero_blank;
     for (size_t i = 0; i < rs_py_length(tensors); i++) {
         const char *name = rs_py_string(rs_py_key_at(tensors, i));
         size_t index = index_of(m, rs_py_key_at(tensors, i));
-        if (index != RS_NONE && m->sightings.items[index].view != RS_NONE)
+        if (index != RS_NONE && m->stored_tensors.items[index].shard != RS_NONE)
             tensors->children.items[2 * i + 1] = blank;
         if (index != RS_NONE || is_empty(&r->model, rs_py_at(tensors, i)))
             continue;
@@ -320,8 +322,8 @@ static rs_status blank_module(module *m) {
             continue;
         }
         rs_extra_state state = {.name = "tensors", .format = "deepspeed", .is_of_model = true};
-        RS_TRY(rs_catalog_declare(r->catalog, state, r->err,
-                                  "'%s', a tensor of a type that is not read", name));
+        RS_TRY(rs_metadata_declare(r->metadata, state, r->err,
+                                   "'%s', a tensor of a type that is not read", name));
     }
     return RS_OK;
 }

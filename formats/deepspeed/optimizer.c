@@ -17,7 +17,7 @@ static rs_status put_buffer_members(rs_json_writer *json, rs_zero_reader *r, int
     const rs_zero_buffer *buffer = &r->buffers.items[index];
     for (size_t i = 0; i < buffer->count; i++) {
         size_t place = is_round_robin ? rs_zero_round_robin(i, buffer->count, r->ranks) : i;
-        rs_torch_put_members(json, r->catalog, buffer->items[place].view);
+        rs_torch_put_members(json, r->metadata, buffer->items[place].shard);
     }
     return RS_OK;
 }
@@ -32,7 +32,7 @@ static rs_status read_groups(rs_zero_reader *r, const rs_torch_archive *archive,
     for (size_t i = 0; i < rs_py_length(groups); i++) {
         const rs_py *buffers = rs_py_get(rs_py_at(groups, i), "params");
         rs_json_begin_object(&json, NULL);
-        RS_TRY(rs_torch_put_settings(&json, r->catalog, archive, rs_py_at(groups, i), r->err));
+        RS_TRY(rs_torch_put_settings(&json, r->metadata, archive, rs_py_at(groups, i), r->err));
         rs_json_begin_array(&json, "params");
         for (size_t j = 0; j < rs_py_length(buffers); j++) {
             int64_t index = -1;
@@ -44,7 +44,7 @@ static rs_status read_groups(rs_zero_reader *r, const rs_torch_archive *archive,
     }
     rs_json_end_array(&json);
     rs_json_end_object(&json);
-    return rs_torch_adopt_groups(r->catalog, &text, r->err);
+    return rs_torch_adopt_groups(r->metadata, &text, r->err);
 }
 
 static rs_status keep_scaler(rs_zero_reader *r, const rs_torch_archive *archive,
@@ -58,7 +58,7 @@ static rs_status keep_scaler(rs_zero_reader *r, const rs_torch_archive *archive,
         const char *key = rs_py_string(rs_py_key_at(fields, i));
         const rs_py *value = rs_py_at(fields, i);
         if (key && value->kind != RS_PY_GLOBAL && value->kind != RS_PY_OBJECT)
-            RS_TRY(rs_torch_put_plain(&r->own, key, r->catalog, archive, value, r->err));
+            RS_TRY(rs_torch_put_plain(&r->own, key, r->metadata, archive, value, r->err));
     }
     rs_json_end_object(&r->own);
     return RS_OK;
@@ -67,7 +67,7 @@ static rs_status keep_scaler(rs_zero_reader *r, const rs_torch_archive *archive,
 /* The bf16 optimizer records no stage, and ignores round_robin_gradients. */
 static rs_status read_job(rs_zero_reader *r, const rs_torch_archive *archive, const rs_py *state,
                           const rs_py *groups) {
-    rs_topology *topology = &r->catalog->layout.topology;
+    rs_topology *topology = &r->metadata->layout.topology;
     const rs_py *recorded = rs_py_get(state, "zero_stage");
     int64_t stage = 1;
     rs_py_integer(&stage,
@@ -108,9 +108,9 @@ static rs_status read_steps(rs_zero_reader *r, const rs_torch_archive *archive, 
         RS_TRY(rs_torch_count(&step, archive, value, "step", r->err));
         if (first == RS_UNKNOWN) {
             first = step;
-            RS_TRY(rs_torch_agree_on_step(&r->step, r->catalog, archive, value, r->err));
+            RS_TRY(rs_torch_agree_on_step(&r->step, r->metadata, archive, value, r->err));
         }
-        if (step != first && !r->catalog->trusts_replicas)
+        if (step != first && !r->metadata->trusts_replicas)
             return rs_fail(r->err, RS_EUNSUPPORTED,
                            "%s: some parameters have taken %" PRId64 " steps and others %" PRId64
                            ", which is not supported; --replicas first takes the first count",
@@ -203,7 +203,7 @@ static rs_status place_buffer(const partition *p, int slot, const rs_py *value, 
                                   ? rs_zero_cut_tensor(start, member->elements, r->ranks, p->rank)
                                   : rs_zero_cut_group(start, member->elements, length, p->rank);
         if (piece.count > 0 || p->rank == 0)
-            RS_TRY(rs_torch_place_flat(r->catalog, member->view, slot, &tensor, piece.at,
+            RS_TRY(rs_torch_place_flat(r->metadata, member->shard, slot, &tensor, piece.at,
                                        piece.begin, piece.count, r->err));
         start += room_of(p, member - p->buffer->items);
     }
@@ -216,7 +216,7 @@ static rs_status place_state(const partition *p, const rs_py *state) {
         int slot;
         if (!key || rs_same(key, "step") || rs_py_is_none(rs_py_at(state, i)))
             continue;
-        RS_TRY(rs_torch_slot(&slot, p->r->catalog, key, p->r->err));
+        RS_TRY(rs_torch_slot(&slot, p->r->metadata, key, p->r->err));
         RS_TRY(place_buffer(p, slot, rs_py_at(state, i), key));
     }
     return RS_OK;
@@ -340,7 +340,7 @@ static rs_status check_optimizer(const partition *p, const rs_py *state, const r
 static rs_status read_rank(rs_zero_reader *r, int rank, rs_arena *header) {
     partition p = {r, .rank = rank};
     RS_TRY(rs_step_folder_load(&p.archive, &r->folder, file_name(r, rank).text,
-                               rank == 0 ? r->catalog->arena : header, r->err));
+                               rank == 0 ? r->metadata->arena : header, r->err));
     RS_TRY(rs_torch_check_name(p.archive.file, r->err));
     const char *master_key = rs_zero_masters_key(r->is_stage3);
     const rs_py *state = rs_py_get(p.archive.root, "optimizer_state_dict");
@@ -417,15 +417,15 @@ static rs_status read_state_file(rs_zero_reader *r, const rs_step_folder *folder
     RS_TRY(
         rs_arena_printf(&key, header, r->err, "%.*s", (int)(strlen(name) - strlen(".pt")), name));
     if (rs_same(key, "step"))
-        return rs_torch_agree_on_step(&r->step, r->catalog, &archive, archive.root, r->err);
+        return rs_torch_agree_on_step(&r->step, r->metadata, &archive, archive.root, r->err);
     if (!rs_same(key, "fp32"))
-        RS_TRY(rs_torch_slot(&slot, r->catalog, key, r->err));
+        RS_TRY(rs_torch_slot(&slot, r->metadata, key, r->err));
     const rs_py *value =
         rs_torch_is_tensor(archive.root) ? archive.root : rs_py_get(archive.root, "param");
     RS_TRY(rs_torch_tensor_of(&tensor, &archive, value, "param", r->err));
     if (tensor.shape.ndim != 1 || tensor.shape.dims[0] != member->elements)
-        return rs_place_stacked(&r->placer, member->view, slot, &tensor, NULL, NULL, r->err);
-    return rs_torch_place_flat(r->catalog, member->view, slot, &tensor, 0, 0, member->elements,
+        return rs_place_stacked(&r->placer, member->shard, slot, &tensor, NULL, NULL, r->err);
+    return rs_torch_place_flat(r->metadata, member->shard, slot, &tensor, 0, 0, member->elements,
                                r->err);
 }
 
@@ -447,7 +447,7 @@ static rs_status read_parameter(rs_zero_reader *r, const rs_zero_member *member)
 /* Its shared file is rank 0's state with the groups at the top. The tree has it as a rank's file.
  */
 static rs_status keep_shared_state(rs_zero_reader *r, rs_torch_archive archive) {
-    rs_arena *arena = r->catalog->arena;
+    rs_arena *arena = r->metadata->arena;
     const char *inner_key = rs_zero_inner_key(r->is_stage3);
     const rs_py empty = {.kind = RS_PY_DICT, .children = {0}};
     rs_py *state = archive.root;
@@ -471,7 +471,7 @@ static rs_status keep_shared_state(rs_zero_reader *r, rs_torch_archive archive) 
 
 rs_status rs_zero_read_universal(rs_zero_reader *r) {
     rs_torch_archive archive;
-    RS_TRY(rs_step_folder_load(&archive, &r->folder, "zero/optimizer_state.pt", r->catalog->arena,
+    RS_TRY(rs_step_folder_load(&archive, &r->folder, "zero/optimizer_state.pt", r->metadata->arena,
                                r->err));
     const rs_py *groups = rs_py_get(archive.root, "param_groups");
     if (!r->skips_optimizer)
@@ -488,34 +488,34 @@ rs_status rs_zero_read_universal(rs_zero_reader *r) {
     return rs_fail(r->err, RS_EUNSUPPORTED,
                    "%s was made from a job with round_robin_gradients, whose state ds_to_universal "
                    "scrambles; convert the job's own checkpoint",
-                   r->catalog->path);
+                   r->metadata->path);
 }
 
 /* ---- Stage 0: the optimizer's own state_dict, in a wrapper if the weights have 16 bits. ---- */
 
-static rs_status place_numbered(rs_zero_reader *r, size_t view, const rs_py *state,
+static rs_status place_numbered(rs_zero_reader *r, size_t shard, const rs_py *state,
                                 const rs_py *master) {
     rs_torch_tensor tensor;
     if (master) {
         RS_TRY(rs_torch_tensor_of(&tensor, &r->model, master, "fp32_groups", r->err));
-        RS_TRY(rs_place_stacked(&r->placer, view, RS_MASTER, &tensor, NULL, NULL, r->err));
+        RS_TRY(rs_place_stacked(&r->placer, shard, RS_MASTER, &tensor, NULL, NULL, r->err));
     }
     for (size_t i = 0; i < rs_py_length(state); i++) {
         const char *key = rs_py_string(rs_py_key_at(state, i));
         int slot;
         if (!key || rs_same(key, "step") || rs_py_is_none(rs_py_at(state, i)))
             continue;
-        RS_TRY(rs_torch_slot(&slot, r->catalog, key, r->err));
+        RS_TRY(rs_torch_slot(&slot, r->metadata, key, r->err));
         RS_TRY(rs_torch_tensor_of(&tensor, &r->model, rs_py_at(state, i), key, r->err));
         if (rs_shape_elements(&tensor.shape) !=
-            rs_shape_elements(&r->catalog->layout.views.items[view].shape))
+            rs_shape_elements(&r->metadata->layout.shards.items[shard].shape))
             return refuse_optimizer(r, &r->model, key, "has not the shape of its weight");
-        RS_TRY(rs_place_stacked(&r->placer, view, slot, &tensor, NULL, NULL, r->err));
+        RS_TRY(rs_place_stacked(&r->placer, shard, slot, &tensor, NULL, NULL, r->err));
     }
     return RS_OK;
 }
 
-static rs_status number_views(rs_indices *out, rs_zero_reader *r, const rs_py *optimizer) {
+static rs_status number_shards(rs_indices *out, rs_zero_reader *r, const rs_py *optimizer) {
     RS_TRY(rs_torch_number_params(out, &r->model, optimizer, r->trainable_shapes.items,
                                   r->trainable.count, r->scratch, r->err));
     RS_EACH (candidate, *out)
@@ -528,7 +528,7 @@ rs_status rs_zero_read_unsharded(rs_zero_reader *r) {
     const rs_py *inner = rs_py_get(wrapper, "optimizer_state_dict");
     const rs_py *optimizer = inner ? inner : wrapper;
     const rs_py *groups = rs_py_get(optimizer, "param_groups");
-    rs_indices views = {0};
+    rs_indices shards = {0};
     if (rs_py_get(wrapper, "fp32_groups_flat"))
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s is of the fused FP16_Optimizer without ZeRO, whose flat buffers name no "
@@ -536,8 +536,8 @@ rs_status rs_zero_read_unsharded(rs_zero_reader *r) {
                        r->model.file->path);
     if (rs_py_length(groups) == 0)
         return refuse_optimizer(r, &r->model, "param_groups", "is missing");
-    RS_TRY(number_views(&views, r, optimizer));
-    RS_TRY(check_states(r, &r->model, rs_py_get(optimizer, "state"), views.count));
+    RS_TRY(number_shards(&shards, r, optimizer));
+    RS_TRY(check_states(r, &r->model, rs_py_get(optimizer, "state"), shards.count));
     r->has_scaler = rs_py_is_true(rs_py_get(wrapper, "dynamic_loss_scale"));
     r->buffers.count = 0;
     for (size_t group = 0; group < rs_py_length(groups); group++) {
@@ -545,9 +545,9 @@ rs_status rs_zero_read_unsharded(rs_zero_reader *r) {
         for (size_t i = 0; i < rs_py_length(rs_py_get(rs_py_at(groups, group), "params")); i++) {
             size_t number = r->buffers.count;
             rs_zero_buffer alone = {0};
-            RS_PUSH(alone, ((rs_zero_member){.view = views.items[number]}), r->scratch, r->err);
+            RS_PUSH(alone, ((rs_zero_member){.shard = shards.items[number]}), r->scratch, r->err);
             RS_PUSH(r->buffers, alone, r->scratch, r->err);
-            RS_TRY(place_numbered(r, views.items[number],
+            RS_TRY(place_numbered(r, shards.items[number],
                                   rs_py_numbered(rs_py_get(optimizer, "state"), (int64_t)number),
                                   rs_py_at(masters, i)));
         }

@@ -7,7 +7,7 @@
 
 /* The first that matches counts. */
 static const struct {
-    const char *pattern;
+    const char *reference;
     const char *variant;
     bool spares_weights; /* below stage 3 */
 } unsupported_files[] = {
@@ -18,9 +18,9 @@ static const struct {
     {"offloaded_tensors", "NVMe offload", true},
 };
 
-static bool has_match(const rs_names *names, const char *pattern) {
+static bool has_match(const rs_names *names, const char *reference) {
     RS_EACH (name, *names)
-        if (fnmatch(pattern, *name, 0) == 0)
+        if (fnmatch(reference, *name, 0) == 0)
             return true;
     return false;
 }
@@ -68,14 +68,14 @@ static rs_status load_model(rs_zero_reader *r) {
     r->is_stage3 = rs_step_folder_find(&r->folder, "zero_pp_rank_*_model_states.pt") != NULL;
     r->stage = r->is_stage3 ? 3 : 0;
     for (size_t i = 0; i < RS_COUNT(unsupported_files); i++) {
-        const char *name = rs_step_folder_find(&r->folder, unsupported_files[i].pattern);
+        const char *name = rs_step_folder_find(&r->folder, unsupported_files[i].reference);
         if (name && !(unsupported_files[i].spares_weights && r->skips_optimizer && !r->is_stage3))
             return refuse_variant(r, name, unsupported_files[i].variant);
     }
     rs_label name = rs_zero_model_name(r->is_stage3, 0);
-    RS_TRY(rs_step_folder_load(&r->model, &r->folder, name.text, r->catalog->arena, r->err));
+    RS_TRY(rs_step_folder_load(&r->model, &r->folder, name.text, r->metadata->arena, r->err));
     RS_TRY(rs_torch_check_name(r->model.file, r->err));
-    RS_PUSH(r->tree->models, r->model, r->catalog->arena, r->err);
+    RS_PUSH(r->tree->models, r->model, r->metadata->arena, r->err);
     int64_t ranks = 0;
     int64_t model_parallel = 1;
     const rs_py *module = rs_py_get(r->model.root, "module");
@@ -96,13 +96,13 @@ static rs_status load_model(rs_zero_reader *r) {
 /* While an fp32 job's optimizer has no state, only masters can tell its trained parameters from the
  * frozen ones. They are the weights. */
 static void mark_trained(rs_zero_reader *r) {
-    rs_catalog *catalog = r->catalog;
-    if (!r->has_masters || r->skips_optimizer || rs_model_is_trained(&catalog->model))
+    rs_metadata *metadata = r->metadata;
+    if (!r->has_masters || r->skips_optimizer || rs_model_is_trained(&metadata->model))
         return;
     RS_EACH (buffer, r->buffers) {
         RS_EACH (member, *buffer) {
-            RS_EACH (block, catalog->layout.views.items[member->view].blocks) {
-                rs_slot *slots = catalog->model.params.items[block->param].slots;
+            RS_EACH (box, metadata->layout.shards.items[member->shard].boxes) {
+                rs_slot *slots = metadata->model.params.items[box->param].slots;
                 slots[RS_MASTER] = slots[RS_WEIGHT];
             }
         }
@@ -136,7 +136,7 @@ static rs_status account_for_files(rs_zero_reader *r) {
         if (!(is_optimizer && r->skips_optimizer) &&
             fnmatch("*zero_pp_rank_*_states.pt", *name, 0) != 0)
             continue;
-        RS_TRY(rs_arena_printf(&path, r->catalog->arena, r->err, "%s%s", r->folder.prefix, *name));
+        RS_TRY(rs_arena_printf(&path, r->metadata->arena, r->err, "%s%s", r->folder.prefix, *name));
         RS_TRY(rs_source_ignore(r->folder.source, path, r->err));
     }
     return rs_source_attach(r->folder.source, "zero_to_torch.py", RS_OF_RUN, r->err);
@@ -184,14 +184,14 @@ static rs_status put_model_entries(rs_zero_reader *r) {
 
 /* The engine counts the steps that overflowed in fp16, and Adam does not. */
 static rs_status finish_run(rs_zero_reader *r) {
-    rs_run_state *run = &r->catalog->run;
+    rs_run_state *run = &r->metadata->run;
     int64_t steps = RS_UNKNOWN;
     rs_py_integer(&steps, rs_py_get(r->model.root, "global_steps"));
     rs_py_integer(&run->consumed_samples, rs_py_get(r->model.root, "global_samples"));
     run->step = r->step != RS_UNKNOWN ? r->step : steps < 0 ? RS_UNKNOWN : steps;
     rs_json_put_integer(&r->own, "uncounted_steps", steps > run->step ? steps - run->step : 0);
     if (steps >= 0 && steps != run->step)
-        RS_TRY(rs_note(r->catalog, r->err,
+        RS_TRY(rs_note(r->metadata, r->err,
                        "the engine is at step %" PRId64 " and the optimizer at step %" PRId64
                        ", which is what other formats get",
                        steps, run->step));
@@ -201,26 +201,26 @@ static rs_status finish_run(rs_zero_reader *r) {
     rs_json_put_integer(&r->own, "ranks", r->ranks);
     rs_json_put_string(
         &r->own, "dtype",
-        rs_dtype_name(r->dtype != RS_NO_DTYPE ? r->dtype : rs_main_dtype(&r->catalog->model)));
+        rs_dtype_name(r->dtype != RS_NO_DTYPE ? r->dtype : rs_main_dtype(&r->metadata->model)));
     put_batch(r);
     RS_TRY(put_model_entries(r));
     rs_json_end_object(&r->own);
-    return rs_torch_keep_own(r->catalog, r->own.text, r->err);
+    return rs_torch_keep_own(r->metadata, r->own.text, r->err);
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     rs_text own = {.arena = scratch};
-    rs_zero_reader r = {.catalog = catalog,
-                        .placer = {.catalog = catalog},
+    rs_zero_reader r = {.metadata = metadata,
+                        .placer = {.metadata = metadata},
                         .skips_optimizer = source->options->skips_optimizer,
                         .step = RS_UNKNOWN,
                         .own = {.text = &own},
                         .scratch = scratch,
                         .err = err};
-    catalog->layout.topology = rs_single_rank;
+    metadata->layout.topology = rs_single_rank;
     rs_json_begin_object(&r.own, NULL);
-    RS_NEW(r.tree, 1, catalog->arena, err);
+    RS_NEW(r.tree, 1, metadata->arena, err);
     RS_TRY(rs_zero_enter_tag(&r, source));
     RS_TRY(load_model(&r));
     RS_TRY(rs_zero_check_tag(&r));
@@ -229,7 +229,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(read_optimizer(&r));
     mark_trained(&r);
     RS_TRY(account_for_files(&r));
-    rs_catalog_derive_weights(catalog, r.dtype != RS_NO_DTYPE ? r.dtype : RS_BF16);
+    rs_metadata_derive_weights(metadata, r.dtype != RS_NO_DTYPE ? r.dtype : RS_BF16);
     RS_TRY(finish_run(&r));
     return rs_zero_keep_tree(&r);
 }
@@ -247,5 +247,5 @@ const rs_format rs_format_deepspeed = {
     .current_step = rs_zero_current_tag,
     .is_saved_over = rs_zero_is_saved_over,
     .read = read_folder,
-    .draft = rs_zero_draft,
+    .file_plan = rs_zero_plan,
 };

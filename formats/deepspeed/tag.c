@@ -29,7 +29,7 @@ rs_status rs_zero_is_saved_over(bool *out, rs_source *source, rs_error *err) {
         const char *path;
         rs_path_kind kind;
         rs_file *file;
-        RS_TRY(rs_path_join(&path, tag, name.text, source->catalog->arena, err));
+        RS_TRY(rs_path_join(&path, tag, name.text, source->metadata->arena, err));
         RS_TRY(rs_source_locate(&path, &kind, source, path, err));
         if (kind != RS_PATH_FILE)
             continue;
@@ -64,14 +64,14 @@ static const char *highest_usual_tag(const rs_source *source) {
 
 /* A step's folder that is given itself has its own name for a tag. */
 static rs_status name_tag(rs_zero_reader *r, const char *folder) {
-    const char *slash = strrchr(r->catalog->path, '/');
-    const char *tag = folder ? folder : slash ? slash + 1 : r->catalog->path;
+    const char *slash = strrchr(r->metadata->path, '/');
+    const char *tag = folder ? folder : slash ? slash + 1 : r->metadata->path;
     size_t length = strlen(tag);
     if (rs_ends_with(tag, UNIVERSAL_SUFFIX) && rs_step_folder_find(&r->folder, "zero"))
         length -= strlen(UNIVERSAL_SUFFIX);
     if (length == 0 || tag[0] == '.' || !rs_is_utf8(tag))
         return RS_OK;
-    return rs_arena_printf(&r->tag, r->catalog->arena, r->err, "%.*s", (int)length, tag);
+    return rs_arena_printf(&r->tag, r->metadata->arena, r->err, "%.*s", (int)length, tag);
 }
 
 rs_status rs_zero_enter_tag(rs_zero_reader *r, rs_source *source) {

@@ -1,4 +1,4 @@
-/* What DeepSpeed's files hold beside the catalog's tensors: which of it is state, and how it
+/* What DeepSpeed's files hold beside the metadata's tensors: which of it is state, and how it
  * travels through our own formats. */
 #include "deepspeed.h"
 
@@ -113,7 +113,7 @@ rs_status rs_zero_compare_client_state(bool *differs, rs_zero_reader *r,
 static rs_status blank_key(rs_zero_reader *r, rs_py *dict, const char *key) {
     if (rs_py_length(rs_py_get(dict, key)) == 0)
         return RS_OK;
-    return rs_py_set(dict, key, rs_zero_blank, r->catalog->arena, r->err);
+    return rs_py_set(dict, key, rs_zero_blank, r->metadata->arena, r->err);
 }
 
 /* For an optimizer's own state_dict. */
@@ -125,7 +125,7 @@ static rs_status blank_slots(rs_zero_reader *r, const rs_py *inner) {
             if (key_at(state, j) && !rs_same(key_at(state, j), "step") &&
                 rs_torch_is_tensor(rs_py_at(state, j)))
                 RS_TRY(
-                    rs_py_set(state, key_at(state, j), rs_zero_blank, r->catalog->arena, r->err));
+                    rs_py_set(state, key_at(state, j), rs_zero_blank, r->metadata->arena, r->err));
     }
     return RS_OK;
 }
@@ -157,12 +157,12 @@ static rs_status copy_root(rs_torch_writer *out, const rs_torch_archive *archive
 }
 
 static rs_status attach_file(rs_zero_reader *r, rs_torch_writer *file, const char *name) {
-    rs_text bytes = {.arena = r->catalog->arena};
+    rs_text bytes = {.arena = r->metadata->arena};
     rs_attachment attachment = {.belonging = RS_OF_READER};
     RS_TRY(rs_arena_printf(&attachment.name, bytes.arena, r->err, "%s", name));
     RS_TRY(rs_torch_finish_in_memory(&bytes, file, r->err));
-    return rs_catalog_attach_bytes(r->catalog, attachment, bytes.bytes, bytes.size,
-                                   r->folder.source->disk, r->err);
+    return rs_metadata_attach_bytes(r->metadata, attachment, bytes.bytes, bytes.size,
+                                    r->folder.source->disk, r->err);
 }
 
 /* Attaches the tree, unless it is too large. */
@@ -190,17 +190,17 @@ static rs_status attach(bool *is_attached, rs_zero_reader *r, bool has_client_st
     return RS_OK;
 }
 
-rs_status rs_zero_find_tree(const rs_zero_tree **out, const rs_catalog *catalog, rs_arena *arena,
+rs_status rs_zero_find_tree(const rs_zero_tree **out, const rs_metadata *metadata, rs_arena *arena,
                             rs_error *err) {
-    *out = rs_same(catalog->format, "deepspeed") ? catalog->format_state : NULL;
-    if (*out || !rs_catalog_attachment(catalog, model_tree_name(0).text))
+    *out = rs_same(metadata->format, "deepspeed") ? metadata->format_state : NULL;
+    if (*out || !rs_metadata_attachment(metadata, model_tree_name(0).text))
         return RS_OK;
     rs_zero_tree *tree;
-    const rs_attachment *stored = rs_catalog_attachment(catalog, OPTIMIZER_TREE);
+    const rs_attachment *stored = rs_metadata_attachment(metadata, OPTIMIZER_TREE);
     RS_NEW(tree, 1, arena, err);
     if (stored)
         RS_TRY(rs_torch_load_file(&tree->optimizer, stored->file, arena, err));
-    while ((stored = rs_catalog_attachment(catalog, model_tree_name(tree->models.count).text))) {
+    while ((stored = rs_metadata_attachment(metadata, model_tree_name(tree->models.count).text))) {
         rs_torch_archive model;
         RS_TRY(rs_torch_load_file(&model, stored->file, arena, err));
         RS_PUSH(tree->models, model, arena, err);
@@ -222,15 +222,15 @@ static rs_status declare_client_state(rs_zero_reader *r, bool is_portable) {
                            key_at(root, i) ? key_at(root, i) : "?");
     RS_TRY(rs_text_check(&keys, r->err));
     if (keys.size > 0)
-        RS_TRY(rs_catalog_declare(r->catalog, state, r->err,
-                                  "the training script's client_state (%.200s)", keys.bytes));
+        RS_TRY(rs_metadata_declare(r->metadata, state, r->err,
+                                   "the training script's client_state (%.200s)", keys.bytes));
     if (!r->rank_key)
         return RS_OK;
     state.name = RS_ZERO_RANK_STATE;
     state.is_per_rank = true;
-    return rs_catalog_declare(r->catalog, state, r->err,
-                              "the client_state of the ranks after the first, whose '%s' differs",
-                              r->rank_key);
+    return rs_metadata_declare(r->metadata, state, r->err,
+                               "the client_state of the ranks after the first, whose '%s' differs",
+                               r->rank_key);
 }
 
 static rs_status declare_engine_state(rs_zero_reader *r, bool is_portable) {
@@ -238,15 +238,15 @@ static rs_status declare_engine_state(rs_zero_reader *r, bool is_portable) {
     for (size_t i = 0; i < RS_COUNT(engine_states); i++) {
         state.name = engine_states[i].state;
         if (!rs_py_is_none(rs_py_get(r->model.root, engine_states[i].key)))
-            RS_TRY(rs_catalog_declare(r->catalog, state, r->err, "%s", engine_states[i].what));
+            RS_TRY(rs_metadata_declare(r->metadata, state, r->err, "%s", engine_states[i].what));
     }
     state.name = RS_ZERO_SCALER;
     if (r->has_scaler)
-        RS_TRY(rs_catalog_declare(r->catalog, state, r->err, "DeepSpeed's dynamic loss scale"));
+        RS_TRY(rs_metadata_declare(r->metadata, state, r->err, "DeepSpeed's dynamic loss scale"));
     state.name = RS_ZERO_EXTRA_STATE;
     if (r->extra_key)
-        RS_TRY(rs_catalog_declare(r->catalog, state, r->err, "the modules' extra state, as in '%s'",
-                                  r->extra_key));
+        RS_TRY(rs_metadata_declare(r->metadata, state, r->err,
+                                   "the modules' extra state, as in '%s'", r->extra_key));
     return RS_OK;
 }
 
@@ -254,7 +254,7 @@ static rs_status declare_engine_state(rs_zero_reader *r, bool is_portable) {
 rs_status rs_zero_keep_tree(rs_zero_reader *r) {
     bool has_all = false;
     bool has_engine_state = false;
-    r->catalog->format_state = r->tree;
+    r->metadata->format_state = r->tree;
     if (!r->skips_optimizer) {
         rs_py *fragments = rs_py_get(r->model.root, "frozen_param_fragments");
         if (rs_py_length(fragments) > 0)

@@ -22,9 +22,9 @@ static int64_t integer_in(const json_object *object, const char *key, int64_t ot
 
 /* The tag and the tree are those of one step, and do not fit a run that has gone on since. */
 static rs_status find_source_job(rs_zero_writer *w) {
-    const rs_catalog *source = w->target->source;
+    const rs_metadata *source = w->target->source;
     int64_t step = source->run.step;
-    w->own = rs_json_get(source->run.by_format, w->target->catalog.format);
+    w->own = rs_json_get(source->run.by_format, w->target->metadata.format);
     w->old_stage = -1;
     rs_json_integer(&step, rs_json_get(w->own, "step"));
     if (step != source->run.step)
@@ -43,13 +43,13 @@ static rs_status find_source_job(rs_zero_writer *w) {
 
 /* An fp32 job's flat buffers hold its weights. Its groups tell which, even after a stop in a format
  * that has no place for masters without moments. */
-static void give_masters(rs_catalog *catalog) {
-    for (size_t group = 0; group < rs_json_length(catalog->run.groups); group++) {
-        const json_object *names = rs_json_get(rs_json_at(catalog->run.groups, group), "params");
+static void give_masters(rs_metadata *metadata) {
+    for (size_t group = 0; group < rs_json_length(metadata->run.groups); group++) {
+        const json_object *names = rs_json_get(rs_json_at(metadata->run.groups, group), "params");
         for (size_t i = 0; i < rs_json_length(names); i++) {
             const char *name = rs_json_string(rs_json_at(names, i));
-            size_t index = name ? rs_map_get(&catalog->model.by_name, name) : RS_NONE;
-            rs_param *param = index == RS_NONE ? NULL : &catalog->model.params.items[index];
+            size_t index = name ? rs_map_get(&metadata->model.by_name, name) : RS_NONE;
+            rs_param *param = index == RS_NONE ? NULL : &metadata->model.params.items[index];
             if (param && !rs_param_has(param, RS_MASTER))
                 param->slots[RS_MASTER] = param->slots[RS_WEIGHT];
         }
@@ -59,14 +59,14 @@ static void give_masters(rs_catalog *catalog) {
 /* A job's own state keeps its types, and its settings need not be plain data. */
 static rs_status settle_state(rs_zero_writer *w) {
     rs_target *target = w->target;
-    bool is_own_job = w->tree && target->pattern == target->source;
-    const rs_extra_state *settings = rs_catalog_state(target->source, "settings");
+    bool is_own_job = w->tree && target->reference == target->source;
+    const rs_extra_state *settings = rs_metadata_state(target->source, "settings");
     if (settings && !is_own_job && rs_target_keeps(target, settings->name))
         RS_TRY(rs_target_lose(target, settings->name, w->err, "%s", settings->what));
     if (w->stage == 0)
         return RS_OK;
     if (w->own)
-        give_masters(&target->catalog);
+        give_masters(&target->metadata);
     return is_own_job && w->old_stage > 0 ? RS_OK : rs_torch_widen_state(target, w->err);
 }
 
@@ -76,9 +76,9 @@ static rs_status settle_state(rs_zero_writer *w) {
  * stays so, unless it is given ranks or a stage. */
 static rs_status choose_stage(rs_zero_writer *w) {
     const rs_request *request = w->target->request;
-    const rs_catalog *pattern = w->target->pattern;
-    rs_topology *topology = &w->target->catalog.layout.topology;
-    bool is_inherited = !request->strategy && pattern == w->target->source && w->tree;
+    const rs_metadata *reference = w->target->reference;
+    rs_topology *topology = &w->target->metadata.layout.topology;
+    bool is_inherited = !request->strategy && reference == w->target->source && w->tree;
     if (request->topology.dp > 1)
         return rs_fail(w->err, RS_EUSAGE,
                        "every data-parallel rank of ZeRO holds a partition; give --sharding %d in "
@@ -86,12 +86,12 @@ static rs_status choose_stage(rs_zero_writer *w) {
                        request->topology.dp * topology->sharding);
     if (request->strategy)
         topology->strategy = request->strategy - 1;
-    else if (rs_same(pattern->format, w->target->catalog.format))
-        topology->strategy = pattern->layout.topology.strategy;
+    else if (rs_same(reference->format, w->target->metadata.format))
+        topology->strategy = reference->layout.topology.strategy;
     else if (is_inherited)
         topology->strategy = w->old_stage == 3 ? RS_STAGE3 : w->old_stage == 2 ? RS_STAGE2 : RS_V1;
     topology->dp = 1;
-    if (w->own && w->target->catalog.run.groups && request->topology.sharding)
+    if (w->own && w->target->metadata.run.groups && request->topology.sharding)
         topology->sharding = request->topology.sharding;
     w->ranks = topology->sharding;
     w->stage = topology->strategy == RS_STAGE3 ? 3 : topology->strategy == RS_STAGE2 ? 2 : 1;
@@ -105,19 +105,19 @@ static void settle_groups(rs_zero_writer *w) {
     size_t count = 0;
     bool has_members = false;
     RS_EACH (group, w->plan.groups) {
-        has_members |= group->views.count > 0;
-        if (group->views.count > 0 || w->plan.job)
+        has_members |= group->shards.count > 0;
+        if (group->shards.count > 0 || w->plan.job)
             w->plan.groups.items[count++] = *group;
     }
     w->plan.groups.count = has_members ? count : 0;
     w->stage = has_members ? w->stage : 0;
     if (w->stage < 2)
-        w->target->catalog.layout.topology.strategy = RS_V1;
+        w->target->metadata.layout.topology.strategy = RS_V1;
 }
 
 static void describe_job(rs_zero_writer *w) {
     const json_object *job = w->plan.job;
-    const rs_model *model = &w->target->catalog.model;
+    const rs_model *model = &w->target->metadata.model;
     bool has_groups = w->stage == 1 || w->stage == 2;
     w->dtype = rs_main_dtype(model);
     RS_EACH (param, model->params) {
@@ -133,7 +133,7 @@ static void describe_job(rs_zero_writer *w) {
     const rs_py *state =
         w->tree ? rs_py_get(w->tree->optimizer.root, "optimizer_state_dict") : NULL;
     w->is_bf16_optimizer = state && !rs_py_get(state, "zero_stage") && w->stage == 1 &&
-                           w->dtype == w->old_dtype && w->target->pattern == w->target->source;
+                           w->dtype == w->old_dtype && w->target->reference == w->target->source;
     w->keeps_scaler = rs_py_get(state, "loss_scaler") &&
                       (w->dtype == RS_F16) == (w->old_dtype == RS_F16) &&
                       rs_target_keeps(w->target, RS_ZERO_SCALER);
@@ -146,10 +146,10 @@ static rs_status choose_scaler(rs_zero_writer *w) {
         return RS_OK;
     if (rs_target_keeps(target, RS_ZERO_SCALER))
         w->scaler = rs_json_get(w->plan.own, "loss_scaler");
-    if (!w->scaler && w->old_stage == 0 && rs_catalog_state(target->source, RS_ZERO_SCALER))
+    if (!w->scaler && w->old_stage == 0 && rs_metadata_state(target->source, RS_ZERO_SCALER))
         RS_TRY(rs_target_lose(target, RS_ZERO_SCALER, w->err,
                               "the loss scale, which ZeRO keeps in another form"));
-    if (!w->scaler && target->pattern != target->source)
+    if (!w->scaler && target->reference != target->source)
         w->scaler = rs_json_get(w->plan.job, "loss_scaler");
     if (w->scaler || w->stage < 3)
         return RS_OK;
@@ -195,7 +195,7 @@ static rs_status choose_batch(rs_zero_writer *w) {
         w->batch = (rs_zero_batch){0};
     if (w->batch.global == old.global || w->batch.global == 0)
         return RS_OK;
-    return rs_note_action(&w->target->catalog, w->err,
+    return rs_note_action(&w->target->metadata, w->err,
                           "the run's global batch of %" PRId64 " cannot be split among %d ranks. "
                           "Choose a --sharding that divides it, or go on with %" PRId64
                           ", which changes the run and the job's position in its data",
@@ -221,16 +221,16 @@ rs_zero_piece rs_zero_piece_of(const rs_zero_writer *w, const rs_zero_flat *f,
 
 /* Stages 1 and 2 have a buffer even for an empty group. */
 static rs_status add_group(rs_zero_writer *w, const rs_torch_group *group) {
-    size_t count = group->views.count;
+    size_t count = group->shards.count;
     size_t *order;
     rs_zero_flat f = {.group = group - w->plan.groups.items};
     RS_NEW(order, count + 1, w->arena, w->err);
     for (size_t i = 0; i < count; i++)
         order[w->is_round_robin ? rs_zero_round_robin(i, count, w->ranks) : i] =
-            group->views.items[i];
+            group->shards.items[i];
     for (size_t i = 0; i < count; i++) {
-        const rs_view *view = &w->target->catalog.layout.views.items[order[i]];
-        rs_zero_member member = {view->name, order[i], rs_shape_elements(&view->shape),
+        const rs_shard *shard = &w->target->metadata.layout.shards.items[order[i]];
+        rs_zero_member member = {shard->name, order[i], rs_shape_elements(&shard->shape),
                                  i + 1 == count};
         RS_PUSH(f.members, member, w->arena, w->err);
         f.total += rs_zero_room(w, &member);
@@ -247,10 +247,10 @@ static rs_status add_group(rs_zero_writer *w, const rs_torch_group *group) {
 
 /* A buffer has one type for each slot, and no place for a parameter's own scalars. */
 static rs_status check_uniform(rs_zero_writer *w, const rs_zero_flat *f) {
-    const rs_model *model = &w->target->catalog.model;
+    const rs_model *model = &w->target->metadata.model;
     RS_EACH (member, f->members) {
-        const rs_param *first = rs_target_param(w->target, f->members.items[0].view);
-        const rs_param *param = rs_target_param(w->target, member->view);
+        const rs_param *first = rs_target_param(w->target, f->members.items[0].shard);
+        const rs_param *param = rs_target_param(w->target, member->shard);
         for (int slot = RS_MOMENT1; slot < model->slot_count; slot++) {
             bool is_tensor = rs_param_has_tensor(param, slot) || rs_param_has_tensor(first, slot);
             if (is_tensor && param->slots[slot].dtype != first->slots[slot].dtype)
@@ -274,7 +274,7 @@ static rs_status add_file(size_t *file, const rs_zero_writer *w, const char *nam
     return rs_target_add_file(file, w->target, name, w->err);
 }
 
-static rs_status draft_optimizer_file(const rs_zero_writer *w, int rank, rs_arena *scratch) {
+static rs_status plan_optimizer_file(const rs_zero_writer *w, int rank, rs_arena *scratch) {
     size_t index;
     RS_TRY(add_file(&index, w, rs_zero_optimizer_name(w->dtype == RS_BF16, rank).text, scratch));
     return rs_zero_fill_optimizer_file(w, index, rank, scratch);
@@ -282,18 +282,18 @@ static rs_status draft_optimizer_file(const rs_zero_writer *w, int rank, rs_aren
 
 /* Unless each rank has client state of its own, their model files differ only in what fills their
  * gaps. So all share the first one's draft, which grows with the model. */
-static rs_status draft_model_file(const rs_zero_writer *w, int rank, rs_arena *scratch) {
+static rs_status plan_model_file(const rs_zero_writer *w, int rank, rs_arena *scratch) {
     size_t index;
     RS_TRY(add_file(&index, w, rs_zero_model_name(w->stage == 3, rank).text, scratch));
     if (rank == 0 || (w->tree && w->tree->models.count > 1))
         return rs_zero_fill_model_file(w, index, rank, scratch);
-    rs_draft *draft = w->target->drafts.items[index];
-    rs_draft shared = *w->target->drafts.items[index - rank];
-    shared.name = draft->name;
-    draft->literal.arena = scratch;
+    rs_file_plan *file_plan = w->target->file_plans.items[index];
+    rs_file_plan shared = *w->target->file_plans.items[index - rank];
+    shared.name = file_plan->name;
+    file_plan->literal.arena = scratch;
     rs_status status =
         shared.gap_bytes > 0 ? rs_zero_fill_model_file(w, index, rank, scratch) : RS_OK;
-    *draft = shared;
+    *file_plan = shared;
     return status;
 }
 
@@ -304,11 +304,11 @@ static rs_status account_for_ranks(const rs_zero_writer *w) {
     if (!w->tree || w->tree->models.count == 1 || w->tree->models.count == files ||
         !rs_target_keeps(target, RS_ZERO_RANK_STATE))
         return RS_OK;
-    const rs_extra_state *state = rs_catalog_state(target->source, RS_ZERO_RANK_STATE);
+    const rs_extra_state *state = rs_metadata_state(target->source, RS_ZERO_RANK_STATE);
     if (state)
         return rs_target_lose(target, state->name, w->err, "%s", state->what);
     return rs_note(
-        &target->catalog, w->err,
+        &target->metadata, w->err,
         "the random states in client_state belong to the old ranks, and are dealt to the "
         "new ones in turn");
 }
@@ -337,12 +337,12 @@ static void print_config(rs_text *text, const rs_zero_writer *w) {
 
 static rs_status say_how_to_load(const rs_zero_writer *w) {
     rs_text *text = &w->target->resume_with;
-    rs_catalog *catalog = &w->target->catalog;
+    rs_metadata *metadata = &w->target->metadata;
     bool has_schedule = rs_json_get(rs_json_get(w->plan.own, "model_file"), "lr_scheduler") ||
                         (!rs_py_is_none(rs_py_get(w->model, "lr_scheduler")) &&
                          rs_target_keeps(w->target, RS_ZERO_SCHEDULER));
     rs_text_printf(text, "engine.load_checkpoint(");
-    rs_json_put_string(&(rs_json_writer){.text = text}, NULL, catalog->path);
+    rs_json_put_string(&(rs_json_writer){.text = text}, NULL, metadata->path);
     if (w->buffers.count == 0) {
         rs_text_printf(text, ", load_module_only=True)  # below ZeRO stage 3");
         return RS_OK;
@@ -356,14 +356,14 @@ static rs_status say_how_to_load(const rs_zero_writer *w) {
     if (w->plan.job)
         return RS_OK;
     return rs_note_action(
-        catalog, w->err,
+        metadata, w->err,
         "give the job's optimizer the same %zu group(s) in the same order, as "
         "DeepSpeed loads flat buffers by position; --like takes them from the job",
         w->plan.groups.count);
 }
 
 static rs_status plan(rs_zero_writer *w) {
-    const rs_run_state *run = &w->target->catalog.run;
+    const rs_run_state *run = &w->target->metadata.run;
     RS_TRY(find_source_job(w));
     RS_TRY(choose_stage(w));
     RS_TRY(settle_state(w));
@@ -383,15 +383,15 @@ static rs_status plan(rs_zero_writer *w) {
     return account_for_ranks(w);
 }
 
-rs_status rs_zero_draft(rs_target *target, rs_error *err) {
-    rs_zero_writer w = {.target = target, .arena = target->catalog.arena, .err = err};
+rs_status rs_zero_plan(rs_target *target, rs_error *err) {
+    rs_zero_writer w = {.target = target, .arena = target->metadata.arena, .err = err};
     RS_TRY(plan(&w));
     for (int rank = 0; rank < (w.stage == 3 ? w.ranks : 1); rank++)
-        RS_TRY_IN_SCRATCH(scratch, draft_model_file(&w, rank, &scratch));
+        RS_TRY_IN_SCRATCH(scratch, plan_model_file(&w, rank, &scratch));
     for (int rank = 0; rank < w.ranks && w.stage > 0; rank++)
-        RS_TRY_IN_SCRATCH(scratch, draft_optimizer_file(&w, rank, &scratch));
-    RS_TRY(rs_draft_text(target, RS_ZERO_POINTER, w.tag, err));
+        RS_TRY_IN_SCRATCH(scratch, plan_optimizer_file(&w, rank, &scratch));
+    RS_TRY(rs_plan_text_file(target, RS_ZERO_POINTER, w.tag, err));
     RS_TRY(say_how_to_load(&w));
-    RS_TRY(rs_target_draft_config(target, "{}", err));
+    RS_TRY(rs_target_plan_config(target, "{}", err));
     return rs_target_carry_attachments(target, err);
 }

@@ -59,7 +59,7 @@ typedef struct rs_zero_file {
     const rs_torch_archive *source; /* of the values that are being copied */
     int rank;
     size_t index;     /* of the group or buffer that is being written */
-    size_t *storages; /* by view, the storage of its weight plus 1 */
+    size_t *storages; /* by shard, the storage of its weight plus 1 */
     rs_error *err;
 } rs_zero_file;
 

@@ -3,14 +3,14 @@
 
 #define UNIVERSAL_VERSION 0.4
 
-static const char *view_name(const rs_zero_writer *w, size_t view) {
-    return w->target->catalog.layout.views.items[view].name;
+static const char *shard_name(const rs_zero_writer *w, size_t shard) {
+    return w->target->metadata.layout.shards.items[shard].name;
 }
 
 /* Other formats do not tell a buffer from a frozen parameter. */
-static bool is_buffer(const rs_zero_writer *w, size_t view) {
+static bool is_buffer(const rs_zero_writer *w, size_t shard) {
     static const char *const usual[] = {"running_mean", "running_var", "inv_freq"};
-    const rs_param *param = rs_target_param(w->target, view);
+    const rs_param *param = rs_target_param(w->target, shard);
     const json_object *job = w->plan.job ? w->plan.job : w->own;
     const json_object *listed = rs_json_get(rs_json_get(job, "model_file"), "buffer_names");
     if (rs_param_is_trained(param))
@@ -20,40 +20,40 @@ static bool is_buffer(const rs_zero_writer *w, size_t view) {
     for (size_t i = 0; i < RS_COUNT(usual) && is_guessed; i++)
         is_one |= rs_ends_with(param->name, usual[i]);
     for (size_t i = 0; i < rs_json_length(listed); i++)
-        is_one |= rs_same(rs_json_string(rs_json_at(listed, i)), view_name(w, view));
+        is_one |= rs_same(rs_json_string(rs_json_at(listed, i)), shard_name(w, shard));
     return is_one;
 }
 
 static bool is_frozen(const rs_zero_writer *w, const rs_torch_weight *weight) {
-    return !weight->is_alias && !rs_param_is_trained(rs_target_param(w->target, weight->view)) &&
-           !is_buffer(w, weight->view);
+    return !weight->is_alias && !rs_param_is_trained(rs_target_param(w->target, weight->shard)) &&
+           !is_buffer(w, weight->shard);
 }
 
 /* ---- The module. ---- */
 
 /* Tied weights, and a frozen one with its fragment, share a storage. */
-static rs_status put_whole(rs_zero_file *file, size_t view) {
-    const rs_shape *shape = &file->w->plan.shapes[view];
-    rs_dtype dtype = rs_target_param(file->w->target, view)->slots[RS_WEIGHT].dtype;
-    if (file->storages[view]) {
-        rs_torch_put_again(&file->out, file->storages[view] - 1, shape);
+static rs_status put_whole(rs_zero_file *file, size_t shard) {
+    const rs_shape *shape = &file->w->plan.shapes[shard];
+    rs_dtype dtype = rs_target_param(file->w->target, shard)->slots[RS_WEIGHT].dtype;
+    if (file->storages[shard]) {
+        rs_torch_put_again(&file->out, file->storages[shard] - 1, shape);
         return RS_OK;
     }
     RS_TRY(rs_torch_put_tensor(&file->out, dtype, shape, file->err));
-    file->storages[view] = file->out.storages.count;
-    return rs_torch_fill(&file->out, view, RS_WEIGHT, 0, 0, rs_shape_elements(shape), file->err);
+    file->storages[shard] = file->out.storages.count;
+    return rs_torch_fill(&file->out, shard, RS_WEIGHT, 0, 0, rs_shape_elements(shape), file->err);
 }
 
 static rs_status put_weight(rs_zero_file *file, const rs_torch_weight *weight) {
     const rs_zero_writer *w = file->w;
     rs_pickle_string(&file->out.pickle, weight->name);
-    if (w->stage < 3 || is_buffer(w, weight->view))
-        return put_whole(file, weight->view);
-    rs_dtype dtype = rs_target_param(w->target, weight->view)->slots[RS_WEIGHT].dtype;
+    if (w->stage < 3 || is_buffer(w, weight->shard))
+        return put_whole(file, weight->shard);
+    rs_dtype dtype = rs_target_param(w->target, weight->shard)->slots[RS_WEIGHT].dtype;
     return rs_torch_put_tensor(&file->out, dtype, &(rs_shape){1, {0}}, w->err);
 }
 
-/* An entry that is not in the catalog: extra state, a tensor of another type, a buffer that the
+/* An entry that is not in the metadata: extra state, a tensor of another type, a buffer that the
  * rules drop, or a placeholder of stage 3 that exclude_frozen_parameters left. */
 static bool keeps_entry(const rs_zero_writer *w, const char *name, const rs_py *value) {
     if (rs_zero_is_blank(value))
@@ -135,15 +135,15 @@ static rs_status put_fragments(rs_zero_file *file, const rs_py *old) {
             continue;
         rs_pickle_string(&file->out.pickle, weight->name);
         if (w->stage < 3) {
-            RS_TRY(put_whole(file, weight->view));
+            RS_TRY(put_whole(file, weight->shard));
             continue;
         }
-        uint64_t elements = rs_shape_elements(&w->plan.shapes[weight->view]);
+        uint64_t elements = rs_shape_elements(&w->plan.shapes[weight->shard]);
         rs_zero_piece piece = rs_zero_cut_tensor(0, elements, w->ranks, file->rank);
-        RS_TRY(rs_torch_put_tensor(&file->out,
-                                   rs_target_param(w->target, weight->view)->slots[RS_WEIGHT].dtype,
-                                   &(rs_shape){1, {rs_divide_up(elements, w->ranks)}}, w->err));
-        RS_TRY(rs_torch_fill(&file->out, weight->view, RS_WEIGHT, 0, piece.begin, piece.count,
+        RS_TRY(rs_torch_put_tensor(
+            &file->out, rs_target_param(w->target, weight->shard)->slots[RS_WEIGHT].dtype,
+            &(rs_shape){1, {rs_divide_up(elements, w->ranks)}}, w->err));
+        RS_TRY(rs_torch_fill(&file->out, weight->shard, RS_WEIGHT, 0, piece.begin, piece.count,
                              w->err));
     }
     return rs_zero_close(file, old);
@@ -151,9 +151,9 @@ static rs_status put_fragments(rs_zero_file *file, const rs_py *old) {
 
 /* ---- Names and shapes. ---- */
 
-static void put_shape(rs_zero_file *file, size_t view) {
-    rs_pickle_string(&file->out.pickle, view_name(file->w, view));
-    rs_torch_pickle_size(&file->out.pickle, &file->w->plan.shapes[view]);
+static void put_shape(rs_zero_file *file, size_t shard) {
+    rs_pickle_string(&file->out.pickle, shard_name(file->w, shard));
+    rs_torch_pickle_size(&file->out.pickle, &file->w->plan.shapes[shard]);
 }
 
 static rs_status put_trained_shapes(rs_zero_file *file, const rs_py *old) {
@@ -161,7 +161,7 @@ static rs_status put_trained_shapes(rs_zero_file *file, const rs_py *old) {
     RS_EACH (f, file->w->buffers) {
         RS_TRY(rs_zero_open(file, rs_py_at(old, 0)));
         RS_EACH (member, f->members)
-            put_shape(file, member->view);
+            put_shape(file, member->shard);
         RS_TRY(rs_zero_close(file, rs_py_at(old, 0)));
     }
     rs_pickle_end_list(&file->out.pickle);
@@ -172,7 +172,7 @@ static rs_status put_frozen_shapes(rs_zero_file *file, const rs_py *old) {
     RS_TRY(rs_zero_open(file, old));
     RS_EACH (weight, file->w->plan.weights)
         if (is_frozen(file->w, weight))
-            put_shape(file, weight->view);
+            put_shape(file, weight->shard);
     return rs_zero_close(file, old);
 }
 
@@ -180,7 +180,8 @@ static rs_status put_ties(rs_zero_file *file, const rs_py *old) {
     RS_TRY(rs_zero_open(file, old));
     RS_EACH (weight, file->w->plan.weights)
         if (weight->is_alias)
-            rs_pickle_key_string(&file->out.pickle, weight->name, view_name(file->w, weight->view));
+            rs_pickle_key_string(&file->out.pickle, weight->name,
+                                 shard_name(file->w, weight->shard));
     return rs_zero_close(file, old);
 }
 
@@ -188,7 +189,7 @@ static rs_status put_buffer_names(rs_zero_file *file, const rs_py *old) {
     (void)old;
     rs_pickle_begin_list(&file->out.pickle);
     RS_EACH (weight, file->w->plan.weights)
-        if (is_buffer(file->w, weight->view))
+        if (is_buffer(file->w, weight->shard))
             rs_pickle_string(&file->out.pickle, weight->name);
     rs_pickle_end_list(&file->out.pickle);
     return RS_OK;
@@ -221,7 +222,7 @@ static rs_zero_change keep_state(const rs_zero_writer *w, const char *name) {
 static rs_status put_engine_entries(rs_zero_file *file, const json_object *recorded) {
     const rs_zero_writer *w = file->w;
     const rs_py *old = w->model;
-    int64_t samples = w->target->catalog.run.consumed_samples;
+    int64_t samples = w->target->metadata.run.consumed_samples;
     bool is_unsharded = w->stage == 0 && w->buffers.count > 0;
     bool has_fragments;
     RS_TRY(choose_fragments(&has_fragments, w));
@@ -280,7 +281,7 @@ rs_status rs_zero_fill_model_file(const rs_zero_writer *w, size_t index, int ran
     const json_object *recorded = w->tree ? NULL : rs_json_get(w->plan.own, "model_file");
     rs_zero_file file =
         rs_zero_begin_file(w, index, rank, w->tree ? w->tree->models.items : NULL, scratch);
-    RS_NEW(file.storages, w->target->catalog.layout.views.count, scratch, w->err);
+    RS_NEW(file.storages, w->target->metadata.layout.shards.count, scratch, w->err);
     RS_TRY(rs_zero_open(&file, w->model));
     RS_TRY(put_engine_entries(&file, recorded));
     RS_TRY(put_client_state(&file));

@@ -19,7 +19,7 @@ static const rs_py *old_inner(const rs_zero_writer *w) {
         inner = rs_py_get(wrapper, "optimizer_state_dict");
         inner = inner ? inner : wrapper;
     }
-    bool has_own_groups = target->pattern == target->source || !target->pattern->run.groups;
+    bool has_own_groups = target->reference == target->source || !target->reference->run.groups;
     size_t groups = rs_py_length(rs_py_get(inner, "param_groups"));
     return has_own_groups && groups == w->plan.groups.count ? inner : NULL;
 }
@@ -40,13 +40,13 @@ static const rs_param *first_param(const rs_zero_writer *w, const rs_zero_flat *
     if (f->members.count == 0)
         for (f = w->buffers.items; f->members.count == 0;)
             f++;
-    return rs_target_param(w->target, f->members.items[0].view);
+    return rs_target_param(w->target, f->members.items[0].shard);
 }
 
 static rs_shape partition_shape(const rs_zero_file *file, const rs_zero_flat *f, int slot) {
     const rs_zero_writer *w = file->w;
     if (w->stage == 0)
-        return w->plan.shapes[f->members.items[0].view];
+        return w->plan.shapes[f->members.items[0].shard];
     uint64_t length = w->stage == 3 ? f->total : rs_zero_partition(f->total, w->ranks);
     if (w->stage < 3 && slot == RS_MASTER && !w->is_bf16_optimizer)
         length = rs_zero_cut_group(0, f->total, length, file->rank).count;
@@ -61,8 +61,8 @@ static rs_status put_partition(rs_zero_file *file, const rs_zero_flat *f, int sl
     RS_EACH (member, f->members) {
         rs_zero_piece piece = rs_zero_piece_of(w, f, member, start, file->rank);
         if (piece.count > 0)
-            RS_TRY(rs_torch_fill(&file->out, member->view, slot, piece.at, piece.begin, piece.count,
-                                 w->err));
+            RS_TRY(rs_torch_fill(&file->out, member->shard, slot, piece.at, piece.begin,
+                                 piece.count, w->err));
         start += rs_zero_room(w, member);
     }
     return RS_OK;
@@ -82,26 +82,26 @@ static rs_status put_masters(rs_zero_file *file, const rs_py *old) {
 /* The key of a slot that a buffer holds a tensor for, or NULL. */
 static const char *tensor_key(const rs_zero_writer *w, const rs_zero_flat *f, int slot) {
     const rs_param *first = first_param(w, f);
-    const char *key = rs_torch_slot_key(first, &w->target->catalog.model, slot);
+    const char *key = rs_torch_slot_key(first, &w->target->metadata.model, slot);
     return first->slots[slot].is_scalar ? NULL : key;
 }
 
 static int slot_named(const rs_zero_writer *w, const rs_zero_flat *f, const char *key) {
-    for (int slot = 0; key && slot < w->target->catalog.model.slot_count; slot++)
+    for (int slot = 0; key && slot < w->target->metadata.model.slot_count; slot++)
         if (rs_same(tensor_key(w, f, slot), key))
             return slot;
     return -1;
 }
 
 static bool has_tensors(const rs_zero_writer *w, const rs_zero_flat *f) {
-    for (int slot = 0; slot < w->target->catalog.model.slot_count; slot++)
+    for (int slot = 0; slot < w->target->metadata.model.slot_count; slot++)
         if (tensor_key(w, f, slot))
             return true;
     return false;
 }
 
 static bool is_counted(const rs_zero_writer *w, const rs_zero_flat *f) {
-    for (int slot = 0; slot < w->target->catalog.model.slot_count; slot++)
+    for (int slot = 0; slot < w->target->metadata.model.slot_count; slot++)
         if (rs_torch_is_counted(tensor_key(w, f, slot)))
             return true;
     return false;
@@ -120,7 +120,7 @@ static rs_status put_buffer_state(rs_zero_file *file, const rs_zero_flat *f, con
         RS_TRY(rs_zero_copy(file, rs_py_key_at(old, i)));
         RS_TRY(slot < 0 ? rs_zero_copy(file, rs_py_at(old, i)) : put_partition(file, f, slot));
     }
-    for (int slot = 0; slot < w->target->catalog.model.slot_count; slot++) {
+    for (int slot = 0; slot < w->target->metadata.model.slot_count; slot++) {
         const char *key = tensor_key(w, f, slot);
         if (!key || rs_py_get(old, key))
             continue;

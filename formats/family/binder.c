@@ -2,36 +2,36 @@
 
 #include "family/adapters.h"
 #include "family/model_class.h"
-#include "tensor/origin.h"
 #include "family/wrappers.h"
+#include "tensor/origin.h"
 
 #include <stdlib.h>
 
 #define USUAL_VOCABULARY_MULTIPLE 128
 
 typedef struct binder {
-    rs_catalog *catalog;
-    rs_sightings *sightings; /* the reader's, under names without wrappers */
-    rs_names stored_names;   /* theirs as the reader gave them */
+    rs_metadata *metadata;
+    rs_stored_tensors *stored_tensors; /* the reader's, under names without wrappers */
+    rs_names stored_names;             /* theirs as the reader gave them */
     rs_names plain_names;
     rs_recipes recipes; /* empty without a family */
     size_t dropped;
-    rs_indices items; /* for each view, its place in the pipeline, or RS_NONE */
+    rs_indices items; /* for each shard, its place in the pipeline, or RS_NONE */
     rs_error *err;
 } binder;
 
 /* ---- Choosing a dialect. ---- */
 
 typedef struct fit {
-    size_t names;          /* sightings that have a rule */
+    size_t names;          /* stored tensors that have a rule */
     size_t shapes;         /* those whose shape is right too */
-    const char *unmatched; /* the first sighting without a rule */
-    const char *unseen;    /* the first parameter whose recipe has no sighting */
+    const char *unmatched; /* the first stored tensor without a rule */
+    const char *unseen;    /* the first parameter whose recipe has no stored tensor */
     bool lacks_head;       /* that is the head over the vocabulary */
 } fit;
 
 static const rs_recipe *find_recipe(const rs_recipes *recipes, const rs_topology *topology,
-                                    const rs_sighting *seen) {
+                                    const rs_stored_tensor *seen) {
     size_t index = rs_map_get(&recipes->by_name, seen->name);
     if (index >= recipes->list.count)
         return NULL;
@@ -41,26 +41,26 @@ static const rs_recipe *find_recipe(const rs_recipes *recipes, const rs_topology
     return is_local ? recipe + (size_t)seen->cell.ep * experts_each * recipe->per_expert : recipe;
 }
 
-/* The recipe of the layer that a sighting is an adapter of, or NULL. */
+/* The recipe of the layer that a stored tensor is an adapter of, or NULL. */
 static rs_status find_adapted(const rs_recipe **out, rs_adapter_name *parsed, const binder *b,
                               const rs_recipes *recipes, const rs_layout *layout, const char *name,
                               rs_arena *arena) {
-    RS_TRY(rs_adapter_parse(parsed, name, &b->catalog->model, layout, arena, b->err));
+    RS_TRY(rs_adapter_parse(parsed, name, &b->metadata->model, layout, arena, b->err));
     size_t index = parsed->adapter ? rs_map_get(&recipes->by_name, parsed->base) : RS_NONE;
     bool is_linear =
-        index != RS_NONE && rs_recipe_is_linear(&recipes->list.items[index], &b->catalog->model);
+        index != RS_NONE && rs_recipe_is_linear(&recipes->list.items[index], &b->metadata->model);
     *out = is_linear ? &recipes->list.items[index] : NULL;
     return RS_OK;
 }
 
 static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout, rs_arena *arena) {
-    const rs_model *model = &b->catalog->model;
+    const rs_model *model = &b->metadata->model;
     rs_recipes recipes;
     RS_TRY(rs_recipes_make(&recipes, model, layout, arena, b->err));
     bool *is_seen;
     RS_NEW(is_seen, recipes.list.count, arena, b->err);
     *out = (fit){0};
-    RS_EACH (seen, *b->sightings) {
+    RS_EACH (seen, *b->stored_tensors) {
         const rs_recipe *recipe = find_recipe(&recipes, &layout->topology, seen);
         const rs_recipe *adapted = NULL;
         rs_adapter_name parsed;
@@ -73,14 +73,14 @@ static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout,
         if (!recipe || is_seen[recipe - recipes.list.items])
             continue;
         is_seen[recipe - recipes.list.items] = true;
-        rs_view view;
+        rs_shard shard;
         rs_error ignored;
-        rs_status status = rs_recipe_view(&view, recipe, model, seen->cell.tp, layout->topology.tp,
-                                          0, arena, &ignored);
+        rs_status status = rs_recipe_shard(&shard, recipe, model, seen->cell.tp,
+                                           layout->topology.tp, 0, arena, &ignored);
         if (status == RS_ENOMEM)
             return rs_out_of_memory(b->err);
         out->names++;
-        out->shapes += status == RS_OK && rs_shape_equal(&view.shape, &seen->shape);
+        out->shapes += status == RS_OK && rs_shape_equal(&shard.shape, &seen->shape);
     }
     RS_EACH (recipe, recipes.list) {
         if (is_seen[recipe - recipes.list.items] || recipe->is_tied || out->unseen)
@@ -92,7 +92,7 @@ static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout,
 }
 
 static rs_status try_dialect(fit *best, binder *b, const char *dialect) {
-    rs_layout *layout = &b->catalog->layout;
+    rs_layout *layout = &b->metadata->layout;
     rs_variant expected = layout->variant; /* tried first, so it stands if nothing tells */
     for (int changes = 0; changes < 4; changes++) {
         rs_layout candidate = *layout;
@@ -113,12 +113,12 @@ static rs_status try_dialect(fit *best, binder *b, const char *dialect) {
 /* Says why the rules cannot describe the stored tensors, or gives NULL. Tensors that are only
  * missing are left for the check of coverage to find. */
 static rs_status find_misfit(const char **out, const binder *b, const fit *best) {
-    const rs_model *model = &b->catalog->model;
-    rs_arena *arena = b->catalog->arena;
+    const rs_model *model = &b->metadata->model;
+    rs_arena *arena = b->metadata->arena;
     const char *family = model->family->name;
-    const char *first = b->sightings->count > 0 ? b->sightings->items[0].name : "";
+    const char *first = b->stored_tensors->count > 0 ? b->stored_tensors->items[0].name : "";
     *out = NULL;
-    RS_EACH (seen, *b->sightings)
+    RS_EACH (seen, *b->stored_tensors)
         if (best->unmatched && rs_is_quantisation_name(seen->name) &&
             rs_map_get(&model->by_name, seen->name) == RS_NONE)
             return rs_arena_printf(out, arena, b->err, "'%s' shows that the model is quantised",
@@ -139,59 +139,61 @@ static rs_status find_misfit(const char **out, const binder *b, const fit *best)
     return RS_OK;
 }
 
-static void forget_family(rs_catalog *catalog) {
-    catalog->model.family = NULL;
-    catalog->model.params.count = 0;
-    catalog->model.by_name = (rs_map){0};
-    catalog->layout.dialect = NULL;
+static void forget_family(rs_metadata *metadata) {
+    metadata->model.family = NULL;
+    metadata->model.params.count = 0;
+    metadata->model.by_name = (rs_map){0};
+    metadata->layout.dialect = NULL;
 }
 
 /* A matrix without its partner is no plain LoRA, and stays opaque. */
-static rs_status add_adapter(bool *is_new, binder *b, const rs_sighting *seen,
+static rs_status add_adapter(bool *is_new, binder *b, const rs_stored_tensor *seen,
                              const rs_map *unruled) {
-    rs_catalog *catalog = b->catalog;
+    rs_metadata *metadata = b->metadata;
     const rs_recipe *base;
     const rs_recipe *tied_to = NULL;
     rs_adapter_name parsed;
     if (seen->same_as)
-        RS_TRY(find_adapted(&tied_to, &parsed, b, &b->recipes, &catalog->layout, seen->same_as,
-                            catalog->arena));
-    RS_TRY(
-        find_adapted(&base, &parsed, b, &b->recipes, &catalog->layout, seen->name, catalog->arena));
+        RS_TRY(find_adapted(&tied_to, &parsed, b, &b->recipes, &metadata->layout, seen->same_as,
+                            metadata->arena));
+    RS_TRY(find_adapted(&base, &parsed, b, &b->recipes, &metadata->layout, seen->name,
+                        metadata->arena));
     if (!base || (seen->shape.ndim != 2 && !tied_to) ||
         rs_map_get(unruled, parsed.partner) == RS_NONE)
         return RS_OK;
     uint64_t rank =
         tied_to ? 1 : seen->shape.dims[(parsed.adapter == RS_LORA_B) != parsed.is_transposed];
     *is_new = true;
-    if (rs_adapter_add_params(&catalog->model, base, parsed.adapter, rank, tied_to, catalog->arena,
-                              b->err) != RS_OK)
+    if (rs_adapter_add_params(&metadata->model, base, parsed.adapter, rank, tied_to,
+                              metadata->arena, b->err) != RS_OK)
         return rs_wrap(b->err, "%s: '%s'", seen->path, seen->name);
     return RS_OK;
 }
 
 /* Adapters become parameters first, and then get recipes. */
 static rs_status make_recipes(binder *b) {
-    rs_catalog *catalog = b->catalog;
+    rs_metadata *metadata = b->metadata;
     rs_map unruled = {0};
     bool has_new = false;
-    RS_TRY(rs_recipes_make(&b->recipes, &catalog->model, &catalog->layout, catalog->arena, b->err));
-    RS_EACH (seen, *b->sightings)
+    RS_TRY(
+        rs_recipes_make(&b->recipes, &metadata->model, &metadata->layout, metadata->arena, b->err));
+    RS_EACH (seen, *b->stored_tensors)
         if (rs_map_get(&b->recipes.by_name, seen->name) == RS_NONE)
-            RS_TRY(rs_map_put(&unruled, seen->name, 0, catalog->arena, b->err));
-    RS_EACH (seen, *b->sightings)
+            RS_TRY(rs_map_put(&unruled, seen->name, 0, metadata->arena, b->err));
+    RS_EACH (seen, *b->stored_tensors)
         if (rs_map_get(&unruled, seen->name) != RS_NONE)
             RS_TRY(add_adapter(&has_new, b, seen, &unruled));
     if (!has_new)
         return RS_OK;
-    if (rs_adapters_check_pairs(&catalog->model, catalog->arena, b->err) != RS_OK)
-        return rs_wrap(b->err, "%s", catalog->path);
-    return rs_recipes_make(&b->recipes, &catalog->model, &catalog->layout, catalog->arena, b->err);
+    if (rs_adapters_check_pairs(&metadata->model, metadata->arena, b->err) != RS_OK)
+        return rs_wrap(b->err, "%s", metadata->path);
+    return rs_recipes_make(&b->recipes, &metadata->model, &metadata->layout, metadata->arena,
+                           b->err);
 }
 
 static rs_status choose_dialect(binder *b, const char *framework, bool is_first_binding) {
-    rs_model *model = &b->catalog->model;
-    rs_layout *layout = &b->catalog->layout;
+    rs_model *model = &b->metadata->model;
+    rs_layout *layout = &b->metadata->layout;
     fit best = {0};
     if (layout->dialect)
         RS_TRY(try_dialect(&best, b, layout->dialect));
@@ -203,7 +205,7 @@ static rs_status choose_dialect(binder *b, const char *framework, bool is_first_
     if (is_first_binding)
         RS_TRY(find_misfit(&model->misfit, b, &best));
     if (model->misfit) {
-        forget_family(b->catalog);
+        forget_family(b->metadata);
         return RS_OK;
     }
     layout->framework = rs_family_framework(model->family, layout->dialect);
@@ -212,9 +214,9 @@ static rs_status choose_dialect(binder *b, const char *framework, bool is_first_
 
 /* Each expert rank has its own run of experts, and all ranks number them in the same way. */
 static rs_status find_expert_numbering(binder *b) {
-    rs_layout *layout = &b->catalog->layout;
-    const rs_sighting *witness = NULL;
-    RS_EACH (seen, *b->sightings) {
+    rs_layout *layout = &b->metadata->layout;
+    const rs_stored_tensor *witness = NULL;
+    RS_EACH (seen, *b->stored_tensors) {
         const rs_recipe *recipe = find_recipe(&b->recipes, &layout->topology, seen);
         if (!recipe || recipe->expert < 0)
             continue;
@@ -234,8 +236,8 @@ static rs_status find_expert_numbering(binder *b) {
 
 /* ---- Vocabularies. ---- */
 
-/* The size of a vocabulary over all ranks if the sighting shows spare rows, or else 0. */
-static uint64_t padded_rows(const rs_recipe *recipe, const rs_sighting *seen, uint64_t rows,
+/* The size of a vocabulary over all ranks if the stored tensor shows spare rows, or else 0. */
+static uint64_t padded_rows(const rs_recipe *recipe, const rs_stored_tensor *seen, uint64_t rows,
                             int tp) {
     if (!recipe->is_vocabulary || !seen->has_shape || seen->shape.ndim <= recipe->is_transposed)
         return 0;
@@ -247,7 +249,7 @@ static uint64_t padded_rows(const rs_recipe *recipe, const rs_sighting *seen, ui
 /* Whether rows beyond the config's `words` are padding. Only Megatron always pads. PaddleNLP's
  * scripts round up to 128, and a module of transformers has only rows that it trains. */
 static bool is_padding(const binder *b, const rs_recipe *recipe, uint64_t words, uint64_t rows) {
-    const rs_layout *layout = &b->catalog->layout;
+    const rs_layout *layout = &b->metadata->layout;
     uint64_t tp = layout->topology.tp;
     if (rs_same(layout->framework, "megatron"))
         return true;
@@ -261,24 +263,24 @@ static bool is_padding(const binder *b, const rs_recipe *recipe, uint64_t words,
 /* Tokens were added to a model whose vocabulary has more rows than its config says. Where reshard
  * has padded one, it has recorded the true number. */
 static rs_status grow_vocabulary(binder *b) {
-    rs_catalog *catalog = b->catalog;
-    rs_model *model = &catalog->model;
+    rs_metadata *metadata = b->metadata;
+    rs_model *model = &metadata->model;
     int64_t configured = 0;
     int64_t recorded = 0;
     uint64_t grown = 0;
     rs_json_integer(&recorded, rs_json_get(model->origin, RS_ORIGIN_WORDS));
     rs_json_integer(&configured, rs_json_get(model->config, "vocab_size"));
-    RS_EACH (seen, *b->sightings) {
-        const rs_recipe *recipe = find_recipe(&b->recipes, &catalog->layout.topology, seen);
+    RS_EACH (seen, *b->stored_tensors) {
+        const rs_recipe *recipe = find_recipe(&b->recipes, &metadata->layout.topology, seen);
         uint64_t words = recipe ? rs_shape_rows(&model->params.items[recipe->parts[0]].shape) : 0;
-        uint64_t rows = recipe ? padded_rows(recipe, seen, words, catalog->layout.topology.tp) : 0;
+        uint64_t rows = recipe ? padded_rows(recipe, seen, words, metadata->layout.topology.tp) : 0;
         if (recorded > 0)
             rows = rs_min(rows, (uint64_t)recorded);
         if (rows <= words || (recorded <= 0 && is_padding(b, recipe, words, rows)))
             continue;
         if (words == (uint64_t)configured)
             grown = rs_max(grown, rows);
-        else if (!rs_same(catalog->layout.framework, "paddle"))
+        else if (!rs_same(metadata->layout.framework, "paddle"))
             return rs_fail(b->err, RS_EUSAGE,
                            "%s: '%s' has %" PRIu64 " trained rows, but the config gives %" PRIu64
                            "; give a --config with the grown vocabulary",
@@ -287,81 +289,81 @@ static rs_status grow_vocabulary(binder *b) {
     if (grown == 0)
         return RS_OK;
     RS_TRY(rs_json_replace(&model->config, "vocab_size", json_object_new_int64((int64_t)grown),
-                           catalog->arena, b->err));
+                           metadata->arena, b->err));
     model->params.count = 0;
     model->by_name = (rs_map){0};
-    RS_TRY(rs_family_add_params(model, catalog->arena, b->err));
+    RS_TRY(rs_family_add_params(model, metadata->arena, b->err));
     RS_TRY(make_recipes(b));
-    return rs_note(catalog, b->err,
+    return rs_note(metadata, b->err,
                    "vocab_size is %" PRIu64 ", as the tensors have it, not the config's %" PRId64,
                    grown, configured);
 }
 
-/* ---- Views. ---- */
+/* ---- Shards. ---- */
 
-static rs_status bind_recipe(rs_view *view, binder *b, const rs_recipe *recipe,
-                             const rs_sighting *seen) {
-    rs_catalog *catalog = b->catalog;
-    int tp = catalog->layout.topology.tp;
-    rs_param *param = &catalog->model.params.items[recipe->parts[0]];
+static rs_status bind_recipe(rs_shard *shard, binder *b, const rs_recipe *recipe,
+                             const rs_stored_tensor *seen) {
+    rs_metadata *metadata = b->metadata;
+    int tp = metadata->layout.topology.tp;
+    rs_param *param = &metadata->model.params.items[recipe->parts[0]];
     uint64_t padded = padded_rows(recipe, seen, rs_shape_rows(&param->shape), tp);
     param->is_vocabulary = recipe->is_vocabulary;
     if (padded > rs_param_held_rows(param))
         param->spare_rows = padded - rs_shape_rows(&param->shape);
-    if (rs_recipe_view(view, recipe, &catalog->model, seen->cell.tp, tp, padded, catalog->arena,
-                       b->err) != RS_OK)
+    if (rs_recipe_shard(shard, recipe, &metadata->model, seen->cell.tp, tp, padded, metadata->arena,
+                        b->err) != RS_OK)
         return rs_wrap(b->err, "%s does not agree with the model's config", seen->path);
-    if (seen->has_shape && !rs_shape_equal(&seen->shape, &view->shape))
+    if (seen->has_shape && !rs_shape_equal(&seen->shape, &shard->shape))
         return rs_fail(b->err, RS_ECORRUPT,
                        "%s: '%s' has shape %s, but the model's config gives %s at tp %d; the file "
                        "is from another model or topology, or the config is wrong",
                        seen->path, seen->name, rs_shape_label(&seen->shape).text,
-                       rs_shape_label(&view->shape).text, tp);
+                       rs_shape_label(&shard->shape).text, tp);
     return RS_OK;
 }
 
-static const rs_view *find_in_cell(const binder *b, const rs_sighting *seen, rs_cell place,
-                                   const char *name) {
-    const rs_layout *layout = &b->catalog->layout;
+static const rs_shard *find_in_cell(const binder *b, const rs_stored_tensor *seen, rs_cell place,
+                                    const char *name) {
+    const rs_layout *layout = &b->metadata->layout;
     int cell = rs_cell_index(&layout->topology, place);
-    for (const rs_sighting *other = b->sightings->items; other < seen; other++)
-        if (rs_cell_index(&layout->topology, other->cell) == cell && other->view != RS_NONE &&
+    for (const rs_stored_tensor *other = b->stored_tensors->items; other < seen; other++)
+        if (rs_cell_index(&layout->topology, other->cell) == cell && other->shard != RS_NONE &&
             rs_same(other->name, name))
-            return &layout->views.items[other->view];
+            return &layout->shards.items[other->shard];
     return NULL;
 }
 
 /* Without rules, nothing says how the cells' tensors relate, so each is a parameter of its own. */
-static rs_status opaque_name(const char **out, binder *b, const rs_sighting *seen) {
-    rs_catalog *catalog = b->catalog;
-    const rs_topology *topology = &catalog->layout.topology;
-    rs_text name = {.arena = catalog->arena};
+static rs_status opaque_name(const char **out, binder *b, const rs_stored_tensor *seen) {
+    rs_metadata *metadata = b->metadata;
+    const rs_topology *topology = &metadata->layout.topology;
+    rs_text name = {.arena = metadata->arena};
     rs_text_printf(&name, "%s", seen->name);
     if (topology->tp > 1)
         rs_text_printf(&name, "@tp%02d", seen->cell.tp);
     if (topology->ep > 1)
         rs_text_printf(&name, "@ep%02d", seen->cell.ep);
-    if (rs_map_get(&catalog->model.by_name, rs_text_string(&name)) != RS_NONE)
+    if (rs_map_get(&metadata->model.by_name, rs_text_string(&name)) != RS_NONE)
         rs_text_printf(&name, "@pp%02d", seen->cell.pp);
     *out = rs_text_string(&name);
     return rs_text_check(&name, b->err);
 }
 
-static rs_status bind_opaque(rs_view *view, binder *b, const rs_sighting *seen,
-                             const rs_view *original) {
-    rs_model *model = &b->catalog->model;
+static rs_status bind_opaque(rs_shard *shard, binder *b, const rs_stored_tensor *seen,
+                             const rs_shard *original) {
+    rs_model *model = &b->metadata->model;
     const char *name;
     rs_cell first = {seen->cell.tp, seen->cell.pp, 0};
-    const rs_view *dense = seen->is_replica ? find_in_cell(b, seen, first, seen->name) : NULL;
+    const rs_shard *dense = seen->is_replica ? find_in_cell(b, seen, first, seen->name) : NULL;
     if (dense) {
-        *view = *dense;
+        *shard = *dense;
         return RS_OK;
     }
     RS_TRY(opaque_name(&name, b, seen));
     if (original) {
-        *view = *original;
-        view->static_name = NULL;
-        return rs_model_alias(model, view->blocks.items[0].param, name, b->catalog->arena, b->err);
+        *shard = *original;
+        shard->static_name = NULL;
+        return rs_model_alias(model, shard->boxes.items[0].param, name, b->metadata->arena, b->err);
     }
     if (!seen->has_shape)
         return rs_fail(b->err, RS_EUSAGE,
@@ -369,38 +371,38 @@ static rs_status bind_opaque(rs_view *view, binder *b, const rs_sighting *seen,
                        "--config, and --rules if it is not of a built-in family",
                        seen->path, seen->name);
     size_t param;
-    RS_TRY(rs_model_add(&param, model, name, &seen->shape, b->catalog->arena, b->err));
+    RS_TRY(rs_model_add(&param, model, name, &seen->shape, b->metadata->arena, b->err));
     model->params.items[param].is_opaque = true;
-    return rs_view_whole(view, name, model, param, b->catalog->arena, b->err);
+    return rs_shard_whole(shard, name, model, param, b->metadata->arena, b->err);
 }
 
-static rs_status bind_one(binder *b, rs_sighting *seen) {
-    rs_catalog *catalog = b->catalog;
-    seen->view = RS_NONE;
+static rs_status bind_one(binder *b, rs_stored_tensor *seen) {
+    rs_metadata *metadata = b->metadata;
+    seen->shard = RS_NONE;
     if (rs_map_get(&b->recipes.dropped, seen->name) != RS_NONE)
         return b->dropped++ ? RS_OK
-                            : rs_note(catalog, b->err,
+                            : rs_note(metadata, b->err,
                                       "dropped '%s' and its like in other layers: the model "
                                       "rebuilds these buffers",
                                       seen->name);
-    const rs_recipe *recipe = find_recipe(&b->recipes, &catalog->layout.topology, seen);
-    const rs_view *original =
+    const rs_recipe *recipe = find_recipe(&b->recipes, &metadata->layout.topology, seen);
+    const rs_shard *original =
         seen->same_as ? find_in_cell(b, seen, seen->cell, seen->same_as) : NULL;
-    rs_view view;
-    RS_TRY(recipe ? bind_recipe(&view, b, recipe, seen) : bind_opaque(&view, b, seen, original));
-    if (original && original->blocks.items[0].param != view.blocks.items[0].param)
+    rs_shard shard;
+    RS_TRY(recipe ? bind_recipe(&shard, b, recipe, seen) : bind_opaque(&shard, b, seen, original));
+    if (original && original->boxes.items[0].param != shard.boxes.items[0].param)
         return rs_fail(b->err, RS_ECORRUPT,
                        "%s: '%s' is tied to '%s', but the model's config says that it is not",
                        seen->path, seen->name, seen->same_as);
-    if (!recipe || !seen->has_borrowed_name || catalog->layout.variant.local_experts)
-        RS_TRY(rs_arena_printf(&view.name, catalog->arena, b->err, "%s",
-                               b->stored_names.items[seen - b->sightings->items]));
-    view.cell = seen->cell;
-    view.is_alias = original != NULL;
-    view.is_split |= !recipe && seen->is_split;
-    seen->view = catalog->layout.views.count;
-    RS_PUSH(catalog->layout.views, view, catalog->arena, b->err);
-    RS_PUSH(b->items, recipe ? recipe->item : RS_NONE, catalog->arena, b->err);
+    if (!recipe || !seen->has_borrowed_name || metadata->layout.variant.local_experts)
+        RS_TRY(rs_arena_printf(&shard.name, metadata->arena, b->err, "%s",
+                               b->stored_names.items[seen - b->stored_tensors->items]));
+    shard.cell = seen->cell;
+    shard.is_alias = original != NULL;
+    shard.is_split |= !recipe && seen->is_split;
+    seen->shard = metadata->layout.shards.count;
+    RS_PUSH(metadata->layout.shards, shard, metadata->arena, b->err);
+    RS_PUSH(b->items, recipe ? recipe->item : RS_NONE, metadata->arena, b->err);
     return RS_OK;
 }
 
@@ -417,14 +419,14 @@ static size_t guess_item(const char *name) {
     return RS_NONE;
 }
 
-static rs_status count_stage_layers(binder *b, const rs_view *views, size_t layers) {
-    rs_topology *topology = &b->catalog->layout.topology;
-    rs_arena *arena = b->catalog->arena;
+static rs_status count_stage_layers(binder *b, const rs_shard *shards, size_t layers) {
+    rs_topology *topology = &b->metadata->layout.topology;
+    rs_arena *arena = b->metadata->arena;
     int *stage_of;
     RS_NEW(stage_of, layers + 1, arena, b->err);
     for (size_t i = 0; i < b->items.count; i++)
         if (b->items.items[i] <= layers)
-            stage_of[b->items.items[i]] = views[i].cell.pp + 1;
+            stage_of[b->items.items[i]] = shards[i].cell.pp + 1;
     rs_indices counts = {0};
     RS_PUSH(counts, 0, arena, b->err);
     for (size_t item = 1; item <= layers; item++) {
@@ -447,22 +449,22 @@ static rs_status count_stage_layers(binder *b, const rs_view *views, size_t laye
 }
 
 static rs_status find_chunks(binder *b) {
-    rs_layout *layout = &b->catalog->layout;
-    rs_view *views = layout->views.items + layout->views.count - b->items.count;
+    rs_layout *layout = &b->metadata->layout;
+    rs_shard *shards = layout->shards.items + layout->shards.count - b->items.count;
     size_t layers = b->recipes.layers;
-    for (size_t i = 0; i < b->items.count && !b->catalog->model.family; i++) {
-        b->items.items[i] = guess_item(views[i].name);
+    for (size_t i = 0; i < b->items.count && !b->metadata->model.family; i++) {
+        b->items.items[i] = guess_item(shards[i].name);
         layers = b->items.items[i] == RS_NONE ? layers : rs_max(layers, b->items.items[i]);
     }
-    RS_TRY(count_stage_layers(b, views, layers));
+    RS_TRY(count_stage_layers(b, shards, layers));
     const rs_topology *topology = &layout->topology;
     for (size_t i = 0; i < b->items.count; i++) {
         size_t item = b->items.items[i];
-        int stage = views[i].cell.pp;
+        int stage = shards[i].cell.pp;
         /* Outside the layers, the last stage has the head and the others have the embedding. */
-        views[i].chunk = stage == topology->pp - 1 ? topology->pp * topology->vpp - 1 : stage;
+        shards[i].chunk = stage == topology->pp - 1 ? topology->pp * topology->vpp - 1 : stage;
         if (item >= 1 && item <= layers)
-            views[i].chunk = rs_chunk_of_item(topology, layers, item);
+            shards[i].chunk = rs_chunk_of_item(topology, layers, item);
     }
     return rs_topology_check(topology, b->err);
 }
@@ -472,23 +474,23 @@ static rs_status find_chunks(binder *b) {
 /* Only PyTorch's modules have wrappers, and a one-file checkpoint may be of any framework. Without
  * a config, names stay as the job knows them: for DCP that is as get_state_dict gives them. */
 static rs_status unwrap(binder *b, const char *framework, rs_arena *scratch) {
-    rs_catalog *catalog = b->catalog;
+    rs_metadata *metadata = b->metadata;
     rs_map by_stored = {0};
-    RS_EACH (seen, *b->sightings) {
+    RS_EACH (seen, *b->stored_tensors) {
         RS_TRY(rs_map_put(&by_stored, seen->name, b->stored_names.count, scratch, b->err));
         RS_PUSH(b->stored_names, seen->name, scratch, b->err);
         RS_PUSH(b->plain_names, seen->name, scratch, b->err);
     }
     if (framework && !rs_same(framework, "hf"))
         return RS_OK;
-    bool is_exported = rs_same(catalog->format, "hf") || rs_origin_is_export(&catalog->model);
-    if (catalog->model.config)
-        RS_TRY(rs_unwrap(&b->plain_names, &catalog->model, is_exported, scratch, b->err));
-    else if (rs_same(catalog->format, "dcp"))
+    bool is_exported = rs_same(metadata->format, "hf") || rs_origin_is_export(&metadata->model);
+    if (metadata->model.config)
+        RS_TRY(rs_unwrap(&b->plain_names, &metadata->model, is_exported, scratch, b->err));
+    else if (rs_same(metadata->format, "dcp"))
         RS_TRY(rs_unwrap_runtime(&b->plain_names, scratch, b->err));
-    RS_EACH (seen, *b->sightings) {
+    RS_EACH (seen, *b->stored_tensors) {
         size_t original = seen->same_as ? rs_map_get(&by_stored, seen->same_as) : RS_NONE;
-        seen->name = b->plain_names.items[seen - b->sightings->items];
+        seen->name = b->plain_names.items[seen - b->stored_tensors->items];
         if (original != RS_NONE)
             seen->same_as = b->plain_names.items[original];
     }
@@ -497,8 +499,8 @@ static rs_status unwrap(binder *b, const char *framework, rs_arena *scratch) {
 
 /* The origin that a description gives stands, unless a module's own names are at hand. */
 static rs_status record_origin(binder *b, const char *framework) {
-    rs_catalog *catalog = b->catalog;
-    rs_model *model = &catalog->model;
+    rs_metadata *metadata = b->metadata;
+    rs_model *model = &metadata->model;
     bool has_news = false;
     if (rs_origin_string(model, RS_ORIGIN_FORMAT) && !rs_same(framework, "hf"))
         return RS_OK;
@@ -507,49 +509,49 @@ static rs_status record_origin(binder *b, const char *framework) {
     for (size_t i = 0; i < b->stored_names.count; i++)
         has_news |= !rs_same(b->stored_names.items[i], b->plain_names.items[i]);
     model->origin = NULL;
-    return has_news ? rs_origin_record(model, catalog->format, catalog->layout.framework,
-                                       &b->plain_names, &b->stored_names, catalog->arena, b->err)
+    return has_news ? rs_origin_record(model, metadata->format, metadata->layout.framework,
+                                       &b->plain_names, &b->stored_names, metadata->arena, b->err)
                     : RS_OK;
 }
 
-static rs_status note_no_family(rs_catalog *catalog, rs_error *err) {
+static rs_status note_no_family(rs_metadata *metadata, rs_error *err) {
     static const char outcome[] = "so tensors are taken as they are stored";
-    const char *type = rs_json_string(rs_json_get(catalog->model.config, "model_type"));
-    if (catalog->model.misfit)
-        return rs_note(catalog, err, "%s, %s", catalog->model.misfit, outcome);
+    const char *type = rs_json_string(rs_json_get(metadata->model.config, "model_type"));
+    if (metadata->model.misfit)
+        return rs_note(metadata, err, "%s, %s", metadata->model.misfit, outcome);
     if (!type)
-        return rs_note(catalog, err, "no config gives a model_type, %s", outcome);
-    return rs_note(catalog, err, "model_type \"%s\" is of no built-in family, %s", type, outcome);
+        return rs_note(metadata, err, "no config gives a model_type, %s", outcome);
+    return rs_note(metadata, err, "model_type \"%s\" is of no built-in family, %s", type, outcome);
 }
 
-static rs_status bind_all(rs_catalog *catalog, const char *framework, rs_sightings *stored,
+static rs_status bind_all(rs_metadata *metadata, const char *framework, rs_stored_tensors *stored,
                           rs_arena *scratch, rs_error *err) {
-    rs_model *model = &catalog->model;
-    rs_sightings sightings = {0};
-    binder b = {.catalog = catalog, .sightings = &sightings, .err = err};
+    rs_model *model = &metadata->model;
+    rs_stored_tensors stored_tensors = {0};
+    binder b = {.metadata = metadata, .stored_tensors = &stored_tensors, .err = err};
     bool is_first_binding = model->params.count == 0;
     RS_EACH (seen, *stored)
-        RS_PUSH(sightings, *seen, scratch, err);
-    catalog->layout.framework = framework ? framework : RS_LOGICAL;
+        RS_PUSH(stored_tensors, *seen, scratch, err);
+    metadata->layout.framework = framework ? framework : RS_LOGICAL;
     if (model->family && is_first_binding)
-        RS_TRY(rs_family_add_params(model, catalog->arena, err));
+        RS_TRY(rs_family_add_params(model, metadata->arena, err));
     RS_TRY(unwrap(&b, framework, scratch));
     if (model->family)
         RS_TRY(choose_dialect(&b, framework, is_first_binding));
     if (is_first_binding)
-        RS_TRY(model->family ? grow_vocabulary(&b) : note_no_family(catalog, err));
-    if (catalog->layout.topology.ep > 1)
+        RS_TRY(model->family ? grow_vocabulary(&b) : note_no_family(metadata, err));
+    if (metadata->layout.topology.ep > 1)
         RS_TRY(find_expert_numbering(&b));
-    RS_EACH (seen, sightings) {
+    RS_EACH (seen, stored_tensors) {
         RS_TRY(bind_one(&b, seen));
-        stored->items[seen - sightings.items].view = seen->view;
+        stored->items[seen - stored_tensors.items].shard = seen->shard;
     }
     RS_TRY(record_origin(&b, framework));
-    return catalog->layout.topology.pp > 1 && b.items.count > 0 ? find_chunks(&b) : RS_OK;
+    return metadata->layout.topology.pp > 1 && b.items.count > 0 ? find_chunks(&b) : RS_OK;
 }
 
-rs_status rs_bind(rs_catalog *catalog, const char *framework, rs_sightings *sightings,
+rs_status rs_bind(rs_metadata *metadata, const char *framework, rs_stored_tensors *stored_tensors,
                   rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, bind_all(catalog, framework, sightings, &scratch, err));
+    RS_TRY_IN_SCRATCH(scratch, bind_all(metadata, framework, stored_tensors, &scratch, err));
     return RS_OK;
 }

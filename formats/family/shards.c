@@ -1,4 +1,4 @@
-/* Cutting recipes into the views of each tensor-parallel rank, pipeline stage and expert rank. */
+/* Cutting recipes into the shards of each tensor-parallel rank, pipeline stage and expert rank. */
 #include "family/adapters.h"
 
 /* The first count of a recipe that `tp` does not divide, or 0. */
@@ -31,8 +31,9 @@ typedef struct cut {
     uint64_t ranks;
 } cut;
 
-static rs_status add_blocks(rs_view *view, const rs_recipe *recipe, const rs_model *model, cut rows,
-                            cut cols, uint64_t padded_rows, rs_arena *arena, rs_error *err) {
+static rs_status add_blocks(rs_shard *shard, const rs_recipe *recipe, const rs_model *model,
+                            cut rows, cut cols, uint64_t padded_rows, rs_arena *arena,
+                            rs_error *err) {
     uint64_t groups = rs_max(recipe->groups / rows.ranks, 1);
     uint64_t stored_rows = 0;
     for (uint64_t group = 0; group < groups; group++) {
@@ -44,28 +45,29 @@ static rs_status add_blocks(rs_view *view, const rs_recipe *recipe, const rs_mod
             rs_rect rect = {(rows.rank * groups + group) * height, cols.rank * width, height,
                             width};
             rs_rect held = {0, 0, rs_param_held_rows(param), rs_shape_cols(&param->shape)};
-            rs_block block = {recipe->parts[i], rs_rect_overlap(rect, held), 0, 0};
-            *(view->is_transposed ? &block.stored_col : &block.stored_row) = stored_rows;
-            RS_PUSH(view->blocks, block, arena, err);
+            rs_box box = {recipe->parts[i], rs_rect_overlap(rect, held), 0, 0};
+            *(shard->is_transposed ? &box.stored_col : &box.stored_row) = stored_rows;
+            RS_PUSH(shard->boxes, box, arena, err);
             stored_rows += height;
         }
     }
-    view->shape.dims[0] = stored_rows;
-    view->shape.dims[1] /= cols.ranks;
-    if (view->is_transposed)
-        view->shape = (rs_shape){2, {view->shape.dims[1], view->shape.dims[0]}};
+    shard->shape.dims[0] = stored_rows;
+    shard->shape.dims[1] /= cols.ranks;
+    if (shard->is_transposed)
+        shard->shape = (rs_shape){2, {shard->shape.dims[1], shard->shape.dims[0]}};
     return RS_OK;
 }
 
-rs_status rs_recipe_view(rs_view *out, const rs_recipe *recipe, const rs_model *model, int tp_rank,
-                         int tp, uint64_t padded_rows, rs_arena *arena, rs_error *err) {
+rs_status rs_recipe_shard(rs_shard *out, const rs_recipe *recipe, const rs_model *model,
+                          int tp_rank, int tp, uint64_t padded_rows, rs_arena *arena,
+                          rs_error *err) {
     const rs_shape *shape = &model->params.items[recipe->parts[0]].shape;
     bool divides = padded_rows != 0 || indivisible_count(recipe, model, tp) == 0;
     if (!divides)
         RS_TRY(check_divisible(recipe, model, tp, err));
     if (!divides && recipe->indivisible == RS_PAD)
         padded_rows = rs_round_up(rs_shape_rows(shape), tp);
-    *out = (rs_view){
+    *out = (rs_shard){
         .name = recipe->name,
         .shape = *shape,
         .is_transposed = recipe->is_transposed,
@@ -115,13 +117,13 @@ rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_are
 /* A tied weight is an alias where its cell has the original. Elsewhere it is a copy with its own
  * optimizer state, which Paddle builds before the rest of the stage. */
 static void place_tied(rs_layout *layout, size_t cell_begin) {
-    rs_view *first = &layout->views.items[cell_begin];
-    rs_view *last = &layout->views.items[layout->views.count - 1];
-    for (const rs_view *view = first; view < last; view++)
-        last->is_alias |= view->blocks.items[0].param == last->blocks.items[0].param;
+    rs_shard *first = &layout->shards.items[cell_begin];
+    rs_shard *last = &layout->shards.items[layout->shards.count - 1];
+    for (const rs_shard *shard = first; shard < last; shard++)
+        last->is_alias |= shard->boxes.items[0].param == last->boxes.items[0].param;
     if (last->is_alias)
         return;
-    rs_view copy = *last;
+    rs_shard copy = *last;
     memmove(first + 1, first, (last - first) * sizeof *first);
     *first = copy;
 }
@@ -136,7 +138,7 @@ static rs_status build_cell(rs_layout *layout, rs_cell cell, const rs_recipes *r
                             const rs_model *model, rs_arena *arena, rs_error *err) {
     const rs_topology *topology = &layout->topology;
     int experts_each = recipes->experts / topology->ep;
-    size_t cell_begin = layout->views.count;
+    size_t cell_begin = layout->shards.count;
     bool omits_base = rs_model_omits_base(model);
     RS_EACH (recipe, recipes->list) {
         int chunk = rs_chunk_of_item(topology, recipes->layers, recipe->item);
@@ -145,14 +147,14 @@ static rs_status build_cell(rs_layout *layout, rs_cell cell, const rs_recipes *r
             (omits_base && rs_param_is_absent(&model->params.items[recipe->parts[0]])) ||
             (is_expert && recipe->expert / experts_each != cell.ep))
             continue;
-        rs_view view;
-        RS_TRY(rs_recipe_view(&view, recipe, model, cell.tp, topology->tp,
-                              kept_rows(layout, recipe, model), arena, err));
-        view.cell = cell;
-        view.chunk = chunk;
+        rs_shard shard;
+        RS_TRY(rs_recipe_shard(&shard, recipe, model, cell.tp, topology->tp,
+                               kept_rows(layout, recipe, model), arena, err));
+        shard.cell = cell;
+        shard.chunk = chunk;
         if (is_expert && layout->variant.local_experts)
-            view.name = (recipe - (size_t)cell.ep * experts_each * recipe->per_expert)->name;
-        RS_PUSH(layout->views, view, arena, err);
+            shard.name = (recipe - (size_t)cell.ep * experts_each * recipe->per_expert)->name;
+        RS_PUSH(layout->shards, shard, arena, err);
         if (recipe->is_tied)
             place_tied(layout, cell_begin);
     }

@@ -13,11 +13,11 @@ static rs_status refuse(const char *path, rs_error *err) {
 }
 
 static rs_status rs_h5_read(rs_source *source, rs_error *err) {
-    return refuse(source->catalog->path, err);
+    return refuse(source->metadata->path, err);
 }
 
-static rs_status rs_h5_draft(rs_target *target, rs_error *err) {
-    return refuse(target->catalog.path, err);
+static rs_status rs_h5_plan(rs_target *target, rs_error *err) {
+    return refuse(target->metadata.path, err);
 }
 
 static const rs_encoder rs_h5_encoder;
@@ -46,6 +46,6 @@ const rs_format rs_format_hdf5 = {
     .holds_any_state = true,
     .probe = probe,
     .read = rs_h5_read,
-    .draft = rs_h5_draft,
+    .file_plan = rs_h5_plan,
     .encoder = &rs_h5_encoder,
 };

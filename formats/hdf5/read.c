@@ -1,10 +1,10 @@
-/* Making the catalog of a file. An extent's offset is the index of its dataset. */
+/* Making the metadata of a file. An extent's offset is the index of its dataset. */
 #include "archive.h"
 
-#include "container/items.h"
-#include "store/folder.h"
 #include "checkpoint/attachments.h"
 #include "checkpoint/whole.h"
+#include "container/items.h"
+#include "store/folder.h"
 
 #include <stdlib.h>
 
@@ -14,50 +14,51 @@ typedef struct reader {
     rs_h5_datasets datasets;
     const char *description;
     json_object *attributes;
-    rs_sightings sightings;
-    rs_map sighted; /* names to sightings */
+    rs_stored_tensors stored_tensors;
+    rs_map sighted; /* names to stored tensors */
     uint64_t attached_bytes;
 } reader;
 
 /* ---- Values. ---- */
 
-static rs_status load_piece(const rs_catalog *catalog, const rs_piece *piece,
-                            const rs_matrix *values, rs_rect rect, rs_error *err) {
-    const reader *r = catalog->provider_state;
-    rs_matrix stored = piece->view->is_transposed ? rs_matrix_transposed(*values) : *values;
-    return rs_h5_load(&stored, r->h5, &r->datasets.items[piece->extents.items[0].offset],
-                      rs_block_stored(piece->view, piece->block, rect), err);
+static rs_status load_stored_box(const rs_metadata *metadata, const rs_stored_box *stored_box,
+                                 const rs_matrix *values, rs_rect rect, rs_error *err) {
+    const reader *r = metadata->provider_state;
+    rs_matrix stored = stored_box->shard->is_transposed ? rs_matrix_transposed(*values) : *values;
+    return rs_h5_load(&stored, r->h5, &r->datasets.items[stored_box->extents.items[0].offset],
+                      rs_box_stored(stored_box->shard, stored_box->box, rect), err);
 }
 
 /* A file of another writer may hold a tied weight under both of its names. */
-static rs_status compare_piece(const rs_catalog *catalog, const rs_piece *piece,
-                               const rs_matrix *values, rs_rect rect, rs_arena *scratch,
-                               rs_error *err) {
+static rs_status compare_stored_box(const rs_metadata *metadata, const rs_stored_box *stored_box,
+                                    const rs_matrix *values, rs_rect rect, rs_arena *scratch,
+                                    rs_error *err) {
     rs_matrix copy = {NULL, values->dtype, rect.rows, rect.cols, rect.cols, 1};
     RS_NEW(copy.data, rs_rect_area(rect) * rs_dtype_size(copy.dtype), scratch, err);
-    RS_TRY(load_piece(catalog, piece, &copy, rect, err));
+    RS_TRY(load_stored_box(metadata, stored_box, &copy, rect, err));
     if (rs_matrix_compare(values, &copy).count == 0)
         return RS_OK;
     return rs_fail(err, RS_ECORRUPT,
                    "%s: '%s' is tied to '%s', but their %s differs; --replicas first takes the "
                    "first copy",
-                   catalog->path, piece->view->name,
-                   catalog->model.params.items[piece->block->param].name,
-                   catalog->model.slot_names[piece->slot]);
+                   metadata->path, stored_box->shard->name,
+                   metadata->model.params.items[stored_box->box->param].name,
+                   metadata->model.slot_names[stored_box->slot]);
 }
 
-static rs_status provide(const rs_catalog *catalog, const rs_matrix *values, size_t param, int slot,
-                         rs_rect rect, rs_error *err) {
-    rs_pieces pieces = rs_catalog_pieces(catalog, param, slot);
-    RS_EACH (piece, pieces) {
-        rs_rect part = rs_rect_overlap(piece->block->rect, rect);
+static rs_status provide(const rs_metadata *metadata, const rs_matrix *values, size_t param,
+                         int slot, rs_rect rect, rs_error *err) {
+    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(metadata, param, slot);
+    RS_EACH (stored_box, stored_boxes) {
+        rs_rect part = rs_rect_overlap(stored_box->box->rect, rect);
         if (rs_rect_area(part) == 0)
             continue;
         rs_matrix wanted = rs_part_of(values, rect, part);
-        if (!piece->is_copy)
-            RS_TRY(load_piece(catalog, piece, &wanted, part, err));
-        else if (!catalog->trusts_replicas)
-            RS_TRY_IN_SCRATCH(scratch, compare_piece(catalog, piece, &wanted, part, &scratch, err));
+        if (!stored_box->is_replica)
+            RS_TRY(load_stored_box(metadata, stored_box, &wanted, part, err));
+        else if (!metadata->trusts_replicas)
+            RS_TRY_IN_SCRATCH(
+                scratch, compare_stored_box(metadata, stored_box, &wanted, part, &scratch, err));
     }
     return RS_OK;
 }
@@ -93,15 +94,15 @@ static rs_status unescape(const char **out, const char *text, size_t size, rs_ar
 /* A dataset in the root is a weight. */
 static rs_status split_path(const char **name, int *slot, reader *r, const char *path,
                             rs_error *err) {
-    rs_catalog *catalog = r->source->catalog;
+    rs_metadata *metadata = r->source->metadata;
     const char *slash = strrchr(path, '/');
     const char *last = slash ? slash + 1 : "weight";
     const char *slot_name;
     RS_TRY(
-        unescape(name, path, slash ? (size_t)(slash - path) : strlen(path), catalog->arena, err));
-    RS_TRY(unescape(&slot_name, last, strlen(last), catalog->arena, err));
-    if (rs_model_slot(slot, &catalog->model, slot_name, catalog->arena, err) != RS_OK)
-        return rs_wrap(err, "%s: '%s' is read as <name>/<slot>", catalog->path, path);
+        unescape(name, path, slash ? (size_t)(slash - path) : strlen(path), metadata->arena, err));
+    RS_TRY(unescape(&slot_name, last, strlen(last), metadata->arena, err));
+    if (rs_model_slot(slot, &metadata->model, slot_name, metadata->arena, err) != RS_OK)
+        return rs_wrap(err, "%s: '%s' is read as <name>/<slot>", metadata->path, path);
     return RS_OK;
 }
 
@@ -110,103 +111,105 @@ static bool is_attachment(const rs_h5_dataset *dataset) {
            rs_starts_with(dataset->array.key, RS_H5_RUN_FILES);
 }
 
-/* ---- The catalog. ---- */
+/* ---- The metadata. ---- */
 
 static rs_status attach(reader *r, const rs_h5_dataset *dataset, rs_error *err) {
-    rs_catalog *catalog = r->source->catalog;
+    rs_metadata *metadata = r->source->metadata;
     const char *key = dataset->array.key;
     const char *last = strrchr(key, '/') + 1;
     uint64_t size = rs_array_bytes(&dataset->array);
     rs_attachment attachment = {0};
     attachment.belonging = rs_starts_with(key, RS_H5_RUN_FILES) ? RS_OF_RUN : RS_OF_MODEL;
-    RS_TRY(unescape(&attachment.name, last, strlen(last), catalog->arena, err));
+    RS_TRY(unescape(&attachment.name, last, strlen(last), metadata->arena, err));
     if (!rs_path_is_confined(attachment.name))
         return rs_fail(err, RS_ECORRUPT, "%s: '%s' names a file outside the checkpoint",
-                       catalog->path, key);
+                       metadata->path, key);
     r->attached_bytes += size;
     if (r->attached_bytes > RS_H5_MOST_ATTACHED_BYTES)
         return rs_fail(err, RS_EUNSUPPORTED, "%s: its attached files pass the limit of %s",
-                       catalog->path, rs_bytes_label(RS_H5_MOST_ATTACHED_BYTES).text);
+                       metadata->path, rs_bytes_label(RS_H5_MOST_ATTACHED_BYTES).text);
     char *bytes;
     const char *path;
-    RS_NEW(bytes, size + 1, catalog->arena, err);
+    RS_NEW(bytes, size + 1, metadata->arena, err);
     RS_TRY(load_whole(bytes, r, dataset, err));
-    RS_TRY(rs_path_join(&path, catalog->path, key, catalog->arena, err));
+    RS_TRY(rs_path_join(&path, metadata->path, key, metadata->arena, err));
     RS_TRY(rs_file_in_memory(&attachment.file, r->source->disk, path, bytes, size, err));
-    RS_PUSH(catalog->attachments, attachment, catalog->arena, err);
+    RS_PUSH(metadata->attachments, attachment, metadata->arena, err);
     return RS_OK;
 }
 
 static rs_status sight(reader *r, const rs_h5_dataset *dataset, rs_error *err) {
-    rs_catalog *catalog = r->source->catalog;
-    rs_sighting seen = {.shape = dataset->array.shape, .has_shape = true, .path = catalog->path};
+    rs_metadata *metadata = r->source->metadata;
+    rs_stored_tensor seen = {
+        .shape = dataset->array.shape, .has_shape = true, .path = metadata->path};
     int slot;
     RS_TRY(split_path(&seen.name, &slot, r, dataset->array.key, err));
     if (slot > RS_MASTER || rs_map_get(&r->sighted, seen.name) != RS_NONE)
         return RS_OK;
-    RS_TRY(rs_map_put(&r->sighted, seen.name, r->sightings.count, catalog->arena, err));
-    RS_PUSH(r->sightings, seen, catalog->arena, err);
+    RS_TRY(rs_map_put(&r->sighted, seen.name, r->stored_tensors.count, metadata->arena, err));
+    RS_PUSH(r->stored_tensors, seen, metadata->arena, err);
     return RS_OK;
 }
 
 static rs_status add_dataset(reader *r, const rs_h5_dataset *dataset, rs_error *err) {
-    rs_catalog *catalog = r->source->catalog;
+    rs_metadata *metadata = r->source->metadata;
     const char *name;
     int slot;
     RS_TRY(split_path(&name, &slot, r, dataset->array.key, err));
     size_t index = rs_map_get(&r->sighted, name);
     if (index == RS_NONE)
         return rs_fail(err, RS_ECORRUPT, "%s holds '%s', but no weight or master for it",
-                       catalog->path, dataset->array.key);
-    rs_stored stored = rs_stored_array(&dataset->array, 0, r->sightings.items[index].view, slot);
-    if (stored.view == RS_NONE)
+                       metadata->path, dataset->array.key);
+    rs_stored_array stored =
+        rs_array_as_stored(&dataset->array, 0, r->stored_tensors.items[index].shard, slot);
+    if (stored.shard == RS_NONE)
         return RS_OK;
-    const rs_view *view = &catalog->layout.views.items[stored.view];
+    const rs_shard *shard = &metadata->layout.shards.items[stored.shard];
     uint64_t bits = 0;
     stored.scalar = &bits;
     if (rs_shape_elements(&stored.shape) == 1)
         RS_TRY(load_whole(&bits, r, dataset, err));
-    else if (view->blocks.count == 1 && !view->is_transposed)
-        catalog->grains[view->blocks.items[0].param] = dataset->coding.grain;
-    return rs_catalog_add_whole(catalog, &stored, err);
+    else if (shard->boxes.count == 1 && !shard->is_transposed)
+        metadata->grains[shard->boxes.items[0].param] = dataset->coding.grain;
+    return rs_metadata_add_whole(metadata, &stored, err);
 }
 
 static rs_status read_attributes(rs_h5_call *call, void *state) {
     reader *r = state;
-    return rs_h5_read_attributes(&r->description, &r->attributes, call, r->source->catalog->arena);
+    return rs_h5_read_attributes(&r->description, &r->attributes, call, r->source->metadata->arena);
 }
 
 static rs_status open_archive(reader *r, rs_error *err) {
-    rs_arena *arena = r->source->catalog->arena;
+    rs_arena *arena = r->source->metadata->arena;
     RS_TRY(rs_h5_open(&r->h5, r->source->file, false, arena, err));
     RS_TRY(rs_h5_run(r->h5, read_attributes, r, err));
     return rs_h5_list(&r->datasets, r->h5, arena, err);
 }
 
 rs_status rs_h5_read(rs_source *source, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     reader *r;
-    RS_NEW(r, 1, catalog->arena, err);
+    RS_NEW(r, 1, metadata->arena, err);
     r->source = source;
-    catalog->provide = provide;
-    catalog->provider_state = r;
+    metadata->provide = provide;
+    metadata->provider_state = r;
     if (open_archive(r, err) != RS_OK)
-        return rs_wrap(err, "%s", catalog->path);
+        return rs_wrap(err, "%s", metadata->path);
     RS_EACH (dataset, r->datasets)
         RS_TRY(is_attachment(dataset) ? attach(r, dataset, err) : sight(r, dataset, err));
-    RS_TRY(rs_whole_bind(source, r->description, &r->sightings, err));
-    RS_EACH (attachment, catalog->attachments)
+    RS_TRY(rs_whole_bind(source, r->description, &r->stored_tensors, err));
+    RS_EACH (attachment, metadata->attachments)
         rs_attachment_from_json(attachment, source->attachments);
-    rs_run_state_init(&catalog->run); /* the description's copy would undo a deletion */
-    rs_run_state_from_json(&catalog->run, r->attributes);
-    RS_NEW(catalog->grains, catalog->model.params.count, catalog->arena, err);
-    catalog->has_checksums = true;
+    rs_run_state_init(&metadata->run); /* the description's copy would undo a deletion */
+    rs_run_state_from_json(&metadata->run, r->attributes);
+    RS_NEW(metadata->grains, metadata->model.params.count, metadata->arena, err);
+    metadata->has_checksums = true;
     RS_EACH (dataset, r->datasets) {
-        catalog->has_checksums &= dataset->has_checksums;
+        metadata->has_checksums &= dataset->has_checksums;
         if (!is_attachment(dataset))
             RS_TRY(add_dataset(r, dataset, err));
     }
-    rs_catalog_derive_weights(catalog, RS_BF16);
+    rs_metadata_derive_weights(metadata, RS_BF16);
     r->source = NULL;
     return RS_OK;
 }

@@ -48,50 +48,51 @@ static rs_status plan(writer *w, planned dataset, rs_text *path, const char *nam
     return RS_OK;
 }
 
-static bool is_stored_transposed(const rs_catalog *source, size_t param, int slot) {
-    rs_pieces pieces =
-        rs_catalog_pieces(source, param, source->model.params.items[param].slots[slot].origin);
-    return pieces.count > 0 && pieces.items[0].view->is_transposed;
+static bool is_stored_transposed(const rs_metadata *source, size_t param, int slot) {
+    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(
+        source, param, source->model.params.items[param].slots[slot].origin);
+    return stored_boxes.count > 0 && stored_boxes.items[0].shard->is_transposed;
 }
 
-static rs_status plan_item(writer *w, rs_target *target, const rs_item *item, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const rs_view *view = &catalog->layout.views.items[item->view];
-    const rs_slot *slot = rs_item_slot(target, item);
+static rs_status plan_item(writer *w, rs_target *target, const rs_write_item *item, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    const rs_shard *shard = &metadata->layout.shards.items[item->shard];
+    const rs_slot *slot = rs_write_item_slot(target, item);
     size_t index = w->datasets.count;
-    if (view->name[0] == '\0')
+    if (shard->name[0] == '\0')
         return rs_fail(err, RS_EUNSUPPORTED, "HDF5 cannot hold a tensor whose name is empty");
     planned dataset = {
-        .shape = rs_item_shape(target, item),
+        .shape = rs_write_item_shape(target, item),
         .coding = {.dtype = slot->dtype},
         .values = slot->is_scalar ? &slot->bits : NULL,
         .is_by_columns =
-            is_stored_transposed(target->source, view->blocks.items[0].param, slot->origin),
+            is_stored_transposed(target->source, shard->boxes.items[0].param, slot->origin),
     };
-    rs_text path = {.arena = catalog->arena};
-    append_escaped(&path, view->name);
+    rs_text path = {.arena = metadata->arena};
+    append_escaped(&path, shard->name);
     rs_text_printf(&path, "/");
-    RS_TRY(plan(w, dataset, &path, catalog->model.slot_names[item->slot], err));
+    RS_TRY(plan(w, dataset, &path, metadata->model.slot_names[item->slot], err));
     if (!slot->is_scalar)
-        catalog->grains[view->blocks.items[0].param] = w->datasets.items[index].coding.grain;
+        metadata->grains[shard->boxes.items[0].param] = w->datasets.items[index].coding.grain;
     return rs_target_place(target, item, 0, index, err);
 }
 
-static rs_status plan_view(writer *w, rs_target *target, size_t view, rs_error *err) {
-    for (rs_item item = {.view = view}; item.slot < target->catalog.model.slot_count; item.slot++)
-        if (rs_item_slot(target, &item)->dtype != RS_NO_DTYPE)
+static rs_status plan_shard(writer *w, rs_target *target, size_t shard, rs_error *err) {
+    for (rs_write_item item = {.shard = shard}; item.slot < target->metadata.model.slot_count;
+         item.slot++)
+        if (rs_write_item_slot(target, &item)->dtype != RS_NO_DTYPE)
             RS_TRY(plan_item(w, target, &item, err));
     return RS_OK;
 }
 
 /* The files that a folder would get become datasets of bytes. */
-static rs_status plan_attachments(writer *w, rs_catalog *catalog, rs_error *err) {
-    RS_EACH (attachment, catalog->attachments) {
+static rs_status plan_attachments(writer *w, rs_metadata *metadata, rs_error *err) {
+    RS_EACH (attachment, metadata->attachments) {
         const char *bytes;
-        RS_TRY(rs_attachment_read(&bytes, attachment, catalog->arena, err));
+        RS_TRY(rs_attachment_read(&bytes, attachment, metadata->arena, err));
         planned dataset = {
             .shape = {1, {attachment->file->size}}, .coding = {.dtype = RS_U8}, .values = bytes};
-        rs_text path = {.arena = catalog->arena};
+        rs_text path = {.arena = metadata->arena};
         rs_text_printf(&path, "%s",
                        attachment->belonging == RS_OF_MODEL ? RS_H5_MODEL_FILES : RS_H5_RUN_FILES);
         RS_TRY(plan(w, dataset, &path, attachment->name, err));
@@ -99,25 +100,25 @@ static rs_status plan_attachments(writer *w, rs_catalog *catalog, rs_error *err)
     return RS_OK;
 }
 
-rs_status rs_h5_draft(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
+rs_status rs_h5_plan(rs_target *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
     writer *w;
-    RS_NEW(w, 1, catalog->arena, err);
-    RS_NEW(catalog->grains, catalog->model.params.count, catalog->arena, err);
+    RS_NEW(w, 1, metadata->arena, err);
+    RS_NEW(metadata->grains, metadata->model.params.count, metadata->arena, err);
     target->encoder_state = w;
     w->filters = RS_H5_FLETCHER32;
     if (target->request->compresses)
         w->filters |= RS_H5_SHUFFLE | RS_H5_DEFLATE;
     RS_TRY(rs_whole_choose_attachments(target, RS_H5_MOST_ATTACHED_BYTES, err));
     RS_TRY(rs_whole_description(&w->description, target, err));
-    for (size_t view = 0; view < catalog->layout.views.count; view++)
-        if (!catalog->layout.views.items[view].is_alias)
-            RS_TRY(plan_view(w, target, view, err));
-    RS_TRY(plan_attachments(w, catalog, err));
+    for (size_t shard = 0; shard < metadata->layout.shards.count; shard++)
+        if (!metadata->layout.shards.items[shard].is_alias)
+            RS_TRY(plan_shard(w, target, shard, err));
+    RS_TRY(plan_attachments(w, metadata, err));
     size_t file;
     uint64_t offset;
     RS_TRY(rs_target_add_file(&file, target, "state.h5", err));
-    return rs_draft_reserve(&offset, target->drafts.items[file], w->bytes, err);
+    return rs_file_plan_reserve(&offset, target->file_plans.items[file], w->bytes, err);
 }
 
 /* ---- Creating the datasets. Nothing records a time, so that equal state gives equal bytes. ----
@@ -218,9 +219,9 @@ static rs_status begin(rs_target *target, rs_disk *disk, const char *path, rs_ar
     writer *w = target->encoder_state;
     rs_file *file;
     RS_TRY(rs_file_create(&file, disk, path, target->request->compresses ? 0 : w->bytes, err));
-    RS_PUSH(target->catalog.files, file, target->catalog.arena, err);
+    RS_PUSH(target->metadata.files, file, target->metadata.arena, err);
     if (rs_h5_open(&w->h5, file, true, arena, err) || rs_h5_run(w->h5, write_attributes, w, err))
-        return rs_wrap(err, "%s", target->catalog.path);
+        return rs_wrap(err, "%s", target->metadata.path);
     RS_EACH (dataset, w->datasets)
         if (rs_h5_run(w->h5, create_dataset, dataset, err) != RS_OK)
             return rs_wrap(err, "dataset '%s'", dataset->path);
@@ -230,7 +231,7 @@ static rs_status begin(rs_target *target, rs_disk *disk, const char *path, rs_ar
 /* ---- Chunks. ---- */
 
 static const planned *dataset_of(const writer *w, const rs_chunk *chunk) {
-    return &w->datasets.items[chunk->piece->extents.items[0].offset];
+    return &w->datasets.items[chunk->stored_box->extents.items[0].offset];
 }
 
 static rs_status encode_all(const writer *w, rs_chunk *chunks, size_t count, rs_arena *arena,
@@ -293,7 +294,7 @@ static rs_status place(const rs_target *target, rs_chunk *chunks, size_t count, 
 
 static rs_status finish(rs_target *target, rs_error *err) {
     const writer *w = target->encoder_state;
-    return rs_h5_close(w->h5, err) == RS_OK ? RS_OK : rs_wrap(err, "%s", target->catalog.path);
+    return rs_h5_close(w->h5, err) == RS_OK ? RS_OK : rs_wrap(err, "%s", target->metadata.path);
 }
 
 const rs_encoder rs_h5_encoder = {begin, encode, place, finish};

@@ -1,12 +1,12 @@
 #include "class_check.h"
 
-#include "container/stacks.h"
 #include "checkpoint/config.h"
-#include "family/family.h"
 #include "checkpoint/losses.h"
+#include "container/stacks.h"
+#include "family/family.h"
 #include "family/model_class.h"
-#include "tensor/origin.h"
 #include "family/wrappers.h"
+#include "tensor/origin.h"
 
 #define LANGUAGE_HEAD "lm_head.weight"
 #define EXTRA_TENSORS "extra-tensors"
@@ -80,10 +80,10 @@ static rs_status want_head(checker *c, uint64_t width) {
 
 /* Lists what a dialect of the family stores, with the head that the class has. */
 static rs_status list_wanted(checker *c, const rs_family *family, const char *dialect) {
-    rs_catalog class;
+    rs_metadata class;
     rs_shape *shapes;
-    rs_catalog_init(&class, c->scratch);
-    class.model.config = c->target->catalog.model.config;
+    rs_metadata_init(&class, c->scratch);
+    class.model.config = c->target->metadata.model.config;
     class.model.family = family;
     class.layout = (rs_layout){.topology = rs_single_rank, .dialect = dialect};
     RS_TRY(rs_family_add_params(&class.model, c->scratch, c->err));
@@ -94,41 +94,41 @@ static rs_status list_wanted(checker *c, const rs_family *family, const char *di
     const rs_param *embedding = class.model.params.items;
     RS_TRY(rs_arena_printf(&c->prefix, c->scratch, c->err, "%.*s.",
                            (int)strcspn(embedding->name, "."), embedding->name));
-    RS_EACH (view, class.layout.views) {
-        bool is_head = rs_same(view->name, LANGUAGE_HEAD);
-        bool is_optional = view->is_alias || (is_head && c->head == RS_OTHER_HEAD);
-        if (!is_head || view->is_alias || !rs_config_lacks_language_head(c->config))
-            RS_TRY(want(c, view->name, shapes[view - class.layout.views.items], is_optional));
+    RS_EACH (shard, class.layout.shards) {
+        bool is_head = rs_same(shard->name, LANGUAGE_HEAD);
+        bool is_optional = shard->is_alias || (is_head && c->head == RS_OTHER_HEAD);
+        if (!is_head || shard->is_alias || !rs_config_lacks_language_head(c->config))
+            RS_TRY(want(c, shard->name, shapes[shard - class.layout.shards.items], is_optional));
     }
     return want_head(c, rs_shape_cols(&embedding->shape));
 }
 
 /* ---- Those that the target has. ---- */
 
-static rs_status match_views(rs_indices *extras, checker *c) {
-    const rs_catalog *catalog = &c->target->catalog;
-    RS_EACH (view, catalog->layout.views) {
-        size_t index = rs_map_get(&c->by_name, inside_body(c, view->name));
-        if (rs_view_param(view, &catalog->model)->is_dropped)
+static rs_status match_shards(rs_indices *extras, checker *c) {
+    const rs_metadata *metadata = &c->target->metadata;
+    RS_EACH (shard, metadata->layout.shards) {
+        size_t index = rs_map_get(&c->by_name, inside_body(c, shard->name));
+        if (rs_shard_param(shard, &metadata->model)->is_dropped)
             continue;
         if (index >= c->tensors.count || c->tensors.items[index].is_found) {
-            RS_PUSH(*extras, view - catalog->layout.views.items, c->scratch, c->err);
+            RS_PUSH(*extras, shard - metadata->layout.shards.items, c->scratch, c->err);
             continue;
         }
         wanted *tensor = &c->tensors.items[index];
         tensor->is_found = true;
-        if (!rs_shape_equal(&tensor->shape, &view->shape))
+        if (!rs_shape_equal(&tensor->shape, &shard->shape))
             return rs_fail(c->err, RS_EUSAGE,
                            "'%s' has shape %s, but in %s the config gives it %s; give the trained "
                            "model's own --config",
-                           view->name, rs_shape_label(&view->shape).text, c->class_name,
+                           shard->name, rs_shape_label(&shard->shape).text, c->class_name,
                            rs_shape_label(&tensor->shape).text);
     }
     return RS_OK;
 }
 
 static rs_status check_found(const checker *c, const rs_indices *extras) {
-    const rs_view *views = c->target->catalog.layout.views.items;
+    const rs_shard *shards = c->target->metadata.layout.shards.items;
     const char *first = NULL;
     size_t count = 0;
     RS_EACH (tensor, c->tensors)
@@ -142,7 +142,7 @@ static rs_status check_found(const checker *c, const rs_indices *extras) {
         rs_error_append(c->err, ", nor %zu more", count - 1);
     if (extras->count > 0)
         rs_error_append(c->err, ", and has '%s', which that class lacks",
-                        views[extras->items[0]].name);
+                        shards[extras->items[0]].name);
     return rs_advise(c->err,
                      "; give a --config whose \"architectures\" names the trained class, or "
                      "--rules that describe these names (see docs/families.md)");
@@ -151,22 +151,23 @@ static rs_status check_found(const checker *c, const rs_indices *extras) {
 /* A class with code of its own may have any tensor. What save_pretrained wrote beside the class's
  * tensors stays there, unless it is the head of another class. */
 static rs_status drop_extras(checker *c, const rs_indices *extras) {
-    rs_catalog *catalog = &c->target->catalog;
+    rs_metadata *metadata = &c->target->metadata;
     const char *first = NULL;
     size_t count = 0;
     if (c->head == RS_OTHER_HEAD || rs_json_get(c->config, "auto_map"))
         return RS_OK;
     RS_EACH (index, *extras) {
-        const rs_view *view = &catalog->layout.views.items[*index];
-        bool stays = rs_origin_is_export(&catalog->model) && !rs_is_head_name(view->name) &&
+        const rs_shard *shard = &metadata->layout.shards.items[*index];
+        bool stays = rs_origin_is_export(&metadata->model) && !rs_is_head_name(shard->name) &&
                      !rs_request_drops(c->target->request, EXTRA_TENSORS);
         if (stays)
             continue;
-        if (view->is_alias)
+        if (shard->is_alias)
             return rs_fail(c->err, RS_EUSAGE, "%s has no '%s', which is tied to '%s'",
-                           c->class_name, view->name, rs_view_param(view, &catalog->model)->name);
-        rs_param_drop(&catalog->model.params.items[view->blocks.items[0].param]);
-        first = count++ == 0 ? view->name : first;
+                           c->class_name, shard->name,
+                           rs_shard_param(shard, &metadata->model)->name);
+        rs_param_drop(&metadata->model.params.items[shard->boxes.items[0].param]);
+        first = count++ == 0 ? shard->name : first;
     }
     if (count == 0)
         return RS_OK;
@@ -178,8 +179,8 @@ static rs_status drop_extras(checker *c, const rs_indices *extras) {
 /* ---- The whole. ---- */
 
 static bool has_stacks(const rs_layout *layout) {
-    RS_EACH (view, layout->views)
-        if (view->shape.ndim == 3 && strstr(view->name, ".experts."))
+    RS_EACH (shard, layout->shards)
+        if (shard->shape.ndim == 3 && strstr(shard->name, ".experts."))
             return true;
     return false;
 }
@@ -187,8 +188,8 @@ static bool has_stacks(const rs_layout *layout) {
 /* Only a config can say how quantised tensors are to be read. */
 static rs_status check_quantisation(const rs_target *target, const rs_param *quantised,
                                     rs_error *err) {
-    const char *method = rs_config_quantisation(target->catalog.model.config);
-    if (quantised && !rs_json_get(target->catalog.model.config, "quantization_config"))
+    const char *method = rs_config_quantisation(target->metadata.model.config);
+    if (quantised && !rs_json_get(target->metadata.model.config, "quantization_config"))
         return rs_fail(err, RS_EUSAGE,
                        "%s is quantised, as '%s' shows, but its config has no "
                        "\"quantization_config\"; give the quantised model's own --config",
@@ -202,12 +203,12 @@ static rs_status check_quantisation(const rs_target *target, const rs_param *qua
 }
 
 rs_status rs_check_class(rs_target *target, rs_arena *scratch, rs_error *err) {
-    const rs_catalog *catalog = &target->catalog;
-    const rs_model *model = &catalog->model;
+    const rs_metadata *metadata = &target->metadata;
+    const rs_model *model = &metadata->model;
     const rs_param *quantised = rs_model_quantised(model);
     const rs_family *family = model->family;
     rs_file *own_config;
-    if (!model->config && rs_same(target->source->format, catalog->format))
+    if (!model->config && rs_same(target->source->format, metadata->format))
         return RS_OK;
     if (!model->config)
         return rs_fail(err, RS_EUSAGE,
@@ -223,11 +224,11 @@ rs_status rs_check_class(rs_target *target, rs_arena *scratch, rs_error *err) {
         RS_TRY(rs_family_find(&family, model->config, scratch, err));
     if (!family)
         return own_config ? RS_OK : rs_check_unknown_class(target, scratch, err);
-    const char *dialect = catalog->layout.dialect;
+    const char *dialect = metadata->layout.dialect;
     if (!dialect)
-        dialect = has_stacks(&catalog->layout) && rs_family_dialect(family, RS_STACKED_DIALECT)
+        dialect = has_stacks(&metadata->layout) && rs_family_dialect(family, RS_STACKED_DIALECT)
                       ? RS_STACKED_DIALECT
-                      : rs_family_default_dialect(family, catalog->layout.framework, "hf");
+                      : rs_family_default_dialect(family, metadata->layout.framework, "hf");
     checker c = {.target = target,
                  .config = model->config,
                  .class_name = rs_config_class(model->config),
@@ -238,7 +239,7 @@ rs_status rs_check_class(rs_target *target, rs_arena *scratch, rs_error *err) {
     c.class_name = c.class_name ? c.class_name : "a causal language model";
     rs_indices extras = {0};
     RS_TRY(list_wanted(&c, family, dialect));
-    RS_TRY(match_views(&extras, &c));
+    RS_TRY(match_shards(&extras, &c));
     RS_TRY(check_found(&c, &extras));
     return drop_extras(&c, &extras);
 }

@@ -1,15 +1,15 @@
 /* The `hf` format: what transformers' save_pretrained writes. It holds weights only. */
+#include "checkpoint/config.h"
+#include "checkpoint/format.h"
 #include "class_check.h"
 #include "container/shard_set.h"
 #include "container/stacks.h"
-#include "store/folder.h"
-#include "checkpoint/config.h"
 #include "family/family.h"
-#include "checkpoint/format.h"
 #include "family/model_class.h"
-#include "tensor/origin.h"
 #include "family/wrappers.h"
 #include "pickled.h"
+#include "store/folder.h"
+#include "tensor/origin.h"
 
 #define FRAMEWORK "hf"
 #define STEM "model"
@@ -19,7 +19,7 @@
 
 /* What the source's files say beside their tensors, for a target of this format. */
 typedef struct headers {
-    json_object *metadata;
+    json_object *header_entries;
     json_object *index;
 } headers;
 
@@ -31,7 +31,7 @@ static bool probe(const rs_source *source) {
 static rs_status locate(const char **path, const rs_source *source, rs_error *err) {
     if (!rs_source_has(source, "snapshots"))
         return RS_OK;
-    rs_arena *arena = source->catalog->arena;
+    rs_arena *arena = source->metadata->arena;
     const char *ref_path;
     const char *commit;
     rs_file *ref;
@@ -50,40 +50,40 @@ static rs_status locate(const char **path, const rs_source *source, rs_error *er
 
 /* ---- Reading. ---- */
 
-static rs_status keep_headers(rs_catalog *catalog, const rs_shard_set *set, rs_error *err) {
+static rs_status keep_headers(rs_metadata *metadata, const rs_shard_set *set, rs_error *err) {
     headers *kept;
-    RS_NEW(kept, 1, catalog->arena, err);
-    catalog->format_state = kept;
-    kept->metadata = json_object_get(set->metadata);
-    RS_TRY(rs_json_own(kept->metadata, catalog->arena, err));
+    RS_NEW(kept, 1, metadata->arena, err);
+    metadata->format_state = kept;
+    kept->header_entries = json_object_get(set->metadata);
+    RS_TRY(rs_json_own(kept->header_entries, metadata->arena, err));
     kept->index = json_object_get(set->index);
-    return rs_json_own(kept->index, catalog->arena, err);
+    return rs_json_own(kept->index, metadata->arena, err);
 }
 
 static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     rs_shard_set set;
-    rs_sightings sightings = {0};
+    rs_stored_tensors stored_tensors = {0};
     if (!rs_shard_set_exists(source, STEM) && rs_pickled_weights_exist(source))
         return rs_pickled_weights_read(source, FRAMEWORK, scratch, err);
     RS_TRY(rs_shard_set_load(&set, source, STEM, scratch, err));
-    RS_TRY(keep_headers(catalog, &set, err));
+    RS_TRY(keep_headers(metadata, &set, err));
     RS_EACH (found, set.arrays) {
-        rs_sighting seen = {
+        rs_stored_tensor seen = {
             .name = found->array.key,
             .shape = found->array.shape,
             .has_shape = true,
-            .path = catalog->files.items[found->file]->path,
+            .path = metadata->files.items[found->file]->path,
         };
-        RS_PUSH(sightings, seen, scratch, err);
+        RS_PUSH(stored_tensors, seen, scratch, err);
     }
-    RS_TRY(rs_bind_stacks(catalog, FRAMEWORK, &sightings, scratch, err));
-    for (size_t i = 0; i < sightings.count; i++) {
+    RS_TRY(rs_bind_stacks(metadata, FRAMEWORK, &stored_tensors, scratch, err));
+    for (size_t i = 0; i < stored_tensors.count; i++) {
         const rs_filed_array *found = &set.arrays.items[i];
-        size_t view = sightings.items[i].view;
-        rs_stored stored = rs_stored_array(&found->array, found->file, view, RS_WEIGHT);
-        if (view != RS_NONE) /* binding has checked its shape */
-            RS_TRY(rs_catalog_add_part(catalog, &stored, 0, err));
+        size_t shard = stored_tensors.items[i].shard;
+        rs_stored_array stored = rs_array_as_stored(&found->array, found->file, shard, RS_WEIGHT);
+        if (shard != RS_NONE) /* binding has checked its shape */
+            RS_TRY(rs_metadata_add_part(metadata, &stored, 0, err));
     }
     return RS_OK;
 }
@@ -91,9 +91,10 @@ static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *er
 static rs_status read_folder(rs_source *source, rs_error *err) {
     RS_TRY_IN_SCRATCH(scratch, read_weights(source, &scratch, err));
     /* Folders are written with a tensor for each expert, which every transformers reads. */
-    rs_layout *layout = &source->catalog->layout;
+    rs_layout *layout = &source->metadata->layout;
     if (rs_same(layout->dialect, RS_STACKED_DIALECT))
-        layout->dialect = rs_family_default_dialect(source->catalog->model.family, FRAMEWORK, "hf");
+        layout->dialect =
+            rs_family_default_dialect(source->metadata->model.family, FRAMEWORK, "hf");
     return RS_OK;
 }
 
@@ -101,18 +102,18 @@ static rs_status read_folder(rs_source *source, rs_error *err) {
 
 /* transformers ties a head to its embedding again as it loads. No other tie is known to be made
  * again, so any other second name gets a copy. So does a head that the source's files repeat. */
-static bool is_stored(const rs_target *target, const rs_view *view) {
-    const rs_catalog *source = target->source;
-    const rs_model *model = &target->catalog.model;
-    const rs_param *param = rs_view_param(view, model);
-    if (param->is_dropped || !view->is_alias)
+static bool is_stored(const rs_target *target, const rs_shard *shard) {
+    const rs_metadata *source = target->source;
+    const rs_model *model = &target->metadata.model;
+    const rs_param *param = rs_shard_param(shard, model);
+    if (param->is_dropped || !shard->is_alias)
         return !param->is_dropped;
     if (param->is_opaque)
-        return !rs_same(view->name, "lm_head.weight") ||
+        return !rs_same(shard->name, "lm_head.weight") ||
                !rs_json_is_true(rs_json_get(model->config, "tie_word_embeddings"));
-    RS_EACH (stored, source->layout.views)
-        if (rs_same(source->format, target->catalog.format) && !stored->is_alias &&
-            rs_same(stored->name, view->name))
+    RS_EACH (stored, source->layout.shards)
+        if (rs_same(source->format, target->metadata.format) && !stored->is_alias &&
+            rs_same(stored->name, shard->name))
             return true;
     return false;
 }
@@ -132,35 +133,38 @@ static rs_status list_metadata(rs_names *out, const json_object *kept, rs_arena 
     return RS_OK;
 }
 
-static rs_status draft_weights(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const rs_layout *layout = &catalog->layout;
-    bool is_same_format = rs_same(target->source->format, catalog->format);
+static rs_status plan_weights(rs_target *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    const rs_layout *layout = &metadata->layout;
+    bool is_same_format = rs_same(target->source->format, metadata->format);
     const headers *kept = is_same_format ? target->source->format_state : NULL;
-    rs_items items = {0};
-    rs_names metadata = {0};
-    for (size_t view = 0; view < layout->views.count; view++) {
-        rs_item item = {.key = layout->views.items[view].name, .view = view, .slot = RS_WEIGHT};
-        if (is_stored(target, &layout->views.items[view]))
-            RS_PUSH(items, item, catalog->arena, err);
+    rs_write_items items = {0};
+    rs_names header_entries = {0};
+    for (size_t shard = 0; shard < layout->shards.count; shard++) {
+        rs_write_item item = {
+            .key = layout->shards.items[shard].name, .shard = shard, .slot = RS_WEIGHT};
+        if (is_stored(target, &layout->shards.items[shard]))
+            RS_PUSH(items, item, metadata->arena, err);
     }
-    RS_TRY(list_metadata(&metadata, kept ? kept->metadata : NULL, catalog->arena, err));
+    RS_TRY(
+        list_metadata(&header_entries, kept ? kept->header_entries : NULL, metadata->arena, err));
     uint64_t asked = target->request->shard_bytes;
     rs_shard_style style = {.most_bytes = asked ? asked : DEFAULT_SHARD_BYTES,
-                            .metadata = metadata.items,
+                            .metadata = header_entries.items,
                             .index = kept ? kept->index : NULL};
-    return rs_shard_set_draft(target, STEM, &items, &style, err);
+    return rs_shard_set_plan(target, STEM, &items, &style, err);
 }
 
 /* Paddle's pipelined and other forms of a class have its weights, and no class in transformers. */
-static rs_status put_architecture(rs_json_writer *json, const rs_catalog *catalog, rs_error *err) {
+static rs_status put_architecture(rs_json_writer *json, const rs_metadata *metadata,
+                                  rs_error *err) {
     static const char *const forms[] = {PIPELINE_SUFFIX, "Deprecated"};
-    const char *own = rs_config_class(catalog->model.config);
+    const char *own = rs_config_class(metadata->model.config);
     const char *name = own;
     for (size_t i = 0; name && i < 2 * RS_COUNT(forms); i++) {
         const char *form = forms[i % RS_COUNT(forms)];
         if (rs_ends_with(name, form))
-            RS_TRY(rs_arena_printf(&name, catalog->arena, err, "%.*s",
+            RS_TRY(rs_arena_printf(&name, metadata->arena, err, "%.*s",
                                    (int)(strlen(name) - strlen(form)), name));
     }
     if (name == own)
@@ -171,18 +175,18 @@ static rs_status put_architecture(rs_json_writer *json, const rs_catalog *catalo
     return RS_OK;
 }
 
-static rs_status draft_config(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const char *dtype = rs_config_dtype(&catalog->model);
-    rs_text changes = {.arena = catalog->arena};
+static rs_status plan_config(rs_target *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    const char *dtype = rs_config_dtype(&metadata->model);
+    rs_text changes = {.arena = metadata->arena};
     rs_json_writer json = {.text = &changes};
     rs_json_begin_object(&json, NULL);
     if (dtype)
         rs_json_put_string(&json, "torch_dtype", dtype); /* what transformers 4 reads */
-    RS_TRY(put_architecture(&json, catalog, err));
+    RS_TRY(put_architecture(&json, metadata, err));
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&changes, err));
-    return rs_target_draft_config(target, changes.bytes, err);
+    return rs_target_plan_config(target, changes.bytes, err);
 }
 
 /* The class that loads all of the model. */
@@ -206,29 +210,30 @@ static const char *loader_of(const rs_model *model) {
 }
 
 /* A native checkpoint that was made without a config still has its wrappers. */
-static rs_status unwrap_views(rs_catalog *catalog, rs_error *err) {
-    rs_model unruled = {.config = catalog->model.config};
+static rs_status unwrap_shards(rs_metadata *metadata, rs_error *err) {
+    rs_model unruled = {.config = metadata->model.config};
     rs_names names = {0};
-    RS_EACH (view, catalog->layout.views)
-        RS_PUSH(names, view->name, catalog->arena, err);
-    RS_TRY(rs_unwrap(&names, &unruled, rs_origin_is_export(&catalog->model), catalog->arena, err));
+    RS_EACH (shard, metadata->layout.shards)
+        RS_PUSH(names, shard->name, metadata->arena, err);
+    RS_TRY(
+        rs_unwrap(&names, &unruled, rs_origin_is_export(&metadata->model), metadata->arena, err));
     for (size_t i = 0; i < names.count; i++)
-        catalog->layout.views.items[i].name = names.items[i];
+        metadata->layout.shards.items[i].name = names.items[i];
     return RS_OK;
 }
 
-static rs_status draft_folder(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    if (catalog->model.config && !catalog->model.family && target->source->layout.is_pattern)
-        RS_TRY(unwrap_views(catalog, err));
+static rs_status plan_folder(rs_target *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    if (metadata->model.config && !metadata->model.family && target->source->layout.is_reference)
+        RS_TRY(unwrap_shards(metadata, err));
     RS_TRY_IN_SCRATCH(scratch, rs_check_class(target, &scratch, err));
-    catalog->model.origin = NULL;
-    RS_TRY(draft_weights(target, err));
-    RS_TRY(draft_config(target, err));
+    metadata->model.origin = NULL;
+    RS_TRY(plan_weights(target, err));
+    RS_TRY(plan_config(target, err));
     RS_TRY(rs_target_carry_attachments(target, err));
     rs_json_writer literal = {.text = &target->resume_with}; /* Python reads JSON's strings */
-    rs_text_printf(literal.text, "transformers.%s.from_pretrained(", loader_of(&catalog->model));
-    rs_json_put_string(&literal, NULL, catalog->path);
+    rs_text_printf(literal.text, "transformers.%s.from_pretrained(", loader_of(&metadata->model));
+    rs_json_put_string(&literal, NULL, metadata->path);
     rs_text_printf(literal.text, ")");
     return RS_OK;
 }
@@ -240,5 +245,5 @@ const rs_format rs_format_hf = {
     .probe = probe,
     .locate = locate,
     .read = read_folder,
-    .draft = draft_folder,
+    .file_plan = plan_folder,
 };

@@ -8,8 +8,8 @@
 typedef struct reader {
     rs_source *source;
     const json_object *weight_map; /* NULL for one file */
-    rs_sightings sightings;
-    RS_ARRAY(rs_torch_tensor) tensors; /* one for each sighting */
+    rs_stored_tensors stored_tensors;
+    RS_ARRAY(rs_torch_tensor) tensors; /* one for each stored tensor */
     rs_map keys;
     rs_arena *scratch;
     rs_error *err;
@@ -31,13 +31,13 @@ static rs_status read_file(reader *r, const char *name) {
             return rs_fail(r->err, RS_ECORRUPT, "%s holds '%s', which does not belong there",
                            archive.file->path, key ? key : "");
         RS_TRY(rs_torch_tensor_of(&tensor, &archive, rs_py_at(archive.root, i), key, r->err));
-        rs_sighting seen = {key, .shape = tensor.shape, .has_shape = true,
-                            .path = archive.file->path};
+        rs_stored_tensor seen = {key, .shape = tensor.shape, .has_shape = true,
+                                 .path = archive.file->path};
         for (size_t earlier = r->tensors.count; earlier-- > first;)
             if (rs_torch_same_tensor(&tensor, &r->tensors.items[earlier]))
-                seen.same_as = r->sightings.items[earlier].name;
+                seen.same_as = r->stored_tensors.items[earlier].name;
         RS_TRY(rs_map_put(&r->keys, key, 0, r->scratch, r->err));
-        RS_PUSH(r->sightings, seen, r->scratch, r->err);
+        RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
         RS_PUSH(r->tensors, tensor, r->scratch, r->err);
     }
     return RS_OK;
@@ -64,14 +64,14 @@ static rs_status read_shards(reader *r) {
 rs_status rs_pickled_weights_read(rs_source *source, const char *framework, rs_arena *scratch,
                                   rs_error *err) {
     reader r = {source, .scratch = scratch, .err = err};
-    rs_torch_placer placer = {.catalog = source->catalog};
+    rs_torch_placer placer = {.metadata = source->metadata};
     RS_TRY(rs_source_has(source, SINGLE_NAME) ? read_file(&r, SINGLE_NAME) : read_shards(&r));
-    RS_TRY(rs_bind_stacks(source->catalog, framework, &r.sightings, scratch, err));
-    for (size_t i = 0; i < r.sightings.count; i++) {
-        const rs_sighting *seen = &r.sightings.items[i];
-        if (seen->view != RS_NONE && !seen->same_as)
-            RS_TRY(rs_place_stacked(&placer, seen->view, RS_WEIGHT, &r.tensors.items[i], NULL, NULL,
-                                    err));
+    RS_TRY(rs_bind_stacks(source->metadata, framework, &r.stored_tensors, scratch, err));
+    for (size_t i = 0; i < r.stored_tensors.count; i++) {
+        const rs_stored_tensor *seen = &r.stored_tensors.items[i];
+        if (seen->shard != RS_NONE && !seen->same_as)
+            RS_TRY(rs_place_stacked(&placer, seen->shard, RS_WEIGHT, &r.tensors.items[i], NULL,
+                                    NULL, err));
     }
     return RS_OK;
 }

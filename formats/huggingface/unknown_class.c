@@ -3,8 +3,8 @@
 #include "class_check.h"
 
 #include "family/model_class.h"
-#include "tensor/origin.h"
 #include "family/wrappers.h"
+#include "tensor/origin.h"
 
 #include <stdlib.h>
 
@@ -65,7 +65,7 @@ static rs_status check_names(const survey *s) {
     for (size_t i = 0; i < RS_COUNT(foreign_starts); i++)
         if (first_with(s, foreign_starts[i]))
             return refuse(s, first_with(s, foreign_starts[i]), "is named as in another code base");
-    bool was_wrapped = rs_json_get(s->target->catalog.model.origin, RS_ORIGIN_NAMES);
+    bool was_wrapped = rs_json_get(s->target->metadata.model.origin, RS_ORIGIN_NAMES);
     RS_EACH (name, s->names) {
         if (was_wrapped && (strstr(*name, ".default.") || rs_ends_with(*name, ".default")))
             return refuse(s, *name, "is of one of PEFT's methods");
@@ -148,14 +148,14 @@ static rs_status check_sizes(const survey *s) {
 }
 
 rs_status rs_check_unknown_class(const rs_target *target, rs_arena *scratch, rs_error *err) {
-    const rs_catalog *catalog = &target->catalog;
-    survey s = {.target = target, .config = catalog->model.config, .err = err};
-    RS_EACH (view, catalog->layout.views) {
-        if (rs_view_param(view, &catalog->model)->is_dropped)
+    const rs_metadata *metadata = &target->metadata;
+    survey s = {.target = target, .config = metadata->model.config, .err = err};
+    RS_EACH (shard, metadata->layout.shards) {
+        if (rs_shard_param(shard, &metadata->model)->is_dropped)
             continue;
-        RS_TRY(rs_map_put(&s.by_name, view->name, s.names.count, scratch, err));
-        RS_PUSH(s.names, view->name, scratch, err);
-        RS_PUSH(s.shapes, view->shape, scratch, err);
+        RS_TRY(rs_map_put(&s.by_name, shard->name, s.names.count, scratch, err));
+        RS_PUSH(s.names, shard->name, scratch, err);
+        RS_PUSH(s.shapes, shard->shape, scratch, err);
     }
     RS_TRY(check_names(&s));
     RS_TRY(check_head(&s));

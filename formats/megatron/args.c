@@ -44,7 +44,7 @@ static rs_status check_version(const rs_megatron_reader *r) {
 
 rs_status rs_megatron_read_args(rs_megatron_reader *r) {
     const rs_attachment *run_config =
-        rs_catalog_attachment(r->catalog, RS_MEGATRON_KEPT RS_MEGATRON_RUN_CONFIG);
+        rs_metadata_attachment(r->metadata, RS_MEGATRON_KEPT RS_MEGATRON_RUN_CONFIG);
     const char *text;
     RS_TRY(check_version(r));
     r->has_args = !rs_py_is_none(rs_py_get(r->state, "args"));
@@ -53,39 +53,39 @@ rs_status rs_megatron_read_args(rs_megatron_reader *r) {
         RS_TRY(rs_attachment_read(&text, run_config, r->scratch, r->err));
         RS_TRY(rs_megatron_parse_run_config(&r->args, text, r->scratch, r->err));
     }
-    r->job = r->args ? rs_megatron_topology(r->args) : r->catalog->layout.topology;
-    r->catalog->layout.topology = rs_single_rank;
+    r->job = r->args ? rs_megatron_topology(r->args) : r->metadata->layout.topology;
+    r->metadata->layout.topology = rs_single_rank;
     if (rs_topology_check(&r->job, r->err) != RS_OK) {
         r->err->status = RS_EUNSUPPORTED;
-        return rs_wrap(r->err, "the Megatron job that saved %s", r->catalog->path);
+        return rs_wrap(r->err, "the Megatron job that saved %s", r->metadata->path);
     }
     return r->args ? rs_megatron_describe_model(r) : RS_OK;
 }
 
-/* ---- Views. ---- */
+/* ---- Shards. ---- */
 
 rs_status rs_megatron_sight(rs_megatron_reader *r, const char *name, const rs_shape *shape,
                             const char *path) {
     if (rs_map_get(&r->sighted, name) != RS_NONE)
         return RS_OK;
-    rs_sighting seen = {name, .has_shape = shape != NULL, .path = path};
+    rs_stored_tensor seen = {name, .has_shape = shape != NULL, .path = path};
     if (shape)
         seen.shape = *shape;
-    RS_TRY(rs_map_put(&r->sighted, name, r->sightings.count, r->scratch, r->err));
-    RS_PUSH(r->sightings, seen, r->scratch, r->err);
+    RS_TRY(rs_map_put(&r->sighted, name, r->stored_tensors.count, r->scratch, r->err));
+    RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
     return RS_OK;
 }
 
 static rs_status bind_by_rules(rs_megatron_reader *r) {
-    rs_catalog *catalog = r->catalog;
-    RS_TRY(rs_bind(catalog, RS_MEGATRON, &r->sightings, r->err));
-    if (!catalog->model.family)
+    rs_metadata *metadata = r->metadata;
+    RS_TRY(rs_bind(metadata, RS_MEGATRON, &r->stored_tensors, r->err));
+    if (!metadata->model.family)
         return RS_OK;
-    RS_TRY(rs_recipes_make(&r->recipes, &catalog->model, &catalog->layout, r->scratch, r->err));
+    RS_TRY(rs_recipes_make(&r->recipes, &metadata->model, &metadata->layout, r->scratch, r->err));
     RS_EACH (recipe, r->recipes.list)
         if (!recipe->is_tied && rs_map_get(&r->sighted, recipe->name) == RS_NONE)
             return rs_fail(r->err, RS_EUSAGE, "%s has no '%s', which the model's config calls for",
-                           catalog->path, recipe->name);
+                           metadata->path, recipe->name);
     return RS_OK;
 }
 
@@ -93,34 +93,34 @@ static rs_status bind_by_rules(rs_megatron_reader *r) {
  * row. So tensors that do not fit a config are no sign of damage, and if we made that config, they
  * are taken as they are. */
 rs_status rs_megatron_bind(rs_megatron_reader *r) {
-    rs_catalog *catalog = r->catalog;
-    rs_catalog unbound = *catalog;
+    rs_metadata *metadata = r->metadata;
+    rs_metadata unbound = *metadata;
     rs_status status = bind_by_rules(r);
     bool is_misfit = status == RS_ECORRUPT || status == RS_EUSAGE;
-    if (r->has_made_config && !catalog->model.family)
-        catalog->model.config = NULL;
+    if (r->has_made_config && !metadata->model.family)
+        metadata->model.config = NULL;
     if (!is_misfit)
         return status;
     if (!r->has_made_config || r->options->rules_path || (r->is_legacy && r->job.tp > 1))
         return r->err->status = RS_EUSAGE;
-    catalog->model = unbound.model;
-    catalog->model.config = NULL;
-    catalog->model.family = NULL;
-    catalog->layout = unbound.layout;
-    catalog->notes.count = unbound.notes.count;
+    metadata->model = unbound.model;
+    metadata->model.config = NULL;
+    metadata->model.family = NULL;
+    metadata->layout = unbound.layout;
+    metadata->notes.count = unbound.notes.count;
     r->recipes = (rs_recipes){0};
-    RS_TRY(rs_note(catalog, r->err, "the tensors are not those that the job's args suggest"));
-    return rs_bind(catalog, RS_MEGATRON, &r->sightings, r->err);
+    RS_TRY(rs_note(metadata, r->err, "the tensors are not those that the job's args suggest"));
+    return rs_bind(metadata, RS_MEGATRON, &r->stored_tensors, r->err);
 }
 
-rs_status rs_megatron_view(size_t *view, const rs_megatron_reader *r, const char *name) {
+rs_status rs_megatron_shard(size_t *shard, const rs_megatron_reader *r, const char *name) {
     size_t index = rs_map_get(&r->sighted, name);
-    *view = index == RS_NONE ? RS_NONE : r->sightings.items[index].view;
-    if (*view != RS_NONE)
+    *shard = index == RS_NONE ? RS_NONE : r->stored_tensors.items[index].shard;
+    if (*shard != RS_NONE)
         return RS_OK;
     return rs_fail(r->err, RS_EUNSUPPORTED,
                    "%s: Megatron saved optimizer state for '%s', but not that weight",
-                   r->catalog->path, name);
+                   r->metadata->path, name);
 }
 
 /* ---- The optimizer's groups. ---- */
@@ -150,9 +150,9 @@ bool rs_megatron_group_decays(const rs_py *group) {
 
 static rs_status put_group(rs_json_writer *json, rs_megatron_reader *r,
                            const rs_torch_archive *archive, const rs_py *group, bool decays) {
-    const rs_model *model = &r->catalog->model;
+    const rs_model *model = &r->metadata->model;
     rs_json_begin_object(json, NULL);
-    RS_TRY(rs_torch_put_settings(json, r->catalog, archive, group, r->err));
+    RS_TRY(rs_torch_put_settings(json, r->metadata, archive, group, r->err));
     rs_json_begin_array(json, "params");
     RS_EACH (param, model->params)
         if (rs_param_is_trained(param) && (param->shape.ndim > 1) == decays)
@@ -194,7 +194,7 @@ rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive 
         step = rs_py_is_none(step) ? rs_py_get(group, "step") : step;
     }
     if (!rs_py_is_none(step) && r->step == RS_UNKNOWN) /* each parameter's own count comes first */
-        RS_TRY(rs_torch_agree_on_step(&r->step, r->catalog, archive, step, r->err));
+        RS_TRY(rs_torch_agree_on_step(&r->step, r->metadata, archive, step, r->err));
     if (is_unusual)
         RS_TRY(rs_megatron_declare(r, RS_MEGATRON_GROUPS,
                                    "the rates or weight decay of groups beyond Megatron's usual "
@@ -209,7 +209,7 @@ rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive 
     RS_TRY(put_group(&json, r, archive, r->by_decay[r->by_decay[false] == NULL], false));
     rs_json_end_array(&json);
     rs_json_end_object(&json);
-    return rs_torch_adopt_groups(r->catalog, &text, r->err);
+    return rs_torch_adopt_groups(r->metadata, &text, r->err);
 }
 
 /* ---- The run. ---- */
@@ -225,7 +225,7 @@ static rs_status read_train_state(rs_json_writer *own, rs_megatron_reader *r) {
     static const char *const counts[] = {"skipped_train_samples", "consumed_valid_samples"};
     static const char consumed[] = "consumed_train_samples";
     const rs_py *scheduler = rs_py_get(r->state, RS_MEGATRON_SCHEDULER);
-    int64_t *samples = &r->catalog->run.consumed_samples;
+    int64_t *samples = &r->metadata->run.consumed_samples;
     rs_torch_archive archive = r->common;
     const rs_py *holder = r->args;
     if (rs_step_folder_find(&r->folder, RS_MEGATRON_TRAIN_STATE)) {
@@ -262,20 +262,20 @@ static rs_status read_schedule(rs_json_writer *own, rs_megatron_reader *r) {
     if (rs_py_is_none(scheduler) || rs_megatron_has_placeholder(r->state))
         return RS_OK;
     RS_TRY(
-        rs_torch_put_plain(own, RS_MEGATRON_SCHEDULER, r->catalog, &r->common, scheduler, r->err));
+        rs_torch_put_plain(own, RS_MEGATRON_SCHEDULER, r->metadata, &r->common, scheduler, r->err));
     if (is_constant(scheduler, "lr_decay_style") && is_constant(scheduler, "wd_incr_style") &&
         real_of(scheduler, "num_steps", 0) >= real_of(scheduler, "lr_warmup_steps", 0) &&
         rs_py_length(rs_py_get(scheduler, "step_lr_rescale_schedule")) == 0)
         return RS_OK;
-    return rs_catalog_declare(r->catalog, state, r->err,
-                              "the learning rate's schedule in " RS_MEGATRON_SCHEDULER);
+    return rs_metadata_declare(r->metadata, state, r->err,
+                               "the learning rate's schedule in " RS_MEGATRON_SCHEDULER);
 }
 
 /* An earlier conversion's reshard.json has what its checkpoint has no args for. */
 static void put_setting(rs_json_writer *own, const rs_megatron_reader *r, const char *key,
                         const char *argument) {
     int64_t value = 0;
-    rs_json_integer(&value, rs_json_get(rs_json_get(r->catalog->run.by_format, RS_MEGATRON), key));
+    rs_json_integer(&value, rs_json_get(rs_json_get(r->metadata->run.by_format, RS_MEGATRON), key));
     value = rs_megatron_integer(r->args, argument, value);
     if (value > 0)
         rs_json_put_integer(own, key, value);
@@ -283,7 +283,7 @@ static void put_setting(rs_json_writer *own, const rs_megatron_reader *r, const 
 
 rs_status rs_megatron_read_run(rs_megatron_reader *r) {
     static const char operations[] = "num_floating_point_operations_so_far";
-    rs_run_state *run = &r->catalog->run;
+    rs_run_state *run = &r->metadata->run;
     rs_text text = {.arena = r->scratch};
     rs_json_writer own = {.text = &text};
     int64_t iteration = rs_megatron_integer(r->state, "iteration", RS_UNKNOWN);
@@ -293,7 +293,7 @@ rs_status rs_megatron_read_run(rs_megatron_reader *r) {
                                        rs_megatron_inner(rs_megatron_optimizer_at(chain, i))));
     if (r->step != RS_UNKNOWN)
         run->step = r->step;
-    else if (iteration > 0 || (iteration == 0 && rs_model_is_trained(&r->catalog->model)))
+    else if (iteration > 0 || (iteration == 0 && rs_model_is_trained(&r->metadata->model)))
         run->step = iteration;
     run->seed = rs_megatron_integer(r->args, "seed", run->seed);
     rs_json_begin_object(&own, NULL);
@@ -305,8 +305,8 @@ rs_status rs_megatron_read_run(rs_megatron_reader *r) {
     RS_TRY(read_train_state(&own, r));
     RS_TRY(read_schedule(&own, r));
     if (!rs_py_is_none(rs_py_get(r->state, operations)))
-        RS_TRY(rs_torch_put_plain(&own, operations, r->catalog, &r->common,
+        RS_TRY(rs_torch_put_plain(&own, operations, r->metadata, &r->common,
                                   rs_py_get(r->state, operations), r->err));
     rs_json_end_object(&own);
-    return rs_torch_keep_own(r->catalog, &text, r->err);
+    return rs_torch_keep_own(r->metadata, &text, r->err);
 }

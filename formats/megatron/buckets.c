@@ -11,49 +11,49 @@
 #define GROUP "optimizer.distributed.dp_group_idx_"
 #define SAMPLED_ELEMENTS 8
 
-static const rs_view *view_at(const rs_megatron_reader *r, size_t view) {
-    return &r->catalog->layout.views.items[view];
+static const rs_shard *shard_at(const rs_megatron_reader *r, size_t shard) {
+    return &r->metadata->layout.shards.items[shard];
 }
 
-/* ---- A rank's part of a view. ---- */
+/* ---- A rank's part of a shard. ---- */
 
-rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, size_t view) {
-    const rs_view *whole = view_at(r, view);
+rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, size_t shard) {
+    const rs_shard *whole = shard_at(r, shard);
     rs_megatron_cut cut = rs_megatron_cut_of(&r->recipes, whole);
     *out = whole->shape;
-    if (r->job.tp > 1 && rs_view_param(whole, &r->catalog->model)->is_opaque)
+    if (r->job.tp > 1 && rs_shard_param(whole, &r->metadata->model)->is_opaque)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s holds each rank's part of '%s', and no rule says how it was cut; give "
                        "--config and --rules",
-                       r->catalog->path, whole->name);
+                       r->metadata->path, whole->name);
     if (cut.axis < 0)
         return RS_OK;
     if (out->dims[cut.axis] % ((uint64_t)r->job.tp * cut.halves) != 0)
         return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s: Megatron's tp %d does not divide '%s', of shape %s", r->catalog->path,
+                       "%s: Megatron's tp %d does not divide '%s', of shape %s", r->metadata->path,
                        r->job.tp, whole->name, rs_shape_label(out).text);
     out->dims[cut.axis] /= r->job.tp;
     return RS_OK;
 }
 
-rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t view, int slot,
+rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t shard, int slot,
                                   const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
                                   uint64_t count) {
-    rs_shape whole = view_at(r, view)->shape;
-    rs_megatron_cut cut = rs_megatron_cut_of(&r->recipes, view_at(r, view));
+    rs_shape whole = shard_at(r, shard)->shape;
+    rs_megatron_cut cut = rs_megatron_cut_of(&r->recipes, shard_at(r, shard));
     uint64_t ranks = r->job.tp;
     if (cut.axis == 1 && ranks > 1) {
         uint64_t width = rs_shape_cols(&whole) / ranks;
         rs_rect columns = {0, tp_rank * width, rs_shape_rows(&whole), width};
-        RS_TRY(rs_torch_part(&view, &r->placer, view, columns, false, r->err));
+        RS_TRY(rs_torch_part(&shard, &r->placer, shard, columns, false, r->err));
     }
     if (cut.axis != 0 || ranks == 1)
-        return rs_torch_place_flat(r->catalog, view, slot, tensor, at, begin, count, r->err);
+        return rs_torch_place_flat(r->metadata, shard, slot, tensor, at, begin, count, r->err);
     uint64_t run = rs_shape_elements(&whole) / ranks / cut.halves;
     for (uint64_t done = 0; done < count;) {
         uint64_t local = begin + done;
         uint64_t part = rs_min(count - done, run - local % run);
-        RS_TRY(rs_torch_place_flat(r->catalog, view, slot, tensor, at + done,
+        RS_TRY(rs_torch_place_flat(r->metadata, shard, slot, tensor, at + done,
                                    (local / run * ranks + tp_rank) * run + local % run, part,
                                    r->err));
         done += part;
@@ -61,7 +61,7 @@ rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t vie
     return RS_OK;
 }
 
-/* ---- Which views a rank has, and in what order. ---- */
+/* ---- Which shards a rank has, and in what order. ---- */
 
 /* Each chunk of the pipeline gets as many layers, but for the ends. */
 static rs_status find_chunks(rs_topology *job, const rs_megatron_reader *r, size_t layers) {
@@ -73,7 +73,7 @@ static rs_status find_chunks(rs_topology *job, const rs_megatron_reader *r, size
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: buckets under a pipeline_model_parallel_layout are not supported; save "
                        "with --dist-ckpt-optim-fully-reshardable",
-                       r->catalog->path);
+                       r->metadata->path);
     uint64_t rest = layers + extras[0] + extras[1] - (uint32_t)ends[0] - (uint32_t)ends[1];
     uint64_t each = rest / rs_max(job->pp - (ends[0] > 0) - (ends[1] > 0), 1);
     for (int chunk = 0; chunk < job->pp * job->vpp; chunk++) {
@@ -89,54 +89,54 @@ static rs_status find_chunks(rs_topology *job, const rs_megatron_reader *r, size
         return RS_OK;
     return rs_fail(r->err, RS_EUNSUPPORTED,
                    "%s: Megatron's arguments do not show how %zu layers lie on %d stages",
-                   r->catalog->path, layers, job->pp);
+                   r->metadata->path, layers, job->pp);
 }
 
 /* Transformer Engine fuses the first norm into the QKV projection, and so registers it later. */
-static void move_fused_norms(const rs_megatron_reader *r, rs_indices *views) {
+static void move_fused_norms(const rs_megatron_reader *r, rs_indices *shards) {
     size_t norm = RS_NONE;
-    for (size_t i = 0; i < views->count; i++) {
-        const char *name = view_at(r, views->items[i])->name;
+    for (size_t i = 0; i < shards->count; i++) {
+        const char *name = shard_at(r, shards->items[i])->name;
         if (rs_ends_with(name, "linear_qkv.layer_norm_weight"))
             norm = i;
         if (!rs_ends_with(name, "linear_qkv.weight") || norm == RS_NONE)
             continue;
-        size_t moved = views->items[norm];
-        memmove(views->items + norm, views->items + norm + 1, (i - 1 - norm) * sizeof moved);
-        views->items[i - 1] = moved;
+        size_t moved = shards->items[norm];
+        memmove(shards->items + norm, shards->items + norm + 1, (i - 1 - norm) * sizeof moved);
+        shards->items[i - 1] = moved;
         norm = RS_NONE;
     }
 }
 
-static bool is_of_expert(const rs_megatron_reader *r, size_t view, const char *ending) {
-    const char *name = view_at(r, view)->name;
+static bool is_of_expert(const rs_megatron_reader *r, size_t shard, const char *ending) {
+    const char *name = shard_at(r, shard)->name;
     return strstr(name, RS_MEGATRON_EXPERTS) && rs_ends_with(name, ending);
 }
 
 /* Its grouped experts have all their first matrices before all their second. */
-static void group_experts(const rs_megatron_reader *r, rs_indices *views) {
-    for (size_t i = 0; i < views->count; i++) {
-        size_t view = views->items[i];
+static void group_experts(const rs_megatron_reader *r, rs_indices *shards) {
+    for (size_t i = 0; i < shards->count; i++) {
+        size_t shard = shards->items[i];
         size_t place = i;
-        for (; place > 0 && is_of_expert(r, view, "linear_fc1.weight") &&
-               is_of_expert(r, views->items[place - 1], "linear_fc2.weight");
+        for (; place > 0 && is_of_expert(r, shard, "linear_fc1.weight") &&
+               is_of_expert(r, shards->items[place - 1], "linear_fc2.weight");
              place--)
-            views->items[place] = views->items[place - 1];
-        views->items[place] = view;
+            shards->items[place] = shards->items[place - 1];
+        shards->items[place] = shard;
     }
 }
 
 static rs_status list_chunk(rs_indices *out, rs_megatron_reader *r, const rs_topology *job,
                             int chunk, int ep_rank) {
     RS_EACH (recipe, r->recipes.list) {
-        size_t view;
+        size_t shard;
         if (rs_chunk_of_item(job, r->recipes.layers, recipe->item) != chunk ||
             (recipe->is_tied && job->pp == 1) ||
             (recipe->expert >= 0 &&
              (int64_t)recipe->expert * job->ep / r->recipes.experts != ep_rank))
             continue;
-        RS_TRY(rs_megatron_view(&view, r, recipe->name));
-        RS_PUSH(*out, view, r->scratch, r->err);
+        RS_TRY(rs_megatron_shard(&shard, r, recipe->name));
+        RS_PUSH(*out, shard, r->scratch, r->err);
     }
     if (rs_same(rs_py_string(rs_py_get(r->args, "transformer_impl")), "local"))
         return RS_OK;
@@ -146,12 +146,12 @@ static rs_status list_chunk(rs_indices *out, rs_megatron_reader *r, const rs_top
     return RS_OK;
 }
 
-rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const rs_indices *views,
+rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const rs_indices *shards,
                              int optimizer, rs_arena *arena) {
     *out = (rs_indices){0};
-    RS_EACH (view, *views)
-        if (r->job.ep == 1 || is_of_expert(r, *view, "") == (optimizer == 1))
-            RS_PUSH(*out, *view, arena, r->err);
+    RS_EACH (shard, *shards)
+        if (r->job.ep == 1 || is_of_expert(r, *shard, "") == (optimizer == 1))
+            RS_PUSH(*out, *shard, arena, r->err);
     return RS_OK;
 }
 
@@ -162,8 +162,8 @@ typedef struct bucket_reader {
     rs_megatron_reader *r;
     const rs_dcp *dcp;
     int tp_rank;
-    const rs_indices *views;
-    size_t left; /* views that no bucket has taken yet */
+    const rs_indices *shards;
+    size_t left; /* shards that no bucket has taken yet */
 } bucket_reader;
 
 static int by_origin(const void *a, const void *b) {
@@ -195,23 +195,23 @@ static rs_status read_bucket(bucket_reader *b, const rs_dcp_entry *entry, int sl
             b->dcp->path, entry->key);
     RS_SORT(entry->chunks, by_origin);
     while (rs_round_up(at, PARAMETER_ALIGNMENT) < length && b->left > 0) {
-        size_t view = b->views->items[--b->left];
+        size_t shard = b->shards->items[--b->left];
         rs_shape shape;
-        RS_TRY(rs_megatron_local_shape(&shape, r, view));
+        RS_TRY(rs_megatron_local_shape(&shape, r, shard));
         uint64_t start = rs_round_up(at, PARAMETER_ALIGNMENT);
         uint64_t stop = start + rs_shape_elements(&shape);
         while (chunk < end && chunk->origin[0] < start)
             chunk++;
         for (at = start; at < stop; chunk++) {
-            rs_torch_tensor piece;
+            rs_torch_tensor stored_box;
             if (chunk == end || chunk->origin[0] != at)
                 return fail_bucket(b, entry->key);
-            RS_TRY(rs_dcp_tensor(&piece, b->dcp, entry, chunk, r->err));
-            if (piece.shape.dims[0] > stop - at)
+            RS_TRY(rs_dcp_tensor(&stored_box, b->dcp, entry, chunk, r->err));
+            if (stored_box.shape.dims[0] > stop - at)
                 return fail_bucket(b, entry->key);
-            RS_TRY(rs_megatron_place_local(r, b->tp_rank, view, slot, &piece, 0, at - start,
-                                           piece.shape.dims[0]));
-            at += piece.shape.dims[0];
+            RS_TRY(rs_megatron_place_local(r, b->tp_rank, shard, slot, &stored_box, 0, at - start,
+                                           stored_box.shape.dims[0]));
+            at += stored_box.shape.dims[0];
         }
     }
     bool is_full = at == length || rs_round_up(at, PARAMETER_ALIGNMENT) == length;
@@ -233,7 +233,7 @@ static rs_status find_types(const char **out, const rs_megatron_reader *r, const
 }
 
 static rs_status read_buffer(bucket_reader *b, const char *stem, int kind, size_t *buckets) {
-    b->left = b->views->count;
+    b->left = b->shards->count;
     for (size_t bucket = 0; b->left > 0; bucket++, ++*buckets) {
         const char *key;
         RS_TRY(rs_arena_printf(&key, b->r->scratch, b->r->err, "%s.bucket_idx_%zu.%s", stem, bucket,
@@ -250,13 +250,13 @@ static rs_status check_readable(const rs_megatron_reader *r) {
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: buckets under an expert_tensor_parallel_size of its own are not "
                        "supported; have Megatron save it with --dist-ckpt-optim-fully-reshardable",
-                       r->catalog->path);
-    if (r->catalog->model.family && r->has_args)
+                       r->metadata->path);
+    if (r->metadata->model.family && r->has_args)
         return RS_OK;
     return rs_fail(r->err, RS_EUNSUPPORTED,
                    "%s: the optimizer's buckets name no parameters, so reading them needs %s; or "
                    "have Megatron save it with --dist-ckpt-optim-fully-reshardable",
-                   r->catalog->path,
+                   r->metadata->path,
                    r->has_args ? "the model's --config and --rules"
                                : "the job's args, which it does not hold");
 }
@@ -296,10 +296,10 @@ static rs_status read_chunk(bucket_reader b, const rs_topology *job, int chunk, 
     int ep = optimizer == 0 ? 1 : job->ep;
     for (int ep_rank = 0; ep_rank < ep; ep_rank++) {
         rs_indices all = {0};
-        rs_indices views;
+        rs_indices shards;
         RS_TRY(list_chunk(&all, r, job, chunk, ep_rank));
-        RS_TRY(rs_megatron_select(&views, r, &all, optimizer, r->scratch));
-        b.views = &views;
+        RS_TRY(rs_megatron_select(&shards, r, &all, optimizer, r->scratch));
+        b.shards = &shards;
         for (b.tp_rank = 0; b.tp_rank < job->tp; b.tp_rank++) {
             const char *stem;
             RS_TRY(rs_arena_printf(&stem, r->scratch, r->err, "%s" GROUP "%d.gbuf_idx_%d%s", chain,
@@ -339,30 +339,30 @@ static uint64_t bucket_limit(const rs_megatron_reader *r, bool is_first) {
 }
 
 /* With a pipeline, a tied embedding has a bucket to itself. */
-static bool is_shared(const rs_megatron_reader *r, size_t view) {
-    const char *name = view_at(r, view)->name;
+static bool is_shared(const rs_megatron_reader *r, size_t shard) {
+    const char *name = shard_at(r, shard)->name;
     return r->job.pp > 1 && !rs_megatron_flag(r->args, "untie_embeddings_and_output_weights") &&
            (rs_same(name, RS_MEGATRON_EMBEDDING) || rs_same(name, RS_MEGATRON_HEAD));
 }
 
 static rs_status read_joined_buffer(rs_megatron_reader *r, const rs_megatron_rank *rank,
                                     size_t chunk, int slot, const rs_torch_tensor *buffer) {
-    const rs_indices *views = &rank->chunks.items[chunk];
+    const rs_indices *shards = &rank->chunks.items[chunk];
     uint64_t limit = bucket_limit(r, rank->pp == 0 && chunk == 0);
     uint64_t closed = 0; /* elements of the earlier buckets */
     uint64_t filled = 0;
     bool was_shared = false;
-    for (size_t i = views->count; i-- > 0;) {
+    for (size_t i = shards->count; i-- > 0;) {
         rs_shape shape;
-        RS_TRY(rs_megatron_local_shape(&shape, r, views->items[i]));
+        RS_TRY(rs_megatron_local_shape(&shape, r, shards->items[i]));
         bool is_full = filled >= limit || was_shared;
-        was_shared = is_shared(r, views->items[i]);
+        was_shared = is_shared(r, shards->items[i]);
         filled = is_full ? filled : rs_round_up(filled, PARAMETER_ALIGNMENT);
         if (is_full || was_shared) {
             closed += filled;
             filled = 0;
         }
-        RS_TRY(rs_megatron_place_local(r, rank->tp, views->items[i], slot, buffer, closed + filled,
+        RS_TRY(rs_megatron_place_local(r, rank->tp, shards->items[i], slot, buffer, closed + filled,
                                        0, rs_shape_elements(&shape)));
         filled += rs_shape_elements(&shape);
     }
@@ -371,7 +371,7 @@ static rs_status read_joined_buffer(rs_megatron_reader *r, const rs_megatron_ran
     return rs_fail(r->err, RS_EUNSUPPORTED,
                    "%s has a buffer of %" PRIu64 " elements, but the job's arguments imply %" PRIu64
                    "; the model may have frozen parameters",
-                   r->catalog->files.items[buffer->file]->path, rs_shape_elements(&buffer->shape),
+                   r->metadata->files.items[buffer->file]->path, rs_shape_elements(&buffer->shape),
                    closed + filled);
 }
 
@@ -411,19 +411,19 @@ rs_status rs_megatron_read_joined(rs_megatron_reader *r, const rs_megatron_rank 
 
 static rs_status read_element(uint32_t *bits, size_t *file, const rs_megatron_reader *r,
                               size_t param, int slot, rs_rect at) {
-    rs_pieces pieces = rs_catalog_pieces(r->catalog, param, slot);
+    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(r->metadata, param, slot);
     *file = RS_NONE;
-    RS_EACH (piece, pieces) {
-        if (rs_rect_area(rs_rect_overlap(piece->block->rect, at)) == 0)
+    RS_EACH (stored_box, stored_boxes) {
+        if (rs_rect_area(rs_rect_overlap(stored_box->box->rect, at)) == 0)
             continue;
-        rs_rect stored = rs_block_stored(piece->view, piece->block, at);
-        uint64_t index = stored.row * rs_shape_cols(&piece->view->shape) + stored.col;
-        RS_EACH (extent, piece->extents) {
-            uint64_t size = rs_dtype_size(rs_extent_dtype(r->catalog, extent));
+        rs_rect stored = rs_box_stored(stored_box->shard, stored_box->box, at);
+        uint64_t index = stored.row * rs_shape_cols(&stored_box->shard->shape) + stored.col;
+        RS_EACH (extent, stored_box->extents) {
+            uint64_t size = rs_dtype_size(rs_extent_dtype(r->metadata, extent));
             if (index - extent->begin >= extent->count)
                 continue;
             *file = extent->file;
-            return rs_file_read(bits, r->catalog->files.items[*file],
+            return rs_file_read(bits, r->metadata->files.items[*file],
                                 extent->offset + (index - extent->begin) * size, size, r->err);
         }
     }
@@ -438,7 +438,7 @@ typedef struct mismatch {
 
 /* Stochastic rounding gives either neighbour of the master. */
 static rs_status compare_element(mismatch *found, rs_megatron_reader *r, size_t index, rs_rect at) {
-    const rs_param *param = &r->catalog->model.params.items[index];
+    const rs_param *param = &r->metadata->model.params.items[index];
     uint32_t weight = 0;
     uint32_t master = 0;
     uint32_t rounded = 0;
@@ -459,8 +459,8 @@ static rs_status fail_master(const rs_megatron_reader *r, const rs_param *param,
     bool is_misread = r->has_buckets && found.count > SAMPLED_ELEMENTS / 2;
     return rs_fail(r->err, is_misread ? RS_EUNSUPPORTED : RS_ECORRUPT,
                    "'%s' in %s is not the rounded master in %s, at [%" PRIu64 ", %" PRIu64 "]: %s",
-                   param->name, r->catalog->files.items[found.files[0]]->path,
-                   r->catalog->files.items[found.files[1]]->path, found.at.row, found.at.col,
+                   param->name, r->metadata->files.items[found.files[0]]->path,
+                   r->metadata->files.items[found.files[1]]->path, found.at.row, found.at.col,
                    is_misread
                        ? "the job's layers may order their parameters otherwise. Have Megatron "
                          "save it with --dist-ckpt-optim-fully-reshardable"
@@ -470,11 +470,11 @@ static rs_status fail_master(const rs_megatron_reader *r, const rs_param *param,
 }
 
 rs_status rs_megatron_check_masters(rs_megatron_reader *r) {
-    const rs_model *model = &r->catalog->model;
+    const rs_model *model = &r->metadata->model;
     if (rs_megatron_flag(r->args, "fp8_param_gather") ||
         rs_megatron_flag(r->args, "fp4_param_gather"))
         return RS_OK; /* the weights went through fewer bits */
-    RS_TRY(rs_catalog_index(r->catalog, r->err));
+    RS_TRY(rs_metadata_index(r->metadata, r->err));
     RS_EACH (param, model->params) {
         uint64_t elements = rs_shape_elements(&param->shape);
         uint64_t cols = rs_shape_cols(&param->shape);

@@ -3,7 +3,7 @@
 
 /* Megatron's Adam has a master and two moments for each parameter, and nothing else. */
 static rs_status fit_slots(rs_target *target, rs_error *err) {
-    rs_model *model = &target->catalog.model;
+    rs_model *model = &target->metadata.model;
     RS_EACH (param, model->params)
         if (rs_param_is_trained(param) &&
             !(rs_param_has(param, RS_MOMENT1) && rs_param_has(param, RS_MOMENT2)))
@@ -39,14 +39,15 @@ static rs_status check_adamw(const rs_megatron_writer *w) {
 }
 
 rs_status rs_megatron_plan_composed(rs_megatron_writer *w) {
-    const rs_catalog *catalog = &w->target->catalog;
+    const rs_metadata *metadata = &w->target->metadata;
     RS_TRY(fit_slots(w->target, w->err));
     RS_TRY(rs_torch_make_plan(&w->plan, w->target, w->err));
     RS_TRY(check_adamw(w));
     w->is_distributed = w->plan.groups.count > 0;
     if (!w->is_distributed)
         return RS_OK;
-    w->iteration = catalog->run.step + (uint32_t)rs_megatron_own_count(catalog, "uncounted_steps");
+    w->iteration =
+        metadata->run.step + (uint32_t)rs_megatron_own_count(metadata, "uncounted_steps");
     return rs_arena_printf(&w->folder, w->scratch, w->err, "iter_%07" PRId64, w->iteration);
 }
 
@@ -62,14 +63,14 @@ static bool differ(const json_object *a, const json_object *b) {
            !json_object_equal(rs_json_get(a, "betas"), rs_json_get(b, "betas"));
 }
 
-/* The settings of the first group that has a view of the kind, and whether any view gets others in
- * Megatron. Its scheduler gives both groups one rate. */
+/* The settings of the first group that has a shard of the kind, and whether any shard gets others
+ * in Megatron. Its scheduler gives both groups one rate. */
 static const json_object *settings_for(bool *is_mixed, const rs_megatron_writer *w, bool decays) {
     const json_object *of_all = w->plan.groups.items[0].settings;
     const json_object *first = NULL;
     RS_EACH (group, w->plan.groups) {
-        RS_EACH (view, group->views) {
-            if (rs_megatron_decays(&w->target->catalog.layout.views.items[*view]) != decays)
+        RS_EACH (shard, group->shards) {
+            if (rs_megatron_decays(&w->target->metadata.layout.shards.items[*shard]) != decays)
                 continue;
             first = first ? first : group->settings;
             *is_mixed |= differ(first, group->settings);
@@ -140,18 +141,18 @@ static rs_status put_optimizers(rs_text *pickle, rs_megatron_writer *w) {
 
 /* In samples, or 0 if nothing gives it: the source's, or else that of the job of --like. */
 static int64_t global_batch(const rs_megatron_writer *w) {
-    const rs_run_state *run = &w->target->catalog.run;
+    const rs_run_state *run = &w->target->metadata.run;
     int64_t batch = 0;
     RS_JSON_EACH (own, run->by_format)
         if (rs_json_integer(&batch, rs_json_get(own.value, "global_batch_size")) && batch > 0)
             return batch;
     if (run->consumed_samples > 0 && w->iteration > 0 && run->consumed_samples % w->iteration == 0)
         return run->consumed_samples / w->iteration;
-    return rs_megatron_own_count(w->target->pattern, "global_batch_size");
+    return rs_megatron_own_count(w->target->reference, "global_batch_size");
 }
 
 static int64_t consumed_samples(const rs_megatron_writer *w) {
-    int64_t samples = w->target->catalog.run.consumed_samples;
+    int64_t samples = w->target->metadata.run.consumed_samples;
     if (samples != RS_UNKNOWN)
         return samples;
     if ((global_batch(w) == 0 && w->iteration > 0) ||
@@ -195,7 +196,7 @@ static double operations(const rs_megatron_writer *w) {
     return setting(w->plan.own, "num_floating_point_operations_so_far", 0);
 }
 
-static rs_status draft_common(rs_megatron_writer *w) {
+static rs_status plan_common(rs_megatron_writer *w) {
     rs_torch_writer file;
     rs_text *pickle = &file.pickle;
     RS_TRY(begin_file(&file, w, RS_MEGATRON_COMMON));
@@ -216,7 +217,7 @@ static rs_status draft_common(rs_megatron_writer *w) {
     return rs_torch_finish(&file, w->err);
 }
 
-static rs_status draft_train_state(rs_megatron_writer *w) {
+static rs_status plan_train_state(rs_megatron_writer *w) {
     union {
         double real;
         uint64_t bits;
@@ -229,9 +230,9 @@ static rs_status draft_train_state(rs_megatron_writer *w) {
         {"step", RS_I64, w->iteration},
         {"consumed_train_samples", RS_I64, consumed_samples(w)},
         {"skipped_train_samples", RS_I64,
-         rs_megatron_own_count(&w->target->catalog, "skipped_train_samples")},
+         rs_megatron_own_count(&w->target->metadata, "skipped_train_samples")},
         {"consumed_valid_samples", RS_I64,
-         rs_megatron_own_count(&w->target->catalog, "consumed_valid_samples")},
+         rs_megatron_own_count(&w->target->metadata, "consumed_valid_samples")},
         {"floating_point_operations_so_far", RS_F64, done.bits},
     };
     rs_torch_writer file;
@@ -247,18 +248,18 @@ static rs_status draft_train_state(rs_megatron_writer *w) {
 /* Megatron's data and schedule both count samples. Where the source does not, the job can count
  * them from the step and its own batch. */
 static rs_status say_where_data_is(rs_megatron_writer *w) {
-    rs_catalog *catalog = &w->target->catalog;
+    rs_metadata *metadata = &w->target->metadata;
     rs_text *flags = &w->target->resume_with;
     if (global_batch(w) > 0)
         rs_text_printf(flags, " --global-batch-size %" PRId64, global_batch(w));
     if (consumed_samples(w) != RS_UNKNOWN)
         return rs_note_action(
-            catalog, w->err,
+            metadata, w->err,
             "Use a Megatron that reads train_state.pt, as Core 0.21 does: %" PRId64
             " samples are consumed, and an older one starts its data again",
             consumed_samples(w));
     rs_text_printf(flags, " --override-ckpt-iteration %" PRId64, w->iteration);
-    return rs_note_action(catalog, w->err,
+    return rs_note_action(metadata, w->err,
                           "Give the job the source's --global-batch-size, which is not recorded: "
                           "--override-ckpt-iteration counts the consumed samples from it. Remove "
                           "that flag once the job has saved");
@@ -273,7 +274,7 @@ static rs_status say_settings(rs_megatron_writer *w) {
         return RS_OK;
     rs_text_printf(flags, " --weight-decay %.15g --override-opt-param-scheduler",
                    setting(settings_for(&(bool){false}, w, true), "weight_decay", 0));
-    return rs_note_action(&w->target->catalog, w->err,
+    return rs_note_action(&w->target->metadata, w->err,
                           "Give the job the source's schedule, with --lr-decay-style and the "
                           "warm-up%s",
                           rs_json_get(settings, "min_lr")
@@ -282,12 +283,12 @@ static rs_status say_settings(rs_megatron_writer *w) {
                                 "needs others, convert with --like a checkpoint of the job");
 }
 
-rs_status rs_megatron_draft_composed(rs_megatron_writer *w) {
-    RS_TRY(draft_common(w));
+rs_status rs_megatron_write_composed(rs_megatron_writer *w) {
+    RS_TRY(plan_common(w));
     if (!w->is_distributed)
         return RS_OK;
     if (consumed_samples(w) != RS_UNKNOWN)
-        RS_TRY(draft_train_state(w));
+        RS_TRY(plan_train_state(w));
     RS_TRY(say_settings(w));
     return say_where_data_is(w);
 }

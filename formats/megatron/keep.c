@@ -35,9 +35,9 @@ bool rs_megatron_is_rerunning(const rs_py *state) {
 
 rs_status rs_megatron_declare(rs_megatron_reader *r, const char *name, const char *what) {
     rs_extra_state state = {.name = name, .format = RS_MEGATRON, .is_portable = true};
-    if (rs_catalog_state(r->catalog, name))
+    if (rs_metadata_state(r->metadata, name))
         return RS_OK;
-    return rs_catalog_declare(r->catalog, state, r->err, "%s", what);
+    return rs_metadata_declare(r->metadata, state, r->err, "%s", what);
 }
 
 /* ---- Objects. ---- */
@@ -98,7 +98,7 @@ static rs_status keep_item(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dc
     rs_text bytes = {.size = chunk->range.size};
     rs_torch_archive archive;
     RS_NEW(bytes.bytes, bytes.size + 1, scratch, r->err);
-    RS_TRY(rs_file_read(bytes.bytes, r->catalog->files.items[chunk->file], chunk->range.offset,
+    RS_TRY(rs_file_read(bytes.bytes, r->metadata->files.items[chunk->file], chunk->range.offset,
                         bytes.size, r->err));
     RS_TRY(rs_dcp_open(&archive, dcp, entry, scratch, r->err));
     RS_EACH (part, archive.zip.entries)
@@ -129,10 +129,10 @@ rs_status rs_megatron_keep_objects(rs_megatron_reader *r, const rs_dcp *dcp) {
         bool fits = r->object_bytes.size + entry->chunks.items[0].range.size <= MOST_OBJECT_BYTES;
         if (fits && !entry->is_tensor)
             RS_TRY_IN_SCRATCH(scratch, keep_item(r, dcp, entry, &scratch));
-        else if (!rs_catalog_state(r->catalog, "objects"))
-            RS_TRY(rs_catalog_declare(r->catalog, (rs_extra_state){.name = "objects"}, r->err,
-                                      "'%s', which is %s", entry->key,
-                                      fits ? "a module's extra state in chunks" : "too large"));
+        else if (!rs_metadata_state(r->metadata, "objects"))
+            RS_TRY(rs_metadata_declare(r->metadata, (rs_extra_state){.name = "objects"}, r->err,
+                                       "'%s', which is %s", entry->key,
+                                       fits ? "a module's extra state in chunks" : "too large"));
     }
     return RS_OK;
 }
@@ -210,8 +210,8 @@ static rs_status describe_content(rs_megatron_reader *r, bool is_distributed) {
 /* What a rank's file has of its own is in tensors and objects by now. */
 static rs_status strip_rank(rs_megatron_reader *r) {
     if (rs_megatron_is_rerunning(r->state))
-        RS_TRY(rs_catalog_declare(r->catalog, (rs_extra_state){.name = RS_MEGATRON_PENDING}, r->err,
-                                  "the rerun of a step whose result is in doubt"));
+        RS_TRY(rs_metadata_declare(r->metadata, (rs_extra_state){.name = RS_MEGATRON_PENDING},
+                                   r->err, "the rerun of a step whose result is in doubt"));
     rs_py_remove(r->state, RS_MEGATRON_RERUN);
     rs_py_remove(r->state, RS_MEGATRON_RANDOM);
     rs_py_remove(r->state, "model");
@@ -246,14 +246,14 @@ static rs_status declare_entries(rs_megatron_reader *r) {
 
 static rs_status attach(rs_megatron_reader *r, const char *name, const rs_text *bytes) {
     RS_TRY(rs_text_check(bytes, r->err));
-    return rs_catalog_attach_bytes(r->catalog,
-                                   (rs_attachment){.name = name, .belonging = RS_OF_READER},
-                                   bytes->bytes, bytes->size, r->folder.source->disk, r->err);
+    return rs_metadata_attach_bytes(r->metadata,
+                                    (rs_attachment){.name = name, .belonging = RS_OF_READER},
+                                    bytes->bytes, bytes->size, r->folder.source->disk, r->err);
 }
 
 static rs_status keep_common(rs_megatron_reader *r) {
     rs_torch_writer out = rs_torch_begin(NULL, 0, r->scratch);
-    rs_text bytes = {.arena = r->catalog->arena};
+    rs_text bytes = {.arena = r->metadata->arena};
     if (r->options->skips_optimizer)
         rs_py_remove(r->state, "optimizer");
     const rs_py *chain = rs_py_get(r->state, "optimizer");
@@ -280,15 +280,15 @@ static rs_status keep_common(rs_megatron_reader *r) {
 
 static rs_status keep_file(rs_megatron_reader *r, const char *name) {
     const rs_step_folder *folder = &r->folder;
-    rs_catalog *catalog = r->catalog;
+    rs_metadata *metadata = r->metadata;
     rs_attachment attachment = {.belonging = RS_OF_READER};
     size_t file;
     if (!rs_step_folder_find(folder, name))
         return RS_OK;
     RS_TRY(rs_step_folder_use(&file, folder, name, r->err));
-    RS_TRY(rs_arena_printf(&attachment.name, catalog->arena, r->err, RS_MEGATRON_KEPT "%s", name));
-    attachment.file = catalog->files.items[file];
-    RS_PUSH(catalog->attachments, attachment, catalog->arena, r->err);
+    RS_TRY(rs_arena_printf(&attachment.name, metadata->arena, r->err, RS_MEGATRON_KEPT "%s", name));
+    attachment.file = metadata->files.items[file];
+    RS_PUSH(metadata->attachments, attachment, metadata->arena, r->err);
     return RS_OK;
 }
 
@@ -305,7 +305,7 @@ rs_status rs_megatron_keep_side_files(rs_megatron_reader *r) {
 static rs_status keep_other_files(rs_json_writer *index, rs_megatron_reader *r, const char *name) {
     rs_source *source = r->folder.source;
     rs_names all = source->names;
-    size_t first = r->catalog->attachments.count;
+    size_t first = r->metadata->attachments.count;
     size_t length = strlen(r->folder.prefix);
     if (length > 0)
         source->names = (rs_names){.items = &name, .count = 1};
@@ -314,8 +314,8 @@ static rs_status keep_other_files(rs_json_writer *index, rs_megatron_reader *r, 
         RS_TRY(rs_source_ignore(source, *done, r->err));
     source->names = all;
     rs_json_begin_object(index, "files");
-    for (size_t i = first; i < r->catalog->attachments.count && status == RS_OK; i++) {
-        rs_attachment *file = &r->catalog->attachments.items[i];
+    for (size_t i = first; i < r->metadata->attachments.count && status == RS_OK; i++) {
+        rs_attachment *file = &r->metadata->attachments.items[i];
         const char *inner = file->name + length;
         rs_label top;
         snprintf(top.text, sizeof top.text, "%.*s", (int)strcspn(inner, "/"), inner);
@@ -340,21 +340,23 @@ static void put_objects(rs_json_writer *index, const rs_megatron_reader *r) {
 
 static int64_t vocabulary_rows(const rs_megatron_reader *r) {
     size_t index = rs_map_get(&r->sighted, RS_MEGATRON_EMBEDDING);
-    return index == RS_NONE ? 0 : (int64_t)rs_shape_rows(&r->sightings.items[index].shape);
+    return index == RS_NONE ? 0 : (int64_t)rs_shape_rows(&r->stored_tensors.items[index].shape);
 }
 
 rs_status rs_megatron_keep(rs_megatron_reader *r) {
-    rs_catalog *catalog = r->catalog;
-    rs_text text = {.arena = catalog->arena};
+    rs_metadata *metadata = r->metadata;
+    rs_text text = {.arena = metadata->arena};
     rs_json_writer index = {.text = &text};
-    const char *slash = strrchr(catalog->path, '/');
-    const char *folder = r->folder.prefix[0] ? r->folder.prefix : slash ? slash + 1 : catalog->path;
+    const char *slash = strrchr(metadata->path, '/');
+    const char *folder = r->folder.prefix[0] ? r->folder.prefix
+                         : slash             ? slash + 1
+                                             : metadata->path;
     RS_TRY(rs_arena_printf(&folder, r->scratch, r->err, "%.*s", (int)strcspn(folder, "/"), folder));
     rs_json_begin_object(&index, NULL);
     RS_TRY(keep_other_files(&index, r, folder));
     if (rs_megatron_iteration_in(folder) >= 0)
         rs_json_put_string(&index, "folder", folder);
-    rs_json_put_integer(&index, "step", catalog->run.step);
+    rs_json_put_integer(&index, "step", metadata->run.step);
     rs_json_put_integer(&index, "vocabulary_rows", vocabulary_rows(r));
     rs_json_put_bool(&index, "has_common_item", r->has_common_item);
     rs_json_put_bool(&index, "has_old_classes", r->has_old_classes);

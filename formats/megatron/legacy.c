@@ -137,55 +137,56 @@ static rs_status sight_weights(reader *l, const rs_py *model, int chunk) {
     return RS_OK;
 }
 
-static rs_status place_part(reader *l, size_t view, int slot, const rs_py *value, const char *key) {
+static rs_status place_part(reader *l, size_t shard, int slot, const rs_py *value,
+                            const char *key) {
     rs_megatron_reader *r = l->r;
     rs_torch_tensor part;
     rs_shape shape;
     RS_TRY(rs_torch_tensor_of(&part, &l->archive, value, key, r->err));
-    RS_TRY(rs_megatron_local_shape(&shape, r, view));
+    RS_TRY(rs_megatron_local_shape(&shape, r, shard));
     if (!rs_shape_equal(&shape, &part.shape)) /* if the first rank's differs, all may */
         return rs_fail(r->err, l->cell.tp > 0 ? RS_ECORRUPT : RS_EUNSUPPORTED,
                        "%s: '%s' has shape %s, but the model's sizes give %s at tp %d; the file is "
                        "from another job, or the job cuts that tensor in a way of its own",
                        l->archive.file->path, key, rs_shape_label(&part.shape).text,
                        rs_shape_label(&shape).text, r->job.tp);
-    return rs_megatron_place_local(r, l->cell.tp, view, slot, &part, 0, 0,
+    return rs_megatron_place_local(r, l->cell.tp, shard, slot, &part, 0, 0,
                                    rs_shape_elements(&shape));
 }
 
 static rs_status place_weights(reader *l, const rs_py *model, int chunk) {
     rs_megatron_reader *r = l->r;
-    rs_indices views = {0};
+    rs_indices shards = {0};
     for (size_t i = 0; i < rs_py_length(model); i++) {
         const char *name;
-        size_t view;
+        size_t shard;
         if (!weight_key(model, i))
             continue;
         RS_TRY(global_name(&name, l, weight_key(model, i), chunk, l->header));
-        RS_TRY(rs_megatron_view(&view, r, name));
-        RS_TRY(place_part(l, view, RS_WEIGHT, rs_py_at(model, i), weight_key(model, i)));
-        RS_PUSH(views, view, l->header, r->err);
+        RS_TRY(rs_megatron_shard(&shard, r, name));
+        RS_TRY(place_part(l, shard, RS_WEIGHT, rs_py_at(model, i), weight_key(model, i)));
+        RS_PUSH(shards, shard, l->header, r->err);
     }
-    RS_PUSH(l->rank.chunks, views, l->header, r->err);
+    RS_PUSH(l->rank.chunks, shards, l->header, r->err);
     return RS_OK;
 }
 
 /* ---- The optimizer. ---- */
 
-static rs_status place_state(reader *l, size_t view, const rs_py *state, const rs_py *master) {
+static rs_status place_state(reader *l, size_t shard, const rs_py *state, const rs_py *master) {
     rs_megatron_reader *r = l->r;
     if (master)
-        RS_TRY(place_part(l, view, RS_MASTER, master, MASTERS));
+        RS_TRY(place_part(l, shard, RS_MASTER, master, MASTERS));
     for (size_t i = 0; i < rs_py_length(state); i++) {
         const char *key = rs_py_string(rs_py_key_at(state, i));
         int slot;
         if (!key || rs_same(key, "step")) {
-            RS_TRY(rs_torch_agree_on_step(&r->step, r->catalog, &l->archive, rs_py_at(state, i),
+            RS_TRY(rs_torch_agree_on_step(&r->step, r->metadata, &l->archive, rs_py_at(state, i),
                                           r->err));
             continue;
         }
-        RS_TRY(rs_torch_slot(&slot, r->catalog, key, r->err));
-        RS_TRY(place_part(l, view, slot, rs_py_at(state, i), key));
+        RS_TRY(rs_torch_slot(&slot, r->metadata, key, r->err));
+        RS_TRY(place_part(l, shard, slot, rs_py_at(state, i), key));
     }
     return RS_OK;
 }
@@ -223,21 +224,21 @@ static rs_status read_plain_optimizer(reader *l, const rs_megatron_rank *rank, c
     const rs_py *optimizer = rs_megatron_inner(outer);
     const rs_py *groups = rs_py_get(optimizer, "param_groups");
     RS_ARRAY(rs_shape) shapes = {0};
-    rs_indices views = {0};
+    rs_indices shards = {0};
     rs_indices numbered = {0};
     rs_py to_number;
     RS_EACH (chunk, rank->chunks) {
-        RS_EACH (view, *chunk) {
+        RS_EACH (shard, *chunk) {
             rs_shape shape;
-            RS_TRY(rs_megatron_local_shape(&shape, r, *view));
+            RS_TRY(rs_megatron_local_shape(&shape, r, *shard));
             RS_PUSH(shapes, shape, l->header, r->err);
-            RS_PUSH(views, *view, l->header, r->err);
+            RS_PUSH(shards, *shard, l->header, r->err);
         }
     }
     RS_TRY(stand_in_for_moments(&to_number, l, outer));
     RS_TRY(rs_torch_number_params(&numbered, &l->archive, &to_number, shapes.items, shapes.count,
                                   l->header, r->err));
-    for (size_t group = 0, number = 0; group < rs_py_length(groups) && views.items; group++) {
+    for (size_t group = 0, number = 0; group < rs_py_length(groups) && shards.items; group++) {
         const rs_py *masters = rs_py_at(rs_py_get(outer, MASTERS), group);
         size_t count = rs_py_length(rs_py_get(rs_py_at(groups, group), "params"));
         if (masters && rs_py_length(masters) != count)
@@ -245,7 +246,7 @@ static rs_status read_plain_optimizer(reader *l, const rs_megatron_rank *rank, c
                            "%s: a group mixes fp32 and 16-bit parameters, which is not supported",
                            l->archive.file->path);
         for (size_t i = 0; i < count; i++, number++)
-            RS_TRY(place_state(l, views.items[numbered.items[number]],
+            RS_TRY(place_state(l, shards.items[numbered.items[number]],
                                rs_py_numbered(rs_py_get(optimizer, "state"), (int64_t)number),
                                rs_py_at(masters, i)));
     }
@@ -268,9 +269,9 @@ static rs_status read_one_optimizer(reader *l, int optimizer, const rs_py *state
             "not supported",
             l->archive.file->path);
     RS_EACH (chunk, l->rank.chunks) {
-        rs_indices views;
-        RS_TRY(rs_megatron_select(&views, r, chunk, optimizer, l->header));
-        RS_PUSH(rank.chunks, views, l->header, r->err);
+        rs_indices shards;
+        RS_TRY(rs_megatron_select(&shards, r, chunk, optimizer, l->header));
+        RS_PUSH(rank.chunks, shards, l->header, r->err);
     }
     if (!rs_megatron_flag(r->args, "use_distributed_optimizer"))
         return read_plain_optimizer(l, &rank, state);
@@ -368,11 +369,11 @@ static rs_status keep_extra_state(reader *l, const char *key, const rs_py *value
     const char *state = rs_megatron_extra_state(value, &bytes);
     if (!state)
         return RS_OK;
-    if (strstr(key, ".experts.") && rs_catalog_state(r->catalog, EXPERT_STATE))
+    if (strstr(key, ".experts.") && rs_metadata_state(r->metadata, EXPERT_STATE))
         return RS_OK;
     if (strstr(key, ".experts."))
-        return rs_catalog_declare(r->catalog, (rs_extra_state){.name = EXPERT_STATE}, r->err,
-                                  "the experts' " EXTRA_STATE ", such as their fp8 scales");
+        return rs_metadata_declare(r->metadata, (rs_extra_state){.name = EXPERT_STATE}, r->err,
+                                   "the experts' " EXTRA_STATE ", such as their fp8 scales");
     if (take_number(&layer, &module, RS_MEGATRON_LAYERS))
         RS_TRY(rs_arena_printf(
             &key, r->scratch, r->err, RS_MEGATRON_LAYERS "%s/shard_%" PRIu64 "_%" PRIu64, module,
@@ -427,15 +428,15 @@ static rs_status check_own_entries(reader *l) {
         rs_text bytes[2] = {{.arena = l->header}, {.arena = l->header}};
         if (!key || rs_megatron_is_usual_entry(key) || rs_same(key, RS_MEGATRON_RANDOM) ||
             (rs_starts_with(key, "model") && !key[strspn(key, "model0123456789")]) ||
-            rs_catalog_state(r->catalog, RANK_STATE))
+            rs_metadata_state(r->metadata, RANK_STATE))
             continue;
         RS_TRY(rs_megatron_make_object(&bytes[0], &r->common, rs_py_get(r->state, key), r->err));
         RS_TRY(
             rs_megatron_make_object(&bytes[1], &l->archive, rs_py_at(l->archive.root, i), r->err));
         if (bytes[0].size != bytes[1].size ||
             memcmp(bytes[0].bytes, bytes[1].bytes, bytes[0].size) != 0)
-            RS_TRY(rs_catalog_declare(r->catalog, (rs_extra_state){.name = RANK_STATE}, r->err,
-                                      "each rank's own '%s'", key));
+            RS_TRY(rs_metadata_declare(r->metadata, (rs_extra_state){.name = RANK_STATE}, r->err,
+                                       "each rank's own '%s'", key));
     }
     return RS_OK;
 }
@@ -487,7 +488,7 @@ static rs_status check_supported(const rs_megatron_reader *r) {
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: rank files under an expert_tensor_parallel_size of its own are not "
                        "supported; have Megatron save it as torch_dist",
-                       r->catalog->path);
+                       r->metadata->path);
     return RS_OK;
 }
 

@@ -1,13 +1,13 @@
 /* The `megatron` format: what Megatron-LM's save_checkpoint writes.
  *
- * Views are whole tensors under one name for each layer and expert, which the family's dialect
+ * Shards are whole tensors under one name for each layer and expert, which the family's dialect
  * gives. Stacking, local numbers and the cuts of tensor parallelism belong to the files. */
 #ifndef RS_MEGATRON_MEGATRON_H
 #define RS_MEGATRON_MEGATRON_H
 
+#include "checkpoint/losses.h"
 #include "container/dcp.h"
 #include "family/family.h"
-#include "checkpoint/losses.h"
 
 #define RS_MEGATRON "megatron"
 #define RS_MEGATRON_POINTER "latest_checkpointed_iteration.txt"
@@ -62,23 +62,23 @@ static inline bool rs_megatron_is_random(const char *key) {
 static const char *const rs_megatron_kinds[RS_MEGATRON_KINDS] = {"param", "exp_avg", "exp_avg_sq"};
 
 /* Megatron's rule for weight decay, which makes its two parameter groups. */
-static inline bool rs_megatron_decays(const rs_view *view) {
-    return view->shape.ndim > 1;
+static inline bool rs_megatron_decays(const rs_shard *shard) {
+    return shard->shape.ndim > 1;
 }
 
-/* How tensor parallelism cuts a view. */
+/* How tensor parallelism cuts a shard. */
 typedef struct rs_megatron_cut {
     int axis;   /* or -1 */
     int halves; /* 2 where each rank has its part of the gate, then of the up projection */
 } rs_megatron_cut;
 
-static inline rs_megatron_cut rs_megatron_cut_of(const rs_recipes *recipes, const rs_view *view) {
-    size_t index = rs_map_get(&recipes->by_name, view->name);
+static inline rs_megatron_cut rs_megatron_cut_of(const rs_recipes *recipes, const rs_shard *shard) {
+    size_t index = rs_map_get(&recipes->by_name, shard->name);
     if (index == RS_NONE)
         return (rs_megatron_cut){-1, 1};
     const rs_recipe *recipe = &recipes->list.items[index];
     return (rs_megatron_cut){recipe->split,
-                             strstr(view->name, "linear_fc1") ? recipe->part_count : 1};
+                             strstr(shard->name, "linear_fc1") ? recipe->part_count : 1};
 }
 
 /* A sharded object, such as a module's _extra_state or a rank's random state. */
@@ -99,7 +99,7 @@ typedef struct rs_megatron_member {
 } rs_megatron_member;
 
 typedef struct rs_megatron_reader {
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     const rs_open_options *options;
     rs_step_folder folder;
     rs_torch_archive common;
@@ -112,7 +112,7 @@ typedef struct rs_megatron_reader {
     bool has_old_classes; /* in .metadata */
     bool has_buckets;
     rs_topology job; /* from the arguments */
-    rs_sightings sightings;
+    rs_stored_tensors stored_tensors;
     rs_map sighted;
     rs_recipes recipes; /* empty without a family */
     rs_torch_placer placer;
@@ -135,11 +135,11 @@ bool rs_megatron_flag(const rs_py *args, const char *key);
 rs_topology rs_megatron_topology(const rs_py *args);
 /* Sets the job's topology, and makes or checks the model's config. */
 rs_status rs_megatron_read_args(rs_megatron_reader *r);
-/* Adds a sighting, unless it has been seen. `shape` is NULL if it is unknown. */
+/* Adds a stored tensor, unless it has been seen. `shape` is NULL if it is unknown. */
 rs_status rs_megatron_sight(rs_megatron_reader *r, const char *name, const rs_shape *shape,
                             const char *path);
 rs_status rs_megatron_bind(rs_megatron_reader *r);
-rs_status rs_megatron_view(size_t *view, const rs_megatron_reader *r, const char *name);
+rs_status rs_megatron_shard(size_t *shard, const rs_megatron_reader *r, const char *name);
 
 /* The state of one optimizer of a chain, or NULL. A single optimizer counts as a chain. */
 rs_py *rs_megatron_optimizer_at(const rs_py *chain, int index);
@@ -159,7 +159,7 @@ rs_status rs_megatron_read_run(rs_megatron_reader *r);
 rs_status rs_megatron_describe_model(rs_megatron_reader *r);
 /* Appends the flags without which a job would load the model and compute another. Refuses a model
  * that no flags describe. */
-rs_status rs_megatron_model_flags(rs_text *flags, const rs_catalog *catalog, rs_error *err);
+rs_status rs_megatron_model_flags(rs_text *flags, const rs_metadata *metadata, rs_error *err);
 
 /* ---- megatron_run_config.c ---- */
 
@@ -209,20 +209,20 @@ rs_status rs_megatron_keep(rs_megatron_reader *r);
 typedef struct rs_megatron_rank {
     int tp;
     int pp;
-    RS_ARRAY(rs_indices) chunks; /* of the pipeline: each one's views, in order of registration */
+    RS_ARRAY(rs_indices) chunks; /* of the pipeline: each one's shards, in order of registration */
 } rs_megatron_rank;
 
 static inline int rs_megatron_optimizers(const rs_megatron_reader *r) {
     return r->job.ep > 1 ? RS_MEGATRON_MOST_OPTIMIZERS : 1;
 }
 
-/* Those of a rank's views that one of its optimizers has. */
-rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const rs_indices *views,
+/* Those of a rank's shards that one of its optimizers has. */
+rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const rs_indices *shards,
                              int optimizer, rs_arena *arena);
-rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, size_t view);
-/* Records `count` elements of a dense tensor, from `at` on, as a rank's part of a view from
+rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, size_t shard);
+/* Records `count` elements of a dense tensor, from `at` on, as a rank's part of a shard from
  * `begin` on. */
-rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t view, int slot,
+rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t shard, int slot,
                                   const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
                                   uint64_t count);
 rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_dcp *dcp);
@@ -239,6 +239,6 @@ int64_t rs_megatron_iteration_in(const char *name);
 /* Refuses an optimizer that the arguments name, and whose state we do not read. */
 rs_status rs_megatron_check_optimizer(const rs_megatron_reader *r);
 rs_status rs_megatron_read_legacy(rs_megatron_reader *r);
-rs_status rs_megatron_draft(rs_target *target, rs_error *err);
+rs_status rs_megatron_plan(rs_target *target, rs_error *err);
 
 #endif

@@ -190,10 +190,10 @@ static const char *word(const json_object *object, const char *key, const char *
 }
 
 /* A switch that the family defines, or NaN. */
-static double definition(const rs_catalog *catalog, const char *name) {
-    rs_layout layout = catalog->layout;
-    layout.dialect = rs_family_default_dialect(catalog->model.family, RS_MEGATRON, NULL);
-    rs_scope scope = rs_family_scope(&catalog->model, &layout, catalog->arena);
+static double definition(const rs_metadata *metadata, const char *name) {
+    rs_layout layout = metadata->layout;
+    layout.dialect = rs_family_default_dialect(metadata->model.family, RS_MEGATRON, NULL);
+    rs_scope scope = rs_family_scope(&metadata->model, &layout, metadata->arena);
     const json_object *field = rs_json_get(scope.definitions[0], name);
     rs_error ignored;
     bool holds;
@@ -240,8 +240,8 @@ static double window_of_config(const json_object *config, const char *type, doub
 }
 
 /* What a config leaves out has transformers' default, if its model_type is built in. */
-static traits traits_of_config(const rs_catalog *catalog) {
-    const json_object *config = catalog->model.config;
+static traits traits_of_config(const rs_metadata *metadata) {
+    const json_object *config = metadata->model.config;
     const char *type = word(config, "model_type", "");
     bool is_mixtral = rs_same(type, "mixtral");
     bool is_known = is_mixtral || rs_same(type, "llama") || rs_same(type, "mistral") ||
@@ -260,10 +260,10 @@ static traits traits_of_config(const rs_catalog *catalog) {
                          : is_mixtral ? 2
                                       : 8),
         [PRE_SOFTMAX] = is_mixtral ? 0 : 1 - number(config, "norm_topk_prob", is_known ? 0 : NAN),
-        [UNTIED] = 1 - definition(catalog, "tied"),
-        [QKV_BIAS] = definition(catalog, "qkv_bias"),
-        [PROJECTION_BIAS] = definition(catalog, "o_bias"),
-        [MLP_BIAS] = definition(catalog, "mlp_bias"),
+        [UNTIED] = 1 - definition(metadata, "tied"),
+        [QKV_BIAS] = definition(metadata, "qkv_bias"),
+        [PROJECTION_BIAS] = definition(metadata, "o_bias"),
+        [MLP_BIAS] = definition(metadata, "mlp_bias"),
         [QK_NORM] = is_known ? (double)rs_starts_with(type, "qwen3") : NAN,
         [SWIGLU] = activation
                        ? (double)(rs_same(activation, "silu") || rs_same(activation, "swish"))
@@ -336,9 +336,9 @@ static const char *config_name(const rs_megatron_reader *r) {
 
 /* A window that covers every sequence of the job is as good as none. */
 static rs_status compare_traits(const rs_megatron_reader *r) {
-    const rs_family *family = r->catalog->model.family;
+    const rs_family *family = r->metadata->model.family;
     traits job = traits_of_arguments(r->args);
-    traits config = traits_of_config(r->catalog);
+    traits config = traits_of_config(r->metadata);
     if (job.of[WINDOW] == 0 && config.of[WINDOW] >= argument(r->args, "seq_length", NAN))
         config.of[WINDOW] = 0;
     for (int trait = 0; trait < TRAIT_COUNT; trait++) {
@@ -350,7 +350,7 @@ static rs_status compare_traits(const rs_megatron_reader *r) {
         return rs_fail(r->err, RS_EUSAGE,
                        "%s was saved by another model than %s describes: %s is %s there, but %s in "
                        "the job (%s). Correct the config%s",
-                       r->catalog->path, config_name(r), trait_names[trait].what,
+                       r->metadata->path, config_name(r), trait_names[trait].what,
                        value_label(trait, theirs).text, value_label(trait, ours).text,
                        trait_names[trait].argument,
                        r->has_args ? ", or leave it out to have one made from the job's args" : "");
@@ -375,32 +375,32 @@ static int64_t vocabulary_of_arguments(const rs_megatron_reader *r) {
 /* Rows beyond the config's vocabulary are taken for padding. A job may pad by a rule of its own, so
  * the size that it was given always passes. */
 static rs_status check_vocabulary(const rs_megatron_reader *r) {
-    double claimed = number(r->catalog->model.config, "vocab_size", NAN);
+    double claimed = number(r->metadata->model.config, "vocab_size", NAN);
     int64_t words = vocabulary_of_arguments(r);
     int64_t padded = rs_megatron_integer(r->args, "padded_vocab_size", 0);
     int64_t multiple = (uint16_t)rs_megatron_integer(r->args, "make_vocab_size_divisible_by", 0);
     int64_t least =
         words > 0 || padded <= 0 || multiple == 0 ? words : padded - multiple * r->job.tp + 1;
-    if (is_accounted_for(r->catalog->model.family, "vocab_size") ||
+    if (is_accounted_for(r->metadata->model.family, "vocab_size") ||
         (claimed == argument(r->args, "vocab_size", NAN) && claimed <= (double)padded) ||
         !(claimed < (double)least || (padded > 0 && claimed > (double)padded)))
         return RS_OK;
     return rs_fail(r->err, RS_EUSAGE,
                    "%s was saved by another model than %s describes: vocab_size is %.0f there, but "
                    "the job had %s%" PRId64 " words in %" PRId64 " rows. Correct the config",
-                   r->catalog->path, config_name(r), claimed, words > 0 ? "" : "at least ", least,
+                   r->metadata->path, config_name(r), claimed, words > 0 ? "" : "at least ", least,
                    padded);
 }
 
 static rs_status check_config(const rs_megatron_reader *r) {
-    const rs_family *family = r->catalog->model.family;
+    const rs_family *family = r->metadata->model.family;
     const char *foreign = foreign_argument(r->args, family);
     if (foreign)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: under the job's %s, the model is not one of family %s. Leave out the "
                        "config and the rules to take the tensors as they are; rules that account "
                        "for it say so with \"conventions\": [\"%s\"] in their dialect",
-                       r->catalog->path, foreign, family->name, foreign);
+                       r->metadata->path, foreign, family->name, foreign);
     RS_TRY(compare_traits(r));
     return check_vocabulary(r);
 }
@@ -491,19 +491,19 @@ static rs_status make_config(rs_megatron_reader *r) {
     put_arithmetic(&json, &t);
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&text, r->err));
-    RS_TRY(rs_json_parse(&config, text.bytes, text.size, r->catalog->arena, r->err));
+    RS_TRY(rs_json_parse(&config, text.bytes, text.size, r->metadata->arena, r->err));
     r->has_made_config = true;
-    return rs_catalog_adopt_config(r->catalog, config, r->options->rules_path,
-                                   r->folder.source->disk, r->err);
+    return rs_metadata_adopt_config(r->metadata, config, r->options->rules_path,
+                                    r->folder.source->disk, r->err);
 }
 
 /* The argument that the config just made does not express, or NULL. Those that say what kind of
  * model it is must be there: an old release that lacks them built another. */
 static const char *inexpressible_argument(const rs_megatron_reader *r) {
     static const char *const needed[] = {"swiglu", "normalization", "position_embedding_type"};
-    const rs_family *family = r->catalog->model.family;
+    const rs_family *family = r->metadata->model.family;
     traits job = traits_of_arguments(r->args);
-    traits config = traits_of_config(r->catalog);
+    traits config = traits_of_config(r->metadata);
     if (foreign_argument(r->args, family))
         return foreign_argument(r->args, family);
     for (size_t i = 0; i < RS_COUNT(needed); i++)
@@ -517,7 +517,7 @@ static const char *inexpressible_argument(const rs_megatron_reader *r) {
 }
 
 rs_status rs_megatron_describe_model(rs_megatron_reader *r) {
-    rs_model *model = &r->catalog->model;
+    rs_model *model = &r->metadata->model;
     bool is_borrowed = model->config == r->options->fallback_config;
     bool has_rules = model->family && rs_family_default_dialect(model->family, RS_MEGATRON, NULL);
     if (model->config && !(is_borrowed && r->has_args))
@@ -530,13 +530,13 @@ rs_status rs_megatron_describe_model(rs_megatron_reader *r) {
         return check_config(r);
     model->config = NULL;
     model->family = NULL;
-    RS_TRY(rs_note(r->catalog, r->err, "no built-in family has the job's %s", unusual));
+    RS_TRY(rs_note(r->metadata, r->err, "no built-in family has the job's %s", unusual));
     /* So that a config given to a copy in one of our own formats does not pass for the model's. */
     rs_extra_state state = {
         .name = "conventions", .format = RS_MEGATRON, .is_portable = true, .is_of_model = true};
-    return rs_catalog_declare(r->catalog, state, r->err,
-                              "the job's %s, without which the tensors are another model's",
-                              unusual);
+    return rs_metadata_declare(r->metadata, state, r->err,
+                               "the job's %s, without which the tensors are another model's",
+                               unusual);
 }
 
 /* ---- The flags of a job. ---- */
@@ -566,9 +566,9 @@ static const char *inexpressible_trait(const traits *t, const rs_model *model) {
     return NULL;
 }
 
-rs_status rs_megatron_model_flags(rs_text *flags, const rs_catalog *catalog, rs_error *err) {
-    traits t = traits_of_config(catalog);
-    const char *unusual = inexpressible_trait(&t, &catalog->model);
+rs_status rs_megatron_model_flags(rs_text *flags, const rs_metadata *metadata, rs_error *err) {
+    traits t = traits_of_config(metadata);
+    const char *unusual = inexpressible_trait(&t, &metadata->model);
     if (unusual)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "the config has %s, which Megatron's flags cannot express, so its job would "

@@ -64,13 +64,13 @@ static rs_status current_step(const char **name, rs_source *source, rs_error *er
     RS_TRY(rs_read_pointer(name, source, RS_MEGATRON_POINTER, err));
     if ((*name)[strspn(*name, "0123456789")])
         return RS_OK;
-    return rs_arena_printf(name, source->catalog->arena, err, "iter_%07llu",
+    return rs_arena_printf(name, source->metadata->arena, err, "iter_%07llu",
                            strtoull(*name, NULL, 10));
 }
 
 /* Megatron resumes from a non-persistent save if that is newer than the others. */
 static rs_status check_non_persistent(rs_source *source, const char *name, rs_error *err) {
-    const char *path = source->catalog->path;
+    const char *path = source->metadata->path;
     rs_source inside = *source;
     if (!name || !rs_source_has(source, NON_PERSISTENT))
         return RS_OK;
@@ -88,7 +88,7 @@ static rs_status check_non_persistent(rs_source *source, const char *name, rs_er
  * Only the user knows which of the two steps is wanted. But a job that fine-tunes from our folder
  * may count from 0 again, and then our reshard.json has been passed over. */
 static rs_status enter(rs_megatron_reader *r, rs_source *source) {
-    const char *path = source->catalog->path;
+    const char *path = source->metadata->path;
     const char *name = NULL;
     json_object *outdated = NULL;
     if (!source->manifest)
@@ -146,7 +146,7 @@ static rs_status describe_stack(stack *out, const rs_megatron_reader *r, const c
     if (shape->ndim < out->axes || out->count > MOST_STACKED)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: Megatron saved '%s' with shape %s, which is no stack of layers",
-                       r->catalog->path, key, rs_shape_label(shape).text);
+                       r->metadata->path, key, rs_shape_label(shape).text);
     return RS_OK;
 }
 
@@ -200,7 +200,7 @@ static rs_status place_chunk(rs_megatron_reader *r, const char *key, int slot,
         rs_torch_tensor member = {tensor->file, tensor->dtype, s.each, .offset = tensor->offset};
         uint64_t index[2];
         const char *name;
-        size_t view;
+        size_t shard;
         locate(index, &s, &tensor->shape, number);
         for (int axis = 0; axis < s.axes; axis++) {
             member.offset += index[axis] * tensor->strides[axis] * rs_dtype_size(tensor->dtype);
@@ -208,8 +208,8 @@ static rs_status place_chunk(rs_megatron_reader *r, const char *key, int slot,
         }
         memcpy(member.strides, tensor->strides + s.axes, s.each.ndim * sizeof *member.strides);
         RS_TRY(member_name(&name, r, &s, index, names));
-        RS_TRY(rs_megatron_view(&view, r, name));
-        RS_TRY(rs_torch_place(&r->placer, view, slot, &member, origin + s.axes, r->err));
+        RS_TRY(rs_megatron_shard(&shard, r, name));
+        RS_TRY(rs_torch_place(&r->placer, shard, slot, &member, origin + s.axes, r->err));
     }
     return RS_OK;
 }
@@ -247,7 +247,7 @@ static rs_status read_state(rs_megatron_reader *r, const rs_dcp *dcp, const rs_d
     kind += strlen(STATE);
     RS_TRY(rs_arena_printf(&kind, r->scratch, r->err, "%.*s", (int)(key - kind), kind));
     if (!rs_same(kind, "param") && !rs_same(kind, "fp32_param"))
-        RS_TRY(rs_torch_slot(&slot, r->catalog, kind, r->err));
+        RS_TRY(rs_torch_slot(&slot, r->metadata, kind, r->err));
     if (slot == RS_MASTER ? entry->dtype != RS_F32 : !rs_dtype_is_castable(entry->dtype))
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: '%s' is not fp32; Megatron's precision-aware optimizer is not "
@@ -267,14 +267,14 @@ static rs_status read_optimizer(rs_megatron_reader *r, const rs_dcp *dcp) {
 /* Megatron's other formats keep their iterations in the same folders. */
 static rs_status check_backend(const rs_megatron_reader *r) {
     const rs_attachment *file =
-        rs_catalog_attachment(r->catalog, RS_MEGATRON_KEPT RS_MEGATRON_BACKENDS);
+        rs_metadata_attachment(r->metadata, RS_MEGATRON_KEPT RS_MEGATRON_BACKENDS);
     json_object *backends = NULL;
     if (file)
         RS_TRY(rs_json_load(&backends, file->file, r->scratch, r->err));
     const char *backend = rs_json_string(rs_json_get(backends, "sharded_backend"));
     if (backend && !rs_same(backend, "torch_dist"))
         return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s was saved by Megatron as %s, which is not supported", r->catalog->path,
+                       "%s was saved by Megatron as %s, which is not supported", r->metadata->path,
                        backend);
     return RS_OK;
 }
@@ -285,7 +285,7 @@ static rs_status open_common(rs_megatron_reader *r, const rs_dcp *dcp) {
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s was saved by Megatron as torch_dcp or fsdp_dtensor, which is not "
                        "supported",
-                       r->catalog->path);
+                       r->metadata->path);
     RS_TRY(
         item ? rs_dcp_open(&r->common, dcp, item, r->scratch, r->err)
              : rs_step_folder_load(&r->common, &r->folder, RS_MEGATRON_COMMON, r->scratch, r->err));
@@ -299,14 +299,14 @@ static rs_status open_common(rs_megatron_reader *r, const rs_dcp *dcp) {
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s was saved by Megatron with singleton_local_shards, which is not "
                        "supported",
-                       r->catalog->path);
+                       r->metadata->path);
     return rs_megatron_read_args(r);
 }
 
 /* The last stage trains a copy of a tied embedding, which only the buckets hold. */
 static rs_status sight_tied_copy(rs_megatron_reader *r, const rs_dcp *dcp) {
     const rs_dcp_entry *embedding = rs_dcp_find(dcp, RS_MEGATRON_EMBEDDING);
-    if (!embedding || r->job.pp == 1 || !r->catalog->model.family || !r->has_args ||
+    if (!embedding || r->job.pp == 1 || !r->metadata->model.family || !r->has_args ||
         rs_megatron_flag(r->args, "untie_embeddings_and_output_weights"))
         return RS_OK;
     return rs_megatron_sight(r, RS_MEGATRON_HEAD, &embedding->shape, dcp->path);
@@ -345,13 +345,13 @@ rs_status rs_megatron_check_optimizer(const rs_megatron_reader *r) {
     if (is_saved && name && !rs_same(name, "adam") && !rs_same(name, "sgd"))
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s was saved by Megatron with --optimizer %s, whose state is not supported",
-                       r->catalog->path, name);
+                       r->metadata->path, name);
     return RS_OK;
 }
 
 /* Without the arguments, only the state shows a second kind of optimizer. */
 static rs_status check_one_kind(const rs_megatron_reader *r) {
-    const rs_model *model = &r->catalog->model;
+    const rs_model *model = &r->metadata->model;
     const rs_param *first = NULL;
     RS_EACH (param, model->params) {
         if (!rs_param_is_trained(param))
@@ -363,7 +363,8 @@ static rs_status check_one_kind(const rs_megatron_reader *r) {
                                "%s: only one of '%s' and '%s' has a %s. Megatron saves that for "
                                "two kinds of optimizer, such as Muon and Adam, which is not "
                                "supported",
-                               r->catalog->path, first->name, param->name, model->slot_names[slot]);
+                               r->metadata->path, first->name, param->name,
+                               model->slot_names[slot]);
     }
     return RS_OK;
 }
@@ -376,12 +377,12 @@ static bool is_legacy(const rs_step_folder *folder) {
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
-    rs_megatron_reader r = {.catalog = catalog,
+    rs_metadata *metadata = source->metadata;
+    rs_megatron_reader r = {.metadata = metadata,
                             .options = source->options,
-                            .placer = {.catalog = catalog},
+                            .placer = {.metadata = metadata},
                             .step = RS_UNKNOWN,
-                            .object_bytes = {.arena = catalog->arena},
+                            .object_bytes = {.arena = metadata->arena},
                             .scratch = scratch,
                             .err = err};
     RS_TRY(enter(&r, source));
@@ -390,11 +391,11 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(r.is_legacy ? rs_megatron_read_legacy(&r) : read_distributed(&r));
     RS_TRY(check_one_kind(&r));
     RS_TRY(rs_megatron_read_run(&r));
-    if (r.has_args && !catalog->trusts_replicas)
+    if (r.has_args && !metadata->trusts_replicas)
         RS_TRY(rs_megatron_check_masters(&r));
-    /* The views are whole, whatever the job's topology, which only rules can make use of. */
-    if (catalog->model.family)
-        catalog->layout.topology = r.job;
+    /* The shards are whole, whatever the job's topology, which only rules can make use of. */
+    if (metadata->model.family)
+        metadata->layout.topology = r.job;
     return rs_megatron_keep(&r);
 }
 
@@ -411,5 +412,5 @@ const rs_format rs_format_megatron = {
     .locate = locate_iteration,
     .current_step = current_step,
     .read = read_folder,
-    .draft = rs_megatron_draft,
+    .file_plan = rs_megatron_plan,
 };

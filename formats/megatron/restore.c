@@ -25,7 +25,7 @@ typedef struct restorer {
 const rs_attachment *rs_megatron_kept(const rs_megatron_writer *w, const char *name) {
     char path[64];
     snprintf(path, sizeof path, RS_MEGATRON_KEPT "%s", name);
-    return rs_catalog_attachment(w->target->source, path);
+    return rs_metadata_attachment(w->target->source, path);
 }
 
 /* What was kept at another step belongs to an earlier checkpoint of the run. */
@@ -62,7 +62,7 @@ rs_status rs_megatron_plan_restored(rs_megatron_writer *w) {
         return RS_OK;
     w->is_distributed = rs_py_get(first, "param_state_sharding_type");
     w->prefixes_chain = w->job.ep > 1 && !rs_megatron_flag(content, "chained_optim_avoid_prefix");
-    RS_EACH (param, w->target->catalog.model.params) {
+    RS_EACH (param, w->target->metadata.model.params) {
         if (!w->is_distributed || !rs_param_is_trained(param) || rs_param_has(param, RS_MASTER))
             continue;
         param->slots[RS_MASTER] = param->slots[RS_WEIGHT]; /* it saves one for fp32 weights too */
@@ -104,7 +104,7 @@ static rs_status change_tensor_degrees(restorer *t) {
             RS_TRY(change_model(t, degrees[i], NUMBER(w->job.tp)));
     if (rows == 0 || padded.integer == 0 || padded.integer == rows)
         return RS_OK;
-    if (w->target->pattern != w->target->source)
+    if (w->target->reference != w->target->source)
         RS_TRY(change_model(t, "make_vocab_size_divisible_by", NUMBER(w->vocabulary_multiple)));
     RS_TRY(change(t, (rs_megatron_change){"padded_vocab_size", "tokenizer", .value = padded}));
     return change(t, (rs_megatron_change){NULL, "model", "vocab_size", padded});
@@ -275,13 +275,13 @@ static rs_status drop_entries(restorer *t) {
 }
 
 static void put_archive(rs_megatron_writer *w, const char *key, const char *bytes, size_t size) {
-    rs_draft *draft = rs_dcp_draft(&w->dcp, 0);
-    uint64_t start = rs_draft_size(draft);
-    rs_text_append(&draft->literal, bytes, size);
+    rs_file_plan *file_plan = rs_dcp_file_plan(&w->dcp, 0);
+    uint64_t start = rs_file_plan_size(file_plan);
+    rs_text_append(&file_plan->literal, bytes, size);
     rs_dcp_record(&w->dcp, key, NULL, start);
 }
 
-static rs_status draft_common(restorer *t) {
+static rs_status plan_common(restorer *t) {
     rs_megatron_writer *w = t->w;
     rs_text bytes = {.arena = w->scratch};
     size_t file;
@@ -346,14 +346,14 @@ static rs_status put_objects(restorer *t) {
     }
     if (!t->drops_random || !t->keeps_training)
         return RS_OK;
-    return rs_note(&w->target->catalog, w->err,
+    return rs_note(&w->target->metadata, w->err,
                    "random states belong to the old ranks, so dropout masks restart from the seed");
 }
 
 /* ---- The files beside them. ---- */
 
 /* The copy beside the iteration's folder is how Megatron-Bridge finds that folder. */
-static rs_status draft_train_state(rs_megatron_writer *w) {
+static rs_status plan_train_state(rs_megatron_writer *w) {
     const rs_attachment *kept = rs_megatron_kept(w, RS_MEGATRON_TRAIN_STATE);
     size_t files[2];
     if (!kept)
@@ -361,24 +361,24 @@ static rs_status draft_train_state(rs_megatron_writer *w) {
     RS_TRY(rs_megatron_add_file(&files[0], w, RS_MEGATRON_TRAIN_STATE));
     RS_TRY(rs_target_add_file(&files[1], w->target, RS_MEGATRON_LATEST_TRAIN_STATE, w->err));
     for (size_t i = 0; i < RS_COUNT(files); i++)
-        RS_TRY(rs_draft_copy(w->target->drafts.items[files[i]], kept->file, 0, kept->file->size,
-                             w->err));
+        RS_TRY(rs_file_plan_copy(w->target->file_plans.items[files[i]], kept->file, 0,
+                                 kept->file->size, w->err));
     return RS_OK;
 }
 
-static rs_status draft_side_files(restorer *t) {
+static rs_status plan_side_files(restorer *t) {
     rs_megatron_writer *w = t->w;
     size_t file;
     if (t->run_config) {
         RS_TRY(rs_megatron_add_file(&file, w, RS_MEGATRON_RUN_CONFIG));
-        rs_megatron_edit_run_config(&w->target->drafts.items[file]->literal, t->run_config,
+        rs_megatron_edit_run_config(&w->target->file_plans.items[file]->literal, t->run_config,
                                     &t->changes);
     }
     if (rs_megatron_kept(w, RS_MEGATRON_INTEGRITY))
-        RS_TRY(rs_note_action(&w->target->catalog, w->err,
+        RS_TRY(rs_note_action(&w->target->metadata, w->err,
                               "Load it without --verify-integrity: " RS_MEGATRON_INTEGRITY
                               " is of the source's files, and stays behind"));
-    return t->keeps_training ? draft_train_state(w) : RS_OK;
+    return t->keeps_training ? plan_train_state(w) : RS_OK;
 }
 
 static rs_status begin(restorer *t, rs_megatron_writer *w) {
@@ -408,17 +408,17 @@ static rs_status begin(restorer *t, rs_megatron_writer *w) {
                    : rs_megatron_parse_run_config(&t->settings, t->run_config, w->scratch, w->err);
 }
 
-/* Without a family a catalog has no degrees, by which the engine would see other ranks. */
+/* Without a family the metadata has no degrees, by which the engine would see other ranks. */
 static rs_status check_data_loader(const restorer *t) {
     rs_target *target = t->w->target;
-    const rs_extra_state *loader = rs_catalog_state(target->source, "dataloader");
+    const rs_extra_state *loader = rs_metadata_state(target->source, "dataloader");
     if (t->has_same_ranks || !loader || !rs_target_keeps(target, loader->name))
         return RS_OK;
     return rs_target_lose(target, loader->name, t->w->err, "%s, which fits only the old ranks",
                           loader->what);
 }
 
-rs_status rs_megatron_draft_restored(rs_megatron_writer *w) {
+rs_status rs_megatron_write_restored(rs_megatron_writer *w) {
     restorer t;
     RS_TRY(begin(&t, w));
     RS_TRY(check_data_loader(&t));
@@ -427,9 +427,9 @@ rs_status rs_megatron_draft_restored(rs_megatron_writer *w) {
     RS_TRY(fit_rerun(&t));
     RS_TRY(put_objects(&t));
     RS_TRY(change_settings(&t));
-    RS_TRY(draft_common(&t));
-    int64_t batch = rs_megatron_own_count(&w->target->catalog, "global_batch_size");
+    RS_TRY(plan_common(&t));
+    int64_t batch = rs_megatron_own_count(&w->target->metadata, "global_batch_size");
     if (batch > 0 && !rs_megatron_flag(t.settings, "step_batch_size_schedule"))
         rs_text_printf(&w->target->resume_with, " --global-batch-size %" PRId64, batch);
-    return draft_side_files(&t);
+    return plan_side_files(&t);
 }

@@ -10,9 +10,9 @@
     "{\"sharded_backend\": \"torch_dist\", \"sharded_backend_version\": 1, "                       \
     "\"common_backend\": \"torch\", \"common_backend_version\": 1}"
 
-/* A view, at its place on the leading axes. */
+/* A shard, at its place on the leading axes. */
 typedef struct member {
-    size_t view;
+    size_t shard;
     rs_shape place;
 } member;
 
@@ -32,9 +32,9 @@ typedef struct stacker {
     int next_file;
 } stacker;
 
-int64_t rs_megatron_own_count(const rs_catalog *catalog, const char *key) {
+int64_t rs_megatron_own_count(const rs_metadata *metadata, const char *key) {
     int64_t count = 0;
-    rs_json_integer(&count, rs_json_get(rs_json_get(catalog->run.by_format, RS_MEGATRON), key));
+    rs_json_integer(&count, rs_json_get(rs_json_get(metadata->run.by_format, RS_MEGATRON), key));
     return count > 0 ? count : 0;
 }
 
@@ -42,14 +42,15 @@ static int asked_or(int asked, int otherwise) {
     return asked > 0 ? asked : otherwise;
 }
 
-/* What was not asked for is as in the pattern, if that is Megatron's. */
+/* What was not asked for is as in the reference, if that is Megatron's. */
 static rs_status choose_job(rs_megatron_writer *w, const rs_recipes *recipes) {
     const rs_target *target = w->target;
     const rs_topology *asked = &target->request->topology;
     rs_topology usual = rs_single_rank;
     usual.dp = w->before.dp;
-    if (rs_same(target->pattern->format, RS_MEGATRON))
-        usual = target->pattern == target->source ? w->before : target->pattern->layout.topology;
+    if (rs_same(target->reference->format, RS_MEGATRON))
+        usual =
+            target->reference == target->source ? w->before : target->reference->layout.topology;
     w->job = rs_single_rank;
     w->job.tp = asked_or(asked->tp, usual.tp);
     w->job.pp = asked_or(asked->pp, usual.pp);
@@ -58,11 +59,11 @@ static rs_status choose_job(rs_megatron_writer *w, const rs_recipes *recipes) {
     w->job.dp = asked_or(asked->dp, usual.dp);
     if (!asked->dp && w->job.ep != usual.ep) /* expert ranks are among the data-parallel ones */
         w->job.dp = (int)rs_round_up(w->job.dp, w->job.ep);
-    w->vocabulary_multiple = rs_megatron_own_count(target->pattern, "vocabulary_multiple");
+    w->vocabulary_multiple = rs_megatron_own_count(target->reference, "vocabulary_multiple");
     if (w->vocabulary_multiple == 0 || w->vocabulary_multiple > RS_MAX_DEGREE)
         w->vocabulary_multiple = DEFAULT_VOCABULARY_MULTIPLE;
     RS_TRY(rs_topology_check(&w->job, w->err));
-    if (target->catalog.model.family && w->job.ep > 1 &&
+    if (target->metadata.model.family && w->job.ep > 1 &&
         (recipes->experts == 0 || recipes->experts % w->job.ep != 0))
         return rs_fail(w->err, RS_EUSAGE, "ep %d does not divide the model's %d experts", w->job.ep,
                        recipes->experts);
@@ -74,7 +75,7 @@ static uint64_t padded_rows(const rs_megatron_writer *w, uint64_t words) {
     const rs_target *target = w->target;
     uint64_t multiple = w->vocabulary_multiple;
     int64_t rows = 0;
-    if (target->pattern == target->source && w->common.root)
+    if (target->reference == target->source && w->common.root)
         rs_json_integer(&rows, rs_json_get(w->index, "vocabulary_rows"));
     if (rows >= (int64_t)words && rows % w->job.tp == 0 &&
         (uint64_t)rows != rs_round_up(words, multiple * w->before.tp))
@@ -82,21 +83,21 @@ static uint64_t padded_rows(const rs_megatron_writer *w, uint64_t words) {
     return rs_round_up(words, multiple * w->job.tp);
 }
 
-static rs_status fit_views(rs_megatron_writer *w, const rs_recipes *recipes) {
-    rs_catalog *catalog = &w->target->catalog;
-    RS_EACH (view, catalog->layout.views) {
-        size_t index = rs_map_get(&recipes->by_name, view->name);
-        if (index >= recipes->list.count || view->is_alias)
+static rs_status fit_shards(rs_megatron_writer *w, const rs_recipes *recipes) {
+    rs_metadata *metadata = &w->target->metadata;
+    RS_EACH (shard, metadata->layout.shards) {
+        size_t index = rs_map_get(&recipes->by_name, shard->name);
+        if (index >= recipes->list.count || shard->is_alias)
             continue;
         const rs_recipe *recipe = &recipes->list.items[index];
         if (recipe->is_vocabulary) {
-            w->vocabulary_rows = padded_rows(w, view->shape.dims[0]);
-            RS_TRY(rs_recipe_view(view, recipe, &catalog->model, 0, 1, w->vocabulary_rows,
-                                  catalog->arena, w->err));
+            w->vocabulary_rows = padded_rows(w, shard->shape.dims[0]);
+            RS_TRY(rs_recipe_shard(shard, recipe, &metadata->model, 0, 1, w->vocabulary_rows,
+                                   metadata->arena, w->err));
         } else if (recipe->split >= 0 && recipe->units[0] % w->job.tp != 0) {
             return rs_fail(w->err, RS_EUSAGE,
                            "tp %d does not divide the %" PRIu64 " heads or features of '%s'",
-                           w->job.tp, recipe->units[0], view->name);
+                           w->job.tp, recipe->units[0], shard->name);
         }
     }
     return RS_OK;
@@ -155,11 +156,11 @@ static rs_status add_mlp_norm(stacker *st, const char *key, member m) {
 }
 
 /* A job whose layers differ from one another keeps their numbers in its keys. */
-static rs_status add_to_stacks(stacker *st, size_t view) {
+static rs_status add_to_stacks(stacker *st, size_t shard) {
     rs_megatron_writer *w = st->w;
-    const char *key = w->target->catalog.layout.views.items[view].name;
+    const char *key = w->target->metadata.layout.shards.items[shard].name;
     const char *of_layer = key;
-    member m = {.view = view};
+    member m = {.shard = shard};
     member in_layer = m;
     if (rs_json_get(st->keys, key))
         return add_member(st, key, m);
@@ -176,16 +177,16 @@ static rs_status add_to_stacks(stacker *st, size_t view) {
 
 static rs_status check_stack(const stacker *st, const stack *s, uint64_t layers) {
     const rs_target *target = st->w->target;
-    const rs_view *views = target->catalog.layout.views.items;
-    size_t first = s->members.items[0].view;
+    const rs_shard *shards = target->metadata.layout.shards.items;
+    size_t first = s->members.items[0].shard;
     bool is_full =
         s->members.count == rs_shape_elements(&s->leading) &&
-        s->leading.ndim + views[first].shape.ndim <= RS_MAX_DIMS &&
+        s->leading.ndim + shards[first].shape.ndim <= RS_MAX_DIMS &&
         (s->leading.ndim == 0 || s->leading.dims[0] == layers || rs_json_get(st->keys, s->key));
     RS_EACH (m, s->members) {
-        is_full &= rs_shape_equal(&views[m->view].shape, &views[first].shape);
-        for (int slot = 0; slot < target->catalog.model.slot_count; slot++)
-            is_full &= rs_target_param(target, m->view)->slots[slot].dtype ==
+        is_full &= rs_shape_equal(&shards[m->shard].shape, &shards[first].shape);
+        for (int slot = 0; slot < target->metadata.model.slot_count; slot++)
+            is_full &= rs_target_param(target, m->shard)->slots[slot].dtype ==
                        rs_target_param(target, first)->slots[slot].dtype;
     }
     if (is_full)
@@ -198,14 +199,14 @@ static rs_status check_stack(const stacker *st, const stack *s, uint64_t layers)
 
 static rs_status make_stacks(stacker *st) {
     const rs_target *target = st->w->target;
-    const rs_layout *layout = &target->catalog.layout;
+    const rs_layout *layout = &target->metadata.layout;
     uint64_t layers = 0;
-    bool has_own_names = target->catalog.model.family || st->w->common.root ||
+    bool has_own_names = target->metadata.model.family || st->w->common.root ||
                          rs_same(target->source->layout.framework, RS_MEGATRON);
-    RS_EACH (view, layout->views) {
-        has_own_names |= strstr(view->name, "self_attention.linear_") != NULL;
-        if (!view->is_alias)
-            RS_TRY(add_to_stacks(st, view - layout->views.items));
+    RS_EACH (shard, layout->shards) {
+        has_own_names |= strstr(shard->name, "self_attention.linear_") != NULL;
+        if (!shard->is_alias)
+            RS_TRY(add_to_stacks(st, shard - layout->shards.items));
     }
     if (!has_own_names)
         return rs_fail(st->w->err, RS_EUSAGE,
@@ -221,13 +222,13 @@ static rs_status make_stacks(stacker *st) {
 /* One chunk for each part that a rank holds, so that a rank reads no more than its own. */
 static rs_status put_member(stacker *st, const char *key, const member *m, int slot) {
     rs_megatron_writer *w = st->w;
-    rs_catalog *catalog = &w->target->catalog;
-    rs_view whole = catalog->layout.views.items[m->view];
+    rs_metadata *metadata = &w->target->metadata;
+    rs_shard whole = metadata->layout.shards.items[m->shard];
     rs_megatron_cut cut = rs_megatron_cut_of(&st->recipes, &whole);
     uint64_t parts = cut.axis < 0 ? 1 : (uint64_t)w->job.tp * cut.halves;
     parts = cut.axis >= 0 && whole.shape.dims[cut.axis] % parts == 0 ? parts : 1;
     for (uint64_t part = 0; part < parts; part++) {
-        rs_dcp_box box = {st->next_file++ % st->files, m->place, m->place, m->view, slot, 0};
+        rs_dcp_box box = {st->next_file++ % st->files, m->place, m->place, m->shard, slot, 0};
         for (int axis = 0; axis < m->place.ndim; axis++)
             box.shape.dims[axis] = 1;
         for (int axis = 0; axis < whole.shape.ndim; axis++) {
@@ -237,12 +238,12 @@ static rs_status put_member(stacker *st, const char *key, const member *m, int s
         }
         uint64_t width = rs_shape_cols(&whole.shape) / parts;
         if (cut.axis == 1 && parts > 1) {
-            rs_view columns;
-            RS_TRY(rs_view_part(&columns, &whole,
-                                (rs_rect){0, part * width, whole.shape.dims[0], width}, false,
-                                catalog->arena, w->err));
-            box.view = catalog->layout.views.count;
-            RS_PUSH(catalog->layout.views, columns, catalog->arena, w->err);
+            rs_shard columns;
+            RS_TRY(rs_shard_part(&columns, &whole,
+                                 (rs_rect){0, part * width, whole.shape.dims[0], width}, false,
+                                 metadata->arena, w->err));
+            box.shard = metadata->layout.shards.count;
+            RS_PUSH(metadata->layout.shards, columns, metadata->arena, w->err);
         } else {
             box.begin = part * rs_shape_elements(&box.shape);
         }
@@ -253,19 +254,19 @@ static rs_status put_member(stacker *st, const char *key, const member *m, int s
 
 static rs_status put_stack(stacker *st, const stack *s, int slot) {
     rs_megatron_writer *w = st->w;
-    size_t first = s->members.items[0].view;
+    size_t first = s->members.items[0].shard;
     const rs_param *param = rs_target_param(w->target, first);
-    const rs_view *view = &w->target->catalog.layout.views.items[first];
-    const char *kind = rs_torch_slot_key(param, &w->target->catalog.model, slot);
-    const char *chain = strstr(view->name, RS_MEGATRON_EXPERTS) ? "chained_1." : "chained_0.";
+    const rs_shard *shard = &w->target->metadata.layout.shards.items[first];
+    const char *kind = rs_torch_slot_key(param, &w->target->metadata.model, slot);
+    const char *chain = strstr(shard->name, RS_MEGATRON_EXPERTS) ? "chained_1." : "chained_0.";
     const char *key = s->key;
     rs_shape shape = s->leading;
     if (slot == RS_MASTER)
         kind = w->is_distributed ? "param" : "fp32_param";
     if (!rs_param_has(param, slot) || (slot != RS_WEIGHT && !kind))
         return RS_OK;
-    for (int axis = 0; axis < view->shape.ndim; axis++)
-        shape.dims[shape.ndim++] = view->shape.dims[axis];
+    for (int axis = 0; axis < shard->shape.ndim; axis++)
+        shape.dims[shape.ndim++] = shard->shape.dims[axis];
     if (slot != RS_WEIGHT)
         RS_TRY(rs_arena_printf(&key, w->scratch, w->err, "%soptimizer.state.%s.%s",
                                w->prefixes_chain ? chain : "", kind, key));
@@ -322,7 +323,7 @@ static rs_status put_tensors(stacker *st) {
     RS_TRY(rs_dcp_begin(&w->dcp, w->target, prefix, st->files, w->scratch, w->err));
     w->dcp.has_old_classes = rs_json_is_true(rs_json_get(w->index, "has_old_classes"));
     RS_EACH (s, st->stacks) {
-        for (int slot = 0; slot < w->target->catalog.model.slot_count; slot++)
+        for (int slot = 0; slot < w->target->metadata.model.slot_count; slot++)
             RS_TRY(put_stack(st, s, slot));
         if (!st->keys)
             RS_TRY(put_extra_states(w, s));
@@ -337,25 +338,25 @@ rs_status rs_megatron_add_file(size_t *file, rs_megatron_writer *w, const char *
     return rs_target_add_file(file, w->target, name, w->err);
 }
 
-static rs_status draft_pointers(rs_megatron_writer *w) {
+static rs_status plan_pointers(rs_megatron_writer *w) {
     const rs_attachment *backends = rs_megatron_kept(w, RS_MEGATRON_BACKENDS);
     const char *pointer = w->folder;
     size_t file;
     RS_TRY(rs_megatron_add_file(&file, w, RS_MEGATRON_BACKENDS));
-    rs_draft *draft = w->target->drafts.items[file];
+    rs_file_plan *file_plan = w->target->file_plans.items[file];
     if (backends && w->common.root)
-        RS_TRY(rs_draft_copy(draft, backends->file, 0, backends->file->size, w->err));
+        RS_TRY(rs_file_plan_copy(file_plan, backends->file, 0, backends->file->size, w->err));
     else
-        rs_text_printf(&draft->literal, BACKENDS);
+        rs_text_printf(&file_plan->literal, BACKENDS);
     if (!rs_same(pointer, RS_MEGATRON_RELEASE))
         RS_TRY(rs_arena_printf(&pointer, w->scratch, w->err, "%" PRId64,
                                rs_megatron_iteration_in(w->folder)));
-    return rs_draft_text(w->target, RS_MEGATRON_POINTER, pointer, w->err);
+    return rs_plan_text_file(w->target, RS_MEGATRON_POINTER, pointer, w->err);
 }
 
-static bool is_drafted(const rs_target *target, const char *name) {
-    RS_EACH (draft, target->drafts)
-        if (rs_same((*draft)->name, name))
+static bool is_planned(const rs_target *target, const char *name) {
+    RS_EACH (file_plan, target->file_plans)
+        if (rs_same((*file_plan)->name, name))
             return true;
     return false;
 }
@@ -363,33 +364,33 @@ static bool is_drafted(const rs_target *target, const char *name) {
 /* Files that lay in the iteration's folder go there again. */
 static rs_status carry_files(rs_megatron_writer *w) {
     rs_target *target = w->target;
-    rs_catalog *catalog = &target->catalog;
+    rs_metadata *metadata = &target->metadata;
     size_t kept = 0;
     RS_TRY(rs_target_choose_attachments(target, w->err));
-    RS_EACH (carried, catalog->attachments) {
+    RS_EACH (carried, metadata->attachments) {
         const char *inner =
             rs_json_string(rs_json_get(rs_json_get(w->index, "files"), carried->name));
         size_t file;
         if (inner && rs_path_is_confined(inner))
-            RS_TRY(rs_path_join(&carried->name, w->folder, inner, catalog->arena, w->err));
-        if (inner && is_drafted(target, carried->name))
+            RS_TRY(rs_path_join(&carried->name, w->folder, inner, metadata->arena, w->err));
+        if (inner && is_planned(target, carried->name))
             continue;
         RS_TRY(rs_target_add_file(&file, target, carried->name, w->err));
-        RS_TRY(rs_draft_copy(target->drafts.items[file], carried->file, 0, carried->file->size,
-                             w->err));
-        catalog->attachments.items[kept++] = *carried;
+        RS_TRY(rs_file_plan_copy(target->file_plans.items[file], carried->file, 0,
+                                 carried->file->size, w->err));
+        metadata->attachments.items[kept++] = *carried;
     }
-    catalog->attachments.count = kept;
+    metadata->attachments.count = kept;
     return RS_OK;
 }
 
 /* A job that saved its own args has its own flags for the model and its stages. */
 static rs_status say_how_to_load(rs_megatron_writer *w) {
-    const rs_catalog *catalog = &w->target->catalog;
+    const rs_metadata *metadata = &w->target->metadata;
     rs_text *flags = &w->target->resume_with;
     bool keeps_stages = w->common.root && w->job.pp == w->before.pp && w->job.vpp == w->before.vpp;
     rs_text_printf(flags, "--load ");
-    rs_text_shell_word(flags, catalog->path);
+    rs_text_shell_word(flags, metadata->path);
     rs_text_printf(flags,
                    " --ckpt-format torch_dist --tensor-model-parallel-size %d "
                    "--pipeline-model-parallel-size %d",
@@ -398,16 +399,16 @@ static rs_status say_how_to_load(rs_megatron_writer *w) {
         rs_text_printf(flags, " --num-virtual-stages-per-pipeline-rank %d", w->job.vpp);
     if (w->job.ep > 1)
         rs_text_printf(flags, " --expert-model-parallel-size %d", w->job.ep);
-    if (catalog->model.family && !rs_py_get(w->common.root, "args") &&
+    if (metadata->model.family && !rs_py_get(w->common.root, "args") &&
         !rs_megatron_kept(w, RS_MEGATRON_RUN_CONFIG))
-        RS_TRY(rs_megatron_model_flags(flags, catalog, w->err));
+        RS_TRY(rs_megatron_model_flags(flags, metadata, w->err));
     if (w->is_distributed)
         rs_text_printf(flags, " --use-distributed-optimizer");
     return RS_OK;
 }
 
-static rs_status draft_all(rs_target *target, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
+static rs_status plan_all(rs_target *target, rs_arena *scratch, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
     rs_megatron_writer w = {
         .target = target, .folder = RS_MEGATRON_RELEASE, .scratch = scratch, .err = err};
     stacker st = {.w = &w};
@@ -415,23 +416,23 @@ static rs_status draft_all(rs_target *target, rs_arena *scratch, rs_error *err) 
     bool restores = w.common.root != NULL;
     if (restores && rs_json_first(rs_json_get(w.index, "weights")).key)
         st.keys = rs_json_get(w.index, "weights");
-    if (catalog->model.family)
-        RS_TRY(rs_recipes_make(&st.recipes, &catalog->model, &catalog->layout, scratch, err));
+    if (metadata->model.family)
+        RS_TRY(rs_recipes_make(&st.recipes, &metadata->model, &metadata->layout, scratch, err));
     RS_TRY(choose_job(&w, &st.recipes));
     RS_TRY(restores ? rs_megatron_plan_restored(&w) : rs_megatron_plan_composed(&w));
-    RS_TRY(fit_views(&w, &st.recipes));
+    RS_TRY(fit_shards(&w, &st.recipes));
     RS_TRY(make_stacks(&st));
     RS_TRY(put_tensors(&st));
-    if (catalog->model.family)
-        catalog->layout.topology = w.job;
+    if (metadata->model.family)
+        metadata->layout.topology = w.job;
     RS_TRY(say_how_to_load(&w));
-    RS_TRY(restores ? rs_megatron_draft_restored(&w) : rs_megatron_draft_composed(&w));
+    RS_TRY(restores ? rs_megatron_write_restored(&w) : rs_megatron_write_composed(&w));
     RS_TRY(rs_dcp_finish(&w.dcp, err));
-    RS_TRY(draft_pointers(&w));
+    RS_TRY(plan_pointers(&w));
     return carry_files(&w);
 }
 
-rs_status rs_megatron_draft(rs_target *target, rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, draft_all(target, &scratch, err));
+rs_status rs_megatron_plan(rs_target *target, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, plan_all(target, &scratch, err));
     return RS_OK;
 }

@@ -27,8 +27,8 @@ typedef struct rs_megatron_writer {
 rs_status rs_megatron_add_file(size_t *file, rs_megatron_writer *w, const char *name);
 /* Drafts an object that holds None. */
 rs_status rs_megatron_put_none(rs_megatron_writer *w, const char *key);
-/* A count in Megatron's own part of a catalog's run state, or 0. */
-int64_t rs_megatron_own_count(const rs_catalog *catalog, const char *key);
+/* A count in Megatron's own part of the metadata's run state, or 0. */
+int64_t rs_megatron_own_count(const rs_metadata *metadata, const char *key);
 
 /* Sets the index, and the common state with its topology, if the source has them. */
 rs_status rs_megatron_open_kept(rs_megatron_writer *w);
@@ -38,8 +38,8 @@ const rs_attachment *rs_megatron_kept(const rs_megatron_writer *w, const char *n
 /* Each way has a plan, which sets the iteration and the optimizer's form, and a draft, which also
  * appends to the flags of the job. */
 rs_status rs_megatron_plan_restored(rs_megatron_writer *w);
-rs_status rs_megatron_draft_restored(rs_megatron_writer *w);
+rs_status rs_megatron_write_restored(rs_megatron_writer *w);
 rs_status rs_megatron_plan_composed(rs_megatron_writer *w);
-rs_status rs_megatron_draft_composed(rs_megatron_writer *w);
+rs_status rs_megatron_write_composed(rs_megatron_writer *w);
 
 #endif

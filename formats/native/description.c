@@ -1,4 +1,4 @@
-/* The parameters and views in a native checkpoint's reshard.json. */
+/* The parameters and shards in a native checkpoint's reshard.json. */
 #include "native.h"
 
 #include "family/family.h"
@@ -35,28 +35,28 @@ static size_t listed_position(const rs_model *model, size_t param, bool has_drop
     return position;
 }
 
-static void put_view(rs_json_writer *json, const rs_catalog *catalog, const rs_view *view,
-                     bool has_dropped) {
-    const rs_layout *layout = &catalog->layout;
+static void put_shard(rs_json_writer *json, const rs_metadata *metadata, const rs_shard *shard,
+                      bool has_dropped) {
+    const rs_layout *layout = &metadata->layout;
     rs_json_begin_object(json, NULL);
-    rs_json_put_string(json, "name", view->name);
-    if (view->static_name)
-        rs_json_put_string(json, "static_name", view->static_name);
-    rs_json_put_integer(json, "cell", rs_cell_index(&layout->topology, view->cell));
-    rs_json_put_integer(json, "chunk", view->chunk);
-    rs_json_put_shape(json, "shape", &view->shape);
-    if (view->is_transposed)
+    rs_json_put_string(json, "name", shard->name);
+    if (shard->static_name)
+        rs_json_put_string(json, "static_name", shard->static_name);
+    rs_json_put_integer(json, "cell", rs_cell_index(&layout->topology, shard->cell));
+    rs_json_put_integer(json, "chunk", shard->chunk);
+    rs_json_put_shape(json, "shape", &shard->shape);
+    if (shard->is_transposed)
         rs_json_put_bool(json, "transposed", true);
-    if (view->is_split)
+    if (shard->is_split)
         rs_json_put_bool(json, "split", true);
-    if (view->is_alias)
+    if (shard->is_alias)
         rs_json_put_bool(json, "alias", true);
-    rs_span shares = rs_layout_shares(layout, view - layout->views.items);
-    if (shares.end - shares.begin == 1)
-        rs_json_put_integer(json, "owner", layout->shares.items[shares.begin].rank);
+    rs_span flat_ranges = rs_layout_flat_ranges(layout, shard - layout->shards.items);
+    if (flat_ranges.end - flat_ranges.begin == 1)
+        rs_json_put_integer(json, "owner", layout->flat_ranges.items[flat_ranges.begin].rank);
     rs_json_begin_array(json, "blocks");
-    RS_EACH (b, view->blocks) {
-        uint64_t fields[BLOCK_FIELDS] = {listed_position(&catalog->model, b->param, has_dropped),
+    RS_EACH (b, shard->boxes) {
+        uint64_t fields[BLOCK_FIELDS] = {listed_position(&metadata->model, b->param, has_dropped),
                                          b->rect.row,
                                          b->rect.col,
                                          b->rect.rows,
@@ -69,123 +69,122 @@ static void put_view(rs_json_writer *json, const rs_catalog *catalog, const rs_v
     rs_json_end_object(json);
 }
 
-void rs_native_describe(rs_json_writer *json, const rs_catalog *catalog) {
-    rs_json_put_string(json, "framework", catalog->layout.framework);
-    rs_json_put_string(json, "dialect", catalog->layout.dialect);
+void rs_native_describe(rs_json_writer *json, const rs_metadata *metadata) {
+    rs_json_put_string(json, "framework", metadata->layout.framework);
+    rs_json_put_string(json, "dialect", metadata->layout.dialect);
     rs_json_begin_array(json, "slots");
-    for (int slot = 0; slot < catalog->model.slot_count; slot++)
-        rs_json_put_string(json, NULL, catalog->model.slot_names[slot]);
+    for (int slot = 0; slot < metadata->model.slot_count; slot++)
+        rs_json_put_string(json, NULL, metadata->model.slot_names[slot]);
     rs_json_end_array(json);
     rs_json_begin_object(json, "parameters");
     bool has_dropped = false;
-    RS_EACH (param, catalog->model.params) {
+    RS_EACH (param, metadata->model.params) {
         has_dropped |= param->is_dropped;
         if (!param->is_dropped)
             put_param(json, param);
     }
     rs_json_end_object(json);
     rs_json_begin_array(json, "views");
-    RS_EACH (view, catalog->layout.views)
-        put_view(json, catalog, view, has_dropped);
+    RS_EACH (shard, metadata->layout.shards)
+        put_shard(json, metadata, shard, has_dropped);
     rs_json_end_array(json);
 }
 
-static rs_status read_slots(rs_catalog *catalog, const json_object *names, rs_error *err) {
+static rs_status read_slots(rs_metadata *metadata, const json_object *names, rs_error *err) {
     for (size_t i = 0; rs_json_string(rs_json_at(names, i)); i++) {
         int slot;
         const char *name = rs_json_string(rs_json_at(names, i));
-        RS_TRY(rs_model_slot(&slot, &catalog->model, name, catalog->arena, err));
+        RS_TRY(rs_model_slot(&slot, &metadata->model, name, metadata->arena, err));
     }
     return RS_OK;
 }
 
-static rs_status read_param(rs_catalog *catalog, const char *name, const json_object *json,
+static rs_status read_param(rs_metadata *metadata, const char *name, const json_object *json,
                             rs_error *err) {
-    rs_model *model = &catalog->model;
+    rs_model *model = &metadata->model;
     rs_shape shape;
     size_t index;
     if (!rs_json_shape(&shape, rs_json_get(json, "shape")))
         return rs_fail(err, RS_ECORRUPT, "'%s' has no valid shape", name);
-    RS_TRY(rs_model_add(&index, model, name, &shape, catalog->arena, err));
+    RS_TRY(rs_model_add(&index, model, name, &shape, metadata->arena, err));
     model->params.items[index].is_opaque = rs_json_is_true(rs_json_get(json, "opaque"));
     const json_object *aliases = rs_json_get(json, "aliases");
     for (size_t i = 0; rs_json_string(rs_json_at(aliases, i)); i++)
-        RS_TRY(rs_model_alias(model, index, rs_json_string(rs_json_at(aliases, i)), catalog->arena,
+        RS_TRY(rs_model_alias(model, index, rs_json_string(rs_json_at(aliases, i)), metadata->arena,
                               err));
     return RS_OK;
 }
 
 /* Rows past a parameter's shape are its spare rows. */
-static rs_status read_block(rs_catalog *catalog, rs_view *view, const json_object *json,
+static rs_status read_block(rs_metadata *metadata, rs_shard *shard, const json_object *json,
                             rs_error *err) {
     int64_t fields[BLOCK_FIELDS];
     for (size_t i = 0; i < BLOCK_FIELDS; i++)
         if (!rs_json_integer(&fields[i], rs_json_at(json, i)) ||
             (uint64_t)fields[i] > RS_MAX_ELEMENTS)
             return rs_fail(err, RS_ECORRUPT, "a block is not a list of %d sizes", BLOCK_FIELDS);
-    rs_block block = {
-        fields[0], {fields[1], fields[2], fields[3], fields[4]}, fields[5], fields[6]};
-    if (block.param >= catalog->model.params.count)
+    rs_box box = {fields[0], {fields[1], fields[2], fields[3], fields[4]}, fields[5], fields[6]};
+    if (box.param >= metadata->model.params.count)
         return rs_fail(err, RS_ECORRUPT, "a block names no parameter");
-    rs_param *param = &catalog->model.params.items[block.param];
-    rs_rect stored = rs_block_stored(view, &block, block.rect);
+    rs_param *param = &metadata->model.params.items[box.param];
+    rs_rect stored = rs_box_stored(shard, &box, box.rect);
     rs_shape reach = {0};
-    if (!rs_shape_push(&reach, block.rect.row + block.rect.rows) ||
+    if (!rs_shape_push(&reach, box.rect.row + box.rect.rows) ||
         !rs_shape_push(&reach, rs_shape_cols(&param->shape)) ||
-        block.rect.col + block.rect.cols > reach.dims[1] ||
-        stored.row + stored.rows > rs_shape_rows(&view->shape) ||
-        stored.col + stored.cols > rs_shape_cols(&view->shape))
+        box.rect.col + box.rect.cols > reach.dims[1] ||
+        stored.row + stored.rows > rs_shape_rows(&shard->shape) ||
+        stored.col + stored.cols > rs_shape_cols(&shard->shape))
         return rs_fail(err, RS_ECORRUPT, "a block lies outside the tensor, or outside '%s'",
                        param->name);
-    if (block.rect.rows > 0 && reach.dims[0] > rs_param_held_rows(param))
+    if (box.rect.rows > 0 && reach.dims[0] > rs_param_held_rows(param))
         param->spare_rows = reach.dims[0] - rs_shape_rows(&param->shape);
-    RS_PUSH(view->blocks, block, catalog->arena, err);
+    RS_PUSH(shard->boxes, box, metadata->arena, err);
     return RS_OK;
 }
 
-static rs_status read_view(rs_catalog *catalog, const json_object *json, uint64_t *cell,
-                           rs_error *err) {
-    const rs_topology *topology = &catalog->layout.topology;
-    rs_view view = {
+static rs_status read_shard(rs_metadata *metadata, const json_object *json, uint64_t *cell,
+                            rs_error *err) {
+    const rs_topology *topology = &metadata->layout.topology;
+    rs_shard shard = {
         .name = rs_json_string(rs_json_get(json, "name")),
         .static_name = rs_json_string(rs_json_get(json, "static_name")),
         .is_transposed = rs_json_is_true(rs_json_get(json, "transposed")),
         .is_split = rs_json_is_true(rs_json_get(json, "split")),
         .is_alias = rs_json_is_true(rs_json_get(json, "alias")),
     };
-    const json_object *blocks = rs_json_get(json, "blocks");
+    const json_object *boxes = rs_json_get(json, "blocks");
     uint64_t previous_cell = *cell;
     uint64_t chunk;
     RS_TRY(rs_json_size(cell, json, "cell", rs_cell_count(topology) - 1, err));
     RS_TRY(rs_json_size(&chunk, json, "chunk", topology->pp * topology->vpp - 1, err));
-    if (!view.name || !rs_json_shape(&view.shape, rs_json_get(json, "shape")) ||
-        rs_json_length(blocks) == 0 || *cell < previous_cell)
+    if (!shard.name || !rs_json_shape(&shard.shape, rs_json_get(json, "shape")) ||
+        rs_json_length(boxes) == 0 || *cell < previous_cell)
         return rs_fail(err, RS_ECORRUPT, "it lacks a name, a shape or blocks, or is out of order");
-    view.cell = rs_cell_at(topology, (int)*cell);
-    view.chunk = (int)chunk;
-    for (size_t i = 0; i < rs_json_length(blocks); i++)
-        RS_TRY(read_block(catalog, &view, rs_json_at(blocks, i), err));
-    RS_PUSH(catalog->layout.views, view, catalog->arena, err);
+    shard.cell = rs_cell_at(topology, (int)*cell);
+    shard.chunk = (int)chunk;
+    for (size_t i = 0; i < rs_json_length(boxes); i++)
+        RS_TRY(read_block(metadata, &shard, rs_json_at(boxes, i), err));
+    RS_PUSH(metadata->layout.shards, shard, metadata->arena, err);
     return RS_OK;
 }
 
-rs_status rs_native_read_description(rs_catalog *catalog, const json_object *manifest,
+rs_status rs_native_read_description(rs_metadata *metadata, const json_object *manifest,
                                      rs_error *err) {
-    rs_layout *layout = &catalog->layout;
+    rs_layout *layout = &metadata->layout;
     layout->framework = rs_json_string(rs_json_get(manifest, "framework"));
     layout->dialect = rs_json_string(rs_json_get(manifest, "dialect"));
-    layout->is_pattern = true;
+    layout->is_reference = true;
     if (!layout->framework)
         return rs_fail(err, RS_ECORRUPT, "it has no \"framework\"");
     if (!layout->dialect)
-        catalog->model.family = NULL; /* the family did not fit when this was written */
-    RS_TRY(read_slots(catalog, rs_json_get(manifest, "slots"), err));
+        metadata->model.family = NULL; /* the family did not fit when this was written */
+    RS_TRY(read_slots(metadata, rs_json_get(manifest, "slots"), err));
     RS_JSON_EACH (param, rs_json_get(manifest, "parameters"))
-        RS_TRY(read_param(catalog, param.key, param.value, err));
-    const json_object *views = rs_json_get(manifest, "views");
+        RS_TRY(read_param(metadata, param.key, param.value, err));
+    const json_object *shards = rs_json_get(manifest, "views");
     uint64_t cell = 0;
-    for (size_t i = 0; i < rs_json_length(views); i++)
-        if (read_view(catalog, rs_json_at(views, i), &cell, err) != RS_OK)
+    for (size_t i = 0; i < rs_json_length(shards); i++)
+        if (read_shard(metadata, rs_json_at(shards, i), &cell, err) != RS_OK)
             return rs_wrap(err, "view %zu", i);
     return RS_OK;
 }

@@ -21,71 +21,71 @@ static bool probe(const rs_source *source) {
 
 typedef struct cell_reader {
     rs_source *source;
-    rs_span views;
-    rs_map keys;      /* to (view - views.begin) * RS_MAX_SLOTS + slot */
+    rs_span shards;
+    rs_map keys;      /* to (shard - shards.begin) * RS_MAX_SLOTS + slot */
     uint64_t *joined; /* by the same index: elements of slices met so far */
 } cell_reader;
 
 static rs_status read_array(cell_reader *r, const rs_array *array, size_t file, rs_error *err) {
-    rs_catalog *catalog = r->source->catalog;
+    rs_metadata *metadata = r->source->metadata;
     size_t index = rs_map_get(&r->keys, array->key);
     if (index == RS_NONE)
         return rs_fail(err, RS_ECORRUPT, "%s holds '%s', which belongs to no tensor of its rank",
-                       catalog->files.items[file]->path, array->key);
-    rs_stored stored = rs_stored_array(array, file, r->views.begin + index / RS_MAX_SLOTS,
-                                       (int)(index % RS_MAX_SLOTS));
-    const rs_shape *whole = &catalog->layout.views.items[stored.view].shape;
+                       metadata->files.items[file]->path, array->key);
+    rs_stored_array stored = rs_array_as_stored(array, file, r->shards.begin + index / RS_MAX_SLOTS,
+                                                (int)(index % RS_MAX_SLOTS));
+    const rs_shape *whole = &metadata->layout.shards.items[stored.shard].shape;
     if (array->shape.ndim != 1 || rs_shape_equal(&array->shape, whole))
-        return rs_catalog_add_whole(catalog, &stored, err);
+        return rs_metadata_add_whole(metadata, &stored, err);
     uint64_t begin = r->joined[index];
     r->joined[index] += array->shape.dims[0];
-    return rs_catalog_add(catalog, &stored, begin, err);
+    return rs_metadata_add(metadata, &stored, begin, err);
 }
 
 static rs_status read_rank(cell_reader *r, const char *name, rs_arena *scratch, rs_error *err) {
     size_t file;
     rs_safetensors contents;
     RS_TRY(rs_source_use(&file, r->source, name, err));
-    RS_TRY(rs_safetensors_load(&contents, r->source->catalog->files.items[file], scratch, err));
+    RS_TRY(rs_safetensors_load(&contents, r->source->metadata->files.items[file], scratch, err));
     RS_EACH (array, contents.arrays)
         RS_TRY(read_array(r, array, file, err));
     return RS_OK;
 }
 
-static rs_status slot_key(const char **out, const rs_model *model, const rs_view *view, int slot,
+static rs_status slot_key(const char **out, const rs_model *model, const rs_shard *shard, int slot,
                           rs_arena *arena, rs_error *err) {
-    *out = view->name;
+    *out = shard->name;
     if (slot == RS_WEIGHT)
         return RS_OK;
-    return rs_arena_printf(out, arena, err, "%s/%s", view->name, model->slot_names[slot]);
+    return rs_arena_printf(out, arena, err, "%s/%s", shard->name, model->slot_names[slot]);
 }
 
 static rs_status read_cell(rs_source *source, rs_cell cell, rs_arena *scratch, rs_error *err) {
-    const rs_catalog *catalog = source->catalog;
-    cell_reader r = {.source = source, .views = rs_layout_cell(&catalog->layout, cell)};
-    RS_NEW(r.joined, (r.views.end - r.views.begin) * RS_MAX_SLOTS, scratch, err);
-    for (size_t view = r.views.begin; view < r.views.end; view++) {
-        for (int slot = 0; slot < catalog->model.slot_count; slot++) {
+    const rs_metadata *metadata = source->metadata;
+    cell_reader r = {.source = source, .shards = rs_layout_cell(&metadata->layout, cell)};
+    RS_NEW(r.joined, (r.shards.end - r.shards.begin) * RS_MAX_SLOTS, scratch, err);
+    for (size_t shard = r.shards.begin; shard < r.shards.end; shard++) {
+        for (int slot = 0; slot < metadata->model.slot_count; slot++) {
             const char *key;
-            RS_TRY(slot_key(&key, &catalog->model, &catalog->layout.views.items[view], slot,
+            RS_TRY(slot_key(&key, &metadata->model, &metadata->layout.shards.items[shard], slot,
                             scratch, err));
-            RS_TRY(rs_map_put(&r.keys, key, (view - r.views.begin) * RS_MAX_SLOTS + slot, scratch,
+            RS_TRY(rs_map_put(&r.keys, key, (shard - r.shards.begin) * RS_MAX_SLOTS + slot, scratch,
                               err));
         }
     }
-    for (int rank = 0; rank < catalog->layout.topology.sharding; rank++)
+    for (int rank = 0; rank < metadata->layout.topology.sharding; rank++)
         RS_TRY_IN_SCRATCH(header, read_rank(&r, file_name(cell, rank).text, &header, err));
     return RS_OK;
 }
 
 static rs_status read_native(rs_source *source, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
-    const rs_topology *topology = &catalog->layout.topology;
+    rs_metadata *metadata = source->metadata;
+    const rs_topology *topology = &metadata->layout.topology;
     if (!source->manifest)
         return rs_fail(err, RS_ECORRUPT, "%s/reshard.json is missing: the checkpoint is incomplete",
-                       catalog->path);
-    if (rs_native_read_description(catalog, source->manifest, err) != RS_OK)
-        return rs_wrap(err, "%s/reshard.json", catalog->path);
+                       metadata->path);
+    if (rs_native_read_description(metadata, source->manifest, err) != RS_OK)
+        return rs_wrap(err, "%s/reshard.json", metadata->path);
     for (int index = 0; index < rs_cell_count(topology); index++)
         RS_TRY_IN_SCRATCH(keys, read_cell(source, rs_cell_at(topology, index), &keys, err));
     return RS_OK;
@@ -93,13 +93,13 @@ static rs_status read_native(rs_source *source, rs_error *err) {
 
 /* ---- Writing. ---- */
 
-rs_status rs_add_slot_items(rs_items *items, const rs_target *target, size_t view,
-                            const rs_share *share, rs_arena *arena, rs_error *err) {
-    const rs_model *model = &target->catalog.model;
-    const rs_view *stored = &target->catalog.layout.views.items[view];
+rs_status rs_add_slot_items(rs_write_items *items, const rs_target *target, size_t shard,
+                            const rs_flat_range *flat_range, rs_arena *arena, rs_error *err) {
+    const rs_model *model = &target->metadata.model;
+    const rs_shard *stored = &target->metadata.layout.shards.items[shard];
     for (int slot = 0; slot < model->slot_count && !stored->is_alias; slot++) {
-        rs_item item = {.view = view, .slot = slot, .share = share};
-        if (!rs_param_has(rs_view_param(stored, model), slot))
+        rs_write_item item = {.shard = shard, .slot = slot, .flat_range = flat_range};
+        if (!rs_param_has(rs_shard_param(stored, model), slot))
             continue;
         RS_TRY(slot_key(&item.key, model, stored, slot, arena, err));
         RS_PUSH(*items, item, arena, err);
@@ -107,41 +107,43 @@ rs_status rs_add_slot_items(rs_items *items, const rs_target *target, size_t vie
     return RS_OK;
 }
 
-/* A view that the optimizer is not given goes whole to rank 0. */
-static rs_status deal_view(rs_items *by_rank, const rs_target *target, size_t view,
-                           rs_arena *scratch, rs_error *err) {
-    const rs_layout *layout = &target->catalog.layout;
-    rs_span shares = rs_layout_shares(layout, view);
-    if (shares.begin == shares.end)
-        return rs_add_slot_items(&by_rank[0], target, view, NULL, scratch, err);
-    for (size_t i = shares.begin; i < shares.end; i++) {
-        const rs_share *share = &layout->shares.items[i];
-        if (i == shares.begin || rs_share_elements(share, &layout->views.items[view]) > 0)
-            RS_TRY(rs_add_slot_items(&by_rank[share->rank], target, view, share, scratch, err));
+/* A shard that the optimizer is not given goes whole to rank 0. */
+static rs_status deal_shard(rs_write_items *by_rank, const rs_target *target, size_t shard,
+                            rs_arena *scratch, rs_error *err) {
+    const rs_layout *layout = &target->metadata.layout;
+    rs_span flat_ranges = rs_layout_flat_ranges(layout, shard);
+    if (flat_ranges.begin == flat_ranges.end)
+        return rs_add_slot_items(&by_rank[0], target, shard, NULL, scratch, err);
+    for (size_t i = flat_ranges.begin; i < flat_ranges.end; i++) {
+        const rs_flat_range *flat_range = &layout->flat_ranges.items[i];
+        if (i == flat_ranges.begin ||
+            rs_flat_range_elements(flat_range, &layout->shards.items[shard]) > 0)
+            RS_TRY(rs_add_slot_items(&by_rank[flat_range->rank], target, shard, flat_range, scratch,
+                                     err));
     }
     return RS_OK;
 }
 
-static rs_status draft_cell(rs_target *target, rs_cell cell, rs_arena *scratch, rs_error *err) {
+static rs_status plan_cell(rs_target *target, rs_cell cell, rs_arena *scratch, rs_error *err) {
     static const char *const metadata[] = {"format", "pt", NULL};
-    const rs_layout *layout = &target->catalog.layout;
-    rs_items *by_rank;
+    const rs_layout *layout = &target->metadata.layout;
+    rs_write_items *by_rank;
     RS_NEW(by_rank, layout->topology.sharding, scratch, err);
-    rs_span views = rs_layout_cell(layout, cell);
-    for (size_t view = views.begin; view < views.end; view++)
-        RS_TRY(deal_view(by_rank, target, view, scratch, err));
+    rs_span shards = rs_layout_cell(layout, cell);
+    for (size_t shard = shards.begin; shard < shards.end; shard++)
+        RS_TRY(deal_shard(by_rank, target, shard, scratch, err));
     for (int rank = 0; rank < layout->topology.sharding; rank++)
-        RS_TRY(rs_draft_safetensors(target, file_name(cell, rank).text, &by_rank[rank], metadata,
-                                    err));
+        RS_TRY(
+            rs_plan_safetensors(target, file_name(cell, rank).text, &by_rank[rank], metadata, err));
     return RS_OK;
 }
 
-static rs_status draft_native(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const rs_topology *topology = &catalog->layout.topology;
-    RS_TRY(rs_layout_partition(&catalog->layout, &catalog->model, catalog->arena, err));
+static rs_status plan_native(rs_target *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    const rs_topology *topology = &metadata->layout.topology;
+    RS_TRY(rs_layout_partition(&metadata->layout, &metadata->model, metadata->arena, err));
     for (int index = 0; index < rs_cell_count(topology); index++)
-        RS_TRY_IN_SCRATCH(items, draft_cell(target, rs_cell_at(topology, index), &items, err));
+        RS_TRY_IN_SCRATCH(items, plan_cell(target, rs_cell_at(topology, index), &items, err));
     return rs_target_carry_attachments(target, err);
 }
 
@@ -152,6 +154,6 @@ const rs_format rs_format_native = {
     .holds_any_state = true,
     .probe = probe,
     .read = read_native,
-    .draft = draft_native,
+    .file_plan = plan_native,
     .describe = rs_native_describe,
 };

@@ -4,13 +4,13 @@
 
 #include "checkpoint/format.h"
 
-/* Adds one item for each slot of a view, keyed "<name>" for the weight and "<name>/<slot>". */
-rs_status rs_add_slot_items(rs_items *items, const rs_target *target, size_t view,
-                            const rs_share *share, rs_arena *arena, rs_error *err);
+/* Adds one item for each slot of a shard, keyed "<name>" for the weight and "<name>/<slot>". */
+rs_status rs_add_slot_items(rs_write_items *items, const rs_target *target, size_t shard,
+                            const rs_flat_range *flat_range, rs_arena *arena, rs_error *err);
 
 /* The members of reshard.json that make a native checkpoint readable without a family. */
-void rs_native_describe(rs_json_writer *json, const rs_catalog *catalog);
-rs_status rs_native_read_description(rs_catalog *catalog, const json_object *manifest,
+void rs_native_describe(rs_json_writer *json, const rs_metadata *metadata);
+rs_status rs_native_read_description(rs_metadata *metadata, const json_object *manifest,
                                      rs_error *err);
 
 #endif

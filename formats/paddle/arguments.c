@@ -11,12 +11,12 @@ const char *const rs_degree_names[RS_AXIS_COUNT][2] = {
     [RS_AXIS_MOE] = {"data_parallel_degree", "data_parallel_size"},
 };
 
-static const json_object *record_of(const rs_catalog *catalog) {
-    return rs_json_get(rs_json_get(catalog->run.by_format, RS_PADDLE), RECORD_KEY);
+static const json_object *record_of(const rs_metadata *metadata) {
+    return rs_json_get(rs_json_get(metadata->run.by_format, RS_PADDLE), RECORD_KEY);
 }
 
-const json_object *rs_paddle_argument(const rs_catalog *catalog, const char *name) {
-    return rs_json_get(record_of(catalog), name);
+const json_object *rs_paddle_argument(const rs_metadata *metadata, const char *name) {
+    return rs_json_get(record_of(metadata), name);
 }
 
 /* ---- Reading. ---- */
@@ -66,7 +66,7 @@ static void describe_job(rs_job *job, const rs_py *members) {
 }
 
 /* Records the batch under the names that all formats use. */
-static rs_status keep_batch(rs_catalog *catalog, const rs_job *job, const rs_py *members,
+static rs_status keep_batch(rs_metadata *metadata, const rs_job *job, const rs_py *members,
                             rs_arena *scratch, rs_error *err) {
     rs_py sizes = {.kind = RS_PY_DICT};
     rs_py micro = {.kind = RS_PY_INT};
@@ -83,23 +83,23 @@ static rs_status keep_batch(rs_catalog *catalog, const rs_job *job, const rs_py 
         !__builtin_mul_overflow(global.integer, micro.integer, &global.integer) &&
         !__builtin_mul_overflow(global.integer, ranks, &global.integer))
         RS_TRY(rs_py_set(&sizes, "global_batch_size", global, scratch, err));
-    return rs_paddle_keep_scalars(catalog, NULL, &sizes, scratch, err);
+    return rs_paddle_keep_scalars(metadata, NULL, &sizes, scratch, err);
 }
 
 /* A file that cannot be understood travels like any unknown one. */
 rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena *scratch,
                                    rs_error *err) {
-    rs_catalog *catalog = source->catalog;
-    rs_run_state *run = &catalog->run;
+    rs_metadata *metadata = source->metadata;
+    rs_run_state *run = &metadata->run;
     size_t file;
     rs_py *arguments;
     if (!rs_source_has(source, RS_ARGUMENTS_NAME))
         return RS_OK;
     RS_TRY(rs_source_open(&file, source, RS_ARGUMENTS_NAME, err));
-    if (rs_pickle_load(&arguments, catalog->files.items[file], NULL, scratch, err) != RS_OK)
+    if (rs_pickle_load(&arguments, metadata->files.items[file], NULL, scratch, err) != RS_OK)
         return err->status == RS_EIO || err->status == RS_ENOMEM ? err->status : RS_OK;
     RS_TRY(rs_source_ignore(source, RS_ARGUMENTS_NAME, err));
-    saved->arguments = catalog->files.items[file];
+    saved->arguments = metadata->files.items[file];
     const rs_py *members = members_of(arguments);
     describe_job(&saved->job, members);
     rs_py_integer(&run->seed, rs_py_get(members, "seed"));
@@ -109,10 +109,10 @@ rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena 
     rs_py_real(&run->epsilon, rs_py_get(members, "adam_epsilon"));
     rs_py_real(&run->weight_decay, rs_py_get(members, "weight_decay"));
     /* A conversion's file has degrees that may not divide the run's batch, so its record counts. */
-    if (record_of(catalog))
+    if (record_of(metadata))
         return RS_OK;
-    RS_TRY(keep_batch(catalog, &saved->job, members, scratch, err));
-    return rs_paddle_keep_scalars(catalog, RECORD_KEY, members, scratch, err);
+    RS_TRY(keep_batch(metadata, &saved->job, members, scratch, err));
+    return rs_paddle_keep_scalars(metadata, RECORD_KEY, members, scratch, err);
 }
 
 /* ---- Writing. ---- */
@@ -169,8 +169,8 @@ static rs_status set_member(editor *e, const char *name, const json_object *valu
     return RS_OK;
 }
 
-rs_status rs_paddle_draft_arguments(rs_target *target, const json_object *changes,
-                                    rs_arena *scratch, rs_error *err) {
+rs_status rs_paddle_plan_arguments(rs_target *target, const json_object *changes, rs_arena *scratch,
+                                   rs_error *err) {
     const rs_saved *saved = rs_saved_by_same_trainer(target);
     rs_py *arguments;
     size_t file;
@@ -184,12 +184,12 @@ rs_status rs_paddle_draft_arguments(rs_target *target, const json_object *change
         return rs_paddle_copy_file(target, RS_ARGUMENTS_NAME, saved->arguments, err);
     RS_TRY(rs_target_add_file(&file, target, RS_ARGUMENTS_NAME, err));
     rs_pickle_copier copier = {
-        .pickle = &target->drafts.items[file]->literal,
+        .pickle = &target->file_plans.items[file]->literal,
         .file = saved->arguments,
         .arena = scratch,
     };
     rs_pickle_begin(copier.pickle);
     RS_TRY(rs_pickle_copy(&copier, arguments, err));
     rs_pickle_end(copier.pickle);
-    return rs_note(&target->catalog, err, RS_ARGUMENTS_NAME " now describes the new job");
+    return rs_note(&target->metadata, err, RS_ARGUMENTS_NAME " now describes the new job");
 }

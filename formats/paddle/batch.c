@@ -15,8 +15,8 @@ static int64_t count_in(const json_object *value) {
     return rs_json_integer(&count, value) && count > 0 && count <= MOST_SAMPLES ? count : 0;
 }
 
-static batch find_batch(const rs_catalog *catalog) {
-    const rs_run_state *run = &catalog->run;
+static batch find_batch(const rs_metadata *metadata) {
+    const rs_run_state *run = &metadata->run;
     batch found = {0};
     RS_JSON_EACH (own, run->by_format) {
         if (!found.global)
@@ -40,23 +40,23 @@ static int64_t choose_micro(const rs_topology *job, int64_t each, int64_t most) 
     return micro > 1 ? micro : 1;
 }
 
-static rs_status explain_indivisible(rs_catalog *catalog, int64_t global, int64_t ranks,
+static rs_status explain_indivisible(rs_metadata *metadata, int64_t global, int64_t ranks,
                                      rs_error *err) {
-    return rs_note_action(catalog, err,
+    return rs_note_action(metadata, err,
                           "the run's global batch of %" PRId64 " cannot be kept on %" PRId64
                           " data ranks (dp x sharding), and with any other the Trainer resumes at "
                           "the wrong sample: convert for a number that divides %" PRId64
                           ", or give --ignore_data_skip true and move the data on by %.0f samples",
-                          global, ranks, global, (double)global * (double)catalog->run.step);
+                          global, ranks, global, (double)global * (double)metadata->run.step);
 }
 
 /* A batch that grew during the run leaves the data elsewhere than the Trainer computes. */
-static rs_status check_position(rs_catalog *catalog, int64_t global, rs_error *err) {
-    const rs_run_state *run = &catalog->run;
+static rs_status check_position(rs_metadata *metadata, int64_t global, rs_error *err) {
+    const rs_run_state *run = &metadata->run;
     if (run->consumed_samples <= 0 || run->step <= 0 ||
         (run->consumed_samples % global == 0 && run->consumed_samples / global == run->step))
         return RS_OK;
-    return rs_note_action(catalog, err,
+    return rs_note_action(metadata, err,
                           "the run has consumed %" PRId64 " samples, but the Trainer will skip "
                           "%" PRId64 " steps of %" PRId64
                           ": give --ignore_data_skip true, and move the data on yourself",
@@ -65,34 +65,34 @@ static rs_status check_position(rs_catalog *catalog, int64_t global, rs_error *e
 
 static rs_status tell_processes(rs_flags *flags, int64_t global, rs_error *err) {
     const rs_topology *job = &flags->job;
-    rs_catalog *catalog = &flags->target->catalog;
+    rs_metadata *metadata = &flags->target->metadata;
     if (job->dp > 1)
-        return rs_note_action(catalog, err,
+        return rs_note_action(metadata, err,
                               "start %d data-parallel replicas, which no flag sets: the flags keep "
                               "the global batch of %" PRId64 " only with that many",
                               job->dp, global);
-    return rs_note(catalog, err,
+    return rs_note(metadata, err,
                    "the flags keep the global batch of %" PRId64
                    "; for data-parallel replicas, give --dp",
                    global);
 }
 
 rs_status rs_flags_keep_batch(rs_flags *flags, rs_error *err) {
-    rs_catalog *catalog = &flags->target->catalog;
+    rs_metadata *metadata = &flags->target->metadata;
     const rs_topology *job = &flags->job;
-    batch old = find_batch(catalog);
+    batch old = find_batch(metadata);
     int64_t ranks = (int64_t)job->sharding * job->dp;
     if (!old.global)
-        return rs_note_action(catalog, err,
+        return rs_note_action(metadata, err,
                               "the source does not record its global batch: set per-device batch x "
                               "accumulation x dp x sharding to what it was, as the Trainer finds "
                               "its place in the data from it");
     if (old.global % ranks != 0)
-        return explain_indivisible(catalog, old.global, ranks, err);
+        return explain_indivisible(metadata, old.global, ranks, err);
     int64_t each = old.global / ranks;
     int64_t micro = choose_micro(job, each, old.micro);
     rs_json_put_integer(&flags->given, RS_MICRO_BATCH_NAME, micro);
     rs_json_put_integer(&flags->given, RS_ACCUMULATION_NAME, each / micro);
-    RS_TRY(check_position(catalog, old.global, err));
+    RS_TRY(check_position(metadata, old.global, err));
     return tell_processes(flags, old.global, err);
 }

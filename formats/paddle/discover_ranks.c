@@ -4,15 +4,15 @@
 #include <fnmatch.h>
 #include <stdio.h>
 
-typedef struct census {
+typedef struct value_stats {
     int named[RS_AXIS_COUNT]; /* the highest position in a file name, plus 1 */
     bool weights_name_shards;
     bool has_weights;
     const char *witness; /* the file that records the degrees, or NULL */
-} census;
+} value_stats;
 
-static census count_names(rs_hybrid_reader *r) {
-    census found = {0};
+static value_stats count_names(rs_hybrid_reader *r) {
+    value_stats found = {0};
     RS_EACH (name, r->source->names) {
         rs_rank_file kind;
         rs_rank rank;
@@ -37,7 +37,7 @@ static int *degree_of(rs_topology *topology, int axis) {
 }
 
 /* File names alone cannot show that the last rank is missing, so recorded degrees come first. */
-static void set_plain_degrees(rs_hybrid_reader *r, census *found) {
+static void set_plain_degrees(rs_hybrid_reader *r, value_stats *found) {
     for (int axis = 0; axis < RS_AXIS_COUNT; axis++) {
         int degree = found->named[axis] == 0 ? 1 : (int)rs_max(found->named[axis], 2);
         if (axis == RS_AXIS_MOE) /* use_expert_parallel names even a single rank */
@@ -47,33 +47,33 @@ static void set_plain_degrees(rs_hybrid_reader *r, census *found) {
             degree = r->job.degrees[axis];
             found->witness = "training_args.bin";
         }
-        *degree_of(&r->catalog->layout.topology, axis) = degree;
+        *degree_of(&r->metadata->layout.topology, axis) = degree;
     }
-    rs_topology *topology = &r->catalog->layout.topology;
+    rs_topology *topology = &r->metadata->layout.topology;
     int64_t tp;
     if (!found->witness && topology->tp > 1 &&
-        rs_json_integer(&tp, rs_json_get(r->catalog->model.config, "tensor_parallel_degree")) &&
+        rs_json_integer(&tp, rs_json_get(r->metadata->model.config, "tensor_parallel_degree")) &&
         tp > topology->tp && tp <= RS_MAX_DEGREE) {
         topology->tp = (int)tp;
         found->witness = "config.json";
     }
 }
 
-static rs_status set_meta_degrees(rs_hybrid_reader *r, census *found) {
+static rs_status set_meta_degrees(rs_hybrid_reader *r, value_stats *found) {
     static const char *const keys[] = {"mp_degree", "pp_degree", "sharding_degree"};
     for (size_t axis = 0; axis < RS_COUNT(keys); axis++) {
         uint64_t degree;
         if (rs_json_size(&degree, rs_json_get(r->meta, "parallel_config"), keys[axis],
                          RS_MAX_DEGREE, r->err) != RS_OK)
-            return rs_wrap(r->err, "%s/" RS_META_NAME, r->catalog->path);
-        *degree_of(&r->catalog->layout.topology, (int)axis) = (int)degree;
+            return rs_wrap(r->err, "%s/" RS_META_NAME, r->metadata->path);
+        *degree_of(&r->metadata->layout.topology, (int)axis) = (int)degree;
     }
     found->witness = RS_META_NAME;
     return RS_OK;
 }
 
 rs_label rs_hybrid_file(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell cell, int shard) {
-    rs_rank rank = rs_rank_in(&r->catalog->layout.topology, cell, shard);
+    rs_rank rank = rs_rank_in(&r->metadata->layout.topology, cell, shard);
     bool names_shard = r->names_shards && (kind == RS_OPTIMIZER_FILE || r->meta);
     rank.at[RS_AXIS_SHARD] = names_shard ? shard : -1;
     rank.at[RS_AXIS_MOE] = r->names_experts ? cell.ep : rank.at[RS_AXIS_MOE];
@@ -85,18 +85,18 @@ rs_label rs_hybrid_file(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell ce
     return rs_rank_file_name(RS_ADAPTERS_FILE, rank);
 }
 
-static rs_status fail_against_degrees(rs_hybrid_reader *r, const census *found) {
-    rs_topology degrees = r->catalog->layout.topology;
+static rs_status fail_against_degrees(rs_hybrid_reader *r, const value_stats *found) {
+    rs_topology degrees = r->metadata->layout.topology;
     rs_error_append(r->err, "; %s %s tp %d, pp %d and sharding %d",
                     found->witness ? found->witness : "the other files",
                     found->witness ? "says" : "are of", degrees.tp, degrees.pp, degrees.sharding);
     if (degrees.ep > 1)
         rs_error_append(r->err, ", with ep %d", degrees.ep);
-    return rs_tolerate(r->catalog->faults, rs_error_status(r->err), r->err);
+    return rs_tolerate(r->metadata->faults, rs_error_status(r->err), r->err);
 }
 
-static rs_status check_no_strays(rs_hybrid_reader *r, const census *found) {
-    rs_topology *topology = &r->catalog->layout.topology;
+static rs_status check_no_strays(rs_hybrid_reader *r, const value_stats *found) {
+    rs_topology *topology = &r->metadata->layout.topology;
     RS_EACH (name, r->source->names) {
         rs_rank_file kind;
         rs_rank rank;
@@ -113,14 +113,14 @@ static rs_status check_no_strays(rs_hybrid_reader *r, const census *found) {
         if (is_inside && rs_same(expected.text, *name))
             continue;
         rs_error_set(r->err, RS_ECORRUPT, "%s/%s is misnamed, or is left from another checkpoint",
-                     r->catalog->path, *name);
+                     r->metadata->path, *name);
         RS_TRY(fail_against_degrees(r, found));
     }
     return RS_OK;
 }
 
-static rs_status check_all_present(rs_hybrid_reader *r, const census *found) {
-    const rs_topology *topology = &r->catalog->layout.topology;
+static rs_status check_all_present(rs_hybrid_reader *r, const value_stats *found) {
+    const rs_topology *topology = &r->metadata->layout.topology;
     for (int index = 0; index < rs_cell_count(topology) * topology->sharding; index++) {
         rs_cell cell = rs_cell_at(topology, index / topology->sharding);
         for (int kind = RS_WEIGHTS_FILE; kind <= RS_WEIGHTS_FILE + r->has_optimizer; kind++) {
@@ -134,7 +134,7 @@ static rs_status check_all_present(rs_hybrid_reader *r, const census *found) {
 }
 
 /* Reports a missing file and a stray one together: the one may be the other, renamed. */
-static rs_status check_files(rs_hybrid_reader *r, const census *found) {
+static rs_status check_files(rs_hybrid_reader *r, const value_stats *found) {
     if (check_all_present(r, found) == RS_OK)
         return check_no_strays(r, found);
     rs_error missing = *r->err;
@@ -150,23 +150,23 @@ static rs_status find_cell_meta(json_object **out, rs_hybrid_reader *r, rs_cell 
     *out = rs_json_get(rs_json_get(r->meta, "sharding_metas"), key.text);
     snprintf(name, sizeof name, "shard_meta.%s.json", key.text);
     if (!*out)
-        RS_TRY(rs_source_json(out, r->source, name, r->catalog->arena, r->err));
+        RS_TRY(rs_source_json(out, r->source, name, r->metadata->arena, r->err));
     if (!rs_json_first(rs_json_get(*out, "structure_name_mapping")).key)
         return rs_fail(r->err, RS_ECORRUPT,
-                       "%s/" RS_META_NAME " has no structure_name_mapping for %s", r->catalog->path,
-                       key.text);
+                       "%s/" RS_META_NAME " has no structure_name_mapping for %s",
+                       r->metadata->path, key.text);
     return RS_OK;
 }
 
 static rs_status read_meta(rs_hybrid_reader *r) {
-    rs_layout *layout = &r->catalog->layout;
-    RS_NEW(r->cells, rs_cell_count(&layout->topology), r->catalog->arena, r->err);
+    rs_layout *layout = &r->metadata->layout;
+    RS_NEW(r->cells, rs_cell_count(&layout->topology), r->metadata->arena, r->err);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
         RS_TRY(find_cell_meta(&r->cells[index], r, rs_cell_at(&layout->topology, index)));
     const char *strategy = rs_json_string(rs_json_get(r->cells[0], "sharding_strategy"));
     if (strategy && !rs_same(strategy, "ShardingV1") && !rs_same(strategy, "ShardingV2"))
         return rs_fail(r->err, RS_EUNSUPPORTED, "%s/" RS_META_NAME ": strategy \"%s\" is unknown",
-                       r->catalog->path, strategy);
+                       r->metadata->path, strategy);
     layout->topology.strategy = rs_same(strategy, "ShardingV2") ? RS_V2 : RS_V1;
     layout->topology.overlap = rs_json_is_true(rs_json_get(r->cells[0], "enable_overlap"));
     r->is_strategy_known = true;
@@ -178,7 +178,7 @@ static rs_status read_meta(rs_hybrid_reader *r) {
 /* Only 3.x writes its version into config.json, or shapes into model_meta.json. A config that the
  * user gave says nothing of the job. */
 static rs_status find_version(rs_hybrid_reader *r) {
-    bool *is_paddle2 = &r->catalog->layout.variant.is_paddle2;
+    bool *is_paddle2 = &r->metadata->layout.variant.is_paddle2;
     json_object *config;
     json_object *version;
     rs_status status = rs_source_json(&config, r->source, "config.json", r->scratch, r->err);
@@ -193,14 +193,14 @@ static rs_status find_version(rs_hybrid_reader *r) {
 
 /* The Trainer writes the weights first, so a save that was cut off can look like a model. */
 static bool is_torn_save(const rs_hybrid_reader *r) {
-    const char *slash = strrchr(r->catalog->path, '/');
-    return fnmatch("checkpoint-[0-9]*", slash ? slash + 1 : r->catalog->path, 0) == 0 &&
+    const char *slash = strrchr(r->metadata->path, '/');
+    return fnmatch("checkpoint-[0-9]*", slash ? slash + 1 : r->metadata->path, 0) == 0 &&
            !r->source->manifest && !r->job.omits_optimizer;
 }
 
 /* What Paddle's Trainers also save, in files that would look missing or misnamed. */
-static rs_status refuse_other_layouts(const rs_hybrid_reader *r, const census *found) {
-    const char *path = r->catalog->path;
+static rs_status refuse_other_layouts(const rs_hybrid_reader *r, const value_stats *found) {
+    const char *path = r->metadata->path;
     int64_t experts = 0;
     RS_EACH (name, r->source->names)
         if (!found->has_weights && fnmatch("*model*.pdparams*", *name, FNM_PERIOD) == 0)
@@ -210,8 +210,8 @@ static rs_status refuse_other_layouts(const rs_hybrid_reader *r, const census *f
                 "whole models in model_state.pdparams and LoRA adapters, and no other "
                 "kind of adapter",
                 path, *name);
-    if (!rs_json_integer(&experts, rs_paddle_argument(r->catalog, "expert_parallel_degree")))
-        rs_json_integer(&experts, rs_paddle_argument(r->catalog, "expert_model_parallel_size"));
+    if (!rs_json_integer(&experts, rs_paddle_argument(r->metadata, "expert_parallel_degree")))
+        rs_json_integer(&experts, rs_paddle_argument(r->metadata, "expert_model_parallel_size"));
     if (experts > 1 && !r->source->manifest)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s was saved with Paddle's expert_parallel_degree %" PRId64
@@ -229,7 +229,7 @@ static rs_status refuse_other_layouts(const rs_hybrid_reader *r, const census *f
 
 /* Without the optimizer, its masters are still needed if the sharded variant has bf16 weights. */
 static bool needs_masters(const rs_hybrid_reader *r) {
-    const rs_topology *topology = &r->catalog->layout.topology;
+    const rs_topology *topology = &r->metadata->layout.topology;
     for (int index = 0; r->meta && index < rs_cell_count(topology); index++) {
         const json_object *details = rs_json_get(r->cells[index], "param_meta");
         int64_t code = 0;
@@ -243,8 +243,8 @@ static bool needs_masters(const rs_hybrid_reader *r) {
     return false;
 }
 
-static rs_status find_degrees(rs_hybrid_reader *r, census *found) {
-    rs_topology *topology = &r->catalog->layout.topology;
+static rs_status find_degrees(rs_hybrid_reader *r, value_stats *found) {
+    rs_topology *topology = &r->metadata->layout.topology;
     if (!r->source->manifest) {
         set_plain_degrees(r, found);
         topology->overlap = r->job.overlap && topology->pp > 1;
@@ -254,22 +254,22 @@ static rs_status find_degrees(rs_hybrid_reader *r, census *found) {
         (r->names_shards && !found->has_weights && rs_source_has(r->source, RS_META_NAME))) {
         size_t file;
         RS_TRY(rs_source_use(&file, r->source, RS_META_NAME, r->err));
-        RS_TRY(rs_source_json(&r->meta, r->source, RS_META_NAME, r->catalog->arena, r->err));
+        RS_TRY(rs_source_json(&r->meta, r->source, RS_META_NAME, r->metadata->arena, r->err));
         RS_TRY(set_meta_degrees(r, found));
     }
     if (rs_topology_check(topology, r->err) != RS_OK) {
         r->err->status = RS_ECORRUPT;
-        return rs_wrap(r->err, "%s", r->catalog->path);
+        return rs_wrap(r->err, "%s", r->metadata->path);
     }
     for (int kind = RS_WEIGHTS_FILE; kind <= RS_OPTIMIZER_FILE; kind++)
         RS_NEW(r->kept->entries[kind], (size_t)rs_cell_count(topology) * topology->sharding,
-               r->catalog->arena, r->err);
+               r->metadata->arena, r->err);
     return RS_OK;
 }
 
-rs_status rs_hybrid_survey(rs_hybrid_reader *r) {
+rs_status rs_hybrid_discover_ranks(rs_hybrid_reader *r) {
     const rs_open_options *options = r->source->options;
-    census found = count_names(r);
+    value_stats found = count_names(r);
     bool should_have_optimizer = rs_source_has(r->source, RS_SCHEDULER_NAME) || is_torn_save(r);
     RS_TRY(refuse_other_layouts(r, &found));
     r->has_optimizer |= (found.weights_name_shards && !r->job.omits_optimizer) ||
@@ -280,13 +280,13 @@ rs_status rs_hybrid_survey(rs_hybrid_reader *r) {
     r->is_strategy_known = r->source->manifest != NULL;
     RS_TRY(find_degrees(r, &found));
     RS_TRY(check_files(r, &found));
-    RS_TRY(rs_stop_at_faults(r->catalog->faults, r->err));
+    RS_TRY(rs_stop_at_faults(r->metadata->faults, r->err));
     if (r->meta)
         RS_TRY(read_meta(r));
     if (options->skips_optimizer && needs_masters(r)) {
         r->has_optimizer = r->takes_only_masters = true;
         RS_TRY(check_files(r, &found));
-        RS_TRY(rs_stop_at_faults(r->catalog->faults, r->err));
+        RS_TRY(rs_stop_at_faults(r->metadata->faults, r->err));
     }
     return r->source->manifest ? RS_OK : find_version(r);
 }

@@ -7,11 +7,11 @@
 
 /* A box of a tensor, or a flat range of a box, and the array that holds it. */
 typedef struct rs_dist_piece {
-    rs_box box;
+    rs_dist_box box;
     bool is_flat;
     uint64_t begin; /* in the box's elements */
     uint64_t count;
-    size_t file; /* in the catalog's files */
+    size_t file; /* in the metadata's files */
     rs_array array;
 } rs_dist_piece;
 
@@ -44,16 +44,16 @@ typedef struct rs_saved_flex {
 const char *rs_distcp_find_metadata(const rs_names *names);
 
 /* Reads the headers of a folder of the source, or with NULL of the source itself, and checks that
- * the files hold what the metadata says. The arena owns the result, and the catalog the style,
+ * the files hold what the metadata says. The arena owns the result, and the metadata the style,
  * which may be NULL. */
 rs_status rs_distcp_load(rs_dist_tensors *out, rs_dist_style *style, rs_source *source,
                          const char *folder, rs_arena *arena, rs_error *err);
 
 /* One tensor-parallel rank's part of a tensor that is to be written. */
 typedef struct rs_dist_item {
-    rs_item item;
+    rs_write_item item;
     int rank;
-    rs_box box;
+    rs_dist_box box;
     rs_shape whole;
 } rs_dist_item;
 
@@ -61,7 +61,7 @@ typedef RS_ARRAY(rs_dist_item) rs_dist_items;
 
 /* Drafts a folder, or with NULL the target itself. The parts of one tensor must follow each other.
  * Without a style it is that of Paddle 3.3. */
-rs_status rs_distcp_draft(rs_target *target, const char *folder, const rs_dist_style *style,
-                          const rs_dist_items *items, rs_arena *scratch, rs_error *err);
+rs_status rs_distcp_plan(rs_target *target, const char *folder, const rs_dist_style *style,
+                         const rs_dist_items *items, rs_arena *scratch, rs_error *err);
 
 #endif

@@ -82,7 +82,7 @@ static rs_status list_pickled(data_file *data, loader *l, rs_file *file, rs_aren
 }
 
 static rs_status list_arrays(data_file *data, loader *l, rs_arena *scratch) {
-    rs_file *file = l->source->catalog->files.items[data->file];
+    rs_file *file = l->source->metadata->files.items[data->file];
     if (!rs_ends_with(file->path, ".safetensors"))
         return list_pickled(data, l, file, scratch);
     rs_safetensors contents;
@@ -190,7 +190,7 @@ static rs_status locate(rs_dist_piece *piece, loader *l, const char *key, const 
         return rs_fail(l->err, RS_ECORRUPT, "%s names no file for a piece of '%s'", l->path, key);
     const data_file *data = NULL;
     RS_TRY(find_data(&data, l, l->storage.items[index]));
-    const char *path = l->source->catalog->files.items[data->file]->path;
+    const char *path = l->source->metadata->files.items[data->file]->path;
     rs_shape expected = piece->is_flat ? (rs_shape){1, {piece->count}} : piece->box.shape;
     index = rs_map_get(&data->by_key, key);
     if (index == RS_NONE || !rs_shape_equal(&data->arrays.items[index].shape, &expected))
@@ -204,7 +204,7 @@ static rs_status locate(rs_dist_piece *piece, loader *l, const char *key, const 
 }
 
 /* Older metadata gives no global shape, so a tensor reaches as far as its pieces. */
-static bool grow_shape(rs_dist_tensor *tensor, const rs_box *box, const rs_py *fields) {
+static bool grow_shape(rs_dist_tensor *tensor, const rs_dist_box *box, const rs_py *fields) {
     rs_shape stated;
     rs_shape grown = {0};
     bool is_stated = rs_py_shape(&stated, rs_py_get(fields, "global_shape"));
@@ -237,7 +237,7 @@ static rs_status add_piece(rs_dist_tensor *tensor, loader *l, const rs_py *field
     rs_dtype stated = dtype ? rs_dtype_parse(dtype, RS_SPELL_LONG) : piece.array.dtype;
     if (stated != piece.array.dtype && !(stated == RS_U16 && piece.array.dtype == RS_BF16))
         return rs_fail(l->err, RS_ECORRUPT, "%s holds '%s' as %s, but %s says %s",
-                       l->source->catalog->files.items[piece.file]->path, tensor->key,
+                       l->source->metadata->files.items[piece.file]->path, tensor->key,
                        rs_dtype_name(piece.array.dtype), l->path, dtype);
     RS_PUSH(tensor->pieces, piece, l->arena, l->err);
     return RS_OK;
@@ -255,7 +255,7 @@ static rs_status load_metadata(rs_py **out, loader *l) {
     if (!name)
         return rs_fail(l->err, RS_ECORRUPT, "%s/0.metadata is missing", path);
     RS_TRY(use_file(&file, l, name));
-    l->metadata = l->source->catalog->files.items[file];
+    l->metadata = l->source->metadata->files.items[file];
     l->path = l->metadata->path;
     return rs_pickle_load(out, l->metadata, metadata_classes, l->arena, l->err);
 }
@@ -276,7 +276,7 @@ static rs_status ignore_unlisted(loader *l) {
 }
 
 static rs_status keep_paths(rs_dist_style *style, loader *l, const rs_py *mapping) {
-    rs_arena *arena = l->source->catalog->arena;
+    rs_arena *arena = l->source->metadata->arena;
     for (size_t i = 0; rs_py_string(rs_py_key_at(mapping, i)); i++) {
         const char *key = rs_py_string(rs_py_key_at(mapping, i));
         const rs_py *path = rs_py_at(mapping, i);
@@ -293,7 +293,7 @@ static rs_status keep_paths(rs_dist_style *style, loader *l, const rs_py *mappin
 }
 
 static rs_status find_style(rs_dist_style *style, loader *l, const rs_py *top) {
-    const rs_catalog *catalog = l->source->catalog;
+    const rs_metadata *metadata = l->source->metadata;
     const rs_py *piece = rs_py_at(rs_py_at(rs_py_get(top, "state_dict_metadata"), 0), 0);
     const char *callee = rs_py_callee(top);
     if (!callee || l->files.count == 0)
@@ -301,9 +301,9 @@ static rs_status find_style(rs_dist_style *style, loader *l, const rs_py *top) {
     style->has_dtypes = rs_py_get(piece, "dtype") != NULL;
     style->has_ranges = rs_py_get(piece, "global_shape") != NULL;
     style->is_safetensors =
-        rs_ends_with(catalog->files.items[l->files.items[0].file]->path, ".safetensors");
+        rs_ends_with(metadata->files.items[l->files.items[0].file]->path, ".safetensors");
     RS_TRY(keep_paths(style, l, rs_py_get(top, "flat_mapping")));
-    return rs_arena_printf(&style->module, catalog->arena, l->err, "%.*s",
+    return rs_arena_printf(&style->module, metadata->arena, l->err, "%.*s",
                            (int)strcspn(callee, " "), callee);
 }
 

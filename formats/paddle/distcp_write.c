@@ -14,7 +14,7 @@ static const rs_dist_style newest = {
 /* A data file that a rank is filling. */
 typedef struct open_file {
     size_t number;
-    rs_items items; /* none if there is no such file */
+    rs_write_items items; /* none if there is no such file */
     uint64_t bytes;
 } open_file;
 
@@ -42,15 +42,15 @@ static rs_status path_of(const char **out, writer *w, const char *name) {
                            w->folder ? "/" : "", name);
 }
 
-static rs_status draft_pickled(writer *w, const char *path, const rs_items *items) {
+static rs_status plan_pickled(writer *w, const char *path, const rs_write_items *items) {
     size_t file;
     RS_TRY(rs_target_add_file(&file, w->target, path, w->err));
-    rs_text *pickle = &w->target->drafts.items[file]->literal;
+    rs_text *pickle = &w->target->file_plans.items[file]->literal;
     rs_pickle_begin(pickle);
     rs_pickle_begin_dict(pickle);
     RS_EACH (item, *items) {
         rs_pickle_string(pickle, item->key);
-        RS_TRY(rs_draft_pickled(w->target, file, item, w->err));
+        RS_TRY(rs_plan_pickled(w->target, file, item, w->err));
     }
     rs_pickle_end_dict(pickle);
     rs_pickle_end(pickle);
@@ -63,15 +63,15 @@ static rs_status close_file(open_file *data, writer *w) {
         return RS_OK;
     RS_TRY(path_of(&path, w, data_name(w, data->number).text));
     RS_TRY(w->style->is_safetensors
-               ? rs_draft_safetensors(w->target, path, &data->items, (const char *[]){NULL}, w->err)
-               : draft_pickled(w, path, &data->items));
+               ? rs_plan_safetensors(w->target, path, &data->items, (const char *[]){NULL}, w->err)
+               : plan_pickled(w, path, &data->items));
     *data = (open_file){0};
     return RS_OK;
 }
 
-static rs_status add_array(open_file *data, writer *w, const rs_item *item) {
-    rs_array array = {.dtype = rs_item_slot(w->target, item)->dtype,
-                      .shape = rs_item_shape(w->target, item)};
+static rs_status add_array(open_file *data, writer *w, const rs_write_item *item) {
+    rs_array array = {.dtype = rs_write_item_slot(w->target, item)->dtype,
+                      .shape = rs_write_item_shape(w->target, item)};
     if (data->bytes + rs_array_bytes(&array) > FILE_BYTES)
         RS_TRY(close_file(data, w));
     if (data->items.count == 0)
@@ -82,7 +82,7 @@ static rs_status add_array(open_file *data, writer *w, const rs_item *item) {
 }
 
 /* The fields that a piece and its storage index share. */
-static void put_place(rs_text *pickle, const rs_dist_style *style, const rs_box *box) {
+static void put_place(rs_text *pickle, const rs_dist_style *style, const rs_dist_box *box) {
     rs_shape offset = {.ndim = box->shape.ndim};
     memcpy(offset.dims, box->offset, sizeof offset.dims);
     rs_pickle_string(pickle, "global_offset");
@@ -103,8 +103,8 @@ static void put_piece(writer *w, const rs_dist_item *part) {
     rs_pickle_shape(pickle, &part->box.shape);
     if (w->style->has_dtypes) {
         rs_pickle_string(pickle, "dtype");
-        rs_pickle_string(
-            pickle, rs_dtype_spell(rs_item_slot(w->target, &part->item)->dtype, RS_SPELL_LONG));
+        rs_pickle_string(pickle, rs_dtype_spell(rs_write_item_slot(w->target, &part->item)->dtype,
+                                                RS_SPELL_LONG));
     }
     if (w->style->has_ranges) {
         rs_pickle_string(pickle, "global_shape");
@@ -153,12 +153,12 @@ static rs_status put_dict(rs_text *pickle, const char *name, const rs_text *memb
     return rs_text_check(members, err);
 }
 
-static rs_status draft_metadata(writer *w) {
+static rs_status plan_metadata(writer *w) {
     const char *path;
     size_t file;
     RS_TRY(path_of(&path, w, "0.metadata"));
     RS_TRY(rs_target_add_file(&file, w->target, path, w->err));
-    rs_text *pickle = &w->target->drafts.items[file]->literal;
+    rs_text *pickle = &w->target->file_plans.items[file]->literal;
     rs_pickle_begin(pickle);
     rs_pickle_begin_object(pickle, w->style->module, "Metadata");
     RS_TRY(put_dict(pickle, "state_dict_metadata", &w->pieces, w->err));
@@ -171,8 +171,8 @@ static rs_status draft_metadata(writer *w) {
 }
 
 /* A file holds at most one piece of a tensor, so each rank fills files of its own. */
-rs_status rs_distcp_draft(rs_target *target, const char *folder, const rs_dist_style *style,
-                          const rs_dist_items *items, rs_arena *scratch, rs_error *err) {
+rs_status rs_distcp_plan(rs_target *target, const char *folder, const rs_dist_style *style,
+                         const rs_dist_items *items, rs_arena *scratch, rs_error *err) {
     writer w = {
         .target = target,
         .folder = folder,
@@ -181,7 +181,7 @@ rs_status rs_distcp_draft(rs_target *target, const char *folder, const rs_dist_s
         .err = err,
     };
     w.pieces.arena = w.storage.arena = w.mapping.arena = scratch;
-    int ranks = target->catalog.layout.topology.tp;
+    int ranks = target->metadata.layout.topology.tp;
     open_file *files;
     RS_NEW(files, ranks, scratch, err);
     for (size_t i = 0; i < items->count; i++) {
@@ -197,5 +197,5 @@ rs_status rs_distcp_draft(rs_target *target, const char *folder, const rs_dist_s
     }
     for (int rank = 0; rank < ranks; rank++)
         RS_TRY(close_file(&files[rank], &w));
-    return draft_metadata(&w);
+    return plan_metadata(&w);
 }

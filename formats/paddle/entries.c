@@ -56,7 +56,7 @@ rs_status rs_entries_add(rs_entries *entries, const rs_py *dict, size_t index, r
 }
 
 rs_entries *rs_entries_of(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell cell, int shard) {
-    return &r->kept->entries[kind][rank_index(&r->catalog->layout.topology, cell, shard)];
+    return &r->kept->entries[kind][rank_index(&r->metadata->layout.topology, cell, shard)];
 }
 
 static bool is_same_text(const rs_text *a, const rs_text *b) {
@@ -66,7 +66,7 @@ static bool is_same_text(const rs_text *a, const rs_text *b) {
 /* Entries that all ranks agree on fit any topology. Further expert ranks save only their experts.
  */
 static rs_status declare_kind(rs_hybrid_reader *r, rs_rank_file kind) {
-    const rs_topology *topology = &r->catalog->layout.topology;
+    const rs_topology *topology = &r->metadata->layout.topology;
     const rs_entries *first = r->kept->entries[kind];
     int shards = kind == RS_OPTIMIZER_FILE || r->meta ? topology->sharding : 1;
     rs_extra_state state = {.name = RS_PADDLE_CLIENT_STATE, .format = RS_PADDLE};
@@ -81,7 +81,7 @@ static rs_status declare_kind(rs_hybrid_reader *r, rs_rank_file kind) {
         state.format = own->is_too_large ? NULL : state.format;
     }
     r->kept->is_per_rank[kind] = state.is_per_rank;
-    return example ? rs_catalog_declare(r->catalog, state, r->err, "%s", example) : RS_OK;
+    return example ? rs_metadata_declare(r->metadata, state, r->err, "%s", example) : RS_OK;
 }
 
 rs_status rs_entries_declare(rs_hybrid_reader *r) {
@@ -97,6 +97,6 @@ const rs_entries *rs_entries_for(const rs_target *target, rs_rank_file kind, rs_
         return &none;
     const rs_entries *all = saved->hybrid->entries[kind];
     if (saved->hybrid->is_per_rank[kind])
-        return &all[rank_index(&target->catalog.layout.topology, cell, shard)];
+        return &all[rank_index(&target->metadata.layout.topology, cell, shard)];
     return cell.ep == 0 || kind == RS_WEIGHTS_FILE ? all : &none;
 }

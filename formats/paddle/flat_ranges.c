@@ -2,61 +2,65 @@
  * nothing of their own rank, so this is also what exposes two of them under each other's names. */
 #include "hybrid.h"
 
-static rs_label optimizer_file(const rs_hybrid_reader *r, const rs_share *share) {
-    rs_cell cell = r->catalog->layout.views.items[share->view].cell;
-    return rs_hybrid_file(r, RS_OPTIMIZER_FILE, cell, share->rank);
+static rs_label optimizer_file(const rs_hybrid_reader *r, const rs_flat_range *flat_range) {
+    rs_cell cell = r->metadata->layout.shards.items[flat_range->shard].cell;
+    return rs_hybrid_file(r, RS_OPTIMIZER_FILE, cell, flat_range->rank);
 }
 
-static rs_status fail_share(const rs_hybrid_reader *r, const rs_share *share, int proper_rank) {
-    rs_share proper = {.view = share->view, .rank = proper_rank};
+static rs_status fail_share(const rs_hybrid_reader *r, const rs_flat_range *flat_range,
+                            int proper_rank) {
+    rs_flat_range proper = {.shard = flat_range->shard, .rank = proper_rank};
     return rs_fail(r->err, RS_ECORRUPT,
                    "%s/%s holds state of '%s' where %s should; one of them is misnamed, or is from "
                    "another checkpoint (if the job orders its parameters in a way of its own, give "
                    "--trust-file-names)",
-                   r->catalog->path, optimizer_file(r, share).text,
-                   r->catalog->layout.views.items[share->view].name,
+                   r->metadata->path, optimizer_file(r, flat_range).text,
+                   r->metadata->layout.shards.items[flat_range->shard].name,
                    optimizer_file(r, &proper).text);
 }
 
 /* ---- v1 and stage 2: owners. ---- */
 
 static rs_status check_single_owners(const rs_hybrid_reader *r) {
-    const rs_shares *shares = &r->catalog->layout.shares;
-    for (size_t i = 1; i < shares->count; i++)
-        if (shares->items[i].view == shares->items[i - 1].view)
-            return fail_share(r, &shares->items[i], shares->items[i - 1].rank);
+    const rs_flat_ranges *flat_ranges = &r->metadata->layout.flat_ranges;
+    for (size_t i = 1; i < flat_ranges->count; i++)
+        if (flat_ranges->items[i].shard == flat_ranges->items[i - 1].shard)
+            return fail_share(r, &flat_ranges->items[i], flat_ranges->items[i - 1].rank);
     return RS_OK;
 }
 
 /* The sharded variant records the owners, those of frozen parameters too if it gave them any. */
 static rs_status adopt_recorded_owners(rs_hybrid_reader *r) {
-    rs_layout *layout = &r->catalog->layout;
-    rs_shares all = {0};
-    RS_EACH (view, layout->views) {
-        const json_object *meta = r->cells[rs_cell_index(&layout->topology, view->cell)];
+    rs_layout *layout = &r->metadata->layout;
+    rs_flat_ranges all = {0};
+    RS_EACH (shard, layout->shards) {
+        const json_object *meta = r->cells[rs_cell_index(&layout->topology, shard->cell)];
         const json_object *owners = rs_json_get(meta, "param2rank");
-        rs_span stored = rs_layout_shares(layout, view - layout->views.items);
-        rs_share share = {view - layout->views.items, .length = rs_shape_elements(&view->shape)};
+        rs_span stored = rs_layout_flat_ranges(layout, shard - layout->shards.items);
+        rs_flat_range flat_range = {shard - layout->shards.items,
+                                    .length = rs_shape_elements(&shard->shape)};
         int64_t owner = -1;
-        if (!view->is_alias)
-            rs_json_integer(&owner, rs_json_get(owners, view->static_name));
-        share.rank = owner >= 0 && owner < layout->topology.sharding ? (int)owner : -1;
-        if (stored.begin < stored.end && share.rank < 0)
-            share.rank = layout->shares.items[stored.begin].rank;
-        if (stored.begin < stored.end && layout->shares.items[stored.begin].rank != share.rank)
-            return fail_share(r, &layout->shares.items[stored.begin], share.rank);
-        bool is_lost = !rs_param_has(rs_view_param(view, &r->catalog->model), RS_WEIGHT);
-        if (share.rank >= 0 && is_lost)
+        if (!shard->is_alias)
+            rs_json_integer(&owner, rs_json_get(owners, shard->static_name));
+        flat_range.rank = owner >= 0 && owner < layout->topology.sharding ? (int)owner : -1;
+        if (stored.begin < stored.end && flat_range.rank < 0)
+            flat_range.rank = layout->flat_ranges.items[stored.begin].rank;
+        if (stored.begin < stored.end &&
+            layout->flat_ranges.items[stored.begin].rank != flat_range.rank)
+            return fail_share(r, &layout->flat_ranges.items[stored.begin], flat_range.rank);
+        bool is_lost = !rs_param_has(rs_shard_param(shard, &r->metadata->model), RS_WEIGHT);
+        if (flat_range.rank >= 0 && is_lost)
             return rs_fail(
                 r->err, RS_ECORRUPT,
                 "%s/%s lacks the master of %s ('%s'), which it owns; it is from another checkpoint",
-                r->catalog->path, optimizer_file(r, &share).text, view->static_name, view->name);
-        if (share.rank >= 0)
-            RS_PUSH(all, share, r->catalog->arena, r->err);
-        else if (!view->is_alias && rs_view_is_parameter(view))
+                r->metadata->path, optimizer_file(r, &flat_range).text, shard->static_name,
+                shard->name);
+        if (flat_range.rank >= 0)
+            RS_PUSH(all, flat_range, r->metadata->arena, r->err);
+        else if (!shard->is_alias && rs_shard_is_parameter(shard))
             layout->variant.omits_frozen = true;
     }
-    layout->shares = all;
+    layout->flat_ranges = all;
     return RS_OK;
 }
 
@@ -67,40 +71,42 @@ typedef enum likeness {
 } likeness;
 
 /* How the stored owners compare with those of a trial layout. RENAMED sets *misplaced. */
-static likeness compare_owners(const rs_share **misplaced, const rs_layout *stored,
+static likeness compare_owners(const rs_flat_range **misplaced, const rs_layout *stored,
                                const rs_layout *trial, int *renaming) {
     int ranks = trial->topology.sharding;
     int cell = -1;
     *misplaced = NULL;
-    RS_EACH (share, stored->shares) {
-        int its_cell = rs_cell_index(&stored->topology, stored->views.items[share->view].cell);
+    RS_EACH (flat_range, stored->flat_ranges) {
+        int its_cell =
+            rs_cell_index(&stored->topology, stored->shards.items[flat_range->shard].cell);
         if (its_cell != cell)
             memset(renaming, -1, ranks * sizeof *renaming);
         cell = its_cell;
-        int proper = trial->shares.items[rs_layout_shares(trial, share->view).begin].rank;
-        if (renaming[proper] >= 0 && renaming[proper] != share->rank)
+        int proper =
+            trial->flat_ranges.items[rs_layout_flat_ranges(trial, flat_range->shard).begin].rank;
+        if (renaming[proper] >= 0 && renaming[proper] != flat_range->rank)
             return UNLIKE;
-        renaming[proper] = share->rank;
-        if (proper != share->rank && !*misplaced)
-            *misplaced = share;
+        renaming[proper] = flat_range->rank;
+        if (proper != flat_range->rank && !*misplaced)
+            *misplaced = flat_range;
     }
     return *misplaced ? RENAMED : EQUAL;
 }
 
 /* The plain variant records no owners. In fp32 they are all that tells v1 from stage 2. */
 static rs_status explain_plain_owners(rs_hybrid_reader *r) {
-    rs_layout *layout = &r->catalog->layout;
-    bool could_be_stage2 = rs_main_dtype(&r->catalog->model) == RS_F32 && layout->topology.pp == 1;
+    rs_layout *layout = &r->metadata->layout;
+    bool could_be_stage2 = rs_main_dtype(&r->metadata->model) == RS_F32 && layout->topology.pp == 1;
     rs_layout trials[3] = {*layout, *layout, *layout};
     trials[1].variant.omits_frozen = true;
     trials[2].topology.strategy = could_be_stage2 ? RS_STAGE2 : layout->topology.strategy;
     int *renaming;
     RS_NEW(renaming, layout->topology.sharding, r->scratch, r->err);
-    const rs_share *misplaced = NULL;
+    const rs_flat_range *misplaced = NULL;
     int proper_rank = 0;
     for (rs_layout *trial = trials; trial < trials + RS_COUNT(trials); trial++) {
-        const rs_share *first;
-        RS_TRY(rs_layout_partition(trial, &r->catalog->model, r->catalog->arena, r->err));
+        const rs_flat_range *first;
+        RS_TRY(rs_layout_partition(trial, &r->metadata->model, r->metadata->arena, r->err));
         likeness found = compare_owners(&first, layout, trial, renaming);
         if (found == EQUAL) {
             *layout = *trial;
@@ -108,7 +114,8 @@ static rs_status explain_plain_owners(rs_hybrid_reader *r) {
         }
         if (found == RENAMED) {
             misplaced = first;
-            proper_rank = trial->shares.items[rs_layout_shares(trial, first->view).begin].rank;
+            proper_rank =
+                trial->flat_ranges.items[rs_layout_flat_ranges(trial, first->shard).begin].rank;
         }
     }
     if (misplaced)
@@ -121,11 +128,11 @@ static rs_status explain_plain_owners(rs_hybrid_reader *r) {
 
 /* Every bucket runs from rank 0 to the last rank in equal parts, which shows where it ends. */
 typedef struct bucket_walk {
-    const rs_share *last;  /* of the open bucket; NULL between buckets */
-    uint64_t part;         /* elements on rank 0 */
-    uint64_t on_rank;      /* elements on the rank of `last` so far */
-    uint64_t bytes;        /* of its parameters, unpadded */
-    uint64_t closed_bytes; /* of the bucket before it, if that closed for its size */
+    const rs_flat_range *last; /* of the open bucket; NULL between buckets */
+    uint64_t part;             /* elements on rank 0 */
+    uint64_t on_rank;          /* elements on the rank of `last` so far */
+    uint64_t bytes;            /* of its parameters, unpadded */
+    uint64_t closed_bytes;     /* of the bucket before it, if that closed for its size */
 } bucket_walk;
 
 /* The limit lies in (above, at_most]. */
@@ -134,28 +141,30 @@ typedef struct limit_range {
     uint64_t at_most;
 } limit_range;
 
-static rs_status step_share(rs_hybrid_reader *r, bucket_walk *walk, const rs_share *share) {
+static rs_status step_share(rs_hybrid_reader *r, bucket_walk *walk,
+                            const rs_flat_range *flat_range) {
     bool is_rank_full = walk->last && walk->last->rank > 0 && walk->on_rank == walk->part;
     int previous = walk->last ? walk->last->rank : 0;
-    bool moves_on = share->rank == previous + 1 && walk->last && (previous == 0 || is_rank_full);
-    if (!moves_on && (share->rank != previous || is_rank_full))
-        return fail_share(r, share, previous + is_rank_full);
-    walk->on_rank = (moves_on ? 0 : walk->on_rank) + share->length;
-    walk->part = share->rank == 0 ? walk->on_rank : walk->part;
-    walk->last = share;
+    bool moves_on =
+        flat_range->rank == previous + 1 && walk->last && (previous == 0 || is_rank_full);
+    if (!moves_on && (flat_range->rank != previous || is_rank_full))
+        return fail_share(r, flat_range, previous + is_rank_full);
+    walk->on_rank = (moves_on ? 0 : walk->on_rank) + flat_range->length;
+    walk->part = flat_range->rank == 0 ? walk->on_rank : walk->part;
+    walk->last = flat_range;
     return RS_OK;
 }
 
-static rs_status step_view(rs_hybrid_reader *r, bucket_walk *walk, limit_range *range, size_t index,
-                           rs_dtype dtype) {
-    const rs_layout *layout = &r->catalog->layout;
-    rs_span shares = rs_layout_shares(layout, index);
+static rs_status step_shard(rs_hybrid_reader *r, bucket_walk *walk, limit_range *range,
+                            size_t index, rs_dtype dtype) {
+    const rs_layout *layout = &r->metadata->layout;
+    rs_span flat_ranges = rs_layout_flat_ranges(layout, index);
     if (walk->closed_bytes > 0)
         range->at_most = rs_min(range->at_most, walk->closed_bytes);
     range->above = rs_max(range->above, walk->bytes);
-    walk->bytes += rs_shape_elements(&layout->views.items[index].shape) * rs_dtype_size(dtype);
-    for (size_t i = shares.begin; i < shares.end; i++)
-        RS_TRY(step_share(r, walk, &layout->shares.items[i]));
+    walk->bytes += rs_shape_elements(&layout->shards.items[index].shape) * rs_dtype_size(dtype);
+    for (size_t i = flat_ranges.begin; i < flat_ranges.end; i++)
+        RS_TRY(step_share(r, walk, &layout->flat_ranges.items[i]));
     if (walk->last && walk->last->rank == layout->topology.sharding - 1 &&
         walk->on_rank == walk->part)
         *walk = (bucket_walk){.closed_bytes = walk->bytes};
@@ -163,28 +172,28 @@ static rs_status step_view(rs_hybrid_reader *r, bucket_walk *walk, limit_range *
 }
 
 /* Walks the buckets of one type, and of one chunk if the pipeline made them. */
-static rs_status walk_buckets(rs_hybrid_reader *r, limit_range *range, rs_span views,
+static rs_status walk_buckets(rs_hybrid_reader *r, limit_range *range, rs_span shards,
                               rs_dtype dtype, int chunk) {
-    const rs_layout *layout = &r->catalog->layout;
+    const rs_layout *layout = &r->metadata->layout;
     bucket_walk walk = {0};
-    for (size_t position = views.begin; position < views.end; position++) {
-        size_t i = rs_layout_in_bucket_order(layout, views, position);
-        const rs_view *view = &layout->views.items[i];
-        rs_span shares = rs_layout_shares(layout, i);
-        bool is_in_chunk = !layout->topology.overlap || view->chunk == chunk;
-        if (shares.begin < shares.end && is_in_chunk &&
-            rs_view_param(view, &r->catalog->model)->slots[RS_WEIGHT].dtype == dtype)
-            RS_TRY(step_view(r, &walk, range, i, dtype));
+    for (size_t position = shards.begin; position < shards.end; position++) {
+        size_t i = rs_layout_in_bucket_order(layout, shards, position);
+        const rs_shard *shard = &layout->shards.items[i];
+        rs_span flat_ranges = rs_layout_flat_ranges(layout, i);
+        bool is_in_chunk = !layout->topology.overlap || shard->chunk == chunk;
+        if (flat_ranges.begin < flat_ranges.end && is_in_chunk &&
+            rs_shard_param(shard, &r->metadata->model)->slots[RS_WEIGHT].dtype == dtype)
+            RS_TRY(step_shard(r, &walk, range, i, dtype));
     }
     if (!walk.last)
         return RS_OK;
-    rs_share next = {.view = walk.last->view,
-                     .rank = walk.last->rank + (walk.on_rank == walk.part)};
+    rs_flat_range next = {.shard = walk.last->shard,
+                          .rank = walk.last->rank + (walk.on_rank == walk.part)};
     return rs_fail(
         r->err, RS_ECORRUPT,
         "%s/%s is missing, or is from another checkpoint: the bucket that holds '%s' does "
         "not divide evenly among the ranks",
-        r->catalog->path, optimizer_file(r, &next).text, layout->views.items[next.view].name);
+        r->metadata->path, optimizer_file(r, &next).text, layout->shards.items[next.shard].name);
 }
 
 static bool is_in_range(uint64_t limit, limit_range range) {
@@ -192,7 +201,7 @@ static bool is_in_range(uint64_t limit, limit_range range) {
 }
 
 static rs_status explain_buckets(rs_hybrid_reader *r) {
-    rs_layout *layout = &r->catalog->layout;
+    rs_layout *layout = &r->metadata->layout;
     rs_topology *topology = &layout->topology;
     limit_range range = {0, UINT64_MAX};
     for (int index = 0; index < rs_cell_count(topology); index++) {
@@ -217,22 +226,22 @@ static rs_status explain_buckets(rs_hybrid_reader *r) {
 /* ---- Stage 3: the segment size. ---- */
 
 static rs_status explain_slices(rs_hybrid_reader *r) {
-    rs_layout *layout = &r->catalog->layout;
+    rs_layout *layout = &r->metadata->layout;
     uint64_t largest_whole = 0;
     uint64_t smallest_sliced = UINT64_MAX;
-    for (size_t view = 0; view < layout->views.count; view++) {
-        rs_span span = rs_layout_shares(layout, view);
-        const rs_share *shares = layout->shares.items + span.begin;
-        uint64_t elements = rs_shape_elements(&layout->views.items[view].shape);
+    for (size_t shard = 0; shard < layout->shards.count; shard++) {
+        rs_span span = rs_layout_flat_ranges(layout, shard);
+        const rs_flat_range *flat_ranges = layout->flat_ranges.items + span.begin;
+        uint64_t elements = rs_shape_elements(&layout->shards.items[shard].shape);
         for (int rank = 0; rank < layout->topology.sharding && span.begin < span.end; rank++) {
-            rs_share absent = {.view = view, .rank = rank};
-            if (span.begin + rank == span.end || shares[rank].rank != rank ||
-                shares[rank].length != shares[0].length)
+            rs_flat_range absent = {.shard = shard, .rank = rank};
+            if (span.begin + rank == span.end || flat_ranges[rank].rank != rank ||
+                flat_ranges[rank].length != flat_ranges[0].length)
                 return rs_fail(r->err, RS_ECORRUPT,
                                "%s/%s lacks its equal part of '%s'; it is from another checkpoint",
-                               r->catalog->path, optimizer_file(r, &absent).text,
-                               layout->views.items[view].name);
-            if (shares[rank].is_flat)
+                               r->metadata->path, optimizer_file(r, &absent).text,
+                               layout->shards.items[shard].name);
+            if (flat_ranges[rank].is_flat)
                 smallest_sliced = rs_min(smallest_sliced, elements);
             else
                 largest_whole = rs_max(largest_whole, elements);
@@ -249,19 +258,20 @@ static rs_status explain_slices(rs_hybrid_reader *r) {
 #define MOST_MISSING_RANKS 8
 
 static bool is_start_of(const rs_layout *stored, const rs_layout *trial) {
-    const rs_share *next = stored->shares.items;
-    const rs_share *end = next + stored->shares.count;
+    const rs_flat_range *next = stored->flat_ranges.items;
+    const rs_flat_range *end = next + stored->flat_ranges.count;
     bool is_any_lost = false;
-    RS_EACH (share, trial->shares) {
-        if (share->rank >= stored->topology.sharding) {
-            rs_span held = rs_layout_shares(stored, share->view);
-            bool is_replica = !share->is_flat && held.begin < held.end;
+    RS_EACH (flat_range, trial->flat_ranges) {
+        if (flat_range->rank >= stored->topology.sharding) {
+            rs_span held = rs_layout_flat_ranges(stored, flat_range->shard);
+            bool is_replica = !flat_range->is_flat && held.begin < held.end;
             is_any_lost |=
-                !is_replica && rs_share_elements(share, &stored->views.items[share->view]) > 0;
+                !is_replica &&
+                rs_flat_range_elements(flat_range, &stored->shards.items[flat_range->shard]) > 0;
             continue;
         }
-        if (next == end || next->view != share->view || next->rank != share->rank ||
-            next->length != share->length)
+        if (next == end || next->shard != flat_range->shard || next->rank != flat_range->rank ||
+            next->length != flat_range->length)
             return false;
         next++;
     }
@@ -270,30 +280,31 @@ static bool is_start_of(const rs_layout *stored, const rs_layout *trial) {
 
 /* What looks frozen, or cut short, may be exactly what further ranks would own. */
 static rs_status check_last_ranks(rs_hybrid_reader *r, rs_strategy strategy, rs_arena *scratch) {
-    const rs_layout *layout = &r->catalog->layout;
+    const rs_layout *layout = &r->metadata->layout;
     rs_layout trial = *layout;
     rs_model model;
-    RS_TRY(rs_model_copy(&model, &r->catalog->model, scratch, r->err));
-    RS_EACH (view, layout->views)
-        if (rs_view_is_parameter(view))
-            model.params.items[view->blocks.items[0].param].slots[RS_MOMENT1].dtype = RS_F32;
+    RS_TRY(rs_model_copy(&model, &r->metadata->model, scratch, r->err));
+    RS_EACH (shard, layout->shards)
+        if (rs_shard_is_parameter(shard))
+            model.params.items[shard->boxes.items[0].param].slots[RS_MOMENT1].dtype = RS_F32;
     trial.topology.strategy = strategy;
     for (int missing = 1; missing <= MOST_MISSING_RANKS; missing++) {
         trial.topology.sharding = layout->topology.sharding + missing;
         RS_TRY(rs_layout_partition(&trial, &model, scratch, r->err));
         if (is_start_of(layout, &trial))
-            return rs_fail(r->err, RS_ECORRUPT,
-                           "%s/%s is missing: the other files are those of sharding %d (if the "
-                           "rest of the model is frozen, give --trust-file-names)",
-                           r->catalog->path,
-                           optimizer_file(r, &(rs_share){.rank = layout->topology.sharding}).text,
-                           trial.topology.sharding);
+            return rs_fail(
+                r->err, RS_ECORRUPT,
+                "%s/%s is missing: the other files are those of sharding %d (if the "
+                "rest of the model is frozen, give --trust-file-names)",
+                r->metadata->path,
+                optimizer_file(r, &(rs_flat_range){.rank = layout->topology.sharding}).text,
+                trial.topology.sharding);
     }
     return RS_OK;
 }
 
 static rs_status check_complete(rs_hybrid_reader *r) {
-    rs_strategy strategy = r->catalog->layout.topology.strategy;
+    rs_strategy strategy = r->metadata->layout.topology.strategy;
     if (r->meta || r->source->manifest || r->job.degrees[RS_AXIS_SHARD] > 0)
         return RS_OK;
     RS_TRY_IN_SCRATCH(scratch, check_last_ranks(r, strategy, &scratch));
@@ -303,16 +314,16 @@ static rs_status check_complete(rs_hybrid_reader *r) {
 }
 
 rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r) {
-    const rs_topology *topology = &r->catalog->layout.topology;
+    const rs_topology *topology = &r->metadata->layout.topology;
     /* The checksums of a folder that we wrote have tied each file to its name already. */
     bool is_trusted = r->source->options->trusts_file_names ||
                       (r->source->manifest && topology->strategy == RS_V2);
-    r->catalog->is_plain = !r->meta && topology->sharding > 1 && topology->strategy <= RS_V2;
+    r->metadata->is_plain = !r->meta && topology->sharding > 1 && topology->strategy <= RS_V2;
     if (topology->sharding == 1)
         return RS_OK;
-    if (!rs_model_is_trained(&r->catalog->model)) { /* before the first step, nothing is shared */
+    if (!rs_model_is_trained(&r->metadata->model)) { /* before the first step, nothing is shared */
         if (r->job.bucket_bytes)
-            r->catalog->layout.topology.bucket_bytes = r->job.bucket_bytes;
+            r->metadata->layout.topology.bucket_bytes = r->job.bucket_bytes;
         return RS_OK;
     }
     if (topology->strategy == RS_STAGE3)

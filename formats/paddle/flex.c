@@ -7,7 +7,7 @@ const char *const rs_flex_folders[RS_SET_COUNT] = {"model_state", "optimizer_sta
 
 typedef struct writer {
     rs_target *target;
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_recipes recipes;
     rs_dist_items items[RS_SET_COUNT];
     const char *in_rank_order; /* a tensor that makes the files depend on tp, or NULL */
@@ -18,31 +18,31 @@ typedef struct writer {
 
 static rs_status key_of(const char **out, writer *w, const char *name, int slot) {
     if (slot > RS_MASTER)
-        return rs_state_key(out, &w->catalog->model, name, '.', slot, w->scratch, w->err);
+        return rs_state_key(out, &w->metadata->model, name, '.', slot, w->scratch, w->err);
     return rs_arena_printf(out, w->scratch, w->err, "%s%s", name,
                            slot == RS_MASTER ? RS_FLEX_MASTER_SUFFIX : "");
 }
 
-/* `first` is rank 0's view. Every rank has the same tensors in the same order. */
+/* `first` is rank 0's shard. Every rank has the same tensors in the same order. */
 static rs_status list_slot(writer *w, size_t first, int slot, const rs_recipe *recipe) {
-    const rs_layout *layout = &w->catalog->layout;
-    const rs_view *view = &layout->views.items[first];
-    bool is_scalar = rs_view_param(view, &w->catalog->model)->slots[slot].is_scalar;
-    int ranks = recipe && view->is_split && !is_scalar ? layout->topology.tp : 1;
+    const rs_layout *layout = &w->metadata->layout;
+    const rs_shard *shard = &layout->shards.items[first];
+    bool is_scalar = rs_shard_param(shard, &w->metadata->model)->slots[slot].is_scalar;
+    int ranks = recipe && shard->is_split && !is_scalar ? layout->topology.tp : 1;
     int axis = ranks > 1 ? recipe->split != recipe->is_transposed : 0;
-    rs_dist_item part = {.item.slot = slot, .box.shape = view->shape};
+    rs_dist_item part = {.item.slot = slot, .box.shape = shard->shape};
     if (is_scalar)
         part.box.shape = (rs_shape){1, {1}};
     part.whole = part.box.shape;
     part.whole.dims[axis] *= ranks;
-    RS_TRY(key_of(&part.item.key, w, view->name, slot));
+    RS_TRY(key_of(&part.item.key, w, shard->name, slot));
     rs_set set = slot == RS_WEIGHT   ? RS_MODEL_SET
                  : slot == RS_MASTER ? RS_MASTER_SET
                                      : RS_OPTIMIZER_SET;
     if (rs_job_lacks(w->target, set, part.item.key))
         return RS_OK;
     for (part.rank = 0; part.rank < ranks; part.rank++) {
-        part.item.view = rs_layout_cell(layout, (rs_cell){.tp = part.rank}).begin + first;
+        part.item.shard = rs_layout_cell(layout, (rs_cell){.tp = part.rank}).begin + first;
         part.box.offset[axis] = part.rank * part.box.shape.dims[axis];
         RS_PUSH(w->items[set], part, w->scratch, w->err);
     }
@@ -51,23 +51,24 @@ static rs_status list_slot(writer *w, size_t first, int slot, const rs_recipe *r
 
 /* A tied weight has its state under both names: which one a job asks for depends on its stages. */
 static rs_status list_tensor(writer *w, size_t index) {
-    const rs_model *model = &w->catalog->model;
-    const rs_view *view = &w->catalog->layout.views.items[index];
-    const rs_recipe *recipe = rs_recipe_named(&w->recipes, view->name);
-    if (!recipe && w->catalog->layout.topology.tp > 1)
+    const rs_model *model = &w->metadata->model;
+    const rs_shard *shard = &w->metadata->layout.shards.items[index];
+    const rs_recipe *recipe = rs_recipe_named(&w->recipes, shard->name);
+    if (!recipe && w->metadata->layout.topology.tp > 1)
         return rs_fail(w->err, RS_EUSAGE,
                        "no rule says how the tensor-parallel ranks share '%s'; give the model's "
                        "--config, and --rules if it is not of a built-in family",
-                       view->name);
+                       shard->name);
     if (rs_recipe_is_in_rank_order(recipe) && recipe->split == 0 && !w->in_rank_order)
-        w->in_rank_order = view->name;
+        w->in_rank_order = shard->name;
     if (recipe && recipe->is_vocabulary) {
-        const rs_param *param = rs_view_param(view, model);
-        uint64_t ranks = view->is_split ? w->catalog->layout.topology.tp : 1;
-        w->is_padded |= view->shape.dims[view->is_transposed] * ranks != rs_param_held_rows(param);
+        const rs_param *param = rs_shard_param(shard, model);
+        uint64_t ranks = shard->is_split ? w->metadata->layout.topology.tp : 1;
+        w->is_padded |=
+            shard->shape.dims[shard->is_transposed] * ranks != rs_param_held_rows(param);
     }
     for (int slot = 0; slot < model->slot_count; slot++)
-        if (rs_param_has(rs_view_param(view, model), slot))
+        if (rs_param_has(rs_shard_param(shard, model), slot))
             RS_TRY(list_slot(w, index, slot, recipe));
     return RS_OK;
 }
@@ -78,7 +79,7 @@ static rs_status keep_ema(writer *w, const rs_flags *flags) {
     rs_target *target = w->target;
     const rs_saved *saved = rs_saved_by_same_trainer(target);
     const rs_layout *old = &target->source->layout;
-    const rs_layout *layout = &w->catalog->layout;
+    const rs_layout *layout = &w->metadata->layout;
     if (!saved || !saved->flex || !rs_same_fusion(old->variant, layout->variant) ||
         target->request->dtype != RS_NO_DTYPE)
         return rs_paddle_lose_files(target, RS_PADDLE_EMA, "has other tensors than the new job",
@@ -89,7 +90,7 @@ static rs_status keep_ema(writer *w, const rs_flags *flags) {
                           flags->job.pp >= degrees[RS_AXIS_PP] &&
                           flags->job.sharding == (int)rs_max(degrees[RS_AXIS_SHARD], 1) &&
                           (int)flags->job.strategy + 1 == (int)rs_max(saved->job.strategy, 1);
-    bool has_metadata = rs_catalog_attachment(target->source, "ema_state/0.metadata") != NULL;
+    bool has_metadata = rs_metadata_attachment(target->source, "ema_state/0.metadata") != NULL;
     bool has_same_order = has_same_tp || (!w->in_rank_order && !w->is_padded);
     if (!has_same_order || (!has_metadata && !has_same_ranks))
         RS_TRY(
@@ -100,57 +101,57 @@ static rs_status keep_ema(writer *w, const rs_flags *flags) {
 }
 
 static rs_status advise(writer *w) {
-    rs_catalog *catalog = w->catalog;
+    rs_metadata *metadata = w->metadata;
     if (w->in_rank_order)
         RS_TRY(rs_note_action(
-            catalog, w->err,
+            metadata, w->err,
             "the job must have tp %d: at any other, Paddle loads '%s' with its columns "
             "out of order, and reports nothing; convert with --tp for that job",
-            catalog->layout.topology.tp, w->in_rank_order));
+            metadata->layout.topology.tp, w->in_rank_order));
     if (!rs_paddle_resumes(w->target)) {
-        w->target->resume_with = (rs_text){.arena = catalog->arena};
-        return rs_note(catalog, w->err,
+        w->target->resume_with = (rs_text){.arena = metadata->arena};
+        return rs_note(metadata, w->err,
                        "paddle.distributed.load_state_dict reads these weights; a Trainer starts "
                        "from --to hf");
     }
-    if (w->items[RS_MASTER_SET].count > 0 || rs_main_dtype(&catalog->model) == RS_F32 ||
-        !rs_model_is_trained(&catalog->model))
+    if (w->items[RS_MASTER_SET].count > 0 || rs_main_dtype(&metadata->model) == RS_F32 ||
+        !rs_model_is_trained(&metadata->model))
         return RS_OK;
-    return rs_note_action(catalog, w->err,
+    return rs_note_action(metadata, w->err,
                           "resume in a job that keeps no master weights, as the source has none; "
                           "or convert with --dtype fp32");
 }
 
 static rs_status finish(writer *w) {
-    const json_object *decay = rs_paddle_argument(w->catalog, "zcc_save_ema_coef");
+    const json_object *decay = rs_paddle_argument(w->metadata, "zcc_save_ema_coef");
     rs_flags flags;
     RS_TRY(rs_structured_finish(&flags, w->target, w->err));
     RS_TRY(keep_ema(w, &flags));
-    if (decay && rs_catalog_state(w->target->source, RS_PADDLE_EMA) &&
+    if (decay && rs_metadata_state(w->target->source, RS_PADDLE_EMA) &&
         rs_target_keeps(w->target, RS_PADDLE_EMA))
         rs_json_put_value(&flags.given, "zcc_save_ema_coef", decay);
     RS_TRY(rs_flags_finish(&flags, w->err));
     return advise(w);
 }
 
-static rs_status draft_all(rs_target *target, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
+static rs_status plan_all(rs_target *target, rs_arena *scratch, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
     const rs_saved *saved = rs_source_saved(target);
-    const rs_saved_flex *kept = saved && target->pattern == target->source ? saved->flex : NULL;
-    writer w = {.target = target, .catalog = catalog, .scratch = scratch, .err = err};
+    const rs_saved_flex *kept = saved && target->reference == target->source ? saved->flex : NULL;
+    writer w = {.target = target, .metadata = metadata, .scratch = scratch, .err = err};
     RS_TRY(rs_structured_begin(target, err));
-    RS_TRY(rs_stored_recipes(&w.recipes, catalog, scratch, err));
-    size_t count = rs_layout_cell(&catalog->layout, (rs_cell){0}).end;
+    RS_TRY(rs_stored_recipes(&w.recipes, metadata, scratch, err));
+    size_t count = rs_layout_cell(&metadata->layout, (rs_cell){0}).end;
     for (size_t index = 0; index < count; index++)
         RS_TRY(list_tensor(&w, index));
     for (int set = 0; set < (rs_paddle_resumes(target) ? RS_SET_COUNT : 1); set++)
-        RS_TRY(rs_distcp_draft(target, kept && kept->is_bare ? NULL : rs_flex_folders[set],
-                               kept ? &kept->style : NULL, &w.items[set], scratch, err));
+        RS_TRY(rs_distcp_plan(target, kept && kept->is_bare ? NULL : rs_flex_folders[set],
+                              kept ? &kept->style : NULL, &w.items[set], scratch, err));
     return finish(&w);
 }
 
-static rs_status draft_flex(rs_target *target, rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, draft_all(target, &scratch, err));
+static rs_status plan_flex(rs_target *target, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, plan_all(target, &scratch, err));
     return RS_OK;
 }
 
@@ -169,6 +170,6 @@ const rs_format rs_format_paddle_flex = {
     .probe = rs_flex_probe,
     .is_saved_over = is_saved_over,
     .read = rs_flex_read,
-    .draft = draft_flex,
+    .file_plan = plan_flex,
     .describe = rs_structured_describe,
 };

@@ -5,34 +5,34 @@
 
 /* One slot of a tensor. */
 typedef struct entry {
-    size_t tensor; /* in the sightings */
+    size_t tensor; /* in the stored tensors */
     int slot;
     const rs_dist_tensor *stored;
 } entry;
 
-typedef struct box_view {
-    rs_box box;
-    size_t view;
-} box_view;
+typedef struct box_shard {
+    rs_dist_box box;
+    size_t shard;
+} box_shard;
 
-/* What the slots of a sighting share. */
+/* What the slots of a stored tensor share. */
 typedef struct tensor {
     int ranks;    /* that its fused columns are ordered for; 0 until a slot has shown it */
-    size_t whole; /* the view in that order */
-    RS_ARRAY(box_view) boxes;
+    size_t whole; /* the shard in that order */
+    RS_ARRAY(box_shard) boxes;
 } tensor;
 
 typedef struct reader {
     rs_source *source;
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_arena *scratch;
     bool is_bare;
     rs_saved *saved;
     rs_dist_tensors folders[RS_SET_COUNT];
     RS_ARRAY(entry) entries;
-    rs_sightings sightings;
+    rs_stored_tensors stored_tensors;
     rs_map by_name;
-    tensor *tensors; /* (sightings) */
+    tensor *tensors; /* (stored tensors) */
     rs_recipes recipes;
     rs_error *err;
 } reader;
@@ -57,7 +57,7 @@ static rs_status parse_key(const char **name, int *slot, reader *r, rs_set part,
     *name = key;
     *slot = part == RS_MODEL_SET ? RS_WEIGHT : RS_MASTER;
     if (part == RS_OPTIMIZER_SET)
-        return rs_state_key_parse(name, slot, r->catalog, key, '.', r->scratch, r->err);
+        return rs_state_key_parse(name, slot, r->metadata, key, '.', r->scratch, r->err);
     if (part == RS_MODEL_SET)
         return RS_OK;
     if (!rs_ends_with(key, RS_FLEX_MASTER_SUFFIX))
@@ -69,10 +69,10 @@ static rs_status parse_key(const char **name, int *slot, reader *r, rs_set part,
 
 static rs_status add_entry(reader *r, rs_set part, const rs_dist_tensor *stored) {
     entry e = {.stored = stored};
-    rs_sighting seen = {.shape = stored->shape, .has_shape = true, .path = stored->path};
+    rs_stored_tensor seen = {.shape = stored->shape, .has_shape = true, .path = stored->path};
     if (parse_key(&seen.name, &e.slot, r, part, stored->key) != RS_OK)
         return rs_wrap(r->err, "%s", stored->path);
-    RS_TRY(rs_saved_add_key(r->catalog, part, stored->key, r->err));
+    RS_TRY(rs_saved_add_key(r->metadata, part, stored->key, r->err));
     e.tensor = rs_map_get(&r->by_name, seen.name);
     if (e.tensor != RS_NONE && r->source->options->skips_optimizer)
         return RS_OK;
@@ -82,9 +82,9 @@ static rs_status add_entry(reader *r, rs_set part, const rs_dist_tensor *stored)
                        "checkpoints",
                        stored->path, stored->key);
     if (e.tensor == RS_NONE) {
-        e.tensor = r->sightings.count;
+        e.tensor = r->stored_tensors.count;
         RS_TRY(rs_map_put(&r->by_name, seen.name, e.tensor, r->scratch, r->err));
-        RS_PUSH(r->sightings, seen, r->scratch, r->err);
+        RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
     }
     RS_PUSH(r->entries, e, r->scratch, r->err);
     return RS_OK;
@@ -104,7 +104,7 @@ static rs_status load_folder(reader *r, rs_set part) {
 static rs_status load_needed_masters(reader *r) {
     rs_status status = load_folder(r, RS_MASTER_SET);
     bool is_unreadable = status == RS_ECORRUPT || status == RS_EUNSUPPORTED;
-    RS_TRY(is_unreadable && r->catalog->model.family ? RS_OK : status);
+    RS_TRY(is_unreadable && r->metadata->model.family ? RS_OK : status);
     return rs_source_ignore(r->source, rs_flex_folders[RS_MASTER_SET], r->err);
 }
 
@@ -113,7 +113,7 @@ static rs_status load_folders(reader *r) {
     RS_TRY(load_folder(r, RS_MODEL_SET));
     if (rs_source_has(r->source, RS_META_NAME)) {
         RS_TRY(rs_source_use(&meta, r->source, RS_META_NAME, r->err));
-        r->saved->flex->meta = r->catalog->files.items[meta];
+        r->saved->flex->meta = r->metadata->files.items[meta];
     }
     if (r->is_bare || (!rs_source_has(r->source, rs_flex_folders[RS_MASTER_SET]) &&
                        !rs_source_has(r->source, rs_flex_folders[RS_OPTIMIZER_SET])))
@@ -153,7 +153,7 @@ static bool may_be_fused(const reader *r, const char *name) {
 
 static rs_status check_unruled(reader *r, const entry *e) {
     const rs_dist_tensor *stored = e->stored;
-    const char *name = r->sightings.items[e->tensor].name;
+    const char *name = r->stored_tensors.items[e->tensor].name;
     if (rs_shape_elements(&stored->shape) <= 1 || count_cuts(stored, stored->shape.ndim - 1) == 1 ||
         !may_be_fused(r, name))
         return RS_OK;
@@ -166,7 +166,7 @@ static rs_status check_unruled(reader *r, const entry *e) {
 
 /* No file records the degree that a fused tensor is ordered for, but its boxes show it. */
 static rs_status find_order(reader *r, const entry *e) {
-    const rs_sighting *seen = &r->sightings.items[e->tensor];
+    const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
     const rs_recipe *recipe = rs_recipe_named(&r->recipes, seen->name);
     tensor *t = &r->tensors[e->tensor];
     if (!recipe)
@@ -182,35 +182,35 @@ static rs_status find_order(reader *r, const entry *e) {
     if (t->ranks)
         return RS_OK;
     t->ranks = (int)ranks;
-    t->whole = seen->view;
+    t->whole = seen->shard;
     if (ranks > 1 &&
-        rs_add_rank_order_view(&t->whole, r->catalog, seen->view, recipe, t->ranks, r->err))
+        rs_add_rank_order_shard(&t->whole, r->metadata, seen->shard, recipe, t->ranks, r->err))
         return rs_wrap(r->err, "%s", e->stored->path);
     return RS_OK;
 }
 
 /* ---- Pieces. ---- */
 
-static rs_status find_view(size_t *out, reader *r, tensor *t, const rs_box *box) {
+static rs_status find_shard(size_t *out, reader *r, tensor *t, const rs_dist_box *box) {
     *out = t->whole;
-    if (rs_shape_equal(&box->shape, &r->catalog->layout.views.items[t->whole].shape))
+    if (rs_shape_equal(&box->shape, &r->metadata->layout.shards.items[t->whole].shape))
         return RS_OK;
     RS_EACH (known, t->boxes) {
-        *out = known->view;
+        *out = known->shard;
         if (rs_shape_equal(&known->box.shape, &box->shape) &&
             memcmp(known->box.offset, box->offset, sizeof box->offset) == 0)
             return RS_OK;
     }
-    RS_TRY(rs_add_box_view(out, r->catalog, t->whole, box, r->err));
-    RS_PUSH(t->boxes, ((box_view){*box, *out}), r->scratch, r->err);
+    RS_TRY(rs_add_box_shard(out, r->metadata, t->whole, box, r->err));
+    RS_PUSH(t->boxes, ((box_shard){*box, *out}), r->scratch, r->err);
     return RS_OK;
 }
 
 static rs_status add_slot(reader *r, const entry *e) {
-    const rs_sighting *seen = &r->sightings.items[e->tensor];
+    const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
     bool is_scalar = rs_slot_is_scalar(e->slot, &e->stored->shape, &seen->shape);
     rs_array whole = {.key = e->stored->key, .shape = e->stored->shape};
-    RS_TRY(rs_paddle_check_state_shape(r->catalog, e->slot, &whole, &seen->shape, e->stored->path,
+    RS_TRY(rs_paddle_check_state_shape(r->metadata, e->slot, &whole, &seen->shape, e->stored->path,
                                        r->err));
     if (!is_scalar && !rs_shape_equal(&e->stored->shape, &seen->shape))
         return rs_fail(r->err, RS_ECORRUPT,
@@ -221,10 +221,11 @@ static rs_status add_slot(reader *r, const entry *e) {
     if (!is_scalar)
         RS_TRY(find_order(r, e));
     RS_EACH (piece, e->stored->pieces) {
-        rs_stored stored = rs_stored_array(&piece->array, piece->file, seen->view, e->slot);
+        rs_stored_array stored =
+            rs_array_as_stored(&piece->array, piece->file, seen->shard, e->slot);
         if (!is_scalar)
-            RS_TRY(find_view(&stored.view, r, &r->tensors[e->tensor], &piece->box));
-        RS_TRY(rs_catalog_add(r->catalog, &stored, piece->begin, r->err));
+            RS_TRY(find_shard(&stored.shard, r, &r->tensors[e->tensor], &piece->box));
+        RS_TRY(rs_metadata_add(r->metadata, &stored, piece->begin, r->err));
     }
     return RS_OK;
 }
@@ -233,9 +234,9 @@ static rs_status add_slot(reader *r, const entry *e) {
 static int find_tp(const reader *r) {
     uint64_t tp = 1;
     RS_EACH (e, r->entries) {
-        const rs_sighting *seen = &r->sightings.items[e->tensor];
+        const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
         const rs_recipe *recipe = rs_recipe_named(&r->recipes, seen->name);
-        if (!recipe && seen->view != RS_NONE)
+        if (!recipe && seen->shard != RS_NONE)
             return 1;
         if (recipe && recipe->split >= 0 && e->slot == RS_WEIGHT)
             tp = rs_max(tp, count_cuts(e->stored, recipe->split != recipe->is_transposed));
@@ -244,23 +245,23 @@ static int find_tp(const reader *r) {
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
-    reader r = {source, source->catalog, scratch, !has_trainer_folder(source), .err = err};
+    reader r = {source, source->metadata, scratch, !has_trainer_folder(source), .err = err};
     if (!r.is_bare)
         RS_TRY(rs_source_adopt_outer_config(source, err));
     RS_TRY(rs_paddle_read_side_files(&r.saved, source, err));
-    RS_NEW(r.saved->flex, 1, r.catalog->arena, err);
+    RS_NEW(r.saved->flex, 1, r.metadata->arena, err);
     r.saved->flex->is_bare = r.is_bare;
     rs_paddle_find_trainer(source, true);
     RS_TRY(load_folders(&r));
-    RS_TRY(rs_bind(r.catalog, RS_PADDLE, &r.sightings, err));
-    RS_TRY(rs_stored_recipes(&r.recipes, r.catalog, scratch, err));
-    RS_NEW(r.tensors, r.sightings.count, scratch, err);
+    RS_TRY(rs_bind(r.metadata, RS_PADDLE, &r.stored_tensors, err));
+    RS_TRY(rs_stored_recipes(&r.recipes, r.metadata, scratch, err));
+    RS_NEW(r.tensors, r.stored_tensors.count, scratch, err);
     RS_EACH (e, r.entries)
-        if (r.sightings.items[e->tensor].view != RS_NONE)
+        if (r.stored_tensors.items[e->tensor].shard != RS_NONE)
             RS_TRY(add_slot(&r, e));
-    r.catalog->layout.topology.tp = find_tp(&r);
-    rs_catalog_derive_weights(r.catalog, rs_paddle_weight_dtype(r.catalog));
-    return rs_paddle_note_frozen(r.catalog, err);
+    r.metadata->layout.topology.tp = find_tp(&r);
+    rs_metadata_derive_weights(r.metadata, rs_paddle_weight_dtype(r.metadata));
+    return rs_paddle_note_frozen(r.metadata, err);
 }
 
 rs_status rs_flex_read(rs_source *source, rs_error *err) {

@@ -20,28 +20,28 @@ static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
-    rs_hybrid_reader r = {.source = source, .catalog = catalog, .scratch = scratch, .err = err};
+    rs_metadata *metadata = source->metadata;
+    rs_hybrid_reader r = {.source = source, .metadata = metadata, .scratch = scratch, .err = err};
     rs_saved *saved;
     RS_TRY(rs_paddle_read_side_files(&saved, source, err));
-    RS_NEW(saved->hybrid, 1, catalog->arena, err);
+    RS_NEW(saved->hybrid, 1, metadata->arena, err);
     r.job = saved->job;
     r.kept = saved->hybrid;
     if (rs_source_has(source, RS_LORA_CONFIG_NAME))
-        RS_TRY(rs_source_json(&catalog->model.adapter_config, source, RS_LORA_CONFIG_NAME,
-                              catalog->arena, err));
-    RS_TRY(rs_hybrid_survey(&r));
+        RS_TRY(rs_source_json(&metadata->model.adapter_config, source, RS_LORA_CONFIG_NAME,
+                              metadata->arena, err));
+    RS_TRY(rs_hybrid_discover_ranks(&r));
     RS_TRY(rs_hybrid_read_weights(&r));
     saved->has_optimizer = r.has_optimizer && !r.takes_only_masters;
     if (saved->has_optimizer)
-        RS_TRY(rs_judge_static_names(catalog, scratch, err));
+        RS_TRY(rs_judge_static_names(metadata, scratch, err));
     if (r.has_optimizer) {
         RS_TRY(rs_hybrid_read_optimizer(&r));
         RS_TRY(rs_hybrid_explain_shares(&r));
         RS_TRY(rs_hybrid_check_swaps(&r));
     }
     RS_TRY(rs_entries_declare(&r));
-    return saved->has_optimizer ? rs_paddle_note_frozen(catalog, err) : RS_OK;
+    return saved->has_optimizer ? rs_paddle_note_frozen(metadata, err) : RS_OK;
 }
 
 static rs_status read_hybrid(rs_source *source, rs_error *err) {
@@ -73,5 +73,5 @@ const rs_format rs_format_paddle = {
     .is_saved_over = is_saved_over,
     .read = read_hybrid,
     .check = rs_hybrid_check_topology,
-    .draft = rs_hybrid_draft,
+    .file_plan = rs_hybrid_plan,
 };

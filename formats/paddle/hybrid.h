@@ -2,9 +2,9 @@
 #ifndef RS_PADDLE_HYBRID_H
 #define RS_PADDLE_HYBRID_H
 
+#include "checkpoint/format.h"
 #include "container/array.h"
 #include "family/binder.h"
-#include "checkpoint/format.h"
 #include "saved.h"
 
 #define RS_LORA_CONFIG_NAME "lora_config.json"
@@ -78,7 +78,7 @@ typedef struct rs_saved_hybrid {
 
 typedef struct rs_hybrid_reader {
     rs_source *source;
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_arena *scratch; /* lives while reading */
     rs_job job;
     rs_saved_hybrid *kept;
@@ -96,21 +96,22 @@ typedef struct rs_hybrid_reader {
 } rs_hybrid_reader;
 
 /* survey.c: sets the degrees and the variant, and checks that exactly the right files exist. */
-rs_status rs_hybrid_survey(rs_hybrid_reader *r);
+rs_status rs_hybrid_discover_ranks(rs_hybrid_reader *r);
 rs_label rs_hybrid_file(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell cell, int shard);
-/* read_weights.c: makes the views, and adds the stored weights. */
+/* read_weights.c: makes the shards, and adds the stored weights. */
 rs_status rs_hybrid_read_weights(rs_hybrid_reader *r);
 /* read_optimizer.c: adds the optimizer state and the shares, and tells the strategy. */
 rs_status rs_hybrid_read_optimizer(rs_hybrid_reader *r);
-/* Gives shapes to a cell's sightings that lack them, from a v1 optimizer's arrays. `by_static`
- * maps static names to sightings. */
+/* Gives shapes to a cell's stored tensors that lack them, from a v1 optimizer's arrays. `by_static`
+ * maps static names to stored tensors. */
 rs_status rs_hybrid_find_shapes(rs_hybrid_reader *r, rs_cell cell, const rs_map *by_static,
-                                rs_sightings *sightings);
+                                rs_stored_tensors *stored_tensors);
 /* Whether any key of the first optimizer file holds a word. */
 rs_status rs_hybrid_mentions(bool *out, rs_hybrid_reader *r, const char *word);
-/* Marks as replicas those of a cell's sightings, from `first` on, that have no optimizer state. */
+/* Marks as replicas those of a cell's stored tensors, from `first` on, that have no optimizer
+ * state. */
 rs_status rs_hybrid_find_replicas(rs_hybrid_reader *r, rs_cell cell, const rs_map *by_static,
-                                  rs_sightings *sightings, size_t first);
+                                  rs_stored_tensors *stored_tensors, size_t first);
 /* shares.c: checks the shares against the strategy, and works out the sizes that made them. */
 rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r);
 
@@ -133,36 +134,36 @@ const rs_entries *rs_entries_for(const rs_target *target, rs_rank_file kind, rs_
 
 rs_status rs_meta_declare_unknown(rs_hybrid_reader *r);
 /* Drafts model_meta.json for the sharded variant, and loses what the source's has no place for. */
-rs_status rs_meta_draft(rs_target *target, bool is_sharded, rs_error *err);
+rs_status rs_meta_plan(rs_target *target, bool is_sharded, rs_error *err);
 
 /* ---- lora.c: checkpoints of adapters alone. ---- */
 
-/* Records a view's part of an array that joins the weights of all tensor-parallel ranks. */
-rs_status rs_lora_add_joined(rs_catalog *catalog, const rs_array *array, size_t file, size_t index,
-                             rs_error *err);
-/* Appends such an array to a pickle, given the first rank's view. */
-rs_status rs_lora_draft_joined(rs_target *target, size_t file, size_t index, rs_error *err);
-/* Sets the static names of the adapters' views, where lora_config.json shows them. */
-rs_status rs_lora_predict_names(const char **names, const rs_catalog *catalog, rs_arena *arena,
+/* Records a shard's part of an array that joins the weights of all tensor-parallel ranks. */
+rs_status rs_lora_add_joined(rs_metadata *metadata, const rs_array *array, size_t file,
+                             size_t index, rs_error *err);
+/* Appends such an array to a pickle, given the first rank's shard. */
+rs_status rs_lora_plan_joined(rs_target *target, size_t file, size_t index, rs_error *err);
+/* Sets the static names of the adapters' shards, where lora_config.json shows them. */
+rs_status rs_lora_predict_names(const char **names, const rs_metadata *metadata, rs_arena *arena,
                                 rs_error *err);
 /* Gives a target the only variant that PaddleNLP has for adapters. */
 rs_status rs_lora_settle(rs_target *target, rs_error *err);
 /* Drafts lora_config.json, if the model has one. */
-rs_status rs_lora_draft_config(rs_target *target, int tp, rs_error *err);
+rs_status rs_lora_plan_config(rs_target *target, int tp, rs_error *err);
 
 /* ---- The writer. ---- */
 
-/* static_names.c: gives every view of the target the name that its job will generate. */
+/* static_names.c: gives every shard of the target the name that its job will generate. */
 rs_status rs_assign_static_names(rs_target *target, rs_error *err);
-/* Gives each view the name that stock PaddleNLP would, or NULL. */
-rs_status rs_predict_static_names(rs_catalog *catalog, rs_error *err);
+/* Gives each shard the name that stock PaddleNLP would, or NULL. */
+rs_status rs_predict_static_names(rs_metadata *metadata, rs_error *err);
 /* Records whether a source's static names are those that would be predicted. */
-rs_status rs_judge_static_names(rs_catalog *catalog, rs_arena *scratch, rs_error *err);
+rs_status rs_judge_static_names(rs_metadata *metadata, rs_arena *scratch, rs_error *err);
 /* advice.c: the flags and the side files, and what else the job must be told. */
 rs_status rs_hybrid_finish(rs_target *target, bool is_sharded, rs_error *err);
 /* hybrid.c: refuses a topology that Paddle cannot run. */
 rs_status rs_hybrid_check_topology(const rs_topology *topology, rs_error *err);
 /* write.c */
-rs_status rs_hybrid_draft(rs_target *target, rs_error *err);
+rs_status rs_hybrid_plan(rs_target *target, rs_error *err);
 
 #endif

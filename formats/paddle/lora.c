@@ -19,18 +19,18 @@ typedef struct joining {
     uint64_t ranks;
 } joining;
 
-static rs_status plan_joining(joining *out, const rs_catalog *catalog, const rs_view *view,
+static rs_status plan_joining(joining *out, const rs_metadata *metadata, const rs_shard *shard,
                               rs_error *err) {
-    const rs_param *param = rs_view_param(view, &catalog->model);
-    if (view->is_split && view->blocks.count > 1 && !rs_adapter_named(param->name))
+    const rs_param *param = rs_shard_param(shard, &metadata->model);
+    if (shard->is_split && shard->boxes.count > 1 && !rs_adapter_named(param->name))
         return rs_fail(err, RS_EUNSUPPORTED,
                        "'%s' is fused, split and trained beside adapters, which is not supported",
-                       view->name);
-    bool cuts_columns = view->blocks.items[0].rect.cols < rs_shape_cols(&param->shape);
-    int axis = view->is_split && cuts_columns != view->is_transposed;
-    *out = (joining){view->shape, .runs = axis ? view->shape.dims[0] : 1};
-    out->length = rs_shape_elements(&view->shape) / out->runs;
-    out->ranks = view->is_split ? catalog->layout.topology.tp : 1;
+                       shard->name);
+    bool cuts_columns = shard->boxes.items[0].rect.cols < rs_shape_cols(&param->shape);
+    int axis = shard->is_split && cuts_columns != shard->is_transposed;
+    *out = (joining){shard->shape, .runs = axis ? shard->shape.dims[0] : 1};
+    out->length = rs_shape_elements(&shard->shape) / out->runs;
+    out->ranks = shard->is_split ? metadata->layout.topology.tp : 1;
     out->shape.dims[axis] *= out->ranks;
     return RS_OK;
 }
@@ -39,36 +39,36 @@ static uint64_t run_offset(const joining *j, const rs_array *array, uint64_t run
     return array->offset + (run * j->ranks + rank) * j->length * rs_dtype_size(array->dtype);
 }
 
-rs_status rs_lora_add_joined(rs_catalog *catalog, const rs_array *array, size_t file, size_t index,
-                             rs_error *err) {
-    const rs_view *view = &catalog->layout.views.items[index];
+rs_status rs_lora_add_joined(rs_metadata *metadata, const rs_array *array, size_t file,
+                             size_t index, rs_error *err) {
+    const rs_shard *shard = &metadata->layout.shards.items[index];
     joining j;
-    RS_TRY(plan_joining(&j, catalog, view, err));
+    RS_TRY(plan_joining(&j, metadata, shard, err));
     if (!rs_shape_equal(&j.shape, &array->shape))
         return rs_fail(err, RS_ECORRUPT, "%s: '%s' has shape %s, where %s is expected",
-                       catalog->files.items[file]->path, view->name,
+                       metadata->files.items[file]->path, shard->name,
                        rs_shape_label(&array->shape).text, rs_shape_label(&j.shape).text);
-    rs_stored stored = rs_stored_array(array, file, index, RS_WEIGHT);
+    rs_stored_array stored = rs_array_as_stored(array, file, index, RS_WEIGHT);
     stored.shape = (rs_shape){1, {j.length}};
-    for (uint64_t run = 0; run < j.runs && (uint64_t)view->cell.tp < j.ranks; run++) {
-        stored.offset = run_offset(&j, array, run, view->cell.tp);
-        RS_TRY(rs_catalog_add(catalog, &stored, run * j.length, err));
+    for (uint64_t run = 0; run < j.runs && (uint64_t)shard->cell.tp < j.ranks; run++) {
+        stored.offset = run_offset(&j, array, run, shard->cell.tp);
+        RS_TRY(rs_metadata_add(metadata, &stored, run * j.length, err));
     }
     return RS_OK;
 }
 
-rs_status rs_lora_draft_joined(rs_target *target, size_t file, size_t index, rs_error *err) {
-    const rs_layout *layout = &target->catalog.layout;
-    size_t views_each = layout->views.count / layout->topology.tp;
-    rs_item item = {.view = index, .slot = RS_WEIGHT};
+rs_status rs_lora_plan_joined(rs_target *target, size_t file, size_t index, rs_error *err) {
+    const rs_layout *layout = &target->metadata.layout;
+    size_t shards_each = layout->shards.count / layout->topology.tp;
+    rs_write_item item = {.shard = index, .slot = RS_WEIGHT};
     joining j;
-    RS_TRY(plan_joining(&j, &target->catalog, &layout->views.items[index], err));
-    rs_array array = {.dtype = rs_item_slot(target, &item)->dtype, .shape = j.shape};
-    RS_TRY(rs_pickle_array(target->drafts.items[file], &array, NULL, err));
-    for (uint64_t rank = 0; rank < j.ranks; rank++, item.view += views_each) {
+    RS_TRY(plan_joining(&j, &target->metadata, &layout->shards.items[index], err));
+    rs_array array = {.dtype = rs_write_item_slot(target, &item)->dtype, .shape = j.shape};
+    RS_TRY(rs_pickle_array(target->file_plans.items[file], &array, NULL, err));
+    for (uint64_t rank = 0; rank < j.ranks; rank++, item.shard += shards_each) {
         for (uint64_t run = 0; run < j.runs; run++) {
-            rs_share share = {item.view, .is_flat = true, run * j.length, j.length};
-            item.share = &share;
+            rs_flat_range flat_range = {item.shard, .is_flat = true, run * j.length, j.length};
+            item.flat_range = &flat_range;
             RS_TRY(rs_target_place(target, &item, file, run_offset(&j, &array, run, rank), err));
         }
     }
@@ -86,7 +86,7 @@ typedef struct namer {
     rs_error *err;
 } namer;
 
-static const char *kind_of(const rs_layout *layout, const rs_view *a, const rs_view *b) {
+static const char *kind_of(const rs_layout *layout, const rs_shard *a, const rs_shard *b) {
     bool is_sequence_parallel = layout->variant.sequence_parallel;
     if (a->is_split)
         return is_sequence_parallel ? "row_sequence_parallel_lo_ra_linear"
@@ -97,14 +97,14 @@ static const char *kind_of(const rs_layout *layout, const rs_view *a, const rs_v
     return "lo_ra_linear";
 }
 
-static bool is_matrix(const namer *n, size_t view, rs_adapter adapter) {
-    return rs_adapter_named(rs_view_param(&n->layout->views.items[view], n->model)->name) ==
+static bool is_matrix(const namer *n, size_t shard, rs_adapter adapter) {
+    return rs_adapter_named(rs_shard_param(&n->layout->shards.items[shard], n->model)->name) ==
            adapter;
 }
 
 static rs_status name_matches(namer *n, rs_span cell, const regex_t *pattern) {
     for (size_t i = cell.begin; i + 1 < cell.end; i++) {
-        const rs_view *a = &n->layout->views.items[i];
+        const rs_shard *a = &n->layout->shards.items[i];
         const char *dot = strrchr(a->name, '.');
         const char *layer;
         if (!dot || !is_matrix(n, i, RS_LORA_A) || !is_matrix(n, i + 1, RS_LORA_B))
@@ -149,11 +149,11 @@ static rs_status name_cell(namer *n, rs_span cell, const json_object *patterns) 
     return RS_OK;
 }
 
-rs_status rs_lora_predict_names(const char **names, const rs_catalog *catalog, rs_arena *arena,
+rs_status rs_lora_predict_names(const char **names, const rs_metadata *metadata, rs_arena *arena,
                                 rs_error *err) {
-    const rs_layout *layout = &catalog->layout;
-    const json_object *patterns = rs_json_get(catalog->model.adapter_config, "target_modules");
-    namer n = {names, layout, &catalog->model, .arena = arena, .err = err};
+    const rs_layout *layout = &metadata->layout;
+    const json_object *patterns = rs_json_get(metadata->model.adapter_config, "target_modules");
+    namer n = {names, layout, &metadata->model, .arena = arena, .err = err};
     for (int index = 0; index < rs_cell_count(&layout->topology) && patterns; index++)
         RS_TRY(
             name_cell(&n, rs_layout_cell(layout, rs_cell_at(&layout->topology, index)), patterns));
@@ -163,22 +163,22 @@ rs_status rs_lora_predict_names(const char **names, const rs_catalog *catalog, r
 /* ---- The rest of a target. ---- */
 
 rs_status rs_lora_settle(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const rs_topology *topology = &catalog->layout.topology;
+    rs_metadata *metadata = &target->metadata;
+    const rs_topology *topology = &metadata->layout.topology;
     if (topology->ep > 1)
         return rs_fail(err, RS_EUSAGE, "PaddleNLP cannot resume adapters with --ep");
-    catalog->is_plain = true;
-    catalog->layout.variant.omits_frozen = true;
+    metadata->is_plain = true;
+    metadata->layout.variant.omits_frozen = true;
     return RS_OK;
 }
 
-rs_status rs_lora_draft_config(rs_target *target, int tp, rs_error *err) {
-    const json_object *config = target->catalog.model.adapter_config;
+rs_status rs_lora_plan_config(rs_target *target, int tp, rs_error *err) {
+    const json_object *config = target->metadata.model.adapter_config;
     size_t file;
     if (!config)
         return RS_OK;
     RS_TRY(rs_target_add_file(&file, target, RS_LORA_CONFIG_NAME, err));
-    rs_json_writer json = {.text = &target->drafts.items[file]->literal, .indented_depth = 1};
+    rs_json_writer json = {.text = &target->file_plans.items[file]->literal, .indented_depth = 1};
     rs_json_begin_object(&json, NULL);
     RS_JSON_EACH (member, config)
         if (!rs_same(member.key, "tensor_parallel_degree"))

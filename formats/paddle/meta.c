@@ -36,19 +36,19 @@ static bool agrees_on_unknown(const json_object *cell, const json_object *other)
 }
 
 rs_status rs_meta_declare_unknown(rs_hybrid_reader *r) {
-    rs_catalog *catalog = r->catalog;
-    size_t declared = catalog->extra_states.count;
-    RS_TRY(rs_paddle_declare_members(catalog, r->meta, known_at_top, RS_META_NAME, r->err));
-    for (int index = 0; index < rs_cell_count(&catalog->layout.topology); index++) {
+    rs_metadata *metadata = r->metadata;
+    size_t declared = metadata->extra_states.count;
+    RS_TRY(rs_paddle_declare_members(metadata, r->meta, known_at_top, RS_META_NAME, r->err));
+    for (int index = 0; index < rs_cell_count(&metadata->layout.topology); index++) {
         const json_object *cell = r->cells[index];
         bool differs =
             !agrees_on_unknown(cell, r->cells[0]) || !agrees_on_unknown(r->cells[0], cell);
         r->kept->has_uneven_meta |= differs;
         if (index == 0 || differs)
-            RS_TRY(rs_paddle_declare_members(catalog, cell, known_in_cell, RS_META_NAME, r->err));
+            RS_TRY(rs_paddle_declare_members(metadata, cell, known_in_cell, RS_META_NAME, r->err));
     }
-    if (catalog->extra_states.count > declared)
-        r->kept->unknown_meta = catalog->extra_states.items[declared].what;
+    if (metadata->extra_states.count > declared)
+        r->kept->unknown_meta = metadata->extra_states.items[declared].what;
     return RS_OK;
 }
 
@@ -56,7 +56,7 @@ rs_status rs_meta_declare_unknown(rs_hybrid_reader *r) {
 
 typedef struct writer {
     rs_json_writer json;
-    const rs_catalog *catalog;
+    const rs_metadata *metadata;
     const rs_saved_hybrid *old; /* NULL if there is no meta to follow */
     const rs_topology *old_topology;
     bool keeps_unknown;
@@ -82,43 +82,43 @@ static const json_object *find_old_entry(const writer *w, const char *name) {
 }
 
 /* Newer Trainers add further columns, which a tensor with a new name takes from the first. */
-static void put_param_meta(writer *w, rs_span views, const json_object *old) {
+static void put_param_meta(writer *w, rs_span shards, const json_object *old) {
     const json_object *first = rs_json_first(old).value;
-    for (size_t i = views.begin; i < views.end; i++) {
-        const rs_view *view = &w->catalog->layout.views.items[i];
-        const json_object *entry = find_old_entry(w, view->name);
-        rs_dtype dtype = rs_view_param(view, &w->catalog->model)->slots[RS_WEIGHT].dtype;
+    for (size_t i = shards.begin; i < shards.end; i++) {
+        const rs_shard *shard = &w->metadata->layout.shards.items[i];
+        const json_object *entry = find_old_entry(w, shard->name);
+        rs_dtype dtype = rs_shard_param(shard, &w->metadata->model)->slots[RS_WEIGHT].dtype;
         entry = entry ? entry : first;
-        rs_json_begin_array(&w->json, view->name);
-        rs_json_put_shape(&w->json, NULL, &view->shape);
+        rs_json_begin_array(&w->json, shard->name);
+        rs_json_put_shape(&w->json, NULL, &shard->shape);
         rs_json_put_integer(&w->json, NULL, code_of(dtype, first));
-        rs_json_put_bool(&w->json, NULL, view->is_split);
+        rs_json_put_bool(&w->json, NULL, shard->is_split);
         for (size_t column = 3; column < rs_json_length(entry); column++)
             rs_json_put_value(&w->json, NULL, rs_json_at(entry, column));
         rs_json_end_array(&w->json);
     }
 }
 
-static void put_table(writer *w, const char *key, rs_span views, const json_object *old) {
-    const rs_layout *layout = &w->catalog->layout;
+static void put_table(writer *w, const char *key, rs_span shards, const json_object *old) {
+    const rs_layout *layout = &w->metadata->layout;
     rs_json_begin_object(&w->json, key);
     if (rs_same(key, "param_meta"))
-        put_param_meta(w, views, old);
-    for (size_t i = views.begin; i < views.end; i++) {
-        const rs_view *view = &layout->views.items[i];
-        rs_span shares = rs_layout_shares(layout, i);
+        put_param_meta(w, shards, old);
+    for (size_t i = shards.begin; i < shards.end; i++) {
+        const rs_shard *shard = &layout->shards.items[i];
+        rs_span flat_ranges = rs_layout_flat_ranges(layout, i);
         if (rs_same(key, "structure_name_mapping"))
-            rs_json_put_string(&w->json, view->name, view->static_name);
+            rs_json_put_string(&w->json, shard->name, shard->static_name);
         else if (rs_same(key, "param2rank") && layout->topology.strategy == RS_V1 &&
-                 shares.begin < shares.end)
-            rs_json_put_integer(&w->json, view->static_name,
-                                layout->shares.items[shares.begin].rank);
+                 flat_ranges.begin < flat_ranges.end)
+            rs_json_put_integer(&w->json, shard->static_name,
+                                layout->flat_ranges.items[flat_ranges.begin].rank);
     }
     rs_json_end_object(&w->json);
 }
 
-static void put_cell_member(writer *w, const char *key, rs_span views, const json_object *old) {
-    const rs_layout *layout = &w->catalog->layout;
+static void put_cell_member(writer *w, const char *key, rs_span shards, const json_object *old) {
+    const rs_layout *layout = &w->metadata->layout;
     if (rs_same(key, "sharding_strategy"))
         rs_json_put_string(&w->json, key,
                            layout->topology.strategy == RS_V1 ? "ShardingV1" : "ShardingV2");
@@ -127,11 +127,11 @@ static void put_cell_member(writer *w, const char *key, rs_span views, const jso
     else if (rs_same(key, "param_meta_keys") || (!is_known_in_cell(key) && w->keeps_unknown))
         rs_json_put_value(&w->json, key, old);
     else if (is_known_in_cell(key) && !(rs_same(key, "param_meta") && layout->variant.is_paddle2))
-        put_table(w, key, views, old);
+        put_table(w, key, shards, old);
 }
 
 static void put_cell(writer *w, rs_cell cell) {
-    rs_span views = rs_layout_cell(&w->catalog->layout, cell);
+    rs_span shards = rs_layout_cell(&w->metadata->layout, cell);
     const json_object *old = NULL;
     if (w->old) {
         bool exists = cell.tp < w->old_topology->tp && cell.pp < w->old_topology->pp;
@@ -139,16 +139,16 @@ static void put_cell(writer *w, rs_cell cell) {
     }
     rs_json_begin_object(&w->json, rs_meta_cell_key(cell).text);
     RS_JSON_EACH (member, old)
-        put_cell_member(w, member.key, views, member.value);
+        put_cell_member(w, member.key, shards, member.value);
     for (size_t i = 0; i < WRITTEN_IN_CELL; i++)
         if (!json_object_object_get_ex(old, known_in_cell[i], NULL))
-            put_cell_member(w, known_in_cell[i], views, NULL);
+            put_cell_member(w, known_in_cell[i], shards, NULL);
     rs_json_end_object(&w->json);
 }
 
 /* PaddleFormers takes a key that it does not write itself for a change of the topology. */
 static void put_parallel_config(writer *w, const json_object *old) {
-    const rs_topology *topology = &w->catalog->layout.topology;
+    const rs_topology *topology = &w->metadata->layout.topology;
     rs_json_begin_object(&w->json, CONFIG_KEY);
     rs_json_put_integer(&w->json, "pp_degree", topology->pp);
     rs_json_put_integer(&w->json, "mp_degree", topology->tp);
@@ -168,7 +168,7 @@ static rs_status lose_unknown(rs_target *target, bool has_meta, rs_error *err) {
         !rs_target_keeps(target, RS_PADDLE_CLIENT_STATE))
         return RS_OK;
     bool has_same_cells =
-        rs_same_cells(&target->source->layout.topology, &target->catalog.layout.topology);
+        rs_same_cells(&target->source->layout.topology, &target->metadata.layout.topology);
     if (has_meta && rs_saved_by_same_trainer(target) &&
         (has_same_cells || !saved->hybrid->has_uneven_meta))
         return RS_OK;
@@ -177,9 +177,9 @@ static rs_status lose_unknown(rs_target *target, bool has_meta, rs_error *err) {
                           saved->hybrid->unknown_meta);
 }
 
-rs_status rs_meta_draft(rs_target *target, bool is_sharded, rs_error *err) {
+rs_status rs_meta_plan(rs_target *target, bool is_sharded, rs_error *err) {
     const rs_saved *saved = rs_saved_by_same_trainer(target);
-    const rs_topology *topology = &target->catalog.layout.topology;
+    const rs_topology *topology = &target->metadata.layout.topology;
     const json_object *old = saved && saved->hybrid ? saved->hybrid->meta : NULL;
     size_t file;
     RS_TRY(lose_unknown(target, is_sharded, err));
@@ -187,8 +187,8 @@ rs_status rs_meta_draft(rs_target *target, bool is_sharded, rs_error *err) {
         return RS_OK;
     RS_TRY(rs_target_add_file(&file, target, RS_META_NAME, err));
     writer w = {
-        .json = {.text = &target->drafts.items[file]->literal, .indented_depth = 4},
-        .catalog = &target->catalog,
+        .json = {.text = &target->file_plans.items[file]->literal, .indented_depth = 4},
+        .metadata = &target->metadata,
         .old = old ? saved->hybrid : NULL,
         .old_topology = &target->source->layout.topology,
         .keeps_unknown = rs_target_keeps(target, RS_PADDLE_CLIENT_STATE),

@@ -5,38 +5,38 @@
 #include "container/safetensors.h"
 
 typedef struct stored_weight {
-    size_t sighting;
+    size_t stored_tensor;
     size_t file;
     rs_array array;
 } stored_weight;
 
 typedef struct weight_reader {
     rs_hybrid_reader *r;
-    rs_sightings sightings;
-    rs_names static_names; /* for each sighting; NULL if no file gives it */
+    rs_stored_tensors stored_tensors;
+    rs_names static_names; /* for each stored tensor; NULL if no file gives it */
     RS_ARRAY(stored_weight) weights;
     rs_cell cell;
-    rs_map by_name; /* this cell's sightings */
+    rs_map by_name; /* this cell's stored tensors */
     rs_map by_static;
-    size_t *counts; /* (cells) of sightings */
+    size_t *counts; /* (cells) of stored tensors */
 } weight_reader;
 
-static rs_status sight(weight_reader *w, rs_sighting seen, const char *static_name) {
+static rs_status sight(weight_reader *w, rs_stored_tensor seen, const char *static_name) {
     rs_arena *scratch = w->r->scratch;
     rs_error *err = w->r->err;
-    size_t index = w->sightings.count;
+    size_t index = w->stored_tensors.count;
     RS_TRY(rs_arena_printf(&seen.name, scratch, err, "%s", seen.name));
     RS_TRY(rs_map_put(&w->by_name, seen.name, index, scratch, err));
     if (static_name) {
-        RS_TRY(rs_arena_printf(&static_name, w->r->catalog->arena, err, "%s", static_name));
+        RS_TRY(rs_arena_printf(&static_name, w->r->metadata->arena, err, "%s", static_name));
         size_t original = rs_map_get(&w->by_static, static_name);
         if (original == RS_NONE)
             RS_TRY(rs_map_put(&w->by_static, static_name, index, scratch, err));
         else
-            seen.same_as = w->sightings.items[original].name;
+            seen.same_as = w->stored_tensors.items[original].name;
     }
     seen.cell = w->cell;
-    RS_PUSH(w->sightings, seen, scratch, err);
+    RS_PUSH(w->stored_tensors, seen, scratch, err);
     RS_PUSH(w->static_names, static_name, scratch, err);
     return RS_OK;
 }
@@ -44,9 +44,9 @@ static rs_status sight(weight_reader *w, rs_sighting seen, const char *static_na
 static rs_status sight_meta(weight_reader *w, const json_object *meta) {
     const char *path;
     RS_TRY(
-        rs_arena_printf(&path, w->r->scratch, w->r->err, "%s/" RS_META_NAME, w->r->catalog->path));
+        rs_arena_printf(&path, w->r->scratch, w->r->err, "%s/" RS_META_NAME, w->r->metadata->path));
     RS_JSON_EACH (entry, rs_json_get(meta, "structure_name_mapping")) {
-        rs_sighting seen = {.name = entry.key, .path = path};
+        rs_stored_tensor seen = {.name = entry.key, .path = path};
         const json_object *details = rs_json_get(rs_json_get(meta, "param_meta"), entry.key);
         seen.has_shape = rs_json_shape(&seen.shape, rs_json_at(details, 0));
         seen.has_borrowed_name = w->cell.ep > 0;
@@ -60,22 +60,22 @@ static rs_status sight_meta(weight_reader *w, const json_object *meta) {
 
 static rs_status add_weight(weight_reader *w, size_t file, const char *key, const rs_array *array,
                             const char *static_name) {
-    const char *path = w->r->catalog->files.items[file]->path;
+    const char *path = w->r->metadata->files.items[file]->path;
     stored_weight weight = {
-        .sighting = rs_map_get(&w->by_name, key), .file = file, .array = *array};
+        .stored_tensor = rs_map_get(&w->by_name, key), .file = file, .array = *array};
     /* The meta lists only the experts of the first expert rank. */
-    if (weight.sighting == RS_NONE && w->r->meta && w->cell.ep > 0 && static_name)
-        weight.sighting = rs_map_get(&w->by_static, static_name);
-    if (weight.sighting == RS_NONE && w->r->meta)
+    if (weight.stored_tensor == RS_NONE && w->r->meta && w->cell.ep > 0 && static_name)
+        weight.stored_tensor = rs_map_get(&w->by_static, static_name);
+    if (weight.stored_tensor == RS_NONE && w->r->meta)
         return rs_fail(w->r->err, RS_ECORRUPT,
                        "%s holds '%s', which " RS_META_NAME " does not list for its rank; the file "
                        "is misnamed, or is from another checkpoint",
                        path, key);
-    if (weight.sighting >= w->sightings.count) {
-        weight.sighting = w->sightings.count;
-        RS_TRY(sight(w, (rs_sighting){.name = key, .path = path}, static_name));
+    if (weight.stored_tensor >= w->stored_tensors.count) {
+        weight.stored_tensor = w->stored_tensors.count;
+        RS_TRY(sight(w, (rs_stored_tensor){.name = key, .path = path}, static_name));
     }
-    rs_sighting *seen = &w->sightings.items[weight.sighting];
+    rs_stored_tensor *seen = &w->stored_tensors.items[weight.stored_tensor];
     if (!seen->has_shape)
         seen->shape = weight.array.shape;
     seen->has_shape = !w->r->is_joined;
@@ -88,7 +88,7 @@ static rs_status add_weight(weight_reader *w, size_t file, const char *key, cons
 
 /* Only the sharded variant has these, and in bf16 they hold little: a matrix may be transposed. */
 static rs_status read_safe_file(weight_reader *w, size_t file, rs_arena *arena) {
-    rs_file *stored = w->r->catalog->files.items[file];
+    rs_file *stored = w->r->metadata->files.items[file];
     rs_safetensors contents;
     RS_TRY(rs_safetensors_load(&contents, stored, arena, w->r->err));
     bool is_numpy = rs_same(rs_json_string(rs_json_get(contents.metadata, "format")), "np");
@@ -109,7 +109,7 @@ static rs_status read_safe_file(weight_reader *w, size_t file, rs_arena *arena) 
 static rs_status read_entry(weight_reader *w, size_t file, int shard, const rs_py *top,
                             size_t index, const char *static_name) {
     rs_hybrid_reader *r = w->r;
-    rs_file *stored = r->catalog->files.items[file];
+    rs_file *stored = r->metadata->files.items[file];
     const char *key = rs_py_string(rs_py_key_at(top, index));
     const rs_py *value = rs_py_tensor(rs_py_at(top, index));
     rs_array array;
@@ -119,7 +119,7 @@ static rs_status read_entry(weight_reader *w, size_t file, int shard, const rs_p
                        stored->path);
     if (!key || !value)
         return rs_entries_add(rs_entries_of(r, RS_WEIGHTS_FILE, w->cell, shard), top, index, stored,
-                              r->catalog->arena, r->err);
+                              r->metadata->arena, r->err);
     if (rs_py_array(&array, value, r->err) != RS_OK)
         return rs_wrap(r->err, "%s: '%s'", stored->path, key);
     return add_weight(w, file, key, &array,
@@ -136,10 +136,10 @@ static rs_status read_file(weight_reader *w, int shard, rs_arena *arena) {
                          r->err));
     if (r->has_safe_weights)
         return read_safe_file(w, file, arena);
-    RS_TRY(rs_pickle_load(&top, r->catalog->files.items[file], no_classes, arena, r->err));
+    RS_TRY(rs_pickle_load(&top, r->metadata->files.items[file], no_classes, arena, r->err));
     if (top->kind != RS_PY_DICT)
         return rs_fail(r->err, RS_ECORRUPT, "%s is not a dict of named tensors",
-                       r->catalog->files.items[file]->path);
+                       r->metadata->files.items[file]->path);
     const rs_py *names = rs_py_get(top, RS_NAME_TABLE);
     for (size_t i = 0; rs_py_string(rs_py_key_at(names, i)); i++)
         RS_TRY(rs_map_put(&table, rs_py_string(rs_py_key_at(names, i)), i, arena, r->err));
@@ -154,8 +154,8 @@ static rs_status read_file(weight_reader *w, int shard, rs_arena *arena) {
 
 static rs_status sight_cell(weight_reader *w, int index) {
     rs_hybrid_reader *r = w->r;
-    const rs_topology *topology = &r->catalog->layout.topology;
-    size_t first = w->sightings.count;
+    const rs_topology *topology = &r->metadata->layout.topology;
+    size_t first = w->stored_tensors.count;
     w->cell = rs_cell_at(topology, index);
     w->by_name = (rs_map){0};
     w->by_static = (rs_map){0};
@@ -164,39 +164,39 @@ static rs_status sight_cell(weight_reader *w, int index) {
     for (int shard = 0; shard < (r->meta ? topology->sharding : 1); shard++)
         RS_TRY_IN_SCRATCH(pickle, read_file(w, shard, &pickle));
     const char *nested = rs_entries_of(r, RS_WEIGHTS_FILE, w->cell, 0)->example;
-    if (first == w->sightings.count && nested)
+    if (first == w->stored_tensors.count && nested)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s has no tensors but inside other entries, such as %s; of paddle.save's "
                        "files, reshard reads a model's own state_dict()",
-                       r->catalog->path, nested);
-    if (first == w->sightings.count)
-        return rs_fail(r->err, RS_ECORRUPT, "%s/%s holds no tensors", r->catalog->path,
+                       r->metadata->path, nested);
+    if (first == w->stored_tensors.count)
+        return rs_fail(r->err, RS_ECORRUPT, "%s/%s holds no tensors", r->metadata->path,
                        rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, 0).text);
     rs_cell sister = {0, w->cell.pp, 0};
-    w->counts[index] = w->sightings.count - first;
+    w->counts[index] = w->stored_tensors.count - first;
     if (w->counts[index] != w->counts[rs_cell_index(topology, sister)])
         return rs_fail(r->err, RS_ECORRUPT,
                        "%s/%s has %zu tensors, but %s has %zu; one is from another checkpoint",
-                       r->catalog->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, 0).text,
+                       r->metadata->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, 0).text,
                        w->counts[index], rs_hybrid_file(r, RS_WEIGHTS_FILE, sister, 0).text,
                        w->counts[rs_cell_index(topology, sister)]);
     if (w->cell.ep > 0 && r->has_optimizer)
-        RS_TRY(rs_hybrid_find_replicas(r, w->cell, &w->by_static, &w->sightings, first));
-    for (size_t i = first; i < w->sightings.count && !r->is_joined; i++)
-        if (!w->sightings.items[i].has_shape && topology->strategy == RS_V1)
-            return rs_hybrid_find_shapes(r, w->cell, &w->by_static, &w->sightings);
+        RS_TRY(rs_hybrid_find_replicas(r, w->cell, &w->by_static, &w->stored_tensors, first));
+    for (size_t i = first; i < w->stored_tensors.count && !r->is_joined; i++)
+        if (!w->stored_tensors.items[i].has_shape && topology->strategy == RS_V1)
+            return rs_hybrid_find_shapes(r, w->cell, &w->by_static, &w->stored_tensors);
     return RS_OK;
 }
 
 static rs_status add_weights(weight_reader *w) {
-    rs_catalog *catalog = w->r->catalog;
+    rs_metadata *metadata = w->r->metadata;
     RS_EACH (weight, w->weights) {
-        size_t view = w->sightings.items[weight->sighting].view;
-        rs_stored stored = rs_stored_array(&weight->array, weight->file, view, RS_WEIGHT);
-        if (view != RS_NONE && w->r->is_joined)
-            RS_TRY(rs_lora_add_joined(catalog, &weight->array, weight->file, view, w->r->err));
-        else if (view != RS_NONE)
-            RS_TRY(rs_catalog_add_whole(catalog, &stored, w->r->err));
+        size_t shard = w->stored_tensors.items[weight->stored_tensor].shard;
+        rs_stored_array stored = rs_array_as_stored(&weight->array, weight->file, shard, RS_WEIGHT);
+        if (shard != RS_NONE && w->r->is_joined)
+            RS_TRY(rs_lora_add_joined(metadata, &weight->array, weight->file, shard, w->r->err));
+        else if (shard != RS_NONE)
+            RS_TRY(rs_metadata_add_whole(metadata, &stored, w->r->err));
     }
     return RS_OK;
 }
@@ -204,9 +204,9 @@ static rs_status add_weights(weight_reader *w) {
 /* Paddle puts the embedding on the first stage and the head on the last, and layers in order. */
 static rs_status check_stage_order(weight_reader *w) {
     rs_hybrid_reader *r = w->r;
-    const rs_layout *layout = &r->catalog->layout;
+    const rs_layout *layout = &r->metadata->layout;
     const rs_topology *topology = &layout->topology;
-    if (topology->vpp == 1 || topology->stage_layers.count == 0 || !r->catalog->model.family ||
+    if (topology->vpp == 1 || topology->stage_layers.count == 0 || !r->metadata->model.family ||
         r->source->manifest)
         return RS_OK;
     size_t chunk = 0;
@@ -218,48 +218,48 @@ static rs_status check_stage_order(weight_reader *w) {
     return rs_fail(r->err, RS_ECORRUPT,
                    "%s/%s does not hold the layers that come next in the pipeline; stages' files "
                    "are misnamed, or are from different checkpoints",
-                   r->catalog->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, cell, 0).text);
+                   r->metadata->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, cell, 0).text);
 }
 
 /* No file name shows that a plain checkpoint has lost its last stage, but the model does. */
 static rs_status check_last_stage(rs_hybrid_reader *r) {
-    const rs_catalog *catalog = r->catalog;
-    const rs_topology *topology = &catalog->layout.topology;
+    const rs_metadata *metadata = r->metadata;
+    const rs_topology *topology = &metadata->layout.topology;
     if (r->meta || r->is_lora || topology->pp == 1 || r->job.degrees[RS_AXIS_PP] > 0)
         return RS_OK;
-    RS_EACH (param, catalog->model.params)
+    RS_EACH (param, metadata->model.params)
         if (!rs_param_has(param, RS_WEIGHT))
             return rs_fail(
                 r->err, RS_ECORRUPT, "no stage holds '%s'; it seems that %s/%s is missing",
-                param->name, catalog->path,
+                param->name, metadata->path,
                 rs_hybrid_file(r, RS_WEIGHTS_FILE, (rs_cell){.pp = topology->pp}, 0).text);
     return RS_OK;
 }
 
 /* Joined weights have no static names, and only the optimizer's keys show sequence parallelism. */
 static rs_status name_joined(rs_hybrid_reader *r) {
-    rs_catalog *catalog = r->catalog;
+    rs_metadata *metadata = r->metadata;
     if (!r->source->manifest && r->has_optimizer)
-        RS_TRY(
-            rs_hybrid_mentions(&catalog->layout.variant.sequence_parallel, r, "sequence_parallel"));
-    return rs_predict_static_names(catalog, r->err);
+        RS_TRY(rs_hybrid_mentions(&metadata->layout.variant.sequence_parallel, r,
+                                  "sequence_parallel"));
+    return rs_predict_static_names(metadata, r->err);
 }
 
 rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
-    rs_layout *layout = &r->catalog->layout;
+    rs_layout *layout = &r->metadata->layout;
     weight_reader w = {.r = r};
     RS_NEW(w.counts, rs_cell_count(&layout->topology), r->scratch, r->err);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
         RS_TRY(sight_cell(&w, index));
-    RS_TRY(rs_bind(r->catalog, RS_PADDLE, &w.sightings, r->err));
-    for (size_t i = 0; i < w.sightings.count; i++) {
+    RS_TRY(rs_bind(r->metadata, RS_PADDLE, &w.stored_tensors, r->err));
+    for (size_t i = 0; i < w.stored_tensors.count; i++) {
         const char *static_name = w.static_names.items[i];
-        if (w.sightings.items[i].view == RS_NONE || !static_name)
+        if (w.stored_tensors.items[i].shard == RS_NONE || !static_name)
             continue;
-        layout->views.items[w.sightings.items[i].view].static_name = static_name;
+        layout->shards.items[w.stored_tensors.items[i].shard].static_name = static_name;
         layout->variant.sequence_parallel |= strstr(static_name, "sequence_parallel") != NULL;
     }
-    layout->is_pattern = true;
+    layout->is_reference = true;
     RS_TRY(check_stage_order(&w));
     RS_TRY(add_weights(&w));
     if (r->is_joined && !w.static_names.items[0])

@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 static bool is_hybrid(const rs_flags *flags) {
-    return rs_same(flags->target->catalog.format, RS_PADDLE);
+    return rs_same(flags->target->metadata.format, RS_PADDLE);
 }
 
 /* ---- The job's degrees. ---- */
@@ -22,10 +22,10 @@ static int first_of(int asked, int saved, int otherwise) {
 static void choose_loader_degrees(rs_flags *flags, const rs_job *old) {
     const rs_target *target = flags->target;
     const rs_topology *asked = &target->request->topology;
-    const rs_topology *before = &target->pattern->layout.topology;
+    const rs_topology *before = &target->reference->layout.topology;
     rs_topology *job = &flags->job;
-    bool is_same_format = rs_same(target->source->format, target->catalog.format);
-    if (!rs_same(target->catalog.format, RS_FLEX))
+    bool is_same_format = rs_same(target->source->format, target->metadata.format);
+    if (!rs_same(target->metadata.format, RS_FLEX))
         job->tp = asked->tp;
     job->pp = first_of(asked->pp, is_same_format ? old->degrees[RS_AXIS_PP] : 0, 0);
     job->sharding = first_of(asked->sharding, old->degrees[RS_AXIS_SHARD], before->sharding);
@@ -44,7 +44,7 @@ static void choose_job(rs_flags *flags) {
     const rs_saved *saved = rs_source_saved(target);
     const rs_job *old = saved ? &saved->job : &(rs_job){0};
     rs_topology *job = &flags->job;
-    *job = target->catalog.layout.topology;
+    *job = target->metadata.layout.topology;
     flags->knows_strategy = true;
     if (!is_hybrid(flags))
         choose_loader_degrees(flags, old);
@@ -61,10 +61,10 @@ static void choose_job(rs_flags *flags) {
 
 rs_status rs_flags_set_word(rs_flags *flags, const char *name, const char *word, bool is_on,
                             rs_error *err) {
-    const rs_catalog *catalog = &flags->target->catalog;
-    const char *old = rs_json_string(rs_paddle_argument(catalog, name));
+    const rs_metadata *metadata = &flags->target->metadata;
+    const char *old = rs_json_string(rs_paddle_argument(metadata, name));
     bool keeps_others = old && rs_saved_by_same_trainer(flags->target);
-    rs_text words = {.arena = catalog->arena};
+    rs_text words = {.arena = metadata->arena};
     for (const char *at = keeps_others ? old : ""; *at; at += strspn(at, " ,")) {
         int length = (int)strcspn(at, " ,");
         if (length > 0 && ((size_t)length != strlen(word) || !rs_starts_with(at, word)))
@@ -126,9 +126,9 @@ static void add_switch(rs_flags *flags, const char *name, bool is_on) {
 }
 
 static void add_model(rs_flags *flags) {
-    const rs_catalog *catalog = &flags->target->catalog;
-    const rs_variant *variant = &catalog->layout.variant;
-    rs_dtype dtype = rs_main_dtype(&catalog->model);
+    const rs_metadata *metadata = &flags->target->metadata;
+    const rs_variant *variant = &metadata->layout.variant;
+    rs_dtype dtype = rs_main_dtype(&metadata->model);
     if (dtype == RS_BF16 || dtype == RS_F16) {
         add_switch(flags, "bf16", dtype == RS_BF16);
         add_switch(flags, "fp16", dtype == RS_F16);
@@ -140,7 +140,7 @@ static void add_model(rs_flags *flags) {
     add_switch(flags, "fuse_attention_ffn", variant->fuse_ffn);
     if (is_hybrid(flags))
         add_switch(flags, "sequence_parallel",
-                   variant->sequence_parallel && catalog->layout.topology.tp > 1);
+                   variant->sequence_parallel && metadata->layout.topology.tp > 1);
 }
 
 static rs_status begin_object(rs_json_writer *json, rs_arena *arena, rs_error *err) {
@@ -151,10 +151,10 @@ static rs_status begin_object(rs_json_writer *json, rs_arena *arena, rs_error *e
 }
 
 rs_status rs_flags_begin(rs_flags *out, rs_target *target, rs_error *err) {
-    const char *format = target->catalog.format;
+    const char *format = target->metadata.format;
     *out = (rs_flags){.target = target, .trainer = rs_target_trainer(target)};
-    RS_TRY(begin_object(&out->given, target->catalog.arena, err));
-    RS_TRY(begin_object(&out->implied, target->catalog.arena, err));
+    RS_TRY(begin_object(&out->given, target->metadata.arena, err));
+    RS_TRY(begin_object(&out->implied, target->metadata.arena, err));
     choose_job(out);
     if (is_hybrid(out) && !rs_paddle_resumes(target)) /* or only the config is taken */
         rs_json_put_bool(&out->given, "continue_training", true);
@@ -198,8 +198,8 @@ static bool has_own_groups(const rs_run_state *run) {
 
 /* PyTorch's frameworks load their optimizer's settings, and Paddle takes them from its flags. */
 static rs_status add_settings(rs_flags *flags, rs_error *err) {
-    rs_catalog *catalog = &flags->target->catalog;
-    const rs_run_state *run = &catalog->run;
+    rs_metadata *metadata = &flags->target->metadata;
+    const rs_run_state *run = &metadata->run;
     if (!run->groups)
         return RS_OK;
     add_setting(flags, "learning_rate", run->learning_rate);
@@ -208,12 +208,12 @@ static rs_status add_settings(rs_flags *flags, rs_error *err) {
     add_setting(flags, "adam_epsilon", run->epsilon);
     add_setting(flags, "weight_decay", run->weight_decay);
     if (has_own_groups(run))
-        RS_TRY(rs_note_action(catalog, err,
+        RS_TRY(rs_note_action(metadata, err,
                               "give the job an optimizer with the source's %zu parameter group(s), "
                               "which reshard.json lists: the Trainer's own AdamW has other "
                               "settings, and Paddle's files have no place for them",
                               rs_json_length(run->groups)));
-    return rs_note_action(catalog, err,
+    return rs_note_action(metadata, err,
                           "give the job the run's schedule (--lr_scheduler_type, --warmup_steps, "
                           "--max_steps): Paddle loads only its step and its present rate, %g",
                           rs_run_state_current_rate(run));
@@ -228,9 +228,9 @@ static rs_status end_object(json_object **out, rs_json_writer *json, rs_error *e
 static void print_flags(rs_target *target, const json_object *given) {
     rs_text *line = &target->resume_with;
     const char *start =
-        rs_model_omits_base(&target->catalog.model) ? "--lora_path" : "--model_name_or_path";
+        rs_model_omits_base(&target->metadata.model) ? "--lora_path" : "--model_name_or_path";
     rs_text_printf(line, "%s ", rs_paddle_resumes(target) ? "--resume_from_checkpoint" : start);
-    rs_text_shell_word(line, target->catalog.path);
+    rs_text_shell_word(line, target->metadata.path);
     RS_JSON_EACH (flag, given) {
         rs_text_printf(line, " --%s ", flag.key);
         if (rs_json_string(flag.value))
@@ -241,12 +241,12 @@ static void print_flags(rs_target *target, const json_object *given) {
 }
 
 /* Each rank that writes optimizer state leaves one, which some launchers wait for. */
-static rs_status draft_signals(rs_flags *flags, rs_error *err) {
+static rs_status plan_signals(rs_flags *flags, rs_error *err) {
     rs_target *target = flags->target;
     const rs_saved *saved = rs_source_saved(target);
     const rs_topology *job = &flags->job;
     if (!saved || !saved->has_signals || !rs_paddle_resumes(target) ||
-        !rs_same(target->source->format, target->catalog.format))
+        !rs_same(target->source->format, target->metadata.format))
         return RS_OK;
     uint64_t ranks = (uint64_t)first_of(job->tp, saved->job.degrees[RS_AXIS_TP], 1) *
                      first_of(job->pp, 0, 1) * job->sharding * job->ep;
@@ -255,7 +255,7 @@ static rs_status draft_signals(rs_flags *flags, rs_error *err) {
         size_t file;
         snprintf(name.text, sizeof name.text, RS_SIGNAL_PREFIX "%" PRIu64, rank);
         RS_TRY(rs_target_add_file(&file, target, name.text, err));
-        rs_text_printf(&target->drafts.items[file]->literal, "1");
+        rs_text_printf(&target->file_plans.items[file]->literal, "1");
     }
     return RS_OK;
 }
@@ -264,7 +264,7 @@ rs_status rs_flags_finish(rs_flags *flags, rs_error *err) {
     rs_target *target = flags->target;
     json_object *given;
     json_object *all;
-    RS_TRY(rs_paddle_draft_side_files(target, err));
+    RS_TRY(rs_paddle_plan_side_files(target, err));
     if (rs_paddle_resumes(target)) {
         RS_TRY(rs_flags_keep_batch(flags, err));
         RS_TRY(add_settings(flags, err));
@@ -274,7 +274,7 @@ rs_status rs_flags_finish(rs_flags *flags, rs_error *err) {
     RS_JSON_EACH (flag, given)
         rs_json_put_value(&flags->implied, flag.key, flag.value);
     RS_TRY(end_object(&all, &flags->implied, err));
-    RS_TRY_IN_SCRATCH(scratch, rs_paddle_draft_arguments(target, all, &scratch, err));
-    RS_TRY(draft_signals(flags, err));
+    RS_TRY_IN_SCRATCH(scratch, rs_paddle_plan_arguments(target, all, &scratch, err));
+    RS_TRY(plan_signals(flags, err));
     return rs_target_carry_attachments(target, err);
 }

@@ -3,9 +3,9 @@
 #ifndef RS_PADDLE_SAVED_H
 #define RS_PADDLE_SAVED_H
 
-#include "container/pickle.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/source.h"
+#include "container/pickle.h"
 
 #define RS_PADDLE "paddle"
 #define RS_UNIFIED "paddle-unified"
@@ -45,7 +45,7 @@ typedef struct rs_job {
     bool is_known; /* the file was understood */
 } rs_job;
 
-/* The format_state of a source: what its catalog has no place for. A writer takes from it all that
+/* The format_state of a source: what its metadata has no place for. A writer takes from it all that
  * the new job does not change. */
 typedef struct rs_saved {
     rs_job job;
@@ -81,25 +81,25 @@ rs_status rs_paddle_read_side_files(rs_saved **out, rs_source *source, rs_error 
 /* Puts the scalars of a dict into the run state: under a key of by_format's "paddle", or with NULL
  * into that itself. Secrets and paths stay out, as the run state goes into files that get
  * published. */
-rs_status rs_paddle_keep_scalars(rs_catalog *catalog, const char *key, const rs_py *members,
+rs_status rs_paddle_keep_scalars(rs_metadata *metadata, const char *key, const rs_py *members,
                                  rs_arena *scratch, rs_error *err);
 /* Gives those members of a dict that JSON can hold, and whether they are all. */
 rs_status rs_paddle_take_plain(json_object **out, bool *is_whole, const rs_py *dict,
                                rs_arena *arena, rs_error *err);
 /* Declares a JSON object's first member that is not in a list, which ends in NULL. */
-rs_status rs_paddle_declare_members(rs_catalog *catalog, const json_object *object,
+rs_status rs_paddle_declare_members(rs_metadata *metadata, const json_object *object,
                                     const char *const *known, const char *file, rs_error *err);
 /* Whether Python has written all those files of reshard.json that match some patterns, which end in
  * NULL. Its pickles have frames, and ours have none. */
 rs_status rs_paddle_is_saved_over(bool *out, rs_source *source, const char *const *patterns,
                                   rs_error *err);
 /* The type of weights that are stored only as masters. */
-rs_dtype rs_paddle_weight_dtype(const rs_catalog *catalog);
+rs_dtype rs_paddle_weight_dtype(const rs_metadata *metadata);
 /* Refuses state that is not Adam's by its shape, and so is no sign of damage. */
-rs_status rs_paddle_check_state_shape(const rs_catalog *catalog, int slot, const rs_array *stored,
+rs_status rs_paddle_check_state_shape(const rs_metadata *metadata, int slot, const rs_array *stored,
                                       const rs_shape *whole, const char *path, rs_error *err);
 /* Reports the parameters that a trained source has no optimizer state for. */
-rs_status rs_paddle_note_frozen(rs_catalog *catalog, rs_error *err);
+rs_status rs_paddle_note_frozen(rs_metadata *metadata, rs_error *err);
 
 /* Whether a job resumes from the target. If not, it has only weights. */
 bool rs_paddle_resumes(const rs_target *target);
@@ -108,12 +108,12 @@ rs_status rs_paddle_complete_state(rs_target *target, rs_error *err);
 /* Loses the source's state of that name, in files that are carried as they are, if any is kept. */
 rs_status rs_paddle_lose_files(rs_target *target, const char *name, const char *why, rs_error *err);
 rs_status rs_paddle_copy_file(rs_target *target, const char *name, rs_file *file, rs_error *err);
-rs_status rs_paddle_draft_side_files(rs_target *target, rs_error *err);
+rs_status rs_paddle_plan_side_files(rs_target *target, rs_error *err);
 
 /* ---- trainer_state.c ---- */
 
 rs_status rs_paddle_read_state(rs_source *source, rs_arena *scratch, rs_error *err);
-rs_status rs_paddle_draft_state(rs_target *target, rs_error *err);
+rs_status rs_paddle_plan_state(rs_target *target, rs_error *err);
 
 /* ---- resume.c: the arguments of the new job. ---- */
 
@@ -149,9 +149,9 @@ extern const char *const rs_degree_names[RS_AXIS_COUNT][2];
 rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena *scratch,
                                    rs_error *err);
 /* A scalar argument of the job that began the run, or NULL. */
-const json_object *rs_paddle_argument(const rs_catalog *catalog, const char *name);
+const json_object *rs_paddle_argument(const rs_metadata *metadata, const char *name);
 /* Drafts the source's file, with new values for those of `changes` that it has. */
-rs_status rs_paddle_draft_arguments(rs_target *target, const json_object *changes,
-                                    rs_arena *scratch, rs_error *err);
+rs_status rs_paddle_plan_arguments(rs_target *target, const json_object *changes, rs_arena *scratch,
+                                   rs_error *err);
 
 #endif

@@ -40,14 +40,14 @@ static void put_others(rs_json_writer *json, const json_object *object, const ch
             rs_json_put_value(json, other.key, other.value);
 }
 
-rs_status rs_paddle_keep_scalars(rs_catalog *catalog, const char *key, const rs_py *members,
+rs_status rs_paddle_keep_scalars(rs_metadata *metadata, const char *key, const rs_py *members,
                                  rs_arena *scratch, rs_error *err) {
     rs_text text = {.arena = scratch};
     rs_json_writer json = {.text = &text};
     rs_json_begin_object(&json, NULL);
-    put_others(&json, catalog->run.by_format, RS_PADDLE);
+    put_others(&json, metadata->run.by_format, RS_PADDLE);
     rs_json_begin_object(&json, RS_PADDLE);
-    put_others(&json, rs_json_get(catalog->run.by_format, RS_PADDLE), key);
+    put_others(&json, rs_json_get(metadata->run.by_format, RS_PADDLE), key);
     if (key)
         rs_json_begin_object(&json, key);
     for (size_t i = 0; rs_py_string(rs_py_key_at(members, i)); i++)
@@ -57,7 +57,7 @@ rs_status rs_paddle_keep_scalars(rs_catalog *catalog, const char *key, const rs_
     rs_json_end_object(&json);
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&text, err));
-    return rs_json_parse(&catalog->run.by_format, text.bytes, text.size, catalog->arena, err);
+    return rs_json_parse(&metadata->run.by_format, text.bytes, text.size, metadata->arena, err);
 }
 
 /* ---- Reading. ---- */
@@ -70,7 +70,7 @@ static rs_status load_plain_pickle(rs_py **out, rs_file **file, rs_source *sourc
     if (!rs_source_has(source, name) || source->options->skips_optimizer)
         return rs_source_ignore(source, name, err);
     RS_TRY(rs_source_use(&index, source, name, err));
-    *file = source->catalog->files.items[index];
+    *file = source->metadata->files.items[index];
     return rs_pickle_load(out, *file, no_classes, scratch, err);
 }
 
@@ -103,37 +103,37 @@ static bool holds_only_step(const json_object *scheduler) {
 
 static rs_status read_scheduler(rs_saved *saved, rs_source *source, rs_arena *scratch,
                                 rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     rs_extra_state state = {.name = RS_PADDLE_SCHEDULER, .format = RS_PADDLE_FORMATS};
     rs_py *top;
     RS_TRY(load_plain_pickle(&top, &saved->scheduler, source, RS_SCHEDULER_NAME, scratch, err));
     if (!top)
         return RS_OK;
-    RS_TRY(rs_paddle_take_plain(&catalog->run.scheduler, &state.is_portable, top, catalog->arena,
+    RS_TRY(rs_paddle_take_plain(&metadata->run.scheduler, &state.is_portable, top, metadata->arena,
                                 err));
-    if (state.is_portable && holds_only_step(catalog->run.scheduler))
+    if (state.is_portable && holds_only_step(metadata->run.scheduler))
         return RS_OK;
-    return rs_catalog_declare(catalog, state, err, "the schedule's state in " RS_SCHEDULER_NAME);
+    return rs_metadata_declare(metadata, state, err, "the schedule's state in " RS_SCHEDULER_NAME);
 }
 
 static rs_status read_scaler(rs_saved *saved, rs_source *source, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     rs_extra_state state = {.name = RS_PADDLE_SCALER, .format = RS_PADDLE_FORMATS};
     rs_py *top;
     RS_TRY(load_plain_pickle(&top, &saved->scaler, source, RS_SCALER_NAME, scratch, err));
     if (!top)
         return RS_OK;
     RS_TRY(
-        rs_paddle_take_plain(&catalog->run.scaler, &state.is_portable, top, catalog->arena, err));
+        rs_paddle_take_plain(&metadata->run.scaler, &state.is_portable, top, metadata->arena, err));
     if (rs_py_length(top) == 0) /* one that is switched off */
         return RS_OK;
-    return rs_catalog_declare(catalog, state, err, "the loss scaler in " RS_SCALER_NAME);
+    return rs_metadata_declare(metadata, state, err, "the loss scaler in " RS_SCALER_NAME);
 }
 
 rs_status rs_paddle_read_side_files(rs_saved **out, rs_source *source, rs_error *err) {
     rs_saved *saved;
-    RS_NEW(saved, 1, source->catalog->arena, err);
-    source->catalog->format_state = *out = saved;
+    RS_NEW(saved, 1, source->metadata->arena, err);
+    source->metadata->format_state = *out = saved;
     RS_TRY_IN_SCRATCH(scratch, read_scheduler(saved, source, &scratch, err));
     RS_TRY_IN_SCRATCH(scratch, read_scaler(saved, source, &scratch, err));
     RS_TRY_IN_SCRATCH(scratch, rs_paddle_read_state(source, &scratch, err));
@@ -148,15 +148,15 @@ rs_status rs_paddle_read_side_files(rs_saved **out, rs_source *source, rs_error 
     return RS_OK;
 }
 
-rs_status rs_paddle_declare_members(rs_catalog *catalog, const json_object *object,
+rs_status rs_paddle_declare_members(rs_metadata *metadata, const json_object *object,
                                     const char *const *known, const char *file, rs_error *err) {
-    rs_extra_state state = {.name = RS_PADDLE_CLIENT_STATE, .format = catalog->format};
+    rs_extra_state state = {.name = RS_PADDLE_CLIENT_STATE, .format = metadata->format};
     RS_JSON_EACH (member, object) {
         const char *const *key = known;
         while (*key && !rs_same(*key, member.key))
             key++;
         if (!*key)
-            return rs_catalog_declare(catalog, state, err, "'%s' in %s", member.key, file);
+            return rs_metadata_declare(metadata, state, err, "'%s' in %s", member.key, file);
     }
     return RS_OK;
 }
@@ -177,9 +177,9 @@ rs_status rs_paddle_is_saved_over(bool *out, rs_source *source, const char *cons
         if (!matches_any(listed.key, patterns))
             continue;
         rs_status status = rs_source_open(&index, source, listed.key, err);
-        if (status == RS_OK && source->catalog->files.items[index]->size >= sizeof head)
+        if (status == RS_OK && source->metadata->files.items[index]->size >= sizeof head)
             status =
-                rs_file_read(head, source->catalog->files.items[index], 0, strlen(framed), err);
+                rs_file_read(head, source->metadata->files.items[index], 0, strlen(framed), err);
         *out = rs_same(head, framed);
         if (!*out)
             return status == RS_ECORRUPT ? RS_OK : status;
@@ -187,18 +187,18 @@ rs_status rs_paddle_is_saved_over(bool *out, rs_source *source, const char *cons
     return RS_OK;
 }
 
-rs_dtype rs_paddle_weight_dtype(const rs_catalog *catalog) {
-    const rs_saved *saved = catalog->format_state;
-    const json_object *stated = rs_json_get(catalog->model.config, "dtype");
-    stated = stated ? stated : rs_json_get(catalog->model.config, "torch_dtype");
+rs_dtype rs_paddle_weight_dtype(const rs_metadata *metadata) {
+    const rs_saved *saved = metadata->format_state;
+    const json_object *stated = rs_json_get(metadata->model.config, "dtype");
+    stated = stated ? stated : rs_json_get(metadata->model.config, "torch_dtype");
     bool is_fp16 =
         saved->job.is_known ? saved->job.is_fp16 : rs_same(rs_json_string(stated), "float16");
     return is_fp16 ? RS_F16 : RS_BF16;
 }
 
-rs_status rs_paddle_check_state_shape(const rs_catalog *catalog, int slot, const rs_array *stored,
+rs_status rs_paddle_check_state_shape(const rs_metadata *metadata, int slot, const rs_array *stored,
                                       const rs_shape *whole, const char *path, rs_error *err) {
-    const char *optimizer = rs_json_string(rs_paddle_argument(catalog, "optim"));
+    const char *optimizer = rs_json_string(rs_paddle_argument(metadata, "optim"));
     bool is_one_number = rs_shape_elements(&stored->shape) == 1;
     bool is_mini = slot == RS_MOMENT2 && (is_one_number || rs_same(optimizer, "adamw_mini"));
     if (rs_shape_equal(&stored->shape, whole) || rs_slot_is_scalar(slot, &stored->shape, whole) ||
@@ -210,15 +210,15 @@ rs_status rs_paddle_check_state_shape(const rs_catalog *catalog, int slot, const
                    is_mini ? "Paddle's optim adamw_mini" : "the job's own optimizer");
 }
 
-rs_status rs_paddle_note_frozen(rs_catalog *catalog, rs_error *err) {
+rs_status rs_paddle_note_frozen(rs_metadata *metadata, rs_error *err) {
     const rs_param *first = NULL;
     size_t count = 0;
-    RS_EACH (param, catalog->model.params)
+    RS_EACH (param, metadata->model.params)
         if (!rs_param_is_trained(param) && rs_param_has(param, RS_WEIGHT) && count++ == 0)
             first = param;
-    if (!first || !rs_model_is_trained(&catalog->model))
+    if (!first || !rs_model_is_trained(&metadata->model))
         return RS_OK;
-    return rs_note(catalog, err, "%zu tensor(s) are frozen, or buffers; the first is '%s'", count,
+    return rs_note(metadata, err, "%zu tensor(s) are frozen, or buffers; the first is '%s'", count,
                    first->name);
 }
 
@@ -226,16 +226,16 @@ rs_status rs_paddle_note_frozen(rs_catalog *catalog, rs_error *err) {
 
 bool rs_paddle_resumes(const rs_target *target) {
     const rs_saved *saved = rs_source_saved(target);
-    if (rs_model_is_trained(&target->catalog.model))
+    if (rs_model_is_trained(&target->metadata.model))
         return true;
     return !target->request->is_weights_only &&
-           (saved ? saved->has_optimizer : target->catalog.run.step == 0);
+           (saved ? saved->has_optimizer : target->metadata.run.step == 0);
 }
 
 /* Paddle loads the step and the rate of the next step, and has the rest from its flags. */
 static rs_status make_scheduler(rs_target *target, rs_error *err) {
-    rs_run_state *run = &target->catalog.run;
-    rs_text text = {.arena = target->catalog.arena};
+    rs_run_state *run = &target->metadata.run;
+    rs_text text = {.arena = target->metadata.arena};
     rs_json_writer json = {.text = &text};
     RS_TRY(rs_target_require_settings(target, RS_SETTING_LR, err));
     rs_json_begin_object(&json, NULL);
@@ -247,26 +247,26 @@ static rs_status make_scheduler(rs_target *target, rs_error *err) {
 }
 
 static rs_status make_beta_powers(rs_target *target, rs_error *err) {
-    const rs_run_state *run = &target->catalog.run;
-    RS_EACH (param, target->catalog.model.params) {
+    const rs_run_state *run = &target->metadata.run;
+    RS_EACH (param, target->metadata.model.params) {
         if (!rs_param_has(param, RS_MOMENT2) || rs_param_has(param, RS_BETA1_POW))
             continue;
         int64_t steps = run->step;
         rs_json_integer(&steps, rs_json_get(run->trainer, "adam-steps"));
         RS_TRY(rs_target_require_settings(target, RS_SETTING_BETAS, err));
-        rs_model_make_beta_powers(&target->catalog.model, steps, run->beta1, run->beta2);
+        rs_model_make_beta_powers(&target->metadata.model, steps, run->beta1, run->beta2);
     }
     return RS_OK;
 }
 
 /* Of PyTorch's optimizers, which record their groups, Paddle has the same state for Adam alone. */
 static rs_status lose_foreign_optimizer(rs_target *target, rs_error *err) {
-    const rs_model *model = &target->catalog.model;
+    const rs_model *model = &target->metadata.model;
     RS_EACH (param, model->params) {
         bool is_adam = rs_param_has(param, RS_MOMENT1) == rs_param_has(param, RS_MOMENT2);
         for (int slot = RS_STANDARD_SLOTS; slot < model->slot_count; slot++)
             is_adam &= !rs_param_has(param, slot);
-        if (!is_adam && target->catalog.run.groups)
+        if (!is_adam && target->metadata.run.groups)
             return rs_target_lose(
                 target, RS_STATE_OPTIMIZER, err,
                 "the optimizer state, which for '%s' is not that of Paddle's AdamW", param->name);
@@ -275,7 +275,7 @@ static rs_status lose_foreign_optimizer(rs_target *target, rs_error *err) {
 }
 
 rs_status rs_paddle_complete_state(rs_target *target, rs_error *err) {
-    rs_run_state *run = &target->catalog.run;
+    rs_run_state *run = &target->metadata.run;
     bool is_paddles = rs_source_saved(target) != NULL;
     bool keeps_scheduler = rs_target_keeps(target, RS_PADDLE_SCHEDULER);
     if (!rs_paddle_resumes(target))
@@ -298,7 +298,7 @@ rs_status rs_paddle_complete_state(rs_target *target, rs_error *err) {
 
 rs_status rs_paddle_lose_files(rs_target *target, const char *name, const char *why,
                                rs_error *err) {
-    const rs_extra_state *state = rs_catalog_state(target->source, name);
+    const rs_extra_state *state = rs_metadata_state(target->source, name);
     if (!state || !rs_target_keeps(target, name))
         return RS_OK;
     return rs_target_lose(target, name, err, "%s, which %s", state->what, why);
@@ -307,34 +307,34 @@ rs_status rs_paddle_lose_files(rs_target *target, const char *name, const char *
 rs_status rs_paddle_copy_file(rs_target *target, const char *name, rs_file *file, rs_error *err) {
     size_t index;
     RS_TRY(rs_target_add_file(&index, target, name, err));
-    return rs_draft_copy(target->drafts.items[index], file, 0, file->size, err);
+    return rs_file_plan_copy(target->file_plans.items[index], file, 0, file->size, err);
 }
 
 /* The source's own file, if the target has its state as it was. */
-static rs_status draft_plain_pickle(rs_target *target, const char *name, const json_object *value,
-                                    rs_file *original, rs_error *err) {
+static rs_status plan_plain_pickle(rs_target *target, const char *name, const json_object *value,
+                                   rs_file *original, rs_error *err) {
     size_t file;
     if (!value)
         return RS_OK;
     if (original)
         return rs_paddle_copy_file(target, name, original, err);
     RS_TRY(rs_target_add_file(&file, target, name, err));
-    rs_text *pickle = &target->drafts.items[file]->literal;
+    rs_text *pickle = &target->file_plans.items[file]->literal;
     rs_pickle_begin(pickle);
     RS_TRY(rs_pickle_json(pickle, value, err));
     rs_pickle_end(pickle);
     return RS_OK;
 }
 
-rs_status rs_paddle_draft_side_files(rs_target *target, rs_error *err) {
-    const rs_run_state *run = &target->catalog.run;
+rs_status rs_paddle_plan_side_files(rs_target *target, rs_error *err) {
+    const rs_run_state *run = &target->metadata.run;
     const rs_saved *saved = rs_source_saved(target);
     bool is_unchanged = saved && run->scheduler == target->source->run.scheduler;
     if (!saved && !rs_paddle_resumes(target))
         return RS_OK;
-    RS_TRY(draft_plain_pickle(target, RS_SCHEDULER_NAME, run->scheduler,
-                              is_unchanged ? saved->scheduler : NULL, err));
+    RS_TRY(plan_plain_pickle(target, RS_SCHEDULER_NAME, run->scheduler,
+                             is_unchanged ? saved->scheduler : NULL, err));
     RS_TRY(
-        draft_plain_pickle(target, RS_SCALER_NAME, run->scaler, saved ? saved->scaler : NULL, err));
-    return run->step == RS_UNKNOWN ? RS_OK : rs_paddle_draft_state(target, err);
+        plan_plain_pickle(target, RS_SCALER_NAME, run->scaler, saved ? saved->scaler : NULL, err));
+    return run->step == RS_UNKNOWN ? RS_OK : rs_paddle_plan_state(target, err);
 }

@@ -10,16 +10,17 @@ typedef struct predictor {
     rs_arena *arena;
 } predictor;
 
-/* NULL if the rules give the view no kind. */
-static rs_status predict_name(const char **out, predictor *p, const rs_view *view, rs_error *err) {
-    size_t index = rs_map_get(&p->recipes.by_name, view->name);
+/* NULL if the rules give the shard no kind. */
+static rs_status predict_name(const char **out, predictor *p, const rs_shard *shard,
+                              rs_error *err) {
+    size_t index = rs_map_get(&p->recipes.by_name, shard->name);
     *out = NULL;
     if (index == RS_NONE)
         return RS_OK;
     const rs_recipe *recipe = &p->recipes.list.items[index];
     /* A tied copy may be stored under the name of its original, but is built by its own rule. */
     RS_EACH (other, p->recipes.list)
-        if (other->is_tied && view->cell.pp > 0 && rs_same(other->name, view->name))
+        if (other->is_tied && shard->cell.pp > 0 && rs_same(other->name, shard->name))
             recipe = other;
     if (!recipe->kind)
         return RS_OK;
@@ -33,34 +34,34 @@ static rs_status predict_name(const char **out, predictor *p, const rs_view *vie
                            recipe->is_bias ? 'b' : 'w');
 }
 
-/* Gives a name, or NULL, for each view of a catalog. */
-static rs_status predict(const char ***out, const rs_catalog *catalog, rs_arena *arena,
+/* Gives a name, or NULL, for each shard of the metadata. */
+static rs_status predict(const char ***out, const rs_metadata *metadata, rs_arena *arena,
                          rs_error *err) {
-    const rs_layout *layout = &catalog->layout;
+    const rs_layout *layout = &metadata->layout;
     predictor p = {.arena = arena};
     const char **names;
-    RS_NEW(names, layout->views.count, arena, err);
+    RS_NEW(names, layout->shards.count, arena, err);
     *out = names;
-    if (!catalog->model.family)
+    if (!metadata->model.family)
         return RS_OK;
-    RS_TRY(rs_recipes_make(&p.recipes, &catalog->model, layout, arena, err));
-    /* Without the base model, the views are too few to count its layers by. */
-    bool omits_base = rs_model_omits_base(&catalog->model);
-    for (size_t i = 0; i < layout->views.count && !omits_base; i++) {
-        const rs_view *view = &layout->views.items[i];
-        if (i == rs_layout_cell(layout, view->cell).begin)
+    RS_TRY(rs_recipes_make(&p.recipes, &metadata->model, layout, arena, err));
+    /* Without the base model, the shards are too few to count its layers by. */
+    bool omits_base = rs_model_omits_base(&metadata->model);
+    for (size_t i = 0; i < layout->shards.count && !omits_base; i++) {
+        const rs_shard *shard = &layout->shards.items[i];
+        if (i == rs_layout_cell(layout, shard->cell).begin)
             p.built = (rs_map){0};
-        if (view->is_alias)
-            names[i] = names[rs_layout_original(layout, view) - layout->views.items];
+        if (shard->is_alias)
+            names[i] = names[rs_layout_original(layout, shard) - layout->shards.items];
         else
-            RS_TRY(predict_name(&names[i], &p, view, err));
+            RS_TRY(predict_name(&names[i], &p, shard, err));
     }
-    return rs_lora_predict_names(names, catalog, arena, err);
+    return rs_lora_predict_names(names, metadata, arena, err);
 }
 
 static bool has_static_names(const rs_layout *layout) {
-    RS_EACH (view, layout->views)
-        if (!view->static_name)
+    RS_EACH (shard, layout->shards)
+        if (!shard->static_name)
             return false;
     return true;
 }
@@ -79,17 +80,17 @@ static bool builds_same_layers(const rs_layout *a, const rs_layout *b) {
 
 /* A layer may build other kinds, or the same in another order, at another tp degree: a Mixtral's
  * expert builds w3 before w2 once it is split, and LoRAModel has classes for split layers. */
-static rs_status builds_alike_at(bool *out, int tp, const rs_catalog *catalog, rs_arena *scratch,
+static rs_status builds_alike_at(bool *out, int tp, const rs_metadata *metadata, rs_arena *scratch,
                                  rs_error *err) {
-    const rs_model *model = &catalog->model;
-    rs_layout other = catalog->layout;
+    const rs_model *model = &metadata->model;
+    rs_layout other = metadata->layout;
     rs_recipes ours;
     rs_recipes theirs;
     other.topology.tp = tp;
     *out = false;
     if (!model->family || model->adapter_config || rs_model_omits_base(model))
         return RS_OK;
-    RS_TRY(rs_recipes_make(&ours, model, &catalog->layout, scratch, err));
+    RS_TRY(rs_recipes_make(&ours, model, &metadata->layout, scratch, err));
     RS_TRY(rs_recipes_make(&theirs, model, &other, scratch, err));
     *out = ours.list.count == theirs.list.count;
     for (size_t i = 0; i < ours.list.count && *out; i++)
@@ -98,42 +99,42 @@ static rs_status builds_alike_at(bool *out, int tp, const rs_catalog *catalog, r
     return RS_OK;
 }
 
-static rs_status copy_cell_names(rs_layout *layout, rs_cell cell, const rs_layout *pattern,
+static rs_status copy_cell_names(rs_layout *layout, rs_cell cell, const rs_layout *reference,
                                  rs_arena *scratch, rs_error *err) {
-    rs_span theirs = rs_layout_cell(pattern, (rs_cell){0, cell.pp, cell.ep});
+    rs_span theirs = rs_layout_cell(reference, (rs_cell){0, cell.pp, cell.ep});
     rs_span ours = rs_layout_cell(layout, cell);
     rs_map by_name = {0};
     for (size_t i = theirs.begin; i < theirs.end; i++)
-        RS_TRY(rs_map_put(&by_name, pattern->views.items[i].name, i, scratch, err));
+        RS_TRY(rs_map_put(&by_name, reference->shards.items[i].name, i, scratch, err));
     for (size_t i = ours.begin; i < ours.end; i++) {
-        rs_view *view = &layout->views.items[i];
-        size_t match = rs_map_get(&by_name, view->name);
-        if (!view->static_name && match != RS_NONE)
-            view->static_name = pattern->views.items[match].static_name;
+        rs_shard *shard = &layout->shards.items[i];
+        size_t match = rs_map_get(&by_name, shard->name);
+        if (!shard->static_name && match != RS_NONE)
+            shard->static_name = reference->shards.items[match].static_name;
     }
     return RS_OK;
 }
 
-rs_status rs_judge_static_names(rs_catalog *catalog, rs_arena *scratch, rs_error *err) {
+rs_status rs_judge_static_names(rs_metadata *metadata, rs_arena *scratch, rs_error *err) {
     const char **predicted;
-    RS_TRY(predict(&predicted, catalog, scratch, err));
-    catalog->layout.variant.custom_names = false;
-    RS_EACH (view, catalog->layout.views) {
-        const char *name = predicted[view - catalog->layout.views.items];
-        if (!name || !view->static_name || rs_same(name, view->static_name))
+    RS_TRY(predict(&predicted, metadata, scratch, err));
+    metadata->layout.variant.custom_names = false;
+    RS_EACH (shard, metadata->layout.shards) {
+        const char *name = predicted[shard - metadata->layout.shards.items];
+        if (!name || !shard->static_name || rs_same(name, shard->static_name))
             continue;
-        catalog->layout.variant.custom_names = true;
-        return rs_note(catalog, err, "'%s' has the static name %s, where stock PaddleNLP has %s",
-                       view->name, view->static_name, name);
+        metadata->layout.variant.custom_names = true;
+        return rs_note(metadata, err, "'%s' has the static name %s, where stock PaddleNLP has %s",
+                       shard->name, shard->static_name, name);
     }
     return RS_OK;
 }
 
 /* A prediction is only worth trusting if it would have been right about the job that saved. */
 static rs_status check_predictable(rs_target *target, rs_error *err) {
-    if (!target->catalog.layout.variant.custom_names)
+    if (!target->metadata.layout.variant.custom_names)
         return RS_OK;
-    target->catalog.layout.variant.custom_names = false;
+    target->metadata.layout.variant.custom_names = false;
     if (target->request->predicts_names)
         return RS_OK;
     return rs_fail(
@@ -141,47 +142,47 @@ static rs_status check_predictable(rs_target *target, rs_error *err) {
         "%s is from a job whose static names are not stock PaddleNLP's, so the new job's "
         "cannot be predicted; give --like with any checkpoint of the new job, --rules "
         "with its layers' kinds, or --predict-names if the new job is stock",
-        target->pattern->path);
+        target->reference->path);
 }
 
-rs_status rs_predict_static_names(rs_catalog *catalog, rs_error *err) {
-    rs_layout *layout = &catalog->layout;
+rs_status rs_predict_static_names(rs_metadata *metadata, rs_error *err) {
+    rs_layout *layout = &metadata->layout;
     const char **predicted;
-    RS_TRY(predict(&predicted, catalog, catalog->arena, err));
-    for (size_t i = 0; i < layout->views.count; i++)
-        layout->views.items[i].static_name = predicted[i];
+    RS_TRY(predict(&predicted, metadata, metadata->arena, err));
+    for (size_t i = 0; i < layout->shards.count; i++)
+        layout->shards.items[i].static_name = predicted[i];
     return RS_OK;
 }
 
 rs_status rs_assign_static_names(rs_target *target, rs_error *err) {
-    rs_layout *layout = &target->catalog.layout;
-    const rs_layout *pattern = &target->pattern->layout;
-    bool is_trained = rs_model_is_trained(&target->catalog.model);
+    rs_layout *layout = &target->metadata.layout;
+    const rs_layout *reference = &target->reference->layout;
+    bool is_trained = rs_model_is_trained(&target->metadata.model);
     bool has_meta = rs_paddle_resumes(target) && layout->topology.sharding > 1;
-    bool can_copy = has_static_names(pattern) && builds_same_layers(layout, pattern);
-    if (can_copy && layout->topology.tp != pattern->topology.tp)
+    bool can_copy = has_static_names(reference) && builds_same_layers(layout, reference);
+    if (can_copy && layout->topology.tp != reference->topology.tp)
         RS_TRY_IN_SCRATCH(
-            s, builds_alike_at(&can_copy, pattern->topology.tp, &target->catalog, &s, err));
+            s, builds_alike_at(&can_copy, reference->topology.tp, &target->metadata, &s, err));
     if (can_copy && !target->request->predicts_names) {
         for (int index = 0; index < rs_cell_count(&layout->topology); index++)
             RS_TRY_IN_SCRATCH(scratch, copy_cell_names(layout, rs_cell_at(&layout->topology, index),
-                                                       pattern, &scratch, err));
+                                                       reference, &scratch, err));
     } else {
         if (is_trained)
             RS_TRY(check_predictable(target, err));
-        RS_TRY(rs_predict_static_names(&target->catalog, err));
+        RS_TRY(rs_predict_static_names(&target->metadata, err));
         if (is_trained)
             RS_TRY(
-                rs_note(&target->catalog, err,
+                rs_note(&target->metadata, err,
                         "static names are those of stock PaddleNLP %d.x, %s sequence parallelism",
                         layout->variant.is_paddle2 ? 2 : 3,
                         is_sequence_parallel(layout) ? "with" : "without"));
     }
-    RS_EACH (view, layout->views)
-        if (!view->static_name && (is_trained || has_meta))
+    RS_EACH (shard, layout->shards)
+        if (!shard->static_name && (is_trained || has_meta))
             return rs_fail(err, RS_EUSAGE,
                            "nothing says what the new job will call '%s' in its optimizer; give "
                            "--like with any checkpoint of that job, or --rules with its \"kind\"",
-                           view->name);
+                           shard->name);
     return RS_OK;
 }

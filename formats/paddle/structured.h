@@ -11,12 +11,12 @@
 /* Gives the Trainer that saved a source, whose side files are read. Its dialect becomes the one
  * that rs_bind prefers. `is_formers` is what the tensors' files show. */
 rs_trainer rs_paddle_find_trainer(rs_source *source, bool is_formers);
-/* Completes the run state, and sets the variant's fusion to that of the views. */
+/* Completes the run state, and sets the variant's fusion to that of the shards. */
 rs_status rs_structured_begin(rs_target *target, rs_error *err);
 /* Drafts the config, and starts the flags that resume from the target. */
 rs_status rs_structured_finish(rs_flags *flags, rs_target *target, rs_error *err);
 /* Adds the dialect to reshard.json. */
-void rs_structured_describe(rs_json_writer *json, const rs_catalog *catalog);
+void rs_structured_describe(rs_json_writer *json, const rs_metadata *metadata);
 
 /* Both formats have these three sets of tensors. */
 typedef enum rs_set {
@@ -27,15 +27,15 @@ typedef enum rs_set {
 } rs_set;
 
 /* Records that the source has a key. */
-rs_status rs_saved_add_key(rs_catalog *catalog, rs_set set, const char *key, rs_error *err);
+rs_status rs_saved_add_key(rs_metadata *metadata, rs_set set, const char *key, rs_error *err);
 /* Whether the target is for the job that saved the source, but for its tp and sharding, and that
  * job saved no such key. Jobs leave out a tied weight's second name, and weights with masters. */
 bool rs_job_lacks(const rs_target *target, rs_set set, const char *key);
 
 /* ---- stored.c: the stored tensors, before any is cut. ---- */
 
-/* The recipes of a bound catalog; none without a family. */
-rs_status rs_stored_recipes(rs_recipes *out, const rs_catalog *catalog, rs_arena *arena,
+/* The recipes of a bound metadata; none without a family. */
+rs_status rs_stored_recipes(rs_recipes *out, const rs_metadata *metadata, rs_arena *arena,
                             rs_error *err);
 /* NULL if no rule describes the tensor. */
 const rs_recipe *rs_recipe_named(const rs_recipes *recipes, const char *name);
@@ -47,27 +47,27 @@ static inline bool rs_recipe_is_in_rank_order(const rs_recipe *recipe) {
 }
 
 /* A part of a stored tensor. */
-typedef struct rs_box {
+typedef struct rs_dist_box {
     uint64_t offset[RS_MAX_DIMS];
     rs_shape shape;
-} rs_box;
+} rs_dist_box;
 
-/* Each adds a view that is made from the catalog's view `whole`, and gives its index. */
+/* Each adds a shard that is made from the metadata's shard `whole`, and gives its index. */
 
 /* The same matrix, transposed. */
-rs_status rs_add_transposed_view(size_t *out, rs_catalog *catalog, size_t whole, rs_error *err);
-/* The box must lie inside the view, and have elements. */
-rs_status rs_add_box_view(size_t *out, rs_catalog *catalog, size_t whole, const rs_box *box,
-                          rs_error *err);
+rs_status rs_add_transposed_shard(size_t *out, rs_metadata *metadata, size_t whole, rs_error *err);
+/* The box must lie inside the shard, and have elements. */
+rs_status rs_add_box_shard(size_t *out, rs_metadata *metadata, size_t whole, const rs_dist_box *box,
+                           rs_error *err);
 /* A fused tensor as `ranks` tensor-parallel ranks hold it, side by side. */
-rs_status rs_add_rank_order_view(size_t *out, rs_catalog *catalog, size_t whole,
-                                 const rs_recipe *recipe, int ranks, rs_error *err);
+rs_status rs_add_rank_order_shard(size_t *out, rs_metadata *metadata, size_t whole,
+                                  const rs_recipe *recipe, int ranks, rs_error *err);
 
 /* The key of an optimizer slot is its tensor's name, a separator, then Paddle's word and "_0". */
 rs_status rs_state_key(const char **out, const rs_model *model, const char *name, char separator,
                        int slot, rs_arena *arena, rs_error *err);
 /* The reverse. The arena owns the name. */
-rs_status rs_state_key_parse(const char **name, int *slot, rs_catalog *catalog, const char *key,
+rs_status rs_state_key_parse(const char **name, int *slot, rs_metadata *metadata, const char *key,
                              char separator, rs_arena *arena, rs_error *err);
 
 /* ---- Unified. ---- */
@@ -87,7 +87,7 @@ typedef struct rs_saved_unified {
 
 /* Whether PaddleFormers transposes a tensor into Hugging Face's layout for the model files.
  * Unset if the dialect does not say. */
-rs_choice rs_is_saved_as_hf(const rs_catalog *catalog, const char *name);
+rs_choice rs_is_saved_as_hf(const rs_metadata *metadata, const char *name);
 bool rs_unified_probe(const rs_source *source);
 rs_status rs_unified_read(rs_source *source, rs_error *err);
 

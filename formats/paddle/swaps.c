@@ -10,8 +10,8 @@ typedef struct sample {
 } sample;
 
 typedef struct checker {
-    rs_catalog *catalog;
-    const rs_extent **weights; /* (views) the stored weight of each, or NULL */
+    rs_metadata *metadata;
+    const rs_extent **weights; /* (shards) the stored weight of each, or NULL */
     rs_error *err;
 } checker;
 
@@ -19,9 +19,9 @@ typedef struct checker {
 static rs_status read_sample(sample *out, const checker *c, const rs_extent *extent, uint64_t begin,
                              rs_dtype dtype) {
     sample raw;
-    rs_dtype stored = rs_extent_dtype(c->catalog, extent);
+    rs_dtype stored = rs_extent_dtype(c->metadata, extent);
     size_t size = rs_dtype_size(stored);
-    RS_TRY(rs_file_read(raw.bytes, c->catalog->files.items[extent->file],
+    RS_TRY(rs_file_read(raw.bytes, c->metadata->files.items[extent->file],
                         extent->offset + (begin - extent->begin) * size, SAMPLE_ELEMENTS * size,
                         c->err));
     *out = (sample){0};
@@ -31,17 +31,17 @@ static rs_status read_sample(sample *out, const checker *c, const rs_extent *ext
 }
 
 static bool can_sample(const checker *c, const rs_extent *extent) {
-    const rs_extent *weight = c->weights[extent->view];
+    const rs_extent *weight = c->weights[extent->shard];
     return extent->slot == RS_MASTER && extent->count >= SAMPLE_ELEMENTS && weight &&
-           weight->begin == 0 && rs_dtype_is_castable(rs_extent_dtype(c->catalog, extent)) &&
-           rs_dtype_is_castable(rs_extent_dtype(c->catalog, weight));
+           weight->begin == 0 && rs_dtype_is_castable(rs_extent_dtype(c->metadata, extent)) &&
+           rs_dtype_is_castable(rs_extent_dtype(c->metadata, weight));
 }
 
 /* Whether `master` rounds to the weights at the place of the master `position`. */
 static rs_status fits(bool *out, const checker *c, const rs_extent *master,
                       const rs_extent *position) {
-    const rs_extent *weight = c->weights[position->view];
-    rs_dtype dtype = rs_extent_dtype(c->catalog, weight);
+    const rs_extent *weight = c->weights[position->shard];
+    rs_dtype dtype = rs_extent_dtype(c->metadata, weight);
     sample rounded;
     sample stored;
     RS_TRY(read_sample(&rounded, c, master, master->begin, dtype));
@@ -51,16 +51,16 @@ static rs_status fits(bool *out, const checker *c, const rs_extent *master,
 }
 
 static rs_status check_master(const checker *c, const rs_extent *master) {
-    const rs_catalog *catalog = c->catalog;
-    const rs_view *view = &catalog->layout.views.items[master->view];
+    const rs_metadata *metadata = c->metadata;
+    const rs_shard *shard = &metadata->layout.shards.items[master->shard];
     bool is_fitting;
     RS_TRY(fits(&is_fitting, c, master, master));
     if (is_fitting)
         return RS_OK;
-    RS_EACH (other, catalog->extents) {
-        const rs_view *other_view = &catalog->layout.views.items[other->view];
+    RS_EACH (other, metadata->extents) {
+        const rs_shard *other_shard = &metadata->layout.shards.items[other->shard];
         if (other->file == master->file || !can_sample(c, other) ||
-            !rs_same(other_view->static_name, view->static_name))
+            !rs_same(other_shard->static_name, shard->static_name))
             continue;
         RS_TRY(fits(&is_fitting, c, master, other));
         if (is_fitting)
@@ -68,34 +68,34 @@ static rs_status check_master(const checker *c, const rs_extent *master) {
                 c->err, RS_ECORRUPT,
                 "%s holds masters of '%s' that belong in %s, going by the weights in %s; "
                 "two ranks' files are swapped",
-                catalog->files.items[master->file]->path, view->name,
-                catalog->files.items[other->file]->path,
-                catalog->files.items[c->weights[other->view]->file]->path);
+                metadata->files.items[master->file]->path, shard->name,
+                metadata->files.items[other->file]->path,
+                metadata->files.items[c->weights[other->shard]->file]->path);
     }
     return RS_OK;
 }
 
-static bool is_own_part(const rs_catalog *catalog, const rs_extent *extent) {
-    const rs_view *view = &catalog->layout.views.items[extent->view];
-    if (catalog->layout.topology.tp > 1)
-        return view->is_split;
-    return catalog->layout.topology.strategy != RS_STAGE3 ||
-           extent->count < rs_shape_elements(&view->shape);
+static bool is_own_part(const rs_metadata *metadata, const rs_extent *extent) {
+    const rs_shard *shard = &metadata->layout.shards.items[extent->shard];
+    if (metadata->layout.topology.tp > 1)
+        return shard->is_split;
+    return metadata->layout.topology.strategy != RS_STAGE3 ||
+           extent->count < rs_shape_elements(&shard->shape);
 }
 
 rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r) {
-    rs_catalog *catalog = r->catalog;
-    checker c = {.catalog = catalog, .err = r->err};
+    rs_metadata *metadata = r->metadata;
+    checker c = {.metadata = metadata, .err = r->err};
     bool *is_checked;
     if (r->source->manifest || r->source->options->trusts_file_names)
         return RS_OK;
-    RS_NEW(c.weights, catalog->layout.views.count, r->scratch, r->err);
-    RS_NEW(is_checked, catalog->files.count, r->scratch, r->err);
-    RS_EACH (extent, catalog->extents)
+    RS_NEW(c.weights, metadata->layout.shards.count, r->scratch, r->err);
+    RS_NEW(is_checked, metadata->files.count, r->scratch, r->err);
+    RS_EACH (extent, metadata->extents)
         if (extent->slot == RS_WEIGHT)
-            c.weights[extent->view] = extent;
-    RS_EACH (extent, catalog->extents) {
-        if (is_checked[extent->file] || !can_sample(&c, extent) || !is_own_part(catalog, extent))
+            c.weights[extent->shard] = extent;
+    RS_EACH (extent, metadata->extents) {
+        if (is_checked[extent->file] || !can_sample(&c, extent) || !is_own_part(metadata, extent))
             continue;
         is_checked[extent->file] = true;
         RS_TRY(check_master(&c, extent));

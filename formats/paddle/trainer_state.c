@@ -33,14 +33,14 @@ static rs_status load_fields(json_object **out, const rs_attachment *from, rs_ar
 }
 
 /* The pickle comes first, as a Trainer that writes it reads nothing else. */
-static const rs_attachment *find_state(const rs_catalog *catalog) {
-    const rs_attachment *pickled = rs_catalog_attachment(catalog, RS_PICKLED_STATE_NAME);
-    return pickled ? pickled : rs_catalog_attachment(catalog, RS_STATE_NAME);
+static const rs_attachment *find_state(const rs_metadata *metadata) {
+    const rs_attachment *pickled = rs_metadata_attachment(metadata, RS_PICKLED_STATE_NAME);
+    return pickled ? pickled : rs_metadata_attachment(metadata, RS_STATE_NAME);
 }
 
 /* ---- Reading. ---- */
 
-static rs_status keep_numbers(rs_catalog *catalog, const json_object *fields, rs_arena *scratch,
+static rs_status keep_numbers(rs_metadata *metadata, const json_object *fields, rs_arena *scratch,
                               rs_error *err) {
     rs_py numbers = {.kind = RS_PY_DICT};
     RS_JSON_EACH (field, fields) {
@@ -53,26 +53,26 @@ static rs_status keep_numbers(rs_catalog *catalog, const json_object *fields, rs
             continue;
         RS_TRY(rs_py_set(&numbers, field.key, value, scratch, err));
     }
-    return rs_paddle_keep_scalars(catalog, "trainer_state", &numbers, scratch, err);
+    return rs_paddle_keep_scalars(metadata, "trainer_state", &numbers, scratch, err);
 }
 
-static rs_status read_fields(rs_catalog *catalog, const rs_attachment *from, rs_arena *scratch,
+static rs_status read_fields(rs_metadata *metadata, const rs_attachment *from, rs_arena *scratch,
                              rs_error *err) {
     json_object *fields;
     uint64_t step;
     RS_TRY(load_fields(&fields, from, scratch, err));
     if (rs_json_size(&step, fields, STEP_KEY, INT64_MAX, err) != RS_OK)
         return rs_wrap(err, "%s", from->file->path);
-    catalog->run.step = (int64_t)step;
-    rs_json_integer(&catalog->run.consumed_samples, rs_json_get(fields, SAMPLES_KEY));
-    return keep_numbers(catalog, fields, scratch, err);
+    metadata->run.step = (int64_t)step;
+    rs_json_integer(&metadata->run.consumed_samples, rs_json_get(fields, SAMPLES_KEY));
+    return keep_numbers(metadata, fields, scratch, err);
 }
 
 rs_status rs_paddle_read_state(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(rs_source_attach(source, RS_STATE_NAME, RS_OF_RUN, err));
     RS_TRY(rs_source_attach(source, RS_PICKLED_STATE_NAME, RS_OF_RUN, err));
-    const rs_attachment *from = find_state(source->catalog);
-    rs_status status = from ? read_fields(source->catalog, from, scratch, err) : RS_OK;
+    const rs_attachment *from = find_state(source->metadata);
+    rs_status status = from ? read_fields(source->metadata, from, scratch, err) : RS_OK;
     bool is_unreadable = status == RS_ECORRUPT || status == RS_EUNSUPPORTED;
     return is_unreadable && source->options->skips_optimizer ? RS_OK : status;
 }
@@ -88,8 +88,8 @@ static bool fits(const rs_target *target, const json_object *fields) {
     int64_t step = RS_UNKNOWN;
     rs_json_integer(&step, rs_json_get(fields, STEP_KEY));
     bool is_older =
-        target->catalog.layout.variant.is_paddle2 && !target->source->layout.variant.is_paddle2;
-    return !is_transformers(fields) && step == target->catalog.run.step && !is_older;
+        target->metadata.layout.variant.is_paddle2 && !target->source->layout.variant.is_paddle2;
+    return !is_transformers(fields) && step == target->metadata.run.step && !is_older;
 }
 
 /* Of transformers' callbacks, only its own switches hold no state of the run. */
@@ -105,8 +105,8 @@ static rs_status lose_callbacks(rs_target *target, const json_object *fields, rs
  * The beta powers and the scheduler have the optimizer's own. */
 static rs_status translate(json_object **out, rs_target *target, const json_object *fields,
                            rs_error *err) {
-    rs_run_state *run = &target->catalog.run;
-    rs_text text = {.arena = target->catalog.arena};
+    rs_run_state *run = &target->metadata.run;
+    rs_text text = {.arena = target->metadata.arena};
     rs_json_writer json = {.text = &text};
     int64_t counted = 0;
     rs_json_integer(&counted, rs_json_get(fields, STEP_KEY));
@@ -119,7 +119,7 @@ static rs_status translate(json_object **out, rs_target *target, const json_obje
         else if (json_object_object_get_ex(fields, known_fields[i], &value))
             rs_json_put_value(&json, known_fields[i], value);
     }
-    if (!target->catalog.layout.variant.is_paddle2 && run->consumed_samples != RS_UNKNOWN)
+    if (!target->metadata.layout.variant.is_paddle2 && run->consumed_samples != RS_UNKNOWN)
         rs_json_put_integer(&json, SAMPLES_KEY, run->consumed_samples);
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&text, err));
@@ -145,20 +145,20 @@ static rs_status put_pickled(rs_text *pickle, const json_object *fields, rs_erro
     return RS_OK;
 }
 
-rs_status rs_paddle_draft_state(rs_target *target, rs_error *err) {
+rs_status rs_paddle_plan_state(rs_target *target, rs_error *err) {
     bool is_pickled = rs_target_trainer(target) == RS_FORMERS_1;
     const char *name = is_pickled ? RS_PICKLED_STATE_NAME : RS_STATE_NAME;
-    const rs_attachment *own = rs_catalog_attachment(target->source, name);
+    const rs_attachment *own = rs_metadata_attachment(target->source, name);
     const rs_attachment *from = own ? own : find_state(target->source);
     json_object *fields = NULL;
     size_t file;
     if (from)
-        RS_TRY(load_fields(&fields, from, target->catalog.arena, err));
+        RS_TRY(load_fields(&fields, from, target->metadata.arena, err));
     if (own && fits(target, fields))
         return RS_OK;
     RS_TRY(translate(&fields, target, fields, err));
     RS_TRY(rs_target_add_file(&file, target, name, err));
-    rs_json_writer json = {.text = &target->drafts.items[file]->literal, .indented_depth = 1};
+    rs_json_writer json = {.text = &target->file_plans.items[file]->literal, .indented_depth = 1};
     if (is_pickled)
         return put_pickled(json.text, fields, err);
     rs_json_put_value(&json, NULL, fields);

@@ -17,11 +17,11 @@ static rs_trainer trainer_of_dialect(const char *dialect) {
 }
 
 /* Only PaddleFormers 1.x pickles its state, and only it saves no config. */
-static rs_trainer trainer_of_files(const rs_catalog *catalog, bool is_formers) {
-    const char *version = rs_json_string(rs_json_get(catalog->model.config, FORMERS_VERSION_KEY));
-    if (rs_catalog_attachment(catalog, RS_PICKLED_STATE_NAME))
+static rs_trainer trainer_of_files(const rs_metadata *metadata, bool is_formers) {
+    const char *version = rs_json_string(rs_json_get(metadata->model.config, FORMERS_VERSION_KEY));
+    if (rs_metadata_attachment(metadata, RS_PICKLED_STATE_NAME))
         return RS_FORMERS_1;
-    if (rs_catalog_attachment(catalog, RS_STATE_NAME))
+    if (rs_metadata_attachment(metadata, RS_STATE_NAME))
         return version || is_formers ? RS_FORMERS_0 : RS_PADDLENLP;
     if (version)
         return rs_starts_with(version, "0.") ? RS_FORMERS_0 : RS_FORMERS_1;
@@ -29,28 +29,28 @@ static rs_trainer trainer_of_files(const rs_catalog *catalog, bool is_formers) {
 }
 
 rs_trainer rs_paddle_find_trainer(rs_source *source, bool is_formers) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     const char *dialect = rs_json_string(rs_json_get(source->manifest, "dialect"));
     rs_trainer trainer =
-        dialect ? trainer_of_dialect(dialect) : trainer_of_files(catalog, is_formers);
+        dialect ? trainer_of_dialect(dialect) : trainer_of_files(metadata, is_formers);
     dialect = dialect ? dialect : dialects[trainer];
-    catalog->layout.topology = rs_single_rank;
-    catalog->layout.dialect = rs_family_dialect(catalog->model.family, dialect) ? dialect : NULL;
+    metadata->layout.topology = rs_single_rank;
+    metadata->layout.dialect = rs_family_dialect(metadata->model.family, dialect) ? dialect : NULL;
     return trainer;
 }
 
-static rs_trainer trainer_of(const rs_catalog *catalog) {
-    const char *dialect = catalog->layout.dialect;
+static rs_trainer trainer_of(const rs_metadata *metadata) {
+    const char *dialect = metadata->layout.dialect;
     return dialect ? trainer_of_dialect(dialect)
-                   : trainer_of_files(catalog, rs_same(catalog->format, RS_FLEX));
+                   : trainer_of_files(metadata, rs_same(metadata->format, RS_FLEX));
 }
 
 rs_trainer rs_target_trainer(const rs_target *target) {
-    const rs_catalog *catalog = &target->catalog;
-    const char *dialect = catalog->layout.dialect;
+    const rs_metadata *metadata = &target->metadata;
+    const char *dialect = metadata->layout.dialect;
     dialect = dialect ? dialect : target->request->dialect;
-    rs_trainer trainer = dialect ? trainer_of_dialect(dialect) : trainer_of(target->pattern);
-    return trainer == RS_PADDLENLP && rs_same(catalog->format, RS_FLEX) ? RS_FORMERS_1 : trainer;
+    rs_trainer trainer = dialect ? trainer_of_dialect(dialect) : trainer_of(target->reference);
+    return trainer == RS_PADDLENLP && rs_same(metadata->format, RS_FLEX) ? RS_FORMERS_1 : trainer;
 }
 
 const rs_saved *rs_source_saved(const rs_target *target) {
@@ -58,24 +58,24 @@ const rs_saved *rs_source_saved(const rs_target *target) {
 }
 
 const rs_saved *rs_saved_by_same_trainer(const rs_target *target) {
-    bool is_same = rs_same(target->source->layout.dialect, target->catalog.layout.dialect) &&
+    bool is_same = rs_same(target->source->layout.dialect, target->metadata.layout.dialect) &&
                    rs_target_trainer(target) == trainer_of(target->source);
     return is_same ? rs_source_saved(target) : NULL;
 }
 
-rs_status rs_saved_add_key(rs_catalog *catalog, rs_set set, const char *key, rs_error *err) {
-    rs_map *keys = &((rs_saved *)catalog->format_state)->keys[set];
+rs_status rs_saved_add_key(rs_metadata *metadata, rs_set set, const char *key, rs_error *err) {
+    rs_map *keys = &((rs_saved *)metadata->format_state)->keys[set];
     if (rs_map_get(keys, key) != RS_NONE)
         return RS_OK;
-    RS_TRY(rs_arena_printf(&key, catalog->arena, err, "%s", key));
-    return rs_map_put(keys, key, 0, catalog->arena, err);
+    RS_TRY(rs_arena_printf(&key, metadata->arena, err, "%s", key));
+    return rs_map_put(keys, key, 0, metadata->arena, err);
 }
 
 bool rs_job_lacks(const rs_target *target, rs_set set, const char *key) {
     const rs_saved *saved = rs_saved_by_same_trainer(target);
     const rs_request *request = target->request;
-    if (!saved || !rs_same(target->source->format, target->catalog.format) ||
-        target->pattern != target->source || request->is_weights_only ||
+    if (!saved || !rs_same(target->source->format, target->metadata.format) ||
+        target->reference != target->source || request->is_weights_only ||
         request->dtype != RS_NO_DTYPE || request->fuse_qkv || request->fuse_ffn ||
         (request->topology.pp &&
          request->topology.pp != (int)rs_max(saved->job.degrees[RS_AXIS_PP], 1)))
@@ -83,9 +83,9 @@ bool rs_job_lacks(const rs_target *target, rs_set set, const char *key) {
     return rs_map_get(&saved->keys[set], key) == RS_NONE;
 }
 
-void rs_structured_describe(rs_json_writer *json, const rs_catalog *catalog) {
-    if (catalog->layout.dialect)
-        rs_json_put_string(json, "dialect", catalog->layout.dialect);
+void rs_structured_describe(rs_json_writer *json, const rs_metadata *metadata) {
+    if (metadata->layout.dialect)
+        rs_json_put_string(json, "dialect", metadata->layout.dialect);
 }
 
 /* ---- Writing. ---- */
@@ -95,11 +95,11 @@ static bool contradicts(rs_choice asked, bool is_fused) {
 }
 
 static rs_status settle_fusion(rs_target *target, rs_arena *scratch, rs_error *err) {
-    rs_layout *layout = &target->catalog.layout;
+    rs_layout *layout = &target->metadata.layout;
     rs_recipes recipes;
     bool has_qkv = false;
     bool has_ffn = false;
-    RS_TRY(rs_stored_recipes(&recipes, &target->catalog, scratch, err));
+    RS_TRY(rs_stored_recipes(&recipes, &target->metadata, scratch, err));
     RS_EACH (recipe, recipes.list) {
         has_qkv |= recipe->part_count == 3;
         has_ffn |= recipe->part_count == 2;
@@ -118,7 +118,7 @@ static rs_status settle_fusion(rs_target *target, rs_arena *scratch, rs_error *e
 }
 
 rs_status rs_structured_begin(rs_target *target, rs_error *err) {
-    if (target->catalog.model.family)
+    if (target->metadata.model.family)
         RS_TRY_IN_SCRATCH(scratch, settle_fusion(target, &scratch, err));
     return rs_paddle_complete_state(target, err);
 }
@@ -130,11 +130,11 @@ static void put_setting(rs_json_writer *json, const char *key, bool is_on) {
         rs_json_put_string(json, key, NULL);
 }
 
-static rs_status draft_config(rs_target *target, rs_error *err) {
+static rs_status plan_config(rs_target *target, rs_error *err) {
     static const char *const of_the_old_job[] = {"tensor_parallel_degree", "tensor_parallel_rank",
                                                  "pipeline_parallel_degree", "virtual_pp_degree"};
-    const rs_catalog *catalog = &target->catalog;
-    rs_text changes = {.arena = catalog->arena};
+    const rs_metadata *metadata = &target->metadata;
+    rs_text changes = {.arena = metadata->arena};
     rs_json_writer json = {.text = &changes};
     rs_json_begin_object(&json, NULL);
     for (size_t i = 0; i < RS_COUNT(of_the_old_job); i++)
@@ -143,21 +143,21 @@ static rs_status draft_config(rs_target *target, rs_error *err) {
         rs_json_put_string(&json, "paddlenlp_version", NULL);
         rs_json_put_string(&json, FORMERS_VERSION_KEY, NULL);
     }
-    if (catalog->model.family) {
-        put_setting(&json, "fuse_attention_qkv", catalog->layout.variant.fuse_qkv);
-        put_setting(&json, "fuse_attention_ffn", catalog->layout.variant.fuse_ffn);
+    if (metadata->model.family) {
+        put_setting(&json, "fuse_attention_qkv", metadata->layout.variant.fuse_qkv);
+        put_setting(&json, "fuse_attention_ffn", metadata->layout.variant.fuse_ffn);
     }
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&changes, err));
-    return rs_target_draft_config(target, changes.bytes, err);
+    return rs_target_plan_config(target, changes.bytes, err);
 }
 
 rs_status rs_structured_finish(rs_flags *flags, rs_target *target, rs_error *err) {
     static const char *const names[] = {"PaddleNLP", "PaddleFormers 0.4", "PaddleFormers 1.x"};
-    RS_TRY(draft_config(target, err));
+    RS_TRY(plan_config(target, err));
     RS_TRY(rs_flags_begin(flags, target, err));
     if (rs_saved_by_same_trainer(target) || target->request->dialect)
         return RS_OK;
-    return rs_note(&target->catalog, err, "written for %s; --dialect chooses another Trainer",
+    return rs_note(&target->metadata, err, "written for %s; --dialect chooses another Trainer",
                    names[flags->trainer]);
 }

@@ -3,8 +3,9 @@
 
 #include "container/shard_set.h"
 
-rs_choice rs_is_saved_as_hf(const rs_catalog *catalog, const char *name) {
-    const json_object *dialect = rs_family_dialect(catalog->model.family, catalog->layout.dialect);
+rs_choice rs_is_saved_as_hf(const rs_metadata *metadata, const char *name) {
+    const json_object *dialect =
+        rs_family_dialect(metadata->model.family, metadata->layout.dialect);
     const json_object *endings = rs_json_get(dialect, "saved_as_hf");
     for (size_t i = 0; i < rs_json_length(endings); i++) {
         const char *ending = rs_json_string(rs_json_at(endings, i));
@@ -16,61 +17,61 @@ rs_choice rs_is_saved_as_hf(const rs_catalog *catalog, const char *name) {
 
 typedef struct writer {
     rs_target *target;
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_trainer trainer;
     bool saves_as_hf;
     bool has_masters;
     bool has_only_masters;
     const rs_saved_unified *kept; /* NULL unless the same Trainer saved the source so */
-    rs_items items[RS_SET_COUNT];
+    rs_write_items items[RS_SET_COUNT];
     rs_error *err;
 } writer;
 
 /* PaddleFormers expects Hugging Face's layout of the tensors that its model class lists. Where no
  * rule says which those are, all keep Paddle's, and the job must be told. */
-static bool can_save_as_hf(const rs_catalog *catalog) {
-    RS_EACH (view, catalog->layout.views)
-        if (view->shape.ndim == 2 && (rs_view_param(view, &catalog->model)->is_opaque ||
-                                      rs_is_saved_as_hf(catalog, view->name) == RS_UNSET))
+static bool can_save_as_hf(const rs_metadata *metadata) {
+    RS_EACH (shard, metadata->layout.shards)
+        if (shard->shape.ndim == 2 && (rs_shard_param(shard, &metadata->model)->is_opaque ||
+                                       rs_is_saved_as_hf(metadata, shard->name) == RS_UNSET))
             return false;
     return true;
 }
 
-static rs_status list_item(writer *w, rs_set set, rs_item item) {
+static rs_status list_item(writer *w, rs_set set, rs_write_item item) {
     if (!rs_job_lacks(w->target, set, item.key))
-        RS_PUSH(w->items[set], item, w->catalog->arena, w->err);
+        RS_PUSH(w->items[set], item, w->metadata->arena, w->err);
     return RS_OK;
 }
 
 static rs_status list_weight(writer *w, size_t index) {
-    const rs_view *view = &w->catalog->layout.views.items[index];
-    rs_item item = {.key = view->name, .view = index, .slot = RS_WEIGHT};
+    const rs_shard *shard = &w->metadata->layout.shards.items[index];
+    rs_write_item item = {.key = shard->name, .shard = index, .slot = RS_WEIGHT};
     item.is_numpy = !w->saves_as_hf;
-    if (w->has_only_masters && rs_param_has(rs_view_param(view, &w->catalog->model), RS_MASTER))
+    if (w->has_only_masters && rs_param_has(rs_shard_param(shard, &w->metadata->model), RS_MASTER))
         item.slot = RS_MASTER;
-    if (w->saves_as_hf && view->shape.ndim == 2 &&
-        rs_is_saved_as_hf(w->catalog, view->name) == RS_YES)
-        RS_TRY(rs_add_transposed_view(&item.view, w->catalog, index, w->err));
+    if (w->saves_as_hf && shard->shape.ndim == 2 &&
+        rs_is_saved_as_hf(w->metadata, shard->name) == RS_YES)
+        RS_TRY(rs_add_transposed_shard(&item.shard, w->metadata, index, w->err));
     return list_item(w, RS_MODEL_SET, item);
 }
 
 /* A tied weight has its state under both names, and an fp32 weight is its own master. */
 static rs_status list_state(writer *w, size_t index) {
-    const rs_model *model = &w->catalog->model;
-    const rs_view *view = &w->catalog->layout.views.items[index];
-    const rs_param *param = rs_view_param(view, model);
-    rs_item item = {view->name, index, rs_param_master_slot(param), .is_numpy = true};
+    const rs_model *model = &w->metadata->model;
+    const rs_shard *shard = &w->metadata->layout.shards.items[index];
+    const rs_param *param = rs_shard_param(shard, model);
+    rs_write_item item = {shard->name, index, rs_param_master_slot(param), .is_numpy = true};
     const rs_topology *asked = &w->target->request->topology;
     /* One process saves no such copy, but several do. */
     if (item.slot == RS_WEIGHT && (asked->tp > 1 || asked->sharding > 1))
-        RS_PUSH(w->items[RS_MASTER_SET], item, w->catalog->arena, w->err);
+        RS_PUSH(w->items[RS_MASTER_SET], item, w->metadata->arena, w->err);
     else if (item.slot >= 0)
         RS_TRY(list_item(w, RS_MASTER_SET, item));
     for (item.slot = RS_MOMENT1; item.slot < model->slot_count; item.slot++) {
         if (!rs_param_has(param, item.slot))
             continue;
-        RS_TRY(
-            rs_state_key(&item.key, model, view->name, '/', item.slot, w->catalog->arena, w->err));
+        RS_TRY(rs_state_key(&item.key, model, shard->name, '/', item.slot, w->metadata->arena,
+                            w->err));
         RS_TRY(list_item(w, RS_OPTIMIZER_SET, item));
     }
     return RS_OK;
@@ -81,15 +82,15 @@ static rs_status list_state(writer *w, size_t index) {
 static rs_status list_metadata(const char ***out, writer *w, rs_set set, const char *label) {
     const json_object *old = w->kept ? w->kept->metadata[set] : NULL;
     RS_ARRAY(const char *) words = {0};
-    RS_PUSH(words, "format", w->catalog->arena, w->err);
-    RS_PUSH(words, label, w->catalog->arena, w->err);
+    RS_PUSH(words, "format", w->metadata->arena, w->err);
+    RS_PUSH(words, label, w->metadata->arena, w->err);
     RS_JSON_EACH (member, old) {
         if (rs_same(member.key, "format") || !rs_json_string(member.value))
             continue;
-        RS_PUSH(words, member.key, w->catalog->arena, w->err);
-        RS_PUSH(words, rs_json_string(member.value), w->catalog->arena, w->err);
+        RS_PUSH(words, member.key, w->metadata->arena, w->err);
+        RS_PUSH(words, rs_json_string(member.value), w->metadata->arena, w->err);
     }
-    RS_PUSH(words, NULL, w->catalog->arena, w->err);
+    RS_PUSH(words, NULL, w->metadata->arena, w->err);
     *out = words.items;
     return RS_OK;
 }
@@ -102,7 +103,7 @@ static void put_absent(rs_json_writer *json, const json_object *old, const json_
 
 /* The index is the last file of its set. */
 static rs_status complete_index(writer *w, const json_object *old, rs_arena *scratch) {
-    rs_text *text = &w->target->drafts.items[w->target->drafts.count - 1]->literal;
+    rs_text *text = &w->target->file_plans.items[w->target->file_plans.count - 1]->literal;
     rs_json_writer json = {.text = text, .indented_depth = 2};
     json_object *ours;
     RS_TRY(rs_text_check(text, w->err));
@@ -127,7 +128,7 @@ static rs_status complete_index(writer *w, const json_object *old, rs_arena *scr
 }
 
 /* One file for each set unless more are asked for: a single process reads only the first. */
-static rs_status draft_set(writer *w, rs_set set, const char *stem) {
+static rs_status plan_set(writer *w, rs_set set, const char *stem) {
     const rs_saved *saved = rs_source_saved(w->target);
     uint64_t most_bytes = w->target->request->shard_bytes;
     const char **metadata;
@@ -139,19 +140,19 @@ static rs_status draft_set(writer *w, rs_set set, const char *stem) {
         .switch_name = set == RS_OPTIMIZER_SET ? RS_MASTER_STEM : NULL,
         .switch_value = w->has_masters,
     };
-    RS_TRY(rs_shard_set_draft(w->target, stem, &w->items[set], &style, w->err));
+    RS_TRY(rs_shard_set_plan(w->target, stem, &w->items[set], &style, w->err));
     if (saved && saved->unified && saved->unified->indexes[set])
         RS_TRY_IN_SCRATCH(scratch, complete_index(w, saved->unified->indexes[set], &scratch));
     return RS_OK;
 }
 
-static rs_status draft_sets(writer *w) {
-    RS_TRY(draft_set(w, RS_MODEL_SET, RS_MODEL_STEM));
+static rs_status plan_sets(writer *w) {
+    RS_TRY(plan_set(w, RS_MODEL_SET, RS_MODEL_STEM));
     if (!rs_paddle_resumes(w->target))
         return RS_OK;
     if (w->has_masters && !w->has_only_masters)
-        RS_TRY(draft_set(w, RS_MASTER_SET, RS_MASTER_STEM));
-    return draft_set(w, RS_OPTIMIZER_SET, RS_OPTIMIZER_STEM);
+        RS_TRY(plan_set(w, RS_MASTER_SET, RS_MASTER_STEM));
+    return plan_set(w, RS_OPTIMIZER_SET, RS_OPTIMIZER_STEM);
 }
 
 /* ---- The whole. ---- */
@@ -159,15 +160,15 @@ static rs_status draft_sets(writer *w) {
 /* With skip_save_model_weight a job takes the model files for its masters, whatever they hold. */
 static rs_status add_variant(writer *w, rs_flags *flags) {
     static const char option[] = "unified_checkpoint_config";
-    const char *old = rs_json_string(rs_paddle_argument(w->catalog, option));
+    const char *old = rs_json_string(rs_paddle_argument(w->metadata, option));
     if (w->has_only_masters)
         return rs_flags_set_word(flags, option, "skip_save_model_weight", true, w->err);
     if (old && strstr(old, "skip_save_model_weight"))
-        RS_TRY(rs_note_action(w->catalog, w->err,
+        RS_TRY(rs_note_action(w->metadata, w->err,
                               "take skip_save_model_weight out of the job's %s, or it loads the "
                               "weights as its masters",
                               option));
-    if (!w->has_masters && rs_main_dtype(&w->catalog->model) != RS_F32)
+    if (!w->has_masters && rs_main_dtype(&w->metadata->model) != RS_F32)
         return rs_flags_set_word(flags, option, "remove_master_weight", true, w->err);
     return RS_OK;
 }
@@ -177,10 +178,10 @@ static rs_status finish(writer *w) {
     RS_TRY(rs_structured_finish(&flags, w->target, w->err));
     if (w->trainer != RS_PADDLENLP)
         rs_json_put_bool(&flags.given, "convert_from_hf", w->saves_as_hf);
-    if (rs_model_is_trained(&w->catalog->model)) {
+    if (rs_model_is_trained(&w->metadata->model)) {
         RS_TRY(add_variant(w, &flags));
         if (w->target->request->shard_bytes)
-            RS_TRY(rs_note_action(w->catalog, w->err,
+            RS_TRY(rs_note_action(w->metadata, w->err,
                                   "resume with several processes, or leave out --max-shard-size: "
                                   "one alone reads only the first file of each set"));
     }
@@ -194,14 +195,14 @@ static bool has_masters(const rs_model *model) {
     return false;
 }
 
-static rs_status draft_unified(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
+static rs_status plan_unified(rs_target *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
     const rs_saved *saved = rs_saved_by_same_trainer(target);
     writer w = {
         .target = target,
-        .catalog = catalog,
+        .metadata = metadata,
         .trainer = rs_target_trainer(target),
-        .has_masters = has_masters(&catalog->model),
+        .has_masters = has_masters(&metadata->model),
         .kept = saved ? saved->unified : NULL,
         .err = err,
     };
@@ -211,13 +212,13 @@ static rs_status draft_unified(rs_target *target, rs_error *err) {
                        "parallelism; use --to " RS_FLEX ", or another --dialect");
     RS_TRY(rs_structured_begin(target, err));
     w.has_only_masters = w.kept && w.kept->has_only_masters && w.has_masters;
-    w.saves_as_hf =
-        w.trainer != RS_PADDLENLP && can_save_as_hf(catalog) && (!w.kept || w.kept->is_saved_as_hf);
-    for (size_t index = 0, count = catalog->layout.views.count; index < count; index++) {
+    w.saves_as_hf = w.trainer != RS_PADDLENLP && can_save_as_hf(metadata) &&
+                    (!w.kept || w.kept->is_saved_as_hf);
+    for (size_t index = 0, count = metadata->layout.shards.count; index < count; index++) {
         RS_TRY(list_weight(&w, index));
         RS_TRY(list_state(&w, index));
     }
-    RS_TRY(draft_sets(&w));
+    RS_TRY(plan_sets(&w));
     return finish(&w);
 }
 
@@ -227,6 +228,6 @@ const rs_format rs_format_paddle_unified = {
     .cut_by_loader = RS_HAS_ALL,
     .probe = rs_unified_probe,
     .read = rs_unified_read,
-    .draft = draft_unified,
+    .file_plan = plan_unified,
     .describe = rs_structured_describe,
 };

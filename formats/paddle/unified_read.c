@@ -14,31 +14,31 @@
 #define PROBED_ELEMENTS 16
 
 typedef struct entry {
-    size_t tensor; /* in the sightings */
+    size_t tensor; /* in the stored tensors */
     int slot;
     size_t file;
     rs_array array;
 } entry;
 
-/* What is known of a sighting's arrays. */
+/* What is known of a stored tensor's arrays. */
 typedef struct tensor {
     const entry *first[RS_MAX_SLOTS];
     uint64_t filled[RS_MAX_SLOTS]; /* elements of a rank's slices so far */
-    size_t rank_views;             /* the first of tp views; 0 until they are made */
+    size_t rank_shards;            /* the first of tp shards; 0 until they are made */
 } tensor;
 
 typedef struct reader {
     rs_source *source;
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_arena *scratch;
     rs_saved *saved;
     bool skips_optimizer;
     const json_object *listed_state; /* the weight_map of the optimizer, or NULL */
     rs_trainer trainer;
     RS_ARRAY(entry) entries; /* set after set, file after file */
-    rs_sightings sightings;
+    rs_stored_tensors stored_tensors;
     rs_map by_name;
-    tensor *tensors; /* (sightings) */
+    tensor *tensors; /* (stored tensors) */
     rs_recipes recipes;
     size_t state_files;
     const char *absent;    /* a numbered file of optimizer state that does not exist */
@@ -84,13 +84,13 @@ bool rs_unified_probe(const rs_source *source) {
 }
 
 static const char *path_of(const reader *r, const entry *e) {
-    return r->catalog->files.items[e->file]->path;
+    return r->metadata->files.items[e->file]->path;
 }
 
 /* ---- The files. ---- */
 
 static rs_status refuse_variants(reader *r, const json_object *index) {
-    const char *path = r->catalog->path;
+    const char *path = r->metadata->path;
     const char *stage = rs_json_string(rs_json_get(index, "ckpt_quant_stage"));
     const char *per_rank = find_name(r->source, RS_OPTIMIZER_STEM ".*safetensors");
     const char *adapter = find_name(r->source, "peft_model*");
@@ -115,8 +115,8 @@ static rs_status refuse_variants(reader *r, const json_object *index) {
 
 static rs_status add_entry(reader *r, const rs_filed_array *found, int slot, bool is_numpy) {
     entry e = {.slot = slot, .file = found->file, .array = found->array};
-    rs_sighting seen = {.name = e.array.key, .path = path_of(r, &e)};
-    if (slot > RS_MASTER && rs_state_key_parse(&seen.name, &e.slot, r->catalog, e.array.key, '/',
+    rs_stored_tensor seen = {.name = e.array.key, .path = path_of(r, &e)};
+    if (slot > RS_MASTER && rs_state_key_parse(&seen.name, &e.slot, r->metadata, e.array.key, '/',
                                                r->scratch, r->err) != RS_OK)
         return rs_wrap(r->err, "%s", seen.path);
     if (is_numpy && e.array.dtype == RS_U16)
@@ -128,15 +128,15 @@ static rs_status add_entry(reader *r, const rs_filed_array *found, int slot, boo
                        "checkpoints",
                        seen.path, e.array.key);
     if (e.tensor == RS_NONE) {
-        e.tensor = r->sightings.count;
+        e.tensor = r->stored_tensors.count;
         RS_TRY(rs_map_put(&r->by_name, seen.name, e.tensor, r->scratch, r->err));
-        RS_PUSH(r->sightings, seen, r->scratch, r->err);
+        RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
     }
     if (slot == RS_WEIGHT && r->has_only_masters && e.array.dtype != RS_F32)
         return rs_fail(r->err, RS_ECORRUPT,
                        "%s/" RS_MASTER_STEM RS_INDEX_SUFFIX " is missing, though the optimizer's "
                        "index says that there are master weights",
-                       r->catalog->path);
+                       r->metadata->path);
     e.slot = slot == RS_WEIGHT && r->has_only_masters ? RS_MASTER : e.slot;
     RS_PUSH(r->entries, e, r->scratch, r->err);
     return RS_OK;
@@ -150,10 +150,10 @@ static rs_status keep_members(reader *r, rs_set set, const rs_shard_set *loaded,
     };
     rs_saved_unified *kept = r->saved->unified;
     kept->indexes[set] = json_object_get(loaded->index);
-    RS_TRY(rs_json_own(kept->indexes[set], r->catalog->arena, r->err));
+    RS_TRY(rs_json_own(kept->indexes[set], r->metadata->arena, r->err));
     kept->metadata[set] = json_object_get(loaded->metadata);
-    RS_TRY(rs_json_own(kept->metadata[set], r->catalog->arena, r->err));
-    return rs_paddle_declare_members(r->catalog, loaded->index, known, name, r->err);
+    RS_TRY(rs_json_own(kept->metadata[set], r->metadata->arena, r->err));
+    return rs_paddle_declare_members(r->metadata, loaded->index, known, name, r->err);
 }
 
 static bool is_all_fp32(const rs_shard_set *loaded) {
@@ -169,7 +169,7 @@ static rs_status load_set(reader *r, rs_set set, const char *stem) {
     rs_label index;
     snprintf(index.text, sizeof index.text, "%s" RS_INDEX_SUFFIX, stem);
     if (!rs_shard_set_exists(r->source, stem))
-        return rs_fail(r->err, RS_ECORRUPT, "%s/%s is missing", r->catalog->path, index.text);
+        return rs_fail(r->err, RS_ECORRUPT, "%s/%s is missing", r->metadata->path, index.text);
     RS_TRY(rs_shard_set_load_ranks(&loaded, r->source, stem, r->scratch, r->err));
     RS_TRY(keep_members(r, set, &loaded, index.text));
     bool is_numpy = !rs_same(label_of(loaded.metadata), "pt");
@@ -182,7 +182,7 @@ static rs_status load_set(reader *r, rs_set set, const char *stem) {
         r->state_files = rs_max(r->state_files, loaded.numbered_files);
     }
     RS_EACH (found, loaded.arrays) {
-        RS_TRY(rs_saved_add_key(r->catalog, set, found->array.key, r->err));
+        RS_TRY(rs_saved_add_key(r->metadata, set, found->array.key, r->err));
         RS_TRY(add_entry(r, found, slots[set], is_numpy));
     }
     return RS_OK;
@@ -226,9 +226,9 @@ static rs_status load_sets(reader *r) {
 
 /* Sliced moments are all 1-D, though the model has matrices. */
 static rs_status survey(reader *r) {
-    bool has_matrices = r->catalog->model.family != NULL;
+    bool has_matrices = r->metadata->model.family != NULL;
     int most_moment_axes = 0;
-    RS_NEW(r->tensors, r->sightings.count, r->scratch, r->err);
+    RS_NEW(r->tensors, r->stored_tensors.count, r->scratch, r->err);
     RS_EACH (e, r->entries) {
         const entry **first = &r->tensors[e->tensor].first[e->slot];
         *first = *first ? *first : e;
@@ -241,12 +241,12 @@ static rs_status survey(reader *r) {
     if (r->skips_optimizer && !r->has_only_masters)
         return RS_OK;
     if (r->is_sliced && r->absent)
-        return rs_fail(r->err, RS_ECORRUPT, "%s/%s is missing", r->catalog->path, r->absent);
+        return rs_fail(r->err, RS_ECORRUPT, "%s/%s is missing", r->metadata->path, r->absent);
     if (r->is_sliced && r->trainer != RS_FORMERS_1 && !r->saved->job.is_known)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s/training_args.bin is missing or unreadable, and only it says among how "
                        "many tensor-parallel ranks the slices of sharding v2 are divided",
-                       r->catalog->path);
+                       r->metadata->path);
     return RS_OK;
 }
 
@@ -264,28 +264,28 @@ static const entry *find_shaped(const reader *r, const tensor *t) {
         return weight;
     /* A wrong label shows only against the moments, or else against the rules. */
     if (!r->is_saved_as_hf &&
-        !(r->skips_optimizer && rs_is_saved_as_hf(r->catalog, weight->array.key) == RS_YES))
+        !(r->skips_optimizer && rs_is_saved_as_hf(r->metadata, weight->array.key) == RS_YES))
         return weight;
     const uint64_t *dims = weight->array.shape.dims;
-    bool is_sure = dims[0] == dims[1] || rs_is_saved_as_hf(r->catalog, weight->array.key) == RS_NO;
+    bool is_sure = dims[0] == dims[1] || rs_is_saved_as_hf(r->metadata, weight->array.key) == RS_NO;
     return is_sure ? weight : NULL;
 }
 
 static rs_status bind(reader *r) {
-    for (size_t i = 0; i < r->sightings.count; i++) {
+    for (size_t i = 0; i < r->stored_tensors.count; i++) {
         const entry *shaped = find_shaped(r, &r->tensors[i]);
         if (!shaped)
             continue;
-        r->sightings.items[i].has_shape = true;
-        r->sightings.items[i].shape = shaped->array.shape;
-        r->sightings.items[i].path = path_of(r, shaped);
+        r->stored_tensors.items[i].has_shape = true;
+        r->stored_tensors.items[i].shape = shaped->array.shape;
+        r->stored_tensors.items[i].path = path_of(r, shaped);
     }
-    RS_TRY(rs_bind(r->catalog, RS_PADDLE, &r->sightings, r->err));
-    return rs_stored_recipes(&r->recipes, r->catalog, r->scratch, r->err);
+    RS_TRY(rs_bind(r->metadata, RS_PADDLE, &r->stored_tensors, r->err));
+    return rs_stored_recipes(&r->recipes, r->metadata, r->scratch, r->err);
 }
 
-static const rs_view *view_of(const reader *r, const entry *e) {
-    return &r->catalog->layout.views.items[r->sightings.items[e->tensor].view];
+static const rs_shard *shard_of(const reader *r, const entry *e) {
+    return &r->metadata->layout.shards.items[r->stored_tensors.items[e->tensor].shard];
 }
 
 /* ---- Weights. ---- */
@@ -295,14 +295,14 @@ static rs_choice labelled_orientation(const reader *r, const entry *weight) {
         return RS_NO;
     if (!rs_recipe_named(&r->recipes, weight->array.key))
         return RS_UNSET;
-    return rs_is_saved_as_hf(r->catalog, weight->array.key);
+    return rs_is_saved_as_hf(r->metadata, weight->array.key);
 }
 
-/* Whether a weight's shape is the transpose of its view's. Unset for a square. */
+/* Whether a weight's shape is the transpose of its shard's. Unset for a square. */
 static rs_choice shaped_orientation(const reader *r, const entry *weight) {
     const rs_shape *shape = &weight->array.shape;
     const rs_shape turned = {2, {shape->dims[1], shape->dims[0]}};
-    if (shape->ndim != 2 || !rs_shape_equal(&turned, &view_of(r, weight)->shape))
+    if (shape->ndim != 2 || !rs_shape_equal(&turned, &shard_of(r, weight)->shape))
         return RS_NO;
     return shape->dims[0] == shape->dims[1] && shape->dims[0] > 1 ? RS_UNSET : RS_YES;
 }
@@ -311,7 +311,7 @@ static rs_choice shaped_orientation(const reader *r, const entry *weight) {
 static rs_status matches_master(bool *out, reader *r, const entry *weight, uint64_t count,
                                 uint64_t stride) {
     const entry *master = r->tensors[weight->tensor].first[RS_MASTER];
-    rs_file **files = r->catalog->files.items;
+    rs_file **files = r->metadata->files.items;
     size_t size = rs_dtype_size(weight->array.dtype);
     float exact[PROBED_ELEMENTS];
     float rounded[PROBED_ELEMENTS];
@@ -345,8 +345,8 @@ static rs_status probe_orientation(rs_choice *out, reader *r, const entry *weigh
 }
 
 static rs_status add_weight(reader *r, const entry *weight) {
-    rs_stored stored = rs_stored_array(&weight->array, weight->file,
-                                       r->sightings.items[weight->tensor].view, RS_WEIGHT);
+    rs_stored_array stored = rs_array_as_stored(
+        &weight->array, weight->file, r->stored_tensors.items[weight->tensor].shard, RS_WEIGHT);
     rs_choice is_transposed = shaped_orientation(r, weight);
     if (is_transposed == RS_UNSET) {
         is_transposed = r->is_label_wrong ? RS_UNSET : labelled_orientation(r, weight);
@@ -359,12 +359,12 @@ static rs_status add_weight(reader *r, const entry *weight) {
             "it is transposed; give the model's --config, or --rules with \"saved_as_hf\"",
             path_of(r, weight), weight->array.key);
     if (is_transposed == RS_YES)
-        RS_TRY(rs_add_transposed_view(&stored.view, r->catalog, stored.view, r->err));
-    return rs_catalog_add_whole(r->catalog, &stored, r->err);
+        RS_TRY(rs_add_transposed_shard(&stored.shard, r->metadata, stored.shard, r->err));
+    return rs_metadata_add_whole(r->metadata, &stored, r->err);
 }
 
 static bool is_bound(const reader *r, const entry *e) {
-    return r->sightings.items[e->tensor].view != RS_NONE;
+    return r->stored_tensors.items[e->tensor].shard != RS_NONE;
 }
 
 static void check_label(reader *r) {
@@ -380,12 +380,12 @@ static void check_label(reader *r) {
 
 /* ---- Slices. ---- */
 
-/* Gives the number of tensor-parallel ranks that share a tensor, whose views follow each other. */
-static rs_status find_rank_views(uint64_t *ranks, size_t *first, reader *r, const entry *e) {
-    rs_catalog *catalog = r->catalog;
-    const rs_sighting *seen = &r->sightings.items[e->tensor];
+/* Gives the number of tensor-parallel ranks that share a tensor, whose shards follow each other. */
+static rs_status find_rank_shards(uint64_t *ranks, size_t *first, reader *r, const entry *e) {
+    rs_metadata *metadata = r->metadata;
+    const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
     const rs_recipe *recipe = rs_recipe_named(&r->recipes, seen->name);
-    size_t *made = &r->tensors[e->tensor].rank_views;
+    size_t *made = &r->tensors[e->tensor].rank_shards;
     int tp = (int)rs_max(r->saved->job.degrees[RS_AXIS_TP], 1);
     if (tp > 1 && !recipe)
         return rs_fail(r->err, RS_EUSAGE,
@@ -393,18 +393,18 @@ static rs_status find_rank_views(uint64_t *ranks, size_t *first, reader *r, cons
                        "share '%s'; give --rules",
                        path_of(r, e), tp, seen->name);
     for (int rank = 0, count = tp > 1 && !*made ? tp : 0; rank < count; rank++) {
-        const rs_param *param = &catalog->model.params.items[recipe->parts[0]];
-        rs_view view;
-        RS_TRY(rs_recipe_view(&view, recipe, &catalog->model, rank, tp,
-                              param->spare_rows ? rs_param_held_rows(param) : 0, catalog->arena,
-                              r->err));
-        view.name = catalog->layout.views.items[seen->view].name;
-        *made = rank == 0 ? catalog->layout.views.count : *made;
-        RS_PUSH(catalog->layout.views, view, catalog->arena, r->err);
+        const rs_param *param = &metadata->model.params.items[recipe->parts[0]];
+        rs_shard shard;
+        RS_TRY(rs_recipe_shard(&shard, recipe, &metadata->model, rank, tp,
+                               param->spare_rows ? rs_param_held_rows(param) : 0, metadata->arena,
+                               r->err));
+        shard.name = metadata->layout.shards.items[seen->shard].name;
+        *made = rank == 0 ? metadata->layout.shards.count : *made;
+        RS_PUSH(metadata->layout.shards, shard, metadata->arena, r->err);
     }
-    bool is_split = *made && catalog->layout.views.items[*made].is_split;
+    bool is_split = *made && metadata->layout.shards.items[*made].is_split;
     *ranks = is_split ? tp : 1;
-    *first = is_split ? *made : seen->view;
+    *first = is_split ? *made : seen->shard;
     return RS_OK;
 }
 
@@ -412,25 +412,25 @@ static rs_status find_rank_views(uint64_t *ranks, size_t *first, reader *r, cons
  * halves, then second halves. */
 static rs_status add_slice(reader *r, const entry *e) {
     uint64_t ranks;
-    size_t first_view;
-    RS_TRY(find_rank_views(&ranks, &first_view, r, e));
-    const rs_recipe *recipe = rs_recipe_named(&r->recipes, view_of(r, e)->name);
+    size_t first_shard;
+    RS_TRY(find_rank_shards(&ranks, &first_shard, r, e));
+    const rs_recipe *recipe = rs_recipe_named(&r->recipes, shard_of(r, e)->name);
     uint64_t parts = ranks > 1 && rs_recipe_is_in_rank_order(recipe) ? recipe->part_count : 1;
     uint64_t length = e->array.shape.dims[0] / (ranks * parts);
     uint64_t *filled = &r->tensors[e->tensor].filled[e->slot];
-    uint64_t elements = rs_shape_elements(&r->catalog->layout.views.items[first_view].shape);
+    uint64_t elements = rs_shape_elements(&r->metadata->layout.shards.items[first_shard].shape);
     if (length * ranks * parts != e->array.shape.dims[0] ||
         *filled + length * parts > elements + rs_max(r->state_files, 1) * MOST_PADDING)
         return rs_fail(r->err, RS_ECORRUPT,
                        "%s: the %" PRIu64 " elements of '%s' are no slice of %s at tp %" PRIu64
                        "; the file is from another checkpoint",
                        path_of(r, e), e->array.shape.dims[0], e->array.key,
-                       rs_shape_label(&view_of(r, e)->shape).text, ranks);
-    rs_stored stored = rs_stored_array(&e->array, e->file, first_view, e->slot);
+                       rs_shape_label(&shard_of(r, e)->shape).text, ranks);
+    rs_stored_array stored = rs_array_as_stored(&e->array, e->file, first_shard, e->slot);
     stored.shape.dims[0] = length;
     for (uint64_t part = 0; part < parts; part++, *filled += length) {
-        for (stored.view = first_view; stored.view < first_view + ranks; stored.view++) {
-            RS_TRY(rs_catalog_add(r->catalog, &stored, *filled, r->err));
+        for (stored.shard = first_shard; stored.shard < first_shard + ranks; stored.shard++) {
+            RS_TRY(rs_metadata_add(r->metadata, &stored, *filled, r->err));
             stored.offset += length * rs_dtype_size(stored.dtype);
         }
     }
@@ -456,38 +456,38 @@ static bool is_fp32_copy(const reader *r, const entry *e) {
     if (t->first[RS_WEIGHT])
         return t->first[RS_WEIGHT]->array.dtype == RS_F32;
     const rs_recipe *recipe = rs_recipe_named(&r->recipes, e->array.key);
-    bool is_tied = rs_view_param(view_of(r, e), &r->catalog->model)->aliases.count > 0;
+    bool is_tied = rs_shard_param(shard_of(r, e), &r->metadata->model)->aliases.count > 0;
     return (!is_tied && !has_moments(r, e)) || (recipe && recipe->keeps_fp32);
 }
 
 static rs_status add_array(reader *r, const entry *e) {
-    rs_stored stored =
-        rs_stored_array(&e->array, e->file, r->sightings.items[e->tensor].view, e->slot);
+    rs_stored_array stored =
+        rs_array_as_stored(&e->array, e->file, r->stored_tensors.items[e->tensor].shard, e->slot);
     if (e->slot == RS_WEIGHT)
         return add_weight(r, e);
     if (r->skips_optimizer && !r->has_only_masters)
         return RS_OK;
     if (e->slot == RS_MASTER && is_fp32_copy(r, e)) {
         stored.slot = RS_WEIGHT;
-        return r->has_only_masters ? rs_catalog_add_whole(r->catalog, &stored, r->err) : RS_OK;
+        return r->has_only_masters ? rs_metadata_add_whole(r->metadata, &stored, r->err) : RS_OK;
     }
-    if (is_slice(r, e) && !rs_slot_is_scalar(e->slot, &stored.shape, &view_of(r, e)->shape))
+    if (is_slice(r, e) && !rs_slot_is_scalar(e->slot, &stored.shape, &shard_of(r, e)->shape))
         return add_slice(r, e);
-    RS_TRY(rs_paddle_check_state_shape(r->catalog, e->slot, &e->array, &view_of(r, e)->shape,
+    RS_TRY(rs_paddle_check_state_shape(r->metadata, e->slot, &e->array, &shard_of(r, e)->shape,
                                        path_of(r, e), r->err));
-    return rs_catalog_add_whole(r->catalog, &stored, r->err);
+    return rs_metadata_add_whole(r->metadata, &stored, r->err);
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     reader r = {
         .source = source,
-        .catalog = source->catalog,
+        .metadata = source->metadata,
         .scratch = scratch,
         .skips_optimizer = source->options->skips_optimizer,
         .err = err,
     };
     RS_TRY(rs_paddle_read_side_files(&r.saved, source, err));
-    RS_NEW(r.saved->unified, 1, r.catalog->arena, err);
+    RS_NEW(r.saved->unified, 1, r.metadata->arena, err);
     RS_TRY(load_sets(&r));
     r.trainer = rs_paddle_find_trainer(source, r.is_saved_as_hf);
     RS_TRY(survey(&r));
@@ -496,8 +496,8 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_EACH (e, r.entries)
         if (is_bound(&r, e))
             RS_TRY(add_array(&r, e));
-    rs_catalog_derive_weights(r.catalog, rs_paddle_weight_dtype(r.catalog));
-    return rs_paddle_note_frozen(r.catalog, err);
+    rs_metadata_derive_weights(r.metadata, rs_paddle_weight_dtype(r.metadata));
+    return rs_paddle_note_frozen(r.metadata, err);
 }
 
 rs_status rs_unified_read(rs_source *source, rs_error *err) {

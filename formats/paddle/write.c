@@ -19,13 +19,13 @@ typedef struct writer {
 } writer;
 
 static rs_status begin_file(size_t *file, rs_text **pickle, writer *w, rs_rank_file kind,
-                            rs_cell cell, int shard) {
-    rs_rank rank = rs_rank_in(&w->layout->topology, cell, shard);
+                            rs_cell cell, int sharding_rank) {
+    rs_rank rank = rs_rank_in(&w->layout->topology, cell, sharding_rank);
     if (kind == RS_ADAPTERS_FILE && w->is_joined)
         rank.at[RS_AXIS_TP] = -1;
     rs_label name = rs_rank_file_name(kind, rank);
     RS_TRY(rs_target_add_file(file, w->target, name.text, w->err));
-    *pickle = &w->target->drafts.items[*file]->literal;
+    *pickle = &w->target->file_plans.items[*file]->literal;
     rs_pickle_begin(*pickle);
     rs_pickle_begin_dict(*pickle);
     return RS_OK;
@@ -38,51 +38,53 @@ static void end_file(rs_text *pickle) {
 
 /* ---- Weights. ---- */
 
-static bool is_rebuilt_from_master(const writer *w, const rs_view *view) {
-    const rs_param *param = rs_view_param(view, w->model);
+static bool is_rebuilt_from_master(const writer *w, const rs_shard *shard) {
+    const rs_param *param = rs_shard_param(shard, w->model);
     return w->is_sharded && param->slots[RS_WEIGHT].dtype == RS_BF16 &&
-           rs_param_has(param, RS_MASTER) && rs_shape_elements(&view->shape) > 0;
+           rs_param_has(param, RS_MASTER) && rs_shape_elements(&shard->shape) > 0;
 }
 
 /* The shard whose file holds each of a cell's weights: in v1 its owner, and in v2 each shard in
  * turn. What the optimizer is not given goes to shard 0. */
-static void place_weights(int *shard_of, const writer *w, rs_span views) {
+static void place_weights(int *shard_of, const writer *w, rs_span shards) {
     const rs_layout *layout = w->layout;
     int turn = 0;
-    for (size_t i = views.begin; i < views.end; i++) {
-        const rs_view *view = &layout->views.items[i];
-        rs_span shares = rs_layout_shares(layout, i);
-        int *shard = &shard_of[i - views.begin];
-        if (view->is_alias)
-            *shard = shard_of[rs_layout_original(layout, view) - layout->views.items - views.begin];
-        else if (w->is_sharded && shares.begin < shares.end)
-            *shard = layout->topology.strategy == RS_V1 ? layout->shares.items[shares.begin].rank
-                                                        : turn++ % layout->topology.sharding;
+    for (size_t i = shards.begin; i < shards.end; i++) {
+        const rs_shard *shard = &layout->shards.items[i];
+        rs_span flat_ranges = rs_layout_flat_ranges(layout, i);
+        int *sharding_rank = &shard_of[i - shards.begin];
+        if (shard->is_alias)
+            *sharding_rank =
+                shard_of[rs_layout_original(layout, shard) - layout->shards.items - shards.begin];
+        else if (w->is_sharded && flat_ranges.begin < flat_ranges.end)
+            *sharding_rank = layout->topology.strategy == RS_V1
+                                 ? layout->flat_ranges.items[flat_ranges.begin].rank
+                                 : turn++ % layout->topology.sharding;
     }
 }
 
-static rs_status draft_weights(writer *w, rs_cell cell, int shard, const int *shard_of,
-                               rs_arena *scratch) {
-    rs_span views = rs_layout_cell(w->layout, cell);
+static rs_status plan_weights(writer *w, rs_cell cell, int sharding_rank, const int *shard_of,
+                              rs_arena *scratch) {
+    rs_span shards = rs_layout_cell(w->layout, cell);
     rs_text table = {.arena = scratch};
     rs_text *pickle;
     size_t file;
     RS_TRY(begin_file(&file, &pickle, w, w->is_lora ? RS_ADAPTERS_FILE : RS_WEIGHTS_FILE, cell,
-                      w->is_sharded ? shard : -1));
-    for (size_t i = views.begin; i < views.end; i++) {
-        const rs_view *view = &w->layout->views.items[i];
-        if (shard_of[i - views.begin] != shard || is_rebuilt_from_master(w, view))
+                      w->is_sharded ? sharding_rank : -1));
+    for (size_t i = shards.begin; i < shards.end; i++) {
+        const rs_shard *shard = &w->layout->shards.items[i];
+        if (shard_of[i - shards.begin] != sharding_rank || is_rebuilt_from_master(w, shard))
             continue;
-        rs_item item = {.key = view->name, .view = i, .slot = RS_WEIGHT};
-        rs_pickle_string(pickle, view->name);
-        RS_TRY(w->is_joined ? rs_lora_draft_joined(w->target, file, i, w->err)
-                            : rs_draft_pickled(w->target, file, &item, w->err));
-        if (view->static_name) {
-            rs_pickle_string(&table, view->name);
-            rs_pickle_string(&table, view->static_name);
+        rs_write_item item = {.key = shard->name, .shard = i, .slot = RS_WEIGHT};
+        rs_pickle_string(pickle, shard->name);
+        RS_TRY(w->is_joined ? rs_lora_plan_joined(w->target, file, i, w->err)
+                            : rs_plan_pickled(w->target, file, &item, w->err));
+        if (shard->static_name) {
+            rs_pickle_string(&table, shard->name);
+            rs_pickle_string(&table, shard->static_name);
         }
     }
-    const rs_entries *entries = rs_entries_for(w->target, RS_WEIGHTS_FILE, cell, shard);
+    const rs_entries *entries = rs_entries_for(w->target, RS_WEIGHTS_FILE, cell, sharding_rank);
     rs_text_append(pickle, entries->pairs.bytes, entries->pairs.size);
     rs_pickle_string(pickle, RS_NAME_TABLE);
     rs_pickle_begin_dict(pickle);
@@ -95,34 +97,36 @@ static rs_status draft_weights(writer *w, rs_cell cell, int shard, const int *sh
 /* ---- The optimizer. ---- */
 
 typedef struct optimizer_file {
-    RS_ARRAY(const rs_share *) shares;
+    RS_ARRAY(const rs_flat_range *) flat_ranges;
     bool has_masters; /* then every tensor is a (name, array) pair, and there is no name table */
     size_t file;
     rs_text *pickle;
     rs_text table;
 } optimizer_file;
 
-/* What a view's accumulators are named after: its master if it has one, or else its weight. */
-static rs_status base_name(const char **out, writer *w, const rs_share *share, rs_arena *scratch) {
+/* What a shard's accumulators are named after: its master if it has one, or else its weight. */
+static rs_status base_name(const char **out, writer *w, const rs_flat_range *flat_range,
+                           rs_arena *scratch) {
     const rs_topology *topology = &w->layout->topology;
-    const rs_view *view = &w->layout->views.items[share->view];
-    bool has_master = rs_param_has(rs_view_param(view, w->model), RS_MASTER);
+    const rs_shard *shard = &w->layout->shards.items[flat_range->shard];
+    bool has_master = rs_param_has(rs_shard_param(shard, w->model), RS_MASTER);
     bool is_stage1 = topology->sharding == 1 || topology->strategy <= RS_V2;
-    bool is_slice = !is_stage1 && share->is_flat && !has_master;
+    bool is_slice = !is_stage1 && flat_range->is_flat && !has_master;
     return rs_arena_printf(out, scratch, w->err, "%s%s%s", is_slice ? RS_SLICE_PREFIX : "",
-                           view->static_name, is_stage1 && has_master ? RS_MASTER_SUFFIX : "");
+                           shard->static_name, is_stage1 && has_master ? RS_MASTER_SUFFIX : "");
 }
 
-static rs_status draft_state(writer *w, optimizer_file *f, const rs_share *share, int slot,
-                             rs_arena *scratch) {
-    const rs_view *view = &w->layout->views.items[share->view];
-    rs_item item = {.view = share->view, .slot = slot, .share = share, .is_padded = true};
+static rs_status plan_state(writer *w, optimizer_file *f, const rs_flat_range *flat_range, int slot,
+                            rs_arena *scratch) {
+    const rs_shard *shard = &w->layout->shards.items[flat_range->shard];
+    rs_write_item item = {
+        .shard = flat_range->shard, .slot = slot, .flat_range = flat_range, .is_padded = true};
     const char *name;
-    RS_TRY(base_name(&name, w, share, scratch));
+    RS_TRY(base_name(&name, w, flat_range, scratch));
     if (slot == RS_MASTER) {
-        bool is_slice = share->is_flat && w->layout->topology.strategy == RS_STAGE3;
+        bool is_slice = flat_range->is_flat && w->layout->topology.strategy == RS_STAGE3;
         RS_TRY(rs_arena_printf(&item.key, scratch, w->err, "%s%s", is_slice ? RS_SLICE_PREFIX : "",
-                               view->static_name));
+                               shard->static_name));
     } else {
         RS_TRY(rs_arena_printf(&item.key, scratch, w->err, "%s_%s_0", name,
                                rs_accumulator_of_slot(w->model->slot_names[slot])));
@@ -132,25 +136,26 @@ static rs_status draft_state(writer *w, optimizer_file *f, const rs_share *share
     if (!f->has_masters) {
         rs_pickle_string(&f->table, item.key);
         rs_pickle_string(&f->table, name);
-        return rs_draft_pickled(w->target, f->file, &item, w->err);
+        return rs_plan_pickled(w->target, f->file, &item, w->err);
     }
     rs_pickle_begin_tuple(f->pickle);
     rs_pickle_string(f->pickle, name);
-    RS_TRY(rs_draft_pickled(w->target, f->file, &item, w->err));
+    RS_TRY(rs_plan_pickled(w->target, f->file, &item, w->err));
     rs_pickle_end_tuple(f->pickle);
     return RS_OK;
 }
 
-static rs_status draft_slot(writer *w, optimizer_file *f, int slot, rs_arena *scratch) {
-    RS_EACH (share, f->shares)
-        if (rs_param_has(rs_view_param(&w->layout->views.items[(*share)->view], w->model), slot))
-            RS_TRY(draft_state(w, f, *share, slot, scratch));
+static rs_status plan_slot(writer *w, optimizer_file *f, int slot, rs_arena *scratch) {
+    RS_EACH (flat_range, f->flat_ranges)
+        if (rs_param_has(rs_shard_param(&w->layout->shards.items[(*flat_range)->shard], w->model),
+                         slot))
+            RS_TRY(plan_state(w, f, *flat_range, slot, scratch));
     return RS_OK;
 }
 
 /* The first expert rank's files repeat the scheduler, if the job's optimizer has one. */
 static rs_status put_scheduler(writer *w, rs_text *pickle) {
-    const json_object *scheduler = w->target->catalog.run.scheduler;
+    const json_object *scheduler = w->target->metadata.run.scheduler;
     if (w->kept && scheduler == w->target->source->run.scheduler) {
         rs_text_append(pickle, w->kept->scheduler.pairs.bytes, w->kept->scheduler.pairs.size);
         return RS_OK;
@@ -161,13 +166,13 @@ static rs_status put_scheduler(writer *w, rs_text *pickle) {
     return rs_pickle_json(pickle, scheduler, w->err);
 }
 
-static rs_status draft_optimizer(writer *w, optimizer_file *f, rs_cell cell, int shard,
-                                 rs_arena *scratch) {
-    const rs_entries *entries = rs_entries_for(w->target, RS_OPTIMIZER_FILE, cell, shard);
+static rs_status plan_optimizer(writer *w, optimizer_file *f, rs_cell cell, int sharding_rank,
+                                rs_arena *scratch) {
+    const rs_entries *entries = rs_entries_for(w->target, RS_OPTIMIZER_FILE, cell, sharding_rank);
     f->table.arena = scratch;
-    RS_TRY(begin_file(&f->file, &f->pickle, w, RS_OPTIMIZER_FILE, cell, shard));
+    RS_TRY(begin_file(&f->file, &f->pickle, w, RS_OPTIMIZER_FILE, cell, sharding_rank));
     for (int slot = RS_MOMENT1; slot < w->model->slot_count; slot++)
-        RS_TRY(draft_slot(w, f, slot, scratch));
+        RS_TRY(plan_slot(w, f, slot, scratch));
     /* The sharded loader insists on the key in further expert ranks. */
     if (!f->has_masters && (cell.ep > 0 || (w->kept && w->kept->has_empty_masters))) {
         rs_pickle_string(f->pickle, RS_MASTERS_KEY);
@@ -176,7 +181,7 @@ static rs_status draft_optimizer(writer *w, optimizer_file *f, rs_cell cell, int
     }
     rs_pickle_string(f->pickle, f->has_masters ? RS_MASTERS_KEY : RS_NAME_TABLE);
     rs_pickle_begin_dict(f->pickle);
-    RS_TRY(draft_slot(w, f, RS_MASTER, scratch));
+    RS_TRY(plan_slot(w, f, RS_MASTER, scratch));
     if (!f->has_masters)
         rs_text_append(&f->table, entries->table.bytes, entries->table.size);
     rs_text_append(f->pickle, f->table.bytes, f->table.size);
@@ -188,30 +193,32 @@ static rs_status draft_optimizer(writer *w, optimizer_file *f, rs_cell cell, int
     return rs_text_check(&f->table, w->err);
 }
 
-static rs_status draft_cell(writer *w, rs_cell cell, rs_arena *scratch) {
+static rs_status plan_cell(writer *w, rs_cell cell, rs_arena *scratch) {
     const rs_layout *layout = w->layout;
-    rs_span views = rs_layout_cell(layout, cell);
+    rs_span shards = rs_layout_cell(layout, cell);
     int *shard_of;
     optimizer_file *files;
-    RS_NEW(shard_of, views.end - views.begin, scratch, w->err);
+    RS_NEW(shard_of, shards.end - shards.begin, scratch, w->err);
     RS_NEW(files, layout->topology.sharding, scratch, w->err);
-    place_weights(shard_of, w, views);
-    for (int shard = 0; shard < (w->is_sharded ? layout->topology.sharding : 1); shard++)
+    place_weights(shard_of, w, shards);
+    for (int sharding_rank = 0; sharding_rank < (w->is_sharded ? layout->topology.sharding : 1);
+         sharding_rank++)
         if (!w->is_joined || cell.tp == 0)
-            RS_TRY(draft_weights(w, cell, shard, shard_of, scratch));
+            RS_TRY(plan_weights(w, cell, sharding_rank, shard_of, scratch));
     if (!rs_paddle_resumes(w->target))
         return RS_OK;
-    size_t end = rs_layout_shares(layout, views.end).begin;
-    for (size_t i = rs_layout_shares(layout, views.begin).begin; i < end; i++) {
-        const rs_share *share = &layout->shares.items[i];
-        const rs_param *param = rs_view_param(&layout->views.items[share->view], w->model);
-        if (rs_layout_dense_original(layout, &layout->views.items[share->view]))
+    size_t end = rs_layout_flat_ranges(layout, shards.end).begin;
+    for (size_t i = rs_layout_flat_ranges(layout, shards.begin).begin; i < end; i++) {
+        const rs_flat_range *flat_range = &layout->flat_ranges.items[i];
+        const rs_param *param = rs_shard_param(&layout->shards.items[flat_range->shard], w->model);
+        if (rs_layout_dense_original(layout, &layout->shards.items[flat_range->shard]))
             continue; /* the first expert rank broadcasts it */
-        RS_PUSH(files[share->rank].shares, share, scratch, w->err);
-        files[share->rank].has_masters |= rs_param_has(param, RS_MASTER);
+        RS_PUSH(files[flat_range->rank].flat_ranges, flat_range, scratch, w->err);
+        files[flat_range->rank].has_masters |= rs_param_has(param, RS_MASTER);
     }
-    for (int shard = 0; shard < layout->topology.sharding; shard++)
-        RS_TRY_IN_SCRATCH(names, draft_optimizer(w, &files[shard], cell, shard, &names));
+    for (int sharding_rank = 0; sharding_rank < layout->topology.sharding; sharding_rank++)
+        RS_TRY_IN_SCRATCH(names,
+                          plan_optimizer(w, &files[sharding_rank], cell, sharding_rank, &names));
     return RS_OK;
 }
 
@@ -222,10 +229,10 @@ static bool is_worth_writing(const writer *w, const char *key, bool is_default) 
     return !is_default || rs_json_get(w->model->config, key);
 }
 
-static rs_status draft_config(writer *w) {
+static rs_status plan_config(writer *w) {
     const rs_topology *topology = &w->layout->topology;
     const rs_variant *variant = &w->layout->variant;
-    rs_text changes = {.arena = w->target->catalog.arena};
+    rs_text changes = {.arena = w->target->metadata.arena};
     rs_json_writer json = {.text = &changes};
     rs_json_begin_object(&json, NULL);
     if (w->is_joined || (w->is_lora && topology->sharding > 1 && topology->pp == 1))
@@ -246,24 +253,24 @@ static rs_status draft_config(writer *w) {
         rs_json_put_bool(&json, "fuse_attention_ffn", variant->fuse_ffn);
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&changes, w->err));
-    return rs_target_draft_config(w->target, changes.bytes, w->err);
+    return rs_target_plan_config(w->target, changes.bytes, w->err);
 }
 
 /* ---- The whole. ---- */
 
-static bool takes_same_shares(const rs_catalog *ours, const rs_catalog *pattern) {
+static bool takes_same_shares(const rs_metadata *ours, const rs_metadata *reference) {
     const rs_layout *layout = &ours->layout;
-    if (layout->topology.sharding == 1 || pattern->layout.shares.count == 0 ||
-        layout->views.count != pattern->layout.views.count ||
-        !rs_same_cells(&layout->topology, &pattern->layout.topology) ||
-        !rs_same_sharding(&layout->topology, &pattern->layout.topology))
+    if (layout->topology.sharding == 1 || reference->layout.flat_ranges.count == 0 ||
+        layout->shards.count != reference->layout.shards.count ||
+        !rs_same_cells(&layout->topology, &reference->layout.topology) ||
+        !rs_same_sharding(&layout->topology, &reference->layout.topology))
         return false;
-    for (size_t i = 0; i < layout->views.count; i++) {
-        const rs_view *view = &layout->views.items[i];
-        const rs_view *theirs = &pattern->layout.views.items[i];
-        const rs_param *param = rs_view_param(view, &ours->model);
-        const rs_param *their_param = rs_view_param(theirs, &pattern->model);
-        if (!rs_same(view->name, theirs->name) || !rs_shape_equal(&view->shape, &theirs->shape) ||
+    for (size_t i = 0; i < layout->shards.count; i++) {
+        const rs_shard *shard = &layout->shards.items[i];
+        const rs_shard *theirs = &reference->layout.shards.items[i];
+        const rs_param *param = rs_shard_param(shard, &ours->model);
+        const rs_param *their_param = rs_shard_param(theirs, &reference->model);
+        if (!rs_same(shard->name, theirs->name) || !rs_shape_equal(&shard->shape, &theirs->shape) ||
             rs_param_is_trained(param) != rs_param_is_trained(their_param) ||
             param->slots[RS_WEIGHT].dtype != their_param->slots[RS_WEIGHT].dtype)
             return false;
@@ -274,14 +281,14 @@ static bool takes_same_shares(const rs_catalog *ours, const rs_catalog *pattern)
 /* Stored shares are believed over the formula, as long as nothing that they depend on changes. The
  * plain loader takes only its own rank's file, so there a wrong owner loses the state. */
 static rs_status choose_shares(writer *w) {
-    rs_catalog *catalog = &w->target->catalog;
-    const rs_catalog *pattern = w->target->pattern;
-    const rs_topology *topology = &catalog->layout.topology;
-    if (takes_same_shares(catalog, pattern)) {
-        catalog->layout.shares = pattern->layout.shares;
+    rs_metadata *metadata = &w->target->metadata;
+    const rs_metadata *reference = w->target->reference;
+    const rs_topology *topology = &metadata->layout.topology;
+    if (takes_same_shares(metadata, reference)) {
+        metadata->layout.flat_ranges = reference->layout.flat_ranges;
         return RS_OK;
     }
-    if (w->kept && w->kept->has_own_owners && pattern == w->target->source && !w->is_sharded &&
+    if (w->kept && w->kept->has_own_owners && reference == w->target->source && !w->is_sharded &&
         topology->sharding > 1 && topology->strategy != RS_STAGE3)
         return rs_fail(
             w->err, RS_EUSAGE,
@@ -289,8 +296,8 @@ static rs_status choose_shares(writer *w) {
             "so the new job's owners cannot be predicted; give --like with any checkpoint "
             "of the new job, or --strategy v1 without --plain, whose loader deals them "
             "out again",
-            pattern->path);
-    return rs_layout_partition(&catalog->layout, &catalog->model, catalog->arena, w->err);
+            reference->path);
+    return rs_layout_partition(&metadata->layout, &metadata->model, metadata->arena, w->err);
 }
 
 /* Files and entries that we do not read hold tensors as the source's ranks had them. */
@@ -312,10 +319,10 @@ static rs_status lose_unread_tensors(writer *w) {
 }
 
 static rs_status note_omitted_weights(writer *w) {
-    RS_EACH (view, w->layout->views) {
-        const rs_param *param = rs_view_param(view, w->model);
-        if (is_rebuilt_from_master(w, view) && param->slots[RS_WEIGHT].origin == RS_WEIGHT)
-            return rs_note(&w->target->catalog, w->err,
+    RS_EACH (shard, w->layout->shards) {
+        const rs_param *param = rs_shard_param(shard, w->model);
+        if (is_rebuilt_from_master(w, shard) && param->slots[RS_WEIGHT].origin == RS_WEIGHT)
+            return rs_note(&w->target->metadata, w->err,
                            "bf16 weights are not stored: PaddleNLP rounds them from the masters as "
                            "it loads; --plain keeps them");
     }
@@ -328,7 +335,7 @@ static bool must_be_plain(const writer *w) {
     const rs_request *request = w->target->request;
     if (!rs_model_is_trained(w->model) && rs_main_dtype(w->model) == RS_BF16)
         return w->layout->topology.strategy <= RS_V2;
-    return w->kept && w->target->pattern == w->target->source && w->target->source->is_plain &&
+    return w->kept && w->target->reference == w->target->source && w->target->source->is_plain &&
            !request->topology.sharding && !request->strategy;
 }
 
@@ -336,9 +343,9 @@ static bool must_be_plain(const writer *w) {
  * a file of its own. */
 static rs_status restore_sharding(rs_target *target, rs_error *err) {
     const rs_request *request = target->request;
-    const rs_topology *before = &target->pattern->layout.topology;
-    rs_topology *topology = &target->catalog.layout.topology;
-    if (rs_model_is_trained(&target->catalog.model) || !rs_paddle_resumes(target))
+    const rs_topology *before = &target->reference->layout.topology;
+    rs_topology *topology = &target->metadata.layout.topology;
+    if (rs_model_is_trained(&target->metadata.model) || !rs_paddle_resumes(target))
         return RS_OK;
     topology->sharding = request->topology.sharding ? request->topology.sharding : before->sharding;
     if (topology->sharding > 1)
@@ -350,33 +357,33 @@ static rs_status restore_sharding(rs_target *target, rs_error *err) {
     return rs_hybrid_check_topology(topology, err);
 }
 
-rs_status rs_hybrid_draft(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const rs_topology *topology = &catalog->layout.topology;
+rs_status rs_hybrid_plan(rs_target *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    const rs_topology *topology = &metadata->layout.topology;
     const rs_saved *saved = rs_source_saved(target);
     writer w = {
         .target = target,
-        .layout = &catalog->layout,
-        .model = &catalog->model,
+        .layout = &metadata->layout,
+        .model = &metadata->model,
         .kept = saved ? saved->hybrid : NULL,
-        .is_lora = rs_model_omits_base(&catalog->model),
+        .is_lora = rs_model_omits_base(&metadata->model),
         .err = err,
     };
     w.is_joined = w.is_lora && topology->tp > 1 && topology->pp == 1;
     RS_TRY(restore_sharding(target, err));
     if (w.is_lora)
         RS_TRY(rs_lora_settle(target, err));
-    catalog->is_plain |= must_be_plain(&w) && topology->sharding > 1;
-    w.is_sharded = topology->sharding > 1 && topology->strategy <= RS_V2 && !catalog->is_plain;
+    metadata->is_plain |= must_be_plain(&w) && topology->sharding > 1;
+    w.is_sharded = topology->sharding > 1 && topology->strategy <= RS_V2 && !metadata->is_plain;
     RS_TRY(rs_paddle_complete_state(target, err));
     RS_TRY(rs_assign_static_names(target, err));
     RS_TRY(choose_shares(&w));
     RS_TRY(lose_unread_tensors(&w));
     for (int index = 0; index < rs_cell_count(topology); index++)
-        RS_TRY_IN_SCRATCH(scratch, draft_cell(&w, rs_cell_at(topology, index), &scratch));
-    RS_TRY(rs_meta_draft(target, w.is_sharded, err));
-    RS_TRY(draft_config(&w));
-    RS_TRY(rs_lora_draft_config(target, w.is_joined ? JOINED_DEGREE : topology->tp, err));
+        RS_TRY_IN_SCRATCH(scratch, plan_cell(&w, rs_cell_at(topology, index), &scratch));
+    RS_TRY(rs_meta_plan(target, w.is_sharded, err));
+    RS_TRY(plan_config(&w));
+    RS_TRY(rs_lora_plan_config(target, w.is_joined ? JOINED_DEGREE : topology->tp, err));
     RS_TRY(note_omitted_weights(&w));
     return rs_hybrid_finish(target, w.is_sharded, err);
 }

@@ -21,7 +21,7 @@ static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
     RS_TRY(rs_source_locate(&path, &kind, source, name, err));
     if (kind == RS_PATH_FILE) {
         RS_TRY(rs_source_open(&index, source, name, err));
-        rs_file *file = source->catalog->files.items[index];
+        rs_file *file = source->metadata->files.items[index];
         RS_TRY(rs_file_read(start, file, 0, rs_min(sizeof start, file->size), err));
     }
     *out = memcmp(start, "\x80\x04\x95", sizeof start) == 0 ||
@@ -30,11 +30,12 @@ static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
 }
 
 /* Nothing in DCP's own files says that two names are one weight. */
-static void describe(rs_json_writer *json, const rs_catalog *catalog) {
+static void describe(rs_json_writer *json, const rs_metadata *metadata) {
     rs_json_begin_object(json, RS_DCP_TIES);
-    RS_EACH (view, catalog->layout.views)
-        if (view->is_alias)
-            rs_json_put_string(json, view->name, rs_layout_original(&catalog->layout, view)->name);
+    RS_EACH (shard, metadata->layout.shards)
+        if (shard->is_alias)
+            rs_json_put_string(json, shard->name,
+                               rs_layout_original(&metadata->layout, shard)->name);
     rs_json_end_object(json);
 }
 
@@ -46,6 +47,6 @@ const rs_format rs_format_dcp = {
     .probe = probe,
     .is_saved_over = is_saved_over,
     .read = rs_dcp_read,
-    .draft = rs_dcp_write,
+    .file_plan = rs_dcp_write,
     .describe = describe,
 };

@@ -39,26 +39,27 @@ static rs_status leave_unread(reader *r, const char *subject, const char *reason
 /* The other formats expect the same moments of every parameter that has any. */
 static rs_status check_moments(reader *r, const unsigned *held) {
     unsigned moments = 0;
-    for (size_t i = 0; i < r->sightings.count; i++)
+    for (size_t i = 0; i < r->stored_tensors.count; i++)
         moments |= held[i] & (1U << RS_MOMENT1 | 1U << RS_MOMENT2);
-    for (size_t i = 0; i < r->sightings.count; i++)
+    for (size_t i = 0; i < r->stored_tensors.count; i++)
         if (held[i] & moments && (held[i] & moments) != moments)
-            return leave_unread(r, r->sightings.items[i].name, "has one moment, and others two");
+            return leave_unread(r, r->stored_tensors.items[i].name,
+                                "has one moment, and others two");
     return RS_OK;
 }
 
 static rs_status check_state(reader *r) {
-    rs_model trial = r->catalog->model;
-    unsigned *held; /* by sighting: a bit for each slot */
-    RS_NEW(held, r->sightings.count, r->scratch, r->err);
+    rs_model trial = r->metadata->model;
+    unsigned *held; /* by stored tensor: a bit for each slot */
+    RS_NEW(held, r->stored_tensors.count, r->scratch, r->err);
     RS_EACH (entry, r->dcp.entries) {
         part at;
-        const rs_sighting *weight;
+        const rs_stored_tensor *weight;
         RS_TRY(split_key(&at, r, entry->key, STATE));
         if (!at.owner)
             continue;
         RS_TRY(rs_dcp_find_weight(&weight, r, at.owner));
-        if (!weight || weight->view == RS_NONE)
+        if (!weight || weight->shard == RS_NONE)
             return leave_unread(r, entry->key, "names no weight of the model");
         if (rs_same(at.leaf, "step") && rs_shape_elements(&entry->shape) == 1)
             continue;
@@ -71,7 +72,7 @@ static rs_status check_state(reader *r) {
         if (!rs_shape_equal(&entry->shape, &weight->shape) &&
             (entry->shape.ndim > 0 || !rs_slot_is_scalar(slot, &entry->shape, &weight->shape)))
             return leave_unread(r, entry->key, "is not shaped like its parameter");
-        held[weight - r->sightings.items] |= 1U << slot;
+        held[weight - r->stored_tensors.items] |= 1U << slot;
     }
     return check_moments(r, held);
 }
@@ -103,17 +104,17 @@ static rs_status read_count(int64_t *out, reader *r, const rs_dcp_entry *entry, 
 /* A parameter that missed steps has a lower count, in whichever file. Counts that differ only from
  * file to file are of two saves. */
 static rs_status check_one_save(const reader *r, const tally *by_file, const tally *all) {
-    const rs_catalog *catalog = r->catalog;
+    const rs_metadata *metadata = r->metadata;
     const char *older = NULL;
     const char *newer = NULL;
-    for (size_t file = 0; file < catalog->files.count; file++) {
+    for (size_t file = 0; file < metadata->files.count; file++) {
         const tally *t = &by_file[file];
         if (t->least != t->most)
             return RS_OK;
         if (t->count >= TELLING_COUNTS && t->most == all->least)
-            older = catalog->files.items[file]->path;
+            older = metadata->files.items[file]->path;
         if (t->count >= TELLING_COUNTS && t->most == all->most)
-            newer = catalog->files.items[file]->path;
+            newer = metadata->files.items[file]->path;
     }
     if (!older || !newer)
         return RS_OK;
@@ -127,7 +128,7 @@ static rs_status check_one_save(const reader *r, const tally *by_file, const tal
 static rs_status read_steps(reader *r, const char *section) {
     tally all = {0};
     tally *by_file;
-    RS_NEW(by_file, r->catalog->files.count, r->scratch, r->err);
+    RS_NEW(by_file, r->metadata->files.count, r->scratch, r->err);
     RS_EACH (entry, r->dcp.entries) {
         const char *rest = rs_dcp_within_optimizer(r, entry->key);
         int64_t step;
@@ -139,20 +140,20 @@ static rs_status read_steps(reader *r, const char *section) {
     }
     if (all.count == 0)
         return rs_same(section, STATE) ? read_steps(r, GROUPS) : RS_OK;
-    r->catalog->run.step = all.most;
-    r->steps_differ = all.least != all.most && !r->catalog->trusts_replicas;
+    r->metadata->run.step = all.most;
+    r->steps_differ = all.least != all.most && !r->metadata->trusts_replicas;
     return r->steps_differ ? check_one_save(r, by_file, &all) : RS_OK;
 }
 
 static rs_status read_slots(reader *r) {
     RS_EACH (entry, r->dcp.entries) {
         part at;
-        const rs_sighting *weight;
+        const rs_stored_tensor *weight;
         int slot;
         RS_TRY(split_key(&at, r, entry->key, STATE));
         if (!at.owner || rs_same(at.leaf, "step"))
             continue;
-        RS_TRY(rs_torch_slot(&slot, r->catalog, at.leaf, r->err));
+        RS_TRY(rs_torch_slot(&slot, r->metadata, at.leaf, r->err));
         RS_TRY(rs_dcp_find_weight(&weight, r, at.owner));
         RS_TRY(rs_dcp_place(r, entry, weight, slot));
     }
@@ -166,7 +167,7 @@ typedef struct group {
     const char *id;
     rs_text settings;
     rs_json_writer json; /* its text is set at each use, as groups move */
-    rs_indices views;
+    rs_indices shards;
     bool is_merged;
 } group;
 
@@ -176,13 +177,13 @@ typedef struct groups {
 } groups;
 
 static rs_status add_member(reader *r, group *g, const char *name) {
-    const rs_sighting *weight = NULL;
+    const rs_stored_tensor *weight = NULL;
     if (name)
         RS_TRY(rs_dcp_find_weight(&weight, r, name));
     if (!weight)
         return leave_unread(r, name ? name : GROUPS, "names no weight of the model");
-    if (weight->view != RS_NONE)
-        RS_PUSH(g->views, weight->view, r->scratch, r->err);
+    if (weight->shard != RS_NONE)
+        RS_PUSH(g->shards, weight->shard, r->scratch, r->err);
     return RS_OK;
 }
 
@@ -209,7 +210,7 @@ static rs_status take_setting(reader *r, groups *all, part at, const rs_torch_ar
     if (!at.leaf || rs_same(at.leaf, "step"))
         return RS_OK;
     if (!rs_same(at.leaf, "params"))
-        return rs_torch_put_setting(&g->json, at.leaf, r->catalog, archive, value, r->err);
+        return rs_torch_put_setting(&g->json, at.leaf, r->metadata, archive, value, r->err);
     for (size_t i = 0; i < rs_py_length(value); i++)
         RS_TRY(add_member(r, g, rs_py_string(rs_py_at(value, i))));
     return RS_OK;
@@ -244,8 +245,8 @@ static void put_group(rs_text *text, const reader *r, groups *all, const group *
         if (other != g && !(r->is_flat && rs_same(other->settings.bytes, g->settings.bytes)))
             continue;
         other->is_merged = true;
-        RS_EACH (view, other->views)
-            rs_torch_put_members(&json, r->catalog, *view);
+        RS_EACH (shard, other->shards)
+            rs_torch_put_members(&json, r->metadata, *shard);
     }
     rs_json_end_array(&json);
     rs_json_end_object(&json);
@@ -254,8 +255,8 @@ static void put_group(rs_text *text, const reader *r, groups *all, const group *
 static int by_id(const void *left, const void *right) {
     const group *a = left;
     const group *b = right;
-    if (!isdigit((unsigned char)a->id[0]) && a->views.count > 0 && b->views.count > 0)
-        return rs_compare_u64(a->views.items[0], b->views.items[0]);
+    if (!isdigit((unsigned char)a->id[0]) && a->shards.count > 0 && b->shards.count > 0)
+        return rs_compare_u64(a->shards.items[0], b->shards.items[0]);
     int order = rs_compare_u64(strlen(a->id), strlen(b->id));
     return order ? order : strcmp(a->id, b->id);
 }
@@ -299,7 +300,7 @@ rs_status rs_dcp_read_optimizer(rs_dcp_reader *r) {
         RS_TRY(read_groups(&listed, r));
     if (r->unread)
         return RS_OK;
-    RS_TRY(rs_torch_adopt_groups(r->catalog, &listed, r->err));
+    RS_TRY(rs_torch_adopt_groups(r->metadata, &listed, r->err));
     RS_TRY(read_slots(r));
     return read_steps(r, STATE);
 }

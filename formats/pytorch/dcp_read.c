@@ -6,30 +6,30 @@
 
 #include <fnmatch.h>
 
-rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_sighting *weight,
+rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_stored_tensor *weight,
                        int slot) {
-    size_t view = weight->view;
-    if (view == RS_NONE)
+    size_t shard = weight->shard;
+    if (shard == RS_NONE)
         return RS_OK;
     r->uses[entry - r->dcp.entries.items] =
-        (rs_dcp_use){.is_slot = true, .view = view, .slot = slot};
+        (rs_dcp_use){.is_slot = true, .shard = shard, .slot = slot};
     bool is_scalar = rs_slot_is_scalar(slot, &entry->shape, &weight->shape);
     RS_EACH (chunk, entry->chunks) {
         rs_torch_tensor t;
         RS_TRY(rs_dcp_tensor(&t, &r->dcp, entry, chunk, r->err));
-        rs_stored scalar = {view, slot, t.file, t.offset, t.dtype, .shape = t.shape};
-        RS_TRY(is_scalar ? rs_catalog_add(r->catalog, &scalar, 0, r->err)
-                         : rs_place_stacked(&r->placer, view, slot, &t, chunk->origin,
+        rs_stored_array scalar = {shard, slot, t.file, t.offset, t.dtype, .shape = t.shape};
+        RS_TRY(is_scalar ? rs_metadata_add(r->metadata, &scalar, 0, r->err)
+                         : rs_place_stacked(&r->placer, shard, slot, &t, chunk->origin,
                                             &weight->shape, r->err));
     }
     return RS_OK;
 }
 
-rs_status rs_dcp_find_weight(const rs_sighting **out, rs_dcp_reader *r, const char *name) {
+rs_status rs_dcp_find_weight(const rs_stored_tensor **out, rs_dcp_reader *r, const char *name) {
     if (rs_map_get(&r->sighted, name) == RS_NONE)
         RS_TRY(rs_plain_name(&name, name, r->scratch, r->err));
     size_t index = rs_map_get(&r->sighted, name);
-    *out = index == RS_NONE ? NULL : &r->sightings.items[index];
+    *out = index == RS_NONE ? NULL : &r->stored_tensors.items[index];
     return RS_OK;
 }
 
@@ -43,21 +43,21 @@ static rs_status read_model(rs_dcp_reader *r) {
         if (!is_weight(r, entry))
             continue;
         const char *name = entry->key + strlen(r->model);
-        rs_sighting seen = {
+        rs_stored_tensor seen = {
             .name = name,
             .shape = entry->shape,
             .has_shape = true,
             .path = r->dcp.path,
             .same_as = rs_json_string(rs_json_get(ties, name)),
         };
-        RS_TRY(rs_map_put(&r->sighted, name, r->sightings.count, r->scratch, r->err));
+        RS_TRY(rs_map_put(&r->sighted, name, r->stored_tensors.count, r->scratch, r->err));
         RS_TRY(rs_plain_name(&name, name, r->scratch, r->err));
         if (rs_map_get(&r->sighted, name) == RS_NONE)
-            RS_TRY(rs_map_put(&r->sighted, name, r->sightings.count, r->scratch, r->err));
-        RS_PUSH(r->sightings, seen, r->scratch, r->err);
+            RS_TRY(rs_map_put(&r->sighted, name, r->stored_tensors.count, r->scratch, r->err));
+        RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
     }
-    RS_TRY(rs_bind_stacks(r->catalog, RS_TORCH_FRAMEWORK, &r->sightings, r->scratch, r->err));
-    const rs_sighting *seen = r->sightings.items;
+    RS_TRY(rs_bind_stacks(r->metadata, RS_TORCH_FRAMEWORK, &r->stored_tensors, r->scratch, r->err));
+    const rs_stored_tensor *seen = r->stored_tensors.items;
     RS_EACH (entry, r->dcp.entries)
         if (seen && is_weight(r, entry))
             RS_TRY(rs_dcp_place(r, entry, seen++, RS_WEIGHT));
@@ -76,9 +76,9 @@ static rs_status declare_other_folders(rs_source *source, rs_error *err) {
             .is_of_model = !is_optimizer,
         };
         RS_TRY(rs_source_attach_state(source, *name, state.name, err));
-        RS_TRY(rs_catalog_declare(source->catalog, state, err,
-                                  "the %s that accelerate saved in the folder %s",
-                                  is_optimizer ? "optimizer" : "further model", *name));
+        RS_TRY(rs_metadata_declare(source->metadata, state, err,
+                                   "the %s that accelerate saved in the folder %s",
+                                   is_optimizer ? "optimizer" : "further model", *name));
     }
     return RS_OK;
 }
@@ -93,7 +93,7 @@ static rs_status open_folder(rs_dcp_reader *r) {
         !rs_step_folder_find(&r->folder, RS_DCP_METADATA))
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s was saved with use_collectives=False, which is not supported",
-                       r->catalog->path);
+                       r->metadata->path);
     RS_TRY(rs_dcp_load(&r->dcp, &r->folder, r->scratch, r->err));
     return is_nested ? declare_other_folders(source, r->err) : RS_OK;
 }
@@ -108,31 +108,31 @@ static rs_status count_ranks(rs_dcp_reader *r) {
         if (fnmatch("__*.distcp", *listed, 0) != 0)
             continue;
         RS_TRY(
-            rs_arena_printf(&name, r->catalog->arena, r->err, "%s%s", r->folder.prefix, *listed));
+            rs_arena_printf(&name, r->metadata->arena, r->err, "%s%s", r->folder.prefix, *listed));
         bool is_named = rs_map_get(&r->source->opened, name) != RS_NONE;
         RS_TRY(rs_source_open(&file, r->source, name, r->err));
         RS_TRY(rs_source_ignore(r->source, name, r->err));
         ranks += rs_ends_with(name, "_0.distcp") &&
-                 (is_named || r->catalog->files.items[file]->size == 0);
+                 (is_named || r->metadata->files.items[file]->size == 0);
     }
-    rs_topology *topology = &r->catalog->layout.topology;
+    rs_topology *topology = &r->metadata->layout.topology;
     topology->sharding = (int)rs_min(rs_max(ranks, 1), RS_MAX_DEGREE);
     topology->strategy = ranks > 1 ? RS_STAGE3 : RS_V1;
     return RS_OK;
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
+    rs_metadata *metadata = source->metadata;
     rs_dcp_reader r = {
         .source = source,
-        .catalog = catalog,
-        .placer = {.catalog = catalog},
+        .metadata = metadata,
+        .placer = {.metadata = metadata},
         .scratch = scratch,
         .err = err,
     };
     RS_TRY(open_folder(&r));
     RS_NEW(r.uses, r.dcp.entries.count, scratch, err);
-    catalog->layout.topology = rs_single_rank;
+    metadata->layout.topology = rs_single_rank;
     RS_TRY(rs_dcp_find_roots(&r));
     RS_TRY(read_model(&r));
     if (!source->options->skips_optimizer)

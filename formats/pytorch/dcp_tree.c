@@ -79,9 +79,9 @@ static rs_status take_step(bool *is_step, rs_dcp_reader *r, const rs_dcp_entry *
         status = rs_torch_count(&step, &archive, archive.root, entry->key, &unreadable);
     if (status == RS_EIO || status == RS_ENOMEM)
         return rs_fail(r->err, status, "%s", unreadable.message);
-    if (status == RS_OK && r->catalog->run.step == RS_UNKNOWN && r->optimizers.count > 0)
-        r->catalog->run.step = step;
-    *is_step = status == RS_OK && step == r->catalog->run.step;
+    if (status == RS_OK && r->metadata->run.step == RS_UNKNOWN && r->optimizers.count > 0)
+        r->metadata->run.step = step;
+    *is_step = status == RS_OK && step == r->metadata->run.step;
     return RS_OK;
 }
 
@@ -89,7 +89,7 @@ static rs_status take_step(bool *is_step, rs_dcp_reader *r, const rs_dcp_entry *
 static rs_status classify_tensor(const kind **out, rs_dcp_reader *r, const char *key) {
     *out = rs_ends_with(key, ".weight") || rs_ends_with(key, ".bias") ? &other_weights : *out;
     for (const char *dot = strchr(key, '.'); dot; dot = strchr(dot + 1, '.')) {
-        const rs_sighting *weight;
+        const rs_stored_tensor *weight;
         RS_TRY(rs_dcp_find_weight(&weight, r, dot + 1));
         *out = weight ? &copy : *out;
     }
@@ -176,11 +176,11 @@ static rs_status put_other(recorder *c, const rs_dcp_entry *entry) {
 }
 
 static rs_status put_tensor(rs_json_writer *json, rs_dcp_reader *r, const rs_dcp_entry *entry) {
-    const rs_model *model = &r->catalog->model;
+    const rs_model *model = &r->metadata->model;
     const rs_dcp_use *use = &r->uses[entry - r->dcp.entries.items];
     rs_json_begin_object(json, entry->key);
     rs_json_put_string(json, "param",
-                       rs_view_param(&r->catalog->layout.views.items[use->view], model)->name);
+                       rs_shard_param(&r->metadata->layout.shards.items[use->shard], model)->name);
     rs_json_put_string(json, "slot", model->slot_names[use->slot]);
     RS_TRY_IN_SCRATCH(scratch, put_path(json, entry, &scratch, r->err));
     rs_json_end_object(json);
@@ -190,26 +190,26 @@ static rs_status put_tensor(rs_json_writer *json, rs_dcp_reader *r, const rs_dcp
 static rs_status declare(rs_dcp_reader *r, const finding *found) {
     const char *more = found->count > 1 ? " and others" : "";
     if (found->kind == &random_state)
-        return rs_note(r->catalog, r->err, "random states ('%s'%s) are restored only by a dcp job",
+        return rs_note(r->metadata, r->err, "random states ('%s'%s) are restored only by a dcp job",
                        found->example, more);
     if (found->kind == &optimizer)
-        return rs_catalog_declare(r->catalog, found->state, r->err, "%s, as %s", optimizer.what,
-                                  r->unread);
-    return rs_catalog_declare(r->catalog, found->state, r->err, "%s ('%s'%s)", found->kind->what,
-                              found->example, more);
+        return rs_metadata_declare(r->metadata, found->state, r->err, "%s, as %s", optimizer.what,
+                                   r->unread);
+    return rs_metadata_declare(r->metadata, found->state, r->err, "%s ('%s'%s)", found->kind->what,
+                               found->example, more);
 }
 
 rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     rs_text text = {.arena = r->scratch};
     rs_json_writer json = {.text = &text};
     recorder c = {.r = r, .keeper = {.dcp = &r->dcp, .json = &json, .scratch = r->scratch}};
-    RS_NEW(c.keeper.large, 1, r->catalog->arena, r->err);
-    r->catalog->format_state = c.keeper.large;
+    RS_NEW(c.keeper.large, 1, r->metadata->arena, r->err);
+    r->metadata->format_state = c.keeper.large;
     rs_json_begin_object(&json, NULL);
     rs_json_put_string(&json, "model", r->model);
     rs_json_put_string(&json, "optimizer", r->optimizers.items ? r->optimizers.items[0] : NULL);
     rs_json_put_string(&json, "folder", r->folder.prefix);
-    rs_json_put_integer(&json, "ranks", r->catalog->layout.topology.sharding);
+    rs_json_put_integer(&json, "ranks", r->metadata->layout.topology.sharding);
     rs_json_put_bool(&json, "flat", r->is_flat);
     rs_json_put_bool(&json, "listed", r->is_listed);
     rs_json_put_bool(&json, "old_classes", r->dcp.has_old_classes);
@@ -226,5 +226,5 @@ rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     rs_json_end_object(&json);
     RS_EACH (found, c.findings)
         RS_TRY(declare(r, found));
-    return rs_torch_keep_own(r->catalog, &text, r->err);
+    return rs_torch_keep_own(r->metadata, &text, r->err);
 }

@@ -22,19 +22,19 @@
 /* What a reader has made of an entry that is a slot. */
 typedef struct rs_dcp_use {
     bool is_slot;
-    size_t view;
+    size_t shard;
     int slot;
 } rs_dcp_use;
 
 typedef struct rs_dcp_reader {
     rs_source *source;
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_step_folder folder;
     rs_dcp dcp;
     const char *model;   /* the start of its keys: "model.", or "" */
     rs_names optimizers; /* the same for each */
-    rs_sightings sightings;
-    rs_map sighted; /* names, as stored and without wrappers, to sightings */
+    rs_stored_tensors stored_tensors;
+    rs_map sighted; /* names, as stored and without wrappers, to stored tensors */
     rs_torch_placer placer;
     rs_dcp_use *uses;   /* by entry */
     const char *unread; /* why the optimizer is only carried, or NULL */
@@ -58,8 +58,8 @@ bool rs_dcp_has_word(const char *key, const char *words);
 
 rs_status rs_dcp_read(rs_source *source, rs_error *err);
 /* NULL if the model has no tensor of that name, with or without wrappers. */
-rs_status rs_dcp_find_weight(const rs_sighting **out, rs_dcp_reader *r, const char *name);
-rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_sighting *weight,
+rs_status rs_dcp_find_weight(const rs_stored_tensor **out, rs_dcp_reader *r, const char *name);
+rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_stored_tensor *weight,
                        int slot);
 
 /* ---- dcp_optimizer.c ---- */

@@ -12,11 +12,11 @@ typedef struct writer {
     rs_torch_plan plan;
     rs_dcp_writer dcp;
     const json_object *tree;   /* the source's, or NULL */
-    const json_object *job;    /* the pattern's, or failing that the source's */
+    const json_object *job;    /* the reference's, or failing that the source's */
     const rs_dcp_large *large; /* NULL unless the source is a DCP folder */
     bool keeps_tree;
     bool has_state;    /* of an optimizer, in a new tree */
-    size_t *views;     /* by parameter: the view that starts with it, or RS_NONE */
+    size_t *shards;    /* by parameter: the shard that starts with it, or RS_NONE */
     const char *model; /* the start of its keys: "model.", or "" */
     const char *optimizer;
     rs_map written; /* keys */
@@ -129,9 +129,9 @@ static rs_status keep_key(const char **out, writer *w, rs_json_member entry, con
 
 /* Cuts the first axis as FSDP2 does, so that each rank of such a job reads only its own chunk.
  * FSDP2 keeps no 16-bit copy of a weight, so that is stored as its master. */
-static rs_status put_tensor(writer *w, const char *key, size_t view, int slot) {
-    const rs_shape *shape = &w->plan.shapes[view];
-    const rs_param *param = rs_target_param(w->target, view);
+static rs_status put_tensor(writer *w, const char *key, size_t shard, int slot) {
+    const rs_shape *shape = &w->plan.shapes[shard];
+    const rs_param *param = rs_target_param(w->target, shard);
     if (slot == RS_WEIGHT && rs_param_has(param, RS_MASTER))
         slot = RS_MASTER;
     const rs_slot *held = &param->slots[slot];
@@ -139,7 +139,8 @@ static rs_status put_tensor(writer *w, const char *key, size_t view, int slot) {
         return rs_dcp_put_scalar(&w->dcp, key, held->dtype, held->bits, w->err);
     uint64_t rows = rs_shape_rows(shape);
     uint64_t height = rs_divide_up(rows, w->dcp.files);
-    rs_dcp_box box = {.origin = {.ndim = shape->ndim}, .shape = *shape, .view = view, .slot = slot};
+    rs_dcp_box box = {
+        .origin = {.ndim = shape->ndim}, .shape = *shape, .shard = shard, .slot = slot};
     rs_dcp_begin_tensor(&w->dcp, key, held->dtype, shape);
     for (uint64_t row = 0; box.file == 0 || row < rows; row += height, box.file++) {
         box.origin.dims[0] = row;
@@ -153,23 +154,24 @@ static rs_status put_tensor(writer *w, const char *key, size_t view, int slot) {
 
 /* ---- The source's tree. ---- */
 
-static rs_status index_views(writer *w) {
-    const rs_catalog *catalog = &w->target->catalog;
-    RS_NEW(w->views, catalog->model.params.count, w->scratch, w->err);
-    for (size_t param = 0; param < catalog->model.params.count; param++)
-        w->views[param] = RS_NONE;
+static rs_status index_shards(writer *w) {
+    const rs_metadata *metadata = &w->target->metadata;
+    RS_NEW(w->shards, metadata->model.params.count, w->scratch, w->err);
+    for (size_t param = 0; param < metadata->model.params.count; param++)
+        w->shards[param] = RS_NONE;
     RS_EACH (weight, w->plan.weights)
-        w->views[catalog->layout.views.items[weight->view].blocks.items[0].param] = weight->view;
+        w->shards[metadata->layout.shards.items[weight->shard].boxes.items[0].param] =
+            weight->shard;
     return RS_OK;
 }
 
 /* Whether the target has the slot that a tensor of the tree was read into. */
-static bool find_slot(size_t *view, int *slot, const writer *w, const json_object *tensor) {
-    const rs_model *model = &w->target->catalog.model;
+static bool find_slot(size_t *shard, int *slot, const writer *w, const json_object *tensor) {
+    const rs_model *model = &w->target->metadata.model;
     size_t param = rs_map_get(&model->by_name, string_of(tensor, "param", ""));
-    *view = param == RS_NONE ? RS_NONE : w->views[param];
+    *shard = param == RS_NONE ? RS_NONE : w->shards[param];
     *slot = rs_model_find_slot(model, string_of(tensor, "slot", ""));
-    return *view != RS_NONE && *slot >= 0 && rs_param_has(&model->params.items[param], *slot);
+    return *shard != RS_NONE && *slot >= 0 && rs_param_has(&model->params.items[param], *slot);
 }
 
 static bool changes_kernel(const rs_target *target) {
@@ -186,24 +188,24 @@ static bool changes_kernel(const rs_target *target) {
  * counts. */
 static rs_status check_tree(writer *w) {
     const rs_target *target = w->target;
-    const rs_model *model = &target->catalog.model;
+    const rs_model *model = &target->metadata.model;
     bool is_trained = rs_model_is_trained(model);
-    unsigned *held; /* by view: a bit for each slot */
-    RS_NEW(held, target->catalog.layout.views.count, w->scratch, w->err);
+    unsigned *held; /* by shard: a bit for each slot */
+    RS_NEW(held, target->metadata.layout.shards.count, w->scratch, w->err);
     w->keeps_tree = w->tree && w->tree == w->job;
     RS_JSON_EACH (tensor, rs_json_get(w->tree, "tensors")) {
-        size_t view;
+        size_t shard;
         int slot;
-        if (find_slot(&view, &slot, w, tensor.value))
-            held[view] |= 1U << slot;
+        if (find_slot(&shard, &slot, w, tensor.value))
+            held[shard] |= 1U << slot;
         else if (is_trained || slot == RS_WEIGHT)
             w->keeps_tree = false;
     }
     RS_EACH (weight, w->plan.weights)
         for (int slot = 0; slot < model->slot_count; slot++)
             if (slot == RS_WEIGHT ||
-                rs_torch_slot_key(rs_target_param(target, weight->view), model, slot))
-                w->keeps_tree &= held[weight->view] >> slot & 1;
+                rs_torch_slot_key(rs_target_param(target, weight->shard), model, slot))
+                w->keeps_tree &= held[weight->shard] >> slot & 1;
     if (is_trained && (!rs_target_keeps(target, RS_DCP_STEP_COUNTS) || changes_kernel(target)))
         w->keeps_tree = false;
     return RS_OK;
@@ -211,20 +213,20 @@ static rs_status check_tree(writer *w) {
 
 static rs_status put_kept_tensors(writer *w) {
     RS_JSON_EACH (tensor, rs_json_get(w->tree, "tensors")) {
-        size_t view;
+        size_t shard;
         int slot;
         const char *key;
-        if (!find_slot(&view, &slot, w, tensor.value))
+        if (!find_slot(&shard, &slot, w, tensor.value))
             continue;
         RS_TRY(keep_key(&key, w, tensor, slot == RS_WEIGHT ? "model" : "optimizer"));
-        RS_TRY(put_tensor(w, key, view, slot));
+        RS_TRY(put_tensor(w, key, shard, slot));
     }
     return RS_OK;
 }
 
 /* The run state may still list state that an earlier conversion dropped. */
 static bool has_state(const rs_target *target, const char *name) {
-    return rs_catalog_state(target->source, name) && rs_target_keeps(target, name);
+    return rs_metadata_state(target->source, name) && rs_target_keeps(target, name);
 }
 
 static bool is_wanted(const writer *w, rs_json_member entry) {
@@ -257,21 +259,21 @@ static rs_status put_others(writer *w) {
 
 /* ---- A new tree. ---- */
 
-static rs_status put_slot(writer *w, const char *root, place at, size_t view, int slot) {
+static rs_status put_slot(writer *w, const char *root, place at, size_t shard, int slot) {
     const char *key;
     RS_TRY(make_key(&key, w, root, at));
-    return put_tensor(w, key, view, slot);
+    return put_tensor(w, key, shard, slot);
 }
 
 /* A parameter that never had a gradient has no state at all. */
-static rs_status put_state(writer *w, size_t view) {
-    const rs_catalog *catalog = &w->target->catalog;
-    place at = {"state", -1, catalog->layout.views.items[view].name, NULL};
+static rs_status put_state(writer *w, size_t shard) {
+    const rs_metadata *metadata = &w->target->metadata;
+    place at = {"state", -1, metadata->layout.shards.items[shard].name, NULL};
     bool is_counted = false;
-    for (int slot = 0; slot < catalog->model.slot_count; slot++) {
-        at.leaf = rs_torch_slot_key(rs_target_param(w->target, view), &catalog->model, slot);
+    for (int slot = 0; slot < metadata->model.slot_count; slot++) {
+        at.leaf = rs_torch_slot_key(rs_target_param(w->target, shard), &metadata->model, slot);
         if (at.leaf)
-            RS_TRY(put_slot(w, w->optimizer, at, view, slot));
+            RS_TRY(put_slot(w, w->optimizer, at, shard, slot));
         w->has_state |= at.leaf != NULL;
         is_counted |= rs_torch_is_counted(at.leaf);
     }
@@ -304,15 +306,15 @@ static rs_status put_settings(writer *w, place at, const json_object *settings) 
 
 static void pickle_names(rs_text *pickle, const writer *w, const rs_torch_group *group) {
     rs_pickle_begin_list(pickle);
-    RS_EACH (view, group->views)
-        rs_pickle_string(pickle, w->target->catalog.layout.views.items[*view].name);
+    RS_EACH (shard, group->shards)
+        rs_pickle_string(pickle, w->target->metadata.layout.shards.items[*shard].name);
     rs_pickle_end_list(pickle);
 }
 
 static rs_status put_group(writer *w, const rs_torch_group *group) {
     if (job_is(w, "flat")) {
-        RS_EACH (view, group->views) {
-            const char *name = w->target->catalog.layout.views.items[*view].name;
+        RS_EACH (shard, group->shards) {
+            const char *name = w->target->metadata.layout.shards.items[*shard].name;
             RS_TRY(put_settings(w, (place){"param_groups", -1, name, NULL}, group->settings));
         }
         return RS_OK;
@@ -342,7 +344,7 @@ static rs_status put_listed_groups(writer *w) {
 static rs_status lose_unplaced(writer *w) {
     static const char *const names[] = {RS_STATE_OPTIMIZER, RS_DCP_STEP_COUNTS};
     for (size_t i = 0; i < RS_COUNT(names); i++) {
-        const rs_extra_state *state = rs_catalog_state(w->target->source, names[i]);
+        const rs_extra_state *state = rs_metadata_state(w->target->source, names[i]);
         if (state && rs_target_keeps(w->target, names[i]))
             RS_TRY(rs_target_lose(w->target, names[i], w->err, "%s, which cannot get other keys",
                                   state->what));
@@ -355,10 +357,10 @@ static rs_status put_new_tree(writer *w) {
     RS_TRY(rs_torch_plan_optimizer(&w->plan, w->target, w->err));
     RS_EACH (weight, w->plan.weights)
         RS_TRY(
-            put_slot(w, w->model, (place){NULL, -1, weight->name, NULL}, weight->view, RS_WEIGHT));
+            put_slot(w, w->model, (place){NULL, -1, weight->name, NULL}, weight->shard, RS_WEIGHT));
     RS_EACH (group, w->plan.groups) {
-        RS_EACH (view, group->views)
-            RS_TRY(put_state(w, *view));
+        RS_EACH (shard, group->shards)
+            RS_TRY(put_state(w, *shard));
         if (!job_is(w, "listed"))
             RS_TRY(put_group(w, group));
     }
@@ -367,16 +369,16 @@ static rs_status put_new_tree(writer *w) {
     if (job_is(w, "listed"))
         RS_TRY(put_listed_groups(w));
     if (!w->has_state)
-        return rs_note_action(&w->target->catalog, w->err,
+        return rs_note_action(&w->target->metadata, w->err,
                               "the optimizer has taken no step, so load only the model's state");
-    if (isnan(w->target->catalog.run.learning_rate))
+    if (isnan(w->target->metadata.run.learning_rate))
         RS_TRY(
-            rs_note_action(&w->target->catalog, w->err,
+            rs_note_action(&w->target->metadata, w->err,
                            "if the job has a scheduler, convert with its peak rate as --settings "
                            "lr=X: the source does not tell, and dcp.load asks for initial_lr"));
     if (!w->plan.lacks_fused)
         return RS_OK;
-    return rs_note_action(&w->target->catalog, w->err,
+    return rs_note_action(&w->target->metadata, w->err,
                           "if the job's AdamW has fused=True, convert with --settings fused=true "
                           "or --like: the source does not tell, and loading sets fused=None");
 }
@@ -385,7 +387,7 @@ static rs_status put_new_tree(writer *w) {
 
 /* dcp.load fails on any key that its job has and the checkpoint lacks. */
 static rs_status name_absent_keys(writer *w) {
-    rs_catalog *catalog = &w->target->catalog;
+    rs_metadata *metadata = &w->target->metadata;
     const char *absent = NULL;
     const char *of_rank = NULL;
     size_t count = 0;
@@ -399,28 +401,28 @@ static rs_status name_absent_keys(writer *w) {
         if (rs_dcp_is_per_rank(entry.key) && !rs_json_get(entry.value, "state"))
             of_rank = entry.key;
     }
-    if (of_rank && w->target->pattern->layout.topology.sharding != w->dcp.files)
+    if (of_rank && w->target->reference->layout.topology.sharding != w->dcp.files)
         RS_TRY(
-            rs_note_action(catalog, w->err,
+            rs_note_action(metadata, w->err,
                            "random states such as '%s' belong to the old ranks; leave them out of "
                            "the state that the job loads",
                            of_rank));
     if (!absent)
         return RS_OK;
     return rs_note_action(
-        catalog, w->err,
+        metadata, w->err,
         "leave '%s'%s out of the state that the job loads, as dcp.load fails on a "
         "missing key (in torchtitan: exclude_from_loading)",
         absent, count > 1 ? " and the other entries that are not written" : "");
 }
 
-static rs_status note_masters(rs_catalog *catalog, rs_error *err) {
+static rs_status note_masters(rs_metadata *metadata, rs_error *err) {
     size_t masters = 0;
-    RS_EACH (param, catalog->model.params)
+    RS_EACH (param, metadata->model.params)
         masters += rs_param_has(param, RS_MASTER);
     if (masters == 0)
         return RS_OK;
-    return rs_note(catalog, err,
+    return rs_note(metadata, err,
                    "%zu weight(s) are stored as their masters, since FSDP2 keeps no 16-bit copy",
                    masters);
 }
@@ -439,7 +441,7 @@ static void say_how_to_load(writer *w) {
     rs_text *text = &w->target->resume_with;
     if (w->dcp.prefix[0]) {
         rs_text_printf(text, "trainer.train(resume_from_checkpoint=");
-        rs_json_put_string(&(rs_json_writer){.text = text}, NULL, target->catalog.path);
+        rs_json_put_string(&(rs_json_writer){.text = text}, NULL, target->metadata.path);
         rs_text_printf(text, ")");
         return;
     }
@@ -448,12 +450,12 @@ static void say_how_to_load(writer *w) {
         is_per_rank |= state->is_per_rank && rs_target_keeps(target, state->name);
     rs_text_printf(text, "dcp.load({");
     put_root(text, w->model, "model_state");
-    if (rs_model_is_trained(&target->catalog.model) || has_state(target, RS_STATE_OPTIMIZER)) {
+    if (rs_model_is_trained(&target->metadata.model) || has_state(target, RS_STATE_OPTIMIZER)) {
         rs_text_printf(text, ", ");
         put_root(text, w->optimizer, "optimizer_state");
     }
     rs_text_printf(text, "}, checkpoint_id=");
-    rs_json_put_string(&(rs_json_writer){.text = text}, NULL, target->catalog.path);
+    rs_json_put_string(&(rs_json_writer){.text = text}, NULL, target->metadata.path);
     rs_text_printf(text, ")  # between get_state_dict and set_state_dict, on %s",
                    is_per_rank ? "as many ranks as saved it" : "any number of ranks");
 }
@@ -464,13 +466,13 @@ static void say_how_to_load(writer *w) {
  * is per rank takes its ranks along through a one-file format. */
 static void choose_ranks(writer *w) {
     rs_target *target = w->target;
-    rs_topology *topology = &target->catalog.layout.topology;
+    rs_topology *topology = &target->metadata.layout.topology;
     int asked = target->request->topology.sharding;
     int64_t saved;
     if (w->tree && !target->request->drops_training)
-        topology->sharding = asked ? asked : target->pattern->layout.topology.sharding;
+        topology->sharding = asked ? asked : target->reference->layout.topology.sharding;
     RS_EACH (state, target->source->extra_states)
-        if (state->is_per_rank && !asked && target->pattern == target->source &&
+        if (state->is_per_rank && !asked && target->reference == target->source &&
             !target->request->drops_training && !rs_request_drops(target->request, state->name) &&
             rs_json_integer(&saved, rs_json_get(w->tree, "ranks")) && saved > 0 &&
             saved <= RS_MAX_DEGREE)
@@ -482,38 +484,38 @@ static void choose_ranks(writer *w) {
 static rs_status choose_folder(const char **out, writer *w) {
     bool is_nested = string_of(w->job, "folder", "")[0];
     *out = is_nested && !w->target->request->drops_training ? RS_DCP_MODEL_FOLDER "/" : "";
-    if (!is_nested || !rs_model_is_trained(&w->target->catalog.model))
+    if (!is_nested || !rs_model_is_trained(&w->target->metadata.model))
         return RS_OK;
     return rs_fail(w->err, RS_EUNSUPPORTED,
                    "the Trainer of %s keeps its optimizer in a folder of its own, which cannot be "
                    "written yet; use --weights-only",
-                   w->target->pattern->path);
+                   w->target->reference->path);
 }
 
 static rs_status write_all(rs_target *target, rs_arena *scratch, rs_error *err) {
     writer w = {.target = target, .scratch = scratch, .err = err};
     const char *folder;
     w.tree = rs_json_get(target->source->run.by_format, RS_DCP_FORMAT);
-    w.job = rs_json_get(target->pattern->run.by_format, RS_DCP_FORMAT);
+    w.job = rs_json_get(target->reference->run.by_format, RS_DCP_FORMAT);
     w.job = w.job ? w.job : w.tree;
     w.large = rs_same(target->source->format, RS_DCP_FORMAT) ? target->source->format_state : NULL;
     choose_ranks(&w);
     RS_TRY(rs_torch_plan_weights(&w.plan, target, err));
     RS_TRY(choose_roots(&w));
     RS_TRY(choose_folder(&folder, &w));
-    RS_TRY(index_views(&w));
+    RS_TRY(index_shards(&w));
     RS_TRY(check_tree(&w));
-    RS_TRY(rs_dcp_begin(&w.dcp, target, folder, target->catalog.layout.topology.sharding, scratch,
+    RS_TRY(rs_dcp_begin(&w.dcp, target, folder, target->metadata.layout.topology.sharding, scratch,
                         err));
     w.dcp.has_old_classes = job_is(&w, "old_classes");
     RS_TRY(w.keeps_tree ? put_kept_tensors(&w) : put_new_tree(&w));
     RS_TRY(put_others(&w));
     RS_TRY(rs_dcp_finish(&w.dcp, err));
     RS_TRY(name_absent_keys(&w));
-    RS_TRY(note_masters(&target->catalog, err));
+    RS_TRY(note_masters(&target->metadata, err));
     say_how_to_load(&w);
-    RS_TRY(rs_torch_keep_own(&target->catalog, NULL, err)); /* the files now hold the tree */
-    RS_TRY(rs_target_draft_config(target, "{}", err));
+    RS_TRY(rs_torch_keep_own(&target->metadata, NULL, err)); /* the files now hold the tree */
+    RS_TRY(rs_target_plan_config(target, "{}", err));
     return rs_target_carry_attachments(target, err);
 }
 

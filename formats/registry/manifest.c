@@ -1,9 +1,9 @@
 #include "registry/manifest.h"
 
-#include "copy/crc.h"
-#include "store/checksums.h"
 #include "checkpoint/attachments.h"
+#include "copy/crc.h"
 #include "registry/registry.h"
+#include "store/checksums.h"
 
 #include <stdio.h>
 
@@ -30,12 +30,12 @@ static void put_file(rs_json_writer *json, const char *name, const rs_file *file
 void rs_manifest_format(rs_text *text, const rs_target *target, const rs_format *format) {
     rs_json_writer json = {.text = text, .indented_depth = 2};
     rs_json_begin_object(&json, NULL);
-    rs_description_to_json(&json, &target->catalog);
+    rs_description_to_json(&json, &target->metadata);
     if (format->describe)
-        format->describe(&json, &target->catalog);
+        format->describe(&json, &target->metadata);
     rs_json_begin_object(&json, "files");
-    for (size_t i = 0; i < target->drafts.count; i++)
-        put_file(&json, target->drafts.items[i]->name, target->catalog.files.items[i]);
+    for (size_t i = 0; i < target->file_plans.count; i++)
+        put_file(&json, target->file_plans.items[i]->name, target->metadata.files.items[i]);
     rs_json_end_object(&json);
     rs_text_printf(text, SEAL_FORMAT, rs_crc32(rs_text_string(text), text->size));
 }
@@ -52,12 +52,12 @@ static rs_status open_listed(rs_source *source, const char *name, const json_obj
                              void *block, rs_error *err) {
     size_t index;
     RS_TRY(rs_source_open(&index, source, name, err));
-    rs_file *file = source->catalog->files.items[index];
+    rs_file *file = source->metadata->files.items[index];
     const char *checksums = rs_json_string(rs_json_get(entry, "checksums"));
     uint64_t size;
     if (rs_json_size(&size, entry, "size", INT64_MAX, err) != RS_OK ||
         rs_checksums_parse(&file->checksums, checksums ? checksums : "", size,
-                           source->catalog->arena, err) != RS_OK)
+                           source->metadata->arena, err) != RS_OK)
         return rs_wrap(err, "%s in " RS_MANIFEST_NAME, file->path);
     if (size != file->size) {
         file->checksums = NULL;
@@ -77,26 +77,26 @@ static rs_status open_editable(rs_source *source, const char *name, const json_o
     rs_path_kind kind;
     RS_TRY(rs_source_locate(&path, &kind, source, name, err));
     if (kind != RS_PATH_FILE)
-        return rs_note(source->catalog, err, "%s was removed after the checkpoint was written",
+        return rs_note(source->metadata, err, "%s was removed after the checkpoint was written",
                        name);
     rs_status status = open_listed(source, name, entry, block, err);
     size_t index = rs_map_get(&source->opened, name);
     if (index == RS_NONE)
         return status;
-    rs_file *file = source->catalog->files.items[index];
+    rs_file *file = source->metadata->files.items[index];
     if (status == RS_OK && file->size <= MOST_EDITED_BYTES)
         status = rs_checksums_compare_range(file, 0, file->size, err);
     if (status != RS_ECORRUPT)
         return status;
     file->checksums = NULL;
-    return rs_note(source->catalog, err,
+    return rs_note(source->metadata, err,
                    "%s has changed since the checkpoint was written, and is taken as it is", name);
 }
 
 /* Without the optimizer, damage counts only in the files that the reader opens. */
 static rs_status open_entry(rs_source *source, const char *name, const json_object *entry,
                             void *block, rs_error *err) {
-    rs_arena *arena = source->catalog->arena;
+    rs_arena *arena = source->metadata->arena;
     if (rs_path_is_confined(name) &&
         rs_is_editable(name, rs_json_get(source->manifest, "attachments")))
         return open_editable(source, name, entry, block, err);
@@ -106,7 +106,7 @@ static rs_status open_entry(rs_source *source, const char *name, const json_obje
         !rs_same(rs_json_string(rs_json_get(source->manifest, "format")), "native"))
         rs_error_append(err, ", or remove " RS_MANIFEST_NAME " if you saved over it on purpose");
     if (status != RS_ECORRUPT || !source->options->skips_optimizer)
-        return rs_tolerate(source->catalog->faults, status, err);
+        return rs_tolerate(source->metadata->faults, status, err);
     const char *message;
     RS_TRY(rs_arena_printf(&message, arena, err, "%s", err->message));
     RS_TRY(rs_map_put(&source->damaged, name, source->damage.count, arena, err));
@@ -133,7 +133,7 @@ static rs_status forget_if_outdated(rs_source *source, rs_error *err) {
     if (!has_other_step && !is_saved_over)
         return RS_OK;
     source->manifest = NULL;
-    return rs_note(source->catalog, err,
+    return rs_note(source->metadata, err,
                    RS_MANIFEST_NAME " is passed over: a job has saved %s since",
                    step ? step : "here");
 }
@@ -141,7 +141,7 @@ static rs_status forget_if_outdated(rs_source *source, rs_error *err) {
 static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {
     size_t index;
     RS_TRY(rs_source_use(&index, source, RS_MANIFEST_NAME, err));
-    rs_file *file = source->catalog->files.items[index];
+    rs_file *file = source->metadata->files.items[index];
     const char *text;
     RS_TRY(rs_file_read_all(&text, file, scratch, err));
     if (!is_sealed(text, file->size))
@@ -149,10 +149,10 @@ static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {
                        "%s is damaged or was edited: it does not match its own checksum; restore "
                        "it from a good copy",
                        file->path);
-    if (rs_json_parse(&source->manifest, text, file->size, source->catalog->arena, err) != RS_OK)
+    if (rs_json_parse(&source->manifest, text, file->size, source->metadata->arena, err) != RS_OK)
         return rs_wrap(err, "%s", file->path);
     RS_TRY(forget_if_outdated(source, err));
-    rs_faults *faults = source->catalog->faults;
+    rs_faults *faults = source->metadata->faults;
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
     RS_JSON_EACH (entry, rs_json_get(source->manifest, "files"))

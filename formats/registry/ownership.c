@@ -1,8 +1,8 @@
 #include "registry/ownership.h"
 
-#include "store/checksums.h"
 #include "registry/manifest.h"
 #include "registry/registry.h"
+#include "store/checksums.h"
 
 #include <fnmatch.h>
 
@@ -58,8 +58,8 @@ static rs_status read_manifest(survey *s, rs_error *err) {
     return s->listed ? add_known(s, RS_MANIFEST_NAME, err) : RS_OK;
 }
 
-static bool is_only_carried(const rs_catalog *catalog, const rs_file *file) {
-    RS_EACH (attachment, catalog->attachments)
+static bool is_only_carried(const rs_metadata *metadata, const rs_file *file) {
+    RS_EACH (attachment, metadata->attachments)
         if (attachment->file == file)
             return attachment->belonging != RS_OF_READER;
     return false;
@@ -68,19 +68,19 @@ static bool is_only_carried(const rs_catalog *catalog, const rs_file *file) {
 /* What a reader met before it failed proves nothing: any text file can be called "latest". */
 static rs_status ask_reader(survey *s, rs_error *err) {
     rs_open_options options = {.may_skip_optimizer = true, .trusts_file_names = true};
-    rs_catalog *catalog;
-    rs_status status = rs_catalog_open(&catalog, s->root, &options, s->disk, s->scratch, err);
+    rs_metadata *metadata;
+    rs_status status = rs_metadata_open(&metadata, s->root, &options, s->disk, s->scratch, err);
     if (is_failure_of_the_system(status))
         return status;
     if (status != RS_OK)
         return rs_arena_printf(&s->result->doubt, s->arena, err, "%s", err->message);
-    if (!rs_same(catalog->path, s->root))
+    if (!rs_same(metadata->path, s->root))
         return rs_arena_printf(&s->result->doubt, s->arena, err, "it holds the checkpoint %s",
-                               catalog->path);
+                               metadata->path);
     size_t length = strlen(s->root);
-    RS_EACH (file, catalog->files)
+    RS_EACH (file, metadata->files)
         if (rs_starts_with((*file)->path, s->root) && (*file)->path[length] == '/' &&
-            !is_only_carried(catalog, *file))
+            !is_only_carried(metadata, *file))
             RS_TRY(add_known(s, (*file)->path + length + 1, err));
     return RS_OK;
 }

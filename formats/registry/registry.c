@@ -1,9 +1,9 @@
 #include "registry/registry.h"
 
-#include "store/folder.h"
 #include "checkpoint/losses.h"
 #include "open.h"
 #include "registry/manifest.h"
+#include "store/folder.h"
 
 #include <fnmatch.h>
 
@@ -49,23 +49,23 @@ rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err
 }
 
 rs_status rs_source_begin(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
-    rs_catalog *catalog;
-    RS_NEW(catalog, 1, arena, err);
-    rs_catalog_init(catalog, arena);
-    source->catalog = catalog;
+    rs_metadata *metadata;
+    RS_NEW(metadata, 1, arena, err);
+    rs_metadata_init(metadata, arena);
+    source->metadata = metadata;
     rs_path_kind kind;
-    RS_TRY(rs_path_trim(&catalog->path, path, arena, err));
-    RS_TRY(rs_path_kind_of(&kind, source->disk, catalog->path, err));
+    RS_TRY(rs_path_trim(&metadata->path, path, arena, err));
+    RS_TRY(rs_path_kind_of(&kind, source->disk, metadata->path, err));
     if (kind == RS_PATH_ABSENT)
         return rs_fail(err, RS_EUSAGE, "%s does not exist; check the path", *path ? path : "\"\"");
-    source->folder = catalog->path;
+    source->folder = metadata->path;
     if (kind == RS_PATH_FOLDER)
         return rs_source_list(&source->names, source, NULL, err);
-    RS_TRY(rs_file_open(&source->file, source->disk, catalog->path, err));
-    RS_PUSH(catalog->files, source->file, arena, err);
+    RS_TRY(rs_file_open(&source->file, source->disk, metadata->path, err));
+    RS_PUSH(metadata->files, source->file, arena, err);
     RS_TRY(rs_file_read(source->head, source->file, 0,
                         rs_min(source->file->size, sizeof source->head), err));
-    return rs_path_parent(&source->folder, catalog->path, arena, err);
+    return rs_path_parent(&source->folder, metadata->path, arena, err);
 }
 
 /* Gives NULL for an unknown format. Damage that a probe meets is left for the reader to report. */
@@ -93,31 +93,31 @@ rs_status rs_is_checkpoint(bool *out, const char *path, rs_disk *disk, rs_arena 
 }
 
 /* A reader that skips the optimizer may leave what came with the weights. */
-static void forget_moments(rs_catalog *catalog) {
+static void forget_moments(rs_metadata *metadata) {
     size_t kept = 0;
-    RS_EACH (param, catalog->model.params)
+    RS_EACH (param, metadata->model.params)
         for (int slot = RS_MOMENT1; slot < RS_MAX_SLOTS; slot++)
             param->slots[slot] = (rs_slot){0};
-    RS_EACH (extent, catalog->extents)
+    RS_EACH (extent, metadata->extents)
         if (extent->slot <= RS_MASTER)
-            catalog->extents.items[kept++] = *extent;
-    catalog->extents.count = kept;
+            metadata->extents.items[kept++] = *extent;
+    metadata->extents.count = kept;
 }
 
-static rs_status read_catalog(rs_source *source, const rs_format *format, rs_error *err) {
-    rs_catalog *catalog = source->catalog;
-    catalog->format = format->name;
-    catalog->trusts_replicas = source->options->trusts_replicas;
-    catalog->has_checksums = source->manifest != NULL;
+static rs_status read_metadata(rs_source *source, const rs_format *format, rs_error *err) {
+    rs_metadata *metadata = source->metadata;
+    metadata->format = format->name;
+    metadata->trusts_replicas = source->options->trusts_replicas;
+    metadata->has_checksums = source->manifest != NULL;
     if (!source->file)
         RS_TRY(rs_source_describe(source, source->manifest, err));
     RS_TRY(format->read(source, err));
     if (source->options->skips_optimizer)
-        forget_moments(catalog);
+        forget_moments(metadata);
     RS_TRY(rs_source_attach_rest(source, err));
-    RS_TRY(rs_catalog_index(catalog, err));
-    RS_TRY_IN_SCRATCH(scratch, rs_catalog_find_overlaps(catalog, &scratch, err));
-    return rs_catalog_check(catalog, err);
+    RS_TRY(rs_metadata_index(metadata, err));
+    RS_TRY_IN_SCRATCH(scratch, rs_metadata_find_overlaps(metadata, &scratch, err));
+    return rs_metadata_check(metadata, err);
 }
 
 /* What saved a checkpoint that no format reads, where its names tell; else NULL. */
@@ -143,11 +143,11 @@ rs_status rs_source_fail_unknown(const rs_source *source, rs_status status, rs_e
     if (tool) {
         rs_error_set(err, RS_EUNSUPPORTED,
                      "%s was saved by %s, whose layout reshard does not read; the formats are",
-                     source->catalog->path, tool);
+                     source->metadata->path, tool);
         list_formats(err);
         return RS_EUNSUPPORTED;
     }
-    rs_error_set(err, status, "%s is not a checkpoint in a known format:", source->catalog->path);
+    rs_error_set(err, status, "%s is not a checkpoint in a known format:", source->metadata->path);
     list_formats(err);
     rs_error_append(err, "; give the folder that holds %s",
                     source->file ? "it" : "the ranks' files, or its run folder");
@@ -158,7 +158,7 @@ static rs_status find_beside(bool *out, struct stat *status, const rs_source *so
                              const char *name, rs_error *err) {
     const rs_io *io = rs_disk_io(source->disk);
     const char *path;
-    RS_TRY(rs_path_join(&path, source->folder, name, source->catalog->arena, err));
+    RS_TRY(rs_path_join(&path, source->folder, name, source->metadata->arena, err));
     *out = rs_call(io, stat, path, true, status) == 0;
     if (*out || errno == ENOENT || errno == ENOTDIR || errno == EACCES)
         return RS_OK;
@@ -183,13 +183,13 @@ static rs_status refuse_unfinished(const rs_source *source, rs_error *err) {
         return RS_OK;
     return rs_fail(err, RS_ECORRUPT,
                    "%s is an unfinished conversion; run that command again to finish it",
-                   source->catalog->path);
+                   source->metadata->path);
 }
 
 static rs_status read_once(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
     *source = (rs_source){.disk = source->disk, .options = source->options};
     RS_TRY(rs_source_begin(source, path, arena, err));
-    source->catalog->faults = source->options->faults;
+    source->metadata->faults = source->options->faults;
     RS_TRY(rs_manifest_load(source, err));
     if (!source->manifest && !source->options->is_own_output)
         RS_TRY(refuse_unfinished(source, err));
@@ -198,7 +198,7 @@ static rs_status read_once(rs_source *source, const char *path, rs_arena *arena,
     const char *recorded = rs_json_string(rs_json_get(source->manifest, "format"));
     if (recorded && rs_format_named(&format, recorded, err) != RS_OK)
         return rs_wrap(err, "%s", path);
-    return format ? read_catalog(source, format, err) : RS_OK;
+    return format ? read_metadata(source, format, err) : RS_OK;
 }
 
 /* What stops the first reading may lie in the optimizer alone. A second one without it tells. */
@@ -217,15 +217,15 @@ rs_status rs_source_read(rs_source *source, const char *path, rs_arena *arena, r
     rs_error first = *err;
     rs_source second = {.disk = source->disk, .options = skipping};
     rs_status retried = read_once(&second, path, arena, err);
-    if (retried != RS_OK || !second.catalog->format)
+    if (retried != RS_OK || !second.metadata->format)
         return retried == RS_OK || retried == status ? (*err = first).status : retried;
     *source = second;
-    source->catalog->faults = options->faults;
+    source->metadata->faults = options->faults;
     const char *why = first.message;
-    if (rs_starts_with(why, source->catalog->path) &&
-        rs_starts_with(why + strlen(source->catalog->path), ": "))
-        why += strlen(source->catalog->path) + strlen(": ");
-    return rs_catalog_declare(source->catalog, (rs_extra_state){.name = RS_STATE_OPTIMIZER}, err,
-                              "the optimizer state, which %s (%s)",
-                              status == RS_ECORRUPT ? "is damaged" : "reshard cannot read", why);
+    if (rs_starts_with(why, source->metadata->path) &&
+        rs_starts_with(why + strlen(source->metadata->path), ": "))
+        why += strlen(source->metadata->path) + strlen(": ");
+    return rs_metadata_declare(source->metadata, (rs_extra_state){.name = RS_STATE_OPTIMIZER}, err,
+                               "the optimizer state, which %s (%s)",
+                               status == RS_ECORRUPT ? "is damaged" : "reshard cannot read", why);
 }

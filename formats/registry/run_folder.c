@@ -23,28 +23,28 @@ static rs_status list_saves(rs_names *out, const rs_source *run, rs_error *err) 
     *out = (rs_names){0};
     RS_EACH (name, run->names)
         if (step_in_name(*name) >= 0 && run->options->further_folders.count == 0)
-            RS_PUSH(*out, *name, run->catalog->arena, err);
+            RS_PUSH(*out, *name, run->metadata->arena, err);
     RS_SORT(*out, by_step_descending);
     return RS_OK;
 }
 
 static rs_status read_save(rs_source *save, const rs_source *run, const char *name, rs_error *err) {
     const char *path;
-    RS_TRY(rs_path_join(&path, run->folder, name, run->catalog->arena, err));
-    return rs_source_read(save, path, run->catalog->arena, err);
+    RS_TRY(rs_path_join(&path, run->folder, name, run->metadata->arena, err));
+    return rs_source_read(save, path, run->metadata->arena, err);
 }
 
 /* Whether a checkpoint in the run folder itself comes before the newest save. It is a Trainer's
  * final weights, which may record no step; or it is what the run started from. */
 static rs_status prefer_top(bool *out, rs_source *top, int64_t newest, rs_error *err) {
-    const rs_catalog *catalog = top->catalog;
-    int64_t step = catalog->run.step;
+    const rs_metadata *metadata = top->metadata;
+    int64_t step = metadata->run.step;
     json_object *state = NULL;
     if (step == RS_UNKNOWN && !top->manifest)
-        RS_TRY(rs_source_json(&state, top, "trainer_state.json", catalog->arena, err));
+        RS_TRY(rs_source_json(&state, top, "trainer_state.json", metadata->arena, err));
     if (state && !rs_json_integer(&step, rs_json_get(state, "global_step")))
         step = RS_UNKNOWN;
-    if (rs_model_is_trained(&catalog->model))
+    if (rs_model_is_trained(&metadata->model))
         *out = step > newest;
     else
         *out = top->options->prefers_final_weights &&
@@ -63,38 +63,38 @@ static rs_status refuse_newest(const rs_source *run, const rs_names *saves, bool
         rs_status status = read_save(&older, run, saves->items[i], &failure);
         if (status == RS_EIO || status == RS_ENOMEM)
             return (*err = failure).status;
-        if (status != RS_OK || !older.catalog->format)
+        if (status != RS_OK || !older.metadata->format)
             continue;
         if (is_unknown)
             rs_error_set(err, RS_ECORRUPT, "it is incomplete, or is still being saved");
         rs_error_prefix(err, "%s is the newest checkpoint in %s", saves->items[0], run->folder);
-        return rs_advise(err, ". To go back to an older step, name it: %s", older.catalog->path);
+        return rs_advise(err, ". To go back to an older step, name it: %s", older.metadata->path);
     }
     return rs_wrap(err, "%s is the newest checkpoint in %s", saves->items[0], run->folder);
 }
 
-static rs_status open_run(rs_catalog **out, const rs_source *run, const rs_names *saves,
+static rs_status open_run(rs_metadata **out, const rs_source *run, const rs_names *saves,
                           rs_error *err) {
-    rs_arena *arena = run->catalog->arena;
+    rs_arena *arena = run->metadata->arena;
     rs_open_options top_options = *run->options;
     top_options.faults = NULL;
     rs_source top = {.disk = run->disk, .options = &top_options};
     bool takes_top = false;
     rs_status status = rs_source_read(&top, run->folder, arena, err);
-    if (status == RS_OK && top.catalog->format)
+    if (status == RS_OK && top.metadata->format)
         RS_TRY(prefer_top(&takes_top, &top, step_in_name(saves->items[0]), err));
     else if (status == RS_EIO || status == RS_ENOMEM || run->options->prefers_final_weights)
         RS_TRY(status);
     if (takes_top) {
-        *out = top.catalog;
-        top.catalog->faults = run->options->faults;
+        *out = top.metadata;
+        top.metadata->faults = run->options->faults;
         return rs_note(*out, err, "this is the checkpoint in %s itself, not %s", run->folder,
                        saves->items[0]);
     }
     rs_source newest = {.disk = run->disk, .options = run->options};
     status = read_save(&newest, run, saves->items[0], err);
-    *out = newest.catalog;
-    bool is_unknown = status == RS_OK && !newest.catalog->format;
+    *out = newest.metadata;
+    bool is_unknown = status == RS_OK && !newest.metadata->format;
     if (is_unknown)
         status = rs_source_fail_unknown(&newest, newest.names.count ? RS_EUSAGE : RS_ECORRUPT, err);
     if (is_unknown || status == RS_ECORRUPT)
@@ -103,7 +103,7 @@ static rs_status open_run(rs_catalog **out, const rs_source *run, const rs_names
     return rs_note(*out, err, "%s is the newest checkpoint in %s", saves->items[0], run->folder);
 }
 
-static rs_status open_any(rs_catalog **out, const char *path, const rs_open_options *options,
+static rs_status open_any(rs_metadata **out, const char *path, const rs_open_options *options,
                           rs_disk *disk, rs_arena *arena, rs_error *err) {
     rs_source source = {.disk = disk, .options = options};
     rs_names saves;
@@ -115,18 +115,18 @@ static rs_status open_any(rs_catalog **out, const char *path, const rs_open_opti
     rs_status status = rs_source_read(&source, path, arena, err);
     const char *inside = NULL;
     for (const rs_format *const *format = rs_formats; *format && !inside; format++)
-        if (status == RS_OK && !source.catalog->format && (*format)->locate)
+        if (status == RS_OK && !source.metadata->format && (*format)->locate)
             RS_TRY((*format)->locate(&inside, &source, err));
     if (inside)
         status = rs_source_read(&source, inside, arena, err);
-    *out = source.catalog;
+    *out = source.metadata;
     RS_TRY(status);
-    return source.catalog->format ? RS_OK : rs_source_fail_unknown(&source, RS_EUSAGE, err);
+    return source.metadata->format ? RS_OK : rs_source_fail_unknown(&source, RS_EUSAGE, err);
 }
 
 /* A checkpoint is not damaged if it reads without the config and the rules that the user gave. */
-rs_status rs_catalog_open(rs_catalog **out, const char *path, const rs_open_options *options,
-                          rs_disk *disk, rs_arena *arena, rs_error *err) {
+rs_status rs_metadata_open(rs_metadata **out, const char *path, const rs_open_options *options,
+                           rs_disk *disk, rs_arena *arena, rs_error *err) {
     rs_status status = open_any(out, path, options, disk, arena, err);
     if (status != RS_ECORRUPT || (!options->config_path && !options->rules_path))
         return status;
@@ -134,9 +134,9 @@ rs_status rs_catalog_open(rs_catalog **out, const char *path, const rs_open_opti
     own.config_path = own.rules_path = NULL;
     own.faults = NULL;
     rs_arena scratch = {0};
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_error failure;
-    rs_status alone = open_any(&catalog, path, &own, disk, &scratch, &failure);
+    rs_status alone = open_any(&metadata, path, &own, disk, &scratch, &failure);
     rs_arena_free(&scratch);
     if (alone == RS_ECORRUPT || alone == RS_EIO || alone == RS_ENOMEM)
         return status;

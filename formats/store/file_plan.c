@@ -4,32 +4,33 @@
 
 #define COPIED_BYTES RS_MIB
 
-rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_error *err) {
-    rs_gap gap = {rs_draft_size(draft), size};
+rs_status rs_file_plan_reserve(uint64_t *offset, rs_file_plan *file_plan, uint64_t size,
+                               rs_error *err) {
+    rs_gap gap = {rs_file_plan_size(file_plan), size};
     uint64_t end;
     if (!rs_add_u64(&end, gap.offset, size) || end > INT64_MAX)
-        return rs_fail(err, RS_EUNSUPPORTED, "%s would be too large for a file", draft->name);
-    RS_PUSH(draft->gaps, gap, draft->literal.arena, err);
-    draft->gap_bytes += size;
+        return rs_fail(err, RS_EUNSUPPORTED, "%s would be too large for a file", file_plan->name);
+    RS_PUSH(file_plan->gaps, gap, file_plan->literal.arena, err);
+    file_plan->gap_bytes += size;
     *offset = gap.offset;
     return RS_OK;
 }
 
-rs_status rs_draft_copy(rs_draft *draft, rs_file *file, uint64_t offset, uint64_t size,
-                        rs_error *err) {
-    rs_gap_copy copy = {.gap = draft->gaps.count, .file = file, .offset = offset};
+rs_status rs_file_plan_copy(rs_file_plan *file_plan, rs_file *file, uint64_t offset, uint64_t size,
+                            rs_error *err) {
+    rs_gap_copy copy = {.gap = file_plan->gaps.count, .file = file, .offset = offset};
     uint64_t at;
     RS_TRY(rs_file_check_range(file, offset, size, err));
-    RS_TRY(rs_draft_reserve(&at, draft, size, err));
-    RS_PUSH(draft->copies, copy, draft->literal.arena, err);
+    RS_TRY(rs_file_plan_reserve(&at, file_plan, size, err));
+    RS_PUSH(file_plan->copies, copy, file_plan->literal.arena, err);
     return RS_OK;
 }
 
-static rs_status lay_out_checksums(rs_file *file, const rs_draft *draft, rs_error *err) {
-    rs_arena *arena = draft->literal.arena;
+static rs_status lay_out_checksums(rs_file *file, const rs_file_plan *file_plan, rs_error *err) {
+    rs_arena *arena = file_plan->literal.arena;
     RS_NEW(file->checksums, 1, arena, err);
     uint64_t offset = 0;
-    RS_EACH (gap, draft->gaps) {
+    RS_EACH (gap, file_plan->gaps) {
         RS_TRY(rs_checksums_extend(file->checksums, gap->offset - offset, false, arena, err));
         RS_TRY(rs_checksums_extend(file->checksums, gap->size, true, arena, err));
         offset = gap->offset + gap->size;
@@ -37,10 +38,10 @@ static rs_status lay_out_checksums(rs_file *file, const rs_draft *draft, rs_erro
     return rs_checksums_extend(file->checksums, file->size - offset, false, arena, err);
 }
 
-rs_status rs_draft_outline(rs_file **out, const rs_draft *draft, rs_error *err) {
-    RS_NEW(*out, 1, draft->literal.arena, err);
-    **out = (rs_file){.path = draft->name, .size = rs_draft_size(draft)};
-    return lay_out_checksums(*out, draft, err);
+rs_status rs_file_plan_outline(rs_file **out, const rs_file_plan *file_plan, rs_error *err) {
+    RS_NEW(*out, 1, file_plan->literal.arena, err);
+    **out = (rs_file){.path = file_plan->name, .size = rs_file_plan_size(file_plan)};
+    return lay_out_checksums(*out, file_plan, err);
 }
 
 static rs_status write_literal(rs_file *file, const char *bytes, uint64_t offset, uint64_t size,
@@ -77,21 +78,21 @@ static rs_status write_copy(rs_file *file, rs_gap gap, const rs_gap_copy *copy, 
     return RS_OK;
 }
 
-rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, const char *path,
-                          rs_error *err) {
-    RS_TRY(rs_file_create(out, disk, path, rs_draft_size(draft), err));
-    return rs_draft_write(draft, *out, err);
+rs_status rs_file_plan_create(rs_file **out, const rs_file_plan *file_plan, rs_disk *disk,
+                              const char *path, rs_error *err) {
+    RS_TRY(rs_file_create(out, disk, path, rs_file_plan_size(file_plan), err));
+    return rs_file_plan_write(file_plan, *out, err);
 }
 
-rs_status rs_draft_write(const rs_draft *draft, rs_file *file, rs_error *err) {
-    RS_TRY(rs_text_check(&draft->literal, err));
-    RS_TRY(lay_out_checksums(file, draft, err));
-    RS_EACH (copy, draft->copies)
+rs_status rs_file_plan_write(const rs_file_plan *file_plan, rs_file *file, rs_error *err) {
+    RS_TRY(rs_text_check(&file_plan->literal, err));
+    RS_TRY(lay_out_checksums(file, file_plan, err));
+    RS_EACH (copy, file_plan->copies)
         RS_TRY_IN_SCRATCH(scratch,
-                          write_copy(file, draft->gaps.items[copy->gap], copy, &scratch, err));
-    const char *literal = rs_text_string(&draft->literal);
+                          write_copy(file, file_plan->gaps.items[copy->gap], copy, &scratch, err));
+    const char *literal = rs_text_string(&file_plan->literal);
     uint64_t offset = 0;
-    RS_EACH (gap, draft->gaps) {
+    RS_EACH (gap, file_plan->gaps) {
         RS_TRY(write_literal(file, literal, offset, gap->offset - offset, err));
         literal += gap->offset - offset;
         offset = gap->offset + gap->size;
@@ -99,19 +100,20 @@ rs_status rs_draft_write(const rs_draft *draft, rs_file *file, rs_error *err) {
     return write_literal(file, literal, offset, file->size - offset, err);
 }
 
-rs_status rs_draft_add_seal(rs_draft *draft, rs_gap gap, rs_error *err) {
-    RS_PUSH(draft->seals, ((rs_seal){rs_draft_size(draft), gap}), draft->literal.arena, err);
-    rs_text_append(&draft->literal, &(uint32_t){0}, sizeof(uint32_t));
+rs_status rs_file_plan_add_crc_fixup(rs_file_plan *file_plan, rs_gap gap, rs_error *err) {
+    RS_PUSH(file_plan->crc_fixups, ((rs_crc_fixup){rs_file_plan_size(file_plan), gap}),
+            file_plan->literal.arena, err);
+    rs_text_append(&file_plan->literal, &(uint32_t){0}, sizeof(uint32_t));
     return RS_OK;
 }
 
 /* The zeros that a seal replaces added nothing to their own block's checksum. */
-rs_status rs_draft_seal(const rs_draft *draft, rs_file *file, rs_error *err) {
-    RS_EACH (seal, draft->seals) {
-        uint32_t crc = rs_checksums_join(file->checksums, seal->gap.offset, seal->gap.size);
-        rs_checksums_record(file->checksums, &(rs_excerpt){&crc, .size = sizeof crc}, seal->offset,
+rs_status rs_file_plan_fix_crcs(const rs_file_plan *file_plan, rs_file *file, rs_error *err) {
+    RS_EACH (fixup, file_plan->crc_fixups) {
+        uint32_t crc = rs_checksums_join(file->checksums, fixup->gap.offset, fixup->gap.size);
+        rs_checksums_record(file->checksums, &(rs_excerpt){&crc, .size = sizeof crc}, fixup->offset,
                             NULL);
-        RS_TRY(rs_file_write(file, &crc, seal->offset, sizeof crc, err));
+        RS_TRY(rs_file_write(file, &crc, fixup->offset, sizeof crc, err));
     }
     return RS_OK;
 }

@@ -28,12 +28,12 @@ rs_variant rs_variant_from_json(const json_object *json) {
     return variant;
 }
 
-static size_t first_view_from(const rs_layout *layout, int cell_index) {
+static size_t first_shard_from(const rs_layout *layout, int cell_index) {
     size_t low = 0;
-    size_t high = layout->views.count;
+    size_t high = layout->shards.count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (rs_cell_index(&layout->topology, layout->views.items[middle].cell) < cell_index)
+        if (rs_cell_index(&layout->topology, layout->shards.items[middle].cell) < cell_index)
             low = middle + 1;
         else
             high = middle;
@@ -43,15 +43,15 @@ static size_t first_view_from(const rs_layout *layout, int cell_index) {
 
 rs_span rs_layout_cell(const rs_layout *layout, rs_cell cell) {
     int index = rs_cell_index(&layout->topology, cell);
-    return (rs_span){first_view_from(layout, index), first_view_from(layout, index + 1)};
+    return (rs_span){first_shard_from(layout, index), first_shard_from(layout, index + 1)};
 }
 
-static size_t first_share_from(const rs_layout *layout, size_t view) {
+static size_t first_share_from(const rs_layout *layout, size_t shard) {
     size_t low = 0;
-    size_t high = layout->shares.count;
+    size_t high = layout->flat_ranges.count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (layout->shares.items[middle].view < view)
+        if (layout->flat_ranges.items[middle].shard < shard)
             low = middle + 1;
         else
             high = middle;
@@ -59,104 +59,104 @@ static size_t first_share_from(const rs_layout *layout, size_t view) {
     return low;
 }
 
-rs_span rs_layout_shares(const rs_layout *layout, size_t view) {
-    return (rs_span){first_share_from(layout, view), first_share_from(layout, view + 1)};
+rs_span rs_layout_flat_ranges(const rs_layout *layout, size_t shard) {
+    return (rs_span){first_share_from(layout, shard), first_share_from(layout, shard + 1)};
 }
 
 size_t rs_layout_in_bucket_order(const rs_layout *layout, rs_span cell, size_t position) {
-    const rs_view *first = &layout->views.items[cell.begin];
+    const rs_shard *first = &layout->shards.items[cell.begin];
     if (!layout->topology.overlap || cell.end - cell.begin < 2 || first[0].chunk <= first[1].chunk)
         return position;
     return position + 1 < cell.end ? position + 1 : cell.begin;
 }
 
-const rs_view *rs_layout_original(const rs_layout *layout, const rs_view *alias) {
+const rs_shard *rs_layout_original(const rs_layout *layout, const rs_shard *alias) {
     rs_span cell = rs_layout_cell(layout, alias->cell);
     for (size_t i = cell.begin; i < cell.end; i++) {
-        const rs_view *view = &layout->views.items[i];
-        if (!view->is_alias && view->blocks.items[0].param == alias->blocks.items[0].param)
-            return view;
+        const rs_shard *shard = &layout->shards.items[i];
+        if (!shard->is_alias && shard->boxes.items[0].param == alias->boxes.items[0].param)
+            return shard;
     }
     return alias;
 }
 
-const rs_view *rs_layout_dense_original(const rs_layout *layout, const rs_view *view) {
-    if (view->cell.ep == 0)
+const rs_shard *rs_layout_dense_original(const rs_layout *layout, const rs_shard *shard) {
+    if (shard->cell.ep == 0)
         return NULL;
-    rs_span first = rs_layout_cell(layout, (rs_cell){view->cell.tp, view->cell.pp, 0});
-    size_t position = view - layout->views.items - rs_layout_cell(layout, view->cell).begin;
+    rs_span first = rs_layout_cell(layout, (rs_cell){shard->cell.tp, shard->cell.pp, 0});
+    size_t position = shard - layout->shards.items - rs_layout_cell(layout, shard->cell).begin;
     if (position >= first.end - first.begin)
         return NULL;
-    const rs_view *twin = &layout->views.items[first.begin + position];
-    return twin->blocks.items[0].param == view->blocks.items[0].param ? twin : NULL;
+    const rs_shard *twin = &layout->shards.items[first.begin + position];
+    return twin->boxes.items[0].param == shard->boxes.items[0].param ? twin : NULL;
 }
 
-rs_status rs_view_whole(rs_view *out, const char *name, const rs_model *model, size_t param,
-                        rs_arena *arena, rs_error *err) {
+rs_status rs_shard_whole(rs_shard *out, const char *name, const rs_model *model, size_t param,
+                         rs_arena *arena, rs_error *err) {
     const rs_shape *shape = &model->params.items[param].shape;
-    rs_block whole = {.param = param, .rect = {0, 0, rs_shape_rows(shape), rs_shape_cols(shape)}};
-    *out = (rs_view){.name = name, .shape = *shape};
-    RS_PUSH(out->blocks, whole, arena, err);
+    rs_box whole = {.param = param, .rect = {0, 0, rs_shape_rows(shape), rs_shape_cols(shape)}};
+    *out = (rs_shard){.name = name, .shape = *shape};
+    RS_PUSH(out->boxes, whole, arena, err);
     return RS_OK;
 }
 
-rs_status rs_view_part(rs_view *out, const rs_view *view, rs_rect rect, bool is_column_major,
-                       rs_arena *arena, rs_error *err) {
+rs_status rs_shard_part(rs_shard *out, const rs_shard *shard, rs_rect rect, bool is_column_major,
+                        rs_arena *arena, rs_error *err) {
     rs_rect size = is_column_major ? rs_rect_transposed(rect) : rect;
-    *out = *view;
+    *out = *shard;
     out->shape = (rs_shape){2, {size.rows, size.cols}};
-    out->is_transposed = view->is_transposed != is_column_major;
-    memset(&out->blocks, 0, sizeof out->blocks);
-    RS_EACH (block, view->blocks) {
-        rs_rect met = rs_rect_overlap(rs_block_stored(view, block, block->rect), rect);
+    out->is_transposed = shard->is_transposed != is_column_major;
+    memset(&out->boxes, 0, sizeof out->boxes);
+    RS_EACH (box, shard->boxes) {
+        rs_rect met = rs_rect_overlap(rs_box_stored(shard, box, box->rect), rect);
         if (rs_rect_area(met) == 0)
             continue;
-        rs_rect held = {met.row - block->stored_row, met.col - block->stored_col, met.rows,
-                        met.cols};
+        rs_rect held = {met.row - box->stored_row, met.col - box->stored_col, met.rows, met.cols};
         rs_rect place = {met.row - rect.row, met.col - rect.col, met.rows, met.cols};
-        held = view->is_transposed ? rs_rect_transposed(held) : held;
+        held = shard->is_transposed ? rs_rect_transposed(held) : held;
         place = is_column_major ? rs_rect_transposed(place) : place;
-        held.row += block->rect.row;
-        held.col += block->rect.col;
-        RS_PUSH(out->blocks, ((rs_block){block->param, held, place.row, place.col}), arena, err);
+        held.row += box->rect.row;
+        held.col += box->rect.col;
+        RS_PUSH(out->boxes, ((rs_box){box->param, held, place.row, place.col}), arena, err);
     }
     return RS_OK;
 }
 
-rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_view *view,
+rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_shard *shard,
                         const rs_model *model, rs_error *err) {
     if (model->allows_overflow || !rs_matrix_overflows(values, to))
         return RS_OK;
     return rs_fail(err, RS_EUSAGE,
                    "'%s' has values beyond the range of %s, which would become infinite; %s",
-                   view->name, rs_dtype_name(to),
+                   shard->name, rs_dtype_name(to),
                    to == RS_F16 ? "give --dtype bf16 or fp32" : "leave out --dtype");
 }
 
-static rs_status copy_block(rs_view *view, rs_block block, const rs_model *model,
-                            const rs_model *pattern_model, rs_arena *arena, rs_error *err) {
-    const rs_param *theirs = &pattern_model->params.items[block.param];
-    block.param = rs_map_get(&model->by_name, theirs->name);
-    const rs_param *ours = &model->params.items[block.param];
+static rs_status copy_block(rs_shard *shard, rs_box box, const rs_model *model,
+                            const rs_model *reference_model, rs_arena *arena, rs_error *err) {
+    const rs_param *theirs = &reference_model->params.items[box.param];
+    box.param = rs_map_get(&model->by_name, theirs->name);
+    const rs_param *ours = &model->params.items[box.param];
     rs_rect held = {0, 0, rs_param_held_rows(ours), rs_shape_cols(&ours->shape)};
-    block.rect = rs_rect_overlap(block.rect, held);
-    RS_PUSH(view->blocks, block, arena, err);
+    box.rect = rs_rect_overlap(box.rect, held);
+    RS_PUSH(shard->boxes, box, arena, err);
     return RS_OK;
 }
 
-rs_status rs_layout_copy_views(rs_layout *layout, const rs_model *model, const rs_layout *pattern,
-                               const rs_model *pattern_model, rs_arena *arena, rs_error *err) {
-    RS_EACH (original, pattern->views) {
-        rs_view view = *original;
-        if (layout->variant.sequence_parallel != pattern->variant.sequence_parallel ||
-            layout->variant.is_paddle2 != pattern->variant.is_paddle2)
-            view.static_name = NULL;
-        memset(&view.blocks, 0, sizeof view.blocks);
-        RS_EACH (block, original->blocks)
-            RS_TRY(copy_block(&view, *block, model, pattern_model, arena, err));
-        RS_PUSH(layout->views, view, arena, err);
+rs_status rs_layout_copy_shards(rs_layout *layout, const rs_model *model,
+                                const rs_layout *reference, const rs_model *reference_model,
+                                rs_arena *arena, rs_error *err) {
+    RS_EACH (original, reference->shards) {
+        rs_shard shard = *original;
+        if (layout->variant.sequence_parallel != reference->variant.sequence_parallel ||
+            layout->variant.is_paddle2 != reference->variant.is_paddle2)
+            shard.static_name = NULL;
+        memset(&shard.boxes, 0, sizeof shard.boxes);
+        RS_EACH (box, original->boxes)
+            RS_TRY(copy_block(&shard, *box, model, reference_model, arena, err));
+        RS_PUSH(layout->shards, shard, arena, err);
     }
-    layout->framework = pattern->framework;
-    layout->dialect = pattern->dialect;
+    layout->framework = reference->framework;
+    layout->dialect = reference->dialect;
     return RS_OK;
 }

@@ -1,17 +1,17 @@
-/* Filling a catalog. */
+/* Filling the metadata. */
 #include "tensor/metadata.h"
 
 #include "store/folder.h"
 
 #include <stdio.h>
 
-void rs_catalog_init(rs_catalog *catalog, rs_arena *arena) {
-    *catalog = (rs_catalog){
+void rs_metadata_init(rs_metadata *metadata, rs_arena *arena) {
+    *metadata = (rs_metadata){
         .arena = arena,
         .layout = {.topology = rs_single_rank, .framework = RS_LOGICAL},
     };
-    rs_model_init(&catalog->model);
-    rs_run_state_init(&catalog->run);
+    rs_model_init(&metadata->model);
+    rs_run_state_init(&metadata->run);
 }
 
 rs_status rs_format_line(const char **out, rs_arena *arena, rs_error *err, const char *format,
@@ -29,35 +29,35 @@ static rs_status add_line(rs_names *lines, rs_arena *arena, rs_error *err, const
     return RS_OK;
 }
 
-rs_status rs_note(rs_catalog *catalog, rs_error *err, const char *format, ...) {
+rs_status rs_note(rs_metadata *metadata, rs_error *err, const char *format, ...) {
     va_list args;
     va_start(args, format);
-    rs_status status = add_line(&catalog->notes, catalog->arena, err, format, args);
+    rs_status status = add_line(&metadata->notes, metadata->arena, err, format, args);
     va_end(args);
     return status;
 }
 
-rs_status rs_note_action(rs_catalog *catalog, rs_error *err, const char *format, ...) {
+rs_status rs_note_action(rs_metadata *metadata, rs_error *err, const char *format, ...) {
     va_list args;
     va_start(args, format);
-    rs_status status = add_line(&catalog->actions, catalog->arena, err, format, args);
+    rs_status status = add_line(&metadata->actions, metadata->arena, err, format, args);
     va_end(args);
     return status;
 }
 
-const rs_attachment *rs_catalog_attachment(const rs_catalog *catalog, const char *name) {
-    RS_EACH (attachment, catalog->attachments)
+const rs_attachment *rs_metadata_attachment(const rs_metadata *metadata, const char *name) {
+    RS_EACH (attachment, metadata->attachments)
         if (rs_same(attachment->name, name))
             return attachment;
     return NULL;
 }
 
-rs_status rs_catalog_attach_bytes(rs_catalog *catalog, rs_attachment attachment, const void *bytes,
-                                  uint64_t size, rs_disk *disk, rs_error *err) {
+rs_status rs_metadata_attach_bytes(rs_metadata *metadata, rs_attachment attachment,
+                                   const void *bytes, uint64_t size, rs_disk *disk, rs_error *err) {
     const char *path;
-    RS_TRY(rs_path_join(&path, catalog->path, attachment.name, catalog->arena, err));
+    RS_TRY(rs_path_join(&path, metadata->path, attachment.name, metadata->arena, err));
     RS_TRY(rs_file_in_memory(&attachment.file, disk, path, size ? bytes : "", size, err));
-    RS_PUSH(catalog->attachments, attachment, catalog->arena, err);
+    RS_PUSH(metadata->attachments, attachment, metadata->arena, err);
     return RS_OK;
 }
 
@@ -77,67 +77,68 @@ static rs_status agree(rs_slot *known, rs_slot found, bool trusts_replicas, rs_e
     return RS_OK;
 }
 
-static rs_status record(rs_catalog *catalog, const rs_stored *stored, uint64_t begin, bool is_part,
-                        rs_error *err) {
-    const rs_view *view = &catalog->layout.views.items[stored->view];
+static rs_status record(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
+                        bool is_part, rs_error *err) {
+    const rs_shard *shard = &metadata->layout.shards.items[stored->shard];
     uint64_t length = rs_shape_elements(&stored->shape);
     rs_slot slot = {.dtype = stored->dtype, .origin = stored->slot};
-    slot.is_scalar = !is_part && rs_slot_is_scalar(stored->slot, &stored->shape, &view->shape);
+    slot.is_scalar = !is_part && rs_slot_is_scalar(stored->slot, &stored->shape, &shard->shape);
     if (slot.is_scalar && length != 1)
         return rs_fail(err, RS_ECORRUPT, "it has shape %s, but should be one number",
                        rs_shape_label(&stored->shape).text);
     if (slot.is_scalar && stored->scalar)
         memcpy(&slot.bits, stored->scalar, rs_dtype_size(slot.dtype));
     else if (slot.is_scalar)
-        RS_TRY(rs_file_read(&slot.bits, catalog->files.items[stored->file], stored->offset,
+        RS_TRY(rs_file_read(&slot.bits, metadata->files.items[stored->file], stored->offset,
                             rs_dtype_size(slot.dtype), err));
-    RS_EACH (block, view->blocks) {
-        rs_slot *known = &catalog->model.params.items[block->param].slots[stored->slot];
-        RS_TRY(agree(known, slot, catalog->trusts_replicas, err));
+    RS_EACH (box, shard->boxes) {
+        rs_slot *known = &metadata->model.params.items[box->param].slots[stored->slot];
+        RS_TRY(agree(known, slot, metadata->trusts_replicas, err));
     }
     rs_extent extent = {
         .begin = begin,
-        .count = rs_share_elements(&(rs_share){.begin = begin, .length = length}, view),
+        .count = rs_flat_range_elements(&(rs_flat_range){.begin = begin, .length = length}, shard),
         .offset = stored->offset,
-        .view = stored->view,
+        .shard = stored->shard,
         .file = stored->file,
         .slot = stored->slot,
     };
     if (!slot.is_scalar && extent.count > 0)
-        RS_PUSH(catalog->extents, extent, catalog->arena, err);
+        RS_PUSH(metadata->extents, extent, metadata->arena, err);
     return RS_OK;
 }
 
-static rs_status blame(const rs_catalog *catalog, const rs_stored *stored, rs_error *err) {
-    return rs_wrap(err, "%s: %s of '%s'", catalog->files.items[stored->file]->path,
-                   catalog->model.slot_names[stored->slot],
-                   catalog->layout.views.items[stored->view].name);
+static rs_status blame(const rs_metadata *metadata, const rs_stored_array *stored, rs_error *err) {
+    return rs_wrap(err, "%s: %s of '%s'", metadata->files.items[stored->file]->path,
+                   metadata->model.slot_names[stored->slot],
+                   metadata->layout.shards.items[stored->shard].name);
 }
 
-rs_status rs_catalog_add(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
-                         rs_error *err) {
-    return record(catalog, stored, begin, false, err) ? blame(catalog, stored, err) : RS_OK;
+rs_status rs_metadata_add(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
+                          rs_error *err) {
+    return record(metadata, stored, begin, false, err) ? blame(metadata, stored, err) : RS_OK;
 }
 
-rs_status rs_catalog_add_part(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
-                              rs_error *err) {
-    return record(catalog, stored, begin, true, err) ? blame(catalog, stored, err) : RS_OK;
+rs_status rs_metadata_add_part(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
+                               rs_error *err) {
+    return record(metadata, stored, begin, true, err) ? blame(metadata, stored, err) : RS_OK;
 }
 
-rs_status rs_catalog_add_whole(rs_catalog *catalog, const rs_stored *stored, rs_error *err) {
-    const rs_shape *expected = &catalog->layout.views.items[stored->view].shape;
+rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *stored,
+                                rs_error *err) {
+    const rs_shape *expected = &metadata->layout.shards.items[stored->shard].shape;
     if (rs_shape_equal(&stored->shape, expected) ||
         rs_slot_is_scalar(stored->slot, &stored->shape, expected))
-        return rs_catalog_add(catalog, stored, 0, err);
+        return rs_metadata_add(metadata, stored, 0, err);
     rs_error_set(
         err, RS_ECORRUPT,
         "it has shape %s, where %s is expected; the file is from another model or topology",
         rs_shape_label(&stored->shape).text, rs_shape_label(expected).text);
-    return blame(catalog, stored, err);
+    return blame(metadata, stored, err);
 }
 
-void rs_catalog_derive_weights(rs_catalog *catalog, rs_dtype dtype) {
-    RS_EACH (param, catalog->model.params)
+void rs_metadata_derive_weights(rs_metadata *metadata, rs_dtype dtype) {
+    RS_EACH (param, metadata->model.params)
         if (!rs_param_has(param, RS_WEIGHT) && rs_dtype_is_castable(param->slots[RS_MASTER].dtype))
             param->slots[RS_WEIGHT] = (rs_slot){.dtype = dtype, .origin = RS_MASTER};
 }

@@ -6,9 +6,9 @@
 /* With overlap the pipeline makes the buckets, and ignores the configured size. */
 #define OVERLAP_BUCKET_BYTES (128 * RS_MIB)
 
-/* A view that takes part. */
+/* A shard that takes part. */
 typedef struct member {
-    size_t view;
+    size_t shard;
     size_t position; /* in bucket order */
     uint64_t elements;
     rs_dtype dtype; /* of its weight */
@@ -22,8 +22,8 @@ typedef struct dealer {
     uint64_t *loads;          /* (sharding) */
 } dealer;
 
-static rs_status give(dealer *d, rs_share share, rs_error *err) {
-    RS_PUSH(d->layout->shares, share, d->arena, err);
+static rs_status give(dealer *d, rs_flat_range flat_range, rs_error *err) {
+    RS_PUSH(d->layout->flat_ranges, flat_range, d->arena, err);
     return RS_OK;
 }
 
@@ -31,7 +31,7 @@ static int by_size_descending(const void *left, const void *right) {
     const member *a = left;
     const member *b = right;
     int order = rs_compare_u64(b->elements, a->elements);
-    return order ? order : rs_compare_u64(a->view, b->view);
+    return order ? order : rs_compare_u64(a->shard, b->shard);
 }
 
 static rs_status deal_whole(dealer *d, rs_error *err) {
@@ -43,7 +43,7 @@ static rs_status deal_whole(dealer *d, rs_error *err) {
             if (d->loads[rank] < d->loads[lightest])
                 lightest = rank;
         d->loads[lightest] += m->elements;
-        RS_TRY(give(d, (rs_share){m->view, lightest, false, 0, m->elements}, err));
+        RS_TRY(give(d, (rs_flat_range){m->shard, lightest, false, 0, m->elements}, err));
     }
     return RS_OK;
 }
@@ -66,7 +66,7 @@ static rs_status deal_bucket(dealer *d, const member *first, const member *end, 
         for (uint64_t at = start; at < stop;) {
             uint64_t rank = at / part;
             uint64_t length = rs_min(stop, (rank + 1) * part) - at;
-            RS_TRY(give(d, (rs_share){m->view, (int)rank, true, at - start, length}, err));
+            RS_TRY(give(d, (rs_flat_range){m->shard, (int)rank, true, at - start, length}, err));
             at += length;
         }
         start = stop;
@@ -113,8 +113,8 @@ static rs_status deal_slices(dealer *d, rs_error *err) {
         uint64_t padded = rs_round_up(m->elements, aligned_elements(m));
         uint64_t length = rs_divide_up(padded, topology->sharding);
         for (int rank = 0; rank < topology->sharding; rank++) {
-            rs_share slice = {m->view, rank, true, rank * length, length};
-            rs_share whole = {m->view, rank, false, 0, m->elements};
+            rs_flat_range slice = {m->shard, rank, true, rank * length, length};
+            rs_flat_range whole = {m->shard, rank, false, 0, m->elements};
             RS_TRY(give(d, m->elements > topology->segment_elements ? slice : whole, err));
         }
     }
@@ -133,18 +133,18 @@ static rs_status deal(dealer *d, rs_error *err) {
     return deal_whole(d, err);
 }
 
-static int by_view_and_rank(const void *left, const void *right) {
-    const rs_share *a = left;
-    const rs_share *b = right;
-    return a->view != b->view ? rs_compare_u64(a->view, b->view) : a->rank - b->rank;
+static int by_shard_and_rank(const void *left, const void *right) {
+    const rs_flat_range *a = left;
+    const rs_flat_range *b = right;
+    return a->shard != b->shard ? rs_compare_u64(a->shard, b->shard) : a->rank - b->rank;
 }
 
 /* Only v1 gives frozen parameters owners. */
-static bool takes_part(const rs_layout *layout, const rs_view *view, const rs_param *param) {
-    if (view->is_alias || rs_param_is_trained(param))
-        return !view->is_alias;
+static bool takes_part(const rs_layout *layout, const rs_shard *shard, const rs_param *param) {
+    if (shard->is_alias || rs_param_is_trained(param))
+        return !shard->is_alias;
     return layout->topology.strategy == RS_V1 && !layout->variant.omits_frozen &&
-           rs_view_is_parameter(view);
+           rs_shard_is_parameter(shard);
 }
 
 rs_status rs_layout_partition(rs_layout *layout, const rs_model *model, rs_arena *arena,
@@ -152,21 +152,21 @@ rs_status rs_layout_partition(rs_layout *layout, const rs_model *model, rs_arena
     const rs_topology *topology = &layout->topology;
     dealer d = {.layout = layout, .arena = arena};
     RS_NEW(d.loads, topology->sharding, arena, err);
-    layout->shares = (rs_shares){0};
+    layout->flat_ranges = (rs_flat_ranges){0};
     for (int index = 0; index < rs_cell_count(topology); index++) {
         rs_span cell = rs_layout_cell(layout, rs_cell_at(topology, index));
         d.members.count = 0;
         for (size_t position = cell.begin; position < cell.end; position++) {
             size_t i = rs_layout_in_bucket_order(layout, cell, position);
-            const rs_view *view = &layout->views.items[i];
-            const rs_param *param = rs_view_param(view, model);
-            member m = {i, position, rs_shape_elements(&view->shape), param->slots[RS_WEIGHT].dtype,
-                        topology->overlap ? view->chunk : 0};
-            if (takes_part(layout, view, param))
+            const rs_shard *shard = &layout->shards.items[i];
+            const rs_param *param = rs_shard_param(shard, model);
+            member m = {i, position, rs_shape_elements(&shard->shape),
+                        param->slots[RS_WEIGHT].dtype, topology->overlap ? shard->chunk : 0};
+            if (takes_part(layout, shard, param))
                 RS_PUSH(d.members, m, arena, err);
         }
         RS_TRY(deal(&d, err));
     }
-    RS_SORT(layout->shares, by_view_and_rank);
+    RS_SORT(layout->flat_ranges, by_shard_and_rank);
     return RS_OK;
 }

@@ -7,8 +7,8 @@
 #define FP16_OVERFLOW 65520.0F /* the least that rounds to infinity */
 
 /* Works on bits, and in loops simple enough for the compiler to vectorise. */
-static inline void count_run(rs_census *census, const char *run, uint64_t count, size_t size,
-                             uint32_t exponent) {
+static inline void count_run(rs_value_stats *value_stats, const char *run, uint64_t count,
+                             size_t size, uint32_t exponent) {
     uint32_t sign = UINT32_C(1) << (8 * size - 1);
     uint64_t not_finite = 0;
     uint64_t negative = 0;
@@ -18,21 +18,21 @@ static inline void count_run(rs_census *census, const char *run, uint64_t count,
         not_finite += (bits & exponent) == exponent;
         negative += bits > sign && bits < (sign | exponent);
     }
-    census->not_finite += not_finite;
-    census->negative += negative;
+    value_stats->not_finite += not_finite;
+    value_stats->negative += negative;
 }
 
-rs_census rs_matrix_census(const rs_matrix *m) {
-    rs_census census = {0};
+rs_value_stats rs_matrix_value_stats(const rs_matrix *m) {
+    rs_value_stats value_stats = {0};
     rs_matrix lines = m->col_stride == 1 ? *m : rs_matrix_transposed(*m);
     for (uint64_t row = 0; row < lines.rows; row++) {
         const char *run = rs_matrix_at(&lines, row, 0);
         if (m->dtype == RS_F32)
-            count_run(&census, run, lines.cols, 4, 0x7F800000);
+            count_run(&value_stats, run, lines.cols, 4, 0x7F800000);
         else if (rs_dtype_is_castable(m->dtype))
-            count_run(&census, run, lines.cols, 2, m->dtype == RS_BF16 ? 0x7F80 : 0x7C00);
+            count_run(&value_stats, run, lines.cols, 2, m->dtype == RS_BF16 ? 0x7F80 : 0x7C00);
     }
-    return census;
+    return value_stats;
 }
 
 /* Whether a magnitude is in [least, infinity), where both are given as bits. */

@@ -29,7 +29,7 @@ static rs_status anchor_folders(rs_names *folders, rs_arena *arena, rs_error *er
     return RS_OK;
 }
 
-/* The catalog outlives the command, so it has the checkpoint's arena, and a disk of its own. */
+/* The metadata outlives the command, so it has the checkpoint's arena, and a disk of its own. */
 static rs_status open_and_describe(rs_command *command) {
     rs_checkpoint *checkpoint = (rs_checkpoint *)command->options;
     rs_command lasting = *command;
@@ -39,10 +39,10 @@ static rs_status open_and_describe(rs_command *command) {
     RS_TRY(anchor_folders(&checkpoint->options.open.further_folders, lasting.arena, command->err));
     RS_TRY(rs_disk_new(&lasting.disk, rs_disk_io(command->disk), lasting.arena, command->err));
     checkpoint->options.open.may_skip_optimizer = true;
-    RS_TRY(rs_command_open(&checkpoint->catalog, &lasting, path));
-    RS_TRY(rs_note_unchecked(checkpoint->catalog, command->err));
-    rs_report_catalog(command, checkpoint->catalog);
-    rs_report_tensors(command, &checkpoint->catalog->model);
+    RS_TRY(rs_command_open(&checkpoint->metadata, &lasting, path));
+    RS_TRY(rs_note_unchecked(checkpoint->metadata, command->err));
+    rs_report_metadata(command, checkpoint->metadata);
+    rs_report_tensors(command, &checkpoint->metadata->model);
     return RS_OK;
 }
 
@@ -79,7 +79,7 @@ const rs_report *rs_checkpoint_report(const rs_checkpoint *checkpoint) {
 }
 
 int64_t rs_checkpoint_step(const rs_checkpoint *checkpoint) {
-    return checkpoint->catalog->run.step;
+    return checkpoint->metadata->run.step;
 }
 
 /* ---- Checksums. ---- */
@@ -108,19 +108,19 @@ typedef struct use {
 } use;
 
 static rs_status work_on_copies(use u, rs_arena *scratch, rs_error *err) {
-    const rs_catalog *catalog = u.checkpoint->catalog;
+    const rs_metadata *metadata = u.checkpoint->metadata;
     rs_checksums **originals;
-    RS_NEW(originals, catalog->files.count, scratch, err);
+    RS_NEW(originals, metadata->files.count, scratch, err);
     rs_status status = RS_OK;
-    for (size_t i = 0; i < catalog->files.count; i++) {
-        originals[i] = catalog->files.items[i]->checksums;
+    for (size_t i = 0; i < metadata->files.count; i++) {
+        originals[i] = metadata->files.items[i]->checksums;
         if (originals[i] && status == RS_OK)
-            status = copy_checksums(catalog->files.items[i], u.largest_block, scratch, err);
+            status = copy_checksums(metadata->files.items[i], u.largest_block, scratch, err);
     }
     if (status == RS_OK)
         status = u.work(u.checkpoint, u.state, err);
-    for (size_t i = 0; i < catalog->files.count; i++)
-        catalog->files.items[i]->checksums = originals[i];
+    for (size_t i = 0; i < metadata->files.count; i++)
+        metadata->files.items[i]->checksums = originals[i];
     return status;
 }
 
@@ -148,33 +148,34 @@ typedef struct box {
     rs_tasks tasks;
 } box;
 
-static rs_status fail_slot(const rs_catalog *catalog, const rs_param *param, const char *name,
+static rs_status fail_slot(const rs_metadata *metadata, const rs_param *param, const char *name,
                            rs_error *err) {
     const char *separator = "; it has";
-    rs_error_set(err, RS_EUSAGE, "%s has no %s of '%s'", catalog->path, name, param->name);
-    for (int slot = 0; slot < catalog->model.slot_count; slot++) {
+    rs_error_set(err, RS_EUSAGE, "%s has no %s of '%s'", metadata->path, name, param->name);
+    for (int slot = 0; slot < metadata->model.slot_count; slot++) {
         if (!rs_param_has(param, slot))
             continue;
-        rs_error_append(err, "%s %s", separator, catalog->model.slot_names[slot]);
+        rs_error_append(err, "%s %s", separator, metadata->model.slot_names[slot]);
         separator = ",";
     }
     return RS_EUSAGE;
 }
 
-static rs_status find(box *out, const rs_catalog *catalog, const char *name, const char *slot,
+static rs_status find(box *out, const rs_metadata *metadata, const char *name, const char *slot,
                       rs_error *err) {
-    const rs_model *model = &catalog->model;
+    const rs_model *model = &metadata->model;
     *out = (box){rs_map_get(&model->by_name, name), .slot = rs_model_find_slot(model, slot)};
     if (out->param == RS_NONE)
         return rs_fail(err, RS_EUSAGE,
                        "%s has no tensor '%s'; 'reshard inspect --tensors' lists its names, such "
                        "as '%s'",
-                       catalog->path, name, model->params.count ? model->params.items[0].name : "");
+                       metadata->path, name,
+                       model->params.count ? model->params.items[0].name : "");
     const rs_param *param = &model->params.items[out->param];
     if (out->slot == RS_MASTER)
         out->slot = rs_param_master_slot(param);
     if (out->slot < 0 || !rs_param_has(param, out->slot))
-        return fail_slot(catalog, param, slot, err);
+        return fail_slot(metadata, param, slot, err);
     out->stored = param->slots[out->slot];
     if (!out->stored.is_scalar)
         out->shape = param->shape;
@@ -184,7 +185,7 @@ static rs_status find(box *out, const rs_catalog *catalog, const char *name, con
 rs_status rs_checkpoint_find(rs_tensor_info *out, const rs_checkpoint *checkpoint, const char *name,
                              const char *slot, rs_error *err) {
     box b;
-    RS_TRY(find(&b, checkpoint->catalog, name, slot, err));
+    RS_TRY(find(&b, checkpoint->metadata, name, slot, err));
     *out = (rs_tensor_info){
         .dtype = rs_dtype_name(b.stored.dtype),
         .bytes = rs_shape_elements(&b.shape) * rs_dtype_size(b.stored.dtype),
@@ -252,7 +253,7 @@ static rs_status copy_tile(void *state, rs_tile *tile, rs_worker *worker, rs_err
 
 static rs_status load_box(rs_checkpoint *checkpoint, box *b, rs_arena *scratch, rs_error *err) {
     RS_TRY(add_tasks(b, scratch, err));
-    rs_pass pass = {checkpoint->catalog, .tasks = b->tasks, .visit = copy_tile, .state = b};
+    rs_pass pass = {checkpoint->metadata, .tasks = b->tasks, .visit = copy_tile, .state = b};
     return rs_pass_run(&pass, &checkpoint->options.resources, err);
 }
 
@@ -265,7 +266,7 @@ rs_status rs_checkpoint_read(void *values, uint64_t bytes, rs_checkpoint *checkp
                              const char *name, const char *slot, const uint64_t *start,
                              const uint64_t *count, rs_error *err) {
     box b;
-    RS_TRY(find(&b, checkpoint->catalog, name, slot, err));
+    RS_TRY(find(&b, checkpoint->metadata, name, slot, err));
     if (set_range(&b, start, count, err) != RS_OK)
         return rs_wrap(err, "'%s'", name);
     uint64_t needed = rs_shape_elements(&b.size) * rs_dtype_size(b.stored.dtype);

@@ -10,9 +10,9 @@ struct rs_checkpoint {
     /* First, so that a command leads to its checkpoint. Only `resources` outlasts the opening. */
     rs_options options;
     rs_arena arena;
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_report *report;
-    pthread_mutex_t lock; /* a pass adds up checksums in the catalog's files */
+    pthread_mutex_t lock; /* a pass adds up checksums in the metadata's files */
 };
 
 /* An absolute copy, for a path that is used after the caller may have changed folder. */

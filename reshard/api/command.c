@@ -72,24 +72,24 @@ rs_open_options rs_command_open_options(const rs_command *command) {
     return options;
 }
 
-rs_status rs_command_open(rs_catalog **out, rs_command *command, const char *path) {
+rs_status rs_command_open(rs_metadata **out, rs_command *command, const char *path) {
     rs_open_options options = rs_command_open_options(command);
-    return rs_catalog_open(out, path, &options, command->disk, command->arena, command->err);
+    return rs_metadata_open(out, path, &options, command->disk, command->arena, command->err);
 }
 
-rs_label rs_catalog_label(const rs_catalog *catalog) {
+rs_label rs_metadata_label(const rs_metadata *metadata) {
     rs_label label;
-    snprintf(label.text, sizeof label.text, "%.32s%s, %.140s", catalog->format,
-             catalog->is_plain ? " (plain)" : "",
-             rs_topology_label(&catalog->layout.topology).text);
+    snprintf(label.text, sizeof label.text, "%.32s%s, %.140s", metadata->format,
+             metadata->is_plain ? " (plain)" : "",
+             rs_topology_label(&metadata->layout.topology).text);
     return label;
 }
 
-rs_status rs_note_unchecked(rs_catalog *catalog, rs_error *err) {
-    if (catalog->trusts_replicas)
-        RS_TRY(rs_note(catalog, err, "of each replica the first copy is taken, unchecked"));
-    if (catalog->has_checksums)
+rs_status rs_note_unchecked(rs_metadata *metadata, rs_error *err) {
+    if (metadata->trusts_replicas)
+        RS_TRY(rs_note(metadata, err, "of each replica the first copy is taken, unchecked"));
+    if (metadata->has_checksums)
         return RS_OK;
-    return rs_note(catalog, err,
+    return rs_note(metadata, err,
                    "it has no checksums, so only its structure, replicas and values are checked");
 }

@@ -44,7 +44,7 @@ typedef struct rs_command {
 rs_status rs_command_run(rs_report **out, rs_status (*body)(rs_command *), const char *first,
                          const char *second, const rs_options *options, rs_error *err);
 rs_open_options rs_command_open_options(const rs_command *command);
-rs_status rs_command_open(rs_catalog **out, rs_command *command, const char *path);
+rs_status rs_command_open(rs_metadata **out, rs_command *command, const char *path);
 
 /* report.c: adds a line to the text report, with control characters made harmless. */
 void rs_say(rs_command *command, const char *format, ...) RS_PRINTF(2);
@@ -52,19 +52,19 @@ void rs_say(rs_command *command, const char *format, ...) RS_PRINTF(2);
 void rs_say_wrapped(rs_command *command, const char *lead, const char *format, ...) RS_PRINTF(3);
 /* The same for a job's flags or code, which stay whole when pasted. */
 void rs_say_command(rs_command *command, const char *text);
-/* Add what the user must do, and the routine remarks, of up to two catalogs to both forms of the
+/* Add what the user must do, and the routine remarks, of up to two metadata to both forms of the
  * report. */
-void rs_say_actions(rs_command *command, const rs_catalog *first, const rs_catalog *second);
-void rs_say_notes(rs_command *command, const rs_catalog *first, const rs_catalog *second);
+void rs_say_actions(rs_command *command, const rs_metadata *first, const rs_metadata *second);
+void rs_say_notes(rs_command *command, const rs_metadata *first, const rs_metadata *second);
 /* Adds the state beside the parameters, which only some targets can hold. */
-void rs_say_extra_states(rs_command *command, const rs_catalog *catalog);
+void rs_say_extra_states(rs_command *command, const rs_metadata *metadata);
 
 /* "paddle, tp 2, sharding 4 (v2)" */
-rs_label rs_catalog_label(const rs_catalog *catalog);
-/* Notes what reading a catalog cannot check. */
-rs_status rs_note_unchecked(rs_catalog *catalog, rs_error *err);
+rs_label rs_metadata_label(const rs_metadata *metadata);
+/* Notes what reading the metadata cannot check. */
+rs_status rs_note_unchecked(rs_metadata *metadata, rs_error *err);
 
 /* convert.c: plans, writes and reports a conversion of `source` to the command's second path. */
-rs_status rs_command_write(rs_command *command, const rs_catalog *source);
+rs_status rs_command_write(rs_command *command, const rs_metadata *source);
 
 #endif

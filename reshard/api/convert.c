@@ -1,12 +1,12 @@
 #include "command.h"
 
 #include "base/clock.h"
+#include "checkpoint/losses.h"
 #include "engine/balance.h"
 #include "engine/commit.h"
 #include "engine/conversion.h"
 #include "engine/masters.h"
 #include "store/folder.h"
-#include "checkpoint/losses.h"
 
 static bool has_suffix(const char *path, const char *suffix) {
     return suffix && rs_ends_with(path, suffix);
@@ -30,9 +30,9 @@ static rs_status open_like(rs_conversion *c, rs_command *command) {
         .trusts_replicas = true,
         .trusts_file_names = command->options->open.trusts_file_names,
     };
-    rs_catalog *like;
-    if (rs_catalog_open(&like, command->options->like, &options, command->disk, command->arena,
-                        command->err) != RS_OK)
+    rs_metadata *like;
+    if (rs_metadata_open(&like, command->options->like, &options, command->disk, command->arena,
+                         command->err) != RS_OK)
         return rs_wrap(command->err, "--like");
     c->like = like;
     return RS_OK;
@@ -47,7 +47,7 @@ static rs_status estimate_needs(needs *out, const rs_conversion *c, rs_command *
     rs_rank_bytes ranks;
     RS_TRY(rs_conversion_memory(&out->memory, c, &command->options->resources, command->err));
     out->memory += command->arena->held_bytes;
-    RS_TRY(rs_count_rank_bytes(&ranks, &c->target.catalog, command->arena, command->err));
+    RS_TRY(rs_count_rank_bytes(&ranks, &c->target.metadata, command->arena, command->err));
     out->largest_rank = 0;
     RS_EACH (bytes, ranks)
         out->largest_rank = rs_max(out->largest_rank, *bytes);
@@ -60,13 +60,13 @@ static void report_json(rs_command *command, const rs_conversion *c, needs neede
     rs_json_put_string(json, "source", c->source->path);
     rs_json_put_string(json, "destination", c->destination);
     rs_json_put_string(json, "format", c->format->name);
-    rs_topology_to_json(json, "topology", &target->catalog.layout.topology);
+    rs_topology_to_json(json, "topology", &target->metadata.layout.topology);
     rs_json_put_bool(json, "dry_run", command->options->is_dry_run);
     rs_json_begin_array(json, "files");
-    RS_EACH (draft, target->drafts) {
+    RS_EACH (file_plan, target->file_plans) {
         rs_json_begin_object(json, NULL);
-        rs_json_put_string(json, "name", c->format->suffix ? c->destination : (*draft)->name);
-        rs_json_put_integer(json, "bytes", (int64_t)rs_draft_size(*draft));
+        rs_json_put_string(json, "name", c->format->suffix ? c->destination : (*file_plan)->name);
+        rs_json_put_integer(json, "bytes", (int64_t)rs_file_plan_size(*file_plan));
         rs_json_end_object(json);
     }
     rs_json_end_array(json);
@@ -94,12 +94,12 @@ static void report_losses(rs_command *command, const rs_target *target) {
 
 /* What the user must do comes first, then what was given up, and last what needs no reading. */
 static void report(rs_command *command, const rs_conversion *c, needs needed, double seconds) {
-    const rs_catalog *target = &c->target.catalog;
+    const rs_metadata *target = &c->target.metadata;
     bool is_dry_run = command->options->is_dry_run;
-    size_t files = c->target.drafts.count + !c->format->suffix;
+    size_t files = c->target.file_plans.count + !c->format->suffix;
     report_json(command, c, needed, seconds);
     rs_say_wrapped(command, "", "%s %s: %s", is_dry_run ? "Would write" : "Wrote", c->destination,
-                   rs_catalog_label(target).text);
+                   rs_metadata_label(target).text);
     if (c->target.resume_with.size > 0) {
         rs_say(command, "%s with:", rs_model_is_trained(&target->model) ? "Resume" : "Start");
         rs_say_command(command, c->target.resume_with.bytes);
@@ -109,7 +109,7 @@ static void report(rs_command *command, const rs_conversion *c, needs needed, do
     rs_say(command, "Details:");
     if (!c->source->provide || c->source->files.count > 0)
         rs_say_wrapped(command, "  from ", "%s: %s", c->source->path,
-                       rs_catalog_label(c->source).text);
+                       rs_metadata_label(c->source).text);
     if (target->run.step != RS_UNKNOWN)
         rs_say(command, "  at step %" PRId64, target->run.step);
     if (is_dry_run)
@@ -126,7 +126,7 @@ static void report(rs_command *command, const rs_conversion *c, needs needed, do
     rs_say_notes(command, c->source, target);
 }
 
-rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
+rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     const rs_options *options = command->options;
     rs_error *err = command->err;
     double start = rs_seconds();
@@ -162,15 +162,15 @@ rs_status rs_command_write(rs_command *command, const rs_catalog *source) {
 static rs_status convert(rs_command *command) {
     const rs_options *given = command->options;
     const rs_format *format = NULL;
-    rs_catalog *source;
+    rs_metadata *source;
     rs_open_options options = rs_command_open_options(command);
     if (given->format)
         RS_TRY(rs_format_named(&format, given->format, command->err));
     options.may_skip_optimizer = true;
     options.wants_weights_only |= (format && format->is_weights_only) ||
                                   rs_request_drops(&given->request, RS_STATE_OPTIMIZER);
-    RS_TRY(rs_catalog_open(&source, command->paths[0], &options, command->disk, command->arena,
-                           command->err));
+    RS_TRY(rs_metadata_open(&source, command->paths[0], &options, command->disk, command->arena,
+                            command->err));
     if (source->trusts_replicas)
         RS_TRY(rs_note(source, command->err, "of each replica the first copy is taken, unchecked"));
     return rs_command_write(command, source);

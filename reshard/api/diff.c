@@ -20,8 +20,8 @@ typedef struct finding {
 
 typedef struct comparison {
     rs_command *command;
-    rs_catalog *a;
-    rs_catalog *b;
+    rs_metadata *a;
+    rs_metadata *b;
     rs_tasks by_role[RS_MAX_SLOTS]; /* a pass each: one stored slot can serve in two roles */
     RS_ARRAY(finding) findings;
     size_t compared;
@@ -190,7 +190,7 @@ static rs_status compare_role(comparison *c, int role) {
     c->tasks = pass.tasks.items;
     RS_NEW(c->of_tasks, pass.tasks.count, command->arena, command->err);
     RS_TRY(rs_pass_run(&pass, &command->options->resources, command->err));
-    RS_TRY(rs_catalog_finish_checks(c->b, false, command->err));
+    RS_TRY(rs_metadata_finish_checks(c->b, false, command->err));
     RS_EACH (task, pass.tasks) {
         finding found = c->of_tasks[task - c->tasks];
         found.order = task->param;
@@ -290,23 +290,23 @@ static rs_status open_both(comparison *c) {
     if (first != RS_OK && first != RS_EUSAGE)
         return first;
     options.fallback_config = first == RS_OK ? c->a->model.config : NULL;
-    RS_TRY(rs_catalog_open(&c->b, command->paths[1], &options, command->disk, command->arena,
-                           command->err));
+    RS_TRY(rs_metadata_open(&c->b, command->paths[1], &options, command->disk, command->arena,
+                            command->err));
     if (first == RS_OK && (c->a->model.config || !c->b->model.config))
         return RS_OK;
     options.fallback_config = c->b->model.config;
-    return rs_catalog_open(&c->a, command->paths[0], &options, command->disk, command->arena,
-                           command->err);
+    return rs_metadata_open(&c->a, command->paths[0], &options, command->disk, command->arena,
+                            command->err);
 }
 
 /* A side that gives only its weights must not pass for equal state. */
-static rs_status refuse_unread(const rs_catalog *catalog, rs_command *command) {
-    const rs_extra_state *unread = rs_catalog_state(catalog, RS_STATE_OPTIMIZER);
+static rs_status refuse_unread(const rs_metadata *metadata, rs_command *command) {
+    const rs_extra_state *unread = rs_metadata_state(metadata, RS_STATE_OPTIMIZER);
     if (!unread || unread->format || command->options->request.is_weights_only)
         return RS_OK;
     return rs_fail(command->err, RS_EUNSUPPORTED,
                    "cannot compare %s of %s; give --weights-only to compare the weights",
-                   unread->what, catalog->path);
+                   unread->what, metadata->path);
 }
 
 static rs_status diff(rs_command *command) {

@@ -62,9 +62,9 @@ static void report_tensor(rs_command *command, const rs_model *model, const rs_p
            rs_text_string(&details));
 }
 
-static void report_summary(rs_command *command, const rs_catalog *catalog) {
-    const rs_model *model = &catalog->model;
-    const rs_variant *variant = &catalog->layout.variant;
+static void report_summary(rs_command *command, const rs_metadata *metadata) {
+    const rs_model *model = &metadata->model;
+    const rs_variant *variant = &metadata->layout.variant;
     rs_json_writer *json = &command->json;
     uint64_t elements = 0;
     uint64_t bytes = 0;
@@ -73,37 +73,37 @@ static void report_summary(rs_command *command, const rs_catalog *catalog) {
         count += !rs_param_is_absent(param);
         elements += rs_param_is_absent(param) ? 0 : rs_shape_elements(&param->shape);
     }
-    RS_EACH (file, catalog->files)
+    RS_EACH (file, metadata->files)
         bytes += (*file)->size;
-    rs_json_put_string(json, "path", catalog->path);
-    rs_json_put_string(json, "format", catalog->format);
+    rs_json_put_string(json, "path", metadata->path);
+    rs_json_put_string(json, "format", metadata->format);
     rs_json_put_string(json, "family", model->family ? model->family->name : NULL);
-    rs_topology_to_json(json, "topology", &catalog->layout.topology);
+    rs_topology_to_json(json, "topology", &metadata->layout.topology);
     rs_variant_to_json(json, "variant", variant);
-    rs_run_state_to_json(json, "run", &catalog->run);
+    rs_run_state_to_json(json, "run", &metadata->run);
     rs_json_put_integer(json, "parameters", (int64_t)count);
     rs_json_put_integer(json, "elements", (int64_t)elements);
     rs_json_put_integer(json, "bytes", (int64_t)bytes);
-    rs_say_wrapped(command, "", "%s: %s", catalog->path, rs_catalog_label(catalog).text);
+    rs_say_wrapped(command, "", "%s: %s", metadata->path, rs_metadata_label(metadata).text);
     rs_say(command, "  %-11s %s%s%s%s%s", "family", model->family ? model->family->name : "none",
            variant->fuse_qkv ? ", fused qkv" : "", variant->fuse_ffn ? ", fused ffn" : "",
            variant->sequence_parallel ? ", sequence parallel" : "",
            variant->is_paddle2 ? ", PaddleNLP 2.x" : "");
-    if (catalog->run.step != RS_UNKNOWN)
-        rs_say(command, "  %-11s %" PRId64, "step", catalog->run.step);
+    if (metadata->run.step != RS_UNKNOWN)
+        rs_say(command, "  %-11s %" PRId64, "step", metadata->run.step);
     rs_say(command, "  %-11s %" PRIu64 " in %zu tensors", "parameters", elements, count);
-    rs_say(command, "  %-11s %zu, %s", "files", catalog->files.count, rs_bytes_label(bytes).text);
+    rs_say(command, "  %-11s %zu, %s", "files", metadata->files.count, rs_bytes_label(bytes).text);
 }
 
-void rs_report_catalog(rs_command *command, const rs_catalog *catalog) {
-    const rs_model *model = &catalog->model;
-    report_summary(command, catalog);
+void rs_report_metadata(rs_command *command, const rs_metadata *metadata) {
+    const rs_model *model = &metadata->model;
+    report_summary(command, metadata);
     rs_json_begin_object(&command->json, "slots");
     for (int slot = 0; slot < model->slot_count; slot++)
         report_slot(command, model, slot);
     rs_json_end_object(&command->json);
-    rs_say_extra_states(command, catalog);
-    rs_say_notes(command, catalog, NULL);
+    rs_say_extra_states(command, metadata);
+    rs_say_notes(command, metadata, NULL);
 }
 
 void rs_report_tensors(rs_command *command, const rs_model *model) {
@@ -116,19 +116,19 @@ void rs_report_tensors(rs_command *command, const rs_model *model) {
 }
 
 static rs_status inspect(rs_command *command) {
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_open_options options = command->options->open;
     options.wants_weights_only = true;
-    RS_TRY(rs_catalog_open(&catalog, command->paths[0], &options, command->disk, command->arena,
-                           command->err));
-    rs_report_catalog(command, catalog);
+    RS_TRY(rs_metadata_open(&metadata, command->paths[0], &options, command->disk, command->arena,
+                            command->err));
+    rs_report_metadata(command, metadata);
     if (command->options->page) {
-        RS_TRY(rs_page_write(command->options->page, catalog, rs_report_text(command->report),
+        RS_TRY(rs_page_write(command->options->page, metadata, rs_report_text(command->report),
                              command->disk, command->arena, command->err));
         rs_say(command, "Wrote %s", command->options->page);
     }
     if (command->options->lists_tensors)
-        rs_report_tensors(command, &catalog->model);
+        rs_report_tensors(command, &metadata->model);
     return RS_OK;
 }
 

@@ -61,16 +61,16 @@ void rs_say_command(rs_command *command, const char *text) {
     wrap(command, "  ", text, are_flags ? " --" : " ", true, are_flags ? " \\" : "");
 }
 
-void rs_say_actions(rs_command *command, const rs_catalog *first, const rs_catalog *second) {
-    const rs_catalog *catalogs[] = {first, second};
+void rs_say_actions(rs_command *command, const rs_metadata *first, const rs_metadata *second) {
+    const rs_metadata *metadata[] = {first, second};
     size_t count = 0;
     rs_json_begin_array(&command->json, "actions");
-    for (size_t i = 0; i < RS_COUNT(catalogs); i++) {
-        for (size_t n = 0; catalogs[i] && n < catalogs[i]->actions.count; n++) {
+    for (size_t i = 0; i < RS_COUNT(metadata); i++) {
+        for (size_t n = 0; metadata[i] && n < metadata[i]->actions.count; n++) {
             if (count++ == 0)
                 rs_say(command, "You must:");
-            rs_json_put_string(&command->json, NULL, catalogs[i]->actions.items[n]);
-            rs_say_wrapped(command, "  * ", "%s", catalogs[i]->actions.items[n]);
+            rs_json_put_string(&command->json, NULL, metadata[i]->actions.items[n]);
+            rs_say_wrapped(command, "  * ", "%s", metadata[i]->actions.items[n]);
         }
     }
     rs_json_end_array(&command->json);
@@ -78,15 +78,15 @@ void rs_say_actions(rs_command *command, const rs_catalog *first, const rs_catal
 
 /* In JSON the notes have the actions too, so that one member holds all that a script should show.
  */
-void rs_say_notes(rs_command *command, const rs_catalog *first, const rs_catalog *second) {
-    const rs_catalog *catalogs[] = {first, second};
+void rs_say_notes(rs_command *command, const rs_metadata *first, const rs_metadata *second) {
+    const rs_metadata *metadata[] = {first, second};
     rs_json_begin_array(&command->json, "notes");
-    for (size_t i = 0; i < RS_COUNT(catalogs); i++) {
-        if (!catalogs[i])
+    for (size_t i = 0; i < RS_COUNT(metadata); i++) {
+        if (!metadata[i])
             continue;
-        RS_EACH (action, catalogs[i]->actions)
+        RS_EACH (action, metadata[i]->actions)
             rs_json_put_string(&command->json, NULL, *action);
-        RS_EACH (note, catalogs[i]->notes) {
+        RS_EACH (note, metadata[i]->notes) {
             rs_json_put_string(&command->json, NULL, *note);
             rs_say_wrapped(command, "  note: ", "%s", *note);
         }
@@ -94,9 +94,9 @@ void rs_say_notes(rs_command *command, const rs_catalog *first, const rs_catalog
     rs_json_end_array(&command->json);
 }
 
-void rs_say_extra_states(rs_command *command, const rs_catalog *catalog) {
+void rs_say_extra_states(rs_command *command, const rs_metadata *metadata) {
     rs_json_begin_array(&command->json, "other_state");
-    RS_EACH (state, catalog->extra_states) {
+    RS_EACH (state, metadata->extra_states) {
         rs_json_begin_object(&command->json, NULL);
         rs_json_put_string(&command->json, "name", state->name);
         rs_json_put_string(&command->json, "what", state->what);

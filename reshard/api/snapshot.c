@@ -28,8 +28,8 @@ static rs_status plan_layout(rs_snapshot *s, const char *config, const rs_option
     RS_TRY(rs_blank_state(&s->whole, config, options->open.rules_path, disk, &s->arena, err));
     RS_TRY(rs_format_named(&trial.format, "native", err));
     RS_TRY(rs_conversion_plan(&trial, &s->arena, err));
-    s->whole.model = trial.target.catalog.model;
-    s->whole.layout = trial.target.catalog.layout;
+    s->whole.model = trial.target.metadata.model;
+    s->whole.layout = trial.target.metadata.layout;
     RS_EACH (param, s->whole.model.params)
         for (int slot = 0; slot < s->whole.model.slot_count; slot++)
             param->slots[slot].origin = slot;
@@ -54,23 +54,23 @@ static rs_status fit_job(rs_snapshot *s, int asked_dp, rs_error *err) {
     return rs_topology_check(topology, err);
 }
 
-static rs_status add_parts(rs_snapshot *s, const rs_share *share, rs_error *err) {
+static rs_status add_parts(rs_snapshot *s, const rs_flat_range *flat_range, rs_error *err) {
     const rs_model *model = &s->whole.model;
-    const rs_view *view = &s->whole.layout.views.items[share->view];
-    const rs_block *block = view->blocks.items;
-    const rs_param *param = rs_view_param(view, model);
-    rs_held *held = &s->holding.params[block->param];
-    uint64_t area = rs_rect_area(block->rect);
-    if (share->begin >= area)
+    const rs_shard *shard = &s->whole.layout.shards.items[flat_range->shard];
+    const rs_box *box = shard->boxes.items;
+    const rs_param *param = rs_shard_param(shard, model);
+    rs_held *held = &s->holding.params[box->param];
+    uint64_t area = rs_rect_area(box->rect);
+    if (flat_range->begin >= area)
         return RS_OK;
-    if (view->blocks.count != 1 || view->is_transposed || held->count > 0 ||
-        block->rect.cols != rs_shape_cols(&view->shape))
+    if (shard->boxes.count != 1 || shard->is_transposed || held->count > 0 ||
+        box->rect.cols != rs_shape_cols(&shard->shape))
         return rs_fail(err, RS_EUNSUPPORTED,
                        "a snapshot cannot hold '%s', of which a rank has no plain rectangle; "
                        "choose a tp that divides it",
-                       view->name);
-    *held =
-        (rs_held){block->rect, share->begin, .count = rs_min(share->length, area - share->begin)};
+                       shard->name);
+    *held = (rs_held){box->rect, flat_range->begin,
+                      .count = rs_min(flat_range->length, area - flat_range->begin)};
     for (int slot = 0; slot < model->slot_count; slot++) {
         if (!rs_param_has_tensor(param, slot))
             continue;
@@ -118,10 +118,10 @@ static rs_status set_up(rs_snapshot *s, const char *config, const rs_options *op
     RS_TRY(fit_job(s, options->request.topology.dp, err));
     s->holding.model = &s->whole.model;
     RS_NEW(s->holding.params, s->whole.model.params.count, &s->arena, err);
-    RS_EACH (share, layout->shares) {
-        rs_cell cell = layout->views.items[share->view].cell;
-        if (rs_rank_at(&layout->topology, cell, share->rank) == s->job.rank % s->writers)
-            RS_TRY(add_parts(s, share, err));
+    RS_EACH (flat_range, layout->flat_ranges) {
+        rs_cell cell = layout->shards.items[flat_range->shard].cell;
+        if (rs_rank_at(&layout->topology, cell, flat_range->rank) == s->job.rank % s->writers)
+            RS_TRY(add_parts(s, flat_range, err));
     }
     return RS_OK;
 }
@@ -153,7 +153,7 @@ const rs_part *rs_snapshot_part(const rs_snapshot *snapshot, size_t index) {
     return index < snapshot->parts.count ? &snapshot->parts.items[index] : NULL;
 }
 
-static rs_status check_dropped(const rs_snapshot *s, const rs_catalog *source, const char *name,
+static rs_status check_dropped(const rs_snapshot *s, const rs_metadata *source, const char *name,
                                const char *what, rs_error *err) {
     if (rs_request_drops(&(rs_request){.drops = s->drops}, name))
         return RS_OK;
@@ -164,7 +164,7 @@ static rs_status check_dropped(const rs_snapshot *s, const rs_catalog *source, c
 }
 
 /* A snapshot of weights alone accepts the loss of training state. */
-static rs_status check_losses(const rs_snapshot *s, const rs_catalog *source, rs_error *err) {
+static rs_status check_losses(const rs_snapshot *s, const rs_metadata *source, rs_error *err) {
     bool is_trained = rs_model_is_trained(&s->whole.model);
     RS_EACH (state, source->extra_states)
         if (is_trained || state->is_of_model)
@@ -178,12 +178,12 @@ static rs_status check_losses(const rs_snapshot *s, const rs_catalog *source, rs
 static rs_status load(rs_checkpoint *checkpoint, void *state, rs_error *err) {
     const rs_snapshot *snapshot = state;
     uint64_t bytes_read;
-    return rs_holding_load(&bytes_read, &snapshot->holding, checkpoint->catalog,
+    return rs_holding_load(&bytes_read, &snapshot->holding, checkpoint->metadata,
                            &checkpoint->options.resources, err);
 }
 
 rs_status rs_snapshot_load(rs_snapshot *snapshot, rs_checkpoint *checkpoint, rs_error *err) {
-    const rs_catalog *source = checkpoint->catalog;
+    const rs_metadata *source = checkpoint->metadata;
     RS_TRY(rs_snapshot_check_idle(snapshot, err));
     if (rs_holding_check(&snapshot->whole.model, &source->model, err) != RS_OK)
         return rs_wrap(err, "the config %s and the checkpoint %s disagree", snapshot->whole.path,

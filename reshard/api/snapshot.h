@@ -16,7 +16,7 @@ typedef struct rs_saving {
     bool has_lost_peers; /* the job's `sum` failed */
     pthread_t thread;
     rs_arena arena;
-    rs_catalog source;
+    rs_metadata source;
     const char *destination;
     rs_status status;
     rs_error failure;
@@ -29,8 +29,8 @@ struct rs_snapshot {
     bool replaces;
     rs_names drops; /* the state that a load may leave behind */
     rs_job job;
-    int writers;      /* the ranks after these are replicas */
-    rs_catalog whole; /* the model and layout of all ranks; it has no files */
+    int writers;       /* the ranks after these are replicas */
+    rs_metadata whole; /* the model and layout of all ranks; it has no files */
     rs_holding holding;
     RS_ARRAY(rs_part) parts;
     rs_saving saving;

@@ -70,7 +70,7 @@ static rs_status hash_plan(uint64_t *out, const rs_conversion *c, rs_arena *scra
                            rs_error *err) {
     rs_text text = {.arena = scratch};
     rs_json_writer json = {.text = &text};
-    rs_topology_to_json(&json, NULL, &c->target.catalog.layout.topology);
+    rs_topology_to_json(&json, NULL, &c->target.metadata.layout.topology);
     rs_text_printf(&text, "%" PRIu64 " %" PRId64, c->bytes_written, c->source->run.step);
     *out = rs_hash_name(rs_text_string(&text));
     return rs_text_check(&text, err);

@@ -5,8 +5,8 @@
 
 #define SYNTH_STEP 1000
 
-static rs_status provide(const rs_catalog *catalog, const rs_matrix *values, size_t index, int slot,
-                         rs_rect rect, rs_error *err) {
+static rs_status provide(const rs_metadata *metadata, const rs_matrix *values, size_t index,
+                         int slot, rs_rect rect, rs_error *err) {
     static const float ranges[][2] = {
         [RS_WEIGHT] = {-0.05F, 0.05F},
         [RS_MASTER] = {-0.05F, 0.05F},
@@ -14,37 +14,37 @@ static rs_status provide(const rs_catalog *catalog, const rs_matrix *values, siz
         [RS_MOMENT2] = {1e-8F, 1e-6F},
     };
     (void)err;
-    const rs_param *param = &catalog->model.params.items[index];
+    const rs_param *param = &metadata->model.params.items[index];
     uint64_t width = rs_shape_cols(&param->shape);
-    uint64_t key = rs_mix(rs_mix(rs_mix(catalog->run.seed) + rs_hash_name(param->name)) + slot);
+    uint64_t key = rs_mix(rs_mix(rs_mix(metadata->run.seed) + rs_hash_name(param->name)) + slot);
     rs_matrix_randomize(values, (rs_position){rect.row * width + rect.col, width}, key,
                         ranges[slot][0], ranges[slot][1]);
     return RS_OK;
 }
 
-static rs_status make_run_state(rs_catalog *catalog, uint64_t seed, const rs_settings *given,
+static rs_status make_run_state(rs_metadata *metadata, uint64_t seed, const rs_settings *given,
                                 rs_error *err) {
     static const char scheduler[] = "{\"last_epoch\": 1000, \"last_lr\": 0.0001}";
-    rs_run_state *run = &catalog->run;
+    rs_run_state *run = &metadata->run;
     run->step = SYNTH_STEP;
     run->seed = (int64_t)(seed & INT64_MAX);
     run->beta1 = given->beta1.is_given ? given->beta1.value : 0.9;
     run->beta2 = given->beta2.is_given ? given->beta2.value : 0.999;
     run->epsilon = given->epsilon.is_given ? given->epsilon.value : 1e-8;
     run->weight_decay = given->weight_decay.is_given ? given->weight_decay.value : 0;
-    rs_model_make_beta_powers(&catalog->model, run->step, run->beta1, run->beta2);
-    return rs_json_parse(&run->scheduler, scheduler, strlen(scheduler), catalog->arena, err);
+    rs_model_make_beta_powers(&metadata->model, run->step, run->beta1, run->beta2);
+    return rs_json_parse(&run->scheduler, scheduler, strlen(scheduler), metadata->arena, err);
 }
 
 static rs_status synth(rs_command *command) {
     rs_error *err = command->err;
-    rs_catalog catalog;
-    RS_TRY(rs_blank_state(&catalog, command->paths[0], command->options->open.rules_path,
+    rs_metadata metadata;
+    RS_TRY(rs_blank_state(&metadata, command->paths[0], command->options->open.rules_path,
                           command->disk, command->arena, err));
-    catalog.provide = provide;
-    RS_TRY(
-        make_run_state(&catalog, command->options->seed, &command->options->request.settings, err));
-    return rs_command_write(command, &catalog);
+    metadata.provide = provide;
+    RS_TRY(make_run_state(&metadata, command->options->seed, &command->options->request.settings,
+                          err));
+    return rs_command_write(command, &metadata);
 }
 
 rs_status rs_synth(rs_report **out, const char *config, const char *destination,

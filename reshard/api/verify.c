@@ -1,12 +1,12 @@
 #include "command.h"
 
-#include "engine/examine.h"
 #include "checkpoint/losses.h"
+#include "engine/examine.h"
 
 #include <stdio.h>
 
 typedef struct verdict {
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_faults damage;   /* to the files */
     rs_faults findings; /* among values that were stored faithfully */
     uint64_t fingerprint;
@@ -17,20 +17,20 @@ static rs_status examine(verdict *v, rs_command *command) {
     rs_open_options options = command->options->open;
     options.faults = &v->damage;
     options.may_skip_optimizer = true;
-    rs_status status = rs_catalog_open(&v->catalog, command->paths[0], &options, command->disk,
-                                       command->arena, err);
+    rs_status status = rs_metadata_open(&v->metadata, command->paths[0], &options, command->disk,
+                                        command->arena, err);
     if (status == RS_OK) {
-        RS_TRY(rs_note_unchecked(v->catalog, err));
-        return rs_examine(&v->fingerprint, &v->findings, v->catalog, &v->catalog->model,
+        RS_TRY(rs_note_unchecked(v->metadata, err));
+        return rs_examine(&v->fingerprint, &v->findings, v->metadata, &v->metadata->model,
                           &command->options->resources, err);
     }
     RS_TRY(rs_tolerate(&v->damage, status, err));
-    if (!v->catalog)
+    if (!v->metadata)
         return RS_OK;
-    v->catalog->notes.count = 0;
-    RS_TRY(rs_note(v->catalog, err,
+    v->metadata->notes.count = 0;
+    RS_TRY(rs_note(v->metadata, err,
                    "its structure is broken, so replicas and values were not checked"));
-    return rs_catalog_finish_checks(v->catalog, true, err);
+    return rs_metadata_finish_checks(v->metadata, true, err);
 }
 
 static void report_faults(rs_command *command, const rs_faults *faults) {
@@ -44,11 +44,11 @@ static void report_faults(rs_command *command, const rs_faults *faults) {
 
 static void report(rs_command *command, verdict *v) {
     rs_json_writer *json = &command->json;
-    const char *path = v->catalog ? v->catalog->path : command->paths[0];
+    const char *path = v->metadata ? v->metadata->path : command->paths[0];
     bool is_whole = v->damage.listed.count == 0;
     bool is_intact = is_whole && v->findings.listed.count == 0;
     const rs_extra_state *unread =
-        v->catalog ? rs_catalog_state(v->catalog, RS_STATE_OPTIMIZER) : NULL;
+        v->metadata ? rs_metadata_state(v->metadata, RS_STATE_OPTIMIZER) : NULL;
     char digits[17];
     snprintf(digits, sizeof digits, "%016" PRIx64, v->fingerprint);
     command->report->is_clean = is_intact;
@@ -58,9 +58,9 @@ static void report(rs_command *command, verdict *v) {
     rs_json_put_string(json, "unchecked", unread ? unread->what : NULL);
     if (is_intact && unread)
         rs_say_wrapped(command, "", "The weights of %s are intact: %s", path,
-                       rs_catalog_label(v->catalog).text);
+                       rs_metadata_label(v->metadata).text);
     else if (is_intact)
-        rs_say_wrapped(command, "", "%s is intact: %s", path, rs_catalog_label(v->catalog).text);
+        rs_say_wrapped(command, "", "%s is intact: %s", path, rs_metadata_label(v->metadata).text);
     else
         rs_say(command, "%s is damaged:", path);
     RS_SORT(v->damage.listed, rs_compare_names); /* threads find them in any order */
@@ -73,7 +73,7 @@ static void report(rs_command *command, verdict *v) {
         rs_say(command, "  fingerprint %s%s", digits, unread ? ", without the optimizer" : "");
     if (unread)
         rs_say_wrapped(command, "Not checked: ", "%s", unread->what);
-    rs_say_notes(command, v->catalog, NULL);
+    rs_say_notes(command, v->metadata, NULL);
 }
 
 static rs_status verify(rs_command *command) {

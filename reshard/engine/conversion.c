@@ -7,12 +7,12 @@
 #include <math.h>
 
 /* One stored tensor has one type, and one set of scalars, for all the parameters in it. */
-static rs_status check_fusable(const rs_catalog *catalog, rs_error *err) {
-    const rs_model *model = &catalog->model;
-    RS_EACH (view, catalog->layout.views) {
-        const rs_param *first = rs_view_param(view, model);
-        RS_EACH (block, view->blocks) {
-            const rs_param *param = &model->params.items[block->param];
+static rs_status check_fusable(const rs_metadata *metadata, rs_error *err) {
+    const rs_model *model = &metadata->model;
+    RS_EACH (shard, metadata->layout.shards) {
+        const rs_param *first = rs_shard_param(shard, model);
+        RS_EACH (box, shard->boxes) {
+            const rs_param *param = &model->params.items[box->param];
             for (int slot = 0; slot < model->slot_count; slot++)
                 if (param->slots[slot].dtype != first->slots[slot].dtype ||
                     param->slots[slot].bits != first->slots[slot].bits)
@@ -20,23 +20,23 @@ static rs_status check_fusable(const rs_catalog *catalog, rs_error *err) {
                                    "'%s' and '%s' differ in their %s, so they cannot be fused into "
                                    "'%s'; use --fuse none where the format allows it, or else "
                                    "freeze both or neither",
-                                   first->name, param->name, model->slot_names[slot], view->name);
+                                   first->name, param->name, model->slot_names[slot], shard->name);
         }
     }
     return RS_OK;
 }
 
-static bool is_placed(const rs_catalog *target, size_t param, int slot) {
+static bool is_placed(const rs_metadata *target, size_t param, int slot) {
     uint64_t elements = 0;
-    rs_pieces pieces = rs_catalog_pieces(target, param, slot);
-    RS_EACH (piece, pieces)
-        elements += piece->is_copy ? 0 : rs_rect_area(piece->block->rect);
+    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(target, param, slot);
+    RS_EACH (stored_box, stored_boxes)
+        elements += stored_box->is_replica ? 0 : rs_rect_area(stored_box->box->rect);
     return elements >= rs_shape_elements(&target->model.params.items[param].shape);
 }
 
 /* The last guard against rules or a writer that leave something out. Only a weight may be left
  * to its master. */
-static rs_status check_placed(const rs_catalog *target, size_t index, rs_error *err) {
+static rs_status check_placed(const rs_metadata *target, size_t index, rs_error *err) {
     const rs_param *param = &target->model.params.items[index];
     for (int slot = 0; slot < target->model.slot_count; slot++)
         if (rs_param_has_tensor(param, slot) && !is_placed(target, index, slot) &&
@@ -46,10 +46,10 @@ static rs_status check_placed(const rs_catalog *target, size_t index, rs_error *
     return RS_OK;
 }
 
-static bool has_copies(const rs_catalog *source, size_t param, int slot) {
-    rs_pieces pieces = rs_catalog_pieces(source, param, slot);
-    RS_EACH (piece, pieces)
-        if (piece->is_copy)
+static bool has_copies(const rs_metadata *source, size_t param, int slot) {
+    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, param, slot);
+    RS_EACH (stored_box, stored_boxes)
+        if (stored_box->is_replica)
             return !source->trusts_replicas;
     return false;
 }
@@ -58,12 +58,12 @@ static bool has_copies(const rs_catalog *source, size_t param, int slot) {
  * leaves to its master is still read if it has copies: a difference shows files that do not belong
  * together. */
 static rs_status add_tasks(rs_conversion *c, size_t index, rs_error *err) {
-    const rs_catalog *target = &c->target.catalog;
+    const rs_metadata *target = &c->target.metadata;
     rs_param *param = &target->model.params.items[index];
     bool is_wanted[RS_MAX_SLOTS] = {false};
     for (int slot = 0; slot < target->model.slot_count; slot++) {
         int origin = param->slots[slot].origin;
-        bool is_stored = rs_catalog_pieces(target, index, slot).count > 0;
+        bool is_stored = rs_metadata_stored_boxes(target, index, slot).count > 0;
         if (!rs_param_has_tensor(param, slot) || is_wanted[origin] ||
             !(is_stored || has_copies(c->source, index, origin)))
             continue;
@@ -76,26 +76,27 @@ static rs_status add_tasks(rs_conversion *c, size_t index, rs_error *err) {
     /* A weight that is not stored will be made from its master, however the source had rounded it.
      */
     if (!c->source->trusts_replicas && rs_param_has(param, RS_WEIGHT) &&
-        rs_param_has(param, RS_MASTER) && rs_catalog_pieces(target, index, RS_WEIGHT).count == 0)
+        rs_param_has(param, RS_MASTER) &&
+        rs_metadata_stored_boxes(target, index, RS_WEIGHT).count == 0)
         param->slots[RS_WEIGHT].origin = param->slots[RS_MASTER].origin;
     return RS_OK;
 }
 
 static void count_bytes(rs_conversion *c) {
-    const rs_catalog *source = c->source;
-    RS_EACH (draft, c->target.drafts)
-        c->bytes_written += rs_draft_size(*draft);
+    const rs_metadata *source = c->source;
+    RS_EACH (file_plan, c->target.file_plans)
+        c->bytes_written += rs_file_plan_size(*file_plan);
     RS_EACH (task, c->tasks) {
-        rs_pieces pieces = rs_catalog_pieces(source, task->param, task->slot);
+        rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, task->param, task->slot);
         size_t size =
             rs_dtype_size(source->model.params.items[task->param].slots[task->slot].dtype);
-        RS_EACH (piece, pieces) {
-            if (piece->is_copy && source->trusts_replicas)
+        RS_EACH (stored_box, stored_boxes) {
+            if (stored_box->is_replica && source->trusts_replicas)
                 continue;
             uint64_t copies = 1;
-            RS_EACH (extent, piece->extents)
-                copies += extent->is_copy && extent->begin == 0 && !source->trusts_replicas;
-            c->bytes_read += copies * rs_rect_area(piece->block->rect) * size;
+            RS_EACH (extent, stored_box->extents)
+                copies += extent->is_replica && extent->begin == 0 && !source->trusts_replicas;
+            c->bytes_read += copies * rs_rect_area(stored_box->box->rect) * size;
         }
     }
 }
@@ -105,7 +106,7 @@ static void count_bytes(rs_conversion *c) {
  * that was not read takes the rest of the training state with it. */
 static rs_request complete_request(const rs_conversion *c) {
     rs_request request = *c->request;
-    const rs_extra_state *optimizer = rs_catalog_state(c->source, RS_STATE_OPTIMIZER);
+    const rs_extra_state *optimizer = rs_metadata_state(c->source, RS_STATE_OPTIMIZER);
     bool stays_a_job =
         optimizer && !request.names_format && rs_same(optimizer->format, c->format->name);
     request.is_export = request.is_weights_only || (c->format->is_weights_only && !stays_a_job);
@@ -117,8 +118,8 @@ static rs_request complete_request(const rs_conversion *c) {
 
 /* Settings that the source lacks come from --settings, or else from --like. */
 static rs_status complete_settings(rs_target *target, rs_error *err) {
-    rs_run_state *run = &target->catalog.run;
-    const rs_run_state *like = &target->pattern->run;
+    rs_run_state *run = &target->metadata.run;
+    const rs_run_state *like = &target->reference->run;
     const rs_settings *given = &target->request->settings;
     const struct {
         const char *name;
@@ -132,7 +133,7 @@ static rs_status complete_settings(rs_target *target, rs_error *err) {
         {"epsilon", &run->epsilon, given->epsilon, like->epsilon},
         {"weight_decay", &run->weight_decay, given->weight_decay, like->weight_decay},
     };
-    if (!rs_model_is_trained(&target->catalog.model))
+    if (!rs_model_is_trained(&target->metadata.model))
         return RS_OK;
     for (size_t i = 0; i < RS_COUNT(settings); i++) {
         double *value = settings[i].value;
@@ -157,32 +158,32 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     *request = complete_request(c);
     *target = (rs_target){
         .source = c->source,
-        .pattern = c->like ? c->like : c->source,
+        .reference = c->like ? c->like : c->source,
         .request = request,
         .resume_with = {.arena = arena},
         .holds_any_state = c->format->holds_any_state,
     };
-    rs_catalog *catalog = &target->catalog;
-    rs_catalog_init(catalog, arena);
-    catalog->path = c->destination;
-    catalog->format = c->format->name;
+    rs_metadata *metadata = &target->metadata;
+    rs_metadata_init(metadata, arena);
+    metadata->path = c->destination;
+    metadata->format = c->format->name;
     if (c->request->compresses && !c->format->encoder)
         return rs_fail(err, RS_EUSAGE, "--compress does not apply to format %s", c->format->name);
-    RS_TRY(rs_settle_slots(target, err));
-    RS_TRY(rs_settle_adapters(target, c->format, err));
-    RS_TRY(rs_settle_like(target, err));
+    RS_TRY(rs_plan_slots(target, err));
+    RS_TRY(rs_plan_adapters(target, c->format, err));
+    RS_TRY(rs_plan_like(target, err));
     RS_TRY(complete_settings(target, err));
-    RS_TRY(rs_settle_layout(target, c->format, err));
-    RS_TRY(check_fusable(catalog, err));
+    RS_TRY(rs_plan_layout(target, c->format, err));
+    RS_TRY(check_fusable(metadata, err));
     RS_TRY(rs_target_pass_on_state(target, err));
-    RS_TRY(c->format->draft(target, err));
+    RS_TRY(c->format->file_plan(target, err));
     RS_TRY(rs_note_idle_options(target, err));
     RS_TRY(rs_check_spare_rows(target, err));
     RS_TRY(rs_target_check_losses(target, err));
     RS_TRY(rs_text_check(&target->resume_with, err));
-    RS_TRY(rs_catalog_index(catalog, err));
-    for (size_t param = 0; param < catalog->model.params.count; param++) {
-        RS_TRY(check_placed(catalog, param, err));
+    RS_TRY(rs_metadata_index(metadata, err));
+    for (size_t param = 0; param < metadata->model.params.count; param++) {
+        RS_TRY(check_placed(metadata, param, err));
         RS_TRY(add_tasks(c, param, err));
     }
     count_bytes(c);

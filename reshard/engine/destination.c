@@ -1,7 +1,7 @@
 #include "destination.h"
 
-#include "store/folder.h"
 #include "registry/ownership.h"
+#include "store/folder.h"
 
 #include <errno.h>
 
@@ -93,7 +93,7 @@ static rs_status gather_inodes(rs_map *inodes, const char *path, rs_disk *disk, 
 }
 
 /* A source of hard links would survive, but is not told from one that would not. */
-static rs_status check_no_links(const char *destination, const rs_catalog *source, rs_disk *disk,
+static rs_status check_no_links(const char *destination, const rs_metadata *source, rs_disk *disk,
                                 rs_arena *arena, rs_error *err) {
     rs_map doomed = {0};
     RS_TRY(gather_inodes(&doomed, destination, disk, arena, err));
@@ -234,7 +234,7 @@ rs_status rs_commit_check(const char *destination, const char *source, bool repl
     return rs_destination_check_partial(commit, err);
 }
 
-rs_status rs_commit_check_links(const char *destination, const rs_catalog *source, rs_disk *disk,
+rs_status rs_commit_check_links(const char *destination, const rs_metadata *source, rs_disk *disk,
                                 rs_arena *arena, rs_error *err) {
     rs_commit *commit;
     RS_TRY(rs_commit_name(&commit, destination, true, disk, arena, err));

@@ -8,13 +8,14 @@
 
 /* ---- A tile's chunks. ---- */
 
-static rs_status list_chunks(rs_worker *worker, const rs_patch *patch, const rs_piece *piece,
-                             rs_grain grain, rs_error *err) {
-    rs_rect area = rs_rect_overlap(patch->rect, piece->block->rect);
+static rs_status list_chunks(rs_worker *worker, const rs_patch *patch,
+                             const rs_stored_box *stored_box, rs_grain grain, rs_error *err) {
+    rs_rect area = rs_rect_overlap(patch->rect, stored_box->box->rect);
     for (uint64_t row = area.row; row < area.row + area.rows; row += grain.rows) {
         for (uint64_t col = area.col; col < area.col + area.cols; col += grain.cols) {
             rs_rect rect = rs_rect_overlap(area, (rs_rect){row, col, grain.rows, grain.cols});
-            rs_chunk chunk = {piece, rect, .values = rs_part_of(&patch->values, patch->rect, rect)};
+            rs_chunk chunk = {stored_box, rect,
+                              .values = rs_part_of(&patch->values, patch->rect, rect)};
             RS_PUSH(worker->chunks, chunk, &worker->arena, err);
         }
     }
@@ -22,29 +23,29 @@ static rs_status list_chunks(rs_worker *worker, const rs_patch *patch, const rs_
 }
 
 /* A patch of a master feeds the weight too. */
-static rs_status list_slots(rs_worker *worker, const rs_patch *patch, const rs_catalog *target,
+static rs_status list_slots(rs_worker *worker, const rs_patch *patch, const rs_metadata *target,
                             rs_error *err) {
     const rs_param *param = &target->model.params.items[patch->param];
     for (int slot = 0; slot < target->model.slot_count; slot++) {
-        rs_pieces pieces = rs_catalog_pieces(target, patch->param, slot);
+        rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(target, patch->param, slot);
         if (param->slots[slot].origin != patch->slot)
             continue;
-        RS_EACH (piece, pieces) {
-            RS_TRY(rs_check_cast(&patch->values, param->slots[slot].dtype, piece->view,
+        RS_EACH (stored_box, stored_boxes) {
+            RS_TRY(rs_check_cast(&patch->values, param->slots[slot].dtype, stored_box->shard,
                                  &target->model, err));
-            RS_TRY(list_chunks(worker, patch, piece, target->grains[patch->param], err));
+            RS_TRY(list_chunks(worker, patch, stored_box, target->grains[patch->param], err));
         }
     }
     return RS_OK;
 }
 
-static uint64_t room_for(const rs_chunk *chunk, const rs_catalog *target) {
-    rs_grain grain = target->grains[chunk->piece->block->param];
-    rs_dtype dtype = rs_extent_dtype(target, chunk->piece->extents.items);
+static uint64_t room_for(const rs_chunk *chunk, const rs_metadata *target) {
+    rs_grain grain = target->grains[chunk->stored_box->box->param];
+    rs_dtype dtype = rs_extent_dtype(target, chunk->stored_box->extents.items);
     return rs_chunk_room(grain.rows * grain.cols * rs_dtype_size(dtype));
 }
 
-static rs_status make_room(rs_worker *worker, const rs_catalog *target, rs_error *err) {
+static rs_status make_room(rs_worker *worker, const rs_metadata *target, rs_error *err) {
     uint64_t bytes = 0;
     RS_EACH (chunk, worker->chunks)
         bytes += room_for(chunk, target);
@@ -99,13 +100,13 @@ static rs_status gather(gathering *g, const rs_chunk *chunk, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status write_chunks(const rs_catalog *target, rs_worker *worker, rs_error *err) {
+static rs_status write_chunks(const rs_metadata *target, rs_worker *worker, rs_error *err) {
     gathering g = {.file = target->files.items[0], .worker = worker};
     RS_EACH (chunk, worker->chunks) {
         bool is_last = chunk + 1 == worker->chunks.items + worker->chunks.count;
         if (gather(&g, chunk, err) != RS_OK || (is_last && flush(&g, err) != RS_OK))
-            return rs_wrap(err, "dataset '%s/%s'", chunk->piece->view->name,
-                           target->model.slot_names[chunk->piece->slot]);
+            return rs_wrap(err, "dataset '%s/%s'", chunk->stored_box->shard->name,
+                           target->model.slot_names[chunk->stored_box->slot]);
     }
     return RS_OK;
 }
@@ -119,7 +120,7 @@ static rs_status place_chunks(void *conversion, rs_worker *worker, rs_error *err
 
 static rs_status encode_tile(void *conversion, rs_tile *tile, rs_worker *worker, rs_error *err) {
     const rs_conversion *c = conversion;
-    const rs_catalog *target = &c->target.catalog;
+    const rs_metadata *target = &c->target.metadata;
     worker->chunks.count = 0;
     RS_EACH (patch, *tile)
         RS_TRY(list_slots(worker, patch, target, err));
@@ -138,7 +139,7 @@ static uint64_t tile_bytes(const rs_conversion *c, const rs_resources *resources
 }
 
 rs_pass rs_encoding_pass(const rs_conversion *c, const rs_resources *resources) {
-    rs_pass pass = {c->source, &c->target.catalog, c->tasks, .visit = encode_tile,
+    rs_pass pass = {c->source, &c->target.metadata, c->tasks, .visit = encode_tile,
                     .state = (void *)c};
     pass.ordered_tile_bytes = tile_bytes(c, resources);
     return pass;
@@ -147,16 +148,16 @@ rs_pass rs_encoding_pass(const rs_conversion *c, const rs_resources *resources) 
 rs_status rs_write_encoded(rs_conversion *c, const rs_commit *commit, const rs_resources *resources,
                            rs_arena *arena, rs_error *err) {
     rs_target *target = &c->target;
-    rs_draft *draft = target->drafts.items[0];
+    rs_file_plan *file_plan = target->file_plans.items[0];
     const char *path;
-    RS_TRY(rs_path_join(&path, commit->folder, draft->name, arena, err));
+    RS_TRY(rs_path_join(&path, commit->folder, file_plan->name, arena, err));
     RS_TRY(c->format->encoder->begin(target, commit->disk, path, arena, err));
     rs_pass pass = rs_encoding_pass(c, resources);
     RS_TRY(rs_pass_run(&pass, resources, err));
     RS_TRY(c->format->encoder->finish(target, err));
-    rs_file *file = target->catalog.files.items[0];
+    rs_file *file = target->metadata.files.items[0];
     c->bytes_read = pass.bytes_read;
     c->bytes_written = file->size;
-    draft->gap_bytes = file->size;
+    file_plan->gap_bytes = file->size;
     return rs_file_sync(file, err);
 }

@@ -17,7 +17,7 @@ typedef struct tallies {
 } tallies;
 
 typedef struct examiner {
-    const rs_catalog *catalog;
+    const rs_metadata *metadata;
     const rs_model *as;
     tallies *params;
 } examiner;
@@ -31,10 +31,10 @@ static void count_patch(examiner *e, const rs_patch *patch) {
     const rs_param *param = &e->as->params.items[patch->param];
     uint64_t width = rs_shape_cols(&param->shape);
     rs_position position = {patch->rect.row * width + patch->rect.col, width};
-    rs_census census = rs_matrix_census(&patch->values);
+    rs_value_stats value_stats = rs_matrix_value_stats(&patch->values);
     tally *of = e->params[patch->param].of;
-    of[patch->slot].not_finite += census.not_finite;
-    of[patch->slot].negative += census.negative;
+    of[patch->slot].not_finite += value_stats.not_finite;
+    of[patch->slot].negative += value_stats.negative;
     for (int slot = 0; slot < e->as->slot_count; slot++)
         if (rs_param_has_tensor(param, slot) && param->slots[slot].origin == patch->slot &&
             !is_made_from_master(param, slot))
@@ -43,11 +43,11 @@ static void count_patch(examiner *e, const rs_patch *patch) {
 
 static rs_status examine_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
     examiner *e = state;
-    const rs_model *model = &e->catalog->model;
+    const rs_model *model = &e->metadata->model;
     ptrdiff_t shift;
     RS_EACH (patch, *tile)
         count_patch(e, patch);
-    RS_TRY(rs_tile_load_weights(&shift, e->catalog, tile, worker, err));
+    RS_TRY(rs_tile_load_weights(&shift, e->metadata, tile, worker, err));
     RS_EACH (patch, *tile) {
         rs_matrix master = patch->values;
         master.data -= shift;
@@ -97,20 +97,20 @@ static uint64_t hash_param(const rs_model *model, const rs_param *param, const t
 
 /* ---- Values. ---- */
 
-static rs_status report(rs_faults *findings, const rs_catalog *catalog, size_t param, int slot,
+static rs_status report(rs_faults *findings, const rs_metadata *metadata, size_t param, int slot,
                         uint64_t count, const char *what, rs_error *err) {
     if (count == 0)
         return RS_OK;
     rs_error_set(err, RS_ECORRUPT, "%s of '%s': %" PRIu64 " value(s) %s",
-                 catalog->model.slot_names[slot], catalog->model.params.items[param].name, count,
+                 metadata->model.slot_names[slot], metadata->model.params.items[param].name, count,
                  what);
     const char *joint = "; it is stored in";
     uint32_t previous = UINT32_MAX;
-    rs_pieces pieces = rs_catalog_pieces(catalog, param, slot);
-    RS_EACH (piece, pieces) {
-        RS_EACH (extent, piece->extents) {
+    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(metadata, param, slot);
+    RS_EACH (stored_box, stored_boxes) {
+        RS_EACH (extent, stored_box->extents) {
             if (extent->file != previous)
-                rs_error_append(err, "%s %s", joint, catalog->files.items[extent->file]->path);
+                rs_error_append(err, "%s %s", joint, metadata->files.items[extent->file]->path);
             joint = ",";
             previous = extent->file;
         }
@@ -120,25 +120,25 @@ static rs_status report(rs_faults *findings, const rs_catalog *catalog, size_t p
 
 static rs_status judge(rs_faults *findings, const examiner *e, size_t param, rs_error *err) {
     const tallies *counted = &e->params[param];
-    for (int slot = 0; slot < e->catalog->model.slot_count; slot++) {
+    for (int slot = 0; slot < e->metadata->model.slot_count; slot++) {
         /* A buffer may be a mask of infinities. */
-        bool may_be_mask = e->catalog->model.params.items[param].is_opaque &&
-                           !rs_param_is_trained(&e->catalog->model.params.items[param]);
-        RS_TRY(report(findings, e->catalog, param, slot,
+        bool may_be_mask = e->metadata->model.params.items[param].is_opaque &&
+                           !rs_param_is_trained(&e->metadata->model.params.items[param]);
+        RS_TRY(report(findings, e->metadata, param, slot,
                       may_be_mask ? 0 : counted->of[slot].not_finite, "are NaN or infinite", err));
     }
-    RS_TRY(report(findings, e->catalog, param, RS_MOMENT2, counted->of[RS_MOMENT2].negative,
+    RS_TRY(report(findings, e->metadata, param, RS_MOMENT2, counted->of[RS_MOMENT2].negative,
                   "are negative", err));
-    return report(findings, e->catalog, param, RS_WEIGHT, counted->strays,
+    return report(findings, e->metadata, param, RS_WEIGHT, counted->strays,
                   "are not what their masters round to", err);
 }
 
-static rs_status examine(uint64_t *fingerprint, rs_faults *findings, const rs_catalog *catalog,
+static rs_status examine(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
                          const rs_model *as, const rs_resources *resources, rs_arena *arena,
                          rs_error *err) {
-    const rs_model *model = &catalog->model;
-    examiner e = {.catalog = catalog, .as = as};
-    rs_pass pass = {catalog, .needs_second_tile = true, .checks_everything = true,
+    const rs_model *model = &metadata->model;
+    examiner e = {.metadata = metadata, .as = as};
+    rs_pass pass = {metadata, .needs_second_tile = true, .checks_everything = true,
                     .visit = examine_tile, .state = &e};
     RS_NEW(e.params, model->params.count, arena, err);
     for (size_t index = 0; index < model->params.count; index++) {
@@ -158,8 +158,8 @@ static rs_status examine(uint64_t *fingerprint, rs_faults *findings, const rs_ca
     return RS_OK;
 }
 
-rs_status rs_examine(uint64_t *fingerprint, rs_faults *findings, const rs_catalog *catalog,
+rs_status rs_examine(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
                      const rs_model *as, const rs_resources *resources, rs_error *err) {
-    RS_TRY_IN_SCRATCH(arena, examine(fingerprint, findings, catalog, as, resources, &arena, err));
+    RS_TRY_IN_SCRATCH(arena, examine(fingerprint, findings, metadata, as, resources, &arena, err));
     return RS_OK;
 }

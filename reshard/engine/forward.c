@@ -38,7 +38,7 @@ static rs_status add_outlet(rs_walk *w, const rs_strip *s, const rs_parcel *p) {
     return RS_OK;
 }
 
-static rs_status lay_out(bool *has_room, const rs_catalog *target, const rs_tile *tile,
+static rs_status lay_out(bool *has_room, const rs_metadata *target, const rs_tile *tile,
                          rs_worker *worker, rs_error *err) {
     layout l = {{target, worker, RS_TARGET_ALL, add_outlet, err}, .source_fills_in_one_pass = true};
     RS_EACH (f, worker->source_fragments)
@@ -59,7 +59,7 @@ static rs_status deliver_patch(const rs_patch *patch, outlet *o, delivery *deliv
     rs_fragment f;
     rs_fragment part;
     RS_EACH (whole, o->strip) {
-        if (whole->patch->task != patch->task || !rs_meet(&f, whole->piece, patch))
+        if (whole->patch->task != patch->task || !rs_meet(&f, whole->stored_box, patch))
             continue;
         if (rs_narrow(&part, &f, &o->filling.parcel))
             RS_TRY(deliver(state, o, part.stored, &part.values));
@@ -74,9 +74,9 @@ static rs_status for_each_delivery(const rs_worker *worker, const rs_strip *s, c
         if (rs_rect_area(stored) == 0)
             continue;
         rs_patch patch = *f->patch;
-        patch.rect = rs_block_logical(f->piece->view, f->piece->block, stored);
+        patch.rect = rs_box_logical(f->stored_box->shard, f->stored_box->box, stored);
         patch.values = rs_part_of(&p->staged, p->stored, stored);
-        if (f->piece->view->is_transposed)
+        if (f->stored_box->shard->is_transposed)
             patch.values = rs_matrix_transposed(patch.values);
         RS_EACH (o, worker->outlets)
             RS_TRY(deliver_patch(&patch, o, deliver, state));
@@ -191,7 +191,7 @@ static rs_status note_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *p) 
 }
 
 /* Providers fill patches, and copies are compared with patches. */
-static rs_status can_do_without_patches(bool *out, const rs_catalog *source, const rs_tile *tile,
+static rs_status can_do_without_patches(bool *out, const rs_metadata *source, const rs_tile *tile,
                                         rs_worker *worker, rs_error *err) {
     search copies = {{source, worker, RS_SOURCE_COPIES, note_parcel, err}, .has_found = false};
     *out = false;
@@ -204,7 +204,7 @@ static rs_status can_do_without_patches(bool *out, const rs_catalog *source, con
     return RS_OK;
 }
 
-rs_status rs_tile_forward(const rs_catalog *target, const rs_catalog *source, const rs_tile *tile,
+rs_status rs_tile_forward(const rs_metadata *target, const rs_metadata *source, const rs_tile *tile,
                           rs_worker *worker, rs_error *err) {
     bool skips_patches;
     RS_TRY(can_do_without_patches(&skips_patches, source, tile, worker, err));

@@ -25,15 +25,15 @@ static rs_matrix part_in_memory(const rs_holding *holding, size_t param, int slo
 
 /* ---- Saving. ---- */
 
-static rs_status provide(const rs_catalog *catalog, const rs_matrix *values, size_t param, int slot,
-                         rs_rect rect, rs_error *err) {
+static rs_status provide(const rs_metadata *metadata, const rs_matrix *values, size_t param,
+                         int slot, rs_rect rect, rs_error *err) {
     (void)err;
-    rs_matrix part = part_in_memory(catalog->provider_state, param, slot, rect);
+    rs_matrix part = part_in_memory(metadata->provider_state, param, slot, rect);
     rs_matrix_copy(values, &part);
     return RS_OK;
 }
 
-void rs_holding_lend(const rs_holding *holding, rs_catalog *source) {
+void rs_holding_lend(const rs_holding *holding, rs_metadata *source) {
     source->provide = provide;
     source->provider_state = (void *)holding;
 }
@@ -53,9 +53,9 @@ static rs_status add_saving_tasks(rs_tasks *tasks, const rs_holding *holding, rs
 /* The native format drafts the ranks' files first: cell after cell, shard after shard. */
 rs_status rs_holding_deal(const rs_holding *holding, rs_conversion *save, rs_team *team,
                           rs_arena *arena, rs_error *err) {
-    const rs_topology *topology = &save->target.catalog.layout.topology;
+    const rs_topology *topology = &save->target.metadata.layout.topology;
     int *writers;
-    RS_NEW(writers, save->target.drafts.count, arena, err);
+    RS_NEW(writers, save->target.file_plans.count, arena, err);
     for (int file = 0; file < rs_cell_count(topology) * topology->sharding; file++)
         writers[file] = rs_rank_at(topology, rs_cell_at(topology, file / topology->sharding),
                                    file % topology->sharding);
@@ -160,8 +160,8 @@ static rs_status load(rs_pass *pass, const rs_holding *holding, const rs_resourc
     return rs_pass_run(pass, resources, err);
 }
 
-rs_status rs_holding_load(uint64_t *bytes_read, const rs_holding *holding, const rs_catalog *source,
-                          const rs_resources *resources, rs_error *err) {
+rs_status rs_holding_load(uint64_t *bytes_read, const rs_holding *holding,
+                          const rs_metadata *source, const rs_resources *resources, rs_error *err) {
     loading state = {holding, &source->model};
     rs_pass pass = {source, .visit = copy_tile, .state = &state};
     RS_TRY_IN_SCRATCH(scratch, load(&pass, holding, resources, &scratch, err));

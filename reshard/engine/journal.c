@@ -87,45 +87,45 @@ static void stir(uint64_t *hash, uint64_t value) {
     *hash = rs_mix(*hash + value);
 }
 
-static void stir_catalog(uint64_t *hash, const rs_catalog *catalog) {
-    RS_EACH (param, catalog->model.params) {
+static void stir_metadata(uint64_t *hash, const rs_metadata *metadata) {
+    RS_EACH (param, metadata->model.params) {
         stir(hash, rs_hash_name(param->name));
-        for (int slot = 0; slot < catalog->model.slot_count; slot++)
+        for (int slot = 0; slot < metadata->model.slot_count; slot++)
             stir(hash,
                  (uint64_t)param->slots[slot].dtype * RS_MAX_SLOTS + param->slots[slot].origin);
     }
-    RS_EACH (view, catalog->layout.views) {
-        stir(hash, 2 * rs_shape_cols(&view->shape) + view->is_transposed);
-        RS_EACH (block, view->blocks)
-            stir(hash, rs_crc32(block, sizeof *block));
+    RS_EACH (shard, metadata->layout.shards) {
+        stir(hash, 2 * rs_shape_cols(&shard->shape) + shard->is_transposed);
+        RS_EACH (box, shard->boxes)
+            stir(hash, rs_crc32(box, sizeof *box));
     }
-    RS_EACH (extent, catalog->extents) {
+    RS_EACH (extent, metadata->extents) {
         uint64_t fields[] = {extent->begin, extent->count, extent->offset,
-                             extent->view,  extent->file,  extent->slot};
+                             extent->shard, extent->file,  extent->slot};
         for (size_t i = 0; i < RS_COUNT(fields); i++)
             stir(hash, fields[i]);
     }
-    stir(hash, catalog->run.seed);
-    stir(hash, catalog->trusts_replicas);
+    stir(hash, metadata->run.seed);
+    stir(hash, metadata->trusts_replicas);
 }
 
 static uint64_t hash_plan(const rs_conversion *c) {
     uint64_t hash = rs_hash_name(RESHARD_VERSION);
-    stir_catalog(&hash, c->source);
-    stir_catalog(&hash, &c->target.catalog);
+    stir_metadata(&hash, c->source);
+    stir_metadata(&hash, &c->target.metadata);
     RS_EACH (file, c->source->files)
         stir(&hash, (*file)->size);
-    RS_EACH (draft, c->target.drafts) {
-        stir(&hash, rs_hash_name((*draft)->name));
-        stir(&hash, rs_draft_size(*draft));
-        stir(&hash, rs_crc32(rs_text_string(&(*draft)->literal), (*draft)->literal.size));
+    RS_EACH (file_plan, c->target.file_plans) {
+        stir(&hash, rs_hash_name((*file_plan)->name));
+        stir(&hash, rs_file_plan_size(*file_plan));
+        stir(&hash, rs_crc32(rs_text_string(&(*file_plan)->literal), (*file_plan)->literal.size));
     }
     return hash;
 }
 
 static rs_status cut_here(cutting *out, const rs_conversion *c, uint64_t tile_bytes,
                           rs_arena *scratch, rs_error *err) {
-    rs_pass pass = {.source = c->source, .other = &c->target.catalog, .tasks = c->tasks};
+    rs_pass pass = {.source = c->source, .other = &c->target.metadata, .tasks = c->tasks};
     rs_tiling tiling;
     RS_TRY(rs_tiling_make(&tiling, &pass, tile_bytes, scratch, err));
     *out = (cutting){tile_bytes, 0};
@@ -333,8 +333,8 @@ bool rs_journal_is_done(const rs_journal *journal, uint64_t tile) {
 
 static rs_status restore_term(rs_journal *journal, const entry *e, rs_error *err) {
     const rs_conversion *c = journal->conversion;
-    const rs_catalog *catalog = e->kind == SOURCE_TERM ? c->source : &c->target.catalog;
-    rs_file *file = e->file < catalog->files.count ? catalog->files.items[e->file] : NULL;
+    const rs_metadata *metadata = e->kind == SOURCE_TERM ? c->source : &c->target.metadata;
+    rs_file *file = e->file < metadata->files.count ? metadata->files.items[e->file] : NULL;
     if (!file || !file->checksums || e->index >= file->checksums->blocks.count)
         return rs_fail(err, RS_ECORRUPT, "%s is damaged; run the command again", journal->folder);
     rs_term term = {e->index, e->bytes, e->term};
@@ -354,7 +354,7 @@ rs_status rs_journal_replay(rs_journal *journal, rs_error *err) {
 /* ---- Writing. ---- */
 
 static rs_status sync_written_files(rs_journal *journal, batch *finished, rs_error *err) {
-    const rs_catalog *target = &journal->conversion->target.catalog;
+    const rs_metadata *target = &journal->conversion->target.metadata;
     bool *is_synced;
     RS_NEW(is_synced, target->files.count, &finished->arena, err);
     RS_EACH (e, finished->entries) {

@@ -18,12 +18,12 @@ static bool stores_both(const rs_param *param) {
     return rs_weight_follows_master(param) && param->slots[RS_WEIGHT].origin == RS_WEIGHT;
 }
 
-rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_catalog *catalog, rs_tile *tile,
+rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs_tile *tile,
                                rs_worker *worker, rs_error *err) {
     size_t kept = 0;
     *shift = rs_second_tile_shift(tile, worker);
     RS_EACH (patch, *tile) {
-        const rs_param *param = &catalog->model.params.items[patch->param];
+        const rs_param *param = &metadata->model.params.items[patch->param];
         if (patch->slot != RS_MASTER || !stores_both(param))
             continue;
         patch->slot = RS_WEIGHT;
@@ -32,7 +32,7 @@ rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_catalog *catalog, rs_t
         tile->items[kept++] = *patch;
     }
     tile->count = kept;
-    return rs_tile_load(catalog, tile, worker, err);
+    return rs_tile_load(metadata, tile, worker, err);
 }
 
 /* In both 16-bit types, the next value away from zero has the next bits. Some processors flush a
@@ -65,27 +65,27 @@ uint64_t rs_count_stray_weights(const rs_matrix *weights, const rs_matrix *maste
 
 /* ---- Sampling. ---- */
 
-/* The part of a piece's block that an extent holds, near its middle: whole stored rows, or else
- * some of one. It has no area if the extent holds nothing of the block there. */
-static rs_rect sample_of(const rs_piece *piece, const rs_extent *extent) {
-    const rs_view *view = piece->view;
-    rs_rect block = rs_block_stored(view, piece->block, piece->block->rect);
-    uint64_t width = rs_shape_cols(&view->shape);
-    uint64_t begin = rs_max(extent->begin, block.row * width);
-    uint64_t end = rs_min(extent->begin + extent->count, (block.row + block.rows) * width);
+/* The part of a piece's box that an extent holds, near its middle: whole stored rows, or else
+ * some of one. It has no area if the extent holds nothing of the box there. */
+static rs_rect sample_of(const rs_stored_box *stored_box, const rs_extent *extent) {
+    const rs_shard *shard = stored_box->shard;
+    rs_rect box = rs_box_stored(shard, stored_box->box, stored_box->box->rect);
+    uint64_t width = rs_shape_cols(&shard->shape);
+    uint64_t begin = rs_max(extent->begin, box.row * width);
+    uint64_t end = rs_min(extent->begin + extent->count, (box.row + box.rows) * width);
     if (begin >= end)
         return (rs_rect){0};
     uint64_t middle = (begin + end) / 2 / width * width;
     if (end - begin > SAMPLED_ELEMENTS)
         begin = rs_max(begin, middle);
-    rs_rect part = rs_rect_overlap(rs_rect_of_range(begin, end, width), block);
+    rs_rect part = rs_rect_overlap(rs_rect_of_range(begin, end, width), box);
     part.cols = rs_min(part.cols, SAMPLED_ELEMENTS);
     part.rows = rs_min(part.rows, SAMPLED_ELEMENTS / rs_max(part.cols, 1));
-    return rs_block_logical(view, piece->block, part);
+    return rs_box_logical(shard, stored_box->box, part);
 }
 
 /* `sampled` counts each file's samples so far. */
-static rs_status add_samples(rs_tasks *tasks, const rs_catalog *source, size_t index,
+static rs_status add_samples(rs_tasks *tasks, const rs_metadata *source, size_t index,
                              size_t *sampled, rs_arena *arena, rs_error *err) {
     rs_task task = rs_whole_task(&source->model, index, RS_MASTER);
     rs_rect whole = task.rect;
@@ -95,12 +95,12 @@ static rs_status add_samples(rs_tasks *tasks, const rs_catalog *source, size_t i
         return RS_OK;
     }
     for (int slot = RS_MASTER; slot >= RS_WEIGHT; slot--) {
-        rs_pieces pieces = rs_catalog_pieces(source, index, slot);
-        RS_EACH (piece, pieces) {
-            RS_EACH (extent, piece->extents) {
+        rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, index, slot);
+        RS_EACH (stored_box, stored_boxes) {
+            RS_EACH (extent, stored_box->extents) {
                 if (tasks->count > before && sampled[extent->file] >= SAMPLES_PER_FILE)
                     continue;
-                task.rect = rs_rect_overlap(sample_of(piece, extent), whole);
+                task.rect = rs_rect_overlap(sample_of(stored_box, extent), whole);
                 if (rs_rect_area(task.rect) == 0)
                     continue;
                 sampled[extent->file]++;
@@ -111,13 +111,13 @@ static rs_status add_samples(rs_tasks *tasks, const rs_catalog *source, size_t i
     return RS_OK;
 }
 
-static const char *file_holding(const rs_catalog *source, const rs_patch *patch, int slot) {
-    rs_pieces pieces = rs_catalog_pieces(source, patch->param, slot);
-    RS_EACH (piece, pieces) {
-        rs_rect part = rs_rect_overlap(piece->block->rect, patch->rect);
-        rs_rect stored = rs_block_stored(piece->view, piece->block, part);
-        uint64_t first = stored.row * rs_shape_cols(&piece->view->shape) + stored.col;
-        RS_EACH (extent, piece->extents)
+static const char *file_holding(const rs_metadata *source, const rs_patch *patch, int slot) {
+    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, patch->param, slot);
+    RS_EACH (stored_box, stored_boxes) {
+        rs_rect part = rs_rect_overlap(stored_box->box->rect, patch->rect);
+        rs_rect stored = rs_box_stored(stored_box->shard, stored_box->box, part);
+        uint64_t first = stored.row * rs_shape_cols(&stored_box->shard->shape) + stored.col;
+        RS_EACH (extent, stored_box->extents)
             if (rs_rect_area(part) > 0 && first - extent->begin < extent->count)
                 return source->files.items[extent->file]->path;
     }
@@ -125,7 +125,7 @@ static const char *file_holding(const rs_catalog *source, const rs_patch *patch,
 }
 
 static rs_status compare_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
-    const rs_catalog *source = state;
+    const rs_metadata *source = state;
     ptrdiff_t shift;
     RS_TRY(rs_tile_load_weights(&shift, source, tile, worker, err));
     RS_EACH (patch, *tile) {
@@ -148,8 +148,8 @@ static rs_status compare_tile(void *state, rs_tile *tile, rs_worker *worker, rs_
     return RS_OK;
 }
 
-/* Checksums are set aside, or the pass would read the rest of each block that a sample touches. */
-static rs_status sample(const rs_catalog *source, const rs_resources *resources, rs_arena *scratch,
+/* Checksums are set aside, or the pass would read the rest of each box that a sample touches. */
+static rs_status sample(const rs_metadata *source, const rs_resources *resources, rs_arena *scratch,
                         rs_error *err) {
     rs_resources quiet = {.memory = resources->memory, .threads = resources->threads};
     rs_pass pass = {.source = source,
@@ -183,7 +183,7 @@ static rs_status sample(const rs_catalog *source, const rs_resources *resources,
     return status;
 }
 
-rs_status rs_sample_masters(const rs_catalog *source, const rs_resources *resources,
+rs_status rs_sample_masters(const rs_metadata *source, const rs_resources *resources,
                             rs_error *err) {
     if (!source->trusts_replicas && !source->has_checksums)
         RS_TRY_IN_SCRATCH(scratch, sample(source, resources, &scratch, err));

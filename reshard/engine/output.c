@@ -4,11 +4,11 @@
 #include "encoding.h"
 #include "engine/commit.h"
 #include "engine/examine.h"
-#include "store/checksums.h"
-#include "store/folder.h"
 #include "journal.h"
 #include "registry/manifest.h"
 #include "registry/registry.h"
+#include "store/checksums.h"
+#include "store/folder.h"
 
 typedef struct output {
     rs_commit *commit;   /* only rank 0 of a team has begun it */
@@ -26,14 +26,14 @@ static bool commits(const rs_conversion *c) {
 /* ---- Beginning. ---- */
 
 static rs_status check_files_are_there(const rs_conversion *c, const output *out, rs_error *err) {
-    RS_EACH (draft, c->target.drafts) {
+    RS_EACH (file_plan, c->target.file_plans) {
         const char *path;
         rs_file *file;
-        RS_TRY(rs_path_join(&path, out->commit->folder, (*draft)->name, out->arena, err));
+        RS_TRY(rs_path_join(&path, out->commit->folder, (*file_plan)->name, out->arena, err));
         RS_TRY(rs_file_open(&file, out->disk, path, err));
-        if (file->size != rs_draft_size(*draft))
+        if (file->size != rs_file_plan_size(*file_plan))
             return rs_fail(err, RS_ECORRUPT, "%s has %" PRIu64 " bytes, not %" PRIu64, path,
-                           file->size, rs_draft_size(*draft));
+                           file->size, rs_file_plan_size(*file_plan));
     }
     return RS_OK;
 }
@@ -41,8 +41,8 @@ static rs_status check_files_are_there(const rs_conversion *c, const output *out
 static rs_status claim_destination(rs_conversion *c, output *out, rs_error *err) {
     RS_TRY(rs_commit_begin(&out->commit, c->destination, out->commit->replaces, out->disk,
                            out->arena, err));
-    RS_TRY(rs_commit_expect(out->commit, c->format->suffix ? c->target.drafts.items[0]->name : NULL,
-                            err));
+    RS_TRY(rs_commit_expect(out->commit,
+                            c->format->suffix ? c->target.file_plans.items[0]->name : NULL, err));
     if (out->journal) {
         RS_TRY(rs_journal_recover(out->journal, err));
         bool has_work = rs_journal_recovered_bytes(out->journal) > 0;
@@ -52,7 +52,7 @@ static rs_status claim_destination(rs_conversion *c, output *out, rs_error *err)
         rs_journal_forget(out->journal);
         if (rs_journal_had_records(out->journal))
             RS_TRY(rs_note(
-                &c->target.catalog, err,
+                &c->target.metadata, err,
                 "started over: the source or the options are not those of the interrupted run"));
     }
     RS_TRY(rs_commit_start_over(out->commit, err));
@@ -82,10 +82,11 @@ static rs_status begin(rs_conversion *c, output *out, bool replaces, const rs_re
 
 /* ---- Files. ---- */
 
-static rs_status create_file(rs_file **file, output *out, const rs_draft *draft, rs_error *err) {
+static rs_status create_file(rs_file **file, output *out, const rs_file_plan *file_plan,
+                             rs_error *err) {
     const char *path;
-    RS_TRY(rs_path_join(&path, out->commit->folder, draft->name, out->arena, err));
-    if (strchr(draft->name, '/')) {
+    RS_TRY(rs_path_join(&path, out->commit->folder, file_plan->name, out->arena, err));
+    if (strchr(file_plan->name, '/')) {
         const char *parent;
         RS_TRY(rs_path_parent(&parent, path, out->arena, err));
         RS_TRY(rs_folder_make(out->disk, parent, out->arena, err));
@@ -93,29 +94,29 @@ static rs_status create_file(rs_file **file, output *out, const rs_draft *draft,
             RS_PUSH(out->folders, parent, out->arena, err);
     }
     if (!out->continues)
-        return rs_draft_create(file, draft, out->disk, path, err);
+        return rs_file_plan_create(file, file_plan, out->disk, path, err);
     RS_TRY(rs_file_reopen(file, out->disk, path, err));
-    return rs_draft_write(draft, *file, err);
+    return rs_file_plan_write(file_plan, *file, err);
 }
 
 static rs_status keep_own_extents(rs_conversion *c, rs_error *err) {
-    rs_catalog *target = &c->target.catalog;
+    rs_metadata *target = &c->target.metadata;
     size_t kept = 0;
     RS_EACH (extent, target->extents)
         if (rs_team_lets_write(c->team, extent->file))
             target->extents.items[kept++] = *extent;
     target->extents.count = kept;
-    return rs_catalog_index(target, err);
+    return rs_metadata_index(target, err);
 }
 
 /* Every file is created, and its space reserved, before any data moves. */
 static rs_status create_files(rs_conversion *c, output *out, rs_error *err) {
-    rs_catalog *target = &c->target.catalog;
-    RS_EACH (draft, c->target.drafts) {
+    rs_metadata *target = &c->target.metadata;
+    RS_EACH (file_plan, c->target.file_plans) {
         rs_file *file;
         bool is_own = rs_team_lets_write(c->team, target->files.count);
-        RS_TRY(is_own ? create_file(&file, out, *draft, err)
-                      : rs_draft_outline(&file, *draft, err));
+        RS_TRY(is_own ? create_file(&file, out, *file_plan, err)
+                      : rs_file_plan_outline(&file, *file_plan, err));
         file->disk = out->disk;
         RS_PUSH(target->files, file, target->arena, err);
     }
@@ -129,7 +130,7 @@ static rs_status create_files(rs_conversion *c, output *out, rs_error *err) {
 }
 
 static rs_pass storing_pass(const rs_conversion *c) {
-    return (rs_pass){c->source, &c->target.catalog, c->tasks, .relay = c->relay};
+    return (rs_pass){c->source, &c->target.metadata, c->tasks, .relay = c->relay};
 }
 
 static rs_status move_tiles(rs_conversion *c, const output *out, const rs_resources *resources,
@@ -145,7 +146,7 @@ static rs_status move_tiles(rs_conversion *c, const output *out, const rs_resour
 
 static rs_status move_tiles_together(rs_conversion *c, const output *out,
                                      const rs_resources *resources, rs_error *err) {
-    const rs_catalog *target = &c->target.catalog;
+    const rs_metadata *target = &c->target.metadata;
     rs_status status = c->relay->open(c->relay->team.state, target, err);
     RS_TRY(rs_team_agree(c->team, status, err));
     status = move_tiles(c, out, resources, err);
@@ -153,14 +154,15 @@ static rs_status move_tiles_together(rs_conversion *c, const output *out,
     RS_TRY(rs_team_agree(c->team, status, err));
     c->bytes_read = rs_relay_sum(c->relay, c->bytes_read);
     RS_TRY(rs_relay_gather_terms(c->relay, c->source, target, err));
-    return rs_catalog_finish_checks(c->source, false, err);
+    return rs_metadata_finish_checks(c->source, false, err);
 }
 
 static rs_status seal_and_sync(const rs_conversion *c, const output *out, rs_error *err) {
-    const rs_catalog *target = &c->target.catalog;
+    const rs_metadata *target = &c->target.metadata;
     for (size_t i = 0; i < target->files.count; i++)
         if (rs_team_lets_write(c->team, i))
-            RS_TRY(rs_draft_seal(c->target.drafts.items[i], target->files.items[i], err));
+            RS_TRY(
+                rs_file_plan_fix_crcs(c->target.file_plans.items[i], target->files.items[i], err));
     for (size_t i = 0; i < target->files.count; i++)
         if (rs_team_lets_write(c->team, i))
             RS_TRY(rs_file_sync(target->files.items[i], err));
@@ -180,30 +182,30 @@ static rs_status write_files(rs_conversion *c, output *out, const rs_resources *
 /* ---- Finishing. ---- */
 
 static rs_status write_manifest(rs_conversion *c, output *out, rs_error *err) {
-    rs_draft manifest = {.name = RS_MANIFEST_NAME, .literal = {.arena = out->arena}};
+    rs_file_plan manifest = {.name = RS_MANIFEST_NAME, .literal = {.arena = out->arena}};
     const char *path;
     rs_file *file;
     rs_manifest_format(&manifest.literal, &c->target, c->format);
     RS_TRY(rs_path_join(&path, out->commit->folder, manifest.name, out->arena, err));
     RS_TRY(rs_path_remove(out->disk, path, out->arena, err));
-    RS_TRY(rs_draft_create(&file, &manifest, out->disk, path, err));
+    RS_TRY(rs_file_plan_create(&file, &manifest, out->disk, path, err));
     return rs_file_sync(file, err);
 }
 
 static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char *only,
                            const rs_resources *resources, rs_error *err) {
-    rs_catalog *target = &c->target.catalog;
+    rs_metadata *target = &c->target.metadata;
     const char *path = commit->folder;
-    rs_catalog *written;
+    rs_metadata *written;
     uint64_t expected;
     uint64_t found;
-    RS_EACH (draft, c->target.drafts) {
-        RS_TRY(rs_path_join(&path, commit->folder, (*draft)->name, target->arena, err));
+    RS_EACH (file_plan, c->target.file_plans) {
+        RS_TRY(rs_path_join(&path, commit->folder, (*file_plan)->name, target->arena, err));
         RS_TRY(rs_path_uncache(commit->disk, path, err));
     }
     path = only ? path : commit->folder;
     RS_TRY(rs_examine(&expected, NULL, c->source, &target->model, resources, err));
-    if (rs_catalog_open(&written, path, c->verify_with, commit->disk, target->arena, err) !=
+    if (rs_metadata_open(&written, path, c->verify_with, commit->disk, target->arena, err) !=
             RS_OK ||
         rs_examine(&found, NULL, written, &written->model, resources, err) != RS_OK)
         return rs_wrap(err, "reading the result back");
@@ -232,7 +234,7 @@ static rs_status finish(rs_conversion *c, output *out, const rs_resources *resou
     rs_error why;
     if (rs_commit_clear(out->commit, &why) == RS_OK)
         return RS_OK;
-    return rs_note_action(&c->target.catalog, err, "remove %s, once no program uses it: %s",
+    return rs_note_action(&c->target.metadata, err, "remove %s, once no program uses it: %s",
                           out->commit->partial, why.message);
 }
 
@@ -262,7 +264,7 @@ static rs_status write_and_commit(rs_conversion *c, output *out, const rs_resour
                            : write_files(c, out, resources, err);
     rs_disk_close_files(out->disk); /* rank 0 is about to remove every member's journal */
     RS_TRY(rs_team_agree(c->team, status, err));
-    rs_team_share_checksums(c->team, &c->target.catalog);
+    rs_team_share_checksums(c->team, &c->target.metadata);
     return rs_team_agree(c->team, commits(c) ? finish(c, out, resources, err) : RS_OK, err);
 }
 
@@ -294,8 +296,9 @@ rs_status rs_conversion_memory(uint64_t *out, const rs_conversion *c, const rs_r
                                rs_error *err) {
     rs_pass pass = c->format->encoder ? rs_encoding_pass(c, resources) : storing_pass(c);
     RS_TRY(rs_pass_memory(out, &pass, resources, err));
-    RS_EACH (draft, c->target.drafts) {
-        uint64_t blocks = 2 * (*draft)->gaps.count + rs_draft_size(*draft) / RS_CHECKSUM_BLOCK;
+    RS_EACH (file_plan, c->target.file_plans) {
+        uint64_t blocks =
+            2 * (*file_plan)->gaps.count + rs_file_plan_size(*file_plan) / RS_CHECKSUM_BLOCK;
         *out += blocks * sizeof(rs_checksum);
     }
     return RS_OK;

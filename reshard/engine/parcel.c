@@ -6,7 +6,7 @@
 /* ---- Shape. ---- */
 
 static rs_file *file_of(const rs_parcel *p) {
-    return p->catalog->files.items[p->extent->file];
+    return p->metadata->files.items[p->extent->file];
 }
 
 /* A parcel's rows, or all of it if they join up in the file. */
@@ -73,14 +73,14 @@ static void hear_term(void *state, rs_term term) {
 
 static rs_status check_excerpt(const rs_parcel *p, rs_excerpt *excerpt, uint64_t offset,
                                rs_worker *worker, rs_error *err) {
-    const rs_catalog *catalog = p->catalog;
+    const rs_metadata *metadata = p->metadata;
     term_keeper keeper = {worker, p->extent->file, false, err, RS_OK};
     rs_term_listener listener = {hear_term, &keeper};
     if (rs_checksums_check(file_of(p), excerpt, offset, &listener, err) == RS_OK)
         return keeper.status;
-    rs_error_prefix(err, "%s of '%s'", catalog->model.slot_names[p->extent->slot],
-                    catalog->layout.views.items[p->extent->view].name);
-    return rs_tolerate(catalog->faults, rs_error_status(err), err);
+    rs_error_prefix(err, "%s of '%s'", metadata->model.slot_names[p->extent->slot],
+                    metadata->layout.shards.items[p->extent->shard].name);
+    return rs_tolerate(metadata->faults, rs_error_status(err), err);
 }
 
 static rs_status record_excerpt(const rs_parcel *p, rs_excerpt *excerpt, uint64_t offset,
@@ -163,8 +163,8 @@ rs_status rs_filling_put(const rs_filling *filling, rs_rect rect, const rs_matri
     if (filling->records_each_part && is_plain_copy(part.staged.dtype, values))
         return copy_and_record(&part, values, worker, err);
     rs_matrix_copy(&part.staged, values);
-    const rs_view *view = &part.catalog->layout.views.items[part.extent->view];
-    RS_TRY(rs_check_cast(values, part.staged.dtype, view, &part.catalog->model, err));
+    const rs_shard *shard = &part.metadata->layout.shards.items[part.extent->shard];
+    RS_TRY(rs_check_cast(values, part.staged.dtype, shard, &part.metadata->model, err));
     return filling->records_each_part ? for_each_run(record_excerpt, &part, worker, err) : RS_OK;
 }
 
@@ -185,5 +185,5 @@ rs_status rs_filling_write(const rs_filling *filling, rs_worker *worker, rs_erro
     const rs_parcel *p = &filling->parcel;
     if (!filling->records_each_part)
         RS_TRY(for_each_run(record_excerpt, p, worker, err));
-    return rs_relay_write(worker->relay, p->catalog, runs_of(p), p->staged.data, err);
+    return rs_relay_write(worker->relay, p->metadata, runs_of(p), p->staged.data, err);
 }

@@ -5,7 +5,7 @@
 #include "engine/pass.h"
 
 typedef struct rs_parcel {
-    const rs_catalog *catalog;
+    const rs_metadata *metadata;
     const rs_extent *extent;
     rs_rect stored;      /* in the stored tensor's matrix */
     rs_matrix staged;    /* (stored.rows, stored.cols); in a page, where it is in the file's */

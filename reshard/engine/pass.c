@@ -307,11 +307,11 @@ static rs_status run(rs_pass *pass, const rs_resources *resources, rs_arena *are
     return b.threads > 0 ? run_hands(c, hands, b.threads, resources, err) : RS_OK;
 }
 
-static rs_status finish_checks(const rs_catalog *source, rs_check_scope scope, rs_arena *scratch,
+static rs_status finish_checks(const rs_metadata *source, rs_check_scope scope, rs_arena *scratch,
                                rs_error *err) {
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
-    RS_TRY(rs_catalog_check_padding(source, block, scratch, err));
+    RS_TRY(rs_metadata_check_padding(source, block, scratch, err));
     RS_EACH (file, source->files)
         RS_TRY(rs_tolerate(source->faults, rs_checksums_finish(*file, scope, block, err), err));
     RS_EACH (file, source->files)
@@ -319,7 +319,7 @@ static rs_status finish_checks(const rs_catalog *source, rs_check_scope scope, r
     return RS_OK;
 }
 
-rs_status rs_catalog_finish_checks(const rs_catalog *source, bool checks_all, rs_error *err) {
+rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, rs_error *err) {
     rs_check_scope scope = checks_all ? RS_CHECK_ALL : RS_CHECK_TOUCHED;
     RS_TRY_IN_SCRATCH(scratch, finish_checks(source, scope, &scratch, err));
     return RS_OK;
@@ -328,5 +328,5 @@ rs_status rs_catalog_finish_checks(const rs_catalog *source, bool checks_all, rs
 rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err) {
     RS_TRY_IN_SCRATCH(arena, run(pass, resources, &arena, err));
     return pass->relay ? RS_OK
-                       : rs_catalog_finish_checks(pass->source, pass->checks_everything, err);
+                       : rs_metadata_finish_checks(pass->source, pass->checks_everything, err);
 }

@@ -5,11 +5,11 @@
 #include "checkpoint/format.h"
 
 /* settle_slots.c: the source's parameters and run state, less or cast as requested. */
-rs_status rs_settle_slots(rs_target *target, rs_error *err);
+rs_status rs_plan_slots(rs_target *target, rs_error *err);
 /* settle_adapters.c: drops the adapters from a target that cannot hold them, as a loss. */
-rs_status rs_settle_adapters(rs_target *target, const rs_format *format, rs_error *err);
+rs_status rs_plan_adapters(rs_target *target, const rs_format *format, rs_error *err);
 /* settle_like.c: refuses a --like that is not of that model. */
-rs_status rs_settle_like(const rs_target *target, rs_error *err);
+rs_status rs_plan_like(const rs_target *target, rs_error *err);
 
 /* settle_layout.c: the topology and the variant, as requested or else as the pattern has them. */
 rs_status rs_merge_request(rs_target *target, const rs_format *format, rs_error *err);
@@ -20,9 +20,9 @@ rs_status rs_check_layout(const rs_layout *layout, const rs_model *model, const 
 /* The same for a target, with the degrees that would do. */
 rs_status rs_check_or_suggest(rs_target *target, const rs_format *format, rs_error *err);
 
-/* settle_views.c: the topology, then the dialect and the views. */
-rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error *err);
-/* Once the files are drafted. */
+/* settle_shards.c: the topology, then the dialect and the shards. */
+rs_status rs_plan_layout(rs_target *target, const rs_format *format, rs_error *err);
+/* Once the files are planned. */
 rs_status rs_check_spare_rows(rs_target *target, rs_error *err);
 
 #endif

@@ -1,8 +1,8 @@
 /* Whether a target holds a job's adapters. One whose job would ignore them loses them. */
 #include "plan.h"
 
-#include "family/adapters.h"
 #include "checkpoint/losses.h"
+#include "family/adapters.h"
 #include "tensor/origin.h"
 
 /* Whether there is nothing for the adapters to adapt. Without rules, their layers' weights tell. */
@@ -26,30 +26,30 @@ static bool is_of_class(const rs_model *model) {
 
 /* PEFT's modules are known by their wrappers, and PaddleNLP's LoRAModel saves in one format. */
 static bool can_hold(const rs_target *target, const rs_format *format, const rs_param *first) {
-    const rs_catalog *pattern = target->pattern;
+    const rs_metadata *reference = target->reference;
     bool is_of_peft = rs_json_get(target->source->model.origin, RS_ORIGIN_NAMES) ||
                       strstr(first->name, "base_model.") || strstr(first->name, ".default");
     if (format->holds_any_state)
         return true;
     if (format->is_weights_only)
         return false;
-    if (rs_same(pattern->format, format->name) && rs_model_first_tuning(&pattern->model))
+    if (rs_same(reference->format, format->name) && rs_model_first_tuning(&reference->model))
         return true;
-    if (pattern != target->source && !rs_model_first_tuning(&pattern->model))
+    if (reference != target->source && !rs_model_first_tuning(&reference->model))
         return false;
     return rs_same(format->framework, "hf") ? is_of_peft
                                             : format->holds_adapters_alone && !is_of_peft;
 }
 
-rs_status rs_settle_adapters(rs_target *target, const rs_format *format, rs_error *err) {
-    rs_model *model = &target->catalog.model;
+rs_status rs_plan_adapters(rs_target *target, const rs_format *format, rs_error *err) {
+    rs_model *model = &target->metadata.model;
     const rs_param *first = rs_model_first_tuning(model);
     if (!first || is_of_class(model))
         return RS_OK;
     bool is_alone = lacks_base(model, first);
     bool is_held = can_hold(target, format, first);
     if (is_held && !rs_request_drops(target->request, RS_STATE_ADAPTERS))
-        return rs_note(&target->catalog, err, "the adapters are not folded into the weights%s",
+        return rs_note(&target->metadata, err, "the adapters are not folded into the weights%s",
                        is_alone ? ", and the job loads its base model by itself" : "");
     if (is_alone)
         return rs_fail(err, RS_EUNSUPPORTED,
@@ -70,5 +70,5 @@ rs_status rs_settle_adapters(rs_target *target, const rs_format *format, rs_erro
     if (!rs_json_get(model->origin, RS_ORIGIN_NAMES))
         return RS_OK;
     return rs_json_replace(&model->origin, RS_ORIGIN_NAMES, json_object_new_object(),
-                           target->catalog.arena, err);
+                           target->metadata.arena, err);
 }

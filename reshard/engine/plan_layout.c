@@ -5,7 +5,8 @@
 #define HIGHEST_SUGGESTION 128
 #define MOST_SUGGESTIONS 24
 
-/* ---- The topology: what was asked for, and otherwise the pattern's, where that can stand. ---- */
+/* ---- The topology: what was asked for, and otherwise the reference's, where that can stand. ----
+ */
 
 typedef struct degree {
     const char *name;
@@ -44,24 +45,25 @@ static rs_status merge_degrees(rs_topology *topology, const rs_topology *asked,
 /* A writer may have the last word on the strategy, so this comes after it. */
 rs_status rs_note_idle_options(rs_target *target, rs_error *err) {
     const rs_request *request = target->request;
-    const rs_topology *topology = &target->catalog.layout.topology;
+    const rs_topology *topology = &target->metadata.layout.topology;
     if (request->topology.sharding > 1 && topology->sharding == 1 &&
-        !rs_model_is_trained(&target->catalog.model))
-        RS_TRY(rs_note(&target->catalog, err, "there is no optimizer state for --sharding to cut"));
-    else if (request->strategy && request->strategy - 1 != (int)topology->strategy)
-        RS_TRY(rs_note(&target->catalog, err, "--strategy has no effect without --sharding"));
-    if (request->topology.bucket_bytes && (topology->strategy != RS_V2 || topology->overlap))
+        !rs_model_is_trained(&target->metadata.model))
         RS_TRY(
-            rs_note(&target->catalog, err, "--bucket-mb has an effect only in v2 without overlap"));
+            rs_note(&target->metadata, err, "there is no optimizer state for --sharding to cut"));
+    else if (request->strategy && request->strategy - 1 != (int)topology->strategy)
+        RS_TRY(rs_note(&target->metadata, err, "--strategy has no effect without --sharding"));
+    if (request->topology.bucket_bytes && (topology->strategy != RS_V2 || topology->overlap))
+        RS_TRY(rs_note(&target->metadata, err,
+                       "--bucket-mb has an effect only in v2 without overlap"));
     if (request->topology.segment_elements && topology->strategy != RS_STAGE3)
-        RS_TRY(rs_note(&target->catalog, err, "--segment-size has an effect only in stage3"));
+        RS_TRY(rs_note(&target->metadata, err, "--segment-size has an effect only in stage3"));
     return RS_OK;
 }
 
 static rs_status merge_sharding(rs_target *target, rs_error *err) {
     const rs_request *request = target->request;
-    const rs_topology *before = &target->pattern->layout.topology;
-    rs_topology *topology = &target->catalog.layout.topology;
+    const rs_topology *before = &target->reference->layout.topology;
+    rs_topology *topology = &target->metadata.layout.topology;
     if (request->strategy)
         topology->strategy = request->strategy - 1;
     if (topology->sharding == 1)
@@ -71,8 +73,8 @@ static rs_status merge_sharding(rs_target *target, rs_error *err) {
     /* Less than a whole MiB is no setting that a job could be given. */
     if (topology->bucket_bytes % RS_MIB != 0 && topology->sharding != before->sharding)
         topology->bucket_bytes = RS_DEFAULT_BUCKET_BYTES;
-    bool is_paddle2 = target->catalog.layout.variant.is_paddle2;
-    if (is_paddle2 && !target->pattern->layout.variant.is_paddle2)
+    bool is_paddle2 = target->metadata.layout.variant.is_paddle2;
+    if (is_paddle2 && !target->reference->layout.variant.is_paddle2)
         topology->bucket_bytes = RS_DEFAULT_BUCKET_BYTES;
     if (request->topology.bucket_bytes)
         topology->bucket_bytes = request->topology.bucket_bytes;
@@ -89,12 +91,12 @@ static rs_status merge_sharding(rs_target *target, rs_error *err) {
 
 rs_status rs_merge_request(rs_target *target, const rs_format *format, rs_error *err) {
     const rs_request *request = target->request;
-    const rs_layout *pattern = &target->pattern->layout;
-    rs_layout *layout = &target->catalog.layout;
+    const rs_layout *reference = &target->reference->layout;
+    rs_layout *layout = &target->metadata.layout;
     rs_topology *topology = &layout->topology;
-    *topology = pattern->topology;
+    *topology = reference->topology;
     RS_TRY(merge_degrees(topology, &request->topology, format, err));
-    if (!rs_model_is_trained(&target->catalog.model))
+    if (!rs_model_is_trained(&target->metadata.model))
         topology->sharding = 1;
     size_t listed = request->topology.stage_layers.count;
     if (listed > 1 && !(format->parallelism & RS_HAS_PP))
@@ -103,17 +105,17 @@ rs_status rs_merge_request(rs_target *target, const rs_format *format, rs_error 
         topology->pp = (int)rs_max(listed / topology->vpp, 1);
     if (listed > 0 && !request->topology.vpp)
         topology->vpp = (int)rs_max(listed / topology->pp, 1);
-    if (listed > 0 || topology->pp != pattern->topology.pp ||
-        topology->vpp != pattern->topology.vpp)
+    if (listed > 0 || topology->pp != reference->topology.pp ||
+        topology->vpp != reference->topology.vpp)
         topology->stage_layers = request->topology.stage_layers;
     rs_variant *variant = &layout->variant;
-    *variant = pattern->variant;
+    *variant = reference->variant;
     variant->fuse_qkv = rs_chosen(request->fuse_qkv, variant->fuse_qkv);
     variant->fuse_ffn = rs_chosen(request->fuse_ffn, variant->fuse_ffn);
     variant->sequence_parallel = rs_chosen(request->sequence_parallel, variant->sequence_parallel);
     variant->is_paddle2 = rs_chosen(request->is_paddle2, variant->is_paddle2);
-    target->catalog.is_plain =
-        request->is_plain || (target->pattern != target->source && target->pattern->is_plain);
+    target->metadata.is_plain =
+        request->is_plain || (target->reference != target->source && target->reference->is_plain);
     return merge_sharding(target, err);
 }
 
@@ -130,18 +132,18 @@ rs_status rs_check_layout(const rs_layout *layout, const rs_model *model, const 
 }
 
 static bool allows(const rs_target *target, const rs_format *format, const degree *d, int value) {
-    rs_layout trial = target->catalog.layout;
+    rs_layout trial = target->metadata.layout;
     rs_error ignored;
     trial.topology = rs_single_rank;
     if (rs_same(d->name, "vpp"))
-        trial.topology.pp = target->catalog.layout.topology.pp;
+        trial.topology.pp = target->metadata.layout.topology.pp;
     *value_of(&trial.topology, d) = value;
-    return rs_check_layout(&trial, &target->catalog.model, format, &ignored) == RS_OK;
+    return rs_check_layout(&trial, &target->metadata.model, format, &ignored) == RS_OK;
 }
 
 static void suggest_degrees(const rs_target *target, const rs_format *format, rs_error *err) {
     for (const degree *d = degrees; d < degrees + RS_COUNT(degrees); d++) {
-        if (allows(target, format, d, *value_of(&target->catalog.layout.topology, d)) ||
+        if (allows(target, format, d, *value_of(&target->metadata.layout.topology, d)) ||
             !allows(target, format, d, 1))
             continue;
         rs_error_append(err, "; %s can be 1", d->name);
@@ -153,17 +155,17 @@ static void suggest_degrees(const rs_target *target, const rs_format *format, rs
 }
 
 rs_status rs_check_or_suggest(rs_target *target, const rs_format *format, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    rs_topology *topology = &catalog->layout.topology;
-    rs_status status = rs_check_layout(&catalog->layout, &catalog->model, format, err);
+    rs_metadata *metadata = &target->metadata;
+    rs_topology *topology = &metadata->layout.topology;
+    rs_status status = rs_check_layout(&metadata->layout, &metadata->model, format, err);
     const rs_topology *asked = &target->request->topology;
     if (status == RS_EUSAGE && topology->vpp > 1 && !asked->vpp && !asked->stage_layers.count) {
         if (topology->pp > 1)
-            RS_TRY(rs_note(catalog, err, "vpp is 1: the source's %d does not fit pp %d",
+            RS_TRY(rs_note(metadata, err, "vpp is 1: the source's %d does not fit pp %d",
                            topology->vpp, topology->pp));
         topology->vpp = 1;
         topology->stage_layers = asked->stage_layers;
-        status = rs_check_layout(&catalog->layout, &catalog->model, format, err);
+        status = rs_check_layout(&metadata->layout, &metadata->model, format, err);
     }
     if (status == RS_EUSAGE)
         suggest_degrees(target, format, err);

@@ -49,24 +49,24 @@ static rs_status check_training(const rs_param *theirs, const rs_model *model, r
 }
 
 /* Fused tensors of one shape can interleave different numbers of heads. */
-static rs_status check_fusion(const rs_catalog *like, const rs_model *model, rs_arena *scratch,
+static rs_status check_fusion(const rs_metadata *like, const rs_model *model, rs_arena *scratch,
                               rs_error *err) {
     rs_recipes recipes;
     RS_TRY(rs_recipes_make(&recipes, model, &like->layout, scratch, err));
-    RS_EACH (theirs, like->layout.views) {
+    RS_EACH (theirs, like->layout.shards) {
         size_t index = rs_map_get(&recipes.by_name, theirs->name);
-        rs_view ours;
-        if (index == RS_NONE || theirs->blocks.count == 1)
+        rs_shard ours;
+        if (index == RS_NONE || theirs->boxes.count == 1)
             continue;
-        RS_TRY(rs_recipe_view(&ours, &recipes.list.items[index], model, theirs->cell.tp,
-                              like->layout.topology.tp, 0, scratch, err));
-        if (ours.blocks.count != theirs->blocks.count)
+        RS_TRY(rs_recipe_shard(&ours, &recipes.list.items[index], model, theirs->cell.tp,
+                               like->layout.topology.tp, 0, scratch, err));
+        if (ours.boxes.count != theirs->boxes.count)
             return rs_fail(err, RS_EUSAGE, "its '%s' has another number of heads", theirs->name);
     }
     return RS_OK;
 }
 
-static rs_status compare(const rs_catalog *like, const rs_model *model, rs_error *err) {
+static rs_status compare(const rs_metadata *like, const rs_model *model, rs_error *err) {
     bool are_both_trained = rs_model_is_trained(model) && rs_model_is_trained(&like->model);
     RS_TRY(check_names(model, "the source", &like->model, err));
     RS_TRY(check_names(&like->model, "it", model, err));
@@ -75,14 +75,14 @@ static rs_status compare(const rs_catalog *like, const rs_model *model, rs_error
     RS_EACH (param, like->model.params)
         if (are_both_trained && rs_same(like->layout.framework, "paddle"))
             RS_TRY(check_training(param, model, err));
-    if (model->family && like->model.family && like->layout.is_pattern)
+    if (model->family && like->model.family && like->layout.is_reference)
         RS_TRY_IN_SCRATCH(scratch, check_fusion(like, model, &scratch, err));
     return RS_OK;
 }
 
-rs_status rs_settle_like(const rs_target *target, rs_error *err) {
-    const rs_catalog *like = target->pattern;
-    if (like != target->source && compare(like, &target->catalog.model, err) != RS_OK)
+rs_status rs_plan_like(const rs_target *target, rs_error *err) {
+    const rs_metadata *like = target->reference;
+    if (like != target->source && compare(like, &target->metadata.model, err) != RS_OK)
         return rs_wrap(err, "%s is of another model", like->path);
     return RS_OK;
 }

@@ -1,11 +1,11 @@
-/* Choosing a target's dialect, and making its views. */
+/* Choosing a target's dialect, and making its shards. */
 #include "plan.h"
 
 #include "family/adapters.h"
 #include "family/family.h"
 #include "family/model_class.h"
-#include "tensor/origin.h"
 #include "family/wrappers.h"
+#include "tensor/origin.h"
 
 #define TORCH "hf" /* the framework of transformers' modules, and the format of their exports */
 #define BODY_DIALECT "hf_base_model"
@@ -16,7 +16,7 @@ static bool lacks_rule(const rs_model *model, const rs_param *param) {
 
 /* A native checkpoint does not record why its family was set aside. */
 static void blame_family(const rs_target *target, rs_error *err) {
-    const rs_model *model = &target->catalog.model;
+    const rs_model *model = &target->metadata.model;
     const char *type = rs_json_string(rs_json_get(model->config, "model_type"));
     const rs_family *family;
     rs_error ignored;
@@ -24,7 +24,7 @@ static void blame_family(const rs_target *target, rs_error *err) {
         return;
     if (model->misfit)
         rs_error_prefix(err, "%s", model->misfit);
-    else if (rs_family_find(&family, model->config, target->catalog.arena, &ignored) == RS_OK &&
+    else if (rs_family_find(&family, model->config, target->metadata.arena, &ignored) == RS_OK &&
              family)
         rs_error_prefix(err, "the tensors are not those of family %s", family->name);
     else
@@ -33,17 +33,17 @@ static void blame_family(const rs_target *target, rs_error *err) {
 }
 
 static rs_status fail_without_rules(const rs_target *target, rs_error *err) {
-    const rs_model *model = &target->catalog.model;
-    const rs_view *example = NULL;
+    const rs_model *model = &target->metadata.model;
+    const rs_shard *example = NULL;
     size_t count = 0;
     rs_error_set(err, RS_EUSAGE, "no rule says how to split, fuse, place or transpose");
     blame_family(target, err);
-    RS_EACH (view, target->source->layout.views) {
-        if (view->cell.tp > 0 || !lacks_rule(model, rs_view_param(view, model)))
+    RS_EACH (shard, target->source->layout.shards) {
+        if (shard->cell.tp > 0 || !lacks_rule(model, rs_shard_param(shard, model)))
             continue;
-        example = example ? example : view;
+        example = example ? example : shard;
         if (count++ < 4)
-            rs_error_append(err, "%s '%s'", count > 1 ? "," : "", view->name);
+            rs_error_append(err, "%s '%s'", count > 1 ? "," : "", shard->name);
     }
     if (count > 4)
         rs_error_append(err, " and %zu more", count - 4);
@@ -59,50 +59,50 @@ static rs_status fail_without_rules(const rs_target *target, rs_error *err) {
                      example ? rs_shape_label(&example->shape).text : "");
 }
 
-static rs_status add_whole_views(rs_catalog *catalog, size_t index, rs_error *err) {
-    const rs_param *param = &catalog->model.params.items[index];
-    rs_view view;
-    RS_TRY(rs_view_whole(&view, param->name, &catalog->model, index, catalog->arena, err));
-    RS_PUSH(catalog->layout.views, view, catalog->arena, err);
-    view.is_alias = true;
+static rs_status add_whole_shards(rs_metadata *metadata, size_t index, rs_error *err) {
+    const rs_param *param = &metadata->model.params.items[index];
+    rs_shard shard;
+    RS_TRY(rs_shard_whole(&shard, param->name, &metadata->model, index, metadata->arena, err));
+    RS_PUSH(metadata->layout.shards, shard, metadata->arena, err);
+    shard.is_alias = true;
     RS_EACH (alias, param->aliases) {
-        view.name = *alias;
-        RS_PUSH(catalog->layout.views, view, catalog->arena, err);
+        shard.name = *alias;
+        RS_PUSH(metadata->layout.shards, shard, metadata->arena, err);
     }
     return RS_OK;
 }
 
 /* A tensor without a rule can be stored whole and as it is, if it is whole in the source and
  * no other framework will take it for one of its own. */
-static rs_status add_unruled_views(rs_target *target, const rs_format *format,
-                                   const char *framework, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
+static rs_status add_unruled_shards(rs_target *target, const rs_format *format,
+                                    const char *framework, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
     const rs_layout *from = &target->source->layout;
     bool is_whole = from->topology.tp == 1 && from->topology.ep == 1;
-    const char *first = rs_origin_string(&catalog->model, RS_ORIGIN_FRAMEWORK);
+    const char *first = rs_origin_string(&metadata->model, RS_ORIGIN_FRAMEWORK);
     bool is_neutral = rs_same(framework, RS_LOGICAL) ||
                       (rs_same(from->framework, RS_LOGICAL) &&
                        (!first || rs_same(first, RS_LOGICAL) || rs_same(first, framework)));
-    bool keeps_names = !from->is_pattern || format->parallelism == 0 ||
+    bool keeps_names = !from->is_reference || format->parallelism == 0 ||
                        (format->cut_by_loader && from->topology.pp == 1 &&
-                        rs_same_fusion(catalog->layout.variant, from->variant));
-    bool is_storable = rs_cell_count(&catalog->layout.topology) == 1 &&
+                        rs_same_fusion(metadata->layout.variant, from->variant));
+    bool is_storable = rs_cell_count(&metadata->layout.topology) == 1 &&
                        (is_neutral || (rs_same(framework, from->framework) && keeps_names &&
-                                       rs_same(from->dialect, catalog->layout.dialect)));
+                                       rs_same(from->dialect, metadata->layout.dialect)));
     size_t opaque = 0;
-    for (size_t index = 0; index < catalog->model.params.count; index++) {
-        const rs_param *param = &catalog->model.params.items[index];
-        if (!lacks_rule(&catalog->model, param))
+    for (size_t index = 0; index < metadata->model.params.count; index++) {
+        const rs_param *param = &metadata->model.params.items[index];
+        if (!lacks_rule(&metadata->model, param))
             continue;
         if (!is_storable || (param->is_opaque && !is_whole) ||
             (!param->is_opaque && !rs_same(framework, RS_LOGICAL)))
             return fail_without_rules(target, err);
-        RS_TRY(add_whole_views(catalog, index, err));
+        RS_TRY(add_whole_shards(metadata, index, err));
         opaque += param->is_opaque;
     }
     if (opaque == 0)
         return RS_OK;
-    return rs_note(catalog, err,
+    return rs_note(metadata, err,
                    "%zu tensor(s) have no rule, and keep their stored names and shapes", opaque);
 }
 
@@ -122,30 +122,30 @@ static rs_status fail_dialect(const rs_family *family, const char *asked, const 
 
 /* A published folder may hold a body alone, though the class in a job has a head and a prefix. */
 static bool lacks_jobs_prefix(const rs_target *target, const rs_format *format) {
-    const rs_catalog *pattern = target->pattern;
-    return format->framework && !rs_same(format->name, pattern->format) &&
-           rs_same(pattern->layout.dialect, BODY_DIALECT) &&
-           rs_config_head(target->catalog.model.config) != RS_NO_HEAD;
+    const rs_metadata *reference = target->reference;
+    return format->framework && !rs_same(format->name, reference->format) &&
+           rs_same(reference->layout.dialect, BODY_DIALECT) &&
+           rs_config_head(target->metadata.model.config) != RS_NO_HEAD;
 }
 
-/* The dialect that was asked for; or the pattern's, if its jobs use the format; or else the
+/* The dialect that was asked for; or the reference's, if its jobs use the format; or else the
  * family's first whose jobs do. */
 static rs_status choose_dialect(rs_target *target, const rs_format *format, const char *framework,
                                 rs_error *err) {
-    const rs_family *family = target->catalog.model.family;
-    const rs_catalog *pattern = target->pattern;
+    const rs_family *family = target->metadata.model.family;
+    const rs_metadata *reference = target->reference;
     const char *asked = target->request->dialect;
     const char *name = format->framework ? format->name : NULL;
-    rs_layout *layout = &target->catalog.layout;
+    rs_layout *layout = &target->metadata.layout;
     layout->framework = framework;
     if (!family)
         return RS_OK;
     if (asked)
         layout->dialect = rs_family_dialect_fits(family, asked, framework, name) ? asked : NULL;
     else if (!lacks_jobs_prefix(target, format) &&
-             rs_family_dialect_fits(family, pattern->layout.dialect, framework,
-                                    rs_same(name, pattern->format) ? NULL : name))
-        layout->dialect = pattern->layout.dialect;
+             rs_family_dialect_fits(family, reference->layout.dialect, framework,
+                                    rs_same(name, reference->format) ? NULL : name))
+        layout->dialect = reference->layout.dialect;
     else
         layout->dialect = rs_family_default_dialect(family, framework, name);
     return layout->dialect ? RS_OK : fail_dialect(family, asked, framework, name, err);
@@ -153,22 +153,23 @@ static rs_status choose_dialect(rs_target *target, const rs_format *format, cons
 
 /* A model that is in the dialect already is not refused: its job goes on as it was. */
 static rs_status heed_dialect(rs_target *target, const rs_format *format, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const rs_layout *layout = &catalog->layout;
-    const rs_layout *pattern = &target->pattern->layout;
-    const char *method = rs_config_quantisation(catalog->model.config);
+    rs_metadata *metadata = &target->metadata;
+    const rs_layout *layout = &metadata->layout;
+    const rs_layout *reference = &target->reference->layout;
+    const char *method = rs_config_quantisation(metadata->model.config);
     if (!format->framework || rs_same(format->framework, RS_LOGICAL))
         return RS_OK;
     if (method && !rs_same(format->framework, TORCH) &&
-        !rs_same(format->framework, pattern->framework))
+        !rs_same(format->framework, reference->framework))
         return rs_fail(err, RS_EUNSUPPORTED,
                        "%s is quantised (%s), which format %s cannot express; convert the "
                        "unquantised model",
                        target->source->path, method, format->name);
-    if (!catalog->model.family || rs_same(layout->dialect, target->source->layout.dialect))
+    if (!metadata->model.family || rs_same(layout->dialect, target->source->layout.dialect))
         return RS_OK;
-    return rs_family_check_refusals(
-        &catalog->model, layout, rs_same(layout->dialect, pattern->dialect), catalog->arena, err);
+    return rs_family_check_refusals(&metadata->model, layout,
+                                    rs_same(layout->dialect, reference->dialect), metadata->arena,
+                                    err);
 }
 
 /* ---- The names in a job's own module. ---- */
@@ -179,93 +180,95 @@ static bool is_torch_job(const rs_format *format) {
 
 /* Leaves out a tied head that the job's module does not have. */
 static rs_status fit_aliases(rs_target *target, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const rs_catalog *pattern = target->pattern;
-    bool is_like_job = rs_same(pattern->format, catalog->format);
+    rs_metadata *metadata = &target->metadata;
+    const rs_metadata *reference = target->reference;
+    bool is_like_job = rs_same(reference->format, metadata->format);
     size_t *stored;
-    RS_NEW(stored, catalog->model.params.count, scratch, err);
-    RS_EACH (view, pattern->layout.views) {
-        const char *name = rs_view_param(view, &pattern->model)->name;
-        size_t param = rs_map_get(&catalog->model.by_name, name);
+    RS_NEW(stored, metadata->model.params.count, scratch, err);
+    RS_EACH (shard, reference->layout.shards) {
+        const char *name = rs_shard_param(shard, &reference->model)->name;
+        size_t param = rs_map_get(&metadata->model.by_name, name);
         if (param != RS_NONE)
             stored[param]++;
     }
     size_t kept = 0;
-    RS_EACH (view, catalog->layout.views) {
-        const rs_param *param = rs_view_param(view, &catalog->model);
-        bool is_absent = is_like_job ? stored[view->blocks.items[0].param] < 2
-                                     : rs_config_lacks_language_head(catalog->model.config);
-        if (!view->is_alias || param->is_opaque || rs_adapter_named(param->name) || !is_absent)
-            catalog->layout.views.items[kept++] = *view;
+    RS_EACH (shard, metadata->layout.shards) {
+        const rs_param *param = rs_shard_param(shard, &metadata->model);
+        bool is_absent = is_like_job ? stored[shard->boxes.items[0].param] < 2
+                                     : rs_config_lacks_language_head(metadata->model.config);
+        if (!shard->is_alias || param->is_opaque || rs_adapter_named(param->name) || !is_absent)
+            metadata->layout.shards.items[kept++] = *shard;
     }
-    catalog->layout.views.count = kept;
+    metadata->layout.shards.count = kept;
     return RS_OK;
 }
 
-/* Gives the views the wrappers that they had. Those of a compiled or distributed model are seen
+/* Gives the shards the wrappers that they had. Those of a compiled or distributed model are seen
  * only in the format that recorded them. */
 static rs_status wrap_names(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    const rs_catalog *pattern = target->pattern;
-    bool is_like_module = pattern != target->source && rs_same(pattern->layout.framework, TORCH);
-    const rs_model *job = is_like_module ? &pattern->model : &catalog->model;
+    rs_metadata *metadata = &target->metadata;
+    const rs_metadata *reference = target->reference;
+    bool is_like_module =
+        reference != target->source && rs_same(reference->layout.framework, TORCH);
+    const rs_model *job = is_like_module ? &reference->model : &metadata->model;
     const json_object *wrapped = rs_json_get(job->origin, RS_ORIGIN_NAMES);
     rs_names names = {0};
     if (!wrapped)
         return RS_OK;
-    RS_EACH (view, catalog->layout.views) {
-        const char *name = rs_json_string(rs_json_get(wrapped, view->name));
-        RS_PUSH(names, name ? name : view->name, catalog->arena, err);
+    RS_EACH (shard, metadata->layout.shards) {
+        const char *name = rs_json_string(rs_json_get(wrapped, shard->name));
+        RS_PUSH(names, name ? name : shard->name, metadata->arena, err);
     }
-    if (!rs_same(rs_origin_string(job, RS_ORIGIN_FORMAT), catalog->format))
-        RS_TRY(rs_unwrap_runtime(&names, catalog->arena, err));
+    if (!rs_same(rs_origin_string(job, RS_ORIGIN_FORMAT), metadata->format))
+        RS_TRY(rs_unwrap_runtime(&names, metadata->arena, err));
     for (size_t i = 0; i < names.count; i++)
-        catalog->layout.views.items[i].name = names.items[i];
+        metadata->layout.shards.items[i].name = names.items[i];
     return RS_OK;
 }
 
 /* ---- The whole. ---- */
 
-static bool can_copy_views(const rs_layout *layout, const rs_layout *pattern, const char *framework,
-                           const rs_format *format) {
-    return pattern->is_pattern && format->parallelism != 0 &&
-           rs_same(framework, pattern->framework) &&
-           (!layout->dialect || !pattern->dialect || rs_same(layout->dialect, pattern->dialect)) &&
-           rs_same_cells(&layout->topology, &pattern->topology) &&
-           rs_same_fusion(layout->variant, pattern->variant);
+static bool can_copy_shards(const rs_layout *layout, const rs_layout *reference,
+                            const char *framework, const rs_format *format) {
+    return reference->is_reference && format->parallelism != 0 &&
+           rs_same(framework, reference->framework) &&
+           (!layout->dialect || !reference->dialect ||
+            rs_same(layout->dialect, reference->dialect)) &&
+           rs_same_cells(&layout->topology, &reference->topology) &&
+           rs_same_fusion(layout->variant, reference->variant);
 }
 
-static rs_status build_views(rs_target *target, const rs_format *format, const char *framework,
-                             rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    rs_layout *layout = &catalog->layout;
-    if (catalog->model.family && format->framework)
-        RS_TRY(rs_family_add_warnings(&catalog->actions, &catalog->model, layout, catalog->arena,
+static rs_status build_shards(rs_target *target, const rs_format *format, const char *framework,
+                              rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    rs_layout *layout = &metadata->layout;
+    if (metadata->model.family && format->framework)
+        RS_TRY(rs_family_add_warnings(&metadata->actions, &metadata->model, layout, metadata->arena,
                                       err));
     RS_TRY(rs_check_or_suggest(target, format, err));
     layout->keeps_spare_rows = format->parallelism & RS_HAS_TP &&
                                layout->topology.tp == target->source->layout.topology.tp;
-    if (catalog->model.family)
-        RS_TRY(rs_layout_build(layout, &catalog->model, catalog->arena, err));
-    return add_unruled_views(target, format, framework, err);
+    if (metadata->model.family)
+        RS_TRY(rs_layout_build(layout, &metadata->model, metadata->arena, err));
+    return add_unruled_shards(target, format, framework, err);
 }
 
-rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    rs_layout *layout = &catalog->layout;
-    const rs_catalog *pattern = target->pattern;
-    const char *framework = format->framework ? format->framework : pattern->layout.framework;
+rs_status rs_plan_layout(rs_target *target, const rs_format *format, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    rs_layout *layout = &metadata->layout;
+    const rs_metadata *reference = target->reference;
+    const char *framework = format->framework ? format->framework : reference->layout.framework;
     RS_TRY(rs_merge_request(target, format, err));
     RS_TRY(choose_dialect(target, format, framework, err));
     RS_TRY(heed_dialect(target, format, err));
     bool drops_adapters =
-        rs_model_first_tuning(&pattern->model) && !rs_model_first_tuning(&catalog->model);
-    if (!drops_adapters && can_copy_views(layout, &pattern->layout, framework, format)) {
-        RS_TRY(rs_check_layout(layout, &catalog->model, format, err));
-        RS_TRY(rs_layout_copy_views(layout, &catalog->model, &pattern->layout, &pattern->model,
-                                    catalog->arena, err));
+        rs_model_first_tuning(&reference->model) && !rs_model_first_tuning(&metadata->model);
+    if (!drops_adapters && can_copy_shards(layout, &reference->layout, framework, format)) {
+        RS_TRY(rs_check_layout(layout, &metadata->model, format, err));
+        RS_TRY(rs_layout_copy_shards(layout, &metadata->model, &reference->layout,
+                                     &reference->model, metadata->arena, err));
     } else {
-        RS_TRY(build_views(target, format, framework, err));
+        RS_TRY(build_shards(target, format, framework, err));
     }
     if (!is_torch_job(format))
         return RS_OK;
@@ -274,36 +277,36 @@ rs_status rs_settle_layout(rs_target *target, const rs_format *format, rs_error 
 }
 
 /* A reader could not tell our padding from added tokens, so the origin records the words. */
-static rs_status record_words(rs_catalog *catalog, rs_error *err) {
-    rs_model *model = &catalog->model;
+static rs_status record_words(rs_metadata *metadata, rs_error *err) {
+    rs_model *model = &metadata->model;
     int64_t words = 0;
     if (!model->family || !rs_json_integer(&words, rs_json_get(model->config, "vocab_size")))
         return RS_OK;
-    RS_EACH (view, catalog->layout.views) {
-        const rs_param *param = rs_view_param(view, model);
-        uint64_t ranks = view->is_split ? catalog->layout.topology.tp : 1;
-        if (rs_shape_rows(&param->shape) == (uint64_t)words && view->blocks.count == 1 &&
-            view->blocks.items[0].rect.cols == rs_shape_cols(&param->shape) &&
-            view->shape.dims[view->is_transposed] * ranks > (uint64_t)words)
+    RS_EACH (shard, metadata->layout.shards) {
+        const rs_param *param = rs_shard_param(shard, model);
+        uint64_t ranks = shard->is_split ? metadata->layout.topology.tp : 1;
+        if (rs_shape_rows(&param->shape) == (uint64_t)words && shard->boxes.count == 1 &&
+            shard->boxes.items[0].rect.cols == rs_shape_cols(&param->shape) &&
+            shard->shape.dims[shard->is_transposed] * ranks > (uint64_t)words)
             return rs_json_replace(&model->origin, RS_ORIGIN_WORDS, json_object_new_int64(words),
-                                   catalog->arena, err);
+                                   metadata->arena, err);
     }
     return RS_OK;
 }
 
 rs_status rs_check_spare_rows(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    RS_TRY(record_words(catalog, err));
-    RS_EACH (param, catalog->model.params) {
+    rs_metadata *metadata = &target->metadata;
+    RS_TRY(record_words(metadata, err));
+    RS_EACH (param, metadata->model.params) {
         uint64_t reach = 0;
         if (param->spare_rows == 0)
             continue;
-        RS_EACH (view, catalog->layout.views)
-            RS_EACH (block, view->blocks)
-                if (&catalog->model.params.items[block->param] == param && block->rect.rows > 0)
-                    reach = rs_max(reach, block->rect.row + block->rect.rows);
+        RS_EACH (shard, metadata->layout.shards)
+            RS_EACH (box, shard->boxes)
+                if (&metadata->model.params.items[box->param] == param && box->rect.rows > 0)
+                    reach = rs_max(reach, box->rect.row + box->rect.rows);
         if (reach < rs_param_held_rows(param))
-            RS_TRY(rs_note(catalog, err,
+            RS_TRY(rs_note(metadata, err,
                            "dropped %" PRIu64 " spare row(s) of '%s' beyond row %" PRIu64,
                            rs_param_held_rows(param) - reach, param->name, reach));
     }

@@ -62,7 +62,7 @@ static bool cast_weight(rs_param *param, rs_dtype dtype) {
 }
 
 static rs_status check_castable(const rs_target *target, rs_error *err) {
-    const rs_model *model = &target->catalog.model;
+    const rs_model *model = &target->metadata.model;
     const rs_param *quantised = rs_model_quantised(model);
     if (quantised)
         return rs_fail(err, RS_EUNSUPPORTED,
@@ -81,52 +81,53 @@ static rs_status check_castable(const rs_target *target, rs_error *err) {
 }
 
 static rs_status cast_weights(rs_target *target, rs_arena *scratch, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
+    rs_metadata *metadata = &target->metadata;
     rs_dtype dtype = target->request->dtype;
     const char *first_kept = NULL;
     size_t cast = 0;
     size_t kept = 0;
     bool *needs_fp32;
     RS_TRY(check_castable(target, err));
-    RS_TRY(find_fp32(&needs_fp32, &catalog->model, scratch, err));
-    RS_EACH (param, catalog->model.params) {
+    RS_TRY(find_fp32(&needs_fp32, &metadata->model, scratch, err));
+    RS_EACH (param, metadata->model.params) {
         rs_dtype own = param->slots[RS_WEIGHT].dtype;
-        bool is_kept = needs_fp32[param - catalog->model.params.items] && dtype != RS_F32 &&
+        bool is_kept = needs_fp32[param - metadata->model.params.items] && dtype != RS_F32 &&
                        (own == RS_F32 || own == RS_F64);
         cast += cast_weight(param, is_kept ? RS_F32 : dtype) && !is_kept;
         if (is_kept && kept++ == 0)
             first_kept = param->name;
     }
     /* Tensors with no config and no training state are not known to be a model's. */
-    catalog->model.allows_overflow =
-        !catalog->model.config && !rs_model_is_trained(&catalog->model);
+    metadata->model.allows_overflow =
+        !metadata->model.config && !rs_model_is_trained(&metadata->model);
     if (cast > 0)
-        RS_TRY(rs_note(catalog, err, "%zu weight(s) are cast to %s, %s", cast, rs_dtype_name(dtype),
-                       catalog->model.allows_overflow
-                           ? "as PyTorch casts them, with infinities for "
-                             "values beyond its range"
-                           : "from their masters where they have one"));
+        RS_TRY(
+            rs_note(metadata, err, "%zu weight(s) are cast to %s, %s", cast, rs_dtype_name(dtype),
+                    metadata->model.allows_overflow ? "as PyTorch casts them, with infinities for "
+                                                      "values beyond its range"
+                                                    : "from their masters where they have one"));
     if (kept == 0)
         return RS_OK;
-    return rs_note(catalog, err, "%zu tensor(s) that the model keeps in fp32 stay so, such as '%s'",
-                   kept, first_kept);
+    return rs_note(metadata, err,
+                   "%zu tensor(s) that the model keeps in fp32 stay so, such as '%s'", kept,
+                   first_kept);
 }
 
-static rs_status drop_optimizer(rs_catalog *catalog, rs_error *err) {
-    if (rs_model_is_trained(&catalog->model))
-        RS_TRY(rs_note(catalog, err, "dropped the optimizer state, the schedule and the step"));
-    RS_EACH (param, catalog->model.params)
+static rs_status drop_optimizer(rs_metadata *metadata, rs_error *err) {
+    if (rs_model_is_trained(&metadata->model))
+        RS_TRY(rs_note(metadata, err, "dropped the optimizer state, the schedule and the step"));
+    RS_EACH (param, metadata->model.params)
         for (int slot = RS_MASTER; slot < RS_MAX_SLOTS; slot++)
             param->slots[slot] = (rs_slot){0};
-    rs_run_state_init(&catalog->run);
+    rs_run_state_init(&metadata->run);
     return RS_OK;
 }
 
-rs_status rs_settle_slots(rs_target *target, rs_error *err) {
-    rs_catalog *catalog = &target->catalog;
-    RS_TRY(rs_model_copy(&catalog->model, &target->source->model, catalog->arena, err));
-    catalog->run = target->source->run;
+rs_status rs_plan_slots(rs_target *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    RS_TRY(rs_model_copy(&metadata->model, &target->source->model, metadata->arena, err));
+    metadata->run = target->source->run;
     if (target->request->dtype != RS_NO_DTYPE)
         RS_TRY_IN_SCRATCH(scratch, cast_weights(target, &scratch, err));
-    return target->request->is_weights_only ? drop_optimizer(catalog, err) : RS_OK;
+    return target->request->is_weights_only ? drop_optimizer(metadata, err) : RS_OK;
 }

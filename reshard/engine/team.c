@@ -18,14 +18,16 @@ static int by_falling_size(const void *left, const void *right) {
 
 /* The largest file goes first, each to the rank that has least so far. */
 rs_status rs_relay_deal_files(rs_relay *relay, const rs_target *target, rs_error *err) {
-    rs_arena *arena = target->catalog.arena;
+    rs_arena *arena = target->metadata.arena;
     RS_ARRAY(load) files = {0};
     uint64_t *totals;
     int *writers;
     RS_NEW(totals, relay->size, arena, err);
-    RS_NEW(writers, target->drafts.count, arena, err);
-    RS_EACH (draft, target->drafts)
-        RS_PUSH(files, ((load){rs_draft_size(*draft), draft - target->drafts.items}), arena, err);
+    RS_NEW(writers, target->file_plans.count, arena, err);
+    RS_EACH (file_plan, target->file_plans)
+        RS_PUSH(files,
+                ((load){rs_file_plan_size(*file_plan), file_plan - target->file_plans.items}),
+                arena, err);
     RS_SORT(files, by_falling_size);
     RS_EACH (file, files) {
         int least = 0;
@@ -48,7 +50,7 @@ uint64_t rs_relay_sum(const rs_relay *relay, uint64_t own) {
     return sum;
 }
 
-rs_status rs_relay_write(const rs_relay *relay, const rs_catalog *target, rs_errand errand,
+rs_status rs_relay_write(const rs_relay *relay, const rs_metadata *target, rs_errand errand,
                          const char *bytes, rs_error *err) {
     rs_file *file = target->files.items[errand.file];
     if (relay && !rs_team_lets_write(&relay->team, errand.file))
@@ -68,10 +70,10 @@ static int keeper_of(const rs_relay *relay, uint32_t file, bool is_written) {
 }
 
 /* Takes the terms out of the files that others keep. */
-static rs_status take_terms(file_terms *terms, const rs_relay *relay, const rs_catalog *catalog,
+static rs_status take_terms(file_terms *terms, const rs_relay *relay, const rs_metadata *metadata,
                             bool is_written, rs_arena *scratch, rs_error *err) {
-    for (uint32_t file = 0; file < catalog->files.count; file++) {
-        rs_checksums *sums = catalog->files.items[file]->checksums;
+    for (uint32_t file = 0; file < metadata->files.count; file++) {
+        rs_checksums *sums = metadata->files.items[file]->checksums;
         if (!sums || keeper_of(relay, file, is_written) == relay->team.rank)
             continue;
         RS_EACH (block, sums->blocks) {
@@ -86,7 +88,7 @@ static rs_status take_terms(file_terms *terms, const rs_relay *relay, const rs_c
 }
 
 static rs_status keep_terms(const rs_relay *relay, const file_terms *terms,
-                            const rs_catalog *source, const rs_catalog *target, rs_error *err) {
+                            const rs_metadata *source, const rs_metadata *target, rs_error *err) {
     RS_EACH (t, *terms)
         if (keeper_of(relay, t->file, t->is_written) == relay->team.rank)
             RS_TRY(rs_checksums_restore((t->is_written ? target : source)->files.items[t->file],
@@ -94,8 +96,8 @@ static rs_status keep_terms(const rs_relay *relay, const file_terms *terms,
     return RS_OK;
 }
 
-static rs_status collect_own(file_terms *terms, const rs_relay *relay, const rs_catalog *source,
-                             const rs_catalog *target, rs_arena *scratch, rs_error *err) {
+static rs_status collect_own(file_terms *terms, const rs_relay *relay, const rs_metadata *source,
+                             const rs_metadata *target, rs_arena *scratch, rs_error *err) {
     RS_TRY(take_terms(terms, relay, source, false, scratch, err));
     return take_terms(terms, relay, target, true, scratch, err);
 }
@@ -105,8 +107,8 @@ static rs_status make_room(file_terms *terms, rs_arena *scratch, rs_error *err) 
     return RS_OK;
 }
 
-static rs_status pass_terms_on(const rs_relay *relay, int sender, const rs_catalog *source,
-                               const rs_catalog *target, rs_arena *scratch, rs_error *err) {
+static rs_status pass_terms_on(const rs_relay *relay, int sender, const rs_metadata *source,
+                               const rs_metadata *target, rs_arena *scratch, rs_error *err) {
     const rs_team *team = &relay->team;
     bool is_sender = team->rank == sender;
     file_terms terms = {0};
@@ -117,14 +119,14 @@ static rs_status pass_terms_on(const rs_relay *relay, int sender, const rs_catal
     return rs_team_agree(team, keep_terms(relay, &terms, source, target, err), err);
 }
 
-rs_status rs_relay_gather_terms(const rs_relay *relay, const rs_catalog *source,
-                                const rs_catalog *target, rs_error *err) {
+rs_status rs_relay_gather_terms(const rs_relay *relay, const rs_metadata *source,
+                                const rs_metadata *target, rs_error *err) {
     for (int sender = 0; sender < relay->size; sender++)
         RS_TRY_IN_SCRATCH(scratch, pass_terms_on(relay, sender, source, target, &scratch, err));
     return RS_OK;
 }
 
-void rs_team_share_checksums(const rs_team *team, const rs_catalog *target) {
+void rs_team_share_checksums(const rs_team *team, const rs_metadata *target) {
     for (size_t i = 0; team && i < target->files.count; i++) {
         rs_checksums *sums = target->files.items[i]->checksums;
         team->broadcast(team->state, sums->blocks.items,

@@ -20,15 +20,15 @@ static size_t find_group(size_t *groups, size_t param) {
     return param;
 }
 
-/* `to_source` maps the catalog's parameters to the source's, or is NULL for the source itself. */
-static void join_fused(size_t *groups, const rs_catalog *catalog, const size_t *to_source) {
-    RS_EACH (view, catalog->layout.views) {
-        RS_EACH (block, view->blocks) {
-            size_t a = view->blocks.items[0].param;
-            size_t b = block->param;
+/* `to_source` maps the metadata's parameters to the source's, or is NULL for the source itself. */
+static void join_fused(size_t *groups, const rs_metadata *metadata, const size_t *to_source) {
+    RS_EACH (shard, metadata->layout.shards) {
+        RS_EACH (box, shard->boxes) {
+            size_t a = shard->boxes.items[0].param;
+            size_t b = box->param;
             a = to_source ? to_source[a] : a;
             b = to_source ? to_source[b] : b;
-            if (block->stored_col > 0 && a != RS_NONE && b != RS_NONE)
+            if (box->stored_col > 0 && a != RS_NONE && b != RS_NONE)
                 groups[find_group(groups, b)] = find_group(groups, a);
         }
     }
@@ -73,11 +73,11 @@ static rs_dtype task_dtype(const rs_model *model, const rs_task *task) {
     return model->params.items[task->param].slots[task->slot].dtype;
 }
 
-static rs_grain grain_in(const rs_catalog *catalog, size_t param) {
-    return catalog && catalog->grains ? catalog->grains[param] : (rs_grain){0};
+static rs_grain grain_in(const rs_metadata *metadata, size_t param) {
+    return metadata && metadata->grains ? metadata->grains[param] : (rs_grain){0};
 }
 
-/* Tasks are cut between chunks: the other catalog's, or else the source's. */
+/* Tasks are cut between chunks: the other metadata's, or else the source's. */
 static rs_grain task_grain(const rs_pass *pass, const rs_task *task) {
     rs_grain grain = grain_in(pass->other, task->other_param);
     if (grain.rows == 0)
@@ -102,10 +102,10 @@ static uint64_t tile_bytes(const rs_batch *batch, const rs_pass *pass) {
     return bytes;
 }
 
-static bool is_stored_transposed(const rs_catalog *catalog, size_t param, int slot,
+static bool is_stored_transposed(const rs_metadata *metadata, size_t param, int slot,
                                  bool otherwise) {
-    rs_pieces pieces = rs_catalog_pieces(catalog, param, slot);
-    return pieces.count > 0 ? pieces.items[0].view->is_transposed : otherwise;
+    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(metadata, param, slot);
+    return stored_boxes.count > 0 ? stored_boxes.items[0].shard->is_transposed : otherwise;
 }
 
 /* A batch's extent in grains, along the source's stored rows and across them. */

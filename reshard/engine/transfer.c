@@ -1,4 +1,4 @@
-/* Moving a tile between its patches and the files of a catalog, through the staging buffer. */
+/* Moving a tile between its patches and the files of the metadata, through the staging buffer. */
 #include "walk.h"
 
 /* ---- Loading. ---- */
@@ -17,28 +17,31 @@ static rs_status load_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *p) 
 
 static rs_status fail_replica(const rs_parcel *p, const rs_fragment *f, rs_difference difference,
                               rs_error *err) {
-    const rs_catalog *catalog = p->catalog;
-    const rs_piece *first = rs_catalog_pieces(catalog, f->patch->param, f->piece->slot).items;
-    bool is_head = !rs_same(first->view->name, f->piece->view->name) &&
-                   catalog->model.params.items[f->patch->param].aliases.count > 0 &&
-                   rs_cell_count(&catalog->layout.topology) == 1;
+    const rs_metadata *metadata = p->metadata;
+    const rs_stored_box *first =
+        rs_metadata_stored_boxes(metadata, f->patch->param, f->stored_box->slot).items;
+    bool is_head = !rs_same(first->shard->name, f->stored_box->shard->name) &&
+                   metadata->model.params.items[f->patch->param].aliases.count > 0 &&
+                   rs_cell_count(&metadata->layout.topology) == 1;
     /* No accident changes most of a tensor. */
     if (is_head && difference.count > rs_rect_area(f->stored) / 2)
         return rs_fail(err, RS_EUSAGE,
                        "%s: '%s' and '%s' differ, by up to %g, though the config ties them; if "
                        "they were trained apart, give a --config with \"tie_word_embeddings\": "
                        "false",
-                       catalog->path, f->piece->view->name, first->view->name, difference.largest);
-    uint64_t element = (f->stored.row + difference.row) * rs_shape_cols(&f->piece->view->shape) +
-                       f->stored.col + difference.col;
+                       metadata->path, f->stored_box->shard->name, first->shard->name,
+                       difference.largest);
+    uint64_t element =
+        (f->stored.row + difference.row) * rs_shape_cols(&f->stored_box->shard->shape) +
+        f->stored.col + difference.col;
     return rs_fail(err, RS_ECORRUPT,
                    "copies of the %s of '%s' differ: '%s' in %s is not as in %s, first at element "
                    "%" PRIu64 ", by up to %g; if the files do belong together, --replicas first "
                    "takes the first copy",
-                   catalog->model.slot_names[f->piece->slot],
-                   catalog->model.params.items[f->patch->param].name, f->piece->view->name,
-                   catalog->files.items[p->extent->file]->path,
-                   catalog->files.items[first->extents.items[0].file]->path, element,
+                   metadata->model.slot_names[f->stored_box->slot],
+                   metadata->model.params.items[f->patch->param].name, f->stored_box->shard->name,
+                   metadata->files.items[p->extent->file]->path,
+                   metadata->files.items[first->extents.items[0].file]->path, element,
                    difference.largest);
 }
 
@@ -51,12 +54,12 @@ static rs_status compare_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *
         rs_matrix staged = rs_part_of(&p->staged, p->stored, part.stored);
         rs_difference found = rs_matrix_compare(&part.values, &staged);
         if (found.count > 0)
-            RS_TRY(rs_tolerate(w->catalog->faults, fail_replica(p, &part, found, w->err), w->err));
+            RS_TRY(rs_tolerate(w->metadata->faults, fail_replica(p, &part, found, w->err), w->err));
     }
     return RS_OK;
 }
 
-static rs_status ask_provider(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,
+static rs_status ask_provider(const rs_metadata *source, const rs_tile *tile, rs_worker *worker,
                               rs_error *err) {
     RS_EACH (patch, *tile) {
         const rs_slot *slots = source->model.params.items[patch->param].slots;
@@ -68,7 +71,7 @@ static rs_status ask_provider(const rs_catalog *source, const rs_tile *tile, rs_
     return RS_OK;
 }
 
-rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,
+rs_status rs_tile_load(const rs_metadata *source, const rs_tile *tile, rs_worker *worker,
                        rs_error *err) {
     if (source->provide)
         return ask_provider(source, tile, worker, err);
@@ -90,7 +93,7 @@ static rs_status store_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *p)
     return rs_filling_write(&filling, w->worker, w->err);
 }
 
-rs_status rs_tile_store(const rs_catalog *target, const rs_tile *tile, rs_worker *worker,
+rs_status rs_tile_store(const rs_metadata *target, const rs_tile *tile, rs_worker *worker,
                         rs_error *err) {
     RS_TRY(rs_find_target_fragments(worker, target, tile, err));
     return rs_walk_parcels(&(rs_walk){target, worker, RS_TARGET_ALL, store_parcel, err});

@@ -2,13 +2,13 @@
 
 /* ---- Fragments. ---- */
 
-bool rs_meet(rs_fragment *out, const rs_piece *piece, const rs_patch *patch) {
-    rs_rect part = rs_rect_overlap(piece->block->rect, patch->rect);
+bool rs_meet(rs_fragment *out, const rs_stored_box *stored_box, const rs_patch *patch) {
+    rs_rect part = rs_rect_overlap(stored_box->box->rect, patch->rect);
     if (rs_rect_area(part) == 0)
         return false;
-    *out = (rs_fragment){piece, patch, rs_block_stored(piece->view, piece->block, part),
+    *out = (rs_fragment){stored_box, patch, rs_box_stored(stored_box->shard, stored_box->box, part),
                          rs_part_of(&patch->values, patch->rect, part)};
-    if (piece->view->is_transposed)
+    if (stored_box->shard->is_transposed)
         out->values = rs_matrix_transposed(out->values);
     return true;
 }
@@ -25,43 +25,44 @@ bool rs_narrow(rs_fragment *out, const rs_fragment *f, const rs_parcel *p) {
 static int by_stored_position(const void *left, const void *right) {
     const rs_fragment *a = left;
     const rs_fragment *b = right;
-    if (a->piece->extents.items != b->piece->extents.items)
-        return a->piece->extents.items < b->piece->extents.items ? -1 : 1;
+    if (a->stored_box->extents.items != b->stored_box->extents.items)
+        return a->stored_box->extents.items < b->stored_box->extents.items ? -1 : 1;
     return a->stored.row != b->stored.row ? rs_compare_u64(a->stored.row, b->stored.row)
                                           : rs_compare_u64(a->stored.col, b->stored.col);
 }
 
-static rs_status add_fragments(rs_fragments *fragments, const rs_patch *patch, rs_pieces pieces,
-                               rs_arena *arena, rs_error *err) {
+static rs_status add_fragments(rs_fragments *fragments, const rs_patch *patch,
+                               rs_stored_boxes stored_boxes, rs_arena *arena, rs_error *err) {
     rs_fragment f;
-    RS_EACH (piece, pieces)
-        if (rs_meet(&f, piece, patch))
+    RS_EACH (stored_box, stored_boxes)
+        if (rs_meet(&f, stored_box, patch))
             RS_PUSH(*fragments, f, arena, err);
     return RS_OK;
 }
 
-rs_status rs_find_source_fragments(rs_worker *worker, const rs_catalog *source, const rs_tile *tile,
-                                   rs_error *err) {
+rs_status rs_find_source_fragments(rs_worker *worker, const rs_metadata *source,
+                                   const rs_tile *tile, rs_error *err) {
     worker->source_fragments.count = 0;
     RS_EACH (patch, *tile) {
         int stored = source->model.params.items[patch->param].slots[patch->slot].origin;
         RS_TRY(add_fragments(&worker->source_fragments, patch,
-                             rs_catalog_pieces(source, patch->param, stored), &worker->arena, err));
+                             rs_metadata_stored_boxes(source, patch->param, stored), &worker->arena,
+                             err));
     }
     RS_SORT(worker->source_fragments, by_stored_position);
     return RS_OK;
 }
 
-rs_status rs_find_target_fragments(rs_worker *worker, const rs_catalog *target, const rs_tile *tile,
-                                   rs_error *err) {
+rs_status rs_find_target_fragments(rs_worker *worker, const rs_metadata *target,
+                                   const rs_tile *tile, rs_error *err) {
     worker->target_fragments.count = 0;
     RS_EACH (patch, *tile) {
         const rs_param *param = &target->model.params.items[patch->param];
         for (int slot = 0; slot < target->model.slot_count; slot++)
             if (rs_param_has_tensor(param, slot) && param->slots[slot].origin == patch->slot)
                 RS_TRY(add_fragments(&worker->target_fragments, patch,
-                                     rs_catalog_pieces(target, patch->param, slot), &worker->arena,
-                                     err));
+                                     rs_metadata_stored_boxes(target, patch->param, slot),
+                                     &worker->arena, err));
     }
     RS_SORT(worker->target_fragments, by_stored_position);
     return RS_OK;
@@ -82,17 +83,17 @@ static uint64_t even_step(uint64_t size, uint64_t most) {
 }
 
 static rs_status walk_area(rs_walk *w, const rs_strip *s, const rs_extent *extent, rs_rect area) {
-    rs_dtype dtype = rs_extent_dtype(w->catalog, extent);
+    rs_dtype dtype = rs_extent_dtype(w->metadata, extent);
     uint64_t size = rs_dtype_size(dtype);
-    uint64_t width = rs_shape_cols(&s->items[0].piece->view->shape);
-    uint64_t alignment = rs_disk_alignment(w->catalog->files.items[extent->file]->disk);
+    uint64_t width = rs_shape_cols(&s->items[0].stored_box->shard->shape);
+    uint64_t alignment = rs_disk_alignment(w->metadata->files.items[extent->file]->disk);
     uint64_t room = w->worker->staging_bytes - 2 * alignment;
     uint64_t cols = even_step(area.cols, room / size);
     uint64_t pitch = staging_pitch(cols * size, width * size, alignment);
     uint64_t rows = even_step(area.rows, room / pitch);
     for (uint64_t row = area.row; row < area.row + area.rows; row += rows) {
         for (uint64_t col = area.col; col < area.col + area.cols; col += cols) {
-            rs_parcel p = {w->catalog, extent, .file_pitch = width * size};
+            rs_parcel p = {w->metadata, extent, .file_pitch = width * size};
             p.stored = rs_rect_overlap(area, (rs_rect){row, col, rows, cols});
             p.offset = extent->offset + (row * width + col - extent->begin) * size;
             p.staged = (rs_matrix){NULL, dtype, p.stored.rows, p.stored.cols, pitch / size, 1};
@@ -104,7 +105,7 @@ static rs_status walk_area(rs_walk *w, const rs_strip *s, const rs_extent *exten
 }
 
 static rs_status walk_extent(rs_walk *w, const rs_strip *s, const rs_extent *extent) {
-    uint64_t width = rs_shape_cols(&s->items[0].piece->view->shape);
+    uint64_t width = rs_shape_cols(&s->items[0].stored_box->shard->shape);
     uint64_t at = rs_max(extent->begin, s->stored.row * width);
     uint64_t end = rs_min(extent->begin + extent->count, (s->stored.row + s->stored.rows) * width);
     while (at < end) {
@@ -127,20 +128,20 @@ bool rs_strip_fills_in_one_pass(const rs_strip *strip, const rs_parcel *parcel) 
 }
 
 static rs_status walk_strip(rs_walk *w, const rs_strip *s) {
-    const rs_piece *piece = s->items[0].piece;
-    RS_EACH (extent, piece->extents) {
-        bool is_copy = piece->is_copy || extent->is_copy;
-        if (w->route == RS_TARGET_ALL || is_copy == (w->route == RS_SOURCE_COPIES))
+    const rs_stored_box *stored_box = s->items[0].stored_box;
+    RS_EACH (extent, stored_box->extents) {
+        bool is_replica = stored_box->is_replica || extent->is_replica;
+        if (w->route == RS_TARGET_ALL || is_replica == (w->route == RS_SOURCE_COPIES))
             RS_TRY(walk_extent(w, s, extent));
     }
     return RS_OK;
 }
 
 static bool continues(const rs_strip *s, const rs_fragment *next) {
-    const rs_piece *piece = s->items[0].piece;
-    return next->piece->extents.items == piece->extents.items &&
-           next->piece->is_copy == piece->is_copy && next->stored.row == s->stored.row &&
-           next->stored.rows == s->stored.rows &&
+    const rs_stored_box *stored_box = s->items[0].stored_box;
+    return next->stored_box->extents.items == stored_box->extents.items &&
+           next->stored_box->is_replica == stored_box->is_replica &&
+           next->stored.row == s->stored.row && next->stored.rows == s->stored.rows &&
            next->stored.col == s->stored.col + s->stored.cols;
 }
 

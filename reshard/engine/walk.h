@@ -1,4 +1,4 @@
-/* Where a tile lies in the files of a catalog, as parcels whose runs are as long as possible.
+/* Where a tile lies in the files of the metadata, as parcels whose runs are as long as possible.
  * Rectangles here are in the coordinates of a stored tensor's matrix. */
 #ifndef RS_ENGINE_WALK_H
 #define RS_ENGINE_WALK_H
@@ -7,22 +7,22 @@
 
 /* Where a patch meets a piece. */
 typedef struct rs_fragment {
-    const rs_piece *piece;
+    const rs_stored_box *stored_box;
     const rs_patch *patch;
     rs_rect stored;
     rs_matrix values; /* (stored.rows, stored.cols), in the patch */
 } rs_fragment;
 
 /* Returns false if they do not meet. */
-bool rs_meet(rs_fragment *out, const rs_piece *piece, const rs_patch *patch);
+bool rs_meet(rs_fragment *out, const rs_stored_box *stored_box, const rs_patch *patch);
 /* What of a fragment lies in a parcel. Returns false if nothing does. */
 bool rs_narrow(rs_fragment *out, const rs_fragment *f, const rs_parcel *p);
 
 /* These replace the worker's fragments of a source, or of a target, by those of `tile`. */
-rs_status rs_find_source_fragments(rs_worker *worker, const rs_catalog *source, const rs_tile *tile,
-                                   rs_error *err);
-rs_status rs_find_target_fragments(rs_worker *worker, const rs_catalog *target, const rs_tile *tile,
-                                   rs_error *err);
+rs_status rs_find_source_fragments(rs_worker *worker, const rs_metadata *source,
+                                   const rs_tile *tile, rs_error *err);
+rs_status rs_find_target_fragments(rs_worker *worker, const rs_metadata *target,
+                                   const rs_tile *tile, rs_error *err);
 
 /* Fragments of one stored tensor that lie side by side, so that their rows join up. */
 typedef struct rs_strip {
@@ -44,7 +44,7 @@ typedef struct rs_walk rs_walk;
 
 /* A walk that needs more state is the first member of a larger struct. */
 struct rs_walk {
-    const rs_catalog *catalog;
+    const rs_metadata *metadata;
     rs_worker *worker;
     rs_route route;
     /* Each parcel lies within its strip, and has the worker's staging buffer for its memory. */

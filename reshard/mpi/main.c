@@ -1,7 +1,7 @@
 /* reshard-mpi: reshard, with a conversion shared among the ranks of an MPI job. */
+#include "api/command.h"
 #include "cli/command_line.h"
 #include "cli/terminal.h"
-#include "api/command.h"
 #include "relay.h"
 
 #include <stdio.h>

@@ -34,7 +34,7 @@ typedef struct mpi_relay {
     MPI_Comm outcomes;
     bool has_agreed_on_failure;
     size_t page;
-    const rs_catalog *target;
+    const rs_metadata *target;
     server servers[SERVERS];
     int server_count;
     atomic_bool is_open;
@@ -155,7 +155,7 @@ static void stop_servers(mpi_relay *r) {
     }
 }
 
-static rs_status open_relay(void *state, const rs_catalog *target, rs_error *err) {
+static rs_status open_relay(void *state, const rs_metadata *target, rs_error *err) {
     mpi_relay *r = state;
     r->target = target;
     r->is_open = true;

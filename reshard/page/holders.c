@@ -16,9 +16,9 @@ typedef struct entry {
 
 typedef RS_ARRAY(entry) entries;
 
-const char *rs_short_file_name(const rs_catalog *catalog, size_t file) {
-    const char *path = catalog->files.items[file]->path;
-    const char *rest = rs_starts_with(path, catalog->path) ? path + strlen(catalog->path) : "";
+const char *rs_short_file_name(const rs_metadata *metadata, size_t file) {
+    const char *path = metadata->files.items[file]->path;
+    const char *rest = rs_starts_with(path, metadata->path) ? path + strlen(metadata->path) : "";
     return rest[0] == '/' ? rest + 1 : path;
 }
 
@@ -34,13 +34,13 @@ static rs_status add_entry(entries *list, entry e, rs_arena *arena, rs_error *er
 }
 
 /* Leaves each file's place in the list in `of_file`. */
-static rs_status list_files(entries *list, size_t *of_file, const rs_catalog *catalog,
+static rs_status list_files(entries *list, size_t *of_file, const rs_metadata *metadata,
                             rs_arena *arena, rs_error *err) {
-    const rs_layout *layout = &catalog->layout;
-    RS_EACH (extent, catalog->extents) {
-        int cell = rs_cell_index(&layout->topology, layout->views.items[extent->view].cell);
+    const rs_layout *layout = &metadata->layout;
+    RS_EACH (extent, metadata->extents) {
+        int cell = rs_cell_index(&layout->topology, layout->shards.items[extent->shard].cell);
         if (of_file[extent->file] == RS_NONE) {
-            entry e = {extent->file, rs_short_file_name(catalog, extent->file), .cell = cell};
+            entry e = {extent->file, rs_short_file_name(metadata, extent->file), .cell = cell};
             of_file[extent->file] = list->count;
             RS_TRY(add_entry(list, e, arena, err));
         } else if (list->items && list->items[of_file[extent->file]].cell != cell) {
@@ -93,14 +93,14 @@ static bool assign_ranks(size_t *of_file, entries *list, size_t sharding) {
     return true;
 }
 
-rs_status rs_holders_find(rs_holders *out, const rs_catalog *catalog, rs_arena *arena,
+rs_status rs_holders_find(rs_holders *out, const rs_metadata *metadata, rs_arena *arena,
                           rs_error *err) {
-    const rs_topology *topology = &catalog->layout.topology;
+    const rs_topology *topology = &metadata->layout.topology;
     entries list = {0};
-    RS_NEW(out->of_file, catalog->files.count, arena, err);
-    for (size_t file = 0; file < catalog->files.count; file++)
+    RS_NEW(out->of_file, metadata->files.count, arena, err);
+    for (size_t file = 0; file < metadata->files.count; file++)
         out->of_file[file] = RS_NONE;
-    RS_TRY(list_files(&list, out->of_file, catalog, arena, err));
+    RS_TRY(list_files(&list, out->of_file, metadata, arena, err));
     out->are_ranks = assign_ranks(out->of_file, &list, topology->sharding);
     out->count = out->are_ranks ? (size_t)rs_cell_count(topology) * topology->sharding : list.count;
     if (out->are_ranks)

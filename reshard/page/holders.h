@@ -9,12 +9,12 @@
 typedef struct rs_holders {
     bool are_ranks;
     size_t count;
-    size_t *of_file; /* (the catalog's files); RS_NONE for one without tensors */
+    size_t *of_file; /* (the metadata's files); RS_NONE for one without tensors */
 } rs_holders;
 
-rs_status rs_holders_find(rs_holders *out, const rs_catalog *catalog, rs_arena *arena,
+rs_status rs_holders_find(rs_holders *out, const rs_metadata *metadata, rs_arena *arena,
                           rs_error *err);
 /* Without the checkpoint's folder. */
-const char *rs_short_file_name(const rs_catalog *catalog, size_t file);
+const char *rs_short_file_name(const rs_metadata *metadata, size_t file);
 
 #endif

@@ -1,9 +1,9 @@
 #include "page.h"
 
+#include "placement.h"
 #include "store/checksums.h"
 #include "store/file_plan.h"
 #include "store/folder.h"
-#include "placement.h"
 
 #include <stdlib.h>
 
@@ -21,15 +21,15 @@ static void append_as_script(rs_text *page, const char *json) {
     rs_text_append(page, json, strlen(json));
 }
 
-static rs_status compose(rs_text *page, const rs_catalog *catalog, const char *summary,
+static rs_status compose(rs_text *page, const rs_metadata *metadata, const char *summary,
                          rs_error *err) {
     rs_text data = {.arena = page->arena};
     rs_json_writer json = {.text = &data};
     rs_json_begin_object(&json, NULL);
-    rs_json_put_string(&json, "path", catalog->path);
+    rs_json_put_string(&json, "path", metadata->path);
     rs_json_put_string(&json, "summary", summary);
-    rs_topology_to_json(&json, "topology", &catalog->layout.topology);
-    RS_TRY(rs_placement_to_json(&json, catalog, page->arena, err));
+    rs_topology_to_json(&json, "topology", &metadata->layout.topology);
+    RS_TRY(rs_placement_to_json(&json, metadata, page->arena, err));
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&data, err));
     rs_text_printf(page, "%s<script id=\"data\" type=\"application/json\">", rs_page_html);
@@ -69,13 +69,13 @@ static rs_status make_way(const char *path, rs_disk *disk, rs_arena *arena, rs_e
     return rs_path_remove(disk, path, arena, err);
 }
 
-rs_status rs_page_write(const char *path, const rs_catalog *catalog, const char *summary,
+rs_status rs_page_write(const char *path, const rs_metadata *metadata, const char *summary,
                         rs_disk *disk, rs_arena *arena, rs_error *err) {
-    rs_draft page = {.literal = {.arena = arena}};
+    rs_file_plan page = {.literal = {.arena = arena}};
     rs_file *file;
-    RS_TRY(compose(&page.literal, catalog, summary, err));
+    RS_TRY(compose(&page.literal, metadata, summary, err));
     RS_TRY(rs_path_follow(&path, disk, path, arena, err));
     RS_TRY(make_way(path, disk, arena, err));
-    RS_TRY(rs_draft_create(&file, &page, disk, path, err));
+    RS_TRY(rs_file_plan_create(&file, &page, disk, path, err));
     return rs_file_sync(file, err);
 }

@@ -5,7 +5,7 @@
 #include "tensor/metadata.h"
 
 /* `summary` is the text report. Replaces no file but an empty one or another page. */
-rs_status rs_page_write(const char *path, const rs_catalog *catalog, const char *summary,
+rs_status rs_page_write(const char *path, const rs_metadata *metadata, const char *summary,
                         rs_disk *disk, rs_arena *arena, rs_error *err);
 
 /* The build makes these of the two files. */

@@ -4,7 +4,7 @@
 #include "holders.h"
 
 typedef struct placement {
-    const rs_catalog *catalog;
+    const rs_metadata *metadata;
     rs_json_writer *json;
     rs_arena *arena;
     rs_holders holders;
@@ -33,13 +33,13 @@ static void add_row(rs_text *list, const uint64_t *numbers, size_t count) {
     rs_text_printf(list, "]");
 }
 
-static rs_status share_runs(size_t *index, placement *p, const rs_piece *piece, rs_arena *scratch,
-                            rs_error *err) {
+static rs_status share_runs(size_t *index, placement *p, const rs_stored_box *stored_box,
+                            rs_arena *scratch, rs_error *err) {
     const size_t *holder = p->holders.of_file;
-    const rs_extent *end = piece->extents.items + piece->extents.count;
+    const rs_extent *end = stored_box->extents.items + stored_box->extents.count;
     rs_text list = {.arena = scratch};
     rs_text_printf(&list, "[");
-    for (const rs_extent *first = piece->extents.items; first < end;) {
+    for (const rs_extent *first = stored_box->extents.items; first < end;) {
         uint64_t step = first + 1 < end ? first[1].begin - first->begin : 0;
         uint64_t n = 1;
         while (first + n < end && holder[first[n].file] == holder[first->file] + n &&
@@ -52,22 +52,22 @@ static rs_status share_runs(size_t *index, placement *p, const rs_piece *piece, 
     return share(index, p, &list, err);
 }
 
-static rs_status share_pieces(size_t *index, placement *p, rs_pieces pieces, rs_arena *scratch,
-                              rs_error *err) {
+static rs_status share_stored_boxes(size_t *index, placement *p, rs_stored_boxes stored_boxes,
+                                    rs_arena *scratch, rs_error *err) {
     rs_text list = {.arena = scratch};
     rs_text_printf(&list, "[");
-    RS_EACH (piece, pieces) {
-        const rs_block *b = piece->block;
+    RS_EACH (stored_box, stored_boxes) {
+        const rs_box *b = stored_box->box;
         size_t runs;
-        RS_TRY(share_runs(&runs, p, piece, scratch, err));
+        RS_TRY(share_runs(&runs, p, stored_box, scratch, err));
         uint64_t row[] = {b->rect.row,
                           b->rect.col,
                           b->rect.rows,
                           b->rect.cols,
                           b->stored_row,
                           b->stored_col,
-                          piece->view->is_transposed,
-                          rs_shape_cols(&piece->view->shape),
+                          stored_box->shard->is_transposed,
+                          rs_shape_cols(&stored_box->shard->shape),
                           runs};
         add_row(&list, row, RS_COUNT(row));
     }
@@ -75,18 +75,18 @@ static rs_status share_pieces(size_t *index, placement *p, rs_pieces pieces, rs_
 }
 
 static rs_status put_tensor(placement *p, size_t index, rs_error *err) {
-    const rs_model *model = &p->catalog->model;
+    const rs_model *model = &p->metadata->model;
     const rs_param *param = &model->params.items[index];
     rs_json_begin_object(p->json, NULL);
     rs_json_put_string(p->json, "name", param->name);
     rs_json_put_shape(p->json, "shape", &param->shape);
     rs_json_begin_array(p->json, "slots");
     for (int slot = 0; slot < model->slot_count; slot++) {
-        rs_pieces pieces = rs_catalog_pieces(p->catalog, index, slot);
+        rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(p->metadata, index, slot);
         size_t list;
         if (!rs_param_has_tensor(param, slot))
             continue;
-        RS_TRY_IN_SCRATCH(scratch, share_pieces(&list, p, pieces, &scratch, err));
+        RS_TRY_IN_SCRATCH(scratch, share_stored_boxes(&list, p, stored_boxes, &scratch, err));
         rs_json_begin_array(p->json, NULL);
         rs_json_put_string(p->json, NULL, model->slot_names[slot]);
         rs_json_put_string(p->json, NULL, rs_dtype_name(param->slots[slot].dtype));
@@ -104,14 +104,14 @@ typedef struct totals {
 } totals;
 
 static rs_status add_up(totals **out, const placement *p, rs_error *err) {
-    const rs_catalog *catalog = p->catalog;
+    const rs_metadata *metadata = p->metadata;
     const size_t *holder = p->holders.of_file;
     RS_NEW(*out, p->holders.count, p->arena, err);
-    RS_EACH (extent, catalog->extents)
-        (*out)[holder[extent->file]].stored[extent->slot] += rs_extent_bytes(catalog, extent);
-    for (size_t file = 0; file < catalog->files.count; file++)
+    RS_EACH (extent, metadata->extents)
+        (*out)[holder[extent->file]].stored[extent->slot] += rs_extent_bytes(metadata, extent);
+    for (size_t file = 0; file < metadata->files.count; file++)
         if (holder[file] != RS_NONE)
-            RS_PUSH((*out)[holder[file]].files, rs_short_file_name(catalog, file), p->arena, err);
+            RS_PUSH((*out)[holder[file]].files, rs_short_file_name(metadata, file), p->arena, err);
     return RS_OK;
 }
 
@@ -120,7 +120,7 @@ static rs_status put_holders(placement *p, rs_error *err) {
     rs_rank_bytes in_job;
     totals *all;
     RS_TRY(add_up(&all, p, err));
-    RS_TRY(rs_count_rank_bytes(&in_job, p->catalog, p->arena, err));
+    RS_TRY(rs_count_rank_bytes(&in_job, p->metadata, p->arena, err));
     rs_json_begin_array(json, "holders");
     for (size_t holder = 0; holder < p->holders.count; holder++) {
         rs_json_begin_object(json, NULL);
@@ -129,7 +129,7 @@ static rs_status put_holders(placement *p, rs_error *err) {
             rs_json_put_string(json, NULL, *name);
         rs_json_end_array(json);
         rs_json_begin_array(json, "stored");
-        for (int slot = 0; slot < p->catalog->model.slot_count; slot++)
+        for (int slot = 0; slot < p->metadata->model.slot_count; slot++)
             rs_json_put_integer(json, NULL, (int64_t)all[holder].stored[slot]);
         rs_json_end_array(json);
         if (p->holders.are_ranks)
@@ -140,11 +140,11 @@ static rs_status put_holders(placement *p, rs_error *err) {
     return RS_OK;
 }
 
-rs_status rs_placement_to_json(rs_json_writer *json, const rs_catalog *catalog, rs_arena *arena,
+rs_status rs_placement_to_json(rs_json_writer *json, const rs_metadata *metadata, rs_arena *arena,
                                rs_error *err) {
-    const rs_model *model = &catalog->model;
-    placement p = {catalog, json, .arena = arena};
-    RS_TRY(rs_holders_find(&p.holders, catalog, arena, err));
+    const rs_model *model = &metadata->model;
+    placement p = {metadata, json, .arena = arena};
+    RS_TRY(rs_holders_find(&p.holders, metadata, arena, err));
     rs_json_put_bool(json, "are_ranks", p.holders.are_ranks);
     rs_json_begin_array(json, "slot_names");
     for (int slot = 0; slot < model->slot_count; slot++)

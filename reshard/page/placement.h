@@ -12,7 +12,7 @@
  * A piece is [row, col, rows, cols, stored row, stored col, is transposed, stored width, index of
  * its runs]. A run is [holder, begin, count, repeats, step]: so many flat ranges of the stored
  * tensor, each in the next holder and `step` elements further on. */
-rs_status rs_placement_to_json(rs_json_writer *json, const rs_catalog *catalog, rs_arena *arena,
+rs_status rs_placement_to_json(rs_json_writer *json, const rs_metadata *metadata, rs_arena *arena,
                                rs_error *err);
 
 #endif

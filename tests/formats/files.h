@@ -29,14 +29,15 @@ static inline rs_file *file_of(scratch *s, const void *bytes, size_t size) {
     return open_file(s, &rs_posix_io, scratch_write(s, "input", bytes, size));
 }
 
-static inline rs_draft new_draft(scratch *s) {
-    return (rs_draft){.name = "drafted", .literal = {.arena = &s->arena}};
+static inline rs_file_plan new_file_plan(scratch *s) {
+    return (rs_file_plan){.name = "drafted", .literal = {.arena = &s->arena}};
 }
 
-static inline rs_file *create_drafted(scratch *s, const rs_draft *draft) {
+static inline rs_file *create_planned(scratch *s, const rs_file_plan *file_plan) {
     rs_file *file;
-    const char *path = scratch_path(s, draft->name);
-    assert_ok(rs_draft_create(&file, draft, new_disk(s, &rs_posix_io), path, &s->err), &s->err);
+    const char *path = scratch_path(s, file_plan->name);
+    assert_ok(rs_file_plan_create(&file, file_plan, new_disk(s, &rs_posix_io), path, &s->err),
+              &s->err);
     return file;
 }
 

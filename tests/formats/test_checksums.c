@@ -27,16 +27,16 @@ static const char *sample_checksums(scratch *s, const char *bytes) {
     return rs_text_string(&text);
 }
 
-static void test_a_draft_becomes_a_file_with_checksums(void **state) {
+static void test_a_plan_becomes_a_file_with_checksums(void **state) {
     scratch *s = *state;
-    rs_draft draft = new_draft(s);
+    rs_file_plan file_plan = new_file_plan(s);
     uint64_t offset;
-    rs_text_printf(&draft.literal, "head");
-    assert_ok(rs_draft_reserve(&offset, &draft, 0, &s->err), &s->err);
-    assert_ok(rs_draft_reserve(&offset, &draft, GAP_BYTES, &s->err), &s->err);
+    rs_text_printf(&file_plan.literal, "head");
+    assert_ok(rs_file_plan_reserve(&offset, &file_plan, 0, &s->err), &s->err);
+    assert_ok(rs_file_plan_reserve(&offset, &file_plan, GAP_BYTES, &s->err), &s->err);
     assert_int_equal(offset, GAP_START);
-    rs_text_printf(&draft.literal, "tail");
-    rs_file *file = create_drafted(s, &draft);
+    rs_text_printf(&file_plan.literal, "tail");
+    rs_file *file = create_planned(s, &file_plan);
 
     const char *bytes = sample_bytes(s);
     static const uint64_t cuts[] = {GAP_START, 77, SECOND_BLOCK - 5, TAIL_START - 100};
@@ -75,18 +75,18 @@ static void test_stripes_are_recorded_as_they_are_copied(void **state) {
     }
 }
 
-static void test_drafts_at_the_extremes(void **state) {
+static void test_file_plans_at_the_extremes(void **state) {
     scratch *s = *state;
-    rs_draft draft = new_draft(s);
-    rs_file *empty = create_drafted(s, &draft);
+    rs_file_plan file_plan = new_file_plan(s);
+    rs_file *empty = create_planned(s, &file_plan);
     assert_int_equal(scratch_read(s, empty->path).size, 0);
     assert_int_equal(empty->checksums->blocks.count, 0);
     uint64_t offset;
-    assert_ok(rs_draft_reserve(&offset, &draft, INT64_MAX, &s->err), &s->err);
-    assert_refused(rs_draft_reserve(&offset, &draft, 1, &s->err), &s->err, RS_EUNSUPPORTED,
+    assert_ok(rs_file_plan_reserve(&offset, &file_plan, INT64_MAX, &s->err), &s->err);
+    assert_refused(rs_file_plan_reserve(&offset, &file_plan, 1, &s->err), &s->err, RS_EUNSUPPORTED,
                    "drafted would be too large");
-    assert_refused(rs_draft_reserve(&offset, &draft, UINT64_MAX, &s->err), &s->err, RS_EUNSUPPORTED,
-                   "too large");
+    assert_refused(rs_file_plan_reserve(&offset, &file_plan, UINT64_MAX, &s->err), &s->err,
+                   RS_EUNSUPPORTED, "too large");
 }
 
 static void test_malformed_checksums_are_refused(void **state) {
@@ -164,9 +164,9 @@ static void test_each_scope_checks_its_blocks(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        scratch_test(test_a_draft_becomes_a_file_with_checksums),
+        scratch_test(test_a_plan_becomes_a_file_with_checksums),
         scratch_test(test_stripes_are_recorded_as_they_are_copied),
-        scratch_test(test_drafts_at_the_extremes),
+        scratch_test(test_file_plans_at_the_extremes),
         scratch_test(test_malformed_checksums_are_refused),
         scratch_test(test_a_sound_file_passes_again_and_again),
         scratch_test(test_damage_shows_when_its_block_is_complete),

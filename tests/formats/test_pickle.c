@@ -311,19 +311,20 @@ static void test_the_writer_gives_known_bytes(void **state) {
         "(K\0tC\001b\207R(K\001(K\001tcnumpy\ndtype\nX\002\0\0\0u2\211\210\207R(K\003X\001\0\0\0<"
         "NNN"
         "J\377\377\377\377J\377\377\377\377K\0tb\211\216\002\0\0\0\0\0\0\0wxtbub.";
-    rs_draft draft = new_draft(s);
+    rs_file_plan file_plan = new_file_plan(s);
     rs_array array = {.dtype = RS_BF16, .shape = {1, {1}}};
-    rs_pickle_begin(&draft.literal);
-    rs_pickle_begin_object(&draft.literal, "m", "C");
-    rs_pickle_string(&draft.literal, "w");
-    assert_ok(rs_pickle_array(&draft, &array, "wx", &s->err), &s->err);
-    rs_pickle_end_object(&draft.literal);
-    rs_pickle_end(&draft.literal);
-    assert_int_equal(draft.literal.size, sizeof expected - 1);
-    assert_memory_equal(draft.literal.bytes, expected, sizeof expected);
+    rs_pickle_begin(&file_plan.literal);
+    rs_pickle_begin_object(&file_plan.literal, "m", "C");
+    rs_pickle_string(&file_plan.literal, "w");
+    assert_ok(rs_pickle_array(&file_plan, &array, "wx", &s->err), &s->err);
+    rs_pickle_end_object(&file_plan.literal);
+    rs_pickle_end(&file_plan.literal);
+    assert_int_equal(file_plan.literal.size, sizeof expected - 1);
+    assert_memory_equal(file_plan.literal.bytes, expected, sizeof expected);
     assert_memory_equal(expected + array.offset, "wx", 2);
     array.dtype = RS_F8_E4M3;
-    assert_refused(rs_pickle_array(&draft, &array, NULL, &s->err), &s->err, RS_EUNSUPPORTED, "fp8");
+    assert_refused(rs_pickle_array(&file_plan, &array, NULL, &s->err), &s->err, RS_EUNSUPPORTED,
+                   "fp8");
 }
 
 static uint64_t bytes_read;
@@ -344,18 +345,19 @@ static void test_payloads_beyond_4_gib_are_skipped(void **state) {
     io = rs_posix_io;
     io.pread = counting_read;
     io.allocate = allocate_sparsely;
-    rs_draft draft = new_draft(s);
+    rs_file_plan file_plan = new_file_plan(s);
     rs_array written = {.dtype = RS_F32, .shape = {2, {5, RS_GIB / 4}}};
     const char *long_string = repeated(s, "", "x", 9000).bytes + 2;
-    rs_pickle_begin(&draft.literal);
-    rs_pickle_begin_list(&draft.literal);
-    assert_ok(rs_pickle_array(&draft, &written, NULL, &s->err), &s->err);
-    rs_pickle_string(&draft.literal, long_string);
-    rs_pickle_end_list(&draft.literal);
-    rs_pickle_end(&draft.literal);
+    rs_pickle_begin(&file_plan.literal);
+    rs_pickle_begin_list(&file_plan.literal);
+    assert_ok(rs_pickle_array(&file_plan, &written, NULL, &s->err), &s->err);
+    rs_pickle_string(&file_plan.literal, long_string);
+    rs_pickle_end_list(&file_plan.literal);
+    rs_pickle_end(&file_plan.literal);
     rs_file *file;
-    assert_ok(rs_draft_create(&file, &draft, new_disk(s, &io), scratch_path(s, "big"), &s->err),
-              &s->err);
+    assert_ok(
+        rs_file_plan_create(&file, &file_plan, new_disk(s, &io), scratch_path(s, "big"), &s->err),
+        &s->err);
 
     const rs_py *list = load_file(s, file, nothing_more);
     rs_array array;

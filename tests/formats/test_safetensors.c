@@ -93,7 +93,7 @@ static void test_other_files_are_told_apart(void **state) {
                    &s->err, RS_ECORRUPT, "100000001 bytes long");
 }
 
-static void test_a_draft_has_the_bytes_that_the_format_prescribes(void **state) {
+static void test_a_plan_has_the_bytes_that_the_format_prescribes(void **state) {
     scratch *s = *state;
     rs_safetensors_entry entries[] = {
         {{"z\"", RS_BF16, {1, {1}}, 0}, "zz"},
@@ -111,10 +111,10 @@ static void test_a_draft_has_the_bytes_that_the_format_prescribes(void **state) 
     rs_text_printf(&expected, "%-*s", (int)length, header);
     rs_text_append(&expected, BYTES("\0\0\0\0\0\0\0\0zzyy"));
 
-    rs_draft draft = new_draft(s);
+    rs_file_plan file_plan = new_file_plan(s);
     const char *const metadata[] = {"format", "pt", NULL};
-    assert_ok(rs_safetensors_draft(&draft, entries, 3, metadata, &s->err), &s->err);
-    rs_text actual = scratch_read(s, create_drafted(s, &draft)->path);
+    assert_ok(rs_safetensors_plan(&file_plan, entries, 3, metadata, &s->err), &s->err);
+    rs_text actual = scratch_read(s, create_planned(s, &file_plan)->path);
     assert_int_equal(actual.size, expected.size);
     assert_memory_equal(actual.bytes, expected.bytes, expected.size);
     assert_int_equal(entries[0].array.offset, 8 + length + 8);
@@ -122,14 +122,14 @@ static void test_a_draft_has_the_bytes_that_the_format_prescribes(void **state) 
     assert_int_equal(entries[2].array.offset, 8 + length + 10);
 }
 
-static void test_a_draft_refuses_names_that_would_not_read_back(void **state) {
+static void test_a_plan_refuses_names_that_would_not_read_back(void **state) {
     scratch *s = *state;
     static const char *const names[] = {"a", "__metadata__", "\xFF"};
     for (size_t i = 0; i < RS_COUNT(names); i++) {
         rs_safetensors_entry entries[] = {{{"a", RS_U8, {0}, 0}, NULL},
                                           {{names[i], RS_F32, {0}, 0}, NULL}};
-        rs_draft draft = new_draft(s);
-        assert_refused(rs_safetensors_draft(&draft, entries, 2, NULL, &s->err), &s->err,
+        rs_file_plan file_plan = new_file_plan(s);
+        assert_refused(rs_safetensors_plan(&file_plan, entries, 2, NULL, &s->err), &s->err,
                        RS_EUNSUPPORTED, names[i]);
     }
 }
@@ -139,8 +139,8 @@ int main(void) {
         scratch_test(test_tensors_come_in_the_order_of_their_bytes),
         scratch_test(test_each_broken_rule_is_named),
         scratch_test(test_other_files_are_told_apart),
-        scratch_test(test_a_draft_has_the_bytes_that_the_format_prescribes),
-        scratch_test(test_a_draft_refuses_names_that_would_not_read_back),
+        scratch_test(test_a_plan_has_the_bytes_that_the_format_prescribes),
+        scratch_test(test_a_plan_refuses_names_that_would_not_read_back),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -80,15 +80,15 @@ static bool starts_number(const char *bytes, size_t at) {
            bytes[at] == '\x89';
 }
 
-static rs_status map_file(fuzz_original *original, int node, const rs_catalog *catalog,
+static rs_status map_file(fuzz_original *original, int node, const rs_metadata *metadata,
                           rs_error *err) {
     memory_bytes *content = &original->disk->nodes[node]->content;
     file_map map = {.node = node};
     bool *is_data;
-    RS_NEW(is_data, content->size, catalog->arena, err);
-    RS_EACH (extent, catalog->extents)
-        if (memory_find(original->disk, catalog->files.items[extent->file]->path) == node)
-            memset(is_data + extent->offset, true, rs_extent_bytes(catalog, extent));
+    RS_NEW(is_data, content->size, metadata->arena, err);
+    RS_EACH (extent, metadata->extents)
+        if (memory_find(original->disk, metadata->files.items[extent->file]->path) == node)
+            memset(is_data + extent->offset, true, rs_extent_bytes(metadata, extent));
     clear_zip_crcs(content);
     for (size_t at = 0; at < content->size; at++) {
         if (!is_data[at])
@@ -119,11 +119,11 @@ static rs_status prepare(fuzz_original *original, const fuzz_sample *sample, rs_
         rs_report_free(report);
     }
     rs_disk *files;
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     RS_TRY(rs_disk_new(&files, &disk->io, scratch, err));
-    RS_TRY(rs_catalog_open(&catalog, SOURCE, &options.open, files, scratch, err));
+    RS_TRY(rs_metadata_open(&metadata, SOURCE, &options.open, files, scratch, err));
     for (int node = first_node; node < disk->node_count; node++)
-        RS_TRY(map_file(original, node, catalog, err));
+        RS_TRY(map_file(original, node, metadata, err));
     return RS_OK;
 }
 

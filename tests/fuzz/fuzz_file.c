@@ -86,7 +86,7 @@ static rs_status parse_pickle(rs_file *file, rs_arena *arena, rs_error *err) {
     return pickle_again(root, file, arena, err);
 }
 
-/* ---- torch.save archives: the zip, its pickle, and the views of its storages. ---- */
+/* ---- torch.save archives: the zip, its pickle, and the shards of its storages. ---- */
 
 static void check_inside(const rs_torch_tensor *tensor, const rs_file *file) {
     uint64_t elements = 1;
@@ -125,11 +125,11 @@ static rs_status without_crcs(rs_file **file, rs_arena *arena, rs_error *err) {
 }
 
 static rs_status load_archive(rs_file *file, rs_arena *arena, rs_error *err) {
-    rs_catalog catalog;
+    rs_metadata metadata;
     rs_torch_archive archive;
-    rs_catalog_init(&catalog, arena);
-    RS_PUSH(catalog.files, file, arena, err);
-    RS_TRY(rs_torch_load(&archive, &catalog, 0, (rs_gap){0, file->size}, arena, err));
+    rs_metadata_init(&metadata, arena);
+    RS_PUSH(metadata.files, file, arena, err);
+    RS_TRY(rs_torch_load(&archive, &metadata, 0, (rs_gap){0, file->size}, arena, err));
     rs_checksums_sort(file);
     inspect_saved(archive.root, &archive, &(int){200});
     return RS_OK;

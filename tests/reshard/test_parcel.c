@@ -11,9 +11,9 @@ static void check_fill(scratch *s, const rs_matrix *values) {
     rs_checksums sums = {0};
     rs_file file = {.checksums = &sums};
     rs_file *files[] = {&file};
-    rs_catalog catalog = {.files = {files, 1}};
+    rs_metadata metadata = {.files = {files, 1}};
     rs_worker worker = {0};
-    rs_parcel parcel = {&catalog, &(rs_extent){0}, {7, 0, ROWS, COLS}, .offset = 0};
+    rs_parcel parcel = {&metadata, &(rs_extent){0}, {7, 0, ROWS, COLS}, .offset = 0};
     parcel.staged = (rs_matrix){scratch_alloc(s, BYTES), RS_F32, ROWS, COLS, COLS, 1};
     parcel.file_pitch = COLS * sizeof(float);
     assert_ok(rs_checksums_extend(&sums, BYTES, true, &s->arena, &s->err), &s->err);

@@ -145,14 +145,14 @@ static void test_a_late_rank_shows_in_the_connection_time(void **state) {
 static rs_tensor *make_state(rs_state *state, rs_topology topology, uint64_t cols) {
     static rs_model model;
     static rs_grid grid;
-    static rs_view view;
+    static rs_shard shard;
     size_t index;
     rs_model_init(&model);
     assert_ok(rs_model_add(&index, &model, "w", &(rs_shape){2, {1, cols}}, &arena, &err), &err);
     model.params.items[0].slots[RS_WEIGHT].dtype = RS_BF16;
     model.params.items[0].slots[RS_MOMENT1].dtype = RS_F32;
-    assert_ok(rs_view_whole(&view, "w", &model, index, &arena, &err), &err);
-    rs_layout layout = {.topology = topology, .views = {&view, 1, 1}};
+    assert_ok(rs_shard_whole(&shard, "w", &model, index, &arena, &err), &err);
+    rs_layout layout = {.topology = topology, .shards = {&shard, 1, 1}};
     assert_ok(rs_layout_partition(&layout, &model, &arena, &err), &err);
     assert_ok(rs_cpu_open(&state->device, NULL, 1, &arena, &err), &err);
     assert_ok(rs_grid_init(&grid, world.group, state->device, &topology, &arena, &err), &err);
@@ -175,7 +175,7 @@ static void check_accumulation(rs_topology topology, rs_dtype gradient_dtype, do
     uint16_t ones[COLS];
     for (int i = 0; i < COLS; i++)
         ones[i] = ONE;
-    rs_sharding_carve(&used, &(rs_carver){blocks[0], 0}, &(rs_carver){blocks[1], 0});
+    rs_sharding_carve(&used, &(rs_bump){blocks[0], 0}, &(rs_bump){blocks[1], 0});
     rs_linear linear = {.weight = tensor};
     assert_ok(rs_linear_cut(&linear, &state, RS_COLUMN_LAYER, 1, &err), &err);
     rs_sharding_enlist(&used);

@@ -40,12 +40,12 @@ static rs_trainer *prepare(scratch *s, const char *format) {
 static uint64_t fingerprint(scratch *s, memory_disk *disk, const char *path) {
     rs_arena arena = {0};
     rs_disk *files;
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     uint64_t found;
     assert_ok(rs_disk_new(&files, &disk->io, &arena, &s->err), &s->err);
-    assert_ok(rs_catalog_open(&catalog, path, &(rs_open_options){0}, files, &arena, &s->err),
+    assert_ok(rs_metadata_open(&metadata, path, &(rs_open_options){0}, files, &arena, &s->err),
               &s->err);
-    assert_ok(rs_examine(&found, NULL, catalog, &catalog->model, &(rs_resources){0}, &s->err),
+    assert_ok(rs_examine(&found, NULL, metadata, &metadata->model, &(rs_resources){0}, &s->err),
               &s->err);
     rs_arena_free(&arena);
     return found;

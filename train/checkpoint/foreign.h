@@ -5,8 +5,8 @@
 #include "tensor/metadata.h"
 
 /* Writes them into an open object, keyed by flag. A later member overrides an earlier one. */
-void rs_foreign_options(rs_json_writer *json, const rs_catalog *checkpoint);
+void rs_foreign_options(rs_json_writer *json, const rs_metadata *checkpoint);
 /* What in its parameter groups the trainer's AdamW would not do, or NULL. */
-const char *rs_foreign_groups_objection(const rs_catalog *checkpoint);
+const char *rs_foreign_groups_objection(const rs_metadata *checkpoint);
 
 #endif

@@ -2,10 +2,10 @@
 
 #include "checkpoint/image.h"
 #include "checkpoint/run_folder.h"
-#include "store/folder.h"
 #include "model/config.h"
 #include "registry/manifest.h"
 #include "registry/registry.h"
+#include "store/folder.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -54,7 +54,7 @@ static rs_status open_model(const finder *f, const char *path) {
         return rs_ends_with(path, "config.json") ? find_tokenizer(f, folder) : RS_OK;
     }
     rs_open_options options = {.wants_weights_only = true, .may_skip_optimizer = true};
-    RS_TRY(rs_catalog_open(&start->source, path, &options, f->disk, f->arena, f->err));
+    RS_TRY(rs_metadata_open(&start->source, path, &options, f->disk, f->arena, f->err));
     start->config = start->source->model.config;
     RS_TRY(find_tokenizer(f, start->source->path));
     return find_tokenizer(f, path);
@@ -67,7 +67,7 @@ static rs_status open_checkpoint(const finder *f, const char *path) {
         .wants_weights_only = f->options->fresh_optimizer,
         .may_skip_optimizer = true,
     };
-    RS_TRY(rs_catalog_open(&start->source, path, &options, f->disk, f->arena, f->err));
+    RS_TRY(rs_metadata_open(&start->source, path, &options, f->disk, f->arena, f->err));
     start->is_resume = true;
     if (!start->config) {
         start->config = start->source->model.config;
@@ -118,12 +118,12 @@ static rs_status open_newest(const finder *f, const rs_run_entries *saves, int64
 
 /* Whether the output folder is a job's checkpoint, as opposed to a model's folder. */
 static rs_status is_job(bool *out, const finder *f) {
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_open_options options = {.fallback_config = f->start->config, .may_skip_optimizer = true};
     RS_TRY(rs_is_checkpoint(out, f->options->output, f->disk, f->arena, f->err));
-    if (*out &&
-        rs_catalog_open(&catalog, f->options->output, &options, f->disk, f->arena, f->err) == RS_OK)
-        *out = rs_model_is_trained(&catalog->model) || catalog->run.step != RS_UNKNOWN;
+    if (*out && rs_metadata_open(&metadata, f->options->output, &options, f->disk, f->arena,
+                                 f->err) == RS_OK)
+        *out = rs_model_is_trained(&metadata->model) || metadata->run.step != RS_UNKNOWN;
     return RS_OK;
 }
 
@@ -210,7 +210,7 @@ rs_status rs_start_find(rs_start *out, const rs_options *options, rs_group *worl
 }
 
 rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error *err) {
-    const rs_catalog *source = start->source;
+    const rs_metadata *source = start->source;
     if (source && (rs_holding_check(model, &source->model, err) != RS_OK ||
                    rs_config_check_same(model->config, source->model.config, err) != RS_OK))
         return rs_wrap(err, "the config of %s and the checkpoint %s disagree", start->config_path,

@@ -7,9 +7,9 @@
 
 typedef struct rs_start {
     json_object *config;
-    const char *config_path;   /* for messages */
-    struct rs_catalog *source; /* NULL for fresh weights */
-    const char *tokenizer;     /* the folder with the model's, or NULL */
+    const char *config_path;    /* for messages */
+    struct rs_metadata *source; /* NULL for fresh weights */
+    const char *tokenizer;      /* the folder with the model's, or NULL */
     bool is_resume;
     int64_t own_step;     /* N if the source is the output's checkpoint-N, or else -1 */
     int64_t highest_step; /* that a checkpoint in the output is named for, or -1 */

@@ -2,11 +2,11 @@
 
 #include "batch.h"
 #include "checkpoint/foreign.h"
-#include "checkpoint/retention.h"
-#include "store/folder.h"
 #include "checkpoint/losses.h"
+#include "checkpoint/retention.h"
 #include "optimizer.h"
 #include "settings.h"
+#include "store/folder.h"
 
 #include <math.h>
 
@@ -20,7 +20,7 @@
 /* A run's folder goes on in the format that it is in. */
 static rs_status saved_options(json_object **out, const rs_start *start, rs_arena *arena,
                                rs_error *err) {
-    const rs_catalog *checkpoint = start->source;
+    const rs_metadata *checkpoint = start->source;
     rs_text text = {.arena = arena};
     rs_json_writer json = {.text = &text};
     rs_run_folder folder = {.arena = arena};
@@ -47,13 +47,14 @@ static bool drops(const rs_options *options, const char *name) {
 }
 
 /* The converter can do without these, but a folder that lacks one is not what Paddle saved. */
-static rs_status check_paddle_files(const rs_catalog *checkpoint, rs_arena *arena, rs_error *err) {
+static rs_status check_paddle_files(const rs_metadata *checkpoint, rs_arena *arena, rs_error *err) {
     static const char *const needed[][2] = {{"scheduler.pdparams", "schedule"},
                                             {"trainer_state.json", "step"}};
     for (size_t i = 0; i < RS_COUNT(needed) && rs_same(checkpoint->format, "paddle"); i++) {
         const char *path;
         rs_path_kind kind;
-        if (rs_same(needed[i][1], "step") && rs_catalog_attachment(checkpoint, "trainer_state.bin"))
+        if (rs_same(needed[i][1], "step") &&
+            rs_metadata_attachment(checkpoint, "trainer_state.bin"))
             continue;
         RS_TRY(rs_path_join(&path, checkpoint->path, needed[i][0], arena, err));
         RS_TRY(rs_path_kind_of(&kind, checkpoint->files.items[0]->disk, path, err));
@@ -64,8 +65,8 @@ static rs_status check_paddle_files(const rs_catalog *checkpoint, rs_arena *aren
     return RS_OK;
 }
 
-static rs_status check_complete(const rs_catalog *checkpoint, rs_arena *arena, rs_error *err) {
-    const rs_extra_state *unread = rs_catalog_state(checkpoint, RS_STATE_OPTIMIZER);
+static rs_status check_complete(const rs_metadata *checkpoint, rs_arena *arena, rs_error *err) {
+    const rs_extra_state *unread = rs_metadata_state(checkpoint, RS_STATE_OPTIMIZER);
     if (unread)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "resuming from %s would lose %.1300s. To start with zero moments, give "
@@ -82,7 +83,7 @@ static rs_status check_complete(const rs_catalog *checkpoint, rs_arena *arena, r
 }
 
 static rs_status read_counts(rs_counts *out, const rs_options *options,
-                             const rs_catalog *checkpoint, rs_error *err) {
+                             const rs_metadata *checkpoint, rs_error *err) {
     const rs_run_state *run = &checkpoint->run;
     int64_t steps = run->step == RS_UNKNOWN ? 0 : run->step;
     int64_t adam_steps = steps;
@@ -103,7 +104,7 @@ static rs_status read_counts(rs_counts *out, const rs_options *options,
 
 /* Weights alone begin a run, with its defaults. A run that is at its last step needs no settings,
  * and saves none that it lacks. */
-static rs_status ask_for_unknown(rs_options *o, const rs_catalog *checkpoint, rs_arena *arena,
+static rs_status ask_for_unknown(rs_options *o, const rs_metadata *checkpoint, rs_arena *arena,
                                  rs_error *err) {
     rs_text flags = {.arena = arena};
     if (checkpoint->run.step == RS_UNKNOWN)
@@ -119,7 +120,7 @@ static rs_status ask_for_unknown(rs_options *o, const rs_catalog *checkpoint, rs
 }
 
 /* The rate that a checkpoint has reached shows a schedule that its settings do not describe. */
-static rs_status check_rate(rs_options *o, const json_object *saved, const rs_catalog *checkpoint,
+static rs_status check_rate(rs_options *o, const json_object *saved, const rs_metadata *checkpoint,
                             rs_arena *arena, rs_error *err) {
     const void *const shaping[] = {&o->steps, &o->decay_steps, &o->warmup_steps, &o->min_lr,
                                    &o->schedule};
@@ -159,7 +160,7 @@ static rs_status check_ramp(const rs_options *o, const json_object *saved, int64
 
 rs_status rs_resume_plan(rs_counts *out, rs_options *o, const rs_topology *topology,
                          const rs_start *start, rs_arena *arena, rs_error *err) {
-    const rs_catalog *checkpoint = start->source;
+    const rs_metadata *checkpoint = start->source;
     json_object *saved;
     o->fresh_optimizer |= drops(o, RS_STATE_OPTIMIZER);
     if (!o->fresh_optimizer)
@@ -194,7 +195,7 @@ static void lose(losses *l, const char *name, const char *what) {
 
 /* The options describe the schedule, though Paddle's arguments say nothing of a scheduler that has
  * state of its own. The trainer's precisions need no loss scaler. */
-static bool is_replaced(const char *name, const rs_catalog *source, const rs_options *o) {
+static bool is_replaced(const char *name, const rs_metadata *source, const rs_options *o) {
     rs_origin least =
         rs_json_get(source->run.by_format, "paddle") ? RS_FROM_ARGS_FILE : RS_FROM_CHECKPOINT;
     if (rs_same(name, "scheduler"))
@@ -202,7 +203,7 @@ static bool is_replaced(const char *name, const rs_catalog *source, const rs_opt
     return rs_same(name, "scaler") || (rs_same(name, RS_STATE_OPTIMIZER) && o->fresh_optimizer);
 }
 
-static void lose_training_state(losses *l, const rs_catalog *source, rs_counts done,
+static void lose_training_state(losses *l, const rs_metadata *source, rs_counts done,
                                 const rs_data *data) {
     const rs_options *o = l->options;
     const char *objection = source->run.trainer ? NULL : rs_foreign_groups_objection(source);
@@ -225,7 +226,7 @@ static void lose_training_state(losses *l, const rs_catalog *source, rs_counts d
 
 rs_status rs_start_check_losses(const rs_start *start, rs_options *options, rs_counts done,
                                 const rs_data *data, rs_arena *arena, rs_error *err) {
-    const rs_catalog *source = start->source;
+    const rs_metadata *source = start->source;
     losses l = {.options = options, .described = {.arena = arena}, .names = {.arena = arena}};
     if (!source)
         return RS_OK;

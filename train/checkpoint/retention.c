@@ -2,9 +2,9 @@
 
 #include "copy/crc.h"
 #include "engine/examine.h"
-#include "store/folder.h"
 #include "random.h"
 #include "registry/registry.h"
+#include "store/folder.h"
 
 #define LIST_NAME "reshard-saves.json"
 #define HASHED_BYTES (64 * UINT64_C(1024))
@@ -136,11 +136,11 @@ static rs_status hash_tree(hashes *out, const char *path, const rs_run_folder *f
 static rs_status read_whole(const char *path, const rs_io *io, rs_arena *scratch, rs_error *err) {
     static const rs_resources resources = {.memory = 64 * RS_MIB, .threads = 2};
     rs_disk *disk;
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     uint64_t fingerprint;
     RS_TRY(rs_disk_new(&disk, io, scratch, err));
-    RS_TRY(rs_catalog_open(&catalog, path, &(rs_open_options){0}, disk, scratch, err));
-    return rs_examine(&fingerprint, NULL, catalog, &catalog->model, &resources, err);
+    RS_TRY(rs_metadata_open(&metadata, path, &(rs_open_options){0}, disk, scratch, err));
+    return rs_examine(&fingerprint, NULL, metadata, &metadata->model, &resources, err);
 }
 
 /* Gives why a save is not as it was written, or NULL. With `must_be_whole`, it is read to its end

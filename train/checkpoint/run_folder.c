@@ -106,15 +106,15 @@ rs_status rs_run_folder_tidy(const rs_run_folder *f, const char *source, rs_erro
 rs_status rs_run_folder_write(const rs_run_folder *f, const char *name, const char *bytes,
                               uint64_t size, rs_error *err) {
     const char *path;
-    const char *draft;
+    const char *file_plan;
     rs_file *file;
     RS_TRY(rs_path_join(&path, f->path, name, f->arena, err));
-    RS_TRY(rs_arena_printf(&draft, f->arena, err, "%s" RS_SAVING_SUFFIX, path));
-    RS_TRY(rs_path_remove(f->disk, draft, f->arena, err));
-    RS_TRY(rs_file_create(&file, f->disk, draft, size, err));
+    RS_TRY(rs_arena_printf(&file_plan, f->arena, err, "%s" RS_SAVING_SUFFIX, path));
+    RS_TRY(rs_path_remove(f->disk, file_plan, f->arena, err));
+    RS_TRY(rs_file_create(&file, f->disk, file_plan, size, err));
     RS_TRY(rs_file_write(file, bytes, 0, size, err));
     RS_TRY(rs_file_sync(file, err));
-    RS_TRY(rs_path_rename(f->disk, draft, path, err));
+    RS_TRY(rs_path_rename(f->disk, file_plan, path, err));
     return rs_folder_sync(f->disk, f->path, err);
 }
 

@@ -1,17 +1,17 @@
 /* A save is a conversion whose source is memory, and whose files are dealt out to the ranks. */
 #include "checkpoint/write.h"
 
+#include "checkpoint/attachments.h"
 #include "checkpoint/retention.h"
 #include "engine/conversion.h"
-#include "store/folder.h"
-#include "checkpoint/attachments.h"
 #include "log/console.h"
 #include "registry/registry.h"
+#include "store/folder.h"
 
 static const rs_resources for_converting = {.memory = 128 * RS_MIB, .threads = 2};
 static const rs_request as_it_is = {0};
 
-rs_status rs_series_adopt_companions(rs_series *series, const rs_catalog *source, rs_arena *arena,
+rs_status rs_series_adopt_companions(rs_series *series, const rs_metadata *source, rs_arena *arena,
                                      rs_error *err) {
     RS_EACH (attachment, source->attachments) {
         rs_companion companion = {.bytes = {.arena = arena}};
@@ -37,28 +37,28 @@ static const rs_request *request_of(const rs_series *series) {
 }
 
 /* Other formats take Adam's step from the run's, unless there are beta powers. */
-static rs_status describe(rs_catalog *catalog, const rs_series *series, rs_counts at,
+static rs_status describe(rs_metadata *metadata, const rs_series *series, rs_counts at,
                           rs_arena *arena, rs_error *err) {
     const rs_options *options = series->options;
-    rs_catalog_init(catalog, arena);
-    catalog->path = options->output;
-    catalog->format = "native";
-    catalog->layout = *series->layout;
-    rs_holding_lend(NULL, catalog);
-    RS_TRY(rs_model_copy(&catalog->model, series->model, arena, err));
+    rs_metadata_init(metadata, arena);
+    metadata->path = options->output;
+    metadata->format = "native";
+    metadata->layout = *series->layout;
+    rs_holding_lend(NULL, metadata);
+    RS_TRY(rs_model_copy(&metadata->model, series->model, arena, err));
     if (at.adam_steps != at.steps)
-        rs_model_make_beta_powers(&catalog->model, at.adam_steps, options->beta1, options->beta2);
-    return rs_run_state_make(&catalog->run, series->clipper, series->device, at, arena, err);
+        rs_model_make_beta_powers(&metadata->model, at.adam_steps, options->beta1, options->beta2);
+    return rs_run_state_make(&metadata->run, series->clipper, series->device, at, arena, err);
 }
 
 rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_counts at, rs_arena *arena,
                           rs_error *err) {
-    rs_catalog source;
+    rs_metadata source;
     rs_conversion trial = {&source, NULL, series->format, request_of(series),
                            .destination = "checkpoint"};
     RS_TRY(describe(&source, series, at, arena, err));
     RS_TRY(rs_conversion_plan(&trial, arena, err));
-    *notes = trial.target.catalog.actions;
+    *notes = trial.target.metadata.actions;
     return RS_OK;
 }
 
@@ -71,7 +71,7 @@ typedef struct save {
     rs_disk *disk;
     rs_run_folder folder;
     const char *path;
-    rs_catalog source;
+    rs_metadata source;
     rs_conversion native;
     rs_holding holding;
     rs_team team;
@@ -107,7 +107,7 @@ static rs_status plan(save *s, rs_error *err) {
     RS_EACH (companion, s->series->companions) {
         size_t file;
         RS_TRY(rs_target_add_file(&file, target, companion->name, err));
-        rs_text_append(&target->drafts.items[file]->literal, rs_text_string(&companion->bytes),
+        rs_text_append(&target->file_plans.items[file]->literal, rs_text_string(&companion->bytes),
                        companion->bytes.size);
     }
     return deal_files(s, err);
@@ -115,10 +115,10 @@ static rs_status plan(save *s, rs_error *err) {
 
 static rs_status convert(const char *destination, const save *s, rs_arena *scratch, rs_error *err) {
     rs_disk *disk;
-    rs_catalog *native;
+    rs_metadata *native;
     RS_TRY(rs_disk_new(&disk, rs_disk_io(s->disk), scratch, err));
-    RS_TRY(
-        rs_catalog_open(&native, s->native.destination, &(rs_open_options){0}, disk, scratch, err));
+    RS_TRY(rs_metadata_open(&native, s->native.destination, &(rs_open_options){0}, disk, scratch,
+                            err));
     rs_conversion conversion = {native, NULL, s->series->format, request_of(s->series),
                                 .destination = destination};
     RS_TRY(rs_conversion_plan(&conversion, scratch, err));

@@ -2,9 +2,9 @@
 #ifndef RS_TRAIN_CHECKPOINT_WRITE_H
 #define RS_TRAIN_CHECKPOINT_WRITE_H
 
+#include "checkpoint/format.h"
 #include "checkpoint/image.h"
 #include "checkpoint/progress.h"
-#include "checkpoint/format.h"
 
 /* A small file that goes into every checkpoint: a tokenizer, say. */
 typedef struct rs_companion {
@@ -25,7 +25,7 @@ typedef struct rs_series {
 } rs_series;
 
 /* Keeps copies of a source's companions, since --keep may delete it. */
-rs_status rs_series_adopt_companions(rs_series *series, const rs_catalog *source, rs_arena *arena,
+rs_status rs_series_adopt_companions(rs_series *series, const rs_metadata *source, rs_arena *arena,
                                      rs_error *err);
 /* Refuses a format that cannot hold the run, and otherwise gives what its framework needs. */
 rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_counts at, rs_arena *arena,

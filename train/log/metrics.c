@@ -1,8 +1,8 @@
 #include "log/metrics.h"
 
-#include "store/json.h"
 #include "log/stream.h"
 #include "log/tensorboard.h"
+#include "store/json.h"
 
 #include <errno.h>
 #include <time.h>

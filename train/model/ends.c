@@ -107,16 +107,16 @@ static uint64_t head_band_rows(const rs_frame *f, uint64_t first) {
     return rs_min(rows, limit / length * length);
 }
 
-static head_memory head_carve(const rs_frame *f, rs_carver *carver, uint64_t rows) {
+static head_memory head_carve(const rs_frame *f, rs_bump *bump, uint64_t rows) {
     const rs_linear *head = f->item->parts;
     rs_rect weight = head->weight->rect;
     head_memory m;
-    m.pass = rs_carve_linear_pass(f, carver, rows);
+    m.pass = rs_carve_linear_pass(f, bump, rows);
     m.pass.sequence_length = rs_min(m.pass.sequence_length, rows);
-    m.x = rs_carve(carver, f->state->dtype, rows, weight.cols);
-    m.logits = rs_carve(carver, RS_F32, rows, weight.rows);
-    m.d_logits = rs_carve(carver, f->state->dtype, rows, weight.rows);
-    m.parts = rs_carve(carver, RS_U8, head->slabs, rows * sizeof(rs_softmax_part));
+    m.x = rs_carve(bump, f->state->dtype, rows, weight.cols);
+    m.logits = rs_carve(bump, RS_F32, rows, weight.rows);
+    m.d_logits = rs_carve(bump, f->state->dtype, rows, weight.rows);
+    m.parts = rs_carve(bump, RS_U8, head->slabs, rows * sizeof(rs_softmax_part));
     return m;
 }
 
@@ -139,8 +139,8 @@ static void gather_softmax_parts(const rs_frame *f, const head_memory *m, rs_tok
 static void head_band(const rs_frame *f, uint64_t first, uint64_t rows) {
     rs_device *device = f->device;
     const rs_linear *head = f->item->parts;
-    rs_carver carver = f->scratch;
-    head_memory m = head_carve(f, &carver, rows);
+    rs_bump bump = f->scratch;
+    head_memory m = head_carve(f, &bump, rows);
     rs_tokens targets = {f->pass->targets + first, head->weight->rect.row};
     rs_cross_entropy loss = {m.logits, targets, (rs_softmax_part *)m.parts.data, head->slabs,
                              f->pass->loss_scale};

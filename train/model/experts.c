@@ -54,8 +54,8 @@ static rs_status bind(void **parts, rs_item *item, const rs_network *network, rs
     return rs_linear_cut(&mix->router, state, RS_COLUMN_LAYER, 1, err);
 }
 
-static uint32_t *carve_indices(rs_carver *carver, uint64_t count) {
-    return (uint32_t *)rs_carve(carver, RS_I32, 1, count).data;
+static uint32_t *carve_indices(rs_bump *bump, uint64_t count) {
+    return (uint32_t *)rs_carve(bump, RS_I32, 1, count).data;
 }
 
 static rs_routing carve_routing(rs_frame *f) {
@@ -73,13 +73,13 @@ static rs_routing carve_routing(rs_frame *f) {
 }
 
 /* The other end of an exchange. */
-static rs_matrix counterpart(const rs_frame *f, rs_carver *carver, rs_matrix m) {
-    return f->state->grid->ep->size > 1 ? rs_carve(carver, m.dtype, m.rows, m.cols) : m;
+static rs_matrix counterpart(const rs_frame *f, rs_bump *bump, rs_matrix m) {
+    return f->state->grid->ep->size > 1 ? rs_carve(bump, m.dtype, m.rows, m.cols) : m;
 }
 
 static memory carve(rs_frame *f, const mixture *mix) {
     const rs_config *config = &f->network->config;
-    rs_carver *scratch = &f->scratch;
+    rs_bump *scratch = &f->scratch;
     memory m = {.routing = carve_routing(f)};
     uint64_t slots = config->experts * m.routing.capacity;
     m.pass = rs_carve_linear_pass(f, scratch, m.routing.capacity);

@@ -7,7 +7,7 @@
 
 typedef struct rs_item rs_item;
 
-/* One item's view of one pass. */
+/* One item's shard of one pass. */
 typedef struct rs_frame {
     const rs_network *network;
     const rs_state *state;
@@ -17,8 +17,8 @@ typedef struct rs_frame {
     rs_matrix input; /* (rows, width), fp32 */
     rs_matrix output;
     rs_matrix d_stream;
-    rs_carver saved;   /* lasts from the forward to the backward pass */
-    rs_carver scratch; /* lasts for one call */
+    rs_bump saved;   /* lasts from the forward to the backward pass */
+    rs_bump scratch; /* lasts for one call */
 } rs_frame;
 
 typedef struct rs_item_kind {
@@ -47,14 +47,13 @@ rs_status rs_item_bind_linear(rs_linear *out, rs_item *item, const rs_network *n
                               const char *name, rs_error *err);
 
 /* A matrix with a row for each token, in the dtype of the activations. */
-static inline rs_matrix rs_carve_rows(const rs_frame *frame, rs_carver *carver, uint64_t cols) {
-    return rs_carve(carver, frame->state->dtype, frame->pass->rows, cols);
+static inline rs_matrix rs_carve_rows(const rs_frame *frame, rs_bump *bump, uint64_t cols) {
+    return rs_carve(bump, frame->state->dtype, frame->pass->rows, cols);
 }
 
-static inline rs_linear_pass rs_carve_linear_pass(const rs_frame *frame, rs_carver *carver,
+static inline rs_linear_pass rs_carve_linear_pass(const rs_frame *frame, rs_bump *bump,
                                                   uint64_t rows) {
-    float *terms =
-        rs_carve_floats(carver, frame->state->grain * rows * frame->network->config.width);
+    float *terms = rs_carve_floats(bump, frame->state->grain * rows * frame->network->config.width);
     return (rs_linear_pass){frame->state, frame->network->sequence_length, NULL, terms};
 }
 

@@ -46,7 +46,7 @@ static half_memory carve_half(rs_frame *f) {
 static void divide(rs_frame frames[HALVES], rs_frame *f) {
     const half *halves = f->item->parts;
     rs_matrix middle = rs_carve(&f->saved, RS_F32, f->pass->rows, f->network->config.width);
-    rs_carver scratch = f->scratch;
+    rs_bump scratch = f->scratch;
     for (int i = 0; i < HALVES; i++) {
         frames[i] = *f;
         frames[i].scratch = scratch;

@@ -84,8 +84,8 @@ static rs_status allocate_shared(rs_network *network, rs_error *err) {
     uint64_t weight_bytes = 0;
     uint64_t gradient_bytes = 0;
     RS_EACH (item, network->items) {
-        rs_carver weights = {0};
-        rs_carver gradients = {0};
+        rs_bump weights = {0};
+        rs_bump gradients = {0};
         rs_frame frame = measured(network, item);
         uint64_t saved = is_recomputed(network, item) ? frame.saved.used : 0;
         rs_sharding_carve(&item->tensors, &weights, &gradients);
@@ -190,8 +190,8 @@ static rs_frame frame_of(const rs_network *network, const rs_micro_batch *pass, 
 }
 
 static void prepare_tensors(const rs_network *network, const rs_item *item, bool is_backward) {
-    rs_carver weights = {network->transient_weights, 0};
-    rs_carver gradients = {network->transient_gradients, 0};
+    rs_bump weights = {network->transient_weights, 0};
+    rs_bump gradients = {network->transient_gradients, 0};
     rs_sharding_carve(&item->tensors, &weights, &gradients);
     rs_sharding_before_use(network->state, &item->tensors, is_backward);
 }

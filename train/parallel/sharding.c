@@ -31,13 +31,13 @@ static rs_matrix place_of_owned(const rs_bucket *bucket, const rs_flat *flat) {
     return rs_matrix_cols(flat->whole, bucket->first_owned, flat->owned.cols);
 }
 
-static void carve(rs_flat *flat, rs_carver *carver) {
+static void carve(rs_flat *flat, rs_bump *bump) {
     if (flat->is_transient)
-        flat->whole = rs_carve(carver, flat->whole.dtype, 1, flat->whole.cols);
+        flat->whole = rs_carve(bump, flat->whole.dtype, 1, flat->whole.cols);
 }
 
 /* A transient bucket holds one tensor. */
-void rs_sharding_carve(const rs_tensor_list *tensors, rs_carver *weights, rs_carver *gradients) {
+void rs_sharding_carve(const rs_tensor_list *tensors, rs_bump *weights, rs_bump *gradients) {
     RS_EACH (tensor, *tensors) {
         carve(&(*tensor)->bucket->weights, weights);
         carve(&(*tensor)->bucket->gradients, gradients);

@@ -23,7 +23,7 @@ typedef RS_ARRAY(rs_tensor *) rs_tensor_list;
 /* Is called once for each part of the model. */
 void rs_sharding_enlist(const rs_tensor_list *tensors);
 /* Gives transient weights and gradients their places. */
-void rs_sharding_carve(const rs_tensor_list *tensors, rs_carver *weights, rs_carver *gradients);
+void rs_sharding_carve(const rs_tensor_list *tensors, rs_bump *weights, rs_bump *gradients);
 /* Zeroes the gradients, and counts what each bucket has to wait for. */
 void rs_sharding_begin_step(const rs_state *state, uint64_t passes);
 /* Between these two, rs_weight is valid, and in a backward pass rs_gradient may be added to. */

@@ -6,7 +6,7 @@
 #include "tensor/metadata.h"
 
 /* What a description says of each attachment. */
-void rs_attachments_to_json(rs_json_writer *json, const char *key, const rs_catalog *catalog);
+void rs_attachments_to_json(rs_json_writer *json, const char *key, const rs_metadata *metadata);
 /* Takes what that member, which may be NULL, says of one. Returns whether it says anything. */
 bool rs_attachment_from_json(rs_attachment *attachment, const json_object *described);
 

@@ -1,4 +1,4 @@
-/* What writers need of a target's config.json, beside rs_target_draft_config. */
+/* What writers need of a target's config.json, beside rs_target_plan_config. */
 #ifndef RS_CHECKPOINT_CONFIG_H
 #define RS_CHECKPOINT_CONFIG_H
 

@@ -1,5 +1,5 @@
 /* For a one-file format that stores tensors as coded chunks, whose sizes and places are not known
- * beforehand. Its draft sets the catalog's grains, and gives each slot one extent whose offset
+ * beforehand. Its draft sets the metadata's grains, and gives each slot one extent whose offset
  * means what the encoder likes. The executor has chunks coded on all threads, has them placed in
  * the order of their tiles, and writes them. Without compression their places must not depend on
  * that order, as tiles then shrink to fit the memory. */
@@ -10,7 +10,7 @@
 
 /* One cell of a parameter's grid, in one slot. */
 typedef struct rs_chunk {
-    const rs_piece *piece;
+    const rs_stored_box *stored_box;
     rs_rect rect;     /* less than a grain at the parameter's edges */
     rs_matrix values; /* (rect.rows, rect.cols), still to be cast */
     char *bytes;      /* room for rs_chunk_room */
@@ -24,7 +24,7 @@ static inline uint64_t rs_chunk_room(uint64_t bytes) {
 }
 
 typedef struct rs_encoder {
-    /* Creates the file as the catalog's file 0. The arena is freed once it is written, or not. */
+    /* Creates the file as the metadata's file 0. The arena is freed once it is written, or not. */
     rs_status (*begin)(rs_target *target, rs_disk *disk, const char *path, rs_arena *arena,
                        rs_error *err);
     /* Thread-safe. */

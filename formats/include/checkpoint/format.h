@@ -36,16 +36,16 @@ typedef struct rs_format {
     /* Optional: whether a job has saved over the files that reshard.json lists, under their names.
      */
     rs_status (*is_saved_over)(bool *out, rs_source *source, rs_error *err);
-    /* Fills the source's catalog from headers. A folder is described already. */
+    /* Fills the source's metadata from headers. A folder is described already. */
     rs_status (*read)(rs_source *source, rs_error *err);
     /* Optional: refuses a topology that the framework cannot run. */
     rs_status (*check)(const rs_topology *topology, rs_error *err);
-    /* Lays out every file of a target whose model and views are settled. */
-    rs_status (*draft)(rs_target *target, rs_error *err);
+    /* Lays out every file of a target whose model and shards are settled. */
+    rs_status (*file_plan)(rs_target *target, rs_error *err);
     /* For a one-file format that does not store tensors as plain bytes; else NULL. */
     const rs_encoder *encoder;
     /* Optional: adds members to reshard.json. */
-    void (*describe)(rs_json_writer *json, const rs_catalog *catalog);
+    void (*describe)(rs_json_writer *json, const rs_metadata *metadata);
 } rs_format;
 
 #endif

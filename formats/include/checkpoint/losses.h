@@ -12,10 +12,10 @@
 
 /* Declares state of a source, and describes it in a phrase such as "the data loader's position in
  * data.pt". A name may be declared several times; it is then kept only where all of it is. */
-rs_status rs_catalog_declare(rs_catalog *catalog, rs_extra_state state, rs_error *err,
-                             const char *what, ...) RS_PRINTF(4);
+rs_status rs_metadata_declare(rs_metadata *metadata, rs_extra_state state, rs_error *err,
+                              const char *what, ...) RS_PRINTF(4);
 /* The first state of that name, or NULL. */
-const rs_extra_state *rs_catalog_state(const rs_catalog *catalog, const char *name);
+const rs_extra_state *rs_metadata_state(const rs_metadata *metadata, const char *name);
 
 /* Whether --drop names it. */
 bool rs_request_drops(const rs_request *request, const char *name);
@@ -50,7 +50,7 @@ enum {
 rs_status rs_target_require_settings(const rs_target *target, unsigned settings, rs_error *err);
 
 /* The declared state as a member of a description, and back. */
-void rs_extra_states_to_json(rs_json_writer *json, const char *key, const rs_catalog *catalog);
-rs_status rs_extra_states_from_json(rs_catalog *catalog, const json_object *json, rs_error *err);
+void rs_extra_states_to_json(rs_json_writer *json, const char *key, const rs_metadata *metadata);
+rs_status rs_extra_states_from_json(rs_metadata *metadata, const json_object *json, rs_error *err);
 
 #endif

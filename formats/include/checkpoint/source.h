@@ -1,4 +1,4 @@
-/* A checkpoint on disk while a reader makes its catalog. */
+/* A checkpoint on disk while a reader makes its metadata. */
 #ifndef RS_CHECKPOINT_SOURCE_H
 #define RS_CHECKPOINT_SOURCE_H
 
@@ -23,17 +23,17 @@ typedef struct rs_open_options {
 } rs_open_options;
 
 typedef struct rs_source {
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     rs_disk *disk;
     const rs_open_options *options;
     const char *folder;    /* the checkpoint, or the folder that a one-file checkpoint is in */
-    rs_file *file;         /* a one-file checkpoint, which is the catalog's file 0; else NULL */
+    rs_file *file;         /* a one-file checkpoint, which is the metadata's file 0; else NULL */
     char head[16];         /* its first bytes, then zeros */
     rs_names names;        /* in the checkpoint's folders, sorted; none for one file */
     json_object *manifest; /* its reshard.json, or NULL */
     const json_object *attachments; /* what its description says of them, or NULL */
-    rs_map opened;                  /* name to index in the catalog's files */
-    rs_map used;                    /* files and folders that the catalog accounts for */
+    rs_map opened;                  /* name to index in the metadata's files */
+    rs_map used;                    /* files and folders that the metadata accounts for */
     rs_map entered;                 /* subfolders with files that the reader uses */
     rs_map damaged; /* name to index in `damage`, for files that matter only if they are opened */
     rs_names damage;
@@ -48,9 +48,9 @@ rs_status rs_source_locate(const char **path, rs_path_kind *kind, const rs_sourc
                            const char *name, rs_error *err);
 bool rs_source_has(const rs_source *source, const char *name);
 
-/* Finds or opens a file of the folder, and gives its index in the catalog's files. */
+/* Finds or opens a file of the folder, and gives its index in the metadata's files. */
 rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_error *err);
-/* The same, for a file whose contents the catalog will hold. All others become attachments. */
+/* The same, for a file whose contents the metadata will hold. All others become attachments. */
 rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err);
 /* Keeps a file or a whole folder from becoming an attachment, without opening it. */
 rs_status rs_source_ignore(rs_source *source, const char *name, rs_error *err);
@@ -66,7 +66,7 @@ rs_status rs_source_attach_state(rs_source *source, const char *name, const char
 /* After the reader: attaches every file that it did not account for. */
 rs_status rs_source_attach_rest(rs_source *source, rs_error *err);
 
-/* Sets the catalog's config, family, run state and variant from the options, the description
+/* Sets the metadata's config, family, run state and variant from the options, the description
  * (which may be NULL) and config.json. */
 rs_status rs_source_describe(rs_source *source, const json_object *description, rs_error *err);
 
@@ -77,10 +77,10 @@ rs_status rs_source_adopt_outer_config(rs_source *source, rs_error *err);
 /* A description is what we add to a checkpoint so that nothing is lost in any format. This writes
  * its members into an open object. */
 #define RS_FORMAT_VERSION 1
-void rs_description_to_json(rs_json_writer *json, const rs_catalog *catalog);
+void rs_description_to_json(rs_json_writer *json, const rs_metadata *metadata);
 
-/* Sets the catalog's family, and the fusion that its config asks for. */
-rs_status rs_catalog_adopt_config(rs_catalog *catalog, json_object *config, const char *rules_path,
-                                  rs_disk *disk, rs_error *err);
+/* Sets the metadata's family, and the fusion that its config asks for. */
+rs_status rs_metadata_adopt_config(rs_metadata *metadata, json_object *config,
+                                   const char *rules_path, rs_disk *disk, rs_error *err);
 
 #endif

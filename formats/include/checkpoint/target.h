@@ -61,36 +61,36 @@ typedef struct rs_loss {
 } rs_loss;
 
 typedef struct rs_target {
-    rs_catalog catalog; /* has the source's parameters, in the same order */
-    const rs_catalog *source;
-    const rs_catalog *pattern; /* what settings are inherited from: --like, or the source */
+    rs_metadata metadata; /* has the source's parameters, in the same order */
+    const rs_metadata *source;
+    const rs_metadata *reference; /* what settings are inherited from: --like, or the source */
     const rs_request *request;
-    RS_ARRAY(rs_draft *) drafts; /* each becomes the catalog's file of the same index */
-    rs_text resume_with;         /* how a job resumes from it, in the framework's words */
-    RS_ARRAY(rs_loss) losses;    /* see checkpoint/losses.h */
-    bool holds_any_state;        /* as its format says */
+    RS_ARRAY(rs_file_plan *) file_plans; /* each becomes the metadata's file of the same index */
+    rs_text resume_with;                 /* how a job resumes from it, in the framework's words */
+    RS_ARRAY(rs_loss) losses;            /* see checkpoint/losses.h */
+    bool holds_any_state;                /* as its format says */
     void *encoder_state;
 } rs_target;
 
 rs_status rs_target_add_file(size_t *file, rs_target *target, const char *name, rs_error *err);
 
-/* An array to be stored: one slot of a view, or of a flat share of it. */
-typedef struct rs_item {
+/* An array to be stored: one slot of a shard, or of a flat share of it. */
+typedef struct rs_write_item {
     const char *key;
-    size_t view;
+    size_t shard;
     int slot;
-    const rs_share *share; /* NULL for the whole tensor */
-    bool is_padded;        /* the share's padding is stored too */
-    bool is_numpy;         /* bf16 is labelled as numpy holds it: uint16 */
-} rs_item;
+    const rs_flat_range *flat_range; /* NULL for the whole tensor */
+    bool is_padded;                  /* the share's padding is stored too */
+    bool is_numpy;                   /* bf16 is labelled as numpy holds it: uint16 */
+} rs_write_item;
 
-typedef RS_ARRAY(rs_item) rs_items;
+typedef RS_ARRAY(rs_write_item) rs_write_items;
 
-const rs_slot *rs_item_slot(const rs_target *target, const rs_item *item);
-rs_shape rs_item_shape(const rs_target *target, const rs_item *item);
+const rs_slot *rs_write_item_slot(const rs_target *target, const rs_write_item *item);
+rs_shape rs_write_item_shape(const rs_target *target, const rs_write_item *item);
 /* Records that an item's bytes go to `offset` of a file. Does nothing for a scalar. */
-rs_status rs_target_place(rs_target *target, const rs_item *item, size_t file, uint64_t offset,
-                          rs_error *err);
+rs_status rs_target_place(rs_target *target, const rs_write_item *item, size_t file,
+                          uint64_t offset, rs_error *err);
 
 /* Makes the source's attachments that travel the target's own, but for those that it has files for.
  * The second also drafts copies of them. */
@@ -99,7 +99,7 @@ rs_status rs_target_carry_attachments(rs_target *target, rs_error *err);
 /* Drafts config.json, if the model has one: its config with the weights' type, `changes` (JSON
  * text, where null removes a key), the dialect's changes and any padded vocabulary, in that order.
  */
-rs_status rs_target_draft_config(rs_target *target, const char *changes, rs_error *err);
+rs_status rs_target_plan_config(rs_target *target, const char *changes, rs_error *err);
 
 /* The type that most of the weights' elements have. */
 rs_dtype rs_main_dtype(const rs_model *model);

@@ -2,9 +2,9 @@
 #ifndef RS_CHECKPOINT_WHOLE_H
 #define RS_CHECKPOINT_WHOLE_H
 
-#include "family/binder.h"
 #include "checkpoint/source.h"
 #include "checkpoint/target.h"
+#include "family/binder.h"
 
 /* Chooses the attachments, which such a file holds in memory. Those that pass `most_bytes` are
  * lost, the largest first. */
@@ -14,8 +14,8 @@ rs_status rs_whole_choose_attachments(rs_target *target, uint64_t most_bytes, rs
 rs_status rs_whole_description(const char **out, rs_target *target, rs_error *err);
 
 /* Describes the source from that text, which is NULL in a file that we did not write, and binds
- * one sighting for each parameter. */
-rs_status rs_whole_bind(rs_source *source, const char *description, rs_sightings *sightings,
-                        rs_error *err);
+ * one stored tensor for each parameter. */
+rs_status rs_whole_bind(rs_source *source, const char *description,
+                        rs_stored_tensors *stored_tensors, rs_error *err);
 
 #endif

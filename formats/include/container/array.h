@@ -18,6 +18,6 @@ static inline uint64_t rs_array_bytes(const rs_array *array) {
 }
 
 /* Appends the array's bytes, which are `data`, or a gap if that is NULL, and sets its offset. */
-rs_status rs_array_draft(rs_draft *draft, rs_array *array, const void *data, rs_error *err);
+rs_status rs_array_plan(rs_file_plan *file_plan, rs_array *array, const void *data, rs_error *err);
 
 #endif

@@ -24,7 +24,7 @@ typedef struct rs_dcp_entry {
 } rs_dcp_entry;
 
 typedef struct rs_dcp {
-    rs_catalog *catalog;
+    rs_metadata *metadata;
     const char *path; /* of .metadata */
     RS_ARRAY(rs_dcp_entry) entries;
     rs_map by_key;
@@ -58,12 +58,12 @@ rs_status rs_dcp_begin(rs_dcp_writer *out, rs_target *target, const char *prefix
 void rs_dcp_begin_tensor(rs_dcp_writer *w, const char *key, rs_dtype dtype, const rs_shape *shape);
 void rs_dcp_end_tensor(rs_dcp_writer *w);
 
-/* A box of a tensor, which holds consecutive elements of a view. */
+/* A box of a tensor, which holds consecutive elements of a shard. */
 typedef struct rs_dcp_box {
     int file;
     rs_shape origin;
     rs_shape shape;
-    size_t view;
+    size_t shard;
     int slot;
     uint64_t begin;
 } rs_dcp_box;
@@ -75,7 +75,7 @@ rs_status rs_dcp_put_scalar(rs_dcp_writer *w, const char *key, rs_dtype dtype, u
 rs_status rs_dcp_put_item(rs_dcp_writer *w, const char *key, const rs_text *value, rs_error *err);
 /* For archives from elsewhere. `type` is PyTorch's name, such as "complex64". */
 void rs_dcp_begin_typed(rs_dcp_writer *w, const char *key, const char *type, const rs_shape *shape);
-rs_draft *rs_dcp_draft(const rs_dcp_writer *w, int file);
+rs_file_plan *rs_dcp_file_plan(const rs_dcp_writer *w, int file);
 /* Records the archive from `start` to the end of its file: a box, or else an item in file 0. */
 void rs_dcp_record(rs_dcp_writer *w, const char *key, const rs_dcp_box *box, uint64_t start);
 rs_status rs_dcp_finish(rs_dcp_writer *w, rs_error *err);
@@ -91,7 +91,7 @@ typedef struct rs_dcp_large {
 typedef struct rs_dcp_keeper {
     const rs_dcp *dcp;
     rs_json_writer *json; /* inside an object, which gets a member for each entry */
-    rs_dcp_large *large;  /* starts zeroed; must live as long as the catalog */
+    rs_dcp_large *large;  /* starts zeroed; must live as long as the metadata */
     rs_arena *scratch;
     rs_map archives; /* in hexadecimal, to the first entry that has each */
     uint64_t bytes;  /* of those */

@@ -127,7 +127,8 @@ void rs_pickle_end_call(rs_text *pickle);
 /* Makes the tuple before it a persistent id. */
 void rs_pickle_persistent(rs_text *pickle);
 /* Appends a numpy array, and sets its offset. Its bytes are `data`, or a gap if that is NULL. */
-rs_status rs_pickle_array(rs_draft *draft, rs_array *array, const void *data, rs_error *err);
+rs_status rs_pickle_array(rs_file_plan *file_plan, rs_array *array, const void *data,
+                          rs_error *err);
 
 /* Writes parsed values back, so that Python loads what it would have loaded from their own pickle:
  * the same classes, calls and state, with what was shared still shared. To change entries, use

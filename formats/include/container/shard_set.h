@@ -3,12 +3,12 @@
 #ifndef RS_CONTAINER_SHARD_SET_H
 #define RS_CONTAINER_SHARD_SET_H
 
-#include "container/items.h"
 #include "checkpoint/source.h"
+#include "container/items.h"
 
 typedef struct rs_filed_array {
     rs_array array;
-    size_t file; /* in the catalog's files */
+    size_t file; /* in the metadata's files */
 } rs_filed_array;
 
 typedef struct rs_shard_set {
@@ -33,7 +33,7 @@ rs_status rs_shard_set_load_ranks(rs_shard_set *out, rs_source *source, const ch
 
 typedef struct rs_shard_style {
     uint64_t most_bytes;         /* of tensors in a file; a larger tensor has a file to itself */
-    const char *const *metadata; /* as for rs_draft_safetensors */
+    const char *const *metadata; /* as for rs_plan_safetensors */
     bool is_always_indexed;      /* a single file is numbered and listed too */
     const char *switch_name;     /* a further member of the index, or NULL */
     bool switch_value;
@@ -41,7 +41,7 @@ typedef struct rs_shard_style {
 } rs_shard_style;
 
 /* Drafts files that take the items in order. */
-rs_status rs_shard_set_draft(rs_target *target, const char *stem, const rs_items *items,
-                             const rs_shard_style *style, rs_error *err);
+rs_status rs_shard_set_plan(rs_target *target, const char *stem, const rs_write_items *items,
+                            const rs_shard_style *style, rs_error *err);
 
 #endif

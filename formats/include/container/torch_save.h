@@ -2,40 +2,40 @@
 #ifndef RS_CONTAINER_TORCH_SAVE_H
 #define RS_CONTAINER_TORCH_SAVE_H
 
-#include "container/pickle.h"
-#include "container/zip.h"
 #include "checkpoint/source.h"
 #include "checkpoint/target.h"
+#include "container/pickle.h"
+#include "container/zip.h"
 
 /* ---- Reading. ---- */
 
 typedef struct rs_torch_archive {
     rs_file *file;
-    size_t index; /* of the file in its catalog */
+    size_t index; /* of the file in its metadata */
     rs_py *root;
     rs_zip zip;
     rs_map storages;  /* keys to entries */
     const char *stem; /* of the file that it was saved as; "archive" for a stream */
 } rs_torch_archive;
 
-/* A view of a storage. Several may share one. */
+/* A shard of a storage. Several may share one. */
 typedef struct rs_torch_tensor {
-    size_t file; /* in the catalog */
+    size_t file; /* in the metadata */
     rs_dtype dtype;
     rs_shape shape;
     uint64_t strides[RS_MAX_DIMS]; /* in elements */
     uint64_t offset;               /* in the file, of its first element; all lie in the storage */
 } rs_torch_tensor;
 
-/* Parses the archive in a range of one of a catalog's files, and checks its pickle's CRC. Its
+/* Parses the archive in a range of one of the metadata's files, and checks its pickle's CRC. Its
  * storages' CRCs become the file's checksums. `scratch` owns the result. Errors name the file. */
-rs_status rs_torch_load(rs_torch_archive *out, rs_catalog *catalog, size_t file, rs_gap range,
+rs_status rs_torch_load(rs_torch_archive *out, rs_metadata *metadata, size_t file, rs_gap range,
                         rs_arena *scratch, rs_error *err);
 /* The same for a whole file of a source, which it marks as used. */
 rs_status rs_torch_open(rs_torch_archive *out, rs_source *source, const char *name,
                         rs_arena *scratch, rs_error *err);
 
-/* Parses a whole file that is in no catalog, such as an attachment. */
+/* Parses a whole file that is in no metadata, such as an attachment. */
 rs_status rs_torch_load_file(rs_torch_archive *out, rs_file *file, rs_arena *scratch,
                              rs_error *err);
 /* torch.save names an archive's inner folder after its file. This refuses a file whose inner name
@@ -59,21 +59,22 @@ bool rs_torch_is_dense(const rs_torch_tensor *tensor);
 /* Whether two are the same elements of the same storage, as tied weights are. */
 bool rs_torch_same_tensor(const rs_torch_tensor *a, const rs_torch_tensor *b);
 
-/* Adds tensors to a catalog. A box that is not whole rows of its view gets a view of its own. */
+/* Adds tensors to the metadata. A box that is not whole rows of its shard gets a shard of its own.
+ */
 typedef struct rs_torch_placer {
-    rs_catalog *catalog;
-    rs_map parts; /* the views that were added */
+    rs_metadata *metadata;
+    rs_map parts; /* the shards that were added */
 } rs_torch_placer;
 
-/* Records a tensor that holds the box of a view that starts at `origin`; NULL for all of it. */
-rs_status rs_torch_place(rs_torch_placer *placer, size_t view, int slot,
+/* Records a tensor that holds the box of a shard that starts at `origin`; NULL for all of it. */
+rs_status rs_torch_place(rs_torch_placer *placer, size_t shard, int slot,
                          const rs_torch_tensor *tensor, const uint64_t *origin, rs_error *err);
-/* Records that `count` elements of a dense tensor, from `at` on, are a view's from `begin` on. */
-rs_status rs_torch_place_flat(rs_catalog *catalog, size_t view, int slot,
+/* Records that `count` elements of a dense tensor, from `at` on, are a shard's from `begin` on. */
+rs_status rs_torch_place_flat(rs_metadata *metadata, size_t shard, int slot,
                               const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
                               uint64_t count, rs_error *err);
-/* The view of a rectangle of another, or RS_NONE if that is all padding. */
-rs_status rs_torch_part(size_t *out, rs_torch_placer *placer, size_t view, rs_rect rect,
+/* The shard of a rectangle of another, or RS_NONE if that is all padding. */
+rs_status rs_torch_part(size_t *out, rs_torch_placer *placer, size_t shard, rs_rect rect,
                         bool is_column_major, rs_error *err);
 
 /* ---- Writing. Start, append one value to `pickle`, and finish. ---- */
@@ -108,8 +109,8 @@ rs_status rs_torch_put_tensor(rs_torch_writer *w, rs_dtype dtype, const rs_shape
 void rs_torch_put_again(rs_torch_writer *w, size_t storage, const rs_shape *shape);
 /* Appends a tensor without axes. */
 rs_status rs_torch_put_scalar(rs_torch_writer *w, rs_dtype dtype, uint64_t bits, rs_error *err);
-/* Puts `count` elements of a view, from `begin` on, at element `at` of the newest storage. */
-rs_status rs_torch_fill(rs_torch_writer *w, size_t view, int slot, uint64_t at, uint64_t begin,
+/* Puts `count` elements of a shard, from `begin` on, at element `at` of the newest storage. */
+rs_status rs_torch_fill(rs_torch_writer *w, size_t shard, int slot, uint64_t at, uint64_t begin,
                         uint64_t count, rs_error *err);
 /* Appends a value of an archive as it was, with a copy of each storage that it names. */
 rs_status rs_torch_copy(rs_torch_writer *w, const rs_torch_archive *archive, const rs_py *value,

@@ -2,8 +2,8 @@
 #ifndef RS_CONTAINER_TORCH_STATE_H
 #define RS_CONTAINER_TORCH_STATE_H
 
-#include "container/stacks.h"
 #include "checkpoint/format.h"
+#include "container/stacks.h"
 
 /* DCP and DeepSpeed store a transformers model as it is. */
 #define RS_TORCH_FRAMEWORK "hf"
@@ -27,35 +27,35 @@ rs_status rs_step_folder_use(size_t *file, const rs_step_folder *folder, const c
                              rs_error *err);
 rs_status rs_step_folder_load(rs_torch_archive *out, const rs_step_folder *folder, const char *name,
                               rs_arena *scratch, rs_error *err);
-rs_status rs_draft_text(rs_target *target, const char *name, const char *text, rs_error *err);
+rs_status rs_plan_text_file(rs_target *target, const char *name, const char *text, rs_error *err);
 
 /* ---- read_state.c ---- */
 
 /* The slot for a key of an optimizer's state, such as "exp_avg". */
-rs_status rs_torch_slot(int *slot, rs_catalog *catalog, const char *key, rs_error *err);
+rs_status rs_torch_slot(int *slot, rs_metadata *metadata, const char *key, rs_error *err);
 /* Takes a step count that must equal the earlier ones. `known` starts as RS_UNKNOWN. */
-rs_status rs_torch_agree_on_step(int64_t *known, rs_catalog *catalog,
+rs_status rs_torch_agree_on_step(int64_t *known, rs_metadata *metadata,
                                  const rs_torch_archive *archive, const rs_py *value,
                                  rs_error *err);
 /* Writes a member if the value is plain data or one number in a tensor. Any other is declared as
  * state that no target holds. */
-rs_status rs_torch_put_plain(rs_json_writer *json, const char *key, rs_catalog *catalog,
+rs_status rs_torch_put_plain(rs_json_writer *json, const char *key, rs_metadata *metadata,
                              const rs_torch_archive *archive, const rs_py *value, rs_error *err);
-/* The same for a setting of a group, which the catalog's own format is taken to keep by itself. */
-rs_status rs_torch_put_setting(rs_json_writer *json, const char *key, rs_catalog *catalog,
+/* The same for a setting of a group, which the metadata's own format is taken to keep by itself. */
+rs_status rs_torch_put_setting(rs_json_writer *json, const char *key, rs_metadata *metadata,
                                const rs_torch_archive *archive, const rs_py *value, rs_error *err);
 /* Writes the settings of a parameter group, but for its parameters and step. */
-rs_status rs_torch_put_settings(rs_json_writer *json, rs_catalog *catalog,
+rs_status rs_torch_put_settings(rs_json_writer *json, rs_metadata *metadata,
                                 const rs_torch_archive *archive, const rs_py *group, rs_error *err);
-/* Writes the names of a view's parameters into an open array. */
-void rs_torch_put_members(rs_json_writer *json, const rs_catalog *catalog, size_t view);
+/* Writes the names of a shard's parameters into an open array. */
+void rs_torch_put_members(rs_json_writer *json, const rs_metadata *metadata, size_t shard);
 /* Makes the JSON text {"groups": [...]} the run's groups, and takes Adam's settings from them. */
-rs_status rs_torch_adopt_groups(rs_catalog *catalog, const rs_text *text, rs_error *err);
-/* Makes a JSON object the state that only the catalog's own format has a place for.
+rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_text *text, rs_error *err);
+/* Makes a JSON object the state that only the metadata's own format has a place for.
  * NULL removes it. */
-rs_status rs_torch_keep_own(rs_catalog *catalog, const rs_text *text, rs_error *err);
+rs_status rs_torch_keep_own(rs_metadata *metadata, const rs_text *text, rs_error *err);
 
-/* An optimizer's state_dict numbers its parameters and names none. This finds their views among
+/* An optimizer's state_dict numbers its parameters and names none. This finds their shards among
  * `candidates`, which are in the model's order, given that each group keeps that order and that
  * no two groups hold one shape. `shapes` has one for each candidate. */
 rs_status rs_torch_number_params(rs_indices *out, const rs_torch_archive *archive,
@@ -68,19 +68,19 @@ const rs_py *rs_py_numbered(const rs_py *dict, int64_t number);
 
 typedef struct rs_torch_group {
     json_object *settings; /* all that its optimizer needs, without "params" */
-    rs_indices views;      /* may be none; in dcp, some may have no state */
+    rs_indices shards;     /* may be none; in dcp, some may have no state */
 } rs_torch_group;
 
 /* A key of a module's state_dict. */
 typedef struct rs_torch_weight {
     const char *name;
-    size_t view;
-    bool is_alias; /* a second name for that view */
+    size_t shard;
+    bool is_alias; /* a second name for that shard */
 } rs_torch_weight;
 
 typedef struct rs_torch_plan {
     RS_ARRAY(rs_torch_weight) weights;
-    rs_shape *shapes;                /* by view: as it is stored */
+    rs_shape *shapes;                /* by shard: as it is stored */
     RS_ARRAY(rs_torch_group) groups; /* none without optimizer state */
     const json_object *own;          /* of this format, from the source: the state of its run */
     const json_object *job;          /* the same from the pattern: the settings of the job */
@@ -111,8 +111,8 @@ static inline bool rs_torch_is_counted(const char *key) {
     return key && !rs_same(key, "momentum_buffer");
 }
 
-static inline const rs_param *rs_target_param(const rs_target *target, size_t view) {
-    return rs_view_param(&target->catalog.layout.views.items[view], &target->catalog.model);
+static inline const rs_param *rs_target_param(const rs_target *target, size_t shard) {
+    return rs_shard_param(&target->metadata.layout.shards.items[shard], &target->metadata.model);
 }
 
 #endif

@@ -25,15 +25,15 @@ rs_status rs_zip_load(rs_zip *out, rs_file *file, rs_gap range, rs_arena *arena,
 /* The name of the entry that a file starts with, cut to fit; empty if the file is no zip. */
 rs_status rs_zip_first_name(rs_label *out, rs_file *file, rs_error *err);
 
-/* Writing starts with `rs_zip zip = {.start = rs_draft_size(draft)}`. */
+/* Writing starts with `rs_zip zip = {.start = rs_file_plan_size(draft)}`. */
 
 /* Appends an entry whose bytes are `data`, or a gap if that is NULL, and gives their offset in the
  * file. They start at a multiple of 64 in the archive. The name must outlive `zip`. */
-rs_status rs_zip_add(uint64_t *offset, rs_zip *zip, rs_draft *draft, const char *name,
+rs_status rs_zip_add(uint64_t *offset, rs_zip *zip, rs_file_plan *file_plan, const char *name,
                      const void *data, uint64_t size, rs_arena *arena, rs_error *err);
 /* Appends an entry whose bytes are streamed from a range of another file. */
-rs_status rs_zip_add_copy(rs_zip *zip, rs_draft *draft, const char *name, rs_file *file,
+rs_status rs_zip_add_copy(rs_zip *zip, rs_file_plan *file_plan, const char *name, rs_file *file,
                           rs_gap range, rs_arena *arena, rs_error *err);
-rs_status rs_zip_finish(const rs_zip *zip, rs_draft *draft, rs_error *err);
+rs_status rs_zip_finish(const rs_zip *zip, rs_file_plan *file_plan, rs_error *err);
 
 #endif

@@ -88,13 +88,14 @@ rs_status rs_recipes_make(rs_recipes *out, const rs_model *model, const rs_layou
 
 /* What rank `tp_rank` of `tp` stores of a recipe. `padded_rows` is a vocabulary's size over all
  * ranks where a checkpoint shows it, or else 0. */
-rs_status rs_recipe_view(rs_view *out, const rs_recipe *recipe, const rs_model *model, int tp_rank,
-                         int tp, uint64_t padded_rows, rs_arena *arena, rs_error *err);
+rs_status rs_recipe_shard(rs_shard *out, const rs_recipe *recipe, const rs_model *model,
+                          int tp_rank, int tp, uint64_t padded_rows, rs_arena *arena,
+                          rs_error *err);
 
-/* Makes the views of every cell from the model's family, given the layout's dialect, topology and
+/* Makes the shards of every cell from the model's family, given the layout's dialect, topology and
  * variant. Refuses a topology that the model does not allow. */
 rs_status rs_layout_build(rs_layout *layout, const rs_model *model, rs_arena *arena, rs_error *err);
-/* The same checks, without making views. */
+/* The same checks, without making shards. */
 rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_arena *arena,
                           rs_error *err);
 

@@ -10,11 +10,11 @@ extern const rs_format *const rs_formats[];
 /* Fails with the list of formats. */
 rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err);
 
-/* Makes the indexed and checked catalog of a checkpoint, of a run folder's newest one, or
+/* Makes the indexed and checked metadata of a checkpoint, of a run folder's newest one, or
  * of the one in a download cache. Reads headers only, and checks our checksums of them. The arena
  * owns the result. After a failure it is NULL, or has only the files met so far. */
-rs_status rs_catalog_open(rs_catalog **out, const char *path, const rs_open_options *options,
-                          rs_disk *disk, rs_arena *arena, rs_error *err);
+rs_status rs_metadata_open(rs_metadata **out, const char *path, const rs_open_options *options,
+                           rs_disk *disk, rs_arena *arena, rs_error *err);
 
 /* Whether a path looks like a checkpoint, complete or not. */
 rs_status rs_is_checkpoint(bool *out, const char *path, rs_disk *disk, rs_arena *arena,

@@ -12,10 +12,10 @@ typedef struct rs_gap {
 } rs_gap;
 
 /* Four literal bytes that are zero until they get the CRC-32 of a gap. */
-typedef struct rs_seal {
+typedef struct rs_crc_fixup {
     uint64_t offset; /* in the file */
     rs_gap gap;
-} rs_seal;
+} rs_crc_fixup;
 
 /* A gap that gets bytes of another file when the draft is written. */
 typedef struct rs_gap_copy {
@@ -24,37 +24,38 @@ typedef struct rs_gap_copy {
     uint64_t offset; /* in that file */
 } rs_gap_copy;
 
-typedef struct rs_draft {
+typedef struct rs_file_plan {
     const char *name; /* relative to the checkpoint's folder */
     rs_text literal;  /* everything but the gaps, in order; writers append to it */
     RS_ARRAY(rs_gap) gaps;
     uint64_t gap_bytes;
-    RS_ARRAY(rs_seal) seals;
+    RS_ARRAY(rs_crc_fixup) crc_fixups;
     RS_ARRAY(rs_gap_copy) copies;
-} rs_draft;
+} rs_file_plan;
 
-static inline uint64_t rs_draft_size(const rs_draft *draft) {
-    return draft->literal.size + draft->gap_bytes;
+static inline uint64_t rs_file_plan_size(const rs_file_plan *file_plan) {
+    return file_plan->literal.size + file_plan->gap_bytes;
 }
 
 /* Appends a gap, and gives its offset in the file. */
-rs_status rs_draft_reserve(uint64_t *offset, rs_draft *draft, uint64_t size, rs_error *err);
+rs_status rs_file_plan_reserve(uint64_t *offset, rs_file_plan *file_plan, uint64_t size,
+                               rs_error *err);
 /* Appends a range of a file, which is streamed and never held in memory. It is a gap too, so it
  * may have a seal. */
-rs_status rs_draft_copy(rs_draft *draft, rs_file *file, uint64_t offset, uint64_t size,
-                        rs_error *err);
+rs_status rs_file_plan_copy(rs_file_plan *file_plan, rs_file *file, uint64_t offset, uint64_t size,
+                            rs_error *err);
 /* Appends a seal for a gap, which may come before or after it. */
-rs_status rs_draft_add_seal(rs_draft *draft, rs_gap gap, rs_error *err);
+rs_status rs_file_plan_add_crc_fixup(rs_file_plan *file_plan, rs_gap gap, rs_error *err);
 
 /* The file's size and checksum blocks, for one that another process creates. It is on no disk. */
-rs_status rs_draft_outline(rs_file **out, const rs_draft *draft, rs_error *err);
+rs_status rs_file_plan_outline(rs_file **out, const rs_file_plan *file_plan, rs_error *err);
 
 /* Gives a file of the right size its literal bytes, and checksums that await the gaps. */
-rs_status rs_draft_write(const rs_draft *draft, rs_file *file, rs_error *err);
+rs_status rs_file_plan_write(const rs_file_plan *file_plan, rs_file *file, rs_error *err);
 /* Creates such a file. */
-rs_status rs_draft_create(rs_file **out, const rs_draft *draft, rs_disk *disk, const char *path,
-                          rs_error *err);
+rs_status rs_file_plan_create(rs_file **out, const rs_file_plan *file_plan, rs_disk *disk,
+                              const char *path, rs_error *err);
 /* Writes the seals, once the gaps are filled. */
-rs_status rs_draft_seal(const rs_draft *draft, rs_file *file, rs_error *err);
+rs_status rs_file_plan_fix_crcs(const rs_file_plan *file_plan, rs_file *file, rs_error *err);
 
 #endif

@@ -15,28 +15,28 @@ typedef struct rs_extent {
     uint64_t begin; /* in elements */
     uint64_t count;
     uint64_t offset; /* in bytes, of element `begin` */
-    uint32_t view;
+    uint32_t shard;
     uint32_t file;
     uint8_t slot;
-    bool is_copy; /* repeats an earlier extent; set by rs_catalog_index */
+    bool is_replica; /* repeats an earlier extent; set by rs_metadata_index */
 } rs_extent;
 
-/* One block of a view, with the extents that hold one slot of it. */
-typedef struct rs_piece {
-    const rs_view *view;
-    const rs_block *block;
+/* One block of a shard, with the extents that hold one slot of it. */
+typedef struct rs_stored_box {
+    const rs_shard *shard;
+    const rs_box *box;
     int slot;
-    bool is_copy; /* repeats elements that earlier pieces hold */
+    bool is_replica; /* repeats elements that earlier pieces hold */
     struct {
         const rs_extent *items;
         size_t count;
     } extents;
-} rs_piece;
+} rs_stored_box;
 
-typedef struct rs_pieces {
-    const rs_piece *items;
+typedef struct rs_stored_boxes {
+    const rs_stored_box *items;
     size_t count;
-} rs_pieces;
+} rs_stored_boxes;
 
 /* What an attachment belongs to, and so how far it travels. */
 typedef enum rs_belonging {
@@ -75,13 +75,13 @@ typedef struct rs_grain {
     uint64_t cols;
 } rs_grain;
 
-typedef struct rs_catalog rs_catalog;
+typedef struct rs_metadata rs_metadata;
 
 /* Fills `values` with a rectangle of one slot of a parameter. Thread-safe. */
-typedef rs_status rs_provider(const rs_catalog *catalog, const rs_matrix *values, size_t param,
+typedef rs_status rs_provider(const rs_metadata *metadata, const rs_matrix *values, size_t param,
                               int slot, rs_rect rect, rs_error *err);
 
-struct rs_catalog {
+struct rs_metadata {
     rs_arena *arena; /* owns everything below */
     const char *path;
     const char *format;
@@ -99,63 +99,65 @@ struct rs_catalog {
     rs_faults *faults;    /* NULL makes the first fault an error */
     bool trusts_replicas; /* the first copy counts, and the others are not compared */
     bool has_checksums;   /* of its tensor data */
-    /* For values that are not plain bytes in files. If such a catalog has extents, their offsets
+    /* For values that are not plain bytes in files. If such the metadata has extents, their offsets
      * mean what the provider likes. */
     rs_provider *provide;
     void *provider_state;
-    rs_grain *grains;          /* (parameters), or NULL */
-    RS_ARRAY(rs_piece) pieces; /* by parameter, then slot; made by rs_catalog_index */
-    size_t *first_piece;       /* (parameters + 1) */
+    rs_grain *grains;                     /* (parameters), or NULL */
+    RS_ARRAY(rs_stored_box) stored_boxes; /* by parameter, then slot; made by rs_metadata_index */
+    size_t *first_stored_box;             /* (parameters + 1) */
 };
 
-void rs_catalog_init(rs_catalog *catalog, rs_arena *arena);
-rs_status rs_note(rs_catalog *catalog, rs_error *err, const char *format, ...) RS_PRINTF(3);
-rs_status rs_note_action(rs_catalog *catalog, rs_error *err, const char *format, ...) RS_PRINTF(3);
+void rs_metadata_init(rs_metadata *metadata, rs_arena *arena);
+rs_status rs_note(rs_metadata *metadata, rs_error *err, const char *format, ...) RS_PRINTF(3);
+rs_status rs_note_action(rs_metadata *metadata, rs_error *err, const char *format, ...)
+    RS_PRINTF(3);
 /* A line for a report, cut to the length of an error's message. */
 rs_status rs_format_line(const char **out, rs_arena *arena, rs_error *err, const char *format,
                          va_list args);
 
 /* NULL if there is none of that name. */
-const rs_attachment *rs_catalog_attachment(const rs_catalog *catalog, const char *name);
-/* Adds an attachment that is on no disk. Its name and bytes must outlive the catalog. */
-rs_status rs_catalog_attach_bytes(rs_catalog *catalog, rs_attachment attachment, const void *bytes,
-                                  uint64_t size, rs_disk *disk, rs_error *err);
+const rs_attachment *rs_metadata_attachment(const rs_metadata *metadata, const char *name);
+/* Adds an attachment that is on no disk. Its name and bytes must outlive the metadata. */
+rs_status rs_metadata_attach_bytes(rs_metadata *metadata, rs_attachment attachment,
+                                   const void *bytes, uint64_t size, rs_disk *disk, rs_error *err);
 
 /* A stored array, as a reader found it. */
-typedef struct rs_stored {
-    size_t view;
+typedef struct rs_stored_array {
+    size_t shard;
     int slot;
     size_t file;
     uint64_t offset;
     rs_dtype dtype;
     rs_shape shape;
     const void *scalar; /* its value, if it is a scalar that the file does not hold at `offset` */
-} rs_stored;
+} rs_stored_array;
 
-/* Records an array that holds a view's elements from `begin` on. What lies past the view's end is
+/* Records an array that holds a shard's elements from `begin` on. What lies past the shard's end is
  * padding. A scalar is read at once, and compared with its other copies. */
-rs_status rs_catalog_add(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
-                         rs_error *err);
+rs_status rs_metadata_add(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
+                          rs_error *err);
 /* The same for a part of a tensor, which is no scalar even if it has one element. */
-rs_status rs_catalog_add_part(rs_catalog *catalog, const rs_stored *stored, uint64_t begin,
-                              rs_error *err);
-/* The same for an array that must have the view's own shape, unless it is a scalar. */
-rs_status rs_catalog_add_whole(rs_catalog *catalog, const rs_stored *stored, rs_error *err);
+rs_status rs_metadata_add_part(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
+                               rs_error *err);
+/* The same for an array that must have the shard's own shape, unless it is a scalar. */
+rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *stored,
+                                rs_error *err);
 /* Gives a weight that the format omits the values of its master, rounded to `dtype`. */
-void rs_catalog_derive_weights(rs_catalog *catalog, rs_dtype dtype);
+void rs_metadata_derive_weights(rs_metadata *metadata, rs_dtype dtype);
 
 /* Sorts the extents, and makes the pieces. */
-rs_status rs_catalog_index(rs_catalog *catalog, rs_error *err);
+rs_status rs_metadata_index(rs_metadata *metadata, rs_error *err);
 /* For an indexed source: every parameter has a weight and the same optimizer state as the others,
  * and the pieces cover each slot exactly. */
-rs_status rs_catalog_check(const rs_catalog *catalog, rs_error *err);
+rs_status rs_metadata_check(const rs_metadata *metadata, rs_error *err);
 /* After a pass: completes the checksums that were read in part with the bytes that no extent
  * holds, which saves reading them again. `block` holds RS_CHECKSUM_BLOCK bytes. */
-rs_status rs_catalog_check_padding(const rs_catalog *catalog, void *block, rs_arena *scratch,
-                                   rs_error *err);
+rs_status rs_metadata_check_padding(const rs_metadata *metadata, void *box, rs_arena *scratch,
+                                    rs_error *err);
 /* Tells the checksums of each file whether its tensors share bytes. */
-rs_status rs_catalog_find_overlaps(rs_catalog *catalog, rs_arena *scratch, rs_error *err);
-rs_pieces rs_catalog_pieces(const rs_catalog *catalog, size_t param, int slot);
+rs_status rs_metadata_find_overlaps(rs_metadata *metadata, rs_arena *scratch, rs_error *err);
+rs_stored_boxes rs_metadata_stored_boxes(const rs_metadata *metadata, size_t param, int slot);
 
 /* The rectangle `part` of a matrix that holds the rectangle `whole`. */
 static inline rs_matrix rs_part_of(const rs_matrix *matrix, rs_rect whole, rs_rect part) {
@@ -166,13 +168,13 @@ static inline rs_matrix rs_part_of(const rs_matrix *matrix, rs_rect whole, rs_re
     return result;
 }
 
-static inline rs_dtype rs_extent_dtype(const rs_catalog *catalog, const rs_extent *extent) {
-    const rs_view *view = &catalog->layout.views.items[extent->view];
-    return rs_view_param(view, &catalog->model)->slots[extent->slot].dtype;
+static inline rs_dtype rs_extent_dtype(const rs_metadata *metadata, const rs_extent *extent) {
+    const rs_shard *shard = &metadata->layout.shards.items[extent->shard];
+    return rs_shard_param(shard, &metadata->model)->slots[extent->slot].dtype;
 }
 
-static inline uint64_t rs_extent_bytes(const rs_catalog *catalog, const rs_extent *extent) {
-    return extent->count * rs_dtype_size(rs_extent_dtype(catalog, extent));
+static inline uint64_t rs_extent_bytes(const rs_metadata *metadata, const rs_extent *extent) {
+    return extent->count * rs_dtype_size(rs_extent_dtype(metadata, extent));
 }
 
 #endif

@@ -43,13 +43,13 @@ typedef struct rs_difference {
 /* Compares the bits of a (rows, cols) and b (rows, cols), where b is first cast to a's dtype. */
 rs_difference rs_matrix_compare(const rs_matrix *a, const rs_matrix *b);
 
-typedef struct rs_census {
+typedef struct rs_value_stats {
     uint64_t not_finite;
     uint64_t negative; /* finite, and below zero */
-} rs_census;
+} rs_value_stats;
 
 /* Counts nothing unless the type is castable. */
-rs_census rs_matrix_census(const rs_matrix *m);
+rs_value_stats rs_matrix_value_stats(const rs_matrix *m);
 
 /* Whether a cast would take a finite value beyond the range of fp16, or an fp64 beyond fp32's. */
 bool rs_matrix_overflows(const rs_matrix *m, rs_dtype to);

@@ -32,7 +32,7 @@ rs_status rs_commit_check(const char *destination, const char *source, bool repl
 
 /* Refuses a destination with files that must not go: those that the source reaches through links,
  * and any that are not a checkpoint's own. Changes nothing. */
-rs_status rs_commit_check_links(const char *destination, const rs_catalog *source, rs_disk *disk,
+rs_status rs_commit_check_links(const char *destination, const rs_metadata *source, rs_disk *disk,
                                 rs_arena *arena, rs_error *err);
 
 /* Only makes the names, which is all that a process needs to write into another's commit. */

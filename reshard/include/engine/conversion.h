@@ -1,14 +1,14 @@
-/* From a source catalog and a request to a committed checkpoint. */
+/* From a source metadata and a request to a committed checkpoint. */
 #ifndef RS_ENGINE_CONVERSION_H
 #define RS_ENGINE_CONVERSION_H
 
+#include "checkpoint/format.h"
 #include "engine/pass.h"
 #include "engine/team.h"
-#include "checkpoint/format.h"
 
 typedef struct rs_conversion {
-    const rs_catalog *source;
-    const rs_catalog *like; /* a checkpoint of the target job, or NULL */
+    const rs_metadata *source;
+    const rs_metadata *like; /* a checkpoint of the target job, or NULL */
     const rs_format *format;
     const rs_request *request;
     const char *destination;            /* without trailing slashes */

@@ -7,9 +7,9 @@
 /* Gives a hash of the logical tensors, equal for equal state in any format and topology. Checks
  * all checksums and replicas on the way. NaN, infinity, negative
  * second moments and weights that are not their rounded masters go to `findings`, unless that is
- * NULL. `as` is the catalog's model, or that of a target, for the fingerprint which that should
+ * NULL. `as` is the metadata's model, or that of a target, for the fingerprint which that should
  * have. */
-rs_status rs_examine(uint64_t *fingerprint, rs_faults *findings, const rs_catalog *catalog,
+rs_status rs_examine(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
                      const rs_model *as, const rs_resources *resources, rs_error *err);
 
 #endif

@@ -27,9 +27,9 @@ static inline int rs_rank_at(const rs_topology *topology, rs_cell cell, int shar
     return (data_rank * topology->pp + cell.pp) * topology->tp + cell.tp;
 }
 
-/* A save is a conversion to the native format whose source is memory. This makes a catalog of the
- * holding's model such a source. A replica, which writes nothing, has a NULL holding. */
-void rs_holding_lend(const rs_holding *holding, rs_catalog *source);
+/* A save is a conversion to the native format whose source is memory. This makes the metadata of
+ * the holding's model such a source. A replica, which writes nothing, has a NULL holding. */
+void rs_holding_lend(const rs_holding *holding, rs_metadata *source);
 /* Deals the files of that conversion, once it is planned, out to the team. */
 rs_status rs_holding_deal(const rs_holding *holding, rs_conversion *save, rs_team *team,
                           rs_arena *arena, rs_error *err);
@@ -38,7 +38,7 @@ rs_status rs_holding_deal(const rs_holding *holding, rs_conversion *save, rs_tea
 rs_status rs_holding_check(const rs_model *model, const rs_model *found, rs_error *err);
 /* Fills the holding from a source that passed that check. A master that the source lacks comes
  * from its weight, and a weight of another type from its master. */
-rs_status rs_holding_load(uint64_t *bytes_read, const rs_holding *holding, const rs_catalog *source,
-                          const rs_resources *resources, rs_error *err);
+rs_status rs_holding_load(uint64_t *bytes_read, const rs_holding *holding,
+                          const rs_metadata *source, const rs_resources *resources, rs_error *err);
 
 #endif

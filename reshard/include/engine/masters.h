@@ -10,7 +10,7 @@ bool rs_weight_follows_master(const rs_param *param);
 
 /* Turns a tile of masters into one of their stored weights, in the worker's second buffer. Each
  * patch's master then lies `shift` bytes before it. */
-rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_catalog *catalog, rs_tile *tile,
+rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs_tile *tile,
                                rs_worker *worker, rs_error *err);
 
 /* Counts the weights that are neither of the two values beside their masters. Stochastic rounding
@@ -19,6 +19,7 @@ uint64_t rs_count_stray_weights(const rs_matrix *weights, const rs_matrix *maste
 
 /* Refuses a source whose weights are not its masters', from a sample of each parameter and of each
  * file. A small model is compared whole. */
-rs_status rs_sample_masters(const rs_catalog *source, const rs_resources *resources, rs_error *err);
+rs_status rs_sample_masters(const rs_metadata *source, const rs_resources *resources,
+                            rs_error *err);
 
 #endif

@@ -1,5 +1,5 @@
-/* The executor. A pass brings slots of a catalog into memory tile by tile, on several threads, and
- * hands each tile to a visitor, which writes, compares or hashes it. */
+/* The executor. A pass brings slots of the metadata into memory tile by tile, on several threads,
+ * and hands each tile to a visitor, which writes, compares or hashes it. */
 #ifndef RS_ENGINE_PASS_H
 #define RS_ENGINE_PASS_H
 
@@ -12,7 +12,7 @@ typedef struct rs_task {
     size_t param;
     int slot;
     rs_rect rect;
-    size_t other_param; /* where the visitor takes it in the pass's other catalog, if it has one */
+    size_t other_param; /* where the visitor takes it in the pass's other metadata, if it has one */
     int other_slot;
 } rs_task;
 
@@ -82,8 +82,8 @@ typedef struct rs_resources {
 } rs_resources;
 
 typedef struct rs_pass {
-    const rs_catalog *source;
-    const rs_catalog *other; /* tiles are shaped to suit this one too; may be NULL */
+    const rs_metadata *source;
+    const rs_metadata *other; /* tiles are shaped to suit this one too; may be NULL */
     rs_tasks tasks;
     struct rs_journal *journal; /* its finished tiles are skipped; may be NULL */
     /* If not NULL, the pass has this member's share of the tiles, and leaves the checksums to be
@@ -95,7 +95,7 @@ typedef struct rs_pass {
     uint64_t ordered_tile_bytes;
     bool checks_everything; /* also the checksums of bytes that no task needs */
     /* Called from several threads at once. May change the tile. If NULL, the tasks name stored
-     * slots, and each tile is forwarded to the other catalog. */
+     * slots, and each tile is forwarded to the other metadata. */
     rs_status (*visit)(void *state, rs_tile *tile, rs_worker *worker, rs_error *err);
     void *state;
     uint64_t bytes_read; /* set by rs_pass_run */
@@ -120,17 +120,17 @@ static inline ptrdiff_t rs_second_tile_shift(const rs_tile *tile, const rs_worke
 }
 
 /* Fills the patches from a source. */
-rs_status rs_tile_load(const rs_catalog *source, const rs_tile *tile, rs_worker *worker,
+rs_status rs_tile_load(const rs_metadata *source, const rs_tile *tile, rs_worker *worker,
                        rs_error *err);
 /* Writes the patches to every extent of a target whose slot has its origin in theirs. */
-rs_status rs_tile_store(const rs_catalog *target, const rs_tile *tile, rs_worker *worker,
+rs_status rs_tile_store(const rs_metadata *target, const rs_tile *tile, rs_worker *worker,
                         rs_error *err);
 /* Has the effect of both on the files, but leaves nothing of use in the patches. */
-rs_status rs_tile_forward(const rs_catalog *target, const rs_catalog *source, const rs_tile *tile,
+rs_status rs_tile_forward(const rs_metadata *target, const rs_metadata *source, const rs_tile *tile,
                           rs_worker *worker, rs_error *err);
 
 /* Checks the rest of each checksum block that was read in part, or else all unchecked blocks. */
-rs_status rs_catalog_finish_checks(const rs_catalog *source, bool checks_all, rs_error *err);
+rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, rs_error *err);
 
 /* The task for a whole slot, without its spare rows. */
 static inline rs_task rs_whole_task(const rs_model *model, size_t param, int slot) {

@@ -36,7 +36,7 @@ typedef struct rs_relay {
     rs_team team;
     int size;
     /* Until `close`, runs the errands that others send for `target`, on threads of its own. */
-    rs_status (*open)(void *state, const rs_catalog *target, rs_error *err);
+    rs_status (*open)(void *state, const rs_metadata *target, rs_error *err);
     /* Waits until all have closed. A member that has failed makes `must_stop` true for all. */
     void (*close)(void *state, bool has_failed);
     bool (*must_stop)(void *state);
@@ -64,15 +64,15 @@ uint64_t rs_relay_sum(const rs_relay *relay, uint64_t own);
 
 /* Runs an errand on a target's file, here or at its writer. `bytes` has the same place in a page
  * as the errand's offset. `relay` may be NULL. */
-rs_status rs_relay_write(const rs_relay *relay, const rs_catalog *target, rs_errand errand,
+rs_status rs_relay_write(const rs_relay *relay, const rs_metadata *target, rs_errand errand,
                          const char *bytes, rs_error *err);
 
 /* Collective, after a pass. Each file's checksum terms, of the source and of the target, move to
  * one member: for the target, to its writer. */
-rs_status rs_relay_gather_terms(const rs_relay *relay, const rs_catalog *source,
-                                const rs_catalog *target, rs_error *err);
+rs_status rs_relay_gather_terms(const rs_relay *relay, const rs_metadata *source,
+                                const rs_metadata *target, rs_error *err);
 
 /* Collective. Gives all members the checksums of every file that was written. */
-void rs_team_share_checksums(const rs_team *team, const rs_catalog *target);
+void rs_team_share_checksums(const rs_team *team, const rs_metadata *target);
 
 #endif
