@@ -4,14 +4,14 @@ if(NOT CMOCKA_FOUND)
   return()
 endif()
 
-# Each tests/<folder>/test_<name>.c is one program, and the CTest test <folder>.<name>.
+# Each test_<name>.c at any depth under tests/<folder> is the program and CTest test <folder>.<name>.
 function(add_tests_of folder library)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/test_*.c)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/test_*.c)
   foreach(source ${sources})
     get_filename_component(name ${source} NAME_WE)
     string(REPLACE "test_" "${folder}." name ${name})
     add_executable(${name} ${source})
-    target_include_directories(${name} PRIVATE . ${PROJECT_SOURCE_DIR})
+    target_include_directories(${name} PRIVATE . ${folder} ${PROJECT_SOURCE_DIR})
     target_compile_definitions(${name} PRIVATE TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
     target_link_libraries(${name} PRIVATE ${library} PkgConfig::CMOCKA)
     add_test(NAME ${name} COMMAND ${name})

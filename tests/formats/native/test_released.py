@@ -1,14 +1,13 @@
 """What users stored with a release opens, whole, in this one."""
 
-from pathlib import Path
 
 import pytest
 
-from support import logical
+from support import DATA, logical
 from support.paddle_files import load
 from support.program import convert, report
 
-V1 = Path(__file__).parents[1] / "data" / "released" / "v1"
+V1 = DATA / "released" / "v1"
 
 
 @pytest.mark.parametrize("name", ["native", "state.safetensors", "state.h5"])

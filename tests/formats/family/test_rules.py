@@ -2,12 +2,11 @@
 
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support import paddle_model
+from support import ROOT, paddle_model
 from support.job import Job
 from support.paddle_files import assert_same_checkpoint, load, save
 from support.paddle_model import is_scalar, trained
@@ -15,7 +14,7 @@ from support.program import convert, fingerprint, refusal, reshard
 
 pytestmark = pytest.mark.every_case
 
-MANUAL = Path(__file__).parents[2] / "docs" / "families.md"
+MANUAL = ROOT / "docs" / "families.md"
 CONFIG, RULES = (
     json.loads(b) for b in re.findall(r"```json\n(.*?)```", MANUAL.read_text(), re.S)[:2]
 )

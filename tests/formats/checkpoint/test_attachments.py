@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
-from support import samples
+from support import DATA, samples
 from support.paddle_files import editing, load
 from support.program import convert, fingerprint, refusal, report, reshard
 
-HF_MODEL = Path(__file__).parents[1] / "data" / "huggingface" / "llama"
+HF_MODEL = DATA / "huggingface" / "llama"
 OURS = ["native", "safetensors", "hdf5"]
 OF_MODEL = [
     "tokenizer.json",

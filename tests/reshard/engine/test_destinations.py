@@ -3,13 +3,12 @@
 import os
 import shutil
 import stat
-from pathlib import Path
 
 import pytest
 
+from support import DATA
 from support.program import convert, fingerprint, refusal, reshard
 
-DATA = Path(__file__).parents[1] / "data"
 SOURCE = DATA / "paddle-hybrid/llama/single"
 HF = DATA / "huggingface/llama"
 

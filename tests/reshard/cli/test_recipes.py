@@ -6,10 +6,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from support import samples
+from support import ROOT, samples
 from support.program import PROGRAM, SANITIZERS, fingerprint, report
 
-RECIPES = Path(__file__).parents[2] / "docs/recipes.md"
+RECIPES = ROOT / "docs/recipes.md"
 PROGRAMS = Path(PROGRAM).resolve().parent
 
 # Open MPI leaks. Without it, the one program does the other's part.
