@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 /* Patterns, with spaces between them. */
-static const char *const idle_keys[] = {
+static const char *const ignored_keys[] = {
     /* Comments, logs and evaluation. */
     "_*comment* comment* log_* logging_* *_logging_interval moe_logging report_to run_name wandb_* "
     "disable_tqdm skip_memory_metrics metrics_output_path count_trained_tokens profile* benchmark "
@@ -68,14 +68,14 @@ static const char *const fixed_keys[][2] = {
     {"expert_tensor_*", "-1 0 1"},
 };
 
-typedef struct reader {
-    rs_options *options;
+typedef struct args_reader {
+    rs_train_options *options;
     const char *keys[RS_MAX_OPTIONS]; /* that set each option, and to what */
     const char *texts[RS_MAX_OPTIONS];
-    rs_text idle;
+    rs_text ignored;
     rs_arena *arena;
     rs_error *err;
-} reader;
+} args_reader;
 
 static bool matches(const char *patterns, const char *word) {
     for (const char *at = patterns; at && *at; at += strspn(at, " ")) {
@@ -96,8 +96,8 @@ const rs_option *rs_option_of_key(const char *key) {
     return NULL;
 }
 
-static void list_as_idle(reader *r, const char *key) {
-    rs_text_printf(&r->idle, "%s%s", r->idle.size ? ", " : "", key);
+static void list_as_ignored(args_reader *r, const char *key) {
+    rs_text_printf(&r->ignored, "%s%s", r->ignored.size ? ", " : "", key);
 }
 
 static const char *translate(const rs_option *option, const char *text) {
@@ -108,7 +108,7 @@ static const char *translate(const rs_option *option, const char *text) {
 }
 
 /* Of several keys for one switch, any can turn it from its default. Other keys must agree. */
-static rs_status take_option(reader *r, const rs_option *option, const char *key,
+static rs_status take_option(args_reader *r, const rs_option *option, const char *key,
                              const char *text) {
     size_t index = (size_t)(option - rs_option_table);
     bool is_open = !text || !*text || rs_same(text, "-1");
@@ -132,7 +132,7 @@ static rs_status take_option(reader *r, const rs_option *option, const char *key
 }
 
 /* The words of these lists choose among ways to communicate. */
-static rs_status take_words(reader *r, const char *key, const char *words) {
+static rs_status take_words(args_reader *r, const char *key, const char *words) {
     for (const char *at = words; *(at += strspn(at, " ,")); at += strcspn(at, " ,")) {
         const char *name;
         RS_TRY(
@@ -141,7 +141,7 @@ static rs_status take_words(reader *r, const char *key, const char *words) {
         if (option)
             RS_TRY(take_option(r, option, name, RS_LISTED));
         else
-            list_as_idle(r, name);
+            list_as_ignored(r, name);
     }
     return RS_OK;
 }
@@ -152,25 +152,25 @@ static bool is_off(json_object *value) {
            rs_same(text, "{ }");
 }
 
-static rs_status refuse_key(const reader *r, const char *key, const char *text) {
-    rs_suggestion slip = {.typed = key};
+static rs_status refuse_key(const args_reader *r, const char *key, const char *text) {
+    rs_suggestion suggestion = {.typed = key};
     EACH_OPTION (option) {
         const char *first;
         if (!option->paddle)
             continue;
         RS_TRY(rs_arena_printf(&first, r->arena, r->err, "%.*s", (int)strcspn(option->paddle, " "),
                                option->paddle));
-        rs_suggestion_consider(&slip, first);
+        rs_suggestion_consider(&suggestion, first);
     }
     rs_error_set(r->err, RS_EUNSUPPORTED,
                  "the trainer cannot do what %.80s asks for; remove the key to train without it",
                  text);
-    if (slip.best)
-        rs_error_append(r->err, ", or did you mean \"%s\"?", slip.best);
+    if (suggestion.best)
+        rs_error_append(r->err, ", or did you mean \"%s\"?", suggestion.best);
     return RS_EUNSUPPORTED;
 }
 
-static rs_status take_argument(reader *r, const char *key, json_object *value) {
+static rs_status take_argument(args_reader *r, const char *key, json_object *value) {
     const rs_option *option = rs_option_of_key(key);
     const char *text = json_object_get_string(value);
     if (option)
@@ -183,32 +183,32 @@ static rs_status take_argument(reader *r, const char *key, json_object *value) {
     if (is_off(value))
         return RS_OK;
     if (rs_same(key, "fp16"))
-        return rs_options_origin(r->options, &r->options->precision) == RS_FROM_FLAG
+        return rs_origin_of(r->options, &r->options->precision) == RS_FROM_FLAG
                    ? RS_OK
                    : rs_fail(r->err, RS_EUNSUPPORTED,
                              "the trainer has no fp16; give --precision bf16");
-    for (size_t i = 0; i < RS_COUNT(idle_keys); i++) {
-        if (!matches(idle_keys[i], key))
+    for (size_t i = 0; i < RS_COUNT(ignored_keys); i++) {
+        if (!matches(ignored_keys[i], key))
             continue;
-        list_as_idle(r, key);
+        list_as_ignored(r, key);
         return RS_OK;
     }
     return refuse_key(r, key, text);
 }
 
-static bool says(const json_object *arguments, const char *key, const char *word) {
+static bool has_value(const json_object *arguments, const char *key, const char *word) {
     return rs_same(rs_json_string(rs_json_get(arguments, key)), word);
 }
 
 /* Keys that change what others mean. Paddle's "constant" has no warm-up, whatever its length. */
-static rs_status reconcile(const reader *r, const json_object *arguments) {
-    rs_options *o = r->options;
-    if (says(arguments, "lr_scheduler_type", "constant") &&
-        rs_options_origin(o, &o->schedule) == RS_FROM_ARGS_FILE) {
+static rs_status reconcile(const args_reader *r, const json_object *arguments) {
+    rs_train_options *o = r->options;
+    if (has_value(arguments, "lr_scheduler_type", "constant") &&
+        rs_origin_of(o, &o->schedule) == RS_FROM_ARGS_FILE) {
         RS_TRY(rs_option_set(o, rs_option_of_key("warmup_steps"), "0", RS_FROM_ARGS_FILE, r->err));
         RS_TRY(rs_option_set(o, rs_option_of_key("warmup_ratio"), "0", RS_FROM_ARGS_FILE, r->err));
     }
-    if (says(arguments, "save_strategy", "no"))
+    if (has_value(arguments, "save_strategy", "no"))
         RS_TRY(rs_option_set(o, rs_option_of_key("save_steps"), "0", RS_FROM_ARGS_FILE, r->err));
     if (rs_json_get(arguments, "lora_rank") && !rs_json_get(arguments, "lora") &&
         !rs_json_get(arguments, "fine_tuning"))
@@ -216,8 +216,8 @@ static rs_status reconcile(const reader *r, const json_object *arguments) {
                        "%s: \"lora_rank\" means LoRA to PaddleFormers, and the trainer has none; "
                        "remove the key to train all weights",
                        o->args);
-    if (says(arguments, "fp16_opt_level", "O1") && o->precision == RS_IN_BF16 &&
-        rs_options_origin(o, &o->precision) == RS_FROM_ARGS_FILE)
+    if (has_value(arguments, "fp16_opt_level", "O1") && o->precision == RS_PRECISION_BF16 &&
+        rs_origin_of(o, &o->precision) == RS_FROM_ARGS_FILE)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: \"fp16_opt_level\" is O1, but the trainer's bf16 is O2; give "
                        "--precision bf16 or fp32",
@@ -225,8 +225,9 @@ static rs_status reconcile(const reader *r, const json_object *arguments) {
     return RS_OK;
 }
 
-rs_status rs_options_read_arguments(rs_options *options, rs_arena *arena, rs_error *err) {
-    reader r = {.options = options, .idle = {.arena = arena}, .arena = arena, .err = err};
+rs_status rs_train_options_read_arguments(rs_train_options *options, rs_arena *arena,
+                                          rs_error *err) {
+    args_reader r = {.options = options, .ignored = {.arena = arena}, .arena = arena, .err = err};
     rs_disk *disk;
     rs_file *file;
     json_object *arguments;
@@ -237,9 +238,9 @@ rs_status rs_options_read_arguments(rs_options *options, rs_arena *arena, rs_err
         if (take_argument(&r, member.key, member.value) != RS_OK)
             return rs_wrap(err, "%s: \"%s\"", options->args, member.key);
     RS_TRY(reconcile(&r, arguments));
-    RS_TRY(rs_text_check(&r.idle, err));
-    if (r.idle.size == 0)
+    RS_TRY(rs_text_check(&r.ignored, err));
+    if (r.ignored.size == 0)
         return RS_OK;
-    return rs_options_notice(options, arena, err, "keys of --args that have no effect: %s",
-                             r.idle.bytes);
+    return rs_add_notice(options, arena, err, "keys of --args that have no effect: %s",
+                         r.ignored.bytes);
 }

@@ -11,14 +11,14 @@ typedef struct rs_bump {
     uint64_t used;
 } rs_bump;
 
-static inline rs_matrix rs_carve(rs_bump *bump, rs_dtype dtype, uint64_t rows, uint64_t cols) {
+static inline rs_matrix rs_bump_alloc(rs_bump *bump, rs_dtype dtype, uint64_t rows, uint64_t cols) {
     char *data = bump->block ? bump->block + bump->used : NULL;
     bump->used += rs_round_up(rows * cols * rs_dtype_size(dtype), 256);
     return rs_dense(data, dtype, rows, cols);
 }
 
-static inline float *rs_carve_floats(rs_bump *bump, uint64_t count) {
-    return (float *)rs_carve(bump, RS_F32, 1, count).data;
+static inline float *rs_bump_floats(rs_bump *bump, uint64_t count) {
+    return (float *)rs_bump_alloc(bump, RS_F32, 1, count).data;
 }
 
 #endif

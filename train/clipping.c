@@ -11,8 +11,8 @@ static rs_status new_history(rs_clip_history *history, size_t count, rs_arena *a
     return RS_OK;
 }
 
-rs_status rs_clipper_init(rs_clipper *clipper, const rs_model *model, const rs_options *options,
-                          rs_arena *arena, rs_error *err) {
+rs_status rs_clipper_init(rs_clipper *clipper, const rs_model *model,
+                          const rs_train_options *options, rs_arena *arena, rs_error *err) {
     *clipper = (rs_clipper){.model = model, .options = options};
     RS_NEW(clipper->factors, model->params.count, arena, err);
     RS_TRY(new_history(&clipper->history, model->params.count, arena, err));
@@ -22,7 +22,7 @@ rs_status rs_clipper_init(rs_clipper *clipper, const rs_model *model, const rs_o
 /* A parameter without a gradient, such as an expert that no token chose, is passed over: a mean of
  * zero would stop it from ever learning again. */
 static void adapt(rs_clipper *clipper, size_t param, double norm, bool is_warming_up) {
-    const rs_options *o = clipper->options;
+    const rs_train_options *o = clipper->options;
     double *mean = &clipper->history.means[param];
     if (norm == 0)
         return;
@@ -39,7 +39,7 @@ static void adapt(rs_clipper *clipper, size_t param, double norm, bool is_warmin
 }
 
 void rs_clipper_decide(rs_clipper *clipper, const rs_norms *norms) {
-    const rs_options *o = clipper->options;
+    const rs_train_options *o = clipper->options;
     bool is_global = !o->adaptive_clip || clipper->history.steps <= o->clip_start;
     double factor = 1;
     if (is_global && o->clip > 0)
@@ -88,19 +88,19 @@ static bool read_entry(rs_clip_history *history, size_t param, const json_object
            read_count(&history->clips[param], entry, "clip_times");
 }
 
-rs_status rs_clipper_resume(rs_clipper *clipper, rs_options *o, const json_object *run,
+rs_status rs_clipper_resume(rs_clipper *clipper, rs_train_options *o, const json_object *run,
                             rs_arena *arena, rs_error *err) {
     const json_object *saved = rs_json_get(run, KEY);
     if (!o->adaptive_clip || o->fresh_clip || o->fresh_optimizer)
         return RS_OK;
-    if (!saved && rs_options_origin(o, &o->adaptive_clip) == RS_FROM_CHECKPOINT)
+    if (!saved && rs_origin_of(o, &o->adaptive_clip) == RS_FROM_CHECKPOINT)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "the job clips adaptively, but the trainer does not read Paddle's history "
                        "of it; --fresh-clip resumes without that");
     if (!saved)
-        return rs_options_notice(o, arena, err,
-                                 "the checkpoint has no history for --adaptive-clip, which starts "
-                                 "with its warm-up");
+        return rs_add_notice(o, arena, err,
+                             "the checkpoint has no history for --adaptive-clip, which starts "
+                             "with its warm-up");
     bool has_steps = read_count(&clipper->history.steps, saved, "steps");
     for (size_t i = 0; i < clipper->model->params.count; i++) {
         const char *name = clipper->model->params.items[i].name;

@@ -7,7 +7,7 @@
 #include "cuda/gpu.h"
 
 /* A launcher may show each rank only its own GPU. */
-static rs_status open_gpu(rs_device **out, const rs_options *options, const rs_world *world,
+static rs_status open_gpu(rs_device **out, const rs_train_options *options, const rs_world *world,
                           rs_arena *arena, rs_error *err) {
     int count;
     if (rs_gpu_count(&count, err) != RS_OK)
@@ -21,9 +21,9 @@ static rs_status open_gpu(rs_device **out, const rs_options *options, const rs_w
 }
 #endif
 
-rs_status rs_device_open(rs_device **out, const rs_options *options, const rs_world *world,
+rs_status rs_device_open(rs_device **out, const rs_train_options *options, const rs_world *world,
                          rs_arena *arena, rs_error *err) {
-    if (options->device == RS_ON_CPU)
+    if (options->device == RS_DEVICE_CPU)
         return rs_cpu_open(out, options->kernels, (int)options->threads, arena, err);
 #ifdef RS_HAVE_CUDA
     return open_gpu(out, options, world, arena, err);

@@ -3,19 +3,19 @@
 #include <stdio.h>
 
 #define KEY "arithmetic"
-#define LARGEST_DEFAULT_GRAIN 8
+#define MAX_DEFAULT_GRAIN 8
 
 static int64_t default_grain(const rs_config *config) {
-    int64_t grain = LARGEST_DEFAULT_GRAIN;
+    int64_t grain = MAX_DEFAULT_GRAIN;
     while (config->heads % grain != 0 || config->hidden_units % grain != 0)
         grain--;
     return grain;
 }
 
-rs_status rs_exact_settle(rs_options *o, const rs_config *config, const rs_model *model,
-                          rs_error *err) {
+rs_status rs_exact_resolve(rs_train_options *o, const rs_config *config, const rs_model *model,
+                           rs_error *err) {
     if (!o->exact) {
-        if (o->grain && rs_options_origin(o, &o->grain) > RS_FROM_CHECKPOINT)
+        if (o->grain && rs_origin_of(o, &o->grain) > RS_FROM_CHECKPOINT)
             return rs_fail(err, RS_EUSAGE, "--grain needs --exact");
         o->grain = 0;
         return RS_OK;
@@ -32,7 +32,7 @@ rs_status rs_exact_settle(rs_options *o, const rs_config *config, const rs_model
         return rs_fail(err, RS_EUSAGE,
                        "--exact adds up gradients in 64 bits; leave out --no-main-grads");
     RS_EACH (param, model->params)
-        if (rs_shape_elements(&param->shape) > RS_MOST_SQUARES)
+        if (rs_shape_elements(&param->shape) > RS_MAX_SQUARES)
             return rs_fail(err, RS_EUNSUPPORTED, "--exact takes at most 2^32 elements in '%s'",
                            param->name);
     return RS_OK;
@@ -55,12 +55,12 @@ rs_status rs_exact_check_ranks(const rs_state *state, rs_error *err) {
     return rs_agree(world, status, err);
 }
 
-void rs_exact_to_json(rs_json_writer *json, const rs_options *o, const rs_device *device) {
+void rs_exact_to_json(rs_json_writer *json, const rs_train_options *o, const rs_device *device) {
     if (o->exact)
         rs_json_put_string(json, KEY, device->arithmetic);
 }
 
-rs_status rs_exact_resume(rs_options *o, const rs_device *device, const json_object *run,
+rs_status rs_exact_resume(rs_train_options *o, const rs_device *device, const json_object *run,
                           rs_arena *arena, rs_error *err) {
     const char *saved = rs_json_string(rs_json_get(run, KEY));
     int64_t grain = 0;
@@ -68,19 +68,19 @@ rs_status rs_exact_resume(rs_options *o, const rs_device *device, const json_obj
     if (!o->exact)
         return RS_OK;
     if (!saved)
-        return rs_options_notice(o, arena, err,
-                                 "the checkpoint was not made with --exact, which holds from here");
+        return rs_add_notice(o, arena, err,
+                             "the checkpoint was not made with --exact, which holds from here");
     if (grain == o->grain && rs_same(saved, device->arithmetic))
         return RS_OK;
-    if (grain == o->grain && !o->kernels && rs_options_origin(o, &o->exact) == RS_FROM_CHECKPOINT)
+    if (grain == o->grain && !o->kernels && rs_origin_of(o, &o->exact) == RS_FROM_CHECKPOINT)
         return rs_fail(err, RS_EUSAGE,
                        "the checkpoint is exact on %s, but this is %s, which gives other bits; "
                        "give --exact to go on with these, or --no-exact",
                        saved, device->arithmetic);
-    return rs_options_notice(o, arena, err,
-                             "--exact: the bits will differ from those of an unbroken run: it had "
-                             "grain %" PRId64 " on %s, and this has grain %" PRId64 " on %s",
-                             grain, saved, o->grain, device->arithmetic);
+    return rs_add_notice(o, arena, err,
+                         "--exact: the bits will differ from those of an unbroken run: it had "
+                         "grain %" PRId64 " on %s, and this has grain %" PRId64 " on %s",
+                         grain, saved, o->grain, device->arithmetic);
 }
 
 /* A tied weight gets two terms from a token. */

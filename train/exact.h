@@ -7,16 +7,17 @@
 #include "state.h"
 
 /* Settles the grain, and refuses what would break the promise. The grain is 0 without --exact. */
-rs_status rs_exact_settle(rs_options *options, const rs_config *config, const rs_model *model,
-                          rs_error *err);
+rs_status rs_exact_resolve(rs_train_options *options, const rs_config *config,
+                           const rs_model *model, rs_error *err);
 /* Refuses ranks that compute differently. Collective. */
 rs_status rs_exact_check_ranks(const rs_state *state, rs_error *err);
 
 /* Both keep the device's arithmetic as one member of the run's object. */
-void rs_exact_to_json(rs_json_writer *json, const rs_options *options, const rs_device *device);
+void rs_exact_to_json(rs_json_writer *json, const rs_train_options *options,
+                      const rs_device *device);
 /* Adds a notice if the run does not go on as it would have. */
-rs_status rs_exact_resume(rs_options *options, const rs_device *device, const json_object *run,
-                          rs_arena *arena, rs_error *err);
+rs_status rs_exact_resume(rs_train_options *options, const rs_device *device,
+                          const json_object *run, rs_arena *arena, rs_error *err);
 
 /* Limits the terms of a step's gradients, so that no sum of them can overflow. */
 void rs_exact_begin_step(const rs_state *state, uint64_t tokens);

@@ -8,10 +8,12 @@
 #include <stdio.h>
 
 /* The snapshot of the last save is taken beside the passes, which only read the state. */
-static rs_status take_step(rs_metrics *metrics, rs_trainer *t, rs_error *err) {
+static rs_status take_step(rs_metrics *metrics, rs_train_context *t, rs_error *err) {
     rs_counts *done = &t->done;
-    rs_batch batch = {done->steps, done->samples, rs_batch_size(t->options, done->steps)};
-    rs_outcome outcome;
+    rs_global_batch batch = {.step = done->steps,
+                             .position = done->samples,
+                             .samples = rs_batch_size(t->options, done->steps)};
+    rs_step_result outcome;
     RS_TRY(rs_stepper_run(&outcome, &t->stepper, batch, err));
     double start = rs_seconds();
     rs_saver_await_snapshot(t->saver);
@@ -25,7 +27,7 @@ static rs_status take_step(rs_metrics *metrics, rs_trainer *t, rs_error *err) {
     double begin = rs_profile_clock(t->state.profile);
     rs_clipper_decide(&t->clipper, &t->stepper.norms);
     rs_optimizer_update(&t->state, &t->clipper, metrics->lr, done->adam_steps);
-    rs_sharding_spread_weights(&t->state);
+    rs_sharding_gather_weights(&t->state);
     rs_state_release_gradients(&t->state);
     rs_profile_add(t->state.profile, "optimizer-step", begin);
     done->steps++;
@@ -34,19 +36,20 @@ static rs_status take_step(rs_metrics *metrics, rs_trainer *t, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status record(const rs_trainer *t, const rs_metrics *m, rs_error *err) {
-    rs_show(t->world.group,
-            "step %*" PRId64 "/%" PRId64 "  loss %.4f  grad norm %.3f  lr %.2e  %.0f tokens/s",
-            snprintf(NULL, 0, "%" PRId64, t->options->steps), m->step, t->options->steps, m->loss,
-            m->grad_norm, m->lr, m->tokens_per_s);
+static rs_status record(const rs_train_context *t, const rs_metrics *m, rs_error *err) {
+    rs_print_result(t->world.group,
+                    "step %*" PRId64 "/%" PRId64
+                    "  loss %.4f  grad norm %.3f  lr %.2e  %.0f tokens/s",
+                    snprintf(NULL, 0, "%" PRId64, t->options->steps), m->step, t->options->steps,
+                    m->loss, m->grad_norm, m->lr, m->tokens_per_s);
     RS_TRY(rs_profile_flush(t->state.profile, m->step, err));
     return rs_agree(t->world.group, t->log ? rs_log_write(t->log, m, err) : RS_OK, err);
 }
 
 /* The line is written first: a checkpoint of a step must not exist without it. So the pause at the
  * start of a save counts towards the next step. */
-static rs_status run_steps(rs_trainer *t, const atomic_bool *wants_stop, rs_error *err) {
-    const rs_options *o = t->options;
+static rs_status run_steps(rs_train_context *t, const atomic_bool *wants_stop, rs_error *err) {
+    const rs_train_options *o = t->options;
     double start = rs_seconds();
     double pause = 0;
     for (bool is_last = false; !is_last;) {
@@ -62,7 +65,7 @@ static rs_status run_steps(rs_trainer *t, const atomic_bool *wants_stop, rs_erro
         RS_TRY(rs_saver_check(t->saver, err));
         is_last = metrics.step == o->stop_at;
         if (!is_last && rs_count_members(t->world.group, *wants_stop) > 0) {
-            rs_say(t->world.group, "asked to stop: saving step %" PRId64, metrics.step);
+            rs_print_status(t->world.group, "asked to stop: saving step %" PRId64, metrics.step);
             is_last = true;
         }
         pause = rs_seconds();
@@ -76,13 +79,13 @@ static rs_status run_steps(rs_trainer *t, const atomic_bool *wants_stop, rs_erro
     return RS_OK;
 }
 
-rs_status rs_trainer_run(rs_trainer *t, const atomic_bool *wants_stop, rs_error *err) {
-    if (t->owes_save)
+rs_status rs_train_run(rs_train_context *t, const atomic_bool *wants_stop, rs_error *err) {
+    if (t->needs_initial_save)
         RS_TRY(rs_saver_save(t->saver, t->done, err));
     if (t->done.steps < t->options->stop_at)
         return run_steps(t, wants_stop, err);
-    rs_warn(t->world.group,
-            "step %" PRId64 " is reached already; raise --steps or --stop-at to go on",
-            t->options->stop_at);
+    rs_print_warning(t->world.group,
+                     "step %" PRId64 " is reached already; raise --steps or --stop-at to go on",
+                     t->options->stop_at);
     return RS_OK;
 }

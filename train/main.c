@@ -24,10 +24,10 @@ static void handle_signals(void) {
     signal(SIGPIPE, SIG_IGN);
 }
 
-static rs_status show_help(const rs_trainer *trainer, rs_error *err) {
+static rs_status show_help(const rs_train_context *trainer, rs_error *err) {
     rs_text text = {.arena = trainer->arena};
     if (trainer->options->help)
-        rs_options_help(&text);
+        rs_train_options_help(&text);
     else
         rs_text_printf(&text, "reshard-train %s\n", RS_VERSION);
     if (trainer->world.group->rank == 0)
@@ -35,36 +35,37 @@ static rs_status show_help(const rs_trainer *trainer, rs_error *err) {
     return rs_text_check(&text, err);
 }
 
-static rs_status run(int *exit_status, rs_trainer *trainer, char **argv, rs_error *err) {
-    rs_options *options = trainer->options;
+static rs_status run(int *exit_status, rs_train_context *trainer, char **argv, rs_error *err) {
+    rs_train_options *options = trainer->options;
     rs_follow_launcher();
     if (rs_is_under_launcher())
         RS_TRY(rs_mpi_join(&trainer->world, trainer->arena, err));
-    RS_TRY(
-        rs_agree(trainer->world.group, rs_options_parse(options, argv, trainer->arena, err), err));
+    RS_TRY(rs_agree(trainer->world.group,
+                    rs_train_options_parse(options, argv, trainer->arena, err), err));
     if (options->help || options->version)
         return show_help(trainer, err);
     if (!rs_is_under_launcher()) {
         rs_topology topology;
-        RS_TRY(rs_settle_topology(&topology, options, 0, trainer->arena, err));
+        RS_TRY(rs_resolve_topology(&topology, options, 0, trainer->arena, err));
         if (rs_topology_ranks(&topology) > 1)
             return rs_launch(exit_status, (int)rs_topology_ranks(&topology), argv, trainer->arena,
                              err);
     }
-    RS_TRY(rs_trainer_prepare(trainer, err));
-    return rs_trainer_run(trainer, &wants_stop, err);
+    RS_TRY(rs_train_prepare(trainer, err));
+    return rs_train_run(trainer, &wants_stop, err);
 }
 
 int main(int argc, char **argv) {
     (void)argc;
     rs_arena arena = {0};
-    rs_options options;
-    rs_trainer trainer = {&arena, &options, .world = {rs_group_alone(), 1, 0}};
+    rs_train_options options;
+    rs_train_context trainer = {
+        .arena = &arena, .options = &options, .world = {rs_group_alone(), 1, 0}};
     rs_error err;
     int exit_status = 0;
     handle_signals();
     if (run(&exit_status, &trainer, argv, &err) != RS_OK) {
-        rs_say(trainer.world.group, "%s", err.message);
+        rs_print_status(trainer.world.group, "%s", err.message);
         exit_status = FAILED;
     }
     rs_arena_free(&arena); /* a save that is under way is finished first */

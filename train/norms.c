@@ -8,7 +8,7 @@ rs_status rs_norms_init(rs_norms *norms, rs_state *state, const rs_model *model,
                                    : rs_dense(NULL, RS_F64, count, 1);
     void *memory;
     RS_TRY(rs_state_allocate(&memory, state, RS_FOR_ACTIVATIONS, rs_buffer_bytes(shape), err));
-    *norms = (rs_norms){state, model, .squares = shape, .squares_on_host = shape};
+    *norms = (rs_norms){.state = state, .model = model, .squares = shape, .squares_on_host = shape};
     norms->squares.data = memory;
     RS_NEW(norms->squares_on_host.data, rs_buffer_bytes(shape), state->arena, err);
     RS_NEW(norms->of_params, count, state->arena, err);
@@ -32,7 +32,7 @@ static void add_own_squares(const rs_norms *norms) {
     const rs_state *state = norms->state;
     rs_device *device = state->device;
     RS_EACH (tensor, state->tensors) {
-        if (!rs_is_first_copy(state, tensor))
+        if (!rs_is_main_replica(state, tensor))
             continue;
         void *sum = rs_matrix_at(&norms->squares, tensor->param - norms->model->params.items, 0);
         rs_matrix gradient = rs_owned(tensor, &tensor->bucket->gradients);

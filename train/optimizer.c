@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-double rs_learning_rate(const rs_options *o, int64_t steps_taken) {
+double rs_learning_rate(const rs_train_options *o, int64_t steps_taken) {
     if (steps_taken < o->warmup_steps)
         return o->lr * ((double)steps_taken / (double)o->warmup_steps);
     if (o->schedule == RS_CONSTANT)
@@ -16,7 +16,7 @@ double rs_learning_rate(const rs_options *o, int64_t steps_taken) {
 
 void rs_optimizer_update(const rs_state *state, const rs_clipper *clipper, double lr,
                          int64_t updates_made) {
-    const rs_options *o = clipper->options;
+    const rs_train_options *o = clipper->options;
     double step = (double)updates_made + 1;
     rs_adamw op = {
         .rate1 = (float)(1 - o->beta1),

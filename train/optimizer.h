@@ -5,7 +5,7 @@
 #include "clipping.h"
 
 /* The rate of the step that follows `steps_taken`, as transformers and PaddleNLP have it. */
-double rs_learning_rate(const rs_options *options, int64_t steps_taken);
+double rs_learning_rate(const rs_train_options *options, int64_t steps_taken);
 
 /* Clips as the clipper has decided, and updates the owned masters, moments and weights. */
 void rs_optimizer_update(const rs_state *state, const rs_clipper *clipper, double lr,

@@ -2,7 +2,7 @@
 
 #include "tensor/topology.h"
 
-#define AT(field) offsetof(rs_options, field)
+#define AT(field) offsetof(rs_train_options, field)
 #define TEXT(field, value) RS_OPTION_TEXT, AT(field), 0, 0, value
 #define TEXTS(field, value) RS_OPTION_TEXTS, AT(field), 0, 0, value
 #define COUNT(field, low, high) RS_OPTION_COUNT, AT(field), low, high, "N"

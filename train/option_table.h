@@ -46,10 +46,12 @@ extern const size_t rs_option_count;
 /* The option that one of Paddle's keys sets, or NULL. */
 const rs_option *rs_option_of_key(const char *key);
 /* Does nothing if the option has a value from a source that overrides this one. */
-rs_status rs_option_set(rs_options *options, const rs_option *option, const char *text,
+rs_status rs_option_set(rs_train_options *options, const rs_option *option, const char *text,
                         rs_origin origin, rs_error *err);
-bool rs_option_has_value(const rs_options *options, const rs_option *option, const char *text);
+bool rs_option_has_value(const rs_train_options *options, const rs_option *option,
+                         const char *text);
 /* Reads the file that --args names. */
-rs_status rs_options_read_arguments(rs_options *options, rs_arena *arena, rs_error *err);
+rs_status rs_train_options_read_arguments(rs_train_options *options, rs_arena *arena,
+                                          rs_error *err);
 
 #endif

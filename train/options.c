@@ -8,8 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-rs_status rs_options_notice(rs_options *options, rs_arena *arena, rs_error *err, const char *format,
-                            ...) {
+rs_status rs_add_notice(rs_train_options *options, rs_arena *arena, rs_error *err,
+                        const char *format, ...) {
     char line[2048];
     const char *copy;
     va_list args;
@@ -21,22 +21,22 @@ rs_status rs_options_notice(rs_options *options, rs_arena *arena, rs_error *err,
     return RS_OK;
 }
 
-static void *field_of(const rs_options *options, const rs_option *option) {
+static void *field_of(const rs_train_options *options, const rs_option *option) {
     return (char *)options + option->offset;
 }
 
-static size_t index_of(const rs_options *options, const void *field) {
+static size_t index_of(const rs_train_options *options, const void *field) {
     size_t index = 0;
     while (index + 1 < rs_option_count && field_of(options, &rs_option_table[index]) != field)
         index++;
     return index;
 }
 
-rs_origin rs_options_origin(const rs_options *options, const void *field) {
+rs_origin rs_origin_of(const rs_train_options *options, const void *field) {
     return options->origins[index_of(options, field)];
 }
 
-void rs_options_set_origin(rs_options *options, const void *field, rs_origin origin) {
+void rs_set_origin(rs_train_options *options, const void *field, rs_origin origin) {
     options->origins[index_of(options, field)] = origin;
 }
 
@@ -75,7 +75,7 @@ static rs_status parse_number(void *field, const rs_option *option, const char *
     return RS_OK;
 }
 
-rs_status rs_option_set(rs_options *options, const rs_option *option, const char *text,
+rs_status rs_option_set(rs_train_options *options, const rs_option *option, const char *text,
                         rs_origin origin, rs_error *err) {
     void *field = field_of(options, option);
     if (options->origins[option - rs_option_table] > origin)
@@ -120,7 +120,8 @@ static rs_status refuse_flag(const char *word, rs_error *err) {
 }
 
 /* Takes one flag with its value, and moves `argv` past them. */
-static rs_status parse_flag(rs_options *options, char ***argv, rs_arena *arena, rs_error *err) {
+static rs_status parse_flag(rs_train_options *options, char ***argv, rs_arena *arena,
+                            rs_error *err) {
     const char *word = rs_same(**argv, "-h") ? "--help" : **argv;
     (*argv)++;
     size_t length = strcspn(word, "=");
@@ -153,14 +154,15 @@ static rs_status parse_flag(rs_options *options, char ***argv, rs_arena *arena, 
     return RS_OK;
 }
 
-rs_status rs_options_parse(rs_options *out, char **argv, rs_arena *arena, rs_error *err) {
-    *out = (rs_options){0};
+rs_status rs_train_options_parse(rs_train_options *out, char **argv, rs_arena *arena,
+                                 rs_error *err) {
+    *out = (rs_train_options){0};
     EACH_OPTION (option)
         if (option->fallback)
             RS_TRY(rs_option_set(out, option, option->fallback, RS_FROM_DEFAULT, err));
     for (argv++; *argv;)
         RS_TRY(parse_flag(out, &argv, arena, err));
-    return out->args ? rs_options_read_arguments(out, arena, err) : RS_OK;
+    return out->args ? rs_train_options_read_arguments(out, arena, err) : RS_OK;
 }
 
 static void describe(rs_text *text, const rs_option *option) {
@@ -175,7 +177,7 @@ static void describe(rs_text *text, const rs_option *option) {
     rs_text_printf(text, "%s\n", option->continues ? " *" : "");
 }
 
-void rs_options_help(rs_text *text) {
+void rs_train_options_help(rs_text *text) {
     rs_text_printf(text,
                    "Usage: reshard-train --model CONFIG_OR_CKPT --data FILE --output DIR --steps N"
                    " [OPTIONS]\n\n"
@@ -193,7 +195,7 @@ void rs_options_help(rs_text *text) {
                    " --steps 100 --pp 2\n");
 }
 
-void rs_options_to_json(rs_json_writer *json, const rs_options *options) {
+void rs_train_options_to_json(rs_json_writer *json, const rs_train_options *options) {
     EACH_OPTION (option) {
         const void *field = field_of(options, option);
         if (!option->continues || options->are_unknown[option - rs_option_table] ||
@@ -218,7 +220,8 @@ static const char *saved_text(const json_object *saved, const rs_option *option)
     return option->continues ? json_object_get_string(rs_json_get(saved, option->flag)) : NULL;
 }
 
-rs_status rs_options_inherit(rs_options *options, const json_object *saved, rs_error *err) {
+rs_status rs_train_options_inherit(rs_train_options *options, const json_object *saved,
+                                   rs_error *err) {
     EACH_OPTION (option) {
         const char *text = saved_text(saved, option);
         if (text && rs_option_set(options, option, text, RS_FROM_CHECKPOINT, err) != RS_OK)
@@ -227,8 +230,9 @@ rs_status rs_options_inherit(rs_options *options, const json_object *saved, rs_e
     return RS_OK;
 }
 
-bool rs_option_has_value(const rs_options *options, const rs_option *option, const char *text) {
-    rs_options other = {0};
+bool rs_option_has_value(const rs_train_options *options, const rs_option *option,
+                         const char *text) {
+    rs_train_options other = {0};
     rs_error ignored;
     if (option->kind == RS_OPTION_TEXT)
         return rs_same(*(const char **)field_of(options, option), text);
@@ -237,14 +241,15 @@ bool rs_option_has_value(const rs_options *options, const rs_option *option, con
            memcmp(field_of(&other, option), field_of(options, option), size) == 0;
 }
 
-bool rs_options_override(const rs_options *options, const void *field, const json_object *saved) {
+bool rs_differs_from_saved(const rs_train_options *options, const void *field,
+                           const json_object *saved) {
     const rs_option *option = &rs_option_table[index_of(options, field)];
     const char *text = saved_text(saved, option);
     return text && !rs_option_has_value(options, option, text);
 }
 
 /* A constant schedule that had a warm-up shows in the rate that it has reached. */
-void rs_options_find_unknown(rs_text *flags, rs_options *options) {
+void rs_train_options_find_unknown(rs_text *flags, rs_train_options *options) {
     EACH_OPTION (option) {
         size_t index = (size_t)(option - rs_option_table);
         bool is_idle =
@@ -256,24 +261,24 @@ void rs_options_find_unknown(rs_text *flags, rs_options *options) {
     }
 }
 
-bool rs_options_lack(const rs_options *options, const void *field) {
+bool rs_is_unknown_option(const rs_train_options *options, const void *field) {
     return options->are_unknown[index_of(options, field)];
 }
 
-rs_status rs_options_note_changes(rs_options *options, const json_object *saved, rs_arena *arena,
-                                  rs_error *err) {
+rs_status rs_train_options_note_changes(rs_train_options *options, const json_object *saved,
+                                        rs_arena *arena, rs_error *err) {
     EACH_OPTION (option) {
         const char *text = saved_text(saved, option);
         if (!text || rs_option_has_value(options, option, text))
             continue;
         if (options->origins[option - rs_option_table] > RS_FROM_CHECKPOINT)
-            RS_TRY(rs_options_notice(options, arena, err, "--%s overrides the checkpoint's %s",
-                                     option->flag, text));
+            RS_TRY(rs_add_notice(options, arena, err, "--%s overrides the checkpoint's %s",
+                                 option->flag, text));
         else
-            RS_TRY(rs_options_notice(options, arena, err,
-                                     "other options change the checkpoint's --%s %s; give that "
-                                     "flag to keep it",
-                                     option->flag, text));
+            RS_TRY(rs_add_notice(options, arena, err,
+                                 "other options change the checkpoint's --%s %s; give that "
+                                 "flag to keep it",
+                                 option->flag, text));
     }
     return RS_OK;
 }

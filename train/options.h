@@ -20,18 +20,18 @@ enum {
     RS_CONSTANT
 };
 enum {
-    RS_IN_BF16,
-    RS_IN_FP32
+    RS_PRECISION_BF16,
+    RS_PRECISION_FP32
 };
 enum {
-    RS_ON_CPU,
-    RS_ON_CUDA
+    RS_DEVICE_CPU,
+    RS_DEVICE_CUDA
 };
 
 #define RS_MAX_OPTIONS 96
 
 /* A setting without a default is zero until it is given. Choices are numbers. */
-typedef struct rs_options {
+typedef struct rs_train_options {
     const char *model, *data, *output, *resume, *args;
     int64_t steps, stop_at;
     rs_names drops; /* lists with commas */
@@ -73,29 +73,32 @@ typedef struct rs_options {
     rs_origin origins[RS_MAX_OPTIONS]; /* in the table's order */
     bool are_unknown[RS_MAX_OPTIONS];  /* of a resumed run, and so not saved */
     rs_names notices;                  /* routine remarks for the user */
-} rs_options;
+} rs_train_options;
 
 /* Reads the command line, and the file that --args names. */
-rs_status rs_options_parse(rs_options *out, char **argv, rs_arena *arena, rs_error *err);
+rs_status rs_train_options_parse(rs_train_options *out, char **argv, rs_arena *arena,
+                                 rs_error *err);
 /* `field` points into `options`. */
-rs_origin rs_options_origin(const rs_options *options, const void *field);
+rs_origin rs_origin_of(const rs_train_options *options, const void *field);
 /* For a value that follows from other options. */
-void rs_options_set_origin(rs_options *options, const void *field, rs_origin origin);
-rs_status rs_options_notice(rs_options *options, rs_arena *arena, rs_error *err, const char *format,
-                            ...) RS_PRINTF(4);
-void rs_options_help(rs_text *text);
+void rs_set_origin(rs_train_options *options, const void *field, rs_origin origin);
+rs_status rs_add_notice(rs_train_options *options, rs_arena *arena, rs_error *err,
+                        const char *format, ...) RS_PRINTF(4);
+void rs_train_options_help(rs_text *text);
 
 /* The settings that a resumed run continues with, as members of an open object, keyed by flag. */
-void rs_options_to_json(rs_json_writer *json, const rs_options *options);
+void rs_train_options_to_json(rs_json_writer *json, const rs_train_options *options);
 /* Takes those that were not given. */
-rs_status rs_options_inherit(rs_options *options, const json_object *saved, rs_error *err);
+rs_status rs_train_options_inherit(rs_train_options *options, const json_object *saved,
+                                   rs_error *err);
 /* Marks those that a resumed run needs and nothing gave, and lists their flags. */
-void rs_options_find_unknown(rs_text *flags, rs_options *options);
-bool rs_options_lack(const rs_options *options, const void *field);
+void rs_train_options_find_unknown(rs_text *flags, rs_train_options *options);
+bool rs_is_unknown_option(const rs_train_options *options, const void *field);
 /* Whether the checkpoint has another value for it. */
-bool rs_options_override(const rs_options *options, const void *field, const json_object *saved);
+bool rs_differs_from_saved(const rs_train_options *options, const void *field,
+                           const json_object *saved);
 /* Once the options are settled: a notice for each that differs, as given or as derived. */
-rs_status rs_options_note_changes(rs_options *options, const json_object *saved, rs_arena *arena,
-                                  rs_error *err);
+rs_status rs_train_options_note_changes(rs_train_options *options, const json_object *saved,
+                                        rs_arena *arena, rs_error *err);
 
 #endif

@@ -13,17 +13,18 @@
 #include "trainer.h"
 
 /* A vocabulary beyond this is not one of bytes and a few special tokens. */
-#define LARGEST_BYTE_VOCABULARY 1024
+#define MAX_BYTE_VOCABULARY 1024
 
-static void give_slots(rs_model *model, rs_dtype dtype) {
+static void add_slots(rs_model *model, rs_dtype dtype) {
     RS_EACH (param, model->params)
         for (int slot = RS_WEIGHT; slot <= RS_MOMENT2; slot++)
             if (slot != RS_MASTER || dtype != RS_F32)
-                param->slots[slot] = (rs_slot){slot == RS_WEIGHT ? dtype : RS_F32, .origin = slot};
+                param->slots[slot] =
+                    (rs_slot){.dtype = slot == RS_WEIGHT ? dtype : RS_F32, .origin = slot};
 }
 
-static rs_dtype dtype_of(const rs_options *options) {
-    return options->precision == RS_IN_BF16 ? RS_BF16 : RS_F32;
+static rs_dtype dtype_of(const rs_train_options *options) {
+    return options->precision == RS_PRECISION_BF16 ? RS_BF16 : RS_F32;
 }
 
 static void release_json(void *object) {
@@ -31,23 +32,24 @@ static void release_json(void *object) {
 }
 
 /* For a setting of both the options and the config. An option that was given counts. */
-static void reconcile(rs_options *options, double *option, double *in_config) {
-    if (rs_options_origin(options, option) == RS_FROM_DEFAULT)
+static void reconcile(rs_train_options *options, double *option, double *in_config) {
+    if (rs_origin_of(options, option) == RS_FROM_DEFAULT)
         *option = *in_config;
     *in_config = *option;
 }
 
-static rs_status settle_balance(rs_options *o, rs_config *config, rs_arena *arena, rs_error *err) {
+static rs_status resolve_balance(rs_train_options *o, rs_config *config, rs_arena *arena,
+                                 rs_error *err) {
     reconcile(o, &o->balance_loss, &config->balance_weight);
     if (!config->experts || o->balance_loss > 0 ||
-        rs_options_origin(o, &o->balance_loss) != RS_FROM_DEFAULT)
+        rs_origin_of(o, &o->balance_loss) != RS_FROM_DEFAULT)
         return RS_OK;
-    return rs_options_notice(o, arena, err,
-                             "the experts have no balancing loss; give --balance-loss, or set "
-                             "\"output_router_logits\" in the config");
+    return rs_add_notice(o, arena, err,
+                         "the experts have no balancing loss; give --balance-loss, or set "
+                         "\"output_router_logits\" in the config");
 }
 
-static rs_status describe_model(rs_trainer *t, json_object *json, rs_error *err) {
+static rs_status describe_model(rs_train_context *t, json_object *json, rs_error *err) {
     rs_model *model = &t->model;
     rs_config *config = &t->network.config;
     rs_model_init(model);
@@ -55,54 +57,61 @@ static rs_status describe_model(rs_trainer *t, json_object *json, rs_error *err)
     RS_TRY(rs_arena_defer(t->arena, release_json, json, err));
     RS_TRY(rs_config_read(config, json, t->options->seq_len, err));
     reconcile(t->options, &t->options->attention_dropout, &config->attention_dropout);
-    RS_TRY(settle_balance(t->options, config, t->arena, err));
+    RS_TRY(resolve_balance(t->options, config, t->arena, err));
     RS_TRY(rs_family_find(&model->family, json, t->arena, err));
     if (!model->family)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "\"model_type\" names no built-in family, such as llama");
     RS_TRY(rs_family_add_params(model, t->arena, err));
-    give_slots(model, dtype_of(t->options));
+    add_slots(model, dtype_of(t->options));
     return RS_OK;
 }
 
-static rs_counts counts_at_the_end(const rs_trainer *t) {
+static rs_counts counts_at_the_end(const rs_train_context *t) {
     int64_t last = (int64_t)rs_max(t->options->stop_at, t->done.steps);
     int64_t samples =
         rs_samples_before(t->options, last) - rs_samples_before(t->options, t->done.steps);
-    return (rs_counts){last, t->done.adam_steps + last - t->done.steps, t->done.samples + samples,
-                       t->done.epoch_samples, t->done.data_hash};
+    return (rs_counts){.steps = last,
+                       .adam_steps = t->done.adam_steps + last - t->done.steps,
+                       .samples = t->done.samples + samples,
+                       .epoch_samples = t->done.epoch_samples,
+                       .data_hash = t->done.data_hash};
 }
 
-static rs_status plan_saves(rs_trainer *t, const rs_start *start, rs_arena *scratch,
+static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena *scratch,
                             rs_error *err) {
-    rs_options *o = t->options;
+    rs_train_options *o = t->options;
     rs_names notes = {0};
     rs_counts last = counts_at_the_end(t);
-    t->series = (rs_series){o, &t->model, &t->layout, t->device, .clipper = &t->clipper};
-    if (rs_format_named(&t->series.format, o->save_format, err) != RS_OK ||
-        rs_series_check(&notes, &t->series, last, scratch, err) != RS_OK)
+    t->save_config = (rs_save_config){.options = o,
+                                      .model = &t->model,
+                                      .layout = &t->layout,
+                                      .device = t->device,
+                                      .clipper = &t->clipper};
+    if (rs_format_named(&t->save_config.format, o->save_format, err) != RS_OK ||
+        rs_save_config_check(&notes, &t->save_config, last, scratch, err) != RS_OK)
         return rs_wrap(err, "%s--save-format %s",
-                       rs_options_origin(o, &o->save_format) == RS_FROM_CHECKPOINT
+                       rs_origin_of(o, &o->save_format) == RS_FROM_CHECKPOINT
                            ? "give --save-format native in place of the checkpoint's "
                            : "",
                        o->save_format);
-    if (t->series.format->is_weights_only && o->keep > 0 && start->is_resume)
+    if (t->save_config.format->is_weights_only && o->keep > 0 && start->is_resume)
         return rs_fail(
             err, RS_EUSAGE,
             "--save-format %s holds no optimizer state, so none of the saves that --keep "
             "keeps can be resumed; give another format, or --keep 0",
             o->save_format);
     RS_EACH (note, notes)
-        RS_TRY(rs_options_notice(o, t->arena, err, "--save-format %s, at step %" PRId64 ": %s",
-                                 o->save_format, last.steps, *note));
+        RS_TRY(rs_add_notice(o, t->arena, err, "--save-format %s, at step %" PRId64 ": %s",
+                             o->save_format, last.steps, *note));
     if (!start->source)
         return RS_OK;
-    return rs_series_adopt_companions(&t->series, start->source, t->arena, err);
+    return rs_save_config_keep_model_files(&t->save_config, start->source, t->arena, err);
 }
 
-static rs_status plan_gradients(rs_trainer *t, const rs_start *start, rs_error *err) {
-    rs_options *o = t->options;
-    RS_TRY(rs_exact_settle(o, &t->network.config, &t->model, err));
+static rs_status plan_gradients(rs_train_context *t, const rs_start *start, rs_error *err) {
+    rs_train_options *o = t->options;
+    RS_TRY(rs_exact_resolve(o, &t->network.config, &t->model, err));
     RS_TRY(rs_clipper_init(&t->clipper, &t->model, o, t->arena, err));
     if (!start->is_resume)
         return RS_OK;
@@ -111,8 +120,8 @@ static rs_status plan_gradients(rs_trainer *t, const rs_start *start, rs_error *
 }
 
 /* Weights that another trainer gave a large vocabulary have a tokenizer, even if it is not here. */
-static rs_status open_data(rs_trainer *t, const rs_start *start, rs_error *err) {
-    rs_options *o = t->options;
+static rs_status open_data(rs_train_context *t, const rs_start *start, rs_error *err) {
+    rs_train_options *o = t->options;
     t->data = (rs_data){
         .path = o->data,
         .sequence_length = o->seq_len,
@@ -123,7 +132,7 @@ static rs_status open_data(rs_trainer *t, const rs_start *start, rs_error *err) 
     };
     RS_TRY(rs_data_open(&t->data, t->arena, err));
     bool has_tokenizer = start->tokenizer || (start->source && !start->source->run.trainer &&
-                                              t->data.vocabulary > LARGEST_BYTE_VOCABULARY);
+                                              t->data.vocabulary > MAX_BYTE_VOCABULARY);
     if (has_tokenizer && !o->bytes && !rs_ends_with(o->data, ".bin"))
         return rs_data_refuse_text(&t->data, start->tokenizer, t->arena, err);
     RS_TRY(rs_start_check_losses(start, o, t->done, &t->data, t->arena, err));
@@ -135,12 +144,13 @@ static rs_status open_data(rs_trainer *t, const rs_start *start, rs_error *err) 
 }
 
 /* Everything that can be refused without touching a tensor. */
-static rs_status plan(rs_trainer *t, const rs_start *start, rs_arena *scratch, rs_error *err) {
-    rs_options *o = t->options;
+static rs_status plan(rs_train_context *t, const rs_start *start, rs_arena *scratch,
+                      rs_error *err) {
+    rs_train_options *o = t->options;
     if (start->is_resume)
         RS_TRY(rs_resume_plan(&t->done, o, &t->layout.topology, start, t->arena, err));
     else
-        RS_TRY(rs_settle_options(o, &t->layout.topology, err));
+        RS_TRY(rs_resolve_options(o, &t->layout.topology, err));
     if (!o->steps)
         return rs_fail(err, RS_EUSAGE, "--steps is missing, and no checkpoint gives it");
     if (describe_model(t, start->config, err) != RS_OK)
@@ -154,8 +164,8 @@ static rs_status plan(rs_trainer *t, const rs_start *start, rs_arena *scratch, r
     return plan_saves(t, start, scratch, err);
 }
 
-static rs_status allocate_model(rs_trainer *t, rs_error *err) {
-    const rs_options *o = t->options;
+static rs_status allocate_model(rs_train_context *t, rs_error *err) {
+    const rs_train_options *o = t->options;
     t->state = (rs_state){.arena = t->arena, .grid = &t->grid, .dtype = dtype_of(o)};
     t->state.gradient_dtype = o->exact ? RS_FIXED : o->main_grads ? RS_F32 : t->state.dtype;
     t->state.grain = o->grain;
@@ -171,11 +181,12 @@ static rs_status allocate_model(rs_trainer *t, rs_error *err) {
     t->network.dropout = (float)o->dropout;
     t->network.recomputes = o->recompute;
     RS_TRY(rs_network_init(&t->network, err));
-    t->stepper.runner = (rs_runner){&t->network, &t->data, .options = o};
+    t->stepper.runner = (rs_runner){.network = &t->network, .data = &t->data, .options = o};
     return rs_stepper_init(&t->stepper, &t->model, t->done.steps, err);
 }
 
-static rs_status build(rs_trainer *t, const rs_start *start, rs_arena *scratch, rs_error *err) {
+static rs_status build(rs_train_context *t, const rs_start *start, rs_arena *scratch,
+                       rs_error *err) {
     RS_TRY(plan(t, start, scratch, err));
     RS_TRY(allocate_model(t, err));
     if (!start->source)
@@ -191,7 +202,7 @@ static rs_status build(rs_trainer *t, const rs_start *start, rs_arena *scratch, 
 /* After this the newest checkpoint in the folder, if it has any, is the one that the run starts
  * from, or is about to be. A run that takes no step from one of the folder's own changes nothing.
  */
-static rs_status prepare_folder(const rs_trainer *t, const rs_start *start, rs_arena *scratch,
+static rs_status prepare_folder(const rs_train_context *t, const rs_start *start, rs_arena *scratch,
                                 rs_error *err) {
     rs_run_folder folder = {.path = t->options->output, .arena = scratch};
     const char *aside;
@@ -202,75 +213,78 @@ static rs_status prepare_folder(const rs_trainer *t, const rs_start *start, rs_a
     RS_TRY(rs_run_folder_tidy(&folder, start->source ? start->source->path : NULL, err));
     RS_TRY(rs_run_folder_set_aside(&aside, &folder, first, INT64_MAX, err));
     if (aside)
-        rs_warn(t->world.group,
-                "the checkpoints from step %" PRId64
-                " on are set aside in %s; delete that once you no longer need them",
-                first, aside);
+        rs_print_warning(t->world.group,
+                         "the checkpoints from step %" PRId64
+                         " on are set aside in %s; delete that once you no longer need them",
+                         first, aside);
     return rs_retention_start(&folder, start->own_step == t->done.steps ? t->done.steps : -1, err);
 }
 
-static bool owes_save(const rs_trainer *t, const rs_start *start) {
+static bool needs_initial_save(const rs_train_context *t, const rs_start *start) {
     if (t->done.steps >= t->options->stop_at)
-        return start->own_step < 0 && !rs_is_same_place(start->source->path, t->options->output);
+        return start->own_step < 0 && !rs_path_is_same(start->source->path, t->options->output);
     return start->highest_step >= 0 && start->own_step != t->done.steps;
 }
 
-static void report_source(const rs_trainer *t, const rs_start *start) {
+static void report_source(const rs_train_context *t, const rs_start *start) {
     const rs_metadata *source = start->source;
-    const rs_options *o = t->options;
+    const rs_train_options *o = t->options;
     const rs_group *world = t->world.group;
     if (start->is_resume) {
-        rs_say(world, "resuming from %s", source->path);
-        rs_say(world, "  (%s; %s) after step %" PRId64, source->format,
-               rs_topology_label(&source->layout.topology).text, t->done.steps);
+        rs_print_status(world, "resuming from %s", source->path);
+        rs_print_status(world, "  (%s; %s) after step %" PRId64, source->format,
+                        rs_topology_label(&source->layout.topology).text, t->done.steps);
     }
     if (start->is_resume && !source->run.trainer && t->done.steps > 0 && t->done.steps < o->stop_at)
-        rs_remark(world,
-                  "the job goes on with --steps %" PRId64 " --global-batch %" PRId64
-                  " --lr %g --warmup-steps %" PRId64 " --clip %g --weight-decay %g, after %" PRId64
-                  " samples; their order is the trainer's own",
-                  o->steps, o->global_batch, o->lr, o->warmup_steps, o->clip, o->weight_decay,
-                  t->done.samples);
+        rs_print_note(world,
+                      "the job goes on with --steps %" PRId64 " --global-batch %" PRId64
+                      " --lr %g --warmup-steps %" PRId64
+                      " --clip %g --weight-decay %g, after %" PRId64
+                      " samples; their order is the trainer's own",
+                      o->steps, o->global_batch, o->lr, o->warmup_steps, o->clip, o->weight_decay,
+                      t->done.samples);
     RS_EACH (note, source->notes)
-        rs_remark(world, "%s", *note);
+        rs_print_note(world, "%s", *note);
 }
 
-static rs_status start_model(rs_trainer *t, rs_arena *scratch, rs_error *err) {
+static rs_status start_model(rs_train_context *t, rs_arena *scratch, rs_error *err) {
     rs_group *world = t->world.group;
     bool is_first = world->rank == 0;
     rs_start start;
-    RS_TRY(rs_follow_first(
+    RS_TRY(rs_broadcast_status(
         world, is_first ? rs_run_folder_claim(t->options->output, t->arena, err) : RS_OK, err));
     RS_TRY(rs_start_find(&start, t->options, world, scratch, err));
     RS_TRY(rs_agree(world, build(t, &start, scratch, err), err));
     RS_TRY(rs_exact_check_ranks(&t->state, err));
     rs_optimizer_round_masters(&t->state);
-    rs_sharding_spread_weights(&t->state);
+    rs_sharding_gather_weights(&t->state);
     RS_EACH (warning, start.warnings)
-        rs_warn(world, "%s", *warning);
-    RS_TRY(rs_follow_first(world, is_first ? prepare_folder(t, &start, scratch, err) : RS_OK, err));
-    t->owes_save = owes_save(t, &start);
-    rs_broadcast_bytes(world, &t->owes_save, sizeof t->owes_save, 0);
+        rs_print_warning(world, "%s", *warning);
+    RS_TRY(rs_broadcast_status(world, is_first ? prepare_folder(t, &start, scratch, err) : RS_OK,
+                               err));
+    t->needs_initial_save = needs_initial_save(t, &start);
+    rs_broadcast_bytes(world, &t->needs_initial_save, sizeof t->needs_initial_save, 0);
     if (start.source)
         report_source(t, &start);
     RS_EACH (notice, t->options->notices)
-        rs_remark(world, "%s", *notice);
+        rs_print_note(world, "%s", *notice);
     return RS_OK;
 }
 
-static bool saves_in_background(const rs_trainer *t) {
-    const rs_options *o = t->options;
+static bool saves_in_background(const rs_train_context *t) {
+    const rs_train_options *o = t->options;
     return o->save_every > 0 && !o->sync_save &&
            (t->done.steps / o->save_every + 1) * o->save_every < o->stop_at;
 }
 
-static rs_status open_log(rs_trainer *t, rs_error *err) {
-    if (t->world.group->rank != 0 || (t->done.steps >= t->options->stop_at && !t->owes_save))
+static rs_status open_log(rs_train_context *t, rs_error *err) {
+    if (t->world.group->rank != 0 ||
+        (t->done.steps >= t->options->stop_at && !t->needs_initial_save))
         return RS_OK;
     return rs_log_open(&t->log, t->options->output, t->done.steps, t->arena, err);
 }
 
-static void settle_overlap(rs_trainer *t) {
+static void resolve_overlap(rs_train_context *t) {
     rs_group *world = t->world.group;
     const rs_topology *topology = &t->layout.topology;
     bool sums_once = topology->sharding > 1 && topology->strategy <= RS_V2;
@@ -278,31 +292,32 @@ static void settle_overlap(rs_trainer *t) {
         return;
     t->state.overlaps = rs_count_members(world, rs_debugs_hangs(t->options)) == 0;
     if (!t->state.overlaps)
-        rs_remark(world, "--overlap is off, for --debug-hang or PADDLE_DEBUG_HANG");
+        rs_print_note(world, "--overlap is off, for --debug-hang or PADDLE_DEBUG_HANG");
     else if (topology->dp == 1 && !sums_once)
-        rs_remark(world, "--overlap has no effect without --dp, or --sharding with v1 or v2");
+        rs_print_note(world, "--overlap has no effect without --dp, or --sharding with v1 or v2");
     else if (sums_once && topology->strategy == RS_V2 &&
              rs_count_members(world, t->state.buckets.count == 1) > 0)
-        rs_remark(world, "--overlap gains nothing on a rank with one bucket; lower --bucket-mb");
+        rs_print_note(world,
+                      "--overlap gains nothing on a rank with one bucket; lower --bucket-mb");
 }
 
-rs_status rs_trainer_prepare(rs_trainer *t, rs_error *err) {
+rs_status rs_train_prepare(rs_train_context *t, rs_error *err) {
     rs_group *world = t->world.group;
     rs_topology *topology = &t->layout.topology;
-    RS_TRY(
-        rs_agree(world, rs_settle_topology(topology, t->options, world->size, t->arena, err), err));
-    t->watch.patience = t->options->timeout;
+    RS_TRY(rs_agree(world, rs_resolve_topology(topology, t->options, world->size, t->arena, err),
+                    err));
+    t->watch.timeout = t->options->timeout;
     if (world->size > 1)
         world->watch = &t->watch;
-    rs_settle_threads(t->options, t->world.ranks_on_host);
+    rs_resolve_threads(t->options, t->world.ranks_on_host);
     RS_TRY(rs_agree(world, rs_device_open(&t->device, t->options, &t->world, t->arena, err), err));
     RS_TRY(rs_grid_init(&t->grid, world, t->device, topology, t->arena, err));
     RS_TRY_IN_SCRATCH(scratch, start_model(t, &scratch, err));
-    RS_TRY(rs_saver_open(&t->saver, &t->series, &t->state, saves_in_background(t), err));
-    RS_TRY(rs_follow_first(world, open_log(t, err), err));
+    RS_TRY(rs_saver_open(&t->saver, &t->save_config, &t->state, saves_in_background(t), err));
+    RS_TRY(rs_broadcast_status(world, open_log(t, err), err));
     RS_TRY(rs_profile_open(&t->state.profile, t->options, &t->grid, t->device, t->done.steps,
                            t->arena, err));
-    settle_overlap(t);
-    rs_trainer_report(t);
+    resolve_overlap(t);
+    rs_train_report(t);
     return RS_OK;
 }

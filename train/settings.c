@@ -10,20 +10,20 @@
 #include <unistd.h>
 
 #define TOKENS_IN_A_PASS 2048
-#define MOST_TOKENS_IN_A_PASS (INT64_C(1) << 24)
+#define MAX_TOKENS_IN_A_PASS (INT64_C(1) << 24)
 
-#define ORIGIN(options, field) rs_options_origin(options, &(options)->field)
+#define ORIGIN(options, field) rs_origin_of(options, &(options)->field)
 
-static rs_status check_available(const rs_options *o, rs_error *err) {
-    if (o->tf32 && o->device != RS_ON_CUDA)
+static rs_status check_available(const rs_train_options *o, rs_error *err) {
+    if (o->tf32 && o->device != RS_DEVICE_CUDA)
         return rs_fail(err, RS_EUSAGE, "--tf32 needs --device cuda");
-    if (o->kernels && o->device != RS_ON_CPU)
+    if (o->kernels && o->device != RS_DEVICE_CPU)
         return rs_fail(err, RS_EUSAGE,
                        "--kernels chooses among the CPU's; leave it out with --device cuda");
     return RS_OK;
 }
 
-static rs_status check_required(const rs_options *o, rs_error *err) {
+static rs_status check_required(const rs_train_options *o, rs_error *err) {
     const char *missing = !o->model && !o->resume   ? "--model or --resume"
                           : !o->data                ? "--data"
                           : !o->output              ? "--output"
@@ -46,8 +46,8 @@ static rs_status parse_stage_layers(rs_indices *out, const char *list, rs_arena 
 }
 
 /* As in the converter, a list of layers gives the degree that is left out. */
-static rs_status settle_stages(rs_topology *t, const rs_options *o, rs_arena *arena,
-                               rs_error *err) {
+static rs_status resolve_stages(rs_topology *t, const rs_train_options *o, rs_arena *arena,
+                                rs_error *err) {
     t->pp = (int)o->pp;
     t->vpp = (int)o->vpp;
     RS_TRY(parse_stage_layers(&t->stage_layers, o->stage_layers, arena, err));
@@ -72,12 +72,12 @@ static rs_status check_combination(const rs_topology *t, rs_error *err) {
     return rs_topology_check(t, err);
 }
 
-rs_status rs_settle_topology(rs_topology *out, const rs_options *o, int ranks, rs_arena *arena,
-                             rs_error *err) {
+rs_status rs_resolve_topology(rs_topology *out, const rs_train_options *o, int ranks,
+                              rs_arena *arena, rs_error *err) {
     RS_TRY(check_required(o, err));
     RS_TRY(check_available(o, err));
     *out = rs_single_rank;
-    RS_TRY(settle_stages(out, o, arena, err));
+    RS_TRY(resolve_stages(out, o, arena, err));
     out->tp = (int)o->tp;
     out->ep = (int)o->ep;
     out->dp = (int)(ORIGIN(o, dp) == RS_FROM_DEFAULT ? o->ep : o->dp);
@@ -105,7 +105,7 @@ rs_status rs_settle_topology(rs_topology *out, const rs_options *o, int ranks, r
 }
 
 /* Paddle's unit is a pass on every data rank. */
-static rs_status settle_ramp(rs_options *o, int data_ranks, rs_error *err) {
+static rs_status resolve_ramp(rs_train_options *o, int data_ranks, rs_error *err) {
     if (o->ramp_from && !o->ramp_steps)
         return rs_fail(err, RS_EUSAGE, "--ramp-from needs --ramp-steps");
     if (!o->ramp_from && o->ramp_steps && ORIGIN(o, ramp_from) == RS_FROM_DEFAULT)
@@ -124,7 +124,7 @@ static rs_status settle_ramp(rs_options *o, int data_ranks, rs_error *err) {
 }
 
 /* A pipeline is kept busy by two passes for each stage. */
-static int64_t default_micro_batch(const rs_options *o, const rs_topology *t) {
+static int64_t default_micro_batch(const rs_train_options *o, const rs_topology *t) {
     uint64_t samples = TOKENS_IN_A_PASS / o->seq_len;
     uint64_t share = rs_divide_up(rs_batch_size(o, 0), (uint64_t)t->dp * t->sharding);
     if (t->pp > 1)
@@ -134,7 +134,7 @@ static int64_t default_micro_batch(const rs_options *o, const rs_topology *t) {
 
 /* PaddleNLP gives the batch by its factors, so there even a micro-batch alone decides it, unless
  * the batch is given too. */
-static rs_status settle_batch(rs_options *o, const rs_topology *t, rs_error *err) {
+static rs_status resolve_batch(rs_train_options *o, const rs_topology *t, rs_error *err) {
     int data_ranks = t->dp * t->sharding;
     rs_origin factors = ORIGIN(o, accumulate);
     if (!o->accumulate && ORIGIN(o, micro_batch) == RS_FROM_ARGS_FILE)
@@ -156,13 +156,13 @@ static rs_status settle_batch(rs_options *o, const rs_topology *t, rs_error *err
                            " to keep that, or --global-batch %.0f",
                            product, o->global_batch, o->global_batch, product);
         o->global_batch = (int64_t)product;
-        rs_options_set_origin(o, &o->global_batch, factors);
+        rs_set_origin(o, &o->global_batch, factors);
     }
-    RS_TRY(settle_ramp(o, data_ranks, err));
+    RS_TRY(resolve_ramp(o, data_ranks, err));
     if (!o->micro_batch)
         o->micro_batch = default_micro_batch(o, t);
     o->micro_batch = (int64_t)rs_min(o->micro_batch, rs_divide_up(o->global_batch, data_ranks));
-    if (o->micro_batch * o->seq_len > MOST_TOKENS_IN_A_PASS)
+    if (o->micro_batch * o->seq_len > MAX_TOKENS_IN_A_PASS)
         return rs_fail(err, RS_EUSAGE,
                        "a pass of %" PRId64 " tokens is too large; lower --micro-batch",
                        o->micro_batch * o->seq_len);
@@ -184,24 +184,24 @@ static int64_t default_threads(int ranks_on_host) {
     return (int64_t)rs_max(is_bound ? usable : usable / ranks_on_host, 1);
 }
 
-void rs_settle_threads(rs_options *o, int ranks_on_host) {
+void rs_resolve_threads(rs_train_options *o, int ranks_on_host) {
     if (!o->threads)
         o->threads = default_threads(ranks_on_host);
 }
 
-bool rs_debugs_hangs(const rs_options *o) {
+bool rs_debugs_hangs(const rs_train_options *o) {
     const char *variable = getenv("PADDLE_DEBUG_HANG");
     return o->debug_hang || (variable && strtol(variable, NULL, 10) != 0);
 }
 
-rs_status rs_settle_options(rs_options *o, const rs_topology *topology, rs_error *err) {
+rs_status rs_resolve_options(rs_train_options *o, const rs_topology *topology, rs_error *err) {
     if (ORIGIN(o, warmup_ratio) > ORIGIN(o, warmup_steps) ||
         (ORIGIN(o, warmup_ratio) == ORIGIN(o, warmup_steps) && o->warmup_steps == 0)) {
         o->warmup_steps = (int64_t)(o->warmup_ratio * (double)o->steps);
-        rs_options_set_origin(o, &o->warmup_steps, ORIGIN(o, warmup_ratio));
+        rs_set_origin(o, &o->warmup_steps, ORIGIN(o, warmup_ratio));
     }
     if (!o->stop_at || o->stop_at > o->steps)
         o->stop_at = o->steps;
     o->delay_scale &= !o->exact; /* the number of passes depends on the topology */
-    return settle_batch(o, topology, err);
+    return resolve_batch(o, topology, err);
 }

@@ -6,12 +6,12 @@
 #include "tensor/topology.h"
 
 /* `ranks` is the size of the job that a launcher started, or 0. */
-rs_status rs_settle_topology(rs_topology *out, const rs_options *options, int ranks,
-                             rs_arena *arena, rs_error *err);
-void rs_settle_threads(rs_options *options, int ranks_on_host);
+rs_status rs_resolve_topology(rs_topology *out, const rs_train_options *options, int ranks,
+                              rs_arena *arena, rs_error *err);
+void rs_resolve_threads(rs_train_options *options, int ranks_on_host);
 /* By flag or by environment, which may differ between ranks. */
-bool rs_debugs_hangs(const rs_options *options);
+bool rs_debugs_hangs(const rs_train_options *options);
 /* Fills in what depends on other options, once the checkpoint has had its say. */
-rs_status rs_settle_options(rs_options *options, const rs_topology *topology, rs_error *err);
+rs_status rs_resolve_options(rs_train_options *options, const rs_topology *topology, rs_error *err);
 
 #endif

@@ -68,7 +68,7 @@ static void place(rs_state *state, rs_tensor *tensor, const rs_layout *layout, i
 }
 
 /* A sum can only start early if an owner has several buckets. Unlike v2's, these shape no file. */
-static uint64_t full_bucket(const rs_state *state, const rs_layout *layout, rs_span cell) {
+static uint64_t bucket_limit(const rs_state *state, const rs_layout *layout, rs_span cell) {
     uint64_t limit = layout->topology.bucket_bytes / rs_dtype_size(state->dtype);
     uint64_t elements = 0;
     for (size_t i = cell.begin; i < cell.end; i++)
@@ -82,7 +82,7 @@ static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_la
     rs_span cell = rs_layout_cell(layout, state->grid->cell);
     RS_NEW(state->tensors.items, cell.end - cell.begin, state->arena, err);
     RS_NEW(state->buckets.items, cell.end - cell.begin, state->arena, err);
-    state->bucket_elements = full_bucket(state, layout, cell);
+    state->bucket_elements = bucket_limit(state, layout, cell);
     int last_rank = layout->topology.sharding;
     for (size_t i = cell.begin; i < cell.end; i++) {
         const rs_shard *shard = &layout->shards.items[i];
@@ -94,7 +94,10 @@ static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_la
                            shard->name);
         RS_TRY(rs_map_put(&state->by_name, param->name, state->tensors.count, state->arena, err));
         rs_tensor *tensor = &state->tensors.items[state->tensors.count++];
-        *tensor = (rs_tensor){i, param, shard->boxes.items[0].rect, .is_split = shard->is_split};
+        *tensor = (rs_tensor){.shard = i,
+                              .param = param,
+                              .rect = shard->boxes.items[0].rect,
+                              .is_split = shard->is_split};
         tensor->is_expert = strstr(param->name, ".experts.") != NULL;
         tensor->is_tied = param->aliases.count > 0 && layout->topology.pp > 1;
         place(state, tensor, layout, &last_rank);
@@ -102,11 +105,11 @@ static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_la
     return RS_OK;
 }
 
-static uint64_t resident_bytes(const rs_flat *flat) {
+static uint64_t resident_bytes(const rs_flat_buffer *flat) {
     return rs_buffer_bytes(flat->is_transient ? flat->owned : flat->whole);
 }
 
-static void set_memory(rs_flat *flat, const rs_bucket *bucket, char *memory) {
+static void set_memory(rs_flat_buffer *flat, const rs_bucket *bucket, char *memory) {
     if (!flat->is_transient)
         flat->whole.data = memory;
     flat->owned.data = memory;
@@ -114,7 +117,7 @@ static void set_memory(rs_flat *flat, const rs_bucket *bucket, char *memory) {
         flat->owned.data = rs_matrix_at(&flat->whole, 0, bucket->first_owned);
 }
 
-static rs_status allocate_flat(rs_flat *flat, rs_state *state, rs_purpose purpose,
+static rs_status allocate_flat(rs_flat_buffer *flat, rs_state *state, rs_purpose purpose,
                                const rs_bucket *bucket, uint64_t owned, rs_error *err) {
     rs_dtype dtype = purpose == RS_FOR_WEIGHTS ? state->dtype : state->gradient_dtype;
     void *memory = NULL;
@@ -129,14 +132,14 @@ static rs_status allocate_flat(rs_flat *flat, rs_state *state, rs_purpose purpos
 }
 
 void rs_state_provide_gradients(const rs_state *state, rs_bucket *bucket) {
-    rs_flat *flat = &bucket->gradients;
+    rs_flat_buffer *flat = &bucket->gradients;
     rs_error err;
     void *memory;
     if (!state->releases_gradients || flat->owned.data)
         return;
     if (state->device->allocate(&memory, state->device, resident_bytes(flat), state->gradient_arena,
                                 &err) != RS_OK)
-        rs_abandon(state->grid->world, "%s", err.message);
+        rs_abort_job(state->grid->world, "%s", err.message);
     set_memory(flat, bucket, memory);
 }
 
@@ -207,14 +210,14 @@ rs_group *rs_replicas_of(const rs_state *state, const rs_tensor *tensor) {
     return tensor->is_expert ? state->grid->replicas : state->grid->dp;
 }
 
-bool rs_is_first_copy(const rs_state *state, const rs_tensor *tensor) {
+bool rs_is_main_replica(const rs_state *state, const rs_tensor *tensor) {
     const rs_grid *grid = state->grid;
     return rs_replicas_of(state, tensor)->rank == 0 && (tensor->is_split || grid->tp->rank == 0) &&
            (!tensor->is_tied || grid->pp->rank == 0) &&
            (tensor->bucket->owner != RS_EVERY_RANK || grid->sharding->rank == 0);
 }
 
-static rs_matrix shaped(const rs_tensor *tensor, const rs_flat *flat) {
+static rs_matrix shaped(const rs_tensor *tensor, const rs_flat_buffer *flat) {
     char *data = rs_matrix_at(&flat->whole, 0, tensor->offset);
     rs_rect rect = tensor->param->shape.ndim == 1 ? rs_rect_transposed(tensor->rect) : tensor->rect;
     return rs_dense(data, flat->whole.dtype, rect.rows, rect.cols);
@@ -228,7 +231,7 @@ rs_matrix rs_gradient(const rs_tensor *tensor) {
     return shaped(tensor, &tensor->bucket->gradients);
 }
 
-rs_matrix rs_owned(const rs_tensor *tensor, const rs_flat *flat) {
+rs_matrix rs_owned(const rs_tensor *tensor, const rs_flat_buffer *flat) {
     uint64_t first = tensor->offset + tensor->first_owned - tensor->bucket->first_owned;
     return rs_matrix_cols(flat->owned, tensor->owned > 0 ? first : 0, tensor->owned);
 }

@@ -12,20 +12,20 @@ enum {
 };
 
 /* The weights or the gradients of a bucket. */
-typedef struct rs_flat {
+typedef struct rs_flat_buffer {
     rs_matrix whole; /* (1, the bucket's elements) */
     rs_matrix owned; /* this rank's part, which may be empty */
     /* `whole` has memory only while a pass uses it, and `owned` lies elsewhere. */
     bool is_transient;
-} rs_flat;
+} rs_flat_buffer;
 
 /* Tensors that lie end to end, and travel in one collective. */
 typedef struct rs_bucket {
     int owner; /* a sharding rank, RS_EVERY_RANK or RS_EQUAL_SLICES */
     uint64_t elements;
     uint64_t first_owned;
-    rs_flat weights;
-    rs_flat gradients;
+    rs_flat_buffer weights;
+    rs_flat_buffer gradients;
     rs_span tensors;  /* its members lie among these of the state's */
     bool is_tied;     /* a member has a copy on another stage */
     uint64_t uses;    /* how often one micro-batch's backward passes add to its members */
@@ -96,7 +96,7 @@ void rs_state_release_gradients(const rs_state *state);
 rs_tensor *rs_state_find(const rs_state *state, const char *name);
 
 /* Over all ranks, this picks each element of the model once from those that are owned. */
-bool rs_is_first_copy(const rs_state *state, const rs_tensor *tensor);
+bool rs_is_main_replica(const rs_state *state, const rs_tensor *tensor);
 /* The ranks along dp that have the same tensor. */
 rs_group *rs_replicas_of(const rs_state *state, const rs_tensor *tensor);
 
@@ -104,6 +104,6 @@ rs_group *rs_replicas_of(const rs_state *state, const rs_tensor *tensor);
 rs_matrix rs_weight(const rs_tensor *tensor);
 rs_matrix rs_gradient(const rs_tensor *tensor);
 /* (1, owned) of the weights or the gradients of the tensor's bucket. */
-rs_matrix rs_owned(const rs_tensor *tensor, const rs_flat *flat);
+rs_matrix rs_owned(const rs_tensor *tensor, const rs_flat_buffer *flat);
 
 #endif

@@ -20,7 +20,8 @@ static double summed_loss(const rs_network *network) {
     return sum;
 }
 
-rs_status rs_stepper_run(rs_outcome *out, rs_stepper *stepper, rs_batch batch, rs_error *err) {
+rs_status rs_stepper_run(rs_step_result *out, rs_stepper *stepper, rs_global_batch batch,
+                         rs_error *err) {
     const rs_network *network = stepper->runner.network;
     const rs_state *state = network->state;
     rs_device *device = state->device;
@@ -32,7 +33,7 @@ rs_status rs_stepper_run(rs_outcome *out, rs_stepper *stepper, rs_batch batch, r
     double begin = rs_profile_clock(state->profile);
     rs_norms_measure(&stepper->norms);
     double loss = summed_loss(network);
-    *out = (rs_outcome){loss / (double)tokens, stepper->norms.global};
+    *out = (rs_step_result){.loss = loss / (double)tokens, .gradient_norm = stepper->norms.global};
     rs_profile_add(state->profile, "broadcast_final_loss", begin);
     RS_TRY(
         rs_agree(state->grid->world, status == RS_OK ? device->finish(device, err) : status, err));

@@ -10,15 +10,16 @@ typedef struct rs_stepper {
     rs_norms norms;   /* of the last step */
 } rs_stepper;
 
-typedef struct rs_outcome {
+typedef struct rs_step_result {
     double loss; /* the mean over tokens */
     double gradient_norm;
-} rs_outcome;
+} rs_step_result;
 
 rs_status rs_stepper_init(rs_stepper *stepper, const rs_model *model, int64_t steps_taken,
                           rs_error *err);
 /* Leaves the owners with the gradient of the batch's loss. Collective: all ranks get the same
  * outcome, or the same error. */
-rs_status rs_stepper_run(rs_outcome *out, rs_stepper *stepper, rs_batch batch, rs_error *err);
+rs_status rs_stepper_run(rs_step_result *out, rs_stepper *stepper, rs_global_batch batch,
+                         rs_error *err);
 
 #endif

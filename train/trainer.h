@@ -9,9 +9,9 @@
 
 #include <stdatomic.h>
 
-typedef struct rs_trainer {
+typedef struct rs_train_context {
     rs_arena *arena;
-    rs_options *options;
+    rs_train_options *options;
     rs_world world;
     rs_watch watch;
     rs_device *device;
@@ -24,21 +24,22 @@ typedef struct rs_trainer {
     rs_data data;
     rs_stepper stepper;
     rs_clipper clipper;
-    rs_series series;
+    rs_save_config save_config;
     rs_saver *saver;
     rs_log *log; /* on the first rank */
     uint64_t bytes_loaded;
-    bool owes_save; /* the output folder lacks the state that the run starts from, and needs it */
-} rs_trainer;
+    bool needs_initial_save; /* the output folder lacks the state that the run starts from, and
+                                needs it */
+} rs_train_context;
 
 /* All are collective, and fail on all ranks or on none. */
 
 /* Takes a trainer whose first three members are set, which must stay where it is for as long as
  * the arena lasts. */
-rs_status rs_trainer_prepare(rs_trainer *trainer, rs_error *err);
+rs_status rs_train_prepare(rs_train_context *trainer, rs_error *err);
 /* Prints the model, the batch and each rank's memory; the last part of preparing. */
-void rs_trainer_report(const rs_trainer *trainer);
+void rs_train_report(const rs_train_context *trainer);
 /* Trains up to the last step, or until `wants_stop` is set on any rank, and saves. */
-rs_status rs_trainer_run(rs_trainer *trainer, const atomic_bool *wants_stop, rs_error *err);
+rs_status rs_train_run(rs_train_context *trainer, const atomic_bool *wants_stop, rs_error *err);
 
 #endif

@@ -86,10 +86,10 @@ static rs_status finish(rs_device *device, rs_error *err) {
     return failure->status;
 }
 
-rs_status rs_room_reserve(rs_room *room, uint64_t bytes, rs_error *err) {
+rs_status rs_cpu_buffer_reserve(rs_cpu_buffer *room, uint64_t bytes, rs_error *err) {
     if (!room->data || bytes > room->bytes) {
         free(room->data);
-        *room = (rs_room){allocate_aligned(bytes), bytes};
+        *room = (rs_cpu_buffer){.data = allocate_aligned(bytes), .bytes = bytes};
     }
     if (!room->data)
         return rs_fail(err, RS_ENOMEM, "out of memory for %s more", rs_bytes_label(bytes).text);
@@ -98,7 +98,7 @@ rs_status rs_room_reserve(rs_room *room, uint64_t bytes, rs_error *err) {
 
 float *rs_cpu_workspace(rs_device *device, uint64_t floats) {
     rs_cpu *cpu = rs_cpu_of(device);
-    rs_room_reserve(&cpu->workspace, floats * sizeof(float), &cpu->failure);
+    rs_cpu_buffer_reserve(&cpu->workspace, floats * sizeof(float), &cpu->failure);
     return cpu->workspace.data;
 }
 

@@ -9,17 +9,17 @@
 #include <stdatomic.h>
 
 /* Memory that grows on demand, and may then lose its contents. Its owner frees `data`. */
-typedef struct rs_room {
+typedef struct rs_cpu_buffer {
     void *data;
     uint64_t bytes;
-} rs_room;
+} rs_cpu_buffer;
 
-rs_status rs_room_reserve(rs_room *room, uint64_t bytes, rs_error *err);
+rs_status rs_cpu_buffer_reserve(rs_cpu_buffer *room, uint64_t bytes, rs_error *err);
 
 /* What one thread has to itself for matrix products. */
 typedef struct rs_multiplier {
-    rs_room operands[2];
-    rs_room sums;
+    rs_cpu_buffer operands[2];
+    rs_cpu_buffer sums;
     void *library; /* oneDNN's objects */
     rs_error failure;
 } rs_multiplier;
@@ -44,7 +44,7 @@ typedef struct rs_cpu {
     void (*add_terms)(rs_device *, rs_matrix sums, rs_matrix terms, uint64_t tokens);
     rs_error failure; /* the first one */
     atomic_bool has_overflowed;
-    rs_room workspace;
+    rs_cpu_buffer workspace;
     rs_multiply *multiply;
     rs_multiplier *multipliers; /* (threads) */
 } rs_cpu;
@@ -84,8 +84,8 @@ static inline void rs_cpu_add_term(rs_device *device, void *sum, float term, uin
 /* The operands of one of a batch of products. */
 static inline rs_products rs_product_at(const rs_products *op, uint64_t sequence, uint64_t slab) {
     rs_products one = *op;
-    rs_steps down = op->per_sequence;
-    rs_steps across = op->per_slab;
+    rs_product_strides down = op->per_sequence;
+    rs_product_strides across = op->per_slab;
     one.c.data += (sequence * down.c + slab * across.c) * rs_dtype_size(op->c.dtype);
     one.a.data += (sequence * down.a + slab * across.a) * rs_dtype_size(op->a.dtype);
     one.b.data += (sequence * down.b + slab * across.b) * rs_dtype_size(op->b.dtype);

@@ -40,7 +40,7 @@ typedef struct worker {
     dnnl_engine_t engine;
     dnnl_stream_t stream;
     RS_ARRAY(product) made; /* a model has a few dozen shapes */
-    rs_room scratchpad;
+    rs_cpu_buffer scratchpad;
     bool has_fast_bf16;
 } worker;
 
@@ -170,7 +170,7 @@ static rs_status call_onednn(worker *w, const rs_matrix operands[OPERANDS], bool
     product_shape shape = shape_of(operands, accumulate);
     product *made;
     RS_TRY(find_product(&made, w, &shape, err));
-    RS_TRY(rs_room_reserve(&w->scratchpad, made->scratchpad_bytes, err));
+    RS_TRY(rs_cpu_buffer_reserve(&w->scratchpad, made->scratchpad_bytes, err));
     for (int i = 0; i < ARGUMENTS; i++)
         DNNL_TRY(dnnl_memory_set_data_handle(made->arguments[i].memory,
                                              i < OPERANDS ? operands[i].data : w->scratchpad.data));
@@ -181,7 +181,7 @@ static rs_status call_onednn(worker *w, const rs_matrix operands[OPERANDS], bool
 
 /* Replaces an operand with a dense copy where that is needed. Without bf16 instructions, oneDNN's
  * bf16 is slower than its fp32, or absent. */
-static rs_status pack(rs_matrix *m, rs_room *room, const worker *w, bool is_invariant,
+static rs_status pack(rs_matrix *m, rs_cpu_buffer *room, const worker *w, bool is_invariant,
                       rs_error *err) {
     bool is_transposed = m->col_stride != 1 && m->rows > 1 && m->cols > 1;
     rs_dtype dtype = w->has_fast_bf16 ? m->dtype : RS_F32;
@@ -191,7 +191,7 @@ static rs_status pack(rs_matrix *m, rs_room *room, const worker *w, bool is_inva
                      (uintptr_t)m->data % 64 == 0;
     if (dtype == m->dtype && (is_packed || !is_invariant))
         return RS_OK;
-    RS_TRY(rs_room_reserve(room, m->rows * m->cols * rs_dtype_size(dtype), err));
+    RS_TRY(rs_cpu_buffer_reserve(room, m->rows * m->cols * rs_dtype_size(dtype), err));
     copy.data = room->data;
     rs_matrix_copy(&copy, m);
     *m = copy;
@@ -205,7 +205,7 @@ static rs_status multiply(rs_matrix *sums, rs_multiplier *self, rs_matrix a, rs_
                           bool is_invariant, rs_error *err) {
     worker *w = self->library;
     uint64_t depth = rs_part_size(a.cols, TILE_DEPTH);
-    RS_TRY(rs_room_reserve(&self->sums, a.rows * b.cols * sizeof(float), err));
+    RS_TRY(rs_cpu_buffer_reserve(&self->sums, a.rows * b.cols * sizeof(float), err));
     *sums = rs_dense(self->sums.data, RS_F32, a.rows, b.cols);
     for (uint64_t first = 0; first < a.cols; first += depth) {
         uint64_t count = rs_min(depth, a.cols - first);

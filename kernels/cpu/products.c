@@ -86,8 +86,11 @@ static void multiply(rs_device *device, const rs_products *op, bool is_invariant
     rs_cpu *cpu = rs_cpu_of(device);
     if (cpu->failure.status != RS_OK || op->c.rows == 0 || op->c.cols == 0 || op->sequences == 0)
         return;
-    plan p = {device, op, rs_part_size(op->c.rows, TILE_ROWS), rs_part_size(op->c.cols, TILE_COLS),
-              is_invariant};
+    plan p = {.device = device,
+              .op = op,
+              .height = rs_part_size(op->c.rows, TILE_ROWS),
+              .width = rs_part_size(op->c.cols, TILE_COLS),
+              .is_invariant = is_invariant};
     while (!is_invariant && tile_count(&p) < (uint64_t)cpu->threads &&
            rs_max(p.height, p.width) > RS_TILE_UNIT) {
         uint64_t *longer = p.height > p.width ? &p.height : &p.width;
@@ -97,7 +100,7 @@ static void multiply(rs_device *device, const rs_products *op, bool is_invariant
 }
 
 static void matmul(rs_device *device, rs_matrix c, rs_matrix a, rs_matrix b, bool accumulate) {
-    rs_products op = {c, a, b, .sequences = 1, .slabs = 1, .accumulate = accumulate};
+    rs_products op = {.c = c, .a = a, .b = b, .sequences = 1, .slabs = 1, .accumulate = accumulate};
     multiply(device, &op, false);
 }
 

@@ -257,8 +257,10 @@ static void softmax_parts(rs_device *device, rs_softmax_part *parts, rs_matrix l
         for (uint64_t col = 0; col < logits.cols; col++)
             sum += exp(get(logits, row, col) - largest);
         uint64_t target = rs_token_index(targets, row);
-        parts[row] = (rs_softmax_part){(float)largest, (float)sum,
-                                       target < logits.cols ? (float)get(logits, row, target) : 0};
+        parts[row] =
+            (rs_softmax_part){.largest = (float)largest,
+                              .sum = (float)sum,
+                              .target = target < logits.cols ? (float)get(logits, row, target) : 0};
     }
 }
 

@@ -14,13 +14,13 @@ typedef struct query {
 } query;
 
 static query query_at(const rs_attention *op, uint64_t row, uint64_t head) {
-    return (query){op,
-                   row,
-                   row - row % op->sequence_length,
-                   head * op->head_size,
-                   rs_kv_head(op, head) * op->head_size,
-                   &op->log_sums[row * (op->q.cols / op->head_size) + head],
-                   rs_dropout_mask(op->dropout, row, op->first_head + head)};
+    return (query){.op = op,
+                   .row = row,
+                   .first_key = row - row % op->sequence_length,
+                   .q_col = head * op->head_size,
+                   .kv_col = rs_kv_head(op, head) * op->head_size,
+                   .log_sum = &op->log_sums[row * (op->q.cols / op->head_size) + head],
+                   .mask = rs_dropout_mask(op->dropout, row, op->first_head + head)};
 }
 
 /* The query's row of a matrix shaped as q, times a key's row of one shaped as k. */

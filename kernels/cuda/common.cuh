@@ -38,13 +38,14 @@ static void launch(rs_device *device, void (*kernel)(Parameters...), launch_shap
     if (shape.blocks == 0 || rs_gpu_of(device)->failure.status != RS_OK)
         return;
     if (shape.blocks > INT_MAX)
-        return rs_gpu_note(device, cudaErrorInvalidConfiguration, purpose);
+        return rs_gpu_record_status(device, cudaErrorInvalidConfiguration, purpose);
     if (shape.shared_bytes > 48 * RS_KIB)
-        rs_gpu_note(device, allow_shared_memory(kernel, shape.shared_bytes), purpose);
-    rs_gpu_note(device,
-                start_kernel(kernel, (unsigned)shape.blocks, shape.threads, shape.shared_bytes,
-                             shape.stream ? shape.stream : rs_gpu_stream(device), arguments...),
-                purpose);
+        rs_gpu_record_status(device, allow_shared_memory(kernel, shape.shared_bytes), purpose);
+    rs_gpu_record_status(
+        device,
+        start_kernel(kernel, (unsigned)shape.blocks, shape.threads, shape.shared_bytes,
+                     shape.stream ? shape.stream : rs_gpu_stream(device), arguments...),
+        purpose);
 }
 
 template <typename T> RS_ANYWHERE static inline T smaller(T a, T b) {

@@ -34,8 +34,8 @@ typedef struct operand {
 /* The stride of an axis of one element may be anything here, but not there. */
 static operand operand_of(rs_matrix m) {
     if (m.row_stride == 1 && (m.cols == 1 || m.col_stride >= m.rows))
-        return (operand){CUBLAS_OP_N, rs_max(m.col_stride, m.rows)};
-    return (operand){CUBLAS_OP_T, rs_max(m.row_stride, m.cols)};
+        return (operand){.operation = CUBLAS_OP_N, .leading = rs_max(m.col_stride, m.rows)};
+    return (operand){.operation = CUBLAS_OP_T, .leading = rs_max(m.row_stride, m.cols)};
 }
 
 static cudaDataType type_of(rs_matrix m) {
@@ -63,10 +63,11 @@ static rs_status multiply(const rs_gpu *gpu, rs_matrix c, rs_matrix a, rs_matrix
 
 static void clear(rs_device *device, rs_matrix columns) {
     uint64_t size = rs_dtype_size(columns.dtype);
-    rs_gpu_note(device,
-                cudaMemset2DAsync(columns.data, operand_of(columns).leading * size, 0,
-                                  columns.rows * size, columns.cols, rs_gpu_stream(device)),
-                "clear memory");
+    rs_gpu_record_status(device,
+                         cudaMemset2DAsync(columns.data, operand_of(columns).leading * size, 0,
+                                           columns.rows * size, columns.cols,
+                                           rs_gpu_stream(device)),
+                         "clear memory");
 }
 
 /* Where c lies row by row, cuBLAS makes its transpose, which is b' a'. */

@@ -13,7 +13,7 @@ rs_status rs_gpu_status(cudaError_t outcome, const char *purpose, rs_error *err)
                    "the GPU failed to %s: %s", purpose, cudaGetErrorString(outcome));
 }
 
-void rs_gpu_note(rs_device *device, cudaError_t outcome, const char *purpose) {
+void rs_gpu_record_status(rs_device *device, cudaError_t outcome, const char *purpose) {
     rs_error *failure = &rs_gpu_of(device)->failure;
     if (failure->status == RS_OK)
         rs_gpu_status(outcome, purpose, failure);
@@ -53,7 +53,8 @@ rs_status rs_gpu_new_event(cudaEvent_t *out, rs_arena *arena, rs_error *err) {
 
 static void zero(rs_device *device, void *dst, uint64_t bytes) {
     if (bytes > 0)
-        rs_gpu_note(device, cudaMemsetAsync(dst, 0, bytes, rs_gpu_stream(device)), "clear memory");
+        rs_gpu_record_status(device, cudaMemsetAsync(dst, 0, bytes, rs_gpu_stream(device)),
+                             "clear memory");
 }
 
 static void free_memory(void *memory) {
@@ -90,10 +91,11 @@ void *rs_gpu_workspace(rs_device *device, uint64_t bytes) {
     if (gpu->workspace && bytes <= gpu->workspace_bytes)
         return gpu->workspace;
     if (gpu->workspace)
-        rs_gpu_note(device, cudaFreeAsync(gpu->workspace, gpu->stream), "free its workspace");
+        rs_gpu_record_status(device, cudaFreeAsync(gpu->workspace, gpu->stream),
+                             "free its workspace");
     gpu->workspace_bytes = rs_max(bytes, 1);
     cudaError_t outcome = cudaMallocAsync(&gpu->workspace, gpu->workspace_bytes, gpu->stream);
-    rs_gpu_note(device, outcome, "allocate its workspace");
+    rs_gpu_record_status(device, outcome, "allocate its workspace");
     if (outcome != cudaSuccess)
         gpu->workspace = NULL;
     return gpu->workspace;
@@ -115,11 +117,12 @@ static cudaError_t copy_and_wait(void *dst, const void *src, uint64_t bytes,
 static char *take_from_ring(rs_gpu *gpu, uint64_t bytes) {
     rs_upload_ring *ring = &gpu->ring;
     if (ring->used + bytes > RING_HALF) {
-        rs_gpu_note(&gpu->device, cudaEventRecord(ring->was_read[ring->half], gpu->stream),
-                    "upload");
+        rs_gpu_record_status(&gpu->device, cudaEventRecord(ring->was_read[ring->half], gpu->stream),
+                             "upload");
         ring->half = !ring->half;
         ring->used = 0;
-        rs_gpu_note(&gpu->device, cudaEventSynchronize(ring->was_read[ring->half]), "upload");
+        rs_gpu_record_status(&gpu->device, cudaEventSynchronize(ring->was_read[ring->half]),
+                             "upload");
     }
     char *place = ring->memory + ring->half * RING_HALF + ring->used;
     ring->used += rs_round_up(bytes, 256);
@@ -135,12 +138,13 @@ static void upload(rs_device *device, void *dst, const void *host, uint64_t byte
         const void *staged = memcpy(take_from_ring(gpu, bytes), host, bytes);
         outcome = cudaMemcpyAsync(dst, staged, bytes, cudaMemcpyHostToDevice, gpu->stream);
     }
-    rs_gpu_note(device, outcome, "upload");
+    rs_gpu_record_status(device, outcome, "upload");
 }
 
 static void download(rs_device *device, void *host, const void *src, uint64_t bytes) {
     cudaStream_t stream = rs_gpu_stream(device);
-    rs_gpu_note(device, copy_and_wait(host, src, bytes, cudaMemcpyDeviceToHost, stream), "compute");
+    rs_gpu_record_status(device, copy_and_wait(host, src, bytes, cudaMemcpyDeviceToHost, stream),
+                         "compute");
 }
 
 static rs_status report(const rs_error *failure, rs_error *err) {
@@ -149,7 +153,7 @@ static rs_status report(const rs_error *failure, rs_error *err) {
     return failure->status;
 }
 
-void rs_gpu_cut_off(rs_device *device) {
+void rs_gpu_mark_failed(rs_device *device) {
     __atomic_store_n(&rs_gpu_of(device)->is_cut_off, true, __ATOMIC_SEQ_CST);
 }
 
@@ -171,8 +175,9 @@ static rs_status finish(rs_device *device, rs_error *err) {
 static void mark_snapshot(rs_device *device) {
     rs_gpu *gpu = rs_gpu_of(device);
     const char *purpose = "begin a snapshot";
-    rs_gpu_note(device, cudaEventRecord(gpu->snapshot_mark, gpu->stream), purpose);
-    rs_gpu_note(device, cudaStreamWaitEvent(gpu->snapshot_stream, gpu->snapshot_mark, 0), purpose);
+    rs_gpu_record_status(device, cudaEventRecord(gpu->snapshot_mark, gpu->stream), purpose);
+    rs_gpu_record_status(device, cudaStreamWaitEvent(gpu->snapshot_stream, gpu->snapshot_mark, 0),
+                         purpose);
     gpu->failure_at_mark = gpu->failure;
 }
 

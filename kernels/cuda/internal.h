@@ -42,7 +42,7 @@ static inline rs_gpu *rs_gpu_of(rs_device *device) {
 }
 
 /* Both remember the first failure for `finish`. */
-void rs_gpu_note(rs_device *device, cudaError_t outcome, const char *purpose);
+void rs_gpu_record_status(rs_device *device, cudaError_t outcome, const char *purpose);
 void rs_gpu_refuse(rs_device *device, const char *what);
 
 /* *total += the sum of parts (count). */

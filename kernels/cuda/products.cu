@@ -3,10 +3,10 @@
  * an element is summed by one thread's registers in the order of the depth, whatever those are. */
 #include "tiles.cuh"
 
-constexpr int SIDE = 128; /* of a block's part of c */
-constexpr int STRIPS = 2; /* a warp has (STRIPS * STRIP, WARP_COLS) of that */
+constexpr int SIDE = 128;    /* of a block's part of c */
+constexpr int MMA_TILES = 2; /* a warp has (MMA_TILES * MMA_ROWS, WARP_COLS) of that */
 constexpr int WARP_COLS = 64;
-static_assert(SIDE * SIDE == THREADS / WARP * STRIPS * STRIP * WARP_COLS);
+static_assert(SIDE * SIDE == THREADS / WARP * MMA_TILES * MMA_ROWS * WARP_COLS);
 
 template <typename T> constexpr int DEPTH = 128 / sizeof(T);
 
@@ -19,7 +19,7 @@ template <typename T, bool A_BY_DEPTH, bool B_BY_DEPTH> struct operand_tiles {
 };
 
 /* In `op`, a and b are as they lie in memory, with a column stride of 1. */
-struct batch {
+struct product_batch {
     rs_products op;
     int depth;
     term_guard guard;
@@ -33,31 +33,33 @@ DEVICE rs_matrix advanced(rs_matrix m, uint64_t elements) {
 #define OPERAND(op, m, sequence, slab)                                                             \
     advanced((op).m, (sequence) * (op).per_sequence.m + (slab) * (op).per_slab.m)
 
-DEVICE void put(const rs_matrix &c, int row, int col, pack values, const batch &job) {
+DEVICE void put(const rs_matrix &c, int row, int col, pack values,
+                const product_batch &attention_args) {
     if (c.dtype == RS_FIXED) {
         EACH_IN_PACK (i) {
             if (col + i < (int)c.cols)
-                *fixed_at(c, row, col + i) += fixed_term(values.at[i], job.guard);
+                *fixed_at(c, row, col + i) += fixed_term(values.at[i], attention_args.guard);
         }
         return;
     }
-    if (job.op.accumulate)
+    if (attention_args.op.accumulate)
         add_scaled(values, 1, load(c, row, col));
     store(c, row, col, values);
 }
 
 /* Makes what lies at (top, left) of one product. */
 template <typename T, bool A_BY_DEPTH, bool B_BY_DEPTH>
-DEVICE void make_part(const batch &job, uint32_t sequence, uint32_t slab, int top, int left) {
+DEVICE void make_part(const product_batch &attention_args, uint32_t sequence, uint32_t slab,
+                      int top, int left) {
     auto &t = shared_memory<operand_tiles<T, A_BY_DEPTH, B_BY_DEPTH>>();
-    const rs_products &op = job.op;
+    const rs_products &op = attention_args.op;
     int rows = (int)op.c.rows; /* both leave out what is known to be zero */
-    int depth = job.depth;
+    int depth = attention_args.depth;
     if (op.counts)
         (op.per_sequence.c == 0 ? depth : rows) = (int)op.counts[sequence];
-    int row = warp() / (SIDE / WARP_COLS) * STRIPS * STRIP;
+    int row = warp() / (SIDE / WARP_COLS) * MMA_TILES * MMA_ROWS;
     int col = warp() % (SIDE / WARP_COLS) * WARP_COLS;
-    strip<WARP_COLS> sums[STRIPS] = {};
+    warp_tile<WARP_COLS> sums[MMA_TILES] = {};
     in_steps(
         top < rows ? (depth + DEPTH<T> - 1) / DEPTH<T> : 0,
         [&](int step, int buffer) {
@@ -69,14 +71,16 @@ DEVICE void make_part(const batch &job, uint32_t sequence, uint32_t slab, int to
         },
         [&](int, int buffer) {
             if (top + row < rows && left + col < (int)op.c.cols)
-                multiply<STRIPS, A_BY_DEPTH, B_BY_DEPTH>(sums, t.a[buffer], row, t.b[buffer], col);
+                multiply<MMA_TILES, A_BY_DEPTH, B_BY_DEPTH>(sums, t.a[buffer], row, t.b[buffer],
+                                                            col);
         });
     rs_matrix c = OPERAND(op, c, sequence, slab);
-    NOT_UNROLLED for (int s = 0; s < STRIPS; s++) {
-        int first = top + row + s * STRIP;
-        for_packs_of<THREADS>(
-            sums[0], (int)c.rows - first, (int)c.cols - left - col,
-            [&](int r, int at, const pack &p) { put(c, first + r, left + col + at, p, job); });
+    NOT_UNROLLED for (int s = 0; s < MMA_TILES; s++) {
+        int first = top + row + s * MMA_ROWS;
+        for_packs_of<THREADS>(sums[0], (int)c.rows - first, (int)c.cols - left - col,
+                              [&](int r, int at, const pack &p) {
+                                  put(c, first + r, left + col + at, p, attention_args);
+                              });
         sums[0] = sums[1]; /* an index would move them out of the registers */
     }
     __syncthreads();
@@ -84,8 +88,8 @@ DEVICE void make_part(const batch &job, uint32_t sequence, uint32_t slab, int to
 
 /* Products that add to the same c are made by the same block, one after another. */
 template <typename T, bool A_BY_DEPTH, bool B_BY_DEPTH>
-static __global__ void __launch_bounds__(THREADS) products_kernel(batch job) {
-    const rs_products &op = job.op;
+static __global__ void __launch_bounds__(THREADS) products_kernel(product_batch attention_args) {
+    const rs_products &op = attention_args.op;
     uint32_t across = (uint32_t)parts_of(op.c.cols, SIDE);
     uint32_t parts = (uint32_t)parts_of(op.c.rows, SIDE) * across;
     uint32_t part = blockIdx.x % parts;
@@ -93,31 +97,32 @@ static __global__ void __launch_bounds__(THREADS) products_kernel(batch job) {
     uint32_t sequence = blockIdx.x / parts / (uint32_t)op.slabs;
     uint32_t end = op.per_sequence.c == 0 ? (uint32_t)op.sequences : sequence + 1;
     for (; sequence < end; sequence++)
-        make_part<T, A_BY_DEPTH, B_BY_DEPTH>(job, sequence, slab, part / across * SIDE,
+        make_part<T, A_BY_DEPTH, B_BY_DEPTH>(attention_args, sequence, slab, part / across * SIDE,
                                              part % across * SIDE);
 }
 
 template <typename T, bool A_BY_DEPTH, bool B_BY_DEPTH>
-static void start(rs_device *device, const batch &job) {
+static void start(rs_device *device, const product_batch &attention_args) {
     constexpr size_t bytes = sizeof(operand_tiles<T, A_BY_DEPTH, B_BY_DEPTH>);
-    static_assert(bytes >= sizeof(outboxes<THREADS, WARP_COLS>) && bytes <= MOST_SHARED_BYTES);
-    const rs_products &op = job.op;
+    static_assert(bytes >= sizeof(output_tiles<THREADS, WARP_COLS>) && bytes <= MOST_SHARED_BYTES);
+    const rs_products &op = attention_args.op;
     uint64_t results = op.slabs * (op.per_sequence.c == 0 ? 1 : op.sequences);
     uint64_t blocks = results * parts_of(op.c.rows, SIDE) * parts_of(op.c.cols, SIDE);
-    launch(device, products_kernel<T, A_BY_DEPTH, B_BY_DEPTH>, {blocks, THREADS, bytes}, job);
+    launch(device, products_kernel<T, A_BY_DEPTH, B_BY_DEPTH>, {blocks, THREADS, bytes},
+           attention_args);
 }
 
-template <typename T> static void start_in(rs_device *device, batch job) {
-    bool a_by_depth = job.op.a.col_stride != 1;
-    bool b_by_depth = job.op.b.col_stride == 1;
+template <typename T> static void start_in(rs_device *device, product_batch attention_args) {
+    bool a_by_depth = attention_args.op.a.col_stride != 1;
+    bool b_by_depth = attention_args.op.b.col_stride == 1;
     if (a_by_depth)
-        job.op.a = rs_matrix_transposed(job.op.a);
+        attention_args.op.a = rs_matrix_transposed(attention_args.op.a);
     if (!b_by_depth)
-        job.op.b = rs_matrix_transposed(job.op.b);
+        attention_args.op.b = rs_matrix_transposed(attention_args.op.b);
     if (a_by_depth)
-        (b_by_depth ? start<T, true, true> : start<T, true, false>)(device, job);
+        (b_by_depth ? start<T, true, true> : start<T, true, false>)(device, attention_args);
     else
-        (b_by_depth ? start<T, false, true> : start<T, false, false>)(device, job);
+        (b_by_depth ? start<T, false, true> : start<T, false, false>)(device, attention_args);
 }
 
 static void products(rs_device *device, const rs_products *op) {
@@ -127,8 +132,8 @@ static void products(rs_device *device, const rs_products *op) {
         return rs_gpu_refuse(device, "a matrix with an axis of more than 2^30 elements");
     if (op->c.col_stride != 1 || (op->slabs > 1 && op->per_slab.c == 0))
         return rs_gpu_refuse(device, "products whose results are transposed or shared by slabs");
-    batch job = {*op, (int)op->a.cols, guard_for(device, op->a.cols)};
-    (op->a.dtype == RS_BF16 ? start_in<bf16> : start_in<float>)(device, job);
+    product_batch attention_args = {*op, (int)op->a.cols, guard_for(device, op->a.cols)};
+    (op->a.dtype == RS_BF16 ? start_in<bf16> : start_in<float>)(device, attention_args);
 }
 
 void rs_gpu_use_products(rs_device *device) {

@@ -7,7 +7,7 @@
 
 using bf16 = uint16_t;
 
-constexpr int STRIP = 16; /* rows of one tensor-core product */
+constexpr int MMA_ROWS = 16; /* rows of one tensor-core product */
 
 /* The 16 bytes after each row put eight rows in a column into different banks. */
 template <typename T, int ROWS, int COLS> struct alignas(16) tile {
@@ -15,14 +15,14 @@ template <typename T, int ROWS, int COLS> struct alignas(16) tile {
     T at[ROWS][COLS + CHUNK];
 };
 
-/* A warp's (STRIP, COLS) in fp32. A thread holds two neighbours in every 8 columns of two rows; the
- * four lanes of a quad share those rows. */
-template <int COLS> struct strip { float at[COLS / 8][4]; };
+/* A warp's (MMA_ROWS, COLS) in fp32. A thread holds two neighbours in every 8 columns of two rows;
+ * the four lanes of a quad share those rows. */
+template <int COLS> struct warp_tile { float at[COLS / 8][4]; };
 
 #define EACH_HELD(j, i, cols)                                                                      \
     UNROLLED for (int j = 0; j < (cols) / 8; j++) UNROLLED for (int i = 0; i < 4; i++)
 
-/* Where at[j][i] lies in its strip. */
+/* Where at[j][i] lies in its warp tile. */
 DEVICE int held_row(int i) {
     return lane() / 4 + i / 2 * 8;
 }
@@ -86,13 +86,13 @@ DEVICE void load_block(uint32_t (&out)[4], const Tile &from, int outer, int dept
 }
 
 /* Adds the product of 16 steps of depth. */
-template <bool BY_DEPTH, int STRIPS, int COLS, typename Tile>
-DEVICE void multiply_blocks(strip<COLS> *sums, const uint32_t (&a)[STRIPS][4], const Tile &b,
+template <bool BY_DEPTH, int MMA_TILES, int COLS, typename Tile>
+DEVICE void multiply_blocks(warp_tile<COLS> *sums, const uint32_t (&a)[MMA_TILES][4], const Tile &b,
                             int col, int depth) {
     UNROLLED for (int j = 0; j < COLS / 8; j += 2) {
         uint32_t right[4];
         load_block<BY_DEPTH>(right, b, col + j * 8, depth);
-        UNROLLED for (int s = 0; s < STRIPS; s++) {
+        UNROLLED for (int s = 0; s < MMA_TILES; s++) {
             multiply_add(sums[s].at[j], a[s], right[0], right[2]);
             multiply_add(sums[s].at[j + 1], a[s], right[1], right[3]);
         }
@@ -104,25 +104,25 @@ DEVICE float element(const Tile &from, int outer, int depth) {
     return BY_DEPTH ? from.at[depth][outer] : from.at[outer][depth];
 }
 
-/* sums (STRIPS) += the rows of a from `row` on, times the columns of b from `col` on. */
-template <int STRIPS, bool A_BY_DEPTH, bool B_BY_DEPTH, int COLS, typename T, int A_ROWS,
+/* sums (MMA_TILES) += the rows of a from `row` on, times the columns of b from `col` on. */
+template <int MMA_TILES, bool A_BY_DEPTH, bool B_BY_DEPTH, int COLS, typename T, int A_ROWS,
           int A_COLS, typename Tile>
-DEVICE void multiply(strip<COLS> *sums, const tile<T, A_ROWS, A_COLS> &a, int row, const Tile &b,
-                     int col) {
+DEVICE void multiply(warp_tile<COLS> *sums, const tile<T, A_ROWS, A_COLS> &a, int row,
+                     const Tile &b, int col) {
     constexpr int DEPTH = A_BY_DEPTH ? A_ROWS : A_COLS;
     if constexpr (sizeof(T) == sizeof(bf16)) {
         UNROLLED for (int depth = 0; depth < DEPTH; depth += 16) {
-            uint32_t left[STRIPS][4];
-            UNROLLED for (int s = 0; s < STRIPS; s++) {
-                load_block<A_BY_DEPTH>(left[s], a, row + s * STRIP, depth);
+            uint32_t left[MMA_TILES][4];
+            UNROLLED for (int s = 0; s < MMA_TILES; s++) {
+                load_block<A_BY_DEPTH>(left[s], a, row + s * MMA_ROWS, depth);
             }
             multiply_blocks<B_BY_DEPTH>(sums, left, b, col, depth);
         }
     } else {
         NOT_UNROLLED for (int depth = 0; depth < DEPTH; depth++) {
-            UNROLLED for (int s = 0; s < STRIPS; s++) {
+            UNROLLED for (int s = 0; s < MMA_TILES; s++) {
                 EACH_HELD (j, i, COLS) {
-                    float left = element<A_BY_DEPTH>(a, row + s * STRIP + held_row(i), depth);
+                    float left = element<A_BY_DEPTH>(a, row + s * MMA_ROWS + held_row(i), depth);
                     float right = element<B_BY_DEPTH>(b, col + held_col(j, i), depth);
                     sums[s].at[j][i] = fmaf(left, right, sums[s].at[j][i]);
                 }
@@ -133,7 +133,7 @@ DEVICE void multiply(strip<COLS> *sums, const tile<T, A_ROWS, A_COLS> &a, int ro
 
 /* sums += a b, where the warp holds a. For tensor cores, a is rounded to bf16. */
 template <int DEPTH, int COLS>
-DEVICE void multiply_held(strip<COLS> &sums, const strip<DEPTH> &a,
+DEVICE void multiply_held(warp_tile<COLS> &sums, const warp_tile<DEPTH> &a,
                           const tile<bf16, DEPTH, COLS> &b) {
     UNROLLED for (int j = 0; j < DEPTH / 8; j += 2) {
         uint32_t left[1][4];
@@ -146,7 +146,7 @@ DEVICE void multiply_held(strip<COLS> &sums, const strip<DEPTH> &a,
 }
 
 template <int DEPTH, int COLS>
-DEVICE void multiply_held(strip<COLS> &sums, const strip<DEPTH> &a,
+DEVICE void multiply_held(warp_tile<COLS> &sums, const warp_tile<DEPTH> &a,
                           const tile<float, DEPTH, COLS> &b) {
     UNROLLED for (int eight = 0; eight < DEPTH / 8; eight++) {
         const float(&held)[4] = a.at[eight];
@@ -164,22 +164,26 @@ DEVICE void multiply_held(strip<COLS> &sums, const strip<DEPTH> &a,
 
 /* ---- To global memory. ---- */
 
-/* A strip for each warp. It takes the place of the kernel's tiles, once those are free. */
-template <int BLOCK, int COLS> struct outboxes { tile<float, STRIP, COLS> of[BLOCK / WARP]; };
+/* A warp tile for each warp. It takes the place of the kernel's tiles, once those are free. */
+template <int BLOCK, int COLS> struct output_tiles {
+    tile<float, MMA_ROWS, COLS> of[BLOCK / WARP];
+};
 
-/* Calls use(row, col, pack) for each pack of the strip whose place is within `rows` and `cols`. */
+/* Calls use(row, col, pack) for each pack of the warp tile whose place is within `rows` and `cols`.
+ */
 template <int BLOCK, int COLS, typename Use>
-DEVICE void for_packs_of(const strip<COLS> &values, int rows, int cols, Use use) {
-    tile<float, STRIP, COLS> &outbox = shared_memory<outboxes<BLOCK, COLS>>().of[warp()];
+DEVICE void for_packs_of(const warp_tile<COLS> &values, int rows, int cols, Use use) {
+    tile<float, MMA_ROWS, COLS> &output_tile =
+        shared_memory<output_tiles<BLOCK, COLS>>().of[warp()];
     EACH_HELD (j, i, COLS) {
-        outbox.at[held_row(i)][held_col(j, i)] = values.at[j][i];
+        output_tile.at[held_row(i)][held_col(j, i)] = values.at[j][i];
     }
     __syncwarp();
     int col = lane() * PACK % COLS;
-    NOT_UNROLLED for (int row = lane() * PACK / COLS; row < STRIP; row += WARP * PACK / COLS) {
+    NOT_UNROLLED for (int row = lane() * PACK / COLS; row < MMA_ROWS; row += WARP * PACK / COLS) {
         pack p;
         EACH_IN_PACK (i) {
-            p.at[i] = outbox.at[row][col + i];
+            p.at[i] = output_tile.at[row][col + i];
         }
         if (row < rows && col < cols)
             use(row, col, p);

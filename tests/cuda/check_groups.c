@@ -97,7 +97,8 @@ static void test_exchanges(void **state) {
 
 static rs_status join(void) {
     RS_TRY(rs_mpi_join(&world, &arena, &err));
-    RS_TRY(rs_device_open(&gpu, &(rs_options){.device = RS_ON_CUDA}, &world, &arena, &err));
+    RS_TRY(
+        rs_device_open(&gpu, &(rs_train_options){.device = RS_DEVICE_CUDA}, &world, &arena, &err));
     RS_TRY(rs_group_split(&world.group, world.group, "test", 0, &arena, &err));
     group = world.group;
     return rs_group_for_device(&group, gpu, &arena, &err);

@@ -30,7 +30,7 @@ static void case_counted_rows(side *s, sizes n) {
     rs_products op = {rs_matrix_rows(y, 0, n.rows), rs_matrix_rows(x, 0, n.rows), .sequences = 3};
     op.b = typed(s, n.depth, n.cols);
     op.slabs = 1;
-    op.per_sequence = (rs_steps){n.rows * y.row_stride, n.rows * x.row_stride, 0};
+    op.per_sequence = (rs_product_strides){n.rows * y.row_stride, n.rows * x.row_stride, 0};
     op.counts = uploaded(s, counts, sizeof counts);
     s->device->zero(s->device, rs_matrix_at(&x, n.rows + 3, 0),
                     (2 * n.rows - 3) * x.row_stride * rs_dtype_size(x.dtype));

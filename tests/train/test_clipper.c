@@ -7,7 +7,7 @@
 
 #include <cmocka.h>
 
-static const rs_options paddles = {
+static const rs_train_options paddles = {
     .adaptive_clip = true, .clip = 1, .clip_start = 1, .clip_ratio = 1.04, .clip_beta = 0.99};
 
 typedef struct fixture {
@@ -62,7 +62,7 @@ static void test_a_damaged_history_is_refused(void **state) {
     };
     for (size_t i = 0; i < RS_COUNT(entries); i++) {
         fixture f;
-        rs_options options = paddles;
+        rs_train_options options = paddles;
         const char *text;
         json_object *run;
         set_up(&f);

@@ -47,8 +47,10 @@ static void test_dropout_drops_at_its_rate_and_independently(void **state) {
     double with_left = 0;
     double with_above = 0;
     for (uint64_t row = 1; row <= ROWS; row++) {
-        rs_mask mask = rs_dropout_mask((rs_dropout){0.25F, 9, 0}, row, 0);
-        rs_mask above = rs_dropout_mask((rs_dropout){0.25F, 9, 0}, row - 1, 0);
+        rs_mask mask =
+            rs_dropout_mask((rs_dropout){.rate = 0.25F, .key = 9, .first_row = 0}, row, 0);
+        rs_mask above =
+            rs_dropout_mask((rs_dropout){.rate = 0.25F, .key = 9, .first_row = 0}, row - 1, 0);
         for (uint32_t col = 1; col <= COLS; col++) {
             bool is_dropped = rs_mask_factor(mask, col) == 0;
             assert_true(is_dropped || rs_mask_factor(mask, col) == 1 / 0.75F);

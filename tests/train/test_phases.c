@@ -39,7 +39,7 @@ static rs_status counting_allocate(void **out, rs_device *device, uint64_t bytes
     block *b;
     RS_NEW(b, 1, arena, err);
     RS_TRY(original.allocate(out, device, bytes, arena, err));
-    *b = (block){*out, bytes};
+    *b = (block){.memory = *out, .bytes = bytes};
     live_bytes += bytes;
     return rs_arena_defer(arena, poison, b, err);
 }
@@ -57,9 +57,9 @@ static void noting_adamw(rs_device *device, const rs_adamw *op) {
 
 static void test_released_gradients_live_from_backward_to_update(void **state) {
     scratch *s = *state;
-    rs_trainer *keeping = prepare(s, "keeping", NULL);
+    rs_train_context *keeping = prepare(s, "keeping", NULL);
     run_to_the_end(s, keeping);
-    rs_trainer *releasing = prepare(s, "releasing", "--release-grads");
+    rs_train_context *releasing = prepare(s, "releasing", "--release-grads");
     original = *releasing->device;
     releasing->device->allocate = counting_allocate;
     releasing->device->embed = checking_embed;
@@ -82,7 +82,7 @@ static void test_a_delay_shows_in_its_timer_and_step_alone(void **state) {
     static const char *const timers[] = {"forward_step", "forward-backward", "backward_step",
                                          "read-data",    "all-reduce",       "optimizer-step"};
     scratch *s = *state;
-    rs_trainer *trainer = prepare(s, "timed", "--timers");
+    rs_train_context *trainer = prepare(s, "timed", "--timers");
     original = *trainer->device;
     trainer->device->embed = delayed_embed;
     forwards = 0;

@@ -119,11 +119,11 @@ static void test_a_started_collective_ends_with_no_further_call(void **state) {
 
 static rs_group prompt_world;
 
-static rs_status late_split(rs_group **out, rs_group *parent, const char *name, int colour,
+static rs_status late_split(rs_group **out, rs_group *parent, const char *name, int color,
                             rs_arena *memory, rs_error *failure) {
     if (parent->rank == 1)
         usleep(50000);
-    return prompt_world.split(out, parent, name, colour, memory, failure);
+    return prompt_world.split(out, parent, name, color, memory, failure);
 }
 
 static void test_a_late_rank_shows_in_the_connection_time(void **state) {
@@ -148,7 +148,9 @@ static rs_tensor *make_state(rs_state *state, rs_topology topology, uint64_t col
     static rs_shard shard;
     size_t index;
     rs_model_init(&model);
-    assert_ok(rs_model_add(&index, &model, "w", &(rs_shape){2, {1, cols}}, &arena, &err), &err);
+    assert_ok(
+        rs_model_add(&index, &model, "w", &(rs_shape){.ndim = 2, .dims = {1, cols}}, &arena, &err),
+        &err);
     model.params.items[0].slots[RS_WEIGHT].dtype = RS_BF16;
     model.params.items[0].slots[RS_MOMENT1].dtype = RS_F32;
     assert_ok(rs_shard_whole(&shard, "w", &model, index, &arena, &err), &err);
@@ -175,15 +177,16 @@ static void check_accumulation(rs_topology topology, rs_dtype gradient_dtype, do
     uint16_t ones[COLS];
     for (int i = 0; i < COLS; i++)
         ones[i] = ONE;
-    rs_sharding_carve(&used, &(rs_bump){blocks[0], 0}, &(rs_bump){blocks[1], 0});
+    rs_sharding_alloc(&used, &(rs_bump){.block = blocks[0], .used = 0},
+                      &(rs_bump){.block = blocks[1], .used = 0});
     rs_linear linear = {.weight = tensor};
-    assert_ok(rs_linear_cut(&linear, &state, RS_COLUMN_LAYER, 1, &err), &err);
-    rs_sharding_enlist(&used);
+    assert_ok(rs_linear_partition(&linear, &state, RS_COLUMN_PARALLEL, 1, &err), &err);
+    rs_sharding_count_uses(&used);
     rs_sharding_begin_step(&state, 257);
     for (int pass = 0; pass <= 256; pass++) {
         uint16_t d_y = world.group->rank != 1 ? 0 : pass == 0 ? ONE : SMALL;
         rs_sharding_before_use(&state, &used, true);
-        rs_linear_weight_gradient(&(rs_linear_pass){&state, .sequence_length = 1}, &linear,
+        rs_linear_weight_gradient(&(rs_linear_pass){.state = &state, .sequence_length = 1}, &linear,
                                   rs_dense(&d_y, RS_BF16, 1, 1), rs_dense(ones, RS_BF16, 1, COLS));
         rs_sharding_after_backward(&state, &used);
     }

@@ -6,19 +6,19 @@
 #include "trainer.h"
 
 typedef struct saving {
-    rs_series series;
-    rs_image image;
+    rs_save_config save_config;
+    rs_host_state host;
     int64_t step;
 } saving;
 
 static rs_status save(memory_disk *disk, void *state, rs_error *err) {
     saving *s = state;
-    s->series.io = &disk->io;
-    rs_counts at = {s->step, s->step, .samples = s->step};
-    return rs_series_write(&s->series, &s->image, at, rs_group_alone(), err);
+    s->save_config.io = &disk->io;
+    rs_counts at = {.steps = s->step, .adam_steps = s->step, .samples = s->step};
+    return rs_write_checkpoint(&s->save_config, &s->host, at, rs_group_alone(), err);
 }
 
-static rs_trainer *prepare(scratch *s, const char *format) {
+static rs_train_context *prepare(scratch *s, const char *format) {
     static const char text[] =
         "{\"model_type\": \"llama\", \"hidden_size\": 8, \"intermediate_size\": 8,"
         "\"vocab_size\": 256, \"num_hidden_layers\": 1, \"num_attention_heads\": 1}";
@@ -27,11 +27,12 @@ static rs_trainer *prepare(scratch *s, const char *format) {
                           config,          "--steps=3",   "--seq-len=4", "--global-batch=1",
                           "--keep=1",      "--threads=1", "--output",    scratch_path(s, format),
                           "--save-format", format,        NULL};
-    rs_trainer *trainer = scratch_alloc(s, sizeof *trainer);
-    rs_options *options = scratch_alloc(s, sizeof *options);
-    *trainer = (rs_trainer){&s->arena, options, .world = {rs_group_alone(), 1, 0}};
-    assert_ok(rs_options_parse(options, (char **)argv, &s->arena, &s->err), &s->err);
-    assert_ok(rs_trainer_prepare(trainer, &s->err), &s->err);
+    rs_train_context *trainer = scratch_alloc(s, sizeof *trainer);
+    rs_train_options *options = scratch_alloc(s, sizeof *options);
+    *trainer = (rs_train_context){
+        .arena = &s->arena, .options = options, .world = {rs_group_alone(), 1, 0}};
+    assert_ok(rs_train_options_parse(options, (char **)argv, &s->arena, &s->err), &s->err);
+    assert_ok(rs_train_prepare(trainer, &s->err), &s->err);
     options->output = "/run";
     return trainer;
 }
@@ -52,18 +53,19 @@ static uint64_t fingerprint(scratch *s, memory_disk *disk, const char *path) {
 }
 
 static void sweep_saves(scratch *s, const char *format, unsigned kinds) {
-    rs_trainer *trainer = prepare(s, format);
-    saving job = {trainer->series, .step = 1};
-    sweep w = {format,
-               memory_disk_new(NULL),
-               save,
-               &job,
-               "/run/checkpoint-1",
-               "/run/checkpoint-3",
+    rs_train_context *trainer = prepare(s, format);
+    saving job = {.save_config = trainer->save_config, .step = 1};
+    sweep w = {.name = format,
+               .start = memory_disk_new(NULL),
+               .job = save,
+               .state = &job,
+               .source = "/run/checkpoint-1",
+               .target = "/run/checkpoint-3",
                .prunes_source = true};
-    assert_ok(rs_image_init(&job.image, &trainer->state, &trainer->model, true, &s->arena, &s->err),
-              &s->err);
-    assert_ok(rs_image_take(&job.image, &s->err), &s->err);
+    assert_ok(
+        rs_host_state_init(&job.host, &trainer->state, &trainer->model, true, &s->arena, &s->err),
+        &s->err);
+    assert_ok(rs_host_state_download(&job.host, &s->err), &s->err);
     assert_ok(save(w.start, &job, &s->err), &s->err);
     job.step = 2;
     assert_ok(save(w.start, &job, &s->err), &s->err);

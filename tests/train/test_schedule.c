@@ -25,14 +25,19 @@ static const char *passes(scratch *s, rs_pipeline p, int stage) {
 }
 
 static void test_the_order_of_passes_is_paddles(void **state) {
-    assert_string_equal(passes(*state, (rs_pipeline){3, 2, 7}, 0),
-                        "F0a F1a F2a F3a F0b F1b F2b F3b F4a B0b F5a B1b F6a B2b F4b B3b F5b B0a "
-                        "F6b B1a B2a B3a B4b B5b B6b B4a B5a B6a");
-    assert_string_equal(passes(*state, (rs_pipeline){2, 2, 3}, 1),
-                        "F0a F1a F2a F0b F1b F2b B0b B1b B2b B0a B1a B2a");
-    assert_string_equal(passes(*state, (rs_pipeline){4, 1, 4}, 1),
-                        "F0a F1a F2a B0a F3a B1a B2a B3a");
-    assert_string_equal(passes(*state, (rs_pipeline){1, 1, 2}, 0), "F0a B0a F1a B1a");
+    assert_string_equal(
+        passes(*state, (rs_pipeline){.stages = 3, .chunks = 2, .micro_batches = 7}, 0),
+        "F0a F1a F2a F3a F0b F1b F2b F3b F4a B0b F5a B1b F6a B2b F4b B3b F5b B0a "
+        "F6b B1a B2a B3a B4b B5b B6b B4a B5a B6a");
+    assert_string_equal(
+        passes(*state, (rs_pipeline){.stages = 2, .chunks = 2, .micro_batches = 3}, 1),
+        "F0a F1a F2a F0b F1b F2b B0b B1b B2b B0a B1a B2a");
+    assert_string_equal(
+        passes(*state, (rs_pipeline){.stages = 4, .chunks = 1, .micro_batches = 4}, 1),
+        "F0a F1a F2a B0a F3a B1a B2a B3a");
+    assert_string_equal(
+        passes(*state, (rs_pipeline){.stages = 1, .chunks = 1, .micro_batches = 2}, 0),
+        "F0a B0a F1a B1a");
 }
 
 /* Paddle's number of forwards before a stage begins to alternate. */
@@ -110,7 +115,8 @@ static void test_every_schedule_completes(void **state) {
         for (int chunks = 1; chunks <= 4; chunks++) {
             for (int count = 1; count <= 4 * stages + 1; count++) {
                 scratch s = {0};
-                check_pipeline(&s, (rs_pipeline){stages, chunks, count});
+                check_pipeline(
+                    &s, (rs_pipeline){.stages = stages, .chunks = chunks, .micro_batches = count});
                 rs_arena_free(&s.arena);
             }
         }
@@ -128,7 +134,7 @@ static void swap(rs_op *a, rs_op *b) {
 static void test_one_order_for_all_stages_deadlocks_unless_batched(void **state) {
     scratch *s = *state;
     for (int count = 2; count <= 5; count++) {
-        rs_pipeline p = {count, 2, 2 * count + 1};
+        rs_pipeline p = {.stages = count, .chunks = 2, .micro_batches = 2 * count + 1};
         rs_schedule *stages = build(s, p);
         for (int stage = 1; stage < p.stages; stage += 2)
             RS_EACH (op, stages[stage].ops)
@@ -148,7 +154,7 @@ static rs_op *find(const rs_schedule *schedule, rs_action action, int micro_batc
 
 static void test_the_checker_finds_wrong_schedules(void **state) {
     scratch *s = *state;
-    rs_pipeline p = {3, 1, 4};
+    rs_pipeline p = {.stages = 3, .chunks = 1, .micro_batches = 4};
     rs_schedule *stages = build(s, p);
     find(&stages[1], RS_RECEIVE_FORWARD, 1)->micro_batch = 2;
     assert_refused(check(s, stages, p, true), &s->err, RS_EUNSUPPORTED, "meets another receive");
@@ -161,7 +167,7 @@ static void test_the_checker_finds_wrong_schedules(void **state) {
                    "backward_step of micro-batch 3 in chunk 0 of stage 0 is missing");
 }
 
-static void check_ramp(const rs_options *o) {
+static void check_ramp(const rs_train_options *o) {
     int64_t samples = 0;
     for (int64_t step = 0; step < o->ramp_steps + 3; step++) {
         int64_t size = rs_batch_size(o, step);
@@ -177,7 +183,7 @@ static void check_ramp(const rs_options *o) {
 static void test_the_batch_rises_by_units(void **state) {
     (void)state;
     static const int64_t sizes[] = {8, 12, 12, 16, 20, 20, 22, 22};
-    rs_options o = {.ramp_from = 8, .global_batch = 22, .ramp_steps = 6, .ramp_unit = 4};
+    rs_train_options o = {.ramp_from = 8, .global_batch = 22, .ramp_steps = 6, .ramp_unit = 4};
     for (size_t step = 0; step < RS_COUNT(sizes); step++)
         assert_int_equal(rs_batch_size(&o, (int64_t)step), sizes[step]);
     for (o.ramp_from = 1; o.ramp_from <= o.global_batch; o.ramp_from += 3)

@@ -20,7 +20,7 @@ static void test_the_update_waits_for_a_slow_snapshot(void **state) {
                                             "/checkpoint-2/reshard.json"};
     scratch *s = *state;
     run_to_the_end(s, prepare(s, "waiting", "--sync-save"));
-    rs_trainer *trainer = prepare(s, "slow", NULL);
+    rs_train_context *trainer = prepare(s, "slow", NULL);
     trainer->state.device->snapshot = slow_snapshot;
     run_to_the_end(s, trainer);
     for (size_t i = 0; i < RS_COUNT(manifests); i++)
@@ -30,8 +30,8 @@ static void test_the_update_waits_for_a_slow_snapshot(void **state) {
 
 static void test_a_load_can_go_through_pinned_memory(void **state) {
     scratch *s = *state;
-    rs_trainer *saved = prepare(s, "saved", NULL);
-    rs_trainer *fresh = prepare(s, "fresh", NULL);
+    rs_train_context *saved = prepare(s, "saved", NULL);
+    rs_train_context *fresh = prepare(s, "fresh", NULL);
     rs_start start;
     uint64_t bytes;
     run_to_the_end(s, saved);

@@ -12,23 +12,24 @@ static inline const char *path_in(scratch *s, const char *run, const char *name)
 }
 
 /* A run of three steps that saves each. */
-static inline rs_trainer *prepare(scratch *s, const char *run, const char *last_flag) {
+static inline rs_train_context *prepare(scratch *s, const char *run, const char *last_flag) {
     static const char config[] = TEST_DATA "/small-llama.json";
     const char *argv[] = {"reshard-train",  "--model",     config,        "--data",
                           config,           "--steps=3",   "--seq-len=4", "--global-batch=1",
                           "--save-every=1", "--threads=1", "--output",    path_in(s, run, ""),
                           last_flag,        NULL};
-    rs_trainer *trainer = scratch_alloc(s, sizeof *trainer);
-    rs_options *options = scratch_alloc(s, sizeof *options);
-    *trainer = (rs_trainer){&s->arena, options, .world = {rs_group_alone(), 1, 0}};
-    assert_ok(rs_options_parse(options, (char **)argv, &s->arena, &s->err), &s->err);
-    assert_ok(rs_trainer_prepare(trainer, &s->err), &s->err);
+    rs_train_context *trainer = scratch_alloc(s, sizeof *trainer);
+    rs_train_options *options = scratch_alloc(s, sizeof *options);
+    *trainer = (rs_train_context){
+        .arena = &s->arena, .options = options, .world = {rs_group_alone(), 1, 0}};
+    assert_ok(rs_train_options_parse(options, (char **)argv, &s->arena, &s->err), &s->err);
+    assert_ok(rs_train_prepare(trainer, &s->err), &s->err);
     return trainer;
 }
 
-static inline void run_to_the_end(scratch *s, rs_trainer *trainer) {
+static inline void run_to_the_end(scratch *s, rs_train_context *trainer) {
     static const atomic_bool never;
-    assert_ok(rs_trainer_run(trainer, &never, &s->err), &s->err);
+    assert_ok(rs_train_run(trainer, &never, &s->err), &s->err);
 }
 
 static inline const char *contents(scratch *s, const char *run, const char *name) {

@@ -1,6 +1,6 @@
 #include "checkpoint/load.h"
 
-#include "checkpoint/image.h"
+#include "checkpoint/host_state.h"
 #include "checkpoint/run_folder.h"
 #include "model/config.h"
 #include "registry/manifest.h"
@@ -16,7 +16,7 @@
 
 typedef struct finder {
     rs_start *start;
-    const rs_options *options;
+    const rs_train_options *options;
     rs_disk *disk;
     rs_arena *arena;
     rs_error *err;
@@ -128,7 +128,7 @@ static rs_status is_job(bool *out, const finder *f) {
 }
 
 static rs_status open_resume(const finder *f, const rs_run_entries *saves, int64_t top_step) {
-    const rs_options *o = f->options;
+    const rs_train_options *o = f->options;
     bool is_optional = rs_same(o->resume, "if-any");
     bool has_any = saves->count > 0;
     if (o->resume && !is_optional && !rs_same(o->resume, "auto"))
@@ -161,7 +161,7 @@ static rs_status choose(const finder *f) {
     RS_TRY(open_resume(f, &saves, top_step));
     start->highest_step = saves.count > 0 ? saves.items[0].step : -1;
     RS_EACH (save, saves)
-        if (start->is_resume && rs_is_same_place(save->path, start->source->path))
+        if (start->is_resume && rs_path_is_same(save->path, start->source->path))
             start->own_step = save->step;
     if (start->is_resume && top_step > start->source->run.step)
         return rs_fail(f->err, RS_EUSAGE,
@@ -171,13 +171,13 @@ static rs_status choose(const finder *f) {
     return RS_OK;
 }
 
-static rs_status check_found(rs_start *start, const rs_options *o, rs_error *err) {
+static rs_status check_found(rs_start *start, const rs_train_options *o, rs_error *err) {
     if (!start->config)
         return rs_fail(err, RS_EUSAGE, "%s has no config.json; %s", start->config_path,
                        start->is_resume ? "give it with --model"
                                         : "put the model's beside its weights");
     if (!start->source && !o->fresh_weights &&
-        rs_options_origin(o, &o->fresh_weights) == RS_FROM_ARGS_FILE)
+        rs_origin_of(o, &o->fresh_weights) == RS_FROM_ARGS_FILE)
         return rs_fail(err, RS_EUSAGE,
                        "%s has \"continue_training\", but %s has no weights; give a checkpoint as "
                        "--model, or --fresh-weights",
@@ -193,13 +193,13 @@ static rs_status begin(finder *f) {
 }
 
 /* The first rank decides what "newest" means, and the others open what it did. */
-rs_status rs_start_find(rs_start *out, const rs_options *options, rs_group *world, rs_arena *arena,
-                        rs_error *err) {
+rs_status rs_start_find(rs_start *out, const rs_train_options *options, rs_group *world,
+                        rs_arena *arena, rs_error *err) {
     finder f = {.start = out, .options = options, .arena = arena, .err = err};
     char chosen[PATH_MAX] = "";
     *out = (rs_start){.own_step = -1};
     RS_TRY(rs_agree(world, begin(&f), err));
-    RS_TRY(rs_follow_first(world, world->rank == 0 ? choose(&f) : RS_OK, err));
+    RS_TRY(rs_broadcast_status(world, world->rank == 0 ? choose(&f) : RS_OK, err));
     if (out->is_resume)
         snprintf(chosen, sizeof chosen, "%s", out->source->path);
     rs_broadcast_bytes(world, chosen, sizeof chosen, 0);
@@ -234,13 +234,13 @@ static void leave_out_slots(rs_holding *holding, bool has_moments) {
 rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_state *state,
                         const rs_model *model, bool has_moments, rs_error *err) {
     rs_arena *arena = start->source->arena;
-    rs_image image;
+    rs_host_state host;
     rs_holding holding;
-    RS_TRY(rs_image_init(&image, state, model, false, arena, err));
-    RS_TRY(rs_image_holding(&holding, &image, arena, err));
+    RS_TRY(rs_host_state_init(&host, state, model, false, arena, err));
+    RS_TRY(rs_host_state_shards(&holding, &host, arena, err));
     leave_out_slots(&holding, has_moments);
     RS_TRY(rs_holding_load(bytes_read, &holding, start->source,
                            &(rs_resources){.memory = LOAD_MEMORY}, err));
-    rs_image_upload(&image);
+    rs_host_state_upload(&host);
     return RS_OK;
 }

@@ -5,17 +5,18 @@
 
 #include <math.h>
 
-static double known(const rs_options *options, const double *field) {
-    return rs_options_lack(options, field) ? NAN : *field;
+static double known(const rs_train_options *options, const double *field) {
+    return rs_is_unknown_option(options, field) ? NAN : *field;
 }
 
-static bool knows_rate(const rs_options *o) {
-    return !rs_options_lack(o, &o->lr) && !rs_options_lack(o, &o->schedule) &&
-           !rs_options_lack(o, &o->warmup_steps);
+static bool knows_rate(const rs_train_options *o) {
+    return !rs_is_unknown_option(o, &o->lr) && !rs_is_unknown_option(o, &o->schedule) &&
+           !rs_is_unknown_option(o, &o->warmup_steps);
 }
 
 /* Without groups, PyTorch's formats are given two, of which norms and biases do not decay. */
-static void put_single_group(rs_json_writer *json, const rs_model *model, const rs_options *o) {
+static void put_single_group(rs_json_writer *json, const rs_model *model,
+                             const rs_train_options *o) {
     rs_json_begin_array(json, "groups");
     rs_json_begin_object(json, NULL);
     rs_json_put_real(json, "weight_decay", o->weight_decay);
@@ -29,7 +30,7 @@ static void put_single_group(rs_json_writer *json, const rs_model *model, const 
 
 rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const rs_device *device,
                             rs_counts at, rs_arena *arena, rs_error *err) {
-    const rs_options *o = clipper->options;
+    const rs_train_options *o = clipper->options;
     rs_text text = {.arena = arena};
     rs_json_writer json = {.text = &text};
     json_object *objects;
@@ -43,7 +44,7 @@ rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const 
     if (o->decay_vectors)
         put_single_group(&json, clipper->model, o);
     rs_json_begin_object(&json, "trainer");
-    rs_options_to_json(&json, o);
+    rs_train_options_to_json(&json, o);
     rs_json_put_integer(&json, "adam-steps", at.adam_steps);
     rs_json_put_integer(&json, "epoch-samples", at.epoch_samples);
     rs_json_put_integer(&json, "data-hash", at.data_hash);

@@ -1,7 +1,7 @@
 #include "checkpoint/resume.h"
 
 #include "batch.h"
-#include "checkpoint/foreign.h"
+#include "checkpoint/framework_options.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/retention.h"
 #include "optimizer.h"
@@ -11,7 +11,7 @@
 #include <math.h>
 
 #define OPT_OUT "; --fresh-optimizer resumes without it"
-#define MOST_DESCRIBED_BYTES                                                                       \
+#define MAX_DESCRIBED_BYTES                                                                        \
     1300 /* of the losses, so that the advice after them is not cut off                            \
           */
 
@@ -34,7 +34,7 @@ static rs_status saved_options(json_object **out, const rs_start *start, rs_aren
     if (start->own_step >= 0 && rs_model_is_trained(&checkpoint->model))
         rs_json_put_string(&json, "save-format", checkpoint->format);
     if (!checkpoint->run.trainer)
-        rs_foreign_options(&json, checkpoint);
+        rs_framework_options(&json, checkpoint);
     RS_JSON_EACH (member, checkpoint->run.trainer)
         rs_json_put_value(&json, member.key, member.value);
     rs_json_end_object(&json);
@@ -42,7 +42,7 @@ static rs_status saved_options(json_object **out, const rs_start *start, rs_aren
     return rs_json_parse(out, text.bytes, text.size, arena, err);
 }
 
-static bool drops(const rs_options *options, const char *name) {
+static bool drops(const rs_train_options *options, const char *name) {
     return rs_request_drops(&(rs_request){.drops = options->drops}, name);
 }
 
@@ -82,7 +82,7 @@ static rs_status check_complete(const rs_metadata *checkpoint, rs_arena *arena, 
     return check_paddle_files(checkpoint, arena, err);
 }
 
-static rs_status read_counts(rs_counts *out, const rs_options *options,
+static rs_status read_counts(rs_counts *out, const rs_train_options *options,
                              const rs_metadata *checkpoint, rs_error *err) {
     const rs_run_state *run = &checkpoint->run;
     int64_t steps = run->step == RS_UNKNOWN ? 0 : run->step;
@@ -104,12 +104,12 @@ static rs_status read_counts(rs_counts *out, const rs_options *options,
 
 /* Weights alone begin a run, with its defaults. A run that is at its last step needs no settings,
  * and saves none that it lacks. */
-static rs_status ask_for_unknown(rs_options *o, const rs_metadata *checkpoint, rs_arena *arena,
-                                 rs_error *err) {
+static rs_status ask_for_unknown(rs_train_options *o, const rs_metadata *checkpoint,
+                                 rs_arena *arena, rs_error *err) {
     rs_text flags = {.arena = arena};
     if (checkpoint->run.step == RS_UNKNOWN)
         return RS_OK;
-    rs_options_find_unknown(&flags, o);
+    rs_train_options_find_unknown(&flags, o);
     RS_TRY(rs_text_check(&flags, err));
     if (flags.size == 0 || (o->steps && checkpoint->run.step >= o->stop_at))
         return RS_OK;
@@ -120,8 +120,8 @@ static rs_status ask_for_unknown(rs_options *o, const rs_metadata *checkpoint, r
 }
 
 /* The rate that a checkpoint has reached shows a schedule that its settings do not describe. */
-static rs_status check_rate(rs_options *o, const json_object *saved, const rs_metadata *checkpoint,
-                            rs_arena *arena, rs_error *err) {
+static rs_status check_rate(rs_train_options *o, const json_object *saved,
+                            const rs_metadata *checkpoint, rs_arena *arena, rs_error *err) {
     const void *const shaping[] = {&o->steps, &o->decay_steps, &o->warmup_steps, &o->min_lr,
                                    &o->schedule};
     const rs_run_state *run = &checkpoint->run;
@@ -131,14 +131,14 @@ static rs_status check_rate(rs_options *o, const json_object *saved, const rs_me
     if (!is_recorded || run->step == RS_UNKNOWN || run->step >= o->stop_at ||
         !(fabs(lr - reached) > 1e-3 * lr))
         return RS_OK;
-    bool is_asked_for = run->trainer || rs_options_origin(o, &o->lr) > RS_FROM_CHECKPOINT;
+    bool is_asked_for = run->trainer || rs_origin_of(o, &o->lr) > RS_FROM_CHECKPOINT;
     for (size_t i = 0; i < RS_COUNT(shaping); i++)
-        is_asked_for |= rs_options_override(o, shaping[i], saved);
+        is_asked_for |= rs_differs_from_saved(o, shaping[i], saved);
     if (is_asked_for)
-        return rs_options_notice(o, arena, err,
-                                 "the learning rate goes on at %g, where the checkpoint's schedule "
-                                 "had %g",
-                                 lr, reached);
+        return rs_add_notice(o, arena, err,
+                             "the learning rate goes on at %g, where the checkpoint's schedule "
+                             "had %g",
+                             lr, reached);
     return rs_fail(err, RS_EUSAGE,
                    "%s has reached the learning rate %g, but the schedule would go on at %g; give "
                    "the job's peak as --lr, with its --schedule, --warmup-steps and --min-lr",
@@ -146,10 +146,10 @@ static rs_status check_rate(rs_options *o, const json_object *saved, const rs_me
 }
 
 /* Paddle's unit of a ramp grows with the ranks. */
-static rs_status check_ramp(const rs_options *o, const json_object *saved, int64_t steps,
+static rs_status check_ramp(const rs_train_options *o, const json_object *saved, int64_t steps,
                             rs_error *err) {
-    if (steps >= o->ramp_steps || rs_options_origin(o, &o->ramp_unit) != RS_FROM_ARGS_FILE ||
-        !rs_options_override(o, &o->ramp_unit, saved))
+    if (steps >= o->ramp_steps || rs_origin_of(o, &o->ramp_unit) != RS_FROM_ARGS_FILE ||
+        !rs_differs_from_saved(o, &o->ramp_unit, saved))
         return RS_OK;
     const char *before = json_object_get_string(rs_json_get(saved, "ramp-unit"));
     return rs_fail(err, RS_EUSAGE,
@@ -158,7 +158,7 @@ static rs_status check_ramp(const rs_options *o, const json_object *saved, int64
                    o->args, o->ramp_unit, before, o->ramp_unit);
 }
 
-rs_status rs_resume_plan(rs_counts *out, rs_options *o, const rs_topology *topology,
+rs_status rs_resume_plan(rs_counts *out, rs_train_options *o, const rs_topology *topology,
                          const rs_start *start, rs_arena *arena, rs_error *err) {
     const rs_metadata *checkpoint = start->source;
     json_object *saved;
@@ -167,12 +167,12 @@ rs_status rs_resume_plan(rs_counts *out, rs_options *o, const rs_topology *topol
         RS_TRY(check_complete(checkpoint, arena, err));
     RS_TRY(read_counts(out, o, checkpoint, err));
     RS_TRY(saved_options(&saved, start, arena, err));
-    RS_TRY(rs_options_inherit(o, saved, err));
-    RS_TRY(rs_settle_options(o, topology, err));
+    RS_TRY(rs_train_options_inherit(o, saved, err));
+    RS_TRY(rs_resolve_options(o, topology, err));
     RS_TRY(ask_for_unknown(o, checkpoint, arena, err));
     RS_TRY(check_ramp(o, saved, out->steps, err));
-    RS_TRY(rs_options_note_changes(o, saved, arena, err));
-    if (out->samples == RS_UNKNOWN && !rs_options_lack(o, &o->global_batch))
+    RS_TRY(rs_train_options_note_changes(o, saved, arena, err));
+    if (out->samples == RS_UNKNOWN && !rs_is_unknown_option(o, &o->global_batch))
         out->samples = rs_samples_before(o, out->steps);
     return check_rate(o, saved, checkpoint, arena, err);
 }
@@ -180,7 +180,7 @@ rs_status rs_resume_plan(rs_counts *out, rs_options *o, const rs_topology *topol
 /* ---- Losses. ---- */
 
 typedef struct losses {
-    const rs_options *options;
+    const rs_train_options *options;
     rs_text described;
     rs_text names; /* each after a comma */
 } losses;
@@ -195,18 +195,18 @@ static void lose(losses *l, const char *name, const char *what) {
 
 /* The options describe the schedule, though Paddle's arguments say nothing of a scheduler that has
  * state of its own. The trainer's precisions need no loss scaler. */
-static bool is_replaced(const char *name, const rs_metadata *source, const rs_options *o) {
+static bool is_replaced(const char *name, const rs_metadata *source, const rs_train_options *o) {
     rs_origin least =
         rs_json_get(source->run.by_format, "paddle") ? RS_FROM_ARGS_FILE : RS_FROM_CHECKPOINT;
     if (rs_same(name, "scheduler"))
-        return source->run.trainer || rs_options_origin(o, &o->schedule) >= least;
+        return source->run.trainer || rs_origin_of(o, &o->schedule) >= least;
     return rs_same(name, "scaler") || (rs_same(name, RS_STATE_OPTIMIZER) && o->fresh_optimizer);
 }
 
 static void lose_training_state(losses *l, const rs_metadata *source, rs_counts done,
                                 const rs_data *data) {
-    const rs_options *o = l->options;
-    const char *objection = source->run.trainer ? NULL : rs_foreign_groups_objection(source);
+    const rs_train_options *o = l->options;
+    const char *unsupported = source->run.trainer ? NULL : rs_unsupported_param_groups(source);
     RS_EACH (state, source->extra_states)
         if (!is_replaced(state->name, source, o))
             lose(l, state->name, state->what);
@@ -215,8 +215,8 @@ static void lose_training_state(losses *l, const rs_metadata *source, rs_counts 
         if (strstr(name, "ema") || !o->fresh_optimizer)
             lose(l, name, "a tensor of each parameter that AdamW does not have");
     }
-    if (objection && !o->fresh_optimizer)
-        lose(l, "groups", objection);
+    if (unsupported && !o->fresh_optimizer)
+        lose(l, "groups", unsupported);
     if (done.data_hash && done.data_hash != data->hash)
         lose(l, "dataloader", "its place in its data, since --data has other tokens");
     else if (done.epoch_samples && done.epoch_samples != (int64_t)data->samples)
@@ -224,7 +224,7 @@ static void lose_training_state(losses *l, const rs_metadata *source, rs_counts 
              "its place in its data, since that now has another number of samples");
 }
 
-rs_status rs_start_check_losses(const rs_start *start, rs_options *options, rs_counts done,
+rs_status rs_start_check_losses(const rs_start *start, rs_train_options *options, rs_counts done,
                                 const rs_data *data, rs_arena *arena, rs_error *err) {
     const rs_metadata *source = start->source;
     losses l = {.options = options, .described = {.arena = arena}, .names = {.arena = arena}};
@@ -240,7 +240,7 @@ rs_status rs_start_check_losses(const rs_start *start, rs_options *options, rs_c
     if (l.names.size == 0)
         return RS_OK;
     rs_error_set(err, RS_EUNSUPPORTED, "%s from %s would lose%.*s. To accept that, give --drop ",
-                 start->is_resume ? "resuming" : "training", source->path, MOST_DESCRIBED_BYTES,
+                 start->is_resume ? "resuming" : "training", source->path, MAX_DESCRIBED_BYTES,
                  l.described.bytes);
     RS_EACH (list, options->drops)
         rs_error_append(err, "%s,", *list);

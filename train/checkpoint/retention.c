@@ -15,14 +15,14 @@ typedef struct hashes {
     int64_t times; /* of their last changes */
 } hashes;
 
-typedef struct save {
+typedef struct save_record {
     int64_t step;
     const char *format;
     bool is_sync;
     hashes whole; /* as it was when it was last known to be whole */
-} save;
+} save_record;
 
-typedef RS_ARRAY(save) saves; /* oldest first */
+typedef RS_ARRAY(save_record) save_records; /* oldest first */
 
 /* ---- The list. ---- */
 
@@ -45,14 +45,15 @@ static rs_status load_list(json_object **out, const rs_run_folder *f, rs_arena *
     return RS_OK;
 }
 
-static rs_status read_saves(saves *out, const rs_run_folder *f, int64_t last_step, rs_error *err) {
+static rs_status read_saves(save_records *out, const rs_run_folder *f, int64_t last_step,
+                            rs_error *err) {
     json_object *json = NULL;
-    *out = (saves){0};
+    *out = (save_records){0};
     RS_TRY_IN_SCRATCH(scratch, load_list(&json, f, &scratch, err));
     const json_object *list = rs_json_get(json, "saves");
     for (size_t i = 0; i < rs_json_length(list); i++) {
         const json_object *entry = rs_json_at(list, i);
-        save s = {.format = rs_json_string(rs_json_get(entry, "format"))};
+        save_record s = {.format = rs_json_string(rs_json_get(entry, "format"))};
         s.is_sync = rs_json_is_true(rs_json_get(entry, "sync"));
         rs_json_integer(&s.whole.times, rs_json_get(entry, "times"));
         if (s.format && rs_json_integer(&s.step, rs_json_get(entry, "step")) &&
@@ -64,7 +65,7 @@ static rs_status read_saves(saves *out, const rs_run_folder *f, int64_t last_ste
 }
 
 /* Leaves out those without a format. */
-static rs_status write_saves(const saves *list, const rs_run_folder *f, rs_error *err) {
+static rs_status write_saves(const save_records *list, const rs_run_folder *f, rs_error *err) {
     rs_text text = {.arena = f->arena};
     rs_json_writer json = {.text = &text, .indented_depth = 2};
     rs_json_begin_object(&json, NULL);
@@ -145,8 +146,8 @@ static rs_status read_whole(const char *path, const rs_io *io, rs_arena *scratch
 
 /* Gives why a save is not as it was written, or NULL. With `must_be_whole`, it is read to its end
  * unless this run knows that nothing has touched it. */
-static rs_status find_change(const char **change, save *s, const char *path, bool must_be_whole,
-                             const rs_run_folder *f, rs_error *err) {
+static rs_status find_change(const char **change, save_record *s, const char *path,
+                             bool must_be_whole, const rs_run_folder *f, rs_error *err) {
     hashes now = {0};
     RS_TRY(hash_tree(&now, path, f, err));
     *change = now.files != s->whole.files ? "its files have changed since it was saved" : NULL;
@@ -166,7 +167,7 @@ static rs_status find_change(const char **change, save *s, const char *path, boo
 
 /* Without their times, the saves of earlier runs are read once before they count. */
 rs_status rs_retention_start(const rs_run_folder *folder, int64_t step, rs_error *err) {
-    saves list;
+    save_records list;
     RS_TRY(read_saves(&list, folder, step, err));
     if (list.count > 0 && list.items[list.count - 1].step != step)
         list.count = 0;
@@ -176,9 +177,10 @@ rs_status rs_retention_start(const rs_run_folder *folder, int64_t step, rs_error
 }
 
 rs_status rs_retention_publish(const rs_run_folder *folder, const char *path, int64_t step,
-                               const rs_options *options, rs_error *err) {
-    saves list;
-    save newest = {.step = step, .format = options->save_format, .is_sync = options->sync_save};
+                               const rs_train_options *options, rs_error *err) {
+    save_records list;
+    save_record newest = {
+        .step = step, .format = options->save_format, .is_sync = options->sync_save};
     const char *name;
     const char *aside;
     RS_TRY(read_saves(&list, folder, step - 1, err));
@@ -194,7 +196,7 @@ rs_status rs_retention_publish(const rs_run_folder *folder, const char *path, in
 
 rs_status rs_retention_is_sync(bool *out, const rs_run_folder *folder, int64_t step,
                                rs_error *err) {
-    saves list;
+    save_records list;
     RS_TRY(read_saves(&list, folder, step, err));
     *out = false;
     RS_EACH (s, list)
@@ -203,8 +205,8 @@ rs_status rs_retention_is_sync(bool *out, const rs_run_folder *folder, int64_t s
 }
 
 /* Counts a save off `keep`, or deletes it. One that is gone or has changed leaves the list. */
-static rs_status count_or_delete(int64_t *keep, rs_names *remarks, save *s, const rs_run_folder *f,
-                                 rs_error *err) {
+static rs_status count_or_delete(int64_t *keep, rs_names *remarks, save_record *s,
+                                 const rs_run_folder *f, rs_error *err) {
     const char *path;
     const char *change = NULL;
     rs_path_kind kind;
@@ -229,7 +231,7 @@ static rs_status count_or_delete(int64_t *keep, rs_names *remarks, save *s, cons
 
 rs_status rs_retention_prune(rs_names *remarks, const rs_run_folder *folder, int64_t step,
                              const char *format, int64_t keep, rs_error *err) {
-    saves list;
+    save_records list;
     int64_t earlier = 0;
     RS_TRY(read_saves(&list, folder, step, err));
     RS_EACH (s, list)

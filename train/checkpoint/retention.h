@@ -12,7 +12,7 @@
 rs_status rs_retention_start(const rs_run_folder *folder, int64_t step, rs_error *err);
 /* Lists the finished save at `path`, and then gives it its name. */
 rs_status rs_retention_publish(const rs_run_folder *folder, const char *path, int64_t step,
-                               const rs_options *options, rs_error *err);
+                               const rs_train_options *options, rs_error *err);
 /* Whether the list has the save of `step` as made with --sync-save. The save itself does not say,
  * since its bytes must not depend on that. */
 rs_status rs_retention_is_sync(bool *out, const rs_run_folder *folder, int64_t step, rs_error *err);

@@ -82,7 +82,7 @@ rs_status rs_checkpoint_path(const char **out, const rs_run_folder *f, int64_t s
     return rs_arena_printf(out, f->arena, err, "%s/" PREFIX "%" PRId64, folder, step);
 }
 
-bool rs_is_same_place(const char *a, const char *b) {
+bool rs_path_is_same(const char *a, const char *b) {
     struct stat x;
     struct stat y;
     return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
@@ -98,7 +98,7 @@ rs_status rs_run_folder_tidy(const rs_run_folder *f, const char *source, rs_erro
     RS_EACH (entry, found)
         for (size_t i = 0; i < RS_COUNT(unfinished); i++)
             if (rs_same(entry->suffix, unfinished[i]) &&
-                !(source && rs_is_same_place(entry->path, source)))
+                !(source && rs_path_is_same(entry->path, source)))
                 RS_TRY(rs_path_remove(f->disk, entry->path, f->arena, err));
     return RS_OK;
 }
@@ -106,15 +106,15 @@ rs_status rs_run_folder_tidy(const rs_run_folder *f, const char *source, rs_erro
 rs_status rs_run_folder_write(const rs_run_folder *f, const char *name, const char *bytes,
                               uint64_t size, rs_error *err) {
     const char *path;
-    const char *file_plan;
+    const char *temporary;
     rs_file *file;
     RS_TRY(rs_path_join(&path, f->path, name, f->arena, err));
-    RS_TRY(rs_arena_printf(&file_plan, f->arena, err, "%s" RS_SAVING_SUFFIX, path));
-    RS_TRY(rs_path_remove(f->disk, file_plan, f->arena, err));
-    RS_TRY(rs_file_create(&file, f->disk, file_plan, size, err));
+    RS_TRY(rs_arena_printf(&temporary, f->arena, err, "%s" RS_SAVING_SUFFIX, path));
+    RS_TRY(rs_path_remove(f->disk, temporary, f->arena, err));
+    RS_TRY(rs_file_create(&file, f->disk, temporary, size, err));
     RS_TRY(rs_file_write(file, bytes, 0, size, err));
     RS_TRY(rs_file_sync(file, err));
-    RS_TRY(rs_path_rename(f->disk, file_plan, path, err));
+    RS_TRY(rs_path_rename(f->disk, temporary, path, err));
     return rs_folder_sync(f->disk, f->path, err);
 }
 
@@ -171,9 +171,9 @@ rs_status rs_run_folder_set_aside(const char **aside, const rs_run_folder *f, in
 
 /* It loses its name first, so that a kill leaves no half of a checkpoint under it. */
 rs_status rs_run_folder_delete(const rs_run_folder *f, const char *checkpoint, rs_error *err) {
-    const char *doomed;
-    RS_TRY(rs_arena_printf(&doomed, f->arena, err, "%s" DELETING_SUFFIX, checkpoint));
-    RS_TRY(rs_path_rename(f->disk, checkpoint, doomed, err));
+    const char *renamed;
+    RS_TRY(rs_arena_printf(&renamed, f->arena, err, "%s" DELETING_SUFFIX, checkpoint));
+    RS_TRY(rs_path_rename(f->disk, checkpoint, renamed, err));
     RS_TRY(rs_folder_sync(f->disk, f->path, err));
-    return rs_path_remove(f->disk, doomed, f->arena, err);
+    return rs_path_remove(f->disk, renamed, f->arena, err);
 }

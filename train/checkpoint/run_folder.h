@@ -31,7 +31,7 @@ rs_status rs_run_folder_list(rs_run_entries *out, const rs_run_folder *folder, r
 rs_status rs_checkpoint_path(const char **out, const rs_run_folder *folder, int64_t step,
                              rs_error *err);
 /* Whether two paths lead to one file or folder. */
-bool rs_is_same_place(const char *a, const char *b);
+bool rs_path_is_same(const char *a, const char *b);
 
 /* Removes what a killed run left unfinished, unless it is `source`, which may be NULL. */
 rs_status rs_run_folder_tidy(const rs_run_folder *folder, const char *source, rs_error *err);

@@ -7,14 +7,14 @@
 #include <stdatomic.h>
 
 struct rs_saver {
-    const rs_series *series;
-    rs_group *world; /* for the training thread */
-    rs_group *group; /* the same ranks, for the saving thread */
-    rs_image *live;  /* NULL on a replica, which writes nothing */
-    rs_image *staged;
+    const rs_save_config *save_config;
+    rs_group *world;     /* for the training thread */
+    rs_group *group;     /* the same ranks, for the saving thread */
+    rs_host_state *live; /* NULL on a replica, which writes nothing */
+    rs_host_state *staged;
 
     bool is_under_way;
-    bool owes_snapshot;
+    bool is_snapshot_pending;
     bool has_thread;
     pthread_t thread;
     sem_t snapshot_taken;
@@ -25,14 +25,14 @@ struct rs_saver {
     atomic_bool has_ended;
 };
 
-static void write_checkpoint(rs_saver *saver, const rs_image *image) {
-    rs_status taken = image ? rs_image_take(image, &saver->failure) : RS_OK;
-    rs_clipper_take_snapshot(saver->series->clipper);
+static void write_checkpoint(rs_saver *saver, const rs_host_state *host) {
+    rs_status taken = host ? rs_host_state_download(host, &saver->failure) : RS_OK;
+    rs_clipper_take_snapshot(saver->save_config->clipper);
     sem_post(&saver->snapshot_taken);
     saver->status = rs_agree(saver->group, taken, &saver->failure);
     if (saver->status == RS_OK)
         saver->status =
-            rs_series_write(saver->series, image, saver->at, saver->group, &saver->failure);
+            rs_write_checkpoint(saver->save_config, host, saver->at, saver->group, &saver->failure);
     saver->has_ended = true;
 }
 
@@ -43,8 +43,8 @@ static void *write_staged(void *argument) {
 }
 
 void rs_saver_await_snapshot(rs_saver *saver) {
-    while (saver->owes_snapshot)
-        saver->owes_snapshot = sem_wait(&saver->snapshot_taken) != 0;
+    while (saver->is_snapshot_pending)
+        saver->is_snapshot_pending = sem_wait(&saver->snapshot_taken) != 0;
 }
 
 static void join(void *argument) {
@@ -65,8 +65,8 @@ static rs_status finish(rs_saver *saver, rs_error *err) {
         *err = saver->failure;
         return rs_wrap(err, "saving step %" PRId64 " failed", saver->at.steps);
     }
-    rs_say(saver->world, "saved checkpoint-%" PRId64 " in %s", saver->at.steps,
-           saver->series->options->output);
+    rs_print_status(saver->world, "saved checkpoint-%" PRId64 " in %s", saver->at.steps,
+                    saver->save_config->options->output);
     return RS_OK;
 }
 
@@ -78,7 +78,7 @@ static rs_status prepare(rs_saver *saver, rs_counts at, rs_error *err) {
     saver->at = at;
     saver->has_ended = false;
     saver->is_under_way = true;
-    saver->owes_snapshot = true;
+    saver->is_snapshot_pending = true;
     return RS_OK;
 }
 
@@ -104,18 +104,19 @@ rs_status rs_saver_check(rs_saver *saver, rs_error *err) {
 }
 
 /* The host's own memory needs no copy for a save that training waits for. */
-static rs_status make_images(rs_saver *saver, rs_state *state, bool has_staging, rs_error *err) {
-    const rs_model *model = saver->series->model;
+static rs_status init_host_states(rs_saver *saver, rs_state *state, bool has_staging,
+                                  rs_error *err) {
+    const rs_model *model = saver->save_config->model;
     if (state->grid->replicas->rank != 0)
         return RS_OK;
     RS_NEW(saver->staged, 1, state->arena, err);
-    RS_TRY(rs_image_init(saver->staged, state, model, has_staging, state->arena, err));
+    RS_TRY(rs_host_state_init(saver->staged, state, model, has_staging, state->arena, err));
     state->bytes[RS_FOR_STAGING] += saver->staged->staged_bytes;
     saver->live = saver->staged;
     if (!state->device->is_host)
         return RS_OK;
     RS_NEW(saver->live, 1, state->arena, err);
-    return rs_image_init(saver->live, state, model, false, state->arena, err);
+    return rs_host_state_init(saver->live, state, model, false, state->arena, err);
 }
 
 static rs_status make(rs_saver **out, rs_saver fields, rs_state *state, bool has_staging,
@@ -123,22 +124,22 @@ static rs_status make(rs_saver **out, rs_saver fields, rs_state *state, bool has
     RS_NEW(*out, 1, state->arena, err);
     **out = fields;
     sem_init(&(*out)->snapshot_taken, false, 0);
-    RS_TRY(make_images(*out, state, has_staging, err));
+    RS_TRY(init_host_states(*out, state, has_staging, err));
     return rs_arena_defer(state->arena, join, *out, err);
 }
 
-rs_status rs_saver_open(rs_saver **out, const rs_series *series, rs_state *state, bool has_staging,
-                        rs_error *err) {
+rs_status rs_saver_open(rs_saver **out, const rs_save_config *save_config, rs_state *state,
+                        bool has_staging, rs_error *err) {
     rs_group *world = state->grid->world;
-    rs_saver fields = {series, .world = world};
+    rs_saver fields = {.save_config = save_config, .world = world};
     RS_TRY(rs_group_split(&fields.group, world, "save", 0, state->arena, err));
     fields.group->watch = NULL; /* it waits for disks */
     rs_status status = make(out, fields, state, has_staging, err);
-    const rs_image *staged = status == RS_OK ? (*out)->staged : NULL;
+    const rs_host_state *staged = status == RS_OK ? (*out)->staged : NULL;
     RS_TRY(rs_agree(world, status, err));
     if (rs_count_members(world, staged && staged->staged_bytes > 0 && !staged->is_locked) > 0)
-        rs_remark(world,
-                  "the staging buffer is not locked in memory, since `ulimit -l` is too low; "
-                  "saves work, but it could be swapped out");
+        rs_print_note(world,
+                      "the staging buffer is not locked in memory, since `ulimit -l` is too low; "
+                      "saves work, but it could be swapped out");
     return RS_OK;
 }

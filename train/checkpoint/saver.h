@@ -9,8 +9,8 @@ typedef struct rs_saver rs_saver;
 
 /* With `has_staging`, allocates the buffer that background saves need. Freeing the state's arena
  * waits for a save that is under way. */
-rs_status rs_saver_open(rs_saver **out, const rs_series *series, rs_state *state, bool has_staging,
-                        rs_error *err);
+rs_status rs_saver_open(rs_saver **out, const rs_save_config *save_config, rs_state *state,
+                        bool has_staging, rs_error *err);
 
 /* Both first wait for the previous save. One returns when the checkpoint is durable; the other at
  * once, and then the state must not change before rs_saver_await_snapshot. */

@@ -9,62 +9,66 @@
 #include "store/folder.h"
 
 static const rs_resources for_converting = {.memory = 128 * RS_MIB, .threads = 2};
-static const rs_request as_it_is = {0};
+static const rs_request same_topology = {0};
 
-rs_status rs_series_adopt_companions(rs_series *series, const rs_metadata *source, rs_arena *arena,
-                                     rs_error *err) {
+rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_metadata *source,
+                                          rs_arena *arena, rs_error *err) {
     RS_EACH (attachment, source->attachments) {
-        rs_companion companion = {.bytes = {.arena = arena}};
+        rs_model_file model_file = {.bytes = {.arena = arena}};
         const char *bytes;
         if (attachment->belonging != RS_OF_MODEL || attachment->state)
             continue;
-        RS_TRY(rs_arena_printf(&companion.name, arena, err, "%s", attachment->name));
+        RS_TRY(rs_arena_printf(&model_file.name, arena, err, "%s", attachment->name));
         RS_TRY(rs_attachment_read(&bytes, attachment, source->arena, err));
-        rs_text_append(&companion.bytes, bytes, attachment->file->size);
-        RS_TRY(rs_text_check(&companion.bytes, err));
-        RS_PUSH(series->companions, companion, arena, err);
+        rs_text_append(&model_file.bytes, bytes, attachment->file->size);
+        RS_TRY(rs_text_check(&model_file.bytes, err));
+        RS_PUSH(save_config->model_files, model_file, arena, err);
     }
     return RS_OK;
 }
 
 /* A PaddleNLP job that overlaps has other v2 buckets. */
-static const rs_request *request_of(const rs_series *series) {
+static const rs_request *request_of(const rs_save_config *save_config) {
     static const rs_request overlapping = {.overlap = RS_YES};
-    const rs_topology *t = &series->layout->topology;
-    bool differs = series->options->overlap && t->pp > 1 && t->sharding > 1 &&
-                   t->strategy == RS_V2 && rs_same(series->format->name, "paddle");
-    return differs ? &overlapping : &as_it_is;
+    const rs_topology *t = &save_config->layout->topology;
+    bool differs = save_config->options->overlap && t->pp > 1 && t->sharding > 1 &&
+                   t->strategy == RS_V2 && rs_same(save_config->format->name, "paddle");
+    return differs ? &overlapping : &same_topology;
 }
 
 /* Other formats take Adam's step from the run's, unless there are beta powers. */
-static rs_status describe(rs_metadata *metadata, const rs_series *series, rs_counts at,
+static rs_status describe(rs_metadata *metadata, const rs_save_config *save_config, rs_counts at,
                           rs_arena *arena, rs_error *err) {
-    const rs_options *options = series->options;
+    const rs_train_options *options = save_config->options;
     rs_metadata_init(metadata, arena);
     metadata->path = options->output;
     metadata->format = "native";
-    metadata->layout = *series->layout;
+    metadata->layout = *save_config->layout;
     rs_holding_lend(NULL, metadata);
-    RS_TRY(rs_model_copy(&metadata->model, series->model, arena, err));
+    RS_TRY(rs_model_copy(&metadata->model, save_config->model, arena, err));
     if (at.adam_steps != at.steps)
         rs_model_make_beta_powers(&metadata->model, at.adam_steps, options->beta1, options->beta2);
-    return rs_run_state_make(&metadata->run, series->clipper, series->device, at, arena, err);
+    return rs_run_state_make(&metadata->run, save_config->clipper, save_config->device, at, arena,
+                             err);
 }
 
-rs_status rs_series_check(rs_names *notes, const rs_series *series, rs_counts at, rs_arena *arena,
-                          rs_error *err) {
+rs_status rs_save_config_check(rs_names *notes, const rs_save_config *save_config, rs_counts at,
+                               rs_arena *arena, rs_error *err) {
     rs_metadata source;
-    rs_conversion trial = {&source, NULL, series->format, request_of(series),
+    rs_conversion trial = {.source = &source,
+                           .like = NULL,
+                           .format = save_config->format,
+                           .request = request_of(save_config),
                            .destination = "checkpoint"};
-    RS_TRY(describe(&source, series, at, arena, err));
+    RS_TRY(describe(&source, save_config, at, arena, err));
     RS_TRY(rs_conversion_plan(&trial, arena, err));
     *notes = trial.target.metadata.actions;
     return RS_OK;
 }
 
-typedef struct save {
-    const rs_series *series;
-    const rs_image *image;
+typedef struct save_state {
+    const rs_save_config *save_config;
+    const rs_host_state *host;
     rs_counts at;
     rs_group *group;
     rs_arena *arena;
@@ -75,7 +79,7 @@ typedef struct save {
     rs_conversion native;
     rs_holding holding;
     rs_team team;
-} save;
+} save_state;
 
 static rs_status agree(void *group, rs_status own, rs_error *err) {
     return rs_agree(group, own, err);
@@ -85,74 +89,84 @@ static void broadcast(void *group, void *bytes, uint64_t size, int root) {
     rs_broadcast_bytes(group, bytes, size, root);
 }
 
-static rs_status deal_files(save *s, rs_error *err) {
-    rs_holding *holding = s->image ? &s->holding : NULL;
+static rs_status deal_files(save_state *s, rs_error *err) {
+    rs_holding *holding = s->host ? &s->holding : NULL;
     if (holding)
-        RS_TRY(rs_image_holding(holding, s->image, s->arena, err));
+        RS_TRY(rs_host_state_shards(holding, s->host, s->arena, err));
     rs_holding_lend(holding, &s->source);
-    s->team = (rs_team){s->group->rank, .state = s->group, .agree = agree, .broadcast = broadcast};
+    s->team = (rs_team){
+        .rank = s->group->rank, .state = s->group, .agree = agree, .broadcast = broadcast};
     return rs_holding_deal(holding, &s->native, &s->team, s->arena, err);
 }
 
-static rs_status plan(save *s, rs_error *err) {
+static rs_status plan(save_state *s, rs_error *err) {
     rs_target *target = &s->native.target;
-    RS_TRY(rs_disk_new(&s->disk, s->series->io ? s->series->io : &rs_posix_io, s->arena, err));
-    s->folder = (rs_run_folder){s->series->options->output, s->disk, s->arena};
+    RS_TRY(rs_disk_new(&s->disk, s->save_config->io ? s->save_config->io : &rs_posix_io, s->arena,
+                       err));
+    s->folder = (rs_run_folder){
+        .path = s->save_config->options->output, .disk = s->disk, .arena = s->arena};
     RS_TRY(rs_checkpoint_path(&s->path, &s->folder, s->at.steps, err));
-    RS_TRY(describe(&s->source, s->series, s->at, s->arena, err));
-    s->native = (rs_conversion){&s->source, .request = &as_it_is};
+    RS_TRY(describe(&s->source, s->save_config, s->at, s->arena, err));
+    s->native = (rs_conversion){.source = &s->source, .request = &same_topology};
     RS_TRY(rs_format_named(&s->native.format, "native", err));
     RS_TRY(rs_arena_printf(&s->native.destination, s->arena, err, "%s" RS_SAVING_SUFFIX, s->path));
     RS_TRY(rs_conversion_plan(&s->native, s->arena, err));
-    RS_EACH (companion, s->series->companions) {
+    RS_EACH (model_file, s->save_config->model_files) {
         size_t file;
-        RS_TRY(rs_target_add_file(&file, target, companion->name, err));
-        rs_text_append(&target->file_plans.items[file]->literal, rs_text_string(&companion->bytes),
-                       companion->bytes.size);
+        RS_TRY(rs_target_add_file(&file, target, model_file->name, err));
+        rs_text_append(&target->file_plans.items[file]->literal, rs_text_string(&model_file->bytes),
+                       model_file->bytes.size);
     }
     return deal_files(s, err);
 }
 
-static rs_status convert(const char *destination, const save *s, rs_arena *scratch, rs_error *err) {
+static rs_status convert(const char *destination, const save_state *s, rs_arena *scratch,
+                         rs_error *err) {
     rs_disk *disk;
     rs_metadata *native;
     RS_TRY(rs_disk_new(&disk, rs_disk_io(s->disk), scratch, err));
     RS_TRY(rs_metadata_open(&native, s->native.destination, &(rs_open_options){0}, disk, scratch,
                             err));
-    rs_conversion conversion = {native, NULL, s->series->format, request_of(s->series),
+    rs_conversion conversion = {.source = native,
+                                .like = NULL,
+                                .format = s->save_config->format,
+                                .request = request_of(s->save_config),
                                 .destination = destination};
     RS_TRY(rs_conversion_plan(&conversion, scratch, err));
     return rs_conversion_run(&conversion, true, disk, &for_converting, err);
 }
 
 /* The first rank's work, once the native checkpoint is durable. */
-static rs_status conclude(const save *s, rs_error *err) {
-    const rs_format *format = s->series->format;
+static rs_status conclude(const save_state *s, rs_error *err) {
+    const rs_format *format = s->save_config->format;
     const char *finished = s->native.destination;
-    int64_t keep = s->series->options->keep;
+    int64_t keep = s->save_config->options->keep;
     rs_names remarks = {0};
     if (format != s->native.format) {
         RS_TRY(rs_arena_printf(&finished, s->arena, err, "%s" RS_CONVERTING_SUFFIX, s->path));
         RS_TRY_IN_SCRATCH(scratch, convert(finished, s, &scratch, err));
     }
-    RS_TRY(rs_retention_publish(&s->folder, finished, s->at.steps, s->series->options, err));
+    RS_TRY(rs_retention_publish(&s->folder, finished, s->at.steps, s->save_config->options, err));
     RS_TRY(rs_path_remove(s->disk, s->native.destination, s->arena, err));
     if (keep > 0)
         RS_TRY(rs_retention_prune(&remarks, &s->folder, s->at.steps, format->name, keep, err));
     RS_EACH (remark, remarks)
-        rs_warn(s->group, "%s", *remark);
+        rs_print_warning(s->group, "%s", *remark);
     return RS_OK;
 }
 
-static rs_status write_all(save s, rs_arena *arena, rs_error *err) {
+static rs_status write_all(save_state s, rs_arena *arena, rs_error *err) {
     s.arena = arena;
     RS_TRY(rs_agree(s.group, plan(&s, err), err));
     RS_TRY(rs_conversion_run(&s.native, true, s.disk, &RS_BACKGROUND_RESOURCES, err));
-    return rs_follow_first(s.group, s.group->rank == 0 ? conclude(&s, err) : RS_OK, err);
+    return rs_broadcast_status(s.group, s.group->rank == 0 ? conclude(&s, err) : RS_OK, err);
 }
 
-rs_status rs_series_write(const rs_series *series, const rs_image *image, rs_counts at,
-                          rs_group *group, rs_error *err) {
-    RS_TRY_IN_SCRATCH(arena, write_all((save){series, image, at, .group = group}, &arena, err));
+rs_status rs_write_checkpoint(const rs_save_config *save_config, const rs_host_state *host,
+                              rs_counts at, rs_group *group, rs_error *err) {
+    RS_TRY_IN_SCRATCH(
+        arena,
+        write_all((save_state){.save_config = save_config, .host = host, .at = at, .group = group},
+                  &arena, err));
     return RS_OK;
 }

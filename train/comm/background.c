@@ -6,12 +6,12 @@
 
 #define CAPACITY 4096 /* a rank that has started more than these waits */
 
-typedef struct job {
+typedef struct queued_collective {
     rs_group *group;
     rs_collective kind;
     rs_matrix buffer;
     int root;
-} job;
+} queued_collective;
 
 struct rs_background {
     pthread_mutex_t lock;
@@ -19,29 +19,29 @@ struct rs_background {
     pthread_t thread;
     bool has_thread;
     bool is_closing;
-    uint64_t given;
+    uint64_t queued;
     uint64_t done;
-    job jobs[CAPACITY]; /* a ring */
+    queued_collective queue[CAPACITY]; /* a ring */
 };
 
-static void perform(job j) {
-    const rs_watch *watch = j.group->watch;
+static void perform(queued_collective collective) {
+    const rs_watch *watch = collective.group->watch;
     double begin = rs_seconds();
-    j.group->run(j.group, j.kind, j.buffer, j.root);
+    collective.group->run(collective.group, collective.kind, collective.buffer, collective.root);
     if (watch && watch->ran)
-        watch->ran(watch->listener, j.group, j.kind, rs_buffer_bytes(j.buffer), begin,
-                   rs_seconds());
+        watch->ran(watch->listener, collective.group, collective.kind,
+                   rs_buffer_bytes(collective.buffer), begin, rs_seconds());
 }
 
 static void *work(void *argument) {
     rs_background *b = argument;
     pthread_mutex_lock(&b->lock);
     while (!b->is_closing) {
-        if (b->done == b->given) {
+        if (b->done == b->queued) {
             pthread_cond_wait(&b->changed, &b->lock);
             continue;
         }
-        job next = b->jobs[b->done % CAPACITY];
+        queued_collective next = b->queue[b->done % CAPACITY];
         pthread_mutex_unlock(&b->lock);
         perform(next);
         pthread_mutex_lock(&b->lock);
@@ -72,24 +72,24 @@ rs_status rs_background_new(rs_background **out, rs_arena *arena, rs_error *err)
 /* A rank that gets no thread does the work at once, which the others cannot tell. */
 void rs_background_start(rs_background *b, rs_group *group, rs_collective kind, rs_matrix buffer,
                          int root) {
-    job new_job = {group, kind, buffer, root};
+    queued_collective collective = {.group = group, .kind = kind, .buffer = buffer, .root = root};
     if (!b->has_thread)
         b->has_thread = pthread_create(&b->thread, NULL, work, b) == 0;
     if (!b->has_thread) {
-        perform(new_job);
+        perform(collective);
         return;
     }
     pthread_mutex_lock(&b->lock);
-    while (b->given - b->done == CAPACITY)
+    while (b->queued - b->done == CAPACITY)
         pthread_cond_wait(&b->changed, &b->lock);
-    b->jobs[b->given++ % CAPACITY] = new_job;
+    b->queue[b->queued++ % CAPACITY] = collective;
     pthread_cond_broadcast(&b->changed);
     pthread_mutex_unlock(&b->lock);
 }
 
 void rs_background_await(rs_background *b) {
     pthread_mutex_lock(&b->lock);
-    while (b->done < b->given)
+    while (b->done < b->queued)
         pthread_cond_wait(&b->changed, &b->lock);
     pthread_mutex_unlock(&b->lock);
 }

@@ -7,9 +7,9 @@
 const char *const rs_collective_names[RS_COLLECTIVES] = {"all-reduce", "reduce", "reduce-scatter",
                                                          "broadcast", "all-gather"};
 
-static rs_status split_alone(rs_group **out, rs_group *group, const char *name, int colour,
+static rs_status split_alone(rs_group **out, rs_group *group, const char *name, int color,
                              rs_arena *arena, rs_error *err) {
-    (void)colour;
+    (void)color;
     RS_NEW(*out, 1, arena, err);
     **out = *group;
     (*out)->name = name;
@@ -21,9 +21,9 @@ rs_group *rs_group_alone(void) {
     return &alone;
 }
 
-rs_status rs_group_split(rs_group **out, rs_group *parent, const char *name, int colour,
+rs_status rs_group_split(rs_group **out, rs_group *parent, const char *name, int color,
                          rs_arena *arena, rs_error *err) {
-    RS_TRY(parent->split(out, parent, name, colour, arena, err));
+    RS_TRY(parent->split(out, parent, name, color, arena, err));
     (*out)->watch = parent->watch;
     RS_NEW((*out)->transfers, 2 * (size_t)(*out)->size, arena, err);
     return RS_OK;
@@ -34,7 +34,8 @@ static void list_runs(rs_transfer *transfers, int members, bool is_send, rs_matr
     uint64_t first = 0;
     for (int peer = 0; peer < members; peer++) {
         uint64_t rows = counts ? counts[peer] : all.rows / members;
-        transfers[peer] = (rs_transfer){is_send, peer, rs_matrix_rows(all, first, rows)};
+        transfers[peer] = (rs_transfer){
+            .is_send = is_send, .peer = peer, .buffer = rs_matrix_rows(all, first, rows)};
         first += rows;
     }
 }
@@ -47,7 +48,7 @@ void rs_all_to_all(rs_group *group, rs_matrix received, const uint64_t *received
 }
 
 /* Clean-ups would wait for the other ranks. */
-void rs_abandon(const rs_group *group, const char *format, ...) {
+void rs_abort_job(const rs_group *group, const char *format, ...) {
     char line[1024];
     va_list args;
     va_start(args, format);
@@ -58,14 +59,15 @@ void rs_abandon(const rs_group *group, const char *format, ...) {
     _exit(2);
 }
 
-void rs_give_up(const rs_group *group, const char *operation, int peer) {
+void rs_abort_on_timeout(const rs_group *group, const char *operation, int peer) {
     char who[32] = "the others";
     if (peer >= 0)
         snprintf(who, sizeof who, "rank %d", group->world_ranks[peer]);
-    rs_abandon(group,
-               "waited %g s for %s in %s on the %s group, and ends the run; if that is only slow, "
-               "raise --timeout",
-               group->watch->patience, who, operation, group->name);
+    rs_abort_job(
+        group,
+        "waited %g s for %s in %s on the %s group, and ends the run; if that is only slow, "
+        "raise --timeout",
+        group->watch->timeout, who, operation, group->name);
 }
 
 int rs_count_members(rs_group *group, bool condition) {
@@ -91,7 +93,7 @@ rs_status rs_agree(rs_group *group, rs_status status, rs_error *err) {
     return failures < group->size ? rs_wrap(err, "rank %d", low) : rs_error_status(err);
 }
 
-rs_status rs_follow_first(rs_group *group, rs_status status, rs_error *err) {
+rs_status rs_broadcast_status(rs_group *group, rs_status status, rs_error *err) {
     rs_broadcast_bytes(group, &status, sizeof status, 0);
     if (status != RS_OK)
         rs_broadcast_bytes(group, err, sizeof *err, 0);

@@ -33,7 +33,7 @@ typedef struct rs_group rs_group;
 
 /* Who looks on at the traffic of a rank. Groups inherit it from their parent. */
 typedef struct rs_watch {
-    double patience; /* the seconds after which a wait calls rs_give_up; 0 for no limit */
+    double timeout; /* the seconds after which a wait calls rs_abort_on_timeout; 0 for no limit */
     /* If not NULL, is told when each started collective ran, by rs_seconds. Thread-safe. */
     void (*ran)(void *listener, const rs_group *, rs_collective, uint64_t bytes, double begin,
                 double end);
@@ -60,9 +60,9 @@ struct rs_group {
     /* At most max(4, 2 * size) transfers. Batched ones proceed together, and may include a rank's
      * own; others go one after the other. */
     void (*exchange)(rs_group *, const rs_transfer *, size_t count, bool is_batched);
-    /* For host memory only: a group of the members that give the same colour, in their present
+    /* For host memory only: a group of the members that give the same color, in their present
      * order. It has been through a first collective, so its connections exist. */
-    rs_status (*split)(rs_group **out, rs_group *, const char *name, int colour, rs_arena *,
+    rs_status (*split)(rs_group **out, rs_group *, const char *name, int color, rs_arena *,
                        rs_error *);
 
     /* Set by rs_group_split. */
@@ -76,7 +76,7 @@ struct rs_group {
 
 /* The group of this process alone. */
 rs_group *rs_group_alone(void);
-rs_status rs_group_split(rs_group **out, rs_group *parent, const char *name, int colour,
+rs_status rs_group_split(rs_group **out, rs_group *parent, const char *name, int color,
                          rs_arena *arena, rs_error *err);
 
 static inline uint64_t rs_buffer_bytes(rs_matrix buffer) {
@@ -114,9 +114,9 @@ void rs_all_to_all(rs_group *group, rs_matrix received, const uint64_t *received
 
 /* For a fault that the ranks cannot agree on: prints it, and exits with status 2, at which the
  * launcher ends the other ranks. */
-_Noreturn void rs_abandon(const rs_group *group, const char *format, ...) RS_PRINTF(2);
-/* The same when the watch's patience is over. `peer` is a member, or -1 if it is not known. */
-_Noreturn void rs_give_up(const rs_group *group, const char *operation, int peer);
+_Noreturn void rs_abort_job(const rs_group *group, const char *format, ...) RS_PRINTF(2);
+/* The same when the watch's timeout is over. `peer` is a member, or -1 if it is not known. */
+_Noreturn void rs_abort_on_timeout(const rs_group *group, const char *operation, int peer);
 
 /* These three take a group that carries host memory. */
 
@@ -125,6 +125,6 @@ int rs_count_members(rs_group *group, bool condition);
 /* Takes each member's own outcome. If any failed, all return the error of one that did. */
 rs_status rs_agree(rs_group *group, rs_status status, rs_error *err);
 /* The same for work that the first member did for all: only its outcome counts. */
-rs_status rs_follow_first(rs_group *group, rs_status status, rs_error *err);
+rs_status rs_broadcast_status(rs_group *group, rs_status status, rs_error *err);
 
 #endif

@@ -16,7 +16,7 @@
 #define INBOX_BYTES (2 * RS_MIB) /* for the terms of all ranks */
 #define SMALL_SUM_BYTES (32 * RS_KIB)
 #define MESSAGE_BYTES (64 * RS_MIB) /* MPI counts in ints */
-#define LONGEST_NAP 0.25            /* seconds; a longer one means that the job was suspended */
+#define MAX_SLEEP 0.25              /* seconds; a longer one means that the job was suspended */
 
 typedef struct mpi_group {
     rs_group group;
@@ -64,15 +64,15 @@ static void wait_for_posted(mpi_group *g) {
     double waited = 0;
     double then = rs_seconds();
     for (int next = first_incomplete(g, 0); next < g->posted; next = first_incomplete(g, next)) {
-        if (watch && watch->patience > 0 && waited > watch->patience)
-            rs_give_up(&g->group, g->operation, g->peers[next]);
-        long nap = waited < 0.016 ? (long)(waited * 1e9 / 16) : 1000000;
+        if (watch && watch->timeout > 0 && waited > watch->timeout)
+            rs_abort_on_timeout(&g->group, g->operation, g->peers[next]);
+        long sleep_ns = waited < 0.016 ? (long)(waited * 1e9 / 16) : 1000000;
         if (waited < 0.001)
             sched_yield();
         else
-            nanosleep(&(struct timespec){.tv_nsec = nap}, NULL);
+            nanosleep(&(struct timespec){.tv_nsec = sleep_ns}, NULL);
         double now = rs_seconds();
-        waited += fmin(now - then, LONGEST_NAP);
+        waited += fmin(now - then, MAX_SLEEP);
         then = now;
     }
     g->posted = 0;
@@ -127,8 +127,8 @@ static void add_inbox(const mpi_group *g, rs_matrix mine) {
 }
 
 /* At most `limit` elements, from `first` on, of the part whose sum `rank` gets. */
-static rs_matrix owed(const mpi_group *g, rs_collective kind, rs_matrix flat, int root, int rank,
-                      uint64_t first, uint64_t limit) {
+static rs_matrix part_reduced_by(const mpi_group *g, rs_collective kind, rs_matrix flat, int root,
+                                 int rank, uint64_t first, uint64_t limit) {
     uint64_t part = flat.cols / g->group.size;
     if (kind == RS_REDUCE_SCATTER)
         flat = rs_matrix_cols(flat, rank * part, part);
@@ -142,10 +142,10 @@ static void sum(mpi_group *g, rs_collective kind, rs_matrix flat, int root) {
     uint64_t limit = g->slot_bytes / size;
     uint64_t longest = kind == RS_REDUCE_SCATTER ? flat.cols / g->group.size : flat.cols;
     for (uint64_t first = 0; first < longest; first += limit) {
-        rs_matrix mine = owed(g, kind, flat, root, g->group.rank, first, limit);
+        rs_matrix mine = part_reduced_by(g, kind, flat, root, g->group.rank, first, limit);
         for (int distance = 1; distance < g->group.size; distance++) {
             int peer = (g->group.rank + distance) % g->group.size;
-            rs_matrix theirs = owed(g, kind, flat, root, peer, first, limit);
+            rs_matrix theirs = part_reduced_by(g, kind, flat, root, peer, first, limit);
             post_receive(g, g->inbox + peer * g->slot_bytes, mine.cols * size, peer);
             post_send(g, theirs.data, theirs.cols * size, peer);
         }
@@ -239,7 +239,7 @@ static void exchange(rs_group *group, const rs_transfer *transfers, size_t count
     }
 }
 
-static rs_status split(rs_group **out, rs_group *parent, const char *name, int colour,
+static rs_status split(rs_group **out, rs_group *parent, const char *name, int color,
                        rs_arena *arena, rs_error *err);
 
 /* Communicators are few, and last until MPI is left. */
@@ -253,9 +253,10 @@ static rs_status wrap(rs_group **out, MPI_Comm comm, const char *name, rs_backgr
     int *world_ranks;
     RS_NEW(g, 1, arena, err);
     RS_NEW(world_ranks, size, arena, err);
-    *g = (mpi_group){{name, rank, size, world_ranks, run, start, await, exchange, .split = split},
-                     comm,
-                     .background = background};
+    *g = (mpi_group){
+        .group = {name, rank, size, world_ranks, run, start, await, exchange, .split = split},
+        .comm = comm,
+        .background = background};
     g->slot_bytes = rs_round_up(rs_divide_up(INBOX_BYTES, size), 4 * RS_KIB);
     RS_NEW(g->requests, 2 * (size_t)size, arena, err);
     RS_NEW(g->peers, 2 * (size_t)size, arena, err);
@@ -266,19 +267,19 @@ static rs_status wrap(rs_group **out, MPI_Comm comm, const char *name, rs_backgr
 }
 
 /* The group's first collective. */
-static void introduce_members(rs_group *group) {
+static void gather_world_ranks(rs_group *group) {
     int *world_ranks = (int *)group->world_ranks;
     MPI_Comm_rank(MPI_COMM_WORLD, &world_ranks[group->rank]);
     rs_communicate(group, RS_ALL_GATHER, rs_dense(world_ranks, RS_U8, group->size, sizeof(int)), 0);
 }
 
-static rs_status split(rs_group **out, rs_group *parent, const char *name, int colour,
+static rs_status split(rs_group **out, rs_group *parent, const char *name, int color,
                        rs_arena *arena, rs_error *err) {
     const mpi_group *g = (mpi_group *)parent;
     MPI_Comm comm;
-    MPI_Comm_split(g->comm, colour, parent->rank, &comm);
+    MPI_Comm_split(g->comm, color, parent->rank, &comm);
     RS_TRY(rs_agree(parent, wrap(out, comm, name, g->background, arena, err), err));
-    introduce_members(*out);
+    gather_world_ranks(*out);
     return RS_OK;
 }
 

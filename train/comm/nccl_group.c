@@ -51,22 +51,27 @@ static void sum_run(const call *c, rs_matrix inbox, uint64_t first) {
         if (peer == g->group.rank)
             continue;
         rs_matrix theirs = clipped(part_of(c, peer), first, inbox.cols);
-        post(g, (rs_transfer){true, peer, theirs}, c->queue->stream);
-        post(g, (rs_transfer){false, peer, rs_matrix_rows(terms, peer, 1)}, c->queue->stream);
+        post(g, (rs_transfer){.is_send = true, .peer = peer, .buffer = theirs}, c->queue->stream);
+        post(
+            g,
+            (rs_transfer){.is_send = false, .peer = peer, .buffer = rs_matrix_rows(terms, peer, 1)},
+            c->queue->stream);
     }
     rs_nccl_check(g, g->link->ncclGroupEnd());
     rs_gpu_add_in_order(g->link->device, c->queue->stream, own, terms, g->group.rank);
 }
 
-static void send_sums_on(const call *c) {
+static void distribute_sums(const call *c) {
     const rs_nccl_group *g = c->g;
     int rank = g->group.rank;
     rs_nccl_check(g, g->link->ncclGroupStart());
     for (int peer = 0; peer < g->group.size; peer++) {
         if (peer != rank && (c->kind == RS_ALL_REDUCE || peer == c->root))
-            post(g, (rs_transfer){true, peer, part_of(c, rank)}, c->queue->stream);
+            post(g, (rs_transfer){.is_send = true, .peer = peer, .buffer = part_of(c, rank)},
+                 c->queue->stream);
         if (peer != rank && (c->kind == RS_ALL_REDUCE || rank == c->root))
-            post(g, (rs_transfer){false, peer, part_of(c, peer)}, c->queue->stream);
+            post(g, (rs_transfer){.is_send = false, .peer = peer, .buffer = part_of(c, peer)},
+                 c->queue->stream);
     }
     rs_nccl_check(g, g->link->ncclGroupEnd());
 }
@@ -77,7 +82,7 @@ static void sum_in_order(const call *c) {
     for (uint64_t first = 0; first < part_of(c, 0).cols; first += row)
         sum_run(c, rs_dense(c->queue->inbox, c->flat.dtype, size, row), first);
     if (c->kind != RS_REDUCE_SCATTER)
-        send_sums_on(c);
+        distribute_sums(c);
 }
 
 static ncclDataType_t type_of(rs_dtype dtype) {
@@ -88,7 +93,7 @@ static ncclDataType_t type_of(rs_dtype dtype) {
 }
 
 /* All are in place, as NCCL defines that for each. */
-static ncclResult_t ask_nccl(const call *c) {
+static ncclResult_t call_nccl(const call *c) {
     const rs_nccl_link *link = c->g->link;
     ncclComm_t comm = c->g->comm;
     cudaStream_t stream = c->queue->stream;
@@ -114,36 +119,39 @@ static ncclResult_t ask_nccl(const call *c) {
 
 static void enqueue(const rs_nccl_group *g, const rs_nccl_queue *queue, rs_collective kind,
                     rs_matrix buffer, int root) {
-    call c = {g, queue, kind, rs_dense(buffer.data, buffer.dtype, 1, buffer.rows * buffer.cols),
-              root};
+    call c = {.g = g,
+              .queue = queue,
+              .kind = kind,
+              .flat = rs_dense(buffer.data, buffer.dtype, 1, buffer.rows * buffer.cols),
+              .root = root};
     bool is_sum = kind != RS_BROADCAST && kind != RS_ALL_GATHER;
     rs_nccl_begin(g, rs_collective_names[kind]);
     if (is_sum && g->group.size > 2 && buffer.dtype != RS_I64)
         sum_in_order(&c);
     else
-        rs_nccl_check(g, ask_nccl(&c));
+        rs_nccl_check(g, call_nccl(&c));
     rs_nccl_end(g, queue->stream);
 }
 
 static void run(rs_group *group, rs_collective kind, rs_matrix buffer, int root) {
     const rs_nccl_group *g = (rs_nccl_group *)group;
-    enqueue(g, &g->link->in_line, kind, buffer, root);
+    enqueue(g, &g->link->compute_queue, kind, buffer, root);
 }
 
 /* When a started collective ran, as the stream tells the host. */
-typedef struct span {
+typedef struct timed_collective {
     const rs_group *group;
     rs_collective kind;
     uint64_t bytes;
     double begin;
-} span;
+} timed_collective;
 
 static void begin_span(void *argument) {
-    ((span *)argument)->begin = rs_seconds();
+    ((timed_collective *)argument)->begin = rs_seconds();
 }
 
 static void end_span(void *argument) {
-    span *s = argument;
+    timed_collective *s = argument;
     const rs_watch *watch = s->group->watch;
     watch->ran(watch->listener, s->group, s->kind, s->bytes, s->begin, rs_seconds());
     free(s);
@@ -151,15 +159,15 @@ static void end_span(void *argument) {
 
 static void start(rs_group *group, rs_collective kind, rs_matrix buffer, int root) {
     const rs_nccl_group *g = (rs_nccl_group *)group;
-    cudaStream_t stream = g->link->beside.stream;
-    span *timed = group->watch && group->watch->ran ? malloc(sizeof *timed) : NULL;
-    rs_nccl_check_cuda(g, cudaEventRecord(g->may_start, g->link->in_line.stream));
+    cudaStream_t stream = g->link->overlap_queue.stream;
+    timed_collective *timed = group->watch && group->watch->ran ? malloc(sizeof *timed) : NULL;
+    rs_nccl_check_cuda(g, cudaEventRecord(g->may_start, g->link->compute_queue.stream));
     rs_nccl_check_cuda(g, cudaStreamWaitEvent(stream, g->may_start, 0));
     if (timed) {
-        *timed = (span){group, kind, .bytes = rs_buffer_bytes(buffer)};
+        *timed = (timed_collective){.group = group, .kind = kind, .bytes = rs_buffer_bytes(buffer)};
         rs_nccl_check_cuda(g, cudaLaunchHostFunc(stream, begin_span, timed));
     }
-    enqueue(g, &g->link->beside, kind, buffer, root);
+    enqueue(g, &g->link->overlap_queue, kind, buffer, root);
     if (timed)
         rs_nccl_check_cuda(g, cudaLaunchHostFunc(stream, end_span, timed));
     rs_nccl_check_cuda(g, cudaEventRecord(g->has_ended, stream));
@@ -167,12 +175,12 @@ static void start(rs_group *group, rs_collective kind, rs_matrix buffer, int roo
 
 static void await(rs_group *group) {
     const rs_nccl_group *g = (rs_nccl_group *)group;
-    rs_nccl_check_cuda(g, cudaStreamWaitEvent(g->link->in_line.stream, g->has_ended, 0));
+    rs_nccl_check_cuda(g, cudaStreamWaitEvent(g->link->compute_queue.stream, g->has_ended, 0));
 }
 
 static void exchange(rs_group *group, const rs_transfer *transfers, size_t count, bool is_batched) {
     const rs_nccl_group *g = (rs_nccl_group *)group;
-    cudaStream_t stream = g->link->in_line.stream;
+    cudaStream_t stream = g->link->compute_queue.stream;
     rs_nccl_begin(g, "exchange");
     if (is_batched)
         rs_nccl_check(g, g->link->ncclGroupStart());
@@ -183,8 +191,8 @@ static void exchange(rs_group *group, const rs_transfer *transfers, size_t count
     rs_nccl_end(g, stream);
 }
 
-static rs_status give_inbox(rs_nccl_queue *queue, rs_device *device, rs_arena *arena,
-                            rs_error *err) {
+static rs_status allocate_inbox(rs_nccl_queue *queue, rs_device *device, rs_arena *arena,
+                                rs_error *err) {
     return queue->inbox ? RS_OK
                         : device->allocate(&queue->inbox, device, RS_INBOX_BYTES, arena, err);
 }
@@ -204,8 +212,8 @@ static rs_status prepare(rs_nccl_group **out, void **count, ncclUniqueId *id, co
     RS_TRY(rs_gpu_new_event(&g->may_start, arena, err));
     RS_TRY(rs_gpu_new_event(&g->has_ended, arena, err));
     if (host->size > 2) {
-        RS_TRY(give_inbox(&g->link->in_line, device, arena, err));
-        RS_TRY(give_inbox(&g->link->beside, device, arena, err));
+        RS_TRY(allocate_inbox(&g->link->compute_queue, device, arena, err));
+        RS_TRY(allocate_inbox(&g->link->overlap_queue, device, arena, err));
     }
     if (host->rank == 0)
         rs_nccl_check(g, g->link->ncclGetUniqueId(id));

@@ -6,7 +6,7 @@
 #include <time.h>
 
 #define TRACKED 1024      /* operations; of more, the oldest are forgotten */
-#define POLL_SECONDS 0.05 /* a wait is counted in polls, so a suspended job loses no patience */
+#define POLL_SECONDS 0.05 /* a wait is counted in polls, so a suspended job loses no timeout */
 #define ABORT_SECONDS 10
 
 typedef struct operation {
@@ -39,14 +39,15 @@ static void *abort_each(void *unused) {
 static void abort_communicators(void) {
     pthread_t thread;
     struct timespec limit = {.tv_sec = time(NULL) + ABORT_SECONDS};
-    rs_gpu_cut_off(shared.link.device);
+    rs_gpu_mark_failed(shared.link.device);
     if (pthread_create(&thread, NULL, abort_each, NULL) == 0)
         pthread_timedjoin_np(thread, NULL, &limit);
 }
 
 static _Noreturn void fail(const rs_nccl_group *group, const char *library, const char *reason) {
     abort_communicators();
-    rs_abandon(&group->group, "%s failed on the %s group: %s", library, group->group.name, reason);
+    rs_abort_job(&group->group, "%s failed on the %s group: %s", library, group->group.name,
+                 reason);
 }
 
 void rs_nccl_check(const rs_nccl_group *group, ncclResult_t outcome) {
@@ -105,7 +106,7 @@ static const operation *oldest_operation(void) {
     return shared.ended < shared.begun ? &shared.operations[shared.ended % TRACKED] : NULL;
 }
 
-static void nap(void) {
+static void wait_for_next_poll(void) {
     struct timespec until;
     clock_gettime(CLOCK_REALTIME, &until);
     long nanoseconds = until.tv_nsec + (long)(POLL_SECONDS * 1e9);
@@ -113,20 +114,20 @@ static void nap(void) {
     pthread_cond_timedwait(&shared.closing, &shared.lock, &until);
 }
 
-static void *keep_watch(void *unused) {
+static void *run_watchdog(void *unused) {
     uint64_t awaited = UINT64_MAX;
     double waited = 0;
     cudaSetDevice(shared.gpu);
     pthread_mutex_lock(&shared.lock);
-    for (; shared.is_open; nap()) {
+    for (; shared.is_open; wait_for_next_poll()) {
         poll_errors();
         const operation *oldest = oldest_operation();
         const rs_watch *watch = oldest ? oldest->group->group.watch : NULL;
         waited = oldest && shared.ended == awaited ? waited + POLL_SECONDS : 0;
         awaited = shared.ended;
-        if (watch && watch->patience > 0 && waited > watch->patience) {
+        if (watch && watch->timeout > 0 && waited > watch->timeout) {
             abort_communicators();
-            rs_give_up(&oldest->group->group, oldest->name, -1);
+            rs_abort_on_timeout(&oldest->group->group, oldest->name, -1);
         }
     }
     pthread_mutex_unlock(&shared.lock);
@@ -167,15 +168,15 @@ rs_status rs_nccl_link_open(rs_nccl_link **out, rs_device *device, rs_arena *are
     *out = &shared.link;
     if (shared.is_open)
         return RS_OK;
-    shared.link = (rs_nccl_link){device, .in_line.stream = rs_gpu_stream(device)};
+    shared.link = (rs_nccl_link){.device = device, .compute_queue.stream = rs_gpu_stream(device)};
     shared.begun = shared.queued = shared.ended = 0;
     RS_TRY(load(&shared.link, err));
     RS_TRY(rs_gpu_status(cudaGetDevice(&shared.gpu), "name itself", err));
-    RS_TRY(rs_gpu_new_stream(&shared.link.beside.stream, true, arena, err));
+    RS_TRY(rs_gpu_new_stream(&shared.link.overlap_queue.stream, true, arena, err));
     for (size_t i = 0; i < TRACKED; i++)
         RS_TRY(rs_gpu_new_event(&shared.operations[i].has_ended, arena, err));
     shared.is_open = true;
-    if (pthread_create(&shared.watchdog, NULL, keep_watch, NULL) == 0)
+    if (pthread_create(&shared.watchdog, NULL, run_watchdog, NULL) == 0)
         return rs_arena_defer(arena, close_link, NULL, err);
     shared.is_open = false;
     return rs_fail(err, RS_ENOMEM, "cannot start the thread that watches NCCL");
@@ -184,8 +185,8 @@ rs_status rs_nccl_link_open(rs_nccl_link **out, rs_device *device, rs_arena *are
 /* An arena frees the newest group first. */
 static void disconnect(void *resource) {
     rs_nccl_group *group = resource;
-    cudaStreamSynchronize(shared.link.beside.stream);
-    cudaStreamSynchronize(shared.link.in_line.stream);
+    cudaStreamSynchronize(shared.link.overlap_queue.stream);
+    cudaStreamSynchronize(shared.link.compute_queue.stream);
     pthread_mutex_lock(&shared.lock);
     shared.groups = group->next;
     pthread_mutex_unlock(&shared.lock);
@@ -196,7 +197,7 @@ rs_status rs_nccl_connect(rs_nccl_group *group, ncclUniqueId id, rs_arena *arena
     rs_nccl_begin(group, "connecting");
     rs_nccl_check(group, shared.link.ncclCommInitRank(&group->comm, group->group.size, id,
                                                       group->group.rank));
-    rs_nccl_end(group, shared.link.in_line.stream);
+    rs_nccl_end(group, shared.link.compute_queue.stream);
     pthread_mutex_lock(&shared.lock);
     group->next = shared.groups;
     shared.groups = group;

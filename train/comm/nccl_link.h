@@ -1,5 +1,5 @@
 /* What the NCCL groups of a rank share: the library, a second stream, and a thread that ends the
- * run when NCCL fails or an operation outlasts its group's patience. */
+ * run when NCCL fails or an operation outlasts its group's timeout. */
 #ifndef RS_TRAIN_COMM_NCCL_LINK_H
 #define RS_TRAIN_COMM_NCCL_LINK_H
 
@@ -18,8 +18,8 @@ typedef struct rs_nccl_queue {
 
 typedef struct rs_nccl_link {
     rs_device *device;
-    rs_nccl_queue in_line; /* the device's own stream */
-    rs_nccl_queue beside;  /* for started collectives */
+    rs_nccl_queue compute_queue; /* the device's own stream */
+    rs_nccl_queue overlap_queue; /* for started collectives */
     RS_FUNCTION(ncclGetUniqueId);
     RS_FUNCTION(ncclCommInitRank);
     RS_FUNCTION(ncclCommDestroy);

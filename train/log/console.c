@@ -39,21 +39,21 @@ static void print(const rs_group *group, style how, const char *format, va_list 
     rs_arena_free(&arena);
 }
 
-void rs_say(const rs_group *group, const char *format, ...) {
+void rs_print_status(const rs_group *group, const char *format, ...) {
     va_list args;
     va_start(args, format);
     print(group, (style){.stream = stderr, .lead = "reshard-train: "}, format, args);
     va_end(args);
 }
 
-void rs_show(const rs_group *group, const char *format, ...) {
+void rs_print_result(const rs_group *group, const char *format, ...) {
     va_list args;
     va_start(args, format);
     print(group, (style){.stream = stdout, .lead = ""}, format, args);
     va_end(args);
 }
 
-void rs_warn(const rs_group *group, const char *format, ...) {
+void rs_print_warning(const rs_group *group, const char *format, ...) {
     va_list args;
     va_start(args, format);
     print(group, (style){.stream = stderr, .lead = "WARNING: ", .indent = "         "}, format,
@@ -61,7 +61,7 @@ void rs_warn(const rs_group *group, const char *format, ...) {
     va_end(args);
 }
 
-void rs_remark(const rs_group *group, const char *format, ...) {
+void rs_print_note(const rs_group *group, const char *format, ...) {
     va_list args;
     va_start(args, format);
     print(group, (style){.stream = stderr, .lead = "  note: ", .indent = "        "}, format, args);

@@ -38,8 +38,9 @@ static void record(rs_profile *p, rs_time_span span, const char *name, const cha
 
 static void collective_ran(void *profile, const rs_group *group, rs_collective kind, uint64_t bytes,
                            double begin, double end) {
-    record(profile, (rs_time_span){"", begin, end, bytes, .chunk = -1}, rs_collective_names[kind],
-           group->name);
+    record(profile,
+           (rs_time_span){.name = "", .begin = begin, .end = end, .bytes = bytes, .chunk = -1},
+           rs_collective_names[kind], group->name);
 }
 
 /* The device remembers a failure for the end of the step. */
@@ -54,7 +55,14 @@ double rs_profile_clock(rs_profile *p) {
 void rs_profile_add_pass(rs_profile *p, const char *name, double begin, int chunk,
                          int micro_batch) {
     if (p)
-        record(p, (rs_time_span){"", begin, rs_profile_clock(p), 0, chunk, micro_batch}, name, "");
+        record(p,
+               (rs_time_span){.name = "",
+                              .begin = begin,
+                              .end = rs_profile_clock(p),
+                              .bytes = 0,
+                              .chunk = chunk,
+                              .micro_batch = micro_batch},
+               name, "");
 }
 
 void rs_profile_add(rs_profile *p, const char *name, double begin) {
@@ -86,12 +94,13 @@ static rs_status write_spans(const rs_profile *p, int64_t step, int rank, rs_are
 
 static void transfer(rs_group *world, int rank, void *bytes, uint64_t size) {
     bool is_send = world->rank != 0;
-    rs_transfer t = {is_send, is_send ? 0 : rank, rs_dense(bytes, RS_U8, 1, size)};
+    rs_transfer t = {
+        .is_send = is_send, .peer = is_send ? 0 : rank, .buffer = rs_dense(bytes, RS_U8, 1, size)};
     world->exchange(world, &t, 1, true);
 }
 
 /* Replaces the first rank's spans with those of another. */
-static void hand_over(rs_profile *p, int rank) {
+static void send_spans_to_first(rs_profile *p, int rank) {
     rs_group *world = p->grid->world;
     rs_time_spans *spans = &p->spans;
     transfer(world, rank, &spans->count, sizeof spans->count);
@@ -99,7 +108,7 @@ static void hand_over(rs_profile *p, int rank) {
         spans->items = rs_arena_grow(&p->arena, spans->items, &spans->capacity, spans->count,
                                      sizeof *spans->items);
     if (spans->count > 0 && !spans->items)
-        rs_abandon(world, "out of memory");
+        rs_abort_job(world, "out of memory");
     transfer(world, rank, spans->items, spans->count * sizeof *spans->items);
 }
 
@@ -110,11 +119,11 @@ rs_status rs_profile_flush(rs_profile *p, int64_t step, rs_error *err) {
     rs_group *world = p->grid->world;
     rs_status status = p->is_out_of_memory ? rs_out_of_memory(err) : RS_OK;
     if (world->rank != 0)
-        hand_over(p, world->rank);
+        send_spans_to_first(p, world->rank);
     for (int rank = 0; world->rank == 0 && rank < world->size; rank++) {
         rs_arena scratch = {0};
         if (rank != 0)
-            hand_over(p, rank);
+            send_spans_to_first(p, rank);
         if (status == RS_OK)
             status = write_spans(p, step, rank, &scratch, err);
         rs_arena_free(&scratch);
@@ -139,7 +148,7 @@ static rs_status begin_trace(rs_profile *p, rs_error *err) {
     return extend_trace(&p->trace, &events, err);
 }
 
-static rs_status open_files(rs_profile *p, const rs_options *o, int64_t steps_taken,
+static rs_status open_files(rs_profile *p, const rs_train_options *o, int64_t steps_taken,
                             rs_error *err) {
     if (o->timers) {
         RS_TRY(rs_arena_printf(&p->timers.path, &p->arena, err, "%s/timers.jsonl", o->output));
@@ -157,7 +166,7 @@ static void close_profile(void *profile) {
     rs_arena_free(&((rs_profile *)profile)->arena);
 }
 
-static rs_status make(rs_profile **out, rs_profile fields, const rs_options *options,
+static rs_status make(rs_profile **out, rs_profile fields, const rs_train_options *options,
                       int64_t steps_taken, rs_arena *arena, rs_error *err) {
     RS_NEW(*out, 1, arena, err);
     **out = fields;
@@ -184,18 +193,20 @@ static void record_connections(rs_profile *p) {
     for (size_t i = 0; i < RS_COUNT(groups); i++) {
         const rs_group *g = groups[i];
         if (g && g->size > 1)
-            record(p, (rs_time_span){"", g->connect_begin, g->connect_end, .chunk = -1}, "connect",
-                   g->name);
+            record(p,
+                   (rs_time_span){
+                       .name = "", .begin = g->connect_begin, .end = g->connect_end, .chunk = -1},
+                   "connect", g->name);
     }
 }
 
-rs_status rs_profile_open(rs_profile **out, const rs_options *options, const rs_grid *grid,
+rs_status rs_profile_open(rs_profile **out, const rs_train_options *options, const rs_grid *grid,
                           rs_device *device, int64_t steps_taken, rs_arena *arena, rs_error *err) {
     rs_group *world = grid->world;
     *out = NULL;
     if (!options->timers && !options->trace)
         return RS_OK;
-    rs_profile fields = {grid, device, .origin = common_origin(world)};
+    rs_profile fields = {.grid = grid, .device = device, .origin = common_origin(world)};
     RS_TRY(rs_agree(world, make(out, fields, options, steps_taken, arena, err), err));
     if (!*out || world->size == 1)
         return RS_OK;

@@ -10,7 +10,7 @@ typedef struct rs_profile rs_profile;
 
 /* Listens to the collectives that the watch is told of, and records how long the grid's groups took
  * to connect as step `steps_taken`. Collective. */
-rs_status rs_profile_open(rs_profile **out, const rs_options *options, const rs_grid *grid,
+rs_status rs_profile_open(rs_profile **out, const rs_train_options *options, const rs_grid *grid,
                           rs_device *device, int64_t steps_taken, rs_arena *arena, rs_error *err);
 
 /* Waits for the device, and gives the time at which a span begins. */

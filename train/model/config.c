@@ -3,7 +3,7 @@
 #include <math.h>
 
 #define REQUIRED NAN
-#define LARGEST_SIZE 0x1p30
+#define MAX_SIZE 0x1p30
 
 static const char *spelled(const json_object *value) {
     return json_object_to_json_string_ext((json_object *)value, JSON_C_TO_STRING_PLAIN);
@@ -32,7 +32,7 @@ static rs_status read_real(double *out, const json_object *json, const char *key
 static rs_status read_size(uint64_t *out, const json_object *json, const char *key,
                            double otherwise, rs_error *err) {
     double size;
-    RS_TRY(read_real(&size, json, key, otherwise, 1, LARGEST_SIZE, err));
+    RS_TRY(read_real(&size, json, key, otherwise, 1, MAX_SIZE, err));
     if (size != floor(size))
         return rs_fail(err, RS_EUSAGE, "\"%s\" is %g, not a whole number", key, size);
     *out = (uint64_t)size;
@@ -134,7 +134,7 @@ static rs_status check_window(const json_object *json, uint64_t sequence_length,
     bool has_default = (is_of_type(json, "mistral") || is_of_type(json, "qwen2")) &&
                        !json_object_object_get_ex(json, "sliding_window", NULL);
     uint64_t window;
-    RS_TRY(read_size(&window, json, "sliding_window", has_default ? 4096 : LARGEST_SIZE, err));
+    RS_TRY(read_size(&window, json, "sliding_window", has_default ? 4096 : MAX_SIZE, err));
     if (window < sequence_length)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "\"sliding_window\" is %" PRIu64 ", but the trainer has only full "
@@ -160,7 +160,7 @@ static rs_status read_scaling(rs_rope *rope, const json_object *scaling, rs_erro
     RS_TRY(read_real(&rope->high_turns, scaling, "high_freq_factor", REQUIRED,
                      rope->low_turns + 1e-6, 1e6, err));
     return read_real(&rope->original_context, scaling, "original_max_position_embeddings", REQUIRED,
-                     1, LARGEST_SIZE, err);
+                     1, MAX_SIZE, err);
 }
 
 static rs_status read_rope(rs_rope *rope, const json_object *json, rs_error *err) {
@@ -177,7 +177,7 @@ static rs_status read_rope(rs_rope *rope, const json_object *json, rs_error *err
         return RS_OK;
     /* In transformers, this overrides the one among the parameters. */
     return read_real(&rope->original_context, json, "original_max_position_embeddings",
-                     rope->original_context, 1, LARGEST_SIZE, err);
+                     rope->original_context, 1, MAX_SIZE, err);
 }
 
 /* transformers adds the balancing loss only where it is asked for the router's logits. */
@@ -254,13 +254,13 @@ static float frequency_of(const rs_rope *rope, uint64_t pair, uint64_t head_size
 }
 
 void rs_rope_angles(float *angles, const rs_config *config, uint64_t sequence_length) {
-    uint64_t half = config->head_size / 2;
-    for (uint64_t pair = 0; pair < half; pair++) {
+    uint64_t sublayer = config->head_size / 2;
+    for (uint64_t pair = 0; pair < sublayer; pair++) {
         float frequency = frequency_of(&config->rope, pair, config->head_size);
         for (uint64_t position = 0; position < sequence_length; position++) {
             float angle = (float)position * frequency;
             angles[position * config->head_size + pair] = cosf(angle);
-            angles[position * config->head_size + half + pair] = sinf(angle);
+            angles[position * config->head_size + sublayer + pair] = sinf(angle);
         }
     }
 }

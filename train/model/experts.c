@@ -2,108 +2,108 @@
  * travel to the ranks that have the experts, which so get one block for each expert of theirs from
  * each rank: as many as they sent. No shape depends on the routing, so the host never waits for the
  * device, and products skip the empty slots. */
-#include "model/branch.h"
 #include "model/feed_forward.h"
+#include "model/sublayer.h"
 
-typedef struct mixture {
+typedef struct moe_layer {
     rs_linear router;
     rs_feed_forward *experts; /* this rank's */
     uint64_t count;
-} mixture;
+} moe_layer;
 
 /* A row for each slot, before and after the exchange. Without one, the two are the same. */
-typedef struct parcels {
+typedef struct dispatch_buffers {
     rs_matrix at_tokens;
     rs_matrix at_experts;
-} parcels;
+} dispatch_buffers;
 
-typedef struct memory {
+typedef struct moe_buffers {
     rs_routing routing;
     rs_linear_pass pass;
     rs_hidden_units units; /* of all blocks */
-    parcels counts;
-    parcels inputs;
-    parcels outputs;
-    parcels d_outputs;
-    parcels d_inputs;
+    dispatch_buffers counts;
+    dispatch_buffers inputs;
+    dispatch_buffers outputs;
+    dispatch_buffers d_outputs;
+    dispatch_buffers d_inputs;
     rs_matrix weighted; /* the outputs times their weights */
     rs_matrix picked;   /* (rows * chosen, width) */
     float *d_weights;
     rs_matrix d_scores;
-} memory;
+} moe_buffers;
 
-static rs_status bind(void **parts, rs_item *item, const rs_network *network, rs_error *err) {
+static rs_status bind(void **parts, rs_module *module, const rs_network *network, rs_error *err) {
     static const char *const names[] = {"w1", "w3", "w2"};
     const rs_state *state = network->state;
-    mixture *mix;
-    RS_NEW(mix, 1, state->arena, err);
-    *parts = mix;
-    mix->count = network->config.experts / state->grid->ep->size;
-    RS_NEW(mix->experts, mix->count, state->arena, err);
-    for (uint64_t i = 0; i < mix->count; i++) {
+    moe_layer *moe;
+    RS_NEW(moe, 1, state->arena, err);
+    *parts = moe;
+    moe->count = network->config.experts / state->grid->ep->size;
+    RS_NEW(moe->experts, moe->count, state->arena, err);
+    for (uint64_t i = 0; i < moe->count; i++) {
         const char *prefix;
         RS_TRY(rs_arena_printf(&prefix, state->arena, err, "block_sparse_moe.experts.%" PRIu64,
-                               state->grid->cell.ep * mix->count + i));
-        RS_TRY(rs_feed_forward_bind(&mix->experts[i], item, network, prefix, names, err));
+                               state->grid->cell.ep * moe->count + i));
+        RS_TRY(rs_feed_forward_bind(&moe->experts[i], module, network, prefix, names, err));
     }
     if (network->config.experts * network->max_sequences * network->sequence_length >= RS_NO_TOKEN)
         return rs_fail(err, RS_EUSAGE,
                        "a pass is too large for %" PRIu64 " experts; lower --micro-batch",
                        network->config.experts);
-    RS_TRY(rs_item_bind_linear(&mix->router, item, network, "block_sparse_moe.gate", err));
-    return rs_linear_cut(&mix->router, state, RS_COLUMN_LAYER, 1, err);
+    RS_TRY(rs_module_bind_linear(&moe->router, module, network, "block_sparse_moe.gate", err));
+    return rs_linear_partition(&moe->router, state, RS_COLUMN_PARALLEL, 1, err);
 }
 
-static uint32_t *carve_indices(rs_bump *bump, uint64_t count) {
-    return (uint32_t *)rs_carve(bump, RS_I32, 1, count).data;
+static uint32_t *alloc_indices(rs_bump *bump, uint64_t count) {
+    return (uint32_t *)rs_bump_alloc(bump, RS_I32, 1, count).data;
 }
 
-static rs_routing carve_routing(rs_frame *f) {
+static rs_routing alloc_routing(rs_frame *f) {
     const rs_network *network = f->network;
     uint64_t experts = network->config.experts;
     rs_routing routing = {.chosen = network->config.chosen_experts,
                           .sequence_length = network->sequence_length,
                           .capacity = network->max_sequences * network->sequence_length};
-    routing.scores = rs_carve(&f->saved, RS_F32, f->pass->rows, experts);
-    routing.slots = carve_indices(&f->saved, f->pass->rows * routing.chosen);
-    routing.tokens = carve_indices(&f->saved, experts * routing.capacity);
-    routing.weights = rs_carve_floats(&f->saved, experts * routing.capacity);
-    routing.counts = rs_carve_floats(&f->saved, experts * network->max_sequences);
+    routing.scores = rs_bump_alloc(&f->saved, RS_F32, f->pass->rows, experts);
+    routing.slots = alloc_indices(&f->saved, f->pass->rows * routing.chosen);
+    routing.tokens = alloc_indices(&f->saved, experts * routing.capacity);
+    routing.weights = rs_bump_floats(&f->saved, experts * routing.capacity);
+    routing.counts = rs_bump_floats(&f->saved, experts * network->max_sequences);
     return routing;
 }
 
 /* The other end of an exchange. */
-static rs_matrix counterpart(const rs_frame *f, rs_bump *bump, rs_matrix m) {
-    return f->state->grid->ep->size > 1 ? rs_carve(bump, m.dtype, m.rows, m.cols) : m;
+static rs_matrix peer_buffer(const rs_frame *f, rs_bump *bump, rs_matrix m) {
+    return f->state->grid->ep->size > 1 ? rs_bump_alloc(bump, m.dtype, m.rows, m.cols) : m;
 }
 
-static memory carve(rs_frame *f, const mixture *mix) {
+static moe_buffers alloc_buffers(rs_frame *f, const moe_layer *moe) {
     const rs_config *config = &f->network->config;
     rs_bump *scratch = &f->scratch;
-    memory m = {.routing = carve_routing(f)};
+    moe_buffers m = {.routing = alloc_routing(f)};
     uint64_t slots = config->experts * m.routing.capacity;
-    m.pass = rs_carve_linear_pass(f, scratch, m.routing.capacity);
-    m.units = rs_feed_forward_carve(f, mix->experts, slots);
+    m.pass = rs_alloc_linear_pass(f, scratch, m.routing.capacity);
+    m.units = rs_feed_forward_alloc(f, moe->experts, slots);
     m.counts.at_tokens =
         rs_dense(m.routing.counts, RS_F32, config->experts, f->network->max_sequences);
-    m.counts.at_experts = counterpart(f, &f->saved, m.counts.at_tokens);
-    m.inputs.at_experts = rs_carve(&f->saved, f->state->dtype, slots, config->width);
-    m.inputs.at_tokens = counterpart(f, scratch, m.inputs.at_experts);
-    m.outputs.at_tokens = rs_carve(&f->saved, RS_F32, slots, config->width);
-    m.outputs.at_experts = counterpart(f, scratch, m.outputs.at_tokens);
-    m.d_outputs.at_tokens = rs_carve(scratch, f->state->dtype, slots, config->width);
-    m.d_outputs.at_experts = counterpart(f, scratch, m.d_outputs.at_tokens);
-    m.weighted = rs_carve(scratch, RS_F32, slots, config->width);
+    m.counts.at_experts = peer_buffer(f, &f->saved, m.counts.at_tokens);
+    m.inputs.at_experts = rs_bump_alloc(&f->saved, f->state->dtype, slots, config->width);
+    m.inputs.at_tokens = peer_buffer(f, scratch, m.inputs.at_experts);
+    m.outputs.at_tokens = rs_bump_alloc(&f->saved, RS_F32, slots, config->width);
+    m.outputs.at_experts = peer_buffer(f, scratch, m.outputs.at_tokens);
+    m.d_outputs.at_tokens = rs_bump_alloc(scratch, f->state->dtype, slots, config->width);
+    m.d_outputs.at_experts = peer_buffer(f, scratch, m.d_outputs.at_tokens);
+    m.weighted = rs_bump_alloc(scratch, RS_F32, slots, config->width);
     m.d_inputs.at_tokens = m.weighted;
-    m.d_inputs.at_experts = counterpart(f, scratch, m.d_inputs.at_tokens);
-    m.picked = rs_carve(scratch, RS_F32, f->pass->rows * m.routing.chosen, config->width);
-    m.d_weights = rs_carve_floats(scratch, slots);
-    m.d_scores = rs_carve_rows(f, scratch, config->experts);
+    m.d_inputs.at_experts = peer_buffer(f, scratch, m.d_inputs.at_tokens);
+    m.picked = rs_bump_alloc(scratch, RS_F32, f->pass->rows * m.routing.chosen, config->width);
+    m.d_weights = rs_bump_floats(scratch, slots);
+    m.d_scores = rs_alloc_activations(f, scratch, config->experts);
     return m;
 }
 
 static void measure(rs_frame *f, const void *parts) {
-    carve(f, parts);
+    alloc_buffers(f, parts);
 }
 
 static void exchange(const rs_frame *f, rs_matrix received, rs_matrix sent) {
@@ -112,16 +112,16 @@ static void exchange(const rs_frame *f, rs_matrix received, rs_matrix sent) {
 }
 
 /* Gives each slot its token's row, or zeros. */
-static void spread(const rs_frame *f, const memory *m, rs_matrix slots, rs_matrix tokens) {
-    f->device->embed(f->device, slots, tokens, (rs_tokens){m->routing.tokens, 0});
+static void dispatch(const rs_frame *f, const moe_buffers *m, rs_matrix slots, rs_matrix tokens) {
+    f->device->embed(f->device, slots, tokens, (rs_tokens){.ids = m->routing.tokens, .first = 0});
 }
 
 /* Adds each token's slots to its row of `base`, the best expert's first. */
-static void collect(const rs_frame *f, const memory *m, rs_matrix tokens, rs_matrix base,
+static void combine(const rs_frame *f, const moe_buffers *m, rs_matrix tokens, rs_matrix base,
                     rs_matrix slots) {
     rs_matrix side_by_side =
         rs_dense(m->picked.data, RS_F32, tokens.rows, m->routing.chosen * tokens.cols);
-    f->device->embed(f->device, m->picked, slots, (rs_tokens){m->routing.slots, 0});
+    f->device->embed(f->device, m->picked, slots, (rs_tokens){.ids = m->routing.slots, .first = 0});
     for (uint64_t i = 0; i < m->routing.chosen; i++)
         f->device->add(f->device, tokens, i == 0 ? base : tokens,
                        rs_matrix_cols(side_by_side, i * tokens.cols, tokens.cols), RS_NO_DROPOUT);
@@ -134,12 +134,12 @@ typedef struct block {
     rs_hidden_units units;
 } block;
 
-static rs_matrix slots_of(const memory *m, rs_matrix all, uint64_t index) {
+static rs_matrix slots_of(const moe_buffers *m, rs_matrix all, uint64_t index) {
     return rs_matrix_rows(all, index * m->routing.capacity, m->routing.capacity);
 }
 
-static block block_at(const mixture *mix, const memory *m, uint64_t index) {
-    block b = {.expert = &mix->experts[index % mix->count], .pass = m->pass};
+static block block_at(const moe_layer *moe, const moe_buffers *m, uint64_t index) {
+    block b = {.expert = &moe->experts[index % moe->count], .pass = m->pass};
     b.pass.counts = (const float *)rs_matrix_at(&m->counts.at_experts, index, 0);
     b.units.inputs[RS_GATE] = slots_of(m, m->units.inputs[RS_GATE], index);
     b.units.inputs[RS_UP] = slots_of(m, m->units.inputs[RS_UP], index);
@@ -148,24 +148,24 @@ static block block_at(const mixture *mix, const memory *m, uint64_t index) {
 }
 
 static void forward(rs_frame *f, const void *parts, rs_matrix y, rs_matrix x) {
-    const mixture *mix = parts;
+    const moe_layer *moe = parts;
     rs_device *device = f->device;
-    memory m = carve(f, mix);
-    rs_matrix loads = rs_loads_after(f, f->output);
-    rs_linear_forward(&m.pass, m.routing.scores, &mix->router, x);
+    moe_buffers m = alloc_buffers(f, moe);
+    rs_matrix loads = rs_expert_loads(f, f->output);
+    rs_linear_forward(&m.pass, m.routing.scores, &moe->router, x);
     device->route(device, &m.routing);
     device->add(device, loads, loads, m.counts.at_tokens, RS_NO_DROPOUT);
-    spread(f, &m, m.inputs.at_tokens, x);
+    dispatch(f, &m, m.inputs.at_tokens, x);
     exchange(f, m.counts.at_experts, m.counts.at_tokens);
     exchange(f, m.inputs.at_experts, m.inputs.at_tokens);
     for (uint64_t i = 0; i < f->network->config.experts; i++) {
-        block b = block_at(mix, &m, i);
+        block b = block_at(moe, &m, i);
         rs_feed_forward_run(&b.pass, b.expert, &b.units, slots_of(&m, m.outputs.at_experts, i),
                             slots_of(&m, m.inputs.at_experts, i));
     }
     exchange(f, m.outputs.at_tokens, m.outputs.at_experts);
     device->scale_rows(device, m.weighted, m.outputs.at_tokens, m.routing.weights);
-    collect(f, &m, y, RS_NO_MATRIX, m.weighted);
+    combine(f, &m, y, RS_NO_MATRIX, m.weighted);
 }
 
 /* A sequence's balancing loss is the number of experts times the sum over them of the mean load
@@ -174,31 +174,35 @@ static rs_balance balance_of(const rs_frame *f) {
     const rs_config *config = &f->network->config;
     double choices = (double)config->layers * (double)f->network->sequence_length;
     double factor = config->balance_weight * (double)config->experts / choices;
-    return (rs_balance){(const float *)rs_loads_after(f, f->d_stream).data,
-                        (float)(factor / (double)config->layers), f->pass->loss_scale};
+    return (rs_balance){.loads = (const float *)rs_expert_loads(f, f->d_stream).data,
+                        .factor = (float)(factor / (double)config->layers),
+                        .gradient_scale = f->pass->loss_scale};
 }
 
 static void backward(rs_frame *f, const void *parts, rs_matrix d_x, rs_matrix d_y, rs_matrix x) {
-    const mixture *mix = parts;
+    const moe_layer *moe = parts;
     rs_device *device = f->device;
-    memory m = carve(f, mix);
+    moe_buffers m = alloc_buffers(f, moe);
     rs_balance balance = balance_of(f);
-    spread(f, &m, m.d_outputs.at_tokens, d_y);
+    dispatch(f, &m, m.d_outputs.at_tokens, d_y);
     device->dot_rows(device, m.d_weights, m.d_outputs.at_tokens, m.outputs.at_tokens);
     device->scale_rows(device, m.d_outputs.at_tokens, m.d_outputs.at_tokens, m.routing.weights);
     exchange(f, m.d_outputs.at_experts, m.d_outputs.at_tokens);
     for (uint64_t i = 0; i < f->network->config.experts; i++) {
-        block b = block_at(mix, &m, i);
+        block b = block_at(moe, &m, i);
         rs_feed_forward_run_backward(
             &b.pass, b.expert, &b.units, slots_of(&m, m.d_inputs.at_experts, i),
             slots_of(&m, m.d_outputs.at_experts, i), slots_of(&m, m.inputs.at_experts, i));
     }
     exchange(f, m.d_inputs.at_tokens, m.d_inputs.at_experts);
     device->route_backward(device, f->network->loss, m.d_scores, m.d_weights, &balance, &m.routing);
-    rs_linear_weight_gradient(&m.pass, &mix->router, m.d_scores, x);
-    rs_linear_input_gradient(&m.pass, d_x, &mix->router, &m.d_scores, 1);
-    collect(f, &m, d_x, d_x, m.d_inputs.at_tokens);
+    rs_linear_weight_gradient(&m.pass, &moe->router, m.d_scores, x);
+    rs_linear_input_gradient(&m.pass, d_x, &moe->router, &m.d_scores, 1);
+    combine(f, &m, d_x, d_x, m.d_inputs.at_tokens);
 }
 
-const rs_branch_kind rs_experts_branch = {"post_attention_layernorm", bind, measure, forward,
-                                          backward};
+const rs_sublayer_kind rs_experts_sublayer = {.norm_name = "post_attention_layernorm",
+                                              .bind = bind,
+                                              .measure = measure,
+                                              .forward = forward,
+                                              .backward = backward};

@@ -1,27 +1,27 @@
 #include "model/feed_forward.h"
 
-#include "model/branch.h"
+#include "model/sublayer.h"
 
-rs_status rs_feed_forward_bind(rs_feed_forward *out, rs_item *item, const rs_network *network,
+rs_status rs_feed_forward_bind(rs_feed_forward *out, rs_module *module, const rs_network *network,
                                const char *prefix, const char *const names[RS_PROJECTIONS],
                                rs_error *err) {
     for (int i = 0; i < RS_PROJECTIONS; i++) {
         const char *name;
         RS_TRY(rs_arena_printf(&name, network->state->arena, err, "%s.%s", prefix, names[i]));
-        RS_TRY(rs_item_bind_linear(&out->projections[i], item, network, name, err));
-        RS_TRY(rs_linear_cut(&out->projections[i], network->state,
-                             i == RS_DOWN ? RS_ROW_LAYER : RS_COLUMN_LAYER,
-                             network->config.hidden_units, err));
+        RS_TRY(rs_module_bind_linear(&out->projections[i], module, network, name, err));
+        RS_TRY(rs_linear_partition(&out->projections[i], network->state,
+                                   i == RS_DOWN ? RS_ROW_PARALLEL : RS_COLUMN_PARALLEL,
+                                   network->config.hidden_units, err));
     }
     return RS_OK;
 }
 
-rs_hidden_units rs_feed_forward_carve(rs_frame *f, const rs_feed_forward *network, uint64_t rows) {
+rs_hidden_units rs_feed_forward_alloc(rs_frame *f, const rs_feed_forward *network, uint64_t rows) {
     uint64_t cols = network->projections[RS_GATE].weight->rect.rows;
     rs_hidden_units units;
-    units.inputs[RS_GATE] = rs_carve(&f->saved, f->state->dtype, rows, cols);
-    units.inputs[RS_UP] = rs_carve(&f->saved, f->state->dtype, rows, cols);
-    units.product = rs_carve(&f->scratch, f->state->dtype, rows, cols);
+    units.inputs[RS_GATE] = rs_bump_alloc(&f->saved, f->state->dtype, rows, cols);
+    units.inputs[RS_UP] = rs_bump_alloc(&f->saved, f->state->dtype, rows, cols);
+    units.product = rs_bump_alloc(&f->scratch, f->state->dtype, rows, cols);
     return units;
 }
 
@@ -51,39 +51,42 @@ void rs_feed_forward_run_backward(const rs_linear_pass *pass, const rs_feed_forw
 
 /* ---- As a branch of a layer. ---- */
 
-typedef struct memory {
+typedef struct mlp_buffers {
     rs_linear_pass pass;
     rs_hidden_units units;
-} memory;
+} mlp_buffers;
 
-static rs_status bind(void **parts, rs_item *item, const rs_network *network, rs_error *err) {
+static rs_status bind(void **parts, rs_module *module, const rs_network *network, rs_error *err) {
     static const char *const names[] = {"gate_proj", "up_proj", "down_proj"};
     rs_feed_forward *dense;
     RS_NEW(dense, 1, network->state->arena, err);
     *parts = dense;
-    return rs_feed_forward_bind(dense, item, network, "mlp", names, err);
+    return rs_feed_forward_bind(dense, module, network, "mlp", names, err);
 }
 
-static memory carve(rs_frame *f, const rs_feed_forward *network) {
-    memory m;
-    m.pass = rs_carve_linear_pass(f, &f->scratch, f->pass->rows);
-    m.units = rs_feed_forward_carve(f, network, f->pass->rows);
+static mlp_buffers alloc_buffers(rs_frame *f, const rs_feed_forward *network) {
+    mlp_buffers m;
+    m.pass = rs_alloc_linear_pass(f, &f->scratch, f->pass->rows);
+    m.units = rs_feed_forward_alloc(f, network, f->pass->rows);
     return m;
 }
 
 static void measure(rs_frame *f, const void *parts) {
-    carve(f, parts);
+    alloc_buffers(f, parts);
 }
 
 static void forward(rs_frame *f, const void *parts, rs_matrix y, rs_matrix x) {
-    memory m = carve(f, parts);
+    mlp_buffers m = alloc_buffers(f, parts);
     rs_feed_forward_run(&m.pass, parts, &m.units, y, x);
 }
 
 static void backward(rs_frame *f, const void *parts, rs_matrix d_x, rs_matrix d_y, rs_matrix x) {
-    memory m = carve(f, parts);
+    mlp_buffers m = alloc_buffers(f, parts);
     rs_feed_forward_run_backward(&m.pass, parts, &m.units, d_x, d_y, x);
 }
 
-const rs_branch_kind rs_feed_forward_branch = {"post_attention_layernorm", bind, measure, forward,
-                                               backward};
+const rs_sublayer_kind rs_feed_forward_sublayer = {.norm_name = "post_attention_layernorm",
+                                                   .bind = bind,
+                                                   .measure = measure,
+                                                   .forward = forward,
+                                                   .backward = backward};

@@ -3,7 +3,7 @@
 #ifndef RS_TRAIN_MODEL_FEED_FORWARD_H
 #define RS_TRAIN_MODEL_FEED_FORWARD_H
 
-#include "model/item.h"
+#include "model/module.h"
 
 enum {
     RS_GATE,
@@ -22,10 +22,10 @@ typedef struct rs_hidden_units {
     rs_matrix product;         /* cheaper to make again than to keep; then its gradient */
 } rs_hidden_units;
 
-rs_status rs_feed_forward_bind(rs_feed_forward *out, rs_item *item, const rs_network *network,
+rs_status rs_feed_forward_bind(rs_feed_forward *out, rs_module *module, const rs_network *network,
                                const char *prefix, const char *const names[RS_PROJECTIONS],
                                rs_error *err);
-rs_hidden_units rs_feed_forward_carve(rs_frame *frame, const rs_feed_forward *network,
+rs_hidden_units rs_feed_forward_alloc(rs_frame *frame, const rs_feed_forward *network,
                                       uint64_t rows);
 void rs_feed_forward_run(const rs_linear_pass *pass, const rs_feed_forward *network,
                          const rs_hidden_units *units, rs_matrix y, rs_matrix x);

@@ -1,58 +1,58 @@
 /* A decoder layer: twice, stream += dropout(branch(norm(stream))). */
-#include "model/branch.h"
+#include "model/sublayer.h"
 
 enum {
-    HALVES = 2
+    SUBLAYERS = 2
 };
 
-typedef struct half {
-    const rs_branch_kind *kind;
+typedef struct sublayer {
+    const rs_sublayer_kind *kind;
     rs_tensor *norm;
     void *parts;
-} half;
+} sublayer;
 
 /* One half's memory, apart from its branch's. */
-typedef struct half_memory {
+typedef struct sublayer_memory {
     float *scales;
     rs_matrix normed;
     rs_matrix result; /* fp32: the branch's output, or the gradient of its input */
     rs_matrix d_result;
-} half_memory;
+} sublayer_memory;
 
-static rs_status bind(rs_item *item, const rs_network *network, rs_error *err) {
-    half *halves;
-    RS_NEW(halves, HALVES, network->state->arena, err);
-    halves[0].kind = &rs_attention_branch;
-    halves[1].kind = network->config.experts ? &rs_experts_branch : &rs_feed_forward_branch;
-    for (half *h = halves; h < halves + HALVES; h++) {
-        RS_TRY(rs_item_bind_weight(&h->norm, item, network, h->kind->norm_name, err));
-        RS_TRY(h->kind->bind(&h->parts, item, network, err));
+static rs_status bind(rs_module *module, const rs_network *network, rs_error *err) {
+    sublayer *sublayers;
+    RS_NEW(sublayers, SUBLAYERS, network->state->arena, err);
+    sublayers[0].kind = &rs_attention_sublayer;
+    sublayers[1].kind = network->config.experts ? &rs_experts_sublayer : &rs_feed_forward_sublayer;
+    for (sublayer *sub = sublayers; sub < sublayers + SUBLAYERS; sub++) {
+        RS_TRY(rs_module_bind_weight(&sub->norm, module, network, sub->kind->norm_name, err));
+        RS_TRY(sub->kind->bind(&sub->parts, module, network, err));
     }
-    item->parts = halves;
+    module->parts = sublayers;
     return RS_OK;
 }
 
-static half_memory carve_half(rs_frame *f) {
+static sublayer_memory alloc_sublayer(rs_frame *f) {
     uint64_t width = f->network->config.width;
-    half_memory m;
-    m.scales = rs_carve_floats(&f->saved, f->pass->rows);
-    m.normed = rs_carve_rows(f, &f->saved, width);
-    m.result = rs_carve(&f->scratch, RS_F32, f->pass->rows, width);
-    m.d_result = rs_carve_rows(f, &f->scratch, width);
+    sublayer_memory m;
+    m.scales = rs_bump_floats(&f->saved, f->pass->rows);
+    m.normed = rs_alloc_activations(f, &f->saved, width);
+    m.result = rs_bump_alloc(&f->scratch, RS_F32, f->pass->rows, width);
+    m.d_result = rs_alloc_activations(f, &f->scratch, width);
     return m;
 }
 
 /* Gives each half a frame of its own, with the stream between them. They share the scratch. */
-static void divide(rs_frame frames[HALVES], rs_frame *f) {
-    const half *halves = f->item->parts;
-    rs_matrix middle = rs_carve(&f->saved, RS_F32, f->pass->rows, f->network->config.width);
+static void split_frame(rs_frame frames[SUBLAYERS], rs_frame *f) {
+    const sublayer *sublayers = f->module->parts;
+    rs_matrix middle = rs_bump_alloc(&f->saved, RS_F32, f->pass->rows, f->network->config.width);
     rs_bump scratch = f->scratch;
-    for (int i = 0; i < HALVES; i++) {
+    for (int i = 0; i < SUBLAYERS; i++) {
         frames[i] = *f;
         frames[i].scratch = scratch;
         rs_frame after = frames[i];
-        carve_half(&after);
-        halves[i].kind->measure(&after, halves[i].parts);
+        alloc_sublayer(&after);
+        sublayers[i].kind->measure(&after, sublayers[i].parts);
         f->saved = after.saved;
         f->scratch.used = rs_max(f->scratch.used, after.scratch.used);
     }
@@ -61,50 +61,53 @@ static void divide(rs_frame frames[HALVES], rs_frame *f) {
 }
 
 static void measure(rs_frame *f) {
-    rs_frame frames[HALVES];
-    divide(frames, f);
+    rs_frame frames[SUBLAYERS];
+    split_frame(frames, f);
 }
 
-static rs_norm norm_of(const rs_frame *f, const half *h, const half_memory *m) {
-    return (rs_norm){f->input, rs_weight(h->norm), m->scales,
-                     (float)f->network->config.norm_epsilon};
+static rs_norm norm_of(const rs_frame *f, const sublayer *sub, const sublayer_memory *m) {
+    return (rs_norm){.x = f->input,
+                     .weight = rs_weight(sub->norm),
+                     .scales = m->scales,
+                     .epsilon = (float)f->network->config.norm_epsilon};
 }
 
-static rs_dropout dropout_of(const rs_frame *f, const half *h) {
-    return rs_frame_dropout(f, h->kind->norm_name, f->network->dropout);
+static rs_dropout dropout_of(const rs_frame *f, const sublayer *sub) {
+    return rs_frame_dropout(f, sub->kind->norm_name, f->network->dropout);
 }
 
-static void half_forward(rs_frame *f, const half *h) {
-    half_memory m = carve_half(f);
-    rs_norm norm = norm_of(f, h, &m);
+static void sublayer_forward(rs_frame *f, const sublayer *sub) {
+    sublayer_memory m = alloc_sublayer(f);
+    rs_norm norm = norm_of(f, sub, &m);
     f->device->norm(f->device, m.normed, &norm);
-    h->kind->forward(f, h->parts, m.result, m.normed);
-    f->device->add(f->device, f->output, f->input, m.result, dropout_of(f, h));
+    sub->kind->forward(f, sub->parts, m.result, m.normed);
+    f->device->add(f->device, f->output, f->input, m.result, dropout_of(f, sub));
 }
 
-static void half_backward(rs_frame *f, const half *h) {
-    half_memory m = carve_half(f);
-    rs_norm norm = norm_of(f, h, &m);
-    f->device->add(f->device, m.d_result, RS_NO_MATRIX, f->d_stream, dropout_of(f, h));
-    h->kind->backward(f, h->parts, m.result, m.d_result, m.normed);
-    f->device->norm_backward(f->device, f->d_stream, rs_gradient(h->norm), m.result, &norm);
+static void sublayer_backward(rs_frame *f, const sublayer *sub) {
+    sublayer_memory m = alloc_sublayer(f);
+    rs_norm norm = norm_of(f, sub, &m);
+    f->device->add(f->device, m.d_result, RS_NO_MATRIX, f->d_stream, dropout_of(f, sub));
+    sub->kind->backward(f, sub->parts, m.result, m.d_result, m.normed);
+    f->device->norm_backward(f->device, f->d_stream, rs_gradient(sub->norm), m.result, &norm);
 }
 
 static void forward(rs_frame *f) {
-    const half *halves = f->item->parts;
-    rs_frame frames[HALVES];
-    divide(frames, f);
-    rs_hand_on_loads(f, f->output);
-    half_forward(&frames[0], &halves[0]);
-    half_forward(&frames[1], &halves[1]);
+    const sublayer *sublayers = f->module->parts;
+    rs_frame frames[SUBLAYERS];
+    split_frame(frames, f);
+    rs_copy_expert_loads(f, f->output);
+    sublayer_forward(&frames[0], &sublayers[0]);
+    sublayer_forward(&frames[1], &sublayers[1]);
 }
 
 static void backward(rs_frame *f) {
-    const half *halves = f->item->parts;
-    rs_frame frames[HALVES];
-    divide(frames, f);
-    half_backward(&frames[1], &halves[1]);
-    half_backward(&frames[0], &halves[0]);
+    const sublayer *sublayers = f->module->parts;
+    rs_frame frames[SUBLAYERS];
+    split_frame(frames, f);
+    sublayer_backward(&frames[1], &sublayers[1]);
+    sublayer_backward(&frames[0], &sublayers[0]);
 }
 
-const rs_item_kind rs_layer_item = {bind, measure, forward, backward};
+const rs_module_kind rs_layer_module = {
+    .bind = bind, .measure = measure, .forward = forward, .backward = backward};

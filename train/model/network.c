@@ -1,46 +1,48 @@
-#include "model/item.h"
+#include "model/module.h"
 #include "random.h"
 
-static rs_status bind(rs_tensor **out, rs_item *item, const rs_network *network, const char *name,
-                      const char *suffix, rs_error *err) {
+static rs_status bind(rs_tensor **out, rs_module *module, const rs_network *network,
+                      const char *name, const char *suffix, rs_error *err) {
     rs_arena *arena = network->state->arena;
     const char *full_name;
-    RS_TRY(rs_arena_printf(&full_name, arena, err, "%s%s.%s", item->prefix, name, suffix));
+    RS_TRY(rs_arena_printf(&full_name, arena, err, "%s%s.%s", module->prefix, name, suffix));
     *out = rs_state_find(network->state, full_name);
     if (*out)
-        RS_PUSH(item->tensors, *out, arena, err);
+        RS_PUSH(module->tensors, *out, arena, err);
     return RS_OK;
 }
 
-rs_status rs_item_bind_weight(rs_tensor **out, rs_item *item, const rs_network *network,
-                              const char *name, rs_error *err) {
-    RS_TRY(bind(out, item, network, name, "weight", err));
+rs_status rs_module_bind_weight(rs_tensor **out, rs_module *module, const rs_network *network,
+                                const char *name, rs_error *err) {
+    RS_TRY(bind(out, module, network, name, "weight", err));
     if (!*out)
         return rs_fail(err, RS_EUNSUPPORTED, "the model lacks '%s%s.weight' of the Llama shape",
-                       item->prefix, name);
+                       module->prefix, name);
     return RS_OK;
 }
 
-rs_status rs_item_bind_linear(rs_linear *out, rs_item *item, const rs_network *network,
-                              const char *name, rs_error *err) {
-    RS_TRY(rs_item_bind_weight(&out->weight, item, network, name, err));
-    return bind(&out->bias, item, network, name, "bias", err);
+rs_status rs_module_bind_linear(rs_linear *out, rs_module *module, const rs_network *network,
+                                const char *name, rs_error *err) {
+    RS_TRY(rs_module_bind_weight(&out->weight, module, network, name, err));
+    return bind(&out->bias, module, network, name, "bias", err);
 }
 
 rs_dropout rs_frame_dropout(const rs_frame *frame, const char *purpose, double rate) {
-    uint64_t key = rs_random_key(frame->network->seed, purpose, frame->item->layer);
-    return (rs_dropout){(float)rate, rs_mix(key + frame->pass->step), frame->pass->first_row};
+    uint64_t key = rs_random_key(frame->network->seed, purpose, frame->module->layer);
+    return (rs_dropout){.rate = (float)rate,
+                        .key = rs_mix(key + frame->pass->step),
+                        .first_row = frame->pass->first_row};
 }
 
-static rs_status add_item(rs_network *network, const rs_item_kind *kind, uint64_t layer,
-                          rs_error *err) {
+static rs_status add_module(rs_network *network, const rs_module_kind *kind, uint64_t layer,
+                            rs_error *err) {
     rs_arena *arena = network->state->arena;
-    rs_item item = {.kind = kind, .layer = layer, .prefix = ""};
-    if (kind == &rs_layer_item)
-        RS_TRY(rs_arena_printf(&item.prefix, arena, err, "model.layers.%" PRIu64 ".", layer));
-    RS_TRY(kind->bind(&item, network, err));
-    rs_sharding_enlist(&item.tensors);
-    RS_PUSH(network->items, item, arena, err);
+    rs_module module = {.kind = kind, .layer = layer, .prefix = ""};
+    if (kind == &rs_layer_module)
+        RS_TRY(rs_arena_printf(&module.prefix, arena, err, "model.layers.%" PRIu64 ".", layer));
+    RS_TRY(kind->bind(&module, network, err));
+    rs_sharding_count_uses(&module.tensors);
+    RS_PUSH(network->modules, module, arena, err);
     return RS_OK;
 }
 
@@ -48,8 +50,8 @@ static rs_status check_all_are_used(const rs_network *network, rs_error *err) {
     const rs_state *state = network->state;
     bool *is_used;
     RS_NEW(is_used, state->tensors.count, state->arena, err);
-    RS_EACH (item, network->items)
-        RS_EACH (tensor, item->tensors)
+    RS_EACH (module, network->modules)
+        RS_EACH (tensor, module->tensors)
             is_used[*tensor - state->tensors.items] = true;
     for (size_t i = 0; i < state->tensors.count; i++)
         if (!is_used[i])
@@ -59,16 +61,20 @@ static rs_status check_all_are_used(const rs_network *network, rs_error *err) {
 }
 
 /* The frame of the largest pass, after its carvers have measured. */
-static rs_frame measured(const rs_network *network, const rs_item *item) {
+static rs_frame measured(const rs_network *network, const rs_module *module) {
     rs_micro_batch largest = {.rows = network->max_sequences * network->sequence_length};
-    rs_frame frame = {network, network->state, network->state->device, item, .pass = &largest};
-    item->kind->measure(&frame);
+    rs_frame frame = {.network = network,
+                      .state = network->state,
+                      .device = network->state->device,
+                      .module = module,
+                      .pass = &largest};
+    module->kind->measure(&frame);
     frame.pass = NULL;
     return frame;
 }
 
-static bool is_recomputed(const rs_network *network, const rs_item *item) {
-    return network->recomputes && item->kind == &rs_layer_item;
+static bool is_recomputed(const rs_network *network, const rs_module *module) {
+    return network->recomputes && module->kind == &rs_layer_module;
 }
 
 static rs_status allocate(void *pointer, const rs_network *network, rs_purpose purpose,
@@ -83,12 +89,12 @@ static rs_status allocate_shared(rs_network *network, rs_error *err) {
     uint64_t scratch_bytes = 0;
     uint64_t weight_bytes = 0;
     uint64_t gradient_bytes = 0;
-    RS_EACH (item, network->items) {
+    RS_EACH (module, network->modules) {
         rs_bump weights = {0};
         rs_bump gradients = {0};
-        rs_frame frame = measured(network, item);
-        uint64_t saved = is_recomputed(network, item) ? frame.saved.used : 0;
-        rs_sharding_carve(&item->tensors, &weights, &gradients);
+        rs_frame frame = measured(network, module);
+        uint64_t saved = is_recomputed(network, module) ? frame.saved.used : 0;
+        rs_sharding_alloc(&module->tensors, &weights, &gradients);
         scratch_bytes = rs_max(scratch_bytes, saved + frame.scratch.used);
         weight_bytes = rs_max(weight_bytes, weights.used);
         gradient_bytes = rs_max(gradient_bytes, gradients.used);
@@ -112,8 +118,8 @@ static rs_status upload_angles(rs_network *network, rs_error *err) {
     return RS_OK;
 }
 
-/* Those of the model's items that the layout gives to this stage. */
-static rs_status add_items(rs_network *network, rs_error *err) {
+/* Those of the model's modules that the layout gives to this stage. */
+static rs_status add_modules(rs_network *network, rs_error *err) {
     const rs_topology *topology = network->topology;
     uint64_t layers = network->config.layers;
     RS_NEW(network->chunks, topology->vpp, network->state->arena, err);
@@ -121,21 +127,21 @@ static rs_status add_items(rs_network *network, rs_error *err) {
         int chunk = rs_chunk_of_item(topology, layers, i);
         if (chunk % topology->pp != network->state->grid->cell.pp)
             continue;
-        const rs_item_kind *kind = i == 0            ? &rs_embedding_item
-                                   : i <= layers     ? &rs_layer_item
-                                   : i == layers + 1 ? &rs_final_norm_item
-                                                     : &rs_head_item;
+        const rs_module_kind *kind = i == 0            ? &rs_embedding_module
+                                     : i <= layers     ? &rs_layer_module
+                                     : i == layers + 1 ? &rs_final_norm_module
+                                                       : &rs_head_module;
         rs_span *span = &network->chunks[chunk / topology->pp];
         if (span->end == 0)
-            span->begin = network->items.count;
-        RS_TRY(add_item(network, kind, kind == &rs_layer_item ? i - 1 : 0, err));
-        span->end = network->items.count;
+            span->begin = network->modules.count;
+        RS_TRY(add_module(network, kind, kind == &rs_layer_module ? i - 1 : 0, err));
+        span->end = network->modules.count;
     }
     return RS_OK;
 }
 
 rs_status rs_network_init(rs_network *network, rs_error *err) {
-    RS_TRY(add_items(network, err));
+    RS_TRY(add_modules(network, err));
     RS_TRY(check_all_are_used(network, err));
     RS_TRY(allocate_shared(network, err));
     return upload_angles(network, err);
@@ -151,17 +157,17 @@ rs_status rs_micro_batch_init(rs_micro_batch *pass, const rs_network *network, i
     const rs_purpose purpose = RS_FOR_ACTIVATIONS;
     uint64_t rows = network->max_sequences * network->sequence_length;
     uint64_t stream_bytes = rs_message_bytes(network, rows);
-    *pass = (rs_micro_batch){.items = network->chunks[chunk]};
-    RS_NEW(pass->streams, network->items.count, network->state->arena, err);
-    RS_NEW(pass->saved, network->items.count, network->state->arena, err);
+    *pass = (rs_micro_batch){.modules = network->chunks[chunk]};
+    RS_NEW(pass->streams, network->modules.count, network->state->arena, err);
+    RS_NEW(pass->saved, network->modules.count, network->state->arena, err);
     RS_TRY(allocate(&pass->inputs, network, purpose, rows * sizeof *pass->inputs, err));
     RS_TRY(allocate(&pass->targets, network, purpose, rows * sizeof *pass->targets, err));
-    for (size_t i = pass->items.begin; i < pass->items.end; i++) {
-        const rs_item *item = &network->items.items[i];
-        if (item->kind->forward)
+    for (size_t i = pass->modules.begin; i < pass->modules.end; i++) {
+        const rs_module *module = &network->modules.items[i];
+        if (module->kind->forward)
             RS_TRY(allocate(&pass->streams[i], network, purpose, stream_bytes, err));
-        if (!is_recomputed(network, item))
-            RS_TRY(allocate(&pass->saved[i], network, purpose, measured(network, item).saved.used,
+        if (!is_recomputed(network, module))
+            RS_TRY(allocate(&pass->saved[i], network, purpose, measured(network, module).saved.used,
                             err));
     }
     return RS_OK;
@@ -169,12 +175,12 @@ rs_status rs_micro_batch_init(rs_micro_batch *pass, const rs_network *network, i
 
 static rs_frame frame_of(const rs_network *network, const rs_micro_batch *pass, size_t index) {
     uint64_t width = network->config.width;
-    void *input = index > pass->items.begin ? pass->streams[index - 1] : pass->input;
+    void *input = index > pass->modules.begin ? pass->streams[index - 1] : pass->input;
     rs_frame frame = {
         .network = network,
         .state = network->state,
         .device = network->state->device,
-        .item = &network->items.items[index],
+        .module = &network->modules.items[index],
         .pass = pass,
         .input = rs_dense(input, RS_F32, pass->rows, width),
         .output = rs_dense(pass->streams[index], RS_F32, pass->rows, width),
@@ -182,39 +188,39 @@ static rs_frame frame_of(const rs_network *network, const rs_micro_batch *pass, 
         .saved = {pass->saved[index], 0},
         .scratch = {network->scratch, 0},
     };
-    if (is_recomputed(network, frame.item)) {
+    if (is_recomputed(network, frame.module)) {
         frame.saved.block = network->scratch;
-        frame.scratch.used = measured(network, frame.item).saved.used;
+        frame.scratch.used = measured(network, frame.module).saved.used;
     }
     return frame;
 }
 
-static void prepare_tensors(const rs_network *network, const rs_item *item, bool is_backward) {
-    rs_bump weights = {network->transient_weights, 0};
-    rs_bump gradients = {network->transient_gradients, 0};
-    rs_sharding_carve(&item->tensors, &weights, &gradients);
-    rs_sharding_before_use(network->state, &item->tensors, is_backward);
+static void prepare_tensors(const rs_network *network, const rs_module *module, bool is_backward) {
+    rs_bump weights = {.block = network->transient_weights, .used = 0};
+    rs_bump gradients = {.block = network->transient_gradients, .used = 0};
+    rs_sharding_alloc(&module->tensors, &weights, &gradients);
+    rs_sharding_before_use(network->state, &module->tensors, is_backward);
 }
 
 void rs_network_forward(const rs_network *network, const rs_micro_batch *pass) {
-    for (size_t i = pass->items.begin; i < pass->items.end; i++) {
+    for (size_t i = pass->modules.begin; i < pass->modules.end; i++) {
         rs_frame frame = frame_of(network, pass, i);
-        if (!frame.item->kind->forward)
+        if (!frame.module->kind->forward)
             continue;
-        prepare_tensors(network, frame.item, false);
-        frame.item->kind->forward(&frame);
+        prepare_tensors(network, frame.module, false);
+        frame.module->kind->forward(&frame);
     }
 }
 
 void rs_network_backward(const rs_network *network, const rs_micro_batch *pass) {
-    for (size_t i = pass->items.end; i-- > pass->items.begin;) {
+    for (size_t i = pass->modules.end; i-- > pass->modules.begin;) {
         rs_frame frame = frame_of(network, pass, i);
-        prepare_tensors(network, frame.item, true);
-        if (is_recomputed(network, frame.item)) {
+        prepare_tensors(network, frame.module, true);
+        if (is_recomputed(network, frame.module)) {
             rs_frame again = frame;
-            frame.item->kind->forward(&again);
+            frame.module->kind->forward(&again);
         }
-        frame.item->kind->backward(&frame);
-        rs_sharding_after_backward(network->state, &frame.item->tensors);
+        frame.module->kind->backward(&frame);
+        rs_sharding_after_backward(network->state, &frame.module->tensors);
     }
 }

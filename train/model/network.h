@@ -1,6 +1,6 @@
-/* The Llama shape, as a chain of items: the embedding, the layers, the final norm and the head.
- * These are the items that a pipeline is cut between. Each reads one fp32 stream (rows, width) and
- * writes the next; backwards, each turns the gradient of its output into that of its input. */
+/* The Llama shape, as a chain of modules: the embedding, the layers, the final norm and the head.
+ * These are the modules that a pipeline is cut between. Each reads one fp32 stream (rows, width)
+ * and writes the next; backwards, each turns the gradient of its output into that of its input. */
 #ifndef RS_TRAIN_MODEL_NETWORK_H
 #define RS_TRAIN_MODEL_NETWORK_H
 
@@ -18,10 +18,10 @@ typedef struct rs_network {
     float dropout; /* of what each half of a layer adds to the stream */
     bool recomputes;
 
-    RS_ARRAY(struct rs_item) items; /* those of this stage */
-    rs_span *chunks;                /* (vpp): the items of each */
+    RS_ARRAY(struct rs_module) modules; /* those of this stage */
+    rs_span *chunks;                    /* (vpp): the modules of each */
     rs_matrix angles;
-    char *scratch; /* these three serve one item at a time */
+    char *scratch; /* these three serve one module at a time */
     char *transient_weights;
     char *transient_gradients;
     double *loss; /* on the device: backward passes add their tokens' losses to it */
@@ -29,7 +29,7 @@ typedef struct rs_network {
 
 /* One micro-batch on its way forward and back through one chunk. */
 typedef struct rs_micro_batch {
-    rs_span items;
+    rs_span modules;
     uint64_t rows;      /* tokens: whole sequences, perhaps none */
     uint64_t first_row; /* in the step's global batch */
     uint64_t step;
@@ -41,8 +41,8 @@ typedef struct rs_micro_batch {
      * backward pass. That pass turns the second from the next chunk's into the previous one's. */
     void *input;
     void *d_stream;
-    void **streams; /* (the network's items): the output of each; the chunk's last is a message */
-    char **saved;   /* (the network's items): what each keeps for its backward pass */
+    void **streams; /* (the network's modules): the output of each; the chunk's last is a message */
+    char **saved;   /* (the network's modules): what each keeps for its backward pass */
 } rs_micro_batch;
 
 rs_status rs_network_init(rs_network *network, rs_error *err);

@@ -1,12 +1,12 @@
 #include "model/shared_heads.h"
 
-rs_head_copies rs_head_copies_carve(rs_frame *f, const rs_attention *op) {
+rs_head_copies rs_head_copies_alloc(rs_frame *f, const rs_attention *op) {
     bool has_own_keys = op->q.cols == op->k.cols * op->group;
     rs_head_copies copies = {.ranks = has_own_keys ? 1 : f->state->grid->tp->size};
-    copies.k = rs_carve_rows(f, &f->scratch, op->q.cols);
-    copies.v = rs_carve_rows(f, &f->scratch, op->q.cols);
-    copies.d_k = rs_carve(&f->scratch, RS_F32, copies.ranks * op->q.rows, op->q.cols);
-    copies.d_v = rs_carve(&f->scratch, RS_F32, copies.ranks * op->q.rows, op->q.cols);
+    copies.k = rs_alloc_activations(f, &f->scratch, op->q.cols);
+    copies.v = rs_alloc_activations(f, &f->scratch, op->q.cols);
+    copies.d_k = rs_bump_alloc(&f->scratch, RS_F32, copies.ranks * op->q.rows, op->q.cols);
+    copies.d_v = rs_bump_alloc(&f->scratch, RS_F32, copies.ranks * op->q.rows, op->q.cols);
     return copies;
 }
 

@@ -4,7 +4,7 @@
 #ifndef RS_TRAIN_MODEL_SHARED_HEADS_H
 #define RS_TRAIN_MODEL_SHARED_HEADS_H
 
-#include "model/item.h"
+#include "model/module.h"
 
 typedef struct rs_head_copies {
     rs_matrix k; /* shaped as q */
@@ -14,7 +14,7 @@ typedef struct rs_head_copies {
     uint64_t ranks;
 } rs_head_copies;
 
-rs_head_copies rs_head_copies_carve(rs_frame *frame, const rs_attention *op);
+rs_head_copies rs_head_copies_alloc(rs_frame *frame, const rs_attention *op);
 /* As the device's operations of these names. The second is collective over tp. */
 void rs_attention_on_copies(const rs_frame *frame, const rs_head_copies *copies,
                             const rs_attention *op);

@@ -4,8 +4,8 @@ static uint64_t common_divisor(uint64_t a, uint64_t b) {
     return b == 0 ? a : common_divisor(b, a % b);
 }
 
-rs_status rs_linear_cut(rs_linear *linear, const rs_state *state, rs_linear_kind kind,
-                        uint64_t units, rs_error *err) {
+rs_status rs_linear_partition(rs_linear *linear, const rs_state *state, rs_linear_kind kind,
+                              uint64_t units, rs_error *err) {
     const rs_group *tp = state->grid->tp;
     uint64_t ranks = linear->weight->is_split ? tp->size : 1;
     linear->kind = kind;
@@ -19,20 +19,22 @@ rs_status rs_linear_cut(rs_linear *linear, const rs_state *state, rs_linear_kind
     return RS_OK;
 }
 
-void rs_sum_over_parts(const rs_state *state, const rs_tensor *tensor, rs_matrix terms) {
+void rs_all_reduce_tp(const rs_state *state, const rs_tensor *tensor, rs_matrix terms) {
     if (tensor->is_split)
         rs_all_reduce(state->grid->tp, terms);
 }
 
 /* The first of the matrices that one operand of a batch of products consists of. */
-typedef struct operand {
+typedef struct batched_operand {
     rs_matrix first;
     uint64_t per_sequence;
     uint64_t per_slab;
-} operand;
+} batched_operand;
 
-static operand transposed(operand o) {
-    return (operand){rs_matrix_transposed(o.first), o.per_sequence, o.per_slab};
+static batched_operand transposed(batched_operand o) {
+    return (batched_operand){.first = rs_matrix_transposed(o.first),
+                             .per_sequence = o.per_sequence,
+                             .per_slab = o.per_slab};
 }
 
 /* Whether a product must be made sequence by sequence. */
@@ -41,31 +43,36 @@ static bool is_batched(const rs_linear_pass *pass) {
 }
 
 /* Of a matrix with a row for each token, whose columns are `slabs` slabs. */
-static operand of_tokens(const rs_linear_pass *pass, rs_matrix m, uint64_t slabs) {
+static batched_operand of_tokens(const rs_linear_pass *pass, rs_matrix m, uint64_t slabs) {
     uint64_t rows = is_batched(pass) ? pass->sequence_length : m.rows;
     rs_matrix first = rs_matrix_cols(rs_matrix_rows(m, 0, rows), 0, m.cols / slabs);
-    return (operand){first, rows * m.row_stride, slabs > 1 ? first.cols : 0};
+    return (batched_operand){.first = first,
+                             .per_sequence = rows * m.row_stride,
+                             .per_slab = slabs > 1 ? first.cols : 0};
 }
 
-static operand of_inputs(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix m) {
-    return of_tokens(pass, m, linear->kind == RS_ROW_LAYER ? linear->own_slabs : 1);
+static batched_operand of_inputs(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix m) {
+    return of_tokens(pass, m, linear->kind == RS_ROW_PARALLEL ? linear->own_slabs : 1);
 }
 
-static operand of_outputs(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix m) {
-    return of_tokens(pass, m, linear->kind == RS_COLUMN_LAYER ? linear->own_slabs : 1);
+static batched_operand of_outputs(const rs_linear_pass *pass, const rs_linear *linear,
+                                  rs_matrix m) {
+    return of_tokens(pass, m, linear->kind == RS_COLUMN_PARALLEL ? linear->own_slabs : 1);
 }
 
 /* Of the weight or its gradient. */
-static operand of_weight(const rs_linear *linear, rs_matrix m) {
-    if (linear->kind == RS_ROW_LAYER)
-        return (operand){rs_matrix_cols(m, 0, m.cols / linear->own_slabs), 0,
-                         m.cols / linear->own_slabs};
-    return (operand){rs_matrix_rows(m, 0, m.rows / linear->own_slabs), 0,
-                     m.rows / linear->own_slabs * m.row_stride};
+static batched_operand of_weight(const rs_linear *linear, rs_matrix m) {
+    if (linear->kind == RS_ROW_PARALLEL)
+        return (batched_operand){.first = rs_matrix_cols(m, 0, m.cols / linear->own_slabs),
+                                 .per_sequence = 0,
+                                 .per_slab = m.cols / linear->own_slabs};
+    return (batched_operand){.first = rs_matrix_rows(m, 0, m.rows / linear->own_slabs),
+                             .per_sequence = 0,
+                             .per_slab = m.rows / linear->own_slabs * m.row_stride};
 }
 
-static void multiply(const rs_linear_pass *pass, const rs_linear *linear, uint64_t rows, operand c,
-                     operand a, operand b, bool accumulate) {
+static void multiply(const rs_linear_pass *pass, const rs_linear *linear, uint64_t rows,
+                     batched_operand c, batched_operand a, batched_operand b, bool accumulate) {
     rs_device *device = pass->state->device;
     rs_products op = {
         .c = c.first,
@@ -93,10 +100,11 @@ static rs_matrix term_of(const rs_linear_pass *pass, rs_matrix sum, uint64_t sla
 }
 
 /* Where this rank's slabs put their terms of a sum. */
-static operand of_terms(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix sum) {
+static batched_operand of_terms(const rs_linear_pass *pass, const rs_linear *linear,
+                                rs_matrix sum) {
     if (!keeps_terms_apart(pass, linear))
         return of_tokens(pass, sum, 1);
-    operand terms = of_tokens(pass, term_of(pass, sum, linear->first_slab), 1);
+    batched_operand terms = of_tokens(pass, term_of(pass, sum, linear->first_slab), 1);
     terms.per_slab = sum.rows * sum.cols;
     return terms;
 }
@@ -104,7 +112,7 @@ static operand of_terms(const rs_linear_pass *pass, const rs_linear *linear, rs_
 static void add_up_terms(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix sum) {
     const rs_state *state = pass->state;
     if (!keeps_terms_apart(pass, linear)) {
-        rs_sum_over_parts(state, linear->weight, sum);
+        rs_all_reduce_tp(state, linear->weight, sum);
         return;
     }
     if (linear->weight->is_split)
@@ -118,7 +126,7 @@ static void add_up_terms(const rs_linear_pass *pass, const rs_linear *linear, rs
 void rs_linear_forward(const rs_linear_pass *pass, rs_matrix y, const rs_linear *linear,
                        rs_matrix x) {
     rs_device *device = pass->state->device;
-    bool is_sum = linear->kind == RS_ROW_LAYER;
+    bool is_sum = linear->kind == RS_ROW_PARALLEL;
     multiply(pass, linear, x.rows, is_sum ? of_terms(pass, linear, y) : of_outputs(pass, linear, y),
              of_inputs(pass, linear, x), transposed(of_weight(linear, rs_weight(linear->weight))),
              false);
@@ -133,8 +141,8 @@ void rs_linear_forward(const rs_linear_pass *pass, rs_matrix y, const rs_linear 
 
 void rs_linear_input_gradient(const rs_linear_pass *pass, rs_matrix d_x, const rs_linear *linears,
                               const rs_matrix *d_ys, size_t count) {
-    bool is_sum = linears->kind == RS_COLUMN_LAYER;
-    operand target = is_sum ? of_terms(pass, linears, d_x) : of_inputs(pass, linears, d_x);
+    bool is_sum = linears->kind == RS_COLUMN_PARALLEL;
+    batched_operand target = is_sum ? of_terms(pass, linears, d_x) : of_inputs(pass, linears, d_x);
     for (size_t i = 0; i < count; i++)
         multiply(pass, &linears[i], d_x.rows, target, of_outputs(pass, &linears[i], d_ys[i]),
                  of_weight(&linears[i], rs_weight(linears[i].weight)), i > 0);

@@ -13,8 +13,8 @@
 #include "state.h"
 
 typedef enum rs_linear_kind {
-    RS_COLUMN_LAYER,
-    RS_ROW_LAYER,
+    RS_COLUMN_PARALLEL,
+    RS_ROW_PARALLEL,
 } rs_linear_kind;
 
 typedef struct rs_linear {
@@ -27,8 +27,8 @@ typedef struct rs_linear {
 } rs_linear;
 
 /* Completes a layer whose tensors are set. No slab divides one of its `units`: heads, say. */
-rs_status rs_linear_cut(rs_linear *linear, const rs_state *state, rs_linear_kind kind,
-                        uint64_t units, rs_error *err);
+rs_status rs_linear_partition(rs_linear *linear, const rs_state *state, rs_linear_kind kind,
+                              uint64_t units, rs_error *err);
 
 /* What the products over some rows have in common. */
 typedef struct rs_linear_pass {
@@ -50,6 +50,6 @@ void rs_linear_weight_gradient(const rs_linear_pass *pass, const rs_linear *line
                                rs_matrix x);
 
 /* Sums terms that were made from each rank's part of a tensor. Does nothing if it is whole. */
-void rs_sum_over_parts(const rs_state *state, const rs_tensor *tensor, rs_matrix terms);
+void rs_all_reduce_tp(const rs_state *state, const rs_tensor *tensor, rs_matrix terms);
 
 #endif

@@ -20,31 +20,31 @@ static void sum_onto_owners(const rs_state *state, const rs_bucket *bucket) {
     sum(state->grid->sharding, bucket, kind, bucket->gradients.whole);
 }
 
-static void spread_from_owners(const rs_state *state, const rs_bucket *bucket) {
+static void gather_from_owners(const rs_state *state, const rs_bucket *bucket) {
     rs_collective kind = bucket->owner == RS_EQUAL_SLICES ? RS_ALL_GATHER : RS_BROADCAST;
     if (bucket->owner != RS_EVERY_RANK)
         rs_communicate(state->grid->sharding, kind, bucket->weights.whole, bucket->owner);
 }
 
 /* Where the owned part belongs in the whole. */
-static rs_matrix place_of_owned(const rs_bucket *bucket, const rs_flat *flat) {
+static rs_matrix place_of_owned(const rs_bucket *bucket, const rs_flat_buffer *flat) {
     return rs_matrix_cols(flat->whole, bucket->first_owned, flat->owned.cols);
 }
 
-static void carve(rs_flat *flat, rs_bump *bump) {
+static void alloc_buffers(rs_flat_buffer *flat, rs_bump *bump) {
     if (flat->is_transient)
-        flat->whole = rs_carve(bump, flat->whole.dtype, 1, flat->whole.cols);
+        flat->whole = rs_bump_alloc(bump, flat->whole.dtype, 1, flat->whole.cols);
 }
 
 /* A transient bucket holds one tensor. */
-void rs_sharding_carve(const rs_tensor_list *tensors, rs_bump *weights, rs_bump *gradients) {
+void rs_sharding_alloc(const rs_tensor_list *tensors, rs_bump *weights, rs_bump *gradients) {
     RS_EACH (tensor, *tensors) {
-        carve(&(*tensor)->bucket->weights, weights);
-        carve(&(*tensor)->bucket->gradients, gradients);
+        alloc_buffers(&(*tensor)->bucket->weights, weights);
+        alloc_buffers(&(*tensor)->bucket->gradients, gradients);
     }
 }
 
-void rs_sharding_enlist(const rs_tensor_list *tensors) {
+void rs_sharding_count_uses(const rs_tensor_list *tensors) {
     RS_EACH (tensor, *tensors)
         (*tensor)->bucket->uses++;
 }
@@ -59,7 +59,7 @@ void rs_sharding_before_use(const rs_state *state, const rs_tensor_list *tensors
         if (bucket->weights.is_transient) {
             device->add(device, place_of_owned(bucket, &bucket->weights), RS_NO_MATRIX,
                         bucket->weights.owned, RS_NO_DROPOUT);
-            spread_from_owners(state, bucket);
+            gather_from_owners(state, bucket);
         }
         if (is_backward && bucket->gradients.is_transient)
             zero(device, bucket->gradients.whole);
@@ -143,7 +143,7 @@ void rs_sharding_reduce_gradients(const rs_state *state) {
 
 void rs_sharding_begin_step(const rs_state *state, uint64_t passes) {
     RS_EACH (bucket, state->buckets) {
-        const rs_flat *gradients = &bucket->gradients;
+        const rs_flat_buffer *gradients = &bucket->gradients;
         bucket->awaited = passes * bucket->uses;
         bucket->is_started = false;
         if (!state->releases_gradients)
@@ -151,8 +151,8 @@ void rs_sharding_begin_step(const rs_state *state, uint64_t passes) {
     }
 }
 
-void rs_sharding_spread_weights(const rs_state *state) {
+void rs_sharding_gather_weights(const rs_state *state) {
     RS_EACH (bucket, state->buckets)
         if (!bucket->weights.is_transient)
-            spread_from_owners(state, bucket);
+            gather_from_owners(state, bucket);
 }

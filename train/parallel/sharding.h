@@ -21,9 +21,9 @@
 typedef RS_ARRAY(rs_tensor *) rs_tensor_list;
 
 /* Is called once for each part of the model. */
-void rs_sharding_enlist(const rs_tensor_list *tensors);
+void rs_sharding_count_uses(const rs_tensor_list *tensors);
 /* Gives transient weights and gradients their places. */
-void rs_sharding_carve(const rs_tensor_list *tensors, rs_bump *weights, rs_bump *gradients);
+void rs_sharding_alloc(const rs_tensor_list *tensors, rs_bump *weights, rs_bump *gradients);
 /* Zeroes the gradients, and counts what each bucket has to wait for. */
 void rs_sharding_begin_step(const rs_state *state, uint64_t passes);
 /* Between these two, rs_weight is valid, and in a backward pass rs_gradient may be added to. */
@@ -34,6 +34,6 @@ void rs_sharding_after_backward(const rs_state *state, const rs_tensor_list *ten
  * ends of the pipeline for a tied tensor. */
 void rs_sharding_reduce_gradients(const rs_state *state);
 /* After the owners have changed their weights. */
-void rs_sharding_spread_weights(const rs_state *state);
+void rs_sharding_gather_weights(const rs_state *state);
 
 #endif

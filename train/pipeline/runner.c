@@ -9,12 +9,14 @@ static int own_stage(const rs_runner *r) {
 }
 
 static bool chunk_has(const rs_runner *r, int chunk, rs_action action) {
-    return rs_segment_has(r->pipeline, chunk * r->pipeline.stages + own_stage(r), action);
+    return rs_virtual_stage_has(r->pipeline, chunk * r->pipeline.stages + own_stage(r), action);
 }
 
 rs_pipeline rs_runner_pipeline(const rs_runner *r, uint64_t samples) {
     const rs_topology *topology = r->network->topology;
-    return (rs_pipeline){topology->pp, topology->vpp, (int)rs_pass_count(r->dealing, samples)};
+    return (rs_pipeline){.stages = topology->pp,
+                         .chunks = topology->vpp,
+                         .micro_batches = (int)rs_pass_count(r->split, samples)};
 }
 
 /* ---- Schedules, and their memory. ---- */
@@ -81,7 +83,9 @@ rs_status rs_runner_init(rs_runner *r, int64_t steps_taken, rs_error *err) {
     const rs_grid *grid = network->state->grid;
     rs_arena *arena = network->state->arena;
     uint64_t rows = network->max_sequences * network->sequence_length;
-    r->dealing = (rs_dealing){grid->data_rank, grid->data_ranks, network->max_sequences};
+    r->split = (rs_batch_split){.data_rank = grid->data_rank,
+                                .data_ranks = grid->data_ranks,
+                                .micro_batch = network->max_sequences};
     RS_NEW(r->activations, network->topology->vpp, arena, err);
     RS_NEW(r->inputs, rows, arena, err);
     RS_NEW(r->targets, rows, arena, err);
@@ -94,75 +98,77 @@ rs_status rs_runner_init(rs_runner *r, int64_t steps_taken, rs_error *err) {
 
 /* ---- The interpreter. ---- */
 
-typedef struct run {
+typedef struct step_run {
     rs_runner *runner;
     const rs_network *network;
     rs_profile *profile;
-    rs_batch batch;
+    rs_global_batch batch;
     float loss_scale;
     rs_status status; /* of the first read that failed */
     rs_error *err;
-} run;
+} step_run;
 
-static rs_samples samples_of(const run *x, const rs_op *op) {
-    return rs_pass_samples(x->runner->dealing, x->batch.samples, op->micro_batch);
+static rs_samples samples_of(const step_run *run, const rs_op *op) {
+    return rs_pass_samples(run->runner->split, run->batch.samples, op->micro_batch);
 }
 
-static rs_micro_batch *pass_of(const run *x, const rs_op *op) {
-    return &x->runner->activations[op->chunk].items[op->activations];
+static rs_micro_batch *pass_of(const step_run *run, const rs_op *op) {
+    return &run->runner->activations[op->chunk].items[op->activations];
 }
 
 /* After a failure the pass runs on the tokens that were read last. */
-static void read_tokens(run *x, const rs_op *op) {
-    const rs_runner *r = x->runner;
-    const rs_micro_batch *pass = pass_of(x, op);
-    rs_device *device = x->network->state->device;
-    rs_samples samples = samples_of(x, op);
-    double begin = rs_profile_clock(x->profile);
-    if (x->status == RS_OK)
-        x->status = rs_data_read(r->inputs, r->targets, r->data, x->batch.position + samples.first,
-                                 samples.count, x->err);
+static void read_tokens(step_run *run, const rs_op *op) {
+    const rs_runner *r = run->runner;
+    const rs_micro_batch *pass = pass_of(run, op);
+    rs_device *device = run->network->state->device;
+    rs_samples samples = samples_of(run, op);
+    double begin = rs_profile_clock(run->profile);
+    if (run->status == RS_OK)
+        run->status = rs_data_read(r->inputs, r->targets, r->data,
+                                   run->batch.position + samples.first, samples.count, run->err);
     device->upload(device, pass->inputs, r->inputs, pass->rows * sizeof *pass->inputs);
     device->upload(device, pass->targets, r->targets, pass->rows * sizeof *pass->targets);
-    rs_profile_add(x->profile, "read-data", begin);
+    rs_profile_add(run->profile, "read-data", begin);
 }
 
-static void prepare_forward(run *x, const rs_op *op) {
-    rs_micro_batch *pass = pass_of(x, op);
-    rs_samples samples = samples_of(x, op);
-    pass->rows = samples.count * x->network->sequence_length;
-    pass->first_row = samples.first * x->network->sequence_length;
-    pass->step = x->batch.step;
-    pass->loss_scale = x->loss_scale;
-    if (!chunk_has(x->runner, op->chunk, RS_RECEIVE_FORWARD) ||
-        !chunk_has(x->runner, op->chunk, RS_SEND_FORWARD))
-        read_tokens(x, op);
+static void prepare_forward(step_run *run, const rs_op *op) {
+    rs_micro_batch *pass = pass_of(run, op);
+    rs_samples samples = samples_of(run, op);
+    pass->rows = samples.count * run->network->sequence_length;
+    pass->first_row = samples.first * run->network->sequence_length;
+    pass->step = run->batch.step;
+    pass->loss_scale = run->loss_scale;
+    if (!chunk_has(run->runner, op->chunk, RS_RECEIVE_FORWARD) ||
+        !chunk_has(run->runner, op->chunk, RS_SEND_FORWARD))
+        read_tokens(run, op);
 }
 
-static void compute(run *x, const rs_op *op) {
-    rs_micro_batch *pass = pass_of(x, op);
+static void compute(step_run *run, const rs_op *op) {
+    rs_micro_batch *pass = pass_of(run, op);
     if (op->action == RS_FORWARD)
-        prepare_forward(x, op);
-    double begin = rs_profile_clock(x->profile);
+        prepare_forward(run, op);
+    double begin = rs_profile_clock(run->profile);
     if (op->action == RS_FORWARD) {
-        rs_network_forward(x->network, pass);
+        rs_network_forward(run->network, pass);
     } else {
-        pass->d_stream = x->runner->gradients.items[op->gradient];
-        rs_network_backward(x->network, pass);
+        pass->d_stream = run->runner->gradients.items[op->gradient];
+        rs_network_backward(run->network, pass);
     }
-    rs_profile_add_pass(x->profile, rs_action_names[op->action], begin, op->chunk, op->micro_batch);
+    rs_profile_add_pass(run->profile, rs_action_names[op->action], begin, op->chunk,
+                        op->micro_batch);
 }
 
-static rs_transfer transfer_of(const run *x, const rs_op *op) {
-    const rs_runner *r = x->runner;
-    const rs_micro_batch *pass = pass_of(x, op);
+static rs_transfer transfer_of(const step_run *run, const rs_op *op) {
+    const rs_runner *r = run->runner;
+    const rs_micro_batch *pass = pass_of(run, op);
     void *message = op->action == RS_RECEIVE_FORWARD ? pass->input
-                    : op->action == RS_SEND_FORWARD  ? pass->streams[pass->items.end - 1]
+                    : op->action == RS_SEND_FORWARD  ? pass->streams[pass->modules.end - 1]
                                                      : r->gradients.items[op->gradient];
-    uint64_t rows = samples_of(x, op).count * x->network->sequence_length;
-    return (rs_transfer){rs_is_send(op->action),
-                         rs_peer_stage(r->pipeline, own_stage(r), op->action),
-                         rs_dense(message, RS_U8, 1, rs_message_bytes(x->network, rows))};
+    uint64_t rows = samples_of(run, op).count * run->network->sequence_length;
+    return (rs_transfer){.is_send = rs_is_send(op->action),
+                         .peer = rs_peer_stage(r->pipeline, own_stage(r), op->action),
+                         .buffer =
+                             rs_dense(message, RS_U8, 1, rs_message_bytes(run->network, rows))};
 }
 
 /* As Paddle's timers name it: send_forward_recv_backward, say. */
@@ -180,40 +186,45 @@ static rs_label exchange_name(const rs_op *ops, size_t count) {
 }
 
 /* Returns how many operations the exchange has. */
-static size_t exchange(const run *x, const rs_op *ops) {
-    rs_group *pp = x->network->state->grid->pp;
-    rs_transfer transfers[RS_MOST_JOINED];
+static size_t exchange(const step_run *run, const rs_op *ops) {
+    rs_group *pp = run->network->state->grid->pp;
+    rs_transfer transfers[RS_MAX_JOINED];
     size_t count = 0;
     do
-        transfers[count] = transfer_of(x, &ops[count]);
+        transfers[count] = transfer_of(run, &ops[count]);
     while (ops[count++].joins_next);
-    double begin = rs_profile_clock(x->profile);
-    pp->exchange(pp, transfers, count, x->runner->options->batch_p2p);
-    if (x->profile)
-        rs_profile_add(x->profile, exchange_name(ops, count).text, begin);
+    double begin = rs_profile_clock(run->profile);
+    pp->exchange(pp, transfers, count, run->runner->options->batch_p2p);
+    if (run->profile)
+        rs_profile_add(run->profile, exchange_name(ops, count).text, begin);
     return count;
 }
 
-rs_status rs_runner_run(rs_runner *r, rs_batch batch, rs_error *err) {
+rs_status rs_runner_run(rs_runner *r, rs_global_batch batch, rs_error *err) {
     rs_state *state = r->network->state;
     rs_pipeline p = rs_runner_pipeline(r, batch.samples);
     if (use_schedule(r, p, err) != RS_OK) /* it was built before, so memory has run out */
-        rs_abandon(state->grid->world, "%s", err->message);
+        rs_abort_job(state->grid->world, "%s", err->message);
     double delayed = r->options->delay_scale ? p.micro_batches : 1;
     double tokens = (double)(batch.samples * r->network->sequence_length);
-    run x = {r, r->network, state->profile, batch, (float)(delayed / tokens), .err = err};
+    step_run run = {.runner = r,
+                    .network = r->network,
+                    .profile = state->profile,
+                    .batch = batch,
+                    .loss_scale = (float)(delayed / tokens),
+                    .err = err};
     state->gradient_scale = 1 / delayed;
     rs_sharding_begin_step(state, p.micro_batches);
-    double begin = rs_profile_clock(x.profile);
+    double begin = rs_profile_clock(run.profile);
     for (size_t i = 0; i < r->schedule.ops.count;) {
         const rs_op *op = &r->schedule.ops.items[i];
         if (rs_is_transfer(op->action)) {
-            i += exchange(&x, op);
+            i += exchange(&run, op);
         } else {
-            compute(&x, op);
+            compute(&run, op);
             i++;
         }
     }
-    rs_profile_add(x.profile, "forward-backward", begin);
-    return x.status;
+    rs_profile_add(run.profile, "forward-backward", begin);
+    return run.status;
 }

@@ -13,9 +13,9 @@ typedef struct rs_runner {
     /* Set by the caller. */
     const rs_network *network;
     const rs_data *data;
-    const rs_options *options;
+    const rs_train_options *options;
 
-    rs_dealing dealing;
+    rs_batch_split split;
     rs_micro_batches *activations; /* (chunks) */
     RS_ARRAY(void *) gradients;    /* messages */
     uint32_t *inputs;              /* on the host: one pass's tokens */
@@ -32,6 +32,6 @@ rs_status rs_runner_init(rs_runner *runner, int64_t steps_taken, rs_error *err);
 rs_pipeline rs_runner_pipeline(const rs_runner *runner, uint64_t samples);
 /* Makes the forward and backward passes of a batch, and sets the state's gradient_scale.
  * Collective. After a failure it has still done all that the other ranks count on. */
-rs_status rs_runner_run(rs_runner *runner, rs_batch batch, rs_error *err);
+rs_status rs_runner_run(rs_runner *runner, rs_global_batch batch, rs_error *err);
 
 #endif

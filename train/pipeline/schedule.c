@@ -5,14 +5,14 @@
 
 #include <limits.h>
 
-#define MOST_PASSES (1 << 20) /* of all stages, in each direction */
+#define MAX_PASSES (1 << 20) /* of all stages, in each direction */
 #define IN_USE INT_MAX
 
 const char *const rs_action_names[RS_ACTIONS] = {"recv_forward",  "forward_step",  "send_forward",
                                                  "recv_backward", "backward_step", "send_backward"};
 
 /* Neighbours take opposite orders, so that transfers can also go one after the other. */
-static const rs_action by_parity[2][RS_MOST_JOINED] = {
+static const rs_action by_parity[2][RS_MAX_JOINED] = {
     {RS_SEND_FORWARD, RS_RECEIVE_FORWARD, RS_SEND_BACKWARD, RS_RECEIVE_BACKWARD},
     {RS_RECEIVE_FORWARD, RS_SEND_FORWARD, RS_RECEIVE_BACKWARD, RS_SEND_BACKWARD},
 };
@@ -62,7 +62,7 @@ static bool find_pass(rs_op *out, rs_pipeline p, int stage, rs_action pass, int 
         size = p.stages;
     }
     int chunk = pass == RS_FORWARD ? index / size : p.chunks - 1 - index / size;
-    *out = (rs_op){pass, chunk, .micro_batch = first + index % size};
+    *out = (rs_op){.action = pass, .chunk = chunk, .micro_batch = first + index % size};
     return true;
 }
 
@@ -72,13 +72,14 @@ static bool find_transfer(rs_op *out, rs_pipeline p, int stage, rs_action action
     int receiver = rs_is_send(action) ? rs_peer_stage(p, stage, action) : stage;
     if (!find_pass(out, p, receiver, is_forward ? RS_FORWARD : RS_BACKWARD, round))
         return false;
-    int segment = out->chunk * p.stages + receiver;
-    if (!rs_segment_has(p, segment, is_forward ? RS_RECEIVE_FORWARD : RS_RECEIVE_BACKWARD))
+    int virtual_stage = out->chunk * p.stages + receiver;
+    if (!rs_virtual_stage_has(p, virtual_stage,
+                              is_forward ? RS_RECEIVE_FORWARD : RS_RECEIVE_BACKWARD))
         return false;
     if (rs_is_send(action))
-        segment += is_forward ? -1 : 1;
+        virtual_stage += is_forward ? -1 : 1;
     out->action = action;
-    out->chunk = segment / p.stages;
+    out->chunk = virtual_stage / p.stages;
     return true;
 }
 
@@ -86,7 +87,7 @@ static rs_status add_round(rs_schedule *schedule, rs_pipeline p, int stage, int 
                            rs_arena *arena, rs_error *err) {
     size_t before = schedule->ops.count;
     rs_op op;
-    for (int i = 0; i < RS_MOST_JOINED; i++) {
+    for (int i = 0; i < RS_MAX_JOINED; i++) {
         if (!find_transfer(&op, p, stage, by_parity[stage % 2][i], round))
             continue;
         if (schedule->ops.count > before)
@@ -127,9 +128,9 @@ static rs_status assign_buffers(rs_schedule *schedule, rs_pipeline p, int stage,
     int exchange = 0; /* the first of the operations that run together */
     RS_EACH (op, schedule->ops) {
         int index = (int)(op - schedule->ops.items);
-        int segment = op->chunk * p.stages + stage;
-        bool is_first = !rs_segment_has(p, segment, RS_RECEIVE_FORWARD);
-        bool is_last = !rs_segment_has(p, segment, RS_RECEIVE_BACKWARD);
+        int virtual_stage = op->chunk * p.stages + stage;
+        bool is_first = !rs_virtual_stage_has(p, virtual_stage, RS_RECEIVE_FORWARD);
+        bool is_last = !rs_virtual_stage_has(p, virtual_stage, RS_RECEIVE_BACKWARD);
         rs_op *h = &held[op->chunk * p.micro_batches + op->micro_batch];
         if (op->action == (is_first ? RS_FORWARD : RS_RECEIVE_FORWARD))
             RS_TRY(take(&h->activations, &activations[op->chunk], exchange, scratch, err));
@@ -157,7 +158,7 @@ rs_status rs_schedule_build(rs_schedule *out, rs_pipeline p, int stage, rs_arena
                        "with --vpp, pp %d needs at least %d micro-batches in a step, but a rank "
                        "has %d; lower --micro-batch or raise the batch",
                        p.stages, p.stages, p.micro_batches);
-    if ((int64_t)p.stages * p.chunks * p.micro_batches > MOST_PASSES)
+    if ((int64_t)p.stages * p.chunks * p.micro_batches > MAX_PASSES)
         return rs_fail(err, RS_EUSAGE,
                        "%d micro-batches in a step are too many; raise --micro-batch",
                        p.micro_batches);

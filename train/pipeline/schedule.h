@@ -1,7 +1,7 @@
 /* What each stage of a pipeline does in one step, as data. One stage is a pipeline too.
  *
- * With P stages of V chunks, chunk c of stage s is segment c P + s of the model. So the last stage
- * feeds the first, except after the last segment. */
+ * With P stages of V chunks, chunk c of stage s is virtual stage c P + s of the model. So the last
+ * stage feeds the first, except after the last virtual stage. */
 #ifndef RS_TRAIN_PIPELINE_SCHEDULE_H
 #define RS_TRAIN_PIPELINE_SCHEDULE_H
 
@@ -13,7 +13,7 @@ typedef struct rs_pipeline {
     int micro_batches;
 } rs_pipeline;
 
-/* In the order that one micro-batch has them in one segment. */
+/* In the order that one micro-batch has them in one virtual stage. */
 typedef enum rs_action {
     RS_RECEIVE_FORWARD,
     RS_FORWARD,
@@ -27,7 +27,7 @@ typedef enum rs_action {
 /* As Paddle's timers have them. */
 extern const char *const rs_action_names[RS_ACTIONS];
 
-#define RS_MOST_JOINED 4
+#define RS_MAX_JOINED 4
 
 typedef struct rs_op {
     rs_action action;
@@ -59,10 +59,10 @@ static inline int rs_peer_stage(rs_pipeline p, int stage, rs_action action) {
 }
 
 /* False for a transfer beyond either end of the model. */
-static inline bool rs_segment_has(rs_pipeline p, int segment, rs_action action) {
+static inline bool rs_virtual_stage_has(rs_pipeline p, int virtual_stage, rs_action action) {
     if (action == RS_RECEIVE_FORWARD || action == RS_SEND_BACKWARD)
-        return segment > 0;
-    return !rs_is_transfer(action) || segment < p.stages * p.chunks - 1;
+        return virtual_stage > 0;
+    return !rs_is_transfer(action) || virtual_stage < p.stages * p.chunks - 1;
 }
 
 const char *rs_schedule_name(rs_pipeline p);

@@ -118,10 +118,15 @@ rs_status rs_cpu_multiply_avx2(rs_matrix *sums, rs_multiplier *self, rs_matrix a
     (void)is_invariant;
     uint64_t rows = rs_round_up(a.rows, LANES);
     uint64_t stride = rs_round_up(b.cols, COLS) + LANES;
-    RS_TRY(rs_room_reserve(&self->sums, rows * stride * sizeof(float), err));
-    RS_TRY(rs_room_reserve(&self->operands[0], rows * DEPTH * sizeof(float), err));
-    RS_TRY(rs_room_reserve(&self->operands[1], BAND * DEPTH * sizeof(float), err));
-    *sums = (rs_matrix){self->sums.data, RS_F32, a.rows, b.cols, stride, 1};
+    RS_TRY(rs_cpu_buffer_reserve(&self->sums, rows * stride * sizeof(float), err));
+    RS_TRY(rs_cpu_buffer_reserve(&self->operands[0], rows * DEPTH * sizeof(float), err));
+    RS_TRY(rs_cpu_buffer_reserve(&self->operands[1], BAND * DEPTH * sizeof(float), err));
+    *sums = (rs_matrix){.data = self->sums.data,
+                        .dtype = RS_F32,
+                        .rows = a.rows,
+                        .cols = b.cols,
+                        .row_stride = stride,
+                        .col_stride = 1};
     uint64_t step = rs_round_up(rs_divide_up(a.cols, rs_divide_up(a.cols, DEPTH)), LANES);
     for (uint64_t first = 0; first < a.cols; first += step) {
         uint64_t depth = rs_min(step, a.cols - first);

@@ -1,11 +1,12 @@
-/* Attention in strips of a few queries, against the keys that they may see. A thread holds the
- * scores of one strip, so memory grows with T and not with its square; the backward pass computes
- * them again. The products are too small for oneDNN, whose calls would cost more than they do. */
+/* Attention in tiles of a few queries, against the keys that they may see. A thread holds the
+ * scores of one query tile, so memory grows with T and not with its square; the backward pass
+ * computes them again. The products are too small for oneDNN, whose calls would cost more than they
+ * do. */
 #include "lanes.h"
 
 #include <omp.h>
 
-#define STRIP UINT64_C(32)
+#define QUERY_TILE UINT64_C(32)
 #define TILE_ROWS (LANES == 16 ? 8 : 4) /* a tile of sums fills half of the registers */
 #define TILE_COLS (2 * LANES)
 
@@ -17,7 +18,7 @@ typedef struct panel {
 } panel;
 
 INLINE panel transposed(panel p) {
-    return (panel){p.data, p.col_stride, p.row_stride};
+    return (panel){.data = p.data, .row_stride = p.col_stride, .col_stride = p.row_stride};
 }
 
 INLINE span panel_row(panel p, uint64_t row, uint64_t count) {
@@ -53,9 +54,15 @@ static void multiply(panel c, panel a, panel b, uint64_t rows, uint64_t cols, ui
                      bool accumulate) {
     for (uint64_t col = 0; col < cols; col += TILE_COLS)
         for (uint64_t row = 0; row < rows; row += TILE_ROWS)
-            multiply_tile((panel){c.data + row * c.row_stride + col, c.row_stride, 1},
-                          (panel){a.data + row * a.row_stride, a.row_stride, a.col_stride},
-                          (panel){b.data + col, b.row_stride, 1}, depth, accumulate);
+            multiply_tile(
+                (panel){.data = c.data + row * c.row_stride + col,
+                        .row_stride = c.row_stride,
+                        .col_stride = 1},
+                (panel){.data = a.data + row * a.row_stride,
+                        .row_stride = a.row_stride,
+                        .col_stride = a.col_stride},
+                (panel){.data = b.data + col, .row_stride = b.row_stride, .col_stride = 1}, depth,
+                accumulate);
 }
 
 /* One thread's work on one sequence. T and D are the padded sequence length and head size. */
@@ -67,12 +74,12 @@ typedef struct workspace {
     float scale;        /* 1 / sqrt(head size), which the copy of the queries carries */
     panel keys, values, d_keys, d_values; /* (T, D) */
     panel keys_by_col, values_by_col;     /* (D, T) */
-    panel scores, d_scores;               /* (STRIP, T) */
-    panel queries, d_out, result;         /* (STRIP, D) */
+    panel scores, d_scores;               /* (QUERY_TILE, T) */
+    panel queries, d_out, result;         /* (QUERY_TILE, D) */
 } workspace;
 
-static panel carve(float *memory, uint64_t *used, uint64_t rows, uint64_t row_stride) {
-    panel p = {memory ? memory + *used : NULL, row_stride, 1};
+static panel alloc_buffers(float *memory, uint64_t *used, uint64_t rows, uint64_t row_stride) {
+    panel p = {.data = memory ? memory + *used : NULL, .row_stride = row_stride, .col_stride = 1};
     *used += rows * row_stride;
     return p;
 }
@@ -81,21 +88,21 @@ static panel carve(float *memory, uint64_t *used, uint64_t rows, uint64_t row_st
 static uint64_t lay_out(workspace *w, const rs_attention *op, float *memory) {
     uint64_t used = 0;
     *w = (workspace){.op = op,
-                     .length = rs_round_up(op->sequence_length, STRIP),
+                     .length = rs_round_up(op->sequence_length, QUERY_TILE),
                      .width = rs_round_up(op->head_size, TILE_COLS),
                      .scale = 1 / sqrtf((float)op->head_size)};
     uint64_t long_stride = w->length + 16; /* a power of two would crowd a few cache sets */
-    w->keys = carve(memory, &used, w->length, w->width);
-    w->values = carve(memory, &used, w->length, w->width);
-    w->d_keys = carve(memory, &used, w->length, w->width);
-    w->d_values = carve(memory, &used, w->length, w->width);
-    w->keys_by_col = carve(memory, &used, op->head_size, long_stride);
-    w->values_by_col = carve(memory, &used, op->head_size, long_stride);
-    w->scores = carve(memory, &used, STRIP, long_stride);
-    w->d_scores = carve(memory, &used, STRIP, long_stride);
-    w->queries = carve(memory, &used, STRIP, w->width);
-    w->d_out = carve(memory, &used, STRIP, w->width);
-    w->result = carve(memory, &used, STRIP, w->width);
+    w->keys = alloc_buffers(memory, &used, w->length, w->width);
+    w->values = alloc_buffers(memory, &used, w->length, w->width);
+    w->d_keys = alloc_buffers(memory, &used, w->length, w->width);
+    w->d_values = alloc_buffers(memory, &used, w->length, w->width);
+    w->keys_by_col = alloc_buffers(memory, &used, op->head_size, long_stride);
+    w->values_by_col = alloc_buffers(memory, &used, op->head_size, long_stride);
+    w->scores = alloc_buffers(memory, &used, QUERY_TILE, long_stride);
+    w->d_scores = alloc_buffers(memory, &used, QUERY_TILE, long_stride);
+    w->queries = alloc_buffers(memory, &used, QUERY_TILE, w->width);
+    w->d_out = alloc_buffers(memory, &used, QUERY_TILE, w->width);
+    w->result = alloc_buffers(memory, &used, QUERY_TILE, w->width);
     return used;
 }
 
@@ -120,8 +127,18 @@ static void unpack(const workspace *w, rs_matrix m, uint64_t head, uint64_t firs
 }
 
 static void transpose(const workspace *w, panel to, panel from) {
-    rs_matrix source = {(char *)from.data, RS_F32, w->op->head_size, w->length, 1, from.row_stride};
-    rs_matrix target = {(char *)to.data, RS_F32, w->op->head_size, w->length, to.row_stride, 1};
+    rs_matrix source = {.data = (char *)from.data,
+                        .dtype = RS_F32,
+                        .rows = w->op->head_size,
+                        .cols = w->length,
+                        .row_stride = 1,
+                        .col_stride = from.row_stride};
+    rs_matrix target = {.data = (char *)to.data,
+                        .dtype = RS_F32,
+                        .rows = w->op->head_size,
+                        .cols = w->length,
+                        .row_stride = to.row_stride,
+                        .col_stride = 1};
     rs_matrix_copy(&target, &source);
 }
 
@@ -131,10 +148,11 @@ static void pack_keys_and_values(const workspace *w, uint64_t kv_head) {
     transpose(w, w->keys_by_col, w->keys);
 }
 
-/* The scores of the strip that starts at `first`, against the keys up to its end. */
-static void score_strip(const workspace *w, uint64_t head, uint64_t first) {
-    pack(w, w->queries, w->op->q, head, first, STRIP, w->scale);
-    multiply(w->scores, w->queries, w->keys_by_col, STRIP, first + STRIP, w->op->head_size, false);
+/* The scores of the query tile that starts at `first`, against the keys up to its end. */
+static void score_query_tile(const workspace *w, uint64_t head, uint64_t first) {
+    pack(w, w->queries, w->op->q, head, first, QUERY_TILE, w->scale);
+    multiply(w->scores, w->queries, w->keys_by_col, QUERY_TILE, first + QUERY_TILE,
+             w->op->head_size, false);
 }
 
 INLINE float *log_sum_at(const workspace *w, uint64_t head, uint64_t position) {
@@ -170,14 +188,14 @@ static float weigh(const workspace *w, span scores, uint64_t head, uint64_t posi
     return sum;
 }
 
-static void attend_strip(const workspace *w, uint64_t head, uint64_t first) {
-    uint64_t queries = rs_min(STRIP, w->op->sequence_length - first);
-    uint64_t keys = first + STRIP;
-    float sums[STRIP];
-    score_strip(w, head, first);
+static void attend_query_tile(const workspace *w, uint64_t head, uint64_t first) {
+    uint64_t queries = rs_min(QUERY_TILE, w->op->sequence_length - first);
+    uint64_t keys = first + QUERY_TILE;
+    float sums[QUERY_TILE];
+    score_query_tile(w, head, first);
     for (uint64_t i = 0; i < queries; i++)
         sums[i] = weigh(w, panel_row(w->scores, i, keys), head, first + i);
-    multiply(w->result, w->scores, w->values, STRIP, w->width, keys, false);
+    multiply(w->result, w->scores, w->values, QUERY_TILE, w->width, keys, false);
     for (uint64_t i = 0; i < queries; i++)
         copy_scaled(head_at(w, w->op->out, head, first + i),
                     panel_row(w->result, i, w->op->head_size), 1 / sums[i]);
@@ -196,8 +214,8 @@ static void attention(rs_device *device, const rs_attention *op) {
         lay_out(&w, op, memory + each * omp_get_thread_num());
         w.first_row = task / heads * op->sequence_length;
         pack_keys_and_values(&w, rs_kv_head(op, task % heads));
-        for (uint64_t first = 0; first < w.length; first += STRIP)
-            attend_strip(&w, task % heads, first);
+        for (uint64_t first = 0; first < w.length; first += QUERY_TILE)
+            attend_query_tile(&w, task % heads, first);
     }
 }
 
@@ -205,8 +223,8 @@ static void attention(rs_device *device, const rs_attention *op) {
  * gradient into that of the scores. */
 static void weigh_backward(const workspace *w, uint64_t head, uint64_t first, uint64_t i) {
     uint64_t position = first + i;
-    span scores = panel_row(w->scores, i, first + STRIP);
-    span d_scores = panel_row(w->d_scores, i, first + STRIP);
+    span scores = panel_row(w->scores, i, first + QUERY_TILE);
+    span d_scores = panel_row(w->d_scores, i, first + QUERY_TILE);
     rs_mask mask = mask_at(w, head, position);
     float log_sum = *log_sum_at(w, head, position);
     float expected =
@@ -220,18 +238,18 @@ static void weigh_backward(const workspace *w, uint64_t head, uint64_t first, ui
 }
 
 /* Rows beyond the sequence's end have zero queries and zero d_out, so they add nothing. */
-static void attend_strip_backward(const workspace *w, rs_matrix d_q, rs_matrix d_out, uint64_t head,
-                                  uint64_t first) {
-    uint64_t keys = first + STRIP;
-    score_strip(w, head, first);
-    pack(w, w->d_out, d_out, head, first, STRIP, 1);
-    multiply(w->d_scores, w->d_out, w->values_by_col, STRIP, keys, w->op->head_size, false);
-    for (uint64_t i = 0; i < rs_min(STRIP, w->op->sequence_length - first); i++)
+static void attend_query_tile_backward(const workspace *w, rs_matrix d_q, rs_matrix d_out,
+                                       uint64_t head, uint64_t first) {
+    uint64_t keys = first + QUERY_TILE;
+    score_query_tile(w, head, first);
+    pack(w, w->d_out, d_out, head, first, QUERY_TILE, 1);
+    multiply(w->d_scores, w->d_out, w->values_by_col, QUERY_TILE, keys, w->op->head_size, false);
+    for (uint64_t i = 0; i < rs_min(QUERY_TILE, w->op->sequence_length - first); i++)
         weigh_backward(w, head, first, i);
-    multiply(w->result, w->d_scores, w->keys, STRIP, w->width, keys, false);
-    unpack(w, d_q, head, first, STRIP, w->result, w->scale);
-    multiply(w->d_keys, transposed(w->d_scores), w->queries, keys, w->width, STRIP, true);
-    multiply(w->d_values, transposed(w->scores), w->d_out, keys, w->width, STRIP, true);
+    multiply(w->result, w->d_scores, w->keys, QUERY_TILE, w->width, keys, false);
+    unpack(w, d_q, head, first, QUERY_TILE, w->result, w->scale);
+    multiply(w->d_keys, transposed(w->d_scores), w->queries, keys, w->width, QUERY_TILE, true);
+    multiply(w->d_values, transposed(w->scores), w->d_out, keys, w->width, QUERY_TILE, true);
 }
 
 /* Leaves the sums over all heads that read `kv_head` in d_keys and d_values. */
@@ -243,8 +261,8 @@ static void attend_group_backward(const workspace *w, rs_matrix d_q, rs_matrix d
     memset(w->d_values.data, 0, w->length * w->width * sizeof(float));
     for (uint64_t head = 0; head < d_q.cols / w->op->head_size; head++)
         for (uint64_t first = 0; first < w->length && rs_kv_head(w->op, head) == kv_head;
-             first += STRIP)
-            attend_strip_backward(w, d_q, d_out, head, first);
+             first += QUERY_TILE)
+            attend_query_tile_backward(w, d_q, d_out, head, first);
 }
 
 static void attention_backward(rs_device *device, rs_matrix d_q, rs_matrix d_k, rs_matrix d_v,

@@ -102,7 +102,7 @@ INLINE float largest_lane(floats x) {
 /* e^x = 2^n e^r with |r| <= ln(2) / 2, and e^r by its series: within 2 units in the last place.
  * Zero below -60, so that products of the results stay clear of slow subnormal numbers. */
 INLINE floats exponential(floats x) {
-    static const float series[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    static const float save_config[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
     const float rounder = 0x1.8p23F; /* adding it leaves a whole number in the low bits */
     flags vanishes = x < -60;
     x = choose(vanishes, splat(0), choose(x > 88, splat(88), x));
@@ -111,8 +111,8 @@ INLINE floats exponential(floats x) {
     floats r = multiply_add(n, splat(-0.693359375F), x); /* ln 2 in two parts */
     r = multiply_add(n, splat(2.12194440e-4F), r);
     floats sum = splat(1.0F / 5040);
-    for (size_t i = 0; i < RS_COUNT(series); i++)
-        sum = multiply_add(sum, r, splat(series[i]));
+    for (size_t i = 0; i < RS_COUNT(save_config); i++)
+        sum = multiply_add(sum, r, splat(save_config[i]));
     return choose(vanishes, splat(0), sum * (floats)(((words)shifted + 127) << 23));
 }
 
@@ -133,7 +133,9 @@ typedef struct span {
 
 INLINE span span_of(rs_matrix m, uint64_t row, uint64_t col, uint64_t count) {
     bool is_bf16 = m.dtype == RS_BF16;
-    return (span){m.data + (row * m.row_stride + col) * (is_bf16 ? 2 : 4), is_bf16, count};
+    return (span){.data = m.data + (row * m.row_stride + col) * (is_bf16 ? 2 : 4),
+                  .is_bf16 = is_bf16,
+                  .count = count};
 }
 
 INLINE span row_of(rs_matrix m, uint64_t row) {
@@ -141,7 +143,7 @@ INLINE span row_of(rs_matrix m, uint64_t row) {
 }
 
 INLINE span span_of_floats(float *data, uint64_t count) {
-    return (span){(char *)data, false, count};
+    return (span){.data = (char *)data, .is_bf16 = false, .count = count};
 }
 
 INLINE floats load_whole(const void *from, bool is_bf16) {

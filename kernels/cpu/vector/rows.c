@@ -281,7 +281,7 @@ static void softmax_parts(rs_device *device, rs_softmax_part *parts, rs_matrix l
             sum += sum_of_lanes(sums);
         }
         uint64_t target = rs_token_index(targets, row);
-        parts[row] = (rs_softmax_part){largest, (float)sum, 0};
+        parts[row] = (rs_softmax_part){.largest = largest, .sum = (float)sum, .target = 0};
         if (target < logits.cols)
             parts[row].target = (float)rs_cpu_get(logits, row, target);
     }

@@ -18,7 +18,7 @@ cudaStream_t rs_gpu_stream(rs_device *device);
 
 /* From any thread: nothing that the device gives from now on can be trusted, so `finish` and
  * `snapshot` fail. */
-void rs_gpu_cut_off(rs_device *device);
+void rs_gpu_mark_failed(rs_device *device);
 
 /* For the outcome of a CUDA call that was made in order to `purpose`. */
 rs_status rs_gpu_status(cudaError_t outcome, const char *purpose, rs_error *err);

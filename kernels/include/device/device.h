@@ -36,9 +36,9 @@ static inline rs_matrix rs_matrix_cols(rs_matrix m, uint64_t first, uint64_t cou
 }
 
 /* How many elements each operand of a product lies after that of the one before. */
-typedef struct rs_steps {
+typedef struct rs_product_strides {
     uint64_t c, a, b;
-} rs_steps;
+} rs_product_strides;
 
 /* A product c = a b for each sequence and each slab, all of one shape. The bits of each depend only
  * on its values, its shape, its dtypes, its count, and which of a and b are transposed. */
@@ -48,8 +48,8 @@ typedef struct rs_products {
     uint64_t slabs;
     /* If per_sequence.c is 0, tokens lie along the depth, and the sequences' products are added to
      * c one after another; c may be RS_FIXED. Otherwise tokens lie along the rows. */
-    rs_steps per_sequence;
-    rs_steps per_slab;
+    rs_product_strides per_sequence;
+    rs_product_strides per_slab;
     bool accumulate; /* true if per_sequence.c is 0 */
     /* NULL, or (sequences): in a, all but this many tokens at the start of each sequence are zero.
      * A device may use that to save work. */

@@ -14,10 +14,10 @@
 #define RS_FIXED_RANGE 0x1p19
 
 /* The exact sum of the squares of fixed-point elements is the sum of digits[i] 2^(32 i), in units
- * of 1 / RS_FIXED_ONE^2. A digit may exceed 32 bits, and adding up to RS_MOST_SQUARES squares digit
+ * of 1 / RS_FIXED_ONE^2. A digit may exceed 32 bits, and adding up to RS_MAX_SQUARES squares digit
  * by digit needs no carries. */
 #define RS_SQUARE_DIGITS 4
-#define RS_MOST_SQUARES (UINT64_C(1) << 32)
+#define RS_MAX_SQUARES (UINT64_C(1) << 32)
 
 /* What `finish` reports after a term beyond the device's `term_limit`, or one that is NaN. */
 static inline rs_status rs_fail_overflow(rs_error *err) {

@@ -1,6 +1,5 @@
 """What users stored with a release opens, whole, in this one."""
 
-
 import pytest
 
 from support import DATA, logical

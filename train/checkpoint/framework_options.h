@@ -1,12 +1,12 @@
 /* The trainer's options, as far as another framework's checkpoint records them. */
-#ifndef RS_TRAIN_CHECKPOINT_FOREIGN_H
-#define RS_TRAIN_CHECKPOINT_FOREIGN_H
+#ifndef RS_TRAIN_CHECKPOINT_FRAMEWORK_OPTIONS_H
+#define RS_TRAIN_CHECKPOINT_FRAMEWORK_OPTIONS_H
 
 #include "tensor/metadata.h"
 
 /* Writes them into an open object, keyed by flag. A later member overrides an earlier one. */
-void rs_foreign_options(rs_json_writer *json, const rs_metadata *checkpoint);
+void rs_framework_options(rs_json_writer *json, const rs_metadata *checkpoint);
 /* What in its parameter groups the trainer's AdamW would not do, or NULL. */
-const char *rs_foreign_groups_objection(const rs_metadata *checkpoint);
+const char *rs_unsupported_param_groups(const rs_metadata *checkpoint);
 
 #endif

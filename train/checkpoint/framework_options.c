@@ -1,4 +1,4 @@
-#include "checkpoint/foreign.h"
+#include "checkpoint/framework_options.h"
 
 #include "checkpoint/target.h"
 
@@ -131,7 +131,7 @@ static bool is_false(const json_object *group, const char *key) {
     return rs_json_get(group, key) && !json_object_get_boolean(rs_json_get(group, key));
 }
 
-const char *rs_foreign_groups_objection(const rs_metadata *checkpoint) {
+const char *rs_unsupported_param_groups(const rs_metadata *checkpoint) {
     static const char *const shared[] = {"lr", "betas", "eps"};
     const rs_run_state *run = &checkpoint->run;
     double of_vectors = decays_vectors(checkpoint) ? run->weight_decay : 0;
@@ -172,7 +172,7 @@ static double global_batch(const rs_run_state *run) {
     return paddle_pass(args) * number(args, "gradient_accumulation_steps");
 }
 
-void rs_foreign_options(rs_json_writer *json, const rs_metadata *checkpoint) {
+void rs_framework_options(rs_json_writer *json, const rs_metadata *checkpoint) {
     const rs_run_state *run = &checkpoint->run;
     double batch = global_batch(run);
     rs_dtype dtype = rs_main_dtype(&checkpoint->model);

@@ -1,0 +1,75 @@
+#include "checkpoint/host_state.h"
+
+static rs_matrix slot_on_device(const rs_tensor *tensor, int slot) {
+    float *values[] = {NULL, tensor->master, tensor->moment1, tensor->moment2};
+    if (slot == RS_WEIGHT)
+        return rs_owned(tensor, &tensor->bucket->weights);
+    return rs_dense(values[slot], RS_F32, 1, rs_param_has(tensor->param, slot) ? tensor->owned : 0);
+}
+
+static uint64_t bytes_of(rs_matrix flat) {
+    return flat.cols * rs_dtype_size(flat.dtype);
+}
+
+static size_t slot_count(const rs_host_state *host) {
+    return host->state->tensors.count * RS_TRAINED_SLOTS;
+}
+
+static rs_status stage(rs_host_state *host, rs_arena *arena, rs_error *err) {
+    rs_device *device = host->state->device;
+    void *memory;
+    for (size_t i = 0; i < slot_count(host); i++)
+        host->staged_bytes += bytes_of(host->on_device[i]);
+    RS_NEW(host->on_host, slot_count(host), arena, err);
+    RS_TRY(
+        device->allocate_pinned(&memory, &host->is_locked, device, host->staged_bytes, arena, err));
+    char *next = memory;
+    for (size_t i = 0; i < slot_count(host); i++) {
+        host->on_host[i] = host->on_device[i];
+        host->on_host[i].data = next;
+        next += bytes_of(host->on_device[i]);
+    }
+    return RS_OK;
+}
+
+rs_status rs_host_state_init(rs_host_state *host, const rs_state *state, const rs_model *model,
+                             bool is_staged, rs_arena *arena, rs_error *err) {
+    *host = (rs_host_state){.state = state, .model = model};
+    RS_NEW(host->on_device, slot_count(host), arena, err);
+    for (size_t i = 0; i < slot_count(host); i++)
+        host->on_device[i] = slot_on_device(&state->tensors.items[i / RS_TRAINED_SLOTS],
+                                            (int)(i % RS_TRAINED_SLOTS));
+    host->on_host = host->on_device;
+    return is_staged || !state->device->is_host ? stage(host, arena, err) : RS_OK;
+}
+
+rs_status rs_host_state_download(const rs_host_state *host, rs_error *err) {
+    rs_device *device = host->state->device;
+    for (size_t i = 0; i < slot_count(host) && host->on_host != host->on_device; i++)
+        RS_TRY(device->snapshot(device, host->on_host[i].data, host->on_device[i].data,
+                                bytes_of(host->on_device[i]), err));
+    return RS_OK;
+}
+
+void rs_host_state_upload(const rs_host_state *host) {
+    rs_device *device = host->state->device;
+    for (size_t i = 0; i < slot_count(host) && host->on_host != host->on_device; i++)
+        device->upload(device, host->on_device[i].data, host->on_host[i].data,
+                       bytes_of(host->on_device[i]));
+}
+
+rs_status rs_host_state_shards(rs_holding *out, const rs_host_state *host, rs_arena *arena,
+                               rs_error *err) {
+    const rs_state *state = host->state;
+    const rs_matrix *flat = host->on_host;
+    out->model = host->model;
+    RS_NEW(out->params, host->model->params.count, arena, err);
+    RS_EACH (tensor, state->tensors) {
+        rs_held *held = &out->params[tensor->param - host->model->params.items];
+        *held =
+            (rs_held){.rect = tensor->rect, .first = tensor->first_owned, .count = tensor->owned};
+        for (int slot = 0; slot < RS_TRAINED_SLOTS; slot++, flat++)
+            held->values[slot] = flat->cols > 0 ? flat->data : NULL;
+    }
+    return RS_OK;
+}
