@@ -88,15 +88,19 @@ static void resume(engine *e, const char *path) {
     }
 }
 
-/* Training stalls only for the copy, and for an earlier save that has not ended. */
+/* Training stalls only for the copy, and for an earlier save that has not ended. The save records
+ * the optimizer's settings, without which no other framework's job could resume from it. */
 static void begin_save(const engine *e, const char *path) {
-    char run[128];
+    char run[256];
     check(rs_snapshot_wait(e->snapshot, &err));
     for (size_t p = 0; p < e->part_count; p++) {
         const rs_part *part = rs_snapshot_part(e->snapshot, p);
         memcpy(part->values, e->state[p], part->bytes);
     }
-    snprintf(run, sizeof run, "{\"step\": %" PRId64 ", \"beta1\": 0.9, \"beta2\": 0.999}", e->step);
+    snprintf(run, sizeof run,
+             "{\"step\": %" PRId64 ", \"learning_rate\": 3e-4, \"beta1\": 0.9, \"beta2\": 0.999, "
+             "\"epsilon\": 1e-8, \"weight_decay\": 0.1}",
+             e->step);
     check(rs_snapshot_save(e->snapshot, path, run, &err));
 }
 

@@ -139,7 +139,9 @@ const rs_part *rs_snapshot_part(const rs_snapshot *snapshot, size_t index);
 
 /* Starts to write a native checkpoint in the background. All ranks call it alike, and leave the
  * values alone until rs_snapshot_wait. `run` is a JSON object such as {"step": 100}, with the
- * members of "run" in reshard.json. Fails only if the last save was not waited for. */
+ * members of "run" in reshard.json. Record "learning_rate", "beta1", "beta2", "epsilon" and
+ * "weight_decay" there: a conversion for another framework's job needs them, and guesses none.
+ * Fails only if the last save was not waited for. */
 rs_status rs_snapshot_save(rs_snapshot *snapshot, const char *destination, const char *run,
                            rs_error *err);
 /* Whether rs_snapshot_wait would block. */
