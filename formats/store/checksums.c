@@ -57,36 +57,36 @@ static bool add_term(rs_checksums *sums, rs_term term) {
     return atomic_fetch_add(&block->seen, term.bytes) + term.bytes == block->size;
 }
 
-static uint32_t term_of_part(rs_excerpt *excerpt, uint64_t first, uint64_t size) {
-    if (size < excerpt->size)
-        return rs_crc32_term((const char *)excerpt->bytes + first, size, 0);
-    if (!excerpt->has_term)
-        excerpt->term = rs_crc32_term(excerpt->bytes, size, 0);
-    excerpt->has_term = true;
-    return excerpt->term;
+static uint32_t term_of_part(rs_crc_input *input, uint64_t first, uint64_t size) {
+    if (size < input->size)
+        return rs_crc32_term((const char *)input->bytes + first, size, 0);
+    if (!input->has_term)
+        input->term = rs_crc32_term(input->bytes, size, 0);
+    input->has_term = true;
+    return input->term;
 }
 
-/* Takes what lies of an excerpt in a block. Returns whether that completes it. */
-static bool absorb(rs_checksums *sums, const rs_checksum *block, rs_excerpt *excerpt,
+/* Takes what lies of an input in a block. Returns whether that completes it. */
+static bool absorb(rs_checksums *sums, const rs_checksum *block, rs_crc_input *input,
                    uint64_t offset, const rs_term_listener *listener) {
     uint64_t block_end = block->offset + block->size;
     uint64_t begin = rs_max(offset, block->offset);
-    uint64_t part = rs_min(offset + excerpt->size, block_end) - begin;
+    uint64_t part = rs_min(offset + input->size, block_end) - begin;
     rs_term term = {
         block - sums->blocks.items, part,
-        rs_crc32_shift(term_of_part(excerpt, begin - offset, part), block_end - begin - part)};
+        rs_crc32_shift(term_of_part(input, begin - offset, part), block_end - begin - part)};
     if (listener)
         listener->hear(listener->state, term);
     return add_term(sums, term);
 }
 
-void rs_checksums_record(rs_checksums *sums, rs_excerpt *excerpt, uint64_t offset,
+void rs_checksums_record(rs_checksums *sums, rs_crc_input *input, uint64_t offset,
                          const rs_term_listener *listener) {
-    uint64_t end = offset + excerpt->size;
-    if (excerpt->size == 0)
+    uint64_t end = offset + input->size;
+    if (input->size == 0)
         return;
     for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, end); b++)
-        absorb(sums, b, excerpt, offset, listener);
+        absorb(sums, b, input, offset, listener);
 }
 
 /* Takes the first rows, as many as end in the block where they start, or else the one that does
@@ -97,7 +97,7 @@ static size_t absorb_copy(rs_checksums *sums, rs_rows rows, uint64_t offset,
     uint64_t room = block->offset + block->size - offset;
     if (room < rows.bytes) {
         memcpy(rows.dst, rows.src, rows.bytes);
-        rs_checksums_record(sums, &(rs_excerpt){rows.dst, .size = rows.bytes}, offset, listener);
+        rs_checksums_record(sums, &(rs_crc_input){rows.dst, .size = rows.bytes}, offset, listener);
         return 1;
     }
     rows.count = rs_min(rows.count, (room - rows.bytes) / rows.message_pitch + 1);
@@ -228,14 +228,14 @@ static rs_status check_complete(rs_file *file, const rs_checksum *block, rs_erro
     return fail_block(file, block, err);
 }
 
-rs_status rs_checksums_check(rs_file *file, rs_excerpt *excerpt, uint64_t offset,
+rs_status rs_checksums_check(rs_file *file, rs_crc_input *input, uint64_t offset,
                              const rs_term_listener *listener, rs_error *err) {
     rs_checksums *sums = file->checksums;
-    uint64_t end = offset + excerpt->size;
-    if (!sums || excerpt->size == 0)
+    uint64_t end = offset + input->size;
+    if (!sums || input->size == 0)
         return RS_OK;
     for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, end); b++)
-        if (absorb(sums, b, excerpt, offset, listener))
+        if (absorb(sums, b, input, offset, listener))
             RS_TRY(check_complete(file, b, err));
     return RS_OK;
 }
@@ -267,7 +267,7 @@ rs_status rs_checksums_fill(rs_file *file, uint64_t offset, uint64_t end, void *
         for (uint64_t at = rs_max(offset, b->offset); at < stop && is_partly_read(b);) {
             uint64_t part = rs_min(stop - at, RS_CHECKSUM_BLOCK);
             RS_TRY(rs_file_read(scratch, file, at, part, err));
-            RS_TRY(rs_checksums_check(file, &(rs_excerpt){scratch, .size = part}, at, NULL, err));
+            RS_TRY(rs_checksums_check(file, &(rs_crc_input){scratch, .size = part}, at, NULL, err));
             at += part;
         }
     }

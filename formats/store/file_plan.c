@@ -46,7 +46,7 @@ rs_status rs_file_plan_outline(rs_file **out, const rs_file_plan *file_plan, rs_
 
 static rs_status write_literal(rs_file *file, const char *bytes, uint64_t offset, uint64_t size,
                                rs_error *err) {
-    rs_checksums_record(file->checksums, &(rs_excerpt){bytes, .size = size}, offset, NULL);
+    rs_checksums_record(file->checksums, &(rs_crc_input){bytes, .size = size}, offset, NULL);
     return rs_file_write(file, bytes, offset, size, err);
 }
 
@@ -111,8 +111,8 @@ rs_status rs_file_plan_add_crc_fixup(rs_file_plan *file_plan, rs_gap gap, rs_err
 rs_status rs_file_plan_fix_crcs(const rs_file_plan *file_plan, rs_file *file, rs_error *err) {
     RS_EACH (fixup, file_plan->crc_fixups) {
         uint32_t crc = rs_checksums_join(file->checksums, fixup->gap.offset, fixup->gap.size);
-        rs_checksums_record(file->checksums, &(rs_excerpt){&crc, .size = sizeof crc}, fixup->offset,
-                            NULL);
+        rs_checksums_record(file->checksums, &(rs_crc_input){&crc, .size = sizeof crc},
+                            fixup->offset, NULL);
         RS_TRY(rs_file_write(file, &crc, fixup->offset, sizeof crc, err));
     }
     return RS_OK;

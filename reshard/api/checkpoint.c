@@ -145,7 +145,7 @@ typedef struct box {
     uint64_t start[RS_MAX_DIMS];
     rs_shape size;
     char *values; /* (size) */
-    rs_tasks tasks;
+    rs_regions regions;
 } box;
 
 static rs_status fail_slot(const rs_metadata *metadata, const rs_param *param, const char *name,
@@ -214,37 +214,37 @@ static rs_status set_range(box *b, const uint64_t *start, const uint64_t *count,
     return RS_OK;
 }
 
-/* In the parameter's matrix, a box is equally wide runs of columns. Each is a task. */
-static rs_status add_tasks(box *b, rs_arena *arena, rs_error *err) {
+/* In the parameter's matrix, a box is equally wide runs of columns. Each is a region. */
+static rs_status add_regions(box *b, rs_arena *arena, rs_error *err) {
     int cut_axis = b->shape.ndim - 1; /* the last that the box takes part of */
     while (cut_axis > 0 && b->size.dims[cut_axis] == b->shape.dims[cut_axis])
         cut_axis--;
-    rs_task task = {b->param, b->slot, .rect = {b->start[0], 0, rs_shape_rows(&b->size), 1}};
+    rs_region region = {b->param, b->slot, .rect = {b->start[0], 0, rs_shape_rows(&b->size), 1}};
     for (int axis = cut_axis > 1 ? cut_axis : 1; axis < b->size.ndim; axis++)
-        task.rect.cols *= b->size.dims[axis];
-    for (uint64_t first = 0; first < rs_shape_cols(&b->size); first += task.rect.cols) {
+        region.rect.cols *= b->size.dims[axis];
+    for (uint64_t first = 0; first < rs_shape_cols(&b->size); first += region.rect.cols) {
         uint64_t rest = first;
         uint64_t stride = 1;
-        task.rect.col = 0;
+        region.rect.col = 0;
         for (int axis = b->size.ndim - 1; axis > 0; axis--) {
-            task.rect.col += (b->start[axis] + rest % b->size.dims[axis]) * stride;
+            region.rect.col += (b->start[axis] + rest % b->size.dims[axis]) * stride;
             rest /= b->size.dims[axis];
             stride *= b->shape.dims[axis];
         }
-        RS_PUSH(b->tasks, task, arena, err);
+        RS_PUSH(b->regions, region, arena, err);
     }
     return RS_OK;
 }
 
-static rs_status copy_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
+static rs_status copy_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
     const box *b = state;
     uint64_t width = rs_shape_cols(&b->size);
-    (void)worker;
+    (void)thread;
     (void)err;
     RS_EACH (patch, *tile) {
-        rs_rect run = patch->task->rect;
+        rs_rect run = patch->region->rect;
         rs_matrix values = {b->values, b->stored.dtype, run.rows, run.cols, width, 1};
-        values.data = rs_matrix_at(&values, 0, (patch->task - b->tasks.items) * run.cols);
+        values.data = rs_matrix_at(&values, 0, (patch->region - b->regions.items) * run.cols);
         rs_matrix part = rs_part_of(&values, run, patch->rect);
         rs_matrix_copy(&part, &patch->values);
     }
@@ -252,8 +252,8 @@ static rs_status copy_tile(void *state, rs_tile *tile, rs_worker *worker, rs_err
 }
 
 static rs_status load_box(rs_checkpoint *checkpoint, box *b, rs_arena *scratch, rs_error *err) {
-    RS_TRY(add_tasks(b, scratch, err));
-    rs_pass pass = {checkpoint->metadata, .tasks = b->tasks, .visit = copy_tile, .state = b};
+    RS_TRY(add_regions(b, scratch, err));
+    rs_pass pass = {checkpoint->metadata, .regions = b->regions, .visit = copy_tile, .state = b};
     return rs_pass_run(&pass, &checkpoint->options.resources, err);
 }
 

@@ -8,8 +8,8 @@
 
 struct rs_options {
     rs_arena arena;
-    const rs_io *io;        /* NULL for the operating system's; tests put faults in here */
-    struct rs_relay *relay; /* if several processes convert together */
+    const rs_io *io;                /* NULL for the operating system's; tests put faults in here */
+    struct rs_transport *transport; /* if several processes convert together */
     rs_request request;
     rs_open_options open;
     rs_resources resources;

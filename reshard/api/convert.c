@@ -3,9 +3,9 @@
 #include "base/clock.h"
 #include "checkpoint/losses.h"
 #include "engine/balance.h"
-#include "engine/commit.h"
 #include "engine/conversion.h"
 #include "engine/masters.h"
+#include "engine/replace.h"
 #include "store/folder.h"
 
 static bool has_suffix(const char *path, const char *suffix) {
@@ -131,7 +131,7 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     rs_error *err = command->err;
     double start = rs_seconds();
     rs_conversion c = {.source = source, .request = &options->request, .can_continue = true};
-    c.relay = options->relay;
+    c.transport = options->transport;
     rs_open_options reopening = {.rules_path = options->open.rules_path, .is_own_output = true};
     c.verify_with = options->verifies ? &reopening : NULL;
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));
@@ -146,12 +146,12 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     RS_EACH (folder, options->open.further_folders)
         RS_TRY(rs_commit_check(c.destination, *folder, options->replaces, command->disk,
                                command->arena, err));
-    RS_TRY(rs_commit_check_links(c.destination, source, command->disk, command->arena, err));
+    RS_TRY(rs_check_replaceable(c.destination, source, command->disk, command->arena, err));
     RS_TRY(rs_conversion_plan(&c, command->arena, err));
     needs needed;
     RS_TRY(estimate_needs(&needed, &c, command));
     if (!options->is_dry_run) {
-        if (!c.relay || c.relay->team.rank == 0)
+        if (!c.transport || c.transport->group.rank == 0)
             RS_TRY(rs_sample_masters(source, &options->resources, err));
         RS_TRY(rs_conversion_run(&c, options->replaces, command->disk, &options->resources, err));
     }

@@ -22,12 +22,12 @@ typedef struct comparison {
     rs_command *command;
     rs_metadata *a;
     rs_metadata *b;
-    rs_tasks by_role[RS_MAX_SLOTS]; /* a pass each: one stored slot can serve in two roles */
+    rs_regions by_role[RS_MAX_SLOTS]; /* a pass each: one stored slot can serve in two roles */
     RS_ARRAY(finding) findings;
     size_t compared;
-    const rs_task *tasks; /* of the current pass */
-    finding *of_tasks;    /* (tasks) */
-    pthread_mutex_t lock; /* guards of_tasks */
+    const rs_region *regions; /* of the current pass */
+    finding *of_regions;      /* (regions) */
+    pthread_mutex_t lock;     /* guards of_tasks */
 } comparison;
 
 /* ---- Structure: which slots to compare, and which differ before any value is read. ---- */
@@ -45,10 +45,10 @@ static rs_slot slot_or_none(const rs_param *param, int slot) {
 }
 
 /* A slot of -1 is one that the side lacks. */
-static rs_status pair_slots(comparison *c, rs_task task, int role, const char *slot_name) {
-    const rs_param *param = &c->a->model.params.items[task.param];
-    rs_slot a = slot_or_none(param, task.slot);
-    rs_slot b = slot_or_none(&c->b->model.params.items[task.other_param], task.other_slot);
+static rs_status pair_slots(comparison *c, rs_region region, int role, const char *slot_name) {
+    const rs_param *param = &c->a->model.params.items[region.param];
+    rs_slot a = slot_or_none(param, region.slot);
+    rs_slot b = slot_or_none(&c->b->model.params.items[region.other_param], region.other_slot);
     char problem[128] = "";
     if (a.dtype == RS_NO_DTYPE && b.dtype == RS_NO_DTYPE)
         return RS_OK;
@@ -62,15 +62,15 @@ static rs_status pair_slots(comparison *c, rs_task task, int role, const char *s
         snprintf(problem, sizeof problem, "%.9g in A, %.9g in B",
                  rs_element_value(&a.bits, a.dtype), rs_element_value(&b.bits, b.dtype));
     else if (!a.is_scalar)
-        RS_PUSH(c->by_role[role], task, c->command->arena, c->command->err);
-    return problem[0] ? add_problem(c, task.param, param->name, slot_name, problem) : RS_OK;
+        RS_PUSH(c->by_role[role], region, c->command->arena, c->command->err);
+    return problem[0] ? add_problem(c, region.param, param->name, slot_name, problem) : RS_OK;
 }
 
 /* An fp32 weight without a master is compared with the other side's master. */
-static rs_status pair_weights(comparison *c, rs_task task) {
-    const rs_param *a = &c->a->model.params.items[task.param];
-    const rs_param *b = &c->b->model.params.items[task.other_param];
-    rs_task masters = task;
+static rs_status pair_weights(comparison *c, rs_region region) {
+    const rs_param *a = &c->a->model.params.items[region.param];
+    const rs_param *b = &c->b->model.params.items[region.other_param];
+    rs_region masters = region;
     masters.slot = rs_param_master_slot(a);
     masters.other_slot = rs_param_master_slot(b);
     bool is_crossed = masters.slot + masters.other_slot == RS_WEIGHT + RS_MASTER &&
@@ -80,25 +80,26 @@ static rs_status pair_weights(comparison *c, rs_task task) {
                             a->slots[RS_WEIGHT].dtype == b->slots[RS_WEIGHT].dtype;
     bool is_weights_only = c->command->options->request.is_weights_only;
     if (!is_crossed && (is_weights_only || !are_both_derived))
-        RS_TRY(pair_slots(c, task, RS_WEIGHT, "weight"));
+        RS_TRY(pair_slots(c, region, RS_WEIGHT, "weight"));
     bool has_master = masters.slot == RS_MASTER || masters.other_slot == RS_MASTER;
     if (is_crossed || (has_master && !is_weights_only))
         RS_TRY(pair_slots(c, masters, RS_MASTER, "master"));
     return RS_OK;
 }
 
-static rs_status pair_optimizer(comparison *c, rs_task task) {
+static rs_status pair_optimizer(comparison *c, rs_region region) {
     const rs_model *a = &c->a->model;
     const rs_model *b = &c->b->model;
-    for (task.slot = RS_MOMENT1; task.slot < a->slot_count; task.slot++) {
-        task.other_slot = rs_model_find_slot(b, a->slot_names[task.slot]);
-        if (task.slot != RS_BETA1_POW && task.slot != RS_BETA2_POW)
-            RS_TRY(pair_slots(c, task, task.slot, a->slot_names[task.slot]));
+    for (region.slot = RS_MOMENT1; region.slot < a->slot_count; region.slot++) {
+        region.other_slot = rs_model_find_slot(b, a->slot_names[region.slot]);
+        if (region.slot != RS_BETA1_POW && region.slot != RS_BETA2_POW)
+            RS_TRY(pair_slots(c, region, region.slot, a->slot_names[region.slot]));
     }
-    task.slot = -1;
-    for (task.other_slot = RS_STANDARD_SLOTS; task.other_slot < b->slot_count; task.other_slot++)
-        if (rs_model_find_slot(a, b->slot_names[task.other_slot]) < 0)
-            RS_TRY(pair_slots(c, task, 0, b->slot_names[task.other_slot]));
+    region.slot = -1;
+    for (region.other_slot = RS_STANDARD_SLOTS; region.other_slot < b->slot_count;
+         region.other_slot++)
+        if (rs_model_find_slot(a, b->slot_names[region.other_slot]) < 0)
+            RS_TRY(pair_slots(c, region, 0, b->slot_names[region.other_slot]));
     return RS_OK;
 }
 
@@ -116,19 +117,19 @@ static rs_status pair_param(comparison *c, size_t index) {
     const char *missing = absence(&c->b->model, param->name, true);
     if (missing)
         return add_problem(c, index, param->name, NULL, missing);
-    rs_task task = rs_whole_task(&c->a->model, index, RS_WEIGHT);
-    task.other_param = rs_map_get(&c->b->model.by_name, param->name);
-    const rs_shape *other = &c->b->model.params.items[task.other_param].shape;
+    rs_region region = rs_whole_region(&c->a->model, index, RS_WEIGHT);
+    region.other_param = rs_map_get(&c->b->model.by_name, param->name);
+    const rs_shape *other = &c->b->model.params.items[region.other_param].shape;
     if (!rs_shape_equal(&param->shape, other)) {
         char problem[2 * sizeof(rs_label) + 32];
         snprintf(problem, sizeof problem, "shape %s in A, %s in B",
                  rs_shape_label(&param->shape).text, rs_shape_label(other).text);
         return add_problem(c, index, param->name, NULL, problem);
     }
-    if (rs_rect_area(task.rect) == 0) /* which has no state, stored or not */
+    if (rs_rect_area(region.rect) == 0) /* which has no state, stored or not */
         return RS_OK;
-    RS_TRY(pair_weights(c, task));
-    return c->command->options->request.is_weights_only ? RS_OK : pair_optimizer(c, task);
+    RS_TRY(pair_weights(c, region));
+    return c->command->options->request.is_weights_only ? RS_OK : pair_optimizer(c, region);
 }
 
 static rs_status pair_all(comparison *c) {
@@ -144,9 +145,9 @@ static rs_status pair_all(comparison *c) {
 
 /* ---- Values. ---- */
 
-static void record(comparison *c, const rs_patch *patch, const rs_matrix sides[2],
+static void record(comparison *c, const rs_tile_part *patch, const rs_matrix sides[2],
                    rs_difference found) {
-    finding *known = &c->of_tasks[patch->task - c->tasks];
+    finding *known = &c->of_regions[patch->region - c->regions];
     uint64_t row = patch->rect.row + found.row;
     uint64_t col = patch->rect.col + found.col;
     pthread_mutex_lock(&c->lock);
@@ -164,15 +165,15 @@ static void record(comparison *c, const rs_patch *patch, const rs_matrix sides[2
 }
 
 /* Points the tile at the second buffer, loads B into it, and compares the two buffers. */
-static rs_status compare_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
+static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
     comparison *c = state;
-    ptrdiff_t shift = rs_second_tile_shift(tile, worker);
+    ptrdiff_t shift = rs_second_tile_shift(tile, thread);
     RS_EACH (patch, *tile) {
-        patch->param = patch->task->other_param;
-        patch->slot = patch->task->other_slot;
+        patch->param = patch->region->other_param;
+        patch->slot = patch->region->other_slot;
         patch->values.data += shift;
     }
-    RS_TRY(rs_tile_load(c->b, tile, worker, err));
+    RS_TRY(rs_tile_load(c->b, tile, thread, err));
     RS_EACH (patch, *tile) {
         rs_matrix sides[2] = {patch->values, patch->values};
         sides[0].data -= shift;
@@ -187,15 +188,15 @@ static rs_status compare_role(comparison *c, int role) {
     rs_command *command = c->command;
     rs_pass pass = {
         c->a, c->b, c->by_role[role], .needs_second_tile = true, .visit = compare_tile, .state = c};
-    c->tasks = pass.tasks.items;
-    RS_NEW(c->of_tasks, pass.tasks.count, command->arena, command->err);
+    c->regions = pass.regions.items;
+    RS_NEW(c->of_regions, pass.regions.count, command->arena, command->err);
     RS_TRY(rs_pass_run(&pass, &command->options->resources, command->err));
     RS_TRY(rs_metadata_finish_checks(c->b, false, command->err));
-    RS_EACH (task, pass.tasks) {
-        finding found = c->of_tasks[task - c->tasks];
-        found.order = task->param;
-        found.name = c->a->model.params.items[task->param].name;
-        found.shape = &c->a->model.params.items[task->param].shape;
+    RS_EACH (region, pass.regions) {
+        finding found = c->of_regions[region - c->regions];
+        found.order = region->param;
+        found.name = c->a->model.params.items[region->param].name;
+        found.shape = &c->a->model.params.items[region->param].shape;
         found.slot = c->a->model.slot_names[role];
         if (found.values.count > 0)
             RS_PUSH(c->findings, found, command->arena, command->err);

@@ -59,36 +59,36 @@ static rs_status add_parts(rs_snapshot *s, const rs_flat_range *flat_range, rs_e
     const rs_shard *shard = &s->whole.layout.shards.items[flat_range->shard];
     const rs_box *box = shard->boxes.items;
     const rs_param *param = rs_shard_param(shard, model);
-    rs_held *held = &s->holding.params[box->param];
+    rs_local_range *range = &s->local.params[box->param];
     uint64_t area = rs_rect_area(box->rect);
     if (flat_range->begin >= area)
         return RS_OK;
-    if (shard->boxes.count != 1 || shard->is_transposed || held->count > 0 ||
+    if (shard->boxes.count != 1 || shard->is_transposed || range->count > 0 ||
         box->rect.cols != rs_shape_cols(&shard->shape))
         return rs_fail(err, RS_EUNSUPPORTED,
                        "a snapshot cannot hold '%s', of which a rank has no plain rectangle; "
                        "choose a tp that divides it",
                        shard->name);
-    *held = (rs_held){box->rect, flat_range->begin,
-                      .count = rs_min(flat_range->length, area - flat_range->begin)};
+    *range = (rs_local_range){box->rect, flat_range->begin,
+                              .count = rs_min(flat_range->length, area - flat_range->begin)};
     for (int slot = 0; slot < model->slot_count; slot++) {
         if (!rs_param_has_tensor(param, slot))
             continue;
         rs_dtype dtype = param->slots[slot].dtype;
-        uint64_t bytes = held->count * rs_dtype_size(dtype);
-        RS_NEW(held->values[slot], bytes + PART_ALIGNMENT, &s->arena, err);
-        held->values[slot] += -(uintptr_t)held->values[slot] % PART_ALIGNMENT;
+        uint64_t bytes = range->count * rs_dtype_size(dtype);
+        RS_NEW(range->values[slot], bytes + PART_ALIGNMENT, &s->arena, err);
+        range->values[slot] += -(uintptr_t)range->values[slot] % PART_ALIGNMENT;
         rs_part part = {
             .name = param->name,
             .slot = model->slot_names[slot],
             .dtype = rs_dtype_name(dtype),
-            .row = held->rect.row,
-            .col = held->rect.col,
-            .rows = held->rect.rows,
-            .cols = held->rect.cols,
-            .first = held->first,
-            .count = held->count,
-            .values = held->values[slot],
+            .row = range->rect.row,
+            .col = range->rect.col,
+            .rows = range->rect.rows,
+            .cols = range->rect.cols,
+            .first = range->first,
+            .count = range->count,
+            .values = range->values[slot],
             .bytes = bytes,
         };
         RS_PUSH(s->parts, part, &s->arena, err);
@@ -116,8 +116,8 @@ static rs_status set_up(rs_snapshot *s, const char *config, const rs_options *op
     }
     RS_TRY(plan_layout(s, config, options, err));
     RS_TRY(fit_job(s, options->request.topology.dp, err));
-    s->holding.model = &s->whole.model;
-    RS_NEW(s->holding.params, s->whole.model.params.count, &s->arena, err);
+    s->local.model = &s->whole.model;
+    RS_NEW(s->local.params, s->whole.model.params.count, &s->arena, err);
     RS_EACH (flat_range, layout->flat_ranges) {
         rs_cell cell = layout->shards.items[flat_range->shard].cell;
         if (rs_rank_at(&layout->topology, cell, flat_range->rank) == s->job.rank % s->writers)
@@ -178,14 +178,14 @@ static rs_status check_losses(const rs_snapshot *s, const rs_metadata *source, r
 static rs_status load(rs_checkpoint *checkpoint, void *state, rs_error *err) {
     const rs_snapshot *snapshot = state;
     uint64_t bytes_read;
-    return rs_holding_load(&bytes_read, &snapshot->holding, checkpoint->metadata,
-                           &checkpoint->options.resources, err);
+    return rs_local_state_load(&bytes_read, &snapshot->local, checkpoint->metadata,
+                               &checkpoint->options.resources, err);
 }
 
 rs_status rs_snapshot_load(rs_snapshot *snapshot, rs_checkpoint *checkpoint, rs_error *err) {
     const rs_metadata *source = checkpoint->metadata;
     RS_TRY(rs_snapshot_check_idle(snapshot, err));
-    if (rs_holding_check(&snapshot->whole.model, &source->model, err) != RS_OK)
+    if (rs_local_state_check(&snapshot->whole.model, &source->model, err) != RS_OK)
         return rs_wrap(err, "the config %s and the checkpoint %s disagree", snapshot->whole.path,
                        source->path);
     RS_TRY(check_losses(snapshot, source, err));

@@ -3,7 +3,7 @@
 #define RS_API_SNAPSHOT_H
 
 #include "command.h"
-#include "engine/holding.h"
+#include "engine/local_state.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -31,7 +31,7 @@ struct rs_snapshot {
     rs_job job;
     int writers;       /* the ranks after these are replicas */
     rs_metadata whole; /* the model and layout of all ranks; it has no files */
-    rs_holding holding;
+    rs_local_state local;
     RS_ARRAY(rs_part) parts;
     rs_saving saving;
 };

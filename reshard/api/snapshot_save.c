@@ -2,7 +2,7 @@
 #include "snapshot.h"
 
 #include "checkpoint.h"
-#include "engine/commit.h"
+#include "store/commit.h"
 #include "store/folder.h"
 
 #define WORDS_IN_A_SUM 512
@@ -76,18 +76,18 @@ static rs_status hash_plan(uint64_t *out, const rs_conversion *c, rs_arena *scra
     return rs_text_check(&text, err);
 }
 
-static rs_status plan(rs_conversion *c, rs_team *team, rs_disk **disk, rs_snapshot *s,
+static rs_status plan(rs_conversion *c, rs_process_group *group, rs_disk **disk, rs_snapshot *s,
                       rs_error *err) {
     rs_arena *arena = &s->saving.arena;
-    const rs_holding *holding = s->job.rank < s->writers ? &s->holding : NULL;
+    const rs_local_state *local = s->job.rank < s->writers ? &s->local : NULL;
     RS_TRY(s->saving.status);
     RS_TRY(rs_disk_new(disk, s->io, arena, err));
     if (s->job.rank == 0)
         RS_TRY(rs_commit_check(c->destination, NULL, s->replaces, *disk, arena, err));
-    rs_holding_lend(holding, &s->saving.source);
+    rs_memory_source(local, &s->saving.source);
     RS_TRY(rs_format_named(&c->format, "native", err));
     RS_TRY(rs_conversion_plan(c, arena, err));
-    return rs_holding_deal(holding, c, team, arena, err);
+    return rs_local_state_plan_save(local, c, group, arena, err);
 }
 
 /* Ranks that differ would write files that do not belong together. */
@@ -107,12 +107,12 @@ static rs_status write_checkpoint(rs_snapshot *s, rs_error *err) {
     static const rs_request as_it_is;
     rs_saving *saving = &s->saving;
     rs_conversion c = {&saving->source, .request = &as_it_is, .destination = saving->destination};
-    rs_team team = {s->job.rank, .state = s, .agree = agree, .broadcast = broadcast};
+    rs_process_group group = {s->job.rank, .state = s, .agree = agree, .broadcast = broadcast};
     rs_resources resources = s->resources;
     resources.progress = has_peers;
     resources.progress_state = saving;
     rs_disk *disk = NULL;
-    RS_TRY(agree(s, plan(&c, &team, &disk, s, err), err));
+    RS_TRY(agree(s, plan(&c, &group, &disk, s, err), err));
     RS_TRY(agree(s, check_same_plan(&c, s, err), err));
     return rs_conversion_run(&c, s->replaces, disk, &resources, err);
 }

@@ -1,7 +1,7 @@
 #include "command.h"
 
 #include "checkpoint/losses.h"
-#include "engine/examine.h"
+#include "engine/fingerprint.h"
 
 #include <stdio.h>
 
@@ -21,8 +21,8 @@ static rs_status examine(verdict *v, rs_command *command) {
                                         command->arena, err);
     if (status == RS_OK) {
         RS_TRY(rs_note_unchecked(v->metadata, err));
-        return rs_examine(&v->fingerprint, &v->findings, v->metadata, &v->metadata->model,
-                          &command->options->resources, err);
+        return rs_fingerprint(&v->fingerprint, &v->findings, v->metadata, &v->metadata->model,
+                              &command->options->resources, err);
     }
     RS_TRY(rs_tolerate(&v->damage, status, err));
     if (!v->metadata)

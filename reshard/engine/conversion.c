@@ -54,10 +54,10 @@ static bool has_copies(const rs_metadata *source, size_t param, int slot) {
     return false;
 }
 
-/* One task for each slot of the source that the target takes values from. A weight that the target
- * leaves to its master is still read if it has copies: a difference shows files that do not belong
- * together. */
-static rs_status add_tasks(rs_conversion *c, size_t index, rs_error *err) {
+/* One region for each slot of the source that the target takes values from. A weight that the
+ * target leaves to its master is still read if it has copies: a difference shows files that do not
+ * belong together. */
+static rs_status add_regions(rs_conversion *c, size_t index, rs_error *err) {
     const rs_metadata *target = &c->target.metadata;
     rs_param *param = &target->model.params.items[index];
     bool is_wanted[RS_MAX_SLOTS] = {false};
@@ -68,10 +68,10 @@ static rs_status add_tasks(rs_conversion *c, size_t index, rs_error *err) {
             !(is_stored || has_copies(c->source, index, origin)))
             continue;
         is_wanted[origin] = true;
-        rs_task task = rs_whole_task(&target->model, index, origin);
-        task.rect.rows = rs_param_held_rows(param);
-        task.other_slot = slot;
-        RS_PUSH(c->tasks, task, target->arena, err);
+        rs_region region = rs_whole_region(&target->model, index, origin);
+        region.rect.rows = rs_param_held_rows(param);
+        region.other_slot = slot;
+        RS_PUSH(c->regions, region, target->arena, err);
     }
     /* A weight that is not stored will be made from its master, however the source had rounded it.
      */
@@ -86,10 +86,11 @@ static void count_bytes(rs_conversion *c) {
     const rs_metadata *source = c->source;
     RS_EACH (file_plan, c->target.file_plans)
         c->bytes_written += rs_file_plan_size(*file_plan);
-    RS_EACH (task, c->tasks) {
-        rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, task->param, task->slot);
+    RS_EACH (region, c->regions) {
+        rs_stored_boxes stored_boxes =
+            rs_metadata_stored_boxes(source, region->param, region->slot);
         size_t size =
-            rs_dtype_size(source->model.params.items[task->param].slots[task->slot].dtype);
+            rs_dtype_size(source->model.params.items[region->param].slots[region->slot].dtype);
         RS_EACH (stored_box, stored_boxes) {
             if (stored_box->is_replica && source->trusts_replicas)
                 continue;
@@ -184,7 +185,7 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     RS_TRY(rs_metadata_index(metadata, err));
     for (size_t param = 0; param < metadata->model.params.count; param++) {
         RS_TRY(check_placed(metadata, param, err));
-        RS_TRY(add_tasks(c, param, err));
+        RS_TRY(add_regions(c, param, err));
     }
     count_bytes(c);
     return RS_OK;

@@ -8,7 +8,7 @@
 
 /* ---- A tile's chunks. ---- */
 
-static rs_status list_chunks(rs_worker *worker, const rs_patch *patch,
+static rs_status list_chunks(rs_thread *thread, const rs_tile_part *patch,
                              const rs_stored_box *stored_box, rs_grain grain, rs_error *err) {
     rs_rect area = rs_rect_overlap(patch->rect, stored_box->box->rect);
     for (uint64_t row = area.row; row < area.row + area.rows; row += grain.rows) {
@@ -16,14 +16,14 @@ static rs_status list_chunks(rs_worker *worker, const rs_patch *patch,
             rs_rect rect = rs_rect_overlap(area, (rs_rect){row, col, grain.rows, grain.cols});
             rs_chunk chunk = {stored_box, rect,
                               .values = rs_part_of(&patch->values, patch->rect, rect)};
-            RS_PUSH(worker->chunks, chunk, &worker->arena, err);
+            RS_PUSH(thread->chunks, chunk, &thread->arena, err);
         }
     }
     return RS_OK;
 }
 
 /* A patch of a master feeds the weight too. */
-static rs_status list_slots(rs_worker *worker, const rs_patch *patch, const rs_metadata *target,
+static rs_status list_slots(rs_thread *thread, const rs_tile_part *patch, const rs_metadata *target,
                             rs_error *err) {
     const rs_param *param = &target->model.params.items[patch->param];
     for (int slot = 0; slot < target->model.slot_count; slot++) {
@@ -33,7 +33,7 @@ static rs_status list_slots(rs_worker *worker, const rs_patch *patch, const rs_m
         RS_EACH (stored_box, stored_boxes) {
             RS_TRY(rs_check_cast(&patch->values, param->slots[slot].dtype, stored_box->shard,
                                  &target->model, err));
-            RS_TRY(list_chunks(worker, patch, stored_box, target->grains[patch->param], err));
+            RS_TRY(list_chunks(thread, patch, stored_box, target->grains[patch->param], err));
         }
     }
     return RS_OK;
@@ -45,16 +45,16 @@ static uint64_t room_for(const rs_chunk *chunk, const rs_metadata *target) {
     return rs_chunk_room(grain.rows * grain.cols * rs_dtype_size(dtype));
 }
 
-static rs_status make_room(rs_worker *worker, const rs_metadata *target, rs_error *err) {
+static rs_status make_room(rs_thread *thread, const rs_metadata *target, rs_error *err) {
     uint64_t bytes = 0;
-    RS_EACH (chunk, worker->chunks)
+    RS_EACH (chunk, thread->chunks)
         bytes += room_for(chunk, target);
     char *room =
-        rs_arena_grow(&worker->arena, worker->coded.items, &worker->coded.capacity, bytes, 1);
+        rs_arena_grow(&thread->arena, thread->coded.items, &thread->coded.capacity, bytes, 1);
     if (!room)
         return rs_out_of_memory(err);
-    worker->coded.items = room;
-    RS_EACH (chunk, worker->chunks) {
+    thread->coded.items = room;
+    RS_EACH (chunk, thread->chunks) {
         chunk->bytes = room;
         room += room_for(chunk, target);
     }
@@ -65,7 +65,7 @@ static rs_status make_room(rs_worker *worker, const rs_metadata *target, rs_erro
 
 typedef struct gathering {
     rs_file *file;
-    rs_worker *worker;
+    rs_thread *thread;
     uint64_t offset;
     uint64_t size;
 } gathering;
@@ -77,7 +77,7 @@ static uint64_t lead_of(const gathering *g) {
 }
 
 static rs_status flush(gathering *g, rs_error *err) {
-    RS_TRY(rs_file_write_bulk(g->file, g->worker->staging + lead_of(g), g->offset, g->size, err));
+    RS_TRY(rs_file_write_bulk(g->file, g->thread->staging + lead_of(g), g->offset, g->size, err));
     g->offset += g->size;
     g->size = 0;
     return RS_OK;
@@ -90,20 +90,20 @@ static rs_status gather(gathering *g, const rs_chunk *chunk, rs_error *err) {
     }
     for (uint64_t done = 0; done < chunk->size;) {
         uint64_t used = lead_of(g) + g->size;
-        uint64_t size = rs_min(chunk->size - done, g->worker->staging_bytes - used);
-        memcpy(g->worker->staging + used, chunk->bytes + done, size);
+        uint64_t size = rs_min(chunk->size - done, g->thread->staging_bytes - used);
+        memcpy(g->thread->staging + used, chunk->bytes + done, size);
         g->size += size;
         done += size;
-        if (used + size == g->worker->staging_bytes)
+        if (used + size == g->thread->staging_bytes)
             RS_TRY(flush(g, err));
     }
     return RS_OK;
 }
 
-static rs_status write_chunks(const rs_metadata *target, rs_worker *worker, rs_error *err) {
-    gathering g = {.file = target->files.items[0], .worker = worker};
-    RS_EACH (chunk, worker->chunks) {
-        bool is_last = chunk + 1 == worker->chunks.items + worker->chunks.count;
+static rs_status write_chunks(const rs_metadata *target, rs_thread *thread, rs_error *err) {
+    gathering g = {.file = target->files.items[0], .thread = thread};
+    RS_EACH (chunk, thread->chunks) {
+        bool is_last = chunk + 1 == thread->chunks.items + thread->chunks.count;
         if (gather(&g, chunk, err) != RS_OK || (is_last && flush(&g, err) != RS_OK))
             return rs_wrap(err, "dataset '%s/%s'", chunk->stored_box->shard->name,
                            target->model.slot_names[chunk->stored_box->slot]);
@@ -113,21 +113,21 @@ static rs_status write_chunks(const rs_metadata *target, rs_worker *worker, rs_e
 
 /* ---- The pass. ---- */
 
-static rs_status place_chunks(void *conversion, rs_worker *worker, rs_error *err) {
+static rs_status place_chunks(void *conversion, rs_thread *thread, rs_error *err) {
     const rs_conversion *c = conversion;
-    return c->format->encoder->place(&c->target, worker->chunks.items, worker->chunks.count, err);
+    return c->format->encoder->place(&c->target, thread->chunks.items, thread->chunks.count, err);
 }
 
-static rs_status encode_tile(void *conversion, rs_tile *tile, rs_worker *worker, rs_error *err) {
+static rs_status encode_tile(void *conversion, rs_tile *tile, rs_thread *thread, rs_error *err) {
     const rs_conversion *c = conversion;
     const rs_metadata *target = &c->target.metadata;
-    worker->chunks.count = 0;
+    thread->chunks.count = 0;
     RS_EACH (patch, *tile)
-        RS_TRY(list_slots(worker, patch, target, err));
-    RS_TRY(make_room(worker, target, err));
-    RS_TRY(c->format->encoder->encode(&c->target, worker->chunks.items, worker->chunks.count, err));
-    RS_TRY(rs_worker_in_turn(worker, place_chunks, conversion, err));
-    return write_chunks(target, worker, err);
+        RS_TRY(list_slots(thread, patch, target, err));
+    RS_TRY(make_room(thread, target, err));
+    RS_TRY(c->format->encoder->encode(&c->target, thread->chunks.items, thread->chunks.count, err));
+    RS_TRY(rs_thread_run_in_order(thread, place_chunks, conversion, err));
+    return write_chunks(target, thread, err);
 }
 
 /* A thread holds a tile, coded copies of it and its staging. Compressed chunks lie in the order of
@@ -139,7 +139,7 @@ static uint64_t tile_bytes(const rs_conversion *c, const rs_resources *resources
 }
 
 rs_pass rs_encoding_pass(const rs_conversion *c, const rs_resources *resources) {
-    rs_pass pass = {c->source, &c->target.metadata, c->tasks, .visit = encode_tile,
+    rs_pass pass = {c->source, &c->target.metadata, c->regions, .visit = encode_tile,
                     .state = (void *)c};
     pass.ordered_tile_bytes = tile_bytes(c, resources);
     return pass;

@@ -2,8 +2,8 @@
 #ifndef RS_ENGINE_ENCODING_H
 #define RS_ENGINE_ENCODING_H
 
-#include "engine/commit.h"
 #include "engine/conversion.h"
+#include "store/commit.h"
 
 /* Writes and syncs the one file, and replaces the planned sizes by the real ones. */
 rs_status rs_write_encoded(rs_conversion *conversion, const rs_commit *commit,

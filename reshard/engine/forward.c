@@ -22,7 +22,7 @@ typedef struct layout {
 } layout;
 
 static bool fits(const layout *l) {
-    return l->bytes <= l->walk.worker->outlet_bytes && l->fragment_count <= MOST_FRAGMENTS;
+    return l->bytes <= l->walk.thread->outlet_bytes && l->fragment_count <= MOST_FRAGMENTS;
 }
 
 static rs_status add_outlet(rs_walk *w, const rs_strip *s, const rs_parcel *p) {
@@ -33,18 +33,18 @@ static rs_status add_outlet(rs_walk *w, const rs_strip *s, const rs_parcel *p) {
     if (!fits(l))
         return RS_OK;
     outlet o = {{*p, l->source_fills_in_one_pass && rs_strip_fills_in_one_pass(s, p)}, *s};
-    rs_parcel_place(&o.filling.parcel, w->worker->outlet_memory + start);
-    RS_PUSH(w->worker->outlets, o, &w->worker->arena, w->err);
+    rs_parcel_place(&o.filling.parcel, w->thread->outlet_memory + start);
+    RS_PUSH(w->thread->outlets, o, &w->thread->arena, w->err);
     return RS_OK;
 }
 
 static rs_status lay_out(bool *has_room, const rs_metadata *target, const rs_tile *tile,
-                         rs_worker *worker, rs_error *err) {
-    layout l = {{target, worker, RS_TARGET_ALL, add_outlet, err}, .source_fills_in_one_pass = true};
-    RS_EACH (f, worker->source_fragments)
+                         rs_thread *thread, rs_error *err) {
+    layout l = {{target, thread, RS_TARGET_ALL, add_outlet, err}, .source_fills_in_one_pass = true};
+    RS_EACH (f, thread->source_fragments)
         l.source_fills_in_one_pass &= rs_fills_in_one_pass(f->values.dtype, &f->values);
-    worker->outlets.count = 0;
-    RS_TRY(rs_find_target_fragments(worker, target, tile, err));
+    thread->outlets.count = 0;
+    RS_TRY(rs_find_target_fragments(thread, target, tile, err));
     RS_TRY(rs_walk_parcels(&l.walk));
     *has_room = fits(&l);
     return RS_OK;
@@ -55,11 +55,12 @@ static rs_status lay_out(bool *has_room, const rs_metadata *target, const rs_til
 /* Takes values in a source's parcel, and the rectangle of an outlet that they belong in. */
 typedef rs_status delivery(void *state, outlet *o, rs_rect rect, const rs_matrix *values);
 
-static rs_status deliver_patch(const rs_patch *patch, outlet *o, delivery *deliver, void *state) {
+static rs_status deliver_patch(const rs_tile_part *patch, outlet *o, delivery *deliver,
+                               void *state) {
     rs_fragment f;
     rs_fragment part;
     RS_EACH (whole, o->strip) {
-        if (whole->patch->task != patch->task || !rs_meet(&f, whole->stored_box, patch))
+        if (whole->patch->region != patch->region || !rs_meet(&f, whole->stored_box, patch))
             continue;
         if (rs_narrow(&part, &f, &o->filling.parcel))
             RS_TRY(deliver(state, o, part.stored, &part.values));
@@ -67,18 +68,18 @@ static rs_status deliver_patch(const rs_patch *patch, outlet *o, delivery *deliv
     return RS_OK;
 }
 
-static rs_status for_each_delivery(const rs_worker *worker, const rs_strip *s, const rs_parcel *p,
+static rs_status for_each_delivery(const rs_thread *thread, const rs_strip *s, const rs_parcel *p,
                                    delivery *deliver, void *state) {
     RS_EACH (f, *s) {
         rs_rect stored = rs_rect_overlap(f->stored, p->stored);
         if (rs_rect_area(stored) == 0)
             continue;
-        rs_patch patch = *f->patch;
+        rs_tile_part patch = *f->patch;
         patch.rect = rs_box_logical(f->stored_box->shard, f->stored_box->box, stored);
         patch.values = rs_part_of(&p->staged, p->stored, stored);
         if (f->stored_box->shard->is_transposed)
             patch.values = rs_matrix_transposed(patch.values);
-        RS_EACH (o, worker->outlets)
+        RS_EACH (o, thread->outlets)
             RS_TRY(deliver_patch(&patch, o, deliver, state));
     }
     return RS_OK;
@@ -125,21 +126,21 @@ typedef enum method {
 
 static rs_status put(void *state, outlet *o, rs_rect rect, const rs_matrix *values) {
     rs_walk *w = state;
-    return rs_filling_put(&o->filling, rect, values, w->worker, w->err);
+    return rs_filling_put(&o->filling, rect, values, w->thread, w->err);
 }
 
 static rs_status move_slice(rs_walk *w, const rs_strip *s, rs_parcel slice, method how,
                             const course *c) {
     if (how == READ_IN_PLACE)
-        return rs_filling_read(&c->outlet->filling, slice.staged.data + c->shift, &slice, w->worker,
+        return rs_filling_read(&c->outlet->filling, slice.staged.data + c->shift, &slice, w->thread,
                                w->err);
     if (how == FETCH_SLICES) {
-        rs_parcel_place(&slice, w->worker->staging);
-        RS_TRY(rs_parcel_fetch(&slice, w->worker, w->err));
+        rs_parcel_place(&slice, w->thread->staging);
+        RS_TRY(rs_parcel_fetch(&slice, w->thread, w->err));
     }
     /* The copy goes first, so that it waits for the source's and the target's memory at once. */
-    RS_TRY(for_each_delivery(w->worker, s, &slice, put, w));
-    return rs_parcel_check(&slice, w->worker, w->err);
+    RS_TRY(for_each_delivery(w->thread, s, &slice, put, w));
+    return rs_parcel_check(&slice, w->thread, w->err);
 }
 
 /* A transposition needs many rows at a time, and so takes its parcel as one slice. */
@@ -162,10 +163,10 @@ static rs_status move_slices(rs_walk *w, const rs_strip *s, const rs_parcel *p, 
 static rs_status forward_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *p) {
     course c = {0};
     bool is_cached;
-    RS_TRY(for_each_delivery(w->worker, s, p, trace, &c));
+    RS_TRY(for_each_delivery(w->thread, s, p, trace, &c));
     RS_TRY(rs_parcel_is_cached(&is_cached, p, w->err));
     if (!is_cached) {
-        RS_TRY(rs_parcel_fetch(p, w->worker, w->err));
+        RS_TRY(rs_parcel_fetch(p, w->thread, w->err));
         return move_slices(w, s, p, WAS_FETCHED, &c);
     }
     if (!goes_straight(&c, p))
@@ -192,12 +193,12 @@ static rs_status note_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *p) 
 
 /* Providers fill patches, and copies are compared with patches. */
 static rs_status can_do_without_patches(bool *out, const rs_metadata *source, const rs_tile *tile,
-                                        rs_worker *worker, rs_error *err) {
-    search copies = {{source, worker, RS_SOURCE_COPIES, note_parcel, err}, .has_found = false};
+                                        rs_thread *thread, rs_error *err) {
+    search copies = {{source, thread, RS_SOURCE_COPIES, note_parcel, err}, .has_found = false};
     *out = false;
     if (source->provide)
         return RS_OK;
-    RS_TRY(rs_find_source_fragments(worker, source, tile, err));
+    RS_TRY(rs_find_source_fragments(thread, source, tile, err));
     if (!source->trusts_replicas)
         RS_TRY(rs_walk_parcels(&copies.walk));
     *out = !copies.has_found;
@@ -205,17 +206,17 @@ static rs_status can_do_without_patches(bool *out, const rs_metadata *source, co
 }
 
 rs_status rs_tile_forward(const rs_metadata *target, const rs_metadata *source, const rs_tile *tile,
-                          rs_worker *worker, rs_error *err) {
+                          rs_thread *thread, rs_error *err) {
     bool skips_patches;
-    RS_TRY(can_do_without_patches(&skips_patches, source, tile, worker, err));
+    RS_TRY(can_do_without_patches(&skips_patches, source, tile, thread, err));
     if (skips_patches)
-        RS_TRY(lay_out(&skips_patches, target, tile, worker, err));
+        RS_TRY(lay_out(&skips_patches, target, tile, thread, err));
     if (!skips_patches) {
-        RS_TRY(rs_tile_load(source, tile, worker, err));
-        return rs_tile_store(target, tile, worker, err);
+        RS_TRY(rs_tile_load(source, tile, thread, err));
+        return rs_tile_store(target, tile, thread, err);
     }
-    RS_TRY(rs_walk_parcels(&(rs_walk){source, worker, RS_SOURCE_FIRSTS, forward_parcel, err}));
-    RS_EACH (o, worker->outlets)
-        RS_TRY(rs_filling_write(&o->filling, worker, err));
+    RS_TRY(rs_walk_parcels(&(rs_walk){source, thread, RS_SOURCE_FIRSTS, forward_parcel, err}));
+    RS_EACH (o, thread->outlets)
+        RS_TRY(rs_filling_write(&o->filling, thread, err));
     return RS_OK;
 }

@@ -83,57 +83,58 @@ struct rs_journal {
 
 /* ---- What must be unchanged for earlier work to count. ---- */
 
-static void stir(uint64_t *hash, uint64_t value) {
+static void hash_add(uint64_t *hash, uint64_t value) {
     *hash = rs_mix(*hash + value);
 }
 
-static void stir_metadata(uint64_t *hash, const rs_metadata *metadata) {
+static void hash_add_metadata(uint64_t *hash, const rs_metadata *metadata) {
     RS_EACH (param, metadata->model.params) {
-        stir(hash, rs_hash_name(param->name));
+        hash_add(hash, rs_hash_name(param->name));
         for (int slot = 0; slot < metadata->model.slot_count; slot++)
-            stir(hash,
-                 (uint64_t)param->slots[slot].dtype * RS_MAX_SLOTS + param->slots[slot].origin);
+            hash_add(hash,
+                     (uint64_t)param->slots[slot].dtype * RS_MAX_SLOTS + param->slots[slot].origin);
     }
     RS_EACH (shard, metadata->layout.shards) {
-        stir(hash, 2 * rs_shape_cols(&shard->shape) + shard->is_transposed);
+        hash_add(hash, 2 * rs_shape_cols(&shard->shape) + shard->is_transposed);
         RS_EACH (box, shard->boxes)
-            stir(hash, rs_crc32(box, sizeof *box));
+            hash_add(hash, rs_crc32(box, sizeof *box));
     }
     RS_EACH (extent, metadata->extents) {
         uint64_t fields[] = {extent->begin, extent->count, extent->offset,
                              extent->shard, extent->file,  extent->slot};
         for (size_t i = 0; i < RS_COUNT(fields); i++)
-            stir(hash, fields[i]);
+            hash_add(hash, fields[i]);
     }
-    stir(hash, metadata->run.seed);
-    stir(hash, metadata->trusts_replicas);
+    hash_add(hash, metadata->run.seed);
+    hash_add(hash, metadata->trusts_replicas);
 }
 
 static uint64_t hash_plan(const rs_conversion *c) {
     uint64_t hash = rs_hash_name(RESHARD_VERSION);
-    stir_metadata(&hash, c->source);
-    stir_metadata(&hash, &c->target.metadata);
+    hash_add_metadata(&hash, c->source);
+    hash_add_metadata(&hash, &c->target.metadata);
     RS_EACH (file, c->source->files)
-        stir(&hash, (*file)->size);
+        hash_add(&hash, (*file)->size);
     RS_EACH (file_plan, c->target.file_plans) {
-        stir(&hash, rs_hash_name((*file_plan)->name));
-        stir(&hash, rs_file_plan_size(*file_plan));
-        stir(&hash, rs_crc32(rs_text_string(&(*file_plan)->literal), (*file_plan)->literal.size));
+        hash_add(&hash, rs_hash_name((*file_plan)->name));
+        hash_add(&hash, rs_file_plan_size(*file_plan));
+        hash_add(&hash,
+                 rs_crc32(rs_text_string(&(*file_plan)->literal), (*file_plan)->literal.size));
     }
     return hash;
 }
 
 static rs_status cut_here(cutting *out, const rs_conversion *c, uint64_t tile_bytes,
                           rs_arena *scratch, rs_error *err) {
-    rs_pass pass = {.source = c->source, .other = &c->target.metadata, .tasks = c->tasks};
+    rs_pass pass = {.source = c->source, .other = &c->target.metadata, .regions = c->regions};
     rs_tiling tiling;
     RS_TRY(rs_tiling_make(&tiling, &pass, tile_bytes, scratch, err));
     *out = (cutting){tile_bytes, 0};
     RS_EACH (cut, tiling.batches) {
-        uint64_t facts[] = {cut->tasks[0]->param, cut->tasks[0]->slot, cut->task_count,
+        uint64_t facts[] = {cut->regions[0]->param, cut->regions[0]->slot, cut->region_count,
                             cut->row_cuts, cut->col_cuts};
         for (size_t i = 0; i < RS_COUNT(facts); i++)
-            stir(&out->hash, facts[i]);
+            hash_add(&out->hash, facts[i]);
     }
     return RS_OK;
 }
@@ -145,8 +146,8 @@ static bool cut_alike(cutting a, cutting b) {
 /* The hosts of a shared file system agree on the first of these facts, though not always on the
  * rest. A look that fails is an error, or it would pass for a change, and cost the finished work.
  */
-static rs_status stir_files(uint64_t *hash, const rs_journal *journal, bool is_for_all_hosts,
-                            rs_error *err) {
+static rs_status hash_add_files(uint64_t *hash, const rs_journal *journal, bool is_for_all_hosts,
+                                rs_error *err) {
     RS_EACH (file, journal->conversion->source->files) {
         struct stat status = {0};
         if (!(*file)->memory)
@@ -154,7 +155,7 @@ static rs_status stir_files(uint64_t *hash, const rs_journal *journal, bool is_f
         uint64_t facts[] = {status.st_mtim.tv_sec, status.st_mtim.tv_nsec, status.st_ino,
                             status.st_ctim.tv_sec, status.st_ctim.tv_nsec};
         for (size_t i = 0; i < (is_for_all_hosts ? 1 : RS_COUNT(facts)); i++)
-            stir(hash, facts[i]);
+            hash_add(hash, facts[i]);
     }
     return RS_OK;
 }
@@ -172,14 +173,15 @@ rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversi
                          rs_error *err) {
     rs_journal *journal;
     RS_NEW(journal, 1, arena, err);
-    uint64_t share = conversion->bytes_written / (conversion->relay ? conversion->relay->size : 1);
+    uint64_t share =
+        conversion->bytes_written / (conversion->transport ? conversion->transport->size : 1);
     *journal = (rs_journal){conversion, folder, disk, arena,
                             .interval = rs_max(SHORTEST_INTERVAL, share / MOST_RECORDS)};
     if (resources->journal_interval)
         journal->interval = resources->journal_interval;
     journal->known.plan = hash_plan(conversion);
-    stir(&journal->known.plan, resources->memory); /* the recorded tiles must fit */
-    RS_TRY(stir_files(&journal->known.plan, journal, true, err));
+    hash_add(&journal->known.plan, resources->memory); /* the recorded tiles must fit */
+    RS_TRY(hash_add_files(&journal->known.plan, journal, true, err));
     RS_TRY_IN_SCRATCH(scratch, cut_here(&journal->known.tiles, conversion,
                                         rs_resources_tile_bytes(resources), &scratch, err));
     pthread_mutex_init(&journal->lock, NULL);
@@ -272,7 +274,7 @@ rs_status rs_journal_recover(rs_journal *journal, rs_error *err) {
     rs_path_kind kind;
     rs_names names = {0};
     journal->known.identity = journal->known.plan;
-    RS_TRY(stir_files(&journal->known.identity, journal, false, err));
+    RS_TRY(hash_add_files(&journal->known.identity, journal, false, err));
     RS_TRY(rs_path_kind_of(&kind, journal->disk, journal->folder, err));
     if (kind == RS_PATH_FOLDER)
         RS_TRY(rs_folder_list(&names, journal->disk, journal->folder, journal->arena, err));
@@ -306,14 +308,15 @@ static rs_status follow_first(rs_journal *journal, uint64_t own_plan, rs_error *
     return RS_OK;
 }
 
-rs_status rs_journal_share(rs_journal *journal, const rs_team *team, rs_error *err) {
+rs_status rs_journal_share(rs_journal *journal, const rs_process_group *group, rs_error *err) {
     uint64_t own_plan = journal->known.plan;
     journal->known.done_count = journal->done.count;
-    team->broadcast(team->state, &journal->known, sizeof journal->known, 0);
-    RS_TRY(rs_team_agree(team, team->rank ? follow_first(journal, own_plan, err) : RS_OK, err));
-    team->broadcast(team->state, journal->done.items, journal->done.count * sizeof(finished_tile),
-                    0);
-    journal->known.first_unused_number += team->rank;
+    group->broadcast(group->state, &journal->known, sizeof journal->known, 0);
+    RS_TRY(rs_process_group_agree(group, group->rank ? follow_first(journal, own_plan, err) : RS_OK,
+                                  err));
+    group->broadcast(group->state, journal->done.items, journal->done.count * sizeof(finished_tile),
+                     0);
+    journal->known.first_unused_number += group->rank;
     return RS_OK;
 }
 
@@ -361,8 +364,8 @@ static rs_status sync_written_files(rs_journal *journal, batch *finished, rs_err
         if (e->kind != TARGET_TERM || is_synced[e->file])
             continue;
         is_synced[e->file] = true;
-        rs_errand flush = {.file = e->file};
-        RS_TRY(rs_relay_write(journal->conversion->relay, target, flush, NULL, err));
+        rs_file_runs flush = {.file = e->file};
+        RS_TRY(rs_write_runs(journal->conversion->transport, target, flush, NULL, err));
     }
     return RS_OK;
 }
@@ -415,18 +418,18 @@ static int by_block(const void *left, const void *right) {
 }
 
 /* Each slice of a tile adds to the same few blocks, and a later run holds every entry in memory. */
-static void merge_terms(rs_worker *worker) {
+static void merge_terms(rs_thread *thread) {
     size_t kept = 0;
-    RS_SORT(worker->terms, by_block);
-    RS_EACH (t, worker->terms)
-        if (kept == 0 || !rs_file_term_absorb(&worker->terms.items[kept - 1], t))
-            worker->terms.items[kept++] = *t;
-    worker->terms.count = kept;
+    RS_SORT(thread->terms, by_block);
+    RS_EACH (t, thread->terms)
+        if (kept == 0 || !rs_file_term_merge(&thread->terms.items[kept - 1], t))
+            thread->terms.items[kept++] = *t;
+    thread->terms.count = kept;
 }
 
 static rs_status push_entries(batch *pending, uint64_t tile, uint64_t bytes,
-                              const rs_worker *worker, rs_error *err) {
-    RS_EACH (t, worker->terms) {
+                              const rs_thread *thread, rs_error *err) {
+    RS_EACH (t, thread->terms) {
         entry e = {t->term.block, t->term.bytes, t->file, t->term.value,
                    t->is_written ? TARGET_TERM : SOURCE_TERM};
         RS_PUSH(pending->entries, e, &pending->arena, err);
@@ -436,12 +439,12 @@ static rs_status push_entries(batch *pending, uint64_t tile, uint64_t bytes,
     return RS_OK;
 }
 
-rs_status rs_journal_add(rs_journal *journal, uint64_t tile, uint64_t bytes, rs_worker *worker,
+rs_status rs_journal_add(rs_journal *journal, uint64_t tile, uint64_t bytes, rs_thread *thread,
                          rs_error *err) {
-    merge_terms(worker);
+    merge_terms(thread);
     pthread_mutex_lock(&journal->lock);
     size_t before = journal->pending.entries.count;
-    rs_status status = push_entries(&journal->pending, tile, bytes, worker, err);
+    rs_status status = push_entries(&journal->pending, tile, bytes, thread, err);
     if (status != RS_OK)
         journal->pending.entries.count = before;
     bool is_due = status == RS_OK && journal->pending.bytes >= journal->interval;

@@ -18,7 +18,7 @@ rs_status rs_journal_recover(rs_journal *journal, rs_error *err);
 bool rs_journal_had_records(const rs_journal *journal);
 void rs_journal_forget(rs_journal *journal);
 /* Collective. Tells the others what rank 0 has recovered, and checks that all have its plan. */
-rs_status rs_journal_share(rs_journal *journal, const rs_team *team, rs_error *err);
+rs_status rs_journal_share(rs_journal *journal, const rs_process_group *group, rs_error *err);
 
 /* Bytes of the tiles that earlier runs finished. */
 uint64_t rs_journal_recovered_bytes(const rs_journal *journal);
@@ -28,10 +28,10 @@ bool rs_journal_is_done(const rs_journal *journal, uint64_t tile);
 /* Puts the recovered terms back into the checksums, once the target's files are open. */
 rs_status rs_journal_replay(rs_journal *journal, rs_error *err);
 
-/* Thread-safe. Takes a finished tile and the worker's terms, and now and then makes all durable. */
-rs_status rs_journal_add(rs_journal *journal, uint64_t tile, uint64_t bytes, rs_worker *worker,
+/* Thread-safe. Takes a finished tile and the thread's terms, and now and then makes all durable. */
+rs_status rs_journal_add(rs_journal *journal, uint64_t tile, uint64_t bytes, rs_thread *thread,
                          rs_error *err);
-/* Makes every finished tile durable. No worker may be running. */
+/* Makes every finished tile durable. No thread may be running. */
 rs_status rs_journal_flush(rs_journal *journal, rs_error *err);
 
 #endif

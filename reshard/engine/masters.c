@@ -19,9 +19,9 @@ static bool stores_both(const rs_param *param) {
 }
 
 rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs_tile *tile,
-                               rs_worker *worker, rs_error *err) {
+                               rs_thread *thread, rs_error *err) {
     size_t kept = 0;
-    *shift = rs_second_tile_shift(tile, worker);
+    *shift = rs_second_tile_shift(tile, thread);
     RS_EACH (patch, *tile) {
         const rs_param *param = &metadata->model.params.items[patch->param];
         if (patch->slot != RS_MASTER || !stores_both(param))
@@ -32,7 +32,7 @@ rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs
         tile->items[kept++] = *patch;
     }
     tile->count = kept;
-    return rs_tile_load(metadata, tile, worker, err);
+    return rs_tile_load(metadata, tile, thread, err);
 }
 
 /* In both 16-bit types, the next value away from zero has the next bits. Some processors flush a
@@ -85,33 +85,33 @@ static rs_rect sample_of(const rs_stored_box *stored_box, const rs_extent *exten
 }
 
 /* `sampled` counts each file's samples so far. */
-static rs_status add_samples(rs_tasks *tasks, const rs_metadata *source, size_t index,
+static rs_status add_samples(rs_regions *regions, const rs_metadata *source, size_t index,
                              size_t *sampled, rs_arena *arena, rs_error *err) {
-    rs_task task = rs_whole_task(&source->model, index, RS_MASTER);
-    rs_rect whole = task.rect;
-    size_t before = tasks->count;
+    rs_region region = rs_whole_region(&source->model, index, RS_MASTER);
+    rs_rect whole = region.rect;
+    size_t before = regions->count;
     if (rs_rect_area(whole) <= SAMPLED_ELEMENTS) {
-        RS_PUSH(*tasks, task, arena, err);
+        RS_PUSH(*regions, region, arena, err);
         return RS_OK;
     }
     for (int slot = RS_MASTER; slot >= RS_WEIGHT; slot--) {
         rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, index, slot);
         RS_EACH (stored_box, stored_boxes) {
             RS_EACH (extent, stored_box->extents) {
-                if (tasks->count > before && sampled[extent->file] >= SAMPLES_PER_FILE)
+                if (regions->count > before && sampled[extent->file] >= SAMPLES_PER_FILE)
                     continue;
-                task.rect = rs_rect_overlap(sample_of(stored_box, extent), whole);
-                if (rs_rect_area(task.rect) == 0)
+                region.rect = rs_rect_overlap(sample_of(stored_box, extent), whole);
+                if (rs_rect_area(region.rect) == 0)
                     continue;
                 sampled[extent->file]++;
-                RS_PUSH(*tasks, task, arena, err);
+                RS_PUSH(*regions, region, arena, err);
             }
         }
     }
     return RS_OK;
 }
 
-static const char *file_holding(const rs_metadata *source, const rs_patch *patch, int slot) {
+static const char *file_holding(const rs_metadata *source, const rs_tile_part *patch, int slot) {
     rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, patch->param, slot);
     RS_EACH (stored_box, stored_boxes) {
         rs_rect part = rs_rect_overlap(stored_box->box->rect, patch->rect);
@@ -124,10 +124,10 @@ static const char *file_holding(const rs_metadata *source, const rs_patch *patch
     return source->path;
 }
 
-static rs_status compare_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
+static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
     const rs_metadata *source = state;
     ptrdiff_t shift;
-    RS_TRY(rs_tile_load_weights(&shift, source, tile, worker, err));
+    RS_TRY(rs_tile_load_weights(&shift, source, tile, thread, err));
     RS_EACH (patch, *tile) {
         const rs_param *param = &source->model.params.items[patch->param];
         rs_matrix masters = patch->values;
@@ -167,11 +167,11 @@ static rs_status sample(const rs_metadata *source, const rs_resources *resources
         if (!stores_both(&source->model.params.items[index]))
             continue;
         if (elements <= MOST_COMPARED_WHOLE)
-            RS_PUSH(pass.tasks, rs_whole_task(&source->model, index, RS_MASTER), scratch, err);
+            RS_PUSH(pass.regions, rs_whole_region(&source->model, index, RS_MASTER), scratch, err);
         else
-            RS_TRY(add_samples(&pass.tasks, source, index, sampled, scratch, err));
+            RS_TRY(add_samples(&pass.regions, source, index, sampled, scratch, err));
     }
-    if (pass.tasks.count == 0)
+    if (pass.regions.count == 0)
         return RS_OK;
     for (size_t i = 0; i < source->files.count; i++) {
         checksums[i] = source->files.items[i]->checksums;

@@ -2,8 +2,8 @@
 #include "engine/conversion.h"
 
 #include "encoding.h"
-#include "engine/commit.h"
-#include "engine/examine.h"
+#include "engine/fingerprint.h"
+#include "engine/replace.h"
 #include "journal.h"
 #include "registry/manifest.h"
 #include "registry/registry.h"
@@ -20,7 +20,7 @@ typedef struct output {
 } output;
 
 static bool commits(const rs_conversion *c) {
-    return !c->team || c->team->rank == 0;
+    return !c->group || c->group->rank == 0;
 }
 
 /* ---- Beginning. ---- */
@@ -39,8 +39,7 @@ static rs_status check_files_are_there(const rs_conversion *c, const output *out
 }
 
 static rs_status claim_destination(rs_conversion *c, output *out, rs_error *err) {
-    RS_TRY(rs_commit_begin(&out->commit, c->destination, out->commit->replaces, out->disk,
-                           out->arena, err));
+    RS_TRY(rs_commit_begin(out->commit, rs_guard_foreign_files, err));
     RS_TRY(rs_commit_expect(out->commit,
                             c->format->suffix ? c->target.file_plans.items[0]->name : NULL, err));
     if (out->journal) {
@@ -62,8 +61,8 @@ static rs_status claim_destination(rs_conversion *c, output *out, rs_error *err)
 static rs_status prepare(const rs_conversion *c, output *out, bool replaces,
                          const rs_resources *resources, rs_error *err) {
     RS_TRY(rs_commit_name(&out->commit, c->destination, replaces, out->disk, out->arena, err));
-    if (c->relay)
-        RS_TRY(rs_relay_deal_files(c->relay, &c->target, err));
+    if (c->transport)
+        RS_TRY(rs_transport_assign_files(c->transport, &c->target, err));
     if (!c->can_continue || c->format->encoder)
         return RS_OK;
     return rs_journal_new(&out->journal, out->commit->journal, c, resources, out->disk, out->arena,
@@ -72,10 +71,11 @@ static rs_status prepare(const rs_conversion *c, output *out, bool replaces,
 
 static rs_status begin(rs_conversion *c, output *out, bool replaces, const rs_resources *resources,
                        rs_error *err) {
-    RS_TRY(rs_team_agree(c->team, prepare(c, out, replaces, resources, err), err));
-    RS_TRY(rs_team_agree(c->team, commits(c) ? claim_destination(c, out, err) : RS_OK, err));
-    if (c->relay)
-        RS_TRY(rs_journal_share(out->journal, c->team, err));
+    RS_TRY(rs_process_group_agree(c->group, prepare(c, out, replaces, resources, err), err));
+    RS_TRY(
+        rs_process_group_agree(c->group, commits(c) ? claim_destination(c, out, err) : RS_OK, err));
+    if (c->transport)
+        RS_TRY(rs_journal_share(out->journal, c->group, err));
     out->continues = out->journal && rs_journal_recovered_bytes(out->journal) > 0;
     return RS_OK;
 }
@@ -103,7 +103,7 @@ static rs_status keep_own_extents(rs_conversion *c, rs_error *err) {
     rs_metadata *target = &c->target.metadata;
     size_t kept = 0;
     RS_EACH (extent, target->extents)
-        if (rs_team_lets_write(c->team, extent->file))
+        if (rs_process_group_owns_file(c->group, extent->file))
             target->extents.items[kept++] = *extent;
     target->extents.count = kept;
     return rs_metadata_index(target, err);
@@ -114,13 +114,13 @@ static rs_status create_files(rs_conversion *c, output *out, rs_error *err) {
     rs_metadata *target = &c->target.metadata;
     RS_EACH (file_plan, c->target.file_plans) {
         rs_file *file;
-        bool is_own = rs_team_lets_write(c->team, target->files.count);
+        bool is_own = rs_process_group_owns_file(c->group, target->files.count);
         RS_TRY(is_own ? create_file(&file, out, *file_plan, err)
                       : rs_file_plan_outline(&file, *file_plan, err));
         file->disk = out->disk;
         RS_PUSH(target->files, file, target->arena, err);
     }
-    if (c->team && !c->relay)
+    if (c->group && !c->transport)
         RS_TRY(keep_own_extents(c, err));
     if (!out->continues)
         return RS_OK;
@@ -130,7 +130,7 @@ static rs_status create_files(rs_conversion *c, output *out, rs_error *err) {
 }
 
 static rs_pass storing_pass(const rs_conversion *c) {
-    return (rs_pass){c->source, &c->target.metadata, c->tasks, .relay = c->relay};
+    return (rs_pass){c->source, &c->target.metadata, c->regions, .transport = c->transport};
 }
 
 static rs_status move_tiles(rs_conversion *c, const output *out, const rs_resources *resources,
@@ -147,24 +147,24 @@ static rs_status move_tiles(rs_conversion *c, const output *out, const rs_resour
 static rs_status move_tiles_together(rs_conversion *c, const output *out,
                                      const rs_resources *resources, rs_error *err) {
     const rs_metadata *target = &c->target.metadata;
-    rs_status status = c->relay->open(c->relay->team.state, target, err);
-    RS_TRY(rs_team_agree(c->team, status, err));
+    rs_status status = c->transport->open(c->transport->group.state, target, err);
+    RS_TRY(rs_process_group_agree(c->group, status, err));
     status = move_tiles(c, out, resources, err);
-    c->relay->close(c->relay->team.state, status != RS_OK);
-    RS_TRY(rs_team_agree(c->team, status, err));
-    c->bytes_read = rs_relay_sum(c->relay, c->bytes_read);
-    RS_TRY(rs_relay_gather_terms(c->relay, c->source, target, err));
+    c->transport->close(c->transport->group.state, status != RS_OK);
+    RS_TRY(rs_process_group_agree(c->group, status, err));
+    c->bytes_read = rs_transport_sum(c->transport, c->bytes_read);
+    RS_TRY(rs_transport_gather_terms(c->transport, c->source, target, err));
     return rs_metadata_finish_checks(c->source, false, err);
 }
 
 static rs_status seal_and_sync(const rs_conversion *c, const output *out, rs_error *err) {
     const rs_metadata *target = &c->target.metadata;
     for (size_t i = 0; i < target->files.count; i++)
-        if (rs_team_lets_write(c->team, i))
+        if (rs_process_group_owns_file(c->group, i))
             RS_TRY(
                 rs_file_plan_fix_crcs(c->target.file_plans.items[i], target->files.items[i], err));
     for (size_t i = 0; i < target->files.count; i++)
-        if (rs_team_lets_write(c->team, i))
+        if (rs_process_group_owns_file(c->group, i))
             RS_TRY(rs_file_sync(target->files.items[i], err));
     RS_EACH (folder, out->folders)
         RS_TRY(rs_folder_sync(out->disk, *folder, err));
@@ -173,9 +173,9 @@ static rs_status seal_and_sync(const rs_conversion *c, const output *out, rs_err
 
 static rs_status write_files(rs_conversion *c, output *out, const rs_resources *resources,
                              rs_error *err) {
-    RS_TRY(rs_team_agree(c->team, create_files(c, out, err), err));
-    RS_TRY(c->relay ? move_tiles_together(c, out, resources, err)
-                    : move_tiles(c, out, resources, err));
+    RS_TRY(rs_process_group_agree(c->group, create_files(c, out, err), err));
+    RS_TRY(c->transport ? move_tiles_together(c, out, resources, err)
+                        : move_tiles(c, out, resources, err));
     return seal_and_sync(c, out, err);
 }
 
@@ -204,10 +204,10 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
         RS_TRY(rs_path_uncache(commit->disk, path, err));
     }
     path = only ? path : commit->folder;
-    RS_TRY(rs_examine(&expected, NULL, c->source, &target->model, resources, err));
+    RS_TRY(rs_fingerprint(&expected, NULL, c->source, &target->model, resources, err));
     if (rs_metadata_open(&written, path, c->verify_with, commit->disk, target->arena, err) !=
             RS_OK ||
-        rs_examine(&found, NULL, written, &written->model, resources, err) != RS_OK)
+        rs_fingerprint(&found, NULL, written, &written->model, resources, err) != RS_OK)
         return rs_wrap(err, "reading the result back");
     if (found != expected)
         return rs_fail(err, RS_ECORRUPT,
@@ -221,7 +221,7 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
 static rs_status finish(rs_conversion *c, output *out, const rs_resources *resources,
                         rs_error *err) {
     const char *only = out->commit->only;
-    if (c->relay && check_files_are_there(c, out, err) != RS_OK)
+    if (c->transport && check_files_are_there(c, out, err) != RS_OK)
         return rs_advise(err, "; all ranks must see the same folder there");
     if (!only)
         RS_TRY(write_manifest(c, out, err));
@@ -263,9 +263,10 @@ static rs_status write_and_commit(rs_conversion *c, output *out, const rs_resour
                            ? rs_write_encoded(c, out->commit, resources, out->arena, err)
                            : write_files(c, out, resources, err);
     rs_disk_close_files(out->disk); /* rank 0 is about to remove every member's journal */
-    RS_TRY(rs_team_agree(c->team, status, err));
-    rs_team_share_checksums(c->team, &c->target.metadata);
-    return rs_team_agree(c->team, commits(c) ? finish(c, out, resources, err) : RS_OK, err);
+    RS_TRY(rs_process_group_agree(c->group, status, err));
+    rs_process_group_share_checksums(c->group, &c->target.metadata);
+    return rs_process_group_agree(c->group, commits(c) ? finish(c, out, resources, err) : RS_OK,
+                                  err);
 }
 
 static rs_status run(rs_conversion *c, bool replaces, rs_disk *disk, const rs_resources *resources,
@@ -279,15 +280,15 @@ static rs_status run(rs_conversion *c, bool replaces, rs_disk *disk, const rs_re
 
 rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,
                             const rs_resources *resources, rs_error *err) {
-    if (c->relay && c->format->encoder) { /* which writes its one file in order */
-        bool is_first = c->relay->team.rank == 0;
-        RS_TRY(rs_team_agree(&c->relay->team, RS_OK, err));
-        c->relay = NULL;
+    if (c->transport && c->format->encoder) { /* which writes its one file in order */
+        bool is_first = c->transport->group.rank == 0;
+        RS_TRY(rs_process_group_agree(&c->transport->group, RS_OK, err));
+        c->transport = NULL;
         if (!is_first)
             return RS_OK;
     }
-    if (c->relay)
-        c->team = &c->relay->team;
+    if (c->transport)
+        c->group = &c->transport->group;
     RS_TRY_IN_SCRATCH(arena, run(c, replaces, disk, resources, &arena, err));
     return RS_OK;
 }

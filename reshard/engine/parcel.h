@@ -27,11 +27,11 @@ bool rs_parcel_is_one_run(const rs_parcel *parcel);
 /* Whether reading it is only a copy from the page cache. */
 rs_status rs_parcel_is_cached(bool *out, const rs_parcel *parcel, rs_error *err);
 /* Reads it, without checking it. */
-rs_status rs_parcel_fetch(const rs_parcel *parcel, rs_worker *worker, rs_error *err);
+rs_status rs_parcel_fetch(const rs_parcel *parcel, rs_thread *thread, rs_error *err);
 /* Adds it to its file's checksums, and checks those that this completes. */
-rs_status rs_parcel_check(const rs_parcel *parcel, rs_worker *worker, rs_error *err);
+rs_status rs_parcel_check(const rs_parcel *parcel, rs_thread *thread, rs_error *err);
 /* Both. */
-rs_status rs_parcel_read(const rs_parcel *parcel, rs_worker *worker, rs_error *err);
+rs_status rs_parcel_read(const rs_parcel *parcel, rs_thread *thread, rs_error *err);
 
 /* ---- To a target. ---- */
 
@@ -46,11 +46,11 @@ typedef struct rs_filling {
 bool rs_fills_in_one_pass(rs_dtype dtype, const rs_matrix *values);
 /* Copies `values` into a rectangle of it. */
 rs_status rs_filling_put(const rs_filling *filling, rs_rect rect, const rs_matrix *values,
-                         rs_worker *worker, rs_error *err);
+                         rs_thread *thread, rs_error *err);
 /* Reads a cached parcel of a source straight to `place`, in the filling's memory, and checks it.
  * Both parcels are one run, so one CRC serves both files. */
 rs_status rs_filling_read(const rs_filling *filling, char *place, const rs_parcel *source,
-                          rs_worker *worker, rs_error *err);
-rs_status rs_filling_write(const rs_filling *filling, rs_worker *worker, rs_error *err);
+                          rs_thread *thread, rs_error *err);
+rs_status rs_filling_write(const rs_filling *filling, rs_thread *thread, rs_error *err);
 
 #endif

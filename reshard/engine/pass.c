@@ -15,7 +15,7 @@
 #define FEWEST_DEFAULT_THREADS 4
 #define MOST_DEFAULT_THREADS 16
 #define LEAST_DEFAULT_SHARE (8 * RS_MIB) /* of memory, for a thread to be worth having */
-#define MOST_STAGING_BYTES RS_LONGEST_ERRAND
+#define MOST_STAGING_BYTES RS_MAX_RUNS_SPAN
 #define FEWEST_STAGING_PAGES 4 /* a run, and a partial page at each end */
 #define MOST_SLACK_BYTES (256 * RS_KIB)
 #define HUGE_PAGE (2 * RS_MIB)
@@ -39,9 +39,9 @@ typedef struct crew {
 } crew;
 
 typedef struct hand {
-    rs_worker worker; /* first, so that a worker leads to its hand */
+    rs_thread thread; /* first, so that a thread leads to its hand */
     crew *crew;
-    pthread_t thread;
+    pthread_t id;
     uint64_t tile_index;
     char *tile_memory;
     char *mapping;
@@ -56,9 +56,10 @@ static void record_failure(crew *c, const rs_error *err) {
     pthread_mutex_unlock(&c->lock);
 }
 
-rs_status rs_worker_in_turn(rs_worker *worker, rs_status (*step)(void *, rs_worker *, rs_error *),
-                            void *state, rs_error *err) {
-    hand *h = (hand *)worker;
+rs_status rs_thread_run_in_order(rs_thread *thread,
+                                 rs_status (*step)(void *, rs_thread *, rs_error *), void *state,
+                                 rs_error *err) {
+    hand *h = (hand *)thread;
     crew *c = h->crew;
     pthread_mutex_lock(&c->lock);
     while (c->turn != h->tile_index && !c->has_failed)
@@ -66,7 +67,7 @@ rs_status rs_worker_in_turn(rs_worker *worker, rs_status (*step)(void *, rs_work
     pthread_mutex_unlock(&c->lock);
     if (c->has_failed)
         return rs_fail(err, RS_ECANCELLED, "another thread failed");
-    RS_TRY(step(state, worker, err));
+    RS_TRY(step(state, thread, err));
     pthread_mutex_lock(&c->lock);
     c->turn++;
     pthread_cond_broadcast(&c->turn_changed);
@@ -74,19 +75,19 @@ rs_status rs_worker_in_turn(rs_worker *worker, rs_status (*step)(void *, rs_work
     return RS_OK;
 }
 
-static rs_status handle_tile(const rs_pass *pass, rs_tile *tile, rs_worker *worker, rs_error *err) {
+static rs_status handle_tile(const rs_pass *pass, rs_tile *tile, rs_thread *thread, rs_error *err) {
     if (!pass->visit)
-        return rs_tile_forward(pass->other, pass->source, tile, worker, err);
-    RS_TRY(rs_tile_load(pass->source, tile, worker, err));
-    return pass->visit(pass->state, tile, worker, err);
+        return rs_tile_forward(pass->other, pass->source, tile, thread, err);
+    RS_TRY(rs_tile_load(pass->source, tile, thread, err));
+    return pass->visit(pass->state, tile, thread, err);
 }
 
 static rs_status work(hand *h, rs_error *err) {
     crew *c = h->crew;
     rs_journal *journal = c->pass->journal;
     rs_tile tile = {0};
-    h->worker.keeps_terms = journal != NULL;
-    h->worker.relay = c->pass->relay;
+    h->thread.keeps_terms = journal != NULL;
+    h->thread.transport = c->pass->transport;
     while (!c->has_failed) {
         uint64_t index = c->next_tile++;
         if (index >= c->end_tile)
@@ -94,12 +95,12 @@ static rs_status work(hand *h, rs_error *err) {
         if (journal && rs_journal_is_done(journal, index))
             continue;
         h->tile_index = index;
-        h->worker.terms.count = 0;
-        RS_TRY(rs_tiling_get(&tile, &c->tiling, index, h->tile_memory, &h->worker.arena, err));
+        h->thread.terms.count = 0;
+        RS_TRY(rs_tiling_get(&tile, &c->tiling, index, h->tile_memory, &h->thread.arena, err));
         uint64_t bytes = rs_tiling_bytes(&c->tiling, index);
-        RS_TRY(handle_tile(c->pass, &tile, &h->worker, err));
+        RS_TRY(handle_tile(c->pass, &tile, &h->thread, err));
         if (journal)
-            RS_TRY(rs_journal_add(journal, index, bytes, &h->worker, err));
+            RS_TRY(rs_journal_add(journal, index, bytes, &h->thread, err));
         c->bytes_done += bytes;
     }
     return RS_OK;
@@ -134,10 +135,10 @@ static bool wait_a_little(crew *c) {
 }
 
 static void report_progress(crew *c, const rs_resources *resources) {
-    const rs_relay *relay = c->pass->relay;
+    const rs_transport *transport = c->pass->transport;
     bool goes_on = !resources->progress ||
                    resources->progress(resources->progress_state, c->bytes_done, c->total_bytes);
-    if (!goes_on || (relay && relay->must_stop(relay->team.state)))
+    if (!goes_on || (transport && transport->must_stop(transport->group.state)))
         record_failure(c, &(rs_error){RS_ECANCELLED, "interrupted"});
 }
 
@@ -150,7 +151,7 @@ static rs_status run_hands(crew *c, hand *hands, int count, const rs_resources *
     int started = 0;
     pthread_mutex_lock(&c->lock);
     while (started < count &&
-           !pthread_create(&hands[started].thread, NULL, run_hand, &hands[started]))
+           !pthread_create(&hands[started].id, NULL, run_hand, &hands[started]))
         c->running = ++started;
     pthread_mutex_unlock(&c->lock);
     if (started == 0)
@@ -158,8 +159,8 @@ static rs_status run_hands(crew *c, hand *hands, int count, const rs_resources *
     while (wait_a_little(c))
         report_progress(c, resources);
     for (int i = 0; i < started; i++) {
-        pthread_join(hands[i].thread, NULL);
-        c->pass->bytes_read += hands[i].worker.bytes_read;
+        pthread_join(hands[i].id, NULL);
+        c->pass->bytes_read += hands[i].thread.bytes_read;
     }
     report_progress(c, resources);
     pthread_cond_destroy(&c->someone_finished);
@@ -185,7 +186,7 @@ typedef struct budget {
 static void free_hand(void *resource) {
     hand *h = resource;
     munmap(h->mapping, h->mapping_bytes);
-    rs_arena_free(&h->worker.arena);
+    rs_arena_free(&h->thread.arena);
 }
 
 /* Huge pages make the first touch, and pinning for direct I/O, much cheaper. */
@@ -199,14 +200,14 @@ static rs_status equip(hand *h, const budget *b, rs_arena *arena, rs_error *err)
         mmap(NULL, h->mapping_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (h->mapping == MAP_FAILED)
         return rs_fail(err, RS_ENOMEM, "out of memory for buffers; lower --memory");
-    h->worker.staging = h->mapping + (HUGE_PAGE - (uintptr_t)h->mapping % HUGE_PAGE) % HUGE_PAGE;
-    h->worker.staging_bytes = staging_bytes;
-    h->tile_memory = h->worker.staging + staging_bytes;
-    h->worker.second_tile = h->tile_memory + tile_bytes;
-    h->worker.outlet_memory = h->tile_memory;
-    h->worker.outlet_bytes = tile_bytes + b->slack_bytes;
+    h->thread.staging = h->mapping + (HUGE_PAGE - (uintptr_t)h->mapping % HUGE_PAGE) % HUGE_PAGE;
+    h->thread.staging_bytes = staging_bytes;
+    h->tile_memory = h->thread.staging + staging_bytes;
+    h->thread.second_tile = h->tile_memory + tile_bytes;
+    h->thread.outlet_memory = h->tile_memory;
+    h->thread.outlet_bytes = tile_bytes + b->slack_bytes;
     if (tile_bytes >= HUGE_PAGE)
-        madvise(h->worker.staging, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+        madvise(h->thread.staging, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
     return rs_arena_defer(arena, free_hand, h, err);
 }
 
@@ -274,12 +275,12 @@ static uint64_t bytes_to_do(const crew *c, uint64_t tile) {
 
 /* The members of a team take consecutive tiles, with about the same bytes still to do. */
 static void take_share(crew *c) {
-    const rs_relay *relay = c->pass->relay;
+    const rs_transport *transport = c->pass->transport;
     uint64_t all = 0;
     for (uint64_t tile = 0; tile < c->tiling.tile_count; tile++)
         all += bytes_to_do(c, tile);
-    uint64_t share = all / (relay ? relay->size : 1) + 1;
-    uint64_t rank = relay ? relay->team.rank : 0;
+    uint64_t share = all / (transport ? transport->size : 1) + 1;
+    uint64_t rank = transport ? transport->group.rank : 0;
     uint64_t before = 0;
     for (uint64_t tile = 0; tile < c->tiling.tile_count; tile++) {
         uint64_t bytes = bytes_to_do(c, tile);
@@ -327,6 +328,6 @@ rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, 
 
 rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err) {
     RS_TRY_IN_SCRATCH(arena, run(pass, resources, &arena, err));
-    return pass->relay ? RS_OK
-                       : rs_metadata_finish_checks(pass->source, pass->checks_everything, err);
+    return pass->transport ? RS_OK
+                           : rs_metadata_finish_checks(pass->source, pass->checks_everything, err);
 }

@@ -46,15 +46,15 @@ static rs_status make_groups(size_t **out, const rs_pass *pass, rs_arena *arena,
     RS_NEW(to_source, pass->other->model.params.count, arena, err);
     for (size_t param = 0; param < pass->other->model.params.count; param++)
         to_source[param] = RS_NONE;
-    RS_EACH (task, pass->tasks)
-        to_source[task->other_param] = task->param;
+    RS_EACH (region, pass->regions)
+        to_source[region->other_param] = region->param;
     join_fused(*out, pass->other, to_source);
     return RS_OK;
 }
 
 typedef struct member {
     size_t group;
-    const rs_task *task;
+    const rs_region *region;
 } member;
 
 static int by_batch(const void *left, const void *right) {
@@ -62,26 +62,26 @@ static int by_batch(const void *left, const void *right) {
     const member *b = right;
     if (a->group != b->group)
         return rs_compare_u64(a->group, b->group);
-    if (a->task->slot != b->task->slot)
-        return a->task->slot - b->task->slot;
-    return (a->task > b->task) - (a->task < b->task);
+    if (a->region->slot != b->region->slot)
+        return a->region->slot - b->region->slot;
+    return (a->region > b->region) - (a->region < b->region);
 }
 
 /* ---- Cutting. ---- */
 
-static rs_dtype task_dtype(const rs_model *model, const rs_task *task) {
-    return model->params.items[task->param].slots[task->slot].dtype;
+static rs_dtype region_dtype(const rs_model *model, const rs_region *region) {
+    return model->params.items[region->param].slots[region->slot].dtype;
 }
 
 static rs_grain grain_in(const rs_metadata *metadata, size_t param) {
     return metadata && metadata->grains ? metadata->grains[param] : (rs_grain){0};
 }
 
-/* Tasks are cut between chunks: the other metadata's, or else the source's. */
-static rs_grain task_grain(const rs_pass *pass, const rs_task *task) {
-    rs_grain grain = grain_in(pass->other, task->other_param);
+/* Regions are cut between chunks: the other metadata's, or else the source's. */
+static rs_grain region_grain(const rs_pass *pass, const rs_region *region) {
+    rs_grain grain = grain_in(pass->other, region->other_param);
     if (grain.rows == 0)
-        grain = grain_in(pass->source, task->param);
+        grain = grain_in(pass->source, region->param);
     return grain.rows == 0 ? (rs_grain){1, 1} : grain;
 }
 
@@ -89,15 +89,16 @@ static uint64_t longest_part(uint64_t size, uint64_t grain, uint64_t cuts) {
     return rs_min(rs_divide_up(rs_divide_up(size, grain), cuts) * grain, size);
 }
 
-static uint64_t tile_bytes(const rs_batch *batch, const rs_pass *pass) {
+static uint64_t tile_bytes(const rs_tile_grid *batch, const rs_pass *pass) {
     const rs_model *model = &pass->source->model;
     uint64_t bytes = 0;
-    for (size_t i = 0; i < batch->task_count; i++) {
-        const rs_task *task = batch->tasks[i];
-        rs_grain grain = task_grain(pass, task);
-        uint64_t elements = longest_part(task->rect.rows, grain.rows, batch->row_cuts) *
-                            longest_part(task->rect.cols, grain.cols, batch->col_cuts);
-        bytes += rs_round_up(elements * rs_dtype_size(task_dtype(model, task)), PATCH_ALIGNMENT);
+    for (size_t i = 0; i < batch->region_count; i++) {
+        const rs_region *region = batch->regions[i];
+        rs_grain grain = region_grain(pass, region);
+        uint64_t elements = longest_part(region->rect.rows, grain.rows, batch->row_cuts) *
+                            longest_part(region->rect.cols, grain.cols, batch->col_cuts);
+        bytes +=
+            rs_round_up(elements * rs_dtype_size(region_dtype(model, region)), PATCH_ALIGNMENT);
     }
     return bytes;
 }
@@ -114,13 +115,13 @@ typedef struct extent {
     uint64_t across;
 } extent;
 
-static extent measure(const rs_batch *batch, const rs_pass *pass) {
+static extent measure(const rs_tile_grid *batch, const rs_pass *pass) {
     uint64_t rows = 0;
     uint64_t cols = 0;
-    for (size_t i = 0; i < batch->task_count; i++) {
-        rs_grain grain = task_grain(pass, batch->tasks[i]);
-        rows = rs_max(rows, rs_divide_up(batch->tasks[i]->rect.rows, grain.rows));
-        cols = rs_max(cols, rs_divide_up(batch->tasks[i]->rect.cols, grain.cols));
+    for (size_t i = 0; i < batch->region_count; i++) {
+        rs_grain grain = region_grain(pass, batch->regions[i]);
+        rows = rs_max(rows, rs_divide_up(batch->regions[i]->rect.rows, grain.rows));
+        cols = rs_max(cols, rs_divide_up(batch->regions[i]->rect.cols, grain.cols));
     }
     return batch->is_column_major ? (extent){rows, cols} : (extent){cols, rows};
 }
@@ -144,17 +145,17 @@ static uint64_t cuts_for_transposing(extent size, uint64_t tiles) {
 
 /* Chooses how tiles lie in memory, and says whether the two sides want different ways. Chunks can
  * be moved in any order, so a side that has them follows the other. */
-static bool orient(rs_batch *batch, const rs_pass *pass) {
+static bool orient(rs_tile_grid *batch, const rs_pass *pass) {
     const rs_model *model = &pass->source->model;
-    const rs_task *task = batch->tasks[0];
-    int stored_slot = model->params.items[task->param].slots[task->slot].origin;
-    bool is_other_transposed = pass->other && is_stored_transposed(pass->other, task->other_param,
-                                                                   task->other_slot, false);
+    const rs_region *region = batch->regions[0];
+    int stored_slot = model->params.items[region->param].slots[region->slot].origin;
+    bool is_other_transposed = pass->other && is_stored_transposed(pass->other, region->other_param,
+                                                                   region->other_slot, false);
     batch->is_column_major =
-        is_stored_transposed(pass->source, task->param, stored_slot, is_other_transposed);
-    if (grain_in(pass->source, task->param).rows > 0)
+        is_stored_transposed(pass->source, region->param, stored_slot, is_other_transposed);
+    if (grain_in(pass->source, region->param).rows > 0)
         batch->is_column_major = is_other_transposed;
-    return pass->other && grain_in(pass->other, task->other_param).rows == 0 &&
+    return pass->other && grain_in(pass->other, region->other_param).rows == 0 &&
            batch->is_column_major != is_other_transposed;
 }
 
@@ -167,13 +168,14 @@ static uint64_t copying_tile_bytes(const rs_pass *pass) {
 
 /* A source's chunks follow each other along rows, so a narrow band of columns would read them
  * singly. Half of the room is left to that source, which may load through a copy. */
-static uint64_t copying_budget(const rs_batch *batch, const rs_pass *pass, uint64_t most_bytes) {
+static uint64_t copying_budget(const rs_tile_grid *batch, const rs_pass *pass,
+                               uint64_t most_bytes) {
     uint64_t budget = rs_min(most_bytes, copying_tile_bytes(pass));
-    bool has_chunks = grain_in(pass->source, batch->tasks[0]->param).rows > 0;
+    bool has_chunks = grain_in(pass->source, batch->regions[0]->param).rows > 0;
     return has_chunks && batch->is_column_major ? rs_max(budget, most_bytes / 2) : budget;
 }
 
-static void cut_batch(rs_batch *batch, const rs_pass *pass, uint64_t most_bytes) {
+static void cut_batch(rs_tile_grid *batch, const rs_pass *pass, uint64_t most_bytes) {
     bool transposes = orient(batch, pass);
     uint64_t budget = transposes ? most_bytes : copying_budget(batch, pass, most_bytes);
     if (pass->ordered_tile_bytes)
@@ -193,11 +195,11 @@ static void cut_batch(rs_batch *batch, const rs_pass *pass, uint64_t most_bytes)
 }
 
 static int by_tile_size(const void *left, const void *right) {
-    const rs_batch *a = left;
-    const rs_batch *b = right;
+    const rs_tile_grid *a = left;
+    const rs_tile_grid *b = right;
     if (a->tile_bytes != b->tile_bytes)
         return rs_compare_u64(b->tile_bytes, a->tile_bytes);
-    return (a->tasks > b->tasks) - (a->tasks < b->tasks);
+    return (a->regions > b->regions) - (a->regions < b->regions);
 }
 
 /* In an ordered pass a tile waits for those before it, so tiles of one size go together. */
@@ -217,18 +219,18 @@ rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile
     size_t *groups;
     RS_TRY(make_groups(&groups, pass, arena, err));
     RS_ARRAY(member) members = {0};
-    RS_EACH (task, pass->tasks)
-        if (rs_rect_area(task->rect) > 0)
-            RS_PUSH(members, ((member){find_group(groups, task->param), task}), arena, err);
+    RS_EACH (region, pass->regions)
+        if (rs_rect_area(region->rect) > 0)
+            RS_PUSH(members, ((member){find_group(groups, region->param), region}), arena, err);
     RS_SORT(members, by_batch);
-    const rs_task **tasks;
-    RS_NEW(tasks, members.count, arena, err);
+    const rs_region **regions;
+    RS_NEW(regions, members.count, arena, err);
     for (size_t i = 0, first = 0; i < members.count; i++) {
         const member *m = &members.items[i];
-        tasks[i] = m->task;
-        if (i + 1 < members.count && m[1].group == m->group && m[1].task->slot == m->task->slot)
+        regions[i] = m->region;
+        if (i + 1 < members.count && m[1].group == m->group && m[1].region->slot == m->region->slot)
             continue;
-        rs_batch batch = {.tasks = tasks + first, .task_count = i + 1 - first};
+        rs_tile_grid batch = {.regions = regions + first, .region_count = i + 1 - first};
         cut_batch(&batch, pass, most_tile_bytes);
         batch.tile_bytes = tile_bytes(&batch, pass);
         RS_PUSH(out->batches, batch, arena, err);
@@ -240,7 +242,7 @@ rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile
 
 /* ---- Tiles. ---- */
 
-static const rs_batch *batch_of(const rs_tiling *tiling, uint64_t index) {
+static const rs_tile_grid *batch_of(const rs_tiling *tiling, uint64_t index) {
     size_t low = 0;
     size_t high = tiling->batches.count;
     while (high - low > 1) {
@@ -259,42 +261,43 @@ static uint64_t cut_at(uint64_t size, uint64_t grain, uint64_t cuts, uint64_t in
     return rs_min(grains * grain, size);
 }
 
-/* The part of a task that lies in one of its batch's tiles. */
-static rs_rect part_in_tile(const rs_tiling *tiling, const rs_batch *batch, const rs_task *task,
-                            uint64_t index) {
+/* The part of a region that lies in one of its batch's tiles. */
+static rs_rect part_in_tile(const rs_tiling *tiling, const rs_tile_grid *batch,
+                            const rs_region *region, uint64_t index) {
     uint64_t i = (index - batch->first_tile) / batch->col_cuts;
     uint64_t j = (index - batch->first_tile) % batch->col_cuts;
-    rs_grain grain = task_grain(tiling->pass, task);
-    uint64_t row = cut_at(task->rect.rows, grain.rows, batch->row_cuts, i);
-    uint64_t col = cut_at(task->rect.cols, grain.cols, batch->col_cuts, j);
-    return (rs_rect){task->rect.row + row, task->rect.col + col,
-                     cut_at(task->rect.rows, grain.rows, batch->row_cuts, i + 1) - row,
-                     cut_at(task->rect.cols, grain.cols, batch->col_cuts, j + 1) - col};
+    rs_grain grain = region_grain(tiling->pass, region);
+    uint64_t row = cut_at(region->rect.rows, grain.rows, batch->row_cuts, i);
+    uint64_t col = cut_at(region->rect.cols, grain.cols, batch->col_cuts, j);
+    return (rs_rect){region->rect.row + row, region->rect.col + col,
+                     cut_at(region->rect.rows, grain.rows, batch->row_cuts, i + 1) - row,
+                     cut_at(region->rect.cols, grain.cols, batch->col_cuts, j + 1) - col};
 }
 
 uint64_t rs_tiling_bytes(const rs_tiling *tiling, uint64_t index) {
-    const rs_batch *batch = batch_of(tiling, index);
+    const rs_tile_grid *batch = batch_of(tiling, index);
     uint64_t bytes = 0;
-    for (size_t t = 0; t < batch->task_count; t++)
-        bytes += rs_rect_area(part_in_tile(tiling, batch, batch->tasks[t], index)) *
-                 rs_dtype_size(task_dtype(&tiling->pass->source->model, batch->tasks[t]));
+    for (size_t t = 0; t < batch->region_count; t++)
+        bytes += rs_rect_area(part_in_tile(tiling, batch, batch->regions[t], index)) *
+                 rs_dtype_size(region_dtype(&tiling->pass->source->model, batch->regions[t]));
     return bytes;
 }
 
 rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, char *memory,
                         rs_arena *arena, rs_error *err) {
-    const rs_batch *batch = batch_of(tiling, index);
+    const rs_tile_grid *batch = batch_of(tiling, index);
     tile->count = 0;
-    for (size_t t = 0; t < batch->task_count; t++) {
-        const rs_task *task = batch->tasks[t];
-        rs_rect rect = part_in_tile(tiling, batch, task, index);
-        rs_dtype dtype = task_dtype(&tiling->pass->source->model, task);
+    for (size_t t = 0; t < batch->region_count; t++) {
+        const rs_region *region = batch->regions[t];
+        rs_rect rect = part_in_tile(tiling, batch, region, index);
+        rs_dtype dtype = region_dtype(&tiling->pass->source->model, region);
         rs_matrix values = {memory, dtype, rect.rows, rect.cols, rect.cols, 1};
         if (batch->is_column_major)
             values = (rs_matrix){memory, dtype, rect.rows, rect.cols, 1, rect.rows};
         memory += rs_round_up(rs_rect_area(rect) * rs_dtype_size(dtype), PATCH_ALIGNMENT);
         if (rs_rect_area(rect) > 0)
-            RS_PUSH(*tile, ((rs_patch){task, task->param, task->slot, rect, values}), arena, err);
+            RS_PUSH(*tile, ((rs_tile_part){region, region->param, region->slot, rect, values}),
+                    arena, err);
     }
     return RS_OK;
 }

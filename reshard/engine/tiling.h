@@ -1,23 +1,23 @@
-/* The planner: how a pass's tasks are cut into tiles. */
+/* The planner: how a pass's regions are cut into tiles. */
 #ifndef RS_ENGINE_TILING_H
 #define RS_ENGINE_TILING_H
 
 #include "engine/pass.h"
 
-/* Tasks that are cut together, into a grid of tiles. */
-typedef struct rs_batch {
-    const rs_task **tasks;
-    size_t task_count;
+/* Regions that are cut together, into a grid of tiles. */
+typedef struct rs_tile_grid {
+    const rs_region **regions;
+    size_t region_count;
     uint64_t row_cuts;
     uint64_t col_cuts;
     bool is_column_major; /* how its tiles lie in memory: as the source stores them */
     uint64_t tile_bytes;  /* of the largest */
     uint64_t first_tile;
-} rs_batch;
+} rs_tile_grid;
 
 typedef struct rs_tiling {
     const rs_pass *pass;
-    RS_ARRAY(rs_batch) batches;
+    RS_ARRAY(rs_tile_grid) batches;
     uint64_t tile_count;
     uint64_t largest_tile; /* in bytes */
 

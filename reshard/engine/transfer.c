@@ -5,7 +5,7 @@
 
 static rs_status load_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *p) {
     rs_fragment part;
-    RS_TRY(rs_parcel_read(p, w->worker, w->err));
+    RS_TRY(rs_parcel_read(p, w->thread, w->err));
     RS_EACH (f, *s) {
         if (!rs_narrow(&part, f, p))
             continue;
@@ -47,7 +47,7 @@ static rs_status fail_replica(const rs_parcel *p, const rs_fragment *f, rs_diffe
 
 static rs_status compare_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *p) {
     rs_fragment part;
-    RS_TRY(rs_parcel_read(p, w->worker, w->err));
+    RS_TRY(rs_parcel_read(p, w->thread, w->err));
     RS_EACH (f, *s) {
         if (!rs_narrow(&part, f, p))
             continue;
@@ -59,27 +59,27 @@ static rs_status compare_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *
     return RS_OK;
 }
 
-static rs_status ask_provider(const rs_metadata *source, const rs_tile *tile, rs_worker *worker,
+static rs_status ask_provider(const rs_metadata *source, const rs_tile *tile, rs_thread *thread,
                               rs_error *err) {
     RS_EACH (patch, *tile) {
         const rs_slot *slots = source->model.params.items[patch->param].slots;
         int stored = slots[patch->slot].origin;
         RS_TRY(source->provide(source, &patch->values, patch->param, stored, patch->rect, err));
         if (source->files.count > 0)
-            worker->bytes_read += rs_rect_area(patch->rect) * rs_dtype_size(slots[stored].dtype);
+            thread->bytes_read += rs_rect_area(patch->rect) * rs_dtype_size(slots[stored].dtype);
     }
     return RS_OK;
 }
 
-rs_status rs_tile_load(const rs_metadata *source, const rs_tile *tile, rs_worker *worker,
+rs_status rs_tile_load(const rs_metadata *source, const rs_tile *tile, rs_thread *thread,
                        rs_error *err) {
     if (source->provide)
-        return ask_provider(source, tile, worker, err);
-    RS_TRY(rs_find_source_fragments(worker, source, tile, err));
-    RS_TRY(rs_walk_parcels(&(rs_walk){source, worker, RS_SOURCE_FIRSTS, load_parcel, err}));
+        return ask_provider(source, tile, thread, err);
+    RS_TRY(rs_find_source_fragments(thread, source, tile, err));
+    RS_TRY(rs_walk_parcels(&(rs_walk){source, thread, RS_SOURCE_FIRSTS, load_parcel, err}));
     if (source->trusts_replicas)
         return RS_OK;
-    return rs_walk_parcels(&(rs_walk){source, worker, RS_SOURCE_COPIES, compare_parcel, err});
+    return rs_walk_parcels(&(rs_walk){source, thread, RS_SOURCE_COPIES, compare_parcel, err});
 }
 
 /* ---- Storing. ---- */
@@ -89,12 +89,12 @@ static rs_status store_parcel(rs_walk *w, const rs_strip *s, const rs_parcel *p)
     rs_fragment part;
     RS_EACH (f, *s)
         if (rs_narrow(&part, f, p))
-            RS_TRY(rs_filling_put(&filling, part.stored, &part.values, w->worker, w->err));
-    return rs_filling_write(&filling, w->worker, w->err);
+            RS_TRY(rs_filling_put(&filling, part.stored, &part.values, w->thread, w->err));
+    return rs_filling_write(&filling, w->thread, w->err);
 }
 
-rs_status rs_tile_store(const rs_metadata *target, const rs_tile *tile, rs_worker *worker,
+rs_status rs_tile_store(const rs_metadata *target, const rs_tile *tile, rs_thread *thread,
                         rs_error *err) {
-    RS_TRY(rs_find_target_fragments(worker, target, tile, err));
-    return rs_walk_parcels(&(rs_walk){target, worker, RS_TARGET_ALL, store_parcel, err});
+    RS_TRY(rs_find_target_fragments(thread, target, tile, err));
+    return rs_walk_parcels(&(rs_walk){target, thread, RS_TARGET_ALL, store_parcel, err});
 }

@@ -2,7 +2,7 @@
 
 /* ---- Fragments. ---- */
 
-bool rs_meet(rs_fragment *out, const rs_stored_box *stored_box, const rs_patch *patch) {
+bool rs_meet(rs_fragment *out, const rs_stored_box *stored_box, const rs_tile_part *patch) {
     rs_rect part = rs_rect_overlap(stored_box->box->rect, patch->rect);
     if (rs_rect_area(part) == 0)
         return false;
@@ -31,7 +31,7 @@ static int by_stored_position(const void *left, const void *right) {
                                           : rs_compare_u64(a->stored.col, b->stored.col);
 }
 
-static rs_status add_fragments(rs_fragments *fragments, const rs_patch *patch,
+static rs_status add_fragments(rs_fragments *fragments, const rs_tile_part *patch,
                                rs_stored_boxes stored_boxes, rs_arena *arena, rs_error *err) {
     rs_fragment f;
     RS_EACH (stored_box, stored_boxes)
@@ -40,31 +40,31 @@ static rs_status add_fragments(rs_fragments *fragments, const rs_patch *patch,
     return RS_OK;
 }
 
-rs_status rs_find_source_fragments(rs_worker *worker, const rs_metadata *source,
+rs_status rs_find_source_fragments(rs_thread *thread, const rs_metadata *source,
                                    const rs_tile *tile, rs_error *err) {
-    worker->source_fragments.count = 0;
+    thread->source_fragments.count = 0;
     RS_EACH (patch, *tile) {
         int stored = source->model.params.items[patch->param].slots[patch->slot].origin;
-        RS_TRY(add_fragments(&worker->source_fragments, patch,
-                             rs_metadata_stored_boxes(source, patch->param, stored), &worker->arena,
+        RS_TRY(add_fragments(&thread->source_fragments, patch,
+                             rs_metadata_stored_boxes(source, patch->param, stored), &thread->arena,
                              err));
     }
-    RS_SORT(worker->source_fragments, by_stored_position);
+    RS_SORT(thread->source_fragments, by_stored_position);
     return RS_OK;
 }
 
-rs_status rs_find_target_fragments(rs_worker *worker, const rs_metadata *target,
+rs_status rs_find_target_fragments(rs_thread *thread, const rs_metadata *target,
                                    const rs_tile *tile, rs_error *err) {
-    worker->target_fragments.count = 0;
+    thread->target_fragments.count = 0;
     RS_EACH (patch, *tile) {
         const rs_param *param = &target->model.params.items[patch->param];
         for (int slot = 0; slot < target->model.slot_count; slot++)
             if (rs_param_has_tensor(param, slot) && param->slots[slot].origin == patch->slot)
-                RS_TRY(add_fragments(&worker->target_fragments, patch,
+                RS_TRY(add_fragments(&thread->target_fragments, patch,
                                      rs_metadata_stored_boxes(target, patch->param, slot),
-                                     &worker->arena, err));
+                                     &thread->arena, err));
     }
-    RS_SORT(worker->target_fragments, by_stored_position);
+    RS_SORT(thread->target_fragments, by_stored_position);
     return RS_OK;
 }
 
@@ -87,7 +87,7 @@ static rs_status walk_area(rs_walk *w, const rs_strip *s, const rs_extent *exten
     uint64_t size = rs_dtype_size(dtype);
     uint64_t width = rs_shape_cols(&s->items[0].stored_box->shard->shape);
     uint64_t alignment = rs_disk_alignment(w->metadata->files.items[extent->file]->disk);
-    uint64_t room = w->worker->staging_bytes - 2 * alignment;
+    uint64_t room = w->thread->staging_bytes - 2 * alignment;
     uint64_t cols = even_step(area.cols, room / size);
     uint64_t pitch = staging_pitch(cols * size, width * size, alignment);
     uint64_t rows = even_step(area.rows, room / pitch);
@@ -97,7 +97,7 @@ static rs_status walk_area(rs_walk *w, const rs_strip *s, const rs_extent *exten
             p.stored = rs_rect_overlap(area, (rs_rect){row, col, rows, cols});
             p.offset = extent->offset + (row * width + col - extent->begin) * size;
             p.staged = (rs_matrix){NULL, dtype, p.stored.rows, p.stored.cols, pitch / size, 1};
-            rs_parcel_place(&p, w->worker->staging);
+            rs_parcel_place(&p, w->thread->staging);
             RS_TRY(w->visit(w, s, &p));
         }
     }
@@ -146,8 +146,8 @@ static bool continues(const rs_strip *s, const rs_fragment *next) {
 }
 
 rs_status rs_walk_parcels(rs_walk *walk) {
-    const rs_fragments *fragments = walk->route == RS_TARGET_ALL ? &walk->worker->target_fragments
-                                                                 : &walk->worker->source_fragments;
+    const rs_fragments *fragments = walk->route == RS_TARGET_ALL ? &walk->thread->target_fragments
+                                                                 : &walk->thread->source_fragments;
     for (size_t at = 0; at < fragments->count;) {
         const rs_fragment *first = &fragments->items[at];
         rs_strip s = {first, 1, first->stored};

@@ -1,6 +1,6 @@
 /* Saves in which file calls and allocations fail, and the power is cut. Each is of step 3, with
  * --keep 1, into a run folder that holds steps 1 and 2. */
-#include "engine/examine.h"
+#include "engine/fingerprint.h"
 #include "registry/registry.h"
 #include "support/sweep.h"
 #include "trainer.h"
@@ -46,7 +46,7 @@ static uint64_t fingerprint(scratch *s, memory_disk *disk, const char *path) {
     assert_ok(rs_disk_new(&files, &disk->io, &arena, &s->err), &s->err);
     assert_ok(rs_metadata_open(&metadata, path, &(rs_open_options){0}, files, &arena, &s->err),
               &s->err);
-    assert_ok(rs_examine(&found, NULL, metadata, &metadata->model, &(rs_resources){0}, &s->err),
+    assert_ok(rs_fingerprint(&found, NULL, metadata, &metadata->model, &(rs_resources){0}, &s->err),
               &s->err);
     rs_arena_free(&arena);
     return found;

@@ -58,16 +58,16 @@ void rs_host_state_upload(const rs_host_state *host) {
                        bytes_of(host->on_device[i]));
 }
 
-rs_status rs_host_state_shards(rs_holding *out, const rs_host_state *host, rs_arena *arena,
+rs_status rs_host_state_shards(rs_local_state *out, const rs_host_state *host, rs_arena *arena,
                                rs_error *err) {
     const rs_state *state = host->state;
     const rs_matrix *flat = host->on_host;
     out->model = host->model;
     RS_NEW(out->params, host->model->params.count, arena, err);
     RS_EACH (tensor, state->tensors) {
-        rs_held *held = &out->params[tensor->param - host->model->params.items];
-        *held =
-            (rs_held){.rect = tensor->rect, .first = tensor->first_owned, .count = tensor->owned};
+        rs_local_range *held = &out->params[tensor->param - host->model->params.items];
+        *held = (rs_local_range){
+            .rect = tensor->rect, .first = tensor->first_owned, .count = tensor->owned};
         for (int slot = 0; slot < RS_TRAINED_SLOTS; slot++, flat++)
             held->values[slot] = flat->cols > 0 ? flat->data : NULL;
     }

@@ -2,7 +2,7 @@
 #ifndef RS_TRAIN_CHECKPOINT_HOST_STATE_H
 #define RS_TRAIN_CHECKPOINT_HOST_STATE_H
 
-#include "engine/holding.h"
+#include "engine/local_state.h"
 #include "state.h"
 
 #define RS_TRAINED_SLOTS (RS_MOMENT2 + 1)
@@ -25,7 +25,7 @@ rs_status rs_host_state_download(const rs_host_state *host, rs_error *err);
 void rs_host_state_upload(const rs_host_state *host);
 
 /* The side on the host, for a save or a load. */
-rs_status rs_host_state_shards(rs_holding *out, const rs_host_state *host, rs_arena *arena,
+rs_status rs_host_state_shards(rs_local_state *out, const rs_host_state *host, rs_arena *arena,
                                rs_error *err);
 
 #endif

@@ -211,7 +211,7 @@ rs_status rs_start_find(rs_start *out, const rs_train_options *options, rs_group
 
 rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error *err) {
     const rs_metadata *source = start->source;
-    if (source && (rs_holding_check(model, &source->model, err) != RS_OK ||
+    if (source && (rs_local_state_check(model, &source->model, err) != RS_OK ||
                    rs_config_check_same(model->config, source->model.config, err) != RS_OK))
         return rs_wrap(err, "the config of %s and the checkpoint %s disagree", start->config_path,
                        source->path);
@@ -221,7 +221,7 @@ rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error 
 /* ---- Loading. ---- */
 
 /* Weights are not read where there are masters: they are the masters, rounded. */
-static void leave_out_slots(rs_holding *holding, bool has_moments) {
+static void leave_out_slots(rs_local_state *holding, bool has_moments) {
     for (size_t param = 0; param < holding->model->params.count; param++) {
         char **values = holding->params[param].values;
         if (values[RS_MASTER])
@@ -235,12 +235,12 @@ rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_st
                         const rs_model *model, bool has_moments, rs_error *err) {
     rs_arena *arena = start->source->arena;
     rs_host_state host;
-    rs_holding holding;
+    rs_local_state holding;
     RS_TRY(rs_host_state_init(&host, state, model, false, arena, err));
     RS_TRY(rs_host_state_shards(&holding, &host, arena, err));
     leave_out_slots(&holding, has_moments);
-    RS_TRY(rs_holding_load(bytes_read, &holding, start->source,
-                           &(rs_resources){.memory = LOAD_MEMORY}, err));
+    RS_TRY(rs_local_state_load(bytes_read, &holding, start->source,
+                               &(rs_resources){.memory = LOAD_MEMORY}, err));
     rs_host_state_upload(&host);
     return RS_OK;
 }

@@ -1,7 +1,7 @@
 #include "checkpoint/retention.h"
 
 #include "copy/crc.h"
-#include "engine/examine.h"
+#include "engine/fingerprint.h"
 #include "random.h"
 #include "registry/registry.h"
 #include "store/folder.h"
@@ -141,7 +141,7 @@ static rs_status read_whole(const char *path, const rs_io *io, rs_arena *scratch
     uint64_t fingerprint;
     RS_TRY(rs_disk_new(&disk, io, scratch, err));
     RS_TRY(rs_metadata_open(&metadata, path, &(rs_open_options){0}, disk, scratch, err));
-    return rs_examine(&fingerprint, NULL, metadata, &metadata->model, &resources, err);
+    return rs_fingerprint(&fingerprint, NULL, metadata, &metadata->model, &resources, err);
 }
 
 /* Gives why a save is not as it was written, or NULL. With `must_be_whole`, it is read to its end

@@ -44,7 +44,7 @@ static rs_status describe(rs_metadata *metadata, const rs_save_config *save_conf
     metadata->path = options->output;
     metadata->format = "native";
     metadata->layout = *save_config->layout;
-    rs_holding_lend(NULL, metadata);
+    rs_memory_source(NULL, metadata);
     RS_TRY(rs_model_copy(&metadata->model, save_config->model, arena, err));
     if (at.adam_steps != at.steps)
         rs_model_make_beta_powers(&metadata->model, at.adam_steps, options->beta1, options->beta2);
@@ -77,8 +77,8 @@ typedef struct save_state {
     const char *path;
     rs_metadata source;
     rs_conversion native;
-    rs_holding holding;
-    rs_team team;
+    rs_local_state holding;
+    rs_process_group team;
 } save_state;
 
 static rs_status agree(void *group, rs_status own, rs_error *err) {
@@ -90,13 +90,13 @@ static void broadcast(void *group, void *bytes, uint64_t size, int root) {
 }
 
 static rs_status deal_files(save_state *s, rs_error *err) {
-    rs_holding *holding = s->host ? &s->holding : NULL;
+    rs_local_state *holding = s->host ? &s->holding : NULL;
     if (holding)
         RS_TRY(rs_host_state_shards(holding, s->host, s->arena, err));
-    rs_holding_lend(holding, &s->source);
-    s->team = (rs_team){
+    rs_memory_source(holding, &s->source);
+    s->team = (rs_process_group){
         .rank = s->group->rank, .state = s->group, .agree = agree, .broadcast = broadcast};
-    return rs_holding_deal(holding, &s->native, &s->team, s->arena, err);
+    return rs_local_state_plan_save(holding, &s->native, &s->team, s->arena, err);
 }
 
 static rs_status plan(save_state *s, rs_error *err) {

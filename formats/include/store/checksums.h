@@ -35,12 +35,12 @@ typedef struct rs_term {
 } rs_term;
 
 /* Bytes that are being checksummed. They remember their CRC, for a second file that has them. */
-typedef struct rs_excerpt {
+typedef struct rs_crc_input {
     const void *bytes;
     uint64_t size;
     bool has_term;
     uint32_t term; /* with nothing following */
-} rs_excerpt;
+} rs_crc_input;
 
 /* Is told of each term as it is added. */
 typedef struct rs_term_listener {
@@ -52,7 +52,7 @@ typedef struct rs_term_listener {
 rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, bool holds_tensor_data,
                               rs_arena *arena, rs_error *err);
 /* `listener` may be NULL, here and below. */
-void rs_checksums_record(rs_checksums *sums, rs_excerpt *excerpt, uint64_t offset,
+void rs_checksums_record(rs_checksums *sums, rs_crc_input *input, uint64_t offset,
                          const rs_term_listener *listener);
 /* The same for rows that it copies. The first is for `offset`, and the message is the file. */
 void rs_checksums_record_copy(rs_checksums *sums, rs_rows rows, uint64_t offset,
@@ -82,7 +82,7 @@ rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file
 rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t size, rs_error *err);
 
 /* Takes bytes that were read, and checks each block that they complete. */
-rs_status rs_checksums_check(rs_file *file, rs_excerpt *excerpt, uint64_t offset,
+rs_status rs_checksums_check(rs_file *file, rs_crc_input *input, uint64_t offset,
                              const rs_term_listener *listener, rs_error *err);
 
 bool rs_checksums_are_partly_read(const rs_file *file);

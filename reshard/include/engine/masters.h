@@ -8,10 +8,10 @@
 /* Whether a parameter has a weight that should be its rounded master. */
 bool rs_weight_follows_master(const rs_param *param);
 
-/* Turns a tile of masters into one of their stored weights, in the worker's second buffer. Each
+/* Turns a tile of masters into one of their stored weights, in the thread's second buffer. Each
  * patch's master then lies `shift` bytes before it. */
 rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs_tile *tile,
-                               rs_worker *worker, rs_error *err);
+                               rs_thread *thread, rs_error *err);
 
 /* Counts the weights that are neither of the two values beside their masters. Stochastic rounding
  * may choose either. */

@@ -42,8 +42,8 @@ static void test_a_plan_becomes_a_file_with_checksums(void **state) {
     static const uint64_t cuts[] = {GAP_START, 77, SECOND_BLOCK - 5, TAIL_START - 100};
     for (size_t i = RS_COUNT(cuts) - 1; i-- > 0;) {
         uint64_t size = cuts[i + 1] - cuts[i];
-        rs_checksums_record(file->checksums, &(rs_excerpt){bytes + cuts[i], .size = size}, cuts[i],
-                            NULL);
+        rs_checksums_record(file->checksums, &(rs_crc_input){bytes + cuts[i], .size = size},
+                            cuts[i], NULL);
         assert_ok(rs_file_write(file, bytes + cuts[i], cuts[i], size, &s->err), &s->err);
     }
     rs_text stored = scratch_read(s, file->path);
@@ -115,8 +115,8 @@ static rs_file *open_sample(const char **contents, scratch *s, uint64_t damaged)
 
 static rs_status check_range(scratch *s, rs_file *file, const char *bytes, uint64_t start,
                              uint64_t end) {
-    return rs_checksums_check(file, &(rs_excerpt){bytes + start, .size = end - start}, start, NULL,
-                              &s->err);
+    return rs_checksums_check(file, &(rs_crc_input){bytes + start, .size = end - start}, start,
+                              NULL, &s->err);
 }
 
 static void test_a_sound_file_passes_again_and_again(void **state) {

@@ -3,7 +3,7 @@
 #include "support/on_disk.h"
 
 #include "copy/crc.h"
-#include "engine/commit.h"
+#include "engine/replace.h"
 
 #define SAMPLE TEST_DATA "/paddle-hybrid/llama-fp32/sharding2-v1"
 
@@ -211,7 +211,8 @@ static void test_a_second_run_leaves_the_first_alone(void **state) {
     rs_commit *first;
     rs_report *report;
     assert_ok(rs_disk_new(&disk, &rs_posix_io, &s->arena, &s->err), &s->err);
-    assert_ok(rs_commit_begin(&first, target, false, disk, &s->arena, &s->err), &s->err);
+    assert_ok(rs_commit_name(&first, target, false, disk, &s->arena, &s->err), &s->err);
+    assert_ok(rs_commit_begin(first, rs_guard_foreign_files, &s->err), &s->err);
     assert_ok(rs_commit_start_over(first, &s->err), &s->err);
     const char *file = scratch_write(s, "out.partial/new/file", "first", 5);
     assert_refused(rs_convert(&report, SAMPLE, target, NULL, &s->err), &s->err, RS_EUSAGE,

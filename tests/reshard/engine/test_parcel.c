@@ -12,7 +12,7 @@ static void check_fill(scratch *s, const rs_matrix *values) {
     rs_file file = {.checksums = &sums};
     rs_file *files[] = {&file};
     rs_metadata metadata = {.files = {files, 1}};
-    rs_worker worker = {0};
+    rs_thread worker = {0};
     rs_parcel parcel = {&metadata, &(rs_extent){0}, {7, 0, ROWS, COLS}, .offset = 0};
     parcel.staged = (rs_matrix){scratch_alloc(s, BYTES), RS_F32, ROWS, COLS, COLS, 1};
     parcel.file_pitch = COLS * sizeof(float);

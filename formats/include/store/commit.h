@@ -1,13 +1,18 @@
 /* Making a checkpoint appear all at once. It is written in DST.partial/new, and renamed to DST
  * when it is durable, so a killed run leaves DST absent or as it was. Where DST is a link, all of
  * this happens where the link leads. */
-#ifndef RS_ENGINE_COMMIT_H
-#define RS_ENGINE_COMMIT_H
+#ifndef RS_STORE_COMMIT_H
+#define RS_STORE_COMMIT_H
 
 #include "store/file.h"
-#include "tensor/metadata.h"
 
-typedef struct rs_commit {
+typedef struct rs_commit rs_commit;
+
+/* Refuses a destination whose contents must not be deleted. The store knows no checkpoint format,
+ * so the caller decides. It is asked when the commit begins, and again just before the rename. */
+typedef rs_status rs_commit_guard(const rs_commit *commit, rs_error *err);
+
+struct rs_commit {
     rs_disk *disk;
     rs_arena *arena;
     const char *destination; /* never a link */
@@ -20,9 +25,10 @@ typedef struct rs_commit {
     const char *probe;   /* for trial writes */
     const char *lock_path;
     int lock;
+    rs_commit_guard *guard;
     bool replaces;
     bool discards_work; /* even if it has a journal */
-} rs_commit;
+};
 
 /* Refuses a destination that is, holds or lies inside `source` (which may be NULL), a mount point,
  * and one whose DST.partial is not ours. Refuses one that exists, unless it is an empty folder or
@@ -30,19 +36,20 @@ typedef struct rs_commit {
 rs_status rs_commit_check(const char *destination, const char *source, bool replaces, rs_disk *disk,
                           rs_arena *arena, rs_error *err);
 
-/* Refuses a destination with files that must not go: those that the source reaches through links,
- * and any that are not a checkpoint's own. Changes nothing. */
-rs_status rs_commit_check_links(const char *destination, const rs_metadata *source, rs_disk *disk,
-                                rs_arena *arena, rs_error *err);
-
 /* Only makes the names, which is all that a process needs to write into another's commit. */
 rs_status rs_commit_name(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
                          rs_arena *arena, rs_error *err);
 
-/* Claims the destination, if it holds nothing but a checkpoint. Freeing the arena removes
- * DST.partial, unless its work is kept. */
-rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
-                          rs_arena *arena, rs_error *err);
+/* Refuses a destination that holds a file to which one of `sources` links. Changes nothing. */
+rs_status rs_commit_check_links(const rs_commit *commit, rs_file *const *sources, size_t count,
+                                rs_error *err);
+
+/* Whether the destination is absent, or an empty folder. */
+rs_status rs_commit_is_vacant(bool *out, const rs_commit *commit, rs_error *err);
+
+/* Locks the destination. Freeing the commit's arena unlocks it, and removes DST.partial unless its
+ * work is kept. */
+rs_status rs_commit_begin(rs_commit *commit, rs_commit_guard *guard, rs_error *err);
 
 /* Says that the checkpoint is the one file `only`, or with NULL a folder. */
 rs_status rs_commit_expect(rs_commit *commit, const char *only, rs_error *err);

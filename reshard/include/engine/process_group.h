@@ -1,39 +1,39 @@
 /* Processes that have planned the same conversion, and write it together. Each file has one writer,
  * since not every shared file system lets two hosts write to one page. Rank 0 commits them all. */
-#ifndef RS_ENGINE_TEAM_H
-#define RS_ENGINE_TEAM_H
+#ifndef RS_ENGINE_PROCESS_GROUP_H
+#define RS_ENGINE_PROCESS_GROUP_H
 
 #include "checkpoint/target.h"
 
 /* All members call the two functions in the same order. */
-typedef struct rs_team {
+typedef struct rs_process_group {
     int rank;
     const int *writers; /* (the target's drafts): the rank that writes each */
     void *state;
     /* Waits for all, and fails on all if any gives a failure. */
     rs_status (*agree)(void *state, rs_status own, rs_error *err);
     void (*broadcast)(void *state, void *bytes, uint64_t size, int root);
-} rs_team;
+} rs_process_group;
 
 /* Writes of equal runs to another member's file. One of no runs makes the earlier ones durable. */
-typedef struct rs_errand {
+typedef struct rs_file_runs {
     uint64_t file;
     uint64_t offset;
     uint64_t runs;
     uint64_t run_bytes;
     uint64_t file_pitch; /* from one run to the next */
     uint64_t memory_pitch;
-} rs_errand;
+} rs_file_runs;
 
-static inline uint64_t rs_errand_bytes(rs_errand errand) {
-    return errand.runs > 0 ? (errand.runs - 1) * errand.memory_pitch + errand.run_bytes : 0;
+static inline uint64_t rs_file_runs_span(rs_file_runs runs) {
+    return runs.runs > 0 ? (runs.runs - 1) * runs.memory_pitch + runs.run_bytes : 0;
 }
 
 /* A team whose members can all read the whole source. They share out the tiles, so that each byte
  * is read once, and send what they make of them to the files' writers. The conversion chooses
  * those. The functions take the team's state. */
-typedef struct rs_relay {
-    rs_team team;
+typedef struct rs_transport {
+    rs_process_group group;
     int size;
     /* Until `close`, runs the errands that others send for `target`, on threads of its own. */
     rs_status (*open)(void *state, const rs_metadata *target, rs_error *err);
@@ -41,38 +41,40 @@ typedef struct rs_relay {
     void (*close)(void *state, bool has_failed);
     bool (*must_stop)(void *state);
     /* Thread-safe. Waits for the errand, and gives its outcome. */
-    rs_status (*send)(void *state, int rank, rs_errand errand, const char *bytes, rs_error *err);
-} rs_relay;
+    rs_status (*send)(void *state, int rank, rs_file_runs runs, const char *bytes, rs_error *err);
+} rs_transport;
 
 /* No errand is longer. */
-#define RS_LONGEST_ERRAND (4 * RS_MIB + 64 * RS_KIB)
+#define RS_MAX_RUNS_SPAN (4 * RS_MIB + 64 * RS_KIB)
 
 /* `team` may be NULL for one process. */
-static inline rs_status rs_team_agree(const rs_team *team, rs_status own, rs_error *err) {
-    return team ? team->agree(team->state, own, err) : own;
+static inline rs_status rs_process_group_agree(const rs_process_group *group, rs_status own,
+                                               rs_error *err) {
+    return group ? group->agree(group->state, own, err) : own;
 }
 
-static inline bool rs_team_lets_write(const rs_team *team, size_t file) {
-    return !team || team->writers[file] == team->rank;
+static inline bool rs_process_group_owns_file(const rs_process_group *group, size_t file) {
+    return !group || group->writers[file] == group->rank;
 }
 
 /* Gives each file a writer, so that all write about as many bytes. */
-rs_status rs_relay_deal_files(rs_relay *relay, const rs_target *target, rs_error *err);
+rs_status rs_transport_assign_files(rs_transport *transport, const rs_target *target,
+                                    rs_error *err);
 
 /* Collective. */
-uint64_t rs_relay_sum(const rs_relay *relay, uint64_t own);
+uint64_t rs_transport_sum(const rs_transport *transport, uint64_t own);
 
 /* Runs an errand on a target's file, here or at its writer. `bytes` has the same place in a page
- * as the errand's offset. `relay` may be NULL. */
-rs_status rs_relay_write(const rs_relay *relay, const rs_metadata *target, rs_errand errand,
-                         const char *bytes, rs_error *err);
+ * as the errand's offset. `transport` may be NULL. */
+rs_status rs_write_runs(const rs_transport *transport, const rs_metadata *target, rs_file_runs runs,
+                        const char *bytes, rs_error *err);
 
 /* Collective, after a pass. Each file's checksum terms, of the source and of the target, move to
  * one member: for the target, to its writer. */
-rs_status rs_relay_gather_terms(const rs_relay *relay, const rs_metadata *source,
-                                const rs_metadata *target, rs_error *err);
+rs_status rs_transport_gather_terms(const rs_transport *transport, const rs_metadata *source,
+                                    const rs_metadata *target, rs_error *err);
 
 /* Collective. Gives all members the checksums of every file that was written. */
-void rs_team_share_checksums(const rs_team *team, const rs_metadata *target);
+void rs_process_group_share_checksums(const rs_process_group *group, const rs_metadata *target);
 
 #endif

@@ -1,12 +1,13 @@
 #include "destination.h"
 
-#include "registry/ownership.h"
+#include "base/map.h"
+#include "base/size.h"
+#include "base/text.h"
 #include "store/folder.h"
 
 #include <errno.h>
 
 #define DEEPEST_PATH 4096
-#define MOST_NAMED_FILES 8
 
 /* ---- The source. ---- */
 
@@ -14,9 +15,9 @@ static bool is_same_file(const struct stat *a, const struct stat *b) {
     return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
 }
 
-/* A disk that fails must not pass for one without the file, or the guards would let anything by. */
-static rs_status look_at(bool *is_there, struct stat *status, const char *path, rs_disk *disk,
-                         rs_error *err) {
+/* An I/O error is reported. Taking it for an absent file would disable the checks below. */
+static rs_status stat_if_exists(bool *is_there, struct stat *status, const char *path,
+                                rs_disk *disk, rs_error *err) {
     const rs_io *io = rs_disk_io(disk);
     *is_there = rs_call(io, stat, path, true, status) == 0;
     if (*is_there || errno == ENOENT || errno == ENOTDIR || errno == EACCES)
@@ -33,11 +34,11 @@ static rs_status is_within(bool *out, const char *path, const char *ancestor, rs
     struct stat below = {0};
     bool exists;
     *out = false;
-    RS_TRY(look_at(&exists, &wanted, ancestor, disk, err));
+    RS_TRY(stat_if_exists(&exists, &wanted, ancestor, disk, err));
     if (!exists)
         return RS_OK;
     for (int depth = 0; depth < DEEPEST_PATH && !*out; depth++) {
-        RS_TRY(look_at(&exists, &here, path, disk, err));
+        RS_TRY(stat_if_exists(&exists, &here, path, disk, err));
         if ((exists && is_same_file(&here, &below)) || (!exists && below.st_ino != 0))
             break;
         *out = exists && is_same_file(&here, &wanted);
@@ -92,22 +93,25 @@ static rs_status gather_inodes(rs_map *inodes, const char *path, rs_disk *disk, 
     return rs_map_put(inodes, text, 0, arena, err);
 }
 
-/* A source of hard links would survive, but is not told from one that would not. */
-static rs_status check_no_links(const char *destination, const rs_metadata *source, rs_disk *disk,
-                                rs_arena *arena, rs_error *err) {
-    rs_map doomed = {0};
-    RS_TRY(gather_inodes(&doomed, destination, disk, arena, err));
-    for (size_t i = 0; doomed.count > 0 && i < source->files.count; i++) {
-        const rs_file *file = source->files.items[i];
+/* Compares inodes, so it also refuses a source of hard links, which would survive. */
+rs_status rs_commit_check_links(const rs_commit *commit, rs_file *const *sources, size_t count,
+                                rs_error *err) {
+    const char *destination = commit->destination;
+    rs_disk *disk = commit->disk;
+    rs_arena *arena = commit->arena;
+    rs_map replaced = {0};
+    RS_TRY(gather_inodes(&replaced, destination, disk, arena, err));
+    for (size_t i = 0; replaced.count > 0 && i < count; i++) {
+        const rs_file *file = sources[i];
         struct stat status;
         const char *inode;
         bool exists = false;
         if (!file->memory)
-            RS_TRY(look_at(&exists, &status, file->path, disk, err));
+            RS_TRY(stat_if_exists(&exists, &status, file->path, disk, err));
         if (!exists)
             continue;
         RS_TRY(name_inode(&inode, &status, arena, err));
-        if (rs_map_get(&doomed, inode) != RS_NONE)
+        if (rs_map_get(&replaced, inode) != RS_NONE)
             return rs_fail(err, RS_EUSAGE,
                            "%s, which is being read, is a link into %s; write somewhere else",
                            file->path, destination);
@@ -117,7 +121,7 @@ static rs_status check_no_links(const char *destination, const rs_metadata *sour
 
 /* ---- What is there already. ---- */
 
-/* Ours has its empty lock file for as long as it has anything, and no names but a commit's. */
+/* Our DST.partial holds only a commit's names, and unless it is empty, an empty lock file. */
 static rs_status holds_only_work(bool *out, const rs_commit *commit, rs_error *err) {
     const char *own[] = {commit->lock_path, commit->folder, commit->old, commit->journal,
                          commit->probe};
@@ -150,7 +154,7 @@ rs_status rs_destination_check_partial(const rs_commit *commit, rs_error *err) {
     return RS_OK;
 }
 
-rs_status rs_destination_is_vacant(bool *out, const rs_commit *commit, rs_error *err) {
+rs_status rs_commit_is_vacant(bool *out, const rs_commit *commit, rs_error *err) {
     rs_path_kind kind;
     rs_names names = {0};
     RS_TRY(rs_path_kind_of(&kind, commit->disk, commit->destination, err));
@@ -174,33 +178,6 @@ static rs_status check_not_mounted(const rs_commit *commit, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status check_only_checkpoint(const rs_commit *commit, rs_error *err) {
-    const char *path = commit->destination;
-    struct stat status;
-    rs_ownership found;
-    bool is_vacant;
-    RS_TRY(rs_path_status(&status, commit->disk, path, true, err));
-    RS_TRY(rs_destination_is_vacant(&is_vacant, commit, err));
-    if (is_vacant || (S_ISREG(status.st_mode) && status.st_size == 0))
-        return RS_OK;
-    RS_TRY(rs_ownership_find(&found, path, rs_disk_io(commit->disk), commit->arena, err));
-    size_t count = found.foreign.count;
-    if (!found.doubt && count == 0)
-        return RS_OK;
-    rs_error_set(err, RS_EUSAGE, "--force will not replace %s, which ", path);
-    if (found.doubt)
-        rs_error_append(err, "is not a checkpoint that can be read (%.600s)%s", found.doubt,
-                        count > 0 ? ", and holds " : "");
-    else
-        rs_error_append(err, "holds what is no part of the checkpoint, or was changed since: ");
-    for (size_t i = 0; i < rs_min(count, MOST_NAMED_FILES); i++)
-        rs_error_append(err, "%s%.100s", i > 0 ? ", " : "", found.foreign.items[i]);
-    if (count > MOST_NAMED_FILES)
-        rs_error_append(err, " and %zu more", count - MOST_NAMED_FILES);
-    return rs_advise(err, "; %s, or write somewhere else",
-                     found.doubt ? "remove it yourself" : "move that away");
-}
-
 static rs_status check_may_replace(const rs_commit *commit, rs_error *err) {
     rs_path_kind kind;
     bool is_vacant;
@@ -208,7 +185,7 @@ static rs_status check_may_replace(const rs_commit *commit, rs_error *err) {
     if (kind == RS_PATH_ABSENT)
         return RS_OK;
     RS_TRY(check_not_mounted(commit, err));
-    RS_TRY(rs_destination_is_vacant(&is_vacant, commit, err));
+    RS_TRY(rs_commit_is_vacant(&is_vacant, commit, err));
     if (!is_vacant && !commit->replaces)
         return rs_fail(err, RS_EUSAGE, "%s exists; give --force to replace it",
                        commit->destination);
@@ -217,7 +194,7 @@ static rs_status check_may_replace(const rs_commit *commit, rs_error *err) {
 
 rs_status rs_destination_check(const rs_commit *commit, rs_error *err) {
     RS_TRY(check_may_replace(commit, err));
-    return check_only_checkpoint(commit, err);
+    return commit->guard(commit, err);
 }
 
 rs_status rs_commit_check(const char *destination, const char *source, bool replaces, rs_disk *disk,
@@ -232,12 +209,4 @@ rs_status rs_commit_check(const char *destination, const char *source, bool repl
         RS_TRY(check_apart(path, source, disk, arena, err));
     RS_TRY(check_may_replace(commit, err));
     return rs_destination_check_partial(commit, err);
-}
-
-rs_status rs_commit_check_links(const char *destination, const rs_metadata *source, rs_disk *disk,
-                                rs_arena *arena, rs_error *err) {
-    rs_commit *commit;
-    RS_TRY(rs_commit_name(&commit, destination, true, disk, arena, err));
-    RS_TRY(check_no_links(commit->destination, source, disk, arena, err));
-    return check_only_checkpoint(commit, err);
 }

@@ -1,6 +1,6 @@
 /* An errand is three messages: a notice, which any server thread of the writer takes; the bytes;
  * and the outcome. The last two have a tag that the notice names, so that threads do not mix. */
-#include "relay.h"
+#include "transport.h"
 
 #include <mpi.h>
 #include <pthread.h>
@@ -16,7 +16,7 @@
 #define LONGEST_NAP 1000000L
 
 typedef struct notice {
-    rs_errand errand;
+    rs_file_runs runs;
     int64_t tag;
 } notice;
 
@@ -24,11 +24,11 @@ typedef struct notice {
 
 typedef struct server {
     pthread_t thread;
-    char *buffer; /* a page, and RS_LONGEST_ERRAND */
+    char *buffer; /* a page, and RS_MAX_RUNS_SPAN */
 } server;
 
-typedef struct mpi_relay {
-    rs_relay relay;
+typedef struct mpi_transport {
+    rs_transport transport;
     MPI_Comm notices;
     MPI_Comm bytes;
     MPI_Comm outcomes;
@@ -40,9 +40,9 @@ typedef struct mpi_relay {
     atomic_bool is_open;
     atomic_bool must_stop;
     atomic_uint errands_sent;
-} mpi_relay;
+} mpi_transport;
 
-static mpi_relay self;
+static mpi_transport self;
 
 /* MPI's own waits spin, and would take the cores from the threads that have work. */
 static void nap(long *nanoseconds) {
@@ -86,11 +86,13 @@ static void broadcast(void *state, void *bytes, uint64_t size, int root) {
 /* The first real failure counts, before any cancelling that it caused. The ranks then go their own
  * ways out, so they never wait for each other again. */
 static rs_status agree(void *state, rs_status own, rs_error *err) {
-    mpi_relay *r = state;
-    int size = r->relay.size;
+    mpi_transport *r = state;
+    int size = r->transport.size;
     if (r->has_agreed_on_failure)
         return own;
-    int place = r->relay.team.rank + (own == RS_OK ? 2 * size : own == RS_ECANCELLED ? size : 0);
+    int place = r->transport.group.rank + (own == RS_OK           ? 2 * size
+                                           : own == RS_ECANCELLED ? size
+                                                                  : 0);
     MPI_Request request;
     MPI_Iallreduce(MPI_IN_PLACE, &place, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD, &request);
     wait_for(&request);
@@ -103,29 +105,29 @@ static rs_status agree(void *state, rs_status own, rs_error *err) {
 
 /* ---- Errands. ---- */
 
-static rs_status send_errand(void *state, int rank, rs_errand errand, const char *bytes,
-                             rs_error *err) {
-    mpi_relay *r = state;
+static rs_status send_runs(void *state, int rank, rs_file_runs runs, const char *bytes,
+                           rs_error *err) {
+    mpi_transport *r = state;
     int tag = (int)(r->errands_sent++ % TAGS);
     rs_error outcome;
-    send_bytes(&(notice){errand, tag}, sizeof(notice), rank, 0, r->notices);
-    send_bytes(bytes, rs_errand_bytes(errand), rank, tag, r->bytes);
+    send_bytes(&(notice){runs, tag}, sizeof(notice), rank, 0, r->notices);
+    send_bytes(bytes, rs_file_runs_span(runs), rank, tag, r->bytes);
     receive_bytes(&outcome, sizeof outcome, rank, tag, r->outcomes);
     if (outcome.status != RS_OK)
         *err = outcome;
     return outcome.status;
 }
 
-static void run_errand(const mpi_relay *r, const server *s, notice n, int sender) {
-    char *bytes = s->buffer + n.errand.offset % r->page;
+static void run_runs(const mpi_transport *r, const server *s, notice n, int sender) {
+    char *bytes = s->buffer + n.runs.offset % r->page;
     rs_error outcome = {0};
-    receive_bytes(bytes, rs_errand_bytes(n.errand), sender, (int)n.tag, r->bytes);
-    outcome.status = rs_relay_write(NULL, r->target, n.errand, bytes, &outcome);
+    receive_bytes(bytes, rs_file_runs_span(n.runs), sender, (int)n.tag, r->bytes);
+    outcome.status = rs_write_runs(NULL, r->target, n.runs, bytes, &outcome);
     send_bytes(&outcome, sizeof outcome, sender, (int)n.tag, r->outcomes);
 }
 
 static void *serve(void *argument) {
-    mpi_relay *r = &self;
+    mpi_transport *r = &self;
     long length = SHORTEST_NAP;
     while (r->is_open) {
         int has_notice;
@@ -141,13 +143,13 @@ static void *serve(void *argument) {
         if (n.tag == STOP)
             r->must_stop = true;
         else
-            run_errand(r, argument, n, status.MPI_SOURCE);
+            run_runs(r, argument, n, status.MPI_SOURCE);
         length = SHORTEST_NAP;
     }
     return NULL;
 }
 
-static void stop_servers(mpi_relay *r) {
+static void stop_servers(mpi_transport *r) {
     r->is_open = false;
     for (; r->server_count > 0; r->server_count--) {
         pthread_join(r->servers[r->server_count - 1].thread, NULL);
@@ -155,13 +157,13 @@ static void stop_servers(mpi_relay *r) {
     }
 }
 
-static rs_status open_relay(void *state, const rs_metadata *target, rs_error *err) {
-    mpi_relay *r = state;
+static rs_status open_transport(void *state, const rs_metadata *target, rs_error *err) {
+    mpi_transport *r = state;
     r->target = target;
     r->is_open = true;
     for (; r->server_count < SERVERS; r->server_count++) {
         server *s = &r->servers[r->server_count];
-        s->buffer = aligned_alloc(r->page, r->page + rs_round_up(RS_LONGEST_ERRAND, r->page));
+        s->buffer = aligned_alloc(r->page, r->page + rs_round_up(RS_MAX_RUNS_SPAN, r->page));
         if (!s->buffer || pthread_create(&s->thread, NULL, serve, s) != 0) {
             free(s->buffer);
             return rs_fail(err, RS_ENOMEM, "out of memory for the threads that write for others");
@@ -177,45 +179,45 @@ static void wait_for_all(void) {
 }
 
 /* A rank that was told to stop need not tell the others. */
-static void close_relay(void *state, bool has_failed) {
-    mpi_relay *r = state;
-    for (int rank = 0; has_failed && !r->must_stop && rank < r->relay.size; rank++)
-        if (rank != r->relay.team.rank)
+static void close_transport(void *state, bool has_failed) {
+    mpi_transport *r = state;
+    for (int rank = 0; has_failed && !r->must_stop && rank < r->transport.size; rank++)
+        if (rank != r->transport.group.rank)
             send_bytes(&(notice){.tag = STOP}, sizeof(notice), rank, 0, r->notices);
     wait_for_all();
     stop_servers(r);
 }
 
 static bool must_stop(void *state) {
-    return ((mpi_relay *)state)->must_stop;
+    return ((mpi_transport *)state)->must_stop;
 }
 
-rs_status rs_mpi_relay_join(rs_relay **out, rs_error *err) {
-    mpi_relay *r = &self;
+rs_status rs_mpi_init(rs_transport **out, rs_error *err) {
+    mpi_transport *r = &self;
     int provided;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided);
     if (provided < MPI_THREAD_MULTIPLE)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "this MPI lacks MPI_THREAD_MULTIPLE; use another, or reshard on one host");
-    r->relay = (rs_relay){
-        .team = {.state = r, .agree = agree, .broadcast = broadcast},
-        .open = open_relay,
-        .close = close_relay,
+    r->transport = (rs_transport){
+        .group = {.state = r, .agree = agree, .broadcast = broadcast},
+        .open = open_transport,
+        .close = close_transport,
         .must_stop = must_stop,
-        .send = send_errand,
+        .send = send_runs,
     };
     r->page = sysconf(_SC_PAGESIZE);
-    MPI_Comm_rank(MPI_COMM_WORLD, &r->relay.team.rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &r->relay.size);
+    MPI_Comm_rank(MPI_COMM_WORLD, &r->transport.group.rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &r->transport.size);
     MPI_Comm_dup(MPI_COMM_WORLD, &r->notices);
     MPI_Comm_dup(MPI_COMM_WORLD, &r->bytes);
     MPI_Comm_dup(MPI_COMM_WORLD, &r->outcomes);
-    *out = &r->relay;
+    *out = &r->transport;
     return RS_OK;
 }
 
 /* A launcher kills all ranks once one has failed, so none leaves before rank 0 has tidied up. */
-void rs_mpi_relay_leave(void) {
+void rs_mpi_finalize(void) {
     stop_servers(&self);
     wait_for_all();
     MPI_Finalize();

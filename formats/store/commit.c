@@ -1,5 +1,7 @@
-#include "engine/commit.h"
+#include "store/commit.h"
 
+#include "base/size.h"
+#include "base/text.h"
 #include "destination.h"
 #include "store/folder.h"
 
@@ -11,7 +13,7 @@
 /* A run that stopped between the two renames of a replacement left the old checkpoint in
  * DST.partial, and that goes back. Nothing there is removed before its successor's name is durable.
  */
-static rs_status settle_old(const rs_commit *commit, rs_error *err) {
+static rs_status restore_or_remove_old(const rs_commit *commit, rs_error *err) {
     rs_path_kind old;
     rs_path_kind current;
     RS_TRY(rs_path_kind_of(&old, commit->disk, commit->old, err));
@@ -35,13 +37,13 @@ static rs_status drop_journal(const rs_commit *commit, rs_error *err) {
 
 rs_status rs_commit_clear(const rs_commit *commit, rs_error *err) {
     rs_disk_close_files(commit->disk);
-    RS_TRY(settle_old(commit, err));
+    RS_TRY(restore_or_remove_old(commit, err));
     RS_TRY(drop_journal(commit, err));
     RS_TRY(rs_path_remove(commit->disk, commit->folder, commit->arena, err));
     return rs_path_remove(commit->disk, commit->probe, commit->arena, err);
 }
 
-/* A disk that gives no answer may well have a journal. */
+/* If the disk fails here, the work is kept, since there may be a journal. */
 bool rs_commit_keeps_work(const rs_commit *commit) {
     rs_path_kind journal;
     rs_error ignored;
@@ -50,9 +52,9 @@ bool rs_commit_keeps_work(const rs_commit *commit) {
             journal != RS_PATH_ABSENT);
 }
 
-/* Failing to tidy up changes no result, and the next run tries again: the lock's file stays for as
- * long as anything else does. It goes while it is held, or another run could lose its own. */
-static void tidy_up(void *resource) {
+/* Errors are ignored: the next run cleans up again, and knows DST.partial by the lock file, which
+ * is removed last. That is done with the lock held, so as never to remove another run's lock. */
+static void release_commit(void *resource) {
     rs_arena scratch = {0};
     rs_commit commit = *(rs_commit *)resource;
     const rs_io *io = rs_disk_io(commit.disk);
@@ -87,7 +89,8 @@ rs_status rs_commit_name(rs_commit **out, const char *destination, bool replaces
     rs_commit *commit;
     RS_NEW(commit, 1, arena, err);
     RS_TRY(rs_path_follow(&destination, disk, destination, arena, err));
-    *commit = (rs_commit){disk, arena, destination, .replaces = replaces};
+    *commit =
+        (rs_commit){.disk = disk, .arena = arena, .destination = destination, .replaces = replaces};
     *out = commit;
     RS_TRY(rs_arena_printf(&commit->partial, arena, err, "%s.partial", destination));
     RS_TRY(rs_path_parent(&commit->parent, destination, arena, err));
@@ -98,18 +101,16 @@ rs_status rs_commit_name(rs_commit **out, const char *destination, bool replaces
     return rs_path_join(&commit->lock_path, commit->partial, "lock", arena, err);
 }
 
-rs_status rs_commit_begin(rs_commit **out, const char *destination, bool replaces, rs_disk *disk,
-                          rs_arena *arena, rs_error *err) {
-    RS_TRY(rs_commit_name(out, destination, replaces, disk, arena, err));
-    rs_commit *commit = *out;
+rs_status rs_commit_begin(rs_commit *commit, rs_commit_guard *guard, rs_error *err) {
+    commit->guard = guard;
     RS_TRY(rs_destination_check_partial(commit, err));
-    if (rs_folder_make(disk, commit->partial, arena, err) != RS_OK)
+    if (rs_folder_make(commit->disk, commit->partial, commit->arena, err) != RS_OK)
         return err->status == RS_EIO && errno == EACCES
                    ? rs_advise(err, "; give a name inside a folder that you may write to")
                    : rs_error_status(err);
     RS_TRY(take_lock(commit, err));
-    RS_TRY(rs_arena_defer(arena, tidy_up, commit, err));
-    RS_TRY(settle_old(commit, err));
+    RS_TRY(rs_arena_defer(commit->arena, release_commit, commit, err));
+    RS_TRY(restore_or_remove_old(commit, err));
     return rs_destination_check(commit, err);
 }
 
@@ -157,8 +158,8 @@ static rs_status inherit_access(const rs_commit *commit, const char *path, rs_er
                    commit->destination, strerror(errno));
 }
 
-/* The folder is like DST from the start, so that its files get DST's group, and are never open to
- * more readers than DST is. */
+/* The folder gets DST's mode and group at once, so its files inherit the group, and never have
+ * more readers than DST has. */
 rs_status rs_commit_start_over(rs_commit *commit, rs_error *err) {
     RS_TRY(rs_commit_clear(commit, err));
     if (try_writing(commit, err) != RS_OK)
@@ -200,7 +201,7 @@ static rs_status put_in_place(const rs_commit *commit, const char *path, rs_erro
     rs_path_kind kind;
     bool is_vacant;
     RS_TRY(rs_path_kind_of(&kind, commit->disk, commit->destination, err));
-    RS_TRY(rs_destination_is_vacant(&is_vacant, commit, err));
+    RS_TRY(rs_commit_is_vacant(&is_vacant, commit, err));
     if (kind == RS_PATH_ABSENT || (is_vacant && !commit->only))
         return rs_path_rename(commit->disk, path, commit->destination, err);
     return replace(commit, path, err);

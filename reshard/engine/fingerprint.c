@@ -1,4 +1,4 @@
-#include "engine/examine.h"
+#include "engine/fingerprint.h"
 
 #include "engine/masters.h"
 
@@ -16,18 +16,18 @@ typedef struct tallies {
     _Atomic uint64_t strays;    /* those that no other rounding explains */
 } tallies;
 
-typedef struct examiner {
+typedef struct value_scan {
     const rs_metadata *metadata;
     const rs_model *as;
     tallies *params;
-} examiner;
+} value_scan;
 
 static bool is_made_from_master(const rs_param *param, int slot) {
     return slot == RS_WEIGHT && rs_param_has(param, RS_MASTER) &&
            param->slots[RS_WEIGHT].origin == param->slots[RS_MASTER].origin;
 }
 
-static void count_patch(examiner *e, const rs_patch *patch) {
+static void count_patch(value_scan *e, const rs_tile_part *patch) {
     const rs_param *param = &e->as->params.items[patch->param];
     uint64_t width = rs_shape_cols(&param->shape);
     rs_position position = {patch->rect.row * width + patch->rect.col, width};
@@ -41,13 +41,13 @@ static void count_patch(examiner *e, const rs_patch *patch) {
             of[slot].hash += rs_matrix_hash(&patch->values, position, param->slots[slot].dtype);
 }
 
-static rs_status examine_tile(void *state, rs_tile *tile, rs_worker *worker, rs_error *err) {
-    examiner *e = state;
+static rs_status scan_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
+    value_scan *e = state;
     const rs_model *model = &e->metadata->model;
     ptrdiff_t shift;
     RS_EACH (patch, *tile)
         count_patch(e, patch);
-    RS_TRY(rs_tile_load_weights(&shift, e->metadata, tile, worker, err));
+    RS_TRY(rs_tile_load_weights(&shift, e->metadata, tile, thread, err));
     RS_EACH (patch, *tile) {
         rs_matrix master = patch->values;
         master.data -= shift;
@@ -118,7 +118,7 @@ static rs_status report(rs_faults *findings, const rs_metadata *metadata, size_t
     return rs_tolerate(findings, RS_ECORRUPT, err);
 }
 
-static rs_status judge(rs_faults *findings, const examiner *e, size_t param, rs_error *err) {
+static rs_status judge(rs_faults *findings, const value_scan *e, size_t param, rs_error *err) {
     const tallies *counted = &e->params[param];
     for (int slot = 0; slot < e->metadata->model.slot_count; slot++) {
         /* A buffer may be a mask of infinities. */
@@ -133,20 +133,20 @@ static rs_status judge(rs_faults *findings, const examiner *e, size_t param, rs_
                   "are not what their masters round to", err);
 }
 
-static rs_status examine(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
-                         const rs_model *as, const rs_resources *resources, rs_arena *arena,
-                         rs_error *err) {
+static rs_status scan(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
+                      const rs_model *as, const rs_resources *resources, rs_arena *arena,
+                      rs_error *err) {
     const rs_model *model = &metadata->model;
-    examiner e = {.metadata = metadata, .as = as};
+    value_scan e = {.metadata = metadata, .as = as};
     rs_pass pass = {metadata, .needs_second_tile = true, .checks_everything = true,
-                    .visit = examine_tile, .state = &e};
+                    .visit = scan_tile, .state = &e};
     RS_NEW(e.params, model->params.count, arena, err);
     for (size_t index = 0; index < model->params.count; index++) {
         const rs_param *param = &model->params.items[index];
         for (int slot = rs_weight_follows_master(param) ? RS_MASTER : RS_WEIGHT;
              slot < model->slot_count; slot++)
             if (rs_param_has_tensor(param, slot) && param->slots[slot].origin == slot)
-                RS_PUSH(pass.tasks, rs_whole_task(model, index, slot), arena, err);
+                RS_PUSH(pass.regions, rs_whole_region(model, index, slot), arena, err);
     }
     RS_TRY(rs_pass_run(&pass, resources, err));
     *fingerprint = 0;
@@ -158,8 +158,8 @@ static rs_status examine(uint64_t *fingerprint, rs_faults *findings, const rs_me
     return RS_OK;
 }
 
-rs_status rs_examine(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
-                     const rs_model *as, const rs_resources *resources, rs_error *err) {
-    RS_TRY_IN_SCRATCH(arena, examine(fingerprint, findings, metadata, as, resources, &arena, err));
+rs_status rs_fingerprint(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
+                         const rs_model *as, const rs_resources *resources, rs_error *err) {
+    RS_TRY_IN_SCRATCH(arena, scan(fingerprint, findings, metadata, as, resources, &arena, err));
     return RS_OK;
 }

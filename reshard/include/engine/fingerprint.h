@@ -1,6 +1,6 @@
 /* Reading a whole checkpoint: its fingerprint, and whether its values are sane. */
-#ifndef RS_ENGINE_EXAMINE_H
-#define RS_ENGINE_EXAMINE_H
+#ifndef RS_ENGINE_FINGERPRINT_H
+#define RS_ENGINE_FINGERPRINT_H
 
 #include "engine/pass.h"
 
@@ -9,7 +9,7 @@
  * second moments and weights that are not their rounded masters go to `findings`, unless that is
  * NULL. `as` is the metadata's model, or that of a target, for the fingerprint which that should
  * have. */
-rs_status rs_examine(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
-                     const rs_model *as, const rs_resources *resources, rs_error *err);
+rs_status rs_fingerprint(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
+                         const rs_model *as, const rs_resources *resources, rs_error *err);
 
 #endif

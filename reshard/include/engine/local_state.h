@@ -1,24 +1,24 @@
 /* What one rank of a job holds in host memory: the side of a save or a load that is not a file. */
-#ifndef RS_ENGINE_HOLDING_H
-#define RS_ENGINE_HOLDING_H
+#ifndef RS_ENGINE_LOCAL_STATE_H
+#define RS_ENGINE_LOCAL_STATE_H
 
 #include "engine/conversion.h"
 
 /* A flat range of a rectangle of one parameter. */
-typedef struct rs_held {
+typedef struct rs_local_range {
     rs_rect rect;
     uint64_t first; /* in the rectangle's elements, row after row */
     uint64_t count; /* 0 if the rank holds none; what reaches past the rectangle is ignored */
     char *values[RS_MAX_SLOTS]; /* (count), in the model's types; NULL leaves a slot out */
-} rs_held;
+} rs_local_range;
 
 /* Few threads and small tiles, to take little of the cores and caches from training. */
 #define RS_BACKGROUND_RESOURCES ((rs_resources){.memory = 16 * RS_MIB, .threads = 2})
 
-typedef struct rs_holding {
+typedef struct rs_local_state {
     const rs_model *model;
-    rs_held *params; /* (the model's parameters) */
-} rs_holding;
+    rs_local_range *params; /* (the model's parameters) */
+} rs_local_state;
 
 /* The first of the ranks that hold a shard of a cell. They go by ep, sharding, pp and tp, from the
  * slowest axis to the fastest. */
@@ -29,16 +29,17 @@ static inline int rs_rank_at(const rs_topology *topology, rs_cell cell, int shar
 
 /* A save is a conversion to the native format whose source is memory. This makes the metadata of
  * the holding's model such a source. A replica, which writes nothing, has a NULL holding. */
-void rs_holding_lend(const rs_holding *holding, rs_metadata *source);
+void rs_memory_source(const rs_local_state *local, rs_metadata *source);
 /* Deals the files of that conversion, once it is planned, out to the team. */
-rs_status rs_holding_deal(const rs_holding *holding, rs_conversion *save, rs_team *team,
-                          rs_arena *arena, rs_error *err);
+rs_status rs_local_state_plan_save(const rs_local_state *local, rs_conversion *save,
+                                   rs_process_group *group, rs_arena *arena, rs_error *err);
 
 /* Refuses a checkpoint whose parameters, shapes or ties are not the model's. */
-rs_status rs_holding_check(const rs_model *model, const rs_model *found, rs_error *err);
+rs_status rs_local_state_check(const rs_model *model, const rs_model *found, rs_error *err);
 /* Fills the holding from a source that passed that check. A master that the source lacks comes
  * from its weight, and a weight of another type from its master. */
-rs_status rs_holding_load(uint64_t *bytes_read, const rs_holding *holding,
-                          const rs_metadata *source, const rs_resources *resources, rs_error *err);
+rs_status rs_local_state_load(uint64_t *bytes_read, const rs_local_state *local,
+                              const rs_metadata *source, const rs_resources *resources,
+                              rs_error *err);
 
 #endif

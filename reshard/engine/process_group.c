@@ -1,0 +1,141 @@
+#include "engine/process_group.h"
+
+#include "engine/pass.h"
+
+/* ---- Files. ---- */
+
+typedef struct load {
+    uint64_t bytes;
+    size_t index; /* of a file, or a rank */
+} load;
+
+static int by_falling_size(const void *left, const void *right) {
+    const load *a = left;
+    const load *b = right;
+    return a->bytes != b->bytes ? rs_compare_u64(b->bytes, a->bytes)
+                                : rs_compare_u64(a->index, b->index);
+}
+
+/* The largest file goes first, each to the rank that has least so far. */
+rs_status rs_transport_assign_files(rs_transport *transport, const rs_target *target,
+                                    rs_error *err) {
+    rs_arena *arena = target->metadata.arena;
+    RS_ARRAY(load) files = {0};
+    uint64_t *totals;
+    int *writers;
+    RS_NEW(totals, transport->size, arena, err);
+    RS_NEW(writers, target->file_plans.count, arena, err);
+    RS_EACH (file_plan, target->file_plans)
+        RS_PUSH(files,
+                ((load){rs_file_plan_size(*file_plan), file_plan - target->file_plans.items}),
+                arena, err);
+    RS_SORT(files, by_falling_size);
+    RS_EACH (file, files) {
+        int least = 0;
+        for (int rank = 1; rank < transport->size; rank++)
+            least = totals[rank] < totals[least] ? rank : least;
+        writers[file->index] = least;
+        totals[least] += file->bytes;
+    }
+    transport->group.writers = writers;
+    return RS_OK;
+}
+
+uint64_t rs_transport_sum(const rs_transport *transport, uint64_t own) {
+    uint64_t sum = 0;
+    for (int rank = 0; rank < transport->size; rank++) {
+        uint64_t term = own;
+        transport->group.broadcast(transport->group.state, &term, sizeof term, rank);
+        sum += term;
+    }
+    return sum;
+}
+
+rs_status rs_write_runs(const rs_transport *transport, const rs_metadata *target, rs_file_runs runs,
+                        const char *bytes, rs_error *err) {
+    rs_file *file = target->files.items[runs.file];
+    if (transport && !rs_process_group_owns_file(&transport->group, runs.file))
+        return transport->send(transport->group.state, transport->group.writers[runs.file], runs,
+                               bytes, err);
+    for (uint64_t run = 0; run < runs.runs; run++)
+        RS_TRY(rs_file_write_bulk(file, bytes + run * runs.memory_pitch,
+                                  runs.offset + run * runs.file_pitch, runs.run_bytes, err));
+    return runs.runs == 0 ? rs_file_flush(file, err) : RS_OK;
+}
+
+/* ---- Checksums. ---- */
+
+typedef RS_ARRAY(rs_file_term) file_terms;
+
+static int keeper_of(const rs_transport *transport, uint32_t file, bool is_written) {
+    return is_written ? transport->group.writers[file] : (int)(file % transport->size);
+}
+
+/* Takes the terms out of the files that others keep. */
+static rs_status take_terms(file_terms *terms, const rs_transport *transport,
+                            const rs_metadata *metadata, bool is_written, rs_arena *scratch,
+                            rs_error *err) {
+    for (uint32_t file = 0; file < metadata->files.count; file++) {
+        rs_checksums *sums = metadata->files.items[file]->checksums;
+        if (!sums || keeper_of(transport, file, is_written) == transport->group.rank)
+            continue;
+        RS_EACH (block, sums->blocks) {
+            rs_term term = {block - sums->blocks.items, block->seen, block->terms};
+            if (term.bytes > 0)
+                RS_PUSH(*terms, ((rs_file_term){term, file, is_written}), scratch, err);
+            block->seen = 0;
+            block->terms = 0;
+        }
+    }
+    return RS_OK;
+}
+
+static rs_status keep_terms(const rs_transport *transport, const file_terms *terms,
+                            const rs_metadata *source, const rs_metadata *target, rs_error *err) {
+    RS_EACH (t, *terms)
+        if (keeper_of(transport, t->file, t->is_written) == transport->group.rank)
+            RS_TRY(rs_checksums_restore((t->is_written ? target : source)->files.items[t->file],
+                                        t->term, !t->is_written, err));
+    return RS_OK;
+}
+
+static rs_status collect_own(file_terms *terms, const rs_transport *transport,
+                             const rs_metadata *source, const rs_metadata *target,
+                             rs_arena *scratch, rs_error *err) {
+    RS_TRY(take_terms(terms, transport, source, false, scratch, err));
+    return take_terms(terms, transport, target, true, scratch, err);
+}
+
+static rs_status make_room(file_terms *terms, rs_arena *scratch, rs_error *err) {
+    RS_NEW(terms->items, terms->count, scratch, err);
+    return RS_OK;
+}
+
+static rs_status pass_terms_on(const rs_transport *transport, int sender, const rs_metadata *source,
+                               const rs_metadata *target, rs_arena *scratch, rs_error *err) {
+    const rs_process_group *group = &transport->group;
+    bool is_sender = group->rank == sender;
+    file_terms terms = {0};
+    rs_status status =
+        is_sender ? collect_own(&terms, transport, source, target, scratch, err) : RS_OK;
+    group->broadcast(group->state, &terms.count, sizeof terms.count, sender);
+    RS_TRY(
+        rs_process_group_agree(group, is_sender ? status : make_room(&terms, scratch, err), err));
+    group->broadcast(group->state, terms.items, terms.count * sizeof *terms.items, sender);
+    return rs_process_group_agree(group, keep_terms(transport, &terms, source, target, err), err);
+}
+
+rs_status rs_transport_gather_terms(const rs_transport *transport, const rs_metadata *source,
+                                    const rs_metadata *target, rs_error *err) {
+    for (int sender = 0; sender < transport->size; sender++)
+        RS_TRY_IN_SCRATCH(scratch, pass_terms_on(transport, sender, source, target, &scratch, err));
+    return RS_OK;
+}
+
+void rs_process_group_share_checksums(const rs_process_group *group, const rs_metadata *target) {
+    for (size_t i = 0; group && i < target->files.count; i++) {
+        rs_checksums *sums = target->files.items[i]->checksums;
+        group->broadcast(group->state, sums->blocks.items,
+                         sums->blocks.count * sizeof *sums->blocks.items, group->writers[i]);
+    }
+}
