@@ -7,9 +7,11 @@ questions about the device.
 
 import contextlib
 import types
+import typing
 import warnings
 
 import torch
+import typing_extensions
 
 warnings.filterwarnings(
     "ignore", module="megatron"
@@ -30,8 +32,9 @@ def cuda_type(tensor, *args, real=torch.Tensor.type, **kwargs):
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
-# 1. Megatron names this decorator on import, then switches to torch.compile; recent PyTorch has
-# dropped it.
+# 1. Megatron names two decorators on import. Python 3.11 lacks the first, which only informs type
+# checkers. Recent PyTorch has dropped the second, which Megatron replaces with torch.compile.
+typing.override = typing_extensions.override
 if not hasattr(torch.jit, "script"):
     torch.jit.script = lambda function: function
 torch._dynamo.config.disable = True  # nothing here is worth compiling

@@ -9,9 +9,7 @@ import pytest
 
 from support import hub
 from support.program import convert, report, reshard
-from support.torch_files import DATA, needs_megatron
-
-pytestmark = needs_megatron
+from support.torch_files import DATA, optional
 
 SCRIPT = Path(__file__).with_name("megatron_resave.py")
 TOKENS = [3, 20, 7, 7, 11, 0, 19, 5]
@@ -63,7 +61,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+def cases(names, *always):
+    """Each case starts Megatron anew, so most run only with RESHARD_LARGE."""
+    return [pytest.param(name, marks=() if name in always else optional) for name in names]
+
+
+@pytest.mark.parametrize("case", cases(CASES, "mixtral-ep2-buckets"))
 def test_the_state_survives_megatrons_own_resharding(python, tmp_path, case):
     changes, ours, topology, options, flags = CASES[case]
     config = tmp_path / "config.json"
@@ -71,10 +74,11 @@ def test_the_state_survives_megatrons_own_resharding(python, tmp_path, case):
     reshard("synth", config, tmp_path / "ours", "--to", "megatron", *ours.split())
     flags = f"--flags={flags} --override-opt-param-scheduler --lr 0.0001"
     paths = [tmp_path / "ours", tmp_path / case]
-    python("megatron", SCRIPT, "resume", topology, *paths, "--config", config, *options, flags)
+    python("torch", SCRIPT, "resume", topology, *paths, "--config", config, *options, flags)
     reshard("diff", *paths)
 
 
+@optional
 def test_experts_get_an_optimizer_of_their_own_and_lose_it(python, tmp_path):
     source = DATA / "megatron-layouts/mixtral-ep2-legacy"
     options = ["--config", source.with_suffix(".json")]
@@ -82,7 +86,7 @@ def test_experts_get_an_optimizer_of_their_own_and_lose_it(python, tmp_path):
         ours = convert(source, tmp_path / f"ours{ep}", "--ep", ep, "--dp", ep)
         flags = f"--flags={EXPERTS} --expert-model-parallel-size {ep} --lr 0.0001"
         source = tmp_path / f"saved{ep}"
-        python("megatron", SCRIPT, "resume", topology, ours, source, *options, flags)
+        python("torch", SCRIPT, "resume", topology, ours, source, *options, flags)
         reshard("diff", ours, source)
 
 
@@ -97,7 +101,7 @@ RESUMES = {
 }
 
 
-@pytest.mark.parametrize("case", RESUMES)
+@pytest.mark.parametrize("case", cases(RESUMES, "own-state", "uncounted-samples"))
 def test_a_job_resumes_in_its_place_with_the_printed_flags(python, tmp_path, case):
     source, ours, topology, options = RESUMES[case]
     config = ["--config", DATA / "megatron/config.json"]
@@ -108,7 +112,7 @@ def test_a_job_resumes_in_its_place_with_the_printed_flags(python, tmp_path, cas
     options = [*options, *config, "--expect", DATA / "megatron/expected.safetensors"]
     paths = [tmp_path / "ours", tmp_path / "saved"]
     script = SCRIPT.with_name("megatron_training.py")
-    said = python("megatron", script, "resume", topology, *paths, *options, f"--flags={flags}")
+    said = python("torch", script, "resume", topology, *paths, *options, f"--flags={flags}")
     assert "36 samples are consumed, and the schedule is at 36" in said
     if case != "uncounted-samples":
         assert "will be ignored" not in said
@@ -134,7 +138,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", cases(MODELS, "qwen2", "mixtral"))
 def test_megatron_computes_the_same_logits(python, transformers, tiny, tmp_path, family):
     """The way back starts from Megatron's own save, so its arguments give the config."""
     changes, topology, flags = MODELS[family]
@@ -147,7 +151,7 @@ def test_megatron_computes_the_same_logits(python, transformers, tiny, tmp_path,
     printed = report("convert", original, ours, "--to", "megatron", "--tp", topology[2:])
     flags += " " + shlex.join(shlex.split(printed["resume_with"])[2:])
     options = ["--config", tmp_path / "job.json", "--tokens", TOKENS, f"--flags={flags}"]
-    python("megatron", SCRIPT, "resume", topology, ours, saved, *options)
+    python("torch", SCRIPT, "resume", topology, ours, saved, *options)
     logits = np.array(json.loads((saved / "logits.json").read_text()))
     np.testing.assert_allclose(logits[:, : config["vocab_size"]], expected, rtol=0, atol=1e-4)
 

@@ -12,13 +12,13 @@ import pytest
 from support import logical, samples
 from support.job import Job
 from support.program import convert, report, reshard
-from support.torch_files import DATA, config_of, expected_of, needs_megatron, optional
+from support.torch_files import DATA, config_of, expected_of, optional
 
 HERE = Path(__file__).parent
 SCRIPTS = {
-    "dcp": ("torch", "torch_dcp.py"),
-    "deepspeed": ("torch", "deepspeed_zero.py"),
-    "megatron": ("megatron", "megatron_training.py"),
+    "dcp": "torch_dcp.py",
+    "deepspeed": "deepspeed_zero.py",
+    "megatron": "megatron_training.py",
 }
 OVERRIDE = "--flags=--override-opt-param-scheduler"
 ROUND_ROBIN = ["--zero", '{"round_robin_gradients": true}']
@@ -29,17 +29,16 @@ FROZEN = ["--freeze", r"layers\.0\.(mlp\.up_proj|input_layernorm)"]
 
 def case(source, flags, topology, *options, marks=optional):
     name = f"{source} to {flags.split()[0]} {topology}"
-    marks = needs_megatron if flags.startswith("megatron") else marks
     return pytest.param(source, flags, topology, options, id=name, marks=marks)
 
 
 CASES = [
     case("deepspeed/zero3-dp4", "deepspeed --sharding 2 --strategy stage2", "zero2-dp2", marks=()),
     case("deepspeed/zero2-dp3-round-robin", "dcp --sharding 3", "dp2", marks=()),
-    case("megatron/tp2-dp2-buckets", "megatron --tp 1 --pp 2", "tp1-pp2"),
+    case("megatron/tp2-dp2-buckets", "megatron --tp 1 --pp 2", "tp1-pp2", marks=()),
     case("megatron/tp2-pp2-legacy", "deepspeed --sharding 2 --strategy stage3", "zero3-dp2"),
     case("megatron/tp2-dp2-buckets-v0.16", "dcp", "dp2"),
-    case("deepspeed/zero3-dp4", "megatron --tp 2", "tp2", OVERRIDE),
+    case("deepspeed/zero3-dp4", "megatron --tp 2", "tp2", OVERRIDE, marks=()),
     case("dcp/dp3", "megatron", "dp2", OVERRIDE),
     case("dcp/dp3", "deepspeed --sharding 2", "zero3-dp2"),
     case("dcp/dp2", "deepspeed --sharding 3 --strategy v1 --dtype bf16", "zero1-dp3"),
@@ -75,9 +74,8 @@ CASES = [
 
 def resume(python, name, topology, checkpoint, *options):
     """Gives the checkpoint that the framework saves one step later."""
-    environment, script = SCRIPTS[name]
     out = checkpoint.parent / "resumed"
-    said = python(environment, HERE / script, "resume", topology, checkpoint, out, *options)
+    said = python("torch", HERE / SCRIPTS[name], "resume", topology, checkpoint, out, *options)
     assert "loaded state against --expect" in said
     return out
 

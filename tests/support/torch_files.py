@@ -34,9 +34,6 @@ DTYPES = {
 }
 
 optional = pytest.mark.skipif("RESHARD_LARGE" not in os.environ, reason="slow: set RESHARD_LARGE=1")
-needs_megatron = pytest.mark.skipif(
-    "RESHARD_MEGATRON" not in os.environ, reason="needs Python 3.12: set RESHARD_MEGATRON=1"
-)
 
 
 def config_of(sample):
