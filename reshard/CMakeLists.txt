@@ -15,6 +15,7 @@ target_link_libraries(rs_reshard PUBLIC rs_formats)
 file(GLOB sources CONFIGURE_DEPENDS cli/*.c)
 list(FILTER sources EXCLUDE REGEX "/main\\.c$")
 add_library(rs_command_line STATIC ${sources})
+target_include_directories(rs_command_line PRIVATE .)
 target_link_libraries(rs_command_line PUBLIC rs_reshard)
 # pip hides what a build prints, so --version repeats it.
 set(lines "")

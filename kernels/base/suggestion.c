@@ -22,21 +22,18 @@ static size_t edits(const char *typed, const char *known) {
     return row[length];
 }
 
-/* A slip of the finger is closer than a synonym, a part of the name, or a longer name. */
-static size_t distance(const char *typed, const rs_synonym *synonyms, const char *known) {
+/* A typing error is closer than a name that only begins in the same way. */
+static size_t distance(const char *typed, const char *known) {
     size_t tolerance = 1 + strlen(typed) / 4;
     size_t common = rs_min(strlen(typed), strlen(known));
     size_t found = edits(typed, known);
     if (found <= tolerance)
         return found;
-    for (const rs_synonym *synonym = synonyms; synonym && synonym->ours; synonym++)
-        if (rs_same(synonym->ours, known) && rs_starts_with(typed, synonym->theirs))
-            return tolerance + 1;
-    return common >= 2 && strncmp(typed, known, common) == 0 ? tolerance + 2 : FAR;
+    return common >= 2 && strncmp(typed, known, common) == 0 ? tolerance + 1 : FAR;
 }
 
 void rs_suggestion_consider(rs_suggestion *s, const char *known) {
-    size_t found = distance(s->typed, s->synonyms, known);
+    size_t found = distance(s->typed, known);
     if (found < (s->best ? s->distance : FAR)) {
         s->best = known;
         s->distance = found;

@@ -1,11 +1,12 @@
-/* Arguments in, a report out. */
+/* Parses the arguments, runs one command of the public API, and prints its report. */
 #include "command_line.h"
 #include "terminal.h"
 
+#include "api/options.h"
 #include "base/suggestion.h"
+#include "base/usage.h"
 
 #include <stdio.h>
-#include <string.h>
 #include <sys/resource.h>
 
 enum {
@@ -16,179 +17,155 @@ enum {
 
 typedef struct command {
     const char *name;
-    const char *operands;
+    const char *operands; /* with "..." if a checkpoint may be given as several folders */
     const char *summary;
+    const char *description;
     const char *example;
-    rs_status (*with_one)(rs_report **, const char *, const rs_options *, rs_error *);
-    rs_status (*with_two)(rs_report **, const char *, const char *, const rs_options *, rs_error *);
+    rs_status (*with_one_path)(rs_report **, const char *, const rs_options *, rs_error *);
+    converter *with_two_paths;
 } command;
 
 static const command commands[] = {
-    {"convert", "SRC... DST", "Rewrite a checkpoint for another topology or format",
-     "checkpoint-1000 out --tp 2 --pp 2 --sharding 4 --strategy v2", NULL, rs_convert},
-    {"inspect", "CKPT...", "Say what a checkpoint holds, from its headers",
-     "checkpoint-1000 --tensors", rs_inspect, NULL},
-    {"verify", "CKPT...", "Read and check a whole checkpoint, and give its fingerprint",
-     "checkpoint-1000", rs_verify, NULL},
-    {"diff", "A B", "Compare two checkpoints bit for bit, whatever their formats and topologies",
-     "checkpoint-1000 out", NULL, rs_diff},
-    {"synth", "CONFIG DST", "Write a made-up training state for a model's config.json",
-     "config.json trial --to paddle --sharding 8", NULL, rs_synth},
+    {.name = "convert",
+     .operands = "SRC... DST",
+     .summary = "Rewrite a checkpoint for another topology or format",
+     .description =
+         "Whatever is not given stays as in the source, where the target can express it.",
+     .example = "checkpoint-1000 out --tp 2 --pp 2 --sharding 4 --strategy v2",
+     .with_two_paths = rs_convert},
+    {.name = "inspect",
+     .operands = "CKPT...",
+     .summary = "Say what a checkpoint holds, from its headers",
+     .example = "checkpoint-1000 --tensors",
+     .with_one_path = rs_inspect},
+    {.name = "verify",
+     .operands = "CKPT...",
+     .summary = "Read and check a whole checkpoint, and give its fingerprint",
+     .example = "checkpoint-1000",
+     .with_one_path = rs_verify},
+    {.name = "diff",
+     .operands = "A B",
+     .summary = "Compare two checkpoints bit for bit, whatever their formats and topologies",
+     .example = "checkpoint-1000 out",
+     .with_two_paths = rs_diff},
+    {.name = "synth",
+     .operands = "CONFIG DST",
+     .summary = "Write a made-up training state for a model's config.json",
+     .example = "config.json trial --to paddle --sharding 8",
+     .with_two_paths = rs_synth},
+};
+
+/* One run of the program. */
+typedef struct invocation {
+    rs_usage program;
+    rs_usage usages[RS_COUNT(commands)];
+    converter *convert;
+    const command *command;
+    const char *paths[2];
+    const char *first_extra_folder; /* the first operand that became --also, or NULL */
+    rs_options *options;
+    bool wants_json;
+    bool wants_help;
+    bool has_findings; /* diff found a difference, or verify found damage */
+    rs_arena arena;
+    rs_text output; /* what is printed in place of a report, such as the help */
+} invocation;
+
+/* The options that the library does not have. */
+static const rs_option own_options[] = {
+    {.section = "The report",
+     .name = "json",
+     .help = "print the report as JSON",
+     .parse = rs_parse_switch,
+     .offset = offsetof(invocation, wants_json)},
+    {.name = "help",
+     .help = "print the command's options instead",
+     .parse = rs_parse_switch,
+     .offset = offsetof(invocation, wants_help)},
     {0},
 };
 
-typedef struct invocation {
-    const command *command;
-    const char *operands[2];
-    int operand_count;
-    const char *further; /* the first operand that became --also, or NULL */
-    rs_options *options;
-    bool wants_json;
-    converter *convert;
-} invocation;
-
-/* ---- Help. ---- */
-
-static void print_usage(FILE *stream) {
-    fputs("reshard converts sharded training checkpoints, bit for bit.\n\n"
-          "Usage: reshard COMMAND ARGUMENTS [OPTIONS]\n\n",
-          stream);
-    for (const command *c = commands; c->name; c++)
-        fprintf(stream, "  %-8s %-11s %s\n", c->name, c->operands, c->summary);
-    fprintf(
-        stream,
-        "\nExample:\n  reshard %s %s\n\n"
-        "'reshard COMMAND --help' lists a command's options, and --version gives the version.\n"
-        "Under mpirun or srun, reshard-mpi takes the same arguments and converts on many hosts.\n"
-        "Exit status: 0; 1 if diff finds a difference or verify finds damage; 2 on failure.\n",
-        commands[0].name, commands[0].example);
-}
-
-static void print_help(const command *c) {
-    printf("%s.\n\nUsage: reshard %s %s [OPTIONS]\n\n", c->summary, c->name, c->operands);
-    const rs_option_info *option;
-    for (size_t i = 0; (option = rs_option_at(c->name, i)); i++) {
-        char usage[RS_LONGEST_NAME];
-        snprintf(usage, sizeof usage, "%s %s", option->name, option->value ? option->value : "");
-        printf("  --%-29s %s\n", usage, option->help);
+static void describe_program(invocation *call) {
+    call->program = (rs_usage){
+        .name = "reshard",
+        .operands = "COMMAND ARGUMENTS",
+        .summary = "Convert sharded training checkpoints, bit for bit",
+        .description =
+            "`reshard COMMAND --help` lists a command's options, and `reshard --version` gives the "
+            "version. Under mpirun or srun, reshard-mpi takes the same arguments and converts on "
+            "many hosts. The exit status is 0 on success, 1 if diff finds a difference or verify "
+            "finds damage, and 2 on failure.",
+        .example = "convert checkpoint-1000 out --tp 2 --pp 2 --sharding 4 --strategy v2",
+        .commands = call->usages,
+        .command_count = RS_COUNT(commands),
+    };
+    for (size_t i = 0; i < RS_COUNT(commands); i++) {
+        rs_usage *usage = &call->usages[i];
+        *usage = (rs_usage){.name = commands[i].name,
+                            .operands = commands[i].operands,
+                            .summary = commands[i].summary,
+                            .description = commands[i].description,
+                            .example = commands[i].example};
+        rs_list_command_options(&usage->options, usage->name);
+        rs_option_list_add(&usage->options, own_options, 0, call);
     }
-    printf("  --%-29s %s\n", "json", "print the report as JSON");
-    if (c->with_two == rs_convert)
-        puts("\nWhatever is not given stays as in the source, where the target can express it.");
-    printf("\nExample:\n  reshard %s %s\n", c->name, c->example);
 }
 
-/* ---- Arguments. Each step returns an exit status, or CONTINUE. ---- */
+/* ---- Arguments. ---- */
 
-#define CONTINUE (-1)
-
-static const rs_synonym synonyms[] = {
-    {"tensor", "tp"},      {"pipeline", "pp"},    {"virtual", "vpp"},    {"expert", "ep"},
-    {"data", "dp"},        {"zero", "strategy"},  {"format", "to"},      {"overwrite", "force"},
-    {"world", "sharding"}, {"ranks", "sharding"}, {"jobs", "threads"},   {"precision", "dtype"},
-    {"info", "inspect"},   {"show", "inspect"},   {"check", "verify"},   {"compare", "diff"},
-    {"merge", "convert"},  {"split", "convert"},  {"export", "convert"}, {NULL, NULL},
-};
-
-static int find_command(invocation *call, const char *name) {
-    rs_suggestion meant = {.typed = name, .synonyms = synonyms};
-    for (call->command = commands; call->command->name; call->command++) {
-        if (strcmp(call->command->name, name) == 0)
-            return CONTINUE;
-        rs_suggestion_consider(&meant, call->command->name);
+static rs_status find_command(invocation *call, const char *name, rs_error *err) {
+    rs_suggestion meant = {.typed = name};
+    for (size_t i = 0; i < RS_COUNT(commands); i++) {
+        call->command = &commands[i];
+        if (rs_same(commands[i].name, name))
+            return RS_OK;
+        rs_suggestion_consider(&meant, commands[i].name);
     }
     rs_suggestion_consider(&meant, "--version");
     rs_suggestion_consider(&meant, "--help");
     if (meant.best)
-        print_error("there is no command '%s'; did you mean '%s'?", name, meant.best);
-    else
-        print_error("there is no command '%s'; see 'reshard --help', or start with one, as in: "
-                    "reshard %s %s",
-                    name, commands[0].name, commands[0].example);
-    return EXIT_FAILED;
+        return rs_fail(err, RS_EUSAGE, "there is no command '%s'; did you mean '%s'?", name,
+                       meant.best);
+    return rs_fail(err, RS_EUSAGE,
+                   "there is no command '%s'; see 'reshard --help', or start with one, as in: "
+                   "reshard %s",
+                   name, call->program.example);
 }
 
-static const rs_option_info *find_option(const command *c, const char *name) {
-    rs_suggestion meant = {.typed = name, .synonyms = synonyms};
-    const rs_option_info *option;
-    rs_suggestion_consider(&meant, "json");
-    rs_suggestion_consider(&meant, "help");
-    for (size_t i = 0; (option = rs_option_at(c->name, i)); i++) {
-        if (strcmp(option->name, name) == 0)
-            return option;
-        rs_suggestion_consider(&meant, option->name);
-    }
-    if (meant.best)
-        print_error("%s has no option --%s; did you mean --%s?", c->name, name, meant.best);
-    else
-        print_error("%s has no option --%s; see 'reshard %s --help'", c->name, name, c->name);
-    return NULL;
-}
-
-static int set_option(invocation *call, const char *name, const char *value) {
-    rs_error err;
-    if (rs_options_set(call->options, name, value, &err) == RS_OK)
-        return CONTINUE;
-    print_error("%s", err.message);
-    return EXIT_FAILED;
-}
-
-/* Takes "--name", "--name=value" or "--name value", and moves *argument to the last word used. */
-static int take_option(invocation *call, char ***argument) {
-    char name[RS_LONGEST_NAME];
-    const char *word = **argument + strspn(**argument, "-");
-    const char *equals = strchr(word, '=');
-    const char *value = equals ? equals + 1 : NULL;
-    snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
-    if (strcmp(word, "help") == 0 || strcmp(word, "h") == 0) {
-        print_help(call->command);
-        return EXIT_CLEAN;
-    }
-    if (strcmp(name, "json") == 0) {
-        call->wants_json = true;
-        if (value)
-            print_error("--json takes no value");
-        return value ? EXIT_FAILED : CONTINUE;
-    }
-    const rs_option_info *option = find_option(call->command, name);
-    if (!option)
-        return EXIT_FAILED;
-    const char *next = (*argument)[1];
-    if (option->value && !value && next && strncmp(next, "--", 2) != 0)
-        value = *++*argument;
-    return set_option(call, name, value);
-}
-
-/* Where a command takes several folders, all but the first count as --also. */
-static int take_operand(invocation *call, const char *operand) {
-    int wanted = call->command->with_two ? 2 : 1;
-    if (call->operand_count < wanted || !strstr(call->command->operands, "...")) {
-        call->operands[call->operand_count++ > 0] = operand;
-        return CONTINUE;
-    }
-    const char *further = wanted == 2 ? call->operands[1] : operand;
-    call->further = call->further ? call->further : further;
-    call->operands[1] = operand;
-    return set_option(call, "also", further);
-}
-
-static int parse_arguments(invocation *call, char **argument) {
+/* Where a checkpoint is given as several folders, all but the first count as --also. */
+static rs_status take_operands(invocation *call, rs_names operands, rs_error *err) {
     const command *c = call->command;
-    int wanted = c->with_two ? 2 : 1;
-    bool takes_options = true;
-    int status = CONTINUE;
-    for (; *argument && status == CONTINUE; argument++) {
-        if (takes_options && strcmp(*argument, "--") == 0)
-            takes_options = false;
-        else if (takes_options && (*argument)[0] == '-')
-            status = take_option(call, &argument);
+    size_t wanted = c->with_two_paths ? 2 : 1;
+    if (operands.count < wanted || (operands.count > wanted && !strstr(c->operands, "...")))
+        return rs_fail(err, RS_EUSAGE, "%s takes %s, as in: reshard %s %s", c->name, c->operands,
+                       c->name, c->example);
+    call->paths[0] = operands.items[0];
+    call->paths[1] = operands.items[operands.count - 1];
+    call->first_extra_folder = operands.count > wanted ? operands.items[1] : NULL;
+    for (size_t i = 1; i <= operands.count - wanted; i++)
+        RS_TRY(rs_options_set(call->options, "also", operands.items[i], err));
+    return RS_OK;
+}
+
+/* argv[0] is the command's name. */
+static rs_status parse_arguments(invocation *call, const rs_usage *usage, int argc, char **argv,
+                                 rs_error *err) {
+    const char *title;
+    rs_arguments arguments;
+    rs_names operands = {0};
+    RS_TRY(rs_arena_printf(&title, &call->arena, err, "reshard %s", usage->name));
+    RS_TRY(rs_option_scan(&arguments, &usage->options, title, argc, argv, &call->arena, err));
+    RS_TRY(rs_options_new(&call->options, err));
+    RS_EACH (argument, arguments) {
+        const rs_option *option = argument->option;
+        if (!option)
+            RS_PUSH(operands, argument->text, &call->arena, err);
+        else if (rs_option_list_find(&usage->options, option->name)->values == call)
+            RS_TRY(rs_option_store(call, option, argument->text, &call->arena, err));
         else
-            status = take_operand(call, *argument);
+            RS_TRY(rs_options_set(call->options, option->name, argument->text, err));
     }
-    if (status != CONTINUE || call->operand_count == wanted)
-        return status;
-    print_error("%s takes %s, as in: reshard %s %s", c->name, c->operands, c->name, c->example);
-    return EXIT_FAILED;
+    return call->wants_help ? RS_OK : take_operands(call, operands, err);
 }
 
 /* ---- Running. ---- */
@@ -202,75 +179,66 @@ static void raise_file_limit(void) {
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-static int run(const invocation *call) {
+static rs_status run_command(invocation *call, rs_error *err) {
     const command *c = call->command;
     progress shown = {0};
     rs_report *report;
-    rs_error err;
     raise_file_limit();
     catch_interrupts();
     rs_options_set_progress(call->options, show_progress, &shown);
-    converter *with_two = c->with_two == rs_convert ? call->convert : c->with_two;
+    converter *with_two_paths = c->with_two_paths == rs_convert ? call->convert : c->with_two_paths;
     rs_status status =
-        with_two ? with_two(&report, call->operands[0], call->operands[1], call->options, &err)
-                 : c->with_one(&report, call->operands[0], call->options, &err);
+        with_two_paths ? with_two_paths(&report, call->paths[0], call->paths[1], call->options, err)
+                       : c->with_one_path(&report, call->paths[0], call->options, err);
     clear_progress(&shown);
-    if (status != RS_OK) {
-        print_error("%s", err.message);
-        if (call->further && status == RS_EIO && strstr(err.message, call->further))
-            print_error("'%s' was taken as another folder of %s; look for a stray word, or a flag "
-                        "without its --",
-                        call->further, call->operands[0]);
-        return EXIT_FAILED;
-    }
+    RS_TRY(status);
     fputs(call->wants_json ? rs_report_json(report) : rs_report_text(report), stdout);
-    bool is_clean = rs_report_is_clean(report);
+    call->has_findings = !rs_report_is_clean(report);
     rs_report_free(report);
-    return is_clean ? EXIT_CLEAN : EXIT_FOUND;
+    return RS_OK;
 }
 
-/* `name` may be NULL. */
-static int help(const char *name) {
-    invocation call = {0};
-    if (!name)
-        print_usage(stdout);
-    else if (find_command(&call, name) == CONTINUE)
-        print_help(call.command);
-    else
-        return EXIT_FAILED;
-    return EXIT_CLEAN;
-}
-
-static int dispatch(int argc, char **argv, converter *convert) {
-    if (argc < 2) {
-        print_usage(stderr);
-        return EXIT_FAILED;
+static rs_status dispatch(invocation *call, int argc, char **argv, rs_error *err) {
+    if (argc < 2 || rs_same(argv[1], "--help") || rs_same(argv[1], "-h")) {
+        rs_usage_help(&call->output, &call->program, NULL);
+    } else if (rs_same(argv[1], "--version")) {
+        rs_text_printf(&call->output, "reshard %s\n%s", rs_version(), RESHARD_BUILT_WITHOUT);
+    } else if (rs_same(argv[1], "--generate")) {
+        /* A name after the kind gives reshard-mpi its files without starting MPI. */
+        call->program.name = argc > 3 ? argv[3] : call->program.name;
+        return rs_usage_generate(&call->output, &call->program, argv[2], rs_version(), err);
+    } else {
+        RS_TRY(find_command(call, argv[1], err));
+        const rs_usage *usage = &call->usages[call->command - commands];
+        RS_TRY(parse_arguments(call, usage, argc - 1, argv + 1, err));
+        if (!call->wants_help)
+            return run_command(call, err);
+        rs_usage_help(&call->output, &call->program, usage);
     }
-    if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help"))
-        return help(argv[2]);
-    if (strcmp(argv[1], "--version") == 0) {
-        printf("reshard %s\n%s", rs_version(), RESHARD_BUILT_WITHOUT);
-        return EXIT_CLEAN;
-    }
-    invocation call = {.convert = convert};
-    rs_error err;
-    int status = find_command(&call, argv[1]);
-    if (status == CONTINUE && rs_options_new(&call.options, &err) != RS_OK) {
-        print_error("%s", err.message);
-        return EXIT_FAILED;
-    }
-    if (status == CONTINUE)
-        status = parse_arguments(&call, argv + 2);
-    if (status == CONTINUE)
-        status = run(&call);
-    rs_options_free(call.options);
-    return status;
+    return rs_text_check(&call->output, err);
 }
 
 int run_command_line(int argc, char **argv, converter *convert) {
-    int status = dispatch(argc, argv, convert);
-    if (fflush(stdout) == 0 && !ferror(stdout))
-        return status;
-    print_error("cannot write the report to standard output");
-    return EXIT_FAILED;
+    invocation call = {.convert = convert, .output = {.arena = &call.arena}};
+    rs_error err;
+    describe_program(&call);
+    rs_status status = dispatch(&call, argc, argv, &err);
+    if (status == RS_OK)
+        fputs(rs_text_string(&call.output), argc < 2 ? stderr : stdout);
+    else
+        print_error("%s", err.message);
+    const char *folder = call.first_extra_folder;
+    if (status == RS_EIO && folder && strstr(err.message, folder))
+        print_error("'%s' was taken as another folder of %s; look for a stray word, or a flag "
+                    "without its --",
+                    folder, call.paths[0]);
+    rs_options_free(call.options);
+    rs_arena_free(&call.arena);
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        print_error("cannot write the report to standard output");
+        return EXIT_FAILED;
+    }
+    if (status != RS_OK || argc < 2)
+        return EXIT_FAILED;
+    return call.has_findings ? EXIT_FOUND : EXIT_CLEAN;
 }

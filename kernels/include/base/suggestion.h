@@ -7,17 +7,10 @@
 /* Every known name is shorter. */
 #define RS_LONGEST_NAME 64
 
-/* How other programs begin one of our names. */
-typedef struct rs_synonym {
-    const char *theirs;
-    const char *ours;
-} rs_synonym;
-
 /* Start with `rs_suggestion s = {.typed = word}`, and show it each known name. */
 typedef struct rs_suggestion {
     const char *typed;
-    const rs_synonym *synonyms; /* optional; the last has no names */
-    const char *best;           /* NULL while none is close */
+    const char *best; /* NULL while none is close */
     size_t distance;
 } rs_suggestion;
 

@@ -11,13 +11,19 @@ SOURCE = samples.FOLDER / "llama/single"
 @pytest.mark.parametrize(
     ("typed", "answer"),
     [
-        ("info A", "did you mean 'inspect'?"),
+        ("inspct A", "did you mean 'inspect'?"),
         ("version", "did you mean '--version'?"),
-        ("help covnert", "did you mean 'convert'?"),
+        ("help", "did you mean '--help'?"),
         ("--tp 2 convert A B", "as in: reshard convert"),
-        ("convert A B --tensor_parallel_degree 2", "did you mean --tp?"),
+        ("convert A B -tp 2", "did you mean --tp?"),
         ("convert A B --sharding_parallel_degree 2", "did you mean --sharding?"),
-        ("convert A B --format hf", "did you mean --to?"),
+        ("convert A B --to", "--to needs a value"),
+        ("convert A B --like --force", "--like needs a value"),
+        ("convert A B --lik", "did you mean --like?"),
+        ("convert A B --force=yes", "--force takes no value"),
+        ("inspect A --tp 2", "unknown option '--tp'"),
+        ("diff A B C", "diff takes A B"),
+        ("inspect -- --json", "--json"),
         ("convert A B --dry", "did you mean --dry-run?"),
         ("convert A B --tp two", "give a whole number from 1"),
         ("convert A B --memory lots", "give a size such as"),
@@ -33,8 +39,10 @@ def test_a_mistake_gets_advice(tmp_path, monkeypatch, typed, answer):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_help_takes_a_command():
-    assert reshard("help", "diff").stdout == reshard("diff", "--help").stdout
+def test_a_commands_help_has_only_its_own_options():
+    shown = reshard("diff", "--help").stdout
+    assert "--weights-only" in shown and "--tp" not in shown
+    assert reshard("diff", "-h").stdout == shown
 
 
 def test_an_error_shows_stray_bytes_and_keeps_letters():
