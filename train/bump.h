@@ -1,5 +1,5 @@
-/* Cuts one block of device memory into matrices. Without a block, it measures how large one must
- * be, so the code that uses the memory is also its only description. */
+/* A bump allocator over one allocation of device memory. With a NULL base it only counts bytes, so
+ * the same code first measures the allocation and then uses it. */
 #ifndef RS_TRAIN_BUMP_H
 #define RS_TRAIN_BUMP_H
 
@@ -7,12 +7,12 @@
 #include "device/device.h"
 
 typedef struct rs_bump {
-    char *block;
+    char *base;
     uint64_t used;
 } rs_bump;
 
 static inline rs_matrix rs_bump_alloc(rs_bump *bump, rs_dtype dtype, uint64_t rows, uint64_t cols) {
-    char *data = bump->block ? bump->block + bump->used : NULL;
+    char *data = bump->base ? bump->base + bump->used : NULL;
     bump->used += rs_round_up(rows * cols * rs_dtype_size(dtype), 256);
     return rs_dense(data, dtype, rows, cols);
 }

@@ -36,16 +36,6 @@ static rs_status read_index(uint64_t *token_bytes, const char *path, rs_error *e
     return RS_OK;
 }
 
-static rs_status choose_token_size(rs_data *data, rs_arena *arena, rs_error *err) {
-    data->token_bytes = 1;
-    if (data->is_bytes || !rs_ends_with(data->path, ".bin"))
-        return RS_OK;
-    const char *index;
-    RS_TRY(rs_arena_printf(&index, arena, err, "%.*sidx", (int)strlen(data->path) - 3, data->path));
-    data->token_bytes = data->vocabulary > 65536 ? 4 : 2;
-    return read_index(&data->token_bytes, index, err);
-}
-
 static void unmap(void *resource) {
     const rs_data *data = resource;
     munmap((void *)data->bytes, data->size);
@@ -83,7 +73,7 @@ static int64_t hash_of(const rs_data *data) {
     return (int64_t)(hash >> 12 | 1); /* within the integers that every JSON reader keeps */
 }
 
-/* The start of a file shows when it is not what its name says. */
+/* Refuses text in a .bin file, and tokens in any other: either would train on nonsense silently. */
 static rs_status check_contents(const rs_data *data, rs_error *err) {
     uint64_t size = rs_min(data->size, SNIFFED_BYTES);
     uint64_t controls = 0;
@@ -111,7 +101,14 @@ static rs_status check_contents(const rs_data *data, rs_error *err) {
 }
 
 rs_status rs_data_open(rs_data *data, rs_arena *arena, rs_error *err) {
-    RS_TRY(choose_token_size(data, arena, err));
+    data->token_bytes = 1;
+    if (!data->is_bytes && rs_ends_with(data->path, ".bin")) {
+        const char *index;
+        RS_TRY(rs_arena_printf(&index, arena, err, "%.*sidx", (int)strlen(data->path) - 3,
+                               data->path));
+        data->token_bytes = data->vocabulary > 65536 ? 4 : 2;
+        RS_TRY(read_index(&data->token_bytes, index, err));
+    }
     int fd = open(data->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0)
         return rs_fail(err, RS_EIO, "cannot open %s: %s", data->path, strerror(errno));

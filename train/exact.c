@@ -5,13 +5,6 @@
 #define KEY "arithmetic"
 #define MAX_DEFAULT_GRAIN 8
 
-static int64_t default_grain(const rs_config *config) {
-    int64_t grain = MAX_DEFAULT_GRAIN;
-    while (config->heads % grain != 0 || config->hidden_units % grain != 0)
-        grain--;
-    return grain;
-}
-
 rs_status rs_exact_resolve(rs_train_options *o, const rs_config *config, const rs_model *model,
                            rs_error *err) {
     if (!o->exact) {
@@ -20,8 +13,11 @@ rs_status rs_exact_resolve(rs_train_options *o, const rs_config *config, const r
         o->grain = 0;
         return RS_OK;
     }
-    if (!o->grain)
-        o->grain = default_grain(config);
+    if (!o->grain) {
+        o->grain = MAX_DEFAULT_GRAIN;
+        while (config->heads % o->grain != 0 || config->hidden_units % o->grain != 0)
+            o->grain--;
+    }
     if (o->grain % o->tp != 0)
         return rs_fail(err, RS_EUSAGE,
                        "--tp %" PRId64 " does not divide the grain of %" PRId64
@@ -83,7 +79,7 @@ rs_status rs_exact_resume(rs_train_options *o, const rs_device *device, const js
                          grain, saved, o->grain, device->arithmetic);
 }
 
-/* A tied weight gets two terms from a token. */
+/* Just under half the range, since a tied weight gets two terms from each token. */
 void rs_exact_begin_step(const rs_state *state, uint64_t tokens) {
     state->device->term_limit = (float)(0.49 * RS_FIXED_RANGE / (double)tokens);
 }

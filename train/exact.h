@@ -6,7 +6,7 @@
 #include "options.h"
 #include "state.h"
 
-/* Settles the grain, and refuses what would break the promise. The grain is 0 without --exact. */
+/* Chooses the grain, which is 0 without --exact, and refuses options that --exact cannot honour. */
 rs_status rs_exact_resolve(rs_train_options *options, const rs_config *config,
                            const rs_model *model, rs_error *err);
 /* Refuses ranks that compute differently. Collective. */

@@ -7,7 +7,7 @@
 
 #include <stdio.h>
 
-/* The snapshot of the last save is taken beside the passes, which only read the state. */
+/* The previous save copies the state during the passes, and must finish that before the update. */
 static rs_status take_step(rs_metrics *metrics, rs_train_context *t, rs_error *err) {
     rs_counts *done = &t->done;
     rs_global_batch batch = {.step = done->steps,
@@ -46,8 +46,8 @@ static rs_status record(const rs_train_context *t, const rs_metrics *m, rs_error
     return rs_agree(t->world.group, t->log ? rs_log_write(t->log, m, err) : RS_OK, err);
 }
 
-/* The line is written first: a checkpoint of a step must not exist without it. So the pause at the
- * start of a save counts towards the next step. */
+/* A step's metrics are written before its save starts, so that no checkpoint lacks them. The pause
+ * for starting a save therefore counts towards the next step. */
 static rs_status run_steps(rs_train_context *t, const atomic_bool *wants_stop, rs_error *err) {
     const rs_train_options *o = t->options;
     double start = rs_seconds();

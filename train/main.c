@@ -1,4 +1,4 @@
-/* reshard-train. docs/training.md is its manual. */
+/* reshard-train. Its manual is in docs/train/. */
 #include "log/console.h"
 #include "settings.h"
 #include "trainer.h"
@@ -59,8 +59,9 @@ int main(int argc, char **argv) {
     (void)argc;
     rs_arena arena = {0};
     rs_train_options options;
-    rs_train_context trainer = {
-        .arena = &arena, .options = &options, .world = {rs_group_alone(), 1, 0}};
+    rs_train_context trainer = {.arena = &arena,
+                                .options = &options,
+                                .world = {.group = rs_group_alone(), .ranks_on_host = 1}};
     rs_error err;
     int exit_status = 0;
     handle_signals();

@@ -15,8 +15,8 @@ rs_status rs_norms_init(rs_norms *norms, rs_state *state, const rs_model *model,
     return RS_OK;
 }
 
-/* How the digits share the sum depends on how the elements were divided, so they are carried
- * before anything is rounded. */
+/* Carries are propagated before rounding, since the uncarried digits depend on how the elements are
+ * divided among ranks. */
 static double value_of_digits(const uint64_t *digits) {
     unsigned __int128 carry = 0;
     double value = 0;
@@ -28,9 +28,11 @@ static double value_of_digits(const uint64_t *digits) {
     return value / RS_FIXED_ONE / RS_FIXED_ONE;
 }
 
-static void add_own_squares(const rs_norms *norms) {
+void rs_norms_measure(rs_norms *norms) {
     const rs_state *state = norms->state;
     rs_device *device = state->device;
+    uint64_t bytes = rs_buffer_bytes(norms->squares);
+    device->zero(device, norms->squares.data, bytes);
     RS_EACH (tensor, state->tensors) {
         if (!rs_is_main_replica(state, tensor))
             continue;
@@ -41,14 +43,6 @@ static void add_own_squares(const rs_norms *norms) {
         else
             device->sum_squares(device, sum, gradient);
     }
-}
-
-void rs_norms_measure(rs_norms *norms) {
-    const rs_state *state = norms->state;
-    rs_device *device = state->device;
-    uint64_t bytes = rs_buffer_bytes(norms->squares);
-    device->zero(device, norms->squares.data, bytes);
-    add_own_squares(norms);
     device->download(device, norms->squares_on_host.data, norms->squares.data, bytes);
     rs_all_reduce(state->grid->world, norms->squares_on_host);
     double total = 0;

@@ -1,5 +1,5 @@
-/* From the options to a rank that is ready for its next step. The phases that do not communicate
- * end in an agreement, so that no rank waits for one that has given up. */
+/* Prepares a rank for its first step. Each phase that does not communicate ends in rs_agree, so
+ * that no rank waits for one that has failed. */
 #include "checkpoint/resume.h"
 #include "checkpoint/retention.h"
 #include "devices.h"
@@ -15,23 +15,11 @@
 /* A vocabulary beyond this is not one of bytes and a few special tokens. */
 #define MAX_BYTE_VOCABULARY 1024
 
-static void add_slots(rs_model *model, rs_dtype dtype) {
-    RS_EACH (param, model->params)
-        for (int slot = RS_WEIGHT; slot <= RS_MOMENT2; slot++)
-            if (slot != RS_MASTER || dtype != RS_F32)
-                param->slots[slot] =
-                    (rs_slot){.dtype = slot == RS_WEIGHT ? dtype : RS_F32, .origin = slot};
-}
-
 static rs_dtype dtype_of(const rs_train_options *options) {
     return options->precision == RS_PRECISION_BF16 ? RS_BF16 : RS_F32;
 }
 
-static void release_json(void *object) {
-    json_object_put(object);
-}
-
-/* For a setting of both the options and the config. An option that was given counts. */
+/* For a setting that is both an option and a key of the config. A given option wins. */
 static void reconcile(rs_train_options *options, double *option, double *in_config) {
     if (rs_origin_of(options, option) == RS_FROM_DEFAULT)
         *option = *in_config;
@@ -54,7 +42,7 @@ static rs_status describe_model(rs_train_context *t, json_object *json, rs_error
     rs_config *config = &t->network.config;
     rs_model_init(model);
     model->config = json_object_get(json);
-    RS_TRY(rs_arena_defer(t->arena, release_json, json, err));
+    RS_TRY(rs_json_own(json, t->arena, err));
     RS_TRY(rs_config_read(config, json, t->options->seq_len, err));
     reconcile(t->options, &t->options->attention_dropout, &config->attention_dropout);
     RS_TRY(resolve_balance(t->options, config, t->arena, err));
@@ -63,26 +51,23 @@ static rs_status describe_model(rs_train_context *t, json_object *json, rs_error
         return rs_fail(err, RS_EUNSUPPORTED,
                        "\"model_type\" names no built-in family, such as llama");
     RS_TRY(rs_family_add_params(model, t->arena, err));
-    add_slots(model, dtype_of(t->options));
+    rs_dtype dtype = dtype_of(t->options);
+    RS_EACH (param, model->params)
+        for (int slot = RS_WEIGHT; slot <= RS_MOMENT2; slot++)
+            if (slot != RS_MASTER || dtype != RS_F32)
+                param->slots[slot] =
+                    (rs_slot){.dtype = slot == RS_WEIGHT ? dtype : RS_F32, .origin = slot};
     return RS_OK;
-}
-
-static rs_counts counts_at_the_end(const rs_train_context *t) {
-    int64_t last = (int64_t)rs_max(t->options->stop_at, t->done.steps);
-    int64_t samples =
-        rs_samples_before(t->options, last) - rs_samples_before(t->options, t->done.steps);
-    return (rs_counts){.steps = last,
-                       .adam_steps = t->done.adam_steps + last - t->done.steps,
-                       .samples = t->done.samples + samples,
-                       .epoch_samples = t->done.epoch_samples,
-                       .data_hash = t->done.data_hash};
 }
 
 static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena *scratch,
                             rs_error *err) {
     rs_train_options *o = t->options;
     rs_names notes = {0};
-    rs_counts last = counts_at_the_end(t);
+    rs_counts last = t->done; /* the format is checked with the counts of the last save */
+    last.steps = (int64_t)rs_max(o->stop_at, t->done.steps);
+    last.adam_steps += last.steps - t->done.steps;
+    last.samples += rs_samples_before(o, last.steps) - rs_samples_before(o, t->done.steps);
     t->save_config = (rs_save_config){.options = o,
                                       .model = &t->model,
                                       .layout = &t->layout,
@@ -109,17 +94,7 @@ static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena
     return rs_save_config_keep_model_files(&t->save_config, start->source, t->arena, err);
 }
 
-static rs_status plan_gradients(rs_train_context *t, const rs_start *start, rs_error *err) {
-    rs_train_options *o = t->options;
-    RS_TRY(rs_exact_resolve(o, &t->network.config, &t->model, err));
-    RS_TRY(rs_clipper_init(&t->clipper, &t->model, o, t->arena, err));
-    if (!start->is_resume)
-        return RS_OK;
-    RS_TRY(rs_exact_resume(o, t->device, start->source->run.trainer, t->arena, err));
-    return rs_clipper_resume(&t->clipper, o, start->source->run.trainer, t->arena, err);
-}
-
-/* Weights that another trainer gave a large vocabulary have a tokenizer, even if it is not here. */
+/* Weights from another trainer with a large vocabulary imply a tokenizer, even if none is found. */
 static rs_status open_data(rs_train_context *t, const rs_start *start, rs_error *err) {
     rs_train_options *o = t->options;
     t->data = (rs_data){
@@ -159,19 +134,30 @@ static rs_status plan(rs_train_context *t, const rs_start *start, rs_arena *scra
     t->layout.dialect = RS_LOGICAL;
     RS_TRY(rs_layout_build(&t->layout, &t->model, t->arena, err));
     RS_TRY(rs_layout_partition(&t->layout, &t->model, t->arena, err));
-    RS_TRY(plan_gradients(t, start, err));
+    RS_TRY(rs_exact_resolve(o, &t->network.config, &t->model, err));
+    RS_TRY(rs_clipper_init(&t->clipper, &t->model, o, t->arena, err));
+    if (start->is_resume) {
+        RS_TRY(rs_exact_resume(o, t->device, start->source->run.trainer, t->arena, err));
+        RS_TRY(rs_clipper_resume(&t->clipper, o, start->source->run.trainer, t->arena, err));
+    }
     RS_TRY(open_data(t, start, err));
     return plan_saves(t, start, scratch, err);
 }
 
 static rs_status allocate_model(rs_train_context *t, rs_error *err) {
     const rs_train_options *o = t->options;
-    t->state = (rs_state){.arena = t->arena, .grid = &t->grid, .dtype = dtype_of(o)};
-    t->state.gradient_dtype = o->exact ? RS_FIXED : o->main_grads ? RS_F32 : t->state.dtype;
-    t->state.grain = o->grain;
-    t->state.device = t->device;
-    t->state.overlaps = o->overlap;
-    t->state.releases_gradients = o->release_grads;
+    t->state = (rs_state){
+        .arena = t->arena,
+        .device = t->device,
+        .grid = &t->grid,
+        .dtype = dtype_of(o),
+        .gradient_dtype = o->exact        ? RS_FIXED
+                          : o->main_grads ? RS_F32
+                                          : dtype_of(o),
+        .grain = o->grain,
+        .overlaps = o->overlap,
+        .releases_gradients = o->release_grads,
+    };
     RS_TRY(rs_state_init(&t->state, &t->model, &t->layout, err));
     t->network.state = &t->state;
     t->network.topology = &t->layout.topology;
@@ -185,8 +171,8 @@ static rs_status allocate_model(rs_train_context *t, rs_error *err) {
     return rs_stepper_init(&t->stepper, &t->model, t->done.steps, err);
 }
 
-static rs_status build(rs_train_context *t, const rs_start *start, rs_arena *scratch,
-                       rs_error *err) {
+static rs_status build_model(rs_train_context *t, const rs_start *start, rs_arena *scratch,
+                             rs_error *err) {
     RS_TRY(plan(t, start, scratch, err));
     RS_TRY(allocate_model(t, err));
     if (!start->source)
@@ -199,9 +185,8 @@ static rs_status build(rs_train_context *t, const rs_start *start, rs_arena *scr
     return status;
 }
 
-/* After this the newest checkpoint in the folder, if it has any, is the one that the run starts
- * from, or is about to be. A run that takes no step from one of the folder's own changes nothing.
- */
+/* Sets aside the checkpoints after the run's start, so that `--resume auto` continues this run. A
+ * run that resumes one of the folder's checkpoints and takes no step changes nothing. */
 static rs_status prepare_folder(const rs_train_context *t, const rs_start *start, rs_arena *scratch,
                                 rs_error *err) {
     rs_run_folder folder = {.path = t->options->output, .arena = scratch};
@@ -218,12 +203,6 @@ static rs_status prepare_folder(const rs_train_context *t, const rs_start *start
                          " on are set aside in %s; delete that once you no longer need them",
                          first, aside);
     return rs_retention_start(&folder, start->own_step == t->done.steps ? t->done.steps : -1, err);
-}
-
-static bool needs_initial_save(const rs_train_context *t, const rs_start *start) {
-    if (t->done.steps >= t->options->stop_at)
-        return start->own_step < 0 && !rs_path_is_same(start->source->path, t->options->output);
-    return start->highest_step >= 0 && start->own_step != t->done.steps;
 }
 
 static void report_source(const rs_train_context *t, const rs_start *start) {
@@ -251,10 +230,12 @@ static rs_status start_model(rs_train_context *t, rs_arena *scratch, rs_error *e
     rs_group *world = t->world.group;
     bool is_first = world->rank == 0;
     rs_start start;
-    RS_TRY(rs_broadcast_status(
-        world, is_first ? rs_run_folder_claim(t->options->output, t->arena, err) : RS_OK, err));
-    RS_TRY(rs_start_find(&start, t->options, world, scratch, err));
-    RS_TRY(rs_agree(world, build(t, &start, scratch, err), err));
+    rs_disk *disk = NULL;
+    RS_TRY(rs_agree(world, rs_disk_new(&disk, &rs_posix_io, scratch, err), err));
+    rs_run_folder folder = {.path = t->options->output, .disk = disk, .arena = t->arena};
+    RS_TRY(rs_broadcast_status(world, is_first ? rs_run_folder_lock(&folder, err) : RS_OK, err));
+    RS_TRY(rs_start_find(&start, t->options, world, disk, scratch, err));
+    RS_TRY(rs_agree(world, build_model(t, &start, scratch, err), err));
     RS_TRY(rs_exact_check_ranks(&t->state, err));
     rs_optimizer_round_masters(&t->state);
     rs_sharding_gather_weights(&t->state);
@@ -262,26 +243,17 @@ static rs_status start_model(rs_train_context *t, rs_arena *scratch, rs_error *e
         rs_print_warning(world, "%s", *warning);
     RS_TRY(rs_broadcast_status(world, is_first ? prepare_folder(t, &start, scratch, err) : RS_OK,
                                err));
-    t->needs_initial_save = needs_initial_save(t, &start);
+    if (t->done.steps >= t->options->stop_at)
+        t->needs_initial_save =
+            start.own_step < 0 && !rs_path_is_same(disk, start.source->path, folder.path);
+    else
+        t->needs_initial_save = start.highest_step >= 0 && start.own_step != t->done.steps;
     rs_broadcast_bytes(world, &t->needs_initial_save, sizeof t->needs_initial_save, 0);
     if (start.source)
         report_source(t, &start);
     RS_EACH (notice, t->options->notices)
         rs_print_note(world, "%s", *notice);
     return RS_OK;
-}
-
-static bool saves_in_background(const rs_train_context *t) {
-    const rs_train_options *o = t->options;
-    return o->save_every > 0 && !o->sync_save &&
-           (t->done.steps / o->save_every + 1) * o->save_every < o->stop_at;
-}
-
-static rs_status open_log(rs_train_context *t, rs_error *err) {
-    if (t->world.group->rank != 0 ||
-        (t->done.steps >= t->options->stop_at && !t->needs_initial_save))
-        return RS_OK;
-    return rs_log_open(&t->log, t->options->output, t->done.steps, t->arena, err);
 }
 
 static void resolve_overlap(rs_train_context *t) {
@@ -313,8 +285,14 @@ rs_status rs_train_prepare(rs_train_context *t, rs_error *err) {
     RS_TRY(rs_agree(world, rs_device_open(&t->device, t->options, &t->world, t->arena, err), err));
     RS_TRY(rs_grid_init(&t->grid, world, t->device, topology, t->arena, err));
     RS_TRY_IN_SCRATCH(scratch, start_model(t, &scratch, err));
-    RS_TRY(rs_saver_open(&t->saver, &t->save_config, &t->state, saves_in_background(t), err));
-    RS_TRY(rs_broadcast_status(world, open_log(t, err), err));
+
+    const rs_train_options *o = t->options;
+    bool saves_in_background = o->save_every > 0 && !o->sync_save &&
+                               (t->done.steps / o->save_every + 1) * o->save_every < o->stop_at;
+    RS_TRY(rs_saver_open(&t->saver, &t->save_config, &t->state, saves_in_background, err));
+    bool logs = world->rank == 0 && (t->done.steps < o->stop_at || t->needs_initial_save);
+    rs_status status = logs ? rs_log_open(&t->log, o->output, t->done.steps, t->arena, err) : RS_OK;
+    RS_TRY(rs_broadcast_status(world, status, err));
     RS_TRY(rs_profile_open(&t->state.profile, t->options, &t->grid, t->device, t->done.steps,
                            t->arena, err));
     resolve_overlap(t);

@@ -14,25 +14,6 @@
 
 #define ORIGIN(options, field) rs_origin_of(options, &(options)->field)
 
-static rs_status check_available(const rs_train_options *o, rs_error *err) {
-    if (o->tf32 && o->device != RS_DEVICE_CUDA)
-        return rs_fail(err, RS_EUSAGE, "--tf32 needs --device cuda");
-    if (o->kernels && o->device != RS_DEVICE_CPU)
-        return rs_fail(err, RS_EUSAGE,
-                       "--kernels chooses among the CPU's; leave it out with --device cuda");
-    return RS_OK;
-}
-
-static rs_status check_required(const rs_train_options *o, rs_error *err) {
-    const char *missing = !o->model && !o->resume   ? "--model or --resume"
-                          : !o->data                ? "--data"
-                          : !o->output              ? "--output"
-                          : !o->steps && !o->resume ? "--steps"
-                                                    : NULL;
-    return missing ? rs_fail(err, RS_EUSAGE, "%s is missing; see reshard-train --help", missing)
-                   : RS_OK;
-}
-
 static rs_status parse_stage_layers(rs_indices *out, const char *list, rs_arena *arena,
                                     rs_error *err) {
     for (const char *at = list; at; at = strchr(at, ',') ? strchr(at, ',') + 1 : NULL) {
@@ -74,8 +55,19 @@ static rs_status check_combination(const rs_topology *t, rs_error *err) {
 
 rs_status rs_resolve_topology(rs_topology *out, const rs_train_options *o, int ranks,
                               rs_arena *arena, rs_error *err) {
-    RS_TRY(check_required(o, err));
-    RS_TRY(check_available(o, err));
+    const char *missing = !o->model && !o->resume   ? "--model or --resume"
+                          : !o->data                ? "--data"
+                          : !o->output              ? "--output"
+                          : !o->steps && !o->resume ? "--steps"
+                                                    : NULL;
+    if (missing)
+        return rs_fail(err, RS_EUSAGE, "%s is missing; see reshard-train --help", missing);
+    if (o->tf32 && o->device != RS_DEVICE_CUDA)
+        return rs_fail(err, RS_EUSAGE, "--tf32 needs --device cuda");
+    if (o->kernels && o->device != RS_DEVICE_CPU)
+        return rs_fail(err, RS_EUSAGE,
+                       "--kernels chooses among the CPU's; leave it out with --device cuda");
+
     *out = rs_single_rank;
     RS_TRY(resolve_stages(out, o, arena, err));
     out->tp = (int)o->tp;
@@ -104,7 +96,7 @@ rs_status rs_resolve_topology(rs_topology *out, const rs_train_options *o, int r
     return RS_OK;
 }
 
-/* Paddle's unit is a pass on every data rank. */
+/* In --args, the ramp unit counts micro-batches on every data rank. */
 static rs_status resolve_ramp(rs_train_options *o, int data_ranks, rs_error *err) {
     if (o->ramp_from && !o->ramp_steps)
         return rs_fail(err, RS_EUSAGE, "--ramp-from needs --ramp-steps");
@@ -132,8 +124,8 @@ static int64_t default_micro_batch(const rs_train_options *o, const rs_topology 
     return (int64_t)rs_max(samples, 1);
 }
 
-/* PaddleNLP gives the batch by its factors, so there even a micro-batch alone decides it, unless
- * the batch is given too. */
+/* PaddleNLP defines the global batch as micro-batch x accumulation x data ranks. So in --args a
+ * micro-batch alone decides it, unless the file has the global batch too. */
 static rs_status resolve_batch(rs_train_options *o, const rs_topology *t, rs_error *err) {
     int data_ranks = t->dp * t->sharding;
     rs_origin factors = ORIGIN(o, accumulate);
@@ -169,24 +161,23 @@ static rs_status resolve_batch(rs_train_options *o, const rs_topology *t, rs_err
     return RS_OK;
 }
 
-/* A launcher may have bound each rank to its share already. */
-static int64_t default_threads(int ranks_on_host) {
+void rs_resolve_threads(rs_train_options *o, int ranks_on_host) {
+    if (o->threads)
+        return;
     const char *asked = getenv("OMP_NUM_THREADS");
     long threads = asked ? strtol(asked, NULL, 10) : 0;
-    if (threads > 0)
-        return (int64_t)rs_min(threads, 4096);
+    if (threads > 0) {
+        o->threads = (int64_t)rs_min(threads, 4096);
+        return;
+    }
+    /* A launcher may have bound each rank to its own cores already. */
     cpu_set_t allowed;
     uint64_t cores = rs_max(sysconf(_SC_NPROCESSORS_ONLN), 1);
     uint64_t usable = cores;
     if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
         usable = CPU_COUNT(&allowed);
     bool is_bound = usable * ranks_on_host <= cores && !rs_launched_itself();
-    return (int64_t)rs_max(is_bound ? usable : usable / ranks_on_host, 1);
-}
-
-void rs_resolve_threads(rs_train_options *o, int ranks_on_host) {
-    if (!o->threads)
-        o->threads = default_threads(ranks_on_host);
+    o->threads = (int64_t)rs_max(is_bound ? usable : usable / ranks_on_host, 1);
 }
 
 bool rs_debugs_hangs(const rs_train_options *o) {

@@ -21,8 +21,8 @@ static bool reduces_at_once(const rs_topology *topology, int owner) {
            (topology->strategy == RS_STAGE2 || topology->strategy == RS_STAGE3);
 }
 
-/* The newest bucket of an owner, unless that is full. A tied tensor, which comes first on its
- * stage, is ready only after the last pass of all stages, and holds back no others. */
+/* The owner's newest bucket, or a new one if that is full. A tied tensor is alone in its bucket,
+ * since its gradient is complete only after the last pass of all stages. */
 static rs_bucket *bucket_of_owner(rs_state *state, const rs_topology *topology, int owner) {
     for (size_t i = state->buckets.count; i-- > 0 && !reduces_at_once(topology, owner);) {
         rs_bucket *bucket = &state->buckets.items[i];
@@ -34,8 +34,8 @@ static rs_bucket *bucket_of_owner(rs_state *state, const rs_topology *topology, 
     return new_bucket(state, owner);
 }
 
-/* Within a bucket of flat shares the ranks ascend, so one starts wherever they start again.
- * `last_rank` is that of the previous flat share. */
+/* Assigns a tensor to a bucket. Within a bucket of flat ranges the ranks ascend, so a new bucket
+ * starts where they go down. `last_rank` is the rank of the previous tensor's last flat range. */
 static void place(rs_state *state, rs_tensor *tensor, const rs_layout *layout, int *last_rank) {
     rs_span span = rs_layout_flat_ranges(layout, tensor->shard);
     const rs_flat_range *first = &layout->flat_ranges.items[span.begin];
@@ -67,14 +67,15 @@ static void place(rs_state *state, rs_tensor *tensor, const rs_layout *layout, i
     }
 }
 
-/* A sum can only start early if an owner has several buckets. Unlike v2's, these shape no file. */
+/* The elements at which a bucket of whole tensors is full. With --overlap each owner gets several
+ * buckets, so that the first can be reduced early. Unlike v2's, these do not affect the files. */
 static uint64_t bucket_limit(const rs_state *state, const rs_layout *layout, rs_span cell) {
     uint64_t limit = layout->topology.bucket_bytes / rs_dtype_size(state->dtype);
     uint64_t elements = 0;
     for (size_t i = cell.begin; i < cell.end; i++)
         elements += rs_shape_elements(&layout->shards.items[i].shape);
-    uint64_t flat_range = elements / layout->topology.sharding / OVERLAPPED_BUCKETS;
-    return state->overlaps ? rs_min(limit, flat_range) : limit;
+    uint64_t overlapped = elements / layout->topology.sharding / OVERLAPPED_BUCKETS;
+    return state->overlaps ? rs_min(limit, overlapped) : limit;
 }
 
 static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_layout *layout,

@@ -81,8 +81,8 @@ typedef struct rs_state {
     uint64_t bytes[RS_PURPOSES]; /* allocated so far */
 } rs_state;
 
-/* Makes zeroed tensors for a state whose members up to `releases_gradients` are set, but for
- * the scale. Borrows the model. */
+/* Allocates zeroed tensors. The caller sets the members up to `releases_gradients`, except
+ * `gradient_scale`. Borrows the model. */
 rs_status rs_state_init(rs_state *state, const rs_model *model, const rs_layout *layout,
                         rs_error *err);
 /* Zeroed device memory, which is counted. */
@@ -95,7 +95,7 @@ void rs_state_release_gradients(const rs_state *state);
 /* NULL if this rank has no part of the parameter. */
 rs_tensor *rs_state_find(const rs_state *state, const char *name);
 
-/* Over all ranks, this picks each element of the model once from those that are owned. */
+/* True on exactly one of the ranks that own the same elements, so that a sum counts them once. */
 bool rs_is_main_replica(const rs_state *state, const rs_tensor *tensor);
 /* The ranks along dp that have the same tensor. */
 rs_group *rs_replicas_of(const rs_state *state, const rs_tensor *tensor);

@@ -11,15 +11,6 @@ rs_status rs_stepper_init(rs_stepper *stepper, const rs_model *model, int64_t st
     return rs_runner_init(&stepper->runner, steps_taken, err);
 }
 
-static double summed_loss(const rs_network *network) {
-    const rs_state *state = network->state;
-    double sum = 0;
-    if (state->grid->tp->rank == 0)
-        state->device->download(state->device, &sum, network->loss, sizeof sum);
-    rs_all_reduce(state->grid->world, rs_dense(&sum, RS_F64, 1, 1));
-    return sum;
-}
-
 rs_status rs_stepper_run(rs_step_result *out, rs_stepper *stepper, rs_global_batch batch,
                          rs_error *err) {
     const rs_network *network = stepper->runner.network;
@@ -32,7 +23,10 @@ rs_status rs_stepper_run(rs_step_result *out, rs_stepper *stepper, rs_global_bat
     rs_sharding_reduce_gradients(state);
     double begin = rs_profile_clock(state->profile);
     rs_norms_measure(&stepper->norms);
-    double loss = summed_loss(network);
+    double loss = 0; /* every tensor-parallel rank has the same, so only the first adds it */
+    if (state->grid->tp->rank == 0)
+        device->download(device, &loss, network->loss, sizeof loss);
+    rs_all_reduce(state->grid->world, rs_dense(&loss, RS_F64, 1, 1));
     *out = (rs_step_result){.loss = loss / (double)tokens, .gradient_norm = stepper->norms.global};
     rs_profile_add(state->profile, "broadcast_final_loss", begin);
     RS_TRY(

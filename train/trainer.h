@@ -28,14 +28,14 @@ typedef struct rs_train_context {
     rs_saver *saver;
     rs_log *log; /* on the first rank */
     uint64_t bytes_loaded;
-    bool needs_initial_save; /* the output folder lacks the state that the run starts from, and
-                                needs it */
+    /* The output folder needs a checkpoint of the state that the run starts from. */
+    bool needs_initial_save;
 } rs_train_context;
 
 /* All are collective, and fail on all ranks or on none. */
 
-/* Takes a trainer whose first three members are set, which must stay where it is for as long as
- * the arena lasts. */
+/* The caller sets `arena`, `options` and `world`. The context must not move until the arena is
+ * freed. */
 rs_status rs_train_prepare(rs_train_context *trainer, rs_error *err);
 /* Prints the model, the batch and each rank's memory; the last part of preparing. */
 void rs_train_report(const rs_train_context *trainer);

@@ -1,41 +1,37 @@
-/* From the path that a user gives to the checkpoint that it stands for. */
+/* Scans run folders, and resolves the path that a user gives to one checkpoint. */
+#include "registry/run_folder.h"
+
 #include "open.h"
 
 #include <stdlib.h>
 
-/* The step in a name such as "checkpoint-1000", or -1. */
-static int64_t step_in_name(const char *name) {
-    if (!rs_starts_with(name, "checkpoint-"))
-        return -1;
-    const char *digits = name + strlen("checkpoint-");
-    size_t length = strspn(digits, "0123456789");
-    return length > 0 && length < 19 && digits[length] == '\0' ? strtoll(digits, NULL, 10) : -1;
+#define MAX_STEP_DIGITS 18 /* fits an int64_t */
+
+static int by_step_descending(const void *left, const void *right) {
+    return rs_compare_u64(((const rs_run_entry *)right)->step, ((const rs_run_entry *)left)->step);
 }
 
-static int by_step_descending(const void *a, const void *b) {
-    int64_t left = step_in_name(*(const char *const *)a);
-    int64_t right = step_in_name(*(const char *const *)b);
-    return (right > left) - (right < left);
-}
-
-/* The saves of a run folder, newest first. */
-static rs_status list_saves(rs_names *out, const rs_source *run, rs_error *err) {
-    *out = (rs_names){0};
-    RS_EACH (name, run->names)
-        if (step_in_name(*name) >= 0 && run->options->further_folders.count == 0)
-            RS_PUSH(*out, *name, run->metadata->arena, err);
+rs_status rs_run_folder_scan(rs_run_entries *out, const char *folder, const rs_names *names,
+                             bool with_suffix, rs_arena *arena, rs_error *err) {
+    *out = (rs_run_entries){0};
+    RS_EACH (name, *names) {
+        if (!rs_starts_with(*name, RS_CHECKPOINT_PREFIX))
+            continue;
+        const char *number = *name + strlen(RS_CHECKPOINT_PREFIX);
+        size_t digits = strspn(number, "0123456789");
+        if (digits == 0 || digits > MAX_STEP_DIGITS || (number[digits] != '\0') != with_suffix)
+            continue;
+        rs_run_entry entry = {
+            .step = strtoll(number, NULL, 10), .name = *name, .suffix = number + digits};
+        RS_TRY(rs_path_join(&entry.path, folder, *name, arena, err));
+        RS_PUSH(*out, entry, arena, err);
+    }
     RS_SORT(*out, by_step_descending);
     return RS_OK;
 }
 
-static rs_status read_save(rs_source *save, const rs_source *run, const char *name, rs_error *err) {
-    const char *path;
-    RS_TRY(rs_path_join(&path, run->folder, name, run->metadata->arena, err));
-    return rs_source_read(save, path, run->metadata->arena, err);
-}
-
-/* Whether a checkpoint in the run folder itself comes before the newest save. It is a Trainer's
- * final weights, which may record no step; or it is what the run started from. */
+/* Whether a checkpoint at the top of the run folder is preferred to the newest checkpoint-N. It may
+ * be a Trainer's final weights, which need not record a step, or what the run started from. */
 static rs_status prefer_top(bool *out, rs_source *top, int64_t newest, rs_error *err) {
     const rs_metadata *metadata = top->metadata;
     int64_t step = metadata->run.step;
@@ -53,27 +49,29 @@ static rs_status prefer_top(bool *out, rs_source *top, int64_t newest, rs_error 
 }
 
 /* Going back to an older step is the user's decision, so the message only names the one to give. */
-static rs_status refuse_newest(const rs_source *run, const rs_names *saves, bool is_unknown,
+static rs_status refuse_newest(const rs_source *run, const rs_run_entries *saves, bool is_unknown,
                                rs_error *err) {
     rs_open_options options = *run->options;
     options.faults = NULL;
     for (size_t i = 1; i < saves->count; i++) {
         rs_source older = {.disk = run->disk, .options = &options};
         rs_error failure;
-        rs_status status = read_save(&older, run, saves->items[i], &failure);
+        rs_status status =
+            rs_source_read(&older, saves->items[i].path, run->metadata->arena, &failure);
         if (status == RS_EIO || status == RS_ENOMEM)
             return (*err = failure).status;
         if (status != RS_OK || !older.metadata->format)
             continue;
         if (is_unknown)
             rs_error_set(err, RS_ECORRUPT, "it is incomplete, or is still being saved");
-        rs_error_prefix(err, "%s is the newest checkpoint in %s", saves->items[0], run->folder);
+        rs_error_prefix(err, "%s is the newest checkpoint in %s", saves->items[0].name,
+                        run->folder);
         return rs_advise(err, ". To go back to an older step, name it: %s", older.metadata->path);
     }
-    return rs_wrap(err, "%s is the newest checkpoint in %s", saves->items[0], run->folder);
+    return rs_wrap(err, "%s is the newest checkpoint in %s", saves->items[0].name, run->folder);
 }
 
-static rs_status open_run(rs_metadata **out, const rs_source *run, const rs_names *saves,
+static rs_status open_run(rs_metadata **out, const rs_source *run, const rs_run_entries *saves,
                           rs_error *err) {
     rs_arena *arena = run->metadata->arena;
     rs_open_options top_options = *run->options;
@@ -82,17 +80,17 @@ static rs_status open_run(rs_metadata **out, const rs_source *run, const rs_name
     bool takes_top = false;
     rs_status status = rs_source_read(&top, run->folder, arena, err);
     if (status == RS_OK && top.metadata->format)
-        RS_TRY(prefer_top(&takes_top, &top, step_in_name(saves->items[0]), err));
+        RS_TRY(prefer_top(&takes_top, &top, saves->items[0].step, err));
     else if (status == RS_EIO || status == RS_ENOMEM || run->options->prefers_final_weights)
         RS_TRY(status);
     if (takes_top) {
         *out = top.metadata;
         top.metadata->faults = run->options->faults;
         return rs_note(*out, err, "this is the checkpoint in %s itself, not %s", run->folder,
-                       saves->items[0]);
+                       saves->items[0].name);
     }
     rs_source newest = {.disk = run->disk, .options = run->options};
-    status = read_save(&newest, run, saves->items[0], err);
+    status = rs_source_read(&newest, saves->items[0].path, arena, err);
     *out = newest.metadata;
     bool is_unknown = status == RS_OK && !newest.metadata->format;
     if (is_unknown)
@@ -100,16 +98,18 @@ static rs_status open_run(rs_metadata **out, const rs_source *run, const rs_name
     if (is_unknown || status == RS_ECORRUPT)
         return refuse_newest(run, saves, is_unknown, err);
     RS_TRY(status);
-    return rs_note(*out, err, "%s is the newest checkpoint in %s", saves->items[0], run->folder);
+    return rs_note(*out, err, "%s is the newest checkpoint in %s", saves->items[0].name,
+                   run->folder);
 }
 
 static rs_status open_any(rs_metadata **out, const char *path, const rs_open_options *options,
                           rs_disk *disk, rs_arena *arena, rs_error *err) {
     rs_source source = {.disk = disk, .options = options};
-    rs_names saves;
+    rs_run_entries saves = {0};
     *out = NULL;
     RS_TRY(rs_source_begin(&source, path, arena, err));
-    RS_TRY(list_saves(&saves, &source, err));
+    if (options->further_folders.count == 0)
+        RS_TRY(rs_run_folder_scan(&saves, source.folder, &source.names, false, arena, err));
     if (saves.count > 0)
         return open_run(out, &source, &saves, err);
     rs_status status = rs_source_read(&source, path, arena, err);

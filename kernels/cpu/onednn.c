@@ -72,7 +72,7 @@ static product_shape shape_of(const rs_matrix operands[OPERANDS], bool accumulat
     return shape;
 }
 
-/* The one place where versions 2 and 3 of oneDNN differ. */
+/* Debian 12 and Ubuntu 22.04 have oneDNN 2, and later releases have 3, whose calls differ. */
 static dnnl_status_t describe(dnnl_primitive_desc_t *out, const product_shape *shape,
                               const_dnnl_primitive_attr_t attributes, dnnl_engine_t engine) {
     dnnl_memory_desc_t memory[OPERANDS] = {0};

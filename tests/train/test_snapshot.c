@@ -34,10 +34,13 @@ static void test_a_load_can_go_through_pinned_memory(void **state) {
     rs_train_context *fresh = prepare(s, "fresh", NULL);
     rs_start start;
     uint64_t bytes;
+    rs_disk *disk;
+    assert_ok(rs_disk_new(&disk, &rs_posix_io, &s->arena, &s->err), &s->err);
     run_to_the_end(s, saved);
     fresh->state.device->is_host = false;
     fresh->options->resume = saved->options->output;
-    assert_ok(rs_start_find(&start, fresh->options, rs_group_alone(), &s->arena, &s->err), &s->err);
+    assert_ok(rs_start_find(&start, fresh->options, rs_group_alone(), disk, &s->arena, &s->err),
+              &s->err);
     assert_ok(rs_start_load(&bytes, &start, &fresh->state, &fresh->model, true, &s->err), &s->err);
     RS_EACH (tensor, fresh->state.tensors) {
         const rs_tensor *expected = rs_state_find(&saved->state, tensor->param->name);

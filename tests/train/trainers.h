@@ -20,8 +20,9 @@ static inline rs_train_context *prepare(scratch *s, const char *run, const char 
                           last_flag,        NULL};
     rs_train_context *trainer = scratch_alloc(s, sizeof *trainer);
     rs_train_options *options = scratch_alloc(s, sizeof *options);
-    *trainer = (rs_train_context){
-        .arena = &s->arena, .options = options, .world = {rs_group_alone(), 1, 0}};
+    *trainer = (rs_train_context){.arena = &s->arena,
+                                  .options = options,
+                                  .world = {.group = rs_group_alone(), .ranks_on_host = 1}};
     assert_ok(rs_train_options_parse(options, (char **)argv, &s->arena, &s->err), &s->err);
     assert_ok(rs_train_prepare(trainer, &s->err), &s->err);
     return trainer;

@@ -15,8 +15,18 @@ static size_t slot_count(const rs_host_state *host) {
     return host->state->tensors.count * RS_TRAINED_SLOTS;
 }
 
-static rs_status stage(rs_host_state *host, rs_arena *arena, rs_error *err) {
-    rs_device *device = host->state->device;
+rs_status rs_host_state_init(rs_host_state *host, const rs_state *state, const rs_model *model,
+                             bool is_staged, rs_arena *arena, rs_error *err) {
+    *host = (rs_host_state){.state = state, .model = model};
+    RS_NEW(host->on_device, slot_count(host), arena, err);
+    for (size_t i = 0; i < slot_count(host); i++)
+        host->on_device[i] = slot_on_device(&state->tensors.items[i / RS_TRAINED_SLOTS],
+                                            (int)(i % RS_TRAINED_SLOTS));
+    host->on_host = host->on_device;
+    if (!is_staged && state->device->is_host)
+        return RS_OK;
+
+    rs_device *device = state->device;
     void *memory;
     for (size_t i = 0; i < slot_count(host); i++)
         host->staged_bytes += bytes_of(host->on_device[i]);
@@ -30,17 +40,6 @@ static rs_status stage(rs_host_state *host, rs_arena *arena, rs_error *err) {
         next += bytes_of(host->on_device[i]);
     }
     return RS_OK;
-}
-
-rs_status rs_host_state_init(rs_host_state *host, const rs_state *state, const rs_model *model,
-                             bool is_staged, rs_arena *arena, rs_error *err) {
-    *host = (rs_host_state){.state = state, .model = model};
-    RS_NEW(host->on_device, slot_count(host), arena, err);
-    for (size_t i = 0; i < slot_count(host); i++)
-        host->on_device[i] = slot_on_device(&state->tensors.items[i / RS_TRAINED_SLOTS],
-                                            (int)(i % RS_TRAINED_SLOTS));
-    host->on_host = host->on_device;
-    return is_staged || !state->device->is_host ? stage(host, arena, err) : RS_OK;
 }
 
 rs_status rs_host_state_download(const rs_host_state *host, rs_error *err) {

@@ -1,4 +1,4 @@
-/* What one rank owns, on its device and in host memory. */
+/* The weights and optimizer state that one rank owns, in host memory for a save or a load. */
 #ifndef RS_TRAIN_CHECKPOINT_HOST_STATE_H
 #define RS_TRAIN_CHECKPOINT_HOST_STATE_H
 
@@ -17,14 +17,15 @@ typedef struct rs_host_state {
     bool is_locked;
 } rs_host_state;
 
-/* A staged image is a copy in pinned memory. One of a device other than the host always is. */
+/* With `is_staged`, and always for a GPU, the host side is a copy in pinned memory. Otherwise it is
+ * the state's own memory. */
 rs_status rs_host_state_init(rs_host_state *host, const rs_state *state, const rs_model *model,
                              bool is_staged, rs_arena *arena, rs_error *err);
-/* From the device, which may meanwhile read the state but not change it. */
+/* Copies from the device, whose operations may meanwhile read the state but not change it. */
 rs_status rs_host_state_download(const rs_host_state *host, rs_error *err);
 void rs_host_state_upload(const rs_host_state *host);
 
-/* The side on the host, for a save or a load. */
+/* Describes the host side to the engine. */
 rs_status rs_host_state_shards(rs_local_state *out, const rs_host_state *host, rs_arena *arena,
                                rs_error *err);
 

@@ -31,7 +31,7 @@ static rs_status find_tokenizer(const finder *f, const char *folder) {
         const char *path;
         struct stat status;
         RS_TRY(rs_path_join(&path, folder, names[i], f->arena, f->err));
-        if (stat(path, &status) == 0)
+        if (rs_call(rs_disk_io(f->disk), stat, path, true, &status) == 0)
             f->start->tokenizer = folder;
     }
     return RS_OK;
@@ -94,7 +94,7 @@ static rs_status find_top_step(int64_t *out, const finder *f) {
     return RS_OK;
 }
 
-/* Only damage is passed over, which `auto` asks for: those steps are taken again. */
+/* Opens the newest checkpoint that is not damaged. Any other error ends the search. */
 static rs_status open_newest(const finder *f, const rs_run_entries *saves, int64_t top_step) {
     RS_EACH (save, *saves) {
         bool is_checkpoint;
@@ -150,7 +150,8 @@ static rs_status open_resume(const finder *f, const rs_run_entries *saves, int64
                    o->output);
 }
 
-/* The first rank's part. A folder that is itself a checkpoint cannot be set aside. */
+/* The first rank chooses the checkpoint. An output folder that is itself a checkpoint of a later
+ * step is refused, since it cannot be set aside. */
 static rs_status choose(const finder *f) {
     rs_start *start = f->start;
     rs_run_folder folder = {.path = f->options->output, .disk = f->disk, .arena = f->arena};
@@ -161,7 +162,7 @@ static rs_status choose(const finder *f) {
     RS_TRY(open_resume(f, &saves, top_step));
     start->highest_step = saves.count > 0 ? saves.items[0].step : -1;
     RS_EACH (save, saves)
-        if (start->is_resume && rs_path_is_same(save->path, start->source->path))
+        if (start->is_resume && rs_path_is_same(f->disk, save->path, start->source->path))
             start->own_step = save->step;
     if (start->is_resume && top_step > start->source->run.step)
         return rs_fail(f->err, RS_EUSAGE,
@@ -187,18 +188,13 @@ static rs_status check_found(rs_start *start, const rs_train_options *o, rs_erro
     return RS_OK;
 }
 
-static rs_status begin(finder *f) {
-    RS_TRY(rs_disk_new(&f->disk, &rs_posix_io, f->arena, f->err));
-    return f->options->model ? open_model(f, f->options->model) : RS_OK;
-}
-
 /* The first rank decides what "newest" means, and the others open what it did. */
 rs_status rs_start_find(rs_start *out, const rs_train_options *options, rs_group *world,
-                        rs_arena *arena, rs_error *err) {
-    finder f = {.start = out, .options = options, .arena = arena, .err = err};
+                        rs_disk *disk, rs_arena *arena, rs_error *err) {
+    finder f = {.start = out, .options = options, .disk = disk, .arena = arena, .err = err};
     char chosen[PATH_MAX] = "";
     *out = (rs_start){.own_step = -1};
-    RS_TRY(rs_agree(world, begin(&f), err));
+    RS_TRY(rs_agree(world, options->model ? open_model(&f, options->model) : RS_OK, err));
     RS_TRY(rs_broadcast_status(world, world->rank == 0 ? choose(&f) : RS_OK, err));
     if (out->is_resume)
         snprintf(chosen, sizeof chosen, "%s", out->source->path);
@@ -220,17 +216,6 @@ rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error 
 
 /* ---- Loading. ---- */
 
-/* Weights are not read where there are masters: they are the masters, rounded. */
-static void leave_out_slots(rs_local_state *holding, bool has_moments) {
-    for (size_t param = 0; param < holding->model->params.count; param++) {
-        char **values = holding->params[param].values;
-        if (values[RS_MASTER])
-            values[RS_WEIGHT] = NULL;
-        if (!has_moments)
-            values[RS_MOMENT1] = values[RS_MOMENT2] = NULL;
-    }
-}
-
 rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_state *state,
                         const rs_model *model, bool has_moments, rs_error *err) {
     rs_arena *arena = start->source->arena;
@@ -238,7 +223,14 @@ rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_st
     rs_local_state holding;
     RS_TRY(rs_host_state_init(&host, state, model, false, arena, err));
     RS_TRY(rs_host_state_shards(&holding, &host, arena, err));
-    leave_out_slots(&holding, has_moments);
+    /* Weights are not read where there are masters: they are the masters, rounded. */
+    for (size_t param = 0; param < model->params.count; param++) {
+        char **values = holding.params[param].values;
+        if (values[RS_MASTER])
+            values[RS_WEIGHT] = NULL;
+        if (!has_moments)
+            values[RS_MOMENT1] = values[RS_MOMENT2] = NULL;
+    }
     RS_TRY(rs_local_state_load(bytes_read, &holding, start->source,
                                &(rs_resources){.memory = LOAD_MEMORY}, err));
     rs_host_state_upload(&host);

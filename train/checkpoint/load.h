@@ -18,7 +18,7 @@ typedef struct rs_start {
 
 /* Reads headers only, and changes nothing. Collective: all ranks get the same checkpoint. */
 rs_status rs_start_find(rs_start *out, const rs_train_options *options, rs_group *world,
-                        rs_arena *arena, rs_error *err);
+                        rs_disk *disk, rs_arena *arena, rs_error *err);
 /* Checks that the source, if any, holds the model. */
 rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error *err);
 

@@ -11,9 +11,8 @@
 #include <math.h>
 
 #define OPT_OUT "; --fresh-optimizer resumes without it"
-#define MAX_DESCRIBED_BYTES                                                                        \
-    1300 /* of the losses, so that the advice after them is not cut off                            \
-          */
+/* Of the description of lost state, so that the advice after it fits the message. */
+#define MAX_DESCRIBED_BYTES 1300
 
 /* ---- Options. ---- */
 
@@ -102,10 +101,10 @@ static rs_status read_counts(rs_counts *out, const rs_train_options *options,
     return RS_OK;
 }
 
-/* Weights alone begin a run, with its defaults. A run that is at its last step needs no settings,
- * and saves none that it lacks. */
-static rs_status ask_for_unknown(rs_train_options *o, const rs_metadata *checkpoint,
-                                 rs_arena *arena, rs_error *err) {
+/* A checkpoint without a step starts a new run with the defaults. A run that is at its last step
+ * needs no settings, and its save leaves out the unknown ones. */
+static rs_status check_settings_are_known(rs_train_options *o, const rs_metadata *checkpoint,
+                                          rs_arena *arena, rs_error *err) {
     rs_text flags = {.arena = arena};
     if (checkpoint->run.step == RS_UNKNOWN)
         return RS_OK;
@@ -119,7 +118,8 @@ static rs_status ask_for_unknown(rs_train_options *o, const rs_metadata *checkpo
                    checkpoint->path, flags.bytes);
 }
 
-/* The rate that a checkpoint has reached shows a schedule that its settings do not describe. */
+/* Compares the saved learning rate with what the settings give at that step. A difference means
+ * that the job had another schedule. */
 static rs_status check_rate(rs_train_options *o, const json_object *saved,
                             const rs_metadata *checkpoint, rs_arena *arena, rs_error *err) {
     const void *const shaping[] = {&o->steps, &o->decay_steps, &o->warmup_steps, &o->min_lr,
@@ -145,7 +145,7 @@ static rs_status check_rate(rs_train_options *o, const json_object *saved,
                    checkpoint->path, reached, lr);
 }
 
-/* Paddle's unit of a ramp grows with the ranks. */
+/* Paddle's ramp unit is proportional to the number of data ranks, so a new topology changes it. */
 static rs_status check_ramp(const rs_train_options *o, const json_object *saved, int64_t steps,
                             rs_error *err) {
     if (steps >= o->ramp_steps || rs_origin_of(o, &o->ramp_unit) != RS_FROM_ARGS_FILE ||
@@ -169,7 +169,7 @@ rs_status rs_resume_plan(rs_counts *out, rs_train_options *o, const rs_topology 
     RS_TRY(saved_options(&saved, start, arena, err));
     RS_TRY(rs_train_options_inherit(o, saved, err));
     RS_TRY(rs_resolve_options(o, topology, err));
-    RS_TRY(ask_for_unknown(o, checkpoint, arena, err));
+    RS_TRY(check_settings_are_known(o, checkpoint, arena, err));
     RS_TRY(check_ramp(o, saved, out->steps, err));
     RS_TRY(rs_train_options_note_changes(o, saved, arena, err));
     if (out->samples == RS_UNKNOWN && !rs_is_unknown_option(o, &o->global_batch))
@@ -179,22 +179,23 @@ rs_status rs_resume_plan(rs_counts *out, rs_train_options *o, const rs_topology 
 
 /* ---- Losses. ---- */
 
-typedef struct losses {
+typedef struct state_losses {
     const rs_train_options *options;
     rs_text described;
     rs_text names; /* each after a comma */
-} losses;
+} state_losses;
 
-static void lose(losses *l, const char *name, const char *what) {
-    const char *names = rs_text_string(&l->names);
-    if (rs_request_drops(&(rs_request){.drops = {&names, 1}}, name) || drops(l->options, name))
+static void add_loss(state_losses *losses, const char *name, const char *what) {
+    const char *names = rs_text_string(&losses->names);
+    if (rs_request_drops(&(rs_request){.drops = {&names, 1}}, name) || drops(losses->options, name))
         return;
-    rs_text_printf(&l->described, "%s %s [%s]", l->names.size ? "; and" : "", what, name);
-    rs_text_printf(&l->names, ",%s", name);
+    rs_text_printf(&losses->described, "%s %s [%s]", losses->names.size ? "; and" : "", what, name);
+    rs_text_printf(&losses->names, ",%s", name);
 }
 
-/* The options describe the schedule, though Paddle's arguments say nothing of a scheduler that has
- * state of its own. The trainer's precisions need no loss scaler. */
+/* Whether the trainer can do without this state. The options replace a scheduler, but a Paddle
+ * job's must be given anew, since its saved arguments do not describe a stateful one. Neither bf16
+ * nor fp32 needs a loss scaler. */
 static bool is_replaced(const char *name, const rs_metadata *source, const rs_train_options *o) {
     rs_origin least =
         rs_json_get(source->run.by_format, "paddle") ? RS_FROM_ARGS_FILE : RS_FROM_CHECKPOINT;
@@ -203,46 +204,47 @@ static bool is_replaced(const char *name, const rs_metadata *source, const rs_tr
     return rs_same(name, "scaler") || (rs_same(name, RS_STATE_OPTIMIZER) && o->fresh_optimizer);
 }
 
-static void lose_training_state(losses *l, const rs_metadata *source, rs_counts done,
-                                const rs_data *data) {
-    const rs_train_options *o = l->options;
+static void add_training_state_losses(state_losses *losses, const rs_metadata *source,
+                                      rs_counts done, const rs_data *data) {
+    const rs_train_options *o = losses->options;
     const char *unsupported = source->run.trainer ? NULL : rs_unsupported_param_groups(source);
     RS_EACH (state, source->extra_states)
         if (!is_replaced(state->name, source, o))
-            lose(l, state->name, state->what);
+            add_loss(losses, state->name, state->what);
     for (int slot = RS_STANDARD_SLOTS; slot < source->model.slot_count; slot++) {
         const char *name = source->model.slot_names[slot];
         if (strstr(name, "ema") || !o->fresh_optimizer)
-            lose(l, name, "a tensor of each parameter that AdamW does not have");
+            add_loss(losses, name, "a tensor of each parameter that AdamW does not have");
     }
     if (unsupported && !o->fresh_optimizer)
-        lose(l, "groups", unsupported);
+        add_loss(losses, "groups", unsupported);
     if (done.data_hash && done.data_hash != data->hash)
-        lose(l, "dataloader", "its place in its data, since --data has other tokens");
+        add_loss(losses, "dataloader", "its place in its data, since --data has other tokens");
     else if (done.epoch_samples && done.epoch_samples != (int64_t)data->samples)
-        lose(l, "dataloader",
-             "its place in its data, since that now has another number of samples");
+        add_loss(losses, "dataloader",
+                 "its place in its data, since that now has another number of samples");
 }
 
 rs_status rs_start_check_losses(const rs_start *start, rs_train_options *options, rs_counts done,
                                 const rs_data *data, rs_arena *arena, rs_error *err) {
     const rs_metadata *source = start->source;
-    losses l = {.options = options, .described = {.arena = arena}, .names = {.arena = arena}};
+    state_losses losses = {
+        .options = options, .described = {.arena = arena}, .names = {.arena = arena}};
     if (!source)
         return RS_OK;
     RS_EACH (state, source->extra_states)
         if (state->is_of_model)
-            lose(&l, state->name, state->what);
+            add_loss(&losses, state->name, state->what);
     if (start->is_resume)
-        lose_training_state(&l, source, done, data);
-    RS_TRY(rs_text_check(&l.described, err));
-    RS_TRY(rs_text_check(&l.names, err));
-    if (l.names.size == 0)
+        add_training_state_losses(&losses, source, done, data);
+    RS_TRY(rs_text_check(&losses.described, err));
+    RS_TRY(rs_text_check(&losses.names, err));
+    if (losses.names.size == 0)
         return RS_OK;
     rs_error_set(err, RS_EUNSUPPORTED, "%s from %s would lose%.*s. To accept that, give --drop ",
                  start->is_resume ? "resuming" : "training", source->path, MAX_DESCRIBED_BYTES,
-                 l.described.bytes);
+                 losses.described.bytes);
     RS_EACH (list, options->drops)
         rs_error_append(err, "%s,", *list);
-    return rs_advise(err, "%s", l.names.bytes + 1);
+    return rs_advise(err, "%s", losses.names.bytes + 1);
 }

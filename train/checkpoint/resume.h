@@ -1,4 +1,4 @@
-/* Going on from a checkpoint as its run would have, or refusing to. */
+/* Checks that a resumed run continues as the original would have, and takes its settings. */
 #ifndef RS_TRAIN_CHECKPOINT_RESUME_H
 #define RS_TRAIN_CHECKPOINT_RESUME_H
 
@@ -6,8 +6,9 @@
 #include "checkpoint/progress.h"
 #include "data.h"
 
-/* Takes the options that were not given from the checkpoint, settles them, and gives where the run
- * goes on. Refuses what would have to be guessed, and adds a notice for what was changed. */
+/* Takes the options that were not given from the checkpoint, resolves them, and gives the counts
+ * to continue from. Refuses what would have to be guessed, and adds a notice for what was changed.
+ */
 rs_status rs_resume_plan(rs_counts *out, rs_train_options *options, const rs_topology *topology,
                          const rs_start *start, rs_arena *arena, rs_error *err);
 

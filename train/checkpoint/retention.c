@@ -6,7 +6,6 @@
 #include "registry/registry.h"
 #include "store/folder.h"
 
-#define LIST_NAME "reshard-saves.json"
 #define HASHED_BYTES (64 * UINT64_C(1024))
 
 /* Hashes of a checkpoint's files, of 63 bits so that they are JSON's integers. */
@@ -33,7 +32,7 @@ static rs_status load_list(json_object **out, const rs_run_folder *f, rs_arena *
     rs_disk *disk;
     rs_file *file;
     RS_TRY(rs_disk_new(&disk, rs_disk_io(f->disk), scratch, err));
-    RS_TRY(rs_path_join(&path, f->path, LIST_NAME, scratch, err));
+    RS_TRY(rs_path_join(&path, f->path, RS_SAVE_LIST_NAME, scratch, err));
     RS_TRY(rs_path_kind_of(&kind, disk, path, err));
     if (kind == RS_PATH_ABSENT)
         return RS_OK;
@@ -64,7 +63,7 @@ static rs_status read_saves(save_records *out, const rs_run_folder *f, int64_t l
     return RS_OK;
 }
 
-/* Leaves out those without a format. */
+/* A record whose format is NULL has been removed, and is not written. */
 static rs_status write_saves(const save_records *list, const rs_run_folder *f, rs_error *err) {
     rs_text text = {.arena = f->arena};
     rs_json_writer json = {.text = &text, .indented_depth = 2};
@@ -85,10 +84,10 @@ static rs_status write_saves(const save_records *list, const rs_run_folder *f, r
     rs_json_end_object(&json);
     rs_text_printf(&text, "\n");
     RS_TRY(rs_text_check(&text, err));
-    return rs_run_folder_write(f, LIST_NAME, text.bytes, text.size, err);
+    return rs_run_folder_write(f, RS_SAVE_LIST_NAME, text.bytes, text.size, err);
 }
 
-/* ---- Knowing a save again. ---- */
+/* ---- Recognising a save. ---- */
 
 static void mix(int64_t *hash, uint64_t value) {
     *hash = (int64_t)(rs_mix((uint64_t)*hash + rs_mix(value + 1)) >> 1);
@@ -144,8 +143,8 @@ static rs_status read_whole(const char *path, const rs_io *io, rs_arena *scratch
     return rs_fingerprint(&fingerprint, NULL, metadata, &metadata->model, &resources, err);
 }
 
-/* Gives why a save is not as it was written, or NULL. With `must_be_whole`, it is read to its end
- * unless this run knows that nothing has touched it. */
+/* Sets `change` to how a save differs from what was written, or to NULL. With `must_be_whole`, all
+ * of its data is verified too, unless its change times are the ones that this run recorded. */
 static rs_status find_change(const char **change, save_record *s, const char *path,
                              bool must_be_whole, const rs_run_folder *f, rs_error *err) {
     hashes now = {0};
@@ -163,9 +162,9 @@ static rs_status find_change(const char **change, save_record *s, const char *pa
     return RS_OK;
 }
 
-/* ---- The run's side. ---- */
+/* ---- Starting, publishing and pruning. ---- */
 
-/* Without their times, the saves of earlier runs are read once before they count. */
+/* The change times are cleared, so that the saves of earlier runs are verified once. */
 rs_status rs_retention_start(const rs_run_folder *folder, int64_t step, rs_error *err) {
     save_records list;
     RS_TRY(read_saves(&list, folder, step, err));
@@ -204,7 +203,8 @@ rs_status rs_retention_is_sync(bool *out, const rs_run_folder *folder, int64_t s
     return RS_OK;
 }
 
-/* Counts a save off `keep`, or deletes it. One that is gone or has changed leaves the list. */
+/* Keeps a save and decrements `keep`, or deletes it once `keep` is 0. A save that is gone or has
+ * changed is only removed from the list. */
 static rs_status count_or_delete(int64_t *keep, rs_names *remarks, save_record *s,
                                  const rs_run_folder *f, rs_error *err) {
     const char *path;

@@ -1,91 +1,72 @@
 #include "checkpoint/run_folder.h"
 
-#include "base/size.h"
 #include "base/text.h"
 #include "store/folder.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
-#include <sys/file.h>
 #include <time.h>
-#include <unistd.h>
 
-#define PREFIX "checkpoint-"
 #define DELETING_SUFFIX ".deleting"
 #define METRICS "metrics.jsonl"
 
-static void close_descriptor(void *fd) {
-    close(*(int *)fd);
+typedef struct folder_lock {
+    const rs_io *io;
+    int fd;
+} folder_lock;
+
+static void unlock(void *resource) {
+    const folder_lock *lock = resource;
+    lock->io->close(lock->io, lock->fd);
 }
 
-/* The ranks of a run that was just killed may need a moment to go. A file system without locks
- * gets no protection. */
-static rs_status lock(const char *folder, rs_arena *arena, rs_error *err) {
-    int *fd;
-    RS_NEW(fd, 1, arena, err);
-    *fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (*fd < 0 || access(folder, W_OK) != 0) {
-        rs_error_set(err, RS_EIO, "cannot write into %s: %s", folder, strerror(errno));
-        if (*fd >= 0)
-            close(*fd);
-        return RS_EIO;
-    }
-    RS_TRY(rs_arena_defer(arena, close_descriptor, fd, err));
-    for (int attempt = 0; attempt < 40; attempt++) {
-        if (flock(*fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
-            return RS_OK;
+/* Waits two seconds for the lock, since the ranks of a run that was just killed may still hold it.
+ * A file system without locks gets no protection. */
+rs_status rs_run_folder_lock(const rs_run_folder *f, rs_error *err) {
+    const rs_io *io = rs_disk_io(f->disk);
+    folder_lock *lock;
+    RS_NEW(lock, 1, f->arena, err);
+    RS_TRY(rs_folder_make(f->disk, f->path, f->arena, err));
+    *lock = (folder_lock){.io = io, .fd = rs_call(io, open, f->path, O_RDONLY | O_DIRECTORY)};
+    if (lock->fd < 0)
+        return rs_fail(err, RS_EIO, "cannot write into %s: %s", f->path, strerror(errno));
+    RS_TRY(rs_arena_defer(f->arena, unlock, lock, err));
+    for (int tries = 1; rs_call(io, lock, lock->fd, f->path) != 0 && errno == EWOULDBLOCK;
+         tries++) {
+        if (tries == 40)
+            return rs_fail(err, RS_EUSAGE,
+                           "another run is using %s; stop it, or give another --output", f->path);
         nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL);
     }
-    return rs_fail(err, RS_EUSAGE, "another run is using %s; stop it, or give another --output",
-                   folder);
+
+    /* The probe has the name of the list's temporary file, which the next run removes if need be.
+     */
+    const char *probe;
+    RS_TRY(rs_path_join(&probe, f->path, RS_SAVE_LIST_NAME RS_SAVING_SUFFIX, f->arena, err));
+    if (rs_call(io, mkdir, probe) != 0 && errno != EEXIST)
+        return rs_fail(err, RS_EIO, "cannot write into %s: %s", f->path, strerror(errno));
+    return rs_path_remove(f->disk, probe, f->arena, err);
 }
 
-rs_status rs_run_folder_claim(const char *path, rs_arena *arena, rs_error *err) {
-    rs_disk *disk;
-    RS_TRY(rs_disk_new(&disk, &rs_posix_io, arena, err));
-    RS_TRY(rs_folder_make(disk, path, arena, err));
-    return lock(path, arena, err);
-}
-
-static int newest_first(const void *left, const void *right) {
-    return rs_compare_u64(((const rs_run_entry *)right)->step, ((const rs_run_entry *)left)->step);
-}
-
-static rs_status list(rs_run_entries *out, const rs_run_folder *f, bool with_suffix,
-                      rs_error *err) {
+rs_status rs_run_folder_list(rs_run_entries *out, const rs_run_folder *f, rs_error *err) {
     rs_names names;
-    *out = (rs_run_entries){0};
     RS_TRY(rs_folder_list(&names, f->disk, f->path, f->arena, err));
-    RS_EACH (name, names) {
-        const char *number = rs_starts_with(*name, PREFIX) ? *name + strlen(PREFIX) : "";
-        size_t digits = strspn(number, "0123456789");
-        if (digits == 0 || digits > 18 || (number[digits] != '\0') != with_suffix)
-            continue;
-        rs_run_entry found = {
-            .step = strtoll(number, NULL, 10), .name = *name, .suffix = number + digits};
-        RS_TRY(rs_path_join(&found.path, f->path, *name, f->arena, err));
-        RS_PUSH(*out, found, f->arena, err);
-    }
-    RS_SORT(*out, newest_first);
-    return RS_OK;
-}
-
-rs_status rs_run_folder_list(rs_run_entries *out, const rs_run_folder *folder, rs_error *err) {
-    return list(out, folder, false, err);
+    return rs_run_folder_scan(out, f->path, &names, false, f->arena, err);
 }
 
 rs_status rs_checkpoint_path(const char **out, const rs_run_folder *f, int64_t step,
                              rs_error *err) {
     const char *folder;
     RS_TRY(rs_path_trim(&folder, f->path, f->arena, err));
-    return rs_arena_printf(out, f->arena, err, "%s/" PREFIX "%" PRId64, folder, step);
+    return rs_arena_printf(out, f->arena, err, "%s/" RS_CHECKPOINT_PREFIX "%" PRId64, folder, step);
 }
 
-bool rs_path_is_same(const char *a, const char *b) {
+bool rs_path_is_same(rs_disk *disk, const char *a, const char *b) {
+    const rs_io *io = rs_disk_io(disk);
     struct stat x;
     struct stat y;
-    return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+    return rs_call(io, stat, a, true, &x) == 0 && rs_call(io, stat, b, true, &y) == 0 &&
+           x.st_dev == y.st_dev && x.st_ino == y.st_ino;
 }
 
 /* A plain .partial is not among these: it is the work of a `reshard convert`. */
@@ -94,11 +75,13 @@ rs_status rs_run_folder_tidy(const rs_run_folder *f, const char *source, rs_erro
                                              RS_CONVERTING_SUFFIX, RS_CONVERTING_SUFFIX ".partial",
                                              DELETING_SUFFIX};
     rs_run_entries found;
-    RS_TRY(list(&found, f, true, err));
+    rs_names names;
+    RS_TRY(rs_folder_list(&names, f->disk, f->path, f->arena, err));
+    RS_TRY(rs_run_folder_scan(&found, f->path, &names, true, f->arena, err));
     RS_EACH (entry, found)
         for (size_t i = 0; i < RS_COUNT(unfinished); i++)
             if (rs_same(entry->suffix, unfinished[i]) &&
-                !(source && rs_path_is_same(entry->path, source)))
+                !(source && rs_path_is_same(f->disk, entry->path, source)))
                 RS_TRY(rs_path_remove(f->disk, entry->path, f->arena, err));
     return RS_OK;
 }
@@ -146,7 +129,7 @@ static rs_status copy_metrics(const char *aside, const rs_run_folder *f, rs_erro
     return rs_run_folder_write(&to, METRICS, bytes, file->size, err);
 }
 
-/* The newest goes last, so a kill on the way leaves the run where it was. */
+/* The newest is moved last, so that after a kill the newest checkpoint is still the same. */
 rs_status rs_run_folder_set_aside(const char **aside, const rs_run_folder *f, int64_t first_step,
                                   int64_t last_step, rs_error *err) {
     rs_run_entries found;
@@ -169,7 +152,7 @@ rs_status rs_run_folder_set_aside(const char **aside, const rs_run_folder *f, in
     return RS_OK;
 }
 
-/* It loses its name first, so that a kill leaves no half of a checkpoint under it. */
+/* It is renamed first, so that a kill never leaves a partial checkpoint-N. */
 rs_status rs_run_folder_delete(const rs_run_folder *f, const char *checkpoint, rs_error *err) {
     const char *renamed;
     RS_TRY(rs_arena_printf(&renamed, f->arena, err, "%s" DELETING_SUFFIX, checkpoint));

@@ -1,12 +1,15 @@
-/* The folder of a run. Only the first rank calls these. */
+/* Changes to the folder of a run. Only the first rank calls these. */
 #ifndef RS_TRAIN_CHECKPOINT_RUN_FOLDER_H
 #define RS_TRAIN_CHECKPOINT_RUN_FOLDER_H
 
+#include "registry/run_folder.h"
 #include "store/file.h"
 
 /* A save is written under the first suffix, and converted to another format under the second. */
 #define RS_SAVING_SUFFIX ".saving"
 #define RS_CONVERTING_SUFFIX ".converting"
+/* The list of saves that checkpoint/retention.h describes. */
+#define RS_SAVE_LIST_NAME "reshard-saves.json"
 
 typedef struct rs_run_folder {
     const char *path;
@@ -14,24 +17,14 @@ typedef struct rs_run_folder {
     rs_arena *arena; /* owns what the functions below give */
 } rs_run_folder;
 
-/* Something named checkpoint-<step><suffix>. */
-typedef struct rs_run_entry {
-    int64_t step;
-    const char *name;
-    const char *path;
-    const char *suffix;
-} rs_run_entry;
-
-typedef RS_ARRAY(rs_run_entry) rs_run_entries;
-
-/* Makes the folder, and keeps other runs out for as long as the arena lasts. */
-rs_status rs_run_folder_claim(const char *path, rs_arena *arena, rs_error *err);
+/* Makes the folder, checks that it is writable, and locks it until the arena is freed. */
+rs_status rs_run_folder_lock(const rs_run_folder *folder, rs_error *err);
 /* Gives the entries without a suffix, newest first. */
 rs_status rs_run_folder_list(rs_run_entries *out, const rs_run_folder *folder, rs_error *err);
 rs_status rs_checkpoint_path(const char **out, const rs_run_folder *folder, int64_t step,
                              rs_error *err);
 /* Whether two paths lead to one file or folder. */
-bool rs_path_is_same(const char *a, const char *b);
+bool rs_path_is_same(rs_disk *disk, const char *a, const char *b);
 
 /* Removes what a killed run left unfinished, unless it is `source`, which may be NULL. */
 rs_status rs_run_folder_tidy(const rs_run_folder *folder, const char *source, rs_error *err);

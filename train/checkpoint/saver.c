@@ -88,7 +88,7 @@ rs_status rs_saver_save(rs_saver *saver, rs_counts at, rs_error *err) {
     return finish(saver, err);
 }
 
-/* A rank that gets no thread does its part at once, which the others cannot tell. */
+/* If no thread can be started, this rank saves on the calling thread. */
 rs_status rs_saver_begin(rs_saver *saver, rs_counts at, rs_error *err) {
     RS_TRY(prepare(saver, at, err));
     saver->has_thread = pthread_create(&saver->thread, NULL, write_staged, saver) == 0;
@@ -103,29 +103,24 @@ rs_status rs_saver_check(rs_saver *saver, rs_error *err) {
     return RS_OK;
 }
 
-/* The host's own memory needs no copy for a save that training waits for. */
-static rs_status init_host_states(rs_saver *saver, rs_state *state, bool has_staging,
-                                  rs_error *err) {
-    const rs_model *model = saver->save_config->model;
-    if (state->grid->replicas->rank != 0)
-        return RS_OK;
-    RS_NEW(saver->staged, 1, state->arena, err);
-    RS_TRY(rs_host_state_init(saver->staged, state, model, has_staging, state->arena, err));
-    state->bytes[RS_FOR_STAGING] += saver->staged->staged_bytes;
-    saver->live = saver->staged;
-    if (!state->device->is_host)
-        return RS_OK;
-    RS_NEW(saver->live, 1, state->arena, err);
-    return rs_host_state_init(saver->live, state, model, false, state->arena, err);
-}
-
-static rs_status make(rs_saver **out, rs_saver fields, rs_state *state, bool has_staging,
-                      rs_error *err) {
+static rs_status new_saver(rs_saver **out, rs_saver fields, rs_state *state, bool has_staging,
+                           rs_error *err) {
+    const rs_model *model = fields.save_config->model;
     RS_NEW(*out, 1, state->arena, err);
-    **out = fields;
-    sem_init(&(*out)->snapshot_taken, false, 0);
-    RS_TRY(init_host_states(*out, state, has_staging, err));
-    return rs_arena_defer(state->arena, join, *out, err);
+    rs_saver *saver = *out;
+    *saver = fields;
+    sem_init(&saver->snapshot_taken, false, 0);
+    if (state->grid->replicas->rank == 0) {
+        RS_NEW(saver->staged, 1, state->arena, err);
+        RS_TRY(rs_host_state_init(saver->staged, state, model, has_staging, state->arena, err));
+        state->bytes[RS_FOR_STAGING] += saver->staged->staged_bytes;
+        saver->live = saver->staged;
+    }
+    if (saver->staged && state->device->is_host) { /* a blocking save needs no copy on a CPU */
+        RS_NEW(saver->live, 1, state->arena, err);
+        RS_TRY(rs_host_state_init(saver->live, state, model, false, state->arena, err));
+    }
+    return rs_arena_defer(state->arena, join, saver, err);
 }
 
 rs_status rs_saver_open(rs_saver **out, const rs_save_config *save_config, rs_state *state,
@@ -133,8 +128,8 @@ rs_status rs_saver_open(rs_saver **out, const rs_save_config *save_config, rs_st
     rs_group *world = state->grid->world;
     rs_saver fields = {.save_config = save_config, .world = world};
     RS_TRY(rs_group_split(&fields.group, world, "save", 0, state->arena, err));
-    fields.group->watch = NULL; /* it waits for disks */
-    rs_status status = make(out, fields, state, has_staging, err);
+    fields.group->watch = NULL; /* no timeout: it waits for disks */
+    rs_status status = new_saver(out, fields, state, has_staging, err);
     const rs_host_state *staged = status == RS_OK ? (*out)->staged : NULL;
     RS_TRY(rs_agree(world, status, err));
     if (rs_count_members(world, staged && staged->staged_bytes > 0 && !staged->is_locked) > 0)

@@ -1,4 +1,4 @@
-/* A save is a conversion whose source is memory, and whose files are dealt out to the ranks. */
+/* A save is a conversion whose source is memory. Each rank writes its own files. */
 #include "checkpoint/write.h"
 
 #include "checkpoint/attachments.h"
@@ -89,16 +89,6 @@ static void broadcast(void *group, void *bytes, uint64_t size, int root) {
     rs_broadcast_bytes(group, bytes, size, root);
 }
 
-static rs_status deal_files(save_state *s, rs_error *err) {
-    rs_local_state *holding = s->host ? &s->holding : NULL;
-    if (holding)
-        RS_TRY(rs_host_state_shards(holding, s->host, s->arena, err));
-    rs_memory_source(holding, &s->source);
-    s->team = (rs_process_group){
-        .rank = s->group->rank, .state = s->group, .agree = agree, .broadcast = broadcast};
-    return rs_local_state_plan_save(holding, &s->native, &s->team, s->arena, err);
-}
-
 static rs_status plan(save_state *s, rs_error *err) {
     rs_target *target = &s->native.target;
     RS_TRY(rs_disk_new(&s->disk, s->save_config->io ? s->save_config->io : &rs_posix_io, s->arena,
@@ -117,7 +107,14 @@ static rs_status plan(save_state *s, rs_error *err) {
         rs_text_append(&target->file_plans.items[file]->literal, rs_text_string(&model_file->bytes),
                        model_file->bytes.size);
     }
-    return deal_files(s, err);
+
+    rs_local_state *holding = s->host ? &s->holding : NULL;
+    if (holding)
+        RS_TRY(rs_host_state_shards(holding, s->host, s->arena, err));
+    rs_memory_source(holding, &s->source);
+    s->team = (rs_process_group){
+        .rank = s->group->rank, .state = s->group, .agree = agree, .broadcast = broadcast};
+    return rs_local_state_plan_save(holding, &s->native, &s->team, s->arena, err);
 }
 
 static rs_status convert(const char *destination, const save_state *s, rs_arena *scratch,
@@ -136,8 +133,9 @@ static rs_status convert(const char *destination, const save_state *s, rs_arena 
     return rs_conversion_run(&conversion, true, disk, &for_converting, err);
 }
 
-/* The first rank's work, once the native checkpoint is durable. */
-static rs_status conclude(const save_state *s, rs_error *err) {
+/* On the first rank, once the native checkpoint is durable: converts it if another format was asked
+ * for, gives it its final name, and applies --keep. */
+static rs_status publish(const save_state *s, rs_error *err) {
     const rs_format *format = s->save_config->format;
     const char *finished = s->native.destination;
     int64_t keep = s->save_config->options->keep;
@@ -159,7 +157,7 @@ static rs_status write_all(save_state s, rs_arena *arena, rs_error *err) {
     s.arena = arena;
     RS_TRY(rs_agree(s.group, plan(&s, err), err));
     RS_TRY(rs_conversion_run(&s.native, true, s.disk, &RS_BACKGROUND_RESOURCES, err));
-    return rs_broadcast_status(s.group, s.group->rank == 0 ? conclude(&s, err) : RS_OK, err);
+    return rs_broadcast_status(s.group, s.group->rank == 0 ? publish(&s, err) : RS_OK, err);
 }
 
 rs_status rs_write_checkpoint(const rs_save_config *save_config, const rs_host_state *host,

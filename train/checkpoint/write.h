@@ -1,4 +1,4 @@
-/* Writing one checkpoint from the ranks' images, and committing it. */
+/* Writing one checkpoint from the ranks' host states, and committing it. */
 #ifndef RS_TRAIN_CHECKPOINT_WRITE_H
 #define RS_TRAIN_CHECKPOINT_WRITE_H
 
@@ -24,14 +24,14 @@ typedef struct rs_save_config {
     const rs_io *io; /* NULL for the operating system's; tests put faults in here */
 } rs_save_config;
 
-/* Keeps copies of a source's companions, since --keep may delete it. */
+/* Keeps copies of a source's model files, since --keep may delete it. */
 rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_metadata *source,
                                           rs_arena *arena, rs_error *err);
-/* Refuses a format that cannot hold the run, and otherwise gives what its framework needs. */
+/* Refuses a format that cannot hold the run, and otherwise gives the notes on loading it. */
 rs_status rs_save_config_check(rs_names *notes, const rs_save_config *save_config, rs_counts at,
                                rs_arena *arena, rs_error *err);
 
-/* Collective over a group of all ranks. Only the first of each group of replicas needs an image. */
+/* Collective over a group of all ranks. Only the first of each group of replicas needs `host`. */
 rs_status rs_write_checkpoint(const rs_save_config *save_config, const rs_host_state *host,
                               rs_counts at, rs_group *group, rs_error *err);
 

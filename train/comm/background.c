@@ -69,7 +69,7 @@ rs_status rs_background_new(rs_background **out, rs_arena *arena, rs_error *err)
     return rs_arena_defer(arena, close_background, *out, err);
 }
 
-/* A rank that gets no thread does the work at once, which the others cannot tell. */
+/* If no thread can be started, the collective runs on the calling thread. */
 void rs_background_start(rs_background *b, rs_group *group, rs_collective kind, rs_matrix buffer,
                          int root) {
     queued_collective collective = {.group = group, .kind = kind, .buffer = buffer, .root = root};

@@ -31,7 +31,7 @@ typedef struct rs_transfer {
 
 typedef struct rs_group rs_group;
 
-/* Who looks on at the traffic of a rank. Groups inherit it from their parent. */
+/* The timeout and the profiler's hook for a rank's collectives. Groups inherit their parent's. */
 typedef struct rs_watch {
     double timeout; /* the seconds after which a wait calls rs_abort_on_timeout; 0 for no limit */
     /* If not NULL, is told when each started collective ran, by rs_seconds. Thread-safe. */
@@ -115,7 +115,7 @@ void rs_all_to_all(rs_group *group, rs_matrix received, const uint64_t *received
 /* For a fault that the ranks cannot agree on: prints it, and exits with status 2, at which the
  * launcher ends the other ranks. */
 _Noreturn void rs_abort_job(const rs_group *group, const char *format, ...) RS_PRINTF(2);
-/* The same when the watch's timeout is over. `peer` is a member, or -1 if it is not known. */
+/* The same when a wait exceeds the timeout. `peer` is a member, or -1 if it is not known. */
 _Noreturn void rs_abort_on_timeout(const rs_group *group, const char *operation, int peer);
 
 /* These three take a group that carries host memory. */
@@ -124,7 +124,7 @@ _Noreturn void rs_abort_on_timeout(const rs_group *group, const char *operation,
 int rs_count_members(rs_group *group, bool condition);
 /* Takes each member's own outcome. If any failed, all return the error of one that did. */
 rs_status rs_agree(rs_group *group, rs_status status, rs_error *err);
-/* The same for work that the first member did for all: only its outcome counts. */
+/* For work that only the first member did: all return its status and error. */
 rs_status rs_broadcast_status(rs_group *group, rs_status status, rs_error *err);
 
 #endif

@@ -253,10 +253,17 @@ static rs_status wrap(rs_group **out, MPI_Comm comm, const char *name, rs_backgr
     int *world_ranks;
     RS_NEW(g, 1, arena, err);
     RS_NEW(world_ranks, size, arena, err);
-    *g = (mpi_group){
-        .group = {name, rank, size, world_ranks, run, start, await, exchange, .split = split},
-        .comm = comm,
-        .background = background};
+    *g = (mpi_group){.group = {.name = name,
+                               .rank = rank,
+                               .size = size,
+                               .world_ranks = world_ranks,
+                               .run = run,
+                               .start = start,
+                               .await = await,
+                               .exchange = exchange,
+                               .split = split},
+                     .comm = comm,
+                     .background = background};
     g->slot_bytes = rs_round_up(rs_divide_up(INBOX_BYTES, size), 4 * RS_KIB);
     RS_NEW(g->requests, 2 * (size_t)size, arena, err);
     RS_NEW(g->peers, 2 * (size_t)size, arena, err);
@@ -266,20 +273,17 @@ static rs_status wrap(rs_group **out, MPI_Comm comm, const char *name, rs_backgr
     return RS_OK;
 }
 
-/* The group's first collective. */
-static void gather_world_ranks(rs_group *group) {
-    int *world_ranks = (int *)group->world_ranks;
-    MPI_Comm_rank(MPI_COMM_WORLD, &world_ranks[group->rank]);
-    rs_communicate(group, RS_ALL_GATHER, rs_dense(world_ranks, RS_U8, group->size, sizeof(int)), 0);
-}
-
 static rs_status split(rs_group **out, rs_group *parent, const char *name, int color,
                        rs_arena *arena, rs_error *err) {
     const mpi_group *g = (mpi_group *)parent;
     MPI_Comm comm;
     MPI_Comm_split(g->comm, color, parent->rank, &comm);
     RS_TRY(rs_agree(parent, wrap(out, comm, name, g->background, arena, err), err));
-    gather_world_ranks(*out);
+    rs_group *group = *out;
+    /* The group's first collective. */
+    int *world_ranks = (int *)group->world_ranks;
+    MPI_Comm_rank(MPI_COMM_WORLD, &world_ranks[group->rank]);
+    rs_communicate(group, RS_ALL_GATHER, rs_dense(world_ranks, RS_U8, group->size, sizeof(int)), 0);
     return RS_OK;
 }
 

@@ -6,7 +6,7 @@
 #include <time.h>
 
 #define TRACKED 1024      /* operations; of more, the oldest are forgotten */
-#define POLL_SECONDS 0.05 /* a wait is counted in polls, so a suspended job loses no timeout */
+#define POLL_SECONDS 0.05 /* a wait is counted in polls, so suspended time does not count */
 #define ABORT_SECONDS 10
 
 typedef struct operation {
@@ -35,7 +35,7 @@ static void *abort_each(void *unused) {
 }
 
 /* With the lock, which is kept until the exit. Aborted operations leave anything in their buffers,
- * so the device is cut off first. An abort can itself hang. */
+ * so the device is marked as failed first. An abort can itself hang. */
 static void abort_communicators(void) {
     pthread_t thread;
     struct timespec limit = {.tv_sec = time(NULL) + ABORT_SECONDS};

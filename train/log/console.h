@@ -1,4 +1,4 @@
-/* Lines for the user. Names from files are shown, not obeyed, by the terminal. */
+/* Lines for the user. Control characters in them are escaped. */
 #ifndef RS_TRAIN_LOG_CONSOLE_H
 #define RS_TRAIN_LOG_CONSOLE_H
 

@@ -134,7 +134,17 @@ rs_status rs_profile_flush(rs_profile *p, int64_t step, rs_error *err) {
 
 /* ---- Opening. ---- */
 
-static rs_status begin_trace(rs_profile *p, rs_error *err) {
+static rs_status open_files(rs_profile *p, const rs_train_options *o, int64_t steps_taken,
+                            rs_error *err) {
+    if (o->timers) {
+        RS_TRY(rs_arena_printf(&p->timers.path, &p->arena, err, "%s/timers.jsonl", o->output));
+        RS_TRY(rs_stream_resume(&p->timers, steps_taken, &p->arena, err));
+    }
+    if (!o->trace)
+        return RS_OK;
+    p->trace.path = o->trace;
+    RS_TRY(rs_stream_check_start(o->trace, "[{\"ph\":", err));
+    RS_TRY(rs_stream_open(&p->trace, "we", &p->arena, err));
     const rs_grid *grid = p->grid;
     rs_text events = {.arena = &p->arena};
     for (int rank = 0; rank < grid->world->size; rank++) {
@@ -148,26 +158,12 @@ static rs_status begin_trace(rs_profile *p, rs_error *err) {
     return extend_trace(&p->trace, &events, err);
 }
 
-static rs_status open_files(rs_profile *p, const rs_train_options *o, int64_t steps_taken,
-                            rs_error *err) {
-    if (o->timers) {
-        RS_TRY(rs_arena_printf(&p->timers.path, &p->arena, err, "%s/timers.jsonl", o->output));
-        RS_TRY(rs_stream_resume(&p->timers, steps_taken, &p->arena, err));
-    }
-    if (!o->trace)
-        return RS_OK;
-    p->trace.path = o->trace;
-    RS_TRY(rs_stream_check_start(o->trace, "[{\"ph\":", err));
-    RS_TRY(rs_stream_open(&p->trace, "we", &p->arena, err));
-    return begin_trace(p, err);
-}
-
 static void close_profile(void *profile) {
     rs_arena_free(&((rs_profile *)profile)->arena);
 }
 
-static rs_status make(rs_profile **out, rs_profile fields, const rs_train_options *options,
-                      int64_t steps_taken, rs_arena *arena, rs_error *err) {
+static rs_status new_profile(rs_profile **out, rs_profile fields, const rs_train_options *options,
+                             int64_t steps_taken, rs_arena *arena, rs_error *err) {
     RS_NEW(*out, 1, arena, err);
     **out = fields;
     pthread_mutex_init(&(*out)->lock, NULL);
@@ -175,7 +171,7 @@ static rs_status make(rs_profile **out, rs_profile fields, const rs_train_option
     return fields.grid->world->rank == 0 ? open_files(*out, options, steps_taken, err) : RS_OK;
 }
 
-/* When the first rank began to connect. Hosts have only the calendar in common. */
+/* When the first rank began to connect. Only the wall clock is common to all hosts. */
 static double common_origin(rs_group *world) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
@@ -185,8 +181,20 @@ static double common_origin(rs_group *world) {
     return origin - ahead;
 }
 
-static void record_connections(rs_profile *p) {
-    const rs_grid *grid = p->grid;
+rs_status rs_profile_open(rs_profile **out, const rs_train_options *options, const rs_grid *grid,
+                          rs_device *device, int64_t steps_taken, rs_arena *arena, rs_error *err) {
+    rs_group *world = grid->world;
+    *out = NULL;
+    if (!options->timers && !options->trace)
+        return RS_OK;
+    rs_profile fields = {.grid = grid, .device = device, .origin = common_origin(world)};
+    RS_TRY(rs_agree(world, new_profile(out, fields, options, steps_taken, arena, err), err));
+    if (!*out || world->size == 1)
+        return RS_OK;
+    world->watch->listener = *out;
+    world->watch->ran = collective_ran;
+
+    rs_profile *p = *out;
     const rs_group *groups[] = {
         grid->world,    grid->tp, grid->pp, grid->ends,
         grid->sharding, grid->dp, grid->ep, grid->replicas == grid->dp ? NULL : grid->replicas};
@@ -198,20 +206,5 @@ static void record_connections(rs_profile *p) {
                        .name = "", .begin = g->connect_begin, .end = g->connect_end, .chunk = -1},
                    "connect", g->name);
     }
-}
-
-rs_status rs_profile_open(rs_profile **out, const rs_train_options *options, const rs_grid *grid,
-                          rs_device *device, int64_t steps_taken, rs_arena *arena, rs_error *err) {
-    rs_group *world = grid->world;
-    *out = NULL;
-    if (!options->timers && !options->trace)
-        return RS_OK;
-    rs_profile fields = {.grid = grid, .device = device, .origin = common_origin(world)};
-    RS_TRY(rs_agree(world, make(out, fields, options, steps_taken, arena, err), err));
-    if (!*out || world->size == 1)
-        return RS_OK;
-    world->watch->listener = *out;
-    world->watch->ran = collective_ran;
-    record_connections(*out);
     return rs_profile_flush(*out, steps_taken, err);
 }

@@ -97,7 +97,7 @@ typedef struct head_memory {
 } head_memory;
 
 /* The rows of the band that starts at `first`, which are the same on every tensor-parallel rank. In
- * exact mode a band is whole sequences, or a piece of one that no topology moves. */
+ * exact mode a band is whole sequences, or a fixed part of one, on every topology. */
 static uint64_t head_band_rows(const rs_frame *f, uint64_t first) {
     const rs_linear *head = f->module->parts;
     uint64_t parts = f->state->grain ? 1 : head->slabs;

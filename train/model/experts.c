@@ -1,6 +1,6 @@
-/* Mixtral's mixture of experts. Each expert has a block of slots for this rank's tokens. The blocks
- * travel to the ranks that have the experts, which so get one block for each expert of theirs from
- * each rank: as many as they sent. No shape depends on the routing, so the host never waits for the
+/* Mixtral's mixture of experts. Each rank gives each expert a buffer with a slot for every one of
+ * its tokens. An all-to-all sends the buffers to the ranks that have the experts, so a rank
+ * receives as many as it sends. No shape depends on the routing, so the host never waits for the
  * device, and products skip the empty slots. */
 #include "model/feed_forward.h"
 #include "model/sublayer.h"
@@ -20,7 +20,7 @@ typedef struct dispatch_buffers {
 typedef struct moe_buffers {
     rs_routing routing;
     rs_linear_pass pass;
-    rs_hidden_units units; /* of all blocks */
+    rs_hidden_units units; /* of all expert batches */
     dispatch_buffers counts;
     dispatch_buffers inputs;
     dispatch_buffers outputs;
@@ -72,7 +72,7 @@ static rs_routing alloc_routing(rs_frame *f) {
     return routing;
 }
 
-/* The other end of an exchange. */
+/* The buffer for the other side of an all-to-all: `m` itself without expert parallelism. */
 static rs_matrix peer_buffer(const rs_frame *f, rs_bump *bump, rs_matrix m) {
     return f->state->grid->ep->size > 1 ? rs_bump_alloc(bump, m.dtype, m.rows, m.cols) : m;
 }
@@ -128,18 +128,18 @@ static void combine(const rs_frame *f, const moe_buffers *m, rs_matrix tokens, r
 }
 
 /* The work of one expert on the slots that one rank sent. */
-typedef struct block {
+typedef struct expert_batch {
     const rs_feed_forward *expert;
     rs_linear_pass pass;
     rs_hidden_units units;
-} block;
+} expert_batch;
 
 static rs_matrix slots_of(const moe_buffers *m, rs_matrix all, uint64_t index) {
     return rs_matrix_rows(all, index * m->routing.capacity, m->routing.capacity);
 }
 
-static block block_at(const moe_layer *moe, const moe_buffers *m, uint64_t index) {
-    block b = {.expert = &moe->experts[index % moe->count], .pass = m->pass};
+static expert_batch expert_batch_at(const moe_layer *moe, const moe_buffers *m, uint64_t index) {
+    expert_batch b = {.expert = &moe->experts[index % moe->count], .pass = m->pass};
     b.pass.counts = (const float *)rs_matrix_at(&m->counts.at_experts, index, 0);
     b.units.inputs[RS_GATE] = slots_of(m, m->units.inputs[RS_GATE], index);
     b.units.inputs[RS_UP] = slots_of(m, m->units.inputs[RS_UP], index);
@@ -159,7 +159,7 @@ static void forward(rs_frame *f, const void *parts, rs_matrix y, rs_matrix x) {
     exchange(f, m.counts.at_experts, m.counts.at_tokens);
     exchange(f, m.inputs.at_experts, m.inputs.at_tokens);
     for (uint64_t i = 0; i < f->network->config.experts; i++) {
-        block b = block_at(moe, &m, i);
+        expert_batch b = expert_batch_at(moe, &m, i);
         rs_feed_forward_run(&b.pass, b.expert, &b.units, slots_of(&m, m.outputs.at_experts, i),
                             slots_of(&m, m.inputs.at_experts, i));
     }
@@ -189,7 +189,7 @@ static void backward(rs_frame *f, const void *parts, rs_matrix d_x, rs_matrix d_
     device->scale_rows(device, m.d_outputs.at_tokens, m.d_outputs.at_tokens, m.routing.weights);
     exchange(f, m.d_outputs.at_experts, m.d_outputs.at_tokens);
     for (uint64_t i = 0; i < f->network->config.experts; i++) {
-        block b = block_at(moe, &m, i);
+        expert_batch b = expert_batch_at(moe, &m, i);
         rs_feed_forward_run_backward(
             &b.pass, b.expert, &b.units, slots_of(&m, m.d_inputs.at_experts, i),
             slots_of(&m, m.d_outputs.at_experts, i), slots_of(&m, m.inputs.at_experts, i));

@@ -49,7 +49,7 @@ void rs_feed_forward_run_backward(const rs_linear_pass *pass, const rs_feed_forw
                              RS_COUNT(units->inputs));
 }
 
-/* ---- As a branch of a layer. ---- */
+/* ---- As a sublayer. ---- */
 
 typedef struct mlp_buffers {
     rs_linear_pass pass;

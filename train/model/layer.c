@@ -1,4 +1,4 @@
-/* A decoder layer: twice, stream += dropout(branch(norm(stream))). */
+/* A decoder layer: twice, stream += dropout(sublayer(norm(stream))). */
 #include "model/sublayer.h"
 
 enum {
@@ -11,11 +11,11 @@ typedef struct sublayer {
     void *parts;
 } sublayer;
 
-/* One half's memory, apart from its branch's. */
+/* The buffers of the norm and the residual connection around a sublayer. */
 typedef struct sublayer_memory {
     float *scales;
     rs_matrix normed;
-    rs_matrix result; /* fp32: the branch's output, or the gradient of its input */
+    rs_matrix result; /* fp32: the sublayer's output, or the gradient of its input */
     rs_matrix d_result;
 } sublayer_memory;
 
@@ -42,7 +42,7 @@ static sublayer_memory alloc_sublayer(rs_frame *f) {
     return m;
 }
 
-/* Gives each half a frame of its own, with the stream between them. They share the scratch. */
+/* Gives each sublayer its own frame, joined by an intermediate stream. They share the scratch. */
 static void split_frame(rs_frame frames[SUBLAYERS], rs_frame *f) {
     const sublayer *sublayers = f->module->parts;
     rs_matrix middle = rs_bump_alloc(&f->saved, RS_F32, f->pass->rows, f->network->config.width);

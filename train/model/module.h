@@ -1,4 +1,4 @@
-/* What the kinds of module have in common. */
+/* The interface of a module: the embedding, a layer, the final norm or the output head. */
 #ifndef RS_TRAIN_MODEL_MODULE_H
 #define RS_TRAIN_MODEL_MODULE_H
 
@@ -7,7 +7,7 @@
 
 typedef struct rs_module rs_module;
 
-/* One module's shard of one pass. */
+/* What one module works with during one micro-batch. */
 typedef struct rs_frame {
     const rs_network *network;
     const rs_state *state;
@@ -24,7 +24,7 @@ typedef struct rs_frame {
 typedef struct rs_module_kind {
     /* Finds the module's tensors. */
     rs_status (*bind)(rs_module *, const rs_network *, rs_error *);
-    /* Carves all that the two passes do. */
+    /* Makes the same bump allocations as the forward and backward passes, to measure them. */
     void (*measure)(rs_frame *);
     void (*forward)(rs_frame *); /* optional */
     void (*backward)(rs_frame *);
@@ -35,7 +35,7 @@ struct rs_module {
     uint64_t layer;
     const char *prefix; /* of its parameters' names */
     rs_tensor_list tensors;
-    void *parts; /* the kind's own arrangement of those */
+    void *parts; /* the same tensors, in a struct of the kind's own */
 };
 
 extern const rs_module_kind rs_embedding_module, rs_layer_module, rs_final_norm_module,

@@ -34,18 +34,6 @@ rs_dropout rs_frame_dropout(const rs_frame *frame, const char *purpose, double r
                         .first_row = frame->pass->first_row};
 }
 
-static rs_status add_module(rs_network *network, const rs_module_kind *kind, uint64_t layer,
-                            rs_error *err) {
-    rs_arena *arena = network->state->arena;
-    rs_module module = {.kind = kind, .layer = layer, .prefix = ""};
-    if (kind == &rs_layer_module)
-        RS_TRY(rs_arena_printf(&module.prefix, arena, err, "model.layers.%" PRIu64 ".", layer));
-    RS_TRY(kind->bind(&module, network, err));
-    rs_sharding_count_uses(&module.tensors);
-    RS_PUSH(network->modules, module, arena, err);
-    return RS_OK;
-}
-
 static rs_status check_all_are_used(const rs_network *network, rs_error *err) {
     const rs_state *state = network->state;
     bool *is_used;
@@ -60,7 +48,7 @@ static rs_status check_all_are_used(const rs_network *network, rs_error *err) {
     return RS_OK;
 }
 
-/* The frame of the largest pass, after its carvers have measured. */
+/* A frame whose allocators hold the bytes that the module needs for the largest micro-batch. */
 static rs_frame measured(const rs_network *network, const rs_module *module) {
     rs_micro_batch largest = {.rows = network->max_sequences * network->sequence_length};
     rs_frame frame = {.network = network,
@@ -118,7 +106,7 @@ static rs_status upload_angles(rs_network *network, rs_error *err) {
     return RS_OK;
 }
 
-/* Those of the model's modules that the layout gives to this stage. */
+/* Adds the modules that the layout gives to this pipeline stage. */
 static rs_status add_modules(rs_network *network, rs_error *err) {
     const rs_topology *topology = network->topology;
     uint64_t layers = network->config.layers;
@@ -134,7 +122,14 @@ static rs_status add_modules(rs_network *network, rs_error *err) {
         rs_span *span = &network->chunks[chunk / topology->pp];
         if (span->end == 0)
             span->begin = network->modules.count;
-        RS_TRY(add_module(network, kind, kind == &rs_layer_module ? i - 1 : 0, err));
+        uint64_t layer = kind == &rs_layer_module ? i - 1 : 0;
+        rs_arena *arena = network->state->arena;
+        rs_module module = {.kind = kind, .layer = layer, .prefix = ""};
+        if (kind == &rs_layer_module)
+            RS_TRY(rs_arena_printf(&module.prefix, arena, err, "model.layers.%" PRIu64 ".", layer));
+        RS_TRY(kind->bind(&module, network, err));
+        rs_sharding_count_uses(&module.tensors);
+        RS_PUSH(network->modules, module, arena, err);
         span->end = network->modules.count;
     }
     return RS_OK;
@@ -185,19 +180,19 @@ static rs_frame frame_of(const rs_network *network, const rs_micro_batch *pass, 
         .input = rs_dense(input, RS_F32, pass->rows, width),
         .output = rs_dense(pass->streams[index], RS_F32, pass->rows, width),
         .d_stream = rs_dense(pass->d_stream, RS_F32, pass->rows, width),
-        .saved = {pass->saved[index], 0},
-        .scratch = {network->scratch, 0},
+        .saved = {.base = pass->saved[index]},
+        .scratch = {.base = network->scratch},
     };
     if (is_recomputed(network, frame.module)) {
-        frame.saved.block = network->scratch;
+        frame.saved.base = network->scratch;
         frame.scratch.used = measured(network, frame.module).saved.used;
     }
     return frame;
 }
 
 static void prepare_tensors(const rs_network *network, const rs_module *module, bool is_backward) {
-    rs_bump weights = {.block = network->transient_weights, .used = 0};
-    rs_bump gradients = {.block = network->transient_gradients, .used = 0};
+    rs_bump weights = {.base = network->transient_weights, .used = 0};
+    rs_bump gradients = {.base = network->transient_gradients, .used = 0};
     rs_sharding_alloc(&module->tensors, &weights, &gradients);
     rs_sharding_before_use(network->state, &module->tensors, is_backward);
 }

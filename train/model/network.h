@@ -1,6 +1,7 @@
 /* The Llama shape, as a chain of modules: the embedding, the layers, the final norm and the head.
- * These are the modules that a pipeline is cut between. Each reads one fp32 stream (rows, width)
- * and writes the next; backwards, each turns the gradient of its output into that of its input. */
+ * These are the modules that a pipeline is cut between. Each reads the fp32 residual stream (rows,
+ * width) and writes the next; backwards, each turns the gradient of its output into that of its
+ * input. */
 #ifndef RS_TRAIN_MODEL_NETWORK_H
 #define RS_TRAIN_MODEL_NETWORK_H
 
@@ -15,7 +16,7 @@ typedef struct rs_network {
     uint64_t sequence_length;
     uint64_t max_sequences; /* in a pass */
     uint64_t seed;
-    float dropout; /* of what each half of a layer adds to the stream */
+    float dropout; /* of what each sublayer adds to the stream */
     bool recomputes;
 
     RS_ARRAY(struct rs_module) modules; /* those of this stage */
@@ -34,8 +35,8 @@ typedef struct rs_micro_batch {
     uint64_t first_row; /* in the step's global batch */
     uint64_t step;
     float loss_scale; /* of each token's loss, in the gradient */
-    uint32_t
-        *inputs; /* (rows) on the device, as is all below; set only in the model's first chunk */
+    /* All below are on the device. */
+    uint32_t *inputs;  /* (rows): set only in the model's first chunk */
     uint32_t *targets; /* set only in its last */
     /* The caller lends two messages. The first is what the previous chunk made, and lasts until the
      * backward pass. That pass turns the second from the next chunk's into the previous one's. */

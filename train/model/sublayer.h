@@ -1,4 +1,5 @@
-/* The two halves of a layer. Each maps the normed stream to what is added to the stream. */
+/* The two sublayers of a decoder layer: attention, and the MLP or experts. Each maps the normed
+ * residual stream to what is added to the stream. */
 #ifndef RS_TRAIN_MODEL_SUBLAYER_H
 #define RS_TRAIN_MODEL_SUBLAYER_H
 

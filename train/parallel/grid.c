@@ -39,7 +39,7 @@ rs_status rs_grid_init(rs_grid *grid, rs_group *world, rs_device *device,
     int replica = cells * t->sharding;
     *grid = (rs_grid){
         .world = world,
-        .cell = {rank % t->tp, rank % cells / t->tp, rank / replica % t->ep},
+        .cell = {.tp = rank % t->tp, .pp = rank % cells / t->tp, .ep = rank / replica % t->ep},
         .data_rank = rank / cells,
         .data_ranks = t->dp * t->sharding,
     };
@@ -47,7 +47,10 @@ rs_status rs_grid_init(rs_grid *grid, rs_group *world, rs_device *device,
     const group_spec specs[] = {
         axis(&grid->tp, "tp", rank, 1, t->tp),
         pp,
-        {&grid->ends, "ends", t->pp > 1, grid->cell.pp == t->pp - 1 ? pp.color : rank},
+        {.group = &grid->ends,
+         .name = "ends",
+         .is_needed = t->pp > 1,
+         .color = grid->cell.pp == t->pp - 1 ? pp.color : rank},
         axis(&grid->sharding, "sharding", rank, cells, t->sharding),
         axis(&grid->dp, "dp", rank, replica, t->dp),
         axis(&grid->ep, "ep", rank, replica, t->ep),

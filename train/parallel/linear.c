@@ -80,8 +80,8 @@ static void multiply(const rs_linear_pass *pass, const rs_linear *linear, uint64
         .b = b.first,
         .sequences = rows / pass->sequence_length,
         .slabs = linear->own_slabs,
-        .per_sequence = {c.per_sequence, a.per_sequence, b.per_sequence},
-        .per_slab = {c.per_slab, a.per_slab, b.per_slab},
+        .per_sequence = {.c = c.per_sequence, .a = a.per_sequence, .b = b.per_sequence},
+        .per_slab = {.c = c.per_slab, .a = a.per_slab, .b = b.per_slab},
         .accumulate = accumulate,
         .counts = pass->counts,
     };

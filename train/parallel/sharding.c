@@ -118,23 +118,19 @@ void rs_sharding_after_backward(const rs_state *state, const rs_tensor_list *ten
     }
 }
 
-/* The two ends may have other owners and slices, so they add up whole gradients, and first. */
-static void sum_tied(const rs_state *state) {
-    RS_EACH (tensor, state->tensors) {
-        if (!tensor->is_tied)
-            continue;
-        double begin = rs_profile_clock(state->profile);
-        rs_all_reduce(state->grid->ends, rs_gradient(tensor));
-        rs_profile_add(state->profile, "allreduce_shared_weight_gradients", begin);
-    }
-}
-
 void rs_sharding_reduce_gradients(const rs_state *state) {
     double begin = rs_profile_clock(state->profile);
     rs_await_collectives(state->grid->sharding);
     rs_await_collectives(state->grid->dp);
     rs_await_collectives(state->grid->replicas);
-    sum_tied(state);
+    /* Tied gradients are summed first, and whole: the two stages may shard them differently. */
+    RS_EACH (tensor, state->tensors) {
+        if (!tensor->is_tied)
+            continue;
+        double tied_begin = rs_profile_clock(state->profile);
+        rs_all_reduce(state->grid->ends, rs_gradient(tensor));
+        rs_profile_add(state->profile, "allreduce_shared_weight_gradients", tied_begin);
+    }
     RS_EACH (bucket, state->buckets)
         if (!bucket->is_started)
             sum_over_data_ranks(state, bucket);

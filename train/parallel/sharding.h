@@ -17,12 +17,12 @@
 #include "bump.h"
 #include "state.h"
 
-/* The tensors that one part of the model uses. */
+/* The tensors that one module uses. */
 typedef RS_ARRAY(rs_tensor *) rs_tensor_list;
 
-/* Is called once for each part of the model. */
+/* Counts the uses of each bucket. Call it once for each module. */
 void rs_sharding_count_uses(const rs_tensor_list *tensors);
-/* Gives transient weights and gradients their places. */
+/* Allocates the whole buffers of transient weights and gradients. */
 void rs_sharding_alloc(const rs_tensor_list *tensors, rs_bump *weights, rs_bump *gradients);
 /* Zeroes the gradients, and counts what each bucket has to wait for. */
 void rs_sharding_begin_step(const rs_state *state, uint64_t passes);

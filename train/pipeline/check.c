@@ -1,4 +1,4 @@
-/* Plays schedules without a model. It knows nothing of how they were made. */
+/* Simulates the schedules of all stages without a model, independently of their construction. */
 #include "pipeline/schedule.h"
 
 typedef struct stage_state {

@@ -46,15 +46,6 @@ static rs_status allocate_message(void **out, const rs_network *network, rs_erro
     return rs_state_allocate(out, network->state, RS_FOR_ACTIVATIONS, bytes, err);
 }
 
-static rs_status add_activations(rs_runner *r, int chunk, rs_error *err) {
-    rs_micro_batch pass;
-    RS_TRY(rs_micro_batch_init(&pass, r->network, chunk, err));
-    if (chunk_has(r, chunk, RS_RECEIVE_FORWARD))
-        RS_TRY(allocate_message(&pass.input, r->network, err));
-    RS_PUSH(r->activations[chunk], pass, r->network->state->arena, err);
-    return RS_OK;
-}
-
 /* The ranks of a pipeline take turns at checking, so that a long ramp starts no slower on a long
  * pipeline. */
 static rs_status prepare_for(rs_runner *r, rs_pipeline p, rs_error *err) {
@@ -63,9 +54,15 @@ static rs_status prepare_for(rs_runner *r, rs_pipeline p, rs_error *err) {
     RS_TRY(use_schedule(r, p, err));
     if (p.micro_batches % p.stages == own_stage(r))
         RS_TRY_IN_SCRATCH(scratch, check_all_stages(r, p, &scratch, err));
-    for (int chunk = 0; chunk < p.chunks; chunk++)
-        while (r->activations[chunk].count < (size_t)r->schedule.activations[chunk])
-            RS_TRY(add_activations(r, chunk, err));
+    for (int chunk = 0; chunk < p.chunks; chunk++) {
+        while (r->activations[chunk].count < (size_t)r->schedule.activations[chunk]) {
+            rs_micro_batch pass;
+            RS_TRY(rs_micro_batch_init(&pass, r->network, chunk, err));
+            if (chunk_has(r, chunk, RS_RECEIVE_FORWARD))
+                RS_TRY(allocate_message(&pass.input, r->network, err));
+            RS_PUSH(r->activations[chunk], pass, r->network->state->arena, err);
+        }
+    }
     while (r->gradients.count < (size_t)r->schedule.gradients) {
         void *message;
         RS_TRY(allocate_message(&message, r->network, err));

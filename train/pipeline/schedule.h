@@ -69,8 +69,9 @@ const char *rs_schedule_name(rs_pipeline p);
 /* Refuses too few micro-batches, and too many. */
 rs_status rs_schedule_build(rs_schedule *out, rs_pipeline p, int stage, rs_arena *arena,
                             rs_error *err);
-/* Plays the schedules of all stages, with sends that last until they are received. Fails if they
- * deadlock, if a message meets the wrong receive, or if a pass is missing or comes too early. */
+/* Simulates the schedules of all stages, with sends that last until they are received. Fails if
+ * they deadlock, if a message meets the wrong receive, or if a pass is missing or comes too early.
+ */
 rs_status rs_schedule_check(const rs_schedule *stages, rs_pipeline p, bool is_batched,
                             rs_arena *scratch, rs_error *err);
 

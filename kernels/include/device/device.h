@@ -35,7 +35,7 @@ static inline rs_matrix rs_matrix_cols(rs_matrix m, uint64_t first, uint64_t cou
     return rs_matrix_transposed(rs_matrix_rows(rs_matrix_transposed(m), first, count));
 }
 
-/* How many elements each operand of a product lies after that of the one before. */
+/* The distance in elements from each operand of one product to that of the next. */
 typedef struct rs_product_strides {
     uint64_t c, a, b;
 } rs_product_strides;

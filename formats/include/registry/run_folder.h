@@ -1,0 +1,24 @@
+/* A run's folder, in which a trainer keeps its checkpoints as checkpoint-<step>. */
+#ifndef RS_REGISTRY_RUN_FOLDER_H
+#define RS_REGISTRY_RUN_FOLDER_H
+
+#include "base/arena.h"
+
+#define RS_CHECKPOINT_PREFIX "checkpoint-"
+
+/* A file or folder named checkpoint-<step><suffix>. */
+typedef struct rs_run_entry {
+    int64_t step;
+    const char *name;
+    const char *path;
+    const char *suffix; /* "" for a finished checkpoint */
+} rs_run_entry;
+
+typedef RS_ARRAY(rs_run_entry) rs_run_entries;
+
+/* Selects from `names`, the listing of `folder`, either the entries with a suffix or those without,
+ * highest step first. The entries borrow the names. */
+rs_status rs_run_folder_scan(rs_run_entries *out, const char *folder, const rs_names *names,
+                             bool with_suffix, rs_arena *arena, rs_error *err);
+
+#endif
