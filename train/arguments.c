@@ -1,6 +1,6 @@
 /* The JSON of PaddleNLP's and PaddleFormers' arguments. A key sets an option, or is known not to
  * change what is trained, or is refused. */
-#include "option_table.h"
+#include "options.h"
 
 #include "base/suggestion.h"
 
@@ -70,8 +70,8 @@ static const char *const fixed_keys[][2] = {
 
 typedef struct args_reader {
     rs_train_options *options;
-    const char *keys[RS_MAX_OPTIONS]; /* that set each option, and to what */
-    const char *texts[RS_MAX_OPTIONS];
+    const char *keys[RS_MAX_TRAIN_OPTIONS]; /* that set each option, and to what */
+    const char *texts[RS_MAX_TRAIN_OPTIONS];
     rs_text ignored;
     rs_arena *arena;
     rs_error *err;
@@ -89,9 +89,10 @@ static bool matches(const char *patterns, const char *word) {
     return false;
 }
 
-const rs_option *rs_option_of_key(const char *key) {
-    EACH_OPTION (option)
-        if (matches(option->paddle, key))
+/* The option that one of Paddle's keys sets, or NULL. */
+static const rs_option *option_of_key(const char *key) {
+    RS_EACH_TRAIN_OPTION (option)
+        if (matches(option->keys, key))
             return option;
     return NULL;
 }
@@ -100,35 +101,33 @@ static void list_as_ignored(args_reader *r, const char *key) {
     rs_text_printf(&r->ignored, "%s%s", r->ignored.size ? ", " : "", key);
 }
 
-static const char *translate(const rs_option *option, const char *text) {
-    for (const char *const *pair = option->translations; pair && *pair; pair += 2)
-        if (rs_same(pair[0], text))
-            return pair[1];
-    return text;
-}
-
 /* Of several keys for one switch, any can turn it from its default. Other keys must agree. */
 static rs_status take_option(args_reader *r, const rs_option *option, const char *key,
                              const char *text) {
-    size_t index = (size_t)(option - rs_option_table);
-    bool is_open = !text || !*text || rs_same(text, "-1");
-    if (r->options->origins[index] > RS_FROM_ARGS_FILE || (is_open && option->may_be_open))
+    size_t index = (size_t)(option - rs_train_option_table);
+    bool is_unset = !text || !*text || rs_same(text, "-1");
+    if (r->options->origins[index] > RS_FROM_ARGS_FILE ||
+        (is_unset && (option->flags & RS_OPTION_NULLABLE)))
         return RS_OK;
     if (!text)
         return rs_fail(r->err, RS_EUSAGE, "null is no value for --%s; give one, or remove the key",
-                       option->flag);
-    text = translate(option, text);
+                       option->name);
+    const char *const *pair = option->data;
+    while (pair && *pair && !rs_same(*pair, text))
+        pair += 2;
+    text = pair && *pair ? pair[1] : text;
     if (!text)
         return RS_OK;
-    bool differs = r->keys[index] && !rs_option_has_value(r->options, option, text);
-    if (differs && option->kind != RS_OPTION_SWITCH)
+    bool differs = r->keys[index] && !rs_train_option_equals(r->options, option, text);
+    if (differs && option->value)
         return rs_fail(r->err, RS_EUSAGE, "it is %s, but \"%s\" is %s; remove one, or give --%s",
-                       text, r->keys[index], r->texts[index], option->flag);
-    if (differs && !rs_option_has_value(r->options, option, option->fallback ? "true" : "false"))
+                       text, r->keys[index], r->texts[index], option->name);
+    if (differs &&
+        !rs_train_option_equals(r->options, option, option->default_value ? "true" : "false"))
         return RS_OK;
     r->keys[index] = key;
     r->texts[index] = text;
-    return rs_option_set(r->options, option, text, RS_FROM_ARGS_FILE, r->err);
+    return rs_train_option_set(r->options, option, text, RS_FROM_ARGS_FILE, r->arena, r->err);
 }
 
 /* The words of these lists choose among ways to communicate. */
@@ -137,7 +136,7 @@ static rs_status take_words(args_reader *r, const char *key, const char *words) 
         const char *name;
         RS_TRY(
             rs_arena_printf(&name, r->arena, r->err, "%s:%.*s", key, (int)strcspn(at, " ,"), at));
-        const rs_option *option = rs_option_of_key(name);
+        const rs_option *option = option_of_key(name);
         if (option)
             RS_TRY(take_option(r, option, name, RS_LISTED));
         else
@@ -154,12 +153,12 @@ static bool is_off(json_object *value) {
 
 static rs_status refuse_key(const args_reader *r, const char *key, const char *text) {
     rs_suggestion suggestion = {.typed = key};
-    EACH_OPTION (option) {
+    RS_EACH_TRAIN_OPTION (option) {
         const char *first;
-        if (!option->paddle)
+        if (!option->keys)
             continue;
-        RS_TRY(rs_arena_printf(&first, r->arena, r->err, "%.*s", (int)strcspn(option->paddle, " "),
-                               option->paddle));
+        RS_TRY(rs_arena_printf(&first, r->arena, r->err, "%.*s", (int)strcspn(option->keys, " "),
+                               option->keys));
         rs_suggestion_consider(&suggestion, first);
     }
     rs_error_set(r->err, RS_EUNSUPPORTED,
@@ -171,7 +170,7 @@ static rs_status refuse_key(const args_reader *r, const char *key, const char *t
 }
 
 static rs_status take_argument(args_reader *r, const char *key, json_object *value) {
-    const rs_option *option = rs_option_of_key(key);
+    const rs_option *option = option_of_key(key);
     const char *text = json_object_get_string(value);
     if (option)
         return take_option(r, option, key, text);
@@ -205,11 +204,14 @@ static rs_status reconcile(const args_reader *r, const json_object *arguments) {
     rs_train_options *o = r->options;
     if (has_value(arguments, "lr_scheduler_type", "constant") &&
         rs_origin_of(o, &o->schedule) == RS_FROM_ARGS_FILE) {
-        RS_TRY(rs_option_set(o, rs_option_of_key("warmup_steps"), "0", RS_FROM_ARGS_FILE, r->err));
-        RS_TRY(rs_option_set(o, rs_option_of_key("warmup_ratio"), "0", RS_FROM_ARGS_FILE, r->err));
+        RS_TRY(rs_train_option_set(o, option_of_key("warmup_steps"), "0", RS_FROM_ARGS_FILE,
+                                   r->arena, r->err));
+        RS_TRY(rs_train_option_set(o, option_of_key("warmup_ratio"), "0", RS_FROM_ARGS_FILE,
+                                   r->arena, r->err));
     }
     if (has_value(arguments, "save_strategy", "no"))
-        RS_TRY(rs_option_set(o, rs_option_of_key("save_steps"), "0", RS_FROM_ARGS_FILE, r->err));
+        RS_TRY(rs_train_option_set(o, option_of_key("save_steps"), "0", RS_FROM_ARGS_FILE, r->arena,
+                                   r->err));
     if (rs_json_get(arguments, "lora_rank") && !rs_json_get(arguments, "lora") &&
         !rs_json_get(arguments, "fine_tuning"))
         return rs_fail(r->err, RS_EUNSUPPORTED,

@@ -24,10 +24,16 @@ static void handle_signals(void) {
     signal(SIGPIPE, SIG_IGN);
 }
 
-static rs_status show_help(const rs_train_context *trainer, rs_error *err) {
+/* Prints the file that `--generate KIND` asks for if `kind` is not NULL, or else --help or
+ * --version. */
+static rs_status print_usage(const rs_train_context *trainer, const char *kind, rs_error *err) {
     rs_text text = {.arena = trainer->arena};
-    if (trainer->options->help)
-        rs_train_options_help(&text);
+    rs_usage usage;
+    rs_train_usage(&usage);
+    if (kind)
+        RS_TRY(rs_usage_generate(&text, &usage, kind, RS_VERSION, err));
+    else if (trainer->options->help)
+        rs_usage_help(&text, &usage, NULL);
     else
         rs_text_printf(&text, "reshard-train %s\n", RS_VERSION);
     if (trainer->world.group->rank == 0)
@@ -37,16 +43,18 @@ static rs_status show_help(const rs_train_context *trainer, rs_error *err) {
 
 static rs_status run(int *exit_status, rs_train_context *trainer, char **argv, rs_error *err) {
     rs_train_options *options = trainer->options;
+    if (rs_same(argv[1], "--generate"))
+        return print_usage(trainer, argv[2] ? argv[2] : "", err);
     rs_follow_launcher();
     if (rs_is_under_launcher())
         RS_TRY(rs_mpi_join(&trainer->world, trainer->arena, err));
     RS_TRY(rs_agree(trainer->world.group,
                     rs_train_options_parse(options, argv, trainer->arena, err), err));
     if (options->help || options->version)
-        return show_help(trainer, err);
+        return print_usage(trainer, NULL, err);
     if (!rs_is_under_launcher()) {
         rs_topology topology;
-        RS_TRY(rs_resolve_topology(&topology, options, 0, trainer->arena, err));
+        RS_TRY(rs_resolve_topology(&topology, options, 0, err));
         if (rs_topology_ranks(&topology) > 1)
             return rs_launch(exit_status, (int)rs_topology_ranks(&topology), argv, trainer->arena,
                              err);

@@ -276,8 +276,7 @@ static void resolve_overlap(rs_train_context *t) {
 rs_status rs_train_prepare(rs_train_context *t, rs_error *err) {
     rs_group *world = t->world.group;
     rs_topology *topology = &t->layout.topology;
-    RS_TRY(rs_agree(world, rs_resolve_topology(topology, t->options, world->size, t->arena, err),
-                    err));
+    RS_TRY(rs_agree(world, rs_resolve_topology(topology, t->options, world->size, err), err));
     t->watch.timeout = t->options->timeout;
     if (world->size > 1)
         world->watch = &t->watch;

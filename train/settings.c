@@ -14,31 +14,6 @@
 
 #define ORIGIN(options, field) rs_origin_of(options, &(options)->field)
 
-static rs_status parse_stage_layers(rs_indices *out, const char *list, rs_arena *arena,
-                                    rs_error *err) {
-    for (const char *at = list; at; at = strchr(at, ',') ? strchr(at, ',') + 1 : NULL) {
-        size_t digits = strspn(at, "0123456789");
-        if (digits == 0 || digits > 9 || (at[digits] && at[digits] != ','))
-            return rs_fail(err, RS_EUSAGE, "--stage-layers: '%s' is not a list such as 3,4,4,2",
-                           list);
-        RS_PUSH(*out, strtoul(at, NULL, 10), arena, err);
-    }
-    return RS_OK;
-}
-
-/* As in the converter, a list of layers gives the degree that is left out. */
-static rs_status resolve_stages(rs_topology *t, const rs_train_options *o, rs_arena *arena,
-                                rs_error *err) {
-    t->pp = (int)o->pp;
-    t->vpp = (int)o->vpp;
-    RS_TRY(parse_stage_layers(&t->stage_layers, o->stage_layers, arena, err));
-    if (ORIGIN(o, pp) == RS_FROM_DEFAULT)
-        t->pp = (int)rs_max(t->stage_layers.count / t->vpp, 1);
-    if (ORIGIN(o, vpp) == RS_FROM_DEFAULT)
-        t->vpp = (int)rs_max(t->stage_layers.count / t->pp, 1);
-    return RS_OK;
-}
-
 static rs_status check_combination(const rs_topology *t, rs_error *err) {
     if (t->dp % t->ep != 0)
         return rs_fail(
@@ -54,7 +29,7 @@ static rs_status check_combination(const rs_topology *t, rs_error *err) {
 }
 
 rs_status rs_resolve_topology(rs_topology *out, const rs_train_options *o, int ranks,
-                              rs_arena *arena, rs_error *err) {
+                              rs_error *err) {
     const char *missing = !o->model && !o->resume   ? "--model or --resume"
                           : !o->data                ? "--data"
                           : !o->output              ? "--output"
@@ -69,7 +44,14 @@ rs_status rs_resolve_topology(rs_topology *out, const rs_train_options *o, int r
                        "--kernels chooses among the CPU's; leave it out with --device cuda");
 
     *out = rs_single_rank;
-    RS_TRY(resolve_stages(out, o, arena, err));
+    out->pp = (int)o->pp;
+    out->vpp = (int)o->vpp;
+    out->stage_layers = o->stage_layers;
+    /* As in the converter, a list of layers gives the degree that is left out. */
+    if (ORIGIN(o, pp) == RS_FROM_DEFAULT)
+        out->pp = (int)rs_max(o->stage_layers.count / out->vpp, 1);
+    if (ORIGIN(o, vpp) == RS_FROM_DEFAULT)
+        out->vpp = (int)rs_max(o->stage_layers.count / out->pp, 1);
     out->tp = (int)o->tp;
     out->ep = (int)o->ep;
     out->dp = (int)(ORIGIN(o, dp) == RS_FROM_DEFAULT ? o->ep : o->dp);

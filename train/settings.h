@@ -7,7 +7,7 @@
 
 /* `ranks` is the size of the job that a launcher started, or 0. */
 rs_status rs_resolve_topology(rs_topology *out, const rs_train_options *options, int ranks,
-                              rs_arena *arena, rs_error *err);
+                              rs_error *err);
 void rs_resolve_threads(rs_train_options *options, int ranks_on_host);
 /* By flag or by environment, which may differ between ranks. */
 bool rs_debugs_hangs(const rs_train_options *options);

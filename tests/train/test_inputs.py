@@ -2,13 +2,12 @@
 
 import json
 import struct
-import subprocess
 
 import numpy as np
 import pytest
 
 from support.program import convert
-from support.training import TEXT, TINY, TRAINER, refusal, train, write_config
+from support.training import TEXT, TINY, refusal, train, write_config
 
 pytestmark = pytest.mark.every_case
 
@@ -32,25 +31,18 @@ def test_reports_each_step(tmp_path, model):
     assert run.checkpoints == ["checkpoint-4"]
 
 
-def test_the_manual_has_every_option():
-    shown = subprocess.run([TRAINER, "--help"], capture_output=True, text=True, check=True).stdout
-    flags = [line.split()[0] for line in shown.splitlines() if line.startswith("  --")]
-    manual = TEXT.with_name("docs").joinpath("training-options.md").read_text()
-    assert len(flags) > 40
-    assert [flag for flag in flags if f"`{flag}" not in manual] == []
-
-
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         ("--stpes 3", "unknown option '--stpes'; did you mean --steps?"),
         ("--max_grad_norm=1", "did you mean --clip?"),
         ("--no-lr", "unknown option '--no-lr'; see"),
+        ("--no-exact stray", "unknown option 'stray'"),
         ("--lr", "--lr needs a value"),
-        ("--lr nan", "--lr: 'nan' is not a number"),
-        ("--steps=2.5", "--steps: '2.5' is not a whole number"),
-        ("--tp 0", "--tp: '0' is not a whole number from 1"),
-        ("--strategy v3", "'v3' is not one of v1|v2|stage2|stage3"),
+        ("--lr nan", '"nan" is no value for --lr'),
+        ("--steps=2.5", '"2.5" is no value for --steps'),
+        ("--tp 0", "give a whole number from 1"),
+        ("--strategy v3", '"v3" is no value for --strategy'),
         ("--tp 4", "tp 4 does not divide the 6 heads"),
         ("--micro-batch 3 --accumulate 2", "is 6, which is not --global-batch"),
         ("--seq-len 100000", "one sample takes 100001"),

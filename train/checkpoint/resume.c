@@ -167,7 +167,7 @@ rs_status rs_resume_plan(rs_counts *out, rs_train_options *o, const rs_topology 
         RS_TRY(check_complete(checkpoint, arena, err));
     RS_TRY(read_counts(out, o, checkpoint, err));
     RS_TRY(saved_options(&saved, start, arena, err));
-    RS_TRY(rs_train_options_inherit(o, saved, err));
+    RS_TRY(rs_train_options_inherit(o, saved, arena, err));
     RS_TRY(rs_resolve_options(o, topology, err));
     RS_TRY(check_settings_are_known(o, checkpoint, arena, err));
     RS_TRY(check_ramp(o, saved, out->steps, err));
