@@ -1,4 +1,4 @@
-/* What --exact asks of a run, and what it stores. docs/exact.md says why it holds. */
+/* What --exact asks of a run, and what it stores. docs/train/exact.md says why it holds. */
 #ifndef RS_TRAIN_EXACT_H
 #define RS_TRAIN_EXACT_H
 

@@ -1,4 +1,4 @@
-/* The hdf5 format: the whole logical state in one file. docs/hdf5.md specifies it. A build without
+/* The hdf5 format: the whole logical state in one file. See docs/formats/hdf5.md. A build without
  * the HDF5 library has only this file. */
 #include "checkpoint/format.h"
 

@@ -1,4 +1,4 @@
-/* The native format: a safetensors file for each rank. docs/native-format.md specifies it. */
+/* The native format: a safetensors file for each rank. docs/formats/native.md specifies it. */
 #include "native.h"
 
 #include "container/items.h"

@@ -1,5 +1,5 @@
 /* Unified and flex checkpoints, which key all state by structure name: what their readers and
- * writers share. docs/paddle-unified-flex.md describes them. */
+ * writers share. docs/formats/paddle-unified-flex.md describes them. */
 #ifndef RS_PADDLE_STRUCTURED_H
 #define RS_PADDLE_STRUCTURED_H
 

@@ -143,7 +143,7 @@ static rs_status read_run(rs_run_state *out, const char *run, rs_arena *arena, r
         if (!value || (json_object_is_type(value, json_type_double) && !is_number))
             return rs_fail(err, RS_EUSAGE,
                            "\"%s\" is no member of a run, or has a wrong value; see "
-                           "docs/native-format.md",
+                           "docs/formats/native.md",
                            member.key);
     }
     return RS_OK;

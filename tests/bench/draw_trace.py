@@ -1,6 +1,6 @@
 """Draws the quickest step of a trace from reshard-train as SVG.
 
-python3 tests/bench/draw_trace.py trace.json > docs/pipeline.svg
+python3 tests/bench/draw_trace.py trace.json > docs/train/pipeline.svg
 """
 
 import collections

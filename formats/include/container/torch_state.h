@@ -1,4 +1,4 @@
-/* What the formats of PyTorch's frameworks share. docs/torch.md describes them. */
+/* What the formats of PyTorch's frameworks share. docs/formats/dcp.md describes them. */
 #ifndef RS_CONTAINER_TORCH_STATE_H
 #define RS_CONTAINER_TORCH_STATE_H
 

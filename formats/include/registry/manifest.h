@@ -1,4 +1,4 @@
-/* reshard.json, which every folder that we write gets last. docs/native-format.md specifies it. */
+/* reshard.json, which every folder that we write gets last. docs/formats/native.md specifies it. */
 #ifndef RS_REGISTRY_MANIFEST_H
 #define RS_REGISTRY_MANIFEST_H
 

@@ -1,5 +1,5 @@
 /* A GPU made of host code, so that tests execute the kernels and the calls around them. It is as
- * unhelpful as CUDA's rules allow, and ends the process at a breach. docs/gpu.md has the outline.
+ * unhelpful as CUDA's rules allow, and ends the process at a breach. See docs/train/design.md.
  */
 #ifndef RS_TESTS_EMULATION_H
 #define RS_TESTS_EMULATION_H
