@@ -25,6 +25,5 @@ if(TARGET rs_cuda)
 endif()
 
 add_executable(reshard-train main.c)
-target_compile_definitions(reshard-train PRIVATE RS_VERSION="${PROJECT_VERSION}")
 target_link_libraries(reshard-train PRIVATE rs_train)
 set_target_properties(reshard-train PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

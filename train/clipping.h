@@ -1,15 +1,15 @@
-/* What each parameter's gradient is multiplied by. All ranks know the
- * norm of every parameter of the model, so adaptive clipping has the same state on all of them. */
+/* Gradient clipping, as a factor for each parameter. All ranks know the norm of every parameter, so
+ * adaptive clipping has the same state on all of them. */
 #ifndef RS_TRAIN_CLIPPING_H
 #define RS_TRAIN_CLIPPING_H
 
 #include "norms.h"
 #include "options.h"
 
-/* What adaptive clipping remembers. */
+/* The state of adaptive clipping. */
 typedef struct rs_clip_history {
     int64_t steps;
-    double *means;  /* (parameters): of the norms; 0 until there has been a gradient */
+    double *means; /* (parameters): running means of the norms; 0 until there has been a gradient */
     int64_t *clips; /* (parameters): how often each was clipped */
 } rs_clip_history;
 

@@ -12,13 +12,13 @@ typedef struct rs_data {
     uint64_t vocabulary;
     uint64_t seed;
     bool shuffles;
-    bool is_bytes; /* whatever its name and contents */
+    bool is_bytes; /* read a byte as a token, whatever the name and contents */
 
     const unsigned char *bytes;
     uint64_t size;
     uint64_t token_bytes;
     uint64_t samples;
-    int64_t hash; /* above 0; of all bytes up to 64 MiB, and of so many spread over a larger file */
+    int64_t hash; /* positive; covers the file, or 64 MiB spread evenly over a larger one */
 } rs_data;
 
 /* The arena unmaps the file, so `data` must last as long. */

@@ -1,5 +1,6 @@
 /* reshard-train. Its manual is in docs/train/. */
 #include "log/console.h"
+#include "reshard.h"
 #include "settings.h"
 #include "trainer.h"
 
@@ -31,11 +32,11 @@ static rs_status print_usage(const rs_train_context *trainer, const char *kind, 
     rs_usage usage;
     rs_train_usage(&usage);
     if (kind)
-        RS_TRY(rs_usage_generate(&text, &usage, kind, RS_VERSION, err));
+        RS_TRY(rs_usage_generate(&text, &usage, kind, rs_version(), err));
     else if (trainer->options->help)
         rs_usage_help(&text, &usage, NULL);
     else
-        rs_text_printf(&text, "reshard-train %s\n", RS_VERSION);
+        rs_text_printf(&text, "reshard-train %s\n", rs_version());
     if (trainer->world.group->rank == 0)
         fputs(rs_text_string(&text), stdout);
     return rs_text_check(&text, err);

@@ -10,8 +10,8 @@ double rs_learning_rate(const rs_train_options *o, int64_t steps_taken) {
     int64_t end = o->decay_steps ? o->decay_steps : o->steps;
     double remaining =
         fmax((double)(end - steps_taken), 0) / fmax((double)(end - o->warmup_steps), 1);
-    double share = o->schedule == RS_LINEAR ? remaining : 0.5 * (1 - cos(M_PI * remaining));
-    return o->min_lr + (o->lr - o->min_lr) * share;
+    double fraction = o->schedule == RS_LINEAR ? remaining : 0.5 * (1 - cos(M_PI * remaining));
+    return o->min_lr + (o->lr - o->min_lr) * fraction;
 }
 
 void rs_optimizer_update(const rs_state *state, const rs_clipper *clipper, double lr,

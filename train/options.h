@@ -118,13 +118,13 @@ rs_status rs_add_notice(rs_train_options *options, rs_arena *arena, rs_error *er
 
 /* The settings that a resumed run continues with, as members of an open object, keyed by flag. */
 void rs_train_options_to_json(rs_json_writer *json, const rs_train_options *options);
-/* Takes those that were not given. */
+/* Takes the checkpoint's value of each such setting that was not given. */
 rs_status rs_train_options_inherit(rs_train_options *options, const json_object *saved,
                                    rs_arena *arena, rs_error *err);
-/* Marks those that a resumed run needs and nothing gave, and lists their flags. */
+/* Marks the settings that a resumed run needs and no origin gave, and appends their flags. */
 void rs_train_options_find_unknown(rs_text *flags, rs_train_options *options);
 bool rs_is_unknown_option(const rs_train_options *options, const void *field);
-/* Whether the checkpoint has another value for it. */
+/* Whether the checkpoint has a value for the option, and that is not the present one. */
 bool rs_differs_from_saved(const rs_train_options *options, const void *field,
                            const json_object *saved);
 /* Once the options are resolved: a notice for each that differs, as given or as derived. */

@@ -100,9 +100,9 @@ static rs_status resolve_ramp(rs_train_options *o, int data_ranks, rs_error *err
 /* A pipeline is kept busy by two passes for each stage. */
 static int64_t default_micro_batch(const rs_train_options *o, const rs_topology *t) {
     uint64_t samples = TOKENS_IN_A_PASS / o->seq_len;
-    uint64_t share = rs_divide_up(rs_batch_size(o, 0), (uint64_t)t->dp * t->sharding);
+    uint64_t per_rank = rs_divide_up(rs_batch_size(o, 0), (uint64_t)t->dp * t->sharding);
     if (t->pp > 1)
-        samples = rs_min(samples, share / (2 * (uint64_t)t->pp));
+        samples = rs_min(samples, per_rank / (2 * (uint64_t)t->pp));
     return (int64_t)rs_max(samples, 1);
 }
 

@@ -9,7 +9,7 @@
 rs_status rs_resolve_topology(rs_topology *out, const rs_train_options *options, int ranks,
                               rs_error *err);
 void rs_resolve_threads(rs_train_options *options, int ranks_on_host);
-/* By flag or by environment, which may differ between ranks. */
+/* Whether --debug-hang or PADDLE_DEBUG_HANG is set, which may differ between ranks. */
 bool rs_debugs_hangs(const rs_train_options *options);
 /* Fills in what depends on other options, after the checkpoint's options are inherited. */
 rs_status rs_resolve_options(rs_train_options *options, const rs_topology *topology, rs_error *err);

@@ -1,5 +1,5 @@
-/* The weights, gradients and optimizer state that one rank holds. Which those are is read off the
- * layout that its checkpoints have. */
+/* The weights, gradients and optimizer state that one rank holds. They are divided as in the
+ * layout of its checkpoints. */
 #ifndef RS_TRAIN_STATE_H
 #define RS_TRAIN_STATE_H
 
@@ -26,7 +26,7 @@ typedef struct rs_bucket {
     uint64_t first_owned;
     rs_flat_buffer weights;
     rs_flat_buffer gradients;
-    rs_span tensors;  /* its members lie among these of the state's */
+    rs_span tensors;  /* the range of the state's tensors that holds its members */
     bool is_tied;     /* a member has a copy on another stage */
     uint64_t uses;    /* how often one micro-batch's backward passes add to its members */
     uint64_t awaited; /* how many such additions the step still has to make */

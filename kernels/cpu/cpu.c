@@ -86,12 +86,12 @@ static rs_status finish(rs_device *device, rs_error *err) {
     return failure->status;
 }
 
-rs_status rs_cpu_buffer_reserve(rs_cpu_buffer *room, uint64_t bytes, rs_error *err) {
-    if (!room->data || bytes > room->bytes) {
-        free(room->data);
-        *room = (rs_cpu_buffer){.data = allocate_aligned(bytes), .bytes = bytes};
+rs_status rs_cpu_buffer_reserve(rs_cpu_buffer *buffer, uint64_t bytes, rs_error *err) {
+    if (!buffer->data || bytes > buffer->bytes) {
+        free(buffer->data);
+        *buffer = (rs_cpu_buffer){.data = allocate_aligned(bytes), .bytes = bytes};
     }
-    if (!room->data)
+    if (!buffer->data)
         return rs_fail(err, RS_ENOMEM, "out of memory for %s more", rs_bytes_label(bytes).text);
     return RS_OK;
 }
@@ -129,7 +129,7 @@ const char *const *rs_cpu_kernel_sets(void) {
     return names + 2;
 }
 
-/* Its exp, log and cos differ between versions. */
+/* The C library's name and version, since its exp, log and cos differ between versions. */
 static rs_label c_library(void) {
     rs_label name = {"libc"};
 #ifdef _CS_GNU_LIBC_VERSION

@@ -14,21 +14,21 @@ typedef struct rs_cpu_buffer {
     uint64_t bytes;
 } rs_cpu_buffer;
 
-rs_status rs_cpu_buffer_reserve(rs_cpu_buffer *room, uint64_t bytes, rs_error *err);
+rs_status rs_cpu_buffer_reserve(rs_cpu_buffer *buffer, uint64_t bytes, rs_error *err);
 
-/* What one thread has to itself for matrix products. */
-typedef struct rs_multiplier {
+/* One thread's buffers for matrix products. */
+typedef struct rs_matmul_workspace {
     rs_cpu_buffer operands[2];
     rs_cpu_buffer sums;
     void *library; /* oneDNN's objects */
     rs_error failure;
-} rs_multiplier;
+} rs_matmul_workspace;
 
-/* Makes one tile a b, whose depth is not 0, in fp32 in the multiplier's memory. With
+/* Makes one tile a b, whose depth is not 0, in fp32 in the workspace's memory. With
  * `is_invariant`, the bits depend only on what rs_products allows. */
-typedef rs_status rs_multiply(rs_matrix *sums, rs_multiplier *, rs_matrix a, rs_matrix b,
-                              bool is_invariant, rs_error *);
-rs_multiply rs_cpu_multiply_avx2;
+typedef rs_status rs_tile_matmul(rs_matrix *sums, rs_matmul_workspace *, rs_matrix a, rs_matrix b,
+                                 bool is_invariant, rs_error *);
+rs_tile_matmul rs_cpu_multiply_avx2;
 
 #define RS_TILE_UNIT 64 /* the width of oneDNN's kernels */
 
@@ -45,8 +45,8 @@ typedef struct rs_cpu {
     rs_error failure; /* the first one */
     atomic_bool has_overflowed;
     rs_cpu_buffer workspace;
-    rs_multiply *multiply;
-    rs_multiplier *multipliers; /* (threads) */
+    rs_tile_matmul *multiply;
+    rs_matmul_workspace *matmul_workspaces; /* (threads) */
 } rs_cpu;
 
 static inline rs_cpu *rs_cpu_of(rs_device *device) {
@@ -57,7 +57,7 @@ static inline rs_cpu *rs_cpu_of(rs_device *device) {
  * there is none. */
 float *rs_cpu_workspace(rs_device *device, uint64_t floats);
 
-/* Each puts its operations into the table, over those that are there. */
+/* Each overrides some operations of the device's table. */
 void rs_cpu_use_reference(rs_device *device);
 void rs_cpu_use_reference_attention(rs_device *device);
 void rs_cpu_use_reference_routing(rs_device *device);

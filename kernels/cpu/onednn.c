@@ -17,7 +17,7 @@ enum {
     ARGUMENTS
 };
 
-/* What a primitive is made for. Compared as bytes, so it has no padding. */
+/* The key of a cached primitive.  Compared as bytes, so it has no padding. */
 typedef struct product_shape {
     struct {
         dnnl_dims_t dims;
@@ -34,20 +34,20 @@ typedef struct product {
     uint64_t scratchpad_bytes;
 } product;
 
-/* What one thread has to itself. */
-typedef struct worker {
+/* One thread's oneDNN stream and cached primitives. */
+typedef struct onednn_thread {
     rs_arena arena;
     dnnl_engine_t engine;
     dnnl_stream_t stream;
     RS_ARRAY(product) made; /* a model has a few dozen shapes */
     rs_cpu_buffer scratchpad;
     bool has_fast_bf16;
-} worker;
+} onednn_thread;
 
 typedef struct rs_onednn {
     dnnl_engine_t engine;
     struct {
-        worker *items;
+        onednn_thread *items;
         size_t count;
     } workers;
 } rs_onednn;
@@ -153,7 +153,8 @@ static dnnl_status_t make_primitive(product *made, dnnl_engine_t engine) {
     return status;
 }
 
-static rs_status find_product(product **out, worker *w, const product_shape *shape, rs_error *err) {
+static rs_status find_product(product **out, onednn_thread *w, const product_shape *shape,
+                              rs_error *err) {
     RS_EACH (made, w->made) {
         *out = made;
         if (memcmp(&made->shape, shape, sizeof *shape) == 0)
@@ -165,7 +166,7 @@ static rs_status find_product(product **out, worker *w, const product_shape *sha
     return RS_OK;
 }
 
-static rs_status call_onednn(worker *w, const rs_matrix operands[OPERANDS], bool accumulate,
+static rs_status call_onednn(onednn_thread *w, const rs_matrix operands[OPERANDS], bool accumulate,
                              rs_error *err) {
     product_shape shape = shape_of(operands, accumulate);
     product *made;
@@ -181,8 +182,8 @@ static rs_status call_onednn(worker *w, const rs_matrix operands[OPERANDS], bool
 
 /* Replaces an operand with a dense copy where that is needed. Without bf16 instructions, oneDNN's
  * bf16 is slower than its fp32, or absent. */
-static rs_status pack(rs_matrix *m, rs_cpu_buffer *room, const worker *w, bool is_invariant,
-                      rs_error *err) {
+static rs_status pack(rs_matrix *m, rs_cpu_buffer *buffer, const onednn_thread *w,
+                      bool is_invariant, rs_error *err) {
     bool is_transposed = m->col_stride != 1 && m->rows > 1 && m->cols > 1;
     rs_dtype dtype = w->has_fast_bf16 ? m->dtype : RS_F32;
     rs_matrix copy = is_transposed ? rs_matrix_transposed(rs_dense(NULL, dtype, m->cols, m->rows))
@@ -191,8 +192,8 @@ static rs_status pack(rs_matrix *m, rs_cpu_buffer *room, const worker *w, bool i
                      (uintptr_t)m->data % 64 == 0;
     if (dtype == m->dtype && (is_packed || !is_invariant))
         return RS_OK;
-    RS_TRY(rs_cpu_buffer_reserve(room, m->rows * m->cols * rs_dtype_size(dtype), err));
-    copy.data = room->data;
+    RS_TRY(rs_cpu_buffer_reserve(buffer, m->rows * m->cols * rs_dtype_size(dtype), err));
+    copy.data = buffer->data;
     rs_matrix_copy(&copy, m);
     *m = copy;
     return RS_OK;
@@ -201,9 +202,9 @@ static rs_status pack(rs_matrix *m, rs_cpu_buffer *room, const worker *w, bool i
 /* oneDNN's bits change with threads, extents and strides, so for invariant ones it gets only dense
  * and aligned operands. A matrix of one row or one column may have either stride, so it counts as
  * not transposed. */
-static rs_status multiply(rs_matrix *sums, rs_multiplier *self, rs_matrix a, rs_matrix b,
+static rs_status multiply(rs_matrix *sums, rs_matmul_workspace *self, rs_matrix a, rs_matrix b,
                           bool is_invariant, rs_error *err) {
-    worker *w = self->library;
+    onednn_thread *w = self->library;
     uint64_t depth = rs_part_size(a.cols, TILE_DEPTH);
     RS_TRY(rs_cpu_buffer_reserve(&self->sums, a.rows * b.cols * sizeof(float), err));
     *sums = rs_dense(self->sums.data, RS_F32, a.rows, b.cols);
@@ -218,7 +219,7 @@ static rs_status multiply(rs_matrix *sums, rs_multiplier *self, rs_matrix a, rs_
     return RS_OK;
 }
 
-static void free_worker(worker *w) {
+static void free_onednn_thread(onednn_thread *w) {
     RS_EACH (made, w->made) {
         dnnl_primitive_destroy(made->primitive);
         for (int i = 0; i < ARGUMENTS; i++)
@@ -232,7 +233,7 @@ static void free_worker(worker *w) {
 static void free_onednn(void *resource) {
     rs_onednn *onednn = resource;
     RS_EACH (w, onednn->workers)
-        free_worker(w);
+        free_onednn_thread(w);
     if (onednn->engine)
         dnnl_engine_destroy(onednn->engine);
 }
@@ -268,7 +269,7 @@ rs_status rs_cpu_use_onednn(rs_device *device, rs_arena *arena, rs_error *err) {
         /* An instruction set's number has the bits of those that it extends. */
         w->has_fast_bf16 = (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) ==
                            dnnl_cpu_isa_avx512_core_bf16;
-        cpu->multipliers[w - onednn->workers.items].library = w;
+        cpu->matmul_workspaces[w - onednn->workers.items].library = w;
     }
     cpu->multiply = multiply;
     return describe_arithmetic(device, arena, err);

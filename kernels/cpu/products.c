@@ -11,17 +11,17 @@
 #define TILE_COLS 768
 #define COUNT_UNIT 16 /* counts of tokens are rounded up, so that there are few shapes */
 
-typedef struct plan {
+typedef struct tiled_product {
     rs_device *device;
     const rs_products *op;
     uint64_t height; /* of a tile */
     uint64_t width;
     bool is_invariant; /* the tiles' shapes follow from those of the operands alone */
-} plan;
+} tiled_product;
 
 /* Sums are made in fp32 in the cache, and reach c in one pass. */
-static rs_status multiply_tile(const plan *p, rs_multiplier *own, rs_matrix c, rs_matrix a,
-                               rs_matrix b, rs_error *err) {
+static rs_status multiply_tile(const tiled_product *p, rs_matmul_workspace *own, rs_matrix c,
+                               rs_matrix a, rs_matrix b, rs_error *err) {
     rs_device *device = p->device;
     rs_matrix sums;
     RS_TRY(rs_cpu_of(device)->multiply(&sums, own, a, b, p->is_invariant, err));
@@ -33,8 +33,8 @@ static rs_status multiply_tile(const plan *p, rs_multiplier *own, rs_matrix c, r
 }
 
 /* One tile of one product, without the tokens that are known to be zero. */
-static rs_status make_tile(const plan *p, rs_multiplier *own, uint64_t tile, uint64_t sequence,
-                           uint64_t slab, rs_error *err) {
+static rs_status make_tile(const tiled_product *p, rs_matmul_workspace *own, uint64_t tile,
+                           uint64_t sequence, uint64_t slab, rs_error *err) {
     rs_products one = rs_product_at(p->op, sequence, slab);
     uint64_t down = rs_divide_up(one.c.rows, p->height);
     uint64_t row = tile % down * p->height;
@@ -58,26 +58,27 @@ static rs_status make_tile(const plan *p, rs_multiplier *own, uint64_t tile, uin
                          rs_matrix_rows(rs_matrix_cols(one.b, col, c.cols), 0, depth), err);
 }
 
-static uint64_t tile_count(const plan *p) {
+static uint64_t tile_count(const tiled_product *p) {
     return rs_divide_up(p->op->c.rows, p->height) * rs_divide_up(p->op->c.cols, p->width);
 }
 
 /* Sequences that add to the same tile go to the same thread. */
-static void make_tiles(const plan *p) {
+static void make_tiles(const tiled_product *p) {
     rs_cpu *cpu = rs_cpu_of(p->device);
-    uint64_t in_a_task = p->op->per_sequence.c == 0 ? p->op->sequences : 1;
-    uint64_t groups = p->op->sequences / in_a_task;
+    uint64_t sequences_per_task = p->op->per_sequence.c == 0 ? p->op->sequences : 1;
+    uint64_t groups = p->op->sequences / sequences_per_task;
     uint64_t tiles = tile_count(p);
     uint64_t tasks = groups * tiles * p->op->slabs;
 #pragma omp parallel for schedule(dynamic) num_threads(cpu->threads) if (tasks > 1)
     for (uint64_t task = 0; task < tasks; task++) {
-        rs_multiplier *own = &cpu->multipliers[omp_get_thread_num()];
+        rs_matmul_workspace *own = &cpu->matmul_workspaces[omp_get_thread_num()];
         omp_set_num_threads(1); /* lasts to the end of the parallel region */
-        for (uint64_t i = 0; i < in_a_task && own->failure.status == RS_OK; i++)
+        for (uint64_t i = 0; i < sequences_per_task && own->failure.status == RS_OK; i++)
             make_tile(p, own, task / groups % tiles, task % groups + i, task / groups / tiles,
                       &own->failure);
     }
-    for (rs_multiplier *own = cpu->multipliers; own < cpu->multipliers + cpu->threads; own++)
+    for (rs_matmul_workspace *own = cpu->matmul_workspaces;
+         own < cpu->matmul_workspaces + cpu->threads; own++)
         if (own->failure.status != RS_OK)
             cpu->failure = own->failure;
 }
@@ -86,11 +87,11 @@ static void multiply(rs_device *device, const rs_products *op, bool is_invariant
     rs_cpu *cpu = rs_cpu_of(device);
     if (cpu->failure.status != RS_OK || op->c.rows == 0 || op->c.cols == 0 || op->sequences == 0)
         return;
-    plan p = {.device = device,
-              .op = op,
-              .height = rs_part_size(op->c.rows, TILE_ROWS),
-              .width = rs_part_size(op->c.cols, TILE_COLS),
-              .is_invariant = is_invariant};
+    tiled_product p = {.device = device,
+                       .op = op,
+                       .height = rs_part_size(op->c.rows, TILE_ROWS),
+                       .width = rs_part_size(op->c.cols, TILE_COLS),
+                       .is_invariant = is_invariant};
     while (!is_invariant && tile_count(&p) < (uint64_t)cpu->threads &&
            rs_max(p.height, p.width) > RS_TILE_UNIT) {
         uint64_t *longer = p.height > p.width ? &p.height : &p.width;
@@ -108,9 +109,10 @@ static void products(rs_device *device, const rs_products *op) {
     multiply(device, op, true);
 }
 
-static void free_multipliers(void *resource) {
+static void free_matmul_workspaces(void *resource) {
     rs_cpu *cpu = resource;
-    for (rs_multiplier *own = cpu->multipliers; own < cpu->multipliers + cpu->threads; own++) {
+    for (rs_matmul_workspace *own = cpu->matmul_workspaces;
+         own < cpu->matmul_workspaces + cpu->threads; own++) {
         free(own->operands[0].data);
         free(own->operands[1].data);
         free(own->sums.data);
@@ -119,8 +121,8 @@ static void free_multipliers(void *resource) {
 
 rs_status rs_cpu_use_tiled_products(rs_device *device, rs_arena *arena, rs_error *err) {
     rs_cpu *cpu = rs_cpu_of(device);
-    RS_NEW(cpu->multipliers, cpu->threads, arena, err);
-    RS_TRY(rs_arena_defer(arena, free_multipliers, cpu, err));
+    RS_NEW(cpu->matmul_workspaces, cpu->threads, arena, err);
+    RS_TRY(rs_arena_defer(arena, free_matmul_workspaces, cpu, err));
     device->matmul = matmul;
     device->products = products;
     return cpu->multiply ? RS_OK : rs_cpu_use_onednn(device, arena, err);

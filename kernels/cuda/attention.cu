@@ -24,7 +24,7 @@ template <typename Form, int OWNED_TILES> struct tiles {
     typename Form::streamed streamed[2][2]; /* (buffer, operand) */
 };
 
-/* What the kernel for d_q leaves for the other one. */
+/* The statistics of a query's row, which the kernel for d_q writes for that for d_k and d_v. */
 struct alignas(16) query_stats {
     float log_sum;
     float expected; /* the mean of the probabilities' gradients, under the probabilities */
@@ -111,7 +111,7 @@ DEVICE void stream_keys(Tiles &t, const attention_args &j, block_place at, Work 
 
 /* ---- The forward pass. ---- */
 
-/* Of a thread's two rows. The sums are over the thread's own columns. */
+/* The online softmax of a thread's two rows.  The sums are over the thread's own columns. */
 struct running_softmax {
     float largest[2] = {-INFINITY, -INFINITY};
     float sum[2] = {};
@@ -166,16 +166,16 @@ static __global__ void __launch_bounds__(BLOCK) forward_kernel(attention_args j)
             drop(scores, masks, key);
         multiply_held(out, scores, values);
     });
-    float shares[2];
+    float inverse_sums[2];
     UNROLLED for (int r = 0; r < 2; r++) {
         float sum = warp_sum<4>(softmax.sum[r]);
         int query = first + held_row(2 * r);
-        shares[r] = 1 / sum;
+        inverse_sums[r] = 1 / sum;
         if (query < j.length && lane() % 4 == 0)
             log_sum_of(j, at, query) = (softmax.largest[r] + log2f(sum)) / LOG2_E;
     }
     EACH_HELD (n, i, Form::SIZE) {
-        out.at[n][i] *= shares[i / 2];
+        out.at[n][i] *= inverse_sums[i / 2];
     }
     store_warp_tile(head_of(j.op.out, j, at, at.head), first, out);
 }
@@ -246,7 +246,7 @@ static __global__ void __launch_bounds__(BLOCK) queries_kernel(attention_args j)
     store_warp_tile(head_of(j.d_q, j, at, at.head), first, d_q);
 }
 
-/* The first head of q that reads a key head, or would, were it among them. */
+/* The first query head of a key head's group, which may be on another rank. */
 DEVICE uint32_t first_reader(const attention_args &j, uint32_t kv_head) {
     uint64_t head = (j.op.first_kv_head + kv_head) * j.op.group;
     return head < j.op.first_head ? 0

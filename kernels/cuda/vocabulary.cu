@@ -116,7 +116,7 @@ static void softmax_parts(rs_device *device, rs_softmax_part *parts, rs_matrix l
            targets);
 }
 
-/* Of the whole vocabulary. */
+/* Combines the parts into the softmax statistics of the whole vocabulary. */
 DEVICE rs_softmax_part join_parts(const rs_cross_entropy &op, uint64_t row) {
     rs_softmax_part whole = {-INFINITY, 0, 0};
     for (uint64_t p = 0; p < op.part_count; p++)
@@ -146,10 +146,10 @@ static __global__ void cross_entropy_kernel(rs_matrix d_logits, rs_cross_entropy
         return;
     pack values = load(op.logits, row, col);
     rs_softmax_part whole = join_parts(op, row);
-    float share = 1 / whole.sum;
+    float inverse_sum = 1 / whole.sum;
     uint64_t target = entry_of(op.targets, row);
     EACH_IN_PACK (i) {
-        float probability = exp_of_difference(values.at[i], whole.largest) * share;
+        float probability = exp_of_difference(values.at[i], whole.largest) * inverse_sum;
         values.at[i] = (col + i == target ? probability - 1 : probability) * op.gradient_scale;
     }
     store(d_logits, row, col, values);

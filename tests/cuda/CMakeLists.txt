@@ -20,7 +20,6 @@ target_link_options(rs_emulation INTERFACE LINKER:--wrap=dlopen,--export-dynamic
 function(add_program name source)
   add_library(${name}_main OBJECT ${source})
   target_include_directories(${name}_main PRIVATE ..)
-  target_compile_definitions(${name}_main PRIVATE RS_VERSION="${PROJECT_VERSION}")
   target_link_libraries(${name}_main PUBLIC rs_train ${ARGN})
   add_executable(emulated.${name})
   add_executable(gpu.${name} EXCLUDE_FROM_ALL)

@@ -100,15 +100,15 @@ static void test_squares_of_many_elements(void **state) {
 /* More than the ring of pinned memory holds, from a buffer that changes at once. */
 static void test_uploads_are_done_with_the_hosts_memory(void **state) {
     (void)state;
-    const uint64_t piece = 3 * RS_MIB;
+    const uint64_t part_bytes = 3 * RS_MIB;
     side s = side_of(gpu, RS_F32, 0);
-    rs_matrix all = rs_dense(memory(&s, 4 * piece), RS_U8, 4, piece);
-    char *host = on_host(&s, RS_U8, 1, piece).data;
+    rs_matrix all = rs_dense(memory(&s, 4 * part_bytes), RS_U8, 4, part_bytes);
+    char *host = on_host(&s, RS_U8, 1, part_bytes).data;
     for (int i = 0; i < 4; i++)
-        gpu->upload(gpu, rs_matrix_at(&all, i, 0), memset(host, i + 1, piece), piece);
+        gpu->upload(gpu, rs_matrix_at(&all, i, 0), memset(host, i + 1, part_bytes), part_bytes);
     rs_matrix got = downloaded(&s, all);
     for (int i = 0; i < 4; i++)
-        assert_memory_equal(rs_matrix_at(&got, i, 0), memset(host, i + 1, piece), piece);
+        assert_memory_equal(rs_matrix_at(&got, i, 0), memset(host, i + 1, part_bytes), part_bytes);
     rs_arena_free(&s.arena);
 }
 

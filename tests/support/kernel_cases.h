@@ -239,15 +239,15 @@ static inline void case_products(side *s, sizes n) {
     op.c = rs_matrix_cols(rs_matrix_rows(y, 0, n.rows), 0, cols);
     op.a = rs_matrix_rows(x, 0, n.rows);
     op.b = rs_matrix_transposed(rs_matrix_rows(weight, 0, cols));
-    op.per_sequence = (rs_steps){n.rows * y.row_stride, n.rows * x.row_stride, 0};
-    op.per_slab = (rs_steps){cols, 0, cols * weight.row_stride};
+    op.per_sequence = (rs_product_strides){n.rows * y.row_stride, n.rows * x.row_stride, 0};
+    op.per_slab = (rs_product_strides){cols, 0, cols * weight.row_stride};
     s->device->products(s->device, &op);
 
     y = typed(s, 2 * n.rows, 2 * cols);
     op.a = rs_matrix_transposed(rs_matrix_cols(rs_matrix_rows(y, 0, n.rows), 0, cols));
     op.b = rs_matrix_rows(x, 0, n.rows);
-    op.per_sequence = (rs_steps){0, n.rows * y.row_stride, n.rows * x.row_stride};
-    op.per_slab = (rs_steps){cols * weight.row_stride, cols, 0};
+    op.per_sequence = (rs_product_strides){0, n.rows * y.row_stride, n.rows * x.row_stride};
+    op.per_slab = (rs_product_strides){cols * weight.row_stride, cols, 0};
     op.accumulate = true;
     op.c = rs_matrix_rows(wide(s, 2 * cols, n.depth), 0, cols);
     s->device->products(s->device, &op);

@@ -37,7 +37,7 @@ MODELS = {
     ),
 }
 SWITCHES = ("--recompute", "--overlap", "--no-batch-p2p", "--delay-scale", "--release-grads")
-MOST_RANKS = 6
+MAX_RANKS = 6
 SEEDS = range(20 if LARGE else 1)
 
 
@@ -63,7 +63,7 @@ def alone(tmp_path_factory):
 
 def draw_topology(rng, model):
     degrees = {}
-    while not 1 < np.prod(list(degrees.values())) <= MOST_RANKS:
+    while not 1 < np.prod(list(degrees.values())) <= MAX_RANKS:
         degrees = {axis: rng.choice((1, 2, 3)) for axis in ("dp", "sharding")}
         degrees |= {"tp": rng.choice((1, 2, 3, 6)), "pp": rng.choice((1, 2, 3))}
     strategies = ("v1", "v2") if degrees["pp"] > 1 else ("v1", "v2", "stage2", "stage3")
@@ -80,7 +80,7 @@ def draw_topology(rng, model):
     return " ".join([*(f"--{key} {value}" for key, value in flags.items()), *switches])
 
 
-def wander(folder, start, model, seed):
+def train_in_legs(folder, start, model, seed):
     """Trains in three legs, and returns their curve and last checkpoint. One change goes through
     Paddle's files, which have yet another topology."""
     rng = random.Random(f"{model} {seed}")
@@ -106,14 +106,14 @@ def wander(folder, start, model, seed):
 def test_random_changes_of_topology_change_no_bit(alone, tmp_path, model, seed):
     start, expected = alone(model)
     assert min(expected.column("grad_norm")) > 0.5, "clipping must be active"
-    curve, last = wander(tmp_path, start, model, seed)
+    curve, last = train_in_legs(tmp_path, start, model, seed)
     assert curve == expected.curve
     assert_same_state(last, expected.last)
 
 
 def test_without_exact_the_same_changes_show(alone, tmp_path):
     start, expected = alone("tied", "--no-exact")
-    curve, last = wander(tmp_path, start, "tied", 0)
+    curve, last = train_in_legs(tmp_path, start, "tied", 0)
     assert curve.keys() == expected.curve.keys()
     assert curve[STEPS] != expected.curve[STEPS]
     assert logical.facts(state_of(last)) != logical.facts(state_of(expected.last))

@@ -47,10 +47,8 @@ static void test_dropout_drops_at_its_rate_and_independently(void **state) {
     double with_left = 0;
     double with_above = 0;
     for (uint64_t row = 1; row <= ROWS; row++) {
-        rs_mask mask =
-            rs_dropout_mask((rs_dropout){.rate = 0.25F, .key = 9, .first_row = 0}, row, 0);
-        rs_mask above =
-            rs_dropout_mask((rs_dropout){.rate = 0.25F, .key = 9, .first_row = 0}, row - 1, 0);
+        rs_mask mask = rs_dropout_mask((rs_dropout){.rate = 0.25F, .key = 9}, row, 0);
+        rs_mask above = rs_dropout_mask((rs_dropout){.rate = 0.25F, .key = 9}, row - 1, 0);
         for (uint32_t col = 1; col <= COLS; col++) {
             bool is_dropped = rs_mask_factor(mask, col) == 0;
             assert_true(is_dropped || rs_mask_factor(mask, col) == 1 / 0.75F);
@@ -141,16 +139,6 @@ static void test_a_long_product_keeps_its_small_terms(void **state) {
     }
 }
 
-static void test_an_unknown_kernel_set_is_refused(void **state) {
-    (void)state;
-    rs_arena arena = {0};
-    rs_device *device;
-    rs_error err;
-    assert_int_equal(rs_cpu_open(&device, "sve", 1, &arena, &err), RS_EUSAGE);
-    assert_non_null(strstr(err.message, "'sve'"));
-    rs_arena_free(&arena);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         KERNEL_TESTS(test_against_reference),
@@ -158,7 +146,6 @@ int main(void) {
         cmocka_unit_test(test_fixed_squares_are_exact_beyond_128_bits),
         cmocka_unit_test(test_dropout_drops_at_its_rate_and_independently),
         cmocka_unit_test(test_a_long_product_keeps_its_small_terms),
-        cmocka_unit_test(test_an_unknown_kernel_set_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

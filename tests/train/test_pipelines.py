@@ -201,7 +201,7 @@ def test_paddles_words_mean_the_same_as_flags(tmp_path):
         ("--stage-layers 2,,4", '"2,,4" is no value for --stage-layers'),
         ("--stage-layers 6,", '"6," is no value for --stage-layers'),
         ("--stage-layers=-1,7", '"-1,7" is no value for --stage-layers'),
-        ("--ep 2", "experts"),
+        ("--ep 2", "ep 2"),
         ("--ramp-from 4", "--ramp-from needs --ramp-steps"),
         ("--ramp-steps 4", "--ramp-steps needs --ramp-from"),
         ("--ramp-from 14 --ramp-steps 2", "above the --global-batch of 13"),

@@ -177,8 +177,7 @@ static void check_accumulation(rs_topology topology, rs_dtype gradient_dtype, do
     uint16_t ones[COLS];
     for (int i = 0; i < COLS; i++)
         ones[i] = ONE;
-    rs_sharding_alloc(&used, &(rs_bump){.block = blocks[0], .used = 0},
-                      &(rs_bump){.block = blocks[1], .used = 0});
+    rs_sharding_alloc(&used, &(rs_bump){.base = blocks[0]}, &(rs_bump){.base = blocks[1]});
     rs_linear linear = {.weight = tensor};
     assert_ok(rs_linear_partition(&linear, &state, RS_COLUMN_PARALLEL, 1, &err), &err);
     rs_sharding_count_uses(&used);

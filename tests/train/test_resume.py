@@ -185,11 +185,11 @@ def test_a_fresh_optimizer_counts_its_own_steps(unbroken, tmp_path):
     [
         ("optimizer.tp01.pdopt", "optimizer.tp01.pdopt"),
         ("model_state.tp01.pdparams", "model_state.tp01.pdparams"),
-        ("scheduler.pdparams", "schedule"),
-        ("trainer_state.json", "step"),
+        ("scheduler.pdparams", "scheduler.pdparams, which holds the schedule, is missing"),
+        ("trainer_state.json", "trainer_state.json, which holds the step, is missing"),
     ],
 )
-def test_a_missing_piece_is_an_error(tmp_path, tokens, missing, words):
+def test_a_missing_file_is_an_error(tmp_path, tokens, missing, words):
     source = shutil.copytree(PADDLE / "tp2", tmp_path / "source")
     (source / missing).unlink()
     flags = "--steps 4 --seq-len 16 --dp 2"
@@ -240,10 +240,14 @@ def test_damage_is_found_in_a_block_that_no_rank_reads_whole(unbroken, tmp_path)
     assert victim.name in refusal(tmp_path / "run", "--resume", source, flags)
 
 
-@pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"rope_theta": 500}])
-def test_the_model_must_agree_with_the_checkpoint(unbroken, tmp_path, change):
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [({"num_hidden_layers": 3}, "model.layers.2."), ({"rope_theta": 500}, '"rope_theta" is 500')],
+)
+def test_the_model_must_agree_with_the_checkpoint(unbroken, tmp_path, change, words):
     other = write_config(tmp_path, **change)
-    assert "disagree" in refusal(tmp_path / "run", "--resume", unbroken.last, "--model", other)
+    message = refusal(tmp_path / "run", "--resume", unbroken.last, "--model", other)
+    assert words in message.partition("disagree")[2]
 
 
 @pytest.mark.parametrize("change", ["one byte", "longer", "--seq-len 8"])

@@ -168,9 +168,12 @@ def test_other_files_are_not_overwritten_by_logs(output, tmp_path):
     assert "not the trainer's" in refusal(output, "--resume auto --trace", mine)
     mine.replace(output / "metrics.jsonl")
     assert "not the trainer's" in refusal(output, "--resume auto")
+    assert json.loads((output / "metrics.jsonl").read_text()) == [{"a": 1}]
     (output / "metrics.jsonl").unlink()
     for stop in (7, 8):
         train(output, f"--resume auto --stop-at {stop} --trace", tmp_path / "trace.json")
+        events = json.loads((tmp_path / "trace.json").read_text())
+        assert {event["args"]["step"] for event in events if event["ph"] == "X"} == {stop}
 
 
 def test_what_a_run_says_fits_a_terminal(output):

@@ -30,7 +30,8 @@ static void put_schedule(rs_json_writer *json, const char *name) {
 
 /* ---- Paddle. ---- */
 
-/* Without hybrid parallelism the arguments do not say how many ranks there were. */
+/* The samples in one micro-batch of every data rank. NaN without hybrid parallelism, where the
+ * arguments do not record the number of ranks. */
 static double paddle_pass(const json_object *args) {
     if (!rs_json_is_true(rs_json_get(args, "use_hybrid_parallel")))
         return NAN;
@@ -94,7 +95,8 @@ static void put_paddle(rs_json_writer *json, const json_object *paddle, double b
 
 /* ---- PyTorch's frameworks. ---- */
 
-/* Megatron counts its schedule in samples. One that also moves the weight decay is unknown. */
+/* Megatron counts its schedule in samples. One that also changes the weight decay is left unknown.
+ */
 static void put_megatron(rs_json_writer *json, const json_object *megatron, double batch) {
     const json_object *scheduler = rs_json_get(megatron, "opt_param_scheduler");
     const char *style = rs_json_string(rs_json_get(scheduler, "lr_decay_style"));

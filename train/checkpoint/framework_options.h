@@ -6,7 +6,7 @@
 
 /* Writes them into an open object, keyed by flag. A later member overrides an earlier one. */
 void rs_framework_options(rs_json_writer *json, const rs_metadata *checkpoint);
-/* What in its parameter groups the trainer's AdamW would not do, or NULL. */
+/* Describes a setting of the parameter groups that the trainer's AdamW lacks, or gives NULL. */
 const char *rs_unsupported_param_groups(const rs_metadata *checkpoint);
 
 #endif

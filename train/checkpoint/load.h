@@ -12,7 +12,7 @@ typedef struct rs_start {
     const char *tokenizer;      /* the folder with the model's, or NULL */
     bool is_resume;
     int64_t own_step;     /* N if the source is the output's checkpoint-N, or else -1 */
-    int64_t highest_step; /* that a checkpoint in the output is named for, or -1 */
+    int64_t highest_step; /* the highest N of the output's checkpoint-N, or -1 */
     rs_names warnings;    /* on the first rank: the newer checkpoints that were passed over */
 } rs_start;
 

@@ -1,4 +1,4 @@
-/* What a checkpoint holds of a run beside its tensors. */
+/* The counters and settings that a checkpoint records beside its tensors. */
 #ifndef RS_TRAIN_CHECKPOINT_PROGRESS_H
 #define RS_TRAIN_CHECKPOINT_PROGRESS_H
 

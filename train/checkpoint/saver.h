@@ -12,8 +12,8 @@ typedef struct rs_saver rs_saver;
 rs_status rs_saver_open(rs_saver **out, const rs_save_config *save_config, rs_state *state,
                         bool has_staging, rs_error *err);
 
-/* Both first wait for the previous save. One returns when the checkpoint is durable; the other at
- * once, and then the state must not change before rs_saver_await_snapshot. */
+/* Both first wait for the previous save. rs_saver_save returns when the checkpoint is durable.
+ * rs_saver_begin returns at once, and the state must not change before rs_saver_await_snapshot. */
 rs_status rs_saver_save(rs_saver *saver, rs_counts at, rs_error *err);
 rs_status rs_saver_begin(rs_saver *saver, rs_counts at, rs_error *err);
 void rs_saver_await_snapshot(rs_saver *saver);

@@ -8,8 +8,8 @@
 
 typedef struct rs_profile rs_profile;
 
-/* Listens to the collectives that the watch is told of, and records how long the grid's groups took
- * to connect as step `steps_taken`. Collective. */
+/* Hooks into the overlapped collectives, and records the time that each group took to connect under
+ * step `steps_taken`. Collective. */
 rs_status rs_profile_open(rs_profile **out, const rs_train_options *options, const rs_grid *grid,
                           rs_device *device, int64_t steps_taken, rs_arena *arena, rs_error *err);
 

@@ -244,13 +244,13 @@ rs_status rs_config_check_same(const json_object *a, const json_object *b, rs_er
 /* In fp32, as transformers makes it: a model has learnt to live with those roundings. */
 static float frequency_of(const rs_rope *rope, uint64_t pair, uint64_t head_size) {
     float plain = 1 / powf((float)rope->theta, (float)(2 * pair) / (float)head_size);
-    double unscaled_share = 0;
+    double unscaled_fraction = 0;
     if (rope->original_context > 0) {
         double turns = rope->original_context * plain / (2 * M_PI);
-        unscaled_share = (turns - rope->low_turns) / (rope->high_turns - rope->low_turns);
-        unscaled_share = fmin(fmax(unscaled_share, 0), 1);
+        unscaled_fraction = (turns - rope->low_turns) / (rope->high_turns - rope->low_turns);
+        unscaled_fraction = fmin(fmax(unscaled_fraction, 0), 1);
     }
-    return (float)(plain * (unscaled_share + (1 - unscaled_share) / rope->factor));
+    return (float)(plain * (unscaled_fraction + (1 - unscaled_fraction) / rope->factor));
 }
 
 void rs_rope_angles(float *angles, const rs_config *config, uint64_t sequence_length) {

@@ -1,4 +1,4 @@
-/* Where a rank stands in the topology, and the groups that follow from that. From the slowest axis
+/* A rank's coordinates in the topology, and its process groups. From the slowest axis
  * to the fastest, ranks go by dp, sharding, pp and tp. Each run of ep neighbours along dp divides
  * the experts, so ep adds no ranks. */
 #ifndef RS_TRAIN_PARALLEL_GRID_H

@@ -42,7 +42,7 @@ static bool is_batched(const rs_linear_pass *pass) {
     return pass->state->grain || pass->counts;
 }
 
-/* Of a matrix with a row for each token, whose columns are `slabs` slabs. */
+/* The operand for a matrix with a row for each token, whose columns are `slabs` slabs. */
 static batched_operand of_tokens(const rs_linear_pass *pass, rs_matrix m, uint64_t slabs) {
     uint64_t rows = is_batched(pass) ? pass->sequence_length : m.rows;
     rs_matrix first = rs_matrix_cols(rs_matrix_rows(m, 0, rows), 0, m.cols / slabs);
@@ -60,7 +60,7 @@ static batched_operand of_outputs(const rs_linear_pass *pass, const rs_linear *l
     return of_tokens(pass, m, linear->kind == RS_COLUMN_PARALLEL ? linear->own_slabs : 1);
 }
 
-/* Of the weight or its gradient. */
+/* The operand for the weight or its gradient. */
 static batched_operand of_weight(const rs_linear *linear, rs_matrix m) {
     if (linear->kind == RS_ROW_PARALLEL)
         return (batched_operand){.first = rs_matrix_cols(m, 0, m.cols / linear->own_slabs),

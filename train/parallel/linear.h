@@ -26,7 +26,8 @@ typedef struct rs_linear {
     uint64_t own_slabs;
 } rs_linear;
 
-/* Completes a layer whose tensors are set. No slab divides one of its `units`: heads, say. */
+/* Chooses the slabs of a layer whose tensors are set. `units` counts what no slab may divide, such
+ * as attention heads. */
 rs_status rs_linear_partition(rs_linear *linear, const rs_state *state, rs_linear_kind kind,
                               uint64_t units, rs_error *err);
 

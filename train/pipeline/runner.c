@@ -46,8 +46,8 @@ static rs_status allocate_message(void **out, const rs_network *network, rs_erro
     return rs_state_allocate(out, network->state, RS_FOR_ACTIVATIONS, bytes, err);
 }
 
-/* The ranks of a pipeline take turns at checking, so that a long ramp starts no slower on a long
- * pipeline. */
+/* Allocates the buffers that a schedule needs. A batch ramp has many schedules, so each is
+ * checked by only one of the stages. */
 static rs_status prepare_for(rs_runner *r, rs_pipeline p, rs_error *err) {
     if (p.micro_batches == r->pipeline.micro_batches)
         return RS_OK;

@@ -32,7 +32,7 @@ static int first_group(rs_pipeline p) {
     return p.stages + p.micro_batches % p.stages;
 }
 
-/* Between a stage's passes in one direction. */
+/* The rounds between two of a stage's passes in the same direction. */
 static int rounds_apart(rs_pipeline p) {
     return p.chunks == 1 ? 2 : 1;
 }

@@ -113,7 +113,7 @@ static void multiply_band(rs_matrix sums, const float *a, const float *b, uint64
                             accumulate);
 }
 
-rs_status rs_cpu_multiply_avx2(rs_matrix *sums, rs_multiplier *self, rs_matrix a, rs_matrix b,
+rs_status rs_cpu_multiply_avx2(rs_matrix *sums, rs_matmul_workspace *self, rs_matrix a, rs_matrix b,
                                bool is_invariant, rs_error *err) {
     (void)is_invariant;
     uint64_t rows = rs_round_up(a.rows, LANES);

@@ -1,11 +1,13 @@
 /* Vectorised, threaded operations on rows. No sum's order depends on the number of threads. */
 #include "fixed.h"
 
-#define STRETCH UINT64_C(8192)   /* elements of a long row that one thread takes at a time */
+#define THREAD_ELEMENTS                                                                            \
+    UINT64_C(8192)               /* elements of a long row that one thread takes at a time         \
+                                  */
 #define COLUMN_BAND UINT64_C(96) /* columns that one thread takes, where rows meet in a sum */
 
 static bool is_worth_threads(rs_matrix m) {
-    return m.rows * m.cols >= 4 * STRETCH;
+    return m.rows * m.cols >= 4 * THREAD_ELEMENTS;
 }
 
 static void add_fixed(rs_matrix dst, rs_matrix base, rs_matrix src) {
@@ -13,7 +15,7 @@ static void add_fixed(rs_matrix dst, rs_matrix base, rs_matrix src) {
         uint64_t *to = fixed_row(dst, row);
         const uint64_t *onto = base.data ? fixed_row(base, row) : NULL;
         const uint64_t *from = fixed_row(src, row);
-#pragma omp parallel for simd if (parallel : dst.cols >= 4 * STRETCH)
+#pragma omp parallel for simd if (parallel : dst.cols >= 4 * THREAD_ELEMENTS)
         for (uint64_t i = 0; i < dst.cols; i++)
             to[i] = from[i] + (onto ? onto[i] : 0);
     }
@@ -26,16 +28,16 @@ static void add(rs_device *device, rs_matrix dst, rs_matrix base, rs_matrix src,
         add_fixed(dst, base, src);
         return;
     }
-    uint64_t stretches = rs_divide_up(dst.cols, STRETCH);
+    uint64_t stretches = rs_divide_up(dst.cols, THREAD_ELEMENTS);
 #pragma omp parallel for if (is_worth_threads(dst))
     for (uint64_t task = 0; task < dst.rows * stretches; task++) {
         uint64_t row = task / stretches;
-        uint64_t first = task % stretches * STRETCH;
+        uint64_t first = task % stretches * THREAD_ELEMENTS;
         rs_mask mask = rs_dropout_mask(dropout, row, 0);
         span to = row_of(dst, row);
         span from = row_of(src, row);
         span onto = base.data ? row_of(base, row) : (span){0};
-        for (uint64_t i = first; i < rs_min(first + STRETCH, to.count); i += LANES) {
+        for (uint64_t i = first; i < rs_min(first + THREAD_ELEMENTS, to.count); i += LANES) {
             floats values = load(from, i);
             if (mask.threshold > 0)
                 values *= mask_factors(mask, i);
@@ -100,10 +102,10 @@ static void sum_fixed_squares(rs_device *device, uint64_t *digits, rs_matrix src
     (void)device;
     const int64_t *values = (const int64_t *)src.data;
 #pragma omp parallel for reduction(+ : digits[:RS_SQUARE_DIGITS]) if (is_worth_threads(src))
-    for (uint64_t first = 0; first < src.cols; first += STRETCH) {
+    for (uint64_t first = 0; first < src.cols; first += THREAD_ELEMENTS) {
         unsigned __int128 sum = 0;
         uint64_t carries = 0;
-        for (uint64_t i = first; i < rs_min(first + STRETCH, src.cols); i++) {
+        for (uint64_t i = first; i < rs_min(first + THREAD_ELEMENTS, src.cols); i++) {
             prefetch_sum((const uint64_t *)values + i, 512);
             unsigned __int128 square = (__int128)values[i] * values[i];
             sum += square;
@@ -307,8 +309,8 @@ static void cross_entropy(rs_device *device, double *loss, rs_matrix d_logits,
     }
 }
 
-static void adamw_stretch(rs_adamw op, uint64_t first, uint64_t count) {
-    float rounded[STRETCH];
+static void adamw_range(rs_adamw op, uint64_t first, uint64_t count) {
+    float rounded[THREAD_ELEMENTS];
     span gradients = op.gradient.dtype == RS_FIXED
                          ? round_fixed(rounded, fixed_row(op.gradient, 0) + first, count)
                          : span_of(op.gradient, 0, first, count);
@@ -334,8 +336,8 @@ static void adamw_stretch(rs_adamw op, uint64_t first, uint64_t count) {
 static void adamw(rs_device *device, const rs_adamw *op) {
     (void)device;
 #pragma omp parallel for if (is_worth_threads(op->gradient))
-    for (uint64_t first = 0; first < op->gradient.cols; first += STRETCH)
-        adamw_stretch(*op, first, rs_min(STRETCH, op->gradient.cols - first));
+    for (uint64_t first = 0; first < op->gradient.cols; first += THREAD_ELEMENTS)
+        adamw_range(*op, first, rs_min(THREAD_ELEMENTS, op->gradient.cols - first));
 }
 
 void IN_THIS_SET(rs_cpu_use)(rs_device *device) {

@@ -67,14 +67,14 @@ struct transfer {
         channel &c = comm.between(is_send, peer);
         if (comm.ended[is_send][peer] != index || !has_partner(comm) || (c.filled == 0) != is_send)
             return false;
-        uint64_t piece = std::min<uint64_t>(bytes - moved, sizeof c.box);
+        uint64_t part_bytes = std::min<uint64_t>(bytes - moved, sizeof c.box);
         if (is_send)
             c.label = kind << 48 | bytes;
         else if (c.label != (kind << 48 | bytes))
             breach("the ranks of a communicator made different calls");
-        memcpy(is_send ? c.box : data + moved, is_send ? data + moved : c.box, piece);
-        c.filled = is_send ? piece : 0;
-        moved += piece;
+        memcpy(is_send ? c.box : data + moved, is_send ? data + moved : c.box, part_bytes);
+        c.filled = is_send ? part_bytes : 0;
+        moved += part_bytes;
         comm.ended[is_send][peer] += moved == bytes;
         return true;
     }
