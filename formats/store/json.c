@@ -1,3 +1,4 @@
+/* Reading the values of a tree whose types have not been checked. */
 #include "store/json.h"
 
 #include <errno.h>
@@ -37,39 +38,30 @@ bool rs_json_is_true(const json_object *value) {
     return json_object_is_type(value, json_type_boolean) && json_object_get_boolean(value);
 }
 
-/* json-c gives INT64_MAX for anything larger, so only the text can tell. */
-static bool integer_from_text(int64_t *out, const char *text) {
-    const char *digits = text + (*text == '-');
+bool rs_json_integer(int64_t *out, const json_object *value) {
+    if (json_object_is_type(value, json_type_int)) {
+        if (json_object_get_uint64(value) > INT64_MAX)
+            return false;
+        *out = json_object_get_int64(value);
+        return true;
+    }
+    if (json_object_is_type(value, json_type_double)) {
+        /* From 2^53 on, a double may be the rounding of another integer. */
+        double real = json_object_get_double(value);
+        if (!(fabs(real) < 0x1p53) || real != trunc(real))
+            return false;
+        *out = (int64_t)real;
+        return true;
+    }
+    const char *text = rs_json_string(value);
+    const char *digits = text ? text + (*text == '-') : "";
     if (!*digits || digits[strspn(digits, "0123456789")])
         return false;
     errno = 0;
     int64_t parsed = strtoll(text, NULL, 10);
-    if (errno != 0)
-        return false;
-    *out = parsed;
-    return true;
-}
-
-/* From 2^53 on, a double may be the rounding of another integer. */
-static bool integer_from_real(int64_t *out, double real) {
-    if (!(fabs(real) < 0x1p53) || real != trunc(real))
-        return false;
-    *out = (int64_t)real;
-    return true;
-}
-
-bool rs_json_integer(int64_t *out, const json_object *value) {
-    json_type type = json_object_get_type(value);
-    if (type == json_type_double)
-        return integer_from_real(out, json_object_get_double(value));
-    if (type == json_type_int && json_object_get_int64(value) < INT64_MAX) {
-        *out = json_object_get_int64(value);
-        return true;
-    }
-    if (type != json_type_int && type != json_type_string)
-        return false;
-    const char *text = json_object_get_string((json_object *)value);
-    return text && integer_from_text(out, text);
+    if (errno == 0)
+        *out = parsed;
+    return errno == 0;
 }
 
 rs_status rs_json_size(uint64_t *out, const json_object *object, const char *key, uint64_t most,
@@ -99,7 +91,7 @@ bool rs_json_shape(rs_shape *out, const json_object *value) {
 static rs_json_member member_of(const struct lh_entry *entry) {
     if (!entry)
         return (rs_json_member){0};
-    return (rs_json_member){entry->k, (json_object *)entry->v, entry};
+    return (rs_json_member){.key = entry->k, .value = (json_object *)entry->v, .entry = entry};
 }
 
 rs_json_member rs_json_first(const json_object *object) {

@@ -1,4 +1,4 @@
-/* JSON: json-c parses it, and a streaming writer produces it. */
+/* JSON, as json-c trees: parsing, reading values of unchecked type, building and printing. */
 #ifndef RS_STORE_JSON_H
 #define RS_STORE_JSON_H
 
@@ -49,14 +49,24 @@ typedef struct rs_json_member {
 rs_json_member rs_json_first(const json_object *object);
 void rs_json_next(rs_json_member *member);
 
-/* Appends JSON to a text. Start with `rs_json_writer json = {.text = text}`. Each call takes the
- * member's key, or NULL inside an array and at the top. */
+/* `rs_json_writer json = {.arena = arena}` builds a tree, which rs_json_tree returns.
+ * `rs_json_writer json = {.text = text}` prints to the text instead. Each call takes the member's
+ * key, or NULL inside an array and at the top. In a tree, a second member with the same key
+ * replaces the first. Running out of memory is reported at the end. */
 typedef struct rs_json_writer {
     rs_text *text;
-    int indented_depth; /* members down to this depth get a line each; 0 writes one line */
+    int indented_depth; /* members down to this depth get a line each; 0 prints one line */
     int depth;
     bool needs_comma;
+
+    rs_arena *arena; /* owns the tree */
+    json_object *root;
+    struct rs_json_container *open; /* the innermost object or array that has not ended */
+    bool failed;
 } rs_json_writer;
+
+/* What the writer has built so far. */
+rs_status rs_json_tree(json_object **out, const rs_json_writer *json, rs_error *err);
 
 void rs_json_begin_object(rs_json_writer *json, const char *key);
 void rs_json_end_object(rs_json_writer *json);
@@ -71,7 +81,7 @@ void rs_json_put_real(rs_json_writer *json, const char *key, double value);
 void rs_json_put_bool(rs_json_writer *json, const char *key, bool value);
 /* Always on one line. */
 void rs_json_put_shape(rs_json_writer *json, const char *key, const rs_shape *shape);
-/* Parsed numbers keep their spelling. */
+/* Copies a tree. Parsed numbers keep their spelling. */
 void rs_json_put_value(rs_json_writer *json, const char *key, const json_object *value);
 
 #endif

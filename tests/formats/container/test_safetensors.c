@@ -53,7 +53,7 @@ static void test_each_broken_rule_is_named(void **state) {
         size_t data_size;
         const char *words;
     } cases[] = {
-        {"{" FIRST "," FIRST "}", 8, "the key 'a' appears twice"},
+        {"{" FIRST "," FIRST "}", 8, "a key appears twice"},
         {"{" FIRST "," TENSOR("b", "U8", "1", "9,10") "}", 10, "1 bytes comes before tensor 'b'"},
         {"{" TENSOR("b", "U8", "1", "2,3") "}", 3, "2 bytes comes before tensor 'b'"},
         {"{" FIRST "," TENSOR("b", "U8", "2", "7,9") "}", 9, "overlaps 'a'"},

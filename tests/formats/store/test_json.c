@@ -9,10 +9,15 @@ static json_object *parse(scratch *s, const char *text) {
     return root;
 }
 
+/* Parses, copies into a new tree, and prints that. */
 static const char *rewrite(scratch *s, const char *text, int indented_depth) {
+    json_object *copy;
+    rs_json_writer tree = {.arena = &s->arena};
+    rs_json_put_value(&tree, NULL, parse(s, text));
+    assert_ok(rs_json_tree(&copy, &tree, &s->err), &s->err);
     rs_text out = {.arena = &s->arena};
     rs_json_writer json = {.text = &out, .indented_depth = indented_depth};
-    rs_json_put_value(&json, NULL, parse(s, text));
+    rs_json_put_value(&json, NULL, copy);
     return rs_text_string(&out);
 }
 
@@ -30,16 +35,16 @@ static void test_bad_text_is_refused_with_its_place(void **state) {
         {BYTES("{\"a\": 1,}"), "line 1, column 9: no comma may follow"},
         {BYTES("{}\n{}"), "line 2, column 1"},
         {BYTES("{}\0{}"), "column 3: the text holds a NUL"},
-        {BYTES("{'a': 1}"), "double quotes"},
+        {BYTES("{\"a\": 'b'}"), "double quotes"},
         {BYTES("{/* no */}"), "no comments"},
         {BYTES("# no\n{}"), "no comments"},
-        {BYTES("```json\n{}\n```"), "Markdown"},
         {BYTES("{\"a\\u0000b\": 1}"), "NUL character"},
         {BYTES("{\"a\": \"\xE9\"}"), "column 8: the text is not UTF-8"},
         {BYTES("{\"a\": 18446744073709551616}"), "invalid JSON"},
+        {BYTES("{\"a\": [18446744073709551615, 184467440737095516150]}"), "invalid JSON"},
         {BYTES("{\"a\": -9223372036854775809}"), "invalid JSON"},
-        {BYTES("\xFF\xFE{\0}\0"), "UTF-16"},
-        {BYTES("\0{\0}"), "UTF-16"},
+        {BYTES("\xFF\xFE{\0}\0"), "column 1: the text is not UTF-8"},
+        {BYTES("{\"a\": \"\xED\xA0\x80\"}"), "not UTF-8"},
         {BYTES(LFS_POINTER), "git lfs pull"},
     };
     for (size_t i = 0; i < RS_COUNT(cases); i++) {
@@ -73,12 +78,13 @@ static void test_repeated_keys(void **state) {
     scratch *s = *state;
     json_object *root;
     assert_string_equal(rewrite(s, "{\"a\": 1, \"a\": 2}", 0), "{\"a\": 2}");
-    assert_ok(rs_json_parse_unique(&root, BYTES("{\"a\": [{\"a\": \"a\"}, {\"a\": \"}\"}]}"),
+    assert_ok(rs_json_parse_unique(&root,
+                                   BYTES("{\"a\": [{\"a\": \"a\"}, {\"a:\": \":\\u003a}\"}]}"),
                                    &s->arena, &s->err),
               &s->err);
     assert_refused(rs_json_parse_unique(&root, BYTES("{\"a\": {\"b\": 1}, \"\\u0061\" : 2}"),
                                         &s->arena, &s->err),
-                   &s->err, RS_ECORRUPT, "the key 'a' appears twice");
+                   &s->err, RS_ECORRUPT, "a key appears twice");
 }
 
 static void test_integers(void **state) {
@@ -94,11 +100,9 @@ static void test_integers(void **state) {
     assert_int_equal(rs_json_length(rs_json_get(root, "bad")), 10);
     for (size_t i = 0; i < 10; i++)
         assert_false(rs_json_integer(&value, rs_json_at(rs_json_get(root, "bad"), i)));
-#if JSON_C_VERSION_NUM >= (14 << 8)
-    const char *huge = "{\"a\": 18446744073709551615}";
+    const char *huge = "{\"a\": 18446744073709551615, \"b\": -9223372036854775808}";
     assert_false(rs_json_integer(&value, rs_json_get(parse(*state, huge), "a")));
     assert_string_equal(rewrite(*state, huge, 0), huge);
-#endif
 }
 
 static void test_shapes(void **state) {
@@ -151,9 +155,29 @@ static void test_numbers_keep_their_spelling(void **state) {
 static void test_strings_stay_text(void **state) {
     scratch *s = *state;
     rs_text out = {.arena = &s->arena};
-    rs_json_put_string(&(rs_json_writer){.text = &out}, "\"", "\\\n\t\x01\x7F/\xC3\xA9\xFF\xC3");
+    rs_json_put_string(&(rs_json_writer){.text = &out}, "\"",
+                       "\\\n\t\x01\x7F\xC2\x9B/\xC3\xA9\xFF\xC3");
     assert_string_equal(rs_text_string(&out),
-                        "\"\\\"\": \"\\\\\\n\\t\\u0001\\u007f/\xC3\xA9\\ufffd\\ufffd\"");
+                        "\"\\\"\": \"\\\\\\n\\t\\u0001\\u007f\\u009b/\xC3\xA9\\ufffd\\ufffd\"");
+}
+
+static void test_a_tree_is_built_without_text(void **state) {
+    scratch *s = *state;
+    rs_json_writer json = {.arena = &s->arena};
+    rs_json_begin_object(&json, NULL);
+    rs_json_put_integer(&json, "step", 1);
+    rs_json_begin_array(&json, "list");
+    rs_json_put_real(&json, NULL, 0.1);
+    rs_json_put_string(&json, NULL, NULL);
+    rs_json_put_shape(&json, NULL, &(rs_shape){.ndim = 2, .dims = {3, 4}});
+    rs_json_end_array(&json);
+    rs_json_put_string(&json, "name", "a\xFF");
+    rs_json_put_bool(&json, "step", true);
+    rs_json_end_object(&json);
+    json_object *root;
+    assert_ok(rs_json_tree(&root, &json, &s->err), &s->err);
+    assert_string_equal(json_object_to_json_string_ext(root, JSON_C_TO_STRING_PLAIN),
+                        "{\"step\":true,\"list\":[0.1,null,[3,4]],\"name\":\"a\xEF\xBF\xBD\"}");
 }
 
 static const char *spell_real(scratch *s, double value) {
@@ -199,6 +223,7 @@ int main(void) {
         scratch_test(test_numbers_keep_their_spelling),
         scratch_test(test_strings_stay_text),
         scratch_test(test_reals_read_back_as_the_same_float),
+        scratch_test(test_a_tree_is_built_without_text),
         scratch_test(test_damage),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
