@@ -62,15 +62,15 @@ if(NOT CMAKE_CROSSCOMPILING)
   set(man ${CMAKE_INSTALL_MANDIR}/man1)
   set(bash ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
   set(zsh ${CMAKE_INSTALL_DATADIR}/zsh/site-functions)
-  install(SCRIPT FromHelp.cmake)
+  install(SCRIPT Generate.cmake)
   foreach(name ${programs})
-    # reshard-mpi has reshard's help, but starts MPI to give it.
+    # reshard-mpi has reshard's options, but would start MPI to print them.
     string(REPLACE "-mpi" "" program ${name})
     set(source "${name} [[$<TARGET_FILE:${program}>]]")
     install(CODE "
-      install_from_help(man ${source} [[${man}/${name}.1]])
-      install_from_help(bash ${source} [[${bash}/${name}]])
-      install_from_help(zsh ${source} [[${zsh}/_${name}]])")
+      install_generated(man ${source} [[${man}/${name}.1]])
+      install_generated(bash ${source} [[${bash}/${name}]])
+      install_generated(zsh ${source} [[${zsh}/_${name}]])")
   endforeach()
 endif()
 

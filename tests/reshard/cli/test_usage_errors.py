@@ -41,7 +41,8 @@ def test_a_mistake_gets_advice(tmp_path, monkeypatch, typed, answer):
 
 def test_a_commands_help_has_only_its_own_options():
     shown = reshard("diff", "--help").stdout
-    assert "--weights-only" in shown and "--tp" not in shown
+    assert "--weights-only" in shown
+    assert "--tp" not in shown
     assert reshard("diff", "-h").stdout == shown
 
 
