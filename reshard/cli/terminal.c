@@ -1,3 +1,4 @@
+/* Errors and progress on standard error, and cancelling by a signal. */
 #include "terminal.h"
 
 #include "base/clock.h"
@@ -10,7 +11,7 @@
 #include <unistd.h>
 
 #define GIB (1024.0 * 1024 * 1024)
-#define QUIET_SECONDS 0.3
+#define QUIET_SECONDS 0.3 /* work that ends sooner shows no progress */
 
 static atomic_bool is_interrupted;
 

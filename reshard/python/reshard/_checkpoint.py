@@ -18,7 +18,7 @@ from reshard._options import Option, c_options
 
 Index = SupportsIndex | slice | tuple[SupportsIndex | slice, ...]
 
-# NumPy knows the other types by our names.
+# For the other types, NumPy has the same names as the library.
 _DTYPES: dict[str, type[np.generic]] = {
     "bf16": ml_dtypes.bfloat16,
     "fp16": np.float16,
@@ -28,7 +28,7 @@ _DTYPES: dict[str, type[np.generic]] = {
     "fp8_e5m2": ml_dtypes.float8_e5m2,
     "fp8_e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
     "fp8_e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
-    "fp8_e8m0": getattr(ml_dtypes, "float8_e8m0fnu", np.uint8),  # new in ml_dtypes 0.5
+    "fp8_e8m0": ml_dtypes.float8_e8m0fnu,
 }
 
 

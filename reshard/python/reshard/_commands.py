@@ -13,13 +13,13 @@ from reshard._options import Option, c_options
 Report = dict[str, Any]
 
 
-def _perform(
+def _call_command(
     command: str, paths: Sequence[PathLike], keywords: Mapping[str, Option], stop: threading.Event
 ) -> Report:
-    goes_on = ProgressFunction(lambda *_: not stop.is_set())
+    should_continue = ProgressFunction(lambda *_: not stop.is_set())
     report = c_void_p()
     with c_options(command, keywords) as options:
-        library.rs_options_set_progress(options, goes_on, None)
+        library.rs_options_set_progress(options, should_continue, None)
         call(getattr(library, f"rs_{command}"), report, *map(c_string, paths), options)
     try:
         return dict(json.loads(library.rs_report_json(report)))
@@ -28,11 +28,11 @@ def _perform(
 
 
 def _run(command: str, paths: Sequence[PathLike], keywords: Mapping[str, Option]) -> Report:
-    """The work has a thread of its own, since Ctrl-C does not reach one that is inside C."""
+    """Runs the command on another thread, since Ctrl-C does not reach one that is inside C."""
     stop = threading.Event()
     with ThreadPoolExecutor(1) as worker:
         try:
-            return worker.submit(_perform, command, paths, keywords, stop).result()
+            return worker.submit(_call_command, command, paths, keywords, stop).result()
         finally:
             stop.set()
 

@@ -65,7 +65,7 @@ def call(function: Callable[..., int], *arguments: object) -> None:
     failure = Failure()
     status = function(*arguments, failure)
     if status != 0:
-        # It may quote a file, and tracebacks go to terminals.
+        # The message may quote a file, so its control characters are escaped for terminals.
         message = failure.message.decode(errors="backslashreplace")
         shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
         raise BY_STATUS.get(status, Error)(shown)

@@ -14,7 +14,7 @@ Option = PathLike | bool | int | float | Iterable[PathLike | int] | None
 
 
 def _takes_value(command: str) -> dict[str, bool]:
-    """For each keyword of a command, whether it is more than a switch."""
+    """Maps each keyword of a command to True if it takes a value, or False for a switch."""
     infos = (library.rs_option_at(command.encode(), index) for index in itertools.count())
     return {
         info[0].name.decode().replace("-", "_"): info[0].value is not None
@@ -22,7 +22,7 @@ def _takes_value(command: str) -> dict[str, bool]:
     }
 
 
-def _word(value: object) -> str:
+def _as_text(value: object) -> str:
     return os.fsdecode(value) if isinstance(value, os.PathLike | bytes) else str(value)
 
 
@@ -42,7 +42,7 @@ def _flags(keyword: str, value: Option, known: dict[str, bool]) -> list[tuple[st
     if value is True:
         return [(keyword, None)]
     items = value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
-    words = [_word(item) for item in items]
+    words = [_as_text(item) for item in items]
     return [(keyword, word) for word in (words if keyword == "also" else [",".join(words)])]
 
 
