@@ -51,73 +51,68 @@ static uint32_t crc_so_far(const rs_checksum *block) {
 }
 
 /* Returns whether the term completes its block. */
-static bool add_term(rs_checksums *sums, rs_term term) {
+static bool add_term(rs_checksums *sums, rs_term term, rs_term_listener *listener) {
     rs_checksum *block = &sums->blocks.items[term.block];
+    if (listener && listener->on_term && listener->status == RS_OK)
+        listener->status = listener->on_term(listener, term);
     atomic_fetch_xor(&block->terms, term.value);
     return atomic_fetch_add(&block->seen, term.bytes) + term.bytes == block->size;
 }
 
-static uint32_t term_of_part(rs_crc_input *input, uint64_t first, uint64_t size) {
-    if (size < input->size)
-        return rs_crc32_term((const char *)input->bytes + first, size, 0);
-    if (!input->has_term)
-        input->term = rs_crc32_term(input->bytes, size, 0);
-    input->has_term = true;
-    return input->term;
-}
-
-/* Takes what lies of an input in a block. Returns whether that completes it. */
-static bool absorb(rs_checksums *sums, const rs_checksum *block, rs_crc_input *input,
-                   uint64_t offset, const rs_term_listener *listener) {
+/* Adds the part of `input` that lies in a block. Returns whether that completes the block. */
+static bool add_to_block(rs_checksums *sums, const rs_checksum *block, rs_crc_input *input,
+                         uint64_t offset, rs_term_listener *listener) {
     uint64_t block_end = block->offset + block->size;
     uint64_t begin = rs_max(offset, block->offset);
-    uint64_t part = rs_min(offset + input->size, block_end) - begin;
-    rs_term term = {
-        block - sums->blocks.items, part,
-        rs_crc32_shift(term_of_part(input, begin - offset, part), block_end - begin - part)};
-    if (listener)
-        listener->hear(listener->state, term);
-    return add_term(sums, term);
+    uint64_t size = rs_min(offset + input->size, block_end) - begin;
+    bool is_whole = size == input->size;
+    uint32_t crc = is_whole && input->has_term
+                       ? input->term
+                       : rs_crc32_term((const char *)input->bytes + (begin - offset), size, 0);
+    if (is_whole) {
+        input->has_term = true;
+        input->term = crc;
+    }
+    rs_term term = {.block = block - sums->blocks.items,
+                    .bytes = size,
+                    .value = rs_crc32_shift(crc, block_end - begin - size)};
+    return add_term(sums, term, listener);
 }
 
 void rs_checksums_record(rs_checksums *sums, rs_crc_input *input, uint64_t offset,
-                         const rs_term_listener *listener) {
+                         rs_term_listener *listener) {
     uint64_t end = offset + input->size;
     if (input->size == 0)
         return;
     for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, end); b++)
-        absorb(sums, b, input, offset, listener);
+        add_to_block(sums, b, input, offset, listener);
 }
 
-/* Takes the first rows, as many as end in the block where they start, or else the one that does
- * not. Returns their number. */
-static size_t absorb_copy(rs_checksums *sums, rs_rows rows, uint64_t offset,
-                          const rs_term_listener *listener) {
-    const rs_checksum *block = block_from(sums, offset);
-    uint64_t room = block->offset + block->size - offset;
-    if (room < rows.bytes) {
-        memcpy(rows.dst, rows.src, rows.bytes);
-        rs_checksums_record(sums, &(rs_crc_input){rows.dst, .size = rows.bytes}, offset, listener);
-        return 1;
-    }
-    rows.count = rs_min(rows.count, (room - rows.bytes) / rows.message_pitch + 1);
-    uint64_t following = room - rows.bytes - (rows.count - 1) * rows.message_pitch;
-    rs_term term = {block - sums->blocks.items, rows.count * rows.bytes,
-                    rs_crc32_copy(&rows, following)};
-    if (listener)
-        listener->hear(listener->state, term);
-    add_term(sums, term);
-    return rows.count;
-}
-
+/* Each round takes all the rows that end in the current block, or else the one row that crosses
+ * into the next. */
 void rs_checksums_record_copy(rs_checksums *sums, rs_rows rows, uint64_t offset,
-                              const rs_term_listener *listener) {
+                              rs_term_listener *listener) {
     for (size_t done = 0; done < rows.count;) {
-        rs_rows rest = rows;
-        rest.count -= done;
-        rest.dst += done * rows.dst_pitch;
-        rest.src += done * rows.src_pitch;
-        done += absorb_copy(sums, rest, offset + done * rows.message_pitch, listener);
+        uint64_t at = offset + done * rows.message_pitch;
+        const rs_checksum *block = block_from(sums, at);
+        uint64_t room = block->offset + block->size - at;
+        rs_rows some = rows;
+        some.dst += done * rows.dst_pitch;
+        some.src += done * rows.src_pitch;
+        if (room < rows.bytes) {
+            memcpy(some.dst, some.src, rows.bytes);
+            rs_checksums_record(sums, &(rs_crc_input){.bytes = some.dst, .size = rows.bytes}, at,
+                                listener);
+            done++;
+            continue;
+        }
+        some.count = rs_min(rows.count - done, (room - rows.bytes) / rows.message_pitch + 1);
+        uint64_t following = room - rows.bytes - (some.count - 1) * rows.message_pitch;
+        rs_term term = {.block = block - sums->blocks.items,
+                        .bytes = some.count * rows.bytes,
+                        .value = rs_crc32_copy(&some, following)};
+        add_term(sums, term, listener);
+        done += some.count;
     }
 }
 
@@ -191,8 +186,8 @@ static rs_status fail_block(const rs_file *file, const rs_checksum *block, rs_er
                    file->path, block->offset, block->offset + block->size - 1);
 }
 
-static rs_status compare_through(void *buffer, uint64_t room, rs_file *file,
-                                 const rs_checksum *block, rs_error *err) {
+static rs_status read_and_compare(void *buffer, uint64_t room, rs_file *file,
+                                  const rs_checksum *block, rs_error *err) {
     uint32_t crc = rs_crc32_of_zeros(block->size);
     for (uint64_t done = 0; done < block->size; done += room) {
         uint64_t part = rs_min(room, block->size - done);
@@ -206,7 +201,7 @@ rs_status rs_checksums_compare(rs_file *file, uint64_t offset, uint64_t size, ui
                                rs_error *err) {
     char buffer[64 * RS_KIB];
     rs_checksum block = {.offset = offset, .size = size, .expected = crc};
-    return compare_through(buffer, sizeof buffer, file, &block, err);
+    return read_and_compare(buffer, sizeof buffer, file, &block, err);
 }
 
 rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t size, rs_error *err) {
@@ -218,8 +213,8 @@ rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t si
     return RS_OK;
 }
 
-/* Tensors that overlap in a file can seem to complete a block, so there a second reading decides.
- * Elsewhere it must not: the bytes that were read first are already on their way. */
+/* Where tensors overlap, bytes are counted twice and a block can seem complete too early, so it is
+ * read again. Elsewhere a second read would prove nothing about the bytes already copied. */
 static rs_status check_complete(rs_file *file, const rs_checksum *block, rs_error *err) {
     if (crc_so_far(block) == block->expected)
         return RS_OK;
@@ -229,19 +224,19 @@ static rs_status check_complete(rs_file *file, const rs_checksum *block, rs_erro
 }
 
 rs_status rs_checksums_check(rs_file *file, rs_crc_input *input, uint64_t offset,
-                             const rs_term_listener *listener, rs_error *err) {
+                             rs_term_listener *listener, rs_error *err) {
     rs_checksums *sums = file->checksums;
     uint64_t end = offset + input->size;
     if (!sums || input->size == 0)
         return RS_OK;
     for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, end); b++)
-        if (absorb(sums, b, input, offset, listener))
+        if (add_to_block(sums, b, input, offset, listener))
             RS_TRY(check_complete(file, b, err));
     return RS_OK;
 }
 
 rs_status rs_checksums_restore(rs_file *file, rs_term term, bool was_read, rs_error *err) {
-    if (add_term(file->checksums, term) && was_read)
+    if (add_term(file->checksums, term, NULL) && was_read)
         return check_complete(file, &file->checksums->blocks.items[term.block], err);
     return RS_OK;
 }
@@ -285,7 +280,7 @@ rs_status rs_checksums_finish(rs_file *file, rs_check_scope scope, void *scratch
         return RS_OK;
     RS_EACH (block, file->checksums->blocks) {
         if (is_due(block, scope))
-            RS_TRY(compare_through(scratch, RS_CHECKSUM_BLOCK, file, block, err));
+            RS_TRY(read_and_compare(scratch, RS_CHECKSUM_BLOCK, file, block, err));
         block->terms = 0;
         block->seen = 0;
     }

@@ -235,7 +235,7 @@ rs_status rs_file_check_range(const rs_file *file, uint64_t offset, uint64_t siz
     return RS_OK;
 }
 
-/* One that is gone was read through a descriptor from before, and so was whole. */
+/* A file that was deleted is fine: it was read through a descriptor that was already open. */
 rs_status rs_file_check_unchanged(rs_file *file, rs_error *err) {
     struct stat status;
     if (!file->descriptors || !atomic_exchange(&file->descriptors->was_read, false))
@@ -256,15 +256,15 @@ bool rs_file_has_changed(const rs_file *file) {
     return file->descriptors && file->descriptors->has_changed;
 }
 
-typedef struct request {
+typedef struct transfer {
     bool is_write;
     char *bytes;
     uint64_t offset;
     uint64_t size;
     uint64_t needed; /* a direct read asks for whole units, and may meet the end of the file */
-} request;
+} transfer;
 
-static rs_status repeat_call(rs_file *file, int fd, access_mode mode, request r, rs_error *err) {
+static rs_status repeat_call(rs_file *file, int fd, access_mode mode, transfer r, rs_error *err) {
     const rs_io *io = file->disk->io;
     for (uint64_t done = 0; done < r.needed;) {
         size_t size = rs_min(r.size - done, RS_GIB);
@@ -287,7 +287,7 @@ static rs_status repeat_call(rs_file *file, int fd, access_mode mode, request r,
     return RS_OK;
 }
 
-static rs_status perform(rs_file *file, access_mode mode, request r, rs_error *err) {
+static rs_status perform(rs_file *file, access_mode mode, transfer r, rs_error *err) {
     if (r.needed == 0)
         return RS_OK;
     int fd;
@@ -302,14 +302,14 @@ static rs_status perform(rs_file *file, access_mode mode, request r, rs_error *e
 rs_status rs_file_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err) {
     RS_TRY(rs_file_check_range(file, offset, size, err));
     if (!file->memory)
-        return perform(file, CACHED, (request){false, bytes, offset, size, size}, err);
+        return perform(file, CACHED, (transfer){false, bytes, offset, size, size}, err);
     memcpy(bytes, file->memory + offset, size);
     return RS_OK;
 }
 
 rs_status rs_file_write(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
                         rs_error *err) {
-    return perform(file, CACHED, (request){true, (char *)bytes, offset, size, size}, err);
+    return perform(file, CACHED, (transfer){true, (char *)bytes, offset, size, size}, err);
 }
 
 rs_status rs_file_is_cached(bool *out, rs_file *file, uint64_t offset, uint64_t size,
@@ -334,8 +334,8 @@ rs_status rs_file_read_bulk(void *bytes, rs_file *file, uint64_t offset, uint64_
     if (may_be_direct && !is_cached) {
         RS_TRY(rs_file_check_range(file, offset, size, err));
         uint64_t lead = offset % file->disk->alignment;
-        request whole_units = {false, (char *)bytes - lead, offset - lead,
-                               rs_round_up(lead + size, file->disk->alignment), lead + size};
+        transfer whole_units = {false, (char *)bytes - lead, offset - lead,
+                                rs_round_up(lead + size, file->disk->alignment), lead + size};
         rs_status status = perform(file, DIRECT, whole_units, err);
         if (status == RS_OK || !file->descriptors->refuses_direct)
             return status;
@@ -353,7 +353,7 @@ rs_status rs_file_write_bulk(rs_file *file, const void *bytes, uint64_t offset, 
     uint64_t body = (size - head) / alignment * alignment;
     char *start = (char *)bytes;
     rs_status status =
-        perform(file, DIRECT, (request){true, start + head, offset + head, body, body}, err);
+        perform(file, DIRECT, (transfer){true, start + head, offset + head, body, body}, err);
     if (status != RS_OK && file->descriptors->refuses_direct)
         return rs_file_write(file, bytes, offset, size, err);
     RS_TRY(status);

@@ -107,7 +107,7 @@ rs_status rs_file_plan_add_crc_fixup(rs_file_plan *file_plan, rs_gap gap, rs_err
     return RS_OK;
 }
 
-/* The zeros that a seal replaces added nothing to their own block's checksum. */
+/* The zeros that a fix-up replaces added nothing to their own block's checksum. */
 rs_status rs_file_plan_fix_crcs(const rs_file_plan *file_plan, rs_file *file, rs_error *err) {
     RS_EACH (fixup, file_plan->crc_fixups) {
         uint32_t crc = rs_checksums_join(file->checksums, fixup->gap.offset, fixup->gap.size);

@@ -88,14 +88,14 @@ bool rs_path_is_confined(const char *name) {
            !rs_starts_with(name, "../") && !rs_ends_with(name, "/..") && !strstr(name, "/../");
 }
 
-typedef struct listing {
+typedef struct name_collector {
     rs_names *names;
     rs_arena *arena;
     rs_error *err;
     rs_status status;
-} listing;
+} name_collector;
 
-static rs_status add_name(listing *list, const char *name) {
+static rs_status add_name(name_collector *list, const char *name) {
     const char *copy;
     RS_TRY(rs_arena_printf(&copy, list->arena, list->err, "%s", name));
     RS_PUSH(*list->names, copy, list->arena, list->err);
@@ -103,7 +103,7 @@ static rs_status add_name(listing *list, const char *name) {
 }
 
 static bool visit_name(void *state, const char *name) {
-    listing *list = state;
+    name_collector *list = state;
     list->status = add_name(list, name);
     return list->status == RS_OK;
 }
@@ -115,7 +115,7 @@ int rs_compare_names(const void *a, const void *b) {
 rs_status rs_folder_list(rs_names *out, rs_disk *disk, const char *path, rs_arena *arena,
                          rs_error *err) {
     const rs_io *io = rs_disk_io(disk);
-    listing list = {out, arena, err, RS_OK};
+    name_collector list = {out, arena, err, RS_OK};
     int result;
     do {
         *out = (rs_names){0};

@@ -100,14 +100,14 @@ static rs_status copy_checksums(rs_file *file, uint64_t largest_block, rs_arena 
     return RS_OK;
 }
 
-typedef struct use {
+typedef struct checkpoint_use {
     rs_checkpoint *checkpoint;
     uint64_t largest_block;
     rs_status (*work)(rs_checkpoint *, void *, rs_error *);
     void *state;
-} use;
+} checkpoint_use;
 
-static rs_status work_on_copies(use u, rs_arena *scratch, rs_error *err) {
+static rs_status work_on_copies(checkpoint_use u, rs_arena *scratch, rs_error *err) {
     const rs_metadata *metadata = u.checkpoint->metadata;
     rs_checksums **originals;
     RS_NEW(originals, metadata->files.count, scratch, err);
@@ -129,7 +129,8 @@ rs_status rs_checkpoint_use(rs_checkpoint *checkpoint, uint64_t largest_block,
                             void *state, rs_error *err) {
     rs_arena scratch = {0};
     pthread_mutex_lock(&checkpoint->lock);
-    rs_status status = work_on_copies((use){checkpoint, largest_block, work, state}, &scratch, err);
+    rs_status status =
+        work_on_copies((checkpoint_use){checkpoint, largest_block, work, state}, &scratch, err);
     pthread_mutex_unlock(&checkpoint->lock);
     rs_arena_free(&scratch);
     return status;
@@ -137,7 +138,7 @@ rs_status rs_checkpoint_use(rs_checkpoint *checkpoint, uint64_t largest_block,
 
 /* ---- Finding a tensor. ---- */
 
-typedef struct box {
+typedef struct box_read {
     size_t param;
     int slot;
     rs_slot stored;
@@ -146,7 +147,7 @@ typedef struct box {
     rs_shape size;
     char *values; /* (size) */
     rs_regions regions;
-} box;
+} box_read;
 
 static rs_status fail_slot(const rs_metadata *metadata, const rs_param *param, const char *name,
                            rs_error *err) {
@@ -161,10 +162,10 @@ static rs_status fail_slot(const rs_metadata *metadata, const rs_param *param, c
     return RS_EUSAGE;
 }
 
-static rs_status find(box *out, const rs_metadata *metadata, const char *name, const char *slot,
-                      rs_error *err) {
+static rs_status find(box_read *out, const rs_metadata *metadata, const char *name,
+                      const char *slot, rs_error *err) {
     const rs_model *model = &metadata->model;
-    *out = (box){rs_map_get(&model->by_name, name), .slot = rs_model_find_slot(model, slot)};
+    *out = (box_read){rs_map_get(&model->by_name, name), .slot = rs_model_find_slot(model, slot)};
     if (out->param == RS_NONE)
         return rs_fail(err, RS_EUSAGE,
                        "%s has no tensor '%s'; 'reshard inspect --tensors' lists its names, such "
@@ -184,7 +185,7 @@ static rs_status find(box *out, const rs_metadata *metadata, const char *name, c
 
 rs_status rs_checkpoint_find(rs_tensor_info *out, const rs_checkpoint *checkpoint, const char *name,
                              const char *slot, rs_error *err) {
-    box b;
+    box_read b;
     RS_TRY(find(&b, checkpoint->metadata, name, slot, err));
     *out = (rs_tensor_info){
         .dtype = rs_dtype_name(b.stored.dtype),
@@ -198,7 +199,8 @@ rs_status rs_checkpoint_find(rs_tensor_info *out, const rs_checkpoint *checkpoin
 
 /* ---- Reading a box. ---- */
 
-static rs_status set_range(box *b, const uint64_t *start, const uint64_t *count, rs_error *err) {
+static rs_status set_range(box_read *b, const uint64_t *start, const uint64_t *count,
+                           rs_error *err) {
     b->size = b->shape;
     for (int axis = 0; axis < b->shape.ndim; axis++) {
         uint64_t whole = b->shape.dims[axis];
@@ -215,7 +217,7 @@ static rs_status set_range(box *b, const uint64_t *start, const uint64_t *count,
 }
 
 /* In the parameter's matrix, a box is equally wide runs of columns. Each is a region. */
-static rs_status add_regions(box *b, rs_arena *arena, rs_error *err) {
+static rs_status add_regions(box_read *b, rs_arena *arena, rs_error *err) {
     int cut_axis = b->shape.ndim - 1; /* the last that the box takes part of */
     while (cut_axis > 0 && b->size.dims[cut_axis] == b->shape.dims[cut_axis])
         cut_axis--;
@@ -237,21 +239,22 @@ static rs_status add_regions(box *b, rs_arena *arena, rs_error *err) {
 }
 
 static rs_status copy_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
-    const box *b = state;
+    const box_read *b = state;
     uint64_t width = rs_shape_cols(&b->size);
     (void)thread;
     (void)err;
-    RS_EACH (patch, *tile) {
-        rs_rect run = patch->region->rect;
+    RS_EACH (part, *tile) {
+        rs_rect run = part->region->rect;
         rs_matrix values = {b->values, b->stored.dtype, run.rows, run.cols, width, 1};
-        values.data = rs_matrix_at(&values, 0, (patch->region - b->regions.items) * run.cols);
-        rs_matrix part = rs_part_of(&values, run, patch->rect);
-        rs_matrix_copy(&part, &patch->values);
+        values.data = rs_matrix_at(&values, 0, (part->region - b->regions.items) * run.cols);
+        rs_matrix wanted = rs_part_of(&values, run, part->rect);
+        rs_matrix_copy(&wanted, &part->values);
     }
     return RS_OK;
 }
 
-static rs_status load_box(rs_checkpoint *checkpoint, box *b, rs_arena *scratch, rs_error *err) {
+static rs_status load_box(rs_checkpoint *checkpoint, box_read *b, rs_arena *scratch,
+                          rs_error *err) {
     RS_TRY(add_regions(b, scratch, err));
     rs_pass pass = {checkpoint->metadata, .regions = b->regions, .visit = copy_tile, .state = b};
     return rs_pass_run(&pass, &checkpoint->options.resources, err);
@@ -265,7 +268,7 @@ static rs_status read_box(rs_checkpoint *checkpoint, void *state, rs_error *err)
 rs_status rs_checkpoint_read(void *values, uint64_t bytes, rs_checkpoint *checkpoint,
                              const char *name, const char *slot, const uint64_t *start,
                              const uint64_t *count, rs_error *err) {
-    box b;
+    box_read b;
     RS_TRY(find(&b, checkpoint->metadata, name, slot, err));
     if (set_range(&b, start, count, err) != RS_OK)
         return rs_wrap(err, "'%s'", name);

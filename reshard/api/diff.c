@@ -8,7 +8,7 @@
 #define MOST_LINES 10
 
 /* A slot in which the two sides differ. */
-typedef struct finding {
+typedef struct slot_difference {
     size_t order; /* of the parameter, for the report */
     const char *name;
     const char *slot;
@@ -16,25 +16,25 @@ typedef struct finding {
     const rs_shape *shape;
     rs_difference values;
     double first[2];
-} finding;
+} slot_difference;
 
-typedef struct comparison {
+typedef struct diff_state {
     rs_command *command;
     rs_metadata *a;
     rs_metadata *b;
     rs_regions by_role[RS_MAX_SLOTS]; /* a pass each: one stored slot can serve in two roles */
-    RS_ARRAY(finding) findings;
+    RS_ARRAY(slot_difference) findings;
     size_t compared;
-    const rs_region *regions; /* of the current pass */
-    finding *of_regions;      /* (regions) */
-    pthread_mutex_t lock;     /* guards of_tasks */
-} comparison;
+    const rs_region *regions;    /* of the current pass */
+    slot_difference *of_regions; /* (regions) */
+    pthread_mutex_t lock;        /* guards of_tasks */
+} diff_state;
 
 /* ---- Structure: which slots to compare, and which differ before any value is read. ---- */
 
-static rs_status add_problem(comparison *c, size_t order, const char *name, const char *slot,
+static rs_status add_problem(diff_state *c, size_t order, const char *name, const char *slot,
                              const char *problem) {
-    finding found = {.order = order, .name = name, .slot = slot};
+    slot_difference found = {.order = order, .name = name, .slot = slot};
     RS_TRY(rs_arena_printf(&found.problem, c->command->arena, c->command->err, "%s", problem));
     RS_PUSH(c->findings, found, c->command->arena, c->command->err);
     return RS_OK;
@@ -45,7 +45,7 @@ static rs_slot slot_or_none(const rs_param *param, int slot) {
 }
 
 /* A slot of -1 is one that the side lacks. */
-static rs_status pair_slots(comparison *c, rs_region region, int role, const char *slot_name) {
+static rs_status pair_slots(diff_state *c, rs_region region, int role, const char *slot_name) {
     const rs_param *param = &c->a->model.params.items[region.param];
     rs_slot a = slot_or_none(param, region.slot);
     rs_slot b = slot_or_none(&c->b->model.params.items[region.other_param], region.other_slot);
@@ -67,7 +67,7 @@ static rs_status pair_slots(comparison *c, rs_region region, int role, const cha
 }
 
 /* An fp32 weight without a master is compared with the other side's master. */
-static rs_status pair_weights(comparison *c, rs_region region) {
+static rs_status pair_weights(diff_state *c, rs_region region) {
     const rs_param *a = &c->a->model.params.items[region.param];
     const rs_param *b = &c->b->model.params.items[region.other_param];
     rs_region masters = region;
@@ -87,7 +87,7 @@ static rs_status pair_weights(comparison *c, rs_region region) {
     return RS_OK;
 }
 
-static rs_status pair_optimizer(comparison *c, rs_region region) {
+static rs_status pair_optimizer(diff_state *c, rs_region region) {
     const rs_model *a = &c->a->model;
     const rs_model *b = &c->b->model;
     for (region.slot = RS_MOMENT1; region.slot < a->slot_count; region.slot++) {
@@ -112,7 +112,7 @@ static const char *absence(const rs_model *other, const char *name, bool is_in_a
     return NULL;
 }
 
-static rs_status pair_param(comparison *c, size_t index) {
+static rs_status pair_param(diff_state *c, size_t index) {
     const rs_param *param = &c->a->model.params.items[index];
     const char *missing = absence(&c->b->model, param->name, true);
     if (missing)
@@ -132,7 +132,7 @@ static rs_status pair_param(comparison *c, size_t index) {
     return c->command->options->request.is_weights_only ? RS_OK : pair_optimizer(c, region);
 }
 
-static rs_status pair_all(comparison *c) {
+static rs_status pair_all(diff_state *c) {
     for (size_t index = 0; index < c->a->model.params.count; index++)
         RS_TRY(pair_param(c, index));
     RS_EACH (param, c->b->model.params) {
@@ -145,11 +145,11 @@ static rs_status pair_all(comparison *c) {
 
 /* ---- Values. ---- */
 
-static void record(comparison *c, const rs_tile_part *patch, const rs_matrix sides[2],
+static void record(diff_state *c, const rs_tile_part *part, const rs_matrix sides[2],
                    rs_difference found) {
-    finding *known = &c->of_regions[patch->region - c->regions];
-    uint64_t row = patch->rect.row + found.row;
-    uint64_t col = patch->rect.col + found.col;
+    slot_difference *known = &c->of_regions[part->region - c->regions];
+    uint64_t row = part->rect.row + found.row;
+    uint64_t col = part->rect.col + found.col;
     pthread_mutex_lock(&c->lock);
     if (known->values.count == 0 || row < known->values.row ||
         (row == known->values.row && col < known->values.col)) {
@@ -166,25 +166,25 @@ static void record(comparison *c, const rs_tile_part *patch, const rs_matrix sid
 
 /* Points the tile at the second buffer, loads B into it, and compares the two buffers. */
 static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
-    comparison *c = state;
+    diff_state *c = state;
     ptrdiff_t shift = rs_second_tile_shift(tile, thread);
-    RS_EACH (patch, *tile) {
-        patch->param = patch->region->other_param;
-        patch->slot = patch->region->other_slot;
-        patch->values.data += shift;
+    RS_EACH (part, *tile) {
+        part->param = part->region->other_param;
+        part->slot = part->region->other_slot;
+        part->values.data += shift;
     }
     RS_TRY(rs_tile_load(c->b, tile, thread, err));
-    RS_EACH (patch, *tile) {
-        rs_matrix sides[2] = {patch->values, patch->values};
+    RS_EACH (part, *tile) {
+        rs_matrix sides[2] = {part->values, part->values};
         sides[0].data -= shift;
         rs_difference found = rs_matrix_compare(&sides[0], &sides[1]);
         if (found.count > 0)
-            record(c, patch, sides, found);
+            record(c, part, sides, found);
     }
     return RS_OK;
 }
 
-static rs_status compare_role(comparison *c, int role) {
+static rs_status compare_role(diff_state *c, int role) {
     rs_command *command = c->command;
     rs_pass pass = {
         c->a, c->b, c->by_role[role], .needs_second_tile = true, .visit = compare_tile, .state = c};
@@ -193,7 +193,7 @@ static rs_status compare_role(comparison *c, int role) {
     RS_TRY(rs_pass_run(&pass, &command->options->resources, command->err));
     RS_TRY(rs_metadata_finish_checks(c->b, false, command->err));
     RS_EACH (region, pass.regions) {
-        finding found = c->of_regions[region - c->regions];
+        slot_difference found = c->of_regions[region - c->regions];
         found.order = region->param;
         found.name = c->a->model.params.items[region->param].name;
         found.shape = &c->a->model.params.items[region->param].shape;
@@ -206,7 +206,7 @@ static rs_status compare_role(comparison *c, int role) {
 
 /* ---- The report. ---- */
 
-static rs_shape first_index(const finding *found) {
+static rs_shape first_index(const slot_difference *found) {
     rs_shape index = {.ndim = found->shape->ndim};
     uint64_t flat = found->values.row * rs_shape_cols(found->shape) + found->values.col;
     for (int axis = index.ndim; axis-- > 0; flat /= found->shape->dims[axis])
@@ -214,7 +214,7 @@ static rs_shape first_index(const finding *found) {
     return index;
 }
 
-static void report_finding(rs_command *command, const finding *found, bool has_line) {
+static void report_finding(rs_command *command, const slot_difference *found, bool has_line) {
     rs_json_writer *json = &command->json;
     char text[sizeof(rs_label) + 192];
     rs_json_begin_object(json, NULL);
@@ -242,15 +242,15 @@ static void report_finding(rs_command *command, const finding *found, bool has_l
 }
 
 static int by_order(const void *left, const void *right) {
-    const finding *a = left;
-    const finding *b = right;
+    const slot_difference *a = left;
+    const slot_difference *b = right;
     if (a->order != b->order)
         return rs_compare_u64(a->order, b->order);
     int order = strcmp(a->name, b->name);
     return order || !a->slot || !b->slot ? order : strcmp(a->slot, b->slot);
 }
 
-static void report(comparison *c) {
+static void report(diff_state *c) {
     rs_command *command = c->command;
     int64_t steps[] = {c->a->run.step, c->b->run.step};
     bool compares_steps = !command->options->request.is_weights_only;
@@ -284,7 +284,7 @@ static void report(comparison *c) {
 }
 
 /* A side without a config borrows the other's. */
-static rs_status open_both(comparison *c) {
+static rs_status open_both(diff_state *c) {
     rs_command *command = c->command;
     rs_open_options options = rs_command_open_options(command);
     rs_status first = rs_command_open(&c->a, command, command->paths[0]);
@@ -311,7 +311,7 @@ static rs_status refuse_unread(const rs_metadata *metadata, rs_command *command)
 }
 
 static rs_status diff(rs_command *command) {
-    comparison c = {.command = command, .lock = PTHREAD_MUTEX_INITIALIZER};
+    diff_state c = {.command = command, .lock = PTHREAD_MUTEX_INITIALIZER};
     RS_TRY(open_both(&c));
     RS_TRY(refuse_unread(c.a, command));
     RS_TRY(refuse_unread(c.b, command));

@@ -1,4 +1,4 @@
-/* Saving a snapshot on a thread of each rank. The ranks make a team out of the job's one `sum`. */
+/* Saving a snapshot on a thread of each rank. The process group is built on the job's `sum`. */
 #include "snapshot.h"
 
 #include "checkpoint.h"
@@ -7,7 +7,7 @@
 
 #define WORDS_IN_A_SUM 512
 
-/* ---- The team. ---- */
+/* ---- The process group. ---- */
 
 static void sum(rs_snapshot *s, uint64_t *values, size_t count) {
     if (s->job.ranks > 1 && !s->saving.has_lost_peers)
@@ -57,7 +57,8 @@ static rs_status agree(void *snapshot, rs_status own, rs_error *err) {
     return s->job.ranks > 1 ? rs_wrap(err, "rank %d", failed) : own;
 }
 
-/* As a progress callback, this stops a commit with checksums that never arrived. */
+/* The progress callback. It cancels the commit if `sum` failed, as checksums may then be missing.
+ */
 static bool has_peers(void *saving, uint64_t bytes_done, uint64_t bytes_total) {
     (void)bytes_done;
     (void)bytes_total;
@@ -167,8 +168,8 @@ rs_status rs_snapshot_check_idle(const rs_snapshot *snapshot, rs_error *err) {
     return RS_OK;
 }
 
-/* Even a rank that has failed already goes on, as the others wait for its word. One that gets no
- * thread does its part at once. */
+/* A rank with bad arguments still starts the save, since the others wait for it in `agree`. If no
+ * thread can be started, the save runs on the caller's. */
 rs_status rs_snapshot_save(rs_snapshot *snapshot, const char *destination, const char *run,
                            rs_error *err) {
     rs_saving *saving = &snapshot->saving;

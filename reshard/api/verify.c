@@ -12,7 +12,7 @@ typedef struct verdict {
     uint64_t fingerprint;
 } verdict;
 
-static rs_status examine(verdict *v, rs_command *command) {
+static rs_status check_data(verdict *v, rs_command *command) {
     rs_error *err = command->err;
     rs_open_options options = command->options->open;
     options.faults = &v->damage;
@@ -81,7 +81,7 @@ static rs_status verify(rs_command *command) {
         .damage = {.lock = PTHREAD_MUTEX_INITIALIZER},
         .findings = {.lock = PTHREAD_MUTEX_INITIALIZER},
     };
-    rs_status status = rs_tolerate(&v.damage, examine(&v, command), command->err);
+    rs_status status = rs_tolerate(&v.damage, check_data(&v, command), command->err);
     if (status == RS_OK)
         report(command, &v);
     rs_arena_free(&v.damage.arena);

@@ -4,22 +4,22 @@
 
 #include <stdatomic.h>
 
-typedef struct tally {
+typedef struct slot_stats {
     _Atomic uint64_t hash;
     _Atomic uint64_t not_finite;
     _Atomic uint64_t negative;
-} tally;
+} slot_stats;
 
-typedef struct tallies {
-    tally of[RS_MAX_SLOTS];
+typedef struct param_stats {
+    slot_stats of[RS_MAX_SLOTS];
     _Atomic uint64_t unrounded; /* weights that are not their masters, rounded to nearest */
     _Atomic uint64_t strays;    /* those that no other rounding explains */
-} tallies;
+} param_stats;
 
 typedef struct value_scan {
     const rs_metadata *metadata;
     const rs_model *as;
-    tallies *params;
+    param_stats *params;
 } value_scan;
 
 static bool is_made_from_master(const rs_param *param, int slot) {
@@ -27,42 +27,41 @@ static bool is_made_from_master(const rs_param *param, int slot) {
            param->slots[RS_WEIGHT].origin == param->slots[RS_MASTER].origin;
 }
 
-static void count_patch(value_scan *e, const rs_tile_part *patch) {
-    const rs_param *param = &e->as->params.items[patch->param];
+static void count_values(value_scan *scan, const rs_tile_part *part) {
+    const rs_param *param = &scan->as->params.items[part->param];
     uint64_t width = rs_shape_cols(&param->shape);
-    rs_position position = {patch->rect.row * width + patch->rect.col, width};
-    rs_value_stats value_stats = rs_matrix_value_stats(&patch->values);
-    tally *of = e->params[patch->param].of;
-    of[patch->slot].not_finite += value_stats.not_finite;
-    of[patch->slot].negative += value_stats.negative;
-    for (int slot = 0; slot < e->as->slot_count; slot++)
-        if (rs_param_has_tensor(param, slot) && param->slots[slot].origin == patch->slot &&
+    rs_position position = {part->rect.row * width + part->rect.col, width};
+    rs_value_stats stats = rs_matrix_value_stats(&part->values);
+    slot_stats *of = scan->params[part->param].of;
+    of[part->slot].not_finite += stats.not_finite;
+    of[part->slot].negative += stats.negative;
+    for (int slot = 0; slot < scan->as->slot_count; slot++)
+        if (rs_param_has_tensor(param, slot) && param->slots[slot].origin == part->slot &&
             !is_made_from_master(param, slot))
-            of[slot].hash += rs_matrix_hash(&patch->values, position, param->slots[slot].dtype);
+            of[slot].hash += rs_matrix_hash(&part->values, position, param->slots[slot].dtype);
 }
 
 static rs_status scan_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
-    value_scan *e = state;
-    const rs_model *model = &e->metadata->model;
+    value_scan *scan = state;
+    const rs_model *model = &scan->metadata->model;
     ptrdiff_t shift;
-    RS_EACH (patch, *tile)
-        count_patch(e, patch);
-    RS_TRY(rs_tile_load_weights(&shift, e->metadata, tile, thread, err));
-    RS_EACH (patch, *tile) {
-        rs_matrix master = patch->values;
+    RS_EACH (part, *tile)
+        count_values(scan, part);
+    RS_TRY(rs_tile_load_weights(&shift, scan->metadata, tile, thread, err));
+    RS_EACH (part, *tile) {
+        rs_matrix master = part->values;
         master.data -= shift;
-        master.dtype = model->params.items[patch->param].slots[RS_MASTER].dtype;
-        count_patch(e, patch);
-        uint64_t unrounded = rs_matrix_compare(&patch->values, &master).count;
-        e->params[patch->param].unrounded += unrounded;
+        master.dtype = model->params.items[part->param].slots[RS_MASTER].dtype;
+        count_values(scan, part);
+        uint64_t unrounded = rs_matrix_compare(&part->values, &master).count;
+        scan->params[part->param].unrounded += unrounded;
         if (unrounded > 0)
-            e->params[patch->param].strays += rs_count_stray_weights(&patch->values, &master);
+            scan->params[part->param].strays += rs_count_stray_weights(&part->values, &master);
     }
     return RS_OK;
 }
 
-/* ---- The fingerprint. Users store it, so its definition, in docs/architecture.md, is fixed. ----
- */
+/* ---- The fingerprint. Users store it, so its definition must not change. ---- */
 
 static uint64_t hash_slot(const rs_param *param, const char *slot_name, rs_dtype dtype,
                           uint64_t sum) {
@@ -76,7 +75,8 @@ static uint64_t hash_slot(const rs_param *param, const char *slot_name, rs_dtype
 
 /* A weight that is its rounded master adds nothing, and an fp32 weight counts as a master, so that
  * it does not matter which of the two a format stores. */
-static uint64_t hash_param(const rs_model *model, const rs_param *param, const tallies *counted) {
+static uint64_t hash_param(const rs_model *model, const rs_param *param,
+                           const param_stats *counted) {
     uint64_t hash = 0;
     if (rs_shape_elements(&param->shape) == 0) /* which has no state, stored or not */
         return hash_slot(param, model->slot_names[RS_WEIGHT], RS_NO_DTYPE, 0);
@@ -118,29 +118,31 @@ static rs_status report(rs_faults *findings, const rs_metadata *metadata, size_t
     return rs_tolerate(findings, RS_ECORRUPT, err);
 }
 
-static rs_status judge(rs_faults *findings, const value_scan *e, size_t param, rs_error *err) {
-    const tallies *counted = &e->params[param];
-    for (int slot = 0; slot < e->metadata->model.slot_count; slot++) {
+static rs_status report_bad_values(rs_faults *findings, const value_scan *scan, size_t param,
+                                   rs_error *err) {
+    const param_stats *counted = &scan->params[param];
+    for (int slot = 0; slot < scan->metadata->model.slot_count; slot++) {
         /* A buffer may be a mask of infinities. */
-        bool may_be_mask = e->metadata->model.params.items[param].is_opaque &&
-                           !rs_param_is_trained(&e->metadata->model.params.items[param]);
-        RS_TRY(report(findings, e->metadata, param, slot,
+        bool may_be_mask = scan->metadata->model.params.items[param].is_opaque &&
+                           !rs_param_is_trained(&scan->metadata->model.params.items[param]);
+        RS_TRY(report(findings, scan->metadata, param, slot,
                       may_be_mask ? 0 : counted->of[slot].not_finite, "are NaN or infinite", err));
     }
-    RS_TRY(report(findings, e->metadata, param, RS_MOMENT2, counted->of[RS_MOMENT2].negative,
+    RS_TRY(report(findings, scan->metadata, param, RS_MOMENT2, counted->of[RS_MOMENT2].negative,
                   "are negative", err));
-    return report(findings, e->metadata, param, RS_WEIGHT, counted->strays,
+    return report(findings, scan->metadata, param, RS_WEIGHT, counted->strays,
                   "are not what their masters round to", err);
 }
 
-static rs_status scan(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
-                      const rs_model *as, const rs_resources *resources, rs_arena *arena,
-                      rs_error *err) {
+static rs_status compute_fingerprint(uint64_t *fingerprint, rs_faults *findings,
+                                     const rs_metadata *metadata, const rs_model *as,
+                                     const rs_resources *resources, rs_arena *arena,
+                                     rs_error *err) {
     const rs_model *model = &metadata->model;
-    value_scan e = {.metadata = metadata, .as = as};
+    value_scan scan = {.metadata = metadata, .as = as};
     rs_pass pass = {metadata, .needs_second_tile = true, .checks_everything = true,
-                    .visit = scan_tile, .state = &e};
-    RS_NEW(e.params, model->params.count, arena, err);
+                    .visit = scan_tile, .state = &scan};
+    RS_NEW(scan.params, model->params.count, arena, err);
     for (size_t index = 0; index < model->params.count; index++) {
         const rs_param *param = &model->params.items[index];
         for (int slot = rs_weight_follows_master(param) ? RS_MASTER : RS_WEIGHT;
@@ -151,15 +153,16 @@ static rs_status scan(uint64_t *fingerprint, rs_faults *findings, const rs_metad
     RS_TRY(rs_pass_run(&pass, resources, err));
     *fingerprint = 0;
     for (size_t index = 0; index < model->params.count; index++) {
-        *fingerprint += hash_param(as, &as->params.items[index], &e.params[index]);
+        *fingerprint += hash_param(as, &as->params.items[index], &scan.params[index]);
         if (findings)
-            RS_TRY(judge(findings, &e, index, err));
+            RS_TRY(report_bad_values(findings, &scan, index, err));
     }
     return RS_OK;
 }
 
 rs_status rs_fingerprint(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
                          const rs_model *as, const rs_resources *resources, rs_error *err) {
-    RS_TRY_IN_SCRATCH(arena, scan(fingerprint, findings, metadata, as, resources, &arena, err));
+    RS_TRY_IN_SCRATCH(
+        arena, compute_fingerprint(fingerprint, findings, metadata, as, resources, &arena, err));
     return RS_OK;
 }

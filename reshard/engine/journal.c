@@ -16,15 +16,15 @@
 #define MOST_RECORDS 512
 
 /* Tiles are recorded by number, so the work of another build counts only if it cut them alike. */
-typedef struct cutting {
+typedef struct tiling_id {
     uint64_t tile_bytes; /* the most that a tile was allowed */
     uint64_t hash;       /* of the cuts that this gave */
-} cutting;
+} tiling_id;
 
 typedef struct record_header {
     uint64_t crc;      /* of the rest of the record */
     uint64_t identity; /* of the conversion */
-    cutting tiles;
+    tiling_id tiles;
     uint64_t entry_count;
 } record_header;
 
@@ -34,19 +34,19 @@ typedef enum entry_kind {
     FINISHED_TILE
 } entry_kind;
 
-typedef struct entry {
+typedef struct journal_entry {
     uint64_t index; /* of a checksum block, or a tile */
     uint64_t bytes;
     uint64_t file;
     uint32_t term;
     uint32_t kind;
-} entry;
+} journal_entry;
 
-typedef struct batch {
+typedef struct entry_list {
     rs_arena arena;
-    RS_ARRAY(entry) entries;
+    RS_ARRAY(journal_entry) entries;
     uint64_t bytes; /* of its tiles */
-} batch;
+} entry_list;
 
 /* A tile that an earlier run finished. */
 typedef struct finished_tile {
@@ -55,15 +55,15 @@ typedef struct finished_tile {
     size_t end;
 } finished_tile;
 
-/* What all members of a team know. */
-typedef struct summary {
+/* What rank 0 broadcasts to the other ranks. */
+typedef struct shared_state {
     uint64_t plan;     /* a hash of both sides' layouts, the same on every host */
     uint64_t identity; /* and of the source's inodes */
-    cutting tiles;
+    tiling_id tiles;
     uint64_t recovered_bytes;
     uint64_t first_unused_number; /* for a file */
     size_t done_count;
-} summary;
+} shared_state;
 
 struct rs_journal {
     const rs_conversion *conversion;
@@ -71,11 +71,11 @@ struct rs_journal {
     rs_disk *disk;
     rs_arena *arena;
     uint64_t interval;
-    summary known;
-    batch recovered;
+    shared_state shared;
+    entry_list recovered;
     RS_ARRAY(finished_tile) done; /* sorted */
     pthread_mutex_t lock;         /* guards `pending` */
-    batch pending;
+    entry_list pending;
     pthread_mutex_t file_lock; /* guards the fields below */
     rs_file *file;             /* this process's; NULL until its first record */
     uint64_t end;
@@ -124,27 +124,28 @@ static uint64_t hash_plan(const rs_conversion *c) {
     return hash;
 }
 
-static rs_status cut_here(cutting *out, const rs_conversion *c, uint64_t tile_bytes,
-                          rs_arena *scratch, rs_error *err) {
+static rs_status identify_tiling(tiling_id *out, const rs_conversion *c, uint64_t tile_bytes,
+                                 rs_arena *scratch, rs_error *err) {
     rs_pass pass = {.source = c->source, .other = &c->target.metadata, .regions = c->regions};
     rs_tiling tiling;
     RS_TRY(rs_tiling_make(&tiling, &pass, tile_bytes, scratch, err));
-    *out = (cutting){tile_bytes, 0};
-    RS_EACH (cut, tiling.batches) {
-        uint64_t facts[] = {cut->regions[0]->param, cut->regions[0]->slot, cut->region_count,
-                            cut->row_cuts, cut->col_cuts};
+    *out = (tiling_id){tile_bytes, 0};
+    RS_EACH (grid, tiling.grids) {
+        uint64_t facts[] = {grid->regions[0]->param, grid->regions[0]->slot, grid->region_count,
+                            grid->row_cuts, grid->col_cuts};
         for (size_t i = 0; i < RS_COUNT(facts); i++)
             hash_add(&out->hash, facts[i]);
     }
     return RS_OK;
 }
 
-static bool cut_alike(cutting a, cutting b) {
+static bool is_same_tiling(tiling_id a, tiling_id b) {
     return a.tile_bytes == b.tile_bytes && a.hash == b.hash;
 }
 
-/* The hosts of a shared file system agree on the first of these facts, though not always on the
- * rest. A look that fails is an error, or it would pass for a change, and cost the finished work.
+/* Hashes the source files' times and inodes. Hosts of a shared file system agree on the mtime's
+ * seconds, but not always on the rest. A failed stat is an error: taken for a change, it would
+ * discard the finished work.
  */
 static rs_status hash_add_files(uint64_t *hash, const rs_journal *journal, bool is_for_all_hosts,
                                 rs_error *err) {
@@ -173,17 +174,17 @@ rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversi
                          rs_error *err) {
     rs_journal *journal;
     RS_NEW(journal, 1, arena, err);
-    uint64_t share =
+    uint64_t own_bytes =
         conversion->bytes_written / (conversion->transport ? conversion->transport->size : 1);
     *journal = (rs_journal){conversion, folder, disk, arena,
-                            .interval = rs_max(SHORTEST_INTERVAL, share / MOST_RECORDS)};
+                            .interval = rs_max(SHORTEST_INTERVAL, own_bytes / MOST_RECORDS)};
     if (resources->journal_interval)
         journal->interval = resources->journal_interval;
-    journal->known.plan = hash_plan(conversion);
-    hash_add(&journal->known.plan, resources->memory); /* the recorded tiles must fit */
-    RS_TRY(hash_add_files(&journal->known.plan, journal, true, err));
-    RS_TRY_IN_SCRATCH(scratch, cut_here(&journal->known.tiles, conversion,
-                                        rs_resources_tile_bytes(resources), &scratch, err));
+    journal->shared.plan = hash_plan(conversion);
+    hash_add(&journal->shared.plan, resources->memory); /* the recorded tiles must fit */
+    RS_TRY(hash_add_files(&journal->shared.plan, journal, true, err));
+    RS_TRY_IN_SCRATCH(scratch, identify_tiling(&journal->shared.tiles, conversion,
+                                               rs_resources_tile_bytes(resources), &scratch, err));
     pthread_mutex_init(&journal->lock, NULL);
     pthread_mutex_init(&journal->file_lock, NULL);
     RS_TRY(rs_arena_defer(arena, free_journal, journal, err));
@@ -193,17 +194,17 @@ rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversi
 
 /* ---- Reading. ---- */
 
-static uint64_t record_crc(const record_header *header, const entry *entries) {
+static uint64_t record_crc(const record_header *header, const journal_entry *entries) {
     uint64_t size = header->entry_count * sizeof *entries;
     return rs_crc32_term(&header->identity, sizeof *header - sizeof header->crc, size) ^
            (size > 0 ? rs_crc32_term(entries, size, 0) : 0);
 }
 
-static rs_status recover_entries(rs_journal *journal, const entry *entries, uint64_t count,
+static rs_status recover_entries(rs_journal *journal, const journal_entry *entries, uint64_t count,
                                  rs_error *err) {
-    batch *recovered = &journal->recovered;
+    entry_list *recovered = &journal->recovered;
     size_t first_term = recovered->entries.count;
-    for (const entry *e = entries; e < entries + count; e++) {
+    for (const journal_entry *e = entries; e < entries + count; e++) {
         finished_tile finished = {e->index, first_term, recovered->entries.count};
         RS_PUSH(recovered->entries, *e, &recovered->arena, err);
         if (e->kind != FINISHED_TILE)
@@ -218,25 +219,25 @@ static rs_status recover_entries(rs_journal *journal, const entry *entries, uint
 static rs_status read_record(uint64_t *at, rs_journal *journal, rs_file *file, rs_arena *scratch,
                              rs_error *err) {
     record_header header;
-    entry *entries;
+    journal_entry *entries;
     uint64_t start = *at + sizeof header;
     *at = file->size;
     if (start > file->size)
         return RS_OK;
     RS_TRY(rs_file_read(&header, file, start - sizeof header, sizeof header, err));
-    if (header.identity != journal->known.identity ||
+    if (header.identity != journal->shared.identity ||
         header.entry_count > (file->size - start) / sizeof *entries)
         return RS_OK;
     RS_NEW(entries, header.entry_count, scratch, err);
     RS_TRY(rs_file_read(entries, file, start, header.entry_count * sizeof *entries, err));
     if (header.crc != record_crc(&header, entries))
         return RS_OK;
-    cutting own = journal->known.tiles;
+    tiling_id own = journal->shared.tiles;
     if (journal->done.count == 0) /* the first record decides the size of the tiles */
-        RS_TRY(cut_here(&own, journal->conversion, header.tiles.tile_bytes, scratch, err));
-    if (!cut_alike(own, header.tiles))
+        RS_TRY(identify_tiling(&own, journal->conversion, header.tiles.tile_bytes, scratch, err));
+    if (!is_same_tiling(own, header.tiles))
         return RS_OK;
-    journal->known.tiles = own;
+    journal->shared.tiles = own;
     *at = start + header.entry_count * sizeof *entries;
     return recover_entries(journal, entries, header.entry_count, err);
 }
@@ -244,8 +245,8 @@ static rs_status read_record(uint64_t *at, rs_journal *journal, rs_file *file, r
 static rs_status read_file(rs_journal *journal, const char *name, rs_error *err) {
     const char *path;
     rs_file *file;
-    summary *known = &journal->known;
-    known->first_unused_number = rs_max(known->first_unused_number, strtoull(name, NULL, 10) + 1);
+    shared_state *shared = &journal->shared;
+    shared->first_unused_number = rs_max(shared->first_unused_number, strtoull(name, NULL, 10) + 1);
     RS_TRY(rs_path_join(&path, journal->folder, name, journal->arena, err));
     RS_TRY(rs_file_open(&file, journal->disk, path, err));
     for (uint64_t at = 0; at < file->size;)
@@ -264,7 +265,7 @@ static void count_each_tile_once(rs_journal *journal) {
     RS_EACH (finished, journal->done) {
         if (kept > 0 && journal->done.items[kept - 1].tile == finished->tile)
             continue;
-        journal->known.recovered_bytes += journal->recovered.entries.items[finished->end].bytes;
+        journal->shared.recovered_bytes += journal->recovered.entries.items[finished->end].bytes;
         journal->done.items[kept++] = *finished;
     }
     journal->done.count = kept;
@@ -273,8 +274,8 @@ static void count_each_tile_once(rs_journal *journal) {
 rs_status rs_journal_recover(rs_journal *journal, rs_error *err) {
     rs_path_kind kind;
     rs_names names = {0};
-    journal->known.identity = journal->known.plan;
-    RS_TRY(hash_add_files(&journal->known.identity, journal, false, err));
+    journal->shared.identity = journal->shared.plan;
+    RS_TRY(hash_add_files(&journal->shared.identity, journal, false, err));
     RS_TRY(rs_path_kind_of(&kind, journal->disk, journal->folder, err));
     if (kind == RS_PATH_FOLDER)
         RS_TRY(rs_folder_list(&names, journal->disk, journal->folder, journal->arena, err));
@@ -285,47 +286,47 @@ rs_status rs_journal_recover(rs_journal *journal, rs_error *err) {
 }
 
 bool rs_journal_had_records(const rs_journal *journal) {
-    return journal->known.first_unused_number > 0;
+    return journal->shared.first_unused_number > 0;
 }
 
 void rs_journal_forget(rs_journal *journal) {
     journal->done.count = 0;
-    journal->known.recovered_bytes = 0;
+    journal->shared.recovered_bytes = 0;
 }
 
-static rs_status follow_first(rs_journal *journal, uint64_t own_plan, rs_error *err) {
-    cutting first = journal->known.tiles;
-    cutting own;
+static rs_status check_against_rank0(rs_journal *journal, uint64_t own_plan, rs_error *err) {
+    tiling_id first = journal->shared.tiles;
+    tiling_id own;
     RS_TRY_IN_SCRATCH(scratch,
-                      cut_here(&own, journal->conversion, first.tile_bytes, &scratch, err));
-    if (own_plan != journal->known.plan || !cut_alike(own, first))
+                      identify_tiling(&own, journal->conversion, first.tile_bytes, &scratch, err));
+    if (own_plan != journal->shared.plan || !is_same_tiling(own, first))
         return rs_fail(err, RS_EUSAGE,
                        "the ranks have planned different conversions; all must run one version of "
                        "the program, with the same options, and see the same files at %s",
                        journal->conversion->source->path);
-    RS_NEW(journal->done.items, journal->known.done_count, journal->arena, err);
-    journal->done.count = journal->known.done_count;
+    RS_NEW(journal->done.items, journal->shared.done_count, journal->arena, err);
+    journal->done.count = journal->shared.done_count;
     return RS_OK;
 }
 
 rs_status rs_journal_share(rs_journal *journal, const rs_process_group *group, rs_error *err) {
-    uint64_t own_plan = journal->known.plan;
-    journal->known.done_count = journal->done.count;
-    group->broadcast(group->state, &journal->known, sizeof journal->known, 0);
-    RS_TRY(rs_process_group_agree(group, group->rank ? follow_first(journal, own_plan, err) : RS_OK,
-                                  err));
+    uint64_t own_plan = journal->shared.plan;
+    journal->shared.done_count = journal->done.count;
+    group->broadcast(group->state, &journal->shared, sizeof journal->shared, 0);
+    RS_TRY(rs_process_group_agree(
+        group, group->rank ? check_against_rank0(journal, own_plan, err) : RS_OK, err));
     group->broadcast(group->state, journal->done.items, journal->done.count * sizeof(finished_tile),
                      0);
-    journal->known.first_unused_number += group->rank;
+    journal->shared.first_unused_number += group->rank;
     return RS_OK;
 }
 
 uint64_t rs_journal_recovered_bytes(const rs_journal *journal) {
-    return journal->known.recovered_bytes;
+    return journal->shared.recovered_bytes;
 }
 
 uint64_t rs_journal_tile_bytes(const rs_journal *journal) {
-    return journal->known.tiles.tile_bytes;
+    return journal->shared.tiles.tile_bytes;
 }
 
 bool rs_journal_is_done(const rs_journal *journal, uint64_t tile) {
@@ -334,7 +335,7 @@ bool rs_journal_is_done(const rs_journal *journal, uint64_t tile) {
            bsearch(&wanted, journal->done.items, journal->done.count, sizeof wanted, by_tile);
 }
 
-static rs_status restore_term(rs_journal *journal, const entry *e, rs_error *err) {
+static rs_status restore_term(rs_journal *journal, const journal_entry *e, rs_error *err) {
     const rs_conversion *c = journal->conversion;
     const rs_metadata *metadata = e->kind == SOURCE_TERM ? c->source : &c->target.metadata;
     rs_file *file = e->file < metadata->files.count ? metadata->files.items[e->file] : NULL;
@@ -344,7 +345,7 @@ static rs_status restore_term(rs_journal *journal, const entry *e, rs_error *err
     return rs_checksums_restore(file, term, e->kind == SOURCE_TERM, err);
 }
 
-/* The other members of a team know the tiles, but have no entries. */
+/* Only rank 0 has the entries; the other ranks know just which tiles are done. */
 rs_status rs_journal_replay(rs_journal *journal, rs_error *err) {
     if (journal->recovered.entries.count == 0)
         return RS_OK;
@@ -356,7 +357,7 @@ rs_status rs_journal_replay(rs_journal *journal, rs_error *err) {
 
 /* ---- Writing. ---- */
 
-static rs_status sync_written_files(rs_journal *journal, batch *finished, rs_error *err) {
+static rs_status sync_written_files(rs_journal *journal, entry_list *finished, rs_error *err) {
     const rs_metadata *target = &journal->conversion->target.metadata;
     bool *is_synced;
     RS_NEW(is_synced, target->files.count, &finished->arena, err);
@@ -373,16 +374,16 @@ static rs_status sync_written_files(rs_journal *journal, batch *finished, rs_err
 static rs_status create_file(rs_journal *journal, rs_arena *scratch, rs_error *err) {
     const char *path;
     RS_TRY(rs_arena_printf(&path, scratch, err, "%s/%" PRIu64, journal->folder,
-                           journal->known.first_unused_number));
+                           journal->shared.first_unused_number));
     RS_TRY(rs_folder_make(journal->disk, journal->folder, scratch, err));
     RS_TRY(rs_file_create(&journal->file, journal->disk, path, 0, err));
     return rs_folder_sync(journal->disk, journal->folder, err);
 }
 
-static rs_status append(rs_journal *journal, batch *finished, rs_error *err) {
-    const summary *known = &journal->known;
-    record_header header = {0, known->identity, known->tiles, finished->entries.count};
-    uint64_t size = header.entry_count * sizeof(entry);
+static rs_status append(rs_journal *journal, entry_list *finished, rs_error *err) {
+    const shared_state *shared = &journal->shared;
+    record_header header = {0, shared->identity, shared->tiles, finished->entries.count};
+    uint64_t size = header.entry_count * sizeof(journal_entry);
     header.crc = record_crc(&header, finished->entries.items);
     RS_TRY(sync_written_files(journal, finished, err));
     if (!journal->file)
@@ -394,7 +395,7 @@ static rs_status append(rs_journal *journal, batch *finished, rs_error *err) {
     return rs_file_flush(journal->file, err);
 }
 
-static rs_status write_batch(rs_journal *journal, batch finished, rs_error *err) {
+static rs_status write_record(rs_journal *journal, entry_list finished, rs_error *err) {
     pthread_mutex_lock(&journal->file_lock);
     rs_status status = finished.entries.count > 0 ? append(journal, &finished, err) : RS_OK;
     pthread_mutex_unlock(&journal->file_lock);
@@ -402,9 +403,9 @@ static rs_status write_batch(rs_journal *journal, batch finished, rs_error *err)
     return status;
 }
 
-static batch take_pending(rs_journal *journal) {
-    batch taken = journal->pending;
-    journal->pending = (batch){0};
+static entry_list take_pending(rs_journal *journal) {
+    entry_list taken = journal->pending;
+    journal->pending = (entry_list){0};
     return taken;
 }
 
@@ -427,14 +428,15 @@ static void merge_terms(rs_thread *thread) {
     thread->terms.count = kept;
 }
 
-static rs_status push_entries(batch *pending, uint64_t tile, uint64_t bytes,
+static rs_status push_entries(entry_list *pending, uint64_t tile, uint64_t bytes,
                               const rs_thread *thread, rs_error *err) {
     RS_EACH (t, thread->terms) {
-        entry e = {t->term.block, t->term.bytes, t->file, t->term.value,
-                   t->is_written ? TARGET_TERM : SOURCE_TERM};
+        journal_entry e = {t->term.block, t->term.bytes, t->file, t->term.value,
+                           t->is_written ? TARGET_TERM : SOURCE_TERM};
         RS_PUSH(pending->entries, e, &pending->arena, err);
     }
-    RS_PUSH(pending->entries, ((entry){tile, bytes, .kind = FINISHED_TILE}), &pending->arena, err);
+    RS_PUSH(pending->entries, ((journal_entry){tile, bytes, .kind = FINISHED_TILE}),
+            &pending->arena, err);
     pending->bytes += bytes;
     return RS_OK;
 }
@@ -448,11 +450,11 @@ rs_status rs_journal_add(rs_journal *journal, uint64_t tile, uint64_t bytes, rs_
     if (status != RS_OK)
         journal->pending.entries.count = before;
     bool is_due = status == RS_OK && journal->pending.bytes >= journal->interval;
-    batch finished = is_due ? take_pending(journal) : (batch){0};
+    entry_list finished = is_due ? take_pending(journal) : (entry_list){0};
     pthread_mutex_unlock(&journal->lock);
-    return is_due ? write_batch(journal, finished, err) : status;
+    return is_due ? write_record(journal, finished, err) : status;
 }
 
 rs_status rs_journal_flush(rs_journal *journal, rs_error *err) {
-    return write_batch(journal, take_pending(journal), err);
+    return write_record(journal, take_pending(journal), err);
 }

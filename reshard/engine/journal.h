@@ -12,10 +12,11 @@ rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversi
                          const rs_resources *resources, rs_disk *disk, rs_arena *arena,
                          rs_error *err);
 /* Reads what earlier runs of this very conversion have finished: runs with the same plan, from the
- * same files, unchanged. In a team only rank 0 does. */
+ * same files, unchanged. In a process group only rank 0 calls it. */
 rs_status rs_journal_recover(rs_journal *journal, rs_error *err);
-/* Whether an earlier run left any, of use or not. */
+/* Whether an earlier run left records, usable or not. */
 bool rs_journal_had_records(const rs_journal *journal);
+/* Drops what was recovered. */
 void rs_journal_forget(rs_journal *journal);
 /* Collective. Tells the others what rank 0 has recovered, and checks that all have its plan. */
 rs_status rs_journal_share(rs_journal *journal, const rs_process_group *group, rs_error *err);

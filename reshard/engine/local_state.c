@@ -1,5 +1,6 @@
 #include "engine/local_state.h"
 
+/* Adds the flat range as up to three rectangles. */
 static rs_status add_regions(rs_regions *regions, const rs_local_range *range, rs_region region,
                              rs_arena *arena, rs_error *err) {
     uint64_t width = range->rect.cols;
@@ -13,7 +14,7 @@ static rs_status add_regions(rs_regions *regions, const rs_local_range *range, r
     return RS_OK;
 }
 
-/* Where part of such a region lies in memory. */
+/* Where a rectangle of such a region lies in the rank's memory. */
 static rs_matrix part_in_memory(const rs_local_state *local, size_t param, int slot, rs_rect rect) {
     const rs_local_range *range = &local->params[param];
     rs_dtype dtype = local->model->params.items[param].slots[slot].dtype;
@@ -29,8 +30,8 @@ static rs_matrix part_in_memory(const rs_local_state *local, size_t param, int s
 static rs_status provide(const rs_metadata *metadata, const rs_matrix *values, size_t param,
                          int slot, rs_rect rect, rs_error *err) {
     (void)err;
-    rs_matrix part = part_in_memory(metadata->provider_state, param, slot, rect);
-    rs_matrix_copy(values, &part);
+    rs_matrix in_memory = part_in_memory(metadata->provider_state, param, slot, rect);
+    rs_matrix_copy(values, &in_memory);
     return RS_OK;
 }
 
@@ -52,7 +53,7 @@ static rs_status add_saving_regions(rs_regions *regions, const rs_local_state *l
     return RS_OK;
 }
 
-/* The native format drafts the ranks' files first: cell after cell, shard after shard. */
+/* The native format plans the ranks' files first: by cell, then by sharding rank. */
 rs_status rs_local_state_plan_save(const rs_local_state *local, rs_conversion *save,
                                    rs_process_group *group, rs_arena *arena, rs_error *err) {
     const rs_topology *topology = &save->target.metadata.layout.topology;
@@ -104,25 +105,25 @@ static int origin_of(const rs_param *param, int slot, const rs_param *stored) {
                : -1;
 }
 
-typedef struct loading {
+typedef struct load_context {
     const rs_local_state *local;
     const rs_model *found;
-} loading;
+} load_context;
 
 static rs_status copy_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
-    const loading *load = state;
+    const load_context *load = state;
     const rs_local_state *local = load->local;
     (void)thread;
     (void)err;
-    RS_EACH (patch, *tile) {
-        size_t index = patch->region->other_param;
+    RS_EACH (part, *tile) {
+        size_t index = part->region->other_param;
         const rs_param *param = &local->model->params.items[index];
-        const rs_param *stored = &load->found->params.items[patch->param];
+        const rs_param *stored = &load->found->params.items[part->param];
         for (int slot = 0; slot < local->model->slot_count; slot++) {
-            if (!local->params[index].values[slot] || origin_of(param, slot, stored) != patch->slot)
+            if (!local->params[index].values[slot] || origin_of(param, slot, stored) != part->slot)
                 continue;
-            rs_matrix part = part_in_memory(local, index, slot, patch->rect);
-            rs_matrix_copy(&part, &patch->values);
+            rs_matrix in_memory = part_in_memory(local, index, slot, part->rect);
+            rs_matrix_copy(&in_memory, &part->values);
         }
     }
     return RS_OK;
@@ -164,7 +165,7 @@ static rs_status load(rs_pass *pass, const rs_local_state *local, const rs_resou
 rs_status rs_local_state_load(uint64_t *bytes_read, const rs_local_state *local,
                               const rs_metadata *source, const rs_resources *resources,
                               rs_error *err) {
-    loading state = {local, &source->model};
+    load_context state = {local, &source->model};
     rs_pass pass = {source, .visit = copy_tile, .state = &state};
     RS_TRY_IN_SCRATCH(scratch, load(&pass, local, resources, &scratch, err));
     *bytes_read = pass.bytes_read;

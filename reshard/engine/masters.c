@@ -22,14 +22,14 @@ rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs
                                rs_thread *thread, rs_error *err) {
     size_t kept = 0;
     *shift = rs_second_tile_shift(tile, thread);
-    RS_EACH (patch, *tile) {
-        const rs_param *param = &metadata->model.params.items[patch->param];
-        if (patch->slot != RS_MASTER || !stores_both(param))
+    RS_EACH (part, *tile) {
+        const rs_param *param = &metadata->model.params.items[part->param];
+        if (part->slot != RS_MASTER || !stores_both(param))
             continue;
-        patch->slot = RS_WEIGHT;
-        patch->values.dtype = param->slots[RS_WEIGHT].dtype;
-        patch->values.data += *shift;
-        tile->items[kept++] = *patch;
+        part->slot = RS_WEIGHT;
+        part->values.dtype = param->slots[RS_WEIGHT].dtype;
+        part->values.data += *shift;
+        tile->items[kept++] = *part;
     }
     tile->count = kept;
     return rs_tile_load(metadata, tile, thread, err);
@@ -65,7 +65,7 @@ uint64_t rs_count_stray_weights(const rs_matrix *weights, const rs_matrix *maste
 
 /* ---- Sampling. ---- */
 
-/* The part of a piece's box that an extent holds, near its middle: whole stored rows, or else
+/* The part of a stored box that an extent holds, near its middle: whole stored rows, or else
  * some of one. It has no area if the extent holds nothing of the box there. */
 static rs_rect sample_of(const rs_stored_box *stored_box, const rs_extent *extent) {
     const rs_shard *shard = stored_box->shard;
@@ -78,10 +78,10 @@ static rs_rect sample_of(const rs_stored_box *stored_box, const rs_extent *exten
     uint64_t middle = (begin + end) / 2 / width * width;
     if (end - begin > SAMPLED_ELEMENTS)
         begin = rs_max(begin, middle);
-    rs_rect part = rs_rect_overlap(rs_rect_of_range(begin, end, width), box);
-    part.cols = rs_min(part.cols, SAMPLED_ELEMENTS);
-    part.rows = rs_min(part.rows, SAMPLED_ELEMENTS / rs_max(part.cols, 1));
-    return rs_box_logical(shard, stored_box->box, part);
+    rs_rect common = rs_rect_overlap(rs_rect_of_range(begin, end, width), box);
+    common.cols = rs_min(common.cols, SAMPLED_ELEMENTS);
+    common.rows = rs_min(common.rows, SAMPLED_ELEMENTS / rs_max(common.cols, 1));
+    return rs_box_logical(shard, stored_box->box, common);
 }
 
 /* `sampled` counts each file's samples so far. */
@@ -111,14 +111,14 @@ static rs_status add_samples(rs_regions *regions, const rs_metadata *source, siz
     return RS_OK;
 }
 
-static const char *file_holding(const rs_metadata *source, const rs_tile_part *patch, int slot) {
-    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, patch->param, slot);
+static const char *file_of_slot(const rs_metadata *source, const rs_tile_part *part, int slot) {
+    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, part->param, slot);
     RS_EACH (stored_box, stored_boxes) {
-        rs_rect part = rs_rect_overlap(stored_box->box->rect, patch->rect);
-        rs_rect stored = rs_box_stored(stored_box->shard, stored_box->box, part);
+        rs_rect common = rs_rect_overlap(stored_box->box->rect, part->rect);
+        rs_rect stored = rs_box_stored(stored_box->shard, stored_box->box, common);
         uint64_t first = stored.row * rs_shape_cols(&stored_box->shard->shape) + stored.col;
         RS_EACH (extent, stored_box->extents)
-            if (rs_rect_area(part) > 0 && first - extent->begin < extent->count)
+            if (rs_rect_area(common) > 0 && first - extent->begin < extent->count)
                 return source->files.items[extent->file]->path;
     }
     return source->path;
@@ -128,12 +128,12 @@ static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_
     const rs_metadata *source = state;
     ptrdiff_t shift;
     RS_TRY(rs_tile_load_weights(&shift, source, tile, thread, err));
-    RS_EACH (patch, *tile) {
-        const rs_param *param = &source->model.params.items[patch->param];
-        rs_matrix masters = patch->values;
+    RS_EACH (part, *tile) {
+        const rs_param *param = &source->model.params.items[part->param];
+        rs_matrix masters = part->values;
         masters.data -= shift;
         masters.dtype = param->slots[RS_MASTER].dtype;
-        uint64_t count = rs_count_stray_weights(&patch->values, &masters);
+        uint64_t count = rs_count_stray_weights(&part->values, &masters);
         if (count > 0)
             return rs_fail(err, RS_ECORRUPT,
                            "the weights of '%s' (from %s) do not belong to their masters (from "
@@ -141,14 +141,13 @@ static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_
                            "Files of different steps or ranks are mixed; 'reshard verify' lists "
                            "all such tensors. If you changed the weights on purpose, --replicas "
                            "first converts both unchecked",
-                           param->name, file_holding(source, patch, RS_WEIGHT),
-                           file_holding(source, patch, RS_MASTER), count,
-                           rs_rect_area(patch->rect));
+                           param->name, file_of_slot(source, part, RS_WEIGHT),
+                           file_of_slot(source, part, RS_MASTER), count, rs_rect_area(part->rect));
     }
     return RS_OK;
 }
 
-/* Checksums are set aside, or the pass would read the rest of each box that a sample touches. */
+/* Checksums are turned off, or the pass would read the rest of each block that a sample hits. */
 static rs_status sample(const rs_metadata *source, const rs_resources *resources, rs_arena *scratch,
                         rs_error *err) {
     rs_resources quiet = {.memory = resources->memory, .threads = resources->threads};

@@ -1,4 +1,4 @@
-/* Writing a planned conversion and committing it, alone or as a member of a team. */
+/* Writing a planned conversion and committing it, alone or as one rank of a process group. */
 #include "engine/conversion.h"
 
 #include "encoding.h"
@@ -10,22 +10,23 @@
 #include "store/checksums.h"
 #include "store/folder.h"
 
-typedef struct output {
-    rs_commit *commit;   /* only rank 0 of a team has begun it */
+typedef struct output_state {
+    rs_commit *commit;   /* only rank 0 has begun it */
     rs_journal *journal; /* NULL where work cannot be taken up again */
     bool continues;      /* the files are an earlier run's */
     rs_disk *disk;
     rs_names folders; /* inside the checkpoint */
     rs_arena *arena;
-} output;
+} output_state;
 
-static bool commits(const rs_conversion *c) {
+static bool is_rank0(const rs_conversion *c) {
     return !c->group || c->group->rank == 0;
 }
 
 /* ---- Beginning. ---- */
 
-static rs_status check_files_are_there(const rs_conversion *c, const output *out, rs_error *err) {
+static rs_status check_files_are_there(const rs_conversion *c, const output_state *out,
+                                       rs_error *err) {
     RS_EACH (file_plan, c->target.file_plans) {
         const char *path;
         rs_file *file;
@@ -38,7 +39,7 @@ static rs_status check_files_are_there(const rs_conversion *c, const output *out
     return RS_OK;
 }
 
-static rs_status claim_destination(rs_conversion *c, output *out, rs_error *err) {
+static rs_status claim_destination(rs_conversion *c, output_state *out, rs_error *err) {
     RS_TRY(rs_commit_begin(out->commit, rs_guard_foreign_files, err));
     RS_TRY(rs_commit_expect(out->commit,
                             c->format->suffix ? c->target.file_plans.items[0]->name : NULL, err));
@@ -58,7 +59,7 @@ static rs_status claim_destination(rs_conversion *c, output *out, rs_error *err)
     return rs_commit_check_space(out->commit, c->request->compresses ? 0 : c->bytes_written, err);
 }
 
-static rs_status prepare(const rs_conversion *c, output *out, bool replaces,
+static rs_status prepare(const rs_conversion *c, output_state *out, bool replaces,
                          const rs_resources *resources, rs_error *err) {
     RS_TRY(rs_commit_name(&out->commit, c->destination, replaces, out->disk, out->arena, err));
     if (c->transport)
@@ -69,11 +70,11 @@ static rs_status prepare(const rs_conversion *c, output *out, bool replaces,
                           err);
 }
 
-static rs_status begin(rs_conversion *c, output *out, bool replaces, const rs_resources *resources,
-                       rs_error *err) {
+static rs_status begin(rs_conversion *c, output_state *out, bool replaces,
+                       const rs_resources *resources, rs_error *err) {
     RS_TRY(rs_process_group_agree(c->group, prepare(c, out, replaces, resources, err), err));
-    RS_TRY(
-        rs_process_group_agree(c->group, commits(c) ? claim_destination(c, out, err) : RS_OK, err));
+    RS_TRY(rs_process_group_agree(c->group, is_rank0(c) ? claim_destination(c, out, err) : RS_OK,
+                                  err));
     if (c->transport)
         RS_TRY(rs_journal_share(out->journal, c->group, err));
     out->continues = out->journal && rs_journal_recovered_bytes(out->journal) > 0;
@@ -82,7 +83,7 @@ static rs_status begin(rs_conversion *c, output *out, bool replaces, const rs_re
 
 /* ---- Files. ---- */
 
-static rs_status create_file(rs_file **file, output *out, const rs_file_plan *file_plan,
+static rs_status create_file(rs_file **file, output_state *out, const rs_file_plan *file_plan,
                              rs_error *err) {
     const char *path;
     RS_TRY(rs_path_join(&path, out->commit->folder, file_plan->name, out->arena, err));
@@ -110,7 +111,7 @@ static rs_status keep_own_extents(rs_conversion *c, rs_error *err) {
 }
 
 /* Every file is created, and its space reserved, before any data moves. */
-static rs_status create_files(rs_conversion *c, output *out, rs_error *err) {
+static rs_status create_files(rs_conversion *c, output_state *out, rs_error *err) {
     rs_metadata *target = &c->target.metadata;
     RS_EACH (file_plan, c->target.file_plans) {
         rs_file *file;
@@ -129,13 +130,13 @@ static rs_status create_files(rs_conversion *c, output *out, rs_error *err) {
                    rs_bytes_label(rs_journal_recovered_bytes(out->journal)).text);
 }
 
-static rs_pass storing_pass(const rs_conversion *c) {
+static rs_pass copying_pass(const rs_conversion *c) {
     return (rs_pass){c->source, &c->target.metadata, c->regions, .transport = c->transport};
 }
 
-static rs_status move_tiles(rs_conversion *c, const output *out, const rs_resources *resources,
-                            rs_error *err) {
-    rs_pass pass = storing_pass(c);
+static rs_status copy_tiles(rs_conversion *c, const output_state *out,
+                            const rs_resources *resources, rs_error *err) {
+    rs_pass pass = copying_pass(c);
     pass.journal = out->journal;
     rs_status status = rs_pass_run(&pass, resources, err);
     c->bytes_read = pass.bytes_read;
@@ -144,12 +145,12 @@ static rs_status move_tiles(rs_conversion *c, const output *out, const rs_resour
     return status;
 }
 
-static rs_status move_tiles_together(rs_conversion *c, const output *out,
+static rs_status copy_tiles_together(rs_conversion *c, const output_state *out,
                                      const rs_resources *resources, rs_error *err) {
     const rs_metadata *target = &c->target.metadata;
     rs_status status = c->transport->open(c->transport->group.state, target, err);
     RS_TRY(rs_process_group_agree(c->group, status, err));
-    status = move_tiles(c, out, resources, err);
+    status = copy_tiles(c, out, resources, err);
     c->transport->close(c->transport->group.state, status != RS_OK);
     RS_TRY(rs_process_group_agree(c->group, status, err));
     c->bytes_read = rs_transport_sum(c->transport, c->bytes_read);
@@ -157,7 +158,7 @@ static rs_status move_tiles_together(rs_conversion *c, const output *out,
     return rs_metadata_finish_checks(c->source, false, err);
 }
 
-static rs_status seal_and_sync(const rs_conversion *c, const output *out, rs_error *err) {
+static rs_status fix_crcs_and_sync(const rs_conversion *c, const output_state *out, rs_error *err) {
     const rs_metadata *target = &c->target.metadata;
     for (size_t i = 0; i < target->files.count; i++)
         if (rs_process_group_owns_file(c->group, i))
@@ -171,17 +172,17 @@ static rs_status seal_and_sync(const rs_conversion *c, const output *out, rs_err
     return RS_OK;
 }
 
-static rs_status write_files(rs_conversion *c, output *out, const rs_resources *resources,
+static rs_status write_files(rs_conversion *c, output_state *out, const rs_resources *resources,
                              rs_error *err) {
     RS_TRY(rs_process_group_agree(c->group, create_files(c, out, err), err));
-    RS_TRY(c->transport ? move_tiles_together(c, out, resources, err)
-                        : move_tiles(c, out, resources, err));
-    return seal_and_sync(c, out, err);
+    RS_TRY(c->transport ? copy_tiles_together(c, out, resources, err)
+                        : copy_tiles(c, out, resources, err));
+    return fix_crcs_and_sync(c, out, err);
 }
 
 /* ---- Finishing. ---- */
 
-static rs_status write_manifest(rs_conversion *c, output *out, rs_error *err) {
+static rs_status write_manifest(rs_conversion *c, output_state *out, rs_error *err) {
     rs_file_plan manifest = {.name = RS_MANIFEST_NAME, .literal = {.arena = out->arena}};
     const char *path;
     rs_file *file;
@@ -218,7 +219,7 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
     return rs_note(target, err, "read back, with the expected fingerprint %016" PRIx64, found);
 }
 
-static rs_status finish(rs_conversion *c, output *out, const rs_resources *resources,
+static rs_status finish(rs_conversion *c, output_state *out, const rs_resources *resources,
                         rs_error *err) {
     const char *only = out->commit->only;
     if (c->transport && check_files_are_there(c, out, err) != RS_OK)
@@ -238,7 +239,7 @@ static rs_status finish(rs_conversion *c, output *out, const rs_resources *resou
                           out->commit->partial, why.message);
 }
 
-/* Damage, in the source or in the result, and a source that changed, leave nothing worth having. */
+/* Finished work is useless if the source changed, or if it or the result is damaged. */
 static bool spoils_work(const rs_conversion *c, rs_status failure) {
     RS_EACH (file, c->source->files)
         if (rs_file_has_changed(*file))
@@ -246,7 +247,7 @@ static bool spoils_work(const rs_conversion *c, rs_status failure) {
     return failure == RS_ECORRUPT;
 }
 
-static rs_status give_up(const rs_conversion *c, rs_commit *commit, rs_error *err) {
+static rs_status fail_and_advise(const rs_conversion *c, rs_commit *commit, rs_error *err) {
     commit->discards_work |= spoils_work(c, err->status);
     if (!rs_commit_keeps_work(commit))
         return rs_error_status(err);
@@ -256,26 +257,26 @@ static rs_status give_up(const rs_conversion *c, rs_commit *commit, rs_error *er
                      commit->partial);
 }
 
-/* After a failure that the team has agreed on, agreeing again is harmless. */
-static rs_status write_and_commit(rs_conversion *c, output *out, const rs_resources *resources,
-                                  rs_error *err) {
+/* After a failure that the group has agreed on, agreeing again is harmless. */
+static rs_status write_and_commit(rs_conversion *c, output_state *out,
+                                  const rs_resources *resources, rs_error *err) {
     rs_status status = c->format->encoder
                            ? rs_write_encoded(c, out->commit, resources, out->arena, err)
                            : write_files(c, out, resources, err);
-    rs_disk_close_files(out->disk); /* rank 0 is about to remove every member's journal */
+    rs_disk_close_files(out->disk); /* rank 0 is about to remove every rank's journal */
     RS_TRY(rs_process_group_agree(c->group, status, err));
     rs_process_group_share_checksums(c->group, &c->target.metadata);
-    return rs_process_group_agree(c->group, commits(c) ? finish(c, out, resources, err) : RS_OK,
+    return rs_process_group_agree(c->group, is_rank0(c) ? finish(c, out, resources, err) : RS_OK,
                                   err);
 }
 
 static rs_status run(rs_conversion *c, bool replaces, rs_disk *disk, const rs_resources *resources,
                      rs_arena *arena, rs_error *err) {
-    output out = {.disk = disk, .arena = arena};
+    output_state out = {.disk = disk, .arena = arena};
     RS_TRY(begin(c, &out, replaces, resources, err));
     if (write_and_commit(c, &out, resources, err) == RS_OK)
         return RS_OK;
-    return commits(c) ? give_up(c, out.commit, err) : rs_error_status(err);
+    return is_rank0(c) ? fail_and_advise(c, out.commit, err) : rs_error_status(err);
 }
 
 rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,
@@ -295,7 +296,7 @@ rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,
 
 rs_status rs_conversion_memory(uint64_t *out, const rs_conversion *c, const rs_resources *resources,
                                rs_error *err) {
-    rs_pass pass = c->format->encoder ? rs_encoding_pass(c, resources) : storing_pass(c);
+    rs_pass pass = c->format->encoder ? rs_encoding_pass(c, resources) : copying_pass(c);
     RS_TRY(rs_pass_memory(out, &pass, resources, err));
     RS_EACH (file_plan, c->target.file_plans) {
         uint64_t blocks =

@@ -4,14 +4,14 @@
 
 /* ---- Files. ---- */
 
-typedef struct load {
+typedef struct sized_file {
     uint64_t bytes;
-    size_t index; /* of a file, or a rank */
-} load;
+    size_t index;
+} sized_file;
 
 static int by_falling_size(const void *left, const void *right) {
-    const load *a = left;
-    const load *b = right;
+    const sized_file *a = left;
+    const sized_file *b = right;
     return a->bytes != b->bytes ? rs_compare_u64(b->bytes, a->bytes)
                                 : rs_compare_u64(a->index, b->index);
 }
@@ -20,14 +20,14 @@ static int by_falling_size(const void *left, const void *right) {
 rs_status rs_transport_assign_files(rs_transport *transport, const rs_target *target,
                                     rs_error *err) {
     rs_arena *arena = target->metadata.arena;
-    RS_ARRAY(load) files = {0};
+    RS_ARRAY(sized_file) files = {0};
     uint64_t *totals;
     int *writers;
     RS_NEW(totals, transport->size, arena, err);
     RS_NEW(writers, target->file_plans.count, arena, err);
     RS_EACH (file_plan, target->file_plans)
         RS_PUSH(files,
-                ((load){rs_file_plan_size(*file_plan), file_plan - target->file_plans.items}),
+                ((sized_file){rs_file_plan_size(*file_plan), file_plan - target->file_plans.items}),
                 arena, err);
     RS_SORT(files, by_falling_size);
     RS_EACH (file, files) {
@@ -57,27 +57,28 @@ rs_status rs_write_runs(const rs_transport *transport, const rs_metadata *target
     if (transport && !rs_process_group_owns_file(&transport->group, runs.file))
         return transport->send(transport->group.state, transport->group.writers[runs.file], runs,
                                bytes, err);
-    for (uint64_t run = 0; run < runs.runs; run++)
+    for (uint64_t run = 0; run < runs.count; run++)
         RS_TRY(rs_file_write_bulk(file, bytes + run * runs.memory_pitch,
                                   runs.offset + run * runs.file_pitch, runs.run_bytes, err));
-    return runs.runs == 0 ? rs_file_flush(file, err) : RS_OK;
+    return runs.count == 0 ? rs_file_flush(file, err) : RS_OK;
 }
 
 /* ---- Checksums. ---- */
 
 typedef RS_ARRAY(rs_file_term) file_terms;
 
-static int keeper_of(const rs_transport *transport, uint32_t file, bool is_written) {
+/* The rank that ends up with all the terms of a file. */
+static int checker_of(const rs_transport *transport, uint32_t file, bool is_written) {
     return is_written ? transport->group.writers[file] : (int)(file % transport->size);
 }
 
-/* Takes the terms out of the files that others keep. */
+/* Moves into `terms` what this rank has added to the files that other ranks check. */
 static rs_status take_terms(file_terms *terms, const rs_transport *transport,
                             const rs_metadata *metadata, bool is_written, rs_arena *scratch,
                             rs_error *err) {
     for (uint32_t file = 0; file < metadata->files.count; file++) {
         rs_checksums *sums = metadata->files.items[file]->checksums;
-        if (!sums || keeper_of(transport, file, is_written) == transport->group.rank)
+        if (!sums || checker_of(transport, file, is_written) == transport->group.rank)
             continue;
         RS_EACH (block, sums->blocks) {
             rs_term term = {block - sums->blocks.items, block->seen, block->terms};
@@ -90,45 +91,43 @@ static rs_status take_terms(file_terms *terms, const rs_transport *transport,
     return RS_OK;
 }
 
-static rs_status keep_terms(const rs_transport *transport, const file_terms *terms,
-                            const rs_metadata *source, const rs_metadata *target, rs_error *err) {
+static rs_status add_own_terms(const rs_transport *transport, const file_terms *terms,
+                               const rs_metadata *source, const rs_metadata *target,
+                               rs_error *err) {
     RS_EACH (t, *terms)
-        if (keeper_of(transport, t->file, t->is_written) == transport->group.rank)
+        if (checker_of(transport, t->file, t->is_written) == transport->group.rank)
             RS_TRY(rs_checksums_restore((t->is_written ? target : source)->files.items[t->file],
                                         t->term, !t->is_written, err));
     return RS_OK;
 }
 
-static rs_status collect_own(file_terms *terms, const rs_transport *transport,
-                             const rs_metadata *source, const rs_metadata *target,
-                             rs_arena *scratch, rs_error *err) {
-    RS_TRY(take_terms(terms, transport, source, false, scratch, err));
-    return take_terms(terms, transport, target, true, scratch, err);
-}
-
-static rs_status make_room(file_terms *terms, rs_arena *scratch, rs_error *err) {
+static rs_status allocate_terms(file_terms *terms, rs_arena *scratch, rs_error *err) {
     RS_NEW(terms->items, terms->count, scratch, err);
     return RS_OK;
 }
 
-static rs_status pass_terms_on(const rs_transport *transport, int sender, const rs_metadata *source,
+static rs_status send_terms_of(const rs_transport *transport, int sender, const rs_metadata *source,
                                const rs_metadata *target, rs_arena *scratch, rs_error *err) {
     const rs_process_group *group = &transport->group;
     bool is_sender = group->rank == sender;
     file_terms terms = {0};
-    rs_status status =
-        is_sender ? collect_own(&terms, transport, source, target, scratch, err) : RS_OK;
+    rs_status status = RS_OK;
+    if (is_sender)
+        status = take_terms(&terms, transport, source, false, scratch, err);
+    if (is_sender && status == RS_OK)
+        status = take_terms(&terms, transport, target, true, scratch, err);
     group->broadcast(group->state, &terms.count, sizeof terms.count, sender);
-    RS_TRY(
-        rs_process_group_agree(group, is_sender ? status : make_room(&terms, scratch, err), err));
+    RS_TRY(rs_process_group_agree(group, is_sender ? status : allocate_terms(&terms, scratch, err),
+                                  err));
     group->broadcast(group->state, terms.items, terms.count * sizeof *terms.items, sender);
-    return rs_process_group_agree(group, keep_terms(transport, &terms, source, target, err), err);
+    return rs_process_group_agree(group, add_own_terms(transport, &terms, source, target, err),
+                                  err);
 }
 
 rs_status rs_transport_gather_terms(const rs_transport *transport, const rs_metadata *source,
                                     const rs_metadata *target, rs_error *err) {
     for (int sender = 0; sender < transport->size; sender++)
-        RS_TRY_IN_SCRATCH(scratch, pass_terms_on(transport, sender, source, target, &scratch, err));
+        RS_TRY_IN_SCRATCH(scratch, send_terms_of(transport, sender, source, target, &scratch, err));
     return RS_OK;
 }
 

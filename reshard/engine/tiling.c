@@ -7,10 +7,10 @@
 #define MOST_COUNTED_RANKS 8
 /* A short write costs about this many short reads. */
 #define WRITE_COST 4
-#define PATCH_ALIGNMENT 64
+#define PART_ALIGNMENT 64
 
 /* ---- Grouping. Parameters that lie side by side in the rows of a stored tensor must share their
- * tiles, or each would be read or written in fragments of rows. ---- */
+ * tiles, or each would be read or written in short runs. ---- */
 
 static size_t find_group(size_t *groups, size_t param) {
     while (groups[param] != param) {
@@ -52,14 +52,14 @@ static rs_status make_groups(size_t **out, const rs_pass *pass, rs_arena *arena,
     return RS_OK;
 }
 
-typedef struct member {
+typedef struct grouped_region {
     size_t group;
     const rs_region *region;
-} member;
+} grouped_region;
 
-static int by_batch(const void *left, const void *right) {
-    const member *a = left;
-    const member *b = right;
+static int by_group_and_slot(const void *left, const void *right) {
+    const grouped_region *a = left;
+    const grouped_region *b = right;
     if (a->group != b->group)
         return rs_compare_u64(a->group, b->group);
     if (a->region->slot != b->region->slot)
@@ -89,16 +89,15 @@ static uint64_t longest_part(uint64_t size, uint64_t grain, uint64_t cuts) {
     return rs_min(rs_divide_up(rs_divide_up(size, grain), cuts) * grain, size);
 }
 
-static uint64_t tile_bytes(const rs_tile_grid *batch, const rs_pass *pass) {
+static uint64_t tile_bytes(const rs_tile_grid *grid, const rs_pass *pass) {
     const rs_model *model = &pass->source->model;
     uint64_t bytes = 0;
-    for (size_t i = 0; i < batch->region_count; i++) {
-        const rs_region *region = batch->regions[i];
+    for (size_t i = 0; i < grid->region_count; i++) {
+        const rs_region *region = grid->regions[i];
         rs_grain grain = region_grain(pass, region);
-        uint64_t elements = longest_part(region->rect.rows, grain.rows, batch->row_cuts) *
-                            longest_part(region->rect.cols, grain.cols, batch->col_cuts);
-        bytes +=
-            rs_round_up(elements * rs_dtype_size(region_dtype(model, region)), PATCH_ALIGNMENT);
+        uint64_t elements = longest_part(region->rect.rows, grain.rows, grid->row_cuts) *
+                            longest_part(region->rect.cols, grain.cols, grid->col_cuts);
+        bytes += rs_round_up(elements * rs_dtype_size(region_dtype(model, region)), PART_ALIGNMENT);
     }
     return bytes;
 }
@@ -109,26 +108,26 @@ static bool is_stored_transposed(const rs_metadata *metadata, size_t param, int 
     return stored_boxes.count > 0 ? stored_boxes.items[0].shard->is_transposed : otherwise;
 }
 
-/* A batch's extent in grains, along the source's stored rows and across them. */
-typedef struct extent {
+/* A grid's size in grains, along the source's stored rows and across them. */
+typedef struct grid_size {
     uint64_t along;
     uint64_t across;
-} extent;
+} grid_size;
 
-static extent measure(const rs_tile_grid *batch, const rs_pass *pass) {
+static grid_size measure(const rs_tile_grid *grid, const rs_pass *pass) {
     uint64_t rows = 0;
     uint64_t cols = 0;
-    for (size_t i = 0; i < batch->region_count; i++) {
-        rs_grain grain = region_grain(pass, batch->regions[i]);
-        rows = rs_max(rows, rs_divide_up(batch->regions[i]->rect.rows, grain.rows));
-        cols = rs_max(cols, rs_divide_up(batch->regions[i]->rect.cols, grain.cols));
+    for (size_t i = 0; i < grid->region_count; i++) {
+        rs_grain grain = region_grain(pass, grid->regions[i]);
+        rows = rs_max(rows, rs_divide_up(grid->regions[i]->rect.rows, grain.rows));
+        cols = rs_max(cols, rs_divide_up(grid->regions[i]->rect.cols, grain.cols));
     }
-    return batch->is_column_major ? (extent){rows, cols} : (extent){cols, rows};
+    return grid->is_column_major ? (grid_size){rows, cols} : (grid_size){cols, rows};
 }
 
-/* Into how many parts to cut the source's rows, when the target stores their transpose. A cut
- * along one side's rows makes a run of each row's part, so this finds the fewest runs. */
-static uint64_t cuts_for_transposing(extent size, uint64_t tiles) {
+/* Into how many parts to cut the source's rows, when the target stores their transpose. Cutting
+ * one side's rows costs a read or write for each part of each row; this finds the cheapest cut. */
+static uint64_t cuts_for_transposing(grid_size size, uint64_t tiles) {
     uint64_t best = 1;
     double least_cost = 0;
     for (uint64_t along = 1; along <= rs_min(tiles, size.along); along += along / 64 + 1) {
@@ -145,18 +144,18 @@ static uint64_t cuts_for_transposing(extent size, uint64_t tiles) {
 
 /* Chooses how tiles lie in memory, and says whether the two sides want different ways. Chunks can
  * be moved in any order, so a side that has them follows the other. */
-static bool orient(rs_tile_grid *batch, const rs_pass *pass) {
+static bool orient(rs_tile_grid *grid, const rs_pass *pass) {
     const rs_model *model = &pass->source->model;
-    const rs_region *region = batch->regions[0];
+    const rs_region *region = grid->regions[0];
     int stored_slot = model->params.items[region->param].slots[region->slot].origin;
     bool is_other_transposed = pass->other && is_stored_transposed(pass->other, region->other_param,
                                                                    region->other_slot, false);
-    batch->is_column_major =
+    grid->is_column_major =
         is_stored_transposed(pass->source, region->param, stored_slot, is_other_transposed);
     if (grain_in(pass->source, region->param).rows > 0)
-        batch->is_column_major = is_other_transposed;
+        grid->is_column_major = is_other_transposed;
     return pass->other && grain_in(pass->other, region->other_param).rows == 0 &&
-           batch->is_column_major != is_other_transposed;
+           grid->is_column_major != is_other_transposed;
 }
 
 static uint64_t copying_tile_bytes(const rs_pass *pass) {
@@ -168,28 +167,29 @@ static uint64_t copying_tile_bytes(const rs_pass *pass) {
 
 /* A source's chunks follow each other along rows, so a narrow band of columns would read them
  * singly. Half of the room is left to that source, which may load through a copy. */
-static uint64_t copying_budget(const rs_tile_grid *batch, const rs_pass *pass,
-                               uint64_t most_bytes) {
+static uint64_t copying_budget(const rs_tile_grid *grid, const rs_pass *pass, uint64_t most_bytes) {
     uint64_t budget = rs_min(most_bytes, copying_tile_bytes(pass));
-    bool has_chunks = grain_in(pass->source, batch->regions[0]->param).rows > 0;
-    return has_chunks && batch->is_column_major ? rs_max(budget, most_bytes / 2) : budget;
+    bool has_chunks = grain_in(pass->source, grid->regions[0]->param).rows > 0;
+    return has_chunks && grid->is_column_major ? rs_max(budget, most_bytes / 2) : budget;
 }
 
-static void cut_batch(rs_tile_grid *batch, const rs_pass *pass, uint64_t most_bytes) {
-    bool transposes = orient(batch, pass);
-    uint64_t budget = transposes ? most_bytes : copying_budget(batch, pass, most_bytes);
+/* Raises the number of tiles until the largest fits the budget, or is one grain. Rows are kept
+ * whole where possible, unless the two sides are transposed. */
+static void cut_grid(rs_tile_grid *grid, const rs_pass *pass, uint64_t most_bytes) {
+    bool transposes = orient(grid, pass);
+    uint64_t budget = transposes ? most_bytes : copying_budget(grid, pass, most_bytes);
     if (pass->ordered_tile_bytes)
         budget = pass->ordered_tile_bytes;
-    uint64_t *along = batch->is_column_major ? &batch->row_cuts : &batch->col_cuts;
-    uint64_t *across = batch->is_column_major ? &batch->col_cuts : &batch->row_cuts;
-    extent size = measure(batch, pass);
+    uint64_t *along = grid->is_column_major ? &grid->row_cuts : &grid->col_cuts;
+    uint64_t *across = grid->is_column_major ? &grid->col_cuts : &grid->row_cuts;
+    grid_size size = measure(grid, pass);
     *along = 1;
     *across = 1;
-    for (uint64_t tiles = rs_divide_up(tile_bytes(batch, pass), budget);; tiles += tiles / 16 + 1) {
+    for (uint64_t tiles = rs_divide_up(tile_bytes(grid, pass), budget);; tiles += tiles / 16 + 1) {
         *along = transposes ? cuts_for_transposing(size, tiles) : 1;
         *along = rs_min(rs_max(*along, rs_divide_up(tiles, size.across)), size.along);
         *across = rs_min(rs_divide_up(tiles, *along), size.across);
-        if (tile_bytes(batch, pass) <= budget || (*along == size.along && *across == size.across))
+        if (tile_bytes(grid, pass) <= budget || (*along == size.along && *across == size.across))
             return;
     }
 }
@@ -205,11 +205,11 @@ static int by_tile_size(const void *left, const void *right) {
 /* In an ordered pass a tile waits for those before it, so tiles of one size go together. */
 static void number_tiles(rs_tiling *tiling) {
     if (tiling->pass->ordered_tile_bytes)
-        RS_SORT(tiling->batches, by_tile_size);
-    RS_EACH (batch, tiling->batches) {
-        batch->first_tile = tiling->tile_count;
-        tiling->tile_count += batch->row_cuts * batch->col_cuts;
-        tiling->largest_tile = rs_max(tiling->largest_tile, batch->tile_bytes);
+        RS_SORT(tiling->grids, by_tile_size);
+    RS_EACH (grid, tiling->grids) {
+        grid->first_tile = tiling->tile_count;
+        tiling->tile_count += grid->row_cuts * grid->col_cuts;
+        tiling->largest_tile = rs_max(tiling->largest_tile, grid->tile_bytes);
     }
 }
 
@@ -218,22 +218,23 @@ rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile
     *out = (rs_tiling){.pass = pass};
     size_t *groups;
     RS_TRY(make_groups(&groups, pass, arena, err));
-    RS_ARRAY(member) members = {0};
+    RS_ARRAY(grouped_region) sorted = {0};
     RS_EACH (region, pass->regions)
         if (rs_rect_area(region->rect) > 0)
-            RS_PUSH(members, ((member){find_group(groups, region->param), region}), arena, err);
-    RS_SORT(members, by_batch);
+            RS_PUSH(sorted, ((grouped_region){find_group(groups, region->param), region}), arena,
+                    err);
+    RS_SORT(sorted, by_group_and_slot);
     const rs_region **regions;
-    RS_NEW(regions, members.count, arena, err);
-    for (size_t i = 0, first = 0; i < members.count; i++) {
-        const member *m = &members.items[i];
+    RS_NEW(regions, sorted.count, arena, err);
+    for (size_t i = 0, first = 0; i < sorted.count; i++) {
+        const grouped_region *m = &sorted.items[i];
         regions[i] = m->region;
-        if (i + 1 < members.count && m[1].group == m->group && m[1].region->slot == m->region->slot)
+        if (i + 1 < sorted.count && m[1].group == m->group && m[1].region->slot == m->region->slot)
             continue;
-        rs_tile_grid batch = {.regions = regions + first, .region_count = i + 1 - first};
-        cut_batch(&batch, pass, most_tile_bytes);
-        batch.tile_bytes = tile_bytes(&batch, pass);
-        RS_PUSH(out->batches, batch, arena, err);
+        rs_tile_grid grid = {.regions = regions + first, .region_count = i + 1 - first};
+        cut_grid(&grid, pass, most_tile_bytes);
+        grid.tile_bytes = tile_bytes(&grid, pass);
+        RS_PUSH(out->grids, grid, arena, err);
         first = i + 1;
     }
     number_tiles(out);
@@ -242,17 +243,17 @@ rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile
 
 /* ---- Tiles. ---- */
 
-static const rs_tile_grid *batch_of(const rs_tiling *tiling, uint64_t index) {
+static const rs_tile_grid *grid_of(const rs_tiling *tiling, uint64_t index) {
     size_t low = 0;
-    size_t high = tiling->batches.count;
+    size_t high = tiling->grids.count;
     while (high - low > 1) {
         size_t middle = low + (high - low) / 2;
-        if (tiling->batches.items[middle].first_tile <= index)
+        if (tiling->grids.items[middle].first_tile <= index)
             low = middle;
         else
             high = middle;
     }
-    return &tiling->batches.items[low];
+    return &tiling->grids.items[low];
 }
 
 /* Where part `index` of `cuts` starts. The parts differ in size by at most one grain. */
@@ -262,39 +263,39 @@ static uint64_t cut_at(uint64_t size, uint64_t grain, uint64_t cuts, uint64_t in
 }
 
 /* The part of a region that lies in one of its batch's tiles. */
-static rs_rect part_in_tile(const rs_tiling *tiling, const rs_tile_grid *batch,
+static rs_rect part_in_tile(const rs_tiling *tiling, const rs_tile_grid *grid,
                             const rs_region *region, uint64_t index) {
-    uint64_t i = (index - batch->first_tile) / batch->col_cuts;
-    uint64_t j = (index - batch->first_tile) % batch->col_cuts;
+    uint64_t i = (index - grid->first_tile) / grid->col_cuts;
+    uint64_t j = (index - grid->first_tile) % grid->col_cuts;
     rs_grain grain = region_grain(tiling->pass, region);
-    uint64_t row = cut_at(region->rect.rows, grain.rows, batch->row_cuts, i);
-    uint64_t col = cut_at(region->rect.cols, grain.cols, batch->col_cuts, j);
+    uint64_t row = cut_at(region->rect.rows, grain.rows, grid->row_cuts, i);
+    uint64_t col = cut_at(region->rect.cols, grain.cols, grid->col_cuts, j);
     return (rs_rect){region->rect.row + row, region->rect.col + col,
-                     cut_at(region->rect.rows, grain.rows, batch->row_cuts, i + 1) - row,
-                     cut_at(region->rect.cols, grain.cols, batch->col_cuts, j + 1) - col};
+                     cut_at(region->rect.rows, grain.rows, grid->row_cuts, i + 1) - row,
+                     cut_at(region->rect.cols, grain.cols, grid->col_cuts, j + 1) - col};
 }
 
 uint64_t rs_tiling_bytes(const rs_tiling *tiling, uint64_t index) {
-    const rs_tile_grid *batch = batch_of(tiling, index);
+    const rs_tile_grid *grid = grid_of(tiling, index);
     uint64_t bytes = 0;
-    for (size_t t = 0; t < batch->region_count; t++)
-        bytes += rs_rect_area(part_in_tile(tiling, batch, batch->regions[t], index)) *
-                 rs_dtype_size(region_dtype(&tiling->pass->source->model, batch->regions[t]));
+    for (size_t t = 0; t < grid->region_count; t++)
+        bytes += rs_rect_area(part_in_tile(tiling, grid, grid->regions[t], index)) *
+                 rs_dtype_size(region_dtype(&tiling->pass->source->model, grid->regions[t]));
     return bytes;
 }
 
 rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, char *memory,
                         rs_arena *arena, rs_error *err) {
-    const rs_tile_grid *batch = batch_of(tiling, index);
+    const rs_tile_grid *grid = grid_of(tiling, index);
     tile->count = 0;
-    for (size_t t = 0; t < batch->region_count; t++) {
-        const rs_region *region = batch->regions[t];
-        rs_rect rect = part_in_tile(tiling, batch, region, index);
+    for (size_t t = 0; t < grid->region_count; t++) {
+        const rs_region *region = grid->regions[t];
+        rs_rect rect = part_in_tile(tiling, grid, region, index);
         rs_dtype dtype = region_dtype(&tiling->pass->source->model, region);
         rs_matrix values = {memory, dtype, rect.rows, rect.cols, rect.cols, 1};
-        if (batch->is_column_major)
+        if (grid->is_column_major)
             values = (rs_matrix){memory, dtype, rect.rows, rect.cols, 1, rect.rows};
-        memory += rs_round_up(rs_rect_area(rect) * rs_dtype_size(dtype), PATCH_ALIGNMENT);
+        memory += rs_round_up(rs_rect_area(rect) * rs_dtype_size(dtype), PART_ALIGNMENT);
         if (rs_rect_area(rect) > 0)
             RS_PUSH(*tile, ((rs_tile_part){region, region->param, region->slot, rect, values}),
                     arena, err);

@@ -1,10 +1,11 @@
-/* The planner: how a pass's regions are cut into tiles. */
+/* How the regions of a pass are cut into tiles. The tiles cover each region exactly once, and are
+ * cut only between grains. They keep to the budget, unless one grain of each part exceeds it. */
 #ifndef RS_ENGINE_TILING_H
 #define RS_ENGINE_TILING_H
 
 #include "engine/pass.h"
 
-/* Regions that are cut together, into a grid of tiles. */
+/* One slot of parameters that are stored fused. All its regions are cut into the same grid. */
 typedef struct rs_tile_grid {
     const rs_region **regions;
     size_t region_count;
@@ -17,17 +18,17 @@ typedef struct rs_tile_grid {
 
 typedef struct rs_tiling {
     const rs_pass *pass;
-    RS_ARRAY(rs_tile_grid) batches;
+    RS_ARRAY(rs_tile_grid) grids;
     uint64_t tile_count;
     uint64_t largest_tile; /* in bytes */
-
 } rs_tiling;
 
 rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile_bytes,
                          rs_arena *arena, rs_error *err);
 /* Bytes of the elements of tile `index`. */
 uint64_t rs_tiling_bytes(const rs_tiling *tiling, uint64_t index);
-/* Replaces the patches of `tile` by those of tile `index`, laid out in `memory`. */
+/* Replaces the parts of `tile` by those of tile `index`. Their values lie in `memory`, which has
+ * room for the largest tile. */
 rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, char *memory,
                         rs_arena *arena, rs_error *err);
 

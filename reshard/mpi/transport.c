@@ -1,5 +1,5 @@
-/* An errand is three messages: a notice, which any server thread of the writer takes; the bytes;
- * and the outcome. The last two have a tag that the notice names, so that threads do not mix. */
+/* A remote write is three messages: a header, which any server thread of the file's writer takes;
+ * the bytes; and the outcome. The last two carry the header's tag, which keeps threads apart. */
 #include "transport.h"
 
 #include <mpi.h>
@@ -10,17 +10,17 @@
 #include <unistd.h>
 
 #define SERVERS 4
-#define TAGS 32767 /* all that MPI promises; far more than a rank has errands under way */
+#define TAGS 32767 /* all that MPI promises; far more than a rank has writes under way */
 #define MESSAGE_BYTES (64 * RS_MIB) /* MPI counts in ints */
-#define SHORTEST_NAP 20000L         /* nanoseconds */
-#define LONGEST_NAP 1000000L
+#define SHORTEST_SLEEP 20000L       /* nanoseconds */
+#define LONGEST_SLEEP 1000000L
 
-typedef struct notice {
+typedef struct write_header {
     rs_file_runs runs;
     int64_t tag;
-} notice;
+} write_header;
 
-#define STOP (-1) /* as a notice's tag: the sender has failed */
+#define STOP (-1) /* as a header's tag: the sender has failed */
 
 typedef struct server {
     pthread_t thread;
@@ -29,7 +29,7 @@ typedef struct server {
 
 typedef struct mpi_transport {
     rs_transport transport;
-    MPI_Comm notices;
+    MPI_Comm headers;
     MPI_Comm bytes;
     MPI_Comm outcomes;
     bool has_agreed_on_failure;
@@ -39,23 +39,23 @@ typedef struct mpi_transport {
     int server_count;
     atomic_bool is_open;
     atomic_bool must_stop;
-    atomic_uint errands_sent;
+    atomic_uint writes_sent;
 } mpi_transport;
 
 static mpi_transport self;
 
 /* MPI's own waits spin, and would take the cores from the threads that have work. */
-static void nap(long *nanoseconds) {
+static void back_off(long *nanoseconds) {
     nanosleep(&(struct timespec){.tv_nsec = *nanoseconds}, NULL);
-    *nanoseconds = (long)rs_min(*nanoseconds + *nanoseconds / 4, LONGEST_NAP);
+    *nanoseconds = (long)rs_min(*nanoseconds + *nanoseconds / 4, LONGEST_SLEEP);
 }
 
 static void wait_for(MPI_Request *request) {
     int is_done;
-    long length = SHORTEST_NAP;
+    long length = SHORTEST_SLEEP;
     for (MPI_Test(request, &is_done, MPI_STATUS_IGNORE); !is_done;
          MPI_Test(request, &is_done, MPI_STATUS_IGNORE))
-        nap(&length);
+        back_off(&length);
 }
 
 /* Synchronous: once all have closed, no message is on its way. */
@@ -71,7 +71,7 @@ static void receive_bytes(void *bytes, uint64_t size, int rank, int tag, MPI_Com
     wait_for(&request);
 }
 
-/* ---- The team. ---- */
+/* ---- The process group. ---- */
 
 static void broadcast(void *state, void *bytes, uint64_t size, int root) {
     (void)state;
@@ -83,8 +83,8 @@ static void broadcast(void *state, void *bytes, uint64_t size, int root) {
     }
 }
 
-/* The first real failure counts, before any cancelling that it caused. The ranks then go their own
- * ways out, so they never wait for each other again. */
+/* The first real failure counts, before any cancelling that it caused. After one failure the
+ * ranks return by different paths, so later calls do not communicate. */
 static rs_status agree(void *state, rs_status own, rs_error *err) {
     mpi_transport *r = state;
     int size = r->transport.size;
@@ -103,14 +103,14 @@ static rs_status agree(void *state, rs_status own, rs_error *err) {
     return place > 0 && place < size ? rs_wrap(err, "rank %d", place) : rs_error_status(err);
 }
 
-/* ---- Errands. ---- */
+/* ---- Remote writes. ---- */
 
 static rs_status send_runs(void *state, int rank, rs_file_runs runs, const char *bytes,
                            rs_error *err) {
     mpi_transport *r = state;
-    int tag = (int)(r->errands_sent++ % TAGS);
+    int tag = (int)(r->writes_sent++ % TAGS);
     rs_error outcome;
-    send_bytes(&(notice){runs, tag}, sizeof(notice), rank, 0, r->notices);
+    send_bytes(&(write_header){runs, tag}, sizeof(write_header), rank, 0, r->headers);
     send_bytes(bytes, rs_file_runs_span(runs), rank, tag, r->bytes);
     receive_bytes(&outcome, sizeof outcome, rank, tag, r->outcomes);
     if (outcome.status != RS_OK)
@@ -118,33 +118,33 @@ static rs_status send_runs(void *state, int rank, rs_file_runs runs, const char 
     return outcome.status;
 }
 
-static void run_runs(const mpi_transport *r, const server *s, notice n, int sender) {
-    char *bytes = s->buffer + n.runs.offset % r->page;
+static void serve_write(const mpi_transport *r, const server *s, write_header header, int sender) {
+    char *bytes = s->buffer + header.runs.offset % r->page;
     rs_error outcome = {0};
-    receive_bytes(bytes, rs_file_runs_span(n.runs), sender, (int)n.tag, r->bytes);
-    outcome.status = rs_write_runs(NULL, r->target, n.runs, bytes, &outcome);
-    send_bytes(&outcome, sizeof outcome, sender, (int)n.tag, r->outcomes);
+    receive_bytes(bytes, rs_file_runs_span(header.runs), sender, (int)header.tag, r->bytes);
+    outcome.status = rs_write_runs(NULL, r->target, header.runs, bytes, &outcome);
+    send_bytes(&outcome, sizeof outcome, sender, (int)header.tag, r->outcomes);
 }
 
 static void *serve(void *argument) {
     mpi_transport *r = &self;
-    long length = SHORTEST_NAP;
+    long length = SHORTEST_SLEEP;
     while (r->is_open) {
-        int has_notice;
+        int has_header;
         MPI_Message message;
         MPI_Status status;
-        MPI_Improbe(MPI_ANY_SOURCE, 0, r->notices, &has_notice, &message, &status);
-        if (!has_notice) {
-            nap(&length);
+        MPI_Improbe(MPI_ANY_SOURCE, 0, r->headers, &has_header, &message, &status);
+        if (!has_header) {
+            back_off(&length);
             continue;
         }
-        notice n;
-        MPI_Mrecv(&n, sizeof n, MPI_BYTE, &message, MPI_STATUS_IGNORE);
-        if (n.tag == STOP)
+        write_header header;
+        MPI_Mrecv(&header, sizeof header, MPI_BYTE, &message, MPI_STATUS_IGNORE);
+        if (header.tag == STOP)
             r->must_stop = true;
         else
-            run_runs(r, argument, n, status.MPI_SOURCE);
-        length = SHORTEST_NAP;
+            serve_write(r, argument, header, status.MPI_SOURCE);
+        length = SHORTEST_SLEEP;
     }
     return NULL;
 }
@@ -183,7 +183,7 @@ static void close_transport(void *state, bool has_failed) {
     mpi_transport *r = state;
     for (int rank = 0; has_failed && !r->must_stop && rank < r->transport.size; rank++)
         if (rank != r->transport.group.rank)
-            send_bytes(&(notice){.tag = STOP}, sizeof(notice), rank, 0, r->notices);
+            send_bytes(&(write_header){.tag = STOP}, sizeof(write_header), rank, 0, r->headers);
     wait_for_all();
     stop_servers(r);
 }
@@ -209,7 +209,7 @@ rs_status rs_mpi_init(rs_transport **out, rs_error *err) {
     r->page = sysconf(_SC_PAGESIZE);
     MPI_Comm_rank(MPI_COMM_WORLD, &r->transport.group.rank);
     MPI_Comm_size(MPI_COMM_WORLD, &r->transport.size);
-    MPI_Comm_dup(MPI_COMM_WORLD, &r->notices);
+    MPI_Comm_dup(MPI_COMM_WORLD, &r->headers);
     MPI_Comm_dup(MPI_COMM_WORLD, &r->bytes);
     MPI_Comm_dup(MPI_COMM_WORLD, &r->outcomes);
     *out = &r->transport;

@@ -27,14 +27,14 @@ typedef struct rs_checksums {
     bool has_overlaps;            /* tensors share bytes, so some are read twice */
 } rs_checksums;
 
-/* What some bytes add to one block. */
+/* A CRC term: what some bytes contribute to the CRC of one block (see copy/crc.h). */
 typedef struct rs_term {
     uint64_t block;
     uint64_t bytes;
     uint32_t value;
 } rs_term;
 
-/* Bytes that are being checksummed. They remember their CRC, for a second file that has them. */
+/* Bytes to checksum. Their CRC is cached here, for when they go into a second file unchanged. */
 typedef struct rs_crc_input {
     const void *bytes;
     uint64_t size;
@@ -42,27 +42,29 @@ typedef struct rs_crc_input {
     uint32_t term; /* with nothing following */
 } rs_crc_input;
 
-/* Is told of each term as it is added. */
+/* Gets each term as it is added. One that needs state is the first member of a larger struct. */
 typedef struct rs_term_listener {
-    void (*hear)(void *state, rs_term term);
-    void *state;
+    rs_status (*on_term)(struct rs_term_listener *listener, rs_term term); /* may be NULL */
+    rs_status status; /* its first failure, after which it is not called again */
 } rs_term_listener;
 
 /* Appends blocks for the next `size` bytes of a file that is being laid out. */
 rs_status rs_checksums_extend(rs_checksums *sums, uint64_t size, bool holds_tensor_data,
                               rs_arena *arena, rs_error *err);
-/* `listener` may be NULL, here and below. */
+/* Adds the CRC of bytes that are written at `offset`. `listener` may be NULL, here and below. */
 void rs_checksums_record(rs_checksums *sums, rs_crc_input *input, uint64_t offset,
-                         const rs_term_listener *listener);
-/* The same for rows that it copies. The first is for `offset`, and the message is the file. */
+                         rs_term_listener *listener);
+/* Copies `rows` and adds their CRC. Row 0 is at file offset `offset`, and `rows.message_pitch` is
+ * their pitch in the file. */
 void rs_checksums_record_copy(rs_checksums *sums, rs_rows rows, uint64_t offset,
-                              const rs_term_listener *listener);
-/* Adds a term that an earlier run heard. If it was read, checks the block that it completes. */
+                              rs_term_listener *listener);
+/* Adds a term from a journal or another process. If it was read, checks a block that it ends. */
 rs_status rs_checksums_restore(rs_file *file, rs_term term, bool was_read, rs_error *err);
 /* The CRC of whole blocks of a file that was written. */
 uint32_t rs_checksums_join(const rs_checksums *sums, uint64_t offset, uint64_t size);
 
-/* Adds a CRC that the file itself holds, unless it has ours. Sort them before reading. */
+/* Adds a CRC that the container stores, unless the file has our checksums. Call rs_checksums_sort
+ * before reading. */
 rs_status rs_checksums_expect(rs_file *file, uint64_t offset, uint64_t size, uint32_t crc,
                               rs_arena *arena, rs_error *err);
 void rs_checksums_sort(rs_file *file);
@@ -78,12 +80,12 @@ rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file
 
 /* The functions below do nothing for a file without checksums. */
 
-/* Reads and compares the blocks that a range touches. It leaves no trace in the sums. */
+/* Reads and compares the blocks that a range touches. It does not mark them as seen. */
 rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t size, rs_error *err);
 
-/* Takes bytes that were read, and checks each block that they complete. */
+/* Adds the CRC of bytes that were read, and checks each block that they complete. */
 rs_status rs_checksums_check(rs_file *file, rs_crc_input *input, uint64_t offset,
-                             const rs_term_listener *listener, rs_error *err);
+                             rs_term_listener *listener, rs_error *err);
 
 bool rs_checksums_are_partly_read(const rs_file *file);
 /* Reads what lies of a range in blocks that were read in part, so that padding completes them.

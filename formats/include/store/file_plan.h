@@ -1,5 +1,5 @@
 /* A file laid out before any tensor data moves: literal bytes, and gaps that the executor fills.
- * What it leaves unfilled of a gap is zero. */
+ * Bytes of a gap that it does not fill are zero. */
 #ifndef RS_STORE_FILE_PLAN_H
 #define RS_STORE_FILE_PLAN_H
 
@@ -17,7 +17,7 @@ typedef struct rs_crc_fixup {
     rs_gap gap;
 } rs_crc_fixup;
 
-/* A gap that gets bytes of another file when the draft is written. */
+/* A gap that gets bytes of another file when the file is created. */
 typedef struct rs_gap_copy {
     size_t gap;
     rs_file *file;
@@ -41,21 +41,22 @@ static inline uint64_t rs_file_plan_size(const rs_file_plan *file_plan) {
 rs_status rs_file_plan_reserve(uint64_t *offset, rs_file_plan *file_plan, uint64_t size,
                                rs_error *err);
 /* Appends a range of a file, which is streamed and never held in memory. It is a gap too, so it
- * may have a seal. */
+ * may have a CRC fix-up. */
 rs_status rs_file_plan_copy(rs_file_plan *file_plan, rs_file *file, uint64_t offset, uint64_t size,
                             rs_error *err);
-/* Appends a seal for a gap, which may come before or after it. */
+/* Appends a CRC fix-up for a gap, which may come before or after it. */
 rs_status rs_file_plan_add_crc_fixup(rs_file_plan *file_plan, rs_gap gap, rs_error *err);
 
 /* The file's size and checksum blocks, for one that another process creates. It is on no disk. */
 rs_status rs_file_plan_outline(rs_file **out, const rs_file_plan *file_plan, rs_error *err);
 
-/* Gives a file of the right size its literal bytes, and checksums that await the gaps. */
+/* Gives a file of the right size its literal bytes, and a checksum table in which only the gaps
+ * are still missing. */
 rs_status rs_file_plan_write(const rs_file_plan *file_plan, rs_file *file, rs_error *err);
 /* Creates such a file. */
 rs_status rs_file_plan_create(rs_file **out, const rs_file_plan *file_plan, rs_disk *disk,
                               const char *path, rs_error *err);
-/* Writes the seals, once the gaps are filled. */
+/* Writes the CRC fix-ups, once the gaps are filled. */
 rs_status rs_file_plan_fix_crcs(const rs_file_plan *file_plan, rs_file *file, rs_error *err);
 
 #endif

@@ -13,13 +13,13 @@ typedef struct rs_conversion {
     const rs_request *request;
     const char *destination;            /* without trailing slashes */
     const rs_open_options *verify_with; /* if not NULL, the result is read back before the commit */
-    bool can_continue;                  /* after a kill; a team needs a transport for that */
+    bool can_continue;                  /* after a kill; a group needs a transport for that */
     rs_target target;                   /* set by rs_conversion_plan */
     uint64_t bytes_read;                /* set by rs_conversion_plan, as are the next */
     uint64_t bytes_written;
-    rs_regions regions; /* a member of a team may narrow them to what its own files need */
+    rs_regions regions; /* a rank of a group may narrow them to what its own files need */
     const rs_process_group *group; /* NULL for one process, as a format with an encoder needs */
-    rs_transport *transport;       /* or NULL; sets `team`, and needs `can_continue` */
+    rs_transport *transport;       /* or NULL; sets `group`, and needs `can_continue` */
 } rs_conversion;
 
 /* Lays out every file of the target, or refuses. Touches no tensor data, and writes nothing. */

@@ -20,23 +20,24 @@ typedef struct rs_local_state {
     rs_local_range *params; /* (the model's parameters) */
 } rs_local_state;
 
-/* The first of the ranks that hold a shard of a cell. They go by ep, sharding, pp and tp, from the
- * slowest axis to the fastest. */
-static inline int rs_rank_at(const rs_topology *topology, rs_cell cell, int shard) {
-    int data_rank = cell.ep * topology->sharding + shard;
+/* The lowest global rank with this cell and sharding rank. Ranks are ordered by ep, sharding, pp
+ * and tp, from the slowest axis to the fastest. */
+static inline int rs_rank_at(const rs_topology *topology, rs_cell cell, int sharding_rank) {
+    int data_rank = cell.ep * topology->sharding + sharding_rank;
     return (data_rank * topology->pp + cell.pp) * topology->tp + cell.tp;
 }
 
 /* A save is a conversion to the native format whose source is memory. This makes the metadata of
- * the holding's model such a source. A replica, which writes nothing, has a NULL holding. */
+ * the local state's model such a source. `local` is NULL on a replica, which writes nothing. */
 void rs_memory_source(const rs_local_state *local, rs_metadata *source);
-/* Deals the files of that conversion, once it is planned, out to the team. */
+/* Once that conversion is planned, gives each rank of the group its own file, and narrows the
+ * regions to what this rank holds. */
 rs_status rs_local_state_plan_save(const rs_local_state *local, rs_conversion *save,
                                    rs_process_group *group, rs_arena *arena, rs_error *err);
 
 /* Refuses a checkpoint whose parameters, shapes or ties are not the model's. */
 rs_status rs_local_state_check(const rs_model *model, const rs_model *found, rs_error *err);
-/* Fills the holding from a source that passed that check. A master that the source lacks comes
+/* Fills the local state from a source that passed that check. A master that the source lacks comes
  * from its weight, and a weight of another type from its master. */
 rs_status rs_local_state_load(uint64_t *bytes_read, const rs_local_state *local,
                               const rs_metadata *source, const rs_resources *resources,

@@ -8,8 +8,8 @@
 /* Whether a parameter has a weight that should be its rounded master. */
 bool rs_weight_follows_master(const rs_param *param);
 
-/* Turns a tile of masters into one of their stored weights, in the thread's second buffer. Each
- * patch's master then lies `shift` bytes before it. */
+/* Replaces a tile of masters by their stored weights, which it loads into the thread's second tile.
+ * The masters of each part then lie `shift` bytes before its values. */
 rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs_tile *tile,
                                rs_thread *thread, rs_error *err);
 

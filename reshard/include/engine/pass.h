@@ -1,39 +1,51 @@
-/* The executor. A pass brings slots of the metadata into memory tile by tile, on several threads,
- * and hands each tile to a visitor, which writes, compares or hashes it. */
+/* The executor. A pass cuts regions of a source into tiles, and a pool of threads works through
+ * them. Each tile is either copied to a target's files, or loaded and given to a visitor, which
+ * compares, hashes or encodes it. */
 #ifndef RS_ENGINE_PASS_H
 #define RS_ENGINE_PASS_H
 
 #include "store/checksums.h"
 #include "tensor/metadata.h"
 
-/* A rectangle of one slot that a pass is to load. No two regions of a pass should read the same
- * stored bytes, since checksums are cheapest when each byte passes once. */
+/* A rectangle of one slot of a parameter, which a pass is to read. The regions of a pass should not
+ * share stored bytes, since checksums are cheapest when each byte is read once. */
 typedef struct rs_region {
     size_t param;
     int slot;
     rs_rect rect;
-    size_t other_param; /* where the visitor takes it in the pass's other metadata, if it has one */
+    size_t other_param; /* the matching parameter and slot of the pass's `other` metadata */
     int other_slot;
 } rs_region;
 
 typedef RS_ARRAY(rs_region) rs_regions;
 
-/* Part of a region, in memory. */
+/* The region of a whole slot, without its spare rows. */
+static inline rs_region rs_whole_region(const rs_model *model, size_t param, int slot) {
+    const rs_shape *shape = &model->params.items[param].shape;
+    return (rs_region){.param = param,
+                       .slot = slot,
+                       .rect = {.rows = rs_shape_rows(shape), .cols = rs_shape_cols(shape)},
+                       .other_param = param,
+                       .other_slot = slot};
+}
+
+/* What a tile holds of one region. */
 typedef struct rs_tile_part {
     const rs_region *region;
-    size_t param;
+    size_t param; /* the region's, until a visitor changes them to load something else */
     int slot;
-    rs_rect rect;
-    rs_matrix values; /* (rect.rows, rect.cols) */
+    rs_rect rect;     /* in the parameter */
+    rs_matrix values; /* (rect.rows, rect.cols), in the thread's tile buffer */
 } rs_tile_part;
 
-/* Corresponding patches of parameters that are stored fused, or else one patch. */
+/* The unit of work. It has one part, or one for each of the parameters that are stored fused. */
 typedef RS_ARRAY(rs_tile_part) rs_tile;
 
+/* A CRC term, with the file of the source or of the target that it belongs to. */
 typedef struct rs_file_term {
     rs_term term;
     uint32_t file;
-    bool is_written;
+    bool is_written; /* so the file is the target's */
 } rs_file_term;
 
 /* Adds `other` to `sum` if both are of one block, and says whether they are. */
@@ -46,25 +58,30 @@ static inline bool rs_file_term_merge(rs_file_term *sum, const rs_file_term *oth
     return true;
 }
 
-typedef RS_ARRAY(struct rs_fragment) rs_fragments;
+/* The reads or the writes of one tile; see io_item.h. */
+typedef struct rs_io_plan {
+    RS_ARRAY(struct rs_overlap) overlaps;
+    RS_ARRAY(struct rs_io_item) items;
+} rs_io_plan;
 
-/* One thread's memory. */
+/* The state of one thread of a pass. Its arrays are reused from tile to tile. */
 typedef struct rs_thread {
-    char *staging; /* aligned for direct I/O */
+    struct rs_pool *pool;
+    uint64_t tile_index;
+    char *staging; /* holds one read item or write item; aligned for direct I/O */
     size_t staging_bytes;
-    char *second_tile;   /* as large as the first, if the pass asked for it */
-    char *outlet_memory; /* the tile's and more, for the target's parcels in a pass that forwards */
-    size_t outlet_bytes;
-    rs_arena arena; /* lives as long as the pass */
-    rs_fragments source_fragments;
-    rs_fragments target_fragments;
-    RS_ARRAY(struct rs_outlet) outlets;
-    RS_ARRAY(struct rs_chunk) chunks; /* of the tile, for an encoded target */
-    RS_ARRAY(char) coded;             /* their bytes */
-    RS_ARRAY(rs_file_term) terms;     /* what the tile has added to checksums, for a journal */
+    char *tile_buffer;        /* holds the tile's values, or else all its write items */
+    size_t tile_buffer_bytes; /* the largest tile, and slack for the write items' alignment */
+    char *second_tile;        /* as large as the largest tile, if the pass asked for it */
+    rs_arena arena;           /* lives as long as the pass */
+    rs_io_plan reads;
+    rs_io_plan writes;
+    RS_ARRAY(struct rs_rect_copy) copies; /* from one read item to the write items */
+    RS_ARRAY(struct rs_chunk) chunks;     /* of the tile, for an encoded target */
+    RS_ARRAY(char) encoded;               /* their bytes */
+    RS_ARRAY(rs_file_term) terms;         /* what the tile added to checksums, for the journal */
     bool keeps_terms;
-    const struct rs_transport
-        *transport; /* takes what is stored to the files' writers; may be NULL */
+    const struct rs_transport *transport; /* the pass's */
     uint64_t bytes_read;
 } rs_thread;
 
@@ -84,61 +101,50 @@ typedef struct rs_resources {
 
 typedef struct rs_pass {
     const rs_metadata *source;
-    const rs_metadata *other; /* tiles are shaped to suit this one too; may be NULL */
+    /* The target, or the other side of a comparison. Tiles are shaped to suit both. May be NULL. */
+    const rs_metadata *other;
     rs_regions regions;
-    struct rs_journal *journal; /* its finished tiles are skipped; may be NULL */
-    /* If not NULL, the pass has this member's share of the tiles, and leaves the checksums to be
-     * gathered and finished. It needs a journal. */
+    struct rs_journal *journal; /* records finished tiles, and skips earlier runs'; may be NULL */
+    /* If not NULL, this process does only its range of the tiles, and the caller gathers and
+     * finishes the checksums. Needs a journal. */
     const struct rs_transport *transport;
     bool needs_second_tile;
     /* If not 0, the pass is ordered: its tiles are cut to this size, whatever the resources, and
      * each visit calls rs_thread_run_in_order once. */
     uint64_t ordered_tile_bytes;
     bool checks_everything; /* also the checksums of bytes that no region needs */
-    /* Called from several threads at once. May change the tile. If NULL, the regions name stored
-     * slots, and each tile is forwarded to the other metadata. */
+    /* Gets each loaded tile, on several threads at once, and may change it. If NULL, each tile is
+     * copied to the files of `other`, and the regions must name slots that the source stores. */
     rs_status (*visit)(void *state, rs_tile *tile, rs_thread *thread, rs_error *err);
     void *state;
     uint64_t bytes_read; /* set by rs_pass_run */
 } rs_pass;
 
-/* The most that a tile may hold with these resources. */
+/* The most bytes that a tile may hold with these resources. */
 uint64_t rs_resources_tile_bytes(const rs_resources *resources);
 /* Bytes of the buffers that rs_pass_run would allocate. */
 rs_status rs_pass_memory(uint64_t *out, const rs_pass *pass, const rs_resources *resources,
                          rs_error *err);
-
 /* Also checks the checksums of all that it reads, and compares replicas. */
 rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err);
+
+/* Checks the rest of each checksum block that was read in part, or else all unchecked blocks. */
+rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, rs_error *err);
+
+/* ---- For visitors. ---- */
 
 /* Runs `step` once the steps of all earlier tiles have run. */
 rs_status rs_thread_run_in_order(rs_thread *thread,
                                  rs_status (*step)(void *, rs_thread *, rs_error *), void *state,
                                  rs_error *err);
 
-/* What to add to a patch's address to reach the same place in the second tile. */
+/* What to add to a part's address to reach the same place in the second tile. */
 static inline ptrdiff_t rs_second_tile_shift(const rs_tile *tile, const rs_thread *thread) {
     return tile->count > 0 ? thread->second_tile - tile->items[0].values.data : 0;
 }
 
-/* Fills the patches from a source. */
+/* Fills the values of the tile's parts from a source, and compares the source's replicas. */
 rs_status rs_tile_load(const rs_metadata *source, const rs_tile *tile, rs_thread *thread,
                        rs_error *err);
-/* Writes the patches to every extent of a target whose slot has its origin in theirs. */
-rs_status rs_tile_store(const rs_metadata *target, const rs_tile *tile, rs_thread *thread,
-                        rs_error *err);
-/* Has the effect of both on the files, but leaves nothing of use in the patches. */
-rs_status rs_tile_forward(const rs_metadata *target, const rs_metadata *source, const rs_tile *tile,
-                          rs_thread *thread, rs_error *err);
-
-/* Checks the rest of each checksum block that was read in part, or else all unchecked blocks. */
-rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, rs_error *err);
-
-/* The region for a whole slot, without its spare rows. */
-static inline rs_region rs_whole_region(const rs_model *model, size_t param, int slot) {
-    const rs_shape *shape = &model->params.items[param].shape;
-    return (rs_region){
-        param, slot, {0, 0, rs_shape_rows(shape), rs_shape_cols(shape)}, param, slot};
-}
 
 #endif

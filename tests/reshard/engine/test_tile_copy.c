@@ -1,5 +1,5 @@
 /* Every way in which a tile can reach the target, with tensors of many slices and two checksum
- * blocks. The expected files are synthesized in the target's layout, which forwards nothing. */
+ * blocks. The expected files are synthesized in the target's layout, which reads no file. */
 #include "support/on_disk.h"
 
 #define LLAMA(hidden)                                                                              \
@@ -22,7 +22,7 @@ static bool holds_everything(const rs_io *io, int fd, uint64_t offset, uint64_t 
     return true;
 }
 
-/* Its answers for a parcel and for that parcel's slices differ, as when pages are evicted. */
+/* Its answers for a read item and for its slices differ, as when pages are evicted. */
 static bool holds_some(const rs_io *io, int fd, uint64_t offset, uint64_t size) {
     (void)io;
     (void)fd;
@@ -69,9 +69,9 @@ static void check_route(scratch *s, const char *config, rs_options from, rs_opti
     }
 }
 
-/* Stage 3 cuts the embedding in mid-row, so a run of the target has several parcels of the source.
+/* Stage 3 cuts the embedding in mid-row, so a write item is filled from several read items.
  */
-static void test_other_shares(void **state) {
+static void test_other_flat_ranges(void **state) {
     rs_options whole = LAYOUT("native", .tp = 1, .sharding = 5);
     rs_options sliced = LAYOUT("native", .tp = 1, .sharding = 8);
     whole.request.strategy = RS_V1 + 1;
@@ -156,7 +156,7 @@ static void test_only_cached_bytes_are_read_in_place(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        scratch_test(test_other_shares),
+        scratch_test(test_other_flat_ranges),
         scratch_test(test_splitting_and_merging),
         scratch_test(test_transposing),
         scratch_test(test_damage_is_caught_on_each_way),
