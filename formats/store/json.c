@@ -59,9 +59,10 @@ bool rs_json_integer(int64_t *out, const json_object *value) {
         return false;
     errno = 0;
     int64_t parsed = strtoll(text, NULL, 10);
-    if (errno == 0)
-        *out = parsed;
-    return errno == 0;
+    if (errno != 0)
+        return false;
+    *out = parsed;
+    return true;
 }
 
 rs_status rs_json_size(uint64_t *out, const json_object *object, const char *key, uint64_t most,

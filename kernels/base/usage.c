@@ -1,7 +1,5 @@
 #include "base/usage.h"
 
-#include <stdarg.h>
-
 enum {
     HELP_COLUMN = 34,
     LINE_WIDTH = 100
@@ -9,21 +7,24 @@ enum {
 
 /* ---- What all forms share. ---- */
 
-/* Appends `string` with replacements. The arguments after it are pairs of a character and the
- * string that replaces it, and then 0. */
-static void append_replacing(rs_text *text, const char *string, ...) {
+/* For each ASCII character, what stands for it in an output format; NULL for itself. */
+typedef const char *const escape_table[128];
+
+static escape_table roff_escapes = {['\\'] = "\\e", ['-'] = "\\-", ['\''] = "\\(aq"};
+static escape_table code_cell_escapes = {['|'] = "\\|"};
+static escape_table cell_escapes = {['|'] = "\\|", ['<'] = "\\<"};
+static escape_table zsh_escapes = {['\''] = "'\\''", ['['] = "(", [']'] = ")"};
+
+static void append_escaped(rs_text *text, const char *string, escape_table escapes) {
     for (; *string; string++) {
-        const char *replacement = NULL;
-        va_list pairs;
-        va_start(pairs, string);
-        for (int character; (character = va_arg(pairs, int)) != 0;) {
-            const char *candidate = va_arg(pairs, const char *);
-            replacement = character == *string ? candidate : replacement;
-        }
-        va_end(pairs);
-        rs_text_append(text, replacement ? replacement : string,
-                       replacement ? strlen(replacement) : 1);
+        const char *escape = (unsigned char)*string < 128 ? escapes[(unsigned char)*string] : NULL;
+        rs_text_append(text, escape ? escape : string, escape ? strlen(escape) : 1);
     }
+}
+
+static void append_replacing(rs_text *text, const char *string, char from, const char *to) {
+    for (; *string; string++)
+        rs_text_append(text, *string == from ? to : string, *string == from ? strlen(to) : 1);
 }
 
 /* A string that lives in the text's arena. If memory runs out, the text records that. */
@@ -51,7 +52,7 @@ static const char *meaning_of(rs_text *text, const rs_usage *usage, const rs_opt
     rs_text meaning = {.arena = text->arena};
     rs_text_printf(&meaning, "%s%s", option->help, option->words ? ": one of " : "");
     if (option->words)
-        append_replacing(&meaning, option->words, '|', ", ", 0);
+        append_replacing(&meaning, option->words, '|', ", ");
     if (option->default_value)
         rs_text_printf(&meaning, " (default: %s)",
                        shows_negation(option) ? "on" : option->default_value);
@@ -133,7 +134,7 @@ void rs_usage_help(rs_text *text, const rs_usage *program, const rs_usage *comma
 
 static void append_roff(rs_text *text, const char *before, const char *string, const char *after) {
     rs_text_printf(text, "%s", before);
-    append_replacing(text, string, '\\', "\\e", '-', "\\-", '\'', "\\(aq", 0);
+    append_escaped(text, string, roff_escapes);
     rs_text_printf(text, "%s", after);
 }
 
@@ -150,8 +151,12 @@ static void print_man_section(rs_text *text, const rs_usage *program, const rs_u
     RS_EACH_OPTION (entry, &options) {
         if (starts_section(&options, entry))
             append_roff(text, ".SS ", entry->section, "\n");
-        append_roff(text, ".TP\n\\fB", flag_of(text, entry->option), "\\fR\n");
-        append_roff(text, "\\&", meaning_of(text, usage, entry->option), "\n");
+        append_roff(text,
+                    shows_negation(entry->option) ? ".TP\n\\fB\\-\\-[no\\-]" : ".TP\n\\fB\\-\\-",
+                    entry->option->name, "\\fR");
+        if (entry->option->value)
+            append_roff(text, " \\fI", entry->option->value, "\\fR");
+        append_roff(text, "\n\\&", meaning_of(text, usage, entry->option), "\n");
         if (entry->option->keys)
             append_roff(text, ".br\n[", entry->option->keys, "]\n");
     }
@@ -182,7 +187,7 @@ static void print_last_cell(rs_text *text, const rs_usage *program, const rs_opt
     }
     if (program->command_count == 0 && option->keys) {
         rs_text_printf(text, "`");
-        append_replacing(text, option->keys, ' ', "`, `", 0);
+        append_replacing(text, option->keys, ' ', "`, `");
         rs_text_printf(text, "`");
     }
 }
@@ -208,9 +213,9 @@ static void print_markdown(rs_text *text, const rs_usage *program) {
             rs_text_printf(text, "\n## %s\n\n| Option | Meaning | %s |\n|---|---|---|\n",
                            entry->section, program->commands ? "Commands" : "Keys");
         rs_text_printf(text, "| `");
-        append_replacing(text, flag_of(text, entry->option), '|', "\\|", 0);
+        append_escaped(text, flag_of(text, entry->option), code_cell_escapes);
         rs_text_printf(text, "` | ");
-        append_replacing(text, meaning_of(text, program, entry->option), '|', "\\|", '<', "\\<", 0);
+        append_escaped(text, meaning_of(text, program, entry->option), cell_escapes);
         rs_text_printf(text, " | ");
         print_last_cell(text, program, entry->option);
         rs_text_printf(text, " |\n");
@@ -243,7 +248,7 @@ static void print_bash_branch(rs_text *text, const rs_option_list *options) {
         if (!entry->option->value)
             continue;
         rs_text_printf(text, "        --%s) words='", entry->option->name);
-        append_replacing(text, words ? words : "", '|', " ", 0);
+        append_replacing(text, words ? words : "", '|', " ");
         rs_text_printf(text, "' ;;\n");
     }
     rs_text_printf(text, "        *) [[ $2 != -* ]] || words='");
@@ -257,7 +262,7 @@ static void print_bash_branch(rs_text *text, const rs_option_list *options) {
 
 static void print_bash(rs_text *text, const rs_usage *program) {
     rs_text name = {.arena = text->arena};
-    append_replacing(&name, program->name, '-', "_", 0);
+    append_replacing(&name, program->name, '-', "_");
     const char *function = finish(text, &name);
     rs_text_printf(text, "_%s() {\n    local words=\n    ((COMP_CWORD > 1)) || words='", function);
     for (size_t i = 0; i < program->command_count; i++)
@@ -273,7 +278,7 @@ static void print_bash(rs_text *text, const rs_usage *program) {
 /* "name[description]", inside single quotes that the caller opens and closes. */
 static void append_zsh_item(rs_text *text, const char *name, const char *description) {
     rs_text_printf(text, "%s[", name);
-    append_replacing(text, description, '\'', "'\\''", '[', "(", ']', ")", 0);
+    append_escaped(text, description, zsh_escapes);
     rs_text_printf(text, "]");
 }
 
@@ -285,7 +290,7 @@ static void print_zsh_branch(rs_text *text, const rs_option_list *options) {
         append_zsh_item(text, option->name, option->help);
         if (rs_option_words(option)) {
             rs_text_printf(text, ":value:(");
-            append_replacing(text, rs_option_words(option), '|', " ", 0);
+            append_replacing(text, rs_option_words(option), '|', " ");
             rs_text_printf(text, ")");
         } else if (option->value) {
             rs_text_printf(text, ":value:_files");
