@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from support import DATA
 from support.program import convert
-from support.torch_files import DATA
 
 SCRIPT = Path(__file__).with_name("torch_trees.py")
 TREES = DATA / "dcp-trees"

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from support import DATA
 from support.program import convert, report, reshard
-from support.torch_files import DATA
 
 HERE = Path(__file__).parent
 JOBS = DATA / "deepspeed-jobs"

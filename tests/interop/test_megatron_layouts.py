@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import hub
+from support import DATA, hub, slow
 from support.program import convert, report, reshard
-from support.torch_files import DATA, optional
 
 SCRIPT = Path(__file__).with_name("megatron_resave.py")
 TOKENS = [3, 20, 7, 7, 11, 0, 19, 5]
@@ -63,7 +62,7 @@ CASES = {
 
 def cases(names, *always):
     """Each case starts Megatron anew, so most run only with RESHARD_LARGE."""
-    return [pytest.param(name, marks=() if name in always else optional) for name in names]
+    return [pytest.param(name, marks=() if name in always else slow) for name in names]
 
 
 @pytest.mark.parametrize("case", cases(CASES, "mixtral-ep2-buckets"))
@@ -78,7 +77,7 @@ def test_the_state_survives_megatrons_own_resharding(python, tmp_path, case):
     reshard("diff", *paths)
 
 
-@optional
+@slow
 def test_experts_get_an_optimizer_of_their_own_and_lose_it(python, tmp_path):
     source = DATA / "megatron-layouts/mixtral-ep2-legacy"
     options = ["--config", source.with_suffix(".json")]

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from support import samples
+from support import samples, slow
 from support.job import Job
 from support.paddle_files import assert_same_checkpoint, load, resume_flags
 from support.program import convert, report
@@ -110,7 +110,7 @@ def test_resumes_at_paddles_real_size_limits(paddlenlp, tmp_path, case):
     assert_resumes(paddlenlp, tmp_path, *LARGE_CASES[case])
 
 
-@pytest.mark.skipif("RESHARD_LARGE" not in os.environ, reason="slow: set RESHARD_LARGE=1")
+@slow
 @pytest.mark.parametrize("case", FURTHER_CASES)
 def test_resumes_further_cases(paddlenlp, tmp_path, case):
     assert_resumes(paddlenlp, tmp_path, *FURTHER_CASES[case])

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import logical, samples
+from support import DATA, hub, logical, samples, slow
 from support.job import Job
 from support.program import convert, report, reshard
-from support.torch_files import DATA, config_of, expected_of, optional
+from support.torch_files import config_of, expected_of
 
 HERE = Path(__file__).parent
 SCRIPTS = {
@@ -27,7 +27,7 @@ BF16_OPTIMIZER = ["--engine", '{"data_types": {"grad_accum_dtype": "fp32"}}']
 FROZEN = ["--freeze", r"layers\.0\.(mlp\.up_proj|input_layernorm)"]
 
 
-def case(source, flags, topology, *options, marks=optional):
+def case(source, flags, topology, *options, marks=slow):
     name = f"{source} to {flags.split()[0]} {topology}"
     return pytest.param(source, flags, topology, options, id=name, marks=marks)
 
@@ -88,19 +88,7 @@ def test_resumes(python, tmp_path, source, flags, topology, options):
     assert report("inspect", saved)["run"]["step"] == 4
 
 
-def write_expected(path, tensors, step):
-    names = {np.dtype("<u2"): "BF16", np.dtype("<f4"): "F32"}
-    header, data = {"__metadata__": {"step": str(step)}}, b""
-    for key, array in tensors.items():
-        offsets = [len(data), len(data) + array.nbytes]
-        header[key] = {"dtype": names[array.dtype], "shape": array.shape, "data_offsets": offsets}
-        data += array.tobytes()
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
-    return path
-
-
-@optional
+@slow
 def test_from_paddlenlp_to_deepspeed_and_back(python, paddlenlp, tmp_path):
     source = samples.FOLDER / "llama/tp2-pp2-sharding2-v2"
     sizes = json.loads((source / "config.json").read_text()) | {"head_dim": 6}
@@ -110,7 +98,7 @@ def test_from_paddlenlp_to_deepspeed_and_back(python, paddlenlp, tmp_path):
     job = tmp_path / "job"
     python("torch", HERE / "deepspeed_zero.py", "save", "zero2-dp2", job, *config, "--steps", 1)
     state = {k: a for k, a in logical.expected("llama").items() if not k.endswith("_pow")}
-    expected = write_expected(tmp_path / "expected.safetensors", state, step=2)
+    expected = hub.store(tmp_path / "expected.safetensors", hub.from_arrays(state), {"step": "2"})
     ours = convert(source, tmp_path / "ours", "--like", job)
     checks = ["--expect", expected, "--lr", 0.0098]  # where its schedule had got to
     saved = resume(python, "deepspeed", "zero2-dp2", ours, *config, *checks)
@@ -132,7 +120,7 @@ def test_from_paddlenlp_to_deepspeed_and_back(python, paddlenlp, tmp_path):
         np.testing.assert_allclose(change, 0.0098 * update, rtol=1e-3, atol=1e-6)
 
 
-@optional
+@slow
 def test_transformers_loads_each_export(python, tmp_path):
     sources = ["dcp/dp3", "deepspeed/zero3-dp4", "megatron/tp2-dp2-buckets"]
     for source in sources:
@@ -142,7 +130,7 @@ def test_transformers_loads_each_export(python, tmp_path):
     python("torch", HERE / "torch_load.py", "exports", expected_of(sources[1]), *folders)
 
 
-@optional
+@slow
 def test_zero_to_fp32_reads_our_files(python, tmp_path):
     source = "deepspeed/tied-frozen/zero2-dp2"
     folders = [
@@ -152,7 +140,7 @@ def test_zero_to_fp32_reads_our_files(python, tmp_path):
     python("torch", HERE / "torch_load.py", "masters", expected_of(source), *folders)
 
 
-@optional
+@slow
 def test_our_files_load_with_weights_only(python, tmp_path):
     """DeepSpeed's own optimizer files name its classes, so they do not load that way either."""
     for name in SCRIPTS:
@@ -160,7 +148,7 @@ def test_our_files_load_with_weights_only(python, tmp_path):
     python("torch", HERE / "torch_load.py", "restricted", tmp_path)
 
 
-@optional
+@slow
 @pytest.mark.parametrize("name", ["deepspeed", "dcp"])
 def test_pytorch_loads_past_4_gib(python, tmp_path, name):
     """One tensor is larger than 4 GiB, and the others lie beyond it. Writes 9 GiB."""

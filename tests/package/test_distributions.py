@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from support import samples
-from support.installation import BUILD, ROOT, needs_plain_build, run
+from support import ROOT, samples
+from support.installation import BUILD, needs_plain_build, run
 
 pytestmark = needs_plain_build
 large = pytest.mark.skipif(

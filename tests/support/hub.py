@@ -2,14 +2,15 @@
 
 import hashlib
 import json
-from pathlib import Path
 
 import numpy as np
 import safetensors
 
+from support import DATA
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-FOLDER = Path(__file__).parents[1] / "data" / "huggingface"
+FOLDER = DATA / "huggingface"
 
 DENSE = {
     "num_hidden_layers": 2,
@@ -84,6 +85,12 @@ def filled(dtype, *shape):
     size = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "BF16": 2, "F16": 2}.get(dtype, 1)
     data = np.arange(np.prod(shape, dtype=int) * size) % 59 + 1
     return dtype, list(shape), data.astype("u1").tobytes()
+
+
+def from_arrays(arrays):
+    """As `store` takes them. Arrays of 16-bit integers are bf16."""
+    names = {"<u2": "BF16", "<f2": "F16", "<f4": "F32"}
+    return {name: (names[a.dtype.str], a.shape, a.tobytes()) for name, a in arrays.items()}
 
 
 def store(path, tensors, metadata=None):

@@ -9,7 +9,6 @@ import pytest
 
 from support.program import PROGRAM
 
-ROOT = Path(__file__).parents[2]
 BUILD = Path(PROGRAM).parent
 IS_SANITIZED = bool(re.search(r"RESHARD_SANITIZE:\w+=\w", (BUILD / "CMakeCache.txt").read_text()))
 

@@ -68,11 +68,11 @@ def part_of(parameter, rank, job):
 
 
 def fuse(parameters, modules, fused_module, groups):
-    """The columns of a fused matrix go group by group, each with its share of every part."""
+    """The columns of a fused matrix go group by group, each with its columns of every part."""
 
     def join(*arrays):
-        shares = zip(*(np.hsplit(array, groups) for array in arrays), strict=True)
-        return np.hstack([share for group in shares for share in group])
+        by_group = zip(*(np.hsplit(array, groups) for array in arrays), strict=True)
+        return np.hstack([columns for group in by_group for columns in group])
 
     for index, parameter in enumerate(parameters):
         if module(parameter) == modules[0]:

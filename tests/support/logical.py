@@ -45,12 +45,12 @@ def unfused(key, array, job):
     fused = key.split(".")[-2]
     if fused not in fusions:
         return {key: array}
-    groups, shares = fusions[fused]
+    groups, widths = fusions[fused]
     if key.endswith("_pow"):
-        return {key.replace(fused, part): array for part in shares}
-    blocks = [part for part, share in shares.items() for _ in range(share)] * groups
-    columns = np.repeat(blocks, array.shape[-1] // len(blocks))
-    return {key.replace(fused, part): array[..., columns == part] for part in shares}
+        return {key.replace(fused, part): array for part in widths}
+    owners = [part for part, width in widths.items() for _ in range(width)] * groups
+    columns = np.repeat(owners, array.shape[-1] // len(owners))
+    return {key.replace(fused, part): array[..., columns == part] for part in widths}
 
 
 def expected(family):

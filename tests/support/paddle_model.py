@@ -98,10 +98,10 @@ def buffer_slices(known, job):
         sizes = [
             round_up(p.weight.size, job.sharding * ALIGNMENT // p.weight.itemsize) for p in buffer
         ]
-        share, at = sum(sizes) // job.sharding, 0
+        per_rank, at = sum(sizes) // job.sharding, 0
         for parameter, size in zip(buffer, sizes, strict=True):
             ranges = {
-                shard: range(max(shard * share - at, 0), min((shard + 1) * share - at, size))
+                shard: range(max(shard * per_rank - at, 0), min((shard + 1) * per_rank - at, size))
                 for shard in range(job.sharding)
             }
             placed[parameter.static] = {shard: part for shard, part in ranges.items() if part}
@@ -114,10 +114,10 @@ def equal_slices(known, job):
     for parameter in known:
         size = parameter.weight.size
         aligned = round_up(size, ALIGNMENT // parameter.weight.itemsize)
-        share = round_up(aligned, job.sharding) // job.sharding
+        per_rank = round_up(aligned, job.sharding) // job.sharding
         sliced = size > (job.segment_size or 2**20)
         placed[parameter.static] = {
-            shard: range(shard * share, (shard + 1) * share) if sliced else None
+            shard: range(shard * per_rank, (shard + 1) * per_rank) if sliced else None
             for shard in range(job.sharding)
         }
     return placed

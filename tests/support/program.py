@@ -4,9 +4,10 @@ import json
 import os
 import shlex
 import subprocess
-from pathlib import Path
 
-PROGRAM = os.environ.get("RESHARD", Path(__file__).parents[2] / "build" / "reshard")
+from support import ROOT
+
+PROGRAM = os.environ.get("RESHARD", ROOT / "build" / "reshard")
 # A sanitizer's own exit status is 1, which would pass for "diff found a difference".
 SANITIZERS = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99:print_stacktrace=1"}
 

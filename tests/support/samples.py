@@ -3,9 +3,10 @@
 import shutil
 from pathlib import Path
 
+from support import DATA
 from support.job import Job
 
-FOLDER = Path(__file__).parents[1] / "data" / "paddle-hybrid"
+FOLDER = DATA / "paddle-hybrid"
 
 FUSED = Job(layers=2, fuse_qkv=True, fuse_ffn=True)
 TIED = Job(layers=2, tie=True)

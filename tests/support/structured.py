@@ -10,15 +10,13 @@ import pickle
 import re
 import sys
 import types
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
-from support import logical
+from support import DATA, logical
 from support.job import Job
 
-DATA = Path(__file__).parents[1] / "data"
 SAMPLES = sorted(
     path.parent
     for kind in ("paddle-unified", "paddle-flex")
@@ -68,8 +66,8 @@ def read_distributed(folder):
             index.global_offset, np.zeros(index.local_shape, array.dtype)
         )
         box.flat[slice(*(index.flattened_range if index.is_flattened else (0, size)))] = array.flat
-    for key, pieces in metadata.state_dict_metadata.items():
-        whole = np.zeros(pieces[0].global_shape, next(iter(boxes[key].values())).dtype)
+    for key, chunks in metadata.state_dict_metadata.items():
+        whole = np.zeros(chunks[0].global_shape, next(iter(boxes[key].values())).dtype)
         for offset, box in boxes[key].items():
             whole[window(offset, box.shape)] = box
         yield key, whole, len({offset[-1] for offset in boxes[key]})
@@ -89,8 +87,8 @@ def write_distributed(folder, key, whole, grid):
         offset = tuple(at * size for at, size in zip(place, shape, strict=True))
         box = np.ascontiguousarray(whole[window(offset, shape)])
         (folder / f"{rank}_0.distcp").write_bytes(pickle.dumps({key: box}, protocol=4))
-        piece = make["LocalTensorMetadata"](global_offset=offset, local_shape=shape)
-        metadata.state_dict_metadata[key].append(piece)
+        chunk = make["LocalTensorMetadata"](global_offset=offset, local_shape=shape)
+        metadata.state_dict_metadata[key].append(chunk)
         index = make["LocalTensorIndex"](tensor_key=key, global_offset=offset)
         metadata.storage_metadata[index] = f"{rank}_0.distcp"
     classes = types.SimpleNamespace(**make)

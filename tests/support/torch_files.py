@@ -1,17 +1,17 @@
 """PyTorch's files, read without PyTorch, and where its samples are."""
 
 import io
-import os
 import pickle
+import shutil
 import zipfile
 from collections import OrderedDict
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 
-DATA = Path(__file__).parents[1] / "data"
+from support import DATA
+from support.program import convert
+
 FORMATS = ("dcp", "deepspeed", "megatron")
 SAMPLES = sorted(
     str(path.relative_to(DATA))
@@ -33,8 +33,6 @@ DTYPES = {
     "ComplexDoubleStorage": "<c16",
 }
 
-optional = pytest.mark.skipif("RESHARD_LARGE" not in os.environ, reason="slow: set RESHARD_LARGE=1")
-
 
 def config_of(sample):
     return ["--config", (DATA / sample).parent / "config.json"]
@@ -42,6 +40,27 @@ def config_of(sample):
 
 def expected_of(sample):
     return (DATA / sample).parent / "expected.safetensors"
+
+
+def from_sample(sample, target, *flags):
+    return convert(DATA / sample, target, *config_of(sample), *flags)
+
+
+def copy(sample, tmp_path):
+    return shutil.copytree(DATA / sample, tmp_path / "source")
+
+
+def pickled(text):
+    return b"X" + len(text).to_bytes(4, "little") + text.encode()
+
+
+def rewrite(path, change, compression=zipfile.ZIP_STORED):
+    """Saves a zip again, with valid CRCs, after `change` has seen each entry's name and bytes."""
+    with zipfile.ZipFile(path) as old:
+        entries = {name: old.read(name) for name in old.namelist()}
+    with zipfile.ZipFile(path, "w", compression) as new:
+        for name, data in entries.items():
+            new.writestr(name, change(name, data))
 
 
 class Inert:

@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from support import samples
+from support import DATA, samples
 from support.program import PROGRAM, SANITIZERS, refusal, reshard
-from support.torch_files import DATA
 
 pytestmark = pytest.mark.every_case
 

@@ -8,35 +8,25 @@ import zipfile
 import numpy as np
 import pytest
 
-from support import logical
+from support import DATA, logical
 from support.program import convert, refusal, report, reshard
-from support.torch_files import DATA, Inert, config_of, entry, load, plain
+from support.torch_files import (
+    Inert,
+    config_of,
+    copy,
+    entry,
+    expected_of,
+    from_sample,
+    load,
+    pickled,
+    plain,
+    rewrite,
+)
 
 ZERO2 = "deepspeed/zero2-dp2"
 JOBS = DATA / "deepspeed-jobs"
 STEP = "global_step3"
 RANK1 = f"{STEP}/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
-
-
-def from_sample(sample, target, *flags):
-    return convert(DATA / sample, target, *config_of(sample), *flags)
-
-
-def copy(sample, tmp_path):
-    return shutil.copytree(DATA / sample, tmp_path / "source")
-
-
-def pickled(text):
-    return b"X" + len(text).to_bytes(4, "little") + text.encode()
-
-
-def rewrite(path, change, compression=zipfile.ZIP_STORED):
-    """Saves a zip again, with valid CRCs, after `change` has seen each entry's name and bytes."""
-    with zipfile.ZipFile(path) as old:
-        entries = {name: old.read(name) for name in old.namelist()}
-    with zipfile.ZipFile(path, "w", compression) as new:
-        for name, data in entries.items():
-            new.writestr(name, change(name, data))
 
 
 # ---- Layouts. ----
@@ -520,3 +510,37 @@ def test_variants_of_deepspeed_are_refused_by_name(tmp_path, name, variant):
     source = copy(ZERO2, tmp_path)
     (source / STEP / name).touch()
     assert variant in refusal(source, tmp_path / "out")
+
+
+# ---- Exports, and --like. ----
+
+
+def test_a_weights_only_export_reads_no_moments(tmp_path):
+    source = DATA / "deepspeed/zero3-dp4"
+    weights = report("convert", source, tmp_path / "hf", "--to", "hf", *config_of(ZERO2))
+    everything = report("convert", source, tmp_path / "all.safetensors")
+    assert weights["bytes_read"] * 3 == everything["bytes_read"]
+    exported = logical.facts(logical.read(tmp_path / "hf/model.safetensors"))
+    expected = logical.facts(logical.read(expected_of(ZERO2)))
+    assert exported == {key: value for key, value in expected.items() if "/" not in key}
+
+
+def test_like_keeps_the_rows_of_a_padded_vocabulary(tmp_path):
+    config = json.loads(config_of(ZERO2)[1].read_text())
+    (tmp_path / "padded.json").write_text(json.dumps(config | {"vocab_size": 64}))
+    reshard("synth", tmp_path / "padded.json", tmp_path / "job", "--to", "deepspeed")
+    ours = from_sample("dcp/dp2", tmp_path / "out", "--like", tmp_path / "job")
+    ours, theirs = (load(next(f.rglob("*model_states.pt"))) for f in (ours, tmp_path / "job"))
+    assert ours["param_shapes"] == theirs["param_shapes"]
+    head = logical.read(expected_of("dcp/dp2"))["lm_head.weight"]
+    padded = np.pad(head, [(0, 64 - len(head)), (0, 0)])
+    assert plain(ours["module"]["lm_head.weight"]) == plain(padded)
+
+
+def test_a_job_that_trains_a_frozen_parameter_is_refused(tmp_path):
+    source = "deepspeed/tied-frozen/zero2-dp2"
+    reshard("synth", config_of(source)[1], tmp_path / "job", "--to", "deepspeed")
+    message = refusal(
+        DATA / source, tmp_path / "out", "--like", tmp_path / "job", *config_of(source)
+    )
+    assert "has no optimizer state for it" in message

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from support import archive, llama, logical, samples
+from support import archive, hub, llama, logical, samples
 from support.job import Job
 from support.paddle_files import assert_same_checkpoint
 from support.program import PROGRAM, convert, fingerprint, refusal, report, reshard
@@ -182,10 +182,7 @@ def test_any_name_type_and_shape(mode, tmp_path):
 
 
 def write_e4m3(path, bits):
-    entry = {"dtype": "F8_E4M3", "shape": bits.shape, "data_offsets": [0, bits.size]}
-    header = json.dumps({"w": entry}).encode()
-    path.write_bytes(len(header).to_bytes(8, "little") + header + bits.tobytes())
-    return path
+    return hub.store(path, {"w": ("F8_E4M3", bits.shape, bits.tobytes())})
 
 
 @MODES
@@ -372,12 +369,12 @@ def test_cut_file(small, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("mode", "share", "named"),
+    ("mode", "fraction", "named"),
     [([], 0.5, "reserve"), ([], 0.9999, ""), (["--compress"], 0.5, "dataset 'model.")],
 )
-def test_disk_that_fills(wide, mode, share, named, tmp_path):
+def test_disk_that_fills(wide, mode, fraction, named, tmp_path):
     path = convert(wide, tmp_path / "out.h5", *mode)
-    limit = int(path.stat().st_size * share)
+    limit = int(path.stat().st_size * fraction)
     path.unlink()
     result = subprocess.run(
         [PROGRAM, "convert", wide, path, *mode],

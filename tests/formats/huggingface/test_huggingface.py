@@ -35,15 +35,7 @@ def arrays_of(folder):
 
 
 def store(folder, arrays):
-    """Replaces a folder's model.safetensors. Arrays of 16-bit integers are bf16."""
-    header, data = {}, b""
-    for name, array in arrays.items():
-        dtype = next(k for k, v in logical.DTYPES.items() if array.dtype == v)
-        offsets = [len(data), len(data) + array.nbytes]
-        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets}
-        data += array.tobytes()
-    text = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+    hub.store(folder / "model.safetensors", hub.from_arrays(arrays))
 
 
 def notes(*arguments):
@@ -304,7 +296,9 @@ def test_verify_notices_a_changed_bit(tmp_path):
     content = bytearray(path.read_bytes())
     content[-9] ^= 1
     path.write_bytes(content)
-    reshard("verify", path.parent, status=1)
+    [fault] = report("verify", path.parent, status=1)["faults"]
+    assert path.name in fault
+    assert "checksum" in fault
 
 
 def test_refuses_quantised_weights(sample, tmp_path):

@@ -4,15 +4,20 @@ import json
 import pickle
 import pickletools
 import shutil
-import zipfile
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from support import logical
+from support import DATA, logical
 from support.program import convert, refusal, report, reshard
-from support.torch_files import DATA, Inert, load, load_dcp
+from support.torch_files import (
+    Inert,
+    copy,
+    load,
+    load_dcp,
+    rewrite,
+)
 
 ITERATION = "iter_0000003"
 POINTER = "latest_checkpointed_iteration.txt"
@@ -20,10 +25,6 @@ COMMON = "common_state/shard_0_1"
 CONFIG = json.loads((DATA / "megatron/config.json").read_text())
 WITH_CONFIG = ["--config", DATA / "megatron/config.json"]
 OWN_STATE = DATA / "megatron-more/own-state"
-
-
-def copy(sample, tmp_path):
-    return shutil.copytree(DATA / sample, tmp_path / "source")
 
 
 def exactly(value):
@@ -66,14 +67,12 @@ def changes(before, after):
     return {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
 
 
-def rewrite(path, old, new):
-    """Saves a zip again, with valid CRCs and other bytes in its pickle."""
-    with zipfile.ZipFile(path) as archive:
-        entries = {name: archive.read(name) for name in archive.namelist()}
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, data in entries.items():
-            assert old in data or not name.endswith("data.pkl")
-            archive.writestr(name, data.replace(old, new) if name.endswith("data.pkl") else data)
+def replace_in_pickle(path, old, new):
+    def change(name, data):
+        assert old in data or not name.endswith("data.pkl")
+        return data.replace(old, new) if name.endswith("data.pkl") else data
+
+    rewrite(path, change)
 
 
 def pickled(*values):
@@ -83,7 +82,7 @@ def pickled(*values):
 def add_before(path, key, entries):
     """Puts entries into the dict that has the key. Of two with one key, the later counts."""
     added = b"".join(pickled(*entry) for entry in entries.items())
-    rewrite(path, pickled(key), added + pickled(key))
+    replace_in_pickle(path, pickled(key), added + pickled(key))
 
 
 def with_arguments(tmp_path, **arguments):
@@ -271,13 +270,15 @@ def renamed_in_metadata(tmp_path, sample, old, new):
 
 def without_args(tmp_path, sample):
     source = copy(sample, tmp_path)
-    rewrite(source / ITERATION / "common.pt", pickled("args"), pickled("content_metadata"))
+    replace_in_pickle(
+        source / ITERATION / "common.pt", pickled("args"), pickled("content_metadata")
+    )
     return source
 
 
 def with_other_layers(tmp_path):
     source = copy("megatron/tp2-dp2-buckets-v0.16", tmp_path)
-    rewrite(source / ITERATION / "common.pt", pickled("local"), pickled("other"))
+    replace_in_pickle(source / ITERATION / "common.pt", pickled("local"), pickled("other"))
     return source
 
 
@@ -316,7 +317,7 @@ def test_a_critics_head_is_taken_as_it_is(tmp_path):
     ours = logical.read(convert(source, tmp_path / "all.safetensors"))
     head = load_dcp(iteration_of(source))["output_layer.weight"]
     assert exactly(ours["output_layer.weight"]) == exactly(head)
-    refusal(source, tmp_path / "hf", "--to", "hf")
+    assert "no rule says" in refusal(source, tmp_path / "hf", "--to", "hf")
 
 
 # ---- Configs and conventions. ----
@@ -397,11 +398,13 @@ def test_only_rules_that_name_a_convention_lift_its_guard(tmp_path, argument):
     convert(source, out, *flags, *WITH_CONFIG)
 
 
-@pytest.mark.parametrize("between", ["native", "safetensors"])
-def test_a_convention_is_not_forgotten_in_our_own_formats(tmp_path, between):
+@pytest.mark.parametrize(
+    ("between", "words"), [("native", "no rule says"), ("safetensors", "zero_centered_gamma")]
+)
+def test_a_convention_is_not_forgotten_in_our_own_formats(tmp_path, between, words):
     source = with_arguments(tmp_path, layernorm_zero_centered_gamma=True)
     middle = convert(source, tmp_path / "middle", "--to", between)
-    refusal(middle, tmp_path / "out", "--to", "hf", *WITH_CONFIG)
+    assert words in refusal(middle, tmp_path / "out", "--to", "hf", *WITH_CONFIG)
     ours = convert(middle, tmp_path / "out", "--to", "megatron")
     assert common_of(ours)["args"].state["layernorm_zero_centered_gamma"]
 
@@ -452,9 +455,10 @@ def test_a_model_that_megatron_would_compute_differently_is_refused(tmp_path, ch
     assert reason in refusal(tmp_path / "hf", tmp_path / "out", "--to", "megatron")
 
 
-def test_tensors_of_other_names_are_refused(tmp_path):
+def test_tensors_of_other_names_need_a_config(tmp_path):
     save_file({"fc.weight": np.ones((2, 2), "f4")}, tmp_path / "in.safetensors")
-    assert "--config" in refusal(tmp_path / "in.safetensors", tmp_path / "out", "--to", "megatron")
+    for source in tmp_path / "in.safetensors", DATA / "deepspeed/zero2-dp2":
+        assert "--config" in refusal(source, tmp_path / "out", "--to", "megatron")
 
 
 def test_the_flags_keep_the_batch_and_the_place_in_the_data(tmp_path):
@@ -481,7 +485,7 @@ def test_consumed_samples_that_are_not_recorded_are_left_to_the_job(tmp_path):
 def test_decay_of_vectors_is_refused(tmp_path):
     source = copy("deepspeed/zero2-dp2", tmp_path)
     for path in source.rglob("*optim_states.pt"):
-        rewrite(path, pickled(0.0), pickled(0.1))
+        replace_in_pickle(path, pickled(0.0), pickled(0.1))
     message = refusal(source, tmp_path / "out", "--to", "megatron", *WITH_CONFIG)
     assert "--drop parameter-groups" in message
 
@@ -566,3 +570,22 @@ def test_a_flipped_bit_in_an_object_is_not_carried(tmp_path):
     path = source / ITERATION / "__0_0.distcp"
     path.write_bytes(path.read_bytes().replace(b"amax_history_fwd", b"amax_history_fwe"))
     assert "checksum" in refusal(source, tmp_path / "out")
+
+
+# ---- Reading. ----
+
+
+@pytest.mark.parametrize(
+    "config", sorted(DATA.glob("megatron-layouts/*.json")), ids=lambda path: path.stem
+)
+def test_virtual_stages_and_experts(tmp_path, config):
+    reshard("synth", config, tmp_path / "expected.safetensors")
+    native = convert(config.with_suffix(""), tmp_path / "native", "--to", "native")
+    for checkpoint in (native, convert(native, tmp_path / "again", "--to", "megatron")):
+        reshard("diff", checkpoint, tmp_path / "expected.safetensors")
+
+
+def test_the_arguments_give_the_config(tmp_path):
+    export = convert(DATA / "megatron/tp2-pp2", tmp_path / "hf", "--to", "hf")
+    expected = json.loads((DATA / "megatron/config.json").read_text())
+    assert json.loads((export / "config.json").read_text()).items() >= expected.items()

@@ -1,20 +1,63 @@
 """What users stored with a release opens, whole, in this one."""
 
+import shutil
+
 import pytest
 
-from support import DATA, logical
-from support.paddle_files import load
+from support import DATA, logical, samples
+from support.paddle_files import assert_same_checkpoint, load
 from support.program import convert, report
 
 V1 = DATA / "released" / "v1"
+ORIGINAL = "llama-tied/pp2-sharding2-v1"
+OUR_FORMATS = ["native", "state.safetensors", "state.h5"]
+FRAMEWORKS = ["paddle", "paddle-unified", "dcp", "deepspeed", "megatron"]  # with a reshard.json
+SETTINGS = {"step": 2, "learning_rate": 0.01, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
 
 
-@pytest.mark.parametrize("name", ["native", "state.safetensors", "state.h5"])
-def test_version_1(tmp_path, name):
+def state_of(checkpoint, folder):
+    return logical.facts(logical.read(convert(checkpoint, folder / "whole.safetensors")))
+
+
+def expected(*slots):
+    tensors = logical.expected("llama-tied")
+    return logical.facts({k: v for k, v in tensors.items() if k.partition("/")[2] in slots})
+
+
+@pytest.mark.parametrize("name", OUR_FORMATS + FRAMEWORKS)
+def test_version_1_keeps_its_fingerprint_and_settings(name):
     assert report("verify", V1 / name)["fingerprint"] == "bd52c10409109f6b"
-    whole = logical.read(convert(V1 / name, tmp_path / "whole.safetensors"))
-    assert logical.facts(whole) == logical.facts(logical.expected("llama-tied"))
-    out = convert(V1 / name, tmp_path / "out", "--to", "paddle", "--sharding", 3)
-    assert load(out / "trainer_state.json")["global_step"] == 2
-    if name != "state.safetensors":
+    assert report("inspect", V1 / name)["run"].items() >= SETTINGS.items()
+
+
+@pytest.mark.parametrize("name", OUR_FORMATS)
+def test_version_1_gives_back_what_paddle_saved(tmp_path, name):
+    assert state_of(V1 / name, tmp_path) == logical.facts(logical.expected("llama-tied"))
+    out = convert(V1 / name, tmp_path / "out", *samples.JOBS[ORIGINAL].flags())
+    assert_same_checkpoint(out, samples.FOLDER / ORIGINAL)
+    if name != "state.safetensors":  # which held no files in that release
         assert load(out / "tokenizer_config.json") == {"eos_token": "</s>"}
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_version_1_of_a_frameworks_folder_has_the_state(tmp_path, name):
+    wanted = expected("", "master", "moment1", "moment2")
+    if name == "dcp":  # which has the masters as its weights
+        wanted = {key.removesuffix("/master"): fact for key, fact in wanted.items() if "/" in key}
+    assert state_of(V1 / name, tmp_path).items() >= wanted.items()
+
+
+def test_version_1_of_an_export_has_the_weights(tmp_path):
+    assert state_of(V1 / "hf", tmp_path) == expected("")
+
+
+@pytest.mark.parametrize("name", ["native", "hf"])
+def test_checksums_of_version_1_are_still_checked(tmp_path, name):
+    """The safetensors format has none of its own."""
+    path = min(shutil.copytree(V1 / name, tmp_path / name).glob("*.safetensors"))
+    content = bytearray(path.read_bytes())
+    content[-9] ^= 1
+    path.write_bytes(content)
+    [fault] = report("verify", path.parent, status=1)["faults"]
+    assert path.name in fault
+    assert "checksum" in fault

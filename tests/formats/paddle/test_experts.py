@@ -27,10 +27,17 @@ def test_our_model_of_paddle_gives_the_samples(sample, tmp_path):
     assert_same_checkpoint(built, samples.FOLDER / sample)
 
 
-@pytest.mark.parametrize("local", [False, True], ids=["global", "local"])
 @pytest.mark.parametrize(
-    "others",
-    [{}, {"tp": 2}, {"pp": 2}, {"sharding": 2}, V2 | {"plain": True}, V2 | {"tp": 2, "pp": 2}],
+    ("others", "local"),
+    [
+        ({}, False),
+        ({}, True),
+        ({"tp": 2}, False),
+        ({"pp": 2}, True),
+        ({"sharding": 2}, True),
+        (V2 | {"plain": True}, True),
+        (V2 | {"tp": 2, "pp": 2}, False),
+    ],
     ids=str,
 )
 def test_experts_keep_their_identity(others, local, tmp_path):

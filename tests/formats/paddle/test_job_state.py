@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from support import llama, logical, samples, structured
+from support import DATA, llama, logical, samples, structured
 from support.job import Job
 from support.paddle_files import NAME_TABLE, assert_same_facts, editing, load, resume_flags, save
 from support.program import convert, refusal, report, reshard
-from support.structured import DATA, unpickle
+from support.structured import unpickle
 
 VARIANTS = DATA / "paddle-variants"
 EMA = VARIANTS / "flex-ema/checkpoint"
@@ -85,7 +85,8 @@ def test_cut_optimizer_leaves_the_weights(tmp_path, sample, pattern):
     whole = convert(source, tmp_path / "whole.safetensors", "--weights-only")
     for path in source.glob(pattern):
         path.write_bytes(path.read_bytes()[:20])
-    reshard("verify", source, status=1)
+    faults = " ".join(report("verify", source, status=1)["faults"])
+    assert any(path.name in faults for path in source.glob(pattern))
     out = convert(source, tmp_path / "out.safetensors", "--weights-only")
     assert_same_facts(structured.exported_facts(out), structured.exported_facts(whole))
 
@@ -102,7 +103,9 @@ def test_weights_that_only_masters_hold_survive_strange_moments(tmp_path):
 
     first, second = sorted(source.glob("*.pdopt"))
     first.rename(source / "spare"), second.rename(first), (source / "spare").rename(second)
-    refusal(source, tmp_path / "swapped.safetensors", "--weights-only")
+    assert "optimizer.shard01.pdopt holds" in refusal(
+        source, tmp_path / "swapped.safetensors", "--weights-only"
+    )
 
 
 @pytest.mark.parametrize("weights", ["prefix_model_state.pdparams", "vera_model_state.pdparams"])
@@ -122,7 +125,7 @@ def test_folder_that_the_job_saved_over_is_not_damaged(tmp_path):
     ours = convert(samples.FOLDER / "llama/single", tmp_path / "ours", "--tp", 2)
     theirs = sorted((samples.FOLDER / "llama/tp2").glob("*.pd*"))
     shutil.copy(theirs[0], ours)
-    reshard("verify", ours, status=1)
+    assert theirs[0].name in report("verify", ours, status=1)["faults"][0]
     for path in theirs:
         shutil.copy(path, ours)
     reshard("verify", ours)
@@ -300,9 +303,9 @@ def test_tied_state_has_the_jobs_names(tmp_path):
 def test_bare_folder_is_for_its_own_paddle(tmp_path, version):
     def described(folder):
         metadata = unpickle(folder / "0.metadata")
-        pieces = {key: vars(each[0]) for key, each in metadata.state_dict_metadata.items()}
+        chunks = {key: vars(each[0]) for key, each in metadata.state_dict_metadata.items()}
         storage = [(vars(index), name) for index, name in metadata.storage_metadata.items()]
-        return metadata.origin, pieces, storage, getattr(metadata, "flat_mapping", None)
+        return metadata.origin, chunks, storage, getattr(metadata, "flat_mapping", None)
 
     source = DATA / f"paddle-flex/plain/paddle-{version}"
     out = convert(source, tmp_path / "out")

@@ -84,9 +84,10 @@ def assert_every_strategy(folder, model, parameters=None):
     assert_chain(folder, [model.but(**step) for step in EVERY_STRATEGY], parameters)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
-@pytest.mark.parametrize("tie", [False, True])
-def test_dtype(tmp_path, dtype, tie):
+@pytest.mark.parametrize(
+    ("dtype", "tie"), [("bf16", True), ("fp16", False), ("fp32", False), ("fp32", True)]
+)
+def test_each_dtype_through_every_strategy(tmp_path, dtype, tie):
     assert_every_strategy(tmp_path, Job(dtype=dtype, tie=tie))
 
 

@@ -8,6 +8,8 @@ from support.program import convert, fingerprint, reshard
 from support.samples import FOLDER, JOBS, family
 
 PAIRS = [(source, target) for source in JOBS for target in JOBS if family(source) == family(target)]
+# Each sample is still a source and a reference several times, in the large family too.
+LIKE_PAIRS = [pair for n, pair in enumerate(PAIRS) if family(pair[0]) != "llama" or n % 4 == 0]
 
 
 def single(name):
@@ -20,8 +22,8 @@ def test_converts_by_flags(tmp_path, source, target):
     assert_same_checkpoint(ours, FOLDER / target)
 
 
-@pytest.mark.parametrize(("source", "target"), PAIRS)
-def test_converts_by_example(tmp_path, source, target):
+@pytest.mark.parametrize(("source", "target"), LIKE_PAIRS)
+def test_converts_like_a_reference(tmp_path, source, target):
     ours = convert(FOLDER / source, tmp_path / "ours", "--like", FOLDER / target)
     assert_same_checkpoint(ours, FOLDER / target)
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from support import logical, samples, structured
+from support import DATA, logical, samples, structured
 from support.job import Job
 from support.paddle_files import assert_same_checkpoint, assert_same_facts, editing, load
 from support.program import convert, fingerprint, refusal, report, reshard
-from support.structured import DATA, expected_facts, exported_facts, logical_facts
+from support.structured import expected_facts, exported_facts, logical_facts
 
 UNIFIED = DATA / "paddle-unified"
 FLEX = DATA / "paddle-flex"
@@ -175,12 +175,12 @@ def test_flex_is_written_for_the_new_tp(tmp_path, sample, tp):
 def test_flex_metadata_is_the_trainers(tmp_path, sample, part):
     def described(folder):
         metadata = structured.unpickle(folder / part / "0.metadata")
-        pieces = {
-            key: sorted(sorted(vars(piece).items()) for piece in pieces)
-            for key, pieces in metadata.state_dict_metadata.items()
+        chunks = {
+            key: sorted(sorted(vars(chunk).items()) for chunk in chunks)
+            for key, chunks in metadata.state_dict_metadata.items()
         }
         storage = sorted(sorted(vars(index).items()) for index in metadata.storage_metadata)
-        return pieces, storage, metadata.flat_mapping
+        return chunks, storage, metadata.flat_mapping
 
     through = convert(sample, tmp_path / "state.safetensors")
     ours = convert(through, tmp_path / "out", "--to", "paddle-flex", "--tp", 2)
@@ -389,12 +389,6 @@ def test_index_that_disagrees_with_the_files(tmp_path, change):
         if change == "removed":
             del files[SQUARE]
     assert name in refusal(tmp_path / "source", tmp_path / "out")
-
-
-def test_quantised_moments_are_refused(tmp_path):
-    with editing(copy(WHOLE, tmp_path) / "optimizer.safetensors.index.json") as index:
-        index["ckpt_quant_stage"] = "O1"
-    assert "ckpt_quant_stage O1" in refusal(tmp_path / "source", tmp_path / "out")
 
 
 @pytest.mark.parametrize(

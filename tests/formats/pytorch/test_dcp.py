@@ -11,9 +11,17 @@ import pytest
 import safetensors
 from safetensors.numpy import save_file
 
-from support import samples
+from support import DATA, samples
 from support.program import convert, refusal, report, reshard
-from support.torch_files import DATA, config_of, load, load_dcp, plain, read_metadata
+from support.torch_files import (
+    config_of,
+    copy,
+    from_sample,
+    load,
+    load_dcp,
+    plain,
+    read_metadata,
+)
 
 TREES = DATA / "dcp-trees"
 JOBS = sorted(path.parent.name for path in TREES.glob("*/.metadata"))
@@ -231,7 +239,7 @@ def test_damage_in_a_carried_entry_is_found(tmp_path):
         source = shutil.copytree(TREES / job, tmp_path / job)
         spoil(source, key, old, bytes(len(old)))
         assert "checksum" in refusal(source, tmp_path / "out")
-        reshard("verify", source, status=1)
+        assert "checksum" in report("verify", source, status=1)["faults"][0]
         convert(source, tmp_path / f"{job}.safetensors", "--weights-only")
 
 
@@ -342,3 +350,26 @@ def test_a_tied_name_that_the_job_lacks_does_not_appear(tmp_path):
     (source / ".metadata").write_bytes(metadata.replace(b"model.lm_head.", b"other.lm_head."))
     ours = convert(source, tmp_path / "out", *config_of(sample), "--drop", "other-weights")
     assert load_dcp(ours).keys() == without(load_dcp(source), "other.").keys()
+
+
+def test_a_tie_survives_dcp_without_a_config(tmp_path):
+    source = DATA / "deepspeed/tied-frozen/zero3-dp4"
+    reshard("diff", source, convert(source, tmp_path / "out", "--to", "dcp", "--verify"))
+
+
+# ---- PyTorch's own saves. ----
+
+
+@pytest.mark.parametrize(
+    ("source", "sample"), [("deepspeed/zero3-dp4", "dcp/dp3"), ("dcp/tied-frozen/dp2",) * 2]
+)
+def test_we_write_every_key_of_pytorchs_own(tmp_path, source, sample):
+    ours = load_dcp(from_sample(source, tmp_path / "out", "--to", "dcp", "--sharding", 5))
+    theirs = load_dcp(DATA / sample)
+    assert {key: plain(ours[key]) for key in theirs} == {k: plain(v) for k, v in theirs.items()}
+
+
+def test_metadata_for_each_rank_is_refused_by_name(tmp_path):
+    source = copy("dcp/dp2", tmp_path)
+    (source / ".metadata").rename(source / "__0.metadata")
+    assert "use_collectives=False" in refusal(source, tmp_path / "out")

@@ -7,14 +7,13 @@ import subprocess
 
 import pytest
 
-from support import samples
+from support import DATA, ROOT, samples
 from support.job import Job
 from support.paddle_files import assert_same_checkpoint
 from support.program import PROGRAM, convert, fingerprint, refusal, report, reshard
-from support.torch_files import DATA
 
 SOURCE = samples.FOLDER / "llama/tp2"
-RULES = DATA.parents[1] / "formats/family/builtin/llama.json"
+RULES = ROOT / "formats/family/builtin/llama.json"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 # A sample of each format, and a pattern for the files of its tensors.
 FORMATS = {

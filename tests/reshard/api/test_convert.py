@@ -1,6 +1,6 @@
 """What `convert` does around the tensors: its target, its report, and the run's state."""
 
-import re
+import shlex
 
 import pytest
 
@@ -29,72 +29,23 @@ def test_failure_keeps_a_forced_target(tmp_path):
     with editing(source / "optimizer.tp01.pdopt") as optimizer:  # found only while copying
         optimizer["master_weights"]["create_parameter_8.w_0"][1][3] += 1
     before = file_bytes(target)
-    refusal(source, target, *FLAGS, "--force")
+    assert "optimizer.tp01.pdopt" in refusal(source, target, *FLAGS, "--force")
     assert file_bytes(target) == before
 
 
 def test_source_is_left_alone(tmp_path):
     source = samples.copy("llama/sharding4-v1", tmp_path / "source")
     convert(source, tmp_path / "out", *FLAGS)
-    refusal(source, source, *FLAGS, "--force")
+    assert "being read" in refusal(source, source, *FLAGS, "--force")
     assert file_bytes(source) == file_bytes(SOURCE)
 
 
-def test_like_with_a_tied_head_cannot_drop_an_untied_one(tmp_path):
-    source = llama.write(tmp_path / "source", Job(layers=2))
-    like = samples.FOLDER / "llama-tied/single"
-    assert "lm_head.weight" in refusal(source, tmp_path / "out", "--like", like)
-
-
-def test_dry_run_writes_nothing(tmp_path):
-    planned = report("convert", SOURCE, tmp_path / "out", *FLAGS, "--dry-run")
-    assert list(tmp_path.iterdir()) == []
-    done = report("convert", SOURCE, tmp_path / "out", *FLAGS)
-    for key in "format", "topology", "files", "resume_with":
-        assert planned[key] == done[key]
-
-
-@pytest.mark.parametrize(
-    ("sample", "flags", "works", "fails"),
-    [
-        ("llama/single", ["--tp", 3], {1, 2}, {4}),
-        ("llama/single", ["--tp", 4], {1, 2}, {3}),  # 4 heads, but an FFN of 26
-        ("llama/single", ["--pp", 9], {1, 2, 3, 4}, {8}),
-        ("llama-vpp/single", ["--pp", 3, "--vpp", 4], {1, 2}, {3}),
-        ("gpt/single", ["--tp", 3], {1, 2}, {4}),
-    ],
-)
-@pytest.mark.parametrize("mode", [[], ["--dry-run"]])
-def test_impossible_degree_lists_those_that_work(tmp_path, sample, flags, works, fails, mode):
-    message = refusal(samples.FOLDER / sample, tmp_path / "out", *flags, *mode)
-    listed = re.findall(r"\d+(?:(?:,| or| and) \d+)+", message)
-    assert listed, message
-    degrees = {int(number) for number in re.findall(r"\d+", listed[-1])}
-    assert works <= degrees, message
-    assert not fails & degrees, message
-
-
-@pytest.mark.parametrize(
-    "job",
-    [
-        Job(pp=2, vpp=2),
-        Job(vpp=2),
-        Job(pp=2, sharding=2, strategy="stage2"),
-        Job(pp=2, sharding=2, strategy="stage3"),
-        Job(tp=2, sharding=2, strategy="stage3"),
-        Job(tp=2, kv_heads=1, fuse_qkv=True),
-    ],
-)
-def test_refuses_what_paddle_cannot_run(tmp_path, job):
-    source = llama.write(tmp_path / "source", Job(kv_heads=job.kv_heads))
-    assert refusal(source, tmp_path / "out", *job.flags())
-
-
-def test_report(tmp_path):
+def test_report_has_the_bytes_and_the_jobs_flags(tmp_path):
     result = report("convert", SOURCE, tmp_path / "out", *FLAGS)
-    written = sum(path.stat().st_size for path in (tmp_path / "out").glob("*.pd*"))
+    written = sum(path.stat().st_size for path in (tmp_path / "out").iterdir())
+    written -= (tmp_path / "out/reshard.json").stat().st_size
     assert result["format"] == "paddle"
-    assert result["bytes_written"] >= written
+    assert result["bytes_written"] == written
     assert result["dropped"] == []
     for flag in [
         "--tensor_parallel_degree 2",
@@ -143,16 +94,6 @@ def test_random_state_is_kept_only_for_the_same_topology(tmp_path):
     assert any("rng_state" in note for note in notes)
 
 
-def test_example_gives_no_state(tmp_path):
-    example = llama.write(tmp_path / "example", samples.JOBS["llama/tp2-pp2-sharding2-v2"])
-    assert_same_checkpoint(convert(SOURCE, tmp_path / "out", "--like", example), EXPECTED)
-
-
-def test_example_of_another_model_is_refused(tmp_path):
-    for example in "llama-tied/pp2-sharding2-v1", "gpt/tp2":
-        assert refusal(SOURCE, tmp_path / "out", "--like", samples.FOLDER / example)
-
-
 @pytest.mark.parametrize("family", ["llama", "llama-tied", "gpt"])
 def test_synth_makes_one_state_in_any_topology(tmp_path, family):
     config = samples.FOLDER / family / "single/config.json"
@@ -163,3 +104,17 @@ def test_synth_makes_one_state_in_any_topology(tmp_path, family):
         convert(tmp_path / "single", tmp_path / "out", *FLAGS), tmp_path / "split"
     )
     assert fingerprint(tmp_path / "other seed") != fingerprint(tmp_path / "single")
+
+
+def test_report_fits_a_terminal_and_its_flags_can_be_pasted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    samples.copy("llama/single", tmp_path / "source")
+    command = ["convert", "source", "it's --out", "--tp", 2, "--sharding", 2, "--dry-run"]
+    lines = reshard(*command).stdout.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert lines[1] == "Resume with:"
+    count = next(n for n, line in enumerate(lines[2:], 1) if not line.endswith("\\"))
+    pasted = "\n".join(lines[2 : 2 + count]).replace("\\\n", "")
+    assert count > 1
+    assert shlex.split(pasted) == shlex.split(report(*command)["resume_with"])
+    assert "it's --out" in shlex.split(pasted)

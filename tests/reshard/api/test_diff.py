@@ -1,15 +1,18 @@
 """`diff` and the fingerprint notice the smallest changes, across topologies."""
 
+import re
+
 import h5py
 import pytest
 
-from support import samples, torch_files
+from support import logical, samples, torch_files
 from support.paddle_files import editing
 from support.program import convert, fingerprint, report, reshard
 
 OTHER_TOPOLOGY = samples.FOLDER / "llama/tp2-pp2-sharding2-v2"
 GATE = "layers.0.mlp.gate_proj.weight"
 GATE_STATIC = "linear_4.w_0"
+LAST_LAYERS = r"model\.layers\.[23]\.[^/]*"
 
 
 def flip_lowest_bit(array):
@@ -22,6 +25,12 @@ def swap_rows(array):
 
 def swap_columns(array):
     swap_rows(array.T)
+
+
+def differences(*arguments):
+    """The tensor and slot of each."""
+    result = report("diff", *arguments, status=1)
+    return {(found["tensor"], found["slot"]) for found in result["differences"]}
 
 
 def changed_sample(folder, slot, change):
@@ -38,12 +47,9 @@ def changed_sample(folder, slot, change):
 
 @pytest.mark.parametrize("change", [flip_lowest_bit, swap_rows, swap_columns])
 @pytest.mark.parametrize("slot", ["weight", "master", "moment1", "moment2"])
-def test_notices(tmp_path, slot, change):
+def test_notices_a_change_in_one_slot(tmp_path, slot, change):
     changed = changed_sample(tmp_path / "changed", slot, change)
-    found = reshard("diff", changed, OTHER_TOPOLOGY, status=1).stdout
-    assert GATE in found
-    assert slot in found
-    assert "up_proj" not in found
+    assert differences(changed, OTHER_TOPOLOGY) == {(f"model.{GATE}", slot)}
     assert fingerprint(changed) != fingerprint(OTHER_TOPOLOGY)
 
 
@@ -94,7 +100,8 @@ def test_notices_two_tensors_swapped(tmp_path):
     gate, up = "llama." + GATE, "llama." + GATE.replace("gate", "up")
     with editing(changed / "model_state.pdparams") as weights:
         weights[gate], weights[up] = weights[up], weights[gate]
-    reshard("diff", changed, OTHER_TOPOLOGY, status=1)
+    expected = {(name.replace("llama.", "model."), "weight") for name in (gate, up)}
+    assert differences(changed, OTHER_TOPOLOGY) == expected
     assert fingerprint(changed) != fingerprint(OTHER_TOPOLOGY)
 
 
@@ -102,20 +109,27 @@ def test_notices_the_step(tmp_path):
     changed = samples.copy("llama/single", tmp_path / "changed")
     with editing(changed / "trainer_state.json") as state:
         state["global_step"] = 3
-    assert "step" in reshard("diff", changed, OTHER_TOPOLOGY, status=1).stdout
+    result = report("diff", changed, OTHER_TOPOLOGY, status=1)
+    assert (result["steps_differ"], result["differences"]) == (True, [])
 
 
 def test_notices_absent_slots(tmp_path):
     flags = ["--to", "safetensors", "--weights-only"]
     weights = convert(OTHER_TOPOLOGY, tmp_path / "weights.safetensors", *flags)
-    reshard("diff", weights, OTHER_TOPOLOGY, status=1)
-    reshard("diff", OTHER_TOPOLOGY, weights, status=1)
+    keys = [key for key in logical.expected("llama") if "/" in key and not key.endswith("_pow")]
+    expected = {tuple(key.split("/")) for key in keys}
+    assert differences(weights, OTHER_TOPOLOGY) == expected
+    assert differences(OTHER_TOPOLOGY, weights) == expected
     reshard("diff", weights, OTHER_TOPOLOGY, "--weights-only")
 
 
-def test_notices_another_model():
-    reshard("diff", samples.FOLDER / "llama-tied/single", OTHER_TOPOLOGY, status=1)
+def test_lists_what_another_model_lacks_or_ties():
+    result = report("diff", samples.FOLDER / "llama-tied/single", OTHER_TOPOLOGY, status=1)
+    lacking = [name for name in logical.expected("llama") if re.fullmatch(LAST_LAYERS, name)]
+    expected = dict.fromkeys(lacking, "only in B") | {"lm_head.weight": "tied in A only"}
+    assert {found["tensor"]: found["problem"] for found in result["differences"]} == expected
 
 
 def test_unreadable_is_not_different(tmp_path):
-    assert "absent" in reshard("diff", tmp_path / "absent", OTHER_TOPOLOGY, status=2).stderr
+    result = reshard("diff", tmp_path / "nowhere", OTHER_TOPOLOGY, status=2)
+    assert str(tmp_path / "nowhere") in result.stderr

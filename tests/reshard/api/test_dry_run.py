@@ -4,8 +4,11 @@ import json
 
 import pytest
 
+from support import samples
 from support.program import report, reshard
 
+SOURCE = samples.FOLDER / "llama/sharding4-v1"
+FLAGS = ["--tp", 2, "--pp", 2, "--sharding", 2, "--strategy", "v2"]
 HIDDEN, FFN, VOCAB, LAYERS = 256, 512, 1024, 2
 CONFIG = {
     "model_type": "llama",
@@ -60,3 +63,11 @@ def test_memory_follows_the_buffers(tmp_path, source):
     largest_tensor, staging, slack = 4 * VOCAB * HIDDEN, 4 * 2**20, 2**18
     assert each_thread == pytest.approx(2 * largest_tensor + staging + slack, rel=0.05)
     assert memory("--memory", "1M") < 2 * 2**20
+
+
+def test_dry_run_writes_nothing(tmp_path):
+    planned = report("convert", SOURCE, tmp_path / "out", *FLAGS, "--dry-run")
+    assert list(tmp_path.iterdir()) == []
+    done = report("convert", SOURCE, tmp_path / "out", *FLAGS)
+    for key in "format", "topology", "files", "resume_with":
+        assert planned[key] == done[key]

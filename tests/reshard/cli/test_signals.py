@@ -10,9 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from support import samples
+from support import samples, slow
 from support.program import PROGRAM, convert, fingerprint, report, reshard
-from support.torch_files import optional
 
 MIB = 1 << 20
 
@@ -80,7 +79,7 @@ def test_a_killed_archive_starts_over(tmp_path, source, mode):
     assert sorted(tmp_path.iterdir()) == [old, target]
 
 
-@optional
+@slow
 def test_a_kill_inside_a_large_file_costs_little(tmp_path):
     """1.3 GiB, with the default memory and the default interval of the journal."""
     source = synth(tmp_path, hidden_size=2048, intermediate_size=4096, vocab_size=14336)

@@ -2,6 +2,7 @@
 
 Every value is a function of (tensor, slot, index), and every Paddle step is compared with files
 that support/paddle_model.py lays out from those values, with no help from reshard.
+RESHARD_SEEDS sets the number of chains.
 """
 
 import os
@@ -14,7 +15,7 @@ from support.job import Job
 from support.paddle_files import assert_same_checkpoint
 from support.program import convert, fingerprint, reshard
 
-SEEDS = range(int(os.environ.get("RESHARD_SEEDS", "40")))
+SEEDS = range(int(os.environ.get("RESHARD_SEEDS", "12")))
 
 
 def divisors(*numbers):

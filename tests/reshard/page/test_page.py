@@ -30,8 +30,8 @@ def held_by(data, tensor, slot):
     """(holders, rows, cols): which elements the page gives each holder."""
     shape = (*tensor["shape"], 1)[:2]
     held = np.zeros((len(data["holders"]), *shape), bool)
-    (pieces,) = (data["shared"][index] for name, _, index in tensor["slots"] if name == slot)
-    for row, col, rows, cols, top, left, is_transposed, width, runs in pieces:
+    (boxes,) = (data["shared"][index] for name, _, index in tensor["slots"] if name == slot)
+    for row, col, rows, cols, top, left, is_transposed, width, runs in boxes:
         rows = max(0, min(rows, shape[0] - row))  # without a vocabulary's spare rows
         down, across = np.indices((rows, cols))[:: -1 if is_transposed else 1]
         at = (top + down) * width + left + across

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from support import logical, program, samples
-from support.installation import ROOT, install, needs_plain_build
+from support import ROOT, logical, program, samples
+from support.installation import install, needs_plain_build
 
 pytestmark = needs_plain_build
 

@@ -1,0 +1,54 @@
+"""Under which keys of a DCP checkpoint the model and the optimizer lie."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from support import DATA, logical
+from support.program import convert, refusal
+from support.torch_files import (
+    load_dcp,
+    pickled,
+    plain,
+)
+
+
+def state_of(checkpoint, folder, *flags):
+    return logical.facts(logical.read(convert(checkpoint, folder / "state.safetensors", *flags)))
+
+
+def test_roots_and_other_entries_survive_a_native_checkpoint(tmp_path):
+    native = convert(DATA / "torch/boxes", tmp_path / "native", "--to", "native")
+    ours = load_dcp(convert(native, tmp_path / "dcp", "--to", "dcp"))
+    theirs = load_dcp(DATA / "torch/boxes")
+    assert {k: plain(v) for k, v in ours.items()} == {k: plain(v) for k, v in theirs.items()}
+    moved = load_dcp(convert(native, tmp_path / "moved", "--to", "dcp", "--roots", "a.b,c"))
+    name = "_orig_mod.block._checkpoint_wrapped_module.grid"
+    assert {f"a.b.{name}", f"c.state.{name}.exp_avg"} <= moved.keys()
+
+
+def with_two_roots(tmp_path, first, second):
+    """Gives a DCP checkpoint of two dicts with the same keys, and the state of the first."""
+    values = {root: np.full((4, 4), i, "f4") for i, root in enumerate((second, first))}
+    save_file({f"{root}.fc.weight": v for root, v in values.items()}, tmp_path / "in.safetensors")
+    flags = ["--to", "dcp", "--roots", ",optimizer"]
+    source = convert(tmp_path / "in.safetensors", tmp_path / "source", *flags)
+    (source / "reshard.json").unlink()
+    metadata = (source / ".metadata").read_bytes()
+    for root in values:  # the path (key,) becomes (root, name)
+        path = b"(" + pickled(f"{root}.fc.weight") + b"t"
+        assert path in metadata
+        metadata = metadata.replace(path, b"(" + pickled(root) + pickled("fc.weight") + b"t")
+    (source / ".metadata").write_bytes(metadata)
+    return source, logical.facts({"fc.weight": values[first]})
+
+
+@pytest.mark.parametrize("roots", [("network", "ema"), ("model", "best"), ("net", "model_EMA")])
+def test_the_model_is_told_from_a_copy_of_it(tmp_path, roots):
+    source, expected = with_two_roots(tmp_path, *roots)
+    assert state_of(source, tmp_path, "--weights-only") == expected
+
+
+def test_two_likely_models_are_refused(tmp_path):
+    source, _ = with_two_roots(tmp_path, "student", "teacher")
+    assert "nothing tells which" in refusal(source, tmp_path / "out")
