@@ -203,12 +203,12 @@ static inline launch_shape for_elements(uint64_t count) {
 }
 
 /* The row may lie beyond the last. */
-struct place {
+struct pack_position {
     uint64_t row;
     uint64_t col;
 };
 
-DEVICE place own_pack(uint64_t cols) {
+DEVICE pack_position own_pack(uint64_t cols) {
     uint64_t packs = parts_of(cols, PACK);
     return {thread_in_grid() / packs, thread_in_grid() % packs * PACK};
 }

@@ -31,8 +31,7 @@ static void put_single_group(rs_json_writer *json, const rs_model *model,
 rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const rs_device *device,
                             rs_counts at, rs_arena *arena, rs_error *err) {
     const rs_train_options *o = clipper->options;
-    rs_text text = {.arena = arena};
-    rs_json_writer json = {.text = &text};
+    rs_json_writer json = {.arena = arena};
     json_object *objects;
     rs_json_begin_object(&json, NULL);
     if (knows_rate(o)) {
@@ -52,8 +51,7 @@ rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const 
     rs_clipper_snapshot_to_json(&json, clipper);
     rs_json_end_object(&json);
     rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&text, err));
-    RS_TRY(rs_json_parse(&objects, text.bytes, text.size, arena, err));
+    RS_TRY(rs_json_tree(&objects, &json, err));
     rs_run_state_init(out);
     rs_run_state_from_json(out, objects);
     out->step = at.steps;

@@ -20,8 +20,7 @@
 static rs_status saved_options(json_object **out, const rs_start *start, rs_arena *arena,
                                rs_error *err) {
     const rs_metadata *checkpoint = start->source;
-    rs_text text = {.arena = arena};
-    rs_json_writer json = {.text = &text};
+    rs_json_writer json = {.arena = arena};
     rs_run_folder folder = {.arena = arena};
     bool is_sync;
     RS_TRY(rs_disk_new(&folder.disk, &rs_posix_io, arena, err));
@@ -37,8 +36,7 @@ static rs_status saved_options(json_object **out, const rs_start *start, rs_aren
     RS_JSON_EACH (member, checkpoint->run.trainer)
         rs_json_put_value(&json, member.key, member.value);
     rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&text, err));
-    return rs_json_parse(out, text.bytes, text.size, arena, err);
+    return rs_json_tree(out, &json, err);
 }
 
 static bool drops(const rs_train_options *options, const char *name) {
