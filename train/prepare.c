@@ -80,7 +80,7 @@ static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena
                            ? "give --save-format native in place of the checkpoint's "
                            : "",
                        o->save_format);
-    if (t->save_config.format->is_weights_only && o->keep > 0 && start->is_resume)
+    if (rs_format_can(t->save_config.format, RS_WEIGHTS_ONLY) && o->keep > 0 && start->is_resume)
         return rs_fail(
             err, RS_EUSAGE,
             "--save-format %s holds no optimizer state, so none of the saves that --keep "

@@ -7,25 +7,25 @@ static bool is_job(const rs_metadata *source) {
     return rs_model_is_trained(&source->model) || rs_metadata_state(source, RS_STATE_OPTIMIZER);
 }
 
-static bool travels(const rs_target *target, const rs_attachment *attachment) {
+static bool travels(const rs_plan *target, const rs_attachment *attachment) {
     const rs_request *request = target->request;
     bool is_same_format = rs_same(target->source->format, target->metadata.format);
-    if (attachment->state && !rs_target_keeps(target, attachment->state))
+    if (attachment->state && !rs_plan_keeps(target, attachment->state))
         return false;
     switch (attachment->belonging) {
     case RS_OF_MODEL:
         return true;
     case RS_OF_RANKS:
-        return !request->drops_training && rs_target_has_same_ranks(target);
+        return !target->drops_training && rs_plan_has_same_ranks(target);
     case RS_OF_USER:
         return !rs_request_drops(request, RS_STATE_FILES) &&
-               (!request->is_export || (is_same_format && !is_job(target->source)));
+               (!target->is_export || (is_same_format && !is_job(target->source)));
     case RS_OF_WEIGHTS:
-        return is_same_format && request->dtype == RS_NO_DTYPE && !request->drops_training;
+        return is_same_format && request->dtype == RS_NO_DTYPE && !target->drops_training;
     case RS_OF_READER:
-        return target->holds_any_state && !request->drops_training;
+        return rs_format_can(target->format, RS_HOLDS_ANY_STATE) && !target->drops_training;
     default:
-        return !request->drops_training;
+        return !target->drops_training;
     }
 }
 
@@ -48,7 +48,7 @@ static rs_status note_names(rs_metadata *metadata, const char *remark, listing *
     return list->count ? rs_note(metadata, err, "%s: %s", remark, list->text.bytes) : RS_OK;
 }
 
-rs_status rs_target_choose_attachments(rs_target *target, rs_error *err) {
+rs_status rs_plan_choose_attachments(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_map planned = {0};
     listing left[RS_BELONGING_COUNT];
@@ -58,11 +58,11 @@ rs_status rs_target_choose_attachments(rs_target *target, rs_error *err) {
         RS_TRY(rs_map_put(&planned, (*file_plan)->name, 0, metadata->arena, err));
     RS_EACH (attachment, target->source->attachments) {
         bool is_taken = rs_map_get(&planned, attachment->name) != RS_NONE;
-        if (is_taken && attachment->belonging == RS_OF_USER && !target->request->is_export &&
+        if (is_taken && attachment->belonging == RS_OF_USER && !target->is_export &&
             !rs_same(target->source->format, metadata->format))
-            RS_TRY(rs_target_lose(target, RS_STATE_FILES, err,
-                                  "%s, whose name the target needs for a file of its own",
-                                  attachment->name));
+            RS_TRY(rs_plan_lose(target, RS_STATE_FILES, err,
+                                "%s, whose name the target needs for a file of its own",
+                                attachment->name));
         if (is_taken)
             continue;
         if (travels(target, attachment))
@@ -70,7 +70,7 @@ rs_status rs_target_choose_attachments(rs_target *target, rs_error *err) {
         else if (!attachment->state)
             add_name(&left[attachment->belonging], attachment->name);
     }
-    if (!target->request->drops_training)
+    if (!target->drops_training)
         RS_TRY(note_names(metadata,
                           "random states belong to the old ranks, so dropout masks restart from "
                           "the seed; dropped",
@@ -81,11 +81,11 @@ rs_status rs_target_choose_attachments(rs_target *target, rs_error *err) {
                       err);
 }
 
-rs_status rs_target_carry_attachments(rs_target *target, rs_error *err) {
-    RS_TRY(rs_target_choose_attachments(target, err));
+rs_status rs_plan_carry_attachments(rs_plan *target, rs_error *err) {
+    RS_TRY(rs_plan_choose_attachments(target, err));
     RS_EACH (attachment, target->metadata.attachments) {
         size_t file;
-        RS_TRY(rs_target_add_file(&file, target, attachment->name, err));
+        RS_TRY(rs_plan_add_file(&file, target, attachment->name, err));
         RS_TRY(rs_file_plan_copy(target->file_plans.items[file], attachment->file, 0,
                                  attachment->file->size, err));
     }

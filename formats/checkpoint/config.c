@@ -10,7 +10,7 @@
 
 /* The names in a job's module may have wrappers, so the logical recipes tell what is a vocabulary.
  */
-static rs_status put_padded_vocabulary(rs_json_writer *json, rs_target *target, rs_error *err) {
+static rs_status put_padded_vocabulary(rs_json_writer *json, rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_layout logical = {.topology = rs_single_rank, .dialect = RS_LOGICAL};
     rs_recipes recipes;
@@ -40,7 +40,7 @@ const char *rs_config_dtype(const rs_model *model) {
     return is_float && !rs_model_quantised(model) ? rs_dtype_spell(dtype, RS_SPELL_LONG) : NULL;
 }
 
-static rs_status put_dialect_changes(rs_json_writer *json, rs_target *target, rs_error *err) {
+static rs_status put_dialect_changes(rs_json_writer *json, rs_plan *target, rs_error *err) {
     const rs_metadata *metadata = &target->metadata;
     const json_object *dialect =
         rs_family_dialect(metadata->model.family, metadata->layout.dialect);
@@ -56,7 +56,7 @@ static rs_status put_dialect_changes(rs_json_writer *json, rs_target *target, rs
     return put_padded_vocabulary(json, target, err);
 }
 
-static rs_status collect_changes(json_object **out, rs_target *target, const char *own,
+static rs_status collect_changes(json_object **out, rs_plan *target, const char *own,
                                  rs_error *err) {
     const rs_model *model = &target->metadata.model;
     rs_text text = {.arena = target->metadata.arena};
@@ -78,7 +78,7 @@ static rs_status collect_changes(json_object **out, rs_target *target, const cha
     return rs_json_parse(out, text.bytes, text.size, text.arena, err);
 }
 
-static rs_status put_translated(rs_json_writer *json, rs_target *target, const char *changes,
+static rs_status put_translated(rs_json_writer *json, rs_plan *target, const char *changes,
                                 rs_error *err) {
     json_object *changed;
     RS_TRY(collect_changes(&changed, target, changes, err));
@@ -102,12 +102,12 @@ static bool is_attached(const rs_metadata *metadata, const rs_file *file) {
     return false;
 }
 
-rs_status rs_target_own_config(rs_file **out, const rs_target *target, rs_error *err) {
+rs_status rs_plan_own_config(rs_file **out, const rs_plan *target, rs_error *err) {
     const rs_metadata *source = target->source;
     const rs_metadata *metadata = &target->metadata;
     *out = NULL;
-    if (!rs_same(source->format, metadata->format) || !rs_same(metadata->layout.framework, "hf") ||
-        target->request->dialect)
+    if (!rs_same(source->format, metadata->format) ||
+        !rs_same(metadata->layout.framework, RS_CANONICAL) || target->request->dialect)
         return RS_OK;
     RS_EACH (file, source->files) {
         json_object *stored;
@@ -142,7 +142,7 @@ static void put_retyped(rs_json_writer *json, const char *key, const json_object
     rs_json_end_object(json);
 }
 
-static bool has_same_rows(const rs_target *target) {
+static bool has_same_rows(const rs_plan *target) {
     const rs_model *job = &target->reference->model;
     RS_EACH (param, target->metadata.model.params) {
         size_t theirs = rs_map_get(&job->by_name, param->name);
@@ -153,15 +153,15 @@ static bool has_same_rows(const rs_target *target) {
     return true;
 }
 
-rs_status rs_target_plan_config(rs_target *target, const char *changes, rs_error *err) {
+rs_status rs_plan_config(rs_plan *target, const char *changes, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     rs_file *own = NULL;
     size_t file;
     if (!model->config)
         return RS_OK;
     if (has_same_rows(target))
-        RS_TRY(rs_target_own_config(&own, target, err));
-    RS_TRY(rs_target_add_file(&file, target, CONFIG_NAME, err));
+        RS_TRY(rs_plan_own_config(&own, target, err));
+    RS_TRY(rs_plan_add_file(&file, target, CONFIG_NAME, err));
     rs_file_plan *file_plan = target->file_plans.items[file];
     const char *dtype = target->request->dtype != RS_NO_DTYPE ? rs_config_dtype(model) : NULL;
     if (own && !dtype)

@@ -48,27 +48,27 @@ static rs_label degrees_of(const rs_metadata *metadata) {
     return label;
 }
 
-bool rs_target_has_same_ranks(const rs_target *target) {
+bool rs_plan_has_same_ranks(const rs_plan *target) {
     return rs_same(target->source->format, target->metadata.format) &&
            rs_same_cells(&target->source->layout.topology, &target->metadata.layout.topology) &&
            rs_same(degrees_of(target->source).text, degrees_of(&target->metadata).text);
 }
 
-static bool has_its_ranks(const rs_target *target, const rs_extra_state *state) {
+static bool has_its_ranks(const rs_plan *target, const rs_extra_state *state) {
     rs_label own = degrees_of(target->source);
     return !state->is_per_rank ||
            rs_same(state->degrees ? state->degrees : own.text, degrees_of(&target->metadata).text);
 }
 
-static bool can_hold(const rs_target *target, const rs_extra_state *state) {
-    if (target->request->drops_training && !state->is_of_model)
+static bool can_hold(const rs_plan *target, const rs_extra_state *state) {
+    if (target->drops_training && !state->is_of_model)
         return false;
-    if (target->holds_any_state)
+    if (rs_format_can(target->format, RS_HOLDS_ANY_STATE))
         return state->is_portable;
     return lists(state->format, target->metadata.format) && has_its_ranks(target, state);
 }
 
-bool rs_target_keeps(const rs_target *target, const char *name) {
+bool rs_plan_keeps(const rs_plan *target, const char *name) {
     bool is_declared = false;
     RS_EACH (state, target->source->extra_states) {
         if (!rs_same(state->name, name))
@@ -77,12 +77,10 @@ bool rs_target_keeps(const rs_target *target, const char *name) {
         if (!can_hold(target, state))
             return false;
     }
-    return !rs_request_drops(target->request, name) &&
-           (is_declared || !target->request->drops_training);
+    return !rs_request_drops(target->request, name) && (is_declared || !target->drops_training);
 }
 
-rs_status rs_target_lose(rs_target *target, const char *name, rs_error *err, const char *what,
-                         ...) {
+rs_status rs_plan_lose(rs_plan *target, const char *name, rs_error *err, const char *what, ...) {
     rs_loss loss = {.name = name};
     va_list args;
     va_start(args, what);
@@ -93,11 +91,12 @@ rs_status rs_target_lose(rs_target *target, const char *name, rs_error *err, con
     return RS_OK;
 }
 
-rs_status rs_target_pass_on_state(rs_target *target, rs_error *err) {
+rs_status rs_plan_pass_on_state(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     RS_EACH (declared, target->source->extra_states) {
         rs_extra_state state = *declared;
-        if (!target->holds_any_state || !rs_target_keeps(target, state.name))
+        if (!rs_format_can(target->format, RS_HOLDS_ANY_STATE) ||
+            !rs_plan_keeps(target, state.name))
             continue;
         if (state.is_per_rank && !state.degrees)
             RS_TRY(rs_arena_printf(&state.degrees, metadata->arena, err, "%s",
@@ -107,24 +106,24 @@ rs_status rs_target_pass_on_state(rs_target *target, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status lose_declared(rs_target *target, rs_extra_state state, rs_error *err) {
+static rs_status lose_declared(rs_plan *target, rs_extra_state state, rs_error *err) {
     const rs_metadata *metadata = &target->metadata;
-    bool is_accepted = target->request->is_export && !state.is_of_model;
+    bool is_accepted = target->is_export && !state.is_of_model;
     bool is_for_ranks = lists(state.format, metadata->format) && !has_its_ranks(target, &state);
-    RS_TRY(rs_target_lose(target, state.name, err, "%s%s", state.what,
-                          is_for_ranks && !is_accepted ? ", which fits only the old ranks" : ""));
+    RS_TRY(rs_plan_lose(target, state.name, err, "%s%s", state.what,
+                        is_for_ranks && !is_accepted ? ", which fits only the old ranks" : ""));
     target->losses.items[target->losses.count - 1].is_accepted = is_accepted;
     return RS_OK;
 }
 
-static bool is_first_of_name(const rs_target *target, const rs_loss *loss) {
+static bool is_first_of_name(const rs_plan *target, const rs_loss *loss) {
     for (const rs_loss *other = target->losses.items; other < loss; other++)
         if (rs_same(other->name, loss->name) && !other->is_accepted)
             return false;
     return true;
 }
 
-static rs_status refuse_losses(const rs_target *target, rs_error *err) {
+static rs_status refuse_losses(const rs_plan *target, rs_error *err) {
     const char *joint = "";
     rs_error_set(err, RS_EUNSUPPORTED, "converting %s to %s would lose", target->source->path,
                  target->metadata.format);
@@ -149,9 +148,9 @@ static rs_status refuse_losses(const rs_target *target, rs_error *err) {
     return RS_EUNSUPPORTED;
 }
 
-rs_status rs_target_check_losses(rs_target *target, rs_error *err) {
+rs_status rs_plan_check_losses(rs_plan *target, rs_error *err) {
     RS_EACH (state, target->source->extra_states)
-        if (!rs_target_keeps(target, state->name))
+        if (!rs_plan_keeps(target, state->name))
             RS_TRY(lose_declared(target, *state, err));
     bool is_refused = false;
     RS_EACH (loss, target->losses) {
@@ -161,7 +160,7 @@ rs_status rs_target_check_losses(rs_target *target, rs_error *err) {
     return is_refused ? refuse_losses(target, err) : RS_OK;
 }
 
-rs_status rs_target_require_settings(const rs_target *target, unsigned settings, rs_error *err) {
+rs_status rs_plan_require_settings(const rs_plan *target, unsigned settings, rs_error *err) {
     const rs_run_state *run = &target->metadata.run;
     const struct {
         unsigned setting;

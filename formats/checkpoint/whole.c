@@ -17,9 +17,9 @@ static rs_status leave_hidden_files(rs_metadata *metadata, rs_error *err) {
     return hidden ? rs_note(metadata, err, "hidden files, such as %s, stay behind", hidden) : RS_OK;
 }
 
-rs_status rs_whole_choose_attachments(rs_target *target, uint64_t most_bytes, rs_error *err) {
+rs_status rs_whole_choose_attachments(rs_plan *target, uint64_t most_bytes, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
-    RS_TRY(rs_target_choose_attachments(target, err));
+    RS_TRY(rs_plan_choose_attachments(target, err));
     RS_TRY(leave_hidden_files(metadata, err));
     while (metadata->attachments.count > 0) {
         rs_attachment *largest = metadata->attachments.items;
@@ -32,16 +32,16 @@ rs_status rs_whole_choose_attachments(rs_target *target, uint64_t most_bytes, rs
         }
         if (fits)
             break;
-        RS_TRY(rs_target_lose(target, largest->state ? largest->state : RS_STATE_FILES, err,
-                              "%s, as the format has room for only %s of other files",
-                              largest->name, rs_bytes_label(most_bytes).text));
+        RS_TRY(rs_plan_lose(target, largest->state ? largest->state : RS_STATE_FILES, err,
+                            "%s, as the format has room for only %s of other files", largest->name,
+                            rs_bytes_label(most_bytes).text));
         rs_attachment *end = metadata->attachments.items + --metadata->attachments.count;
         memmove(largest, largest + 1, (end - largest) * sizeof *largest);
     }
     return RS_OK;
 }
 
-rs_status rs_whole_description(const char **out, rs_target *target, rs_error *err) {
+rs_status rs_whole_description(const char **out, rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_text text = {.arena = metadata->arena};
     rs_json_writer json = {.text = &text};

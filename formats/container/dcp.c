@@ -163,10 +163,10 @@ static rs_label file_name(int index) {
 
 static rs_status add_file(size_t *file, rs_dcp_writer *w, const char *name, rs_error *err) {
     RS_TRY(rs_arena_printf(&name, w->entries.arena, err, "%s%s", w->prefix, name));
-    return rs_target_add_file(file, w->target, name, err);
+    return rs_plan_add_file(file, w->target, name, err);
 }
 
-rs_status rs_dcp_begin(rs_dcp_writer *out, rs_target *target, const char *prefix, int files,
+rs_status rs_dcp_begin(rs_dcp_writer *out, rs_plan *target, const char *prefix, int files,
                        rs_arena *scratch, rs_error *err) {
     rs_text empty = {.arena = scratch};
     size_t file;
@@ -269,7 +269,7 @@ static rs_status finish_and_record(rs_dcp_writer *w, rs_torch_writer *archive, c
 static rs_status put_chunk(rs_dcp_writer *w, const char *key, const rs_dcp_box *box,
                            rs_arena *scratch, rs_error *err) {
     rs_torch_writer archive = rs_torch_begin(w->target, w->first_file + box->file, scratch);
-    rs_dtype dtype = rs_target_param(w->target, box->shard)->slots[box->slot].dtype;
+    rs_dtype dtype = rs_plan_param(w->target, box->shard)->slots[box->slot].dtype;
     RS_TRY(rs_torch_put_tensor(&archive, dtype, &box->shape, err));
     RS_TRY(rs_torch_fill(&archive, box->shard, box->slot, 0, box->begin,
                          rs_shape_elements(&box->shape), err));

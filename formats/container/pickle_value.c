@@ -129,3 +129,17 @@ bool rs_py_shape(rs_shape *out, const rs_py *value) {
     *out = shape;
     return true;
 }
+
+static bool has_number(const rs_py *dict, size_t index, int64_t number) {
+    int64_t key;
+    return rs_py_integer(&key, rs_py_key_at(dict, index)) && key == number;
+}
+
+const rs_py *rs_py_numbered(const rs_py *dict, int64_t number) {
+    if (has_number(dict, number, number))
+        return rs_py_at(dict, number);
+    for (size_t i = 0; i < rs_py_length(dict); i++)
+        if (has_number(dict, i, number))
+            return rs_py_at(dict, i);
+    return NULL;
+}

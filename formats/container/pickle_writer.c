@@ -191,3 +191,34 @@ rs_status rs_pickle_inline_array(rs_text *pickle, const rs_array *array, const v
     rs_text_append(pickle, data, rs_array_bytes(array));
     return end_array(pickle, err);
 }
+
+rs_status rs_pickle_members(rs_text *pickle, const json_object *object, rs_error *err) {
+    RS_JSON_EACH (member, object) {
+        rs_pickle_string(pickle, member.key);
+        RS_TRY(rs_pickle_json(pickle, member.value, err));
+    }
+    return RS_OK;
+}
+
+void rs_pickle_key_integer(rs_text *pickle, const char *key, int64_t value) {
+    rs_pickle_string(pickle, key);
+    rs_pickle_integer(pickle, value);
+}
+
+void rs_pickle_key_real(rs_text *pickle, const char *key, double value) {
+    rs_pickle_string(pickle, key);
+    rs_pickle_real(pickle, value);
+}
+
+void rs_pickle_key_bool(rs_text *pickle, const char *key, bool value) {
+    rs_pickle_string(pickle, key);
+    rs_pickle_bool(pickle, value);
+}
+
+void rs_pickle_key_string(rs_text *pickle, const char *key, const char *value) {
+    rs_pickle_string(pickle, key);
+    if (value)
+        rs_pickle_string(pickle, value);
+    else
+        rs_pickle_none(pickle);
+}

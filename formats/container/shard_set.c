@@ -129,7 +129,7 @@ typedef struct shard_plan {
     uint64_t bytes;
 } shard_plan;
 
-static rs_status plan_shards(shard_plan *plan, rs_target *target, const rs_write_items *items,
+static rs_status plan_shards(shard_plan *plan, rs_plan *target, const rs_write_items *items,
                              uint64_t most_bytes, rs_error *err) {
     uint64_t filled = 0;
     RS_EACH (item, *items) {
@@ -154,10 +154,10 @@ static rs_label shard_name(const char *stem, const shard_plan *plan, const rs_wr
     return name;
 }
 
-static rs_status plan_index(rs_target *target, const char *stem, const shard_plan *plan,
+static rs_status plan_index(rs_plan *target, const char *stem, const shard_plan *plan,
                             const rs_shard_style *style, rs_error *err) {
     size_t index;
-    RS_TRY(rs_target_add_file(&index, target, file_name(stem, INDEX_SUFFIX).text, err));
+    RS_TRY(rs_plan_add_file(&index, target, file_name(stem, INDEX_SUFFIX).text, err));
     rs_json_writer json = {.text = &target->file_plans.items[index]->literal, .indented_depth = 2};
     rs_json_begin_object(&json, NULL);
     rs_json_begin_object(&json, "metadata");
@@ -181,7 +181,7 @@ static rs_status plan_index(rs_target *target, const char *stem, const shard_pla
     return RS_OK;
 }
 
-rs_status rs_shard_set_plan(rs_target *target, const char *stem, const rs_write_items *items,
+rs_status rs_shard_set_plan(rs_plan *target, const char *stem, const rs_write_items *items,
                             const rs_shard_style *style, rs_error *err) {
     const char *const *metadata = style->metadata;
     shard_plan plan = {0};

@@ -1,4 +1,4 @@
-#include "container/torch_state.h"
+#include "container/step_folder.h"
 
 #include "store/folder.h"
 
@@ -61,11 +61,4 @@ rs_status rs_step_folder_load(rs_torch_archive *out, const rs_step_folder *folde
                               rs_arena *scratch, rs_error *err) {
     RS_TRY(rs_arena_printf(&name, scratch, err, "%s%s", folder->prefix, name));
     return rs_torch_open(out, folder->source, name, scratch, err);
-}
-
-rs_status rs_plan_text_file(rs_target *target, const char *name, const char *text, rs_error *err) {
-    size_t file;
-    RS_TRY(rs_target_add_file(&file, target, name, err));
-    rs_text_printf(&target->file_plans.items[file]->literal, "%s", text);
-    return RS_OK;
 }

@@ -1,7 +1,7 @@
 /* The parameter groups of a PyTorch optimizer. Loading a checkpoint replaces a job's settings with
  * these, so each comes from the source, --settings or --like, in that order, and none is guessed.
  */
-#include "container/torch_state.h"
+#include "container/torch_module.h"
 
 #include "checkpoint/losses.h"
 
@@ -12,7 +12,7 @@ static const char *const switches[] = {"fused", "foreach", "capturable", "differ
 
 typedef struct grouper {
     rs_torch_plan *plan;
-    rs_target *target;
+    rs_plan *target;
     rs_arena *arena;
     const json_object *of_source; /* its groups, or NULL */
     const json_object *of_job;    /* the same from --like */
@@ -38,7 +38,7 @@ static bool has_key(const json_object *settings, const char *key) {
 
 static bool holds_slot(const grouper *g, const rs_indices *shards, int slot) {
     RS_EACH (shard, *shards)
-        if (slot >= 0 && rs_param_has(rs_target_param(g->target, *shard), slot))
+        if (slot >= 0 && rs_param_has(rs_plan_param(g->target, *shard), slot))
             return true;
     return false;
 }
@@ -132,7 +132,7 @@ static void put_switches(rs_json_writer *json, const grouper *g, const file_plan
 }
 
 static rs_status check_complete(const grouper *g, const file_plan *d, const json_object *settings) {
-    const rs_target *target = g->target;
+    const rs_plan *target = g->target;
     if (!is_adams(g, d) && !d->of_source && !d->of_job)
         return rs_fail(g->err, RS_EUSAGE,
                        "%s holds the state of another optimizer than Adam, but not its settings, "
@@ -145,14 +145,14 @@ static rs_status check_complete(const grouper *g, const file_plan *d, const json
                        (has_key(settings, "betas") ? 0 : RS_SETTING_BETAS) |
                        (has_key(settings, "eps") ? 0 : RS_SETTING_EPSILON) |
                        (has_key(settings, "weight_decay") ? 0 : RS_SETTING_WEIGHT_DECAY);
-    return rs_target_require_settings(target, missing, g->err);
+    return rs_plan_require_settings(target, missing, g->err);
 }
 
 /* Of two members with one key the last counts. A job of the source's own kind gets its groups as
  * they were. */
 static rs_status add_group(grouper *g, const file_plan *d) {
-    const rs_target *target = g->target;
-    bool is_module = rs_same(target->metadata.layout.framework, RS_TORCH_FRAMEWORK);
+    const rs_plan *target = g->target;
+    bool is_module = rs_same(target->metadata.layout.framework, RS_CANONICAL);
     bool is_own = is_module && g->plan->own && d->of_source && !d->of_job;
     rs_text text = {.arena = g->arena};
     rs_json_writer json = {.text = &text};
@@ -192,7 +192,7 @@ static size_t member_count(const json_object *group) {
 /* A member without state is frozen, or has had no gradient. Where the job trains it, its place in a
  * flat buffer would be missing, and all that follow would shift. */
 static rs_status check_idle(bool *is_listed, const grouper *g, size_t index) {
-    rs_target *target = g->target;
+    rs_plan *target = g->target;
     const rs_param *param = &target->metadata.model.params.items[index];
     const rs_model *job = &target->reference->model;
     size_t theirs = rs_map_get(&job->by_name, param->name);
@@ -206,10 +206,10 @@ static rs_status check_idle(bool *is_listed, const grouper *g, size_t index) {
                        target->reference->path, param->name, target->source->path);
     if (g->of_job || g->names_members || g->plan->own)
         return RS_OK;
-    return rs_target_lose(target, "idle-parameters", g->err,
-                          "the place in the optimizer of '%s', which has no state, so that the "
-                          "job must freeze it",
-                          param->name);
+    return rs_plan_lose(target, "idle-parameters", g->err,
+                        "the place in the optimizer of '%s', which has no state, so that the "
+                        "job must freeze it",
+                        param->name);
 }
 
 static int by_index(const void *a, const void *b) {
@@ -218,7 +218,7 @@ static int by_index(const void *a, const void *b) {
 
 /* A model builds its experts in one order if it stacks them, and in another if not. */
 static bool keeps_order(const grouper *g) {
-    const rs_target *target = g->target;
+    const rs_plan *target = g->target;
     const rs_metadata *origin = g->of_job ? target->reference : target->source;
     return rs_same(origin->layout.dialect, RS_STACKED_DIALECT) ==
            rs_same(target->metadata.layout.dialect, RS_STACKED_DIALECT);
@@ -270,10 +270,10 @@ static rs_status copy_group(grouper *g, const json_object *group) {
     if (!keeps_order(g))
         RS_SORT(d.shards, by_index);
     if (odd)
-        RS_TRY(rs_target_lose(g->target, "groups", g->err,
-                              "the settings of '%s', which the job's group %zu joins with "
-                              "parameters that had others",
-                              odd, g->plan->groups.count));
+        RS_TRY(rs_plan_lose(g->target, "groups", g->err,
+                            "the settings of '%s', which the job's group %zu joins with "
+                            "parameters that had others",
+                            odd, g->plan->groups.count));
     d.decays = decays(g, &d);
     return add_group(g, &d);
 }
@@ -285,7 +285,7 @@ static rs_status group_by_shape(grouper *g) {
     file_plan vectors = {.decays = false};
     RS_EACH (shard, metadata->layout.shards) {
         size_t index = shard - metadata->layout.shards.items;
-        const rs_param *param = rs_target_param(g->target, index);
+        const rs_param *param = rs_plan_param(g->target, index);
         if (g->unplaced[shard->boxes.items[0].param] != index || !rs_param_is_trained(param))
             continue;
         if (g->of_job || g->of_source)
@@ -299,7 +299,7 @@ static rs_status group_by_shape(grouper *g) {
         return RS_OK;
     RS_TRY(add_group(g, &matrices));
     RS_TRY(add_group(g, &vectors));
-    if (!rs_same(metadata->layout.framework, RS_TORCH_FRAMEWORK))
+    if (!rs_same(metadata->layout.framework, RS_CANONICAL))
         return RS_OK; /* Megatron's jobs always have these two */
     return rs_note_action(metadata, g->err,
                           "the source records no parameter groups, so the job needs these two: "
@@ -345,32 +345,31 @@ static rs_status check_elementwise(const grouper *g) {
 }
 
 /* Momentum alone needs no count, and DCP has no other use for one. */
-static bool needs_step(const rs_metadata *metadata) {
+static bool needs_step(const rs_torch_plan *plan, const rs_metadata *metadata) {
     RS_EACH (param, metadata->model.params)
         for (int slot = 0; slot < metadata->model.slot_count; slot++)
             if (rs_torch_is_counted(rs_torch_slot_key(param, &metadata->model, slot)))
                 return true;
-    return !rs_same(metadata->format, "dcp");
+    return !plan->names_members;
 }
 
-rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_target *target, rs_error *err) {
+rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     if (!rs_model_is_trained(&metadata->model))
         return RS_OK;
-    if (metadata->run.step == RS_UNKNOWN && needs_step(metadata))
+    if (metadata->run.step == RS_UNKNOWN && needs_step(plan, metadata))
         return rs_fail(err, RS_EUSAGE,
                        "%s has optimizer state but records no step, so a job could not resume from "
                        "it; use --weights-only",
                        target->source->path);
-    plan->adam_step = metadata->run.step; /* unless our trainer started its optimizer afresh */
-    rs_json_integer(&plan->adam_step, rs_json_get(metadata->run.trainer, "adam-steps"));
+    plan->adam_step = rs_run_optimizer_step(&metadata->run);
     grouper g = {
         .plan = plan,
         .target = target,
         .arena = metadata->arena,
         .of_source = target->source->run.groups,
         .of_job = target->reference != target->source ? target->reference->run.groups : NULL,
-        .names_members = rs_same(metadata->format, "dcp"),
+        .names_members = plan->names_members,
         .err = err,
     };
     RS_TRY(check_elementwise(&g));

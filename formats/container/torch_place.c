@@ -1,5 +1,6 @@
 /* Turning strided tensors, and boxes of larger ones, into extents. */
 #include "container/torch_save.h"
+#include "family/expert_stacks.h"
 
 #include <stdio.h>
 
@@ -146,4 +147,34 @@ rs_status rs_torch_place(rs_torch_placer *placer, size_t shard, int slot,
         RS_TRY(rs_torch_part(&shard, placer, shard, columns, false, err));
     return shard == RS_NONE ? RS_OK
                             : add_runs(metadata, shard, slot, tensor, rect.row * rect.cols, err);
+}
+
+rs_status rs_place_stacked(rs_torch_placer *placer, size_t shard, int slot,
+                           const rs_torch_tensor *tensor, const uint64_t *origin,
+                           const rs_shape *whole, rs_error *err) {
+    static const uint64_t start[3] = {0};
+    const rs_shard *stack = &placer->metadata->layout.shards.items[shard];
+    if (tensor->shape.ndim != 3 || stack->shape.ndim != 2)
+        return rs_torch_place(placer, shard, slot, tensor, origin, err);
+    const uint64_t *box = tensor->shape.dims;
+    origin = origin ? origin : start;
+    whole = whole ? whole : &tensor->shape;
+    bool fits = rs_shape_elements(whole) == rs_shape_elements(&stack->shape) &&
+                whole->dims[0] <= RS_MOST_STACKED_EXPERTS;
+    for (int axis = 0; axis < 2; axis++)
+        fits &= origin[axis] <= whole->dims[axis] && box[axis] <= whole->dims[axis] - origin[axis];
+    if (!fits)
+        return rs_fail(err, RS_ECORRUPT,
+                       "%s: a tensor of shape %s does not fit '%s'; the file is from another model "
+                       "or topology",
+                       placer->metadata->files.items[tensor->file]->path,
+                       rs_shape_label(&tensor->shape).text, stack->name);
+    rs_torch_tensor slice = {tensor->file, tensor->dtype, .shape = {2, {box[1], box[2]}},
+                             .strides = {tensor->strides[1], tensor->strides[2]}};
+    for (uint64_t expert = 0; expert < box[0]; expert++) {
+        uint64_t at[2] = {(origin[0] + expert) * whole->dims[1] + origin[1], origin[2]};
+        slice.offset = tensor->offset + expert * tensor->strides[0] * rs_dtype_size(tensor->dtype);
+        RS_TRY(rs_torch_place(placer, shard, slot, &slice, at, err));
+    }
+    return RS_OK;
 }

@@ -334,7 +334,7 @@ void rs_torch_pickle_dtype(rs_text *pickle, rs_dtype dtype) {
     rs_pickle_global(pickle, "torch", rs_dtype_spell(dtype, RS_SPELL_LONG));
 }
 
-rs_torch_writer rs_torch_begin(rs_target *target, size_t file, rs_arena *scratch) {
+rs_torch_writer rs_torch_begin(rs_plan *target, size_t file, rs_arena *scratch) {
     rs_torch_writer w = {target, file, .pickle = {.arena = scratch}, .stem = "archive"};
     rs_pickle_begin_protocol2(&w.pickle);
     return w;
@@ -508,8 +508,8 @@ rs_status rs_torch_finish(rs_torch_writer *w, rs_error *err) {
         const rs_torch_storage *storage = &w->storages.items[f->storage];
         rs_write_item item = {
             .shard = f->flat_range.shard, .slot = f->slot, .flat_range = &f->flat_range};
-        RS_TRY(rs_target_place(w->target, &item, w->file,
-                               storage->offset + f->at * rs_dtype_size(storage->dtype), err));
+        RS_TRY(rs_plan_place(w->target, &item, w->file,
+                             storage->offset + f->at * rs_dtype_size(storage->dtype), err));
     }
     return RS_OK;
 }

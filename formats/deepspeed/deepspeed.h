@@ -2,7 +2,8 @@
 #ifndef RS_DEEPSPEED_DEEPSPEED_H
 #define RS_DEEPSPEED_DEEPSPEED_H
 
-#include "container/torch_state.h"
+#include "container/step_folder.h"
+#include "container/torch_module.h"
 
 #include <stdio.h>
 
@@ -162,6 +163,15 @@ rs_status rs_zero_compare_client_state(bool *differs, rs_zero_reader *r,
 /* Gives the metadata its tree, and declares the state in that. */
 rs_status rs_zero_keep_tree(rs_zero_reader *r);
 
-rs_status rs_zero_plan(rs_target *target, rs_error *err);
+/* The stages from 1 to 3, in order. */
+extern const rs_strategy_word rs_zero_stages[];
+
+/* NULL for a job without ZeRO. */
+static inline const char *rs_zero_scheme(int stage) {
+    return stage >= 1 && stage <= 3 ? rs_zero_stages[stage - 1].word : NULL;
+}
+
+rs_status rs_zero_plan_layout(rs_plan *target, rs_error *err);
+rs_status rs_zero_plan_files(rs_plan *target, rs_error *err);
 
 #endif

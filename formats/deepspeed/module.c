@@ -201,7 +201,7 @@ static rs_status bind_module(module *m) {
         RS_TRY(take_shapes(m, rs_py_get(r->model.root, "frozen_param_shapes"), false));
     take_aliases(m);
     RS_TRY(check_placeholders(m));
-    RS_TRY(rs_bind_stacks(r->metadata, RS_TORCH_FRAMEWORK, &m->stored_tensors, r->scratch, r->err));
+    RS_TRY(rs_bind_stacks(r->metadata, RS_CANONICAL, &m->stored_tensors, r->scratch, r->err));
     for (size_t i = 0; i < rs_py_length(buffers); i++)
         RS_TRY(list_buffer(m, rs_py_at(buffers, i)));
     return RS_OK;

@@ -189,7 +189,7 @@ static rs_status finish_run(rs_zero_reader *r) {
     rs_py_integer(&steps, rs_py_get(r->model.root, "global_steps"));
     rs_py_integer(&run->consumed_samples, rs_py_get(r->model.root, "global_samples"));
     run->step = r->step != RS_UNKNOWN ? r->step : steps < 0 ? RS_UNKNOWN : steps;
-    rs_json_put_integer(&r->own, "uncounted_steps", steps > run->step ? steps - run->step : 0);
+    rs_run_put_loop_step(&r->own, run, steps);
     if (steps >= 0 && steps != run->step)
         RS_TRY(rs_note(r->metadata, r->err,
                        "the engine is at step %" PRId64 " and the optimizer at step %" PRId64
@@ -230,6 +230,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     mark_trained(&r);
     RS_TRY(account_for_files(&r));
     rs_metadata_derive_weights(metadata, r.dtype != RS_NO_DTYPE ? r.dtype : RS_BF16);
+    metadata->layout.scheme = rs_zero_scheme(r.stage);
     RS_TRY(finish_run(&r));
     return rs_zero_keep_tree(&r);
 }
@@ -239,13 +240,23 @@ static rs_status read_folder(rs_source *source, rs_error *err) {
     return RS_OK;
 }
 
+const rs_strategy_word rs_zero_stages[] = {
+    {"ZeRO-1", RS_V1},
+    {"ZeRO-2", RS_STAGE2},
+    {"ZeRO-3", RS_STAGE3},
+    {0},
+};
+
 const rs_format rs_format_deepspeed = {
     .name = "deepspeed",
-    .framework = RS_TORCH_FRAMEWORK,
+    .framework = RS_CANONICAL,
     .parallelism = RS_HAS_SHARDING,
+    .capabilities = RS_HOLDS_WRAPPED_ADAPTERS,
+    .strategy_words = rs_zero_stages,
     .probe = probe,
     .current_step = rs_zero_current_tag,
     .is_saved_over = rs_zero_is_saved_over,
     .read = read_folder,
-    .file_plan = rs_zero_plan,
+    .plan_layout = rs_zero_plan_layout,
+    .plan_files = rs_zero_plan_files,
 };

@@ -57,12 +57,12 @@ static void give_masters(rs_metadata *metadata) {
 }
 
 /* A job's own state keeps its types, and its settings need not be plain data. */
-static rs_status settle_state(rs_zero_writer *w) {
-    rs_target *target = w->target;
+static rs_status plan_slots(rs_zero_writer *w) {
+    rs_plan *target = w->target;
     bool is_own_job = w->tree && target->reference == target->source;
     const rs_extra_state *settings = rs_metadata_state(target->source, "settings");
-    if (settings && !is_own_job && rs_target_keeps(target, settings->name))
-        RS_TRY(rs_target_lose(target, settings->name, w->err, "%s", settings->what));
+    if (settings && !is_own_job && rs_plan_keeps(target, settings->name))
+        RS_TRY(rs_plan_lose(target, settings->name, w->err, "%s", settings->what));
     if (w->stage == 0)
         return RS_OK;
     if (w->own)
@@ -101,7 +101,7 @@ static rs_status choose_stage(rs_zero_writer *w) {
 }
 
 /* DeepSpeed removes the empty groups of an optimizer that it is given. */
-static void settle_groups(rs_zero_writer *w) {
+static void prune_groups(rs_zero_writer *w) {
     size_t count = 0;
     bool has_members = false;
     RS_EACH (group, w->plan.groups) {
@@ -136,19 +136,19 @@ static void describe_job(rs_zero_writer *w) {
                            w->dtype == w->old_dtype && w->target->reference == w->target->source;
     w->keeps_scaler = rs_py_get(state, "loss_scaler") &&
                       (w->dtype == RS_F16) == (w->old_dtype == RS_F16) &&
-                      rs_target_keeps(w->target, RS_ZERO_SCALER);
+                      rs_plan_keeps(w->target, RS_ZERO_SCALER);
 }
 
 /* Loading replaces the job's scaler. Below stage 3 the files can go without one. */
 static rs_status choose_scaler(rs_zero_writer *w) {
-    rs_target *target = w->target;
+    rs_plan *target = w->target;
     if (w->dtype != RS_F16 || w->stage == 0 || w->keeps_scaler)
         return RS_OK;
-    if (rs_target_keeps(target, RS_ZERO_SCALER))
+    if (rs_plan_keeps(target, RS_ZERO_SCALER))
         w->scaler = rs_json_get(w->plan.own, "loss_scaler");
     if (!w->scaler && w->old_stage == 0 && rs_metadata_state(target->source, RS_ZERO_SCALER))
-        RS_TRY(rs_target_lose(target, RS_ZERO_SCALER, w->err,
-                              "the loss scale, which ZeRO keeps in another form"));
+        RS_TRY(rs_plan_lose(target, RS_ZERO_SCALER, w->err,
+                            "the loss scale, which ZeRO keeps in another form"));
     if (!w->scaler && target->reference != target->source)
         w->scaler = rs_json_get(w->plan.job, "loss_scaler");
     if (w->scaler || w->stage < 3)
@@ -156,9 +156,9 @@ static rs_status choose_scaler(rs_zero_writer *w) {
     json_object *fresh;
     RS_TRY(rs_json_parse(&fresh, FRESH_SCALER, strlen(FRESH_SCALER), w->arena, w->err));
     w->scaler = fresh;
-    return rs_target_lose(target, RS_ZERO_SCALER, w->err,
-                          "the job's own loss scaler, for which stage 3 would load DeepSpeed's "
-                          "default one unless --like gives a checkpoint of the job");
+    return rs_plan_lose(target, RS_ZERO_SCALER, w->err,
+                        "the job's own loss scaler, for which stage 3 would load DeepSpeed's "
+                        "default one unless --like gives a checkpoint of the job");
 }
 
 /* ---- The batch. ---- */
@@ -249,8 +249,8 @@ static rs_status add_group(rs_zero_writer *w, const rs_torch_group *group) {
 static rs_status check_uniform(rs_zero_writer *w, const rs_zero_flat *f) {
     const rs_model *model = &w->target->metadata.model;
     RS_EACH (member, f->members) {
-        const rs_param *first = rs_target_param(w->target, f->members.items[0].shard);
-        const rs_param *param = rs_target_param(w->target, member->shard);
+        const rs_param *first = rs_plan_param(w->target, f->members.items[0].shard);
+        const rs_param *param = rs_plan_param(w->target, member->shard);
         for (int slot = RS_MOMENT1; slot < model->slot_count; slot++) {
             bool is_tensor = rs_param_has_tensor(param, slot) || rs_param_has_tensor(first, slot);
             if (is_tensor && param->slots[slot].dtype != first->slots[slot].dtype)
@@ -259,8 +259,8 @@ static rs_status check_uniform(rs_zero_writer *w, const rs_zero_flat *f) {
                                first->name, param->name, model->slot_names[slot]);
             if (slot >= RS_STANDARD_SLOTS && param->slots[slot].is_scalar && param == first &&
                 f == w->buffers.items)
-                RS_TRY(rs_target_lose(w->target, "optimizer-scalars", w->err, "each parameter's %s",
-                                      model->slot_names[slot]));
+                RS_TRY(rs_plan_lose(w->target, "optimizer-scalars", w->err, "each parameter's %s",
+                                    model->slot_names[slot]));
         }
     }
     return RS_OK;
@@ -271,7 +271,7 @@ static rs_status check_uniform(rs_zero_writer *w, const rs_zero_flat *f) {
 static rs_status add_file(size_t *file, const rs_zero_writer *w, const char *name,
                           rs_arena *scratch) {
     RS_TRY(rs_arena_printf(&name, scratch, w->err, "%s/%s", w->tag, name));
-    return rs_target_add_file(file, w->target, name, w->err);
+    return rs_plan_add_file(file, w->target, name, w->err);
 }
 
 static rs_status plan_optimizer_file(const rs_zero_writer *w, int rank, rs_arena *scratch) {
@@ -299,14 +299,14 @@ static rs_status plan_model_file(const rs_zero_writer *w, int rank, rs_arena *sc
 
 /* Below stage 3 there is one model file. */
 static rs_status account_for_ranks(const rs_zero_writer *w) {
-    rs_target *target = w->target;
+    rs_plan *target = w->target;
     size_t files = w->stage == 3 ? w->ranks : 1;
     if (!w->tree || w->tree->models.count == 1 || w->tree->models.count == files ||
-        !rs_target_keeps(target, RS_ZERO_RANK_STATE))
+        !rs_plan_keeps(target, RS_ZERO_RANK_STATE))
         return RS_OK;
     const rs_extra_state *state = rs_metadata_state(target->source, RS_ZERO_RANK_STATE);
     if (state)
-        return rs_target_lose(target, state->name, w->err, "%s", state->what);
+        return rs_plan_lose(target, state->name, w->err, "%s", state->what);
     return rs_note(
         &target->metadata, w->err,
         "the random states in client_state belong to the old ranks, and are dealt to the "
@@ -340,7 +340,7 @@ static rs_status say_how_to_load(const rs_zero_writer *w) {
     rs_metadata *metadata = &w->target->metadata;
     bool has_schedule = rs_json_get(rs_json_get(w->plan.own, "model_file"), "lr_scheduler") ||
                         (!rs_py_is_none(rs_py_get(w->model, "lr_scheduler")) &&
-                         rs_target_keeps(w->target, RS_ZERO_SCHEDULER));
+                         rs_plan_keeps(w->target, RS_ZERO_SCHEDULER));
     rs_text_printf(text, "engine.load_checkpoint(");
     rs_json_put_string(&(rs_json_writer){.text = text}, NULL, metadata->path);
     if (w->buffers.count == 0) {
@@ -362,13 +362,20 @@ static rs_status say_how_to_load(const rs_zero_writer *w) {
         w->plan.groups.count);
 }
 
-static rs_status plan(rs_zero_writer *w) {
-    const rs_run_state *run = &w->target->metadata.run;
+rs_status rs_zero_plan_layout(rs_plan *target, rs_error *err) {
+    const rs_run_state *run = &target->metadata.run;
+    rs_zero_writer *w;
+    RS_NEW(w, 1, target->scratch, err);
+    *w = (rs_zero_writer){.target = target, .arena = target->metadata.arena, .err = err};
+    target->format_state = w;
     RS_TRY(find_source_job(w));
+    RS_TRY(rs_plan_topology(target, false, err));
     RS_TRY(choose_stage(w));
-    RS_TRY(settle_state(w));
+    RS_TRY(rs_plan_shards(target, err));
+    RS_TRY(plan_slots(w));
     RS_TRY(rs_torch_plan_module(&w->plan, w->target, w->err));
-    settle_groups(w);
+    prune_groups(w);
+    target->metadata.layout.scheme = rs_zero_scheme(w->stage);
     describe_job(w);
     RS_TRY(choose_scaler(w));
     RS_TRY(choose_batch(w));
@@ -376,22 +383,20 @@ static rs_status plan(rs_zero_writer *w) {
         RS_TRY(add_group(w, group));
     RS_EACH (f, w->buffers)
         RS_TRY(check_uniform(w, f));
-    w->global_steps =
-        (run->step == RS_UNKNOWN ? 0 : run->step) + integer_in(w->plan.own, "uncounted_steps", 0);
+    w->global_steps = rs_run_loop_step(run, w->target->metadata.format);
     if (!w->tag)
         RS_TRY(rs_arena_printf(&w->tag, w->arena, w->err, "global_step%" PRId64, w->global_steps));
     return account_for_ranks(w);
 }
 
-rs_status rs_zero_plan(rs_target *target, rs_error *err) {
-    rs_zero_writer w = {.target = target, .arena = target->metadata.arena, .err = err};
-    RS_TRY(plan(&w));
-    for (int rank = 0; rank < (w.stage == 3 ? w.ranks : 1); rank++)
-        RS_TRY_IN_SCRATCH(scratch, plan_model_file(&w, rank, &scratch));
-    for (int rank = 0; rank < w.ranks && w.stage > 0; rank++)
-        RS_TRY_IN_SCRATCH(scratch, plan_optimizer_file(&w, rank, &scratch));
-    RS_TRY(rs_plan_text_file(target, RS_ZERO_POINTER, w.tag, err));
-    RS_TRY(say_how_to_load(&w));
-    RS_TRY(rs_target_plan_config(target, "{}", err));
-    return rs_target_carry_attachments(target, err);
+rs_status rs_zero_plan_files(rs_plan *target, rs_error *err) {
+    const rs_zero_writer *w = target->format_state;
+    for (int rank = 0; rank < (w->stage == 3 ? w->ranks : 1); rank++)
+        RS_TRY_IN_SCRATCH(scratch, plan_model_file(w, rank, &scratch));
+    for (int rank = 0; rank < w->ranks && w->stage > 0; rank++)
+        RS_TRY_IN_SCRATCH(scratch, plan_optimizer_file(w, rank, &scratch));
+    RS_TRY(rs_plan_text_file(target, RS_ZERO_POINTER, w->tag, err));
+    RS_TRY(say_how_to_load(w));
+    RS_TRY(rs_plan_config(target, "{}", err));
+    return rs_plan_carry_attachments(target, err);
 }

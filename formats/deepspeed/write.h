@@ -20,7 +20,7 @@ typedef struct rs_zero_batch {
 } rs_zero_batch;
 
 typedef struct rs_zero_writer {
-    rs_target *target;
+    rs_plan *target;
     rs_torch_plan plan;
     const rs_zero_tree *tree; /* of the source, or NULL */
     const rs_py *model;       /* the root of its first model file, or NULL */

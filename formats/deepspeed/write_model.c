@@ -10,7 +10,7 @@ static const char *shard_name(const rs_zero_writer *w, size_t shard) {
 /* Other formats do not tell a buffer from a frozen parameter. */
 static bool is_buffer(const rs_zero_writer *w, size_t shard) {
     static const char *const usual[] = {"running_mean", "running_var", "inv_freq"};
-    const rs_param *param = rs_target_param(w->target, shard);
+    const rs_param *param = rs_plan_param(w->target, shard);
     const json_object *job = w->plan.job ? w->plan.job : w->own;
     const json_object *listed = rs_json_get(rs_json_get(job, "model_file"), "buffer_names");
     if (rs_param_is_trained(param))
@@ -25,7 +25,7 @@ static bool is_buffer(const rs_zero_writer *w, size_t shard) {
 }
 
 static bool is_frozen(const rs_zero_writer *w, const rs_torch_weight *weight) {
-    return !weight->is_alias && !rs_param_is_trained(rs_target_param(w->target, weight->shard)) &&
+    return !weight->is_alias && !rs_param_is_trained(rs_plan_param(w->target, weight->shard)) &&
            !is_buffer(w, weight->shard);
 }
 
@@ -34,7 +34,7 @@ static bool is_frozen(const rs_zero_writer *w, const rs_torch_weight *weight) {
 /* Tied weights, and a frozen one with its fragment, share a storage. */
 static rs_status put_whole(rs_zero_file *file, size_t shard) {
     const rs_shape *shape = &file->w->plan.shapes[shard];
-    rs_dtype dtype = rs_target_param(file->w->target, shard)->slots[RS_WEIGHT].dtype;
+    rs_dtype dtype = rs_plan_param(file->w->target, shard)->slots[RS_WEIGHT].dtype;
     if (file->storages[shard]) {
         rs_torch_put_again(&file->out, file->storages[shard] - 1, shape);
         return RS_OK;
@@ -49,7 +49,7 @@ static rs_status put_weight(rs_zero_file *file, const rs_torch_weight *weight) {
     rs_pickle_string(&file->out.pickle, weight->name);
     if (w->stage < 3 || is_buffer(w, weight->shard))
         return put_whole(file, weight->shard);
-    rs_dtype dtype = rs_target_param(w->target, weight->shard)->slots[RS_WEIGHT].dtype;
+    rs_dtype dtype = rs_plan_param(w->target, weight->shard)->slots[RS_WEIGHT].dtype;
     return rs_torch_put_tensor(&file->out, dtype, &(rs_shape){1, {0}}, w->err);
 }
 
@@ -140,9 +140,9 @@ static rs_status put_fragments(rs_zero_file *file, const rs_py *old) {
         }
         uint64_t elements = rs_shape_elements(&w->plan.shapes[weight->shard]);
         rs_zero_piece piece = rs_zero_cut_tensor(0, elements, w->ranks, file->rank);
-        RS_TRY(rs_torch_put_tensor(
-            &file->out, rs_target_param(w->target, weight->shard)->slots[RS_WEIGHT].dtype,
-            &(rs_shape){1, {rs_divide_up(elements, w->ranks)}}, w->err));
+        RS_TRY(rs_torch_put_tensor(&file->out,
+                                   rs_plan_param(w->target, weight->shard)->slots[RS_WEIGHT].dtype,
+                                   &(rs_shape){1, {rs_divide_up(elements, w->ranks)}}, w->err));
         RS_TRY(rs_torch_fill(&file->out, weight->shard, RS_WEIGHT, 0, piece.begin, piece.count,
                              w->err));
     }
@@ -216,7 +216,7 @@ static bool is_engine_key(const char *key) {
 
 /* None takes the place of state that is dropped. */
 static rs_zero_change keep_state(const rs_zero_writer *w, const char *name) {
-    return rs_target_keeps(w->target, name) ? RS_ZERO_KEEP : RS_ZERO_UPDATE;
+    return rs_plan_keeps(w->target, name) ? RS_ZERO_KEEP : RS_ZERO_UPDATE;
 }
 
 static rs_status put_engine_entries(rs_zero_file *file, const json_object *recorded) {
@@ -228,7 +228,7 @@ static rs_status put_engine_entries(rs_zero_file *file, const json_object *recor
     RS_TRY(choose_fragments(&has_fragments, w));
     rs_zero_change if_new = old ? RS_ZERO_KEEP : RS_ZERO_ADD;
     rs_zero_change if_there = old ? RS_ZERO_UPDATE : RS_ZERO_SET;
-    rs_zero_change count = w->target->request->drops_training ? RS_ZERO_SET : RS_ZERO_ADD;
+    rs_zero_change count = w->target->drops_training ? RS_ZERO_SET : RS_ZERO_ADD;
     bool has_ties = w->stage == w->old_stage || !rs_py_is_none(rs_py_get(old, "shared_params"));
     const rs_zero_edit edits[] = {
         {"module", RS_ZERO_SET, .put = put_module},
@@ -267,9 +267,9 @@ static rs_status put_engine_entries(rs_zero_file *file, const json_object *recor
 static rs_status put_client_state(rs_zero_file *file) {
     const rs_zero_writer *w = file->w;
     const rs_torch_archive *source = file->source;
-    if (!w->tree || !rs_target_keeps(w->target, RS_ZERO_CLIENT_STATE))
+    if (!w->tree || !rs_plan_keeps(w->target, RS_ZERO_CLIENT_STATE))
         return RS_OK;
-    if (rs_target_keeps(w->target, RS_ZERO_RANK_STATE))
+    if (rs_plan_keeps(w->target, RS_ZERO_RANK_STATE))
         file->source = &w->tree->models.items[file->rank % w->tree->models.count];
     RS_TRY(rs_zero_put_entries(file, file->source->root, NULL, 0, rs_zero_is_client_key));
     file->source = source;

@@ -12,7 +12,7 @@ static const rs_py *old_rank_state(const rs_zero_writer *w) {
 
 /* The source's own state_dict of the optimizer, if the target has its groups. */
 static const rs_py *old_inner(const rs_zero_writer *w) {
-    const rs_target *target = w->target;
+    const rs_plan *target = w->target;
     const rs_py *inner = rs_py_get(old_rank_state(w), rs_zero_inner_key(w->old_stage == 3));
     if (w->old_stage == 0) {
         const rs_py *wrapper = rs_py_get(w->model, "optimizer");
@@ -40,7 +40,7 @@ static const rs_param *first_param(const rs_zero_writer *w, const rs_zero_flat *
     if (f->members.count == 0)
         for (f = w->buffers.items; f->members.count == 0;)
             f++;
-    return rs_target_param(w->target, f->members.items[0].shard);
+    return rs_plan_param(w->target, f->members.items[0].shard);
 }
 
 static rs_shape partition_shape(const rs_zero_file *file, const rs_zero_flat *f, int slot) {

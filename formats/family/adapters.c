@@ -1,4 +1,5 @@
 #include "family/adapters.h"
+#include "family/names.h"
 
 #include <stdio.h>
 
@@ -32,7 +33,8 @@ static const char *const tuning_components[] = {
 
 static rs_status replace_suffix(const char **out, const char *name, const char *old,
                                 const char *new, rs_arena *arena, rs_error *err) {
-    return rs_arena_printf(out, arena, err, "%.*s%s", (int)(strlen(name) - strlen(old)), name, new);
+    *out = name;
+    return rs_name_rewrite(out, old, RS_AT_END, new, arena, err);
 }
 
 rs_adapter rs_adapter_named(const char *name) {
@@ -44,7 +46,7 @@ rs_adapter rs_adapter_named(const char *name) {
 
 bool rs_is_tuning_name(const char *name) {
     for (size_t i = 0; i < RS_COUNT(tuning_components); i++)
-        if (rs_find_component(name, tuning_components[i]))
+        if (rs_name_has(name, tuning_components[i], RS_AT_COMPONENT))
             return true;
     return false;
 }
@@ -66,7 +68,7 @@ rs_status rs_adapter_parse(rs_adapter_name *out, const char *name, const rs_mode
     for (rs_adapter adapter = RS_LORA_A; adapter <= RS_LORA_B; adapter++) {
         const char *suffix = stored_suffix(rule, adapter);
         const char *other = stored_suffix(rule, adapter == RS_LORA_A ? RS_LORA_B : RS_LORA_A);
-        if (suffix && other && rs_ends_with(name, suffix)) {
+        if (suffix && other && rs_name_has(name, suffix, RS_AT_END)) {
             out->adapter = adapter;
             RS_TRY(replace_suffix(&out->partner, name, suffix, other, arena, err));
             return replace_suffix(&out->base, name, suffix, WEIGHT, arena, err);

@@ -2,19 +2,16 @@
 
 #include "family/adapters.h"
 #include "family/model_class.h"
+#include "family/names.h"
 #include "family/wrappers.h"
 #include "tensor/origin.h"
-
-#include <stdlib.h>
-
-#define USUAL_VOCABULARY_MULTIPLE 128
 
 typedef struct binder {
     rs_metadata *metadata;
     rs_stored_tensors *stored_tensors; /* the reader's, under names without wrappers */
     rs_names stored_names;             /* theirs as the reader gave them */
     rs_names plain_names;
-    rs_recipes recipes; /* empty without a family */
+    const rs_recipes *recipes; /* the layout's; empty without a family */
     size_t dropped;
     rs_indices items; /* for each shard, its place in the pipeline, or RS_NONE */
     rs_error *err;
@@ -154,9 +151,9 @@ static rs_status add_adapter(bool *is_new, binder *b, const rs_stored_tensor *se
     const rs_recipe *tied_to = NULL;
     rs_adapter_name parsed;
     if (seen->same_as)
-        RS_TRY(find_adapted(&tied_to, &parsed, b, &b->recipes, &metadata->layout, seen->same_as,
+        RS_TRY(find_adapted(&tied_to, &parsed, b, b->recipes, &metadata->layout, seen->same_as,
                             metadata->arena));
-    RS_TRY(find_adapted(&base, &parsed, b, &b->recipes, &metadata->layout, seen->name,
+    RS_TRY(find_adapted(&base, &parsed, b, b->recipes, &metadata->layout, seen->name,
                         metadata->arena));
     if (!base || (seen->shape.ndim != 2 && !tied_to) ||
         rs_map_get(unruled, parsed.partner) == RS_NONE)
@@ -170,15 +167,21 @@ static rs_status add_adapter(bool *is_new, binder *b, const rs_stored_tensor *se
     return RS_OK;
 }
 
+static rs_status remake_recipes(binder *b) {
+    rs_metadata *metadata = b->metadata;
+    RS_TRY(rs_layout_make_recipes(&metadata->layout, &metadata->model, metadata->arena, b->err));
+    b->recipes = metadata->layout.recipes;
+    return RS_OK;
+}
+
 /* Adapters become parameters first, and then get recipes. */
 static rs_status make_recipes(binder *b) {
     rs_metadata *metadata = b->metadata;
     rs_map unruled = {0};
     bool has_new = false;
-    RS_TRY(
-        rs_recipes_make(&b->recipes, &metadata->model, &metadata->layout, metadata->arena, b->err));
+    RS_TRY(remake_recipes(b));
     RS_EACH (seen, *b->stored_tensors)
-        if (rs_map_get(&b->recipes.by_name, seen->name) == RS_NONE)
+        if (rs_map_get(&b->recipes->by_name, seen->name) == RS_NONE)
             RS_TRY(rs_map_put(&unruled, seen->name, 0, metadata->arena, b->err));
     RS_EACH (seen, *b->stored_tensors)
         if (rs_map_get(&unruled, seen->name) != RS_NONE)
@@ -187,8 +190,7 @@ static rs_status make_recipes(binder *b) {
         return RS_OK;
     if (rs_adapters_check_pairs(&metadata->model, metadata->arena, b->err) != RS_OK)
         return rs_wrap(b->err, "%s", metadata->path);
-    return rs_recipes_make(&b->recipes, &metadata->model, &metadata->layout, metadata->arena,
-                           b->err);
+    return remake_recipes(b);
 }
 
 static rs_status choose_dialect(binder *b, const char *framework, bool is_first_binding) {
@@ -217,12 +219,12 @@ static rs_status find_expert_numbering(binder *b) {
     rs_layout *layout = &b->metadata->layout;
     const rs_stored_tensor *witness = NULL;
     RS_EACH (seen, *b->stored_tensors) {
-        const rs_recipe *recipe = find_recipe(&b->recipes, &layout->topology, seen);
+        const rs_recipe *recipe = find_recipe(b->recipes, &layout->topology, seen);
         if (!recipe || recipe->expert < 0)
             continue;
         bool is_local = !rs_same(recipe->name, seen->name);
         bool tells = seen->cell.ep > 0 && !seen->has_borrowed_name;
-        if ((int64_t)recipe->expert * layout->topology.ep / b->recipes.experts != seen->cell.ep ||
+        if ((int64_t)recipe->expert * layout->topology.ep / b->recipes->experts != seen->cell.ep ||
             (tells && witness && is_local != layout->variant.local_experts))
             return rs_fail(b->err, RS_ECORRUPT,
                            "%s holds '%s', which does not fit its place among the %d expert ranks; "
@@ -246,18 +248,28 @@ static uint64_t padded_rows(const rs_recipe *recipe, const rs_stored_tensor *see
     return is_plausible && local * tp > rows ? local * tp : 0;
 }
 
-/* Whether rows beyond the config's `words` are padding. Only Megatron always pads. PaddleNLP's
- * scripts round up to 128, and a module of transformers has only rows that it trains. */
+/* What the rules say of the vocabularies of the layout's framework: true if its jobs always pad
+ * them, the multiple that some round up to, or NULL if they have only rows that they train. */
+static const json_object *padding_rule(const rs_metadata *metadata) {
+    const json_object *rules = rs_json_get(metadata->model.family->rules, "vocabulary_padding");
+    return rs_json_get(rules, metadata->layout.framework);
+}
+
+/* That multiple, or 0. */
+static uint64_t padding_multiple(const rs_metadata *metadata) {
+    const json_object *rule = padding_rule(metadata);
+    int64_t multiple = json_object_is_type(rule, json_type_int) ? json_object_get_int64(rule) : 0;
+    return multiple > 0 && multiple <= RS_MAX_DEGREE ? multiple : 0;
+}
+
+/* Whether rows beyond the config's `words` are padding. */
 static bool is_padding(const binder *b, const rs_recipe *recipe, uint64_t words, uint64_t rows) {
-    const rs_layout *layout = &b->metadata->layout;
-    uint64_t tp = layout->topology.tp;
-    if (rs_same(layout->framework, "megatron"))
-        return true;
-    if (!rs_same(layout->framework, "paddle"))
-        return false;
+    uint64_t tp = b->metadata->layout.topology.tp;
+    uint64_t multiple = padding_multiple(b->metadata);
+    if (multiple == 0)
+        return rs_json_is_true(padding_rule(b->metadata));
     return (recipe->indivisible == RS_PAD && rows == rs_round_up(words, tp)) ||
-           rows == rs_round_up(words, USUAL_VOCABULARY_MULTIPLE) ||
-           rows == rs_round_up(words, USUAL_VOCABULARY_MULTIPLE * tp);
+           rows == rs_round_up(words, multiple) || rows == rs_round_up(words, multiple * tp);
 }
 
 /* Tokens were added to a model whose vocabulary has more rows than its config says. Where reshard
@@ -271,7 +283,7 @@ static rs_status grow_vocabulary(binder *b) {
     rs_json_integer(&recorded, rs_json_get(model->origin, RS_ORIGIN_WORDS));
     rs_json_integer(&configured, rs_json_get(model->config, "vocab_size"));
     RS_EACH (seen, *b->stored_tensors) {
-        const rs_recipe *recipe = find_recipe(&b->recipes, &metadata->layout.topology, seen);
+        const rs_recipe *recipe = find_recipe(b->recipes, &metadata->layout.topology, seen);
         uint64_t words = recipe ? rs_shape_rows(&model->params.items[recipe->parts[0]].shape) : 0;
         uint64_t rows = recipe ? padded_rows(recipe, seen, words, metadata->layout.topology.tp) : 0;
         if (recorded > 0)
@@ -280,7 +292,7 @@ static rs_status grow_vocabulary(binder *b) {
             continue;
         if (words == (uint64_t)configured)
             grown = rs_max(grown, rows);
-        else if (!rs_same(metadata->layout.framework, "paddle"))
+        else if (padding_multiple(metadata) == 0)
             return rs_fail(b->err, RS_EUSAGE,
                            "%s: '%s' has %" PRIu64 " trained rows, but the config gives %" PRIu64
                            "; give a --config with the grown vocabulary",
@@ -362,7 +374,8 @@ static rs_status bind_opaque(rs_shard *shard, binder *b, const rs_stored_tensor 
     RS_TRY(opaque_name(&name, b, seen));
     if (original) {
         *shard = *original;
-        shard->static_name = NULL;
+        shard->runtime_name = NULL;
+        shard->is_buffer = false;
         return rs_model_alias(model, shard->boxes.items[0].param, name, b->metadata->arena, b->err);
     }
     if (!seen->has_shape)
@@ -379,13 +392,13 @@ static rs_status bind_opaque(rs_shard *shard, binder *b, const rs_stored_tensor 
 static rs_status bind_one(binder *b, rs_stored_tensor *seen) {
     rs_metadata *metadata = b->metadata;
     seen->shard = RS_NONE;
-    if (rs_map_get(&b->recipes.dropped, seen->name) != RS_NONE)
+    if (rs_map_get(&b->recipes->dropped, seen->name) != RS_NONE)
         return b->dropped++ ? RS_OK
                             : rs_note(metadata, b->err,
                                       "dropped '%s' and its like in other layers: the model "
                                       "rebuilds these buffers",
                                       seen->name);
-    const rs_recipe *recipe = find_recipe(&b->recipes, &metadata->layout.topology, seen);
+    const rs_recipe *recipe = find_recipe(b->recipes, &metadata->layout.topology, seen);
     const rs_shard *original =
         seen->same_as ? find_in_cell(b, seen, seen->cell, seen->same_as) : NULL;
     rs_shard shard;
@@ -410,13 +423,9 @@ static rs_status bind_one(binder *b, rs_stored_tensor *seen) {
 
 /* Without rules, a layer's number is taken to be the first number in a name. */
 static size_t guess_item(const char *name) {
-    for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.')) {
-        char *end;
-        unsigned long layer = strtoul(dot + 1, &end, 10);
-        if (end > dot + 1 && *end == '.' && layer < RS_MAX_DEGREE)
-            return layer + 1;
-    }
-    return RS_NONE;
+    rs_name_match layer;
+    bool has_layer = rs_name_find(&layer, name, ".{layer}.", RS_AT_ANY_BYTE);
+    return has_layer && layer.number < RS_MAX_DEGREE ? layer.number + 1 : RS_NONE;
 }
 
 static rs_status count_stage_layers(binder *b, const rs_shard *shards, size_t layers) {
@@ -451,7 +460,7 @@ static rs_status count_stage_layers(binder *b, const rs_shard *shards, size_t la
 static rs_status find_chunks(binder *b) {
     rs_layout *layout = &b->metadata->layout;
     rs_shard *shards = layout->shards.items + layout->shards.count - b->items.count;
-    size_t layers = b->recipes.layers;
+    size_t layers = b->recipes->layers;
     for (size_t i = 0; i < b->items.count && !b->metadata->model.family; i++) {
         b->items.items[i] = guess_item(shards[i].name);
         layers = b->items.items[i] == RS_NONE ? layers : rs_max(layers, b->items.items[i]);
@@ -481,9 +490,10 @@ static rs_status unwrap(binder *b, const char *framework, rs_arena *scratch) {
         RS_PUSH(b->stored_names, seen->name, scratch, b->err);
         RS_PUSH(b->plain_names, seen->name, scratch, b->err);
     }
-    if (framework && !rs_same(framework, "hf"))
+    if (framework && !rs_same(framework, RS_CANONICAL))
         return RS_OK;
-    bool is_exported = rs_same(metadata->format, "hf") || rs_origin_is_export(&metadata->model);
+    bool is_exported =
+        rs_same(metadata->format, RS_CANONICAL) || rs_origin_is_export(&metadata->model);
     if (metadata->model.config)
         RS_TRY(rs_unwrap(&b->plain_names, &metadata->model, is_exported, scratch, b->err));
     else if (rs_same(metadata->format, "dcp"))
@@ -502,7 +512,7 @@ static rs_status record_origin(binder *b, const char *framework) {
     rs_metadata *metadata = b->metadata;
     rs_model *model = &metadata->model;
     bool has_news = false;
-    if (rs_origin_string(model, RS_ORIGIN_FORMAT) && !rs_same(framework, "hf"))
+    if (rs_origin_string(model, RS_ORIGIN_FORMAT) && !rs_same(framework, RS_CANONICAL))
         return RS_OK;
     RS_EACH (param, model->params)
         has_news |= param->is_opaque;
@@ -530,6 +540,7 @@ static rs_status bind_all(rs_metadata *metadata, const char *framework, rs_store
     rs_stored_tensors stored_tensors = {0};
     binder b = {.metadata = metadata, .stored_tensors = &stored_tensors, .err = err};
     bool is_first_binding = model->params.count == 0;
+    b.recipes = rs_layout_recipes(&metadata->layout);
     RS_EACH (seen, *stored)
         RS_PUSH(stored_tensors, *seen, scratch, err);
     metadata->layout.framework = framework ? framework : RS_LOGICAL;

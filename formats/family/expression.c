@@ -116,10 +116,8 @@ static bool find_variable(value *out, const rs_scope *scope, const char *name) {
         {"tp", scope->topology->tp},
         {"pp", scope->topology->pp},
         {"ep", scope->topology->ep},
-        {"fuse_qkv", scope->variant.fuse_qkv},
-        {"fuse_ffn", scope->variant.fuse_ffn},
-        {"sequence_parallel", scope->variant.sequence_parallel},
-        {"paddle_version", scope->variant.is_paddle2 ? 2 : 3},
+        {"fuse_qkv", scope->variant->fuse_qkv},
+        {"fuse_ffn", scope->variant->fuse_ffn},
     };
     for (size_t i = 0; i < RS_COUNT(variables); i++) {
         *out = integer(variables[i].value);
@@ -134,6 +132,11 @@ static rs_status parse_name(value *out, parser *p) {
     RS_TRY(take_word(&name, p));
     if (rs_same(name, "config"))
         return parse_config_path(out, p);
+    if (rs_same(name, "variant") && accept(p, ".")) {
+        RS_TRY(take_word(&name, p));
+        *out = integer(rs_variant_has(p->scope->variant, name));
+        return RS_OK;
+    }
     *out = missing("a value");
     if (rs_same(name, "null") || find_variable(out, p->scope, name))
         return RS_OK;

@@ -6,8 +6,9 @@
 #define DEEPEST_INHERITANCE 8
 #define ROOT_FAMILY "common"
 
-static const char *const family_fields[] = {"name",       "extends",  "model_types", "define",
-                                            "parameters", "dialects", "adapters",    NULL};
+static const char *const family_fields[] = {
+    "name",     "extends",  "model_types",        "define", "parameters",
+    "dialects", "adapters", "vocabulary_padding", NULL};
 static const char *const parameter_fields[] = {
     "name",       "shape", "stage", "when",    "split", "units", "indivisible",
     "vocabulary", "bias",  "tied",  "tied_to", "fp32",  "after", NULL};
@@ -204,7 +205,7 @@ rs_scope rs_family_scope(const rs_model *model, const rs_layout *layout, rs_aren
         .definitions = {rs_json_get(dialect, "define"),
                         rs_json_get(model->family->rules, "define")},
         .topology = &layout->topology,
-        .variant = layout->variant,
+        .variant = &layout->variant,
         .arena = arena,
     };
 }

@@ -1,5 +1,6 @@
 /* Unrolling a family's rules over layers and experts, into parameters and into recipes. */
 #include "family/adapters.h"
+#include "family/names.h"
 
 #define MOST_LAYERS 10000
 #define MOST_EXPERTS 10000
@@ -178,8 +179,8 @@ static rs_status run_walk(walk *w, const rs_layout *layout, rs_arena *arena) {
 static rs_status bias_name(const char **out, walk *w, const char *weight) {
     if (!rs_ends_with(weight, "weight"))
         return rs_fail(w->err, RS_EUSAGE, "'%s' has a bias, so it must end in \"weight\"", weight);
-    int stem = (int)(strlen(weight) - strlen("weight"));
-    return rs_arena_printf(out, w->scope.arena, w->err, "%.*sbias", stem, weight);
+    *out = weight;
+    return rs_name_rewrite(out, "weight", RS_AT_END, "bias", w->scope.arena, w->err);
 }
 
 /* ---- Parameters. ---- */
@@ -240,25 +241,25 @@ rs_status rs_family_add_params(rs_model *model, rs_arena *arena, rs_error *err) 
 
 /* Text that starts a component of some parameter's name is replaced only where it does so:
  * "model." is not the end of "vision_model.". */
-static const char *find_renamed(const walk *w, const char *name, const char *text) {
-    const char *component = rs_find_component(name, text);
-    if (component || !strstr(name, text))
-        return component;
+static bool find_renamed(rs_name_match *out, const walk *w, const char *name, const char *text) {
+    if (rs_name_find(out, name, text, RS_AT_COMPONENT))
+        return true;
+    if (!rs_name_find(out, name, text, RS_AT_ANY_BYTE))
+        return false;
     RS_EACH (e, w->entries)
-        if (rs_find_component(field(e->parts[0], "name"), text))
-            return NULL;
-    return strstr(name, text);
+        if (rs_name_has(field(e->parts[0], "name"), text, RS_AT_COMPONENT))
+            return false;
+    return true;
 }
 
 static rs_status stored_name(const char **out, walk *w, const char *pattern) {
     RS_TRY(rs_expand(out, &w->scope, pattern, w->err));
     RS_JSON_EACH (rename, rs_json_get(w->dialect, "rename")) {
-        const char *found = find_renamed(w, *out, rename.key);
+        rs_name_match match;
         const char *replacement;
         RS_TRY(rs_expand(&replacement, &w->scope, rs_json_string(rename.value), w->err));
-        if (found && replacement)
-            RS_TRY(rs_arena_printf(out, w->scope.arena, w->err, "%.*s%s%s", (int)(found - *out),
-                                   *out, replacement, found + strlen(rename.key)));
+        if (replacement && find_renamed(&match, w, *out, rename.key))
+            RS_TRY(rs_name_replace(out, match, replacement, w->scope.arena, w->err));
     }
     return RS_OK;
 }
@@ -382,4 +383,26 @@ rs_status rs_recipes_make(rs_recipes *out, const rs_model *model, const rs_layou
     out->layers = w.layers;
     out->experts = (int)w.experts;
     return list_dropped(&w);
+}
+
+rs_status rs_layout_make_recipes(rs_layout *layout, const rs_model *model, rs_arena *arena,
+                                 rs_error *err) {
+    rs_recipes *recipes;
+    layout->recipes = NULL;
+    if (!model->family)
+        return RS_OK;
+    RS_NEW(recipes, 1, arena, err);
+    layout->recipes = recipes;
+    return rs_recipes_make(recipes, model, layout, arena, err);
+}
+
+const rs_recipes *rs_layout_recipes(const rs_layout *layout) {
+    static const rs_recipes none;
+    return layout->recipes ? layout->recipes : &none;
+}
+
+const rs_recipe *rs_layout_recipe(const rs_layout *layout, const char *name) {
+    const rs_recipes *recipes = rs_layout_recipes(layout);
+    size_t index = rs_map_get(&recipes->by_name, name);
+    return index < recipes->list.count ? &recipes->list.items[index] : NULL;
 }

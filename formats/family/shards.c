@@ -94,28 +94,22 @@ static rs_status check_complete(const rs_recipes *recipes, const rs_layout *layo
     return RS_OK;
 }
 
-static rs_status make_checked_recipes(rs_recipes *out, const rs_layout *layout,
-                                      const rs_model *model, rs_arena *arena, rs_error *err) {
+rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_arena *arena,
+                          rs_error *err) {
     const rs_topology *topology = &layout->topology;
-    RS_TRY(rs_recipes_make(out, model, layout, arena, err));
-    RS_TRY(check_complete(out, layout, model, arena, err));
-    RS_TRY(rs_check_stages(topology, out->layers, err));
-    if (topology->ep > 1 && (out->experts == 0 || out->experts % topology->ep != 0))
+    const rs_recipes *recipes = rs_layout_recipes(layout);
+    RS_TRY(check_complete(recipes, layout, model, arena, err));
+    RS_TRY(rs_check_stages(topology, recipes->layers, err));
+    if (topology->ep > 1 && (recipes->experts == 0 || recipes->experts % topology->ep != 0))
         return rs_fail(err, RS_EUSAGE, "ep %d does not divide the model's %d experts", topology->ep,
-                       out->experts);
-    RS_EACH (recipe, out->list)
+                       recipes->experts);
+    RS_EACH (recipe, recipes->list)
         RS_TRY(check_divisible(recipe, model, topology->tp, err));
     return RS_OK;
 }
 
-rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_arena *arena,
-                          rs_error *err) {
-    rs_recipes recipes;
-    return make_checked_recipes(&recipes, layout, model, arena, err);
-}
-
 /* A tied weight is an alias where its cell has the original. Elsewhere it is a copy with its own
- * optimizer state, which Paddle builds before the rest of the stage. */
+ * optimizer state, which is built before the rest of the stage. */
 static void place_tied(rs_layout *layout, size_t cell_begin) {
     rs_shard *first = &layout->shards.items[cell_begin];
     rs_shard *last = &layout->shards.items[layout->shards.count - 1];
@@ -161,13 +155,17 @@ static rs_status build_cell(rs_layout *layout, rs_cell cell, const rs_recipes *r
     return RS_OK;
 }
 
-rs_status rs_layout_build(rs_layout *layout, const rs_model *model, rs_arena *arena,
-                          rs_error *err) {
-    rs_recipes recipes;
-    RS_TRY(make_checked_recipes(&recipes, layout, model, arena, err));
+rs_status rs_layout_cut(rs_layout *layout, const rs_model *model, rs_arena *arena, rs_error *err) {
     layout->framework = rs_family_framework(model->family, layout->dialect);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
-        RS_TRY(
-            build_cell(layout, rs_cell_at(&layout->topology, index), &recipes, model, arena, err));
+        RS_TRY(build_cell(layout, rs_cell_at(&layout->topology, index), layout->recipes, model,
+                          arena, err));
     return RS_OK;
+}
+
+rs_status rs_layout_build(rs_layout *layout, const rs_model *model, rs_arena *arena,
+                          rs_error *err) {
+    RS_TRY(rs_layout_make_recipes(layout, model, arena, err));
+    RS_TRY(rs_layout_check(layout, model, arena, err));
+    return rs_layout_cut(layout, model, arena, err);
 }

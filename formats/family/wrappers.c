@@ -1,6 +1,7 @@
 #include "family/wrappers.h"
 
 #include "family/model_class.h"
+#include "family/names.h"
 
 #define DDP "module."
 #define LIGHTNING "model."
@@ -12,8 +13,6 @@ static const char *const runtime_wrappers[] = {"_orig_mod.", "_checkpoint_wrappe
                                                "_fsdp_wrapped_module.", "_forward_module."};
 /* Where PEFT keeps a layer that it has replaced. */
 static const char *const peft_holders[] = {"base_layer.", "original_module."};
-/* The adapter's name follows these in a live model, and not in PEFT's own files. */
-static const char *const peft_matrices[] = {"lora_A.", "lora_B."};
 static const char *const heads[] = {"lm_head.",   "score.",      "classifier.", "cls.",
                                     "embed_out.", "qa_outputs.", "proj_out."};
 
@@ -42,36 +41,33 @@ size_t rs_common_prefix(const rs_names *names) {
 
 typedef rs_status stripper(const char **name, rs_arena *arena, rs_error *err);
 
-static rs_status cut_out(const char **name, const char *at, size_t length, rs_arena *arena,
-                         rs_error *err) {
-    return rs_arena_printf(name, arena, err, "%.*s%s", (int)(at - *name), *name, at + length);
+static rs_status remove_each(const char **name, const char *const *components, size_t count,
+                             rs_arena *arena, rs_error *err) {
+    rs_name_match match;
+    for (size_t i = 0; i < count; i++)
+        while (rs_name_find(&match, *name, components[i], RS_AT_COMPONENT))
+            RS_TRY(rs_name_replace(name, match, "", arena, err));
+    return RS_OK;
 }
 
 static rs_status strip_runtime(const char **name, rs_arena *arena, rs_error *err) {
-    for (size_t i = 0; i < RS_COUNT(runtime_wrappers); i++)
-        for (const char *at; (at = rs_find_component(*name, runtime_wrappers[i]));)
-            RS_TRY(cut_out(name, at, strlen(runtime_wrappers[i]), arena, err));
-    return RS_OK;
+    return remove_each(name, runtime_wrappers, RS_COUNT(runtime_wrappers), arena, err);
 }
 
+/* The adapter's name follows a matrix in a live model, and not in PEFT's own files. */
 static rs_status strip_peft_layer(const char **name, rs_arena *arena, rs_error *err) {
-    for (size_t i = 0; i < RS_COUNT(peft_holders); i++)
-        for (const char *at; (at = rs_find_component(*name, peft_holders[i]));)
-            RS_TRY(cut_out(name, at, strlen(peft_holders[i]), arena, err));
-    for (size_t i = 0; i < RS_COUNT(peft_matrices); i++) {
-        const char *at = rs_find_component(*name, peft_matrices[i]);
-        const char *adapter = at ? at + strlen(peft_matrices[i]) : "";
-        const char *dot = strchr(adapter, '.');
-        if (dot)
-            RS_TRY(cut_out(name, adapter, dot + 1 - adapter, arena, err));
-    }
-    return RS_OK;
+    RS_TRY(remove_each(name, peft_holders, RS_COUNT(peft_holders), arena, err));
+    RS_TRY(rs_name_rewrite(name, "lora_A.{*}.", RS_AT_COMPONENT, "lora_A.", arena, err));
+    return rs_name_rewrite(name, "lora_B.{*}.", RS_AT_COMPONENT, "lora_B.", arena, err);
 }
 
 /* Whatever holds the PeftModel goes with it. */
 static rs_status strip_peft_model(const char **name, rs_arena *arena, rs_error *err) {
-    const char *at = rs_find_component(*name, PEFT);
-    return at ? cut_out(name, *name, at + strlen(PEFT) - *name, arena, err) : RS_OK;
+    rs_name_match match;
+    if (!rs_name_find(&match, *name, PEFT, RS_AT_COMPONENT))
+        return RS_OK;
+    match.begin = 0;
+    return rs_name_replace(name, match, "", arena, err);
 }
 
 rs_status rs_plain_name(const char **out, const char *name, rs_arena *arena, rs_error *err) {

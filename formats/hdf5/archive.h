@@ -100,7 +100,7 @@ rs_status rs_h5_load(const rs_matrix *values, rs_h5 *h5, const rs_h5_dataset *da
 /* ---- read.c and write.c ---- */
 
 rs_status rs_h5_read(rs_source *source, rs_error *err);
-rs_status rs_h5_plan(rs_target *target, rs_error *err);
+rs_status rs_h5_plan(rs_plan *target, rs_error *err);
 extern const rs_encoder rs_h5_encoder;
 
 #endif

@@ -16,7 +16,7 @@ static rs_status rs_h5_read(rs_source *source, rs_error *err) {
     return refuse(source->metadata->path, err);
 }
 
-static rs_status rs_h5_plan(rs_target *target, rs_error *err) {
+static rs_status rs_h5_plan(rs_plan *target, rs_error *err) {
     return refuse(target->metadata.path, err);
 }
 
@@ -37,15 +37,37 @@ static bool probe(const rs_source *source) {
     return false;
 }
 
+typedef struct options {
+    bool compresses;
+} options;
+
+static const rs_option option_table[] = {
+    {.name = "compress",
+     .help = "hdf5: shuffle and zlib",
+     .parse = rs_parse_switch,
+     .offset = offsetof(options, compresses),
+     .flags = RS_WRITE_OPTION},
+    {0},
+};
+
+static rs_status plan_layout(rs_plan *target, rs_error *err) {
+    const options *given = target->options;
+    target->is_compressed = given->compresses;
+    RS_TRY(rs_plan_topology(target, false, err));
+    return rs_plan_shards(target, err);
+}
+
 const rs_format rs_format_hdf5 = {
     .name = "hdf5",
     .suffix = ".h5",
     .other_suffix = ".hdf5",
     .framework = RS_LOGICAL,
-    .holds_adapters_alone = true,
-    .holds_any_state = true,
+    .capabilities = RS_HOLDS_ANY_STATE,
+    .options = option_table,
+    .options_size = sizeof(options),
     .probe = probe,
     .read = rs_h5_read,
-    .file_plan = rs_h5_plan,
+    .plan_layout = plan_layout,
+    .plan_files = rs_h5_plan,
     .encoder = &rs_h5_encoder,
 };

@@ -54,7 +54,7 @@ static bool is_stored_transposed(const rs_metadata *source, size_t param, int sl
     return stored_boxes.count > 0 && stored_boxes.items[0].shard->is_transposed;
 }
 
-static rs_status plan_item(writer *w, rs_target *target, const rs_write_item *item, rs_error *err) {
+static rs_status plan_item(writer *w, rs_plan *target, const rs_write_item *item, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_shard *shard = &metadata->layout.shards.items[item->shard];
     const rs_slot *slot = rs_write_item_slot(target, item);
@@ -74,10 +74,10 @@ static rs_status plan_item(writer *w, rs_target *target, const rs_write_item *it
     RS_TRY(plan(w, dataset, &path, metadata->model.slot_names[item->slot], err));
     if (!slot->is_scalar)
         metadata->grains[shard->boxes.items[0].param] = w->datasets.items[index].coding.grain;
-    return rs_target_place(target, item, 0, index, err);
+    return rs_plan_place(target, item, 0, index, err);
 }
 
-static rs_status plan_shard(writer *w, rs_target *target, size_t shard, rs_error *err) {
+static rs_status plan_shard(writer *w, rs_plan *target, size_t shard, rs_error *err) {
     for (rs_write_item item = {.shard = shard}; item.slot < target->metadata.model.slot_count;
          item.slot++)
         if (rs_write_item_slot(target, &item)->dtype != RS_NO_DTYPE)
@@ -100,14 +100,14 @@ static rs_status plan_attachments(writer *w, rs_metadata *metadata, rs_error *er
     return RS_OK;
 }
 
-rs_status rs_h5_plan(rs_target *target, rs_error *err) {
+rs_status rs_h5_plan(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     writer *w;
     RS_NEW(w, 1, metadata->arena, err);
     RS_NEW(metadata->grains, metadata->model.params.count, metadata->arena, err);
-    target->encoder_state = w;
+    target->format_state = w;
     w->filters = RS_H5_FLETCHER32;
-    if (target->request->compresses)
+    if (target->is_compressed)
         w->filters |= RS_H5_SHUFFLE | RS_H5_DEFLATE;
     RS_TRY(rs_whole_choose_attachments(target, RS_H5_MOST_ATTACHED_BYTES, err));
     RS_TRY(rs_whole_description(&w->description, target, err));
@@ -117,7 +117,7 @@ rs_status rs_h5_plan(rs_target *target, rs_error *err) {
     RS_TRY(plan_attachments(w, metadata, err));
     size_t file;
     uint64_t offset;
-    RS_TRY(rs_target_add_file(&file, target, "state.h5", err));
+    RS_TRY(rs_plan_add_file(&file, target, "state.h5", err));
     return rs_file_plan_reserve(&offset, target->file_plans.items[file], w->bytes, err);
 }
 
@@ -214,11 +214,11 @@ static rs_status write_attributes(rs_h5_call *call, void *state) {
 }
 
 /* Space is reserved for as much as the file is certain to take. */
-static rs_status begin(rs_target *target, rs_disk *disk, const char *path, rs_arena *arena,
+static rs_status begin(rs_plan *target, rs_disk *disk, const char *path, rs_arena *arena,
                        rs_error *err) {
-    writer *w = target->encoder_state;
+    writer *w = target->format_state;
     rs_file *file;
-    RS_TRY(rs_file_create(&file, disk, path, target->request->compresses ? 0 : w->bytes, err));
+    RS_TRY(rs_file_create(&file, disk, path, target->is_compressed ? 0 : w->bytes, err));
     RS_PUSH(target->metadata.files, file, target->metadata.arena, err);
     if (rs_h5_open(&w->h5, file, true, arena, err) || rs_h5_run(w->h5, write_attributes, w, err))
         return rs_wrap(err, "%s", target->metadata.path);
@@ -246,8 +246,8 @@ static rs_status encode_all(const writer *w, rs_chunk *chunks, size_t count, rs_
     return RS_OK;
 }
 
-static rs_status encode(const rs_target *target, rs_chunk *chunks, size_t count, rs_error *err) {
-    RS_TRY_IN_SCRATCH(arena, encode_all(target->encoder_state, chunks, count, &arena, err));
+static rs_status encode(const rs_plan *target, rs_chunk *chunks, size_t count, rs_error *err) {
+    RS_TRY_IN_SCRATCH(arena, encode_all(target->format_state, chunks, count, &arena, err));
     return RS_OK;
 }
 
@@ -279,8 +279,8 @@ static int by_offset(const void *a, const void *b) {
     return rs_compare_u64(((const rs_chunk *)a)->offset, ((const rs_chunk *)b)->offset);
 }
 
-static rs_status place(const rs_target *target, rs_chunk *chunks, size_t count, rs_error *err) {
-    const writer *w = target->encoder_state;
+static rs_status place(const rs_plan *target, rs_chunk *chunks, size_t count, rs_error *err) {
+    const writer *w = target->format_state;
     for (size_t at = 0; at < count;) {
         placing same = {dataset_of(w, &chunks[at]), &chunks[at], 0};
         for (; at < count && dataset_of(w, &chunks[at]) == same.dataset; at++)
@@ -292,8 +292,8 @@ static rs_status place(const rs_target *target, rs_chunk *chunks, size_t count, 
     return RS_OK;
 }
 
-static rs_status finish(rs_target *target, rs_error *err) {
-    const writer *w = target->encoder_state;
+static rs_status finish(rs_plan *target, rs_error *err) {
+    const writer *w = target->format_state;
     return rs_h5_close(w->h5, err) == RS_OK ? RS_OK : rs_wrap(err, "%s", target->metadata.path);
 }
 

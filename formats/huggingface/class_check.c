@@ -2,7 +2,7 @@
 
 #include "checkpoint/config.h"
 #include "checkpoint/losses.h"
-#include "container/stacks.h"
+#include "family/expert_stacks.h"
 #include "family/family.h"
 #include "family/model_class.h"
 #include "family/wrappers.h"
@@ -21,7 +21,7 @@ typedef struct wanted {
 } wanted;
 
 typedef struct checker {
-    rs_target *target;
+    rs_plan *target;
     const json_object *config;
     const char *class_name; /* for messages */
     rs_head head;
@@ -171,9 +171,9 @@ static rs_status drop_extras(checker *c, const rs_indices *extras) {
     }
     if (count == 0)
         return RS_OK;
-    return rs_target_lose(c->target, EXTRA_TENSORS, c->err,
-                          "%zu tensor(s) such as '%s', which the config's class, %s, does not have",
-                          count, first, c->class_name);
+    return rs_plan_lose(c->target, EXTRA_TENSORS, c->err,
+                        "%zu tensor(s) such as '%s', which the config's class, %s, does not have",
+                        count, first, c->class_name);
 }
 
 /* ---- The whole. ---- */
@@ -186,7 +186,7 @@ static bool has_stacks(const rs_layout *layout) {
 }
 
 /* Only a config can say how quantised tensors are to be read. */
-static rs_status check_quantisation(const rs_target *target, const rs_param *quantised,
+static rs_status check_quantisation(const rs_plan *target, const rs_param *quantised,
                                     rs_error *err) {
     const char *method = rs_config_quantisation(target->metadata.model.config);
     if (quantised && !rs_json_get(target->metadata.model.config, "quantization_config"))
@@ -202,7 +202,7 @@ static rs_status check_quantisation(const rs_target *target, const rs_param *qua
     return RS_OK;
 }
 
-rs_status rs_check_class(rs_target *target, rs_arena *scratch, rs_error *err) {
+rs_status rs_check_class(rs_plan *target, rs_arena *scratch, rs_error *err) {
     const rs_metadata *metadata = &target->metadata;
     const rs_model *model = &metadata->model;
     const rs_param *quantised = rs_model_quantised(model);
@@ -215,7 +215,7 @@ rs_status rs_check_class(rs_target *target, rs_arena *scratch, rs_error *err) {
                        "%s has no config.json, and transformers cannot load a model without one; "
                        "give the model's --config",
                        target->source->path);
-    RS_TRY(rs_target_own_config(&own_config, target, err));
+    RS_TRY(rs_plan_own_config(&own_config, target, err));
     if (!own_config || (family && !quantised))
         RS_TRY(check_quantisation(target, quantised, err));
     if (quantised || rs_config_quantisation(model->config))

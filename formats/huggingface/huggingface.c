@@ -3,7 +3,7 @@
 #include "checkpoint/format.h"
 #include "class_check.h"
 #include "container/shard_set.h"
-#include "container/stacks.h"
+#include "family/expert_stacks.h"
 #include "family/family.h"
 #include "family/model_class.h"
 #include "family/wrappers.h"
@@ -11,7 +11,7 @@
 #include "store/folder.h"
 #include "tensor/origin.h"
 
-#define FRAMEWORK "hf"
+#define FRAMEWORK RS_CANONICAL
 #define STEM "model"
 #define DEFAULT_SHARD_BYTES UINT64_C(5000000000)
 #define PIPELINE_SUFFIX "Pipe"
@@ -22,6 +22,20 @@ typedef struct headers {
     json_object *header_entries;
     json_object *index;
 } headers;
+
+typedef struct options {
+    uint64_t shard_bytes; /* of tensors in one file, or 0 */
+} options;
+
+static const rs_option option_table[] = {
+    {.name = "max-shard-size",
+     .value = "SIZE",
+     .help = RS_SHARD_SIZE_HELP,
+     .parse = rs_parse_size,
+     .offset = offsetof(options, shard_bytes),
+     .flags = RS_WRITE_OPTION},
+    {0},
+};
 
 static bool probe(const rs_source *source) {
     return rs_shard_set_exists(source, STEM) || rs_pickled_weights_exist(source);
@@ -102,7 +116,7 @@ static rs_status read_folder(rs_source *source, rs_error *err) {
 
 /* transformers ties a head to its embedding again as it loads. No other tie is known to be made
  * again, so any other second name gets a copy. So does a head that the source's files repeat. */
-static bool is_stored(const rs_target *target, const rs_shard *shard) {
+static bool is_stored(const rs_plan *target, const rs_shard *shard) {
     const rs_metadata *source = target->source;
     const rs_model *model = &target->metadata.model;
     const rs_param *param = rs_shard_param(shard, model);
@@ -133,7 +147,7 @@ static rs_status list_metadata(rs_names *out, const json_object *kept, rs_arena 
     return RS_OK;
 }
 
-static rs_status plan_weights(rs_target *target, rs_error *err) {
+static rs_status plan_weights(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_layout *layout = &metadata->layout;
     bool is_same_format = rs_same(target->source->format, metadata->format);
@@ -148,7 +162,7 @@ static rs_status plan_weights(rs_target *target, rs_error *err) {
     }
     RS_TRY(
         list_metadata(&header_entries, kept ? kept->header_entries : NULL, metadata->arena, err));
-    uint64_t asked = target->request->shard_bytes;
+    uint64_t asked = ((const options *)target->options)->shard_bytes;
     rs_shard_style style = {.most_bytes = asked ? asked : DEFAULT_SHARD_BYTES,
                             .metadata = header_entries.items,
                             .index = kept ? kept->index : NULL};
@@ -175,7 +189,7 @@ static rs_status put_architecture(rs_json_writer *json, const rs_metadata *metad
     return RS_OK;
 }
 
-static rs_status plan_config(rs_target *target, rs_error *err) {
+static rs_status plan_config(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const char *dtype = rs_config_dtype(&metadata->model);
     rs_text changes = {.arena = metadata->arena};
@@ -186,7 +200,7 @@ static rs_status plan_config(rs_target *target, rs_error *err) {
     RS_TRY(put_architecture(&json, metadata, err));
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&changes, err));
-    return rs_target_plan_config(target, changes.bytes, err);
+    return rs_plan_config(target, changes.bytes, err);
 }
 
 /* The class that loads all of the model. */
@@ -222,15 +236,22 @@ static rs_status unwrap_shards(rs_metadata *metadata, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status plan_folder(rs_target *target, rs_error *err) {
+static rs_status plan_layout(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
+    RS_TRY(rs_plan_topology(target, false, err));
+    RS_TRY(rs_plan_shards(target, err));
     if (metadata->model.config && !metadata->model.family && target->source->layout.is_reference)
         RS_TRY(unwrap_shards(metadata, err));
     RS_TRY_IN_SCRATCH(scratch, rs_check_class(target, &scratch, err));
     metadata->model.origin = NULL;
+    return RS_OK;
+}
+
+static rs_status plan_files(rs_plan *target, rs_error *err) {
+    const rs_metadata *metadata = &target->metadata;
     RS_TRY(plan_weights(target, err));
     RS_TRY(plan_config(target, err));
-    RS_TRY(rs_target_carry_attachments(target, err));
+    RS_TRY(rs_plan_carry_attachments(target, err));
     rs_json_writer literal = {.text = &target->resume_with}; /* Python reads JSON's strings */
     rs_text_printf(literal.text, "transformers.%s.from_pretrained(", loader_of(&metadata->model));
     rs_json_put_string(&literal, NULL, metadata->path);
@@ -241,9 +262,12 @@ static rs_status plan_folder(rs_target *target, rs_error *err) {
 const rs_format rs_format_hf = {
     .name = "hf",
     .framework = FRAMEWORK,
-    .is_weights_only = true,
+    .capabilities = RS_WEIGHTS_ONLY,
+    .options = option_table,
+    .options_size = sizeof(options),
     .probe = probe,
     .locate = locate,
     .read = read_folder,
-    .file_plan = plan_folder,
+    .plan_layout = plan_layout,
+    .plan_files = plan_files,
 };

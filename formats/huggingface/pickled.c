@@ -1,6 +1,7 @@
 #include "pickled.h"
 
-#include "container/stacks.h"
+#include "container/torch_save.h"
+#include "family/expert_stacks.h"
 
 #define SINGLE_NAME "pytorch_model.bin"
 #define INDEX_NAME SINGLE_NAME ".index.json"

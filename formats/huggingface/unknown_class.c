@@ -26,7 +26,7 @@ static const char *const other_layer_counts[] = {"num_nextn_predict_layers", "nu
                                                  "n_recurrent_layers"};
 
 typedef struct survey {
-    const rs_target *target;
+    const rs_plan *target;
     const json_object *config;
     rs_names names;
     RS_ARRAY(rs_shape) shapes; /* one for each name */
@@ -147,7 +147,7 @@ static rs_status check_sizes(const survey *s) {
     return check_size(s, last, layers, "num_hidden_layers");
 }
 
-rs_status rs_check_unknown_class(const rs_target *target, rs_arena *scratch, rs_error *err) {
+rs_status rs_check_unknown_class(const rs_plan *target, rs_arena *scratch, rs_error *err) {
     const rs_metadata *metadata = &target->metadata;
     survey s = {.target = target, .config = metadata->model.config, .err = err};
     RS_EACH (shard, metadata->layout.shards) {

@@ -81,7 +81,7 @@ static rs_status bind_by_rules(rs_megatron_reader *r) {
     RS_TRY(rs_bind(metadata, RS_MEGATRON, &r->stored_tensors, r->err));
     if (!metadata->model.family)
         return RS_OK;
-    RS_TRY(rs_recipes_make(&r->recipes, &metadata->model, &metadata->layout, r->scratch, r->err));
+    r->recipes = *rs_layout_recipes(&metadata->layout);
     RS_EACH (recipe, r->recipes.list)
         if (!recipe->is_tied && rs_map_get(&r->sighted, recipe->name) == RS_NONE)
             return rs_fail(r->err, RS_EUSAGE, "%s has no '%s', which the model's config calls for",
@@ -297,8 +297,7 @@ rs_status rs_megatron_read_run(rs_megatron_reader *r) {
         run->step = iteration;
     run->seed = rs_megatron_integer(r->args, "seed", run->seed);
     rs_json_begin_object(&own, NULL);
-    rs_json_put_integer(&own, "uncounted_steps",
-                        run->step >= 0 && iteration > run->step ? iteration - run->step : 0);
+    rs_run_put_loop_step(&own, run, iteration);
     put_setting(&own, r, "vocabulary_multiple", "make_vocab_size_divisible_by");
     put_setting(&own, r, "global_batch_size", "global_batch_size");
     put_setting(&own, r, "micro_batch_size", "micro_batch_size");

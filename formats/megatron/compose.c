@@ -2,7 +2,7 @@
 #include "write.h"
 
 /* Megatron's Adam has a master and two moments for each parameter, and nothing else. */
-static rs_status fit_slots(rs_target *target, rs_error *err) {
+static rs_status fit_slots(rs_plan *target, rs_error *err) {
     rs_model *model = &target->metadata.model;
     RS_EACH (param, model->params)
         if (rs_param_is_trained(param) &&
@@ -18,8 +18,8 @@ static rs_status fit_slots(rs_target *target, rs_error *err) {
             param->slots[slot] = (rs_slot){0};
         }
         if (is_held)
-            RS_TRY(rs_target_lose(target, model->slot_names[slot], err, "each parameter's %s",
-                                  model->slot_names[slot]));
+            RS_TRY(rs_plan_lose(target, model->slot_names[slot], err, "each parameter's %s",
+                                model->slot_names[slot]));
     }
     return rs_torch_widen_state(target, err);
 }
@@ -31,9 +31,9 @@ static rs_status check_adamw(const rs_megatron_writer *w) {
         bool penalises = decouples && !rs_json_is_true(decouples) &&
                          json_object_get_double(rs_json_get(group->settings, "weight_decay")) != 0;
         if (penalises || rs_json_is_true(rs_json_get(group->settings, "maximize")))
-            return rs_target_lose(w->target, RS_MEGATRON_GROUPS, w->err,
-                                  "the optimizer's %s, as Megatron's is plain AdamW",
-                                  penalises ? "L2 penalty" : "maximize");
+            return rs_plan_lose(w->target, RS_MEGATRON_GROUPS, w->err,
+                                "the optimizer's %s, as Megatron's is plain AdamW",
+                                penalises ? "L2 penalty" : "maximize");
     }
     return RS_OK;
 }
@@ -46,8 +46,7 @@ rs_status rs_megatron_plan_composed(rs_megatron_writer *w) {
     w->is_distributed = w->plan.groups.count > 0;
     if (!w->is_distributed)
         return RS_OK;
-    w->iteration =
-        metadata->run.step + (uint32_t)rs_megatron_own_count(metadata, "uncounted_steps");
+    w->iteration = rs_run_loop_step(&metadata->run, RS_MEGATRON);
     return rs_arena_printf(&w->folder, w->scratch, w->err, "iter_%07" PRId64, w->iteration);
 }
 
@@ -120,9 +119,9 @@ static rs_status put_optimizer(rs_text *pickle, rs_megatron_writer *w, bool is_e
     rs_pickle_end_dict(pickle);
     if (!is_mixed || is_expert)
         return RS_OK;
-    return rs_target_lose(w->target, RS_MEGATRON_GROUPS, w->err,
-                          "some parameters' own rate or weight decay, as Megatron has one group "
-                          "for matrices and one without decay for vectors");
+    return rs_plan_lose(w->target, RS_MEGATRON_GROUPS, w->err,
+                        "some parameters' own rate or weight decay, as Megatron has one group "
+                        "for matrices and one without decay for vectors");
 }
 
 /* Under expert parallelism the experts have an optimizer of their own. */

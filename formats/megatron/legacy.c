@@ -56,13 +56,13 @@ static const char *weight_key(const rs_py *model, size_t index) {
     return key && !rs_py_is_none(rs_py_at(model, index)) && !strstr(key, EXTRA_STATE) ? key : NULL;
 }
 
-/* Reads the number after `prefix`, and steps over the dot after it. */
-static bool take_number(uint64_t *out, const char **text, const char *prefix) {
-    char *end;
-    if (!rs_starts_with(*text, prefix) || !isdigit((unsigned char)(*text)[strlen(prefix)]))
+/* Reads the number in the pattern that `text` starts with, and steps over the dot after it. */
+static bool take_number(uint64_t *out, const char **text, const char *pattern) {
+    rs_name_match match;
+    if (!rs_name_find(&match, *text, pattern, RS_AT_START))
         return false;
-    *out = rs_min(strtoull(*text + strlen(prefix), &end, 10), MOST_NUMBERED);
-    *text = end + (*end == '.');
+    *out = rs_min(match.number, MOST_NUMBERED);
+    *text += match.end + ((*text)[match.end] == '.');
     return true;
 }
 
@@ -71,7 +71,7 @@ static void put_expert(rs_text *name, const reader *l, const char *rest) {
     uint64_t each = rs_megatron_integer(l->r->args, "num_experts", 0) / l->r->job.ep;
     uint64_t expert = 0;
     const char *end = strchr(rest, '\0');
-    if (!take_number(&expert, &rest, "local_experts.")) {
+    if (!take_number(&expert, &rest, "local_experts.{expert}")) {
         while (end > rest && isdigit((unsigned char)end[-1]))
             end--;
         expert = rs_min(strtoull(end, NULL, 10), MOST_NUMBERED);
@@ -84,7 +84,7 @@ static rs_status global_name(const char **out, const reader *l, const char *key,
                              rs_arena *arena) {
     rs_text name = {.arena = arena};
     uint64_t layer;
-    if (take_number(&layer, &key, RS_MEGATRON_LAYERS))
+    if (take_number(&layer, &key, RS_MEGATRON_LAYERS "{layer}"))
         rs_text_printf(&name, RS_MEGATRON_LAYERS "%" PRIu64 ".", l->first_layers[chunk] + layer);
     for (size_t i = 0; i < RS_COUNT(renamed); i++) {
         if (!rs_starts_with(key, renamed[i][0]))
@@ -106,7 +106,7 @@ static rs_status count_layers(reader *l, const rs_py *model, int chunk) {
     for (size_t i = 0; i < rs_py_length(model); i++) {
         const char *key = weight_key(model, i);
         uint64_t layer;
-        if (key && take_number(&layer, &key, RS_MEGATRON_LAYERS))
+        if (key && take_number(&layer, &key, RS_MEGATRON_LAYERS "{layer}"))
             l->first_layers[chunk + 1] = rs_max(l->first_layers[chunk + 1], layer + 1);
     }
     return RS_OK;
@@ -342,7 +342,8 @@ static rs_status check_place(const reader *l) {
     int64_t rank = rank_of(l->archive.root);
     const char *path = l->archive.file->path;
     RS_TRY(check_same_job(l));
-    if (r->options->trusts_file_names)
+    const rs_megatron_options *options = r->folder.source->format_options;
+    if (options->trusts_file_names || r->options->only_lists_files)
         return RS_OK;
     if (l->has_ranks && rank >= 0 && !fits_rank(l, rank))
         return rs_fail(r->err, RS_ECORRUPT,
@@ -374,7 +375,7 @@ static rs_status keep_extra_state(reader *l, const char *key, const rs_py *value
     if (strstr(key, ".experts."))
         return rs_metadata_declare(r->metadata, (rs_extra_state){.name = EXPERT_STATE}, r->err,
                                    "the experts' " EXTRA_STATE ", such as their fp8 scales");
-    if (take_number(&layer, &module, RS_MEGATRON_LAYERS))
+    if (take_number(&layer, &module, RS_MEGATRON_LAYERS "{layer}"))
         RS_TRY(rs_arena_printf(
             &key, r->scratch, r->err, RS_MEGATRON_LAYERS "%s/shard_%" PRIu64 "_%" PRIu64, module,
             l->first_layers[chunk] + layer, l->first_layers[(size_t)r->job.pp * r->job.vpp]));

@@ -8,6 +8,7 @@
 #include "checkpoint/losses.h"
 #include "container/dcp.h"
 #include "family/family.h"
+#include "family/names.h"
 
 #define RS_MEGATRON "megatron"
 #define RS_MEGATRON_POINTER "latest_checkpointed_iteration.txt"
@@ -98,6 +99,12 @@ typedef struct rs_megatron_member {
     rs_torch_archive archive;
 } rs_megatron_member;
 
+#define RS_MEGATRON_SCHEME "distributed optimizer"
+
+typedef struct rs_megatron_options {
+    bool trusts_file_names;
+} rs_megatron_options;
+
 typedef struct rs_megatron_reader {
     rs_metadata *metadata;
     const rs_open_options *options;
@@ -114,7 +121,7 @@ typedef struct rs_megatron_reader {
     rs_topology job; /* from the arguments */
     rs_stored_tensors stored_tensors;
     rs_map sighted;
-    rs_recipes recipes; /* empty without a family */
+    rs_recipes recipes; /* the layout's; empty without a family */
     rs_torch_placer placer;
     int64_t step;
     const rs_py *by_decay[2]; /* the first parameter group without weight decay, and with it */
@@ -239,6 +246,7 @@ int64_t rs_megatron_iteration_in(const char *name);
 /* Refuses an optimizer that the arguments name, and whose state we do not read. */
 rs_status rs_megatron_check_optimizer(const rs_megatron_reader *r);
 rs_status rs_megatron_read_legacy(rs_megatron_reader *r);
-rs_status rs_megatron_plan(rs_target *target, rs_error *err);
+rs_status rs_megatron_plan_layout(rs_plan *target, rs_error *err);
+rs_status rs_megatron_plan_files(rs_plan *target, rs_error *err);
 
 #endif

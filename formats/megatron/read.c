@@ -150,26 +150,22 @@ static rs_status describe_stack(stack *out, const rs_megatron_reader *r, const c
     return RS_OK;
 }
 
+/* Puts a member's numbers into its stack's key. */
 static rs_status member_name(const char **out, const rs_megatron_reader *r, const stack *s,
                              const uint64_t *index, rs_arena *arena) {
-    rs_text name = {.arena = arena};
-    const char *rest = s->key;
-    if (s->has_layers) {
-        rs_text_printf(&name, RS_MEGATRON_LAYERS "%" PRIu64 ".", index[0]);
-        rest += strlen(RS_MEGATRON_LAYERS);
+    rs_name_match match;
+    RS_TRY(rs_arena_printf(out, arena, r->err, "%s", s->key));
+    if (s->experts && rs_name_find(&match, *out, RS_MEGATRON_STACKED_EXPERTS, RS_AT_ANY_BYTE)) {
+        match.number = (uint32_t)index[s->has_layers];
+        RS_TRY(rs_name_replace(out, match, RS_MEGATRON_EXPERTS "{expert}.", arena, r->err));
     }
-    if (s->has_layers && rs_starts_with(rest, RS_MEGATRON_OWN_MLP_NORM) && !s->experts) {
-        rs_text_printf(&name, RS_MEGATRON_MLP_NORM);
-        rest += strlen(RS_MEGATRON_OWN_MLP_NORM);
-    }
-    if (s->experts) {
-        rs_text_printf(&name, "%.*s" RS_MEGATRON_EXPERTS "%" PRIu64 ".", (int)(s->experts - rest),
-                       rest, index[s->has_layers]);
-        rest = s->experts + strlen(RS_MEGATRON_STACKED_EXPERTS);
-    }
-    rs_text_printf(&name, "%s", rest);
-    *out = name.bytes;
-    return rs_text_check(&name, r->err);
+    if (!s->has_layers)
+        return RS_OK;
+    if (!s->experts)
+        RS_TRY(rs_name_rewrite(out, RS_MEGATRON_LAYERS RS_MEGATRON_OWN_MLP_NORM, RS_AT_START,
+                               RS_MEGATRON_LAYERS RS_MEGATRON_MLP_NORM, arena, r->err));
+    match = (rs_name_match){.end = strlen(RS_MEGATRON_LAYERS), .number = (uint32_t)index[0]};
+    return rs_name_replace(out, match, RS_MEGATRON_LAYERS "{layer}.", arena, r->err);
 }
 
 /* The position on the leading axes of member `number` of a box. */
@@ -396,6 +392,9 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     /* The shards are whole, whatever the job's topology, which only rules can make use of. */
     if (metadata->model.family)
         metadata->layout.topology = r.job;
+    if (rs_model_is_trained(&metadata->model) &&
+        (r.has_buckets || rs_megatron_flag(r.args, "use_distributed_optimizer")))
+        metadata->layout.scheme = RS_MEGATRON_SCHEME;
     return rs_megatron_keep(&r);
 }
 
@@ -404,13 +403,25 @@ static rs_status read_folder(rs_source *source, rs_error *err) {
     return RS_OK;
 }
 
+static const rs_option options[] = {
+    {.name = "trust-file-names",
+     .help = "paddle, megatron: do not check that each rank's file holds that rank's part",
+     .parse = rs_parse_switch,
+     .offset = offsetof(rs_megatron_options, trusts_file_names),
+     .flags = RS_READ_OPTION},
+    {0},
+};
+
 const rs_format rs_format_megatron = {
     .name = RS_MEGATRON,
     .framework = RS_MEGATRON,
     .cut_by_loader = RS_HAS_ALL,
+    .options = options,
+    .options_size = sizeof(rs_megatron_options),
     .probe = probe,
     .locate = locate_iteration,
     .current_step = current_step,
     .read = read_folder,
-    .file_plan = rs_megatron_plan,
+    .plan_layout = rs_megatron_plan_layout,
+    .plan_files = rs_megatron_plan_files,
 };

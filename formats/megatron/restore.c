@@ -50,7 +50,7 @@ rs_status rs_megatron_open_kept(rs_megatron_writer *w) {
 }
 
 static bool keeps_training(const rs_megatron_writer *w) {
-    return !w->target->request->drops_training;
+    return !w->target->drops_training;
 }
 
 rs_status rs_megatron_plan_restored(rs_megatron_writer *w) {
@@ -216,8 +216,7 @@ static rs_status fit_chain(restorer *t) {
     const rs_megatron_writer *w = t->w;
     const rs_py *chain = rs_py_get(t->state, "optimizer");
     rs_py *dense = rs_megatron_optimizer_at(chain, 0);
-    for (int i = 0; rs_megatron_optimizer_at(chain, i) && !rs_target_keeps(w->target, "scaler");
-         i++)
+    for (int i = 0; rs_megatron_optimizer_at(chain, i) && !rs_plan_keeps(w->target, "scaler"); i++)
         rs_py_remove(rs_megatron_optimizer_at(chain, i), "grad_scaler");
     if (!dense || (w->job.ep > 1) == (w->before.ep > 1) ||
         (w->job.ep > 1) == (rs_megatron_optimizer_at(chain, 1) != NULL))
@@ -244,15 +243,15 @@ static rs_status fit_rerun(restorer *t) {
     bool is_rerunning = rs_megatron_is_rerunning(t->state);
     double version = 0;
     rs_py_real(&version, rs_py_get(t->state, "checkpoint_version"));
-    bool is_kept = rs_target_keeps(w->target, RS_MEGATRON_PENDING);
+    bool is_kept = rs_plan_keeps(w->target, RS_MEGATRON_PENDING);
     if (is_kept && (t->has_same_ranks || (!is_rerunning && t->ranks > 0 && version > 3)))
         return RS_OK;
     rs_py_remove(t->state, RS_MEGATRON_RERUN);
     if (!is_kept || !is_rerunning)
         return RS_OK;
-    return rs_target_lose(w->target, RS_MEGATRON_PENDING, w->err,
-                          "the rerun of a step whose result is in doubt, which fits only the old "
-                          "ranks");
+    return rs_plan_lose(w->target, RS_MEGATRON_PENDING, w->err,
+                        "the rerun of a step whose result is in doubt, which fits only the old "
+                        "ranks");
 }
 
 static rs_status drop_entries(restorer *t) {
@@ -261,7 +260,7 @@ static rs_status drop_entries(restorer *t) {
     for (size_t i = rs_py_length(t->state); i-- > 0;) {
         const char *key = rs_py_string(rs_py_key_at(t->state, i));
         if (key && !rs_megatron_is_usual_entry(key) &&
-            !rs_target_keeps(w->target, RS_MEGATRON_CLIENT))
+            !rs_plan_keeps(w->target, RS_MEGATRON_CLIENT))
             rs_py_remove(t->state, key);
     }
     if (t->keeps_training)
@@ -338,7 +337,7 @@ static rs_status put_objects(restorer *t) {
         } else if (is_rerun && !(keeps_rerun && t->has_same_ranks)) {
             if (keeps_rerun && rs_starts_with(object.key, RS_MEGATRON_RERUN_OBJECT "0_"))
                 RS_TRY(put_idle_reruns(t, object.value, bytes));
-        } else if (!state || rs_target_keeps(w->target, state)) {
+        } else if (!state || rs_plan_keeps(w->target, state)) {
             RS_TRY(put_object(t, object.key, object.value, bytes));
         } else if (strstr(object.key, "_extra_state/")) {
             RS_TRY(rs_megatron_put_none(w, object.key));
@@ -359,7 +358,7 @@ static rs_status plan_train_state(rs_megatron_writer *w) {
     if (!kept)
         return RS_OK;
     RS_TRY(rs_megatron_add_file(&files[0], w, RS_MEGATRON_TRAIN_STATE));
-    RS_TRY(rs_target_add_file(&files[1], w->target, RS_MEGATRON_LATEST_TRAIN_STATE, w->err));
+    RS_TRY(rs_plan_add_file(&files[1], w->target, RS_MEGATRON_LATEST_TRAIN_STATE, w->err));
     for (size_t i = 0; i < RS_COUNT(files); i++)
         RS_TRY(rs_file_plan_copy(w->target->file_plans.items[files[i]], kept->file, 0,
                                  kept->file->size, w->err));
@@ -410,12 +409,12 @@ static rs_status begin(restorer *t, rs_megatron_writer *w) {
 
 /* Without a family the metadata has no degrees, by which the engine would see other ranks. */
 static rs_status check_data_loader(const restorer *t) {
-    rs_target *target = t->w->target;
+    rs_plan *target = t->w->target;
     const rs_extra_state *loader = rs_metadata_state(target->source, "dataloader");
-    if (t->has_same_ranks || !loader || !rs_target_keeps(target, loader->name))
+    if (t->has_same_ranks || !loader || !rs_plan_keeps(target, loader->name))
         return RS_OK;
-    return rs_target_lose(target, loader->name, t->w->err, "%s, which fits only the old ranks",
-                          loader->what);
+    return rs_plan_lose(target, loader->name, t->w->err, "%s, which fits only the old ranks",
+                        loader->what);
 }
 
 rs_status rs_megatron_write_restored(rs_megatron_writer *w) {

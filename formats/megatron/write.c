@@ -2,9 +2,6 @@
  * tensors, the topology only sets the vocabulary's padding, and where they are cut into chunks. */
 #include "write.h"
 
-#include <ctype.h>
-#include <stdlib.h>
-
 #define DEFAULT_VOCABULARY_MULTIPLE 128
 #define BACKENDS                                                                                   \
     "{\"sharded_backend\": \"torch_dist\", \"sharded_backend_version\": 1, "                       \
@@ -25,7 +22,8 @@ typedef struct stack {
 typedef struct stacker {
     rs_megatron_writer *w;
     const json_object *keys; /* of the tensors that the job saved, or NULL */
-    rs_recipes recipes;
+    const rs_recipes *recipes;
+    size_t *columns; /* by shard: the first of its tp parts if it is cut by columns, or else 0 */
     RS_ARRAY(stack) stacks;
     rs_map by_key;
     int files;
@@ -44,7 +42,7 @@ static int asked_or(int asked, int otherwise) {
 
 /* What was not asked for is as in the reference, if that is Megatron's. */
 static rs_status choose_job(rs_megatron_writer *w, const rs_recipes *recipes) {
-    const rs_target *target = w->target;
+    const rs_plan *target = w->target;
     const rs_topology *asked = &target->request->topology;
     rs_topology usual = rs_single_rank;
     usual.dp = w->before.dp;
@@ -72,7 +70,7 @@ static rs_status choose_job(rs_megatron_writer *w, const rs_recipes *recipes) {
 
 /* A job that did not pad by Megatron's rule keeps its rows, if the new ranks can share them. */
 static uint64_t padded_rows(const rs_megatron_writer *w, uint64_t words) {
-    const rs_target *target = w->target;
+    const rs_plan *target = w->target;
     uint64_t multiple = w->vocabulary_multiple;
     int64_t rows = 0;
     if (target->reference == target->source && w->common.root)
@@ -105,17 +103,15 @@ static rs_status fit_shards(rs_megatron_writer *w, const rs_recipes *recipes) {
 
 /* ---- Stacks. ---- */
 
-/* Moves the number after `marker` from a name to the end of `place`. */
+/* Moves the number that `pattern` matches from a layer's name to the end of `place`. */
 static rs_status take_number(const char **name, rs_shape *place, rs_megatron_writer *w,
-                             const char *marker, const char *replacement) {
-    const char *found = strstr(*name, marker);
-    char *end;
-    if (!found || !rs_starts_with(*name, RS_MEGATRON_LAYERS) ||
-        !isdigit((unsigned char)found[strlen(marker)]))
+                             const char *pattern, const char *replacement) {
+    rs_name_match match;
+    if (!rs_starts_with(*name, RS_MEGATRON_LAYERS) ||
+        !rs_name_find(&match, *name, pattern, RS_AT_ANY_BYTE))
         return RS_OK;
-    place->dims[place->ndim++] = (uint16_t)strtoul(found + strlen(marker), &end, 10);
-    return rs_arena_printf(name, w->scratch, w->err, "%.*s%s%s", (int)(found - *name), *name,
-                           replacement, end + (*end == '.'));
+    place->dims[place->ndim++] = (uint16_t)match.number;
+    return rs_name_replace(name, match, replacement, w->scratch, w->err);
 }
 
 static rs_status add_member(stacker *st, const char *key, member m) {
@@ -140,7 +136,7 @@ static rs_status add_mlp_norm(stacker *st, const char *key, member m) {
     RS_TRY(rs_arena_printf(&own, st->w->scratch, st->w->err,
                            RS_MEGATRON_LAYERS RS_MEGATRON_OWN_MLP_NORM "%s",
                            key + strlen(RS_MEGATRON_LAYERS RS_MEGATRON_MLP_NORM)));
-    bool has_own = st->recipes.experts > 0;
+    bool has_own = st->recipes->experts > 0;
     bool has_fused = true;
     if (st->keys) {
         has_own = rs_json_get(st->keys, own);
@@ -164,19 +160,20 @@ static rs_status add_to_stacks(stacker *st, size_t shard) {
     member in_layer = m;
     if (rs_json_get(st->keys, key))
         return add_member(st, key, m);
-    RS_TRY(take_number(&of_layer, &in_layer.place, w, RS_MEGATRON_EXPERTS,
+    RS_TRY(take_number(&of_layer, &in_layer.place, w, RS_MEGATRON_EXPERTS "{expert}.",
                        RS_MEGATRON_STACKED_EXPERTS));
     if (rs_json_get(st->keys, of_layer))
         return add_member(st, of_layer, in_layer);
-    RS_TRY(take_number(&key, &m.place, w, RS_MEGATRON_LAYERS, RS_MEGATRON_LAYERS));
-    RS_TRY(take_number(&key, &m.place, w, RS_MEGATRON_EXPERTS, RS_MEGATRON_STACKED_EXPERTS));
+    RS_TRY(take_number(&key, &m.place, w, RS_MEGATRON_LAYERS "{layer}.", RS_MEGATRON_LAYERS));
+    RS_TRY(take_number(&key, &m.place, w, RS_MEGATRON_EXPERTS "{expert}.",
+                       RS_MEGATRON_STACKED_EXPERTS));
     if (rs_starts_with(key, RS_MEGATRON_LAYERS RS_MEGATRON_MLP_NORM))
         return add_mlp_norm(st, key, m);
     return add_member(st, key, m);
 }
 
 static rs_status check_stack(const stacker *st, const stack *s, uint64_t layers) {
-    const rs_target *target = st->w->target;
+    const rs_plan *target = st->w->target;
     const rs_shard *shards = target->metadata.layout.shards.items;
     size_t first = s->members.items[0].shard;
     bool is_full =
@@ -186,8 +183,8 @@ static rs_status check_stack(const stacker *st, const stack *s, uint64_t layers)
     RS_EACH (m, s->members) {
         is_full &= rs_shape_equal(&shards[m->shard].shape, &shards[first].shape);
         for (int slot = 0; slot < target->metadata.model.slot_count; slot++)
-            is_full &= rs_target_param(target, m->shard)->slots[slot].dtype ==
-                       rs_target_param(target, first)->slots[slot].dtype;
+            is_full &= rs_plan_param(target, m->shard)->slots[slot].dtype ==
+                       rs_plan_param(target, first)->slots[slot].dtype;
     }
     if (is_full)
         return RS_OK;
@@ -198,7 +195,7 @@ static rs_status check_stack(const stacker *st, const stack *s, uint64_t layers)
 }
 
 static rs_status make_stacks(stacker *st) {
-    const rs_target *target = st->w->target;
+    const rs_plan *target = st->w->target;
     const rs_layout *layout = &target->metadata.layout;
     uint64_t layers = 0;
     bool has_own_names = target->metadata.model.family || st->w->common.root ||
@@ -220,13 +217,39 @@ static rs_status make_stacks(stacker *st) {
 }
 
 /* One chunk for each part that a rank holds, so that a rank reads no more than its own. */
+static uint64_t chunk_count(const stacker *st, const rs_shard *whole) {
+    rs_megatron_cut cut = rs_megatron_cut_of(st->recipes, whole);
+    uint64_t parts = (uint64_t)st->w->job.tp * cut.halves;
+    return cut.axis >= 0 && whole->shape.dims[cut.axis] % parts == 0 ? parts : 1;
+}
+
+/* A chunk of rows is a flat range of its shard. A chunk of columns needs a shard of its own. */
+static rs_status add_column_shards(stacker *st) {
+    rs_metadata *metadata = &st->w->target->metadata;
+    rs_error *err = st->w->err;
+    size_t count = metadata->layout.shards.count;
+    RS_NEW(st->columns, count, st->w->scratch, err);
+    for (size_t index = 0; index < count; index++) {
+        rs_shard whole = metadata->layout.shards.items[index];
+        uint64_t parts = chunk_count(st, &whole);
+        if (whole.is_alias || parts == 1 || rs_megatron_cut_of(st->recipes, &whole).axis != 1)
+            continue;
+        rs_rect rect = {.rows = whole.shape.dims[0], .cols = rs_shape_cols(&whole.shape) / parts};
+        st->columns[index] = metadata->layout.shards.count;
+        for (uint64_t part = 0; part < parts; part++, rect.col += rect.cols) {
+            rs_shard columns;
+            RS_TRY(rs_shard_part(&columns, &whole, rect, false, metadata->arena, err));
+            RS_PUSH(metadata->layout.shards, columns, metadata->arena, err);
+        }
+    }
+    return RS_OK;
+}
+
 static rs_status put_member(stacker *st, const char *key, const member *m, int slot) {
     rs_megatron_writer *w = st->w;
-    rs_metadata *metadata = &w->target->metadata;
-    rs_shard whole = metadata->layout.shards.items[m->shard];
-    rs_megatron_cut cut = rs_megatron_cut_of(&st->recipes, &whole);
-    uint64_t parts = cut.axis < 0 ? 1 : (uint64_t)w->job.tp * cut.halves;
-    parts = cut.axis >= 0 && whole.shape.dims[cut.axis] % parts == 0 ? parts : 1;
+    rs_shard whole = w->target->metadata.layout.shards.items[m->shard];
+    rs_megatron_cut cut = rs_megatron_cut_of(st->recipes, &whole);
+    uint64_t parts = chunk_count(st, &whole);
     for (uint64_t part = 0; part < parts; part++) {
         rs_dcp_box box = {st->next_file++ % st->files, m->place, m->place, m->shard, slot, 0};
         for (int axis = 0; axis < m->place.ndim; axis++)
@@ -236,17 +259,10 @@ static rs_status put_member(stacker *st, const char *key, const member *m, int s
             box.shape.dims[box.shape.ndim++] = size;
             box.origin.dims[box.origin.ndim++] = axis == cut.axis ? part * size : 0;
         }
-        uint64_t width = rs_shape_cols(&whole.shape) / parts;
-        if (cut.axis == 1 && parts > 1) {
-            rs_shard columns;
-            RS_TRY(rs_shard_part(&columns, &whole,
-                                 (rs_rect){0, part * width, whole.shape.dims[0], width}, false,
-                                 metadata->arena, w->err));
-            box.shard = metadata->layout.shards.count;
-            RS_PUSH(metadata->layout.shards, columns, metadata->arena, w->err);
-        } else {
+        if (st->columns[m->shard])
+            box.shard = st->columns[m->shard] + part;
+        else
             box.begin = part * rs_shape_elements(&box.shape);
-        }
         RS_TRY(rs_dcp_put_chunk(&w->dcp, key, &box, w->err));
     }
     return RS_OK;
@@ -255,7 +271,7 @@ static rs_status put_member(stacker *st, const char *key, const member *m, int s
 static rs_status put_stack(stacker *st, const stack *s, int slot) {
     rs_megatron_writer *w = st->w;
     size_t first = s->members.items[0].shard;
-    const rs_param *param = rs_target_param(w->target, first);
+    const rs_param *param = rs_plan_param(w->target, first);
     const rs_shard *shard = &w->target->metadata.layout.shards.items[first];
     const char *kind = rs_torch_slot_key(param, &w->target->metadata.model, slot);
     const char *chain = strstr(shard->name, RS_MEGATRON_EXPERTS) ? "chained_1." : "chained_0.";
@@ -335,7 +351,7 @@ static rs_status put_tensors(stacker *st) {
 
 rs_status rs_megatron_add_file(size_t *file, rs_megatron_writer *w, const char *name) {
     RS_TRY(rs_arena_printf(&name, w->scratch, w->err, "%s/%s", w->folder, name));
-    return rs_target_add_file(file, w->target, name, w->err);
+    return rs_plan_add_file(file, w->target, name, w->err);
 }
 
 static rs_status plan_pointers(rs_megatron_writer *w) {
@@ -354,7 +370,7 @@ static rs_status plan_pointers(rs_megatron_writer *w) {
     return rs_plan_text_file(w->target, RS_MEGATRON_POINTER, pointer, w->err);
 }
 
-static bool is_planned(const rs_target *target, const char *name) {
+static bool is_planned(const rs_plan *target, const char *name) {
     RS_EACH (file_plan, target->file_plans)
         if (rs_same((*file_plan)->name, name))
             return true;
@@ -363,10 +379,10 @@ static bool is_planned(const rs_target *target, const char *name) {
 
 /* Files that lay in the iteration's folder go there again. */
 static rs_status carry_files(rs_megatron_writer *w) {
-    rs_target *target = w->target;
+    rs_plan *target = w->target;
     rs_metadata *metadata = &target->metadata;
     size_t kept = 0;
-    RS_TRY(rs_target_choose_attachments(target, w->err));
+    RS_TRY(rs_plan_choose_attachments(target, w->err));
     RS_EACH (carried, metadata->attachments) {
         const char *inner =
             rs_json_string(rs_json_get(rs_json_get(w->index, "files"), carried->name));
@@ -375,7 +391,7 @@ static rs_status carry_files(rs_megatron_writer *w) {
             RS_TRY(rs_path_join(&carried->name, w->folder, inner, metadata->arena, w->err));
         if (inner && is_planned(target, carried->name))
             continue;
-        RS_TRY(rs_target_add_file(&file, target, carried->name, w->err));
+        RS_TRY(rs_plan_add_file(&file, target, carried->name, w->err));
         RS_TRY(rs_file_plan_copy(target->file_plans.items[file], carried->file, 0,
                                  carried->file->size, w->err));
         metadata->attachments.items[kept++] = *carried;
@@ -407,32 +423,39 @@ static rs_status say_how_to_load(rs_megatron_writer *w) {
     return RS_OK;
 }
 
-static rs_status plan_all(rs_target *target, rs_arena *scratch, rs_error *err) {
-    rs_metadata *metadata = &target->metadata;
-    rs_megatron_writer w = {
-        .target = target, .folder = RS_MEGATRON_RELEASE, .scratch = scratch, .err = err};
-    stacker st = {.w = &w};
-    RS_TRY(rs_megatron_open_kept(&w));
-    bool restores = w.common.root != NULL;
-    if (restores && rs_json_first(rs_json_get(w.index, "weights")).key)
-        st.keys = rs_json_get(w.index, "weights");
-    if (metadata->model.family)
-        RS_TRY(rs_recipes_make(&st.recipes, &metadata->model, &metadata->layout, scratch, err));
-    RS_TRY(choose_job(&w, &st.recipes));
-    RS_TRY(restores ? rs_megatron_plan_restored(&w) : rs_megatron_plan_composed(&w));
-    RS_TRY(fit_shards(&w, &st.recipes));
-    RS_TRY(make_stacks(&st));
-    RS_TRY(put_tensors(&st));
-    if (metadata->model.family)
-        metadata->layout.topology = w.job;
-    RS_TRY(say_how_to_load(&w));
-    RS_TRY(restores ? rs_megatron_write_restored(&w) : rs_megatron_write_composed(&w));
-    RS_TRY(rs_dcp_finish(&w.dcp, err));
-    RS_TRY(plan_pointers(&w));
-    return carry_files(&w);
+/* The shards are whole tensors, whatever the job's degrees, which only rules can make use of. */
+rs_status rs_megatron_plan_layout(rs_plan *target, rs_error *err) {
+    rs_layout *layout = &target->metadata.layout;
+    rs_megatron_writer *w;
+    stacker *st;
+    RS_TRY(rs_plan_topology(target, false, err));
+    RS_TRY(rs_plan_shards(target, err));
+    RS_NEW(w, 1, target->scratch, err);
+    RS_NEW(st, 1, target->scratch, err);
+    *w = (rs_megatron_writer){
+        .target = target, .folder = RS_MEGATRON_RELEASE, .scratch = target->scratch, .err = err};
+    *st = (stacker){.w = w, .recipes = rs_layout_recipes(layout)};
+    target->format_state = st;
+    RS_TRY(rs_megatron_open_kept(w));
+    if (w->common.root && rs_json_first(rs_json_get(w->index, "weights")).key)
+        st->keys = rs_json_get(w->index, "weights");
+    RS_TRY(choose_job(w, st->recipes));
+    RS_TRY(w->common.root ? rs_megatron_plan_restored(w) : rs_megatron_plan_composed(w));
+    RS_TRY(fit_shards(w, st->recipes));
+    RS_TRY(make_stacks(st));
+    if (target->metadata.model.family)
+        layout->topology = w->job;
+    layout->scheme = w->is_distributed ? RS_MEGATRON_SCHEME : NULL;
+    return add_column_shards(st);
 }
 
-rs_status rs_megatron_plan(rs_target *target, rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, plan_all(target, &scratch, err));
-    return RS_OK;
+rs_status rs_megatron_plan_files(rs_plan *target, rs_error *err) {
+    stacker *st = target->format_state;
+    rs_megatron_writer *w = st->w;
+    RS_TRY(put_tensors(st));
+    RS_TRY(say_how_to_load(w));
+    RS_TRY(w->common.root ? rs_megatron_write_restored(w) : rs_megatron_write_composed(w));
+    RS_TRY(rs_dcp_finish(&w->dcp, err));
+    RS_TRY(plan_pointers(w));
+    return carry_files(w);
 }

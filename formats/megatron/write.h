@@ -6,7 +6,7 @@
 #include "megatron.h"
 
 typedef struct rs_megatron_writer {
-    rs_target *target;
+    rs_plan *target;
     const json_object *index; /* of what the reader kept, or NULL */
     rs_torch_archive common;  /* the kept common state; its root is NULL without one */
     rs_topology before;       /* of the job that saved that */

@@ -40,8 +40,8 @@ static void put_shard(rs_json_writer *json, const rs_metadata *metadata, const r
     const rs_layout *layout = &metadata->layout;
     rs_json_begin_object(json, NULL);
     rs_json_put_string(json, "name", shard->name);
-    if (shard->static_name)
-        rs_json_put_string(json, "static_name", shard->static_name);
+    if (shard->runtime_name)
+        rs_json_put_string(json, "static_name", shard->runtime_name);
     rs_json_put_integer(json, "cell", rs_cell_index(&layout->topology, shard->cell));
     rs_json_put_integer(json, "chunk", shard->chunk);
     rs_json_put_shape(json, "shape", &shard->shape);
@@ -147,7 +147,7 @@ static rs_status read_shard(rs_metadata *metadata, const json_object *json, uint
     const rs_topology *topology = &metadata->layout.topology;
     rs_shard shard = {
         .name = rs_json_string(rs_json_get(json, "name")),
-        .static_name = rs_json_string(rs_json_get(json, "static_name")),
+        .runtime_name = rs_json_string(rs_json_get(json, "static_name")),
         .is_transposed = rs_json_is_true(rs_json_get(json, "transposed")),
         .is_split = rs_json_is_true(rs_json_get(json, "split")),
         .is_alias = rs_json_is_true(rs_json_get(json, "alias")),
@@ -160,6 +160,9 @@ static rs_status read_shard(rs_metadata *metadata, const json_object *json, uint
     if (!shard.name || !rs_json_shape(&shard.shape, rs_json_get(json, "shape")) ||
         rs_json_length(boxes) == 0 || *cell < previous_cell)
         return rs_fail(err, RS_ECORRUPT, "it lacks a name, a shape or blocks, or is out of order");
+    /* Version 1 marks a buffer only by a static name that is neither a weight's nor a bias's. */
+    shard.is_buffer = shard.runtime_name && !strstr(shard.runtime_name, ".w_") &&
+                      !strstr(shard.runtime_name, ".b_");
     shard.cell = rs_cell_at(topology, (int)*cell);
     shard.chunk = (int)chunk;
     for (size_t i = 0; i < rs_json_length(boxes); i++)

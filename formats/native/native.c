@@ -93,7 +93,7 @@ static rs_status read_native(rs_source *source, rs_error *err) {
 
 /* ---- Writing. ---- */
 
-rs_status rs_add_slot_items(rs_write_items *items, const rs_target *target, size_t shard,
+rs_status rs_add_slot_items(rs_write_items *items, const rs_plan *target, size_t shard,
                             const rs_flat_range *flat_range, rs_arena *arena, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     const rs_shard *stored = &target->metadata.layout.shards.items[shard];
@@ -108,7 +108,7 @@ rs_status rs_add_slot_items(rs_write_items *items, const rs_target *target, size
 }
 
 /* A shard that the optimizer is not given goes whole to rank 0. */
-static rs_status deal_shard(rs_write_items *by_rank, const rs_target *target, size_t shard,
+static rs_status deal_shard(rs_write_items *by_rank, const rs_plan *target, size_t shard,
                             rs_arena *scratch, rs_error *err) {
     const rs_layout *layout = &target->metadata.layout;
     rs_span flat_ranges = rs_layout_flat_ranges(layout, shard);
@@ -124,7 +124,7 @@ static rs_status deal_shard(rs_write_items *by_rank, const rs_target *target, si
     return RS_OK;
 }
 
-static rs_status plan_cell(rs_target *target, rs_cell cell, rs_arena *scratch, rs_error *err) {
+static rs_status plan_cell(rs_plan *target, rs_cell cell, rs_arena *scratch, rs_error *err) {
     static const char *const metadata[] = {"format", "pt", NULL};
     const rs_layout *layout = &target->metadata.layout;
     rs_write_items *by_rank;
@@ -138,22 +138,27 @@ static rs_status plan_cell(rs_target *target, rs_cell cell, rs_arena *scratch, r
     return RS_OK;
 }
 
-static rs_status plan_native(rs_target *target, rs_error *err) {
+static rs_status plan_layout(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
-    const rs_topology *topology = &metadata->layout.topology;
-    RS_TRY(rs_layout_partition(&metadata->layout, &metadata->model, metadata->arena, err));
+    RS_TRY(rs_plan_topology(target, false, err));
+    RS_TRY(rs_plan_shards(target, err));
+    return rs_layout_partition(&metadata->layout, &metadata->model, metadata->arena, err);
+}
+
+static rs_status plan_files(rs_plan *target, rs_error *err) {
+    const rs_topology *topology = &target->metadata.layout.topology;
     for (int index = 0; index < rs_cell_count(topology); index++)
         RS_TRY_IN_SCRATCH(items, plan_cell(target, rs_cell_at(topology, index), &items, err));
-    return rs_target_carry_attachments(target, err);
+    return rs_plan_carry_attachments(target, err);
 }
 
 const rs_format rs_format_native = {
     .name = "native",
     .parallelism = RS_HAS_ALL,
-    .holds_adapters_alone = true,
-    .holds_any_state = true,
+    .capabilities = RS_HOLDS_ANY_STATE,
     .probe = probe,
     .read = read_native,
-    .file_plan = plan_native,
+    .plan_layout = plan_layout,
+    .plan_files = plan_files,
     .describe = rs_native_describe,
 };

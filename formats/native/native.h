@@ -5,7 +5,7 @@
 #include "checkpoint/format.h"
 
 /* Adds one item for each slot of a shard, keyed "<name>" for the weight and "<name>/<slot>". */
-rs_status rs_add_slot_items(rs_write_items *items, const rs_target *target, size_t shard,
+rs_status rs_add_slot_items(rs_write_items *items, const rs_plan *target, size_t shard,
                             const rs_flat_range *flat_range, rs_arena *arena, rs_error *err);
 
 /* The members of reshard.json that make a native checkpoint readable without a family. */

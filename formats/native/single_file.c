@@ -105,11 +105,11 @@ static rs_status read_file(rs_source *source, rs_error *err) {
 
 /* Each attachment is a member of the metadata, so that the file has no tensor that the job lacks.
  * A file of weights alone has none. */
-static rs_status list_metadata(rs_names *out, rs_target *target, rs_error *err) {
+static rs_status list_metadata(rs_names *out, rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_arena *arena = metadata->arena;
     const char *fixed[] = {"format", "pt", "reshard", NULL};
-    if (!target->request->is_export)
+    if (!target->is_export)
         RS_TRY(rs_whole_choose_attachments(target, MOST_ATTACHED_BYTES, err));
     RS_TRY(rs_whole_description(&fixed[3], target, err));
     for (size_t i = 0; i < RS_COUNT(fixed); i++)
@@ -129,7 +129,7 @@ static rs_status list_metadata(rs_names *out, rs_target *target, rs_error *err) 
     return RS_OK;
 }
 
-static rs_status plan_file(rs_target *target, rs_error *err) {
+static rs_status plan_file(rs_plan *target, rs_error *err) {
     rs_names header_entries = {0};
     RS_TRY(list_metadata(&header_entries, target, err));
     rs_write_items items = {0};
@@ -142,9 +142,8 @@ const rs_format rs_format_safetensors = {
     .name = "safetensors",
     .suffix = ".safetensors",
     .framework = RS_LOGICAL,
-    .holds_adapters_alone = true,
-    .holds_any_state = true,
+    .capabilities = RS_HOLDS_ANY_STATE,
     .probe = probe,
     .read = read_file,
-    .file_plan = plan_file,
+    .plan_files = plan_file,
 };

@@ -47,8 +47,7 @@ static rs_status advise_on_sharding(rs_metadata *metadata, rs_error *err) {
                               "set_optimizer_grouped_parameters");
     bool omits_frozen = job->strategy == RS_V2 || metadata->layout.variant.omits_frozen;
     RS_EACH (shard, metadata->layout.shards) {
-        if (!omits_frozen || !rs_model_is_trained(&metadata->model) ||
-            !rs_shard_is_parameter(shard) ||
+        if (!omits_frozen || !rs_model_is_trained(&metadata->model) || shard->is_buffer ||
             rs_param_is_trained(rs_shard_param(shard, &metadata->model)))
             continue;
         return rs_note_action(
@@ -75,7 +74,7 @@ static rs_status advise_on_stages(rs_metadata *metadata, rs_error *err) {
                           rs_text_string(&starts));
 }
 
-static rs_status advise_on_experts(rs_target *target, rs_error *err) {
+static rs_status advise_on_experts(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     if (!rs_paddle_resumes(target))
         RS_TRY(rs_note_action(metadata, err,
@@ -97,7 +96,7 @@ static bool is_stage3(const rs_metadata *metadata) {
 }
 
 /* The default optimizer decays by static name, and stage 3 renames the tensors that it slices. */
-static rs_status advise_on_decay(rs_target *target, rs_error *err) {
+static rs_status advise_on_decay(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     if (is_stage3(target->source) == is_stage3(metadata) || metadata->run.weight_decay == 0)
         return RS_OK;
@@ -109,7 +108,7 @@ static rs_status advise_on_decay(rs_target *target, rs_error *err) {
 }
 
 /* The Trainer keeps masters for 16-bit weights, and looks for their moments under other keys. */
-static rs_status advise_on_masters(rs_target *target, rs_error *err) {
+static rs_status advise_on_masters(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     RS_EACH (param, metadata->model.params)
         if (!rs_source_saved(target) && rs_param_is_trained(param) &&
@@ -121,7 +120,7 @@ static rs_status advise_on_masters(rs_target *target, rs_error *err) {
     return RS_OK;
 }
 
-rs_status rs_hybrid_finish(rs_target *target, bool is_sharded, rs_error *err) {
+rs_status rs_hybrid_finish(rs_plan *target, bool is_sharded, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_flags flags;
     RS_TRY(rs_flags_begin(&flags, target, err));

@@ -169,12 +169,12 @@ static rs_status set_member(editor *e, const char *name, const json_object *valu
     return RS_OK;
 }
 
-rs_status rs_paddle_plan_arguments(rs_target *target, const json_object *changes, rs_arena *scratch,
+rs_status rs_paddle_plan_arguments(rs_plan *target, const json_object *changes, rs_arena *scratch,
                                    rs_error *err) {
     const rs_saved *saved = rs_saved_by_same_trainer(target);
     rs_py *arguments;
     size_t file;
-    if (!saved || !saved->arguments || target->request->drops_training)
+    if (!saved || !saved->arguments || target->drops_training)
         return RS_OK;
     RS_TRY(rs_pickle_load(&arguments, saved->arguments, NULL, scratch, err));
     editor e = {.members = members_of(arguments), .arena = scratch, .err = err};
@@ -182,7 +182,7 @@ rs_status rs_paddle_plan_arguments(rs_target *target, const json_object *changes
         RS_TRY(set_member(&e, change.key, change.value));
     if (!e.has_changed)
         return rs_paddle_copy_file(target, RS_ARGUMENTS_NAME, saved->arguments, err);
-    RS_TRY(rs_target_add_file(&file, target, RS_ARGUMENTS_NAME, err));
+    RS_TRY(rs_plan_add_file(&file, target, RS_ARGUMENTS_NAME, err));
     rs_pickle_copier copier = {
         .pickle = &target->file_plans.items[file]->literal,
         .file = saved->arguments,

@@ -178,16 +178,17 @@ static rs_status read_meta(rs_hybrid_reader *r) {
 /* Only 3.x writes its version into config.json, or shapes into model_meta.json. A config that the
  * user gave says nothing of the job. */
 static rs_status find_version(rs_hybrid_reader *r) {
-    bool *is_paddle2 = &r->metadata->layout.variant.is_paddle2;
+    bool is_paddle2;
     json_object *config;
     json_object *version;
     rs_status status = rs_source_json(&config, r->source, "config.json", r->scratch, r->err);
     if (status != RS_OK && status != RS_ECORRUPT)
         return status;
     if (status == RS_OK && json_object_object_get_ex(config, "paddlenlp_version", &version))
-        *is_paddle2 = !rs_json_string(version) || rs_starts_with(rs_json_string(version), "2.");
+        is_paddle2 = !rs_json_string(version) || rs_starts_with(rs_json_string(version), "2.");
     else
-        *is_paddle2 = r->meta && !rs_json_get(r->cells[0], "param_meta");
+        is_paddle2 = r->meta && !rs_json_get(r->cells[0], "param_meta");
+    rs_variant_set(&r->metadata->layout.variant, RS_PADDLE2, is_paddle2);
     return RS_OK;
 }
 

@@ -61,7 +61,7 @@ typedef RS_ARRAY(rs_dist_item) rs_dist_items;
 
 /* Drafts a folder, or with NULL the target itself. The parts of one tensor must follow each other.
  * Without a style it is that of Paddle 3.3. */
-rs_status rs_distcp_plan(rs_target *target, const char *folder, const rs_dist_style *style,
+rs_status rs_distcp_plan(rs_plan *target, const char *folder, const rs_dist_style *style,
                          const rs_dist_items *items, rs_arena *scratch, rs_error *err);
 
 #endif

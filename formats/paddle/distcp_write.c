@@ -19,7 +19,7 @@ typedef struct open_file {
 } open_file;
 
 typedef struct writer {
-    rs_target *target;
+    rs_plan *target;
     const char *folder;
     const rs_dist_style *style;
     size_t files;
@@ -44,7 +44,7 @@ static rs_status path_of(const char **out, writer *w, const char *name) {
 
 static rs_status plan_pickled(writer *w, const char *path, const rs_write_items *items) {
     size_t file;
-    RS_TRY(rs_target_add_file(&file, w->target, path, w->err));
+    RS_TRY(rs_plan_add_file(&file, w->target, path, w->err));
     rs_text *pickle = &w->target->file_plans.items[file]->literal;
     rs_pickle_begin(pickle);
     rs_pickle_begin_dict(pickle);
@@ -157,7 +157,7 @@ static rs_status plan_metadata(writer *w) {
     const char *path;
     size_t file;
     RS_TRY(path_of(&path, w, "0.metadata"));
-    RS_TRY(rs_target_add_file(&file, w->target, path, w->err));
+    RS_TRY(rs_plan_add_file(&file, w->target, path, w->err));
     rs_text *pickle = &w->target->file_plans.items[file]->literal;
     rs_pickle_begin(pickle);
     rs_pickle_begin_object(pickle, w->style->module, "Metadata");
@@ -171,7 +171,7 @@ static rs_status plan_metadata(writer *w) {
 }
 
 /* A file holds at most one piece of a tensor, so each rank fills files of its own. */
-rs_status rs_distcp_plan(rs_target *target, const char *folder, const rs_dist_style *style,
+rs_status rs_distcp_plan(rs_plan *target, const char *folder, const rs_dist_style *style,
                          const rs_dist_items *items, rs_arena *scratch, rs_error *err) {
     writer w = {
         .target = target,

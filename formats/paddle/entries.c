@@ -89,11 +89,11 @@ rs_status rs_entries_declare(rs_hybrid_reader *r) {
     return declare_kind(r, RS_OPTIMIZER_FILE);
 }
 
-const rs_entries *rs_entries_for(const rs_target *target, rs_rank_file kind, rs_cell cell,
+const rs_entries *rs_entries_for(const rs_plan *target, rs_rank_file kind, rs_cell cell,
                                  int shard) {
     static const rs_entries none;
     const rs_saved *saved = rs_source_saved(target);
-    if (!saved || !saved->hybrid || !rs_target_keeps(target, RS_PADDLE_CLIENT_STATE))
+    if (!saved || !saved->hybrid || !rs_plan_keeps(target, RS_PADDLE_CLIENT_STATE))
         return &none;
     const rs_entries *all = saved->hybrid->entries[kind];
     if (saved->hybrid->is_per_rank[kind])

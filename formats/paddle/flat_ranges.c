@@ -41,7 +41,7 @@ static rs_status adopt_recorded_owners(rs_hybrid_reader *r) {
                                     .length = rs_shape_elements(&shard->shape)};
         int64_t owner = -1;
         if (!shard->is_alias)
-            rs_json_integer(&owner, rs_json_get(owners, shard->static_name));
+            rs_json_integer(&owner, rs_json_get(owners, shard->runtime_name));
         flat_range.rank = owner >= 0 && owner < layout->topology.sharding ? (int)owner : -1;
         if (stored.begin < stored.end && flat_range.rank < 0)
             flat_range.rank = layout->flat_ranges.items[stored.begin].rank;
@@ -53,11 +53,11 @@ static rs_status adopt_recorded_owners(rs_hybrid_reader *r) {
             return rs_fail(
                 r->err, RS_ECORRUPT,
                 "%s/%s lacks the master of %s ('%s'), which it owns; it is from another checkpoint",
-                r->metadata->path, optimizer_file(r, &flat_range).text, shard->static_name,
+                r->metadata->path, optimizer_file(r, &flat_range).text, shard->runtime_name,
                 shard->name);
         if (flat_range.rank >= 0)
             RS_PUSH(all, flat_range, r->metadata->arena, r->err);
-        else if (!shard->is_alias && rs_shard_is_parameter(shard))
+        else if (!shard->is_alias && !shard->is_buffer)
             layout->variant.omits_frozen = true;
     }
     layout->flat_ranges = all;
@@ -285,7 +285,7 @@ static rs_status check_last_ranks(rs_hybrid_reader *r, rs_strategy strategy, rs_
     rs_model model;
     RS_TRY(rs_model_copy(&model, &r->metadata->model, scratch, r->err));
     RS_EACH (shard, layout->shards)
-        if (rs_shard_is_parameter(shard))
+        if (!shard->is_buffer)
             model.params.items[shard->boxes.items[0].param].slots[RS_MOMENT1].dtype = RS_F32;
     trial.topology.strategy = strategy;
     for (int missing = 1; missing <= MOST_MISSING_RANKS; missing++) {
@@ -316,9 +316,10 @@ static rs_status check_complete(rs_hybrid_reader *r) {
 rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r) {
     const rs_topology *topology = &r->metadata->layout.topology;
     /* The checksums of a folder that we wrote have tied each file to its name already. */
-    bool is_trusted = r->source->options->trusts_file_names ||
+    bool is_trusted = rs_paddle_trusts_file_names(r->source) ||
                       (r->source->manifest && topology->strategy == RS_V2);
-    r->metadata->is_plain = !r->meta && topology->sharding > 1 && topology->strategy <= RS_V2;
+    bool is_plain = !r->meta && topology->sharding > 1 && topology->strategy <= RS_V2;
+    r->metadata->subformat = is_plain ? RS_PLAIN : NULL;
     if (topology->sharding == 1)
         return RS_OK;
     if (!rs_model_is_trained(&r->metadata->model)) { /* before the first step, nothing is shared */

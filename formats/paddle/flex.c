@@ -6,9 +6,8 @@ const char *const rs_flex_folders[RS_SET_COUNT] = {"model_state", "optimizer_sta
                                                    "master_weight"};
 
 typedef struct writer {
-    rs_target *target;
+    rs_plan *target;
     rs_metadata *metadata;
-    rs_recipes recipes;
     rs_dist_items items[RS_SET_COUNT];
     const char *in_rank_order; /* a tensor that makes the files depend on tp, or NULL */
     bool is_padded;            /* the vocabulary has other spare rows than the source's */
@@ -53,7 +52,7 @@ static rs_status list_slot(writer *w, size_t first, int slot, const rs_recipe *r
 static rs_status list_tensor(writer *w, size_t index) {
     const rs_model *model = &w->metadata->model;
     const rs_shard *shard = &w->metadata->layout.shards.items[index];
-    const rs_recipe *recipe = rs_recipe_named(&w->recipes, shard->name);
+    const rs_recipe *recipe = rs_layout_recipe(&w->metadata->layout, shard->name);
     if (!recipe && w->metadata->layout.topology.tp > 1)
         return rs_fail(w->err, RS_EUSAGE,
                        "no rule says how the tensor-parallel ranks share '%s'; give the model's "
@@ -76,7 +75,7 @@ static rs_status list_tensor(writer *w, size_t index) {
 /* The EMA's folder is carried as it is, as the Trainer cuts it for any job that has its tensors.
  * An older one has no metadata, and each rank loads its own file. */
 static rs_status keep_ema(writer *w, const rs_flags *flags) {
-    rs_target *target = w->target;
+    rs_plan *target = w->target;
     const rs_saved *saved = rs_saved_by_same_trainer(target);
     const rs_layout *old = &target->source->layout;
     const rs_layout *layout = &w->metadata->layout;
@@ -95,7 +94,7 @@ static rs_status keep_ema(writer *w, const rs_flags *flags) {
     if (!has_same_order || (!has_metadata && !has_same_ranks))
         RS_TRY(
             rs_paddle_lose_files(target, RS_PADDLE_EMA, "is laid out for the old ranks", w->err));
-    if (!saved->flex->meta || target->request->drops_training)
+    if (!saved->flex->meta || target->drops_training)
         return RS_OK;
     return rs_paddle_copy_file(target, RS_META_NAME, saved->flex->meta, w->err);
 }
@@ -128,19 +127,18 @@ static rs_status finish(writer *w) {
     RS_TRY(rs_structured_finish(&flags, w->target, w->err));
     RS_TRY(keep_ema(w, &flags));
     if (decay && rs_metadata_state(w->target->source, RS_PADDLE_EMA) &&
-        rs_target_keeps(w->target, RS_PADDLE_EMA))
+        rs_plan_keeps(w->target, RS_PADDLE_EMA))
         rs_json_put_value(&flags.given, "zcc_save_ema_coef", decay);
     RS_TRY(rs_flags_finish(&flags, w->err));
     return advise(w);
 }
 
-static rs_status plan_all(rs_target *target, rs_arena *scratch, rs_error *err) {
+static rs_status plan_files(rs_plan *target, rs_error *err) {
+    rs_arena *scratch = target->scratch;
     rs_metadata *metadata = &target->metadata;
     const rs_saved *saved = rs_source_saved(target);
     const rs_saved_flex *kept = saved && target->reference == target->source ? saved->flex : NULL;
     writer w = {.target = target, .metadata = metadata, .scratch = scratch, .err = err};
-    RS_TRY(rs_structured_begin(target, err));
-    RS_TRY(rs_stored_recipes(&w.recipes, metadata, scratch, err));
     size_t count = rs_layout_cell(&metadata->layout, (rs_cell){0}).end;
     for (size_t index = 0; index < count; index++)
         RS_TRY(list_tensor(&w, index));
@@ -148,11 +146,6 @@ static rs_status plan_all(rs_target *target, rs_arena *scratch, rs_error *err) {
         RS_TRY(rs_distcp_plan(target, kept && kept->is_bare ? NULL : rs_flex_folders[set],
                               kept ? &kept->style : NULL, &w.items[set], scratch, err));
     return finish(&w);
-}
-
-static rs_status plan_flex(rs_target *target, rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, plan_all(target, &scratch, err));
-    return RS_OK;
 }
 
 static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
@@ -167,9 +160,12 @@ const rs_format rs_format_paddle_flex = {
     .framework = RS_PADDLE,
     .parallelism = RS_HAS_TP,
     .cut_by_loader = RS_HAS_ALL,
+    .options = rs_flex_options,
+    .options_size = sizeof(rs_paddle_options),
     .probe = rs_flex_probe,
     .is_saved_over = is_saved_over,
     .read = rs_flex_read,
-    .file_plan = plan_flex,
+    .plan_layout = rs_structured_plan_layout,
+    .plan_files = plan_files,
     .describe = rs_structured_describe,
 };

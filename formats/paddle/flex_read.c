@@ -33,7 +33,6 @@ typedef struct reader {
     rs_stored_tensors stored_tensors;
     rs_map by_name;
     tensor *tensors; /* (stored tensors) */
-    rs_recipes recipes;
     rs_error *err;
 } reader;
 
@@ -167,7 +166,7 @@ static rs_status check_unruled(reader *r, const entry *e) {
 /* No file records the degree that a fused tensor is ordered for, but its boxes show it. */
 static rs_status find_order(reader *r, const entry *e) {
     const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
-    const rs_recipe *recipe = rs_recipe_named(&r->recipes, seen->name);
+    const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, seen->name);
     tensor *t = &r->tensors[e->tensor];
     if (!recipe)
         RS_TRY(check_unruled(r, e));
@@ -235,7 +234,7 @@ static int find_tp(const reader *r) {
     uint64_t tp = 1;
     RS_EACH (e, r->entries) {
         const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
-        const rs_recipe *recipe = rs_recipe_named(&r->recipes, seen->name);
+        const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, seen->name);
         if (!recipe && seen->shard != RS_NONE)
             return 1;
         if (recipe && recipe->split >= 0 && e->slot == RS_WEIGHT)
@@ -254,7 +253,6 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_paddle_find_trainer(source, true);
     RS_TRY(load_folders(&r));
     RS_TRY(rs_bind(r.metadata, RS_PADDLE, &r.stored_tensors, err));
-    RS_TRY(rs_stored_recipes(&r.recipes, r.metadata, scratch, err));
     RS_NEW(r.tensors, r.stored_tensors.count, scratch, err);
     RS_EACH (e, r.entries)
         if (r.stored_tensors.items[e->tensor].shard != RS_NONE)

@@ -127,14 +127,13 @@ rs_status rs_entries_add(rs_entries *entries, const rs_py *dict, size_t index, r
 /* After all files are read. */
 rs_status rs_entries_declare(rs_hybrid_reader *r);
 /* Those that a file of the target gets. */
-const rs_entries *rs_entries_for(const rs_target *target, rs_rank_file kind, rs_cell cell,
-                                 int shard);
+const rs_entries *rs_entries_for(const rs_plan *target, rs_rank_file kind, rs_cell cell, int shard);
 
 /* ---- meta.c ---- */
 
 rs_status rs_meta_declare_unknown(rs_hybrid_reader *r);
 /* Drafts model_meta.json for the sharded variant, and loses what the source's has no place for. */
-rs_status rs_meta_plan(rs_target *target, bool is_sharded, rs_error *err);
+rs_status rs_meta_plan(rs_plan *target, bool is_sharded, rs_error *err);
 
 /* ---- lora.c: checkpoints of adapters alone. ---- */
 
@@ -142,28 +141,31 @@ rs_status rs_meta_plan(rs_target *target, bool is_sharded, rs_error *err);
 rs_status rs_lora_add_joined(rs_metadata *metadata, const rs_array *array, size_t file,
                              size_t index, rs_error *err);
 /* Appends such an array to a pickle, given the first rank's shard. */
-rs_status rs_lora_plan_joined(rs_target *target, size_t file, size_t index, rs_error *err);
+rs_status rs_lora_plan_joined(rs_plan *target, size_t file, size_t index, rs_error *err);
 /* Sets the static names of the adapters' shards, where lora_config.json shows them. */
 rs_status rs_lora_predict_names(const char **names, const rs_metadata *metadata, rs_arena *arena,
                                 rs_error *err);
 /* Gives a target the only variant that PaddleNLP has for adapters. */
-rs_status rs_lora_settle(rs_target *target, rs_error *err);
+rs_status rs_lora_plan_layout(rs_plan *target, rs_error *err);
 /* Drafts lora_config.json, if the model has one. */
-rs_status rs_lora_plan_config(rs_target *target, int tp, rs_error *err);
+rs_status rs_lora_plan_config(rs_plan *target, int tp, rs_error *err);
 
 /* ---- The writer. ---- */
 
 /* static_names.c: gives every shard of the target the name that its job will generate. */
-rs_status rs_assign_static_names(rs_target *target, rs_error *err);
+rs_status rs_assign_static_names(rs_plan *target, rs_error *err);
+/* A shard's runtime name is its static name, which also tells a buffer from a parameter. */
+void rs_set_static_name(rs_shard *shard, const char *name);
 /* Gives each shard the name that stock PaddleNLP would, or NULL. */
 rs_status rs_predict_static_names(rs_metadata *metadata, rs_error *err);
 /* Records whether a source's static names are those that would be predicted. */
 rs_status rs_judge_static_names(rs_metadata *metadata, rs_arena *scratch, rs_error *err);
 /* advice.c: the flags and the side files, and what else the job must be told. */
-rs_status rs_hybrid_finish(rs_target *target, bool is_sharded, rs_error *err);
+rs_status rs_hybrid_finish(rs_plan *target, bool is_sharded, rs_error *err);
 /* hybrid.c: refuses a topology that Paddle cannot run. */
 rs_status rs_hybrid_check_topology(const rs_topology *topology, rs_error *err);
 /* write.c */
-rs_status rs_hybrid_plan(rs_target *target, rs_error *err);
+rs_status rs_hybrid_plan_layout(rs_plan *target, rs_error *err);
+rs_status rs_hybrid_plan_files(rs_plan *target, rs_error *err);
 
 #endif

@@ -57,7 +57,7 @@ rs_status rs_lora_add_joined(rs_metadata *metadata, const rs_array *array, size_
     return RS_OK;
 }
 
-rs_status rs_lora_plan_joined(rs_target *target, size_t file, size_t index, rs_error *err) {
+rs_status rs_lora_plan_joined(rs_plan *target, size_t file, size_t index, rs_error *err) {
     const rs_layout *layout = &target->metadata.layout;
     size_t shards_each = layout->shards.count / layout->topology.tp;
     rs_write_item item = {.shard = index, .slot = RS_WEIGHT};
@@ -69,7 +69,7 @@ rs_status rs_lora_plan_joined(rs_target *target, size_t file, size_t index, rs_e
         for (uint64_t run = 0; run < j.runs; run++) {
             rs_flat_range flat_range = {item.shard, .is_flat = true, run * j.length, j.length};
             item.flat_range = &flat_range;
-            RS_TRY(rs_target_place(target, &item, file, run_offset(&j, &array, run, rank), err));
+            RS_TRY(rs_plan_place(target, &item, file, run_offset(&j, &array, run, rank), err));
         }
     }
     return RS_OK;
@@ -87,7 +87,7 @@ typedef struct namer {
 } namer;
 
 static const char *kind_of(const rs_layout *layout, const rs_shard *a, const rs_shard *b) {
-    bool is_sequence_parallel = layout->variant.sequence_parallel;
+    bool is_sequence_parallel = rs_is_sequence_parallel(layout);
     if (a->is_split)
         return is_sequence_parallel ? "row_sequence_parallel_lo_ra_linear"
                                     : "row_parallel_lo_ra_linear";
@@ -162,22 +162,22 @@ rs_status rs_lora_predict_names(const char **names, const rs_metadata *metadata,
 
 /* ---- The rest of a target. ---- */
 
-rs_status rs_lora_settle(rs_target *target, rs_error *err) {
+rs_status rs_lora_plan_layout(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_topology *topology = &metadata->layout.topology;
     if (topology->ep > 1)
         return rs_fail(err, RS_EUSAGE, "PaddleNLP cannot resume adapters with --ep");
-    metadata->is_plain = true;
+    metadata->subformat = RS_PLAIN;
     metadata->layout.variant.omits_frozen = true;
     return RS_OK;
 }
 
-rs_status rs_lora_plan_config(rs_target *target, int tp, rs_error *err) {
+rs_status rs_lora_plan_config(rs_plan *target, int tp, rs_error *err) {
     const json_object *config = target->metadata.model.adapter_config;
     size_t file;
     if (!config)
         return RS_OK;
-    RS_TRY(rs_target_add_file(&file, target, RS_LORA_CONFIG_NAME, err));
+    RS_TRY(rs_plan_add_file(&file, target, RS_LORA_CONFIG_NAME, err));
     rs_json_writer json = {.text = &target->file_plans.items[file]->literal, .indented_depth = 1};
     rs_json_begin_object(&json, NULL);
     RS_JSON_EACH (member, config)

@@ -108,10 +108,10 @@ static void put_table(writer *w, const char *key, rs_span shards, const json_obj
         const rs_shard *shard = &layout->shards.items[i];
         rs_span flat_ranges = rs_layout_flat_ranges(layout, i);
         if (rs_same(key, "structure_name_mapping"))
-            rs_json_put_string(&w->json, shard->name, shard->static_name);
+            rs_json_put_string(&w->json, shard->name, shard->runtime_name);
         else if (rs_same(key, "param2rank") && layout->topology.strategy == RS_V1 &&
                  flat_ranges.begin < flat_ranges.end)
-            rs_json_put_integer(&w->json, shard->static_name,
+            rs_json_put_integer(&w->json, shard->runtime_name,
                                 layout->flat_ranges.items[flat_ranges.begin].rank);
     }
     rs_json_end_object(&w->json);
@@ -126,7 +126,7 @@ static void put_cell_member(writer *w, const char *key, rs_span shards, const js
         rs_json_put_bool(&w->json, key, layout->topology.overlap);
     else if (rs_same(key, "param_meta_keys") || (!is_known_in_cell(key) && w->keeps_unknown))
         rs_json_put_value(&w->json, key, old);
-    else if (is_known_in_cell(key) && !(rs_same(key, "param_meta") && layout->variant.is_paddle2))
+    else if (is_known_in_cell(key) && !(rs_same(key, "param_meta") && rs_is_paddle2(layout)))
         put_table(w, key, shards, old);
 }
 
@@ -162,22 +162,22 @@ static void put_parallel_config(writer *w, const json_object *old) {
     rs_json_end_object(&w->json);
 }
 
-static rs_status lose_unknown(rs_target *target, bool has_meta, rs_error *err) {
+static rs_status lose_unknown(rs_plan *target, bool has_meta, rs_error *err) {
     const rs_saved *saved = rs_source_saved(target);
     if (!saved || !saved->hybrid || !saved->hybrid->unknown_meta ||
-        !rs_target_keeps(target, RS_PADDLE_CLIENT_STATE))
+        !rs_plan_keeps(target, RS_PADDLE_CLIENT_STATE))
         return RS_OK;
     bool has_same_cells =
         rs_same_cells(&target->source->layout.topology, &target->metadata.layout.topology);
     if (has_meta && rs_saved_by_same_trainer(target) &&
         (has_same_cells || !saved->hybrid->has_uneven_meta))
         return RS_OK;
-    return rs_target_lose(target, RS_PADDLE_CLIENT_STATE, err,
-                          "%s, which the new job's files have no place for",
-                          saved->hybrid->unknown_meta);
+    return rs_plan_lose(target, RS_PADDLE_CLIENT_STATE, err,
+                        "%s, which the new job's files have no place for",
+                        saved->hybrid->unknown_meta);
 }
 
-rs_status rs_meta_plan(rs_target *target, bool is_sharded, rs_error *err) {
+rs_status rs_meta_plan(rs_plan *target, bool is_sharded, rs_error *err) {
     const rs_saved *saved = rs_saved_by_same_trainer(target);
     const rs_topology *topology = &target->metadata.layout.topology;
     const json_object *old = saved && saved->hybrid ? saved->hybrid->meta : NULL;
@@ -185,13 +185,13 @@ rs_status rs_meta_plan(rs_target *target, bool is_sharded, rs_error *err) {
     RS_TRY(lose_unknown(target, is_sharded, err));
     if (!is_sharded)
         return RS_OK;
-    RS_TRY(rs_target_add_file(&file, target, RS_META_NAME, err));
+    RS_TRY(rs_plan_add_file(&file, target, RS_META_NAME, err));
     writer w = {
         .json = {.text = &target->file_plans.items[file]->literal, .indented_depth = 4},
         .metadata = &target->metadata,
         .old = old ? saved->hybrid : NULL,
         .old_topology = &target->source->layout.topology,
-        .keeps_unknown = rs_target_keeps(target, RS_PADDLE_CLIENT_STATE),
+        .keeps_unknown = rs_plan_keeps(target, RS_PADDLE_CLIENT_STATE),
     };
     rs_json_begin_object(&w.json, NULL);
     put_parallel_config(&w, rs_json_get(old, CONFIG_KEY));

@@ -377,7 +377,7 @@ static rs_status keep_shares(rs_hybrid_reader *r, rs_span shards, const holdings
                 return rs_fail(
                     r->err, RS_ECORRUPT, "%s/%s lacks the %s of %s ('%s')", metadata->path,
                     rs_hybrid_file(r, RS_OPTIMIZER_FILE, shard->cell, held->flat_range.rank).text,
-                    metadata->model.slot_names[__builtin_ctz(lost)], shard->static_name,
+                    metadata->model.slot_names[__builtin_ctz(lost)], shard->runtime_name,
                     shard->name);
             rs_flat_range flat_range = held->flat_range;
             flat_range.shard = i;
@@ -393,14 +393,14 @@ static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, holdings *by_shard
     rs_map by_static = {0};
     for (size_t i = shards.begin; i < shards.end; i++) {
         const rs_shard *shard = &layout->shards.items[i];
-        if (!shard->static_name)
+        if (!shard->runtime_name)
             return rs_fail(r->err, RS_EUNSUPPORTED,
                            "%s/%s gives no static name for '%s', so its optimizer state cannot be "
                            "found",
                            r->metadata->path, rs_hybrid_file(r, RS_WEIGHTS_FILE, cell, 0).text,
                            shard->name);
         if (!shard->is_alias)
-            RS_TRY(rs_map_put(&by_static, shard->static_name, i, r->scratch, r->err));
+            RS_TRY(rs_map_put(&by_static, shard->runtime_name, i, r->scratch, r->err));
     }
     file_reader f = {.r = r, .by_static = &by_static, .cell = cell};
     if (!r->is_strategy_known && layout->topology.sharding > 1)

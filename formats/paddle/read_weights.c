@@ -236,12 +236,22 @@ static rs_status check_last_stage(rs_hybrid_reader *r) {
     return RS_OK;
 }
 
+/* Sequence parallelism shows only after binding, and changes the kinds of layers in the recipes. */
+static rs_status set_sequence_parallel(rs_hybrid_reader *r, bool is_on) {
+    rs_metadata *metadata = r->metadata;
+    if (rs_is_sequence_parallel(&metadata->layout) == is_on)
+        return RS_OK;
+    rs_variant_set(&metadata->layout.variant, RS_SEQUENCE_PARALLEL, is_on);
+    return rs_layout_make_recipes(&metadata->layout, &metadata->model, metadata->arena, r->err);
+}
+
 /* Joined weights have no static names, and only the optimizer's keys show sequence parallelism. */
 static rs_status name_joined(rs_hybrid_reader *r) {
     rs_metadata *metadata = r->metadata;
+    bool is_on = rs_is_sequence_parallel(&metadata->layout);
     if (!r->source->manifest && r->has_optimizer)
-        RS_TRY(rs_hybrid_mentions(&metadata->layout.variant.sequence_parallel, r,
-                                  "sequence_parallel"));
+        RS_TRY(rs_hybrid_mentions(&is_on, r, "sequence_parallel"));
+    RS_TRY(set_sequence_parallel(r, is_on));
     return rs_predict_static_names(metadata, r->err);
 }
 
@@ -256,8 +266,9 @@ rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
         const char *static_name = w.static_names.items[i];
         if (w.stored_tensors.items[i].shard == RS_NONE || !static_name)
             continue;
-        layout->shards.items[w.stored_tensors.items[i].shard].static_name = static_name;
-        layout->variant.sequence_parallel |= strstr(static_name, "sequence_parallel") != NULL;
+        rs_set_static_name(&layout->shards.items[w.stored_tensors.items[i].shard], static_name);
+        if (strstr(static_name, "sequence_parallel"))
+            RS_TRY(set_sequence_parallel(r, true));
     }
     layout->is_reference = true;
     RS_TRY(check_stage_order(&w));

@@ -20,7 +20,7 @@ static int first_of(int asked, int saved, int otherwise) {
 /* Unified and flex files are cut by their loader, so the job has the degrees that were asked for,
  * and else those of the job that it follows. */
 static void choose_loader_degrees(rs_flags *flags, const rs_job *old) {
-    const rs_target *target = flags->target;
+    const rs_plan *target = flags->target;
     const rs_topology *asked = &target->request->topology;
     const rs_topology *before = &target->reference->layout.topology;
     rs_topology *job = &flags->job;
@@ -40,7 +40,7 @@ static void choose_loader_degrees(rs_flags *flags, const rs_job *old) {
 /* Replicas write no files, so only the source's arguments show them. They stay as long as the
  * sharding does. */
 static void choose_job(rs_flags *flags) {
-    const rs_target *target = flags->target;
+    const rs_plan *target = flags->target;
     const rs_saved *saved = rs_source_saved(target);
     const rs_job *old = saved ? &saved->job : &(rs_job){0};
     rs_topology *job = &flags->job;
@@ -140,7 +140,7 @@ static void add_model(rs_flags *flags) {
     add_switch(flags, "fuse_attention_ffn", variant->fuse_ffn);
     if (is_hybrid(flags))
         add_switch(flags, "sequence_parallel",
-                   variant->sequence_parallel && metadata->layout.topology.tp > 1);
+                   rs_is_sequence_parallel(&metadata->layout) && metadata->layout.topology.tp > 1);
 }
 
 static rs_status begin_object(rs_json_writer *json, rs_arena *arena, rs_error *err) {
@@ -150,7 +150,7 @@ static rs_status begin_object(rs_json_writer *json, rs_arena *arena, rs_error *e
     return RS_OK;
 }
 
-rs_status rs_flags_begin(rs_flags *out, rs_target *target, rs_error *err) {
+rs_status rs_flags_begin(rs_flags *out, rs_plan *target, rs_error *err) {
     const char *format = target->metadata.format;
     *out = (rs_flags){.target = target, .trainer = rs_target_trainer(target)};
     RS_TRY(begin_object(&out->given, target->metadata.arena, err));
@@ -225,7 +225,7 @@ static rs_status end_object(json_object **out, rs_json_writer *json, rs_error *e
     return rs_json_parse(out, json->text->bytes, json->text->size, json->text->arena, err);
 }
 
-static void print_flags(rs_target *target, const json_object *given) {
+static void print_flags(rs_plan *target, const json_object *given) {
     rs_text *line = &target->resume_with;
     const char *start =
         rs_model_omits_base(&target->metadata.model) ? "--lora_path" : "--model_name_or_path";
@@ -242,7 +242,7 @@ static void print_flags(rs_target *target, const json_object *given) {
 
 /* Each rank that writes optimizer state leaves one, which some launchers wait for. */
 static rs_status plan_signals(rs_flags *flags, rs_error *err) {
-    rs_target *target = flags->target;
+    rs_plan *target = flags->target;
     const rs_saved *saved = rs_source_saved(target);
     const rs_topology *job = &flags->job;
     if (!saved || !saved->has_signals || !rs_paddle_resumes(target) ||
@@ -254,14 +254,14 @@ static rs_status plan_signals(rs_flags *flags, rs_error *err) {
         rs_label name;
         size_t file;
         snprintf(name.text, sizeof name.text, RS_SIGNAL_PREFIX "%" PRIu64, rank);
-        RS_TRY(rs_target_add_file(&file, target, name.text, err));
+        RS_TRY(rs_plan_add_file(&file, target, name.text, err));
         rs_text_printf(&target->file_plans.items[file]->literal, "1");
     }
     return RS_OK;
 }
 
 rs_status rs_flags_finish(rs_flags *flags, rs_error *err) {
-    rs_target *target = flags->target;
+    rs_plan *target = flags->target;
     json_object *given;
     json_object *all;
     RS_TRY(rs_paddle_plan_side_files(target, err));
@@ -276,5 +276,5 @@ rs_status rs_flags_finish(rs_flags *flags, rs_error *err) {
     RS_TRY(end_object(&all, &flags->implied, err));
     RS_TRY_IN_SCRATCH(scratch, rs_paddle_plan_arguments(target, all, &scratch, err));
     RS_TRY(plan_signals(flags, err));
-    return rs_target_carry_attachments(target, err);
+    return rs_plan_carry_attachments(target, err);
 }

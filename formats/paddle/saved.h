@@ -6,6 +6,7 @@
 #include "checkpoint/losses.h"
 #include "checkpoint/source.h"
 #include "container/pickle.h"
+#include "options.h"
 
 #define RS_PADDLE "paddle"
 #define RS_UNIFIED "paddle-unified"
@@ -68,11 +69,11 @@ typedef enum rs_trainer {
     RS_FORMERS_1,
 } rs_trainer;
 
-rs_trainer rs_target_trainer(const rs_target *target);
+rs_trainer rs_target_trainer(const rs_plan *target);
 /* NULL unless the source is in one of Paddle's formats. */
-const rs_saved *rs_source_saved(const rs_target *target);
+const rs_saved *rs_source_saved(const rs_plan *target);
 /* The same, but NULL too if the target is for another Trainer or dialect. */
-const rs_saved *rs_saved_by_same_trainer(const rs_target *target);
+const rs_saved *rs_saved_by_same_trainer(const rs_plan *target);
 
 /* ---- side_files.c: the scheduler, the loss scaler, and the run state as a whole. ---- */
 
@@ -102,24 +103,27 @@ rs_status rs_paddle_check_state_shape(const rs_metadata *metadata, int slot, con
 rs_status rs_paddle_note_frozen(rs_metadata *metadata, rs_error *err);
 
 /* Whether a job resumes from the target. If not, it has only weights. */
-bool rs_paddle_resumes(const rs_target *target);
+bool rs_paddle_resumes(const rs_plan *target);
 /* Gives a target from another framework its beta powers and its scheduler. */
-rs_status rs_paddle_complete_state(rs_target *target, rs_error *err);
+rs_status rs_paddle_complete_state(rs_plan *target, rs_error *err);
 /* Loses the source's state of that name, in files that are carried as they are, if any is kept. */
-rs_status rs_paddle_lose_files(rs_target *target, const char *name, const char *why, rs_error *err);
-rs_status rs_paddle_copy_file(rs_target *target, const char *name, rs_file *file, rs_error *err);
-rs_status rs_paddle_plan_side_files(rs_target *target, rs_error *err);
+rs_status rs_paddle_lose_files(rs_plan *target, const char *name, const char *why, rs_error *err);
+rs_status rs_paddle_copy_file(rs_plan *target, const char *name, rs_file *file, rs_error *err);
+rs_status rs_paddle_plan_side_files(rs_plan *target, rs_error *err);
 
 /* ---- trainer_state.c ---- */
 
 rs_status rs_paddle_read_state(rs_source *source, rs_arena *scratch, rs_error *err);
-rs_status rs_paddle_plan_state(rs_target *target, rs_error *err);
+rs_status rs_paddle_plan_state(rs_plan *target, rs_error *err);
+/* A Trainer counts the steps that fp16 made its optimizer skip, and finds its data by that count.
+ * So that count becomes the step, once the beta powers and the scheduler have the optimizer's. */
+rs_status rs_paddle_adopt_loop_step(rs_plan *target, rs_error *err);
 
 /* ---- resume.c: the arguments of the new job. ---- */
 
 /* Members of two open JSON objects, by the Trainer's names. */
 typedef struct rs_flags {
-    rs_target *target;
+    rs_plan *target;
     rs_trainer trainer;
     rs_topology job;        /* a degree of 0 is the user's choice */
     bool knows_strategy;    /* of the job's sharding */
@@ -128,7 +132,7 @@ typedef struct rs_flags {
 } rs_flags;
 
 /* Starts with the degrees, the type and the fusion. A format then adds flags of its own. */
-rs_status rs_flags_begin(rs_flags *out, rs_target *target, rs_error *err);
+rs_status rs_flags_begin(rs_flags *out, rs_plan *target, rs_error *err);
 /* Adds a word to an argument that lists options, or takes it out. The source's others stay. */
 rs_status rs_flags_set_word(rs_flags *flags, const char *name, const char *word, bool is_on,
                             rs_error *err);
@@ -151,7 +155,7 @@ rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena 
 /* A scalar argument of the job that began the run, or NULL. */
 const json_object *rs_paddle_argument(const rs_metadata *metadata, const char *name);
 /* Drafts the source's file, with new values for those of `changes` that it has. */
-rs_status rs_paddle_plan_arguments(rs_target *target, const json_object *changes, rs_arena *scratch,
+rs_status rs_paddle_plan_arguments(rs_plan *target, const json_object *changes, rs_arena *scratch,
                                    rs_error *err);
 
 #endif

@@ -224,63 +224,55 @@ rs_status rs_paddle_note_frozen(rs_metadata *metadata, rs_error *err) {
 
 /* ---- Writing. ---- */
 
-bool rs_paddle_resumes(const rs_target *target) {
+bool rs_paddle_resumes(const rs_plan *target) {
     const rs_saved *saved = rs_source_saved(target);
     if (rs_model_is_trained(&target->metadata.model))
         return true;
-    return !target->request->is_weights_only &&
+    return !target->is_weights_only &&
            (saved ? saved->has_optimizer : target->metadata.run.step == 0);
 }
 
 /* Paddle loads the step and the rate of the next step, and has the rest from its flags. */
-static rs_status make_scheduler(rs_target *target, rs_error *err) {
+static rs_status make_scheduler(rs_plan *target, rs_error *err) {
     rs_run_state *run = &target->metadata.run;
-    rs_text text = {.arena = target->metadata.arena};
-    rs_json_writer json = {.text = &text};
-    RS_TRY(rs_target_require_settings(target, RS_SETTING_LR, err));
-    rs_json_begin_object(&json, NULL);
-    rs_json_put_integer(&json, "last_epoch", run->step);
-    rs_json_put_real(&json, "last_lr", rs_run_state_current_rate(run));
-    rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&text, err));
-    return rs_json_parse(&run->scheduler, text.bytes, text.size, text.arena, err);
+    RS_TRY(rs_plan_require_settings(target, RS_SETTING_LR, err));
+    return rs_run_make_scheduler(run, rs_run_state_current_rate(run), target->metadata.arena, err);
 }
 
-static rs_status make_beta_powers(rs_target *target, rs_error *err) {
+static rs_status make_beta_powers(rs_plan *target, rs_error *err) {
     const rs_run_state *run = &target->metadata.run;
     RS_EACH (param, target->metadata.model.params) {
         if (!rs_param_has(param, RS_MOMENT2) || rs_param_has(param, RS_BETA1_POW))
             continue;
-        int64_t steps = run->step;
-        rs_json_integer(&steps, rs_json_get(run->trainer, "adam-steps"));
-        RS_TRY(rs_target_require_settings(target, RS_SETTING_BETAS, err));
-        rs_model_make_beta_powers(&target->metadata.model, steps, run->beta1, run->beta2);
+        RS_TRY(rs_plan_require_settings(target, RS_SETTING_BETAS, err));
+        rs_model_make_beta_powers(&target->metadata.model, rs_run_optimizer_step(run), run->beta1,
+                                  run->beta2);
     }
     return RS_OK;
 }
 
 /* Of PyTorch's optimizers, which record their groups, Paddle has the same state for Adam alone. */
-static rs_status lose_foreign_optimizer(rs_target *target, rs_error *err) {
+static rs_status lose_foreign_optimizer(rs_plan *target, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     RS_EACH (param, model->params) {
         bool is_adam = rs_param_has(param, RS_MOMENT1) == rs_param_has(param, RS_MOMENT2);
         for (int slot = RS_STANDARD_SLOTS; slot < model->slot_count; slot++)
             is_adam &= !rs_param_has(param, slot);
         if (!is_adam && target->metadata.run.groups)
-            return rs_target_lose(
-                target, RS_STATE_OPTIMIZER, err,
-                "the optimizer state, which for '%s' is not that of Paddle's AdamW", param->name);
+            return rs_plan_lose(target, RS_STATE_OPTIMIZER, err,
+                                "the optimizer state, which for '%s' is not that of Paddle's AdamW",
+                                param->name);
     }
     return RS_OK;
 }
 
-rs_status rs_paddle_complete_state(rs_target *target, rs_error *err) {
+static rs_status complete_optimizer(rs_plan *target, rs_error *err) {
     rs_run_state *run = &target->metadata.run;
     bool is_paddles = rs_source_saved(target) != NULL;
-    bool keeps_scheduler = rs_target_keeps(target, RS_PADDLE_SCHEDULER);
+    bool keeps_scheduler = rs_plan_keeps(target, RS_PADDLE_SCHEDULER);
     if (!rs_paddle_resumes(target))
         return RS_OK;
-    if (!rs_target_keeps(target, RS_PADDLE_SCALER))
+    if (!rs_plan_keeps(target, RS_PADDLE_SCALER))
         run->scaler = NULL;
     if (is_paddles && (keeps_scheduler || !run->scheduler))
         return RS_OK;
@@ -296,29 +288,34 @@ rs_status rs_paddle_complete_state(rs_target *target, rs_error *err) {
     return run->scheduler && keeps_scheduler ? RS_OK : make_scheduler(target, err);
 }
 
-rs_status rs_paddle_lose_files(rs_target *target, const char *name, const char *why,
-                               rs_error *err) {
-    const rs_extra_state *state = rs_metadata_state(target->source, name);
-    if (!state || !rs_target_keeps(target, name))
-        return RS_OK;
-    return rs_target_lose(target, name, err, "%s, which %s", state->what, why);
+rs_status rs_paddle_complete_state(rs_plan *target, rs_error *err) {
+    RS_TRY(complete_optimizer(target, err));
+    bool has_side_files = rs_source_saved(target) || rs_paddle_resumes(target);
+    return has_side_files ? rs_paddle_adopt_loop_step(target, err) : RS_OK;
 }
 
-rs_status rs_paddle_copy_file(rs_target *target, const char *name, rs_file *file, rs_error *err) {
+rs_status rs_paddle_lose_files(rs_plan *target, const char *name, const char *why, rs_error *err) {
+    const rs_extra_state *state = rs_metadata_state(target->source, name);
+    if (!state || !rs_plan_keeps(target, name))
+        return RS_OK;
+    return rs_plan_lose(target, name, err, "%s, which %s", state->what, why);
+}
+
+rs_status rs_paddle_copy_file(rs_plan *target, const char *name, rs_file *file, rs_error *err) {
     size_t index;
-    RS_TRY(rs_target_add_file(&index, target, name, err));
+    RS_TRY(rs_plan_add_file(&index, target, name, err));
     return rs_file_plan_copy(target->file_plans.items[index], file, 0, file->size, err);
 }
 
 /* The source's own file, if the target has its state as it was. */
-static rs_status plan_plain_pickle(rs_target *target, const char *name, const json_object *value,
+static rs_status plan_plain_pickle(rs_plan *target, const char *name, const json_object *value,
                                    rs_file *original, rs_error *err) {
     size_t file;
     if (!value)
         return RS_OK;
     if (original)
         return rs_paddle_copy_file(target, name, original, err);
-    RS_TRY(rs_target_add_file(&file, target, name, err));
+    RS_TRY(rs_plan_add_file(&file, target, name, err));
     rs_text *pickle = &target->file_plans.items[file]->literal;
     rs_pickle_begin(pickle);
     RS_TRY(rs_pickle_json(pickle, value, err));
@@ -326,7 +323,7 @@ static rs_status plan_plain_pickle(rs_target *target, const char *name, const js
     return RS_OK;
 }
 
-rs_status rs_paddle_plan_side_files(rs_target *target, rs_error *err) {
+rs_status rs_paddle_plan_side_files(rs_plan *target, rs_error *err) {
     const rs_run_state *run = &target->metadata.run;
     const rs_saved *saved = rs_source_saved(target);
     bool is_unchanged = saved && run->scheduler == target->source->run.scheduler;

@@ -4,8 +4,13 @@
 
 #include "family/adapters.h"
 
+void rs_set_static_name(rs_shard *shard, const char *name) {
+    shard->runtime_name = name;
+    shard->is_buffer = name && !strstr(name, ".w_") && !strstr(name, ".b_");
+}
+
 typedef struct predictor {
-    rs_recipes recipes;
+    const rs_recipes *recipes;
     rs_map built; /* for each kind of layer, how many this process has built */
     rs_arena *arena;
 } predictor;
@@ -13,13 +18,13 @@ typedef struct predictor {
 /* NULL if the rules give the shard no kind. */
 static rs_status predict_name(const char **out, predictor *p, const rs_shard *shard,
                               rs_error *err) {
-    size_t index = rs_map_get(&p->recipes.by_name, shard->name);
+    size_t index = rs_map_get(&p->recipes->by_name, shard->name);
     *out = NULL;
     if (index == RS_NONE)
         return RS_OK;
-    const rs_recipe *recipe = &p->recipes.list.items[index];
+    const rs_recipe *recipe = &p->recipes->list.items[index];
     /* A tied copy may be stored under the name of its original, but is built by its own rule. */
-    RS_EACH (other, p->recipes.list)
+    RS_EACH (other, p->recipes->list)
         if (other->is_tied && shard->cell.pp > 0 && rs_same(other->name, shard->name))
             recipe = other;
     if (!recipe->kind)
@@ -38,13 +43,13 @@ static rs_status predict_name(const char **out, predictor *p, const rs_shard *sh
 static rs_status predict(const char ***out, const rs_metadata *metadata, rs_arena *arena,
                          rs_error *err) {
     const rs_layout *layout = &metadata->layout;
-    predictor p = {.arena = arena};
+    predictor p = {.recipes = rs_layout_recipes(layout), .arena = arena};
     const char **names;
     RS_NEW(names, layout->shards.count, arena, err);
     *out = names;
     if (!metadata->model.family)
         return RS_OK;
-    RS_TRY(rs_recipes_make(&p.recipes, &metadata->model, layout, arena, err));
+
     /* Without the base model, the shards are too few to count its layers by. */
     bool omits_base = rs_model_omits_base(&metadata->model);
     for (size_t i = 0; i < layout->shards.count && !omits_base; i++) {
@@ -61,20 +66,19 @@ static rs_status predict(const char ***out, const rs_metadata *metadata, rs_aren
 
 static bool has_static_names(const rs_layout *layout) {
     RS_EACH (shard, layout->shards)
-        if (!shard->static_name)
+        if (!shard->runtime_name)
             return false;
     return true;
 }
 
 static bool is_sequence_parallel(const rs_layout *layout) {
-    return layout->variant.sequence_parallel && layout->topology.tp > 1;
+    return rs_is_sequence_parallel(layout) && layout->topology.tp > 1;
 }
 
 /* Whether each process of the two jobs builds the same layers, but for their widths. */
 static bool builds_same_layers(const rs_layout *a, const rs_layout *b) {
     return rs_same_stages(&a->topology, &b->topology) && a->topology.ep == b->topology.ep &&
-           rs_same_fusion(a->variant, b->variant) &&
-           a->variant.is_paddle2 == b->variant.is_paddle2 &&
+           rs_same_fusion(a->variant, b->variant) && rs_is_paddle2(a) == rs_is_paddle2(b) &&
            is_sequence_parallel(a) == is_sequence_parallel(b) && rs_same(a->dialect, b->dialect);
 }
 
@@ -84,18 +88,18 @@ static rs_status builds_alike_at(bool *out, int tp, const rs_metadata *metadata,
                                  rs_error *err) {
     const rs_model *model = &metadata->model;
     rs_layout other = metadata->layout;
-    rs_recipes ours;
+    const rs_recipes *ours = rs_layout_recipes(&metadata->layout);
     rs_recipes theirs;
     other.topology.tp = tp;
     *out = false;
     if (!model->family || model->adapter_config || rs_model_omits_base(model))
         return RS_OK;
-    RS_TRY(rs_recipes_make(&ours, model, &metadata->layout, scratch, err));
+
     RS_TRY(rs_recipes_make(&theirs, model, &other, scratch, err));
-    *out = ours.list.count == theirs.list.count;
-    for (size_t i = 0; i < ours.list.count && *out; i++)
-        *out = rs_same(ours.list.items[i].name, theirs.list.items[i].name) &&
-               rs_same(ours.list.items[i].kind, theirs.list.items[i].kind);
+    *out = ours->list.count == theirs.list.count;
+    for (size_t i = 0; i < ours->list.count && *out; i++)
+        *out = rs_same(ours->list.items[i].name, theirs.list.items[i].name) &&
+               rs_same(ours->list.items[i].kind, theirs.list.items[i].kind);
     return RS_OK;
 }
 
@@ -109,8 +113,8 @@ static rs_status copy_cell_names(rs_layout *layout, rs_cell cell, const rs_layou
     for (size_t i = ours.begin; i < ours.end; i++) {
         rs_shard *shard = &layout->shards.items[i];
         size_t match = rs_map_get(&by_name, shard->name);
-        if (!shard->static_name && match != RS_NONE)
-            shard->static_name = reference->shards.items[match].static_name;
+        if (!shard->runtime_name && match != RS_NONE)
+            rs_set_static_name(shard, reference->shards.items[match].runtime_name);
     }
     return RS_OK;
 }
@@ -118,24 +122,24 @@ static rs_status copy_cell_names(rs_layout *layout, rs_cell cell, const rs_layou
 rs_status rs_judge_static_names(rs_metadata *metadata, rs_arena *scratch, rs_error *err) {
     const char **predicted;
     RS_TRY(predict(&predicted, metadata, scratch, err));
-    metadata->layout.variant.custom_names = false;
+    rs_variant_set(&metadata->layout.variant, RS_CUSTOM_NAMES, false);
     RS_EACH (shard, metadata->layout.shards) {
         const char *name = predicted[shard - metadata->layout.shards.items];
-        if (!name || !shard->static_name || rs_same(name, shard->static_name))
+        if (!name || !shard->runtime_name || rs_same(name, shard->runtime_name))
             continue;
-        metadata->layout.variant.custom_names = true;
+        rs_variant_set(&metadata->layout.variant, RS_CUSTOM_NAMES, true);
         return rs_note(metadata, err, "'%s' has the static name %s, where stock PaddleNLP has %s",
-                       shard->name, shard->static_name, name);
+                       shard->name, shard->runtime_name, name);
     }
     return RS_OK;
 }
 
 /* A prediction is only worth trusting if it would have been right about the job that saved. */
-static rs_status check_predictable(rs_target *target, rs_error *err) {
-    if (!target->metadata.layout.variant.custom_names)
+static rs_status check_predictable(rs_plan *target, rs_error *err) {
+    if (!rs_variant_has(&target->metadata.layout.variant, RS_CUSTOM_NAMES))
         return RS_OK;
-    target->metadata.layout.variant.custom_names = false;
-    if (target->request->predicts_names)
+    rs_variant_set(&target->metadata.layout.variant, RS_CUSTOM_NAMES, false);
+    if (rs_paddle_asked(target)->predicts_names)
         return RS_OK;
     return rs_fail(
         err, RS_EUSAGE,
@@ -150,11 +154,11 @@ rs_status rs_predict_static_names(rs_metadata *metadata, rs_error *err) {
     const char **predicted;
     RS_TRY(predict(&predicted, metadata, metadata->arena, err));
     for (size_t i = 0; i < layout->shards.count; i++)
-        layout->shards.items[i].static_name = predicted[i];
+        rs_set_static_name(&layout->shards.items[i], predicted[i]);
     return RS_OK;
 }
 
-rs_status rs_assign_static_names(rs_target *target, rs_error *err) {
+rs_status rs_assign_static_names(rs_plan *target, rs_error *err) {
     rs_layout *layout = &target->metadata.layout;
     const rs_layout *reference = &target->reference->layout;
     bool is_trained = rs_model_is_trained(&target->metadata.model);
@@ -163,7 +167,7 @@ rs_status rs_assign_static_names(rs_target *target, rs_error *err) {
     if (can_copy && layout->topology.tp != reference->topology.tp)
         RS_TRY_IN_SCRATCH(
             s, builds_alike_at(&can_copy, reference->topology.tp, &target->metadata, &s, err));
-    if (can_copy && !target->request->predicts_names) {
+    if (can_copy && !rs_paddle_asked(target)->predicts_names) {
         for (int index = 0; index < rs_cell_count(&layout->topology); index++)
             RS_TRY_IN_SCRATCH(scratch, copy_cell_names(layout, rs_cell_at(&layout->topology, index),
                                                        reference, &scratch, err));
@@ -172,14 +176,13 @@ rs_status rs_assign_static_names(rs_target *target, rs_error *err) {
             RS_TRY(check_predictable(target, err));
         RS_TRY(rs_predict_static_names(&target->metadata, err));
         if (is_trained)
-            RS_TRY(
-                rs_note(&target->metadata, err,
-                        "static names are those of stock PaddleNLP %d.x, %s sequence parallelism",
-                        layout->variant.is_paddle2 ? 2 : 3,
-                        is_sequence_parallel(layout) ? "with" : "without"));
+            RS_TRY(rs_note(
+                &target->metadata, err,
+                "static names are those of stock PaddleNLP %d.x, %s sequence parallelism",
+                rs_is_paddle2(layout) ? 2 : 3, is_sequence_parallel(layout) ? "with" : "without"));
     }
     RS_EACH (shard, layout->shards)
-        if (!shard->static_name && (is_trained || has_meta))
+        if (!shard->runtime_name && (is_trained || has_meta))
             return rs_fail(err, RS_EUSAGE,
                            "nothing says what the new job will call '%s' in its optimizer; give "
                            "--like with any checkpoint of that job, or --rules with its \"kind\"",

@@ -4,19 +4,6 @@
 /* A box that is cut along a third axis takes a box for each index of the second. */
 #define MOST_RUNS 65536
 
-rs_status rs_stored_recipes(rs_recipes *out, const rs_metadata *metadata, rs_arena *arena,
-                            rs_error *err) {
-    *out = (rs_recipes){0};
-    if (!metadata->model.family)
-        return RS_OK;
-    return rs_recipes_make(out, &metadata->model, &metadata->layout, arena, err);
-}
-
-const rs_recipe *rs_recipe_named(const rs_recipes *recipes, const char *name) {
-    size_t index = rs_map_get(&recipes->by_name, name);
-    return index == RS_NONE ? NULL : &recipes->list.items[index];
-}
-
 static rs_shard without_blocks(const rs_shard *shard) {
     rs_shard empty = *shard;
     memset(&empty.boxes, 0, sizeof empty.boxes);

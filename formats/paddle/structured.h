@@ -11,10 +11,10 @@
 /* Gives the Trainer that saved a source, whose side files are read. Its dialect becomes the one
  * that rs_bind prefers. `is_formers` is what the tensors' files show. */
 rs_trainer rs_paddle_find_trainer(rs_source *source, bool is_formers);
-/* Completes the run state, and sets the variant's fusion to that of the shards. */
-rs_status rs_structured_begin(rs_target *target, rs_error *err);
+/* Plans the shards, sets the variant's fusion to theirs, and completes the run state. */
+rs_status rs_structured_plan_layout(rs_plan *target, rs_error *err);
 /* Drafts the config, and starts the flags that resume from the target. */
-rs_status rs_structured_finish(rs_flags *flags, rs_target *target, rs_error *err);
+rs_status rs_structured_finish(rs_flags *flags, rs_plan *target, rs_error *err);
 /* Adds the dialect to reshard.json. */
 void rs_structured_describe(rs_json_writer *json, const rs_metadata *metadata);
 
@@ -30,15 +30,9 @@ typedef enum rs_set {
 rs_status rs_saved_add_key(rs_metadata *metadata, rs_set set, const char *key, rs_error *err);
 /* Whether the target is for the job that saved the source, but for its tp and sharding, and that
  * job saved no such key. Jobs leave out a tied weight's second name, and weights with masters. */
-bool rs_job_lacks(const rs_target *target, rs_set set, const char *key);
+bool rs_job_lacks(const rs_plan *target, rs_set set, const char *key);
 
 /* ---- stored.c: the stored tensors, before any is cut. ---- */
-
-/* The recipes of a bound metadata; none without a family. */
-rs_status rs_stored_recipes(rs_recipes *out, const rs_metadata *metadata, rs_arena *arena,
-                            rs_error *err);
-/* NULL if no rule describes the tensor. */
-const rs_recipe *rs_recipe_named(const rs_recipes *recipes, const char *name);
 
 /* Whether tensor parallelism changes the order of a tensor's columns: each rank has its own
  * [gate | up], whereas a rank's part of qkv is a run of whole heads. */

@@ -60,7 +60,7 @@ static rs_status check_master(const checker *c, const rs_extent *master) {
     RS_EACH (other, metadata->extents) {
         const rs_shard *other_shard = &metadata->layout.shards.items[other->shard];
         if (other->file == master->file || !can_sample(c, other) ||
-            !rs_same(other_shard->static_name, shard->static_name))
+            !rs_same(other_shard->runtime_name, shard->runtime_name))
             continue;
         RS_TRY(fits(&is_fitting, c, master, other));
         if (is_fitting)
@@ -87,7 +87,7 @@ rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r) {
     rs_metadata *metadata = r->metadata;
     checker c = {.metadata = metadata, .err = r->err};
     bool *is_checked;
-    if (r->source->manifest || r->source->options->trusts_file_names)
+    if (r->source->manifest || rs_paddle_trusts_file_names(r->source))
         return RS_OK;
     RS_NEW(c.weights, metadata->layout.shards.count, r->scratch, r->err);
     RS_NEW(is_checked, metadata->files.count, r->scratch, r->err);

@@ -84,33 +84,28 @@ static bool is_transformers(const json_object *fields) {
 }
 
 /* Whether the target's Trainer can load the source's file as it is. */
-static bool fits(const rs_target *target, const json_object *fields) {
+static bool fits(const rs_plan *target, const json_object *fields) {
     int64_t step = RS_UNKNOWN;
     rs_json_integer(&step, rs_json_get(fields, STEP_KEY));
     bool is_older =
-        target->metadata.layout.variant.is_paddle2 && !target->source->layout.variant.is_paddle2;
-    return !is_transformers(fields) && step == target->metadata.run.step && !is_older;
+        rs_is_paddle2(&target->metadata.layout) && !rs_is_paddle2(&target->source->layout);
+    return !is_transformers(fields) && step == target->source->run.step && !is_older;
 }
 
 /* Of transformers' callbacks, only its own switches hold no state of the run. */
-static rs_status lose_callbacks(rs_target *target, const json_object *fields, rs_error *err) {
+static rs_status lose_callbacks(rs_plan *target, const json_object *fields, rs_error *err) {
     RS_JSON_EACH (callback, rs_json_get(fields, "stateful_callbacks"))
         if (!rs_same(callback.key, "TrainerControl"))
-            return rs_target_lose(target, RS_PADDLE_CLIENT_STATE, err,
-                                  "the state of %s in " RS_STATE_NAME, callback.key);
+            return rs_plan_lose(target, RS_PADDLE_CLIENT_STATE, err,
+                                "the state of %s in " RS_STATE_NAME, callback.key);
     return RS_OK;
 }
 
-/* A Trainer counts the steps that fp16 made its optimizer skip, and finds its data by that count.
- * The beta powers and the scheduler have the optimizer's own. */
-static rs_status translate(json_object **out, rs_target *target, const json_object *fields,
+static rs_status translate(json_object **out, rs_plan *target, const json_object *fields,
                            rs_error *err) {
-    rs_run_state *run = &target->metadata.run;
+    const rs_run_state *run = &target->metadata.run;
     rs_text text = {.arena = target->metadata.arena};
     rs_json_writer json = {.text = &text};
-    int64_t counted = 0;
-    rs_json_integer(&counted, rs_json_get(fields, STEP_KEY));
-    run->step = counted > run->step ? counted : run->step;
     rs_json_begin_object(&json, NULL);
     for (size_t i = 0; i < RS_COUNT(known_fields); i++) {
         json_object *value;
@@ -119,7 +114,7 @@ static rs_status translate(json_object **out, rs_target *target, const json_obje
         else if (json_object_object_get_ex(fields, known_fields[i], &value))
             rs_json_put_value(&json, known_fields[i], value);
     }
-    if (!target->metadata.layout.variant.is_paddle2 && run->consumed_samples != RS_UNKNOWN)
+    if (!rs_is_paddle2(&target->metadata.layout) && run->consumed_samples != RS_UNKNOWN)
         rs_json_put_integer(&json, SAMPLES_KEY, run->consumed_samples);
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&text, err));
@@ -145,19 +140,44 @@ static rs_status put_pickled(rs_text *pickle, const json_object *fields, rs_erro
     return RS_OK;
 }
 
-rs_status rs_paddle_plan_state(rs_target *target, rs_error *err) {
-    bool is_pickled = rs_target_trainer(target) == RS_FORMERS_1;
-    const char *name = is_pickled ? RS_PICKLED_STATE_NAME : RS_STATE_NAME;
-    const rs_attachment *own = rs_metadata_attachment(target->source, name);
+static const char *state_name(const rs_plan *target) {
+    return rs_target_trainer(target) == RS_FORMERS_1 ? RS_PICKLED_STATE_NAME : RS_STATE_NAME;
+}
+
+/* Gives NULL if the source has no such file. */
+static rs_status load_source_fields(json_object **out, const rs_plan *target, rs_error *err) {
+    const rs_attachment *own = rs_metadata_attachment(target->source, state_name(target));
     const rs_attachment *from = own ? own : find_state(target->source);
-    json_object *fields = NULL;
+    *out = NULL;
+    return from ? load_fields(out, from, target->scratch, err) : RS_OK;
+}
+
+rs_status rs_paddle_adopt_loop_step(rs_plan *target, rs_error *err) {
+    rs_run_state *run = &target->metadata.run;
+    json_object *fields;
+    int64_t counted = 0;
+    if (run->step == RS_UNKNOWN)
+        return RS_OK;
+    RS_TRY(load_source_fields(&fields, target, err));
+    rs_json_integer(&counted, rs_json_get(fields, STEP_KEY));
+    if (counted > run->step) {
+        run->optimizer_step = rs_run_optimizer_step(run);
+        run->step = counted;
+    }
+    return RS_OK;
+}
+
+rs_status rs_paddle_plan_state(rs_plan *target, rs_error *err) {
+    bool is_pickled = rs_target_trainer(target) == RS_FORMERS_1;
+    const char *name = state_name(target);
+    const rs_attachment *own = rs_metadata_attachment(target->source, name);
+    json_object *fields;
     size_t file;
-    if (from)
-        RS_TRY(load_fields(&fields, from, target->metadata.arena, err));
+    RS_TRY(load_source_fields(&fields, target, err));
     if (own && fits(target, fields))
         return RS_OK;
     RS_TRY(translate(&fields, target, fields, err));
-    RS_TRY(rs_target_add_file(&file, target, name, err));
+    RS_TRY(rs_plan_add_file(&file, target, name, err));
     rs_json_writer json = {.text = &target->file_plans.items[file]->literal, .indented_depth = 1};
     if (is_pickled)
         return put_pickled(json.text, fields, err);

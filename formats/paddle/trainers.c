@@ -45,7 +45,7 @@ static rs_trainer trainer_of(const rs_metadata *metadata) {
                    : trainer_of_files(metadata, rs_same(metadata->format, RS_FLEX));
 }
 
-rs_trainer rs_target_trainer(const rs_target *target) {
+rs_trainer rs_target_trainer(const rs_plan *target) {
     const rs_metadata *metadata = &target->metadata;
     const char *dialect = metadata->layout.dialect;
     dialect = dialect ? dialect : target->request->dialect;
@@ -53,11 +53,11 @@ rs_trainer rs_target_trainer(const rs_target *target) {
     return trainer == RS_PADDLENLP && rs_same(metadata->format, RS_FLEX) ? RS_FORMERS_1 : trainer;
 }
 
-const rs_saved *rs_source_saved(const rs_target *target) {
+const rs_saved *rs_source_saved(const rs_plan *target) {
     return rs_starts_with(target->source->format, RS_PADDLE) ? target->source->format_state : NULL;
 }
 
-const rs_saved *rs_saved_by_same_trainer(const rs_target *target) {
+const rs_saved *rs_saved_by_same_trainer(const rs_plan *target) {
     bool is_same = rs_same(target->source->layout.dialect, target->metadata.layout.dialect) &&
                    rs_target_trainer(target) == trainer_of(target->source);
     return is_same ? rs_source_saved(target) : NULL;
@@ -71,11 +71,11 @@ rs_status rs_saved_add_key(rs_metadata *metadata, rs_set set, const char *key, r
     return rs_map_put(keys, key, 0, metadata->arena, err);
 }
 
-bool rs_job_lacks(const rs_target *target, rs_set set, const char *key) {
+bool rs_job_lacks(const rs_plan *target, rs_set set, const char *key) {
     const rs_saved *saved = rs_saved_by_same_trainer(target);
     const rs_request *request = target->request;
     if (!saved || !rs_same(target->source->format, target->metadata.format) ||
-        target->reference != target->source || request->is_weights_only ||
+        target->reference != target->source || target->is_weights_only ||
         request->dtype != RS_NO_DTYPE || request->fuse_qkv || request->fuse_ffn ||
         (request->topology.pp &&
          request->topology.pp != (int)rs_max(saved->job.degrees[RS_AXIS_PP], 1)))
@@ -94,13 +94,11 @@ static bool contradicts(rs_choice asked, bool is_fused) {
     return rs_chosen(asked, is_fused) != is_fused;
 }
 
-static rs_status settle_fusion(rs_target *target, rs_arena *scratch, rs_error *err) {
+static rs_status plan_fusion(rs_plan *target, rs_error *err) {
     rs_layout *layout = &target->metadata.layout;
-    rs_recipes recipes;
     bool has_qkv = false;
     bool has_ffn = false;
-    RS_TRY(rs_stored_recipes(&recipes, &target->metadata, scratch, err));
-    RS_EACH (recipe, recipes.list) {
+    RS_EACH (recipe, rs_layout_recipes(layout)->list) {
         has_qkv |= recipe->part_count == 3;
         has_ffn |= recipe->part_count == 2;
     }
@@ -117,9 +115,10 @@ static rs_status settle_fusion(rs_target *target, rs_arena *scratch, rs_error *e
     return RS_OK;
 }
 
-rs_status rs_structured_begin(rs_target *target, rs_error *err) {
+rs_status rs_structured_plan_layout(rs_plan *target, rs_error *err) {
+    RS_TRY(rs_paddle_plan_shards(target, false, err));
     if (target->metadata.model.family)
-        RS_TRY_IN_SCRATCH(scratch, settle_fusion(target, &scratch, err));
+        RS_TRY(plan_fusion(target, err));
     return rs_paddle_complete_state(target, err);
 }
 
@@ -130,7 +129,7 @@ static void put_setting(rs_json_writer *json, const char *key, bool is_on) {
         rs_json_put_string(json, key, NULL);
 }
 
-static rs_status plan_config(rs_target *target, rs_error *err) {
+static rs_status plan_config(rs_plan *target, rs_error *err) {
     static const char *const of_the_old_job[] = {"tensor_parallel_degree", "tensor_parallel_rank",
                                                  "pipeline_parallel_degree", "virtual_pp_degree"};
     const rs_metadata *metadata = &target->metadata;
@@ -149,10 +148,10 @@ static rs_status plan_config(rs_target *target, rs_error *err) {
     }
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&changes, err));
-    return rs_target_plan_config(target, changes.bytes, err);
+    return rs_plan_config(target, changes.bytes, err);
 }
 
-rs_status rs_structured_finish(rs_flags *flags, rs_target *target, rs_error *err) {
+rs_status rs_structured_finish(rs_flags *flags, rs_plan *target, rs_error *err) {
     static const char *const names[] = {"PaddleNLP", "PaddleFormers 0.4", "PaddleFormers 1.x"};
     RS_TRY(plan_config(target, err));
     RS_TRY(rs_flags_begin(flags, target, err));

@@ -16,13 +16,15 @@ rs_choice rs_is_saved_as_hf(const rs_metadata *metadata, const char *name) {
 }
 
 typedef struct writer {
-    rs_target *target;
+    rs_plan *target;
     rs_metadata *metadata;
     rs_trainer trainer;
     bool saves_as_hf;
     bool has_masters;
     bool has_only_masters;
     const rs_saved_unified *kept; /* NULL unless the same Trainer saved the source so */
+    size_t *weights; /* by shard: the shard that the model files hold, which may be its transpose */
+    size_t count;    /* of the shards without those transposes */
     rs_write_items items[RS_SET_COUNT];
     rs_error *err;
 } writer;
@@ -45,13 +47,10 @@ static rs_status list_item(writer *w, rs_set set, rs_write_item item) {
 
 static rs_status list_weight(writer *w, size_t index) {
     const rs_shard *shard = &w->metadata->layout.shards.items[index];
-    rs_write_item item = {.key = shard->name, .shard = index, .slot = RS_WEIGHT};
+    rs_write_item item = {.key = shard->name, .shard = w->weights[index], .slot = RS_WEIGHT};
     item.is_numpy = !w->saves_as_hf;
     if (w->has_only_masters && rs_param_has(rs_shard_param(shard, &w->metadata->model), RS_MASTER))
         item.slot = RS_MASTER;
-    if (w->saves_as_hf && shard->shape.ndim == 2 &&
-        rs_is_saved_as_hf(w->metadata, shard->name) == RS_YES)
-        RS_TRY(rs_add_transposed_shard(&item.shard, w->metadata, index, w->err));
     return list_item(w, RS_MODEL_SET, item);
 }
 
@@ -130,7 +129,7 @@ static rs_status complete_index(writer *w, const json_object *old, rs_arena *scr
 /* One file for each set unless more are asked for: a single process reads only the first. */
 static rs_status plan_set(writer *w, rs_set set, const char *stem) {
     const rs_saved *saved = rs_source_saved(w->target);
-    uint64_t most_bytes = w->target->request->shard_bytes;
+    uint64_t most_bytes = rs_paddle_asked(w->target)->shard_bytes;
     const char **metadata;
     RS_TRY(list_metadata(&metadata, w, set, set == RS_MODEL_SET && w->saves_as_hf ? "pt" : "np"));
     rs_shard_style style = {
@@ -180,7 +179,7 @@ static rs_status finish(writer *w) {
         rs_json_put_bool(&flags.given, "convert_from_hf", w->saves_as_hf);
     if (rs_model_is_trained(&w->metadata->model)) {
         RS_TRY(add_variant(w, &flags));
-        if (w->target->request->shard_bytes)
+        if (rs_paddle_asked(w->target)->shard_bytes)
             RS_TRY(rs_note_action(w->metadata, w->err,
                                   "resume with several processes, or leave out --max-shard-size: "
                                   "one alone reads only the first file of each set"));
@@ -195,10 +194,26 @@ static bool has_masters(const rs_model *model) {
     return false;
 }
 
-static rs_status plan_unified(rs_target *target, rs_error *err) {
+static rs_status add_transposed_shards(writer *w) {
+    w->count = w->metadata->layout.shards.count;
+    RS_NEW(w->weights, w->count, w->target->scratch, w->err);
+    for (size_t index = 0; index < w->count; index++) {
+        const rs_shard *shard = &w->metadata->layout.shards.items[index];
+        w->weights[index] = index;
+        if (w->saves_as_hf && shard->shape.ndim == 2 &&
+            rs_is_saved_as_hf(w->metadata, shard->name) == RS_YES)
+            RS_TRY(rs_add_transposed_shard(&w->weights[index], w->metadata, index, w->err));
+    }
+    return RS_OK;
+}
+
+static rs_status plan_layout(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
+    RS_TRY(rs_structured_plan_layout(target, err));
     const rs_saved *saved = rs_saved_by_same_trainer(target);
-    writer w = {
+    writer *w;
+    RS_NEW(w, 1, target->scratch, err);
+    *w = (writer){
         .target = target,
         .metadata = metadata,
         .trainer = rs_target_trainer(target),
@@ -206,28 +221,37 @@ static rs_status plan_unified(rs_target *target, rs_error *err) {
         .kept = saved ? saved->unified : NULL,
         .err = err,
     };
-    if (w.trainer == RS_FORMERS_1 && target->request->topology.tp > 1)
+    target->format_state = w;
+    if (w->trainer == RS_FORMERS_1 && target->request->topology.tp > 1)
         return rs_fail(err, RS_EUSAGE,
                        "PaddleFormers 1.x cannot load a unified checkpoint under tensor "
                        "parallelism; use --to " RS_FLEX ", or another --dialect");
-    RS_TRY(rs_structured_begin(target, err));
-    w.has_only_masters = w.kept && w.kept->has_only_masters && w.has_masters;
-    w.saves_as_hf = w.trainer != RS_PADDLENLP && can_save_as_hf(metadata) &&
-                    (!w.kept || w.kept->is_saved_as_hf);
-    for (size_t index = 0, count = metadata->layout.shards.count; index < count; index++) {
-        RS_TRY(list_weight(&w, index));
-        RS_TRY(list_state(&w, index));
+    w->has_only_masters = w->kept && w->kept->has_only_masters && w->has_masters;
+    w->saves_as_hf = w->trainer != RS_PADDLENLP && can_save_as_hf(metadata) &&
+                     (!w->kept || w->kept->is_saved_as_hf);
+    return add_transposed_shards(w);
+}
+
+static rs_status plan_files(rs_plan *target, rs_error *err) {
+    writer *w = target->format_state;
+    w->err = err;
+    for (size_t index = 0; index < w->count; index++) {
+        RS_TRY(list_weight(w, index));
+        RS_TRY(list_state(w, index));
     }
-    RS_TRY(plan_sets(&w));
-    return finish(&w);
+    RS_TRY(plan_sets(w));
+    return finish(w);
 }
 
 const rs_format rs_format_paddle_unified = {
     .name = RS_UNIFIED,
     .framework = RS_PADDLE,
     .cut_by_loader = RS_HAS_ALL,
+    .options = rs_unified_options,
+    .options_size = sizeof(rs_paddle_options),
     .probe = rs_unified_probe,
     .read = rs_unified_read,
-    .file_plan = plan_unified,
+    .plan_layout = plan_layout,
+    .plan_files = plan_files,
     .describe = rs_structured_describe,
 };

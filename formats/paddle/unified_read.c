@@ -39,7 +39,6 @@ typedef struct reader {
     rs_stored_tensors stored_tensors;
     rs_map by_name;
     tensor *tensors; /* (stored tensors) */
-    rs_recipes recipes;
     size_t state_files;
     const char *absent;    /* a numbered file of optimizer state that does not exist */
     bool is_saved_as_hf;   /* says the label of the model files */
@@ -280,8 +279,7 @@ static rs_status bind(reader *r) {
         r->stored_tensors.items[i].shape = shaped->array.shape;
         r->stored_tensors.items[i].path = path_of(r, shaped);
     }
-    RS_TRY(rs_bind(r->metadata, RS_PADDLE, &r->stored_tensors, r->err));
-    return rs_stored_recipes(&r->recipes, r->metadata, r->scratch, r->err);
+    return rs_bind(r->metadata, RS_PADDLE, &r->stored_tensors, r->err);
 }
 
 static const rs_shard *shard_of(const reader *r, const entry *e) {
@@ -293,7 +291,7 @@ static const rs_shard *shard_of(const reader *r, const entry *e) {
 static rs_choice labelled_orientation(const reader *r, const entry *weight) {
     if (!r->is_saved_as_hf)
         return RS_NO;
-    if (!rs_recipe_named(&r->recipes, weight->array.key))
+    if (!rs_layout_recipe(&r->metadata->layout, weight->array.key))
         return RS_UNSET;
     return rs_is_saved_as_hf(r->metadata, weight->array.key);
 }
@@ -384,7 +382,7 @@ static void check_label(reader *r) {
 static rs_status find_rank_shards(uint64_t *ranks, size_t *first, reader *r, const entry *e) {
     rs_metadata *metadata = r->metadata;
     const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
-    const rs_recipe *recipe = rs_recipe_named(&r->recipes, seen->name);
+    const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, seen->name);
     size_t *made = &r->tensors[e->tensor].rank_shards;
     int tp = (int)rs_max(r->saved->job.degrees[RS_AXIS_TP], 1);
     if (tp > 1 && !recipe)
@@ -414,7 +412,7 @@ static rs_status add_slice(reader *r, const entry *e) {
     uint64_t ranks;
     size_t first_shard;
     RS_TRY(find_rank_shards(&ranks, &first_shard, r, e));
-    const rs_recipe *recipe = rs_recipe_named(&r->recipes, shard_of(r, e)->name);
+    const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, shard_of(r, e)->name);
     uint64_t parts = ranks > 1 && rs_recipe_is_in_rank_order(recipe) ? recipe->part_count : 1;
     uint64_t length = e->array.shape.dims[0] / (ranks * parts);
     uint64_t *filled = &r->tensors[e->tensor].filled[e->slot];
@@ -455,7 +453,7 @@ static bool is_fp32_copy(const reader *r, const entry *e) {
     const tensor *t = &r->tensors[e->tensor];
     if (t->first[RS_WEIGHT])
         return t->first[RS_WEIGHT]->array.dtype == RS_F32;
-    const rs_recipe *recipe = rs_recipe_named(&r->recipes, e->array.key);
+    const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, e->array.key);
     bool is_tied = rs_shard_param(shard_of(r, e), &r->metadata->model)->aliases.count > 0;
     return (!is_tied && !has_moments(r, e)) || (recipe && recipe->keeps_fp32);
 }

@@ -8,7 +8,7 @@
 #define JOINED_DEGREE (-1)
 
 typedef struct writer {
-    rs_target *target;
+    rs_plan *target;
     const rs_layout *layout;
     const rs_model *model;
     const rs_saved_hybrid *kept; /* NULL if the source is of another format */
@@ -24,7 +24,7 @@ static rs_status begin_file(size_t *file, rs_text **pickle, writer *w, rs_rank_f
     if (kind == RS_ADAPTERS_FILE && w->is_joined)
         rank.at[RS_AXIS_TP] = -1;
     rs_label name = rs_rank_file_name(kind, rank);
-    RS_TRY(rs_target_add_file(file, w->target, name.text, w->err));
+    RS_TRY(rs_plan_add_file(file, w->target, name.text, w->err));
     *pickle = &w->target->file_plans.items[*file]->literal;
     rs_pickle_begin(*pickle);
     rs_pickle_begin_dict(*pickle);
@@ -79,9 +79,9 @@ static rs_status plan_weights(writer *w, rs_cell cell, int sharding_rank, const 
         rs_pickle_string(pickle, shard->name);
         RS_TRY(w->is_joined ? rs_lora_plan_joined(w->target, file, i, w->err)
                             : rs_plan_pickled(w->target, file, &item, w->err));
-        if (shard->static_name) {
+        if (shard->runtime_name) {
             rs_pickle_string(&table, shard->name);
-            rs_pickle_string(&table, shard->static_name);
+            rs_pickle_string(&table, shard->runtime_name);
         }
     }
     const rs_entries *entries = rs_entries_for(w->target, RS_WEIGHTS_FILE, cell, sharding_rank);
@@ -113,7 +113,7 @@ static rs_status base_name(const char **out, writer *w, const rs_flat_range *fla
     bool is_stage1 = topology->sharding == 1 || topology->strategy <= RS_V2;
     bool is_slice = !is_stage1 && flat_range->is_flat && !has_master;
     return rs_arena_printf(out, scratch, w->err, "%s%s%s", is_slice ? RS_SLICE_PREFIX : "",
-                           shard->static_name, is_stage1 && has_master ? RS_MASTER_SUFFIX : "");
+                           shard->runtime_name, is_stage1 && has_master ? RS_MASTER_SUFFIX : "");
 }
 
 static rs_status plan_state(writer *w, optimizer_file *f, const rs_flat_range *flat_range, int slot,
@@ -126,7 +126,7 @@ static rs_status plan_state(writer *w, optimizer_file *f, const rs_flat_range *f
     if (slot == RS_MASTER) {
         bool is_slice = flat_range->is_flat && w->layout->topology.strategy == RS_STAGE3;
         RS_TRY(rs_arena_printf(&item.key, scratch, w->err, "%s%s", is_slice ? RS_SLICE_PREFIX : "",
-                               shard->static_name));
+                               shard->runtime_name));
     } else {
         RS_TRY(rs_arena_printf(&item.key, scratch, w->err, "%s_%s_0", name,
                                rs_accumulator_of_slot(w->model->slot_names[slot])));
@@ -239,21 +239,22 @@ static rs_status plan_config(writer *w) {
         rs_json_put_integer(&json, "tensor_parallel_degree", JOINED_DEGREE);
     else if (is_worth_writing(w, "tensor_parallel_degree", topology->tp == 1))
         rs_json_put_integer(&json, "tensor_parallel_degree", topology->tp);
-    if (variant->is_paddle2 != w->target->source->layout.variant.is_paddle2)
-        rs_json_put_string(&json, "paddlenlp_version", variant->is_paddle2 ? "2.8.1" : "3.0.0");
+    if (rs_is_paddle2(w->layout) != rs_is_paddle2(&w->target->source->layout))
+        rs_json_put_string(&json, "paddlenlp_version",
+                           rs_is_paddle2(w->layout) ? "2.8.1" : "3.0.0");
     if (is_worth_writing(w, "pipeline_parallel_degree", true))
         rs_json_put_integer(&json, "pipeline_parallel_degree", topology->pp);
     if (is_worth_writing(w, "virtual_pp_degree", true))
         rs_json_put_integer(&json, "virtual_pp_degree", topology->vpp);
     if (is_worth_writing(w, "sequence_parallel", true))
-        rs_json_put_bool(&json, "sequence_parallel", variant->sequence_parallel);
+        rs_json_put_bool(&json, "sequence_parallel", rs_is_sequence_parallel(w->layout));
     if (w->model->family && is_worth_writing(w, "fuse_attention_qkv", !variant->fuse_qkv))
         rs_json_put_bool(&json, "fuse_attention_qkv", variant->fuse_qkv);
     if (w->model->family && is_worth_writing(w, "fuse_attention_ffn", !variant->fuse_ffn))
         rs_json_put_bool(&json, "fuse_attention_ffn", variant->fuse_ffn);
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&changes, w->err));
-    return rs_target_plan_config(w->target, changes.bytes, w->err);
+    return rs_plan_config(w->target, changes.bytes, w->err);
 }
 
 /* ---- The whole. ---- */
@@ -303,12 +304,11 @@ static rs_status choose_shares(writer *w) {
 /* Files and entries that we do not read hold tensors as the source's ranks had them. */
 static rs_status lose_unread_tensors(writer *w) {
     static const char why[] = "fits only the old layout";
-    rs_target *target = w->target;
+    rs_plan *target = w->target;
     const rs_layout *old = &target->source->layout;
-    if (rs_target_has_same_ranks(target) &&
-        rs_same_sharding(&old->topology, &w->layout->topology) &&
+    if (rs_plan_has_same_ranks(target) && rs_same_sharding(&old->topology, &w->layout->topology) &&
         rs_same_fusion(old->variant, w->layout->variant) && rs_saved_by_same_trainer(target) &&
-        old->variant.sequence_parallel == w->layout->variant.sequence_parallel &&
+        rs_is_sequence_parallel(old) == rs_is_sequence_parallel(w->layout) &&
         target->request->dtype == RS_NO_DTYPE)
         return RS_OK;
     if (w->kept &&
@@ -335,33 +335,22 @@ static bool must_be_plain(const writer *w) {
     const rs_request *request = w->target->request;
     if (!rs_model_is_trained(w->model) && rs_main_dtype(w->model) == RS_BF16)
         return w->layout->topology.strategy <= RS_V2;
-    return w->kept && w->target->reference == w->target->source && w->target->source->is_plain &&
-           !request->topology.sharding && !request->strategy;
+    return w->kept && w->target->reference == w->target->source &&
+           rs_same(w->target->source->subformat, RS_PLAIN) && !request->topology.sharding &&
+           !request->strategy;
 }
 
-/* The plan has no sharding without tensors to cut, but before the first step each rank still loads
- * a file of its own. */
-static rs_status restore_sharding(rs_target *target, rs_error *err) {
-    const rs_request *request = target->request;
-    const rs_topology *before = &target->reference->layout.topology;
-    rs_topology *topology = &target->metadata.layout.topology;
-    if (rs_model_is_trained(&target->metadata.model) || !rs_paddle_resumes(target))
-        return RS_OK;
-    topology->sharding = request->topology.sharding ? request->topology.sharding : before->sharding;
-    if (topology->sharding > 1)
-        topology->strategy =
-            request->strategy ? (rs_strategy)(request->strategy - 1) : before->strategy;
-    topology->overlap = topology->pp > 1 && topology->strategy == RS_V2 &&
-                        rs_chosen(request->overlap, before->overlap);
-    RS_TRY(rs_topology_check(topology, err));
-    return rs_hybrid_check_topology(topology, err);
-}
-
-rs_status rs_hybrid_plan(rs_target *target, rs_error *err) {
+/* Before the first step there are no tensors to cut, but each rank still loads a file of its own.
+ */
+rs_status rs_hybrid_plan_layout(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_topology *topology = &metadata->layout.topology;
+    const rs_metadata *reference = target->reference;
     const rs_saved *saved = rs_source_saved(target);
-    writer w = {
+    writer *w;
+    RS_TRY(rs_paddle_plan_shards(target, rs_paddle_resumes(target), err));
+    RS_NEW(w, 1, target->scratch, err);
+    *w = (writer){
         .target = target,
         .layout = &metadata->layout,
         .model = &metadata->model,
@@ -369,21 +358,28 @@ rs_status rs_hybrid_plan(rs_target *target, rs_error *err) {
         .is_lora = rs_model_omits_base(&metadata->model),
         .err = err,
     };
-    w.is_joined = w.is_lora && topology->tp > 1 && topology->pp == 1;
-    RS_TRY(restore_sharding(target, err));
-    if (w.is_lora)
-        RS_TRY(rs_lora_settle(target, err));
-    metadata->is_plain |= must_be_plain(&w) && topology->sharding > 1;
-    w.is_sharded = topology->sharding > 1 && topology->strategy <= RS_V2 && !metadata->is_plain;
+    target->format_state = w;
+    w->is_joined = w->is_lora && topology->tp > 1 && topology->pp == 1;
+    if (w->is_lora)
+        RS_TRY(rs_lora_plan_layout(target, err));
+    if (rs_paddle_asked(target)->is_plain || (must_be_plain(w) && topology->sharding > 1) ||
+        (reference != target->source && rs_same(reference->subformat, RS_PLAIN)))
+        metadata->subformat = RS_PLAIN;
+    w->is_sharded = topology->sharding > 1 && topology->strategy <= RS_V2 && !metadata->subformat;
     RS_TRY(rs_paddle_complete_state(target, err));
     RS_TRY(rs_assign_static_names(target, err));
-    RS_TRY(choose_shares(&w));
-    RS_TRY(lose_unread_tensors(&w));
+    return choose_shares(w);
+}
+
+rs_status rs_hybrid_plan_files(rs_plan *target, rs_error *err) {
+    writer *w = target->format_state;
+    const rs_topology *topology = &w->layout->topology;
+    RS_TRY(lose_unread_tensors(w));
     for (int index = 0; index < rs_cell_count(topology); index++)
-        RS_TRY_IN_SCRATCH(scratch, plan_cell(&w, rs_cell_at(topology, index), &scratch));
-    RS_TRY(rs_meta_plan(target, w.is_sharded, err));
-    RS_TRY(plan_config(&w));
-    RS_TRY(rs_lora_plan_config(target, w.is_joined ? JOINED_DEGREE : topology->tp, err));
-    RS_TRY(note_omitted_weights(&w));
-    return rs_hybrid_finish(target, w.is_sharded, err);
+        RS_TRY_IN_SCRATCH(scratch, plan_cell(w, rs_cell_at(topology, index), &scratch));
+    RS_TRY(rs_meta_plan(target, w->is_sharded, err));
+    RS_TRY(plan_config(w));
+    RS_TRY(rs_lora_plan_config(target, w->is_joined ? JOINED_DEGREE : topology->tp, err));
+    RS_TRY(note_omitted_weights(w));
+    return rs_hybrid_finish(target, w->is_sharded, err);
 }

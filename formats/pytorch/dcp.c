@@ -39,14 +39,30 @@ static void describe(rs_json_writer *json, const rs_metadata *metadata) {
     rs_json_end_object(json);
 }
 
+static const rs_option options[] = {
+    {.name = "roots",
+     .value = "MODEL,OPTIMIZER",
+     .help = "dcp: where the job keeps them (default model,optimizer)",
+     .parse = rs_parse_text,
+     .offset = offsetof(rs_dcp_options, roots),
+     .flags = RS_WRITE_OPTION},
+    {0},
+};
+
+static const rs_strategy_word strategy_words[] = {{RS_DCP_SCHEME, RS_STAGE3}, {0}};
+
 const rs_format rs_format_dcp = {
     .name = RS_DCP_FORMAT,
-    .framework = RS_TORCH_FRAMEWORK,
+    .framework = RS_CANONICAL,
     .parallelism = RS_HAS_SHARDING,
-    .holds_adapters_alone = true,
+    .capabilities = RS_HOLDS_WRAPPED_ADAPTERS,
+    .options = options,
+    .options_size = sizeof(rs_dcp_options),
+    .strategy_words = strategy_words,
     .probe = probe,
     .is_saved_over = is_saved_over,
     .read = rs_dcp_read,
-    .file_plan = rs_dcp_write,
+    .plan_layout = rs_dcp_plan_layout,
+    .plan_files = rs_dcp_plan_files,
     .describe = describe,
 };

@@ -56,7 +56,7 @@ static rs_status read_model(rs_dcp_reader *r) {
             RS_TRY(rs_map_put(&r->sighted, name, r->stored_tensors.count, r->scratch, r->err));
         RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
     }
-    RS_TRY(rs_bind_stacks(r->metadata, RS_TORCH_FRAMEWORK, &r->stored_tensors, r->scratch, r->err));
+    RS_TRY(rs_bind_stacks(r->metadata, RS_CANONICAL, &r->stored_tensors, r->scratch, r->err));
     const rs_stored_tensor *seen = r->stored_tensors.items;
     RS_EACH (entry, r->dcp.entries)
         if (seen && is_weight(r, entry))
@@ -118,6 +118,7 @@ static rs_status count_ranks(rs_dcp_reader *r) {
     rs_topology *topology = &r->metadata->layout.topology;
     topology->sharding = (int)rs_min(rs_max(ranks, 1), RS_MAX_DEGREE);
     topology->strategy = ranks > 1 ? RS_STAGE3 : RS_V1;
+    r->metadata->layout.scheme = ranks > 1 ? RS_DCP_SCHEME : NULL;
     return RS_OK;
 }
 

@@ -1,6 +1,7 @@
 /* Finding where a trainer put its model and its optimizers, from the keys alone. */
 #include "dcp_tree.h"
 
+#include "family/names.h"
 #include "family/wrappers.h"
 
 #include <strings.h>
@@ -39,11 +40,12 @@ const char *rs_dcp_within_optimizer(const rs_dcp_reader *r, const char *key) {
 
 /* Where the key of an optimizer's entry leaves that optimizer's root, if the key shows it. */
 static const char *find_section(const char *key) {
-    const char *at = rs_find_component(key, "param_groups");
-    if (at && starts_with_component(at, "param_groups"))
-        return at;
+    rs_name_match at;
+    if (rs_name_find(&at, key, "param_groups", RS_AT_COMPONENT) &&
+        starts_with_component(key + at.begin, "param_groups"))
+        return key + at.begin;
     bool is_momentum = rs_ends_with(key, ".exp_avg") || rs_ends_with(key, ".momentum_buffer");
-    return is_momentum ? rs_find_component(key, "state.") : NULL;
+    return is_momentum && rs_name_find(&at, key, "state.", RS_AT_COMPONENT) ? key + at.begin : NULL;
 }
 
 static rs_status find_optimizers(rs_dcp_reader *r) {

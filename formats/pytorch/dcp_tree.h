@@ -76,6 +76,13 @@ bool rs_dcp_is_per_rank(const char *key);
 
 /* ---- dcp_write.c ---- */
 
-rs_status rs_dcp_write(rs_target *target, rs_error *err);
+#define RS_DCP_SCHEME "FSDP"
+
+typedef struct rs_dcp_options {
+    const char *roots; /* of the model and its optimizer in the state dict, with a comma */
+} rs_dcp_options;
+
+rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err);
+rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err);
 
 #endif

@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 typedef struct writer {
-    rs_target *target;
+    rs_plan *target;
     rs_torch_plan plan;
     rs_dcp_writer dcp;
     const json_object *tree;   /* the source's, or NULL */
@@ -36,7 +36,7 @@ static bool job_is(const writer *w, const char *trait) {
 /* ---- Keys, and their paths in the nested state dict. ---- */
 
 static rs_status choose_roots(writer *w) {
-    const char *asked = w->target->request->roots;
+    const char *asked = ((const rs_dcp_options *)w->target->options)->roots;
     const char *comma = asked ? strchr(asked, ',') : NULL;
     w->model = string_of(w->job, "model", "model.");
     w->optimizer = string_of(w->job, "optimizer", "optimizer.");
@@ -131,7 +131,7 @@ static rs_status keep_key(const char **out, writer *w, rs_json_member entry, con
  * FSDP2 keeps no 16-bit copy of a weight, so that is stored as its master. */
 static rs_status put_tensor(writer *w, const char *key, size_t shard, int slot) {
     const rs_shape *shape = &w->plan.shapes[shard];
-    const rs_param *param = rs_target_param(w->target, shard);
+    const rs_param *param = rs_plan_param(w->target, shard);
     if (slot == RS_WEIGHT && rs_param_has(param, RS_MASTER))
         slot = RS_MASTER;
     const rs_slot *held = &param->slots[slot];
@@ -174,7 +174,7 @@ static bool find_slot(size_t *shard, int *slot, const writer *w, const json_obje
     return *shard != RS_NONE && *slot >= 0 && rs_param_has(&model->params.items[param], *slot);
 }
 
-static bool changes_kernel(const rs_target *target) {
+static bool changes_kernel(const rs_plan *target) {
     rs_choice fused = target->request->settings.fused;
     const json_object *groups = target->source->run.groups;
     for (size_t i = 0; fused != RS_UNSET && i < rs_json_length(groups); i++)
@@ -187,7 +187,7 @@ static bool changes_kernel(const rs_target *target) {
  * after a change of dialect, say. Nor is it for another job, other settings, or without its step
  * counts. */
 static rs_status check_tree(writer *w) {
-    const rs_target *target = w->target;
+    const rs_plan *target = w->target;
     const rs_model *model = &target->metadata.model;
     bool is_trained = rs_model_is_trained(model);
     unsigned *held; /* by shard: a bit for each slot */
@@ -204,9 +204,9 @@ static rs_status check_tree(writer *w) {
     RS_EACH (weight, w->plan.weights)
         for (int slot = 0; slot < model->slot_count; slot++)
             if (slot == RS_WEIGHT ||
-                rs_torch_slot_key(rs_target_param(target, weight->shard), model, slot))
+                rs_torch_slot_key(rs_plan_param(target, weight->shard), model, slot))
                 w->keeps_tree &= held[weight->shard] >> slot & 1;
-    if (is_trained && (!rs_target_keeps(target, RS_DCP_STEP_COUNTS) || changes_kernel(target)))
+    if (is_trained && (!rs_plan_keeps(target, RS_DCP_STEP_COUNTS) || changes_kernel(target)))
         w->keeps_tree = false;
     return RS_OK;
 }
@@ -225,8 +225,8 @@ static rs_status put_kept_tensors(writer *w) {
 }
 
 /* The run state may still list state that an earlier conversion dropped. */
-static bool has_state(const rs_target *target, const char *name) {
-    return rs_metadata_state(target->source, name) && rs_target_keeps(target, name);
+static bool has_state(const rs_plan *target, const char *name) {
+    return rs_metadata_state(target->source, name) && rs_plan_keeps(target, name);
 }
 
 static bool is_wanted(const writer *w, rs_json_member entry) {
@@ -237,12 +237,12 @@ static bool is_wanted(const writer *w, rs_json_member entry) {
     if (rs_map_get(&w->written, entry.key) != RS_NONE)
         return false;
     if (rs_same(state, RS_DCP_STEP_COUNTS))
-        return !w->target->request->drops_training;
+        return !w->target->drops_training;
     if (rs_same(root, "model")) /* which even a job that loads only the weights asks for */
         return !(state && rs_request_drops(w->target->request, state)) &&
                (w->large || rs_json_get(entry.value, "archive") ||
                 rs_json_get(entry.value, "same_as"));
-    return state ? has_state(w->target, state) : !w->target->request->drops_training;
+    return state ? has_state(w->target, state) : !w->target->drops_training;
 }
 
 static rs_status put_others(writer *w) {
@@ -271,7 +271,7 @@ static rs_status put_state(writer *w, size_t shard) {
     place at = {"state", -1, metadata->layout.shards.items[shard].name, NULL};
     bool is_counted = false;
     for (int slot = 0; slot < metadata->model.slot_count; slot++) {
-        at.leaf = rs_torch_slot_key(rs_target_param(w->target, shard), &metadata->model, slot);
+        at.leaf = rs_torch_slot_key(rs_plan_param(w->target, shard), &metadata->model, slot);
         if (at.leaf)
             RS_TRY(put_slot(w, w->optimizer, at, shard, slot));
         w->has_state |= at.leaf != NULL;
@@ -345,9 +345,9 @@ static rs_status lose_unplaced(writer *w) {
     static const char *const names[] = {RS_STATE_OPTIMIZER, RS_DCP_STEP_COUNTS};
     for (size_t i = 0; i < RS_COUNT(names); i++) {
         const rs_extra_state *state = rs_metadata_state(w->target->source, names[i]);
-        if (state && rs_target_keeps(w->target, names[i]))
-            RS_TRY(rs_target_lose(w->target, names[i], w->err, "%s, which cannot get other keys",
-                                  state->what));
+        if (state && rs_plan_keeps(w->target, names[i]))
+            RS_TRY(rs_plan_lose(w->target, names[i], w->err, "%s, which cannot get other keys",
+                                state->what));
     }
     return RS_OK;
 }
@@ -391,7 +391,7 @@ static rs_status name_absent_keys(writer *w) {
     const char *absent = NULL;
     const char *of_rank = NULL;
     size_t count = 0;
-    if (w->target->request->drops_training)
+    if (w->target->drops_training)
         return RS_OK;
     RS_JSON_EACH (entry, rs_json_get(w->job, "others")) {
         if (rs_json_get(entry.value, "root"))
@@ -437,7 +437,7 @@ static void put_root(rs_text *text, const char *root, const char *value) {
 }
 
 static void say_how_to_load(writer *w) {
-    const rs_target *target = w->target;
+    const rs_plan *target = w->target;
     rs_text *text = &w->target->resume_with;
     if (w->dcp.prefix[0]) {
         rs_text_printf(text, "trainer.train(resume_from_checkpoint=");
@@ -447,7 +447,7 @@ static void say_how_to_load(writer *w) {
     }
     bool is_per_rank = false;
     RS_EACH (state, target->source->extra_states)
-        is_per_rank |= state->is_per_rank && rs_target_keeps(target, state->name);
+        is_per_rank |= state->is_per_rank && rs_plan_keeps(target, state->name);
     rs_text_printf(text, "dcp.load({");
     put_root(text, w->model, "model_state");
     if (rs_model_is_trained(&target->metadata.model) || has_state(target, RS_STATE_OPTIMIZER)) {
@@ -464,26 +464,27 @@ static void say_how_to_load(writer *w) {
 
 /* A job's ranks count even if its optimizer is only carried, and so has no slots to cut. State that
  * is per rank takes its ranks along through a one-file format. */
-static void choose_ranks(writer *w) {
-    rs_target *target = w->target;
+static rs_status plan_topology(writer *w) {
+    rs_plan *target = w->target;
     rs_topology *topology = &target->metadata.layout.topology;
     int asked = target->request->topology.sharding;
     int64_t saved;
-    if (w->tree && !target->request->drops_training)
-        topology->sharding = asked ? asked : target->reference->layout.topology.sharding;
+    RS_TRY(rs_plan_topology(target, w->tree && !target->drops_training, w->err));
     RS_EACH (state, target->source->extra_states)
         if (state->is_per_rank && !asked && target->reference == target->source &&
-            !target->request->drops_training && !rs_request_drops(target->request, state->name) &&
+            !target->drops_training && !rs_request_drops(target->request, state->name) &&
             rs_json_integer(&saved, rs_json_get(w->tree, "ranks")) && saved > 0 &&
             saved <= RS_MAX_DEGREE)
             topology->sharding = (int)saved;
     topology->strategy = topology->sharding > 1 ? RS_STAGE3 : RS_V1;
+    target->metadata.layout.scheme = topology->sharding > 1 ? RS_DCP_SCHEME : NULL;
+    return RS_OK;
 }
 
 /* A Trainer's optimizer has a folder of its own, which is only ever carried. */
 static rs_status choose_folder(const char **out, writer *w) {
     bool is_nested = string_of(w->job, "folder", "")[0];
-    *out = is_nested && !w->target->request->drops_training ? RS_DCP_MODEL_FOLDER "/" : "";
+    *out = is_nested && !w->target->drops_training ? RS_DCP_MODEL_FOLDER "/" : "";
     if (!is_nested || !rs_model_is_trained(&w->target->metadata.model))
         return RS_OK;
     return rs_fail(w->err, RS_EUNSUPPORTED,
@@ -492,34 +493,43 @@ static rs_status choose_folder(const char **out, writer *w) {
                    w->target->reference->path);
 }
 
-static rs_status write_all(rs_target *target, rs_arena *scratch, rs_error *err) {
-    writer w = {.target = target, .scratch = scratch, .err = err};
-    const char *folder;
-    w.tree = rs_json_get(target->source->run.by_format, RS_DCP_FORMAT);
-    w.job = rs_json_get(target->reference->run.by_format, RS_DCP_FORMAT);
-    w.job = w.job ? w.job : w.tree;
-    w.large = rs_same(target->source->format, RS_DCP_FORMAT) ? target->source->format_state : NULL;
-    choose_ranks(&w);
-    RS_TRY(rs_torch_plan_weights(&w.plan, target, err));
-    RS_TRY(choose_roots(&w));
-    RS_TRY(choose_folder(&folder, &w));
-    RS_TRY(index_shards(&w));
-    RS_TRY(check_tree(&w));
-    RS_TRY(rs_dcp_begin(&w.dcp, target, folder, target->metadata.layout.topology.sharding, scratch,
-                        err));
-    w.dcp.has_old_classes = job_is(&w, "old_classes");
-    RS_TRY(w.keeps_tree ? put_kept_tensors(&w) : put_new_tree(&w));
-    RS_TRY(put_others(&w));
-    RS_TRY(rs_dcp_finish(&w.dcp, err));
-    RS_TRY(name_absent_keys(&w));
-    RS_TRY(note_masters(&target->metadata, err));
-    say_how_to_load(&w);
-    RS_TRY(rs_torch_keep_own(&target->metadata, NULL, err)); /* the files now hold the tree */
-    RS_TRY(rs_target_plan_config(target, "{}", err));
-    return rs_target_carry_attachments(target, err);
+rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err) {
+    const rs_metadata *source = target->source;
+    const json_object *job = rs_json_get(target->reference->run.by_format, RS_DCP_FORMAT);
+    writer *w;
+    RS_NEW(w, 1, target->scratch, err);
+    *w = (writer){
+        .target = target,
+        .tree = rs_json_get(source->run.by_format, RS_DCP_FORMAT),
+        .large = rs_same(source->format, RS_DCP_FORMAT) ? source->format_state : NULL,
+        .scratch = target->scratch,
+        .err = err,
+    };
+    w->job = job ? job : w->tree;
+    target->format_state = w;
+    RS_TRY(plan_topology(w));
+    RS_TRY(rs_plan_shards(target, err));
+    RS_TRY(rs_torch_plan_weights(&w->plan, target, err));
+    w->plan.names_members = true;
+    return rs_torch_keep_own(&target->metadata, NULL, err); /* the files will hold the tree */
 }
 
-rs_status rs_dcp_write(rs_target *target, rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, write_all(target, &scratch, err));
-    return RS_OK;
+rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err) {
+    writer *w = target->format_state;
+    const char *folder;
+    RS_TRY(choose_roots(w));
+    RS_TRY(choose_folder(&folder, w));
+    RS_TRY(index_shards(w));
+    RS_TRY(check_tree(w));
+    RS_TRY(rs_dcp_begin(&w->dcp, target, folder, target->metadata.layout.topology.sharding,
+                        w->scratch, err));
+    w->dcp.has_old_classes = job_is(w, "old_classes");
+    RS_TRY(w->keeps_tree ? put_kept_tensors(w) : put_new_tree(w));
+    RS_TRY(put_others(w));
+    RS_TRY(rs_dcp_finish(&w->dcp, err));
+    RS_TRY(name_absent_keys(w));
+    RS_TRY(note_masters(&target->metadata, err));
+    say_how_to_load(w);
+    RS_TRY(rs_plan_config(target, "{}", err));
+    return rs_plan_carry_attachments(target, err);
 }

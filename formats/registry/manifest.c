@@ -27,7 +27,7 @@ static void put_file(rs_json_writer *json, const char *name, const rs_file *file
     rs_arena_free(&scratch);
 }
 
-void rs_manifest_format(rs_text *text, const rs_target *target, const rs_format *format) {
+void rs_manifest_format(rs_text *text, const rs_plan *target, const rs_format *format) {
     rs_json_writer json = {.text = text, .indented_depth = 2};
     rs_json_begin_object(&json, NULL);
     rs_description_to_json(&json, &target->metadata);

@@ -67,7 +67,7 @@ static bool is_only_carried(const rs_metadata *metadata, const rs_file *file) {
 
 /* What a reader met before it failed proves nothing: any text file can be called "latest". */
 static rs_status ask_reader(survey *s, rs_error *err) {
-    rs_open_options options = {.may_skip_optimizer = true, .trusts_file_names = true};
+    rs_open_options options = {.may_skip_optimizer = true, .only_lists_files = true};
     rs_metadata *metadata;
     rs_status status = rs_metadata_open(&metadata, s->root, &options, s->disk, s->scratch, err);
     if (is_failure_of_the_system(status))

@@ -1,34 +1,21 @@
 #include "registry/registry.h"
 
 #include "checkpoint/losses.h"
+#include "family/adapters.h"
 #include "open.h"
 #include "registry/manifest.h"
 #include "store/folder.h"
 
 #include <fnmatch.h>
 
-extern const rs_format rs_format_dcp;
-extern const rs_format rs_format_deepspeed;
-extern const rs_format rs_format_hdf5;
-extern const rs_format rs_format_hf;
-extern const rs_format rs_format_megatron;
-extern const rs_format rs_format_native;
-extern const rs_format rs_format_paddle;
-extern const rs_format rs_format_paddle_flex;
-extern const rs_format rs_format_paddle_unified;
-extern const rs_format rs_format_safetensors;
+#define FORMAT(name) extern const rs_format rs_format_##name;
+#include "formats.def"
+#undef FORMAT
 
 const rs_format *const rs_formats[] = {
-    &rs_format_native,
-    &rs_format_paddle,
-    &rs_format_paddle_unified,
-    &rs_format_paddle_flex,
-    &rs_format_safetensors,
-    &rs_format_hdf5,
-    &rs_format_megatron, /* before dcp, whose container it uses */
-    &rs_format_dcp,
-    &rs_format_deepspeed,
-    &rs_format_hf, /* last, as other formats have files of the same names */
+#define FORMAT(name) &rs_format_##name,
+#include "formats.def"
+#undef FORMAT
     NULL,
 };
 
@@ -46,6 +33,31 @@ rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err
     rs_error_set(err, RS_EUSAGE, "there is no format \"%s\"; the formats are", name);
     list_formats(err);
     return RS_EUSAGE;
+}
+
+static bool is_declared_by(const char *option, const char *name) {
+    for (const rs_format *const *format = rs_formats; *format; format++)
+        if (rs_same((*format)->name, name))
+            return rs_format_option(*format, option) != NULL;
+    return false;
+}
+
+rs_status rs_refuse_foreign_options(const rs_given_options *given, const char *name,
+                                    const char *other_name, rs_error *err) {
+    RS_EACH (option, *given) {
+        if (is_declared_by(option->name, name) || is_declared_by(option->name, other_name))
+            continue;
+        const char *separator = "; it is an option of";
+        rs_error_set(err, RS_EUSAGE, "--%s does not apply to format %s", option->name, name);
+        for (const rs_format *const *format = rs_formats; *format; format++) {
+            if (!rs_format_option(*format, option->name))
+                continue;
+            rs_error_append(err, "%s %s", separator, (*format)->name);
+            separator = ",";
+        }
+        return RS_EUSAGE;
+    }
+    return RS_OK;
 }
 
 rs_status rs_source_begin(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
@@ -106,7 +118,11 @@ static void forget_moments(rs_metadata *metadata) {
 
 static rs_status read_metadata(rs_source *source, const rs_format *format, rs_error *err) {
     rs_metadata *metadata = source->metadata;
+    const rs_given_options *given = &source->options->format_options;
     metadata->format = format->name;
+    if (!source->options->shares_options)
+        RS_TRY(rs_refuse_foreign_options(given, format->name, NULL, err));
+    RS_TRY(rs_format_parse_options(&source->format_options, format, given, metadata->arena, err));
     metadata->trusts_replicas = source->options->trusts_replicas;
     metadata->has_checksums = source->manifest != NULL;
     if (!source->file)
@@ -117,7 +133,8 @@ static rs_status read_metadata(rs_source *source, const rs_format *format, rs_er
     RS_TRY(rs_source_attach_rest(source, err));
     RS_TRY(rs_metadata_index(metadata, err));
     RS_TRY_IN_SCRATCH(scratch, rs_metadata_find_overlaps(metadata, &scratch, err));
-    return rs_metadata_check(metadata, err);
+    bool omits_base = rs_model_omits_base(&metadata->model);
+    return rs_metadata_check(metadata, omits_base ? rs_param_is_absent_base : NULL, err);
 }
 
 /* What saved a checkpoint that no format reads, where its names tell; else NULL. */

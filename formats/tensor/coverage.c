@@ -1,7 +1,6 @@
 /* Finding the pieces of each slot, and checking that they cover it exactly. */
 #include "tensor/metadata.h"
 
-#include "family/adapters.h"
 #include "store/checksums.h"
 #include "store/file_plan.h"
 
@@ -165,9 +164,10 @@ static rs_status check_presence(const rs_metadata *metadata, size_t index, int s
     return RS_OK;
 }
 
-rs_status rs_metadata_check(const rs_metadata *metadata, rs_error *err) {
+rs_status rs_metadata_check(const rs_metadata *metadata, bool (*may_be_absent)(const rs_param *),
+                            rs_error *err) {
     const rs_model *model = &metadata->model;
-    bool omits_base = rs_model_omits_base(model);
+
     bool others_have[RS_MAX_SLOTS] = {false};
     RS_EACH (param, model->params)
         for (int slot = 0; slot < model->slot_count; slot++)
@@ -176,7 +176,7 @@ rs_status rs_metadata_check(const rs_metadata *metadata, rs_error *err) {
         return rs_fail(err, RS_ECORRUPT, "%s holds no tensors", metadata->path);
     for (size_t index = 0; index < model->params.count; index++) {
         const rs_param *param = &model->params.items[index];
-        if (omits_base && rs_param_is_absent(param) && !rs_adapter_named(param->name))
+        if (may_be_absent && may_be_absent(param))
             continue;
         for (int slot = 0; slot < model->slot_count; slot++) {
             rs_status status = check_presence(metadata, index, slot, others_have, err);

@@ -1,30 +1,71 @@
 #include "tensor/layout.h"
 
-#include "family/adapters.h"
-
-#define SETTING(name)                                                                              \
-    { #name, offsetof(rs_variant, name) }
-
-static const struct {
-    const char *name;
-    size_t offset;
-} settings[] = {
-    SETTING(fuse_qkv),      SETTING(fuse_ffn),     SETTING(sequence_parallel), SETTING(is_paddle2),
-    SETTING(local_experts), SETTING(omits_frozen), SETTING(custom_names),
+/* Format version 1 lists these members of a variant, in this order, even where they are false. */
+static const char *const listed_members[] = {
+    "fuse_qkv",      "fuse_ffn",     "sequence_parallel", "is_paddle2",
+    "local_experts", "omits_frozen", "custom_names",
 };
 
+/* The field for a key, or NULL if the key is of a framework's own switch. */
+static bool *general_setting(rs_variant *variant, const char *key) {
+    if (rs_same(key, "fuse_qkv"))
+        return &variant->fuse_qkv;
+    if (rs_same(key, "fuse_ffn"))
+        return &variant->fuse_ffn;
+    if (rs_same(key, "local_experts"))
+        return &variant->local_experts;
+    return rs_same(key, "omits_frozen") ? &variant->omits_frozen : NULL;
+}
+
+bool rs_variant_has(const rs_variant *variant, const char *key) {
+    for (int i = 0; i < RS_MAX_SWITCHES; i++)
+        if (rs_same(variant->switches[i], key))
+            return true;
+    return false;
+}
+
+void rs_variant_set(rs_variant *variant, const char *key, bool is_on) {
+    if (rs_variant_has(variant, key) == is_on)
+        return;
+    for (int i = 0; i < RS_MAX_SWITCHES; i++) {
+        if (rs_same(variant->switches[i], is_on ? NULL : key)) {
+            variant->switches[i] = is_on ? key : NULL;
+            return;
+        }
+    }
+}
+
+static bool has_switches_of(const rs_variant *variant, const rs_variant *other) {
+    for (int i = 0; i < RS_MAX_SWITCHES; i++)
+        if (other->switches[i] && !rs_variant_has(variant, other->switches[i]))
+            return false;
+    return true;
+}
+
 void rs_variant_to_json(rs_json_writer *json, const char *key, const rs_variant *variant) {
+    rs_variant rest = *variant;
     rs_json_begin_object(json, key);
-    for (size_t i = 0; i < RS_COUNT(settings); i++)
-        rs_json_put_bool(json, settings[i].name, *((const bool *)variant + settings[i].offset));
+    for (size_t i = 0; i < RS_COUNT(listed_members); i++) {
+        const char *member = listed_members[i];
+        const bool *setting = general_setting(&rest, member);
+        rs_json_put_bool(json, member, setting ? *setting : rs_variant_has(&rest, member));
+        rs_variant_set(&rest, member, false);
+    }
+    for (int i = 0; i < RS_MAX_SWITCHES; i++)
+        if (rest.switches[i])
+            rs_json_put_bool(json, rest.switches[i], true);
     rs_json_end_object(json);
 }
 
 rs_variant rs_variant_from_json(const json_object *json) {
     rs_variant variant = {0};
-    for (size_t i = 0; i < RS_COUNT(settings); i++)
-        *((bool *)&variant + settings[i].offset) =
-            rs_json_is_true(rs_json_get(json, settings[i].name));
+    RS_JSON_EACH (member, json) {
+        bool *setting = general_setting(&variant, member.key);
+        if (setting)
+            *setting = rs_json_is_true(member.value);
+        else
+            rs_variant_set(&variant, member.key, rs_json_is_true(member.value));
+    }
     return variant;
 }
 
@@ -146,11 +187,12 @@ static rs_status copy_block(rs_shard *shard, rs_box box, const rs_model *model,
 rs_status rs_layout_copy_shards(rs_layout *layout, const rs_model *model,
                                 const rs_layout *reference, const rs_model *reference_model,
                                 rs_arena *arena, rs_error *err) {
+    bool keeps_names = has_switches_of(&layout->variant, &reference->variant) &&
+                       has_switches_of(&reference->variant, &layout->variant);
     RS_EACH (original, reference->shards) {
         rs_shard shard = *original;
-        if (layout->variant.sequence_parallel != reference->variant.sequence_parallel ||
-            layout->variant.is_paddle2 != reference->variant.is_paddle2)
-            shard.static_name = NULL;
+        shard.runtime_name = keeps_names ? shard.runtime_name : NULL;
+        shard.is_buffer &= keeps_names;
         memset(&shard.boxes, 0, sizeof shard.boxes);
         RS_EACH (box, original->boxes)
             RS_TRY(copy_block(&shard, *box, model, reference_model, arena, err));

@@ -1,7 +1,7 @@
 /* Which sharding rank owns which optimizer state, under each strategy. */
 #include "tensor/layout.h"
 
-/* What GPUs, XPUs and NPUs align Paddle's flat buffers to. */
+/* What GPUs, XPUs and NPUs align flat buffers to. */
 #define ALIGNMENT_BYTES 256
 /* With overlap the pipeline makes the buckets, and ignores the configured size. */
 #define OVERLAP_BUCKET_BYTES (128 * RS_MIB)
@@ -143,8 +143,7 @@ static int by_shard_and_rank(const void *left, const void *right) {
 static bool takes_part(const rs_layout *layout, const rs_shard *shard, const rs_param *param) {
     if (shard->is_alias || rs_param_is_trained(param))
         return !shard->is_alias;
-    return layout->topology.strategy == RS_V1 && !layout->variant.omits_frozen &&
-           rs_shard_is_parameter(shard);
+    return layout->topology.strategy == RS_V1 && !layout->variant.omits_frozen && !shard->is_buffer;
 }
 
 rs_status rs_layout_partition(rs_layout *layout, const rs_model *model, rs_arena *arena,

@@ -2,6 +2,11 @@
 
 #include <math.h>
 
+/* Where format version 1 stores the two counts that may differ from the step: the first in
+ * "trainer", and the second in a member of "by_format". */
+#define OPTIMIZER_STEP_KEY "adam-steps"
+#define SKIPPED_STEPS_KEY "uncounted_steps"
+
 typedef enum field_type {
     COUNT,
     REAL,
@@ -26,7 +31,7 @@ static const struct field {
 };
 
 void rs_run_state_init(rs_run_state *run) {
-    *run = (rs_run_state){0};
+    *run = (rs_run_state){.optimizer_step = RS_UNKNOWN};
     for (const struct field *field = fields; field < fields + RS_COUNT(fields); field++) {
         void *value = (char *)run + field->offset;
         if (field->type == COUNT)
@@ -34,6 +39,28 @@ void rs_run_state_init(rs_run_state *run) {
         else if (field->type == REAL)
             *(double *)value = NAN;
     }
+}
+
+int64_t rs_run_loop_step(const rs_run_state *run, const char *format) {
+    int64_t skipped = 0;
+    rs_json_integer(&skipped, rs_json_get(rs_json_get(run->by_format, format), SKIPPED_STEPS_KEY));
+    int64_t step = run->step == RS_UNKNOWN ? 0 : run->step;
+    return skipped > 0 && skipped <= INT32_MAX && step <= INT64_MAX - skipped ? step + skipped
+                                                                              : step;
+}
+
+void rs_run_put_loop_step(rs_json_writer *own, const rs_run_state *run, int64_t loop_step) {
+    bool has_skipped = run->step >= 0 && loop_step > run->step;
+    rs_json_put_integer(own, SKIPPED_STEPS_KEY, has_skipped ? loop_step - run->step : 0);
+}
+
+rs_status rs_run_make_scheduler(rs_run_state *run, double rate, rs_arena *arena, rs_error *err) {
+    rs_json_writer json = {.arena = arena};
+    rs_json_begin_object(&json, NULL);
+    rs_json_put_integer(&json, "last_epoch", run->step);
+    rs_json_put_real(&json, "last_lr", rate);
+    rs_json_end_object(&json);
+    return rs_json_tree(&run->scheduler, &json, err);
 }
 
 double rs_run_state_current_rate(const rs_run_state *run) {
@@ -70,4 +97,5 @@ void rs_run_state_from_json(rs_run_state *run, const json_object *json) {
         else if (field->type == OBJECT && stored)
             *(json_object **)value = stored;
     }
+    rs_json_integer(&run->optimizer_step, rs_json_get(run->trainer, OPTIMIZER_STEP_KEY));
 }

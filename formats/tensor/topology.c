@@ -100,7 +100,7 @@ static int listed_chunk(const rs_indices *stage_layers, size_t item) {
     return (int)stage_layers->count - 1;
 }
 
-/* The usual cut is PaddleNLP's: equal numbers of layers where that works out, and otherwise equal
+/* The usual cut has equal numbers of layers where that works out, and otherwise equal
  * numbers of items, with the remainder on the last stages. */
 int rs_chunk_of_item(const rs_topology *topology, size_t layers, size_t item) {
     size_t chunks = (size_t)topology->pp * topology->vpp;
@@ -117,15 +117,21 @@ int rs_chunk_of_item(const rs_topology *topology, size_t layers, size_t item) {
 }
 
 rs_label rs_topology_label(const rs_topology *topology) {
+    return rs_topology_label_as(topology, NULL);
+}
+
+rs_label rs_topology_label_as(const rs_topology *topology, const char *scheme) {
     rs_label label = {"one rank"};
     size_t used = 0;
     for (size_t i = 0; i < RS_COUNT(degrees); i++)
         if (degree_value(topology, i) != 1)
             used += snprintf(label.text + used, sizeof label.text - used, "%s%s %d",
                              used ? ", " : "", degrees[i].name, degree_value(topology, i));
-    if (topology->sharding > 1)
-        snprintf(label.text + used, sizeof label.text - used, " (%s)",
-                 rs_strategy_names[topology->strategy]);
+    used = strlen(label.text);
+    if (!scheme && topology->sharding > 1)
+        scheme = rs_strategy_names[topology->strategy];
+    if (scheme)
+        snprintf(label.text + used, sizeof label.text - used, " (%s)", scheme);
     return label;
 }
 

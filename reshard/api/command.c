@@ -68,6 +68,7 @@ rs_status rs_command_run(rs_report **out, rs_status (*body)(rs_command *), const
 rs_open_options rs_command_open_options(const rs_command *command) {
     rs_open_options options = command->options->open;
     options.wants_weights_only = command->options->request.is_weights_only;
+    options.shares_options = command->paths[1] != NULL;
     options.prefers_final_weights = options.wants_weights_only;
     return options;
 }
@@ -78,10 +79,12 @@ rs_status rs_command_open(rs_metadata **out, rs_command *command, const char *pa
 }
 
 rs_label rs_metadata_label(const rs_metadata *metadata) {
+    const rs_layout *layout = &metadata->layout;
+    const char *subformat = metadata->subformat;
     rs_label label;
-    snprintf(label.text, sizeof label.text, "%.32s%s, %.140s", metadata->format,
-             metadata->is_plain ? " (plain)" : "",
-             rs_topology_label(&metadata->layout.topology).text);
+    snprintf(label.text, sizeof label.text, "%.32s%s%.16s%s, %.130s", metadata->format,
+             subformat ? " (" : "", subformat ? subformat : "", subformat ? ")" : "",
+             rs_topology_label_as(&layout->topology, layout->scheme).text);
     return label;
 }
 

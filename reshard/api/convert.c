@@ -28,7 +28,8 @@ static rs_status open_like(rs_conversion *c, rs_command *command) {
         .rules_path = command->options->open.rules_path,
         .fallback_config = c->source->model.config,
         .trusts_replicas = true,
-        .trusts_file_names = command->options->open.trusts_file_names,
+        .format_options = command->options->open.format_options,
+        .shares_options = true,
     };
     rs_metadata *like;
     if (rs_metadata_open(&like, command->options->like, &options, command->disk, command->arena,
@@ -56,11 +57,12 @@ static rs_status estimate_needs(needs *out, const rs_conversion *c, rs_command *
 
 static void report_json(rs_command *command, const rs_conversion *c, needs needed, double seconds) {
     rs_json_writer *json = &command->json;
-    const rs_target *target = &c->target;
+    const rs_plan *target = &c->target;
     rs_json_put_string(json, "source", c->source->path);
     rs_json_put_string(json, "destination", c->destination);
     rs_json_put_string(json, "format", c->format->name);
     rs_topology_to_json(json, "topology", &target->metadata.layout.topology);
+    rs_json_put_string(json, "sharding_scheme", rs_layout_scheme(&target->metadata.layout));
     rs_json_put_bool(json, "dry_run", command->options->is_dry_run);
     rs_json_begin_array(json, "files");
     RS_EACH (file_plan, target->file_plans) {
@@ -78,7 +80,7 @@ static void report_json(rs_command *command, const rs_conversion *c, needs neede
     rs_json_put_string(json, "resume_with", target->resume_with.bytes);
 }
 
-static void report_losses(rs_command *command, const rs_target *target) {
+static void report_losses(rs_command *command, const rs_plan *target) {
     if (target->losses.count > 0)
         rs_say(command, "Dropped, as asked:");
     rs_json_begin_array(&command->json, "dropped");
@@ -137,6 +139,8 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));
     if (options->like)
         RS_TRY(open_like(&c, command));
+    RS_TRY(rs_refuse_foreign_options(&options->open.format_options, source->format,
+                                     c.like ? c.like->format : NULL, err));
     RS_TRY(choose_format(&c, command));
     RS_TRY(rs_commit_check(c.destination, source->path, options->replaces, command->disk,
                            command->arena, err));
@@ -167,7 +171,7 @@ static rs_status convert(rs_command *command) {
     if (given->format)
         RS_TRY(rs_format_named(&format, given->format, command->err));
     options.may_skip_optimizer = true;
-    options.wants_weights_only |= (format && format->is_weights_only) ||
+    options.wants_weights_only |= (format && rs_format_can(format, RS_WEIGHTS_ONLY)) ||
                                   rs_request_drops(&given->request, RS_STATE_OPTIMIZER);
     RS_TRY(rs_metadata_open(&source, command->paths[0], &options, command->disk, command->arena,
                             command->err));

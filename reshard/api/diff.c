@@ -313,6 +313,8 @@ static rs_status refuse_unread(const rs_metadata *metadata, rs_command *command)
 static rs_status diff(rs_command *command) {
     diff_state c = {.command = command, .lock = PTHREAD_MUTEX_INITIALIZER};
     RS_TRY(open_both(&c));
+    RS_TRY(rs_refuse_foreign_options(&command->options->open.format_options, c.a->format,
+                                     c.b->format, command->err));
     RS_TRY(refuse_unread(c.a, command));
     RS_TRY(refuse_unread(c.b, command));
     RS_TRY(pair_all(&c));

@@ -62,6 +62,20 @@ static void report_tensor(rs_command *command, const rs_model *model, const rs_p
            rs_text_string(&details));
 }
 
+static void say_family(rs_command *command, const rs_metadata *metadata) {
+    const rs_family *family = metadata->model.family;
+    const rs_variant *variant = &metadata->layout.variant;
+    rs_text switches = {.arena = command->arena};
+    for (const rs_format *const *format = rs_formats; *format; format++)
+        for (const rs_switch_label *each = (*format)->switches; each && each->key; each++)
+            if (rs_variant_has(variant, each->key))
+                rs_text_printf(&switches, ", %s", each->label);
+    command->report->text.failed |= switches.failed;
+    rs_say(command, "  %-11s %s%s%s%s", "family", family ? family->name : "none",
+           variant->fuse_qkv ? ", fused qkv" : "", variant->fuse_ffn ? ", fused ffn" : "",
+           rs_text_string(&switches));
+}
+
 static void report_summary(rs_command *command, const rs_metadata *metadata) {
     const rs_model *model = &metadata->model;
     const rs_variant *variant = &metadata->layout.variant;
@@ -79,16 +93,14 @@ static void report_summary(rs_command *command, const rs_metadata *metadata) {
     rs_json_put_string(json, "format", metadata->format);
     rs_json_put_string(json, "family", model->family ? model->family->name : NULL);
     rs_topology_to_json(json, "topology", &metadata->layout.topology);
+    rs_json_put_string(json, "sharding_scheme", rs_layout_scheme(&metadata->layout));
     rs_variant_to_json(json, "variant", variant);
     rs_run_state_to_json(json, "run", &metadata->run);
     rs_json_put_integer(json, "parameters", (int64_t)count);
     rs_json_put_integer(json, "elements", (int64_t)elements);
     rs_json_put_integer(json, "bytes", (int64_t)bytes);
     rs_say_wrapped(command, "", "%s: %s", metadata->path, rs_metadata_label(metadata).text);
-    rs_say(command, "  %-11s %s%s%s%s%s", "family", model->family ? model->family->name : "none",
-           variant->fuse_qkv ? ", fused qkv" : "", variant->fuse_ffn ? ", fused ffn" : "",
-           variant->sequence_parallel ? ", sequence parallel" : "",
-           variant->is_paddle2 ? ", PaddleNLP 2.x" : "");
+    say_family(command, metadata);
     if (metadata->run.step != RS_UNKNOWN)
         rs_say(command, "  %-11s %" PRId64, "step", metadata->run.step);
     rs_say(command, "  %-11s %" PRIu64 " in %zu tensors", "parameters", elements, count);

@@ -2,8 +2,10 @@
 #include "options.h"
 #include "command.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* An option's flags say which commands take it. */
@@ -94,13 +96,28 @@ static rs_status parse_fusion(void *field, const rs_option_input *in) {
     return RS_OK;
 }
 
-/* A whole version such as 2.8.1 counts as its major version. */
-static rs_status parse_paddle_version(void *field, const rs_option_input *in) {
-    const char *text = in->text;
-    if ((text[0] != '2' && text[0] != '3') || (text[1] != '\0' && text[1] != '.'))
-        return rs_option_expected(in, "one of those words");
-    *(rs_choice *)field = text[0] == '2' ? RS_YES : RS_NO;
-    return RS_OK;
+/* Whether `text` is `word`, in any case and with or without the word's dashes. */
+static bool spells(const char *text, const char *word) {
+    for (; *word; word++) {
+        if (tolower((unsigned char)*text) == tolower((unsigned char)*word))
+            text++;
+        else if (*word != '-')
+            return false;
+    }
+    return *text == '\0';
+}
+
+/* Each framework's words are taken for any target. */
+static rs_status parse_strategy(void *field, const rs_option_input *in) {
+    for (const rs_format *const *format = rs_formats; *format; format++) {
+        for (const rs_strategy_word *each = (*format)->strategy_words; each && each->word; each++) {
+            if (spells(in->text, each->word)) {
+                *(int *)field = (int)each->strategy + 1;
+                return RS_OK;
+            }
+        }
+    }
+    return rs_parse_word(field, in);
 }
 
 static rs_status parse_replicas(void *field, const rs_option_input *in) {
@@ -112,18 +129,23 @@ static rs_status parse_replicas(void *field, const rs_option_input *in) {
 
 #define AT(field) offsetof(rs_options, field)
 
+#define FORMAT_SECTION "Options of some formats"
+
+/* The registry's names, as "a|b". fill_infos fills it. */
+static char format_names[512];
+
 static const rs_option table[] = {
     // clang-format off
     {.section = "The target",
      .name = "to", .value = "FORMAT", .flags = WRITING,
      .help = "the format",
      .parse = parse_format,
-     .words = "native|paddle|paddle-unified|paddle-flex|hf|dcp|deepspeed|megatron|safetensors|hdf5"},
+     .words = format_names},
     {.name = "like", .value = "CKPT", .flags = WRITING,
      .help = "take the topology and all names from a checkpoint of the new job",
      .parse = rs_parse_text, .offset = AT(like)},
     {.name = "dialect", .value = "NAME", .flags = WRITING,
-     .help = "whose names and layout the job has: paddlenlp, paddleformers...",
+     .help = "whose names and layout the job has: one of its family's dialects",
      .parse = rs_parse_text, .offset = AT(request.dialect)},
     {.name = "fuse", .value = "qkv,ffn|qkv|ffn|none", .flags = WRITING,
      .help = "which projections the job fuses",
@@ -164,18 +186,18 @@ static const rs_option table[] = {
      .help = "ranks that share the optimizer state",
      .parse = rs_parse_int, .offset = AT(request.topology.sharding), .low = 1, .high = RS_MAX_DEGREE},
     {.name = "strategy", .value = "v1|v2|stage2|stage3", .flags = WRITING,
-     .help = "how they share it",
-     .parse = rs_parse_word, .offset = AT(request.strategy), .constant = 1},
+     .help = "how they share it; a framework's own word, as its reports show it, is taken too",
+     .parse = parse_strategy, .offset = AT(request.strategy), .constant = 1},
     {.name = "stage-layers", .value = "A,B,...", .flags = WRITING,
      .help = "layers on each stage, or in each virtual chunk",
      .parse = rs_parse_indices, .offset = AT(request.topology.stage_layers)},
 
-    {.section = "Options of some formats",
+    {.section = FORMAT_SECTION,
      .name = "bucket-mb", .value = "X", .flags = WRITING,
-     .help = "v2: the job's buffer size in MiB (PaddleNLP's default is 256)",
+     .help = "v2: the job's buffer size in MiB (default 256)",
      .parse = rs_parse_mib, .offset = AT(request.topology.bucket_bytes)},
     {.name = "overlap", .flags = WRITING,
-     .help = "v2: the job has enable_sharding_comm_overlap",
+     .help = "v2: the job's pipeline overlaps sharding's communication",
      .parse = rs_parse_constant, .offset = AT(request.overlap), .constant = RS_YES},
     {.name = "no-overlap", .flags = WRITING,
      .help = "v2: it does not",
@@ -183,34 +205,7 @@ static const rs_option table[] = {
     {.name = "segment-size", .value = "N", .flags = WRITING,
      .help = "stage 3: tensors with more elements are sliced (default 1048576)",
      .parse = rs_parse_uint64, .offset = AT(request.topology.segment_elements), .low = 1, .high = 0x1p62},
-    {.name = "plain", .flags = WRITING,
-     .help = "paddle: for a job without --load_sharded_model",
-     .parse = rs_parse_switch, .offset = AT(request.is_plain)},
-    {.name = "sequence-parallel", .flags = WRITING,
-     .help = "paddle: the job has sequence parallelism",
-     .parse = rs_parse_constant, .offset = AT(request.sequence_parallel), .constant = RS_YES},
-    {.name = "no-sequence-parallel", .flags = WRITING,
-     .help = "paddle: it does not",
-     .parse = rs_parse_constant, .offset = AT(request.sequence_parallel), .constant = RS_NO},
-    {.name = "paddle-version", .value = "2|3", .flags = WRITING,
-     .help = "paddle: the job's major version of PaddleNLP",
-     .parse = parse_paddle_version, .offset = AT(request.is_paddle2)},
-    {.name = "predict-names", .flags = CONVERT,
-     .help = "paddle: use stock PaddleNLP's static names, whatever the source has",
-     .parse = rs_parse_switch, .offset = AT(request.predicts_names)},
-    {.name = "trust-file-names", .flags = OPENING,
-     .help = "paddle: do not check that each rank's file holds that rank's part",
-     .parse = rs_parse_switch, .offset = AT(open.trusts_file_names)},
-    {.name = "max-shard-size", .value = "SIZE", .flags = WRITING,
-     .help = "hf: tensors in one file, such as 500MB or 2GiB (default 5GB)",
-     .parse = rs_parse_size, .offset = AT(request.shard_bytes)},
-    {.name = "roots", .value = "MODEL,OPTIMIZER", .flags = WRITING,
-     .help = "dcp: where the job keeps them (default model,optimizer)",
-     .parse = rs_parse_text, .offset = AT(request.roots)},
-    {.name = "compress", .flags = WRITING,
-     .help = "hdf5: shuffle and zlib",
-     .parse = rs_parse_switch, .offset = AT(request.compresses)},
-
+    
     {.section = "The source",
      .name = "also", .value = "DIR", .flags = CONVERT | INSPECT | VERIFY,
      .help = "another folder with files of the same checkpoint; may be repeated",
@@ -253,32 +248,53 @@ static const rs_option table[] = {
     // clang-format on
 };
 
-void rs_list_command_options(rs_option_list *list, const char *command) {
-    for (size_t bit = 0; bit < RS_COUNT(command_names); bit++)
-        if (rs_same(command, command_names[bit]))
-            rs_option_list_add(list, table, 1U << bit, NULL);
+/* The flags of the formats' rows that a command takes. */
+static unsigned format_flags(unsigned command) {
+    return (command & WRITING ? RS_WRITE_OPTION : 0) | (command & CONVERT ? RS_CONVERT_OPTION : 0) |
+           (command & OPENING ? RS_READ_OPTION : 0);
+}
+
+static void list_options(rs_option_list *list, unsigned command) {
+    rs_option_list_add(list, table, command, NULL);
+    for (const rs_format *const *format = rs_formats; *format; format++)
+        for (const rs_option *row = (*format)->options; row && row->name; row++)
+            if (row->flags & format_flags(command) && !rs_option_list_find(list, row->name))
+                rs_option_list_insert(list,
+                                      (rs_option_entry){.option = row, .section = FORMAT_SECTION});
 }
 
 /* What rs_option_at lends, for each command. An entry without a name follows the last. */
 static rs_option_info infos[RS_COUNT(command_names)][RS_OPTION_LIST_CAPACITY + 1];
 
 static void fill_infos(void) {
+    for (const rs_format *const *format = rs_formats; *format; format++) {
+        size_t used = strlen(format_names);
+        snprintf(format_names + used, sizeof format_names - used, "%s%s", used ? "|" : "",
+                 (*format)->name);
+    }
     for (size_t i = 0; i < RS_COUNT(command_names); i++) {
         rs_option_list list = {0};
-        rs_list_command_options(&list, command_names[i]);
+        list_options(&list, 1U << i);
         rs_option_info *next = infos[i];
         RS_EACH_OPTION (entry, &list) {
             const rs_option *option = entry->option;
-            if (rs_option_list_find(&list, option->name) == entry)
-                *next++ = (rs_option_info){
-                    .name = option->name, .value = option->value, .help = option->help};
+            *next++ = (rs_option_info){
+                .name = option->name, .value = option->value, .help = option->help};
         }
     }
 }
 
+static pthread_once_t infos_once = PTHREAD_ONCE_INIT;
+
+void rs_list_command_options(rs_option_list *list, const char *command) {
+    pthread_once(&infos_once, fill_infos);
+    for (size_t bit = 0; bit < RS_COUNT(command_names); bit++)
+        if (rs_same(command, command_names[bit]))
+            list_options(list, 1U << bit);
+}
+
 const rs_option_info *rs_option_at(const char *command, size_t index) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, fill_infos);
+    pthread_once(&infos_once, fill_infos);
     for (size_t i = 0; i < RS_COUNT(command_names) && index < RS_OPTION_LIST_CAPACITY; i++)
         if (rs_same(command, command_names[i]) && infos[i][index].name)
             return &infos[i][index];
@@ -296,7 +312,27 @@ void rs_options_free(rs_options *options) {
     free(options);
 }
 
+/* Keeps a format's option as text for the format that it will be judged by. It is parsed here too,
+ * so that a bad value is refused when it is given. */
+static rs_status keep_for_format(rs_options *options, const rs_format *format, const rs_option *row,
+                                 const char *value, rs_error *err) {
+    rs_given_option given = {.name = row->name};
+    rs_given_options one = {.items = &given, .count = 1};
+    const void *parsed;
+    if (value)
+        RS_TRY(rs_arena_printf(&given.text, &options->arena, err, "%s", value));
+    RS_TRY(rs_format_parse_options(&parsed, format, &one, &options->arena, err));
+    rs_given_options *kept = row->flags & RS_READ_OPTION ? &options->open.format_options
+                                                         : &options->request.format_options;
+    RS_PUSH(*kept, given, &options->arena, err);
+    return RS_OK;
+}
+
 rs_status rs_options_set(rs_options *options, const char *name, const char *value, rs_error *err) {
+    for (const rs_format *const *format = rs_formats; *format; format++)
+        if (rs_format_option(*format, name))
+            return keep_for_format(options, *format, rs_format_option(*format, name), value, err);
+    pthread_once(&infos_once, fill_infos);
     rs_option_list list = {0};
     rs_option_list_add(&list, table, 0, options);
     return rs_option_list_set(&list, name, value, &options->arena, err);

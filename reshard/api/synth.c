@@ -4,6 +4,7 @@
 #include "blank.h"
 
 #define SYNTH_STEP 1000
+#define SYNTH_RATE 1e-4
 
 static rs_status provide(const rs_metadata *metadata, const rs_matrix *values, size_t index,
                          int slot, rs_rect rect, rs_error *err) {
@@ -24,7 +25,6 @@ static rs_status provide(const rs_metadata *metadata, const rs_matrix *values, s
 
 static rs_status make_run_state(rs_metadata *metadata, uint64_t seed, const rs_settings *given,
                                 rs_error *err) {
-    static const char scheduler[] = "{\"last_epoch\": 1000, \"last_lr\": 0.0001}";
     rs_run_state *run = &metadata->run;
     run->step = SYNTH_STEP;
     run->seed = (int64_t)(seed & INT64_MAX);
@@ -33,7 +33,7 @@ static rs_status make_run_state(rs_metadata *metadata, uint64_t seed, const rs_s
     run->epsilon = given->epsilon.is_given ? given->epsilon.value : 1e-8;
     run->weight_decay = given->weight_decay.is_given ? given->weight_decay.value : 0;
     rs_model_make_beta_powers(&metadata->model, run->step, run->beta1, run->beta2);
-    return rs_json_parse(&run->scheduler, scheduler, strlen(scheduler), metadata->arena, err);
+    return rs_run_make_scheduler(run, SYNTH_RATE, metadata->arena, err);
 }
 
 static rs_status synth(rs_command *command) {

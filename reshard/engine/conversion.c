@@ -3,28 +3,9 @@
 
 #include "checkpoint/losses.h"
 #include "plan.h"
+#include "registry/registry.h"
 
 #include <math.h>
-
-/* One stored tensor has one type, and one set of scalars, for all the parameters in it. */
-static rs_status check_fusable(const rs_metadata *metadata, rs_error *err) {
-    const rs_model *model = &metadata->model;
-    RS_EACH (shard, metadata->layout.shards) {
-        const rs_param *first = rs_shard_param(shard, model);
-        RS_EACH (box, shard->boxes) {
-            const rs_param *param = &model->params.items[box->param];
-            for (int slot = 0; slot < model->slot_count; slot++)
-                if (param->slots[slot].dtype != first->slots[slot].dtype ||
-                    param->slots[slot].bits != first->slots[slot].bits)
-                    return rs_fail(err, RS_EUSAGE,
-                                   "'%s' and '%s' differ in their %s, so they cannot be fused into "
-                                   "'%s'; use --fuse none where the format allows it, or else "
-                                   "freeze both or neither",
-                                   first->name, param->name, model->slot_names[slot], shard->name);
-        }
-    }
-    return RS_OK;
-}
 
 static bool is_placed(const rs_metadata *target, size_t param, int slot) {
     uint64_t elements = 0;
@@ -105,20 +86,20 @@ static void count_bytes(rs_conversion *c) {
 /* A format of weights is an export, except where a job's folder in that format only changes its
  * files' sizes or types: it then keeps the optimizer that lies beside its weights. An optimizer
  * that was not read takes the rest of the training state with it. */
-static rs_request complete_request(const rs_conversion *c) {
-    rs_request request = *c->request;
-    const rs_extra_state *optimizer = rs_metadata_state(c->source, RS_STATE_OPTIMIZER);
+static void choose_scope(rs_plan *target) {
+    const rs_request *request = target->request;
+    const rs_extra_state *optimizer = rs_metadata_state(target->source, RS_STATE_OPTIMIZER);
+    bool holds_only_weights = rs_format_can(target->format, RS_WEIGHTS_ONLY);
     bool stays_a_job =
-        optimizer && !request.names_format && rs_same(optimizer->format, c->format->name);
-    request.is_export = request.is_weights_only || (c->format->is_weights_only && !stays_a_job);
-    request.drops_training = request.is_export || (optimizer && !optimizer->format) ||
-                             rs_request_drops(&request, RS_STATE_OPTIMIZER);
-    request.is_weights_only = request.drops_training || c->format->is_weights_only;
-    return request;
+        optimizer && !request->names_format && rs_same(optimizer->format, target->format->name);
+    target->is_export = request->is_weights_only || (holds_only_weights && !stays_a_job);
+    target->drops_training = target->is_export || (optimizer && !optimizer->format) ||
+                             rs_request_drops(request, RS_STATE_OPTIMIZER);
+    target->is_weights_only = target->drops_training || holds_only_weights;
 }
 
 /* Settings that the source lacks come from --settings, or else from --like. */
-static rs_status complete_settings(rs_target *target, rs_error *err) {
+static rs_status complete_settings(rs_plan *target, rs_error *err) {
     rs_run_state *run = &target->metadata.run;
     const rs_run_state *like = &target->reference->run;
     const rs_settings *given = &target->request->settings;
@@ -152,35 +133,40 @@ static rs_status complete_settings(rs_target *target, rs_error *err) {
     return RS_OK;
 }
 
+static rs_status plan_layout_and_files(rs_plan *target, rs_arena *scratch, rs_error *err) {
+    target->scratch = scratch;
+    rs_status status = rs_plan_layout(target, err);
+    if (status == RS_OK)
+        status = rs_plan_pass_on_state(target, err);
+    if (status == RS_OK)
+        status = target->format->plan_files(target, err);
+    target->scratch = NULL;
+    return status;
+}
+
 rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
-    rs_target *target = &c->target;
-    rs_request *request;
-    RS_NEW(request, 1, arena, err);
-    *request = complete_request(c);
-    *target = (rs_target){
+    rs_plan *target = &c->target;
+    const rs_given_options *given = &c->request->format_options;
+    *target = (rs_plan){
+        .format = c->format,
         .source = c->source,
         .reference = c->like ? c->like : c->source,
-        .request = request,
+        .request = c->request,
         .resume_with = {.arena = arena},
-        .holds_any_state = c->format->holds_any_state,
     };
     rs_metadata *metadata = &target->metadata;
     rs_metadata_init(metadata, arena);
     metadata->path = c->destination;
     metadata->format = c->format->name;
-    if (c->request->compresses && !c->format->encoder)
-        return rs_fail(err, RS_EUSAGE, "--compress does not apply to format %s", c->format->name);
+    choose_scope(target);
+    RS_TRY(rs_refuse_foreign_options(given, c->format->name, NULL, err));
+    RS_TRY(rs_format_parse_options(&target->options, c->format, given, arena, err));
     RS_TRY(rs_plan_slots(target, err));
-    RS_TRY(rs_plan_adapters(target, c->format, err));
+    RS_TRY(rs_plan_adapters(target, err));
     RS_TRY(rs_plan_like(target, err));
     RS_TRY(complete_settings(target, err));
-    RS_TRY(rs_plan_layout(target, c->format, err));
-    RS_TRY(check_fusable(metadata, err));
-    RS_TRY(rs_target_pass_on_state(target, err));
-    RS_TRY(c->format->file_plan(target, err));
-    RS_TRY(rs_note_idle_options(target, err));
-    RS_TRY(rs_check_spare_rows(target, err));
-    RS_TRY(rs_target_check_losses(target, err));
+    RS_TRY_IN_SCRATCH(scratch, plan_layout_and_files(target, &scratch, err));
+    RS_TRY(rs_plan_check_losses(target, err));
     RS_TRY(rs_text_check(&target->resume_with, err));
     RS_TRY(rs_metadata_index(metadata, err));
     for (size_t param = 0; param < metadata->model.params.count; param++) {

@@ -137,7 +137,7 @@ static rs_status encode_tile(void *conversion, rs_tile *tile, rs_thread *thread,
 /* A thread holds a tile, encoded copies of it and its staging. Compressed chunks lie in the order
  * of their tiles, whose size therefore cannot follow the memory. */
 static uint64_t tile_bytes(const rs_conversion *c, const rs_resources *resources) {
-    if (c->request->compresses)
+    if (c->target.is_compressed)
         return COMPRESSED_TILE_BYTES;
     return resources->memory ? rs_min(TILE_BYTES, rs_divide_up(resources->memory, 4)) : TILE_BYTES;
 }
@@ -151,7 +151,7 @@ rs_pass rs_encoding_pass(const rs_conversion *c, const rs_resources *resources) 
 
 rs_status rs_write_encoded(rs_conversion *c, const rs_commit *commit, const rs_resources *resources,
                            rs_arena *arena, rs_error *err) {
-    rs_target *target = &c->target;
+    rs_plan *target = &c->target;
     rs_file_plan *file_plan = target->file_plans.items[0];
     const char *path;
     RS_TRY(rs_path_join(&path, commit->folder, file_plan->name, arena, err));

@@ -56,7 +56,7 @@ static rs_status claim_destination(rs_conversion *c, output_state *out, rs_error
                 "started over: the source or the options are not those of the interrupted run"));
     }
     RS_TRY(rs_commit_start_over(out->commit, err));
-    return rs_commit_check_space(out->commit, c->request->compresses ? 0 : c->bytes_written, err);
+    return rs_commit_check_space(out->commit, c->target.is_compressed ? 0 : c->bytes_written, err);
 }
 
 static rs_status prepare(const rs_conversion *c, output_state *out, bool replaces,

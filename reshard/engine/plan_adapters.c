@@ -24,24 +24,23 @@ static bool is_of_class(const rs_model *model) {
            !rs_json_get(model->origin, RS_ORIGIN_NAMES);
 }
 
-/* PEFT's modules are known by their wrappers, and PaddleNLP's LoRAModel saves in one format. */
-static bool can_hold(const rs_target *target, const rs_format *format, const rs_param *first) {
+static bool can_hold(const rs_plan *target, const rs_format *format, const rs_param *first) {
     const rs_metadata *reference = target->reference;
-    bool is_of_peft = rs_json_get(target->source->model.origin, RS_ORIGIN_NAMES) ||
+    bool is_wrapped = rs_json_get(target->source->model.origin, RS_ORIGIN_NAMES) ||
                       strstr(first->name, "base_model.") || strstr(first->name, ".default");
-    if (format->holds_any_state)
+    if (rs_format_can(format, RS_HOLDS_ANY_STATE))
         return true;
-    if (format->is_weights_only)
+    if (rs_format_can(format, RS_WEIGHTS_ONLY))
         return false;
     if (rs_same(reference->format, format->name) && rs_model_first_tuning(&reference->model))
         return true;
     if (reference != target->source && !rs_model_first_tuning(&reference->model))
         return false;
-    return rs_same(format->framework, "hf") ? is_of_peft
-                                            : format->holds_adapters_alone && !is_of_peft;
+    return rs_format_can(format, is_wrapped ? RS_HOLDS_WRAPPED_ADAPTERS : RS_HOLDS_BARE_ADAPTERS);
 }
 
-rs_status rs_plan_adapters(rs_target *target, const rs_format *format, rs_error *err) {
+rs_status rs_plan_adapters(rs_plan *target, rs_error *err) {
+    const rs_format *format = target->format;
     rs_model *model = &target->metadata.model;
     const rs_param *first = rs_model_first_tuning(model);
     if (!first || is_of_class(model))
@@ -59,10 +58,10 @@ rs_status rs_plan_adapters(rs_target *target, const rs_format *format, rs_error 
                        is_held ? "so --drop adapters leaves nothing for "
                                : "so they make no model for ",
                        format->name);
-    RS_TRY(rs_target_lose(target, RS_STATE_ADAPTERS, err,
-                          "adapters such as '%s', which are not merged: the result is the untuned "
-                          "model",
-                          first->name));
+    RS_TRY(rs_plan_lose(target, RS_STATE_ADAPTERS, err,
+                        "adapters such as '%s', which are not merged: the result is the untuned "
+                        "model",
+                        first->name));
     RS_EACH (param, model->params)
         if (rs_is_tuning_name(param->name) && (param->is_opaque || rs_adapter_named(param->name)))
             rs_param_drop(param);

@@ -1,49 +1,9 @@
+/* Having a format plan its layout, and reporting what follows from it. */
 #include "plan.h"
 
-#include "family/family.h"
+#include "tensor/origin.h"
 
-#define HIGHEST_SUGGESTION 128
-#define MOST_SUGGESTIONS 24
-
-/* ---- The topology: what was asked for, and otherwise the reference's, where that can stand. ----
- */
-
-typedef struct degree {
-    const char *name;
-    size_t offset;
-    unsigned needs; /* of the format */
-} degree;
-
-static const degree degrees[] = {
-    {"tp", offsetof(rs_topology, tp), RS_HAS_TP},
-    {"pp", offsetof(rs_topology, pp), RS_HAS_PP},
-    {"vpp", offsetof(rs_topology, vpp), RS_HAS_PP},
-    {"ep", offsetof(rs_topology, ep), RS_HAS_EP},
-    {"sharding", offsetof(rs_topology, sharding), RS_HAS_SHARDING},
-    {"dp", offsetof(rs_topology, dp), RS_HAS_SHARDING},
-};
-
-static int *value_of(const rs_topology *topology, const degree *d) {
-    return (int *)((char *)topology + d->offset);
-}
-
-static rs_status merge_degrees(rs_topology *topology, const rs_topology *asked,
-                               const rs_format *format, rs_error *err) {
-    for (const degree *d = degrees; d < degrees + RS_COUNT(degrees); d++) {
-        int wanted = *value_of(asked, d);
-        bool is_expressible = format->parallelism & d->needs;
-        if (wanted > 1 && !is_expressible && !(format->cut_by_loader & d->needs))
-            return rs_fail(err, RS_EUSAGE,
-                           "--%s does not apply to format %s, whose files are the same for any %s",
-                           d->name, format->name, d->name);
-        if (wanted > 0 || !is_expressible)
-            *value_of(topology, d) = is_expressible ? wanted : 1;
-    }
-    return RS_OK;
-}
-
-/* A writer may have the last word on the strategy, so this comes after it. */
-rs_status rs_note_idle_options(rs_target *target, rs_error *err) {
+static rs_status note_idle_options(rs_plan *target, rs_error *err) {
     const rs_request *request = target->request;
     const rs_topology *topology = &target->metadata.layout.topology;
     if (request->topology.sharding > 1 && topology->sharding == 1 &&
@@ -60,114 +20,50 @@ rs_status rs_note_idle_options(rs_target *target, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status merge_sharding(rs_target *target, rs_error *err) {
-    const rs_request *request = target->request;
-    const rs_topology *before = &target->reference->layout.topology;
-    rs_topology *topology = &target->metadata.layout.topology;
-    if (request->strategy)
-        topology->strategy = request->strategy - 1;
-    if (topology->sharding == 1)
-        topology->strategy = RS_V1;
-    if (request->topology.segment_elements)
-        topology->segment_elements = request->topology.segment_elements;
-    /* Less than a whole MiB is no setting that a job could be given. */
-    if (topology->bucket_bytes % RS_MIB != 0 && topology->sharding != before->sharding)
-        topology->bucket_bytes = RS_DEFAULT_BUCKET_BYTES;
-    bool is_paddle2 = target->metadata.layout.variant.is_paddle2;
-    if (is_paddle2 && !target->reference->layout.variant.is_paddle2)
-        topology->bucket_bytes = RS_DEFAULT_BUCKET_BYTES;
-    if (request->topology.bucket_bytes)
-        topology->bucket_bytes = request->topology.bucket_bytes;
-    if (is_paddle2 && request->topology.bucket_bytes &&
-        topology->bucket_bytes != RS_DEFAULT_BUCKET_BYTES)
-        return rs_fail(err, RS_EUSAGE, "PaddleNLP 2.x has no buffer size but 256 MiB");
-    bool can_overlap = topology->pp > 1 && topology->strategy == RS_V2;
-    if (request->overlap == RS_YES && !can_overlap)
-        return rs_fail(err, RS_EUSAGE,
-                       "--overlap changes files only with a pipeline and sharding v2");
-    topology->overlap = can_overlap && rs_chosen(request->overlap, topology->overlap);
-    return RS_OK;
-}
-
-rs_status rs_merge_request(rs_target *target, const rs_format *format, rs_error *err) {
-    const rs_request *request = target->request;
-    const rs_layout *reference = &target->reference->layout;
-    rs_layout *layout = &target->metadata.layout;
-    rs_topology *topology = &layout->topology;
-    *topology = reference->topology;
-    RS_TRY(merge_degrees(topology, &request->topology, format, err));
-    if (!rs_model_is_trained(&target->metadata.model))
-        topology->sharding = 1;
-    size_t listed = request->topology.stage_layers.count;
-    if (listed > 1 && !(format->parallelism & RS_HAS_PP))
-        return rs_fail(err, RS_EUSAGE, "--stage-layers does not apply to format %s", format->name);
-    if (listed > 0 && !request->topology.pp)
-        topology->pp = (int)rs_max(listed / topology->vpp, 1);
-    if (listed > 0 && !request->topology.vpp)
-        topology->vpp = (int)rs_max(listed / topology->pp, 1);
-    if (listed > 0 || topology->pp != reference->topology.pp ||
-        topology->vpp != reference->topology.vpp)
-        topology->stage_layers = request->topology.stage_layers;
-    rs_variant *variant = &layout->variant;
-    *variant = reference->variant;
-    variant->fuse_qkv = rs_chosen(request->fuse_qkv, variant->fuse_qkv);
-    variant->fuse_ffn = rs_chosen(request->fuse_ffn, variant->fuse_ffn);
-    variant->sequence_parallel = rs_chosen(request->sequence_parallel, variant->sequence_parallel);
-    variant->is_paddle2 = rs_chosen(request->is_paddle2, variant->is_paddle2);
-    target->metadata.is_plain =
-        request->is_plain || (target->reference != target->source && target->reference->is_plain);
-    return merge_sharding(target, err);
-}
-
-/* ---- Whether it is possible, and if not, what would be. ---- */
-
-rs_status rs_check_layout(const rs_layout *layout, const rs_model *model, const rs_format *format,
-                          rs_error *err) {
-    RS_TRY(rs_topology_check(&layout->topology, err));
-    if (format->check)
-        RS_TRY(format->check(&layout->topology, err));
-    if (layout->dialect && model->family)
-        RS_TRY_IN_SCRATCH(scratch, rs_layout_check(layout, model, &scratch, err));
-    return RS_OK;
-}
-
-static bool allows(const rs_target *target, const rs_format *format, const degree *d, int value) {
-    rs_layout trial = target->metadata.layout;
-    rs_error ignored;
-    trial.topology = rs_single_rank;
-    if (rs_same(d->name, "vpp"))
-        trial.topology.pp = target->metadata.layout.topology.pp;
-    *value_of(&trial.topology, d) = value;
-    return rs_check_layout(&trial, &target->metadata.model, format, &ignored) == RS_OK;
-}
-
-static void suggest_degrees(const rs_target *target, const rs_format *format, rs_error *err) {
-    for (const degree *d = degrees; d < degrees + RS_COUNT(degrees); d++) {
-        if (allows(target, format, d, *value_of(&target->metadata.layout.topology, d)) ||
-            !allows(target, format, d, 1))
-            continue;
-        rs_error_append(err, "; %s can be 1", d->name);
-        int listed = 1;
-        for (int value = 2; value <= HIGHEST_SUGGESTION && listed <= MOST_SUGGESTIONS; value++)
-            if (allows(target, format, d, value))
-                rs_error_append(err, ++listed <= MOST_SUGGESTIONS ? ", %d" : ", %d...", value);
+/* A reader could not tell our padding from added tokens, so the origin records the words. */
+static rs_status record_words(rs_metadata *metadata, rs_error *err) {
+    rs_model *model = &metadata->model;
+    int64_t words = 0;
+    if (!model->family || !rs_json_integer(&words, rs_json_get(model->config, "vocab_size")))
+        return RS_OK;
+    RS_EACH (shard, metadata->layout.shards) {
+        const rs_param *param = rs_shard_param(shard, model);
+        uint64_t ranks = shard->is_split ? metadata->layout.topology.tp : 1;
+        if (rs_shape_rows(&param->shape) == (uint64_t)words && shard->boxes.count == 1 &&
+            shard->boxes.items[0].rect.cols == rs_shape_cols(&param->shape) &&
+            shard->shape.dims[shard->is_transposed] * ranks > (uint64_t)words)
+            return rs_json_replace(&model->origin, RS_ORIGIN_WORDS, json_object_new_int64(words),
+                                   metadata->arena, err);
     }
+    return RS_OK;
 }
 
-rs_status rs_check_or_suggest(rs_target *target, const rs_format *format, rs_error *err) {
+static rs_status note_spare_rows(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
-    rs_topology *topology = &metadata->layout.topology;
-    rs_status status = rs_check_layout(&metadata->layout, &metadata->model, format, err);
-    const rs_topology *asked = &target->request->topology;
-    if (status == RS_EUSAGE && topology->vpp > 1 && !asked->vpp && !asked->stage_layers.count) {
-        if (topology->pp > 1)
-            RS_TRY(rs_note(metadata, err, "vpp is 1: the source's %d does not fit pp %d",
-                           topology->vpp, topology->pp));
-        topology->vpp = 1;
-        topology->stage_layers = asked->stage_layers;
-        status = rs_check_layout(&metadata->layout, &metadata->model, format, err);
+    RS_EACH (param, metadata->model.params) {
+        uint64_t reach = 0;
+        if (param->spare_rows == 0)
+            continue;
+        RS_EACH (shard, metadata->layout.shards)
+            RS_EACH (box, shard->boxes)
+                if (&metadata->model.params.items[box->param] == param && box->rect.rows > 0)
+                    reach = rs_max(reach, box->rect.row + box->rect.rows);
+        if (reach < rs_param_held_rows(param))
+            RS_TRY(rs_note(metadata, err,
+                           "dropped %" PRIu64 " spare row(s) of '%s' beyond row %" PRIu64,
+                           rs_param_held_rows(param) - reach, param->name, reach));
     }
-    if (status == RS_EUSAGE)
-        suggest_degrees(target, format, err);
-    return status;
+    return RS_OK;
+}
+
+rs_status rs_plan_layout(rs_plan *target, rs_error *err) {
+    if (target->format->plan_layout) {
+        RS_TRY(target->format->plan_layout(target, err));
+    } else {
+        RS_TRY(rs_plan_topology(target, false, err));
+        RS_TRY(rs_plan_shards(target, err));
+    }
+    RS_TRY(record_words(&target->metadata, err));
+    RS_TRY(note_idle_options(target, err));
+    return note_spare_rows(target, err);
 }

@@ -3,6 +3,7 @@
 
 #include "family/adapters.h"
 #include "family/family.h"
+#include "registry/registry.h"
 
 /* The job that the files are for may have been built with a padded vocabulary. */
 static bool has_room_for(const rs_param *theirs, const rs_param *ours) {
@@ -66,6 +67,14 @@ static rs_status check_fusion(const rs_metadata *like, const rs_model *model, rs
     return RS_OK;
 }
 
+static bool keys_follow_training(const char *framework) {
+    for (const rs_format *const *format = rs_formats; *format; format++)
+        if (rs_same((*format)->framework, framework) &&
+            rs_format_can(*format, RS_KEYS_FOLLOW_TRAINING))
+            return true;
+    return false;
+}
+
 static rs_status compare(const rs_metadata *like, const rs_model *model, rs_error *err) {
     bool are_both_trained = rs_model_is_trained(model) && rs_model_is_trained(&like->model);
     RS_TRY(check_names(model, "the source", &like->model, err));
@@ -73,14 +82,14 @@ static rs_status compare(const rs_metadata *like, const rs_model *model, rs_erro
     RS_EACH (param, like->model.params)
         RS_TRY(check_shape(param, model, err));
     RS_EACH (param, like->model.params)
-        if (are_both_trained && rs_same(like->layout.framework, "paddle"))
+        if (are_both_trained && keys_follow_training(like->layout.framework))
             RS_TRY(check_training(param, model, err));
     if (model->family && like->model.family && like->layout.is_reference)
         RS_TRY_IN_SCRATCH(scratch, check_fusion(like, model, &scratch, err));
     return RS_OK;
 }
 
-rs_status rs_plan_like(const rs_target *target, rs_error *err) {
+rs_status rs_plan_like(const rs_plan *target, rs_error *err) {
     const rs_metadata *like = target->reference;
     if (like != target->source && compare(like, &target->metadata.model, err) != RS_OK)
         return rs_wrap(err, "%s is of another model", like->path);

@@ -61,7 +61,7 @@ static bool cast_weight(rs_param *param, rs_dtype dtype) {
     return true;
 }
 
-static rs_status check_castable(const rs_target *target, rs_error *err) {
+static rs_status check_castable(const rs_plan *target, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     const rs_param *quantised = rs_model_quantised(model);
     if (quantised)
@@ -72,7 +72,7 @@ static rs_status check_castable(const rs_target *target, rs_error *err) {
                        quantised->name);
     RS_EACH (param, model->params)
         if (param->slots[RS_WEIGHT].dtype == RS_F64 && rs_param_is_trained(param) &&
-            !target->request->is_weights_only)
+            !target->is_weights_only)
             return rs_fail(err, RS_EUNSUPPORTED,
                            "'%s' is trained in fp64, and --dtype casts no optimizer state; give "
                            "--weights-only too",
@@ -80,7 +80,7 @@ static rs_status check_castable(const rs_target *target, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status cast_weights(rs_target *target, rs_arena *scratch, rs_error *err) {
+static rs_status cast_weights(rs_plan *target, rs_arena *scratch, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_dtype dtype = target->request->dtype;
     const char *first_kept = NULL;
@@ -123,11 +123,11 @@ static rs_status drop_optimizer(rs_metadata *metadata, rs_error *err) {
     return RS_OK;
 }
 
-rs_status rs_plan_slots(rs_target *target, rs_error *err) {
+rs_status rs_plan_slots(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     RS_TRY(rs_model_copy(&metadata->model, &target->source->model, metadata->arena, err));
     metadata->run = target->source->run;
     if (target->request->dtype != RS_NO_DTYPE)
         RS_TRY_IN_SCRATCH(scratch, cast_weights(target, &scratch, err));
-    return target->request->is_weights_only ? drop_optimizer(metadata, err) : RS_OK;
+    return target->is_weights_only ? drop_optimizer(metadata, err) : RS_OK;
 }

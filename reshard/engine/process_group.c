@@ -17,8 +17,7 @@ static int by_falling_size(const void *left, const void *right) {
 }
 
 /* The largest file goes first, each to the rank that has least so far. */
-rs_status rs_transport_assign_files(rs_transport *transport, const rs_target *target,
-                                    rs_error *err) {
+rs_status rs_transport_assign_files(rs_transport *transport, const rs_plan *target, rs_error *err) {
     rs_arena *arena = target->metadata.arena;
     RS_ARRAY(sized_file) files = {0};
     uint64_t *totals;

@@ -1,6 +1,6 @@
 #include "checkpoint/framework_options.h"
 
-#include "checkpoint/target.h"
+#include "checkpoint/plan.h"
 
 #include <math.h>
 

@@ -90,7 +90,7 @@ static void broadcast(void *group, void *bytes, uint64_t size, int root) {
 }
 
 static rs_status plan(save_state *s, rs_error *err) {
-    rs_target *target = &s->native.target;
+    rs_plan *target = &s->native.target;
     RS_TRY(rs_disk_new(&s->disk, s->save_config->io ? s->save_config->io : &rs_posix_io, s->arena,
                        err));
     s->folder = (rs_run_folder){
@@ -103,7 +103,7 @@ static rs_status plan(save_state *s, rs_error *err) {
     RS_TRY(rs_conversion_plan(&s->native, s->arena, err));
     RS_EACH (model_file, s->save_config->model_files) {
         size_t file;
-        RS_TRY(rs_target_add_file(&file, target, model_file->name, err));
+        RS_TRY(rs_plan_add_file(&file, target, model_file->name, err));
         rs_text_append(&target->file_plans.items[file]->literal, rs_text_string(&model_file->bytes),
                        model_file->bytes.size);
     }

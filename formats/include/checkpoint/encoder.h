@@ -6,7 +6,7 @@
 #ifndef RS_CHECKPOINT_ENCODER_H
 #define RS_CHECKPOINT_ENCODER_H
 
-#include "checkpoint/target.h"
+#include "checkpoint/plan.h"
 
 /* One cell of a parameter's grid, in one slot. */
 typedef struct rs_chunk {
@@ -25,14 +25,14 @@ static inline uint64_t rs_chunk_room(uint64_t bytes) {
 
 typedef struct rs_encoder {
     /* Creates the file as the metadata's file 0. The arena is freed once it is written, or not. */
-    rs_status (*begin)(rs_target *target, rs_disk *disk, const char *path, rs_arena *arena,
+    rs_status (*begin)(rs_plan *target, rs_disk *disk, const char *path, rs_arena *arena,
                        rs_error *err);
     /* Thread-safe. */
-    rs_status (*encode)(const rs_target *target, rs_chunk *chunks, size_t count, rs_error *err);
+    rs_status (*encode)(const rs_plan *target, rs_chunk *chunks, size_t count, rs_error *err);
     /* Leaves the chunks in the file's order. May write one itself, and then sets its size to 0. */
-    rs_status (*place)(const rs_target *target, rs_chunk *chunks, size_t count, rs_error *err);
+    rs_status (*place)(const rs_plan *target, rs_chunk *chunks, size_t count, rs_error *err);
     /* Writes all that remains, and sets the file's size. */
-    rs_status (*finish)(rs_target *target, rs_error *err);
+    rs_status (*finish)(rs_plan *target, rs_error *err);
 } rs_encoder;
 
 #endif

@@ -3,8 +3,8 @@
 #define RS_CHECKPOINT_FORMAT_H
 
 #include "checkpoint/encoder.h"
+#include "checkpoint/plan.h"
 #include "checkpoint/source.h"
-#include "checkpoint/target.h"
 
 /* The kinds of parallelism that a format's files express. */
 enum {
@@ -15,16 +15,45 @@ enum {
     RS_HAS_ALL = (1 << 4) - 1,
 };
 
+/* What a format can hold, beside the weights and the optimizer of a whole model. */
+enum {
+    RS_WEIGHTS_ONLY = 1 << 0,           /* it has no place for optimizer state */
+    RS_HOLDS_ANY_STATE = 1 << 1,        /* it is ours, and stores what any reader makes portable */
+    RS_HOLDS_WRAPPED_ADAPTERS = 1 << 2, /* those of a module that a tuning library has wrapped */
+    RS_HOLDS_BARE_ADAPTERS = 1 << 3,    /* those whose names show no wrapper */
+    /* The keys of its framework's state depend on what is frozen and on the weights' types, so a
+     * checkpoint given as --like must agree with the source in both. */
+    RS_KEYS_FOLLOW_TRAINING = 1 << 4,
+};
+
+/* A framework's word for a sharding strategy, which --strategy takes in any case and without
+ * dashes. */
+typedef struct rs_strategy_word {
+    const char *word;
+    rs_strategy strategy;
+} rs_strategy_word;
+
+/* One of a framework's switches in an rs_variant, with the words that `inspect` has for it. */
+typedef struct rs_switch_label {
+    const char *key;
+    const char *label;
+} rs_switch_label;
+
 typedef struct rs_format {
     const char *name;   /* the word that --to takes */
     const char *suffix; /* of a one-file format's usual file name; NULL for a folder */
     const char *other_suffix;
     const char *framework; /* whose dialects it stores; NULL stores the source's as it is */
     unsigned parallelism;
-    bool holds_adapters_alone; /* without the weights that they adapt */
-    unsigned cut_by_loader;    /* kinds that may be asked for too, though they change no file */
-    bool is_weights_only;      /* it has no place for optimizer state */
-    bool holds_any_state;      /* it is ours, and stores what any reader makes portable */
+    unsigned cut_by_loader; /* kinds that may be asked for too, though they change no file */
+    unsigned capabilities;
+
+    /* Optional tables, each of which ends with a row of zeros. */
+    const rs_option *options; /* see checkpoint/options.h */
+    size_t options_size;      /* of the struct that they fill */
+    const rs_strategy_word *strategy_words;
+    const rs_switch_label *switches;
+
     /* Looks at names and magic bytes only. */
     bool (*probe)(const rs_source *source);
     /* Optional: for a folder that is no checkpoint but keeps one, as a download cache does, sets
@@ -40,12 +69,19 @@ typedef struct rs_format {
     rs_status (*read)(rs_source *source, rs_error *err);
     /* Optional: refuses a topology that the framework cannot run. */
     rs_status (*check)(const rs_topology *topology, rs_error *err);
-    /* Lays out every file of a target whose model and shards are settled. */
-    rs_status (*file_plan)(rs_target *target, rs_error *err);
+    /* Optional: plans the topology, the shards, their flat ranges and the slots, all once. The
+     * default is rs_plan_topology, then rs_plan_shards; a hook calls them among its own steps. */
+    rs_status (*plan_layout)(rs_plan *target, rs_error *err);
+    /* Lays out every file. It changes neither the layout nor the slots. */
+    rs_status (*plan_files)(rs_plan *target, rs_error *err);
     /* For a one-file format that does not store tensors as plain bytes; else NULL. */
     const rs_encoder *encoder;
     /* Optional: adds members to reshard.json. */
     void (*describe)(rs_json_writer *json, const rs_metadata *metadata);
 } rs_format;
+
+static inline bool rs_format_can(const rs_format *format, unsigned capability) {
+    return format->capabilities & capability;
+}
 
 #endif

@@ -3,7 +3,7 @@
 #ifndef RS_CHECKPOINT_LOSSES_H
 #define RS_CHECKPOINT_LOSSES_H
 
-#include "checkpoint/target.h"
+#include "checkpoint/format.h"
 
 /* Names for --drop that several formats share. */
 #define RS_STATE_OPTIMIZER "optimizer"
@@ -23,20 +23,20 @@ bool rs_request_drops(const rs_request *request, const char *name);
 /* Whether a writer is to store the state of that name. For state that is per rank, the target's
  * degrees must be final. A name that the source does not declare is kept, unless it is dropped or
  * only weights are wanted. */
-bool rs_target_keeps(const rs_target *target, const char *name);
+bool rs_plan_keeps(const rs_plan *target, const char *name);
 /* Whether the source's format and degrees are the target's. */
-bool rs_target_has_same_ranks(const rs_target *target);
+bool rs_plan_has_same_ranks(const rs_plan *target);
 
 /* Records that the target goes without some state, described in a phrase. The writer goes on, and
  * the plan is refused at its end unless --drop has the name. Asking for weights only does not
  * accept this loss, so call it for training state only if the target has any. */
-rs_status rs_target_lose(rs_target *target, const char *name, rs_error *err, const char *what, ...)
+rs_status rs_plan_lose(rs_plan *target, const char *name, rs_error *err, const char *what, ...)
     RS_PRINTF(4);
 /* In a format that holds any state, declares again what is kept, for the conversion after this. */
-rs_status rs_target_pass_on_state(rs_target *target, rs_error *err);
+rs_status rs_plan_pass_on_state(rs_plan *target, rs_error *err);
 /* Ends a plan: adds the declared state that is not kept to the losses, and refuses those that were
  * not accepted, all in one message. */
-rs_status rs_target_check_losses(rs_target *target, rs_error *err);
+rs_status rs_plan_check_losses(rs_plan *target, rs_error *err);
 
 enum {
     RS_SETTING_LR = 1 << 0, /* the current rate, or the peak */
@@ -47,7 +47,7 @@ enum {
 };
 
 /* Refuses a target whose run state lacks any of these, and says how to give them. */
-rs_status rs_target_require_settings(const rs_target *target, unsigned settings, rs_error *err);
+rs_status rs_plan_require_settings(const rs_plan *target, unsigned settings, rs_error *err);
 
 /* The declared state as a member of a description, and back. */
 void rs_extra_states_to_json(rs_json_writer *json, const char *key, const rs_metadata *metadata);

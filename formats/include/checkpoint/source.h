@@ -2,6 +2,7 @@
 #ifndef RS_CHECKPOINT_SOURCE_H
 #define RS_CHECKPOINT_SOURCE_H
 
+#include "checkpoint/options.h"
 #include "store/folder.h"
 #include "tensor/metadata.h"
 
@@ -19,14 +20,17 @@ typedef struct rs_open_options {
     bool skips_optimizer;
     bool is_own_output; /* so it may lie in DST.partial */
     bool trusts_replicas;
-    bool trusts_file_names; /* rank files are not checked against the order of parameters */
+    bool only_lists_files; /* so a reader need not check that each file holds its own rank's part */
+    rs_given_options format_options;
+    bool shares_options; /* with a second checkpoint, so the caller refuses foreign ones */
 } rs_open_options;
 
 typedef struct rs_source {
     rs_metadata *metadata;
     rs_disk *disk;
     const rs_open_options *options;
-    const char *folder;    /* the checkpoint, or the folder that a one-file checkpoint is in */
+    const void *format_options; /* the format's own, as its table fills them */
+    const char *folder;         /* the checkpoint, or the folder that a one-file checkpoint is in */
     rs_file *file;         /* a one-file checkpoint, which is the metadata's file 0; else NULL */
     char head[16];         /* its first bytes, then zeros */
     rs_names names;        /* in the checkpoint's folders, sorted; none for one file */

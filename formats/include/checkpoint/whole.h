@@ -2,16 +2,16 @@
 #ifndef RS_CHECKPOINT_WHOLE_H
 #define RS_CHECKPOINT_WHOLE_H
 
+#include "checkpoint/plan.h"
 #include "checkpoint/source.h"
-#include "checkpoint/target.h"
 #include "family/binder.h"
 
 /* Chooses the attachments, which such a file holds in memory. Those that pass `most_bytes` are
  * lost, the largest first. */
-rs_status rs_whole_choose_attachments(rs_target *target, uint64_t most_bytes, rs_error *err);
+rs_status rs_whole_choose_attachments(rs_plan *target, uint64_t most_bytes, rs_error *err);
 
 /* The description that such a file carries, as JSON text. */
-rs_status rs_whole_description(const char **out, rs_target *target, rs_error *err);
+rs_status rs_whole_description(const char **out, rs_plan *target, rs_error *err);
 
 /* Describes the source from that text, which is NULL in a file that we did not write, and binds
  * one stored tensor for each parameter. */

@@ -3,7 +3,8 @@
 #ifndef RS_CONTAINER_DCP_H
 #define RS_CONTAINER_DCP_H
 
-#include "container/torch_state.h"
+#include "container/step_folder.h"
+#include "container/torch_module.h"
 
 #define RS_DCP_METADATA ".metadata"
 
@@ -42,7 +43,7 @@ rs_status rs_dcp_tensor(rs_torch_tensor *out, const rs_dcp *dcp, const rs_dcp_en
                         const rs_dcp_chunk *chunk, rs_error *err);
 
 typedef struct rs_dcp_writer {
-    rs_target *target;
+    rs_plan *target;
     const char *prefix; /* of its files' names */
     size_t first_file;
     int files;
@@ -52,7 +53,7 @@ typedef struct rs_dcp_writer {
     rs_text paths;
 } rs_dcp_writer;
 
-rs_status rs_dcp_begin(rs_dcp_writer *out, rs_target *target, const char *prefix, int files,
+rs_status rs_dcp_begin(rs_dcp_writer *out, rs_plan *target, const char *prefix, int files,
                        rs_arena *scratch, rs_error *err);
 /* Then each chunk, and the end. */
 void rs_dcp_begin_tensor(rs_dcp_writer *w, const char *key, rs_dtype dtype, const rs_shape *shape);

@@ -154,4 +154,14 @@ rs_status rs_pickle_copy(rs_pickle_copier *copier, const rs_py *value, rs_error 
 rs_status rs_pickle_open_like(rs_pickle_copier *copier, const rs_py *container, rs_error *err);
 rs_status rs_pickle_close_like(rs_pickle_copier *copier, const rs_py *container, rs_error *err);
 
+/* The value of a dict for an integer key, or NULL. */
+const rs_py *rs_py_numbered(const rs_py *dict, int64_t number);
+
+/* Appends the keys and values of a JSON object to an open dict. */
+rs_status rs_pickle_members(rs_text *pickle, const json_object *object, rs_error *err);
+void rs_pickle_key_integer(rs_text *pickle, const char *key, int64_t value);
+void rs_pickle_key_real(rs_text *pickle, const char *key, double value);
+void rs_pickle_key_bool(rs_text *pickle, const char *key, bool value);
+void rs_pickle_key_string(rs_text *pickle, const char *key, const char *value); /* NULL is None */
+
 #endif

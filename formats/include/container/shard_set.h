@@ -31,6 +31,10 @@ rs_status rs_shard_set_load(rs_shard_set *out, rs_source *source, const char *st
 rs_status rs_shard_set_load_ranks(rs_shard_set *out, rs_source *source, const char *stem,
                                   rs_arena *arena, rs_error *err);
 
+/* The help of --max-shard-size, for the formats that declare it. */
+#define RS_SHARD_SIZE_HELP                                                                         \
+    "hf, paddle-unified: tensors in one file, such as 500MB or 2GiB (hf's default is 5GB)"
+
 typedef struct rs_shard_style {
     uint64_t most_bytes;         /* of tensors in a file; a larger tensor has a file to itself */
     const char *const *metadata; /* as for rs_plan_safetensors */
@@ -41,7 +45,7 @@ typedef struct rs_shard_style {
 } rs_shard_style;
 
 /* Drafts files that take the items in order. */
-rs_status rs_shard_set_plan(rs_target *target, const char *stem, const rs_write_items *items,
+rs_status rs_shard_set_plan(rs_plan *target, const char *stem, const rs_write_items *items,
                             const rs_shard_style *style, rs_error *err);
 
 #endif

@@ -2,8 +2,8 @@
 #ifndef RS_CONTAINER_TORCH_SAVE_H
 #define RS_CONTAINER_TORCH_SAVE_H
 
+#include "checkpoint/plan.h"
 #include "checkpoint/source.h"
-#include "checkpoint/target.h"
 #include "container/pickle.h"
 #include "container/zip.h"
 
@@ -69,6 +69,11 @@ typedef struct rs_torch_placer {
 /* Records a tensor that holds the box of a shard that starts at `origin`; NULL for all of it. */
 rs_status rs_torch_place(rs_torch_placer *placer, size_t shard, int slot,
                          const rs_torch_tensor *tensor, const uint64_t *origin, rs_error *err);
+/* rs_torch_place for a shard that may be of a stack. The tensor is the box at `origin` of a stored
+ * one of shape `whole`; both are NULL if it is all of it. */
+rs_status rs_place_stacked(rs_torch_placer *placer, size_t shard, int slot,
+                           const rs_torch_tensor *tensor, const uint64_t *origin,
+                           const rs_shape *whole, rs_error *err);
 /* Records that `count` elements of a dense tensor, from `at` on, are a shard's from `begin` on. */
 rs_status rs_torch_place_flat(rs_metadata *metadata, size_t shard, int slot,
                               const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
@@ -90,7 +95,7 @@ typedef struct rs_torch_storage {
 } rs_torch_storage;
 
 typedef struct rs_torch_writer {
-    rs_target *target;
+    rs_plan *target;
     size_t file;
     rs_text pickle;
     RS_ARRAY(rs_torch_storage) storages;
@@ -101,7 +106,7 @@ typedef struct rs_torch_writer {
     rs_map copied;                  /* storages, by their source and key */
 } rs_torch_writer;
 
-rs_torch_writer rs_torch_begin(rs_target *target, size_t file, rs_arena *scratch);
+rs_torch_writer rs_torch_begin(rs_plan *target, size_t file, rs_arena *scratch);
 /* Appends a dense tensor with a new storage, which is zero but for what is filled. */
 rs_status rs_torch_put_tensor(rs_torch_writer *w, rs_dtype dtype, const rs_shape *shape,
                               rs_error *err);

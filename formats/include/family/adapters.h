@@ -9,7 +9,7 @@
 
 /* RS_NO_ADAPTER for any other name. */
 rs_adapter rs_adapter_named(const char *name);
-/* Whether a parameter is of any of PEFT's methods or PaddleNLP's, with or without a rule. */
+/* Whether a parameter is of any method of parameter-efficient tuning, with or without a rule. */
 bool rs_is_tuning_name(const char *name);
 /* The first such parameter that is not dropped, or NULL. */
 const rs_param *rs_model_first_tuning(const rs_model *model);
@@ -20,6 +20,11 @@ bool rs_model_omits_base(const rs_model *model);
 
 static inline bool rs_param_is_absent(const rs_param *param) {
     return !rs_param_has(param, RS_WEIGHT) && !rs_param_is_trained(param);
+}
+
+/* An absent parameter of the base model, which a checkpoint of adapters alone need not hold. */
+static inline bool rs_param_is_absent_base(const rs_param *param) {
+    return rs_param_is_absent(param) && !rs_adapter_named(param->name);
 }
 
 /* A stored name, taken apart. */

@@ -56,7 +56,7 @@ typedef enum rs_adapter {
 /* One stored tensor of a dialect, before tensor parallelism cuts it. */
 typedef struct rs_recipe {
     const char *name;
-    const char *kind;             /* the stem of Paddle's static name, or NULL */
+    const char *kind;             /* the class of layer that builds it, as the rules say, or NULL */
     size_t parts[RS_MAX_PARTS];   /* parameters, joined along their first axis */
     uint64_t units[RS_MAX_PARTS]; /* of each part, which the tp degree must divide: heads, say */
     int part_count;
@@ -86,17 +86,27 @@ typedef struct rs_recipes {
 rs_status rs_recipes_make(rs_recipes *out, const rs_model *model, const rs_layout *layout,
                           rs_arena *arena, rs_error *err);
 
+/* Makes them the layout's own. The binder and the planner do this once for a layout; a reader does
+ * it again only if it learns of a switch after binding. */
+rs_status rs_layout_make_recipes(rs_layout *layout, const rs_model *model, rs_arena *arena,
+                                 rs_error *err);
+/* Never NULL, and empty without a family. */
+const rs_recipes *rs_layout_recipes(const rs_layout *layout);
+/* The recipe of a stored name, or NULL. */
+const rs_recipe *rs_layout_recipe(const rs_layout *layout, const char *name);
+
 /* What rank `tp_rank` of `tp` stores of a recipe. `padded_rows` is a vocabulary's size over all
  * ranks where a checkpoint shows it, or else 0. */
 rs_status rs_recipe_shard(rs_shard *out, const rs_recipe *recipe, const rs_model *model,
                           int tp_rank, int tp, uint64_t padded_rows, rs_arena *arena,
                           rs_error *err);
 
-/* Makes the shards of every cell from the model's family, given the layout's dialect, topology and
- * variant. Refuses a topology that the model does not allow. */
-rs_status rs_layout_build(rs_layout *layout, const rs_model *model, rs_arena *arena, rs_error *err);
-/* The same checks, without making shards. */
+/* Refuses a topology that the layout's recipes do not allow. */
 rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_arena *arena,
                           rs_error *err);
+/* Cuts the recipes of a checked layout into the shards of every cell. */
+rs_status rs_layout_cut(rs_layout *layout, const rs_model *model, rs_arena *arena, rs_error *err);
+/* Makes recipes, checks and cuts, given the layout's dialect, topology and variant. */
+rs_status rs_layout_build(rs_layout *layout, const rs_model *model, rs_arena *arena, rs_error *err);
 
 #endif

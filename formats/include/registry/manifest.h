@@ -7,7 +7,7 @@
 #define RS_MANIFEST_NAME "reshard.json"
 
 /* The manifest of a target whose files are written. */
-void rs_manifest_format(rs_text *text, const rs_target *target, const rs_format *format);
+void rs_manifest_format(rs_text *text, const rs_plan *target, const rs_format *format);
 
 /* If the source has a manifest: checks it, opens the files that it lists with their checksums,
  * and checks all of their bytes that are not tensor data. */

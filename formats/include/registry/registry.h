@@ -10,6 +10,10 @@ extern const rs_format *const rs_formats[];
 /* Fails with the list of formats. */
 rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err);
 
+/* Refuses an option that neither of the named formats declares. The second may be NULL. */
+rs_status rs_refuse_foreign_options(const rs_given_options *given, const char *name,
+                                    const char *other_name, rs_error *err);
+
 /* Makes the indexed and checked metadata of a checkpoint, of a run folder's newest one, or
  * of the one in a download cache. Reads headers only, and checks our checksums of them. The arena
  * owns the result. After a failure it is NULL, or has only the files met so far. */

@@ -51,13 +51,14 @@ typedef struct rs_box {
 /* One stored tensor of one cell. What its boxes leave uncovered is padding. */
 typedef struct rs_shard {
     const char *name;
-    const char *static_name; /* what keys Paddle's optimizer, or NULL */
+    const char *runtime_name; /* what its framework calls it inside a job, or NULL; only carried */
     rs_cell cell;
     int chunk; /* of the pipeline */
     rs_shape shape;
     bool is_transposed; /* its rows are the parameters' columns */
     bool is_split;      /* by tensor parallelism */
     bool is_alias;      /* a second name for another shard of its cell; has no optimizer state */
+    bool is_buffer;     /* known to be no parameter, so no optimizer is ever given it */
     RS_ARRAY(rs_box) boxes; /* never empty */
 } rs_shard;
 
@@ -78,12 +79,6 @@ static inline rs_rect rs_box_logical(const rs_shard *shard, const rs_box *box, r
     part.row += box->rect.row;
     part.col += box->rect.col;
     return part;
-}
-
-/* False for a buffer, which Paddle's static names tell from a parameter. */
-static inline bool rs_shard_is_parameter(const rs_shard *shard) {
-    const char *name = shard->static_name;
-    return !name || strstr(name, ".w_") || strstr(name, ".b_");
 }
 
 /* The parameter that speaks for a shard's types: all that it holds have the same slots. */
@@ -110,16 +105,22 @@ static inline uint64_t rs_flat_range_elements(const rs_flat_range *flat_range,
 
 typedef RS_ARRAY(rs_flat_range) rs_flat_ranges;
 
+#define RS_MAX_SWITCHES 16
+
 /* Settings of a job, beside its topology, that change how its tensors are stored. */
 typedef struct rs_variant {
     bool fuse_qkv;
     bool fuse_ffn;
-    bool sequence_parallel;
-    bool is_paddle2;    /* Paddle 2.x with PaddleNLP 2.x */
     bool local_experts; /* each rank numbers its experts from 0 */
-    bool omits_frozen;  /* the optimizer is not given frozen parameters */
-    bool custom_names;  /* its static names are not those that the rules predict */
+    bool omits_frozen;  /* the partition leaves out frozen parameters */
+    /* The keys of those of a framework's own switches that are on; NULL in unused places. Only its
+     * formats and its dialects' rules know what they mean. Every other format carries them. */
+    const char *switches[RS_MAX_SWITCHES];
 } rs_variant;
+
+bool rs_variant_has(const rs_variant *variant, const char *key);
+/* The key must outlive the variant. */
+void rs_variant_set(rs_variant *variant, const char *key, bool is_on);
 
 static inline bool rs_same_fusion(rs_variant a, rs_variant b) {
     return a.fuse_qkv == b.fuse_qkv && a.fuse_ffn == b.fuse_ffn;
@@ -130,17 +131,22 @@ rs_variant rs_variant_from_json(const json_object *json);
 
 /* The framework and dialect of the parameters' own names and shapes. */
 #define RS_LOGICAL "logical"
+/* Parameters take their names and shapes from the modules of one framework. This is its name in
+ * rules and descriptions, and the name of the format that it exports. */
+#define RS_CANONICAL "hf"
 
 typedef struct rs_layout {
     rs_topology topology;
     rs_variant variant;
-    const char *framework; /* whose conventions the shards follow: RS_LOGICAL, "paddle"... */
+    const char *framework; /* whose conventions the shards follow: RS_LOGICAL, or a format's */
     const char *dialect;   /* which of the family's dialects; NULL without a family */
     bool is_reference; /* the shards are a job's own, complete and in order, so a target may copy
                         * them
                         */
-    bool keeps_spare_rows;     /* when shards are built: a vocabulary stays as padded as it is */
-    RS_ARRAY(rs_shard) shards; /* cell after cell, each in its optimizer's parameter order */
+    bool keeps_spare_rows; /* when shards are built: a vocabulary stays as padded as it is */
+    const char *scheme;    /* the framework's word for its sharding, if not the strategy's name */
+    const struct rs_recipes *recipes; /* that the shards come from; see rs_layout_recipes */
+    RS_ARRAY(rs_shard) shards;        /* cell after cell, each in its optimizer's parameter order */
     rs_flat_ranges
         flat_ranges; /* by shard, then rank; for the shards that the optimizer is given */
 } rs_layout;
@@ -174,14 +180,21 @@ rs_status rs_shard_part(rs_shard *out, const rs_shard *shard, rs_rect rect, bool
 rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_shard *shard,
                         const rs_model *model, rs_error *err);
 
-/* Gives `layout` the shards of `reference`, whose parameters all are in `model`, by name. Static
- * names come along unless the variant changes them. */
+/* Gives `layout` the shards of `reference`, whose parameters all are in `model`, by name. Runtime
+ * names come along if the two have the same switches. */
 rs_status rs_layout_copy_shards(rs_layout *layout, const rs_model *model,
                                 const rs_layout *reference, const rs_model *reference_model,
                                 rs_arena *arena, rs_error *err);
 
-/* Deals the shards of every cell out to the sharding ranks, as Paddle does. */
+/* Deals the shards of every cell out to the sharding ranks, by the topology's strategy. */
 rs_status rs_layout_partition(rs_layout *layout, const rs_model *model, rs_arena *arena,
                               rs_error *err);
+
+/* The framework's word for how its ranks share the optimizer state, or NULL if they do not. */
+static inline const char *rs_layout_scheme(const rs_layout *layout) {
+    if (layout->scheme || layout->topology.sharding == 1)
+        return layout->scheme;
+    return rs_strategy_names[layout->topology.strategy];
+}
 
 #endif

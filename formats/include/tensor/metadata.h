@@ -85,7 +85,7 @@ struct rs_metadata {
     rs_arena *arena; /* owns everything below */
     const char *path;
     const char *format;
-    bool is_plain; /* Paddle's variant without model_meta.json, where it has both */
+    const char *subformat; /* its own word for one of several forms that the format has, or NULL */
     rs_model model;
     rs_layout layout;
     rs_run_state run;
@@ -149,8 +149,10 @@ void rs_metadata_derive_weights(rs_metadata *metadata, rs_dtype dtype);
 /* Sorts the extents, and makes the pieces. */
 rs_status rs_metadata_index(rs_metadata *metadata, rs_error *err);
 /* For an indexed source: every parameter has a weight and the same optimizer state as the others,
- * and the pieces cover each slot exactly. */
-rs_status rs_metadata_check(const rs_metadata *metadata, rs_error *err);
+ * and the pieces cover each slot exactly. `may_be_absent` may be NULL; it names the parameters
+ * that need no slot at all. */
+rs_status rs_metadata_check(const rs_metadata *metadata, bool (*may_be_absent)(const rs_param *),
+                            rs_error *err);
 /* After a pass: completes the checksums that were read in part with the bytes that no extent
  * holds, which saves reading them again. `block` holds RS_CHECKSUM_BLOCK bytes. */
 rs_status rs_metadata_check_padding(const rs_metadata *metadata, void *box, rs_arena *scratch,

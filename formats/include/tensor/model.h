@@ -47,9 +47,9 @@ typedef struct rs_model {
     const char *slot_names[RS_MAX_SLOTS];
     int slot_count;
     json_object *config;            /* the model's config.json, or NULL */
-    json_object *adapter_config;    /* PaddleNLP's lora_config.json, or NULL */
+    json_object *adapter_config;    /* the settings of its adapters, or NULL */
     const struct rs_family *family; /* NULL if no rules describe the model */
-    bool allows_overflow;           /* in a target: a cast may give infinities, as PyTorch's does */
+    bool allows_overflow;           /* in a target: a cast may give infinities */
     const char *misfit;             /* then why its config's family was set aside, or NULL */
     json_object *origin;            /* tensor/origin.h, or NULL */
 } rs_model;
@@ -76,14 +76,6 @@ static inline bool rs_param_has(const rs_param *param, int slot) {
 
 static inline bool rs_param_has_tensor(const rs_param *param, int slot) {
     return rs_param_has(param, slot) && !param->slots[slot].is_scalar;
-}
-
-/* The first place where `word` starts a component of a dotted name, or NULL. */
-static inline const char *rs_find_component(const char *name, const char *word) {
-    for (const char *at = strstr(name, word); at; at = strstr(at + 1, word))
-        if (at == name || at[-1] == '.')
-            return at;
-    return NULL;
 }
 
 static inline void rs_param_drop(rs_param *param) {
@@ -113,7 +105,7 @@ rs_status rs_model_copy(rs_model *out, const rs_model *model, rs_arena *arena, r
 
 /* Whether a stored array is one value for its whole parameter. */
 bool rs_slot_is_scalar(int slot, const rs_shape *stored, const rs_shape *whole);
-/* Gives each trained parameter that lacks them Paddle's beta powers: fp32 running products that
+/* Gives each trained parameter that lacks them Adam's beta powers: fp32 running products that
  * hold beta^(step + 1). Returns how many parameters lacked them. */
 size_t rs_model_make_beta_powers(rs_model *model, int64_t step, double beta1, double beta2);
 

@@ -3,7 +3,7 @@
 #ifndef RS_TENSOR_ORIGIN_H
 #define RS_TENSOR_ORIGIN_H
 
-#include "tensor/model.h"
+#include "tensor/layout.h"
 
 #define RS_ORIGIN_FORMAT "format"       /* that the names and the opaque tensors come from */
 #define RS_ORIGIN_FRAMEWORK "framework" /* whose conventions the opaque tensors follow */
@@ -14,9 +14,9 @@ static inline const char *rs_origin_string(const rs_model *model, const char *ke
     return rs_json_string(rs_json_get(model->origin, key));
 }
 
-/* Whether transformers' save_pretrained wrote the model's opaque tensors. */
+/* Whether the model's own class exported its opaque tensors. */
 static inline bool rs_origin_is_export(const rs_model *model) {
-    return rs_same(rs_origin_string(model, RS_ORIGIN_FORMAT), "hf");
+    return rs_same(rs_origin_string(model, RS_ORIGIN_FORMAT), RS_CANONICAL);
 }
 
 /* Replaces an object, which may be NULL or shared, by a copy that has this member. Takes over

@@ -8,7 +8,10 @@
 
 /* An unknown count is RS_UNKNOWN, an unknown real is NaN, and an unknown object is NULL. */
 typedef struct rs_run_state {
-    int64_t step; /* optimizer steps taken */
+    int64_t step; /* training steps that updated the weights */
+    /* The count behind Adam's bias correction, where the optimizer was started afresh in the midst
+     * of the run; else unknown. Read it with rs_run_optimizer_step. */
+    int64_t optimizer_step;
     int64_t consumed_samples;
     int64_t seed;
     double learning_rate; /* the schedule's peak */
@@ -16,8 +19,8 @@ typedef struct rs_run_state {
     double beta2;
     double epsilon;
     double weight_decay;
-    json_object *scheduler; /* as Paddle keeps it: "last_epoch", "last_lr"... */
-    json_object *scaler;    /* Paddle's fp16 loss scaler */
+    json_object *scheduler; /* a schedule's state dict; see rs_run_make_scheduler */
+    json_object *scaler;    /* the state dict of an fp16 loss scaler */
     json_object *trainer;   /* the options of reshard-train that a resumed run continues with */
     /* The optimizer's parameter groups: a list of their settings, as PyTorch names them, each with
      * the names of its parameters in the optimizer's order as "params". */
@@ -26,6 +29,23 @@ typedef struct rs_run_state {
 } rs_run_state;
 
 void rs_run_state_init(rs_run_state *run);
+
+/* ---- The step. Every format derives its own spelling from these. ---- */
+
+static inline int64_t rs_run_optimizer_step(const rs_run_state *run) {
+    return run->optimizer_step != RS_UNKNOWN ? run->optimizer_step : run->step;
+}
+
+/* The count of a format's own training loop, which includes the steps that fp16 overflows made it
+ * skip. That is the step, or 0 if it is unknown, unless a job of that format saved the run. */
+int64_t rs_run_loop_step(const rs_run_state *run, const char *format);
+/* Records that count, in the open object that becomes the format's member of `by_format`. */
+void rs_run_put_loop_step(rs_json_writer *own, const rs_run_state *run, int64_t loop_step);
+/* Gives the run the state dict of a schedule that is at its step, with this rate. */
+rs_status rs_run_make_scheduler(rs_run_state *run, double rate, rs_arena *arena, rs_error *err);
+
+/* ---- The rest. ---- */
+
 /* The rate that the schedule has got to; failing that its peak, or NaN. */
 double rs_run_state_current_rate(const rs_run_state *run);
 /* Leaves out what is unknown. */

@@ -72,6 +72,8 @@ rs_status rs_check_stages(const rs_topology *topology, size_t layers, rs_error *
 int rs_chunk_of_item(const rs_topology *topology, size_t layers, size_t item);
 
 rs_label rs_topology_label(const rs_topology *topology); /* "tp 2, pp 2, sharding 4 (v2)" */
+/* The same with a framework's own word for the strategy, if that is not NULL. */
+rs_label rs_topology_label_as(const rs_topology *topology, const char *scheme);
 void rs_topology_to_json(rs_json_writer *json, const char *key, const rs_topology *topology);
 rs_status rs_topology_from_json(rs_topology *out, const json_object *json, rs_arena *arena,
                                 rs_error *err);

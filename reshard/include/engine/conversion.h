@@ -14,7 +14,7 @@ typedef struct rs_conversion {
     const char *destination;            /* without trailing slashes */
     const rs_open_options *verify_with; /* if not NULL, the result is read back before the commit */
     bool can_continue;                  /* after a kill; a group needs a transport for that */
-    rs_target target;                   /* set by rs_conversion_plan */
+    rs_plan target;                     /* set by rs_conversion_plan */
     uint64_t bytes_read;                /* set by rs_conversion_plan, as are the next */
     uint64_t bytes_written;
     rs_regions regions; /* a rank of a group may narrow them to what its own files need */

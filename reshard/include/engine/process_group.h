@@ -3,7 +3,7 @@
 #ifndef RS_ENGINE_PROCESS_GROUP_H
 #define RS_ENGINE_PROCESS_GROUP_H
 
-#include "checkpoint/target.h"
+#include "checkpoint/plan.h"
 
 /* All processes call the two functions in the same order. */
 typedef struct rs_process_group {
@@ -59,8 +59,7 @@ static inline bool rs_process_group_owns_file(const rs_process_group *group, siz
 }
 
 /* Gives each file a writer, so that all write about as many bytes. */
-rs_status rs_transport_assign_files(rs_transport *transport, const rs_target *target,
-                                    rs_error *err);
+rs_status rs_transport_assign_files(rs_transport *transport, const rs_plan *target, rs_error *err);
 
 /* Collective. */
 uint64_t rs_transport_sum(const rs_transport *transport, uint64_t own);

@@ -31,6 +31,8 @@ typedef struct route {
                          .weight_decay = GIVEN(0.1)}
 #define JOURNAL(bytes) .resources = {.memory = RS_LEAST_MEMORY, .journal_interval = (bytes)}
 
+static rs_given_option compress = {.name = "compress"};
+
 /* Every reader and every writer is on some route. */
 static const route routes[] = {
     {SMALL, "native", {.format = "native", JOURNAL(256)}, EXCHANGED, SWEEP_ALL},
@@ -43,7 +45,11 @@ static const route routes[] = {
     {PADDLE, "native", {.format = "paddle", TP2, JOURNAL(16 * RS_KIB)}, RENAMED, 0},
     {PADDLE, "safetensors", {.format = "paddle-unified"}, ABSENT, 0},
     {PADDLE, "paddle-unified", {.format = "paddle-flex"}, EXCHANGED, 0},
-    {PADDLE, "paddle-flex", {.format = "hdf5", .request.compresses = true}, ABSENT, 0},
+    {PADDLE,
+     "paddle-flex",
+     {.format = "hdf5", .request.format_options = {.items = &compress, .count = 1}},
+     ABSENT,
+     0},
     {"huggingface/llama", NULL, {.format = "hf"}, ABSENT, 0},
     {PADDLE, NULL, {.format = "megatron"}, ABSENT, 0},
     {"megatron/tp2-dp2-legacy", NULL, {.format = "safetensors"}, ABSENT, 0},

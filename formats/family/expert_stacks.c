@@ -1,8 +1,9 @@
-#include "container/stacks.h"
+#include "family/expert_stacks.h"
 
 #include "family/family.h"
+#include "family/names.h"
 
-#define MOST_SLICES 10000
+#define SLICE "[{expert}]"
 
 /* ---- Joining shards. ---- */
 
@@ -46,10 +47,10 @@ static rs_status join_shard(joiner *j, size_t old_index) {
     rs_metadata *metadata = j->metadata;
     rs_shard shard = metadata->layout.shards.items[old_index];
     rs_shape shape = shard.shape;
-    const char *bracket = rs_ends_with(shard.name, "]") ? strrchr(shard.name, '[') : NULL;
-    if (bracket && shape.ndim == 2 && !rs_shard_param(&shard, &metadata->model)->is_opaque) {
-        RS_TRY(rs_arena_printf(&shard.name, metadata->arena, j->err, "%.*s",
-                               (int)(bracket - shard.name), shard.name));
+    rs_name_match slice;
+    if (rs_name_find(&slice, shard.name, SLICE, RS_AT_END) && shape.ndim == 2 &&
+        !rs_shard_param(&shard, &metadata->model)->is_opaque) {
+        RS_TRY(rs_name_replace(&shard.name, slice, "", metadata->arena, j->err));
         j->new_index[old_index] = rs_map_get(&j->by_name, shard.name);
         if (j->new_index[old_index] != RS_NONE)
             return append_slice(j, j->new_index[old_index], &shard);
@@ -83,17 +84,20 @@ rs_status rs_join_stacks(rs_shape **shapes, rs_metadata *metadata, rs_error *err
 
 /* 0 for a tensor that is no stack. */
 static size_t slice_count(const rs_stored_tensor *seen) {
-    bool is_stack = seen->shape.ndim == 3 && seen->shape.dims[0] <= MOST_SLICES &&
+    bool is_stack = seen->shape.ndim == 3 && seen->shape.dims[0] <= RS_MOST_STACKED_EXPERTS &&
                     strstr(seen->name, ".experts.");
     return is_stack ? seen->shape.dims[0] : 0;
 }
 
-static rs_status sight_slices(rs_stored_tensors *out, const rs_stored_tensor *stack,
-                              rs_arena *scratch, rs_error *err) {
+static rs_status list_slices(rs_stored_tensors *out, const rs_stored_tensor *stack,
+                             rs_arena *scratch, rs_error *err) {
+    size_t length = strlen(stack->name);
     rs_stored_tensor slice = *stack;
     slice.shape = (rs_shape){2, {stack->shape.dims[1], stack->shape.dims[2]}};
     for (size_t expert = 0; expert < slice_count(stack); expert++) {
-        RS_TRY(rs_arena_printf(&slice.name, scratch, err, "%s[%zu]", stack->name, expert));
+        rs_name_match end = {.begin = length, .end = length, .number = (uint32_t)expert};
+        slice.name = stack->name;
+        RS_TRY(rs_name_replace(&slice.name, end, SLICE, scratch, err));
         RS_PUSH(*out, slice, scratch, err);
     }
     return RS_OK;
@@ -101,7 +105,7 @@ static rs_status sight_slices(rs_stored_tensors *out, const rs_stored_tensor *st
 
 static bool has_unruled_slice(const rs_metadata *metadata) {
     RS_EACH (param, metadata->model.params)
-        if (param->is_opaque && rs_ends_with(param->name, "]"))
+        if (param->is_opaque && rs_name_has(param->name, SLICE, RS_AT_END))
             return true;
     return false;
 }
@@ -113,7 +117,7 @@ rs_status rs_bind_stacks(rs_metadata *metadata, const char *framework,
         return rs_bind(metadata, framework, stored_tensors, err);
     RS_EACH (seen, *stored_tensors) {
         if (slice_count(seen) > 0)
-            RS_TRY(sight_slices(&sliced, seen, scratch, err));
+            RS_TRY(list_slices(&sliced, seen, scratch, err));
         else
             RS_PUSH(sliced, *seen, scratch, err);
     }
@@ -132,38 +136,6 @@ rs_status rs_bind_stacks(rs_metadata *metadata, const char *framework,
         size_t shard = sliced.items[at].shard;
         seen->shard = shard == RS_NONE ? RS_NONE : j.new_index[shard];
         at += rs_max(slice_count(seen), 1);
-    }
-    return RS_OK;
-}
-
-/* ---- Placing. ---- */
-
-rs_status rs_place_stacked(rs_torch_placer *placer, size_t shard, int slot,
-                           const rs_torch_tensor *tensor, const uint64_t *origin,
-                           const rs_shape *whole, rs_error *err) {
-    static const uint64_t start[3] = {0};
-    const rs_shard *stack = &placer->metadata->layout.shards.items[shard];
-    if (tensor->shape.ndim != 3 || stack->shape.ndim != 2)
-        return rs_torch_place(placer, shard, slot, tensor, origin, err);
-    const uint64_t *box = tensor->shape.dims;
-    origin = origin ? origin : start;
-    whole = whole ? whole : &tensor->shape;
-    bool fits = rs_shape_elements(whole) == rs_shape_elements(&stack->shape) &&
-                whole->dims[0] <= MOST_SLICES;
-    for (int axis = 0; axis < 2; axis++)
-        fits &= origin[axis] <= whole->dims[axis] && box[axis] <= whole->dims[axis] - origin[axis];
-    if (!fits)
-        return rs_fail(err, RS_ECORRUPT,
-                       "%s: a tensor of shape %s does not fit '%s'; the file is from another model "
-                       "or topology",
-                       placer->metadata->files.items[tensor->file]->path,
-                       rs_shape_label(&tensor->shape).text, stack->name);
-    rs_torch_tensor slice = {tensor->file, tensor->dtype, .shape = {2, {box[1], box[2]}},
-                             .strides = {tensor->strides[1], tensor->strides[2]}};
-    for (uint64_t expert = 0; expert < box[0]; expert++) {
-        uint64_t at[2] = {(origin[0] + expert) * whole->dims[1] + origin[1], origin[2]};
-        slice.offset = tensor->offset + expert * tensor->strides[0] * rs_dtype_size(tensor->dtype);
-        RS_TRY(rs_torch_place(placer, shard, slot, &slice, at, err));
     }
     return RS_OK;
 }

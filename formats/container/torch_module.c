@@ -1,49 +1,14 @@
 /* From slots to what a PyTorch module holds. */
-#include "container/torch_state.h"
+#include "container/torch_module.h"
 
 #include "checkpoint/losses.h"
+#include "family/adapters.h"
 #include "family/family.h"
+#include "family/model_class.h"
+#include "family/wrappers.h"
+#include "tensor/origin.h"
 
-const char *rs_torch_slot_key(const rs_param *param, const rs_model *model, int slot) {
-    if (!rs_param_has(param, slot))
-        return NULL;
-    if (slot == RS_MOMENT1 || slot == RS_MOMENT2)
-        return slot == RS_MOMENT1 ? "exp_avg" : "exp_avg_sq";
-    return slot >= RS_STANDARD_SLOTS ? model->slot_names[slot] : NULL;
-}
-
-rs_status rs_pickle_members(rs_text *pickle, const json_object *object, rs_error *err) {
-    RS_JSON_EACH (member, object) {
-        rs_pickle_string(pickle, member.key);
-        RS_TRY(rs_pickle_json(pickle, member.value, err));
-    }
-    return RS_OK;
-}
-
-void rs_pickle_key_integer(rs_text *pickle, const char *key, int64_t value) {
-    rs_pickle_string(pickle, key);
-    rs_pickle_integer(pickle, value);
-}
-
-void rs_pickle_key_real(rs_text *pickle, const char *key, double value) {
-    rs_pickle_string(pickle, key);
-    rs_pickle_real(pickle, value);
-}
-
-void rs_pickle_key_bool(rs_text *pickle, const char *key, bool value) {
-    rs_pickle_string(pickle, key);
-    rs_pickle_bool(pickle, value);
-}
-
-void rs_pickle_key_string(rs_text *pickle, const char *key, const char *value) {
-    rs_pickle_string(pickle, key);
-    if (value)
-        rs_pickle_string(pickle, value);
-    else
-        rs_pickle_none(pickle);
-}
-
-rs_status rs_torch_widen_state(rs_target *target, rs_error *err) {
+rs_status rs_torch_widen_state(rs_plan *target, rs_error *err) {
     size_t widened = 0;
     RS_EACH (param, target->metadata.model.params) {
         if (rs_param_is_trained(param) && !rs_param_has(param, RS_MASTER))
@@ -68,6 +33,54 @@ rs_status rs_torch_widen_state(rs_target *target, rs_error *err) {
 
 /* ---- The module. ---- */
 
+/* Leaves out a tied head that the job's module does not have. */
+static rs_status fit_aliases(rs_plan *target, rs_arena *scratch, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    const rs_metadata *reference = target->reference;
+    bool is_like_job = rs_same(reference->format, metadata->format);
+    size_t *stored;
+    RS_NEW(stored, metadata->model.params.count, scratch, err);
+    RS_EACH (shard, reference->layout.shards) {
+        const char *name = rs_shard_param(shard, &reference->model)->name;
+        size_t param = rs_map_get(&metadata->model.by_name, name);
+        if (param != RS_NONE)
+            stored[param]++;
+    }
+    size_t kept = 0;
+    RS_EACH (shard, metadata->layout.shards) {
+        const rs_param *param = rs_shard_param(shard, &metadata->model);
+        bool is_absent = is_like_job ? stored[shard->boxes.items[0].param] < 2
+                                     : rs_config_lacks_language_head(metadata->model.config);
+        if (!shard->is_alias || param->is_opaque || rs_adapter_named(param->name) || !is_absent)
+            metadata->layout.shards.items[kept++] = *shard;
+    }
+    metadata->layout.shards.count = kept;
+    return RS_OK;
+}
+
+/* Gives the shards the wrappers that they had. Those of a compiled or distributed model are seen
+ * only in the format that recorded them. */
+static rs_status wrap_names(rs_plan *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    const rs_metadata *reference = target->reference;
+    bool is_like_module =
+        reference != target->source && rs_same(reference->layout.framework, RS_CANONICAL);
+    const rs_model *job = is_like_module ? &reference->model : &metadata->model;
+    const json_object *wrapped = rs_json_get(job->origin, RS_ORIGIN_NAMES);
+    rs_names names = {0};
+    if (!wrapped)
+        return RS_OK;
+    RS_EACH (shard, metadata->layout.shards) {
+        const char *name = rs_json_string(rs_json_get(wrapped, shard->name));
+        RS_PUSH(names, name ? name : shard->name, metadata->arena, err);
+    }
+    if (!rs_same(rs_origin_string(job, RS_ORIGIN_FORMAT), metadata->format))
+        RS_TRY(rs_unwrap_runtime(&names, metadata->arena, err));
+    for (size_t i = 0; i < names.count; i++)
+        metadata->layout.shards.items[i].name = names.items[i];
+    return RS_OK;
+}
+
 static rs_status list_weights(rs_torch_plan *plan, rs_metadata *metadata, rs_error *err) {
     const rs_layout *layout = &metadata->layout;
     RS_EACH (shard, layout->shards) {
@@ -79,21 +92,20 @@ static rs_status list_weights(rs_torch_plan *plan, rs_metadata *metadata, rs_err
 }
 
 /* A job's vocabulary has the rows that its own checkpoint holds, whatever the config says. */
-static rs_status fit_vocabulary(rs_target *target, rs_arena *scratch, rs_error *err) {
+static rs_status fit_vocabulary(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_model *job = &target->reference->model;
-    rs_recipes recipes;
-    if (!metadata->model.family ||
-        !rs_same(target->reference->layout.framework, RS_TORCH_FRAMEWORK))
+
+    if (!metadata->model.family || !rs_same(target->reference->layout.framework, RS_CANONICAL))
         return RS_OK;
-    RS_TRY(rs_recipes_make(&recipes, &metadata->model, &metadata->layout, scratch, err));
+
     RS_EACH (shard, metadata->layout.shards) {
-        size_t index = rs_map_get(&recipes.by_name, shard->name);
+        const rs_recipe *recipe = rs_layout_recipe(&metadata->layout, shard->name);
         size_t theirs = rs_map_get(&job->by_name, rs_shard_param(shard, &metadata->model)->name);
-        if (index == RS_NONE || theirs == RS_NONE || !recipes.list.items[index].is_vocabulary)
+        if (!recipe || theirs == RS_NONE || !recipe->is_vocabulary)
             continue;
         rs_shard padded;
-        RS_TRY(rs_recipe_shard(&padded, &recipes.list.items[index], &metadata->model, 0, 1,
+        RS_TRY(rs_recipe_shard(&padded, recipe, &metadata->model, 0, 1,
                                rs_param_held_rows(&job->params.items[theirs]), metadata->arena,
                                err));
         shard->shape = padded.shape;
@@ -115,7 +127,7 @@ static bool has_language_head(const json_object *config) {
 /* save_pretrained stores a tied weight once, but a state dict has it under each of its names, which
  * only a family's rules know. A head is tied unless the config denies it, and an encoder and a
  * decoder both name the embedding that they share. */
-static rs_status check_ties(rs_target *target, rs_error *err) {
+static rs_status check_ties(rs_plan *target, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     const json_object *text = rs_json_get(model->config, "text_config");
     const json_object *flag = rs_json_get(model->config, "tie_word_embeddings");
@@ -137,14 +149,14 @@ static rs_status check_ties(rs_target *target, rs_error *err) {
     }
     if (!embedding || names >= needed)
         return RS_OK;
-    return rs_target_lose(target, "tied-names", err,
-                          "the further names of tied weights such as '%s', which a job's state "
-                          "dict has and no rule gives; --rules can, or else the job must load "
-                          "without strict checks",
-                          embedding);
+    return rs_plan_lose(target, "tied-names", err,
+                        "the further names of tied weights such as '%s', which a job's state "
+                        "dict has and no rule gives; --rules can, or else the job must load "
+                        "without strict checks",
+                        embedding);
 }
 
-static rs_status begin_plan(rs_torch_plan *out, rs_target *target, rs_error *err) {
+static rs_status begin_plan(rs_torch_plan *out, rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     *out = (rs_torch_plan){
         .own = rs_json_get(metadata->run.by_format, metadata->format),
@@ -153,15 +165,17 @@ static rs_status begin_plan(rs_torch_plan *out, rs_target *target, rs_error *err
     return list_weights(out, metadata, err);
 }
 
-rs_status rs_torch_make_plan(rs_torch_plan *out, rs_target *target, rs_error *err) {
+rs_status rs_torch_make_plan(rs_torch_plan *out, rs_plan *target, rs_error *err) {
     RS_TRY(begin_plan(out, target, err));
     return rs_torch_plan_optimizer(out, target, err);
 }
 
-rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_target *target, rs_error *err) {
+rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_shape *shapes;
-    RS_TRY_IN_SCRATCH(scratch, fit_vocabulary(target, &scratch, err));
+    RS_TRY(fit_aliases(target, target->scratch, err));
+    RS_TRY(wrap_names(target, err));
+    RS_TRY(fit_vocabulary(target, err));
     RS_TRY(rs_join_stacks(&shapes, metadata, err));
     RS_TRY(begin_plan(out, target, err));
     RS_TRY(check_ties(target, err));
@@ -175,7 +189,7 @@ rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_target *target, rs_error 
                           "transformers 5 needs --dialect " RS_STACKED_DIALECT);
 }
 
-rs_status rs_torch_plan_module(rs_torch_plan *out, rs_target *target, rs_error *err) {
+rs_status rs_torch_plan_module(rs_torch_plan *out, rs_plan *target, rs_error *err) {
     RS_TRY(rs_torch_plan_weights(out, target, err));
     return rs_torch_plan_optimizer(out, target, err);
 }

@@ -1,21 +1,20 @@
 /* Choosing a target's dialect, and making its shards. */
-#include "plan.h"
+#include "planning.h"
 
 #include "family/adapters.h"
 #include "family/family.h"
 #include "family/model_class.h"
-#include "family/wrappers.h"
+
 #include "tensor/origin.h"
 
-#define TORCH "hf" /* the framework of transformers' modules, and the format of their exports */
-#define BODY_DIALECT "hf_base_model"
+#define BODY_DIALECT RS_CANONICAL "_base_model"
 
 static bool lacks_rule(const rs_model *model, const rs_param *param) {
     return !param->is_dropped && (param->is_opaque || !model->family);
 }
 
 /* A native checkpoint does not record why its family was set aside. */
-static void blame_family(const rs_target *target, rs_error *err) {
+static void blame_family(const rs_plan *target, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     const char *type = rs_json_string(rs_json_get(model->config, "model_type"));
     const rs_family *family;
@@ -32,7 +31,12 @@ static void blame_family(const rs_target *target, rs_error *err) {
                         type ? type : "");
 }
 
-static rs_status fail_without_rules(const rs_target *target, rs_error *err) {
+/* Whether a framework needs a dialect, as it does not store parameters as they are named. */
+static bool has_own_names(const char *framework) {
+    return !rs_same(framework, RS_LOGICAL) && !rs_same(framework, RS_CANONICAL);
+}
+
+static rs_status fail_without_rules(const rs_plan *target, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     const rs_shard *example = NULL;
     size_t count = 0;
@@ -51,12 +55,20 @@ static rs_status fail_without_rules(const rs_target *target, rs_error *err) {
         err, ", so only the sharding degree and strategy can change. %s",
         model->config ? "Give" : "Give the model's --config, and unless its family is built in,");
     rs_error_append(err, " --rules FILE (see docs/families.md), with for each tensor a rule like");
-    return rs_advise(err,
-                     " {\"parameters\": {\"x\": {\"name\": \"%s\", \"shape\": %s, \"stage\": "
-                     "\"embedding\", \"split\": 0}}, \"dialects\": {\"paddlenlp\": {\"framework\": "
-                     "\"paddle\", \"tensors\": {\"x\": {\"kind\": \"linear\"}}}}}",
-                     example ? example->name : "",
-                     example ? rs_shape_label(&example->shape).text : "");
+    rs_error_append(err,
+                    " {\"parameters\": {\"x\": {\"name\": \"%s\", \"shape\": %s, \"stage\": "
+                    "\"embedding\", \"split\": 0}}",
+                    example ? example->name : "",
+                    example ? rs_shape_label(&example->shape).text : "");
+    const char *framework = target->metadata.layout.framework;
+    if (!has_own_names(framework))
+        framework = target->source->layout.framework;
+    if (has_own_names(framework))
+        rs_error_append(err,
+                        ", \"dialects\": {\"%s\": {\"framework\": \"%s\", \"tensors\": {\"x\": "
+                        "{\"kind\": \"linear\"}}}}",
+                        framework, framework);
+    return rs_advise(err, "}");
 }
 
 static rs_status add_whole_shards(rs_metadata *metadata, size_t index, rs_error *err) {
@@ -74,8 +86,8 @@ static rs_status add_whole_shards(rs_metadata *metadata, size_t index, rs_error 
 
 /* A tensor without a rule can be stored whole and as it is, if it is whole in the source and
  * no other framework will take it for one of its own. */
-static rs_status add_unruled_shards(rs_target *target, const rs_format *format,
-                                    const char *framework, rs_error *err) {
+static rs_status add_unruled_shards(rs_plan *target, const rs_format *format, const char *framework,
+                                    rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_layout *from = &target->source->layout;
     bool is_whole = from->topology.tp == 1 && from->topology.ep == 1;
@@ -121,7 +133,7 @@ static rs_status fail_dialect(const rs_family *family, const char *asked, const 
 }
 
 /* A published folder may hold a body alone, though the class in a job has a head and a prefix. */
-static bool lacks_jobs_prefix(const rs_target *target, const rs_format *format) {
+static bool lacks_jobs_prefix(const rs_plan *target, const rs_format *format) {
     const rs_metadata *reference = target->reference;
     return format->framework && !rs_same(format->name, reference->format) &&
            rs_same(reference->layout.dialect, BODY_DIALECT) &&
@@ -130,7 +142,7 @@ static bool lacks_jobs_prefix(const rs_target *target, const rs_format *format) 
 
 /* The dialect that was asked for; or the reference's, if its jobs use the format; or else the
  * family's first whose jobs do. */
-static rs_status choose_dialect(rs_target *target, const rs_format *format, const char *framework,
+static rs_status choose_dialect(rs_plan *target, const rs_format *format, const char *framework,
                                 rs_error *err) {
     const rs_family *family = target->metadata.model.family;
     const rs_metadata *reference = target->reference;
@@ -152,14 +164,14 @@ static rs_status choose_dialect(rs_target *target, const rs_format *format, cons
 }
 
 /* A model that is in the dialect already is not refused: its job goes on as it was. */
-static rs_status heed_dialect(rs_target *target, const rs_format *format, rs_error *err) {
+static rs_status heed_dialect(rs_plan *target, const rs_format *format, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_layout *layout = &metadata->layout;
     const rs_layout *reference = &target->reference->layout;
     const char *method = rs_config_quantisation(metadata->model.config);
     if (!format->framework || rs_same(format->framework, RS_LOGICAL))
         return RS_OK;
-    if (method && !rs_same(format->framework, TORCH) &&
+    if (method && !rs_same(format->framework, RS_CANONICAL) &&
         !rs_same(format->framework, reference->framework))
         return rs_fail(err, RS_EUNSUPPORTED,
                        "%s is quantised (%s), which format %s cannot express; convert the "
@@ -170,60 +182,6 @@ static rs_status heed_dialect(rs_target *target, const rs_format *format, rs_err
     return rs_family_check_refusals(&metadata->model, layout,
                                     rs_same(layout->dialect, reference->dialect), metadata->arena,
                                     err);
-}
-
-/* ---- The names in a job's own module. ---- */
-
-static bool is_torch_job(const rs_format *format) {
-    return rs_same(format->framework, TORCH) && !format->is_weights_only;
-}
-
-/* Leaves out a tied head that the job's module does not have. */
-static rs_status fit_aliases(rs_target *target, rs_arena *scratch, rs_error *err) {
-    rs_metadata *metadata = &target->metadata;
-    const rs_metadata *reference = target->reference;
-    bool is_like_job = rs_same(reference->format, metadata->format);
-    size_t *stored;
-    RS_NEW(stored, metadata->model.params.count, scratch, err);
-    RS_EACH (shard, reference->layout.shards) {
-        const char *name = rs_shard_param(shard, &reference->model)->name;
-        size_t param = rs_map_get(&metadata->model.by_name, name);
-        if (param != RS_NONE)
-            stored[param]++;
-    }
-    size_t kept = 0;
-    RS_EACH (shard, metadata->layout.shards) {
-        const rs_param *param = rs_shard_param(shard, &metadata->model);
-        bool is_absent = is_like_job ? stored[shard->boxes.items[0].param] < 2
-                                     : rs_config_lacks_language_head(metadata->model.config);
-        if (!shard->is_alias || param->is_opaque || rs_adapter_named(param->name) || !is_absent)
-            metadata->layout.shards.items[kept++] = *shard;
-    }
-    metadata->layout.shards.count = kept;
-    return RS_OK;
-}
-
-/* Gives the shards the wrappers that they had. Those of a compiled or distributed model are seen
- * only in the format that recorded them. */
-static rs_status wrap_names(rs_target *target, rs_error *err) {
-    rs_metadata *metadata = &target->metadata;
-    const rs_metadata *reference = target->reference;
-    bool is_like_module =
-        reference != target->source && rs_same(reference->layout.framework, TORCH);
-    const rs_model *job = is_like_module ? &reference->model : &metadata->model;
-    const json_object *wrapped = rs_json_get(job->origin, RS_ORIGIN_NAMES);
-    rs_names names = {0};
-    if (!wrapped)
-        return RS_OK;
-    RS_EACH (shard, metadata->layout.shards) {
-        const char *name = rs_json_string(rs_json_get(wrapped, shard->name));
-        RS_PUSH(names, name ? name : shard->name, metadata->arena, err);
-    }
-    if (!rs_same(rs_origin_string(job, RS_ORIGIN_FORMAT), metadata->format))
-        RS_TRY(rs_unwrap_runtime(&names, metadata->arena, err));
-    for (size_t i = 0; i < names.count; i++)
-        metadata->layout.shards.items[i].name = names.items[i];
-    return RS_OK;
 }
 
 /* ---- The whole. ---- */
@@ -238,7 +196,7 @@ static bool can_copy_shards(const rs_layout *layout, const rs_layout *reference,
            rs_same_fusion(layout->variant, reference->variant);
 }
 
-static rs_status build_shards(rs_target *target, const rs_format *format, const char *framework,
+static rs_status build_shards(rs_plan *target, const rs_format *format, const char *framework,
                               rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_layout *layout = &metadata->layout;
@@ -249,66 +207,52 @@ static rs_status build_shards(rs_target *target, const rs_format *format, const 
     layout->keeps_spare_rows = format->parallelism & RS_HAS_TP &&
                                layout->topology.tp == target->source->layout.topology.tp;
     if (metadata->model.family)
-        RS_TRY(rs_layout_build(layout, &metadata->model, metadata->arena, err));
+        RS_TRY(rs_layout_cut(layout, &metadata->model, metadata->arena, err));
     return add_unruled_shards(target, format, framework, err);
 }
 
-rs_status rs_plan_layout(rs_target *target, const rs_format *format, rs_error *err) {
+static rs_status copy_shards(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_layout *layout = &metadata->layout;
     const rs_metadata *reference = target->reference;
+    RS_TRY(rs_check_layout(layout, &metadata->model, target->format, metadata->arena, err));
+    return rs_layout_copy_shards(layout, &metadata->model, &reference->layout, &reference->model,
+                                 metadata->arena, err);
+}
+
+/* One stored tensor has one type, and one set of scalars, for all the parameters in it. */
+static rs_status check_fusable(const rs_metadata *metadata, rs_error *err) {
+    const rs_model *model = &metadata->model;
+    RS_EACH (shard, metadata->layout.shards) {
+        const rs_param *first = rs_shard_param(shard, model);
+        RS_EACH (box, shard->boxes) {
+            const rs_param *param = &model->params.items[box->param];
+            for (int slot = 0; slot < model->slot_count; slot++)
+                if (param->slots[slot].dtype != first->slots[slot].dtype ||
+                    param->slots[slot].bits != first->slots[slot].bits)
+                    return rs_fail(err, RS_EUSAGE,
+                                   "'%s' and '%s' differ in their %s, so they cannot be fused into "
+                                   "'%s'; use --fuse none where the format allows it, or else "
+                                   "freeze both or neither",
+                                   first->name, param->name, model->slot_names[slot], shard->name);
+        }
+    }
+    return RS_OK;
+}
+
+rs_status rs_plan_shards(rs_plan *target, rs_error *err) {
+    const rs_format *format = target->format;
+    const rs_metadata *reference = target->reference;
+    const rs_metadata *metadata = &target->metadata;
     const char *framework = format->framework ? format->framework : reference->layout.framework;
-    RS_TRY(rs_merge_request(target, format, err));
     RS_TRY(choose_dialect(target, format, framework, err));
     RS_TRY(heed_dialect(target, format, err));
     bool drops_adapters =
         rs_model_first_tuning(&reference->model) && !rs_model_first_tuning(&metadata->model);
-    if (!drops_adapters && can_copy_shards(layout, &reference->layout, framework, format)) {
-        RS_TRY(rs_check_layout(layout, &metadata->model, format, err));
-        RS_TRY(rs_layout_copy_shards(layout, &metadata->model, &reference->layout,
-                                     &reference->model, metadata->arena, err));
-    } else {
+    if (!drops_adapters &&
+        can_copy_shards(&metadata->layout, &reference->layout, framework, format))
+        RS_TRY(copy_shards(target, err));
+    else
         RS_TRY(build_shards(target, format, framework, err));
-    }
-    if (!is_torch_job(format))
-        return RS_OK;
-    RS_TRY_IN_SCRATCH(scratch, fit_aliases(target, &scratch, err));
-    return wrap_names(target, err);
-}
-
-/* A reader could not tell our padding from added tokens, so the origin records the words. */
-static rs_status record_words(rs_metadata *metadata, rs_error *err) {
-    rs_model *model = &metadata->model;
-    int64_t words = 0;
-    if (!model->family || !rs_json_integer(&words, rs_json_get(model->config, "vocab_size")))
-        return RS_OK;
-    RS_EACH (shard, metadata->layout.shards) {
-        const rs_param *param = rs_shard_param(shard, model);
-        uint64_t ranks = shard->is_split ? metadata->layout.topology.tp : 1;
-        if (rs_shape_rows(&param->shape) == (uint64_t)words && shard->boxes.count == 1 &&
-            shard->boxes.items[0].rect.cols == rs_shape_cols(&param->shape) &&
-            shard->shape.dims[shard->is_transposed] * ranks > (uint64_t)words)
-            return rs_json_replace(&model->origin, RS_ORIGIN_WORDS, json_object_new_int64(words),
-                                   metadata->arena, err);
-    }
-    return RS_OK;
-}
-
-rs_status rs_check_spare_rows(rs_target *target, rs_error *err) {
-    rs_metadata *metadata = &target->metadata;
-    RS_TRY(record_words(metadata, err));
-    RS_EACH (param, metadata->model.params) {
-        uint64_t reach = 0;
-        if (param->spare_rows == 0)
-            continue;
-        RS_EACH (shard, metadata->layout.shards)
-            RS_EACH (box, shard->boxes)
-                if (&metadata->model.params.items[box->param] == param && box->rect.rows > 0)
-                    reach = rs_max(reach, box->rect.row + box->rect.rows);
-        if (reach < rs_param_held_rows(param))
-            RS_TRY(rs_note(metadata, err,
-                           "dropped %" PRIu64 " spare row(s) of '%s' beyond row %" PRIu64,
-                           rs_param_held_rows(param) - reach, param->name, reach));
-    }
-    return RS_OK;
+    return check_fusable(metadata, err);
 }

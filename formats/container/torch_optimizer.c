@@ -1,5 +1,5 @@
 /* From a PyTorch optimizer's state_dict to slots, groups and the step. */
-#include "container/torch_state.h"
+#include "container/torch_optimizer.h"
 
 #include "checkpoint/losses.h"
 
@@ -148,20 +148,6 @@ rs_status rs_torch_keep_own(rs_metadata *metadata, const rs_text *text, rs_error
 
 /* ---- Parameters by number. ---- */
 
-static bool has_key(const rs_py *dict, size_t index, int64_t number) {
-    int64_t key;
-    return rs_py_integer(&key, rs_py_key_at(dict, index)) && key == number;
-}
-
-const rs_py *rs_py_numbered(const rs_py *dict, int64_t number) {
-    if (has_key(dict, number, number))
-        return rs_py_at(dict, number);
-    for (size_t i = 0; i < rs_py_length(dict); i++)
-        if (has_key(dict, i, number))
-            return rs_py_at(dict, i);
-    return NULL;
-}
-
 typedef struct numbered {
     size_t group;
     rs_shape shape;
@@ -223,4 +209,12 @@ rs_status rs_torch_number_params(rs_indices *out, const rs_torch_archive *archiv
                    "%s: the optimizer does not name its %zu parameters, and their shapes do not "
                    "tell which of the model's %zu tensors each is",
                    archive->file->path, list.count, candidates);
+}
+
+const char *rs_torch_slot_key(const rs_param *param, const rs_model *model, int slot) {
+    if (!rs_param_has(param, slot))
+        return NULL;
+    if (slot == RS_MOMENT1 || slot == RS_MOMENT2)
+        return slot == RS_MOMENT1 ? "exp_avg" : "exp_avg_sq";
+    return slot >= RS_STANDARD_SLOTS ? model->slot_names[slot] : NULL;
 }

@@ -1,6 +1,6 @@
-#include "checkpoint/target.h"
+#include "checkpoint/plan.h"
 
-rs_status rs_target_add_file(size_t *file, rs_target *target, const char *name, rs_error *err) {
+rs_status rs_plan_add_file(size_t *file, rs_plan *target, const char *name, rs_error *err) {
     rs_arena *arena = target->metadata.arena;
     rs_file_plan *file_plan;
     RS_NEW(file_plan, 1, arena, err);
@@ -10,13 +10,13 @@ rs_status rs_target_add_file(size_t *file, rs_target *target, const char *name, 
     return rs_arena_printf(&file_plan->name, arena, err, "%s", name);
 }
 
-const rs_slot *rs_write_item_slot(const rs_target *target, const rs_write_item *item) {
+const rs_slot *rs_write_item_slot(const rs_plan *target, const rs_write_item *item) {
     const rs_metadata *metadata = &target->metadata;
     return &rs_shard_param(&metadata->layout.shards.items[item->shard], &metadata->model)
                 ->slots[item->slot];
 }
 
-rs_shape rs_write_item_shape(const rs_target *target, const rs_write_item *item) {
+rs_shape rs_write_item_shape(const rs_plan *target, const rs_write_item *item) {
     const rs_shard *shard = &target->metadata.layout.shards.items[item->shard];
     if (rs_write_item_slot(target, item)->is_scalar)
         return (rs_shape){1, {1}};
@@ -27,8 +27,8 @@ rs_shape rs_write_item_shape(const rs_target *target, const rs_write_item *item)
                                        : rs_flat_range_elements(item->flat_range, shard)}};
 }
 
-rs_status rs_target_place(rs_target *target, const rs_write_item *item, size_t file,
-                          uint64_t offset, rs_error *err) {
+rs_status rs_plan_place(rs_plan *target, const rs_write_item *item, size_t file, uint64_t offset,
+                        rs_error *err) {
     const rs_shard *shard = &target->metadata.layout.shards.items[item->shard];
     rs_extent extent = {
         .begin = item->flat_range ? item->flat_range->begin : 0,
@@ -53,4 +53,11 @@ rs_dtype rs_main_dtype(const rs_model *model) {
         most = elements[dtype] > elements[most] ? dtype : most;
     }
     return most;
+}
+
+rs_status rs_plan_text_file(rs_plan *target, const char *name, const char *text, rs_error *err) {
+    size_t file;
+    RS_TRY(rs_plan_add_file(&file, target, name, err));
+    rs_text_printf(&target->file_plans.items[file]->literal, "%s", text);
+    return RS_OK;
 }

@@ -1,0 +1,42 @@
+/* Planning what a PyTorch job holds: its module's state dict, and its optimizer's groups. */
+#ifndef RS_CONTAINER_TORCH_MODULE_H
+#define RS_CONTAINER_TORCH_MODULE_H
+
+#include "checkpoint/format.h"
+#include "container/torch_optimizer.h"
+#include "family/expert_stacks.h"
+
+typedef struct rs_torch_group {
+    json_object *settings; /* all that its optimizer needs, without "params" */
+    rs_indices shards;     /* may be none; in dcp, some may have no state */
+} rs_torch_group;
+
+/* A key of a module's state_dict. */
+typedef struct rs_torch_weight {
+    const char *name;
+    size_t shard;
+    bool is_alias; /* a second name for that shard */
+} rs_torch_weight;
+
+typedef struct rs_torch_plan {
+    RS_ARRAY(rs_torch_weight) weights;
+    rs_shape *shapes;                /* by shard: as it is stored */
+    RS_ARRAY(rs_torch_group) groups; /* none without optimizer state */
+    const json_object *own;          /* of this format, from the source: the state of its run */
+    const json_object *job;          /* the same from the pattern: the settings of the job */
+    int64_t adam_step;
+    bool names_members; /* its groups list parameters by name, so one may have no state */
+    bool lacks_fused;   /* nothing says whether the job's AdamW is fused */
+} rs_torch_plan;
+
+/* Refuses settings that are not known, and records what the groups lose. */
+rs_status rs_torch_make_plan(rs_torch_plan *out, rs_plan *target, rs_error *err);
+/* The same for a job that holds a transformers model as it is. */
+rs_status rs_torch_plan_module(rs_torch_plan *out, rs_plan *target, rs_error *err);
+/* Its two halves. */
+rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_plan *target, rs_error *err);
+rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_plan *target, rs_error *err);
+/* Gives every trained parameter an fp32 master and fp32 moments. */
+rs_status rs_torch_widen_state(rs_plan *target, rs_error *err);
+
+#endif

@@ -1,0 +1,44 @@
+/* A PyTorch optimizer's state_dict: its keys as slots, its groups and its step. */
+#ifndef RS_CONTAINER_TORCH_OPTIMIZER_H
+#define RS_CONTAINER_TORCH_OPTIMIZER_H
+
+#include "container/torch_save.h"
+
+/* The slot for a key of an optimizer's state, such as "exp_avg". */
+rs_status rs_torch_slot(int *slot, rs_metadata *metadata, const char *key, rs_error *err);
+/* Takes a step count that must equal the earlier ones. `known` starts as RS_UNKNOWN. */
+rs_status rs_torch_agree_on_step(int64_t *known, rs_metadata *metadata,
+                                 const rs_torch_archive *archive, const rs_py *value,
+                                 rs_error *err);
+/* Writes a member if the value is plain data or one number in a tensor. Any other is declared as
+ * state that no target holds. */
+rs_status rs_torch_put_plain(rs_json_writer *json, const char *key, rs_metadata *metadata,
+                             const rs_torch_archive *archive, const rs_py *value, rs_error *err);
+/* The same for a setting of a group, which the metadata's own format is taken to keep by itself. */
+rs_status rs_torch_put_setting(rs_json_writer *json, const char *key, rs_metadata *metadata,
+                               const rs_torch_archive *archive, const rs_py *value, rs_error *err);
+/* Writes the settings of a parameter group, but for its parameters and step. */
+rs_status rs_torch_put_settings(rs_json_writer *json, rs_metadata *metadata,
+                                const rs_torch_archive *archive, const rs_py *group, rs_error *err);
+/* Writes the names of a shard's parameters into an open array. */
+void rs_torch_put_members(rs_json_writer *json, const rs_metadata *metadata, size_t shard);
+/* Makes the JSON text {"groups": [...]} the run's groups, and takes Adam's settings from them. */
+rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_text *text, rs_error *err);
+/* Makes a JSON object the state that only the metadata's own format has a place for.
+ * NULL removes it. */
+rs_status rs_torch_keep_own(rs_metadata *metadata, const rs_text *text, rs_error *err);
+
+/* An optimizer's state_dict numbers its parameters and names none. This finds their shards among
+ * `candidates`, which are in the model's order, given that each group keeps that order and that
+ * no two groups hold one shape. `shapes` has one for each candidate. */
+rs_status rs_torch_number_params(rs_indices *out, const rs_torch_archive *archive,
+                                 const rs_py *optimizer, const rs_shape *shapes, size_t candidates,
+                                 rs_arena *scratch, rs_error *err);
+/* The key of an optimizer's state for a slot, or NULL if the slot is no such state. */
+const char *rs_torch_slot_key(const rs_param *param, const rs_model *model, int slot);
+/* Whether the state of that key, which may be NULL, comes with a "step". SGD and Muon have none. */
+static inline bool rs_torch_is_counted(const char *key) {
+    return key && !rs_same(key, "momentum_buffer");
+}
+
+#endif
