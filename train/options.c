@@ -1,6 +1,7 @@
 /* The table of the trainer's options, and where each value came from. */
 #include "options.h"
 
+#include "registry/registry.h"
 #include "tensor/topology.h"
 
 #include <stdarg.h>
@@ -252,9 +253,10 @@ const rs_option rs_train_option_table[] = {
      .keys = "sharding_parallel_degree sharding_parallel_size sharding_degree",
      .flags = RS_OPTION_NULLABLE},
     {.name = "strategy",
-     CHOICE(strategy, "v1|v2|stage2|stage3"),
+     FIELD(strategy, rs_parse_strategy),
+     .value = "v1|v2|stage2|stage3",
      .default_value = "v1",
-     .help = "how they divide it",
+     .help = "how they divide it; a framework's own word, such as ZeRO-1, is taken too",
      .keys = "sharding",
      PADDLE_VALUES("stage1", "v1"),
      .flags = RS_OPTION_NULLABLE},

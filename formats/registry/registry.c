@@ -6,6 +6,7 @@
 #include "registry/manifest.h"
 #include "store/folder.h"
 
+#include <ctype.h>
 #include <fnmatch.h>
 
 #define FORMAT(name) extern const rs_format rs_format_##name;
@@ -33,6 +34,29 @@ rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err
     rs_error_set(err, RS_EUSAGE, "there is no format \"%s\"; the formats are", name);
     list_formats(err);
     return RS_EUSAGE;
+}
+
+/* Whether `text` is `word`, in any case and with or without the word's dashes. */
+static bool spells(const char *text, const char *word) {
+    for (; *word; word++) {
+        if (tolower((unsigned char)*text) == tolower((unsigned char)*word))
+            text++;
+        else if (*word != '-')
+            return false;
+    }
+    return *text == '\0';
+}
+
+rs_status rs_parse_strategy(void *field, const rs_option_input *in) {
+    for (const rs_format *const *format = rs_formats; *format; format++) {
+        for (const rs_strategy_word *each = (*format)->strategy_words; each && each->word; each++) {
+            if (spells(in->text, each->word)) {
+                *(int *)field = in->option->constant + (int)each->strategy;
+                return RS_OK;
+            }
+        }
+    }
+    return rs_parse_word(field, in);
 }
 
 static bool is_declared_by(const char *option, const char *name) {

@@ -2,7 +2,6 @@
 #include "options.h"
 #include "command.h"
 
-#include <ctype.h>
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -96,30 +95,6 @@ static rs_status parse_fusion(void *field, const rs_option_input *in) {
     return RS_OK;
 }
 
-/* Whether `text` is `word`, in any case and with or without the word's dashes. */
-static bool spells(const char *text, const char *word) {
-    for (; *word; word++) {
-        if (tolower((unsigned char)*text) == tolower((unsigned char)*word))
-            text++;
-        else if (*word != '-')
-            return false;
-    }
-    return *text == '\0';
-}
-
-/* Each framework's words are taken for any target. */
-static rs_status parse_strategy(void *field, const rs_option_input *in) {
-    for (const rs_format *const *format = rs_formats; *format; format++) {
-        for (const rs_strategy_word *each = (*format)->strategy_words; each && each->word; each++) {
-            if (spells(in->text, each->word)) {
-                *(int *)field = (int)each->strategy + 1;
-                return RS_OK;
-            }
-        }
-    }
-    return rs_parse_word(field, in);
-}
-
 static rs_status parse_replicas(void *field, const rs_option_input *in) {
     int choice = 0;
     RS_TRY(rs_parse_word(&choice, in));
@@ -187,7 +162,7 @@ static const rs_option table[] = {
      .parse = rs_parse_int, .offset = AT(request.topology.sharding), .low = 1, .high = RS_MAX_DEGREE},
     {.name = "strategy", .value = "v1|v2|stage2|stage3", .flags = WRITING,
      .help = "how they share it; a framework's own word, as its reports show it, is taken too",
-     .parse = parse_strategy, .offset = AT(request.strategy), .constant = 1},
+     .parse = rs_parse_strategy, .offset = AT(request.strategy), .constant = 1},
     {.name = "stage-layers", .value = "A,B,...", .flags = WRITING,
      .help = "layers on each stage, or in each virtual chunk",
      .parse = rs_parse_indices, .offset = AT(request.topology.stage_layers)},

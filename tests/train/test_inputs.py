@@ -61,6 +61,12 @@ def test_refuses_flags(tmp_path, model, flags, words):
     assert words in refusal(tmp_path / "run", *model, flags)
 
 
+@pytest.mark.parametrize(("word", "strategy"), [("ZeRO-1", "v1"), ("zero3", "stage3")])
+def test_a_frameworks_word_names_a_strategy(tmp_path, model, word, strategy):
+    run = train(tmp_path / "run", *model, "--stop-at 1 --sharding 2 --strategy", word)
+    assert f"on sharding 2 ({strategy}" in run.stderr
+
+
 def test_refuses_a_save_format_before_the_first_step(tmp_path, model):
     flags = "--tp 2 --sharding 2 --strategy stage3 --save-format paddle"
     assert "--save-format paddle" in refusal(tmp_path / "run", *model, flags)
