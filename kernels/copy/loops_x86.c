@@ -98,8 +98,8 @@ AVX2 RS_INLINE void interleave(__m256i *rows, size_t side) {
 }
 
 /* dst (side, 2 * side) = src (2 * side, side), where `side` elements are 16 bytes. */
-AVX2 RS_INLINE void transpose_patch(char *dst, size_t dst_pitch, const char *src, size_t src_pitch,
-                                    size_t side) {
+AVX2 RS_INLINE void transpose_square(char *dst, size_t dst_pitch, const char *src, size_t src_pitch,
+                                     size_t side) {
     __m256i rows[8];
     for (size_t i = 0; i < side; i++)
         rows[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(src + i * src_pitch)),
@@ -112,13 +112,13 @@ AVX2 RS_INLINE void transpose_patch(char *dst, size_t dst_pitch, const char *src
         store_32(dst + i * dst_pitch, rows[i]);
 }
 
-/* The hardware does not foresee short runs that lie far apart. Four patches side by side share
+/* The hardware does not foresee short runs that lie far apart. Four squares side by side share
  * 2 * side cache lines, so each asks for a quarter of the lines that lie below them. */
-AVX2 RS_INLINE void prefetch_below(const char *src, size_t src_pitch, size_t row, size_t patch,
+AVX2 RS_INLINE void prefetch_below(const char *src, size_t src_pitch, size_t row, size_t square,
                                    size_t side) {
-    size_t first_row = row + PREFETCHED_ROWS + patch % 4 * side / 2;
+    size_t first_row = row + PREFETCHED_ROWS + square % 4 * side / 2;
     for (size_t i = 0; i < side / 2; i++)
-        rs_prefetch(src, (first_row + i) * src_pitch + patch / 4 * RS_CACHE_LINE);
+        rs_prefetch(src, (first_row + i) * src_pitch + square / 4 * RS_CACHE_LINE);
 }
 
 AVX2 RS_INLINE void transpose(char *dst, size_t dst_pitch, const char *src, size_t src_pitch,
@@ -129,8 +129,8 @@ AVX2 RS_INLINE void transpose(char *dst, size_t dst_pitch, const char *src, size
     for (size_t row = 0; row < whole_rows; row += 2 * side) {
         for (size_t col = 0; col < whole_cols; col += side) {
             prefetch_below(src, src_pitch, row, col / side, side);
-            transpose_patch(dst + col * dst_pitch + row * size, dst_pitch,
-                            src + row * src_pitch + col * size, src_pitch, side);
+            transpose_square(dst + col * dst_pitch + row * size, dst_pitch,
+                             src + row * src_pitch + col * size, src_pitch, side);
         }
     }
     if (whole_cols < cols)

@@ -1,5 +1,5 @@
-/* Every function first turns its matrices so that memory runs along the rows of the first, then
- * hands whole rows, or blocks that fit the cache, to the loops. */
+/* Every function first transposes its matrices, if that makes the rows of the first contiguous. It
+ * then gives the loops whole rows, or rectangles that fit the cache. */
 #include "copy/matrix.h"
 
 #include "base/size.h"
@@ -8,8 +8,8 @@
 #include <math.h>
 #include <stdalign.h>
 
-#define CHUNK 1024        /* elements that are cast at a time through the stack */
-#define BLOCK_BYTES 32768 /* likewise, for a transposition */
+#define CAST_ELEMENTS 1024 /* elements that are cast at a time through the stack */
+#define BLOCK_BYTES 32768  /* likewise, for a transposition */
 #define BLOCK_COLS 128
 #define BAND_ROWS 4
 
@@ -30,7 +30,7 @@ static bool is_dense(const rs_matrix *m) {
     return m->row_stride == m->cols || m->rows == 1;
 }
 
-static rs_matrix turned(const rs_matrix *m, bool transpose) {
+static rs_matrix transposed_if(const rs_matrix *m, bool transpose) {
     return transpose ? rs_matrix_transposed(*m) : *m;
 }
 
@@ -73,10 +73,10 @@ static void copy_run(char *dst, rs_dtype to, const char *src, rs_dtype from, siz
         (to == RS_F32 ? widen : narrow)(dst, src, count);
         return;
     }
-    alignas(RS_CACHE_LINE) char wide[CHUNK * sizeof(float)];
-    for (size_t done = 0; done < count; done += CHUNK) {
-        widen(wide, src + rs_dtype_size(from) * done, rs_min(CHUNK, count - done));
-        narrow(dst + 2 * done, wide, rs_min(CHUNK, count - done));
+    alignas(RS_CACHE_LINE) char wide[CAST_ELEMENTS * sizeof(float)];
+    for (size_t done = 0; done < count; done += CAST_ELEMENTS) {
+        widen(wide, src + rs_dtype_size(from) * done, rs_min(CAST_ELEMENTS, count - done));
+        narrow(dst + 2 * done, wide, rs_min(CAST_ELEMENTS, count - done));
     }
 }
 
@@ -126,8 +126,8 @@ static void prefetch_beside(const rs_matrix *block) {
 /* Covers a, with contiguous rows, and b, with contiguous columns. Blocks of b are transposed into
  * a dense buffer, where no pitch can make their rows evict each other from the cache. They are
  * visited in bands, because prefetches help only when spread among other work. */
-static void visit_crossed(const rs_matrix *a, const rs_matrix *b, block_visitor *visit,
-                          void *state) {
+static void visit_transposed(const rs_matrix *a, const rs_matrix *b, block_visitor *visit,
+                             void *state) {
     alignas(RS_CACHE_LINE) char buffer[BLOCK_BYTES];
     uint64_t block_rows = BLOCK_BYTES / BLOCK_COLS / rs_dtype_size(b->dtype);
     for (uint64_t row = 0; row < a->rows; row += block_rows) {
@@ -156,12 +156,12 @@ static void copy_block(void *state, const rs_matrix *dst, const rs_matrix *src, 
 void rs_matrix_copy(const rs_matrix *dst, const rs_matrix *src) {
     if (is_empty(dst))
         return;
-    rs_matrix to = turned(dst, runs_down_columns(dst));
-    rs_matrix from = turned(src, runs_down_columns(dst));
+    rs_matrix to = transposed_if(dst, runs_down_columns(dst));
+    rs_matrix from = transposed_if(src, runs_down_columns(dst));
     if (has_contiguous_rows(&from))
         copy_rows(&to, &from);
     else
-        visit_crossed(&to, &from, copy_block, NULL);
+        visit_transposed(&to, &from, copy_block, NULL);
 }
 
 /* ---- Comparing. ---- */
@@ -201,10 +201,10 @@ static void compare_block(void *state, const rs_matrix *a, const rs_matrix *b, u
     if (!needs_cast && is_dense(a) && is_dense(b) &&
         memcmp(a->data, b->data, a->rows * a->cols * rs_dtype_size(a->dtype)) == 0)
         return;
-    alignas(RS_CACHE_LINE) char cast[CHUNK * sizeof(float)];
+    alignas(RS_CACHE_LINE) char cast[CAST_ELEMENTS * sizeof(float)];
     for (uint64_t r = 0; r < a->rows; r++) {
-        for (uint64_t done = 0; done < a->cols; done += CHUNK) {
-            size_t count = rs_min(CHUNK, a->cols - done);
+        for (uint64_t done = 0; done < a->cols; done += CAST_ELEMENTS) {
+            size_t count = rs_min(CAST_ELEMENTS, a->cols - done);
             const char *b_run = rs_matrix_at(b, r, done);
             if (needs_cast)
                 copy_run(cast, a->dtype, b_run, b->dtype, count);
@@ -218,12 +218,12 @@ rs_difference rs_matrix_compare(const rs_matrix *a, const rs_matrix *b) {
     comparison c = {.is_transposed = runs_down_columns(a)};
     if (is_empty(a))
         return c.found;
-    rs_matrix left = turned(a, c.is_transposed);
-    rs_matrix right = turned(b, c.is_transposed);
+    rs_matrix left = transposed_if(a, c.is_transposed);
+    rs_matrix right = transposed_if(b, c.is_transposed);
     if (has_contiguous_rows(&right))
         compare_block(&c, &left, &right, 0, 0);
     else
-        visit_crossed(&left, &right, compare_block, &c);
+        visit_transposed(&left, &right, compare_block, &c);
     return c.found;
 }
 
@@ -253,11 +253,11 @@ static rs_sequence indices_from(const indexed_matrix *x, uint64_t row, uint64_t 
 uint64_t rs_matrix_hash(const rs_matrix *m, rs_position position, rs_dtype as) {
     rs_hash_loop *hash = rs_best_loops()->hash;
     indexed_matrix x = in_memory_order(m, position);
-    alignas(RS_CACHE_LINE) char cast[CHUNK * sizeof(float)];
+    alignas(RS_CACHE_LINE) char cast[CAST_ELEMENTS * sizeof(float)];
     uint64_t sum = 0;
     for (uint64_t row = 0; row < x.m.rows; row++) {
-        for (uint64_t col = 0; col < x.m.cols; col += CHUNK) {
-            size_t count = rs_min(CHUNK, x.m.cols - col);
+        for (uint64_t col = 0; col < x.m.cols; col += CAST_ELEMENTS) {
+            size_t count = rs_min(CAST_ELEMENTS, x.m.cols - col);
             const char *run = rs_matrix_at(&x.m, row, col);
             if (as != m->dtype) {
                 copy_run(cast, as, run, m->dtype, count);
@@ -273,10 +273,10 @@ void rs_matrix_randomize(const rs_matrix *m, rs_position position, uint64_t key,
                          float high) {
     rs_randomize_loop *randomize = rs_best_loops()->randomize;
     indexed_matrix x = in_memory_order(m, (rs_position){key + position.first, position.width});
-    alignas(RS_CACHE_LINE) char values[CHUNK * sizeof(float)];
+    alignas(RS_CACHE_LINE) char values[CAST_ELEMENTS * sizeof(float)];
     for (uint64_t row = 0; row < x.m.rows; row++) {
-        for (uint64_t col = 0; col < x.m.cols; col += CHUNK) {
-            size_t count = rs_min(CHUNK, x.m.cols - col);
+        for (uint64_t col = 0; col < x.m.cols; col += CAST_ELEMENTS) {
+            size_t count = rs_min(CAST_ELEMENTS, x.m.cols - col);
             randomize(values, count, indices_from(&x, row, col), low, high - low);
             copy_run(rs_matrix_at(&x.m, row, col), m->dtype, values, RS_F32, count);
         }

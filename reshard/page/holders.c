@@ -7,14 +7,14 @@
 #define MOST_KINDS 4
 #define SEVERAL_CELLS (-1)
 
-typedef struct entry {
+typedef struct holder_file {
     size_t file;
     const char *name;
     const char *kind; /* its name without digits */
     int cell;
-} entry;
+} holder_file;
 
-typedef RS_ARRAY(entry) entries;
+typedef RS_ARRAY(holder_file) holder_files;
 
 const char *rs_short_file_name(const rs_metadata *metadata, size_t file) {
     const char *path = metadata->files.items[file]->path;
@@ -22,7 +22,7 @@ const char *rs_short_file_name(const rs_metadata *metadata, size_t file) {
     return rest[0] == '/' ? rest + 1 : path;
 }
 
-static rs_status add_entry(entries *list, entry e, rs_arena *arena, rs_error *err) {
+static rs_status add_file(holder_files *list, holder_file e, rs_arena *arena, rs_error *err) {
     char *kind;
     RS_NEW(kind, strlen(e.name) + 1, arena, err);
     e.kind = kind;
@@ -34,15 +34,16 @@ static rs_status add_entry(entries *list, entry e, rs_arena *arena, rs_error *er
 }
 
 /* Leaves each file's place in the list in `of_file`. */
-static rs_status list_files(entries *list, size_t *of_file, const rs_metadata *metadata,
+static rs_status list_files(holder_files *list, size_t *of_file, const rs_metadata *metadata,
                             rs_arena *arena, rs_error *err) {
     const rs_layout *layout = &metadata->layout;
     RS_EACH (extent, metadata->extents) {
         int cell = rs_cell_index(&layout->topology, layout->shards.items[extent->shard].cell);
         if (of_file[extent->file] == RS_NONE) {
-            entry e = {extent->file, rs_short_file_name(metadata, extent->file), .cell = cell};
+            holder_file e = {extent->file, rs_short_file_name(metadata, extent->file),
+                             .cell = cell};
             of_file[extent->file] = list->count;
-            RS_TRY(add_entry(list, e, arena, err));
+            RS_TRY(add_file(list, e, arena, err));
         } else if (list->items && list->items[of_file[extent->file]].cell != cell) {
             list->items[of_file[extent->file]].cell = SEVERAL_CELLS;
         }
@@ -51,10 +52,10 @@ static rs_status list_files(entries *list, size_t *of_file, const rs_metadata *m
 }
 
 static int by_name(const void *left, const void *right) {
-    return strverscmp(((const entry *)left)->name, ((const entry *)right)->name);
+    return strverscmp(((const holder_file *)left)->name, ((const holder_file *)right)->name);
 }
 
-static int by_kind_and_cell(const entry *a, const entry *b) {
+static int by_kind_and_cell(const holder_file *a, const holder_file *b) {
     return rs_same(a->kind, b->kind) ? a->cell - b->cell : strcmp(a->kind, b->kind);
 }
 
@@ -63,31 +64,32 @@ static int by_kind_cell_and_name(const void *left, const void *right) {
     return order ? order : by_name(left, right);
 }
 
-/* For a cell's files of one kind. Their names give the shard; or each shard has one; or the first
- * writes for all. */
-static bool assign_shards(size_t *of_file, const entry *files, size_t count, size_t sharding) {
+/* Assigns a cell's files of one kind to sharding ranks. Either their names give the rank, or each
+ * rank has one, or rank 0 writes for all. */
+static bool assign_sharding_ranks(size_t *of_file, const holder_file *files, size_t count,
+                                  size_t sharding) {
     for (size_t i = 0; i < count; i++) {
         const char *word = strstr(files[i].name, "shard");
         const char *digits = word ? word + strlen("shard") : "";
         bool is_named = isdigit((unsigned char)*digits);
-        size_t shard = is_named ? strtoul(digits, NULL, 10) : i;
-        if (files[i].cell == SEVERAL_CELLS || shard >= sharding ||
+        size_t rank = is_named ? strtoul(digits, NULL, 10) : i;
+        if (files[i].cell == SEVERAL_CELLS || rank >= sharding ||
             !(is_named || count == 1 || count == sharding))
             return false;
-        of_file[files[i].file] = files[i].cell * sharding + shard;
+        of_file[files[i].file] = files[i].cell * sharding + rank;
     }
     return true;
 }
 
-static bool assign_ranks(size_t *of_file, entries *list, size_t sharding) {
+static bool assign_ranks(size_t *of_file, holder_files *list, size_t sharding) {
     int kinds = 0;
     RS_SORT(*list, by_kind_cell_and_name);
     for (size_t begin = 0, end = 0; begin < list->count; begin = end) {
-        const entry *first = &list->items[begin];
+        const holder_file *first = &list->items[begin];
         while (end < list->count && by_kind_and_cell(first, &list->items[end]) == 0)
             end++;
         kinds += begin == 0 || !rs_same(first[-1].kind, first->kind);
-        if (kinds > MOST_KINDS || !assign_shards(of_file, first, end - begin, sharding))
+        if (kinds > MOST_KINDS || !assign_sharding_ranks(of_file, first, end - begin, sharding))
             return false;
     }
     return true;
@@ -96,7 +98,7 @@ static bool assign_ranks(size_t *of_file, entries *list, size_t sharding) {
 rs_status rs_holders_find(rs_holders *out, const rs_metadata *metadata, rs_arena *arena,
                           rs_error *err) {
     const rs_topology *topology = &metadata->layout.topology;
-    entries list = {0};
+    holder_files list = {0};
     RS_NEW(out->of_file, metadata->files.count, arena, err);
     for (size_t file = 0; file < metadata->files.count; file++)
         out->of_file[file] = RS_NONE;

@@ -1,4 +1,4 @@
-/* Whose each file of a checkpoint is. */
+/* Which rank each file of a checkpoint belongs to. */
 #ifndef RS_PAGE_HOLDERS_H
 #define RS_PAGE_HOLDERS_H
 

@@ -8,9 +8,9 @@
 #include <stdlib.h>
 
 /* A page ends with the CRC of all before it, which shows that it is ours, and was not edited. */
-#define SEAL_START "<data id=\"crc32\" value=\""
-#define SEAL_FORMAT SEAL_START "%08" PRIx32 "\"></data>\n"
-#define SEAL_BYTES (sizeof SEAL_START "01234567\"></data>\n" - 1)
+#define TRAILER_START "<data id=\"crc32\" value=\""
+#define TRAILER_FORMAT TRAILER_START "%08" PRIx32 "\"></data>\n"
+#define TRAILER_BYTES (sizeof TRAILER_START "01234567\"></data>\n" - 1)
 
 /* With no "<" in it, no name can end the script element. */
 static void append_as_script(rs_text *page, const char *json) {
@@ -35,30 +35,31 @@ static rs_status compose(rs_text *page, const rs_metadata *metadata, const char 
     rs_text_printf(page, "%s<script id=\"data\" type=\"application/json\">", rs_page_html);
     append_as_script(page, rs_text_string(&data));
     rs_text_printf(page, "</script>\n<script>\n%s</script>\n", rs_page_js);
-    rs_text_printf(page, SEAL_FORMAT, rs_crc32(rs_text_string(page), page->size));
+    rs_text_printf(page, TRAILER_FORMAT, rs_crc32(rs_text_string(page), page->size));
     return rs_text_check(page, err);
 }
 
-static rs_status check_seal(const char *path, rs_disk *disk, rs_error *err) {
-    char seal[SEAL_BYTES + 1] = "";
+static rs_status check_trailer(const char *path, rs_disk *disk, rs_error *err) {
+    char trailer[TRAILER_BYTES + 1] = "";
     rs_file *file;
     RS_TRY(rs_file_open(&file, disk, path, err));
-    uint64_t sealed = file->size - rs_min(file->size, SEAL_BYTES);
-    RS_TRY(rs_file_read(seal, file, sealed, SEAL_BYTES, err));
-    if (!rs_starts_with(seal, SEAL_START))
-        return rs_fail(err, RS_ECORRUPT, "%s has no seal", path);
-    return rs_checksums_compare(file, 0, sealed, strtoul(seal + strlen(SEAL_START), NULL, 16), err);
+    uint64_t body_bytes = file->size - rs_min(file->size, TRAILER_BYTES);
+    RS_TRY(rs_file_read(trailer, file, body_bytes, TRAILER_BYTES, err));
+    if (!rs_starts_with(trailer, TRAILER_START))
+        return rs_fail(err, RS_ECORRUPT, "%s does not end with a checksum", path);
+    return rs_checksums_compare(file, 0, body_bytes,
+                                strtoul(trailer + strlen(TRAILER_START), NULL, 16), err);
 }
 
-/* The path may well be a slip for a checkpoint's. */
-static rs_status make_way(const char *path, rs_disk *disk, rs_arena *arena, rs_error *err) {
+/* Removes only an empty file or an unedited page: the user may have typed a checkpoint's path. */
+static rs_status remove_old_page(const char *path, rs_disk *disk, rs_arena *arena, rs_error *err) {
     struct stat status;
     RS_TRY(rs_path_status(&status, disk, path, false, err));
     if (status.st_mode == 0)
         return RS_OK;
     rs_status found = S_ISREG(status.st_mode) ? RS_OK : RS_ECORRUPT;
     if (found == RS_OK && status.st_size > 0)
-        found = check_seal(path, disk, err);
+        found = check_trailer(path, disk, err);
     if (found == RS_ECORRUPT)
         return rs_fail(err, RS_EUSAGE,
                        "%s exists, and is no page of reshard's, or was edited; give --html the "
@@ -75,7 +76,7 @@ rs_status rs_page_write(const char *path, const rs_metadata *metadata, const cha
     rs_file *file;
     RS_TRY(compose(&page.literal, metadata, summary, err));
     RS_TRY(rs_path_follow(&path, disk, path, arena, err));
-    RS_TRY(make_way(path, disk, arena, err));
+    RS_TRY(remove_old_page(path, disk, arena, err));
     RS_TRY(rs_file_plan_create(&file, &page, disk, path, err));
     return rs_file_sync(file, err);
 }

@@ -150,7 +150,7 @@ function overlap(a, b) {
   return rows > 0 && cols > 0 ? [row, col, rows, cols] : null;
 }
 
-function* boxesOfPiece([row, col, rows, cols, top, left, isTransposed, width, runs]) {
+function* boxesByHolder([row, col, rows, cols, top, left, isTransposed, width, runs]) {
   const turn = (box) => (isTransposed ? [box[1], box[0], box[3], box[2]] : box);
   const block = [top, left, ...turn([0, 0, rows, cols]).slice(2)];
   for (const [holder, begin, count, repeats, step] of data.shared[runs])
@@ -163,10 +163,10 @@ function* boxesOfPiece([row, col, rows, cols, top, left, isTransposed, width, ru
 }
 
 // Boxes, each with all who hold it. Spare vocabulary rows are left out.
-function partsOf(pieces, [rows, cols]) {
+function partsOf(storedBoxes, [rows, cols]) {
   const parts = new Map();
-  for (const piece of pieces)
-    for (const [holder, stored] of boxesOfPiece(piece)) {
+  for (const storedBox of storedBoxes)
+    for (const [holder, stored] of boxesByHolder(storedBox)) {
       const box = overlap(stored, [0, 0, rows, cols]);
       if (!box) continue;
       if (!parts.has(`${box}`)) parts.set(`${box}`, { box, holders: new Set() });
@@ -252,8 +252,8 @@ function listParts() {
 
 function showSlot() {
   const { name, shape, slots } = state.tensor;
-  const [slot, dtype, pieces] = slots[byId("slot").selectedIndex];
-  state.parts = partsOf(data.shared[pieces], matrixOf(state.tensor));
+  const [slot, dtype, storedBoxes] = slots[byId("slot").selectedIndex];
+  state.parts = partsOf(data.shared[storedBoxes], matrixOf(state.tensor));
   const holders = new Set(state.parts.flatMap((part) => part.holders));
   const hasCopies = state.parts.some((part) => part.holders.length > 1);
   state.buttons.forEach((button, holder) => button.classList.toggle("holds", holders.has(holder)));

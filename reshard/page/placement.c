@@ -13,7 +13,7 @@ typedef struct placement {
 } placement;
 
 /* Ends a list, and gives its index among the shared ones. */
-static rs_status share(size_t *index, placement *p, rs_text *list, rs_error *err) {
+static rs_status intern_list(size_t *index, placement *p, rs_text *list, rs_error *err) {
     rs_text_printf(list, "]");
     RS_TRY(rs_text_check(list, err));
     *index = rs_map_get(&p->by_text, list->bytes);
@@ -33,8 +33,8 @@ static void add_row(rs_text *list, const uint64_t *numbers, size_t count) {
     rs_text_printf(list, "]");
 }
 
-static rs_status share_runs(size_t *index, placement *p, const rs_stored_box *stored_box,
-                            rs_arena *scratch, rs_error *err) {
+static rs_status intern_runs(size_t *index, placement *p, const rs_stored_box *stored_box,
+                             rs_arena *scratch, rs_error *err) {
     const size_t *holder = p->holders.of_file;
     const rs_extent *end = stored_box->extents.items + stored_box->extents.count;
     rs_text list = {.arena = scratch};
@@ -49,17 +49,17 @@ static rs_status share_runs(size_t *index, placement *p, const rs_stored_box *st
         add_row(&list, run, RS_COUNT(run));
         first += n;
     }
-    return share(index, p, &list, err);
+    return intern_list(index, p, &list, err);
 }
 
-static rs_status share_stored_boxes(size_t *index, placement *p, rs_stored_boxes stored_boxes,
-                                    rs_arena *scratch, rs_error *err) {
+static rs_status intern_stored_boxes(size_t *index, placement *p, rs_stored_boxes stored_boxes,
+                                     rs_arena *scratch, rs_error *err) {
     rs_text list = {.arena = scratch};
     rs_text_printf(&list, "[");
     RS_EACH (stored_box, stored_boxes) {
         const rs_box *b = stored_box->box;
         size_t runs;
-        RS_TRY(share_runs(&runs, p, stored_box, scratch, err));
+        RS_TRY(intern_runs(&runs, p, stored_box, scratch, err));
         uint64_t row[] = {b->rect.row,
                           b->rect.col,
                           b->rect.rows,
@@ -71,7 +71,7 @@ static rs_status share_stored_boxes(size_t *index, placement *p, rs_stored_boxes
                           runs};
         add_row(&list, row, RS_COUNT(row));
     }
-    return share(index, p, &list, err);
+    return intern_list(index, p, &list, err);
 }
 
 static rs_status put_tensor(placement *p, size_t index, rs_error *err) {
@@ -86,7 +86,7 @@ static rs_status put_tensor(placement *p, size_t index, rs_error *err) {
         size_t list;
         if (!rs_param_has_tensor(param, slot))
             continue;
-        RS_TRY_IN_SCRATCH(scratch, share_stored_boxes(&list, p, stored_boxes, &scratch, err));
+        RS_TRY_IN_SCRATCH(scratch, intern_stored_boxes(&list, p, stored_boxes, &scratch, err));
         rs_json_begin_array(p->json, NULL);
         rs_json_put_string(p->json, NULL, model->slot_names[slot]);
         rs_json_put_string(p->json, NULL, rs_dtype_name(param->slots[slot].dtype));
@@ -98,12 +98,12 @@ static rs_status put_tensor(placement *p, size_t index, rs_error *err) {
     return RS_OK;
 }
 
-typedef struct totals {
+typedef struct holder_totals {
     rs_names files;
     uint64_t stored[RS_MAX_SLOTS];
-} totals;
+} holder_totals;
 
-static rs_status add_up(totals **out, const placement *p, rs_error *err) {
+static rs_status add_up(holder_totals **out, const placement *p, rs_error *err) {
     const rs_metadata *metadata = p->metadata;
     const size_t *holder = p->holders.of_file;
     RS_NEW(*out, p->holders.count, p->arena, err);
@@ -118,7 +118,7 @@ static rs_status add_up(totals **out, const placement *p, rs_error *err) {
 static rs_status put_holders(placement *p, rs_error *err) {
     rs_json_writer *json = p->json;
     rs_rank_bytes in_job;
-    totals *all;
+    holder_totals *all;
     RS_TRY(add_up(&all, p, err));
     RS_TRY(rs_count_rank_bytes(&in_job, p->metadata, p->arena, err));
     rs_json_begin_array(json, "holders");

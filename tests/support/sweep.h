@@ -1,9 +1,11 @@
 /* Runs a job that writes a checkpoint again and again on a disk in memory, with a fault at its 1st,
- * 2nd, 3rd... call or allocation, until a run sees none. Results are compared byte for byte with
+ * 2nd, 3rd... call or allocation, until a run sees none, or at a seeded sample of
+ * them. Results are compared byte for byte with
  * those of an undisturbed run. A program that includes this is linked with --wrap=calloc. */
 #ifndef RS_TESTS_SWEEP_H
 #define RS_TESTS_SWEEP_H
 
+#include "copy/matrix.h"
 #include "support/memory_disk.h"
 #include "support/scratch.h"
 
@@ -17,12 +19,18 @@ typedef struct sweep {
     const char *source; /* must stay as it is */
     const char *target;
     bool prunes_source; /* except that it goes, once the target is there */
-    /* Set by sweep_begin. Digests, of which `old_target` is 0 if there is none. */
+    int samples;        /* faults to try of each kind that is not swept completely */
+    /* Set by sweep_begin. */
+    long calls; /* of an undisturbed run, as are the next */
+    long allocations;
+    /* Digests, of which `old_target` is 0 if there is none. */
     uint64_t whole_start;
     uint64_t whole_end;
     uint64_t intact_source;
     uint64_t old_target;
     uint64_t new_target;
+    long stride; /* the current sweep tries one point in so many */
+    uint64_t seed;
     char trial[96]; /* what is being tried, for messages */
 } sweep;
 
@@ -31,6 +39,26 @@ typedef struct sweep {
 
 static inline bool is_exhaustive(void) {
     return getenv("RESHARD_LARGE") != NULL;
+}
+
+/* The linker sends our own calls of calloc here, which is how arenas get memory. */
+static atomic_long sweep_allocations_left = -1;
+
+void *__real_calloc(size_t count, size_t size);
+void *__wrap_calloc(size_t count, size_t size) {
+    return sweep_allocations_left-- == 0 ? NULL : __real_calloc(count, size);
+}
+
+/* The fault point after `point`, counting from 1: a seeded choice from the next `stride` points. */
+static inline long sweep_next(const sweep *w, long point) {
+    long start = (point + w->stride - 1) / w->stride * w->stride;
+    return start + 1 + (long)(rs_mix(w->seed + start) % w->stride);
+}
+
+/* A sweep in which few faults took effect has tested nothing. */
+static inline void sweep_require_effect(const sweep *w, long effects, long least_if_complete) {
+    require(effects >= (w->stride > 1 ? 1 : least_if_complete),
+            "%s, %s: only %ld faults took effect", w->name, w->trial, effects);
 }
 
 static inline uint64_t sweep_digest_beside(const sweep *w, const memory_disk *disk,
@@ -44,7 +72,10 @@ static inline uint64_t sweep_digest_beside(const sweep *w, const memory_disk *di
 static inline memory_disk *sweep_begin(sweep *w) {
     rs_error err;
     memory_disk *disk = memory_disk_new(w->start);
+    sweep_allocations_left = -1;
     require(w->job(disk, w->state, &err) == RS_OK, "%s: %s", w->name, err.message);
+    w->allocations = -1 - sweep_allocations_left;
+    w->calls = disk->calls;
     require(sweep_digest_beside(w, disk, ".partial") == 0, "%s: DST.partial is left", w->name);
     w->whole_start = memory_digest(w->start, "/");
     w->whole_end = memory_digest(disk, "/");
@@ -116,7 +147,7 @@ static inline void sweep_check_survivor(const sweep *w, memory_disk *disk,
 static inline void sweep_calls(sweep *w, int error) {
     bool is_harmless = error == 0 || error == EINTR;
     long failures = 0;
-    for (long call = 1, calls = 1; call <= calls + 1; call++) {
+    for (long call = sweep_next(w, 0), calls = call; calls > 0; call = sweep_next(w, call)) {
         rs_error outcome;
         snprintf(w->trial, sizeof w->trial, "error %d at call %ld", error, call);
         memory_disk *disk = sweep_run(&outcome, w, (memory_fault){call, error, false});
@@ -130,7 +161,8 @@ static inline void sweep_calls(sweep *w, int error) {
                       "the error names a path and the cause", &outcome);
         sweep_check_survivor(w, disk, &outcome);
     }
-    require(is_harmless || failures > 20, "%s: only %ld faults took effect", w->name, failures);
+    if (!is_harmless)
+        sweep_require_effect(w, failures, 21);
 }
 
 /* The process dies at each call, and then the machine does or does not lose what was not synced.
@@ -138,7 +170,7 @@ static inline void sweep_calls(sweep *w, int error) {
 static inline void sweep_power_cuts(sweep *w) {
     uint64_t previous[LOSES_BOTH + 1] = {0};
     long states = 0;
-    for (long call = 1, calls = 1; call <= calls + 1; call++) {
+    for (long call = sweep_next(w, 0), calls = call; calls > 0; call = sweep_next(w, call)) {
         rs_error outcome;
         memory_disk *dead = sweep_run(&outcome, w, (memory_fault){call, EIO, true});
         calls = dead->calls < call ? 0 : call;
@@ -157,26 +189,18 @@ static inline void sweep_power_cuts(sweep *w) {
         }
         memory_disk_free(dead);
     }
-    require(states > 20, "%s: only %ld states were seen", w->name, states);
-}
-
-/* The linker sends our own calls of calloc here, which is how arenas get memory. */
-static atomic_long sweep_allocations_left = -1;
-
-void *__real_calloc(size_t count, size_t size);
-void *__wrap_calloc(size_t count, size_t size) {
-    return sweep_allocations_left-- == 0 ? NULL : __real_calloc(count, size);
+    sweep_require_effect(w, states, 21);
 }
 
 /* Under AddressSanitizer every request of an arena is an allocation, and leaks are found too. There
  * are thousands then, so the steps grow unless the sweep is exhaustive. */
 static inline void sweep_allocations(sweep *w) {
     long failures = 0;
-    for (long allowed = 0, left = -1; left < 0;
-         allowed += 1 + (is_exhaustive() ? 0 : allowed / 20)) {
+    for (long point = sweep_next(w, 0), left = -1; left < 0;
+         point = sweep_next(w, point + (is_exhaustive() ? 0 : point / 20))) {
         rs_error outcome;
-        snprintf(w->trial, sizeof w->trial, "allocation %ld", allowed + 1);
-        sweep_allocations_left = allowed;
+        snprintf(w->trial, sizeof w->trial, "allocation %ld", point);
+        sweep_allocations_left = point - 1;
         memory_disk *disk = sweep_run(&outcome, w, (memory_fault){0});
         left = atomic_exchange(&sweep_allocations_left, -1);
         failures += outcome.status != RS_OK;
@@ -186,7 +210,7 @@ static inline void sweep_allocations(sweep *w) {
                       "the error names the cause", &outcome);
         sweep_check_survivor(w, disk, &outcome);
     }
-    require(failures > 5, "%s: only %ld faults took effect", w->name, failures);
+    sweep_require_effect(w, failures, 6);
 }
 
 typedef enum sweep_kinds {
@@ -199,16 +223,24 @@ typedef enum sweep_kinds {
     SWEEP_ALL = 63,
 } sweep_kinds;
 
-/* Sweeps of those kinds, or of all if RESHARD_LARGE is set. */
-static inline void sweep_through(sweep *w, unsigned kinds) {
+/* Prepares the sweep of one kind. Returns false if it is to be left out. */
+static inline bool sweep_choose(sweep *w, sweep_kinds kind, unsigned complete_kinds) {
+    bool is_complete = is_exhaustive() || (complete_kinds & kind);
+    long points = kind == SWEEP_MEMORY ? w->allocations : w->calls;
+    w->seed = rs_mix(rs_crc32(w->name, strlen(w->name)) + kind);
+    w->stride = is_complete || w->samples == 0 ? 1 : points / w->samples + 1;
+    return is_complete || w->samples > 0;
+}
+
+/* Sweeps those kinds completely, or all kinds if RESHARD_LARGE is set, and samples the others. */
+static inline void sweep_through(sweep *w, unsigned complete_kinds) {
     static const int errors[] = {EIO, ENOSPC, 0, EINTR};
-    kinds = is_exhaustive() ? SWEEP_ALL : kinds;
     for (size_t i = 0; i < RS_COUNT(errors); i++)
-        if (kinds & 1U << i)
+        if (sweep_choose(w, 1U << i, complete_kinds))
             sweep_calls(w, errors[i]);
-    if (kinds & SWEEP_POWER)
+    if (sweep_choose(w, SWEEP_POWER, complete_kinds))
         sweep_power_cuts(w);
-    if (kinds & SWEEP_MEMORY)
+    if (sweep_choose(w, SWEEP_MEMORY, complete_kinds))
         sweep_allocations(w);
 }
 

@@ -26,7 +26,7 @@ typedef struct rs_rows {
     size_t dst_pitch;
     const char *src;
     size_t src_pitch;
-    uint64_t message_pitch; /* in the message that they are parts of */
+    uint64_t message_pitch; /* in the bytes whose CRC is being computed, such as a file */
 } rs_rows;
 
 /* Copies the rows, and gives their term, with `following` bytes after the last. */

@@ -6,6 +6,8 @@
 #define SMALL "torch/strided"
 #define OLD TEST_DATA "/" SMALL
 
+#define SAMPLED_FAULTS 6 /* of each kind, on each route */
+
 typedef enum target_state {
     ABSENT,
     EXCHANGED, /* with an old checkpoint, in one step */
@@ -18,7 +20,7 @@ typedef struct route {
     const char *from;
     rs_options options;
     target_state target;
-    unsigned kinds; /* that are swept without RESHARD_LARGE */
+    unsigned kinds; /* swept completely; without RESHARD_LARGE the others are sampled */
 } route;
 
 #define TP2 .request.topology.tp = 2
@@ -39,8 +41,8 @@ static const route routes[] = {
     {SMALL, NULL, {.format = "safetensors"}, RENAMED, SWEEP_ENOSPC | SWEEP_POWER},
     {SMALL, NULL, {.format = "hdf5"}, EXCHANGED, SWEEP_ENOSPC | SWEEP_POWER},
     {SMALL, "hdf5", {.format = "native", .verifies = true}, ABSENT, SWEEP_EIO},
-    {PADDLE, NULL, {.format = "paddle", TP2}, ABSENT, SWEEP_EIO | SWEEP_MEMORY},
-    {"torch/boxes", NULL, {.format = "deepspeed", SETTINGS}, RENAMED, SWEEP_POWER | SWEEP_MEMORY},
+    {PADDLE, NULL, {.format = "paddle", TP2}, ABSENT, 0},
+    {"torch/boxes", NULL, {.format = "deepspeed", SETTINGS}, RENAMED, 0},
     {"torch/zero0-bf16", NULL, {.format = "dcp"}, ABSENT, SWEEP_EIO},
     {PADDLE, "native", {.format = "paddle", TP2, JOURNAL(16 * RS_KIB)}, RENAMED, 0},
     {PADDLE, "safetensors", {.format = "paddle-unified"}, ABSENT, 0},
@@ -100,7 +102,13 @@ static void test_sweeps(void **state) {
             print_message("this build has no HDF5, so a route is left out\n");
             continue;
         }
-        sweep w = {NULL, disk_for(s, r), convert, (void *)r, "/in/source", .target = "/out/target"};
+        sweep w = {NULL,
+                   disk_for(s, r),
+                   convert,
+                   (void *)r,
+                   "/in/source",
+                   .target = "/out/target",
+                   .samples = SAMPLED_FAULTS};
         assert_ok(rs_arena_printf(&w.name, &s->arena, &s->err, "%s as %s to %s", r->sample,
                                   r->from ? r->from : "it is", r->options.format),
                   &s->err);
