@@ -130,7 +130,8 @@ rs_status rs_checksums_expect(rs_file *file, uint64_t offset, uint64_t size, uin
     if (!file->checksums)
         RS_NEW(file->checksums, 1, arena, err);
     file->checksums->are_foreign = true;
-    rs_checksum block = {offset, size, crc, .holds_tensor_data = true};
+    rs_checksum block = {
+        .offset = offset, .size = size, .expected = crc, .holds_tensor_data = true};
     RS_PUSH(file->checksums->blocks, block, arena, err);
     return RS_OK;
 }
@@ -262,7 +263,8 @@ rs_status rs_checksums_fill(rs_file *file, uint64_t offset, uint64_t end, void *
         for (uint64_t at = rs_max(offset, b->offset); at < stop && is_partly_read(b);) {
             uint64_t part = rs_min(stop - at, RS_CHECKSUM_BLOCK);
             RS_TRY(rs_file_read(scratch, file, at, part, err));
-            RS_TRY(rs_checksums_check(file, &(rs_crc_input){scratch, .size = part}, at, NULL, err));
+            RS_TRY(rs_checksums_check(file, &(rs_crc_input){.bytes = scratch, .size = part}, at,
+                                      NULL, err));
             at += part;
         }
     }

@@ -302,14 +302,24 @@ static rs_status perform(rs_file *file, access_mode mode, transfer r, rs_error *
 rs_status rs_file_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err) {
     RS_TRY(rs_file_check_range(file, offset, size, err));
     if (!file->memory)
-        return perform(file, CACHED, (transfer){false, bytes, offset, size, size}, err);
+        return perform(
+            file, CACHED,
+            (transfer){
+                .is_write = false, .bytes = bytes, .offset = offset, .size = size, .needed = size},
+            err);
     memcpy(bytes, file->memory + offset, size);
     return RS_OK;
 }
 
 rs_status rs_file_write(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
                         rs_error *err) {
-    return perform(file, CACHED, (transfer){true, (char *)bytes, offset, size, size}, err);
+    return perform(file, CACHED,
+                   (transfer){.is_write = true,
+                              .bytes = (char *)bytes,
+                              .offset = offset,
+                              .size = size,
+                              .needed = size},
+                   err);
 }
 
 rs_status rs_file_is_cached(bool *out, rs_file *file, uint64_t offset, uint64_t size,
@@ -334,8 +344,11 @@ rs_status rs_file_read_bulk(void *bytes, rs_file *file, uint64_t offset, uint64_
     if (may_be_direct && !is_cached) {
         RS_TRY(rs_file_check_range(file, offset, size, err));
         uint64_t lead = offset % file->disk->alignment;
-        transfer whole_units = {false, (char *)bytes - lead, offset - lead,
-                                rs_round_up(lead + size, file->disk->alignment), lead + size};
+        transfer whole_units = {.is_write = false,
+                                .bytes = (char *)bytes - lead,
+                                .offset = offset - lead,
+                                .size = rs_round_up(lead + size, file->disk->alignment),
+                                .needed = lead + size};
         rs_status status = perform(file, DIRECT, whole_units, err);
         if (status == RS_OK || !file->descriptors->refuses_direct)
             return status;
@@ -352,8 +365,13 @@ rs_status rs_file_write_bulk(rs_file *file, const void *bytes, uint64_t offset, 
     uint64_t head = rs_round_up(offset, alignment) - offset;
     uint64_t body = (size - head) / alignment * alignment;
     char *start = (char *)bytes;
-    rs_status status =
-        perform(file, DIRECT, (transfer){true, start + head, offset + head, body, body}, err);
+    rs_status status = perform(file, DIRECT,
+                               (transfer){.is_write = true,
+                                          .bytes = start + head,
+                                          .offset = offset + head,
+                                          .size = body,
+                                          .needed = body},
+                               err);
     if (status != RS_OK && file->descriptors->refuses_direct)
         return rs_file_write(file, bytes, offset, size, err);
     RS_TRY(status);

@@ -6,7 +6,7 @@
 
 rs_status rs_file_plan_reserve(uint64_t *offset, rs_file_plan *file_plan, uint64_t size,
                                rs_error *err) {
-    rs_gap gap = {rs_file_plan_size(file_plan), size};
+    rs_gap gap = {.offset = rs_file_plan_size(file_plan), .size = size};
     uint64_t end;
     if (!rs_add_u64(&end, gap.offset, size) || end > INT64_MAX)
         return rs_fail(err, RS_EUNSUPPORTED, "%s would be too large for a file", file_plan->name);
@@ -46,7 +46,8 @@ rs_status rs_file_plan_outline(rs_file **out, const rs_file_plan *file_plan, rs_
 
 static rs_status write_literal(rs_file *file, const char *bytes, uint64_t offset, uint64_t size,
                                rs_error *err) {
-    rs_checksums_record(file->checksums, &(rs_crc_input){bytes, .size = size}, offset, NULL);
+    rs_checksums_record(file->checksums, &(rs_crc_input){.bytes = bytes, .size = size}, offset,
+                        NULL);
     return rs_file_write(file, bytes, offset, size, err);
 }
 
@@ -101,7 +102,8 @@ rs_status rs_file_plan_write(const rs_file_plan *file_plan, rs_file *file, rs_er
 }
 
 rs_status rs_file_plan_add_crc_fixup(rs_file_plan *file_plan, rs_gap gap, rs_error *err) {
-    RS_PUSH(file_plan->crc_fixups, ((rs_crc_fixup){rs_file_plan_size(file_plan), gap}),
+    RS_PUSH(file_plan->crc_fixups,
+            ((rs_crc_fixup){.offset = rs_file_plan_size(file_plan), .gap = gap}),
             file_plan->literal.arena, err);
     rs_text_append(&file_plan->literal, &(uint32_t){0}, sizeof(uint32_t));
     return RS_OK;
@@ -111,7 +113,7 @@ rs_status rs_file_plan_add_crc_fixup(rs_file_plan *file_plan, rs_gap gap, rs_err
 rs_status rs_file_plan_fix_crcs(const rs_file_plan *file_plan, rs_file *file, rs_error *err) {
     RS_EACH (fixup, file_plan->crc_fixups) {
         uint32_t crc = rs_checksums_join(file->checksums, fixup->gap.offset, fixup->gap.size);
-        rs_checksums_record(file->checksums, &(rs_crc_input){&crc, .size = sizeof crc},
+        rs_checksums_record(file->checksums, &(rs_crc_input){.bytes = &crc, .size = sizeof crc},
                             fixup->offset, NULL);
         RS_TRY(rs_file_write(file, &crc, fixup->offset, sizeof crc, err));
     }

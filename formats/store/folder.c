@@ -115,7 +115,7 @@ int rs_compare_names(const void *a, const void *b) {
 rs_status rs_folder_list(rs_names *out, rs_disk *disk, const char *path, rs_arena *arena,
                          rs_error *err) {
     const rs_io *io = rs_disk_io(disk);
-    name_collector list = {out, arena, err, RS_OK};
+    name_collector list = {.names = out, .arena = arena, .err = err, .status = RS_OK};
     int result;
     do {
         *out = (rs_names){0};

@@ -106,7 +106,8 @@ rs_status rs_arena_defer(rs_arena *arena, void (*release)(void *), void *resourc
         release(resource);
         return rs_out_of_memory(err);
     }
-    *cleanup = (rs_arena_cleanup){arena->cleanups, release, resource};
+    *cleanup =
+        (rs_arena_cleanup){.next = arena->cleanups, .release = release, .resource = resource};
     arena->cleanups = cleanup;
     return RS_OK;
 }

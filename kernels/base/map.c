@@ -45,6 +45,6 @@ rs_status rs_map_put(rs_map *map, const char *name, size_t index, rs_arena *aren
         RS_TRY(grow(map, arena, err));
     rs_map_entry *entry = find(map, name);
     map->count += entry->name == NULL;
-    *entry = (rs_map_entry){name, index};
+    *entry = (rs_map_entry){.name = name, .index = index};
     return RS_OK;
 }

@@ -28,7 +28,7 @@ bool rs_shape_equal(const rs_shape *a, const rs_shape *b) {
 }
 
 rs_label rs_shape_label(const rs_shape *shape) {
-    rs_label label = {"["};
+    rs_label label = {.text = "["};
     size_t used = 1;
     for (int axis = 0; axis < shape->ndim; axis++)
         used += snprintf(label.text + used, sizeof label.text - used, "%s%" PRIu64,

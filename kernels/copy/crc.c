@@ -110,8 +110,8 @@ static const rs_crc_copier *best_copier(void) {
 /* The low half lies 8 bytes before the high one. A product of these reflected polynomials comes out
  * 4 bytes and one bit further on than its factor says. */
 static rs_crc_leap leap_of(uint64_t distance) {
-    return (rs_crc_leap){(uint64_t)feed_zeros(X_TO_THE(0), distance + 4) << 1,
-                         (uint64_t)feed_zeros(X_TO_THE(0), distance - 4) << 1};
+    return (rs_crc_leap){.low = (uint64_t)feed_zeros(X_TO_THE(0), distance + 4) << 1,
+                         .high = (uint64_t)feed_zeros(X_TO_THE(0), distance - 4) << 1};
 }
 
 static uint32_t copy_strides(const rs_crc_copier *copier, const rs_rows *rows) {

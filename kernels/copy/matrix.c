@@ -35,7 +35,12 @@ static rs_matrix transposed_if(const rs_matrix *m, bool transpose) {
 }
 
 static rs_matrix dense_matrix(char *data, rs_dtype dtype, uint64_t rows, uint64_t cols) {
-    return (rs_matrix){data, dtype, rows, cols, cols, 1};
+    return (rs_matrix){.data = data,
+                       .dtype = dtype,
+                       .rows = rows,
+                       .cols = cols,
+                       .row_stride = cols,
+                       .col_stride = 1};
 }
 
 /* At most (rows, cols) of m, from (row, col) on. */
@@ -239,15 +244,22 @@ typedef struct indexed_matrix {
 
 static indexed_matrix in_memory_order(const rs_matrix *m, rs_position position) {
     if (runs_down_columns(m))
-        return (indexed_matrix){rs_matrix_transposed(*m), position.first, 1, position.width};
+        return (indexed_matrix){.m = rs_matrix_transposed(*m),
+                                .first = position.first,
+                                .row_step = 1,
+                                .col_step = position.width};
     if (is_dense(m) && position.width == m->cols)
-        return (indexed_matrix){dense_matrix(m->data, m->dtype, 1, m->rows * m->cols),
-                                position.first, 0, 1};
-    return (indexed_matrix){*m, position.first, position.width, 1};
+        return (indexed_matrix){.m = dense_matrix(m->data, m->dtype, 1, m->rows * m->cols),
+                                .first = position.first,
+                                .row_step = 0,
+                                .col_step = 1};
+    return (indexed_matrix){
+        .m = *m, .first = position.first, .row_step = position.width, .col_step = 1};
 }
 
 static rs_sequence indices_from(const indexed_matrix *x, uint64_t row, uint64_t col) {
-    return (rs_sequence){x->first + row * x->row_step + col * x->col_step, x->col_step};
+    return (rs_sequence){.first = x->first + row * x->row_step + col * x->col_step,
+                         .step = x->col_step};
 }
 
 uint64_t rs_matrix_hash(const rs_matrix *m, rs_position position, rs_dtype as) {
@@ -272,7 +284,8 @@ uint64_t rs_matrix_hash(const rs_matrix *m, rs_position position, rs_dtype as) {
 void rs_matrix_randomize(const rs_matrix *m, rs_position position, uint64_t key, float low,
                          float high) {
     rs_randomize_loop *randomize = rs_best_loops()->randomize;
-    indexed_matrix x = in_memory_order(m, (rs_position){key + position.first, position.width});
+    indexed_matrix x =
+        in_memory_order(m, (rs_position){.first = key + position.first, .width = position.width});
     alignas(RS_CACHE_LINE) char values[CAST_ELEMENTS * sizeof(float)];
     for (uint64_t row = 0; row < x.m.rows; row++) {
         for (uint64_t col = 0; col < x.m.cols; col += CAST_ELEMENTS) {

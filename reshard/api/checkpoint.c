@@ -129,8 +129,10 @@ rs_status rs_checkpoint_use(rs_checkpoint *checkpoint, uint64_t largest_block,
                             void *state, rs_error *err) {
     rs_arena scratch = {0};
     pthread_mutex_lock(&checkpoint->lock);
-    rs_status status =
-        work_on_copies((checkpoint_use){checkpoint, largest_block, work, state}, &scratch, err);
+    rs_status status = work_on_copies(
+        (checkpoint_use){
+            .checkpoint = checkpoint, .largest_block = largest_block, .work = work, .state = state},
+        &scratch, err);
     pthread_mutex_unlock(&checkpoint->lock);
     rs_arena_free(&scratch);
     return status;
@@ -165,7 +167,8 @@ static rs_status fail_slot(const rs_metadata *metadata, const rs_param *param, c
 static rs_status find(box_read *out, const rs_metadata *metadata, const char *name,
                       const char *slot, rs_error *err) {
     const rs_model *model = &metadata->model;
-    *out = (box_read){rs_map_get(&model->by_name, name), .slot = rs_model_find_slot(model, slot)};
+    *out = (box_read){.param = rs_map_get(&model->by_name, name),
+                      .slot = rs_model_find_slot(model, slot)};
     if (out->param == RS_NONE)
         return rs_fail(err, RS_EUSAGE,
                        "%s has no tensor '%s'; 'reshard inspect --tensors' lists its names, such "
@@ -221,7 +224,10 @@ static rs_status add_regions(box_read *b, rs_arena *arena, rs_error *err) {
     int cut_axis = b->shape.ndim - 1; /* the last that the box takes part of */
     while (cut_axis > 0 && b->size.dims[cut_axis] == b->shape.dims[cut_axis])
         cut_axis--;
-    rs_region region = {b->param, b->slot, .rect = {b->start[0], 0, rs_shape_rows(&b->size), 1}};
+    rs_region region = {
+        .param = b->param,
+        .slot = b->slot,
+        .rect = {.row = b->start[0], .col = 0, .rows = rs_shape_rows(&b->size), .cols = 1}};
     for (int axis = cut_axis > 1 ? cut_axis : 1; axis < b->size.ndim; axis++)
         region.rect.cols *= b->size.dims[axis];
     for (uint64_t first = 0; first < rs_shape_cols(&b->size); first += region.rect.cols) {
@@ -245,7 +251,12 @@ static rs_status copy_tile(void *state, rs_tile *tile, rs_thread *thread, rs_err
     (void)err;
     RS_EACH (part, *tile) {
         rs_rect run = part->region->rect;
-        rs_matrix values = {b->values, b->stored.dtype, run.rows, run.cols, width, 1};
+        rs_matrix values = {.data = b->values,
+                            .dtype = b->stored.dtype,
+                            .rows = run.rows,
+                            .cols = run.cols,
+                            .row_stride = width,
+                            .col_stride = 1};
         values.data = rs_matrix_at(&values, 0, (part->region - b->regions.items) * run.cols);
         rs_matrix wanted = rs_part_of(&values, run, part->rect);
         rs_matrix_copy(&wanted, &part->values);
@@ -256,7 +267,8 @@ static rs_status copy_tile(void *state, rs_tile *tile, rs_thread *thread, rs_err
 static rs_status load_box(rs_checkpoint *checkpoint, box_read *b, rs_arena *scratch,
                           rs_error *err) {
     RS_TRY(add_regions(b, scratch, err));
-    rs_pass pass = {checkpoint->metadata, .regions = b->regions, .visit = copy_tile, .state = b};
+    rs_pass pass = {
+        .source = checkpoint->metadata, .regions = b->regions, .visit = copy_tile, .state = b};
     return rs_pass_run(&pass, &checkpoint->options.resources, err);
 }
 

@@ -186,8 +186,12 @@ static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_
 
 static rs_status compare_role(diff_state *c, int role) {
     rs_command *command = c->command;
-    rs_pass pass = {
-        c->a, c->b, c->by_role[role], .needs_second_tile = true, .visit = compare_tile, .state = c};
+    rs_pass pass = {.source = c->a,
+                    .other = c->b,
+                    .regions = c->by_role[role],
+                    .needs_second_tile = true,
+                    .visit = compare_tile,
+                    .state = c};
     c->regions = pass.regions.items;
     RS_NEW(c->of_regions, pass.regions.count, command->arena, command->err);
     RS_TRY(rs_pass_run(&pass, &command->options->resources, command->err));

@@ -14,7 +14,7 @@ static rs_status plan_layout(rs_snapshot *s, const char *config, const rs_option
                              rs_error *err) {
     rs_disk *disk;
     rs_request request = options->request;
-    rs_conversion trial = {&s->whole, .request = &request, .destination = "checkpoint"};
+    rs_conversion trial = {.source = &s->whole, .request = &request, .destination = "checkpoint"};
     if (options->like || request.dialect ||
         (options->format && !rs_same(options->format, "native")))
         return rs_fail(err, RS_EUSAGE,
@@ -69,7 +69,8 @@ static rs_status add_parts(rs_snapshot *s, const rs_flat_range *flat_range, rs_e
                        "a snapshot cannot hold '%s', of which a rank has no plain rectangle; "
                        "choose a tp that divides it",
                        shard->name);
-    *range = (rs_local_range){box->rect, flat_range->begin,
+    *range = (rs_local_range){.rect = box->rect,
+                              .first = flat_range->begin,
                               .count = rs_min(flat_range->length, area - flat_range->begin)};
     for (int slot = 0; slot < model->slot_count; slot++) {
         if (!rs_param_has_tensor(param, slot))

@@ -107,8 +107,10 @@ static rs_status check_same_plan(const rs_conversion *c, rs_snapshot *s, rs_erro
 static rs_status write_checkpoint(rs_snapshot *s, rs_error *err) {
     static const rs_request as_it_is;
     rs_saving *saving = &s->saving;
-    rs_conversion c = {&saving->source, .request = &as_it_is, .destination = saving->destination};
-    rs_process_group group = {s->job.rank, .state = s, .agree = agree, .broadcast = broadcast};
+    rs_conversion c = {
+        .source = &saving->source, .request = &as_it_is, .destination = saving->destination};
+    rs_process_group group = {
+        .rank = s->job.rank, .state = s, .agree = agree, .broadcast = broadcast};
     rs_resources resources = s->resources;
     resources.progress = has_peers;
     resources.progress_state = saving;

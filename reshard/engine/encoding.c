@@ -15,8 +15,10 @@ static rs_status list_chunks(rs_thread *thread, const rs_tile_part *part,
     rs_rect area = rs_rect_overlap(part->rect, stored_box->box->rect);
     for (uint64_t row = area.row; row < area.row + area.rows; row += grain.rows) {
         for (uint64_t col = area.col; col < area.col + area.cols; col += grain.cols) {
-            rs_rect rect = rs_rect_overlap(area, (rs_rect){row, col, grain.rows, grain.cols});
-            rs_chunk chunk = {stored_box, rect,
+            rs_rect rect = rs_rect_overlap(
+                area, (rs_rect){.row = row, .col = col, .rows = grain.rows, .cols = grain.cols});
+            rs_chunk chunk = {.stored_box = stored_box,
+                              .rect = rect,
                               .values = rs_part_of(&part->values, part->rect, rect)};
             RS_PUSH(thread->chunks, chunk, &thread->arena, err);
         }
@@ -143,7 +145,10 @@ static uint64_t tile_bytes(const rs_conversion *c, const rs_resources *resources
 }
 
 rs_pass rs_encoding_pass(const rs_conversion *c, const rs_resources *resources) {
-    rs_pass pass = {c->source, &c->target.metadata, c->regions, .visit = encode_tile,
+    rs_pass pass = {.source = c->source,
+                    .other = &c->target.metadata,
+                    .regions = c->regions,
+                    .visit = encode_tile,
                     .state = (void *)c};
     pass.ordered_tile_bytes = tile_bytes(c, resources);
     return pass;

@@ -30,7 +30,7 @@ static bool is_made_from_master(const rs_param *param, int slot) {
 static void count_values(value_scan *scan, const rs_tile_part *part) {
     const rs_param *param = &scan->as->params.items[part->param];
     uint64_t width = rs_shape_cols(&param->shape);
-    rs_position position = {part->rect.row * width + part->rect.col, width};
+    rs_position position = {.first = part->rect.row * width + part->rect.col, .width = width};
     rs_value_stats stats = rs_matrix_value_stats(&part->values);
     slot_stats *of = scan->params[part->param].of;
     of[part->slot].not_finite += stats.not_finite;
@@ -140,8 +140,11 @@ static rs_status compute_fingerprint(uint64_t *fingerprint, rs_faults *findings,
                                      rs_error *err) {
     const rs_model *model = &metadata->model;
     value_scan scan = {.metadata = metadata, .as = as};
-    rs_pass pass = {metadata, .needs_second_tile = true, .checks_everything = true,
-                    .visit = scan_tile, .state = &scan};
+    rs_pass pass = {.source = metadata,
+                    .needs_second_tile = true,
+                    .checks_everything = true,
+                    .visit = scan_tile,
+                    .state = &scan};
     RS_NEW(scan.params, model->params.count, arena, err);
     for (size_t index = 0; index < model->params.count; index++) {
         const rs_param *param = &model->params.items[index];

@@ -129,7 +129,7 @@ static rs_status identify_tiling(tiling_id *out, const rs_conversion *c, uint64_
     rs_pass pass = {.source = c->source, .other = &c->target.metadata, .regions = c->regions};
     rs_tiling tiling;
     RS_TRY(rs_tiling_make(&tiling, &pass, tile_bytes, scratch, err));
-    *out = (tiling_id){tile_bytes, 0};
+    *out = (tiling_id){.tile_bytes = tile_bytes, .hash = 0};
     RS_EACH (grid, tiling.grids) {
         uint64_t facts[] = {grid->regions[0]->param, grid->regions[0]->slot, grid->region_count,
                             grid->row_cuts, grid->col_cuts};
@@ -176,7 +176,10 @@ rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversi
     RS_NEW(journal, 1, arena, err);
     uint64_t own_bytes =
         conversion->bytes_written / (conversion->transport ? conversion->transport->size : 1);
-    *journal = (rs_journal){conversion, folder, disk, arena,
+    *journal = (rs_journal){.conversion = conversion,
+                            .folder = folder,
+                            .disk = disk,
+                            .arena = arena,
                             .interval = rs_max(SHORTEST_INTERVAL, own_bytes / MOST_RECORDS)};
     if (resources->journal_interval)
         journal->interval = resources->journal_interval;
@@ -205,7 +208,8 @@ static rs_status recover_entries(rs_journal *journal, const journal_entry *entri
     entry_list *recovered = &journal->recovered;
     size_t first_term = recovered->entries.count;
     for (const journal_entry *e = entries; e < entries + count; e++) {
-        finished_tile finished = {e->index, first_term, recovered->entries.count};
+        finished_tile finished = {
+            .tile = e->index, .first_term = first_term, .end = recovered->entries.count};
         RS_PUSH(recovered->entries, *e, &recovered->arena, err);
         if (e->kind != FINISHED_TILE)
             continue;
@@ -341,7 +345,7 @@ static rs_status restore_term(rs_journal *journal, const journal_entry *e, rs_er
     rs_file *file = e->file < metadata->files.count ? metadata->files.items[e->file] : NULL;
     if (!file || !file->checksums || e->index >= file->checksums->blocks.count)
         return rs_fail(err, RS_ECORRUPT, "%s is damaged; run the command again", journal->folder);
-    rs_term term = {e->index, e->bytes, e->term};
+    rs_term term = {.block = e->index, .bytes = e->bytes, .value = e->term};
     return rs_checksums_restore(file, term, e->kind == SOURCE_TERM, err);
 }
 
@@ -382,7 +386,10 @@ static rs_status create_file(rs_journal *journal, rs_arena *scratch, rs_error *e
 
 static rs_status append(rs_journal *journal, entry_list *finished, rs_error *err) {
     const shared_state *shared = &journal->shared;
-    record_header header = {0, shared->identity, shared->tiles, finished->entries.count};
+    record_header header = {.crc = 0,
+                            .identity = shared->identity,
+                            .tiles = shared->tiles,
+                            .entry_count = finished->entries.count};
     uint64_t size = header.entry_count * sizeof(journal_entry);
     header.crc = record_crc(&header, finished->entries.items);
     RS_TRY(sync_written_files(journal, finished, err));
@@ -431,11 +438,15 @@ static void merge_terms(rs_thread *thread) {
 static rs_status push_entries(entry_list *pending, uint64_t tile, uint64_t bytes,
                               const rs_thread *thread, rs_error *err) {
     RS_EACH (t, thread->terms) {
-        journal_entry e = {t->term.block, t->term.bytes, t->file, t->term.value,
-                           t->is_written ? TARGET_TERM : SOURCE_TERM};
+        journal_entry e = {.index = t->term.block,
+                           .bytes = t->term.bytes,
+                           .file = t->file,
+                           .term = t->term.value,
+                           .kind = t->is_written ? TARGET_TERM : SOURCE_TERM};
         RS_PUSH(pending->entries, e, &pending->arena, err);
     }
-    RS_PUSH(pending->entries, ((journal_entry){tile, bytes, .kind = FINISHED_TILE}),
+    RS_PUSH(pending->entries,
+            ((journal_entry){.index = tile, .bytes = bytes, .kind = FINISHED_TILE}),
             &pending->arena, err);
     pending->bytes += bytes;
     return RS_OK;

@@ -22,7 +22,12 @@ static rs_matrix part_in_memory(const rs_local_state *local, size_t param, int s
     uint64_t at =
         (rect.row - range->rect.row) * width + (rect.col - range->rect.col) - range->first;
     char *data = range->values[slot] + at * rs_dtype_size(dtype);
-    return (rs_matrix){data, dtype, rect.rows, rect.cols, width, 1};
+    return (rs_matrix){.data = data,
+                       .dtype = dtype,
+                       .rows = rect.rows,
+                       .cols = rect.cols,
+                       .row_stride = width,
+                       .col_stride = 1};
 }
 
 /* ---- Saving. ---- */
@@ -165,8 +170,8 @@ static rs_status load(rs_pass *pass, const rs_local_state *local, const rs_resou
 rs_status rs_local_state_load(uint64_t *bytes_read, const rs_local_state *local,
                               const rs_metadata *source, const rs_resources *resources,
                               rs_error *err) {
-    load_context state = {local, &source->model};
-    rs_pass pass = {source, .visit = copy_tile, .state = &state};
+    load_context state = {.local = local, .found = &source->model};
+    rs_pass pass = {.source = source, .visit = copy_tile, .state = &state};
     RS_TRY_IN_SCRATCH(scratch, load(&pass, local, resources, &scratch, err));
     *bytes_read = pass.bytes_read;
     return RS_OK;

@@ -131,7 +131,10 @@ static rs_status create_files(rs_conversion *c, output_state *out, rs_error *err
 }
 
 static rs_pass copying_pass(const rs_conversion *c) {
-    return (rs_pass){c->source, &c->target.metadata, c->regions, .transport = c->transport};
+    return (rs_pass){.source = c->source,
+                     .other = &c->target.metadata,
+                     .regions = c->regions,
+                     .transport = c->transport};
 }
 
 static rs_status copy_tiles(rs_conversion *c, const output_state *out,

@@ -26,7 +26,8 @@ rs_status rs_transport_assign_files(rs_transport *transport, const rs_plan *targ
     RS_NEW(writers, target->file_plans.count, arena, err);
     RS_EACH (file_plan, target->file_plans)
         RS_PUSH(files,
-                ((sized_file){rs_file_plan_size(*file_plan), file_plan - target->file_plans.items}),
+                ((sized_file){.bytes = rs_file_plan_size(*file_plan),
+                              .index = file_plan - target->file_plans.items}),
                 arena, err);
     RS_SORT(files, by_falling_size);
     RS_EACH (file, files) {
@@ -80,9 +81,12 @@ static rs_status take_terms(file_terms *terms, const rs_transport *transport,
         if (!sums || checker_of(transport, file, is_written) == transport->group.rank)
             continue;
         RS_EACH (block, sums->blocks) {
-            rs_term term = {block - sums->blocks.items, block->seen, block->terms};
+            rs_term term = {
+                .block = block - sums->blocks.items, .bytes = block->seen, .value = block->terms};
             if (term.bytes > 0)
-                RS_PUSH(*terms, ((rs_file_term){term, file, is_written}), scratch, err);
+                RS_PUSH(*terms,
+                        ((rs_file_term){.term = term, .file = file, .is_written = is_written}),
+                        scratch, err);
             block->seen = 0;
             block->terms = 0;
         }

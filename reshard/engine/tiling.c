@@ -82,7 +82,7 @@ static rs_grain region_grain(const rs_pass *pass, const rs_region *region) {
     rs_grain grain = grain_in(pass->other, region->other_param);
     if (grain.rows == 0)
         grain = grain_in(pass->source, region->param);
-    return grain.rows == 0 ? (rs_grain){1, 1} : grain;
+    return grain.rows == 0 ? (rs_grain){.rows = 1, .cols = 1} : grain;
 }
 
 static uint64_t longest_part(uint64_t size, uint64_t grain, uint64_t cuts) {
@@ -122,7 +122,8 @@ static grid_size measure(const rs_tile_grid *grid, const rs_pass *pass) {
         rows = rs_max(rows, rs_divide_up(grid->regions[i]->rect.rows, grain.rows));
         cols = rs_max(cols, rs_divide_up(grid->regions[i]->rect.cols, grain.cols));
     }
-    return grid->is_column_major ? (grid_size){rows, cols} : (grid_size){cols, rows};
+    return grid->is_column_major ? (grid_size){.along = rows, .across = cols}
+                                 : (grid_size){.along = cols, .across = rows};
 }
 
 /* Into how many parts to cut the source's rows, when the target stores their transpose. Cutting
@@ -221,8 +222,10 @@ rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile
     RS_ARRAY(grouped_region) sorted = {0};
     RS_EACH (region, pass->regions)
         if (rs_rect_area(region->rect) > 0)
-            RS_PUSH(sorted, ((grouped_region){find_group(groups, region->param), region}), arena,
-                    err);
+            RS_PUSH(
+                sorted,
+                ((grouped_region){.group = find_group(groups, region->param), .region = region}),
+                arena, err);
     RS_SORT(sorted, by_group_and_slot);
     const rs_region **regions;
     RS_NEW(regions, sorted.count, arena, err);
@@ -270,9 +273,10 @@ static rs_rect part_in_tile(const rs_tiling *tiling, const rs_tile_grid *grid,
     rs_grain grain = region_grain(tiling->pass, region);
     uint64_t row = cut_at(region->rect.rows, grain.rows, grid->row_cuts, i);
     uint64_t col = cut_at(region->rect.cols, grain.cols, grid->col_cuts, j);
-    return (rs_rect){region->rect.row + row, region->rect.col + col,
-                     cut_at(region->rect.rows, grain.rows, grid->row_cuts, i + 1) - row,
-                     cut_at(region->rect.cols, grain.cols, grid->col_cuts, j + 1) - col};
+    return (rs_rect){.row = region->rect.row + row,
+                     .col = region->rect.col + col,
+                     .rows = cut_at(region->rect.rows, grain.rows, grid->row_cuts, i + 1) - row,
+                     .cols = cut_at(region->rect.cols, grain.cols, grid->col_cuts, j + 1) - col};
 }
 
 uint64_t rs_tiling_bytes(const rs_tiling *tiling, uint64_t index) {
@@ -292,12 +296,27 @@ rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, 
         const rs_region *region = grid->regions[t];
         rs_rect rect = part_in_tile(tiling, grid, region, index);
         rs_dtype dtype = region_dtype(&tiling->pass->source->model, region);
-        rs_matrix values = {memory, dtype, rect.rows, rect.cols, rect.cols, 1};
+        rs_matrix values = {.data = memory,
+                            .dtype = dtype,
+                            .rows = rect.rows,
+                            .cols = rect.cols,
+                            .row_stride = rect.cols,
+                            .col_stride = 1};
         if (grid->is_column_major)
-            values = (rs_matrix){memory, dtype, rect.rows, rect.cols, 1, rect.rows};
+            values = (rs_matrix){.data = memory,
+                                 .dtype = dtype,
+                                 .rows = rect.rows,
+                                 .cols = rect.cols,
+                                 .row_stride = 1,
+                                 .col_stride = rect.rows};
         memory += rs_round_up(rs_rect_area(rect) * rs_dtype_size(dtype), PART_ALIGNMENT);
         if (rs_rect_area(rect) > 0)
-            RS_PUSH(*tile, ((rs_tile_part){region, region->param, region->slot, rect, values}),
+            RS_PUSH(*tile,
+                    ((rs_tile_part){.region = region,
+                                    .param = region->param,
+                                    .slot = region->slot,
+                                    .rect = rect,
+                                    .values = values}),
                     arena, err);
     }
     return RS_OK;

@@ -110,7 +110,8 @@ static rs_status send_runs(void *state, int rank, rs_file_runs runs, const char 
     mpi_transport *r = state;
     int tag = (int)(r->writes_sent++ % TAGS);
     rs_error outcome;
-    send_bytes(&(write_header){runs, tag}, sizeof(write_header), rank, 0, r->headers);
+    send_bytes(&(write_header){.runs = runs, .tag = tag}, sizeof(write_header), rank, 0,
+               r->headers);
     send_bytes(bytes, rs_file_runs_span(runs), rank, tag, r->bytes);
     receive_bytes(&outcome, sizeof outcome, rank, tag, r->outcomes);
     if (outcome.status != RS_OK)

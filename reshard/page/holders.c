@@ -40,7 +40,8 @@ static rs_status list_files(holder_files *list, size_t *of_file, const rs_metada
     RS_EACH (extent, metadata->extents) {
         int cell = rs_cell_index(&layout->topology, layout->shards.items[extent->shard].cell);
         if (of_file[extent->file] == RS_NONE) {
-            holder_file e = {extent->file, rs_short_file_name(metadata, extent->file),
+            holder_file e = {.file = extent->file,
+                             .name = rs_short_file_name(metadata, extent->file),
                              .cell = cell};
             of_file[extent->file] = list->count;
             RS_TRY(add_file(list, e, arena, err));

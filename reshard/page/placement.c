@@ -143,7 +143,7 @@ static rs_status put_holders(placement *p, rs_error *err) {
 rs_status rs_placement_to_json(rs_json_writer *json, const rs_metadata *metadata, rs_arena *arena,
                                rs_error *err) {
     const rs_model *model = &metadata->model;
-    placement p = {metadata, json, .arena = arena};
+    placement p = {.metadata = metadata, .json = json, .arena = arena};
     RS_TRY(rs_holders_find(&p.holders, metadata, arena, err));
     rs_json_put_bool(json, "are_ranks", p.holders.are_ranks);
     rs_json_begin_array(json, "slot_names");

@@ -27,7 +27,7 @@ static source open_source(const char *path) {
     struct stat status;
     int fd = open(path, O_RDONLY | O_DIRECT);
     require_call(fd >= 0 && fstat(fd, &status) == 0, "read directly from", path);
-    return (source){fd, status.st_size / CHUNK_BYTES};
+    return (source){.fd = fd, .chunks = status.st_size / CHUNK_BYTES};
 }
 
 static void open_sources(char **paths, size_t count) {

@@ -22,7 +22,7 @@ int main(int argc, char **argv) {
     options->io = &io;
     rs_options_set_progress(options, stop_at_once, NULL);
     rs_report *report;
-    rs_error err = {RS_OK, "it was not stopped"};
+    rs_error err = {.status = RS_OK, .message = "it was not stopped"};
     require(rs_synth(&report, argv[1], argv[2], options, &err) == RS_ECANCELLED, err.message);
     rs_options_free(options);
     return 0;

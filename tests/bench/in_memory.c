@@ -44,7 +44,10 @@ static int hold(const char *name, const struct stat *status, int kind) {
     require_call(fd >= 0, "open", name);
     require(held_count < MOST_FILES, "SRC has too many files");
     size_t size = status->st_size;
-    held_file file = {status->st_ino, touched_memory(size), touched_memory(size), size};
+    held_file file = {.inode = status->st_ino,
+                      .bytes = touched_memory(size),
+                      .copy = touched_memory(size),
+                      .size = size};
     for (size_t done = 0; done < file.size;) {
         ssize_t count = read(fd, file.bytes + done, file.size - done);
         require(count > 0, name);

@@ -165,8 +165,10 @@ static void test_shapes_stay_within_their_limits(void **state) {
     while (shape.ndim < RS_MAX_DIMS)
         assert_true(rs_shape_push(&shape, 1));
     assert_false(rs_shape_push(&shape, 1));
-    assert_true(rs_shape_equal(&(rs_shape){1, {6, 1}}, &(rs_shape){1, {6, 2}}));
-    assert_false(rs_shape_equal(&(rs_shape){1, {6, 1}}, &(rs_shape){2, {6, 1}}));
+    assert_true(rs_shape_equal(&(rs_shape){.ndim = 1, .dims = {6, 1}},
+                               &(rs_shape){.ndim = 1, .dims = {6, 2}}));
+    assert_false(rs_shape_equal(&(rs_shape){.ndim = 1, .dims = {6, 1}},
+                                &(rs_shape){.ndim = 2, .dims = {6, 1}}));
 }
 
 static void test_each_spelling_names_one_dtype(void **state) {

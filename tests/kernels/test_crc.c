@@ -83,7 +83,13 @@ static void check_copy(scratch *s, const rs_crc_copier *copier, size_t count, si
         memcpy(message + row * (bytes + gap), src + 5 + row * (bytes + 5), bytes);
         memcpy(expected + 1 + row * (bytes + 3), src + 5 + row * (bytes + 5), bytes);
     }
-    rs_rows rows = {count, bytes, copy + 1, bytes + 3, src + 5, bytes + 5, bytes + gap};
+    rs_rows rows = {.count = count,
+                    .bytes = bytes,
+                    .dst = copy + 1,
+                    .dst_pitch = bytes + 3,
+                    .src = src + 5,
+                    .src_pitch = bytes + 5,
+                    .message_pitch = bytes + gap};
     uint32_t term = rs_crc32_copy_with(copier, &rows, following);
     assert_int_equal(term ^ rs_crc32_of_zeros(size), slow_crc(message, size));
     assert_int_equal(memcmp(copy, expected, count * (bytes + 3) + 1), 0);

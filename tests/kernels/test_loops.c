@@ -22,8 +22,8 @@ typedef struct half_format {
     uint16_t infinity;
 } half_format;
 
-static const half_format bf16 = {7, 127, 0x7F80};
-static const half_format f16 = {10, 15, 0x7C00};
+static const half_format bf16 = {.fraction_bits = 7, .bias = 127, .infinity = 0x7F80};
+static const half_format f16 = {.fraction_bits = 10, .bias = 15, .infinity = 0x7C00};
 
 /* Infinity counts as the next power of two, which is how rounding treats it. */
 static double magnitude_of(const half_format *format, uint32_t bits) {
@@ -168,7 +168,7 @@ static void test_transposes_take_any_shape_and_address(void **state) {
 
 static void test_hash_follows_its_definition(void **state) {
     skip_unless_usable();
-    const rs_sequence indices = {UINT64_C(1) << 40, 7};
+    const rs_sequence indices = {.first = UINT64_C(1) << 40, .step = 7};
     for (size_t size = 1; size <= 8; size *= 2) {
         for (size_t count = 0; count <= 140; count++) {
             const char *src = scratch_noise(*state, 1 + count * size, count) + 1;
@@ -196,7 +196,7 @@ static void test_random_values_follow_their_definition(void **state) {
             volatile float product = 0.7F * (float)(rs_mix(count + 3 * i) >> 40) / 16777216;
             memcpy(expected + 1 + 4 * i, &(float){-0.3F + product}, 4);
         }
-        loops->randomize(actual + 1, count, (rs_sequence){count, 3}, -0.3F, 0.7F);
+        loops->randomize(actual + 1, count, (rs_sequence){.first = count, .step = 3}, -0.3F, 0.7F);
         assert_memory_equal(actual, expected, sizeof actual);
     }
 }

@@ -32,14 +32,29 @@ static sample make_sample(scratch *s, rs_dtype dtype, extent e, int layout, uint
     uint64_t pitch = (layout & BY_COLUMNS ? e.rows : e.cols) + (layout & PADDED ? 3 : 0);
     sample made = {.bytes = 1 + runs * pitch * rs_dtype_size(dtype) + 32};
     made.memory = scratch_noise(s, made.bytes, seed);
-    made.m = (rs_matrix){made.memory + 1, dtype, e.rows, e.cols, pitch, 1};
+    made.m = (rs_matrix){.data = made.memory + 1,
+                         .dtype = dtype,
+                         .rows = e.rows,
+                         .cols = e.cols,
+                         .row_stride = pitch,
+                         .col_stride = 1};
     if (layout & BY_COLUMNS)
-        made.m = (rs_matrix){made.memory + 1, dtype, e.rows, e.cols, 1, pitch};
+        made.m = (rs_matrix){.data = made.memory + 1,
+                             .dtype = dtype,
+                             .rows = e.rows,
+                             .cols = e.cols,
+                             .row_stride = 1,
+                             .col_stride = pitch};
     return made;
 }
 
 static rs_matrix element_of(const rs_matrix *m, uint64_t row, uint64_t col) {
-    return (rs_matrix){rs_matrix_at(m, row, col), m->dtype, 1, 1, 1, 1};
+    return (rs_matrix){.data = rs_matrix_at(m, row, col),
+                       .dtype = m->dtype,
+                       .rows = 1,
+                       .cols = 1,
+                       .row_stride = 1,
+                       .col_stride = 1};
 }
 
 /* The values of single casts are checked in test_casts_give_known_bits, and in test_loops.c. */
@@ -96,12 +111,27 @@ static void test_a_single_row_or_column_ignores_its_other_stride(void **state) {
     (void)state;
     for (uint64_t stride = 0; stride < 6; stride++) {
         char out[] = "....";
-        rs_matrix dst = {out, RS_U8, 3, 1, 1, stride};
-        rs_matrix src = {"a-b-c", RS_U8, 3, 1, 2, 1};
+        rs_matrix dst = {.data = out,
+                         .dtype = RS_U8,
+                         .rows = 3,
+                         .cols = 1,
+                         .row_stride = 1,
+                         .col_stride = stride};
+        rs_matrix src = {.data = "a-b-c",
+                         .dtype = RS_U8,
+                         .rows = 3,
+                         .cols = 1,
+                         .row_stride = 2,
+                         .col_stride = 1};
         rs_matrix_copy(&dst, &src);
         assert_string_equal(out, "abc.");
         dst = rs_matrix_transposed(dst);
-        rs_matrix_copy(&dst, &(rs_matrix){"xyz", RS_U8, 1, 3, 5 - stride, 1});
+        rs_matrix_copy(&dst, &(rs_matrix){.data = "xyz",
+                                          .dtype = RS_U8,
+                                          .rows = 1,
+                                          .cols = 3,
+                                          .row_stride = 5 - stride,
+                                          .col_stride = 1});
         assert_string_equal(out, "xyz.");
     }
 }
@@ -118,8 +148,18 @@ static void test_casts_give_known_bits(void **state) {
     for (int from = 0; from < 3; from++) {
         for (int to = 0; to < 3; to++) {
             uint32_t out = 0;
-            rs_matrix_copy(&(rs_matrix){(char *)&out, dtypes[to], 1, 1, 1, 1},
-                           &(rs_matrix){(char *)&bits[from][from], dtypes[from], 1, 1, 1, 1});
+            rs_matrix_copy(&(rs_matrix){.data = (char *)&out,
+                                        .dtype = dtypes[to],
+                                        .rows = 1,
+                                        .cols = 1,
+                                        .row_stride = 1,
+                                        .col_stride = 1},
+                           &(rs_matrix){.data = (char *)&bits[from][from],
+                                        .dtype = dtypes[from],
+                                        .rows = 1,
+                                        .cols = 1,
+                                        .row_stride = 1,
+                                        .col_stride = 1});
             assert_int_equal(out, bits[from][to]);
         }
     }
@@ -156,8 +196,18 @@ static void test_compare_measures_errors(void **state) {
     float b[] = {NAN, -0.0F, 1.5F, 6.0F, NAN, 2.0F};
     static const double largest[] = {0, 0, 0.5, 2, INFINITY, INFINITY};
     for (uint64_t cols = 1; cols <= RS_COUNT(a); cols++) {
-        rs_difference found = rs_matrix_compare(&(rs_matrix){(char *)a, RS_F32, 1, cols, cols, 1},
-                                                &(rs_matrix){(char *)b, RS_F32, 1, cols, cols, 1});
+        rs_difference found = rs_matrix_compare(&(rs_matrix){.data = (char *)a,
+                                                             .dtype = RS_F32,
+                                                             .rows = 1,
+                                                             .cols = cols,
+                                                             .row_stride = cols,
+                                                             .col_stride = 1},
+                                                &(rs_matrix){.data = (char *)b,
+                                                             .dtype = RS_F32,
+                                                             .rows = 1,
+                                                             .cols = cols,
+                                                             .row_stride = cols,
+                                                             .col_stride = 1});
         assert_int_equal(found.count, cols - 1);
         assert_true(found.largest == largest[cols - 1]);
     }
@@ -167,7 +217,8 @@ static void test_compare_measures_errors(void **state) {
 static void check_hash(scratch *s, const sample *a, const sample *b) {
     (void)s;
     rs_matrix_copy(&a->m, &b->m);
-    rs_position position = {UINT64_C(1) << 33, a->m.cols + (a->m.row_stride == 1 ? 5 : 0)};
+    rs_position position = {.first = UINT64_C(1) << 33,
+                            .width = a->m.cols + (a->m.row_stride == 1 ? 5 : 0)};
     uint64_t expected = 0;
     for (uint64_t row = 0; row < a->m.rows; row++) {
         for (uint64_t col = 0; col < a->m.cols; col++) {
@@ -192,10 +243,15 @@ static void check_randomize(scratch *s, rs_dtype dtype, extent e, int layout, ui
         for (uint64_t col = 0; col < e.cols; col++) {
             float value = -1 + 4 * (float)(rs_mix(99 + 7 + row * width + col) >> 40) / 16777216;
             rs_matrix to = element_of(&expected.m, row, col);
-            rs_matrix_copy(&to, &(rs_matrix){(char *)&value, RS_F32, 1, 1, 1, 1});
+            rs_matrix_copy(&to, &(rs_matrix){.data = (char *)&value,
+                                             .dtype = RS_F32,
+                                             .rows = 1,
+                                             .cols = 1,
+                                             .row_stride = 1,
+                                             .col_stride = 1});
         }
     }
-    rs_matrix_randomize(&actual.m, (rs_position){7, width}, 99, -1, 3);
+    rs_matrix_randomize(&actual.m, (rs_position){.first = 7, .width = width}, 99, -1, 3);
     assert_memory_equal(actual.memory, expected.memory, actual.bytes);
 }
 
@@ -265,8 +321,19 @@ static void test_overflow_starts_where_a_cast_gives_infinity(void **state) {
         for (size_t v = 0; v < RS_COUNT(values); v++) {
             uint64_t from = values[v];
             uint64_t cast = 0;
-            rs_matrix src = {(char *)&from, cases[i].from, 1, 1, 1, 1};
-            rs_matrix_copy(&(rs_matrix){(char *)&cast, cases[i].to, 1, 1, 1, 1}, &src);
+            rs_matrix src = {.data = (char *)&from,
+                             .dtype = cases[i].from,
+                             .rows = 1,
+                             .cols = 1,
+                             .row_stride = 1,
+                             .col_stride = 1};
+            rs_matrix_copy(&(rs_matrix){.data = (char *)&cast,
+                                        .dtype = cases[i].to,
+                                        .rows = 1,
+                                        .cols = 1,
+                                        .row_stride = 1,
+                                        .col_stride = 1},
+                           &src);
             assert_int_equal(isinf(rs_element_value(&cast, cases[i].to)) != 0, v > 0);
             assert_int_equal(rs_matrix_overflows(&src, cases[i].to), v == 1);
         }

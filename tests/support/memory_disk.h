@@ -111,7 +111,7 @@ static inline int memory_child(const memory_disk *disk, int parent, const char *
 static inline int memory_locate(memory_place *place, const memory_disk *disk, const char *path) {
     for (int node = 0;; path++) {
         size_t length = strcspn(path, "/");
-        *place = (memory_place){MEMORY_DISK_NOWHERE, ""};
+        *place = (memory_place){.parent = MEMORY_DISK_NOWHERE, .name = ""};
         if (length > NAME_MAX)
             return memory_fail(ENAMETOOLONG);
         memcpy(place->name, path, length);
@@ -145,7 +145,7 @@ static inline int memory_add_node(memory_disk *disk, memory_node fields) {
 }
 
 static inline int memory_create(memory_disk *disk, const char *path, bool is_folder) {
-    memory_node node = {is_folder, .durable_place.parent = MEMORY_DISK_NOWHERE};
+    memory_node node = {.is_folder = is_folder, .durable_place.parent = MEMORY_DISK_NOWHERE};
     if (memory_locate(&node.place, disk, path) >= 0)
         return memory_fail(EEXIST);
     return node.place.parent == MEMORY_DISK_NOWHERE ? -1 : memory_add_node(disk, node);
@@ -448,8 +448,10 @@ static inline memory_disk *memory_disk_new(const memory_disk *original) {
         .cannot_exchange = original && original->cannot_exchange,
         .capacity = original ? original->capacity : 32 * RS_MIB,
     };
-    memory_place nowhere = {MEMORY_DISK_NOWHERE, ""};
-    if (memory_add_node(disk, (memory_node){true, .place = nowhere, .durable_place = nowhere}) != 0)
+    memory_place nowhere = {.parent = MEMORY_DISK_NOWHERE, .name = ""};
+    if (memory_add_node(
+            disk, (memory_node){.is_folder = true, .place = nowhere, .durable_place = nowhere}) !=
+        0)
         abort();
     for (int i = 1; original && i < original->node_count; i++)
         memory_add_node(disk, *original->nodes[i]);

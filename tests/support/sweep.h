@@ -121,7 +121,7 @@ static inline memory_disk *sweep_run(rs_error *outcome, const sweep *w, memory_f
     disk->fault = fault;
     outcome->status = w->job(disk, w->state, outcome);
     if (outcome->status == RS_OK)
-        *outcome = (rs_error){RS_OK, "it succeeded"};
+        *outcome = (rs_error){.status = RS_OK, .message = "it succeeded"};
     return disk;
 }
 
@@ -150,7 +150,8 @@ static inline void sweep_calls(sweep *w, int error) {
     for (long call = sweep_next(w, 0), calls = call; calls > 0; call = sweep_next(w, call)) {
         rs_error outcome;
         snprintf(w->trial, sizeof w->trial, "error %d at call %ld", error, call);
-        memory_disk *disk = sweep_run(&outcome, w, (memory_fault){call, error, false});
+        memory_disk *disk =
+            sweep_run(&outcome, w, (memory_fault){.call = call, .error = error, .persists = false});
         calls = disk->calls < call ? 0 : call;
         failures += outcome.status != RS_OK;
         sweep_require(w, outcome.status == RS_OK || !is_harmless, "the call is repeated", &outcome);
@@ -172,7 +173,8 @@ static inline void sweep_power_cuts(sweep *w) {
     long states = 0;
     for (long call = sweep_next(w, 0), calls = call; calls > 0; call = sweep_next(w, call)) {
         rs_error outcome;
-        memory_disk *dead = sweep_run(&outcome, w, (memory_fault){call, EIO, true});
+        memory_disk *dead =
+            sweep_run(&outcome, w, (memory_fault){.call = call, .error = EIO, .persists = true});
         calls = dead->calls < call ? 0 : call;
         for (memory_loss loss = LOSES_NOTHING; loss <= LOSES_BOTH; loss++) {
             snprintf(w->trial, sizeof w->trial, "loss %d at call %ld", loss, call);

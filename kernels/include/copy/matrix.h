@@ -18,7 +18,12 @@ typedef struct rs_matrix {
 } rs_matrix;
 
 static inline rs_matrix rs_matrix_transposed(rs_matrix m) {
-    return (rs_matrix){m.data, m.dtype, m.cols, m.rows, m.col_stride, m.row_stride};
+    return (rs_matrix){.data = m.data,
+                       .dtype = m.dtype,
+                       .rows = m.cols,
+                       .cols = m.rows,
+                       .row_stride = m.col_stride,
+                       .col_stride = m.row_stride};
 }
 
 static inline char *rs_matrix_at(const rs_matrix *m, uint64_t row, uint64_t col) {

@@ -42,8 +42,8 @@ static void test_a_plan_becomes_a_file_with_checksums(void **state) {
     static const uint64_t cuts[] = {GAP_START, 77, SECOND_BLOCK - 5, TAIL_START - 100};
     for (size_t i = RS_COUNT(cuts) - 1; i-- > 0;) {
         uint64_t size = cuts[i + 1] - cuts[i];
-        rs_checksums_record(file->checksums, &(rs_crc_input){bytes + cuts[i], .size = size},
-                            cuts[i], NULL);
+        rs_checksums_record(file->checksums,
+                            &(rs_crc_input){.bytes = bytes + cuts[i], .size = size}, cuts[i], NULL);
         assert_ok(rs_file_write(file, bytes + cuts[i], cuts[i], size, &s->err), &s->err);
     }
     rs_text stored = scratch_read(s, file->path);
@@ -63,8 +63,20 @@ static void test_stripes_are_recorded_as_they_are_copied(void **state) {
     char *copy = scratch_alloc(s, size);
     rs_checksums sums = {0};
     assert_ok(rs_checksums_extend(&sums, size, true, &s->arena, &s->err), &s->err);
-    rs_rows left = {size / pitch, 512, copy, pitch, bytes, pitch, pitch};
-    rs_rows right = {size / pitch, 256, copy + 512, pitch, bytes + 512, pitch, pitch};
+    rs_rows left = {.count = size / pitch,
+                    .bytes = 512,
+                    .dst = copy,
+                    .dst_pitch = pitch,
+                    .src = bytes,
+                    .src_pitch = pitch,
+                    .message_pitch = pitch};
+    rs_rows right = {.count = size / pitch,
+                     .bytes = 256,
+                     .dst = copy + 512,
+                     .dst_pitch = pitch,
+                     .src = bytes + 512,
+                     .src_pitch = pitch,
+                     .message_pitch = pitch};
     rs_checksums_record_copy(&sums, right, 512, NULL);
     rs_checksums_record_copy(&sums, left, 0, NULL);
     assert_int_equal(memcmp(copy, bytes, size), 0);
@@ -115,8 +127,8 @@ static rs_file *open_sample(const char **contents, scratch *s, uint64_t damaged)
 
 static rs_status check_range(scratch *s, rs_file *file, const char *bytes, uint64_t start,
                              uint64_t end) {
-    return rs_checksums_check(file, &(rs_crc_input){bytes + start, .size = end - start}, start,
-                              NULL, &s->err);
+    return rs_checksums_check(file, &(rs_crc_input){.bytes = bytes + start, .size = end - start},
+                              start, NULL, &s->err);
 }
 
 static void test_a_sound_file_passes_again_and_again(void **state) {

@@ -244,7 +244,9 @@ static void limit_descriptors(scratch *s, rlim_t count) {
     struct rlimit *old = scratch_alloc(s, sizeof *old);
     assert_int_equal(getrlimit(RLIMIT_NOFILE, old), 0);
     assert_ok(rs_arena_defer(&s->arena, restore_limit, old, &s->err), &s->err);
-    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){count, old->rlim_max}), 0);
+    assert_int_equal(
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){.rlim_cur = count, .rlim_max = old->rlim_max}),
+        0);
 }
 
 /* File i holds the number i, written in two passes over all files. */

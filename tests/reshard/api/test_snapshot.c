@@ -66,13 +66,14 @@ static void free_world(void *resource) {
 
 static world *new_world(scratch *s, const char *config, int ranks, const char *settings) {
     world *w = scratch_alloc(s, sizeof *w);
-    *w = (world){ranks, .lock = PTHREAD_MUTEX_INITIALIZER, .sums_left = INT32_MAX};
+    *w = (world){.ranks = ranks, .lock = PTHREAD_MUTEX_INITIALIZER, .sums_left = INT32_MAX};
     pthread_barrier_init(&w->barrier, NULL, ranks);
     assert_ok(rs_arena_defer(&s->arena, free_world, w, &s->err), &s->err);
     for (int rank = 0; rank < ranks; rank++)
-        assert_ok(
-            new_snapshot(&w->snapshots[rank], s, config, (rs_job){rank, ranks, sum, w}, settings),
-            &s->err);
+        assert_ok(new_snapshot(&w->snapshots[rank], s, config,
+                               (rs_job){.rank = rank, .ranks = ranks, .sum = sum, .state = w},
+                               settings),
+                  &s->err);
     return w;
 }
 
@@ -255,10 +256,12 @@ static void test_a_lost_connection_commits_nothing_wrong(void **state) {
 static void test_refusals(void **state) {
     scratch *s = *state;
     rs_snapshot *snapshot;
-    assert_refused(new_snapshot(&snapshot, s, LLAMA, (rs_job){0, 3, sum, NULL}, "tp=2"), &s->err,
-                   RS_EUSAGE, "3 rank(s) do not fit tp 2");
-    assert_refused(new_snapshot(&snapshot, s, LLAMA, (rs_job){2, 2, sum, NULL}, ""), &s->err,
-                   RS_EUSAGE, "no rank 2");
+    assert_refused(new_snapshot(&snapshot, s, LLAMA,
+                                (rs_job){.rank = 0, .ranks = 3, .sum = sum, .state = NULL}, "tp=2"),
+                   &s->err, RS_EUSAGE, "3 rank(s) do not fit tp 2");
+    assert_refused(new_snapshot(&snapshot, s, LLAMA,
+                                (rs_job){.rank = 2, .ranks = 2, .sum = sum, .state = NULL}, ""),
+                   &s->err, RS_EUSAGE, "no rank 2");
     assert_refused(new_snapshot(&snapshot, s, LLAMA, (rs_job){.ranks = 2}, ""), &s->err, RS_EUSAGE,
                    "`sum`");
     assert_refused(new_snapshot(&snapshot, s, LLAMA, (rs_job){.ranks = 1}, "to=hf"), &s->err,

@@ -28,7 +28,7 @@ static void assert_work_is_kept(scratch *s, rs_options options, memory_loss loss
     long shortened = 0;
     for (long call = 1; call < whole->calls; call += 11) {
         memory_disk *disk = memory_disk_new(start);
-        disk->fault = (memory_fault){call, EIO, true};
+        disk->fault = (memory_fault){.call = call, .error = EIO, .persists = true};
         convert_on(disk, "/source", "/out", options, &s->err);
         memory_disk_cut_power(disk, loss);
         disk->fault = (memory_fault){0};
@@ -65,12 +65,12 @@ static void test_an_error_keeps_the_finished_work(void **state) {
     memory_disk *start = disk_with_source(s);
     memory_disk *whole = scratch_disk(s, memory_disk_new(start));
     assert_ok(convert_on(whole, "/source", "/out", journalled, &s->err), &s->err);
-    start->fault = (memory_fault){whole->calls * 3 / 4, ESTALE, false};
+    start->fault = (memory_fault){.call = whole->calls * 3 / 4, .error = ESTALE, .persists = false};
     assert_refused(convert_on(start, "/source", "/out", journalled, &s->err), &s->err, RS_EIO,
                    "the finished work is kept");
     for (long call = 1; call < whole->calls / 2; call += 3) {
         memory_disk *disk = memory_disk_new(start);
-        disk->fault = (memory_fault){call, ESTALE, false};
+        disk->fault = (memory_fault){.call = call, .error = ESTALE, .persists = false};
         if (convert_on(disk, "/source", "/out", journalled, &s->err) != RS_OK &&
             memory_find(disk, "/out") < 0) {
             disk->bytes_read = 0;

@@ -102,11 +102,11 @@ static void test_sweeps(void **state) {
             print_message("this build has no HDF5, so a route is left out\n");
             continue;
         }
-        sweep w = {NULL,
-                   disk_for(s, r),
-                   convert,
-                   (void *)r,
-                   "/in/source",
+        sweep w = {.name = NULL,
+                   .start = disk_for(s, r),
+                   .job = convert,
+                   .state = (void *)r,
+                   .source = "/in/source",
                    .target = "/out/target",
                    .samples = SAMPLED_FAULTS};
         assert_ok(rs_arena_printf(&w.name, &s->arena, &s->err, "%s as %s to %s", r->sample,
@@ -120,7 +120,7 @@ static void test_sweeps(void **state) {
 
 static void test_free_space_is_checked_first(void **state) {
     scratch *s = *state;
-    route r = {PADDLE, .options.format = "native", .target = EXCHANGED};
+    route r = {.sample = PADDLE, .options.format = "native", .target = EXCHANGED};
     memory_disk *disk = disk_for(s, &r);
     uint64_t before = memory_digest(disk, "/");
     disk->capacity -= memory_free_bytes(disk) - 10 * RS_KIB;
@@ -177,7 +177,7 @@ static void test_no_flush_succeeds_after_a_failed_write(void **state) {
     rs_file *file;
     assert_ok(rs_disk_new(&disk, &memory->io, &s->arena, &s->err), &s->err);
     assert_ok(rs_file_create(&file, disk, "/file", 1, &s->err), &s->err);
-    memory->fault = (memory_fault){memory->calls + 1, EDQUOT, false};
+    memory->fault = (memory_fault){.call = memory->calls + 1, .error = EDQUOT, .persists = false};
     assert_refused(rs_file_write(file, "1", 0, 1, &s->err), &s->err, RS_EIO, "quota");
     assert_refused(rs_file_flush(file, &s->err), &s->err, RS_EIO, "quota");
 }
@@ -189,7 +189,7 @@ static void test_the_source_is_guarded_on_a_failing_disk(void **state) {
     rs_options options = {.format = "native", .replaces = true};
     for (long call = 1, calls = 1; call <= calls; call++) {
         memory_disk *disk = scratch_disk(s, memory_disk_new(start));
-        disk->fault = (memory_fault){call, EIO, false};
+        disk->fault = (memory_fault){.call = call, .error = EIO, .persists = false};
         assert_int_not_equal(convert_on(disk, "/source", "/source/inside", options, &s->err),
                              RS_OK);
         assert_int_equal(memory_digest(disk, "/"), memory_digest(start, "/"));

@@ -96,7 +96,7 @@ int main(void) {
         scratch_test(test_interrupting_and_going_on),
         scratch_test(test_faults_in_several_threads),
     };
-    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){32, 32}) != 0)
+    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){.rlim_cur = 32, .rlim_max = 32}) != 0)
         return 1;
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

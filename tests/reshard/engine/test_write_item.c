@@ -11,10 +11,18 @@ static void check_fill(scratch *s, const rs_matrix *values) {
     rs_checksums sums = {0};
     rs_file file = {.checksums = &sums};
     rs_file *files[] = {&file};
-    rs_metadata metadata = {.files = {files, 1}};
+    rs_metadata metadata = {.files = {.items = files, .count = 1}};
     rs_thread thread = {0};
-    rs_io_item write = {&metadata, &(rs_extent){0}, {7, 0, ROWS, COLS}, .offset = 0};
-    write.buffer = (rs_matrix){scratch_alloc(s, BYTES), RS_F32, ROWS, COLS, COLS, 1};
+    rs_io_item write = {.metadata = &metadata,
+                        .extent = &(rs_extent){0},
+                        .stored = {.row = 7, .col = 0, .rows = ROWS, .cols = COLS},
+                        .offset = 0};
+    write.buffer = (rs_matrix){.data = scratch_alloc(s, BYTES),
+                               .dtype = RS_F32,
+                               .rows = ROWS,
+                               .cols = COLS,
+                               .row_stride = COLS,
+                               .col_stride = 1};
     write.file_pitch = COLS * sizeof(float);
     assert_ok(rs_checksums_extend(&sums, BYTES, true, &s->arena, &s->err), &s->err);
     write.sums_on_fill = true;
@@ -29,9 +37,24 @@ static void check_fill(scratch *s, const rs_matrix *values) {
 
 static void test_filling_from_rows_columns_and_another_type(void **state) {
     char *bytes = scratch_noise(*state, 2 * BYTES, 1);
-    check_fill(*state, &(rs_matrix){bytes, RS_F32, ROWS, COLS, COLS + 5, 1});
-    check_fill(*state, &(rs_matrix){bytes, RS_F32, ROWS, COLS, 1, ROWS + 1});
-    check_fill(*state, &(rs_matrix){bytes, RS_BF16, ROWS, COLS, COLS, 1});
+    check_fill(*state, &(rs_matrix){.data = bytes,
+                                    .dtype = RS_F32,
+                                    .rows = ROWS,
+                                    .cols = COLS,
+                                    .row_stride = COLS + 5,
+                                    .col_stride = 1});
+    check_fill(*state, &(rs_matrix){.data = bytes,
+                                    .dtype = RS_F32,
+                                    .rows = ROWS,
+                                    .cols = COLS,
+                                    .row_stride = 1,
+                                    .col_stride = ROWS + 1});
+    check_fill(*state, &(rs_matrix){.data = bytes,
+                                    .dtype = RS_BF16,
+                                    .rows = ROWS,
+                                    .cols = COLS,
+                                    .row_stride = COLS,
+                                    .col_stride = 1});
 }
 
 int main(void) {
