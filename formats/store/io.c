@@ -104,8 +104,8 @@ static void copy_attributes(const char *from, const char *to) {
     }
 }
 
-/* Where only root may give a file away, the group alone is kept. Even that can be spared if the
- * group has no rights of its own. */
+/* If the owner cannot be changed, only the group is set. Failing at that is harmless if the group
+ * has no rights of its own. */
 static int copy_owner(const struct stat *wanted, const struct stat *present, const char *to) {
     if (wanted->st_uid != present->st_uid && chown(to, wanted->st_uid, wanted->st_gid) == 0)
         return 0;
@@ -114,7 +114,7 @@ static int copy_owner(const struct stat *wanted, const struct stat *present, con
     return (wanted->st_mode & S_IRWXG) >> 3 == (wanted->st_mode & S_IRWXO) ? 0 : -1;
 }
 
-/* A mount with fixed modes refuses every change, so none is asked that is not needed. */
+/* A mount with fixed modes refuses every change, so only what differs is changed. */
 static int os_copy_access(UNUSED const rs_io *io, const char *from, const char *to) {
     struct stat wanted;
     struct stat present;

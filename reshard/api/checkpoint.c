@@ -84,6 +84,7 @@ int64_t rs_checkpoint_step(const rs_checkpoint *checkpoint) {
 
 /* ---- Checksums. ---- */
 
+/* Gives the file a private copy of its checksums, without the blocks above `largest_block`. */
 static rs_status copy_checksums(rs_file *file, uint64_t largest_block, rs_arena *scratch,
                                 rs_error *err) {
     const rs_checksums *all = file->checksums;
@@ -100,39 +101,26 @@ static rs_status copy_checksums(rs_file *file, uint64_t largest_block, rs_arena 
     return RS_OK;
 }
 
-typedef struct checkpoint_use {
-    rs_checkpoint *checkpoint;
-    uint64_t largest_block;
-    rs_status (*work)(rs_checkpoint *, void *, rs_error *);
-    void *state;
-} checkpoint_use;
-
-static rs_status work_on_copies(checkpoint_use u, rs_arena *scratch, rs_error *err) {
-    const rs_metadata *metadata = u.checkpoint->metadata;
-    rs_checksums **originals;
-    RS_NEW(originals, metadata->files.count, scratch, err);
-    rs_status status = RS_OK;
-    for (size_t i = 0; i < metadata->files.count; i++) {
-        originals[i] = metadata->files.items[i]->checksums;
-        if (originals[i] && status == RS_OK)
-            status = copy_checksums(metadata->files.items[i], u.largest_block, scratch, err);
-    }
-    if (status == RS_OK)
-        status = u.work(u.checkpoint, u.state, err);
-    for (size_t i = 0; i < metadata->files.count; i++)
-        metadata->files.items[i]->checksums = originals[i];
-    return status;
-}
-
 rs_status rs_checkpoint_use(rs_checkpoint *checkpoint, uint64_t largest_block,
                             rs_status (*work)(rs_checkpoint *, void *state, rs_error *),
                             void *state, rs_error *err) {
+    const rs_metadata *metadata = checkpoint->metadata;
     rs_arena scratch = {0};
+    rs_checksums **originals =
+        rs_arena_alloc(&scratch, metadata->files.count, sizeof(rs_checksums *));
+    if (!originals)
+        return rs_out_of_memory(err);
+    rs_status status = RS_OK;
     pthread_mutex_lock(&checkpoint->lock);
-    rs_status status = work_on_copies(
-        (checkpoint_use){
-            .checkpoint = checkpoint, .largest_block = largest_block, .work = work, .state = state},
-        &scratch, err);
+    for (size_t i = 0; i < metadata->files.count; i++) {
+        originals[i] = metadata->files.items[i]->checksums;
+        if (originals[i] && status == RS_OK)
+            status = copy_checksums(metadata->files.items[i], largest_block, &scratch, err);
+    }
+    if (status == RS_OK)
+        status = work(checkpoint, state, err);
+    for (size_t i = 0; i < metadata->files.count; i++)
+        metadata->files.items[i]->checksums = originals[i];
     pthread_mutex_unlock(&checkpoint->lock);
     rs_arena_free(&scratch);
     return status;
@@ -219,7 +207,8 @@ static rs_status set_range(box_read *b, const uint64_t *start, const uint64_t *c
     return RS_OK;
 }
 
-/* In the parameter's matrix, a box is equally wide runs of columns. Each is a region. */
+/* In the parameter's matrix, a box is one or more equally wide bands of columns: one region each.
+ */
 static rs_status add_regions(box_read *b, rs_arena *arena, rs_error *err) {
     int cut_axis = b->shape.ndim - 1; /* the last that the box takes part of */
     while (cut_axis > 0 && b->size.dims[cut_axis] == b->shape.dims[cut_axis])
@@ -264,17 +253,16 @@ static rs_status copy_tile(void *state, rs_tile *tile, rs_thread *thread, rs_err
     return RS_OK;
 }
 
-static rs_status load_box(rs_checkpoint *checkpoint, box_read *b, rs_arena *scratch,
-                          rs_error *err) {
-    RS_TRY(add_regions(b, scratch, err));
+static rs_status read_box(rs_checkpoint *checkpoint, void *state, rs_error *err) {
+    box_read *b = state;
+    rs_arena scratch = {0};
+    rs_status status = add_regions(b, &scratch, err);
     rs_pass pass = {
         .source = checkpoint->metadata, .regions = b->regions, .visit = copy_tile, .state = b};
-    return rs_pass_run(&pass, &checkpoint->options.resources, err);
-}
-
-static rs_status read_box(rs_checkpoint *checkpoint, void *state, rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, load_box(checkpoint, state, &scratch, err));
-    return RS_OK;
+    if (status == RS_OK)
+        status = rs_pass_run(&pass, &checkpoint->options.resources, err);
+    rs_arena_free(&scratch);
+    return status;
 }
 
 rs_status rs_checkpoint_read(void *values, uint64_t bytes, rs_checkpoint *checkpoint,

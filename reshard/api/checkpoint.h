@@ -7,7 +7,8 @@
 #include <pthread.h>
 
 struct rs_checkpoint {
-    /* First, so that a command leads to its checkpoint. Only `resources` outlasts the opening. */
+    /* First, so that a command's options can be cast to it. Only `resources` outlasts the opening.
+     */
     rs_options options;
     rs_arena arena;
     rs_metadata *metadata;

@@ -5,14 +5,14 @@
 
 #include <stdio.h>
 
-typedef struct verdict {
+typedef struct verify_result {
     rs_metadata *metadata;
     rs_faults damage;   /* to the files */
     rs_faults findings; /* among values that were stored faithfully */
     uint64_t fingerprint;
-} verdict;
+} verify_result;
 
-static rs_status check_data(verdict *v, rs_command *command) {
+static rs_status check_data(verify_result *v, rs_command *command) {
     rs_error *err = command->err;
     rs_open_options options = command->options->open;
     options.faults = &v->damage;
@@ -42,7 +42,7 @@ static void report_faults(rs_command *command, const rs_faults *faults) {
         rs_say(command, "  and %zu more", faults->unlisted);
 }
 
-static void report(rs_command *command, verdict *v) {
+static void report(rs_command *command, verify_result *v) {
     rs_json_writer *json = &command->json;
     const char *path = v->metadata ? v->metadata->path : command->paths[0];
     bool is_whole = v->damage.listed.count == 0;
@@ -77,7 +77,7 @@ static void report(rs_command *command, verdict *v) {
 }
 
 static rs_status verify(rs_command *command) {
-    verdict v = {
+    verify_result v = {
         .damage = {.lock = PTHREAD_MUTEX_INITIALIZER},
         .findings = {.lock = PTHREAD_MUTEX_INITIALIZER},
     };

@@ -1,5 +1,5 @@
-/* Reading, filling, checksumming and writing one item. The executor touches files nowhere else,
- * except for encoded targets. */
+/* Reading, filling, checksumming and writing one item. All tensor bytes of plain files pass
+ * through here. */
 #include "io_item.h"
 
 #include "engine/process_group.h"

@@ -42,11 +42,11 @@ typedef struct journal_entry {
     uint32_t kind;
 } journal_entry;
 
-typedef struct entry_list {
+typedef struct journal_entries {
     rs_arena arena;
     RS_ARRAY(journal_entry) entries;
     uint64_t bytes; /* of its tiles */
-} entry_list;
+} journal_entries;
 
 /* A tile that an earlier run finished. */
 typedef struct finished_tile {
@@ -72,10 +72,10 @@ struct rs_journal {
     rs_arena *arena;
     uint64_t interval;
     shared_state shared;
-    entry_list recovered;
+    journal_entries recovered;
     RS_ARRAY(finished_tile) done; /* sorted */
     pthread_mutex_t lock;         /* guards `pending` */
-    entry_list pending;
+    journal_entries pending;
     pthread_mutex_t file_lock; /* guards the fields below */
     rs_file *file;             /* this process's; NULL until its first record */
     uint64_t end;
@@ -205,7 +205,7 @@ static uint64_t record_crc(const record_header *header, const journal_entry *ent
 
 static rs_status recover_entries(rs_journal *journal, const journal_entry *entries, uint64_t count,
                                  rs_error *err) {
-    entry_list *recovered = &journal->recovered;
+    journal_entries *recovered = &journal->recovered;
     size_t first_term = recovered->entries.count;
     for (const journal_entry *e = entries; e < entries + count; e++) {
         finished_tile finished = {
@@ -361,7 +361,7 @@ rs_status rs_journal_replay(rs_journal *journal, rs_error *err) {
 
 /* ---- Writing. ---- */
 
-static rs_status sync_written_files(rs_journal *journal, entry_list *finished, rs_error *err) {
+static rs_status sync_written_files(rs_journal *journal, journal_entries *finished, rs_error *err) {
     const rs_metadata *target = &journal->conversion->target.metadata;
     bool *is_synced;
     RS_NEW(is_synced, target->files.count, &finished->arena, err);
@@ -384,7 +384,7 @@ static rs_status create_file(rs_journal *journal, rs_arena *scratch, rs_error *e
     return rs_folder_sync(journal->disk, journal->folder, err);
 }
 
-static rs_status append(rs_journal *journal, entry_list *finished, rs_error *err) {
+static rs_status append(rs_journal *journal, journal_entries *finished, rs_error *err) {
     const shared_state *shared = &journal->shared;
     record_header header = {.crc = 0,
                             .identity = shared->identity,
@@ -402,7 +402,7 @@ static rs_status append(rs_journal *journal, entry_list *finished, rs_error *err
     return rs_file_flush(journal->file, err);
 }
 
-static rs_status write_record(rs_journal *journal, entry_list finished, rs_error *err) {
+static rs_status write_record(rs_journal *journal, journal_entries finished, rs_error *err) {
     pthread_mutex_lock(&journal->file_lock);
     rs_status status = finished.entries.count > 0 ? append(journal, &finished, err) : RS_OK;
     pthread_mutex_unlock(&journal->file_lock);
@@ -410,9 +410,9 @@ static rs_status write_record(rs_journal *journal, entry_list finished, rs_error
     return status;
 }
 
-static entry_list take_pending(rs_journal *journal) {
-    entry_list taken = journal->pending;
-    journal->pending = (entry_list){0};
+static journal_entries take_pending(rs_journal *journal) {
+    journal_entries taken = journal->pending;
+    journal->pending = (journal_entries){0};
     return taken;
 }
 
@@ -435,7 +435,7 @@ static void merge_terms(rs_thread *thread) {
     thread->terms.count = kept;
 }
 
-static rs_status push_entries(entry_list *pending, uint64_t tile, uint64_t bytes,
+static rs_status push_entries(journal_entries *pending, uint64_t tile, uint64_t bytes,
                               const rs_thread *thread, rs_error *err) {
     RS_EACH (t, thread->terms) {
         journal_entry e = {.index = t->term.block,
@@ -461,7 +461,7 @@ rs_status rs_journal_add(rs_journal *journal, uint64_t tile, uint64_t bytes, rs_
     if (status != RS_OK)
         journal->pending.entries.count = before;
     bool is_due = status == RS_OK && journal->pending.bytes >= journal->interval;
-    entry_list finished = is_due ? take_pending(journal) : (entry_list){0};
+    journal_entries finished = is_due ? take_pending(journal) : (journal_entries){0};
     pthread_mutex_unlock(&journal->lock);
     return is_due ? write_record(journal, finished, err) : status;
 }

@@ -21,7 +21,7 @@ struct rs_io {
     ssize_t (*pread)(const rs_io *io, int fd, void *bytes, size_t size, uint64_t offset);
     ssize_t (*pwrite)(const rs_io *io, int fd, const void *bytes, size_t size, uint64_t offset);
     int (*fsync)(const rs_io *io, int fd);
-    /* Has the page cache forget a file that is synced. */
+    /* Drops a synced file from the page cache. */
     int (*uncache)(const rs_io *io, int fd);
     /* Whether the page cache is known to hold all of a range. Cannot fail, and may be NULL. */
     bool (*is_cached)(const rs_io *io, int fd, uint64_t offset, uint64_t size);
@@ -35,7 +35,7 @@ struct rs_io {
     /* 1 if something is mounted at `path`, else 0. `parent` is the folder that holds it. */
     int (*is_mount_point)(const rs_io *io, const char *path, const char *parent);
     /* Gives `to` the mode and group of `from`, and as far as it is allowed, the owner and the
-     * extended attributes. A folder that stands for a file can be entered by the file's readers. */
+     * extended attributes. If only `to` is a folder, the readers of `from` may also enter it. */
     int (*copy_access)(const rs_io *io, const char *from, const char *to);
     /* The bytes that an ordinary user may still write; UINT64_MAX where that is not known. */
     int (*free_space)(const rs_io *io, const char *path, uint64_t *bytes);
