@@ -49,6 +49,44 @@ static const char *const ignored_keys[] = {
     "neftune_noise_alpha ssa_group_size_ratio weight_blocksize weight_double_quant_block_size",
 };
 
+/* What the trainer does not have, and so may be off. */
+static const char *const off_keys[] = {
+    /* Adapters, and other ways to train less than all weights. */
+    "lora lora_path lora_use_mixer use_quick_lora use_mora rslora rslora_plus pissa vera lokr "
+    "lokr_path reft prefix_tuning prefix_path freeze_config freeze_training train_moe_only "
+    "train_mtp_only",
+    /* Other number types. */
+    "fp16 fp8 use_fp8* use_lowprecision_moment do_ptq do_qat do_gptq do_awq do_compress "
+    "load_quant_model weight_quantize_algo weight_double_quant quantization smooth shift auto_clip",
+    /* Other losses and models. */
+    "neftune label_smoothing use_ssa use_long_sequence_strategies use_pose_convert "
+    "num_nextn_predict_layers mtp_num_layers mtp_distillation_loss moe_use_aux_free "
+    "moe_router_bias_update_rate moe_router_force_load_balancing moe_expert_capacity_factor "
+    "moe_dropout_prob moe_orthogonal_loss_lambda moe_gate_lr_ratio moe_use_hard_gate "
+    "moe_group_experts router_z_loss_coef token_balance_loss use_ortho_loss_callback "
+    "hybrid_parallel_expert_grad_scale new_special_tokens_path",
+    /* Other data, and other ways to start and to end. */
+    "ignore_data_skip skip_data_intervals sortish_sampler global_shuffle_num_examples "
+    "shuffle_consecutive split_multi_turn make_offline_data load_best_model_at_end "
+    "predict_with_generate autotuner_benchmark zcc_save_ema_coef zcc_ema_loss_threshold "
+    "sharded_model_from_ema aoa_config resume_from_huggingface_ckpt replicate_saved_into_local "
+    "load_sharded_model_remap_parameter_name auto_parallel_* custom_register_path "
+    "copy_custom_file_list",
+    /* Kernels and ranks. */
+    "no_cuda *_parallel_config tensor_parallel_rank fused_linear* apply_rope_fusion "
+    "eliminate_transpose moe_expert_fusion moe_subbatch_* num_empty_layers_add_in_* "
+    "refined_ops_patterns job_schedule_profiler_* enable_optimizer_timer "
+    "enable_global_training_logs flex_ckpt_comm_method",
+};
+
+/* These replace the config's value with any but null. */
+#define CONFIG_KEYS                                                                                \
+    "tie_word_embeddings use_qk_norm num_hidden_layers num_attention_heads num_key_value_heads "   \
+    "intermediate_size n_routed_experts num_experts_per_tok softmax_scale *init_method"
+
+/* PaddleFormers' Trainer gives these to the cosine schedule alone. */
+#define COSINE_KEYS "min_lr num_cycles"
+
 /* Keys with patterns of the only values that describe what the trainer does. */
 static const char *const fixed_keys[][2] = {
     {"do_train", "true 1"},
@@ -86,6 +124,13 @@ static bool matches(const char *patterns, const char *word) {
             return true;
         at += length;
     }
+    return false;
+}
+
+static bool matches_any(const char *const *lists, size_t count, const char *word) {
+    for (size_t i = 0; i < count; i++)
+        if (matches(lists[i], word))
+            return true;
     return false;
 }
 
@@ -153,6 +198,7 @@ static bool is_off(json_object *value) {
 
 static rs_status refuse_key(const args_reader *r, const char *key, const char *text) {
     rs_suggestion suggestion = {.typed = key};
+    const char *of_flag = NULL; /* the key to use, if a flag's name was taken for one */
     RS_EACH_TRAIN_OPTION (option) {
         const char *first;
         if (!option->keys)
@@ -160,12 +206,13 @@ static rs_status refuse_key(const args_reader *r, const char *key, const char *t
         RS_TRY(rs_arena_printf(&first, r->arena, r->err, "%.*s", (int)strcspn(option->keys, " "),
                                option->keys));
         rs_suggestion_consider(&suggestion, first);
+        of_flag = rs_same(option->name, key) ? first : of_flag;
     }
     rs_error_set(r->err, RS_EUNSUPPORTED,
                  "the trainer cannot do what %.80s asks for; remove the key to train without it",
-                 text);
-    if (suggestion.best)
-        rs_error_append(r->err, ", or did you mean \"%s\"?", suggestion.best);
+                 text ? text : "null");
+    if (of_flag || suggestion.best)
+        rs_error_append(r->err, ", or did you mean \"%s\"?", of_flag ? of_flag : suggestion.best);
     return RS_EUNSUPPORTED;
 }
 
@@ -176,23 +223,55 @@ static rs_status take_argument(args_reader *r, const char *key, json_object *val
         return take_option(r, option, key, text);
     if (rs_ends_with(key, "_parallel_config") && rs_json_string(value))
         return take_words(r, key, text);
-    for (size_t i = 0; text && i < RS_COUNT(fixed_keys); i++)
+    if (rs_same(key, "save_strategy") && rs_same(text, "epoch"))
+        return rs_origin_of(r->options, &r->options->save_every) == RS_FROM_FLAG
+                   ? RS_OK
+                   : rs_fail(r->err, RS_EUNSUPPORTED,
+                             "the trainer saves by steps and not by epochs; give --save-every");
+    for (size_t i = 0; i < RS_COUNT(fixed_keys); i++)
         if (matches(fixed_keys[i][0], key))
-            return matches(fixed_keys[i][1], text) ? RS_OK : refuse_key(r, key, text);
-    if (is_off(value))
+            return !text || matches(fixed_keys[i][1], text) ? RS_OK : refuse_key(r, key, text);
+    bool is_ignored = matches_any(ignored_keys, RS_COUNT(ignored_keys), key);
+    if (is_off(value) && (is_ignored || matches_any(off_keys, RS_COUNT(off_keys), key)))
+        return RS_OK;
+    if (!text && matches(CONFIG_KEYS, key))
         return RS_OK;
     if (rs_same(key, "fp16"))
         return rs_origin_of(r->options, &r->options->precision) == RS_FROM_FLAG
                    ? RS_OK
                    : rs_fail(r->err, RS_EUNSUPPORTED,
                              "the trainer has no fp16; give --precision bf16");
-    for (size_t i = 0; i < RS_COUNT(ignored_keys); i++) {
-        if (!matches(ignored_keys[i], key))
-            continue;
-        list_as_ignored(r, key);
-        return RS_OK;
+    if (!is_ignored)
+        return refuse_key(r, key, text);
+    list_as_ignored(r, key);
+    return RS_OK;
+}
+
+static bool depends_on_others(const char *key) {
+    return rs_same(key, "ignore_load_lr_and_optim") || matches(COSINE_KEYS, key);
+}
+
+/* For those keys, once the schedule and the checkpoint to resume are known. */
+static rs_status take_dependent_argument(args_reader *r, const char *key, json_object *value) {
+    const rs_train_options *o = r->options;
+    if (!matches(COSINE_KEYS, key)) {
+        if (is_off(value) || !o->resume || o->fresh_optimizer)
+            return RS_OK;
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "Paddle then takes only the weights, and starts again at step 0. For that, "
+                       "give the checkpoint as --model, with --no-fresh-weights and nothing to "
+                       "resume. To keep its step, schedule and data, give --fresh-optimizer");
     }
-    return refuse_key(r, key, text);
+    bool inherits_schedule = o->resume && rs_origin_of(o, &o->schedule) == RS_FROM_DEFAULT;
+    if (inherits_schedule && rs_same(key, "min_lr") && rs_origin_of(o, &o->min_lr) != RS_FROM_FLAG)
+        return rs_fail(r->err, RS_EUSAGE,
+                       "it counts only with the cosine schedule, and the file names none; give "
+                       "--schedule or --min-lr");
+    if (inherits_schedule || o->schedule == RS_COSINE)
+        return take_argument(r, key, value);
+    if (!is_off(value))
+        list_as_ignored(r, key);
+    return RS_OK;
 }
 
 static bool has_value(const json_object *arguments, const char *key, const char *word) {
@@ -237,7 +316,11 @@ rs_status rs_train_options_read_arguments(rs_train_options *options, rs_arena *a
     RS_TRY(rs_file_open(&file, disk, options->args, err));
     RS_TRY(rs_json_load(&arguments, file, arena, err));
     RS_JSON_EACH (member, arguments)
-        if (take_argument(&r, member.key, member.value) != RS_OK)
+        if (!depends_on_others(member.key) && take_argument(&r, member.key, member.value) != RS_OK)
+            return rs_wrap(err, "%s: \"%s\"", options->args, member.key);
+    RS_JSON_EACH (member, arguments)
+        if (depends_on_others(member.key) &&
+            take_dependent_argument(&r, member.key, member.value) != RS_OK)
             return rs_wrap(err, "%s: \"%s\"", options->args, member.key);
     RS_TRY(reconcile(&r, arguments));
     RS_TRY(rs_text_check(&r.ignored, err));

@@ -21,7 +21,7 @@ static rs_status take_step(rs_metrics *metrics, rs_train_context *t, rs_error *e
         .step = done->steps + 1,
         .loss = outcome.loss,
         .grad_norm = outcome.gradient_norm,
-        .lr = rs_learning_rate(t->options, done->steps),
+        .lr = rs_learning_rate(t->options, rs_schedule_step(*done)),
         .save_stall_ms = 1e3 * (rs_seconds() - start),
     };
     double begin = rs_profile_clock(t->state.profile);

@@ -60,6 +60,18 @@ static rs_status describe_model(rs_train_context *t, json_object *json, rs_error
     return RS_OK;
 }
 
+/* The job that is resumed can only go on from saves that have its own tensors. */
+static rs_status keep_job_layout(rs_save_config *save_config, const rs_metadata *source,
+                                 rs_arena *arena, rs_error *err) {
+    const rs_layout *layout = &source->layout;
+    save_config->fusion =
+        (rs_variant){.fuse_qkv = layout->variant.fuse_qkv, .fuse_ffn = layout->variant.fuse_ffn};
+    if (!layout->dialect || !rs_starts_with(source->format, "paddle") ||
+        !rs_same(source->format, save_config->options->save_format))
+        return RS_OK;
+    return rs_arena_printf(&save_config->dialect, arena, err, "%s", layout->dialect);
+}
+
 static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena *scratch,
                             rs_error *err) {
     rs_train_options *o = t->options;
@@ -73,6 +85,8 @@ static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena
                                       .layout = &t->layout,
                                       .device = t->device,
                                       .clipper = &t->clipper};
+    if (start->is_resume)
+        RS_TRY(keep_job_layout(&t->save_config, start->source, t->arena, err));
     if (rs_format_named(&t->save_config.format, o->save_format, err) != RS_OK ||
         rs_save_config_check(&notes, &t->save_config, last, scratch, err) != RS_OK)
         return rs_wrap(err, "%s--save-format %s",
@@ -89,12 +103,15 @@ static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena
     RS_EACH (note, notes)
         RS_TRY(rs_add_notice(o, t->arena, err, "--save-format %s, at step %" PRId64 ": %s",
                              o->save_format, last.steps, *note));
-    if (!start->source)
-        return RS_OK;
-    return rs_save_config_keep_model_files(&t->save_config, start->source, t->arena, err);
+    if (start->source)
+        RS_TRY(rs_save_config_keep_model_files(&t->save_config, start->source, t->arena, err));
+    const char *folder = start->tokenizer ? start->tokenizer : start->tokenizer_config;
+    return folder ? rs_save_config_keep_tokenizer(&t->save_config, folder, t->arena, scratch, err)
+                  : RS_OK;
 }
 
-/* Weights from another trainer with a large vocabulary imply a tokenizer, even if none is found. */
+/* Without a vocabulary file, a model has a tokenizer if it has more words than bytes need, and
+ * either a tokenizer_config.json or weights from another trainer. */
 static rs_status open_data(rs_train_context *t, const rs_start *start, rs_error *err) {
     rs_train_options *o = t->options;
     t->data = (rs_data){
@@ -106,8 +123,8 @@ static rs_status open_data(rs_train_context *t, const rs_start *start, rs_error 
         .is_bytes = o->bytes,
     };
     RS_TRY(rs_data_open(&t->data, t->arena, err));
-    bool has_tokenizer = start->tokenizer || (start->source && !start->source->run.trainer &&
-                                              t->data.vocabulary > MAX_BYTE_VOCABULARY);
+    bool has_sign = start->tokenizer_config || (start->source && !start->source->run.trainer);
+    bool has_tokenizer = start->tokenizer || (has_sign && t->data.vocabulary > MAX_BYTE_VOCABULARY);
     if (has_tokenizer && !o->bytes && !rs_ends_with(o->data, ".bin"))
         return rs_data_refuse_text(&t->data, start->tokenizer, t->arena, err);
     RS_TRY(rs_start_check_losses(start, o, t->done, &t->data, t->arena, err));

@@ -29,6 +29,8 @@ def cosine(step, end, least=0.0):
     [
         ({"lr_scheduler": "cosine", "min_lr": 1e-3}, [cosine(s, 6, 1e-3) for s in range(6)]),
         ({"lr_scheduler_type": "cosine", "decay_steps": 4}, [cosine(s, 4) for s in range(6)]),
+        ({"min_lr": 5e-3, "num_cycles": 2}, [0.01 * (1 - s / 6) for s in range(6)]),
+        ({"min_learning_rate": 4e-3}, [0.01 - 0.001 * s for s in range(6)]),
         ({"lr_scheduler_type": "constant", "warmup_steps": 2}, [0.01] * 6),
         ({"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 2}, [0, 0.005] + [0.01] * 4),
     ],
@@ -76,7 +78,7 @@ def test_switches_and_limits_are_honoured(given):
         {"lr_scheduler_type": "polynomial"},
         {"lr_scheduler_type": "linear", "lr_scheduler": "cosine"},
         {"max_seq_length": 8, "max_length": 16},
-        {"num_cycles": 2},
+        {"lr_scheduler_type": "cosine", "num_cycles": 2},
         {"sep_parallel_degree": 2},
         {"context_parallel_size": 2},
         {"skip_data_intervals": [[1, 2]]},
@@ -89,6 +91,13 @@ def test_switches_and_limits_are_honoured(given):
         {"continue_training": True},
         {"bf16": True, "fp16_opt_level": "O1"},
         {"a_key_of_next_year": 3},
+        {"max_grad_nrom": 0},
+        {"max_grad_nrom": None},
+        {"shuffle": False},
+        {"attention_dropout": 0},
+        {"tie_word_embeddings": False},
+        {"resume_from_checkpoint": True, "ignore_load_lr_and_optim": True},
+        {"resume_from_checkpoint": True, "min_lr": 0.001},
     ],
     ids=str,
 )
@@ -96,9 +105,18 @@ def test_keys_of_another_run_are_refused(given, arguments):
     assert f'"{list(arguments)[-1]}"' in refusal(*given(arguments))
 
 
+def test_what_the_trainer_lacks_may_be_off(given):
+    arguments = {"fp16": False, "freeze_config": "", "skip_data_intervals": [], "split": None}
+    arguments |= {"tie_word_embeddings": None, "tensor_parallel_config": None, "do_eval": False}
+    arguments |= {"ignore_load_lr_and_optim": True}  # idle, with nothing to resume
+    assert "keys of --args" not in train(*given(arguments), "--seq-len 8 --stop-at 1").said
+
+
 def test_a_flag_settles_a_key_and_a_slip_is_named(given):
     assert 'did you mean "warmup_steps"' in refusal(*given({"warmup_step": 2}))
-    run = train(*given({"learning_rate": None}), "--lr 0.5 --stop-at 1")
+    assert 'did you mean "max_grad_norm"' in refusal(*given({"clip": 0}))
+    arguments = {"learning_rate": None, "save_strategy": "epoch"}
+    run = train(*given(arguments), "--lr 0.5 --stop-at 1 --save-every 5")
     assert run.column("lr") == [0.5]
 
 

@@ -213,9 +213,11 @@ def test_refuses_text_for_a_model_with_a_tokenizer(tmp_path, model):
     first = train(tmp_path / "first", *model)
     folder = convert(first.last, tmp_path / "my model", "--to", "hf")
     (folder / "tokenizer.json").write_text("{}")
-    for source in (folder, folder / "config.json"):
+    for source in (folder, folder / "config.json", folder / "model.safetensors"):
         message = refusal(tmp_path / "run", "--model", source, RUN)
         assert message.endswith(f"\"<u2\").tofile(o)' '{folder}/tokenizer.json' {TEXT} {TEXT}.bin")
+        run = train(tmp_path / f"from {source.name}", "--model", source, RUN, "--bytes --stop-at 1")
+        assert (run.last / "tokenizer.json").read_text() == "{}"
 
     train(tmp_path / "run", "--model", folder, RUN, "--bytes --stop-at 1")
     assert (train(tmp_path / "run", "--resume auto").last / "tokenizer.json").exists()
@@ -226,6 +228,14 @@ def test_refuses_text_for_weights_whose_tokenizer_is_elsewhere(tmp_path):
     folder = convert(first.last, tmp_path / "model", "--to", "hf")
     (folder / "reshard.json").unlink()
     assert " TOKENIZER " in refusal(tmp_path / "run", "--model", folder, RUN)
+
+
+def test_a_tokenizers_config_alone_counts_only_with_many_words(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    run = train(tmp_path / "bytes", "--model", write_config(tmp_path), RUN, "--stop-at 1")
+    assert (run.last / "tokenizer_config.json").exists()
+    config = write_config(tmp_path, vocab_size=2000)
+    assert " TOKENIZER " in refusal(tmp_path / "words", "--model", config, RUN)
 
 
 def test_refuses_half_a_token(tmp_path, model):

@@ -8,11 +8,12 @@ from argparse import Namespace
 import numpy as np
 import pytest
 
-from support import samples, torch_files
+from support import DATA, samples, torch_files
 from support.program import convert
-from support.training import refusal, state_of, train, write_config
+from support.training import finish, refusal, start, state_of, train, write_config
 
 PADDLE = samples.FOLDER / "llama/sharding2-v1"
+SINGLE = samples.FOLDER / "llama/single"
 SCHEDULE = "--steps 5 --global-batch 2 --schedule constant --clip 1"
 
 
@@ -34,14 +35,22 @@ class PlainUnpickler(pickle.Unpickler):
         return Namespace if name == "TrainingArguments" else str
 
 
-def paddle_job(folder, rate, **arguments):
+def paddle_job(folder, rate, sample=PADDLE, scheduled=2, **arguments):
     """A sample at step 2, as if it had been saved with these arguments and had reached the rate."""
-    job = shutil.copytree(PADDLE, folder)
+    job = shutil.copytree(sample, folder)
     with (job / "training_args.bin").open("rb") as file:
         fields = PlainUnpickler(file).load()
     (job / "training_args.bin").write_bytes(pickle.dumps(Namespace(**vars(fields) | arguments)))
-    (job / "scheduler.pdparams").write_bytes(pickle.dumps({"last_epoch": 2, "last_lr": rate}))
+    scheduler = {"last_epoch": scheduled, "last_lr": rate}
+    (job / "scheduler.pdparams").write_bytes(pickle.dumps(scheduler))
     return job
+
+
+def set_step(job, step):
+    state = json.loads((job / "trainer_state.json").read_text())
+    samples = state["consumed_samples"] // state["global_step"] * step
+    state |= {"global_step": step, "consumed_samples": samples}
+    (job / "trainer_state.json").write_text(json.dumps(state))
 
 
 @pytest.mark.parametrize("target", ["", "--to paddle --tp 2", "--to safetensors"])
@@ -74,11 +83,79 @@ def test_a_paddle_job_keeps_its_warm_up_and_its_saves(tmp_path, data):
         (0.0098, {"lr_scheduler_type": "polynomial"}, ": --schedule linear|cosine|constant"),
         (0.003, {}, "has reached the learning rate 0.003"),
         (0.0098, {"adaptive_norm_clip": True}, "--fresh-clip"),
+        (0.0098, {"save_strategy": "epoch"}, ": --save-every N"),
     ],
 )
 def test_a_paddle_job_that_would_change_is_refused(tmp_path, data, rate, arguments, words):
     job = paddle_job(tmp_path / "job", rate, **arguments)
     assert words in refusal(tmp_path / "run", "--resume", job, *data)
+
+
+@pytest.mark.parametrize(("step", "scheduled"), [(5, 2), (2, 3)])
+def test_the_schedule_and_adam_keep_their_own_counts(tmp_path, data, step, scheduled):
+    """As after three fp16 overflows, and as with the schedule of PaddleNLP's pre-training."""
+    job = paddle_job(tmp_path / "job", 0.01 - 1e-4 * scheduled, SINGLE, scheduled)
+    state = pickle.loads((job / "optimizer.pdopt").read_bytes())
+    state["LR_Scheduler"]["last_epoch"] = scheduled
+    (job / "optimizer.pdopt").write_bytes(pickle.dumps(state))
+    set_step(job, step)
+    first = train(tmp_path / "run", "--resume", job, *data, f"--stop-at {step + 1}")
+    run = train(first.output, "--resume auto", *data, f"--stop-at {step + 2}")
+    assert run.column("lr") == pytest.approx([0.01 - 1e-4 * (scheduled + i) for i in range(2)])
+    assert run_of(run.last)["trainer"]["adam-steps"] == 4
+
+
+def test_a_parameter_with_its_own_count_needs_consent(tmp_path, data):
+    job = shutil.copytree(SINGLE, tmp_path / "job")
+    state = pickle.loads((job / "optimizer.pdopt").read_bytes())
+    for suffix, beta in [("beta1_pow_acc_0", 0.9), ("beta2_pow_acc_0", 0.999)]:
+        value = next(value for key, value in state.items() if key.endswith(suffix))
+        (value[1] if isinstance(value, tuple) else value)[...] = beta**2  # thawed a step late
+    (job / "optimizer.pdopt").write_bytes(pickle.dumps(state))
+    flags = ("--resume", job, *data, "--stop-at 3")
+    assert refusal(tmp_path / "run", *flags).endswith("give --drop adam-steps")
+    run = train(tmp_path / "run", *flags, "--drop adam-steps")
+    assert run_of(run.last)["trainer"]["adam-steps"] == 3
+
+
+def test_a_save_before_the_first_step_needs_no_moments(tmp_path, data):
+    job = paddle_job(tmp_path / "job", 0.01, SINGLE, scheduled=0)
+    set_step(job, 0)
+    (job / "optimizer.pdopt").write_bytes(pickle.dumps({}))
+    run = train(tmp_path / "run", "--resume", job, *data, "--stop-at 2")
+    batch = json.loads((SINGLE / "trainer_state.json").read_text())["consumed_samples"] // 2
+    flags = f"--steps 100 --stop-at 2 --lr 0.01 --clip 0 --seed 1 --global-batch {batch}"
+    decay = run_of(run.last)["weight_decay"]
+    fresh = train(tmp_path / "fresh", "--model", job, *data, flags, f"--weight-decay {decay}")
+    assert run.curve == fresh.curve
+
+
+@pytest.mark.parametrize("missing", ["optimizer.pdopt", "scheduler.pdparams"])
+def test_auto_does_not_advise_zero_moments_for_a_cut_save(tmp_path, data, missing):
+    output = tmp_path / "run"
+    shutil.copytree(SINGLE, output / "checkpoint-2")
+    (shutil.copytree(SINGLE, output / "checkpoint-3") / missing).unlink()
+    run = finish(start(output, "--resume auto", *data, "--stop-at 3"), output)
+    assert "--fresh-optimizer" not in run.said
+    assert "passed over checkpoint-3" in run.said or "may have been cut off" in run.said
+
+
+@pytest.mark.parametrize("save_format", ["paddle", "native"])
+def test_a_fused_job_stays_fused(tmp_path, data, save_format):
+    job = convert(PADDLE, tmp_path / "job", "--to", "paddle", "--fuse", "qkv,ffn")
+    train(tmp_path / "run", "--resume", job, *data, "--stop-at 3 --save-format", save_format)
+    run = train(tmp_path / "run", "--resume auto", *data, "--stop-at 4 --save-format paddle")
+    weights = pickle.loads((run.last / "model_state.pdparams").read_bytes())
+    assert "llama.layers.0.self_attn.qkv_proj.weight" in weights
+    assert "llama.layers.0.mlp.gate_up_fused_proj.weight" in weights
+
+
+def test_a_job_of_paddleformers_is_saved_for_paddleformers(tmp_path, data):
+    sample = DATA / "paddle-unified/llama/sharding2-v2"
+    job = shutil.copytree(sample, tmp_path / "run/checkpoint-2")
+    data[1].write_bytes(bytes(400))  # the sample has a smaller vocabulary
+    run = train(job.parent, "--resume auto", *data, "--steps 5 --stop-at 3 --lr 0.01")
+    assert (run.last / "trainer_state.bin").exists()
 
 
 @pytest.mark.parametrize(

@@ -30,11 +30,11 @@ static void put_schedule(rs_json_writer *json, const char *name) {
 
 /* ---- Paddle. ---- */
 
-/* The samples in one micro-batch of every data rank. NaN without hybrid parallelism, where the
- * arguments do not record the number of ranks. */
+/* The samples in one micro-batch of every data rank. NaN for several ranks without hybrid
+ * parallelism, where the arguments do not record their number. */
 static double paddle_pass(const json_object *args) {
     if (!rs_json_is_true(rs_json_get(args, "use_hybrid_parallel")))
-        return NAN;
+        return number(args, "local_rank") == -1 ? number(args, "per_device_train_batch_size") : NAN;
     double dp = fmax(number(args, "data_parallel_degree"), number(args, "data_parallel_size"));
     double sharding =
         fmax(number(args, "sharding_parallel_degree"), number(args, "sharding_parallel_size"));
@@ -91,6 +91,11 @@ static void put_paddle(rs_json_writer *json, const json_object *paddle, double b
     if (rs_same(rs_json_string(rs_json_get(args, "save_strategy")), "steps"))
         put_known(json, "save-every", positive_or(number(args, "save_steps"), NAN));
     put_known(json, "keep", positive_or(number(args, "save_total_limit"), NAN));
+}
+
+bool rs_saves_by_epoch(const rs_run_state *run) {
+    const json_object *args = rs_json_get(rs_json_get(run->by_format, "paddle"), "training_args");
+    return rs_same(rs_json_string(rs_json_get(args, "save_strategy")), "epoch");
 }
 
 /* ---- PyTorch's frameworks. ---- */

@@ -8,5 +8,7 @@
 void rs_framework_options(rs_json_writer *json, const rs_metadata *checkpoint);
 /* Describes a setting of the parameter groups that the trainer's AdamW lacks, or gives NULL. */
 const char *rs_unsupported_param_groups(const rs_metadata *checkpoint);
+/* Whether the job saved after each epoch, which no option of the trainer expresses. */
+bool rs_saves_by_epoch(const rs_run_state *run);
 
 #endif

@@ -22,19 +22,37 @@ typedef struct finder {
     rs_error *err;
 } finder;
 
-static rs_status find_tokenizer(const finder *f, const char *folder) {
-    static const char *const names[] = {"tokenizer.json",  "tokenizer_config.json",
-                                        "tokenizer.model", "sentencepiece.bpe.model",
-                                        "vocab.json",      "vocab.txt",
-                                        "tekken.json",     "qwen.tiktoken"};
-    for (size_t i = 0; i < RS_COUNT(names) && !f->start->tokenizer; i++) {
-        const char *path;
-        struct stat status;
-        RS_TRY(rs_path_join(&path, folder, names[i], f->arena, f->err));
-        if (rs_call(rs_disk_io(f->disk), stat, path, true, &status) == 0)
-            f->start->tokenizer = folder;
-    }
+/* Sets `*found` to the folder if that has the file, unless it is set already. */
+static rs_status find_file(const char **found, const finder *f, const char *folder,
+                           const char *name) {
+    const char *path;
+    struct stat status;
+    RS_TRY(rs_path_join(&path, folder, name, f->arena, f->err));
+    if (!*found && rs_call(rs_disk_io(f->disk), stat, path, true, &status) == 0)
+        *found = folder;
     return RS_OK;
+}
+
+/* Looks in a folder, or beside a file that lies in a model's folder. */
+static rs_status find_tokenizer(const finder *f, const char *path) {
+    static const char *const vocabularies[] = {
+        "tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model",
+        "spiece.model",   "vocab.json",      "vocab.txt",
+        "tekken.json",    "qwen.tiktoken"};
+    const char *folder = path;
+    rs_path_kind kind;
+    RS_TRY(rs_path_kind_of(&kind, f->disk, path, f->err));
+    if (kind == RS_PATH_FILE) {
+        const char *parent;
+        folder = NULL;
+        RS_TRY(rs_path_parent(&parent, path, f->arena, f->err));
+        RS_TRY(find_file(&folder, f, parent, "config.json"));
+    }
+    if (!folder)
+        return RS_OK;
+    for (size_t i = 0; i < RS_COUNT(vocabularies); i++)
+        RS_TRY(find_file(&f->start->tokenizer, f, folder, vocabularies[i]));
+    return find_file(&f->start->tokenizer_config, f, folder, "tokenizer_config.json");
 }
 
 static rs_status open_model(const finder *f, const char *path) {
@@ -218,6 +236,7 @@ rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error 
 
 rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_state *state,
                         const rs_model *model, bool has_moments, rs_error *err) {
+    const rs_model *source = &start->source->model;
     rs_arena *arena = start->source->arena;
     rs_host_state host;
     rs_local_state holding;
@@ -228,7 +247,9 @@ rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_st
         char **values = holding.params[param].values;
         if (values[RS_MASTER])
             values[RS_WEIGHT] = NULL;
-        if (!has_moments)
+        size_t stored = rs_map_get(&source->by_name, model->params.items[param].name);
+        if (!has_moments ||
+            (stored != RS_NONE && !rs_param_has(&source->params.items[stored], RS_MOMENT1)))
             values[RS_MOMENT1] = values[RS_MOMENT2] = NULL;
     }
     RS_TRY(rs_local_state_load(bytes_read, &holding, start->source,

@@ -11,9 +11,10 @@ typedef struct rs_start {
     struct rs_metadata *source; /* NULL for fresh weights */
     const char *tokenizer;      /* the folder with the model's, or NULL */
     bool is_resume;
-    int64_t own_step;     /* N if the source is the output's checkpoint-N, or else -1 */
-    int64_t highest_step; /* the highest N of the output's checkpoint-N, or -1 */
-    rs_names warnings;    /* on the first rank: the newer checkpoints that were passed over */
+    int64_t own_step;             /* N if the source is the output's checkpoint-N, or else -1 */
+    int64_t highest_step;         /* the highest N of the output's checkpoint-N, or -1 */
+    const char *tokenizer_config; /* the folder with a tokenizer_config.json, or NULL */
+    rs_names warnings; /* on the first rank: the newer checkpoints that were passed over */
 } rs_start;
 
 /* Reads headers only, and changes nothing. Collective: all ranks get the same checkpoint. */
@@ -22,7 +23,7 @@ rs_status rs_start_find(rs_start *out, const rs_train_options *options, rs_group
 /* Checks that the source, if any, holds the model. */
 rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error *err);
 
-/* Reads the masters that this rank owns, and with `has_moments` its moments. */
+/* Reads the masters that this rank owns, and with `has_moments` any moments. */
 rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_state *state,
                         const rs_model *model, bool has_moments, rs_error *err);
 

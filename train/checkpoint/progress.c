@@ -36,8 +36,8 @@ rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const 
     rs_json_begin_object(&json, NULL);
     if (knows_rate(o)) {
         rs_json_begin_object(&json, "scheduler");
-        rs_json_put_integer(&json, "last_epoch", at.steps);
-        rs_json_put_real(&json, "last_lr", rs_learning_rate(o, at.steps));
+        rs_json_put_integer(&json, "last_epoch", rs_schedule_step(at));
+        rs_json_put_real(&json, "last_lr", rs_learning_rate(o, rs_schedule_step(at)));
         rs_json_end_object(&json);
     }
     if (o->decay_vectors)
@@ -45,6 +45,8 @@ rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const 
     rs_json_begin_object(&json, "trainer");
     rs_train_options_to_json(&json, o);
     rs_json_put_integer(&json, "adam-steps", at.adam_steps);
+    if (at.schedule_lag)
+        rs_json_put_integer(&json, "schedule-lag", at.schedule_lag);
     rs_json_put_integer(&json, "epoch-samples", at.epoch_samples);
     rs_json_put_integer(&json, "data-hash", at.data_hash);
     rs_exact_to_json(&json, o, device);

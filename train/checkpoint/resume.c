@@ -1,6 +1,7 @@
 #include "checkpoint/resume.h"
 
 #include "batch.h"
+#include "checkpoint/beta_powers.h"
 #include "checkpoint/framework_options.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/retention.h"
@@ -9,8 +10,9 @@
 #include "store/folder.h"
 
 #include <math.h>
+#include <stdio.h>
 
-#define OPT_OUT "; --fresh-optimizer resumes without it"
+#define OPT_OUT "--fresh-optimizer resumes without it"
 /* Of the description of lost state, so that the advice after it fits the message. */
 #define MAX_DESCRIBED_BYTES 1300
 
@@ -44,7 +46,8 @@ static bool drops(const rs_train_options *options, const char *name) {
 }
 
 /* The converter can do without these, but a folder that lacks one is not what Paddle saved. */
-static rs_status check_paddle_files(const rs_metadata *checkpoint, rs_arena *arena, rs_error *err) {
+static rs_status check_paddle_files(const rs_metadata *checkpoint, const char *advice,
+                                    rs_arena *arena, rs_error *err) {
     static const char *const needed[][2] = {{"scheduler.pdparams", "schedule"},
                                             {"trainer_state.json", "step"}};
     for (size_t i = 0; i < RS_COUNT(needed) && rs_same(checkpoint->format, "paddle"); i++) {
@@ -56,27 +59,52 @@ static rs_status check_paddle_files(const rs_metadata *checkpoint, rs_arena *are
         RS_TRY(rs_path_join(&path, checkpoint->path, needed[i][0], arena, err));
         RS_TRY(rs_path_kind_of(&kind, checkpoint->files.items[0]->disk, path, err));
         if (kind == RS_PATH_ABSENT)
-            return rs_fail(err, RS_ECORRUPT, "%s, which holds the %s, is missing" OPT_OUT, path,
-                           needed[i][1]);
+            return rs_fail(err, RS_ECORRUPT, "%s, which holds the %s, is missing; %s", path,
+                           needed[i][1], advice);
     }
     return RS_OK;
 }
 
-static rs_status check_complete(const rs_metadata *checkpoint, rs_arena *arena, rs_error *err) {
+static bool has_moments(const rs_model *model) {
+    RS_EACH (param, model->params)
+        if (rs_param_has(param, RS_MOMENT1) || rs_param_has(param, RS_MOMENT2))
+            return true;
+    return false;
+}
+
+/* Other trainers write a save in place, so the newest may be cut off. Resuming that with zero
+ * moments would throw away the optimizer that the save before it has. */
+static rs_status check_complete(const rs_start *start, const rs_train_options *o, rs_arena *arena,
+                                rs_error *err) {
+    const rs_metadata *checkpoint = start->source;
+    rs_disk *disk;
+    RS_TRY(rs_disk_new(&disk, &rs_posix_io, arena, err));
+    bool may_be_cut = start->own_step >= 0 && !checkpoint->run.trainer &&
+                      !rs_path_is_same(disk, o->resume, checkpoint->path);
+    const char *advice = may_be_cut ? "the save may have been cut off, so name the checkpoint to "
+                                      "go on from with --resume"
+                                    : OPT_OUT;
     const rs_extra_state *unread = rs_metadata_state(checkpoint, RS_STATE_OPTIMIZER);
+    /* Before its first step a job has none, and nothing is lost by starting them at zero. */
+    bool needs_moments = checkpoint->run.step != 0 || has_moments(&checkpoint->model);
+    if (unread && may_be_cut)
+        return rs_fail(err, RS_EUNSUPPORTED, "resuming from %s would lose %.1300s; %s",
+                       checkpoint->path, unread->what, advice);
     if (unread)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "resuming from %s would lose %.1300s. To start with zero moments, give "
                        "--drop optimizer, which is the same as --fresh-optimizer",
                        checkpoint->path, unread->what);
     RS_EACH (param, checkpoint->model.params)
-        if (!rs_param_has_tensor(param, RS_MOMENT1) || !rs_param_has_tensor(param, RS_MOMENT2))
-            return rs_fail(err, RS_EUSAGE, "%s has no AdamW optimizer state for '%s'" OPT_OUT,
-                           checkpoint->path, param->name);
+        if (needs_moments &&
+            (!rs_param_has_tensor(param, RS_MOMENT1) || !rs_param_has_tensor(param, RS_MOMENT2)))
+            return rs_fail(err, RS_EUSAGE, "%s has no AdamW optimizer state for '%s'; %s",
+                           checkpoint->path, param->name,
+                           has_moments(&checkpoint->model) ? OPT_OUT : advice);
     if (checkpoint->run.step == RS_UNKNOWN)
-        return rs_fail(err, RS_EUSAGE, "%s has no step, and so no place in the schedule" OPT_OUT,
-                       checkpoint->path);
-    return check_paddle_files(checkpoint, arena, err);
+        return rs_fail(err, RS_EUSAGE, "%s has no step, and so no place in the schedule; %s",
+                       checkpoint->path, advice);
+    return check_paddle_files(checkpoint, advice, arena, err);
 }
 
 static rs_status read_counts(rs_counts *out, const rs_train_options *options,
@@ -96,6 +124,16 @@ static rs_status read_counts(rs_counts *out, const rs_train_options *options,
     };
     rs_json_integer(&out->epoch_samples, rs_json_get(run->trainer, "epoch-samples"));
     rs_json_integer(&out->data_hash, rs_json_get(run->trainer, "data-hash"));
+    int64_t scheduled;
+    if (run->trainer)
+        rs_json_integer(&out->schedule_lag, rs_json_get(run->trainer, "schedule-lag"));
+    else if (rs_json_get(run->by_format, "paddle") &&
+             rs_json_integer(&scheduled, rs_json_get(run->scheduler, "last_epoch")) &&
+             scheduled >= 0)
+        out->schedule_lag = steps - scheduled;
+    if (out->schedule_lag > steps || out->schedule_lag < -INT32_MAX)
+        return rs_fail(err, RS_ECORRUPT, "%s has an impossible place in its schedule",
+                       checkpoint->path);
     return RS_OK;
 }
 
@@ -106,9 +144,13 @@ static rs_status check_settings_are_known(rs_train_options *o, const rs_metadata
     rs_text flags = {.arena = arena};
     if (checkpoint->run.step == RS_UNKNOWN)
         return RS_OK;
+    bool needs_interval =
+        rs_saves_by_epoch(&checkpoint->run) && rs_origin_of(o, &o->save_every) == RS_FROM_DEFAULT;
     rs_train_options_find_unknown(&flags, o);
+    if (needs_interval)
+        rs_text_printf(&flags, " --save-every N");
     RS_TRY(rs_text_check(&flags, err));
-    if (flags.size == 0 || (o->steps && checkpoint->run.step >= o->stop_at))
+    if (flags.size == 0 || (!needs_interval && o->steps && checkpoint->run.step >= o->stop_at))
         return RS_OK;
     return rs_fail(err, RS_EUSAGE,
                    "%s does not record all settings of its run in a form that the trainer has; "
@@ -118,13 +160,13 @@ static rs_status check_settings_are_known(rs_train_options *o, const rs_metadata
 
 /* Compares the saved learning rate with what the settings give at that step. A difference means
  * that the job had another schedule. */
-static rs_status check_rate(rs_train_options *o, const json_object *saved,
+static rs_status check_rate(rs_train_options *o, const json_object *saved, rs_counts done,
                             const rs_metadata *checkpoint, rs_arena *arena, rs_error *err) {
     const void *const shaping[] = {&o->steps, &o->decay_steps, &o->warmup_steps, &o->min_lr,
                                    &o->schedule};
     const rs_run_state *run = &checkpoint->run;
     double reached = rs_run_state_current_rate(run);
-    double lr = rs_learning_rate(o, run->step);
+    double lr = rs_learning_rate(o, rs_schedule_step(done));
     bool is_recorded = run->scheduler || (run->groups && !run->trainer);
     if (!is_recorded || run->step == RS_UNKNOWN || run->step >= o->stop_at ||
         !(fabs(lr - reached) > 1e-3 * lr))
@@ -162,7 +204,7 @@ rs_status rs_resume_plan(rs_counts *out, rs_train_options *o, const rs_topology 
     json_object *saved;
     o->fresh_optimizer |= drops(o, RS_STATE_OPTIMIZER);
     if (!o->fresh_optimizer)
-        RS_TRY(check_complete(checkpoint, arena, err));
+        RS_TRY(check_complete(start, o, arena, err));
     RS_TRY(read_counts(out, o, checkpoint, err));
     RS_TRY(saved_options(&saved, start, arena, err));
     RS_TRY(rs_train_options_inherit(o, saved, arena, err));
@@ -172,7 +214,9 @@ rs_status rs_resume_plan(rs_counts *out, rs_train_options *o, const rs_topology 
     RS_TRY(rs_train_options_note_changes(o, saved, arena, err));
     if (out->samples == RS_UNKNOWN && !rs_is_unknown_option(o, &o->global_batch))
         out->samples = rs_samples_before(o, out->steps);
-    return check_rate(o, saved, checkpoint, arena, err);
+    if (!o->fresh_optimizer)
+        out->adam_steps = rs_adam_steps(checkpoint, o, *out);
+    return check_rate(o, saved, *out, checkpoint, arena, err);
 }
 
 /* ---- Losses. ---- */
@@ -202,6 +246,18 @@ static bool is_replaced(const char *name, const rs_metadata *source, const rs_tr
     return rs_same(name, "scaler") || (rs_same(name, RS_STATE_OPTIMIZER) && o->fresh_optimizer);
 }
 
+static void add_adam_steps_loss(state_losses *losses, const rs_metadata *source, int64_t steps) {
+    const rs_param *param = rs_param_with_other_powers(source, losses->options, steps);
+    char what[256];
+    if (!param)
+        return;
+    snprintf(what, sizeof what,
+             "Adam's bias correction of '%.120s', whose beta powers are not those of %" PRId64
+             " steps; the trainer has one count for all parameters",
+             param->name, steps);
+    add_loss(losses, "adam-steps", what);
+}
+
 static void add_training_state_losses(state_losses *losses, const rs_metadata *source,
                                       rs_counts done, const rs_data *data) {
     const rs_train_options *o = losses->options;
@@ -216,6 +272,8 @@ static void add_training_state_losses(state_losses *losses, const rs_metadata *s
     }
     if (unsupported && !o->fresh_optimizer)
         add_loss(losses, "groups", unsupported);
+    if (!o->fresh_optimizer)
+        add_adam_steps_loss(losses, source, done.adam_steps);
     if (done.data_hash && done.data_hash != data->hash)
         add_loss(losses, "dataloader", "its place in its data, since --data has other tokens");
     else if (done.epoch_samples && done.epoch_samples != (int64_t)data->samples)

@@ -8,32 +8,80 @@
 #include "registry/registry.h"
 #include "store/folder.h"
 
+#include <fnmatch.h>
+
 static const rs_resources for_converting = {.memory = 128 * RS_MIB, .threads = 2};
 static const rs_request same_topology = {0};
 
+static rs_status keep_file(rs_save_config *save_config, const rs_attachment *attachment,
+                           rs_arena *arena, rs_arena *scratch, rs_error *err) {
+    rs_model_file model_file = {.bytes = {.arena = arena}};
+    const char *bytes;
+    RS_TRY(rs_arena_printf(&model_file.name, arena, err, "%s", attachment->name));
+    RS_TRY(rs_attachment_read(&bytes, attachment, scratch, err));
+    rs_text_append(&model_file.bytes, bytes, attachment->file->size);
+    RS_TRY(rs_text_check(&model_file.bytes, err));
+    RS_PUSH(save_config->model_files, model_file, arena, err);
+    return RS_OK;
+}
+
 rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_metadata *source,
                                           rs_arena *arena, rs_error *err) {
-    RS_EACH (attachment, source->attachments) {
-        rs_model_file model_file = {.bytes = {.arena = arena}};
-        const char *bytes;
-        if (attachment->belonging != RS_OF_MODEL || attachment->state)
+    RS_EACH (attachment, source->attachments)
+        if (attachment->belonging == RS_OF_MODEL && !attachment->state)
+            RS_TRY(keep_file(save_config, attachment, arena, source->arena, err));
+    return RS_OK;
+}
+
+static bool lacks_tokenizer_file(const rs_save_config *save_config, const char *name) {
+    static const char *const patterns[] = {"tokenizer.json",
+                                           "tokenizer.model",
+                                           "tokenizer_config.json",
+                                           "tokenization_*.py",
+                                           "sentencepiece.bpe.model",
+                                           "spiece.model",
+                                           "vocab.json",
+                                           "vocab.txt",
+                                           "merges.txt",
+                                           "tekken.json",
+                                           "*.tiktoken",
+                                           "special_tokens_map.json",
+                                           "added_tokens.json",
+                                           "chat_template.jinja",
+                                           "chat_template.json"};
+    RS_EACH (kept, save_config->model_files)
+        if (rs_same(kept->name, name))
+            return false;
+    for (size_t i = 0; i < RS_COUNT(patterns); i++)
+        if (fnmatch(patterns[i], name, FNM_PERIOD) == 0)
+            return true;
+    return false;
+}
+
+rs_status rs_save_config_keep_tokenizer(rs_save_config *save_config, const char *folder,
+                                        rs_arena *arena, rs_arena *scratch, rs_error *err) {
+    rs_disk *disk;
+    rs_names names;
+    RS_TRY(rs_disk_new(&disk, &rs_posix_io, scratch, err));
+    RS_TRY(rs_folder_list(&names, disk, folder, scratch, err));
+    RS_EACH (name, names) {
+        rs_attachment attachment = {.name = *name};
+        const char *path;
+        if (!lacks_tokenizer_file(save_config, *name))
             continue;
-        RS_TRY(rs_arena_printf(&model_file.name, arena, err, "%s", attachment->name));
-        RS_TRY(rs_attachment_read(&bytes, attachment, source->arena, err));
-        rs_text_append(&model_file.bytes, bytes, attachment->file->size);
-        RS_TRY(rs_text_check(&model_file.bytes, err));
-        RS_PUSH(save_config->model_files, model_file, arena, err);
+        RS_TRY(rs_path_join(&path, folder, *name, scratch, err));
+        RS_TRY(rs_file_open(&attachment.file, disk, path, err));
+        RS_TRY(keep_file(save_config, &attachment, arena, scratch, err));
     }
     return RS_OK;
 }
 
 /* A PaddleNLP job that overlaps has other v2 buckets. */
-static const rs_request *request_of(const rs_save_config *save_config) {
-    static const rs_request overlapping = {.overlap = RS_YES};
+static rs_request request_of(const rs_save_config *save_config) {
     const rs_topology *t = &save_config->layout->topology;
     bool differs = save_config->options->overlap && t->pp > 1 && t->sharding > 1 &&
                    t->strategy == RS_V2 && rs_same(save_config->format->name, "paddle");
-    return differs ? &overlapping : &same_topology;
+    return (rs_request){.overlap = differs ? RS_YES : RS_UNSET, .dialect = save_config->dialect};
 }
 
 /* Other formats take Adam's step from the run's, unless there are beta powers. */
@@ -44,6 +92,8 @@ static rs_status describe(rs_metadata *metadata, const rs_save_config *save_conf
     metadata->path = options->output;
     metadata->format = "native";
     metadata->layout = *save_config->layout;
+    metadata->layout.variant.fuse_qkv = save_config->fusion.fuse_qkv;
+    metadata->layout.variant.fuse_ffn = save_config->fusion.fuse_ffn;
     rs_memory_source(NULL, metadata);
     RS_TRY(rs_model_copy(&metadata->model, save_config->model, arena, err));
     if (at.adam_steps != at.steps)
@@ -55,10 +105,11 @@ static rs_status describe(rs_metadata *metadata, const rs_save_config *save_conf
 rs_status rs_save_config_check(rs_names *notes, const rs_save_config *save_config, rs_counts at,
                                rs_arena *arena, rs_error *err) {
     rs_metadata source;
+    rs_request request = request_of(save_config);
     rs_conversion trial = {.source = &source,
                            .like = NULL,
                            .format = save_config->format,
-                           .request = request_of(save_config),
+                           .request = &request,
                            .destination = "checkpoint"};
     RS_TRY(describe(&source, save_config, at, arena, err));
     RS_TRY(rs_conversion_plan(&trial, arena, err));
@@ -121,13 +172,14 @@ static rs_status convert(const char *destination, const save_state *s, rs_arena 
                          rs_error *err) {
     rs_disk *disk;
     rs_metadata *native;
+    rs_request request = request_of(s->save_config);
     RS_TRY(rs_disk_new(&disk, rs_disk_io(s->disk), scratch, err));
     RS_TRY(rs_metadata_open(&native, s->native.destination, &(rs_open_options){0}, disk, scratch,
                             err));
     rs_conversion conversion = {.source = native,
                                 .like = NULL,
                                 .format = s->save_config->format,
-                                .request = request_of(s->save_config),
+                                .request = &request,
                                 .destination = destination};
     RS_TRY(rs_conversion_plan(&conversion, scratch, err));
     return rs_conversion_run(&conversion, true, disk, &for_converting, err);

@@ -20,6 +20,8 @@ typedef struct rs_save_config {
     const rs_device *device;
     rs_clipper *clipper;
     const rs_format *format;
+    rs_variant fusion;   /* of the job that is resumed, whose framework may go on from a save */
+    const char *dialect; /* that job's if the format is its own, or else NULL */
     RS_ARRAY(rs_model_file) model_files;
     const rs_io *io; /* NULL for the operating system's; tests put faults in here */
 } rs_save_config;
@@ -27,6 +29,9 @@ typedef struct rs_save_config {
 /* Keeps copies of a source's model files, since --keep may delete it. */
 rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_metadata *source,
                                           rs_arena *arena, rs_error *err);
+/* The same for the files of a tokenizer in `folder`, but for those that it has already. */
+rs_status rs_save_config_keep_tokenizer(rs_save_config *save_config, const char *folder,
+                                        rs_arena *arena, rs_arena *scratch, rs_error *err);
 /* Refuses a format that cannot hold the run, and otherwise gives the notes on loading it. */
 rs_status rs_save_config_check(rs_names *notes, const rs_save_config *save_config, rs_counts at,
                                rs_arena *arena, rs_error *err);
