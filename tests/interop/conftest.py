@@ -16,12 +16,13 @@ def python_of():
     return lambda name: Path(os.environ["RESHARD_ENVIRONMENTS"], name, "bin", "python")
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def python(python_of):
     """Runs a script with a framework's interpreter, and gives what it printed."""
 
     def run(environment, *arguments):
         words = [str(word) for word in (python_of(environment), *arguments)]
+        # Without cached bytecode, importing a framework takes longer than a whole run.
         cached = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
         result = subprocess.run(words, capture_output=True, text=True, env=cached, check=False)
         assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

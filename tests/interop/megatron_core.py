@@ -29,7 +29,7 @@ PADDING = 0.25  # fills the vocabulary rows that are padding, since real runs do
 
 
 def megatron_shard(name, tensors, config, first_layer, tp, tp_rank, padding):
-    """This rank's piece of the Megatron parameter `name`, cut from whole Hugging Face `tensors`."""
+    """This rank's shard of the Megatron parameter `name`, cut from whole Hugging Face `tensors`."""
 
     def cut(tensor, axis):
         return tensor.chunk(tp, axis)[tp_rank]
@@ -118,8 +118,8 @@ class Trainer:
             pre_process=mpu.is_pipeline_first_stage(),
             post_process=mpu.is_pipeline_last_stage(),
         ).bfloat16()
-        for parameter, piece in self.shards(common.initial_weights(args), PADDING).items():
-            parameter.data.copy_(piece)
+        for parameter, shard in self.shards(common.initial_weights(args), PADDING).items():
+            parameter.data.copy_(shard)
         distributed = args.optimizer != "plain"
         self.ddp = DistributedDataParallel(
             config,
@@ -181,7 +181,7 @@ class Trainer:
             for name, shape in common.shapes(self.args.model).items()
         }
         sum(
-            (piece * p.float().square()).sum() / 2 for p, piece in self.shards(c, 0.0).items()
+            (shard * p.float().square()).sum() / 2 for p, shard in self.shards(c, 0.0).items()
         ).backward()
         self.ddp.finish_grad_sync()
         self.optimizer.step()
@@ -200,10 +200,10 @@ class Trainer:
                 for name, part in zip(shapes, flat.split(sizes), strict=True)
             }
 
-        pieces = []
+        parts = []
         for parameter, index in self.shards(split(torch.arange(sum(sizes))), -1).items():
             index = index.flatten()
-            pieces.append(("", index, parameter.detach().float()))
+            parts.append(("", index, parameter.detach().float()))
             if (
                 self.args.optimizer != "plain"
             ):  # this rank owns only a range of the parameter, or none of it
@@ -211,12 +211,12 @@ class Trainer:
                     continue
                 owned = self.inner._get_model_param_range_map(parameter)["param"]
                 index = index[owned.start : owned.end]
-            pieces.append(("/master", index, parameter.main_param.detach()))
+            parts.append(("/master", index, parameter.main_param.detach()))
             moments = self.inner.optimizer.state[parameter.main_param]
-            pieces += [(suffix, index, moments[key]) for suffix, key in common.MOMENTS.items()]
+            parts += [(suffix, index, moments[key]) for suffix, key in common.MOMENTS.items()]
         everyone = [None] * dist.get_world_size()
         dist.all_gather_object(
-            everyone, [(s, index.numpy(), values.numpy()) for s, index, values in pieces]
+            everyone, [(s, index.numpy(), values.numpy()) for s, index, values in parts]
         )
         flat = {
             suffix: torch.full((sum(sizes) + 1,), math.nan)

@@ -65,7 +65,7 @@ def shim_cpu(first_port):
     paddle.device.synchronize = lambda *a, **k: None
     paddle.Tensor.cuda = lambda self, *a, **k: (
         self.detach().clone()
-    )  # the flex loader stages pieces on "the GPU"
+    )  # the flex loader stages shards on "the GPU"
     paddle.Tensor.pin_memory = paddle.Tensor.cpu = paddle.Tensor.cuda  # the EMA needs real copies
     dist.ParallelEnv._device_id = 0
     adamw, make_group, stores = paddle._C_ops.adamw_, dist.collective._new_process_group_impl, []

@@ -5,11 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from support import DATA
 from support.program import convert, report, reshard
 
 HERE = Path(__file__).parent
-JOBS = DATA / "deepspeed-jobs"
 CHANGES = {
     "client-state": "--sharding 1",
     "client-state@3": "--sharding 1 --strategy stage3",
@@ -27,10 +25,13 @@ CHANGES = {
 
 
 def test_less_usual_jobs_resume(python, tmp_path):
+    """The jobs are saved anew: the last bits of a matrix product depend on the processor."""
+    saved, jobs = tmp_path / "saved", sorted({name.partition("@")[0] for name in CHANGES})
+    python("torch", HERE / "deepspeed_jobs.py", "save", 2, saved, *jobs)
     for name, flags in CHANGES.items():
         job = name.partition("@")[0]
-        shutil.copy(JOBS / f"{job}.safetensors", tmp_path)
-        convert(JOBS / job, tmp_path / name, *flags.split())
+        shutil.copy(saved / f"{job}.safetensors", tmp_path)
+        convert(saved / job, tmp_path / name, *flags.split())
     said = python("torch", HERE / "deepspeed_jobs.py", "resume", 1, tmp_path, *CHANGES)
     assert said.count("resumed ") == len(CHANGES)
 

@@ -3,7 +3,6 @@ conversion of theirs. Each next save must equal an unbroken run's, bit for bit."
 
 import itertools
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -32,24 +31,15 @@ def more(*values):
     return pytest.param(*values, marks=thorough)
 
 
-def run(*words):
-    # Without cached bytecode, importing a Trainer takes longer than a whole run.
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-    command = [str(word) for word in words]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    assert result.returncode == 0, result.stderr
-    return words[-1]
-
-
 @pytest.fixture(scope="module")
-def trainer(python_of):
+def trainer(python):
     """Runs the oracle with the Trainer of a dialect, and gives the checkpoint that it saves."""
 
     def start(dialect, command, form, options, *paths):
-        python = python_of(ENVIRONMENTS[dialect])
         with ports.block() as port:
             words = ["--format", form, "--first-port", port, *options.split()]
-            return run(python, ORACLE, command, *words, *paths)
+            python(ENVIRONMENTS[dialect], ORACLE, command, *words, *paths)
+        return paths[-1]
 
     return start
 

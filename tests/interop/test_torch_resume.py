@@ -101,6 +101,7 @@ def test_from_paddlenlp_to_deepspeed_and_back(python, paddlenlp, tmp_path):
     expected = hub.store(tmp_path / "expected.safetensors", hub.from_arrays(state), {"step": "2"})
     ours = convert(source, tmp_path / "ours", "--like", job)
     checks = ["--expect", expected, "--lr", 0.0098]  # where its schedule had got to
+    checks += ["--weight-decay", 0]  # Paddle's, and not that of the reference
     saved = resume(python, "deepspeed", "zero2-dp2", ours, *config, *checks)
 
     paddle = Job(tp=2)

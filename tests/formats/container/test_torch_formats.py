@@ -9,14 +9,7 @@ import pytest
 
 from support import DATA, logical
 from support.program import convert, refusal, report, reshard
-from support.torch_files import (
-    FORMATS,
-    SAMPLES,
-    config_of,
-    copy,
-    expected_of,
-    rewrite,
-)
+from support.torch_files import FORMATS, SAMPLES, config_of, copy, expected_of, rewrite
 
 ZERO2 = "deepspeed/zero2-dp2"
 STEP = "global_step3"

@@ -4,9 +4,7 @@ import json
 
 from support import DATA, logical
 from support.program import refusal, reshard
-from support.torch_files import (
-    copy,
-)
+from support.torch_files import copy
 
 
 def test_shards_of_pytorch_model_bin(tmp_path):

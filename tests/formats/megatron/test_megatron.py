@@ -11,13 +11,7 @@ from safetensors.numpy import save_file
 
 from support import DATA, logical
 from support.program import convert, refusal, report, reshard
-from support.torch_files import (
-    Inert,
-    copy,
-    load,
-    load_dcp,
-    rewrite,
-)
+from support.torch_files import Inert, copy, load, load_dcp, rewrite
 
 ITERATION = "iter_0000003"
 POINTER = "latest_checkpointed_iteration.txt"

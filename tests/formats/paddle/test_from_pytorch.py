@@ -7,9 +7,7 @@ import pytest
 
 from support import paddle_files, samples
 from support.program import convert, report, reshard
-from support.torch_files import (
-    FORMATS,
-)
+from support.torch_files import FORMATS
 
 
 @pytest.mark.parametrize("name", FORMATS)

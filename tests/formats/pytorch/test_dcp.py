@@ -13,15 +13,7 @@ from safetensors.numpy import save_file
 
 from support import DATA, samples
 from support.program import convert, refusal, report, reshard
-from support.torch_files import (
-    config_of,
-    copy,
-    from_sample,
-    load,
-    load_dcp,
-    plain,
-    read_metadata,
-)
+from support.torch_files import config_of, copy, from_sample, load, load_dcp, plain, read_metadata
 
 TREES = DATA / "dcp-trees"
 JOBS = sorted(path.parent.name for path in TREES.glob("*/.metadata"))

@@ -6,11 +6,7 @@ from safetensors.numpy import save_file
 
 from support import DATA, logical
 from support.program import convert, refusal
-from support.torch_files import (
-    load_dcp,
-    pickled,
-    plain,
-)
+from support.torch_files import load_dcp, pickled, plain
 
 
 def state_of(checkpoint, folder, *flags):
