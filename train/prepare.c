@@ -239,7 +239,7 @@ static void report_source(const rs_train_context *t, const rs_start *start) {
                       " samples; their order is the trainer's own",
                       o->steps, o->global_batch, o->lr, o->warmup_steps, o->clip, o->weight_decay,
                       t->done.samples);
-    RS_EACH (note, source->notes)
+    RS_EACH (note, start->notes.remarks)
         rs_print_note(world, "%s", *note);
 }
 

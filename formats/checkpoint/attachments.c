@@ -311,7 +311,7 @@ static rs_status attach_entry(rs_source *source, const char *name, const file_ki
                                 .is_of_model = kind.belonging == RS_OF_MODEL};
         if (is_needed)
             return rs_metadata_declare(source->metadata, state, err, "%s, which is no file", name);
-        return rs_note(source->metadata, err, "%s is no file, and stays behind", name);
+        return rs_note(&source->notes, err, "%s is no file, and stays behind", name);
     }
     rs_attachment attachment = {.name = name};
     if (rs_attachment_from_json(&attachment, source->attachments) &&

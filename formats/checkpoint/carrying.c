@@ -40,12 +40,12 @@ static void add_name(listing *list, const char *name) {
         rs_text_printf(&list->text, "%s%s", list->count > 1 ? ", " : "", name);
 }
 
-static rs_status note_names(rs_metadata *metadata, const char *remark, listing *list,
-                            rs_error *err) {
+static rs_status note_names(rs_plan *target, const char *remark, listing *list, rs_error *err) {
     if (list->count > MOST_NAMED)
         rs_text_printf(&list->text, " and %zu more", list->count - MOST_NAMED);
     RS_TRY(rs_text_check(&list->text, err));
-    return list->count ? rs_note(metadata, err, "%s: %s", remark, list->text.bytes) : RS_OK;
+    return list->count ? rs_note(&target->report.notes, err, "%s: %s", remark, list->text.bytes)
+                       : RS_OK;
 }
 
 rs_status rs_plan_choose_attachments(rs_plan *target, rs_error *err) {
@@ -71,13 +71,13 @@ rs_status rs_plan_choose_attachments(rs_plan *target, rs_error *err) {
             add_name(&left[attachment->belonging], attachment->name);
     }
     if (!target->drops_training)
-        RS_TRY(note_names(metadata,
+        RS_TRY(note_names(target,
                           "random states belong to the old ranks, so dropout masks restart from "
                           "the seed; dropped",
                           &left[RS_OF_RANKS], err));
     RS_TRY(
-        note_names(metadata, "other copies of the weights stay behind", &left[RS_OF_WEIGHTS], err));
-    return note_names(metadata, "files that the model does not need stay behind", &left[RS_OF_USER],
+        note_names(target, "other copies of the weights stay behind", &left[RS_OF_WEIGHTS], err));
+    return note_names(target, "files that the model does not need stay behind", &left[RS_OF_USER],
                       err);
 }
 

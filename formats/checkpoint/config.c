@@ -26,7 +26,7 @@ static rs_status put_padded_vocabulary(rs_json_writer *json, rs_plan *target, rs
         if (rows == words)
             return RS_OK;
         rs_json_put_integer(json, "vocab_size", (int64_t)rows);
-        return rs_note_action(metadata, err,
+        return rs_note_action(&target->report.notes, err,
                               "build the model with the vocab_size of config.json: the vocabulary "
                               "of %" PRIu64 " is padded to %" PRIu64 " rows",
                               words, rows);

@@ -87,7 +87,7 @@ rs_status rs_plan_lose(rs_plan *target, const char *name, rs_error *err, const c
     rs_status status = rs_format_line(&loss.what, target->metadata.arena, err, what, args);
     va_end(args);
     RS_TRY(status);
-    RS_PUSH(target->losses, loss, target->metadata.arena, err);
+    RS_PUSH(target->report.losses, loss, target->metadata.arena, err);
     return RS_OK;
 }
 
@@ -112,12 +112,12 @@ static rs_status lose_declared(rs_plan *target, rs_extra_state state, rs_error *
     bool is_for_ranks = lists(state.format, metadata->format) && !has_its_ranks(target, &state);
     RS_TRY(rs_plan_lose(target, state.name, err, "%s%s", state.what,
                         is_for_ranks && !is_accepted ? ", which fits only the old ranks" : ""));
-    target->losses.items[target->losses.count - 1].is_accepted = is_accepted;
+    target->report.losses.items[target->report.losses.count - 1].is_accepted = is_accepted;
     return RS_OK;
 }
 
 static bool is_first_of_name(const rs_plan *target, const rs_loss *loss) {
-    for (const rs_loss *other = target->losses.items; other < loss; other++)
+    for (const rs_loss *other = target->report.losses.items; other < loss; other++)
         if (rs_same(other->name, loss->name) && !other->is_accepted)
             return false;
     return true;
@@ -127,7 +127,7 @@ static rs_status refuse_losses(const rs_plan *target, rs_error *err) {
     const char *joint = "";
     rs_error_set(err, RS_EUNSUPPORTED, "converting %s to %s would lose", target->source->path,
                  target->metadata.format);
-    RS_EACH (loss, target->losses) {
+    RS_EACH (loss, target->report.losses) {
         if (loss->is_accepted || !is_first_of_name(target, loss))
             continue;
         size_t room = MOST_DESCRIBED_BYTES - rs_min(strlen(err->message), MOST_DESCRIBED_BYTES);
@@ -139,7 +139,7 @@ static rs_status refuse_losses(const rs_plan *target, rs_error *err) {
         rs_error_append(err, "%s%s", joint, *list);
         joint = ",";
     }
-    RS_EACH (loss, target->losses) {
+    RS_EACH (loss, target->report.losses) {
         if (loss->is_accepted || !is_first_of_name(target, loss))
             continue;
         rs_error_append(err, "%s%s", joint, loss->name);
@@ -153,7 +153,7 @@ rs_status rs_plan_check_losses(rs_plan *target, rs_error *err) {
         if (!rs_plan_keeps(target, state->name))
             RS_TRY(lose_declared(target, *state, err));
     bool is_refused = false;
-    RS_EACH (loss, target->losses) {
+    RS_EACH (loss, target->report.losses) {
         loss->is_accepted |= rs_request_drops(target->request, loss->name);
         is_refused |= !loss->is_accepted;
     }

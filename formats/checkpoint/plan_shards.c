@@ -114,7 +114,7 @@ static rs_status add_unruled_shards(rs_plan *target, const rs_format *format, co
     }
     if (opaque == 0)
         return RS_OK;
-    return rs_note(metadata, err,
+    return rs_note(&target->report.notes, err,
                    "%zu tensor(s) have no rule, and keep their stored names and shapes", opaque);
 }
 
@@ -201,8 +201,8 @@ static rs_status build_shards(rs_plan *target, const rs_format *format, const ch
     rs_metadata *metadata = &target->metadata;
     rs_layout *layout = &metadata->layout;
     if (metadata->model.family && format->framework)
-        RS_TRY(rs_family_add_warnings(&metadata->actions, &metadata->model, layout, metadata->arena,
-                                      err));
+        RS_TRY(rs_family_add_warnings(&target->report.notes.actions, &metadata->model, layout,
+                                      metadata->arena, err));
     RS_TRY(rs_check_or_suggest(target, format, err));
     layout->keeps_spare_rows = format->parallelism & RS_HAS_TP &&
                                layout->topology.tp == target->source->layout.topology.tp;

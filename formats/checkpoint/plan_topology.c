@@ -136,8 +136,9 @@ rs_status rs_check_or_suggest(rs_plan *target, const rs_format *format, rs_error
     const rs_topology *asked = &target->request->topology;
     if (status == RS_EUSAGE && topology->vpp > 1 && !asked->vpp && !asked->stage_layers.count) {
         if (topology->pp > 1)
-            RS_TRY(rs_note(metadata, err, "vpp is 1: the source's %d does not fit pp %d",
-                           topology->vpp, topology->pp));
+            RS_TRY(rs_note(&target->report.notes, err,
+                           "vpp is 1: the source's %d does not fit pp %d", topology->vpp,
+                           topology->pp));
         topology->vpp = 1;
         topology->stage_layers = asked->stage_layers;
         status = rs_check_layout(&metadata->layout, &metadata->model, format, metadata->arena, err);

@@ -207,8 +207,8 @@ rs_status rs_source_adopt_outer_config(rs_source *source, rs_error *err) {
         RS_TRY(rs_source_neighbouring_config(&config, source, "../config.json", err));
     if (!config)
         return RS_OK;
-    RS_TRY(
-        rs_note(metadata, err, "the model's config is the config.json beside %s", metadata->path));
+    RS_TRY(rs_note(&source->notes, err, "the model's config is the config.json beside %s",
+                   metadata->path));
     return rs_metadata_adopt_config(metadata, config, source->options->rules_path, source->disk,
                                     err);
 }

@@ -3,7 +3,8 @@
 #include "checkpoint/losses.h"
 
 /* One file is easily shared, and nobody would see the tokens or keys inside it. */
-static rs_status leave_hidden_files(rs_metadata *metadata, rs_error *err) {
+static rs_status leave_hidden_files(rs_plan *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
     const char *hidden = NULL;
     size_t kept = 0;
     RS_EACH (attachment, metadata->attachments) {
@@ -14,13 +15,15 @@ static rs_status leave_hidden_files(rs_metadata *metadata, rs_error *err) {
             metadata->attachments.items[kept++] = *attachment;
     }
     metadata->attachments.count = kept;
-    return hidden ? rs_note(metadata, err, "hidden files, such as %s, stay behind", hidden) : RS_OK;
+    return hidden ? rs_note(&target->report.notes, err, "hidden files, such as %s, stay behind",
+                            hidden)
+                  : RS_OK;
 }
 
 rs_status rs_whole_choose_attachments(rs_plan *target, uint64_t most_bytes, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     RS_TRY(rs_plan_choose_attachments(target, err));
-    RS_TRY(leave_hidden_files(metadata, err));
+    RS_TRY(leave_hidden_files(target, err));
     while (metadata->attachments.count > 0) {
         rs_attachment *largest = metadata->attachments.items;
         uint64_t room = most_bytes;
@@ -70,5 +73,5 @@ rs_status rs_whole_bind(rs_source *source, const char *description,
         seen.same_as = rs_json_string(alias.value);
         RS_PUSH(*stored_tensors, seen, metadata->arena, err);
     }
-    return rs_bind(metadata, NULL, stored_tensors, err);
+    return rs_bind(rs_source_binding(source, NULL), stored_tensors, err);
 }

@@ -47,14 +47,14 @@ const rs_dcp_entry *rs_dcp_find(const rs_dcp *dcp, const char *key) {
     return entry_of(dcp, key);
 }
 
-typedef struct loader {
+typedef struct dcp_loader {
     rs_dcp *dcp;
     const rs_step_folder *folder;
     rs_map files; /* names to the metadata's files */
     rs_arena *scratch;
-} loader;
+} dcp_loader;
 
-static rs_status add_chunk(loader *l, const rs_py *index, const rs_py *place, rs_error *err) {
+static rs_status add_chunk(dcp_loader *l, const rs_py *index, const rs_py *place, rs_error *err) {
     const char *key = rs_py_string(rs_py_get(index, "fqn"));
     const char *name = rs_py_string(rs_py_get(place, "relative_path"));
     const rs_py *transforms = rs_py_get(place, "transform_descriptors");
@@ -97,7 +97,7 @@ rs_status rs_dcp_load(rs_dcp *out, const rs_step_folder *folder, rs_arena *scrat
     for (size_t i = 0; i < rs_py_length(records); i++)
         RS_TRY(add_entry(out, rs_py_string(rs_py_key_at(records, i)), rs_py_at(records, i), scratch,
                          err));
-    loader l = {out, folder, .scratch = scratch};
+    dcp_loader l = {out, folder, .scratch = scratch};
     for (size_t i = 0; i < rs_py_length(places); i++)
         RS_TRY(add_chunk(&l, rs_py_key_at(places, i), rs_py_at(places, i), err));
     for (size_t i = 0; i < rs_py_length(paths); i++) {

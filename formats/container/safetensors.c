@@ -146,9 +146,9 @@ rs_status rs_safetensors_load(rs_safetensors *out, rs_file *file, rs_arena *aren
 
 /* ---- Writing. ---- */
 
-typedef RS_ARRAY(rs_safetensors_entry *) entry_list;
+typedef RS_ARRAY(rs_safetensors_entry *) header_order;
 
-static rs_status check_keys(const entry_list *order, rs_arena *scratch, rs_error *err) {
+static rs_status check_keys(const header_order *order, rs_arena *scratch, rs_error *err) {
     rs_map seen = {0};
     RS_EACH (entry, *order) {
         const char *key = (*entry)->array.key;
@@ -172,7 +172,7 @@ static void put_array(rs_json_writer *json, const rs_array *array, uint64_t begi
     rs_json_end_object(json);
 }
 
-static rs_status format_header(rs_text *header, const entry_list *order,
+static rs_status format_header(rs_text *header, const header_order *order,
                                const char *const *metadata, rs_error *err) {
     rs_json_writer json = {.text = header};
     rs_json_begin_object(&json, NULL);
@@ -198,7 +198,7 @@ static rs_status format_header(rs_text *header, const entry_list *order,
 
 static rs_status lay_out(rs_file_plan *file_plan, rs_safetensors_entry *entries, size_t count,
                          const char *const *metadata, rs_arena *scratch, rs_error *err) {
-    entry_list order = {0};
+    header_order order = {0};
     for (size_t size = 8; size > 0; size /= 2)
         for (size_t i = 0; i < count; i++)
             if (rs_dtype_size(entries[i].array.dtype) == size)

@@ -22,7 +22,7 @@ bool rs_shard_set_exists(const rs_source *source, const char *stem) {
 
 /* ---- Reading. ---- */
 
-typedef struct loader {
+typedef struct set_loader {
     rs_shard_set *set;
     rs_source *source;
     rs_label index_name;
@@ -32,9 +32,9 @@ typedef struct loader {
     bool allows_repeats;
     rs_arena *arena;
     rs_error *err;
-} loader;
+} set_loader;
 
-static rs_status check_listed(loader *l, const char *key, const char *name) {
+static rs_status check_listed(set_loader *l, const char *key, const char *name) {
     const char *listed = rs_json_string(rs_json_get(l->weight_map, key));
     if (!l->weight_map || rs_same(listed, name))
         return rs_map_put(&l->found, key, 0, l->arena, l->err);
@@ -45,7 +45,7 @@ static rs_status check_listed(loader *l, const char *key, const char *name) {
                    l->source->folder, name, key, l->index_name.text, listed ? listed : "no file");
 }
 
-static rs_status load_file(loader *l, const char *name) {
+static rs_status load_file(set_loader *l, const char *name) {
     size_t file;
     rs_safetensors contents;
     RS_TRY(rs_source_use(&file, l->source, name, l->err));
@@ -61,7 +61,7 @@ static rs_status load_file(loader *l, const char *name) {
     return RS_OK;
 }
 
-static rs_status load_listed(loader *l, const char *key, const char *name) {
+static rs_status load_listed(set_loader *l, const char *key, const char *name) {
     if (!name)
         return rs_fail(l->err, RS_ECORRUPT, "%s/%s gives no file name for '%s'", l->source->folder,
                        l->index_name.text, key);
@@ -75,7 +75,7 @@ static rs_status load_listed(loader *l, const char *key, const char *name) {
 }
 
 /* The index's first file says how many there are. */
-static rs_status load_numbered(loader *l, const char *stem) {
+static rs_status load_numbered(set_loader *l, const char *stem) {
     const char *first = rs_json_string(rs_json_first(l->weight_map).value);
     const char *total = first ? strstr(first, "-of-") : NULL;
     l->set->numbered_files =
@@ -95,7 +95,7 @@ static rs_status load_numbered(loader *l, const char *stem) {
 static rs_status load_set(rs_shard_set *out, rs_source *source, const char *stem, bool is_of_ranks,
                           rs_arena *arena, rs_error *err) {
     *out = (rs_shard_set){0};
-    loader l = {out, source, file_name(stem, INDEX_SUFFIX), .arena = arena, .err = err};
+    set_loader l = {out, source, file_name(stem, INDEX_SUFFIX), .arena = arena, .err = err};
     rs_label single = file_name(stem, SINGLE_SUFFIX);
     if (rs_source_has(source, single.text) || !rs_source_has(source, l.index_name.text))
         return load_file(&l, single.text);

@@ -301,7 +301,7 @@ static rs_status group_by_shape(grouper *g) {
     RS_TRY(add_group(g, &vectors));
     if (!rs_same(metadata->layout.framework, RS_CANONICAL))
         return RS_OK; /* Megatron's jobs always have these two */
-    return rs_note_action(metadata, g->err,
+    return rs_note_action(&g->target->report.notes, g->err,
                           "the source records no parameter groups, so the job needs these two: "
                           "matrices, then vectors without weight decay; --like takes a job's own");
 }

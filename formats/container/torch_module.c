@@ -26,7 +26,7 @@ rs_status rs_torch_widen_state(rs_plan *target, rs_error *err) {
     }
     if (widened == 0)
         return RS_OK;
-    return rs_note(&target->metadata, err,
+    return rs_note(&target->report.notes, err,
                    "%zu master weight(s) and moments are made by widening 16-bit values to fp32",
                    widened);
 }
@@ -184,7 +184,7 @@ rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_plan *target, rs_error *e
         rs_same(metadata->layout.dialect, RS_STACKED_DIALECT) ||
         !rs_family_dialect(metadata->model.family, RS_STACKED_DIALECT))
         return RS_OK;
-    return rs_note_action(metadata, err,
+    return rs_note_action(&target->report.notes, err,
                           "each expert has tensors of its own, as in transformers 4; a job on "
                           "transformers 5 needs --dialect " RS_STACKED_DIALECT);
 }

@@ -16,14 +16,14 @@ rs_status rs_torch_slot(int *slot, rs_metadata *metadata, const char *key, rs_er
     return RS_OK;
 }
 
-rs_status rs_torch_agree_on_step(int64_t *known, rs_metadata *metadata,
+rs_status rs_torch_agree_on_step(int64_t *known, bool trusts_replicas,
                                  const rs_torch_archive *archive, const rs_py *value,
                                  rs_error *err) {
     int64_t step;
     RS_TRY(rs_torch_count(&step, archive, value, "step", err));
     if (*known == RS_UNKNOWN)
         *known = step;
-    if (*known == step || metadata->trusts_replicas)
+    if (*known == step || trusts_replicas)
         return RS_OK;
     return rs_fail(err, RS_ECORRUPT,
                    "%s holds state of step %" PRId64 ", but earlier state is of step %" PRId64

@@ -26,12 +26,12 @@ enum {
 
 /* ---- Reading. ---- */
 
-typedef struct reader {
+typedef struct zip_reader {
     rs_window window;
     rs_gap range;
     rs_arena *arena;
     rs_error *err;
-} reader;
+} zip_reader;
 
 static uint64_t number_at(const uint8_t *record, size_t at, size_t size) {
     uint64_t value = 0;
@@ -39,26 +39,27 @@ static uint64_t number_at(const uint8_t *record, size_t at, size_t size) {
     return value;
 }
 
-static rs_status fail_damaged(const reader *r, const char *what) {
+static rs_status fail_damaged(const zip_reader *r, const char *what) {
     return rs_fail(r->err, RS_ECORRUPT,
                    "%s is cut short or damaged: the zip archive at byte %" PRIu64
                    " %s; copy it again",
                    r->window.file->path, r->range.offset, what);
 }
 
-static bool is_inside(const reader *r, uint64_t at, uint64_t size) {
+static bool is_inside(const zip_reader *r, uint64_t at, uint64_t size) {
     return at <= r->range.size && size <= r->range.size - at;
 }
 
 /* Reads a record that starts with `magic`, at a position in the archive. */
-static rs_status read_record(uint8_t *record, reader *r, uint64_t at, size_t size, uint32_t magic) {
+static rs_status read_record(uint8_t *record, zip_reader *r, uint64_t at, size_t size,
+                             uint32_t magic) {
     if (!is_inside(r, at, size))
         return fail_damaged(r, "has a record outside it");
     RS_TRY(rs_file_read(record, r->window.file, r->range.offset + at, size, r->err));
     return number_at(record, 0, 4) == magic ? RS_OK : fail_damaged(r, "lacks one of its records");
 }
 
-static rs_status find_directory(uint64_t *at, uint64_t *count, reader *r) {
+static rs_status find_directory(uint64_t *at, uint64_t *count, zip_reader *r) {
     uint8_t tail[LOCATOR_BYTES + END_BYTES];
     const uint8_t *end = tail + LOCATOR_BYTES;
     if (r->range.size < sizeof tail)
@@ -81,7 +82,7 @@ static rs_status find_directory(uint64_t *at, uint64_t *count, reader *r) {
 }
 
 /* Each of the raw size, the stored size and the offset that overflowed is in the zip64 field. */
-static rs_status read_extra_fields(uint64_t values[3], reader *r, uint64_t size) {
+static rs_status read_extra_fields(uint64_t values[3], zip_reader *r, uint64_t size) {
     uint64_t end = r->window.position + size;
     while (r->window.position + 4 <= end) {
         uint64_t head;
@@ -98,7 +99,7 @@ static rs_status read_extra_fields(uint64_t values[3], reader *r, uint64_t size)
 }
 
 /* Only the local header tells how much padding comes before the bytes. */
-static rs_status locate_bytes(rs_zip_entry *entry, reader *r) {
+static rs_status locate_bytes(rs_zip_entry *entry, zip_reader *r) {
     uint8_t local[LOCAL_BYTES];
     RS_TRY(read_record(local, r, entry->header, sizeof local, LOCAL_MAGIC));
     uint64_t at = entry->header + sizeof local + number_at(local, 26, 2) + number_at(local, 28, 2);
@@ -108,7 +109,7 @@ static rs_status locate_bytes(rs_zip_entry *entry, reader *r) {
     return RS_OK;
 }
 
-static rs_status read_entry(rs_zip_entry *entry, reader *r) {
+static rs_status read_entry(rs_zip_entry *entry, zip_reader *r) {
     uint8_t record[CENTRAL_BYTES];
     char *name;
     RS_TRY(rs_window_read(record, &r->window, sizeof record, r->err));
@@ -131,7 +132,7 @@ static rs_status read_entry(rs_zip_entry *entry, reader *r) {
 }
 
 rs_status rs_zip_load(rs_zip *out, rs_file *file, rs_gap range, rs_arena *arena, rs_error *err) {
-    reader r = {{.file = file}, range, arena, err};
+    zip_reader r = {{.file = file}, range, arena, err};
     uint64_t directory = 0;
     uint64_t count = 0;
     *out = (rs_zip){.start = range.offset};

@@ -201,7 +201,8 @@ static rs_status bind_module(module *m) {
         RS_TRY(take_shapes(m, rs_py_get(r->model.root, "frozen_param_shapes"), false));
     take_aliases(m);
     RS_TRY(check_placeholders(m));
-    RS_TRY(rs_bind_stacks(r->metadata, RS_CANONICAL, &m->stored_tensors, r->scratch, r->err));
+    RS_TRY(rs_bind_stacks(rs_source_binding(r->folder.source, RS_CANONICAL), &m->stored_tensors,
+                          r->scratch, r->err));
     for (size_t i = 0; i < rs_py_length(buffers); i++)
         RS_TRY(list_buffer(m, rs_py_at(buffers, i)));
     return RS_OK;
@@ -263,7 +264,7 @@ static rs_status read_other_rank(bool *differs, module *m, int rank, rs_arena *h
     RS_TRY(rs_step_folder_use(&own.index, &r->folder, name.text, r->err));
     RS_TRY(rs_torch_check_name(r->metadata->files.items[own.index], r->err));
     if (rs_py_length(rs_py_get(r->model.root, "frozen_param_shapes")) == 0 &&
-        !rs_zero_has_client_state(r->model.root) && !r->metadata->faults)
+        !rs_zero_has_client_state(r->model.root) && !r->folder.source->options->faults)
         return RS_OK;
     RS_TRY(rs_step_folder_load(&own, &r->folder, name.text, header, r->err));
     rs_py_integer(&steps[0], rs_py_get(r->model.root, "global_steps"));

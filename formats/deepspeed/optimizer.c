@@ -108,9 +108,10 @@ static rs_status read_steps(rs_zero_reader *r, const rs_torch_archive *archive, 
         RS_TRY(rs_torch_count(&step, archive, value, "step", r->err));
         if (first == RS_UNKNOWN) {
             first = step;
-            RS_TRY(rs_torch_agree_on_step(&r->step, r->metadata, archive, value, r->err));
+            RS_TRY(rs_torch_agree_on_step(&r->step, r->folder.source->options->trusts_replicas,
+                                          archive, value, r->err));
         }
-        if (step != first && !r->metadata->trusts_replicas)
+        if (step != first && !r->folder.source->options->trusts_replicas)
             return rs_fail(r->err, RS_EUNSUPPORTED,
                            "%s: some parameters have taken %" PRId64 " steps and others %" PRId64
                            ", which is not supported; --replicas first takes the first count",
@@ -417,7 +418,8 @@ static rs_status read_state_file(rs_zero_reader *r, const rs_step_folder *folder
     RS_TRY(
         rs_arena_printf(&key, header, r->err, "%.*s", (int)(strlen(name) - strlen(".pt")), name));
     if (rs_same(key, "step"))
-        return rs_torch_agree_on_step(&r->step, r->metadata, &archive, archive.root, r->err);
+        return rs_torch_agree_on_step(&r->step, r->folder.source->options->trusts_replicas,
+                                      &archive, archive.root, r->err);
     if (!rs_same(key, "fp32"))
         RS_TRY(rs_torch_slot(&slot, r->metadata, key, r->err));
     const rs_py *value =

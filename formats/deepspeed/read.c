@@ -191,7 +191,7 @@ static rs_status finish_run(rs_zero_reader *r) {
     run->step = r->step != RS_UNKNOWN ? r->step : steps < 0 ? RS_UNKNOWN : steps;
     rs_run_put_loop_step(&r->own, run, steps);
     if (steps >= 0 && steps != run->step)
-        RS_TRY(rs_note(r->metadata, r->err,
+        RS_TRY(rs_note(&r->folder.source->notes, r->err,
                        "the engine is at step %" PRId64 " and the optimizer at step %" PRId64
                        ", which is what other formats get",
                        steps, run->step));

@@ -195,7 +195,7 @@ static rs_status choose_batch(rs_zero_writer *w) {
         w->batch = (rs_zero_batch){0};
     if (w->batch.global == old.global || w->batch.global == 0)
         return RS_OK;
-    return rs_note_action(&w->target->metadata, w->err,
+    return rs_note_action(&w->target->report.notes, w->err,
                           "the run's global batch of %" PRId64 " cannot be split among %d ranks. "
                           "Choose a --sharding that divides it, or go on with %" PRId64
                           ", which changes the run and the job's position in its data",
@@ -308,7 +308,7 @@ static rs_status account_for_ranks(const rs_zero_writer *w) {
     if (state)
         return rs_plan_lose(target, state->name, w->err, "%s", state->what);
     return rs_note(
-        &target->metadata, w->err,
+        &target->report.notes, w->err,
         "the random states in client_state belong to the old ranks, and are dealt to the "
         "new ones in turn");
 }
@@ -336,7 +336,7 @@ static void print_config(rs_text *text, const rs_zero_writer *w) {
 }
 
 static rs_status say_how_to_load(const rs_zero_writer *w) {
-    rs_text *text = &w->target->resume_with;
+    rs_text *text = &w->target->report.resume_with;
     rs_metadata *metadata = &w->target->metadata;
     bool has_schedule = rs_json_get(rs_json_get(w->plan.own, "model_file"), "lr_scheduler") ||
                         (!rs_py_is_none(rs_py_get(w->model, "lr_scheduler")) &&
@@ -356,7 +356,7 @@ static rs_status say_how_to_load(const rs_zero_writer *w) {
     if (w->plan.job)
         return RS_OK;
     return rs_note_action(
-        metadata, w->err,
+        &w->target->report.notes, w->err,
         "give the job's optimizer the same %zu group(s) in the same order, as "
         "DeepSpeed loads flat buffers by position; --like takes them from the job",
         w->plan.groups.count);

@@ -8,6 +8,7 @@
 
 typedef struct binder {
     rs_metadata *metadata;
+    rs_notes *notes;
     rs_stored_tensors *stored_tensors; /* the reader's, under names without wrappers */
     rs_names stored_names;             /* theirs as the reader gave them */
     rs_names plain_names;
@@ -306,7 +307,7 @@ static rs_status grow_vocabulary(binder *b) {
     model->by_name = (rs_map){0};
     RS_TRY(rs_family_add_params(model, metadata->arena, b->err));
     RS_TRY(make_recipes(b));
-    return rs_note(metadata, b->err,
+    return rs_note(b->notes, b->err,
                    "vocab_size is %" PRIu64 ", as the tensors have it, not the config's %" PRId64,
                    grown, configured);
 }
@@ -394,7 +395,7 @@ static rs_status bind_one(binder *b, rs_stored_tensor *seen) {
     seen->shard = RS_NONE;
     if (rs_map_get(&b->recipes->dropped, seen->name) != RS_NONE)
         return b->dropped++ ? RS_OK
-                            : rs_note(metadata, b->err,
+                            : rs_note(b->notes, b->err,
                                       "dropped '%s' and its like in other layers: the model "
                                       "rebuilds these buffers",
                                       seen->name);
@@ -480,9 +481,10 @@ static rs_status find_chunks(binder *b) {
 
 /* ---- Names, and the whole. ---- */
 
-/* Only PyTorch's modules have wrappers, and a one-file checkpoint may be of any framework. Without
- * a config, names stay as the job knows them: for DCP that is as get_state_dict gives them. */
-static rs_status unwrap(binder *b, const char *framework, rs_arena *scratch) {
+/* Only modules with the canonical names have wrappers, and a one-file checkpoint may be of any
+ * framework. Without a config, names stay as the job knows them. */
+static rs_status unwrap(binder *b, rs_binding binding, rs_arena *scratch) {
+    const char *framework = binding.framework;
     rs_metadata *metadata = b->metadata;
     rs_map by_stored = {0};
     RS_EACH (seen, *b->stored_tensors) {
@@ -496,7 +498,7 @@ static rs_status unwrap(binder *b, const char *framework, rs_arena *scratch) {
         rs_same(metadata->format, RS_CANONICAL) || rs_origin_is_export(&metadata->model);
     if (metadata->model.config)
         RS_TRY(rs_unwrap(&b->plain_names, &metadata->model, is_exported, scratch, b->err));
-    else if (rs_same(metadata->format, "dcp"))
+    else if (binding.unwraps_runtime)
         RS_TRY(rs_unwrap_runtime(&b->plain_names, scratch, b->err));
     RS_EACH (seen, *b->stored_tensors) {
         size_t original = seen->same_as ? rs_map_get(&by_stored, seen->same_as) : RS_NONE;
@@ -524,21 +526,26 @@ static rs_status record_origin(binder *b, const char *framework) {
                     : RS_OK;
 }
 
-static rs_status note_no_family(rs_metadata *metadata, rs_error *err) {
+static rs_status note_no_family(const rs_metadata *metadata, rs_notes *notes, rs_error *err) {
     static const char outcome[] = "so tensors are taken as they are stored";
     const char *type = rs_json_string(rs_json_get(metadata->model.config, "model_type"));
     if (metadata->model.misfit)
-        return rs_note(metadata, err, "%s, %s", metadata->model.misfit, outcome);
+        return rs_note(notes, err, "%s, %s", metadata->model.misfit, outcome);
     if (!type)
-        return rs_note(metadata, err, "no config gives a model_type, %s", outcome);
-    return rs_note(metadata, err, "model_type \"%s\" is of no built-in family, %s", type, outcome);
+        return rs_note(notes, err, "no config gives a model_type, %s", outcome);
+    return rs_note(notes, err, "model_type \"%s\" is of no built-in family, %s", type, outcome);
 }
 
-static rs_status bind_all(rs_metadata *metadata, const char *framework, rs_stored_tensors *stored,
-                          rs_arena *scratch, rs_error *err) {
+static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_arena *scratch,
+                          rs_error *err) {
+    rs_metadata *metadata = binding.metadata;
+    const char *framework = binding.framework;
     rs_model *model = &metadata->model;
     rs_stored_tensors stored_tensors = {0};
-    binder b = {.metadata = metadata, .stored_tensors = &stored_tensors, .err = err};
+    binder b = {.metadata = metadata,
+                .notes = binding.notes,
+                .stored_tensors = &stored_tensors,
+                .err = err};
     bool is_first_binding = model->params.count == 0;
     b.recipes = rs_layout_recipes(&metadata->layout);
     RS_EACH (seen, *stored)
@@ -546,11 +553,11 @@ static rs_status bind_all(rs_metadata *metadata, const char *framework, rs_store
     metadata->layout.framework = framework ? framework : RS_LOGICAL;
     if (model->family && is_first_binding)
         RS_TRY(rs_family_add_params(model, metadata->arena, err));
-    RS_TRY(unwrap(&b, framework, scratch));
+    RS_TRY(unwrap(&b, binding, scratch));
     if (model->family)
         RS_TRY(choose_dialect(&b, framework, is_first_binding));
     if (is_first_binding)
-        RS_TRY(model->family ? grow_vocabulary(&b) : note_no_family(metadata, err));
+        RS_TRY(model->family ? grow_vocabulary(&b) : note_no_family(metadata, b.notes, err));
     if (metadata->layout.topology.ep > 1)
         RS_TRY(find_expert_numbering(&b));
     RS_EACH (seen, stored_tensors) {
@@ -561,8 +568,7 @@ static rs_status bind_all(rs_metadata *metadata, const char *framework, rs_store
     return metadata->layout.topology.pp > 1 && b.items.count > 0 ? find_chunks(&b) : RS_OK;
 }
 
-rs_status rs_bind(rs_metadata *metadata, const char *framework, rs_stored_tensors *stored_tensors,
-                  rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, bind_all(metadata, framework, stored_tensors, &scratch, err));
+rs_status rs_bind(rs_binding binding, rs_stored_tensors *stored_tensors, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, bind_all(binding, stored_tensors, &scratch, err));
     return RS_OK;
 }

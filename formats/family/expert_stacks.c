@@ -110,11 +110,13 @@ static bool has_unruled_slice(const rs_metadata *metadata) {
     return false;
 }
 
-rs_status rs_bind_stacks(rs_metadata *metadata, const char *framework,
-                         rs_stored_tensors *stored_tensors, rs_arena *scratch, rs_error *err) {
+rs_status rs_bind_stacks(rs_binding binding, rs_stored_tensors *stored_tensors, rs_arena *scratch,
+                         rs_error *err) {
+    rs_metadata *metadata = binding.metadata;
+    size_t remarks = binding.notes->remarks.count;
     rs_stored_tensors sliced = {0};
     if (!rs_family_dialect(metadata->model.family, RS_STACKED_DIALECT))
-        return rs_bind(metadata, framework, stored_tensors, err);
+        return rs_bind(binding, stored_tensors, err);
     RS_EACH (seen, *stored_tensors) {
         if (slice_count(seen) > 0)
             RS_TRY(list_slices(&sliced, seen, scratch, err));
@@ -122,12 +124,12 @@ rs_status rs_bind_stacks(rs_metadata *metadata, const char *framework,
             RS_PUSH(sliced, *seen, scratch, err);
     }
     rs_metadata unbound = *metadata;
-    RS_TRY(rs_bind(metadata, framework, &sliced, err));
+    RS_TRY(rs_bind(binding, &sliced, err));
     if (has_unruled_slice(metadata)) {
         metadata->model = unbound.model;
         metadata->layout = unbound.layout;
-        metadata->notes.count = unbound.notes.count;
-        return rs_bind(metadata, framework, stored_tensors, err);
+        binding.notes->remarks.count = remarks;
+        return rs_bind(binding, stored_tensors, err);
     }
     joiner j = {metadata, .err = err};
     size_t at = 0;

@@ -21,16 +21,16 @@ typedef struct value {
     const json_object *json; /* where it came from, if that was JSON */
 } value;
 
-typedef struct parser {
+typedef struct expression_parser {
     const rs_scope *scope;
     const char *at;
     int depth;
     int steps;
     rs_error *err;
-} parser;
+} expression_parser;
 
-static rs_status parse_expression(value *out, parser *p);
-static rs_status parse_field(value *out, parser *p, const json_object *field);
+static rs_status parse_expression(value *out, expression_parser *p);
+static rs_status parse_field(value *out, expression_parser *p, const json_object *field);
 
 static value integer(int64_t number) {
     return (value){.kind = INTEGER, .integer = number};
@@ -64,7 +64,7 @@ static bool are_equal(value a, value b) {
     return a.kind == STRING ? rs_same(a.text, b.text) : a.integer == b.integer;
 }
 
-static bool accept(parser *p, const char *token) {
+static bool accept(expression_parser *p, const char *token) {
     while (isspace((unsigned char)*p->at))
         p->at++;
     if (!rs_starts_with(p->at, token))
@@ -73,18 +73,18 @@ static bool accept(parser *p, const char *token) {
     return true;
 }
 
-static rs_status expect(parser *p, const char *token) {
+static rs_status expect(expression_parser *p, const char *token) {
     if (accept(p, token))
         return RS_OK;
     return rs_fail(p->err, RS_EUSAGE, "expected '%s' at \"%s\"", token, p->at);
 }
 
-static rs_status take(const char **out, parser *p, size_t length) {
+static rs_status take(const char **out, expression_parser *p, size_t length) {
     p->at += length;
     return rs_arena_printf(out, p->scope->arena, p->err, "%.*s", (int)length, p->at - length);
 }
 
-static rs_status take_word(const char **out, parser *p) {
+static rs_status take_word(const char **out, expression_parser *p) {
     size_t length = 0;
     while (isalnum((unsigned char)p->at[length]) || p->at[length] == '_')
         length++;
@@ -93,7 +93,7 @@ static rs_status take_word(const char **out, parser *p) {
     return take(out, p, length);
 }
 
-static rs_status parse_config_path(value *out, parser *p) {
+static rs_status parse_config_path(value *out, expression_parser *p) {
     const json_object *json = p->scope->config;
     const char *key = "config";
     while (accept(p, ".")) {
@@ -116,8 +116,8 @@ static bool find_variable(value *out, const rs_scope *scope, const char *name) {
         {"tp", scope->topology->tp},
         {"pp", scope->topology->pp},
         {"ep", scope->topology->ep},
-        {"fuse_qkv", scope->variant->fuse_qkv},
-        {"fuse_ffn", scope->variant->fuse_ffn},
+        {"fuse_qkv", scope->variant.fuse_qkv},
+        {"fuse_ffn", scope->variant.fuse_ffn},
     };
     for (size_t i = 0; i < RS_COUNT(variables); i++) {
         *out = integer(variables[i].value);
@@ -127,14 +127,14 @@ static bool find_variable(value *out, const rs_scope *scope, const char *name) {
     return false;
 }
 
-static rs_status parse_name(value *out, parser *p) {
+static rs_status parse_name(value *out, expression_parser *p) {
     const char *name;
     RS_TRY(take_word(&name, p));
     if (rs_same(name, "config"))
         return parse_config_path(out, p);
     if (rs_same(name, "variant") && accept(p, ".")) {
         RS_TRY(take_word(&name, p));
-        *out = integer(rs_variant_has(p->scope->variant, name));
+        *out = integer(rs_variant_has(&p->scope->variant, name));
         return RS_OK;
     }
     *out = missing("a value");
@@ -149,7 +149,7 @@ static rs_status parse_name(value *out, parser *p) {
                    "'%s' is not defined; for a key of config.json write config.%s", name, name);
 }
 
-static rs_status parse_number(value *out, parser *p) {
+static rs_status parse_number(value *out, expression_parser *p) {
     char *end;
     errno = 0;
     *out = integer(strtoll(p->at, &end, 10));
@@ -159,7 +159,7 @@ static rs_status parse_number(value *out, parser *p) {
     return RS_OK;
 }
 
-static rs_status parse_simple(value *out, parser *p) {
+static rs_status parse_simple(value *out, expression_parser *p) {
     if (accept(p, "(")) {
         RS_TRY(parse_expression(out, p));
         return expect(p, ")");
@@ -173,7 +173,7 @@ static rs_status parse_simple(value *out, parser *p) {
     return is_number ? parse_number(out, p) : parse_name(out, p);
 }
 
-static rs_status parse_operand(value *out, parser *p) {
+static rs_status parse_operand(value *out, expression_parser *p) {
     int negations = 0;
     while (accept(p, "!"))
         negations++;
@@ -227,14 +227,14 @@ static const char *const operators[][8] = {
     {"??"}, {"||"}, {"&&"}, {"==", "!=", "<=", ">=", "<", ">", "in "}, {"+", "-"}, {"*", "/", "%"},
 };
 
-static const char *accept_operator(parser *p, size_t level) {
+static const char *accept_operator(expression_parser *p, size_t level) {
     for (const char *const *token = operators[level]; *token; token++)
         if (accept(p, *token))
             return *token;
     return NULL;
 }
 
-static rs_status parse_binary(value *out, parser *p, size_t level) {
+static rs_status parse_binary(value *out, expression_parser *p, size_t level) {
     if (level == RS_COUNT(operators))
         return parse_operand(out, p);
     RS_TRY(parse_binary(out, p, level + 1));
@@ -246,7 +246,7 @@ static rs_status parse_binary(value *out, parser *p, size_t level) {
     return RS_OK;
 }
 
-static rs_status parse_expression(value *out, parser *p) {
+static rs_status parse_expression(value *out, expression_parser *p) {
     if (++p->depth > DEEPEST_NESTING || ++p->steps > MOST_STEPS)
         return rs_fail(p->err, RS_EUSAGE, "it is nested too deeply, or is defined by itself");
     RS_TRY(parse_binary(out, p, 0));
@@ -261,7 +261,7 @@ static rs_status parse_expression(value *out, parser *p) {
     return RS_OK;
 }
 
-static rs_status parse_field(value *out, parser *p, const json_object *field) {
+static rs_status parse_field(value *out, expression_parser *p, const json_object *field) {
     const char *resume = p->at;
     *out = from_json(field, "a value");
     if (!rs_json_string(field))
@@ -276,7 +276,7 @@ static rs_status parse_field(value *out, parser *p, const json_object *field) {
 
 static rs_status evaluate(value *out, const rs_scope *scope, const json_object *field,
                           rs_error *err) {
-    parser p = {.scope = scope, .err = err};
+    expression_parser p = {.scope = scope, .err = err};
     if (parse_field(out, &p, field) != RS_OK)
         return rs_wrap(err, "in \"%s\"", rs_json_string(field));
     return RS_OK;
@@ -339,7 +339,7 @@ rs_status rs_evaluate_member(rs_json_writer *json, const char *key, const rs_sco
     return RS_OK;
 }
 
-static rs_status expand_one(rs_text *text, parser *p, const char *pattern) {
+static rs_status expand_one(rs_text *text, expression_parser *p, const char *pattern) {
     value v;
     if (parse_expression(&v, p) != RS_OK || expect(p, "}") != RS_OK)
         return rs_wrap(p->err, "in \"%s\"", pattern);
@@ -357,7 +357,7 @@ rs_status rs_expand(const char **out, const rs_scope *scope, const char *pattern
     if (!pattern || !strchr(pattern, '{'))
         return RS_OK;
     rs_text text = {.arena = scope->arena};
-    parser p = {.scope = scope, .at = pattern, .err = err};
+    expression_parser p = {.scope = scope, .at = pattern, .err = err};
     while (*p.at) {
         size_t length = strcspn(p.at, "{");
         rs_text_append(&text, p.at, length);

@@ -205,7 +205,7 @@ rs_scope rs_family_scope(const rs_model *model, const rs_layout *layout, rs_aren
         .definitions = {rs_json_get(dialect, "define"),
                         rs_json_get(model->family->rules, "define")},
         .topology = &layout->topology,
-        .variant = &layout->variant,
+        .variant = layout->variant,
         .arena = arena,
     };
 }

@@ -18,26 +18,26 @@ static const char *const stage_names[STAGE_COUNT] = {"embedding", "layer", "norm
 static const char *const indivisible_names[] = {"refuse", "copy", "pad"};
 
 /* A rule for a stored tensor, with the rules of the parameters that it holds. */
-typedef struct entry {
+typedef struct rule_entry {
     const char *id;
     const json_object *tensor; /* NULL for a parameter stored as it is */
     const json_object *parts[RS_MAX_PARTS];
     int part_count;
     stage stage;
     bool is_per_expert;
-} entry;
+} rule_entry;
 
 typedef struct walk walk;
 struct walk {
     rs_scope scope;
     const json_object *parameters;
     const json_object *dialect;
-    RS_ARRAY(entry) entries;
+    RS_ARRAY(rule_entry) entries;
     int64_t layers;
     int64_t experts;
     size_t item;
     size_t visits;
-    rs_status (*visit)(walk *, const entry *);
+    rs_status (*visit)(walk *, const rule_entry *);
     const rs_model *model;
     rs_model *growing;        /* the model, when adding parameters */
     rs_recipes *recipes;      /* when making recipes */
@@ -66,7 +66,7 @@ static rs_status choose(int *out, const char *word, const char *const *words, in
 
 /* ---- The entries, in order. ---- */
 
-static rs_status add_part(entry *e, walk *w, const char *id) {
+static rs_status add_part(rule_entry *e, walk *w, const char *id) {
     const json_object *part = id ? rs_json_get(w->parameters, id) : NULL;
     if (!field(part, "name") || e->part_count == RS_MAX_PARTS)
         return rs_fail(w->err, RS_EUSAGE, "it must hold 1 to %d parameters that have a \"name\"",
@@ -76,8 +76,8 @@ static rs_status add_part(entry *e, walk *w, const char *id) {
 }
 
 static rs_status move_after(walk *w, const char *id) {
-    entry *last = &w->entries.items[w->entries.count - 1];
-    entry moved = *last;
+    rule_entry *last = &w->entries.items[w->entries.count - 1];
+    rule_entry moved = *last;
     RS_EACH (e, w->entries) {
         if (e == last || !rs_same(e->id, id))
             continue;
@@ -89,7 +89,7 @@ static rs_status move_after(walk *w, const char *id) {
 }
 
 static rs_status add_entry(walk *w, const char *id, const json_object *tensor) {
-    entry e = {.id = id, .tensor = tensor};
+    rule_entry e = {.id = id, .tensor = tensor};
     const json_object *held = rs_json_get(tensor, "holds");
     for (size_t i = 0; i < rs_max(rs_json_length(held), 1); i++)
         RS_TRY(add_part(&e, w, held ? rs_json_string(rs_json_at(held, i)) : id));
@@ -120,7 +120,7 @@ static rs_status evaluate_count(int64_t *out, walk *w, const char *name, int64_t
 
 /* ---- The walk: items in order, and within a run of expert rules, expert after expert. ---- */
 
-static rs_status visit_if_due(walk *w, const entry *e) {
+static rs_status visit_if_due(walk *w, const rule_entry *e) {
     const json_object *rules[] = {e->tensor, e->parts[0]};
     for (size_t i = 0; i < RS_COUNT(rules); i++) {
         bool is_due = true;
@@ -134,11 +134,11 @@ static rs_status visit_if_due(walk *w, const entry *e) {
     return w->visit(w, e);
 }
 
-static rs_status visit_run(walk *w, const entry *first, const entry *end) {
+static rs_status visit_run(walk *w, const rule_entry *first, const rule_entry *end) {
     size_t made_before = w->recipes ? w->recipes->list.count : 0;
     int64_t rounds = first->is_per_expert ? w->experts : 1;
     for (w->scope.expert = 0; w->scope.expert < rounds; w->scope.expert++)
-        for (const entry *e = first; e < end; e++)
+        for (const rule_entry *e = first; e < end; e++)
             if (visit_if_due(w, e) != RS_OK)
                 return blame(w, e->id);
     for (size_t i = made_before; w->recipes && i < w->recipes->list.count; i++)
@@ -147,8 +147,8 @@ static rs_status visit_run(walk *w, const entry *first, const entry *end) {
 }
 
 static rs_status visit_item(walk *w, stage place) {
-    const entry *last = w->entries.items + w->entries.count;
-    for (const entry *first = w->entries.items, *end; first < last; first = end) {
+    const rule_entry *last = w->entries.items + w->entries.count;
+    for (const rule_entry *first = w->entries.items, *end; first < last; first = end) {
         end = first + 1;
         while (first->is_per_expert && end < last && end->is_per_expert)
             end++;
@@ -211,7 +211,7 @@ static rs_status add_alias(walk *w, const json_object *rule, const char *name) {
     return rs_model_alias(w->growing, index, name, w->scope.arena, w->err);
 }
 
-static rs_status visit_param(walk *w, const entry *e) {
+static rs_status visit_param(walk *w, const rule_entry *e) {
     const json_object *rule = e->parts[0];
     const char *name;
     rs_shape shape;
@@ -264,7 +264,7 @@ static rs_status stored_name(const char **out, walk *w, const char *pattern) {
     return RS_OK;
 }
 
-static rs_status find_parts(rs_recipe *recipe, walk *w, const entry *e) {
+static rs_status find_parts(rs_recipe *recipe, walk *w, const rule_entry *e) {
     for (int i = 0; i < e->part_count; i++) {
         const char *name;
         RS_TRY(rs_expand(&name, &w->scope, field(e->parts[i], "name"), w->err));
@@ -298,7 +298,7 @@ static rs_status add_recipe(walk *w, rs_recipe recipe) {
     return RS_OK;
 }
 
-static rs_status evaluate_cut(rs_recipe *recipe, walk *w, const entry *e) {
+static rs_status evaluate_cut(rs_recipe *recipe, walk *w, const rule_entry *e) {
     const json_object *rule = e->parts[0];
     int64_t split = -1;
     int64_t groups = 1;
@@ -321,7 +321,7 @@ static rs_status evaluate_cut(rs_recipe *recipe, walk *w, const entry *e) {
     return holds(&recipe->is_transposed, w, e->tensor, "transposed");
 }
 
-static rs_status add_bias(walk *w, const entry *e, rs_recipe recipe) {
+static rs_status add_bias(walk *w, const rule_entry *e, rs_recipe recipe) {
     recipe.is_bias = true;
     recipe.is_transposed = false;
     recipe.split = recipe.split == 0 ? 0 : -1;
@@ -341,7 +341,7 @@ static rs_status add_adapters(walk *w, const rs_recipe *base) {
     return RS_OK;
 }
 
-static rs_status visit_tensor(walk *w, const entry *e) {
+static rs_status visit_tensor(walk *w, const rule_entry *e) {
     rs_recipe recipe = {
         .part_count = e->part_count,
         .item = w->item,

@@ -4,15 +4,15 @@
 #include "family/names.h"
 
 #define DDP "module."
-#define LIGHTNING "model."
-#define PEFT "base_model.model."
-#define PEFT_PROMPTED "base_model." /* prompt tuning has no tuner between it and the model */
+#define OUTER_MODEL "model."            /* as a LightningModule usually calls it */
+#define TUNED_MODEL "base_model.model." /* PEFT's */
+#define PROMPTED_MODEL "base_model."    /* prompt tuning has no tuner between it and the model */
 
 /* These may wrap any module, so they come at any depth. */
 static const char *const runtime_wrappers[] = {"_orig_mod.", "_checkpoint_wrapped_module.",
                                                "_fsdp_wrapped_module.", "_forward_module."};
 /* Where PEFT keeps a layer that it has replaced. */
-static const char *const peft_holders[] = {"base_layer.", "original_module."};
+static const char *const replaced_layers[] = {"base_layer.", "original_module."};
 static const char *const heads[] = {"lm_head.",   "score.",      "classifier.", "cls.",
                                     "embed_out.", "qa_outputs.", "proj_out."};
 
@@ -55,16 +55,16 @@ static rs_status strip_runtime(const char **name, rs_arena *arena, rs_error *err
 }
 
 /* The adapter's name follows a matrix in a live model, and not in PEFT's own files. */
-static rs_status strip_peft_layer(const char **name, rs_arena *arena, rs_error *err) {
-    RS_TRY(remove_each(name, peft_holders, RS_COUNT(peft_holders), arena, err));
+static rs_status strip_tuned_layer(const char **name, rs_arena *arena, rs_error *err) {
+    RS_TRY(remove_each(name, replaced_layers, RS_COUNT(replaced_layers), arena, err));
     RS_TRY(rs_name_rewrite(name, "lora_A.{*}.", RS_AT_COMPONENT, "lora_A.", arena, err));
     return rs_name_rewrite(name, "lora_B.{*}.", RS_AT_COMPONENT, "lora_B.", arena, err);
 }
 
 /* Whatever holds the PeftModel goes with it. */
-static rs_status strip_peft_model(const char **name, rs_arena *arena, rs_error *err) {
+static rs_status strip_tuned_model(const char **name, rs_arena *arena, rs_error *err) {
     rs_name_match match;
-    if (!rs_name_find(&match, *name, PEFT, RS_AT_COMPONENT))
+    if (!rs_name_find(&match, *name, TUNED_MODEL, RS_AT_COMPONENT))
         return RS_OK;
     match.begin = 0;
     return rs_name_replace(name, match, "", arena, err);
@@ -72,8 +72,8 @@ static rs_status strip_peft_model(const char **name, rs_arena *arena, rs_error *
 
 rs_status rs_plain_name(const char **out, const char *name, rs_arena *arena, rs_error *err) {
     RS_TRY(strip_runtime(&name, arena, err));
-    RS_TRY(strip_peft_model(&name, arena, err));
-    RS_TRY(strip_peft_layer(&name, arena, err));
+    RS_TRY(strip_tuned_model(&name, arena, err));
+    RS_TRY(strip_tuned_layer(&name, arena, err));
     while (rs_starts_with(name, DDP))
         name += strlen(DDP);
     *out = name;
@@ -143,12 +143,12 @@ static bool has_prompt(const rs_names *names) {
 
 /* Many classes call their body "model" too. It is a wrapper if it holds a head or another "model",
  * or if the class is a body alone. */
-static bool is_in_lightning(const rs_names *names, rs_head head) {
-    if (!all_start_with(names, LIGHTNING))
+static bool is_in_outer_model(const rs_names *names, rs_head head) {
+    if (!all_start_with(names, OUTER_MODEL))
         return false;
     RS_EACH (name, *names) {
-        const char *inside = *name + strlen(LIGHTNING);
-        if (rs_is_head_name(inside) || rs_starts_with(inside, LIGHTNING) ||
+        const char *inside = *name + strlen(OUTER_MODEL);
+        if (rs_is_head_name(inside) || rs_starts_with(inside, OUTER_MODEL) ||
             rs_starts_with(inside, DDP))
             return true;
     }
@@ -159,17 +159,17 @@ rs_status rs_unwrap(rs_names *names, const rs_model *model, bool is_exported, rs
                     rs_error *err) {
     RS_TRY(rs_unwrap_runtime(names, arena, err));
     RS_TRY(
-        strip_all(names, has_prompt(names) ? NULL : strip_peft_model, PEFT_PROMPTED, arena, err));
-    RS_TRY(strip_all(names, strip_peft_layer, NULL, arena, err));
+        strip_all(names, has_prompt(names) ? NULL : strip_tuned_model, PROMPTED_MODEL, arena, err));
+    RS_TRY(strip_all(names, strip_tuned_layer, NULL, arena, err));
     if (model->params.count > 0)
         RS_TRY(strip_to_family(names, model->params.items[0].name, arena, err));
     if (is_exported && !model->family)
         return RS_OK;
     bool is_body =
-        model->params.count > 0 && rs_starts_with(model->params.items[0].name, LIGHTNING);
+        model->params.count > 0 && rs_starts_with(model->params.items[0].name, OUTER_MODEL);
     rs_head head = is_body ? RS_UNNAMED_HEAD : rs_config_head(model->config);
-    while (is_in_lightning(names, head)) {
-        RS_TRY(strip_all(names, NULL, LIGHTNING, arena, err));
+    while (is_in_outer_model(names, head)) {
+        RS_TRY(strip_all(names, NULL, OUTER_MODEL, arena, err));
         RS_TRY(rs_unwrap_runtime(names, arena, err));
     }
     return RS_OK;

@@ -110,17 +110,17 @@ static rs_status examine_dataset(rs_h5_dataset *d, rs_h5_call *call, hid_t datas
 
 /* ---- All of them. ---- */
 
-typedef struct listing {
+typedef struct dataset_listing {
     rs_h5_datasets *datasets;
     rs_arena *arena;
     rs_h5_call *call;
     const char *path;
     size_t objects;
     rs_status status;
-} listing;
+} dataset_listing;
 
 static rs_status examine(rs_h5_call *call, void *state) {
-    listing *l = state;
+    dataset_listing *l = state;
     RS_H5_LET(object, call, H5Oopen(call->h5->id, l->path, H5P_DEFAULT));
     if (H5Iget_type(object) != H5I_DATASET)
         return RS_OK;
@@ -131,7 +131,7 @@ static rs_status examine(rs_h5_call *call, void *state) {
     return RS_OK;
 }
 
-static rs_status follow(listing *l, H5L_type_t kind) {
+static rs_status follow(dataset_listing *l, H5L_type_t kind) {
     rs_error *err = l->call->err;
     int depth = 0;
     for (const char *c = l->path; *c; c++)
@@ -147,7 +147,7 @@ static rs_status follow(listing *l, H5L_type_t kind) {
 
 static herr_t visit_link(hid_t root, const char *path, const H5L_info_t *link, void *state) {
     (void)root;
-    listing *l = state;
+    dataset_listing *l = state;
     l->path = path;
     if (follow(l, link->type) != RS_OK)
         l->status = rs_wrap(l->call->err, "'%s'", path);
@@ -157,7 +157,7 @@ static herr_t visit_link(hid_t root, const char *path, const H5L_info_t *link, v
 /* Our root has an index by creation, which is the model's order. Asked to sort links, HDF5 1.10
  * frees uninitialised pointers when it meets damage. */
 static rs_status visit_links(rs_h5_call *call, void *state) {
-    listing *l = state;
+    dataset_listing *l = state;
     l->call = call;
     RS_H5_TRY(call, H5Lvisit(call->h5->id, H5_INDEX_CRT_ORDER, H5_ITER_NATIVE, visit_link, l));
     return l->status;
@@ -165,5 +165,5 @@ static rs_status visit_links(rs_h5_call *call, void *state) {
 
 rs_status rs_h5_list(rs_h5_datasets *out, rs_h5 *h5, rs_arena *arena, rs_error *err) {
     *out = (rs_h5_datasets){0};
-    return rs_h5_run(h5, visit_links, &(listing){.datasets = out, .arena = arena}, err);
+    return rs_h5_run(h5, visit_links, &(dataset_listing){.datasets = out, .arena = arena}, err);
 }

@@ -37,21 +37,21 @@ static bool probe(const rs_source *source) {
     return false;
 }
 
-typedef struct options {
+typedef struct h5_options {
     bool compresses;
-} options;
+} h5_options;
 
 static const rs_option option_table[] = {
     {.name = "compress",
      .help = "hdf5: shuffle and zlib",
      .parse = rs_parse_switch,
-     .offset = offsetof(options, compresses),
+     .offset = offsetof(h5_options, compresses),
      .flags = RS_WRITE_OPTION},
     {0},
 };
 
 static rs_status plan_layout(rs_plan *target, rs_error *err) {
-    const options *given = target->options;
+    const h5_options *given = target->options;
     target->is_compressed = given->compresses;
     RS_TRY(rs_plan_topology(target, false, err));
     return rs_plan_shards(target, err);
@@ -64,7 +64,7 @@ const rs_format rs_format_hdf5 = {
     .framework = RS_LOGICAL,
     .capabilities = RS_HOLDS_ANY_STATE,
     .options = option_table,
-    .options_size = sizeof(options),
+    .options_size = sizeof(h5_options),
     .probe = probe,
     .read = rs_h5_read,
     .plan_layout = plan_layout,

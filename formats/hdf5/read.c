@@ -8,8 +8,9 @@
 
 #include <stdlib.h>
 
-typedef struct reader {
-    rs_source *source;
+typedef struct h5_reader {
+    rs_source *source; /* only while the headers are read */
+    bool trusts_replicas;
     rs_h5 *h5;
     rs_h5_datasets datasets;
     const char *description;
@@ -17,13 +18,13 @@ typedef struct reader {
     rs_stored_tensors stored_tensors;
     rs_map sighted; /* names to stored tensors */
     uint64_t attached_bytes;
-} reader;
+} h5_reader;
 
 /* ---- Values. ---- */
 
 static rs_status load_stored_box(const rs_metadata *metadata, const rs_stored_box *stored_box,
                                  const rs_matrix *values, rs_rect rect, rs_error *err) {
-    const reader *r = metadata->provider_state;
+    const h5_reader *r = metadata->provider_state;
     rs_matrix stored = stored_box->shard->is_transposed ? rs_matrix_transposed(*values) : *values;
     return rs_h5_load(&stored, r->h5, &r->datasets.items[stored_box->extents.items[0].offset],
                       rs_box_stored(stored_box->shard, stored_box->box, rect), err);
@@ -48,6 +49,7 @@ static rs_status compare_stored_box(const rs_metadata *metadata, const rs_stored
 
 static rs_status provide(const rs_metadata *metadata, const rs_matrix *values, size_t param,
                          int slot, rs_rect rect, rs_error *err) {
+    const h5_reader *r = metadata->provider_state;
     rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(metadata, param, slot);
     RS_EACH (stored_box, stored_boxes) {
         rs_rect part = rs_rect_overlap(stored_box->box->rect, rect);
@@ -56,14 +58,14 @@ static rs_status provide(const rs_metadata *metadata, const rs_matrix *values, s
         rs_matrix wanted = rs_part_of(values, rect, part);
         if (!stored_box->is_replica)
             RS_TRY(load_stored_box(metadata, stored_box, &wanted, part, err));
-        else if (!metadata->trusts_replicas)
+        else if (!r->trusts_replicas)
             RS_TRY_IN_SCRATCH(
                 scratch, compare_stored_box(metadata, stored_box, &wanted, part, &scratch, err));
     }
     return RS_OK;
 }
 
-static rs_status load_whole(void *bytes, const reader *r, const rs_h5_dataset *dataset,
+static rs_status load_whole(void *bytes, const h5_reader *r, const rs_h5_dataset *dataset,
                             rs_error *err) {
     const rs_array *array = &dataset->array;
     rs_rect rect = {0, 0, rs_shape_rows(&array->shape), rs_shape_cols(&array->shape)};
@@ -92,7 +94,7 @@ static rs_status unescape(const char **out, const char *text, size_t size, rs_ar
 }
 
 /* A dataset in the root is a weight. */
-static rs_status split_path(const char **name, int *slot, reader *r, const char *path,
+static rs_status split_path(const char **name, int *slot, h5_reader *r, const char *path,
                             rs_error *err) {
     rs_metadata *metadata = r->source->metadata;
     const char *slash = strrchr(path, '/');
@@ -113,7 +115,7 @@ static bool is_attachment(const rs_h5_dataset *dataset) {
 
 /* ---- The metadata. ---- */
 
-static rs_status attach(reader *r, const rs_h5_dataset *dataset, rs_error *err) {
+static rs_status attach(h5_reader *r, const rs_h5_dataset *dataset, rs_error *err) {
     rs_metadata *metadata = r->source->metadata;
     const char *key = dataset->array.key;
     const char *last = strrchr(key, '/') + 1;
@@ -138,7 +140,7 @@ static rs_status attach(reader *r, const rs_h5_dataset *dataset, rs_error *err) 
     return RS_OK;
 }
 
-static rs_status sight(reader *r, const rs_h5_dataset *dataset, rs_error *err) {
+static rs_status sight(h5_reader *r, const rs_h5_dataset *dataset, rs_error *err) {
     rs_metadata *metadata = r->source->metadata;
     rs_stored_tensor seen = {
         .shape = dataset->array.shape, .has_shape = true, .path = metadata->path};
@@ -151,7 +153,7 @@ static rs_status sight(reader *r, const rs_h5_dataset *dataset, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status add_dataset(reader *r, const rs_h5_dataset *dataset, rs_error *err) {
+static rs_status add_dataset(h5_reader *r, const rs_h5_dataset *dataset, rs_error *err) {
     rs_metadata *metadata = r->source->metadata;
     const char *name;
     int slot;
@@ -171,15 +173,15 @@ static rs_status add_dataset(reader *r, const rs_h5_dataset *dataset, rs_error *
         RS_TRY(load_whole(&bits, r, dataset, err));
     else if (shard->boxes.count == 1 && !shard->is_transposed)
         metadata->grains[shard->boxes.items[0].param] = dataset->coding.grain;
-    return rs_metadata_add_whole(metadata, &stored, err);
+    return rs_source_add_whole(r->source, &stored, err);
 }
 
 static rs_status read_attributes(rs_h5_call *call, void *state) {
-    reader *r = state;
+    h5_reader *r = state;
     return rs_h5_read_attributes(&r->description, &r->attributes, call, r->source->metadata->arena);
 }
 
-static rs_status open_archive(reader *r, rs_error *err) {
+static rs_status open_archive(h5_reader *r, rs_error *err) {
     rs_arena *arena = r->source->metadata->arena;
     RS_TRY(rs_h5_open(&r->h5, r->source->file, false, arena, err));
     RS_TRY(rs_h5_run(r->h5, read_attributes, r, err));
@@ -188,10 +190,11 @@ static rs_status open_archive(reader *r, rs_error *err) {
 
 rs_status rs_h5_read(rs_source *source, rs_error *err) {
     rs_metadata *metadata = source->metadata;
-    reader *r;
+    h5_reader *r;
     RS_NEW(r, 1, metadata->arena, err);
     r->source = source;
     metadata->provide = provide;
+    r->trusts_replicas = r->source->options->trusts_replicas;
     metadata->provider_state = r;
     if (open_archive(r, err) != RS_OK)
         return rs_wrap(err, "%s", metadata->path);

@@ -13,13 +13,13 @@ typedef struct planned {
     bool is_by_columns;  /* the source stores its transpose, so its tiles come that way */
 } planned;
 
-typedef struct writer {
+typedef struct h5_writer {
     const char *description;
     RS_ARRAY(planned) datasets;
     unsigned filters;
     uint64_t bytes; /* of all values */
     rs_h5 *h5;
-} writer;
+} h5_writer;
 
 /* ---- Planning. ---- */
 
@@ -33,7 +33,8 @@ static void append_escaped(rs_text *path, const char *name) {
     }
 }
 
-static rs_status plan(writer *w, planned dataset, rs_text *path, const char *name, rs_error *err) {
+static rs_status plan(h5_writer *w, planned dataset, rs_text *path, const char *name,
+                      rs_error *err) {
     append_escaped(path, name);
     RS_TRY(rs_text_check(path, err));
     dataset.path = path->bytes;
@@ -54,7 +55,8 @@ static bool is_stored_transposed(const rs_metadata *source, size_t param, int sl
     return stored_boxes.count > 0 && stored_boxes.items[0].shard->is_transposed;
 }
 
-static rs_status plan_item(writer *w, rs_plan *target, const rs_write_item *item, rs_error *err) {
+static rs_status plan_item(h5_writer *w, rs_plan *target, const rs_write_item *item,
+                           rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_shard *shard = &metadata->layout.shards.items[item->shard];
     const rs_slot *slot = rs_write_item_slot(target, item);
@@ -77,7 +79,7 @@ static rs_status plan_item(writer *w, rs_plan *target, const rs_write_item *item
     return rs_plan_place(target, item, 0, index, err);
 }
 
-static rs_status plan_shard(writer *w, rs_plan *target, size_t shard, rs_error *err) {
+static rs_status plan_shard(h5_writer *w, rs_plan *target, size_t shard, rs_error *err) {
     for (rs_write_item item = {.shard = shard}; item.slot < target->metadata.model.slot_count;
          item.slot++)
         if (rs_write_item_slot(target, &item)->dtype != RS_NO_DTYPE)
@@ -86,7 +88,7 @@ static rs_status plan_shard(writer *w, rs_plan *target, size_t shard, rs_error *
 }
 
 /* The files that a folder would get become datasets of bytes. */
-static rs_status plan_attachments(writer *w, rs_metadata *metadata, rs_error *err) {
+static rs_status plan_attachments(h5_writer *w, rs_metadata *metadata, rs_error *err) {
     RS_EACH (attachment, metadata->attachments) {
         const char *bytes;
         RS_TRY(rs_attachment_read(&bytes, attachment, metadata->arena, err));
@@ -102,7 +104,7 @@ static rs_status plan_attachments(writer *w, rs_metadata *metadata, rs_error *er
 
 rs_status rs_h5_plan(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
-    writer *w;
+    h5_writer *w;
     RS_NEW(w, 1, metadata->arena, err);
     RS_NEW(metadata->grains, metadata->model.params.count, metadata->arena, err);
     target->format_state = w;
@@ -210,13 +212,13 @@ static rs_status create_dataset(rs_h5_call *call, void *state) {
 }
 
 static rs_status write_attributes(rs_h5_call *call, void *state) {
-    return rs_h5_write_attributes(call, ((const writer *)state)->description);
+    return rs_h5_write_attributes(call, ((const h5_writer *)state)->description);
 }
 
 /* Space is reserved for as much as the file is certain to take. */
 static rs_status begin(rs_plan *target, rs_disk *disk, const char *path, rs_arena *arena,
                        rs_error *err) {
-    writer *w = target->format_state;
+    h5_writer *w = target->format_state;
     rs_file *file;
     RS_TRY(rs_file_create(&file, disk, path, target->is_compressed ? 0 : w->bytes, err));
     RS_PUSH(target->metadata.files, file, target->metadata.arena, err);
@@ -230,11 +232,11 @@ static rs_status begin(rs_plan *target, rs_disk *disk, const char *path, rs_aren
 
 /* ---- Chunks. ---- */
 
-static const planned *dataset_of(const writer *w, const rs_chunk *chunk) {
+static const planned *dataset_of(const h5_writer *w, const rs_chunk *chunk) {
     return &w->datasets.items[chunk->stored_box->extents.items[0].offset];
 }
 
-static rs_status encode_all(const writer *w, rs_chunk *chunks, size_t count, rs_arena *arena,
+static rs_status encode_all(const h5_writer *w, rs_chunk *chunks, size_t count, rs_arena *arena,
                             rs_error *err) {
     uint64_t largest = 0;
     for (size_t i = 0; i < count && (w->filters & RS_H5_DEFLATE); i++)
@@ -280,7 +282,7 @@ static int by_offset(const void *a, const void *b) {
 }
 
 static rs_status place(const rs_plan *target, rs_chunk *chunks, size_t count, rs_error *err) {
-    const writer *w = target->format_state;
+    const h5_writer *w = target->format_state;
     for (size_t at = 0; at < count;) {
         placing same = {dataset_of(w, &chunks[at]), &chunks[at], 0};
         for (; at < count && dataset_of(w, &chunks[at]) == same.dataset; at++)
@@ -293,7 +295,7 @@ static rs_status place(const rs_plan *target, rs_chunk *chunks, size_t count, rs
 }
 
 static rs_status finish(rs_plan *target, rs_error *err) {
-    const writer *w = target->format_state;
+    const h5_writer *w = target->format_state;
     return rs_h5_close(w->h5, err) == RS_OK ? RS_OK : rs_wrap(err, "%s", target->metadata.path);
 }
 

@@ -23,16 +23,16 @@ typedef struct headers {
     json_object *index;
 } headers;
 
-typedef struct options {
+typedef struct hf_options {
     uint64_t shard_bytes; /* of tensors in one file, or 0 */
-} options;
+} hf_options;
 
 static const rs_option option_table[] = {
     {.name = "max-shard-size",
      .value = "SIZE",
      .help = RS_SHARD_SIZE_HELP,
      .parse = rs_parse_size,
-     .offset = offsetof(options, shard_bytes),
+     .offset = offsetof(hf_options, shard_bytes),
      .flags = RS_WRITE_OPTION},
     {0},
 };
@@ -91,7 +91,7 @@ static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *er
         };
         RS_PUSH(stored_tensors, seen, scratch, err);
     }
-    RS_TRY(rs_bind_stacks(metadata, FRAMEWORK, &stored_tensors, scratch, err));
+    RS_TRY(rs_bind_stacks(rs_source_binding(source, FRAMEWORK), &stored_tensors, scratch, err));
     for (size_t i = 0; i < stored_tensors.count; i++) {
         const rs_filed_array *found = &set.arrays.items[i];
         size_t shard = stored_tensors.items[i].shard;
@@ -162,7 +162,7 @@ static rs_status plan_weights(rs_plan *target, rs_error *err) {
     }
     RS_TRY(
         list_metadata(&header_entries, kept ? kept->header_entries : NULL, metadata->arena, err));
-    uint64_t asked = ((const options *)target->options)->shard_bytes;
+    uint64_t asked = ((const hf_options *)target->options)->shard_bytes;
     rs_shard_style style = {.most_bytes = asked ? asked : DEFAULT_SHARD_BYTES,
                             .metadata = header_entries.items,
                             .index = kept ? kept->index : NULL};
@@ -252,7 +252,8 @@ static rs_status plan_files(rs_plan *target, rs_error *err) {
     RS_TRY(plan_weights(target, err));
     RS_TRY(plan_config(target, err));
     RS_TRY(rs_plan_carry_attachments(target, err));
-    rs_json_writer literal = {.text = &target->resume_with}; /* Python reads JSON's strings */
+    rs_json_writer literal = {.text =
+                                  &target->report.resume_with}; /* Python reads JSON's strings */
     rs_text_printf(literal.text, "transformers.%s.from_pretrained(", loader_of(&metadata->model));
     rs_json_put_string(&literal, NULL, metadata->path);
     rs_text_printf(literal.text, ")");
@@ -264,7 +265,7 @@ const rs_format rs_format_hf = {
     .framework = FRAMEWORK,
     .capabilities = RS_WEIGHTS_ONLY,
     .options = option_table,
-    .options_size = sizeof(options),
+    .options_size = sizeof(hf_options),
     .probe = probe,
     .locate = locate,
     .read = read_folder,

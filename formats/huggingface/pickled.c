@@ -6,7 +6,7 @@
 #define SINGLE_NAME "pytorch_model.bin"
 #define INDEX_NAME SINGLE_NAME ".index.json"
 
-typedef struct reader {
+typedef struct pickled_reader {
     rs_source *source;
     const json_object *weight_map; /* NULL for one file */
     rs_stored_tensors stored_tensors;
@@ -14,13 +14,13 @@ typedef struct reader {
     rs_map keys;
     rs_arena *scratch;
     rs_error *err;
-} reader;
+} pickled_reader;
 
 bool rs_pickled_weights_exist(const rs_source *source) {
     return rs_source_has(source, SINGLE_NAME) || rs_source_has(source, INDEX_NAME);
 }
 
-static rs_status read_file(reader *r, const char *name) {
+static rs_status read_file(pickled_reader *r, const char *name) {
     rs_torch_archive archive;
     size_t first = r->tensors.count;
     RS_TRY(rs_torch_open(&archive, r->source, name, r->scratch, r->err));
@@ -44,7 +44,7 @@ static rs_status read_file(reader *r, const char *name) {
     return RS_OK;
 }
 
-static rs_status read_shards(reader *r) {
+static rs_status read_shards(pickled_reader *r) {
     json_object *index;
     rs_map files = {0};
     RS_TRY(rs_source_json(&index, r->source, INDEX_NAME, r->scratch, r->err));
@@ -64,10 +64,10 @@ static rs_status read_shards(reader *r) {
 
 rs_status rs_pickled_weights_read(rs_source *source, const char *framework, rs_arena *scratch,
                                   rs_error *err) {
-    reader r = {source, .scratch = scratch, .err = err};
+    pickled_reader r = {source, .scratch = scratch, .err = err};
     rs_torch_placer placer = {.metadata = source->metadata};
     RS_TRY(rs_source_has(source, SINGLE_NAME) ? read_file(&r, SINGLE_NAME) : read_shards(&r));
-    RS_TRY(rs_bind_stacks(source->metadata, framework, &r.stored_tensors, scratch, err));
+    RS_TRY(rs_bind_stacks(rs_source_binding(source, framework), &r.stored_tensors, scratch, err));
     for (size_t i = 0; i < r.stored_tensors.count; i++) {
         const rs_stored_tensor *seen = &r.stored_tensors.items[i];
         if (seen->shard != RS_NONE && !seen->same_as)

@@ -25,42 +25,42 @@ static const char *const vocabularies[] = {
 static const char *const other_layer_counts[] = {"num_nextn_predict_layers", "num_layers",
                                                  "n_recurrent_layers"};
 
-typedef struct survey {
+typedef struct name_check {
     const rs_plan *target;
     const json_object *config;
     rs_names names;
     RS_ARRAY(rs_shape) shapes; /* one for each name */
     rs_map by_name;
     rs_error *err;
-} survey;
+} name_check;
 
-static const char *first_with(const survey *s, const char *start) {
+static const char *first_with(const name_check *s, const char *start) {
     RS_EACH (name, s->names)
         if (rs_starts_with(*name, start))
             return *name;
     return NULL;
 }
 
-static const rs_shape *shape_of(const survey *s, const char *name) {
+static const rs_shape *shape_of(const name_check *s, const char *name) {
     size_t index = rs_map_get(&s->by_name, name);
     return index == RS_NONE ? NULL : &s->shapes.items[index];
 }
 
 /* A body may end in a decoder that gives the labels. */
-static bool has_decoder(const survey *s) {
+static bool has_decoder(const name_check *s) {
     RS_EACH (name, s->names)
         if (strstr(*name, ".decoder.decoder."))
             return true;
     return false;
 }
 
-static rs_status refuse(const survey *s, const char *name, const char *why) {
+static rs_status refuse(const name_check *s, const char *name, const char *why) {
     const char *class_name = rs_config_class(s->config);
     return rs_fail(s->err, RS_EUSAGE, "%s would not load whole in %s: '%s' %s; " ADVICE,
                    s->target->source->path, class_name ? class_name : "transformers", name, why);
 }
 
-static rs_status check_names(const survey *s) {
+static rs_status check_names(const name_check *s) {
     size_t shared = rs_common_prefix(&s->names);
     for (size_t i = 0; i < RS_COUNT(foreign_starts); i++)
         if (first_with(s, foreign_starts[i]))
@@ -79,7 +79,7 @@ static rs_status check_names(const survey *s) {
     return RS_OK;
 }
 
-static rs_status check_head(const survey *s) {
+static rs_status check_head(const name_check *s) {
     rs_head head = rs_config_head(s->config);
     const char *language = first_with(s, "lm_head.");
     const char *labels = first_with(s, "score.");
@@ -107,7 +107,8 @@ static rs_status check_head(const survey *s) {
     return RS_OK;
 }
 
-static rs_status check_size(const survey *s, const char *name, uint64_t stored, const char *key) {
+static rs_status check_size(const name_check *s, const char *name, uint64_t stored,
+                            const char *key) {
     int64_t configured;
     if (!rs_json_integer(&configured, rs_json_get(s->config, key)) ||
         (uint64_t)configured == stored)
@@ -118,7 +119,7 @@ static rs_status check_size(const survey *s, const char *name, uint64_t stored, 
                    s->target->source->path, name, key, stored, configured);
 }
 
-static rs_status check_sizes(const survey *s) {
+static rs_status check_sizes(const name_check *s) {
     const rs_shape *embedding = shape_of(s, "model.embed_tokens.weight");
     for (size_t i = 0; i < RS_COUNT(vocabularies); i++) {
         const rs_shape *shape = shape_of(s, vocabularies[i]);
@@ -149,7 +150,7 @@ static rs_status check_sizes(const survey *s) {
 
 rs_status rs_check_unknown_class(const rs_plan *target, rs_arena *scratch, rs_error *err) {
     const rs_metadata *metadata = &target->metadata;
-    survey s = {.target = target, .config = metadata->model.config, .err = err};
+    name_check s = {.target = target, .config = metadata->model.config, .err = err};
     RS_EACH (shard, metadata->layout.shards) {
         if (rs_shard_param(shard, &metadata->model)->is_dropped)
             continue;

@@ -78,7 +78,7 @@ rs_status rs_megatron_sight(rs_megatron_reader *r, const char *name, const rs_sh
 
 static rs_status bind_by_rules(rs_megatron_reader *r) {
     rs_metadata *metadata = r->metadata;
-    RS_TRY(rs_bind(metadata, RS_MEGATRON, &r->stored_tensors, r->err));
+    RS_TRY(rs_bind(rs_source_binding(r->folder.source, RS_MEGATRON), &r->stored_tensors, r->err));
     if (!metadata->model.family)
         return RS_OK;
     r->recipes = *rs_layout_recipes(&metadata->layout);
@@ -95,6 +95,8 @@ static rs_status bind_by_rules(rs_megatron_reader *r) {
 rs_status rs_megatron_bind(rs_megatron_reader *r) {
     rs_metadata *metadata = r->metadata;
     rs_metadata unbound = *metadata;
+    rs_notes *notes = &r->folder.source->notes;
+    size_t remarks = notes->remarks.count;
     rs_status status = bind_by_rules(r);
     bool is_misfit = status == RS_ECORRUPT || status == RS_EUSAGE;
     if (r->has_made_config && !metadata->model.family)
@@ -107,10 +109,11 @@ rs_status rs_megatron_bind(rs_megatron_reader *r) {
     metadata->model.config = NULL;
     metadata->model.family = NULL;
     metadata->layout = unbound.layout;
-    metadata->notes.count = unbound.notes.count;
+    notes->remarks.count = remarks;
     r->recipes = (rs_recipes){0};
-    RS_TRY(rs_note(metadata, r->err, "the tensors are not those that the job's args suggest"));
-    return rs_bind(metadata, RS_MEGATRON, &r->stored_tensors, r->err);
+    RS_TRY(rs_note(&r->folder.source->notes, r->err,
+                   "the tensors are not those that the job's args suggest"));
+    return rs_bind(rs_source_binding(r->folder.source, RS_MEGATRON), &r->stored_tensors, r->err);
 }
 
 rs_status rs_megatron_shard(size_t *shard, const rs_megatron_reader *r, const char *name) {
@@ -194,7 +197,8 @@ rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive 
         step = rs_py_is_none(step) ? rs_py_get(group, "step") : step;
     }
     if (!rs_py_is_none(step) && r->step == RS_UNKNOWN) /* each parameter's own count comes first */
-        RS_TRY(rs_torch_agree_on_step(&r->step, r->metadata, archive, step, r->err));
+        RS_TRY(
+            rs_torch_agree_on_step(&r->step, r->options->trusts_replicas, archive, step, r->err));
     if (is_unusual)
         RS_TRY(rs_megatron_declare(r, RS_MEGATRON_GROUPS,
                                    "the rates or weight decay of groups beyond Megatron's usual "

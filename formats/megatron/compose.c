@@ -247,18 +247,17 @@ static rs_status plan_train_state(rs_megatron_writer *w) {
 /* Megatron's data and schedule both count samples. Where the source does not, the job can count
  * them from the step and its own batch. */
 static rs_status say_where_data_is(rs_megatron_writer *w) {
-    rs_metadata *metadata = &w->target->metadata;
-    rs_text *flags = &w->target->resume_with;
+    rs_text *flags = &w->target->report.resume_with;
     if (global_batch(w) > 0)
         rs_text_printf(flags, " --global-batch-size %" PRId64, global_batch(w));
     if (consumed_samples(w) != RS_UNKNOWN)
         return rs_note_action(
-            metadata, w->err,
+            &w->target->report.notes, w->err,
             "Use a Megatron that reads train_state.pt, as Core 0.21 does: %" PRId64
             " samples are consumed, and an older one starts its data again",
             consumed_samples(w));
     rs_text_printf(flags, " --override-ckpt-iteration %" PRId64, w->iteration);
-    return rs_note_action(metadata, w->err,
+    return rs_note_action(&w->target->report.notes, w->err,
                           "Give the job the source's --global-batch-size, which is not recorded: "
                           "--override-ckpt-iteration counts the consumed samples from it. Remove "
                           "that flag once the job has saved");
@@ -266,14 +265,14 @@ static rs_status say_where_data_is(rs_megatron_writer *w) {
 
 static rs_status say_settings(rs_megatron_writer *w) {
     const json_object *settings = w->plan.groups.items[0].settings;
-    rs_text *flags = &w->target->resume_with;
+    rs_text *flags = &w->target->report.resume_with;
     rs_text_printf(flags, " --lr %.15g --min-lr %.15g", peak_rate(settings),
                    setting(settings, "min_lr", 0));
     if (rs_json_get(w->plan.own, RS_MEGATRON_SCHEDULER))
         return RS_OK;
     rs_text_printf(flags, " --weight-decay %.15g --override-opt-param-scheduler",
                    setting(settings_for(&(bool){false}, w, true), "weight_decay", 0));
-    return rs_note_action(&w->target->metadata, w->err,
+    return rs_note_action(&w->target->report.notes, w->err,
                           "Give the job the source's schedule, with --lr-decay-style and the "
                           "warm-up%s",
                           rs_json_get(settings, "min_lr")

@@ -20,7 +20,7 @@ static const char *const renamed[][2] = {
     {RS_MEGATRON_OWN_MLP_NORM, RS_MEGATRON_MLP_NORM},
 };
 
-typedef struct reader {
+typedef struct legacy_reader {
     rs_megatron_reader *r;
     uint64_t *first_layers; /* (pp * vpp + 1) */
     bool has_ranks;         /* the files were saved by ranks of different numbers */
@@ -28,9 +28,9 @@ typedef struct reader {
     rs_torch_archive archive;
     rs_megatron_rank rank;
     rs_arena *header;
-} reader;
+} legacy_reader;
 
-static rs_status load(rs_torch_archive *out, reader *l, const char *name) {
+static rs_status load(rs_torch_archive *out, legacy_reader *l, const char *name) {
     const rs_topology *job = &l->r->job;
     rs_text path = {.arena = l->header};
     rs_text_printf(&path, "mp_rank_%02d", l->cell.tp);
@@ -43,7 +43,7 @@ static rs_status load(rs_torch_archive *out, reader *l, const char *name) {
     return rs_step_folder_load(out, &l->r->folder, path.bytes, l->header, l->r->err);
 }
 
-static const rs_py *model_chunk(const reader *l, int virtual_rank) {
+static const rs_py *model_chunk(const legacy_reader *l, int virtual_rank) {
     char key[24] = "model";
     if (l->r->job.vpp > 1)
         snprintf(key, sizeof key, "model%d", virtual_rank);
@@ -67,7 +67,7 @@ static bool take_number(uint64_t *out, const char **text, const char *pattern) {
 }
 
 /* Experts are "mlp.experts.local_experts.<number>.x.weight", or "mlp.experts.x.weight<number>". */
-static void put_expert(rs_text *name, const reader *l, const char *rest) {
+static void put_expert(rs_text *name, const legacy_reader *l, const char *rest) {
     uint64_t each = rs_megatron_integer(l->r->args, "num_experts", 0) / l->r->job.ep;
     uint64_t expert = 0;
     const char *end = strchr(rest, '\0');
@@ -80,7 +80,7 @@ static void put_expert(rs_text *name, const reader *l, const char *rest) {
                    (int)(end - rest), rest);
 }
 
-static rs_status global_name(const char **out, const reader *l, const char *key, int chunk,
+static rs_status global_name(const char **out, const legacy_reader *l, const char *key, int chunk,
                              rs_arena *arena) {
     rs_text name = {.arena = arena};
     uint64_t layer;
@@ -102,7 +102,7 @@ static rs_status global_name(const char **out, const reader *l, const char *key,
 
 /* ---- Three passes over the files, each with one header in memory at a time. ---- */
 
-static rs_status count_layers(reader *l, const rs_py *model, int chunk) {
+static rs_status count_layers(legacy_reader *l, const rs_py *model, int chunk) {
     for (size_t i = 0; i < rs_py_length(model); i++) {
         const char *key = weight_key(model, i);
         uint64_t layer;
@@ -114,7 +114,7 @@ static rs_status count_layers(reader *l, const rs_py *model, int chunk) {
 
 /* Only rules tell how a part's shape becomes the whole's, but a vocabulary's padding is not in
  * them. */
-static rs_status sight_weights(reader *l, const rs_py *model, int chunk) {
+static rs_status sight_weights(legacy_reader *l, const rs_py *model, int chunk) {
     rs_megatron_reader *r = l->r;
     for (size_t i = 0; i < rs_py_length(model); i++) {
         const char *name = weight_key(model, i);
@@ -137,7 +137,7 @@ static rs_status sight_weights(reader *l, const rs_py *model, int chunk) {
     return RS_OK;
 }
 
-static rs_status place_part(reader *l, size_t shard, int slot, const rs_py *value,
+static rs_status place_part(legacy_reader *l, size_t shard, int slot, const rs_py *value,
                             const char *key) {
     rs_megatron_reader *r = l->r;
     rs_torch_tensor part;
@@ -154,7 +154,7 @@ static rs_status place_part(reader *l, size_t shard, int slot, const rs_py *valu
                                    rs_shape_elements(&shape));
 }
 
-static rs_status place_weights(reader *l, const rs_py *model, int chunk) {
+static rs_status place_weights(legacy_reader *l, const rs_py *model, int chunk) {
     rs_megatron_reader *r = l->r;
     rs_indices shards = {0};
     for (size_t i = 0; i < rs_py_length(model); i++) {
@@ -173,7 +173,8 @@ static rs_status place_weights(reader *l, const rs_py *model, int chunk) {
 
 /* ---- The optimizer. ---- */
 
-static rs_status place_state(reader *l, size_t shard, const rs_py *state, const rs_py *master) {
+static rs_status place_state(legacy_reader *l, size_t shard, const rs_py *state,
+                             const rs_py *master) {
     rs_megatron_reader *r = l->r;
     if (master)
         RS_TRY(place_part(l, shard, RS_MASTER, master, MASTERS));
@@ -181,8 +182,8 @@ static rs_status place_state(reader *l, size_t shard, const rs_py *state, const 
         const char *key = rs_py_string(rs_py_key_at(state, i));
         int slot;
         if (!key || rs_same(key, "step")) {
-            RS_TRY(rs_torch_agree_on_step(&r->step, r->metadata, &l->archive, rs_py_at(state, i),
-                                          r->err));
+            RS_TRY(rs_torch_agree_on_step(&r->step, r->options->trusts_replicas, &l->archive,
+                                          rs_py_at(state, i), r->err));
             continue;
         }
         RS_TRY(rs_torch_slot(&slot, r->metadata, key, r->err));
@@ -193,7 +194,7 @@ static rs_status place_state(reader *l, size_t shard, const rs_py *state, const 
 
 /* Parameters are told apart by the shapes of their moments. Before the first step there are none,
  * nor does SGD have any, so this gives an optimizer that has the masters in their place. */
-static rs_status stand_in_for_moments(rs_py *out, reader *l, const rs_py *outer) {
+static rs_status stand_in_for_moments(rs_py *out, legacy_reader *l, const rs_py *outer) {
     const rs_py *optimizer = rs_megatron_inner(outer);
     const rs_py *masters = rs_py_get(outer, MASTERS);
     rs_error *err = l->r->err;
@@ -219,7 +220,8 @@ static rs_status stand_in_for_moments(rs_py *out, reader *l, const rs_py *outer)
     return rs_py_set(out, "state", states, l->header, err);
 }
 
-static rs_status read_plain_optimizer(reader *l, const rs_megatron_rank *rank, const rs_py *outer) {
+static rs_status read_plain_optimizer(legacy_reader *l, const rs_megatron_rank *rank,
+                                      const rs_py *outer) {
     rs_megatron_reader *r = l->r;
     const rs_py *optimizer = rs_megatron_inner(outer);
     const rs_py *groups = rs_py_get(optimizer, "param_groups");
@@ -259,7 +261,7 @@ static const rs_py *of_optimizer(const rs_megatron_reader *r, const rs_py *state
 }
 
 /* Of the ranks that share a distributed optimizer's state, only the first saves it. */
-static rs_status read_one_optimizer(reader *l, int optimizer, const rs_py *state) {
+static rs_status read_one_optimizer(legacy_reader *l, int optimizer, const rs_py *state) {
     rs_megatron_reader *r = l->r;
     rs_megatron_rank rank = {l->rank.tp, .pp = l->rank.pp};
     if (!state || state->kind != RS_PY_DICT)
@@ -283,7 +285,7 @@ static rs_status read_one_optimizer(reader *l, int optimizer, const rs_py *state
     return rs_megatron_read_joined(r, &rank, &joined, buffers);
 }
 
-static rs_status read_optimizer(reader *l) {
+static rs_status read_optimizer(legacy_reader *l) {
     rs_megatron_reader *r = l->r;
     const rs_py *outer = rs_py_get(l->archive.root, "optimizer");
     if (r->options->skips_optimizer || rs_py_is_none(outer))
@@ -302,7 +304,7 @@ static int64_t rank_of(const rs_py *state) {
 
 /* Megatron numbers ranks by tp first and by pp last, and those of experts by their own tp, then ep.
  */
-static bool fits_rank(const reader *l, uint64_t rank) {
+static bool fits_rank(const legacy_reader *l, uint64_t rank) {
     const rs_py *args = l->r->args;
     const rs_topology *job = &l->r->job;
     uint64_t stage_ranks = (uint32_t)rs_megatron_integer(args, "world_size", 0) / job->pp;
@@ -312,7 +314,7 @@ static bool fits_rank(const reader *l, uint64_t rank) {
                           (int)(rank / job->tp % job->ep) == l->cell.ep));
 }
 
-static rs_status check_same_job(const reader *l) {
+static rs_status check_same_job(const legacy_reader *l) {
     static const char *const shared[] = {
         "num_layers",
         "hidden_size",
@@ -337,7 +339,7 @@ static rs_status check_same_job(const reader *l) {
 
 /* Each rank saves its own number in args. A converter gives all files the same one, which shows
  * nothing, but the first stage must still have the embedding. */
-static rs_status check_place(const reader *l) {
+static rs_status check_place(const legacy_reader *l) {
     const rs_megatron_reader *r = l->r;
     int64_t rank = rank_of(l->archive.root);
     const char *path = l->archive.file->path;
@@ -361,7 +363,8 @@ static rs_status check_place(const reader *l) {
 /* ---- What torch_dist keeps in objects. ---- */
 
 /* Grouped experts share one entry, which torch_dist splits by unpickling it. */
-static rs_status keep_extra_state(reader *l, const char *key, const rs_py *value, int chunk) {
+static rs_status keep_extra_state(legacy_reader *l, const char *key, const rs_py *value,
+                                  int chunk) {
     rs_megatron_reader *r = l->r;
     rs_text bytes = {.arena = l->header};
     const char *module = key;
@@ -384,7 +387,7 @@ static rs_status keep_extra_state(reader *l, const char *key, const rs_py *value
     return rs_megatron_keep_object(r, key, state, &bytes);
 }
 
-static rs_status keep_extra_states(reader *l, const rs_py *model, int chunk) {
+static rs_status keep_extra_states(legacy_reader *l, const rs_py *model, int chunk) {
     for (size_t i = 0; i < rs_py_length(model) && l->cell.tp == 0; i++) {
         const char *key = rs_py_string(rs_py_key_at(model, i));
         if (key && strstr(key, EXTRA_STATE) && !rs_py_is_none(rs_py_at(model, i)) &&
@@ -396,7 +399,7 @@ static rs_status keep_extra_states(reader *l, const rs_py *model, int chunk) {
 
 /* Every data-parallel rank loads the state in its file. Newer releases ask for an object for each
  * of them, and older ones for one in all. */
-static rs_status keep_random_state(reader *l) {
+static rs_status keep_random_state(legacy_reader *l) {
     rs_megatron_reader *r = l->r;
     const rs_py *value = rs_py_get(l->archive.root, RS_MEGATRON_RANDOM);
     uint64_t replicas =
@@ -422,7 +425,7 @@ static rs_status keep_random_state(reader *l) {
 }
 
 /* torch_dist has one common state, which is the first rank's. */
-static rs_status check_own_entries(reader *l) {
+static rs_status check_own_entries(legacy_reader *l) {
     rs_megatron_reader *r = l->r;
     for (size_t i = 0; i < rs_py_length(l->archive.root); i++) {
         const char *key = rs_py_string(rs_py_key_at(l->archive.root, i));
@@ -444,9 +447,9 @@ static rs_status check_own_entries(reader *l) {
 
 /* ---- Visiting the files. ---- */
 
-typedef rs_status visitor(reader *l, const rs_py *model, int chunk);
+typedef rs_status visitor(legacy_reader *l, const rs_py *model, int chunk);
 
-static rs_status visit_file(reader *l, visitor *visit, rs_arena *header) {
+static rs_status visit_file(legacy_reader *l, visitor *visit, rs_arena *header) {
     const rs_topology *job = &l->r->job;
     l->header = header;
     l->rank = (rs_megatron_rank){l->cell.tp, .pp = l->cell.pp};
@@ -470,7 +473,7 @@ static rs_status visit_file(reader *l, visitor *visit, rs_arena *header) {
     return read_optimizer(l);
 }
 
-static rs_status visit_files(reader *l, visitor *visit) {
+static rs_status visit_files(legacy_reader *l, visitor *visit) {
     for (int index = 0; index < rs_cell_count(&l->r->job); index++) {
         l->cell = rs_cell_at(&l->r->job, index);
         if (l->cell.tp == 0 || visit != sight_weights)
@@ -505,7 +508,7 @@ static rs_status find_first_file(const char **out, const rs_megatron_reader *r) 
 }
 
 rs_status rs_megatron_read_legacy(rs_megatron_reader *r) {
-    reader l = {.r = r};
+    legacy_reader l = {.r = r};
     const char *first;
     RS_TRY(find_first_file(&first, r));
     RS_TRY(rs_step_folder_load(&r->common, &r->folder, first, r->scratch, r->err));

@@ -119,18 +119,18 @@ static rs_status enter(rs_megatron_reader *r, rs_source *source) {
 
 /* ---- Stacks. A key without a layer's or an expert's number has a leading axis for it. ---- */
 
-typedef struct stack {
+typedef struct stored_stack {
     const char *key;
     bool has_layers;
     const char *experts; /* where the key has RS_MEGATRON_STACKED_EXPERTS, or NULL */
     int axes;
     uint64_t count;
     rs_shape each;
-} stack;
+} stored_stack;
 
-static rs_status describe_stack(stack *out, const rs_megatron_reader *r, const char *key,
+static rs_status describe_stack(stored_stack *out, const rs_megatron_reader *r, const char *key,
                                 const rs_shape *shape) {
-    *out = (stack){key, .experts = strstr(key, RS_MEGATRON_STACKED_EXPERTS), .count = 1};
+    *out = (stored_stack){key, .experts = strstr(key, RS_MEGATRON_STACKED_EXPERTS), .count = 1};
     out->has_layers = rs_starts_with(key, RS_MEGATRON_LAYERS) &&
                       !isdigit((unsigned char)key[strlen(RS_MEGATRON_LAYERS)]);
     if (!rs_starts_with(key, RS_MEGATRON_LAYERS) ||
@@ -151,7 +151,7 @@ static rs_status describe_stack(stack *out, const rs_megatron_reader *r, const c
 }
 
 /* Puts a member's numbers into its stack's key. */
-static rs_status member_name(const char **out, const rs_megatron_reader *r, const stack *s,
+static rs_status member_name(const char **out, const rs_megatron_reader *r, const stored_stack *s,
                              const uint64_t *index, rs_arena *arena) {
     rs_name_match match;
     RS_TRY(rs_arena_printf(out, arena, r->err, "%s", s->key));
@@ -169,13 +169,13 @@ static rs_status member_name(const char **out, const rs_megatron_reader *r, cons
 }
 
 /* The position on the leading axes of member `number` of a box. */
-static void locate(uint64_t index[2], const stack *s, const rs_shape *box, uint64_t number) {
+static void locate(uint64_t index[2], const stored_stack *s, const rs_shape *box, uint64_t number) {
     index[0] = s->axes == 2 ? number / box->dims[1] : number;
     index[1] = s->axes == 2 ? number % box->dims[1] : 0;
 }
 
 static rs_status sight_stack(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dcp_entry *entry) {
-    stack s;
+    stored_stack s;
     RS_TRY(describe_stack(&s, r, entry->key, &entry->shape));
     for (uint64_t number = 0; number < s.count; number++) {
         uint64_t index[2];
@@ -190,7 +190,7 @@ static rs_status sight_stack(rs_megatron_reader *r, const rs_dcp *dcp, const rs_
 static rs_status place_chunk(rs_megatron_reader *r, const char *key, int slot,
                              const rs_torch_tensor *tensor, const uint64_t *origin,
                              rs_arena *names) {
-    stack s;
+    stored_stack s;
     RS_TRY(describe_stack(&s, r, key, &tensor->shape));
     for (uint64_t number = 0; number < s.count; number++) {
         rs_torch_tensor member = {tensor->file, tensor->dtype, s.each, .offset = tensor->offset};
@@ -387,7 +387,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(r.is_legacy ? rs_megatron_read_legacy(&r) : read_distributed(&r));
     RS_TRY(check_one_kind(&r));
     RS_TRY(rs_megatron_read_run(&r));
-    if (r.has_args && !metadata->trusts_replicas)
+    if (r.has_args && !source->options->trusts_replicas)
         RS_TRY(rs_megatron_check_masters(&r));
     /* The shards are whole, whatever the job's topology, which only rules can make use of. */
     if (metadata->model.family)

@@ -345,7 +345,7 @@ static rs_status put_objects(restorer *t) {
     }
     if (!t->drops_random || !t->keeps_training)
         return RS_OK;
-    return rs_note(&w->target->metadata, w->err,
+    return rs_note(&w->target->report.notes, w->err,
                    "random states belong to the old ranks, so dropout masks restart from the seed");
 }
 
@@ -374,7 +374,7 @@ static rs_status plan_side_files(restorer *t) {
                                     &t->changes);
     }
     if (rs_megatron_kept(w, RS_MEGATRON_INTEGRITY))
-        RS_TRY(rs_note_action(&w->target->metadata, w->err,
+        RS_TRY(rs_note_action(&w->target->report.notes, w->err,
                               "Load it without --verify-integrity: " RS_MEGATRON_INTEGRITY
                               " is of the source's files, and stays behind"));
     return t->keeps_training ? plan_train_state(w) : RS_OK;
@@ -429,6 +429,6 @@ rs_status rs_megatron_write_restored(rs_megatron_writer *w) {
     RS_TRY(plan_common(&t));
     int64_t batch = rs_megatron_own_count(&w->target->metadata, "global_batch_size");
     if (batch > 0 && !rs_megatron_flag(t.settings, "step_batch_size_schedule"))
-        rs_text_printf(&w->target->resume_with, " --global-batch-size %" PRId64, batch);
+        rs_text_printf(&w->target->report.resume_with, " --global-batch-size %" PRId64, batch);
     return plan_side_files(&t);
 }

@@ -8,15 +8,15 @@
     "\"common_backend\": \"torch\", \"common_backend_version\": 1}"
 
 /* A shard, at its place on the leading axes. */
-typedef struct member {
+typedef struct stack_member {
     size_t shard;
     rs_shape place;
-} member;
+} stack_member;
 
 typedef struct stack {
     const char *key;
     rs_shape leading;
-    RS_ARRAY(member) members;
+    RS_ARRAY(stack_member) members;
 } stack;
 
 typedef struct stacker {
@@ -114,7 +114,7 @@ static rs_status take_number(const char **name, rs_shape *place, rs_megatron_wri
     return rs_name_replace(name, match, replacement, w->scratch, w->err);
 }
 
-static rs_status add_member(stacker *st, const char *key, member m) {
+static rs_status add_member(stacker *st, const char *key, stack_member m) {
     rs_megatron_writer *w = st->w;
     size_t index = rs_map_get(&st->by_key, key);
     if (index >= st->stacks.count) {
@@ -130,7 +130,7 @@ static rs_status add_member(stacker *st, const char *key, member m) {
 }
 
 /* The norm before experts goes under the name that the job has, or under both if none is known. */
-static rs_status add_mlp_norm(stacker *st, const char *key, member m) {
+static rs_status add_mlp_norm(stacker *st, const char *key, stack_member m) {
     const rs_py *args = rs_py_get(st->w->common.root, "args");
     const char *own;
     RS_TRY(rs_arena_printf(&own, st->w->scratch, st->w->err,
@@ -156,8 +156,8 @@ static rs_status add_to_stacks(stacker *st, size_t shard) {
     rs_megatron_writer *w = st->w;
     const char *key = w->target->metadata.layout.shards.items[shard].name;
     const char *of_layer = key;
-    member m = {.shard = shard};
-    member in_layer = m;
+    stack_member m = {.shard = shard};
+    stack_member in_layer = m;
     if (rs_json_get(st->keys, key))
         return add_member(st, key, m);
     RS_TRY(take_number(&of_layer, &in_layer.place, w, RS_MEGATRON_EXPERTS "{expert}.",
@@ -245,7 +245,7 @@ static rs_status add_column_shards(stacker *st) {
     return RS_OK;
 }
 
-static rs_status put_member(stacker *st, const char *key, const member *m, int slot) {
+static rs_status put_member(stacker *st, const char *key, const stack_member *m, int slot) {
     rs_megatron_writer *w = st->w;
     rs_shard whole = w->target->metadata.layout.shards.items[m->shard];
     rs_megatron_cut cut = rs_megatron_cut_of(st->recipes, &whole);
@@ -403,7 +403,7 @@ static rs_status carry_files(rs_megatron_writer *w) {
 /* A job that saved its own args has its own flags for the model and its stages. */
 static rs_status say_how_to_load(rs_megatron_writer *w) {
     const rs_metadata *metadata = &w->target->metadata;
-    rs_text *flags = &w->target->resume_with;
+    rs_text *flags = &w->target->report.resume_with;
     bool keeps_stages = w->common.root && w->job.pp == w->before.pp && w->job.vpp == w->before.vpp;
     rs_text_printf(flags, "--load ");
     rs_text_shell_word(flags, metadata->path);

@@ -36,10 +36,10 @@ static rs_status read_array(cell_reader *r, const rs_array *array, size_t file, 
                                                 (int)(index % RS_MAX_SLOTS));
     const rs_shape *whole = &metadata->layout.shards.items[stored.shard].shape;
     if (array->shape.ndim != 1 || rs_shape_equal(&array->shape, whole))
-        return rs_metadata_add_whole(metadata, &stored, err);
+        return rs_source_add_whole(r->source, &stored, err);
     uint64_t begin = r->joined[index];
     r->joined[index] += array->shape.dims[0];
-    return rs_metadata_add(metadata, &stored, begin, err);
+    return rs_source_add(r->source, &stored, begin, err);
 }
 
 static rs_status read_rank(cell_reader *r, const char *name, rs_arena *scratch, rs_error *err) {

@@ -15,16 +15,17 @@ static bool probe(const rs_source *source) {
     return rs_safetensors_probe(source->head) || rs_ends_with(source->file->path, ".safetensors");
 }
 
-typedef struct reader {
+typedef struct single_file_reader {
+    rs_source *source;
     rs_metadata *metadata;
     rs_safetensors contents;
     rs_map keys; /* to arrays */
     rs_stored_tensors stored_tensors;
     rs_map sighted; /* names to stored tensors */
-} reader;
+} single_file_reader;
 
 /* A key is "<name>/<slot>" if the slot is a standard one, or <name> is a key too. */
-static rs_status split_key(const char **name, int *slot, reader *r, const char *key,
+static rs_status split_key(const char **name, int *slot, single_file_reader *r, const char *key,
                            rs_error *err) {
     rs_model *model = &r->metadata->model;
     const char *slash = strrchr(key, '/');
@@ -40,7 +41,7 @@ static rs_status split_key(const char **name, int *slot, reader *r, const char *
     return rs_model_slot(slot, model, slash + 1, r->metadata->arena, err);
 }
 
-static rs_status sight(reader *r, const rs_array *array, rs_error *err) {
+static rs_status sight(single_file_reader *r, const rs_array *array, rs_error *err) {
     rs_arena *arena = r->metadata->arena;
     rs_stored_tensor seen = {.shape = array->shape, .has_shape = true, .path = r->metadata->path};
     int slot;
@@ -53,7 +54,7 @@ static rs_status sight(reader *r, const rs_array *array, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status add_array(reader *r, const rs_array *array, rs_error *err) {
+static rs_status add_array(single_file_reader *r, const rs_array *array, rs_error *err) {
     const char *name;
     int slot;
     RS_TRY(split_key(&name, &slot, r, array->key, err));
@@ -63,7 +64,7 @@ static rs_status add_array(reader *r, const rs_array *array, rs_error *err) {
                        r->metadata->path, array->key);
     rs_stored_array stored =
         rs_array_as_stored(array, 0, r->stored_tensors.items[index].shard, slot);
-    return stored.shard == RS_NONE ? RS_OK : rs_metadata_add_whole(r->metadata, &stored, err);
+    return stored.shard == RS_NONE ? RS_OK : rs_source_add_whole(r->source, &stored, err);
 }
 
 static rs_status read_attachments(rs_source *source, const json_object *header_entries,
@@ -88,7 +89,7 @@ static rs_status read_attachments(rs_source *source, const json_object *header_e
 }
 
 static rs_status read_file(rs_source *source, rs_error *err) {
-    reader r = {.metadata = source->metadata};
+    single_file_reader r = {.source = source, .metadata = source->metadata};
     RS_TRY(rs_safetensors_load(&r.contents, source->file, r.metadata->arena, err));
     for (size_t i = 0; i < r.contents.arrays.count; i++)
         RS_TRY(rs_map_put(&r.keys, r.contents.arrays.items[i].key, i, r.metadata->arena, err));

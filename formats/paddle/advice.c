@@ -26,23 +26,24 @@ static rs_status add_sharding_flags(rs_flags *flags, bool is_sharded, rs_error *
 
 /* ---- Settings that PaddleNLP has no flag for. ---- */
 
-static rs_status advise_on_sharding(rs_metadata *metadata, rs_error *err) {
+static rs_status advise_on_sharding(rs_plan *target, rs_error *err) {
+    const rs_metadata *metadata = &target->metadata;
     const rs_topology *job = &metadata->layout.topology;
     if (job->strategy == RS_V2 && !job->overlap && job->bucket_bytes % RS_MIB != 0)
-        RS_TRY(rs_note_action(metadata, err,
+        RS_TRY(rs_note_action(&target->report.notes, err,
                               "make the job close its buckets at %" PRIu64
                               " bytes: PaddleNLP's flag takes whole MiB only",
                               job->bucket_bytes));
     if (job->strategy == RS_STAGE3 && job->segment_elements != RS_DEFAULT_SEGMENT)
-        RS_TRY(rs_note_action(metadata, err,
+        RS_TRY(rs_note_action(&target->report.notes, err,
                               "the job must pass segment_size=%" PRIu64 " to Paddle's stage 3",
                               job->segment_elements));
     if (job->strategy == RS_V2 && rs_main_dtype(&metadata->model) == RS_F32)
-        RS_TRY(rs_note_action(metadata, err,
+        RS_TRY(rs_note_action(&target->report.notes, err,
                               "stock PaddleNLP runs v2 only with bf16 or fp16 weights: for it, "
                               "convert with --dtype bf16 or --strategy v1"));
     if (rs_model_omits_base(&metadata->model))
-        return rs_note_action(metadata, err,
+        return rs_note_action(&target->report.notes, err,
                               "only the adapters are sharded: the job must pass just them to "
                               "set_optimizer_grouped_parameters");
     bool omits_frozen = job->strategy == RS_V2 || metadata->layout.variant.omits_frozen;
@@ -51,7 +52,7 @@ static rs_status advise_on_sharding(rs_metadata *metadata, rs_error *err) {
             rs_param_is_trained(rs_shard_param(shard, &metadata->model)))
             continue;
         return rs_note_action(
-            metadata, err,
+            &target->report.notes, err,
             "only the trained tensors are sharded: the job must pass just them to "
             "set_optimizer_grouped_parameters, without '%s'",
             shard->name);
@@ -59,7 +60,8 @@ static rs_status advise_on_sharding(rs_metadata *metadata, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status advise_on_stages(rs_metadata *metadata, rs_error *err) {
+static rs_status advise_on_stages(rs_plan *target, rs_error *err) {
+    const rs_metadata *metadata = &target->metadata;
     const rs_indices *layers = &metadata->layout.topology.stage_layers;
     rs_text starts = {.arena = metadata->arena};
     size_t item = 1;
@@ -70,19 +72,20 @@ static rs_status advise_on_stages(rs_metadata *metadata, rs_error *err) {
         rs_text_printf(&starts, ", %zu", item);
     }
     RS_TRY(rs_text_check(&starts, err));
-    return rs_note_action(metadata, err, "the job must pass seg_method=[0%s] to its PipelineLayer",
+    return rs_note_action(&target->report.notes, err,
+                          "the job must pass seg_method=[0%s] to its PipelineLayer",
                           rs_text_string(&starts));
 }
 
 static rs_status advise_on_experts(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     if (!rs_paddle_resumes(target))
-        RS_TRY(rs_note_action(metadata, err,
+        RS_TRY(rs_note_action(&target->report.notes, err,
                               "from_pretrained does not look for moeNN files by itself: each rank "
                               "must pass its file's suffix as `variant`"));
     if (!metadata->model.family)
         return RS_OK;
-    return rs_note_action(metadata, err,
+    return rs_note_action(&target->report.notes, err,
                           "the job needs %d data-parallel ranks, which number their experts %s; if "
                           "its model does otherwise, give --like with a plain checkpoint of it",
                           metadata->layout.topology.ep,
@@ -100,7 +103,7 @@ static rs_status advise_on_decay(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     if (is_stage3(target->source) == is_stage3(metadata) || metadata->run.weight_decay == 0)
         return RS_OK;
-    return rs_note_action(metadata, err,
+    return rs_note_action(&target->report.notes, err,
                           "in stage 3 PaddleNLP's default optimizer does not decay sliced tensors: "
                           "to go on as before, give it an apply_decay_param_fun that %s",
                           is_stage3(metadata) ? "also takes their names, \"slice@...\""
@@ -114,7 +117,7 @@ static rs_status advise_on_masters(rs_plan *target, rs_error *err) {
         if (!rs_source_saved(target) && rs_param_is_trained(param) &&
             rs_param_master_slot(param) < 0)
             return rs_note_action(
-                metadata, err,
+                &target->report.notes, err,
                 "give the job an optimizer without multi_precision, as the source has "
                 "no master weights; or convert with --dtype fp32");
     return RS_OK;
@@ -127,13 +130,13 @@ rs_status rs_hybrid_finish(rs_plan *target, bool is_sharded, rs_error *err) {
     RS_TRY(add_sharding_flags(&flags, is_sharded, err));
     RS_TRY(rs_flags_finish(&flags, err));
     if (metadata->layout.topology.sharding > 1)
-        RS_TRY(advise_on_sharding(metadata, err));
+        RS_TRY(advise_on_sharding(target, err));
     if (metadata->layout.topology.ep > 1)
         RS_TRY(advise_on_experts(target, err));
-    RS_TRY(advise_on_stages(metadata, err));
+    RS_TRY(advise_on_stages(target, err));
     RS_TRY(advise_on_masters(target, err));
     if (rs_paddle_resumes(target))
         return advise_on_decay(target, err);
-    return rs_note(metadata, err,
+    return rs_note(&target->report.notes, err,
                    "there is no optimizer state, so this starts a new run; it cannot resume one");
 }

@@ -46,7 +46,7 @@ static int find_strategy(const rs_py *members) {
     return rs_same(stage, "stage1") ? (splits ? RS_V2 : RS_V1) + 1 : 0;
 }
 
-static void describe_job(rs_job *job, const rs_py *members) {
+static void describe_job(rs_paddle_job *job, const rs_py *members) {
     int64_t value;
     for (int axis = 0; axis < RS_AXIS_COUNT; axis++) {
         for (size_t i = 0; i < RS_COUNT(rs_degree_names[axis]); i++) {
@@ -66,7 +66,7 @@ static void describe_job(rs_job *job, const rs_py *members) {
 }
 
 /* Records the batch under the names that all formats use. */
-static rs_status keep_batch(rs_metadata *metadata, const rs_job *job, const rs_py *members,
+static rs_status keep_batch(rs_metadata *metadata, const rs_paddle_job *job, const rs_py *members,
                             rs_arena *scratch, rs_error *err) {
     rs_py sizes = {.kind = RS_PY_DICT};
     rs_py micro = {.kind = RS_PY_INT};
@@ -191,5 +191,5 @@ rs_status rs_paddle_plan_arguments(rs_plan *target, const json_object *changes, 
     rs_pickle_begin(copier.pickle);
     RS_TRY(rs_pickle_copy(&copier, arguments, err));
     rs_pickle_end(copier.pickle);
-    return rs_note(&target->metadata, err, RS_ARGUMENTS_NAME " now describes the new job");
+    return rs_note(&target->report.notes, err, RS_ARGUMENTS_NAME " now describes the new job");
 }

@@ -40,9 +40,10 @@ static int64_t choose_micro(const rs_topology *job, int64_t each, int64_t most) 
     return micro > 1 ? micro : 1;
 }
 
-static rs_status explain_indivisible(rs_metadata *metadata, int64_t global, int64_t ranks,
+static rs_status explain_indivisible(rs_plan *target, int64_t global, int64_t ranks,
                                      rs_error *err) {
-    return rs_note_action(metadata, err,
+    const rs_metadata *metadata = &target->metadata;
+    return rs_note_action(&target->report.notes, err,
                           "the run's global batch of %" PRId64 " cannot be kept on %" PRId64
                           " data ranks (dp x sharding), and with any other the Trainer resumes at "
                           "the wrong sample: convert for a number that divides %" PRId64
@@ -51,12 +52,13 @@ static rs_status explain_indivisible(rs_metadata *metadata, int64_t global, int6
 }
 
 /* A batch that grew during the run leaves the data elsewhere than the Trainer computes. */
-static rs_status check_position(rs_metadata *metadata, int64_t global, rs_error *err) {
+static rs_status check_position(rs_plan *target, int64_t global, rs_error *err) {
+    const rs_metadata *metadata = &target->metadata;
     const rs_run_state *run = &metadata->run;
     if (run->consumed_samples <= 0 || run->step <= 0 ||
         (run->consumed_samples % global == 0 && run->consumed_samples / global == run->step))
         return RS_OK;
-    return rs_note_action(metadata, err,
+    return rs_note_action(&target->report.notes, err,
                           "the run has consumed %" PRId64 " samples, but the Trainer will skip "
                           "%" PRId64 " steps of %" PRId64
                           ": give --ignore_data_skip true, and move the data on yourself",
@@ -65,13 +67,12 @@ static rs_status check_position(rs_metadata *metadata, int64_t global, rs_error 
 
 static rs_status tell_processes(rs_flags *flags, int64_t global, rs_error *err) {
     const rs_topology *job = &flags->job;
-    rs_metadata *metadata = &flags->target->metadata;
     if (job->dp > 1)
-        return rs_note_action(metadata, err,
+        return rs_note_action(&flags->target->report.notes, err,
                               "start %d data-parallel replicas, which no flag sets: the flags keep "
                               "the global batch of %" PRId64 " only with that many",
                               job->dp, global);
-    return rs_note(metadata, err,
+    return rs_note(&flags->target->report.notes, err,
                    "the flags keep the global batch of %" PRId64
                    "; for data-parallel replicas, give --dp",
                    global);
@@ -83,16 +84,16 @@ rs_status rs_flags_keep_batch(rs_flags *flags, rs_error *err) {
     batch old = find_batch(metadata);
     int64_t ranks = (int64_t)job->sharding * job->dp;
     if (!old.global)
-        return rs_note_action(metadata, err,
+        return rs_note_action(&flags->target->report.notes, err,
                               "the source does not record its global batch: set per-device batch x "
                               "accumulation x dp x sharding to what it was, as the Trainer finds "
                               "its place in the data from it");
     if (old.global % ranks != 0)
-        return explain_indivisible(metadata, old.global, ranks, err);
+        return explain_indivisible(flags->target, old.global, ranks, err);
     int64_t each = old.global / ranks;
     int64_t micro = choose_micro(job, each, old.micro);
     rs_json_put_integer(&flags->given, RS_MICRO_BATCH_NAME, micro);
     rs_json_put_integer(&flags->given, RS_ACCUMULATION_NAME, each / micro);
-    RS_TRY(check_position(metadata, old.global, err));
+    RS_TRY(check_position(flags->target, old.global, err));
     return tell_processes(flags, old.global, err);
 }

@@ -92,7 +92,7 @@ static rs_status fail_against_degrees(rs_hybrid_reader *r, const value_stats *fo
                     found->witness ? "says" : "are of", degrees.tp, degrees.pp, degrees.sharding);
     if (degrees.ep > 1)
         rs_error_append(r->err, ", with ep %d", degrees.ep);
-    return rs_tolerate(r->metadata->faults, rs_error_status(r->err), r->err);
+    return rs_tolerate(r->source->options->faults, rs_error_status(r->err), r->err);
 }
 
 static rs_status check_no_strays(rs_hybrid_reader *r, const value_stats *found) {
@@ -281,13 +281,13 @@ rs_status rs_hybrid_discover_ranks(rs_hybrid_reader *r) {
     r->is_strategy_known = r->source->manifest != NULL;
     RS_TRY(find_degrees(r, &found));
     RS_TRY(check_files(r, &found));
-    RS_TRY(rs_stop_at_faults(r->metadata->faults, r->err));
+    RS_TRY(rs_stop_at_faults(r->source->options->faults, r->err));
     if (r->meta)
         RS_TRY(read_meta(r));
     if (options->skips_optimizer && needs_masters(r)) {
         r->has_optimizer = r->takes_only_masters = true;
         RS_TRY(check_files(r, &found));
-        RS_TRY(rs_stop_at_faults(r->metadata->faults, r->err));
+        RS_TRY(rs_stop_at_faults(r->source->options->faults, r->err));
     }
     return r->source->manifest ? RS_OK : find_version(r);
 }

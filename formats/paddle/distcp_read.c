@@ -23,7 +23,7 @@ typedef struct data_file {
     rs_map by_key;
 } data_file;
 
-typedef struct loader {
+typedef struct distcp_loader {
     rs_source *source;
     const char *folder; /* inside the source, or NULL */
     rs_names names;     /* in that folder */
@@ -35,7 +35,7 @@ typedef struct loader {
     rs_map by_name; /* to files */
     rs_arena *arena;
     rs_error *err;
-} loader;
+} distcp_loader;
 
 const char *rs_distcp_find_metadata(const rs_names *names) {
     const char *best = NULL;
@@ -48,7 +48,7 @@ const char *rs_distcp_find_metadata(const rs_names *names) {
     return best;
 }
 
-static rs_status use_file(size_t *file, loader *l, const char *name) {
+static rs_status use_file(size_t *file, distcp_loader *l, const char *name) {
     if (l->folder)
         RS_TRY(rs_path_join(&name, l->folder, name, l->arena, l->err));
     return rs_source_use(file, l->source, name, l->err);
@@ -56,7 +56,7 @@ static rs_status use_file(size_t *file, loader *l, const char *name) {
 
 /* ---- Data files. ---- */
 
-static rs_status add_array(data_file *data, loader *l, rs_array array, const char *key) {
+static rs_status add_array(data_file *data, distcp_loader *l, rs_array array, const char *key) {
     RS_TRY(rs_arena_printf(&array.key, l->arena, l->err, "%s", key));
     array.dtype = array.dtype == RS_U16 ? RS_BF16 : array.dtype;
     RS_TRY(rs_map_put(&data->by_key, array.key, data->arrays.count, l->arena, l->err));
@@ -64,7 +64,7 @@ static rs_status add_array(data_file *data, loader *l, rs_array array, const cha
     return RS_OK;
 }
 
-static rs_status list_pickled(data_file *data, loader *l, rs_file *file, rs_arena *scratch) {
+static rs_status list_pickled(data_file *data, distcp_loader *l, rs_file *file, rs_arena *scratch) {
     static const char *const no_classes[] = {NULL};
     rs_py *top;
     RS_TRY(rs_pickle_load(&top, file, no_classes, scratch, l->err));
@@ -81,7 +81,7 @@ static rs_status list_pickled(data_file *data, loader *l, rs_file *file, rs_aren
     return RS_OK;
 }
 
-static rs_status list_arrays(data_file *data, loader *l, rs_arena *scratch) {
+static rs_status list_arrays(data_file *data, distcp_loader *l, rs_arena *scratch) {
     rs_file *file = l->source->metadata->files.items[data->file];
     if (!rs_ends_with(file->path, ".safetensors"))
         return list_pickled(data, l, file, scratch);
@@ -93,7 +93,7 @@ static rs_status list_arrays(data_file *data, loader *l, rs_arena *scratch) {
 }
 
 /* With safetensors=True the metadata still names .distcp files. */
-static rs_status name_on_disk(const char **out, loader *l, const char *name) {
+static rs_status name_on_disk(const char **out, distcp_loader *l, const char *name) {
     *out = name;
     if (!rs_ends_with(name, DATA_SUFFIX))
         return RS_OK;
@@ -108,7 +108,7 @@ static rs_status name_on_disk(const char **out, loader *l, const char *name) {
     return RS_OK;
 }
 
-static rs_status find_data(const data_file **out, loader *l, const char *name) {
+static rs_status find_data(const data_file **out, distcp_loader *l, const char *name) {
     size_t index = rs_map_get(&l->by_name, name);
     if (index == RS_NONE) {
         data_file data = {0};
@@ -140,14 +140,14 @@ static bool parse_numbers(uint64_t *out, const rs_py *tuple, size_t count) {
     return rs_py_length(tuple) == count;
 }
 
-static rs_status fail_malformed(loader *l, const char *key) {
+static rs_status fail_malformed(distcp_loader *l, const char *key) {
     return rs_fail(l->err, RS_ECORRUPT, "%s: the entry for '%s' is malformed", l->path,
                    key ? key : "a tensor");
 }
 
 /* Reads the fields that a piece and its storage index share, and gives a text of them. */
-static rs_status parse_place(const char **out, rs_dist_piece *piece, loader *l, const char *key,
-                             const rs_py *fields) {
+static rs_status parse_place(const char **out, rs_dist_piece *piece, distcp_loader *l,
+                             const char *key, const rs_py *fields) {
     const rs_py *offset = rs_py_get(fields, "global_offset");
     size_t axes = rs_py_length(offset);
     uint64_t range[2] = {0};
@@ -166,7 +166,7 @@ static rs_status parse_place(const char **out, rs_dist_piece *piece, loader *l, 
     return rs_text_check(&place, l->err);
 }
 
-static rs_status index_storage(loader *l, const rs_py *storage) {
+static rs_status index_storage(distcp_loader *l, const rs_py *storage) {
     for (size_t i = 0; rs_py_key_at(storage, i); i++) {
         const rs_py *index = rs_py_key_at(storage, i);
         const char *key = rs_py_string(rs_py_get(index, "tensor_key"));
@@ -184,7 +184,8 @@ static rs_status index_storage(loader *l, const rs_py *storage) {
     return RS_OK;
 }
 
-static rs_status locate(rs_dist_piece *piece, loader *l, const char *key, const char *place) {
+static rs_status locate(rs_dist_piece *piece, distcp_loader *l, const char *key,
+                        const char *place) {
     size_t index = rs_map_get(&l->by_place, place);
     if (index == RS_NONE)
         return rs_fail(l->err, RS_ECORRUPT, "%s names no file for a piece of '%s'", l->path, key);
@@ -220,7 +221,7 @@ static bool grow_shape(rs_dist_tensor *tensor, const rs_dist_box *box, const rs_
     return agrees;
 }
 
-static rs_status add_piece(rs_dist_tensor *tensor, loader *l, const rs_py *fields) {
+static rs_status add_piece(rs_dist_tensor *tensor, distcp_loader *l, const rs_py *fields) {
     rs_dist_piece piece = {0};
     const char *place;
     RS_TRY(parse_place(&place, &piece, l, tensor->key, fields));
@@ -243,7 +244,7 @@ static rs_status add_piece(rs_dist_tensor *tensor, loader *l, const rs_py *field
     return RS_OK;
 }
 
-static rs_status load_metadata(rs_py **out, loader *l) {
+static rs_status load_metadata(rs_py **out, distcp_loader *l) {
     const char *path = l->source->folder;
     size_t file;
     if (l->folder)
@@ -261,7 +262,7 @@ static rs_status load_metadata(rs_py **out, loader *l) {
 }
 
 /* The files of ranks without pieces, and those of earlier ids, are no part of the state. */
-static rs_status ignore_unlisted(loader *l) {
+static rs_status ignore_unlisted(distcp_loader *l) {
     RS_EACH (listed, l->names) {
         const char *name = *listed;
         if (fnmatch("[0-9]*_[0-9]*.distcp", name, 0) != 0 &&
@@ -275,7 +276,7 @@ static rs_status ignore_unlisted(loader *l) {
     return RS_OK;
 }
 
-static rs_status keep_paths(rs_dist_style *style, loader *l, const rs_py *mapping) {
+static rs_status keep_paths(rs_dist_style *style, distcp_loader *l, const rs_py *mapping) {
     rs_arena *arena = l->source->metadata->arena;
     for (size_t i = 0; rs_py_string(rs_py_key_at(mapping, i)); i++) {
         const char *key = rs_py_string(rs_py_key_at(mapping, i));
@@ -292,7 +293,7 @@ static rs_status keep_paths(rs_dist_style *style, loader *l, const rs_py *mappin
     return RS_OK;
 }
 
-static rs_status find_style(rs_dist_style *style, loader *l, const rs_py *top) {
+static rs_status find_style(rs_dist_style *style, distcp_loader *l, const rs_py *top) {
     const rs_metadata *metadata = l->source->metadata;
     const rs_py *piece = rs_py_at(rs_py_at(rs_py_get(top, "state_dict_metadata"), 0), 0);
     const char *callee = rs_py_callee(top);
@@ -309,7 +310,7 @@ static rs_status find_style(rs_dist_style *style, loader *l, const rs_py *top) {
 
 rs_status rs_distcp_load(rs_dist_tensors *out, rs_dist_style *style, rs_source *source,
                          const char *folder, rs_arena *arena, rs_error *err) {
-    loader l = {source, folder, .arena = arena, .err = err};
+    distcp_loader l = {source, folder, .arena = arena, .err = err};
     rs_py *top;
     *out = (rs_dist_tensors){0};
     RS_TRY(load_metadata(&top, &l));

@@ -18,7 +18,7 @@ typedef struct open_file {
     uint64_t bytes;
 } open_file;
 
-typedef struct writer {
+typedef struct distcp_writer {
     rs_plan *target;
     const char *folder;
     const rs_dist_style *style;
@@ -28,21 +28,21 @@ typedef struct writer {
     rs_text mapping;
     rs_arena *scratch;
     rs_error *err;
-} writer;
+} distcp_writer;
 
-static rs_label data_name(const writer *w, size_t number) {
+static rs_label data_name(const distcp_writer *w, size_t number) {
     rs_label name;
     snprintf(name.text, sizeof name.text, "%zu_0.%s", number,
              w->style->is_safetensors ? "safetensors" : "distcp");
     return name;
 }
 
-static rs_status path_of(const char **out, writer *w, const char *name) {
+static rs_status path_of(const char **out, distcp_writer *w, const char *name) {
     return rs_arena_printf(out, w->scratch, w->err, "%s%s%s", w->folder ? w->folder : "",
                            w->folder ? "/" : "", name);
 }
 
-static rs_status plan_pickled(writer *w, const char *path, const rs_write_items *items) {
+static rs_status plan_pickled(distcp_writer *w, const char *path, const rs_write_items *items) {
     size_t file;
     RS_TRY(rs_plan_add_file(&file, w->target, path, w->err));
     rs_text *pickle = &w->target->file_plans.items[file]->literal;
@@ -57,7 +57,7 @@ static rs_status plan_pickled(writer *w, const char *path, const rs_write_items 
     return RS_OK;
 }
 
-static rs_status close_file(open_file *data, writer *w) {
+static rs_status close_file(open_file *data, distcp_writer *w) {
     const char *path;
     if (data->items.count == 0)
         return RS_OK;
@@ -69,7 +69,7 @@ static rs_status close_file(open_file *data, writer *w) {
     return RS_OK;
 }
 
-static rs_status add_array(open_file *data, writer *w, const rs_write_item *item) {
+static rs_status add_array(open_file *data, distcp_writer *w, const rs_write_item *item) {
     rs_array array = {.dtype = rs_write_item_slot(w->target, item)->dtype,
                       .shape = rs_write_item_shape(w->target, item)};
     if (data->bytes + rs_array_bytes(&array) > FILE_BYTES)
@@ -95,7 +95,7 @@ static void put_place(rs_text *pickle, const rs_dist_style *style, const rs_dist
     rs_pickle_none(pickle);
 }
 
-static void put_piece(writer *w, const rs_dist_item *part) {
+static void put_piece(distcp_writer *w, const rs_dist_item *part) {
     rs_text *pickle = &w->pieces;
     rs_pickle_begin_object(pickle, w->style->module, "LocalTensorMetadata");
     put_place(pickle, w->style, &part->box);
@@ -113,7 +113,7 @@ static void put_piece(writer *w, const rs_dist_item *part) {
     rs_pickle_end_object(pickle);
 }
 
-static void put_storage(writer *w, const rs_dist_item *part, size_t number) {
+static void put_storage(distcp_writer *w, const rs_dist_item *part, size_t number) {
     rs_text *pickle = &w->storage;
     rs_pickle_begin_object(pickle, w->style->module, "LocalTensorIndex");
     put_place(pickle, w->style, &part->box);
@@ -129,7 +129,7 @@ static void put_storage(writer *w, const rs_dist_item *part, size_t number) {
     rs_pickle_string(pickle, data_name(w, number).text);
 }
 
-static void begin_tensor(writer *w, const char *key) {
+static void begin_tensor(distcp_writer *w, const char *key) {
     size_t nested = rs_map_get(&w->style->by_key, key);
     rs_pickle_string(&w->pieces, key);
     rs_pickle_begin_list(&w->pieces);
@@ -153,7 +153,7 @@ static rs_status put_dict(rs_text *pickle, const char *name, const rs_text *memb
     return rs_text_check(members, err);
 }
 
-static rs_status plan_metadata(writer *w) {
+static rs_status plan_metadata(distcp_writer *w) {
     const char *path;
     size_t file;
     RS_TRY(path_of(&path, w, "0.metadata"));
@@ -173,7 +173,7 @@ static rs_status plan_metadata(writer *w) {
 /* A file holds at most one piece of a tensor, so each rank fills files of its own. */
 rs_status rs_distcp_plan(rs_plan *target, const char *folder, const rs_dist_style *style,
                          const rs_dist_items *items, rs_arena *scratch, rs_error *err) {
-    writer w = {
+    distcp_writer w = {
         .target = target,
         .folder = folder,
         .style = style && style->module ? style : &newest,

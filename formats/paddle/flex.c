@@ -5,7 +5,7 @@
 const char *const rs_flex_folders[RS_SET_COUNT] = {"model_state", "optimizer_state",
                                                    "master_weight"};
 
-typedef struct writer {
+typedef struct flex_writer {
     rs_plan *target;
     rs_metadata *metadata;
     rs_dist_items items[RS_SET_COUNT];
@@ -13,9 +13,9 @@ typedef struct writer {
     bool is_padded;            /* the vocabulary has other spare rows than the source's */
     rs_arena *scratch;
     rs_error *err;
-} writer;
+} flex_writer;
 
-static rs_status key_of(const char **out, writer *w, const char *name, int slot) {
+static rs_status key_of(const char **out, flex_writer *w, const char *name, int slot) {
     if (slot > RS_MASTER)
         return rs_state_key(out, &w->metadata->model, name, '.', slot, w->scratch, w->err);
     return rs_arena_printf(out, w->scratch, w->err, "%s%s", name,
@@ -23,7 +23,7 @@ static rs_status key_of(const char **out, writer *w, const char *name, int slot)
 }
 
 /* `first` is rank 0's shard. Every rank has the same tensors in the same order. */
-static rs_status list_slot(writer *w, size_t first, int slot, const rs_recipe *recipe) {
+static rs_status list_slot(flex_writer *w, size_t first, int slot, const rs_recipe *recipe) {
     const rs_layout *layout = &w->metadata->layout;
     const rs_shard *shard = &layout->shards.items[first];
     bool is_scalar = rs_shard_param(shard, &w->metadata->model)->slots[slot].is_scalar;
@@ -49,7 +49,7 @@ static rs_status list_slot(writer *w, size_t first, int slot, const rs_recipe *r
 }
 
 /* A tied weight has its state under both names: which one a job asks for depends on its stages. */
-static rs_status list_tensor(writer *w, size_t index) {
+static rs_status list_tensor(flex_writer *w, size_t index) {
     const rs_model *model = &w->metadata->model;
     const rs_shard *shard = &w->metadata->layout.shards.items[index];
     const rs_recipe *recipe = rs_layout_recipe(&w->metadata->layout, shard->name);
@@ -74,7 +74,7 @@ static rs_status list_tensor(writer *w, size_t index) {
 
 /* The EMA's folder is carried as it is, as the Trainer cuts it for any job that has its tensors.
  * An older one has no metadata, and each rank loads its own file. */
-static rs_status keep_ema(writer *w, const rs_flags *flags) {
+static rs_status keep_ema(flex_writer *w, const rs_flags *flags) {
     rs_plan *target = w->target;
     const rs_saved *saved = rs_saved_by_same_trainer(target);
     const rs_layout *old = &target->source->layout;
@@ -99,29 +99,29 @@ static rs_status keep_ema(writer *w, const rs_flags *flags) {
     return rs_paddle_copy_file(target, RS_META_NAME, saved->flex->meta, w->err);
 }
 
-static rs_status advise(writer *w) {
+static rs_status advise(flex_writer *w) {
     rs_metadata *metadata = w->metadata;
     if (w->in_rank_order)
         RS_TRY(rs_note_action(
-            metadata, w->err,
+            &w->target->report.notes, w->err,
             "the job must have tp %d: at any other, Paddle loads '%s' with its columns "
             "out of order, and reports nothing; convert with --tp for that job",
             metadata->layout.topology.tp, w->in_rank_order));
     if (!rs_paddle_resumes(w->target)) {
-        w->target->resume_with = (rs_text){.arena = metadata->arena};
-        return rs_note(metadata, w->err,
+        w->target->report.resume_with = (rs_text){.arena = metadata->arena};
+        return rs_note(&w->target->report.notes, w->err,
                        "paddle.distributed.load_state_dict reads these weights; a Trainer starts "
                        "from --to hf");
     }
     if (w->items[RS_MASTER_SET].count > 0 || rs_main_dtype(&metadata->model) == RS_F32 ||
         !rs_model_is_trained(&metadata->model))
         return RS_OK;
-    return rs_note_action(metadata, w->err,
+    return rs_note_action(&w->target->report.notes, w->err,
                           "resume in a job that keeps no master weights, as the source has none; "
                           "or convert with --dtype fp32");
 }
 
-static rs_status finish(writer *w) {
+static rs_status finish(flex_writer *w) {
     const json_object *decay = rs_paddle_argument(w->metadata, "zcc_save_ema_coef");
     rs_flags flags;
     RS_TRY(rs_structured_finish(&flags, w->target, w->err));
@@ -138,7 +138,7 @@ static rs_status plan_files(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_saved *saved = rs_source_saved(target);
     const rs_saved_flex *kept = saved && target->reference == target->source ? saved->flex : NULL;
-    writer w = {.target = target, .metadata = metadata, .scratch = scratch, .err = err};
+    flex_writer w = {.target = target, .metadata = metadata, .scratch = scratch, .err = err};
     size_t count = rs_layout_cell(&metadata->layout, (rs_cell){0}).end;
     for (size_t index = 0; index < count; index++)
         RS_TRY(list_tensor(&w, index));

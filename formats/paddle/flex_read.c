@@ -4,11 +4,11 @@
 #include <fnmatch.h>
 
 /* One slot of a tensor. */
-typedef struct entry {
+typedef struct flex_entry {
     size_t tensor; /* in the stored tensors */
     int slot;
     const rs_dist_tensor *stored;
-} entry;
+} flex_entry;
 
 typedef struct box_shard {
     rs_dist_box box;
@@ -22,19 +22,19 @@ typedef struct tensor {
     RS_ARRAY(box_shard) boxes;
 } tensor;
 
-typedef struct reader {
+typedef struct flex_reader {
     rs_source *source;
     rs_metadata *metadata;
     rs_arena *scratch;
     bool is_bare;
     rs_saved *saved;
     rs_dist_tensors folders[RS_SET_COUNT];
-    RS_ARRAY(entry) entries;
+    RS_ARRAY(flex_entry) entries;
     rs_stored_tensors stored_tensors;
     rs_map by_name;
     tensor *tensors; /* (stored tensors) */
     rs_error *err;
-} reader;
+} flex_reader;
 
 static bool has_trainer_folder(const rs_source *source) {
     for (int part = 0; part < RS_SET_COUNT; part++)
@@ -52,7 +52,8 @@ bool rs_flex_probe(const rs_source *source) {
 
 /* ---- Keys. ---- */
 
-static rs_status parse_key(const char **name, int *slot, reader *r, rs_set part, const char *key) {
+static rs_status parse_key(const char **name, int *slot, flex_reader *r, rs_set part,
+                           const char *key) {
     *name = key;
     *slot = part == RS_MODEL_SET ? RS_WEIGHT : RS_MASTER;
     if (part == RS_OPTIMIZER_SET)
@@ -66,8 +67,8 @@ static rs_status parse_key(const char **name, int *slot, reader *r, rs_set part,
                            (int)(strlen(key) - strlen(RS_FLEX_MASTER_SUFFIX)), key);
 }
 
-static rs_status add_entry(reader *r, rs_set part, const rs_dist_tensor *stored) {
-    entry e = {.stored = stored};
+static rs_status add_entry(flex_reader *r, rs_set part, const rs_dist_tensor *stored) {
+    flex_entry e = {.stored = stored};
     rs_stored_tensor seen = {.shape = stored->shape, .has_shape = true, .path = stored->path};
     if (parse_key(&seen.name, &e.slot, r, part, stored->key) != RS_OK)
         return rs_wrap(r->err, "%s", stored->path);
@@ -89,7 +90,7 @@ static rs_status add_entry(reader *r, rs_set part, const rs_dist_tensor *stored)
     return RS_OK;
 }
 
-static rs_status load_folder(reader *r, rs_set part) {
+static rs_status load_folder(flex_reader *r, rs_set part) {
     RS_TRY(rs_distcp_load(&r->folders[part], part == RS_MODEL_SET ? &r->saved->flex->style : NULL,
                           r->source, r->is_bare ? NULL : rs_flex_folders[part], r->scratch,
                           r->err));
@@ -100,14 +101,14 @@ static rs_status load_folder(reader *r, rs_set part) {
 
 /* A job may leave out weights that have masters. Only a family can show that none is missing, and
  * so that masters which cannot be read are not needed. */
-static rs_status load_needed_masters(reader *r) {
+static rs_status load_needed_masters(flex_reader *r) {
     rs_status status = load_folder(r, RS_MASTER_SET);
     bool is_unreadable = status == RS_ECORRUPT || status == RS_EUNSUPPORTED;
     RS_TRY(is_unreadable && r->metadata->model.family ? RS_OK : status);
     return rs_source_ignore(r->source, rs_flex_folders[RS_MASTER_SET], r->err);
 }
 
-static rs_status load_folders(reader *r) {
+static rs_status load_folders(flex_reader *r) {
     size_t meta;
     RS_TRY(load_folder(r, RS_MODEL_SET));
     if (rs_source_has(r->source, RS_META_NAME)) {
@@ -143,14 +144,14 @@ static bool matches_any(const char *name, const char *const *patterns) {
 
 /* Without a rule, only the name can show that a tensor cut along its outputs is not fused. A
  * Trainer's must be of a layer known to be plain; a bare folder's must not look fused. */
-static bool may_be_fused(const reader *r, const char *name) {
+static bool may_be_fused(const flex_reader *r, const char *name) {
     static const char *const plain[] = {"*.[qkv]_proj.*", "*.gate_proj.*", "*.up_proj.*",
                                         "*lm_head.*", NULL};
     static const char *const fused[] = {"*up_gate*", "*gate_up*", "*qkv*", "*fused*", NULL};
     return r->is_bare ? matches_any(name, fused) : !matches_any(name, plain);
 }
 
-static rs_status check_unruled(reader *r, const entry *e) {
+static rs_status check_unruled(flex_reader *r, const flex_entry *e) {
     const rs_dist_tensor *stored = e->stored;
     const char *name = r->stored_tensors.items[e->tensor].name;
     if (rs_shape_elements(&stored->shape) <= 1 || count_cuts(stored, stored->shape.ndim - 1) == 1 ||
@@ -164,7 +165,7 @@ static rs_status check_unruled(reader *r, const entry *e) {
 }
 
 /* No file records the degree that a fused tensor is ordered for, but its boxes show it. */
-static rs_status find_order(reader *r, const entry *e) {
+static rs_status find_order(flex_reader *r, const flex_entry *e) {
     const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
     const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, seen->name);
     tensor *t = &r->tensors[e->tensor];
@@ -190,7 +191,7 @@ static rs_status find_order(reader *r, const entry *e) {
 
 /* ---- Pieces. ---- */
 
-static rs_status find_shard(size_t *out, reader *r, tensor *t, const rs_dist_box *box) {
+static rs_status find_shard(size_t *out, flex_reader *r, tensor *t, const rs_dist_box *box) {
     *out = t->whole;
     if (rs_shape_equal(&box->shape, &r->metadata->layout.shards.items[t->whole].shape))
         return RS_OK;
@@ -205,7 +206,7 @@ static rs_status find_shard(size_t *out, reader *r, tensor *t, const rs_dist_box
     return RS_OK;
 }
 
-static rs_status add_slot(reader *r, const entry *e) {
+static rs_status add_slot(flex_reader *r, const flex_entry *e) {
     const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
     bool is_scalar = rs_slot_is_scalar(e->slot, &e->stored->shape, &seen->shape);
     rs_array whole = {.key = e->stored->key, .shape = e->stored->shape};
@@ -224,13 +225,13 @@ static rs_status add_slot(reader *r, const entry *e) {
             rs_array_as_stored(&piece->array, piece->file, seen->shard, e->slot);
         if (!is_scalar)
             RS_TRY(find_shard(&stored.shard, r, &r->tensors[e->tensor], &piece->box));
-        RS_TRY(rs_metadata_add(r->metadata, &stored, piece->begin, r->err));
+        RS_TRY(rs_source_add(r->source, &stored, piece->begin, r->err));
     }
     return RS_OK;
 }
 
 /* The job's degree, which a target inherits. Tensors without rules are whole, and keep it at 1. */
-static int find_tp(const reader *r) {
+static int find_tp(const flex_reader *r) {
     uint64_t tp = 1;
     RS_EACH (e, r->entries) {
         const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
@@ -244,7 +245,7 @@ static int find_tp(const reader *r) {
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
-    reader r = {source, source->metadata, scratch, !has_trainer_folder(source), .err = err};
+    flex_reader r = {source, source->metadata, scratch, !has_trainer_folder(source), .err = err};
     if (!r.is_bare)
         RS_TRY(rs_source_adopt_outer_config(source, err));
     RS_TRY(rs_paddle_read_side_files(&r.saved, source, err));
@@ -252,14 +253,14 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     r.saved->flex->is_bare = r.is_bare;
     rs_paddle_find_trainer(source, true);
     RS_TRY(load_folders(&r));
-    RS_TRY(rs_bind(r.metadata, RS_PADDLE, &r.stored_tensors, err));
+    RS_TRY(rs_bind(rs_source_binding(source, RS_PADDLE), &r.stored_tensors, err));
     RS_NEW(r.tensors, r.stored_tensors.count, scratch, err);
     RS_EACH (e, r.entries)
         if (r.stored_tensors.items[e->tensor].shard != RS_NONE)
             RS_TRY(add_slot(&r, e));
     r.metadata->layout.topology.tp = find_tp(&r);
     rs_metadata_derive_weights(r.metadata, rs_paddle_weight_dtype(r.metadata));
-    return rs_paddle_note_frozen(r.metadata, err);
+    return rs_paddle_note_frozen(source, err);
 }
 
 rs_status rs_flex_read(rs_source *source, rs_error *err) {

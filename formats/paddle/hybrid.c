@@ -34,14 +34,14 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(rs_hybrid_read_weights(&r));
     saved->has_optimizer = r.has_optimizer && !r.takes_only_masters;
     if (saved->has_optimizer)
-        RS_TRY(rs_judge_static_names(metadata, scratch, err));
+        RS_TRY(rs_judge_static_names(source, scratch, err));
     if (r.has_optimizer) {
         RS_TRY(rs_hybrid_read_optimizer(&r));
         RS_TRY(rs_hybrid_explain_shares(&r));
         RS_TRY(rs_hybrid_check_swaps(&r));
     }
     RS_TRY(rs_entries_declare(&r));
-    return saved->has_optimizer ? rs_paddle_note_frozen(metadata, err) : RS_OK;
+    return saved->has_optimizer ? rs_paddle_note_frozen(source, err) : RS_OK;
 }
 
 static rs_status read_hybrid(rs_source *source, rs_error *err) {

@@ -80,7 +80,7 @@ typedef struct rs_hybrid_reader {
     rs_source *source;
     rs_metadata *metadata;
     rs_arena *scratch; /* lives while reading */
-    rs_job job;
+    rs_paddle_job job;
     rs_saved_hybrid *kept;
     json_object *meta;     /* model_meta.json, or NULL in the plain variant */
     json_object **cells;   /* (cells) the sharded variant's entry for each */
@@ -159,7 +159,7 @@ void rs_set_static_name(rs_shard *shard, const char *name);
 /* Gives each shard the name that stock PaddleNLP would, or NULL. */
 rs_status rs_predict_static_names(rs_metadata *metadata, rs_error *err);
 /* Records whether a source's static names are those that would be predicted. */
-rs_status rs_judge_static_names(rs_metadata *metadata, rs_arena *scratch, rs_error *err);
+rs_status rs_judge_static_names(rs_source *source, rs_arena *scratch, rs_error *err);
 /* advice.c: the flags and the side files, and what else the job must be told. */
 rs_status rs_hybrid_finish(rs_plan *target, bool is_sharded, rs_error *err);
 /* hybrid.c: refuses a topology that Paddle cannot run. */

@@ -52,7 +52,7 @@ rs_status rs_lora_add_joined(rs_metadata *metadata, const rs_array *array, size_
     stored.shape = (rs_shape){1, {j.length}};
     for (uint64_t run = 0; run < j.runs && (uint64_t)shard->cell.tp < j.ranks; run++) {
         stored.offset = run_offset(&j, array, run, shard->cell.tp);
-        RS_TRY(rs_metadata_add(metadata, &stored, run * j.length, err));
+        RS_TRY(rs_metadata_add_part(metadata, &stored, run * j.length, err));
     }
     return RS_OK;
 }

@@ -54,13 +54,13 @@ rs_status rs_meta_declare_unknown(rs_hybrid_reader *r) {
 
 /* ---- Writing. ---- */
 
-typedef struct writer {
+typedef struct meta_writer {
     rs_json_writer json;
     const rs_metadata *metadata;
     const rs_saved_hybrid *old; /* NULL if there is no meta to follow */
     const rs_topology *old_topology;
     bool keeps_unknown;
-} writer;
+} meta_writer;
 
 static int64_t code_of(rs_dtype dtype, const json_object *old_entry) {
     int64_t old = 0;
@@ -70,7 +70,7 @@ static int64_t code_of(rs_dtype dtype, const json_object *old_entry) {
 }
 
 /* The source's entry for a tensor, on whichever stage it was. */
-static const json_object *find_old_entry(const writer *w, const char *name) {
+static const json_object *find_old_entry(const meta_writer *w, const char *name) {
     for (int stage = 0; w->old && stage < w->old_topology->pp; stage++) {
         const json_object *cell =
             w->old->cells[rs_cell_index(w->old_topology, (rs_cell){.pp = stage})];
@@ -82,7 +82,7 @@ static const json_object *find_old_entry(const writer *w, const char *name) {
 }
 
 /* Newer Trainers add further columns, which a tensor with a new name takes from the first. */
-static void put_param_meta(writer *w, rs_span shards, const json_object *old) {
+static void put_param_meta(meta_writer *w, rs_span shards, const json_object *old) {
     const json_object *first = rs_json_first(old).value;
     for (size_t i = shards.begin; i < shards.end; i++) {
         const rs_shard *shard = &w->metadata->layout.shards.items[i];
@@ -99,7 +99,7 @@ static void put_param_meta(writer *w, rs_span shards, const json_object *old) {
     }
 }
 
-static void put_table(writer *w, const char *key, rs_span shards, const json_object *old) {
+static void put_table(meta_writer *w, const char *key, rs_span shards, const json_object *old) {
     const rs_layout *layout = &w->metadata->layout;
     rs_json_begin_object(&w->json, key);
     if (rs_same(key, "param_meta"))
@@ -117,7 +117,8 @@ static void put_table(writer *w, const char *key, rs_span shards, const json_obj
     rs_json_end_object(&w->json);
 }
 
-static void put_cell_member(writer *w, const char *key, rs_span shards, const json_object *old) {
+static void put_cell_member(meta_writer *w, const char *key, rs_span shards,
+                            const json_object *old) {
     const rs_layout *layout = &w->metadata->layout;
     if (rs_same(key, "sharding_strategy"))
         rs_json_put_string(&w->json, key,
@@ -130,7 +131,7 @@ static void put_cell_member(writer *w, const char *key, rs_span shards, const js
         put_table(w, key, shards, old);
 }
 
-static void put_cell(writer *w, rs_cell cell) {
+static void put_cell(meta_writer *w, rs_cell cell) {
     rs_span shards = rs_layout_cell(&w->metadata->layout, cell);
     const json_object *old = NULL;
     if (w->old) {
@@ -147,7 +148,7 @@ static void put_cell(writer *w, rs_cell cell) {
 }
 
 /* PaddleFormers takes a key that it does not write itself for a change of the topology. */
-static void put_parallel_config(writer *w, const json_object *old) {
+static void put_parallel_config(meta_writer *w, const json_object *old) {
     const rs_topology *topology = &w->metadata->layout.topology;
     rs_json_begin_object(&w->json, CONFIG_KEY);
     rs_json_put_integer(&w->json, "pp_degree", topology->pp);
@@ -186,7 +187,7 @@ rs_status rs_meta_plan(rs_plan *target, bool is_sharded, rs_error *err) {
     if (!is_sharded)
         return RS_OK;
     RS_TRY(rs_plan_add_file(&file, target, RS_META_NAME, err));
-    writer w = {
+    meta_writer w = {
         .json = {.text = &target->file_plans.items[file]->literal, .indented_depth = 4},
         .metadata = &target->metadata,
         .old = old ? saved->hybrid : NULL,

@@ -165,8 +165,8 @@ static rs_status visit_file(file_reader *f, rs_arena *arena) {
 static rs_status visit_cell(file_reader *f) {
     int shards = f->r->metadata->layout.topology.sharding;
     for (f->shard = 0; f->shard < shards; f->shard++)
-        RS_TRY_IN_SCRATCH(pickle,
-                          rs_tolerate(f->r->metadata->faults, visit_file(f, &pickle), f->r->err));
+        RS_TRY_IN_SCRATCH(
+            pickle, rs_tolerate(f->r->source->options->faults, visit_file(f, &pickle), f->r->err));
     return RS_OK;
 }
 
@@ -340,7 +340,7 @@ static rs_status add_state(file_reader *f, const state *found) {
     const rs_shard *shard = &metadata->layout.shards.items[found->owner];
     rs_stored_array stored = rs_array_as_stored(&found->array, f->file, found->owner, found->slot);
     if (rs_slot_is_scalar(found->slot, &stored.shape, &shard->shape))
-        return rs_metadata_add(metadata, &stored, 0, f->r->err);
+        return rs_source_add(f->r->source, &stored, 0, f->r->err);
     const rs_flat_range *flat_range;
     RS_TRY(extend_shares(&flat_range, f, found));
     RS_TRY(rs_paddle_check_state_shape(metadata, found->slot, &found->array,
@@ -348,7 +348,7 @@ static rs_status add_state(file_reader *f, const state *found) {
                                                            : &shard->shape,
                                        path_of(f), f->r->err));
     if (!flat_range->is_flat)
-        return rs_metadata_add_whole(metadata, &stored, f->r->err);
+        return rs_source_add_whole(f->r->source, &stored, f->r->err);
     if (stored.shape.ndim != 1 || stored.shape.dims[0] != flat_range->length)
         return rs_fail(f->r->err, RS_ECORRUPT,
                        "%s: '%s' has shape %s, where %s stores a flat slice; the file is from "
@@ -357,7 +357,7 @@ static rs_status add_state(file_reader *f, const state *found) {
                        rs_strategy_names[metadata->layout.topology.strategy]);
     if (f->r->meta && stored.slot == RS_MASTER)
         RS_TRY(check_padding(f, flat_range, &stored));
-    return rs_metadata_add(metadata, &stored, flat_range->begin, f->r->err);
+    return rs_source_add(f->r->source, &stored, flat_range->begin, f->r->err);
 }
 
 /* PaddleNLP would fail at its first step, or make a lost master up. */
@@ -415,7 +415,7 @@ static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, holdings *by_shard
         if (dense && by_shard[i].count == 0)
             by_shard[i] = by_shard[dense - layout->shards.items];
     }
-    return rs_tolerate(r->metadata->faults, keep_shares(r, shards, by_shard), r->err);
+    return rs_tolerate(r->source->options->faults, keep_shares(r, shards, by_shard), r->err);
 }
 
 /* Only the sharded variant leaves weights out, and only bf16 ones. */
@@ -452,13 +452,13 @@ rs_status rs_hybrid_read_optimizer(rs_hybrid_reader *r) {
     RS_NEW(by_shard, layout->shards.count, r->scratch, r->err);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
         RS_TRY(read_cell(r, rs_cell_at(&layout->topology, index), by_shard));
-    RS_TRY(rs_stop_at_faults(r->metadata->faults, r->err));
+    RS_TRY(rs_stop_at_faults(r->source->options->faults, r->err));
     if (run->step == RS_UNKNOWN) /* the scheduler counts the optimizer's steps */
         rs_json_integer(&run->step, rs_json_get(run->scheduler, "last_epoch"));
     int64_t scheduled;
     if (rs_json_integer(&scheduled, rs_json_get(run->scheduler, "last_epoch")) &&
         scheduled != run->step)
-        RS_TRY(rs_note(r->metadata, r->err,
+        RS_TRY(rs_note(&r->source->notes, r->err,
                        "the Trainer is at step %" PRId64 " and its scheduler at %" PRId64
                        ", as after skipped steps",
                        run->step, scheduled));

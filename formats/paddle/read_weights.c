@@ -196,7 +196,7 @@ static rs_status add_weights(weight_reader *w) {
         if (shard != RS_NONE && w->r->is_joined)
             RS_TRY(rs_lora_add_joined(metadata, &weight->array, weight->file, shard, w->r->err));
         else if (shard != RS_NONE)
-            RS_TRY(rs_metadata_add_whole(metadata, &stored, w->r->err));
+            RS_TRY(rs_source_add_whole(w->r->source, &stored, w->r->err));
     }
     return RS_OK;
 }
@@ -261,7 +261,7 @@ rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
     RS_NEW(w.counts, rs_cell_count(&layout->topology), r->scratch, r->err);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
         RS_TRY(sight_cell(&w, index));
-    RS_TRY(rs_bind(r->metadata, RS_PADDLE, &w.stored_tensors, r->err));
+    RS_TRY(rs_bind(rs_source_binding(r->source, RS_PADDLE), &w.stored_tensors, r->err));
     for (size_t i = 0; i < w.stored_tensors.count; i++) {
         const char *static_name = w.static_names.items[i];
         if (w.stored_tensors.items[i].shard == RS_NONE || !static_name)

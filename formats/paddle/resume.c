@@ -19,7 +19,7 @@ static int first_of(int asked, int saved, int otherwise) {
 
 /* Unified and flex files are cut by their loader, so the job has the degrees that were asked for,
  * and else those of the job that it follows. */
-static void choose_loader_degrees(rs_flags *flags, const rs_job *old) {
+static void choose_loader_degrees(rs_flags *flags, const rs_paddle_job *old) {
     const rs_plan *target = flags->target;
     const rs_topology *asked = &target->request->topology;
     const rs_topology *before = &target->reference->layout.topology;
@@ -42,7 +42,7 @@ static void choose_loader_degrees(rs_flags *flags, const rs_job *old) {
 static void choose_job(rs_flags *flags) {
     const rs_plan *target = flags->target;
     const rs_saved *saved = rs_source_saved(target);
-    const rs_job *old = saved ? &saved->job : &(rs_job){0};
+    const rs_paddle_job *old = saved ? &saved->job : &(rs_paddle_job){0};
     rs_topology *job = &flags->job;
     *job = target->metadata.layout.topology;
     flags->knows_strategy = true;
@@ -208,12 +208,12 @@ static rs_status add_settings(rs_flags *flags, rs_error *err) {
     add_setting(flags, "adam_epsilon", run->epsilon);
     add_setting(flags, "weight_decay", run->weight_decay);
     if (has_own_groups(run))
-        RS_TRY(rs_note_action(metadata, err,
+        RS_TRY(rs_note_action(&flags->target->report.notes, err,
                               "give the job an optimizer with the source's %zu parameter group(s), "
                               "which reshard.json lists: the Trainer's own AdamW has other "
                               "settings, and Paddle's files have no place for them",
                               rs_json_length(run->groups)));
-    return rs_note_action(metadata, err,
+    return rs_note_action(&flags->target->report.notes, err,
                           "give the job the run's schedule (--lr_scheduler_type, --warmup_steps, "
                           "--max_steps): Paddle loads only its step and its present rate, %g",
                           rs_run_state_current_rate(run));
@@ -226,7 +226,7 @@ static rs_status end_object(json_object **out, rs_json_writer *json, rs_error *e
 }
 
 static void print_flags(rs_plan *target, const json_object *given) {
-    rs_text *line = &target->resume_with;
+    rs_text *line = &target->report.resume_with;
     const char *start =
         rs_model_omits_base(&target->metadata.model) ? "--lora_path" : "--model_name_or_path";
     rs_text_printf(line, "%s ", rs_paddle_resumes(target) ? "--resume_from_checkpoint" : start);

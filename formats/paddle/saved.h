@@ -36,7 +36,7 @@ typedef enum rs_axis {
 } rs_axis;
 
 /* What training_args.bin says of the job. Zero is unknown, and so is a degree of 1. */
-typedef struct rs_job {
+typedef struct rs_paddle_job {
     int degrees[RS_AXIS_COUNT];
     int strategy; /* an rs_strategy plus 1 */
     uint64_t bucket_bytes;
@@ -44,12 +44,12 @@ typedef struct rs_job {
     bool omits_optimizer; /* ignore_save_lr_and_optim */
     bool is_fp16;
     bool is_known; /* the file was understood */
-} rs_job;
+} rs_paddle_job;
 
 /* The format_state of a source: what its metadata has no place for. A writer takes from it all that
  * the new job does not change. */
 typedef struct rs_saved {
-    rs_job job;
+    rs_paddle_job job;
     bool has_optimizer; /* files, which before the first step hold no tensors */
     bool has_signals;
     rs_file *arguments; /* each may be NULL */
@@ -100,7 +100,7 @@ rs_dtype rs_paddle_weight_dtype(const rs_metadata *metadata);
 rs_status rs_paddle_check_state_shape(const rs_metadata *metadata, int slot, const rs_array *stored,
                                       const rs_shape *whole, const char *path, rs_error *err);
 /* Reports the parameters that a trained source has no optimizer state for. */
-rs_status rs_paddle_note_frozen(rs_metadata *metadata, rs_error *err);
+rs_status rs_paddle_note_frozen(rs_source *source, rs_error *err);
 
 /* Whether a job resumes from the target. If not, it has only weights. */
 bool rs_paddle_resumes(const rs_plan *target);

@@ -210,7 +210,8 @@ rs_status rs_paddle_check_state_shape(const rs_metadata *metadata, int slot, con
                    is_mini ? "Paddle's optim adamw_mini" : "the job's own optimizer");
 }
 
-rs_status rs_paddle_note_frozen(rs_metadata *metadata, rs_error *err) {
+rs_status rs_paddle_note_frozen(rs_source *source, rs_error *err) {
+    rs_metadata *metadata = source->metadata;
     const rs_param *first = NULL;
     size_t count = 0;
     RS_EACH (param, metadata->model.params)
@@ -218,8 +219,8 @@ rs_status rs_paddle_note_frozen(rs_metadata *metadata, rs_error *err) {
             first = param;
     if (!first || !rs_model_is_trained(&metadata->model))
         return RS_OK;
-    return rs_note(metadata, err, "%zu tensor(s) are frozen, or buffers; the first is '%s'", count,
-                   first->name);
+    return rs_note(&source->notes, err, "%zu tensor(s) are frozen, or buffers; the first is '%s'",
+                   count, first->name);
 }
 
 /* ---- Writing. ---- */

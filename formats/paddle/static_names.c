@@ -119,7 +119,8 @@ static rs_status copy_cell_names(rs_layout *layout, rs_cell cell, const rs_layou
     return RS_OK;
 }
 
-rs_status rs_judge_static_names(rs_metadata *metadata, rs_arena *scratch, rs_error *err) {
+rs_status rs_judge_static_names(rs_source *source, rs_arena *scratch, rs_error *err) {
+    rs_metadata *metadata = source->metadata;
     const char **predicted;
     RS_TRY(predict(&predicted, metadata, scratch, err));
     rs_variant_set(&metadata->layout.variant, RS_CUSTOM_NAMES, false);
@@ -128,8 +129,9 @@ rs_status rs_judge_static_names(rs_metadata *metadata, rs_arena *scratch, rs_err
         if (!name || !shard->runtime_name || rs_same(name, shard->runtime_name))
             continue;
         rs_variant_set(&metadata->layout.variant, RS_CUSTOM_NAMES, true);
-        return rs_note(metadata, err, "'%s' has the static name %s, where stock PaddleNLP has %s",
-                       shard->name, shard->runtime_name, name);
+        return rs_note(&source->notes, err,
+                       "'%s' has the static name %s, where stock PaddleNLP has %s", shard->name,
+                       shard->runtime_name, name);
     }
     return RS_OK;
 }
@@ -177,7 +179,7 @@ rs_status rs_assign_static_names(rs_plan *target, rs_error *err) {
         RS_TRY(rs_predict_static_names(&target->metadata, err));
         if (is_trained)
             RS_TRY(rs_note(
-                &target->metadata, err,
+                &target->report.notes, err,
                 "static names are those of stock PaddleNLP %d.x, %s sequence parallelism",
                 rs_is_paddle2(layout) ? 2 : 3, is_sequence_parallel(layout) ? "with" : "without"));
     }

@@ -9,15 +9,15 @@ typedef struct sample {
     char bytes[SAMPLE_ELEMENTS * sizeof(float)];
 } sample;
 
-typedef struct checker {
+typedef struct swap_checker {
     rs_metadata *metadata;
     const rs_extent **weights; /* (shards) the stored weight of each, or NULL */
     rs_error *err;
-} checker;
+} swap_checker;
 
 /* Reads elements from `begin` on, and casts them to `dtype`. */
-static rs_status read_sample(sample *out, const checker *c, const rs_extent *extent, uint64_t begin,
-                             rs_dtype dtype) {
+static rs_status read_sample(sample *out, const swap_checker *c, const rs_extent *extent,
+                             uint64_t begin, rs_dtype dtype) {
     sample raw;
     rs_dtype stored = rs_extent_dtype(c->metadata, extent);
     size_t size = rs_dtype_size(stored);
@@ -30,7 +30,7 @@ static rs_status read_sample(sample *out, const checker *c, const rs_extent *ext
     return RS_OK;
 }
 
-static bool can_sample(const checker *c, const rs_extent *extent) {
+static bool can_sample(const swap_checker *c, const rs_extent *extent) {
     const rs_extent *weight = c->weights[extent->shard];
     return extent->slot == RS_MASTER && extent->count >= SAMPLE_ELEMENTS && weight &&
            weight->begin == 0 && rs_dtype_is_castable(rs_extent_dtype(c->metadata, extent)) &&
@@ -38,7 +38,7 @@ static bool can_sample(const checker *c, const rs_extent *extent) {
 }
 
 /* Whether `master` rounds to the weights at the place of the master `position`. */
-static rs_status fits(bool *out, const checker *c, const rs_extent *master,
+static rs_status fits(bool *out, const swap_checker *c, const rs_extent *master,
                       const rs_extent *position) {
     const rs_extent *weight = c->weights[position->shard];
     rs_dtype dtype = rs_extent_dtype(c->metadata, weight);
@@ -50,7 +50,7 @@ static rs_status fits(bool *out, const checker *c, const rs_extent *master,
     return RS_OK;
 }
 
-static rs_status check_master(const checker *c, const rs_extent *master) {
+static rs_status check_master(const swap_checker *c, const rs_extent *master) {
     const rs_metadata *metadata = c->metadata;
     const rs_shard *shard = &metadata->layout.shards.items[master->shard];
     bool is_fitting;
@@ -85,7 +85,7 @@ static bool is_own_part(const rs_metadata *metadata, const rs_extent *extent) {
 
 rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r) {
     rs_metadata *metadata = r->metadata;
-    checker c = {.metadata = metadata, .err = r->err};
+    swap_checker c = {.metadata = metadata, .err = r->err};
     bool *is_checked;
     if (r->source->manifest || rs_paddle_trusts_file_names(r->source))
         return RS_OK;

@@ -157,6 +157,6 @@ rs_status rs_structured_finish(rs_flags *flags, rs_plan *target, rs_error *err) 
     RS_TRY(rs_flags_begin(flags, target, err));
     if (rs_saved_by_same_trainer(target) || target->request->dialect)
         return RS_OK;
-    return rs_note(&target->metadata, err, "written for %s; --dialect chooses another Trainer",
+    return rs_note(&target->report.notes, err, "written for %s; --dialect chooses another Trainer",
                    names[flags->trainer]);
 }

@@ -15,7 +15,7 @@ rs_choice rs_is_saved_as_hf(const rs_metadata *metadata, const char *name) {
     return endings ? RS_NO : RS_UNSET;
 }
 
-typedef struct writer {
+typedef struct unified_writer {
     rs_plan *target;
     rs_metadata *metadata;
     rs_trainer trainer;
@@ -27,7 +27,7 @@ typedef struct writer {
     size_t count;    /* of the shards without those transposes */
     rs_write_items items[RS_SET_COUNT];
     rs_error *err;
-} writer;
+} unified_writer;
 
 /* PaddleFormers expects Hugging Face's layout of the tensors that its model class lists. Where no
  * rule says which those are, all keep Paddle's, and the job must be told. */
@@ -39,13 +39,13 @@ static bool can_save_as_hf(const rs_metadata *metadata) {
     return true;
 }
 
-static rs_status list_item(writer *w, rs_set set, rs_write_item item) {
+static rs_status list_item(unified_writer *w, rs_set set, rs_write_item item) {
     if (!rs_job_lacks(w->target, set, item.key))
         RS_PUSH(w->items[set], item, w->metadata->arena, w->err);
     return RS_OK;
 }
 
-static rs_status list_weight(writer *w, size_t index) {
+static rs_status list_weight(unified_writer *w, size_t index) {
     const rs_shard *shard = &w->metadata->layout.shards.items[index];
     rs_write_item item = {.key = shard->name, .shard = w->weights[index], .slot = RS_WEIGHT};
     item.is_numpy = !w->saves_as_hf;
@@ -55,7 +55,7 @@ static rs_status list_weight(writer *w, size_t index) {
 }
 
 /* A tied weight has its state under both names, and an fp32 weight is its own master. */
-static rs_status list_state(writer *w, size_t index) {
+static rs_status list_state(unified_writer *w, size_t index) {
     const rs_model *model = &w->metadata->model;
     const rs_shard *shard = &w->metadata->layout.shards.items[index];
     const rs_param *param = rs_shard_param(shard, model);
@@ -78,7 +78,8 @@ static rs_status list_state(writer *w, size_t index) {
 
 /* ---- The sets, which keep the members that the source's have beside ours. ---- */
 
-static rs_status list_metadata(const char ***out, writer *w, rs_set set, const char *label) {
+static rs_status list_metadata(const char ***out, unified_writer *w, rs_set set,
+                               const char *label) {
     const json_object *old = w->kept ? w->kept->metadata[set] : NULL;
     RS_ARRAY(const char *) words = {0};
     RS_PUSH(words, "format", w->metadata->arena, w->err);
@@ -101,7 +102,7 @@ static void put_absent(rs_json_writer *json, const json_object *old, const json_
 }
 
 /* The index is the last file of its set. */
-static rs_status complete_index(writer *w, const json_object *old, rs_arena *scratch) {
+static rs_status complete_index(unified_writer *w, const json_object *old, rs_arena *scratch) {
     rs_text *text = &w->target->file_plans.items[w->target->file_plans.count - 1]->literal;
     rs_json_writer json = {.text = text, .indented_depth = 2};
     json_object *ours;
@@ -127,7 +128,7 @@ static rs_status complete_index(writer *w, const json_object *old, rs_arena *scr
 }
 
 /* One file for each set unless more are asked for: a single process reads only the first. */
-static rs_status plan_set(writer *w, rs_set set, const char *stem) {
+static rs_status plan_set(unified_writer *w, rs_set set, const char *stem) {
     const rs_saved *saved = rs_source_saved(w->target);
     uint64_t most_bytes = rs_paddle_asked(w->target)->shard_bytes;
     const char **metadata;
@@ -145,7 +146,7 @@ static rs_status plan_set(writer *w, rs_set set, const char *stem) {
     return RS_OK;
 }
 
-static rs_status plan_sets(writer *w) {
+static rs_status plan_sets(unified_writer *w) {
     RS_TRY(plan_set(w, RS_MODEL_SET, RS_MODEL_STEM));
     if (!rs_paddle_resumes(w->target))
         return RS_OK;
@@ -157,13 +158,13 @@ static rs_status plan_sets(writer *w) {
 /* ---- The whole. ---- */
 
 /* With skip_save_model_weight a job takes the model files for its masters, whatever they hold. */
-static rs_status add_variant(writer *w, rs_flags *flags) {
+static rs_status add_variant(unified_writer *w, rs_flags *flags) {
     static const char option[] = "unified_checkpoint_config";
     const char *old = rs_json_string(rs_paddle_argument(w->metadata, option));
     if (w->has_only_masters)
         return rs_flags_set_word(flags, option, "skip_save_model_weight", true, w->err);
     if (old && strstr(old, "skip_save_model_weight"))
-        RS_TRY(rs_note_action(w->metadata, w->err,
+        RS_TRY(rs_note_action(&w->target->report.notes, w->err,
                               "take skip_save_model_weight out of the job's %s, or it loads the "
                               "weights as its masters",
                               option));
@@ -172,7 +173,7 @@ static rs_status add_variant(writer *w, rs_flags *flags) {
     return RS_OK;
 }
 
-static rs_status finish(writer *w) {
+static rs_status finish(unified_writer *w) {
     rs_flags flags;
     RS_TRY(rs_structured_finish(&flags, w->target, w->err));
     if (w->trainer != RS_PADDLENLP)
@@ -180,7 +181,7 @@ static rs_status finish(writer *w) {
     if (rs_model_is_trained(&w->metadata->model)) {
         RS_TRY(add_variant(w, &flags));
         if (rs_paddle_asked(w->target)->shard_bytes)
-            RS_TRY(rs_note_action(w->metadata, w->err,
+            RS_TRY(rs_note_action(&w->target->report.notes, w->err,
                                   "resume with several processes, or leave out --max-shard-size: "
                                   "one alone reads only the first file of each set"));
     }
@@ -194,7 +195,7 @@ static bool has_masters(const rs_model *model) {
     return false;
 }
 
-static rs_status add_transposed_shards(writer *w) {
+static rs_status add_transposed_shards(unified_writer *w) {
     w->count = w->metadata->layout.shards.count;
     RS_NEW(w->weights, w->count, w->target->scratch, w->err);
     for (size_t index = 0; index < w->count; index++) {
@@ -211,9 +212,9 @@ static rs_status plan_layout(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     RS_TRY(rs_structured_plan_layout(target, err));
     const rs_saved *saved = rs_saved_by_same_trainer(target);
-    writer *w;
+    unified_writer *w;
     RS_NEW(w, 1, target->scratch, err);
-    *w = (writer){
+    *w = (unified_writer){
         .target = target,
         .metadata = metadata,
         .trainer = rs_target_trainer(target),
@@ -233,7 +234,7 @@ static rs_status plan_layout(rs_plan *target, rs_error *err) {
 }
 
 static rs_status plan_files(rs_plan *target, rs_error *err) {
-    writer *w = target->format_state;
+    unified_writer *w = target->format_state;
     w->err = err;
     for (size_t index = 0; index < w->count; index++) {
         RS_TRY(list_weight(w, index));

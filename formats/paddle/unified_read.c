@@ -13,21 +13,21 @@
 #define MOST_PADDING 256
 #define PROBED_ELEMENTS 16
 
-typedef struct entry {
+typedef struct unified_entry {
     size_t tensor; /* in the stored tensors */
     int slot;
     size_t file;
     rs_array array;
-} entry;
+} unified_entry;
 
 /* What is known of a stored tensor's arrays. */
-typedef struct tensor {
-    const entry *first[RS_MAX_SLOTS];
+typedef struct unified_tensor {
+    const unified_entry *first[RS_MAX_SLOTS];
     uint64_t filled[RS_MAX_SLOTS]; /* elements of a rank's slices so far */
     size_t rank_shards;            /* the first of tp shards; 0 until they are made */
-} tensor;
+} unified_tensor;
 
-typedef struct reader {
+typedef struct unified_reader {
     rs_source *source;
     rs_metadata *metadata;
     rs_arena *scratch;
@@ -35,10 +35,10 @@ typedef struct reader {
     bool skips_optimizer;
     const json_object *listed_state; /* the weight_map of the optimizer, or NULL */
     rs_trainer trainer;
-    RS_ARRAY(entry) entries; /* set after set, file after file */
+    RS_ARRAY(unified_entry) entries; /* set after set, file after file */
     rs_stored_tensors stored_tensors;
     rs_map by_name;
-    tensor *tensors; /* (stored tensors) */
+    unified_tensor *tensors; /* (stored tensors) */
     size_t state_files;
     const char *absent;    /* a numbered file of optimizer state that does not exist */
     bool is_saved_as_hf;   /* says the label of the model files */
@@ -46,7 +46,7 @@ typedef struct reader {
     bool has_only_masters; /* skip_save_model_weight: they are in the model files */
     bool is_sliced;
     rs_error *err;
-} reader;
+} unified_reader;
 
 static const char *find_name(const rs_source *source, const char *pattern) {
     RS_EACH (name, source->names)
@@ -82,13 +82,13 @@ bool rs_unified_probe(const rs_source *source) {
            (weights && is_labelled_numpy(source, weights));
 }
 
-static const char *path_of(const reader *r, const entry *e) {
+static const char *path_of(const unified_reader *r, const unified_entry *e) {
     return r->metadata->files.items[e->file]->path;
 }
 
 /* ---- The files. ---- */
 
-static rs_status refuse_variants(reader *r, const json_object *index) {
+static rs_status refuse_variants(unified_reader *r, const json_object *index) {
     const char *path = r->metadata->path;
     const char *stage = rs_json_string(rs_json_get(index, "ckpt_quant_stage"));
     const char *per_rank = find_name(r->source, RS_OPTIMIZER_STEM ".*safetensors");
@@ -112,8 +112,9 @@ static rs_status refuse_variants(reader *r, const json_object *index) {
     return RS_OK;
 }
 
-static rs_status add_entry(reader *r, const rs_filed_array *found, int slot, bool is_numpy) {
-    entry e = {.slot = slot, .file = found->file, .array = found->array};
+static rs_status add_entry(unified_reader *r, const rs_filed_array *found, int slot,
+                           bool is_numpy) {
+    unified_entry e = {.slot = slot, .file = found->file, .array = found->array};
     rs_stored_tensor seen = {.name = e.array.key, .path = path_of(r, &e)};
     if (slot > RS_MASTER && rs_state_key_parse(&seen.name, &e.slot, r->metadata, e.array.key, '/',
                                                r->scratch, r->err) != RS_OK)
@@ -142,7 +143,8 @@ static rs_status add_entry(reader *r, const rs_filed_array *found, int slot, boo
 }
 
 /* Keeps what a set's index and first file have beside tensors. */
-static rs_status keep_members(reader *r, rs_set set, const rs_shard_set *loaded, const char *name) {
+static rs_status keep_members(unified_reader *r, rs_set set, const rs_shard_set *loaded,
+                              const char *name) {
     static const char *const known[] = {
         "metadata", "weight_map", RS_MASTER_STEM, "ckpt_quant_stage", "quant_ckpt_resume_times",
         NULL,
@@ -162,7 +164,7 @@ static bool is_all_fp32(const rs_shard_set *loaded) {
     return true;
 }
 
-static rs_status load_set(reader *r, rs_set set, const char *stem) {
+static rs_status load_set(unified_reader *r, rs_set set, const char *stem) {
     static const int slots[RS_SET_COUNT] = {RS_WEIGHT, RS_MOMENT1, RS_MASTER};
     rs_shard_set loaded;
     rs_label index;
@@ -187,12 +189,12 @@ static rs_status load_set(reader *r, rs_set set, const char *stem) {
     return RS_OK;
 }
 
-static bool is_skipped(const reader *r, rs_status status) {
+static bool is_skipped(const unified_reader *r, rs_status status) {
     return r->skips_optimizer && (status == RS_ECORRUPT || status == RS_EUNSUPPORTED);
 }
 
 /* Without the optimizer, masters that can be read still show the weights' orientation. */
-static rs_status load_masters(reader *r) {
+static rs_status load_masters(unified_reader *r) {
     size_t count = r->entries.count;
     rs_status status = load_set(r, RS_MASTER_SET, RS_MASTER_STEM);
     if (!is_skipped(r, status))
@@ -201,7 +203,7 @@ static rs_status load_masters(reader *r) {
     return RS_OK;
 }
 
-static rs_status load_sets(reader *r) {
+static rs_status load_sets(unified_reader *r) {
     json_object *index = NULL;
     rs_status status =
         rs_source_json(&index, r->source, RS_OPTIMIZER_STEM RS_INDEX_SUFFIX, r->scratch, r->err);
@@ -224,12 +226,12 @@ static rs_status load_sets(reader *r) {
 /* ---- Shapes. ---- */
 
 /* Sliced moments are all 1-D, though the model has matrices. */
-static rs_status survey(reader *r) {
+static rs_status survey(unified_reader *r) {
     bool has_matrices = r->metadata->model.family != NULL;
     int most_moment_axes = 0;
     RS_NEW(r->tensors, r->stored_tensors.count, r->scratch, r->err);
     RS_EACH (e, r->entries) {
-        const entry **first = &r->tensors[e->tensor].first[e->slot];
+        const unified_entry **first = &r->tensors[e->tensor].first[e->slot];
         *first = *first ? *first : e;
         has_matrices |= e->array.shape.ndim > 1;
         if (e->slot == (r->skips_optimizer ? RS_MASTER : RS_MOMENT1) &&
@@ -249,16 +251,16 @@ static rs_status survey(reader *r) {
     return RS_OK;
 }
 
-static bool is_slice(const reader *r, const entry *e) {
+static bool is_slice(const unified_reader *r, const unified_entry *e) {
     return r->is_sliced && e->slot != RS_WEIGHT && e->array.shape.ndim == 1;
 }
 
 /* An array of a tensor that is sure to have the tensor's shape in Paddle's layout, or NULL. */
-static const entry *find_shaped(const reader *r, const tensor *t) {
+static const unified_entry *find_shaped(const unified_reader *r, const unified_tensor *t) {
     for (int slot = RS_MOMENT1; slot >= RS_MASTER; slot--)
         if (t->first[slot] && !is_slice(r, t->first[slot]))
             return t->first[slot];
-    const entry *weight = t->first[RS_WEIGHT];
+    const unified_entry *weight = t->first[RS_WEIGHT];
     if (!weight || weight->array.shape.ndim != 2)
         return weight;
     /* A wrong label shows only against the moments, or else against the rules. */
@@ -270,25 +272,25 @@ static const entry *find_shaped(const reader *r, const tensor *t) {
     return is_sure ? weight : NULL;
 }
 
-static rs_status bind(reader *r) {
+static rs_status bind(unified_reader *r) {
     for (size_t i = 0; i < r->stored_tensors.count; i++) {
-        const entry *shaped = find_shaped(r, &r->tensors[i]);
+        const unified_entry *shaped = find_shaped(r, &r->tensors[i]);
         if (!shaped)
             continue;
         r->stored_tensors.items[i].has_shape = true;
         r->stored_tensors.items[i].shape = shaped->array.shape;
         r->stored_tensors.items[i].path = path_of(r, shaped);
     }
-    return rs_bind(r->metadata, RS_PADDLE, &r->stored_tensors, r->err);
+    return rs_bind(rs_source_binding(r->source, RS_PADDLE), &r->stored_tensors, r->err);
 }
 
-static const rs_shard *shard_of(const reader *r, const entry *e) {
+static const rs_shard *shard_of(const unified_reader *r, const unified_entry *e) {
     return &r->metadata->layout.shards.items[r->stored_tensors.items[e->tensor].shard];
 }
 
 /* ---- Weights. ---- */
 
-static rs_choice labelled_orientation(const reader *r, const entry *weight) {
+static rs_choice labelled_orientation(const unified_reader *r, const unified_entry *weight) {
     if (!r->is_saved_as_hf)
         return RS_NO;
     if (!rs_layout_recipe(&r->metadata->layout, weight->array.key))
@@ -297,7 +299,7 @@ static rs_choice labelled_orientation(const reader *r, const entry *weight) {
 }
 
 /* Whether a weight's shape is the transpose of its shard's. Unset for a square. */
-static rs_choice shaped_orientation(const reader *r, const entry *weight) {
+static rs_choice shaped_orientation(const unified_reader *r, const unified_entry *weight) {
     const rs_shape *shape = &weight->array.shape;
     const rs_shape turned = {2, {shape->dims[1], shape->dims[0]}};
     if (shape->ndim != 2 || !rs_shape_equal(&turned, &shard_of(r, weight)->shape))
@@ -306,9 +308,9 @@ static rs_choice shaped_orientation(const reader *r, const entry *weight) {
 }
 
 /* Whether `count` elements of a weight, `stride` apart, are its master's first ones, rounded. */
-static rs_status matches_master(bool *out, reader *r, const entry *weight, uint64_t count,
-                                uint64_t stride) {
-    const entry *master = r->tensors[weight->tensor].first[RS_MASTER];
+static rs_status matches_master(bool *out, unified_reader *r, const unified_entry *weight,
+                                uint64_t count, uint64_t stride) {
+    const unified_entry *master = r->tensors[weight->tensor].first[RS_MASTER];
     rs_file **files = r->metadata->files.items;
     size_t size = rs_dtype_size(weight->array.dtype);
     float exact[PROBED_ELEMENTS];
@@ -327,8 +329,8 @@ static rs_status matches_master(bool *out, reader *r, const entry *weight, uint6
 
 /* A square weight's first row or first column is its master's first row. Leaves *out as it is if
  * both or neither are. */
-static rs_status probe_orientation(rs_choice *out, reader *r, const entry *weight) {
-    const entry *master = r->tensors[weight->tensor].first[RS_MASTER];
+static rs_status probe_orientation(rs_choice *out, unified_reader *r, const unified_entry *weight) {
+    const unified_entry *master = r->tensors[weight->tensor].first[RS_MASTER];
     if (!master || master->array.dtype != RS_F32 || !rs_dtype_is_castable(weight->array.dtype))
         return RS_OK;
     uint64_t side = weight->array.shape.dims[0];
@@ -342,7 +344,7 @@ static rs_status probe_orientation(rs_choice *out, reader *r, const entry *weigh
     return RS_OK;
 }
 
-static rs_status add_weight(reader *r, const entry *weight) {
+static rs_status add_weight(unified_reader *r, const unified_entry *weight) {
     rs_stored_array stored = rs_array_as_stored(
         &weight->array, weight->file, r->stored_tensors.items[weight->tensor].shard, RS_WEIGHT);
     rs_choice is_transposed = shaped_orientation(r, weight);
@@ -358,14 +360,14 @@ static rs_status add_weight(reader *r, const entry *weight) {
             path_of(r, weight), weight->array.key);
     if (is_transposed == RS_YES)
         RS_TRY(rs_add_transposed_shard(&stored.shard, r->metadata, stored.shard, r->err));
-    return rs_metadata_add_whole(r->metadata, &stored, r->err);
+    return rs_source_add_whole(r->source, &stored, r->err);
 }
 
-static bool is_bound(const reader *r, const entry *e) {
+static bool is_bound(const unified_reader *r, const unified_entry *e) {
     return r->stored_tensors.items[e->tensor].shard != RS_NONE;
 }
 
-static void check_label(reader *r) {
+static void check_label(unified_reader *r) {
     RS_EACH (e, r->entries) {
         if (e->slot != RS_WEIGHT || e->array.shape.ndim != 2 || !is_bound(r, e) ||
             rs_shape_elements(&e->array.shape) == 1)
@@ -379,7 +381,8 @@ static void check_label(reader *r) {
 /* ---- Slices. ---- */
 
 /* Gives the number of tensor-parallel ranks that share a tensor, whose shards follow each other. */
-static rs_status find_rank_shards(uint64_t *ranks, size_t *first, reader *r, const entry *e) {
+static rs_status find_rank_shards(uint64_t *ranks, size_t *first, unified_reader *r,
+                                  const unified_entry *e) {
     rs_metadata *metadata = r->metadata;
     const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
     const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, seen->name);
@@ -408,7 +411,7 @@ static rs_status find_rank_shards(uint64_t *ranks, size_t *first, reader *r, con
 
 /* The ranks' slices were merged as if they were the tensor: end to end, or for gate and up first
  * halves, then second halves. */
-static rs_status add_slice(reader *r, const entry *e) {
+static rs_status add_slice(unified_reader *r, const unified_entry *e) {
     uint64_t ranks;
     size_t first_shard;
     RS_TRY(find_rank_shards(&ranks, &first_shard, r, e));
@@ -428,7 +431,7 @@ static rs_status add_slice(reader *r, const entry *e) {
     stored.shape.dims[0] = length;
     for (uint64_t part = 0; part < parts; part++, *filled += length) {
         for (stored.shard = first_shard; stored.shard < first_shard + ranks; stored.shard++) {
-            RS_TRY(rs_metadata_add(r->metadata, &stored, *filled, r->err));
+            RS_TRY(rs_source_add(r->source, &stored, *filled, r->err));
             stored.offset += length * rs_dtype_size(stored.dtype);
         }
     }
@@ -438,7 +441,7 @@ static rs_status add_slice(reader *r, const entry *e) {
 /* ---- The whole. ---- */
 
 /* Without the optimizer's files, its index may still tell. */
-static bool has_moments(const reader *r, const entry *e) {
+static bool has_moments(const unified_reader *r, const unified_entry *e) {
     size_t length = strlen(e->array.key);
     if (!r->skips_optimizer)
         return r->tensors[e->tensor].first[RS_MOMENT1] != NULL;
@@ -449,8 +452,8 @@ static bool has_moments(const reader *r, const entry *e) {
 }
 
 /* The masters include a copy of each fp32 weight, which the Trainers do not load. */
-static bool is_fp32_copy(const reader *r, const entry *e) {
-    const tensor *t = &r->tensors[e->tensor];
+static bool is_fp32_copy(const unified_reader *r, const unified_entry *e) {
+    const unified_tensor *t = &r->tensors[e->tensor];
     if (t->first[RS_WEIGHT])
         return t->first[RS_WEIGHT]->array.dtype == RS_F32;
     const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, e->array.key);
@@ -458,7 +461,7 @@ static bool is_fp32_copy(const reader *r, const entry *e) {
     return (!is_tied && !has_moments(r, e)) || (recipe && recipe->keeps_fp32);
 }
 
-static rs_status add_array(reader *r, const entry *e) {
+static rs_status add_array(unified_reader *r, const unified_entry *e) {
     rs_stored_array stored =
         rs_array_as_stored(&e->array, e->file, r->stored_tensors.items[e->tensor].shard, e->slot);
     if (e->slot == RS_WEIGHT)
@@ -467,17 +470,17 @@ static rs_status add_array(reader *r, const entry *e) {
         return RS_OK;
     if (e->slot == RS_MASTER && is_fp32_copy(r, e)) {
         stored.slot = RS_WEIGHT;
-        return r->has_only_masters ? rs_metadata_add_whole(r->metadata, &stored, r->err) : RS_OK;
+        return r->has_only_masters ? rs_source_add_whole(r->source, &stored, r->err) : RS_OK;
     }
     if (is_slice(r, e) && !rs_slot_is_scalar(e->slot, &stored.shape, &shard_of(r, e)->shape))
         return add_slice(r, e);
     RS_TRY(rs_paddle_check_state_shape(r->metadata, e->slot, &e->array, &shard_of(r, e)->shape,
                                        path_of(r, e), r->err));
-    return rs_metadata_add_whole(r->metadata, &stored, r->err);
+    return rs_source_add_whole(r->source, &stored, r->err);
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
-    reader r = {
+    unified_reader r = {
         .source = source,
         .metadata = source->metadata,
         .scratch = scratch,
@@ -495,7 +498,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         if (is_bound(&r, e))
             RS_TRY(add_array(&r, e));
     rs_metadata_derive_weights(r.metadata, rs_paddle_weight_dtype(r.metadata));
-    return rs_paddle_note_frozen(r.metadata, err);
+    return rs_paddle_note_frozen(source, err);
 }
 
 rs_status rs_unified_read(rs_source *source, rs_error *err) {

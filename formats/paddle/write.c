@@ -7,7 +7,7 @@
 /* PaddleNLP's tensor_parallel_degree for weights that it must split as it loads them. */
 #define JOINED_DEGREE (-1)
 
-typedef struct writer {
+typedef struct hybrid_writer {
     rs_plan *target;
     const rs_layout *layout;
     const rs_model *model;
@@ -16,9 +16,9 @@ typedef struct writer {
     bool is_lora;                /* adapters without their base model */
     bool is_joined;              /* those of all tensor-parallel ranks go into one file */
     rs_error *err;
-} writer;
+} hybrid_writer;
 
-static rs_status begin_file(size_t *file, rs_text **pickle, writer *w, rs_rank_file kind,
+static rs_status begin_file(size_t *file, rs_text **pickle, hybrid_writer *w, rs_rank_file kind,
                             rs_cell cell, int sharding_rank) {
     rs_rank rank = rs_rank_in(&w->layout->topology, cell, sharding_rank);
     if (kind == RS_ADAPTERS_FILE && w->is_joined)
@@ -38,7 +38,7 @@ static void end_file(rs_text *pickle) {
 
 /* ---- Weights. ---- */
 
-static bool is_rebuilt_from_master(const writer *w, const rs_shard *shard) {
+static bool is_rebuilt_from_master(const hybrid_writer *w, const rs_shard *shard) {
     const rs_param *param = rs_shard_param(shard, w->model);
     return w->is_sharded && param->slots[RS_WEIGHT].dtype == RS_BF16 &&
            rs_param_has(param, RS_MASTER) && rs_shape_elements(&shard->shape) > 0;
@@ -46,7 +46,7 @@ static bool is_rebuilt_from_master(const writer *w, const rs_shard *shard) {
 
 /* The shard whose file holds each of a cell's weights: in v1 its owner, and in v2 each shard in
  * turn. What the optimizer is not given goes to shard 0. */
-static void place_weights(int *shard_of, const writer *w, rs_span shards) {
+static void place_weights(int *shard_of, const hybrid_writer *w, rs_span shards) {
     const rs_layout *layout = w->layout;
     int turn = 0;
     for (size_t i = shards.begin; i < shards.end; i++) {
@@ -63,8 +63,8 @@ static void place_weights(int *shard_of, const writer *w, rs_span shards) {
     }
 }
 
-static rs_status plan_weights(writer *w, rs_cell cell, int sharding_rank, const int *shard_of,
-                              rs_arena *scratch) {
+static rs_status plan_weights(hybrid_writer *w, rs_cell cell, int sharding_rank,
+                              const int *shard_of, rs_arena *scratch) {
     rs_span shards = rs_layout_cell(w->layout, cell);
     rs_text table = {.arena = scratch};
     rs_text *pickle;
@@ -105,7 +105,7 @@ typedef struct optimizer_file {
 } optimizer_file;
 
 /* What a shard's accumulators are named after: its master if it has one, or else its weight. */
-static rs_status base_name(const char **out, writer *w, const rs_flat_range *flat_range,
+static rs_status base_name(const char **out, hybrid_writer *w, const rs_flat_range *flat_range,
                            rs_arena *scratch) {
     const rs_topology *topology = &w->layout->topology;
     const rs_shard *shard = &w->layout->shards.items[flat_range->shard];
@@ -116,8 +116,8 @@ static rs_status base_name(const char **out, writer *w, const rs_flat_range *fla
                            shard->runtime_name, is_stage1 && has_master ? RS_MASTER_SUFFIX : "");
 }
 
-static rs_status plan_state(writer *w, optimizer_file *f, const rs_flat_range *flat_range, int slot,
-                            rs_arena *scratch) {
+static rs_status plan_state(hybrid_writer *w, optimizer_file *f, const rs_flat_range *flat_range,
+                            int slot, rs_arena *scratch) {
     const rs_shard *shard = &w->layout->shards.items[flat_range->shard];
     rs_write_item item = {
         .shard = flat_range->shard, .slot = slot, .flat_range = flat_range, .is_padded = true};
@@ -145,7 +145,7 @@ static rs_status plan_state(writer *w, optimizer_file *f, const rs_flat_range *f
     return RS_OK;
 }
 
-static rs_status plan_slot(writer *w, optimizer_file *f, int slot, rs_arena *scratch) {
+static rs_status plan_slot(hybrid_writer *w, optimizer_file *f, int slot, rs_arena *scratch) {
     RS_EACH (flat_range, f->flat_ranges)
         if (rs_param_has(rs_shard_param(&w->layout->shards.items[(*flat_range)->shard], w->model),
                          slot))
@@ -154,7 +154,7 @@ static rs_status plan_slot(writer *w, optimizer_file *f, int slot, rs_arena *scr
 }
 
 /* The first expert rank's files repeat the scheduler, if the job's optimizer has one. */
-static rs_status put_scheduler(writer *w, rs_text *pickle) {
+static rs_status put_scheduler(hybrid_writer *w, rs_text *pickle) {
     const json_object *scheduler = w->target->metadata.run.scheduler;
     if (w->kept && scheduler == w->target->source->run.scheduler) {
         rs_text_append(pickle, w->kept->scheduler.pairs.bytes, w->kept->scheduler.pairs.size);
@@ -166,8 +166,8 @@ static rs_status put_scheduler(writer *w, rs_text *pickle) {
     return rs_pickle_json(pickle, scheduler, w->err);
 }
 
-static rs_status plan_optimizer(writer *w, optimizer_file *f, rs_cell cell, int sharding_rank,
-                                rs_arena *scratch) {
+static rs_status plan_optimizer(hybrid_writer *w, optimizer_file *f, rs_cell cell,
+                                int sharding_rank, rs_arena *scratch) {
     const rs_entries *entries = rs_entries_for(w->target, RS_OPTIMIZER_FILE, cell, sharding_rank);
     f->table.arena = scratch;
     RS_TRY(begin_file(&f->file, &f->pickle, w, RS_OPTIMIZER_FILE, cell, sharding_rank));
@@ -193,7 +193,7 @@ static rs_status plan_optimizer(writer *w, optimizer_file *f, rs_cell cell, int 
     return rs_text_check(&f->table, w->err);
 }
 
-static rs_status plan_cell(writer *w, rs_cell cell, rs_arena *scratch) {
+static rs_status plan_cell(hybrid_writer *w, rs_cell cell, rs_arena *scratch) {
     const rs_layout *layout = w->layout;
     rs_span shards = rs_layout_cell(layout, cell);
     int *shard_of;
@@ -225,11 +225,11 @@ static rs_status plan_cell(writer *w, rs_cell cell, rs_arena *scratch) {
 /* ---- config.json. ---- */
 
 /* PaddleNLP leaves out settings that have their default value, but 2.x does not. */
-static bool is_worth_writing(const writer *w, const char *key, bool is_default) {
+static bool is_worth_writing(const hybrid_writer *w, const char *key, bool is_default) {
     return !is_default || rs_json_get(w->model->config, key);
 }
 
-static rs_status plan_config(writer *w) {
+static rs_status plan_config(hybrid_writer *w) {
     const rs_topology *topology = &w->layout->topology;
     const rs_variant *variant = &w->layout->variant;
     rs_text changes = {.arena = w->target->metadata.arena};
@@ -281,7 +281,7 @@ static bool takes_same_shares(const rs_metadata *ours, const rs_metadata *refere
 
 /* Stored shares are believed over the formula, as long as nothing that they depend on changes. The
  * plain loader takes only its own rank's file, so there a wrong owner loses the state. */
-static rs_status choose_shares(writer *w) {
+static rs_status choose_shares(hybrid_writer *w) {
     rs_metadata *metadata = &w->target->metadata;
     const rs_metadata *reference = w->target->reference;
     const rs_topology *topology = &metadata->layout.topology;
@@ -302,7 +302,7 @@ static rs_status choose_shares(writer *w) {
 }
 
 /* Files and entries that we do not read hold tensors as the source's ranks had them. */
-static rs_status lose_unread_tensors(writer *w) {
+static rs_status lose_unread_tensors(hybrid_writer *w) {
     static const char why[] = "fits only the old layout";
     rs_plan *target = w->target;
     const rs_layout *old = &target->source->layout;
@@ -318,11 +318,11 @@ static rs_status lose_unread_tensors(writer *w) {
     return rs_paddle_lose_files(target, RS_PADDLE_EMA, why, w->err);
 }
 
-static rs_status note_omitted_weights(writer *w) {
+static rs_status note_omitted_weights(hybrid_writer *w) {
     RS_EACH (shard, w->layout->shards) {
         const rs_param *param = rs_shard_param(shard, w->model);
         if (is_rebuilt_from_master(w, shard) && param->slots[RS_WEIGHT].origin == RS_WEIGHT)
-            return rs_note(&w->target->metadata, w->err,
+            return rs_note(&w->target->report.notes, w->err,
                            "bf16 weights are not stored: PaddleNLP rounds them from the masters as "
                            "it loads; --plain keeps them");
     }
@@ -331,7 +331,7 @@ static rs_status note_omitted_weights(writer *w) {
 
 /* A source's variant stays as long as nothing is said of its sharding. In bf16 the sharded loader
  * fails without masters, which a job has only after its first step. */
-static bool must_be_plain(const writer *w) {
+static bool must_be_plain(const hybrid_writer *w) {
     const rs_request *request = w->target->request;
     if (!rs_model_is_trained(w->model) && rs_main_dtype(w->model) == RS_BF16)
         return w->layout->topology.strategy <= RS_V2;
@@ -347,10 +347,10 @@ rs_status rs_hybrid_plan_layout(rs_plan *target, rs_error *err) {
     const rs_topology *topology = &metadata->layout.topology;
     const rs_metadata *reference = target->reference;
     const rs_saved *saved = rs_source_saved(target);
-    writer *w;
+    hybrid_writer *w;
     RS_TRY(rs_paddle_plan_shards(target, rs_paddle_resumes(target), err));
     RS_NEW(w, 1, target->scratch, err);
-    *w = (writer){
+    *w = (hybrid_writer){
         .target = target,
         .layout = &metadata->layout,
         .model = &metadata->model,
@@ -372,7 +372,7 @@ rs_status rs_hybrid_plan_layout(rs_plan *target, rs_error *err) {
 }
 
 rs_status rs_hybrid_plan_files(rs_plan *target, rs_error *err) {
-    writer *w = target->format_state;
+    hybrid_writer *w = target->format_state;
     const rs_topology *topology = &w->layout->topology;
     RS_TRY(lose_unread_tensors(w));
     for (int index = 0; index < rs_cell_count(topology); index++)

@@ -9,7 +9,6 @@
 /* So many counts that agree only with each other are not in one file by chance. */
 #define TELLING_COUNTS 4
 
-typedef rs_dcp_reader reader;
 
 /* The end of a key, "<owner>.<leaf>", where the owner is a parameter or the number of a group. */
 typedef struct part {
@@ -17,7 +16,7 @@ typedef struct part {
     const char *leaf;
 } part;
 
-static rs_status split_key(part *out, reader *r, const char *key, const char *section) {
+static rs_status split_key(part *out, rs_dcp_reader *r, const char *key, const char *section) {
     const char *rest = rs_dcp_within_optimizer(r, key);
     *out = (part){0};
     if (!rest || !rs_starts_with(rest, section))
@@ -29,7 +28,7 @@ static rs_status split_key(part *out, reader *r, const char *key, const char *se
                            rest);
 }
 
-static rs_status leave_unread(reader *r, const char *subject, const char *reason) {
+static rs_status leave_unread(rs_dcp_reader *r, const char *subject, const char *reason) {
     return r->unread ? RS_OK
                      : rs_arena_printf(&r->unread, r->scratch, r->err, "'%s' %s", subject, reason);
 }
@@ -37,7 +36,7 @@ static rs_status leave_unread(reader *r, const char *subject, const char *reason
 /* ---- Whether the state fits into slots. ---- */
 
 /* The other formats expect the same moments of every parameter that has any. */
-static rs_status check_moments(reader *r, const unsigned *held) {
+static rs_status check_moments(rs_dcp_reader *r, const unsigned *held) {
     unsigned moments = 0;
     for (size_t i = 0; i < r->stored_tensors.count; i++)
         moments |= held[i] & (1U << RS_MOMENT1 | 1U << RS_MOMENT2);
@@ -48,7 +47,7 @@ static rs_status check_moments(reader *r, const unsigned *held) {
     return RS_OK;
 }
 
-static rs_status check_state(reader *r) {
+static rs_status check_state(rs_dcp_reader *r) {
     rs_model trial = r->metadata->model;
     unsigned *held; /* by stored tensor: a bit for each slot */
     RS_NEW(held, r->stored_tensors.count, r->scratch, r->err);
@@ -92,7 +91,8 @@ static void add_count(tally *t, int64_t step) {
     t->count++;
 }
 
-static rs_status read_count(int64_t *out, reader *r, const rs_dcp_entry *entry, rs_arena *header) {
+static rs_status read_count(int64_t *out, rs_dcp_reader *r, const rs_dcp_entry *entry,
+                            rs_arena *header) {
     rs_torch_archive archive;
     RS_TRY(rs_dcp_open(&archive, &r->dcp, entry, header, r->err));
     double number;
@@ -103,7 +103,7 @@ static rs_status read_count(int64_t *out, reader *r, const rs_dcp_entry *entry, 
 
 /* A parameter that missed steps has a lower count, in whichever file. Counts that differ only from
  * file to file are of two saves. */
-static rs_status check_one_save(const reader *r, const tally *by_file, const tally *all) {
+static rs_status check_one_save(const rs_dcp_reader *r, const tally *by_file, const tally *all) {
     const rs_metadata *metadata = r->metadata;
     const char *older = NULL;
     const char *newer = NULL;
@@ -125,7 +125,7 @@ static rs_status check_one_save(const reader *r, const tally *by_file, const tal
 }
 
 /* Apex's optimizers count in their groups. Others leave a count there as they loaded it. */
-static rs_status read_steps(reader *r, const char *section) {
+static rs_status read_steps(rs_dcp_reader *r, const char *section) {
     tally all = {0};
     tally *by_file;
     RS_NEW(by_file, r->metadata->files.count, r->scratch, r->err);
@@ -141,11 +141,11 @@ static rs_status read_steps(reader *r, const char *section) {
     if (all.count == 0)
         return rs_same(section, STATE) ? read_steps(r, GROUPS) : RS_OK;
     r->metadata->run.step = all.most;
-    r->steps_differ = all.least != all.most && !r->metadata->trusts_replicas;
+    r->steps_differ = all.least != all.most && !r->source->options->trusts_replicas;
     return r->steps_differ ? check_one_save(r, by_file, &all) : RS_OK;
 }
 
-static rs_status read_slots(reader *r) {
+static rs_status read_slots(rs_dcp_reader *r) {
     RS_EACH (entry, r->dcp.entries) {
         part at;
         const rs_stored_tensor *weight;
@@ -176,7 +176,7 @@ typedef struct groups {
     rs_map by_id;
 } groups;
 
-static rs_status add_member(reader *r, group *g, const char *name) {
+static rs_status add_member(rs_dcp_reader *r, group *g, const char *name) {
     const rs_stored_tensor *weight = NULL;
     if (name)
         RS_TRY(rs_dcp_find_weight(&weight, r, name));
@@ -187,7 +187,7 @@ static rs_status add_member(reader *r, group *g, const char *name) {
     return RS_OK;
 }
 
-static rs_status find_group(group **out, reader *r, groups *all, const char *id) {
+static rs_status find_group(group **out, rs_dcp_reader *r, groups *all, const char *id) {
     if (!all->list.items || rs_map_get(&all->by_id, id) == RS_NONE) {
         group fresh = {id, .settings = {.arena = r->scratch}};
         fresh.json.text = &fresh.settings;
@@ -203,8 +203,8 @@ static rs_status find_group(group **out, reader *r, groups *all, const char *id)
     return RS_OK;
 }
 
-static rs_status take_setting(reader *r, groups *all, part at, const rs_torch_archive *archive,
-                              const rs_py *value) {
+static rs_status take_setting(rs_dcp_reader *r, groups *all, part at,
+                              const rs_torch_archive *archive, const rs_py *value) {
     group *g;
     RS_TRY(find_group(&g, r, all, at.owner));
     if (!at.leaf || rs_same(at.leaf, "step"))
@@ -216,7 +216,7 @@ static rs_status take_setting(reader *r, groups *all, part at, const rs_torch_ar
     return RS_OK;
 }
 
-static rs_status read_setting(reader *r, groups *all, const rs_dcp_entry *entry, part at,
+static rs_status read_setting(rs_dcp_reader *r, groups *all, const rs_dcp_entry *entry, part at,
                               rs_arena *header) {
     rs_torch_archive archive;
     RS_TRY(rs_dcp_open(&archive, &r->dcp, entry, header, r->err));
@@ -235,7 +235,7 @@ static rs_status read_setting(reader *r, groups *all, const rs_dcp_entry *entry,
 }
 
 /* Parameters with settings of their own form a group with all that have the same ones. */
-static void put_group(rs_text *text, const reader *r, groups *all, const group *g) {
+static void put_group(rs_text *text, const rs_dcp_reader *r, groups *all, const group *g) {
     rs_json_writer json = g->json;
     json.text = text;
     rs_text_printf(text, "%s%s", g == all->list.items ? "" : ",", rs_text_string(&g->settings));
@@ -266,7 +266,7 @@ static int by_key(const void *a, const void *b) {
 }
 
 /* Ranks share out the entries, so their order says nothing, and both they and groups are sorted. */
-static rs_status read_groups(rs_text *text, reader *r) {
+static rs_status read_groups(rs_text *text, rs_dcp_reader *r) {
     groups all = {0};
     rs_names keys = {0};
     RS_EACH (entry, r->dcp.entries) {

@@ -18,7 +18,7 @@ rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_sto
         rs_torch_tensor t;
         RS_TRY(rs_dcp_tensor(&t, &r->dcp, entry, chunk, r->err));
         rs_stored_array scalar = {shard, slot, t.file, t.offset, t.dtype, .shape = t.shape};
-        RS_TRY(is_scalar ? rs_metadata_add(r->metadata, &scalar, 0, r->err)
+        RS_TRY(is_scalar ? rs_source_add(r->source, &scalar, 0, r->err)
                          : rs_place_stacked(&r->placer, shard, slot, &t, chunk->origin,
                                             &weight->shape, r->err));
     }
@@ -56,7 +56,9 @@ static rs_status read_model(rs_dcp_reader *r) {
             RS_TRY(rs_map_put(&r->sighted, name, r->stored_tensors.count, r->scratch, r->err));
         RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
     }
-    RS_TRY(rs_bind_stacks(r->metadata, RS_CANONICAL, &r->stored_tensors, r->scratch, r->err));
+    rs_binding binding = rs_source_binding(r->source, RS_CANONICAL);
+    binding.unwraps_runtime = true; /* as get_state_dict does */
+    RS_TRY(rs_bind_stacks(binding, &r->stored_tensors, r->scratch, r->err));
     const rs_stored_tensor *seen = r->stored_tensors.items;
     RS_EACH (entry, r->dcp.entries)
         if (seen && is_weight(r, entry))

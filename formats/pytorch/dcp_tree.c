@@ -190,8 +190,9 @@ static rs_status put_tensor(rs_json_writer *json, rs_dcp_reader *r, const rs_dcp
 static rs_status declare(rs_dcp_reader *r, const finding *found) {
     const char *more = found->count > 1 ? " and others" : "";
     if (found->kind == &random_state)
-        return rs_note(r->metadata, r->err, "random states ('%s'%s) are restored only by a dcp job",
-                       found->example, more);
+        return rs_note(&r->source->notes, r->err,
+                       "random states ('%s'%s) are restored only by a dcp job", found->example,
+                       more);
     if (found->kind == &optimizer)
         return rs_metadata_declare(r->metadata, found->state, r->err, "%s, as %s", optimizer.what,
                                    r->unread);

@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdio.h>
 
-typedef struct writer {
+typedef struct dcp_writer {
     rs_plan *target;
     rs_torch_plan plan;
     rs_dcp_writer dcp;
@@ -22,20 +22,20 @@ typedef struct writer {
     rs_map written; /* keys */
     rs_arena *scratch;
     rs_error *err;
-} writer;
+} dcp_writer;
 
 static const char *string_of(const json_object *object, const char *key, const char *otherwise) {
     const char *string = rs_json_string(rs_json_get(object, key));
     return string ? string : otherwise;
 }
 
-static bool job_is(const writer *w, const char *trait) {
+static bool job_is(const dcp_writer *w, const char *trait) {
     return rs_json_is_true(rs_json_get(w->job, trait));
 }
 
 /* ---- Keys, and their paths in the nested state dict. ---- */
 
-static rs_status choose_roots(writer *w) {
+static rs_status choose_roots(dcp_writer *w) {
     const char *asked = ((const rs_dcp_options *)w->target->options)->roots;
     const char *comma = asked ? strchr(asked, ',') : NULL;
     w->model = string_of(w->job, "model", "model.");
@@ -50,7 +50,7 @@ static rs_status choose_roots(writer *w) {
 }
 
 /* Leaves the tuple open. */
-static rs_status begin_path(writer *w, const char *key, const char *root) {
+static rs_status begin_path(dcp_writer *w, const char *key, const char *root) {
     RS_TRY(rs_map_put(&w->written, key, 0, w->scratch, w->err));
     rs_pickle_string(&w->dcp.paths, key);
     rs_pickle_begin_tuple(&w->dcp.paths);
@@ -70,7 +70,7 @@ typedef struct place {
     const char *leaf;
 } place;
 
-static rs_status make_key(const char **out, writer *w, const char *root, place at) {
+static rs_status make_key(const char **out, dcp_writer *w, const char *root, place at) {
     rs_text key = {.arena = w->scratch};
     rs_text path = {.arena = w->scratch};
     rs_text_printf(&key, "%s", root);
@@ -96,7 +96,7 @@ static rs_status make_key(const char **out, writer *w, const char *root, place a
 
 /* The key and path of an entry of the source's tree, under the target's root if it is under the
  * source's root of that name. */
-static rs_status keep_key(const char **out, writer *w, rs_json_member entry, const char *root) {
+static rs_status keep_key(const char **out, dcp_writer *w, rs_json_member entry, const char *root) {
     const char *before = root ? string_of(w->tree, root, NULL) : NULL;
     const char *after = rs_same(root, "model") ? w->model : w->optimizer;
     const json_object *path = rs_json_get(entry.value, "path");
@@ -129,7 +129,7 @@ static rs_status keep_key(const char **out, writer *w, rs_json_member entry, con
 
 /* Cuts the first axis as FSDP2 does, so that each rank of such a job reads only its own chunk.
  * FSDP2 keeps no 16-bit copy of a weight, so that is stored as its master. */
-static rs_status put_tensor(writer *w, const char *key, size_t shard, int slot) {
+static rs_status put_tensor(dcp_writer *w, const char *key, size_t shard, int slot) {
     const rs_shape *shape = &w->plan.shapes[shard];
     const rs_param *param = rs_plan_param(w->target, shard);
     if (slot == RS_WEIGHT && rs_param_has(param, RS_MASTER))
@@ -154,7 +154,7 @@ static rs_status put_tensor(writer *w, const char *key, size_t shard, int slot) 
 
 /* ---- The source's tree. ---- */
 
-static rs_status index_shards(writer *w) {
+static rs_status index_shards(dcp_writer *w) {
     const rs_metadata *metadata = &w->target->metadata;
     RS_NEW(w->shards, metadata->model.params.count, w->scratch, w->err);
     for (size_t param = 0; param < metadata->model.params.count; param++)
@@ -166,7 +166,7 @@ static rs_status index_shards(writer *w) {
 }
 
 /* Whether the target has the slot that a tensor of the tree was read into. */
-static bool find_slot(size_t *shard, int *slot, const writer *w, const json_object *tensor) {
+static bool find_slot(size_t *shard, int *slot, const dcp_writer *w, const json_object *tensor) {
     const rs_model *model = &w->target->metadata.model;
     size_t param = rs_map_get(&model->by_name, string_of(tensor, "param", ""));
     *shard = param == RS_NONE ? RS_NONE : w->shards[param];
@@ -186,7 +186,7 @@ static bool changes_kernel(const rs_plan *target) {
 /* The tree is kept if it has a key for each of the target's tensors, and no others. It has not
  * after a change of dialect, say. Nor is it for another job, other settings, or without its step
  * counts. */
-static rs_status check_tree(writer *w) {
+static rs_status check_tree(dcp_writer *w) {
     const rs_plan *target = w->target;
     const rs_model *model = &target->metadata.model;
     bool is_trained = rs_model_is_trained(model);
@@ -211,7 +211,7 @@ static rs_status check_tree(writer *w) {
     return RS_OK;
 }
 
-static rs_status put_kept_tensors(writer *w) {
+static rs_status put_kept_tensors(dcp_writer *w) {
     RS_JSON_EACH (tensor, rs_json_get(w->tree, "tensors")) {
         size_t shard;
         int slot;
@@ -229,7 +229,7 @@ static bool has_state(const rs_plan *target, const char *name) {
     return rs_metadata_state(target->source, name) && rs_plan_keeps(target, name);
 }
 
-static bool is_wanted(const writer *w, rs_json_member entry) {
+static bool is_wanted(const dcp_writer *w, rs_json_member entry) {
     const char *state = string_of(entry.value, "state", NULL);
     const char *root = string_of(entry.value, "root", NULL);
     if (rs_same(root, "optimizer") && !w->keeps_tree)
@@ -245,7 +245,7 @@ static bool is_wanted(const writer *w, rs_json_member entry) {
     return state ? has_state(w->target, state) : !w->target->drops_training;
 }
 
-static rs_status put_others(writer *w) {
+static rs_status put_others(dcp_writer *w) {
     const json_object *others = rs_json_get(w->tree, "others");
     RS_JSON_EACH (entry, others) {
         const char *key;
@@ -259,14 +259,14 @@ static rs_status put_others(writer *w) {
 
 /* ---- A new tree. ---- */
 
-static rs_status put_slot(writer *w, const char *root, place at, size_t shard, int slot) {
+static rs_status put_slot(dcp_writer *w, const char *root, place at, size_t shard, int slot) {
     const char *key;
     RS_TRY(make_key(&key, w, root, at));
     return put_tensor(w, key, shard, slot);
 }
 
 /* A parameter that never had a gradient has no state at all. */
-static rs_status put_state(writer *w, size_t shard) {
+static rs_status put_state(dcp_writer *w, size_t shard) {
     const rs_metadata *metadata = &w->target->metadata;
     place at = {"state", -1, metadata->layout.shards.items[shard].name, NULL};
     bool is_counted = false;
@@ -288,13 +288,13 @@ static rs_status put_state(writer *w, size_t shard) {
     return rs_dcp_put_scalar(&w->dcp, key, RS_F32, bits, w->err);
 }
 
-static rs_status put_setting(writer *w, place at, const rs_text *value) {
+static rs_status put_setting(dcp_writer *w, place at, const rs_text *value) {
     const char *key;
     RS_TRY(make_key(&key, w, w->optimizer, at));
     return rs_dcp_put_item(&w->dcp, key, value, w->err);
 }
 
-static rs_status put_settings(writer *w, place at, const json_object *settings) {
+static rs_status put_settings(dcp_writer *w, place at, const json_object *settings) {
     RS_JSON_EACH (setting, settings) {
         rs_text value = {.arena = w->scratch};
         at.leaf = setting.key;
@@ -304,14 +304,14 @@ static rs_status put_settings(writer *w, place at, const json_object *settings) 
     return RS_OK;
 }
 
-static void pickle_names(rs_text *pickle, const writer *w, const rs_torch_group *group) {
+static void pickle_names(rs_text *pickle, const dcp_writer *w, const rs_torch_group *group) {
     rs_pickle_begin_list(pickle);
     RS_EACH (shard, group->shards)
         rs_pickle_string(pickle, w->target->metadata.layout.shards.items[*shard].name);
     rs_pickle_end_list(pickle);
 }
 
-static rs_status put_group(writer *w, const rs_torch_group *group) {
+static rs_status put_group(dcp_writer *w, const rs_torch_group *group) {
     if (job_is(w, "flat")) {
         RS_EACH (shard, group->shards) {
             const char *name = w->target->metadata.layout.shards.items[*shard].name;
@@ -326,7 +326,7 @@ static rs_status put_group(writer *w, const rs_torch_group *group) {
     return put_setting(w, at, &names);
 }
 
-static rs_status put_listed_groups(writer *w) {
+static rs_status put_listed_groups(dcp_writer *w) {
     rs_text list = {.arena = w->scratch};
     rs_pickle_begin_list(&list);
     RS_EACH (group, w->plan.groups) {
@@ -341,7 +341,7 @@ static rs_status put_listed_groups(writer *w) {
 }
 
 /* Only the source's own tree has a place for what is not in slots. */
-static rs_status lose_unplaced(writer *w) {
+static rs_status lose_unplaced(dcp_writer *w) {
     static const char *const names[] = {RS_STATE_OPTIMIZER, RS_DCP_STEP_COUNTS};
     for (size_t i = 0; i < RS_COUNT(names); i++) {
         const rs_extra_state *state = rs_metadata_state(w->target->source, names[i]);
@@ -352,7 +352,7 @@ static rs_status lose_unplaced(writer *w) {
     return RS_OK;
 }
 
-static rs_status put_new_tree(writer *w) {
+static rs_status put_new_tree(dcp_writer *w) {
     RS_TRY(lose_unplaced(w));
     RS_TRY(rs_torch_plan_optimizer(&w->plan, w->target, w->err));
     RS_EACH (weight, w->plan.weights)
@@ -369,16 +369,16 @@ static rs_status put_new_tree(writer *w) {
     if (job_is(w, "listed"))
         RS_TRY(put_listed_groups(w));
     if (!w->has_state)
-        return rs_note_action(&w->target->metadata, w->err,
+        return rs_note_action(&w->target->report.notes, w->err,
                               "the optimizer has taken no step, so load only the model's state");
     if (isnan(w->target->metadata.run.learning_rate))
         RS_TRY(
-            rs_note_action(&w->target->metadata, w->err,
+            rs_note_action(&w->target->report.notes, w->err,
                            "if the job has a scheduler, convert with its peak rate as --settings "
                            "lr=X: the source does not tell, and dcp.load asks for initial_lr"));
     if (!w->plan.lacks_fused)
         return RS_OK;
-    return rs_note_action(&w->target->metadata, w->err,
+    return rs_note_action(&w->target->report.notes, w->err,
                           "if the job's AdamW has fused=True, convert with --settings fused=true "
                           "or --like: the source does not tell, and loading sets fused=None");
 }
@@ -386,8 +386,7 @@ static rs_status put_new_tree(writer *w) {
 /* ---- The report. ---- */
 
 /* dcp.load fails on any key that its job has and the checkpoint lacks. */
-static rs_status name_absent_keys(writer *w) {
-    rs_metadata *metadata = &w->target->metadata;
+static rs_status name_absent_keys(dcp_writer *w) {
     const char *absent = NULL;
     const char *of_rank = NULL;
     size_t count = 0;
@@ -403,26 +402,27 @@ static rs_status name_absent_keys(writer *w) {
     }
     if (of_rank && w->target->reference->layout.topology.sharding != w->dcp.files)
         RS_TRY(
-            rs_note_action(metadata, w->err,
+            rs_note_action(&w->target->report.notes, w->err,
                            "random states such as '%s' belong to the old ranks; leave them out of "
                            "the state that the job loads",
                            of_rank));
     if (!absent)
         return RS_OK;
     return rs_note_action(
-        metadata, w->err,
+        &w->target->report.notes, w->err,
         "leave '%s'%s out of the state that the job loads, as dcp.load fails on a "
         "missing key (in torchtitan: exclude_from_loading)",
         absent, count > 1 ? " and the other entries that are not written" : "");
 }
 
-static rs_status note_masters(rs_metadata *metadata, rs_error *err) {
+static rs_status note_masters(rs_plan *target, rs_error *err) {
+    const rs_metadata *metadata = &target->metadata;
     size_t masters = 0;
     RS_EACH (param, metadata->model.params)
         masters += rs_param_has(param, RS_MASTER);
     if (masters == 0)
         return RS_OK;
-    return rs_note(metadata, err,
+    return rs_note(&target->report.notes, err,
                    "%zu weight(s) are stored as their masters, since FSDP2 keeps no 16-bit copy",
                    masters);
 }
@@ -436,9 +436,9 @@ static void put_root(rs_text *text, const char *root, const char *value) {
     rs_text_printf(text, root[0] ? ": %s" : "**%s", value);
 }
 
-static void say_how_to_load(writer *w) {
+static void say_how_to_load(dcp_writer *w) {
     const rs_plan *target = w->target;
-    rs_text *text = &w->target->resume_with;
+    rs_text *text = &w->target->report.resume_with;
     if (w->dcp.prefix[0]) {
         rs_text_printf(text, "trainer.train(resume_from_checkpoint=");
         rs_json_put_string(&(rs_json_writer){.text = text}, NULL, target->metadata.path);
@@ -464,7 +464,7 @@ static void say_how_to_load(writer *w) {
 
 /* A job's ranks count even if its optimizer is only carried, and so has no slots to cut. State that
  * is per rank takes its ranks along through a one-file format. */
-static rs_status plan_topology(writer *w) {
+static rs_status plan_topology(dcp_writer *w) {
     rs_plan *target = w->target;
     rs_topology *topology = &target->metadata.layout.topology;
     int asked = target->request->topology.sharding;
@@ -482,7 +482,7 @@ static rs_status plan_topology(writer *w) {
 }
 
 /* A Trainer's optimizer has a folder of its own, which is only ever carried. */
-static rs_status choose_folder(const char **out, writer *w) {
+static rs_status choose_folder(const char **out, dcp_writer *w) {
     bool is_nested = string_of(w->job, "folder", "")[0];
     *out = is_nested && !w->target->drops_training ? RS_DCP_MODEL_FOLDER "/" : "";
     if (!is_nested || !rs_model_is_trained(&w->target->metadata.model))
@@ -496,9 +496,9 @@ static rs_status choose_folder(const char **out, writer *w) {
 rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err) {
     const rs_metadata *source = target->source;
     const json_object *job = rs_json_get(target->reference->run.by_format, RS_DCP_FORMAT);
-    writer *w;
+    dcp_writer *w;
     RS_NEW(w, 1, target->scratch, err);
-    *w = (writer){
+    *w = (dcp_writer){
         .target = target,
         .tree = rs_json_get(source->run.by_format, RS_DCP_FORMAT),
         .large = rs_same(source->format, RS_DCP_FORMAT) ? source->format_state : NULL,
@@ -515,7 +515,7 @@ rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err) {
 }
 
 rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err) {
-    writer *w = target->format_state;
+    dcp_writer *w = target->format_state;
     const char *folder;
     RS_TRY(choose_roots(w));
     RS_TRY(choose_folder(&folder, w));
@@ -528,7 +528,7 @@ rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err) {
     RS_TRY(put_others(w));
     RS_TRY(rs_dcp_finish(&w->dcp, err));
     RS_TRY(name_absent_keys(w));
-    RS_TRY(note_masters(&target->metadata, err));
+    RS_TRY(note_masters(target, err));
     say_how_to_load(w);
     RS_TRY(rs_plan_config(target, "{}", err));
     return rs_plan_carry_attachments(target, err);

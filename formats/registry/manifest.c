@@ -77,7 +77,7 @@ static rs_status open_editable(rs_source *source, const char *name, const json_o
     rs_path_kind kind;
     RS_TRY(rs_source_locate(&path, &kind, source, name, err));
     if (kind != RS_PATH_FILE)
-        return rs_note(source->metadata, err, "%s was removed after the checkpoint was written",
+        return rs_note(&source->notes, err, "%s was removed after the checkpoint was written",
                        name);
     rs_status status = open_listed(source, name, entry, block, err);
     size_t index = rs_map_get(&source->opened, name);
@@ -89,7 +89,7 @@ static rs_status open_editable(rs_source *source, const char *name, const json_o
     if (status != RS_ECORRUPT)
         return status;
     file->checksums = NULL;
-    return rs_note(source->metadata, err,
+    return rs_note(&source->notes, err,
                    "%s has changed since the checkpoint was written, and is taken as it is", name);
 }
 
@@ -106,7 +106,7 @@ static rs_status open_entry(rs_source *source, const char *name, const json_obje
         !rs_same(rs_json_string(rs_json_get(source->manifest, "format")), "native"))
         rs_error_append(err, ", or remove " RS_MANIFEST_NAME " if you saved over it on purpose");
     if (status != RS_ECORRUPT || !source->options->skips_optimizer)
-        return rs_tolerate(source->metadata->faults, status, err);
+        return rs_tolerate(source->options->faults, status, err);
     const char *message;
     RS_TRY(rs_arena_printf(&message, arena, err, "%s", err->message));
     RS_TRY(rs_map_put(&source->damaged, name, source->damage.count, arena, err));
@@ -133,7 +133,7 @@ static rs_status forget_if_outdated(rs_source *source, rs_error *err) {
     if (!has_other_step && !is_saved_over)
         return RS_OK;
     source->manifest = NULL;
-    return rs_note(source->metadata, err,
+    return rs_note(&source->notes, err,
                    RS_MANIFEST_NAME " is passed over: a job has saved %s since",
                    step ? step : "here");
 }
@@ -152,7 +152,7 @@ static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {
     if (rs_json_parse(&source->manifest, text, file->size, source->metadata->arena, err) != RS_OK)
         return rs_wrap(err, "%s", file->path);
     RS_TRY(forget_if_outdated(source, err));
-    rs_faults *faults = source->metadata->faults;
+    rs_faults *faults = source->options->faults;
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
     RS_JSON_EACH (entry, rs_json_get(source->manifest, "files"))

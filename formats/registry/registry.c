@@ -89,6 +89,7 @@ rs_status rs_source_begin(rs_source *source, const char *path, rs_arena *arena, 
     RS_NEW(metadata, 1, arena, err);
     rs_metadata_init(metadata, arena);
     source->metadata = metadata;
+    source->notes = (rs_notes){.arena = arena};
     rs_path_kind kind;
     RS_TRY(rs_path_trim(&metadata->path, path, arena, err));
     RS_TRY(rs_path_kind_of(&kind, source->disk, metadata->path, err));
@@ -147,7 +148,6 @@ static rs_status read_metadata(rs_source *source, const rs_format *format, rs_er
     if (!source->options->shares_options)
         RS_TRY(rs_refuse_foreign_options(given, format->name, NULL, err));
     RS_TRY(rs_format_parse_options(&source->format_options, format, given, metadata->arena, err));
-    metadata->trusts_replicas = source->options->trusts_replicas;
     metadata->has_checksums = source->manifest != NULL;
     if (!source->file)
         RS_TRY(rs_source_describe(source, source->manifest, err));
@@ -158,7 +158,8 @@ static rs_status read_metadata(rs_source *source, const rs_format *format, rs_er
     RS_TRY(rs_metadata_index(metadata, err));
     RS_TRY_IN_SCRATCH(scratch, rs_metadata_find_overlaps(metadata, &scratch, err));
     bool omits_base = rs_model_omits_base(&metadata->model);
-    return rs_metadata_check(metadata, omits_base ? rs_param_is_absent_base : NULL, err);
+    return rs_metadata_check(metadata, omits_base ? rs_param_is_absent_base : NULL,
+                             source->options->faults, err);
 }
 
 /* What saved a checkpoint that no format reads, where its names tell; else NULL. */
@@ -230,7 +231,6 @@ static rs_status refuse_unfinished(const rs_source *source, rs_error *err) {
 static rs_status read_once(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
     *source = (rs_source){.disk = source->disk, .options = source->options};
     RS_TRY(rs_source_begin(source, path, arena, err));
-    source->metadata->faults = source->options->faults;
     RS_TRY(rs_manifest_load(source, err));
     if (!source->manifest && !source->options->is_own_output)
         RS_TRY(refuse_unfinished(source, err));
@@ -261,7 +261,6 @@ rs_status rs_source_read(rs_source *source, const char *path, rs_arena *arena, r
     if (retried != RS_OK || !second.metadata->format)
         return retried == RS_OK || retried == status ? (*err = first).status : retried;
     *source = second;
-    source->metadata->faults = options->faults;
     const char *why = first.message;
     if (rs_starts_with(why, source->metadata->path) &&
         rs_starts_with(why + strlen(source->metadata->path), ": "))

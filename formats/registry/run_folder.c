@@ -71,7 +71,7 @@ static rs_status refuse_newest(const rs_source *run, const rs_run_entries *saves
     return rs_wrap(err, "%s is the newest checkpoint in %s", saves->items[0].name, run->folder);
 }
 
-static rs_status open_run(rs_metadata **out, const rs_source *run, const rs_run_entries *saves,
+static rs_status open_run(rs_source *out, const rs_source *run, const rs_run_entries *saves,
                           rs_error *err) {
     rs_arena *arena = run->metadata->arena;
     rs_open_options top_options = *run->options;
@@ -84,29 +84,29 @@ static rs_status open_run(rs_metadata **out, const rs_source *run, const rs_run_
     else if (status == RS_EIO || status == RS_ENOMEM || run->options->prefers_final_weights)
         RS_TRY(status);
     if (takes_top) {
-        *out = top.metadata;
-        top.metadata->faults = run->options->faults;
-        return rs_note(*out, err, "this is the checkpoint in %s itself, not %s", run->folder,
+        *out = top;
+        return rs_note(&out->notes, err, "this is the checkpoint in %s itself, not %s", run->folder,
                        saves->items[0].name);
     }
     rs_source newest = {.disk = run->disk, .options = run->options};
     status = rs_source_read(&newest, saves->items[0].path, arena, err);
-    *out = newest.metadata;
+    *out = newest;
     bool is_unknown = status == RS_OK && !newest.metadata->format;
     if (is_unknown)
         status = rs_source_fail_unknown(&newest, newest.names.count ? RS_EUSAGE : RS_ECORRUPT, err);
     if (is_unknown || status == RS_ECORRUPT)
         return refuse_newest(run, saves, is_unknown, err);
     RS_TRY(status);
-    return rs_note(*out, err, "%s is the newest checkpoint in %s", saves->items[0].name,
+    return rs_note(&out->notes, err, "%s is the newest checkpoint in %s", saves->items[0].name,
                    run->folder);
 }
 
-static rs_status open_any(rs_metadata **out, const char *path, const rs_open_options *options,
+/* Only the metadata and the notes of the result are of use. */
+static rs_status open_any(rs_source *out, const char *path, const rs_open_options *options,
                           rs_disk *disk, rs_arena *arena, rs_error *err) {
     rs_source source = {.disk = disk, .options = options};
     rs_run_entries saves = {0};
-    *out = NULL;
+    *out = (rs_source){0};
     RS_TRY(rs_source_begin(&source, path, arena, err));
     if (options->further_folders.count == 0)
         RS_TRY(rs_run_folder_scan(&saves, source.folder, &source.names, false, arena, err));
@@ -119,7 +119,7 @@ static rs_status open_any(rs_metadata **out, const char *path, const rs_open_opt
             RS_TRY((*format)->locate(&inside, &source, err));
     if (inside)
         status = rs_source_read(&source, inside, arena, err);
-    *out = source.metadata;
+    *out = source;
     RS_TRY(status);
     return source.metadata->format ? RS_OK : rs_source_fail_unknown(&source, RS_EUSAGE, err);
 }
@@ -127,16 +127,19 @@ static rs_status open_any(rs_metadata **out, const char *path, const rs_open_opt
 /* A checkpoint is not damaged if it reads without the config and the rules that the user gave. */
 rs_status rs_metadata_open(rs_metadata **out, const char *path, const rs_open_options *options,
                            rs_disk *disk, rs_arena *arena, rs_error *err) {
-    rs_status status = open_any(out, path, options, disk, arena, err);
+    rs_source source;
+    rs_status status = open_any(&source, path, options, disk, arena, err);
+    *out = source.metadata;
+    if (options->notes && source.metadata)
+        *options->notes = source.notes;
     if (status != RS_ECORRUPT || (!options->config_path && !options->rules_path))
         return status;
     rs_open_options own = *options;
     own.config_path = own.rules_path = NULL;
     own.faults = NULL;
     rs_arena scratch = {0};
-    rs_metadata *metadata;
     rs_error failure;
-    rs_status alone = open_any(&metadata, path, &own, disk, &scratch, &failure);
+    rs_status alone = open_any(&source, path, &own, disk, &scratch, &failure);
     rs_arena_free(&scratch);
     if (alone == RS_ECORRUPT || alone == RS_EIO || alone == RS_ENOMEM)
         return status;

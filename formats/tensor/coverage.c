@@ -165,7 +165,7 @@ static rs_status check_presence(const rs_metadata *metadata, size_t index, int s
 }
 
 rs_status rs_metadata_check(const rs_metadata *metadata, bool (*may_be_absent)(const rs_param *),
-                            rs_error *err) {
+                            rs_faults *faults, rs_error *err) {
     const rs_model *model = &metadata->model;
 
     bool others_have[RS_MAX_SLOTS] = {false};
@@ -180,10 +180,10 @@ rs_status rs_metadata_check(const rs_metadata *metadata, bool (*may_be_absent)(c
             continue;
         for (int slot = 0; slot < model->slot_count; slot++) {
             rs_status status = check_presence(metadata, index, slot, others_have, err);
-            RS_TRY(rs_tolerate(metadata->faults, status, err));
+            RS_TRY(rs_tolerate(faults, status, err));
         }
     }
-    return rs_stop_at_faults(metadata->faults, err);
+    return rs_stop_at_faults(faults, err);
 }
 
 typedef RS_ARRAY(rs_gap) ranges;
@@ -237,13 +237,13 @@ static rs_status fill_between(rs_file *file, const ranges *held, void *box, rs_e
     return rs_checksums_fill(file, reach, file->size, box, err);
 }
 
-rs_status rs_metadata_check_padding(const rs_metadata *metadata, void *box, rs_arena *scratch,
-                                    rs_error *err) {
+rs_status rs_metadata_check_padding(const rs_metadata *metadata, rs_faults *faults, void *box,
+                                    rs_arena *scratch, rs_error *err) {
     ranges *held;
     RS_TRY(list_ranges(&held, metadata, rs_checksums_are_partly_read, scratch, err));
     for (size_t file = 0; file < metadata->files.count; file++) {
         rs_status status = fill_between(metadata->files.items[file], &held[file], box, err);
-        RS_TRY(rs_tolerate(metadata->faults, status, err));
+        RS_TRY(rs_tolerate(faults, status, err));
     }
     return RS_OK;
 }

@@ -3,8 +3,6 @@
 
 #include "store/folder.h"
 
-#include <stdio.h>
-
 void rs_metadata_init(rs_metadata *metadata, rs_arena *arena) {
     *metadata = (rs_metadata){
         .arena = arena,
@@ -12,37 +10,6 @@ void rs_metadata_init(rs_metadata *metadata, rs_arena *arena) {
     };
     rs_model_init(&metadata->model);
     rs_run_state_init(&metadata->run);
-}
-
-rs_status rs_format_line(const char **out, rs_arena *arena, rs_error *err, const char *format,
-                         va_list args) {
-    char line[sizeof err->message];
-    vsnprintf(line, sizeof line, format, args);
-    return rs_arena_printf(out, arena, err, "%s", line);
-}
-
-static rs_status add_line(rs_names *lines, rs_arena *arena, rs_error *err, const char *format,
-                          va_list args) {
-    const char *line;
-    RS_TRY(rs_format_line(&line, arena, err, format, args));
-    RS_PUSH(*lines, line, arena, err);
-    return RS_OK;
-}
-
-rs_status rs_note(rs_metadata *metadata, rs_error *err, const char *format, ...) {
-    va_list args;
-    va_start(args, format);
-    rs_status status = add_line(&metadata->notes, metadata->arena, err, format, args);
-    va_end(args);
-    return status;
-}
-
-rs_status rs_note_action(rs_metadata *metadata, rs_error *err, const char *format, ...) {
-    va_list args;
-    va_start(args, format);
-    rs_status status = add_line(&metadata->actions, metadata->arena, err, format, args);
-    va_end(args);
-    return status;
 }
 
 const rs_attachment *rs_metadata_attachment(const rs_metadata *metadata, const char *name) {
@@ -78,7 +45,7 @@ static rs_status agree(rs_slot *known, rs_slot found, bool trusts_replicas, rs_e
 }
 
 static rs_status record(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
-                        bool is_part, rs_error *err) {
+                        bool is_part, bool trusts_replicas, rs_error *err) {
     const rs_shard *shard = &metadata->layout.shards.items[stored->shard];
     uint64_t length = rs_shape_elements(&stored->shape);
     rs_slot slot = {.dtype = stored->dtype, .origin = stored->slot};
@@ -93,7 +60,7 @@ static rs_status record(rs_metadata *metadata, const rs_stored_array *stored, ui
                             rs_dtype_size(slot.dtype), err));
     RS_EACH (box, shard->boxes) {
         rs_slot *known = &metadata->model.params.items[box->param].slots[stored->slot];
-        RS_TRY(agree(known, slot, metadata->trusts_replicas, err));
+        RS_TRY(agree(known, slot, trusts_replicas, err));
     }
     rs_extent extent = {
         .begin = begin,
@@ -115,21 +82,23 @@ static rs_status blame(const rs_metadata *metadata, const rs_stored_array *store
 }
 
 rs_status rs_metadata_add(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
-                          rs_error *err) {
-    return record(metadata, stored, begin, false, err) ? blame(metadata, stored, err) : RS_OK;
+                          bool trusts_replicas, rs_error *err) {
+    return record(metadata, stored, begin, false, trusts_replicas, err)
+               ? blame(metadata, stored, err)
+               : RS_OK;
 }
 
 rs_status rs_metadata_add_part(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
                                rs_error *err) {
-    return record(metadata, stored, begin, true, err) ? blame(metadata, stored, err) : RS_OK;
+    return record(metadata, stored, begin, true, false, err) ? blame(metadata, stored, err) : RS_OK;
 }
 
 rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *stored,
-                                rs_error *err) {
+                                bool trusts_replicas, rs_error *err) {
     const rs_shape *expected = &metadata->layout.shards.items[stored->shard].shape;
     if (rs_shape_equal(&stored->shape, expected) ||
         rs_slot_is_scalar(stored->slot, &stored->shape, expected))
-        return rs_metadata_add(metadata, stored, 0, err);
+        return rs_metadata_add(metadata, stored, 0, trusts_replicas, err);
     rs_error_set(
         err, RS_ECORRUPT,
         "it has shape %s, where %s is expected; the file is from another model or topology",

@@ -15,7 +15,7 @@ const rs_topology rs_single_rank = {
     .segment_elements = RS_DEFAULT_SEGMENT,
 };
 
-static const struct degree {
+static const struct degree_field {
     const char *name;
     size_t offset;
 } degrees[] = {

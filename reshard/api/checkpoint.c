@@ -40,7 +40,7 @@ static rs_status open_and_describe(rs_command *command) {
     RS_TRY(rs_disk_new(&lasting.disk, rs_disk_io(command->disk), lasting.arena, command->err));
     checkpoint->options.open.may_skip_optimizer = true;
     RS_TRY(rs_command_open(&checkpoint->metadata, &lasting, path));
-    RS_TRY(rs_note_unchecked(checkpoint->metadata, command->err));
+    RS_TRY(rs_note_unchecked(command, checkpoint->metadata));
     rs_report_metadata(command, checkpoint->metadata);
     rs_report_tensors(command, &checkpoint->metadata->model);
     return RS_OK;
@@ -257,8 +257,11 @@ static rs_status read_box(rs_checkpoint *checkpoint, void *state, rs_error *err)
     box_read *b = state;
     rs_arena scratch = {0};
     rs_status status = add_regions(b, &scratch, err);
-    rs_pass pass = {
-        .source = checkpoint->metadata, .regions = b->regions, .visit = copy_tile, .state = b};
+    rs_pass pass = {.source = checkpoint->metadata,
+                    .regions = b->regions,
+                    .policy = rs_open_policy(&checkpoint->options.open),
+                    .visit = copy_tile,
+                    .state = b};
     if (status == RS_OK)
         status = rs_pass_run(&pass, &checkpoint->options.resources, err);
     rs_arena_free(&scratch);

@@ -48,11 +48,13 @@ rs_status rs_command_run(rs_report **out, rs_status (*body)(rs_command *), const
     report->json.arena = &report->arena;
     report->is_clean = true;
     rs_arena arena = {0};
+    rs_notes notes = {.arena = &arena};
     rs_command command = {
         .paths = {first, second},
         .options = options ? options : &defaults,
         .arena = &arena,
         .report = report,
+        .notes = &notes,
         .json = {.text = &report->json, .indented_depth = 2},
         .err = err,
     };
@@ -68,6 +70,7 @@ rs_status rs_command_run(rs_report **out, rs_status (*body)(rs_command *), const
 rs_open_options rs_command_open_options(const rs_command *command) {
     rs_open_options options = command->options->open;
     options.wants_weights_only = command->options->request.is_weights_only;
+    options.notes = command->notes;
     options.shares_options = command->paths[1] != NULL;
     options.prefers_final_weights = options.wants_weights_only;
     return options;
@@ -88,11 +91,12 @@ rs_label rs_metadata_label(const rs_metadata *metadata) {
     return label;
 }
 
-rs_status rs_note_unchecked(rs_metadata *metadata, rs_error *err) {
-    if (metadata->trusts_replicas)
-        RS_TRY(rs_note(metadata, err, "of each replica the first copy is taken, unchecked"));
+rs_status rs_note_unchecked(rs_command *command, const rs_metadata *metadata) {
+    if (command->options->open.trusts_replicas)
+        RS_TRY(rs_note(command->notes, command->err,
+                       "of each replica the first copy is taken, unchecked"));
     if (metadata->has_checksums)
         return RS_OK;
-    return rs_note(metadata, err,
+    return rs_note(command->notes, command->err,
                    "it has no checksums, so only its structure, replicas and values are checked");
 }

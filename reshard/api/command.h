@@ -37,6 +37,7 @@ typedef struct rs_command {
     rs_arena *arena; /* freed when the command ends */
     rs_disk *disk;
     rs_report *report;
+    rs_notes *notes;     /* of the checkpoint that it has opened */
     rs_json_writer json; /* inside the report's top-level object */
     rs_error *err;
 } rs_command;
@@ -52,17 +53,17 @@ void rs_say(rs_command *command, const char *format, ...) RS_PRINTF(2);
 void rs_say_wrapped(rs_command *command, const char *lead, const char *format, ...) RS_PRINTF(3);
 /* The same for a job's flags or code, which stay whole when pasted. */
 void rs_say_command(rs_command *command, const char *text);
-/* Add what the user must do, and the routine remarks, of up to two metadata to both forms of the
- * report. */
-void rs_say_actions(rs_command *command, const rs_metadata *first, const rs_metadata *second);
-void rs_say_notes(rs_command *command, const rs_metadata *first, const rs_metadata *second);
+/* Add what the user must do, and the routine remarks, to both forms of the report: first the
+ * command's own, then those of a plan, which may be NULL. */
+void rs_say_actions(rs_command *command, const rs_notes *planned);
+void rs_say_notes(rs_command *command, const rs_notes *planned);
 /* Adds the state beside the parameters, which only some targets can hold. */
 void rs_say_extra_states(rs_command *command, const rs_metadata *metadata);
 
 /* "paddle, tp 2, sharding 4 (v2)" */
 rs_label rs_metadata_label(const rs_metadata *metadata);
 /* Notes what reading the metadata cannot check. */
-rs_status rs_note_unchecked(rs_metadata *metadata, rs_error *err);
+rs_status rs_note_unchecked(rs_command *command, const rs_metadata *metadata);
 
 /* convert.c: plans, writes and reports a conversion of `source` to the command's second path. */
 rs_status rs_command_write(rs_command *command, const rs_metadata *source);

@@ -77,14 +77,14 @@ static void report_json(rs_command *command, const rs_conversion *c, needs neede
     rs_json_put_integer(json, "memory", (int64_t)needed.memory);
     rs_json_put_integer(json, "largest_rank", (int64_t)needed.largest_rank);
     rs_json_put_real(json, "seconds", seconds);
-    rs_json_put_string(json, "resume_with", target->resume_with.bytes);
+    rs_json_put_string(json, "resume_with", target->report.resume_with.bytes);
 }
 
 static void report_losses(rs_command *command, const rs_plan *target) {
-    if (target->losses.count > 0)
+    if (target->report.losses.count > 0)
         rs_say(command, "Dropped, as asked:");
     rs_json_begin_array(&command->json, "dropped");
-    RS_EACH (loss, target->losses) {
+    RS_EACH (loss, target->report.losses) {
         rs_json_begin_object(&command->json, NULL);
         rs_json_put_string(&command->json, "name", loss->name);
         rs_json_put_string(&command->json, "what", loss->what);
@@ -102,11 +102,11 @@ static void report(rs_command *command, const rs_conversion *c, needs needed, do
     report_json(command, c, needed, seconds);
     rs_say_wrapped(command, "", "%s %s: %s", is_dry_run ? "Would write" : "Wrote", c->destination,
                    rs_metadata_label(target).text);
-    if (c->target.resume_with.size > 0) {
+    if (c->target.report.resume_with.size > 0) {
         rs_say(command, "%s with:", rs_model_is_trained(&target->model) ? "Resume" : "Start");
-        rs_say_command(command, c->target.resume_with.bytes);
+        rs_say_command(command, c->target.report.resume_with.bytes);
     }
-    rs_say_actions(command, c->source, target);
+    rs_say_actions(command, &c->target.report.notes);
     report_losses(command, &c->target);
     rs_say(command, "Details:");
     if (!c->source->provide || c->source->files.count > 0)
@@ -125,14 +125,17 @@ static void report(rs_command *command, const rs_conversion *c, needs needed, do
     if (is_dry_run)
         rs_say(command, "  the largest rank will hold %s of weights and optimizer state",
                rs_bytes_label(needed.largest_rank).text);
-    rs_say_notes(command, c->source, target);
+    rs_say_notes(command, &c->target.report.notes);
 }
 
 rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     const rs_options *options = command->options;
     rs_error *err = command->err;
     double start = rs_seconds();
-    rs_conversion c = {.source = source, .request = &options->request, .can_continue = true};
+    rs_conversion c = {.source = source,
+                       .request = &options->request,
+                       .policy = rs_open_policy(&options->open),
+                       .can_continue = true};
     c.transport = options->transport;
     rs_open_options reopening = {.rules_path = options->open.rules_path, .is_own_output = true};
     c.verify_with = options->verifies ? &reopening : NULL;
@@ -155,7 +158,7 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     needs needed;
     RS_TRY(estimate_needs(&needed, &c, command));
     if (!options->is_dry_run) {
-        if (!c.transport || c.transport->group.rank == 0)
+        if (!c.policy.trusts_replicas && (!c.transport || c.transport->group.rank == 0))
             RS_TRY(rs_sample_masters(source, &options->resources, err));
         RS_TRY(rs_conversion_run(&c, options->replaces, command->disk, &options->resources, err));
     }
@@ -175,8 +178,9 @@ static rs_status convert(rs_command *command) {
                                   rs_request_drops(&given->request, RS_STATE_OPTIMIZER);
     RS_TRY(rs_metadata_open(&source, command->paths[0], &options, command->disk, command->arena,
                             command->err));
-    if (source->trusts_replicas)
-        RS_TRY(rs_note(source, command->err, "of each replica the first copy is taken, unchecked"));
+    if (options.trusts_replicas)
+        RS_TRY(rs_note(command->notes, command->err,
+                       "of each replica the first copy is taken, unchecked"));
     return rs_command_write(command, source);
 }
 

@@ -189,13 +189,14 @@ static rs_status compare_role(diff_state *c, int role) {
     rs_pass pass = {.source = c->a,
                     .other = c->b,
                     .regions = c->by_role[role],
+                    .policy = rs_open_policy(&command->options->open),
                     .needs_second_tile = true,
                     .visit = compare_tile,
                     .state = c};
     c->regions = pass.regions.items;
     RS_NEW(c->of_regions, pass.regions.count, command->arena, command->err);
     RS_TRY(rs_pass_run(&pass, &command->options->resources, command->err));
-    RS_TRY(rs_metadata_finish_checks(c->b, false, command->err));
+    RS_TRY(rs_metadata_finish_checks(c->b, false, NULL, command->err));
     RS_EACH (region, pass.regions) {
         slot_difference found = c->of_regions[region - c->regions];
         found.order = region->param;

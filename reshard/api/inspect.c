@@ -115,7 +115,7 @@ void rs_report_metadata(rs_command *command, const rs_metadata *metadata) {
         report_slot(command, model, slot);
     rs_json_end_object(&command->json);
     rs_say_extra_states(command, metadata);
-    rs_say_notes(command, metadata, NULL);
+    rs_say_notes(command, NULL);
 }
 
 void rs_report_tensors(rs_command *command, const rs_model *model) {
@@ -131,6 +131,7 @@ static rs_status inspect(rs_command *command) {
     rs_metadata *metadata;
     rs_open_options options = command->options->open;
     options.wants_weights_only = true;
+    options.notes = command->notes;
     RS_TRY(rs_metadata_open(&metadata, command->paths[0], &options, command->disk, command->arena,
                             command->err));
     rs_report_metadata(command, metadata);

@@ -61,16 +61,16 @@ void rs_say_command(rs_command *command, const char *text) {
     wrap(command, "  ", text, are_flags ? " --" : " ", true, are_flags ? " \\" : "");
 }
 
-void rs_say_actions(rs_command *command, const rs_metadata *first, const rs_metadata *second) {
-    const rs_metadata *metadata[] = {first, second};
+void rs_say_actions(rs_command *command, const rs_notes *planned) {
+    const rs_notes *notes[] = {command->notes, planned};
     size_t count = 0;
     rs_json_begin_array(&command->json, "actions");
-    for (size_t i = 0; i < RS_COUNT(metadata); i++) {
-        for (size_t n = 0; metadata[i] && n < metadata[i]->actions.count; n++) {
+    for (size_t i = 0; i < RS_COUNT(notes); i++) {
+        for (size_t n = 0; notes[i] && n < notes[i]->actions.count; n++) {
             if (count++ == 0)
                 rs_say(command, "You must:");
-            rs_json_put_string(&command->json, NULL, metadata[i]->actions.items[n]);
-            rs_say_wrapped(command, "  * ", "%s", metadata[i]->actions.items[n]);
+            rs_json_put_string(&command->json, NULL, notes[i]->actions.items[n]);
+            rs_say_wrapped(command, "  * ", "%s", notes[i]->actions.items[n]);
         }
     }
     rs_json_end_array(&command->json);
@@ -78,15 +78,15 @@ void rs_say_actions(rs_command *command, const rs_metadata *first, const rs_meta
 
 /* In JSON the notes have the actions too, so that one member holds all that a script should show.
  */
-void rs_say_notes(rs_command *command, const rs_metadata *first, const rs_metadata *second) {
-    const rs_metadata *metadata[] = {first, second};
+void rs_say_notes(rs_command *command, const rs_notes *planned) {
+    const rs_notes *notes[] = {command->notes, planned};
     rs_json_begin_array(&command->json, "notes");
-    for (size_t i = 0; i < RS_COUNT(metadata); i++) {
-        if (!metadata[i])
+    for (size_t i = 0; i < RS_COUNT(notes); i++) {
+        if (!notes[i])
             continue;
-        RS_EACH (action, metadata[i]->actions)
+        RS_EACH (action, notes[i]->actions)
             rs_json_put_string(&command->json, NULL, *action);
-        RS_EACH (note, metadata[i]->notes) {
+        RS_EACH (note, notes[i]->remarks) {
             rs_json_put_string(&command->json, NULL, *note);
             rs_say_wrapped(command, "  note: ", "%s", *note);
         }

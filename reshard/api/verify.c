@@ -17,20 +17,21 @@ static rs_status check_data(verify_result *v, rs_command *command) {
     rs_open_options options = command->options->open;
     options.faults = &v->damage;
     options.may_skip_optimizer = true;
+    options.notes = command->notes;
     rs_status status = rs_metadata_open(&v->metadata, command->paths[0], &options, command->disk,
                                         command->arena, err);
     if (status == RS_OK) {
-        RS_TRY(rs_note_unchecked(v->metadata, err));
+        RS_TRY(rs_note_unchecked(command, v->metadata));
         return rs_fingerprint(&v->fingerprint, &v->findings, v->metadata, &v->metadata->model,
-                              &command->options->resources, err);
+                              rs_open_policy(&options), &command->options->resources, err);
     }
     RS_TRY(rs_tolerate(&v->damage, status, err));
     if (!v->metadata)
         return RS_OK;
-    v->metadata->notes.count = 0;
-    RS_TRY(rs_note(v->metadata, err,
+    command->notes->remarks.count = 0;
+    RS_TRY(rs_note(command->notes, err,
                    "its structure is broken, so replicas and values were not checked"));
-    return rs_metadata_finish_checks(v->metadata, true, err);
+    return rs_metadata_finish_checks(v->metadata, true, &v->damage, err);
 }
 
 static void report_faults(rs_command *command, const rs_faults *faults) {
@@ -73,7 +74,7 @@ static void report(rs_command *command, verify_result *v) {
         rs_say(command, "  fingerprint %s%s", digits, unread ? ", without the optimizer" : "");
     if (unread)
         rs_say_wrapped(command, "Not checked: ", "%s", unread->what);
-    rs_say_notes(command, v->metadata, NULL);
+    rs_say_notes(command, NULL);
 }
 
 static rs_status verify(rs_command *command) {

@@ -31,7 +31,7 @@ static bool has_copies(const rs_metadata *source, size_t param, int slot) {
     rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, param, slot);
     RS_EACH (stored_box, stored_boxes)
         if (stored_box->is_replica)
-            return !source->trusts_replicas;
+            return true;
     return false;
 }
 
@@ -46,7 +46,7 @@ static rs_status add_regions(rs_conversion *c, size_t index, rs_error *err) {
         int origin = param->slots[slot].origin;
         bool is_stored = rs_metadata_stored_boxes(target, index, slot).count > 0;
         if (!rs_param_has_tensor(param, slot) || is_wanted[origin] ||
-            !(is_stored || has_copies(c->source, index, origin)))
+            !(is_stored || (!c->policy.trusts_replicas && has_copies(c->source, index, origin))))
             continue;
         is_wanted[origin] = true;
         rs_region region = rs_whole_region(&target->model, index, origin);
@@ -56,7 +56,7 @@ static rs_status add_regions(rs_conversion *c, size_t index, rs_error *err) {
     }
     /* A weight that is not stored will be made from its master, however the source had rounded it.
      */
-    if (!c->source->trusts_replicas && rs_param_has(param, RS_WEIGHT) &&
+    if (!c->policy.trusts_replicas && rs_param_has(param, RS_WEIGHT) &&
         rs_param_has(param, RS_MASTER) &&
         rs_metadata_stored_boxes(target, index, RS_WEIGHT).count == 0)
         param->slots[RS_WEIGHT].origin = param->slots[RS_MASTER].origin;
@@ -73,11 +73,11 @@ static void count_bytes(rs_conversion *c) {
         size_t size =
             rs_dtype_size(source->model.params.items[region->param].slots[region->slot].dtype);
         RS_EACH (stored_box, stored_boxes) {
-            if (stored_box->is_replica && source->trusts_replicas)
+            if (stored_box->is_replica && c->policy.trusts_replicas)
                 continue;
             uint64_t copies = 1;
             RS_EACH (extent, stored_box->extents)
-                copies += extent->is_replica && extent->begin == 0 && !source->trusts_replicas;
+                copies += extent->is_replica && extent->begin == 0 && !c->policy.trusts_replicas;
             c->bytes_read += copies * rs_rect_area(stored_box->box->rect) * size;
         }
     }
@@ -152,7 +152,7 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
         .source = c->source,
         .reference = c->like ? c->like : c->source,
         .request = c->request,
-        .resume_with = {.arena = arena},
+        .report = {.notes = {.arena = arena}, .resume_with = {.arena = arena}},
     };
     rs_metadata *metadata = &target->metadata;
     rs_metadata_init(metadata, arena);
@@ -167,7 +167,7 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     RS_TRY(complete_settings(target, err));
     RS_TRY_IN_SCRATCH(scratch, plan_layout_and_files(target, &scratch, err));
     RS_TRY(rs_plan_check_losses(target, err));
-    RS_TRY(rs_text_check(&target->resume_with, err));
+    RS_TRY(rs_text_check(&target->report.resume_with, err));
     RS_TRY(rs_metadata_index(metadata, err));
     for (size_t param = 0; param < metadata->model.params.count; param++) {
         RS_TRY(check_placed(metadata, param, err));

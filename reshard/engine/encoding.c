@@ -148,6 +148,7 @@ rs_pass rs_encoding_pass(const rs_conversion *c, const rs_resources *resources) 
     rs_pass pass = {.source = c->source,
                     .other = &c->target.metadata,
                     .regions = c->regions,
+                    .policy = c->policy,
                     .visit = encode_tile,
                     .state = (void *)c};
     pass.ordered_tile_bytes = tile_bytes(c, resources);

@@ -136,11 +136,12 @@ static rs_status report_bad_values(rs_faults *findings, const value_scan *scan, 
 
 static rs_status compute_fingerprint(uint64_t *fingerprint, rs_faults *findings,
                                      const rs_metadata *metadata, const rs_model *as,
-                                     const rs_resources *resources, rs_arena *arena,
-                                     rs_error *err) {
+                                     rs_read_policy policy, const rs_resources *resources,
+                                     rs_arena *arena, rs_error *err) {
     const rs_model *model = &metadata->model;
     value_scan scan = {.metadata = metadata, .as = as};
     rs_pass pass = {.source = metadata,
+                    .policy = policy,
                     .needs_second_tile = true,
                     .checks_everything = true,
                     .visit = scan_tile,
@@ -164,8 +165,9 @@ static rs_status compute_fingerprint(uint64_t *fingerprint, rs_faults *findings,
 }
 
 rs_status rs_fingerprint(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
-                         const rs_model *as, const rs_resources *resources, rs_error *err) {
-    RS_TRY_IN_SCRATCH(
-        arena, compute_fingerprint(fingerprint, findings, metadata, as, resources, &arena, err));
+                         const rs_model *as, rs_read_policy policy, const rs_resources *resources,
+                         rs_error *err) {
+    RS_TRY_IN_SCRATCH(arena, compute_fingerprint(fingerprint, findings, metadata, as, policy,
+                                                 resources, &arena, err));
     return RS_OK;
 }

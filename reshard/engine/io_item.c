@@ -85,7 +85,7 @@ static rs_status check_run(const rs_io_item *read, rs_crc_input *run, uint64_t o
         return log.listener.status;
     rs_error_prefix(err, "%s of '%s'", source->model.slot_names[read->extent->slot],
                     source->layout.shards.items[read->extent->shard].name);
-    return rs_tolerate(source->faults, rs_error_status(err), err);
+    return rs_tolerate(thread->policy.faults, rs_error_status(err), err);
 }
 
 /* Adds a write item's filled buffer to its file's checksums. */

@@ -139,7 +139,7 @@ rs_status rs_plan_reads(rs_thread *thread, const rs_metadata *source, const rs_t
         rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, part->param, origin);
         RS_TRY(add_overlaps(&thread->reads, part, stored_boxes, &thread->arena, err));
     }
-    return make_items(&thread->reads, source, source->trusts_replicas, thread, err);
+    return make_items(&thread->reads, source, thread->policy.trusts_replicas, thread, err);
 }
 
 rs_status rs_plan_writes(rs_thread *thread, const rs_metadata *target, const rs_tile *tile,

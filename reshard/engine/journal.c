@@ -106,12 +106,12 @@ static void hash_add_metadata(uint64_t *hash, const rs_metadata *metadata) {
             hash_add(hash, fields[i]);
     }
     hash_add(hash, metadata->run.seed);
-    hash_add(hash, metadata->trusts_replicas);
 }
 
 static uint64_t hash_plan(const rs_conversion *c) {
     uint64_t hash = rs_hash_name(RESHARD_VERSION);
     hash_add_metadata(&hash, c->source);
+    hash_add(&hash, c->policy.trusts_replicas);
     hash_add_metadata(&hash, &c->target.metadata);
     RS_EACH (file, c->source->files)
         hash_add(&hash, (*file)->size);

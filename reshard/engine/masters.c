@@ -184,7 +184,7 @@ static rs_status sample(const rs_metadata *source, const rs_resources *resources
 
 rs_status rs_sample_masters(const rs_metadata *source, const rs_resources *resources,
                             rs_error *err) {
-    if (!source->trusts_replicas && !source->has_checksums)
+    if (!source->has_checksums)
         RS_TRY_IN_SCRATCH(scratch, sample(source, resources, &scratch, err));
     return RS_OK;
 }

@@ -52,7 +52,7 @@ static rs_status claim_destination(rs_conversion *c, output_state *out, rs_error
         rs_journal_forget(out->journal);
         if (rs_journal_had_records(out->journal))
             RS_TRY(rs_note(
-                &c->target.metadata, err,
+                &c->target.report.notes, err,
                 "started over: the source or the options are not those of the interrupted run"));
     }
     RS_TRY(rs_commit_start_over(out->commit, err));
@@ -126,7 +126,8 @@ static rs_status create_files(rs_conversion *c, output_state *out, rs_error *err
     if (!out->continues)
         return RS_OK;
     RS_TRY(rs_journal_replay(out->journal, err));
-    return rs_note(target, err, "went on from an interrupted run, which had done %s",
+    return rs_note(&c->target.report.notes, err,
+                   "went on from an interrupted run, which had done %s",
                    rs_bytes_label(rs_journal_recovered_bytes(out->journal)).text);
 }
 
@@ -134,7 +135,8 @@ static rs_pass copying_pass(const rs_conversion *c) {
     return (rs_pass){.source = c->source,
                      .other = &c->target.metadata,
                      .regions = c->regions,
-                     .transport = c->transport};
+                     .transport = c->transport,
+                     .policy = c->policy};
 }
 
 static rs_status copy_tiles(rs_conversion *c, const output_state *out,
@@ -158,7 +160,7 @@ static rs_status copy_tiles_together(rs_conversion *c, const output_state *out,
     RS_TRY(rs_process_group_agree(c->group, status, err));
     c->bytes_read = rs_transport_sum(c->transport, c->bytes_read);
     RS_TRY(rs_transport_gather_terms(c->transport, c->source, target, err));
-    return rs_metadata_finish_checks(c->source, false, err);
+    return rs_metadata_finish_checks(c->source, false, c->policy.faults, err);
 }
 
 static rs_status fix_crcs_and_sync(const rs_conversion *c, const output_state *out, rs_error *err) {
@@ -208,10 +210,11 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
         RS_TRY(rs_path_uncache(commit->disk, path, err));
     }
     path = only ? path : commit->folder;
-    RS_TRY(rs_fingerprint(&expected, NULL, c->source, &target->model, resources, err));
+    RS_TRY(rs_fingerprint(&expected, NULL, c->source, &target->model, c->policy, resources, err));
     if (rs_metadata_open(&written, path, c->verify_with, commit->disk, target->arena, err) !=
             RS_OK ||
-        rs_fingerprint(&found, NULL, written, &written->model, resources, err) != RS_OK)
+        rs_fingerprint(&found, NULL, written, &written->model, (rs_read_policy){0}, resources,
+                       err) != RS_OK)
         return rs_wrap(err, "reading the result back");
     if (found != expected)
         return rs_fail(err, RS_ECORRUPT,
@@ -219,7 +222,8 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
                        "discarded; 'reshard verify' shows whether the source's weights are its "
                        "rounded masters",
                        found, expected);
-    return rs_note(target, err, "read back, with the expected fingerprint %016" PRIx64, found);
+    return rs_note(&c->target.report.notes, err,
+                   "read back, with the expected fingerprint %016" PRIx64, found);
 }
 
 static rs_status finish(rs_conversion *c, output_state *out, const rs_resources *resources,
@@ -238,7 +242,7 @@ static rs_status finish(rs_conversion *c, output_state *out, const rs_resources 
     rs_error why;
     if (rs_commit_clear(out->commit, &why) == RS_OK)
         return RS_OK;
-    return rs_note_action(&c->target.metadata, err, "remove %s, once no program uses it: %s",
+    return rs_note_action(&c->target.report.notes, err, "remove %s, once no program uses it: %s",
                           out->commit->partial, why.message);
 }
 

@@ -266,7 +266,8 @@ static rs_status set_up_thread(rs_thread *thread, rs_pool *pool, const memory_bu
                           .tile_buffer_bytes = tile_bytes + b->slack_bytes,
                           .second_tile = start + b->staging_bytes + tile_bytes,
                           .keeps_terms = pass->journal != NULL,
-                          .transport = pass->transport};
+                          .transport = pass->transport,
+                          .policy = pass->policy};
     return rs_arena_defer(arena, free_thread_memory, memory, err);
 }
 
@@ -315,26 +316,28 @@ static rs_status run_pool(rs_pass *pass, const rs_resources *resources, rs_arena
     return run_threads(pool, threads, ids, budget.threads, resources, err);
 }
 
-static rs_status finish_checks(const rs_metadata *source, rs_check_scope scope, rs_arena *scratch,
-                               rs_error *err) {
+static rs_status finish_checks(const rs_metadata *source, rs_check_scope scope, rs_faults *faults,
+                               rs_arena *scratch, rs_error *err) {
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
-    RS_TRY(rs_metadata_check_padding(source, block, scratch, err));
+    RS_TRY(rs_metadata_check_padding(source, faults, block, scratch, err));
     RS_EACH (file, source->files)
-        RS_TRY(rs_tolerate(source->faults, rs_checksums_finish(*file, scope, block, err), err));
+        RS_TRY(rs_tolerate(faults, rs_checksums_finish(*file, scope, block, err), err));
     RS_EACH (file, source->files)
         RS_TRY(rs_file_check_unchanged(*file, err));
     return RS_OK;
 }
 
-rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, rs_error *err) {
+rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, rs_faults *faults,
+                                    rs_error *err) {
     rs_check_scope scope = checks_all ? RS_CHECK_ALL : RS_CHECK_TOUCHED;
-    RS_TRY_IN_SCRATCH(scratch, finish_checks(source, scope, &scratch, err));
+    RS_TRY_IN_SCRATCH(scratch, finish_checks(source, scope, faults, &scratch, err));
     return RS_OK;
 }
 
 rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err) {
     RS_TRY_IN_SCRATCH(arena, run_pool(pass, resources, &arena, err));
     return pass->transport ? RS_OK
-                           : rs_metadata_finish_checks(pass->source, pass->checks_everything, err);
+                           : rs_metadata_finish_checks(pass->source, pass->checks_everything,
+                                                       pass->policy.faults, err);
 }

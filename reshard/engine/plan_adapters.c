@@ -48,7 +48,7 @@ rs_status rs_plan_adapters(rs_plan *target, rs_error *err) {
     bool is_alone = lacks_base(model, first);
     bool is_held = can_hold(target, format, first);
     if (is_held && !rs_request_drops(target->request, RS_STATE_ADAPTERS))
-        return rs_note(&target->metadata, err, "the adapters are not folded into the weights%s",
+        return rs_note(&target->report.notes, err, "the adapters are not folded into the weights%s",
                        is_alone ? ", and the job loads its base model by itself" : "");
     if (is_alone)
         return rs_fail(err, RS_EUNSUPPORTED,

@@ -8,15 +8,15 @@ static rs_status note_idle_options(rs_plan *target, rs_error *err) {
     const rs_topology *topology = &target->metadata.layout.topology;
     if (request->topology.sharding > 1 && topology->sharding == 1 &&
         !rs_model_is_trained(&target->metadata.model))
-        RS_TRY(
-            rs_note(&target->metadata, err, "there is no optimizer state for --sharding to cut"));
+        RS_TRY(rs_note(&target->report.notes, err,
+                       "there is no optimizer state for --sharding to cut"));
     else if (request->strategy && request->strategy - 1 != (int)topology->strategy)
-        RS_TRY(rs_note(&target->metadata, err, "--strategy has no effect without --sharding"));
+        RS_TRY(rs_note(&target->report.notes, err, "--strategy has no effect without --sharding"));
     if (request->topology.bucket_bytes && (topology->strategy != RS_V2 || topology->overlap))
-        RS_TRY(rs_note(&target->metadata, err,
+        RS_TRY(rs_note(&target->report.notes, err,
                        "--bucket-mb has an effect only in v2 without overlap"));
     if (request->topology.segment_elements && topology->strategy != RS_STAGE3)
-        RS_TRY(rs_note(&target->metadata, err, "--segment-size has an effect only in stage3"));
+        RS_TRY(rs_note(&target->report.notes, err, "--segment-size has an effect only in stage3"));
     return RS_OK;
 }
 
@@ -49,7 +49,7 @@ static rs_status note_spare_rows(rs_plan *target, rs_error *err) {
                 if (&metadata->model.params.items[box->param] == param && box->rect.rows > 0)
                     reach = rs_max(reach, box->rect.row + box->rect.rows);
         if (reach < rs_param_held_rows(param))
-            RS_TRY(rs_note(metadata, err,
+            RS_TRY(rs_note(&target->report.notes, err,
                            "dropped %" PRIu64 " spare row(s) of '%s' beyond row %" PRIu64,
                            rs_param_held_rows(param) - reach, param->name, reach));
     }

@@ -101,21 +101,23 @@ static rs_status cast_weights(rs_plan *target, rs_arena *scratch, rs_error *err)
     metadata->model.allows_overflow =
         !metadata->model.config && !rs_model_is_trained(&metadata->model);
     if (cast > 0)
-        RS_TRY(
-            rs_note(metadata, err, "%zu weight(s) are cast to %s, %s", cast, rs_dtype_name(dtype),
-                    metadata->model.allows_overflow ? "as PyTorch casts them, with infinities for "
-                                                      "values beyond its range"
-                                                    : "from their masters where they have one"));
+        RS_TRY(rs_note(&target->report.notes, err, "%zu weight(s) are cast to %s, %s", cast,
+                       rs_dtype_name(dtype),
+                       metadata->model.allows_overflow
+                           ? "with infinities for values beyond its range"
+                           : "from their masters where they have one"));
     if (kept == 0)
         return RS_OK;
-    return rs_note(metadata, err,
+    return rs_note(&target->report.notes, err,
                    "%zu tensor(s) that the model keeps in fp32 stay so, such as '%s'", kept,
                    first_kept);
 }
 
-static rs_status drop_optimizer(rs_metadata *metadata, rs_error *err) {
+static rs_status drop_optimizer(rs_plan *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
     if (rs_model_is_trained(&metadata->model))
-        RS_TRY(rs_note(metadata, err, "dropped the optimizer state, the schedule and the step"));
+        RS_TRY(rs_note(&target->report.notes, err,
+                       "dropped the optimizer state, the schedule and the step"));
     RS_EACH (param, metadata->model.params)
         for (int slot = RS_MASTER; slot < RS_MAX_SLOTS; slot++)
             param->slots[slot] = (rs_slot){0};
@@ -129,5 +131,5 @@ rs_status rs_plan_slots(rs_plan *target, rs_error *err) {
     metadata->run = target->source->run;
     if (target->request->dtype != RS_NO_DTYPE)
         RS_TRY_IN_SCRATCH(scratch, cast_weights(target, &scratch, err));
-    return target->is_weights_only ? drop_optimizer(metadata, err) : RS_OK;
+    return target->is_weights_only ? drop_optimizer(target, err) : RS_OK;
 }

@@ -45,8 +45,8 @@ static rs_status load_item(const rs_io_item *read, rs_thread *thread, rs_error *
         }
         rs_difference difference = rs_matrix_compare(&overlap.values, &stored);
         if (difference.count > 0)
-            RS_TRY(rs_tolerate(read->metadata->faults,
-                               fail_replica(read, &overlap, difference, err), err));
+            RS_TRY(rs_tolerate(thread->policy.faults, fail_replica(read, &overlap, difference, err),
+                               err));
     }
     return RS_OK;
 }

@@ -37,6 +37,14 @@ FRAMEWORK = re.compile(
     re.IGNORECASE,
 )
 
+# Words of users' files that the core has to recognise: file names, keys of configs, rules and
+# version 1 descriptions, a wrapper's component, and the framework whose names parameters have.
+STORED_WORDS = re.compile(
+    r"config_sentence_transformers\.json|hf_quant_config\.json|pytorch_model\*"
+    r'|"(?:torch_dtype|peft_type|saved_as_hf|is_paddle2|_fsdp_wrapped_module\.)"'
+    r'|#define RS_CANONICAL "hf"'
+)
+
 # The command line uses the public API, the option table, and helpers that know no checkpoints.
 CLI = Path("reshard/cli")
 OPEN_TO_CLI = ["reshard/cli", "reshard/reshard.h", "reshard/api/options.h", "kernels/base"]
@@ -121,7 +129,7 @@ def include_faults(root: Path, source: Path, text: str) -> Iterator[str]:
 
 def framework_faults(source: Path, text: str) -> Iterator[str]:
     for number, line in enumerate(strip(text, keep_literals=True).splitlines(), 1):
-        if found := FRAMEWORK.search(line):
+        if found := FRAMEWORK.search(STORED_WORDS.sub("", line)):
             yield f"{source}:{number}: names '{found[0]}', which belongs in a format's folder"
 
 

@@ -47,7 +47,8 @@ static uint64_t fingerprint(scratch *s, memory_disk *disk, const char *path) {
     assert_ok(rs_disk_new(&files, &disk->io, &arena, &s->err), &s->err);
     assert_ok(rs_metadata_open(&metadata, path, &(rs_open_options){0}, files, &arena, &s->err),
               &s->err);
-    assert_ok(rs_fingerprint(&found, NULL, metadata, &metadata->model, &(rs_resources){0}, &s->err),
+    assert_ok(rs_fingerprint(&found, NULL, metadata, &metadata->model, (rs_read_policy){0},
+                             &(rs_resources){0}, &s->err),
               &s->err);
     rs_arena_free(&arena);
     return found;

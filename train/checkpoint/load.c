@@ -72,6 +72,7 @@ static rs_status open_model(const finder *f, const char *path) {
         return rs_ends_with(path, "config.json") ? find_tokenizer(f, folder) : RS_OK;
     }
     rs_open_options options = {.wants_weights_only = true, .may_skip_optimizer = true};
+    options.notes = &start->notes;
     RS_TRY(rs_metadata_open(&start->source, path, &options, f->disk, f->arena, f->err));
     start->config = start->source->model.config;
     RS_TRY(find_tokenizer(f, start->source->path));
@@ -85,6 +86,7 @@ static rs_status open_checkpoint(const finder *f, const char *path) {
         .wants_weights_only = f->options->fresh_optimizer,
         .may_skip_optimizer = true,
     };
+    options.notes = &start->notes;
     RS_TRY(rs_metadata_open(&start->source, path, &options, f->disk, f->arena, f->err));
     start->is_resume = true;
     if (!start->config) {

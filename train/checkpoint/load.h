@@ -4,11 +4,13 @@
 
 #include "options.h"
 #include "state.h"
+#include "tensor/notes.h"
 
 typedef struct rs_start {
     json_object *config;
     const char *config_path;    /* for messages */
     struct rs_metadata *source; /* NULL for fresh weights */
+    rs_notes notes;             /* from reading the source */
     const char *tokenizer;      /* the folder with the model's, or NULL */
     bool is_resume;
     int64_t own_step;             /* N if the source is the output's checkpoint-N, or else -1 */

@@ -57,6 +57,7 @@ rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const 
     rs_run_state_init(out);
     rs_run_state_from_json(out, objects);
     out->step = at.steps;
+    out->optimizer_step = at.adam_steps;
     out->consumed_samples = at.samples;
     out->seed = o->seed;
     out->learning_rate = known(o, &o->lr);

@@ -111,8 +111,7 @@ static rs_status read_counts(rs_counts *out, const rs_train_options *options,
                              const rs_metadata *checkpoint, rs_error *err) {
     const rs_run_state *run = &checkpoint->run;
     int64_t steps = run->step == RS_UNKNOWN ? 0 : run->step;
-    int64_t adam_steps = steps;
-    rs_json_integer(&adam_steps, rs_json_get(run->trainer, "adam-steps"));
+    int64_t adam_steps = run->optimizer_step != RS_UNKNOWN ? run->optimizer_step : steps;
     if (steps < 0 || steps > INT32_MAX || adam_steps < 0 || adam_steps > steps ||
         run->consumed_samples < RS_UNKNOWN || run->consumed_samples > INT64_MAX / 2)
         return rs_fail(err, RS_ECORRUPT, "%s has an impossible step or data position",

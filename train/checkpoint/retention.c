@@ -140,7 +140,8 @@ static rs_status read_whole(const char *path, const rs_io *io, rs_arena *scratch
     uint64_t fingerprint;
     RS_TRY(rs_disk_new(&disk, io, scratch, err));
     RS_TRY(rs_metadata_open(&metadata, path, &(rs_open_options){0}, disk, scratch, err));
-    return rs_fingerprint(&fingerprint, NULL, metadata, &metadata->model, &resources, err);
+    return rs_fingerprint(&fingerprint, NULL, metadata, &metadata->model, (rs_read_policy){0},
+                          &resources, err);
 }
 
 /* Sets `change` to how a save differs from what was written, or to NULL. With `must_be_whole`, all

@@ -113,7 +113,7 @@ rs_status rs_save_config_check(rs_names *notes, const rs_save_config *save_confi
                            .destination = "checkpoint"};
     RS_TRY(describe(&source, save_config, at, arena, err));
     RS_TRY(rs_conversion_plan(&trial, arena, err));
-    *notes = trial.target.metadata.actions;
+    *notes = trial.target.report.notes.actions;
     return RS_OK;
 }
 

@@ -6,6 +6,7 @@
 #include "checkpoint/options.h"
 #include "store/file_plan.h"
 #include "tensor/metadata.h"
+#include "tensor/notes.h"
 
 typedef enum rs_choice {
     RS_UNSET,
@@ -54,6 +55,13 @@ typedef struct rs_loss {
     bool is_accepted;
 } rs_loss;
 
+/* What planning has to tell the user. No file depends on it. */
+typedef struct rs_plan_report {
+    rs_notes notes;
+    rs_text resume_with;      /* how a job resumes from the target, in the framework's words */
+    RS_ARRAY(rs_loss) losses; /* see checkpoint/losses.h */
+} rs_plan_report;
+
 /* A checkpoint that is about to be written. */
 typedef struct rs_plan {
     /* What it is made from. */
@@ -73,8 +81,7 @@ typedef struct rs_plan {
     RS_ARRAY(rs_file_plan *) file_plans; /* each becomes the metadata's file of the same index */
     bool is_compressed;                  /* so the files' sizes are only estimates */
 
-    rs_text resume_with;      /* how a job resumes from it, in the framework's words */
-    RS_ARRAY(rs_loss) losses; /* see checkpoint/losses.h */
+    rs_plan_report report;
 
     void *format_state; /* what a format's hooks and its encoder hand on to one another */
     rs_arena *scratch;  /* lives from the start of plan_layout to the end of plan_files */

@@ -3,6 +3,7 @@
 #define RS_CHECKPOINT_SOURCE_H
 
 #include "checkpoint/options.h"
+#include "family/binder.h"
 #include "store/folder.h"
 #include "tensor/metadata.h"
 
@@ -21,12 +22,19 @@ typedef struct rs_open_options {
     bool is_own_output; /* so it may lie in DST.partial */
     bool trusts_replicas;
     bool only_lists_files; /* so a reader need not check that each file holds its own rank's part */
+    rs_notes *notes;       /* is set to what the reading has to tell the user; may be NULL */
     rs_given_options format_options;
     bool shares_options; /* with a second checkpoint, so the caller refuses foreign ones */
 } rs_open_options;
 
+/* The policy for reading the tensors of a checkpoint that was opened with these options. */
+static inline rs_read_policy rs_open_policy(const rs_open_options *options) {
+    return (rs_read_policy){.faults = options->faults, .trusts_replicas = options->trusts_replicas};
+}
+
 typedef struct rs_source {
     rs_metadata *metadata;
+    rs_notes notes;
     rs_disk *disk;
     const rs_open_options *options;
     const void *format_options; /* the format's own, as its table fills them */
@@ -43,6 +51,23 @@ typedef struct rs_source {
     rs_names damage;
     rs_error *probe_failure; /* for a probe's calls, so that a failing disk is not taken for a no */
 } rs_source;
+
+/* The functions of the same names in tensor/metadata.h and family/binder.h, for a source. */
+
+static inline rs_status rs_source_add(rs_source *source, const rs_stored_array *stored,
+                                      uint64_t begin, rs_error *err) {
+    return rs_metadata_add(source->metadata, stored, begin, source->options->trusts_replicas, err);
+}
+
+static inline rs_status rs_source_add_whole(rs_source *source, const rs_stored_array *stored,
+                                            rs_error *err) {
+    return rs_metadata_add_whole(source->metadata, stored, source->options->trusts_replicas, err);
+}
+
+static inline rs_binding rs_source_binding(rs_source *source, const char *framework) {
+    return (rs_binding){
+        .metadata = source->metadata, .notes = &source->notes, .framework = framework};
+}
 
 /* The names in the checkpoint's folders, or in their subfolders `inside` if not NULL, sorted. */
 rs_status rs_source_list(rs_names *out, const rs_source *source, const char *inside, rs_error *err);

@@ -7,7 +7,7 @@
 /* The slot for a key of an optimizer's state, such as "exp_avg". */
 rs_status rs_torch_slot(int *slot, rs_metadata *metadata, const char *key, rs_error *err);
 /* Takes a step count that must equal the earlier ones. `known` starts as RS_UNKNOWN. */
-rs_status rs_torch_agree_on_step(int64_t *known, rs_metadata *metadata,
+rs_status rs_torch_agree_on_step(int64_t *known, bool trusts_replicas,
                                  const rs_torch_archive *archive, const rs_py *value,
                                  rs_error *err);
 /* Writes a member if the value is plain data or one number in a tensor. Any other is declared as

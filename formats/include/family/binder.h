@@ -4,6 +4,7 @@
 
 #include "family/family.h"
 #include "tensor/metadata.h"
+#include "tensor/notes.h"
 
 /* A stored tensor that a reader found. */
 typedef struct rs_stored_tensor {
@@ -21,12 +22,20 @@ typedef struct rs_stored_tensor {
 
 typedef RS_ARRAY(rs_stored_tensor) rs_stored_tensors;
 
-/* Adds a shard for each stored tensor, which come cell after cell. The metadata's degrees, config
- * and family are set. This chooses the dialect of `framework` (NULL: of any) and the fusion that
+typedef struct rs_binding {
+    rs_metadata *metadata; /* with its degrees, config and family set */
+    rs_notes *notes;
+    const char *framework; /* whose dialects are tried; NULL for any */
+    /* The job's loader finds names without the wrappers of a compiled or distributed module, so
+     * those go even where there is no config. */
+    bool unwraps_runtime;
+} rs_binding;
+
+/* Adds a shard for each stored tensor, which come cell after cell. This chooses the
+ * dialect and the fusion that
  * explain the most names (of equals, the layout's own), and works out the pipeline's chunks. A
  * tensor that no rule explains becomes an opaque parameter; if the family does not fit at all, they
  * all do. Parameters lose the wrappers of their names (family/wrappers.h), and shards keep them. */
-rs_status rs_bind(rs_metadata *metadata, const char *framework, rs_stored_tensors *stored_tensors,
-                  rs_error *err);
+rs_status rs_bind(rs_binding binding, rs_stored_tensors *stored_tensors, rs_error *err);
 
 #endif

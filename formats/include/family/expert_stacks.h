@@ -10,8 +10,8 @@
 #define RS_MOST_STACKED_EXPERTS 10000
 
 /* rs_bind for one cell. Unless the rules explain every slice, stacks are taken as they are. */
-rs_status rs_bind_stacks(rs_metadata *metadata, const char *framework,
-                         rs_stored_tensors *stored_tensors, rs_arena *scratch, rs_error *err);
+rs_status rs_bind_stacks(rs_binding binding, rs_stored_tensors *stored_tensors, rs_arena *scratch,
+                         rs_error *err);
 /* Joins the shards of a target's slices, and gives the shape that each shard is stored in. */
 rs_status rs_join_stacks(rs_shape **shapes, rs_metadata *metadata, rs_error *err);
 

@@ -9,7 +9,7 @@ typedef struct rs_scope {
     const json_object *config;
     const json_object *definitions[2]; /* a dialect's, then its family's; either may be NULL */
     const rs_topology *topology;
-    const rs_variant *variant;
+    rs_variant variant;
     int64_t layer;
     int64_t expert;
     rs_arena *arena; /* for strings */

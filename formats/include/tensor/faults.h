@@ -22,4 +22,10 @@ rs_status rs_tolerate(rs_faults *faults, rs_status status, rs_error *err);
 /* For a step that cannot follow a fault: fails with the last one listed, if there is any. */
 rs_status rs_stop_at_faults(rs_faults *faults, rs_error *err);
 
+/* How strictly a checkpoint is read. All zeros is the strictest. */
+typedef struct rs_read_policy {
+    rs_faults *faults;    /* NULL makes the first fault an error */
+    bool trusts_replicas; /* the first copy counts, and the others are not compared */
+} rs_read_policy;
+
 #endif

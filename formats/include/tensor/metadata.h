@@ -8,8 +8,6 @@
 #include "tensor/layout.h"
 #include "tensor/run_state.h"
 
-#include <stdarg.h>
-
 /* A flat range of one slot of a stored tensor, and where its bytes lie. */
 typedef struct rs_extent {
     uint64_t begin; /* in elements */
@@ -94,11 +92,7 @@ struct rs_metadata {
     RS_ARRAY(rs_attachment) attachments;
     RS_ARRAY(rs_extra_state) extra_states; /* see checkpoint/losses.h */
     void *format_state;                    /* the reader's own, for a writer of the same format */
-    rs_names actions;                      /* for the report: what the user must do */
-    rs_names notes;       /* for the report: routine remarks, never a loss or a guess */
-    rs_faults *faults;    /* NULL makes the first fault an error */
-    bool trusts_replicas; /* the first copy counts, and the others are not compared */
-    bool has_checksums;   /* of its tensor data */
+    bool has_checksums;                    /* of its tensor data */
     /* For values that are not plain bytes in files. If such the metadata has extents, their offsets
      * mean what the provider likes. */
     rs_provider *provide;
@@ -109,13 +103,6 @@ struct rs_metadata {
 };
 
 void rs_metadata_init(rs_metadata *metadata, rs_arena *arena);
-rs_status rs_note(rs_metadata *metadata, rs_error *err, const char *format, ...) RS_PRINTF(3);
-rs_status rs_note_action(rs_metadata *metadata, rs_error *err, const char *format, ...)
-    RS_PRINTF(3);
-/* A line for a report, cut to the length of an error's message. */
-rs_status rs_format_line(const char **out, rs_arena *arena, rs_error *err, const char *format,
-                         va_list args);
-
 /* NULL if there is none of that name. */
 const rs_attachment *rs_metadata_attachment(const rs_metadata *metadata, const char *name);
 /* Adds an attachment that is on no disk. Its name and bytes must outlive the metadata. */
@@ -134,15 +121,15 @@ typedef struct rs_stored_array {
 } rs_stored_array;
 
 /* Records an array that holds a shard's elements from `begin` on. What lies past the shard's end is
- * padding. A scalar is read at once, and compared with its other copies. */
+ * padding. A scalar is read at once, and compared with its other copies unless they are trusted. */
 rs_status rs_metadata_add(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
-                          rs_error *err);
+                          bool trusts_replicas, rs_error *err);
 /* The same for a part of a tensor, which is no scalar even if it has one element. */
 rs_status rs_metadata_add_part(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
                                rs_error *err);
 /* The same for an array that must have the shard's own shape, unless it is a scalar. */
 rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *stored,
-                                rs_error *err);
+                                bool trusts_replicas, rs_error *err);
 /* Gives a weight that the format omits the values of its master, rounded to `dtype`. */
 void rs_metadata_derive_weights(rs_metadata *metadata, rs_dtype dtype);
 
@@ -152,11 +139,11 @@ rs_status rs_metadata_index(rs_metadata *metadata, rs_error *err);
  * and the pieces cover each slot exactly. `may_be_absent` may be NULL; it names the parameters
  * that need no slot at all. */
 rs_status rs_metadata_check(const rs_metadata *metadata, bool (*may_be_absent)(const rs_param *),
-                            rs_error *err);
+                            rs_faults *faults, rs_error *err);
 /* After a pass: completes the checksums that were read in part with the bytes that no extent
  * holds, which saves reading them again. `block` holds RS_CHECKSUM_BLOCK bytes. */
-rs_status rs_metadata_check_padding(const rs_metadata *metadata, void *box, rs_arena *scratch,
-                                    rs_error *err);
+rs_status rs_metadata_check_padding(const rs_metadata *metadata, rs_faults *faults, void *box,
+                                    rs_arena *scratch, rs_error *err);
 /* Tells the checksums of each file whether its tensors share bytes. */
 rs_status rs_metadata_find_overlaps(rs_metadata *metadata, rs_arena *scratch, rs_error *err);
 rs_stored_boxes rs_metadata_stored_boxes(const rs_metadata *metadata, size_t param, int slot);

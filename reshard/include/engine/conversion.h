@@ -13,6 +13,7 @@ typedef struct rs_conversion {
     const rs_request *request;
     const char *destination;            /* without trailing slashes */
     const rs_open_options *verify_with; /* if not NULL, the result is read back before the commit */
+    rs_read_policy policy;              /* for the source */
     bool can_continue;                  /* after a kill; a group needs a transport for that */
     rs_plan target;                     /* set by rs_conversion_plan */
     uint64_t bytes_read;                /* set by rs_conversion_plan, as are the next */

@@ -10,6 +10,7 @@
  * NULL. `as` is the metadata's model, or that of a target, for the fingerprint which that should
  * have. */
 rs_status rs_fingerprint(uint64_t *fingerprint, rs_faults *findings, const rs_metadata *metadata,
-                         const rs_model *as, const rs_resources *resources, rs_error *err);
+                         const rs_model *as, rs_read_policy policy, const rs_resources *resources,
+                         rs_error *err);
 
 #endif

@@ -82,6 +82,7 @@ typedef struct rs_thread {
     RS_ARRAY(rs_file_term) terms;         /* what the tile added to checksums, for the journal */
     bool keeps_terms;
     const struct rs_transport *transport; /* the pass's */
+    rs_read_policy policy;                /* the pass's */
     uint64_t bytes_read;
 } rs_thread;
 
@@ -108,6 +109,7 @@ typedef struct rs_pass {
     /* If not NULL, this process does only its range of the tiles, and the caller gathers and
      * finishes the checksums. Needs a journal. */
     const struct rs_transport *transport;
+    rs_read_policy policy;
     bool needs_second_tile;
     /* If not 0, the pass is ordered: its tiles are cut to this size, whatever the resources, and
      * each visit calls rs_thread_run_in_order once. */
@@ -129,7 +131,8 @@ rs_status rs_pass_memory(uint64_t *out, const rs_pass *pass, const rs_resources 
 rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err);
 
 /* Checks the rest of each checksum block that was read in part, or else all unchecked blocks. */
-rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, rs_error *err);
+rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, rs_faults *faults,
+                                    rs_error *err);
 
 /* ---- For visitors. ---- */
 
