@@ -9,7 +9,6 @@
 /* So many counts that agree only with each other are not in one file by chance. */
 #define TELLING_COUNTS 4
 
-
 /* The end of a key, "<owner>.<leaf>", where the owner is a parameter or the number of a group. */
 typedef struct part {
     const char *owner; /* NULL if the key is not in that section of the optimizer */
