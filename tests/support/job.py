@@ -63,6 +63,13 @@ class Job:
             "--overlap" if self.overlap else "--no-overlap",
         ]
 
+    def native_flags(self):
+        """The same layout in the native format, which takes none of Paddle's own options."""
+        flags = self.but(plain=False).flags()
+        version = flags.index("--paddle-version")
+        del flags[version : version + 3]  # with its value, and the switch for sequence parallelism
+        return [*flags, "--to", "native"]
+
     def oracle_options(self):
         options = []
         for field in dataclasses.fields(self):

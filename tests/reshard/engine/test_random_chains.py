@@ -67,7 +67,7 @@ def random_detour(draw, model, source, target):
     if draw.random() < 0.5:
         return convert(source, target, "--to", "safetensors", *random_resources(draw))
     job = random_job(draw, model)
-    return convert(source, target, *job.flags(), "--to", "native", *random_resources(draw))
+    return convert(source, target, *job.native_flags(), *random_resources(draw))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
