@@ -24,11 +24,17 @@ static const rs_py *old_inner(const rs_zero_writer *w) {
     return has_own_groups && groups == w->plan.groups.count ? inner : NULL;
 }
 
-/* The source's entry of "state" that a buffer's follows: that of its group's first buffer. */
-static const rs_py *old_state(const rs_zero_writer *w, const rs_py *inner, size_t buffer) {
-    const rs_py *group = rs_py_at(rs_py_get(inner, "param_groups"), w->buffers.items[buffer].group);
+/* The source's entry of "state" that a buffer's follows: the one at the same place in its group.
+ * A group that now has more sub-groups than before repeats its first entry for the new ones. */
+static const rs_py *old_state(bool *is_repeated, const rs_zero_writer *w, const rs_py *inner,
+                              size_t buffer) {
+    size_t group = w->buffers.items[buffer].group, place = 0;
+    for (size_t i = 0; i < buffer; i++)
+        place += w->buffers.items[i].group == group;
+    const rs_py *numbers = rs_py_get(rs_py_at(rs_py_get(inner, "param_groups"), group), "params");
+    *is_repeated = w->stage > 0 && place >= rs_py_length(numbers);
     int64_t number = (int64_t)buffer;
-    if (w->stage > 0 && !rs_py_integer(&number, rs_py_at(rs_py_get(group, "params"), 0)))
+    if (w->stage > 0 && !rs_py_integer(&number, rs_py_at(numbers, *is_repeated ? 0 : place)))
         return NULL;
     return rs_py_numbered(rs_py_get(inner, "state"), number);
 }
@@ -107,14 +113,21 @@ static bool is_counted(const rs_zero_writer *w, const rs_zero_flat *f) {
     return false;
 }
 
-/* An int for the step suits both torch's optimizers and DeepSpeed's. */
-static rs_status put_buffer_state(rs_zero_file *file, const rs_zero_flat *f, const rs_py *old) {
+/* An int for the step suits both torch's optimizers and DeepSpeed's. A repeated entry gets one
+ * too: copies of a step tensor would share its storage, which each sub-group adds to in place. */
+static rs_status put_buffer_state(rs_zero_file *file, const rs_zero_flat *f, const rs_py *old,
+                                  bool is_repeated) {
     const rs_zero_writer *w = file->w;
     RS_TRY(rs_zero_open(file, old));
     if (!old && is_counted(w, f))
         rs_pickle_key_integer(&file->out.pickle, "step", w->plan.adam_step);
     for (size_t i = 0; i < rs_py_length(old); i++) {
-        int slot = slot_named(w, f, rs_py_string(rs_py_key_at(old, i)));
+        const char *key = rs_py_string(rs_py_key_at(old, i));
+        if (is_repeated && rs_same(key, "step")) {
+            rs_pickle_key_integer(&file->out.pickle, key, w->plan.adam_step);
+            continue;
+        }
+        int slot = slot_named(w, f, key);
         if (slot < 0 && rs_zero_is_blank(rs_py_at(old, i)))
             continue;
         RS_TRY(rs_zero_copy(file, rs_py_key_at(old, i)));
@@ -136,11 +149,12 @@ static rs_status put_states(rs_zero_file *file, const rs_py *old) {
     const rs_py *inner = old_inner(w);
     RS_TRY(rs_zero_open(file, old));
     for (size_t buffer = 0; buffer < w->buffers.count; buffer++) {
-        const rs_py *state = old_state(w, inner, buffer);
+        bool is_repeated;
+        const rs_py *state = old_state(&is_repeated, w, inner, buffer);
         if (!state && !has_tensors(w, &w->buffers.items[buffer]))
             continue;
         rs_pickle_integer(&file->out.pickle, (int64_t)buffer);
-        RS_TRY(put_buffer_state(file, &w->buffers.items[buffer], state));
+        RS_TRY(put_buffer_state(file, &w->buffers.items[buffer], state, is_repeated));
     }
     return rs_zero_close(file, old);
 }

@@ -196,6 +196,18 @@ def test_the_same_topology_gives_the_same_files(tmp_path, source):
     assert trees(convert(DATA / source, tmp_path / "out", "--verify")) == trees(DATA / source)
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_each_sub_group_counts_its_own_steps(tmp_path, ranks):
+    """AdamW adds to a step tensor in place, so one that sub-groups share would run ahead."""
+    ours = convert(DATA / "deepspeed/zero3-dp3-subgroups", tmp_path / "out", "--sharding", ranks)
+    path = min(ours.glob("*/*optim_states.pt"))
+    states = load(path)["optimizer_state_dict"]["optimizer_state_dict"]["state"].values()
+    steps = [state["step"] for state in states]
+    assert [int(step) for step in steps] == [3] * {1: 9, 3: 5}[ranks]
+    storages = [entry for entry in zipfile.ZipFile(path).infolist() if entry.file_size == 4]
+    assert len(storages) == sum(isinstance(step, np.ndarray) for step in steps)
+
+
 def test_shared_client_state_stays_shared(tmp_path):
     state = model_file(convert(JOBS / "client-state", tmp_path / "out", "--strategy", "stage3"), 1)
     assert state["arguments"].state["shared"] is state["counts"].seen
