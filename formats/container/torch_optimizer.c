@@ -97,19 +97,14 @@ static void take_real(double *out, const json_object *value) {
         *out = json_object_get_double(value);
 }
 
-static rs_status parse_text(json_object **out, rs_metadata *metadata, const rs_text *text,
-                            rs_error *err) {
-    RS_TRY(rs_text_check(text, err));
-    return rs_json_parse(out, text->bytes, text->size, metadata->arena, err);
-}
-
-rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_text *text, rs_error *err) {
+rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_json_writer *groups,
+                                rs_error *err) {
     rs_run_state *run = &metadata->run;
-    json_object *wrapper;
-    RS_TRY(parse_text(&wrapper, metadata, text, err));
-    if (rs_json_length(rs_json_get(wrapper, "groups")) == 0)
+    json_object *list;
+    RS_TRY(rs_json_tree(&list, groups, err));
+    if (rs_json_length(list) == 0)
         return RS_OK;
-    run->groups = rs_json_get(wrapper, "groups");
+    run->groups = list;
     const json_object *first = rs_json_at(run->groups, 0);
     const json_object *adams = first; /* Muon's group may come before it */
     for (size_t i = rs_json_length(run->groups); i-- > 0;)
@@ -130,20 +125,19 @@ rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_text *text, rs_e
     return RS_OK;
 }
 
-rs_status rs_torch_keep_own(rs_metadata *metadata, const rs_text *text, rs_error *err) {
-    json_object *own = NULL;
-    if (text)
-        RS_TRY(parse_text(&own, metadata, text, err));
-    rs_text all = {.arena = text ? text->arena : metadata->arena};
-    rs_json_writer json = {.text = &all};
+rs_status rs_torch_keep_own(rs_metadata *metadata, const rs_json_writer *own, rs_error *err) {
+    rs_json_writer json = {.arena = metadata->arena};
     rs_json_begin_object(&json, NULL);
     RS_JSON_EACH (other, metadata->run.by_format)
         if (!rs_same(other.key, metadata->format))
             rs_json_put_value(&json, other.key, other.value);
-    if (own)
-        rs_json_put_value(&json, metadata->format, own);
+    if (own) {
+        json_object *state;
+        RS_TRY(rs_json_tree(&state, own, err));
+        rs_json_put_value(&json, metadata->format, state);
+    }
     rs_json_end_object(&json);
-    return parse_text(&metadata->run.by_format, metadata, &all, err);
+    return rs_json_tree(&metadata->run.by_format, &json, err);
 }
 
 /* ---- Parameters by number. ---- */

@@ -25,10 +25,8 @@ static rs_status put_buffer_members(rs_json_writer *json, rs_zero_reader *r, int
 /* A group's "params" number its buffers. */
 static rs_status read_groups(rs_zero_reader *r, const rs_torch_archive *archive,
                              const rs_py *groups, bool is_round_robin) {
-    rs_text text = {.arena = r->scratch};
-    rs_json_writer json = {.text = &text};
-    rs_json_begin_object(&json, NULL);
-    rs_json_begin_array(&json, "groups");
+    rs_json_writer json = {.arena = r->metadata->arena};
+    rs_json_begin_array(&json, NULL);
     for (size_t i = 0; i < rs_py_length(groups); i++) {
         const rs_py *buffers = rs_py_get(rs_py_at(groups, i), "params");
         rs_json_begin_object(&json, NULL);
@@ -43,8 +41,7 @@ static rs_status read_groups(rs_zero_reader *r, const rs_torch_archive *archive,
         rs_json_end_object(&json);
     }
     rs_json_end_array(&json);
-    rs_json_end_object(&json);
-    return rs_torch_adopt_groups(r->metadata, &text, r->err);
+    return rs_torch_adopt_groups(r->metadata, &json, r->err);
 }
 
 static rs_status keep_scaler(rs_zero_reader *r, const rs_torch_archive *archive,

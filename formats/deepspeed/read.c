@@ -205,17 +205,16 @@ static rs_status finish_run(rs_zero_reader *r) {
     put_batch(r);
     RS_TRY(put_model_entries(r));
     rs_json_end_object(&r->own);
-    return rs_torch_keep_own(r->metadata, r->own.text, r->err);
+    return rs_torch_keep_own(r->metadata, &r->own, r->err);
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_metadata *metadata = source->metadata;
-    rs_text own = {.arena = scratch};
     rs_zero_reader r = {.metadata = metadata,
                         .placer = {.metadata = metadata},
                         .skips_optimizer = source->options->skips_optimizer,
                         .step = RS_UNKNOWN,
-                        .own = {.text = &own},
+                        .own = {.arena = scratch},
                         .scratch = scratch,
                         .err = err};
     metadata->layout.topology = rs_single_rank;

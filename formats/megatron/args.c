@@ -205,15 +205,12 @@ rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive 
                                    "two, whose members it does not record"));
     if (!is_first || !r->by_decay[true])
         return RS_OK;
-    rs_text text = {.arena = r->scratch};
-    rs_json_writer json = {.text = &text};
-    rs_json_begin_object(&json, NULL);
-    rs_json_begin_array(&json, "groups");
+    rs_json_writer json = {.arena = r->metadata->arena};
+    rs_json_begin_array(&json, NULL);
     RS_TRY(put_group(&json, r, archive, r->by_decay[true], true));
     RS_TRY(put_group(&json, r, archive, r->by_decay[r->by_decay[false] == NULL], false));
     rs_json_end_array(&json);
-    rs_json_end_object(&json);
-    return rs_torch_adopt_groups(r->metadata, &text, r->err);
+    return rs_torch_adopt_groups(r->metadata, &json, r->err);
 }
 
 /* ---- The run. ---- */
@@ -288,8 +285,7 @@ static void put_setting(rs_json_writer *own, const rs_megatron_reader *r, const 
 rs_status rs_megatron_read_run(rs_megatron_reader *r) {
     static const char operations[] = "num_floating_point_operations_so_far";
     rs_run_state *run = &r->metadata->run;
-    rs_text text = {.arena = r->scratch};
-    rs_json_writer own = {.text = &text};
+    rs_json_writer own = {.arena = r->scratch};
     int64_t iteration = rs_megatron_integer(r->state, "iteration", RS_UNKNOWN);
     const rs_py *chain = r->options->skips_optimizer ? NULL : rs_py_get(r->state, "optimizer");
     for (int i = 0; rs_megatron_optimizer_at(chain, i); i++)
@@ -311,5 +307,5 @@ rs_status rs_megatron_read_run(rs_megatron_reader *r) {
         RS_TRY(rs_torch_put_plain(&own, operations, r->metadata, &r->common,
                                   rs_py_get(r->state, operations), r->err));
     rs_json_end_object(&own);
-    return rs_torch_keep_own(r->metadata, &text, r->err);
+    return rs_torch_keep_own(r->metadata, &own, r->err);
 }

@@ -164,8 +164,7 @@ static rs_status read_slots(rs_dcp_reader *r) {
 
 typedef struct group {
     const char *id;
-    rs_text settings;
-    rs_json_writer json; /* its text is set at each use, as groups move */
+    rs_json_writer settings; /* builds an object, which stays open */
     rs_indices shards;
     bool is_merged;
 } group;
@@ -188,9 +187,8 @@ static rs_status add_member(rs_dcp_reader *r, group *g, const char *name) {
 
 static rs_status find_group(group **out, rs_dcp_reader *r, groups *all, const char *id) {
     if (!all->list.items || rs_map_get(&all->by_id, id) == RS_NONE) {
-        group fresh = {id, .settings = {.arena = r->scratch}};
-        fresh.json.text = &fresh.settings;
-        rs_json_begin_object(&fresh.json, NULL);
+        group fresh = {.id = id, .settings = {.arena = r->scratch}};
+        rs_json_begin_object(&fresh.settings, NULL);
         r->is_flat = id[strspn(id, "0123456789")] != '\0';
         if (r->is_flat)
             RS_TRY(add_member(r, &fresh, id));
@@ -198,7 +196,6 @@ static rs_status find_group(group **out, rs_dcp_reader *r, groups *all, const ch
         RS_PUSH(all->list, fresh, r->scratch, r->err);
     }
     *out = &all->list.items[rs_map_get(&all->by_id, id)];
-    (*out)->json.text = &(*out)->settings;
     return RS_OK;
 }
 
@@ -209,7 +206,7 @@ static rs_status take_setting(rs_dcp_reader *r, groups *all, part at,
     if (!at.leaf || rs_same(at.leaf, "step"))
         return RS_OK;
     if (!rs_same(at.leaf, "params"))
-        return rs_torch_put_setting(&g->json, at.leaf, r->metadata, archive, value, r->err);
+        return rs_torch_put_setting(&g->settings, at.leaf, r->metadata, archive, value, r->err);
     for (size_t i = 0; i < rs_py_length(value); i++)
         RS_TRY(add_member(r, g, rs_py_string(rs_py_at(value, i))));
     return RS_OK;
@@ -233,22 +230,27 @@ static rs_status read_setting(rs_dcp_reader *r, groups *all, const rs_dcp_entry 
     return RS_OK;
 }
 
-/* Parameters with settings of their own form a group with all that have the same ones. */
-static void put_group(rs_text *text, const rs_dcp_reader *r, groups *all, const group *g) {
-    rs_json_writer json = g->json;
-    json.text = text;
-    rs_text_printf(text, "%s%s", g == all->list.items ? "" : ",", rs_text_string(&g->settings));
-    text->failed |= g->settings.failed;
-    rs_json_begin_array(&json, "params");
+/* Where settings are stored for each parameter, those with equal settings form one group. */
+static rs_status put_group(rs_json_writer *json, const rs_dcp_reader *r, groups *all,
+                           const group *g) {
+    json_object *settings;
+    RS_TRY(rs_json_tree(&settings, &g->settings, r->err));
+    rs_json_begin_object(json, NULL);
+    RS_JSON_EACH (setting, settings)
+        rs_json_put_value(json, setting.key, setting.value);
+    rs_json_begin_array(json, "params");
     RS_EACH (other, all->list) {
-        if (other != g && !(r->is_flat && rs_same(other->settings.bytes, g->settings.bytes)))
+        json_object *theirs;
+        RS_TRY(rs_json_tree(&theirs, &other->settings, r->err));
+        if (other != g && !(r->is_flat && json_object_equal(theirs, settings)))
             continue;
         other->is_merged = true;
         RS_EACH (shard, other->shards)
-            rs_torch_put_members(&json, r->metadata, *shard);
+            rs_torch_put_members(json, r->metadata, *shard);
     }
-    rs_json_end_array(&json);
-    rs_json_end_object(&json);
+    rs_json_end_array(json);
+    rs_json_end_object(json);
+    return RS_OK;
 }
 
 static int by_id(const void *left, const void *right) {
@@ -265,7 +267,7 @@ static int by_key(const void *a, const void *b) {
 }
 
 /* Ranks share out the entries, so their order says nothing, and both they and groups are sorted. */
-static rs_status read_groups(rs_text *text, rs_dcp_reader *r) {
+static rs_status read_groups(rs_json_writer *json, rs_dcp_reader *r) {
     groups all = {0};
     rs_names keys = {0};
     RS_EACH (entry, r->dcp.entries) {
@@ -282,16 +284,16 @@ static rs_status read_groups(rs_text *text, rs_dcp_reader *r) {
                               read_setting(r, &all, rs_dcp_find(&r->dcp, *key), at, &header));
     }
     RS_SORT(all.list, by_id);
-    rs_text_printf(text, "{\"groups\": [");
+    rs_json_begin_array(json, NULL);
     RS_EACH (g, all.list)
         if (!g->is_merged)
-            put_group(text, r, &all, g);
-    rs_text_printf(text, "]}");
+            RS_TRY(put_group(json, r, &all, g));
+    rs_json_end_array(json);
     return RS_OK;
 }
 
 rs_status rs_dcp_read_optimizer(rs_dcp_reader *r) {
-    rs_text listed = {.arena = r->scratch};
+    rs_json_writer listed = {.arena = r->metadata->arena};
     if (r->optimizers.count > 1)
         return leave_unread(r, r->optimizers.items[1], "starts the keys of a second one");
     RS_TRY(check_state(r));

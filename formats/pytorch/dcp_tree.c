@@ -201,8 +201,7 @@ static rs_status declare(rs_dcp_reader *r, const finding *found) {
 }
 
 rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
-    rs_text text = {.arena = r->scratch};
-    rs_json_writer json = {.text = &text};
+    rs_json_writer json = {.arena = r->scratch};
     recorder c = {.r = r, .keeper = {.dcp = &r->dcp, .json = &json, .scratch = r->scratch}};
     RS_NEW(c.keeper.large, 1, r->metadata->arena, r->err);
     r->metadata->format_state = c.keeper.large;
@@ -227,5 +226,5 @@ rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     rs_json_end_object(&json);
     RS_EACH (found, c.findings)
         RS_TRY(declare(r, found));
-    return rs_torch_keep_own(r->metadata, &text, r->err);
+    return rs_torch_keep_own(r->metadata, &json, r->err);
 }

@@ -22,11 +22,12 @@ rs_status rs_torch_put_settings(rs_json_writer *json, rs_metadata *metadata,
                                 const rs_torch_archive *archive, const rs_py *group, rs_error *err);
 /* Writes the names of a shard's parameters into an open array. */
 void rs_torch_put_members(rs_json_writer *json, const rs_metadata *metadata, size_t shard);
-/* Makes the JSON text {"groups": [...]} the run's groups, and takes Adam's settings from them. */
-rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_text *text, rs_error *err);
-/* Makes a JSON object the state that only the metadata's own format has a place for.
- * NULL removes it. */
-rs_status rs_torch_keep_own(rs_metadata *metadata, const rs_text *text, rs_error *err);
+/* Makes an array the run's groups, and takes Adam's settings from them. The writer must have built
+ * it as a tree in the metadata's arena. */
+rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_json_writer *groups, rs_error *err);
+/* Copies the object that a writer built as a tree into run.by_format, under the metadata's format.
+ * NULL removes that member. */
+rs_status rs_torch_keep_own(rs_metadata *metadata, const rs_json_writer *own, rs_error *err);
 
 /* An optimizer's state_dict numbers its parameters and names none. This finds their shards among
  * `candidates`, which are in the model's order, given that each group keeps that order and that
