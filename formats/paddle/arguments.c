@@ -83,7 +83,7 @@ static rs_status keep_batch(rs_metadata *metadata, const rs_paddle_job *job, con
         !__builtin_mul_overflow(global.integer, micro.integer, &global.integer) &&
         !__builtin_mul_overflow(global.integer, ranks, &global.integer))
         RS_TRY(rs_py_set(&sizes, "global_batch_size", global, scratch, err));
-    return rs_paddle_keep_scalars(metadata, NULL, &sizes, scratch, err);
+    return rs_paddle_keep_scalars(metadata, NULL, &sizes, err);
 }
 
 /* A file that cannot be understood travels like any unknown one. */
@@ -112,7 +112,7 @@ rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena 
     if (record_of(metadata))
         return RS_OK;
     RS_TRY(keep_batch(metadata, &saved->job, members, scratch, err));
-    return rs_paddle_keep_scalars(metadata, RECORD_KEY, members, scratch, err);
+    return rs_paddle_keep_scalars(metadata, RECORD_KEY, members, err);
 }
 
 /* ---- Writing. ---- */

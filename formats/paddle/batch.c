@@ -30,25 +30,14 @@ static batch find_batch(const rs_metadata *metadata) {
     return found.global <= MOST_SAMPLES ? found : (batch){0};
 }
 
-/* The largest that needs no more memory than the source's, and leaves enough micro-batches: virtual
- * stages need two for each stage. */
+/* The largest micro-batch that needs no more memory than the source's, and leaves enough
+ * micro-batches: virtual stages need two for each stage. */
 static int64_t choose_micro(const rs_topology *job, int64_t each, int64_t most) {
     int64_t least_steps = job->vpp > 1 ? 2 * (int64_t)job->pp : 1;
     int64_t micro = most < each ? most : each;
     while (micro > 1 && (each % micro != 0 || each / micro < least_steps))
         micro--;
     return micro > 1 ? micro : 1;
-}
-
-static rs_status explain_indivisible(rs_plan *target, int64_t global, int64_t ranks,
-                                     rs_error *err) {
-    const rs_metadata *metadata = &target->metadata;
-    return rs_note_action(&target->report.notes, err,
-                          "the run's global batch of %" PRId64 " cannot be kept on %" PRId64
-                          " data ranks (dp x sharding), and with any other the Trainer resumes at "
-                          "the wrong sample: convert for a number that divides %" PRId64
-                          ", or give --ignore_data_skip true and move the data on by %.0f samples",
-                          global, ranks, global, (double)global * (double)metadata->run.step);
 }
 
 /* A batch that grew during the run leaves the data elsewhere than the Trainer computes. */
@@ -65,19 +54,6 @@ static rs_status check_position(rs_plan *target, int64_t global, rs_error *err) 
                           run->consumed_samples, run->step, global);
 }
 
-static rs_status tell_processes(rs_flags *flags, int64_t global, rs_error *err) {
-    const rs_topology *job = &flags->job;
-    if (job->dp > 1)
-        return rs_note_action(&flags->target->report.notes, err,
-                              "start %d data-parallel replicas, which no flag sets: the flags keep "
-                              "the global batch of %" PRId64 " only with that many",
-                              job->dp, global);
-    return rs_note(&flags->target->report.notes, err,
-                   "the flags keep the global batch of %" PRId64
-                   "; for data-parallel replicas, give --dp",
-                   global);
-}
-
 rs_status rs_flags_keep_batch(rs_flags *flags, rs_error *err) {
     rs_metadata *metadata = &flags->target->metadata;
     const rs_topology *job = &flags->job;
@@ -89,11 +65,25 @@ rs_status rs_flags_keep_batch(rs_flags *flags, rs_error *err) {
                               "accumulation x dp x sharding to what it was, as the Trainer finds "
                               "its place in the data from it");
     if (old.global % ranks != 0)
-        return explain_indivisible(flags->target, old.global, ranks, err);
+        return rs_note_action(
+            &flags->target->report.notes, err,
+            "the run's global batch of %" PRId64 " cannot be kept on %" PRId64
+            " data ranks (dp x sharding), and with any other the Trainer resumes at "
+            "the wrong sample: convert for a number that divides %" PRId64
+            ", or give --ignore_data_skip true and move the data on by %.0f samples",
+            old.global, ranks, old.global, (double)old.global * (double)metadata->run.step);
     int64_t each = old.global / ranks;
     int64_t micro = choose_micro(job, each, old.micro);
     rs_json_put_integer(&flags->given, RS_MICRO_BATCH_NAME, micro);
     rs_json_put_integer(&flags->given, RS_ACCUMULATION_NAME, each / micro);
     RS_TRY(check_position(flags->target, old.global, err));
-    return tell_processes(flags, old.global, err);
+    if (job->dp > 1)
+        return rs_note_action(&flags->target->report.notes, err,
+                              "start %d data-parallel replicas, which no flag sets: the flags keep "
+                              "the global batch of %" PRId64 " only with that many",
+                              job->dp, old.global);
+    return rs_note(&flags->target->report.notes, err,
+                   "the flags keep the global batch of %" PRId64
+                   "; for data-parallel replicas, give --dp",
+                   old.global);
 }

@@ -4,15 +4,15 @@
 #include <fnmatch.h>
 #include <stdio.h>
 
-typedef struct value_stats {
+typedef struct file_names {
     int named[RS_AXIS_COUNT]; /* the highest position in a file name, plus 1 */
     bool weights_name_shards;
     bool has_weights;
-    const char *witness; /* the file that records the degrees, or NULL */
-} value_stats;
+    const char *degrees_file; /* the file that records the degrees, or NULL */
+} file_names;
 
-static value_stats count_names(rs_hybrid_reader *r) {
-    value_stats found = {0};
+static file_names count_names(rs_hybrid_reader *r) {
+    file_names found = {0};
     RS_EACH (name, r->source->names) {
         rs_rank_file kind;
         rs_rank rank;
@@ -37,7 +37,7 @@ static int *degree_of(rs_topology *topology, int axis) {
 }
 
 /* File names alone cannot show that the last rank is missing, so recorded degrees come first. */
-static void set_plain_degrees(rs_hybrid_reader *r, value_stats *found) {
+static void set_plain_degrees(rs_hybrid_reader *r, file_names *found) {
     for (int axis = 0; axis < RS_AXIS_COUNT; axis++) {
         int degree = found->named[axis] == 0 ? 1 : (int)rs_max(found->named[axis], 2);
         if (axis == RS_AXIS_MOE) /* use_expert_parallel names even a single rank */
@@ -45,21 +45,21 @@ static void set_plain_degrees(rs_hybrid_reader *r, value_stats *found) {
         bool is_used = found->named[axis] > 0 || (axis == RS_AXIS_TP && r->is_joined);
         if (is_used && r->job.degrees[axis] > 0) {
             degree = r->job.degrees[axis];
-            found->witness = "training_args.bin";
+            found->degrees_file = "training_args.bin";
         }
         *degree_of(&r->metadata->layout.topology, axis) = degree;
     }
     rs_topology *topology = &r->metadata->layout.topology;
     int64_t tp;
-    if (!found->witness && topology->tp > 1 &&
+    if (!found->degrees_file && topology->tp > 1 &&
         rs_json_integer(&tp, rs_json_get(r->metadata->model.config, "tensor_parallel_degree")) &&
         tp > topology->tp && tp <= RS_MAX_DEGREE) {
         topology->tp = (int)tp;
-        found->witness = "config.json";
+        found->degrees_file = "config.json";
     }
 }
 
-static rs_status set_meta_degrees(rs_hybrid_reader *r, value_stats *found) {
+static rs_status set_meta_degrees(rs_hybrid_reader *r, file_names *found) {
     static const char *const keys[] = {"mp_degree", "pp_degree", "sharding_degree"};
     for (size_t axis = 0; axis < RS_COUNT(keys); axis++) {
         uint64_t degree;
@@ -68,7 +68,7 @@ static rs_status set_meta_degrees(rs_hybrid_reader *r, value_stats *found) {
             return rs_wrap(r->err, "%s/" RS_META_NAME, r->metadata->path);
         *degree_of(&r->metadata->layout.topology, (int)axis) = (int)degree;
     }
-    found->witness = RS_META_NAME;
+    found->degrees_file = RS_META_NAME;
     return RS_OK;
 }
 
@@ -85,17 +85,18 @@ rs_label rs_hybrid_file(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell ce
     return rs_rank_file_name(RS_ADAPTERS_FILE, rank);
 }
 
-static rs_status fail_against_degrees(rs_hybrid_reader *r, const value_stats *found) {
+static rs_status fail_against_degrees(rs_hybrid_reader *r, const file_names *found) {
     rs_topology degrees = r->metadata->layout.topology;
     rs_error_append(r->err, "; %s %s tp %d, pp %d and sharding %d",
-                    found->witness ? found->witness : "the other files",
-                    found->witness ? "says" : "are of", degrees.tp, degrees.pp, degrees.sharding);
+                    found->degrees_file ? found->degrees_file : "the other files",
+                    found->degrees_file ? "says" : "are of", degrees.tp, degrees.pp,
+                    degrees.sharding);
     if (degrees.ep > 1)
         rs_error_append(r->err, ", with ep %d", degrees.ep);
     return rs_tolerate(r->source->options->faults, rs_error_status(r->err), r->err);
 }
 
-static rs_status check_no_strays(rs_hybrid_reader *r, const value_stats *found) {
+static rs_status check_no_strays(rs_hybrid_reader *r, const file_names *found) {
     rs_topology *topology = &r->metadata->layout.topology;
     RS_EACH (name, r->source->names) {
         rs_rank_file kind;
@@ -119,7 +120,7 @@ static rs_status check_no_strays(rs_hybrid_reader *r, const value_stats *found) 
     return RS_OK;
 }
 
-static rs_status check_all_present(rs_hybrid_reader *r, const value_stats *found) {
+static rs_status check_all_present(rs_hybrid_reader *r, const file_names *found) {
     const rs_topology *topology = &r->metadata->layout.topology;
     for (int index = 0; index < rs_cell_count(topology) * topology->sharding; index++) {
         rs_cell cell = rs_cell_at(topology, index / topology->sharding);
@@ -134,7 +135,7 @@ static rs_status check_all_present(rs_hybrid_reader *r, const value_stats *found
 }
 
 /* Reports a missing file and a stray one together: the one may be the other, renamed. */
-static rs_status check_files(rs_hybrid_reader *r, const value_stats *found) {
+static rs_status check_files(rs_hybrid_reader *r, const file_names *found) {
     if (check_all_present(r, found) == RS_OK)
         return check_no_strays(r, found);
     rs_error missing = *r->err;
@@ -200,7 +201,7 @@ static bool is_torn_save(const rs_hybrid_reader *r) {
 }
 
 /* What Paddle's Trainers also save, in files that would look missing or misnamed. */
-static rs_status refuse_other_layouts(const rs_hybrid_reader *r, const value_stats *found) {
+static rs_status refuse_other_layouts(const rs_hybrid_reader *r, const file_names *found) {
     const char *path = r->metadata->path;
     int64_t experts = 0;
     RS_EACH (name, r->source->names)
@@ -244,7 +245,7 @@ static bool needs_masters(const rs_hybrid_reader *r) {
     return false;
 }
 
-static rs_status find_degrees(rs_hybrid_reader *r, value_stats *found) {
+static rs_status find_degrees(rs_hybrid_reader *r, file_names *found) {
     rs_topology *topology = &r->metadata->layout.topology;
     if (!r->source->manifest) {
         set_plain_degrees(r, found);
@@ -270,7 +271,7 @@ static rs_status find_degrees(rs_hybrid_reader *r, value_stats *found) {
 
 rs_status rs_hybrid_discover_ranks(rs_hybrid_reader *r) {
     const rs_open_options *options = r->source->options;
-    value_stats found = count_names(r);
+    file_names found = count_names(r);
     bool should_have_optimizer = rs_source_has(r->source, RS_SCHEDULER_NAME) || is_torn_save(r);
     RS_TRY(refuse_other_layouts(r, &found));
     r->has_optimizer |= (found.weights_name_shards && !r->job.omits_optimizer) ||

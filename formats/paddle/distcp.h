@@ -1,4 +1,4 @@
-/* One folder of paddle.distributed.save_state_dict: ID.metadata, which lists the pieces of each
+/* One folder of paddle.distributed.save_state_dict: ID.metadata, which lists the parts of each
  * tensor, and the RANK_ID.distcp files that hold them. */
 #ifndef RS_PADDLE_DISTCP_H
 #define RS_PADDLE_DISTCP_H
@@ -6,20 +6,20 @@
 #include "structured.h"
 
 /* A box of a tensor, or a flat range of a box, and the array that holds it. */
-typedef struct rs_dist_piece {
+typedef struct rs_dist_part {
     rs_dist_box box;
     bool is_flat;
     uint64_t begin; /* in the box's elements */
     uint64_t count;
     size_t file; /* in the metadata's files */
     rs_array array;
-} rs_dist_piece;
+} rs_dist_part;
 
 typedef struct rs_dist_tensor {
     const char *key;
     const char *path; /* of the metadata */
     rs_shape shape;
-    RS_ARRAY(rs_dist_piece) pieces; /* at least one */
+    RS_ARRAY(rs_dist_part) parts; /* at least one */
 } rs_dist_tensor;
 
 typedef RS_ARRAY(rs_dist_tensor) rs_dist_tensors;
@@ -59,7 +59,7 @@ typedef struct rs_dist_item {
 
 typedef RS_ARRAY(rs_dist_item) rs_dist_items;
 
-/* Drafts a folder, or with NULL the target itself. The parts of one tensor must follow each other.
+/* Plans a folder, or with NULL the target itself. The parts of one tensor must follow each other.
  * Without a style it is that of Paddle 3.3. */
 rs_status rs_distcp_plan(rs_plan *target, const char *folder, const rs_dist_style *style,
                          const rs_dist_items *items, rs_arena *scratch, rs_error *err);

@@ -145,22 +145,22 @@ static rs_status fail_malformed(distcp_loader *l, const char *key) {
                    key ? key : "a tensor");
 }
 
-/* Reads the fields that a piece and its storage index share, and gives a text of them. */
-static rs_status parse_place(const char **out, rs_dist_piece *piece, distcp_loader *l,
+/* Reads the fields that a part and its storage index share, and gives a text of them. */
+static rs_status parse_place(const char **out, rs_dist_part *part, distcp_loader *l,
                              const char *key, const rs_py *fields) {
     const rs_py *offset = rs_py_get(fields, "global_offset");
     size_t axes = rs_py_length(offset);
     uint64_t range[2] = {0};
-    piece->is_flat = is_true(rs_py_get(fields, "is_flattened"));
-    if (!key || axes > RS_MAX_DIMS || !parse_numbers(piece->box.offset, offset, axes) ||
-        (piece->is_flat && !parse_numbers(range, rs_py_get(fields, "flattened_range"), 2)) ||
+    part->is_flat = is_true(rs_py_get(fields, "is_flattened"));
+    if (!key || axes > RS_MAX_DIMS || !parse_numbers(part->box.offset, offset, axes) ||
+        (part->is_flat && !parse_numbers(range, rs_py_get(fields, "flattened_range"), 2)) ||
         range[0] > range[1])
         return fail_malformed(l, key);
-    piece->begin = range[0];
-    piece->count = range[1] - range[0];
+    part->begin = range[0];
+    part->count = range[1] - range[0];
     rs_text place = {.arena = l->arena};
     for (size_t axis = 0; axis < axes; axis++)
-        rs_text_printf(&place, "%" PRIu64 " ", piece->box.offset[axis]);
+        rs_text_printf(&place, "%" PRIu64 " ", part->box.offset[axis]);
     rs_text_printf(&place, "%" PRIu64 ":%" PRIu64 " %s", range[0], range[1], key);
     *out = rs_text_string(&place);
     return rs_text_check(&place, l->err);
@@ -175,7 +175,7 @@ static rs_status index_storage(distcp_loader *l, const rs_py *storage) {
         int64_t replica;
         if (rs_py_integer(&replica, rs_py_get(index, "replica_id")) && replica != 0)
             continue;
-        RS_TRY(parse_place(&place, &(rs_dist_piece){0}, l, key, index));
+        RS_TRY(parse_place(&place, &(rs_dist_part){0}, l, key, index));
         if (!name)
             return fail_malformed(l, key);
         RS_TRY(rs_map_put(&l->by_place, place, l->storage.count, l->arena, l->err));
@@ -184,32 +184,31 @@ static rs_status index_storage(distcp_loader *l, const rs_py *storage) {
     return RS_OK;
 }
 
-static rs_status locate(rs_dist_piece *piece, distcp_loader *l, const char *key,
-                        const char *place) {
+static rs_status locate(rs_dist_part *part, distcp_loader *l, const char *key, const char *place) {
     size_t index = rs_map_get(&l->by_place, place);
     if (index == RS_NONE)
         return rs_fail(l->err, RS_ECORRUPT, "%s names no file for a piece of '%s'", l->path, key);
     const data_file *data = NULL;
     RS_TRY(find_data(&data, l, l->storage.items[index]));
     const char *path = l->source->metadata->files.items[data->file]->path;
-    rs_shape expected = piece->is_flat ? (rs_shape){1, {piece->count}} : piece->box.shape;
+    rs_shape expected = part->is_flat ? (rs_shape){1, {part->count}} : part->box.shape;
     index = rs_map_get(&data->by_key, key);
     if (index == RS_NONE || !rs_shape_equal(&data->arrays.items[index].shape, &expected))
         return rs_fail(l->err, RS_ECORRUPT,
                        "%s has no '%s' of shape %s, which %s puts there; they are from different "
                        "checkpoints",
                        path, key, rs_shape_label(&expected).text, l->path);
-    piece->file = data->file;
-    piece->array = data->arrays.items[index];
+    part->file = data->file;
+    part->array = data->arrays.items[index];
     return RS_OK;
 }
 
-/* Older metadata gives no global shape, so a tensor reaches as far as its pieces. */
+/* Older metadata gives no global shape, so a tensor reaches as far as its parts. */
 static bool grow_shape(rs_dist_tensor *tensor, const rs_dist_box *box, const rs_py *fields) {
     rs_shape stated;
     rs_shape grown = {0};
     bool is_stated = rs_py_shape(&stated, rs_py_get(fields, "global_shape"));
-    bool is_first = tensor->pieces.count == 0;
+    bool is_first = tensor->parts.count == 0;
     for (int axis = 0; axis < box->shape.ndim; axis++) {
         uint64_t end = rs_max(box->offset[axis] + box->shape.dims[axis], tensor->shape.dims[axis]);
         if (!rs_shape_push(&grown, is_stated ? rs_max(end, stated.dims[axis]) : end))
@@ -221,26 +220,26 @@ static bool grow_shape(rs_dist_tensor *tensor, const rs_dist_box *box, const rs_
     return agrees;
 }
 
-static rs_status add_piece(rs_dist_tensor *tensor, distcp_loader *l, const rs_py *fields) {
-    rs_dist_piece piece = {0};
+static rs_status add_part(rs_dist_tensor *tensor, distcp_loader *l, const rs_py *fields) {
+    rs_dist_part part = {0};
     const char *place;
-    RS_TRY(parse_place(&place, &piece, l, tensor->key, fields));
-    if (!rs_py_shape(&piece.box.shape, rs_py_get(fields, "local_shape")) ||
-        (size_t)piece.box.shape.ndim != rs_py_length(rs_py_get(fields, "global_offset")) ||
-        piece.begin + piece.count > rs_shape_elements(&piece.box.shape) ||
-        !grow_shape(tensor, &piece.box, fields))
+    RS_TRY(parse_place(&place, &part, l, tensor->key, fields));
+    if (!rs_py_shape(&part.box.shape, rs_py_get(fields, "local_shape")) ||
+        (size_t)part.box.shape.ndim != rs_py_length(rs_py_get(fields, "global_offset")) ||
+        part.begin + part.count > rs_shape_elements(&part.box.shape) ||
+        !grow_shape(tensor, &part.box, fields))
         return fail_malformed(l, tensor->key);
-    piece.count = piece.is_flat ? piece.count : rs_shape_elements(&piece.box.shape);
-    if (piece.count == 0 && rs_shape_elements(&tensor->shape) > 0)
+    part.count = part.is_flat ? part.count : rs_shape_elements(&part.box.shape);
+    if (part.count == 0 && rs_shape_elements(&tensor->shape) > 0)
         return RS_OK;
-    RS_TRY(locate(&piece, l, tensor->key, place));
+    RS_TRY(locate(&part, l, tensor->key, place));
     const char *dtype = rs_py_string(rs_py_get(fields, "dtype"));
-    rs_dtype stated = dtype ? rs_dtype_parse(dtype, RS_SPELL_LONG) : piece.array.dtype;
-    if (stated != piece.array.dtype && !(stated == RS_U16 && piece.array.dtype == RS_BF16))
+    rs_dtype stated = dtype ? rs_dtype_parse(dtype, RS_SPELL_LONG) : part.array.dtype;
+    if (stated != part.array.dtype && !(stated == RS_U16 && part.array.dtype == RS_BF16))
         return rs_fail(l->err, RS_ECORRUPT, "%s holds '%s' as %s, but %s says %s",
-                       l->source->metadata->files.items[piece.file]->path, tensor->key,
-                       rs_dtype_name(piece.array.dtype), l->path, dtype);
-    RS_PUSH(tensor->pieces, piece, l->arena, l->err);
+                       l->source->metadata->files.items[part.file]->path, tensor->key,
+                       rs_dtype_name(part.array.dtype), l->path, dtype);
+    RS_PUSH(tensor->parts, part, l->arena, l->err);
     return RS_OK;
 }
 
@@ -261,7 +260,7 @@ static rs_status load_metadata(rs_py **out, distcp_loader *l) {
     return rs_pickle_load(out, l->metadata, metadata_classes, l->arena, l->err);
 }
 
-/* The files of ranks without pieces, and those of earlier ids, are no part of the state. */
+/* The files of ranks without parts, and those of earlier ids, are no part of the state. */
 static rs_status ignore_unlisted(distcp_loader *l) {
     RS_EACH (listed, l->names) {
         const char *name = *listed;
@@ -295,12 +294,12 @@ static rs_status keep_paths(rs_dist_style *style, distcp_loader *l, const rs_py 
 
 static rs_status find_style(rs_dist_style *style, distcp_loader *l, const rs_py *top) {
     const rs_metadata *metadata = l->source->metadata;
-    const rs_py *piece = rs_py_at(rs_py_at(rs_py_get(top, "state_dict_metadata"), 0), 0);
+    const rs_py *part = rs_py_at(rs_py_at(rs_py_get(top, "state_dict_metadata"), 0), 0);
     const char *callee = rs_py_callee(top);
     if (!callee || l->files.count == 0)
         return RS_OK;
-    style->has_dtypes = rs_py_get(piece, "dtype") != NULL;
-    style->has_ranges = rs_py_get(piece, "global_shape") != NULL;
+    style->has_dtypes = rs_py_get(part, "dtype") != NULL;
+    style->has_ranges = rs_py_get(part, "global_shape") != NULL;
     style->is_safetensors =
         rs_ends_with(metadata->files.items[l->files.items[0].file]->path, ".safetensors");
     RS_TRY(keep_paths(style, l, rs_py_get(top, "flat_mapping")));
@@ -321,10 +320,10 @@ rs_status rs_distcp_load(rs_dist_tensors *out, rs_dist_style *style, rs_source *
     RS_TRY(index_storage(&l, rs_py_get(top, "storage_metadata")));
     for (size_t i = 0; i < rs_py_length(listed); i++) {
         rs_dist_tensor tensor = {.key = rs_py_string(rs_py_key_at(listed, i)), .path = l.path};
-        const rs_py *pieces = rs_py_at(listed, i);
-        for (size_t j = 0; j < rs_py_length(pieces); j++)
-            RS_TRY(add_piece(&tensor, &l, rs_py_at(pieces, j)));
-        if (tensor.pieces.count == 0)
+        const rs_py *parts = rs_py_at(listed, i);
+        for (size_t j = 0; j < rs_py_length(parts); j++)
+            RS_TRY(add_part(&tensor, &l, rs_py_at(parts, j)));
+        if (tensor.parts.count == 0)
             return fail_malformed(&l, tensor.key);
         RS_PUSH(*out, tensor, arena, err);
     }

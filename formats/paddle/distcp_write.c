@@ -23,7 +23,7 @@ typedef struct distcp_writer {
     const char *folder;
     const rs_dist_style *style;
     size_t files;
-    rs_text pieces; /* the members of the metadata's three dicts */
+    rs_text parts; /* the members of the metadata's three dicts */
     rs_text storage;
     rs_text mapping;
     rs_arena *scratch;
@@ -81,7 +81,7 @@ static rs_status add_array(open_file *data, distcp_writer *w, const rs_write_ite
     return RS_OK;
 }
 
-/* The fields that a piece and its storage index share. */
+/* The fields that a part and its storage index share. */
 static void put_place(rs_text *pickle, const rs_dist_style *style, const rs_dist_box *box) {
     rs_shape offset = {.ndim = box->shape.ndim};
     memcpy(offset.dims, box->offset, sizeof offset.dims);
@@ -95,8 +95,8 @@ static void put_place(rs_text *pickle, const rs_dist_style *style, const rs_dist
     rs_pickle_none(pickle);
 }
 
-static void put_piece(distcp_writer *w, const rs_dist_item *part) {
-    rs_text *pickle = &w->pieces;
+static void put_part(distcp_writer *w, const rs_dist_item *part) {
+    rs_text *pickle = &w->parts;
     rs_pickle_begin_object(pickle, w->style->module, "LocalTensorMetadata");
     put_place(pickle, w->style, &part->box);
     rs_pickle_string(pickle, "local_shape");
@@ -131,8 +131,8 @@ static void put_storage(distcp_writer *w, const rs_dist_item *part, size_t numbe
 
 static void begin_tensor(distcp_writer *w, const char *key) {
     size_t nested = rs_map_get(&w->style->by_key, key);
-    rs_pickle_string(&w->pieces, key);
-    rs_pickle_begin_list(&w->pieces);
+    rs_pickle_string(&w->parts, key);
+    rs_pickle_begin_list(&w->parts);
     rs_pickle_string(&w->mapping, key);
     if (nested != RS_NONE) {
         const rs_text *path = &w->style->paths.items[nested];
@@ -161,7 +161,7 @@ static rs_status plan_metadata(distcp_writer *w) {
     rs_text *pickle = &w->target->file_plans.items[file]->literal;
     rs_pickle_begin(pickle);
     rs_pickle_begin_object(pickle, w->style->module, "Metadata");
-    RS_TRY(put_dict(pickle, "state_dict_metadata", &w->pieces, w->err));
+    RS_TRY(put_dict(pickle, "state_dict_metadata", &w->parts, w->err));
     RS_TRY(put_dict(pickle, "storage_metadata", &w->storage, w->err));
     if (w->style->has_dtypes)
         RS_TRY(put_dict(pickle, "flat_mapping", &w->mapping, w->err));
@@ -170,7 +170,7 @@ static rs_status plan_metadata(distcp_writer *w) {
     return RS_OK;
 }
 
-/* A file holds at most one piece of a tensor, so each rank fills files of its own. */
+/* A file holds at most one part of a tensor, so each rank fills files of its own. */
 rs_status rs_distcp_plan(rs_plan *target, const char *folder, const rs_dist_style *style,
                          const rs_dist_items *items, rs_arena *scratch, rs_error *err) {
     distcp_writer w = {
@@ -180,7 +180,7 @@ rs_status rs_distcp_plan(rs_plan *target, const char *folder, const rs_dist_styl
         .scratch = scratch,
         .err = err,
     };
-    w.pieces.arena = w.storage.arena = w.mapping.arena = scratch;
+    w.parts.arena = w.storage.arena = w.mapping.arena = scratch;
     int ranks = target->metadata.layout.topology.tp;
     open_file *files;
     RS_NEW(files, ranks, scratch, err);
@@ -190,10 +190,10 @@ rs_status rs_distcp_plan(rs_plan *target, const char *folder, const rs_dist_styl
         if (i == 0 || !rs_same(part[-1].item.key, part->item.key))
             begin_tensor(&w, part->item.key);
         RS_TRY(add_array(data, &w, &part->item));
-        put_piece(&w, part);
+        put_part(&w, part);
         put_storage(&w, part, data->number);
         if (i + 1 == items->count || !rs_same(part[1].item.key, part->item.key))
-            rs_pickle_end_list(&w.pieces);
+            rs_pickle_end_list(&w.parts);
     }
     for (int rank = 0; rank < ranks; rank++)
         RS_TRY(close_file(&files[rank], &w));

@@ -2,7 +2,7 @@
  * code put there. They are kept as pickled pairs, and written back as they were. */
 #include "hybrid.h"
 
-/* Of arrays in one file's entries, which are held in memory. */
+/* The arrays in one file's entries are held in memory, up to this size. */
 #define MOST_HELD_BYTES (64 * RS_MIB)
 
 typedef struct inspection {
@@ -12,14 +12,14 @@ typedef struct inspection {
 
 static rs_status inspect_value(bool *is_written, rs_pickle_copier *copier, const rs_py *value,
                                rs_error *err) {
-    inspection *seen = copier->state;
+    inspection *found = copier->state;
     const char *text = rs_py_string(value);
     rs_array array;
-    seen->is_of_rank |= text && (strstr(text, ".w_") || strstr(text, ".b_"));
-    seen->is_of_rank |= rs_py_is_array(value) && (rs_py_array(&array, value, err) != RS_OK ||
-                                                  rs_shape_elements(&array.shape) > 1);
-    seen->bytes += value->kind == RS_PY_BYTES ? value->bytes.size : 0;
-    *is_written = seen->bytes > MOST_HELD_BYTES;
+    found->is_of_rank |= text && (strstr(text, ".w_") || strstr(text, ".b_"));
+    found->is_of_rank |= rs_py_is_array(value) && (rs_py_array(&array, value, err) != RS_OK ||
+                                                   rs_shape_elements(&array.shape) > 1);
+    found->bytes += value->kind == RS_PY_BYTES ? value->bytes.size : 0;
+    *is_written = found->bytes > MOST_HELD_BYTES;
     return RS_OK;
 }
 
@@ -32,13 +32,13 @@ rs_status rs_entries_add(rs_entries *entries, const rs_py *dict, size_t index, r
     const rs_py *key = rs_py_key_at(dict, index);
     const char *name = rs_py_string(key);
     const rs_py *listed = name ? rs_py_get(rs_py_get(dict, RS_NAME_TABLE), name) : NULL;
-    inspection seen = {.bytes = entries->pairs.size};
+    inspection found = {.bytes = entries->pairs.size};
     rs_pickle_copier copier = {
         .pickle = &entries->pairs,
         .file = file,
         .arena = arena,
         .replace = inspect_value,
-        .state = &seen,
+        .state = &found,
     };
     entries->pairs.arena = entries->table.arena = arena;
     RS_TRY(rs_pickle_copy(&copier, key, err));
@@ -47,8 +47,8 @@ rs_status rs_entries_add(rs_entries *entries, const rs_py *dict, size_t index, r
         rs_pickle_string(&entries->table, name);
         rs_pickle_string(&entries->table, rs_py_string(listed));
     }
-    entries->is_of_rank |= seen.is_of_rank;
-    entries->is_too_large |= seen.bytes > MOST_HELD_BYTES;
+    entries->is_of_rank |= found.is_of_rank;
+    entries->is_too_large |= found.bytes > MOST_HELD_BYTES;
     if (!entries->example)
         RS_TRY(rs_arena_printf(&entries->example, arena, err, "'%s' in %s",
                                name ? name : "an entry", strrchr(file->path, '/') + 1));
@@ -57,10 +57,6 @@ rs_status rs_entries_add(rs_entries *entries, const rs_py *dict, size_t index, r
 
 rs_entries *rs_entries_of(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell cell, int shard) {
     return &r->kept->entries[kind][rank_index(&r->metadata->layout.topology, cell, shard)];
-}
-
-static bool is_same_text(const rs_text *a, const rs_text *b) {
-    return a->size == b->size && memcmp(rs_text_string(a), rs_text_string(b), a->size) == 0;
 }
 
 /* Entries that all ranks agree on fit any topology. Further expert ranks save only their experts.
@@ -77,7 +73,9 @@ static rs_status declare_kind(rs_hybrid_reader *r, rs_rank_file kind) {
         if (cell.ep > 0 && !own->example)
             continue;
         example = example ? example : own->example;
-        state.is_per_rank |= own->is_of_rank || !is_same_text(&own->pairs, &first->pairs);
+        state.is_per_rank |= own->is_of_rank || own->pairs.size != first->pairs.size ||
+                             memcmp(rs_text_string(&own->pairs), rs_text_string(&first->pairs),
+                                    own->pairs.size) != 0;
         state.format = own->is_too_large ? NULL : state.format;
     }
     r->kept->is_per_rank[kind] = state.is_per_rank;

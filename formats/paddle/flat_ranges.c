@@ -1,5 +1,5 @@
-/* Whether the stored shares can be what the strategy made, and with which sizes. Rank files say
- * nothing of their own rank, so this is also what exposes two of them under each other's names. */
+/* Checks the stored flat ranges against the sharding strategy, and infers the sizes that made them.
+ * Rank files do not record their rank, so these checks also find two that were swapped. */
 #include "hybrid.h"
 
 static rs_label optimizer_file(const rs_hybrid_reader *r, const rs_flat_range *flat_range) {
@@ -7,8 +7,8 @@ static rs_label optimizer_file(const rs_hybrid_reader *r, const rs_flat_range *f
     return rs_hybrid_file(r, RS_OPTIMIZER_FILE, cell, flat_range->rank);
 }
 
-static rs_status fail_share(const rs_hybrid_reader *r, const rs_flat_range *flat_range,
-                            int proper_rank) {
+static rs_status fail_misplaced(const rs_hybrid_reader *r, const rs_flat_range *flat_range,
+                                int proper_rank) {
     rs_flat_range proper = {.shard = flat_range->shard, .rank = proper_rank};
     return rs_fail(r->err, RS_ECORRUPT,
                    "%s/%s holds state of '%s' where %s should; one of them is misnamed, or is from "
@@ -21,14 +21,6 @@ static rs_status fail_share(const rs_hybrid_reader *r, const rs_flat_range *flat
 
 /* ---- v1 and stage 2: owners. ---- */
 
-static rs_status check_single_owners(const rs_hybrid_reader *r) {
-    const rs_flat_ranges *flat_ranges = &r->metadata->layout.flat_ranges;
-    for (size_t i = 1; i < flat_ranges->count; i++)
-        if (flat_ranges->items[i].shard == flat_ranges->items[i - 1].shard)
-            return fail_share(r, &flat_ranges->items[i], flat_ranges->items[i - 1].rank);
-    return RS_OK;
-}
-
 /* The sharded variant records the owners, those of frozen parameters too if it gave them any. */
 static rs_status adopt_recorded_owners(rs_hybrid_reader *r) {
     rs_layout *layout = &r->metadata->layout;
@@ -37,7 +29,7 @@ static rs_status adopt_recorded_owners(rs_hybrid_reader *r) {
         const json_object *meta = r->cells[rs_cell_index(&layout->topology, shard->cell)];
         const json_object *owners = rs_json_get(meta, "param2rank");
         rs_span stored = rs_layout_flat_ranges(layout, shard - layout->shards.items);
-        rs_flat_range flat_range = {shard - layout->shards.items,
+        rs_flat_range flat_range = {.shard = shard - layout->shards.items,
                                     .length = rs_shape_elements(&shard->shape)};
         int64_t owner = -1;
         if (!shard->is_alias)
@@ -47,7 +39,7 @@ static rs_status adopt_recorded_owners(rs_hybrid_reader *r) {
             flat_range.rank = layout->flat_ranges.items[stored.begin].rank;
         if (stored.begin < stored.end &&
             layout->flat_ranges.items[stored.begin].rank != flat_range.rank)
-            return fail_share(r, &layout->flat_ranges.items[stored.begin], flat_range.rank);
+            return fail_misplaced(r, &layout->flat_ranges.items[stored.begin], flat_range.rank);
         bool is_lost = !rs_param_has(rs_shard_param(shard, &r->metadata->model), RS_WEIGHT);
         if (flat_range.rank >= 0 && is_lost)
             return rs_fail(
@@ -64,15 +56,15 @@ static rs_status adopt_recorded_owners(rs_hybrid_reader *r) {
     return RS_OK;
 }
 
-typedef enum likeness {
+typedef enum owner_match {
     UNLIKE,
-    RENAMED,
-    EQUAL
-} likeness;
+    RENAMED, /* equal after a permutation of the ranks */
+    EQUAL,
+} owner_match;
 
 /* How the stored owners compare with those of a trial layout. RENAMED sets *misplaced. */
-static likeness compare_owners(const rs_flat_range **misplaced, const rs_layout *stored,
-                               const rs_layout *trial, int *renaming) {
+static owner_match compare_owners(const rs_flat_range **misplaced, const rs_layout *stored,
+                                  const rs_layout *trial, int *renaming) {
     int ranks = trial->topology.sharding;
     int cell = -1;
     *misplaced = NULL;
@@ -94,7 +86,7 @@ static likeness compare_owners(const rs_flat_range **misplaced, const rs_layout 
 }
 
 /* The plain variant records no owners. In fp32 they are all that tells v1 from stage 2. */
-static rs_status explain_plain_owners(rs_hybrid_reader *r) {
+static rs_status infer_plain_owners(rs_hybrid_reader *r) {
     rs_layout *layout = &r->metadata->layout;
     bool could_be_stage2 = rs_main_dtype(&r->metadata->model) == RS_F32 && layout->topology.pp == 1;
     rs_layout trials[3] = {*layout, *layout, *layout};
@@ -107,7 +99,7 @@ static rs_status explain_plain_owners(rs_hybrid_reader *r) {
     for (rs_layout *trial = trials; trial < trials + RS_COUNT(trials); trial++) {
         const rs_flat_range *first;
         RS_TRY(rs_layout_partition(trial, &r->metadata->model, r->metadata->arena, r->err));
-        likeness found = compare_owners(&first, layout, trial, renaming);
+        owner_match found = compare_owners(&first, layout, trial, renaming);
         if (found == EQUAL) {
             *layout = *trial;
             return RS_OK;
@@ -119,7 +111,7 @@ static rs_status explain_plain_owners(rs_hybrid_reader *r) {
         }
     }
     if (misplaced)
-        return fail_share(r, misplaced, proper_rank);
+        return fail_misplaced(r, misplaced, proper_rank);
     r->kept->has_own_owners = true;
     return RS_OK;
 }
@@ -141,14 +133,14 @@ typedef struct limit_range {
     uint64_t at_most;
 } limit_range;
 
-static rs_status step_share(rs_hybrid_reader *r, bucket_walk *walk,
-                            const rs_flat_range *flat_range) {
+static rs_status step_flat_range(rs_hybrid_reader *r, bucket_walk *walk,
+                                 const rs_flat_range *flat_range) {
     bool is_rank_full = walk->last && walk->last->rank > 0 && walk->on_rank == walk->part;
     int previous = walk->last ? walk->last->rank : 0;
     bool moves_on =
         flat_range->rank == previous + 1 && walk->last && (previous == 0 || is_rank_full);
     if (!moves_on && (flat_range->rank != previous || is_rank_full))
-        return fail_share(r, flat_range, previous + is_rank_full);
+        return fail_misplaced(r, flat_range, previous + is_rank_full);
     walk->on_rank = (moves_on ? 0 : walk->on_rank) + flat_range->length;
     walk->part = flat_range->rank == 0 ? walk->on_rank : walk->part;
     walk->last = flat_range;
@@ -164,7 +156,7 @@ static rs_status step_shard(rs_hybrid_reader *r, bucket_walk *walk, limit_range 
     range->above = rs_max(range->above, walk->bytes);
     walk->bytes += rs_shape_elements(&layout->shards.items[index].shape) * rs_dtype_size(dtype);
     for (size_t i = flat_ranges.begin; i < flat_ranges.end; i++)
-        RS_TRY(step_share(r, walk, &layout->flat_ranges.items[i]));
+        RS_TRY(step_flat_range(r, walk, &layout->flat_ranges.items[i]));
     if (walk->last && walk->last->rank == layout->topology.sharding - 1 &&
         walk->on_rank == walk->part)
         *walk = (bucket_walk){.closed_bytes = walk->bytes};
@@ -196,14 +188,10 @@ static rs_status walk_buckets(rs_hybrid_reader *r, limit_range *range, rs_span s
         r->metadata->path, optimizer_file(r, &next).text, layout->shards.items[next.shard].name);
 }
 
-static bool is_in_range(uint64_t limit, limit_range range) {
-    return limit > range.above && limit <= range.at_most;
-}
-
-static rs_status explain_buckets(rs_hybrid_reader *r) {
+static rs_status infer_bucket_size(rs_hybrid_reader *r) {
     rs_layout *layout = &r->metadata->layout;
     rs_topology *topology = &layout->topology;
-    limit_range range = {0, UINT64_MAX};
+    limit_range range = {.at_most = UINT64_MAX};
     for (int index = 0; index < rs_cell_count(topology); index++) {
         rs_cell cell = rs_cell_at(topology, index);
         int chunks = topology->overlap ? topology->vpp : 1;
@@ -215,7 +203,7 @@ static rs_status explain_buckets(rs_hybrid_reader *r) {
     uint64_t candidates[] = {r->job.bucket_bytes, topology->bucket_bytes,
                              rs_round_up(range.above + 1, RS_MIB), range.at_most};
     for (size_t i = 0; i < RS_COUNT(candidates) && !topology->overlap; i++) {
-        if (is_in_range(candidates[i], range)) {
+        if (candidates[i] > range.above && candidates[i] <= range.at_most) {
             topology->bucket_bytes = candidates[i];
             break;
         }
@@ -225,7 +213,7 @@ static rs_status explain_buckets(rs_hybrid_reader *r) {
 
 /* ---- Stage 3: the segment size. ---- */
 
-static rs_status explain_slices(rs_hybrid_reader *r) {
+static rs_status infer_segment_size(rs_hybrid_reader *r) {
     rs_layout *layout = &r->metadata->layout;
     uint64_t largest_whole = 0;
     uint64_t smallest_sliced = UINT64_MAX;
@@ -313,7 +301,7 @@ static rs_status check_complete(rs_hybrid_reader *r) {
     return RS_OK;
 }
 
-rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r) {
+rs_status rs_hybrid_check_flat_ranges(rs_hybrid_reader *r) {
     const rs_topology *topology = &r->metadata->layout.topology;
     /* The checksums of a folder that we wrote have tied each file to its name already. */
     bool is_trusted = rs_paddle_trusts_file_names(r->source) ||
@@ -322,21 +310,24 @@ rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r) {
     r->metadata->subformat = is_plain ? RS_PLAIN : NULL;
     if (topology->sharding == 1)
         return RS_OK;
-    if (!rs_model_is_trained(&r->metadata->model)) { /* before the first step, nothing is shared */
+    if (!rs_model_is_trained(&r->metadata->model)) { /* before the first step, nothing is sharded */
         if (r->job.bucket_bytes)
             r->metadata->layout.topology.bucket_bytes = r->job.bucket_bytes;
         return RS_OK;
     }
     if (topology->strategy == RS_STAGE3)
-        RS_TRY(explain_slices(r));
+        RS_TRY(infer_segment_size(r));
     if (!is_trusted)
         RS_TRY(check_complete(r));
     if (topology->strategy == RS_V2 && !is_trusted)
-        RS_TRY(explain_buckets(r));
+        RS_TRY(infer_bucket_size(r));
     if (topology->strategy == RS_V1 || topology->strategy == RS_STAGE2) {
-        RS_TRY(check_single_owners(r));
+        const rs_flat_ranges *all = &r->metadata->layout.flat_ranges;
+        for (size_t i = 1; i < all->count; i++) /* each shard has one owner */
+            if (all->items[i].shard == all->items[i - 1].shard)
+                return fail_misplaced(r, &all->items[i], all->items[i - 1].rank);
         if (r->meta || !is_trusted)
-            RS_TRY(r->meta ? adopt_recorded_owners(r) : explain_plain_owners(r));
+            RS_TRY(r->meta ? adopt_recorded_owners(r) : infer_plain_owners(r));
     }
     return RS_OK;
 }

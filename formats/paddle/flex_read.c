@@ -37,8 +37,8 @@ typedef struct flex_reader {
 } flex_reader;
 
 static bool has_trainer_folder(const rs_source *source) {
-    for (int part = 0; part < RS_SET_COUNT; part++)
-        if (rs_source_has(source, rs_flex_folders[part]))
+    for (int set = 0; set < RS_SET_COUNT; set++)
+        if (rs_source_has(source, rs_flex_folders[set]))
             return true;
     return false;
 }
@@ -52,13 +52,13 @@ bool rs_flex_probe(const rs_source *source) {
 
 /* ---- Keys. ---- */
 
-static rs_status parse_key(const char **name, int *slot, flex_reader *r, rs_set part,
+static rs_status parse_key(const char **name, int *slot, flex_reader *r, rs_set set,
                            const char *key) {
     *name = key;
-    *slot = part == RS_MODEL_SET ? RS_WEIGHT : RS_MASTER;
-    if (part == RS_OPTIMIZER_SET)
+    *slot = set == RS_MODEL_SET ? RS_WEIGHT : RS_MASTER;
+    if (set == RS_OPTIMIZER_SET)
         return rs_state_key_parse(name, slot, r->metadata, key, '.', r->scratch, r->err);
-    if (part == RS_MODEL_SET)
+    if (set == RS_MODEL_SET)
         return RS_OK;
     if (!rs_ends_with(key, RS_FLEX_MASTER_SUFFIX))
         return rs_fail(r->err, RS_EUNSUPPORTED,
@@ -67,13 +67,13 @@ static rs_status parse_key(const char **name, int *slot, flex_reader *r, rs_set 
                            (int)(strlen(key) - strlen(RS_FLEX_MASTER_SUFFIX)), key);
 }
 
-static rs_status add_entry(flex_reader *r, rs_set part, const rs_dist_tensor *stored) {
+static rs_status add_entry(flex_reader *r, rs_set set, const rs_dist_tensor *stored) {
     flex_entry e = {.stored = stored};
-    rs_stored_tensor seen = {.shape = stored->shape, .has_shape = true, .path = stored->path};
-    if (parse_key(&seen.name, &e.slot, r, part, stored->key) != RS_OK)
+    rs_stored_tensor listed = {.shape = stored->shape, .has_shape = true, .path = stored->path};
+    if (parse_key(&listed.name, &e.slot, r, set, stored->key) != RS_OK)
         return rs_wrap(r->err, "%s", stored->path);
-    RS_TRY(rs_saved_add_key(r->metadata, part, stored->key, r->err));
-    e.tensor = rs_map_get(&r->by_name, seen.name);
+    RS_TRY(rs_saved_add_key(r->metadata, set, stored->key, r->err));
+    e.tensor = rs_map_get(&r->by_name, listed.name);
     if (e.tensor != RS_NONE && r->source->options->skips_optimizer)
         return RS_OK;
     if (e.tensor == RS_NONE && e.slot > RS_MASTER)
@@ -83,19 +83,18 @@ static rs_status add_entry(flex_reader *r, rs_set part, const rs_dist_tensor *st
                        stored->path, stored->key);
     if (e.tensor == RS_NONE) {
         e.tensor = r->stored_tensors.count;
-        RS_TRY(rs_map_put(&r->by_name, seen.name, e.tensor, r->scratch, r->err));
-        RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
+        RS_TRY(rs_map_put(&r->by_name, listed.name, e.tensor, r->scratch, r->err));
+        RS_PUSH(r->stored_tensors, listed, r->scratch, r->err);
     }
     RS_PUSH(r->entries, e, r->scratch, r->err);
     return RS_OK;
 }
 
-static rs_status load_folder(flex_reader *r, rs_set part) {
-    RS_TRY(rs_distcp_load(&r->folders[part], part == RS_MODEL_SET ? &r->saved->flex->style : NULL,
-                          r->source, r->is_bare ? NULL : rs_flex_folders[part], r->scratch,
-                          r->err));
-    RS_EACH (stored, r->folders[part])
-        RS_TRY(add_entry(r, part, stored));
+static rs_status load_folder(flex_reader *r, rs_set set) {
+    RS_TRY(rs_distcp_load(&r->folders[set], set == RS_MODEL_SET ? &r->saved->flex->style : NULL,
+                          r->source, r->is_bare ? NULL : rs_flex_folders[set], r->scratch, r->err));
+    RS_EACH (stored, r->folders[set])
+        RS_TRY(add_entry(r, set, stored));
     return RS_OK;
 }
 
@@ -129,9 +128,9 @@ static rs_status load_folders(flex_reader *r) {
 
 /* Into how many equal parts the boxes cut an axis, or 0 if the parts are not equal. */
 static uint64_t count_cuts(const rs_dist_tensor *stored, int axis) {
-    uint64_t size = stored->pieces.items[0].box.shape.dims[axis];
-    RS_EACH (piece, stored->pieces)
-        if (size == 0 || piece->box.shape.dims[axis] != size || piece->box.offset[axis] % size != 0)
+    uint64_t size = stored->parts.items[0].box.shape.dims[axis];
+    RS_EACH (part, stored->parts)
+        if (size == 0 || part->box.shape.dims[axis] != size || part->box.offset[axis] % size != 0)
             return 0;
     return stored->shape.dims[axis] % size == 0 ? stored->shape.dims[axis] / size : 0;
 }
@@ -166,8 +165,8 @@ static rs_status check_unruled(flex_reader *r, const flex_entry *e) {
 
 /* No file records the degree that a fused tensor is ordered for, but its boxes show it. */
 static rs_status find_order(flex_reader *r, const flex_entry *e) {
-    const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
-    const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, seen->name);
+    const rs_stored_tensor *listed = &r->stored_tensors.items[e->tensor];
+    const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, listed->name);
     tensor *t = &r->tensors[e->tensor];
     if (!recipe)
         RS_TRY(check_unruled(r, e));
@@ -182,14 +181,14 @@ static rs_status find_order(flex_reader *r, const flex_entry *e) {
     if (t->ranks)
         return RS_OK;
     t->ranks = (int)ranks;
-    t->whole = seen->shard;
+    t->whole = listed->shard;
     if (ranks > 1 &&
-        rs_add_rank_order_shard(&t->whole, r->metadata, seen->shard, recipe, t->ranks, r->err))
+        rs_add_rank_order_shard(&t->whole, r->metadata, listed->shard, recipe, t->ranks, r->err))
         return rs_wrap(r->err, "%s", e->stored->path);
     return RS_OK;
 }
 
-/* ---- Pieces. ---- */
+/* ---- Boxes. ---- */
 
 static rs_status find_shard(size_t *out, flex_reader *r, tensor *t, const rs_dist_box *box) {
     *out = t->whole;
@@ -202,30 +201,30 @@ static rs_status find_shard(size_t *out, flex_reader *r, tensor *t, const rs_dis
             return RS_OK;
     }
     RS_TRY(rs_add_box_shard(out, r->metadata, t->whole, box, r->err));
-    RS_PUSH(t->boxes, ((box_shard){*box, *out}), r->scratch, r->err);
+    RS_PUSH(t->boxes, ((box_shard){.box = *box, .shard = *out}), r->scratch, r->err);
     return RS_OK;
 }
 
 static rs_status add_slot(flex_reader *r, const flex_entry *e) {
-    const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
-    bool is_scalar = rs_slot_is_scalar(e->slot, &e->stored->shape, &seen->shape);
+    const rs_stored_tensor *listed = &r->stored_tensors.items[e->tensor];
+    bool is_scalar = rs_slot_is_scalar(e->slot, &e->stored->shape, &listed->shape);
     rs_array whole = {.key = e->stored->key, .shape = e->stored->shape};
-    RS_TRY(rs_paddle_check_state_shape(r->metadata, e->slot, &whole, &seen->shape, e->stored->path,
-                                       r->err));
-    if (!is_scalar && !rs_shape_equal(&e->stored->shape, &seen->shape))
+    RS_TRY(rs_paddle_check_state_shape(r->metadata, e->slot, &whole, &listed->shape,
+                                       e->stored->path, r->err));
+    if (!is_scalar && !rs_shape_equal(&e->stored->shape, &listed->shape))
         return rs_fail(r->err, RS_ECORRUPT,
                        "%s gives '%s' shape %s, but its weight has %s; the folders are from "
                        "different checkpoints",
                        e->stored->path, e->stored->key, rs_shape_label(&e->stored->shape).text,
-                       rs_shape_label(&seen->shape).text);
+                       rs_shape_label(&listed->shape).text);
     if (!is_scalar)
         RS_TRY(find_order(r, e));
-    RS_EACH (piece, e->stored->pieces) {
+    RS_EACH (part, e->stored->parts) {
         rs_stored_array stored =
-            rs_array_as_stored(&piece->array, piece->file, seen->shard, e->slot);
+            rs_array_as_stored(&part->array, part->file, listed->shard, e->slot);
         if (!is_scalar)
-            RS_TRY(find_shard(&stored.shard, r, &r->tensors[e->tensor], &piece->box));
-        RS_TRY(rs_source_add(r->source, &stored, piece->begin, r->err));
+            RS_TRY(find_shard(&stored.shard, r, &r->tensors[e->tensor], &part->box));
+        RS_TRY(rs_source_add(r->source, &stored, part->begin, r->err));
     }
     return RS_OK;
 }
@@ -234,9 +233,9 @@ static rs_status add_slot(flex_reader *r, const flex_entry *e) {
 static int find_tp(const flex_reader *r) {
     uint64_t tp = 1;
     RS_EACH (e, r->entries) {
-        const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
-        const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, seen->name);
-        if (!recipe && seen->shard != RS_NONE)
+        const rs_stored_tensor *listed = &r->stored_tensors.items[e->tensor];
+        const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, listed->name);
+        if (!recipe && listed->shard != RS_NONE)
             return 1;
         if (recipe && recipe->split >= 0 && e->slot == RS_WEIGHT)
             tp = rs_max(tp, count_cuts(e->stored, recipe->split != recipe->is_transposed));
@@ -245,7 +244,13 @@ static int find_tp(const flex_reader *r) {
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
-    flex_reader r = {source, source->metadata, scratch, !has_trainer_folder(source), .err = err};
+    flex_reader r = {
+        .source = source,
+        .metadata = source->metadata,
+        .scratch = scratch,
+        .is_bare = !has_trainer_folder(source),
+        .err = err,
+    };
     if (!r.is_bare)
         RS_TRY(rs_source_adopt_outer_config(source, err));
     RS_TRY(rs_paddle_read_side_files(&r.saved, source, err));

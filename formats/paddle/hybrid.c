@@ -37,7 +37,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         RS_TRY(rs_judge_static_names(source, scratch, err));
     if (r.has_optimizer) {
         RS_TRY(rs_hybrid_read_optimizer(&r));
-        RS_TRY(rs_hybrid_explain_shares(&r));
+        RS_TRY(rs_hybrid_check_flat_ranges(&r));
         RS_TRY(rs_hybrid_check_swaps(&r));
     }
     RS_TRY(rs_entries_declare(&r));

@@ -67,7 +67,7 @@ typedef struct rs_saved_hybrid {
     bool is_per_rank[2];
     rs_entries scheduler; /* the copy in the first optimizer file */
     bool has_empty_masters;
-    bool has_own_owners; /* which no rule predicts */
+    bool has_own_owners; /* parameters are on other ranks than stock PaddleNLP's */
     json_object *meta;   /* NULL in the plain variant */
     json_object **cells;
     const char *unknown_meta; /* describes a member that we do not know, or is NULL */
@@ -87,35 +87,38 @@ typedef struct rs_hybrid_reader {
     bool names_shards;     /* optimizer files have a shard in their names */
     bool names_experts;    /* files have an expert rank in their names, even if there is only one */
     bool is_lora;          /* the weights are in files of adapters */
-    bool is_joined;        /* one of those for all tensor-parallel ranks */
-    bool has_safe_weights; /* they are in safetensors files */
+    bool is_joined;        /* one adapter file holds all tensor-parallel ranks */
+    bool has_safe_weights; /* the weights are in safetensors files */
     bool has_optimizer;
-    bool takes_only_masters; /* of the optimizer, as the weights are rounded from them */
+    bool takes_only_masters; /* the moments are skipped, but the weights need the masters */
     bool is_strategy_known;
     rs_error *err;
 } rs_hybrid_reader;
 
-/* survey.c: sets the degrees and the variant, and checks that exactly the right files exist. */
+/* discover_ranks.c: sets the degrees and the variant, and checks that exactly the right files
+ * exist.
+ */
 rs_status rs_hybrid_discover_ranks(rs_hybrid_reader *r);
 rs_label rs_hybrid_file(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell cell, int shard);
 /* read_weights.c: makes the shards, and adds the stored weights. */
 rs_status rs_hybrid_read_weights(rs_hybrid_reader *r);
-/* read_optimizer.c: adds the optimizer state and the shares, and tells the strategy. */
+/* read_optimizer.c: adds the optimizer state and the flat ranges, and finds the strategy. */
 rs_status rs_hybrid_read_optimizer(rs_hybrid_reader *r);
 /* Gives shapes to a cell's stored tensors that lack them, from a v1 optimizer's arrays. `by_static`
  * maps static names to stored tensors. */
 rs_status rs_hybrid_find_shapes(rs_hybrid_reader *r, rs_cell cell, const rs_map *by_static,
                                 rs_stored_tensors *stored_tensors);
 /* Whether any key of the first optimizer file holds a word. */
-rs_status rs_hybrid_mentions(bool *out, rs_hybrid_reader *r, const char *word);
+rs_status rs_hybrid_optimizer_mentions(bool *out, rs_hybrid_reader *r, const char *word);
 /* Marks as replicas those of a cell's stored tensors, from `first` on, that have no optimizer
  * state. */
 rs_status rs_hybrid_find_replicas(rs_hybrid_reader *r, rs_cell cell, const rs_map *by_static,
                                   rs_stored_tensors *stored_tensors, size_t first);
-/* shares.c: checks the shares against the strategy, and works out the sizes that made them. */
-rs_status rs_hybrid_explain_shares(rs_hybrid_reader *r);
+/* flat_ranges.c: checks the flat ranges against the strategy, and infers the bucket or segment
+ * size that made them. */
+rs_status rs_hybrid_check_flat_ranges(rs_hybrid_reader *r);
 
-/* swaps.c: exposes optimizer files under each other's names, where weights are stored too. */
+/* swaps.c: refuses two ranks' optimizer files under each other's names. It needs stored weights. */
 rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r);
 
 /* ---- entries.c ---- */
@@ -124,15 +127,15 @@ rs_entries *rs_entries_of(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell 
 /* Keeps a pair of a file's dict. */
 rs_status rs_entries_add(rs_entries *entries, const rs_py *dict, size_t index, rs_file *file,
                          rs_arena *arena, rs_error *err);
-/* After all files are read. */
+/* Declares the entries as extra state, once all files are read. */
 rs_status rs_entries_declare(rs_hybrid_reader *r);
-/* Those that a file of the target gets. */
+/* The entries that a file of the target gets. */
 const rs_entries *rs_entries_for(const rs_plan *target, rs_rank_file kind, rs_cell cell, int shard);
 
 /* ---- meta.c ---- */
 
 rs_status rs_meta_declare_unknown(rs_hybrid_reader *r);
-/* Drafts model_meta.json for the sharded variant, and loses what the source's has no place for. */
+/* Plans model_meta.json for the sharded variant, and reports as lost what it cannot keep. */
 rs_status rs_meta_plan(rs_plan *target, bool is_sharded, rs_error *err);
 
 /* ---- lora.c: checkpoints of adapters alone. ---- */
@@ -147,7 +150,7 @@ rs_status rs_lora_predict_names(const char **names, const rs_metadata *metadata,
                                 rs_error *err);
 /* Gives a target the only variant that PaddleNLP has for adapters. */
 rs_status rs_lora_plan_layout(rs_plan *target, rs_error *err);
-/* Drafts lora_config.json, if the model has one. */
+/* Plans lora_config.json, if the model has one. */
 rs_status rs_lora_plan_config(rs_plan *target, int tp, rs_error *err);
 
 /* ---- The writer. ---- */

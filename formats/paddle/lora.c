@@ -12,15 +12,15 @@
 /* ---- Joined weights. ---- */
 
 /* A joined tensor is `runs` times each rank's run of `length` elements, rank after rank. */
-typedef struct joining {
+typedef struct joined_tensor {
     rs_shape shape;
     uint64_t runs;
     uint64_t length;
     uint64_t ranks;
-} joining;
+} joined_tensor;
 
-static rs_status plan_joining(joining *out, const rs_metadata *metadata, const rs_shard *shard,
-                              rs_error *err) {
+static rs_status describe_joined(joined_tensor *out, const rs_metadata *metadata,
+                                 const rs_shard *shard, rs_error *err) {
     const rs_param *param = rs_shard_param(shard, &metadata->model);
     if (shard->is_split && shard->boxes.count > 1 && !rs_adapter_named(param->name))
         return rs_fail(err, RS_EUNSUPPORTED,
@@ -28,22 +28,23 @@ static rs_status plan_joining(joining *out, const rs_metadata *metadata, const r
                        shard->name);
     bool cuts_columns = shard->boxes.items[0].rect.cols < rs_shape_cols(&param->shape);
     int axis = shard->is_split && cuts_columns != shard->is_transposed;
-    *out = (joining){shard->shape, .runs = axis ? shard->shape.dims[0] : 1};
+    *out = (joined_tensor){.shape = shard->shape, .runs = axis ? shard->shape.dims[0] : 1};
     out->length = rs_shape_elements(&shard->shape) / out->runs;
     out->ranks = shard->is_split ? metadata->layout.topology.tp : 1;
     out->shape.dims[axis] *= out->ranks;
     return RS_OK;
 }
 
-static uint64_t run_offset(const joining *j, const rs_array *array, uint64_t run, uint64_t rank) {
+static uint64_t run_offset(const joined_tensor *j, const rs_array *array, uint64_t run,
+                           uint64_t rank) {
     return array->offset + (run * j->ranks + rank) * j->length * rs_dtype_size(array->dtype);
 }
 
 rs_status rs_lora_add_joined(rs_metadata *metadata, const rs_array *array, size_t file,
                              size_t index, rs_error *err) {
     const rs_shard *shard = &metadata->layout.shards.items[index];
-    joining j;
-    RS_TRY(plan_joining(&j, metadata, shard, err));
+    joined_tensor j;
+    RS_TRY(describe_joined(&j, metadata, shard, err));
     if (!rs_shape_equal(&j.shape, &array->shape))
         return rs_fail(err, RS_ECORRUPT, "%s: '%s' has shape %s, where %s is expected",
                        metadata->files.items[file]->path, shard->name,
@@ -61,13 +62,14 @@ rs_status rs_lora_plan_joined(rs_plan *target, size_t file, size_t index, rs_err
     const rs_layout *layout = &target->metadata.layout;
     size_t shards_each = layout->shards.count / layout->topology.tp;
     rs_write_item item = {.shard = index, .slot = RS_WEIGHT};
-    joining j;
-    RS_TRY(plan_joining(&j, &target->metadata, &layout->shards.items[index], err));
+    joined_tensor j;
+    RS_TRY(describe_joined(&j, &target->metadata, &layout->shards.items[index], err));
     rs_array array = {.dtype = rs_write_item_slot(target, &item)->dtype, .shape = j.shape};
     RS_TRY(rs_pickle_array(target->file_plans.items[file], &array, NULL, err));
     for (uint64_t rank = 0; rank < j.ranks; rank++, item.shard += shards_each) {
         for (uint64_t run = 0; run < j.runs; run++) {
-            rs_flat_range flat_range = {item.shard, .is_flat = true, run * j.length, j.length};
+            rs_flat_range flat_range = {
+                .shard = item.shard, .is_flat = true, .begin = run * j.length, .length = j.length};
             item.flat_range = &flat_range;
             RS_TRY(rs_plan_place(target, &item, file, run_offset(&j, &array, run, rank), err));
         }
@@ -153,7 +155,8 @@ rs_status rs_lora_predict_names(const char **names, const rs_metadata *metadata,
                                 rs_error *err) {
     const rs_layout *layout = &metadata->layout;
     const json_object *patterns = rs_json_get(metadata->model.adapter_config, "target_modules");
-    namer n = {names, layout, &metadata->model, .arena = arena, .err = err};
+    namer n = {
+        .names = names, .layout = layout, .model = &metadata->model, .arena = arena, .err = err};
     for (int index = 0; index < rs_cell_count(&layout->topology) && patterns; index++)
         RS_TRY(
             name_cell(&n, rs_layout_cell(layout, rs_cell_at(&layout->topology, index)), patterns));

@@ -97,12 +97,6 @@ static rs_status visit_masters(file_reader *f, const rs_py *masters) {
     return RS_OK;
 }
 
-/* Paddle numbers its accumulators, so a tensor with such a key is one. */
-static bool is_accumulator(const char *key, const rs_py *value) {
-    return key && rs_ends_with(key, "_0") && rs_py_tensor(value) &&
-           (strchr(key, '.') || strstr(key, "_moment") || strstr(key, "_pow_acc"));
-}
-
 static rs_status keep_entry(file_reader *f, const rs_py *top, size_t index) {
     rs_hybrid_reader *r = f->r;
     bool is_scheduler = rs_same(rs_py_string(rs_py_key_at(top, index)), RS_SCHEDULER_KEY);
@@ -119,11 +113,15 @@ static rs_status visit_dict(file_reader *f, const rs_py *top) {
     for (size_t i = 0; i < rs_py_length(top); i++) {
         const char *key = rs_py_string(rs_py_key_at(top, i));
         const rs_py *value = rs_py_at(top, i);
+        /* Paddle numbers its accumulators, so a tensor with such a key is one. */
+        bool is_accumulator =
+            key && rs_ends_with(key, "_0") && rs_py_tensor(value) &&
+            (strchr(key, '.') || strstr(key, "_moment") || strstr(key, "_pow_acc"));
         if (rs_same(key, RS_MASTERS_KEY) && value->kind == RS_PY_DICT)
             RS_TRY(visit_masters(f, value));
         else if (f->r->takes_only_masters || rs_same(key, RS_NAME_TABLE))
             continue;
-        else if (is_accumulator(key, value))
+        else if (is_accumulator)
             RS_TRY(visit_entry(f, key, value, false));
         else
             RS_TRY(keep_entry(f, top, i));
@@ -173,18 +171,22 @@ static rs_status visit_cell(file_reader *f) {
 /* ---- Shapes, for a sharded 2.x checkpoint, whose meta has none. ---- */
 
 static rs_status take_shape(file_reader *f, const state *found) {
-    rs_stored_tensor *seen = &((rs_stored_tensors *)f->context)->items[found->owner];
-    if (!seen->has_shape && found->slot == RS_MASTER) {
-        seen->shape = found->array.shape;
-        seen->has_shape = true;
-        seen->path = path_of(f);
+    rs_stored_tensor *listed = &((rs_stored_tensors *)f->context)->items[found->owner];
+    if (!listed->has_shape && found->slot == RS_MASTER) {
+        listed->shape = found->array.shape;
+        listed->has_shape = true;
+        listed->path = path_of(f);
     }
     return RS_OK;
 }
 
 rs_status rs_hybrid_find_shapes(rs_hybrid_reader *r, rs_cell cell, const rs_map *by_static,
                                 rs_stored_tensors *stored_tensors) {
-    file_reader f = {r, by_static, cell, .visit = take_shape, .context = stored_tensors};
+    file_reader f = {.r = r,
+                     .by_static = by_static,
+                     .cell = cell,
+                     .visit = take_shape,
+                     .context = stored_tensors};
     return visit_cell(&f);
 }
 
@@ -199,11 +201,12 @@ rs_status rs_hybrid_find_replicas(rs_hybrid_reader *r, rs_cell cell, const rs_ma
                                   rs_stored_tensors *stored_tensors, size_t first) {
     for (size_t i = first; i < stored_tensors->count; i++)
         stored_tensors->items[i].is_replica = true;
-    file_reader f = {r, by_static, cell, .visit = mark_own, .context = stored_tensors};
+    file_reader f = {
+        .r = r, .by_static = by_static, .cell = cell, .visit = mark_own, .context = stored_tensors};
     return visit_cell(&f);
 }
 
-rs_status rs_hybrid_mentions(bool *out, rs_hybrid_reader *r, const char *word) {
+rs_status rs_hybrid_optimizer_mentions(bool *out, rs_hybrid_reader *r, const char *word) {
     static const char *const no_classes[] = {NULL};
     rs_label name = rs_hybrid_file(r, RS_OPTIMIZER_FILE, (rs_cell){0}, 0);
     size_t file;
@@ -227,7 +230,7 @@ typedef struct evidence {
     bool names_masters;
 } evidence;
 
-static rs_status weigh(file_reader *f, const state *found) {
+static rs_status cast_vote(file_reader *f, const state *found) {
     evidence *e = f->context;
     const rs_shard *shard = &f->r->metadata->layout.shards.items[found->owner];
     int *vote = &e->votes[f->shard];
@@ -255,7 +258,7 @@ static rs_status find_strategy(file_reader *f) {
     evidence e = {0};
     RS_NEW(e.votes, topology->sharding, r->scratch, r->err);
     RS_NEW(e.holders, r->metadata->layout.shards.count, r->scratch, r->err);
-    f->visit = weigh;
+    f->visit = cast_vote;
     f->context = &e;
     RS_TRY(visit_cell(f));
     int tally[RS_STRATEGY_COUNT] = {0};
@@ -279,32 +282,33 @@ static rs_status find_strategy(file_reader *f) {
     return RS_OK;
 }
 
-/* ---- State and shares. ---- */
+/* ---- State and flat ranges. ---- */
 
-/* A share, and which slots of it its file holds. */
-typedef struct holding {
+/* A flat range, and which slots of it its file holds. */
+typedef struct rank_range {
     rs_flat_range flat_range;
     unsigned slots;
-} holding;
+} rank_range;
 
-typedef RS_ARRAY(holding) holdings;
+typedef RS_ARRAY(rank_range) rank_ranges;
 
-static rs_status extend_shares(const rs_flat_range **out, file_reader *f, const state *found) {
+static rs_status find_flat_range(const rs_flat_range **out, file_reader *f, const state *found) {
     rs_hybrid_reader *r = f->r;
     const rs_layout *layout = &r->metadata->layout;
     const rs_shard *shard = &layout->shards.items[found->owner];
-    holdings *held = &((holdings *)f->context)[found->owner];
+    rank_ranges *held = &((rank_ranges *)f->context)[found->owner];
     const rs_flat_range *last = held->count > 0 ? &held->items[held->count - 1].flat_range : NULL;
     if (!last || last->rank != f->shard) {
         rs_strategy strategy = layout->topology.strategy;
-        rs_flat_range flat_range = {found->owner, f->shard,
+        rs_flat_range flat_range = {.shard = found->owner,
+                                    .rank = f->shard,
                                     .length = rs_shape_elements(&found->array.shape)};
         flat_range.is_flat =
             strategy == RS_V2 ||
             (strategy == RS_STAGE3 &&
              (found->is_marked_slice || !rs_shape_equal(&found->array.shape, &shard->shape)));
         flat_range.begin = last && flat_range.is_flat ? last->begin + last->length : 0;
-        RS_PUSH(*held, ((holding){flat_range, 0}), r->scratch, r->err);
+        RS_PUSH(*held, ((rank_range){.flat_range = flat_range}), r->scratch, r->err);
     }
     held->items[held->count - 1].slots |= 1U << found->slot;
     *out = &held->items[held->count - 1].flat_range;
@@ -342,7 +346,7 @@ static rs_status add_state(file_reader *f, const state *found) {
     if (rs_slot_is_scalar(found->slot, &stored.shape, &shard->shape))
         return rs_source_add(f->r->source, &stored, 0, f->r->err);
     const rs_flat_range *flat_range;
-    RS_TRY(extend_shares(&flat_range, f, found));
+    RS_TRY(find_flat_range(&flat_range, f, found));
     RS_TRY(rs_paddle_check_state_shape(metadata, found->slot, &found->array,
                                        flat_range->is_flat ? &(rs_shape){1, {flat_range->length}}
                                                            : &shard->shape,
@@ -360,8 +364,10 @@ static rs_status add_state(file_reader *f, const state *found) {
     return rs_source_add(f->r->source, &stored, flat_range->begin, f->r->err);
 }
 
-/* PaddleNLP would fail at its first step, or make a lost master up. */
-static rs_status keep_shares(rs_hybrid_reader *r, rs_span shards, const holdings *by_shard) {
+/* Adds the flat ranges to the layout, and refuses one that lacks a slot which the others have:
+ * PaddleNLP would fail at its first step, or make a lost master up. */
+static rs_status keep_flat_ranges(rs_hybrid_reader *r, rs_span shards,
+                                  const rank_ranges *by_shard) {
     rs_metadata *metadata = r->metadata;
     unsigned usual = 0;
     for (size_t i = shards.begin; i < shards.end; i++)
@@ -387,7 +393,7 @@ static rs_status keep_shares(rs_hybrid_reader *r, rs_span shards, const holdings
     return RS_OK;
 }
 
-static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, holdings *by_shard) {
+static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, rank_ranges *by_shard) {
     rs_layout *layout = &r->metadata->layout;
     rs_span shards = rs_layout_cell(layout, cell);
     rs_map by_static = {0};
@@ -409,13 +415,13 @@ static rs_status read_cell(rs_hybrid_reader *r, rs_cell cell, holdings *by_shard
     f.context = by_shard;
     f.keeps_entries = true;
     RS_TRY(visit_cell(&f));
-    /* A dense parameter has the same shares on every expert rank, stored or not. */
+    /* A dense parameter has the same flat ranges on every expert rank, stored or not. */
     for (size_t i = shards.begin; i < shards.end; i++) {
         const rs_shard *dense = rs_layout_dense_original(layout, &layout->shards.items[i]);
         if (dense && by_shard[i].count == 0)
             by_shard[i] = by_shard[dense - layout->shards.items];
     }
-    return rs_tolerate(r->source->options->faults, keep_shares(r, shards, by_shard), r->err);
+    return rs_tolerate(r->source->options->faults, keep_flat_ranges(r, shards, by_shard), r->err);
 }
 
 /* Only the sharded variant leaves weights out, and only bf16 ones. */
@@ -443,7 +449,7 @@ rs_status rs_hybrid_read_optimizer(rs_hybrid_reader *r) {
     const rs_layout *layout = &r->metadata->layout;
     rs_run_state *run = &r->metadata->run;
     const char *optimizer = rs_json_string(rs_paddle_argument(r->metadata, "optim"));
-    holdings *by_shard;
+    rank_ranges *by_shard;
     if (rs_same(optimizer, "muon") && !r->source->manifest && !r->takes_only_masters)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s has the state of PaddleFormers' optim muon, which reshard does not read "

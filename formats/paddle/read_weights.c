@@ -21,39 +21,40 @@ typedef struct weight_reader {
     size_t *counts; /* (cells) of stored tensors */
 } weight_reader;
 
-static rs_status sight(weight_reader *w, rs_stored_tensor seen, const char *static_name) {
+static rs_status add_stored_tensor(weight_reader *w, rs_stored_tensor tensor,
+                                   const char *static_name) {
     rs_arena *scratch = w->r->scratch;
     rs_error *err = w->r->err;
     size_t index = w->stored_tensors.count;
-    RS_TRY(rs_arena_printf(&seen.name, scratch, err, "%s", seen.name));
-    RS_TRY(rs_map_put(&w->by_name, seen.name, index, scratch, err));
+    RS_TRY(rs_arena_printf(&tensor.name, scratch, err, "%s", tensor.name));
+    RS_TRY(rs_map_put(&w->by_name, tensor.name, index, scratch, err));
     if (static_name) {
         RS_TRY(rs_arena_printf(&static_name, w->r->metadata->arena, err, "%s", static_name));
         size_t original = rs_map_get(&w->by_static, static_name);
         if (original == RS_NONE)
             RS_TRY(rs_map_put(&w->by_static, static_name, index, scratch, err));
         else
-            seen.same_as = w->stored_tensors.items[original].name;
+            tensor.same_as = w->stored_tensors.items[original].name;
     }
-    seen.cell = w->cell;
-    RS_PUSH(w->stored_tensors, seen, scratch, err);
+    tensor.cell = w->cell;
+    RS_PUSH(w->stored_tensors, tensor, scratch, err);
     RS_PUSH(w->static_names, static_name, scratch, err);
     return RS_OK;
 }
 
-static rs_status sight_meta(weight_reader *w, const json_object *meta) {
+static rs_status list_meta_tensors(weight_reader *w, const json_object *meta) {
     const char *path;
     RS_TRY(
         rs_arena_printf(&path, w->r->scratch, w->r->err, "%s/" RS_META_NAME, w->r->metadata->path));
     RS_JSON_EACH (entry, rs_json_get(meta, "structure_name_mapping")) {
-        rs_stored_tensor seen = {.name = entry.key, .path = path};
+        rs_stored_tensor tensor = {.name = entry.key, .path = path};
         const json_object *details = rs_json_get(rs_json_get(meta, "param_meta"), entry.key);
-        seen.has_shape = rs_json_shape(&seen.shape, rs_json_at(details, 0));
-        seen.has_borrowed_name = w->cell.ep > 0;
-        seen.is_split = rs_json_is_true(rs_json_at(details, 2));
+        tensor.has_shape = rs_json_shape(&tensor.shape, rs_json_at(details, 0));
+        tensor.has_borrowed_name = w->cell.ep > 0;
+        tensor.is_split = rs_json_is_true(rs_json_at(details, 2));
         if (!rs_json_string(entry.value))
             return rs_fail(w->r->err, RS_ECORRUPT, "%s gives '%s' no static name", path, entry.key);
-        RS_TRY(sight(w, seen, rs_json_string(entry.value)));
+        RS_TRY(add_stored_tensor(w, tensor, rs_json_string(entry.value)));
     }
     return RS_OK;
 }
@@ -73,15 +74,15 @@ static rs_status add_weight(weight_reader *w, size_t file, const char *key, cons
                        path, key);
     if (weight.stored_tensor >= w->stored_tensors.count) {
         weight.stored_tensor = w->stored_tensors.count;
-        RS_TRY(sight(w, (rs_stored_tensor){.name = key, .path = path}, static_name));
+        RS_TRY(add_stored_tensor(w, (rs_stored_tensor){.name = key, .path = path}, static_name));
     }
-    rs_stored_tensor *seen = &w->stored_tensors.items[weight.stored_tensor];
-    if (!seen->has_shape)
-        seen->shape = weight.array.shape;
-    seen->has_shape = !w->r->is_joined;
-    if (seen->has_borrowed_name)
-        RS_TRY(rs_arena_printf(&seen->name, w->r->scratch, w->r->err, "%s", key));
-    seen->has_borrowed_name = false;
+    rs_stored_tensor *tensor = &w->stored_tensors.items[weight.stored_tensor];
+    if (!tensor->has_shape)
+        tensor->shape = weight.array.shape;
+    tensor->has_shape = !w->r->is_joined;
+    if (tensor->has_borrowed_name)
+        RS_TRY(rs_arena_printf(&tensor->name, w->r->scratch, w->r->err, "%s", key));
+    tensor->has_borrowed_name = false;
     RS_PUSH(w->weights, weight, w->r->scratch, w->r->err);
     return RS_OK;
 }
@@ -152,7 +153,7 @@ static rs_status read_file(weight_reader *w, int shard, rs_arena *arena) {
     return RS_OK;
 }
 
-static rs_status sight_cell(weight_reader *w, int index) {
+static rs_status read_cell(weight_reader *w, int index) {
     rs_hybrid_reader *r = w->r;
     const rs_topology *topology = &r->metadata->layout.topology;
     size_t first = w->stored_tensors.count;
@@ -160,7 +161,7 @@ static rs_status sight_cell(weight_reader *w, int index) {
     w->by_name = (rs_map){0};
     w->by_static = (rs_map){0};
     if (r->meta)
-        RS_TRY(sight_meta(w, r->cells[index]));
+        RS_TRY(list_meta_tensors(w, r->cells[index]));
     for (int shard = 0; shard < (r->meta ? topology->sharding : 1); shard++)
         RS_TRY_IN_SCRATCH(pickle, read_file(w, shard, &pickle));
     const char *nested = rs_entries_of(r, RS_WEIGHTS_FILE, w->cell, 0)->example;
@@ -250,7 +251,7 @@ static rs_status name_joined(rs_hybrid_reader *r) {
     rs_metadata *metadata = r->metadata;
     bool is_on = rs_is_sequence_parallel(&metadata->layout);
     if (!r->source->manifest && r->has_optimizer)
-        RS_TRY(rs_hybrid_mentions(&is_on, r, "sequence_parallel"));
+        RS_TRY(rs_hybrid_optimizer_mentions(&is_on, r, "sequence_parallel"));
     RS_TRY(set_sequence_parallel(r, is_on));
     return rs_predict_static_names(metadata, r->err);
 }
@@ -260,7 +261,7 @@ rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
     weight_reader w = {.r = r};
     RS_NEW(w.counts, rs_cell_count(&layout->topology), r->scratch, r->err);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
-        RS_TRY(sight_cell(&w, index));
+        RS_TRY(read_cell(&w, index));
     RS_TRY(rs_bind(rs_source_binding(r->source, RS_PADDLE), &w.stored_tensors, r->err));
     for (size_t i = 0; i < w.stored_tensors.count; i++) {
         const char *static_name = w.static_names.items[i];

@@ -143,18 +143,16 @@ static void add_model(rs_flags *flags) {
                    rs_is_sequence_parallel(&metadata->layout) && metadata->layout.topology.tp > 1);
 }
 
-static rs_status begin_object(rs_json_writer *json, rs_arena *arena, rs_error *err) {
-    RS_NEW(json->text, 1, arena, err);
-    json->text->arena = arena;
-    rs_json_begin_object(json, NULL);
-    return RS_OK;
-}
-
 rs_status rs_flags_begin(rs_flags *out, rs_plan *target, rs_error *err) {
     const char *format = target->metadata.format;
-    *out = (rs_flags){.target = target, .trainer = rs_target_trainer(target)};
-    RS_TRY(begin_object(&out->given, target->metadata.arena, err));
-    RS_TRY(begin_object(&out->implied, target->metadata.arena, err));
+    *out = (rs_flags){
+        .target = target,
+        .trainer = rs_target_trainer(target),
+        .given = {.arena = target->metadata.arena},
+        .implied = {.arena = target->metadata.arena},
+    };
+    rs_json_begin_object(&out->given, NULL);
+    rs_json_begin_object(&out->implied, NULL);
     choose_job(out);
     if (is_hybrid(out) && !rs_paddle_resumes(target)) /* or only the config is taken */
         rs_json_put_bool(&out->given, "continue_training", true);
@@ -170,7 +168,7 @@ rs_status rs_flags_begin(rs_flags *out, rs_plan *target, rs_error *err) {
     return RS_OK;
 }
 
-/* ---- The end. ---- */
+/* ---- The optimizer's settings, and the files beside the tensors. ---- */
 
 static void add_setting(rs_flags *flags, const char *name, double value) {
     if (!isnan(value))
@@ -219,12 +217,6 @@ static rs_status add_settings(rs_flags *flags, rs_error *err) {
                           rs_run_state_current_rate(run));
 }
 
-static rs_status end_object(json_object **out, rs_json_writer *json, rs_error *err) {
-    rs_json_end_object(json);
-    RS_TRY(rs_text_check(json->text, err));
-    return rs_json_parse(out, json->text->bytes, json->text->size, json->text->arena, err);
-}
-
 static void print_flags(rs_plan *target, const json_object *given) {
     rs_text *line = &target->report.resume_with;
     const char *start =
@@ -269,11 +261,13 @@ rs_status rs_flags_finish(rs_flags *flags, rs_error *err) {
         RS_TRY(rs_flags_keep_batch(flags, err));
         RS_TRY(add_settings(flags, err));
     }
-    RS_TRY(end_object(&given, &flags->given, err));
+    rs_json_end_object(&flags->given);
+    RS_TRY(rs_json_tree(&given, &flags->given, err));
     print_flags(target, given);
     RS_JSON_EACH (flag, given)
         rs_json_put_value(&flags->implied, flag.key, flag.value);
-    RS_TRY(end_object(&all, &flags->implied, err));
+    rs_json_end_object(&flags->implied);
+    RS_TRY(rs_json_tree(&all, &flags->implied, err));
     RS_TRY_IN_SCRATCH(scratch, rs_paddle_plan_arguments(target, all, &scratch, err));
     RS_TRY(plan_signals(flags, err));
     return rs_plan_carry_attachments(target, err);

@@ -50,7 +50,7 @@ typedef struct rs_paddle_job {
  * the new job does not change. */
 typedef struct rs_saved {
     rs_paddle_job job;
-    bool has_optimizer; /* files, which before the first step hold no tensors */
+    bool has_optimizer; /* its files exist; before the first step they hold no tensors */
     bool has_signals;
     rs_file *arguments; /* each may be NULL */
     rs_file *scheduler;
@@ -83,7 +83,7 @@ rs_status rs_paddle_read_side_files(rs_saved **out, rs_source *source, rs_error 
  * into that itself. Secrets and paths stay out, as the run state goes into files that get
  * published. */
 rs_status rs_paddle_keep_scalars(rs_metadata *metadata, const char *key, const rs_py *members,
-                                 rs_arena *scratch, rs_error *err);
+                                 rs_error *err);
 /* Gives those members of a dict that JSON can hold, and whether they are all. */
 rs_status rs_paddle_take_plain(json_object **out, bool *is_whole, const rs_py *dict,
                                rs_arena *arena, rs_error *err);
@@ -106,7 +106,7 @@ rs_status rs_paddle_note_frozen(rs_source *source, rs_error *err);
 bool rs_paddle_resumes(const rs_plan *target);
 /* Gives a target from another framework its beta powers and its scheduler. */
 rs_status rs_paddle_complete_state(rs_plan *target, rs_error *err);
-/* Loses the source's state of that name, in files that are carried as they are, if any is kept. */
+/* Reports as lost the source's state of that name, which is in files that we only copy. */
 rs_status rs_paddle_lose_files(rs_plan *target, const char *name, const char *why, rs_error *err);
 rs_status rs_paddle_copy_file(rs_plan *target, const char *name, rs_file *file, rs_error *err);
 rs_status rs_paddle_plan_side_files(rs_plan *target, rs_error *err);
@@ -154,7 +154,7 @@ rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena 
                                    rs_error *err);
 /* A scalar argument of the job that began the run, or NULL. */
 const json_object *rs_paddle_argument(const rs_metadata *metadata, const char *name);
-/* Drafts the source's file, with new values for those of `changes` that it has. */
+/* Plans the source's file, with new values for those of `changes` that it has. */
 rs_status rs_paddle_plan_arguments(rs_plan *target, const json_object *changes, rs_arena *scratch,
                                    rs_error *err);
 

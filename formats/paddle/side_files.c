@@ -41,9 +41,8 @@ static void put_others(rs_json_writer *json, const json_object *object, const ch
 }
 
 rs_status rs_paddle_keep_scalars(rs_metadata *metadata, const char *key, const rs_py *members,
-                                 rs_arena *scratch, rs_error *err) {
-    rs_text text = {.arena = scratch};
-    rs_json_writer json = {.text = &text};
+                                 rs_error *err) {
+    rs_json_writer json = {.arena = metadata->arena};
     rs_json_begin_object(&json, NULL);
     put_others(&json, metadata->run.by_format, RS_PADDLE);
     rs_json_begin_object(&json, RS_PADDLE);
@@ -56,8 +55,7 @@ rs_status rs_paddle_keep_scalars(rs_metadata *metadata, const char *key, const r
         rs_json_end_object(&json);
     rs_json_end_object(&json);
     rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&text, err));
-    return rs_json_parse(&metadata->run.by_format, text.bytes, text.size, metadata->arena, err);
+    return rs_json_tree(&metadata->run.by_format, &json, err);
 }
 
 /* ---- Reading. ---- */
@@ -161,12 +159,6 @@ rs_status rs_paddle_declare_members(rs_metadata *metadata, const json_object *ob
     return RS_OK;
 }
 
-static bool matches_any(const char *name, const char *const *patterns) {
-    while (*patterns && fnmatch(*patterns, name, FNM_PATHNAME | FNM_PERIOD) != 0)
-        patterns++;
-    return *patterns != NULL;
-}
-
 rs_status rs_paddle_is_saved_over(bool *out, rs_source *source, const char *const *patterns,
                                   rs_error *err) {
     static const char framed[] = "\x80\x04\x95";
@@ -174,7 +166,10 @@ rs_status rs_paddle_is_saved_over(bool *out, rs_source *source, const char *cons
     RS_JSON_EACH (listed, rs_json_get(source->manifest, "files")) {
         char head[sizeof framed] = "";
         size_t index;
-        if (!matches_any(listed.key, patterns))
+        const char *const *pattern = patterns;
+        while (*pattern && fnmatch(*pattern, listed.key, FNM_PATHNAME | FNM_PERIOD) != 0)
+            pattern++;
+        if (!*pattern)
             continue;
         rs_status status = rs_source_open(&index, source, listed.key, err);
         if (status == RS_OK && source->metadata->files.items[index]->size >= sizeof head)
@@ -233,13 +228,6 @@ bool rs_paddle_resumes(const rs_plan *target) {
            (saved ? saved->has_optimizer : target->metadata.run.step == 0);
 }
 
-/* Paddle loads the step and the rate of the next step, and has the rest from its flags. */
-static rs_status make_scheduler(rs_plan *target, rs_error *err) {
-    rs_run_state *run = &target->metadata.run;
-    RS_TRY(rs_plan_require_settings(target, RS_SETTING_LR, err));
-    return rs_run_make_scheduler(run, rs_run_state_current_rate(run), target->metadata.arena, err);
-}
-
 static rs_status make_beta_powers(rs_plan *target, rs_error *err) {
     const rs_run_state *run = &target->metadata.run;
     RS_EACH (param, target->metadata.model.params) {
@@ -286,7 +274,11 @@ static rs_status complete_optimizer(rs_plan *target, rs_error *err) {
         RS_TRY(lose_foreign_optimizer(target, err));
         RS_TRY(make_beta_powers(target, err));
     }
-    return run->scheduler && keeps_scheduler ? RS_OK : make_scheduler(target, err);
+    if (run->scheduler && keeps_scheduler)
+        return RS_OK;
+    /* Paddle loads the step and the rate of the next step, and has the rest from its flags. */
+    RS_TRY(rs_plan_require_settings(target, RS_SETTING_LR, err));
+    return rs_run_make_scheduler(run, rs_run_state_current_rate(run), target->metadata.arena, err);
 }
 
 rs_status rs_paddle_complete_state(rs_plan *target, rs_error *err) {

@@ -1,10 +1,10 @@
 /* Shards and keys of tensors that are stored under their structure names. */
 #include "structured.h"
 
-/* A box that is cut along a third axis takes a box for each index of the second. */
+/* A part that is cut along a third axis needs one box for each index of the second. */
 #define MOST_RUNS 65536
 
-static rs_shard without_blocks(const rs_shard *shard) {
+static rs_shard without_boxes(const rs_shard *shard) {
     rs_shard empty = *shard;
     memset(&empty.boxes, 0, sizeof empty.boxes);
     return empty;
@@ -19,7 +19,7 @@ static rs_status add_shard(size_t *out, rs_metadata *metadata, const rs_shard *s
 
 rs_status rs_add_transposed_shard(size_t *out, rs_metadata *metadata, size_t whole, rs_error *err) {
     const rs_shard *original = &metadata->layout.shards.items[whole];
-    rs_shard shard = without_blocks(original);
+    rs_shard shard = without_boxes(original);
     shard.is_transposed = !original->is_transposed;
     shard.shape = (rs_shape){2, {original->shape.dims[1], original->shape.dims[0]}};
     RS_EACH (box, original->boxes) {
@@ -74,12 +74,12 @@ static uint64_t run_length(const rs_dist_box *dist_box, const rs_shape *whole) {
 rs_status rs_add_box_shard(size_t *out, rs_metadata *metadata, size_t whole,
                            const rs_dist_box *dist_box, rs_error *err) {
     const rs_shard *original = &metadata->layout.shards.items[whole];
-    rs_shard shard = without_blocks(original);
+    rs_shard shard = without_boxes(original);
     shard.shape = dist_box->shape;
     uint64_t cols = rs_shape_cols(&dist_box->shape);
     uint64_t run = run_length(dist_box, &original->shape);
     if (cols / run > MOST_RUNS)
-        return rs_fail(err, RS_EUNSUPPORTED, "a piece of '%s' lies in more than %d runs of columns",
+        return rs_fail(err, RS_EUNSUPPORTED, "a part of '%s' lies in more than %d runs of columns",
                        shard.name, MOST_RUNS);
     for (uint64_t col = 0; col < cols; col += run) {
         rs_rect window = {dist_box->offset[0], column_in_whole(dist_box, &original->shape, col),
@@ -91,7 +91,7 @@ rs_status rs_add_box_shard(size_t *out, rs_metadata *metadata, size_t whole,
 
 rs_status rs_add_rank_order_shard(size_t *out, rs_metadata *metadata, size_t whole,
                                   const rs_recipe *recipe, int ranks, rs_error *err) {
-    rs_shard shard = without_blocks(&metadata->layout.shards.items[whole]);
+    rs_shard shard = without_boxes(&metadata->layout.shards.items[whole]);
     rs_recipe cut = *recipe;
     cut.split = 0; /* as the files show, also where the rules leave the tensor whole */
     for (int i = 0; i < cut.part_count; i++)

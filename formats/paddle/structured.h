@@ -13,7 +13,7 @@
 rs_trainer rs_paddle_find_trainer(rs_source *source, bool is_formers);
 /* Plans the shards, sets the variant's fusion to theirs, and completes the run state. */
 rs_status rs_structured_plan_layout(rs_plan *target, rs_error *err);
-/* Drafts the config, and starts the flags that resume from the target. */
+/* Plans the config, and starts the flags that resume from the target. */
 rs_status rs_structured_finish(rs_flags *flags, rs_plan *target, rs_error *err);
 /* Adds the dialect to reshard.json. */
 void rs_structured_describe(rs_json_writer *json, const rs_metadata *metadata);

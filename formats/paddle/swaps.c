@@ -75,14 +75,6 @@ static rs_status check_master(const swap_checker *c, const rs_extent *master) {
     return RS_OK;
 }
 
-static bool is_own_part(const rs_metadata *metadata, const rs_extent *extent) {
-    const rs_shard *shard = &metadata->layout.shards.items[extent->shard];
-    if (metadata->layout.topology.tp > 1)
-        return shard->is_split;
-    return metadata->layout.topology.strategy != RS_STAGE3 ||
-           extent->count < rs_shape_elements(&shard->shape);
-}
-
 rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r) {
     rs_metadata *metadata = r->metadata;
     swap_checker c = {.metadata = metadata, .err = r->err};
@@ -95,7 +87,13 @@ rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r) {
         if (extent->slot == RS_WEIGHT)
             c.weights[extent->shard] = extent;
     RS_EACH (extent, metadata->extents) {
-        if (is_checked[extent->file] || !can_sample(&c, extent) || !is_own_part(metadata, extent))
+        const rs_topology *topology = &metadata->layout.topology;
+        const rs_shard *shard = &metadata->layout.shards.items[extent->shard];
+        bool is_replicated = topology->tp > 1
+                                 ? !shard->is_split
+                                 : topology->strategy == RS_STAGE3 &&
+                                       extent->count >= rs_shape_elements(&shard->shape);
+        if (is_checked[extent->file] || !can_sample(&c, extent) || is_replicated)
             continue;
         is_checked[extent->file] = true;
         RS_TRY(check_master(&c, extent));

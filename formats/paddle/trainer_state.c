@@ -40,8 +40,15 @@ static const rs_attachment *find_state(const rs_metadata *metadata) {
 
 /* ---- Reading. ---- */
 
-static rs_status keep_numbers(rs_metadata *metadata, const json_object *fields, rs_arena *scratch,
-                              rs_error *err) {
+static rs_status read_fields(rs_metadata *metadata, const rs_attachment *from, rs_arena *scratch,
+                             rs_error *err) {
+    json_object *fields;
+    uint64_t step;
+    RS_TRY(load_fields(&fields, from, scratch, err));
+    if (rs_json_size(&step, fields, STEP_KEY, INT64_MAX, err) != RS_OK)
+        return rs_wrap(err, "%s", from->file->path);
+    metadata->run.step = (int64_t)step;
+    rs_json_integer(&metadata->run.consumed_samples, rs_json_get(fields, SAMPLES_KEY));
     rs_py numbers = {.kind = RS_PY_DICT};
     RS_JSON_EACH (field, fields) {
         rs_py value = {.kind = RS_PY_FLOAT};
@@ -53,19 +60,7 @@ static rs_status keep_numbers(rs_metadata *metadata, const json_object *fields, 
             continue;
         RS_TRY(rs_py_set(&numbers, field.key, value, scratch, err));
     }
-    return rs_paddle_keep_scalars(metadata, "trainer_state", &numbers, scratch, err);
-}
-
-static rs_status read_fields(rs_metadata *metadata, const rs_attachment *from, rs_arena *scratch,
-                             rs_error *err) {
-    json_object *fields;
-    uint64_t step;
-    RS_TRY(load_fields(&fields, from, scratch, err));
-    if (rs_json_size(&step, fields, STEP_KEY, INT64_MAX, err) != RS_OK)
-        return rs_wrap(err, "%s", from->file->path);
-    metadata->run.step = (int64_t)step;
-    rs_json_integer(&metadata->run.consumed_samples, rs_json_get(fields, SAMPLES_KEY));
-    return keep_numbers(metadata, fields, scratch, err);
+    return rs_paddle_keep_scalars(metadata, "trainer_state", &numbers, err);
 }
 
 rs_status rs_paddle_read_state(rs_source *source, rs_arena *scratch, rs_error *err) {
@@ -79,17 +74,14 @@ rs_status rs_paddle_read_state(rs_source *source, rs_arena *scratch, rs_error *e
 
 /* ---- Writing. ---- */
 
-static bool is_transformers(const json_object *fields) {
-    return json_object_object_get_ex(fields, "is_hyper_param_search", NULL);
-}
-
 /* Whether the target's Trainer can load the source's file as it is. */
 static bool fits(const rs_plan *target, const json_object *fields) {
     int64_t step = RS_UNKNOWN;
     rs_json_integer(&step, rs_json_get(fields, STEP_KEY));
     bool is_older =
         rs_is_paddle2(&target->metadata.layout) && !rs_is_paddle2(&target->source->layout);
-    return !is_transformers(fields) && step == target->source->run.step && !is_older;
+    bool is_transformers = json_object_object_get_ex(fields, "is_hyper_param_search", NULL);
+    return !is_transformers && step == target->source->run.step && !is_older;
 }
 
 /* Of transformers' callbacks, only its own switches hold no state of the run. */
@@ -104,8 +96,7 @@ static rs_status lose_callbacks(rs_plan *target, const json_object *fields, rs_e
 static rs_status translate(json_object **out, rs_plan *target, const json_object *fields,
                            rs_error *err) {
     const rs_run_state *run = &target->metadata.run;
-    rs_text text = {.arena = target->metadata.arena};
-    rs_json_writer json = {.text = &text};
+    rs_json_writer json = {.arena = target->metadata.arena};
     rs_json_begin_object(&json, NULL);
     for (size_t i = 0; i < RS_COUNT(known_fields); i++) {
         json_object *value;
@@ -117,9 +108,8 @@ static rs_status translate(json_object **out, rs_plan *target, const json_object
     if (!rs_is_paddle2(&target->metadata.layout) && run->consumed_samples != RS_UNKNOWN)
         rs_json_put_integer(&json, SAMPLES_KEY, run->consumed_samples);
     rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&text, err));
     RS_TRY(lose_callbacks(target, fields, err));
-    return rs_json_parse(out, text.bytes, text.size, text.arena, err);
+    return rs_json_tree(out, &json, err);
 }
 
 /* The class gives each absent field its default, but that of the log is None. */

@@ -90,10 +90,6 @@ void rs_structured_describe(rs_json_writer *json, const rs_metadata *metadata) {
 
 /* ---- Writing. ---- */
 
-static bool contradicts(rs_choice asked, bool is_fused) {
-    return rs_chosen(asked, is_fused) != is_fused;
-}
-
 static rs_status plan_fusion(rs_plan *target, rs_error *err) {
     rs_layout *layout = &target->metadata.layout;
     bool has_qkv = false;
@@ -102,8 +98,8 @@ static rs_status plan_fusion(rs_plan *target, rs_error *err) {
         has_qkv |= recipe->part_count == 3;
         has_ffn |= recipe->part_count == 2;
     }
-    if (contradicts(target->request->fuse_qkv, has_qkv) ||
-        contradicts(target->request->fuse_ffn, has_ffn))
+    if (rs_chosen(target->request->fuse_qkv, has_qkv) != has_qkv ||
+        rs_chosen(target->request->fuse_ffn, has_ffn) != has_ffn)
         return rs_fail(
             err, RS_EUSAGE,
             "a job in dialect %s has no choice of fusion for this model; leave out --fuse",

@@ -59,7 +59,8 @@ static rs_status list_state(unified_writer *w, size_t index) {
     const rs_model *model = &w->metadata->model;
     const rs_shard *shard = &w->metadata->layout.shards.items[index];
     const rs_param *param = rs_shard_param(shard, model);
-    rs_write_item item = {shard->name, index, rs_param_master_slot(param), .is_numpy = true};
+    rs_write_item item = {
+        .key = shard->name, .shard = index, .slot = rs_param_master_slot(param), .is_numpy = true};
     const rs_topology *asked = &w->target->request->topology;
     /* One process saves no such copy, but several do. */
     if (item.slot == RS_WEIGHT && (asked->tp > 1 || asked->sharding > 1))
@@ -146,15 +147,6 @@ static rs_status plan_set(unified_writer *w, rs_set set, const char *stem) {
     return RS_OK;
 }
 
-static rs_status plan_sets(unified_writer *w) {
-    RS_TRY(plan_set(w, RS_MODEL_SET, RS_MODEL_STEM));
-    if (!rs_paddle_resumes(w->target))
-        return RS_OK;
-    if (w->has_masters && !w->has_only_masters)
-        RS_TRY(plan_set(w, RS_MASTER_SET, RS_MASTER_STEM));
-    return plan_set(w, RS_OPTIMIZER_SET, RS_OPTIMIZER_STEM);
-}
-
 /* ---- The whole. ---- */
 
 /* With skip_save_model_weight a job takes the model files for its masters, whatever they hold. */
@@ -188,13 +180,6 @@ static rs_status finish(unified_writer *w) {
     return rs_flags_finish(&flags, w->err);
 }
 
-static bool has_masters(const rs_model *model) {
-    RS_EACH (param, model->params)
-        if (rs_param_has(param, RS_MASTER))
-            return true;
-    return false;
-}
-
 static rs_status add_transposed_shards(unified_writer *w) {
     w->count = w->metadata->layout.shards.count;
     RS_NEW(w->weights, w->count, w->target->scratch, w->err);
@@ -218,11 +203,13 @@ static rs_status plan_layout(rs_plan *target, rs_error *err) {
         .target = target,
         .metadata = metadata,
         .trainer = rs_target_trainer(target),
-        .has_masters = has_masters(&metadata->model),
+
         .kept = saved ? saved->unified : NULL,
         .err = err,
     };
     target->format_state = w;
+    RS_EACH (param, metadata->model.params)
+        w->has_masters |= rs_param_has(param, RS_MASTER);
     if (w->trainer == RS_FORMERS_1 && target->request->topology.tp > 1)
         return rs_fail(err, RS_EUSAGE,
                        "PaddleFormers 1.x cannot load a unified checkpoint under tensor "
@@ -240,7 +227,12 @@ static rs_status plan_files(rs_plan *target, rs_error *err) {
         RS_TRY(list_weight(w, index));
         RS_TRY(list_state(w, index));
     }
-    RS_TRY(plan_sets(w));
+    RS_TRY(plan_set(w, RS_MODEL_SET, RS_MODEL_STEM));
+    if (rs_paddle_resumes(target)) {
+        if (w->has_masters && !w->has_only_masters)
+            RS_TRY(plan_set(w, RS_MASTER_SET, RS_MASTER_STEM));
+        RS_TRY(plan_set(w, RS_OPTIMIZER_SET, RS_OPTIMIZER_STEM));
+    }
     return finish(w);
 }
 

@@ -41,8 +41,8 @@ typedef struct unified_reader {
     unified_tensor *tensors; /* (stored tensors) */
     size_t state_files;
     const char *absent;    /* a numbered file of optimizer state that does not exist */
-    bool is_saved_as_hf;   /* says the label of the model files */
-    bool is_label_wrong;   /* shows the shape of some weight */
+    bool is_saved_as_hf;   /* the model files are labelled as Hugging Face's layout */
+    bool is_label_wrong;   /* some weight's shape contradicts that label */
     bool has_only_masters; /* skip_save_model_weight: they are in the model files */
     bool is_sliced;
     rs_error *err;
@@ -115,22 +115,22 @@ static rs_status refuse_variants(unified_reader *r, const json_object *index) {
 static rs_status add_entry(unified_reader *r, const rs_filed_array *found, int slot,
                            bool is_numpy) {
     unified_entry e = {.slot = slot, .file = found->file, .array = found->array};
-    rs_stored_tensor seen = {.name = e.array.key, .path = path_of(r, &e)};
-    if (slot > RS_MASTER && rs_state_key_parse(&seen.name, &e.slot, r->metadata, e.array.key, '/',
+    rs_stored_tensor listed = {.name = e.array.key, .path = path_of(r, &e)};
+    if (slot > RS_MASTER && rs_state_key_parse(&listed.name, &e.slot, r->metadata, e.array.key, '/',
                                                r->scratch, r->err) != RS_OK)
-        return rs_wrap(r->err, "%s", seen.path);
+        return rs_wrap(r->err, "%s", listed.path);
     if (is_numpy && e.array.dtype == RS_U16)
         e.array.dtype = RS_BF16;
-    e.tensor = rs_map_get(&r->by_name, seen.name);
+    e.tensor = rs_map_get(&r->by_name, listed.name);
     if (e.tensor == RS_NONE && slot != RS_WEIGHT)
         return rs_fail(r->err, RS_ECORRUPT,
                        "%s holds '%s', but no model file has that tensor; they are from different "
                        "checkpoints",
-                       seen.path, e.array.key);
+                       listed.path, e.array.key);
     if (e.tensor == RS_NONE) {
         e.tensor = r->stored_tensors.count;
-        RS_TRY(rs_map_put(&r->by_name, seen.name, e.tensor, r->scratch, r->err));
-        RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
+        RS_TRY(rs_map_put(&r->by_name, listed.name, e.tensor, r->scratch, r->err));
+        RS_PUSH(r->stored_tensors, listed, r->scratch, r->err);
     }
     if (slot == RS_WEIGHT && r->has_only_masters && e.array.dtype != RS_F32)
         return rs_fail(r->err, RS_ECORRUPT,
@@ -157,13 +157,6 @@ static rs_status keep_members(unified_reader *r, rs_set set, const rs_shard_set 
     return rs_paddle_declare_members(r->metadata, loaded->index, known, name, r->err);
 }
 
-static bool is_all_fp32(const rs_shard_set *loaded) {
-    RS_EACH (found, loaded->arrays)
-        if (found->array.dtype != RS_F32)
-            return false;
-    return true;
-}
-
 static rs_status load_set(unified_reader *r, rs_set set, const char *stem) {
     static const int slots[RS_SET_COUNT] = {RS_WEIGHT, RS_MOMENT1, RS_MASTER};
     rs_shard_set loaded;
@@ -176,7 +169,8 @@ static rs_status load_set(unified_reader *r, rs_set set, const char *stem) {
     bool is_numpy = !rs_same(label_of(loaded.metadata), "pt");
     if (set == RS_MODEL_SET) {
         r->is_saved_as_hf = !is_numpy;
-        r->has_only_masters &= !r->skips_optimizer || is_all_fp32(&loaded);
+        RS_EACH (found, loaded.arrays)
+            r->has_only_masters &= !r->skips_optimizer || found->array.dtype == RS_F32;
     }
     if (set != RS_MODEL_SET || r->has_only_masters) {
         r->absent = loaded.absent ? loaded.absent : r->absent;
@@ -193,16 +187,6 @@ static bool is_skipped(const unified_reader *r, rs_status status) {
     return r->skips_optimizer && (status == RS_ECORRUPT || status == RS_EUNSUPPORTED);
 }
 
-/* Without the optimizer, masters that can be read still show the weights' orientation. */
-static rs_status load_masters(unified_reader *r) {
-    size_t count = r->entries.count;
-    rs_status status = load_set(r, RS_MASTER_SET, RS_MASTER_STEM);
-    if (!is_skipped(r, status))
-        return status;
-    r->entries.count = count;
-    return RS_OK;
-}
-
 static rs_status load_sets(unified_reader *r) {
     json_object *index = NULL;
     rs_status status =
@@ -213,8 +197,15 @@ static rs_status load_sets(unified_reader *r) {
     r->has_only_masters = rs_json_is_true(rs_json_get(index, RS_MASTER_STEM)) && !has_master_files;
     r->listed_state = rs_json_get(index, "weight_map");
     RS_TRY(load_set(r, RS_MODEL_SET, RS_MODEL_STEM));
-    if (has_master_files)
-        RS_TRY(load_masters(r));
+    if (has_master_files) {
+        /* Without the optimizer, masters that can be read still show the weights' orientation. */
+        size_t count = r->entries.count;
+        status = load_set(r, RS_MASTER_SET, RS_MASTER_STEM);
+        if (is_skipped(r, status))
+            r->entries.count = count;
+        else
+            RS_TRY(status);
+    }
     r->saved->has_optimizer =
         !r->skips_optimizer &&
         (index || has_master_files || find_name(r->source, RS_OPTIMIZER_STEM "-*.safetensors"));
@@ -226,7 +217,7 @@ static rs_status load_sets(unified_reader *r) {
 /* ---- Shapes. ---- */
 
 /* Sliced moments are all 1-D, though the model has matrices. */
-static rs_status survey(unified_reader *r) {
+static rs_status find_slicing(unified_reader *r) {
     bool has_matrices = r->metadata->model.family != NULL;
     int most_moment_axes = 0;
     RS_NEW(r->tensors, r->stored_tensors.count, r->scratch, r->err);
@@ -367,45 +358,34 @@ static bool is_bound(const unified_reader *r, const unified_entry *e) {
     return r->stored_tensors.items[e->tensor].shard != RS_NONE;
 }
 
-static void check_label(unified_reader *r) {
-    RS_EACH (e, r->entries) {
-        if (e->slot != RS_WEIGHT || e->array.shape.ndim != 2 || !is_bound(r, e) ||
-            rs_shape_elements(&e->array.shape) == 1)
-            continue;
-        rs_choice shaped = shaped_orientation(r, e);
-        rs_choice labelled = labelled_orientation(r, e);
-        r->is_label_wrong |= shaped != RS_UNSET && labelled != RS_UNSET && shaped != labelled;
-    }
-}
-
 /* ---- Slices. ---- */
 
 /* Gives the number of tensor-parallel ranks that share a tensor, whose shards follow each other. */
 static rs_status find_rank_shards(uint64_t *ranks, size_t *first, unified_reader *r,
                                   const unified_entry *e) {
     rs_metadata *metadata = r->metadata;
-    const rs_stored_tensor *seen = &r->stored_tensors.items[e->tensor];
-    const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, seen->name);
+    const rs_stored_tensor *listed = &r->stored_tensors.items[e->tensor];
+    const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, listed->name);
     size_t *made = &r->tensors[e->tensor].rank_shards;
     int tp = (int)rs_max(r->saved->job.degrees[RS_AXIS_TP], 1);
     if (tp > 1 && !recipe)
         return rs_fail(r->err, RS_EUSAGE,
                        "%s holds slices of %d tensor-parallel ranks, and no rule says how they "
                        "share '%s'; give --rules",
-                       path_of(r, e), tp, seen->name);
+                       path_of(r, e), tp, listed->name);
     for (int rank = 0, count = tp > 1 && !*made ? tp : 0; rank < count; rank++) {
         const rs_param *param = &metadata->model.params.items[recipe->parts[0]];
         rs_shard shard;
         RS_TRY(rs_recipe_shard(&shard, recipe, &metadata->model, rank, tp,
                                param->spare_rows ? rs_param_held_rows(param) : 0, metadata->arena,
                                r->err));
-        shard.name = metadata->layout.shards.items[seen->shard].name;
+        shard.name = metadata->layout.shards.items[listed->shard].name;
         *made = rank == 0 ? metadata->layout.shards.count : *made;
         RS_PUSH(metadata->layout.shards, shard, metadata->arena, r->err);
     }
     bool is_split = *made && metadata->layout.shards.items[*made].is_split;
     *ranks = is_split ? tp : 1;
-    *first = is_split ? *made : seen->shard;
+    *first = is_split ? *made : listed->shard;
     return RS_OK;
 }
 
@@ -491,9 +471,16 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_NEW(r.saved->unified, 1, r.metadata->arena, err);
     RS_TRY(load_sets(&r));
     r.trainer = rs_paddle_find_trainer(source, r.is_saved_as_hf);
-    RS_TRY(survey(&r));
+    RS_TRY(find_slicing(&r));
     RS_TRY(bind(&r));
-    check_label(&r);
+    RS_EACH (e, r.entries) {
+        if (e->slot != RS_WEIGHT || e->array.shape.ndim != 2 || !is_bound(&r, e) ||
+            rs_shape_elements(&e->array.shape) == 1)
+            continue;
+        rs_choice shaped = shaped_orientation(&r, e);
+        rs_choice labelled = labelled_orientation(&r, e);
+        r.is_label_wrong |= shaped != RS_UNSET && labelled != RS_UNSET && shaped != labelled;
+    }
     RS_EACH (e, r.entries)
         if (is_bound(&r, e))
             RS_TRY(add_array(&r, e));

@@ -1,4 +1,4 @@
-/* Drafting the files of a hybrid checkpoint. */
+/* Planning the files of a hybrid checkpoint. */
 #include "hybrid.h"
 
 #include "container/items.h"
@@ -44,18 +44,18 @@ static bool is_rebuilt_from_master(const hybrid_writer *w, const rs_shard *shard
            rs_param_has(param, RS_MASTER) && rs_shape_elements(&shard->shape) > 0;
 }
 
-/* The shard whose file holds each of a cell's weights: in v1 its owner, and in v2 each shard in
- * turn. What the optimizer is not given goes to shard 0. */
-static void place_weights(int *shard_of, const hybrid_writer *w, rs_span shards) {
+/* Finds the sharding rank whose file holds each of a cell's weights: in v1 its owner, and in v2
+ * each rank in turn. What the optimizer is not given goes to rank 0. */
+static void place_weights(int *rank_of, const hybrid_writer *w, rs_span shards) {
     const rs_layout *layout = w->layout;
     int turn = 0;
     for (size_t i = shards.begin; i < shards.end; i++) {
         const rs_shard *shard = &layout->shards.items[i];
         rs_span flat_ranges = rs_layout_flat_ranges(layout, i);
-        int *sharding_rank = &shard_of[i - shards.begin];
+        int *sharding_rank = &rank_of[i - shards.begin];
         if (shard->is_alias)
             *sharding_rank =
-                shard_of[rs_layout_original(layout, shard) - layout->shards.items - shards.begin];
+                rank_of[rs_layout_original(layout, shard) - layout->shards.items - shards.begin];
         else if (w->is_sharded && flat_ranges.begin < flat_ranges.end)
             *sharding_rank = layout->topology.strategy == RS_V1
                                  ? layout->flat_ranges.items[flat_ranges.begin].rank
@@ -63,8 +63,8 @@ static void place_weights(int *shard_of, const hybrid_writer *w, rs_span shards)
     }
 }
 
-static rs_status plan_weights(hybrid_writer *w, rs_cell cell, int sharding_rank,
-                              const int *shard_of, rs_arena *scratch) {
+static rs_status plan_weights(hybrid_writer *w, rs_cell cell, int sharding_rank, const int *rank_of,
+                              rs_arena *scratch) {
     rs_span shards = rs_layout_cell(w->layout, cell);
     rs_text table = {.arena = scratch};
     rs_text *pickle;
@@ -73,7 +73,7 @@ static rs_status plan_weights(hybrid_writer *w, rs_cell cell, int sharding_rank,
                       w->is_sharded ? sharding_rank : -1));
     for (size_t i = shards.begin; i < shards.end; i++) {
         const rs_shard *shard = &w->layout->shards.items[i];
-        if (shard_of[i - shards.begin] != sharding_rank || is_rebuilt_from_master(w, shard))
+        if (rank_of[i - shards.begin] != sharding_rank || is_rebuilt_from_master(w, shard))
             continue;
         rs_write_item item = {.key = shard->name, .shard = i, .slot = RS_WEIGHT};
         rs_pickle_string(pickle, shard->name);
@@ -196,15 +196,15 @@ static rs_status plan_optimizer(hybrid_writer *w, optimizer_file *f, rs_cell cel
 static rs_status plan_cell(hybrid_writer *w, rs_cell cell, rs_arena *scratch) {
     const rs_layout *layout = w->layout;
     rs_span shards = rs_layout_cell(layout, cell);
-    int *shard_of;
+    int *rank_of;
     optimizer_file *files;
-    RS_NEW(shard_of, shards.end - shards.begin, scratch, w->err);
+    RS_NEW(rank_of, shards.end - shards.begin, scratch, w->err);
     RS_NEW(files, layout->topology.sharding, scratch, w->err);
-    place_weights(shard_of, w, shards);
+    place_weights(rank_of, w, shards);
     for (int sharding_rank = 0; sharding_rank < (w->is_sharded ? layout->topology.sharding : 1);
          sharding_rank++)
         if (!w->is_joined || cell.tp == 0)
-            RS_TRY(plan_weights(w, cell, sharding_rank, shard_of, scratch));
+            RS_TRY(plan_weights(w, cell, sharding_rank, rank_of, scratch));
     if (!rs_paddle_resumes(w->target))
         return RS_OK;
     size_t end = rs_layout_flat_ranges(layout, shards.end).begin;
@@ -259,7 +259,7 @@ static rs_status plan_config(hybrid_writer *w) {
 
 /* ---- The whole. ---- */
 
-static bool takes_same_shares(const rs_metadata *ours, const rs_metadata *reference) {
+static bool has_same_flat_ranges(const rs_metadata *ours, const rs_metadata *reference) {
     const rs_layout *layout = &ours->layout;
     if (layout->topology.sharding == 1 || reference->layout.flat_ranges.count == 0 ||
         layout->shards.count != reference->layout.shards.count ||
@@ -279,13 +279,13 @@ static bool takes_same_shares(const rs_metadata *ours, const rs_metadata *refere
     return true;
 }
 
-/* Stored shares are believed over the formula, as long as nothing that they depend on changes. The
- * plain loader takes only its own rank's file, so there a wrong owner loses the state. */
-static rs_status choose_shares(hybrid_writer *w) {
+/* Stored flat ranges are kept, not computed again, as long as nothing that they depend on changes.
+ * The plain loader takes only its own rank's file, so there a wrong owner loses the state. */
+static rs_status choose_flat_ranges(hybrid_writer *w) {
     rs_metadata *metadata = &w->target->metadata;
     const rs_metadata *reference = w->target->reference;
     const rs_topology *topology = &metadata->layout.topology;
-    if (takes_same_shares(metadata, reference)) {
+    if (has_same_flat_ranges(metadata, reference)) {
         metadata->layout.flat_ranges = reference->layout.flat_ranges;
         return RS_OK;
     }
@@ -368,7 +368,7 @@ rs_status rs_hybrid_plan_layout(rs_plan *target, rs_error *err) {
     w->is_sharded = topology->sharding > 1 && topology->strategy <= RS_V2 && !metadata->subformat;
     RS_TRY(rs_paddle_complete_state(target, err));
     RS_TRY(rs_assign_static_names(target, err));
-    return choose_shares(w);
+    return choose_flat_ranges(w);
 }
 
 rs_status rs_hybrid_plan_files(rs_plan *target, rs_error *err) {
