@@ -27,7 +27,7 @@ static inline rs_label rs_zero_optimizer_name(bool is_bf16, int rank) {
     return name;
 }
 
-/* Stages 1 and 2: a rank's part of a group's flat buffer. */
+/* Stages 1 and 2: the length of each rank's partition of a group's flat buffer. */
 static inline uint64_t rs_zero_partition(uint64_t elements, int ranks) {
     return rs_round_up(elements, 2 * (uint64_t)ranks) / ranks;
 }
@@ -38,30 +38,34 @@ static inline size_t rs_zero_round_robin(size_t index, size_t count, int ranks) 
     return lane * (count / ranks) + rs_min(lane, count % ranks) + index / ranks;
 }
 
-/* What a flat buffer holds of one shard, on one rank. */
-typedef struct rs_zero_piece {
-    uint64_t at; /* in the rank's buffer */
-    uint64_t begin;
+/* The flat range of a shard that one rank holds. All three count elements. */
+typedef struct rs_zero_range {
+    uint64_t offset; /* in the rank's partition */
+    uint64_t begin;  /* in the shard */
     uint64_t count;
-} rs_zero_piece;
+} rs_zero_range;
 
-/* Stages 1 and 2, for a tensor that starts at `start` of its group. */
-static inline rs_zero_piece rs_zero_cut_group(uint64_t start, uint64_t elements, uint64_t partition,
-                                              int rank) {
+/* Stages 1 and 2 cut a group's whole buffer evenly. The tensor lies at `start` of that buffer. */
+static inline rs_zero_range rs_zero_group_range(uint64_t start, uint64_t elements,
+                                                uint64_t partition, int rank) {
     uint64_t from = rs_max(start, rank * partition);
     uint64_t to = rs_min(start + elements, (rank + 1) * partition);
-    return from < to ? (rs_zero_piece){from - rank * partition, from - start, to - from}
-                     : (rs_zero_piece){0};
+    return from < to ? (rs_zero_range){.offset = from - rank * partition,
+                                       .begin = from - start,
+                                       .count = to - from}
+                     : (rs_zero_range){0};
 }
 
-/* Stage 3, for a tensor whose slice is at `at` of each rank's buffer. */
-static inline rs_zero_piece rs_zero_cut_tensor(uint64_t at, uint64_t elements, int ranks,
-                                               int rank) {
+/* Stage 3 cuts each tensor evenly. Its slice lies at `offset` of every rank's partition. */
+static inline rs_zero_range rs_zero_tensor_range(uint64_t offset, uint64_t elements, int ranks,
+                                                 int rank) {
     uint64_t slice = rs_divide_up(elements, ranks);
     uint64_t begin = rs_min(rank * slice, elements);
-    return (rs_zero_piece){at, begin, rs_min(slice, elements - begin)};
+    return (rs_zero_range){
+        .offset = offset, .begin = begin, .count = rs_min(slice, elements - begin)};
 }
 
+/* One shard in a flat buffer. */
 typedef struct rs_zero_member {
     const char *name;
     size_t shard;
@@ -69,7 +73,7 @@ typedef struct rs_zero_member {
     bool is_last; /* of its group; set when writing */
 } rs_zero_member;
 
-/* A group below stage 3, and a sub-group in it. */
+/* A flat buffer holds a parameter group below stage 3, and one of its sub-groups in stage 3. */
 typedef RS_ARRAY(rs_zero_member) rs_zero_buffer;
 
 /* The keys of a rank's state that hold its optimizer's own state_dict, and its masters. */
@@ -81,7 +85,7 @@ static inline const char *rs_zero_masters_key(bool is_stage3) {
     return is_stage3 ? "fp32_flat_groups" : "single_partition_of_fp32_groups";
 }
 
-/* ---- deepspeed_tree.c ---- */
+/* ---- The source's tree (tree.c). ---- */
 
 /* Names for --drop. */
 #define RS_ZERO_CLIENT_STATE "client-state"
@@ -94,15 +98,16 @@ static inline const char *rs_zero_masters_key(bool is_stage3) {
 /* What a job's files hold, with a blank in place of each tensor that the metadata has. The writer
  * follows it, and changes only what the topology requires. */
 typedef struct rs_zero_tree {
-    RS_ARRAY(rs_torch_archive)
-    models;                     /* each rank's if their client state differs; else rank 0's */
+    /* Every rank's model file if their client state differs, and else only rank 0's. */
+    RS_ARRAY(rs_torch_archive) models;
     rs_torch_archive optimizer; /* rank 0's; without a root if it has no such file */
 } rs_zero_tree;
 
-/* Python's Ellipsis. */
+/* The blank is Python's Ellipsis, which no job stores. */
 extern const rs_py rs_zero_blank;
 bool rs_zero_is_blank(const rs_py *value);
-/* Whether a key of a model file is the training script's and not the engine's. It may be NULL. */
+/* Whether a key of a model file is the training script's and not the engine's. `key` may be NULL.
+ */
 bool rs_zero_is_client_key(const char *key);
 /* The metadata's tree, if it was read from DeepSpeed's files or stores their tree; else NULL. */
 rs_status rs_zero_find_tree(const rs_zero_tree **out, const rs_metadata *metadata, rs_arena *arena,
@@ -120,7 +125,7 @@ typedef struct rs_zero_reader {
     bool skips_optimizer;
     bool is_stage3;
     bool is_bf16;     /* as the names of its optimizer files say */
-    bool has_masters; /* in files of their own, which are read */
+    bool has_masters; /* optimizer files hold masters, and are read */
     int stage;
     int ranks;
     rs_dtype dtype;  /* of the trained weights */
@@ -131,33 +136,34 @@ typedef struct rs_zero_reader {
     RS_ARRAY(rs_shape) trainable_shapes;
     const char *rank_key;  /* client state that differs between ranks, other than random states */
     const char *extra_key; /* a module's extra state that is not empty */
-    bool has_scaler;       /* a dynamic one */
+    bool has_scaler;       /* the loss scale is dynamic */
     rs_json_writer own;    /* an open object: what only this format has a place for */
     rs_arena *scratch;
     rs_error *err;
 } rs_zero_reader;
 
-/* deepspeed_tag.c: the tag that a pointer file names, if there is one. */
+/* tag.c: the tag that a pointer file names, if there is one. */
 rs_status rs_zero_current_tag(const char **tag, rs_source *source, rs_error *err);
 /* Whether a job has saved under the tag that we wrote. */
 rs_status rs_zero_is_saved_over(bool *out, rs_source *source, rs_error *err);
-/* Finds the step's folder, and then, once the model file is loaded, refuses a newer one. */
+/* Finds the step's folder and its tag. */
 rs_status rs_zero_enter_tag(rs_zero_reader *r, rs_source *source);
+/* Refuses a run folder that has a newer save. The model file must be loaded. */
 rs_status rs_zero_check_tag(const rs_zero_reader *r);
 
-/* deepspeed_module.c: binds the module's tensors, and places those that model files hold. */
+/* module.c: binds the module's tensors, and places those that model files hold. */
 rs_status rs_zero_read_module(rs_zero_reader *r);
 
-/* deepspeed_optimizer.c: sets `has_masters`. */
+/* optimizer.c: sets `has_masters`. */
 rs_status rs_zero_find_masters(rs_zero_reader *r);
 /* Each reads one kind of optimizer state, with its groups and step. */
 rs_status rs_zero_read_partitions(rs_zero_reader *r);
 rs_status rs_zero_read_universal(rs_zero_reader *r);
 rs_status rs_zero_read_unsharded(rs_zero_reader *r);
 
-/* deepspeed_tree.c: whether the other ranks' model files may hold something of their own. */
+/* tree.c: whether the other ranks' model files may hold something of their own. */
 bool rs_zero_has_client_state(const rs_py *model);
-/* Notices where another rank's client state differs from rank 0's. */
+/* Sets `differs` if another rank's client state is not rank 0's, and records `rank_key`. */
 rs_status rs_zero_compare_client_state(bool *differs, rs_zero_reader *r,
                                        const rs_torch_archive *other);
 /* Gives the metadata its tree, and declares the state in that. */
@@ -166,7 +172,7 @@ rs_status rs_zero_keep_tree(rs_zero_reader *r);
 /* The stages from 1 to 3, in order. */
 extern const rs_strategy_word rs_zero_stages[];
 
-/* NULL for a job without ZeRO. */
+/* The stage's name, or NULL for a job without ZeRO. */
 static inline const char *rs_zero_scheme(int stage) {
     return stage >= 1 && stage <= 3 ? rs_zero_stages[stage - 1].word : NULL;
 }

@@ -89,19 +89,25 @@ static rs_status put_zero_settings(rs_zero_file *file, const rs_py *old) {
     double old_size = RS_ZERO_DEFAULT_SUB_GROUP_SIZE;
     rs_py_real(&old_size, rs_py_get(old, "sub_group_size"));
     const rs_zero_edit edits[] = {
-        {"stage", set_if(w->stage != w->old_stage), .value = rs_zero_integer(w->stage)},
-        {"round_robin_gradients", set_if(has_groups && w->is_round_robin != was_round_robin),
+        {.key = "stage",
+         .change = set_if(w->stage != w->old_stage),
+         .value = rs_zero_integer(w->stage)},
+        {.key = "round_robin_gradients",
+         .change = set_if(has_groups && w->is_round_robin != was_round_robin),
          .value = rs_zero_bool(w->is_round_robin)},
-        {"parameter_alignment", set_if(has_groups && w->is_aligned != was_aligned),
+        {.key = "parameter_alignment",
+         .change = set_if(has_groups && w->is_aligned != was_aligned),
          .value = rs_zero_bool(w->is_aligned)},
-        {"sub_group_size", set_if(w->stage == 3 && (double)w->sub_group_size != old_size),
+        {.key = "sub_group_size",
+         .change = set_if(w->stage == 3 && (double)w->sub_group_size != old_size),
          .value = rs_zero_integer(w->sub_group_size)},
     };
     return rs_zero_put_dict(file, old, edits, RS_COUNT(edits));
 }
 
 static rs_status put_switch(rs_zero_file *file, const rs_py *old, bool is_on) {
-    const rs_zero_edit edit = {"enabled", RS_ZERO_SET, .value = rs_zero_bool(is_on)};
+    const rs_zero_edit edit = {
+        .key = "enabled", .change = RS_ZERO_SET, .value = rs_zero_bool(is_on)};
     return rs_zero_put_dict(file, old, &edit, 1);
 }
 
@@ -115,7 +121,8 @@ static rs_status switch_off(rs_zero_file *file, const rs_py *old) {
 
 static rs_zero_edit edit_precision(const rs_zero_writer *w, rs_dtype dtype) {
     rs_zero_change change = w->dtype == dtype ? RS_ZERO_SET : RS_ZERO_UPDATE;
-    return (rs_zero_edit){rs_dtype_name(dtype), w->dtype == w->old_dtype ? RS_ZERO_KEEP : change,
+    return (rs_zero_edit){.key = rs_dtype_name(dtype),
+                          .change = w->dtype == w->old_dtype ? RS_ZERO_KEEP : change,
                           .put = w->dtype == dtype ? switch_on : switch_off};
 }
 
@@ -128,18 +135,21 @@ rs_status rs_zero_put_config(rs_zero_file *file, const rs_py *old) {
     bool is_split = is_new && batch->micro > 0;
     rs_zero_change if_given = old ? RS_ZERO_UPDATE : RS_ZERO_SET;
     const rs_zero_edit edits[] = {
-        {"train_batch_size", is_new ? if_given : RS_ZERO_KEEP,
+        {.key = "train_batch_size",
+         .change = is_new ? if_given : RS_ZERO_KEEP,
          .value = rs_zero_integer(batch->global)},
-        {"train_micro_batch_size_per_gpu", is_split ? if_given : RS_ZERO_KEEP,
+        {.key = "train_micro_batch_size_per_gpu",
+         .change = is_split ? if_given : RS_ZERO_KEEP,
          .value = rs_zero_integer(batch->micro)},
-        {"gradient_accumulation_steps",
-         !is_split                 ? RS_ZERO_KEEP
-         : batch->accumulation > 1 ? RS_ZERO_SET
-                                   : if_given,
+        {.key = "gradient_accumulation_steps",
+         .change = !is_split                 ? RS_ZERO_KEEP
+                   : batch->accumulation > 1 ? RS_ZERO_SET
+                                             : if_given,
          .value = rs_zero_integer(batch->accumulation)},
-        {"zero_optimization",
-         w->stage == w->old_stage && !as_dict(rs_py_get(old, "zero_optimization")) ? RS_ZERO_KEEP
-                                                                                   : RS_ZERO_SET,
+        {.key = "zero_optimization",
+         .change = w->stage == w->old_stage && !as_dict(rs_py_get(old, "zero_optimization"))
+                       ? RS_ZERO_KEEP
+                       : RS_ZERO_SET,
          .put = put_zero_settings},
         edit_precision(w, RS_BF16),
         edit_precision(w, RS_F16),

@@ -9,20 +9,7 @@ static const rs_py *zero_setting(const rs_zero_reader *r, const char *key) {
     return rs_py_get(rs_py_get(rs_py_get(r->model.root, "ds_config"), "zero_optimization"), key);
 }
 
-static rs_status put_buffer_members(rs_json_writer *json, rs_zero_reader *r, int64_t index,
-                                    bool is_round_robin) {
-    if (index < 0 || (size_t)index >= r->buffers.count)
-        return rs_fail(r->err, RS_ECORRUPT, "%s has no shapes for the optimizer's buffer %" PRId64,
-                       r->model.file->path, index);
-    const rs_zero_buffer *buffer = &r->buffers.items[index];
-    for (size_t i = 0; i < buffer->count; i++) {
-        size_t place = is_round_robin ? rs_zero_round_robin(i, buffer->count, r->ranks) : i;
-        rs_torch_put_members(json, r->metadata, buffer->items[place].shard);
-    }
-    return RS_OK;
-}
-
-/* A group's "params" number its buffers. */
+/* Records each group's settings and parameters. Its "params" are the numbers of its buffers. */
 static rs_status read_groups(rs_zero_reader *r, const rs_torch_archive *archive,
                              const rs_py *groups, bool is_round_robin) {
     rs_json_writer json = {.arena = r->metadata->arena};
@@ -35,7 +22,15 @@ static rs_status read_groups(rs_zero_reader *r, const rs_torch_archive *archive,
         for (size_t j = 0; j < rs_py_length(buffers); j++) {
             int64_t index = -1;
             rs_py_integer(&index, rs_py_at(buffers, j));
-            RS_TRY(put_buffer_members(&json, r, index, is_round_robin));
+            if (index < 0 || (size_t)index >= r->buffers.count)
+                return rs_fail(r->err, RS_ECORRUPT,
+                               "%s has no shapes for the optimizer's buffer %" PRId64,
+                               r->model.file->path, index);
+            const rs_zero_buffer *buffer = &r->buffers.items[index];
+            for (size_t k = 0; k < buffer->count; k++) {
+                size_t place = is_round_robin ? rs_zero_round_robin(k, buffer->count, r->ranks) : k;
+                rs_torch_put_members(&json, r->metadata, buffer->items[place].shard);
+            }
         }
         rs_json_end_array(&json);
         rs_json_end_object(&json);
@@ -44,6 +39,7 @@ static rs_status read_groups(rs_zero_reader *r, const rs_torch_archive *archive,
     return rs_torch_adopt_groups(r->metadata, &json, r->err);
 }
 
+/* Records the fields of a dynamic loss scaler. A static one has no state. */
 static rs_status keep_scaler(rs_zero_reader *r, const rs_torch_archive *archive,
                              const rs_py *scaler) {
     if (!rs_py_callee(scaler) || !rs_ends_with(rs_py_callee(scaler), " DynamicLossScaler"))
@@ -61,7 +57,8 @@ static rs_status keep_scaler(rs_zero_reader *r, const rs_torch_archive *archive,
     return RS_OK;
 }
 
-/* The bf16 optimizer records no stage, and ignores round_robin_gradients. */
+/* Reads the stage, the settings that shape the flat buffers, the scaler and the groups. The bf16
+ * optimizer records no stage, and ignores round_robin_gradients. */
 static rs_status read_job(rs_zero_reader *r, const rs_torch_archive *archive, const rs_py *state,
                           const rs_py *groups) {
     rs_topology *topology = &r->metadata->layout.topology;
@@ -91,8 +88,9 @@ static rs_status read_job(rs_zero_reader *r, const rs_torch_archive *archive, co
     return read_groups(r, archive, groups, is_round_robin);
 }
 
-/* An optimizer counts steps for each buffer. Apex's counts for each group, and others leave a count
- * there as they loaded it. Counts that differ within a file are no damage. */
+/* An optimizer counts steps for each buffer. Apex's counts for each group instead, and other
+ * optimizers save a group's count as they loaded it, so it may be stale. Counts that differ within
+ * a file are no damage. */
 static rs_status read_steps(rs_zero_reader *r, const rs_torch_archive *archive, const rs_py *states,
                             const rs_py *groups) {
     const rs_py *list = rs_py_get(rs_py_at(states, 0), "step") ? states : groups;
@@ -157,35 +155,34 @@ static rs_status check_groups(const rs_zero_reader *r, const rs_torch_archive *a
 
 /* ---- Partitions. ---- */
 
-static rs_label file_name(const rs_zero_reader *r, int rank) {
-    return rs_zero_optimizer_name(r->is_bf16, rank);
-}
-
+/* One rank's part of one flat buffer. */
 typedef struct partition {
     rs_zero_reader *r;
     rs_torch_archive archive;
     int rank;
     const rs_zero_buffer *buffer;
-    const rs_py *gaps; /* after each member, or NULL */
+    const rs_py *paddings; /* the alignment after each member, or NULL */
 } partition;
 
-static uint64_t room_of(const partition *p, size_t index) {
-    int64_t gap = 0;
+/* The elements that a member takes up: in the whole buffer below stage 3, and else on each rank. */
+static uint64_t padded_size(const partition *p, size_t index) {
+    int64_t padding = 0;
     uint64_t elements = p->buffer->items[index].elements;
-    rs_py_integer(&gap, rs_py_at(p->gaps, index));
-    return p->r->is_stage3 ? rs_divide_up(elements, p->r->ranks) : elements + (uint16_t)gap;
+    rs_py_integer(&padding, rs_py_at(p->paddings, index));
+    return p->r->is_stage3 ? rs_divide_up(elements, p->r->ranks) : elements + (uint16_t)padding;
 }
 
-/* Below stage 3 the master may lack its padding, which the pieces do not reach into. */
+/* Records the extents of one slot of a partition. Below stage 3 the masters may be saved without
+ * the padding at the buffer's end. */
 static rs_status place_buffer(const partition *p, int slot, const rs_py *value, const char *key) {
     rs_zero_reader *r = p->r;
     rs_torch_tensor tensor;
     uint64_t total = 0;
     RS_TRY(rs_torch_tensor_of(&tensor, &p->archive, value, key, r->err));
     for (size_t i = 0; i < p->buffer->count; i++)
-        total += room_of(p, i);
+        total += padded_size(p, i);
     uint64_t length = r->is_stage3 ? total : rs_zero_partition(total, r->ranks);
-    uint64_t unpadded = r->is_stage3 ? total : rs_zero_cut_group(0, total, length, p->rank).count;
+    uint64_t unpadded = r->is_stage3 ? total : rs_zero_group_range(0, total, length, p->rank).count;
     uint64_t held = rs_shape_elements(&tensor.shape);
     if (slot != r->master_slot && (held != length || tensor.shape.ndim != 1))
         return refuse_optimizer(r, &p->archive, key, "is not cut as the weights are");
@@ -197,29 +194,18 @@ static rs_status place_buffer(const partition *p, int slot, const rs_py *value, 
                        r->ranks, length);
     uint64_t start = 0;
     RS_EACH (member, *p->buffer) {
-        rs_zero_piece piece = r->is_stage3
-                                  ? rs_zero_cut_tensor(start, member->elements, r->ranks, p->rank)
-                                  : rs_zero_cut_group(start, member->elements, length, p->rank);
-        if (piece.count > 0 || p->rank == 0)
-            RS_TRY(rs_torch_place_flat(r->metadata, member->shard, slot, &tensor, piece.at,
-                                       piece.begin, piece.count, r->err));
-        start += room_of(p, member - p->buffer->items);
+        rs_zero_range range = r->is_stage3
+                                  ? rs_zero_tensor_range(start, member->elements, r->ranks, p->rank)
+                                  : rs_zero_group_range(start, member->elements, length, p->rank);
+        if (range.count > 0 || p->rank == 0)
+            RS_TRY(rs_torch_place_flat(r->metadata, member->shard, slot, &tensor, range.offset,
+                                       range.begin, range.count, r->err));
+        start += padded_size(p, member - p->buffer->items);
     }
     return RS_OK;
 }
 
-static rs_status place_state(const partition *p, const rs_py *state) {
-    for (size_t i = 0; i < rs_py_length(state); i++) {
-        const char *key = rs_py_string(rs_py_key_at(state, i));
-        int slot;
-        if (!key || rs_same(key, "step") || rs_py_is_none(rs_py_at(state, i)))
-            continue;
-        RS_TRY(rs_torch_slot(&slot, p->r->metadata, key, p->r->err));
-        RS_TRY(place_buffer(p, slot, rs_py_at(state, i), key));
-    }
-    return RS_OK;
-}
-
+/* Refuses the variants that only a rank's file or the config shows, and a file of another job. */
 static rs_status check_variant(const partition *p, const rs_py *state, const rs_py *optimizer,
                                const rs_py *masters) {
     const char *path = p->archive.file->path;
@@ -270,14 +256,14 @@ static rs_status check_rank(const partition *p, const rs_py *slices) {
             named = member;
             start = total;
         }
-        total += room_of(p, member - p->buffer->items);
+        total += padded_size(p, member - p->buffer->items);
     }
     int64_t count = 0;
     uint64_t length = rs_zero_partition(total, p->r->ranks);
     if (!named || named->elements == 0 ||
         rs_py_is_true(zero_setting(p->r, "round_robin_gradients")) ||
         !rs_py_integer(&count, rs_py_get(rs_py_at(slices, 0), "numel")) ||
-        rs_zero_cut_group(start, named->elements, length, p->rank).count == (uint64_t)count)
+        rs_zero_group_range(start, named->elements, length, p->rank).count == (uint64_t)count)
         return RS_OK;
     return rs_fail(p->r->err, RS_ECORRUPT,
                    "%s holds a part of '%s' that is not rank %d's; files were swapped or renamed",
@@ -285,34 +271,31 @@ static rs_status check_rank(const partition *p, const rs_py *slices) {
 }
 
 /* What the engine and its optimizers are known to put in a rank's state. */
-static bool is_known_key(const char *key) {
-    static const char *const known[] = {
-        "optimizer_state_dict",
-        "base_optimizer_state",
-        "single_partition_of_fp32_groups",
-        "fp32_flat_groups",
-        "group_paddings",
-        "param_alignment_paddings",
-        "param_slice_mappings",
-        "loss_scaler",
-        "overflow",
-        "ds_config",
-        "state",
-        "param_groups",
-    };
-    for (size_t i = 0; i < RS_COUNT(known); i++)
-        if (rs_same(key, known[i]))
-            return true;
-    return false;
-}
+static const char *const known_keys[] = {
+    "optimizer_state_dict",
+    "base_optimizer_state",
+    "single_partition_of_fp32_groups",
+    "fp32_flat_groups",
+    "group_paddings",
+    "param_alignment_paddings",
+    "param_slice_mappings",
+    "loss_scaler",
+    "overflow",
+    "ds_config",
+    "state",
+    "param_groups",
+};
 
-/* Other entries are carried as rank 0 has them, so they must be the same on each. */
+/* Other entries are carried as rank 0 has them, so they must be the same on each rank. */
 static rs_status check_other_entries(const partition *p, const rs_py *dict, const rs_py *first) {
     rs_zero_reader *r = p->r;
     for (size_t i = 0; i < rs_py_length(dict); i++) {
         const char *key = rs_py_string(rs_py_key_at(dict, i));
         uint32_t digests[2];
-        if (!key || is_known_key(key))
+        bool is_known = false;
+        for (size_t j = 0; j < RS_COUNT(known_keys); j++)
+            is_known |= rs_same(key, known_keys[j]);
+        if (!key || is_known)
             continue;
         RS_TRY(rs_torch_digest(&digests[0], &p->archive, rs_py_at(dict, i), r->err));
         RS_TRY(rs_torch_digest(&digests[1], &r->tree->optimizer, rs_py_get(first, key), r->err));
@@ -335,9 +318,11 @@ static rs_status check_optimizer(const partition *p, const rs_py *state, const r
     return check_other_entries(p, inner, rs_py_get(first, rs_zero_inner_key(r->is_stage3)));
 }
 
+/* Reads one rank's optimizer file. Rank 0's stays in the tree, and the others live in `header`. */
 static rs_status read_rank(rs_zero_reader *r, int rank, rs_arena *header) {
-    partition p = {r, .rank = rank};
-    RS_TRY(rs_step_folder_load(&p.archive, &r->folder, file_name(r, rank).text,
+    partition p = {.r = r, .rank = rank};
+    RS_TRY(rs_step_folder_load(&p.archive, &r->folder,
+                               rs_zero_optimizer_name(r->is_bf16, rank).text,
                                rank == 0 ? r->metadata->arena : header, r->err));
     RS_TRY(rs_torch_check_name(p.archive.file, r->err));
     const char *master_key = rs_zero_masters_key(r->is_stage3);
@@ -353,24 +338,32 @@ static rs_status read_rank(rs_zero_reader *r, int rank, rs_arena *header) {
         RS_TRY(check_optimizer(&p, state, inner));
     for (size_t i = 0; i < r->buffers.count; i++) {
         p.buffer = &r->buffers.items[i];
-        p.gaps = rs_py_at(rs_py_get(state, "param_alignment_paddings"), i);
+        p.paddings = rs_py_at(rs_py_get(state, "param_alignment_paddings"), i);
         RS_TRY(place_buffer(&p, r->master_slot, rs_py_at(masters, i), master_key));
         RS_TRY(check_rank(&p, rs_py_at(rs_py_get(state, "param_slice_mappings"), i)));
-        if (!r->skips_optimizer)
-            RS_TRY(place_state(&p, rs_py_numbered(rs_py_get(inner, "state"), (int64_t)i)));
+        const rs_py *slots = rs_py_numbered(rs_py_get(inner, "state"), (int64_t)i);
+        for (size_t j = 0; j < rs_py_length(slots) && !r->skips_optimizer; j++) {
+            const char *key = rs_py_string(rs_py_key_at(slots, j));
+            int slot;
+            if (!key || rs_same(key, "step") || rs_py_is_none(rs_py_at(slots, j)))
+                continue;
+            RS_TRY(rs_torch_slot(&slot, r->metadata, key, r->err));
+            RS_TRY(place_buffer(&p, slot, rs_py_at(slots, j), key));
+        }
     }
     return RS_OK;
 }
 
-/* Below stage 3 the weights can do without their masters. Those are still read where it is the kind
- * of optimizer that is not understood, and not its files. */
+/* Below stage 3 the weights can do without their masters. When the optimizer is skipped, the
+ * masters are still read if its files are sound and only its kind is unsupported. */
 static rs_status find_usable_masters(rs_zero_reader *r, rs_arena *header) {
     const char *name;
     const char *path;
     rs_path_kind kind;
     rs_file *file;
     rs_torch_archive archive;
-    RS_TRY(rs_arena_printf(&name, header, r->err, "%s%s", r->folder.prefix, file_name(r, 0).text));
+    RS_TRY(rs_arena_printf(&name, header, r->err, "%s%s", r->folder.prefix,
+                           rs_zero_optimizer_name(r->is_bf16, 0).text));
     RS_TRY(rs_source_locate(&path, &kind, r->folder.source, name, r->err));
     if (kind != RS_PATH_FILE || rs_step_folder_find(&r->folder, RS_ZERO_EXPERT_FILES))
         return RS_OK;
@@ -443,8 +436,8 @@ static rs_status read_parameter(rs_zero_reader *r, const rs_zero_member *member)
     return RS_OK;
 }
 
-/* Its shared file is rank 0's state with the groups at the top. The tree has it as a rank's file.
- */
+/* Universal's optimizer_state.pt is rank 0's state with the groups at the top. This rearranges it
+ * as a rank's file, for the tree. */
 static rs_status keep_shared_state(rs_zero_reader *r, rs_torch_archive archive) {
     rs_arena *arena = r->metadata->arena;
     const char *inner_key = rs_zero_inner_key(r->is_stage3);
@@ -492,6 +485,7 @@ rs_status rs_zero_read_universal(rs_zero_reader *r) {
 
 /* ---- Stage 0: the optimizer's own state_dict, in a wrapper if the weights have 16 bits. ---- */
 
+/* Records the extents of one parameter's state. `master` is NULL in an fp32 job. */
 static rs_status place_numbered(rs_zero_reader *r, size_t shard, const rs_py *state,
                                 const rs_py *master) {
     rs_torch_tensor tensor;
@@ -514,14 +508,6 @@ static rs_status place_numbered(rs_zero_reader *r, size_t shard, const rs_py *st
     return RS_OK;
 }
 
-static rs_status number_shards(rs_indices *out, rs_zero_reader *r, const rs_py *optimizer) {
-    RS_TRY(rs_torch_number_params(out, &r->model, optimizer, r->trainable_shapes.items,
-                                  r->trainable.count, r->scratch, r->err));
-    RS_EACH (candidate, *out)
-        *candidate = r->trainable.items[*candidate];
-    return RS_OK;
-}
-
 rs_status rs_zero_read_unsharded(rs_zero_reader *r) {
     const rs_py *wrapper = rs_py_get(r->model.root, "optimizer");
     const rs_py *inner = rs_py_get(wrapper, "optimizer_state_dict");
@@ -535,7 +521,10 @@ rs_status rs_zero_read_unsharded(rs_zero_reader *r) {
                        r->model.file->path);
     if (rs_py_length(groups) == 0)
         return refuse_optimizer(r, &r->model, "param_groups", "is missing");
-    RS_TRY(number_shards(&shards, r, optimizer));
+    RS_TRY(rs_torch_number_params(&shards, &r->model, optimizer, r->trainable_shapes.items,
+                                  r->trainable.count, r->scratch, r->err));
+    RS_EACH (candidate, shards)
+        *candidate = r->trainable.items[*candidate];
     RS_TRY(check_states(r, &r->model, rs_py_get(optimizer, "state"), shards.count));
     r->has_scaler = rs_py_is_true(rs_py_get(wrapper, "dynamic_loss_scale"));
     r->buffers.count = 0;

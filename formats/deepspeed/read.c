@@ -5,22 +5,22 @@
 
 #include <fnmatch.h>
 
-/* The first that matches counts. */
+/* Files that show a variant which is not read. The first row that matches names it. */
 static const struct {
-    const char *reference;
+    const char *glob;
     const char *variant;
-    bool spares_weights; /* below stage 3 */
+    bool spares_weights; /* below stage 3, the weights can still be read */
 } unsupported_files[] = {
-    {"*mp_rank_01_*", "tensor or pipeline parallelism", false},
-    {"layer_*-model_*", "a PipelineModule", false},
-    {RS_ZERO_EXPERT_FILES, "mixture-of-experts layers", true},
-    {"expp_rank_*", "mixture-of-experts layers", true},
-    {"offloaded_tensors", "NVMe offload", true},
+    {.glob = "*mp_rank_01_*", .variant = "tensor or pipeline parallelism"},
+    {.glob = "layer_*-model_*", .variant = "a PipelineModule"},
+    {.glob = RS_ZERO_EXPERT_FILES, .variant = "mixture-of-experts layers", .spares_weights = true},
+    {.glob = "expp_rank_*", .variant = "mixture-of-experts layers", .spares_weights = true},
+    {.glob = "offloaded_tensors", .variant = "NVMe offload", .spares_weights = true},
 };
 
-static bool has_match(const rs_names *names, const char *reference) {
+static bool has_match(const rs_names *names, const char *glob) {
     RS_EACH (name, *names)
-        if (fnmatch(reference, *name, 0) == 0)
+        if (fnmatch(glob, *name, 0) == 0)
             return true;
     return false;
 }
@@ -64,11 +64,12 @@ static rs_status refuse_variant(const rs_zero_reader *r, const char *name, const
                    r->folder.source->folder, r->folder.prefix, name, variant);
 }
 
-static rs_status load_model(rs_zero_reader *r) {
+/* Loads rank 0's model file, which gives the number of ranks, and refuses unsupported variants. */
+static rs_status load_model_file(rs_zero_reader *r) {
     r->is_stage3 = rs_step_folder_find(&r->folder, "zero_pp_rank_*_model_states.pt") != NULL;
     r->stage = r->is_stage3 ? 3 : 0;
     for (size_t i = 0; i < RS_COUNT(unsupported_files); i++) {
-        const char *name = rs_step_folder_find(&r->folder, unsupported_files[i].reference);
+        const char *name = rs_step_folder_find(&r->folder, unsupported_files[i].glob);
         if (name && !(unsupported_files[i].spares_weights && r->skips_optimizer && !r->is_stage3))
             return refuse_variant(r, name, unsupported_files[i].variant);
     }
@@ -126,9 +127,9 @@ static rs_status read_optimizer(rs_zero_reader *r) {
                    r->model.file->path);
 }
 
-/* Files that must not travel: an optimizer that is not read, and ranks' files that a save on fewer
- * ranks did not overwrite. DeepSpeed's script is no code of the model's. */
-static rs_status account_for_files(rs_zero_reader *r) {
+/* Leaves behind an optimizer that is not read, and the ranks' files that a save on fewer ranks did
+ * not overwrite. DeepSpeed's script belongs to the run, so an export goes without it. */
+static rs_status sort_other_files(rs_zero_reader *r) {
     RS_EACH (name, r->folder.names) {
         const char *path;
         bool is_optimizer = rs_ends_with(*name, "_optim_states.pt") || rs_same(*name, "zero") ||
@@ -150,7 +151,8 @@ static int64_t count_in(const rs_py *dict, const char *key) {
     return count > 0 && count <= INT32_MAX ? count : 0;
 }
 
-/* The config needs only one of its three numbers, and DeepSpeed works out the others. */
+/* Records the batch sizes. A config needs only one of its three numbers, and DeepSpeed works out
+ * the others. */
 static void put_batch(rs_zero_reader *r) {
     const rs_py *config = rs_py_get(r->model.root, "ds_config");
     uint64_t batch = count_in(config, "train_batch_size");
@@ -165,24 +167,8 @@ static void put_batch(rs_zero_reader *r) {
                         (int64_t)(micro ? micro : rs_max(batch / passes, 1)));
 }
 
-/* What a DeepSpeed target needs of the model file after a stop in a format that drops the tree. */
-static rs_status put_model_entries(rs_zero_reader *r) {
-    static const char *const keys[] = {"buffer_names", "skipped_steps"};
-    rs_json_begin_object(&r->own, "model_file");
-    for (size_t i = 0; i < RS_COUNT(keys); i++) {
-        json_object *plain = NULL;
-        rs_status status =
-            rs_py_to_json(&plain, rs_py_get(r->model.root, keys[i]), r->scratch, r->err);
-        if (status == RS_OK && plain)
-            rs_json_put_value(&r->own, keys[i], plain);
-        else if (status != RS_EUNSUPPORTED)
-            RS_TRY(status);
-    }
-    rs_json_end_object(&r->own);
-    return RS_OK;
-}
-
-/* The engine counts the steps that overflowed in fp16, and Adam does not. */
+/* Records the run's position and the job's settings. The engine counts the steps that overflowed in
+ * fp16 and Adam does not, so there may be two step counts. */
 static rs_status finish_run(rs_zero_reader *r) {
     rs_run_state *run = &r->metadata->run;
     int64_t steps = RS_UNKNOWN;
@@ -203,7 +189,19 @@ static rs_status finish_run(rs_zero_reader *r) {
         &r->own, "dtype",
         rs_dtype_name(r->dtype != RS_NO_DTYPE ? r->dtype : rs_main_dtype(&r->metadata->model)));
     put_batch(r);
-    RS_TRY(put_model_entries(r));
+    /* A DeepSpeed target needs these entries after a conversion that has dropped the tree. */
+    static const char *const keys[] = {"buffer_names", "skipped_steps"};
+    rs_json_begin_object(&r->own, "model_file");
+    for (size_t i = 0; i < RS_COUNT(keys); i++) {
+        json_object *plain = NULL;
+        rs_status status =
+            rs_py_to_json(&plain, rs_py_get(r->model.root, keys[i]), r->scratch, r->err);
+        if (status == RS_OK && plain)
+            rs_json_put_value(&r->own, keys[i], plain);
+        else if (status != RS_EUNSUPPORTED)
+            RS_TRY(status);
+    }
+    rs_json_end_object(&r->own);
     rs_json_end_object(&r->own);
     return rs_torch_keep_own(r->metadata, &r->own, r->err);
 }
@@ -221,13 +219,13 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_json_begin_object(&r.own, NULL);
     RS_NEW(r.tree, 1, metadata->arena, err);
     RS_TRY(rs_zero_enter_tag(&r, source));
-    RS_TRY(load_model(&r));
+    RS_TRY(load_model_file(&r));
     RS_TRY(rs_zero_check_tag(&r));
     RS_TRY(rs_zero_find_masters(&r));
     RS_TRY(rs_zero_read_module(&r));
     RS_TRY(read_optimizer(&r));
     mark_trained(&r);
-    RS_TRY(account_for_files(&r));
+    RS_TRY(sort_other_files(&r));
     rs_metadata_derive_weights(metadata, r.dtype != RS_NO_DTYPE ? r.dtype : RS_BF16);
     metadata->layout.scheme = rs_zero_scheme(r.stage);
     RS_TRY(finish_run(&r));
@@ -240,9 +238,9 @@ static rs_status read_folder(rs_source *source, rs_error *err) {
 }
 
 const rs_strategy_word rs_zero_stages[] = {
-    {"ZeRO-1", RS_V1},
-    {"ZeRO-2", RS_STAGE2},
-    {"ZeRO-3", RS_STAGE3},
+    {.word = "ZeRO-1", .strategy = RS_V1},
+    {.word = "ZeRO-2", .strategy = RS_STAGE2},
+    {.word = "ZeRO-3", .strategy = RS_STAGE3},
     {0},
 };
 

@@ -10,16 +10,14 @@
 #define UNIVERSAL_SUFFIX "_universal"
 #define MOST_DIGITS 18
 
-static const char *pointer_of(const rs_source *source) {
-    return rs_source_has(source, RS_ZERO_POINTER) ? RS_ZERO_POINTER : RS_ZERO_UNIVERSAL_POINTER;
-}
-
 rs_status rs_zero_current_tag(const char **tag, rs_source *source, rs_error *err) {
-    const char *pointer = pointer_of(source);
+    const char *pointer =
+        rs_source_has(source, RS_ZERO_POINTER) ? RS_ZERO_POINTER : RS_ZERO_UNIVERSAL_POINTER;
     return rs_source_has(source, pointer) ? rs_read_pointer(tag, source, pointer, err) : RS_OK;
 }
 
-/* torch.save puts a file's name inside it, and our model files have that of a stream. */
+/* torch.save records a file's name inside it. Our model files record a stream's name instead, so a
+ * file that records its own was saved by a job. */
 rs_status rs_zero_is_saved_over(bool *out, rs_source *source, rs_error *err) {
     const char *tag = NULL;
     RS_TRY(rs_zero_current_tag(&tag, source, err));
@@ -48,7 +46,8 @@ static int64_t number_of(const char *tag, size_t *stem) {
     return *stem < length && length - *stem <= MOST_DIGITS ? strtoll(tag + *stem, NULL, 10) : -1;
 }
 
-/* A job with save_latest=False writes no pointer. */
+/* The global_step<N> with the highest N, for a job with save_latest=False, which writes no pointer.
+ * NULL if there is none, or if this folder is itself a step's. */
 static const char *highest_usual_tag(const rs_source *source) {
     const char *tag = NULL;
     size_t stem;
@@ -62,18 +61,6 @@ static const char *highest_usual_tag(const rs_source *source) {
     return tag;
 }
 
-/* A step's folder that is given itself has its own name for a tag. */
-static rs_status name_tag(rs_zero_reader *r, const char *folder) {
-    const char *slash = strrchr(r->metadata->path, '/');
-    const char *tag = folder ? folder : slash ? slash + 1 : r->metadata->path;
-    size_t length = strlen(tag);
-    if (rs_ends_with(tag, UNIVERSAL_SUFFIX) && rs_step_folder_find(&r->folder, "zero"))
-        length -= strlen(UNIVERSAL_SUFFIX);
-    if (length == 0 || tag[0] == '.' || !rs_is_utf8(tag))
-        return RS_OK;
-    return rs_arena_printf(&r->tag, r->metadata->arena, r->err, "%.*s", (int)length, tag);
-}
-
 rs_status rs_zero_enter_tag(rs_zero_reader *r, rs_source *source) {
     const char *folder = highest_usual_tag(source);
     rs_status status = rs_zero_current_tag(&folder, source, r->err);
@@ -85,10 +72,18 @@ rs_status rs_zero_enter_tag(rs_zero_reader *r, rs_source *source) {
     RS_TRY(status);
     if (rs_source_has(source, RS_ZERO_UNIVERSAL_POINTER))
         RS_TRY(rs_source_ignore(source, RS_ZERO_UNIVERSAL_POINTER, r->err));
-    return name_tag(r, folder);
+    /* A step's folder that is given directly has its own name for a tag. */
+    const char *slash = strrchr(r->metadata->path, '/');
+    const char *tag = folder ? folder : slash ? slash + 1 : r->metadata->path;
+    size_t length = strlen(tag);
+    if (rs_ends_with(tag, UNIVERSAL_SUFFIX) && rs_step_folder_find(&r->folder, "zero"))
+        length -= strlen(UNIVERSAL_SUFFIX);
+    if (length == 0 || tag[0] == '.' || !rs_is_utf8(tag))
+        return RS_OK;
+    return rs_arena_printf(&r->tag, r->metadata->arena, r->err, "%.*s", (int)length, tag);
 }
 
-/* Leaves `step` as it is for what is no readable save. */
+/* Reads the engine's step of another save. Leaves `step` as it is if that save is unreadable. */
 static rs_status read_step(int64_t *step, const rs_source *source, const char *tag, bool is_stage3,
                            rs_arena *scratch, rs_error *err) {
     const char *name;
@@ -109,8 +104,8 @@ static rs_status read_step(int64_t *step, const rs_source *source, const char *t
     return status == RS_ECORRUPT || status == RS_EUNSUPPORTED ? RS_OK : status;
 }
 
-/* Tags of one series are told apart by their numbers, even if a save was cut short. Others are by
- * the steps in their files. */
+/* Tags of one series are told apart by their numbers, even if a save was cut short. Other tags are
+ * compared by the steps in their files. */
 static rs_status is_newer(bool *out, const rs_zero_reader *r, const char *other) {
     const rs_source *source = r->folder.source;
     const char *path;
@@ -133,20 +128,8 @@ static rs_status is_newer(bool *out, const rs_zero_reader *r, const char *other)
     return RS_OK;
 }
 
-/* A job may go back, or count from 0, after it has loaded our files. Its pointer then names a save
- * that reshard.json does not know, and the one that it lists is not the newer. */
-static rs_status is_superseded(bool *out, const rs_zero_reader *r, const char *other) {
-    rs_source *source = r->folder.source;
-    json_object *manifest = NULL;
-    if (!source->manifest)
-        RS_TRY(rs_source_json(&manifest, source, "reshard.json", r->scratch, r->err));
-    RS_JSON_EACH (entry, rs_json_get(manifest, "files"))
-        *out |= rs_starts_with(entry.key, other) && entry.key[strlen(other)] == '/';
-    return RS_OK;
-}
-
 rs_status rs_zero_check_tag(const rs_zero_reader *r) {
-    const rs_source *source = r->folder.source;
+    rs_source *source = r->folder.source;
     size_t length = strcspn(r->folder.prefix, "/");
     if (length == 0 || !r->tag)
         return RS_OK;
@@ -154,10 +137,17 @@ rs_status rs_zero_check_tag(const rs_zero_reader *r) {
         bool is_hidden = false;
         if (strlen(*name) != length || !rs_starts_with(r->folder.prefix, *name))
             RS_TRY(is_newer(&is_hidden, r, *name));
+        if (!is_hidden)
+            continue;
+        /* A job may go back, or count from 0, after it has loaded our files. Its pointer then names
+         * a save that reshard.json does not list, and the listed one is the older. */
+        json_object *manifest = NULL;
         bool is_ours = false;
-        if (is_hidden)
-            RS_TRY(is_superseded(&is_ours, r, *name));
-        if (is_hidden && !is_ours)
+        if (!source->manifest)
+            RS_TRY(rs_source_json(&manifest, source, "reshard.json", r->scratch, r->err));
+        RS_JSON_EACH (entry, rs_json_get(manifest, "files"))
+            is_ours |= rs_starts_with(entry.key, *name) && entry.key[strlen(*name)] == '/';
+        if (!is_ours)
             return rs_fail(r->err, RS_EUSAGE,
                            "%s holds the save %s, which is newer than its current one, %.*s; give "
                            "the folder of the step to use, as %s/%s",

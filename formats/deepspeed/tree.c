@@ -4,7 +4,7 @@
 
 #include "checkpoint/losses.h"
 
-/* Of all its files, which are held in memory. */
+/* The most bytes that a tree's attachments may have together, since they are held in memory. */
 #define LARGEST_PORTABLE_TREE (32 * RS_MIB)
 #define OPTIMIZER_TREE "deepspeed-tree-zero.pt"
 
@@ -39,9 +39,15 @@ static const struct {
     const char *state;
     const char *what;
 } engine_states[] = {
-    {"lr_scheduler", RS_ZERO_SCHEDULER, "the state of DeepSpeed's scheduler"},
-    {"random_ltd", RS_ZERO_SCHEDULER, "the schedule of DeepSpeed's token dropping"},
-    {"data_sampler", RS_ZERO_SAMPLER, "the position of DeepSpeed's data sampler"},
+    {.key = "lr_scheduler",
+     .state = RS_ZERO_SCHEDULER,
+     .what = "the state of DeepSpeed's scheduler"},
+    {.key = "random_ltd",
+     .state = RS_ZERO_SCHEDULER,
+     .what = "the schedule of DeepSpeed's token dropping"},
+    {.key = "data_sampler",
+     .state = RS_ZERO_SAMPLER,
+     .what = "the position of DeepSpeed's data sampler"},
 };
 
 const rs_py rs_zero_blank = {.kind = RS_PY_GLOBAL, .text = "builtins Ellipsis"};
@@ -76,12 +82,14 @@ bool rs_zero_has_client_state(const rs_py *model) {
     return false;
 }
 
-static bool names_random_state(const char *key) {
-    return strstr(key, "rng") || strstr(key, "RNG") || strstr(key, "random_state");
-}
-
-static rs_status compare_entries(bool *differs, rs_zero_reader *r, const rs_torch_archive *a,
-                                 const rs_torch_archive *b) {
+rs_status rs_zero_compare_client_state(bool *differs, rs_zero_reader *r,
+                                       const rs_torch_archive *other) {
+    if (r->skips_optimizer || r->rank_key)
+        return RS_OK;
+    /* The loop follows the file with more entries, so that it meets a key that the other lacks. */
+    bool is_longer = rs_py_length(other->root) > rs_py_length(r->model.root);
+    const rs_torch_archive *a = is_longer ? other : &r->model;
+    const rs_torch_archive *b = is_longer ? &r->model : other;
     for (size_t i = 0; i < rs_py_length(a->root); i++) {
         const char *key = key_at(a->root, i);
         uint32_t digests[2];
@@ -93,19 +101,12 @@ static rs_status compare_entries(bool *differs, rs_zero_reader *r, const rs_torc
         if (digests[0] == digests[1])
             continue;
         *differs = true;
-        if (!r->rank_key && !(key && names_random_state(key)))
+        bool is_random_state =
+            key && (strstr(key, "rng") || strstr(key, "RNG") || strstr(key, "random_state"));
+        if (!r->rank_key && !is_random_state)
             RS_TRY(rs_arena_printf(&r->rank_key, r->scratch, r->err, "%s", key ? key : "?"));
     }
     return RS_OK;
-}
-
-rs_status rs_zero_compare_client_state(bool *differs, rs_zero_reader *r,
-                                       const rs_torch_archive *other) {
-    if (r->skips_optimizer || r->rank_key)
-        return RS_OK;
-    if (rs_py_length(other->root) > rs_py_length(r->model.root))
-        return compare_entries(differs, r, other, &r->model);
-    return compare_entries(differs, r, &r->model, other);
 }
 
 /* ---- Blanks. ---- */
@@ -116,7 +117,7 @@ static rs_status blank_key(rs_zero_reader *r, rs_py *dict, const char *key) {
     return rs_py_set(dict, key, rs_zero_blank, r->metadata->arena, r->err);
 }
 
-/* For an optimizer's own state_dict. */
+/* Blanks the tensors in an optimizer's own state_dict, except its step counts. */
 static rs_status blank_slots(rs_zero_reader *r, const rs_py *inner) {
     const rs_py *states = rs_py_get(inner, "state");
     for (size_t i = 0; i < rs_py_length(states); i++) {
@@ -130,19 +131,9 @@ static rs_status blank_slots(rs_zero_reader *r, const rs_py *inner) {
     return RS_OK;
 }
 
-static rs_status blank_optimizer(rs_zero_reader *r) {
-    rs_py *state = rs_py_get(r->tree->optimizer.root, "optimizer_state_dict");
-    rs_py *unsharded = rs_py_get(r->model.root, "optimizer");
-    RS_TRY(blank_slots(r, rs_py_get(state, rs_zero_inner_key(r->is_stage3))));
-    RS_TRY(blank_key(r, state, rs_zero_masters_key(r->is_stage3)));
-    RS_TRY(blank_slots(r, unsharded));
-    RS_TRY(blank_slots(r, rs_py_get(unsharded, "optimizer_state_dict")));
-    return blank_key(r, unsharded, "fp32_groups");
-}
-
 /* ---- Attachments. ---- */
 
-/* Of the other ranks, only the client state is their own. */
+/* Copies a model file's entries: the engine's, the training script's, or both. */
 static rs_status copy_root(rs_torch_writer *out, const rs_torch_archive *archive,
                            bool has_engine_keys, bool has_client_keys, rs_error *err) {
     rs_pickle_copier *copier = rs_torch_copier(out, archive);
@@ -156,16 +147,7 @@ static rs_status copy_root(rs_torch_writer *out, const rs_torch_archive *archive
     return rs_pickle_close_like(copier, archive->root, err);
 }
 
-static rs_status attach_file(rs_zero_reader *r, rs_torch_writer *file, const char *name) {
-    rs_text bytes = {.arena = r->metadata->arena};
-    rs_attachment attachment = {.belonging = RS_OF_READER};
-    RS_TRY(rs_arena_printf(&attachment.name, bytes.arena, r->err, "%s", name));
-    RS_TRY(rs_torch_finish_in_memory(&bytes, file, r->err));
-    return rs_metadata_attach_bytes(r->metadata, attachment, bytes.bytes, bytes.size,
-                                    r->folder.source->disk, r->err);
-}
-
-/* Attaches the tree, unless it is too large. */
+/* Attaches the tree, unless it is too large. The ranks after the first add only client state. */
 static rs_status attach(bool *is_attached, rs_zero_reader *r, bool has_client_state,
                         rs_arena *scratch) {
     const rs_zero_tree *tree = r->tree;
@@ -184,8 +166,15 @@ static rs_status attach(bool *is_attached, rs_zero_reader *r, bool has_client_st
         if (size > LARGEST_PORTABLE_TREE)
             return RS_OK;
     }
-    for (size_t i = 0; i < count; i++)
-        RS_TRY(attach_file(r, &files[i], i < models ? model_tree_name(i).text : OPTIMIZER_TREE));
+    for (size_t i = 0; i < count; i++) {
+        rs_text bytes = {.arena = r->metadata->arena};
+        rs_attachment attachment = {.belonging = RS_OF_READER};
+        RS_TRY(rs_arena_printf(&attachment.name, bytes.arena, r->err, "%s",
+                               i < models ? model_tree_name(i).text : OPTIMIZER_TREE));
+        RS_TRY(rs_torch_finish_in_memory(&bytes, &files[i], r->err));
+        RS_TRY(rs_metadata_attach_bytes(r->metadata, attachment, bytes.bytes, bytes.size,
+                                        r->folder.source->disk, r->err));
+    }
     *is_attached = true;
     return RS_OK;
 }
@@ -259,7 +248,13 @@ rs_status rs_zero_keep_tree(rs_zero_reader *r) {
         rs_py *fragments = rs_py_get(r->model.root, "frozen_param_fragments");
         if (rs_py_length(fragments) > 0)
             fragments->children.count = 0;
-        RS_TRY(blank_optimizer(r));
+        rs_py *state = rs_py_get(r->tree->optimizer.root, "optimizer_state_dict");
+        rs_py *unsharded = rs_py_get(r->model.root, "optimizer");
+        RS_TRY(blank_slots(r, rs_py_get(state, rs_zero_inner_key(r->is_stage3))));
+        RS_TRY(blank_key(r, state, rs_zero_masters_key(r->is_stage3)));
+        RS_TRY(blank_slots(r, unsharded));
+        RS_TRY(blank_slots(r, rs_py_get(unsharded, "optimizer_state_dict")));
+        RS_TRY(blank_key(r, unsharded, "fp32_groups"));
         RS_TRY_IN_SCRATCH(scratch, attach(&has_all, r, true, &scratch));
         if (!has_all)
             RS_TRY_IN_SCRATCH(scratch, attach(&has_engine_state, r, false, &scratch));

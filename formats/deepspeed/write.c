@@ -5,12 +5,6 @@
 #include "store/folder.h"
 
 #define ALIGNMENT_BYTES 16
-/* DeepSpeed's defaults, for an fp16 job whose scaler is dropped. */
-#define FRESH_SCALER                                                                               \
-    "{\"cur_scale\": 65536.0, \"cur_iter\": 0, \"last_overflow_iter\": -1, \"scale_factor\": "     \
-    "2.0, "                                                                                        \
-    "\"scale_window\": 1000, \"min_scale\": 1, \"delayed_shift\": 2, \"cur_hysteresis\": 2, "      \
-    "\"consecutive_hysteresis\": false, \"raise_error_at_min_scale\": true, \"dynamic\": true}"
 
 /* ---- The source's job. ---- */
 
@@ -41,10 +35,20 @@ static rs_status find_source_job(rs_zero_writer *w) {
     return RS_OK;
 }
 
-/* An fp32 job's flat buffers hold its weights. Its groups tell which, even after a stop in a format
- * that has no place for masters without moments. */
-static void give_masters(rs_metadata *metadata) {
-    for (size_t group = 0; group < rs_json_length(metadata->run.groups); group++) {
+/* Widens state from elsewhere to fp32. The state of the same job keeps its types, and its settings
+ * are copied from the tree, so they need not be plain data. */
+static rs_status plan_slots(rs_zero_writer *w) {
+    rs_plan *target = w->target;
+    bool is_own_job = w->tree && target->reference == target->source;
+    const rs_extra_state *settings = rs_metadata_state(target->source, "settings");
+    if (settings && !is_own_job && rs_plan_keeps(target, settings->name))
+        RS_TRY(rs_plan_lose(target, settings->name, w->err, "%s", settings->what));
+    if (w->stage == 0)
+        return RS_OK;
+    /* An fp32 job's flat buffers hold its weights. Its groups tell which, even after a conversion
+     * to a format that has no place for masters without moments. */
+    rs_metadata *metadata = &target->metadata;
+    for (size_t group = 0; w->own && group < rs_json_length(metadata->run.groups); group++) {
         const json_object *names = rs_json_get(rs_json_at(metadata->run.groups, group), "params");
         for (size_t i = 0; i < rs_json_length(names); i++) {
             const char *name = rs_json_string(rs_json_at(names, i));
@@ -54,19 +58,6 @@ static void give_masters(rs_metadata *metadata) {
                 param->slots[RS_MASTER] = param->slots[RS_WEIGHT];
         }
     }
-}
-
-/* A job's own state keeps its types, and its settings need not be plain data. */
-static rs_status plan_slots(rs_zero_writer *w) {
-    rs_plan *target = w->target;
-    bool is_own_job = w->tree && target->reference == target->source;
-    const rs_extra_state *settings = rs_metadata_state(target->source, "settings");
-    if (settings && !is_own_job && rs_plan_keeps(target, settings->name))
-        RS_TRY(rs_plan_lose(target, settings->name, w->err, "%s", settings->what));
-    if (w->stage == 0)
-        return RS_OK;
-    if (w->own)
-        give_masters(&target->metadata);
     return is_own_job && w->old_stage > 0 ? RS_OK : rs_torch_widen_state(target, w->err);
 }
 
@@ -115,7 +106,8 @@ static void prune_groups(rs_zero_writer *w) {
         w->target->metadata.layout.topology.strategy = RS_V1;
 }
 
-static void describe_job(rs_zero_writer *w) {
+/* Chooses the weights' type, and the settings that shape the flat buffers. */
+static void choose_settings(rs_zero_writer *w) {
     const json_object *job = w->plan.job;
     const rs_model *model = &w->target->metadata.model;
     bool has_groups = w->stage == 1 || w->stage == 2;
@@ -153,8 +145,23 @@ static rs_status choose_scaler(rs_zero_writer *w) {
         w->scaler = rs_json_get(w->plan.job, "loss_scaler");
     if (w->scaler || w->stage < 3)
         return RS_OK;
+    /* Stage 3 needs one, so it gets DeepSpeed's defaults. */
     json_object *fresh;
-    RS_TRY(rs_json_parse(&fresh, FRESH_SCALER, strlen(FRESH_SCALER), w->arena, w->err));
+    rs_json_writer json = {.arena = w->arena};
+    rs_json_begin_object(&json, NULL);
+    rs_json_put_real(&json, "cur_scale", 65536);
+    rs_json_put_integer(&json, "cur_iter", 0);
+    rs_json_put_integer(&json, "last_overflow_iter", -1);
+    rs_json_put_real(&json, "scale_factor", 2);
+    rs_json_put_integer(&json, "scale_window", 1000);
+    rs_json_put_integer(&json, "min_scale", 1);
+    rs_json_put_integer(&json, "delayed_shift", 2);
+    rs_json_put_integer(&json, "cur_hysteresis", 2);
+    rs_json_put_bool(&json, "consecutive_hysteresis", false);
+    rs_json_put_bool(&json, "raise_error_at_min_scale", true);
+    rs_json_put_bool(&json, "dynamic", true);
+    rs_json_end_object(&json);
+    RS_TRY(rs_json_tree(&fresh, &json, w->err));
     w->scaler = fresh;
     return rs_plan_lose(target, RS_ZERO_SCALER, w->err,
                         "the job's own loss scaler, for which stage 3 would load DeepSpeed's "
@@ -163,34 +170,29 @@ static rs_status choose_scaler(rs_zero_writer *w) {
 
 /* ---- The batch. ---- */
 
-/* As a reader recorded it, or else as the run has gone. */
-static rs_zero_batch source_batch(const rs_zero_writer *w) {
+/* Keeps the global batch, with a micro-batch that is no larger than it was. */
+static rs_status choose_batch(rs_zero_writer *w) {
     const rs_run_state *run = &w->target->source->run;
     const json_object *record = rs_json_get(w->own, "global_batch_size") ? w->own : NULL;
     RS_JSON_EACH (other, run->by_format)
         if (!record && rs_json_get(other.value, "global_batch_size"))
             record = other.value;
-    rs_zero_batch batch = {.global = integer_in(record, "global_batch_size", 0),
-                           .micro = integer_in(record, "micro_batch_size", 0)};
+    rs_zero_batch old = {.global = integer_in(record, "global_batch_size", 0),
+                         .micro = integer_in(record, "micro_batch_size", 0)};
+    /* If no reader recorded the batch, the samples for each step so far give it. */
     bool is_even = run->step > 0 && run->consumed_samples > 0 &&
                    run->consumed_samples % run->step == 0 &&
                    run->consumed_samples / run->step <= INT32_MAX;
-    if (batch.global == 0 && is_even)
-        batch.global = run->consumed_samples / run->step;
-    return batch;
-}
-
-/* Keeps the global batch, with a micro-batch that is no larger than it was. */
-static rs_status choose_batch(rs_zero_writer *w) {
-    rs_zero_batch old = source_batch(w);
+    if (old.global == 0 && is_even)
+        old.global = run->consumed_samples / run->step;
     if (old.global == 0 || w->stage == 0)
         return RS_OK;
-    int64_t share = (int64_t)rs_max((old.global + w->ranks / 2) / w->ranks, 1);
-    w->batch =
-        (rs_zero_batch){.global = share * w->ranks, .micro = (int64_t)rs_min(old.micro, share)};
-    while (w->batch.micro > 0 && share % w->batch.micro != 0)
+    int64_t per_rank = (int64_t)rs_max((old.global + w->ranks / 2) / w->ranks, 1);
+    w->batch = (rs_zero_batch){.global = per_rank * w->ranks,
+                               .micro = (int64_t)rs_min(old.micro, per_rank)};
+    while (w->batch.micro > 0 && per_rank % w->batch.micro != 0)
         w->batch.micro--;
-    w->batch.accumulation = w->batch.micro > 0 ? share / w->batch.micro : 0;
+    w->batch.accumulation = w->batch.micro > 0 ? per_rank / w->batch.micro : 0;
     if (w->ranks == w->old_ranks)
         w->batch = (rs_zero_batch){0};
     if (w->batch.global == old.global || w->batch.global == 0)
@@ -204,61 +206,65 @@ static rs_status choose_batch(rs_zero_writer *w) {
 
 /* ---- Flat buffers. ---- */
 
-/* Alignment leaves a gap after each member but the last. */
-uint64_t rs_zero_room(const rs_zero_writer *w, const rs_zero_member *member) {
+/* parameter_alignment pads each member but the last. */
+uint64_t rs_zero_padded_size(const rs_zero_writer *w, const rs_zero_member *member) {
     if (w->stage == 3)
         return rs_divide_up(member->elements, w->ranks);
-    bool has_gap = w->is_aligned && !member->is_last;
-    return rs_round_up(member->elements, has_gap ? ALIGNMENT_BYTES / rs_dtype_size(w->dtype) : 1);
+    bool is_padded = w->is_aligned && !member->is_last;
+    return rs_round_up(member->elements, is_padded ? ALIGNMENT_BYTES / rs_dtype_size(w->dtype) : 1);
 }
 
-rs_zero_piece rs_zero_piece_of(const rs_zero_writer *w, const rs_zero_flat *f,
-                               const rs_zero_member *member, uint64_t start, int rank) {
+rs_zero_range rs_zero_member_range(const rs_zero_writer *w, const rs_zero_buffer_plan *buffer,
+                                   const rs_zero_member *member, uint64_t start, int rank) {
     if (w->stage == 3)
-        return rs_zero_cut_tensor(start, member->elements, w->ranks, rank);
-    return rs_zero_cut_group(start, member->elements, rs_zero_partition(f->total, w->ranks), rank);
+        return rs_zero_tensor_range(start, member->elements, w->ranks, rank);
+    return rs_zero_group_range(start, member->elements, rs_zero_partition(buffer->total, w->ranks),
+                               rank);
 }
 
-/* Stages 1 and 2 have a buffer even for an empty group. */
+/* Adds a group's flat buffers. Stage 3 begins a new one at each sub_group_size, and stages 1 and 2
+ * have one even for an empty group. */
 static rs_status add_group(rs_zero_writer *w, const rs_torch_group *group) {
     size_t count = group->shards.count;
     size_t *order;
-    rs_zero_flat f = {.group = group - w->plan.groups.items};
+    rs_zero_buffer_plan buffer = {.group = group - w->plan.groups.items};
     RS_NEW(order, count + 1, w->arena, w->err);
     for (size_t i = 0; i < count; i++)
         order[w->is_round_robin ? rs_zero_round_robin(i, count, w->ranks) : i] =
             group->shards.items[i];
     for (size_t i = 0; i < count; i++) {
         const rs_shard *shard = &w->target->metadata.layout.shards.items[order[i]];
-        rs_zero_member member = {shard->name, order[i], rs_shape_elements(&shard->shape),
-                                 i + 1 == count};
-        RS_PUSH(f.members, member, w->arena, w->err);
-        f.total += rs_zero_room(w, &member);
+        rs_zero_member member = {.name = shard->name,
+                                 .shard = order[i],
+                                 .elements = rs_shape_elements(&shard->shape),
+                                 .is_last = i + 1 == count};
+        RS_PUSH(buffer.members, member, w->arena, w->err);
+        buffer.total += rs_zero_padded_size(w, &member);
         if (member.is_last || w->stage == 0 ||
-            (w->stage == 3 && f.total >= (uint64_t)w->sub_group_size)) {
-            RS_PUSH(w->buffers, f, w->arena, w->err);
-            f = (rs_zero_flat){.group = f.group};
+            (w->stage == 3 && buffer.total >= (uint64_t)w->sub_group_size)) {
+            RS_PUSH(w->buffers, buffer, w->arena, w->err);
+            buffer = (rs_zero_buffer_plan){.group = buffer.group};
         }
     }
     if (count == 0 && (w->stage == 1 || w->stage == 2))
-        RS_PUSH(w->buffers, f, w->arena, w->err);
+        RS_PUSH(w->buffers, buffer, w->arena, w->err);
     return RS_OK;
 }
 
 /* A buffer has one type for each slot, and no place for a parameter's own scalars. */
-static rs_status check_uniform(rs_zero_writer *w, const rs_zero_flat *f) {
+static rs_status check_uniform(rs_zero_writer *w, const rs_zero_buffer_plan *buffer) {
     const rs_model *model = &w->target->metadata.model;
-    RS_EACH (member, f->members) {
-        const rs_param *first = rs_plan_param(w->target, f->members.items[0].shard);
+    RS_EACH (member, buffer->members) {
+        const rs_param *first = rs_plan_param(w->target, buffer->members.items[0].shard);
         const rs_param *param = rs_plan_param(w->target, member->shard);
         for (int slot = RS_MOMENT1; slot < model->slot_count; slot++) {
             bool is_tensor = rs_param_has_tensor(param, slot) || rs_param_has_tensor(first, slot);
             if (is_tensor && param->slots[slot].dtype != first->slots[slot].dtype)
                 return rs_fail(w->err, RS_EUNSUPPORTED,
-                               "'%s' and '%s' differ in their %s, so they cannot share a buffer",
+                               "'%s' and '%s' differ in their %s, so they cannot per_rank a buffer",
                                first->name, param->name, model->slot_names[slot]);
             if (slot >= RS_STANDARD_SLOTS && param->slots[slot].is_scalar && param == first &&
-                f == w->buffers.items)
+                buffer == w->buffers.items)
                 RS_TRY(rs_plan_lose(w->target, "optimizer-scalars", w->err, "each parameter's %s",
                                     model->slot_names[slot]));
         }
@@ -280,8 +286,8 @@ static rs_status plan_optimizer_file(const rs_zero_writer *w, int rank, rs_arena
     return rs_zero_fill_optimizer_file(w, index, rank, scratch);
 }
 
-/* Unless each rank has client state of its own, their model files differ only in what fills their
- * gaps. So all share the first one's draft, which grows with the model. */
+/* Unless each rank has client state of its own, their model files differ only in tensor data. All
+ * then use rank 0's literal bytes, which grow with the model, and add only their own extents. */
 static rs_status plan_model_file(const rs_zero_writer *w, int rank, rs_arena *scratch) {
     size_t index;
     RS_TRY(add_file(&index, w, rs_zero_model_name(w->stage == 3, rank).text, scratch));
@@ -297,8 +303,9 @@ static rs_status plan_model_file(const rs_zero_writer *w, int rank, rs_arena *sc
     return status;
 }
 
-/* Below stage 3 there is one model file. */
-static rs_status account_for_ranks(const rs_zero_writer *w) {
+/* Client state that differs between ranks fits only as many model files as the source has. Below
+ * stage 3 there is one. */
+static rs_status check_rank_state(const rs_zero_writer *w) {
     rs_plan *target = w->target;
     size_t files = w->stage == 3 ? w->ranks : 1;
     if (!w->tree || w->tree->models.count == 1 || w->tree->models.count == files ||
@@ -376,17 +383,17 @@ rs_status rs_zero_plan_layout(rs_plan *target, rs_error *err) {
     RS_TRY(rs_torch_plan_module(&w->plan, w->target, w->err));
     prune_groups(w);
     target->metadata.layout.scheme = rs_zero_scheme(w->stage);
-    describe_job(w);
+    choose_settings(w);
     RS_TRY(choose_scaler(w));
     RS_TRY(choose_batch(w));
     RS_EACH (group, w->plan.groups)
         RS_TRY(add_group(w, group));
-    RS_EACH (f, w->buffers)
-        RS_TRY(check_uniform(w, f));
+    RS_EACH (buffer, w->buffers)
+        RS_TRY(check_uniform(w, buffer));
     w->global_steps = rs_run_loop_step(run, w->target->metadata.format);
     if (!w->tag)
         RS_TRY(rs_arena_printf(&w->tag, w->arena, w->err, "global_step%" PRId64, w->global_steps));
-    return account_for_ranks(w);
+    return check_rank_state(w);
 }
 
 rs_status rs_zero_plan_files(rs_plan *target, rs_error *err) {

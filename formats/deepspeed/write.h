@@ -6,16 +6,16 @@
 
 #include "checkpoint/losses.h"
 
-/* Without ZeRO, each parameter is a buffer. */
-typedef struct rs_zero_flat {
+/* One flat buffer of the target. Without ZeRO, each parameter counts as a buffer. */
+typedef struct rs_zero_buffer_plan {
     size_t group;
     rs_zero_buffer members;
-    uint64_t total; /* over all ranks below stage 3, and on each rank in it */
-} rs_zero_flat;
+    uint64_t total; /* elements: of all ranks below stage 3, and else of each rank */
+} rs_zero_buffer_plan;
 
 typedef struct rs_zero_batch {
-    int64_t global; /* 0 if it is not known */
-    int64_t micro;  /* the same */
+    int64_t global; /* each is 0 if it is not known */
+    int64_t micro;
     int64_t accumulation;
 } rs_zero_batch;
 
@@ -26,33 +26,34 @@ typedef struct rs_zero_writer {
     const rs_py *model;       /* the root of its first model file, or NULL */
     const json_object *own;   /* what was recorded of the job that saved it, or NULL */
     int old_stage;            /* of that job, if there is a tree; else -1 */
-    int old_ranks;            /* the same, or else 0 */
-    rs_dtype old_dtype;       /* the same, or else RS_NO_DTYPE */
+    int old_ranks;            /* of that job, or 0 */
+    rs_dtype old_dtype;       /* of that job, or RS_NO_DTYPE */
     int stage;
     int ranks;
     rs_dtype dtype;
     bool is_round_robin;
     bool is_aligned;
-    bool is_bf16_optimizer;    /* in place of ZeRO-1's own, as the source has it */
-    bool keeps_scaler;         /* of the tree */
+    bool is_bf16_optimizer;    /* the files are BF16_Optimizer's, as the source's are */
+    bool keeps_scaler;         /* the tree's loss scaler is copied */
     const json_object *scaler; /* else the fields of a dynamic one, or NULL */
     int64_t sub_group_size;
     int64_t global_steps;
     rs_zero_batch batch;
     const char *tag;
-    RS_ARRAY(rs_zero_flat) buffers;
+    RS_ARRAY(rs_zero_buffer_plan) buffers;
     rs_arena *arena;
     rs_error *err;
 } rs_zero_writer;
 
-/* The room that a member takes in its buffer, and what a rank has of one that starts at `start`. */
-uint64_t rs_zero_room(const rs_zero_writer *w, const rs_zero_member *member);
-rs_zero_piece rs_zero_piece_of(const rs_zero_writer *w, const rs_zero_flat *f,
-                               const rs_zero_member *member, uint64_t start, int rank);
+/* The elements that a member takes up: in the whole buffer below stage 3, and else on each rank. */
+uint64_t rs_zero_padded_size(const rs_zero_writer *w, const rs_zero_member *member);
+/* A rank's flat range of the member that lies at `start` of its buffer. */
+rs_zero_range rs_zero_member_range(const rs_zero_writer *w, const rs_zero_buffer_plan *buffer,
+                                   const rs_zero_member *member, uint64_t start, int rank);
 
-/* ---- deepspeed_edit.c: writing a dict of the tree again, with changes. ---- */
+/* ---- edit.c: writing a dict of the tree again, with changes. ---- */
 
-/* One rank's file. */
+/* One rank's file, while it is being planned. */
 typedef struct rs_zero_file {
     const rs_zero_writer *w;
     rs_torch_writer out;
@@ -86,24 +87,25 @@ static inline rs_py rs_zero_bool(bool value) {
     return (rs_py){.kind = RS_PY_BOOL, .integer = value};
 }
 
-/* `source` may be NULL. */
+/* Begins the plan's file of that index. `source` is NULL without a tree. */
 rs_zero_file rs_zero_begin_file(const rs_zero_writer *w, size_t file, int rank,
                                 const rs_torch_archive *source, rs_arena *scratch);
 rs_status rs_zero_copy(rs_zero_file *file, const rs_py *value);
-/* The brackets of a dict like `old`; of a plain one if that is none. */
+/* These begin and end a dict of the class of `old`, or a plain one if `old` is no dict. */
 rs_status rs_zero_open(rs_zero_file *file, const rs_py *old);
 rs_status rs_zero_close(rs_zero_file *file, const rs_py *old);
-/* The entries of `old` in their order, then those that are added. `is_wanted` may be NULL. */
+/* Writes the entries of `old` in their order, then those that are added. `is_wanted` may be NULL.
+ */
 rs_status rs_zero_put_entries(rs_zero_file *file, const rs_py *old, const rs_zero_edit *edits,
                               size_t count, bool (*is_wanted)(const char *key));
-/* All three. */
+/* Writes a whole dict: rs_zero_open, rs_zero_put_entries and rs_zero_close. */
 rs_status rs_zero_put_dict(rs_zero_file *file, const rs_py *old, const rs_zero_edit *edits,
                            size_t count);
-/* The source's version, and its config with the target's layout and batch. */
+/* These write the source's version, and its config with the target's layout and batch. */
 rs_status rs_zero_put_version(rs_zero_file *file, const rs_py *old);
 rs_status rs_zero_put_config(rs_zero_file *file, const rs_py *old);
 
-/* ---- deepspeed_write_model.c and deepspeed_write_optimizer.c ---- */
+/* ---- write_model.c and write_optimizer.c ---- */
 
 rs_status rs_zero_fill_model_file(const rs_zero_writer *w, size_t index, int rank,
                                   rs_arena *scratch);

@@ -7,7 +7,8 @@ static const char *shard_name(const rs_zero_writer *w, size_t shard) {
     return w->target->metadata.layout.shards.items[shard].name;
 }
 
-/* Other formats do not tell a buffer from a frozen parameter. */
+/* Whether a shard is one of the module's buffers. Other formats do not tell those from frozen
+ * parameters, so without DeepSpeed's list the type and the name decide. */
 static bool is_buffer(const rs_zero_writer *w, size_t shard) {
     static const char *const usual[] = {"running_mean", "running_var", "inv_freq"};
     const rs_param *param = rs_plan_param(w->target, shard);
@@ -31,7 +32,7 @@ static bool is_frozen(const rs_zero_writer *w, const rs_torch_weight *weight) {
 
 /* ---- The module. ---- */
 
-/* Tied weights, and a frozen one with its fragment, share a storage. */
+/* Writes a whole weight. Tied weights share a storage, as do a frozen weight and its fragment. */
 static rs_status put_whole(rs_zero_file *file, size_t shard) {
     const rs_shape *shape = &file->w->plan.shapes[shard];
     rs_dtype dtype = rs_plan_param(file->w->target, shard)->slots[RS_WEIGHT].dtype;
@@ -44,17 +45,18 @@ static rs_status put_whole(rs_zero_file *file, size_t shard) {
     return rs_torch_fill(&file->out, shard, RS_WEIGHT, 0, 0, rs_shape_elements(shape), file->err);
 }
 
+/* Writes an entry of the module. In stage 3 a parameter's is an empty placeholder. */
 static rs_status put_weight(rs_zero_file *file, const rs_torch_weight *weight) {
     const rs_zero_writer *w = file->w;
     rs_pickle_string(&file->out.pickle, weight->name);
     if (w->stage < 3 || is_buffer(w, weight->shard))
         return put_whole(file, weight->shard);
     rs_dtype dtype = rs_plan_param(w->target, weight->shard)->slots[RS_WEIGHT].dtype;
-    return rs_torch_put_tensor(&file->out, dtype, &(rs_shape){1, {0}}, w->err);
+    return rs_torch_put_tensor(&file->out, dtype, &(rs_shape){.ndim = 1, .dims = {0}}, w->err);
 }
 
-/* An entry that is not in the metadata: extra state, a tensor of another type, a buffer that the
- * rules drop, or a placeholder of stage 3 that exclude_frozen_parameters left. */
+/* Whether to copy an entry that is not in the metadata: extra state, a tensor of another type, a
+ * buffer that the rules drop, or a placeholder of stage 3 that exclude_frozen_parameters left. */
 static bool keeps_entry(const rs_zero_writer *w, const char *name, const rs_py *value) {
     if (rs_zero_is_blank(value))
         return false;
@@ -65,7 +67,8 @@ static bool keeps_entry(const rs_zero_writer *w, const char *name, const rs_py *
     return !is_placeholder || w->stage == 3;
 }
 
-/* Marks the weights that the source has only beside its module, as a script may filter that. */
+/* Marks as done the weights in a dict of shapes. A script may have filtered those out of the
+ * source's module, and they then stay out. */
 static void mark_listed(bool *is_done, const rs_map *weights, const rs_py *shapes) {
     for (size_t i = 0; i < rs_py_length(shapes); i++) {
         const char *name = rs_py_string(rs_py_key_at(shapes, i));
@@ -74,6 +77,7 @@ static void mark_listed(bool *is_done, const rs_map *weights, const rs_py *shape
     }
 }
 
+/* Writes the source's entries in their order, and then the weights that it lacks. */
 static rs_status put_module(rs_zero_file *file, const rs_py *old) {
     const rs_zero_writer *w = file->w;
     const rs_torch_weight *weights = w->plan.weights.items;
@@ -139,11 +143,11 @@ static rs_status put_fragments(rs_zero_file *file, const rs_py *old) {
             continue;
         }
         uint64_t elements = rs_shape_elements(&w->plan.shapes[weight->shard]);
-        rs_zero_piece piece = rs_zero_cut_tensor(0, elements, w->ranks, file->rank);
-        RS_TRY(rs_torch_put_tensor(&file->out,
-                                   rs_plan_param(w->target, weight->shard)->slots[RS_WEIGHT].dtype,
-                                   &(rs_shape){1, {rs_divide_up(elements, w->ranks)}}, w->err));
-        RS_TRY(rs_torch_fill(&file->out, weight->shard, RS_WEIGHT, 0, piece.begin, piece.count,
+        rs_zero_range range = rs_zero_tensor_range(0, elements, w->ranks, file->rank);
+        RS_TRY(rs_torch_put_tensor(
+            &file->out, rs_plan_param(w->target, weight->shard)->slots[RS_WEIGHT].dtype,
+            &(rs_shape){.ndim = 1, .dims = {rs_divide_up(elements, w->ranks)}}, w->err));
+        RS_TRY(rs_torch_fill(&file->out, weight->shard, RS_WEIGHT, 0, range.begin, range.count,
                              w->err));
     }
     return rs_zero_close(file, old);
@@ -158,9 +162,9 @@ static void put_shape(rs_zero_file *file, size_t shard) {
 
 static rs_status put_trained_shapes(rs_zero_file *file, const rs_py *old) {
     rs_pickle_begin_list(&file->out.pickle);
-    RS_EACH (f, file->w->buffers) {
+    RS_EACH (buffer, file->w->buffers) {
         RS_TRY(rs_zero_open(file, rs_py_at(old, 0)));
-        RS_EACH (member, f->members)
+        RS_EACH (member, buffer->members)
             put_shape(file, member->shard);
         RS_TRY(rs_zero_close(file, rs_py_at(old, 0)));
     }
@@ -205,7 +209,8 @@ static rs_status put_empty_set(rs_zero_file *file, const rs_py *old) {
 }
 
 static rs_status put_universal_info(rs_zero_file *file, const rs_py *old) {
-    const rs_zero_edit edit = {"universal_checkpoint_version", RS_ZERO_ADD,
+    const rs_zero_edit edit = {.key = "universal_checkpoint_version",
+                               .change = RS_ZERO_ADD,
                                .value = {.kind = RS_PY_FLOAT, .real = UNIVERSAL_VERSION}};
     return rs_zero_put_dict(file, old, &edit, 1);
 }
@@ -231,39 +236,52 @@ static rs_status put_engine_entries(rs_zero_file *file, const json_object *recor
     rs_zero_change count = w->target->drops_training ? RS_ZERO_SET : RS_ZERO_ADD;
     bool has_ties = w->stage == w->old_stage || !rs_py_is_none(rs_py_get(old, "shared_params"));
     const rs_zero_edit edits[] = {
-        {"module", RS_ZERO_SET, .put = put_module},
-        {"buffer_names", if_new, .put = put_buffer_names},
-        {"optimizer", if_there, .put = is_unsharded ? rs_zero_put_unsharded : NULL},
-        {"param_shapes", RS_ZERO_SET, .put = w->stage > 0 ? put_trained_shapes : NULL},
-        {"frozen_param_shapes", has_fragments ? RS_ZERO_SET : if_there,
+        {.key = "module", .change = RS_ZERO_SET, .put = put_module},
+        {.key = "buffer_names", .change = if_new, .put = put_buffer_names},
+        {.key = "optimizer",
+         .change = if_there,
+         .put = is_unsharded ? rs_zero_put_unsharded : NULL},
+        {.key = "param_shapes",
+         .change = RS_ZERO_SET,
+         .put = w->stage > 0 ? put_trained_shapes : NULL},
+        {.key = "frozen_param_shapes",
+         .change = has_fragments ? RS_ZERO_SET : if_there,
          .put = has_fragments ? put_frozen_shapes : NULL},
-        {"shared_params", has_ties ? RS_ZERO_KEEP : RS_ZERO_SET, .put = put_ties},
-        {"frozen_param_fragments", has_fragments ? RS_ZERO_SET : if_there,
+        {.key = "shared_params", .change = has_ties ? RS_ZERO_KEEP : RS_ZERO_SET, .put = put_ties},
+        {.key = "frozen_param_fragments",
+         .change = has_fragments ? RS_ZERO_SET : if_there,
          .put = has_fragments ? put_fragments : NULL},
-        {"lr_scheduler", .change = old ? keep_state(w, RS_ZERO_SCHEDULER)
-                                   : rs_json_get(recorded, "lr_scheduler") ? RS_ZERO_KEEP
-                                                                           : RS_ZERO_ADD},
-        {"random_ltd", .change = keep_state(w, RS_ZERO_SCHEDULER)},
-        {"data_sampler", .change = keep_state(w, RS_ZERO_SAMPLER)},
-        {"sparse_tensor_module_names", if_new, .put = put_empty_set}, /* needed before 0.20 */
-        {"skipped_steps", rs_json_get(recorded, "skipped_steps") ? RS_ZERO_KEEP : count,
+        {.key = "lr_scheduler",
+         .change = old                                     ? keep_state(w, RS_ZERO_SCHEDULER)
+                   : rs_json_get(recorded, "lr_scheduler") ? RS_ZERO_KEEP
+                                                           : RS_ZERO_ADD},
+        {.key = "random_ltd", .change = keep_state(w, RS_ZERO_SCHEDULER)},
+        {.key = "data_sampler", .change = keep_state(w, RS_ZERO_SAMPLER)},
+        {.key = "sparse_tensor_module_names",
+         .change = if_new,
+         .put = put_empty_set}, /* needed before 0.20 */
+        {.key = "skipped_steps",
+         .change = rs_json_get(recorded, "skipped_steps") ? RS_ZERO_KEEP : count,
          .value = rs_zero_integer(0)},
-        {"global_steps", count, .value = rs_zero_integer(w->global_steps)},
-        {"global_samples", samples == RS_UNKNOWN ? RS_ZERO_REMOVE : if_new,
+        {.key = "global_steps", .change = count, .value = rs_zero_integer(w->global_steps)},
+        {.key = "global_samples",
+         .change = samples == RS_UNKNOWN ? RS_ZERO_REMOVE : if_new,
          .value = rs_zero_integer(samples)},
-        {"dp_world_size", is_unsharded ? RS_ZERO_KEEP : RS_ZERO_SET,
+        {.key = "dp_world_size",
+         .change = is_unsharded ? RS_ZERO_KEEP : RS_ZERO_SET,
          .value = rs_zero_integer(w->ranks)},
-        {"mp_world_size", if_new, .value = rs_zero_integer(1)},
-        {"ds_config", RS_ZERO_SET, .put = rs_zero_put_config},
-        {"ds_version", if_new, .put = rs_zero_put_version},
-        {"universal_checkpoint_info", w->old_stage > 0 || is_unsharded ? RS_ZERO_KEEP : RS_ZERO_ADD,
+        {.key = "mp_world_size", .change = if_new, .value = rs_zero_integer(1)},
+        {.key = "ds_config", .change = RS_ZERO_SET, .put = rs_zero_put_config},
+        {.key = "ds_version", .change = if_new, .put = rs_zero_put_version},
+        {.key = "universal_checkpoint_info",
+         .change = w->old_stage > 0 || is_unsharded ? RS_ZERO_KEEP : RS_ZERO_ADD,
          .put = put_universal_info},
     };
     return rs_zero_put_entries(file, old, edits, RS_COUNT(edits), is_engine_key);
 }
 
-/* Each rank has its own where the ranks are the same. Otherwise all have rank 0's, unless only
- * their random states differ. */
+/* Each rank keeps its client state if the ranks stay the same. Otherwise all get rank 0's, or, if
+ * only random states differ, the old ranks' in turn. */
 static rs_status put_client_state(rs_zero_file *file) {
     const rs_zero_writer *w = file->w;
     const rs_torch_archive *source = file->source;

@@ -1,19 +1,16 @@
-/* Writing a DeepSpeed job's optimizer state: a rank's file, or the entry of a stage-0 model file.
- */
+/* Writing DeepSpeed's optimizer state: a rank's file, or the entry of a stage-0 model file. */
 #include "write.h"
 
 #define SCALER_MODULE "deepspeed.runtime.fp16.loss_scaler"
 
 /* ---- The tree. ---- */
 
-static const rs_py *old_rank_state(const rs_zero_writer *w) {
-    return w->tree ? rs_py_get(w->tree->optimizer.root, "optimizer_state_dict") : NULL;
-}
-
 /* The source's own state_dict of the optimizer, if the target has its groups. */
 static const rs_py *old_inner(const rs_zero_writer *w) {
     const rs_plan *target = w->target;
-    const rs_py *inner = rs_py_get(old_rank_state(w), rs_zero_inner_key(w->old_stage == 3));
+    const rs_py *state =
+        w->tree ? rs_py_get(w->tree->optimizer.root, "optimizer_state_dict") : NULL;
+    const rs_py *inner = rs_py_get(state, rs_zero_inner_key(w->old_stage == 3));
     if (w->old_stage == 0) {
         const rs_py *wrapper = rs_py_get(w->model, "optimizer");
         inner = rs_py_get(wrapper, "optimizer_state_dict");
@@ -41,35 +38,32 @@ static const rs_py *old_state(bool *is_repeated, const rs_zero_writer *w, const 
 
 /* ---- Flat buffers. ---- */
 
-/* An empty buffer has the slots of the others. */
-static const rs_param *first_param(const rs_zero_writer *w, const rs_zero_flat *f) {
-    if (f->members.count == 0)
-        for (f = w->buffers.items; f->members.count == 0;)
-            f++;
-    return rs_plan_param(w->target, f->members.items[0].shard);
+/* The parameter whose slots stand for a buffer's. An empty buffer takes another buffer's. */
+static const rs_param *first_param(const rs_zero_writer *w, const rs_zero_buffer_plan *buffer) {
+    if (buffer->members.count == 0)
+        for (buffer = w->buffers.items; buffer->members.count == 0;)
+            buffer++;
+    return rs_plan_param(w->target, buffer->members.items[0].shard);
 }
 
-static rs_shape partition_shape(const rs_zero_file *file, const rs_zero_flat *f, int slot) {
+/* Writes the rank's part of one slot of a buffer. ZeRO-1 and ZeRO-2 save the masters without the
+ * padding at the buffer's end. */
+static rs_status put_partition(rs_zero_file *file, const rs_zero_buffer_plan *buffer, int slot) {
     const rs_zero_writer *w = file->w;
-    if (w->stage == 0)
-        return w->plan.shapes[f->members.items[0].shard];
-    uint64_t length = w->stage == 3 ? f->total : rs_zero_partition(f->total, w->ranks);
+    uint64_t length = w->stage == 3 ? buffer->total : rs_zero_partition(buffer->total, w->ranks);
     if (w->stage < 3 && slot == RS_MASTER && !w->is_bf16_optimizer)
-        length = rs_zero_cut_group(0, f->total, length, file->rank).count;
-    return (rs_shape){1, {length}};
-}
-
-static rs_status put_partition(rs_zero_file *file, const rs_zero_flat *f, int slot) {
-    const rs_zero_writer *w = file->w;
-    rs_shape shape = partition_shape(file, f, slot);
+        length = rs_zero_group_range(0, buffer->total, length, file->rank).count;
+    rs_shape shape = w->stage == 0 ? w->plan.shapes[buffer->members.items[0].shard]
+                                   : (rs_shape){.ndim = 1, .dims = {length}};
     uint64_t start = 0;
-    RS_TRY(rs_torch_put_tensor(&file->out, first_param(w, f)->slots[slot].dtype, &shape, w->err));
-    RS_EACH (member, f->members) {
-        rs_zero_piece piece = rs_zero_piece_of(w, f, member, start, file->rank);
-        if (piece.count > 0)
-            RS_TRY(rs_torch_fill(&file->out, member->shard, slot, piece.at, piece.begin,
-                                 piece.count, w->err));
-        start += rs_zero_room(w, member);
+    RS_TRY(
+        rs_torch_put_tensor(&file->out, first_param(w, buffer)->slots[slot].dtype, &shape, w->err));
+    RS_EACH (member, buffer->members) {
+        rs_zero_range range = rs_zero_member_range(w, buffer, member, start, file->rank);
+        if (range.count > 0)
+            RS_TRY(rs_torch_fill(&file->out, member->shard, slot, range.offset, range.begin,
+                                 range.count, w->err));
+        start += rs_zero_padded_size(w, member);
     }
     return RS_OK;
 }
@@ -77,8 +71,8 @@ static rs_status put_partition(rs_zero_file *file, const rs_zero_flat *f, int sl
 static rs_status put_masters(rs_zero_file *file, const rs_py *old) {
     (void)old;
     rs_pickle_begin_list(&file->out.pickle);
-    RS_EACH (f, file->w->buffers)
-        RS_TRY(put_partition(file, f, RS_MASTER));
+    RS_EACH (buffer, file->w->buffers)
+        RS_TRY(put_partition(file, buffer, RS_MASTER));
     rs_pickle_end_list(&file->out.pickle);
     return RS_OK;
 }
@@ -86,40 +80,24 @@ static rs_status put_masters(rs_zero_file *file, const rs_py *old) {
 /* ---- The optimizer's own state_dict. ---- */
 
 /* The key of a slot that a buffer holds a tensor for, or NULL. */
-static const char *tensor_key(const rs_zero_writer *w, const rs_zero_flat *f, int slot) {
-    const rs_param *first = first_param(w, f);
+static const char *tensor_key(const rs_zero_writer *w, const rs_zero_buffer_plan *buffer,
+                              int slot) {
+    const rs_param *first = first_param(w, buffer);
     const char *key = rs_torch_slot_key(first, &w->target->metadata.model, slot);
     return first->slots[slot].is_scalar ? NULL : key;
 }
 
-static int slot_named(const rs_zero_writer *w, const rs_zero_flat *f, const char *key) {
-    for (int slot = 0; key && slot < w->target->metadata.model.slot_count; slot++)
-        if (rs_same(tensor_key(w, f, slot), key))
-            return slot;
-    return -1;
-}
-
-static bool has_tensors(const rs_zero_writer *w, const rs_zero_flat *f) {
-    for (int slot = 0; slot < w->target->metadata.model.slot_count; slot++)
-        if (tensor_key(w, f, slot))
-            return true;
-    return false;
-}
-
-static bool is_counted(const rs_zero_writer *w, const rs_zero_flat *f) {
-    for (int slot = 0; slot < w->target->metadata.model.slot_count; slot++)
-        if (rs_torch_is_counted(tensor_key(w, f, slot)))
-            return true;
-    return false;
-}
-
 /* An int for the step suits both torch's optimizers and DeepSpeed's. A repeated entry gets one
  * too: copies of a step tensor would share its storage, which each sub-group adds to in place. */
-static rs_status put_buffer_state(rs_zero_file *file, const rs_zero_flat *f, const rs_py *old,
-                                  bool is_repeated) {
+static rs_status put_buffer_state(rs_zero_file *file, const rs_zero_buffer_plan *buffer,
+                                  const rs_py *old, bool is_repeated) {
     const rs_zero_writer *w = file->w;
+    int slots = w->target->metadata.model.slot_count;
+    bool is_counted = false;
+    for (int slot = 0; slot < slots; slot++)
+        is_counted |= rs_torch_is_counted(tensor_key(w, buffer, slot));
     RS_TRY(rs_zero_open(file, old));
-    if (!old && is_counted(w, f))
+    if (!old && is_counted)
         rs_pickle_key_integer(&file->out.pickle, "step", w->plan.adam_step);
     for (size_t i = 0; i < rs_py_length(old); i++) {
         const char *key = rs_py_string(rs_py_key_at(old, i));
@@ -127,23 +105,27 @@ static rs_status put_buffer_state(rs_zero_file *file, const rs_zero_flat *f, con
             rs_pickle_key_integer(&file->out.pickle, key, w->plan.adam_step);
             continue;
         }
-        int slot = slot_named(w, f, key);
+        int slot = -1;
+        for (int each = 0; key && slot < 0 && each < slots; each++)
+            if (rs_same(tensor_key(w, buffer, each), key))
+                slot = each;
         if (slot < 0 && rs_zero_is_blank(rs_py_at(old, i)))
             continue;
         RS_TRY(rs_zero_copy(file, rs_py_key_at(old, i)));
-        RS_TRY(slot < 0 ? rs_zero_copy(file, rs_py_at(old, i)) : put_partition(file, f, slot));
+        RS_TRY(slot < 0 ? rs_zero_copy(file, rs_py_at(old, i)) : put_partition(file, buffer, slot));
     }
-    for (int slot = 0; slot < w->target->metadata.model.slot_count; slot++) {
-        const char *key = tensor_key(w, f, slot);
+    for (int slot = 0; slot < slots; slot++) {
+        const char *key = tensor_key(w, buffer, slot);
         if (!key || rs_py_get(old, key))
             continue;
         rs_pickle_string(&file->out.pickle, key);
-        RS_TRY(put_partition(file, f, slot));
+        RS_TRY(put_partition(file, buffer, slot));
     }
     return rs_zero_close(file, old);
 }
 
-/* An optimizer makes its tensors only for a buffer that has no entry yet. */
+/* Writes "state". A buffer without state gets no entry, since an optimizer makes its tensors only
+ * where it finds none. */
 static rs_status put_states(rs_zero_file *file, const rs_py *old) {
     const rs_zero_writer *w = file->w;
     const rs_py *inner = old_inner(w);
@@ -151,7 +133,10 @@ static rs_status put_states(rs_zero_file *file, const rs_py *old) {
     for (size_t buffer = 0; buffer < w->buffers.count; buffer++) {
         bool is_repeated;
         const rs_py *state = old_state(&is_repeated, w, inner, buffer);
-        if (!state && !has_tensors(w, &w->buffers.items[buffer]))
+        bool has_tensors = false;
+        for (int slot = 0; slot < w->target->metadata.model.slot_count; slot++)
+            has_tensors |= tensor_key(w, &w->buffers.items[buffer], slot) != NULL;
+        if (!state && !has_tensors)
             continue;
         rs_pickle_integer(&file->out.pickle, (int64_t)buffer);
         RS_TRY(put_buffer_state(file, &w->buffers.items[buffer], state, is_repeated));
@@ -162,21 +147,22 @@ static rs_status put_states(rs_zero_file *file, const rs_py *old) {
 static rs_status put_buffer_numbers(rs_zero_file *file, const rs_py *old) {
     (void)old;
     rs_pickle_begin_list(&file->out.pickle);
-    RS_EACH (f, file->w->buffers)
-        if (f->group == file->index)
-            rs_pickle_integer(&file->out.pickle, f - file->w->buffers.items);
+    RS_EACH (buffer, file->w->buffers)
+        if (buffer->group == file->index)
+            rs_pickle_integer(&file->out.pickle, buffer - file->w->buffers.items);
     rs_pickle_end_list(&file->out.pickle);
     return RS_OK;
 }
 
-/* Apex's Adam counts steps in its groups. */
+/* Writes "param_groups". A new group of Adam's also gets the step, which Apex counts there. */
 static rs_status put_groups(rs_zero_file *file, const rs_py *old) {
     const rs_zero_writer *w = file->w;
     bool is_adam = rs_param_has(first_param(w, w->buffers.items), RS_MOMENT2);
     const rs_zero_edit edits[] = {
-        {"step", !old && is_adam ? RS_ZERO_ADD : RS_ZERO_KEEP,
+        {.key = "step",
+         .change = !old && is_adam ? RS_ZERO_ADD : RS_ZERO_KEEP,
          .value = rs_zero_integer(w->plan.adam_step)},
-        {"params", RS_ZERO_SET, .put = put_buffer_numbers},
+        {.key = "params", .change = RS_ZERO_SET, .put = put_buffer_numbers},
     };
     rs_pickle_begin_list(&file->out.pickle);
     for (file->index = 0; file->index < w->plan.groups.count; file->index++) {
@@ -194,8 +180,8 @@ static rs_status put_groups(rs_zero_file *file, const rs_py *old) {
 
 static rs_status put_inner(rs_zero_file *file, const rs_py *old) {
     static const rs_zero_edit edits[] = {
-        {"state", RS_ZERO_SET, .put = put_states},
-        {"param_groups", RS_ZERO_SET, .put = put_groups},
+        {.key = "state", .change = RS_ZERO_SET, .put = put_states},
+        {.key = "param_groups", .change = RS_ZERO_SET, .put = put_groups},
     };
     const rs_torch_archive *source = file->source;
     old = old_inner(file->w);
@@ -211,9 +197,9 @@ static rs_status put_masters_by_group(rs_zero_file *file, const rs_py *old) {
     rs_pickle_begin_list(&file->out.pickle);
     for (size_t group = 0; group < file->w->plan.groups.count; group++) {
         rs_pickle_begin_list(&file->out.pickle);
-        RS_EACH (f, file->w->buffers)
-            if (f->group == group)
-                RS_TRY(put_partition(file, f, RS_MASTER));
+        RS_EACH (buffer, file->w->buffers)
+            if (buffer->group == group)
+                RS_TRY(put_partition(file, buffer, RS_MASTER));
         rs_pickle_end_list(&file->out.pickle);
     }
     rs_pickle_end_list(&file->out.pickle);
@@ -222,8 +208,8 @@ static rs_status put_masters_by_group(rs_zero_file *file, const rs_py *old) {
 
 rs_status rs_zero_put_unsharded(rs_zero_file *file, const rs_py *old) {
     static const rs_zero_edit edits[] = {
-        {"optimizer_state_dict", RS_ZERO_UPDATE, .put = put_inner},
-        {"fp32_groups", RS_ZERO_UPDATE, .put = put_masters_by_group},
+        {.key = "optimizer_state_dict", .change = RS_ZERO_UPDATE, .put = put_inner},
+        {.key = "fp32_groups", .change = RS_ZERO_UPDATE, .put = put_masters_by_group},
     };
     if (!rs_py_get(old, "optimizer_state_dict"))
         return put_inner(file, old);
@@ -246,46 +232,47 @@ static rs_status put_end_paddings(rs_zero_file *file, const rs_py *old) {
     (void)old;
     const rs_zero_writer *w = file->w;
     rs_pickle_begin_list(&file->out.pickle);
-    RS_EACH (f, w->buffers) {
-        uint64_t length = rs_zero_partition(f->total, w->ranks);
-        uint64_t padding = length - rs_zero_cut_group(0, f->total, length, file->rank).count;
+    RS_EACH (buffer, w->buffers) {
+        uint64_t length = rs_zero_partition(buffer->total, w->ranks);
+        uint64_t padding = length - rs_zero_group_range(0, buffer->total, length, file->rank).count;
         if (w->is_bf16_optimizer)
-            padding = file->rank + 1 == w->ranks ? length * w->ranks - f->total : 0;
+            padding = file->rank + 1 == w->ranks ? length * w->ranks - buffer->total : 0;
         rs_pickle_integer(&file->out.pickle, (int64_t)padding);
     }
     rs_pickle_end_list(&file->out.pickle);
     return RS_OK;
 }
 
-static rs_status put_gaps(rs_zero_file *file, const rs_py *old) {
+static rs_status put_alignment_paddings(rs_zero_file *file, const rs_py *old) {
     (void)old;
     rs_text *pickle = &file->out.pickle;
     rs_pickle_begin_list(pickle);
-    RS_EACH (f, file->w->buffers) {
+    RS_EACH (buffer, file->w->buffers) {
         rs_pickle_begin_list(pickle);
-        RS_EACH (member, f->members)
-            rs_pickle_integer(pickle, (int64_t)(rs_zero_room(file->w, member) - member->elements));
+        RS_EACH (member, buffer->members)
+            rs_pickle_integer(pickle,
+                              (int64_t)(rs_zero_padded_size(file->w, member) - member->elements));
         rs_pickle_end_list(pickle);
     }
     rs_pickle_end_list(pickle);
     return RS_OK;
 }
 
-static rs_status put_slices(rs_zero_file *file, const rs_py *old) {
+static rs_status put_slice_mappings(rs_zero_file *file, const rs_py *old) {
     rs_text *pickle = &file->out.pickle;
     rs_pickle_begin_list(pickle);
-    RS_EACH (f, file->w->buffers) {
+    RS_EACH (buffer, file->w->buffers) {
         uint64_t start = 0;
         RS_TRY(rs_zero_open(file, rs_py_at(old, 0)));
-        RS_EACH (member, f->members) {
-            rs_zero_piece piece = rs_zero_piece_of(file->w, f, member, start, file->rank);
-            start += rs_zero_room(file->w, member);
-            if (piece.count == 0)
+        RS_EACH (member, buffer->members) {
+            rs_zero_range range = rs_zero_member_range(file->w, buffer, member, start, file->rank);
+            start += rs_zero_padded_size(file->w, member);
+            if (range.count == 0)
                 continue;
             rs_pickle_string(pickle, member->name);
             rs_pickle_begin_object(pickle, "deepspeed.utils.tensor_fragment", "fragment_address");
-            rs_pickle_key_integer(pickle, "numel", (int64_t)piece.count);
-            rs_pickle_key_integer(pickle, "start", (int64_t)piece.at);
+            rs_pickle_key_integer(pickle, "numel", (int64_t)range.count);
+            rs_pickle_key_integer(pickle, "start", (int64_t)range.offset);
             rs_pickle_end_object(pickle);
         }
         RS_TRY(rs_zero_close(file, rs_py_at(old, 0)));
@@ -313,7 +300,7 @@ static rs_status put_scaler(rs_zero_file *file, const rs_py *old) {
     return RS_OK;
 }
 
-/* An int, or a member of the enumeration that the source names. */
+/* Writes the stage as the source has it: an int, or a member of DeepSpeed's enumeration. */
 static rs_status put_stage(rs_zero_file *file, const rs_py *old) {
     bool is_member = rs_py_callee(old) != NULL;
     if (is_member) {
@@ -339,22 +326,29 @@ static rs_status put_rank_state(rs_zero_file *file, const rs_py *old) {
         rs_py_get(old, "param_slice_mappings") || !rs_py_get(old, rs_zero_masters_key(false));
     scaler = w->keeps_scaler ? RS_ZERO_KEEP : scaler;
     const rs_zero_edit edits[] = {
-        {"zero_stage", recorded, .put = put_stage},
-        {"loss_scaler", scaler, .put = put_scaler},
-        {"dynamic_loss_scale", scaler, .value = rs_zero_bool(w->scaler != NULL)},
-        {"overflow", scaler, .value = rs_zero_bool(false)},
-        {"clip_grad", .change = is_stage3 ? RS_ZERO_REMOVE : RS_ZERO_KEEP},
-        {"ds_version", is_stage3 ? RS_ZERO_KEEP : RS_ZERO_ADD, .put = rs_zero_put_version},
-        {"partition_count", RS_ZERO_SET, is_stage3 ? NULL : put_rank_counts,
-         rs_zero_integer(w->ranks)},
-        {"group_paddings", by_group, .put = put_end_paddings},
-        {"param_alignment_paddings", w->is_aligned ? RS_ZERO_SET : by_group, .put = put_gaps},
-        {"param_slice_mappings", !is_stage3 && has_slices ? RS_ZERO_SET : RS_ZERO_REMOVE,
-         .put = put_slices},
-        {rs_zero_inner_key(is_stage3), RS_ZERO_SET, .put = put_inner},
-        {rs_zero_masters_key(is_stage3), RS_ZERO_SET, .put = put_masters},
-        {rs_zero_inner_key(!is_stage3), .change = RS_ZERO_REMOVE},
-        {rs_zero_masters_key(!is_stage3), .change = RS_ZERO_REMOVE},
+        {.key = "zero_stage", .change = recorded, .put = put_stage},
+        {.key = "loss_scaler", .change = scaler, .put = put_scaler},
+        {.key = "dynamic_loss_scale", .change = scaler, .value = rs_zero_bool(w->scaler != NULL)},
+        {.key = "overflow", .change = scaler, .value = rs_zero_bool(false)},
+        {.key = "clip_grad", .change = is_stage3 ? RS_ZERO_REMOVE : RS_ZERO_KEEP},
+        {.key = "ds_version",
+         .change = is_stage3 ? RS_ZERO_KEEP : RS_ZERO_ADD,
+         .put = rs_zero_put_version},
+        {.key = "partition_count",
+         .change = RS_ZERO_SET,
+         .put = is_stage3 ? NULL : put_rank_counts,
+         .value = rs_zero_integer(w->ranks)},
+        {.key = "group_paddings", .change = by_group, .put = put_end_paddings},
+        {.key = "param_alignment_paddings",
+         .change = w->is_aligned ? RS_ZERO_SET : by_group,
+         .put = put_alignment_paddings},
+        {.key = "param_slice_mappings",
+         .change = !is_stage3 && has_slices ? RS_ZERO_SET : RS_ZERO_REMOVE,
+         .put = put_slice_mappings},
+        {.key = rs_zero_inner_key(is_stage3), .change = RS_ZERO_SET, .put = put_inner},
+        {.key = rs_zero_masters_key(is_stage3), .change = RS_ZERO_SET, .put = put_masters},
+        {.key = rs_zero_inner_key(!is_stage3), .change = RS_ZERO_REMOVE},
+        {.key = rs_zero_masters_key(!is_stage3), .change = RS_ZERO_REMOVE},
     };
     return rs_zero_put_dict(file, old, edits, RS_COUNT(edits));
 }
@@ -366,9 +360,13 @@ rs_status rs_zero_fill_optimizer_file(const rs_zero_writer *w, size_t index, int
     rs_zero_file file = rs_zero_begin_file(w, index, rank, source, scratch);
     rs_label stem = rs_zero_optimizer_name(w->dtype == RS_BF16, rank);
     const rs_zero_edit edits[] = {
-        {"optimizer_state_dict", RS_ZERO_SET, .put = put_rank_state},
-        {"ds_config", old ? RS_ZERO_UPDATE : RS_ZERO_SET, .put = rs_zero_put_config},
-        {"ds_version", old ? RS_ZERO_KEEP : RS_ZERO_ADD, .put = rs_zero_put_version},
+        {.key = "optimizer_state_dict", .change = RS_ZERO_SET, .put = put_rank_state},
+        {.key = "ds_config",
+         .change = old ? RS_ZERO_UPDATE : RS_ZERO_SET,
+         .put = rs_zero_put_config},
+        {.key = "ds_version",
+         .change = old ? RS_ZERO_KEEP : RS_ZERO_ADD,
+         .put = rs_zero_put_version},
     };
     stem.text[strlen(stem.text) - strlen(".pt")] = '\0';
     file.out.stem = stem.text;

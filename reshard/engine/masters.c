@@ -35,8 +35,8 @@ rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs
     return rs_tile_load(metadata, tile, thread, err);
 }
 
-/* In both 16-bit types, the next value away from zero has the next bits. Some processors flush a
- * subnormal master to zero. */
+/* Whether a weight is one of the two values that its master lies between. In both 16-bit types, the
+ * next value away from zero has the next bits. Some processors flush a subnormal master to zero. */
 static bool is_beside(const char *weight, rs_dtype dtype, double master) {
     double value = rs_element_value(weight, dtype);
     if (isnan(value) || isnan(master) || value == master || rs_dtype_size(dtype) != 2)
@@ -65,8 +65,8 @@ uint64_t rs_count_stray_weights(const rs_matrix *weights, const rs_matrix *maste
 
 /* ---- Sampling. ---- */
 
-/* The part of a stored box that an extent holds, near its middle: whole stored rows, or else
- * some of one. It has no area if the extent holds nothing of the box there. */
+/* A sample from the middle of what an extent holds of a stored box: whole stored rows, or else some
+ * of one. It has no area if the extent holds nothing of the box there. */
 static rs_rect sample_of(const rs_stored_box *stored_box, const rs_extent *extent) {
     const rs_shard *shard = stored_box->shard;
     rs_rect box = rs_box_stored(shard, stored_box->box, stored_box->box->rect);
@@ -84,7 +84,8 @@ static rs_rect sample_of(const rs_stored_box *stored_box, const rs_extent *exten
     return rs_box_logical(shard, stored_box->box, common);
 }
 
-/* `sampled` counts each file's samples so far. */
+/* Adds at least one sample of a parameter, and more for files that have few so far. `sampled`
+ * counts each file's samples. */
 static rs_status add_samples(rs_regions *regions, const rs_metadata *source, size_t index,
                              size_t *sampled, rs_arena *arena, rs_error *err) {
     rs_region region = rs_whole_region(&source->model, index, RS_MASTER);
