@@ -6,116 +6,78 @@
 #include "store/checksums.h"
 
 #include <errno.h>
-#include <fnmatch.h>
-#include <stdio.h>
 
 static const char *const belonging_names[RS_BELONGING_COUNT] = {
     "model", "run", "ranks", "user", "weights", "reader",
 };
 
 typedef struct file_kind {
-    const char *patterns; /* with spaces between them; a folder's covers all that is in it */
     rs_belonging belonging;
-    const char *state; /* that it holds, or NULL */
-    const char *what;
-    bool is_per_rank; /* even if its name shows no rank */
+    const char *state; /* the --drop name of the state that it holds, or NULL */
+    const char *what;  /* a phrase for that state, if it is still to be declared */
+    bool is_per_rank;  /* even if its name shows no rank */
     bool is_portable;
 } file_kind;
 
-/* The first that matches counts. */
-static const file_kind kinds[] = {
-    {.patterns = ".* *.log log.txt logs log runs wandb tensorboard vdl *tfevents* vdlrecords.* "
-                 "nohup.out slurm-* trainer_state.* training_args.* *_results.json args.json "
-                 "zero_to_fp32.py __pycache__ metrics.jsonl timers.jsonl",
-     .belonging = RS_OF_RUN},
-    {.patterns = "README.md LICEN[CS]E* NOTICE* USE_POLICY* generation_config.json tokenizer* "
-                 "*_tokenizer *.model *.model.v[0-9]* *.tiktoken *.spm *.bpe bpe.codes tekken.json "
-                 "*.jinja special_tokens_map.json added_tokens.json *vocab*.json vocab*.txt "
-                 "dict.txt merges.txt normalizer.json chat_template* additional_chat_templates "
-                 "*processor_config.json feature_extractor_config.json modules.json "
-                 "sentence_*_config.json config_sentence_transformers.json [0-9]_[A-Z]* "
-                 "quantize_config.json quant_config.json hf_quant_config.json modeling*.py "
-                 "configuration*.py tokenization*.py *processing*.py feature_extraction*.py",
-     .belonging = RS_OF_MODEL},
-    {.patterns = "rng_state* random_states_*", .belonging = RS_OF_RANKS},
-    {.patterns = "adapter_config.json", .belonging = RS_OF_MODEL, .state = RS_STATE_ADAPTERS},
-    {.patterns = "*.py *.md *.sh *.txt *.yaml *.yml *.toml *config.json", .belonging = RS_OF_USER},
-    {.patterns = "adapter_model.*",
-     .belonging = RS_OF_MODEL,
-     .state = RS_STATE_ADAPTERS,
-     .what = "the adapters"},
-    {.patterns = "ema ema[._-]* *[._-]ema *[._-]ema[._-]*",
-     .belonging = RS_OF_RUN,
-     .state = "ema",
-     .what = "the average of the weights (EMA)"},
-    {.patterns = "optimizer optimizer[._-]* optim optim[._-]* *.pdopt *optim_states.pt "
-                 "distrib_optim.pt master_weights*",
-     .belonging = RS_OF_RUN,
-     .state = RS_STATE_OPTIMIZER,
-     .what = "the unread optimizer state"},
-    {.patterns = "scheduler*.pt scheduler*.bin lr_scheduler*",
-     .belonging = RS_OF_RUN,
-     .state = "scheduler",
-     .what = "the learning rate's schedule",
-     .is_portable = true},
-    {.patterns = "scaler*.pt",
-     .belonging = RS_OF_RUN,
-     .state = "scaler",
-     .what = "the loss scaler",
-     .is_portable = true},
-    {.patterns = "*dataloader* *data_loader* dl_state* sampler*.bin data.pt",
-     .belonging = RS_OF_RUN,
-     .state = "dataloader",
-     .what = "the data loader's position",
-     .is_per_rank = true,
-     .is_portable = true},
-    {.patterns = "meta.pt custom_checkpoint_*.pkl",
-     .belonging = RS_OF_RUN,
-     .state = "client-state",
-     .what = "the training loop's state",
-     .is_portable = true},
-    {.patterns = "model.safetensors* model-*.safetensors pytorch_model* tf_model* flax_model* "
-                 "rust_model.ot consolidated* model_state*.pdparams* *.gguf *.onnx *.tflite onnx "
-                 "openvino coreml original",
-     .belonging = RS_OF_WEIGHTS},
+static const file_kind kinds[RS_FILE_KIND_COUNT] = {
+    [RS_FILE_LOG] = {.belonging = RS_OF_RUN},
+    [RS_FILE_JOB_STATE] = {.belonging = RS_OF_RUN},
+    [RS_FILE_MODEL] = {.belonging = RS_OF_MODEL},
+    [RS_FILE_RANDOM_STATE] = {.belonging = RS_OF_RANKS},
+    [RS_FILE_ADAPTER_CONFIG] = {.belonging = RS_OF_MODEL, .state = RS_STATE_ADAPTERS},
+    [RS_FILE_TEXT] = {.belonging = RS_OF_USER},
+    [RS_FILE_ADAPTERS] = {.belonging = RS_OF_MODEL,
+                          .state = RS_STATE_ADAPTERS,
+                          .what = "the adapters"},
+    [RS_FILE_EMA] = {.belonging = RS_OF_RUN,
+                     .state = "ema",
+                     .what = "the average of the weights (EMA)"},
+    [RS_FILE_OPTIMIZER] = {.belonging = RS_OF_RUN,
+                           .state = RS_STATE_OPTIMIZER,
+                           .what = "the unread optimizer state"},
+    [RS_FILE_SCHEDULER] = {.belonging = RS_OF_RUN,
+                           .state = "scheduler",
+                           .what = "the learning rate's schedule",
+                           .is_portable = true},
+    [RS_FILE_SCALER] = {.belonging = RS_OF_RUN,
+                        .state = "scaler",
+                        .what = "the loss scaler",
+                        .is_portable = true},
+    [RS_FILE_DATALOADER] = {.belonging = RS_OF_RUN,
+                            .state = "dataloader",
+                            .what = "the data loader's position",
+                            .is_per_rank = true,
+                            .is_portable = true},
+    [RS_FILE_LOOP_STATE] = {.belonging = RS_OF_RUN,
+                            .state = "client-state",
+                            .what = "the training loop's state",
+                            .is_portable = true},
+    [RS_FILE_WEIGHTS] = {.belonging = RS_OF_WEIGHTS},
 };
 
 static const file_kind unknown = {.belonging = RS_OF_USER};
 
-/* Folders that are no part of this checkpoint: other steps, and the records of other tools. */
-#define OTHER_FOLDERS                                                                              \
-    "checkpoint-[0-9]* tmp-checkpoint-* global_step[0-9_]* iter_[0-9]* step-[0-9]* *.partial "     \
-    "abandoned-[0-9]* .git .cache"
-/* What a reader that skips the optimizer may leave unopened. */
-#define TENSOR_FILES "*.distcp *.metadata *.pdparams *.pt *.safetensors *model_meta.json"
-/* Files that show their folder to be another save, whatever its name. */
-#define MARKS_OF_SAVES "reshard.json trainer_state.json *_model_states.pt"
+/* Folders of other tools, which are no part of a checkpoint wherever they lie. */
+#define TOOL_FOLDERS "*.partial .git .cache"
 
+/* Matches the last component of a name. */
 static bool matches(const char *patterns, const char *name) {
-    for (const char *at = patterns; *at; at += strspn(at, " ")) {
-        char pattern[64];
-        int length = (int)strcspn(at, " ");
-        snprintf(pattern, sizeof pattern, "%.*s", length, at);
-        if (fnmatch(pattern, name, 0) == 0)
-            return true;
-        at += length;
-    }
-    return false;
-}
-
-static const char *last_part(const char *name) {
-    return strrchr(name, '/') ? strrchr(name, '/') + 1 : name;
+    const char *slash = strrchr(name, '/');
+    return rs_file_name_matches(patterns, slash ? slash + 1 : name, 0);
 }
 
 /* `folder` is the kind of the folder that holds the name, or NULL for one of the checkpoint's own.
- * Inside any other, only hidden files and logs are of another kind, and state if it is unknown. */
-static const file_kind *kind_of(const char *name, const file_kind *folder) {
-    const file_kind *kind = kinds;
-    while (kind < kinds + RS_COUNT(kinds) && !matches(kind->patterns, last_part(name)))
-        kind++;
-    if (kind == kinds + RS_COUNT(kinds))
+ * A file takes its folder's kind, with two exceptions: logs and a job's files stay what they are
+ * outside folders of state, and so does state in an unknown folder. */
+static const file_kind *kind_of(const rs_source *source, const char *name,
+                                const file_kind *folder) {
+    rs_file_role role = 0;
+    while (role < RS_FILE_KIND_COUNT && !rs_file_has_role(source->formats, name, role))
+        role++;
+    if (role == RS_FILE_KIND_COUNT)
         return folder ? folder : &unknown;
-    if (!folder || (kind == kinds && !folder->state))
+    const file_kind *kind = &kinds[role];
+    if (!folder || (role <= RS_FILE_JOB_STATE && !folder->state))
         return kind;
     return folder->belonging == RS_OF_USER && kind->belonging == RS_OF_RUN ? kind : folder;
 }
@@ -156,16 +118,16 @@ rs_status rs_attachment_read(const char **out, const rs_attachment *attachment, 
     return rs_file_read(bytes, file, 0, file->size, err);
 }
 
-bool rs_is_editable(const char *name, const json_object *described) {
-    const file_kind *kind = kind_of(name, NULL);
+bool rs_is_editable(const rs_source *source, const char *name) {
+    const json_object *described = rs_json_get(source->manifest, "attachments");
+    const file_kind *kind = kind_of(source, name, NULL);
     rs_attachment attachment = {.name = name};
     if (!rs_attachment_from_json(&attachment, described))
         return rs_same(name, "config.json") || (kind->belonging == RS_OF_MODEL && !kind->what);
     if (attachment.state)
         return attachment.belonging == RS_OF_MODEL && !kind->what;
     return attachment.belonging == RS_OF_MODEL || attachment.belonging == RS_OF_USER ||
-           attachment.belonging == RS_OF_WEIGHTS ||
-           (kind == kinds && !matches("trainer_state.* training_args.*", name));
+           attachment.belonging == RS_OF_WEIGHTS || kind == &kinds[RS_FILE_LOG];
 }
 
 /* ---- Attaching. ---- */
@@ -205,13 +167,6 @@ static rs_status attach_loosely(rs_source *source, rs_attachment attachment, con
     return RS_OK;
 }
 
-static bool has_adapters(const rs_model *model) {
-    RS_EACH (param, model->params)
-        if (strstr(param->name, "lora_"))
-            return true;
-    return false;
-}
-
 /* Declares the state that a file or folder holds by its name, and gives the kind of its files. */
 static rs_status declare(file_kind *kind, rs_source *source, const char *name, rs_error *err) {
     rs_metadata *metadata = source->metadata;
@@ -220,16 +175,19 @@ static rs_status declare(file_kind *kind, rs_source *source, const char *name, r
     if (source->attachments && rs_metadata_state(metadata, kind->state) &&
         rs_metadata_state(metadata, kind->state)->is_portable)
         return RS_OK; /* the description has declared it */
-    if (rs_same(kind->state, RS_STATE_ADAPTERS) && has_adapters(&metadata->model)) {
-        kind->belonging = RS_OF_WEIGHTS;
-        return RS_OK;
+    RS_EACH (param, metadata->model.params) {
+        if (rs_same(kind->state, RS_STATE_ADAPTERS) && strstr(param->name, "lora_")) {
+            kind->belonging = RS_OF_WEIGHTS; /* the parameters have the adapters already */
+            return RS_OK;
+        }
     }
     if (rs_same(kind->state, RS_STATE_OPTIMIZER) && rs_model_is_trained(&metadata->model))
         kind->state = "other-optimizer";
     rs_extra_state state = {
         .name = kind->state,
         .format = metadata->format,
-        .is_per_rank = kind->is_per_rank || matches("*rank* *shard[0-9]* *[tp]p[0-9]*", name),
+        .is_per_rank =
+            kind->is_per_rank || rs_file_name_matches("*rank* *shard[0-9]* *[tp]p[0-9]*", name, 0),
         .is_portable = kind->is_portable,
         .is_of_model = kind->belonging == RS_OF_MODEL,
     };
@@ -256,11 +214,12 @@ static rs_status attach_folder(rs_source *source, const char *name, file_kind ki
     rs_names names;
     bool is_own = has_used_files(source, name);
     bool is_unknown = kind.belonging == RS_OF_USER && !is_own && !is_listed(source, name);
-    if (!is_own && !is_listed(source, name) && matches(OTHER_FOLDERS, last_part(name)))
+    bool is_other_step = rs_file_has_role(source->formats, name, RS_FILE_STEP_FOLDER);
+    if (!is_own && !is_listed(source, name) && (is_other_step || matches(TOOL_FOLDERS, name)))
         return RS_OK;
     RS_TRY(rs_source_list(&names, source, name, err));
     RS_EACH (inner, names) {
-        if (is_unknown && matches(MARKS_OF_SAVES, *inner))
+        if (is_unknown && rs_file_has_role(source->formats, *inner, RS_FILE_MARK_OF_SAVE))
             return RS_OK;
         if (is_unknown && rs_same(*inner, "config.json"))
             kind.belonging = RS_OF_MODEL;
@@ -283,19 +242,19 @@ static rs_status attach_entry(rs_source *source, const char *name, const file_ki
     const char *path;
     rs_path_kind found;
     struct stat status;
-    if (rs_map_get(&source->used, name) != RS_NONE ||
-        matches(".nfs* reshard-saves.json", last_part(name)))
+    if (rs_map_get(&source->used, name) != RS_NONE || matches(".nfs* reshard-saves.json", name))
         return RS_OK;
     RS_TRY(rs_source_locate(&path, &found, source, name, err));
     bool follows = found != RS_PATH_FOLDER || has_used_files(source, name);
     bool exists = rs_call(io, stat, path, follows, &status) == 0;
     if (!exists && errno != ENOENT && errno != ELOOP)
         return rs_fail(err, RS_EIO, "cannot look at %s: %s", path, strerror(errno));
-    const file_kind *known = kind_of(name, folder);
+    const file_kind *known = kind_of(source, name, folder);
     file_kind kind = *known;
     if (source->options->skips_optimizer &&
         (rs_same(kind.state, RS_STATE_OPTIMIZER) ||
-         (known == &unknown && found == RS_PATH_FILE && matches(TENSOR_FILES, name))))
+         (known == &unknown && found == RS_PATH_FILE &&
+          rs_file_has_role(source->formats, name, RS_FILE_TENSORS))))
         return RS_OK;
     if (exists && S_ISDIR(status.st_mode))
         return attach_folder(source, name, kind, err);

@@ -13,14 +13,6 @@ static const char *folder_at(const rs_source *source, size_t index) {
     return index == 0 ? source->folder : source->options->further_folders.items[index - 1];
 }
 
-static void drop_repeats(rs_names *sorted) {
-    size_t kept = 0;
-    RS_EACH (name, *sorted)
-        if (kept == 0 || !rs_same(sorted->items[kept - 1], *name))
-            sorted->items[kept++] = *name;
-    sorted->count = kept;
-}
-
 rs_status rs_source_list(rs_names *out, const rs_source *source, const char *inside,
                          rs_error *err) {
     rs_arena *arena = source->metadata->arena;
@@ -39,7 +31,11 @@ rs_status rs_source_list(rs_names *out, const rs_source *source, const char *ins
             RS_PUSH(*out, *name, arena, err);
     }
     RS_SORT(*out, rs_compare_names);
-    drop_repeats(out);
+    size_t kept = 0;
+    RS_EACH (name, *out)
+        if (kept == 0 || !rs_same(out->items[kept - 1], *name))
+            out->items[kept++] = *name;
+    out->count = kept;
     return RS_OK;
 }
 
@@ -53,26 +49,38 @@ rs_status rs_source_locate(const char **path, rs_path_kind *kind, const rs_sourc
     return RS_OK;
 }
 
-static rs_status check_identical(rs_file *a, rs_file *b, rs_error *err) {
+static rs_status compare_files(bool *is_same, rs_file *a, rs_file *b, rs_error *err) {
     char bytes[2][COMPARED_BYTES];
-    bool is_same = a->size == b->size;
-    for (uint64_t at = 0; at < a->size && is_same; at += COMPARED_BYTES) {
+    *is_same = a->size == b->size;
+    for (uint64_t at = 0; at < a->size && *is_same; at += COMPARED_BYTES) {
         uint64_t size = rs_min(a->size - at, COMPARED_BYTES);
         RS_TRY(rs_file_read(bytes[0], a, at, size, err));
         RS_TRY(rs_file_read(bytes[1], b, at, size, err));
-        is_same = memcmp(bytes[0], bytes[1], size) == 0;
+        *is_same = memcmp(bytes[0], bytes[1], size) == 0;
     }
-    if (!is_same)
-        return rs_fail(err, RS_ECORRUPT,
-                       "%s and %s differ, so the folders are not of one checkpoint", a->path,
-                       b->path);
     return RS_OK;
 }
 
-/* Each node's Trainer writes these with its own rank or paths in them. */
-static bool may_differ_by_node(const char *name) {
-    return rs_starts_with(name, "training_args.") || rs_starts_with(name, "trainer_state.") ||
-           rs_same(name, "config.json");
+rs_status rs_source_copies_differ(bool *out, const rs_source *source, const char *name,
+                                  rs_error *err) {
+    size_t further = source->options->further_folders.count;
+    rs_file *first = NULL;
+    bool is_same = true;
+    for (size_t i = 0; further > 0 && i <= further && is_same; i++) {
+        const char *path;
+        rs_path_kind kind;
+        rs_file *file;
+        RS_TRY(rs_path_join(&path, folder_at(source, i), name, source->metadata->arena, err));
+        RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
+        if (kind != RS_PATH_FILE)
+            continue;
+        RS_TRY(rs_file_open(&file, source->disk, path, err));
+        if (first)
+            RS_TRY(compare_files(&is_same, first, file, err));
+        first = first ? first : file;
+    }
+    *out = !is_same;
+    return RS_OK;
 }
 
 static rs_status check_same_step(rs_file *a, rs_file *b, rs_arena *scratch, rs_error *err) {
@@ -91,6 +99,9 @@ static rs_status check_same_step(rs_file *a, rs_file *b, rs_arena *scratch, rs_e
 static rs_status find_file(rs_file **out, rs_source *source, const char *name, rs_error *err) {
     const rs_names *further = &source->options->further_folders;
     rs_arena *arena = source->metadata->arena;
+    /* Each node's job writes these with its own rank or paths in them. */
+    bool may_differ =
+        rs_same(name, "config.json") || rs_file_has_role(source->formats, name, RS_FILE_JOB_STATE);
     *out = NULL;
     for (size_t i = 0; i <= further->count; i++) {
         const char *path;
@@ -103,8 +114,13 @@ static rs_status find_file(rs_file **out, rs_source *source, const char *name, r
             continue;
         RS_TRY(rs_file_open(&file, source->disk, path, err));
         RS_TRY(rs_lfs_refuse_pointer(file, err));
-        if (*out && !may_differ_by_node(name))
-            RS_TRY(check_identical(*out, file, err));
+        bool is_same = true;
+        if (*out && !may_differ)
+            RS_TRY(compare_files(&is_same, *out, file, err));
+        if (!is_same)
+            return rs_fail(err, RS_ECORRUPT,
+                           "%s and %s differ, so the folders are not of one checkpoint",
+                           (*out)->path, file->path);
         if (*out && rs_same(name, "trainer_state.json"))
             RS_TRY_IN_SCRATCH(scratch, check_same_step(*out, file, &scratch, err));
         *out = *out ? *out : file;

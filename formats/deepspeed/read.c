@@ -250,6 +250,15 @@ const rs_format rs_format_deepspeed = {
     .parallelism = RS_HAS_SHARDING,
     .capabilities = RS_HOLDS_WRAPPED_ADAPTERS,
     .strategy_words = rs_zero_stages,
+    .file_names =
+        {
+            [RS_FILE_LOG] = "zero_to_fp32.py",
+            [RS_FILE_OPTIMIZER] = "*optim_states.pt",
+            [RS_FILE_STEP_FOLDER] = "global_step[0-9_]*",
+            [RS_FILE_POINTER] = "latest",
+            [RS_FILE_MARK_OF_SAVE] = "*_model_states.pt",
+        },
+    .saved_along = RS_TRAINER_FILES "zero_to_fp32.py zero_to_torch.py",
     .probe = probe,
     .current_step = rs_zero_current_tag,
     .is_saved_over = rs_zero_is_saved_over,

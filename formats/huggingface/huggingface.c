@@ -266,6 +266,30 @@ const rs_format rs_format_hf = {
     .capabilities = RS_WEIGHTS_ONLY,
     .options = option_table,
     .options_size = sizeof(hf_options),
+    .file_names =
+        {
+            [RS_FILE_LOG] = "*_results.json",
+            [RS_FILE_JOB_STATE] = "trainer_state.* training_args.*",
+            [RS_FILE_MODEL] =
+                "generation_config.json special_tokens_map.json added_tokens.json normalizer.json "
+                "chat_template* additional_chat_templates *processor_config.json "
+                "feature_extractor_config.json modules.json sentence_*_config.json "
+                "config_sentence_transformers.json [0-9]_[A-Z]* quantize_config.json "
+                "quant_config.json hf_quant_config.json modeling*.py configuration*.py "
+                "tokenization*.py *processing*.py feature_extraction*.py",
+            [RS_FILE_RANDOM_STATE] = "rng_state* random_states_*",
+            [RS_FILE_ADAPTER_CONFIG] = "adapter_config.json",
+            [RS_FILE_ADAPTERS] = "adapter_model.*",
+            [RS_FILE_SCHEDULER] = "scheduler*.pt scheduler*.bin",
+            [RS_FILE_SCALER] = "scaler*.pt",
+            [RS_FILE_DATALOADER] = "dl_state* sampler*.bin",
+            [RS_FILE_LOOP_STATE] = "custom_checkpoint_*.pkl",
+            [RS_FILE_WEIGHTS] = "model.safetensors* model-*.safetensors pytorch_model* tf_model* "
+                                "flax_model* rust_model.ot",
+            [RS_FILE_STEP_FOLDER] = "tmp-checkpoint-*",
+            [RS_FILE_MARK_OF_SAVE] = "trainer_state.json",
+        },
+    .saved_along = RS_TRAINER_FILES "config.json optimizer.pt",
     .probe = probe,
     .locate = locate,
     .read = read_folder,

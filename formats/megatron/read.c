@@ -418,6 +418,14 @@ const rs_format rs_format_megatron = {
     .cut_by_loader = RS_HAS_ALL,
     .options = options,
     .options_size = sizeof(rs_megatron_options),
+    .file_names =
+        {
+            [RS_FILE_OPTIMIZER] = "distrib_optim.pt",
+            [RS_FILE_STEP_FOLDER] = "iter_[0-9]*",
+            [RS_FILE_POINTER] = "latest_checkpointed_iteration.txt",
+        },
+    .saved_along = "iter_*/run_config.yaml iter_*/metadata.json iter_*/common.pt "
+                   "iter_*/train_state.pt latest_train_state.pt run_config.yaml",
     .probe = probe,
     .locate = locate_iteration,
     .current_step = current_step,

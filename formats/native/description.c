@@ -1,9 +1,10 @@
-/* The parameters and shards in a native checkpoint's reshard.json. */
+/* The parameters and shards in a native checkpoint's reshard.json. Format version 1 calls a
+ * shard a "view" and a box a "block", and so do the messages about it. */
 #include "native.h"
 
 #include "family/family.h"
 
-#define BLOCK_FIELDS 7
+#define BOX_FIELDS 7
 
 static void put_param(rs_json_writer *json, const rs_param *param) {
     rs_json_begin_object(json, param->name);
@@ -55,15 +56,15 @@ static void put_shard(rs_json_writer *json, const rs_metadata *metadata, const r
     if (flat_ranges.end - flat_ranges.begin == 1)
         rs_json_put_integer(json, "owner", layout->flat_ranges.items[flat_ranges.begin].rank);
     rs_json_begin_array(json, "blocks");
-    RS_EACH (b, shard->boxes) {
-        uint64_t fields[BLOCK_FIELDS] = {listed_position(&metadata->model, b->param, has_dropped),
-                                         b->rect.row,
-                                         b->rect.col,
-                                         b->rect.rows,
-                                         b->rect.cols,
-                                         b->stored_row,
-                                         b->stored_col};
-        put_numbers(json, NULL, fields, BLOCK_FIELDS);
+    RS_EACH (box, shard->boxes) {
+        uint64_t fields[BOX_FIELDS] = {listed_position(&metadata->model, box->param, has_dropped),
+                                       box->rect.row,
+                                       box->rect.col,
+                                       box->rect.rows,
+                                       box->rect.cols,
+                                       box->stored_row,
+                                       box->stored_col};
+        put_numbers(json, NULL, fields, BOX_FIELDS);
     }
     rs_json_end_array(json);
     rs_json_end_object(json);
@@ -116,14 +117,19 @@ static rs_status read_param(rs_metadata *metadata, const char *name, const json_
 }
 
 /* Rows past a parameter's shape are its spare rows. */
-static rs_status read_block(rs_metadata *metadata, rs_shard *shard, const json_object *json,
-                            rs_error *err) {
-    int64_t fields[BLOCK_FIELDS];
-    for (size_t i = 0; i < BLOCK_FIELDS; i++)
+static rs_status read_box(rs_metadata *metadata, rs_shard *shard, const json_object *json,
+                          rs_error *err) {
+    int64_t fields[BOX_FIELDS];
+    for (size_t i = 0; i < BOX_FIELDS; i++)
         if (!rs_json_integer(&fields[i], rs_json_at(json, i)) ||
             (uint64_t)fields[i] > RS_MAX_ELEMENTS)
-            return rs_fail(err, RS_ECORRUPT, "a block is not a list of %d sizes", BLOCK_FIELDS);
-    rs_box box = {fields[0], {fields[1], fields[2], fields[3], fields[4]}, fields[5], fields[6]};
+            return rs_fail(err, RS_ECORRUPT, "a block is not a list of %d sizes", BOX_FIELDS);
+    rs_box box = {
+        .param = fields[0],
+        .rect = {.row = fields[1], .col = fields[2], .rows = fields[3], .cols = fields[4]},
+        .stored_row = fields[5],
+        .stored_col = fields[6],
+    };
     if (box.param >= metadata->model.params.count)
         return rs_fail(err, RS_ECORRUPT, "a block names no parameter");
     rs_param *param = &metadata->model.params.items[box.param];
@@ -160,19 +166,17 @@ static rs_status read_shard(rs_metadata *metadata, const json_object *json, uint
     if (!shard.name || !rs_json_shape(&shard.shape, rs_json_get(json, "shape")) ||
         rs_json_length(boxes) == 0 || *cell < previous_cell)
         return rs_fail(err, RS_ECORRUPT, "it lacks a name, a shape or blocks, or is out of order");
-    /* Version 1 marks a buffer only by a static name that is neither a weight's nor a bias's. */
-    shard.is_buffer = shard.runtime_name && !strstr(shard.runtime_name, ".w_") &&
-                      !strstr(shard.runtime_name, ".b_");
     shard.cell = rs_cell_at(topology, (int)*cell);
     shard.chunk = (int)chunk;
     for (size_t i = 0; i < rs_json_length(boxes); i++)
-        RS_TRY(read_block(metadata, &shard, rs_json_at(boxes, i), err));
+        RS_TRY(read_box(metadata, &shard, rs_json_at(boxes, i), err));
     RS_PUSH(metadata->layout.shards, shard, metadata->arena, err);
     return RS_OK;
 }
 
-rs_status rs_native_read_description(rs_metadata *metadata, const json_object *manifest,
-                                     rs_error *err) {
+rs_status rs_native_read_description(rs_source *source, rs_error *err) {
+    rs_metadata *metadata = source->metadata;
+    const json_object *manifest = source->manifest;
     rs_layout *layout = &metadata->layout;
     layout->framework = rs_json_string(rs_json_get(manifest, "framework"));
     layout->dialect = rs_json_string(rs_json_get(manifest, "dialect"));
@@ -189,5 +193,10 @@ rs_status rs_native_read_description(rs_metadata *metadata, const json_object *m
     for (size_t i = 0; i < rs_json_length(shards); i++)
         if (read_shard(metadata, rs_json_at(shards, i), &cell, err) != RS_OK)
             return rs_wrap(err, "view %zu", i);
+    /* The description has no mark for buffers; the framework tells them by their runtime names. */
+    for (const rs_format *const *format = source->formats; *format; format++)
+        RS_EACH (shard, layout->shards)
+            if (shard->runtime_name && (*format)->set_runtime_name)
+                (*format)->set_runtime_name(shard, shard->runtime_name);
     return RS_OK;
 }

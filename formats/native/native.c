@@ -84,7 +84,7 @@ static rs_status read_native(rs_source *source, rs_error *err) {
     if (!source->manifest)
         return rs_fail(err, RS_ECORRUPT, "%s/reshard.json is missing: the checkpoint is incomplete",
                        metadata->path);
-    if (rs_native_read_description(metadata, source->manifest, err) != RS_OK)
+    if (rs_native_read_description(source, err) != RS_OK)
         return rs_wrap(err, "%s/reshard.json", metadata->path);
     for (int index = 0; index < rs_cell_count(topology); index++)
         RS_TRY_IN_SCRATCH(keys, read_cell(source, rs_cell_at(topology, index), &keys, err));

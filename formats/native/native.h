@@ -10,7 +10,6 @@ rs_status rs_add_slot_items(rs_write_items *items, const rs_plan *target, size_t
 
 /* The members of reshard.json that make a native checkpoint readable without a family. */
 void rs_native_describe(rs_json_writer *json, const rs_metadata *metadata);
-rs_status rs_native_read_description(rs_metadata *metadata, const json_object *manifest,
-                                     rs_error *err);
+rs_status rs_native_read_description(rs_source *source, rs_error *err);
 
 #endif

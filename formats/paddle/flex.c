@@ -162,6 +162,8 @@ const rs_format rs_format_paddle_flex = {
     .cut_by_loader = RS_HAS_ALL,
     .options = rs_flex_options,
     .options_size = sizeof(rs_paddle_options),
+    .saved_along =
+        RS_TRAINER_FILES "config.json scaler.pdparams saved_signal_[0-9]* .checkpoint_done",
     .probe = rs_flex_probe,
     .is_saved_over = is_saved_over,
     .read = rs_flex_read,

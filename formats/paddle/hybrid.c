@@ -72,6 +72,16 @@ const rs_format rs_format_paddle = {
     .options = rs_hybrid_options,
     .options_size = sizeof(rs_paddle_options),
     .switches = rs_paddle_switches,
+    .file_names =
+        {
+            [RS_FILE_LOG] = "vdl vdlrecords.*",
+            [RS_FILE_OPTIMIZER] = "*.pdopt",
+            [RS_FILE_WEIGHTS] = "model_state*.pdparams*",
+            [RS_FILE_TENSORS] = "*.pdparams *model_meta.json",
+        },
+    .saved_along =
+        RS_TRAINER_FILES "config.json scaler.pdparams saved_signal_[0-9]* .checkpoint_done",
+    .set_runtime_name = rs_set_static_name,
     .probe = probe,
     .is_saved_over = is_saved_over,
     .read = read_hybrid,

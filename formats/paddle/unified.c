@@ -242,6 +242,8 @@ const rs_format rs_format_paddle_unified = {
     .cut_by_loader = RS_HAS_ALL,
     .options = rs_unified_options,
     .options_size = sizeof(rs_paddle_options),
+    .saved_along =
+        RS_TRAINER_FILES "config.json scaler.pdparams saved_signal_[0-9]* .checkpoint_done",
     .probe = rs_unified_probe,
     .read = rs_unified_read,
     .plan_layout = plan_layout,

@@ -59,6 +59,14 @@ const rs_format rs_format_dcp = {
     .options = options,
     .options_size = sizeof(rs_dcp_options),
     .strategy_words = strategy_words,
+    .file_names =
+        {
+            [RS_FILE_DATALOADER] = "data.pt",
+            [RS_FILE_LOOP_STATE] = "meta.pt",
+            [RS_FILE_STEP_FOLDER] = "step-[0-9]*",
+            [RS_FILE_TENSORS] = "*.distcp *.metadata *.pt",
+        },
+    .saved_along = RS_TRAINER_FILES,
     .probe = probe,
     .is_saved_over = is_saved_over,
     .read = rs_dcp_read,

@@ -1,3 +1,4 @@
+/* Writing reshard.json, and checking a folder against it. */
 #include "registry/manifest.h"
 
 #include "checkpoint/attachments.h"
@@ -8,8 +9,8 @@
 #include <stdio.h>
 
 /* The last member holds the CRC of every byte before this text. */
-#define SEAL_FORMAT ",\n  \"crc32\": \"%08" PRIx32 "\"\n}\n"
-#define SEAL_BYTES (sizeof ",\n  \"crc32\": \"01234567\"\n}\n" - 1)
+#define TRAILER_FORMAT ",\n  \"crc32\": \"%08" PRIx32 "\"\n}\n"
+#define TRAILER_BYTES (sizeof ",\n  \"crc32\": \"01234567\"\n}\n" - 1)
 
 /* A larger file is not read through as a checkpoint opens, and counts as edited by its size alone.
  */
@@ -37,15 +38,15 @@ void rs_manifest_format(rs_text *text, const rs_plan *target, const rs_format *f
     for (size_t i = 0; i < target->file_plans.count; i++)
         put_file(&json, target->file_plans.items[i]->name, target->metadata.files.items[i]);
     rs_json_end_object(&json);
-    rs_text_printf(text, SEAL_FORMAT, rs_crc32(rs_text_string(text), text->size));
+    rs_text_printf(text, TRAILER_FORMAT, rs_crc32(rs_text_string(text), text->size));
 }
 
-static bool is_sealed(const char *text, size_t size) {
-    if (size < SEAL_BYTES)
+static bool matches_own_crc(const char *text, size_t size) {
+    if (size < TRAILER_BYTES)
         return false;
-    char seal[SEAL_BYTES + 1];
-    snprintf(seal, sizeof seal, SEAL_FORMAT, rs_crc32(text, size - SEAL_BYTES));
-    return memcmp(seal, text + size - SEAL_BYTES, SEAL_BYTES) == 0;
+    char trailer[TRAILER_BYTES + 1];
+    snprintf(trailer, sizeof trailer, TRAILER_FORMAT, rs_crc32(text, size - TRAILER_BYTES));
+    return memcmp(trailer, text + size - TRAILER_BYTES, TRAILER_BYTES) == 0;
 }
 
 static rs_status open_listed(rs_source *source, const char *name, const json_object *entry,
@@ -97,8 +98,7 @@ static rs_status open_editable(rs_source *source, const char *name, const json_o
 static rs_status open_entry(rs_source *source, const char *name, const json_object *entry,
                             void *block, rs_error *err) {
     rs_arena *arena = source->metadata->arena;
-    if (rs_path_is_confined(name) &&
-        rs_is_editable(name, rs_json_get(source->manifest, "attachments")))
+    if (rs_path_is_confined(name) && rs_is_editable(source, name))
         return open_editable(source, name, entry, block, err);
     rs_status status = open_listed(source, name, entry, block, err);
     /* Only a native checkpoint cannot be read without its manifest. */
@@ -144,7 +144,7 @@ static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_file *file = source->metadata->files.items[index];
     const char *text;
     RS_TRY(rs_file_read_all(&text, file, scratch, err));
-    if (!is_sealed(text, file->size))
+    if (!matches_own_crc(text, file->size))
         return rs_fail(err, RS_ECORRUPT,
                        "%s is damaged or was edited: it does not match its own checksum; restore "
                        "it from a good copy",

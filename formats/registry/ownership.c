@@ -6,30 +6,22 @@
 
 #include <fnmatch.h>
 
-/* Frameworks write these at every save, though their readers may only carry them. */
-static const char *const saved_along[] = {
-    "generation_config.json", "trainer_state.json",   "trainer_state.bin", "training_args.bin",
-    "rng_state.pth",          "rng_state_[0-9]*.pth", "scheduler.pt",      "scaler.pt",
-    "scaler.pdparams",        "saved_signal_[0-9]*",  ".checkpoint_done",  "zero_to_fp32.py",
-    "iter_*/run_config.yaml", "iter_*/metadata.json", "iter_*/common.pt",  "iter_*/train_state.pt",
-    "latest_train_state.pt",  "run_config.yaml",
-};
-
-typedef struct survey {
+typedef struct owner_search {
     const char *root;
     const json_object *listed; /* the manifest's files, or NULL */
     rs_map known;              /* the checkpoint's files and their folders, by relative name */
+    const char *saved_along;   /* the format's, if a reader has read the checkpoint */
     rs_disk *disk;
     rs_arena *scratch;
     rs_ownership *result;
     rs_arena *arena; /* for the result */
-} survey;
+} owner_search;
 
 static bool is_failure_of_the_system(rs_status status) {
     return status == RS_EIO || status == RS_ENOMEM;
 }
 
-static rs_status add_known(survey *s, const char *name, rs_error *err) {
+static rs_status add_known(owner_search *s, const char *name, rs_error *err) {
     while (!rs_same(name, ".") && rs_path_is_confined(name)) {
         RS_TRY(rs_map_put(&s->known, name, 0, s->scratch, err));
         RS_TRY(rs_path_parent(&name, name, s->scratch, err));
@@ -39,8 +31,8 @@ static rs_status add_known(survey *s, const char *name, rs_error *err) {
 
 /* ---- What the checkpoint claims. ---- */
 
-/* The manifest's own seal does not matter, since each file is compared with its entry. */
-static rs_status read_manifest(survey *s, rs_error *err) {
+/* The manifest's own checksum does not matter, since each file is compared with its entry. */
+static rs_status read_manifest(owner_search *s, rs_error *err) {
     const char *path;
     rs_file *file;
     json_object *manifest = NULL;
@@ -66,7 +58,7 @@ static bool is_only_carried(const rs_metadata *metadata, const rs_file *file) {
 }
 
 /* What a reader met before it failed proves nothing: any text file can be called "latest". */
-static rs_status ask_reader(survey *s, rs_error *err) {
+static rs_status ask_reader(owner_search *s, rs_error *err) {
     rs_open_options options = {.may_skip_optimizer = true, .only_lists_files = true};
     rs_metadata *metadata;
     rs_status status = rs_metadata_open(&metadata, s->root, &options, s->disk, s->scratch, err);
@@ -77,10 +69,18 @@ static rs_status ask_reader(survey *s, rs_error *err) {
     if (!rs_same(metadata->path, s->root))
         return rs_arena_printf(&s->result->doubt, s->arena, err, "it holds the checkpoint %s",
                                metadata->path);
+    const rs_format *format;
+    RS_TRY(rs_format_named(&format, metadata->format, err));
+    s->saved_along = format->saved_along;
+    /* A reader uses any config.json that it finds, but only some frameworks and Trainers save one.
+     */
+    bool saves_config = rs_file_name_matches(s->saved_along, "config.json", 0) ||
+                        rs_metadata_attachment(metadata, "trainer_state.json");
     size_t length = strlen(s->root);
     RS_EACH (file, metadata->files)
         if (rs_starts_with((*file)->path, s->root) && (*file)->path[length] == '/' &&
-            !is_only_carried(metadata, *file))
+            !is_only_carried(metadata, *file) &&
+            (saves_config || !rs_same((*file)->path + length, "/config.json")))
             RS_TRY(add_known(s, (*file)->path + length + 1, err));
     return RS_OK;
 }
@@ -96,8 +96,8 @@ static bool is_tensor_file(const rs_checksums *sums) {
 
 /* A tensor file is known by its header, so that one that is cut or damaged can be replaced, and
  * terabytes need not be read. */
-static rs_status compare_with_entry(const survey *s, const char *path, const json_object *entry,
-                                    rs_error *err) {
+static rs_status compare_with_entry(const owner_search *s, const char *path,
+                                    const json_object *entry, rs_error *err) {
     const char *text = rs_json_string(rs_json_get(entry, "checksums"));
     rs_checksums *sums;
     rs_file *file;
@@ -114,18 +114,11 @@ static rs_status compare_with_entry(const survey *s, const char *path, const jso
     return RS_OK;
 }
 
-static bool is_saved_along(const char *name) {
-    for (size_t i = 0; i < RS_COUNT(saved_along); i++)
-        if (fnmatch(saved_along[i], name, FNM_PATHNAME) == 0)
-            return true;
-    return false;
-}
-
-static rs_status judge_file(bool *is_own, const survey *s, const char *name, const char *path,
-                            rs_error *err) {
+static rs_status is_own_file(bool *is_own, const owner_search *s, const char *name,
+                             const char *path, rs_error *err) {
     const json_object *entry = rs_json_get(s->listed, name);
-    bool is_frameworks = !s->listed && !s->result->doubt;
-    *is_own = rs_map_get(&s->known, name) != RS_NONE || (is_frameworks && is_saved_along(name));
+    *is_own = rs_map_get(&s->known, name) != RS_NONE ||
+              rs_file_name_matches(s->saved_along, name, FNM_PATHNAME);
     if (!entry)
         return RS_OK;
     rs_status status = compare_with_entry(s, path, entry, err);
@@ -134,7 +127,7 @@ static rs_status judge_file(bool *is_own, const survey *s, const char *name, con
 }
 
 /* Follows no link to a folder, as a removal would not. */
-static rs_status judge_folder(survey *s, const char *folder, rs_error *err) {
+static rs_status list_foreign(owner_search *s, const char *folder, rs_error *err) {
     rs_names names;
     RS_TRY(rs_folder_list(&names, s->disk, folder, s->scratch, err));
     RS_EACH (entry, names) {
@@ -145,11 +138,11 @@ static rs_status judge_folder(survey *s, const char *folder, rs_error *err) {
         RS_TRY(rs_path_status(&status, s->disk, path, false, err));
         const char *name = path + strlen(s->root) + 1;
         if (S_ISDIR(status.st_mode) && rs_map_get(&s->known, name) != RS_NONE) {
-            RS_TRY(judge_folder(s, path, err));
+            RS_TRY(list_foreign(s, path, err));
             continue;
         }
         if (!S_ISDIR(status.st_mode))
-            RS_TRY(judge_file(&is_own, s, name, path, err));
+            RS_TRY(is_own_file(&is_own, s, name, path, err));
         if (is_own || rs_name_is_of_removed_file(*entry))
             continue;
         RS_TRY(rs_arena_printf(&name, s->arena, err, "%s", name));
@@ -158,7 +151,7 @@ static rs_status judge_folder(survey *s, const char *folder, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status run_survey(survey s, const rs_io *io, rs_arena *scratch, rs_error *err) {
+static rs_status find_foreign(owner_search s, const rs_io *io, rs_arena *scratch, rs_error *err) {
     rs_path_kind kind;
     s.scratch = scratch;
     RS_TRY(rs_path_trim(&s.root, s.root, scratch, err));
@@ -168,13 +161,13 @@ static rs_status run_survey(survey s, const rs_io *io, rs_arena *scratch, rs_err
         RS_TRY(read_manifest(&s, err));
     if (!s.listed)
         RS_TRY(ask_reader(&s, err));
-    return kind == RS_PATH_FOLDER ? judge_folder(&s, s.root, err) : RS_OK;
+    return kind == RS_PATH_FOLDER ? list_foreign(&s, s.root, err) : RS_OK;
 }
 
 rs_status rs_ownership_find(rs_ownership *out, const char *path, const rs_io *io, rs_arena *arena,
                             rs_error *err) {
-    survey s = {.root = path, .result = out, .arena = arena};
+    owner_search s = {.root = path, .result = out, .arena = arena};
     *out = (rs_ownership){0};
-    RS_TRY_IN_SCRATCH(scratch, run_survey(s, io, &scratch, err));
+    RS_TRY_IN_SCRATCH(scratch, find_foreign(s, io, &scratch, err));
     return RS_OK;
 }

@@ -89,6 +89,7 @@ rs_status rs_source_begin(rs_source *source, const char *path, rs_arena *arena, 
     RS_NEW(metadata, 1, arena, err);
     rs_metadata_init(metadata, arena);
     source->metadata = metadata;
+    source->formats = rs_formats;
     source->notes = (rs_notes){.arena = arena};
     rs_path_kind kind;
     RS_TRY(rs_path_trim(&metadata->path, path, arena, err));

@@ -27,7 +27,7 @@ static size_t first_line(const char *text, const char *gap, size_t room, bool is
         if (is_code && text[at] == '\\' && quote != '\'' && text[at + 1])
             at++;
         else if (is_code && (quote ? text[at] == quote : text[at] == '\'' || text[at] == '"'))
-            quote = quote ? '\0' : text[at];
+            quote = (char)(quote ? '\0' : text[at]);
         else if (!quote && at > 0 && rs_starts_with(text + at, gap))
             length = at;
     }

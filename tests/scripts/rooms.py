@@ -37,11 +37,10 @@ FRAMEWORK = re.compile(
     re.IGNORECASE,
 )
 
-# Words of users' files that the core has to recognise: file names, keys of configs, rules and
+# Words of users' files that the core has to recognise: keys of configs, rules and
 # version 1 descriptions, a wrapper's component, and the framework whose names parameters have.
 STORED_WORDS = re.compile(
-    r"config_sentence_transformers\.json|hf_quant_config\.json|pytorch_model\*"
-    r'|"(?:torch_dtype|peft_type|saved_as_hf|is_paddle2|_fsdp_wrapped_module\.)"'
+    r'"(?:torch_dtype|peft_type|saved_as_hf|is_paddle2|_fsdp_wrapped_module\.)"'
     r'|#define RS_CANONICAL "hf"'
 )
 

@@ -1,9 +1,9 @@
 /* The files beside a checkpoint's tensors: what each is, and where it travels. source.h and
- * target.h declare what readers and writers call. */
+ * plan.h declare what readers and writers call. */
 #ifndef RS_CHECKPOINT_ATTACHMENTS_H
 #define RS_CHECKPOINT_ATTACHMENTS_H
 
-#include "tensor/metadata.h"
+#include "checkpoint/source.h"
 
 /* What a description says of each attachment. */
 void rs_attachments_to_json(rs_json_writer *json, const char *key, const rs_metadata *metadata);
@@ -15,6 +15,6 @@ rs_status rs_attachment_read(const char **out, const rs_attachment *attachment, 
                              rs_error *err);
 
 /* Whether users may change or remove a file without harm to the state: a tokenizer, a README. */
-bool rs_is_editable(const char *name, const json_object *described);
+bool rs_is_editable(const rs_source *source, const char *name);
 
 #endif

@@ -3,6 +3,7 @@
 #define RS_CHECKPOINT_FORMAT_H
 
 #include "checkpoint/encoder.h"
+#include "checkpoint/file_names.h"
 #include "checkpoint/plan.h"
 #include "checkpoint/source.h"
 
@@ -54,6 +55,14 @@ typedef struct rs_format {
     const rs_strategy_word *strategy_words;
     const rs_switch_label *switches;
 
+    /* Its framework's names for the files beside the tensors, as patterns with spaces between. */
+    const char *file_names[RS_FILE_ROLE_COUNT];
+    /* Patterns of what the framework writes at every save, though the reader only carries it.
+     * --force may delete these files with the checkpoint. */
+    const char *saved_along;
+
+    /* Optional: gives a shard a runtime name of this framework, and all that the name implies. */
+    void (*set_runtime_name)(rs_shard *shard, const char *name);
     /* Looks at names and magic bytes only. */
     bool (*probe)(const rs_source *source);
     /* Optional: for a folder that is no checkpoint but keeps one, as a download cache does, sets

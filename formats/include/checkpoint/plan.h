@@ -105,13 +105,13 @@ static inline const rs_param *rs_plan_param(const rs_plan *target, size_t shard)
 rs_status rs_plan_text_file(rs_plan *target, const char *name, const char *text, rs_error *err);
 rs_status rs_plan_add_file(size_t *file, rs_plan *target, const char *name, rs_error *err);
 
-/* An array to be stored: one slot of a shard, or of a flat share of it. */
+/* An array to be stored: one slot of a shard, or of a flat range of it. */
 typedef struct rs_write_item {
     const char *key;
     size_t shard;
     int slot;
     const rs_flat_range *flat_range; /* NULL for the whole tensor */
-    bool is_padded;                  /* the share's padding is stored too */
+    bool is_padded;                  /* the flat range's padding is stored too */
     bool is_numpy;                   /* bf16 is labelled as numpy holds it: uint16 */
 } rs_write_item;
 
@@ -124,10 +124,10 @@ rs_status rs_plan_place(rs_plan *target, const rs_write_item *item, size_t file,
                         rs_error *err);
 
 /* Makes the source's attachments that travel the target's own, but for those that it has files for.
- * The second also drafts copies of them. */
+ * The second also plans copies of them. */
 rs_status rs_plan_choose_attachments(rs_plan *target, rs_error *err);
 rs_status rs_plan_carry_attachments(rs_plan *target, rs_error *err);
-/* Drafts config.json, if the model has one: its config with the weights' type, `changes` (JSON
+/* Plans config.json, if the model has one: its config with the weights' type, `changes` (JSON
  * text, where null removes a key), the dialect's changes and any padded vocabulary, in that order.
  */
 rs_status rs_plan_config(rs_plan *target, const char *changes, rs_error *err);

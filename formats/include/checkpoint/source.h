@@ -1,4 +1,4 @@
-/* A checkpoint on disk while a reader makes its metadata. */
+/* A checkpoint on disk while a reader builds its metadata. */
 #ifndef RS_CHECKPOINT_SOURCE_H
 #define RS_CHECKPOINT_SOURCE_H
 
@@ -37,9 +37,10 @@ typedef struct rs_source {
     rs_notes notes;
     rs_disk *disk;
     const rs_open_options *options;
-    const void *format_options; /* the format's own, as its table fills them */
-    const char *folder;         /* the checkpoint, or the folder that a one-file checkpoint is in */
-    rs_file *file;         /* a one-file checkpoint, which is the metadata's file 0; else NULL */
+    const struct rs_format *const *formats; /* all that exist; ends with NULL */
+    const void *format_options;             /* the format's own, as its table fills them */
+    const char *folder;    /* the checkpoint, or the folder that a one-file checkpoint is in */
+    rs_file *file;         /* a one-file checkpoint, first in metadata->files; else NULL */
     char head[16];         /* its first bytes, then zeros */
     rs_names names;        /* in the checkpoint's folders, sorted; none for one file */
     json_object *manifest; /* its reshard.json, or NULL */
@@ -79,7 +80,11 @@ bool rs_source_has(const rs_source *source, const char *name);
 
 /* Finds or opens a file of the folder, and gives its index in the metadata's files. */
 rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_error *err);
-/* The same, for a file whose contents the metadata will hold. All others become attachments. */
+/* Whether the source's folders have files of that name with different contents. */
+rs_status rs_source_copies_differ(bool *out, const rs_source *source, const char *name,
+                                  rs_error *err);
+/* The same as rs_source_open, for a file whose contents the metadata will hold. All others become
+ * attachments. */
 rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err);
 /* Keeps a file or a whole folder from becoming an attachment, without opening it. */
 rs_status rs_source_ignore(rs_source *source, const char *name, rs_error *err);

@@ -1,5 +1,5 @@
 /* How parameters become stored tensors. Shards say what tensor, pipeline and expert parallelism do
- * to them; shares say what sharding does. */
+ * to them; flat ranges say what data-parallel sharding does. */
 #ifndef RS_TENSOR_LAYOUT_H
 #define RS_TENSOR_LAYOUT_H
 
@@ -19,7 +19,7 @@ static inline uint64_t rs_rect_area(rs_rect rect) {
 }
 
 static inline rs_rect rs_rect_transposed(rs_rect rect) {
-    return (rs_rect){rect.col, rect.row, rect.cols, rect.rows};
+    return (rs_rect){.row = rect.col, .col = rect.row, .rows = rect.cols, .cols = rect.rows};
 }
 
 /* Has no area if they do not meet. */
@@ -28,13 +28,16 @@ static inline rs_rect rs_rect_overlap(rs_rect a, rs_rect b) {
     uint64_t col = rs_max(a.col, b.col);
     uint64_t end_row = rs_max(row, rs_min(a.row + a.rows, b.row + b.rows));
     uint64_t end_col = rs_max(col, rs_min(a.col + a.cols, b.col + b.cols));
-    return (rs_rect){row, col, end_row - row, end_col - col};
+    return (rs_rect){.row = row, .col = col, .rows = end_row - row, .cols = end_col - col};
 }
 
 /* A flat range of a matrix is the end of a row, whole rows, and the start of a row. Gives the first
  * of those, for the elements [begin, end). */
 static inline rs_rect rs_rect_of_range(uint64_t begin, uint64_t end, uint64_t width) {
-    rs_rect rect = {begin / width, begin % width, 1, rs_min(width - begin % width, end - begin)};
+    rs_rect rect = {.row = begin / width,
+                    .col = begin % width,
+                    .rows = 1,
+                    .cols = rs_min(width - begin % width, end - begin)};
     if (rect.cols == width)
         rect.rows = (end - begin) / width;
     return rect;
@@ -64,7 +67,10 @@ typedef struct rs_shard {
 
 /* Where part of a box lies in its shard's matrix. */
 static inline rs_rect rs_box_stored(const rs_shard *shard, const rs_box *box, rs_rect part) {
-    rs_rect inside = {part.row - box->rect.row, part.col - box->rect.col, part.rows, part.cols};
+    rs_rect inside = {.row = part.row - box->rect.row,
+                      .col = part.col - box->rect.col,
+                      .rows = part.rows,
+                      .cols = part.cols};
     rs_rect stored = shard->is_transposed ? rs_rect_transposed(inside) : inside;
     stored.row += box->stored_row;
     stored.col += box->stored_col;
@@ -73,15 +79,17 @@ static inline rs_rect rs_box_stored(const rs_shard *shard, const rs_box *box, rs
 
 /* The reverse: the rectangle of the parameter that part of a box's stored matrix holds. */
 static inline rs_rect rs_box_logical(const rs_shard *shard, const rs_box *box, rs_rect stored) {
-    rs_rect inside = {stored.row - box->stored_row, stored.col - box->stored_col, stored.rows,
-                      stored.cols};
+    rs_rect inside = {.row = stored.row - box->stored_row,
+                      .col = stored.col - box->stored_col,
+                      .rows = stored.rows,
+                      .cols = stored.cols};
     rs_rect part = shard->is_transposed ? rs_rect_transposed(inside) : inside;
     part.row += box->rect.row;
     part.col += box->rect.col;
     return part;
 }
 
-/* The parameter that speaks for a shard's types: all that it holds have the same slots. */
+/* A shard's first parameter. All its parameters have the same slots and types. */
 static inline const rs_param *rs_shard_param(const rs_shard *shard, const rs_model *model) {
     return &model->params.items[shard->boxes.items[0].param];
 }
@@ -95,7 +103,7 @@ typedef struct rs_flat_range {
     uint64_t length; /* with padding, so it may reach or even start past the tensor's end */
 } rs_flat_range;
 
-/* Elements of a share that are not padding. */
+/* Elements of a flat range that are not padding. */
 static inline uint64_t rs_flat_range_elements(const rs_flat_range *flat_range,
                                               const rs_shard *shard) {
     uint64_t elements = rs_shape_elements(&shard->shape);
@@ -140,15 +148,14 @@ typedef struct rs_layout {
     rs_variant variant;
     const char *framework; /* whose conventions the shards follow: RS_LOGICAL, or a format's */
     const char *dialect;   /* which of the family's dialects; NULL without a family */
-    bool is_reference; /* the shards are a job's own, complete and in order, so a target may copy
-                        * them
-                        */
+    /* The shards are a job's own, complete and in order, so a target may copy them. */
+    bool is_reference;
     bool keeps_spare_rows; /* when shards are built: a vocabulary stays as padded as it is */
     const char *scheme;    /* the framework's word for its sharding, if not the strategy's name */
     const struct rs_recipes *recipes; /* that the shards come from; see rs_layout_recipes */
     RS_ARRAY(rs_shard) shards;        /* cell after cell, each in its optimizer's parameter order */
-    rs_flat_ranges
-        flat_ranges; /* by shard, then rank; for the shards that the optimizer is given */
+    /* By shard, then rank, for the shards that the optimizer is given. */
+    rs_flat_ranges flat_ranges;
 } rs_layout;
 
 /* The shards [begin, end) of a cell. */
@@ -158,7 +165,7 @@ typedef struct rs_span {
 } rs_span;
 
 rs_span rs_layout_cell(const rs_layout *layout, rs_cell cell);
-/* The shares [begin, end) of a shard. */
+/* The flat ranges [begin, end) of a shard. */
 rs_span rs_layout_flat_ranges(const rs_layout *layout, size_t shard);
 /* The shard at a position in the order that v2 fills buckets in. That is the shards' own order,
  * except that with overlap a tied copy, though first on its stage, is last in its chunk. */
@@ -186,7 +193,7 @@ rs_status rs_layout_copy_shards(rs_layout *layout, const rs_model *model,
                                 const rs_layout *reference, const rs_model *reference_model,
                                 rs_arena *arena, rs_error *err);
 
-/* Deals the shards of every cell out to the sharding ranks, by the topology's strategy. */
+/* Partitions the shards of every cell among the sharding ranks, by the topology's strategy. */
 rs_status rs_layout_partition(rs_layout *layout, const rs_model *model, rs_arena *arena,
                               rs_error *err);
 

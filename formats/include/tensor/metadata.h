@@ -1,4 +1,4 @@
-/* Everything that the headers of one checkpoint say: its logical content, and where each piece of
+/* Everything that the headers of one checkpoint say: its logical content, and where each part of
  * it lies. A reader builds one from files; a writer builds one for files that do not exist yet. */
 #ifndef RS_TENSOR_METADATA_H
 #define RS_TENSOR_METADATA_H
@@ -19,12 +19,12 @@ typedef struct rs_extent {
     bool is_replica; /* repeats an earlier extent; set by rs_metadata_index */
 } rs_extent;
 
-/* One block of a shard, with the extents that hold one slot of it. */
+/* One box of a shard, with the extents that hold one slot of it. */
 typedef struct rs_stored_box {
     const rs_shard *shard;
     const rs_box *box;
     int slot;
-    bool is_replica; /* repeats elements that earlier pieces hold */
+    bool is_replica; /* repeats elements that earlier stored boxes hold */
     struct {
         const rs_extent *items;
         size_t count;
@@ -53,6 +53,8 @@ typedef struct rs_attachment {
     rs_file *file;
     rs_belonging belonging;
     const char *state; /* if not NULL, it travels only where the state of this name is kept */
+    /* For random states that one of our own formats keeps: the format and degrees that they fit. */
+    const char *ranks;
 } rs_attachment;
 
 /* State beside the parameters and their slots, which not every target can hold. */
@@ -93,8 +95,8 @@ struct rs_metadata {
     RS_ARRAY(rs_extra_state) extra_states; /* see checkpoint/losses.h */
     void *format_state;                    /* the reader's own, for a writer of the same format */
     bool has_checksums;                    /* of its tensor data */
-    /* For values that are not plain bytes in files. If such the metadata has extents, their offsets
-     * mean what the provider likes. */
+    /* For values that are not plain bytes in files. The provider then defines what the
+     * offsets of any extents mean. */
     rs_provider *provide;
     void *provider_state;
     rs_grain *grains;                     /* (parameters), or NULL */
@@ -133,16 +135,16 @@ rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *st
 /* Gives a weight that the format omits the values of its master, rounded to `dtype`. */
 void rs_metadata_derive_weights(rs_metadata *metadata, rs_dtype dtype);
 
-/* Sorts the extents, and makes the pieces. */
+/* Sorts the extents, and builds the stored boxes. */
 rs_status rs_metadata_index(rs_metadata *metadata, rs_error *err);
 /* For an indexed source: every parameter has a weight and the same optimizer state as the others,
- * and the pieces cover each slot exactly. `may_be_absent` may be NULL; it names the parameters
- * that need no slot at all. */
+ * and the stored boxes cover each slot exactly. `may_be_absent` may be NULL; it names the
+ * parameters that need no slot at all. */
 rs_status rs_metadata_check(const rs_metadata *metadata, bool (*may_be_absent)(const rs_param *),
                             rs_faults *faults, rs_error *err);
 /* After a pass: completes the checksums that were read in part with the bytes that no extent
  * holds, which saves reading them again. `block` holds RS_CHECKSUM_BLOCK bytes. */
-rs_status rs_metadata_check_padding(const rs_metadata *metadata, rs_faults *faults, void *box,
+rs_status rs_metadata_check_padding(const rs_metadata *metadata, rs_faults *faults, void *block,
                                     rs_arena *scratch, rs_error *err);
 /* Tells the checksums of each file whether its tensors share bytes. */
 rs_status rs_metadata_find_overlaps(rs_metadata *metadata, rs_arena *scratch, rs_error *err);
