@@ -1,3 +1,4 @@
+/* Reading and writing the .metadata pickle of a DCP folder, and the archives that it points to. */
 #include "container/dcp.h"
 
 #include <stdio.h>
@@ -18,8 +19,8 @@ static bool is_instance(const rs_py *value, const char *class) {
 
 static rs_status add_entry(rs_dcp *dcp, const char *key, const rs_py *record, rs_arena *scratch,
                            rs_error *err) {
-    rs_dcp_entry entry = {key, .record = record,
-                          .is_tensor = is_instance(record, " TensorStorageMetadata")};
+    rs_dcp_entry entry = {
+        .key = key, .record = record, .is_tensor = is_instance(record, " TensorStorageMetadata")};
     const rs_py *properties = rs_py_get(record, "properties");
     if (!key || rs_dcp_find(dcp, key))
         return fail_malformed(dcp, key, err);
@@ -71,7 +72,8 @@ static rs_status add_chunk(dcp_loader *l, const rs_py *index, const rs_py *place
         return rs_fail(err, RS_EUNSUPPORTED,
                        "%s: '%s' is stored through %s, which is not supported", l->dcp->path, key,
                        rs_py_string(rs_py_at(transforms, 0)));
-    rs_dcp_chunk chunk = {.file = rs_map_get(&l->files, name), .range = {offset, length}};
+    rs_dcp_chunk chunk = {.file = rs_map_get(&l->files, name),
+                          .range = {.offset = offset, .size = length}};
     memcpy(chunk.origin, origin.dims, sizeof chunk.origin);
     if (chunk.file == RS_NONE) {
         RS_TRY(rs_step_folder_use(&chunk.file, l->folder, name, err));
@@ -87,7 +89,7 @@ rs_status rs_dcp_load(rs_dcp *out, const rs_step_folder *folder, rs_arena *scrat
     size_t file;
     rs_py *dcp_metadata;
     RS_TRY(rs_step_folder_use(&file, folder, RS_DCP_METADATA, err));
-    *out = (rs_dcp){metadata, .path = metadata->files.items[file]->path};
+    *out = (rs_dcp){.metadata = metadata, .path = metadata->files.items[file]->path};
     RS_TRY(rs_pickle_load(&dcp_metadata, metadata->files.items[file], NULL, scratch, err));
     const rs_py *records = rs_py_get(dcp_metadata, "state_dict_metadata");
     const rs_py *places = rs_py_get(dcp_metadata, "storage_data");
@@ -97,7 +99,7 @@ rs_status rs_dcp_load(rs_dcp *out, const rs_step_folder *folder, rs_arena *scrat
     for (size_t i = 0; i < rs_py_length(records); i++)
         RS_TRY(add_entry(out, rs_py_string(rs_py_key_at(records, i)), rs_py_at(records, i), scratch,
                          err));
-    dcp_loader l = {out, folder, .scratch = scratch};
+    dcp_loader l = {.dcp = out, .folder = folder, .scratch = scratch};
     for (size_t i = 0; i < rs_py_length(places); i++)
         RS_TRY(add_chunk(&l, rs_py_key_at(places, i), rs_py_at(places, i), err));
     for (size_t i = 0; i < rs_py_length(paths); i++) {
@@ -111,7 +113,7 @@ rs_status rs_dcp_load(rs_dcp *out, const rs_step_folder *folder, rs_arena *scrat
     return RS_OK;
 }
 
-/* Nothing in the metadata tells when tensors were saved as safetensors. */
+/* .metadata does not record that tensors were saved as safetensors, so a failed load checks. */
 static rs_status open_chunk(rs_torch_archive *out, const rs_dcp *dcp, const rs_dcp_chunk *chunk,
                             rs_arena *scratch, rs_error *err) {
     rs_status status = rs_torch_load(out, dcp->metadata, chunk->file, chunk->range, scratch, err);
@@ -189,23 +191,6 @@ static void put_size(rs_text *pickle, const char *key, const rs_shape *shape) {
     rs_torch_pickle_size(pickle, shape);
 }
 
-static void put_properties(rs_text *pickle, const char *type, bool is_old) {
-    const char *module = is_old ? OLD_MODULE : MODULE;
-    rs_pickle_instance(pickle, module, "TensorProperties");
-    rs_pickle_begin_tuple(pickle);
-    rs_pickle_global(pickle, "torch", type);
-    rs_pickle_begin_call(pickle, "torch.serialization", "_get_layout");
-    rs_pickle_string(pickle, "torch.strided");
-    rs_pickle_end_call(pickle);
-    rs_pickle_bool(pickle, false); /* requires_grad */
-    rs_pickle_begin_call(pickle, module, is_old ? "MEM_FORMAT_ENCODING" : "_MEM_FORMAT_ENCODING");
-    rs_pickle_integer(pickle, 0); /* contiguous */
-    rs_pickle_end_call(pickle);
-    rs_pickle_bool(pickle, false); /* pin_memory */
-    rs_pickle_end_tuple(pickle);
-    rs_pickle_end_state(pickle);
-}
-
 void rs_dcp_begin_tensor(rs_dcp_writer *w, const char *key, rs_dtype dtype, const rs_shape *shape) {
     rs_dcp_begin_typed(w, key, rs_dtype_spell(dtype, RS_SPELL_LONG), shape);
 }
@@ -215,7 +200,22 @@ void rs_dcp_begin_typed(rs_dcp_writer *w, const char *key, const char *type,
     rs_pickle_string(&w->entries, key);
     rs_pickle_begin_object(&w->entries, MODULE, "TensorStorageMetadata");
     rs_pickle_string(&w->entries, "properties");
-    put_properties(&w->entries, type, w->has_old_classes);
+    rs_text *pickle = &w->entries;
+    const char *module = w->has_old_classes ? OLD_MODULE : MODULE;
+    rs_pickle_instance(pickle, module, "TensorProperties");
+    rs_pickle_begin_tuple(pickle);
+    rs_pickle_global(pickle, "torch", type);
+    rs_pickle_begin_call(pickle, "torch.serialization", "_get_layout");
+    rs_pickle_string(pickle, "torch.strided");
+    rs_pickle_end_call(pickle);
+    rs_pickle_bool(pickle, false); /* requires_grad */
+    rs_pickle_begin_call(pickle, module,
+                         w->has_old_classes ? "MEM_FORMAT_ENCODING" : "_MEM_FORMAT_ENCODING");
+    rs_pickle_integer(pickle, 0); /* contiguous */
+    rs_pickle_end_call(pickle);
+    rs_pickle_bool(pickle, false); /* pin_memory */
+    rs_pickle_end_tuple(pickle);
+    rs_pickle_end_state(pickle);
     put_size(&w->entries, "size", shape);
     rs_pickle_string(&w->entries, "chunks");
     rs_pickle_begin_list(&w->entries);

@@ -57,7 +57,7 @@ static rs_status read_hexadecimal(const char **out, rs_metadata *metadata,
     return RS_OK;
 }
 
-/* Each parameter has a step, and may have settings, but few of those differ. */
+/* Equal archives are stored once, since most parameters have the same step and settings. */
 static rs_status keep_bytes(rs_dcp_keeper *k, const rs_dcp_entry *entry, rs_arena *scratch,
                             rs_error *err) {
     const char *hex;
@@ -77,7 +77,7 @@ static rs_status keep_bytes(rs_dcp_keeper *k, const rs_dcp_entry *entry, rs_aren
     return rs_map_put(&k->archives, hex, entry - k->dcp->entries.items, k->scratch, err);
 }
 
-/* The metadata lists the boxes apart from their places, though usually in the same order. */
+/* .metadata lists the chunks' shapes apart from their byte ranges, usually in the same order. */
 static bool find_box(rs_dcp_box *out, const rs_dcp_entry *entry, const rs_dcp_chunk *chunk) {
     const rs_py *boxes = rs_py_get(entry->record, "chunks");
     size_t count = rs_py_length(boxes);
@@ -106,12 +106,12 @@ static rs_status keep_in_place(rs_dcp_keeper *k, const rs_dcp_entry *entry, rs_e
     if (type && type->kind == RS_PY_GLOBAL && rs_starts_with(type->text, "torch "))
         RS_TRY(rs_arena_printf(&kept.type, arena, err, "%s", type->text + strlen("torch ")));
     RS_EACH (chunk, entry->chunks) {
-        large_chunk place = {.file = metadata->files.items[chunk->file], .range = chunk->range};
-        if (entry->is_tensor && !(kept.type && find_box(&place.box, entry, chunk)))
+        large_chunk stored = {.file = metadata->files.items[chunk->file], .range = chunk->range};
+        if (entry->is_tensor && !(kept.type && find_box(&stored.box, entry, chunk)))
             return rs_fail(err, RS_ECORRUPT, "%s is damaged: its record of '%s' is malformed",
                            k->dcp->path, entry->key);
         RS_TRY_IN_SCRATCH(header, check_archive(metadata, chunk, false, &header, err));
-        RS_PUSH(kept.chunks, place, arena, err);
+        RS_PUSH(kept.chunks, stored, arena, err);
     }
     const char *key;
     RS_TRY(rs_arena_printf(&key, arena, err, "%s", entry->key));

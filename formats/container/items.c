@@ -1,3 +1,4 @@
+/* Write items as arrays of a safetensors file or of a pickle. */
 #include "container/items.h"
 
 #include "container/pickle.h"

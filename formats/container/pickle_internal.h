@@ -1,4 +1,4 @@
-/* What the files of the pickle codec share. */
+/* What the files of the pickle reader and writer share. */
 #ifndef RS_CONTAINER_PICKLE_INTERNAL_H
 #define RS_CONTAINER_PICKLE_INTERNAL_H
 

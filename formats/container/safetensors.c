@@ -17,19 +17,20 @@ bool rs_safetensors_probe(const char *head) {
 
 /* ---- Reading. ---- */
 
-static rs_status read_header_length(uint64_t *length, rs_file *file, rs_error *err) {
-    RS_TRY(rs_lfs_refuse_pointer(file, err));
-    RS_TRY(rs_file_read(length, file, 0, LENGTH_BYTES, err));
-    if (*length > LARGEST_HEADER)
-        return rs_fail(err, RS_ECORRUPT,
-                       "%s is not a safetensors file, or is damaged: its header would be %" PRIu64
-                       " bytes long, and the limit is %" PRIu64,
-                       file->path, *length, LARGEST_HEADER);
-    return rs_file_check_range(file, LENGTH_BYTES, *length, err);
-}
-
-static rs_status parse_range(rs_array *array, const json_object *range, uint64_t data_start,
+static rs_status parse_array(rs_array *array, const json_object *entry, uint64_t data_start,
                              rs_error *err) {
+    const char *dtype = rs_json_string(rs_json_get(entry, "dtype"));
+    if (!dtype)
+        return rs_fail(err, RS_ECORRUPT, "it has no dtype");
+    array->dtype = rs_dtype_parse(dtype, RS_SPELL_SAFETENSORS);
+    if (array->dtype == RS_NO_DTYPE)
+        return rs_fail(err, RS_EUNSUPPORTED, "its dtype '%s' is not supported", dtype);
+    if (!rs_json_shape(&array->shape, rs_json_get(entry, "shape")))
+        return rs_fail(err, RS_ECORRUPT,
+                       "its shape is not a list of at most %d sizes, with at most %" PRIu64
+                       " elements in all",
+                       RS_MAX_DIMS, RS_MAX_ELEMENTS);
+    const json_object *range = rs_json_get(entry, "data_offsets");
     int64_t begin;
     int64_t end;
     if (rs_json_length(range) != 2 || !rs_json_integer(&begin, rs_json_at(range, 0)) ||
@@ -44,34 +45,6 @@ static rs_status parse_range(rs_array *array, const json_object *range, uint64_t
     return RS_OK;
 }
 
-static rs_status parse_array(rs_array *array, const json_object *entry, uint64_t data_start,
-                             rs_error *err) {
-    const char *dtype = rs_json_string(rs_json_get(entry, "dtype"));
-    if (!dtype)
-        return rs_fail(err, RS_ECORRUPT, "it has no dtype");
-    array->dtype = rs_dtype_parse(dtype, RS_SPELL_SAFETENSORS);
-    if (array->dtype == RS_NO_DTYPE)
-        return rs_fail(err, RS_EUNSUPPORTED, "its dtype '%s' is not supported", dtype);
-    if (!rs_json_shape(&array->shape, rs_json_get(entry, "shape")))
-        return rs_fail(err, RS_ECORRUPT,
-                       "its shape is not a list of at most %d sizes, with at most %" PRIu64
-                       " elements in all",
-                       RS_MAX_DIMS, RS_MAX_ELEMENTS);
-    return parse_range(array, rs_json_get(entry, "data_offsets"), data_start, err);
-}
-
-static rs_status keep_metadata(rs_safetensors *out, json_object *metadata, rs_arena *arena,
-                               rs_error *err) {
-    if (metadata && !json_object_is_type(metadata, json_type_object))
-        return rs_fail(err, RS_ECORRUPT, METADATA_KEY " is not an object");
-    RS_JSON_EACH (member, metadata)
-        if (!rs_json_string(member.value))
-            return rs_fail(err, RS_ECORRUPT, "'%s' in " METADATA_KEY " is not a string",
-                           member.key);
-    out->metadata = json_object_get(metadata);
-    return rs_json_own(out->metadata, arena, err);
-}
-
 static rs_status parse_members(rs_safetensors *out, const json_object *header, uint64_t data_start,
                                rs_arena *arena, rs_error *err) {
     RS_JSON_EACH (member, header) {
@@ -83,7 +56,15 @@ static rs_status parse_members(rs_safetensors *out, const json_object *header, u
         RS_TRY(rs_arena_printf(&array.key, arena, err, "%s", member.key));
         RS_PUSH(out->arrays, array, arena, err);
     }
-    return keep_metadata(out, rs_json_get(header, METADATA_KEY), arena, err);
+    json_object *metadata = rs_json_get(header, METADATA_KEY);
+    if (metadata && !json_object_is_type(metadata, json_type_object))
+        return rs_fail(err, RS_ECORRUPT, METADATA_KEY " is not an object");
+    RS_JSON_EACH (member, metadata)
+        if (!rs_json_string(member.value))
+            return rs_fail(err, RS_ECORRUPT, "'%s' in " METADATA_KEY " is not a string",
+                           member.key);
+    out->metadata = json_object_get(metadata);
+    return rs_json_own(out->metadata, arena, err);
 }
 
 /* Empty tensors share their offset with a neighbour, and go before it. */
@@ -122,7 +103,14 @@ static rs_status check_coverage(const rs_safetensors *contents, const rs_file *f
 static rs_status load(rs_safetensors *out, rs_file *file, rs_arena *scratch, rs_arena *arena,
                       rs_error *err) {
     uint64_t length;
-    RS_TRY(read_header_length(&length, file, err));
+    RS_TRY(rs_lfs_refuse_pointer(file, err));
+    RS_TRY(rs_file_read(&length, file, 0, LENGTH_BYTES, err));
+    if (length > LARGEST_HEADER)
+        return rs_fail(err, RS_ECORRUPT,
+                       "%s is not a safetensors file, or is damaged: its header would be %" PRIu64
+                       " bytes long, and the limit is %" PRIu64,
+                       file->path, length, LARGEST_HEADER);
+    RS_TRY(rs_file_check_range(file, LENGTH_BYTES, length, err));
     char *text;
     RS_NEW(text, length, scratch, err);
     RS_TRY(rs_file_read(text, file, LENGTH_BYTES, length, err));
@@ -137,11 +125,9 @@ static rs_status load(rs_safetensors *out, rs_file *file, rs_arena *scratch, rs_
 
 /* The parsed header is far larger than the result, so it does not outlive the call. */
 rs_status rs_safetensors_load(rs_safetensors *out, rs_file *file, rs_arena *arena, rs_error *err) {
-    rs_arena scratch = {0};
     *out = (rs_safetensors){0};
-    rs_status status = load(out, file, &scratch, arena, err);
-    rs_arena_free(&scratch);
-    return status;
+    RS_TRY_IN_SCRATCH(scratch, load(out, file, &scratch, arena, err));
+    return RS_OK;
 }
 
 /* ---- Writing. ---- */
@@ -161,17 +147,6 @@ static rs_status check_keys(const header_order *order, rs_arena *scratch, rs_err
     return RS_OK;
 }
 
-static void put_array(rs_json_writer *json, const rs_array *array, uint64_t begin) {
-    rs_json_begin_object(json, array->key);
-    rs_json_put_string(json, "dtype", rs_dtype_spell(array->dtype, RS_SPELL_SAFETENSORS));
-    rs_json_put_shape(json, "shape", &array->shape);
-    rs_json_begin_array(json, "data_offsets");
-    rs_json_put_integer(json, NULL, (int64_t)begin);
-    rs_json_put_integer(json, NULL, (int64_t)(begin + rs_array_bytes(array)));
-    rs_json_end_array(json);
-    rs_json_end_object(json);
-}
-
 static rs_status format_header(rs_text *header, const header_order *order,
                                const char *const *metadata, rs_error *err) {
     rs_json_writer json = {.text = header};
@@ -184,8 +159,16 @@ static rs_status format_header(rs_text *header, const header_order *order,
     }
     uint64_t begin = 0;
     RS_EACH (entry, *order) {
-        put_array(&json, &(*entry)->array, begin);
-        begin += rs_array_bytes(&(*entry)->array);
+        const rs_array *array = &(*entry)->array;
+        rs_json_begin_object(&json, array->key);
+        rs_json_put_string(&json, "dtype", rs_dtype_spell(array->dtype, RS_SPELL_SAFETENSORS));
+        rs_json_put_shape(&json, "shape", &array->shape);
+        rs_json_begin_array(&json, "data_offsets");
+        rs_json_put_integer(&json, NULL, (int64_t)begin);
+        begin += rs_array_bytes(array);
+        rs_json_put_integer(&json, NULL, (int64_t)begin);
+        rs_json_end_array(&json);
+        rs_json_end_object(&json);
     }
     rs_json_end_object(&json);
     rs_text_printf(header, "%*s", (int)(rs_round_up(header->size, 8) - header->size), "");
@@ -217,8 +200,6 @@ static rs_status lay_out(rs_file_plan *file_plan, rs_safetensors_entry *entries,
 
 rs_status rs_safetensors_plan(rs_file_plan *file_plan, rs_safetensors_entry *entries, size_t count,
                               const char *const *metadata, rs_error *err) {
-    rs_arena scratch = {0};
-    rs_status status = lay_out(file_plan, entries, count, metadata, &scratch, err);
-    rs_arena_free(&scratch);
-    return status;
+    RS_TRY_IN_SCRATCH(scratch, lay_out(file_plan, entries, count, metadata, &scratch, err));
+    return RS_OK;
 }

@@ -1,3 +1,4 @@
+/* Sets of safetensors files with an index, as transformers and PaddleNLP save them. */
 #include "container/shard_set.h"
 
 #include "container/safetensors.h"
@@ -34,17 +35,6 @@ typedef struct set_loader {
     rs_error *err;
 } set_loader;
 
-static rs_status check_listed(set_loader *l, const char *key, const char *name) {
-    const char *listed = rs_json_string(rs_json_get(l->weight_map, key));
-    if (!l->weight_map || rs_same(listed, name))
-        return rs_map_put(&l->found, key, 0, l->arena, l->err);
-    if (listed && l->allows_repeats)
-        return RS_OK;
-    return rs_fail(l->err, RS_ECORRUPT,
-                   "%s/%s holds '%s', but %s puts it in %s; they are from different checkpoints",
-                   l->source->folder, name, key, l->index_name.text, listed ? listed : "no file");
-}
-
 static rs_status load_file(set_loader *l, const char *name) {
     size_t file;
     rs_safetensors contents;
@@ -55,23 +45,19 @@ static rs_status load_file(set_loader *l, const char *name) {
     if (l->set->arrays.count == 0)
         l->set->metadata = contents.metadata;
     RS_EACH (array, contents.arrays) {
-        RS_TRY(check_listed(l, array->key, name));
-        RS_PUSH(l->set->arrays, ((rs_filed_array){*array, file}), l->arena, l->err);
+        const char *listed = rs_json_string(rs_json_get(l->weight_map, array->key));
+        if (!l->weight_map || rs_same(listed, name))
+            RS_TRY(rs_map_put(&l->found, array->key, 0, l->arena, l->err));
+        else if (!listed || !l->allows_repeats)
+            return rs_fail(
+                l->err, RS_ECORRUPT,
+                "%s/%s holds '%s', but %s puts it in %s; they are from different checkpoints",
+                l->source->folder, name, array->key, l->index_name.text,
+                listed ? listed : "no file");
+        RS_PUSH(l->set->arrays, ((rs_filed_array){.array = *array, .file = file}), l->arena,
+                l->err);
     }
     return RS_OK;
-}
-
-static rs_status load_listed(set_loader *l, const char *key, const char *name) {
-    if (!name)
-        return rs_fail(l->err, RS_ECORRUPT, "%s/%s gives no file name for '%s'", l->source->folder,
-                       l->index_name.text, key);
-    if (rs_map_get(&l->loaded, name) == RS_NONE)
-        RS_TRY(load_file(l, name));
-    if (rs_map_get(&l->found, key) != RS_NONE)
-        return RS_OK;
-    return rs_fail(l->err, RS_ECORRUPT,
-                   "%s/%s lacks '%s', which %s puts there; they are from different checkpoints",
-                   l->source->folder, name, key, l->index_name.text);
 }
 
 /* The index's first file says how many there are. */
@@ -95,7 +81,11 @@ static rs_status load_numbered(set_loader *l, const char *stem) {
 static rs_status load_set(rs_shard_set *out, rs_source *source, const char *stem, bool is_of_ranks,
                           rs_arena *arena, rs_error *err) {
     *out = (rs_shard_set){0};
-    set_loader l = {out, source, file_name(stem, INDEX_SUFFIX), .arena = arena, .err = err};
+    set_loader l = {.set = out,
+                    .source = source,
+                    .index_name = file_name(stem, INDEX_SUFFIX),
+                    .arena = arena,
+                    .err = err};
     rs_label single = file_name(stem, SINGLE_SUFFIX);
     if (rs_source_has(source, single.text) || !rs_source_has(source, l.index_name.text))
         return load_file(&l, single.text);
@@ -107,8 +97,19 @@ static rs_status load_set(rs_shard_set *out, rs_source *source, const char *stem
     l.allows_repeats = is_of_ranks;
     if (is_of_ranks)
         RS_TRY(load_numbered(&l, stem));
-    RS_JSON_EACH (entry, l.weight_map)
-        RS_TRY(load_listed(&l, entry.key, rs_json_string(entry.value)));
+    RS_JSON_EACH (entry, l.weight_map) {
+        const char *name = rs_json_string(entry.value);
+        if (!name)
+            return rs_fail(err, RS_ECORRUPT, "%s/%s gives no file name for '%s'", source->folder,
+                           l.index_name.text, entry.key);
+        if (rs_map_get(&l.loaded, name) == RS_NONE)
+            RS_TRY(load_file(&l, name));
+        if (rs_map_get(&l.found, entry.key) == RS_NONE)
+            return rs_fail(
+                err, RS_ECORRUPT,
+                "%s/%s lacks '%s', which %s puts there; they are from different checkpoints",
+                source->folder, name, entry.key, l.index_name.text);
+    }
     return RS_OK;
 }
 
@@ -124,12 +125,12 @@ rs_status rs_shard_set_load_ranks(rs_shard_set *out, rs_source *source, const ch
 
 /* ---- Writing. ---- */
 
-typedef struct shard_plan {
+typedef struct file_split {
     RS_ARRAY(rs_write_items) files; /* each borrows a run of the caller's items */
     uint64_t bytes;
-} shard_plan;
+} file_split;
 
-static rs_status plan_shards(shard_plan *plan, rs_plan *target, const rs_write_items *items,
+static rs_status split_items(file_split *plan, rs_plan *target, const rs_write_items *items,
                              uint64_t most_bytes, rs_error *err) {
     uint64_t filled = 0;
     RS_EACH (item, *items) {
@@ -147,14 +148,15 @@ static rs_status plan_shards(shard_plan *plan, rs_plan *target, const rs_write_i
     return RS_OK;
 }
 
-static rs_label shard_name(const char *stem, const shard_plan *plan, const rs_write_items *file) {
+static rs_label numbered_name(const char *stem, const file_split *plan,
+                              const rs_write_items *file) {
     rs_label name;
     snprintf(name.text, sizeof name.text, NUMBERED_NAME, stem,
              (size_t)(file - plan->files.items) + 1, plan->files.count);
     return name;
 }
 
-static rs_status plan_index(rs_plan *target, const char *stem, const shard_plan *plan,
+static rs_status plan_index(rs_plan *target, const char *stem, const file_split *plan,
                             const rs_shard_style *style, rs_error *err) {
     size_t index;
     RS_TRY(rs_plan_add_file(&index, target, file_name(stem, INDEX_SUFFIX).text, err));
@@ -172,7 +174,7 @@ static rs_status plan_index(rs_plan *target, const char *stem, const shard_plan 
     rs_json_begin_object(&json, "weight_map");
     RS_EACH (file, plan->files)
         RS_EACH (item, *file)
-            rs_json_put_string(&json, item->key, shard_name(stem, plan, file).text);
+            rs_json_put_string(&json, item->key, numbered_name(stem, plan, file).text);
     rs_json_end_object(&json);
     if (style->switch_name)
         rs_json_put_bool(&json, style->switch_name, style->switch_value);
@@ -184,13 +186,13 @@ static rs_status plan_index(rs_plan *target, const char *stem, const shard_plan 
 rs_status rs_shard_set_plan(rs_plan *target, const char *stem, const rs_write_items *items,
                             const rs_shard_style *style, rs_error *err) {
     const char *const *metadata = style->metadata;
-    shard_plan plan = {0};
-    RS_TRY(plan_shards(&plan, target, items, style->most_bytes, err));
+    file_split plan = {0};
+    RS_TRY(split_items(&plan, target, items, style->most_bytes, err));
     if (plan.files.count <= 1 && !style->is_always_indexed)
         return rs_plan_safetensors(target, file_name(stem, SINGLE_SUFFIX).text, items, metadata,
                                    err);
     RS_EACH (file, plan.files)
-        RS_TRY(
-            rs_plan_safetensors(target, shard_name(stem, &plan, file).text, file, metadata, err));
+        RS_TRY(rs_plan_safetensors(target, numbered_name(stem, &plan, file).text, file, metadata,
+                                   err));
     return plan_index(target, stem, &plan, style, err);
 }

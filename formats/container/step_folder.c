@@ -1,3 +1,4 @@
+/* Pointer files such as `latest`, and the step folders that they name. */
 #include "container/step_folder.h"
 
 #include "store/folder.h"
@@ -11,7 +12,6 @@ rs_status rs_read_pointer(const char **out, rs_source *source, const char *name,
     const char *text;
     RS_TRY(rs_source_use(&file, source, name, err));
     RS_TRY(rs_file_read_all(&text, metadata->files.items[file], metadata->arena, err));
-    text += rs_starts_with(text, RS_BYTE_ORDER_MARK) ? strlen(RS_BYTE_ORDER_MARK) : 0;
     size_t length = strlen(text);
     while (length > 0 && isspace((unsigned char)text[length - 1]))
         length--;
@@ -25,7 +25,7 @@ rs_status rs_read_pointer(const char **out, rs_source *source, const char *name,
 rs_status rs_step_folder_enter(rs_step_folder *out, rs_source *source, const char *name,
                                rs_error *err) {
     rs_arena *arena = source->metadata->arena;
-    *out = (rs_step_folder){source, "", source->names};
+    *out = (rs_step_folder){.source = source, .prefix = "", .names = source->names};
     if (!name)
         return RS_OK;
     const char *path;

@@ -8,27 +8,27 @@
 #include <math.h>
 
 /* Settings that choose an implementation. They change no result, and so are the job's own. */
-static const char *const switches[] = {"fused", "foreach", "capturable", "differentiable"};
+static const char *const kernel_keys[] = {"fused", "foreach", "capturable", "differentiable"};
 
-typedef struct grouper {
+typedef struct group_planner {
     rs_torch_plan *plan;
     rs_plan *target;
     rs_arena *arena;
     const json_object *of_source; /* its groups, or NULL */
     const json_object *of_job;    /* the same from --like */
     bool names_members;           /* so a group can list a parameter that has no state */
-    size_t *unplaced;      /* by parameter: its shard while that has no group, or else RS_NONE */
+    size_t *ungrouped;     /* by parameter: its shard while that has no group, or else RS_NONE */
     size_t *source_groups; /* by parameter: its group in the source plus 1, or 0 */
     rs_error *err;
-} grouper;
+} group_planner;
 
-/* A group in the making. Either of its two sets of settings may be NULL. */
-typedef struct file_plan {
+/* A group of the target, with its settings in the source and in --like. Either may be NULL. */
+typedef struct new_group {
     rs_indices shards;
     const json_object *of_source;
     const json_object *of_job;
     bool decays; /* where the source has only one weight decay for the whole model */
-} file_plan;
+} new_group;
 
 /* ---- Settings. ---- */
 
@@ -36,7 +36,7 @@ static bool has_key(const json_object *settings, const char *key) {
     return json_object_object_get_ex(settings, key, NULL);
 }
 
-static bool holds_slot(const grouper *g, const rs_indices *shards, int slot) {
+static bool holds_slot(const group_planner *g, const rs_indices *shards, int slot) {
     RS_EACH (shard, *shards)
         if (slot >= 0 && rs_param_has(rs_plan_param(g->target, *shard), slot))
             return true;
@@ -44,12 +44,12 @@ static bool holds_slot(const grouper *g, const rs_indices *shards, int slot) {
 }
 
 /* A group without state is Adam's unless its settings are another optimizer's. */
-static bool is_adams(const grouper *g, const file_plan *d) {
-    const json_object *known = d->of_source ? d->of_source : d->of_job;
-    if (holds_slot(g, &d->shards, RS_MOMENT2))
+static bool is_adam(const group_planner *g, const new_group *next) {
+    const json_object *known = next->of_source ? next->of_source : next->of_job;
+    if (holds_slot(g, &next->shards, RS_MOMENT2))
         return true;
     for (int slot = RS_MOMENT1; slot < g->target->metadata.model.slot_count; slot++)
-        if (holds_slot(g, &d->shards, slot))
+        if (holds_slot(g, &next->shards, slot))
             return false;
     return !known || has_key(known, "betas");
 }
@@ -78,18 +78,18 @@ static void put_members(rs_json_writer *json, const json_object *settings) {
 
 /* A job's loader needs every key that its own Adam has: torch's, DeepSpeed's or Apex's. These are
  * how the optimizers that lack such a key behave. */
-static void put_adams_keys(rs_json_writer *json, const grouper *g, const file_plan *d) {
+static void put_adam_defaults(rs_json_writer *json, const group_planner *g, const new_group *next) {
     const rs_run_state *run = &g->target->metadata.run;
     int maximum = rs_model_find_slot(&g->target->metadata.model, "max_exp_avg_sq");
     put_known(json, "lr", rs_run_state_current_rate(run));
-    if (rs_json_get(d->of_source, "lr") && !rs_json_get(d->of_source, "max_lr"))
-        rs_json_put_value(json, "initial_lr", rs_json_get(d->of_source, "lr"));
+    if (rs_json_get(next->of_source, "lr") && !rs_json_get(next->of_source, "max_lr"))
+        rs_json_put_value(json, "initial_lr", rs_json_get(next->of_source, "lr"));
     else
         put_known(json, "initial_lr", run->learning_rate);
     put_betas(json, run->beta1, run->beta2);
     put_known(json, "eps", run->epsilon);
-    put_known(json, "weight_decay", d->decays ? run->weight_decay : 0);
-    rs_json_put_bool(json, "amsgrad", holds_slot(g, &d->shards, maximum));
+    put_known(json, "weight_decay", next->decays ? run->weight_decay : 0);
+    rs_json_put_bool(json, "amsgrad", holds_slot(g, &next->shards, maximum));
     rs_json_put_bool(json, "maximize", false);
     rs_json_put_bool(json, "capturable", false);
     rs_json_put_bool(json, "differentiable", false);
@@ -104,83 +104,73 @@ static double or_given(double of_source, rs_setting given) {
 }
 
 /* What the source or --settings says of the whole run counts before the groups of --like. */
-static void put_run_settings(rs_json_writer *json, const grouper *g, const file_plan *d) {
+static void put_run_settings(rs_json_writer *json, const group_planner *g, const new_group *next) {
     const rs_run_state *own = &g->target->source->run;
     const rs_run_state *run = &g->target->metadata.run;
     const rs_settings *given = &g->target->request->settings;
     double decay = or_given(own->weight_decay, given->weight_decay);
     put_known(json, "lr", or_given(rs_run_state_current_rate(own), given->lr));
-    if (!d->of_source)
+    if (!next->of_source)
         put_known(json, "initial_lr", or_given(own->learning_rate, given->lr));
-    put_known(json, "weight_decay", d->decays || isnan(decay) ? decay : 0);
-    if (!is_adams(g, d))
+    put_known(json, "weight_decay", next->decays || isnan(decay) ? decay : 0);
+    if (!is_adam(g, next))
         return;
     if (!isnan(or_given(own->beta1, given->beta1)) || !isnan(or_given(own->beta2, given->beta2)))
         put_betas(json, run->beta1, run->beta2);
     put_known(json, "eps", or_given(own->epsilon, given->epsilon));
 }
 
-static void put_switches(rs_json_writer *json, const grouper *g, const file_plan *d) {
-    rs_choice fused = g->target->request->settings.fused;
-    for (size_t i = 0; i < RS_COUNT(switches); i++)
-        if (has_key(d->of_job, switches[i]))
-            rs_json_put_value(json, switches[i], rs_json_get(d->of_job, switches[i]));
-    if (fused != RS_UNSET)
-        rs_json_put_bool(json, "fused", fused == RS_YES);
-    if (fused == RS_YES) /* which excludes it */
-        rs_json_put_string(json, "foreach", NULL);
-}
-
-static rs_status check_complete(const grouper *g, const file_plan *d, const json_object *settings) {
+/* Writes the settings from the lowest precedence to the highest, as a later key replaces an earlier
+ * one. A target in the source's own format gets its groups unchanged. */
+static rs_status add_group(group_planner *g, const new_group *next) {
     const rs_plan *target = g->target;
-    if (!is_adams(g, d) && !d->of_source && !d->of_job)
+    bool is_module = rs_same(target->metadata.layout.framework, RS_CANONICAL);
+    bool is_own = is_module && g->plan->own && next->of_source && !next->of_job;
+    rs_json_writer json = {.arena = g->arena};
+    if (next->shards.count == 0 && !(is_module && (next->of_source || next->of_job)))
+        return RS_OK;
+    rs_json_begin_object(&json, NULL);
+    if (is_adam(g, next) && !is_own)
+        put_adam_defaults(&json, g, next);
+    put_members(&json, next->of_job);
+    if (!is_own)
+        put_run_settings(&json, g, next);
+    put_members(&json, next->of_source);
+    rs_choice fused = target->request->settings.fused;
+    for (size_t i = 0; i < RS_COUNT(kernel_keys); i++)
+        if (has_key(next->of_job, kernel_keys[i]))
+            rs_json_put_value(&json, kernel_keys[i], rs_json_get(next->of_job, kernel_keys[i]));
+    if (fused != RS_UNSET)
+        rs_json_put_bool(&json, "fused", fused == RS_YES);
+    if (fused == RS_YES) /* PyTorch refuses fused together with foreach */
+        rs_json_put_string(&json, "foreach", NULL);
+    rs_json_end_object(&json);
+    rs_torch_group group = {.shards = next->shards};
+    RS_TRY(rs_json_tree(&group.settings, &json, g->err));
+    RS_PUSH(g->plan->groups, group, g->arena, g->err);
+    if (is_own)
+        return RS_OK;
+
+    if (!is_adam(g, next) && !next->of_source && !next->of_job)
         return rs_fail(g->err, RS_EUSAGE,
                        "%s holds the state of another optimizer than Adam, but not its settings, "
                        "and a %s checkpoint's replace the job's as it loads. Give a checkpoint of "
                        "the new job as --like",
                        target->source->path, target->metadata.format);
-    if (!is_adams(g, d))
+    if (!is_adam(g, next))
         return RS_OK;
-    unsigned missing = (has_key(settings, "lr") ? 0 : RS_SETTING_LR) |
-                       (has_key(settings, "betas") ? 0 : RS_SETTING_BETAS) |
-                       (has_key(settings, "eps") ? 0 : RS_SETTING_EPSILON) |
-                       (has_key(settings, "weight_decay") ? 0 : RS_SETTING_WEIGHT_DECAY);
+    g->plan->lacks_fused |=
+        !has_key(next->of_source, "fused") && !next->of_job && fused == RS_UNSET;
+    unsigned missing = (has_key(group.settings, "lr") ? 0 : RS_SETTING_LR) |
+                       (has_key(group.settings, "betas") ? 0 : RS_SETTING_BETAS) |
+                       (has_key(group.settings, "eps") ? 0 : RS_SETTING_EPSILON) |
+                       (has_key(group.settings, "weight_decay") ? 0 : RS_SETTING_WEIGHT_DECAY);
     return rs_plan_require_settings(target, missing, g->err);
-}
-
-/* Of two members with one key the last counts. A job of the source's own kind gets its groups as
- * they were. */
-static rs_status add_group(grouper *g, const file_plan *d) {
-    const rs_plan *target = g->target;
-    bool is_module = rs_same(target->metadata.layout.framework, RS_CANONICAL);
-    bool is_own = is_module && g->plan->own && d->of_source && !d->of_job;
-    rs_text text = {.arena = g->arena};
-    rs_json_writer json = {.text = &text};
-    if (d->shards.count == 0 && !(is_module && (d->of_source || d->of_job)))
-        return RS_OK;
-    rs_json_begin_object(&json, NULL);
-    if (is_adams(g, d) && !is_own)
-        put_adams_keys(&json, g, d);
-    put_members(&json, d->of_job);
-    if (!is_own)
-        put_run_settings(&json, g, d);
-    put_members(&json, d->of_source);
-    put_switches(&json, g, d);
-    rs_json_end_object(&json);
-    rs_torch_group group = {.shards = d->shards};
-    RS_TRY(rs_text_check(&text, g->err));
-    RS_TRY(rs_json_parse(&group.settings, text.bytes, text.size, g->arena, g->err));
-    RS_PUSH(g->plan->groups, group, g->arena, g->err);
-    if (is_own)
-        return RS_OK;
-    g->plan->lacks_fused |= is_adams(g, d) && !has_key(d->of_source, "fused") && !d->of_job &&
-                            target->request->settings.fused == RS_UNSET;
-    return check_complete(g, d, group.settings);
 }
 
 /* ---- Members. ---- */
 
-static size_t member_at(const grouper *g, const json_object *group, size_t index) {
+static size_t member_at(const group_planner *g, const json_object *group, size_t index) {
     const char *name = rs_json_string(rs_json_at(rs_json_get(group, "params"), index));
     return name ? rs_map_get(&g->target->metadata.model.by_name, name) : RS_NONE;
 }
@@ -191,7 +181,7 @@ static size_t member_count(const json_object *group) {
 
 /* A member without state is frozen, or has had no gradient. Where the job trains it, its place in a
  * flat buffer would be missing, and all that follow would shift. */
-static rs_status check_idle(bool *is_listed, const grouper *g, size_t index) {
+static rs_status check_idle(bool *is_listed, const group_planner *g, size_t index) {
     rs_plan *target = g->target;
     const rs_param *param = &target->metadata.model.params.items[index];
     const rs_model *job = &target->reference->model;
@@ -216,14 +206,6 @@ static int by_index(const void *a, const void *b) {
     return rs_compare_u64(*(const size_t *)a, *(const size_t *)b);
 }
 
-/* A model builds its experts in one order if it stacks them, and in another if not. */
-static bool keeps_order(const grouper *g) {
-    const rs_plan *target = g->target;
-    const rs_metadata *origin = g->of_job ? target->reference : target->source;
-    return rs_same(origin->layout.dialect, RS_STACKED_DIALECT) ==
-           rs_same(target->metadata.layout.dialect, RS_STACKED_DIALECT);
-}
-
 static bool have_same_settings(const json_object *a, const json_object *b) {
     RS_JSON_EACH (setting, a)
         if (!rs_same(setting.key, "params") && !rs_same(setting.key, "param_names") &&
@@ -236,64 +218,68 @@ static bool has_decay(const json_object *group) {
     return json_object_get_double(rs_json_get(group, "weight_decay")) != 0;
 }
 
-/* A job without any weight decay does not show where the source's belongs: on the matrices. */
-static bool decays(const grouper *g, const file_plan *d) {
-    if (!d->of_job || has_decay(d->of_job))
+/* Whether the source's weight decay applies to a group of --like. If that job has no decay at all,
+ * it applies to the groups with matrices. */
+static bool decays(const group_planner *g, const new_group *next) {
+    if (!next->of_job || has_decay(next->of_job))
         return true;
     for (size_t i = 0; i < rs_json_length(g->of_job); i++)
         if (has_decay(rs_json_at(g->of_job, i)))
             return false;
-    RS_EACH (shard, d->shards)
+    RS_EACH (shard, next->shards)
         if (g->target->metadata.layout.shards.items[*shard].shape.ndim > 1)
             return true;
     return false;
 }
 
-static rs_status copy_group(grouper *g, const json_object *group) {
-    file_plan d = {.of_job = g->of_job ? group : NULL, .of_source = g->of_job ? NULL : group};
+static rs_status copy_group(group_planner *g, const json_object *group) {
+    new_group next = {.of_job = g->of_job ? group : NULL, .of_source = g->of_job ? NULL : group};
     const char *odd = NULL; /* a member whose settings in the source are not the first one's */
     for (size_t i = 0; i < member_count(group); i++) {
         size_t param = member_at(g, group, i);
         bool is_listed = false;
         if (param != RS_NONE)
             RS_TRY(check_idle(&is_listed, g, param));
-        if (!is_listed || g->unplaced[param] == RS_NONE)
+        if (!is_listed || g->ungrouped[param] == RS_NONE)
             continue;
-        RS_PUSH(d.shards, g->unplaced[param], g->arena, g->err);
-        g->unplaced[param] = RS_NONE;
+        RS_PUSH(next.shards, g->ungrouped[param], g->arena, g->err);
+        g->ungrouped[param] = RS_NONE;
         size_t number = g->source_groups[param];
-        const json_object *origin = number ? rs_json_at(g->of_source, number - 1) : d.of_source;
-        d.of_source = d.of_source ? d.of_source : origin;
-        if (!odd && origin != d.of_source && !have_same_settings(origin, d.of_source))
+        const json_object *origin = number ? rs_json_at(g->of_source, number - 1) : next.of_source;
+        next.of_source = next.of_source ? next.of_source : origin;
+        if (!odd && origin != next.of_source && !have_same_settings(origin, next.of_source))
             odd = g->target->metadata.model.params.items[param].name;
     }
-    if (!keeps_order(g))
-        RS_SORT(d.shards, by_index);
+    /* A model builds its experts in one order if it stacks them, and in another if not. */
+    const rs_metadata *ordered_by = g->of_job ? g->target->reference : g->target->source;
+    if (rs_same(ordered_by->layout.dialect, RS_STACKED_DIALECT) !=
+        rs_same(g->target->metadata.layout.dialect, RS_STACKED_DIALECT))
+        RS_SORT(next.shards, by_index);
     if (odd)
         RS_TRY(rs_plan_lose(g->target, "groups", g->err,
                             "the settings of '%s', which the job's group %zu joins with "
                             "parameters that had others",
                             odd, g->plan->groups.count));
-    d.decays = decays(g, &d);
-    return add_group(g, &d);
+    next.decays = decays(g, &next);
+    return add_group(g, &next);
 }
 
 /* Paddle's Trainer and ours have no groups, and decay neither norms nor biases. */
-static rs_status group_by_shape(grouper *g) {
+static rs_status group_by_shape(group_planner *g) {
     rs_metadata *metadata = &g->target->metadata;
-    file_plan matrices = {.decays = true};
-    file_plan vectors = {.decays = false};
+    new_group matrices = {.decays = true};
+    new_group vectors = {.decays = false};
     RS_EACH (shard, metadata->layout.shards) {
         size_t index = shard - metadata->layout.shards.items;
         const rs_param *param = rs_plan_param(g->target, index);
-        if (g->unplaced[shard->boxes.items[0].param] != index || !rs_param_is_trained(param))
+        if (g->ungrouped[shard->boxes.items[0].param] != index || !rs_param_is_trained(param))
             continue;
         if (g->of_job || g->of_source)
             return rs_fail(g->err, RS_EUSAGE, "'%s' has optimizer state, but is in no group of %s",
                            param->name,
                            (g->of_job ? g->target->reference : g->target->source)->path);
-        file_plan *d = shard->shape.ndim > 1 ? &matrices : &vectors;
-        RS_PUSH(d->shards, index, g->arena, g->err);
+        new_group *next = shard->shape.ndim > 1 ? &matrices : &vectors;
+        RS_PUSH(next->shards, index, g->arena, g->err);
     }
     if (matrices.shards.count + vectors.shards.count == 0)
         return RS_OK;
@@ -306,15 +292,15 @@ static rs_status group_by_shape(grouper *g) {
                           "matrices, then vectors without weight decay; --like takes a job's own");
 }
 
-static rs_status make_groups(grouper *g) {
+static rs_status make_groups(group_planner *g) {
     const rs_metadata *metadata = &g->target->metadata;
-    RS_NEW(g->unplaced, metadata->model.params.count, g->arena, g->err);
+    RS_NEW(g->ungrouped, metadata->model.params.count, g->arena, g->err);
     RS_NEW(g->source_groups, metadata->model.params.count, g->arena, g->err);
     for (size_t param = 0; param < metadata->model.params.count; param++)
-        g->unplaced[param] = RS_NONE;
+        g->ungrouped[param] = RS_NONE;
     RS_EACH (shard, metadata->layout.shards)
         if (!shard->is_alias)
-            g->unplaced[shard->boxes.items[0].param] = shard - metadata->layout.shards.items;
+            g->ungrouped[shard->boxes.items[0].param] = shard - metadata->layout.shards.items;
     for (size_t group = 0; group < rs_json_length(g->of_source); group++) {
         for (size_t i = 0; i < member_count(rs_json_at(g->of_source, group)); i++) {
             size_t param = member_at(g, rs_json_at(g->of_source, group), i);
@@ -330,7 +316,7 @@ static rs_status make_groups(grouper *g) {
 
 /* Muon works on whole matrices, so its state cannot be put into the flat buffers of another
  * framework's job, which has one optimizer. */
-static rs_status check_elementwise(const grouper *g) {
+static rs_status check_elementwise(const group_planner *g) {
     for (size_t i = 0; i < rs_json_length(g->of_source); i++) {
         const json_object *group = rs_json_at(g->of_source, i);
         bool is_muons =
@@ -363,7 +349,7 @@ rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_plan *target, rs_error
                        "it; use --weights-only",
                        target->source->path);
     plan->adam_step = rs_run_optimizer_step(&metadata->run);
-    grouper g = {
+    group_planner g = {
         .plan = plan,
         .target = target,
         .arena = metadata->arena,

@@ -34,7 +34,7 @@ rs_status rs_torch_widen_state(rs_plan *target, rs_error *err) {
 /* ---- The module. ---- */
 
 /* Leaves out a tied head that the job's module does not have. */
-static rs_status fit_aliases(rs_plan *target, rs_arena *scratch, rs_error *err) {
+static rs_status drop_absent_aliases(rs_plan *target, rs_arena *scratch, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_metadata *reference = target->reference;
     bool is_like_job = rs_same(reference->format, metadata->format);
@@ -60,7 +60,7 @@ static rs_status fit_aliases(rs_plan *target, rs_arena *scratch, rs_error *err) 
 
 /* Gives the shards the wrappers that they had. Those of a compiled or distributed model are seen
  * only in the format that recorded them. */
-static rs_status wrap_names(rs_plan *target, rs_error *err) {
+static rs_status restore_wrappers(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_metadata *reference = target->reference;
     bool is_like_module =
@@ -81,18 +81,8 @@ static rs_status wrap_names(rs_plan *target, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status list_weights(rs_torch_plan *plan, rs_metadata *metadata, rs_error *err) {
-    const rs_layout *layout = &metadata->layout;
-    RS_EACH (shard, layout->shards) {
-        const rs_shard *holder = shard->is_alias ? rs_layout_original(layout, shard) : shard;
-        rs_torch_weight weight = {shard->name, holder - layout->shards.items, shard->is_alias};
-        RS_PUSH(plan->weights, weight, metadata->arena, err);
-    }
-    return RS_OK;
-}
-
 /* A job's vocabulary has the rows that its own checkpoint holds, whatever the config says. */
-static rs_status fit_vocabulary(rs_plan *target, rs_error *err) {
+static rs_status pad_vocabulary(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_model *job = &target->reference->model;
 
@@ -162,7 +152,15 @@ static rs_status begin_plan(rs_torch_plan *out, rs_plan *target, rs_error *err) 
         .own = rs_json_get(metadata->run.by_format, metadata->format),
         .job = rs_json_get(target->reference->run.by_format, metadata->format),
     };
-    return list_weights(out, metadata, err);
+    const rs_layout *layout = &metadata->layout;
+    RS_EACH (shard, layout->shards) {
+        const rs_shard *original = shard->is_alias ? rs_layout_original(layout, shard) : shard;
+        rs_torch_weight weight = {.name = shard->name,
+                                  .shard = original - layout->shards.items,
+                                  .is_alias = shard->is_alias};
+        RS_PUSH(out->weights, weight, metadata->arena, err);
+    }
+    return RS_OK;
 }
 
 rs_status rs_torch_make_plan(rs_torch_plan *out, rs_plan *target, rs_error *err) {
@@ -173,9 +171,9 @@ rs_status rs_torch_make_plan(rs_torch_plan *out, rs_plan *target, rs_error *err)
 rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_shape *shapes;
-    RS_TRY(fit_aliases(target, target->scratch, err));
-    RS_TRY(wrap_names(target, err));
-    RS_TRY(fit_vocabulary(target, err));
+    RS_TRY(drop_absent_aliases(target, target->scratch, err));
+    RS_TRY(restore_wrappers(target, err));
+    RS_TRY(pad_vocabulary(target, err));
     RS_TRY(rs_join_stacks(&shapes, metadata, err));
     RS_TRY(begin_plan(out, target, err));
     RS_TRY(check_ties(target, err));

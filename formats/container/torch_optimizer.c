@@ -82,7 +82,7 @@ rs_status rs_torch_put_settings(rs_json_writer *json, rs_metadata *metadata,
     return RS_OK;
 }
 
-/* The parts of a fused tensor take turns, so its first boxes name them all. */
+/* The boxes of a fused shard cycle through its parameters, so the first cycle names them all. */
 void rs_torch_put_members(rs_json_writer *json, const rs_metadata *metadata, size_t shard) {
     const rs_shard *stored = &metadata->layout.shards.items[shard];
     RS_EACH (box, stored->boxes) {
@@ -106,16 +106,16 @@ rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_json_writer *gro
         return RS_OK;
     run->groups = list;
     const json_object *first = rs_json_at(run->groups, 0);
-    const json_object *adams = first; /* Muon's group may come before it */
+    const json_object *adam = first; /* Muon's group may come before it */
     for (size_t i = rs_json_length(run->groups); i-- > 0;)
         if (rs_json_get(rs_json_at(run->groups, i), "betas"))
-            adams = rs_json_at(run->groups, i);
-    const json_object *betas = rs_json_get(adams, "betas");
+            adam = rs_json_at(run->groups, i);
+    const json_object *betas = rs_json_get(adam, "betas");
     if (rs_json_get(betas, "__tuple__"))
         betas = rs_json_get(betas, "__tuple__");
     take_real(&run->beta1, rs_json_at(betas, 0));
     take_real(&run->beta2, rs_json_at(betas, 1));
-    take_real(&run->epsilon, rs_json_get(adams, "eps"));
+    take_real(&run->epsilon, rs_json_get(adam, "eps"));
     take_real(&run->learning_rate, rs_json_get(first, "lr"));
     take_real(&run->learning_rate, rs_json_get(first, "initial_lr"));
     take_real(&run->learning_rate, rs_json_get(first, "max_lr"));
@@ -164,7 +164,7 @@ static rs_status list_numbered(numbered_list *out, const rs_torch_archive *archi
                                archive->file->path, out->count);
             RS_TRY(
                 rs_torch_tensor_of(&moment, archive, rs_py_get(state, "exp_avg"), "exp_avg", err));
-            RS_PUSH(*out, ((numbered){group, moment.shape}), scratch, err);
+            RS_PUSH(*out, ((numbered){.group = group, .shape = moment.shape}), scratch, err);
         }
     }
     return RS_OK;
@@ -184,18 +184,18 @@ rs_status rs_torch_number_params(rs_indices *out, const rs_torch_archive *archiv
     }
     bool is_certain = list.count == candidates;
     for (size_t candidate = 0; candidate < candidates && is_certain; candidate++) {
-        size_t takers = 0;
+        size_t matches = 0;
         RS_EACH (number, next) {
             if (*number == RS_NONE ||
                 !rs_shape_equal(&list.items[*number].shape, &shapes[candidate]))
                 continue;
-            takers++;
+            matches++;
             out->items[*number] = candidate;
             bool is_last = *number + 1 == list.count ||
                            list.items[*number + 1].group != list.items[*number].group;
             *number = is_last ? RS_NONE : *number + 1;
         }
-        is_certain = takers == 1;
+        is_certain = matches == 1;
     }
     if (is_certain)
         return RS_OK;

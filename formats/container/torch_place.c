@@ -27,8 +27,8 @@ bool rs_torch_same_tensor(const rs_torch_tensor *a, const rs_torch_tensor *b) {
            memcmp(a->strides, b->strides, sizeof a->strides) == 0;
 }
 
-static rs_status blame(const rs_metadata *metadata, size_t shard, int slot,
-                       const rs_torch_tensor *t, rs_error *err) {
+static rs_status wrap_error(const rs_metadata *metadata, size_t shard, int slot,
+                            const rs_torch_tensor *t, rs_error *err) {
     return rs_wrap(err, "%s: %s of '%s'", metadata->files.items[t->file]->path,
                    metadata->model.slot_names[slot], metadata->layout.shards.items[shard].name);
 }
@@ -36,7 +36,12 @@ static rs_status blame(const rs_metadata *metadata, size_t shard, int slot,
 static rs_status add_run(rs_metadata *metadata, size_t shard, int slot, const rs_torch_tensor *t,
                          uint64_t at, uint64_t begin, uint64_t count, rs_error *err) {
     uint64_t offset = t->offset + at * rs_dtype_size(t->dtype);
-    rs_stored_array stored = {shard, slot, t->file, offset, t->dtype, .shape = {1, {count}}};
+    rs_stored_array stored = {.shard = shard,
+                              .slot = slot,
+                              .file = t->file,
+                              .offset = offset,
+                              .dtype = t->dtype,
+                              .shape = {.ndim = 1, .dims = {count}}};
     return rs_metadata_add_part(metadata, &stored, begin, err);
 }
 
@@ -50,7 +55,7 @@ rs_status rs_torch_place_flat(rs_metadata *metadata, size_t shard, int slot,
                  "it should be elements %" PRIu64 " to %" PRIu64 " of a flat buffer, but that has "
                  "shape %s; the file is from another model or topology",
                  at, at + count, rs_shape_label(&tensor->shape).text);
-    return blame(metadata, shard, slot, tensor, err);
+    return wrap_error(metadata, shard, slot, tensor, err);
 }
 
 rs_status rs_torch_part(size_t *out, rs_torch_placer *placer, size_t shard, rs_rect rect,
@@ -83,7 +88,7 @@ static rs_status add_runs(rs_metadata *metadata, size_t shard, int slot, const r
     if (runs > MOST_RUNS) {
         rs_error_set(err, RS_EUNSUPPORTED,
                      "its strides scatter it into %" PRIu64 " runs; save it .contiguous()", runs);
-        return blame(metadata, shard, slot, t, err);
+        return wrap_error(metadata, shard, slot, t, err);
     }
     for (uint64_t i = 0; i < runs; i++) {
         uint64_t at = 0;
@@ -101,8 +106,9 @@ static rs_status find_rect(rs_rect *out, const rs_shape *whole, const rs_shape *
     bool fits = origin ? whole->ndim == box->ndim : rs_shape_equal(whole, box);
     bool is_rectangle = true;
     uint64_t earlier = 1;
-    *out =
-        (rs_rect){origin && box->ndim ? origin[0] : 0, 0, rs_shape_rows(box), rs_shape_cols(box)};
+    *out = (rs_rect){.row = origin && box->ndim ? origin[0] : 0,
+                     .rows = rs_shape_rows(box),
+                     .cols = rs_shape_cols(box)};
     for (int axis = 0; origin && fits && axis < whole->ndim; axis++) {
         fits = origin[axis] <= whole->dims[axis] &&
                box->dims[axis] <= whole->dims[axis] - origin[axis];
@@ -131,18 +137,18 @@ rs_status rs_torch_place(rs_torch_placer *placer, size_t shard, int slot,
     rs_shape whole = metadata->layout.shards.items[shard].shape;
     rs_rect rect;
     if (find_rect(&rect, &whole, &tensor->shape, origin, err) != RS_OK)
-        return blame(metadata, shard, slot, tensor, err);
+        return wrap_error(metadata, shard, slot, tensor, err);
     if (rs_rect_area(rect) == 0)
         return add_run(metadata, shard, slot, tensor, 0, 0, 0, err);
     if (whole.ndim == 2 && tensor->strides[0] == 1 && !rs_torch_is_dense(tensor)) {
-        rs_torch_tensor turned = *tensor;
-        turned.shape = (rs_shape){2, {rect.cols, rect.rows}};
-        turned.strides[0] = tensor->strides[1];
-        turned.strides[1] = 1;
+        rs_torch_tensor transposed = *tensor;
+        transposed.shape = (rs_shape){.ndim = 2, .dims = {rect.cols, rect.rows}};
+        transposed.strides[0] = tensor->strides[1];
+        transposed.strides[1] = 1;
         RS_TRY(rs_torch_part(&shard, placer, shard, rect, true, err));
-        return shard == RS_NONE ? RS_OK : add_runs(metadata, shard, slot, &turned, 0, err);
+        return shard == RS_NONE ? RS_OK : add_runs(metadata, shard, slot, &transposed, 0, err);
     }
-    rs_rect columns = {0, rect.col, rs_shape_rows(&whole), rect.cols};
+    rs_rect columns = {.col = rect.col, .rows = rs_shape_rows(&whole), .cols = rect.cols};
     if (rect.cols != rs_shape_cols(&whole))
         RS_TRY(rs_torch_part(&shard, placer, shard, columns, false, err));
     return shard == RS_NONE ? RS_OK
@@ -169,7 +175,9 @@ rs_status rs_place_stacked(rs_torch_placer *placer, size_t shard, int slot,
                        "or topology",
                        placer->metadata->files.items[tensor->file]->path,
                        rs_shape_label(&tensor->shape).text, stack->name);
-    rs_torch_tensor slice = {tensor->file, tensor->dtype, .shape = {2, {box[1], box[2]}},
+    rs_torch_tensor slice = {.file = tensor->file,
+                             .dtype = tensor->dtype,
+                             .shape = {.ndim = 2, .dims = {box[1], box[2]}},
                              .strides = {tensor->strides[1], tensor->strides[2]}};
     for (uint64_t expert = 0; expert < box[0]; expert++) {
         uint64_t at[2] = {(origin[0] + expert) * whole->dims[1] + origin[1], origin[2]};

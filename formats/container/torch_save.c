@@ -1,3 +1,4 @@
+/* Reading and writing torch.save archives, and the calls in their pickles that rebuild tensors. */
 #include "container/torch_save.h"
 
 #include "store/checksums.h"
@@ -100,7 +101,7 @@ rs_status rs_torch_load(rs_torch_archive *out, rs_metadata *metadata, size_t fil
 rs_status rs_torch_load_file(rs_torch_archive *out, rs_file *file, rs_arena *scratch,
                              rs_error *err) {
     *out = (rs_torch_archive){.file = file, .index = RS_NONE};
-    return load(out, NULL, (rs_gap){0, file->size}, scratch, err);
+    return load(out, NULL, (rs_gap){.size = file->size}, scratch, err);
 }
 
 /* A temporary name may go on after the final one's stem. */
@@ -138,7 +139,7 @@ rs_status rs_torch_open(rs_torch_archive *out, rs_source *source, const char *na
                         rs_arena *scratch, rs_error *err) {
     size_t file;
     RS_TRY(rs_source_use(&file, source, name, err));
-    rs_gap whole = {0, source->metadata->files.items[file]->size};
+    rs_gap whole = {.size = source->metadata->files.items[file]->size};
     return rs_torch_load(out, source->metadata, file, whole, scratch, err);
 }
 
@@ -166,7 +167,7 @@ static rebuild unwrap(const rs_py *value) {
         const rs_py *first = rs_py_at(arguments, 0);
         bool is_untyped = rs_same(callee, "torch._utils _rebuild_tensor_v3");
         if (is_untyped || rs_same(callee, "torch._utils _rebuild_tensor_v2"))
-            return (rebuild){arguments, is_untyped};
+            return (rebuild){.arguments = arguments, .is_untyped = is_untyped};
         if (rs_starts_with(callee, "torch._utils _rebuild_parameter")) {
             callee = rs_py_callee(first);
             arguments = callee ? first->object.arguments : NULL;
@@ -335,24 +336,10 @@ void rs_torch_pickle_dtype(rs_text *pickle, rs_dtype dtype) {
 }
 
 rs_torch_writer rs_torch_begin(rs_plan *target, size_t file, rs_arena *scratch) {
-    rs_torch_writer w = {target, file, .pickle = {.arena = scratch}, .stem = "archive"};
+    rs_torch_writer w = {
+        .target = target, .file = file, .pickle = {.arena = scratch}, .stem = "archive"};
     rs_pickle_begin_protocol2(&w.pickle);
     return w;
-}
-
-static void put_storage_id(rs_text *pickle, const rs_torch_storage *storage, size_t index) {
-    const char *class = storage_classes[storage->dtype];
-    char key[24];
-    snprintf(key, sizeof key, "%zu", index);
-    rs_pickle_begin_tuple(pickle);
-    rs_pickle_string(pickle, "storage");
-    rs_pickle_global(pickle, class ? "torch" : "torch.storage", class ? class : "UntypedStorage");
-    rs_pickle_string(pickle, key);
-    rs_pickle_string(pickle, "cpu");
-    rs_pickle_integer(pickle,
-                      (int64_t)(storage->elements * (class ? 1 : rs_dtype_size(storage->dtype))));
-    rs_pickle_end_tuple(pickle);
-    rs_pickle_persistent(pickle);
 }
 
 void rs_torch_put_again(rs_torch_writer *w, size_t storage, const rs_shape *shape) {
@@ -364,7 +351,18 @@ void rs_torch_put_again(rs_torch_writer *w, size_t storage, const rs_shape *shap
         strides.dims[axis] = stride;
     rs_pickle_begin_call(pickle, "torch._utils",
                          storage_classes[dtype] ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3");
-    put_storage_id(pickle, &w->storages.items[storage], storage);
+    const char *class = storage_classes[dtype];
+    uint64_t count = w->storages.items[storage].elements * (class ? 1 : rs_dtype_size(dtype));
+    char key[24];
+    snprintf(key, sizeof key, "%zu", storage);
+    rs_pickle_begin_tuple(pickle);
+    rs_pickle_string(pickle, "storage");
+    rs_pickle_global(pickle, class ? "torch" : "torch.storage", class ? class : "UntypedStorage");
+    rs_pickle_string(pickle, key);
+    rs_pickle_string(pickle, "cpu");
+    rs_pickle_integer(pickle, (int64_t)count);
+    rs_pickle_end_tuple(pickle);
+    rs_pickle_persistent(pickle);
     rs_pickle_integer(pickle, 0);
     rs_pickle_shape(pickle, shape);
     rs_pickle_shape(pickle, &strides);
@@ -390,8 +388,8 @@ rs_status rs_torch_put_tensor(rs_torch_writer *w, rs_dtype dtype, const rs_shape
 }
 
 rs_status rs_torch_put_scalar(rs_torch_writer *w, rs_dtype dtype, uint64_t bits, rs_error *err) {
-    return put_new(w, (rs_torch_storage){dtype, .is_scalar = true, .bits = bits}, &(rs_shape){0},
-                   err);
+    return put_new(w, (rs_torch_storage){.dtype = dtype, .is_scalar = true, .bits = bits},
+                   &(rs_shape){0}, err);
 }
 
 rs_status rs_torch_fill(rs_torch_writer *w, size_t shard, int slot, uint64_t at, uint64_t begin,
@@ -413,8 +411,8 @@ static rs_status copy_storage_id(bool *is_written, rs_pickle_copier *copier, con
     size_t entry = key ? rs_map_get(&w->source->storages, key) : RS_NONE;
     if (entry == RS_NONE)
         return rs_fail(err, RS_ECORRUPT, "%s names a storage that it lacks", copier->file->path);
-    rs_torch_storage storage = {RS_U8, .source = copier->file,
-                                .entry = w->source->zip.entries.items[entry]};
+    rs_torch_storage storage = {
+        .dtype = RS_U8, .source = copier->file, .entry = w->source->zip.entries.items[entry]};
     storage.elements = storage.entry.bytes.size;
     RS_TRY(rs_arena_printf(&key, copier->arena, err, "%p %" PRIu64, (void *)copier->file,
                            storage.entry.bytes.offset));

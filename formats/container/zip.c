@@ -1,3 +1,4 @@
+/* Zip archives of stored entries. The offsets in records are those of PKWARE's APPNOTE. */
 #include "container/zip.h"
 
 #include "base/size.h"
@@ -98,17 +99,6 @@ static rs_status read_extra_fields(uint64_t values[3], zip_reader *r, uint64_t s
     return rs_window_skip(&r->window, end - r->window.position, r->err);
 }
 
-/* Only the local header tells how much padding comes before the bytes. */
-static rs_status locate_bytes(rs_zip_entry *entry, zip_reader *r) {
-    uint8_t local[LOCAL_BYTES];
-    RS_TRY(read_record(local, r, entry->header, sizeof local, LOCAL_MAGIC));
-    uint64_t at = entry->header + sizeof local + number_at(local, 26, 2) + number_at(local, 28, 2);
-    if (!is_inside(r, at, entry->bytes.size))
-        return fail_damaged(r, "has an entry outside it");
-    entry->bytes.offset = r->range.offset + at;
-    return RS_OK;
-}
-
 static rs_status read_entry(rs_zip_entry *entry, zip_reader *r) {
     uint8_t record[CENTRAL_BYTES];
     char *name;
@@ -127,12 +117,21 @@ static rs_status read_entry(rs_zip_entry *entry, zip_reader *r) {
                        r->window.file->path, name);
     if (values[0] != values[1])
         return fail_damaged(r, "has an entry with two sizes");
-    *entry = (rs_zip_entry){name, values[2], {0, values[0]}, .crc = number_at(record, 16, 4)};
-    return locate_bytes(entry, r);
+    /* Only the local header tells how much padding comes before the bytes. */
+    uint8_t local[LOCAL_BYTES];
+    RS_TRY(read_record(local, r, values[2], sizeof local, LOCAL_MAGIC));
+    uint64_t at = values[2] + sizeof local + number_at(local, 26, 2) + number_at(local, 28, 2);
+    if (!is_inside(r, at, values[0]))
+        return fail_damaged(r, "has an entry outside it");
+    *entry = (rs_zip_entry){.name = name,
+                            .header = values[2],
+                            .bytes = {.offset = r->range.offset + at, .size = values[0]},
+                            .crc = number_at(record, 16, 4)};
+    return RS_OK;
 }
 
 rs_status rs_zip_load(rs_zip *out, rs_file *file, rs_gap range, rs_arena *arena, rs_error *err) {
-    zip_reader r = {{.file = file}, range, arena, err};
+    zip_reader r = {.window = {.file = file}, .range = range, .arena = arena, .err = err};
     uint64_t directory = 0;
     uint64_t count = 0;
     *out = (rs_zip){.start = range.offset};
@@ -204,12 +203,13 @@ static void put_zip64_field(rs_file_plan *file_plan, uint64_t size, uint64_t hea
 static rs_status begin_entry(rs_zip *zip, rs_file_plan *file_plan, const char *name,
                              const void *data, uint64_t size, rs_arena *arena, rs_error *err) {
     static const char zeros[ALIGNMENT];
-    rs_zip_entry entry = {name, rs_file_plan_size(file_plan) - zip->start,
+    rs_zip_entry entry = {.name = name,
+                          .header = rs_file_plan_size(file_plan) - zip->start,
                           .is_gap = !data && size > 0};
     size_t extra_bytes = zip64_field_bytes(size, 0) + 4;
     uint64_t unpadded = entry.header + LOCAL_BYTES + strlen(name) + extra_bytes;
     size_t padding = rs_round_up(unpadded, ALIGNMENT) - unpadded;
-    entry.bytes = (rs_gap){zip->start + unpadded + padding, size};
+    entry.bytes = (rs_gap){.offset = zip->start + unpadded + padding, .size = size};
     entry.crc = data ? rs_crc32(data, size) : 0;
     put(file_plan, LOCAL_MAGIC, 4);
     RS_TRY(put_common(file_plan, &entry, extra_bytes + padding, err));
@@ -239,19 +239,6 @@ rs_status rs_zip_add_copy(rs_zip *zip, rs_file_plan *file_plan, const char *name
     return rs_file_plan_copy(file_plan, file, range.offset, range.size, err);
 }
 
-static rs_status put_central_entry(rs_file_plan *file_plan, const rs_zip_entry *entry,
-                                   rs_error *err) {
-    put(file_plan, CENTRAL_MAGIC, 4);
-    put(file_plan, ZIP64_VERSION, 2);
-    RS_TRY(put_common(file_plan, entry, zip64_field_bytes(entry->bytes.size, entry->header), err));
-    put(file_plan, 0, 6); /* no comment, the first disk, binary */
-    put(file_plan, 0, 4); /* no attributes */
-    put(file_plan, rs_min(entry->header, UINT32_MAX), 4);
-    rs_text_append(&file_plan->literal, entry->name, strlen(entry->name));
-    put_zip64_field(file_plan, entry->bytes.size, entry->header);
-    return RS_OK;
-}
-
 static void put_end(rs_file_plan *file_plan, uint64_t count, uint64_t directory, uint64_t end64) {
     put(file_plan, END64_MAGIC, 4);
     put(file_plan, END64_BYTES - 12, 8);
@@ -279,8 +266,17 @@ static void put_end(rs_file_plan *file_plan, uint64_t count, uint64_t directory,
 
 rs_status rs_zip_finish(const rs_zip *zip, rs_file_plan *file_plan, rs_error *err) {
     uint64_t directory = rs_file_plan_size(file_plan) - zip->start;
-    RS_EACH (entry, zip->entries)
-        RS_TRY(put_central_entry(file_plan, entry, err));
+    RS_EACH (entry, zip->entries) {
+        put(file_plan, CENTRAL_MAGIC, 4);
+        put(file_plan, ZIP64_VERSION, 2);
+        RS_TRY(
+            put_common(file_plan, entry, zip64_field_bytes(entry->bytes.size, entry->header), err));
+        put(file_plan, 0, 6); /* no comment, the first disk, binary */
+        put(file_plan, 0, 4); /* no attributes */
+        put(file_plan, rs_min(entry->header, UINT32_MAX), 4);
+        rs_text_append(&file_plan->literal, entry->name, strlen(entry->name));
+        put_zip64_field(file_plan, entry->bytes.size, entry->header);
+    }
     put_end(file_plan, zip->entries.count, directory, rs_file_plan_size(file_plan) - zip->start);
     return rs_text_check(&file_plan->literal, err);
 }

@@ -11,9 +11,8 @@ static bool probe(const rs_source *source) {
 
 /* PyTorch pickles its metadata in frames, of protocol 4 or later. We write protocol 2. */
 static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
-    const char *name = rs_source_has(source, RS_DCP_METADATA) ? RS_DCP_METADATA
-                                                              : RS_DCP_MODEL_FOLDER
-                           "/" RS_DCP_METADATA;
+    const char *nested = RS_DCP_MODEL_FOLDER "/" RS_DCP_METADATA;
+    const char *name = rs_source_has(source, RS_DCP_METADATA) ? RS_DCP_METADATA : nested;
     const char *path;
     rs_path_kind kind;
     size_t index;

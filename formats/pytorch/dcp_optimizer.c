@@ -6,18 +6,18 @@
 
 #define STATE "state."
 #define GROUPS "param_groups"
-/* So many counts that agree only with each other are not in one file by chance. */
-#define TELLING_COUNTS 4
+/* A file needs this many step counts before their agreement is taken as evidence. */
+#define ENOUGH_STEP_COUNTS 4
 
 /* The end of a key, "<owner>.<leaf>", where the owner is a parameter or the number of a group. */
-typedef struct part {
+typedef struct key_parts {
     const char *owner; /* NULL if the key is not in that section of the optimizer */
     const char *leaf;
-} part;
+} key_parts;
 
-static rs_status split_key(part *out, rs_dcp_reader *r, const char *key, const char *section) {
+static rs_status split_key(key_parts *out, rs_dcp_reader *r, const char *key, const char *section) {
     const char *rest = rs_dcp_within_optimizer(r, key);
-    *out = (part){0};
+    *out = (key_parts){0};
     if (!rest || !rs_starts_with(rest, section))
         return RS_OK;
     rest += strlen(section);
@@ -34,24 +34,12 @@ static rs_status leave_unread(rs_dcp_reader *r, const char *subject, const char 
 
 /* ---- Whether the state fits into slots. ---- */
 
-/* The other formats expect the same moments of every parameter that has any. */
-static rs_status check_moments(rs_dcp_reader *r, const unsigned *held) {
-    unsigned moments = 0;
-    for (size_t i = 0; i < r->stored_tensors.count; i++)
-        moments |= held[i] & (1U << RS_MOMENT1 | 1U << RS_MOMENT2);
-    for (size_t i = 0; i < r->stored_tensors.count; i++)
-        if (held[i] & moments && (held[i] & moments) != moments)
-            return leave_unread(r, r->stored_tensors.items[i].name,
-                                "has one moment, and others two");
-    return RS_OK;
-}
-
 static rs_status check_state(rs_dcp_reader *r) {
     rs_model trial = r->metadata->model;
     unsigned *held; /* by stored tensor: a bit for each slot */
     RS_NEW(held, r->stored_tensors.count, r->scratch, r->err);
     RS_EACH (entry, r->dcp.entries) {
-        part at;
+        key_parts at;
         const rs_stored_tensor *weight;
         RS_TRY(split_key(&at, r, entry->key, STATE));
         if (!at.owner)
@@ -72,19 +60,27 @@ static rs_status check_state(rs_dcp_reader *r) {
             return leave_unread(r, entry->key, "is not shaped like its parameter");
         held[weight - r->stored_tensors.items] |= 1U << slot;
     }
-    return check_moments(r, held);
+    /* The other formats expect the same moments of every parameter that has any. */
+    unsigned moments = 0;
+    for (size_t i = 0; i < r->stored_tensors.count; i++)
+        moments |= held[i] & (1U << RS_MOMENT1 | 1U << RS_MOMENT2);
+    for (size_t i = 0; i < r->stored_tensors.count; i++)
+        if (held[i] & moments && (held[i] & moments) != moments)
+            return leave_unread(r, r->stored_tensors.items[i].name,
+                                "has one moment, and others two");
+    return RS_OK;
 }
 
 /* ---- Slots and steps. ---- */
 
-/* The counts in one file, or in all. */
-typedef struct tally {
+/* The step counts in one file, or in all files. */
+typedef struct step_range {
     int64_t least;
     int64_t most;
     size_t count;
-} tally;
+} step_range;
 
-static void add_count(tally *t, int64_t step) {
+static void add_step(step_range *t, int64_t step) {
     t->least = t->count > 0 && t->least < step ? t->least : step;
     t->most = t->count > 0 && t->most > step ? t->most : step;
     t->count++;
@@ -102,17 +98,18 @@ static rs_status read_count(int64_t *out, rs_dcp_reader *r, const rs_dcp_entry *
 
 /* A parameter that missed steps has a lower count, in whichever file. Counts that differ only from
  * file to file are of two saves. */
-static rs_status check_one_save(const rs_dcp_reader *r, const tally *by_file, const tally *all) {
+static rs_status check_one_save(const rs_dcp_reader *r, const step_range *by_file,
+                                const step_range *all) {
     const rs_metadata *metadata = r->metadata;
     const char *older = NULL;
     const char *newer = NULL;
     for (size_t file = 0; file < metadata->files.count; file++) {
-        const tally *t = &by_file[file];
+        const step_range *t = &by_file[file];
         if (t->least != t->most)
             return RS_OK;
-        if (t->count >= TELLING_COUNTS && t->most == all->least)
+        if (t->count >= ENOUGH_STEP_COUNTS && t->most == all->least)
             older = metadata->files.items[file]->path;
-        if (t->count >= TELLING_COUNTS && t->most == all->most)
+        if (t->count >= ENOUGH_STEP_COUNTS && t->most == all->most)
             newer = metadata->files.items[file]->path;
     }
     if (!older || !newer)
@@ -125,8 +122,8 @@ static rs_status check_one_save(const rs_dcp_reader *r, const tally *by_file, co
 
 /* Apex's optimizers count in their groups. Others leave a count there as they loaded it. */
 static rs_status read_steps(rs_dcp_reader *r, const char *section) {
-    tally all = {0};
-    tally *by_file;
+    step_range all = {0};
+    step_range *by_file;
     RS_NEW(by_file, r->metadata->files.count, r->scratch, r->err);
     RS_EACH (entry, r->dcp.entries) {
         const char *rest = rs_dcp_within_optimizer(r, entry->key);
@@ -134,8 +131,8 @@ static rs_status read_steps(rs_dcp_reader *r, const char *section) {
         if (!rest || !rs_starts_with(rest, section) || !rs_ends_with(rest, ".step"))
             continue;
         RS_TRY_IN_SCRATCH(header, read_count(&step, r, entry, &header));
-        add_count(&all, step);
-        add_count(&by_file[entry->chunks.items[0].file], step);
+        add_step(&all, step);
+        add_step(&by_file[entry->chunks.items[0].file], step);
     }
     if (all.count == 0)
         return rs_same(section, STATE) ? read_steps(r, GROUPS) : RS_OK;
@@ -146,7 +143,7 @@ static rs_status read_steps(rs_dcp_reader *r, const char *section) {
 
 static rs_status read_slots(rs_dcp_reader *r) {
     RS_EACH (entry, r->dcp.entries) {
-        part at;
+        key_parts at;
         const rs_stored_tensor *weight;
         int slot;
         RS_TRY(split_key(&at, r, entry->key, STATE));
@@ -199,7 +196,7 @@ static rs_status find_group(group **out, rs_dcp_reader *r, groups *all, const ch
     return RS_OK;
 }
 
-static rs_status take_setting(rs_dcp_reader *r, groups *all, part at,
+static rs_status take_setting(rs_dcp_reader *r, groups *all, key_parts at,
                               const rs_torch_archive *archive, const rs_py *value) {
     group *g;
     RS_TRY(find_group(&g, r, all, at.owner));
@@ -212,12 +209,13 @@ static rs_status take_setting(rs_dcp_reader *r, groups *all, part at,
     return RS_OK;
 }
 
-static rs_status read_setting(rs_dcp_reader *r, groups *all, const rs_dcp_entry *entry, part at,
-                              rs_arena *header) {
+static rs_status read_setting(rs_dcp_reader *r, groups *all, const rs_dcp_entry *entry,
+                              key_parts at, rs_arena *header) {
     rs_torch_archive archive;
     RS_TRY(rs_dcp_open(&archive, &r->dcp, entry, header, r->err));
     if (at.owner[0])
-        return take_setting(r, all, (part){at.owner + 1, at.leaf}, &archive, archive.root);
+        return take_setting(r, all, (key_parts){.owner = at.owner + 1, .leaf = at.leaf}, &archive,
+                            archive.root);
     r->is_listed = true;
     for (size_t number = 0; number < rs_py_length(archive.root); number++) {
         const rs_py *settings = rs_py_at(archive.root, number);
@@ -266,7 +264,7 @@ static int by_key(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-/* Ranks share out the entries, so their order says nothing, and both they and groups are sorted. */
+/* DCP spreads the entries over the ranks in any order, so keys and groups are sorted here. */
 static rs_status read_groups(rs_json_writer *json, rs_dcp_reader *r) {
     groups all = {0};
     rs_names keys = {0};
@@ -277,7 +275,7 @@ static rs_status read_groups(rs_json_writer *json, rs_dcp_reader *r) {
     }
     RS_SORT(keys, by_key);
     RS_EACH (key, keys) {
-        part at;
+        key_parts at;
         RS_TRY(split_key(&at, r, *key, GROUPS));
         if (at.owner)
             RS_TRY_IN_SCRATCH(header,

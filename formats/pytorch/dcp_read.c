@@ -17,7 +17,12 @@ rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_sto
     RS_EACH (chunk, entry->chunks) {
         rs_torch_tensor t;
         RS_TRY(rs_dcp_tensor(&t, &r->dcp, entry, chunk, r->err));
-        rs_stored_array scalar = {shard, slot, t.file, t.offset, t.dtype, .shape = t.shape};
+        rs_stored_array scalar = {.shard = shard,
+                                  .slot = slot,
+                                  .file = t.file,
+                                  .offset = t.offset,
+                                  .dtype = t.dtype,
+                                  .shape = t.shape};
         RS_TRY(is_scalar ? rs_source_add(r->source, &scalar, 0, r->err)
                          : rs_place_stacked(&r->placer, shard, slot, &t, chunk->origin,
                                             &weight->shape, r->err));
@@ -26,9 +31,9 @@ rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_sto
 }
 
 rs_status rs_dcp_find_weight(const rs_stored_tensor **out, rs_dcp_reader *r, const char *name) {
-    if (rs_map_get(&r->sighted, name) == RS_NONE)
+    if (rs_map_get(&r->weights, name) == RS_NONE)
         RS_TRY(rs_plain_name(&name, name, r->scratch, r->err));
-    size_t index = rs_map_get(&r->sighted, name);
+    size_t index = rs_map_get(&r->weights, name);
     *out = index == RS_NONE ? NULL : &r->stored_tensors.items[index];
     return RS_OK;
 }
@@ -43,26 +48,26 @@ static rs_status read_model(rs_dcp_reader *r) {
         if (!is_weight(r, entry))
             continue;
         const char *name = entry->key + strlen(r->model);
-        rs_stored_tensor seen = {
+        rs_stored_tensor weight = {
             .name = name,
             .shape = entry->shape,
             .has_shape = true,
             .path = r->dcp.path,
             .same_as = rs_json_string(rs_json_get(ties, name)),
         };
-        RS_TRY(rs_map_put(&r->sighted, name, r->stored_tensors.count, r->scratch, r->err));
+        RS_TRY(rs_map_put(&r->weights, name, r->stored_tensors.count, r->scratch, r->err));
         RS_TRY(rs_plain_name(&name, name, r->scratch, r->err));
-        if (rs_map_get(&r->sighted, name) == RS_NONE)
-            RS_TRY(rs_map_put(&r->sighted, name, r->stored_tensors.count, r->scratch, r->err));
-        RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
+        if (rs_map_get(&r->weights, name) == RS_NONE)
+            RS_TRY(rs_map_put(&r->weights, name, r->stored_tensors.count, r->scratch, r->err));
+        RS_PUSH(r->stored_tensors, weight, r->scratch, r->err);
     }
     rs_binding binding = rs_source_binding(r->source, RS_CANONICAL);
     binding.unwraps_runtime = true; /* as get_state_dict does */
     RS_TRY(rs_bind_stacks(binding, &r->stored_tensors, r->scratch, r->err));
-    const rs_stored_tensor *seen = r->stored_tensors.items;
+    const rs_stored_tensor *weight = r->stored_tensors.items;
     RS_EACH (entry, r->dcp.entries)
-        if (seen && is_weight(r, entry))
-            RS_TRY(rs_dcp_place(r, entry, seen++, RS_WEIGHT));
+        if (weight && is_weight(r, entry))
+            RS_TRY(rs_dcp_place(r, entry, weight++, RS_WEIGHT));
     return RS_OK;
 }
 

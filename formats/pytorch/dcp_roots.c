@@ -23,7 +23,8 @@ static bool starts_with_component(const char *key, const char *word) {
     return rs_starts_with(key, word) && (key[strlen(word)] == '.' || key[strlen(word)] == '\0');
 }
 
-static rs_status copy_start(const char **out, rs_dcp_reader *r, const char *text, const char *end) {
+static rs_status copy_prefix(const char **out, rs_dcp_reader *r, const char *text,
+                             const char *end) {
     return rs_arena_printf(out, r->scratch, r->err, "%.*s", (int)(end - text), text);
 }
 
@@ -38,29 +39,27 @@ const char *rs_dcp_within_optimizer(const rs_dcp_reader *r, const char *key) {
     return NULL;
 }
 
-/* Where the key of an optimizer's entry leaves that optimizer's root, if the key shows it. */
-static const char *find_section(const char *key) {
-    rs_name_match at;
-    if (rs_name_find(&at, key, "param_groups", RS_AT_COMPONENT) &&
-        starts_with_component(key + at.begin, "param_groups"))
-        return key + at.begin;
-    bool is_momentum = rs_ends_with(key, ".exp_avg") || rs_ends_with(key, ".momentum_buffer");
-    return is_momentum && rs_name_find(&at, key, "state.", RS_AT_COMPONENT) ? key + at.begin : NULL;
-}
-
+/* An optimizer's root is what precedes "param_groups" in a key, or "state." in that of a momentum.
+ */
 static rs_status find_optimizers(rs_dcp_reader *r) {
     RS_EACH (entry, r->dcp.entries) {
-        const char *at = find_section(entry->key);
-        const char *root;
-        if (!at || rs_dcp_within_optimizer(r, entry->key))
+        const char *key = entry->key;
+        rs_name_match at;
+        bool is_group = rs_name_find(&at, key, "param_groups", RS_AT_COMPONENT) &&
+                        starts_with_component(key + at.begin, "param_groups");
+        bool is_momentum =
+            !is_group && (rs_ends_with(key, ".exp_avg") || rs_ends_with(key, ".momentum_buffer")) &&
+            rs_name_find(&at, key, "state.", RS_AT_COMPONENT);
+        if ((!is_group && !is_momentum) || rs_dcp_within_optimizer(r, key))
             continue;
-        RS_TRY(copy_start(&root, r, entry->key, at));
+        const char *root;
+        RS_TRY(copy_prefix(&root, r, key, key + at.begin));
         RS_PUSH(r->optimizers, root, r->scratch, r->err);
     }
     return RS_OK;
 }
 
-static int likelihood(const char *root) {
+static int model_likelihood(const char *root) {
     if (rs_dcp_has_word(root, "ema swa"))
         return 0;
     return !root[0] || rs_same(root, "model.") || rs_ends_with(root, ".model.") ? 2 : 1;
@@ -72,7 +71,7 @@ static const char *innermost_name(const rs_dcp_entry *entry) {
     return name && rs_ends_with(entry->key, name) ? strchr(entry->key, '\0') - strlen(name) : NULL;
 }
 
-/* The start of a key if the rest is `name` but for wrappers, or else NULL. */
+/* If a key ends in `name`, ignoring wrappers, gives the prefix before that; or else NULL. */
 static rs_status root_above(const char **out, rs_dcp_reader *r, const rs_dcp_entry *entry,
                             const char *name) {
     const char *starts[] = {innermost_name(entry), entry->key};
@@ -82,14 +81,14 @@ static rs_status root_above(const char **out, rs_dcp_reader *r, const rs_dcp_ent
             const char *plain;
             RS_TRY(rs_plain_name(&plain, at, r->scratch, r->err));
             if (rs_same(plain, name))
-                return copy_start(out, r, entry->key, at);
+                return copy_prefix(out, r, entry->key, at);
         }
     }
     return RS_OK;
 }
 
-/* The model is where one of its tensors is. A longer root is only a module inside that, and other
- * roots are copies, such as an EMA, which nothing but their names tells from it. */
+/* Finds the model among the roots that hold the parameter `name`. A longer root is a module inside
+ * the model. Other roots are copies, such as an EMA, and only their names distinguish them. */
 static rs_status find_model_of(rs_dcp_reader *r, const char *name) {
     rs_names roots = {0};
     RS_TRY(rs_plain_name(&name, name, r->scratch, r->err));
@@ -102,12 +101,12 @@ static rs_status find_model_of(rs_dcp_reader *r, const char *name) {
         if (!root)
             continue;
         RS_PUSH(roots, root, r->scratch, r->err);
-        int lead = r->model ? likelihood(root) - likelihood(r->model) : 1;
+        int lead = r->model ? model_likelihood(root) - model_likelihood(r->model) : 1;
         if (lead > 0 || (lead == 0 && strlen(root) < strlen(r->model)))
             r->model = root;
     }
     RS_EACH (root, roots)
-        if (r->model && likelihood(*root) == likelihood(r->model) &&
+        if (r->model && model_likelihood(*root) == model_likelihood(r->model) &&
             !rs_starts_with(*root, r->model))
             return rs_fail(r->err, RS_EUNSUPPORTED,
                            "%s has both '%s%s' and '%s%s', and nothing tells which is the model's; "
@@ -123,8 +122,10 @@ static bool is_larger(const rs_dcp_entry *entry, const rs_dcp_entry *other) {
     return rs_shape_elements(&entry->shape) > rs_shape_elements(&other->shape);
 }
 
-/* Unless an optimizer names one, the largest tensor is one of the model's, or of a copy's. */
-static rs_status find_model(rs_dcp_reader *r) {
+/* The model's root is found from a parameter that the optimizer names, or else from the largest
+ * tensor, which belongs to the model or to a copy of it. */
+rs_status rs_dcp_find_roots(rs_dcp_reader *r) {
+    RS_TRY(find_optimizers(r));
     const rs_dcp_entry *largest = NULL;
     const char *trained = NULL;
     RS_EACH (entry, r->dcp.entries) {
@@ -133,7 +134,7 @@ static rs_status find_model(rs_dcp_reader *r) {
             largest = entry;
         if (!trained && rest && rs_starts_with(rest, "state.") &&
             strchr(rest + strlen("state."), '.'))
-            RS_TRY(copy_start(&trained, r, rest + strlen("state."), strrchr(rest, '.')));
+            RS_TRY(copy_prefix(&trained, r, rest + strlen("state."), strrchr(rest, '.')));
     }
     if (!largest)
         return rs_fail(r->err, RS_EUNSUPPORTED,
@@ -146,11 +147,6 @@ static rs_status find_model(rs_dcp_reader *r) {
         RS_TRY(find_model_of(r, innermost_name(largest)));
     r->model = r->model ? r->model : "";
     return RS_OK;
-}
-
-rs_status rs_dcp_find_roots(rs_dcp_reader *r) {
-    RS_TRY(find_optimizers(r));
-    return find_model(r);
 }
 
 bool rs_dcp_is_of_model(const rs_dcp_reader *r, const rs_dcp_entry *entry) {

@@ -7,9 +7,10 @@
 
 #define CLIENT_STATE "client-state"
 
+/* A kind of state that a trainer saves beside the model and the optimizer. */
 typedef struct kind {
     const char *name;  /* for --drop; NULL for what needs no declaration */
-    const char *words; /* in a key, of which one tells that it is of this kind */
+    const char *words; /* a key with one of these words is of this kind */
     const char *what;
     bool is_bulky; /* as large as the model, so never put into the run state */
     bool is_of_model;
@@ -42,17 +43,17 @@ static const kind extra_state = {.name = "extra-state", .what = "the extra state
 static const kind client_state = {.name = CLIENT_STATE, .what = "the trainer's own entries"};
 
 /* All the entries of one kind. */
-typedef struct finding {
+typedef struct state_summary {
     const kind *kind;
     const char *example;
     size_t count;
     rs_extra_state state;
-} finding;
+} state_summary;
 
 typedef struct recorder {
     rs_dcp_reader *r;
     rs_dcp_keeper keeper;
-    RS_ARRAY(finding) findings;
+    RS_ARRAY(state_summary) summaries;
 } recorder;
 
 bool rs_dcp_is_per_rank(const char *key) {
@@ -121,24 +122,24 @@ static rs_status classify(const kind **out, rs_dcp_reader *r, const rs_dcp_entry
     return entry->is_tensor ? classify_tensor(out, r, entry->key) : RS_OK;
 }
 
-static rs_status add_finding(recorder *c, const kind *of, const char *key, bool is_portable) {
-    finding *found = NULL;
-    RS_EACH (earlier, c->findings)
-        found = earlier->kind == of ? earlier : found;
-    if (!found) {
+static rs_status add_to_summary(recorder *rec, const kind *of, const char *key, bool is_portable) {
+    state_summary *summary = NULL;
+    RS_EACH (earlier, rec->summaries)
+        summary = earlier->kind == of ? earlier : summary;
+    if (!summary) {
         rs_extra_state state = {.name = of->name,
                                 .format = RS_DCP_FORMAT,
                                 .is_portable = true,
                                 .is_of_model = of->is_of_model};
-        RS_PUSH(c->findings, ((finding){.kind = of, .example = key, .state = state}), c->r->scratch,
-                c->r->err);
-        found = &c->findings.items[c->findings.count - 1];
+        RS_PUSH(rec->summaries, ((state_summary){.kind = of, .example = key, .state = state}),
+                rec->r->scratch, rec->r->err);
+        summary = &rec->summaries.items[rec->summaries.count - 1];
     }
-    found->count++;
-    found->state.is_portable &= is_portable;
-    if (!found->state.is_per_rank && rs_dcp_is_per_rank(key)) {
-        found->state.is_per_rank = true;
-        found->example = key;
+    summary->count++;
+    summary->state.is_portable &= is_portable;
+    if (!summary->state.is_per_rank && rs_dcp_is_per_rank(key)) {
+        summary->state.is_per_rank = true;
+        summary->example = key;
     }
     return RS_OK;
 }
@@ -152,9 +153,9 @@ static rs_status put_path(rs_json_writer *json, const rs_dcp_entry *entry, rs_ar
     return RS_OK;
 }
 
-static rs_status put_other(recorder *c, const rs_dcp_entry *entry) {
-    rs_dcp_reader *r = c->r;
-    rs_json_writer *json = c->keeper.json;
+static rs_status put_other(recorder *rec, const rs_dcp_entry *entry) {
+    rs_dcp_reader *r = rec->r;
+    rs_json_writer *json = rec->keeper.json;
     bool is_of_optimizer = rs_dcp_within_optimizer(r, entry->key);
     bool is_of_model = rs_dcp_is_of_model(r, entry);
     const kind *of;
@@ -164,7 +165,7 @@ static rs_status put_other(recorder *c, const rs_dcp_entry *entry) {
     bool is_portable = !of->is_bulky;
     rs_json_begin_object(json, entry->key);
     RS_TRY_IN_SCRATCH(scratch, put_path(json, entry, &scratch, r->err));
-    RS_TRY(rs_dcp_keep(&is_portable, &c->keeper, entry, r->err));
+    RS_TRY(rs_dcp_keep(&is_portable, &rec->keeper, entry, r->err));
     if (!of->name && !is_portable)
         of = &client_state;
     if (is_of_model || is_of_optimizer)
@@ -172,7 +173,7 @@ static rs_status put_other(recorder *c, const rs_dcp_entry *entry) {
     if (of->name)
         rs_json_put_string(json, "state", of->name);
     rs_json_end_object(json);
-    return of == &plain ? RS_OK : add_finding(c, of, entry->key, is_portable);
+    return of == &plain ? RS_OK : add_to_summary(rec, of, entry->key, is_portable);
 }
 
 static rs_status put_tensor(rs_json_writer *json, rs_dcp_reader *r, const rs_dcp_entry *entry) {
@@ -187,24 +188,24 @@ static rs_status put_tensor(rs_json_writer *json, rs_dcp_reader *r, const rs_dcp
     return RS_OK;
 }
 
-static rs_status declare(rs_dcp_reader *r, const finding *found) {
-    const char *more = found->count > 1 ? " and others" : "";
-    if (found->kind == &random_state)
+static rs_status declare(rs_dcp_reader *r, const state_summary *summary) {
+    const char *more = summary->count > 1 ? " and others" : "";
+    if (summary->kind == &random_state)
         return rs_note(&r->source->notes, r->err,
-                       "random states ('%s'%s) are restored only by a dcp job", found->example,
+                       "random states ('%s'%s) are restored only by a dcp job", summary->example,
                        more);
-    if (found->kind == &optimizer)
-        return rs_metadata_declare(r->metadata, found->state, r->err, "%s, as %s", optimizer.what,
+    if (summary->kind == &optimizer)
+        return rs_metadata_declare(r->metadata, summary->state, r->err, "%s, as %s", optimizer.what,
                                    r->unread);
-    return rs_metadata_declare(r->metadata, found->state, r->err, "%s ('%s'%s)", found->kind->what,
-                               found->example, more);
+    return rs_metadata_declare(r->metadata, summary->state, r->err, "%s ('%s'%s)",
+                               summary->kind->what, summary->example, more);
 }
 
 rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     rs_json_writer json = {.arena = r->scratch};
-    recorder c = {.r = r, .keeper = {.dcp = &r->dcp, .json = &json, .scratch = r->scratch}};
-    RS_NEW(c.keeper.large, 1, r->metadata->arena, r->err);
-    r->metadata->format_state = c.keeper.large;
+    recorder rec = {.r = r, .keeper = {.dcp = &r->dcp, .json = &json, .scratch = r->scratch}};
+    RS_NEW(rec.keeper.large, 1, r->metadata->arena, r->err);
+    r->metadata->format_state = rec.keeper.large;
     rs_json_begin_object(&json, NULL);
     rs_json_put_string(&json, "model", r->model);
     rs_json_put_string(&json, "optimizer", r->optimizers.items ? r->optimizers.items[0] : NULL);
@@ -221,10 +222,10 @@ rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     rs_json_begin_object(&json, "others");
     for (size_t i = 0; i < r->dcp.entries.count; i++)
         if (!r->uses[i].is_slot)
-            RS_TRY(put_other(&c, &r->dcp.entries.items[i]));
+            RS_TRY(put_other(&rec, &r->dcp.entries.items[i]));
     rs_json_end_object(&json);
     rs_json_end_object(&json);
-    RS_EACH (found, c.findings)
-        RS_TRY(declare(r, found));
+    RS_EACH (summary, rec.summaries)
+        RS_TRY(declare(r, summary));
     return rs_torch_keep_own(r->metadata, &json, r->err);
 }

@@ -19,7 +19,7 @@
 /* accelerate, and so transformers' Trainer, saves the model and the optimizer in two folders. */
 #define RS_DCP_MODEL_FOLDER "pytorch_model_fsdp_0"
 
-/* What a reader has made of an entry that is a slot. */
+/* The shard and slot that an entry of .metadata was read into. */
 typedef struct rs_dcp_use {
     bool is_slot;
     size_t shard;
@@ -31,16 +31,16 @@ typedef struct rs_dcp_reader {
     rs_metadata *metadata;
     rs_step_folder folder;
     rs_dcp dcp;
-    const char *model;   /* the start of its keys: "model.", or "" */
-    rs_names optimizers; /* the same for each */
+    const char *model;   /* the root, as the prefix of its keys: "model.", or "" */
+    rs_names optimizers; /* the root of each optimizer, in the same form */
     rs_stored_tensors stored_tensors;
-    rs_map sighted; /* names, as stored and without wrappers, to stored tensors */
+    rs_map weights; /* names, with and without wrappers, to indices in stored_tensors */
     rs_torch_placer placer;
     rs_dcp_use *uses;   /* by entry */
     const char *unread; /* why the optimizer is only carried, or NULL */
-    bool is_flat;
-    bool is_listed;
-    bool steps_differ;
+    bool is_flat;       /* each parameter has its own settings (flatten_optimizer_state_dict) */
+    bool is_listed;     /* one entry holds the whole list of groups */
+    bool steps_differ;  /* between parameters */
     rs_arena *scratch;
     rs_error *err;
 } rs_dcp_reader;
@@ -51,7 +51,7 @@ rs_status rs_dcp_find_roots(rs_dcp_reader *r);
 /* What follows an optimizer's root in a key, from "state" or "param_groups" on; or NULL. */
 const char *rs_dcp_within_optimizer(const rs_dcp_reader *r, const char *key);
 bool rs_dcp_is_of_model(const rs_dcp_reader *r, const rs_dcp_entry *entry);
-/* Whether a key has one of some words, which spaces separate, between dots and underscores. */
+/* Whether a key, split at dots and underscores, contains a word of a space-separated list. */
 bool rs_dcp_has_word(const char *key, const char *words);
 
 /* ---- dcp_read.c ---- */
@@ -64,7 +64,7 @@ rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_sto
 
 /* ---- dcp_optimizer.c ---- */
 
-/* Reads its slots, step and groups; or sets `unread`, and reads nothing. */
+/* Reads the optimizer's slots, step and groups. If they do not fit, it only sets `unread`. */
 rs_status rs_dcp_read_optimizer(rs_dcp_reader *r);
 
 /* ---- dcp_tree.c ---- */

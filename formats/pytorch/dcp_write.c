@@ -49,7 +49,8 @@ static rs_status choose_roots(dcp_writer *w) {
     return rs_arena_printf(&w->optimizer, w->scratch, w->err, "%s.", comma + 1);
 }
 
-/* Leaves the tuple open. */
+/* Starts the entry of planner_data for a key: its path, as a tuple that stays open after the root.
+ */
 static rs_status begin_path(dcp_writer *w, const char *key, const char *root) {
     RS_TRY(rs_map_put(&w->written, key, 0, w->scratch, w->err));
     rs_pickle_string(&w->dcp.paths, key);
@@ -63,14 +64,14 @@ static rs_status begin_path(dcp_writer *w, const char *key, const char *root) {
 }
 
 /* The parts of a key below its root. Those that are NULL or negative are left out. */
-typedef struct place {
+typedef struct key_path {
     const char *section;
     int64_t number;
     const char *name;
     const char *leaf;
-} place;
+} key_path;
 
-static rs_status make_key(const char **out, dcp_writer *w, const char *root, place at) {
+static rs_status make_key(const char **out, dcp_writer *w, const char *root, key_path at) {
     rs_text key = {.arena = w->scratch};
     rs_text path = {.arena = w->scratch};
     rs_text_printf(&key, "%s", root);
@@ -116,7 +117,8 @@ static rs_status keep_key(const char **out, dcp_writer *w, rs_json_member entry,
         length += strlen(part ? part : "") + 1;
     }
     if (!parts || length != strlen(before))
-        return make_key(out, w, after, (place){NULL, -1, entry.key + strlen(before), NULL});
+        return make_key(out, w, after,
+                        (key_path){.number = -1, .name = entry.key + strlen(before)});
     RS_TRY(rs_arena_printf(out, w->scratch, w->err, "%s%s", after, entry.key + length));
     RS_TRY(begin_path(w, *out, after));
     for (; at < rs_json_length(parts); at++)
@@ -154,17 +156,6 @@ static rs_status put_tensor(dcp_writer *w, const char *key, size_t shard, int sl
 
 /* ---- The source's tree. ---- */
 
-static rs_status index_shards(dcp_writer *w) {
-    const rs_metadata *metadata = &w->target->metadata;
-    RS_NEW(w->shards, metadata->model.params.count, w->scratch, w->err);
-    for (size_t param = 0; param < metadata->model.params.count; param++)
-        w->shards[param] = RS_NONE;
-    RS_EACH (weight, w->plan.weights)
-        w->shards[metadata->layout.shards.items[weight->shard].boxes.items[0].param] =
-            weight->shard;
-    return RS_OK;
-}
-
 /* Whether the target has the slot that a tensor of the tree was read into. */
 static bool find_slot(size_t *shard, int *slot, const dcp_writer *w, const json_object *tensor) {
     const rs_model *model = &w->target->metadata.model;
@@ -174,24 +165,21 @@ static bool find_slot(size_t *shard, int *slot, const dcp_writer *w, const json_
     return *shard != RS_NONE && *slot >= 0 && rs_param_has(&model->params.items[param], *slot);
 }
 
-static bool changes_kernel(const rs_plan *target) {
-    rs_choice fused = target->request->settings.fused;
-    const json_object *groups = target->source->run.groups;
-    for (size_t i = 0; fused != RS_UNSET && i < rs_json_length(groups); i++)
-        if (rs_json_is_true(rs_json_get(rs_json_at(groups, i), "fused")) != (fused == RS_YES))
-            return true;
-    return false;
-}
-
-/* The tree is kept if it has a key for each of the target's tensors, and no others. It has not
- * after a change of dialect, say. Nor is it for another job, other settings, or without its step
- * counts. */
+/* The source's tree is kept if its keys are exactly the target's tensors, which a change of dialect
+ * can end. --like, another kernel and --drop step-counts also need a new tree. */
 static rs_status check_tree(dcp_writer *w) {
     const rs_plan *target = w->target;
     const rs_model *model = &target->metadata.model;
     bool is_trained = rs_model_is_trained(model);
     unsigned *held; /* by shard: a bit for each slot */
     RS_NEW(held, target->metadata.layout.shards.count, w->scratch, w->err);
+    RS_NEW(w->shards, model->params.count, w->scratch, w->err);
+    for (size_t param = 0; param < model->params.count; param++)
+        w->shards[param] = RS_NONE;
+    RS_EACH (weight, w->plan.weights)
+        w->shards[target->metadata.layout.shards.items[weight->shard].boxes.items[0].param] =
+            weight->shard;
+
     w->keeps_tree = w->tree && w->tree == w->job;
     RS_JSON_EACH (tensor, rs_json_get(w->tree, "tensors")) {
         size_t shard;
@@ -206,8 +194,15 @@ static rs_status check_tree(dcp_writer *w) {
             if (slot == RS_WEIGHT ||
                 rs_torch_slot_key(rs_plan_param(target, weight->shard), model, slot))
                 w->keeps_tree &= held[weight->shard] >> slot & 1;
-    if (is_trained && (!rs_plan_keeps(target, RS_DCP_STEP_COUNTS) || changes_kernel(target)))
-        w->keeps_tree = false;
+    if (!is_trained)
+        return RS_OK;
+
+    rs_choice fused = target->request->settings.fused;
+    const json_object *groups = target->source->run.groups;
+    for (size_t i = 0; fused != RS_UNSET && i < rs_json_length(groups); i++)
+        if (rs_json_is_true(rs_json_get(rs_json_at(groups, i), "fused")) != (fused == RS_YES))
+            w->keeps_tree = false;
+    w->keeps_tree &= rs_plan_keeps(target, RS_DCP_STEP_COUNTS);
     return RS_OK;
 }
 
@@ -259,7 +254,7 @@ static rs_status put_others(dcp_writer *w) {
 
 /* ---- A new tree. ---- */
 
-static rs_status put_slot(dcp_writer *w, const char *root, place at, size_t shard, int slot) {
+static rs_status put_slot(dcp_writer *w, const char *root, key_path at, size_t shard, int slot) {
     const char *key;
     RS_TRY(make_key(&key, w, root, at));
     return put_tensor(w, key, shard, slot);
@@ -268,7 +263,8 @@ static rs_status put_slot(dcp_writer *w, const char *root, place at, size_t shar
 /* A parameter that never had a gradient has no state at all. */
 static rs_status put_state(dcp_writer *w, size_t shard) {
     const rs_metadata *metadata = &w->target->metadata;
-    place at = {"state", -1, metadata->layout.shards.items[shard].name, NULL};
+    key_path at = {
+        .section = "state", .number = -1, .name = metadata->layout.shards.items[shard].name};
     bool is_counted = false;
     for (int slot = 0; slot < metadata->model.slot_count; slot++) {
         at.leaf = rs_torch_slot_key(rs_plan_param(w->target, shard), &metadata->model, slot);
@@ -288,13 +284,13 @@ static rs_status put_state(dcp_writer *w, size_t shard) {
     return rs_dcp_put_scalar(&w->dcp, key, RS_F32, bits, w->err);
 }
 
-static rs_status put_setting(dcp_writer *w, place at, const rs_text *value) {
+static rs_status put_setting(dcp_writer *w, key_path at, const rs_text *value) {
     const char *key;
     RS_TRY(make_key(&key, w, w->optimizer, at));
     return rs_dcp_put_item(&w->dcp, key, value, w->err);
 }
 
-static rs_status put_settings(dcp_writer *w, place at, const json_object *settings) {
+static rs_status put_settings(dcp_writer *w, key_path at, const json_object *settings) {
     RS_JSON_EACH (setting, settings) {
         rs_text value = {.arena = w->scratch};
         at.leaf = setting.key;
@@ -315,11 +311,14 @@ static rs_status put_group(dcp_writer *w, const rs_torch_group *group) {
     if (job_is(w, "flat")) {
         RS_EACH (shard, group->shards) {
             const char *name = w->target->metadata.layout.shards.items[*shard].name;
-            RS_TRY(put_settings(w, (place){"param_groups", -1, name, NULL}, group->settings));
+            RS_TRY(put_settings(w,
+                                (key_path){.section = "param_groups", .number = -1, .name = name},
+                                group->settings));
         }
         return RS_OK;
     }
-    place at = {"param_groups", group - w->plan.groups.items, NULL, "params"};
+    key_path at = {
+        .section = "param_groups", .number = group - w->plan.groups.items, .leaf = "params"};
     rs_text names = {.arena = w->scratch};
     pickle_names(&names, w, group);
     RS_TRY(put_settings(w, at, group->settings));
@@ -337,27 +336,22 @@ static rs_status put_listed_groups(dcp_writer *w) {
         rs_pickle_end_dict(&list);
     }
     rs_pickle_end_list(&list);
-    return put_setting(w, (place){"param_groups", -1, NULL, NULL}, &list);
-}
-
-/* Only the source's own tree has a place for what is not in slots. */
-static rs_status lose_unplaced(dcp_writer *w) {
-    static const char *const names[] = {RS_STATE_OPTIMIZER, RS_DCP_STEP_COUNTS};
-    for (size_t i = 0; i < RS_COUNT(names); i++) {
-        const rs_extra_state *state = rs_metadata_state(w->target->source, names[i]);
-        if (state && rs_plan_keeps(w->target, names[i]))
-            RS_TRY(rs_plan_lose(w->target, names[i], w->err, "%s, which cannot get other keys",
-                                state->what));
-    }
-    return RS_OK;
+    return put_setting(w, (key_path){.section = "param_groups", .number = -1}, &list);
 }
 
 static rs_status put_new_tree(dcp_writer *w) {
-    RS_TRY(lose_unplaced(w));
+    /* Only the source's own tree has a place for optimizer state that is not in slots. */
+    static const char *const unplaced[] = {RS_STATE_OPTIMIZER, RS_DCP_STEP_COUNTS};
+    for (size_t i = 0; i < RS_COUNT(unplaced); i++) {
+        const rs_extra_state *state = rs_metadata_state(w->target->source, unplaced[i]);
+        if (state && rs_plan_keeps(w->target, unplaced[i]))
+            RS_TRY(rs_plan_lose(w->target, unplaced[i], w->err, "%s, which cannot get other keys",
+                                state->what));
+    }
     RS_TRY(rs_torch_plan_optimizer(&w->plan, w->target, w->err));
     RS_EACH (weight, w->plan.weights)
-        RS_TRY(
-            put_slot(w, w->model, (place){NULL, -1, weight->name, NULL}, weight->shard, RS_WEIGHT));
+        RS_TRY(put_slot(w, w->model, (key_path){.number = -1, .name = weight->name}, weight->shard,
+                        RS_WEIGHT));
     RS_EACH (group, w->plan.groups) {
         RS_EACH (shard, group->shards)
             RS_TRY(put_state(w, *shard));
@@ -386,7 +380,7 @@ static rs_status put_new_tree(dcp_writer *w) {
 /* ---- The report. ---- */
 
 /* dcp.load fails on any key that its job has and the checkpoint lacks. */
-static rs_status name_absent_keys(dcp_writer *w) {
+static rs_status report_absent_keys(dcp_writer *w) {
     const char *absent = NULL;
     const char *of_rank = NULL;
     size_t count = 0;
@@ -436,7 +430,7 @@ static void put_root(rs_text *text, const char *root, const char *value) {
     rs_text_printf(text, root[0] ? ": %s" : "**%s", value);
 }
 
-static void say_how_to_load(dcp_writer *w) {
+static void report_load_call(dcp_writer *w) {
     const rs_plan *target = w->target;
     rs_text *text = &w->target->report.resume_with;
     if (w->dcp.prefix[0]) {
@@ -460,10 +454,10 @@ static void say_how_to_load(dcp_writer *w) {
                    is_per_rank ? "as many ranks as saved it" : "any number of ranks");
 }
 
-/* ---- The whole. ---- */
+/* ---- The format's hooks. ---- */
 
-/* A job's ranks count even if its optimizer is only carried, and so has no slots to cut. State that
- * is per rank takes its ranks along through a one-file format. */
+/* The job keeps its number of ranks even if its optimizer is only carried. If per-rank state came
+ * through a one-file format, the default is the number of ranks that saved that state. */
 static rs_status plan_topology(dcp_writer *w) {
     rs_plan *target = w->target;
     rs_topology *topology = &target->metadata.layout.topology;
@@ -479,18 +473,6 @@ static rs_status plan_topology(dcp_writer *w) {
     topology->strategy = topology->sharding > 1 ? RS_STAGE3 : RS_V1;
     target->metadata.layout.scheme = topology->sharding > 1 ? RS_DCP_SCHEME : NULL;
     return RS_OK;
-}
-
-/* A Trainer's optimizer has a folder of its own, which is only ever carried. */
-static rs_status choose_folder(const char **out, dcp_writer *w) {
-    bool is_nested = string_of(w->job, "folder", "")[0];
-    *out = is_nested && !w->target->drops_training ? RS_DCP_MODEL_FOLDER "/" : "";
-    if (!is_nested || !rs_model_is_trained(&w->target->metadata.model))
-        return RS_OK;
-    return rs_fail(w->err, RS_EUNSUPPORTED,
-                   "the Trainer of %s keeps its optimizer in a folder of its own, which cannot be "
-                   "written yet; use --weights-only",
-                   w->target->reference->path);
 }
 
 rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err) {
@@ -516,10 +498,15 @@ rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err) {
 
 rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err) {
     dcp_writer *w = target->format_state;
-    const char *folder;
     RS_TRY(choose_roots(w));
-    RS_TRY(choose_folder(&folder, w));
-    RS_TRY(index_shards(w));
+    /* A Trainer's optimizer has a folder of its own, which is only ever carried. */
+    bool is_nested = string_of(w->job, "folder", "")[0];
+    const char *folder = is_nested && !target->drops_training ? RS_DCP_MODEL_FOLDER "/" : "";
+    if (is_nested && rs_model_is_trained(&target->metadata.model))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "the Trainer of %s keeps its optimizer in a folder of its own, which cannot "
+                       "be written yet; use --weights-only",
+                       target->reference->path);
     RS_TRY(check_tree(w));
     RS_TRY(rs_dcp_begin(&w->dcp, target, folder, target->metadata.layout.topology.sharding,
                         w->scratch, err));
@@ -527,9 +514,9 @@ rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err) {
     RS_TRY(w->keeps_tree ? put_kept_tensors(w) : put_new_tree(w));
     RS_TRY(put_others(w));
     RS_TRY(rs_dcp_finish(&w->dcp, err));
-    RS_TRY(name_absent_keys(w));
+    RS_TRY(report_absent_keys(w));
     RS_TRY(note_masters(target, err));
-    say_how_to_load(w);
+    report_load_call(w);
     RS_TRY(rs_plan_config(target, "{}", err));
     return rs_plan_carry_attachments(target, err);
 }

@@ -1,4 +1,4 @@
-/* A dense, row-major, little-endian array that a codec found in a file. */
+/* A dense, row-major, little-endian array in a container file. */
 #ifndef RS_CONTAINER_ARRAY_H
 #define RS_CONTAINER_ARRAY_H
 

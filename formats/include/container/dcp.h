@@ -55,11 +55,11 @@ typedef struct rs_dcp_writer {
 
 rs_status rs_dcp_begin(rs_dcp_writer *out, rs_plan *target, const char *prefix, int files,
                        rs_arena *scratch, rs_error *err);
-/* Then each chunk, and the end. */
+/* A tensor is rs_dcp_begin_tensor, rs_dcp_put_chunk for each chunk, and rs_dcp_end_tensor. */
 void rs_dcp_begin_tensor(rs_dcp_writer *w, const char *key, rs_dtype dtype, const rs_shape *shape);
 void rs_dcp_end_tensor(rs_dcp_writer *w);
 
-/* A box of a tensor, which holds consecutive elements of a shard. */
+/* A chunk to be written. It holds a shard's elements from `begin` on. */
 typedef struct rs_dcp_box {
     int file;
     rs_shape origin;
@@ -102,8 +102,8 @@ typedef struct rs_dcp_keeper {
  * `is_portable` says whether the bytes are wanted there, and becomes false if they are not put. */
 rs_status rs_dcp_keep(bool *is_portable, rs_dcp_keeper *k, const rs_dcp_entry *entry,
                       rs_error *err);
-/* Writes the member `name` of those under `key`. `large` is NULL unless the
- * target's source is the checkpoint that they were kept from. */
+/* Writes the kept entry `name` of `members` as `key`. `large` is NULL unless the target's source is
+ * the checkpoint that the entries were kept from. */
 rs_status rs_dcp_put_kept(rs_dcp_writer *w, const char *key, const json_object *members,
                           const char *name, const rs_dcp_large *large, rs_error *err);
 

@@ -23,9 +23,9 @@ typedef struct rs_safetensors_entry {
     const void *data; /* NULL leaves a gap */
 } rs_safetensors_entry;
 
-/* Lays a whole file out in an empty draft, and sets each entry's offset. Wider types come first,
- * so that every tensor is aligned; otherwise the order is kept. `metadata` is key, value, key,
- * value..., then NULL. */
+/* Lays a whole file out in an empty file plan, and sets each entry's offset. Wider types come
+ * first, so that every tensor is aligned; otherwise the order is kept. `metadata` is key, value,
+ * key, value..., then NULL. */
 rs_status rs_safetensors_plan(rs_file_plan *file_plan, rs_safetensors_entry *entries, size_t count,
                               const char *const *metadata, rs_error *err);
 

@@ -44,7 +44,7 @@ typedef struct rs_shard_style {
     const json_object *index; /* an earlier one, whose further members are kept; or NULL */
 } rs_shard_style;
 
-/* Drafts files that take the items in order. */
+/* Plans the files, which take the write items in order. */
 rs_status rs_shard_set_plan(rs_plan *target, const char *stem, const rs_write_items *items,
                             const rs_shard_style *style, rs_error *err);
 

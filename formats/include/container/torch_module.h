@@ -22,18 +22,18 @@ typedef struct rs_torch_plan {
     RS_ARRAY(rs_torch_weight) weights;
     rs_shape *shapes;                /* by shard: as it is stored */
     RS_ARRAY(rs_torch_group) groups; /* none without optimizer state */
-    const json_object *own;          /* of this format, from the source: the state of its run */
-    const json_object *job;          /* the same from the pattern: the settings of the job */
+    const json_object *own;          /* the source's run.by_format for this format */
+    const json_object *job;          /* the same from the reference: the job's settings */
     int64_t adam_step;
     bool names_members; /* its groups list parameters by name, so one may have no state */
     bool lacks_fused;   /* nothing says whether the job's AdamW is fused */
 } rs_torch_plan;
 
-/* Refuses settings that are not known, and records what the groups lose. */
+/* Lists the weights and plans the groups. Refuses unknown settings, and records what is lost. */
 rs_status rs_torch_make_plan(rs_torch_plan *out, rs_plan *target, rs_error *err);
 /* The same for a job that holds a transformers model as it is. */
 rs_status rs_torch_plan_module(rs_torch_plan *out, rs_plan *target, rs_error *err);
-/* Its two halves. */
+/* The two steps of rs_torch_plan_module, for a writer that may keep the source's optimizer. */
 rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_plan *target, rs_error *err);
 rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_plan *target, rs_error *err);
 /* Gives every trained parameter an fp32 master and fp32 moments. */

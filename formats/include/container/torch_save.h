@@ -11,16 +11,16 @@
 
 typedef struct rs_torch_archive {
     rs_file *file;
-    size_t index; /* of the file in its metadata */
+    size_t index; /* in metadata->files */
     rs_py *root;
     rs_zip zip;
     rs_map storages;  /* keys to entries */
     const char *stem; /* of the file that it was saved as; "archive" for a stream */
 } rs_torch_archive;
 
-/* A shard of a storage. Several may share one. */
+/* A strided tensor on a storage. Several tensors may share one storage. */
 typedef struct rs_torch_tensor {
-    size_t file; /* in the metadata */
+    size_t file; /* in metadata->files */
     rs_dtype dtype;
     rs_shape shape;
     uint64_t strides[RS_MAX_DIMS]; /* in elements */
@@ -127,7 +127,7 @@ uint64_t rs_torch_storage_bytes(const rs_torch_writer *w);
 /* For a writer that was begun without a target: appends the whole archive to `out`. Its storages
  * must be copies, scalars or empty. */
 rs_status rs_torch_finish_in_memory(rs_text *out, rs_torch_writer *w, rs_error *err);
-/* Appends the archive to the file's draft. */
+/* Appends the archive to the file plan. */
 rs_status rs_torch_finish(rs_torch_writer *w, rs_error *err);
 
 void rs_torch_pickle_size(rs_text *pickle, const rs_shape *shape);

@@ -25,7 +25,7 @@ rs_status rs_zip_load(rs_zip *out, rs_file *file, rs_gap range, rs_arena *arena,
 /* The name of the entry that a file starts with, cut to fit; empty if the file is no zip. */
 rs_status rs_zip_first_name(rs_label *out, rs_file *file, rs_error *err);
 
-/* Writing starts with `rs_zip zip = {.start = rs_file_plan_size(draft)}`. */
+/* Writing starts with `rs_zip zip = {.start = rs_file_plan_size(file_plan)}`. */
 
 /* Appends an entry whose bytes are `data`, or a gap if that is NULL, and gives their offset in the
  * file. They start at a multiple of 64 in the archive. The name must outlive `zip`. */
