@@ -13,7 +13,7 @@
 #define RS_H5_MOST_ATTACHED_BYTES (256 * RS_MIB)
 #define RS_H5_RUN_FILES ".files/run/"
 
-/* An open file. Only calls may touch it. */
+/* An open file. The library may be used on it only inside rs_h5_run. */
 typedef struct rs_h5 {
     rs_file *file;
     bool is_writable;

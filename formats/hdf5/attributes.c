@@ -5,7 +5,7 @@
 
 /* ---- Writing. ---- */
 
-static rs_status put(rs_h5_call *call, const char *name, hid_t type, const void *value) {
+static rs_status put_attribute(rs_h5_call *call, const char *name, hid_t type, const void *value) {
     RS_H5_LET(space, call, H5Screate(H5S_SCALAR));
     RS_H5_LET(attribute, call,
               H5Acreate2(call->h5->id, name, type, space, H5P_DEFAULT, H5P_DEFAULT));
@@ -18,14 +18,14 @@ static rs_status put_text(rs_h5_call *call, const char *name, const char *text) 
     RS_H5_LET(type, call, H5Tcopy(H5T_C_S1));
     RS_H5_TRY(call, H5Tset_size(type, strlen(text) + 1));
     RS_H5_TRY(call, H5Tset_cset(type, H5T_CSET_UTF8));
-    return put(call, name, type, text);
+    return put_attribute(call, name, type, text);
 }
 
 static rs_status put_value(rs_h5_call *call, const char *name, json_object *value) {
     if (json_object_is_type(value, json_type_int))
-        return put(call, name, H5T_STD_I64LE, &(int64_t){json_object_get_int64(value)});
+        return put_attribute(call, name, H5T_STD_I64LE, &(int64_t){json_object_get_int64(value)});
     if (json_object_is_type(value, json_type_double))
-        return put(call, name, H5T_IEEE_F64LE, &(double){json_object_get_double(value)});
+        return put_attribute(call, name, H5T_IEEE_F64LE, &(double){json_object_get_double(value)});
     rs_text text = {.arena = &call->arena};
     rs_json_put_value(&(rs_json_writer){.text = &text}, NULL, value);
     RS_TRY(rs_text_check(&text, call->err));
@@ -42,20 +42,20 @@ rs_status rs_h5_write_attributes(rs_h5_call *call, const char *description) {
 
 /* ---- Reading. ---- */
 
-typedef struct reading {
+typedef struct attribute_reader {
     rs_h5_call *call;
     rs_arena *arena;
     const char *description;
-    const char *malformed; /* an attribute that starts as JSON does, and is none */
+    const char *malformed; /* an attribute that starts like JSON, but does not parse */
     rs_json_writer json;
     rs_status status;
-} reading;
+} attribute_reader;
 
 static void free_text(void *text) {
     H5free_memory(text);
 }
 
-static rs_status get_text(const char **out, reading *r, hid_t attribute, hid_t type) {
+static rs_status get_text(const char **out, attribute_reader *r, hid_t attribute, hid_t type) {
     rs_h5_call *call = r->call;
     char *text = NULL;
     if (H5Tis_variable_str(type) > 0) {
@@ -73,7 +73,7 @@ static rs_status get_text(const char **out, reading *r, hid_t attribute, hid_t t
 }
 
 /* The parser takes only objects, and the groups are a list. */
-static rs_status take_json(reading *r, const char *name, const char *text) {
+static rs_status read_json(attribute_reader *r, const char *name, const char *text) {
     rs_h5_call *call = r->call;
     json_object *wrapper;
     RS_TRY(rs_arena_printf(&text, &call->arena, call->err, "{\"value\": %s}", text));
@@ -86,17 +86,7 @@ static rs_status take_json(reading *r, const char *name, const char *text) {
     return RS_OK;
 }
 
-static rs_status take_text(reading *r, const char *name, hid_t attribute, hid_t type) {
-    const char *text;
-    RS_TRY(get_text(&text, r, attribute, type));
-    if (rs_same(name, RS_H5_DESCRIPTION)) {
-        r->description = text;
-        return RS_OK;
-    }
-    return text[0] == '{' || text[0] == '[' ? take_json(r, name, text) : RS_OK;
-}
-
-static rs_status take(reading *r, hid_t root, const char *name) {
+static rs_status read_attribute(attribute_reader *r, hid_t root, const char *name) {
     rs_h5_call *call = r->call;
     RS_H5_LET(attribute, call, H5Aopen(root, name, H5P_DEFAULT));
     RS_H5_LET(type, call, H5Aget_type(attribute));
@@ -111,21 +101,28 @@ static rs_status take(reading *r, hid_t root, const char *name) {
         RS_H5_TRY(call, H5Aread(attribute, H5T_NATIVE_DOUBLE, &real));
         rs_json_put_real(&r->json, name, real);
     }
-    return kind == H5T_STRING ? take_text(r, name, attribute, type) : RS_OK;
+    if (kind != H5T_STRING)
+        return RS_OK;
+    const char *text;
+    RS_TRY(get_text(&text, r, attribute, type));
+    if (rs_same(name, RS_H5_DESCRIPTION)) {
+        r->description = text;
+        return RS_OK;
+    }
+    return text[0] == '{' || text[0] == '[' ? read_json(r, name, text) : RS_OK;
 }
 
 static herr_t visit_attribute(hid_t root, const char *name, const H5A_info_t *info, void *state) {
     (void)info;
-    reading *r = state;
-    if (take(r, root, name) != RS_OK)
+    attribute_reader *r = state;
+    if (read_attribute(r, root, name) != RS_OK)
         r->status = rs_wrap(r->call->err, "attribute '%s'", name);
     return r->status != RS_OK;
 }
 
 rs_status rs_h5_read_attributes(const char **description, json_object **others, rs_h5_call *call,
                                 rs_arena *arena) {
-    rs_text text = {.arena = &call->arena};
-    reading r = {call, arena, .json = {.text = &text}};
+    attribute_reader r = {.call = call, .arena = arena, .json = {.arena = arena}};
     RS_H5_LET(root, call, H5Gopen2(call->h5->id, "/", H5P_DEFAULT));
     rs_json_begin_object(&r.json, NULL);
     RS_H5_TRY(call, H5Aiterate2(root, H5_INDEX_NAME, H5_ITER_NATIVE, NULL, visit_attribute, &r));
@@ -133,7 +130,6 @@ rs_status rs_h5_read_attributes(const char **description, json_object **others, 
     if (r.description && r.malformed)
         return rs_fail(call->err, RS_ECORRUPT, "attribute '%s' is not valid JSON", r.malformed);
     rs_json_end_object(&r.json);
-    RS_TRY(rs_text_check(&text, call->err));
     *description = r.description;
-    return rs_json_parse(others, text.bytes, text.size, arena, call->err);
+    return rs_json_tree(others, &r.json, call->err);
 }

@@ -82,16 +82,6 @@ static rs_status narrow(rs_h5_call *call, hid_t type, rs_dtype dtype) {
     return RS_OK;
 }
 
-/* HDF5 takes the top exponent of E4M3 for infinity, so other programs would misread magnitudes from
- * 256 up. The float is read, but what is written is a record with the bits. */
-static rs_status wrap_e4m3(rs_h5_call *call) {
-    rs_h5 *h5 = call->h5;
-    h5->e4m3_float = h5->types[RS_F8_E4M3];
-    RS_H5_TRY(call, h5->types[RS_F8_E4M3] = H5Tcreate(H5T_COMPOUND, 1));
-    RS_H5_TRY(call, H5Tinsert(h5->types[RS_F8_E4M3], "float8_e4m3fn", 0, H5T_STD_U8LE));
-    return RS_OK;
-}
-
 /* bool and complex64 are the enumeration and the compound that h5py makes of numpy's. */
 static rs_status make_types(rs_h5_call *call) {
     const hid_t standard[RS_DTYPE_COUNT] = {
@@ -119,7 +109,12 @@ static rs_status make_types(rs_h5_call *call) {
     RS_H5_TRY(call, H5Tenum_insert(types[RS_BOOL], "TRUE", &(int8_t){1}));
     RS_H5_TRY(call, H5Tinsert(types[RS_C64], "r", 0, H5T_IEEE_F32LE));
     RS_H5_TRY(call, H5Tinsert(types[RS_C64], "i", sizeof(float), H5T_IEEE_F32LE));
-    return wrap_e4m3(call);
+    /* HDF5 takes the top exponent of E4M3 for infinity, so other programs would misread magnitudes
+     * from 256 up. Such a float is read, but what is written is a compound that holds the bits. */
+    call->h5->e4m3_float = types[RS_F8_E4M3];
+    RS_H5_TRY(call, types[RS_F8_E4M3] = H5Tcreate(H5T_COMPOUND, 1));
+    RS_H5_TRY(call, H5Tinsert(types[RS_F8_E4M3], "float8_e4m3fn", 0, H5T_STD_U8LE));
+    return RS_OK;
 }
 
 void rs_h5_coordinates(hsize_t *out, const rs_shape *shape, uint64_t row, uint64_t col) {
@@ -145,8 +140,12 @@ static rs_status create_file(rs_h5_call *call, hid_t access) {
     return RS_OK;
 }
 
-/* The library counts headers by their size on disk, but they take some 30 times that in memory. */
-static rs_status limit_cache(rs_h5_call *call, hid_t access) {
+static rs_status open_file(rs_h5_call *call, void *unused) {
+    (void)unused;
+    RS_TRY(make_types(call));
+    RS_H5_LET(access, call, H5Pcreate(H5P_FILE_ACCESS));
+    RS_TRY(rs_h5_use_driver(call, access));
+    /* The library counts headers by their size on disk, but they take 30 times that in memory. */
     H5AC_cache_config_t cache = {.version = H5AC__CURR_CACHE_CONFIG_VERSION};
     RS_H5_TRY(call, H5Pget_mdc_config(access, &cache));
     cache.set_initial_size = true;
@@ -154,15 +153,6 @@ static rs_status limit_cache(rs_h5_call *call, hid_t access) {
     cache.min_size = CACHED_HEADER_BYTES;
     cache.max_size = CACHED_HEADER_BYTES;
     RS_H5_TRY(call, H5Pset_mdc_config(access, &cache));
-    return RS_OK;
-}
-
-static rs_status open_file(rs_h5_call *call, void *unused) {
-    (void)unused;
-    RS_TRY(make_types(call));
-    RS_H5_LET(access, call, H5Pcreate(H5P_FILE_ACCESS));
-    RS_TRY(rs_h5_use_driver(call, access));
-    RS_TRY(limit_cache(call, access));
     if (call->h5->is_writable)
         return create_file(call, access);
     RS_H5_TRY(call, call->h5->id = H5Fopen(call->h5->file->path, H5F_ACC_RDONLY, access));
@@ -200,7 +190,7 @@ static void abandon(void *h5) {
 
 rs_status rs_h5_open(rs_h5 **out, rs_file *file, bool is_writable, rs_arena *arena, rs_error *err) {
     RS_NEW(*out, 1, arena, err);
-    **out = (rs_h5){file, is_writable, .end = is_writable ? 0 : file->size};
+    **out = (rs_h5){.file = file, .is_writable = is_writable, .end = is_writable ? 0 : file->size};
     RS_TRY(rs_arena_defer(arena, abandon, *out, err));
     return rs_h5_run(*out, open_file, NULL, err);
 }

@@ -16,7 +16,7 @@ typedef struct h5_reader {
     const char *description;
     json_object *attributes;
     rs_stored_tensors stored_tensors;
-    rs_map sighted; /* names to stored tensors */
+    rs_map tensors_by_name; /* names to stored tensors */
     uint64_t attached_bytes;
 } h5_reader;
 
@@ -140,16 +140,17 @@ static rs_status attach(h5_reader *r, const rs_h5_dataset *dataset, rs_error *er
     return RS_OK;
 }
 
-static rs_status sight(h5_reader *r, const rs_h5_dataset *dataset, rs_error *err) {
+static rs_status list_tensor(h5_reader *r, const rs_h5_dataset *dataset, rs_error *err) {
     rs_metadata *metadata = r->source->metadata;
-    rs_stored_tensor seen = {
+    rs_stored_tensor stored = {
         .shape = dataset->array.shape, .has_shape = true, .path = metadata->path};
     int slot;
-    RS_TRY(split_path(&seen.name, &slot, r, dataset->array.key, err));
-    if (slot > RS_MASTER || rs_map_get(&r->sighted, seen.name) != RS_NONE)
+    RS_TRY(split_path(&stored.name, &slot, r, dataset->array.key, err));
+    if (slot > RS_MASTER || rs_map_get(&r->tensors_by_name, stored.name) != RS_NONE)
         return RS_OK;
-    RS_TRY(rs_map_put(&r->sighted, seen.name, r->stored_tensors.count, metadata->arena, err));
-    RS_PUSH(r->stored_tensors, seen, metadata->arena, err);
+    RS_TRY(rs_map_put(&r->tensors_by_name, stored.name, r->stored_tensors.count, metadata->arena,
+                      err));
+    RS_PUSH(r->stored_tensors, stored, metadata->arena, err);
     return RS_OK;
 }
 
@@ -158,7 +159,7 @@ static rs_status add_dataset(h5_reader *r, const rs_h5_dataset *dataset, rs_erro
     const char *name;
     int slot;
     RS_TRY(split_path(&name, &slot, r, dataset->array.key, err));
-    size_t index = rs_map_get(&r->sighted, name);
+    size_t index = rs_map_get(&r->tensors_by_name, name);
     if (index == RS_NONE)
         return rs_fail(err, RS_ECORRUPT, "%s holds '%s', but no weight or master for it",
                        metadata->path, dataset->array.key);
@@ -199,7 +200,7 @@ rs_status rs_h5_read(rs_source *source, rs_error *err) {
     if (open_archive(r, err) != RS_OK)
         return rs_wrap(err, "%s", metadata->path);
     RS_EACH (dataset, r->datasets)
-        RS_TRY(is_attachment(dataset) ? attach(r, dataset, err) : sight(r, dataset, err));
+        RS_TRY(is_attachment(dataset) ? attach(r, dataset, err) : list_tensor(r, dataset, err));
     RS_TRY(rs_whole_bind(source, r->description, &r->stored_tensors, err));
     RS_EACH (attachment, metadata->attachments)
         rs_attachment_from_json(attachment, source->attachments);

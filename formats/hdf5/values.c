@@ -10,7 +10,7 @@ typedef struct stored_chunk {
     uint64_t size;
 } stored_chunk;
 
-typedef struct loading {
+typedef struct dataset_read {
     rs_h5 *h5;
     const rs_h5_dataset *dataset;
     const rs_matrix *values;
@@ -19,9 +19,9 @@ typedef struct loading {
     RS_ARRAY(stored_chunk) chunks;
     bool is_direct;
     rs_matrix dense; /* what the library reads into */
-} loading;
+} dataset_read;
 
-static void take_overlap(const loading *l, const rs_matrix *values, rs_rect rect) {
+static void take_overlap(const dataset_read *l, const rs_matrix *values, rs_rect rect) {
     rs_rect part = rs_rect_overlap(rect, l->rect);
     rs_matrix to = rs_part_of(l->values, l->rect, part);
     rs_matrix from = rs_part_of(values, rect, part);
@@ -30,13 +30,8 @@ static void take_overlap(const loading *l, const rs_matrix *values, rs_rect rect
 
 /* ---- Through the library. ---- */
 
-/* Beyond two axes only whole rows are a box. */
-static rs_rect box_around(const rs_shape *shape, rs_rect rect) {
-    return shape->ndim > 2 ? (rs_rect){rect.row, 0, rect.rows, rs_shape_cols(shape)} : rect;
-}
-
 static rs_status read_box(rs_h5_call *call, void *state) {
-    const loading *l = state;
+    const dataset_read *l = state;
     const rs_array *array = &l->dataset->array;
     hsize_t start[RS_MAX_DIMS] = {l->rect.row};
     hsize_t count[RS_MAX_DIMS] = {l->rect.rows};
@@ -58,10 +53,12 @@ static rs_status read_box(rs_h5_call *call, void *state) {
     return RS_OK;
 }
 
-static rs_status load_through_library(loading *l, rs_error *err) {
+static rs_status load_through_library(dataset_read *l, rs_error *err) {
     const rs_array *array = &l->dataset->array;
     const rs_matrix *values = l->values;
-    rs_rect box = box_around(&array->shape, l->rect);
+    rs_rect box = l->rect;
+    if (array->shape.ndim > 2) /* only whole rows are a hyperslab */
+        box = (rs_rect){.row = box.row, .rows = box.rows, .cols = rs_shape_cols(&array->shape)};
     bool is_in_place = values->dtype == array->dtype && values->col_stride == 1 &&
                        values->row_stride == box.cols && values->cols == box.cols;
     l->dense = (rs_matrix){values->data, array->dtype, box.rows, box.cols, box.cols, 1};
@@ -75,7 +72,8 @@ static rs_status load_through_library(loading *l, rs_error *err) {
 
 /* ---- Directly. ---- */
 
-static rs_status locate(rs_h5_call *call, loading *l, hid_t dataset, rs_rect rect, char *room) {
+static rs_status locate(rs_h5_call *call, dataset_read *l, hid_t dataset, rs_rect rect,
+                        char *room) {
     rs_h5 *h5 = call->h5;
     hsize_t start[RS_MAX_DIMS];
     hsize_t size = 0;
@@ -95,13 +93,14 @@ static rs_status locate(rs_h5_call *call, loading *l, hid_t dataset, rs_rect rec
     l->is_direct = !h5->diverted && skipped_filters == 0;
     h5->diverted = NULL;
     RS_H5_TRY(call, result);
-    RS_PUSH(l->chunks, ((stored_chunk){rect, h5->diverted_offset, size}), l->arena, call->err);
+    RS_PUSH(l->chunks, ((stored_chunk){.rect = rect, .offset = h5->diverted_offset, .size = size}),
+            l->arena, call->err);
     return RS_OK;
 }
 
-/* Gives up on a chunk that is unlike the others. */
+/* Clears is_direct if a chunk is too large, or has skipped a filter. */
 static rs_status locate_all(rs_h5_call *call, void *state) {
-    loading *l = state;
+    dataset_read *l = state;
     rs_grain grain = l->dataset->coding.grain;
     rs_rect r = l->rect;
     char *room;
@@ -119,7 +118,7 @@ static int by_offset(const void *a, const void *b) {
 }
 
 /* The end of the chunks that follow `first` in the file, and that one read can take. */
-static const stored_chunk *end_of_run(const loading *l, const stored_chunk *first) {
+static const stored_chunk *end_of_run(const dataset_read *l, const stored_chunk *first) {
     const stored_chunk *next = first + 1;
     while (next < l->chunks.items + l->chunks.count &&
            next->offset == next[-1].offset + next[-1].size &&
@@ -128,8 +127,8 @@ static const stored_chunk *end_of_run(const loading *l, const stored_chunk *firs
     return next;
 }
 
-static rs_status decode(const loading *l, const stored_chunk *chunk, char *bytes, char *scratch,
-                        rs_error *err) {
+static rs_status decode(const dataset_read *l, const stored_chunk *chunk, char *bytes,
+                        char *scratch, rs_error *err) {
     rs_matrix values;
     if (rs_h5_decode(&values, bytes, chunk->size, &l->dataset->coding, scratch, err) != RS_OK) {
         rs_error_prefix(err, "the chunk at row %" PRIu64 ", column %" PRIu64 " is damaged",
@@ -140,7 +139,7 @@ static rs_status decode(const loading *l, const stored_chunk *chunk, char *bytes
     return RS_OK;
 }
 
-static rs_status load_directly(loading *l, rs_error *err) {
+static rs_status load_directly(dataset_read *l, rs_error *err) {
     const rs_h5_coding *coding = &l->dataset->coding;
     rs_file *file = l->h5->file;
     uint64_t alignment = rs_disk_alignment(file->disk);
@@ -164,17 +163,20 @@ static rs_status load_directly(loading *l, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status load(loading *l, rs_error *err) {
-    if (l->is_direct)
-        RS_TRY(rs_h5_run(l->h5, locate_all, l, err));
-    return l->is_direct ? load_directly(l, err) : load_through_library(l, err);
-}
-
 rs_status rs_h5_load(const rs_matrix *values, rs_h5 *h5, const rs_h5_dataset *dataset, rs_rect rect,
                      rs_error *err) {
     rs_arena arena = {0};
-    loading l = {h5, dataset, values, rect, &arena, .is_direct = dataset->is_direct};
-    rs_status status = rs_rect_area(rect) > 0 ? load(&l, err) : RS_OK;
+    dataset_read l = {.h5 = h5,
+                      .dataset = dataset,
+                      .values = values,
+                      .rect = rect,
+                      .arena = &arena,
+                      .is_direct = dataset->is_direct};
+    if (rs_rect_area(rect) == 0)
+        return RS_OK;
+    rs_status status = l.is_direct ? rs_h5_run(h5, locate_all, &l, err) : RS_OK;
+    if (status == RS_OK)
+        status = l.is_direct ? load_directly(&l, err) : load_through_library(&l, err);
     rs_arena_free(&arena);
     return status == RS_OK ? RS_OK
                            : rs_wrap(err, "%s: dataset '%s'", h5->file->path, dataset->array.key);

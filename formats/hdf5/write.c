@@ -5,17 +5,17 @@
 #include "checkpoint/attachments.h"
 #include "checkpoint/whole.h"
 
-typedef struct planned {
+typedef struct dataset_plan {
     const char *path;
     rs_shape shape;
     rs_h5_coding coding; /* without filters it is compact: its values lie in its header */
     const void *values;  /* if they are known already */
     bool is_by_columns;  /* the source stores its transpose, so its tiles come that way */
-} planned;
+} dataset_plan;
 
 typedef struct h5_writer {
     const char *description;
-    RS_ARRAY(planned) datasets;
+    RS_ARRAY(dataset_plan) datasets;
     unsigned filters;
     uint64_t bytes; /* of all values */
     rs_h5 *h5;
@@ -33,8 +33,8 @@ static void append_escaped(rs_text *path, const char *name) {
     }
 }
 
-static rs_status plan(h5_writer *w, planned dataset, rs_text *path, const char *name,
-                      rs_error *err) {
+static rs_status add_dataset(h5_writer *w, dataset_plan dataset, rs_text *path, const char *name,
+                             rs_error *err) {
     append_escaped(path, name);
     RS_TRY(rs_text_check(path, err));
     dataset.path = path->bytes;
@@ -63,7 +63,7 @@ static rs_status plan_item(h5_writer *w, rs_plan *target, const rs_write_item *i
     size_t index = w->datasets.count;
     if (shard->name[0] == '\0')
         return rs_fail(err, RS_EUNSUPPORTED, "HDF5 cannot hold a tensor whose name is empty");
-    planned dataset = {
+    dataset_plan dataset = {
         .shape = rs_write_item_shape(target, item),
         .coding = {.dtype = slot->dtype},
         .values = slot->is_scalar ? &slot->bits : NULL,
@@ -73,18 +73,10 @@ static rs_status plan_item(h5_writer *w, rs_plan *target, const rs_write_item *i
     rs_text path = {.arena = metadata->arena};
     append_escaped(&path, shard->name);
     rs_text_printf(&path, "/");
-    RS_TRY(plan(w, dataset, &path, metadata->model.slot_names[item->slot], err));
+    RS_TRY(add_dataset(w, dataset, &path, metadata->model.slot_names[item->slot], err));
     if (!slot->is_scalar)
         metadata->grains[shard->boxes.items[0].param] = w->datasets.items[index].coding.grain;
     return rs_plan_place(target, item, 0, index, err);
-}
-
-static rs_status plan_shard(h5_writer *w, rs_plan *target, size_t shard, rs_error *err) {
-    for (rs_write_item item = {.shard = shard}; item.slot < target->metadata.model.slot_count;
-         item.slot++)
-        if (rs_write_item_slot(target, &item)->dtype != RS_NO_DTYPE)
-            RS_TRY(plan_item(w, target, &item, err));
-    return RS_OK;
 }
 
 /* The files that a folder would get become datasets of bytes. */
@@ -92,12 +84,12 @@ static rs_status plan_attachments(h5_writer *w, rs_metadata *metadata, rs_error 
     RS_EACH (attachment, metadata->attachments) {
         const char *bytes;
         RS_TRY(rs_attachment_read(&bytes, attachment, metadata->arena, err));
-        planned dataset = {
+        dataset_plan dataset = {
             .shape = {1, {attachment->file->size}}, .coding = {.dtype = RS_U8}, .values = bytes};
         rs_text path = {.arena = metadata->arena};
         rs_text_printf(&path, "%s",
                        attachment->belonging == RS_OF_MODEL ? RS_H5_MODEL_FILES : RS_H5_RUN_FILES);
-        RS_TRY(plan(w, dataset, &path, attachment->name, err));
+        RS_TRY(add_dataset(w, dataset, &path, attachment->name, err));
     }
     return RS_OK;
 }
@@ -113,9 +105,14 @@ rs_status rs_h5_plan(rs_plan *target, rs_error *err) {
         w->filters |= RS_H5_SHUFFLE | RS_H5_DEFLATE;
     RS_TRY(rs_whole_choose_attachments(target, RS_H5_MOST_ATTACHED_BYTES, err));
     RS_TRY(rs_whole_description(&w->description, target, err));
-    for (size_t shard = 0; shard < metadata->layout.shards.count; shard++)
-        if (!metadata->layout.shards.items[shard].is_alias)
-            RS_TRY(plan_shard(w, target, shard, err));
+    for (size_t shard = 0; shard < metadata->layout.shards.count; shard++) {
+        if (metadata->layout.shards.items[shard].is_alias)
+            continue;
+        for (rs_write_item item = {.shard = shard}; item.slot < metadata->model.slot_count;
+             item.slot++)
+            if (rs_write_item_slot(target, &item)->dtype != RS_NO_DTYPE)
+                RS_TRY(plan_item(w, target, &item, err));
+    }
     RS_TRY(plan_attachments(w, metadata, err));
     size_t file;
     uint64_t offset;
@@ -144,7 +141,7 @@ static void copy_dims(hsize_t *out, const rs_shape *shape) {
         out[axis] = shape->dims[axis];
 }
 
-static rs_status choose_storage(rs_h5_call *call, hid_t creation, const planned *p) {
+static rs_status choose_storage(rs_h5_call *call, hid_t creation, const dataset_plan *p) {
     RS_H5_TRY(call, H5Pset_obj_track_times(creation, false));
     if (p->coding.filters == 0) {
         RS_H5_TRY(call, H5Pset_layout(creation, H5D_COMPACT));
@@ -162,8 +159,9 @@ static rs_status choose_storage(rs_h5_call *call, hid_t creation, const planned 
     return RS_OK;
 }
 
-/* The library gives the chunk its place. Its size is left as it is unless that wrote it too. */
-static rs_status place_coded(rs_h5_call *call, hid_t dataset, const planned *p, rs_chunk *chunk) {
+/* The library gives the chunk its place. If it wrote the bytes too, the size becomes 0. */
+static rs_status place_coded(rs_h5_call *call, hid_t dataset, const dataset_plan *p,
+                             rs_chunk *chunk) {
     rs_h5 *h5 = call->h5;
     hsize_t start[RS_MAX_DIMS];
     rs_h5_coordinates(start, &p->shape, chunk->rect.row, chunk->rect.col);
@@ -178,7 +176,7 @@ static rs_status place_coded(rs_h5_call *call, hid_t dataset, const planned *p, 
 
 /* A chunk that is written again at the same size keeps its place. So the order in which
  * uncompressed chunks come later, and the size of their tiles, leave no trace in the file. */
-static rs_status place_ahead(rs_h5_call *call, hid_t dataset, const planned *p) {
+static rs_status place_ahead(rs_h5_call *call, hid_t dataset, const dataset_plan *p) {
     rs_grain grain = p->coding.grain;
     uint64_t down = rs_divide_up(rs_shape_rows(&p->shape), grain.rows);
     uint64_t across = rs_divide_up(rs_shape_cols(&p->shape), grain.cols);
@@ -194,7 +192,7 @@ static rs_status place_ahead(rs_h5_call *call, hid_t dataset, const planned *p) 
 }
 
 static rs_status create_dataset(rs_h5_call *call, void *state) {
-    const planned *p = state;
+    const dataset_plan *p = state;
     hid_t type = call->h5->types[p->coding.dtype];
     hsize_t dims[RS_MAX_DIMS];
     copy_dims(dims, &p->shape);
@@ -232,7 +230,7 @@ static rs_status begin(rs_plan *target, rs_disk *disk, const char *path, rs_aren
 
 /* ---- Chunks. ---- */
 
-static const planned *dataset_of(const h5_writer *w, const rs_chunk *chunk) {
+static const dataset_plan *dataset_of(const h5_writer *w, const rs_chunk *chunk) {
     return &w->datasets.items[chunk->stored_box->extents.items[0].offset];
 }
 
@@ -253,27 +251,25 @@ static rs_status encode(const rs_plan *target, rs_chunk *chunks, size_t count, r
     return RS_OK;
 }
 
-static rs_status place_chunk(rs_h5_call *call, hid_t dataset, const planned *p, rs_chunk *chunk) {
-    if (p->coding.filters != 0)
-        return place_coded(call, dataset, p, chunk);
-    hid_t type = call->h5->types[p->coding.dtype];
-    RS_H5_TRY(call, H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, chunk->bytes));
-    chunk->size = 0;
-    return RS_OK;
-}
-
 /* Chunks of one dataset. */
-typedef struct placing {
-    const planned *dataset;
+typedef struct dataset_chunks {
+    const dataset_plan *dataset;
     rs_chunk *items;
     size_t count;
-} placing;
+} dataset_chunks;
 
 static rs_status place_in_dataset(rs_h5_call *call, void *state) {
-    const placing *chunks = state;
+    const dataset_chunks *chunks = state;
     RS_H5_LET(dataset, call, H5Dopen2(call->h5->id, chunks->dataset->path, H5P_DEFAULT));
-    RS_EACH (chunk, *chunks)
-        RS_TRY(place_chunk(call, dataset, chunks->dataset, chunk));
+    hid_t type = call->h5->types[chunks->dataset->coding.dtype];
+    RS_EACH (chunk, *chunks) {
+        if (chunks->dataset->coding.filters != 0) {
+            RS_TRY(place_coded(call, dataset, chunks->dataset, chunk));
+        } else { /* compact values lie in the header, which the library writes */
+            RS_H5_TRY(call, H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, chunk->bytes));
+            chunk->size = 0;
+        }
+    }
     return RS_OK;
 }
 
@@ -284,7 +280,7 @@ static int by_offset(const void *a, const void *b) {
 static rs_status place(const rs_plan *target, rs_chunk *chunks, size_t count, rs_error *err) {
     const h5_writer *w = target->format_state;
     for (size_t at = 0; at < count;) {
-        placing same = {dataset_of(w, &chunks[at]), &chunks[at], 0};
+        dataset_chunks same = {.dataset = dataset_of(w, &chunks[at]), .items = &chunks[at]};
         for (; at < count && dataset_of(w, &chunks[at]) == same.dataset; at++)
             same.count++;
         if (rs_h5_run(w->h5, place_in_dataset, &same, err) != RS_OK)
@@ -299,4 +295,5 @@ static rs_status finish(rs_plan *target, rs_error *err) {
     return rs_h5_close(w->h5, err) == RS_OK ? RS_OK : rs_wrap(err, "%s", target->metadata.path);
 }
 
-const rs_encoder rs_h5_encoder = {begin, encode, place, finish};
+const rs_encoder rs_h5_encoder = {
+    .begin = begin, .encode = encode, .place = place, .finish = finish};

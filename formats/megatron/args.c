@@ -30,8 +30,11 @@ rs_topology rs_megatron_topology(const rs_py *args) {
     return job;
 }
 
-/* A job that calls dist_checkpointing itself, as verl and NeMo do, saves no version. */
-static rs_status check_version(const rs_megatron_reader *r) {
+rs_status rs_megatron_read_args(rs_megatron_reader *r) {
+    const rs_attachment *run_config =
+        rs_metadata_attachment(r->metadata, RS_MEGATRON_KEPT RS_MEGATRON_RUN_CONFIG);
+    const char *text;
+    /* A job that calls dist_checkpointing itself, as verl and NeMo do, saves no version. */
     double version = r->is_legacy ? 0 : NAN;
     rs_py_real(&version, rs_py_get(r->state, "checkpoint_version"));
     if (version < 2)
@@ -39,14 +42,6 @@ static rs_status check_version(const rs_megatron_reader *r) {
                        "%s has checkpoint_version %g, and those below 2.0 order attention heads "
                        "differently",
                        r->common.file->path, version);
-    return RS_OK;
-}
-
-rs_status rs_megatron_read_args(rs_megatron_reader *r) {
-    const rs_attachment *run_config =
-        rs_metadata_attachment(r->metadata, RS_MEGATRON_KEPT RS_MEGATRON_RUN_CONFIG);
-    const char *text;
-    RS_TRY(check_version(r));
     r->has_args = !rs_py_is_none(rs_py_get(r->state, "args"));
     r->args = r->has_args ? rs_py_get(r->state, "args") : NULL;
     if (!r->has_args && run_config) {
@@ -64,15 +59,15 @@ rs_status rs_megatron_read_args(rs_megatron_reader *r) {
 
 /* ---- Shards. ---- */
 
-rs_status rs_megatron_sight(rs_megatron_reader *r, const char *name, const rs_shape *shape,
-                            const char *path) {
-    if (rs_map_get(&r->sighted, name) != RS_NONE)
+rs_status rs_megatron_list_tensor(rs_megatron_reader *r, const char *name, const rs_shape *shape,
+                                  const char *path) {
+    if (rs_map_get(&r->tensors_by_name, name) != RS_NONE)
         return RS_OK;
-    rs_stored_tensor seen = {name, .has_shape = shape != NULL, .path = path};
+    rs_stored_tensor stored = {.name = name, .has_shape = shape != NULL, .path = path};
     if (shape)
-        seen.shape = *shape;
-    RS_TRY(rs_map_put(&r->sighted, name, r->stored_tensors.count, r->scratch, r->err));
-    RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
+        stored.shape = *shape;
+    RS_TRY(rs_map_put(&r->tensors_by_name, name, r->stored_tensors.count, r->scratch, r->err));
+    RS_PUSH(r->stored_tensors, stored, r->scratch, r->err);
     return RS_OK;
 }
 
@@ -83,7 +78,7 @@ static rs_status bind_by_rules(rs_megatron_reader *r) {
         return RS_OK;
     r->recipes = *rs_layout_recipes(&metadata->layout);
     RS_EACH (recipe, r->recipes.list)
-        if (!recipe->is_tied && rs_map_get(&r->sighted, recipe->name) == RS_NONE)
+        if (!recipe->is_tied && rs_map_get(&r->tensors_by_name, recipe->name) == RS_NONE)
             return rs_fail(r->err, RS_EUSAGE, "%s has no '%s', which the model's config calls for",
                            metadata->path, recipe->name);
     return RS_OK;
@@ -117,7 +112,7 @@ rs_status rs_megatron_bind(rs_megatron_reader *r) {
 }
 
 rs_status rs_megatron_shard(size_t *shard, const rs_megatron_reader *r, const char *name) {
-    size_t index = rs_map_get(&r->sighted, name);
+    size_t index = rs_map_get(&r->tensors_by_name, name);
     *shard = index == RS_NONE ? RS_NONE : r->stored_tensors.items[index].shard;
     if (*shard != RS_NONE)
         return RS_OK;

@@ -19,7 +19,7 @@ static const rs_shard *shard_at(const rs_megatron_reader *r, size_t shard) {
 
 rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, size_t shard) {
     const rs_shard *whole = shard_at(r, shard);
-    rs_megatron_cut cut = rs_megatron_cut_of(&r->recipes, whole);
+    rs_megatron_split cut = rs_megatron_split_of(&r->recipes, whole);
     *out = whole->shape;
     if (r->job.tp > 1 && rs_shard_param(whole, &r->metadata->model)->is_opaque)
         return rs_fail(r->err, RS_EUNSUPPORTED,
@@ -40,11 +40,11 @@ rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t sha
                                   const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
                                   uint64_t count) {
     rs_shape whole = shard_at(r, shard)->shape;
-    rs_megatron_cut cut = rs_megatron_cut_of(&r->recipes, shard_at(r, shard));
+    rs_megatron_split cut = rs_megatron_split_of(&r->recipes, shard_at(r, shard));
     uint64_t ranks = r->job.tp;
     if (cut.axis == 1 && ranks > 1) {
         uint64_t width = rs_shape_cols(&whole) / ranks;
-        rs_rect columns = {0, tp_rank * width, rs_shape_rows(&whole), width};
+        rs_rect columns = {.col = tp_rank * width, .rows = rs_shape_rows(&whole), .cols = width};
         RS_TRY(rs_torch_part(&shard, &r->placer, shard, columns, false, r->err));
     }
     if (cut.axis != 0 || ranks == 1)
@@ -113,7 +113,7 @@ static bool is_of_expert(const rs_megatron_reader *r, size_t shard, const char *
     return strstr(name, RS_MEGATRON_EXPERTS) && rs_ends_with(name, ending);
 }
 
-/* Its grouped experts have all their first matrices before all their second. */
+/* Transformer Engine's grouped experts have all their first matrices before all their second. */
 static void group_experts(const rs_megatron_reader *r, rs_indices *shards) {
     for (size_t i = 0; i < shards->count; i++) {
         size_t shard = shards->items[i];
@@ -155,8 +155,7 @@ rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const
     return RS_OK;
 }
 
-/* ---- dp_reshardable: a tensor for each bucket, with a chunk for each piece and for each gap. ----
- */
+/* ---- dp_reshardable: a tensor for each bucket, with chunks for parameters and padding. ---- */
 
 typedef struct bucket_reader {
     rs_megatron_reader *r;
@@ -203,15 +202,15 @@ static rs_status read_bucket(bucket_reader *b, const rs_dcp_entry *entry, int sl
         while (chunk < end && chunk->origin[0] < start)
             chunk++;
         for (at = start; at < stop; chunk++) {
-            rs_torch_tensor stored_box;
+            rs_torch_tensor stored;
             if (chunk == end || chunk->origin[0] != at)
                 return fail_bucket(b, entry->key);
-            RS_TRY(rs_dcp_tensor(&stored_box, b->dcp, entry, chunk, r->err));
-            if (stored_box.shape.dims[0] > stop - at)
+            RS_TRY(rs_dcp_tensor(&stored, b->dcp, entry, chunk, r->err));
+            if (stored.shape.dims[0] > stop - at)
                 return fail_bucket(b, entry->key);
-            RS_TRY(rs_megatron_place_local(r, b->tp_rank, shard, slot, &stored_box, 0, at - start,
-                                           stored_box.shape.dims[0]));
-            at += stored_box.shape.dims[0];
+            RS_TRY(rs_megatron_place_local(r, b->tp_rank, shard, slot, &stored, 0, at - start,
+                                           stored.shape.dims[0]));
+            at += stored.shape.dims[0];
         }
     }
     bool is_full = at == length || rs_round_up(at, PARAMETER_ALIGNMENT) == length;
@@ -237,7 +236,7 @@ static rs_status read_buffer(bucket_reader *b, const char *stem, int kind, size_
     for (size_t bucket = 0; b->left > 0; bucket++, ++*buckets) {
         const char *key;
         RS_TRY(rs_arena_printf(&key, b->r->scratch, b->r->err, "%s.bucket_idx_%zu.%s", stem, bucket,
-                               rs_megatron_kinds[kind]));
+                               rs_megatron_state_keys[kind]));
         const rs_dcp_entry *entry = rs_dcp_find(b->dcp, key);
         RS_TRY(entry ? read_bucket(b, entry, RS_MASTER + kind) : fail_bucket(b, key));
     }
@@ -284,7 +283,7 @@ static rs_status read_settings(rs_megatron_reader *r, const rs_dcp *dcp, size_t 
     RS_EACH (entry, dcp->entries)
         buckets -= entry->is_tensor && strstr(entry->key, GROUP);
     if (!r->by_decay[true] || buckets != 0)
-        return fail_bucket(&(bucket_reader){r, .dcp = dcp}, "optimizer.distributed");
+        return fail_bucket(&(bucket_reader){.r = r, .dcp = dcp}, "optimizer.distributed");
     return RS_OK;
 }
 
@@ -305,7 +304,7 @@ static rs_status read_chunk(bucket_reader b, const rs_topology *job, int chunk, 
             RS_TRY(rs_arena_printf(&stem, r->scratch, r->err, "%s" GROUP "%d.gbuf_idx_%d%s", chain,
                                    (chunk % job->pp * ep + ep_rank) * job->tp + b.tp_rank,
                                    chunk / job->pp, types));
-            for (int kind = 0; kind < RS_MEGATRON_KINDS; kind++)
+            for (int kind = 0; kind < RS_MEGATRON_STATE_KEYS; kind++)
                 RS_TRY(read_buffer(&b, stem, kind, buckets));
         }
     }
@@ -321,22 +320,13 @@ rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_dcp *dcp) {
     RS_TRY(find_chunks(&job, r, r->recipes.layers));
     for (int chunk = 0; chunk < job.pp * job.vpp; chunk++)
         for (int optimizer = 0; optimizer < rs_megatron_optimizers(r); optimizer++)
-            RS_TRY(read_chunk((bucket_reader){r, .dcp = dcp}, &job, chunk, optimizer, types,
+            RS_TRY(read_chunk((bucket_reader){.r = r, .dcp = dcp}, &job, chunk, optimizer, types,
                               &buckets));
     return read_settings(r, dcp, buckets);
 }
 
 /* ---- distrib_optim.pt: each chunk's buckets end to end, with no record of where they close. ----
  */
-
-/* Only the first chunk of the first stage has several buckets for their size. */
-static uint64_t bucket_limit(const rs_megatron_reader *r, bool is_first) {
-    uint64_t usual =
-        rs_max(LEAST_DEFAULT_BUCKET, (uint64_t)DEFAULT_BUCKET_FOR_EACH_RANK * r->job.dp);
-    if (!is_first || !rs_megatron_flag(r->args, "overlap_grad_reduce"))
-        return UINT64_MAX;
-    return rs_megatron_integer(r->args, "ddp_bucket_size", (int64_t)usual);
-}
 
 /* With a pipeline, a tied embedding has a bucket to itself. */
 static bool is_shared(const rs_megatron_reader *r, size_t shard) {
@@ -345,10 +335,15 @@ static bool is_shared(const rs_megatron_reader *r, size_t shard) {
            (rs_same(name, RS_MEGATRON_EMBEDDING) || rs_same(name, RS_MEGATRON_HEAD));
 }
 
-static rs_status read_joined_buffer(rs_megatron_reader *r, const rs_megatron_rank *rank,
-                                    size_t chunk, int slot, const rs_torch_tensor *buffer) {
+static rs_status read_coalesced_buffer(rs_megatron_reader *r, const rs_megatron_rank *rank,
+                                       size_t chunk, int slot, const rs_torch_tensor *buffer) {
     const rs_indices *shards = &rank->chunks.items[chunk];
-    uint64_t limit = bucket_limit(r, rank->pp == 0 && chunk == 0);
+    /* Only the first chunk of the first stage closes buckets for their size. */
+    uint64_t usual =
+        rs_max(LEAST_DEFAULT_BUCKET, (uint64_t)DEFAULT_BUCKET_FOR_EACH_RANK * r->job.dp);
+    uint64_t limit = UINT64_MAX;
+    if (rank->pp == 0 && chunk == 0 && rs_megatron_flag(r->args, "overlap_grad_reduce"))
+        limit = rs_megatron_integer(r->args, "ddp_bucket_size", (int64_t)usual);
     uint64_t closed = 0; /* elements of the earlier buckets */
     uint64_t filled = 0;
     bool was_shared = false;
@@ -375,8 +370,8 @@ static rs_status read_joined_buffer(rs_megatron_reader *r, const rs_megatron_ran
                    closed + filled);
 }
 
-rs_status rs_megatron_read_joined(rs_megatron_reader *r, const rs_megatron_rank *rank,
-                                  const rs_torch_archive *archive, const rs_py *buffers) {
+rs_status rs_megatron_read_coalesced(rs_megatron_reader *r, const rs_megatron_rank *rank,
+                                     const rs_torch_archive *archive, const rs_py *buffers) {
     for (size_t chunk = 0; chunk < rank->chunks.count; chunk++) {
         const rs_py *by_type = rs_py_numbered(buffers, (int64_t)chunk);
         if (rs_py_length(by_type) != 1 || !rs_py_get(buffers, "buckets_coalesced") ||
@@ -385,8 +380,8 @@ rs_status rs_megatron_read_joined(rs_megatron_reader *r, const rs_megatron_rank 
                            "%s does not have one coalesced buffer for each chunk of the model; "
                            "mixed types and older layouts are not supported there",
                            archive->file->path);
-        for (int kind = 0; kind < RS_MEGATRON_KINDS; kind++) {
-            const char *key = rs_megatron_kinds[kind];
+        for (int kind = 0; kind < RS_MEGATRON_STATE_KEYS; kind++) {
+            const char *key = rs_megatron_state_keys[kind];
             rs_torch_tensor buffer;
             if (!rs_py_get(rs_py_at(by_type, 0), key))
                 return rs_fail(r->err, RS_EUNSUPPORTED,
@@ -400,7 +395,7 @@ rs_status rs_megatron_read_joined(rs_megatron_reader *r, const rs_megatron_rank 
                                "%s: '%s' is not fp32; Megatron's precision-aware optimizer is not "
                                "supported",
                                archive->file->path, key);
-            RS_TRY(read_joined_buffer(r, rank, chunk, RS_MASTER + kind, &buffer));
+            RS_TRY(read_coalesced_buffer(r, rank, chunk, RS_MASTER + kind, &buffer));
         }
     }
     return RS_OK;
@@ -450,7 +445,7 @@ static rs_status compare_element(mismatch *found, rs_megatron_reader *r, size_t 
     bool is_nan = (master & INT32_MAX) > UINT32_C(0x7f800000);
     if (rs_max(weight, rounded) - rs_min(weight, rounded) > 1 && !is_nan && files[0] != RS_NONE &&
         files[1] != RS_NONE)
-        *found = (mismatch){found->count + 1, at, {files[0], files[1]}};
+        *found = (mismatch){.count = found->count + 1, .at = at, .files = {files[0], files[1]}};
     return RS_OK;
 }
 
@@ -485,8 +480,9 @@ rs_status rs_megatron_check_masters(rs_megatron_reader *r) {
             continue;
         for (uint64_t i = 0; i < SAMPLED_ELEMENTS; i++) {
             uint64_t at = (elements - 1) * i / (SAMPLED_ELEMENTS - 1);
-            RS_TRY(compare_element(&found, r, param - model->params.items,
-                                   (rs_rect){at / cols, at % cols, 1, 1}));
+            RS_TRY(compare_element(
+                &found, r, param - model->params.items,
+                (rs_rect){.row = at / cols, .col = at % cols, .rows = 1, .cols = 1}));
         }
         if (found.count > 0)
             return fail_master(r, param, found);

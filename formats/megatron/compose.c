@@ -62,8 +62,9 @@ static bool differ(const json_object *a, const json_object *b) {
            !json_object_equal(rs_json_get(a, "betas"), rs_json_get(b, "betas"));
 }
 
-/* The settings of the first group that has a shard of the kind, and whether any shard gets others
- * in Megatron. Its scheduler gives both groups one rate. */
+/* The settings for Megatron's group with weight decay, or the one without: those of the source's
+ * first group that has such a shard. Sets `is_mixed` if some shard had other settings, or if the
+ * two groups need different rates, which Megatron's scheduler does not give. */
 static const json_object *settings_for(bool *is_mixed, const rs_megatron_writer *w, bool decays) {
     const json_object *of_all = w->plan.groups.items[0].settings;
     const json_object *first = NULL;
@@ -124,20 +125,6 @@ static rs_status put_optimizer(rs_text *pickle, rs_megatron_writer *w, bool is_e
                         "for matrices and one without decay for vectors");
 }
 
-/* Under expert parallelism the experts have an optimizer of their own. */
-static rs_status put_optimizers(rs_text *pickle, rs_megatron_writer *w) {
-    rs_pickle_string(pickle, "optimizer");
-    if (w->job.ep == 1)
-        return put_optimizer(pickle, w, false);
-    rs_pickle_begin_dict(pickle);
-    for (int index = 0; index < 2; index++) {
-        rs_pickle_integer(pickle, index);
-        RS_TRY(put_optimizer(pickle, w, index == 1));
-    }
-    rs_pickle_end_dict(pickle);
-    return RS_OK;
-}
-
 /* In samples, or 0 if nothing gives it: the source's, or else that of the job of --like. */
 static int64_t global_batch(const rs_megatron_writer *w) {
     const rs_run_state *run = &w->target->metadata.run;
@@ -195,7 +182,7 @@ static double operations(const rs_megatron_writer *w) {
     return setting(w->plan.own, "num_floating_point_operations_so_far", 0);
 }
 
-static rs_status plan_common(rs_megatron_writer *w) {
+static rs_status write_common(rs_megatron_writer *w) {
     rs_torch_writer file;
     rs_text *pickle = &file.pickle;
     RS_TRY(begin_file(&file, w, RS_MEGATRON_COMMON));
@@ -209,14 +196,24 @@ static rs_status plan_common(rs_megatron_writer *w) {
     rs_pickle_key_bool(pickle, "chained_optim_avoid_prefix", true);
     rs_pickle_end_dict(pickle);
     if (w->plan.groups.count > 0) {
-        RS_TRY(put_optimizers(pickle, w));
+        rs_pickle_string(pickle, "optimizer");
+        if (w->job.ep == 1) {
+            RS_TRY(put_optimizer(pickle, w, false));
+        } else { /* the experts have an optimizer of their own */
+            rs_pickle_begin_dict(pickle);
+            for (int index = 0; index < RS_MEGATRON_MOST_OPTIMIZERS; index++) {
+                rs_pickle_integer(pickle, index);
+                RS_TRY(put_optimizer(pickle, w, index == 1));
+            }
+            rs_pickle_end_dict(pickle);
+        }
         RS_TRY(put_scheduler(pickle, w));
     }
     rs_pickle_end_dict(pickle);
     return rs_torch_finish(&file, w->err);
 }
 
-static rs_status plan_train_state(rs_megatron_writer *w) {
+static rs_status write_train_state(rs_megatron_writer *w) {
     union {
         double real;
         uint64_t bits;
@@ -246,7 +243,7 @@ static rs_status plan_train_state(rs_megatron_writer *w) {
 
 /* Megatron's data and schedule both count samples. Where the source does not, the job can count
  * them from the step and its own batch. */
-static rs_status say_where_data_is(rs_megatron_writer *w) {
+static rs_status report_data_position(rs_megatron_writer *w) {
     rs_text *flags = &w->target->report.resume_with;
     if (global_batch(w) > 0)
         rs_text_printf(flags, " --global-batch-size %" PRId64, global_batch(w));
@@ -263,7 +260,7 @@ static rs_status say_where_data_is(rs_megatron_writer *w) {
                           "that flag once the job has saved");
 }
 
-static rs_status say_settings(rs_megatron_writer *w) {
+static rs_status report_optimizer_flags(rs_megatron_writer *w) {
     const json_object *settings = w->plan.groups.items[0].settings;
     rs_text *flags = &w->target->report.resume_with;
     rs_text_printf(flags, " --lr %.15g --min-lr %.15g", peak_rate(settings),
@@ -282,11 +279,11 @@ static rs_status say_settings(rs_megatron_writer *w) {
 }
 
 rs_status rs_megatron_write_composed(rs_megatron_writer *w) {
-    RS_TRY(plan_common(w));
+    RS_TRY(write_common(w));
     if (!w->is_distributed)
         return RS_OK;
     if (consumed_samples(w) != RS_UNKNOWN)
-        RS_TRY(plan_train_state(w));
-    RS_TRY(say_settings(w));
-    return say_where_data_is(w);
+        RS_TRY(write_train_state(w));
+    RS_TRY(report_optimizer_flags(w));
+    return report_data_position(w);
 }

@@ -1,4 +1,4 @@
-/* Keeping what a checkpoint has beside parameters and slots, for megatron_restore.c. It is kept as
+/* Keeping what a checkpoint has beside parameters and slots, for restore.c. It is kept as
  * torch_dist has it when the optimizer's state is saved by name, whatever form it came in. */
 #include "megatron.h"
 
@@ -67,18 +67,16 @@ const char *rs_megatron_extra_state(const rs_py *value, const rs_text *bytes) {
     return rs_py_is_none(value) || is_serialised ? NULL : RS_MEGATRON_CLIENT;
 }
 
-static bool repeats_last(const rs_megatron_reader *r, const rs_text *bytes) {
-    const rs_gap *last = r->objects.count ? &r->objects.items[r->objects.count - 1].range : NULL;
-    return last && last->size == bytes->size &&
-           memcmp(r->object_bytes.bytes + last->offset, bytes->bytes, bytes->size) == 0;
-}
-
 rs_status rs_megatron_keep_object(rs_megatron_reader *r, const char *key, const char *state,
                                   const rs_text *bytes) {
-    rs_megatron_object object = {key, {r->object_bytes.size, bytes->size}, state};
+    rs_megatron_object object = {
+        .key = key, .range = {.offset = r->object_bytes.size, .size = bytes->size}, .state = state};
     rs_label what;
-    if (repeats_last(r, bytes))
-        object.range = r->objects.items[r->objects.count - 1].range;
+    /* Many objects in a row are equal, and share their bytes. */
+    const rs_gap *last = r->objects.count ? &r->objects.items[r->objects.count - 1].range : NULL;
+    if (last && last->size == bytes->size &&
+        memcmp(r->object_bytes.bytes + last->offset, bytes->bytes, bytes->size) == 0)
+        object.range = *last;
     else
         rs_text_append(&r->object_bytes, bytes->bytes, bytes->size);
     RS_TRY(rs_text_check(&r->object_bytes, r->err));
@@ -326,23 +324,6 @@ static rs_status keep_other_files(rs_json_writer *index, rs_megatron_reader *r, 
     return status;
 }
 
-static void put_objects(rs_json_writer *index, const rs_megatron_reader *r) {
-    rs_json_begin_object(index, "objects");
-    RS_EACH (object, r->objects) {
-        rs_json_begin_array(index, object->key);
-        rs_json_put_integer(index, NULL, (int64_t)object->range.offset);
-        rs_json_put_integer(index, NULL, (int64_t)object->range.size);
-        rs_json_put_string(index, NULL, object->state);
-        rs_json_end_array(index);
-    }
-    rs_json_end_object(index);
-}
-
-static int64_t vocabulary_rows(const rs_megatron_reader *r) {
-    size_t index = rs_map_get(&r->sighted, RS_MEGATRON_EMBEDDING);
-    return index == RS_NONE ? 0 : (int64_t)rs_shape_rows(&r->stored_tensors.items[index].shape);
-}
-
 rs_status rs_megatron_keep(rs_megatron_reader *r) {
     rs_metadata *metadata = r->metadata;
     rs_text text = {.arena = metadata->arena};
@@ -357,12 +338,23 @@ rs_status rs_megatron_keep(rs_megatron_reader *r) {
     if (rs_megatron_iteration_in(folder) >= 0)
         rs_json_put_string(&index, "folder", folder);
     rs_json_put_integer(&index, "step", metadata->run.step);
-    rs_json_put_integer(&index, "vocabulary_rows", vocabulary_rows(r));
+    size_t embedding = rs_map_get(&r->tensors_by_name, RS_MEGATRON_EMBEDDING);
+    uint64_t rows =
+        embedding == RS_NONE ? 0 : rs_shape_rows(&r->stored_tensors.items[embedding].shape);
+    rs_json_put_integer(&index, "vocabulary_rows", (int64_t)rows);
     rs_json_put_bool(&index, "has_common_item", r->has_common_item);
     rs_json_put_bool(&index, "has_old_classes", r->has_old_classes);
     rs_json_put_bool(&index, "omits_random", r->omits_random);
     rs_topology_to_json(&index, "topology", &r->job);
-    put_objects(&index, r);
+    rs_json_begin_object(&index, "objects");
+    RS_EACH (object, r->objects) {
+        rs_json_begin_array(&index, object->key);
+        rs_json_put_integer(&index, NULL, (int64_t)object->range.offset);
+        rs_json_put_integer(&index, NULL, (int64_t)object->range.size);
+        rs_json_put_string(&index, NULL, object->state);
+        rs_json_end_array(&index);
+    }
+    rs_json_end_object(&index);
     rs_json_begin_object(&index, "weights");
     RS_EACH (key, r->weight_keys)
         rs_json_put_bool(&index, *key, true);

@@ -114,7 +114,7 @@ static rs_status count_layers(legacy_reader *l, const rs_py *model, int chunk) {
 
 /* Only rules tell how a part's shape becomes the whole's, but a vocabulary's padding is not in
  * them. */
-static rs_status sight_weights(legacy_reader *l, const rs_py *model, int chunk) {
+static rs_status list_weights(legacy_reader *l, const rs_py *model, int chunk) {
     rs_megatron_reader *r = l->r;
     for (size_t i = 0; i < rs_py_length(model); i++) {
         const char *name = weight_key(model, i);
@@ -128,11 +128,11 @@ static rs_status sight_weights(legacy_reader *l, const rs_py *model, int chunk) 
             (rs_same(name, RS_MEGATRON_EMBEDDING) || rs_same(name, RS_MEGATRON_HEAD)) &&
             part.shape.ndim == 2 && rs_shape_push(&whole, part.shape.dims[0] * r->job.tp) &&
             rs_shape_push(&whole, part.shape.dims[1]);
-        RS_TRY(rs_megatron_sight(r, name,
-                                 is_vocabulary    ? &whole
-                                 : r->job.tp == 1 ? &part.shape
-                                                  : NULL,
-                                 l->archive.file->path));
+        RS_TRY(rs_megatron_list_tensor(r, name,
+                                       is_vocabulary    ? &whole
+                                       : r->job.tp == 1 ? &part.shape
+                                                        : NULL,
+                                       l->archive.file->path));
     }
     return RS_OK;
 }
@@ -194,7 +194,7 @@ static rs_status place_state(legacy_reader *l, size_t shard, const rs_py *state,
 
 /* Parameters are told apart by the shapes of their moments. Before the first step there are none,
  * nor does SGD have any, so this gives an optimizer that has the masters in their place. */
-static rs_status stand_in_for_moments(rs_py *out, legacy_reader *l, const rs_py *outer) {
+static rs_status shapes_from_masters(rs_py *out, legacy_reader *l, const rs_py *outer) {
     const rs_py *optimizer = rs_megatron_inner(outer);
     const rs_py *masters = rs_py_get(outer, MASTERS);
     rs_error *err = l->r->err;
@@ -237,7 +237,7 @@ static rs_status read_plain_optimizer(legacy_reader *l, const rs_megatron_rank *
             RS_PUSH(shards, *shard, l->header, r->err);
         }
     }
-    RS_TRY(stand_in_for_moments(&to_number, l, outer));
+    RS_TRY(shapes_from_masters(&to_number, l, outer));
     RS_TRY(rs_torch_number_params(&numbered, &l->archive, &to_number, shapes.items, shapes.count,
                                   l->header, r->err));
     for (size_t group = 0, number = 0; group < rs_py_length(groups) && shards.items; group++) {
@@ -263,7 +263,7 @@ static const rs_py *of_optimizer(const rs_megatron_reader *r, const rs_py *state
 /* Of the ranks that share a distributed optimizer's state, only the first saves it. */
 static rs_status read_one_optimizer(legacy_reader *l, int optimizer, const rs_py *state) {
     rs_megatron_reader *r = l->r;
-    rs_megatron_rank rank = {l->rank.tp, .pp = l->rank.pp};
+    rs_megatron_rank rank = {.tp = l->rank.tp, .pp = l->rank.pp};
     if (!state || state->kind != RS_PY_DICT)
         return rs_fail(
             r->err, RS_EUNSUPPORTED,
@@ -277,23 +277,12 @@ static rs_status read_one_optimizer(legacy_reader *l, int optimizer, const rs_py
     }
     if (!rs_megatron_flag(r->args, "use_distributed_optimizer"))
         return read_plain_optimizer(l, &rank, state);
-    rs_torch_archive joined;
-    RS_TRY(load(&joined, l, OPTIMIZER_FILE));
-    const rs_py *buffers = of_optimizer(r, joined.root, optimizer);
+    rs_torch_archive coalesced;
+    RS_TRY(load(&coalesced, l, OPTIMIZER_FILE));
+    const rs_py *buffers = of_optimizer(r, coalesced.root, optimizer);
     if (optimizer == 0 && l->cell.ep > 0 && rs_py_is_none(buffers))
         return RS_OK;
-    return rs_megatron_read_joined(r, &rank, &joined, buffers);
-}
-
-static rs_status read_optimizer(legacy_reader *l) {
-    rs_megatron_reader *r = l->r;
-    const rs_py *outer = rs_py_get(l->archive.root, "optimizer");
-    if (r->options->skips_optimizer || rs_py_is_none(outer))
-        return RS_OK;
-    RS_TRY(rs_megatron_check_optimizer(r));
-    for (int i = 0; i < rs_megatron_optimizers(r); i++)
-        RS_TRY(read_one_optimizer(l, i, of_optimizer(r, outer, i)));
-    return RS_OK;
+    return rs_megatron_read_coalesced(r, &rank, &coalesced, buffers);
 }
 
 /* ---- Whether a file is in its place. ---- */
@@ -452,7 +441,7 @@ typedef rs_status visitor(legacy_reader *l, const rs_py *model, int chunk);
 static rs_status visit_file(legacy_reader *l, visitor *visit, rs_arena *header) {
     const rs_topology *job = &l->r->job;
     l->header = header;
-    l->rank = (rs_megatron_rank){l->cell.tp, .pp = l->cell.pp};
+    l->rank = (rs_megatron_rank){.tp = l->cell.tp, .pp = l->cell.pp};
     RS_TRY(load(&l->archive, l, MODEL_FILE));
     l->has_ranks |= rank_of(l->archive.root) != rank_of(l->r->state);
     RS_TRY(check_place(l));
@@ -470,19 +459,36 @@ static rs_status visit_file(legacy_reader *l, visitor *visit, rs_arena *header) 
         return RS_OK;
     RS_TRY(keep_random_state(l));
     RS_TRY(check_own_entries(l));
-    return read_optimizer(l);
+    const rs_py *chain = rs_py_get(l->archive.root, "optimizer");
+    if (l->r->options->skips_optimizer || rs_py_is_none(chain))
+        return RS_OK;
+    RS_TRY(rs_megatron_check_optimizer(l->r));
+    for (int i = 0; i < rs_megatron_optimizers(l->r); i++)
+        RS_TRY(read_one_optimizer(l, i, of_optimizer(l->r, chain, i)));
+    return RS_OK;
 }
 
 static rs_status visit_files(legacy_reader *l, visitor *visit) {
     for (int index = 0; index < rs_cell_count(&l->r->job); index++) {
         l->cell = rs_cell_at(&l->r->job, index);
-        if (l->cell.tp == 0 || visit != sight_weights)
+        if (l->cell.tp == 0 || visit != list_weights)
             RS_TRY_IN_SCRATCH(header, visit_file(l, visit, &header));
     }
     return RS_OK;
 }
 
-static rs_status check_supported(const rs_megatron_reader *r) {
+rs_status rs_megatron_read_legacy(rs_megatron_reader *r) {
+    legacy_reader l = {.r = r};
+    /* A data loader's folder has no expert rank in its name, so it may sort before rank 0's. */
+    const char *first = rs_step_folder_find(&r->folder, "mp_rank_*");
+    const char *longer;
+    RS_TRY(rs_arena_printf(&longer, r->scratch, r->err, "%s_000", first));
+    RS_EACH (other, r->folder.names)
+        first = rs_same(*other, longer) ? longer : first;
+    RS_TRY(rs_arena_printf(&first, r->scratch, r->err, "%s/" MODEL_FILE, first));
+    RS_TRY(rs_step_folder_load(&r->common, &r->folder, first, r->scratch, r->err));
+    r->state = r->common.root;
+    RS_TRY(rs_megatron_read_args(r));
     if (!r->has_args)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s has no args, which give the topology of Megatron's rank files",
@@ -493,34 +499,12 @@ static rs_status check_supported(const rs_megatron_reader *r) {
                        "%s: rank files under an expert_tensor_parallel_size of its own are not "
                        "supported; have Megatron save it as torch_dist",
                        r->metadata->path);
-    return RS_OK;
-}
-
-/* A data loader's folder has no expert rank in its name, and so may come before the first rank's.
- */
-static rs_status find_first_file(const char **out, const rs_megatron_reader *r) {
-    const char *name = rs_step_folder_find(&r->folder, "mp_rank_*");
-    const char *longer;
-    RS_TRY(rs_arena_printf(&longer, r->scratch, r->err, "%s_000", name));
-    RS_EACH (other, r->folder.names)
-        name = rs_same(*other, longer) ? longer : name;
-    return rs_arena_printf(out, r->scratch, r->err, "%s/" MODEL_FILE, name);
-}
-
-rs_status rs_megatron_read_legacy(rs_megatron_reader *r) {
-    legacy_reader l = {.r = r};
-    const char *first;
-    RS_TRY(find_first_file(&first, r));
-    RS_TRY(rs_step_folder_load(&r->common, &r->folder, first, r->scratch, r->err));
-    r->state = r->common.root;
-    RS_TRY(rs_megatron_read_args(r));
-    RS_TRY(check_supported(r));
     size_t chunks = (size_t)r->job.pp * r->job.vpp;
     RS_NEW(l.first_layers, chunks + 1, r->scratch, r->err);
     RS_TRY(visit_files(&l, count_layers));
     for (size_t chunk = 0; chunk < chunks; chunk++)
         l.first_layers[chunk + 1] += l.first_layers[chunk];
-    RS_TRY(visit_files(&l, sight_weights));
+    RS_TRY(visit_files(&l, list_weights));
     RS_TRY(rs_megatron_bind(r));
     return visit_files(&l, place_weights);
 }

@@ -59,8 +59,9 @@ static inline bool rs_megatron_is_random(const char *key) {
 }
 
 /* The keys of the master and the moments, which are three slots in a row. */
-#define RS_MEGATRON_KINDS 3
-static const char *const rs_megatron_kinds[RS_MEGATRON_KINDS] = {"param", "exp_avg", "exp_avg_sq"};
+#define RS_MEGATRON_STATE_KEYS 3
+static const char *const rs_megatron_state_keys[RS_MEGATRON_STATE_KEYS] = {"param", "exp_avg",
+                                                                           "exp_avg_sq"};
 
 /* Megatron's rule for weight decay, which makes its two parameter groups. */
 static inline bool rs_megatron_decays(const rs_shard *shard) {
@@ -68,18 +69,19 @@ static inline bool rs_megatron_decays(const rs_shard *shard) {
 }
 
 /* How tensor parallelism cuts a shard. */
-typedef struct rs_megatron_cut {
+typedef struct rs_megatron_split {
     int axis;   /* or -1 */
     int halves; /* 2 where each rank has its part of the gate, then of the up projection */
-} rs_megatron_cut;
+} rs_megatron_split;
 
-static inline rs_megatron_cut rs_megatron_cut_of(const rs_recipes *recipes, const rs_shard *shard) {
+static inline rs_megatron_split rs_megatron_split_of(const rs_recipes *recipes,
+                                                     const rs_shard *shard) {
     size_t index = rs_map_get(&recipes->by_name, shard->name);
     if (index == RS_NONE)
-        return (rs_megatron_cut){-1, 1};
+        return (rs_megatron_split){-1, 1};
     const rs_recipe *recipe = &recipes->list.items[index];
-    return (rs_megatron_cut){recipe->split,
-                             strstr(shard->name, "linear_fc1") ? recipe->part_count : 1};
+    return (rs_megatron_split){recipe->split,
+                               strstr(shard->name, "linear_fc1") ? recipe->part_count : 1};
 }
 
 /* A sharded object, such as a module's _extra_state or a rank's random state. */
@@ -112,15 +114,15 @@ typedef struct rs_megatron_reader {
     rs_torch_archive common;
     rs_py *state;      /* in `common`: the arguments, the iteration and the optimizer's settings */
     const rs_py *args; /* the job's, or those that run_config.yaml implies, or NULL */
-    bool has_args;     /* the job's own */
-    bool has_made_config;
-    bool is_legacy;
+    bool has_args;     /* the job saved its own */
+    bool has_made_config; /* from those arguments */
+    bool is_legacy;       /* rank files, from --ckpt-format torch */
     bool has_common_item; /* in place of common.pt */
     bool has_old_classes; /* in .metadata */
-    bool has_buckets;
-    rs_topology job; /* from the arguments */
+    bool has_buckets;     /* the optimizer is dp_reshardable */
+    rs_topology job;      /* from the arguments */
     rs_stored_tensors stored_tensors;
-    rs_map sighted;
+    rs_map tensors_by_name;
     rs_recipes recipes; /* the layout's; empty without a family */
     rs_torch_placer placer;
     int64_t step;
@@ -134,7 +136,7 @@ typedef struct rs_megatron_reader {
     rs_error *err;
 } rs_megatron_reader;
 
-/* ---- megatron_args.c ---- */
+/* ---- args.c ---- */
 
 /* An argument, or `otherwise` if it is absent or None. */
 int64_t rs_megatron_integer(const rs_py *args, const char *key, int64_t otherwise);
@@ -142,10 +144,13 @@ bool rs_megatron_flag(const rs_py *args, const char *key);
 rs_topology rs_megatron_topology(const rs_py *args);
 /* Sets the job's topology, and makes or checks the model's config. */
 rs_status rs_megatron_read_args(rs_megatron_reader *r);
-/* Adds a stored tensor, unless it has been seen. `shape` is NULL if it is unknown. */
-rs_status rs_megatron_sight(rs_megatron_reader *r, const char *name, const rs_shape *shape,
-                            const char *path);
+/* Lists a stored tensor for the binder, unless it is listed already. `shape` is NULL if it is
+ * unknown. */
+rs_status rs_megatron_list_tensor(rs_megatron_reader *r, const char *name, const rs_shape *shape,
+                                  const char *path);
+/* Makes the parameters and shards of the listed tensors. */
 rs_status rs_megatron_bind(rs_megatron_reader *r);
+/* The shard that a listed name was bound to. */
 rs_status rs_megatron_shard(size_t *shard, const rs_megatron_reader *r, const char *name);
 
 /* The state of one optimizer of a chain, or NULL. A single optimizer counts as a chain. */
@@ -160,7 +165,7 @@ rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive 
 bool rs_megatron_has_placeholder(const rs_py *state);
 rs_status rs_megatron_read_run(rs_megatron_reader *r);
 
-/* ---- megatron_model.c: the model as the arguments describe it, and as a config does. ---- */
+/* ---- model.c: the model as the arguments describe it, and as a config does. ---- */
 
 /* Refuses a config that contradicts the arguments, and makes one from them if there is none. */
 rs_status rs_megatron_describe_model(rs_megatron_reader *r);
@@ -168,7 +173,7 @@ rs_status rs_megatron_describe_model(rs_megatron_reader *r);
  * that no flags describe. */
 rs_status rs_megatron_model_flags(rs_text *flags, const rs_metadata *metadata, rs_error *err);
 
-/* ---- megatron_run_config.c ---- */
+/* ---- run_config.c ---- */
 
 /* The model's and the run's settings in run_config.yaml, under their arguments' names. */
 rs_status rs_megatron_parse_run_config(const rs_py **args, const char *text, rs_arena *arena,
@@ -188,7 +193,7 @@ typedef RS_ARRAY(rs_megatron_change) rs_megatron_changes;
 void rs_megatron_edit_run_config(rs_text *out, const char *text,
                                  const rs_megatron_changes *changes);
 
-/* ---- megatron_keep.c: what is neither a parameter nor a slot. ---- */
+/* ---- keep.c: what is neither a parameter nor a slot. ---- */
 
 /* Attaches the files that Megatron saves beside its state, which the writer edits. */
 rs_status rs_megatron_keep_side_files(rs_megatron_reader *r);
@@ -211,7 +216,7 @@ bool rs_megatron_is_usual_entry(const char *key);
 /* Attaches the common state, the objects and the files of the iteration's folder. */
 rs_status rs_megatron_keep(rs_megatron_reader *r);
 
-/* ---- megatron_buckets.c: state that is flat, and cut as one rank has it. ---- */
+/* ---- buckets.c: state that is flat, and cut as one rank has it. ---- */
 
 typedef struct rs_megatron_rank {
     int tp;
@@ -226,20 +231,21 @@ static inline int rs_megatron_optimizers(const rs_megatron_reader *r) {
 /* Those of a rank's shards that one of its optimizers has. */
 rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const rs_indices *shards,
                              int optimizer, rs_arena *arena);
+/* The shape of one tensor-parallel rank's part of a shard. */
 rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, size_t shard);
-/* Records `count` elements of a dense tensor, from `at` on, as a rank's part of a shard from
- * `begin` on. */
+/* Records `count` elements of a dense tensor, from `at` on, as elements `begin` and up of a
+ * tensor-parallel rank's part of a shard. */
 rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t shard, int slot,
                                   const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
                                   uint64_t count);
 rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_dcp *dcp);
 /* Reads what distrib_optim.pt has of one optimizer. */
-rs_status rs_megatron_read_joined(rs_megatron_reader *r, const rs_megatron_rank *rank,
-                                  const rs_torch_archive *archive, const rs_py *buffers);
+rs_status rs_megatron_read_coalesced(rs_megatron_reader *r, const rs_megatron_rank *rank,
+                                     const rs_torch_archive *archive, const rs_py *buffers);
 /* Compares a few elements of each weight with its rounded master. */
 rs_status rs_megatron_check_masters(rs_megatron_reader *r);
 
-/* ---- megatron_read.c, megatron_legacy.c and megatron_write.c ---- */
+/* ---- read.c, legacy.c and write.c ---- */
 
 /* The number in a name such as "iter_0001000"; 0 for "release", and -1 for any other. */
 int64_t rs_megatron_iteration_in(const char *name);

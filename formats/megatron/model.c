@@ -479,8 +479,7 @@ static void put_arithmetic(rs_json_writer *json, const traits *t) {
 
 static rs_status make_config(rs_megatron_reader *r) {
     traits t = traits_of_arguments(r->args);
-    rs_text text = {.arena = r->scratch};
-    rs_json_writer json = {.text = &text};
+    rs_json_writer json = {.arena = r->metadata->arena};
     json_object *config;
     rs_json_begin_object(&json, NULL);
     rs_json_put_string(&json, "model_type", type_of(&t).name);
@@ -490,8 +489,7 @@ static rs_status make_config(rs_megatron_reader *r) {
     put_sizes(&json, &t, r);
     put_arithmetic(&json, &t);
     rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&text, r->err));
-    RS_TRY(rs_json_parse(&config, text.bytes, text.size, r->metadata->arena, r->err));
+    RS_TRY(rs_json_tree(&config, &json, r->err));
     r->has_made_config = true;
     return rs_metadata_adopt_config(r->metadata, config, r->options->rules_path,
                                     r->folder.source->disk, r->err);

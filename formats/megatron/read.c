@@ -130,7 +130,8 @@ typedef struct stored_stack {
 
 static rs_status describe_stack(stored_stack *out, const rs_megatron_reader *r, const char *key,
                                 const rs_shape *shape) {
-    *out = (stored_stack){key, .experts = strstr(key, RS_MEGATRON_STACKED_EXPERTS), .count = 1};
+    *out =
+        (stored_stack){.key = key, .experts = strstr(key, RS_MEGATRON_STACKED_EXPERTS), .count = 1};
     out->has_layers = rs_starts_with(key, RS_MEGATRON_LAYERS) &&
                       !isdigit((unsigned char)key[strlen(RS_MEGATRON_LAYERS)]);
     if (!rs_starts_with(key, RS_MEGATRON_LAYERS) ||
@@ -174,7 +175,7 @@ static void locate(uint64_t index[2], const stored_stack *s, const rs_shape *box
     index[1] = s->axes == 2 ? number % box->dims[1] : 0;
 }
 
-static rs_status sight_stack(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dcp_entry *entry) {
+static rs_status list_stack(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dcp_entry *entry) {
     stored_stack s;
     RS_TRY(describe_stack(&s, r, entry->key, &entry->shape));
     for (uint64_t number = 0; number < s.count; number++) {
@@ -182,7 +183,7 @@ static rs_status sight_stack(rs_megatron_reader *r, const rs_dcp *dcp, const rs_
         const char *name;
         locate(index, &s, &entry->shape, number);
         RS_TRY(member_name(&name, r, &s, index, r->scratch));
-        RS_TRY(rs_megatron_sight(r, name, &s.each, dcp->path));
+        RS_TRY(rs_megatron_list_tensor(r, name, &s.each, dcp->path));
     }
     return RS_OK;
 }
@@ -193,7 +194,10 @@ static rs_status place_chunk(rs_megatron_reader *r, const char *key, int slot,
     stored_stack s;
     RS_TRY(describe_stack(&s, r, key, &tensor->shape));
     for (uint64_t number = 0; number < s.count; number++) {
-        rs_torch_tensor member = {tensor->file, tensor->dtype, s.each, .offset = tensor->offset};
+        rs_torch_tensor member = {.file = tensor->file,
+                                  .dtype = tensor->dtype,
+                                  .shape = s.each,
+                                  .offset = tensor->offset};
         uint64_t index[2];
         const char *name;
         size_t shard;
@@ -252,14 +256,6 @@ static rs_status read_state(rs_megatron_reader *r, const rs_dcp *dcp, const rs_d
     return place_entry(r, dcp, entry, key + 1, slot);
 }
 
-static rs_status read_optimizer(rs_megatron_reader *r, const rs_dcp *dcp) {
-    RS_TRY(rs_megatron_check_optimizer(r));
-    RS_EACH (entry, dcp->entries)
-        if (is_of_optimizer(entry) && !rs_starts_with(rs_megatron_unchained(entry->key), BUCKETS))
-            RS_TRY(read_state(r, dcp, entry));
-    return r->has_buckets ? rs_megatron_read_buckets(r, dcp) : RS_OK;
-}
-
 /* Megatron's other formats keep their iterations in the same folders. */
 static rs_status check_backend(const rs_megatron_reader *r) {
     const rs_attachment *file =
@@ -299,15 +295,6 @@ static rs_status open_common(rs_megatron_reader *r, const rs_dcp *dcp) {
     return rs_megatron_read_args(r);
 }
 
-/* The last stage trains a copy of a tied embedding, which only the buckets hold. */
-static rs_status sight_tied_copy(rs_megatron_reader *r, const rs_dcp *dcp) {
-    const rs_dcp_entry *embedding = rs_dcp_find(dcp, RS_MEGATRON_EMBEDDING);
-    if (!embedding || r->job.pp == 1 || !r->metadata->model.family || !r->has_args ||
-        rs_megatron_flag(r->args, "untie_embeddings_and_output_weights"))
-        return RS_OK;
-    return rs_megatron_sight(r, RS_MEGATRON_HEAD, &embedding->shape, dcp->path);
-}
-
 static rs_status read_distributed(rs_megatron_reader *r) {
     bool reads_optimizer = !r->options->skips_optimizer;
     rs_dcp dcp;
@@ -319,17 +306,27 @@ static rs_status read_distributed(rs_megatron_reader *r) {
             reads_optimizer && rs_starts_with(rs_megatron_unchained(entry->key), BUCKETS);
         if (!is_weight(entry))
             continue;
-        RS_TRY(sight_stack(r, &dcp, entry));
+        RS_TRY(list_stack(r, &dcp, entry));
         RS_PUSH(r->weight_keys, entry->key, r->scratch, r->err);
     }
-    if (r->has_buckets)
-        RS_TRY(sight_tied_copy(r, &dcp));
+    /* The last stage trains a copy of a tied embedding, which only the buckets hold. */
+    const rs_dcp_entry *embedding = rs_dcp_find(&dcp, RS_MEGATRON_EMBEDDING);
+    if (r->has_buckets && embedding && r->job.pp > 1 && r->metadata->model.family && r->has_args &&
+        !rs_megatron_flag(r->args, "untie_embeddings_and_output_weights"))
+        RS_TRY(rs_megatron_list_tensor(r, RS_MEGATRON_HEAD, &embedding->shape, dcp.path));
     RS_TRY(rs_megatron_bind(r));
     RS_EACH (entry, dcp.entries)
         if (is_weight(entry))
             RS_TRY(place_entry(r, &dcp, entry, entry->key, RS_WEIGHT));
-    if (reads_optimizer)
-        RS_TRY(read_optimizer(r, &dcp));
+    if (reads_optimizer) {
+        RS_TRY(rs_megatron_check_optimizer(r));
+        RS_EACH (entry, dcp.entries)
+            if (is_of_optimizer(entry) &&
+                !rs_starts_with(rs_megatron_unchained(entry->key), BUCKETS))
+                RS_TRY(read_state(r, &dcp, entry));
+    }
+    if (r->has_buckets)
+        RS_TRY(rs_megatron_read_buckets(r, &dcp));
     return rs_megatron_keep_objects(r, &dcp);
 }
 
@@ -365,13 +362,6 @@ static rs_status check_one_kind(const rs_megatron_reader *r) {
     return RS_OK;
 }
 
-/* A data loader's state lies in a rank's folder in torch_dist too. */
-static bool is_legacy(const rs_step_folder *folder) {
-    return rs_step_folder_find(folder, "mp_rank_*") &&
-           !rs_step_folder_find(folder, RS_DCP_METADATA) &&
-           !rs_step_folder_find(folder, RS_MEGATRON_BACKENDS);
-}
-
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_metadata *metadata = source->metadata;
     rs_megatron_reader r = {.metadata = metadata,
@@ -383,7 +373,10 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
                             .err = err};
     RS_TRY(enter(&r, source));
     RS_TRY(rs_megatron_keep_side_files(&r));
-    r.is_legacy = is_legacy(&r.folder);
+    /* A data loader's state lies in a rank's folder in torch_dist too. */
+    r.is_legacy = rs_step_folder_find(&r.folder, "mp_rank_*") &&
+                  !rs_step_folder_find(&r.folder, RS_DCP_METADATA) &&
+                  !rs_step_folder_find(&r.folder, RS_MEGATRON_BACKENDS);
     RS_TRY(r.is_legacy ? rs_megatron_read_legacy(&r) : read_distributed(&r));
     RS_TRY(check_one_kind(&r));
     RS_TRY(rs_megatron_read_run(&r));

@@ -1,4 +1,4 @@
-/* Writing back what megatron_keep.c kept, with only the changes that the new topology needs. */
+/* Writing back what keep.c kept, with only the changes that the new topology needs. */
 #include "checkpoint/attachments.h"
 #include "write.h"
 
@@ -49,16 +49,12 @@ rs_status rs_megatron_open_kept(rs_megatron_writer *w) {
     return rs_torch_load_file(&w->common, common->file, w->scratch, w->err);
 }
 
-static bool keeps_training(const rs_megatron_writer *w) {
-    return !w->target->drops_training;
-}
-
 rs_status rs_megatron_plan_restored(rs_megatron_writer *w) {
     const rs_py *state = w->common.root;
     const rs_py *first = rs_megatron_optimizer_at(rs_py_get(state, "optimizer"), 0);
     const rs_py *content = rs_py_get(state, "content_metadata");
     const char *folder = rs_json_string(rs_json_get(w->index, "folder"));
-    if (!keeps_training(w))
+    if (w->target->drops_training)
         return RS_OK;
     w->is_distributed = rs_py_get(first, "param_state_sharding_type");
     w->prefixes_chain = w->job.ep > 1 && !rs_megatron_flag(content, "chained_optim_avoid_prefix");
@@ -106,8 +102,11 @@ static rs_status change_tensor_degrees(restorer *t) {
         return RS_OK;
     if (w->target->reference != w->target->source)
         RS_TRY(change_model(t, "make_vocab_size_divisible_by", NUMBER(w->vocabulary_multiple)));
-    RS_TRY(change(t, (rs_megatron_change){"padded_vocab_size", "tokenizer", .value = padded}));
-    return change(t, (rs_megatron_change){NULL, "model", "vocab_size", padded});
+    RS_TRY(change(t, (rs_megatron_change){.argument = "padded_vocab_size",
+                                          .section = "tokenizer",
+                                          .value = padded}));
+    return change(
+        t, (rs_megatron_change){.section = "model", .setting = "vocab_size", .value = padded});
 }
 
 /* The settings that place layers on the old stages do not fit others. */
@@ -138,7 +137,8 @@ static rs_status change_topology(restorer *t) {
     RS_TRY(change_tensor_degrees(t));
     RS_TRY(change_pipeline(t));
     if (rs_same(rs_py_string(rs_py_get(t->args, "ckpt_format")), "torch")) {
-        RS_TRY(change(t, (rs_megatron_change){"ckpt_format", "checkpoint", .value = format}));
+        RS_TRY(change(t, (rs_megatron_change){
+                             .argument = "ckpt_format", .section = "checkpoint", .value = format}));
         RS_TRY(change_model(t, "use_dist_ckpt", SWITCH(true)));
     }
     if (t->has_same_ranks)
@@ -152,7 +152,8 @@ static rs_status change_topology(restorer *t) {
 static rs_status mark_unsaved(restorer *t, const char *argument, const char *setting) {
     if (t->args)
         RS_TRY(rs_py_set(t->args, argument, SWITCH(true), t->w->scratch, t->w->err));
-    return change(t, (rs_megatron_change){NULL, "checkpoint", setting, SWITCH(false)});
+    return change(t, (rs_megatron_change){
+                         .section = "checkpoint", .setting = setting, .value = SWITCH(false)});
 }
 
 static rs_status change_settings(restorer *t) {
@@ -280,7 +281,7 @@ static void put_archive(rs_megatron_writer *w, const char *key, const char *byte
     rs_dcp_record(&w->dcp, key, NULL, start);
 }
 
-static rs_status plan_common(restorer *t) {
+static rs_status write_common(restorer *t) {
     rs_megatron_writer *w = t->w;
     rs_text bytes = {.arena = w->scratch};
     size_t file;
@@ -351,21 +352,7 @@ static rs_status put_objects(restorer *t) {
 
 /* ---- The files beside them. ---- */
 
-/* The copy beside the iteration's folder is how Megatron-Bridge finds that folder. */
-static rs_status plan_train_state(rs_megatron_writer *w) {
-    const rs_attachment *kept = rs_megatron_kept(w, RS_MEGATRON_TRAIN_STATE);
-    size_t files[2];
-    if (!kept)
-        return RS_OK;
-    RS_TRY(rs_megatron_add_file(&files[0], w, RS_MEGATRON_TRAIN_STATE));
-    RS_TRY(rs_plan_add_file(&files[1], w->target, RS_MEGATRON_LATEST_TRAIN_STATE, w->err));
-    for (size_t i = 0; i < RS_COUNT(files); i++)
-        RS_TRY(rs_file_plan_copy(w->target->file_plans.items[files[i]], kept->file, 0,
-                                 kept->file->size, w->err));
-    return RS_OK;
-}
-
-static rs_status plan_side_files(restorer *t) {
+static rs_status write_side_files(restorer *t) {
     rs_megatron_writer *w = t->w;
     size_t file;
     if (t->run_config) {
@@ -377,7 +364,17 @@ static rs_status plan_side_files(restorer *t) {
         RS_TRY(rs_note_action(&w->target->report.notes, w->err,
                               "Load it without --verify-integrity: " RS_MEGATRON_INTEGRITY
                               " is of the source's files, and stays behind"));
-    return t->keeps_training ? plan_train_state(w) : RS_OK;
+    const rs_attachment *kept = rs_megatron_kept(w, RS_MEGATRON_TRAIN_STATE);
+    size_t files[2];
+    if (!kept || !t->keeps_training)
+        return RS_OK;
+    /* The copy beside the iteration's folder is how Megatron-Bridge finds that folder. */
+    RS_TRY(rs_megatron_add_file(&files[0], w, RS_MEGATRON_TRAIN_STATE));
+    RS_TRY(rs_plan_add_file(&files[1], w->target, RS_MEGATRON_LATEST_TRAIN_STATE, w->err));
+    for (size_t i = 0; i < RS_COUNT(files); i++)
+        RS_TRY(rs_file_plan_copy(w->target->file_plans.items[files[i]], kept->file, 0,
+                                 kept->file->size, w->err));
+    return RS_OK;
 }
 
 static rs_status begin(restorer *t, rs_megatron_writer *w) {
@@ -390,7 +387,7 @@ static rs_status begin(restorer *t, rs_megatron_writer *w) {
         .state = w->common.root,
         .args = rs_py_is_none(args) ? NULL : args,
         .objects = rs_megatron_kept(w, RS_MEGATRON_OBJECTS),
-        .keeps_training = keeps_training(w),
+        .keeps_training = !w->target->drops_training,
         .has_same_ranks = job->tp == before->tp && job->pp == before->pp && job->ep == before->ep &&
                           job->dp == before->dp,
         .drops_random = rs_json_is_true(rs_json_get(w->index, "omits_random")),
@@ -407,28 +404,22 @@ static rs_status begin(restorer *t, rs_megatron_writer *w) {
                    : rs_megatron_parse_run_config(&t->settings, t->run_config, w->scratch, w->err);
 }
 
-/* Without a family the metadata has no degrees, by which the engine would see other ranks. */
-static rs_status check_data_loader(const restorer *t) {
-    rs_plan *target = t->w->target;
-    const rs_extra_state *loader = rs_metadata_state(target->source, "dataloader");
-    if (t->has_same_ranks || !loader || !rs_plan_keeps(target, loader->name))
-        return RS_OK;
-    return rs_plan_lose(target, loader->name, t->w->err, "%s, which fits only the old ranks",
-                        loader->what);
-}
-
 rs_status rs_megatron_write_restored(rs_megatron_writer *w) {
     restorer t;
     RS_TRY(begin(&t, w));
-    RS_TRY(check_data_loader(&t));
+    /* Without a family the metadata has no degrees, so the engine cannot see that they change. */
+    const rs_extra_state *loader = rs_metadata_state(w->target->source, "dataloader");
+    if (!t.has_same_ranks && loader && rs_plan_keeps(w->target, loader->name))
+        RS_TRY(rs_plan_lose(w->target, loader->name, w->err, "%s, which fits only the old ranks",
+                            loader->what));
     RS_TRY(drop_entries(&t));
     RS_TRY(fit_chain(&t));
     RS_TRY(fit_rerun(&t));
     RS_TRY(put_objects(&t));
     RS_TRY(change_settings(&t));
-    RS_TRY(plan_common(&t));
+    RS_TRY(write_common(&t));
     int64_t batch = rs_megatron_own_count(&w->target->metadata, "global_batch_size");
     if (batch > 0 && !rs_megatron_flag(t.settings, "step_batch_size_schedule"))
         rs_text_printf(&w->target->report.resume_with, " --global-batch-size %" PRId64, batch);
-    return plan_side_files(&t);
+    return write_side_files(&t);
 }

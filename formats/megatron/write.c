@@ -13,6 +13,7 @@ typedef struct stack_member {
     rs_shape place;
 } stack_member;
 
+/* One tensor of torch_dist, which has leading axes for layers and experts. */
 typedef struct stack {
     const char *key;
     rs_shape leading;
@@ -36,10 +37,6 @@ int64_t rs_megatron_own_count(const rs_metadata *metadata, const char *key) {
     return count > 0 ? count : 0;
 }
 
-static int asked_or(int asked, int otherwise) {
-    return asked > 0 ? asked : otherwise;
-}
-
 /* What was not asked for is as in the reference, if that is Megatron's. */
 static rs_status choose_job(rs_megatron_writer *w, const rs_recipes *recipes) {
     const rs_plan *target = w->target;
@@ -50,11 +47,11 @@ static rs_status choose_job(rs_megatron_writer *w, const rs_recipes *recipes) {
         usual =
             target->reference == target->source ? w->before : target->reference->layout.topology;
     w->job = rs_single_rank;
-    w->job.tp = asked_or(asked->tp, usual.tp);
-    w->job.pp = asked_or(asked->pp, usual.pp);
-    w->job.vpp = asked_or(asked->vpp, w->job.pp == usual.pp ? usual.vpp : 1);
-    w->job.ep = asked_or(asked->ep, usual.ep);
-    w->job.dp = asked_or(asked->dp, usual.dp);
+    w->job.tp = asked->tp > 0 ? asked->tp : usual.tp;
+    w->job.pp = asked->pp > 0 ? asked->pp : usual.pp;
+    w->job.vpp = asked->vpp > 0 ? asked->vpp : w->job.pp == usual.pp ? usual.vpp : 1;
+    w->job.ep = asked->ep > 0 ? asked->ep : usual.ep;
+    w->job.dp = asked->dp > 0 ? asked->dp : usual.dp;
     if (!asked->dp && w->job.ep != usual.ep) /* expert ranks are among the data-parallel ones */
         w->job.dp = (int)rs_round_up(w->job.dp, w->job.ep);
     w->vocabulary_multiple = rs_megatron_own_count(target->reference, "vocabulary_multiple");
@@ -81,7 +78,7 @@ static uint64_t padded_rows(const rs_megatron_writer *w, uint64_t words) {
     return rs_round_up(words, multiple * w->job.tp);
 }
 
-static rs_status fit_shards(rs_megatron_writer *w, const rs_recipes *recipes) {
+static rs_status pad_and_check_shards(rs_megatron_writer *w, const rs_recipes *recipes) {
     rs_metadata *metadata = &w->target->metadata;
     RS_EACH (shard, metadata->layout.shards) {
         size_t index = rs_map_get(&recipes->by_name, shard->name);
@@ -120,7 +117,7 @@ static rs_status add_member(stacker *st, const char *key, stack_member m) {
     if (index >= st->stacks.count) {
         index = st->stacks.count;
         RS_TRY(rs_map_put(&st->by_key, key, index, w->scratch, w->err));
-        RS_PUSH(st->stacks, ((stack){key, .leading = m.place}), w->scratch, w->err);
+        RS_PUSH(st->stacks, ((stack){.key = key, .leading = m.place}), w->scratch, w->err);
     }
     stack *s = &st->stacks.items[index];
     for (int axis = 0; axis < m.place.ndim; axis++)
@@ -218,7 +215,7 @@ static rs_status make_stacks(stacker *st) {
 
 /* One chunk for each part that a rank holds, so that a rank reads no more than its own. */
 static uint64_t chunk_count(const stacker *st, const rs_shard *whole) {
-    rs_megatron_cut cut = rs_megatron_cut_of(st->recipes, whole);
+    rs_megatron_split cut = rs_megatron_split_of(st->recipes, whole);
     uint64_t parts = (uint64_t)st->w->job.tp * cut.halves;
     return cut.axis >= 0 && whole->shape.dims[cut.axis] % parts == 0 ? parts : 1;
 }
@@ -232,7 +229,7 @@ static rs_status add_column_shards(stacker *st) {
     for (size_t index = 0; index < count; index++) {
         rs_shard whole = metadata->layout.shards.items[index];
         uint64_t parts = chunk_count(st, &whole);
-        if (whole.is_alias || parts == 1 || rs_megatron_cut_of(st->recipes, &whole).axis != 1)
+        if (whole.is_alias || parts == 1 || rs_megatron_split_of(st->recipes, &whole).axis != 1)
             continue;
         rs_rect rect = {.rows = whole.shape.dims[0], .cols = rs_shape_cols(&whole.shape) / parts};
         st->columns[index] = metadata->layout.shards.count;
@@ -248,10 +245,14 @@ static rs_status add_column_shards(stacker *st) {
 static rs_status put_member(stacker *st, const char *key, const stack_member *m, int slot) {
     rs_megatron_writer *w = st->w;
     rs_shard whole = w->target->metadata.layout.shards.items[m->shard];
-    rs_megatron_cut cut = rs_megatron_cut_of(st->recipes, &whole);
+    rs_megatron_split cut = rs_megatron_split_of(st->recipes, &whole);
     uint64_t parts = chunk_count(st, &whole);
     for (uint64_t part = 0; part < parts; part++) {
-        rs_dcp_box box = {st->next_file++ % st->files, m->place, m->place, m->shard, slot, 0};
+        rs_dcp_box box = {.file = st->next_file++ % st->files,
+                          .origin = m->place,
+                          .shape = m->place,
+                          .shard = m->shard,
+                          .slot = slot};
         for (int axis = 0; axis < m->place.ndim; axis++)
             box.shape.dims[axis] = 1;
         for (int axis = 0; axis < whole.shape.ndim; axis++) {
@@ -354,7 +355,7 @@ rs_status rs_megatron_add_file(size_t *file, rs_megatron_writer *w, const char *
     return rs_plan_add_file(file, w->target, name, w->err);
 }
 
-static rs_status plan_pointers(rs_megatron_writer *w) {
+static rs_status write_pointers(rs_megatron_writer *w) {
     const rs_attachment *backends = rs_megatron_kept(w, RS_MEGATRON_BACKENDS);
     const char *pointer = w->folder;
     size_t file;
@@ -401,7 +402,7 @@ static rs_status carry_files(rs_megatron_writer *w) {
 }
 
 /* A job that saved its own args has its own flags for the model and its stages. */
-static rs_status say_how_to_load(rs_megatron_writer *w) {
+static rs_status report_job_flags(rs_megatron_writer *w) {
     const rs_metadata *metadata = &w->target->metadata;
     rs_text *flags = &w->target->report.resume_with;
     bool keeps_stages = w->common.root && w->job.pp == w->before.pp && w->job.vpp == w->before.vpp;
@@ -441,7 +442,7 @@ rs_status rs_megatron_plan_layout(rs_plan *target, rs_error *err) {
         st->keys = rs_json_get(w->index, "weights");
     RS_TRY(choose_job(w, st->recipes));
     RS_TRY(w->common.root ? rs_megatron_plan_restored(w) : rs_megatron_plan_composed(w));
-    RS_TRY(fit_shards(w, st->recipes));
+    RS_TRY(pad_and_check_shards(w, st->recipes));
     RS_TRY(make_stacks(st));
     if (target->metadata.model.family)
         layout->topology = w->job;
@@ -453,9 +454,9 @@ rs_status rs_megatron_plan_files(rs_plan *target, rs_error *err) {
     stacker *st = target->format_state;
     rs_megatron_writer *w = st->w;
     RS_TRY(put_tensors(st));
-    RS_TRY(say_how_to_load(w));
+    RS_TRY(report_job_flags(w));
     RS_TRY(w->common.root ? rs_megatron_write_restored(w) : rs_megatron_write_composed(w));
     RS_TRY(rs_dcp_finish(&w->dcp, err));
-    RS_TRY(plan_pointers(w));
+    RS_TRY(write_pointers(w));
     return carry_files(w);
 }

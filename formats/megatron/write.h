@@ -1,5 +1,5 @@
-/* Writing a Megatron checkpoint. megatron_write.c drafts the tensors. The rest is the source's own
- * if Megatron saved it (megatron_restore.c), and otherwise new (megatron_compose.c). */
+/* Writing a Megatron checkpoint. write.c lays out the tensors. The rest is the source's own
+ * if Megatron saved it (restore.c), and otherwise new (compose.c). */
 #ifndef RS_MEGATRON_WRITE_H
 #define RS_MEGATRON_WRITE_H
 
@@ -25,7 +25,7 @@ typedef struct rs_megatron_writer {
 
 /* Adds a file to the iteration's folder. */
 rs_status rs_megatron_add_file(size_t *file, rs_megatron_writer *w, const char *name);
-/* Drafts an object that holds None. */
+/* Adds a sharded object that holds None. */
 rs_status rs_megatron_put_none(rs_megatron_writer *w, const char *key);
 /* A count in Megatron's own part of the metadata's run state, or 0. */
 int64_t rs_megatron_own_count(const rs_metadata *metadata, const char *key);
@@ -35,8 +35,8 @@ rs_status rs_megatron_open_kept(rs_megatron_writer *w);
 /* The file of that name that the reader kept, or NULL. */
 const rs_attachment *rs_megatron_kept(const rs_megatron_writer *w, const char *name);
 
-/* Each way has a plan, which sets the iteration and the optimizer's form, and a draft, which also
- * appends to the flags of the job. */
+/* The plan functions set the iteration and the optimizer's form. The write functions lay out the
+ * common state and the files beside it, and append to the flags of the job. */
 rs_status rs_megatron_plan_restored(rs_megatron_writer *w);
 rs_status rs_megatron_write_restored(rs_megatron_writer *w);
 rs_status rs_megatron_plan_composed(rs_megatron_writer *w);
