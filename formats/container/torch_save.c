@@ -73,7 +73,6 @@ static rs_status take_entry(rs_torch_archive *a, rs_metadata *metadata, const rs
                       err));
     if (entry->crc == 0 || !metadata)
         return RS_OK;
-    metadata->has_checksums = true;
     return rs_checksums_expect(a->file, entry->bytes.offset, entry->bytes.size, entry->crc,
                                metadata->arena, err);
 }

@@ -94,6 +94,7 @@ static inline const char *rs_zero_masters_key(bool is_stage3) {
 #define RS_ZERO_SCHEDULER "scheduler"
 #define RS_ZERO_SAMPLER "dataloader"
 #define RS_ZERO_SCALER "scaler"
+#define RS_ZERO_FROZEN "frozen-weights"
 
 /* What a job's files hold, with a blank in place of each tensor that the metadata has. The writer
  * follows it, and changes only what the topology requires. */
@@ -131,6 +132,7 @@ typedef struct rs_zero_reader {
     rs_dtype dtype;  /* of the trained weights */
     int master_slot; /* an fp32 weight is its own master */
     int64_t step;
+    int64_t masters_step; /* of stage 3's rank files, if the optimizer in them is skipped */
     RS_ARRAY(rs_zero_buffer) buffers;
     rs_indices trainable; /* stage 0: the shards that may be the optimizer's, in order */
     RS_ARRAY(rs_shape) trainable_shapes;
@@ -153,6 +155,8 @@ rs_status rs_zero_check_tag(const rs_zero_reader *r);
 
 /* module.c: binds the module's tensors, and places those that model files hold. */
 rs_status rs_zero_read_module(rs_zero_reader *r);
+/* Refuses stage 3's model files if they are of different steps. */
+rs_status rs_zero_check_model_steps(rs_zero_reader *r);
 
 /* optimizer.c: sets `has_masters`. */
 rs_status rs_zero_find_masters(rs_zero_reader *r);

@@ -136,7 +136,9 @@ rs_status rs_zero_put_config(rs_zero_file *file, const rs_py *old) {
     rs_zero_change if_given = old ? RS_ZERO_UPDATE : RS_ZERO_SET;
     const rs_zero_edit edits[] = {
         {.key = "train_batch_size",
-         .change = is_new ? if_given : RS_ZERO_KEEP,
+         .change = batch->is_indivisible ? RS_ZERO_SET
+                   : is_new              ? if_given
+                                         : RS_ZERO_KEEP,
          .value = rs_zero_integer(batch->global)},
         {.key = "train_micro_batch_size_per_gpu",
          .change = is_split ? if_given : RS_ZERO_KEEP,

@@ -248,24 +248,39 @@ static rs_status place_frozen_slices(module *m, const rs_torch_archive *own, int
     return RS_OK;
 }
 
+/* Loads another rank's model file, which must be of rank 0's step. */
+static rs_status load_other_rank(rs_torch_archive *own, rs_zero_reader *r, int rank,
+                                 rs_arena *header) {
+    int64_t steps[2] = {0, 0};
+    RS_TRY(
+        rs_step_folder_load(own, &r->folder, rs_zero_model_name(true, rank).text, header, r->err));
+    rs_py_integer(&steps[0], rs_py_get(r->model.root, "global_steps"));
+    rs_py_integer(&steps[1], rs_py_get(own->root, "global_steps"));
+    if (steps[0] != steps[1])
+        return rs_fail(r->err, RS_ECORRUPT, "%s is of step %" PRId64 ", but %s is of step %" PRId64,
+                       own->file->path, steps[1], r->model.file->path, steps[0]);
+    return RS_OK;
+}
+
+rs_status rs_zero_check_model_steps(rs_zero_reader *r) {
+    rs_torch_archive own;
+    for (int rank = 1; rank < r->ranks; rank++)
+        RS_TRY_IN_SCRATCH(header, load_other_rank(&own, r, rank, &header));
+    return RS_OK;
+}
+
 /* Reads the model file of a rank after the first. Without frozen parameters or client state it only
  * repeats the first at length, and is left for `verify` to parse. */
 static rs_status read_other_rank(bool *differs, module *m, int rank, rs_arena *header) {
     rs_zero_reader *r = m->r;
     rs_label name = rs_zero_model_name(true, rank);
     rs_torch_archive own;
-    int64_t steps[2] = {0, 0};
     RS_TRY(rs_step_folder_use(&own.index, &r->folder, name.text, r->err));
     RS_TRY(rs_torch_check_name(r->metadata->files.items[own.index], r->err));
     if (rs_py_length(rs_py_get(r->model.root, "frozen_param_shapes")) == 0 &&
         !rs_zero_has_client_state(r->model.root) && !r->folder.source->options->faults)
         return RS_OK;
-    RS_TRY(rs_step_folder_load(&own, &r->folder, name.text, header, r->err));
-    rs_py_integer(&steps[0], rs_py_get(r->model.root, "global_steps"));
-    rs_py_integer(&steps[1], rs_py_get(own.root, "global_steps"));
-    if (steps[0] != steps[1])
-        return rs_fail(r->err, RS_ECORRUPT, "%s is of step %" PRId64 ", but %s is of step %" PRId64,
-                       own.file->path, steps[1], r->model.file->path, steps[0]);
+    RS_TRY(load_other_rank(&own, r, rank, header));
     RS_TRY(place_frozen_slices(m, &own, rank));
     return rs_zero_compare_client_state(differs, r, &own);
 }

@@ -115,6 +115,23 @@ static rs_status read_steps(rs_zero_reader *r, const rs_torch_archive *archive, 
     return RS_OK;
 }
 
+/* In stage 3 the masters are the only weights, so their files must be of one step even when the
+ * optimizer is skipped. An optimizer without a usable count gives no evidence. */
+static rs_status check_masters_step(rs_zero_reader *r, const rs_torch_archive *archive,
+                                    const rs_py *inner) {
+    const rs_py *value = rs_py_get(rs_py_at(rs_py_get(inner, "state"), 0), "step");
+    int64_t step;
+    if (!value)
+        value = rs_py_get(rs_py_at(rs_py_get(inner, "param_groups"), 0), "step");
+    if (rs_py_is_none(value))
+        return RS_OK;
+    rs_status status = rs_torch_count(&step, archive, value, "step", r->err);
+    if (status != RS_OK)
+        return status == RS_ECORRUPT || status == RS_EUNSUPPORTED ? RS_OK : status;
+    return rs_torch_agree_on_step(&r->masters_step, r->folder.source->options->trusts_replicas,
+                                  archive, value, r->err);
+}
+
 static rs_status refuse_optimizer(const rs_zero_reader *r, const rs_torch_archive *archive,
                                   const char *key, const char *why) {
     const rs_py *settings = rs_py_get(rs_py_get(r->model.root, "ds_config"), "optimizer");
@@ -336,6 +353,8 @@ static rs_status read_rank(rs_zero_reader *r, int rank, rs_arena *header) {
     }
     if (!r->skips_optimizer)
         RS_TRY(check_optimizer(&p, state, inner));
+    else if (r->is_stage3)
+        RS_TRY(check_masters_step(r, &p.archive, inner));
     for (size_t i = 0; i < r->buffers.count; i++) {
         p.buffer = &r->buffers.items[i];
         p.paddings = rs_py_at(rs_py_get(state, "param_alignment_paddings"), i);
@@ -393,7 +412,10 @@ rs_status rs_zero_find_masters(rs_zero_reader *r) {
 rs_status rs_zero_read_partitions(rs_zero_reader *r) {
     for (int rank = 0; rank < r->ranks; rank++)
         RS_TRY_IN_SCRATCH(header, read_rank(r, rank, &header));
-    return RS_OK;
+    /* If the optimizer counts no steps, as SGD and Lion do not, only the model files can show ranks
+     * of two saves. */
+    bool has_step = r->step != RS_UNKNOWN || r->masters_step != RS_UNKNOWN;
+    return r->is_stage3 && !has_step ? rs_zero_check_model_steps(r) : RS_OK;
 }
 
 /* ---- Universal: a folder for each parameter, with a file for each kind of state. ---- */

@@ -1,6 +1,8 @@
 /* Finding a DeepSpeed checkpoint's files, and reading the state of its run. */
 #include "deepspeed.h"
 
+#include "checkpoint/losses.h"
+#include "family/adapters.h"
 #include "store/folder.h"
 
 #include <fnmatch.h>
@@ -143,6 +145,47 @@ static rs_status sort_other_files(rs_zero_reader *r) {
     return rs_source_attach(r->folder.source, "zero_to_torch.py", RS_OF_RUN, r->err);
 }
 
+/* Whether the job saved with exclude_frozen_parameters. From stage 2 on, the engine then writes
+ * None for their shapes; below that nothing shows it. Our writer also uses None where it does not
+ * know the job's frozen parameters, so for our own files reshard.json decides. */
+static bool excludes_frozen(const rs_zero_reader *r) {
+    const json_object *manifest = r->folder.source->manifest;
+    if (manifest) {
+        const json_object *by_format = rs_json_get(rs_json_get(manifest, "run"), "by_format");
+        return rs_json_is_true(rs_json_get(rs_json_get(by_format, "deepspeed"), "excludes_frozen"));
+    }
+    const rs_py *shapes = rs_py_get(r->model.root, "frozen_param_shapes");
+    const rs_py *zero = rs_py_get(rs_py_get(r->model.root, "ds_config"), "zero_optimization");
+    int64_t stage = r->stage;
+    if (stage == 0)
+        rs_py_integer(&stage, rs_py_get(zero, "stage"));
+    return stage >= 2 && shapes && rs_py_is_none(shapes);
+}
+
+/* Such a save is no whole model, and only DeepSpeed resumes from it. A family's rules tell whether
+ * anything is missing. Adapters are normally saved without their base, and have their own checks.
+ */
+static rs_status check_excluded(rs_zero_reader *r) {
+    const rs_model *model = &r->metadata->model;
+    if (!excludes_frozen(r) || rs_model_first_tuning(model))
+        return RS_OK;
+    rs_json_put_bool(&r->own, "excludes_frozen", true);
+    RS_EACH (param, model->params)
+        if (model->family && rs_param_is_absent(param))
+            return rs_fail(
+                r->err, RS_EUNSUPPORTED,
+                "%s was saved with exclude_frozen_parameters, and lacks '%s'. Save it again "
+                "without that option; as it is, it can only be converted without a config",
+                r->metadata->path, param->name);
+    if (model->family)
+        return RS_OK;
+    rs_extra_state state = {
+        .name = RS_ZERO_FROZEN, .format = "deepspeed", .is_portable = true, .is_of_model = true};
+    return rs_metadata_declare(
+        r->metadata, state, r->err,
+        "any frozen weights, which exclude_frozen_parameters left out of the save");
+}
+
 /* ---- The run. ---- */
 
 static int64_t count_in(const rs_py *dict, const char *key) {
@@ -212,6 +255,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
                         .placer = {.metadata = metadata},
                         .skips_optimizer = source->options->skips_optimizer,
                         .step = RS_UNKNOWN,
+                        .masters_step = RS_UNKNOWN,
                         .own = {.arena = scratch},
                         .scratch = scratch,
                         .err = err};
@@ -228,6 +272,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(sort_other_files(&r));
     rs_metadata_derive_weights(metadata, r.dtype != RS_NO_DTYPE ? r.dtype : RS_BF16);
     metadata->layout.scheme = rs_zero_scheme(r.stage);
+    RS_TRY(check_excluded(&r));
     RS_TRY(finish_run(&r));
     return rs_zero_keep_tree(&r);
 }

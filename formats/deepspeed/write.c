@@ -170,7 +170,9 @@ static rs_status choose_scaler(rs_zero_writer *w) {
 
 /* ---- The batch. ---- */
 
-/* Keeps the global batch, with a micro-batch that is no larger than it was. */
+/* Keeps the global batch, with a micro-batch that is no larger than it was. DeepSpeed never loads
+ * the config in a checkpoint, so the job's own decides. A batch that the ranks cannot divide stays
+ * on record for the next conversion, and no other is printed in its place. */
 static rs_status choose_batch(rs_zero_writer *w) {
     const rs_run_state *run = &w->target->source->run;
     const json_object *record = rs_json_get(w->own, "global_batch_size") ? w->own : NULL;
@@ -185,23 +187,22 @@ static rs_status choose_batch(rs_zero_writer *w) {
                    run->consumed_samples / run->step <= INT32_MAX;
     if (old.global == 0 && is_even)
         old.global = run->consumed_samples / run->step;
-    if (old.global == 0 || w->stage == 0)
+    if (old.global == 0 || w->stage == 0 || w->ranks == w->old_ranks)
         return RS_OK;
-    int64_t per_rank = (int64_t)rs_max((old.global + w->ranks / 2) / w->ranks, 1);
-    w->batch = (rs_zero_batch){.global = per_rank * w->ranks,
-                               .micro = (int64_t)rs_min(old.micro, per_rank)};
+    w->batch = (rs_zero_batch){.global = old.global, .is_indivisible = old.global % w->ranks != 0};
+    if (w->batch.is_indivisible)
+        return rs_note_action(
+            &w->target->report.notes, w->err,
+            "the run's global batch of %" PRId64
+            " cannot be split among %d ranks. Choose a --sharding that divides it; any other batch "
+            "in the job's config changes the run and its position in the data",
+            old.global, w->ranks);
+    int64_t per_rank = old.global / w->ranks;
+    w->batch.micro = (int64_t)rs_min(old.micro, per_rank);
     while (w->batch.micro > 0 && per_rank % w->batch.micro != 0)
         w->batch.micro--;
     w->batch.accumulation = w->batch.micro > 0 ? per_rank / w->batch.micro : 0;
-    if (w->ranks == w->old_ranks)
-        w->batch = (rs_zero_batch){0};
-    if (w->batch.global == old.global || w->batch.global == 0)
-        return RS_OK;
-    return rs_note_action(&w->target->report.notes, w->err,
-                          "the run's global batch of %" PRId64 " cannot be split among %d ranks. "
-                          "Choose a --sharding that divides it, or go on with %" PRId64
-                          ", which changes the run and the job's position in its data",
-                          old.global, w->ranks, w->batch.global);
+    return RS_OK;
 }
 
 /* ---- Flat buffers. ---- */
@@ -324,7 +325,7 @@ static rs_status check_rank_state(const rs_zero_writer *w) {
 
 static void print_config(rs_text *text, const rs_zero_writer *w) {
     rs_text_printf(text, "{");
-    if (w->batch.global > 0)
+    if (w->batch.global > 0 && !w->batch.is_indivisible)
         rs_text_printf(text, "\"train_batch_size\": %" PRId64 ", ", w->batch.global);
     if (w->batch.micro > 0)
         rs_text_printf(text,
@@ -404,6 +405,7 @@ rs_status rs_zero_plan_files(rs_plan *target, rs_error *err) {
         RS_TRY_IN_SCRATCH(scratch, plan_optimizer_file(w, rank, &scratch));
     RS_TRY(rs_plan_text_file(target, RS_ZERO_POINTER, w->tag, err));
     RS_TRY(say_how_to_load(w));
+    RS_TRY(rs_zero_note_unlisted(w));
     RS_TRY(rs_plan_config(target, "{}", err));
     return rs_plan_carry_attachments(target, err);
 }

@@ -17,6 +17,7 @@ typedef struct rs_zero_batch {
     int64_t global; /* each is 0 if it is not known */
     int64_t micro;
     int64_t accumulation;
+    bool is_indivisible; /* by the ranks, so no config of the new job can have it */
 } rs_zero_batch;
 
 typedef struct rs_zero_writer {
@@ -111,6 +112,8 @@ rs_status rs_zero_fill_model_file(const rs_zero_writer *w, size_t index, int ran
                                   rs_arena *scratch);
 rs_status rs_zero_fill_optimizer_file(const rs_zero_writer *w, size_t index, int rank,
                                       rs_arena *scratch);
+/* Tells the user to freeze the parameters that ZeRO-3 would otherwise not load. */
+rs_status rs_zero_note_unlisted(const rs_zero_writer *w);
 /* The entry "optimizer" of a model file of stage 0. */
 rs_status rs_zero_put_unsharded(rs_zero_file *file, const rs_py *old);
 

@@ -30,6 +30,34 @@ static bool is_frozen(const rs_zero_writer *w, const rs_torch_weight *weight) {
            !is_buffer(w, weight->shard);
 }
 
+/* Whether a ZeRO-2 source has a parameter that requires a gradient but is not in the optimizer. The
+ * engine lists it neither as trained nor as frozen. */
+static bool is_unlisted(const rs_zero_writer *w, const rs_torch_weight *weight) {
+    const rs_py *shapes = rs_py_get(w->model, "frozen_param_shapes");
+    return w->old_stage == 2 && !rs_py_is_none(shapes) && is_frozen(w, weight) &&
+           rs_py_get(rs_py_get(w->model, "module"), weight->name) &&
+           !rs_py_get(shapes, weight->name);
+}
+
+/* In stage 3 a fragment is the only place for the values of a parameter that is not trained. */
+static bool has_fragment(const rs_zero_writer *w, const rs_torch_weight *weight) {
+    return is_frozen(w, weight) && (w->stage == 3 || !is_unlisted(w, weight));
+}
+
+rs_status rs_zero_note_unlisted(const rs_zero_writer *w) {
+    const char *first = NULL;
+    size_t count = 0;
+    RS_EACH (weight, w->plan.weights)
+        if (w->stage == 3 && is_unlisted(w, weight) && count++ == 0)
+            first = weight->name;
+    if (count == 0)
+        return RS_OK;
+    return rs_note_action(&w->target->report.notes, w->err,
+                          "set requires_grad=False on the %zu parameter(s) outside the optimizer, "
+                          "such as '%s', or ZeRO-3 will not load them",
+                          count, first);
+}
+
 /* ---- The module. ---- */
 
 /* Writes a whole weight. Tied weights share a storage, as do a frozen weight and its fragment. */
@@ -135,7 +163,7 @@ static rs_status put_fragments(rs_zero_file *file, const rs_py *old) {
     const rs_zero_writer *w = file->w;
     RS_TRY(rs_zero_open(file, old));
     RS_EACH (weight, w->plan.weights) {
-        if (!is_frozen(w, weight))
+        if (!has_fragment(w, weight))
             continue;
         rs_pickle_string(&file->out.pickle, weight->name);
         if (w->stage < 3) {
@@ -175,7 +203,7 @@ static rs_status put_trained_shapes(rs_zero_file *file, const rs_py *old) {
 static rs_status put_frozen_shapes(rs_zero_file *file, const rs_py *old) {
     RS_TRY(rs_zero_open(file, old));
     RS_EACH (weight, file->w->plan.weights)
-        if (is_frozen(file->w, weight))
+        if (has_fragment(file->w, weight))
             put_shape(file, weight->shard);
     return rs_zero_close(file, old);
 }

@@ -95,7 +95,10 @@ rs_status rs_note_unchecked(rs_command *command, const rs_metadata *metadata) {
     if (command->options->open.trusts_replicas)
         RS_TRY(rs_note(command->notes, command->err,
                        "of each replica the first copy is taken, unchecked"));
-    if (metadata->has_checksums)
+    bool has_checksums = metadata->has_checksums;
+    RS_EACH (file, metadata->files)
+        has_checksums |= (*file)->checksums != NULL;
+    if (has_checksums)
         return RS_OK;
     return rs_note(command->notes, command->err,
                    "it has no checksums, so only its structure, replicas and values are checked");

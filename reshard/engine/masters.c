@@ -2,6 +2,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdatomic.h>
 
 #define MOST_COMPARED_WHOLE (UINT64_C(1) << 22) /* elements of a model */
 #define SAMPLED_ELEMENTS 4096
@@ -112,7 +113,14 @@ static rs_status add_samples(rs_regions *regions, const rs_metadata *source, siz
     return RS_OK;
 }
 
-static const char *file_of_slot(const rs_metadata *source, const rs_tile_part *part, int slot) {
+typedef struct comparison {
+    const rs_metadata *source;
+    atomic_bool has_strays;
+    rs_file *files[2]; /* of the first stray weights and of their masters; each may be NULL */
+} comparison;
+
+/* The file in which a part's slot begins, or NULL. */
+static rs_file *file_of_slot(const rs_metadata *source, const rs_tile_part *part, int slot) {
     rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, part->param, slot);
     RS_EACH (stored_box, stored_boxes) {
         rs_rect common = rs_rect_overlap(stored_box->box->rect, part->rect);
@@ -120,13 +128,14 @@ static const char *file_of_slot(const rs_metadata *source, const rs_tile_part *p
         uint64_t first = stored.row * rs_shape_cols(&stored_box->shard->shape) + stored.col;
         RS_EACH (extent, stored_box->extents)
             if (rs_rect_area(common) > 0 && first - extent->begin < extent->count)
-                return source->files.items[extent->file]->path;
+                return source->files.items[extent->file];
     }
-    return source->path;
+    return NULL;
 }
 
 static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
-    const rs_metadata *source = state;
+    comparison *c = state;
+    const rs_metadata *source = c->source;
     ptrdiff_t shift;
     RS_TRY(rs_tile_load_weights(&shift, source, tile, thread, err));
     RS_EACH (part, *tile) {
@@ -135,15 +144,20 @@ static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_
         masters.data -= shift;
         masters.dtype = param->slots[RS_MASTER].dtype;
         uint64_t count = rs_count_stray_weights(&part->values, &masters);
-        if (count > 0)
-            return rs_fail(err, RS_ECORRUPT,
-                           "the weights of '%s' (from %s) do not belong to their masters (from "
-                           "%s): %" PRIu64 " of %" PRIu64 " compared are not what those round to. "
-                           "Files of different steps or ranks are mixed; 'reshard verify' lists "
-                           "all such tensors. If you changed the weights on purpose, --replicas "
-                           "first converts both unchecked",
-                           param->name, file_of_slot(source, part, RS_WEIGHT),
-                           file_of_slot(source, part, RS_MASTER), count, rs_rect_area(part->rect));
+        if (count == 0)
+            continue;
+        rs_file *files[2] = {file_of_slot(source, part, RS_WEIGHT),
+                             file_of_slot(source, part, RS_MASTER)};
+        if (!atomic_exchange(&c->has_strays, true))
+            memcpy(c->files, files, sizeof files);
+        return rs_fail(err, RS_ECORRUPT,
+                       "the weights of '%s' (from %s) do not belong to their masters (from "
+                       "%s): %" PRIu64 " of %" PRIu64 " compared are not what those round to. "
+                       "Files of different steps or ranks are mixed; 'reshard verify' lists "
+                       "all such tensors. If you changed the weights on purpose, --replicas "
+                       "first converts both unchecked",
+                       param->name, files[0] ? files[0]->path : source->path,
+                       files[1] ? files[1]->path : source->path, count, rs_rect_area(part->rect));
     }
     return RS_OK;
 }
@@ -152,10 +166,9 @@ static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_
 static rs_status sample(const rs_metadata *source, const rs_resources *resources, rs_arena *scratch,
                         rs_error *err) {
     rs_resources quiet = {.memory = resources->memory, .threads = resources->threads};
-    rs_pass pass = {.source = source,
-                    .needs_second_tile = true,
-                    .visit = compare_tile,
-                    .state = (void *)source};
+    comparison c = {.source = source};
+    rs_pass pass = {
+        .source = source, .needs_second_tile = true, .visit = compare_tile, .state = &c};
     size_t *sampled;
     rs_checksums **checksums;
     RS_NEW(sampled, source->files.count, scratch, err);
@@ -180,6 +193,16 @@ static rs_status sample(const rs_metadata *source, const rs_resources *resources
     rs_status status = rs_pass_run(&pass, &quiet, err);
     for (size_t i = 0; i < source->files.count; i++)
         source->files.items[i]->checksums = checksums[i];
+    if (!c.has_strays)
+        return status;
+    /* Damaged bytes give stray weights too, and then a checksum names the true cause. */
+    rs_error strays = *err;
+    char *block;
+    RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
+    for (size_t i = 0; i < RS_COUNT(c.files); i++)
+        if (c.files[i])
+            RS_TRY(rs_checksums_finish(c.files[i], RS_CHECK_ALL, block, err));
+    *err = strays;
     return status;
 }
 

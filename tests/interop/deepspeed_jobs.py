@@ -37,6 +37,7 @@ JOBS = {
     "first-step": {"stage": 2, "steps": 0},
     "first-step-fp32": {"stage": 3, "steps": 0, "dtype": "fp32"},
     "frozen-excluded": {"stage": 3},
+    "subset": {"stage": 2},
     "sgd": {"stage": 1},
     "fp16": {"stage": 2, "dtype": "fp16"},
     "no-zero": {"stage": 0},
@@ -98,6 +99,8 @@ def optimizer_of(job, model):
         }
         for dim in (2, 1)
     ]
+    if job == "subset":  # the bias still requires a gradient
+        groups[1]["params"] = [p for p in groups[1]["params"] if p is not model.middle.bias]
     if job == "experts":
         groups = split_params_into_different_moe_groups_for_optimizer(groups)
     if job == "sgd":
@@ -105,9 +108,11 @@ def optimizer_of(job, model):
     return None if job == "muon" else torch.optim.AdamW(groups, lr=0.1)
 
 
-def start(job, stage):
+def start(job, stage, resumes=False):
     torch.manual_seed(0)
     model = Network(job)
+    if job == "subset" and resumes:  # the bias must be loaded, which stage 3 does if it is frozen
+        model.middle.bias.requires_grad_(stage < 3).data.zero_()
     zero = {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     dtype = JOBS[job].get("dtype", "bf16")
     config = {
@@ -163,7 +168,7 @@ def save(job, folder):
 
 def resume(name, folder):
     job, _, stage = name.partition("@")
-    engine = start(job, int(stage or JOBS[job]["stage"]))
+    engine = start(job, int(stage or JOBS[job]["stage"]), resumes=True)
     path, loaded = engine.load_checkpoint(
         folder / name, load_module_strict=job != "frozen-excluded"
     )

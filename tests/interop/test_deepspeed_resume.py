@@ -16,6 +16,8 @@ CHANGES = {
     "first-step-fp32": "--sharding 1",
     "frozen-excluded": "--sharding 1",
     "frozen-excluded@2": "--sharding 1 --strategy stage2",
+    "subset": "--sharding 1",
+    "subset@3": "--sharding 1 --strategy stage3",
     "sgd": "--sharding 1",
     "fp16": "--sharding 1",
     "fp16@3": "--sharding 1 --strategy stage3",

@@ -94,7 +94,7 @@ struct rs_metadata {
     RS_ARRAY(rs_attachment) attachments;
     RS_ARRAY(rs_extra_state) extra_states; /* see checkpoint/losses.h */
     void *format_state;                    /* the reader's own, for a writer of the same format */
-    bool has_checksums;                    /* of its tensor data */
+    bool has_checksums;                    /* reshard's own, which tie its files together */
     /* For values that are not plain bytes in files. The provider then defines what the
      * offsets of any extents mean. */
     rs_provider *provide;

@@ -18,7 +18,8 @@ rs_status rs_tile_load_weights(ptrdiff_t *shift, const rs_metadata *metadata, rs
 uint64_t rs_count_stray_weights(const rs_matrix *weights, const rs_matrix *masters);
 
 /* Refuses a source whose weights are not its masters', from a sample of each parameter and of each
- * file. A small model is compared whole. */
+ * file. A small model is compared whole. A source with reshard's own checksums is skipped. A zip's
+ * checksums do not count, since they say nothing of the other files. */
 rs_status rs_sample_masters(const rs_metadata *source, const rs_resources *resources,
                             rs_error *err);
 

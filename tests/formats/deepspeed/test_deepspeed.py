@@ -165,7 +165,8 @@ def test_other_ranks_and_back_give_the_same_files(tmp_path, source, stop):
         middle = convert(middle, tmp_path / "stop", "--to", stop)
     ours = convert(middle, tmp_path / "out", "--to", "deepspeed", "--sharding", 2)
     assert (ours / "latest").read_text() == (DATA / source / "latest").read_text()
-    if "zero1" in source:  # whose batch of 2 has grown to 4
+    if "zero1" in source:  # whose batch of 2 does not fit 4 ranks
+        assert model_file(ours)["ds_config"]["train_batch_size"] == 2
         assert model_file(ours)["ds_config"]["train_micro_batch_size_per_gpu"] == 1
         assert model_file(ours)["frozen_param_fragments"] is None
     else:
@@ -220,6 +221,57 @@ def test_excluded_frozen_parameters_stay_excluded(tmp_path, stage):
     state = model_file(convert(JOBS / "frozen-excluded", tmp_path / "out", *flags))
     assert (state["frozen_param_shapes"], state["frozen_param_fragments"]) == (None, None)
     assert ("last.weight" in state["module"]) == (stage == "stage3")  # a tie's placeholder
+
+
+@pytest.mark.parametrize("stop", [None, "deepspeed", "native", "safetensors"])
+def test_a_save_without_its_frozen_weights_is_no_whole_model(tmp_path, stop):
+    source = JOBS / "frozen-excluded"
+    if stop:
+        source = convert(source, tmp_path / "stop", "--to", stop)
+    for flags in ([], ["--weights-only"]):
+        message = refusal(source, tmp_path / "out", "--to", "dcp", *flags)
+        assert "exclude_frozen_parameters" in message
+        assert message.endswith("--drop frozen-weights\n")
+    convert(source, tmp_path / "out", "--to", "dcp", "--drop", "frozen-weights")
+
+
+def test_our_own_files_do_not_pass_for_such_a_save(tmp_path):
+    ours = convert(DATA / "deepspeed/zero1-dp2", tmp_path / "ours", "--strategy", "stage2")
+    assert model_file(ours)["frozen_param_shapes"] is None
+    convert(ours, tmp_path / "out", "--to", "dcp")
+
+
+def test_a_config_names_the_excluded_weight(tmp_path):
+    sample = "deepspeed/tied-frozen/zero3-dp4"
+    source = copy(sample, tmp_path)
+    frozen = list(model_file(source)["frozen_param_shapes"])
+    for path in source.glob("*/*model_states.pt"):
+        exclude(path, frozen)
+    message = refusal(source, tmp_path / "out", "--to", "hf", *config_of(sample))
+    assert any(f"exclude_frozen_parameters, and lacks '{name}'" in message for name in frozen)
+
+
+def exclude(path, names):
+    """Sets the frozen entries to None, and makes those parameters' placeholders extra state."""
+    nones = b"".join(pickled(f"frozen_param_{kind}") + b"Ns" for kind in ("shapes", "fragments"))
+
+    def change(entry_name, data):
+        if not entry_name.endswith("data.pkl"):
+            return data
+        data = data.replace(b"frozen_param_", b"client_entry_")
+        for name in names:
+            data = data.replace(pickled(name), pickled(f"{name}._extra_state"))
+        return data[:-1] + nones + b"."
+
+    rewrite(path, change)
+
+
+def test_parameters_outside_the_optimizer_do_not_become_frozen(tmp_path):
+    state = model_file(convert(JOBS / "subset", tmp_path / "two", "--sharding", 4))
+    assert (state["frozen_param_shapes"], state["frozen_param_fragments"]) == ({}, {})
+    result = report("convert", JOBS / "subset", tmp_path / "three", "--strategy", "stage3")
+    assert "requires_grad=False" in str(result["actions"])
+    reshard("diff", tmp_path / "three", JOBS / "subset")
 
 
 def test_an_older_version_gets_no_newer_keys(tmp_path):
@@ -298,9 +350,7 @@ def test_each_rank_keeps_its_client_state_or_is_refused(tmp_path):
     assert positions(more, 4) == [10] * 4
 
 
-@pytest.mark.parametrize(
-    ("ranks", "batch", "micro", "passes"), [(1, 4, 2, 2), (4, 4, 1, 1), (3, 3, 1, 1)]
-)
+@pytest.mark.parametrize(("ranks", "batch", "micro", "passes"), [(1, 4, 2, 2), (4, 4, 1, 1)])
 def test_the_global_batch_is_kept_where_it_can_be(tmp_path, ranks, batch, micro, passes):
     result = report("convert", JOBS / "sgd", tmp_path / "out", "--sharding", ranks)
     printed = json.loads(result["resume_with"].split("with ")[-1])
@@ -308,7 +358,15 @@ def test_the_global_batch_is_kept_where_it_can_be(tmp_path, ranks, batch, micro,
         assert config["train_batch_size"] == batch
         assert config["train_micro_batch_size_per_gpu"] == micro
         assert config.get("gradient_accumulation_steps", 1) == passes
-    assert ("global batch of 4 cannot be split" in str(result["actions"])) == (batch != 4)
+    assert "global batch" not in str(result["actions"])
+
+
+def test_no_other_global_batch_is_printed_or_recorded(tmp_path):
+    result = report("convert", DATA / ZERO2, tmp_path / "three", "--sharding", 3)
+    assert "global batch of 2 cannot be split" in str(result["actions"])
+    assert "batch" not in result["resume_with"].split("with ")[-1]
+    result = report("convert", tmp_path / "three", tmp_path / "one", "--sharding", 1)
+    assert json.loads(result["resume_with"].split("with ")[-1])["train_batch_size"] == 2
 
 
 def test_no_loss_scaler_is_guessed(tmp_path):
@@ -463,6 +521,43 @@ def test_a_rank_file_of_another_step_is_refused(tmp_path):
     three, four = np.float32(3).tobytes(), np.float32(4).tobytes()
     rewrite(source / RANK1, lambda _, data: four if data == three else data)
     assert f"{RANK1} holds state of step 4" in refusal(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("flags", [[], ["--weights-only"], ["--to", "hf"]], ids=str)
+def test_stage_3_weights_of_two_steps_are_refused(tmp_path, flags):
+    source = copy("deepspeed/zero3-dp2", tmp_path)
+    three, four = np.float32(3).tobytes(), np.float32(4).tobytes()
+    rewrite(source / RANK1, lambda _, data: four if data == three else data)
+    message = refusal(source, tmp_path / "out", *flags, *config_of(ZERO2))
+    assert f"{RANK1} holds state of step 4" in message
+
+
+def test_model_files_show_the_steps_that_an_optimizer_does_not_count(tmp_path):
+    source = convert(JOBS / "sgd", tmp_path / "source", "--strategy", "stage3")
+    (source / "reshard.json").unlink()
+    key = pickled("global_steps")
+    path = max(source.glob("*/*model_states.pt"))
+    rewrite(path, lambda _, data: data.replace(key + b"K\x02", key + b"K\x03"))
+    assert f"{path.name} is of step 3" in refusal(source, tmp_path / "out", "--drop=frozen-weights")
+
+
+@pytest.mark.parametrize("target", ["deepspeed", "native", "dcp"])
+def test_a_model_file_of_another_run_is_refused(tmp_path, target):
+    """Its zip's checksums are sound, and say nothing of the other files."""
+    source = copy(ZERO2, tmp_path)
+    path = source / STEP / "mp_rank_00_model_states.pt"
+    weight = load(path)["module"]["lm_head.weight"].tobytes()
+    rewrite(path, lambda _, data: data.replace(weight, weight[2:] + weight[:2]))
+    message = refusal(source, tmp_path / "out", "--to", target)
+    assert f"{path}) do not belong to their masters" in message
+
+
+def test_damaged_weights_are_not_blamed_on_another_run(tmp_path):
+    source = copy(ZERO2, tmp_path)
+    path = source / STEP / "mp_rank_00_model_states.pt"
+    weight = load(path)["module"]["lm_head.weight"].tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, weight[2:] + weight[:2]))
+    assert "checksum" in refusal(source, tmp_path / "out")
 
 
 def test_a_stale_step_in_a_group_is_passed_over(tmp_path):
