@@ -59,11 +59,10 @@ static rs_status put_dialect_changes(rs_json_writer *json, rs_plan *target, rs_e
 static rs_status collect_changes(json_object **out, rs_plan *target, const char *own,
                                  rs_error *err) {
     const rs_model *model = &target->metadata.model;
-    rs_text text = {.arena = target->metadata.arena};
-    rs_json_writer json = {.text = &text};
+    rs_json_writer json = {.arena = target->metadata.arena};
     const char *dtype = rs_config_dtype(model);
     json_object *own_changes;
-    RS_TRY(rs_json_parse(&own_changes, own, strlen(own), text.arena, err));
+    RS_TRY(rs_json_parse(&own_changes, own, strlen(own), json.arena, err));
     rs_json_begin_object(&json, NULL);
     if (dtype)
         rs_json_put_string(&json, "dtype", dtype);
@@ -74,8 +73,7 @@ static rs_status collect_changes(json_object **out, rs_plan *target, const char 
     if (model->family)
         RS_TRY(put_dialect_changes(&json, target, err));
     rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&text, err));
-    return rs_json_parse(out, text.bytes, text.size, text.arena, err);
+    return rs_json_tree(out, &json, err);
 }
 
 static rs_status put_translated(rs_json_writer *json, rs_plan *target, const char *changes,

@@ -1,3 +1,4 @@
+/* Declaring state, deciding what a target keeps, and refusing the losses that were not accepted. */
 #include "checkpoint/losses.h"
 
 #include <math.h>

@@ -1,3 +1,4 @@
+/* Finding a model's config, and checking it against the one that was saved. */
 #include "checkpoint/model_config.h"
 
 #define DEEPEST_NESTING 3

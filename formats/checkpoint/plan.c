@@ -1,3 +1,4 @@
+/* What writers use to plan their files and to place write items in them. */
 #include "checkpoint/plan.h"
 
 rs_status rs_plan_add_file(size_t *file, rs_plan *target, const char *name, rs_error *err) {
@@ -19,12 +20,12 @@ const rs_slot *rs_write_item_slot(const rs_plan *target, const rs_write_item *it
 rs_shape rs_write_item_shape(const rs_plan *target, const rs_write_item *item) {
     const rs_shard *shard = &target->metadata.layout.shards.items[item->shard];
     if (rs_write_item_slot(target, item)->is_scalar)
-        return (rs_shape){1, {1}};
+        return (rs_shape){.ndim = 1, .dims = {1}};
     if (!item->flat_range || !item->flat_range->is_flat)
         return shard->shape;
-    return (rs_shape){1,
-                      {item->is_padded ? item->flat_range->length
-                                       : rs_flat_range_elements(item->flat_range, shard)}};
+    uint64_t length = item->is_padded ? item->flat_range->length
+                                      : rs_flat_range_elements(item->flat_range, shard);
+    return (rs_shape){.ndim = 1, .dims = {length}};
 }
 
 rs_status rs_plan_place(rs_plan *target, const rs_write_item *item, size_t file, uint64_t offset,

@@ -14,7 +14,7 @@ static bool lacks_rule(const rs_model *model, const rs_param *param) {
 }
 
 /* A native checkpoint does not record why its family was set aside. */
-static void blame_family(const rs_plan *target, rs_error *err) {
+static void explain_missing_family(const rs_plan *target, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     const char *type = rs_json_string(rs_json_get(model->config, "model_type"));
     const rs_family *family;
@@ -41,7 +41,7 @@ static rs_status fail_without_rules(const rs_plan *target, rs_error *err) {
     const rs_shard *example = NULL;
     size_t count = 0;
     rs_error_set(err, RS_EUSAGE, "no rule says how to split, fuse, place or transpose");
-    blame_family(target, err);
+    explain_missing_family(target, err);
     RS_EACH (shard, target->source->layout.shards) {
         if (shard->cell.tp > 0 || !lacks_rule(model, rs_shard_param(shard, model)))
             continue;
@@ -86,8 +86,8 @@ static rs_status add_whole_shards(rs_metadata *metadata, size_t index, rs_error 
 
 /* A tensor without a rule can be stored whole and as it is, if it is whole in the source and
  * no other framework will take it for one of its own. */
-static rs_status add_unruled_shards(rs_plan *target, const rs_format *format, const char *framework,
-                                    rs_error *err) {
+static rs_status add_opaque_shards(rs_plan *target, const rs_format *format, const char *framework,
+                                   rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_layout *from = &target->source->layout;
     bool is_whole = from->topology.tp == 1 && from->topology.ep == 1;
@@ -132,14 +132,6 @@ static rs_status fail_dialect(const rs_family *family, const char *asked, const 
     return rs_advise(err, "; add one with --rules (see docs/families.md)");
 }
 
-/* A published folder may hold a body alone, though the class in a job has a head and a prefix. */
-static bool lacks_jobs_prefix(const rs_plan *target, const rs_format *format) {
-    const rs_metadata *reference = target->reference;
-    return format->framework && !rs_same(format->name, reference->format) &&
-           rs_same(reference->layout.dialect, BODY_DIALECT) &&
-           rs_config_head(target->metadata.model.config) != RS_NO_HEAD;
-}
-
 /* The dialect that was asked for; or the reference's, if its jobs use the format; or else the
  * family's first whose jobs do. */
 static rs_status choose_dialect(rs_plan *target, const rs_format *format, const char *framework,
@@ -152,9 +144,13 @@ static rs_status choose_dialect(rs_plan *target, const rs_format *format, const 
     layout->framework = framework;
     if (!family)
         return RS_OK;
+    /* A published folder may hold a body alone, though a job's class has a head and a prefix. */
+    bool lacks_jobs_prefix = format->framework && !rs_same(format->name, reference->format) &&
+                             rs_same(reference->layout.dialect, BODY_DIALECT) &&
+                             rs_config_head(target->metadata.model.config) != RS_NO_HEAD;
     if (asked)
         layout->dialect = rs_family_dialect_fits(family, asked, framework, name) ? asked : NULL;
-    else if (!lacks_jobs_prefix(target, format) &&
+    else if (!lacks_jobs_prefix &&
              rs_family_dialect_fits(family, reference->layout.dialect, framework,
                                     rs_same(name, reference->format) ? NULL : name))
         layout->dialect = reference->layout.dialect;
@@ -164,7 +160,7 @@ static rs_status choose_dialect(rs_plan *target, const rs_format *format, const 
 }
 
 /* A model that is in the dialect already is not refused: its job goes on as it was. */
-static rs_status heed_dialect(rs_plan *target, const rs_format *format, rs_error *err) {
+static rs_status check_dialect(rs_plan *target, const rs_format *format, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_layout *layout = &metadata->layout;
     const rs_layout *reference = &target->reference->layout;
@@ -184,7 +180,7 @@ static rs_status heed_dialect(rs_plan *target, const rs_format *format, rs_error
                                     err);
 }
 
-/* ---- The whole. ---- */
+/* ---- Copying the reference's shards, or building new ones. ---- */
 
 static bool can_copy_shards(const rs_layout *layout, const rs_layout *reference,
                             const char *framework, const rs_format *format) {
@@ -208,16 +204,7 @@ static rs_status build_shards(rs_plan *target, const rs_format *format, const ch
                                layout->topology.tp == target->source->layout.topology.tp;
     if (metadata->model.family)
         RS_TRY(rs_layout_cut(layout, &metadata->model, metadata->arena, err));
-    return add_unruled_shards(target, format, framework, err);
-}
-
-static rs_status copy_shards(rs_plan *target, rs_error *err) {
-    rs_metadata *metadata = &target->metadata;
-    rs_layout *layout = &metadata->layout;
-    const rs_metadata *reference = target->reference;
-    RS_TRY(rs_check_layout(layout, &metadata->model, target->format, metadata->arena, err));
-    return rs_layout_copy_shards(layout, &metadata->model, &reference->layout, &reference->model,
-                                 metadata->arena, err);
+    return add_opaque_shards(target, format, framework, err);
 }
 
 /* One stored tensor has one type, and one set of scalars, for all the parameters in it. */
@@ -243,16 +230,19 @@ static rs_status check_fusable(const rs_metadata *metadata, rs_error *err) {
 rs_status rs_plan_shards(rs_plan *target, rs_error *err) {
     const rs_format *format = target->format;
     const rs_metadata *reference = target->reference;
-    const rs_metadata *metadata = &target->metadata;
+    rs_metadata *metadata = &target->metadata;
     const char *framework = format->framework ? format->framework : reference->layout.framework;
     RS_TRY(choose_dialect(target, format, framework, err));
-    RS_TRY(heed_dialect(target, format, err));
+    RS_TRY(check_dialect(target, format, err));
     bool drops_adapters =
         rs_model_first_tuning(&reference->model) && !rs_model_first_tuning(&metadata->model);
     if (!drops_adapters &&
-        can_copy_shards(&metadata->layout, &reference->layout, framework, format))
-        RS_TRY(copy_shards(target, err));
-    else
+        can_copy_shards(&metadata->layout, &reference->layout, framework, format)) {
+        RS_TRY(rs_check_layout(&metadata->layout, &metadata->model, format, metadata->arena, err));
+        RS_TRY(rs_layout_copy_shards(&metadata->layout, &metadata->model, &reference->layout,
+                                     &reference->model, metadata->arena, err));
+    } else {
         RS_TRY(build_shards(target, format, framework, err));
+    }
     return check_fusable(metadata, err);
 }

@@ -14,12 +14,12 @@ typedef struct degree {
 } degree;
 
 static const degree degrees[] = {
-    {"tp", offsetof(rs_topology, tp), RS_HAS_TP},
-    {"pp", offsetof(rs_topology, pp), RS_HAS_PP},
-    {"vpp", offsetof(rs_topology, vpp), RS_HAS_PP},
-    {"ep", offsetof(rs_topology, ep), RS_HAS_EP},
-    {"sharding", offsetof(rs_topology, sharding), RS_HAS_SHARDING},
-    {"dp", offsetof(rs_topology, dp), RS_HAS_SHARDING},
+    {.name = "tp", .offset = offsetof(rs_topology, tp), .needs = RS_HAS_TP},
+    {.name = "pp", .offset = offsetof(rs_topology, pp), .needs = RS_HAS_PP},
+    {.name = "vpp", .offset = offsetof(rs_topology, vpp), .needs = RS_HAS_PP},
+    {.name = "ep", .offset = offsetof(rs_topology, ep), .needs = RS_HAS_EP},
+    {.name = "sharding", .offset = offsetof(rs_topology, sharding), .needs = RS_HAS_SHARDING},
+    {.name = "dp", .offset = offsetof(rs_topology, dp), .needs = RS_HAS_SHARDING},
 };
 
 static int *value_of(const rs_topology *topology, const degree *d) {

@@ -1,3 +1,4 @@
+/* Finding a source's files in its folders, and reading its description. */
 #include "checkpoint/source.h"
 
 #include "checkpoint/attachments.h"

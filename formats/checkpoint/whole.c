@@ -1,3 +1,4 @@
+/* What the one-file formats have in common: whole tensors, a description and attachments. */
 #include "checkpoint/whole.h"
 
 #include "checkpoint/losses.h"
@@ -69,9 +70,9 @@ rs_status rs_whole_bind(rs_source *source, const char *description,
     RS_TRY(rs_source_describe(source, json, err));
     metadata->layout.topology = rs_single_rank;
     RS_JSON_EACH (alias, rs_json_get(json, "aliases")) {
-        rs_stored_tensor seen = {.name = alias.key, .path = metadata->path};
-        seen.same_as = rs_json_string(alias.value);
-        RS_PUSH(*stored_tensors, seen, metadata->arena, err);
+        rs_stored_tensor tied = {.name = alias.key, .path = metadata->path};
+        tied.same_as = rs_json_string(alias.value);
+        RS_PUSH(*stored_tensors, tied, metadata->arena, err);
     }
     return rs_bind(rs_source_binding(source, NULL), stored_tensors, err);
 }

@@ -108,8 +108,8 @@ rs_status rs_add_slot_items(rs_write_items *items, const rs_plan *target, size_t
 }
 
 /* A shard that the optimizer is not given goes whole to rank 0. */
-static rs_status deal_shard(rs_write_items *by_rank, const rs_plan *target, size_t shard,
-                            rs_arena *scratch, rs_error *err) {
+static rs_status add_shard_items(rs_write_items *by_rank, const rs_plan *target, size_t shard,
+                                 rs_arena *scratch, rs_error *err) {
     const rs_layout *layout = &target->metadata.layout;
     rs_span flat_ranges = rs_layout_flat_ranges(layout, shard);
     if (flat_ranges.begin == flat_ranges.end)
@@ -131,7 +131,7 @@ static rs_status plan_cell(rs_plan *target, rs_cell cell, rs_arena *scratch, rs_
     RS_NEW(by_rank, layout->topology.sharding, scratch, err);
     rs_span shards = rs_layout_cell(layout, cell);
     for (size_t shard = shards.begin; shard < shards.end; shard++)
-        RS_TRY(deal_shard(by_rank, target, shard, scratch, err));
+        RS_TRY(add_shard_items(by_rank, target, shard, scratch, err));
     for (int rank = 0; rank < layout->topology.sharding; rank++)
         RS_TRY(
             rs_plan_safetensors(target, file_name(cell, rank).text, &by_rank[rank], metadata, err));

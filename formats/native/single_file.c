@@ -41,16 +41,16 @@ static rs_status split_key(const char **name, int *slot, single_file_reader *r, 
     return rs_model_slot(slot, model, slash + 1, r->metadata->arena, err);
 }
 
-static rs_status sight(single_file_reader *r, const rs_array *array, rs_error *err) {
+static rs_status add_stored_tensor(single_file_reader *r, const rs_array *array, rs_error *err) {
     rs_arena *arena = r->metadata->arena;
-    rs_stored_tensor seen = {.shape = array->shape, .has_shape = true, .path = r->metadata->path};
+    rs_stored_tensor tensor = {.shape = array->shape, .has_shape = true, .path = r->metadata->path};
     int slot;
-    RS_TRY(split_key(&seen.name, &slot, r, array->key, err));
-    bool has_weight = rs_map_get(&r->keys, seen.name) != RS_NONE;
+    RS_TRY(split_key(&tensor.name, &slot, r, array->key, err));
+    bool has_weight = rs_map_get(&r->keys, tensor.name) != RS_NONE;
     if (slot != (has_weight ? RS_WEIGHT : RS_MASTER))
         return RS_OK;
-    RS_TRY(rs_map_put(&r->sighted, seen.name, r->stored_tensors.count, arena, err));
-    RS_PUSH(r->stored_tensors, seen, arena, err);
+    RS_TRY(rs_map_put(&r->sighted, tensor.name, r->stored_tensors.count, arena, err));
+    RS_PUSH(r->stored_tensors, tensor, arena, err);
     return RS_OK;
 }
 
@@ -94,7 +94,7 @@ static rs_status read_file(rs_source *source, rs_error *err) {
     for (size_t i = 0; i < r.contents.arrays.count; i++)
         RS_TRY(rs_map_put(&r.keys, r.contents.arrays.items[i].key, i, r.metadata->arena, err));
     RS_EACH (array, r.contents.arrays)
-        RS_TRY(sight(&r, array, err));
+        RS_TRY(add_stored_tensor(&r, array, err));
     const char *description = rs_json_string(rs_json_get(r.contents.metadata, "reshard"));
     RS_TRY(rs_whole_bind(source, description, &r.stored_tensors, err));
     RS_TRY(read_attachments(source, r.contents.metadata, err));

@@ -1,3 +1,4 @@
+/* The list of formats, detection, and reading the metadata of one checkpoint. */
 #include "registry/registry.h"
 
 #include "checkpoint/losses.h"

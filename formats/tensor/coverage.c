@@ -1,4 +1,4 @@
-/* Finding the pieces of each slot, and checking that they cover it exactly. */
+/* Finding the stored boxes of each slot, and checking that they cover it exactly. */
 #include "tensor/metadata.h"
 
 #include "store/checksums.h"
@@ -27,7 +27,7 @@ static int by_parameter(const void *left, const void *right) {
     return (a->box > b->box) - (a->box < b->box);
 }
 
-/* Makes the pieces of the shard and slot that `first` starts, and counts their extents. */
+/* Adds the stored boxes of the shard and slot whose extents start at `first`, and counts those. */
 static rs_status add_stored_boxes(size_t *count, rs_metadata *metadata, rs_extent *first,
                                   rs_error *err) {
     const rs_extent *end = metadata->extents.items + metadata->extents.count;
@@ -37,7 +37,12 @@ static rs_status add_stored_boxes(size_t *count, rs_metadata *metadata, rs_exten
     *count = next - first;
     const rs_shard *shard = &metadata->layout.shards.items[first->shard];
     RS_EACH (box, shard->boxes) {
-        rs_stored_box stored_box = {shard, box, first->slot, false, {first, *count}};
+        rs_stored_box stored_box = {
+            .shard = shard,
+            .box = box,
+            .slot = first->slot,
+            .extents = {.items = first, .count = *count},
+        };
         if (rs_rect_area(box->rect) > 0)
             RS_PUSH(metadata->stored_boxes, stored_box, metadata->arena, err);
     }
@@ -127,13 +132,6 @@ static rs_status check_slot(const rs_metadata *metadata, size_t index, int slot,
     return RS_OK;
 }
 
-static bool has_own_slots(const rs_param *param) {
-    for (int slot = RS_STANDARD_SLOTS; slot < RS_MAX_SLOTS; slot++)
-        if (rs_param_has_tensor(param, slot))
-            return true;
-    return false;
-}
-
 /* A frozen parameter has no optimizer state at all, and one of another optimizer has that one's
  * slots. Any other that has only some of Adam's has lost the rest. */
 static bool lacks_slot(const rs_param *param, int slot, const bool *others_have) {
@@ -143,7 +141,10 @@ static bool lacks_slot(const rs_param *param, int slot, const bool *others_have)
         return true;
     if (slot == RS_MASTER && param->slots[RS_WEIGHT].dtype == RS_F32)
         return false;
-    if (slot > RS_MASTER && has_own_slots(param) && !rs_param_has(param, RS_MOMENT1) &&
+    bool has_own_slots = false;
+    for (int own = RS_STANDARD_SLOTS; own < RS_MAX_SLOTS; own++)
+        has_own_slots |= rs_param_has_tensor(param, own);
+    if (slot > RS_MASTER && has_own_slots && !rs_param_has(param, RS_MOMENT1) &&
         !rs_param_has(param, RS_MOMENT2))
         return false;
     return others_have[slot] && rs_param_is_trained(param);
@@ -202,7 +203,7 @@ static rs_status list_ranges(ranges **out, const rs_metadata *metadata,
     for (size_t file = 0; file < metadata->files.count; file++)
         is_due[file] = is_wanted(metadata->files.items[file]);
     RS_EACH (extent, metadata->extents) {
-        rs_gap range = {extent->offset, rs_extent_bytes(metadata, extent)};
+        rs_gap range = {.offset = extent->offset, .size = rs_extent_bytes(metadata, extent)};
         if (is_due[extent->file])
             RS_PUSH(held[extent->file], range, scratch, err);
     }
@@ -228,21 +229,21 @@ rs_status rs_metadata_find_overlaps(rs_metadata *metadata, rs_arena *scratch, rs
     return RS_OK;
 }
 
-static rs_status fill_between(rs_file *file, const ranges *held, void *box, rs_error *err) {
-    uint64_t reach = 0;
-    RS_EACH (range, *held) {
-        RS_TRY(rs_checksums_fill(file, reach, range->offset, box, err));
-        reach = rs_max(reach, range->offset + range->size);
-    }
-    return rs_checksums_fill(file, reach, file->size, box, err);
-}
-
-rs_status rs_metadata_check_padding(const rs_metadata *metadata, rs_faults *faults, void *box,
+rs_status rs_metadata_check_padding(const rs_metadata *metadata, rs_faults *faults, void *block,
                                     rs_arena *scratch, rs_error *err) {
     ranges *held;
     RS_TRY(list_ranges(&held, metadata, rs_checksums_are_partly_read, scratch, err));
     for (size_t file = 0; file < metadata->files.count; file++) {
-        rs_status status = fill_between(metadata->files.items[file], &held[file], box, err);
+        rs_file *stored = metadata->files.items[file];
+        rs_status status = RS_OK;
+        uint64_t reach = 0;
+        RS_EACH (range, held[file]) {
+            if (status == RS_OK)
+                status = rs_checksums_fill(stored, reach, range->offset, block, err);
+            reach = rs_max(reach, range->offset + range->size);
+        }
+        if (status == RS_OK)
+            status = rs_checksums_fill(stored, reach, stored->size, block, err);
         RS_TRY(rs_tolerate(faults, status, err));
     }
     return RS_OK;

@@ -1,3 +1,4 @@
+/* Variants as JSON, and looking up, making and copying shards. */
 #include "tensor/layout.h"
 
 /* Format version 1 lists these members of a variant, in this order, even where they are false. */
@@ -84,10 +85,11 @@ static size_t first_shard_from(const rs_layout *layout, int cell_index) {
 
 rs_span rs_layout_cell(const rs_layout *layout, rs_cell cell) {
     int index = rs_cell_index(&layout->topology, cell);
-    return (rs_span){first_shard_from(layout, index), first_shard_from(layout, index + 1)};
+    return (rs_span){.begin = first_shard_from(layout, index),
+                     .end = first_shard_from(layout, index + 1)};
 }
 
-static size_t first_share_from(const rs_layout *layout, size_t shard) {
+static size_t first_flat_range_from(const rs_layout *layout, size_t shard) {
     size_t low = 0;
     size_t high = layout->flat_ranges.count;
     while (low < high) {
@@ -101,7 +103,8 @@ static size_t first_share_from(const rs_layout *layout, size_t shard) {
 }
 
 rs_span rs_layout_flat_ranges(const rs_layout *layout, size_t shard) {
-    return (rs_span){first_share_from(layout, shard), first_share_from(layout, shard + 1)};
+    return (rs_span){.begin = first_flat_range_from(layout, shard),
+                     .end = first_flat_range_from(layout, shard + 1)};
 }
 
 size_t rs_layout_in_bucket_order(const rs_layout *layout, rs_span cell, size_t position) {
@@ -124,7 +127,7 @@ const rs_shard *rs_layout_original(const rs_layout *layout, const rs_shard *alia
 const rs_shard *rs_layout_dense_original(const rs_layout *layout, const rs_shard *shard) {
     if (shard->cell.ep == 0)
         return NULL;
-    rs_span first = rs_layout_cell(layout, (rs_cell){shard->cell.tp, shard->cell.pp, 0});
+    rs_span first = rs_layout_cell(layout, (rs_cell){.tp = shard->cell.tp, .pp = shard->cell.pp});
     size_t position = shard - layout->shards.items - rs_layout_cell(layout, shard->cell).begin;
     if (position >= first.end - first.begin)
         return NULL;
@@ -135,7 +138,8 @@ const rs_shard *rs_layout_dense_original(const rs_layout *layout, const rs_shard
 rs_status rs_shard_whole(rs_shard *out, const char *name, const rs_model *model, size_t param,
                          rs_arena *arena, rs_error *err) {
     const rs_shape *shape = &model->params.items[param].shape;
-    rs_box whole = {.param = param, .rect = {0, 0, rs_shape_rows(shape), rs_shape_cols(shape)}};
+    rs_box whole = {.param = param,
+                    .rect = {.rows = rs_shape_rows(shape), .cols = rs_shape_cols(shape)}};
     *out = (rs_shard){.name = name, .shape = *shape};
     RS_PUSH(out->boxes, whole, arena, err);
     return RS_OK;
@@ -145,20 +149,20 @@ rs_status rs_shard_part(rs_shard *out, const rs_shard *shard, rs_rect rect, bool
                         rs_arena *arena, rs_error *err) {
     rs_rect size = is_column_major ? rs_rect_transposed(rect) : rect;
     *out = *shard;
-    out->shape = (rs_shape){2, {size.rows, size.cols}};
+    out->shape = (rs_shape){.ndim = 2, .dims = {size.rows, size.cols}};
     out->is_transposed = shard->is_transposed != is_column_major;
     memset(&out->boxes, 0, sizeof out->boxes);
     RS_EACH (box, shard->boxes) {
         rs_rect met = rs_rect_overlap(rs_box_stored(shard, box, box->rect), rect);
         if (rs_rect_area(met) == 0)
             continue;
-        rs_rect held = {met.row - box->stored_row, met.col - box->stored_col, met.rows, met.cols};
-        rs_rect place = {met.row - rect.row, met.col - rect.col, met.rows, met.cols};
-        held = shard->is_transposed ? rs_rect_transposed(held) : held;
-        place = is_column_major ? rs_rect_transposed(place) : place;
-        held.row += box->rect.row;
-        held.col += box->rect.col;
-        RS_PUSH(out->boxes, ((rs_box){box->param, held, place.row, place.col}), arena, err);
+        rs_box part = {
+            .param = box->param,
+            .rect = rs_box_logical(shard, box, met),
+            .stored_row = is_column_major ? met.col - rect.col : met.row - rect.row,
+            .stored_col = is_column_major ? met.row - rect.row : met.col - rect.col,
+        };
+        RS_PUSH(out->boxes, part, arena, err);
     }
     return RS_OK;
 }
@@ -173,17 +177,6 @@ rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_shard *sh
                    to == RS_F16 ? "give --dtype bf16 or fp32" : "leave out --dtype");
 }
 
-static rs_status copy_block(rs_shard *shard, rs_box box, const rs_model *model,
-                            const rs_model *reference_model, rs_arena *arena, rs_error *err) {
-    const rs_param *theirs = &reference_model->params.items[box.param];
-    box.param = rs_map_get(&model->by_name, theirs->name);
-    const rs_param *ours = &model->params.items[box.param];
-    rs_rect held = {0, 0, rs_param_held_rows(ours), rs_shape_cols(&ours->shape)};
-    box.rect = rs_rect_overlap(box.rect, held);
-    RS_PUSH(shard->boxes, box, arena, err);
-    return RS_OK;
-}
-
 rs_status rs_layout_copy_shards(rs_layout *layout, const rs_model *model,
                                 const rs_layout *reference, const rs_model *reference_model,
                                 rs_arena *arena, rs_error *err) {
@@ -194,8 +187,14 @@ rs_status rs_layout_copy_shards(rs_layout *layout, const rs_model *model,
         shard.runtime_name = keeps_names ? shard.runtime_name : NULL;
         shard.is_buffer &= keeps_names;
         memset(&shard.boxes, 0, sizeof shard.boxes);
-        RS_EACH (box, original->boxes)
-            RS_TRY(copy_block(&shard, *box, model, reference_model, arena, err));
+        RS_EACH (theirs, original->boxes) {
+            rs_box box = *theirs;
+            box.param = rs_map_get(&model->by_name, reference_model->params.items[box.param].name);
+            const rs_param *ours = &model->params.items[box.param];
+            rs_rect held = {.rows = rs_param_held_rows(ours), .cols = rs_shape_cols(&ours->shape)};
+            box.rect = rs_rect_overlap(box.rect, held);
+            RS_PUSH(shard.boxes, box, arena, err);
+        }
         RS_PUSH(layout->shards, shard, arena, err);
     }
     layout->framework = reference->framework;

@@ -28,7 +28,8 @@ rs_status rs_metadata_attach_bytes(rs_metadata *metadata, rs_attachment attachme
     return RS_OK;
 }
 
-static rs_status agree(rs_slot *known, rs_slot found, bool trusts_replicas, rs_error *err) {
+/* Every copy and part of a slot must have the same type, and a scalar the same value. */
+static rs_status merge_slot(rs_slot *known, rs_slot found, bool trusts_replicas, rs_error *err) {
     if (known->dtype == RS_NO_DTYPE)
         *known = found;
     if (known->dtype != found.dtype || known->is_scalar != found.is_scalar)
@@ -44,8 +45,8 @@ static rs_status agree(rs_slot *known, rs_slot found, bool trusts_replicas, rs_e
     return RS_OK;
 }
 
-static rs_status record(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
-                        bool is_part, bool trusts_replicas, rs_error *err) {
+static rs_status add_array(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
+                           bool is_part, bool trusts_replicas, rs_error *err) {
     const rs_shard *shard = &metadata->layout.shards.items[stored->shard];
     uint64_t length = rs_shape_elements(&stored->shape);
     rs_slot slot = {.dtype = stored->dtype, .origin = stored->slot};
@@ -60,7 +61,7 @@ static rs_status record(rs_metadata *metadata, const rs_stored_array *stored, ui
                             rs_dtype_size(slot.dtype), err));
     RS_EACH (box, shard->boxes) {
         rs_slot *known = &metadata->model.params.items[box->param].slots[stored->slot];
-        RS_TRY(agree(known, slot, trusts_replicas, err));
+        RS_TRY(merge_slot(known, slot, trusts_replicas, err));
     }
     rs_extent extent = {
         .begin = begin,
@@ -75,7 +76,8 @@ static rs_status record(rs_metadata *metadata, const rs_stored_array *stored, ui
     return RS_OK;
 }
 
-static rs_status blame(const rs_metadata *metadata, const rs_stored_array *stored, rs_error *err) {
+static rs_status name_array_in_error(const rs_metadata *metadata, const rs_stored_array *stored,
+                                     rs_error *err) {
     return rs_wrap(err, "%s: %s of '%s'", metadata->files.items[stored->file]->path,
                    metadata->model.slot_names[stored->slot],
                    metadata->layout.shards.items[stored->shard].name);
@@ -83,14 +85,16 @@ static rs_status blame(const rs_metadata *metadata, const rs_stored_array *store
 
 rs_status rs_metadata_add(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
                           bool trusts_replicas, rs_error *err) {
-    return record(metadata, stored, begin, false, trusts_replicas, err)
-               ? blame(metadata, stored, err)
+    return add_array(metadata, stored, begin, false, trusts_replicas, err)
+               ? name_array_in_error(metadata, stored, err)
                : RS_OK;
 }
 
 rs_status rs_metadata_add_part(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
                                rs_error *err) {
-    return record(metadata, stored, begin, true, false, err) ? blame(metadata, stored, err) : RS_OK;
+    return add_array(metadata, stored, begin, true, false, err)
+               ? name_array_in_error(metadata, stored, err)
+               : RS_OK;
 }
 
 rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *stored,
@@ -103,7 +107,7 @@ rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *st
         err, RS_ECORRUPT,
         "it has shape %s, where %s is expected; the file is from another model or topology",
         rs_shape_label(&stored->shape).text, rs_shape_label(expected).text);
-    return blame(metadata, stored, err);
+    return name_array_in_error(metadata, stored, err);
 }
 
 void rs_metadata_derive_weights(rs_metadata *metadata, rs_dtype dtype) {

@@ -1,3 +1,4 @@
+/* Running a command in its own arena, and the report that it returns. */
 #include "command.h"
 
 #include <stdio.h>

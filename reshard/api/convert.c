@@ -1,3 +1,4 @@
+/* The convert command: open, plan, write and report. */
 #include "command.h"
 
 #include "base/clock.h"
@@ -135,8 +136,8 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     rs_conversion c = {.source = source,
                        .request = &options->request,
                        .policy = rs_open_policy(&options->open),
+                       .transport = options->transport,
                        .can_continue = true};
-    c.transport = options->transport;
     rs_open_options reopening = {.rules_path = options->open.rules_path, .is_own_output = true};
     c.verify_with = options->verifies ? &reopening : NULL;
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));

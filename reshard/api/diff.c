@@ -1,3 +1,4 @@
+/* The diff command: pair the slots of two checkpoints, and compare their values. */
 #include "command.h"
 
 #include "checkpoint/losses.h"
@@ -27,7 +28,7 @@ typedef struct diff_state {
     size_t compared;
     const rs_region *regions;    /* of the current pass */
     slot_difference *of_regions; /* (regions) */
-    pthread_mutex_t lock;        /* guards of_tasks */
+    pthread_mutex_t lock;        /* guards of_regions */
 } diff_state;
 
 /* ---- Structure: which slots to compare, and which differ before any value is read. ---- */
@@ -126,7 +127,7 @@ static rs_status pair_param(diff_state *c, size_t index) {
                  rs_shape_label(&param->shape).text, rs_shape_label(other).text);
         return add_problem(c, index, param->name, NULL, problem);
     }
-    if (rs_rect_area(region.rect) == 0) /* which has no state, stored or not */
+    if (rs_rect_area(region.rect) == 0) /* an empty tensor has no values to compare */
         return RS_OK;
     RS_TRY(pair_weights(c, region));
     return c->command->options->request.is_weights_only ? RS_OK : pair_optimizer(c, region);

@@ -1,3 +1,4 @@
+/* The inspect command: report a checkpoint's metadata. */
 #include "inspect.h"
 
 #include "family/adapters.h"

@@ -1,3 +1,4 @@
+/* The verify command: read everything, and list the faults. */
 #include "command.h"
 
 #include "checkpoint/losses.h"

@@ -27,7 +27,7 @@ static rs_status check_placed(const rs_metadata *target, size_t index, rs_error 
     return RS_OK;
 }
 
-static bool has_copies(const rs_metadata *source, size_t param, int slot) {
+static bool has_replicas(const rs_metadata *source, size_t param, int slot) {
     rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, param, slot);
     RS_EACH (stored_box, stored_boxes)
         if (stored_box->is_replica)
@@ -46,7 +46,7 @@ static rs_status add_regions(rs_conversion *c, size_t index, rs_error *err) {
         int origin = param->slots[slot].origin;
         bool is_stored = rs_metadata_stored_boxes(target, index, slot).count > 0;
         if (!rs_param_has_tensor(param, slot) || is_wanted[origin] ||
-            !(is_stored || (!c->policy.trusts_replicas && has_copies(c->source, index, origin))))
+            !(is_stored || (!c->policy.trusts_replicas && has_replicas(c->source, index, origin))))
             continue;
         is_wanted[origin] = true;
         rs_region region = rs_whole_region(&target->model, index, origin);

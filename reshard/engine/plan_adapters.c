@@ -18,12 +18,6 @@ static bool lacks_base(const rs_model *model, const rs_param *first) {
     return true;
 }
 
-/* A class with code of its own may have layers that are named like adapters. */
-static bool is_of_class(const rs_model *model) {
-    return !model->family && rs_json_get(model->config, "auto_map") &&
-           !rs_json_get(model->origin, RS_ORIGIN_NAMES);
-}
-
 static bool can_hold(const rs_plan *target, const rs_format *format, const rs_param *first) {
     const rs_metadata *reference = target->reference;
     bool is_wrapped = rs_json_get(target->source->model.origin, RS_ORIGIN_NAMES) ||
@@ -43,7 +37,10 @@ rs_status rs_plan_adapters(rs_plan *target, rs_error *err) {
     const rs_format *format = target->format;
     rs_model *model = &target->metadata.model;
     const rs_param *first = rs_model_first_tuning(model);
-    if (!first || is_of_class(model))
+    /* A class with code of its own may have layers that are named like adapters. */
+    bool is_of_class = !model->family && rs_json_get(model->config, "auto_map") &&
+                       !rs_json_get(model->origin, RS_ORIGIN_NAMES);
+    if (!first || is_of_class)
         return RS_OK;
     bool is_alone = lacks_base(model, first);
     bool is_held = can_hold(target, format, first);

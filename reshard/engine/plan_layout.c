@@ -3,7 +3,7 @@
 
 #include "tensor/origin.h"
 
-static rs_status note_idle_options(rs_plan *target, rs_error *err) {
+static rs_status note_ineffective_options(rs_plan *target, rs_error *err) {
     const rs_request *request = target->request;
     const rs_topology *topology = &target->metadata.layout.topology;
     if (request->topology.sharding > 1 && topology->sharding == 1 &&
@@ -20,8 +20,8 @@ static rs_status note_idle_options(rs_plan *target, rs_error *err) {
     return RS_OK;
 }
 
-/* A reader could not tell our padding from added tokens, so the origin records the words. */
-static rs_status record_words(rs_metadata *metadata, rs_error *err) {
+/* A reader could not tell our padding from added tokens, so the origin records the true size. */
+static rs_status record_vocabulary_size(rs_metadata *metadata, rs_error *err) {
     rs_model *model = &metadata->model;
     int64_t words = 0;
     if (!model->family || !rs_json_integer(&words, rs_json_get(model->config, "vocab_size")))
@@ -63,7 +63,7 @@ rs_status rs_plan_layout(rs_plan *target, rs_error *err) {
         RS_TRY(rs_plan_topology(target, false, err));
         RS_TRY(rs_plan_shards(target, err));
     }
-    RS_TRY(record_words(&target->metadata, err));
-    RS_TRY(note_idle_options(target, err));
+    RS_TRY(record_vocabulary_size(&target->metadata, err));
+    RS_TRY(note_ineffective_options(target, err));
     return note_spare_rows(target, err);
 }

@@ -5,14 +5,6 @@
 #include "family/family.h"
 #include "registry/registry.h"
 
-/* The job that the files are for may have been built with a padded vocabulary. */
-static bool has_room_for(const rs_param *theirs, const rs_param *ours) {
-    rs_shape padded = ours->shape;
-    if (theirs->is_vocabulary && padded.ndim > 0 && padded.dims[0] < theirs->shape.dims[0])
-        padded.dims[0] = theirs->shape.dims[0];
-    return rs_shape_equal(&padded, &theirs->shape);
-}
-
 static rs_status check_names(const rs_model *model, const char *whose, const rs_model *other,
                              rs_error *err) {
     RS_EACH (param, model->params) {
@@ -30,7 +22,11 @@ static rs_status check_names(const rs_model *model, const char *whose, const rs_
 
 static rs_status check_shape(const rs_param *theirs, const rs_model *model, rs_error *err) {
     const rs_param *ours = &model->params.items[rs_map_get(&model->by_name, theirs->name)];
-    if (!has_room_for(theirs, ours))
+    /* The job that the files are for may have been built with a padded vocabulary. */
+    rs_shape padded = ours->shape;
+    if (theirs->is_vocabulary && padded.ndim > 0 && padded.dims[0] < theirs->shape.dims[0])
+        padded.dims[0] = theirs->shape.dims[0];
+    if (!rs_shape_equal(&padded, &theirs->shape))
         return rs_fail(err, RS_EUSAGE, "its '%s' has shape %s, but the source's has %s", ours->name,
                        rs_shape_label(&theirs->shape).text, rs_shape_label(&ours->shape).text);
     return RS_OK;

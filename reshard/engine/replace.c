@@ -1,3 +1,4 @@
+/* What --force may replace. */
 #include "engine/replace.h"
 
 #include "registry/ownership.h"

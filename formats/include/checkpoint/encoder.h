@@ -1,8 +1,8 @@
 /* For a one-file format that stores tensors as coded chunks, whose sizes and places are not known
- * beforehand. Its draft sets the metadata's grains, and gives each slot one extent whose offset
- * means what the encoder likes. The executor has chunks coded on all threads, has them placed in
- * the order of their tiles, and writes them. Without compression their places must not depend on
- * that order, as tiles then shrink to fit the memory. */
+ * beforehand. Its plan_files sets the metadata's grains, and gives each slot one extent whose
+ * offset means what the encoder likes. The executor has chunks coded on all threads, has them
+ * placed in the order of their tiles, and writes them. Without compression their places must not
+ * depend on that order, as tiles then shrink to fit the memory. */
 #ifndef RS_CHECKPOINT_ENCODER_H
 #define RS_CHECKPOINT_ENCODER_H
 
@@ -24,7 +24,7 @@ static inline uint64_t rs_chunk_room(uint64_t bytes) {
 }
 
 typedef struct rs_encoder {
-    /* Creates the file as the metadata's file 0. The arena is freed once it is written, or not. */
+    /* Creates the file, first in metadata.files. The arena is freed on success and on failure. */
     rs_status (*begin)(rs_plan *target, rs_disk *disk, const char *path, rs_arena *arena,
                        rs_error *err);
     /* Thread-safe. */

@@ -62,7 +62,7 @@ rs_status rs_topology_check(const rs_topology *topology, rs_error *err);
 bool rs_same_stages(const rs_topology *a, const rs_topology *b);
 /* Whether each cell holds the same tensors. */
 bool rs_same_cells(const rs_topology *a, const rs_topology *b);
-/* Whether a cell's tensors are dealt out in the same way. */
+/* Whether a cell's tensors are partitioned in the same way. */
 bool rs_same_sharding(const rs_topology *a, const rs_topology *b);
 
 /* A pipeline sees a model as layers + 3 items: embedding, layers, final norm, head. It cuts them
