@@ -123,7 +123,8 @@ static rs_status put_value(rs_json_writer *json, const char *key, const rs_py *v
     }
 }
 
-/* Going through text gives the very tree that reading it back from a file would. */
+/* The value is printed first, because the size of the text bounds what shared values expand to
+ * before any of the far larger tree is allocated. */
 static rs_status convert(json_object **out, const rs_py *value, rs_text *text, rs_arena *arena,
                          rs_error *err) {
     rs_json_writer json = {.text = text};

@@ -264,32 +264,54 @@ static rs_status copy_group(group_planner *g, const json_object *group) {
     return add_group(g, &next);
 }
 
-/* Paddle's Trainer and ours have no groups, and decay neither norms nor biases. */
-static rs_status group_by_shape(group_planner *g) {
-    rs_metadata *metadata = &g->target->metadata;
-    new_group matrices = {.decays = true};
-    new_group vectors = {.decays = false};
-    RS_EACH (shard, metadata->layout.shards) {
-        size_t index = shard - metadata->layout.shards.items;
-        const rs_param *param = rs_plan_param(g->target, index);
+/* Whether a source without groups decayed a parameter. The Trainers of PaddleNLP and PaddleFormers
+ * leave out names with "bias" or "norm". In a known family those are the vectors, which
+ * reshard-train and Megatron leave out too. */
+static bool source_decays(const rs_param *param, const rs_shard *shard, bool is_paddle) {
+    if (is_paddle && param->is_opaque)
+        return !strstr(param->name, "bias") && !strstr(param->name, "norm");
+    return shard->shape.ndim > 1;
+}
+
+/* Groups the parameters of a source that has no groups by its trainer's own rule for weight decay.
+ * A source that does not even record its decay has no known rule. */
+static rs_status group_by_decay(group_planner *g) {
+    rs_plan *target = g->target;
+    const rs_metadata *source = target->source;
+    const rs_layout *layout = &target->metadata.layout;
+    bool is_module = rs_same(layout->framework, RS_CANONICAL);
+    bool is_paddle =
+        rs_same(source->layout.framework, "paddle") || rs_json_get(source->run.by_format, "paddle");
+    new_group decayed = {.decays = true};
+    new_group others = {.decays = false};
+    RS_EACH (shard, layout->shards) {
+        size_t index = shard - layout->shards.items;
+        const rs_param *param = rs_plan_param(target, index);
         if (g->ungrouped[shard->boxes.items[0].param] != index || !rs_param_is_trained(param))
             continue;
         if (g->of_job || g->of_source)
             return rs_fail(g->err, RS_EUSAGE, "'%s' has optimizer state, but is in no group of %s",
-                           param->name,
-                           (g->of_job ? g->target->reference : g->target->source)->path);
-        new_group *next = shard->shape.ndim > 1 ? &matrices : &vectors;
+                           param->name, (g->of_job ? target->reference : source)->path);
+        new_group *next = source_decays(param, shard, is_paddle && is_module) ? &decayed : &others;
         RS_PUSH(next->shards, index, g->arena, g->err);
     }
-    if (matrices.shards.count + vectors.shards.count == 0)
+    if (decayed.shards.count + others.shards.count == 0)
         return RS_OK;
-    RS_TRY(add_group(g, &matrices));
-    RS_TRY(add_group(g, &vectors));
-    if (!rs_same(metadata->layout.framework, RS_CANONICAL))
+    RS_TRY(add_group(g, &decayed));
+    RS_TRY(add_group(g, &others));
+    if (!is_module)
         return RS_OK; /* Megatron's jobs always have these two */
-    return rs_note_action(&g->target->report.notes, g->err,
-                          "the source records no parameter groups, so the job needs these two: "
-                          "matrices, then vectors without weight decay; --like takes a job's own");
+    if (!is_paddle && isnan(source->run.weight_decay) && target->metadata.run.weight_decay != 0 &&
+        others.shards.count > 0)
+        RS_TRY(
+            rs_plan_lose(target, "groups", g->err,
+                         "the run's choice of parameters to decay, which the source does not "
+                         "record; without a checkpoint of the job as --like, only matrices decay"));
+    return rs_note_action(&target->report.notes, g->err,
+                          "the source records no parameter groups, so the job needs these two: %s "
+                          "without weight decay; --like takes a job's own",
+                          is_paddle ? "those that Paddle's Trainer decays, then biases and norms"
+                                    : "matrices, then vectors");
 }
 
 static rs_status make_groups(group_planner *g) {
@@ -311,7 +333,7 @@ static rs_status make_groups(group_planner *g) {
     const json_object *groups = g->of_job ? g->of_job : g->of_source;
     for (size_t group = 0; group < rs_json_length(groups); group++)
         RS_TRY(copy_group(g, rs_json_at(groups, group)));
-    return group_by_shape(g);
+    return group_by_decay(g);
 }
 
 /* Muon works on whole matrices, so its state cannot be put into the flat buffers of another
@@ -330,20 +352,20 @@ static rs_status check_elementwise(const group_planner *g) {
     return RS_OK;
 }
 
-/* Momentum alone needs no count, and DCP has no other use for one. */
-static bool needs_step(const rs_torch_plan *plan, const rs_metadata *metadata) {
+/* Momentum alone needs no count. Megatron's schedule still goes by the iteration. */
+static bool needs_step(const rs_metadata *metadata) {
     RS_EACH (param, metadata->model.params)
         for (int slot = 0; slot < metadata->model.slot_count; slot++)
             if (rs_torch_is_counted(rs_torch_slot_key(param, &metadata->model, slot)))
                 return true;
-    return !plan->names_members;
+    return !rs_same(metadata->layout.framework, RS_CANONICAL);
 }
 
 rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     if (!rs_model_is_trained(&metadata->model))
         return RS_OK;
-    if (metadata->run.step == RS_UNKNOWN && needs_step(plan, metadata))
+    if (metadata->run.step == RS_UNKNOWN && needs_step(metadata))
         return rs_fail(err, RS_EUSAGE,
                        "%s has optimizer state but records no step, so a job could not resume from "
                        "it; use --weights-only",
@@ -359,5 +381,10 @@ rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_plan *target, rs_error
         .err = err,
     };
     RS_TRY(check_elementwise(&g));
-    return make_groups(&g);
+    RS_TRY(make_groups(&g));
+    if (!plan->lacks_fused || !rs_same(metadata->layout.framework, RS_CANONICAL))
+        return RS_OK;
+    return rs_note_action(&target->report.notes, err,
+                          "if the job's AdamW has fused=True, convert with --settings fused=true "
+                          "or --like: the source does not tell, and loading sets fused=None");
 }

@@ -104,19 +104,26 @@ static rs_status pad_vocabulary(rs_plan *target, rs_error *err) {
     return RS_OK;
 }
 
-static bool has_language_head(const json_object *config) {
-    static const char *const classes[] = {"ForCausalLM", "LMHeadModel", "ForMaskedLM",
-                                          "ForConditionalGeneration", "ForImageTextToText"};
-    const char *class = rs_json_string(rs_json_at(rs_json_get(config, "architectures"), 0));
-    for (size_t i = 0; class && i < RS_COUNT(classes); i++)
-        if (rs_ends_with(class, classes[i]))
+/* Of the classes for pretraining, those with a bias over the vocabulary have such a head. */
+static bool has_language_head(const rs_model *model, uint64_t words) {
+    static const char *const suffixes[] = {
+        "ForCausalLM",        "LMHeadModel",      "ForMaskedLM", "ForConditionalGeneration",
+        "ForImageTextToText", "DoubleHeadsModel", "WithLMHead",  "ForSpeechToText",
+        "ForTextToText"};
+    const char *class = rs_config_class(model->config);
+    for (size_t i = 0; class && i < RS_COUNT(suffixes); i++)
+        if (rs_ends_with(class, suffixes[i]))
+            return true;
+    RS_EACH (param, model->params)
+        if (class && strstr(class, "PreTraining") && param->shape.ndim == 1 &&
+            param->shape.dims[0] == words)
             return true;
     return false;
 }
 
 /* save_pretrained stores a tied weight once, but a state dict has it under each of its names, which
  * only a family's rules know. A head is tied unless the config denies it, and an encoder and a
- * decoder both name the embedding that they share. */
+ * decoder each have their own name for the embedding called "shared". */
 static rs_status check_ties(rs_plan *target, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     const json_object *text = rs_json_get(model->config, "text_config");
@@ -126,7 +133,9 @@ static rs_status check_ties(rs_plan *target, rs_error *err) {
         !rs_json_integer(&words, rs_json_get(text ? text : model->config, "vocab_size")))
         return RS_OK;
     flag = flag ? flag : rs_json_get(text, "tie_word_embeddings");
-    size_t needed = has_language_head(model->config) && (!flag || rs_json_is_true(flag)) ? 2 : 0;
+    bool has_head = has_language_head(model, (uint64_t)words);
+    size_t stacks = rs_json_is_true(rs_json_get(model->config, "is_encoder_decoder")) ? 2 : 1;
+    size_t needed = has_head && (!flag || rs_json_is_true(flag)) ? 2 : 0;
     size_t names = 0;
     const char *embedding = NULL;
     RS_EACH (param, model->params) {
@@ -135,7 +144,7 @@ static rs_status check_ties(rs_plan *target, rs_error *err) {
         names += 1 + param->aliases.count;
         embedding = param->name;
         if (rs_same(param->name, "shared.weight") || rs_ends_with(param->name, ".shared.weight"))
-            needed = rs_json_is_true(rs_json_get(model->config, "is_encoder_decoder")) ? 3 : needed;
+            needed = 1 + stacks + has_head;
     }
     if (!embedding || names >= needed)
         return RS_OK;
@@ -178,6 +187,12 @@ rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_plan *target, rs_error *e
     RS_TRY(begin_plan(out, target, err));
     RS_TRY(check_ties(target, err));
     out->shapes = shapes;
+    if (!out->job && !metadata->model.family && metadata->model.config &&
+        rs_origin_is_export(&metadata->model))
+        RS_TRY(rs_note_action(
+            &target->report.notes, err,
+            "check that the job's state_dict has the names of the source's files: transformers 5 "
+            "renames those of some models as it loads them, such as GPT-NeoX, ViT and LLaVA"));
     if (out->job || target->request->dialect ||
         rs_same(metadata->layout.dialect, RS_STACKED_DIALECT) ||
         !rs_family_dialect(metadata->model.family, RS_STACKED_DIALECT))

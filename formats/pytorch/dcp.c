@@ -45,6 +45,12 @@ static const rs_option options[] = {
      .parse = rs_parse_text,
      .offset = offsetof(rs_dcp_options, roots),
      .flags = RS_WRITE_OPTION},
+    {.name = "model-root",
+     .value = "KEY",
+     .help = "dcp: which of several models to read, such as student",
+     .parse = rs_parse_text,
+     .offset = offsetof(rs_dcp_options, model_root),
+     .flags = RS_READ_OPTION},
     {0},
 };
 

@@ -102,16 +102,15 @@ static rs_status find_model_of(rs_dcp_reader *r, const char *name) {
             continue;
         RS_PUSH(roots, root, r->scratch, r->err);
         int lead = r->model ? model_likelihood(root) - model_likelihood(r->model) : 1;
-        if (lead > 0 || (lead == 0 && strlen(root) < strlen(r->model)))
+        if (lead == 0)
+            lead = rs_compare_u64(strlen(r->model), strlen(root));
+        if (lead > 0 || (lead == 0 && strcmp(root, r->model) < 0))
             r->model = root;
     }
     RS_EACH (root, roots)
         if (r->model && model_likelihood(*root) == model_likelihood(r->model) &&
             !rs_starts_with(*root, r->model))
-            return rs_fail(r->err, RS_EUNSUPPORTED,
-                           "%s has both '%s%s' and '%s%s', and nothing tells which is the model's; "
-                           "save the model under a root called \"model\"",
-                           r->dcp.path, r->model, name, *root, name);
+            RS_PUSH(r->rivals, *root, r->scratch, r->err);
     return RS_OK;
 }
 
@@ -122,10 +121,33 @@ static bool is_larger(const rs_dcp_entry *entry, const rs_dcp_entry *other) {
     return rs_shape_elements(&entry->shape) > rs_shape_elements(&other->shape);
 }
 
+/* Takes the root that --model-root names, or that it named when the folder was written. The
+ * checkpoint of --like may lack that root. */
+static rs_status take_chosen_root(rs_dcp_reader *r) {
+    const char *asked = ((const rs_dcp_options *)r->source->format_options)->model_root;
+    const json_object *recorded = rs_json_get(r->metadata->run.by_format, RS_DCP_FORMAT);
+    const char *root = rs_json_string(rs_json_get(recorded, "chosen_root"));
+    if (asked)
+        RS_TRY(rs_arena_printf(&root, r->scratch, r->err, "%s.", asked));
+    RS_EACH (entry, r->dcp.entries)
+        if (root && entry->is_tensor && rs_starts_with(entry->key, root) &&
+            !rs_dcp_within_optimizer(r, entry->key))
+            r->model = root;
+    r->is_root_chosen = r->model != NULL;
+    if (asked && !r->model && !r->source->options->is_like)
+        return rs_fail(r->err, RS_EUSAGE,
+                       "--model-root: %s has no weight whose key starts with '%s'", r->dcp.path,
+                       root);
+    return RS_OK;
+}
+
 /* The model's root is found from a parameter that the optimizer names, or else from the largest
  * tensor, which belongs to the model or to a copy of it. */
 rs_status rs_dcp_find_roots(rs_dcp_reader *r) {
     RS_TRY(find_optimizers(r));
+    RS_TRY(take_chosen_root(r));
+    if (r->is_root_chosen)
+        return RS_OK;
     const rs_dcp_entry *largest = NULL;
     const char *trained = NULL;
     RS_EACH (entry, r->dcp.entries) {

@@ -4,6 +4,7 @@
 #include "checkpoint/losses.h"
 
 #include <ctype.h>
+#include <fnmatch.h>
 
 #define CLIENT_STATE "client-state"
 
@@ -17,7 +18,7 @@ typedef struct kind {
 } kind;
 
 static const kind plain = {0};
-static const kind random_state = {.words = "rng random"};
+static const kind random_state = {0};
 static const kind named_kinds[] = {
     {.name = "ema", .words = "ema swa", .what = "an average of the weights", .is_bulky = true},
     {.name = "dataloader",
@@ -36,6 +37,7 @@ static const kind other_weights = {.name = "other-weights",
                                    .what = "weights outside the model's root",
                                    .is_bulky = true,
                                    .is_of_model = true};
+static const kind rival = {.name = "other-weights", .is_bulky = true, .is_of_model = true};
 static const kind unknown_type = {.name = "other-weights",
                                   .what = "tensors of a type that only dcp can hold",
                                   .is_of_model = true};
@@ -97,6 +99,19 @@ static rs_status classify_tensor(const kind **out, rs_dcp_reader *r, const char 
     return RS_OK;
 }
 
+/* A generator's state is named as one, and if it is a tensor it holds bytes. A key that only has
+ * the word "random", such as random_projection, is the job's own state. */
+static bool is_random_state(const rs_dcp_entry *entry) {
+    static const char *const patterns[] = {"*rng", "*rng.*", "*rng_state*", "*rng_rank*",
+                                           "*random_state*"};
+    if (entry->is_tensor && entry->dtype != RS_U8)
+        return false;
+    for (size_t i = 0; i < RS_COUNT(patterns); i++)
+        if (fnmatch(patterns[i], entry->key, FNM_CASEFOLD) == 0)
+            return true;
+    return false;
+}
+
 static rs_status classify(const kind **out, rs_dcp_reader *r, const rs_dcp_entry *entry) {
     *out = &plain;
     if (rs_dcp_within_optimizer(r, entry->key)) {
@@ -109,6 +124,10 @@ static rs_status classify(const kind **out, rs_dcp_reader *r, const rs_dcp_entry
             *out = entry->is_tensor ? &unknown_type : &extra_state;
         return RS_OK;
     }
+    *out = &rival;
+    RS_EACH (root, r->rivals)
+        if (entry->is_tensor && rs_starts_with(entry->key, *root))
+            return RS_OK;
     for (const kind *named = named_kinds; named < named_kinds + RS_COUNT(named_kinds); named++) {
         *out = named;
         if (rs_dcp_has_word(entry->key, named->words))
@@ -117,7 +136,7 @@ static rs_status classify(const kind **out, rs_dcp_reader *r, const rs_dcp_entry
     bool is_step;
     RS_TRY_IN_SCRATCH(header, take_step(&is_step, r, entry, &header));
     *out = is_step ? &plain : &client_state;
-    if (rs_dcp_has_word(entry->key, random_state.words))
+    if (is_random_state(entry))
         *out = &random_state;
     return entry->is_tensor ? classify_tensor(out, r, entry->key) : RS_OK;
 }
@@ -194,6 +213,17 @@ static rs_status declare(rs_dcp_reader *r, const state_summary *summary) {
         return rs_note(&r->source->notes, r->err,
                        "random states ('%s'%s) are restored only by a dcp job", summary->example,
                        more);
+    if (summary->kind == &rival) {
+        int length = (int)strlen(r->model) - 1;
+        RS_TRY(rs_note(
+            &r->source->notes, r->err,
+            "'%.*s' is read as the model, though '%s' may be the model's too; --model-root chooses",
+            length, r->model, summary->example));
+        return rs_metadata_declare(r->metadata, summary->state, r->err,
+                                   "a second model ('%s'%s), which nothing tells from the one "
+                                   "under '%.*s' unless --model-root names one",
+                                   summary->example, more, length, r->model);
+    }
     if (summary->kind == &optimizer)
         return rs_metadata_declare(r->metadata, summary->state, r->err, "%s, as %s", optimizer.what,
                                    r->unread);
@@ -209,6 +239,10 @@ rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     rs_json_begin_object(&json, NULL);
     rs_json_put_string(&json, "model", r->model);
     rs_json_put_string(&json, "optimizer", r->optimizers.items ? r->optimizers.items[0] : NULL);
+    if (r->rivals.count > 0)
+        rs_json_put_string(&json, "rival", r->rivals.items[0]);
+    if (r->is_root_chosen)
+        rs_json_put_string(&json, "chosen_root", r->model);
     rs_json_put_string(&json, "folder", r->folder.prefix);
     rs_json_put_integer(&json, "ranks", r->metadata->layout.topology.sharding);
     rs_json_put_bool(&json, "flat", r->is_flat);

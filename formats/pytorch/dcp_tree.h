@@ -1,6 +1,8 @@
 /* The `dcp` format, whose reader records the source's tree for its writer as run.by_format.dcp:
  *
  *   "model", "optimizer"  the roots, as the starts of their keys: "app.model.", or ""
+ * "rival"               another root that is as likely to be the model's, if there is one
+ *   "chosen_root"         the model's root, if --model-root named it; reshard.json keeps this one
  *   "folder"              the subfolder with the files, as "name/", or ""
  *   "ranks"               how many saved it
  *   "flat", "listed"      settings are stored for each parameter; or all groups in one item
@@ -32,6 +34,8 @@ typedef struct rs_dcp_reader {
     rs_step_folder folder;
     rs_dcp dcp;
     const char *model;   /* the root, as the prefix of its keys: "model.", or "" */
+    rs_names rivals;     /* other roots that are as likely to be the model's */
+    bool is_root_chosen; /* by --model-root, now or in the conversion that wrote the folder */
     rs_names optimizers; /* the root of each optimizer, in the same form */
     rs_stored_tensors stored_tensors;
     rs_map weights; /* names, with and without wrappers, to indices in stored_tensors */
@@ -79,7 +83,8 @@ bool rs_dcp_is_per_rank(const char *key);
 #define RS_DCP_SCHEME "FSDP"
 
 typedef struct rs_dcp_options {
-    const char *roots; /* of the model and its optimizer in the state dict, with a comma */
+    const char *roots;      /* of the model and its optimizer in the state dict, with a comma */
+    const char *model_root; /* of a source */
 } rs_dcp_options;
 
 rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err);

@@ -40,6 +40,16 @@ static rs_status choose_roots(dcp_writer *w) {
     const char *comma = asked ? strchr(asked, ',') : NULL;
     w->model = string_of(w->job, "model", "model.");
     w->optimizer = string_of(w->job, "optimizer", "optimizer.");
+    /* While it is open which root is the model's, no weights can move from or to either. */
+    bool is_source_open = rs_json_get(w->tree, "rival") && (asked || w->job != w->tree);
+    if (is_source_open || (rs_json_get(w->job, "rival") && !asked && w->job != w->tree)) {
+        const json_object *tree = is_source_open ? w->tree : w->job;
+        return rs_fail(w->err, RS_EUSAGE,
+                       "%s has weights under both '%s' and '%s', and nothing tells which are the "
+                       "model's; name its root with --model-root",
+                       (is_source_open ? w->target->source : w->target->reference)->path,
+                       string_of(tree, "model", ""), string_of(tree, "rival", ""));
+    }
     if (!asked)
         return RS_OK;
     if (!comma || !comma[1] || strchr(comma + 1, ','))
@@ -365,16 +375,11 @@ static rs_status put_new_tree(dcp_writer *w) {
     if (!w->has_state)
         return rs_note_action(&w->target->report.notes, w->err,
                               "the optimizer has taken no step, so load only the model's state");
-    if (isnan(w->target->metadata.run.learning_rate))
-        RS_TRY(
-            rs_note_action(&w->target->report.notes, w->err,
-                           "if the job has a scheduler, convert with its peak rate as --settings "
-                           "lr=X: the source does not tell, and dcp.load asks for initial_lr"));
-    if (!w->plan.lacks_fused)
+    if (!isnan(w->target->metadata.run.learning_rate))
         return RS_OK;
     return rs_note_action(&w->target->report.notes, w->err,
-                          "if the job's AdamW has fused=True, convert with --settings fused=true "
-                          "or --like: the source does not tell, and loading sets fused=None");
+                          "if the job has a scheduler, convert with its peak rate as --settings "
+                          "lr=X: the source does not tell, and dcp.load asks for initial_lr");
 }
 
 /* ---- The report. ---- */
@@ -409,16 +414,44 @@ static rs_status report_absent_keys(dcp_writer *w) {
         absent, count > 1 ? " and the other entries that are not written" : "");
 }
 
-static rs_status note_masters(rs_plan *target, rs_error *err) {
-    const rs_metadata *metadata = &target->metadata;
+/* A weight that has a master is stored as that master, so a cast of it would change nothing. */
+static rs_status check_masters(rs_plan *target, rs_error *err) {
+    const rs_model *model = &target->metadata.model;
     size_t masters = 0;
-    RS_EACH (param, metadata->model.params)
-        masters += rs_param_has(param, RS_MASTER);
+    RS_EACH (param, model->params) {
+        const rs_param *before = &target->source->model.params.items[param - model->params.items];
+        rs_dtype dtype = param->slots[RS_WEIGHT].dtype;
+        if (!rs_param_has(param, RS_MASTER))
+            continue;
+        if (dtype == target->request->dtype && dtype != before->slots[RS_WEIGHT].dtype &&
+            dtype != param->slots[RS_MASTER].dtype)
+            return rs_fail(err, RS_EUSAGE,
+                           "--dtype %s cannot apply to '%s': dcp stores a trained weight once, in "
+                           "its master's %s. Leave --dtype out, or add --weights-only",
+                           rs_dtype_name(dtype), param->name,
+                           rs_dtype_name(param->slots[RS_MASTER].dtype));
+        masters++;
+    }
     if (masters == 0)
         return RS_OK;
     return rs_note(&target->report.notes, err,
                    "%zu weight(s) are stored as their masters, since FSDP2 keeps no 16-bit copy",
                    masters);
+}
+
+/* DCP has no place for the batch size, so the job's own setting decides. */
+static rs_status report_batch(rs_plan *target, rs_error *err) {
+    const rs_run_state *run = &target->source->run;
+    int64_t batch = 0;
+    RS_JSON_EACH (format, run->by_format)
+        if (batch <= 0)
+            rs_json_integer(&batch, rs_json_get(format.value, "global_batch_size"));
+    if (batch <= 0 && run->step > 0 && run->consumed_samples % run->step == 0)
+        batch = run->consumed_samples / run->step;
+    if (batch <= 0 || target->drops_training)
+        return RS_OK;
+    return rs_note_action(&target->report.notes, err,
+                          "keep the run's global batch of %" PRId64 " samples", batch);
 }
 
 static void put_root(rs_text *text, const char *root, const char *value) {
@@ -493,12 +526,20 @@ rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err) {
     RS_TRY(rs_plan_shards(target, err));
     RS_TRY(rs_torch_plan_weights(&w->plan, target, err));
     w->plan.names_members = true;
-    return rs_torch_keep_own(&target->metadata, NULL, err); /* the files will hold the tree */
+    RS_TRY(choose_roots(w));
+
+    /* The files will hold the tree, but not which of its roots the user chose. */
+    if (!rs_json_get(w->tree, "chosen_root") || !w->model[0])
+        return rs_torch_keep_own(&target->metadata, NULL, err);
+    rs_json_writer own = {.arena = w->scratch};
+    rs_json_begin_object(&own, NULL);
+    rs_json_put_string(&own, "chosen_root", w->model);
+    rs_json_end_object(&own);
+    return rs_torch_keep_own(&target->metadata, &own, err);
 }
 
 rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err) {
     dcp_writer *w = target->format_state;
-    RS_TRY(choose_roots(w));
     /* A Trainer's optimizer has a folder of its own, which is only ever carried. */
     bool is_nested = string_of(w->job, "folder", "")[0];
     const char *folder = is_nested && !target->drops_training ? RS_DCP_MODEL_FOLDER "/" : "";
@@ -515,7 +556,8 @@ rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err) {
     RS_TRY(put_others(w));
     RS_TRY(rs_dcp_finish(&w->dcp, err));
     RS_TRY(report_absent_keys(w));
-    RS_TRY(note_masters(target, err));
+    RS_TRY(check_masters(target, err));
+    RS_TRY(report_batch(target, err));
     report_load_call(w);
     RS_TRY(rs_plan_config(target, "{}", err));
     return rs_plan_carry_attachments(target, err);

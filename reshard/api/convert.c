@@ -28,6 +28,7 @@ static rs_status open_like(rs_conversion *c, rs_command *command) {
     rs_open_options options = {
         .rules_path = command->options->open.rules_path,
         .fallback_config = c->source->model.config,
+        .is_like = true,
         .trusts_replicas = true,
         .format_options = command->options->open.format_options,
         .shares_options = true,

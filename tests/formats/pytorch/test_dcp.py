@@ -13,7 +13,16 @@ from safetensors.numpy import save_file
 
 from support import DATA, samples
 from support.program import convert, refusal, report, reshard
-from support.torch_files import config_of, copy, from_sample, load, load_dcp, plain, read_metadata
+from support.torch_files import (
+    config_of,
+    copy,
+    from_sample,
+    load,
+    load_dcp,
+    pickled,
+    plain,
+    read_metadata,
+)
 
 TREES = DATA / "dcp-trees"
 JOBS = sorted(path.parent.name for path in TREES.glob("*/.metadata"))
@@ -169,6 +178,51 @@ def test_another_framework_needs_the_loss_accepted(tmp_path, job, names):
     convert(*flags, "--drop", names)
 
 
+@pytest.mark.parametrize(
+    ("job", "old", "new", "name"),
+    [
+        ("ema", "ema.a.weight", "random_projection", "client-state"),
+        ("ema", "ema.a.weight", "rng_state", "client-state"),
+        ("extras", "rng", "random_mask", "client-state"),
+    ],
+)
+def test_a_random_name_does_not_make_a_generators_state(tmp_path, job, old, new, name):
+    source = shutil.copytree(TREES / job, tmp_path / "source")
+    metadata = (convert(source, tmp_path / "ours") / ".metadata").read_bytes()
+    assert pickled(old) in metadata
+    (tmp_path / "ours/.metadata").write_bytes(metadata.replace(pickled(old), pickled(new)))
+    (tmp_path / "ours/reshard.json").unlink()
+    flags = [tmp_path / "ours", tmp_path / "out", "--to", "deepspeed"]
+    names = asked_to_drop(*flags)
+    assert name in names.split(",")
+    assert "random states" not in json.dumps(report("convert", *flags, "--drop", names))
+
+
+def test_a_generators_state_is_only_reported(tmp_path):
+    flags = ["--to", "deepspeed", "--drop", "client-state,dataloader,scheduler"]
+    assert "random states ('rng')" in str(
+        report("convert", TREES / "extras", tmp_path / "o", *flags)
+    )
+
+
+def test_momentum_needs_no_step(tmp_path):
+    ours = convert(TREES / "sgd", tmp_path / "out", "--to", "deepspeed", "--verify")
+    assert load(next(ours.rglob("*model_states.pt")))["global_steps"] == 0
+
+
+def test_a_cast_that_masters_would_undo_is_refused(tmp_path):
+    flags = [TREES / "plain", tmp_path / "out", "--dtype", "fp16"]
+    assert "--weights-only" in refusal(*flags)
+    assert load_dcp(convert(*flags, "--weights-only"))["model.a.weight"].dtype == "f2"
+
+
+def test_the_global_batch_is_told(tmp_path):
+    archive = convert(TREES / "plain", tmp_path / "state.h5")
+    with h5py.File(archive, "r+") as file:
+        file.attrs["by_format"] = json.dumps({"deepspeed": {"global_batch_size": 24}})
+    assert "global batch of 24 " in actions(archive, tmp_path / "out", "--to", "dcp")
+
+
 def test_a_count_of_steps_is_translated(tmp_path):
     for job in ("plain", "sgd"):
         assert report("inspect", TREES / job)["run"].get("step") == {"plain": 3}.get(job)
@@ -253,13 +307,28 @@ def test_unknown_settings_are_refused(tmp_path, name):
 
 def test_settings_come_from_the_option(tmp_path):
     bare = bare_state(tmp_path)
-    assert "fused=true" in actions(bare, tmp_path / "plain", "--to", "dcp", *SETTINGS)
+    for name in ("dcp", "deepspeed"):
+        flags = [bare, tmp_path / name, "--to", name, *SETTINGS]
+        assert asked_to_drop(*flags) == "groups"
+        assert "fused=true" in actions(*flags, "--drop", "groups")
     flags = [tmp_path / "out", "--to", "dcp", "--settings", f"{SETTINGS[1]},fused=true"]
+    flags += ["--drop", "groups"]
     assert "fused" not in actions(bare, *flags)
     expected = {"lr": 0.5, "betas": (0.7, 0.75), "eps": 1e-6, "fused": True}
     matrices = {"weight_decay": 0.25, "params": ["a.weight", "b.weight"]}
     assert group(flags[0], 0).items() >= (expected | matrices).items()
     assert group(flags[0], 1).items() >= (expected | {"weight_decay": 0}).items()
+
+
+def test_paddles_trainer_decays_by_name(tmp_path):
+    archive = bare_state(tmp_path)
+    with h5py.File(archive, "r+") as file:
+        file.attrs["by_format"] = json.dumps({"paddle": {}})
+        file.move("a.bias", "a.gain")
+        file.move("b.weight", "b.bias_table")
+    ours = convert(archive, tmp_path / "out", "--to", "dcp", *SETTINGS)
+    assert sorted(group(ours, 0)["params"]) == ["a.gain", "a.weight"]
+    assert group(ours, 1).items() >= {"params": ["b.bias_table"], "weight_decay": 0}.items()
 
 
 def test_the_option_changes_the_kernel_of_a_kept_tree(tmp_path):
@@ -287,7 +356,9 @@ def test_like_gives_the_groups_and_the_kernel_and_the_source_the_rest(tmp_path):
 
 
 def test_a_group_that_joins_different_settings_is_refused(tmp_path):
-    two = convert(bare_state(tmp_path), tmp_path / "two", "--to", "dcp", *SETTINGS)
+    two = convert(
+        bare_state(tmp_path), tmp_path / "two", "--to", "dcp", *SETTINGS, "--drop", "groups"
+    )
     assert asked_to_drop(two, tmp_path / "out", "--like", TREES / "plain") == "groups"
 
 
@@ -323,12 +394,16 @@ def test_momentum_gets_nothing_of_adams(tmp_path):
         ({"architectures": ["XForCausalLM"]}, ["embed.weight", "head.weight"], True),
         ({"architectures": ["XModel"], "tie_word_embeddings": True}, ["embed.weight"], True),
         ({"is_encoder_decoder": True}, ["shared.weight", "lm_head.weight"], False),
+        ({"architectures": ["XEncoderModel"]}, ["shared.weight"], False),
+        ({"architectures": ["XForPreTraining"]}, ["embed.weight", "predictions.bias"], False),
+        ({"architectures": ["XForPreTraining"]}, ["embed.weight"], True),
     ],
 )
 def test_tied_names_that_no_rule_gives_are_refused(tmp_path, config, names, is_whole):
     source = tmp_path / "source"
     source.mkdir()
-    save_file({name: np.ones((7, 2), "f4") for name in names}, source / "model.safetensors")
+    tensors = {name: np.ones(7 if name.endswith("bias") else (7, 2), "f4") for name in names}
+    save_file(tensors, source / "model.safetensors")
     (source / "config.json").write_text(json.dumps(config | {"model_type": "x", "vocab_size": 7}))
     flags = [source, tmp_path / "out", "--to", "dcp"]
     flags += [] if is_whole else ["--drop", asked_to_drop(*flags)]

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from support import DATA, logical
-from support.program import convert, refusal
+from support.program import convert, refusal, report
 from support.torch_files import load_dcp, pickled, plain
 
 
@@ -45,6 +45,29 @@ def test_the_model_is_told_from_a_copy_of_it(tmp_path, roots):
     assert state_of(source, tmp_path, "--weights-only") == expected
 
 
-def test_two_likely_models_are_refused(tmp_path):
+def test_two_likely_models_need_no_choice_to_stay_in_dcp(tmp_path):
     source, _ = with_two_roots(tmp_path, "student", "teacher")
-    assert "nothing tells which" in refusal(source, tmp_path / "out")
+    assert report("verify", source)["ok"]
+    ours = load_dcp(convert(source, tmp_path / "out", "--verify"))
+    assert {key: value[0, 0] for key, value in ours.items()} == {
+        "student.fc.weight": 1,
+        "teacher.fc.weight": 0,
+    }
+
+
+def test_one_of_two_likely_models_is_taken_only_by_name(tmp_path):
+    source, teacher = with_two_roots(tmp_path, "teacher", "student")
+    assert "--model-root" in refusal(source, tmp_path / "out.safetensors", "--weights-only")
+    assert "--model-root" in refusal(source, tmp_path / "out", "--roots", "model,optimizer")
+    assert "'pupil.'" in refusal(source, tmp_path / "out", "--model-root", "pupil")
+    assert state_of(source, tmp_path, "--weights-only", "--model-root", "teacher") == teacher
+    chosen = convert(source, tmp_path / "chosen", "--model-root", "teacher", "--verify")
+    assert state_of(chosen, tmp_path, "--weights-only", "--force") == teacher
+
+
+def test_the_chosen_model_moves_to_the_root_of_another_job(tmp_path):
+    source, _ = with_two_roots(tmp_path, "teacher", "student")
+    save_file({"fc.weight": np.zeros((4, 4), "f4")}, tmp_path / "job.safetensors")
+    job = convert(tmp_path / "job.safetensors", tmp_path / "job", "--to", "dcp")
+    ours = convert(source, tmp_path / "out", "--like", job, "--model-root", "teacher")
+    assert load_dcp(ours)["model.fc.weight"][0, 0] == 1
