@@ -113,11 +113,11 @@ static rs_status add_samples(rs_regions *regions, const rs_metadata *source, siz
     return RS_OK;
 }
 
-typedef struct comparison {
+typedef struct master_check {
     const rs_metadata *source;
     atomic_bool has_strays;
     rs_file *files[2]; /* of the first stray weights and of their masters; each may be NULL */
-} comparison;
+} master_check;
 
 /* The file in which a part's slot begins, or NULL. */
 static rs_file *file_of_slot(const rs_metadata *source, const rs_tile_part *part, int slot) {
@@ -134,7 +134,7 @@ static rs_file *file_of_slot(const rs_metadata *source, const rs_tile_part *part
 }
 
 static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
-    comparison *c = state;
+    master_check *c = state;
     const rs_metadata *source = c->source;
     ptrdiff_t shift;
     RS_TRY(rs_tile_load_weights(&shift, source, tile, thread, err));
@@ -166,7 +166,7 @@ static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_
 static rs_status sample(const rs_metadata *source, const rs_resources *resources, rs_arena *scratch,
                         rs_error *err) {
     rs_resources quiet = {.memory = resources->memory, .threads = resources->threads};
-    comparison c = {.source = source};
+    master_check c = {.source = source};
     rs_pass pass = {
         .source = source, .needs_second_tile = true, .visit = compare_tile, .state = &c};
     size_t *sampled;
