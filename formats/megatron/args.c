@@ -106,9 +106,15 @@ rs_status rs_megatron_bind(rs_megatron_reader *r) {
     metadata->layout = unbound.layout;
     notes->remarks.count = remarks;
     r->recipes = (rs_recipes){0};
-    RS_TRY(rs_note(&r->folder.source->notes, r->err,
-                   "the tensors are not those that the job's args suggest"));
-    return rs_bind(rs_source_binding(r->folder.source, RS_MEGATRON), &r->stored_tensors, r->err);
+    const char *misfit;
+    RS_TRY(rs_arena_printf(
+        &misfit, metadata->arena, r->err,
+        "its tensors are not those of the language model that the job's args describe (%s)",
+        r->err->message));
+    RS_TRY(rs_note(notes, r->err, "the tensors are not those that the job's args suggest"));
+    RS_TRY(rs_bind(rs_source_binding(r->folder.source, RS_MEGATRON), &r->stored_tensors, r->err));
+    metadata->model.misfit = misfit;
+    return RS_OK;
 }
 
 rs_status rs_megatron_shard(size_t *shard, const rs_megatron_reader *r, const char *name) {

@@ -1,6 +1,8 @@
 /* The common state of a Megatron checkpoint whose source another framework saved. */
 #include "write.h"
 
+#include <math.h>
+
 /* Megatron's Adam has a master and two moments for each parameter, and nothing else. */
 static rs_status fit_slots(rs_plan *target, rs_error *err) {
     rs_model *model = &target->metadata.model;
@@ -24,8 +26,35 @@ static rs_status fit_slots(rs_plan *target, rs_error *err) {
     return rs_torch_widen_state(target, err);
 }
 
-/* Megatron's fused optimizers pass over these keys of a group. */
+/* The name of an optimizer that has Adam's moments but makes another update of them, as the keys
+ * of its group show; or NULL. Of PyTorch's, only Adam and AdamW have "amsgrad". */
+static const char *other_algorithm(const json_object *group) {
+    static const char *const signs[][2] = {
+        {"momentum_decay", "NAdam"},
+        {"max_coeff", "LAMB"},
+        {"trust_clip", "LAMB"},
+        {"grad_averaging", "LAMB or NovoGrad"},
+    };
+    const json_object *corrects = rs_json_get(group, "correct_bias");
+    for (size_t i = 0; i < RS_COUNT(signs); i++)
+        if (json_object_object_get_ex(group, signs[i][0], NULL))
+            return signs[i][1];
+    if (json_object_object_get_ex(group, "foreach", NULL) && !rs_json_get(group, "amsgrad"))
+        return "RAdam";
+    return corrects && !rs_json_is_true(corrects) ? "Adam without bias correction" : NULL;
+}
+
+/* Megatron's optimizer is AdamW, whatever the keys of a group say. */
 static rs_status check_adamw(const rs_megatron_writer *w) {
+    const json_object *saved = w->plan.groups.count > 0 ? w->target->source->run.groups : NULL;
+    for (size_t i = 0; i < rs_json_length(saved); i++) {
+        const char *algorithm = other_algorithm(rs_json_at(saved, i));
+        if (algorithm)
+            return rs_plan_lose(
+                w->target, "algorithm", w->err,
+                "the update rule of %s, as Megatron would go on from its moments with AdamW",
+                algorithm);
+    }
     RS_EACH (group, w->plan.groups) {
         const json_object *decouples = rs_json_get(group->settings, "decoupled_weight_decay");
         bool penalises = decouples && !rs_json_is_true(decouples) &&
@@ -245,8 +274,7 @@ static rs_status write_train_state(rs_megatron_writer *w) {
  * them from the step and its own batch. */
 static rs_status report_data_position(rs_megatron_writer *w) {
     rs_text *flags = &w->target->report.resume_with;
-    if (global_batch(w) > 0)
-        rs_text_printf(flags, " --global-batch-size %" PRId64, global_batch(w));
+    RS_TRY(rs_megatron_keep_batch(w, global_batch(w)));
     if (consumed_samples(w) != RS_UNKNOWN)
         return rs_note_action(
             &w->target->report.notes, w->err,
@@ -269,9 +297,15 @@ static rs_status report_optimizer_flags(rs_megatron_writer *w) {
         return RS_OK;
     rs_text_printf(flags, " --weight-decay %.15g --override-opt-param-scheduler",
                    setting(settings_for(&(bool){false}, w, true), "weight_decay", 0));
+    const rs_run_state *run = &w->target->metadata.run;
+    if (run->scheduler && isnan(run->learning_rate) && !rs_json_get(settings, "max_lr"))
+        RS_TRY(rs_note_action(&w->target->report.notes, w->err,
+                              "The source records only its current rate, which --lr has. If its "
+                              "schedule's peak is another, convert with --settings lr=PEAK"));
     return rs_note_action(&w->target->report.notes, w->err,
                           "Give the job the source's schedule, with --lr-decay-style and the "
-                          "warm-up%s",
+                          "warm-up, so that its rate is %.6g here%s",
+                          setting(settings, "lr", 0),
                           rs_json_get(settings, "min_lr")
                               ? ""
                               : ". Megatron finds its groups by --lr and --min-lr, so if that "
@@ -280,6 +314,7 @@ static rs_status report_optimizer_flags(rs_megatron_writer *w) {
 
 rs_status rs_megatron_write_composed(rs_megatron_writer *w) {
     RS_TRY(write_common(w));
+    RS_TRY(rs_megatron_place_layers(w, NULL));
     if (!w->is_distributed)
         return RS_OK;
     if (consumed_samples(w) != RS_UNKNOWN)

@@ -7,7 +7,7 @@
 #include <stdio.h>
 
 /* Objects are held in memory, and must fit the header of a safetensors file. A rank's random state
- * has about 20 KiB. */
+ * has about 20 KiB; beyond their limit, only the source's own files have them. */
 #define MOST_OBJECT_BYTES (40 * RS_MIB)
 #define MOST_RANDOM_BYTES (32 * RS_MIB)
 
@@ -106,6 +106,8 @@ static rs_status keep_item(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dc
     const char *state = is_extra   ? rs_megatron_extra_state(rs_py_at(archive.root, 0), &bytes)
                         : is_known ? NULL
                                    : RS_MEGATRON_CLIENT;
+    if (r->omits_random && rs_megatron_is_random(entry->key))
+        bytes.size = 0;
     return rs_megatron_keep_object(r, entry->key, state, &bytes);
 }
 
@@ -117,14 +119,25 @@ static bool is_object(const rs_dcp_entry *entry) {
 
 rs_status rs_megatron_keep_objects(rs_megatron_reader *r, const rs_dcp *dcp) {
     uint64_t random_bytes = 0;
-    RS_EACH (entry, dcp->entries)
-        if (is_object(entry) && rs_megatron_is_random(entry->key))
-            random_bytes += entry->chunks.items[0].range.size;
-    r->omits_random = random_bytes > MOST_RANDOM_BYTES;
+    rs_arena *arena = r->metadata->arena;
+    rs_megatron_random_states *random;
+    RS_NEW(random, 1, arena, r->err);
     RS_EACH (entry, dcp->entries) {
-        if (!is_object(entry) || (r->omits_random && rs_megatron_is_random(entry->key)))
+        const char *key;
+        if (!is_object(entry) || !rs_megatron_is_random(entry->key))
             continue;
-        bool fits = r->object_bytes.size + entry->chunks.items[0].range.size <= MOST_OBJECT_BYTES;
+        random_bytes += entry->chunks.items[0].range.size;
+        RS_TRY(rs_arena_printf(&key, arena, r->err, "%s", entry->key));
+        RS_TRY(rs_map_put(&random->by_key, key, random->chunks.count, arena, r->err));
+        RS_PUSH(random->chunks, entry->chunks.items[0], arena, r->err);
+    }
+    r->omits_random = random_bytes > MOST_RANDOM_BYTES;
+    r->metadata->format_state = r->omits_random ? random : NULL;
+    RS_EACH (entry, dcp->entries) {
+        if (!is_object(entry))
+            continue;
+        bool fits = (r->omits_random && rs_megatron_is_random(entry->key)) ||
+                    r->object_bytes.size + entry->chunks.items[0].range.size <= MOST_OBJECT_BYTES;
         if (fits && !entry->is_tensor)
             RS_TRY_IN_SCRATCH(scratch, keep_item(r, dcp, entry, &scratch));
         else if (!rs_metadata_state(r->metadata, "objects"))

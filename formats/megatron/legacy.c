@@ -386,8 +386,8 @@ static rs_status keep_extra_states(legacy_reader *l, const rs_py *model, int chu
     return RS_OK;
 }
 
-/* Every data-parallel rank loads the state in its file. Newer releases ask for an object for each
- * of them, and older ones for one in all. */
+/* Every data-parallel rank loads the state in the file of its expert rank, which is its own number
+ * modulo ep. Newer releases ask for an object for each of them, and older ones for one in all. */
 static rs_status keep_random_state(legacy_reader *l) {
     rs_megatron_reader *r = l->r;
     const rs_py *value = rs_py_get(l->archive.root, RS_MEGATRON_RANDOM);
@@ -397,14 +397,15 @@ static rs_status keep_random_state(legacy_reader *l) {
     const char *key;
     if (rs_py_is_none(value))
         return RS_OK;
-    r->omits_random |= r->job.ep > 1 || replicas > RS_MAX_DEGREE;
+    r->omits_random |= replicas > RS_MAX_DEGREE;
     if (r->omits_random)
         return RS_OK;
     RS_TRY(rs_megatron_make_object(&bytes, &l->archive, value, r->err));
     RS_TRY(rs_arena_printf(&key, r->scratch, r->err, RS_MEGATRON_RANDOM "/shard_%d.%d_%d.%d",
                            l->cell.pp, l->cell.tp, r->job.pp, r->job.tp));
-    RS_TRY(rs_megatron_keep_object(r, key, NULL, &bytes));
-    for (uint64_t replica = 0; replica < replicas; replica++) {
+    if (l->cell.ep == 0)
+        RS_TRY(rs_megatron_keep_object(r, key, NULL, &bytes));
+    for (uint64_t replica = l->cell.ep; replica < replicas; replica += r->job.ep) {
         RS_TRY(rs_arena_printf(&key, r->scratch, r->err,
                                RS_MEGATRON_RANDOM "/shard_%d.%d.%" PRIu64 "_%d.%d.%" PRIu64,
                                l->cell.pp, l->cell.tp, replica, r->job.pp, r->job.tp, replicas));

@@ -48,6 +48,7 @@
 #define RS_MEGATRON_GROUPS "parameter-groups"
 #define RS_MEGATRON_CLIENT "client-state"
 #define RS_MEGATRON_PENDING "rerun"
+#define RS_MEGATRON_BATCH "global-batch"
 
 /* An optimizer that is one of a chain may put "chained_<number>." before its keys. */
 static inline const char *rs_megatron_unchained(const char *key) {
@@ -91,6 +92,13 @@ typedef struct rs_megatron_object {
     const char *state; /* that it is part of, or NULL */
 } rs_megatron_object;
 
+/* Where the source's files have the random states, if they are too many to hold in memory. It
+ * is then the source's format_state. */
+typedef struct rs_megatron_random_states {
+    rs_map by_key;
+    RS_ARRAY(rs_dcp_chunk) chunks;
+} rs_megatron_random_states;
+
 /* Under expert parallelism the experts have a second optimizer. */
 #define RS_MEGATRON_MOST_OPTIMIZERS 2
 
@@ -131,7 +139,7 @@ typedef struct rs_megatron_reader {
     rs_names weight_keys; /* in torch_dist */
     RS_ARRAY(rs_megatron_object) objects;
     rs_text object_bytes;
-    bool omits_random;
+    bool omits_random; /* from object_bytes */
     rs_arena *scratch;
     rs_error *err;
 } rs_megatron_reader;

@@ -530,7 +530,8 @@ rs_status rs_megatron_describe_model(rs_megatron_reader *r) {
     model->family = NULL;
     RS_TRY(
         rs_note(&r->folder.source->notes, r->err, "no built-in family has the job's %s", unusual));
-    /* So that a config given to a copy in one of our own formats does not pass for the model's. */
+    /* The state is declared so that a config given to a copy in one of our own formats does not
+     * pass for the model's. */
     rs_extra_state state = {
         .name = "conventions", .format = RS_MEGATRON, .is_portable = true, .is_of_model = true};
     return rs_metadata_declare(r->metadata, state, r->err,

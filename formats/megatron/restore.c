@@ -18,6 +18,7 @@ typedef struct restorer {
     bool keeps_training;
     bool has_same_ranks;
     bool drops_random;
+    const rs_megatron_random_states *random; /* those that are copied from files, or NULL */
     int64_t ranks; /* of the new job, or 0 if the old one's are not recorded */
     rs_megatron_changes changes;
 } restorer;
@@ -109,26 +110,28 @@ static rs_status change_tensor_degrees(restorer *t) {
         t, (rs_megatron_change){.section = "model", .setting = "vocab_size", .value = padded});
 }
 
-/* The settings that place layers on the old stages do not fit others. */
 static rs_status change_pipeline(restorer *t) {
-    static const char *const placements[] = {
-        "num_layers_per_virtual_pipeline_stage", "pipeline_model_parallel_layout",
-        "decoder_first_pipeline_num_layers",     "decoder_last_pipeline_num_layers",
-        "num_layers_in_first_pipeline_stage",    "num_layers_in_last_pipeline_stage",
-    };
     const rs_topology *job = &t->w->job;
     rs_py chunks = job->vpp > 1 ? NUMBER(job->vpp) : NONE;
     if (job->pp == t->w->before.pp && job->vpp == t->w->before.vpp)
         return RS_OK;
+    RS_TRY(rs_megatron_place_layers(t->w, t->settings));
+    rs_megatron_stages stages = t->w->stages;
+    rs_py first = stages.first > 0 ? NUMBER(stages.first) : NONE;
+    rs_py last = stages.last > 0 ? NUMBER(stages.last) : NONE;
     RS_TRY(change_model(t, "pipeline_model_parallel_size", NUMBER(job->pp)));
     RS_TRY(change_model(t, "transformer_pipeline_model_parallel_size", NUMBER(job->pp)));
     RS_TRY(change_model(t, "virtual_pipeline_model_parallel_size", chunks));
     RS_TRY(change_model(t, "num_virtual_stages_per_pipeline_rank", chunks));
-    RS_TRY(change_model(t, "account_for_embedding_in_pipeline_split", SWITCH(false)));
-    RS_TRY(change_model(t, "account_for_loss_in_pipeline_split", SWITCH(false)));
-    for (size_t i = 0; i < RS_COUNT(placements); i++)
-        RS_TRY(change_model(t, placements[i], NONE));
-    return RS_OK;
+    RS_TRY(change_model(t, "account_for_embedding_in_pipeline_split",
+                        SWITCH(stages.counts_embedding)));
+    RS_TRY(change_model(t, "account_for_loss_in_pipeline_split", SWITCH(stages.counts_loss)));
+    RS_TRY(change_model(t, "decoder_first_pipeline_num_layers", first));
+    RS_TRY(change_model(t, "num_layers_in_first_pipeline_stage", first));
+    RS_TRY(change_model(t, "decoder_last_pipeline_num_layers", last));
+    RS_TRY(change_model(t, "num_layers_in_last_pipeline_stage", last));
+    RS_TRY(change_model(t, "num_layers_per_virtual_pipeline_stage", NONE));
+    return change_model(t, "pipeline_model_parallel_layout", NONE);
 }
 
 static rs_status change_topology(restorer *t) {
@@ -302,6 +305,16 @@ static rs_status write_common(restorer *t) {
 static rs_status put_object(restorer *t, const char *key, const json_object *place,
                             const char *bytes) {
     rs_megatron_writer *w = t->w;
+    size_t random = t->random ? rs_map_get(&t->random->by_key, key) : RS_NONE;
+    if (random != RS_NONE) {
+        const rs_dcp_chunk *chunk = &t->random->chunks.items[random];
+        rs_file_plan *file_plan = rs_dcp_file_plan(&w->dcp, 0);
+        uint64_t start = rs_file_plan_size(file_plan);
+        RS_TRY(rs_file_plan_copy(file_plan, w->target->source->files.items[chunk->file],
+                                 chunk->range.offset, chunk->range.size, w->err));
+        rs_dcp_record(&w->dcp, key, NULL, start);
+        return RS_OK;
+    }
     uint64_t size = t->objects->file->size;
     int64_t range[2] = {-1, -1};
     rs_json_integer(&range[0], rs_json_at(place, 0));
@@ -333,7 +346,8 @@ static rs_status put_objects(restorer *t) {
     RS_JSON_EACH (object, rs_json_get(w->index, "objects")) {
         const char *state = rs_json_string(rs_json_at(object.value, 2));
         bool is_rerun = rs_starts_with(object.key, RS_MEGATRON_RERUN_OBJECT);
-        if (rs_megatron_is_random(object.key) && (!t->has_same_ranks || !t->keeps_training)) {
+        if (rs_megatron_is_random(object.key) &&
+            (t->drops_random || !t->has_same_ranks || !t->keeps_training)) {
             t->drops_random = true;
         } else if (is_rerun && !(keeps_rerun && t->has_same_ranks)) {
             if (keeps_rerun && rs_starts_with(object.key, RS_MEGATRON_RERUN_OBJECT "0_"))
@@ -346,6 +360,10 @@ static rs_status put_objects(restorer *t) {
     }
     if (!t->drops_random || !t->keeps_training)
         return RS_OK;
+    if (t->has_same_ranks)
+        return rs_plan_lose(w->target, "random-states", w->err,
+                            "the ranks' random states, which are so many that only the job's own "
+                            "torch_dist folder has them");
     return rs_note(&w->target->report.notes, w->err,
                    "random states belong to the old ranks, so dropout masks restart from the seed");
 }
@@ -360,10 +378,15 @@ static rs_status write_side_files(restorer *t) {
         rs_megatron_edit_run_config(&w->target->file_plans.items[file]->literal, t->run_config,
                                     &t->changes);
     }
-    if (rs_megatron_kept(w, RS_MEGATRON_INTEGRITY))
+    if (rs_megatron_kept(w, RS_MEGATRON_INTEGRITY)) {
+        RS_TRY(rs_plan_lose(w->target, "integrity", w->err,
+                            RS_MEGATRON_INTEGRITY
+                            ", whose hashes are those of the source's files"));
         RS_TRY(rs_note_action(&w->target->report.notes, w->err,
-                              "Load it without --verify-integrity: " RS_MEGATRON_INTEGRITY
-                              " is of the source's files, and stays behind"));
+                              "Load it without --verify-integrity, or first call Megatron's "
+                              "save_integrity_manifest on %s/%s",
+                              w->target->metadata.path, w->folder));
+    }
     const rs_attachment *kept = rs_megatron_kept(w, RS_MEGATRON_TRAIN_STATE);
     size_t files[2];
     if (!kept || !t->keeps_training)
@@ -390,8 +413,10 @@ static rs_status begin(restorer *t, rs_megatron_writer *w) {
         .keeps_training = !w->target->drops_training,
         .has_same_ranks = job->tp == before->tp && job->pp == before->pp && job->ep == before->ep &&
                           job->dp == before->dp,
-        .drops_random = rs_json_is_true(rs_json_get(w->index, "omits_random")),
     };
+    if (rs_same(w->target->source->format, RS_MEGATRON))
+        t->random = w->target->source->format_state;
+    t->drops_random = !t->random && rs_json_is_true(rs_json_get(w->index, "omits_random"));
     uint64_t contexts = rs_megatron_integer(t->args, "context_parallel_size", 1);
     uint64_t ranks = (uint64_t)job->tp * job->pp * job->dp;
     if (rs_py_get(t->args, "world_size") && contexts <= RS_MAX_RANKS / ranks)
@@ -419,7 +444,7 @@ rs_status rs_megatron_write_restored(rs_megatron_writer *w) {
     RS_TRY(change_settings(&t));
     RS_TRY(write_common(&t));
     int64_t batch = rs_megatron_own_count(&w->target->metadata, "global_batch_size");
-    if (batch > 0 && !rs_megatron_flag(t.settings, "step_batch_size_schedule"))
-        rs_text_printf(&w->target->report.resume_with, " --global-batch-size %" PRId64, batch);
+    if (!rs_megatron_flag(t.settings, "step_batch_size_schedule"))
+        RS_TRY(rs_megatron_keep_batch(w, batch));
     return write_side_files(&t);
 }

@@ -208,6 +208,7 @@ static rs_status make_stacks(stacker *st) {
                        target->source->path);
     RS_EACH (s, st->stacks)
         layers = s->leading.ndim > 0 ? rs_max(layers, s->leading.dims[0]) : layers;
+    st->w->layers = layers;
     RS_EACH (s, st->stacks)
         RS_TRY(check_stack(st, s, layers));
     return RS_OK;

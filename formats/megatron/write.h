@@ -5,12 +5,22 @@
 
 #include "megatron.h"
 
+/* How Megatron's arguments place layers on the pipeline. All zeros give even stages. */
+typedef struct rs_megatron_stages {
+    int64_t first; /* layers on the first stage, or 0 if it has as many as the others */
+    int64_t last;
+    bool counts_embedding; /* as a layer */
+    bool counts_loss;
+} rs_megatron_stages;
+
 typedef struct rs_megatron_writer {
     rs_plan *target;
     const json_object *index; /* of what the reader kept, or NULL */
     rs_torch_archive common;  /* the kept common state; its root is NULL without one */
     rs_topology before;       /* of the job that saved that */
     rs_topology job;
+    uint64_t layers;             /* 0 if they are unknown */
+    rs_megatron_stages stages;   /* of the new job, if pp or vpp changes */
     int64_t vocabulary_multiple; /* make_vocab_size_divisible_by */
     uint64_t vocabulary_rows;    /* 0 without a family */
     bool is_distributed;         /* the optimizer */
@@ -29,6 +39,16 @@ rs_status rs_megatron_add_file(size_t *file, rs_megatron_writer *w, const char *
 rs_status rs_megatron_put_none(rs_megatron_writer *w, const char *key);
 /* A count in Megatron's own part of the metadata's run state, or 0. */
 int64_t rs_megatron_own_count(const rs_metadata *metadata, const char *key);
+
+/* ---- job.c: what the new degrees ask of the job. ---- */
+
+/* Chooses the stages for a new pp or vpp, and appends their flags. `settings` are the old job's
+ * arguments, or NULL. */
+rs_status rs_megatron_place_layers(rs_megatron_writer *w, const rs_py *settings);
+/* Appends the flags that keep a global batch, which is 0 if unknown, on the new ranks. */
+rs_status rs_megatron_keep_batch(rs_megatron_writer *w, int64_t batch);
+
+/* ---- restore.c and compose.c ---- */
 
 /* Sets the index, and the common state with its topology, if the source has them. */
 rs_status rs_megatron_open_kept(rs_megatron_writer *w);

@@ -1,10 +1,14 @@
 """Megatron's checkpoints keep their own state, and are held against configs and pointers."""
 
+import io
 import json
 import pickle
 import pickletools
+import re
 import shutil
+import zipfile
 
+import h5py
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -165,6 +169,114 @@ def test_rank_files_become_what_megatron_saves_in_torch_dist(tmp_path):
     same = load_dcp(convert(source, tmp_path / "same") / ITERATION)
     saved = load(source / ITERATION / "mp_rank_01_000/model_optim_rng.pt")["rng_state"]
     assert exactly(same["rng_state/shard_0.1.0_2.2.1"]) == exactly([saved])
+
+
+def test_each_expert_rank_keeps_its_random_state(tmp_path):
+    source = DATA / "megatron-layouts/mixtral-ep2-legacy"
+    ours = convert(source, tmp_path / "out")
+    entries = load_dcp(iteration_of(ours))
+    for rank in (0, 1):
+        saved = load(iteration_of(source) / f"mp_rank_00_00{rank}/model_optim_rng.pt")["rng_state"]
+        assert exactly(entries[f"rng_state/shard_0.0.{rank}_1.1.2"]) == exactly([saved])
+    assert not common_of(ours)["args"].state.get("no_save_rng")
+
+
+class Call:
+    """A call in a pickle, which can be saved again without the module that it names."""
+
+    def __new__(cls, *arguments):
+        call = super().__new__(cls)
+        call.arguments, call.state = arguments, None
+        return call
+
+    def __setstate__(self, state):
+        self.state = state
+
+    def __reduce__(self):
+        return type(self), self.arguments, self.state
+
+
+def move_item(folder, prefix, name):
+    """Makes a whole file the first item whose key has the prefix, and returns that key."""
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            return type(name, (Call,), {"__module__": module})
+
+    class Writer(pickle._Pickler):
+        def save_global(self, kind, name=None):
+            self.write(f"c{kind.__module__}\n{kind.__name__}\n".encode())
+
+    metadata = Reader(io.BytesIO((folder / ".metadata").read_bytes())).load()
+    places = {index.state["fqn"]: place for index, place in metadata.state["storage_data"].items()}
+    key = next(key for key in places if key.startswith(prefix))
+    places[key].state.update(relative_path=name, offset=0, length=(folder / name).stat().st_size)
+    with (folder / ".metadata").open("wb") as file:
+        Writer(file, 2).dump(metadata)
+    return key
+
+
+def test_random_states_of_any_size_come_through(tmp_path):
+    source = copy("megatron/tp2", tmp_path)
+    state = bytes(range(256)) * 4096 * 33
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as writer:
+        writer.writestr("archive/data.pkl", pickle.dumps([state], 4))
+        writer.writestr("archive/version", "3")
+    (source / ITERATION / "__9_0.distcp").write_bytes(archive.getvalue())
+    key = move_item(source / ITERATION, "rng_state/", "__9_0.distcp")
+    ours = convert(source, tmp_path / "out")
+    assert load_dcp(ours / ITERATION)[key] == [state]
+    middle = convert(source, tmp_path / "middle", "--to", "native")
+    flags = ["--to", "megatron", "--tp", 2]
+    assert "--drop random-states" in refusal(middle, tmp_path / "back", *flags)
+    back = convert(middle, tmp_path / "back", *flags, "--drop", "random-states")
+    assert not [key for key in load_dcp(back / ITERATION) if key.startswith("rng_state")]
+
+
+def test_an_integrity_manifest_is_not_left_out_unasked(tmp_path):
+    source = copy("megatron/tp1", tmp_path)
+    write_json(source / ITERATION / "integrity.json", {"algorithm": "sha256", "files": {}})
+    assert "--drop integrity" in refusal(source, tmp_path / "out")
+    assert not list(convert(source, tmp_path / "out", "--drop", "integrity").rglob("integrity*"))
+
+
+EMBEDDING = "account_for_embedding_in_pipeline_split"
+
+
+@pytest.mark.parametrize(
+    ("layers", "pp", "vpp", "ends"),
+    [(4, 2, 1, []), (3, 2, 1, [1]), (7, 4, 1, [1, 2]), (5, 4, 1, [1, 2]), (10, 3, 2, [2, 4])],
+)
+def test_layers_that_the_stages_do_not_divide_are_placed(tmp_path, layers, pp, vpp, ends):
+    config = write_json(tmp_path / "config.json", CONFIG | {"num_hidden_layers": layers})
+    reshard("synth", config, tmp_path / "in", "--to", "native")
+    flags = flags_for(tmp_path / "in", tmp_path, "--to", "megatron", "--pp", pp, "--vpp", vpp)
+    assert [int(count) for count in re.findall(r"-pipeline-num-layers (\d+)", flags)] == ends
+
+
+def test_uneven_stages_stay_where_they_fit(tmp_path):
+    source = with_arguments(tmp_path, **{EMBEDDING: True})  # with it, two layers count as three
+    assert "--account-for-embedding" in flags_for(source, tmp_path, "--pp", 3)
+    assert common_of(convert(source, tmp_path / "three", "--pp", 3))["args"].state[EMBEDDING]
+    result = report("convert", source, tmp_path / "two", "--pp", 2)
+    assert "Remove the job's own flags for uneven stages" in str(result)
+    assert not common_of(tmp_path / "two")["args"].state[EMBEDDING]
+
+
+@pytest.mark.parametrize("sample", ["megatron/tp1", "deepspeed/zero2-dp2"])
+def test_a_global_batch_that_the_ranks_cannot_share_is_refused(tmp_path, sample):
+    flags = ["--to", "megatron", *WITH_CONFIG, "--dp", 5]
+    assert "--drop global-batch" in refusal(DATA / sample, tmp_path / "out", *flags)
+    assert "--global-batch" not in flags_for(
+        DATA / sample, tmp_path, *flags, "--drop", "global-batch"
+    )
+
+
+def test_the_micro_batch_shrinks_to_keep_the_global_batch(tmp_path):
+    source = with_arguments(tmp_path, global_batch_size=12, micro_batch_size=4)
+    assert "--global-batch-size 12 --micro-batch-size 3" in flags_for(source, tmp_path, "--dp", 4)
+    assert "--micro-batch-size" not in flags_for(source, tmp_path, "--dp", 3)
 
 
 def test_the_experts_optimizer_comes_and_goes(tmp_path):
@@ -482,6 +594,22 @@ def test_decay_of_vectors_is_refused(tmp_path):
         replace_in_pickle(path, pickled(0.0), pickled(0.1))
     message = refusal(source, tmp_path / "out", "--to", "megatron", *WITH_CONFIG)
     assert "--drop parameter-groups" in message
+
+
+def test_another_optimizers_moments_are_refused(tmp_path):
+    source, flags = copy("deepspeed/zero2-dp2", tmp_path), ["--to", "megatron", *WITH_CONFIG]
+    for path in source.rglob("*optim_states.pt"):  # RAdam's groups are AdamW's without this key
+        replace_in_pickle(path, pickled("amsgrad"), pickled("another"))
+    assert "RAdam" in refusal(source, tmp_path / "out", *flags)
+    convert(source, tmp_path / "out", *flags, "--drop", "algorithm")
+
+
+def test_a_schedule_without_its_peak_is_reported(tmp_path):
+    middle = convert(DATA / "paddle-hybrid/llama/tp2-sharding2-v1", tmp_path / "middle.h5")
+    with h5py.File(middle, "r+") as archive:
+        archive.attrs.pop("learning_rate", None)
+    assert "lr=PEAK" in str(report("convert", middle, tmp_path / "out", "--to", "megatron"))
+    assert "--lr 0.5 " in flags_for(middle, tmp_path, "--to", "megatron", "--settings", "lr=0.5")
 
 
 # ---- Pointers and rank files. ----
