@@ -179,22 +179,22 @@ def test_another_framework_needs_the_loss_accepted(tmp_path, job, names):
 
 
 @pytest.mark.parametrize(
-    ("job", "old", "new", "name"),
+    ("job", "ranks", "old", "new"),
     [
-        ("ema", "ema.a.weight", "random_projection", "client-state"),
-        ("ema", "ema.a.weight", "rng_state", "client-state"),
-        ("extras", "rng", "random_mask", "client-state"),
+        ("ema", 1, "ema.a.weight", "random_projection"),
+        ("ema", 1, "ema.a.weight", "rng_state"),
+        ("extras", 2, "rng", "random_mask"),
     ],
 )
-def test_a_random_name_does_not_make_a_generators_state(tmp_path, job, old, new, name):
-    source = shutil.copytree(TREES / job, tmp_path / "source")
-    metadata = (convert(source, tmp_path / "ours") / ".metadata").read_bytes()
+def test_a_random_name_does_not_make_a_generators_state(tmp_path, job, ranks, old, new):
+    ours = convert(TREES / job, tmp_path / "ours", "--sharding", ranks)
+    metadata = (ours / ".metadata").read_bytes()
     assert pickled(old) in metadata
     (tmp_path / "ours/.metadata").write_bytes(metadata.replace(pickled(old), pickled(new)))
     (tmp_path / "ours/reshard.json").unlink()
     flags = [tmp_path / "ours", tmp_path / "out", "--to", "deepspeed"]
     names = asked_to_drop(*flags)
-    assert name in names.split(",")
+    assert "client-state" in names.split(",")
     assert "random states" not in json.dumps(report("convert", *flags, "--drop", names))
 
 

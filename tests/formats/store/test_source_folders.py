@@ -67,7 +67,7 @@ def test_an_unknown_model_type_is_named(tmp_path):
     ],
 )
 def test_a_pointer_from_windows(source, sample, name):
-    (source / name).write_bytes(as_windows_saves((source / name).read_text().strip() + "\n"))
+    (source / name).write_bytes((source / name).read_bytes().strip() + b"\r\n")
     assert fingerprint(source) == fingerprint(DATA / sample)
 
 
