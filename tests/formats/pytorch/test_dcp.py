@@ -19,7 +19,6 @@ from support.torch_files import (
     from_sample,
     load,
     load_dcp,
-    pickled,
     plain,
     read_metadata,
 )
@@ -176,26 +175,6 @@ def test_another_framework_needs_the_loss_accepted(tmp_path, job, names):
     flags = [TREES / job, tmp_path / "out", "--to", "deepspeed"]
     assert sorted(asked_to_drop(*flags).split(",")) == names.split(",")
     convert(*flags, "--drop", names)
-
-
-@pytest.mark.parametrize(
-    ("job", "ranks", "old", "new"),
-    [
-        ("ema", 1, "ema.a.weight", "random_projection"),
-        ("ema", 1, "ema.a.weight", "rng_state"),
-        ("extras", 2, "rng", "random_mask"),
-    ],
-)
-def test_a_random_name_does_not_make_a_generators_state(tmp_path, job, ranks, old, new):
-    ours = convert(TREES / job, tmp_path / "ours", "--sharding", ranks)
-    metadata = (ours / ".metadata").read_bytes()
-    assert pickled(old) in metadata
-    (tmp_path / "ours/.metadata").write_bytes(metadata.replace(pickled(old), pickled(new)))
-    (tmp_path / "ours/reshard.json").unlink()
-    flags = [tmp_path / "ours", tmp_path / "out", "--to", "deepspeed"]
-    names = asked_to_drop(*flags)
-    assert "client-state" in names.split(",")
-    assert "random states" not in json.dumps(report("convert", *flags, "--drop", names))
 
 
 def test_a_generators_state_is_only_reported(tmp_path):

@@ -71,3 +71,28 @@ def test_the_chosen_model_moves_to_the_root_of_another_job(tmp_path):
     job = convert(tmp_path / "job.safetensors", tmp_path / "job", "--to", "dcp")
     ours = convert(source, tmp_path / "out", "--like", job, "--model-root", "teacher")
     assert load_dcp(ours)["model.fc.weight"][0, 0] == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "dtype", "is_state"),
+    [
+        ("random_projection", "f4", False),
+        ("rng_state", "f4", False),
+        ("random_mask", "u1", False),
+        ("rng_state", "u1", True),
+    ],
+)
+def test_only_a_generators_state_may_stay_behind(tmp_path, key, dtype, is_state):
+    tensors = {"model.fc.weight": np.ones((4, 4), "f4"), key: np.ones(3, dtype)}
+    save_file(tensors, tmp_path / "in.safetensors")
+    flags = ["--to", "dcp", "--roots", ",optimizer"]
+    source = convert(tmp_path / "in.safetensors", tmp_path / "source", *flags)
+    (source / "reshard.json").unlink()
+    old, new = pickled("model.fc.weight"), pickled("model") + pickled("fc.weight")
+    metadata = (source / ".metadata").read_bytes()
+    (source / ".metadata").write_bytes(metadata.replace(b"(" + old + b"t", b"(" + new + b"t"))
+    flags = [source, tmp_path / "out", "--to", "deepspeed"]
+    if is_state:
+        assert f"random states ('{key}')" in str(report("convert", *flags))
+    else:
+        assert "--drop client-state" in " ".join(refusal(*flags).split())
