@@ -57,6 +57,17 @@ static const file_kind kinds[RS_FILE_KIND_COUNT] = {
 
 static const file_kind unknown = {.belonging = RS_OF_USER};
 
+/* Unknown tensors with a rank in their file's name fit only the topology that saved them. */
+#define RANK_MARKS "*[._-][tp]p[0-9][0-9]* *[._-]shard[0-9]* *rank[0-9]* *rank[_-][0-9]*"
+#define TENSOR_SUFFIXES "*.bin *.pkl *.pth *.np[yz]"
+static const file_kind of_one_rank = {
+    .belonging = RS_OF_RUN,
+    .state = "rank-state",
+    .what = "one rank's unknown tensors",
+    .is_per_rank = true,
+    .is_portable = true,
+};
+
 /* Folders of other tools, which are no part of a checkpoint wherever they lie. */
 #define TOOL_FOLDERS "*.partial .git .cache"
 
@@ -91,6 +102,8 @@ void rs_attachments_to_json(rs_json_writer *json, const char *key, const rs_meta
         rs_json_put_string(json, "of", belonging_names[attachment->belonging]);
         if (attachment->state)
             rs_json_put_string(json, "state", attachment->state);
+        if (attachment->ranks)
+            rs_json_put_string(json, "ranks", attachment->ranks);
         rs_json_end_object(json);
     }
     rs_json_end_object(json);
@@ -103,6 +116,7 @@ bool rs_attachment_from_json(rs_attachment *attachment, const json_object *descr
             continue;
         attachment->belonging = belonging;
         attachment->state = rs_json_string(rs_json_get(entry, "state"));
+        attachment->ranks = rs_json_string(rs_json_get(entry, "ranks"));
         return true;
     }
     return false;
@@ -151,7 +165,8 @@ rs_status rs_source_attach(rs_source *source, const char *name, rs_belonging bel
 }
 
 /* A file that nothing depends on is taken as it is: it may be a pointer of Git LFS, or differ from
- * node to node. One that cannot be read is a loss, and no reason to refuse the rest. */
+ * node to node. A file that cannot be read is a loss, and so are other nodes' different versions of
+ * any but a log. Neither is a reason to refuse the rest. */
 static rs_status attach_loosely(rs_source *source, rs_attachment attachment, const char *path,
                                 rs_error *err) {
     rs_metadata *metadata = source->metadata;
@@ -162,6 +177,13 @@ static rs_status attach_loosely(rs_source *source, rs_attachment attachment, con
         return rs_metadata_declare(metadata, (rs_extra_state){.name = RS_STATE_FILES}, err,
                                    "%s, which you may not read", attachment.name);
     RS_TRY(status);
+    bool copies_differ = false;
+    if (attachment.belonging == RS_OF_USER || attachment.belonging == RS_OF_WEIGHTS)
+        RS_TRY(rs_source_copies_differ(&copies_differ, source, attachment.name, err));
+    if (copies_differ)
+        RS_TRY(rs_metadata_declare(
+            metadata, (rs_extra_state){.name = "node-files"}, err,
+            "the other source folders' %s, which differs from the first one's", attachment.name));
     RS_PUSH(metadata->files, attachment.file, metadata->arena, err);
     RS_PUSH(metadata->attachments, attachment, metadata->arena, err);
     return RS_OK;
@@ -214,13 +236,15 @@ static rs_status attach_folder(rs_source *source, const char *name, file_kind ki
     rs_names names;
     bool is_own = has_used_files(source, name);
     bool is_unknown = kind.belonging == RS_OF_USER && !is_own && !is_listed(source, name);
-    bool is_other_step = rs_file_has_role(source->formats, name, RS_FILE_STEP_FOLDER);
+    /* Inside a user's folder, a name such as step-2 is no sign of a save. */
+    bool is_nested = is_unknown && strchr(name, '/');
+    bool is_other_step = !is_nested && rs_file_has_role(source->formats, name, RS_FILE_STEP_FOLDER);
     if (!is_own && !is_listed(source, name) && (is_other_step || matches(TOOL_FOLDERS, name)))
         return RS_OK;
     RS_TRY(rs_source_list(&names, source, name, err));
     RS_EACH (inner, names) {
         if (is_unknown && rs_file_has_role(source->formats, *inner, RS_FILE_MARK_OF_SAVE))
-            return RS_OK;
+            return rs_note(&source->notes, err, "%s is another save, and stays behind", name);
         if (is_unknown && rs_same(*inner, "config.json"))
             kind.belonging = RS_OF_MODEL;
     }
@@ -232,6 +256,27 @@ static rs_status attach_folder(rs_source *source, const char *name, file_kind ki
         RS_TRY(attach_entry(source, inner_name, is_own ? NULL : &kind, err));
     }
     return RS_OK;
+}
+
+/* Reports a name that cannot be copied. It is a loss if the model or the run needs it, or if it is
+ * a link to a folder of the user's. A link to another save is none. */
+static rs_status leave_behind(rs_source *source, const char *name, const file_kind *kind,
+                              bool leads_to_folder, rs_error *err) {
+    rs_extra_state state = {.name = RS_STATE_FILES, .is_of_model = kind->belonging == RS_OF_MODEL};
+    if (state.is_of_model || kind->state)
+        return rs_metadata_declare(source->metadata, state, err, "%s, which is no file", name);
+    bool is_users = leads_to_folder && kind->belonging == RS_OF_USER &&
+                    !rs_file_has_role(source->formats, name, RS_FILE_STEP_FOLDER) &&
+                    !matches(TOOL_FOLDERS, name);
+    rs_names names = {0};
+    if (is_users && rs_source_list(&names, source, name, err) != RS_OK && errno != EACCES)
+        return err->status;
+    RS_EACH (inner, names)
+        is_users &= !rs_file_has_role(source->formats, *inner, RS_FILE_MARK_OF_SAVE);
+    if (is_users)
+        return rs_metadata_declare(source->metadata, (rs_extra_state){.name = "links"}, err,
+                                   "%s, which is a link to a folder", name);
+    return rs_note(&source->notes, err, "%s is no file, and stays behind", name);
 }
 
 /* Links to files are followed, as a download cache has nothing else. A link to a folder may lead to
@@ -261,17 +306,17 @@ static rs_status attach_entry(rs_source *source, const char *name, const file_ki
     if (!folder && matches("*.py", name) && kind.belonging == RS_OF_USER &&
         rs_json_get(source->metadata->model.config, "auto_map"))
         kind.belonging = RS_OF_MODEL;
+    if ((kind.belonging == RS_OF_USER || kind.belonging == RS_OF_WEIGHTS) &&
+        matches(RANK_MARKS, name) &&
+        (matches(TENSOR_SUFFIXES, name) ||
+         rs_file_has_role(source->formats, name, RS_FILE_TENSORS)))
+        kind = of_one_rank;
     bool is_needed = kind.belonging == RS_OF_MODEL || kind.state;
     if (!rs_is_utf8(name))
         return rs_metadata_declare(source->metadata, (rs_extra_state){.name = RS_STATE_FILES}, err,
                                    "%s, whose name is not UTF-8", name);
-    if (!exists || !S_ISREG(status.st_mode)) {
-        rs_extra_state state = {.name = RS_STATE_FILES,
-                                .is_of_model = kind.belonging == RS_OF_MODEL};
-        if (is_needed)
-            return rs_metadata_declare(source->metadata, state, err, "%s, which is no file", name);
-        return rs_note(&source->notes, err, "%s is no file, and stays behind", name);
-    }
+    if (!exists || !S_ISREG(status.st_mode))
+        return leave_behind(source, name, &kind, found == RS_PATH_FOLDER, err);
     rs_attachment attachment = {.name = name};
     if (rs_attachment_from_json(&attachment, source->attachments) &&
         (!kind.what || !attachment.state))

@@ -1,25 +1,46 @@
 /* Which of a source's attachments a target gets. */
 #include "checkpoint/losses.h"
 
+#include <stdio.h>
+
 #define MOST_NAMED 4
 
-static bool is_job(const rs_metadata *source) {
-    return rs_model_is_trained(&source->model) || rs_metadata_state(source, RS_STATE_OPTIMIZER);
+/* Names the job whose ranks a checkpoint's random states would fit. The step is part of it, as they
+ * are out of date once training has gone on. */
+static rs_label ranks_of(const rs_metadata *metadata) {
+    const rs_topology *t = &metadata->layout.topology;
+    rs_label label;
+    snprintf(label.text, sizeof label.text,
+             "%.32s, tp %d, pp %d, vpp %d, ep %d, sharding %d, dp %d, step %" PRId64,
+             metadata->format, t->tp, t->pp, t->vpp, t->ep, t->sharding, t->dp, metadata->run.step);
+    return label;
+}
+
+/* Our own formats keep random states for a later conversion back to the ranks that saved them. */
+static bool keeps_random_state(const rs_plan *target, const rs_attachment *attachment) {
+    if (target->drops_training || rs_request_drops(target->request, "random-states"))
+        return false;
+    if (rs_format_can(target->format, RS_HOLDS_ANY_STATE))
+        return true;
+    return attachment->ranks ? rs_same(attachment->ranks, ranks_of(&target->metadata).text)
+                             : rs_plan_has_same_ranks(target);
 }
 
 static bool travels(const rs_plan *target, const rs_attachment *attachment) {
     const rs_request *request = target->request;
     bool is_same_format = rs_same(target->source->format, target->metadata.format);
+    bool is_job = rs_model_is_trained(&target->source->model) ||
+                  rs_metadata_state(target->source, RS_STATE_OPTIMIZER);
     if (attachment->state && !rs_plan_keeps(target, attachment->state))
         return false;
     switch (attachment->belonging) {
     case RS_OF_MODEL:
         return true;
     case RS_OF_RANKS:
-        return !target->drops_training && rs_plan_has_same_ranks(target);
+        return keeps_random_state(target, attachment);
     case RS_OF_USER:
         return !rs_request_drops(request, RS_STATE_FILES) &&
-               (!target->is_export || (is_same_format && !is_job(target->source)));
+               (!target->is_export || (is_same_format && !is_job));
     case RS_OF_WEIGHTS:
         return is_same_format && request->dtype == RS_NO_DTYPE && !target->drops_training;
     case RS_OF_READER:
@@ -65,8 +86,14 @@ rs_status rs_plan_choose_attachments(rs_plan *target, rs_error *err) {
                                 attachment->name));
         if (is_taken)
             continue;
+        rs_attachment carried = *attachment;
+        if (!rs_format_can(target->format, RS_HOLDS_ANY_STATE))
+            carried.ranks = NULL;
+        else if (carried.belonging == RS_OF_RANKS && !carried.ranks)
+            RS_TRY(rs_arena_printf(&carried.ranks, metadata->arena, err, "%s",
+                                   ranks_of(target->source).text));
         if (travels(target, attachment))
-            RS_PUSH(metadata->attachments, *attachment, metadata->arena, err);
+            RS_PUSH(metadata->attachments, carried, metadata->arena, err);
         else if (!attachment->state)
             add_name(&left[attachment->belonging], attachment->name);
     }

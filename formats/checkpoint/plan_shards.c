@@ -1,6 +1,7 @@
 /* Choosing a target's dialect, and making its shards. */
 #include "planning.h"
 
+#include "checkpoint/losses.h"
 #include "family/adapters.h"
 #include "family/family.h"
 #include "family/model_class.h"
@@ -40,6 +41,16 @@ static rs_status fail_without_rules(const rs_plan *target, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     const rs_shard *example = NULL;
     size_t count = 0;
+    if (model->misfit && !model->config)
+        return rs_fail(err, RS_EUNSUPPORTED, "%s cannot be written as %s: %s", target->source->path,
+                       target->metadata.format, model->misfit);
+    RS_EACH (state, target->source->extra_states)
+        if (state->is_of_model && state->is_portable && state->format && !model->family &&
+            !rs_same(state->name, RS_STATE_ADAPTERS) && !rs_plan_keeps(target, state->name))
+            return rs_fail(err, RS_EUNSUPPORTED,
+                           "%s cannot be written as %s, which has no place for %s. Rules that "
+                           "account for it (see docs/families.md) can convert the original",
+                           target->source->path, target->metadata.format, state->what);
     rs_error_set(err, RS_EUSAGE, "no rule says how to split, fuse, place or transpose");
     explain_missing_family(target, err);
     RS_EACH (shard, target->source->layout.shards) {

@@ -3,22 +3,29 @@
 
 #include "checkpoint/losses.h"
 
+/* Hidden files that file managers, Git and Trainers make again by themselves. */
+#define DISPOSABLE ".DS_Store ._* .gitattributes .gitignore .gitkeep .*_done .lock"
+
 /* One file is easily shared, and nobody would see the tokens or keys inside it. */
 static rs_status leave_hidden_files(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
-    const char *hidden = NULL;
+    const char *lost = NULL;
     size_t kept = 0;
     RS_EACH (attachment, metadata->attachments) {
-        if (attachment->belonging == RS_OF_RUN && !attachment->state &&
-            (attachment->name[0] == '.' || strstr(attachment->name, "/.")))
-            hidden = attachment->name;
-        else
+        const char *name = attachment->name;
+        const char *slash = strrchr(name, '/');
+        bool is_hidden = attachment->belonging == RS_OF_RUN && !attachment->state &&
+                         (name[0] == '.' || strstr(name, "/."));
+        if (!is_hidden)
             metadata->attachments.items[kept++] = *attachment;
+        else if (!lost && !rs_file_name_matches(DISPOSABLE, slash ? slash + 1 : name, 0))
+            lost = name;
     }
     metadata->attachments.count = kept;
-    return hidden ? rs_note(&target->report.notes, err, "hidden files, such as %s, stay behind",
-                            hidden)
-                  : RS_OK;
+    if (!lost)
+        return RS_OK;
+    return rs_plan_lose(target, "hidden-files", err,
+                        "hidden files such as %s, which are never packed into one file", lost);
 }
 
 rs_status rs_whole_choose_attachments(rs_plan *target, uint64_t most_bytes, rs_error *err) {
@@ -36,7 +43,8 @@ rs_status rs_whole_choose_attachments(rs_plan *target, uint64_t most_bytes, rs_e
         }
         if (fits)
             break;
-        RS_TRY(rs_plan_lose(target, largest->state ? largest->state : RS_STATE_FILES, err,
+        const char *name = largest->ranks ? "random-states" : RS_STATE_FILES;
+        RS_TRY(rs_plan_lose(target, largest->state ? largest->state : name, err,
                             "%s, as the format has room for only %s of other files", largest->name,
                             rs_bytes_label(most_bytes).text));
         rs_attachment *end = metadata->attachments.items + --metadata->attachments.count;

@@ -16,6 +16,8 @@
  */
 #define MOST_EDITED_BYTES (64 * RS_MIB)
 
+#define TRAINER_STATE "trainer_state.json"
+
 static void put_file(rs_json_writer *json, const char *name, const rs_file *file) {
     rs_arena scratch = {0};
     rs_text checksums = {.arena = &scratch};
@@ -94,11 +96,35 @@ static rs_status open_editable(rs_source *source, const char *name, const json_o
                    "%s has changed since the checkpoint was written, and is taken as it is", name);
 }
 
-/* Without the optimizer, damage counts only in the files that the reader opens. */
+/* Users edit a Trainer's state to change its limits. That is no damage while it is valid JSON and
+ * gives the step that the checkpoint was written at. */
+static rs_status is_same_step(bool *out, rs_source *source, rs_arena *scratch, rs_error *err) {
+    size_t index;
+    json_object *state = NULL;
+    int64_t step;
+    int64_t written;
+    rs_status status = rs_source_open(&index, source, TRAINER_STATE, err);
+    if (status == RS_OK)
+        status = rs_json_load(&state, source->metadata->files.items[index], scratch, err);
+    if (status == RS_EIO || status == RS_ENOMEM)
+        return status;
+    *out = status == RS_OK && rs_json_integer(&step, rs_json_get(state, "global_step")) &&
+           (!rs_json_integer(&written, rs_json_get(rs_json_get(source->manifest, "run"), "step")) ||
+            step == written);
+    return RS_OK;
+}
+
+/* A pointer file may be written again if it still names the step that the manifest lists.
+ * Without the optimizer, damage counts only in the files that the reader opens. */
 static rs_status open_entry(rs_source *source, const char *name, const json_object *entry,
-                            void *block, rs_error *err) {
+                            bool points_at_listed, void *block, rs_error *err) {
     rs_arena *arena = source->metadata->arena;
-    if (rs_path_is_confined(name) && rs_is_editable(source, name))
+    bool is_editable =
+        rs_is_editable(source, name) ||
+        (points_at_listed && rs_file_has_role(source->formats, name, RS_FILE_POINTER));
+    if (rs_same(name, TRAINER_STATE) && rs_source_has(source, name))
+        RS_TRY_IN_SCRATCH(scratch, is_same_step(&is_editable, source, &scratch, err));
+    if (rs_path_is_confined(name) && is_editable)
         return open_editable(source, name, entry, block, err);
     rs_status status = open_listed(source, name, entry, block, err);
     /* Only a native checkpoint cannot be read without its manifest. */
@@ -116,7 +142,7 @@ static rs_status open_entry(rs_source *source, const char *name, const json_obje
 
 /* A job that resumed from our folder may have saved in it again, of which the manifest knows
  * nothing. */
-static rs_status forget_if_outdated(rs_source *source, rs_error *err) {
+static rs_status forget_if_outdated(bool *points_at_listed, rs_source *source, rs_error *err) {
     const char *recorded = rs_json_string(rs_json_get(source->manifest, "format"));
     const char *step = NULL;
     bool is_saved_over = false;
@@ -126,10 +152,11 @@ static rs_status forget_if_outdated(rs_source *source, rs_error *err) {
         if (rs_same((*format)->name, recorded) && (*format)->is_saved_over)
             RS_TRY((*format)->is_saved_over(&is_saved_over, source, err));
     }
-    bool has_other_step = step && rs_source_has(source, step);
+    *points_at_listed = false;
     RS_JSON_EACH (entry, rs_json_get(source->manifest, "files"))
         if (step && rs_starts_with(entry.key, step) && entry.key[strlen(step)] == '/')
-            has_other_step = false;
+            *points_at_listed = true;
+    bool has_other_step = step && rs_source_has(source, step) && !*points_at_listed;
     if (!has_other_step && !is_saved_over)
         return RS_OK;
     source->manifest = NULL;
@@ -151,12 +178,13 @@ static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {
                        file->path);
     if (rs_json_parse(&source->manifest, text, file->size, source->metadata->arena, err) != RS_OK)
         return rs_wrap(err, "%s", file->path);
-    RS_TRY(forget_if_outdated(source, err));
+    bool points_at_listed;
+    RS_TRY(forget_if_outdated(&points_at_listed, source, err));
     rs_faults *faults = source->options->faults;
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
     RS_JSON_EACH (entry, rs_json_get(source->manifest, "files"))
-        RS_TRY(open_entry(source, entry.key, entry.value, block, err));
+        RS_TRY(open_entry(source, entry.key, entry.value, points_at_listed, block, err));
     return rs_stop_at_faults(faults, err);
 }
 

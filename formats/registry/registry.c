@@ -198,8 +198,8 @@ rs_status rs_source_fail_unknown(const rs_source *source, rs_status status, rs_e
     return status;
 }
 
-static rs_status find_beside(bool *out, struct stat *status, const rs_source *source,
-                             const char *name, rs_error *err) {
+rs_status rs_source_stat(bool *out, struct stat *status, const rs_source *source, const char *name,
+                         rs_error *err) {
     const rs_io *io = rs_disk_io(source->disk);
     const char *path;
     RS_TRY(rs_path_join(&path, source->folder, name, source->metadata->arena, err));
@@ -215,14 +215,14 @@ static rs_status refuse_unfinished(const rs_source *source, rs_error *err) {
     struct stat own;
     struct stat other;
     bool found;
-    RS_TRY(find_beside(&found, &other, source, "../new", err));
+    RS_TRY(rs_source_stat(&found, &other, source, "../new", err));
     if (found)
-        RS_TRY(find_beside(&found, &own, source, ".", err));
+        RS_TRY(rs_source_stat(&found, &own, source, ".", err));
     if (!found || own.st_ino != other.st_ino)
         return RS_OK;
-    RS_TRY(find_beside(&found, &other, source, "../lock", err));
+    RS_TRY(rs_source_stat(&found, &other, source, "../lock", err));
     if (!found)
-        RS_TRY(find_beside(&found, &other, source, "../journal", err));
+        RS_TRY(rs_source_stat(&found, &other, source, "../journal", err));
     if (!found)
         return RS_OK;
     return rs_fail(err, RS_ECORRUPT,

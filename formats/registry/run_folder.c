@@ -3,9 +3,13 @@
 
 #include "open.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 #define MAX_STEP_DIGITS 18 /* fits an int64_t */
+/* Copying a run folder gives its files new times in any order, so a small difference is no
+ * evidence. */
+#define COPYING_SECONDS 60
 
 static int by_step_descending(const void *left, const void *right) {
     return rs_compare_u64(((const rs_run_entry *)right)->step, ((const rs_run_entry *)left)->step);
@@ -30,10 +34,75 @@ rs_status rs_run_folder_scan(rs_run_entries *out, const char *folder, const rs_n
     return RS_OK;
 }
 
+/* The step in the trainer_state.json of a subfolder of the run, or RS_UNKNOWN. */
+static rs_status recorded_step(int64_t *out, const rs_source *run, const char *folder,
+                               rs_arena *scratch, rs_error *err) {
+    const char *name;
+    const char *path;
+    struct stat found;
+    bool exists;
+    rs_file *file;
+    json_object *state = NULL;
+    *out = RS_UNKNOWN;
+    RS_TRY(rs_path_join(&name, folder, "trainer_state.json", scratch, err));
+    RS_TRY(rs_source_stat(&exists, &found, run, name, err));
+    if (!exists || !S_ISREG(found.st_mode))
+        return RS_OK;
+    RS_TRY(rs_path_join(&path, run->folder, name, scratch, err));
+    rs_status status = rs_file_open(&file, run->disk, path, err);
+    if (status == RS_EIO && errno == EACCES)
+        return RS_OK;
+    if (status == RS_OK)
+        status = rs_json_load(&state, file, scratch, err);
+    if (status == RS_EIO || status == RS_ENOMEM)
+        return status;
+    if (status != RS_OK || !rs_json_integer(out, rs_json_get(state, "global_step")))
+        *out = RS_UNKNOWN;
+    return RS_OK;
+}
+
+/* A save under another name, such as checkpoint-final, may be later than every checkpoint-N. */
+static rs_status refuse_later_save(const rs_source *run, const rs_run_entries *saves,
+                                   int64_t chosen_step, const char *chosen, rs_error *err) {
+    RS_EACH (name, run->names) {
+        int64_t step = RS_UNKNOWN;
+        bool is_numbered = false;
+        RS_EACH (save, *saves)
+            is_numbered |= rs_same(save->name, *name);
+        if (!is_numbered)
+            RS_TRY_IN_SCRATCH(scratch, recorded_step(&step, run, *name, &scratch, err));
+        if (step != RS_UNKNOWN && step > chosen_step)
+            return rs_fail(err, RS_EUSAGE,
+                           "%s/%s is at step %" PRId64
+                           ", later than %s; give the path of the one that you want",
+                           run->folder, *name, step, chosen);
+    }
+    return RS_OK;
+}
+
+/* Weights that record no step are the run's final ones only if nothing was saved after them. */
+static rs_status refuse_older_top(const rs_source *top, const rs_run_entry *newest, rs_error *err) {
+    const rs_metadata *metadata = top->metadata;
+    struct stat weights;
+    struct stat save;
+    if (metadata->extents.count == 0)
+        return RS_OK;
+    const char *path = metadata->files.items[metadata->extents.items[0].file]->path;
+    RS_TRY(rs_path_status(&weights, top->disk, path, true, err));
+    RS_TRY(rs_path_status(&save, top->disk, newest->path, true, err));
+    if (weights.st_mtime + COPYING_SECONDS >= save.st_mtime)
+        return RS_OK;
+    return rs_fail(err, RS_EUSAGE,
+                   "%s records no step, and is older than %s. Give that path, or %s/. for the "
+                   "weights in the run folder itself",
+                   path, newest->path, top->folder);
+}
+
 /* Whether a checkpoint at the top of the run folder is preferred to the newest checkpoint-N. It may
  * be a Trainer's final weights, which need not record a step, or what the run started from. */
-static rs_status prefer_top(bool *out, rs_source *top, int64_t newest, rs_error *err) {
+static rs_status prefer_top(bool *out, rs_source *top, const rs_run_entries *saves, rs_error *err) {
     const rs_metadata *metadata = top->metadata;
+    int64_t newest = saves->items[0].step;
     int64_t step = metadata->run.step;
     json_object *state = NULL;
     if (step == RS_UNKNOWN && !top->manifest)
@@ -45,7 +114,11 @@ static rs_status prefer_top(bool *out, rs_source *top, int64_t newest, rs_error 
     else
         *out = top->options->prefers_final_weights &&
                (step == RS_UNKNOWN ? !top->manifest : step >= newest);
-    return RS_OK;
+    if (!*out)
+        return RS_OK;
+    if (step == RS_UNKNOWN)
+        return refuse_older_top(top, &saves->items[0], err);
+    return refuse_later_save(top, saves, step, "the checkpoint beside it", err);
 }
 
 /* Going back to an older step is the user's decision, so the message only names the one to give. */
@@ -80,7 +153,7 @@ static rs_status open_run(rs_source *out, const rs_source *run, const rs_run_ent
     bool takes_top = false;
     rs_status status = rs_source_read(&top, run->folder, arena, err);
     if (status == RS_OK && top.metadata->format)
-        RS_TRY(prefer_top(&takes_top, &top, saves->items[0].step, err));
+        RS_TRY(prefer_top(&takes_top, &top, saves, err));
     else if (status == RS_EIO || status == RS_ENOMEM || run->options->prefers_final_weights)
         RS_TRY(status);
     if (takes_top) {
@@ -88,6 +161,7 @@ static rs_status open_run(rs_source *out, const rs_source *run, const rs_run_ent
         return rs_note(&out->notes, err, "this is the checkpoint in %s itself, not %s", run->folder,
                        saves->items[0].name);
     }
+    RS_TRY(refuse_later_save(run, saves, saves->items[0].step, saves->items[0].path, err));
     rs_source newest = {.disk = run->disk, .options = run->options};
     status = rs_source_read(&newest, saves->items[0].path, arena, err);
     *out = newest;
@@ -108,7 +182,8 @@ static rs_status open_any(rs_source *out, const char *path, const rs_open_option
     rs_run_entries saves = {0};
     *out = (rs_source){0};
     RS_TRY(rs_source_begin(&source, path, arena, err));
-    if (options->further_folders.count == 0)
+    /* RUN/. is the checkpoint in the run folder itself. */
+    if (options->further_folders.count == 0 && !rs_ends_with(path, "/."))
         RS_TRY(rs_run_folder_scan(&saves, source.folder, &source.names, false, arena, err));
     if (saves.count > 0)
         return open_run(out, &source, &saves, err);

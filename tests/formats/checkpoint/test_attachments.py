@@ -59,9 +59,10 @@ def model(tmp_path):
 @pytest.mark.parametrize("middle", ["paddle", "paddle-unified", *OURS])
 def test_every_file_of_a_job_comes_through(tmp_path, job, middle):
     names = OF_MODEL + UNKNOWN + PRIVATE
-    between = convert(with_files(job, *names), tmp_path / "between", "--to", middle)
-    out = convert(between, tmp_path / "out", "--to", "paddle", "--sharding", 3)
     hidden = [".env", "1_Pooling/.token"] if middle in ("safetensors", "hdf5") else []
+    drop = ["--drop", "hidden-files"] if hidden else []
+    between = convert(with_files(job, *names), tmp_path / "between", "--to", middle, *drop)
+    out = convert(between, tmp_path / "out", "--to", "paddle", "--sharding", 3)
     assert present(out, names) == [name for name in names if name not in hidden]
     assert present(convert(between, tmp_path / "hf", "--to", "hf"), names) == OF_MODEL
     reshard("verify", out)
@@ -114,9 +115,39 @@ def test_other_saves_and_links_to_folders_stay_behind(tmp_path, job):
     (job / "nowhere").symlink_to(tmp_path / "absent")
     os.mkfifo(job / "pipe")
     (job / "linked.txt").symlink_to(with_files(tmp_path, "linked.txt") / "linked.txt")
+    (job / "last").symlink_to(job / "best")
+    (job / "data").symlink_to(with_files(tmp_path / "data", "a.bin"))
+    message = refusal(job, tmp_path / "out")
+    assert "data, which is a link" in message
+    assert message.endswith("--drop links\n")
+    (job / "data").unlink()
     out = convert(job, tmp_path / "out")
     assert present(out, [*others, "loop", "nowhere", "pipe", "linked.txt"]) == ["linked.txt"]
     assert not (out / "linked.txt").is_symlink()
+
+
+def test_users_folders_may_be_named_like_steps(tmp_path, job):
+    names = ["eval/step-2/predictions.txt", "samples/iter_2/a.txt"]
+    save = "old/checkpoint-1/trainer_state.json"
+    out = convert(with_files(job, *names, save), tmp_path / "out")
+    assert present(out, [*names, save]) == names
+
+
+def test_one_file_refuses_hidden_files_that_matter(tmp_path, job):
+    convert(with_files(job, ".DS_Store", ".checkpoint_done"), tmp_path / "a.h5")
+    assert refusal(with_files(job, ".env"), tmp_path / "b.h5").endswith("--drop hidden-files\n")
+
+
+def test_unknown_files_that_differ_by_node_are_refused(tmp_path, job):
+    other = with_files(tmp_path / "node1", "table.bin", "train.log")
+    with_files(job, "table.bin", "train.log")
+    (other / "train.log").write_text("node 1")
+    reshard("convert", job, other, tmp_path / "same")
+    (other / "table.bin").write_text("node 1")
+    arguments = ["convert", job, other, tmp_path / "out"]
+    assert reshard(*arguments, status=2).stderr.endswith("--drop node-files\n")
+    reshard(*arguments, "--drop", "node-files")
+    assert present(tmp_path / "out", ["table.bin"])
 
 
 def test_name_that_json_cannot_hold_is_refused(tmp_path, job):
@@ -165,6 +196,22 @@ def test_data_position_fits_only_its_ranks(tmp_path, job, middle):
     assert not present(out, ["dataloader_rank1.pt"])
 
 
+@pytest.mark.parametrize("name", ["model_state_avg.tp01.pdparams", "buffers_rank1.pt"])
+def test_unknown_tensors_of_one_rank_fit_only_its_topology(tmp_path, job, name):
+    assert present(convert(with_files(job, name), tmp_path / "same"), [name])
+    assert refusal(job, tmp_path / "out", "--tp", 2).endswith("--drop rank-state\n")
+    assert not present(convert(job, tmp_path / "out", "--tp", 2, "--drop", "rank-state"), [name])
+
+
+@pytest.mark.parametrize("middle", OURS)
+def test_random_states_come_back_to_their_ranks(tmp_path, job, middle):
+    names = ["rng_state_2.pth"]
+    between = convert(with_files(job, *names), tmp_path / "between", "--to", middle)
+    flags = ["--to", "paddle", "--sharding"]
+    assert present(convert(between, tmp_path / "same", *flags, 2), names)
+    assert not present(convert(between, tmp_path / "other", *flags, 4), names)
+
+
 def test_weights_only_does_not_accept_the_loss_of_adapters(tmp_path, model):
     with_files(model, "adapter_model.safetensors", "adapter_config.json")
     assert "--drop adapters" in refusal(model, tmp_path / "out.safetensors", "--weights-only")
@@ -188,6 +235,27 @@ def test_editing_a_tokenizer_is_no_damage(tmp_path, job, to, edited):
     assert any("tokenizer.json" in note for note in result["notes"])
     out = convert(saved, tmp_path / "out", "--to", "hf") / "tokenizer.json"
     assert (out.read_bytes() if out.exists() else None) == edited
+
+
+def test_trainers_state_may_be_edited_but_for_its_step(tmp_path, job):
+    saved = convert(job, tmp_path / "saved")
+    with editing(saved / "trainer_state.json") as state:
+        state["max_steps"] = 4000
+    assert any("trainer_state.json" in note for note in report("verify", saved)["notes"])
+    assert load(convert(saved, tmp_path / "out") / "trainer_state.json")["max_steps"] == 4000
+    with editing(saved / "trainer_state.json") as state:
+        state["global_step"] += 1
+    reshard("verify", saved, status=1)
+
+
+def test_pointer_file_may_be_written_again(tmp_path):
+    saved = tmp_path / "saved"
+    convert(HF_MODEL, saved, "--to", "deepspeed")
+    tag = (saved / "latest").read_text()
+    (saved / "latest").write_text(tag + "\n")
+    reshard("verify", saved)
+    (saved / "latest").write_text(tag + "7")
+    reshard("verify", saved, status=1)
 
 
 def test_changed_state_file_is_damage(tmp_path, job):

@@ -1,0 +1,63 @@
+"""No save of a run folder hides a later one, and --force knows whose files it holds."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from support import DATA
+from support.program import convert, refusal, report, reshard
+
+HF_MODEL = DATA / "huggingface" / "llama"
+
+
+def save(folder, step=None):
+    shutil.copytree(HF_MODEL, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    if step:
+        (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    return folder
+
+
+def test_weights_without_a_step_are_final_only_if_no_save_followed(tmp_path):
+    run = tmp_path / "run"
+    save(run / "checkpoint-4", 4)
+    save(run)
+    assert report("convert", run, tmp_path / "final", "--weights-only")["source"] == str(run)
+    for file in run.glob("*.safetensors"):
+        os.utime(file, (1e9, 1e9))
+    message = refusal(run, tmp_path / "out", "--weights-only")
+    assert f"{run}/checkpoint-4" in message
+    assert f"{run}/. " in message
+    source = report("convert", f"{run}/.", tmp_path / "out", "--weights-only")["source"]
+    assert "checkpoint-4" not in source
+
+
+@pytest.mark.parametrize("name", ["checkpoint-final", "step-4", "tmp-checkpoint-4"])
+def test_later_save_under_another_name_is_named(tmp_path, name):
+    run = tmp_path / "run"
+    save(run / "checkpoint-2", 2)
+    save(run / name, 2)
+    assert report("inspect", run)["path"] == str(run / "checkpoint-2")
+    save(run / name, 4)
+    message = refusal(run, tmp_path / "out", "--to", "hf")
+    assert name in message
+    assert "checkpoint-2" in message
+
+
+def test_force_replaces_what_the_framework_saved_along(tmp_path):
+    trainers = save(tmp_path / "trainers", 2)
+    (trainers / "optimizer.pt").write_bytes(b"state")
+    reshard("convert", HF_MODEL, trainers, "--force")
+    zero = convert(HF_MODEL, tmp_path / "zero", "--to", "deepspeed")
+    for name in "reshard.json", "config.json":
+        (zero / name).unlink(missing_ok=True)
+    (zero / "zero_to_torch.py").write_text("pass")
+    reshard("convert", HF_MODEL, zero, "--force")
+
+
+def test_force_keeps_a_config_that_the_framework_never_saves(tmp_path):
+    dcp = convert(HF_MODEL, tmp_path / "dcp", "--to", "dcp")
+    (dcp / "reshard.json").unlink()
+    shutil.copyfile(HF_MODEL / "config.json", dcp / "config.json")
+    assert "config.json" in reshard("convert", HF_MODEL, dcp, "--force", status=2).stderr
