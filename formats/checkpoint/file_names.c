@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 /* Names that are conventions of the whole field, or reshard's own. */
+/* NOLINTBEGIN(bugprone-suspicious-missing-comma): long lists continue on the next line. */
 static const char *const common_names[RS_FILE_ROLE_COUNT] = {
     [RS_FILE_LOG] = ".* *.log log.txt logs log runs wandb tensorboard *tfevents* nohup.out slurm-* "
                     "args.json __pycache__ metrics.jsonl timers.jsonl",
@@ -22,6 +23,7 @@ static const char *const common_names[RS_FILE_ROLE_COUNT] = {
     [RS_FILE_TENSORS] = "*.safetensors",
     [RS_FILE_MARK_OF_SAVE] = "reshard.json",
 };
+/* NOLINTEND(bugprone-suspicious-missing-comma) */
 
 bool rs_file_name_matches(const char *patterns, const char *name, int flags) {
     for (const char *at = patterns; at && *at; at += strspn(at, " ")) {
