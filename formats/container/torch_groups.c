@@ -3,6 +3,7 @@
  */
 #include "container/torch_module.h"
 
+#include "checkpoint/adam_steps.h"
 #include "checkpoint/losses.h"
 
 #include <math.h>
@@ -370,7 +371,7 @@ rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_plan *target, rs_error
                        "%s has optimizer state but records no step, so a job could not resume from "
                        "it; use --weights-only",
                        target->source->path);
-    plan->adam_step = rs_run_optimizer_step(&metadata->run);
+    RS_TRY(rs_plan_adam_steps(&plan->adam_step, target, err));
     group_planner g = {
         .plan = plan,
         .target = target,

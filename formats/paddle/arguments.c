@@ -3,6 +3,7 @@
 #include "saved.h"
 
 #define RECORD_KEY "training_args"
+#define OMITS_OPTIMIZER_KEY "ignore_save_lr_and_optim"
 
 const char *const rs_degree_names[RS_AXIS_COUNT][2] = {
     [RS_AXIS_TP] = {"tensor_parallel_degree", "tensor_model_parallel_size"},
@@ -62,7 +63,7 @@ static void describe_job(rs_paddle_job *job, const rs_py *members) {
     job->strategy = find_strategy(members);
     job->overlap = has_word(members, "pipeline_parallel_config", "enable_sharding_comm_overlap");
     job->is_fp16 = rs_py_is_true(rs_py_get(members, "fp16"));
-    job->omits_optimizer = rs_py_is_true(rs_py_get(members, "ignore_save_lr_and_optim"));
+    job->omits_optimizer = rs_py_is_true(rs_py_get(members, OMITS_OPTIMIZER_KEY));
 }
 
 /* Records the batch under the names that all formats use. */
@@ -86,7 +87,45 @@ static rs_status keep_batch(rs_metadata *metadata, const rs_paddle_job *job, con
     return rs_paddle_keep_scalars(metadata, NULL, &sizes, err);
 }
 
-/* A file that cannot be understood travels like any unknown one. */
+bool rs_paddle_job_saves_optimizer(const rs_source *source) {
+    rs_arena arena = {0};
+    rs_error *err = source->probe_failure;
+    const char *path;
+    rs_path_kind kind;
+    rs_file *file;
+    rs_py *arguments;
+    const rs_py *omits = NULL;
+    if (rs_source_has(source, RS_ARGUMENTS_NAME) &&
+        rs_source_locate(&path, &kind, source, RS_ARGUMENTS_NAME, err) == RS_OK &&
+        rs_file_open(&file, source->disk, path, err) == RS_OK &&
+        rs_pickle_load(&arguments, file, NULL, &arena, err) == RS_OK)
+        omits = rs_py_get(members_of(arguments), OMITS_OPTIMIZER_KEY);
+    bool saves = omits && !rs_py_is_true(omits);
+    rs_arena_free(&arena);
+    return saves;
+}
+
+/* Gives NULL for a file that is valid but not understood, which travels like any unknown one. A
+ * pickle that does not end with the STOP opcode was cut. */
+static rs_status load_arguments(rs_py **out, rs_file *file, const rs_source *source,
+                                rs_arena *scratch, rs_error *err) {
+    rs_status status = rs_pickle_load(out, file, NULL, scratch, err);
+    char first = '\x80';
+    char last = 0;
+    if (status == RS_OK || status == RS_EIO || status == RS_ENOMEM)
+        return status;
+    *out = NULL;
+    if (file->size > 0) {
+        RS_TRY(rs_file_read(&first, file, 0, 1, err));
+        RS_TRY(rs_file_read(&last, file, file->size - 1, 1, err));
+    }
+    if (first != '\x80' || last == '.' || source->options->wants_weights_only)
+        return RS_OK;
+    return rs_fail(err, RS_ECORRUPT,
+                   "%s is cut short at byte %" PRIu64 "; copy it again, or remove it", file->path,
+                   file->size);
+}
+
 rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena *scratch,
                                    rs_error *err) {
     rs_metadata *metadata = source->metadata;
@@ -96,8 +135,9 @@ rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena 
     if (!rs_source_has(source, RS_ARGUMENTS_NAME))
         return RS_OK;
     RS_TRY(rs_source_open(&file, source, RS_ARGUMENTS_NAME, err));
-    if (rs_pickle_load(&arguments, metadata->files.items[file], NULL, scratch, err) != RS_OK)
-        return err->status == RS_EIO || err->status == RS_ENOMEM ? err->status : RS_OK;
+    RS_TRY(load_arguments(&arguments, metadata->files.items[file], source, scratch, err));
+    if (!arguments)
+        return RS_OK;
     RS_TRY(rs_source_ignore(source, RS_ARGUMENTS_NAME, err));
     saved->arguments = metadata->files.items[file];
     const rs_py *members = members_of(arguments);

@@ -8,6 +8,7 @@ typedef struct file_names {
     int named[RS_AXIS_COUNT]; /* the highest position in a file name, plus 1 */
     bool weights_name_shards;
     bool has_weights;
+    bool has_optimizer;
     const char *degrees_file; /* the file that records the degrees, or NULL */
 } file_names;
 
@@ -18,7 +19,7 @@ static file_names count_names(rs_hybrid_reader *r) {
         rs_rank rank;
         if (!rs_rank_file_parse(&kind, &rank, *name))
             continue;
-        r->has_optimizer |= kind == RS_OPTIMIZER_FILE;
+        found.has_optimizer |= kind == RS_OPTIMIZER_FILE;
         r->is_lora |= kind == RS_ADAPTERS_FILE;
         r->is_joined |= kind == RS_ADAPTERS_FILE && rank.at[RS_AXIS_TP] < 0;
         r->has_safe_weights |= kind == RS_SAFE_WEIGHTS_FILE;
@@ -57,6 +58,13 @@ static void set_plain_degrees(rs_hybrid_reader *r, file_names *found) {
         topology->tp = (int)tp;
         found->degrees_file = "config.json";
     }
+    if (!r->is_joined || found->named[RS_AXIS_TP] > 0 || found->has_optimizer || r->job.is_known)
+        return;
+    /* PaddleNLP writes -1 here when it joins the ranks' adapters, and also without parallelism. */
+    tp = -1;
+    rs_json_integer(&tp, rs_json_get(r->metadata->model.adapter_config, "tensor_parallel_degree"));
+    r->is_tp_unknown = tp < 1 || tp > RS_MAX_DEGREE;
+    topology->tp = r->is_tp_unknown ? 1 : (int)tp;
 }
 
 static rs_status set_meta_degrees(rs_hybrid_reader *r, file_names *found) {
@@ -193,13 +201,6 @@ static rs_status find_version(rs_hybrid_reader *r) {
     return RS_OK;
 }
 
-/* The Trainer writes the weights first, so a save that was cut off can look like a model. */
-static bool is_torn_save(const rs_hybrid_reader *r) {
-    const char *slash = strrchr(r->metadata->path, '/');
-    return fnmatch("checkpoint-[0-9]*", slash ? slash + 1 : r->metadata->path, 0) == 0 &&
-           !r->source->manifest && !r->job.omits_optimizer;
-}
-
 /* What Paddle's Trainers also save, in files that would look missing or misnamed. */
 static rs_status refuse_other_layouts(const rs_hybrid_reader *r, const file_names *found) {
     const char *path = r->metadata->path;
@@ -272,10 +273,13 @@ static rs_status find_degrees(rs_hybrid_reader *r, file_names *found) {
 rs_status rs_hybrid_discover_ranks(rs_hybrid_reader *r) {
     const rs_open_options *options = r->source->options;
     file_names found = count_names(r);
-    bool should_have_optimizer = rs_source_has(r->source, RS_SCHEDULER_NAME) || is_torn_save(r);
+    bool should_have_optimizer =
+        rs_source_has(r->source, RS_SCHEDULER_NAME) ||
+        (rs_paddle_is_step_folder(r->source) && !r->source->manifest && !r->job.omits_optimizer);
     RS_TRY(refuse_other_layouts(r, &found));
-    r->has_optimizer |= (found.weights_name_shards && !r->job.omits_optimizer) ||
-                        (should_have_optimizer && !options->wants_weights_only);
+    r->has_optimizer = found.has_optimizer ||
+                       (found.weights_name_shards && !r->job.omits_optimizer) ||
+                       (should_have_optimizer && !options->wants_weights_only);
     r->has_optimizer &= !options->skips_optimizer;
     r->names_shards = found.named[RS_AXIS_SHARD] > 0;
     r->names_experts = found.named[RS_AXIS_MOE] > 0;

@@ -37,6 +37,7 @@ typedef struct rs_dist_style {
 typedef struct rs_saved_flex {
     rs_dist_style style; /* of the weights' folder */
     bool is_bare;
+    bool has_nested_optimizer; /* among a bare folder's tensors, which are all read as weights */
     rs_file *meta; /* model_meta.json, which describes the job that saved the EMA; or NULL */
 } rs_saved_flex;
 

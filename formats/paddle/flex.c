@@ -139,6 +139,10 @@ static rs_status plan_files(rs_plan *target, rs_error *err) {
     const rs_saved *saved = rs_source_saved(target);
     const rs_saved_flex *kept = saved && target->reference == target->source ? saved->flex : NULL;
     flex_writer w = {.target = target, .metadata = metadata, .scratch = scratch, .err = err};
+    if (saved && saved->flex && saved->flex->has_nested_optimizer &&
+        (!kept || target->request->dtype != RS_NO_DTYPE))
+        RS_TRY(rs_paddle_lose_files(target, RS_STATE_OPTIMIZER,
+                                    "is carried only without --dtype and --like", err));
     size_t count = rs_layout_cell(&metadata->layout, (rs_cell){0}).end;
     for (size_t index = 0; index < count; index++)
         RS_TRY(list_tensor(&w, index));

@@ -52,6 +52,12 @@ bool rs_flex_probe(const rs_source *source) {
 
 /* ---- Keys. ---- */
 
+static bool matches_any(const char *name, const char *const *patterns) {
+    while (*patterns && fnmatch(*patterns, name, 0) != 0)
+        patterns++;
+    return *patterns != NULL;
+}
+
 static rs_status parse_key(const char **name, int *slot, flex_reader *r, rs_set set,
                            const char *key) {
     *name = key;
@@ -90,9 +96,39 @@ static rs_status add_entry(flex_reader *r, rs_set set, const rs_dist_tensor *sto
     return RS_OK;
 }
 
+/* A bare folder may hold an optimizer's state_dict() beside the model's. Its keys have static
+ * names, which nothing maps to the weights, so only a bare target can hold them. */
+static rs_status add_bare_entries(flex_reader *r) {
+    static const char *const optimizer_keys[] = {"*[._]moment[12]_0",      "*_pow_acc_0",
+                                                 "*.[wb]_[0-9]*_[a-z]*_0", RS_MASTERS_KEY ".*",
+                                                 "*." RS_MASTERS_KEY ".*", NULL};
+    const rs_dist_tensors *all = &r->folders[RS_MODEL_SET];
+    const char *example = NULL;
+    bool has_weights = false;
+    RS_EACH (stored, *all) {
+        bool is_state = matches_any(stored->key, optimizer_keys);
+        example = is_state && !example ? stored->key : example;
+        has_weights |= !is_state;
+    }
+    bool skips_state = has_weights && r->source->options->wants_weights_only;
+    RS_EACH (stored, *all)
+        if (!skips_state || !matches_any(stored->key, optimizer_keys))
+            RS_TRY(add_entry(r, RS_MODEL_SET, stored));
+    if (!example)
+        return RS_OK;
+    r->saved->flex->has_nested_optimizer = true;
+    return rs_metadata_declare(
+        r->metadata,
+        (rs_extra_state){
+            .name = RS_STATE_OPTIMIZER, .format = RS_FLEX, .is_of_model = !has_weights},
+        r->err, "the optimizer's state beside the weights, such as '%s'", example);
+}
+
 static rs_status load_folder(flex_reader *r, rs_set set) {
     RS_TRY(rs_distcp_load(&r->folders[set], set == RS_MODEL_SET ? &r->saved->flex->style : NULL,
                           r->source, r->is_bare ? NULL : rs_flex_folders[set], r->scratch, r->err));
+    if (r->is_bare)
+        return add_bare_entries(r);
     RS_EACH (stored, r->folders[set])
         RS_TRY(add_entry(r, set, stored));
     return RS_OK;
@@ -133,12 +169,6 @@ static uint64_t count_cuts(const rs_dist_tensor *stored, int axis) {
         if (size == 0 || part->box.shape.dims[axis] != size || part->box.offset[axis] % size != 0)
             return 0;
     return stored->shape.dims[axis] % size == 0 ? stored->shape.dims[axis] / size : 0;
-}
-
-static bool matches_any(const char *name, const char *const *patterns) {
-    while (*patterns && fnmatch(*patterns, name, 0) != 0)
-        patterns++;
-    return *patterns != NULL;
 }
 
 /* Without a rule, only the name can show that a tensor cut along its outputs is not fused. A
@@ -258,6 +288,8 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     r.saved->flex->is_bare = r.is_bare;
     rs_paddle_find_trainer(source, true);
     RS_TRY(load_folders(&r));
+    if (!r.is_bare)
+        RS_TRY(rs_paddle_check_complete(source, rs_flex_folders[RS_OPTIMIZER_SET], err));
     RS_TRY(rs_bind(rs_source_binding(source, RS_PADDLE), &r.stored_tensors, err));
     RS_NEW(r.tensors, r.stored_tensors.count, scratch, err);
     RS_EACH (e, r.entries)

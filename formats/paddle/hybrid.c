@@ -41,6 +41,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         RS_TRY(rs_hybrid_check_swaps(&r));
     }
     RS_TRY(rs_entries_declare(&r));
+    RS_TRY(rs_paddle_check_complete(source, "optimizer.pdopt", err));
     return saved->has_optimizer ? rs_paddle_note_frozen(source, err) : RS_OK;
 }
 

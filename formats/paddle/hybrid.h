@@ -92,6 +92,7 @@ typedef struct rs_hybrid_reader {
     bool has_optimizer;
     bool takes_only_masters; /* the moments are skipped, but the weights need the masters */
     bool is_strategy_known;
+    bool is_tp_unknown; /* the adapters may be joined, and no file says from how many ranks */
     rs_error *err;
 } rs_hybrid_reader;
 

@@ -1,5 +1,5 @@
 /* The stored tensors of a hybrid checkpoint: their names, shapes and weights. */
-#include "hybrid.h"
+#include "structured.h"
 
 #include "container/items.h"
 #include "container/safetensors.h"
@@ -256,6 +256,20 @@ static rs_status name_joined(rs_hybrid_reader *r) {
     return rs_predict_static_names(metadata, r->err);
 }
 
+/* The order of a joined gate_up adapter's columns depends on the number of ranks. */
+static rs_status check_joined_order(const rs_hybrid_reader *r) {
+    const rs_layout *layout = &r->metadata->layout;
+    RS_EACH (shard, layout->shards)
+        if (r->is_tp_unknown && rs_recipe_is_in_rank_order(rs_layout_recipe(layout, shard->name)))
+            return rs_fail(
+                r->err, RS_EUSAGE,
+                "%s: the order of the columns of '%s' depends on the job's tensor-parallel "
+                "degree, which no file records; put back " RS_ARGUMENTS_NAME ", or set "
+                "tensor_parallel_degree in a copy's " RS_LORA_CONFIG_NAME,
+                r->metadata->path, shard->name);
+    return RS_OK;
+}
+
 rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
     rs_layout *layout = &r->metadata->layout;
     weight_reader w = {.r = r};
@@ -273,6 +287,7 @@ rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
     }
     layout->is_reference = true;
     RS_TRY(check_stage_order(&w));
+    RS_TRY(check_joined_order(r));
     RS_TRY(add_weights(&w));
     if (r->is_joined && !w.static_names.items[0])
         RS_TRY(name_joined(r));

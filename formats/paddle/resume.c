@@ -221,8 +221,15 @@ static void print_flags(rs_plan *target, const json_object *given) {
     rs_text *line = &target->report.resume_with;
     const char *start =
         rs_model_omits_base(&target->metadata.model) ? "--lora_path" : "--model_name_or_path";
-    rs_text_printf(line, "%s ", rs_paddle_resumes(target) ? "--resume_from_checkpoint" : start);
+    /* The unified loader fails on an optimizer without tensors, as before the first step. */
+    bool starts_afresh = rs_same(target->metadata.format, RS_UNIFIED) &&
+                         rs_paddle_resumes(target) && !rs_model_is_trained(&target->metadata.model);
+    rs_text_printf(line, "%s ",
+                   rs_paddle_resumes(target) && !starts_afresh ? "--resume_from_checkpoint"
+                                                               : start);
     rs_text_shell_word(line, target->metadata.path);
+    if (starts_afresh)
+        rs_text_printf(line, " --continue_training true");
     RS_JSON_EACH (flag, given) {
         rs_text_printf(line, " --%s ", flag.key);
         if (rs_json_string(flag.value))

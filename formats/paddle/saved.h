@@ -77,6 +77,12 @@ const rs_saved *rs_saved_by_same_trainer(const rs_plan *target);
 
 /* ---- side_files.c: the scheduler, the loss scaler, and the run state as a whole. ---- */
 
+/* Whether the source is a Trainer's checkpoint-N. It writes the weights first, so a save that was
+ * cut off there can look like a model. */
+bool rs_paddle_is_step_folder(const rs_source *source);
+/* After the tensors are listed: refuses a Trainer's save that lacks its optimizer, its scheduler or
+ * its step. `optimizer` names the file or folder that would hold the first. */
+rs_status rs_paddle_check_complete(const rs_source *source, const char *optimizer, rs_error *err);
 /* Sets the source's run state and format_state. */
 rs_status rs_paddle_read_side_files(rs_saved **out, rs_source *source, rs_error *err);
 /* Puts the scalars of a dict into the run state: under a key of by_format's "paddle", or with NULL
@@ -152,6 +158,8 @@ extern const char *const rs_degree_names[RS_AXIS_COUNT][2];
 
 rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena *scratch,
                                    rs_error *err);
+/* For a probe: whether training_args.bin is that of a Paddle job which saves its optimizer. */
+bool rs_paddle_job_saves_optimizer(const rs_source *source);
 /* A scalar argument of the job that began the run, or NULL. */
 const json_object *rs_paddle_argument(const rs_metadata *metadata, const char *name);
 /* Plans the source's file, with new values for those of `changes` that it has. */

@@ -146,6 +146,43 @@ rs_status rs_paddle_read_side_files(rs_saved **out, rs_source *source, rs_error 
     return RS_OK;
 }
 
+bool rs_paddle_is_step_folder(const rs_source *source) {
+    const char *slash = strrchr(source->folder, '/');
+    return fnmatch("checkpoint-[0-9]*", slash ? slash + 1 : source->folder, 0) == 0;
+}
+
+rs_status rs_paddle_check_complete(const rs_source *source, const char *optimizer, rs_error *err) {
+    const rs_metadata *metadata = source->metadata;
+    const rs_saved *saved = metadata->format_state;
+    bool has_state =
+        rs_source_has(source, RS_STATE_NAME) || rs_source_has(source, RS_PICKLED_STATE_NAME);
+    const char *missing = NULL;
+    const char *content = NULL;
+    /* reshard.json lists the files of a folder that we wrote. */
+    if (source->manifest || source->options->wants_weights_only || saved->job.omits_optimizer)
+        return RS_OK;
+    if (!saved->has_optimizer) {
+        bool is_trainers = rs_paddle_is_step_folder(source) && (has_state || saved->arguments);
+        if (metadata->run.step == 0 || (!is_trainers && !saved->scheduler))
+            return RS_OK;
+        missing = optimizer;
+        content = "optimizer";
+    } else if (saved->arguments && !saved->scheduler) {
+        missing = RS_SCHEDULER_NAME;
+        content = "schedule";
+    } else if (saved->arguments && !has_state) {
+        bool is_pickled = rs_paddle_argument(metadata, rs_degree_names[RS_AXIS_TP][1]) != NULL;
+        missing = is_pickled ? RS_PICKLED_STATE_NAME : RS_STATE_NAME;
+        content = "step";
+    } else {
+        return RS_OK;
+    }
+    return rs_fail(err, RS_ECORRUPT,
+                   "%s/%s, which holds the %s, is missing; the save may have been cut off (for the "
+                   "weights alone, give --weights-only)",
+                   metadata->path, missing, content);
+}
+
 rs_status rs_paddle_declare_members(rs_metadata *metadata, const json_object *object,
                                     const char *const *known, const char *file, rs_error *err) {
     rs_extra_state state = {.name = RS_PADDLE_CLIENT_STATE, .format = metadata->format};

@@ -74,9 +74,14 @@ static bool is_labelled_numpy(const rs_source *source, const char *name) {
     return is_numpy;
 }
 
-/* Weights alone are in this format if they have Paddle's layout, and otherwise in `hf`. */
+/* Weights alone are in this format if they have Paddle's layout, or are what is left of a Paddle
+ * Trainer's save. Otherwise they are in `hf`. */
 bool rs_unified_probe(const rs_source *source) {
     const char *weights = find_name(source, RS_MODEL_STEM "[-.]*safetensors");
+    if (weights && rs_paddle_is_step_folder(source) && !source->options->wants_weights_only &&
+        !find_name(source, "*.pdopt") && !rs_source_has(source, "reshard.json") &&
+        rs_paddle_job_saves_optimizer(source))
+        return true;
     return find_name(source, RS_OPTIMIZER_STEM "[-.]*safetensors*") ||
            find_name(source, RS_MASTER_STEM "[-.]*safetensors*") ||
            (weights && is_labelled_numpy(source, weights));
@@ -470,6 +475,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(rs_paddle_read_side_files(&r.saved, source, err));
     RS_NEW(r.saved->unified, 1, r.metadata->arena, err);
     RS_TRY(load_sets(&r));
+    RS_TRY(rs_paddle_check_complete(source, RS_OPTIMIZER_STEM RS_INDEX_SUFFIX, err));
     r.trainer = rs_paddle_find_trainer(source, r.is_saved_as_hf);
     RS_TRY(find_slicing(&r));
     RS_TRY(bind(&r));

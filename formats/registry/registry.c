@@ -6,6 +6,7 @@
 #include "open.h"
 #include "registry/manifest.h"
 #include "store/folder.h"
+#include "tensor/beta_powers.h"
 
 #include <ctype.h>
 #include <fnmatch.h>
@@ -156,6 +157,9 @@ static rs_status read_metadata(rs_source *source, const rs_format *format, rs_er
     RS_TRY(format->read(source, err));
     if (source->options->skips_optimizer)
         forget_moments(metadata);
+    int64_t adam_steps = rs_adam_steps(&metadata->model, &metadata->run);
+    if (adam_steps != rs_run_optimizer_step(&metadata->run))
+        metadata->run.optimizer_step = adam_steps;
     RS_TRY(rs_source_attach_rest(source, err));
     RS_TRY(rs_metadata_index(metadata, err));
     RS_TRY_IN_SCRATCH(scratch, rs_metadata_find_overlaps(metadata, &scratch, err));

@@ -1,13 +1,13 @@
 #include "checkpoint/resume.h"
 
 #include "batch.h"
-#include "checkpoint/beta_powers.h"
 #include "checkpoint/framework_options.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/retention.h"
 #include "optimizer.h"
 #include "settings.h"
 #include "store/folder.h"
+#include "tensor/beta_powers.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -197,6 +197,14 @@ static rs_status check_ramp(const rs_train_options *o, const json_object *saved,
                    o->args, o->ramp_unit, before, o->ramp_unit);
 }
 
+/* The checkpoint's run state, with the options' betas where it records none. */
+static rs_run_state run_with_betas(const rs_metadata *checkpoint, const rs_train_options *o) {
+    rs_run_state run = checkpoint->run;
+    run.beta1 = isnan(run.beta1) ? o->beta1 : run.beta1;
+    run.beta2 = isnan(run.beta2) ? o->beta2 : run.beta2;
+    return run;
+}
+
 rs_status rs_resume_plan(rs_counts *out, rs_train_options *o, const rs_topology *topology,
                          const rs_start *start, rs_arena *arena, rs_error *err) {
     const rs_metadata *checkpoint = start->source;
@@ -213,8 +221,9 @@ rs_status rs_resume_plan(rs_counts *out, rs_train_options *o, const rs_topology 
     RS_TRY(rs_train_options_note_changes(o, saved, arena, err));
     if (out->samples == RS_UNKNOWN && !rs_is_unknown_option(o, &o->global_batch))
         out->samples = rs_samples_before(o, out->steps);
+    rs_run_state run = run_with_betas(checkpoint, o);
     if (!o->fresh_optimizer)
-        out->adam_steps = rs_adam_steps(checkpoint, o, *out);
+        out->adam_steps = rs_adam_steps(&checkpoint->model, &run);
     return check_rate(o, saved, *out, checkpoint, arena, err);
 }
 
@@ -246,7 +255,8 @@ static bool is_replaced(const char *name, const rs_metadata *source, const rs_tr
 }
 
 static void add_adam_steps_loss(state_losses *losses, const rs_metadata *source, int64_t steps) {
-    const rs_param *param = rs_param_with_other_powers(source, losses->options, steps);
+    rs_run_state run = run_with_betas(source, losses->options);
+    const rs_param *param = rs_param_with_other_powers(&source->model, &run, steps);
     char what[256];
     if (!param)
         return;
@@ -254,7 +264,7 @@ static void add_adam_steps_loss(state_losses *losses, const rs_metadata *source,
              "Adam's bias correction of '%.120s', whose beta powers are not those of %" PRId64
              " steps; the trainer has one count for all parameters",
              param->name, steps);
-    add_loss(losses, "adam-steps", what);
+    add_loss(losses, RS_STATE_ADAM_STEPS, what);
 }
 
 static void add_training_state_losses(state_losses *losses, const rs_metadata *source,

@@ -195,7 +195,8 @@ def test_scheduler_and_scaler_keep_their_types(tmp_path):
 
 def test_nothing_appears_that_the_job_lacks(tmp_path):
     source = samples.copy("llama/single", tmp_path / "source")
-    (source / "scheduler.pdparams").unlink()
+    for name in "scheduler.pdparams", "training_args.bin":  # as from a loop of its own
+        (source / name).unlink()
     with editing(source / "optimizer.pdopt") as optimizer:
         for key in [key for key in optimizer if "_pow_" in key or key == "LR_Scheduler"]:
             del optimizer[key]

@@ -262,6 +262,7 @@ def test_weights_only(tmp_path, form):
 def test_paddlenlps_weights_alone_are_not_taken_for_hf(tmp_path):
     sample = UNIFIED / "nlp-llama-fused/tp2-sharding2-v2"
     source = copy(sample, tmp_path)
+    (source / "scheduler.pdparams").unlink()  # or it would be a save that has lost its optimizer
     for path in [*source.glob("master_weights*"), *source.glob("optimizer*")]:
         path.unlink()
     expected = {key: fact for key, fact in expected_facts(sample).items() if "/" not in key}
