@@ -270,6 +270,7 @@ const rs_format rs_format_hf = {
         {
             [RS_FILE_LOG] = "*_results.json",
             [RS_FILE_JOB_STATE] = "trainer_state.* training_args.*",
+            /* NOLINTBEGIN(bugprone-suspicious-missing-comma) */
             [RS_FILE_MODEL] =
                 "generation_config.json special_tokens_map.json added_tokens.json normalizer.json "
                 "chat_template* additional_chat_templates *processor_config.json "
@@ -277,6 +278,7 @@ const rs_format rs_format_hf = {
                 "config_sentence_transformers.json [0-9]_[A-Z]* quantize_config.json "
                 "quant_config.json hf_quant_config.json modeling*.py configuration*.py "
                 "tokenization*.py *processing*.py feature_extraction*.py",
+            /* NOLINTEND(bugprone-suspicious-missing-comma) */
             [RS_FILE_RANDOM_STATE] = "rng_state* random_states_*",
             [RS_FILE_ADAPTER_CONFIG] = "adapter_config.json",
             [RS_FILE_ADAPTERS] = "adapter_model.*",
