@@ -423,7 +423,9 @@ def test_a_critics_head_is_taken_as_it_is(tmp_path):
     ours = logical.read(convert(source, tmp_path / "all.safetensors"))
     head = load_dcp(iteration_of(source))["output_layer.weight"]
     assert exactly(ours["output_layer.weight"]) == exactly(head)
-    assert "no rule says" in refusal(source, tmp_path / "hf", "--to", "hf")
+    message = refusal(source, tmp_path / "hf", "--to", "hf")
+    assert "not those of the language model" in message
+    assert "output_layer.weight" in message
 
 
 # ---- Configs and conventions. ----
@@ -504,13 +506,11 @@ def test_only_rules_that_name_a_convention_lift_its_guard(tmp_path, argument):
     convert(source, out, *flags, *WITH_CONFIG)
 
 
-@pytest.mark.parametrize(
-    ("between", "words"), [("native", "no rule says"), ("safetensors", "zero_centered_gamma")]
-)
-def test_a_convention_is_not_forgotten_in_our_own_formats(tmp_path, between, words):
+@pytest.mark.parametrize("between", ["native", "safetensors"])
+def test_a_convention_is_not_forgotten_in_our_own_formats(tmp_path, between):
     source = with_arguments(tmp_path, layernorm_zero_centered_gamma=True)
     middle = convert(source, tmp_path / "middle", "--to", between)
-    assert words in refusal(middle, tmp_path / "out", "--to", "hf", *WITH_CONFIG)
+    assert "zero_centered_gamma" in refusal(middle, tmp_path / "out", "--to", "hf", *WITH_CONFIG)
     ours = convert(middle, tmp_path / "out", "--to", "megatron")
     assert common_of(ours)["args"].state["layernorm_zero_centered_gamma"]
 
