@@ -74,8 +74,8 @@ rs_status rs_megatron_place_layers(rs_megatron_writer *w, const rs_py *settings)
 /* Megatron needs a global batch that is a multiple of dp times the micro-batch. */
 rs_status rs_megatron_keep_batch(rs_megatron_writer *w, int64_t batch) {
     rs_plan *target = w->target;
-    int64_t micro =
-        rs_min(rs_megatron_own_count(target->reference, "micro_batch_size"), RS_MAX_DEGREE);
+    int64_t micro = (int64_t)rs_min(rs_megatron_own_count(target->reference, "micro_batch_size"),
+                                    RS_MAX_DEGREE);
     bool is_new = w->job.dp != w->before.dp && !target->drops_training;
     if (batch == 0)
         return RS_OK;

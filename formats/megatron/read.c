@@ -202,7 +202,7 @@ static rs_status place_chunk(rs_megatron_reader *r, const char *key, int slot,
         const char *name;
         size_t shard;
         locate(index, &s, &tensor->shape, number);
-        for (int axis = 0; axis < s.axes; axis++) {
+        for (int axis = 0; axis < s.axes && axis < (int)RS_COUNT(index); axis++) {
             member.offset += index[axis] * tensor->strides[axis] * rs_dtype_size(tensor->dtype);
             index[axis] += origin[axis];
         }
