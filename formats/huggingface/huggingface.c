@@ -268,9 +268,9 @@ const rs_format rs_format_hf = {
     .options_size = sizeof(hf_options),
     .file_names =
         {
+            /* NOLINTBEGIN(bugprone-suspicious-missing-comma) */
             [RS_FILE_LOG] = "*_results.json",
             [RS_FILE_JOB_STATE] = "trainer_state.* training_args.*",
-            /* NOLINTBEGIN(bugprone-suspicious-missing-comma) */
             [RS_FILE_MODEL] =
                 "generation_config.json special_tokens_map.json added_tokens.json normalizer.json "
                 "chat_template* additional_chat_templates *processor_config.json "
@@ -278,7 +278,6 @@ const rs_format rs_format_hf = {
                 "config_sentence_transformers.json [0-9]_[A-Z]* quantize_config.json "
                 "quant_config.json hf_quant_config.json modeling*.py configuration*.py "
                 "tokenization*.py *processing*.py feature_extraction*.py",
-            /* NOLINTEND(bugprone-suspicious-missing-comma) */
             [RS_FILE_RANDOM_STATE] = "rng_state* random_states_*",
             [RS_FILE_ADAPTER_CONFIG] = "adapter_config.json",
             [RS_FILE_ADAPTERS] = "adapter_model.*",
@@ -290,6 +289,7 @@ const rs_format rs_format_hf = {
                                 "flax_model* rust_model.ot",
             [RS_FILE_STEP_FOLDER] = "tmp-checkpoint-*",
             [RS_FILE_MARK_OF_SAVE] = "trainer_state.json",
+            /* NOLINTEND(bugprone-suspicious-missing-comma) */
         },
     .saved_along = RS_TRAINER_FILES "config.json optimizer.pt",
     .probe = probe,
