@@ -6,8 +6,20 @@ foreach(family ${families})
   read_as_c_string(bytes ${family})
   string(APPEND entries "    {\"${name}\", \"${bytes}\"},\n")
 endforeach()
+read_as_c_string(classes ${CMAKE_CURRENT_SOURCE_DIR}/family/data/classes.json)
+
+# Each list of names becomes a C array.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS family/data/names.json)
+file(READ family/data/names.json names)
+string(REGEX REPLACE "[{}]" "" names "${names}")
+string(REGEX REPLACE "\"([a-z0-9_]+)\": \\[([^]]*)\\],?"
+  "const char *const rs_known_\\1[] = {\\2, 0};" names "${names}")
+
 file(CONFIGURE OUTPUT builtin.c @ONLY CONTENT [[
 #include "@CMAKE_CURRENT_SOURCE_DIR@/family/builtin.h"
+#include "family/known_names.h"
+@names@
+const char rs_builtin_classes[] = "@classes@";
 const rs_builtin_family rs_builtin_families[] = {
 @entries@    {0, 0},
 };

@@ -5,6 +5,7 @@
 #include "checkpoint/losses.h"
 #include "checkpoint/model_config.h"
 #include "family/family.h"
+#include "family/model_class.h"
 #include "store/folder.h"
 #include "store/lfs.h"
 
@@ -204,10 +205,8 @@ void rs_description_to_json(rs_json_writer *json, const rs_metadata *metadata) {
 
 rs_status rs_metadata_adopt_config(rs_metadata *metadata, json_object *config,
                                    const char *rules_path, rs_disk *disk, rs_error *err) {
-    rs_variant *variant = &metadata->layout.variant;
     metadata->model.config = config;
-    variant->fuse_qkv = rs_json_is_true(rs_json_get(config, "fuse_attention_qkv"));
-    variant->fuse_ffn = rs_json_is_true(rs_json_get(config, "fuse_attention_ffn"));
+    rs_config_fusion(&metadata->layout.variant, config);
     if (!rules_path)
         return rs_family_find(&metadata->model.family, config, metadata->arena, err);
     rs_file *rules;

@@ -1,4 +1,5 @@
 #include "family/adapters.h"
+#include "family/known_names.h"
 #include "family/names.h"
 
 #include <stdio.h>
@@ -10,24 +11,6 @@ static const char *const suffixes[] = {
     [RS_LORA_B] = "lora_B." WEIGHT,
 };
 static const char *const rule_fields[] = {[RS_LORA_A] = "a", [RS_LORA_B] = "b"};
-
-/* How a component of their names starts. PEFT trains copies of some layers beside the frozen ones.
- */
-static const char *const tuning_components[] = {
-    "lora_",
-    "modules_to_save.",
-    "ia3_l",
-    "hada_",
-    "lokr_",
-    "oft_",
-    "boft_",
-    "vera_",
-    "prompt_encoder.default.",
-    "prefix_encoder.",
-    "trainable_tokens_",
-    "ranknum.",
-    "ln_tuning_layers.",
-};
 
 /* ---- Names. ---- */
 
@@ -45,10 +28,7 @@ rs_adapter rs_adapter_named(const char *name) {
 }
 
 bool rs_is_tuning_name(const char *name) {
-    for (size_t i = 0; i < RS_COUNT(tuning_components); i++)
-        if (rs_name_has(name, tuning_components[i], RS_AT_COMPONENT))
-            return true;
-    return false;
+    return rs_name_has_any(name, rs_known_tuning, RS_AT_COMPONENT);
 }
 
 /* The family's rule for the layout's framework, or NULL. */
@@ -196,7 +176,8 @@ rs_status rs_adapter_recipe(rs_recipe *out, const rs_recipe *base, rs_adapter ad
     out->is_transposed = rs_json_is_true(rs_json_get(rule, "transposed"));
     RS_TRY(
         replace_suffix(&out->name, base->name, WEIGHT, stored_suffix(rule, adapter), arena, err));
-    /* A framework's separate layers each have an A of their own, so only we keep the tie. */
+    /* A framework's separate layers each have an A of their own, so only the logical dialect ties
+     * them. */
     out->is_tied = rs_same(layout->dialect, RS_LOGICAL) &&
                    !rs_same(out->name, model->params.items[out->parts[0]].name);
     return RS_OK;

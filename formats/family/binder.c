@@ -10,7 +10,7 @@ typedef struct binder {
     rs_metadata *metadata;
     rs_notes *notes;
     rs_stored_tensors *stored_tensors; /* the reader's, under names without wrappers */
-    rs_names stored_names;             /* theirs as the reader gave them */
+    rs_names stored_names;             /* as the files have them */
     rs_names plain_names;
     const rs_recipes *recipes; /* the layout's; empty without a family */
     size_t dropped;
@@ -24,19 +24,19 @@ typedef struct fit {
     size_t names;          /* stored tensors that have a rule */
     size_t shapes;         /* those whose shape is right too */
     const char *unmatched; /* the first stored tensor without a rule */
-    const char *unseen;    /* the first parameter whose recipe has no stored tensor */
-    bool lacks_head;       /* that is the head over the vocabulary */
+    const char *missing;   /* the first parameter whose recipe has no stored tensor */
+    bool lacks_head;       /* `missing` is the head over the vocabulary */
 } fit;
 
 static const rs_recipe *find_recipe(const rs_recipes *recipes, const rs_topology *topology,
-                                    const rs_stored_tensor *seen) {
-    size_t index = rs_map_get(&recipes->by_name, seen->name);
+                                    const rs_stored_tensor *tensor) {
+    size_t index = rs_map_get(&recipes->by_name, tensor->name);
     if (index >= recipes->list.count)
         return NULL;
     const rs_recipe *recipe = &recipes->list.items[index];
     int experts_each = recipes->experts / topology->ep;
     bool is_local = recipe->expert >= 0 && recipe->expert < experts_each;
-    return is_local ? recipe + (size_t)seen->cell.ep * experts_each * recipe->per_expert : recipe;
+    return is_local ? recipe + (size_t)tensor->cell.ep * experts_each * recipe->per_expert : recipe;
 }
 
 /* The recipe of the layer that a stored tensor is an adapter of, or NULL. */
@@ -55,35 +55,35 @@ static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout,
     const rs_model *model = &b->metadata->model;
     rs_recipes recipes;
     RS_TRY(rs_recipes_make(&recipes, model, layout, arena, b->err));
-    bool *is_seen;
-    RS_NEW(is_seen, recipes.list.count, arena, b->err);
+    bool *is_stored;
+    RS_NEW(is_stored, recipes.list.count, arena, b->err);
     *out = (fit){0};
-    RS_EACH (seen, *b->stored_tensors) {
-        const rs_recipe *recipe = find_recipe(&recipes, &layout->topology, seen);
+    RS_EACH (tensor, *b->stored_tensors) {
+        const rs_recipe *recipe = find_recipe(&recipes, &layout->topology, tensor);
         const rs_recipe *adapted = NULL;
         rs_adapter_name parsed;
         if (!recipe)
-            RS_TRY(find_adapted(&adapted, &parsed, b, &recipes, layout, seen->name, arena));
+            RS_TRY(find_adapted(&adapted, &parsed, b, &recipes, layout, tensor->name, arena));
         out->names += adapted != NULL;
         if (!recipe && !adapted && !out->unmatched &&
-            rs_map_get(&recipes.dropped, seen->name) == RS_NONE)
-            out->unmatched = seen->name;
-        if (!recipe || is_seen[recipe - recipes.list.items])
+            rs_map_get(&recipes.dropped, tensor->name) == RS_NONE)
+            out->unmatched = tensor->name;
+        if (!recipe || is_stored[recipe - recipes.list.items])
             continue;
-        is_seen[recipe - recipes.list.items] = true;
+        is_stored[recipe - recipes.list.items] = true;
         rs_shard shard;
         rs_error ignored;
-        rs_status status = rs_recipe_shard(&shard, recipe, model, seen->cell.tp,
+        rs_status status = rs_recipe_shard(&shard, recipe, model, tensor->cell.tp,
                                            layout->topology.tp, 0, arena, &ignored);
         if (status == RS_ENOMEM)
             return rs_out_of_memory(b->err);
         out->names++;
-        out->shapes += status == RS_OK && rs_shape_equal(&shard.shape, &seen->shape);
+        out->shapes += status == RS_OK && rs_shape_equal(&shard.shape, &tensor->shape);
     }
     RS_EACH (recipe, recipes.list) {
-        if (is_seen[recipe - recipes.list.items] || recipe->is_tied || out->unseen)
+        if (is_stored[recipe - recipes.list.items] || recipe->is_tied || out->missing)
             continue;
-        out->unseen = model->params.items[recipe->parts[0]].name;
+        out->missing = model->params.items[recipe->parts[0]].name;
         out->lacks_head = recipe->is_vocabulary && recipe->item > recipes.layers;
     }
     return RS_OK;
@@ -91,7 +91,7 @@ static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout,
 
 static rs_status try_dialect(fit *best, binder *b, const char *dialect) {
     rs_layout *layout = &b->metadata->layout;
-    rs_variant expected = layout->variant; /* tried first, so it stands if nothing tells */
+    rs_variant expected = layout->variant; /* tried first, so it wins a tie */
     for (int changes = 0; changes < 4; changes++) {
         rs_layout candidate = *layout;
         candidate.dialect = dialect;
@@ -116,82 +116,74 @@ static rs_status find_misfit(const char **out, const binder *b, const fit *best)
     const char *family = model->family->name;
     const char *first = b->stored_tensors->count > 0 ? b->stored_tensors->items[0].name : "";
     *out = NULL;
-    RS_EACH (seen, *b->stored_tensors)
-        if (best->unmatched && rs_is_quantisation_name(seen->name) &&
-            rs_map_get(&model->by_name, seen->name) == RS_NONE)
+    RS_EACH (tensor, *b->stored_tensors)
+        if (best->unmatched && rs_is_quantisation_name(tensor->name) &&
+            rs_map_get(&model->by_name, tensor->name) == RS_NONE)
             return rs_arena_printf(out, arena, b->err, "'%s' shows that the model is quantised",
-                                   seen->name);
-    if (best->unmatched && rs_config_quantisation(model->config) && !best->unseen)
+                                   tensor->name);
+    if (best->unmatched && rs_config_quantisation(model->config) && !best->missing)
         return rs_arena_printf(out, arena, b->err, "the model is quantised, and has '%s'",
                                best->unmatched);
+    if (rs_config_keeps_float_weights(model->config))
+        return rs_arena_printf(out, arena, b->err, "the model is quantised as it runs");
     if (best->names == 0)
         return rs_arena_printf(out, arena, b->err, "family %s has no tensor named like '%s'",
                                family, first);
-    if (best->unseen && best->unmatched)
+    if (best->missing && best->unmatched)
         return rs_arena_printf(out, arena, b->err,
                                "family %s has no '%s', and the checkpoint has no '%s'", family,
-                               best->unmatched, best->unseen);
+                               best->unmatched, best->missing);
     if (best->lacks_head && rs_config_lacks_language_head(model->config))
         return rs_arena_printf(out, arena, b->err, "%s lacks the '%s' of family %s",
-                               rs_config_class(model->config), best->unseen, family);
+                               rs_config_class(model->config), best->missing, family);
     return RS_OK;
 }
 
-static void forget_family(rs_metadata *metadata) {
-    metadata->model.family = NULL;
-    metadata->model.params.count = 0;
-    metadata->model.by_name = (rs_map){0};
-    metadata->layout.dialect = NULL;
-}
-
 /* A matrix without its partner is no plain LoRA, and stays opaque. */
-static rs_status add_adapter(bool *is_new, binder *b, const rs_stored_tensor *seen,
-                             const rs_map *unruled) {
+static rs_status add_adapter(bool *is_new, binder *b, const rs_stored_tensor *tensor,
+                             const rs_map *without_rule) {
     rs_metadata *metadata = b->metadata;
     const rs_recipe *base;
     const rs_recipe *tied_to = NULL;
     rs_adapter_name parsed;
-    if (seen->same_as)
-        RS_TRY(find_adapted(&tied_to, &parsed, b, b->recipes, &metadata->layout, seen->same_as,
+    if (tensor->same_as)
+        RS_TRY(find_adapted(&tied_to, &parsed, b, b->recipes, &metadata->layout, tensor->same_as,
                             metadata->arena));
-    RS_TRY(find_adapted(&base, &parsed, b, b->recipes, &metadata->layout, seen->name,
+    RS_TRY(find_adapted(&base, &parsed, b, b->recipes, &metadata->layout, tensor->name,
                         metadata->arena));
-    if (!base || (seen->shape.ndim != 2 && !tied_to) ||
-        rs_map_get(unruled, parsed.partner) == RS_NONE)
+    if (!base || (tensor->shape.ndim != 2 && !tied_to) ||
+        rs_map_get(without_rule, parsed.partner) == RS_NONE)
         return RS_OK;
     uint64_t rank =
-        tied_to ? 1 : seen->shape.dims[(parsed.adapter == RS_LORA_B) != parsed.is_transposed];
+        tied_to ? 1 : tensor->shape.dims[(parsed.adapter == RS_LORA_B) != parsed.is_transposed];
     *is_new = true;
     if (rs_adapter_add_params(&metadata->model, base, parsed.adapter, rank, tied_to,
                               metadata->arena, b->err) != RS_OK)
-        return rs_wrap(b->err, "%s: '%s'", seen->path, seen->name);
+        return rs_wrap(b->err, "%s: '%s'", tensor->path, tensor->name);
     return RS_OK;
 }
 
-static rs_status remake_recipes(binder *b) {
-    rs_metadata *metadata = b->metadata;
-    RS_TRY(rs_layout_make_recipes(&metadata->layout, &metadata->model, metadata->arena, b->err));
-    b->recipes = metadata->layout.recipes;
-    return RS_OK;
-}
-
-/* Adapters become parameters first, and then get recipes. */
+/* Makes the layout's recipes. Adapters are recognised by the recipes of their layers, so if there
+ * are any, they become parameters and the recipes are made again. */
 static rs_status make_recipes(binder *b) {
     rs_metadata *metadata = b->metadata;
-    rs_map unruled = {0};
+    rs_map without_rule = {0};
     bool has_new = false;
-    RS_TRY(remake_recipes(b));
-    RS_EACH (seen, *b->stored_tensors)
-        if (rs_map_get(&b->recipes->by_name, seen->name) == RS_NONE)
-            RS_TRY(rs_map_put(&unruled, seen->name, 0, metadata->arena, b->err));
-    RS_EACH (seen, *b->stored_tensors)
-        if (rs_map_get(&unruled, seen->name) != RS_NONE)
-            RS_TRY(add_adapter(&has_new, b, seen, &unruled));
+    RS_TRY(rs_layout_make_recipes(&metadata->layout, &metadata->model, metadata->arena, b->err));
+    b->recipes = metadata->layout.recipes;
+    RS_EACH (tensor, *b->stored_tensors)
+        if (rs_map_get(&b->recipes->by_name, tensor->name) == RS_NONE)
+            RS_TRY(rs_map_put(&without_rule, tensor->name, 0, metadata->arena, b->err));
+    RS_EACH (tensor, *b->stored_tensors)
+        if (rs_map_get(&without_rule, tensor->name) != RS_NONE)
+            RS_TRY(add_adapter(&has_new, b, tensor, &without_rule));
     if (!has_new)
         return RS_OK;
     if (rs_adapters_check_pairs(&metadata->model, metadata->arena, b->err) != RS_OK)
         return rs_wrap(b->err, "%s", metadata->path);
-    return remake_recipes(b);
+    RS_TRY(rs_layout_make_recipes(&metadata->layout, &metadata->model, metadata->arena, b->err));
+    b->recipes = metadata->layout.recipes;
+    return RS_OK;
 }
 
 static rs_status choose_dialect(binder *b, const char *framework, bool is_first_binding) {
@@ -208,7 +200,10 @@ static rs_status choose_dialect(binder *b, const char *framework, bool is_first_
     if (is_first_binding)
         RS_TRY(find_misfit(&model->misfit, b, &best));
     if (model->misfit) {
-        forget_family(b->metadata);
+        model->family = NULL;
+        model->params.count = 0;
+        model->by_name = (rs_map){0};
+        layout->dialect = NULL;
         return RS_OK;
     }
     layout->framework = rs_family_framework(model->family, layout->dialect);
@@ -218,20 +213,21 @@ static rs_status choose_dialect(binder *b, const char *framework, bool is_first_
 /* Each expert rank has its own run of experts, and all ranks number them in the same way. */
 static rs_status find_expert_numbering(binder *b) {
     rs_layout *layout = &b->metadata->layout;
-    const rs_stored_tensor *witness = NULL;
-    RS_EACH (seen, *b->stored_tensors) {
-        const rs_recipe *recipe = find_recipe(b->recipes, &layout->topology, seen);
+    const rs_stored_tensor *evidence = NULL;
+    RS_EACH (tensor, *b->stored_tensors) {
+        const rs_recipe *recipe = find_recipe(b->recipes, &layout->topology, tensor);
         if (!recipe || recipe->expert < 0)
             continue;
-        bool is_local = !rs_same(recipe->name, seen->name);
-        bool tells = seen->cell.ep > 0 && !seen->has_borrowed_name;
-        if ((int64_t)recipe->expert * layout->topology.ep / b->recipes->experts != seen->cell.ep ||
-            (tells && witness && is_local != layout->variant.local_experts))
+        bool is_local = !rs_same(recipe->name, tensor->name);
+        bool tells = tensor->cell.ep > 0 && !tensor->has_borrowed_name;
+        if ((int64_t)recipe->expert * layout->topology.ep / b->recipes->experts !=
+                tensor->cell.ep ||
+            (tells && evidence && is_local != layout->variant.local_experts))
             return rs_fail(b->err, RS_ECORRUPT,
                            "%s holds '%s', which does not fit its place among the %d expert ranks; "
                            "a file is misnamed, or is from another checkpoint",
-                           seen->path, seen->name, layout->topology.ep);
-        witness = tells ? seen : witness;
+                           tensor->path, tensor->name, layout->topology.ep);
+        evidence = tells ? tensor : evidence;
         layout->variant.local_experts = tells ? is_local : layout->variant.local_experts;
     }
     return RS_OK;
@@ -240,11 +236,11 @@ static rs_status find_expert_numbering(binder *b) {
 /* ---- Vocabularies. ---- */
 
 /* The size of a vocabulary over all ranks if the stored tensor shows spare rows, or else 0. */
-static uint64_t padded_rows(const rs_recipe *recipe, const rs_stored_tensor *seen, uint64_t rows,
+static uint64_t padded_rows(const rs_recipe *recipe, const rs_stored_tensor *tensor, uint64_t rows,
                             int tp) {
-    if (!recipe->is_vocabulary || !seen->has_shape || seen->shape.ndim <= recipe->is_transposed)
+    if (!recipe->is_vocabulary || !tensor->has_shape || tensor->shape.ndim <= recipe->is_transposed)
         return 0;
-    uint64_t local = seen->shape.dims[recipe->is_transposed];
+    uint64_t local = tensor->shape.dims[recipe->is_transposed];
     bool is_plausible = tp == 1 || (recipe->split == 0 && local < rows);
     return is_plausible && local * tp > rows ? local * tp : 0;
 }
@@ -283,10 +279,11 @@ static rs_status grow_vocabulary(binder *b) {
     uint64_t grown = 0;
     rs_json_integer(&recorded, rs_json_get(model->origin, RS_ORIGIN_WORDS));
     rs_json_integer(&configured, rs_json_get(model->config, "vocab_size"));
-    RS_EACH (seen, *b->stored_tensors) {
-        const rs_recipe *recipe = find_recipe(b->recipes, &metadata->layout.topology, seen);
+    RS_EACH (tensor, *b->stored_tensors) {
+        const rs_recipe *recipe = find_recipe(b->recipes, &metadata->layout.topology, tensor);
         uint64_t words = recipe ? rs_shape_rows(&model->params.items[recipe->parts[0]].shape) : 0;
-        uint64_t rows = recipe ? padded_rows(recipe, seen, words, metadata->layout.topology.tp) : 0;
+        uint64_t rows =
+            recipe ? padded_rows(recipe, tensor, words, metadata->layout.topology.tp) : 0;
         if (recorded > 0)
             rows = rs_min(rows, (uint64_t)recorded);
         if (rows <= words || (recorded <= 0 && is_padding(b, recipe, words, rows)))
@@ -297,7 +294,7 @@ static rs_status grow_vocabulary(binder *b) {
             return rs_fail(b->err, RS_EUSAGE,
                            "%s: '%s' has %" PRIu64 " trained rows, but the config gives %" PRIu64
                            "; give a --config with the grown vocabulary",
-                           seen->path, seen->name, rows, words);
+                           tensor->path, tensor->name, rows, words);
     }
     if (grown == 0)
         return RS_OK;
@@ -315,31 +312,31 @@ static rs_status grow_vocabulary(binder *b) {
 /* ---- Shards. ---- */
 
 static rs_status bind_recipe(rs_shard *shard, binder *b, const rs_recipe *recipe,
-                             const rs_stored_tensor *seen) {
+                             const rs_stored_tensor *tensor) {
     rs_metadata *metadata = b->metadata;
     int tp = metadata->layout.topology.tp;
     rs_param *param = &metadata->model.params.items[recipe->parts[0]];
-    uint64_t padded = padded_rows(recipe, seen, rs_shape_rows(&param->shape), tp);
+    uint64_t padded = padded_rows(recipe, tensor, rs_shape_rows(&param->shape), tp);
     param->is_vocabulary = recipe->is_vocabulary;
     if (padded > rs_param_held_rows(param))
         param->spare_rows = padded - rs_shape_rows(&param->shape);
-    if (rs_recipe_shard(shard, recipe, &metadata->model, seen->cell.tp, tp, padded, metadata->arena,
-                        b->err) != RS_OK)
-        return rs_wrap(b->err, "%s does not agree with the model's config", seen->path);
-    if (seen->has_shape && !rs_shape_equal(&seen->shape, &shard->shape))
+    if (rs_recipe_shard(shard, recipe, &metadata->model, tensor->cell.tp, tp, padded,
+                        metadata->arena, b->err) != RS_OK)
+        return rs_wrap(b->err, "%s does not agree with the model's config", tensor->path);
+    if (tensor->has_shape && !rs_shape_equal(&tensor->shape, &shard->shape))
         return rs_fail(b->err, RS_ECORRUPT,
                        "%s: '%s' has shape %s, but the model's config gives %s at tp %d; the file "
                        "is from another model or topology, or the config is wrong",
-                       seen->path, seen->name, rs_shape_label(&seen->shape).text,
+                       tensor->path, tensor->name, rs_shape_label(&tensor->shape).text,
                        rs_shape_label(&shard->shape).text, tp);
     return RS_OK;
 }
 
-static const rs_shard *find_in_cell(const binder *b, const rs_stored_tensor *seen, rs_cell place,
+static const rs_shard *find_in_cell(const binder *b, const rs_stored_tensor *tensor, rs_cell place,
                                     const char *name) {
     const rs_layout *layout = &b->metadata->layout;
     int cell = rs_cell_index(&layout->topology, place);
-    for (const rs_stored_tensor *other = b->stored_tensors->items; other < seen; other++)
+    for (const rs_stored_tensor *other = b->stored_tensors->items; other < tensor; other++)
         if (rs_cell_index(&layout->topology, other->cell) == cell && other->shard != RS_NONE &&
             rs_same(other->name, name))
             return &layout->shards.items[other->shard];
@@ -347,74 +344,76 @@ static const rs_shard *find_in_cell(const binder *b, const rs_stored_tensor *see
 }
 
 /* Without rules, nothing says how the cells' tensors relate, so each is a parameter of its own. */
-static rs_status opaque_name(const char **out, binder *b, const rs_stored_tensor *seen) {
+static rs_status opaque_name(const char **out, binder *b, const rs_stored_tensor *tensor) {
     rs_metadata *metadata = b->metadata;
     const rs_topology *topology = &metadata->layout.topology;
     rs_text name = {.arena = metadata->arena};
-    rs_text_printf(&name, "%s", seen->name);
+    rs_text_printf(&name, "%s", tensor->name);
     if (topology->tp > 1)
-        rs_text_printf(&name, "@tp%02d", seen->cell.tp);
+        rs_text_printf(&name, "@tp%02d", tensor->cell.tp);
     if (topology->ep > 1)
-        rs_text_printf(&name, "@ep%02d", seen->cell.ep);
+        rs_text_printf(&name, "@ep%02d", tensor->cell.ep);
     if (rs_map_get(&metadata->model.by_name, rs_text_string(&name)) != RS_NONE)
-        rs_text_printf(&name, "@pp%02d", seen->cell.pp);
+        rs_text_printf(&name, "@pp%02d", tensor->cell.pp);
     *out = rs_text_string(&name);
     return rs_text_check(&name, b->err);
 }
 
-static rs_status bind_opaque(rs_shard *shard, binder *b, const rs_stored_tensor *seen,
+static rs_status bind_opaque(rs_shard *shard, binder *b, const rs_stored_tensor *tensor,
                              const rs_shard *original) {
     rs_model *model = &b->metadata->model;
     const char *name;
-    rs_cell first = {seen->cell.tp, seen->cell.pp, 0};
-    const rs_shard *dense = seen->is_replica ? find_in_cell(b, seen, first, seen->name) : NULL;
+    rs_cell first = {.tp = tensor->cell.tp, .pp = tensor->cell.pp};
+    const rs_shard *dense =
+        tensor->is_replica ? find_in_cell(b, tensor, first, tensor->name) : NULL;
     if (dense) {
         *shard = *dense;
         return RS_OK;
     }
-    RS_TRY(opaque_name(&name, b, seen));
+    RS_TRY(opaque_name(&name, b, tensor));
     if (original) {
         *shard = *original;
         shard->runtime_name = NULL;
         shard->is_buffer = false;
         return rs_model_alias(model, shard->boxes.items[0].param, name, b->metadata->arena, b->err);
     }
-    if (!seen->has_shape)
+    if (!tensor->has_shape)
         return rs_fail(b->err, RS_EUSAGE,
                        "%s records no shape for '%s', and no rule gives one; give the model's "
                        "--config, and --rules if it is not of a built-in family",
-                       seen->path, seen->name);
+                       tensor->path, tensor->name);
     size_t param;
-    RS_TRY(rs_model_add(&param, model, name, &seen->shape, b->metadata->arena, b->err));
+    RS_TRY(rs_model_add(&param, model, name, &tensor->shape, b->metadata->arena, b->err));
     model->params.items[param].is_opaque = true;
     return rs_shard_whole(shard, name, model, param, b->metadata->arena, b->err);
 }
 
-static rs_status bind_one(binder *b, rs_stored_tensor *seen) {
+static rs_status bind_one(binder *b, rs_stored_tensor *tensor) {
     rs_metadata *metadata = b->metadata;
-    seen->shard = RS_NONE;
-    if (rs_map_get(&b->recipes->dropped, seen->name) != RS_NONE)
+    tensor->shard = RS_NONE;
+    if (rs_map_get(&b->recipes->dropped, tensor->name) != RS_NONE)
         return b->dropped++ ? RS_OK
                             : rs_note(b->notes, b->err,
                                       "dropped '%s' and its like in other layers: the model "
                                       "rebuilds these buffers",
-                                      seen->name);
-    const rs_recipe *recipe = find_recipe(b->recipes, &metadata->layout.topology, seen);
+                                      tensor->name);
+    const rs_recipe *recipe = find_recipe(b->recipes, &metadata->layout.topology, tensor);
     const rs_shard *original =
-        seen->same_as ? find_in_cell(b, seen, seen->cell, seen->same_as) : NULL;
+        tensor->same_as ? find_in_cell(b, tensor, tensor->cell, tensor->same_as) : NULL;
     rs_shard shard;
-    RS_TRY(recipe ? bind_recipe(&shard, b, recipe, seen) : bind_opaque(&shard, b, seen, original));
+    RS_TRY(recipe ? bind_recipe(&shard, b, recipe, tensor)
+                  : bind_opaque(&shard, b, tensor, original));
     if (original && original->boxes.items[0].param != shard.boxes.items[0].param)
         return rs_fail(b->err, RS_ECORRUPT,
                        "%s: '%s' is tied to '%s', but the model's config says that it is not",
-                       seen->path, seen->name, seen->same_as);
-    if (!recipe || !seen->has_borrowed_name || metadata->layout.variant.local_experts)
+                       tensor->path, tensor->name, tensor->same_as);
+    if (!recipe || !tensor->has_borrowed_name || metadata->layout.variant.local_experts)
         RS_TRY(rs_arena_printf(&shard.name, metadata->arena, b->err, "%s",
-                               b->stored_names.items[seen - b->stored_tensors->items]));
-    shard.cell = seen->cell;
+                               b->stored_names.items[tensor - b->stored_tensors->items]));
+    shard.cell = tensor->cell;
     shard.is_alias = original != NULL;
-    shard.is_split |= !recipe && seen->is_split;
-    seen->shard = metadata->layout.shards.count;
+    shard.is_split |= !recipe && tensor->is_split;
+    tensor->shard = metadata->layout.shards.count;
     RS_PUSH(metadata->layout.shards, shard, metadata->arena, b->err);
     RS_PUSH(b->items, recipe ? recipe->item : RS_NONE, metadata->arena, b->err);
     return RS_OK;
@@ -422,13 +421,7 @@ static rs_status bind_one(binder *b, rs_stored_tensor *seen) {
 
 /* ---- The pipeline's chunks, which no file records: they follow from each layer's stage. ---- */
 
-/* Without rules, a layer's number is taken to be the first number in a name. */
-static size_t guess_item(const char *name) {
-    rs_name_match layer;
-    bool has_layer = rs_name_find(&layer, name, ".{layer}.", RS_AT_ANY_BYTE);
-    return has_layer && layer.number < RS_MAX_DEGREE ? layer.number + 1 : RS_NONE;
-}
-
+/* Sets the topology's virtual stages and, unless they are the default, the layers of each chunk. */
 static rs_status count_stage_layers(binder *b, const rs_shard *shards, size_t layers) {
     rs_topology *topology = &b->metadata->layout.topology;
     rs_arena *arena = b->metadata->arena;
@@ -463,7 +456,10 @@ static rs_status find_chunks(binder *b) {
     rs_shard *shards = layout->shards.items + layout->shards.count - b->items.count;
     size_t layers = b->recipes->layers;
     for (size_t i = 0; i < b->items.count && !b->metadata->model.family; i++) {
-        b->items.items[i] = guess_item(shards[i].name);
+        /* Without rules, a layer's number is taken to be the first number in a name. */
+        rs_name_match layer;
+        bool has_layer = rs_name_find(&layer, shards[i].name, ".{layer}.", RS_AT_ANY_BYTE);
+        b->items.items[i] = has_layer && layer.number < RS_MAX_DEGREE ? layer.number + 1 : RS_NONE;
         layers = b->items.items[i] == RS_NONE ? layers : rs_max(layers, b->items.items[i]);
     }
     RS_TRY(count_stage_layers(b, shards, layers));
@@ -479,7 +475,7 @@ static rs_status find_chunks(binder *b) {
     return rs_topology_check(topology, b->err);
 }
 
-/* ---- Names, and the whole. ---- */
+/* ---- Binding all tensors. ---- */
 
 /* Only modules with the canonical names have wrappers, and a one-file checkpoint may be of any
  * framework. Without a config, names stay as the job knows them. */
@@ -487,10 +483,10 @@ static rs_status unwrap(binder *b, rs_binding binding, rs_arena *scratch) {
     const char *framework = binding.framework;
     rs_metadata *metadata = b->metadata;
     rs_map by_stored = {0};
-    RS_EACH (seen, *b->stored_tensors) {
-        RS_TRY(rs_map_put(&by_stored, seen->name, b->stored_names.count, scratch, b->err));
-        RS_PUSH(b->stored_names, seen->name, scratch, b->err);
-        RS_PUSH(b->plain_names, seen->name, scratch, b->err);
+    RS_EACH (tensor, *b->stored_tensors) {
+        RS_TRY(rs_map_put(&by_stored, tensor->name, b->stored_names.count, scratch, b->err));
+        RS_PUSH(b->stored_names, tensor->name, scratch, b->err);
+        RS_PUSH(b->plain_names, tensor->name, scratch, b->err);
     }
     if (framework && !rs_same(framework, RS_CANONICAL))
         return RS_OK;
@@ -500,30 +496,31 @@ static rs_status unwrap(binder *b, rs_binding binding, rs_arena *scratch) {
         RS_TRY(rs_unwrap(&b->plain_names, &metadata->model, is_exported, scratch, b->err));
     else if (binding.unwraps_runtime)
         RS_TRY(rs_unwrap_runtime(&b->plain_names, scratch, b->err));
-    RS_EACH (seen, *b->stored_tensors) {
-        size_t original = seen->same_as ? rs_map_get(&by_stored, seen->same_as) : RS_NONE;
-        seen->name = b->plain_names.items[seen - b->stored_tensors->items];
+    RS_EACH (tensor, *b->stored_tensors) {
+        size_t original = tensor->same_as ? rs_map_get(&by_stored, tensor->same_as) : RS_NONE;
+        tensor->name = b->plain_names.items[tensor - b->stored_tensors->items];
         if (original != RS_NONE)
-            seen->same_as = b->plain_names.items[original];
+            tensor->same_as = b->plain_names.items[original];
     }
     return RS_OK;
 }
 
-/* The origin that a description gives stands, unless a module's own names are at hand. */
+/* Records the stored names if rules and plain names would not give them back. An origin from a
+ * description is kept, unless the files have a PyTorch module's own names. */
 static rs_status record_origin(binder *b, const char *framework) {
     rs_metadata *metadata = b->metadata;
     rs_model *model = &metadata->model;
-    bool has_news = false;
+    bool is_needed = false;
     if (rs_origin_string(model, RS_ORIGIN_FORMAT) && !rs_same(framework, RS_CANONICAL))
         return RS_OK;
     RS_EACH (param, model->params)
-        has_news |= param->is_opaque;
+        is_needed |= param->is_opaque;
     for (size_t i = 0; i < b->stored_names.count; i++)
-        has_news |= !rs_same(b->stored_names.items[i], b->plain_names.items[i]);
+        is_needed |= !rs_same(b->stored_names.items[i], b->plain_names.items[i]);
     model->origin = NULL;
-    return has_news ? rs_origin_record(model, metadata->format, metadata->layout.framework,
-                                       &b->plain_names, &b->stored_names, metadata->arena, b->err)
-                    : RS_OK;
+    return is_needed ? rs_origin_record(model, metadata->format, metadata->layout.framework,
+                                        &b->plain_names, &b->stored_names, metadata->arena, b->err)
+                     : RS_OK;
 }
 
 static rs_status note_no_family(const rs_metadata *metadata, rs_notes *notes, rs_error *err) {
@@ -548,8 +545,8 @@ static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_aren
                 .err = err};
     bool is_first_binding = model->params.count == 0;
     b.recipes = rs_layout_recipes(&metadata->layout);
-    RS_EACH (seen, *stored)
-        RS_PUSH(stored_tensors, *seen, scratch, err);
+    RS_EACH (tensor, *stored)
+        RS_PUSH(stored_tensors, *tensor, scratch, err);
     metadata->layout.framework = framework ? framework : RS_LOGICAL;
     if (model->family && is_first_binding)
         RS_TRY(rs_family_add_params(model, metadata->arena, err));
@@ -560,9 +557,9 @@ static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_aren
         RS_TRY(model->family ? grow_vocabulary(&b) : note_no_family(metadata, b.notes, err));
     if (metadata->layout.topology.ep > 1)
         RS_TRY(find_expert_numbering(&b));
-    RS_EACH (seen, stored_tensors) {
-        RS_TRY(bind_one(&b, seen));
-        stored->items[seen - stored_tensors.items].shard = seen->shard;
+    RS_EACH (tensor, stored_tensors) {
+        RS_TRY(bind_one(&b, tensor));
+        stored->items[tensor - stored_tensors.items].shard = tensor->shard;
     }
     RS_TRY(record_origin(&b, framework));
     return metadata->layout.topology.pp > 1 && b.items.count > 0 ? find_chunks(&b) : RS_OK;

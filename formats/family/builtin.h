@@ -1,4 +1,4 @@
-/* The files of families/, which the build embeds. */
+/* The files of builtin/ and data/, which the build embeds. */
 #ifndef RS_FAMILY_BUILTIN_H
 #define RS_FAMILY_BUILTIN_H
 
@@ -9,5 +9,8 @@ typedef struct rs_builtin_family {
 
 /* Ends with a NULL name. */
 extern const rs_builtin_family rs_builtin_families[];
+
+/* The text of data/classes.json. */
+extern const char rs_builtin_classes[];
 
 #endif

@@ -55,7 +55,7 @@ static rs_status join_shard(joiner *j, size_t old_index) {
         if (j->new_index[old_index] != RS_NONE)
             return append_slice(j, j->new_index[old_index], &shard);
         RS_TRY(rs_map_put(&j->by_name, shard.name, j->count, metadata->arena, j->err));
-        shape = (rs_shape){3, {1, shape.dims[0], shape.dims[1]}};
+        shape = (rs_shape){.ndim = 3, .dims = {1, shape.dims[0], shape.dims[1]}};
     }
     j->new_index[old_index] = j->count;
     j->shapes[j->count] = shape;
@@ -74,7 +74,7 @@ static rs_status join_all(joiner *j) {
 }
 
 rs_status rs_join_stacks(rs_shape **shapes, rs_metadata *metadata, rs_error *err) {
-    joiner j = {metadata, .err = err};
+    joiner j = {.metadata = metadata, .err = err};
     RS_TRY(join_all(&j));
     *shapes = j.shapes;
     return RS_OK;
@@ -83,17 +83,17 @@ rs_status rs_join_stacks(rs_shape **shapes, rs_metadata *metadata, rs_error *err
 /* ---- Binding. ---- */
 
 /* 0 for a tensor that is no stack. */
-static size_t slice_count(const rs_stored_tensor *seen) {
-    bool is_stack = seen->shape.ndim == 3 && seen->shape.dims[0] <= RS_MOST_STACKED_EXPERTS &&
-                    strstr(seen->name, ".experts.");
-    return is_stack ? seen->shape.dims[0] : 0;
+static size_t slice_count(const rs_stored_tensor *tensor) {
+    bool is_stack = tensor->shape.ndim == 3 && tensor->shape.dims[0] <= RS_MOST_STACKED_EXPERTS &&
+                    strstr(tensor->name, ".experts.");
+    return is_stack ? tensor->shape.dims[0] : 0;
 }
 
 static rs_status list_slices(rs_stored_tensors *out, const rs_stored_tensor *stack,
                              rs_arena *scratch, rs_error *err) {
     size_t length = strlen(stack->name);
     rs_stored_tensor slice = *stack;
-    slice.shape = (rs_shape){2, {stack->shape.dims[1], stack->shape.dims[2]}};
+    slice.shape = (rs_shape){.ndim = 2, .dims = {stack->shape.dims[1], stack->shape.dims[2]}};
     for (size_t expert = 0; expert < slice_count(stack); expert++) {
         rs_name_match end = {.begin = length, .end = length, .number = (uint32_t)expert};
         slice.name = stack->name;
@@ -103,13 +103,6 @@ static rs_status list_slices(rs_stored_tensors *out, const rs_stored_tensor *sta
     return RS_OK;
 }
 
-static bool has_unruled_slice(const rs_metadata *metadata) {
-    RS_EACH (param, metadata->model.params)
-        if (param->is_opaque && rs_name_has(param->name, SLICE, RS_AT_END))
-            return true;
-    return false;
-}
-
 rs_status rs_bind_stacks(rs_binding binding, rs_stored_tensors *stored_tensors, rs_arena *scratch,
                          rs_error *err) {
     rs_metadata *metadata = binding.metadata;
@@ -117,27 +110,30 @@ rs_status rs_bind_stacks(rs_binding binding, rs_stored_tensors *stored_tensors, 
     rs_stored_tensors sliced = {0};
     if (!rs_family_dialect(metadata->model.family, RS_STACKED_DIALECT))
         return rs_bind(binding, stored_tensors, err);
-    RS_EACH (seen, *stored_tensors) {
-        if (slice_count(seen) > 0)
-            RS_TRY(list_slices(&sliced, seen, scratch, err));
+    RS_EACH (tensor, *stored_tensors) {
+        if (slice_count(tensor) > 0)
+            RS_TRY(list_slices(&sliced, tensor, scratch, err));
         else
-            RS_PUSH(sliced, *seen, scratch, err);
+            RS_PUSH(sliced, *tensor, scratch, err);
     }
     rs_metadata unbound = *metadata;
     RS_TRY(rs_bind(binding, &sliced, err));
-    if (has_unruled_slice(metadata)) {
+    bool lacks_rule = false;
+    RS_EACH (param, metadata->model.params)
+        lacks_rule |= param->is_opaque && rs_name_has(param->name, SLICE, RS_AT_END);
+    if (lacks_rule) {
         metadata->model = unbound.model;
         metadata->layout = unbound.layout;
         binding.notes->remarks.count = remarks;
         return rs_bind(binding, stored_tensors, err);
     }
-    joiner j = {metadata, .err = err};
+    joiner j = {.metadata = metadata, .err = err};
     size_t at = 0;
     RS_TRY(join_all(&j));
-    RS_EACH (seen, *stored_tensors) {
+    RS_EACH (tensor, *stored_tensors) {
         size_t shard = sliced.items[at].shard;
-        seen->shard = shard == RS_NONE ? RS_NONE : j.new_index[shard];
-        at += rs_max(slice_count(seen), 1);
+        tensor->shard = shard == RS_NONE ? RS_NONE : j.new_index[shard];
+        at += rs_max(slice_count(tensor), 1);
     }
     return RS_OK;
 }

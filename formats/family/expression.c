@@ -93,17 +93,6 @@ static rs_status take_word(const char **out, expression_parser *p) {
     return take(out, p, length);
 }
 
-static rs_status parse_config_path(value *out, expression_parser *p) {
-    const json_object *json = p->scope->config;
-    const char *key = "config";
-    while (accept(p, ".")) {
-        RS_TRY(take_word(&key, p));
-        json = rs_json_get(json, key);
-    }
-    *out = from_json(json, key);
-    return RS_OK;
-}
-
 static bool find_variable(value *out, const rs_scope *scope, const char *name) {
     const struct {
         const char *name;
@@ -130,8 +119,15 @@ static bool find_variable(value *out, const rs_scope *scope, const char *name) {
 static rs_status parse_name(value *out, expression_parser *p) {
     const char *name;
     RS_TRY(take_word(&name, p));
-    if (rs_same(name, "config"))
-        return parse_config_path(out, p);
+    if (rs_same(name, "config")) {
+        const json_object *json = p->scope->config;
+        while (accept(p, ".")) {
+            RS_TRY(take_word(&name, p));
+            json = rs_json_get(json, name);
+        }
+        *out = from_json(json, name);
+        return RS_OK;
+    }
     if (rs_same(name, "variant") && accept(p, ".")) {
         RS_TRY(take_word(&name, p));
         *out = integer(rs_variant_has(&p->scope->variant, name));
@@ -149,16 +145,6 @@ static rs_status parse_name(value *out, expression_parser *p) {
                    "'%s' is not defined; for a key of config.json write config.%s", name, name);
 }
 
-static rs_status parse_number(value *out, expression_parser *p) {
-    char *end;
-    errno = 0;
-    *out = integer(strtoll(p->at, &end, 10));
-    if (errno != 0)
-        return rs_fail(p->err, RS_EUSAGE, "the number at \"%s\" is too large", p->at);
-    p->at = end;
-    return RS_OK;
-}
-
 static rs_status parse_simple(value *out, expression_parser *p) {
     if (accept(p, "(")) {
         RS_TRY(parse_expression(out, p));
@@ -169,8 +155,15 @@ static rs_status parse_simple(value *out, expression_parser *p) {
         RS_TRY(take(&out->text, p, strcspn(p->at, "'")));
         return expect(p, "'");
     }
-    bool is_number = isdigit((unsigned char)p->at[p->at[0] == '-']);
-    return is_number ? parse_number(out, p) : parse_name(out, p);
+    if (!isdigit((unsigned char)p->at[p->at[0] == '-']))
+        return parse_name(out, p);
+    char *end;
+    errno = 0;
+    *out = integer(strtoll(p->at, &end, 10));
+    if (errno != 0)
+        return rs_fail(p->err, RS_EUSAGE, "the number at \"%s\" is too large", p->at);
+    p->at = end;
+    return RS_OK;
 }
 
 static rs_status parse_operand(value *out, expression_parser *p) {
@@ -311,10 +304,10 @@ rs_status rs_evaluate_integer(int64_t *out, const rs_scope *scope, const json_ob
 
 static rs_status evaluate_object(rs_json_writer *json, const char *key, const rs_scope *scope,
                                  const json_object *field, rs_error *err) {
-    bool is_due = true;
+    bool is_present = true;
     if (rs_json_get(field, "when"))
-        RS_TRY(rs_evaluate_condition(&is_due, scope, rs_json_get(field, "when"), err));
-    if (!is_due)
+        RS_TRY(rs_evaluate_condition(&is_present, scope, rs_json_get(field, "when"), err));
+    if (!is_present)
         return RS_OK;
     rs_json_begin_object(json, key);
     RS_JSON_EACH (member, field)

@@ -2,6 +2,7 @@
 #include "family/family.h"
 
 #include "builtin.h"
+#include "family/known_names.h"
 
 #define DEEPEST_INHERITANCE 8
 #define ROOT_FAMILY "common"
@@ -12,9 +13,6 @@ static const char *const family_fields[] = {
 static const char *const parameter_fields[] = {
     "name",       "shape", "stage", "when",    "split", "units", "indivisible",
     "vocabulary", "bias",  "tied",  "tied_to", "fp32",  "after", NULL};
-static const char *const dialect_fields[] = {
-    "framework", "extends", "define",  "rename",      "drop",        "refuse", "warn",
-    "config",    "tensors", "formats", "saved_as_hf", "conventions", NULL};
 static const char *const tensor_fields[] = {"name", "holds", "groups", "transposed",
                                             "kind", "when",  "after",  NULL};
 
@@ -50,7 +48,7 @@ static rs_status check_family(const json_object *rules, rs_error *err) {
     if (!rs_json_first(rs_json_get(rules, "parameters")).key)
         return rs_fail(err, RS_EUSAGE, "it has no \"parameters\", and \"extends\" no family");
     RS_TRY(check_each(rs_json_get(rules, "parameters"), parameter_fields, err));
-    RS_TRY(check_each(rs_json_get(rules, "dialects"), dialect_fields, err));
+    RS_TRY(check_each(rs_json_get(rules, "dialects"), rs_known_dialect_fields, err));
     RS_TRY(check_each(rs_json_get(rules, "adapters"), adapter_fields, err));
     RS_JSON_EACH (dialect, rs_json_get(rules, "dialects")) {
         RS_TRY(check_each(rs_json_get(dialect.value, "tensors"), tensor_fields, err));
@@ -81,11 +79,6 @@ static rs_status merge(json_object *base, const json_object *changes, rs_error *
     return RS_OK;
 }
 
-static rs_status parse_builtin(json_object **out, const rs_builtin_family *builtin, rs_arena *arena,
-                               rs_error *err) {
-    return rs_json_parse(out, builtin->text, strlen(builtin->text), arena, err);
-}
-
 static rs_status inherit_family(json_object **rules, int depth, rs_arena *arena, rs_error *err) {
     const char *parent_name = rs_json_string(rs_json_get(*rules, "extends"));
     parent_name = parent_name ? parent_name : ROOT_FAMILY;
@@ -99,7 +92,7 @@ static rs_status inherit_family(json_object **rules, int depth, rs_arena *arena,
         return RS_EUSAGE;
     }
     json_object *parent;
-    RS_TRY(parse_builtin(&parent, builtin, arena, err));
+    RS_TRY(rs_json_parse(&parent, builtin->text, strlen(builtin->text), arena, err));
     if (!rs_same(parent_name, ROOT_FAMILY))
         RS_TRY(inherit_family(&parent, depth + 1, arena, err));
     RS_TRY(merge(parent, *rules, err));
@@ -152,7 +145,7 @@ rs_status rs_family_find(const rs_family **out, const json_object *config, rs_ar
         if (!model_type || !strstr(builtin->text, model_type))
             continue;
         json_object *rules;
-        RS_TRY(parse_builtin(&rules, builtin, arena, err));
+        RS_TRY(rs_json_parse(&rules, builtin->text, strlen(builtin->text), arena, err));
         const json_object *types = rs_json_get(rules, "model_types");
         for (size_t i = 0; i < rs_json_length(types); i++)
             if (rs_same(rs_json_string(rs_json_at(types, i)), model_type))

@@ -1,5 +1,8 @@
 #include "family/model_class.h"
 
+#include "family/known_names.h"
+#include "family/names.h"
+
 /* By the end of a class's name. The first that fits counts. */
 static const struct {
     const char *ending;
@@ -14,18 +17,6 @@ static const struct {
     {"M4TModel", RS_OTHER_HEAD},
     {"M4Tv2Model", RS_OTHER_HEAD},
     {"Model", RS_NO_HEAD},
-};
-
-/* Of fp8, GPTQ, AWQ, bitsandbytes, compressed-tensors, MXFP4, HQQ, quanto and PaddleNLP. */
-static const char *const quantisation_endings[] = {
-    "weight_scale",   "weight_scale_inv", "_scale_inv",
-    "weight_scale_2", ".input_scale",     ".scale_weight",
-    ".qweight",       ".qzeros",          ".g_idx",
-    ".absmax",        ".quant_map",       ".SCB",
-    ".weight_format", ".weight_packed",   ".weight_zero_point",
-    "proj_blocks",    "proj_scales",      "proj.scales",
-    ".W_q",           "weight._data",     "weight._scale",
-    ".quant_weight",  ".quant_scale",
 };
 
 const char *rs_config_class(const json_object *config) {
@@ -48,11 +39,21 @@ const char *rs_config_quantisation(const json_object *config) {
     return rs_json_string(rs_json_get(rs_json_get(config, "quantization_config"), "quant_method"));
 }
 
+bool rs_config_keeps_float_weights(const json_object *config) {
+    const json_object *settings = rs_json_get(config, "quantization_config");
+    bool is_cache_only = rs_json_get(settings, "kv_cache_scheme") &&
+                         !rs_json_first(rs_json_get(settings, "config_groups")).key;
+    return is_cache_only ||
+           rs_same(rs_json_string(rs_json_get(settings, "quantization_mode")), "online");
+}
+
+void rs_config_fusion(rs_variant *variant, const json_object *config) {
+    variant->fuse_qkv = rs_json_is_true(rs_json_get(config, rs_known_fuse_qkv_key[0]));
+    variant->fuse_ffn = rs_json_is_true(rs_json_get(config, rs_known_fuse_ffn_key[0]));
+}
+
 bool rs_is_quantisation_name(const char *name) {
-    for (size_t i = 0; i < RS_COUNT(quantisation_endings); i++)
-        if (rs_ends_with(name, quantisation_endings[i]))
-            return true;
-    return false;
+    return rs_name_has_any(name, rs_known_quantised, RS_AT_END);
 }
 
 const rs_param *rs_model_quantised(const rs_model *model) {

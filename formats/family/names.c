@@ -49,6 +49,12 @@ bool rs_name_find(rs_name_match *out, const char *name, const char *pattern, rs_
     return false;
 }
 
+bool rs_name_has_any(const char *name, const char *const *patterns, rs_anchor anchor) {
+    while (*patterns && !rs_name_has(name, *patterns, anchor))
+        patterns++;
+    return *patterns != NULL;
+}
+
 rs_status rs_name_replace(const char **name, rs_name_match match, const char *replacement,
                           rs_arena *arena, rs_error *err) {
     const char *field = strchr(replacement, '{');

@@ -41,7 +41,7 @@ struct walk {
     const rs_model *model;
     rs_model *growing;        /* the model, when adding parameters */
     rs_recipes *recipes;      /* when making recipes */
-    const rs_layout *adapted; /* then the layout, if the model has adapters */
+    const rs_layout *adapted; /* the layout, when making recipes of a model with adapters */
     rs_error *err;
 };
 
@@ -66,15 +66,6 @@ static rs_status choose(int *out, const char *word, const char *const *words, in
 
 /* ---- The entries, in order. ---- */
 
-static rs_status add_part(rule_entry *e, walk *w, const char *id) {
-    const json_object *part = id ? rs_json_get(w->parameters, id) : NULL;
-    if (!field(part, "name") || e->part_count == RS_MAX_PARTS)
-        return rs_fail(w->err, RS_EUSAGE, "it must hold 1 to %d parameters that have a \"name\"",
-                       RS_MAX_PARTS);
-    e->parts[e->part_count++] = part;
-    return RS_OK;
-}
-
 static rs_status move_after(walk *w, const char *id) {
     rule_entry *last = &w->entries.items[w->entries.count - 1];
     rule_entry moved = *last;
@@ -91,8 +82,14 @@ static rs_status move_after(walk *w, const char *id) {
 static rs_status add_entry(walk *w, const char *id, const json_object *tensor) {
     rule_entry e = {.id = id, .tensor = tensor};
     const json_object *held = rs_json_get(tensor, "holds");
-    for (size_t i = 0; i < rs_max(rs_json_length(held), 1); i++)
-        RS_TRY(add_part(&e, w, held ? rs_json_string(rs_json_at(held, i)) : id));
+    for (size_t i = 0; i < rs_max(rs_json_length(held), 1); i++) {
+        const char *part_id = held ? rs_json_string(rs_json_at(held, i)) : id;
+        const json_object *part = part_id ? rs_json_get(w->parameters, part_id) : NULL;
+        if (!field(part, "name") || e.part_count == RS_MAX_PARTS)
+            return rs_fail(w->err, RS_EUSAGE,
+                           "it must hold 1 to %d parameters that have a \"name\"", RS_MAX_PARTS);
+        e.parts[e.part_count++] = part;
+    }
     const char *name = field(e.parts[0], "name");
     int place = LAYER;
     if (!strstr(name, "{layer}"))
@@ -104,14 +101,14 @@ static rs_status add_entry(walk *w, const char *id, const json_object *tensor) {
     return after ? move_after(w, after) : RS_OK;
 }
 
-static rs_status blame(walk *w, const char *id) {
+static rs_status fail_in_rule(walk *w, const char *id) {
     return rs_wrap(w->err, "rule \"%s\" of %s", id, w->model->family->name);
 }
 
 static rs_status evaluate_count(int64_t *out, walk *w, const char *name, int64_t most) {
     const json_object *definition = rs_json_get(w->scope.definitions[1], name);
     if (rs_evaluate_integer(out, &w->scope, definition, w->err) != RS_OK)
-        return blame(w, name);
+        return fail_in_rule(w, name);
     if (*out < 0 || *out > most)
         return rs_fail(w->err, RS_EUSAGE, "the model has %" PRId64 " %s; the limit is %" PRId64,
                        *out, name, most);
@@ -120,13 +117,13 @@ static rs_status evaluate_count(int64_t *out, walk *w, const char *name, int64_t
 
 /* ---- The walk: items in order, and within a run of expert rules, expert after expert. ---- */
 
-static rs_status visit_if_due(walk *w, const rule_entry *e) {
+static rs_status visit_if_present(walk *w, const rule_entry *e) {
     const json_object *rules[] = {e->tensor, e->parts[0]};
     for (size_t i = 0; i < RS_COUNT(rules); i++) {
-        bool is_due = true;
+        bool is_present = true;
         if (rs_json_get(rules[i], "when"))
-            RS_TRY(holds(&is_due, w, rules[i], "when"));
-        if (!is_due)
+            RS_TRY(holds(&is_present, w, rules[i], "when"));
+        if (!is_present)
             return RS_OK;
     }
     if (++w->visits > MOST_TENSORS || w->layers * w->experts > MOST_TENSORS)
@@ -139,8 +136,8 @@ static rs_status visit_run(walk *w, const rule_entry *first, const rule_entry *e
     int64_t rounds = first->is_per_expert ? w->experts : 1;
     for (w->scope.expert = 0; w->scope.expert < rounds; w->scope.expert++)
         for (const rule_entry *e = first; e < end; e++)
-            if (visit_if_due(w, e) != RS_OK)
-                return blame(w, e->id);
+            if (visit_if_present(w, e) != RS_OK)
+                return fail_in_rule(w, e->id);
     for (size_t i = made_before; w->recipes && i < w->recipes->list.count; i++)
         w->recipes->list.items[i].per_expert = (w->recipes->list.count - made_before) / rounds;
     return RS_OK;
@@ -166,7 +163,7 @@ static rs_status run_walk(walk *w, const rs_layout *layout, rs_arena *arena) {
     const json_object *tensors = rs_json_get(w->dialect, "tensors");
     RS_JSON_EACH (rule, tensors ? tensors : w->parameters)
         if (add_entry(w, rule.key, tensors ? rule.value : NULL) != RS_OK)
-            return blame(w, rule.key);
+            return fail_in_rule(w, rule.key);
     RS_TRY(evaluate_count(&w->layers, w, "layers", MOST_LAYERS));
     RS_TRY(evaluate_count(&w->experts, w, "experts", MOST_EXPERTS));
     RS_TRY(visit_item(w, EMBEDDING));
@@ -227,7 +224,7 @@ static rs_status visit_param(walk *w, const rule_entry *e) {
     if (!has_bias)
         return RS_OK;
     RS_TRY(bias_name(&name, w, name));
-    shape = (rs_shape){1, {rs_shape_rows(&shape)}};
+    shape = (rs_shape){.ndim = 1, .dims = {rs_shape_rows(&shape)}};
     return rs_model_add(&index, w->growing, name, &shape, w->scope.arena, w->err);
 }
 
@@ -321,26 +318,6 @@ static rs_status evaluate_cut(rs_recipe *recipe, walk *w, const rule_entry *e) {
     return holds(&recipe->is_transposed, w, e->tensor, "transposed");
 }
 
-static rs_status add_bias(walk *w, const rule_entry *e, rs_recipe recipe) {
-    recipe.is_bias = true;
-    recipe.is_transposed = false;
-    recipe.split = recipe.split == 0 ? 0 : -1;
-    RS_TRY(bias_name(&recipe.name, w, recipe.name));
-    RS_TRY(find_parts(&recipe, w, e));
-    return add_recipe(w, recipe);
-}
-
-static rs_status add_adapters(walk *w, const rs_recipe *base) {
-    for (rs_adapter adapter = RS_LORA_A; adapter <= RS_LORA_B; adapter++) {
-        rs_recipe recipe;
-        RS_TRY(rs_adapter_recipe(&recipe, base, adapter, w->model, w->adapted, w->scope.arena,
-                                 w->err));
-        if (recipe.name)
-            RS_TRY(add_recipe(w, recipe));
-    }
-    return RS_OK;
-}
-
 static rs_status visit_tensor(walk *w, const rule_entry *e) {
     rs_recipe recipe = {
         .part_count = e->part_count,
@@ -356,20 +333,24 @@ static rs_status visit_tensor(walk *w, const rule_entry *e) {
     RS_TRY(find_parts(&recipe, w, e));
     RS_TRY(add_recipe(w, recipe));
     RS_TRY(holds(&has_bias, w, e->parts[0], "bias"));
-    if (has_bias)
-        RS_TRY(add_bias(w, e, recipe));
-    return w->adapted && rs_recipe_is_linear(&recipe, w->model) ? add_adapters(w, &recipe) : RS_OK;
-}
+    if (has_bias) {
+        rs_recipe bias = recipe;
+        bias.is_bias = true;
+        bias.is_transposed = false;
+        bias.split = recipe.split == 0 ? 0 : -1;
+        RS_TRY(bias_name(&bias.name, w, recipe.name));
+        RS_TRY(find_parts(&bias, w, e));
+        RS_TRY(add_recipe(w, bias));
+    }
 
-static rs_status list_dropped(walk *w) {
-    const json_object *patterns = rs_json_get(w->dialect, "drop");
-    for (size_t i = 0; i < rs_json_length(patterns); i++) {
-        const char *pattern = rs_json_string(rs_json_at(patterns, i));
-        for (w->scope.layer = 0; pattern && w->scope.layer < w->layers; w->scope.layer++) {
-            const char *name;
-            RS_TRY(stored_name(&name, w, pattern));
-            RS_TRY(rs_map_put(&w->recipes->dropped, name, i, w->scope.arena, w->err));
-        }
+    if (!w->adapted || !rs_recipe_is_linear(&recipe, w->model))
+        return RS_OK;
+    for (rs_adapter adapter = RS_LORA_A; adapter <= RS_LORA_B; adapter++) {
+        rs_recipe matrix;
+        RS_TRY(rs_adapter_recipe(&matrix, &recipe, adapter, w->model, w->adapted, w->scope.arena,
+                                 w->err));
+        if (matrix.name)
+            RS_TRY(add_recipe(w, matrix));
     }
     return RS_OK;
 }
@@ -382,7 +363,17 @@ rs_status rs_recipes_make(rs_recipes *out, const rs_model *model, const rs_layou
     RS_TRY(run_walk(&w, layout, arena));
     out->layers = w.layers;
     out->experts = (int)w.experts;
-    return list_dropped(&w);
+
+    const json_object *patterns = rs_json_get(w.dialect, "drop");
+    for (size_t i = 0; i < rs_json_length(patterns); i++) {
+        const char *pattern = rs_json_string(rs_json_at(patterns, i));
+        for (w.scope.layer = 0; pattern && w.scope.layer < w.layers; w.scope.layer++) {
+            const char *name;
+            RS_TRY(stored_name(&name, &w, pattern));
+            RS_TRY(rs_map_put(&out->dropped, name, i, arena, err));
+        }
+    }
+    return RS_OK;
 }
 
 rs_status rs_layout_make_recipes(rs_layout *layout, const rs_model *model, rs_arena *arena,

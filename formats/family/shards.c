@@ -31,9 +31,10 @@ typedef struct cut {
     uint64_t ranks;
 } cut;
 
-static rs_status add_blocks(rs_shard *shard, const rs_recipe *recipe, const rs_model *model,
-                            cut rows, cut cols, uint64_t padded_rows, rs_arena *arena,
-                            rs_error *err) {
+/* Adds a box for each part of each group that the rank holds, and sets the shard's shape. */
+static rs_status add_boxes(rs_shard *shard, const rs_recipe *recipe, const rs_model *model,
+                           cut rows, cut cols, uint64_t padded_rows, rs_arena *arena,
+                           rs_error *err) {
     uint64_t groups = rs_max(recipe->groups / rows.ranks, 1);
     uint64_t stored_rows = 0;
     for (uint64_t group = 0; group < groups; group++) {
@@ -42,10 +43,13 @@ static rs_status add_blocks(rs_shard *shard, const rs_recipe *recipe, const rs_m
             uint64_t all_rows = padded_rows ? padded_rows : rs_shape_rows(&param->shape);
             uint64_t height = all_rows / rows.ranks / groups;
             uint64_t width = rs_shape_cols(&param->shape) / cols.ranks;
-            rs_rect rect = {(rows.rank * groups + group) * height, cols.rank * width, height,
-                            width};
-            rs_rect held = {0, 0, rs_param_held_rows(param), rs_shape_cols(&param->shape)};
-            rs_box box = {recipe->parts[i], rs_rect_overlap(rect, held), 0, 0};
+            rs_rect rect = {.row = (rows.rank * groups + group) * height,
+                            .col = cols.rank * width,
+                            .rows = height,
+                            .cols = width};
+            rs_rect held = {.rows = rs_param_held_rows(param),
+                            .cols = rs_shape_cols(&param->shape)};
+            rs_box box = {.param = recipe->parts[i], .rect = rs_rect_overlap(rect, held)};
             *(shard->is_transposed ? &box.stored_col : &box.stored_row) = stored_rows;
             RS_PUSH(shard->boxes, box, arena, err);
             stored_rows += height;
@@ -54,7 +58,7 @@ static rs_status add_blocks(rs_shard *shard, const rs_recipe *recipe, const rs_m
     shard->shape.dims[0] = stored_rows;
     shard->shape.dims[1] /= cols.ranks;
     if (shard->is_transposed)
-        shard->shape = (rs_shape){2, {shard->shape.dims[1], shard->shape.dims[0]}};
+        shard->shape = (rs_shape){.ndim = 2, .dims = {shard->shape.dims[1], shard->shape.dims[0]}};
     return RS_OK;
 }
 
@@ -73,15 +77,17 @@ rs_status rs_recipe_shard(rs_shard *out, const rs_recipe *recipe, const rs_model
         .is_transposed = recipe->is_transposed,
         .is_split = tp > 1 && recipe->split >= 0 && (divides || recipe->indivisible == RS_PAD),
     };
-    cut cuts[2] = {{0, 1}, {0, 1}};
+    cut cuts[2] = {{.ranks = 1}, {.ranks = 1}};
     if (out->is_split)
-        cuts[recipe->split] = (cut){tp_rank, tp};
-    return add_blocks(out, recipe, model, cuts[0], cuts[1], padded_rows, arena, err);
+        cuts[recipe->split] = (cut){.rank = tp_rank, .ranks = tp};
+    return add_boxes(out, recipe, model, cuts[0], cuts[1], padded_rows, arena, err);
 }
 
-static rs_status check_complete(const rs_recipes *recipes, const rs_layout *layout,
-                                const rs_model *model, rs_arena *arena, rs_error *err) {
-    size_t *holders;
+rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_arena *arena,
+                          rs_error *err) {
+    const rs_topology *topology = &layout->topology;
+    const rs_recipes *recipes = rs_layout_recipes(layout);
+    size_t *holders; /* (parameters): how many recipes store each */
     RS_NEW(holders, model->params.count, arena, err);
     RS_EACH (recipe, recipes->list)
         for (int i = 0; i < recipe->part_count; i++)
@@ -91,14 +97,7 @@ static rs_status check_complete(const rs_recipes *recipes, const rs_layout *layo
         if (holders[param - model->params.items] == 0 && !param->is_opaque && !param->is_dropped)
             return rs_fail(err, RS_EUSAGE, "dialect \"%s\" of %s has no tensor that holds '%s'",
                            layout->dialect, model->family->name, param->name);
-    return RS_OK;
-}
 
-rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_arena *arena,
-                          rs_error *err) {
-    const rs_topology *topology = &layout->topology;
-    const rs_recipes *recipes = rs_layout_recipes(layout);
-    RS_TRY(check_complete(recipes, layout, model, arena, err));
     RS_TRY(rs_check_stages(topology, recipes->layers, err));
     if (topology->ep > 1 && (recipes->experts == 0 || recipes->experts % topology->ep != 0))
         return rs_fail(err, RS_EUSAGE, "ep %d does not divide the model's %d experts", topology->ep,
@@ -122,12 +121,6 @@ static void place_tied(rs_layout *layout, size_t cell_begin) {
     *first = copy;
 }
 
-static uint64_t kept_rows(const rs_layout *layout, const rs_recipe *recipe, const rs_model *model) {
-    const rs_param *param = &model->params.items[recipe->parts[0]];
-    bool can_keep = param->spare_rows > 0 && rs_param_held_rows(param) % layout->topology.tp == 0;
-    return layout->keeps_spare_rows && can_keep ? rs_param_held_rows(param) : 0;
-}
-
 static rs_status build_cell(rs_layout *layout, rs_cell cell, const rs_recipes *recipes,
                             const rs_model *model, rs_arena *arena, rs_error *err) {
     const rs_topology *topology = &layout->topology;
@@ -141,9 +134,12 @@ static rs_status build_cell(rs_layout *layout, rs_cell cell, const rs_recipes *r
             (omits_base && rs_param_is_absent(&model->params.items[recipe->parts[0]])) ||
             (is_expert && recipe->expert / experts_each != cell.ep))
             continue;
+        const rs_param *param = &model->params.items[recipe->parts[0]];
+        bool stays_padded = layout->keeps_spare_rows && param->spare_rows > 0 &&
+                            rs_param_held_rows(param) % topology->tp == 0;
         rs_shard shard;
         RS_TRY(rs_recipe_shard(&shard, recipe, model, cell.tp, topology->tp,
-                               kept_rows(layout, recipe, model), arena, err));
+                               stays_padded ? rs_param_held_rows(param) : 0, arena, err));
         shard.cell = cell;
         shard.chunk = chunk;
         if (is_expert && layout->variant.local_experts)

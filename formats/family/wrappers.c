@@ -1,26 +1,14 @@
 #include "family/wrappers.h"
 
+#include "family/known_names.h"
 #include "family/model_class.h"
 #include "family/names.h"
 
-#define DDP "module."
-#define OUTER_MODEL "model."            /* as a LightningModule usually calls it */
-#define TUNED_MODEL "base_model.model." /* PEFT's */
-#define PROMPTED_MODEL "base_model."    /* prompt tuning has no tuner between it and the model */
-
-/* These may wrap any module, so they come at any depth. */
-static const char *const runtime_wrappers[] = {"_orig_mod.", "_checkpoint_wrapped_module.",
-                                               "_fsdp_wrapped_module.", "_forward_module."};
-/* Where PEFT keeps a layer that it has replaced. */
-static const char *const replaced_layers[] = {"base_layer.", "original_module."};
-static const char *const heads[] = {"lm_head.",   "score.",      "classifier.", "cls.",
-                                    "embed_out.", "qa_outputs.", "proj_out."};
+#define DDP rs_known_data_parallel_wrapper[0]
+#define OUTER_MODEL rs_known_outer_model[0]
 
 bool rs_is_head_name(const char *name) {
-    for (size_t i = 0; i < RS_COUNT(heads); i++)
-        if (rs_starts_with(name, heads[i]))
-            return true;
-    return false;
+    return rs_name_has_any(name, rs_known_heads, RS_AT_START);
 }
 
 size_t rs_common_prefix(const rs_names *names) {
@@ -41,30 +29,30 @@ size_t rs_common_prefix(const rs_names *names) {
 
 typedef rs_status stripper(const char **name, rs_arena *arena, rs_error *err);
 
-static rs_status remove_each(const char **name, const char *const *components, size_t count,
-                             rs_arena *arena, rs_error *err) {
+static rs_status remove_each(const char **name, const char *const *components, rs_arena *arena,
+                             rs_error *err) {
     rs_name_match match;
-    for (size_t i = 0; i < count; i++)
-        while (rs_name_find(&match, *name, components[i], RS_AT_COMPONENT))
+    for (; *components; components++)
+        while (rs_name_find(&match, *name, *components, RS_AT_COMPONENT))
             RS_TRY(rs_name_replace(name, match, "", arena, err));
     return RS_OK;
 }
 
 static rs_status strip_runtime(const char **name, rs_arena *arena, rs_error *err) {
-    return remove_each(name, runtime_wrappers, RS_COUNT(runtime_wrappers), arena, err);
+    return remove_each(name, rs_known_runtime_wrappers, arena, err);
 }
 
 /* The adapter's name follows a matrix in a live model, and not in PEFT's own files. */
 static rs_status strip_tuned_layer(const char **name, rs_arena *arena, rs_error *err) {
-    RS_TRY(remove_each(name, replaced_layers, RS_COUNT(replaced_layers), arena, err));
+    RS_TRY(remove_each(name, rs_known_replaced_layers, arena, err));
     RS_TRY(rs_name_rewrite(name, "lora_A.{*}.", RS_AT_COMPONENT, "lora_A.", arena, err));
     return rs_name_rewrite(name, "lora_B.{*}.", RS_AT_COMPONENT, "lora_B.", arena, err);
 }
 
-/* Whatever holds the PeftModel goes with it. */
+/* Removes PEFT's prefix, and that of any module which holds the PeftModel. */
 static rs_status strip_tuned_model(const char **name, rs_arena *arena, rs_error *err) {
     rs_name_match match;
-    if (!rs_name_find(&match, *name, TUNED_MODEL, RS_AT_COMPONENT))
+    if (!rs_name_find(&match, *name, rs_known_tuned_model[0], RS_AT_COMPONENT))
         return RS_OK;
     match.begin = 0;
     return rs_name_replace(name, match, "", arena, err);
@@ -82,7 +70,8 @@ rs_status rs_plain_name(const char **out, const char *name, rs_arena *arena, rs_
 
 /* ---- All the names of a model. ---- */
 
-/* Applies `strip`, or else takes `prefix` off the names that have it. */
+/* Applies `strip` to each name, or without it removes `prefix`. Changes nothing if two tensors
+ * would get the same name. */
 static rs_status strip_all(rs_names *names, stripper *strip, const char *prefix, rs_arena *arena,
                            rs_error *err) {
     rs_names stripped = {0};
@@ -118,7 +107,7 @@ rs_status rs_unwrap_runtime(rs_names *names, rs_arena *arena, rs_error *err) {
     return RS_OK;
 }
 
-/* The model is where its first parameter is, if only one tensor ends with that name. */
+/* If exactly one name ends with the family's `first` parameter, what precedes it is a wrapper. */
 static rs_status strip_to_family(rs_names *names, const char *first, rs_arena *arena,
                                  rs_error *err) {
     const char *prefix = NULL;
@@ -132,13 +121,6 @@ static rs_status strip_to_family(rs_names *names, const char *first, rs_arena *a
             RS_TRY(rs_arena_printf(&prefix, arena, err, "%.*s", (int)length, *name));
     }
     return prefix ? strip_all(names, NULL, prefix, arena, err) : RS_OK;
-}
-
-static bool has_prompt(const rs_names *names) {
-    RS_EACH (name, *names)
-        if (rs_starts_with(*name, "prompt_encoder.default."))
-            return true;
-    return false;
 }
 
 /* Many classes call their body "model" too. It is a wrapper if it holds a head or another "model",
@@ -158,8 +140,11 @@ static bool is_in_outer_model(const rs_names *names, rs_head head) {
 rs_status rs_unwrap(rs_names *names, const rs_model *model, bool is_exported, rs_arena *arena,
                     rs_error *err) {
     RS_TRY(rs_unwrap_runtime(names, arena, err));
-    RS_TRY(
-        strip_all(names, has_prompt(names) ? NULL : strip_tuned_model, PROMPTED_MODEL, arena, err));
+    bool has_prompt = false;
+    RS_EACH (name, *names)
+        has_prompt |= rs_starts_with(*name, rs_known_prompt[0]);
+    RS_TRY(strip_all(names, has_prompt ? NULL : strip_tuned_model, rs_known_prompted_model[0],
+                     arena, err));
     RS_TRY(strip_all(names, strip_tuned_layer, NULL, arena, err));
     if (model->params.count > 0)
         RS_TRY(strip_to_family(names, model->params.items[0].name, arena, err));

@@ -9,7 +9,6 @@
 #include "tensor/origin.h"
 
 #define LANGUAGE_HEAD "lm_head.weight"
-#define EXTRA_TENSORS "extra-tensors"
 
 /* A tensor of the class. Those of the body go by their names inside it, as transformers adds or
  * removes the body's prefix while it loads. */
@@ -59,8 +58,8 @@ static rs_status want(checker *c, const char *name, rs_shape shape, bool is_opti
 static rs_status want_head(checker *c, uint64_t width) {
     bool is_gpt2 = rs_same(c->prefix, "transformer.");
     uint64_t rows = c->head == RS_ANSWER_HEAD ? 2 : rs_label_count(c->config);
-    rs_shape weight = {2, {rows, width}};
-    rs_shape bias = {1, {rows}};
+    rs_shape weight = {.ndim = 2, .dims = {rows, width}};
+    rs_shape bias = {.ndim = 1, .dims = {rows}};
     const json_object *has_bias = rs_json_get(c->config, "token_classification_bias");
     switch (c->head) {
     case RS_SEQUENCE_HEAD:
@@ -159,7 +158,7 @@ static rs_status drop_extras(checker *c, const rs_indices *extras) {
     RS_EACH (index, *extras) {
         const rs_shard *shard = &metadata->layout.shards.items[*index];
         bool stays = rs_origin_is_export(&metadata->model) && !rs_is_head_name(shard->name) &&
-                     !rs_request_drops(c->target->request, EXTRA_TENSORS);
+                     !rs_request_drops(c->target->request, RS_EXTRA_TENSORS);
         if (stays)
             continue;
         if (shard->is_alias)
@@ -171,12 +170,12 @@ static rs_status drop_extras(checker *c, const rs_indices *extras) {
     }
     if (count == 0)
         return RS_OK;
-    return rs_plan_lose(c->target, EXTRA_TENSORS, c->err,
+    return rs_plan_lose(c->target, RS_EXTRA_TENSORS, c->err,
                         "%zu tensor(s) such as '%s', which the config's class, %s, does not have",
                         count, first, c->class_name);
 }
 
-/* ---- The whole. ---- */
+/* ---- Choosing the check. ---- */
 
 static bool has_stacks(const rs_layout *layout) {
     RS_EACH (shard, layout->shards)
@@ -194,7 +193,7 @@ static rs_status check_quantisation(const rs_plan *target, const rs_param *quant
                        "%s is quantised, as '%s' shows, but its config has no "
                        "\"quantization_config\"; give the quantised model's own --config",
                        target->source->path, quantised->name);
-    if (method && !quantised)
+    if (method && !quantised && !rs_config_keeps_float_weights(target->metadata.model.config))
         return rs_fail(err, RS_EUSAGE,
                        "the config says that the model is quantised (%s), but no tensor of %s is; "
                        "give a --config without \"quantization_config\"",
@@ -222,8 +221,12 @@ rs_status rs_check_class(rs_plan *target, rs_arena *scratch, rs_error *err) {
         return RS_OK;
     if (!family)
         RS_TRY(rs_family_find(&family, model->config, scratch, err));
-    if (!family)
-        return own_config ? RS_OK : rs_check_unknown_class(target, scratch, err);
+    if (!family && own_config)
+        return RS_OK;
+    if (!family) {
+        RS_TRY(rs_check_listed_class(target, scratch, err));
+        return rs_check_unknown_class(target, scratch, err);
+    }
     const char *dialect = metadata->layout.dialect;
     if (!dialect)
         dialect = has_stacks(&metadata->layout) && rs_family_dialect(family, RS_STACKED_DIALECT)

@@ -3,13 +3,17 @@
 #include "checkpoint/format.h"
 #include "class_check.h"
 #include "container/shard_set.h"
+#include "container/zip.h"
 #include "family/expert_stacks.h"
 #include "family/family.h"
 #include "family/model_class.h"
+#include "family/names.h"
 #include "family/wrappers.h"
 #include "pickled.h"
 #include "store/folder.h"
 #include "tensor/origin.h"
+
+#include <errno.h>
 
 #define FRAMEWORK RS_CANONICAL
 #define STEM "model"
@@ -64,16 +68,6 @@ static rs_status locate(const char **path, const rs_source *source, rs_error *er
 
 /* ---- Reading. ---- */
 
-static rs_status keep_headers(rs_metadata *metadata, const rs_shard_set *set, rs_error *err) {
-    headers *kept;
-    RS_NEW(kept, 1, metadata->arena, err);
-    metadata->format_state = kept;
-    kept->header_entries = json_object_get(set->metadata);
-    RS_TRY(rs_json_own(kept->header_entries, metadata->arena, err));
-    kept->index = json_object_get(set->index);
-    return rs_json_own(kept->index, metadata->arena, err);
-}
-
 static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_metadata *metadata = source->metadata;
     rs_shard_set set;
@@ -81,15 +75,23 @@ static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *er
     if (!rs_shard_set_exists(source, STEM) && rs_pickled_weights_exist(source))
         return rs_pickled_weights_read(source, FRAMEWORK, scratch, err);
     RS_TRY(rs_shard_set_load(&set, source, STEM, scratch, err));
-    RS_TRY(keep_headers(metadata, &set, err));
+
+    headers *kept;
+    RS_NEW(kept, 1, metadata->arena, err);
+    metadata->format_state = kept;
+    kept->header_entries = json_object_get(set.metadata);
+    RS_TRY(rs_json_own(kept->header_entries, metadata->arena, err));
+    kept->index = json_object_get(set.index);
+    RS_TRY(rs_json_own(kept->index, metadata->arena, err));
+
     RS_EACH (found, set.arrays) {
-        rs_stored_tensor seen = {
+        rs_stored_tensor tensor = {
             .name = found->array.key,
             .shape = found->array.shape,
             .has_shape = true,
             .path = metadata->files.items[found->file]->path,
         };
-        RS_PUSH(stored_tensors, seen, scratch, err);
+        RS_PUSH(stored_tensors, tensor, scratch, err);
     }
     RS_TRY(rs_bind_stacks(rs_source_binding(source, FRAMEWORK), &stored_tensors, scratch, err));
     for (size_t i = 0; i < stored_tensors.count; i++) {
@@ -102,7 +104,38 @@ static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *er
     return RS_OK;
 }
 
+/* The Trainer's state is carried unread, but a job that was killed while saving leaves a file
+ * empty, or a zip archive without its directory. */
+static rs_status check_trainer_files(rs_source *source, rs_arena *scratch, rs_error *err) {
+    static const char *const starts[] = {"optimizer", "scheduler", "scaler", "rng_state", NULL};
+    static const char *const endings[] = {".pt", ".pth", ".bin", NULL};
+    RS_EACH (name, source->names) {
+        if (!rs_name_has_any(*name, starts, RS_AT_START) ||
+            !rs_name_has_any(*name, endings, RS_AT_END))
+            continue;
+        const char *path;
+        rs_path_kind kind;
+        rs_file *file;
+        rs_label first_entry;
+        rs_zip zip;
+        RS_TRY(rs_source_locate(&path, &kind, source, *name, err));
+        rs_status status =
+            kind == RS_PATH_FILE ? rs_file_open(&file, source->disk, path, err) : RS_OK;
+        if (kind != RS_PATH_FILE || (status == RS_EIO && errno == EACCES))
+            continue; /* it is reported as an attachment */
+        RS_TRY(status);
+        if (file->size == 0)
+            return rs_fail(err, RS_ECORRUPT, "%s is empty; the job did not finish saving", path);
+        RS_TRY(rs_zip_first_name(&first_entry, file, err));
+        if (first_entry.text[0] != '\0')
+            RS_TRY(rs_zip_load(&zip, file, (rs_gap){.size = file->size}, scratch, err));
+    }
+    return RS_OK;
+}
+
 static rs_status read_folder(rs_source *source, rs_error *err) {
+    if (!source->options->wants_weights_only)
+        RS_TRY_IN_SCRATCH(scratch, check_trainer_files(source, &scratch, err));
     RS_TRY_IN_SCRATCH(scratch, read_weights(source, &scratch, err));
     /* Folders are written with a tensor for each expert, which every transformers reads. */
     rs_layout *layout = &source->metadata->layout;
@@ -132,36 +165,30 @@ static bool is_stored(const rs_plan *target, const rs_shard *shard) {
     return false;
 }
 
-/* Key, value, key, value..., then NULL. */
-static rs_status list_metadata(rs_names *out, const json_object *kept, rs_arena *arena,
-                               rs_error *err) {
-    RS_JSON_EACH (member, kept) {
-        RS_PUSH(*out, member.key, arena, err);
-        RS_PUSH(*out, rs_json_string(member.value), arena, err);
-    }
-    if (!rs_json_get(kept, "format")) {
-        RS_PUSH(*out, "format", arena, err);
-        RS_PUSH(*out, "pt", arena, err);
-    }
-    RS_PUSH(*out, NULL, arena, err);
-    return RS_OK;
-}
-
 static rs_status plan_weights(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const rs_layout *layout = &metadata->layout;
     bool is_same_format = rs_same(target->source->format, metadata->format);
     const headers *kept = is_same_format ? target->source->format_state : NULL;
     rs_write_items items = {0};
-    rs_names header_entries = {0};
+    rs_names header_entries = {0}; /* key, value, key, value..., then NULL */
     for (size_t shard = 0; shard < layout->shards.count; shard++) {
         rs_write_item item = {
             .key = layout->shards.items[shard].name, .shard = shard, .slot = RS_WEIGHT};
         if (is_stored(target, &layout->shards.items[shard]))
             RS_PUSH(items, item, metadata->arena, err);
     }
-    RS_TRY(
-        list_metadata(&header_entries, kept ? kept->header_entries : NULL, metadata->arena, err));
+    const json_object *entries = kept ? kept->header_entries : NULL;
+    RS_JSON_EACH (member, entries) {
+        RS_PUSH(header_entries, member.key, metadata->arena, err);
+        RS_PUSH(header_entries, rs_json_string(member.value), metadata->arena, err);
+    }
+    if (!rs_json_get(entries, "format")) {
+        RS_PUSH(header_entries, "format", metadata->arena, err);
+        RS_PUSH(header_entries, "pt", metadata->arena, err);
+    }
+    RS_PUSH(header_entries, NULL, metadata->arena, err);
+
     uint64_t asked = ((const hf_options *)target->options)->shard_bytes;
     rs_shard_style style = {.most_bytes = asked ? asked : DEFAULT_SHARD_BYTES,
                             .metadata = header_entries.items,
@@ -225,12 +252,12 @@ static const char *loader_of(const rs_model *model) {
 
 /* A native checkpoint that was made without a config still has its wrappers. */
 static rs_status unwrap_shards(rs_metadata *metadata, rs_error *err) {
-    rs_model unruled = {.config = metadata->model.config};
+    rs_model without_family = {.config = metadata->model.config};
     rs_names names = {0};
     RS_EACH (shard, metadata->layout.shards)
         RS_PUSH(names, shard->name, metadata->arena, err);
-    RS_TRY(
-        rs_unwrap(&names, &unruled, rs_origin_is_export(&metadata->model), metadata->arena, err));
+    RS_TRY(rs_unwrap(&names, &without_family, rs_origin_is_export(&metadata->model),
+                     metadata->arena, err));
     for (size_t i = 0; i < names.count; i++)
         metadata->layout.shards.items[i].name = names.items[i];
     return RS_OK;
@@ -252,8 +279,8 @@ static rs_status plan_files(rs_plan *target, rs_error *err) {
     RS_TRY(plan_weights(target, err));
     RS_TRY(plan_config(target, err));
     RS_TRY(rs_plan_carry_attachments(target, err));
-    rs_json_writer literal = {.text =
-                                  &target->report.resume_with}; /* Python reads JSON's strings */
+    /* A JSON string is a Python literal too. */
+    rs_json_writer literal = {.text = &target->report.resume_with};
     rs_text_printf(literal.text, "transformers.%s.from_pretrained(", loader_of(&metadata->model));
     rs_json_put_string(&literal, NULL, metadata->path);
     rs_text_printf(literal.text, ")");

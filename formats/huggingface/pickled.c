@@ -32,13 +32,13 @@ static rs_status read_file(pickled_reader *r, const char *name) {
             return rs_fail(r->err, RS_ECORRUPT, "%s holds '%s', which does not belong there",
                            archive.file->path, key ? key : "");
         RS_TRY(rs_torch_tensor_of(&tensor, &archive, rs_py_at(archive.root, i), key, r->err));
-        rs_stored_tensor seen = {key, .shape = tensor.shape, .has_shape = true,
-                                 .path = archive.file->path};
+        rs_stored_tensor stored = {
+            .name = key, .shape = tensor.shape, .has_shape = true, .path = archive.file->path};
         for (size_t earlier = r->tensors.count; earlier-- > first;)
             if (rs_torch_same_tensor(&tensor, &r->tensors.items[earlier]))
-                seen.same_as = r->stored_tensors.items[earlier].name;
+                stored.same_as = r->stored_tensors.items[earlier].name;
         RS_TRY(rs_map_put(&r->keys, key, 0, r->scratch, r->err));
-        RS_PUSH(r->stored_tensors, seen, r->scratch, r->err);
+        RS_PUSH(r->stored_tensors, stored, r->scratch, r->err);
         RS_PUSH(r->tensors, tensor, r->scratch, r->err);
     }
     return RS_OK;
@@ -64,14 +64,14 @@ static rs_status read_shards(pickled_reader *r) {
 
 rs_status rs_pickled_weights_read(rs_source *source, const char *framework, rs_arena *scratch,
                                   rs_error *err) {
-    pickled_reader r = {source, .scratch = scratch, .err = err};
+    pickled_reader r = {.source = source, .scratch = scratch, .err = err};
     rs_torch_placer placer = {.metadata = source->metadata};
     RS_TRY(rs_source_has(source, SINGLE_NAME) ? read_file(&r, SINGLE_NAME) : read_shards(&r));
     RS_TRY(rs_bind_stacks(rs_source_binding(source, framework), &r.stored_tensors, scratch, err));
     for (size_t i = 0; i < r.stored_tensors.count; i++) {
-        const rs_stored_tensor *seen = &r.stored_tensors.items[i];
-        if (seen->shard != RS_NONE && !seen->same_as)
-            RS_TRY(rs_place_stacked(&placer, seen->shard, RS_WEIGHT, &r.tensors.items[i], NULL,
+        const rs_stored_tensor *stored = &r.stored_tensors.items[i];
+        if (stored->shard != RS_NONE && !stored->same_as)
+            RS_TRY(rs_place_stacked(&placer, stored->shard, RS_WEIGHT, &r.tensors.items[i], NULL,
                                     NULL, err));
     }
     return RS_OK;

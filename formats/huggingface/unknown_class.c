@@ -1,5 +1,5 @@
-/* Without a family, nothing lists a class's tensors. But transformers' classes share conventions,
- * and names or sizes that break them show an export that would not load. */
+/* The conventions that transformers' classes share. Names or sizes that break them show an export
+ * that would not load, even if its class is newer than our table. */
 #include "class_check.h"
 
 #include "family/model_class.h"

@@ -168,8 +168,8 @@ rs_status rs_shard_part(rs_shard *out, const rs_shard *shard, rs_rect rect, bool
 }
 
 rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_shard *shard,
-                        const rs_model *model, rs_error *err) {
-    if (model->allows_overflow || !rs_matrix_overflows(values, to))
+                        rs_error *err) {
+    if (!rs_matrix_overflows(values, to))
         return RS_OK;
     return rs_fail(err, RS_EUSAGE,
                    "'%s' has values beyond the range of %s, which would become infinite; %s",

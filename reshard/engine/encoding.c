@@ -36,8 +36,7 @@ static rs_status list_slots(rs_thread *thread, const rs_tile_part *part, const r
         if (param->slots[slot].origin != part->slot)
             continue;
         RS_EACH (stored_box, stored_boxes) {
-            RS_TRY(rs_check_cast(&part->values, param->slots[slot].dtype, stored_box->shard,
-                                 &target->model, err));
+            RS_TRY(rs_check_cast(&part->values, param->slots[slot].dtype, stored_box->shard, err));
             RS_TRY(list_chunks(thread, part, stored_box, target->grains[part->param], err));
         }
     }

@@ -1,38 +1,25 @@
+/* The slots of a target: those of the source, less the optimizer or with the weights cast. */
 #include "plan.h"
 
+#include "family/classes.h"
 #include "family/family.h"
+#include "family/known_names.h"
 #include "family/model_class.h"
+#include "family/names.h"
 
-/* What models keep in fp32 whatever their type: a router's balancing bias, the decays of a
- * state-space layer, rotary frequencies and running statistics. */
-static const char *const fp32_endings[] = {
-    "e_score_correction_bias",
-    "expert_bias",
-    "A_log",
-    "dt_bias",
-    "mixer.D",
-    "inv_freq",
-    "running_mean",
-    "running_var",
-};
-static const char *const router_endings[] = {".gate.weight", ".router.weight"};
-
-static bool ends_with_any(const char *name, const char *const *endings, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (rs_ends_with(name, endings[i]))
-            return true;
-    return false;
-}
-
-/* Rules and names tell which parameters must stay fp32. So does a source that keeps a router, or
- * a tensor without a rule, in fp32 beside 16-bit weights. */
-static rs_status find_fp32(bool **out, const rs_model *model, rs_arena *arena, rs_error *err) {
+/* Rules, names and classes tell which parameters must stay fp32. So does a source that keeps a
+ * router, or a tensor without a rule, in fp32 beside 16-bit weights. */
+static rs_status find_fp32(bool **out, const rs_model *model, rs_dtype dtype, rs_arena *arena,
+                           rs_error *err) {
+    rs_class_facts facts;
+    RS_TRY(rs_class_facts_find(&facts, model->config, arena, err));
     bool is_mixed = rs_dtype_size(rs_main_dtype(model)) == 2;
     RS_NEW(*out, model->params.count, arena, err);
     RS_EACH (param, model->params) {
-        bool is_router = ends_with_any(param->name, router_endings, RS_COUNT(router_endings));
+        bool is_router = rs_name_has_any(param->name, rs_known_routers, RS_AT_END);
         (*out)[param - model->params.items] =
-            ends_with_any(param->name, fp32_endings, RS_COUNT(fp32_endings)) ||
+            rs_name_has_any(param->name, rs_known_fp32, RS_AT_END) ||
+            (param->is_opaque && rs_class_keeps_fp32(&facts, param->name, dtype)) ||
             (is_mixed && (param->is_opaque || is_router));
     }
     if (!model->family)
@@ -88,7 +75,7 @@ static rs_status cast_weights(rs_plan *target, rs_arena *scratch, rs_error *err)
     size_t kept = 0;
     bool *needs_fp32;
     RS_TRY(check_castable(target, err));
-    RS_TRY(find_fp32(&needs_fp32, &metadata->model, scratch, err));
+    RS_TRY(find_fp32(&needs_fp32, &metadata->model, dtype, scratch, err));
     RS_EACH (param, metadata->model.params) {
         rs_dtype own = param->slots[RS_WEIGHT].dtype;
         bool is_kept = needs_fp32[param - metadata->model.params.items] && dtype != RS_F32 &&
@@ -97,32 +84,15 @@ static rs_status cast_weights(rs_plan *target, rs_arena *scratch, rs_error *err)
         if (is_kept && kept++ == 0)
             first_kept = param->name;
     }
-    /* Tensors with no config and no training state are not known to be a model's. */
-    metadata->model.allows_overflow =
-        !metadata->model.config && !rs_model_is_trained(&metadata->model);
     if (cast > 0)
-        RS_TRY(rs_note(&target->report.notes, err, "%zu weight(s) are cast to %s, %s", cast,
-                       rs_dtype_name(dtype),
-                       metadata->model.allows_overflow
-                           ? "with infinities for values beyond its range"
-                           : "from their masters where they have one"));
+        RS_TRY(rs_note(&target->report.notes, err,
+                       "%zu weight(s) are cast to %s, from their masters where they have one", cast,
+                       rs_dtype_name(dtype)));
     if (kept == 0)
         return RS_OK;
     return rs_note(&target->report.notes, err,
                    "%zu tensor(s) that the model keeps in fp32 stay so, such as '%s'", kept,
                    first_kept);
-}
-
-static rs_status drop_optimizer(rs_plan *target, rs_error *err) {
-    rs_metadata *metadata = &target->metadata;
-    if (rs_model_is_trained(&metadata->model))
-        RS_TRY(rs_note(&target->report.notes, err,
-                       "dropped the optimizer state, the schedule and the step"));
-    RS_EACH (param, metadata->model.params)
-        for (int slot = RS_MASTER; slot < RS_MAX_SLOTS; slot++)
-            param->slots[slot] = (rs_slot){0};
-    rs_run_state_init(&metadata->run);
-    return RS_OK;
 }
 
 rs_status rs_plan_slots(rs_plan *target, rs_error *err) {
@@ -131,5 +101,15 @@ rs_status rs_plan_slots(rs_plan *target, rs_error *err) {
     metadata->run = target->source->run;
     if (target->request->dtype != RS_NO_DTYPE)
         RS_TRY_IN_SCRATCH(scratch, cast_weights(target, &scratch, err));
-    return target->is_weights_only ? drop_optimizer(target, err) : RS_OK;
+    if (!target->is_weights_only)
+        return RS_OK;
+
+    if (rs_model_is_trained(&metadata->model))
+        RS_TRY(rs_note(&target->report.notes, err,
+                       "dropped the optimizer state, the schedule and the step"));
+    RS_EACH (param, metadata->model.params)
+        for (int slot = RS_MASTER; slot < RS_MAX_SLOTS; slot++)
+            param->slots[slot] = (rs_slot){0};
+    rs_run_state_init(&metadata->run);
+    return RS_OK;
 }

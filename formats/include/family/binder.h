@@ -31,11 +31,10 @@ typedef struct rs_binding {
     bool unwraps_runtime;
 } rs_binding;
 
-/* Adds a shard for each stored tensor, which come cell after cell. This chooses the
- * dialect and the fusion that
- * explain the most names (of equals, the layout's own), and works out the pipeline's chunks. A
- * tensor that no rule explains becomes an opaque parameter; if the family does not fit at all, they
- * all do. Parameters lose the wrappers of their names (family/wrappers.h), and shards keep them. */
+/* Adds a shard for each stored tensor; they come cell after cell. This chooses the dialect and the
+ * fusion that explain the most names (in a tie, the layout's own), and finds the pipeline's chunks.
+ * A tensor that no rule explains becomes an opaque parameter; if the family does not fit at all,
+ * they all do. Parameters lose their wrappers (family/wrappers.h), and shards keep them. */
 rs_status rs_bind(rs_binding binding, rs_stored_tensors *stored_tensors, rs_error *err);
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef RS_FAMILY_MODEL_CLASS_H
 #define RS_FAMILY_MODEL_CLASS_H
 
-#include "tensor/model.h"
+#include "tensor/layout.h"
 
 /* What a class of transformers puts on top of its body. */
 typedef enum rs_head {
@@ -27,6 +27,10 @@ static inline bool rs_config_lacks_language_head(const json_object *config) {
 
 /* The config's "quant_method", or NULL. */
 const char *rs_config_quantisation(const json_object *config);
+/* Whether that method quantises only as the model runs, so that the stored weights are floats. */
+bool rs_config_keeps_float_weights(const json_object *config);
+/* Sets the fusion that a config asks for. */
+void rs_config_fusion(rs_variant *variant, const json_object *config);
 /* Whether a tensor is named as the packed values, scales or offsets of a quantised weight are. */
 bool rs_is_quantisation_name(const char *name);
 /* The first parameter that is such a tensor, or is a weight in 8 bits; or NULL. */

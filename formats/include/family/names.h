@@ -30,6 +30,9 @@ static inline bool rs_name_has(const char *name, const char *pattern, rs_anchor 
     return rs_name_find(NULL, name, pattern, anchor);
 }
 
+/* Whether any of the patterns, which end with NULL, matches. */
+bool rs_name_has_any(const char *name, const char *const *patterns, rs_anchor anchor);
+
 /* Puts `replacement` in the place of a match. Its field, if any, becomes the match's number. */
 rs_status rs_name_replace(const char **name, rs_name_match match, const char *replacement,
                           rs_arena *arena, rs_error *err);

@@ -184,8 +184,7 @@ rs_status rs_shard_part(rs_shard *out, const rs_shard *shard, rs_rect rect, bool
                         rs_arena *arena, rs_error *err);
 
 /* Refuses a cast of some of a shard's values that would make finite ones infinite. */
-rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_shard *shard,
-                        const rs_model *model, rs_error *err);
+rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_shard *shard, rs_error *err);
 
 /* Gives `layout` the shards of `reference`, whose parameters all are in `model`, by name. Runtime
  * names come along if the two have the same switches. */

@@ -49,7 +49,6 @@ typedef struct rs_model {
     json_object *config;            /* the model's config.json, or NULL */
     json_object *adapter_config;    /* the settings of its adapters, or NULL */
     const struct rs_family *family; /* NULL if no rules describe the model */
-    bool allows_overflow;           /* in a target: a cast may give infinities */
     const char *misfit;             /* why its config's family was set aside, or NULL */
     json_object *origin;            /* tensor/origin.h, or NULL */
 } rs_model;

@@ -1,0 +1,23 @@
+"""The table of classes agrees with transformers, and refuses none of its own models."""
+
+import json
+from pathlib import Path
+
+from support.program import reshard
+
+SCRIPT = Path(__file__).with_name("transformers_classes.py")
+TABLE = json.loads((Path(__file__).parents[2] / "formats/family/data/classes.json").read_text())
+
+
+def test_table_is_what_transformers_gives(python, tmp_path):
+    python("torch", SCRIPT, "facts", tmp_path / "classes.json", *TABLE)
+    assert json.loads((tmp_path / "classes.json").read_text()) == TABLE
+
+
+def test_ordinary_models_are_exported(python, tmp_path):
+    modules = ["bert", "clip", "gemma2", "gemma3", "llava", "roberta", "t5", "vit", "whisper"]
+    python("torch", SCRIPT, "states", tmp_path / "states", *modules)
+    states = list((tmp_path / "states").glob("*/state.safetensors"))
+    assert len(states) > 80
+    for state in states:
+        reshard("convert", state, tmp_path / "out", "--to", "hf", "--dry-run")
