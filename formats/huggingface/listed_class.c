@@ -136,6 +136,7 @@ static rs_status check_modules(const listed_check *c) {
 static rs_status check_size(const listed_check *c, const char *pattern, int axis, uint64_t size,
                             const char *keys) {
     const json_object *prefixes = rs_json_get(c->facts.own, "prefixes");
+    bool has_text_config = rs_json_get(c->target->metadata.model.config, "text_config");
     const rs_shard *wrong = NULL;
     RS_EACH (entry, c->shards) {
         const rs_shard *shard = *entry;
@@ -143,6 +144,8 @@ static rs_status check_size(const listed_check *c, const char *pattern, int axis
         if (shard->shape.ndim != 2 || !rs_name_find(&match, shard->name, pattern, RS_AT_END) ||
             (match.begin > 0 && !rs_class_list_has(prefixes, shard->name, match.begin - 1)))
             continue;
+        if (has_text_config && rs_starts_with(shard->name, "vision_model."))
+            continue; /* it has the text model's names, and sizes of its own */
         if (shard->shape.dims[axis] == size)
             return RS_OK;
         wrong = wrong ? wrong : shard;

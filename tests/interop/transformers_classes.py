@@ -122,19 +122,19 @@ def make_small(config):
 
 
 def mark_sizes(config):
-    """Gives the main sizes telling values. Returns (axis, keys to multiply, value, part of name)."""
+    """Gives the main sizes telling values. Returns (axis, keys, their product, name part)."""
     config.num_labels = LABELS
     text, marks = getattr(config, "text_config", None) or config, []
     if key := change(text, "vocab_size", lambda _: WORDS):
         marks.append((0, key, WORDS, ""))
     if key := change(text, "intermediate_size", lambda _: INNER):
         marks.append((1, key, INNER, ""))
-    if {"head_dim", "num_attention_heads", "num_key_value_heads"} <= vars(text).keys():
-        if change(text, "head_dim", lambda _: HEAD_SIZE):
-            text.num_key_value_heads = 1
-            width = text.num_attention_heads * HEAD_SIZE
-            marks.append((1, "num_attention_heads head_dim", width, "o_proj"))
-            marks.append((0, "num_key_value_heads head_dim", HEAD_SIZE, "k_proj"))
+    has_heads = {"num_attention_heads", "num_key_value_heads"} <= vars(text).keys()
+    if has_heads and "head_dim" in vars(text) and change(text, "head_dim", lambda _: HEAD_SIZE):
+        text.num_key_value_heads = 1
+        width = text.num_attention_heads * HEAD_SIZE
+        marks.append((1, "num_attention_heads head_dim", width, "o_proj"))
+        marks.append((0, "num_key_value_heads head_dim", HEAD_SIZE, "k_proj"))
     return marks
 
 
@@ -197,7 +197,10 @@ def module_facts(module, types):
             [*live, *saved, prefix, *re.findall(r"\w+", " ".join([*renamed, *ignored]))]
         )
         prefixes.add(prefix)
-        entry = [" ".join(needed_modules(model, live, saved))]
+        needs = needed_modules(model, live, saved)
+        if flipped := needs and build(kind, flip_switches):
+            needs = [name for name in needs if any(name in other for other in flipped[1])]
+        entry = [" ".join(needs)]
         for state in live, saved:
             shapes = {template(n, prefix): t.shape for n, t in state.items() if t.ndim == 2}
             for axis, keys, value, hint in marks:
