@@ -4,8 +4,9 @@
 #include "container/pickle.h"
 #include "container/safetensors.h"
 #include "container/torch_save.h"
+#include "store/yaml.h"
 
-/* ---- JSON, safetensors, and the checksums in reshard.json. ---- */
+/* ---- JSON, YAML, safetensors, and the checksums in reshard.json. ---- */
 
 static const char *written(const json_object *value, rs_arena *arena) {
     rs_text text = {.arena = arena};
@@ -23,6 +24,15 @@ static rs_status parse_json(rs_file *file, rs_arena *arena, rs_error *err) {
                  "what is written can be read", err->message);
     fuzz_require(rs_same(written(again, arena), text), "JSON is kept exactly", text);
     return rs_topology_from_json(&topology, json, arena, err);
+}
+
+static rs_status parse_yaml(rs_file *file, rs_arena *arena, rs_error *err) {
+    json_object *tree;
+    RS_TRY(rs_yaml_load(&tree, file, arena, err));
+    const char *text = written(tree, arena);
+    fuzz_require(rs_json_parse(&tree, text, strlen(text), arena, err) == RS_OK,
+                 "YAML gives a tree that JSON can hold", err->message);
+    return RS_OK;
 }
 
 static rs_status parse_safetensors(rs_file *file, rs_arena *arena, rs_error *err) {
@@ -148,6 +158,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size >= 1 && data[0] == 0x80)
         fuzz_file(data, size, parse_pickle);
     fuzz_file(data, size, parse_json);
+    fuzz_file(data, size, parse_yaml);
     fuzz_file(data, size, parse_safetensors);
     return fuzz_file(data, size, parse_checksums);
 }
