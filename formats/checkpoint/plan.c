@@ -21,6 +21,8 @@ rs_shape rs_write_item_shape(const rs_plan *target, const rs_write_item *item) {
     const rs_shard *shard = &target->metadata.layout.shards.items[item->shard];
     if (rs_write_item_slot(target, item)->is_scalar)
         return (rs_shape){.ndim = 1, .dims = {1}};
+    if (rs_write_item_slot(target, item)->shape)
+        return *rs_write_item_slot(target, item)->shape;
     if (!item->flat_range || !item->flat_range->is_flat)
         return shard->shape;
     uint64_t length = item->is_padded ? item->flat_range->length
@@ -40,6 +42,9 @@ rs_status rs_plan_place(rs_plan *target, const rs_write_item *item, size_t file,
         .file = file,
         .slot = item->slot,
     };
+    const rs_shape *own = rs_write_item_slot(target, item)->shape;
+    if (own) /* a flat range then counts the slot's own elements */
+        extent.count = item->flat_range ? item->flat_range->length : rs_shape_elements(own);
     if (extent.count > 0 && !rs_write_item_slot(target, item)->is_scalar)
         RS_PUSH(target->metadata.extents, extent, target->metadata.arena, err);
     return RS_OK;

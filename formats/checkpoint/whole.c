@@ -84,3 +84,13 @@ rs_status rs_whole_bind(rs_source *source, const char *description,
     }
     return rs_bind(rs_source_binding(source, NULL), stored_tensors, err);
 }
+
+rs_status rs_whole_add(rs_source *source, const rs_stored_array *stored, rs_error *err) {
+    const rs_shard *shard = &source->metadata->layout.shards.items[stored->shard];
+    if (stored->slot < RS_MOMENT2 || stored->slot == RS_BETA1_POW || stored->slot == RS_BETA2_POW ||
+        rs_shape_equal(&stored->shape, &shard->shape) ||
+        (shard->is_transposed && rs_shape_elements(&stored->shape) != 1))
+        return rs_source_add_whole(source, stored, err);
+    return rs_metadata_add_reduced(source->metadata, stored, &stored->shape, 0,
+                                   source->options->trusts_replicas, err);
+}

@@ -2,8 +2,7 @@
 #include "container/torch_optimizer.h"
 
 #include "checkpoint/losses.h"
-
-#include <math.h>
+#include "tensor/optimizers.h"
 
 rs_status rs_torch_slot(int *slot, rs_metadata *metadata, const char *key, rs_error *err) {
     *slot = rs_same(key, "exp_avg") ? RS_MOMENT1 : RS_MOMENT2;
@@ -92,37 +91,13 @@ void rs_torch_put_members(rs_json_writer *json, const rs_metadata *metadata, siz
     }
 }
 
-static void take_real(double *out, const json_object *value) {
-    if (json_object_is_type(value, json_type_double) || json_object_is_type(value, json_type_int))
-        *out = json_object_get_double(value);
-}
-
 rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_json_writer *groups,
                                 rs_error *err) {
-    rs_run_state *run = &metadata->run;
     json_object *list;
     RS_TRY(rs_json_tree(&list, groups, err));
-    if (rs_json_length(list) == 0)
-        return RS_OK;
-    run->groups = list;
-    const json_object *first = rs_json_at(run->groups, 0);
-    const json_object *adam = first; /* Muon's group may come before it */
-    for (size_t i = rs_json_length(run->groups); i-- > 0;)
-        if (rs_json_get(rs_json_at(run->groups, i), "betas"))
-            adam = rs_json_at(run->groups, i);
-    const json_object *betas = rs_json_get(adam, "betas");
-    if (rs_json_get(betas, "__tuple__"))
-        betas = rs_json_get(betas, "__tuple__");
-    take_real(&run->beta1, rs_json_at(betas, 0));
-    take_real(&run->beta2, rs_json_at(betas, 1));
-    take_real(&run->epsilon, rs_json_get(adam, "eps"));
-    take_real(&run->learning_rate, rs_json_get(first, "lr"));
-    take_real(&run->learning_rate, rs_json_get(first, "initial_lr"));
-    take_real(&run->learning_rate, rs_json_get(first, "max_lr"));
-    run->weight_decay = NAN;
-    for (size_t i = 0; i < rs_json_length(run->groups) && !(run->weight_decay > 0); i++)
-        take_real(&run->weight_decay, rs_json_get(rs_json_at(run->groups, i), "weight_decay"));
-    return RS_OK;
+    if (rs_json_length(list) > 0)
+        metadata->run.groups = metadata->run.optimizers = NULL; /* the manifest's */
+    return rs_run_add_optimizer(&metadata->run, NULL, 0, list, metadata->arena, err);
 }
 
 rs_status rs_torch_keep_own(rs_metadata *metadata, const rs_json_writer *own, rs_error *err) {
@@ -206,7 +181,7 @@ rs_status rs_torch_number_params(rs_indices *out, const rs_torch_archive *archiv
 }
 
 const char *rs_torch_slot_key(const rs_param *param, const rs_model *model, int slot) {
-    if (!rs_param_has(param, slot))
+    if (!rs_param_has(param, slot) || param->slots[slot].is_average)
         return NULL;
     if (slot == RS_MOMENT1 || slot == RS_MOMENT2)
         return slot == RS_MOMENT1 ? "exp_avg" : "exp_avg_sq";

@@ -172,9 +172,10 @@ static rs_status add_dataset(h5_reader *r, const rs_h5_dataset *dataset, rs_erro
     stored.scalar = &bits;
     if (rs_shape_elements(&stored.shape) == 1)
         RS_TRY(load_whole(&bits, r, dataset, err));
-    else if (shard->boxes.count == 1 && !shard->is_transposed)
-        metadata->grains[shard->boxes.items[0].param] = dataset->coding.grain;
-    return rs_source_add_whole(r->source, &stored, err);
+    RS_TRY(rs_whole_add(r->source, &stored, err));
+    if (rs_shape_elements(&stored.shape) > 1 && shard->boxes.count == 1 && !shard->is_transposed)
+        *rs_metadata_grain(metadata, shard->boxes.items[0].param, slot) = dataset->coding.grain;
+    return RS_OK;
 }
 
 static rs_status read_attributes(rs_h5_call *call, void *state) {
@@ -206,7 +207,7 @@ rs_status rs_h5_read(rs_source *source, rs_error *err) {
         rs_attachment_from_json(attachment, source->attachments);
     rs_run_state_init(&metadata->run); /* the description's copy would undo a deletion */
     rs_run_state_from_json(&metadata->run, r->attributes);
-    RS_NEW(metadata->grains, metadata->model.params.count, metadata->arena, err);
+    RS_NEW(metadata->grains, metadata->model.params.count * RS_MAX_SLOTS, metadata->arena, err);
     metadata->has_checksums = true;
     RS_EACH (dataset, r->datasets) {
         metadata->has_checksums &= dataset->has_checksums;

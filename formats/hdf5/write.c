@@ -75,7 +75,8 @@ static rs_status plan_item(h5_writer *w, rs_plan *target, const rs_write_item *i
     rs_text_printf(&path, "/");
     RS_TRY(add_dataset(w, dataset, &path, metadata->model.slot_names[item->slot], err));
     if (!slot->is_scalar)
-        metadata->grains[shard->boxes.items[0].param] = w->datasets.items[index].coding.grain;
+        *rs_metadata_grain(metadata, shard->boxes.items[0].param, item->slot) =
+            w->datasets.items[index].coding.grain;
     return rs_plan_place(target, item, 0, index, err);
 }
 
@@ -98,7 +99,7 @@ rs_status rs_h5_plan(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     h5_writer *w;
     RS_NEW(w, 1, metadata->arena, err);
-    RS_NEW(metadata->grains, metadata->model.params.count, metadata->arena, err);
+    RS_NEW(metadata->grains, metadata->model.params.count * RS_MAX_SLOTS, metadata->arena, err);
     target->format_state = w;
     w->filters = RS_H5_FLETCHER32;
     if (target->is_compressed)

@@ -70,6 +70,30 @@ static void put_shard(rs_json_writer *json, const rs_metadata *metadata, const r
     rs_json_end_object(json);
 }
 
+static void put_slot_shapes(rs_json_writer *json, const rs_model *model) {
+    static const rs_shape scalar = {.ndim = 1, .dims = {1}};
+    bool is_needed = model->slot_count > RS_STANDARD_SLOTS;
+    RS_EACH (param, model->params)
+        is_needed |= rs_slot_is_reduced(param, RS_MOMENT2);
+    if (!is_needed)
+        return;
+    rs_json_begin_object(json, RS_NATIVE_SLOT_SHAPES);
+    RS_EACH (param, model->params) {
+        size_t count = 0;
+        for (int slot = RS_MOMENT2; slot < model->slot_count; slot++) {
+            const rs_slot *held = &param->slots[slot];
+            if (slot == RS_BETA1_POW || slot == RS_BETA2_POW || !(held->shape || held->is_scalar))
+                continue;
+            if (count++ == 0)
+                rs_json_begin_object(json, param->name);
+            rs_json_put_shape(json, model->slot_names[slot], held->shape ? held->shape : &scalar);
+        }
+        if (count > 0)
+            rs_json_end_object(json);
+    }
+    rs_json_end_object(json);
+}
+
 void rs_native_describe(rs_json_writer *json, const rs_metadata *metadata) {
     rs_json_put_string(json, "framework", metadata->layout.framework);
     rs_json_put_string(json, "dialect", metadata->layout.dialect);
@@ -85,6 +109,7 @@ void rs_native_describe(rs_json_writer *json, const rs_metadata *metadata) {
             put_param(json, param);
     }
     rs_json_end_object(json);
+    put_slot_shapes(json, &metadata->model);
     rs_json_begin_array(json, "views");
     RS_EACH (shard, metadata->layout.shards)
         put_shard(json, metadata, shard, has_dropped);

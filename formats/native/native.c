@@ -35,10 +35,18 @@ static rs_status read_array(cell_reader *r, const rs_array *array, size_t file, 
     rs_stored_array stored = rs_array_as_stored(array, file, r->shards.begin + index / RS_MAX_SLOTS,
                                                 (int)(index % RS_MAX_SLOTS));
     const rs_shape *whole = &metadata->layout.shards.items[stored.shard].shape;
+    const json_object *shapes = rs_json_get(r->source->manifest, RS_NATIVE_SLOT_SHAPES);
+    const rs_param *param =
+        rs_shard_param(&metadata->layout.shards.items[stored.shard], &metadata->model);
+    if (rs_json_get(rs_json_get(shapes, param->name), metadata->model.slot_names[stored.slot]))
+        return rs_metadata_add_reduced(metadata, &stored, &array->shape, 0,
+                                       r->source->options->trusts_replicas, err);
     if (array->shape.ndim != 1 || rs_shape_equal(&array->shape, whole))
         return rs_source_add_whole(r->source, &stored, err);
     uint64_t begin = r->joined[index];
     r->joined[index] += array->shape.dims[0];
+    if (shapes && stored.slot >= RS_STANDARD_SLOTS) /* which may be a slice of one element */
+        return rs_metadata_add_part(metadata, &stored, begin, err);
     return rs_source_add(r->source, &stored, begin, err);
 }
 
@@ -101,6 +109,12 @@ rs_status rs_add_slot_items(rs_write_items *items, const rs_plan *target, size_t
         rs_write_item item = {.shard = shard, .slot = slot, .flat_range = flat_range};
         if (!rs_param_has(rs_shard_param(stored, model), slot))
             continue;
+        if (rs_write_item_slot(target, &item)->shape) { /* goes whole with the first element */
+            const rs_rect *rect = &stored->boxes.items[0].rect;
+            if (rect->row > 0 || rect->col > 0 || (flat_range && flat_range->begin > 0))
+                continue;
+            item.flat_range = NULL;
+        }
         RS_TRY(slot_key(&item.key, model, stored, slot, arena, err));
         RS_PUSH(*items, item, arena, err);
     }

@@ -64,7 +64,7 @@ static rs_status add_array(single_file_reader *r, const rs_array *array, rs_erro
                        r->metadata->path, array->key);
     rs_stored_array stored =
         rs_array_as_stored(array, 0, r->stored_tensors.items[index].shard, slot);
-    return stored.shard == RS_NONE ? RS_OK : rs_source_add_whole(r->source, &stored, err);
+    return stored.shard == RS_NONE ? RS_OK : rs_whole_add(r->source, &stored, err);
 }
 
 static rs_status read_attachments(rs_source *source, const json_object *header_entries,

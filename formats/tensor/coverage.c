@@ -22,9 +22,22 @@ static int by_parameter(const void *left, const void *right) {
         return rs_compare_u64(a->box->param, b->box->param);
     if (a->slot != b->slot)
         return a->slot - b->slot;
-    if (a->shard != b->shard)
-        return a->shard < b->shard ? -1 : 1;
+    if (a->extents.items != b->extents.items)
+        return a->extents.items < b->extents.items ? -1 : 1;
     return (a->box > b->box) - (a->box < b->box);
+}
+
+/* A slot with a shape of its own is stored as a tensor of that shape, whatever its shard is. */
+static rs_status reshape_shard(const rs_shard **shard, const rs_shape *shape, rs_arena *arena,
+                               rs_error *err) {
+    rs_shard *own;
+    RS_NEW(own, 1, arena, err);
+    *own = (rs_shard){.name = (*shard)->name, .cell = (*shard)->cell, .shape = *shape};
+    rs_box box = {.param = (*shard)->boxes.items[0].param,
+                  .rect = {.rows = rs_shape_rows(shape), .cols = rs_shape_cols(shape)}};
+    RS_PUSH(own->boxes, box, arena, err);
+    *shard = own;
+    return RS_OK;
 }
 
 /* Adds the stored boxes of the shard and slot whose extents start at `first`, and counts those. */
@@ -36,6 +49,9 @@ static rs_status add_stored_boxes(size_t *count, rs_metadata *metadata, rs_exten
         next->is_replica = next->begin == next[-1].begin && next->count == next[-1].count;
     *count = next - first;
     const rs_shard *shard = &metadata->layout.shards.items[first->shard];
+    const rs_shape *own = rs_shard_param(shard, &metadata->model)->slots[first->slot].shape;
+    if (own)
+        RS_TRY(reshape_shard(&shard, own, metadata->arena, err));
     RS_EACH (box, shard->boxes) {
         rs_stored_box stored_box = {
             .shard = shard,
@@ -115,6 +131,8 @@ static rs_status check_extents(const rs_metadata *metadata, const rs_stored_box 
 static rs_status check_slot(const rs_metadata *metadata, size_t index, int slot, rs_error *err) {
     const rs_param *param = &metadata->model.params.items[index];
     uint64_t elements = rs_param_held_rows(param) * rs_shape_cols(&param->shape);
+    if (param->slots[slot].shape)
+        elements = rs_shape_elements(param->slots[slot].shape);
     uint64_t covered = 0;
     const rs_extent *checked = NULL;
     rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(metadata, index, slot);
@@ -143,7 +161,7 @@ static bool lacks_slot(const rs_param *param, int slot, const bool *others_have)
         return false;
     bool has_own_slots = false;
     for (int own = RS_STANDARD_SLOTS; own < RS_MAX_SLOTS; own++)
-        has_own_slots |= rs_param_has_tensor(param, own);
+        has_own_slots |= rs_param_has_tensor(param, own) && !param->slots[own].is_average;
     if (slot > RS_MASTER && has_own_slots && !rs_param_has(param, RS_MOMENT1) &&
         !rs_param_has(param, RS_MOMENT2))
         return false;

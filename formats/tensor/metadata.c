@@ -36,6 +36,9 @@ static rs_status merge_slot(rs_slot *known, rs_slot found, bool trusts_replicas,
         return rs_fail(err, RS_ECORRUPT, "it is %s%s here, but %s%s in another file",
                        found.is_scalar ? "one " : "", rs_dtype_name(found.dtype),
                        known->is_scalar ? "one " : "", rs_dtype_name(known->dtype));
+    if (!known->shape != !found.shape ||
+        (found.shape && !rs_shape_equal(known->shape, found.shape)))
+        return rs_fail(err, RS_ECORRUPT, "it has another shape in another file");
     if (known->bits != found.bits && !trusts_replicas)
         return rs_fail(err, RS_ECORRUPT,
                        "it is %.9g here, but %.9g in an earlier file; one of them is from another "
@@ -45,12 +48,15 @@ static rs_status merge_slot(rs_slot *known, rs_slot found, bool trusts_replicas,
     return RS_OK;
 }
 
+/* `slot` says whether it is a scalar, or has a shape of its own. */
 static rs_status add_array(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
-                           bool is_part, bool trusts_replicas, rs_error *err) {
+                           rs_slot slot, bool trusts_replicas, rs_error *err) {
     const rs_shard *shard = &metadata->layout.shards.items[stored->shard];
     uint64_t length = rs_shape_elements(&stored->shape);
-    rs_slot slot = {.dtype = stored->dtype, .origin = stored->slot};
-    slot.is_scalar = !is_part && rs_slot_is_scalar(stored->slot, &stored->shape, &shard->shape);
+    uint64_t elements = rs_shape_elements(slot.shape ? slot.shape : &shard->shape);
+    slot.dtype = stored->dtype;
+    slot.origin = stored->slot;
+    slot.is_average = rs_same(metadata->model.slot_names[stored->slot], RS_EMA);
     if (slot.is_scalar && length != 1)
         return rs_fail(err, RS_ECORRUPT, "it has shape %s, but should be one number",
                        rs_shape_label(&stored->shape).text);
@@ -65,7 +71,7 @@ static rs_status add_array(rs_metadata *metadata, const rs_stored_array *stored,
     }
     rs_extent extent = {
         .begin = begin,
-        .count = rs_flat_range_elements(&(rs_flat_range){.begin = begin, .length = length}, shard),
+        .count = rs_min(length, elements - rs_min(begin, elements)),
         .offset = stored->offset,
         .shard = stored->shard,
         .file = stored->file,
@@ -85,14 +91,16 @@ static rs_status name_array_in_error(const rs_metadata *metadata, const rs_store
 
 rs_status rs_metadata_add(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
                           bool trusts_replicas, rs_error *err) {
-    return add_array(metadata, stored, begin, false, trusts_replicas, err)
+    const rs_shape *whole = &metadata->layout.shards.items[stored->shard].shape;
+    rs_slot slot = {.is_scalar = rs_slot_is_scalar(stored->slot, &stored->shape, whole)};
+    return add_array(metadata, stored, begin, slot, trusts_replicas, err)
                ? name_array_in_error(metadata, stored, err)
                : RS_OK;
 }
 
 rs_status rs_metadata_add_part(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
                                rs_error *err) {
-    return add_array(metadata, stored, begin, true, false, err)
+    return add_array(metadata, stored, begin, (rs_slot){0}, false, err)
                ? name_array_in_error(metadata, stored, err)
                : RS_OK;
 }
@@ -108,6 +116,41 @@ rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *st
         "it has shape %s, where %s is expected; the file is from another model or topology",
         rs_shape_label(&stored->shape).text, rs_shape_label(expected).text);
     return name_array_in_error(metadata, stored, err);
+}
+
+static rs_status add_reduced(rs_metadata *metadata, const rs_stored_array *stored,
+                             const rs_shape *whole, uint64_t begin, bool trusts_replicas,
+                             rs_error *err) {
+    const rs_shard *shard = &metadata->layout.shards.items[stored->shard];
+    rs_slot slot = {.is_scalar = whole->ndim <= 1 && rs_shape_elements(whole) == 1};
+    bool is_own = stored->slot >= RS_STANDARD_SLOTS &&
+                  !rs_same(metadata->model.slot_names[stored->slot], RS_EMA);
+    if (!is_own && !(slot.is_scalar && stored->slot >= RS_MOMENT2))
+        return rs_fail(err, RS_ECORRUPT,
+                       "it has shape %s, where %s is expected; the file is from another model or "
+                       "topology",
+                       rs_shape_label(whole).text, rs_shape_label(&shard->shape).text);
+    if (slot.is_scalar)
+        return add_array(metadata, stored, 0, slot, trusts_replicas, err);
+    RS_EACH (box, shard->boxes)
+        if (box->param != shard->boxes.items[0].param)
+            return rs_fail(err, RS_EUNSUPPORTED,
+                           "it has shape %s, and cannot be shared out among the parameters that "
+                           "are fused in that tensor",
+                           rs_shape_label(whole).text);
+    rs_shape *shape;
+    RS_NEW(shape, 1, metadata->arena, err);
+    *shape = *whole;
+    slot.shape = shape;
+    return add_array(metadata, stored, begin, slot, trusts_replicas, err);
+}
+
+rs_status rs_metadata_add_reduced(rs_metadata *metadata, const rs_stored_array *stored,
+                                  const rs_shape *whole, uint64_t begin, bool trusts_replicas,
+                                  rs_error *err) {
+    return add_reduced(metadata, stored, whole, begin, trusts_replicas, err)
+               ? name_array_in_error(metadata, stored, err)
+               : RS_OK;
 }
 
 void rs_metadata_derive_weights(rs_metadata *metadata, rs_dtype dtype) {

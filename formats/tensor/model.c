@@ -6,7 +6,7 @@ static const char *const standard_slots[RS_STANDARD_SLOTS] = {
 
 bool rs_param_is_trained(const rs_param *param) {
     for (int slot = RS_MASTER; slot < RS_MAX_SLOTS; slot++)
-        if (rs_param_has(param, slot))
+        if (rs_param_has(param, slot) && !param->slots[slot].is_average)
             return true;
     return false;
 }
@@ -83,7 +83,7 @@ rs_status rs_model_copy(rs_model *out, const rs_model *model, rs_arena *arena, r
 bool rs_slot_is_scalar(int slot, const rs_shape *stored, const rs_shape *whole) {
     if (slot < RS_STANDARD_SLOTS)
         return slot == RS_BETA1_POW || slot == RS_BETA2_POW;
-    return rs_shape_elements(stored) == 1 && rs_shape_elements(whole) != 1;
+    return stored->ndim <= 1 && rs_shape_elements(stored) == 1 && rs_shape_elements(whole) != 1;
 }
 
 static rs_slot beta_power(int slot, float beta, int64_t step) {

@@ -21,12 +21,13 @@ static const struct field {
     size_t offset;
     field_type type;
 } fields[] = {
-    FIELD(step, COUNT),       FIELD(consumed_samples, COUNT),
-    FIELD(seed, COUNT),       FIELD(learning_rate, REAL),
-    FIELD(beta1, REAL),       FIELD(beta2, REAL),
-    FIELD(epsilon, REAL),     FIELD(weight_decay, REAL),
-    FIELD(scheduler, OBJECT), FIELD(scaler, OBJECT),
-    FIELD(trainer, OBJECT),   FIELD(groups, OBJECT),
+    FIELD(step, COUNT),        FIELD(consumed_samples, COUNT),
+    FIELD(seed, COUNT),        FIELD(learning_rate, REAL),
+    FIELD(beta1, REAL),        FIELD(beta2, REAL),
+    FIELD(epsilon, REAL),      FIELD(weight_decay, REAL),
+    FIELD(scheduler, OBJECT),  FIELD(scaler, OBJECT),
+    FIELD(trainer, OBJECT),    FIELD(groups, OBJECT),
+    FIELD(optimizers, OBJECT), FIELD(parameter_steps, OBJECT),
     FIELD(by_format, OBJECT),
 };
 

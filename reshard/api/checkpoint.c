@@ -170,7 +170,7 @@ static rs_status find(box_read *out, const rs_metadata *metadata, const char *na
         return fail_slot(metadata, param, slot, err);
     out->stored = param->slots[out->slot];
     if (!out->stored.is_scalar)
-        out->shape = param->shape;
+        out->shape = *rs_slot_shape(param, out->slot);
     return RS_OK;
 }
 

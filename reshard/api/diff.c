@@ -50,7 +50,10 @@ static rs_status pair_slots(diff_state *c, rs_region region, int role, const cha
     const rs_param *param = &c->a->model.params.items[region.param];
     rs_slot a = slot_or_none(param, region.slot);
     rs_slot b = slot_or_none(&c->b->model.params.items[region.other_param], region.other_slot);
-    char problem[128] = "";
+    char problem[2 * sizeof(rs_label) + 32] = "";
+    const rs_shape *in_a = a.shape ? a.shape : &param->shape;
+    const rs_shape *in_b = b.shape ? b.shape : &param->shape;
+    region.rect = (rs_rect){.rows = rs_shape_rows(in_a), .cols = rs_shape_cols(in_a)};
     if (a.dtype == RS_NO_DTYPE && b.dtype == RS_NO_DTYPE)
         return RS_OK;
     c->compared++;
@@ -59,6 +62,9 @@ static rs_status pair_slots(diff_state *c, rs_region region, int role, const cha
     else if (a.dtype != b.dtype || a.is_scalar != b.is_scalar)
         snprintf(problem, sizeof problem, "%s in A, %s in B", rs_dtype_name(a.dtype),
                  rs_dtype_name(b.dtype));
+    else if (!rs_shape_equal(in_a, in_b))
+        snprintf(problem, sizeof problem, "shape %s in A, %s in B", rs_shape_label(in_a).text,
+                 rs_shape_label(in_b).text);
     else if (a.bits != b.bits)
         snprintf(problem, sizeof problem, "%.9g in A, %.9g in B",
                  rs_element_value(&a.bits, a.dtype), rs_element_value(&b.bits, b.dtype));
@@ -202,7 +208,7 @@ static rs_status compare_role(diff_state *c, int role) {
         slot_difference found = c->of_regions[region - c->regions];
         found.order = region->param;
         found.name = c->a->model.params.items[region->param].name;
-        found.shape = &c->a->model.params.items[region->param].shape;
+        found.shape = rs_slot_shape(&c->a->model.params.items[region->param], region->slot);
         found.slot = c->a->model.slot_names[role];
         if (found.values.count > 0)
             RS_PUSH(c->findings, found, command->arena, command->err);

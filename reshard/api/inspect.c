@@ -5,7 +5,8 @@
 #include "page/page.h"
 
 static uint64_t slot_bytes(const rs_param *param, int slot) {
-    uint64_t elements = param->slots[slot].is_scalar ? 1 : rs_shape_elements(&param->shape);
+    uint64_t elements =
+        param->slots[slot].is_scalar ? 1 : rs_shape_elements(rs_slot_shape(param, slot));
     return rs_param_has(param, slot) ? elements * rs_dtype_size(param->slots[slot].dtype) : 0;
 }
 

@@ -12,7 +12,7 @@ static bool is_placed(const rs_metadata *target, size_t param, int slot) {
     rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(target, param, slot);
     RS_EACH (stored_box, stored_boxes)
         elements += stored_box->is_replica ? 0 : rs_rect_area(stored_box->box->rect);
-    return elements >= rs_shape_elements(&target->model.params.items[param].shape);
+    return elements >= rs_shape_elements(rs_slot_shape(&target->model.params.items[param], slot));
 }
 
 /* The last guard against rules or a writer that leave something out. Only a weight may be left
@@ -50,7 +50,8 @@ static rs_status add_regions(rs_conversion *c, size_t index, rs_error *err) {
             continue;
         is_wanted[origin] = true;
         rs_region region = rs_whole_region(&target->model, index, origin);
-        region.rect.rows = rs_param_held_rows(param);
+        if (!param->slots[slot].shape)
+            region.rect.rows = rs_param_held_rows(param);
         region.other_slot = slot;
         RS_PUSH(c->regions, region, target->arena, err);
     }
@@ -128,8 +129,10 @@ static rs_status complete_settings(rs_plan *target, rs_error *err) {
                            "--settings is only for what the source lacks",
                            settings[i].name, asked.value, target->source->path, *value);
     }
-    if (!run->groups)
+    if (!run->groups) {
         run->groups = like->groups;
+        run->optimizers = run->optimizers ? run->optimizers : like->optimizers;
+    }
     return RS_OK;
 }
 
@@ -163,6 +166,7 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     RS_TRY(rs_format_parse_options(&target->options, c->format, given, arena, err));
     RS_TRY(rs_plan_slots(target, err));
     RS_TRY(rs_plan_adapters(target, err));
+    RS_TRY(rs_plan_optional_slots(target, err));
     RS_TRY(rs_plan_like(target, err));
     RS_TRY(complete_settings(target, err));
     RS_TRY_IN_SCRATCH(scratch, plan_layout_and_files(target, &scratch, err));

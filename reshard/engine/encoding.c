@@ -37,14 +37,16 @@ static rs_status list_slots(rs_thread *thread, const rs_tile_part *part, const r
             continue;
         RS_EACH (stored_box, stored_boxes) {
             RS_TRY(rs_check_cast(&part->values, param->slots[slot].dtype, stored_box->shard, err));
-            RS_TRY(list_chunks(thread, part, stored_box, target->grains[part->param], err));
+            RS_TRY(list_chunks(thread, part, stored_box,
+                               *rs_metadata_grain(target, part->param, slot), err));
         }
     }
     return RS_OK;
 }
 
 static uint64_t room_for(const rs_chunk *chunk, const rs_metadata *target) {
-    rs_grain grain = target->grains[chunk->stored_box->box->param];
+    rs_grain grain =
+        *rs_metadata_grain(target, chunk->stored_box->box->param, chunk->stored_box->slot);
     rs_dtype dtype = rs_extent_dtype(target, chunk->stored_box->extents.items);
     return rs_chunk_room(grain.rows * grain.cols * rs_dtype_size(dtype));
 }

@@ -29,7 +29,7 @@ static bool is_made_from_master(const rs_param *param, int slot) {
 
 static void count_values(value_scan *scan, const rs_tile_part *part) {
     const rs_param *param = &scan->as->params.items[part->param];
-    uint64_t width = rs_shape_cols(&param->shape);
+    uint64_t width = rs_shape_cols(rs_slot_shape(param, part->slot));
     rs_position position = {.first = part->rect.row * width + part->rect.col, .width = width};
     rs_value_stats stats = rs_matrix_value_stats(&part->values);
     slot_stats *of = scan->params[part->param].of;

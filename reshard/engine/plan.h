@@ -15,5 +15,9 @@ rs_status rs_plan_like(const rs_plan *target, rs_error *err);
 
 /* Runs the format's plan_layout, and says what the layout makes of the request and the source. */
 rs_status rs_plan_layout(rs_plan *target, rs_error *err);
+/* Takes away an average that the format cannot hold, and refuses reduced slots that it cannot. */
+rs_status rs_plan_optional_slots(rs_plan *target, rs_error *err);
+/* Refuses a layout in which reduced slots would not be exact. */
+rs_status rs_plan_check_reduced_slots(const rs_plan *target, rs_error *err);
 
 #endif

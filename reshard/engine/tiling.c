@@ -73,15 +73,15 @@ static rs_dtype region_dtype(const rs_model *model, const rs_region *region) {
     return model->params.items[region->param].slots[region->slot].dtype;
 }
 
-static rs_grain grain_in(const rs_metadata *metadata, size_t param) {
-    return metadata && metadata->grains ? metadata->grains[param] : (rs_grain){0};
+static rs_grain grain_in(const rs_metadata *metadata, size_t param, int slot) {
+    return metadata && metadata->grains ? *rs_metadata_grain(metadata, param, slot) : (rs_grain){0};
 }
 
 /* Regions are cut between chunks: the other metadata's, or else the source's. */
 static rs_grain region_grain(const rs_pass *pass, const rs_region *region) {
-    rs_grain grain = grain_in(pass->other, region->other_param);
+    rs_grain grain = grain_in(pass->other, region->other_param, region->other_slot);
     if (grain.rows == 0)
-        grain = grain_in(pass->source, region->param);
+        grain = grain_in(pass->source, region->param, region->slot);
     return grain.rows == 0 ? (rs_grain){.rows = 1, .cols = 1} : grain;
 }
 
@@ -153,9 +153,10 @@ static bool orient(rs_tile_grid *grid, const rs_pass *pass) {
                                                                    region->other_slot, false);
     grid->is_column_major =
         is_stored_transposed(pass->source, region->param, stored_slot, is_other_transposed);
-    if (grain_in(pass->source, region->param).rows > 0)
+    if (grain_in(pass->source, region->param, region->slot).rows > 0)
         grid->is_column_major = is_other_transposed;
-    return pass->other && grain_in(pass->other, region->other_param).rows == 0 &&
+    return pass->other &&
+           grain_in(pass->other, region->other_param, region->other_slot).rows == 0 &&
            grid->is_column_major != is_other_transposed;
 }
 
@@ -170,7 +171,8 @@ static uint64_t copying_tile_bytes(const rs_pass *pass) {
  * singly. Half of the room is left to that source, which may load through a copy. */
 static uint64_t copying_budget(const rs_tile_grid *grid, const rs_pass *pass, uint64_t most_bytes) {
     uint64_t budget = rs_min(most_bytes, copying_tile_bytes(pass));
-    bool has_chunks = grain_in(pass->source, grid->regions[0]->param).rows > 0;
+    bool has_chunks =
+        grain_in(pass->source, grid->regions[0]->param, grid->regions[0]->slot).rows > 0;
     return has_chunks && grid->is_column_major ? rs_max(budget, most_bytes / 2) : budget;
 }
 

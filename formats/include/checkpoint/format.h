@@ -25,6 +25,8 @@ enum {
     /* The keys of its framework's state depend on what is frozen and on the weights' types, so a
      * checkpoint given as --like must agree with the source in both. */
     RS_KEYS_FOLLOW_TRAINING = 1 << 4,
+    RS_HOLDS_REDUCED_SLOTS = 1 << 10, /* see rs_slot_is_reduced */
+    RS_HOLDS_EMA = 1 << 11,
 };
 
 /* A framework's word for a sharding strategy, which --strategy takes in any case and without

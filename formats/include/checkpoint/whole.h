@@ -17,5 +17,7 @@ rs_status rs_whole_description(const char **out, rs_plan *target, rs_error *err)
  * one stored tensor for each parameter. */
 rs_status rs_whole_bind(rs_source *source, const char *description,
                         rs_stored_tensors *stored_tensors, rs_error *err);
+/* Records an array that holds a whole slot, in the shard's shape or in one of its own. */
+rs_status rs_whole_add(rs_source *source, const rs_stored_array *stored, rs_error *err);
 
 #endif

@@ -99,7 +99,7 @@ struct rs_metadata {
      * offsets of any extents mean. */
     rs_provider *provide;
     void *provider_state;
-    rs_grain *grains;                     /* (parameters), or NULL */
+    rs_grain *grains; /* (parameters, RS_MAX_SLOTS), or NULL; see rs_metadata_grain */
     RS_ARRAY(rs_stored_box) stored_boxes; /* by parameter, then slot; made by rs_metadata_index */
     size_t *first_stored_box;             /* (parameters + 1) */
 };
@@ -132,6 +132,12 @@ rs_status rs_metadata_add_part(rs_metadata *metadata, const rs_stored_array *sto
 /* The same for an array that must have the shard's own shape, unless it is a scalar. */
 rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *stored,
                                 bool trusts_replicas, rs_error *err);
+/* Records the elements from `begin` on of a slot whose shape, `whole`, is not its parameter's. The
+ * shard must hold only that parameter, unless `whole` is () or (1), which makes a scalar. All parts
+ * of the slot must name the same shard. */
+rs_status rs_metadata_add_reduced(rs_metadata *metadata, const rs_stored_array *stored,
+                                  const rs_shape *whole, uint64_t begin, bool trusts_replicas,
+                                  rs_error *err);
 /* Gives a weight that the format omits the values of its master, rounded to `dtype`. */
 void rs_metadata_derive_weights(rs_metadata *metadata, rs_dtype dtype);
 
@@ -157,6 +163,12 @@ static inline rs_matrix rs_part_of(const rs_matrix *matrix, rs_rect whole, rs_re
     result.rows = part.rows;
     result.cols = part.cols;
     return result;
+}
+
+/* The slots that have their parameter's shape share the weight's grain. */
+static inline rs_grain *rs_metadata_grain(const rs_metadata *metadata, size_t param, int slot) {
+    bool is_own = metadata->model.params.items[param].slots[slot].shape != NULL;
+    return &metadata->grains[param * RS_MAX_SLOTS + (is_own ? slot : RS_WEIGHT)];
 }
 
 static inline rs_dtype rs_extent_dtype(const rs_metadata *metadata, const rs_extent *extent) {

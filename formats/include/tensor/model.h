@@ -18,14 +18,21 @@ enum {
     RS_MAX_SLOTS = 16,
 };
 
+/* The name of the slot with a moving average of the weight. */
+#define RS_EMA "ema"
+
 typedef struct rs_slot {
     rs_dtype dtype; /* RS_NO_DTYPE if the parameter lacks this slot */
     /* The stored slot that gives this one its values, through a cast if the types differ. In a
      * source that is the slot itself, or the master for a weight that the format omits. In a
      * target it is a slot of the source. */
     int origin;
-    bool is_scalar; /* one value for the whole parameter, held in `bits` */
+    bool is_scalar;  /* one value for the whole parameter, held in `bits` */
+    bool is_average; /* RS_EMA, which is no state of the optimizer */
     uint64_t bits;
+    /* NULL if it is the parameter's. State of another shape, such as Adafactor's row_var, belongs
+     * to the whole parameter: it is never fused, transposed or split with it. */
+    const rs_shape *shape;
 } rs_slot;
 
 /* Named and shaped as Hugging Face does it, with nothing fused. All tiling sees a parameter as a
@@ -75,6 +82,17 @@ static inline bool rs_param_has(const rs_param *param, int slot) {
 
 static inline bool rs_param_has_tensor(const rs_param *param, int slot) {
     return rs_param_has(param, slot) && !param->slots[slot].is_scalar;
+}
+
+/* For a slot that is no scalar. */
+static inline const rs_shape *rs_slot_shape(const rs_param *param, int slot) {
+    return param->slots[slot].shape ? param->slots[slot].shape : &param->shape;
+}
+
+/* Whether a slot is reduced over the parameter's elements, so that no part of the parameter has a
+ * part of it. Adam-mini's second moment is one number. */
+static inline bool rs_slot_is_reduced(const rs_param *param, int slot) {
+    return param->slots[slot].shape || (slot == RS_MOMENT2 && param->slots[slot].is_scalar);
 }
 
 static inline void rs_param_drop(rs_param *param) {

@@ -15,6 +15,8 @@ typedef struct rs_run_state {
     int64_t consumed_samples;
     int64_t seed;
     double learning_rate; /* the schedule's peak */
+    /* Those of the run's Adam, and unknown if it has none. The decay is that of its first group
+     * that decays. */
     double beta1;
     double beta2;
     double epsilon;
@@ -25,6 +27,9 @@ typedef struct rs_run_state {
     /* The optimizer's parameter groups: a list of their settings, as PyTorch names them, each with
      * the names of its parameters in the optimizer's order as "params". */
     json_object *groups;
+    json_object *optimizers; /* which optimizer has which groups; see tensor/optimizers.h */
+    /* By name, the counts of those parameters that missed steps of their optimizer. */
+    json_object *parameter_steps;
     json_object *by_format; /* by a format's name, state that only that format has a place for */
 } rs_run_state;
 

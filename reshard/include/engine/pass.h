@@ -21,7 +21,7 @@ typedef RS_ARRAY(rs_region) rs_regions;
 
 /* The region of a whole slot, without its spare rows. */
 static inline rs_region rs_whole_region(const rs_model *model, size_t param, int slot) {
-    const rs_shape *shape = &model->params.items[param].shape;
+    const rs_shape *shape = rs_slot_shape(&model->params.items[param], slot);
     return (rs_region){.param = param,
                        .slot = slot,
                        .rect = {.rows = rs_shape_rows(shape), .cols = rs_shape_cols(shape)},
