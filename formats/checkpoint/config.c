@@ -56,19 +56,17 @@ static rs_status put_dialect_changes(rs_json_writer *json, rs_plan *target, rs_e
     return put_padded_vocabulary(json, target, err);
 }
 
-static rs_status collect_changes(json_object **out, rs_plan *target, const char *own,
+static rs_status collect_changes(json_object **out, rs_plan *target, const json_object *own,
                                  rs_error *err) {
     const rs_model *model = &target->metadata.model;
     rs_json_writer json = {.arena = target->metadata.arena};
     const char *dtype = rs_config_dtype(model);
-    json_object *own_changes;
-    RS_TRY(rs_json_parse(&own_changes, own, strlen(own), json.arena, err));
     rs_json_begin_object(&json, NULL);
     if (dtype)
         rs_json_put_string(&json, "dtype", dtype);
     if (dtype && rs_json_get(model->config, "torch_dtype"))
         rs_json_put_string(&json, "torch_dtype", dtype);
-    RS_JSON_EACH (change, own_changes)
+    RS_JSON_EACH (change, own)
         rs_json_put_value(&json, change.key, change.value);
     if (model->family)
         RS_TRY(put_dialect_changes(&json, target, err));
@@ -76,7 +74,7 @@ static rs_status collect_changes(json_object **out, rs_plan *target, const char 
     return rs_json_tree(out, &json, err);
 }
 
-static rs_status put_translated(rs_json_writer *json, rs_plan *target, const char *changes,
+static rs_status put_translated(rs_json_writer *json, rs_plan *target, const json_object *changes,
                                 rs_error *err) {
     json_object *changed;
     RS_TRY(collect_changes(&changed, target, changes, err));
@@ -151,7 +149,7 @@ static bool has_same_rows(const rs_plan *target) {
     return true;
 }
 
-rs_status rs_plan_config(rs_plan *target, const char *changes, rs_error *err) {
+rs_status rs_plan_config(rs_plan *target, const json_object *changes, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     rs_file *own = NULL;
     size_t file;

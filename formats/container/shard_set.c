@@ -176,8 +176,6 @@ static rs_status plan_index(rs_plan *target, const char *stem, const file_split 
         RS_EACH (item, *file)
             rs_json_put_string(&json, item->key, numbered_name(stem, plan, file).text);
     rs_json_end_object(&json);
-    if (style->switch_name)
-        rs_json_put_bool(&json, style->switch_name, style->switch_value);
     rs_json_end_object(&json);
     rs_text_printf(json.text, "\n");
     return RS_OK;

@@ -406,6 +406,6 @@ rs_status rs_zero_plan_files(rs_plan *target, rs_error *err) {
     RS_TRY(rs_plan_text_file(target, RS_ZERO_POINTER, w->tag, err));
     RS_TRY(say_how_to_load(w));
     RS_TRY(rs_zero_note_unlisted(w));
-    RS_TRY(rs_plan_config(target, "{}", err));
+    RS_TRY(rs_plan_config(target, NULL, err));
     return rs_plan_carry_attachments(target, err);
 }

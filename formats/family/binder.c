@@ -14,6 +14,7 @@ typedef struct binder {
     rs_names plain_names;
     const rs_recipes *recipes; /* the layout's; empty without a family */
     size_t dropped;
+    bool trains_all_rows;
     rs_indices items; /* for each shard, its place in the pipeline, or RS_NONE */
     rs_error *err;
 } binder;
@@ -265,6 +266,8 @@ static bool is_padding(const binder *b, const rs_recipe *recipe, uint64_t words,
     uint64_t multiple = padding_multiple(b->metadata);
     if (multiple == 0)
         return rs_json_is_true(padding_rule(b->metadata));
+    if (b->trains_all_rows)
+        multiple = 1;
     return (recipe->indivisible == RS_PAD && rows == rs_round_up(words, tp)) ||
            rows == rs_round_up(words, multiple) || rows == rs_round_up(words, multiple * tp);
 }
@@ -541,6 +544,7 @@ static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_aren
     rs_stored_tensors stored_tensors = {0};
     binder b = {.metadata = metadata,
                 .notes = binding.notes,
+                .trains_all_rows = binding.trains_all_rows,
                 .stored_tensors = &stored_tensors,
                 .err = err};
     bool is_first_binding = model->params.count == 0;

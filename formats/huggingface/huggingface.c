@@ -219,15 +219,15 @@ static rs_status put_architecture(rs_json_writer *json, const rs_metadata *metad
 static rs_status plan_config(rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     const char *dtype = rs_config_dtype(&metadata->model);
-    rs_text changes = {.arena = metadata->arena};
-    rs_json_writer json = {.text = &changes};
+    json_object *changes;
+    rs_json_writer json = {.arena = metadata->arena};
     rs_json_begin_object(&json, NULL);
     if (dtype)
         rs_json_put_string(&json, "torch_dtype", dtype); /* what transformers 4 reads */
     RS_TRY(put_architecture(&json, metadata, err));
     rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&changes, err));
-    return rs_plan_config(target, changes.bytes, err);
+    RS_TRY(rs_json_tree(&changes, &json, err));
+    return rs_plan_config(target, changes, err);
 }
 
 /* The class that loads all of the model. */

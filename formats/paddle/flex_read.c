@@ -290,7 +290,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(load_folders(&r));
     if (!r.is_bare)
         RS_TRY(rs_paddle_check_complete(source, rs_flex_folders[RS_OPTIMIZER_SET], err));
-    RS_TRY(rs_bind(rs_source_binding(source, RS_PADDLE), &r.stored_tensors, err));
+    RS_TRY(rs_paddle_bind(source, &r.stored_tensors, err));
     RS_NEW(r.tensors, r.stored_tensors.count, scratch, err);
     RS_EACH (e, r.entries)
         if (r.stored_tensors.items[e->tensor].shard != RS_NONE)

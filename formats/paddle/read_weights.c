@@ -276,7 +276,7 @@ rs_status rs_hybrid_read_weights(rs_hybrid_reader *r) {
     RS_NEW(w.counts, rs_cell_count(&layout->topology), r->scratch, r->err);
     for (int index = 0; index < rs_cell_count(&layout->topology); index++)
         RS_TRY(read_cell(&w, index));
-    RS_TRY(rs_bind(rs_source_binding(r->source, RS_PADDLE), &w.stored_tensors, r->err));
+    RS_TRY(rs_paddle_bind(r->source, &w.stored_tensors, r->err));
     for (size_t i = 0; i < w.stored_tensors.count; i++) {
         const char *static_name = w.static_names.items[i];
         if (w.stored_tensors.items[i].shard == RS_NONE || !static_name)

@@ -100,6 +100,9 @@ rs_status rs_paddle_declare_members(rs_metadata *metadata, const json_object *ob
  * NULL. Its pickles have frames, and ours have none. */
 rs_status rs_paddle_is_saved_over(bool *out, rs_source *source, const char *const *patterns,
                                   rs_error *err);
+/* rs_bind for a source. A Paddle job does not pad its vocabulary, so rows beyond its own config's
+ * are trained. Only a --config in its place can say that they are padding. */
+rs_status rs_paddle_bind(rs_source *source, rs_stored_tensors *stored_tensors, rs_error *err);
 /* The type of weights that are stored only as masters. */
 rs_dtype rs_paddle_weight_dtype(const rs_metadata *metadata);
 /* Refuses state that is not Adam's by its shape, and so is no sign of damage. */

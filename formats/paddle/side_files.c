@@ -219,6 +219,12 @@ rs_status rs_paddle_is_saved_over(bool *out, rs_source *source, const char *cons
     return RS_OK;
 }
 
+rs_status rs_paddle_bind(rs_source *source, rs_stored_tensors *stored_tensors, rs_error *err) {
+    rs_binding binding = rs_source_binding(source, RS_PADDLE);
+    binding.trains_all_rows = !source->options->config_path;
+    return rs_bind(binding, stored_tensors, err);
+}
+
 rs_dtype rs_paddle_weight_dtype(const rs_metadata *metadata) {
     const rs_saved *saved = metadata->format_state;
     const json_object *stated = rs_json_get(metadata->model.config, "dtype");

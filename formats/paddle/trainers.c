@@ -129,8 +129,8 @@ static rs_status plan_config(rs_plan *target, rs_error *err) {
     static const char *const of_the_old_job[] = {"tensor_parallel_degree", "tensor_parallel_rank",
                                                  "pipeline_parallel_degree", "virtual_pp_degree"};
     const rs_metadata *metadata = &target->metadata;
-    rs_text changes = {.arena = metadata->arena};
-    rs_json_writer json = {.text = &changes};
+    json_object *changes;
+    rs_json_writer json = {.arena = metadata->arena};
     rs_json_begin_object(&json, NULL);
     for (size_t i = 0; i < RS_COUNT(of_the_old_job); i++)
         rs_json_put_string(&json, of_the_old_job[i], NULL);
@@ -143,8 +143,8 @@ static rs_status plan_config(rs_plan *target, rs_error *err) {
         put_setting(&json, "fuse_attention_ffn", metadata->layout.variant.fuse_ffn);
     }
     rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&changes, err));
-    return rs_plan_config(target, changes.bytes, err);
+    RS_TRY(rs_json_tree(&changes, &json, err));
+    return rs_plan_config(target, changes, err);
 }
 
 rs_status rs_structured_finish(rs_flags *flags, rs_plan *target, rs_error *err) {

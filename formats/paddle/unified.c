@@ -96,55 +96,36 @@ static rs_status list_metadata(const char ***out, unified_writer *w, rs_set set,
     return RS_OK;
 }
 
-static void put_absent(rs_json_writer *json, const json_object *old, const json_object *ours) {
-    RS_JSON_EACH (member, old)
-        if (!json_object_object_get_ex(ours, member.key, NULL))
-            rs_json_put_value(json, member.key, member.value);
-}
-
-/* The index is the last file of its set. */
-static rs_status complete_index(unified_writer *w, const json_object *old, rs_arena *scratch) {
-    rs_text *text = &w->target->file_plans.items[w->target->file_plans.count - 1]->literal;
-    rs_json_writer json = {.text = text, .indented_depth = 2};
-    json_object *ours;
-    RS_TRY(rs_text_check(text, w->err));
-    RS_TRY(rs_json_parse(&ours, text->bytes, text->size, scratch, w->err));
-    text->size = 0;
+/* The members of an index beside its list of tensors. */
+static rs_status further_members(json_object **out, unified_writer *w, rs_set set) {
+    const rs_saved *saved = rs_source_saved(w->target);
+    const json_object *old = saved && saved->unified ? saved->unified->indexes[set] : NULL;
+    bool keeps_others = !rs_request_drops(w->target->request, RS_PADDLE_CLIENT_STATE);
+    rs_json_writer json = {.arena = w->metadata->arena};
     rs_json_begin_object(&json, NULL);
-    RS_JSON_EACH (member, ours) {
-        if (!rs_same(member.key, "metadata")) {
+    RS_JSON_EACH (member, old)
+        if (keeps_others || rs_same(member.key, "metadata"))
             rs_json_put_value(&json, member.key, member.value);
-            continue;
-        }
-        rs_json_begin_object(&json, member.key);
-        put_absent(&json, member.value, NULL);
-        put_absent(&json, rs_json_get(old, member.key), member.value);
-        rs_json_end_object(&json);
-    }
-    if (!rs_request_drops(w->target->request, RS_PADDLE_CLIENT_STATE))
-        put_absent(&json, old, ours);
+    if (set == RS_OPTIMIZER_SET)
+        rs_json_put_bool(&json, RS_MASTER_STEM, w->has_masters);
     rs_json_end_object(&json);
-    rs_text_printf(text, "\n");
-    return RS_OK;
+    return rs_json_tree(out, &json, w->err);
 }
 
 /* One file for each set unless more are asked for: a single process reads only the first. */
 static rs_status plan_set(unified_writer *w, rs_set set, const char *stem) {
-    const rs_saved *saved = rs_source_saved(w->target);
     uint64_t most_bytes = rs_paddle_asked(w->target)->shard_bytes;
     const char **metadata;
+    json_object *members;
+    RS_TRY(further_members(&members, w, set));
     RS_TRY(list_metadata(&metadata, w, set, set == RS_MODEL_SET && w->saves_as_hf ? "pt" : "np"));
     rs_shard_style style = {
         .most_bytes = most_bytes ? most_bytes : UINT64_MAX,
         .metadata = metadata,
         .is_always_indexed = true,
-        .switch_name = set == RS_OPTIMIZER_SET ? RS_MASTER_STEM : NULL,
-        .switch_value = w->has_masters,
+        .index = members,
     };
-    RS_TRY(rs_shard_set_plan(w->target, stem, &w->items[set], &style, w->err));
-    if (saved && saved->unified && saved->unified->indexes[set])
-        RS_TRY_IN_SCRATCH(scratch, complete_index(w, saved->unified->indexes[set], &scratch));
-    return RS_OK;
+    return rs_shard_set_plan(w->target, stem, &w->items[set], &style, w->err);
 }
 
 /* ---- The whole. ---- */

@@ -277,7 +277,7 @@ static rs_status bind(unified_reader *r) {
         r->stored_tensors.items[i].shape = shaped->array.shape;
         r->stored_tensors.items[i].path = path_of(r, shaped);
     }
-    return rs_bind(rs_source_binding(r->source, RS_PADDLE), &r->stored_tensors, r->err);
+    return rs_paddle_bind(r->source, &r->stored_tensors, r->err);
 }
 
 static const rs_shard *shard_of(const unified_reader *r, const unified_entry *e) {

@@ -232,8 +232,8 @@ static bool is_worth_writing(const hybrid_writer *w, const char *key, bool is_de
 static rs_status plan_config(hybrid_writer *w) {
     const rs_topology *topology = &w->layout->topology;
     const rs_variant *variant = &w->layout->variant;
-    rs_text changes = {.arena = w->target->metadata.arena};
-    rs_json_writer json = {.text = &changes};
+    json_object *changes;
+    rs_json_writer json = {.arena = w->target->metadata.arena};
     rs_json_begin_object(&json, NULL);
     if (w->is_joined || (w->is_lora && topology->sharding > 1 && topology->pp == 1))
         rs_json_put_integer(&json, "tensor_parallel_degree", JOINED_DEGREE);
@@ -253,8 +253,8 @@ static rs_status plan_config(hybrid_writer *w) {
     if (w->model->family && is_worth_writing(w, "fuse_attention_ffn", !variant->fuse_ffn))
         rs_json_put_bool(&json, "fuse_attention_ffn", variant->fuse_ffn);
     rs_json_end_object(&json);
-    RS_TRY(rs_text_check(&changes, w->err));
-    return rs_plan_config(w->target, changes.bytes, w->err);
+    RS_TRY(rs_json_tree(&changes, &json, w->err));
+    return rs_plan_config(w->target, changes, w->err);
 }
 
 /* ---- The whole. ---- */

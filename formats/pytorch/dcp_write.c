@@ -559,6 +559,6 @@ rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err) {
     RS_TRY(check_masters(target, err));
     RS_TRY(report_batch(target, err));
     report_load_call(w);
-    RS_TRY(rs_plan_config(target, "{}", err));
+    RS_TRY(rs_plan_config(target, NULL, err));
     return rs_plan_carry_attachments(target, err);
 }

@@ -127,10 +127,11 @@ rs_status rs_plan_place(rs_plan *target, const rs_write_item *item, size_t file,
  * The second also plans copies of them. */
 rs_status rs_plan_choose_attachments(rs_plan *target, rs_error *err);
 rs_status rs_plan_carry_attachments(rs_plan *target, rs_error *err);
-/* Plans config.json, if the model has one: its config with the weights' type, `changes` (JSON
- * text, where null removes a key), the dialect's changes and any padded vocabulary, in that order.
+/* Plans config.json, if the model has one: its config with the weights' type, `changes` (NULL, or
+ * an object where null removes a key), the dialect's changes and any padded vocabulary, in that
+ * order.
  */
-rs_status rs_plan_config(rs_plan *target, const char *changes, rs_error *err);
+rs_status rs_plan_config(rs_plan *target, const json_object *changes, rs_error *err);
 
 /* The type that most of the weights' elements have. */
 rs_dtype rs_main_dtype(const rs_model *model);

@@ -39,9 +39,7 @@ typedef struct rs_shard_style {
     uint64_t most_bytes;         /* of tensors in a file; a larger tensor has a file to itself */
     const char *const *metadata; /* as for rs_plan_safetensors */
     bool is_always_indexed;      /* a single file is numbered and listed too */
-    const char *switch_name;     /* a further member of the index, or NULL */
-    bool switch_value;
-    const json_object *index; /* an earlier one, whose further members are kept; or NULL */
+    const json_object *index;    /* an earlier one, whose further members are kept; or NULL */
 } rs_shard_style;
 
 /* Plans the files, which take the write items in order. */

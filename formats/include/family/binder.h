@@ -29,6 +29,7 @@ typedef struct rs_binding {
     /* The job's loader finds names without the wrappers of a compiled or distributed module, so
      * those go even where there is no config. */
     bool unwraps_runtime;
+    bool trains_all_rows; /* so a vocabulary's rows are padding only where TP needs them */
 } rs_binding;
 
 /* Adds a shard for each stored tensor; they come cell after cell. This chooses the dialect and the
