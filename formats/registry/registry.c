@@ -7,6 +7,7 @@
 #include "registry/manifest.h"
 #include "store/folder.h"
 #include "tensor/beta_powers.h"
+#include "tensor/derived.h"
 
 #include <ctype.h>
 #include <fnmatch.h>
@@ -164,8 +165,9 @@ static rs_status read_metadata(rs_source *source, const rs_format *format, rs_er
     RS_TRY(rs_metadata_index(metadata, err));
     RS_TRY_IN_SCRATCH(scratch, rs_metadata_find_overlaps(metadata, &scratch, err));
     bool omits_base = rs_model_omits_base(&metadata->model);
-    return rs_metadata_check(metadata, omits_base ? rs_param_is_absent_base : NULL,
-                             source->options->faults, err);
+    RS_TRY(rs_metadata_check(metadata, omits_base ? rs_param_is_absent_base : NULL,
+                             source->options->faults, err));
+    return rs_metadata_remove_offsets(metadata, err);
 }
 
 /* What saved a checkpoint that no format reads, where its names tell; else NULL. */

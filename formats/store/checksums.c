@@ -236,6 +236,17 @@ rs_status rs_checksums_check(rs_file *file, rs_crc_input *input, uint64_t offset
     return RS_OK;
 }
 
+/* A block that has seen more than its size never completes, and so stays due. As this is a term,
+ * journals and other processes learn of it too. */
+void rs_checksums_postpone(rs_file *file, uint64_t offset, uint64_t size,
+                           rs_term_listener *listener) {
+    rs_checksums *sums = file->checksums;
+    if (!sums || size == 0)
+        return;
+    for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, offset + size); b++)
+        add_term(sums, (rs_term){.block = b - sums->blocks.items, .bytes = b->size + 1}, listener);
+}
+
 rs_status rs_checksums_restore(rs_file *file, rs_term term, bool was_read, rs_error *err) {
     if (add_term(file->checksums, term, NULL) && was_read)
         return check_complete(file, &file->checksums->blocks.items[term.block], err);

@@ -96,6 +96,27 @@ static void report_losses(rs_command *command, const rs_plan *target) {
     rs_json_end_array(&command->json);
 }
 
+static void report_computed(rs_command *command, const rs_conversion *c) {
+    rs_json_writer *json = &command->json;
+    if (c->computed.count > 0)
+        rs_say(command, "Computed, not copied:");
+    rs_json_begin_array(json, "computed");
+    RS_EACH (computed, c->computed) {
+        rs_json_begin_object(json, NULL);
+        rs_json_put_string(json, "operation", computed->operation->name);
+        rs_json_put_bool(json, "exact", computed->is_exact);
+        rs_json_begin_array(json, "tensors");
+        RS_EACH (name, computed->tensors)
+            rs_json_put_string(json, NULL, *name);
+        rs_json_end_array(json);
+        rs_json_end_object(json);
+        rs_say_wrapped(command, "  - ", "%zu tensor(s), such as '%s', are %s%s",
+                       computed->tensors.count, computed->tensors.items[0],
+                       computed->operation->phrase, computed->is_exact ? ", exactly" : "");
+    }
+    rs_json_end_array(json);
+}
+
 /* What the user must do comes first, then what was given up, and last what needs no reading. */
 static void report(rs_command *command, const rs_conversion *c, needs needed, double seconds) {
     const rs_metadata *target = &c->target.metadata;
@@ -110,6 +131,7 @@ static void report(rs_command *command, const rs_conversion *c, needs needed, do
     }
     rs_say_actions(command, &c->target.report.notes);
     report_losses(command, &c->target);
+    report_computed(command, c);
     rs_say(command, "Details:");
     if (!c->source->provide || c->source->files.count > 0)
         rs_say_wrapped(command, "  from ", "%s: %s", c->source->path,

@@ -35,6 +35,12 @@ static bool has_replicas(const rs_metadata *source, size_t param, int slot) {
     return false;
 }
 
+/* A by-product follows the parameter whose tiles give it. */
+static bool is_by_product(const rs_metadata *source, size_t param) {
+    const rs_derivation *before = param > 0 ? rs_derivation_of(source, param - 1, RS_WEIGHT) : NULL;
+    return before && before->has_by_product && before->by_product == param;
+}
+
 /* One region for each slot of the source that the target takes values from. A weight that the
  * target leaves to its master is still read if it has copies: a difference shows files that do not
  * belong together. */
@@ -49,6 +55,8 @@ static rs_status add_regions(rs_conversion *c, size_t index, rs_error *err) {
             !(is_stored || (!c->policy.trusts_replicas && has_replicas(c->source, index, origin))))
             continue;
         is_wanted[origin] = true;
+        if (is_by_product(c->source, index))
+            continue;
         rs_region region = rs_whole_region(&target->model, index, origin);
         if (!param->slots[slot].shape)
             region.rect.rows = rs_param_held_rows(param);
@@ -64,24 +72,40 @@ static rs_status add_regions(rs_conversion *c, size_t index, rs_error *err) {
     return RS_OK;
 }
 
+static uint64_t bytes_to_read(const rs_metadata *source, size_t param, int slot,
+                              rs_read_policy policy) {
+    const rs_derivation *derivation = rs_derivation_of(source, param, slot);
+    const rs_slot *slots = source->model.params.items[param].slots;
+    uint64_t bytes = 0;
+    if (derivation) {
+        /* Of an input that has more elements, as a stack of experts has, only a share is read. */
+        uint64_t own = rs_shape_elements(&source->model.params.items[param].shape);
+        for (size_t i = 0; i < derivation->input_count; i++) {
+            const rs_input *input = &derivation->inputs[i];
+            bytes += bytes_to_read(input->metadata, input->param, input->slot, policy) /
+                     rs_max(rs_shape_elements(&rs_input_param(input)->shape) / rs_max(own, 1), 1);
+        }
+        return bytes;
+    }
+    rs_stored_boxes stored_boxes =
+        rs_metadata_stored_boxes(rs_metadata_stored(source), param, slots[slot].origin);
+    RS_EACH (stored_box, stored_boxes) {
+        if (stored_box->is_replica && policy.trusts_replicas)
+            continue;
+        uint64_t copies = 1;
+        RS_EACH (extent, stored_box->extents)
+            copies += extent->is_replica && extent->begin == 0 && !policy.trusts_replicas;
+        bytes += copies * rs_rect_area(stored_box->box->rect) *
+                 rs_dtype_size(slots[slots[slot].origin].dtype);
+    }
+    return bytes;
+}
+
 static void count_bytes(rs_conversion *c) {
-    const rs_metadata *source = c->source;
     RS_EACH (file_plan, c->target.file_plans)
         c->bytes_written += rs_file_plan_size(*file_plan);
-    RS_EACH (region, c->regions) {
-        rs_stored_boxes stored_boxes =
-            rs_metadata_stored_boxes(source, region->param, region->slot);
-        size_t size =
-            rs_dtype_size(source->model.params.items[region->param].slots[region->slot].dtype);
-        RS_EACH (stored_box, stored_boxes) {
-            if (stored_box->is_replica && c->policy.trusts_replicas)
-                continue;
-            uint64_t copies = 1;
-            RS_EACH (extent, stored_box->extents)
-                copies += extent->is_replica && extent->begin == 0 && !c->policy.trusts_replicas;
-            c->bytes_read += copies * rs_rect_area(stored_box->box->rect) * size;
-        }
-    }
+    RS_EACH (region, c->regions)
+        c->bytes_read += bytes_to_read(c->source, region->param, region->slot, c->policy);
 }
 
 /* A format of weights is an export, except where a job's folder in that format only changes its
@@ -173,6 +197,8 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     RS_TRY(rs_plan_check_losses(target, err));
     RS_TRY(rs_text_check(&target->report.resume_with, err));
     RS_TRY(rs_metadata_index(metadata, err));
+    RS_TRY(rs_metadata_apply_offsets(&c->source, metadata, err));
+    RS_TRY(rs_plan_list_computed(c, err));
     for (size_t param = 0; param < metadata->model.params.count; param++) {
         RS_TRY(check_placed(metadata, param, err));
         RS_TRY(add_regions(c, param, err));

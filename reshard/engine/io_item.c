@@ -70,10 +70,20 @@ static rs_status log_term(rs_term_listener *listener, rs_term term) {
     return RS_OK;
 }
 
+/* A derived source numbers the files of all its checkpoints together. */
+static uint32_t number_in_source(const rs_io_item *read, const rs_metadata *source) {
+    for (uint32_t file = read->extent->file; file < source->files.count; file++)
+        if (source->files.items[file] == file_of(read))
+            return file;
+    return read->extent->file;
+}
+
 static term_log log_for(const rs_io_item *item, bool is_written, rs_thread *thread, rs_error *err) {
+    bool is_renumbered = thread->keeps_terms && !is_written;
+    uint32_t file = is_renumbered ? number_in_source(item, thread->source) : item->extent->file;
     return (term_log){.listener = {.on_term = thread->keeps_terms ? log_term : NULL},
                       .thread = thread,
-                      .entry = {.file = item->extent->file, .is_written = is_written},
+                      .entry = {.file = file, .is_written = is_written},
                       .err = err};
 }
 
@@ -81,7 +91,10 @@ static rs_status check_run(const rs_io_item *read, rs_crc_input *run, uint64_t o
                            rs_thread *thread, rs_error *err) {
     const rs_metadata *source = read->metadata;
     term_log log = log_for(read, false, thread, err);
-    if (rs_checksums_check(file_of(read), run, offset, &log.listener, err) == RS_OK)
+    if (thread->is_rereading)
+        rs_checksums_postpone(file_of(read), offset, run->size, &log.listener);
+    if (thread->is_rereading ||
+        rs_checksums_check(file_of(read), run, offset, &log.listener, err) == RS_OK)
         return log.listener.status;
     rs_error_prefix(err, "%s of '%s'", source->model.slot_names[read->extent->slot],
                     source->layout.shards.items[read->extent->shard].name);

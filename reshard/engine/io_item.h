@@ -80,11 +80,21 @@ rs_status rs_write_item_fill_from_file(const rs_io_item *write, char *place, con
 /* Writes its filled buffer to its file. */
 rs_status rs_write_item_write(const rs_io_item *write, rs_thread *thread, rs_error *err);
 
+/* ---- Derived parts (tile_derive.c). ---- */
+
+/* Computes the values of a part whose slot is derived. */
+rs_status rs_part_derive(const rs_metadata *source, const rs_tile_part *part, rs_thread *thread,
+                         rs_error *err);
+/* Appends a part for each by-product. Loading the tile fills them. */
+rs_status rs_tile_add_by_products(rs_tile *tile, const rs_metadata *source, rs_thread *thread,
+                                  rs_error *err);
+bool rs_tile_is_derived(const rs_metadata *source, const rs_tile *tile);
+
 /* ---- A whole tile (tile_copy.c). ---- */
 
 /* Copies a tile from the source to the target's files. Its parts' values are undefined afterwards.
  */
-rs_status rs_tile_copy(const rs_metadata *target, const rs_metadata *source, const rs_tile *tile,
+rs_status rs_tile_copy(const rs_metadata *target, const rs_metadata *source, rs_tile *tile,
                        rs_thread *thread, rs_error *err);
 
 #endif

@@ -87,6 +87,21 @@ static void hash_add(uint64_t *hash, uint64_t value) {
     *hash = rs_mix(*hash + value);
 }
 
+static void hash_add_derivation(uint64_t *hash, const rs_derivation *derivation) {
+    if (!derivation)
+        return;
+    hash_add(hash, rs_hash_name(derivation->operation->name ? derivation->operation->name : ""));
+    hash_add(hash, rs_crc32(&derivation->constant, sizeof derivation->constant));
+    hash_add(hash, rs_crc32(&derivation->group, sizeof derivation->group));
+    if (derivation->factors)
+        hash_add(hash, rs_crc32(derivation->factors, derivation->input_count * sizeof(double)));
+    for (size_t i = 0; i < derivation->input_count; i++) {
+        const rs_input *input = &derivation->inputs[i];
+        hash_add(hash, input->param * RS_MAX_SLOTS + input->slot);
+        hash_add_derivation(hash, rs_derivation_of(input->metadata, input->param, input->slot));
+    }
+}
+
 static void hash_add_metadata(uint64_t *hash, const rs_metadata *metadata) {
     RS_EACH (param, metadata->model.params) {
         hash_add(hash, rs_hash_name(param->name));
@@ -111,6 +126,11 @@ static void hash_add_metadata(uint64_t *hash, const rs_metadata *metadata) {
 static uint64_t hash_plan(const rs_conversion *c) {
     uint64_t hash = rs_hash_name(RESHARD_VERSION);
     hash_add_metadata(&hash, c->source);
+    RS_EACH (checkpoint, c->source->checkpoints)
+        hash_add_metadata(&hash, *checkpoint);
+    RS_EACH (param, c->source->model.params)
+        for (int slot = 0; slot < c->source->model.slot_count; slot++)
+            hash_add_derivation(&hash, param->slots[slot].derived);
     hash_add(&hash, c->policy.trusts_replicas);
     hash_add_metadata(&hash, &c->target.metadata);
     RS_EACH (file, c->source->files)
@@ -186,8 +206,10 @@ rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversi
     journal->shared.plan = hash_plan(conversion);
     hash_add(&journal->shared.plan, resources->memory); /* the recorded tiles must fit */
     RS_TRY(hash_add_files(&journal->shared.plan, journal, true, err));
-    RS_TRY_IN_SCRATCH(scratch, identify_tiling(&journal->shared.tiles, conversion,
-                                               rs_resources_tile_bytes(resources), &scratch, err));
+    RS_TRY_IN_SCRATCH(scratch,
+                      identify_tiling(&journal->shared.tiles, conversion,
+                                      rs_resources_tile_bytes(resources, conversion->source),
+                                      &scratch, err));
     pthread_mutex_init(&journal->lock, NULL);
     pthread_mutex_init(&journal->file_lock, NULL);
     RS_TRY(rs_arena_defer(arena, free_journal, journal, err));

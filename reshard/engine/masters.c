@@ -208,7 +208,9 @@ static rs_status sample(const rs_metadata *source, const rs_resources *resources
 
 rs_status rs_sample_masters(const rs_metadata *source, const rs_resources *resources,
                             rs_error *err) {
-    if (!source->has_checksums)
+    RS_EACH (checkpoint, source->checkpoints)
+        RS_TRY(rs_sample_masters(*checkpoint, resources, err));
+    if (!source->has_checksums && source->checkpoints.count == 0)
         RS_TRY_IN_SCRATCH(scratch, sample(source, resources, &scratch, err));
     return RS_OK;
 }

@@ -213,7 +213,8 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
     RS_TRY(rs_fingerprint(&expected, NULL, c->source, &target->model, c->policy, resources, err));
     if (rs_metadata_open(&written, path, c->verify_with, commit->disk, target->arena, err) !=
             RS_OK ||
-        rs_fingerprint(&found, NULL, written, &written->model, (rs_read_policy){0}, resources,
+        rs_fingerprint(&found, NULL, rs_metadata_stored(written),
+                       &rs_metadata_stored(written)->model, (rs_read_policy){0}, resources,
                        err) != RS_OK)
         return rs_wrap(err, "reading the result back");
     if (found != expected)
@@ -222,6 +223,8 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
                        "discarded; 'reshard verify' shows whether the source's weights are its "
                        "rounded masters",
                        found, expected);
+    if (written->checkpoints.count > 0) /* whose fingerprint is not that of its stored values */
+        return rs_note(&c->target.report.notes, err, "read back, with the expected values");
     return rs_note(&c->target.report.notes, err,
                    "read back, with the expected fingerprint %016" PRIx64, found);
 }

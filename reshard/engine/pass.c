@@ -169,6 +169,7 @@ typedef struct memory_budget {
     uint64_t staging_bytes; /* of each thread, as are the next */
     uint64_t tile_bytes;    /* the most that a tile may have */
     uint64_t slack_bytes;   /* after the tile, since its write items can take more room */
+    uint64_t work_bytes;    /* for derived tensors */
     uint64_t thread_bytes;  /* what a thread really needs, once the tiles are cut */
 } memory_budget;
 
@@ -197,8 +198,13 @@ static memory_budget divide_memory(const rs_resources *resources) {
                            .slack_bytes = slack};
 }
 
-uint64_t rs_resources_tile_bytes(const rs_resources *resources) {
-    return divide_memory(resources).tile_bytes;
+/* Derived tensors are computed in up to this many times the memory of their tiles. */
+static uint64_t work_copies(const rs_metadata *source) {
+    return source && source->checkpoints.count > 0 ? 2 : 0;
+}
+
+uint64_t rs_resources_tile_bytes(const rs_resources *resources, const rs_metadata *source) {
+    return divide_memory(resources).tile_bytes / (1 + work_copies(source));
 }
 
 /* Cuts the tiles, and lowers the number of threads if those are over budget, as whole chunks and
@@ -207,14 +213,17 @@ uint64_t rs_resources_tile_bytes(const rs_resources *resources) {
 static rs_status cut_tiles(rs_tiling *tiling, memory_budget *b, const rs_pass *pass,
                            rs_arena *arena, rs_error *err) {
     uint64_t copies = 1 + pass->needs_second_tile;
-    uint64_t most = pass->journal ? rs_journal_tile_bytes(pass->journal) : b->tile_bytes / copies;
+    uint64_t work = rs_max(work_copies(pass->source), pass->visit ? work_copies(pass->other) : 0);
+    uint64_t most =
+        pass->journal ? rs_journal_tile_bytes(pass->journal) : b->tile_bytes / (copies + work);
     RS_TRY(rs_tiling_make(tiling, pass, most, arena, err));
     uint64_t tile = tiling->largest_tile;
     uint64_t encoded = pass->ordered_tile_bytes ? tile + tile / 2 : 0;
     /* A target may want a tile twice, as master and as weight, or in a type twice as wide. */
-    if (!pass->visit && tile < b->tile_bytes)
-        b->slack_bytes += rs_min(tile, b->tile_bytes - tile);
-    b->thread_bytes = b->staging_bytes + b->slack_bytes + tile * copies + encoded;
+    b->work_bytes = work * most;
+    if (!pass->visit && tile + b->work_bytes < b->tile_bytes)
+        b->slack_bytes += rs_min(tile, b->tile_bytes - tile - b->work_bytes);
+    b->thread_bytes = b->staging_bytes + b->slack_bytes + tile * copies + encoded + b->work_bytes;
     b->threads = (int)rs_min(b->threads, rs_max(b->memory / b->thread_bytes, 1));
     b->threads = (int)rs_min(b->threads, tiling->tile_count);
     return RS_OK;
@@ -266,6 +275,8 @@ static rs_status set_up_thread(rs_thread *thread, rs_pool *pool, const memory_bu
                           .tile_buffer_bytes = tile_bytes + b->slack_bytes,
                           .second_tile = start + b->staging_bytes + tile_bytes,
                           .keeps_terms = pass->journal != NULL,
+                          .work_bytes = b->work_bytes,
+                          .source = pass->source,
                           .transport = pass->transport,
                           .policy = pass->policy};
     return rs_arena_defer(arena, free_thread_memory, memory, err);
@@ -320,7 +331,10 @@ static rs_status finish_checks(const rs_metadata *source, rs_check_scope scope, 
                                rs_arena *scratch, rs_error *err) {
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
-    RS_TRY(rs_metadata_check_padding(source, faults, block, scratch, err));
+    if (source->checkpoints.count == 0)
+        RS_TRY(rs_metadata_check_padding(source, faults, block, scratch, err));
+    RS_EACH (checkpoint, source->checkpoints)
+        RS_TRY(rs_metadata_check_padding(*checkpoint, faults, block, scratch, err));
     RS_EACH (file, source->files)
         RS_TRY(rs_tolerate(faults, rs_checksums_finish(*file, scope, block, err), err));
     RS_EACH (file, source->files)

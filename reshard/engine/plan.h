@@ -20,4 +20,9 @@ rs_status rs_plan_optional_slots(rs_plan *target, rs_error *err);
 /* Refuses a layout in which reduced slots would not be exact. */
 rs_status rs_plan_check_reduced_slots(const rs_plan *target, rs_error *err);
 
+/* After the files: lists the operations that give the stored values, and refuses optimizer state
+ * that one of them makes untrue. */
+struct rs_conversion;
+rs_status rs_plan_list_computed(struct rs_conversion *conversion, rs_error *err);
+
 #endif

@@ -143,17 +143,23 @@ static rs_status write_loaded_tile(rs_thread *thread, rs_error *err) {
     return RS_OK;
 }
 
-rs_status rs_tile_copy(const rs_metadata *target, const rs_metadata *source, const rs_tile *tile,
+rs_status rs_tile_copy(const rs_metadata *target, const rs_metadata *source, rs_tile *tile,
                        rs_thread *thread, rs_error *err) {
+    bool is_derived = rs_tile_is_derived(source, tile);
+    if (is_derived)
+        RS_TRY(rs_tile_add_by_products(tile, source, thread, err));
+    else
+        source = rs_metadata_stored(source);
+    bool is_in_files = !is_derived && !source->provide;
     RS_TRY(rs_plan_writes(thread, target, tile, err));
     RS_EACH (write, thread->writes.items) {
         write->sums_on_fill = true;
         RS_EACH (overlap, write->overlaps)
             write->sums_on_fill &= rs_can_sum_on_fill(write->buffer.dtype, &overlap->values);
     }
-    if (!source->provide)
+    if (is_in_files)
         RS_TRY(rs_plan_reads(thread, source, tile, err));
-    if (source->provide || must_load_tile(thread)) {
+    if (!is_in_files || must_load_tile(thread)) {
         RS_TRY(rs_tile_load(source, tile, thread, err));
         return write_loaded_tile(thread, err);
     }

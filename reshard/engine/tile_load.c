@@ -64,8 +64,8 @@ static rs_status load_from_provider(const rs_metadata *source, const rs_tile *ti
     return RS_OK;
 }
 
-rs_status rs_tile_load(const rs_metadata *source, const rs_tile *tile, rs_thread *thread,
-                       rs_error *err) {
+static rs_status load_stored(const rs_metadata *source, const rs_tile *tile, rs_thread *thread,
+                             rs_error *err) {
     if (source->provide)
         return load_from_provider(source, tile, thread, err);
     RS_TRY(rs_plan_reads(thread, source, tile, err));
@@ -75,5 +75,19 @@ rs_status rs_tile_load(const rs_metadata *source, const rs_tile *tile, rs_thread
     RS_EACH (read, thread->reads.items)
         if (read->is_replica)
             RS_TRY(load_item(read, thread, err));
+    return RS_OK;
+}
+
+rs_status rs_tile_load(const rs_metadata *source, const rs_tile *tile, rs_thread *thread,
+                       rs_error *err) {
+    const rs_metadata *stored = rs_metadata_stored(source);
+    if (!rs_tile_is_derived(source, tile))
+        return load_stored(stored, tile, thread, err);
+    RS_EACH (part, *tile) {
+        if (!rs_derivation_of(source, part->param, part->slot))
+            RS_TRY(load_stored(stored, &(rs_tile){.items = part, .count = 1}, thread, err));
+        else if (!part->is_by_product)
+            RS_TRY(rs_part_derive(source, part, thread, err));
+    }
     return RS_OK;
 }

@@ -79,6 +79,9 @@ static rs_grain grain_in(const rs_metadata *metadata, size_t param, int slot) {
 
 /* Regions are cut between chunks: the other metadata's, or else the source's. */
 static rs_grain region_grain(const rs_pass *pass, const rs_region *region) {
+    const rs_derivation *derivation = rs_derivation_of(pass->source, region->param, region->slot);
+    if (derivation && derivation->operation->needs_whole_groups)
+        return derivation->group;
     rs_grain grain = grain_in(pass->other, region->other_param, region->other_slot);
     if (grain.rows == 0)
         grain = grain_in(pass->source, region->param, region->slot);
@@ -176,11 +179,24 @@ static uint64_t copying_budget(const rs_tile_grid *grid, const rs_pass *pass, ui
     return has_chunks && grid->is_column_major ? rs_max(budget, most_bytes / 2) : budget;
 }
 
+static bool derivation_transposes(const rs_metadata *metadata, size_t param, int slot) {
+    const rs_derivation *derivation = rs_derivation_of(metadata, param, slot);
+    for (size_t i = 0; derivation && i < derivation->input_count; i++) {
+        const rs_input *input = &derivation->inputs[i];
+        if (derivation->operation->transposes ||
+            derivation_transposes(input->metadata, input->param, input->slot))
+            return true;
+    }
+    return false;
+}
+
 /* Raises the number of tiles until the largest fits the budget, or is one grain. Rows are kept
  * whole where possible, unless the two sides are transposed. */
 static void cut_grid(rs_tile_grid *grid, const rs_pass *pass, uint64_t most_bytes) {
     bool transposes = orient(grid, pass);
-    uint64_t budget = transposes ? most_bytes : copying_budget(grid, pass, most_bytes);
+    const rs_region *first = grid->regions[0];
+    bool is_large = transposes || derivation_transposes(pass->source, first->param, first->slot);
+    uint64_t budget = is_large ? most_bytes : copying_budget(grid, pass, most_bytes);
     if (pass->ordered_tile_bytes)
         budget = pass->ordered_tile_bytes;
     uint64_t *along = grid->is_column_major ? &grid->row_cuts : &grid->col_cuts;

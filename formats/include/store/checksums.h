@@ -87,6 +87,10 @@ rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t si
 rs_status rs_checksums_check(rs_file *file, rs_crc_input *input, uint64_t offset,
                              rs_term_listener *listener, rs_error *err);
 
+/* For bytes that may be read more than once: leaves their blocks to rs_checksums_finish. */
+void rs_checksums_postpone(rs_file *file, uint64_t offset, uint64_t size,
+                           rs_term_listener *listener);
+
 bool rs_checksums_are_partly_read(const rs_file *file);
 /* Reads what lies of a range in blocks that were read in part, so that padding completes them.
  * `scratch` holds RS_CHECKSUM_BLOCK bytes. */

@@ -62,6 +62,7 @@ typedef struct rs_shard {
     bool is_split;      /* by tensor parallelism */
     bool is_alias;      /* a second name for another shard of its cell; has no optimizer state */
     bool is_buffer;     /* known to be no parameter, so no optimizer is ever given it */
+    float value_offset; /* it stores its weights and masters plus this, as some norms do */
     RS_ARRAY(rs_box) boxes; /* never empty */
 } rs_shard;
 

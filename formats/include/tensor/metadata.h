@@ -99,6 +99,9 @@ struct rs_metadata {
      * offsets of any extents mean. */
     rs_provider *provide;
     void *provider_state;
+    /* If it has derived slots: the stored checkpoints that it reads. The first holds its other
+     * slots, and `files` has the files of all. */
+    RS_ARRAY(const rs_metadata *) checkpoints;
     rs_grain *grains; /* (parameters, RS_MAX_SLOTS), or NULL; see rs_metadata_grain */
     RS_ARRAY(rs_stored_box) stored_boxes; /* by parameter, then slot; made by rs_metadata_index */
     size_t *first_stored_box;             /* (parameters + 1) */

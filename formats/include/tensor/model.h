@@ -27,8 +27,9 @@ typedef struct rs_slot {
      * source that is the slot itself, or the master for a weight that the format omits. In a
      * target it is a slot of the source. */
     int origin;
-    bool is_scalar;  /* one value for the whole parameter, held in `bits` */
-    bool is_average; /* RS_EMA, which is no state of the optimizer */
+    const struct rs_derivation *derived; /* in a source; NULL if stored. See tensor/derived.h */
+    bool is_scalar;                      /* one value for the whole parameter, held in `bits` */
+    bool is_average;                     /* RS_EMA, which is no state of the optimizer */
     uint64_t bits;
     /* NULL if it is the parameter's. State of another shape, such as Adafactor's row_var, belongs
      * to the whole parameter: it is never fused, transposed or split with it. */

@@ -6,9 +6,16 @@
 #include "engine/pass.h"
 #include "engine/process_group.h"
 
+/* The parameters of a target whose values an operation gives. */
+typedef struct rs_computed {
+    const rs_operation *operation;
+    bool is_exact;
+    rs_names tensors;
+} rs_computed;
+
 typedef struct rs_conversion {
-    const rs_metadata *source;
-    const rs_metadata *like; /* a checkpoint of the target job, or NULL */
+    const rs_metadata *source; /* planning may replace it by metadata that is derived from it */
+    const rs_metadata *like;   /* a checkpoint of the target job, or NULL */
     const rs_format *format;
     const rs_request *request;
     const char *destination;            /* without trailing slashes */
@@ -18,6 +25,7 @@ typedef struct rs_conversion {
     rs_plan target;                     /* set by rs_conversion_plan */
     uint64_t bytes_read;                /* set by rs_conversion_plan, as are the next */
     uint64_t bytes_written;
+    RS_ARRAY(rs_computed) computed;
     rs_regions regions; /* a rank of a group may narrow them to what its own files need */
     const rs_process_group *group; /* NULL for one process, as a format with an encoder needs */
     rs_transport *transport;       /* or NULL; sets `group`, and needs `can_continue` */

@@ -5,7 +5,7 @@
 #define RS_ENGINE_PASS_H
 
 #include "store/checksums.h"
-#include "tensor/metadata.h"
+#include "tensor/derived.h"
 
 /* A rectangle of one slot of a parameter, which a pass is to read. The regions of a pass should not
  * share stored bytes, since checksums are cheapest when each byte is read once. */
@@ -36,6 +36,10 @@ typedef struct rs_tile_part {
     int slot;
     rs_rect rect;     /* in the parameter */
     rs_matrix values; /* (rect.rows, rect.cols), in the thread's tile buffer */
+    /* Only when a tile is copied: where a derived part's by-product goes, which is the values of a
+     * further part. */
+    rs_matrix by_product;
+    bool is_by_product;
 } rs_tile_part;
 
 /* The unit of work. It has one part, or one for each of the parameters that are stored fused. */
@@ -64,6 +68,10 @@ typedef struct rs_io_plan {
     RS_ARRAY(struct rs_io_item) items;
 } rs_io_plan;
 
+#define RS_MAX_DERIVATION_DEPTH 8
+
+typedef RS_ARRAY(char) rs_work;
+
 /* The state of one thread of a pass. Its arrays are reused from tile to tile. */
 typedef struct rs_thread {
     struct rs_pool *pool;
@@ -81,6 +89,12 @@ typedef struct rs_thread {
     RS_ARRAY(char) encoded;               /* their bytes */
     RS_ARRAY(rs_file_term) terms;         /* what the tile added to checksums, for the journal */
     bool keeps_terms;
+    rs_work work[RS_MAX_DERIVATION_DEPTH]; /* of each level of derivations */
+    rs_work by_products;
+    uint64_t work_bytes; /* for all levels together */
+    int depth;
+    bool is_rereading;                    /* see rs_input */
+    const rs_metadata *source;            /* the pass's */
     const struct rs_transport *transport; /* the pass's */
     rs_read_policy policy;                /* the pass's */
     uint64_t bytes_read;
@@ -116,14 +130,15 @@ typedef struct rs_pass {
     uint64_t ordered_tile_bytes;
     bool checks_everything; /* also the checksums of bytes that no region needs */
     /* Gets each loaded tile, on several threads at once, and may change it. If NULL, each tile is
-     * copied to the files of `other`, and the regions must name slots that the source stores. */
+     * copied to the files of `other`, and the regions must name slots that are their own origins.
+     */
     rs_status (*visit)(void *state, rs_tile *tile, rs_thread *thread, rs_error *err);
     void *state;
     uint64_t bytes_read; /* set by rs_pass_run */
 } rs_pass;
 
-/* The most bytes that a tile may hold with these resources. */
-uint64_t rs_resources_tile_bytes(const rs_resources *resources);
+/* The most bytes that a tile of the source may hold with these resources. */
+uint64_t rs_resources_tile_bytes(const rs_resources *resources, const rs_metadata *source);
 /* Bytes of the buffers that rs_pass_run would allocate. */
 rs_status rs_pass_memory(uint64_t *out, const rs_pass *pass, const rs_resources *resources,
                          rs_error *err);
