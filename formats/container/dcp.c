@@ -8,7 +8,7 @@
 
 /* ---- Reading. ---- */
 
-static rs_status fail_malformed(const rs_dcp *dcp, const char *key, rs_error *err) {
+static rs_status fail_malformed(const rs_state_tree *dcp, const char *key, rs_error *err) {
     return rs_fail(err, RS_ECORRUPT, "%s is damaged: its record of '%s' is malformed", dcp->path,
                    key ? key : "");
 }
@@ -17,12 +17,12 @@ static bool is_instance(const rs_py *value, const char *class) {
     return rs_py_callee(value) && rs_ends_with(rs_py_callee(value), class);
 }
 
-static rs_status add_entry(rs_dcp *dcp, const char *key, const rs_py *record, rs_arena *scratch,
-                           rs_error *err) {
-    rs_dcp_entry entry = {
+static rs_status add_entry(rs_state_tree *dcp, const char *key, const rs_py *record,
+                           rs_arena *scratch, rs_error *err) {
+    rs_state_entry entry = {
         .key = key, .record = record, .is_tensor = is_instance(record, " TensorStorageMetadata")};
     const rs_py *properties = rs_py_get(record, "properties");
-    if (!key || rs_dcp_find(dcp, key))
+    if (!key || rs_state_find(dcp, key))
         return fail_malformed(dcp, key, err);
     const rs_py *size = rs_py_get(record, "size");
     if (rs_py_callee(size) && rs_py_length(rs_py_at(size->object.arguments, 0)) > RS_MAX_DIMS)
@@ -34,22 +34,16 @@ static rs_status add_entry(rs_dcp *dcp, const char *key, const rs_py *record, rs
     if (rs_py_callee(properties))
         entry.dtype = rs_torch_dtype(rs_py_at(properties->object.state, 0));
     dcp->has_old_classes |= rs_same(rs_py_callee(properties), OLD_MODULE " TensorProperties");
-    RS_TRY(rs_map_put(&dcp->by_key, key, dcp->entries.count, scratch, err));
-    RS_PUSH(dcp->entries, entry, scratch, err);
-    return RS_OK;
+    return rs_state_add(dcp, entry, scratch, err);
 }
 
-static rs_dcp_entry *entry_of(const rs_dcp *dcp, const char *key) {
+static rs_state_entry *entry_of(const rs_state_tree *dcp, const char *key) {
     size_t index = key ? rs_map_get(&dcp->by_key, key) : RS_NONE;
     return index == RS_NONE ? NULL : &dcp->entries.items[index];
 }
 
-const rs_dcp_entry *rs_dcp_find(const rs_dcp *dcp, const char *key) {
-    return entry_of(dcp, key);
-}
-
 typedef struct dcp_loader {
-    rs_dcp *dcp;
+    rs_state_tree *dcp;
     const rs_step_folder *folder;
     rs_map files; /* names to the metadata's files */
     rs_arena *scratch;
@@ -59,7 +53,7 @@ static rs_status add_chunk(dcp_loader *l, const rs_py *index, const rs_py *place
     const char *key = rs_py_string(rs_py_get(index, "fqn"));
     const char *name = rs_py_string(rs_py_get(place, "relative_path"));
     const rs_py *transforms = rs_py_get(place, "transform_descriptors");
-    rs_dcp_entry *entry = entry_of(l->dcp, key);
+    rs_state_entry *entry = entry_of(l->dcp, key);
     rs_shape origin = {0};
     int64_t offset = -1;
     int64_t length = -1;
@@ -72,8 +66,8 @@ static rs_status add_chunk(dcp_loader *l, const rs_py *index, const rs_py *place
         return rs_fail(err, RS_EUNSUPPORTED,
                        "%s: '%s' is stored through %s, which is not supported", l->dcp->path, key,
                        rs_py_string(rs_py_at(transforms, 0)));
-    rs_dcp_chunk chunk = {.file = rs_map_get(&l->files, name),
-                          .range = {.offset = offset, .size = length}};
+    rs_state_chunk chunk = {.file = rs_map_get(&l->files, name),
+                            .range = {.offset = offset, .size = length}};
     memcpy(chunk.origin, origin.dims, sizeof chunk.origin);
     if (chunk.file == RS_NONE) {
         RS_TRY(rs_step_folder_use(&chunk.file, l->folder, name, err));
@@ -84,12 +78,14 @@ static rs_status add_chunk(dcp_loader *l, const rs_py *index, const rs_py *place
     return RS_OK;
 }
 
-rs_status rs_dcp_load(rs_dcp *out, const rs_step_folder *folder, rs_arena *scratch, rs_error *err) {
+rs_status rs_dcp_add(rs_state_tree *out, const rs_step_folder *folder, rs_arena *scratch,
+                     rs_error *err) {
     rs_metadata *metadata = folder->source->metadata;
     size_t file;
     rs_py *dcp_metadata;
     RS_TRY(rs_step_folder_use(&file, folder, RS_DCP_METADATA, err));
-    *out = (rs_dcp){.metadata = metadata, .path = metadata->files.items[file]->path};
+    const char *first_path = out->path;
+    out->path = metadata->files.items[file]->path;
     RS_TRY(rs_pickle_load(&dcp_metadata, metadata->files.items[file], NULL, scratch, err));
     const rs_py *records = rs_py_get(dcp_metadata, "state_dict_metadata");
     const rs_py *places = rs_py_get(dcp_metadata, "storage_data");
@@ -103,56 +99,21 @@ rs_status rs_dcp_load(rs_dcp *out, const rs_step_folder *folder, rs_arena *scrat
     for (size_t i = 0; i < rs_py_length(places); i++)
         RS_TRY(add_chunk(&l, rs_py_key_at(places, i), rs_py_at(places, i), err));
     for (size_t i = 0; i < rs_py_length(paths); i++) {
-        rs_dcp_entry *entry = entry_of(out, rs_py_string(rs_py_key_at(paths, i)));
+        rs_state_entry *entry = entry_of(out, rs_py_string(rs_py_key_at(paths, i)));
         if (entry)
             entry->path = rs_py_at(paths, i);
     }
     RS_EACH (entry, out->entries)
         if (entry->chunks.count == 0 && rs_shape_elements(&entry->shape) > 0)
             return fail_malformed(out, entry->key, err);
+    out->path = first_path ? first_path : out->path;
     return RS_OK;
 }
 
-/* .metadata does not record that tensors were saved as safetensors, so a failed load checks. */
-static rs_status open_chunk(rs_torch_archive *out, const rs_dcp *dcp, const rs_dcp_chunk *chunk,
-                            rs_arena *scratch, rs_error *err) {
-    rs_status status = rs_torch_load(out, dcp->metadata, chunk->file, chunk->range, scratch, err);
-    char start[2];
-    rs_error ignored;
-    if (status == RS_ECORRUPT &&
-        rs_file_read(start, out->file, chunk->range.offset + 8, sizeof start, &ignored) == RS_OK &&
-        memcmp(start, "{\"", sizeof start) == 0)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "%s was saved with SerializationFormat.SAFETENSORS, which is not supported",
-                       out->file->path);
-    return status;
-}
-
-rs_status rs_dcp_open(rs_torch_archive *out, const rs_dcp *dcp, const rs_dcp_entry *entry,
-                      rs_arena *scratch, rs_error *err) {
-    if (entry->chunks.count != 1)
-        return fail_malformed(dcp, entry->key, err);
-    return open_chunk(out, dcp, entry->chunks.items, scratch, err);
-}
-
-static rs_status read_header(rs_torch_tensor *out, const rs_dcp *dcp, const rs_dcp_entry *entry,
-                             const rs_dcp_chunk *chunk, rs_arena *scratch, rs_error *err) {
-    rs_torch_archive archive;
-    RS_TRY(open_chunk(&archive, dcp, chunk, scratch, err));
-    RS_TRY(rs_torch_tensor_of(out, &archive, archive.root, entry->key, err));
-    if (out->dtype != entry->dtype || out->shape.ndim != entry->shape.ndim)
-        return rs_fail(err, RS_ECORRUPT,
-                       "%s: a chunk of '%s' is %s %s, which is not what %s records; the files are "
-                       "from two saves",
-                       archive.file->path, entry->key, rs_dtype_name(out->dtype),
-                       rs_shape_label(&out->shape).text, dcp->path);
-    return RS_OK;
-}
-
-rs_status rs_dcp_tensor(rs_torch_tensor *out, const rs_dcp *dcp, const rs_dcp_entry *entry,
-                        const rs_dcp_chunk *chunk, rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, read_header(out, dcp, entry, chunk, &scratch, err));
-    return RS_OK;
+rs_status rs_dcp_load(rs_state_tree *out, const rs_step_folder *folder, rs_arena *scratch,
+                      rs_error *err) {
+    *out = (rs_state_tree){.metadata = folder->source->metadata};
+    return rs_dcp_add(out, folder, scratch, err);
 }
 
 /* ---- Writing. ---- */

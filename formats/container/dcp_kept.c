@@ -23,7 +23,7 @@ typedef struct rs_dcp_large_entry {
 } large_entry;
 
 /* Compares an archive's CRCs now, or else has them compared when it is read. */
-static rs_status check_archive(rs_metadata *metadata, const rs_dcp_chunk *chunk, bool is_read_now,
+static rs_status check_archive(rs_metadata *metadata, const rs_state_chunk *chunk, bool is_read_now,
                                rs_arena *scratch, rs_error *err) {
     rs_file *file = metadata->files.items[chunk->file];
     rs_zip zip;
@@ -40,7 +40,7 @@ static rs_status check_archive(rs_metadata *metadata, const rs_dcp_chunk *chunk,
 }
 
 static rs_status read_hexadecimal(const char **out, rs_metadata *metadata,
-                                  const rs_dcp_chunk *chunk, rs_arena *scratch, rs_error *err) {
+                                  const rs_state_chunk *chunk, rs_arena *scratch, rs_error *err) {
     static const char digits[] = "0123456789abcdef";
     unsigned char *bytes;
     char *hex;
@@ -58,7 +58,7 @@ static rs_status read_hexadecimal(const char **out, rs_metadata *metadata,
 }
 
 /* Equal archives are stored once, since most parameters have the same step and settings. */
-static rs_status keep_bytes(rs_dcp_keeper *k, const rs_dcp_entry *entry, rs_arena *scratch,
+static rs_status keep_bytes(rs_dcp_keeper *k, const rs_state_entry *entry, rs_arena *scratch,
                             rs_error *err) {
     const char *hex;
     RS_TRY(read_hexadecimal(&hex, k->dcp->metadata, entry->chunks.items, scratch, err));
@@ -78,7 +78,7 @@ static rs_status keep_bytes(rs_dcp_keeper *k, const rs_dcp_entry *entry, rs_aren
 }
 
 /* .metadata lists the chunks' shapes apart from their byte ranges, usually in the same order. */
-static bool find_box(rs_dcp_box *out, const rs_dcp_entry *entry, const rs_dcp_chunk *chunk) {
+static bool find_box(rs_dcp_box *out, const rs_state_entry *entry, const rs_state_chunk *chunk) {
     const rs_py *boxes = rs_py_get(entry->record, "chunks");
     size_t count = rs_py_length(boxes);
     bool is_found = false;
@@ -97,7 +97,7 @@ static bool find_box(rs_dcp_box *out, const rs_dcp_entry *entry, const rs_dcp_ch
     return is_found;
 }
 
-static rs_status keep_in_place(rs_dcp_keeper *k, const rs_dcp_entry *entry, rs_error *err) {
+static rs_status keep_in_place(rs_dcp_keeper *k, const rs_state_entry *entry, rs_error *err) {
     rs_metadata *metadata = k->dcp->metadata;
     rs_arena *arena = metadata->arena;
     large_entry kept = {.shape = entry->shape};
@@ -120,7 +120,7 @@ static rs_status keep_in_place(rs_dcp_keeper *k, const rs_dcp_entry *entry, rs_e
     return RS_OK;
 }
 
-rs_status rs_dcp_keep(bool *is_portable, rs_dcp_keeper *k, const rs_dcp_entry *entry,
+rs_status rs_dcp_keep(bool *is_portable, rs_dcp_keeper *k, const rs_state_entry *entry,
                       rs_error *err) {
     bool is_simple = entry->chunks.count == 1 && entry->is_tensor == (entry->dtype != RS_NO_DTYPE);
     uint64_t size = is_simple ? entry->chunks.items[0].range.size : 0;

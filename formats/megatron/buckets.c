@@ -159,15 +159,15 @@ rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const
 
 typedef struct bucket_reader {
     rs_megatron_reader *r;
-    const rs_dcp *dcp;
+    const rs_state_tree *dcp;
     int tp_rank;
     const rs_indices *shards;
     size_t left; /* shards that no bucket has taken yet */
 } bucket_reader;
 
 static int by_origin(const void *a, const void *b) {
-    return rs_compare_u64(((const rs_dcp_chunk *)a)->origin[0],
-                          ((const rs_dcp_chunk *)b)->origin[0]);
+    return rs_compare_u64(((const rs_state_chunk *)a)->origin[0],
+                          ((const rs_state_chunk *)b)->origin[0]);
 }
 
 static rs_status fail_bucket(const bucket_reader *b, const char *key) {
@@ -181,10 +181,10 @@ static rs_status fail_bucket(const bucket_reader *b, const char *key) {
 
 /* Every parameter must start and end where chunks do. A bucket that a tied embedding closes ends
  * with a gap. */
-static rs_status read_bucket(bucket_reader *b, const rs_dcp_entry *entry, int slot) {
+static rs_status read_bucket(bucket_reader *b, const rs_state_entry *entry, int slot) {
     rs_megatron_reader *r = b->r;
-    const rs_dcp_chunk *chunk = entry->chunks.items;
-    const rs_dcp_chunk *end = chunk + entry->chunks.count;
+    const rs_state_chunk *chunk = entry->chunks.items;
+    const rs_state_chunk *end = chunk + entry->chunks.count;
     uint64_t length = entry->shape.dims[0];
     uint64_t at = 0;
     if (entry->shape.ndim != 1 || entry->dtype != RS_F32)
@@ -205,7 +205,7 @@ static rs_status read_bucket(bucket_reader *b, const rs_dcp_entry *entry, int sl
             rs_torch_tensor stored;
             if (chunk == end || chunk->origin[0] != at)
                 return fail_bucket(b, entry->key);
-            RS_TRY(rs_dcp_tensor(&stored, b->dcp, entry, chunk, r->err));
+            RS_TRY(rs_state_tensor(&stored, b->dcp, entry, chunk, r->err));
             if (stored.shape.dims[0] > stop - at)
                 return fail_bucket(b, entry->key);
             RS_TRY(rs_megatron_place_local(r, b->tp_rank, shard, slot, &stored, 0, at - start,
@@ -218,7 +218,8 @@ static rs_status read_bucket(bucket_reader *b, const rs_dcp_entry *entry, int sl
 }
 
 /* What the keys have between "dtype_" and ".bucket_idx_" changed with checkpoint_version 3.1. */
-static rs_status find_types(const char **out, const rs_megatron_reader *r, const rs_dcp *dcp) {
+static rs_status find_types(const char **out, const rs_megatron_reader *r,
+                            const rs_state_tree *dcp) {
     RS_EACH (entry, dcp->entries) {
         const char *start = strstr(entry->key, ".dtype_");
         const char *end = start ? strstr(start, ".bucket_idx_") : NULL;
@@ -237,7 +238,7 @@ static rs_status read_buffer(bucket_reader *b, const char *stem, int kind, size_
         const char *key;
         RS_TRY(rs_arena_printf(&key, b->r->scratch, b->r->err, "%s.bucket_idx_%zu.%s", stem, bucket,
                                rs_megatron_state_keys[kind]));
-        const rs_dcp_entry *entry = rs_dcp_find(b->dcp, key);
+        const rs_state_entry *entry = rs_state_find(b->dcp, key);
         RS_TRY(entry ? read_bucket(b, entry, RS_MASTER + kind) : fail_bucket(b, key));
     }
     return RS_OK;
@@ -261,21 +262,22 @@ static rs_status check_readable(const rs_megatron_reader *r) {
 }
 
 /* Each member of an optimizer's state_dict is an object, and so is the size of each bucket. */
-static rs_status read_member(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dcp_entry *entry) {
+static rs_status read_member(rs_megatron_reader *r, const rs_state_tree *dcp,
+                             const rs_state_entry *entry) {
     const char *name = rs_megatron_unchained(entry->key);
     rs_megatron_member member = {.optimizer = rs_starts_with(entry->key, "chained_1.")};
     if (entry->is_tensor || !rs_starts_with(name, GROUP "0.") || strstr(name, "per_bucket_numel"))
         return RS_OK;
     name += strlen(GROUP "0.");
     RS_TRY(rs_arena_printf(&member.key, r->scratch, r->err, "%.*s", (int)strcspn(name, "/"), name));
-    RS_TRY(rs_dcp_open(&member.archive, dcp, entry, r->scratch, r->err));
+    RS_TRY(rs_state_open(&member.archive, dcp, entry, r->scratch, r->err));
     RS_PUSH(r->members, member, r->scratch, r->err);
     if (!rs_same(member.key, "optimizer"))
         return RS_OK;
     return rs_megatron_read_groups(r, &member.archive, rs_py_at(member.archive.root, 0));
 }
 
-static rs_status read_settings(rs_megatron_reader *r, const rs_dcp *dcp, size_t buckets) {
+static rs_status read_settings(rs_megatron_reader *r, const rs_state_tree *dcp, size_t buckets) {
     for (int optimizer = 0; optimizer < RS_MEGATRON_MOST_OPTIMIZERS; optimizer++)
         RS_EACH (entry, dcp->entries)
             if (rs_starts_with(entry->key, "chained_1.") == optimizer)
@@ -311,7 +313,7 @@ static rs_status read_chunk(bucket_reader b, const rs_topology *job, int chunk, 
     return RS_OK;
 }
 
-rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_dcp *dcp) {
+rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_state_tree *dcp) {
     rs_topology job = r->job;
     const char *types = "";
     size_t buckets = 0;

@@ -87,9 +87,9 @@ rs_status rs_megatron_keep_object(rs_megatron_reader *r, const char *key, const 
     return state ? rs_megatron_declare(r, state, what.text) : RS_OK;
 }
 
-static rs_status keep_item(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dcp_entry *entry,
-                           rs_arena *scratch) {
-    const rs_dcp_chunk *chunk = entry->chunks.items;
+static rs_status keep_item(rs_megatron_reader *r, const rs_state_tree *dcp,
+                           const rs_state_entry *entry, rs_arena *scratch) {
+    const rs_state_chunk *chunk = entry->chunks.items;
     bool is_extra = strstr(entry->key, "_extra_state/");
     bool is_known =
         rs_megatron_is_random(entry->key) || rs_starts_with(entry->key, RS_MEGATRON_RERUN_OBJECT);
@@ -98,7 +98,7 @@ static rs_status keep_item(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dc
     RS_NEW(bytes.bytes, bytes.size + 1, scratch, r->err);
     RS_TRY(rs_file_read(bytes.bytes, r->metadata->files.items[chunk->file], chunk->range.offset,
                         bytes.size, r->err));
-    RS_TRY(rs_dcp_open(&archive, dcp, entry, scratch, r->err));
+    RS_TRY(rs_state_open(&archive, dcp, entry, scratch, r->err));
     RS_EACH (part, archive.zip.entries)
         if (part->crc != 0)
             RS_TRY(rs_checksums_compare(archive.file, part->bytes.offset, part->bytes.size,
@@ -111,13 +111,13 @@ static rs_status keep_item(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dc
     return rs_megatron_keep_object(r, entry->key, state, &bytes);
 }
 
-static bool is_object(const rs_dcp_entry *entry) {
+static bool is_object(const rs_state_entry *entry) {
     return !rs_starts_with(rs_megatron_unchained(entry->key), "optimizer.") &&
            !rs_same(entry->key, RS_MEGATRON_COMMON_ITEM) && entry->chunks.count > 0 &&
            (!entry->is_tensor || strstr(entry->key, "._extra_state"));
 }
 
-rs_status rs_megatron_keep_objects(rs_megatron_reader *r, const rs_dcp *dcp) {
+rs_status rs_megatron_keep_objects(rs_megatron_reader *r, const rs_state_tree *dcp) {
     uint64_t random_bytes = 0;
     rs_arena *arena = r->metadata->arena;
     rs_megatron_random_states *random;

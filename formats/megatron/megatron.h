@@ -96,7 +96,7 @@ typedef struct rs_megatron_object {
  * is then the source's format_state. */
 typedef struct rs_megatron_random_states {
     rs_map by_key;
-    RS_ARRAY(rs_dcp_chunk) chunks;
+    RS_ARRAY(rs_state_chunk) chunks;
 } rs_megatron_random_states;
 
 /* Under expert parallelism the experts have a second optimizer. */
@@ -205,7 +205,7 @@ void rs_megatron_edit_run_config(rs_text *out, const char *text,
 
 /* Attaches the files that Megatron saves beside its state, which the writer edits. */
 rs_status rs_megatron_keep_side_files(rs_megatron_reader *r);
-rs_status rs_megatron_keep_objects(rs_megatron_reader *r, const rs_dcp *dcp);
+rs_status rs_megatron_keep_objects(rs_megatron_reader *r, const rs_state_tree *dcp);
 /* Makes the bytes of the object that torch_dist would have for a value of a rank's file. */
 rs_status rs_megatron_make_object(rs_text *out, const rs_torch_archive *archive, const rs_py *value,
                                   rs_error *err);
@@ -246,7 +246,7 @@ rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, si
 rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t shard, int slot,
                                   const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
                                   uint64_t count);
-rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_dcp *dcp);
+rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_state_tree *dcp);
 /* Reads what distrib_optim.pt has of one optimizer. */
 rs_status rs_megatron_read_coalesced(rs_megatron_reader *r, const rs_megatron_rank *rank,
                                      const rs_torch_archive *archive, const rs_py *buffers);

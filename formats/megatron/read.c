@@ -175,7 +175,8 @@ static void locate(uint64_t index[2], const stored_stack *s, const rs_shape *box
     index[1] = s->axes == 2 ? number % box->dims[1] : 0;
 }
 
-static rs_status list_stack(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dcp_entry *entry) {
+static rs_status list_stack(rs_megatron_reader *r, const rs_state_tree *dcp,
+                            const rs_state_entry *entry) {
     stored_stack s;
     RS_TRY(describe_stack(&s, r, entry->key, &entry->shape));
     for (uint64_t number = 0; number < s.count; number++) {
@@ -214,11 +215,11 @@ static rs_status place_chunk(rs_megatron_reader *r, const char *key, int slot,
     return RS_OK;
 }
 
-static rs_status place_entry(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dcp_entry *entry,
-                             const char *key, int slot) {
+static rs_status place_entry(rs_megatron_reader *r, const rs_state_tree *dcp,
+                             const rs_state_entry *entry, const char *key, int slot) {
     RS_EACH (chunk, entry->chunks) {
         rs_torch_tensor tensor;
-        RS_TRY(rs_dcp_tensor(&tensor, dcp, entry, chunk, r->err));
+        RS_TRY(rs_state_tensor(&tensor, dcp, entry, chunk, r->err));
         RS_TRY_IN_SCRATCH(names, place_chunk(r, key, slot, &tensor, chunk->origin, &names));
     }
     return RS_OK;
@@ -226,18 +227,19 @@ static rs_status place_entry(rs_megatron_reader *r, const rs_dcp *dcp, const rs_
 
 /* ---- torch_dist. ---- */
 
-static bool is_of_optimizer(const rs_dcp_entry *entry) {
+static bool is_of_optimizer(const rs_state_entry *entry) {
     return rs_starts_with(rs_megatron_unchained(entry->key), OPTIMIZER);
 }
 
-static bool is_weight(const rs_dcp_entry *entry) {
+static bool is_weight(const rs_state_entry *entry) {
     return entry->is_tensor && !is_of_optimizer(entry) && !strstr(entry->key, "._extra_state");
 }
 
-static rs_status read_state(rs_megatron_reader *r, const rs_dcp *dcp, const rs_dcp_entry *entry) {
+static rs_status read_state(rs_megatron_reader *r, const rs_state_tree *dcp,
+                            const rs_state_entry *entry) {
     const char *kind = rs_megatron_unchained(entry->key);
     const char *key = rs_starts_with(kind, STATE) ? strchr(kind + strlen(STATE), '.') : NULL;
-    const rs_dcp_entry *weight = key ? rs_dcp_find(dcp, key + 1) : NULL;
+    const rs_state_entry *weight = key ? rs_state_find(dcp, key + 1) : NULL;
     int slot = RS_MASTER;
     if (!weight || !entry->is_tensor || !rs_shape_equal(&weight->shape, &entry->shape))
         return rs_fail(r->err, RS_EUNSUPPORTED,
@@ -271,15 +273,15 @@ static rs_status check_backend(const rs_megatron_reader *r) {
     return RS_OK;
 }
 
-static rs_status open_common(rs_megatron_reader *r, const rs_dcp *dcp) {
-    const rs_dcp_entry *item = rs_dcp_find(dcp, RS_MEGATRON_COMMON_ITEM);
-    if (!item && rs_dcp_find(dcp, "checkpoint_version"))
+static rs_status open_common(rs_megatron_reader *r, const rs_state_tree *dcp) {
+    const rs_state_entry *item = rs_state_find(dcp, RS_MEGATRON_COMMON_ITEM);
+    if (!item && rs_state_find(dcp, "checkpoint_version"))
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s was saved by Megatron as torch_dcp or fsdp_dtensor, which is not "
                        "supported",
                        r->metadata->path);
     RS_TRY(
-        item ? rs_dcp_open(&r->common, dcp, item, r->scratch, r->err)
+        item ? rs_state_open(&r->common, dcp, item, r->scratch, r->err)
              : rs_step_folder_load(&r->common, &r->folder, RS_MEGATRON_COMMON, r->scratch, r->err));
     r->state = item ? rs_py_at(r->common.root, 0) : r->common.root;
     r->has_common_item = item != NULL;
@@ -297,7 +299,7 @@ static rs_status open_common(rs_megatron_reader *r, const rs_dcp *dcp) {
 
 static rs_status read_distributed(rs_megatron_reader *r) {
     bool reads_optimizer = !r->options->skips_optimizer;
-    rs_dcp dcp;
+    rs_state_tree dcp;
     RS_TRY(check_backend(r));
     RS_TRY(rs_dcp_load(&dcp, &r->folder, r->scratch, r->err));
     RS_TRY(open_common(r, &dcp));
@@ -310,7 +312,7 @@ static rs_status read_distributed(rs_megatron_reader *r) {
         RS_PUSH(r->weight_keys, entry->key, r->scratch, r->err);
     }
     /* The last stage trains a copy of a tied embedding, which only the buckets hold. */
-    const rs_dcp_entry *embedding = rs_dcp_find(&dcp, RS_MEGATRON_EMBEDDING);
+    const rs_state_entry *embedding = rs_state_find(&dcp, RS_MEGATRON_EMBEDDING);
     if (r->has_buckets && embedding && r->job.pp > 1 && r->metadata->model.family && r->has_args &&
         !rs_megatron_flag(r->args, "untie_embeddings_and_output_weights"))
         RS_TRY(rs_megatron_list_tensor(r, RS_MEGATRON_HEAD, &embedding->shape, dcp.path));

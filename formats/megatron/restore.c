@@ -307,7 +307,7 @@ static rs_status put_object(restorer *t, const char *key, const json_object *pla
     rs_megatron_writer *w = t->w;
     size_t random = t->random ? rs_map_get(&t->random->by_key, key) : RS_NONE;
     if (random != RS_NONE) {
-        const rs_dcp_chunk *chunk = &t->random->chunks.items[random];
+        const rs_state_chunk *chunk = &t->random->chunks.items[random];
         rs_file_plan *file_plan = rs_dcp_file_plan(&w->dcp, 0);
         uint64_t start = rs_file_plan_size(file_plan);
         RS_TRY(rs_file_plan_copy(file_plan, w->target->source->files.items[chunk->file],

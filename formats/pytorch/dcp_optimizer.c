@@ -86,10 +86,10 @@ static void add_step(step_range *t, int64_t step) {
     t->count++;
 }
 
-static rs_status read_count(int64_t *out, rs_dcp_reader *r, const rs_dcp_entry *entry,
+static rs_status read_count(int64_t *out, rs_dcp_reader *r, const rs_state_entry *entry,
                             rs_arena *header) {
     rs_torch_archive archive;
-    RS_TRY(rs_dcp_open(&archive, &r->dcp, entry, header, r->err));
+    RS_TRY(rs_state_open(&archive, &r->dcp, entry, header, r->err));
     double number;
     if (!rs_torch_is_tensor(archive.root) && !rs_py_real(&number, archive.root))
         return rs_fail(r->err, RS_EUNSUPPORTED, "%s: '%s' is no number", r->dcp.path, entry->key);
@@ -209,10 +209,10 @@ static rs_status take_setting(rs_dcp_reader *r, groups *all, key_parts at,
     return RS_OK;
 }
 
-static rs_status read_setting(rs_dcp_reader *r, groups *all, const rs_dcp_entry *entry,
+static rs_status read_setting(rs_dcp_reader *r, groups *all, const rs_state_entry *entry,
                               key_parts at, rs_arena *header) {
     rs_torch_archive archive;
-    RS_TRY(rs_dcp_open(&archive, &r->dcp, entry, header, r->err));
+    RS_TRY(rs_state_open(&archive, &r->dcp, entry, header, r->err));
     if (at.owner[0])
         return take_setting(r, all, (key_parts){.owner = at.owner + 1, .leaf = at.leaf}, &archive,
                             archive.root);
@@ -279,7 +279,7 @@ static rs_status read_groups(rs_json_writer *json, rs_dcp_reader *r) {
         RS_TRY(split_key(&at, r, *key, GROUPS));
         if (at.owner)
             RS_TRY_IN_SCRATCH(header,
-                              read_setting(r, &all, rs_dcp_find(&r->dcp, *key), at, &header));
+                              read_setting(r, &all, rs_state_find(&r->dcp, *key), at, &header));
     }
     RS_SORT(all.list, by_id);
     rs_json_begin_array(json, NULL);

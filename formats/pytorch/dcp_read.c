@@ -6,8 +6,8 @@
 
 #include <fnmatch.h>
 
-rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_stored_tensor *weight,
-                       int slot) {
+rs_status rs_dcp_place(rs_dcp_reader *r, const rs_state_entry *entry,
+                       const rs_stored_tensor *weight, int slot) {
     size_t shard = weight->shard;
     if (shard == RS_NONE)
         return RS_OK;
@@ -16,7 +16,7 @@ rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_sto
     bool is_scalar = rs_slot_is_scalar(slot, &entry->shape, &weight->shape);
     RS_EACH (chunk, entry->chunks) {
         rs_torch_tensor t;
-        RS_TRY(rs_dcp_tensor(&t, &r->dcp, entry, chunk, r->err));
+        RS_TRY(rs_state_tensor(&t, &r->dcp, entry, chunk, r->err));
         rs_stored_array scalar = {.shard = shard,
                                   .slot = slot,
                                   .file = t.file,
@@ -38,7 +38,7 @@ rs_status rs_dcp_find_weight(const rs_stored_tensor **out, rs_dcp_reader *r, con
     return RS_OK;
 }
 
-static bool is_weight(const rs_dcp_reader *r, const rs_dcp_entry *entry) {
+static bool is_weight(const rs_dcp_reader *r, const rs_state_entry *entry) {
     return entry->dtype != RS_NO_DTYPE && entry->chunks.count > 0 && rs_dcp_is_of_model(r, entry);
 }
 

@@ -66,13 +66,13 @@ static int model_likelihood(const char *root) {
 }
 
 /* The end of a key that is its name in the innermost dict, or NULL if no path tells. */
-static const char *innermost_name(const rs_dcp_entry *entry) {
+static const char *innermost_name(const rs_state_entry *entry) {
     const char *name = rs_py_string(rs_py_at(entry->path, rs_py_length(entry->path) - 1));
     return name && rs_ends_with(entry->key, name) ? strchr(entry->key, '\0') - strlen(name) : NULL;
 }
 
 /* If a key ends in `name`, ignoring wrappers, gives the prefix before that; or else NULL. */
-static rs_status root_above(const char **out, rs_dcp_reader *r, const rs_dcp_entry *entry,
+static rs_status root_above(const char **out, rs_dcp_reader *r, const rs_state_entry *entry,
                             const char *name) {
     const char *starts[] = {innermost_name(entry), entry->key};
     *out = NULL;
@@ -115,7 +115,7 @@ static rs_status find_model_of(rs_dcp_reader *r, const char *name) {
 }
 
 /* Weights count before the bytes of a random state, which outnumber those of a small model. */
-static bool is_larger(const rs_dcp_entry *entry, const rs_dcp_entry *other) {
+static bool is_larger(const rs_state_entry *entry, const rs_state_entry *other) {
     if (!other || rs_dtype_is_castable(entry->dtype) != rs_dtype_is_castable(other->dtype))
         return !other || rs_dtype_is_castable(entry->dtype);
     return rs_shape_elements(&entry->shape) > rs_shape_elements(&other->shape);
@@ -148,7 +148,7 @@ rs_status rs_dcp_find_roots(rs_dcp_reader *r) {
     RS_TRY(take_chosen_root(r));
     if (r->is_root_chosen)
         return RS_OK;
-    const rs_dcp_entry *largest = NULL;
+    const rs_state_entry *largest = NULL;
     const char *trained = NULL;
     RS_EACH (entry, r->dcp.entries) {
         const char *rest = rs_dcp_within_optimizer(r, entry->key);
@@ -171,7 +171,7 @@ rs_status rs_dcp_find_roots(rs_dcp_reader *r) {
     return RS_OK;
 }
 
-bool rs_dcp_is_of_model(const rs_dcp_reader *r, const rs_dcp_entry *entry) {
+bool rs_dcp_is_of_model(const rs_dcp_reader *r, const rs_state_entry *entry) {
     if (rs_dcp_within_optimizer(r, entry->key) || !rs_starts_with(entry->key, r->model))
         return false;
     if (r->model[0])

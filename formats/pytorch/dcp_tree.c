@@ -68,7 +68,7 @@ bool rs_dcp_is_per_rank(const char *key) {
 }
 
 /* A count of steps beside the optimizer is translated, as long as it is the optimizer's. */
-static rs_status take_step(bool *is_step, rs_dcp_reader *r, const rs_dcp_entry *entry,
+static rs_status take_step(bool *is_step, rs_dcp_reader *r, const rs_state_entry *entry,
                            rs_arena *header) {
     const char *leaf = strrchr(entry->key, '.') ? strrchr(entry->key, '.') + 1 : entry->key;
     rs_torch_archive archive;
@@ -77,7 +77,7 @@ static rs_status take_step(bool *is_step, rs_dcp_reader *r, const rs_dcp_entry *
     *is_step = false;
     if (!rs_same(leaf, "step") && !rs_same(leaf, "global_step") && !rs_same(leaf, "iteration"))
         return RS_OK;
-    rs_status status = rs_dcp_open(&archive, &r->dcp, entry, header, &unreadable);
+    rs_status status = rs_state_open(&archive, &r->dcp, entry, header, &unreadable);
     if (status == RS_OK)
         status = rs_torch_count(&step, &archive, archive.root, entry->key, &unreadable);
     if (status == RS_EIO || status == RS_ENOMEM)
@@ -101,7 +101,7 @@ static rs_status classify_tensor(const kind **out, rs_dcp_reader *r, const char 
 
 /* A generator's state is named as one, and if it is a tensor it holds bytes. A key that only has
  * the word "random", such as random_projection, is the job's own state. */
-static bool is_random_state(const rs_dcp_entry *entry) {
+static bool is_random_state(const rs_state_entry *entry) {
     static const char *const patterns[] = {"*rng", "*rng.*", "*rng_state*", "*rng_rank*",
                                            "*random_state*"};
     if (entry->is_tensor && entry->dtype != RS_U8)
@@ -112,7 +112,7 @@ static bool is_random_state(const rs_dcp_entry *entry) {
     return false;
 }
 
-static rs_status classify(const kind **out, rs_dcp_reader *r, const rs_dcp_entry *entry) {
+static rs_status classify(const kind **out, rs_dcp_reader *r, const rs_state_entry *entry) {
     *out = &plain;
     if (rs_dcp_within_optimizer(r, entry->key)) {
         if (r->unread || (r->steps_differ && rs_ends_with(entry->key, ".step")))
@@ -163,7 +163,7 @@ static rs_status add_to_summary(recorder *rec, const kind *of, const char *key, 
     return RS_OK;
 }
 
-static rs_status put_path(rs_json_writer *json, const rs_dcp_entry *entry, rs_arena *scratch,
+static rs_status put_path(rs_json_writer *json, const rs_state_entry *entry, rs_arena *scratch,
                           rs_error *err) {
     json_object *path = NULL;
     if (entry->path)
@@ -172,7 +172,7 @@ static rs_status put_path(rs_json_writer *json, const rs_dcp_entry *entry, rs_ar
     return RS_OK;
 }
 
-static rs_status put_other(recorder *rec, const rs_dcp_entry *entry) {
+static rs_status put_other(recorder *rec, const rs_state_entry *entry) {
     rs_dcp_reader *r = rec->r;
     rs_json_writer *json = rec->keeper.json;
     bool is_of_optimizer = rs_dcp_within_optimizer(r, entry->key);
@@ -195,7 +195,7 @@ static rs_status put_other(recorder *rec, const rs_dcp_entry *entry) {
     return of == &plain ? RS_OK : add_to_summary(rec, of, entry->key, is_portable);
 }
 
-static rs_status put_tensor(rs_json_writer *json, rs_dcp_reader *r, const rs_dcp_entry *entry) {
+static rs_status put_tensor(rs_json_writer *json, rs_dcp_reader *r, const rs_state_entry *entry) {
     const rs_model *model = &r->metadata->model;
     const rs_dcp_use *use = &r->uses[entry - r->dcp.entries.items];
     rs_json_begin_object(json, entry->key);

@@ -32,7 +32,7 @@ typedef struct rs_dcp_reader {
     rs_source *source;
     rs_metadata *metadata;
     rs_step_folder folder;
-    rs_dcp dcp;
+    rs_state_tree dcp;
     const char *model;   /* the root, as the prefix of its keys: "model.", or "" */
     rs_names rivals;     /* other roots that are as likely to be the model's */
     bool is_root_chosen; /* by --model-root, now or in the conversion that wrote the folder */
@@ -54,7 +54,7 @@ typedef struct rs_dcp_reader {
 rs_status rs_dcp_find_roots(rs_dcp_reader *r);
 /* What follows an optimizer's root in a key, from "state" or "param_groups" on; or NULL. */
 const char *rs_dcp_within_optimizer(const rs_dcp_reader *r, const char *key);
-bool rs_dcp_is_of_model(const rs_dcp_reader *r, const rs_dcp_entry *entry);
+bool rs_dcp_is_of_model(const rs_dcp_reader *r, const rs_state_entry *entry);
 /* Whether a key, split at dots and underscores, contains a word of a space-separated list. */
 bool rs_dcp_has_word(const char *key, const char *words);
 
@@ -63,8 +63,8 @@ bool rs_dcp_has_word(const char *key, const char *words);
 rs_status rs_dcp_read(rs_source *source, rs_error *err);
 /* NULL if the model has no tensor of that name, with or without wrappers. */
 rs_status rs_dcp_find_weight(const rs_stored_tensor **out, rs_dcp_reader *r, const char *name);
-rs_status rs_dcp_place(rs_dcp_reader *r, const rs_dcp_entry *entry, const rs_stored_tensor *weight,
-                       int slot);
+rs_status rs_dcp_place(rs_dcp_reader *r, const rs_state_entry *entry,
+                       const rs_stored_tensor *weight, int slot);
 
 /* ---- dcp_optimizer.c ---- */
 

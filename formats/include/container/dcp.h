@@ -3,44 +3,17 @@
 #ifndef RS_CONTAINER_DCP_H
 #define RS_CONTAINER_DCP_H
 
+#include "container/state_tree.h"
 #include "container/step_folder.h"
 #include "container/torch_module.h"
 
 #define RS_DCP_METADATA ".metadata"
 
-typedef struct rs_dcp_chunk {
-    uint64_t origin[RS_MAX_DIMS];
-    size_t file;
-    rs_gap range;
-} rs_dcp_chunk;
-
-typedef struct rs_dcp_entry {
-    const char *key;
-    const rs_py *path;   /* in the nested state dict, or NULL */
-    const rs_py *record; /* what the metadata says of it */
-    bool is_tensor;
-    rs_dtype dtype; /* RS_NO_DTYPE if it is not supported */
-    rs_shape shape;
-    RS_ARRAY(rs_dcp_chunk) chunks; /* one for an item */
-} rs_dcp_entry;
-
-typedef struct rs_dcp {
-    rs_metadata *metadata;
-    const char *path; /* of .metadata */
-    RS_ARRAY(rs_dcp_entry) entries;
-    rs_map by_key;
-    bool has_old_classes; /* those of PyTorch 2.2 and earlier, which cannot load the later ones */
-} rs_dcp;
-
-rs_status rs_dcp_load(rs_dcp *out, const rs_step_folder *folder, rs_arena *scratch, rs_error *err);
-/* NULL if there is none. */
-const rs_dcp_entry *rs_dcp_find(const rs_dcp *dcp, const char *key);
-/* Opens an item, or a tensor that has one chunk. */
-rs_status rs_dcp_open(rs_torch_archive *out, const rs_dcp *dcp, const rs_dcp_entry *entry,
-                      rs_arena *scratch, rs_error *err);
-/* Reads a chunk's header. */
-rs_status rs_dcp_tensor(rs_torch_tensor *out, const rs_dcp *dcp, const rs_dcp_entry *entry,
-                        const rs_dcp_chunk *chunk, rs_error *err);
+rs_status rs_dcp_load(rs_state_tree *out, const rs_step_folder *folder, rs_arena *scratch,
+                      rs_error *err);
+/* The same for a tree that has been begun, and may have the entries of other containers. */
+rs_status rs_dcp_add(rs_state_tree *tree, const rs_step_folder *folder, rs_arena *scratch,
+                     rs_error *err);
 
 typedef struct rs_dcp_writer {
     rs_plan *target;
@@ -90,7 +63,7 @@ typedef struct rs_dcp_large {
 } rs_dcp_large;
 
 typedef struct rs_dcp_keeper {
-    const rs_dcp *dcp;
+    const rs_state_tree *dcp;
     rs_json_writer *json; /* inside an object, which gets a member for each entry */
     rs_dcp_large *large;  /* starts zeroed; must live as long as the metadata */
     rs_arena *scratch;
@@ -100,7 +73,7 @@ typedef struct rs_dcp_keeper {
 
 /* Writes an entry's type into an open member, and its bytes too if they are few.
  * `is_portable` says whether the bytes are wanted there, and becomes false if they are not put. */
-rs_status rs_dcp_keep(bool *is_portable, rs_dcp_keeper *k, const rs_dcp_entry *entry,
+rs_status rs_dcp_keep(bool *is_portable, rs_dcp_keeper *k, const rs_state_entry *entry,
                       rs_error *err);
 /* Writes the kept entry `name` of `members` as `key`. `large` is NULL unless the target's source is
  * the checkpoint that the entries were kept from. */
