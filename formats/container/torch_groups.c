@@ -5,6 +5,7 @@
 
 #include "checkpoint/adam_steps.h"
 #include "checkpoint/losses.h"
+#include "tensor/optimizers.h"
 
 #include <math.h>
 
@@ -28,6 +29,8 @@ typedef struct new_group {
     rs_indices shards;
     const json_object *of_source;
     const json_object *of_job;
+    const char *kind; /* of its optimizer, or NULL if neither tells */
+    size_t instance;
     bool decays; /* where the source has only one weight decay for the whole model */
 } new_group;
 
@@ -44,13 +47,16 @@ static bool holds_slot(const group_planner *g, const rs_indices *shards, int slo
     return false;
 }
 
-/* A group without state is Adam's unless its settings are another optimizer's. */
+/* Where no settings tell the kind, the slots do. A group without either is Adam's. */
 static bool is_adam(const group_planner *g, const new_group *next) {
     const json_object *known = next->of_source ? next->of_source : next->of_job;
+    const rs_model *model = &g->target->metadata.model;
+    if (next->kind && !rs_same(next->kind, RS_OTHER_OPTIMIZER))
+        return rs_same(next->kind, RS_ADAM);
     if (holds_slot(g, &next->shards, RS_MOMENT2))
         return true;
-    for (int slot = RS_MOMENT1; slot < g->target->metadata.model.slot_count; slot++)
-        if (holds_slot(g, &next->shards, slot))
+    for (int slot = RS_MOMENT1; slot < model->slot_count; slot++)
+        if (holds_slot(g, &next->shards, slot) && !rs_same(model->slot_names[slot], RS_EMA))
             return false;
     return !known || has_key(known, "betas");
 }
@@ -100,6 +106,30 @@ static void put_adam_defaults(rs_json_writer *json, const group_planner *g, cons
     rs_json_put_bool(json, "bias_correction", true);
 }
 
+/* torch.optim.Muon's settings, at the values that are built into DeepSpeed's Muon. */
+static const char muon_constants[] =
+    "{\"nesterov\": true, \"ns_steps\": 5, \"eps\": 1e-7, \"adjust_lr_fn\": null,"
+    " \"ns_coefficients\": {\"__tuple__\": [3.4445, -4.775, 2.0315]}}";
+
+/* The two Muons keep the same momentum, but only PyTorch's has settings for the rest. */
+static rs_status translate_muon(rs_json_writer *json, group_planner *g, const new_group *next) {
+    json_object *constants;
+    RS_TRY(rs_json_parse(&constants, muon_constants, strlen(muon_constants), g->arena, g->err));
+    bool is_to_fixed = next->of_job ? has_key(next->of_job, "ns_method") : g->plan->has_fixed_muon;
+    RS_JSON_EACH (constant, constants) {
+        json_object *own = rs_json_get(next->of_source, constant.key);
+        if (has_key(next->of_source, "ns_method") && !is_to_fixed)
+            rs_json_put_value(json, constant.key, constant.value);
+        if (is_to_fixed && own && has_key(next->of_source, "ns_steps") &&
+            !json_object_equal(own, constant.value) && !rs_same(rs_json_string(own), "original"))
+            RS_TRY(rs_plan_lose(g->target, "settings", g->err,
+                                "Muon's setting %s, for which the job's Muon has another value "
+                                "built in",
+                                constant.key));
+    }
+    return RS_OK;
+}
+
 static double or_given(double of_source, rs_setting given) {
     return isnan(of_source) && given.is_given ? given.value : of_source;
 }
@@ -134,10 +164,16 @@ static rs_status add_group(group_planner *g, const new_group *next) {
     if (is_adam(g, next) && !is_own)
         put_adam_defaults(&json, g, next);
     put_members(&json, next->of_job);
-    if (!is_own)
+    if (!is_own && (is_adam(g, next) || !next->of_source))
         put_run_settings(&json, g, next);
+    if (!is_own && rs_same(next->kind, RS_MUON))
+        RS_TRY(translate_muon(&json, g, next));
     put_members(&json, next->of_source);
-    rs_choice fused = target->request->settings.fused;
+    if (!is_own && g->plan->has_fixed_muon && rs_run_has_optimizer(&target->source->run, RS_MUON))
+        rs_json_put_bool(&json, "use_muon", rs_same(next->kind, RS_MUON));
+    rs_choice fused = is_adam(g, next) || has_key(next->of_source, "fused")
+                          ? target->request->settings.fused
+                          : RS_UNSET;
     for (size_t i = 0; i < RS_COUNT(kernel_keys); i++)
         if (has_key(next->of_job, kernel_keys[i]))
             rs_json_put_value(&json, kernel_keys[i], rs_json_get(next->of_job, kernel_keys[i]));
@@ -146,7 +182,9 @@ static rs_status add_group(group_planner *g, const new_group *next) {
     if (fused == RS_YES) /* PyTorch refuses fused together with foreach */
         rs_json_put_string(&json, "foreach", NULL);
     rs_json_end_object(&json);
-    rs_torch_group group = {.shards = next->shards};
+    rs_torch_group group = {.shards = next->shards,
+                            .kind = is_adam(g, next) ? RS_ADAM : next->kind,
+                            .instance = next->instance};
     RS_TRY(rs_json_tree(&group.settings, &json, g->err));
     RS_PUSH(g->plan->groups, group, g->arena, g->err);
     if (is_own)
@@ -233,8 +271,31 @@ static bool decays(const group_planner *g, const new_group *next) {
     return false;
 }
 
-static rs_status copy_group(group_planner *g, const json_object *group) {
-    new_group next = {.of_job = g->of_job ? group : NULL, .of_source = g->of_job ? NULL : group};
+/* SGD and Muon have slots of one name, as have Adam and NAdam, so the kinds must be compared. */
+static rs_status check_kind(const group_planner *g, size_t index, const char *of_job) {
+    const rs_metadata *source = g->target->source;
+    const rs_param *param = &g->target->metadata.model.params.items[index];
+    size_t number = g->source_groups[index];
+    const char *own = rs_param_has(param, RS_MOMENT2) ? RS_ADAM : RS_OTHER_OPTIMIZER;
+    own = number ? rs_run_group_kind(&source->run, number - 1) : own;
+    if (rs_same(own, of_job) || rs_same(own, RS_OTHER_OPTIMIZER) ||
+        rs_same(of_job, RS_OTHER_OPTIMIZER))
+        return RS_OK;
+    return rs_fail(g->err, RS_EUSAGE,
+                   "the job of %s trains '%s' with %s, but %s has the state of %s for it; give the "
+                   "job the same optimizer, or give --drop " RS_STATE_OPTIMIZER,
+                   g->target->reference->path, param->name, of_job, source->path, own);
+}
+
+static rs_status copy_group(group_planner *g, size_t index) {
+    const rs_run_state *run = g->of_job ? &g->target->reference->run : &g->target->source->run;
+    const json_object *group = rs_json_at(run->groups, index);
+    new_group next = {
+        .of_job = g->of_job ? group : NULL,
+        .of_source = g->of_job ? NULL : group,
+        .kind = rs_run_group_kind(run, index),
+        .instance = rs_run_group_instance(run, index),
+    };
     const char *odd = NULL; /* a member whose settings in the source are not the first one's */
     for (size_t i = 0; i < member_count(group); i++) {
         size_t param = member_at(g, group, i);
@@ -243,6 +304,7 @@ static rs_status copy_group(group_planner *g, const json_object *group) {
             RS_TRY(check_idle(&is_listed, g, param));
         if (!is_listed || g->ungrouped[param] == RS_NONE)
             continue;
+        RS_TRY(check_kind(g, param, next.kind));
         RS_PUSH(next.shards, g->ungrouped[param], g->arena, g->err);
         g->ungrouped[param] = RS_NONE;
         size_t number = g->source_groups[param];
@@ -333,22 +395,47 @@ static rs_status make_groups(group_planner *g) {
     }
     const json_object *groups = g->of_job ? g->of_job : g->of_source;
     for (size_t group = 0; group < rs_json_length(groups); group++)
-        RS_TRY(copy_group(g, rs_json_at(groups, group)));
+        RS_TRY(copy_group(g, group));
     return group_by_decay(g);
 }
 
-/* Muon works on whole matrices, so its state cannot be put into the flat buffers of another
- * framework's job, which has one optimizer. */
-static rs_status check_elementwise(const group_planner *g) {
-    for (size_t i = 0; i < rs_json_length(g->of_source); i++) {
+/* Muon's settings are translated between PyTorch's and DeepSpeed's. Any other job has its own
+ * names for them, which only one of its checkpoints shows. */
+static rs_status check_muon(const group_planner *g) {
+    const rs_plan *target = g->target;
+    bool is_to_module = rs_same(target->metadata.layout.framework, RS_CANONICAL);
+    for (size_t i = 0; i < rs_json_length(g->of_source) && !g->plan->own && !g->of_job; i++) {
         const json_object *group = rs_json_at(g->of_source, i);
-        bool is_muons =
-            has_key(group, "ns_steps") || rs_json_is_true(rs_json_get(group, "use_muon"));
-        if (is_muons && !g->names_members && !g->plan->own)
-            return rs_fail(g->err, RS_EUNSUPPORTED,
-                           "%s has the state of Muon, which cannot be written as %s; to convert "
-                           "without it, give --drop " RS_STATE_OPTIMIZER,
-                           g->target->source->path, g->target->metadata.format);
+        bool is_known = has_key(group, "ns_steps") || has_key(group, "use_muon");
+        if (rs_same(rs_run_group_kind(&target->source->run, i), RS_MUON) &&
+            !(is_known && is_to_module))
+            return rs_fail(g->err, RS_EUSAGE,
+                           "%s has the state of Muon, whose settings a %s job names differently. "
+                           "Give a checkpoint of that job as --like, or give "
+                           "--drop " RS_STATE_OPTIMIZER,
+                           target->source->path, target->metadata.format);
+    }
+    return RS_OK;
+}
+
+int64_t rs_torch_step_of(const rs_torch_plan *plan, const rs_plan *target, size_t shard) {
+    return rs_run_parameter_step(&target->metadata.run, rs_plan_param(target, shard)->name,
+                                 plan->adam_step);
+}
+
+/* Parameters that are fused in one tensor have one count. */
+static rs_status check_fused_steps(const group_planner *g) {
+    const rs_metadata *metadata = &g->target->metadata;
+    RS_EACH (shard, metadata->layout.shards) {
+        int64_t step = rs_torch_step_of(g->plan, g->target, shard - metadata->layout.shards.items);
+        for (size_t i = 1; i < shard->boxes.count && metadata->run.parameter_steps; i++) {
+            const char *name = metadata->model.params.items[shard->boxes.items[i].param].name;
+            if (rs_run_parameter_step(&metadata->run, name, g->plan->adam_step) != step)
+                return rs_plan_lose(g->target, RS_STATE_STEP_COUNTS, g->err,
+                                    "the step count of '%s', which is fused with parameters that "
+                                    "have another",
+                                    name);
+        }
     }
     return RS_OK;
 }
@@ -381,7 +468,8 @@ rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_plan *target, rs_error
         .names_members = plan->names_members,
         .err = err,
     };
-    RS_TRY(check_elementwise(&g));
+    RS_TRY(check_muon(&g));
+    RS_TRY(check_fused_steps(&g));
     RS_TRY(make_groups(&g));
     if (!plan->lacks_fused || !rs_same(metadata->layout.framework, RS_CANONICAL))
         return RS_OK;

@@ -4,6 +4,9 @@
 #include "checkpoint/losses.h"
 #include "tensor/optimizers.h"
 
+/* The formats whose optimizers count steps for each parameter or flat buffer. */
+#define STEP_COUNT_FORMATS "dcp,deepspeed"
+
 rs_status rs_torch_slot(int *slot, rs_metadata *metadata, const char *key, rs_error *err) {
     *slot = rs_same(key, "exp_avg") ? RS_MOMENT1 : RS_MOMENT2;
     if (rs_same(key, "exp_avg") || rs_same(key, "exp_avg_sq"))
@@ -91,13 +94,91 @@ void rs_torch_put_members(rs_json_writer *json, const rs_metadata *metadata, siz
     }
 }
 
-rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_json_writer *groups,
-                                rs_error *err) {
+rs_status rs_torch_adopt_instance(rs_metadata *metadata, const rs_json_writer *groups,
+                                  size_t instance, rs_error *err) {
     json_object *list;
     RS_TRY(rs_json_tree(&list, groups, err));
-    if (rs_json_length(list) > 0)
+    if (instance == 0 && rs_json_length(list) > 0)
         metadata->run.groups = metadata->run.optimizers = NULL; /* the manifest's */
-    return rs_run_add_optimizer(&metadata->run, NULL, 0, list, metadata->arena, err);
+    return rs_run_add_optimizer(&metadata->run, NULL, instance, list, metadata->arena, err);
+}
+
+rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_json_writer *groups,
+                                rs_error *err) {
+    return rs_torch_adopt_instance(metadata, groups, 0, err);
+}
+
+static int by_shard(const void *left, const void *right) {
+    const rs_torch_step *a = left;
+    const rs_torch_step *b = right;
+    return a->shard != b->shard ? rs_compare_u64(a->shard, b->shard)
+                                : rs_compare_u64(b->step, a->step);
+}
+
+rs_status rs_torch_adopt_steps(int64_t *most, rs_metadata *metadata, rs_torch_steps *steps,
+                               bool trusts_replicas, rs_error *err) {
+    const char *example = NULL;
+    rs_json_writer json = {.arena = metadata->arena};
+    metadata->run.parameter_steps = NULL;
+    RS_SORT(*steps, by_shard);
+    RS_EACH (counted, *steps)
+        *most = counted == steps->items || counted->step > *most ? counted->step : *most;
+    rs_json_begin_object(&json, NULL);
+    for (size_t i = 0; i < steps->count && !trusts_replicas; i++) {
+        const rs_torch_step *counted = &steps->items[i];
+        const rs_shard *shard = &metadata->layout.shards.items[counted->shard];
+        if (i > 0 && counted[-1].shard == counted->shard && counted[-1].step != counted->step)
+            return rs_fail(err, RS_ECORRUPT,
+                           "%s: '%s' is of step %" PRId64 " in one file and of step %" PRId64
+                           " in another; the files are from two saves (if not, give --replicas "
+                           "first)",
+                           metadata->path, shard->name, counted[-1].step, counted->step);
+        if (counted->step == *most)
+            continue;
+        example = example ? example : shard->name;
+        RS_EACH (box, shard->boxes)
+            rs_json_put_integer(&json, metadata->model.params.items[box->param].name,
+                                counted->step);
+    }
+    rs_json_end_object(&json);
+    if (!example)
+        return RS_OK;
+    RS_TRY(rs_json_tree(&metadata->run.parameter_steps, &json, err));
+    rs_extra_state state = {
+        .name = RS_STATE_STEP_COUNTS, .format = STEP_COUNT_FORMATS, .is_portable = true};
+    return rs_metadata_declare(
+        metadata, state, err, "step counts that differ between parameters (such as '%s')", example);
+}
+
+rs_status rs_torch_place_reduced(rs_metadata *metadata, size_t shard, int slot,
+                                 const rs_torch_tensor *tensor, const uint64_t *origin,
+                                 const rs_shape *whole, bool trusts_replicas, rs_error *err) {
+    const rs_shard *stored = &metadata->layout.shards.items[shard];
+    bool is_scalar = whole->ndim <= 1 && rs_shape_elements(whole) == 1;
+    bool is_range = rs_torch_is_dense(tensor) && tensor->shape.ndim == whole->ndim;
+    uint64_t begin = 0;
+    uint64_t earlier = 1; /* the box's elements on the axes so far */
+    for (int axis = 0; is_range && axis < whole->ndim; axis++) {
+        uint64_t start = origin ? origin[axis] : 0;
+        uint64_t size = tensor->shape.dims[axis];
+        is_range = start <= whole->dims[axis] && size <= whole->dims[axis] - start &&
+                   (earlier <= 1 || size == whole->dims[axis]);
+        earlier *= size;
+        begin = begin * whole->dims[axis] + start;
+    }
+    if (!is_range || (!is_scalar && !rs_shard_keeps_order(stored)))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s: the %s of '%s' has a shape of its own, %s, which is supported only in "
+                       "whole rows and for a parameter that is not fused or reordered",
+                       metadata->files.items[tensor->file]->path, metadata->model.slot_names[slot],
+                       stored->name, rs_shape_label(whole).text);
+    rs_stored_array array = {.shard = shard,
+                             .slot = slot,
+                             .file = tensor->file,
+                             .offset = tensor->offset,
+                             .dtype = tensor->dtype,
+                             .shape = tensor->shape};
+    return rs_metadata_add_reduced(metadata, &array, whole, begin, trusts_replicas, err);
 }
 
 rs_status rs_torch_keep_own(rs_metadata *metadata, const rs_json_writer *own, rs_error *err) {

@@ -9,6 +9,26 @@ static const rs_py *zero_setting(const rs_zero_reader *r, const char *key) {
     return rs_py_get(rs_py_get(rs_py_get(r->model.root, "ds_config"), "zero_optimization"), key);
 }
 
+static bool has_muon(const rs_py *groups) {
+    for (size_t i = 0; i < rs_py_length(groups); i++)
+        if (rs_py_is_true(rs_py_get(rs_py_at(groups, i), "use_muon")))
+            return true;
+    return false;
+}
+
+static bool offloads_optimizer(const rs_zero_reader *r) {
+    const char *device = rs_py_string(rs_py_get(zero_setting(r, "offload_optimizer"), "device"));
+    return (device && !rs_same(device, "none")) || rs_py_is_true(zero_setting(r, "cpu_offload"));
+}
+
+/* The first of some dicts that counts steps, or NULL. Muon's do not. */
+static const rs_py *first_count(const rs_py *dicts) {
+    for (size_t i = 0; i < rs_py_length(dicts); i++)
+        if (rs_py_get(rs_py_at(dicts, i), "step"))
+            return rs_py_get(rs_py_at(dicts, i), "step");
+    return NULL;
+}
+
 /* Records each group's settings and parameters. Its "params" are the numbers of its buffers. */
 static rs_status read_groups(rs_zero_reader *r, const rs_torch_archive *archive,
                              const rs_py *groups, bool is_round_robin) {
@@ -84,45 +104,62 @@ static rs_status read_job(rs_zero_reader *r, const rs_torch_archive *archive, co
     if (rs_py_real(&sub_group_size, zero_setting(r, "sub_group_size")) && sub_group_size >= 0 &&
         sub_group_size < 0x1p62)
         rs_json_put_integer(&r->own, "sub_group_size", (int64_t)sub_group_size);
+    if (has_muon(groups))
+        rs_json_put_bool(&r->own, "offload_optimizer", offloads_optimizer(r));
     RS_TRY(keep_scaler(r, archive, rs_py_get(state, "loss_scaler")));
     return read_groups(r, archive, groups, is_round_robin);
 }
 
+static rs_status add_steps(rs_torch_steps *steps, rs_zero_reader *r, const rs_py *buffer_number,
+                           int64_t step) {
+    int64_t index = -1;
+    rs_py_integer(&index, buffer_number);
+    if (index >= 0 && (size_t)index < r->buffers.count)
+        RS_EACH (member, r->buffers.items[index])
+            RS_PUSH(*steps, ((rs_torch_step){.shard = member->shard, .step = step}), r->scratch,
+                    r->err);
+    return RS_OK;
+}
+
 /* An optimizer counts steps for each buffer. Apex's counts for each group instead, and other
  * optimizers save a group's count as they loaded it, so it may be stale. Counts that differ within
- * a file are no damage. */
+ * a file are no damage, and are taken from the first file. */
 static rs_status read_steps(rs_zero_reader *r, const rs_torch_archive *archive, const rs_py *states,
                             const rs_py *groups) {
-    const rs_py *list = rs_py_get(rs_py_at(states, 0), "step") ? states : groups;
-    int64_t first = RS_UNKNOWN;
+    const rs_py *list = first_count(states) ? states : groups;
+    bool trusts_replicas = r->folder.source->options->trusts_replicas;
+    bool is_first_file = r->step == RS_UNKNOWN;
+    const rs_py *highest = NULL;
+    int64_t most = RS_UNKNOWN;
+    rs_torch_steps steps = {0};
     for (size_t i = 0; i < rs_py_length(list); i++) {
         const rs_py *value = rs_py_get(rs_py_at(list, i), "step");
+        const rs_py *numbers = rs_py_get(rs_py_at(list, i), "params");
         int64_t step;
         if (rs_py_is_none(value))
             continue;
         RS_TRY(rs_torch_count(&step, archive, value, "step", r->err));
-        if (first == RS_UNKNOWN) {
-            first = step;
-            RS_TRY(rs_torch_agree_on_step(&r->step, r->folder.source->options->trusts_replicas,
-                                          archive, value, r->err));
-        }
-        if (step != first && !r->folder.source->options->trusts_replicas)
-            return rs_fail(r->err, RS_EUNSUPPORTED,
-                           "%s: some parameters have taken %" PRId64 " steps and others %" PRId64
-                           ", which is not supported; --replicas first takes the first count",
-                           archive->file->path, first, step);
+        highest = step > most ? value : highest;
+        most = step > most ? step : most;
+        if (is_first_file && list == states)
+            RS_TRY(add_steps(&steps, r, rs_py_key_at(list, i), step));
+        for (size_t j = 0; is_first_file && j < rs_py_length(numbers); j++)
+            RS_TRY(add_steps(&steps, r, rs_py_at(numbers, j), step));
     }
-    return RS_OK;
+    if (highest)
+        RS_TRY(rs_torch_agree_on_step(&r->step, trusts_replicas, archive, highest, r->err));
+    return is_first_file ? rs_torch_adopt_steps(&most, r->metadata, &steps, trusts_replicas, r->err)
+                         : RS_OK;
 }
 
 /* In stage 3 the masters are the only weights, so their files must be of one step even when the
  * optimizer is skipped. An optimizer without a usable count gives no evidence. */
 static rs_status check_masters_step(rs_zero_reader *r, const rs_torch_archive *archive,
                                     const rs_py *inner) {
-    const rs_py *value = rs_py_get(rs_py_at(rs_py_get(inner, "state"), 0), "step");
+    const rs_py *value = first_count(rs_py_get(inner, "state"));
     int64_t step;
     if (!value)
-        value = rs_py_get(rs_py_at(rs_py_get(inner, "param_groups"), 0), "step");
+        value = first_count(rs_py_get(inner, "param_groups"));
     if (rs_py_is_none(value))
         return RS_OK;
     rs_status status = rs_torch_count(&step, archive, value, "step", r->err);
@@ -141,9 +178,11 @@ static rs_status refuse_optimizer(const rs_zero_reader *r, const rs_torch_archiv
                    archive->file->path, type ? type : "", type ? " " : "", key ? key : "?", why);
 }
 
-/* Each buffer must have the same tensors, and beside them only its count of steps. */
+/* A buffer has only tensors and its count of steps. Unless some are Muon's, all have the same. */
 static rs_status check_states(const rs_zero_reader *r, const rs_torch_archive *archive,
-                              const rs_py *states, size_t buffers) {
+                              const rs_py *optimizer, size_t buffers) {
+    const rs_py *states = rs_py_get(optimizer, "state");
+    bool is_uniform = !has_muon(rs_py_get(optimizer, "param_groups"));
     for (size_t i = 0; i < rs_py_length(states); i++) {
         const rs_py *state = rs_py_at(states, i);
         const rs_py *next = rs_py_at(states, (i + 1) % rs_py_length(states));
@@ -153,20 +192,11 @@ static rs_status check_states(const rs_zero_reader *r, const rs_torch_archive *a
                 continue;
             if (!key || !rs_torch_is_tensor(rs_py_at(state, j)))
                 return refuse_optimizer(r, archive, key, "is no tensor");
-            if (rs_py_length(states) != buffers || rs_py_is_none(rs_py_get(next, key)))
+            if (is_uniform &&
+                (rs_py_length(states) != buffers || rs_py_is_none(rs_py_get(next, key))))
                 return refuse_optimizer(r, archive, key, "is only there for some parameters");
         }
     }
-    return RS_OK;
-}
-
-/* Muon's state follows whole matrices, and its groups are DeepSpeed's own. */
-static rs_status check_groups(const rs_zero_reader *r, const rs_torch_archive *archive,
-                              const rs_py *groups) {
-    for (size_t i = 0; i < rs_py_length(groups); i++)
-        if (rs_py_is_true(rs_py_get(rs_py_at(groups, i), "use_muon")))
-            return rs_fail(r->err, RS_EUNSUPPORTED, "%s: DeepSpeed's Muon is not supported",
-                           archive->file->path);
     return RS_OK;
 }
 
@@ -219,6 +249,34 @@ static rs_status place_buffer(const partition *p, int slot, const rs_py *value, 
                                        range.begin, range.count, r->err));
         start += padded_size(p, member - p->buffer->items);
     }
+    return RS_OK;
+}
+
+/* Below stage 3 and without offloading, a rank has Muon's momentum for the whole of each matrix
+ * that its partition touches. Each element is taken from its owner, since some releases of
+ * DeepSpeed reduce only that rank's part of the gradient. */
+static rs_status place_whole_matrices(const partition *p, int slot, const rs_py *value,
+                                      const char *key) {
+    rs_zero_reader *r = p->r;
+    rs_torch_tensor tensor;
+    uint64_t total = 0;
+    RS_TRY(rs_torch_tensor_of(&tensor, &p->archive, value, key, r->err));
+    for (size_t i = 0; i < p->buffer->count; i++)
+        total += padded_size(p, i);
+    uint64_t length = rs_zero_partition(total, r->ranks);
+    uint64_t start = 0;
+    uint64_t at = 0;
+    RS_EACH (member, *p->buffer) {
+        rs_zero_range range = rs_zero_group_range(start, member->elements, length, p->rank);
+        start += padded_size(p, member - p->buffer->items);
+        if (range.count == 0)
+            continue;
+        RS_TRY(rs_torch_place_flat(r->metadata, member->shard, slot, &tensor, at + range.begin,
+                                   range.begin, range.count, r->err));
+        at += member->elements;
+    }
+    if (at != rs_shape_elements(&tensor.shape))
+        return refuse_optimizer(r, &p->archive, key, "is not that of the rank's whole matrices");
     return RS_OK;
 }
 
@@ -326,8 +384,7 @@ static rs_status check_optimizer(const partition *p, const rs_py *state, const r
     rs_zero_reader *r = p->r;
     const rs_py *first = r->tree->optimizer.root;
     const rs_py *groups = rs_py_get(inner, "param_groups");
-    RS_TRY(check_groups(r, &p->archive, groups));
-    RS_TRY(check_states(r, &p->archive, rs_py_get(inner, "state"), r->buffers.count));
+    RS_TRY(check_states(r, &p->archive, inner, r->buffers.count));
     RS_TRY(read_steps(r, &p->archive, rs_py_get(inner, "state"), groups));
     RS_TRY(check_other_entries(p, p->archive.root, first));
     first = rs_py_get(first, "optimizer_state_dict");
@@ -346,10 +403,11 @@ static rs_status read_rank(rs_zero_reader *r, int rank, rs_arena *header) {
     const rs_py *state = rs_py_get(p.archive.root, "optimizer_state_dict");
     const rs_py *masters = rs_py_get(state, master_key);
     const rs_py *inner = rs_py_get(state, rs_zero_inner_key(r->is_stage3));
+    const rs_py *groups = rs_py_get(inner, "param_groups");
     RS_TRY(check_variant(&p, state, inner, masters));
     if (rank == 0) {
         r->tree->optimizer = p.archive;
-        RS_TRY(read_job(r, &p.archive, state, rs_py_get(inner, "param_groups")));
+        RS_TRY(read_job(r, &p.archive, state, groups));
     }
     if (!r->skips_optimizer)
         RS_TRY(check_optimizer(&p, state, inner));
@@ -367,7 +425,10 @@ static rs_status read_rank(rs_zero_reader *r, int rank, rs_arena *header) {
             if (!key || rs_same(key, "step") || rs_py_is_none(rs_py_at(slots, j)))
                 continue;
             RS_TRY(rs_torch_slot(&slot, r->metadata, key, r->err));
-            RS_TRY(place_buffer(&p, slot, rs_py_at(slots, j), key));
+            bool is_whole = !r->is_stage3 && !offloads_optimizer(r) &&
+                            rs_py_is_true(rs_py_get(rs_py_at(groups, i), "use_muon"));
+            RS_TRY(is_whole ? place_whole_matrices(&p, slot, rs_py_at(slots, j), key)
+                            : place_buffer(&p, slot, rs_py_at(slots, j), key));
         }
     }
     return RS_OK;
@@ -393,9 +454,7 @@ static rs_status find_usable_masters(rs_zero_reader *r, rs_arena *header) {
     const rs_py *state = rs_py_get(archive.root, "optimizer_state_dict");
     const rs_py *inner = rs_py_get(state, rs_zero_inner_key(false));
     size_t buffers = rs_py_length(rs_py_get(state, rs_zero_masters_key(false)));
-    r->has_masters =
-        buffers > 0 && (check_groups(r, &archive, rs_py_get(inner, "param_groups")) != RS_OK ||
-                        check_states(r, &archive, rs_py_get(inner, "state"), buffers) != RS_OK);
+    r->has_masters = buffers > 0 && check_states(r, &archive, inner, buffers) != RS_OK;
     return RS_OK;
 }
 
@@ -488,8 +547,11 @@ rs_status rs_zero_read_universal(rs_zero_reader *r) {
     RS_TRY(rs_step_folder_load(&archive, &r->folder, "zero/optimizer_state.pt", r->metadata->arena,
                                r->err));
     const rs_py *groups = rs_py_get(archive.root, "param_groups");
-    if (!r->skips_optimizer)
-        RS_TRY(check_groups(r, &archive, groups));
+    if (!r->skips_optimizer && has_muon(groups))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: DeepSpeed's Muon is not supported in a Universal checkpoint; convert "
+                       "the job's own",
+                       archive.file->path);
     RS_TRY(read_job(r, &archive, archive.root, groups));
     RS_EACH (buffer, r->buffers)
         RS_EACH (member, *buffer)
@@ -547,7 +609,7 @@ rs_status rs_zero_read_unsharded(rs_zero_reader *r) {
                                   r->trainable.count, r->scratch, r->err));
     RS_EACH (candidate, shards)
         *candidate = r->trainable.items[*candidate];
-    RS_TRY(check_states(r, &r->model, rs_py_get(optimizer, "state"), shards.count));
+    RS_TRY(check_states(r, &r->model, optimizer, shards.count));
     r->has_scaler = rs_py_is_true(rs_py_get(wrapper, "dynamic_loss_scale"));
     r->buffers.count = 0;
     for (size_t group = 0; group < rs_py_length(groups); group++) {

@@ -255,14 +255,24 @@ static rs_status add_group(rs_zero_writer *w, const rs_torch_group *group) {
 /* A buffer has one type for each slot, and no place for a parameter's own scalars. */
 static rs_status check_uniform(rs_zero_writer *w, const rs_zero_buffer_plan *buffer) {
     const rs_model *model = &w->target->metadata.model;
+    bool loses_steps = false;
     RS_EACH (member, buffer->members) {
         const rs_param *first = rs_plan_param(w->target, buffer->members.items[0].shard);
         const rs_param *param = rs_plan_param(w->target, member->shard);
+        if (!loses_steps &&
+            rs_torch_step_of(&w->plan, w->target, member->shard) !=
+                rs_torch_step_of(&w->plan, w->target, buffer->members.items[0].shard)) {
+            loses_steps = true;
+            RS_TRY(rs_plan_lose(
+                w->target, RS_STATE_STEP_COUNTS, w->err,
+                "the step count of '%s', as its flat buffer has only one, that of '%s'",
+                param->name, first->name));
+        }
         for (int slot = RS_MOMENT1; slot < model->slot_count; slot++) {
             bool is_tensor = rs_param_has_tensor(param, slot) || rs_param_has_tensor(first, slot);
             if (is_tensor && param->slots[slot].dtype != first->slots[slot].dtype)
                 return rs_fail(w->err, RS_EUNSUPPORTED,
-                               "'%s' and '%s' differ in their %s, so they cannot per_rank a buffer",
+                               "'%s' and '%s' differ in their %s, so they cannot share a buffer",
                                first->name, param->name, model->slot_names[slot]);
             if (slot >= RS_STANDARD_SLOTS && param->slots[slot].is_scalar && param == first &&
                 buffer == w->buffers.items)
@@ -335,6 +345,11 @@ static void print_config(rs_text *text, const rs_zero_writer *w) {
     rs_text_printf(text, "\"zero_optimization\": {\"stage\": %d%s%s", w->stage,
                    w->is_round_robin ? ", \"round_robin_gradients\": true" : "",
                    w->is_aligned ? ", \"parameter_alignment\": true" : "");
+    if (w->has_muon && w->stage == 3)
+        rs_text_printf(text, ", \"reduce_scatter\": false");
+    else if (w->has_muon && w->stage > 0)
+        rs_text_printf(text, ", \"offload_optimizer\": {\"device\": \"%s\"}",
+                       w->offloads_optimizer ? "cpu" : "none");
     if (w->stage == 3 && w->sub_group_size != RS_ZERO_DEFAULT_SUB_GROUP_SIZE)
         rs_text_printf(text, ", \"sub_group_size\": %" PRId64, w->sub_group_size);
     rs_text_printf(text, "}");
@@ -381,8 +396,11 @@ rs_status rs_zero_plan_layout(rs_plan *target, rs_error *err) {
     RS_TRY(choose_stage(w));
     RS_TRY(rs_plan_shards(target, err));
     RS_TRY(plan_slots(w));
-    RS_TRY(rs_torch_plan_module(&w->plan, w->target, w->err));
+    RS_TRY(rs_torch_plan_weights(&w->plan, target, err));
+    w->plan.has_fixed_muon = true;
+    RS_TRY(rs_torch_plan_optimizer(&w->plan, target, err));
     prune_groups(w);
+    RS_TRY(rs_zero_plan_muon(w));
     target->metadata.layout.scheme = rs_zero_scheme(w->stage);
     choose_settings(w);
     RS_TRY(choose_scaler(w));

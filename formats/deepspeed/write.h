@@ -34,6 +34,8 @@ typedef struct rs_zero_writer {
     rs_dtype dtype;
     bool is_round_robin;
     bool is_aligned;
+    bool has_muon;
+    bool offloads_optimizer;   /* which decides how Muon's momentum is cut below stage 3 */
     bool is_bf16_optimizer;    /* the files are BF16_Optimizer's, as the source's are */
     bool keeps_scaler;         /* the tree's loss scaler is copied */
     const json_object *scaler; /* else the fields of a dynamic one, or NULL */
@@ -105,6 +107,9 @@ rs_status rs_zero_put_dict(rs_zero_file *file, const rs_py *old, const rs_zero_e
 /* These write the source's version, and its config with the target's layout and batch. */
 rs_status rs_zero_put_version(rs_zero_file *file, const rs_py *old);
 rs_status rs_zero_put_config(rs_zero_file *file, const rs_py *old);
+
+/* muon.c: puts the members of Muon's groups in the job's order, and refuses what it cannot load. */
+rs_status rs_zero_plan_muon(rs_zero_writer *w);
 
 /* ---- write_model.c and write_optimizer.c ---- */
 

@@ -1,6 +1,8 @@
 /* Writing DeepSpeed's optimizer state: a rank's file, or the entry of a stage-0 model file. */
 #include "write.h"
 
+#include "tensor/optimizers.h"
+
 #define SCALER_MODULE "deepspeed.runtime.fp16.loss_scaler"
 
 /* ---- The tree. ---- */
@@ -46,10 +48,43 @@ static const rs_param *first_param(const rs_zero_writer *w, const rs_zero_buffer
     return rs_plan_param(w->target, buffer->members.items[0].shard);
 }
 
+static int64_t buffer_step(const rs_zero_writer *w, const rs_zero_buffer_plan *buffer) {
+    return buffer->members.count > 0
+               ? rs_torch_step_of(&w->plan, w->target, buffer->members.items[0].shard)
+               : w->plan.adam_step;
+}
+
+/* Writes Muon's momentum for the whole of each matrix that the rank's partition touches. */
+static rs_status put_whole_matrices(rs_zero_file *file, const rs_zero_buffer_plan *buffer,
+                                    int slot) {
+    const rs_zero_writer *w = file->w;
+    rs_zero_buffer touched = {0};
+    rs_shape shape = {.ndim = 1};
+    uint64_t start = 0;
+    RS_EACH (member, buffer->members) {
+        if (rs_zero_member_range(w, buffer, member, start, file->rank).count > 0) {
+            RS_PUSH(touched, *member, file->out.pickle.arena, w->err);
+            shape.dims[0] += member->elements;
+        }
+        start += rs_zero_padded_size(w, member);
+    }
+    RS_TRY(
+        rs_torch_put_tensor(&file->out, first_param(w, buffer)->slots[slot].dtype, &shape, w->err));
+    uint64_t at = 0;
+    RS_EACH (member, touched) {
+        RS_TRY(rs_torch_fill(&file->out, member->shard, slot, at, 0, member->elements, w->err));
+        at += member->elements;
+    }
+    return RS_OK;
+}
+
 /* Writes the rank's part of one slot of a buffer. ZeRO-1 and ZeRO-2 save the masters without the
  * padding at the buffer's end. */
 static rs_status put_partition(rs_zero_file *file, const rs_zero_buffer_plan *buffer, int slot) {
     const rs_zero_writer *w = file->w;
+    if (slot != RS_MASTER && (w->stage == 1 || w->stage == 2) && !w->offloads_optimizer &&
+        rs_same(w->plan.groups.items[buffer->group].kind, RS_MUON))
+        return put_whole_matrices(file, buffer, slot);
     uint64_t length = w->stage == 3 ? buffer->total : rs_zero_partition(buffer->total, w->ranks);
     if (w->stage < 3 && slot == RS_MASTER && !w->is_bf16_optimizer)
         length = rs_zero_group_range(0, buffer->total, length, file->rank).count;
@@ -98,11 +133,11 @@ static rs_status put_buffer_state(rs_zero_file *file, const rs_zero_buffer_plan 
         is_counted |= rs_torch_is_counted(tensor_key(w, buffer, slot));
     RS_TRY(rs_zero_open(file, old));
     if (!old && is_counted)
-        rs_pickle_key_integer(&file->out.pickle, "step", w->plan.adam_step);
+        rs_pickle_key_integer(&file->out.pickle, "step", buffer_step(w, buffer));
     for (size_t i = 0; i < rs_py_length(old); i++) {
         const char *key = rs_py_string(rs_py_key_at(old, i));
         if (is_repeated && rs_same(key, "step")) {
-            rs_pickle_key_integer(&file->out.pickle, key, w->plan.adam_step);
+            rs_pickle_key_integer(&file->out.pickle, key, buffer_step(w, buffer));
             continue;
         }
         int slot = -1;
@@ -157,15 +192,19 @@ static rs_status put_buffer_numbers(rs_zero_file *file, const rs_py *old) {
 /* Writes "param_groups". A new group of Adam's also gets the step, which Apex counts there. */
 static rs_status put_groups(rs_zero_file *file, const rs_py *old) {
     const rs_zero_writer *w = file->w;
-    bool is_adam = rs_param_has(first_param(w, w->buffers.items), RS_MOMENT2);
-    const rs_zero_edit edits[] = {
-        {.key = "step",
-         .change = !old && is_adam ? RS_ZERO_ADD : RS_ZERO_KEEP,
-         .value = rs_zero_integer(w->plan.adam_step)},
-        {.key = "params", .change = RS_ZERO_SET, .put = put_buffer_numbers},
-    };
     rs_pickle_begin_list(&file->out.pickle);
     for (file->index = 0; file->index < w->plan.groups.count; file->index++) {
+        const rs_indices *shards = &w->plan.groups.items[file->index].shards;
+        const rs_param *first = shards->count ? rs_plan_param(w->target, shards->items[0])
+                                              : first_param(w, w->buffers.items);
+        int64_t step =
+            rs_run_parameter_step(&w->target->metadata.run, first->name, w->plan.adam_step);
+        const rs_zero_edit edits[] = {
+            {.key = "step",
+             .change = !old && rs_param_has(first, RS_MOMENT2) ? RS_ZERO_ADD : RS_ZERO_KEEP,
+             .value = rs_zero_integer(step)},
+            {.key = "params", .change = RS_ZERO_SET, .put = put_buffer_numbers},
+        };
         const rs_py *group = rs_py_at(old, file->index);
         RS_TRY(rs_zero_open(file, group));
         if (!group)

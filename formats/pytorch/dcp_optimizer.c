@@ -27,6 +27,16 @@ static rs_status split_key(key_parts *out, rs_dcp_reader *r, const char *key, co
                            rest);
 }
 
+/* Which of the job's optimizers a key belongs to. */
+static size_t instance_of(const rs_dcp_reader *r, const char *key) {
+    size_t length = rs_dcp_within_optimizer(r, key) - key;
+    size_t instance = 0;
+    while (strlen(r->optimizers.items[instance]) != length ||
+           !rs_starts_with(key, r->optimizers.items[instance]))
+        instance++;
+    return instance;
+}
+
 static rs_status leave_unread(rs_dcp_reader *r, const char *subject, const char *reason) {
     return r->unread ? RS_OK
                      : rs_arena_printf(&r->unread, r->scratch, r->err, "'%s' %s", subject, reason);
@@ -34,9 +44,31 @@ static rs_status leave_unread(rs_dcp_reader *r, const char *subject, const char 
 
 /* ---- Whether the state fits into slots. ---- */
 
+/* State of its own shape can be a slot if its parameter is stored as it is, and its chunks are
+ * whole rows. A scalar is written again without axes. */
+static bool fits_reduced(const rs_dcp_reader *r, const rs_state_entry *entry,
+                         const rs_stored_tensor *weight, int slot) {
+    const rs_shard *shard = &r->metadata->layout.shards.items[weight->shard];
+    if (entry->shape.ndim <= 1 && rs_shape_elements(&entry->shape) == 1)
+        return entry->shape.ndim == 0 && rs_slot_is_scalar(slot, &entry->shape, &weight->shape);
+    RS_EACH (chunk, entry->chunks)
+        for (int axis = 1; axis < entry->shape.ndim; axis++)
+            if (chunk->origin[axis] > 0 && entry->shape.dims[0] > 1)
+                return false;
+    return slot >= RS_STANDARD_SLOTS && rs_shard_keeps_order(shard) &&
+           rs_shape_equal(&shard->shape, &weight->shape);
+}
+
+/* What one weight has in the optimizers. */
+typedef struct weight_state {
+    unsigned moments; /* a bit for each slot */
+    bool has_factors; /* in place of the second moment */
+    size_t instance;  /* plus 1 */
+} weight_state;
+
 static rs_status check_state(rs_dcp_reader *r) {
     rs_model trial = r->metadata->model;
-    unsigned *held; /* by stored tensor: a bit for each slot */
+    weight_state *held; /* by stored tensor */
     RS_NEW(held, r->stored_tensors.count, r->scratch, r->err);
     RS_EACH (entry, r->dcp.entries) {
         key_parts at;
@@ -47,6 +79,10 @@ static rs_status check_state(rs_dcp_reader *r) {
         RS_TRY(rs_dcp_find_weight(&weight, r, at.owner));
         if (!weight || weight->shard == RS_NONE)
             return leave_unread(r, entry->key, "names no weight of the model");
+        weight_state *state = &held[weight - r->stored_tensors.items];
+        if (state->instance && state->instance != instance_of(r, entry->key) + 1)
+            return leave_unread(r, entry->key, "is of a weight that two optimizers train");
+        state->instance = instance_of(r, entry->key) + 1;
         if (rs_same(at.leaf, "step") && rs_shape_elements(&entry->shape) == 1)
             continue;
         int slot = rs_same(at.leaf, "exp_avg") ? RS_MOMENT1 : RS_MOMENT2;
@@ -55,17 +91,18 @@ static rs_status check_state(rs_dcp_reader *r) {
             RS_TRY(rs_model_slot(&slot, &trial, at.leaf, r->scratch, r->err));
         if ((!is_moment && slot < RS_STANDARD_SLOTS) || entry->dtype == RS_NO_DTYPE)
             return leave_unread(r, entry->key, "is of a kind that is not known");
-        if (!rs_shape_equal(&entry->shape, &weight->shape) &&
-            (entry->shape.ndim > 0 || !rs_slot_is_scalar(slot, &entry->shape, &weight->shape)))
+        bool is_elementwise = rs_shape_equal(&entry->shape, &weight->shape);
+        if (!is_elementwise && !fits_reduced(r, entry, weight, slot))
             return leave_unread(r, entry->key, "is not shaped like its parameter");
-        held[weight - r->stored_tensors.items] |= 1U << slot;
+        state->moments |= is_moment ? 1U << slot : 0;
+        state->has_factors |= !is_elementwise && entry->shape.ndim > 0;
     }
     /* The other formats expect the same moments of every parameter that has any. */
     unsigned moments = 0;
     for (size_t i = 0; i < r->stored_tensors.count; i++)
-        moments |= held[i] & (1U << RS_MOMENT1 | 1U << RS_MOMENT2);
+        moments |= held[i].moments;
     for (size_t i = 0; i < r->stored_tensors.count; i++)
-        if (held[i] & moments && (held[i] & moments) != moments)
+        if (held[i].moments && !held[i].has_factors && held[i].moments != moments)
             return leave_unread(r, r->stored_tensors.items[i].name,
                                 "has one moment, and others two");
     return RS_OK;
@@ -124,6 +161,7 @@ static rs_status check_one_save(const rs_dcp_reader *r, const step_range *by_fil
 static rs_status read_steps(rs_dcp_reader *r, const char *section) {
     step_range all = {0};
     step_range *by_file;
+    rs_torch_steps steps = {0};
     RS_NEW(by_file, r->metadata->files.count, r->scratch, r->err);
     RS_EACH (entry, r->dcp.entries) {
         const char *rest = rs_dcp_within_optimizer(r, entry->key);
@@ -133,12 +171,25 @@ static rs_status read_steps(rs_dcp_reader *r, const char *section) {
         RS_TRY_IN_SCRATCH(header, read_count(&step, r, entry, &header));
         add_step(&all, step);
         add_step(&by_file[entry->chunks.items[0].file], step);
+        key_parts at;
+        const rs_stored_tensor *weight = NULL;
+        RS_TRY(split_key(&at, r, entry->key, STATE));
+        if (at.owner)
+            RS_TRY(rs_dcp_find_weight(&weight, r, at.owner));
+        if (weight)
+            RS_PUSH(steps, ((rs_torch_step){.shard = weight->shard, .step = step}), r->scratch,
+                    r->err);
     }
     if (all.count == 0)
         return rs_same(section, STATE) ? read_steps(r, GROUPS) : RS_OK;
+    bool trusts_replicas = r->source->options->trusts_replicas;
     r->metadata->run.step = all.most;
-    r->steps_differ = all.least != all.most && !r->source->options->trusts_replicas;
-    return r->steps_differ ? check_one_save(r, by_file, &all) : RS_OK;
+    if (all.least != all.most && !trusts_replicas) {
+        RS_TRY(check_one_save(r, by_file, &all));
+        r->steps_differ = steps.count == 0; /* between groups, which only the tree records */
+    }
+    return rs_torch_adopt_steps(&r->metadata->run.step, r->metadata, &steps, trusts_replicas,
+                                r->err);
 }
 
 static rs_status read_slots(rs_dcp_reader *r) {
@@ -265,12 +316,12 @@ static int by_key(const void *a, const void *b) {
 }
 
 /* DCP spreads the entries over the ranks in any order, so keys and groups are sorted here. */
-static rs_status read_groups(rs_json_writer *json, rs_dcp_reader *r) {
+static rs_status read_groups(rs_json_writer *json, rs_dcp_reader *r, size_t instance) {
     groups all = {0};
     rs_names keys = {0};
     RS_EACH (entry, r->dcp.entries) {
         const char *rest = rs_dcp_within_optimizer(r, entry->key);
-        if (rest && rs_starts_with(rest, GROUPS))
+        if (rest && rs_starts_with(rest, GROUPS) && instance_of(r, entry->key) == instance)
             RS_PUSH(keys, entry->key, r->scratch, r->err);
     }
     RS_SORT(keys, by_key);
@@ -291,15 +342,18 @@ static rs_status read_groups(rs_json_writer *json, rs_dcp_reader *r) {
 }
 
 rs_status rs_dcp_read_optimizer(rs_dcp_reader *r) {
-    rs_json_writer listed = {.arena = r->metadata->arena};
-    if (r->optimizers.count > 1)
-        return leave_unread(r, r->optimizers.items[1], "starts the keys of a second one");
+    rs_json_writer *listed; /* by optimizer */
+    RS_NEW(listed, r->optimizers.count, r->scratch, r->err);
+    RS_SORT(r->optimizers, by_key);
     RS_TRY(check_state(r));
-    if (!r->unread)
-        RS_TRY(read_groups(&listed, r));
+    for (size_t i = 0; i < r->optimizers.count && !r->unread; i++) {
+        listed[i].arena = r->metadata->arena;
+        RS_TRY(read_groups(&listed[i], r, i));
+    }
     if (r->unread)
         return RS_OK;
-    RS_TRY(rs_torch_adopt_groups(r->metadata, &listed, r->err));
+    for (size_t i = 0; i < r->optimizers.count; i++)
+        RS_TRY(rs_torch_adopt_instance(r->metadata, &listed[i], i, r->err));
     RS_TRY(read_slots(r));
     return read_steps(r, STATE);
 }

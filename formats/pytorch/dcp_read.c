@@ -13,19 +13,15 @@ rs_status rs_dcp_place(rs_dcp_reader *r, const rs_state_entry *entry,
         return RS_OK;
     r->uses[entry - r->dcp.entries.items] =
         (rs_dcp_use){.is_slot = true, .shard = shard, .slot = slot};
-    bool is_scalar = rs_slot_is_scalar(slot, &entry->shape, &weight->shape);
+    bool is_reduced = !rs_shape_equal(&entry->shape, &weight->shape);
     RS_EACH (chunk, entry->chunks) {
         rs_torch_tensor t;
         RS_TRY(rs_state_tensor(&t, &r->dcp, entry, chunk, r->err));
-        rs_stored_array scalar = {.shard = shard,
-                                  .slot = slot,
-                                  .file = t.file,
-                                  .offset = t.offset,
-                                  .dtype = t.dtype,
-                                  .shape = t.shape};
-        RS_TRY(is_scalar ? rs_source_add(r->source, &scalar, 0, r->err)
-                         : rs_place_stacked(&r->placer, shard, slot, &t, chunk->origin,
-                                            &weight->shape, r->err));
+        RS_TRY(is_reduced ? rs_torch_place_reduced(r->metadata, shard, slot, &t, chunk->origin,
+                                                   &entry->shape,
+                                                   r->source->options->trusts_replicas, r->err)
+                          : rs_place_stacked(&r->placer, shard, slot, &t, chunk->origin,
+                                             &weight->shape, r->err));
     }
     return RS_OK;
 }

@@ -239,6 +239,12 @@ rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     rs_json_begin_object(&json, NULL);
     rs_json_put_string(&json, "model", r->model);
     rs_json_put_string(&json, "optimizer", r->optimizers.items ? r->optimizers.items[0] : NULL);
+    if (r->optimizers.count > 1) {
+        rs_json_begin_array(&json, "optimizers");
+        RS_EACH (root, r->optimizers)
+            rs_json_put_string(&json, NULL, *root);
+        rs_json_end_array(&json);
+    }
     if (r->rivals.count > 0)
         rs_json_put_string(&json, "rival", r->rivals.items[0]);
     if (r->is_root_chosen)

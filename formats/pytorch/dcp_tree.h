@@ -1,7 +1,8 @@
 /* The `dcp` format, whose reader records the source's tree for its writer as run.by_format.dcp:
  *
  *   "model", "optimizer"  the roots, as the starts of their keys: "app.model.", or ""
- * "rival"               another root that is as likely to be the model's, if there is one
+ *   "optimizers"          the root of each optimizer, if there are several
+ *   "rival"             another root that is as likely to be the model's, if there is one
  *   "chosen_root"         the model's root, if --model-root named it; reshard.json keeps this one
  *   "folder"              the subfolder with the files, as "name/", or ""
  *   "ranks"               how many saved it

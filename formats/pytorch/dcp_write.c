@@ -149,8 +149,9 @@ static rs_status put_tensor(dcp_writer *w, const char *key, size_t shard, int sl
     const rs_slot *held = &param->slots[slot];
     if (held->is_scalar)
         return rs_dcp_put_scalar(&w->dcp, key, held->dtype, held->bits, w->err);
+    shape = held->shape ? held->shape : shape; /* a reduced slot stays in one chunk */
     uint64_t rows = rs_shape_rows(shape);
-    uint64_t height = rs_divide_up(rows, w->dcp.files);
+    uint64_t height = held->shape ? rows : rs_divide_up(rows, w->dcp.files);
     rs_dcp_box box = {
         .origin = {.ndim = shape->ndim}, .shape = *shape, .shard = shard, .slot = slot};
     rs_dcp_begin_tensor(&w->dcp, key, held->dtype, shape);
@@ -285,7 +286,7 @@ static rs_status put_state(dcp_writer *w, size_t shard) {
     }
     if (!is_counted)
         return RS_OK;
-    float step = (float)w->plan.adam_step;
+    float step = (float)rs_torch_step_of(&w->plan, w->target, shard);
     uint64_t bits = 0;
     const char *key;
     memcpy(&bits, &step, sizeof step);
@@ -317,7 +318,7 @@ static void pickle_names(rs_text *pickle, const dcp_writer *w, const rs_torch_gr
     rs_pickle_end_list(pickle);
 }
 
-static rs_status put_group(dcp_writer *w, const rs_torch_group *group) {
+static rs_status put_group(dcp_writer *w, const rs_torch_group *group, int64_t number) {
     if (job_is(w, "flat")) {
         RS_EACH (shard, group->shards) {
             const char *name = w->target->metadata.layout.shards.items[*shard].name;
@@ -327,8 +328,7 @@ static rs_status put_group(dcp_writer *w, const rs_torch_group *group) {
         }
         return RS_OK;
     }
-    key_path at = {
-        .section = "param_groups", .number = group - w->plan.groups.items, .leaf = "params"};
+    key_path at = {.section = "param_groups", .number = number, .leaf = "params"};
     rs_text names = {.arena = w->scratch};
     pickle_names(&names, w, group);
     RS_TRY(put_settings(w, at, group->settings));
@@ -354,7 +354,7 @@ static rs_status put_new_tree(dcp_writer *w) {
     static const char *const unplaced[] = {RS_STATE_OPTIMIZER, RS_DCP_STEP_COUNTS};
     for (size_t i = 0; i < RS_COUNT(unplaced); i++) {
         const rs_extra_state *state = rs_metadata_state(w->target->source, unplaced[i]);
-        if (state && rs_plan_keeps(w->target, unplaced[i]))
+        if (state && rs_same(state->format, RS_DCP_FORMAT) && rs_plan_keeps(w->target, unplaced[i]))
             RS_TRY(rs_plan_lose(w->target, unplaced[i], w->err, "%s, which cannot get other keys",
                                 state->what));
     }
@@ -362,12 +362,24 @@ static rs_status put_new_tree(dcp_writer *w) {
     RS_EACH (weight, w->plan.weights)
         RS_TRY(put_slot(w, w->model, (key_path){.number = -1, .name = weight->name}, weight->shard,
                         RS_WEIGHT));
+    /* A job with several optimizers has a root for each, or lets get_state_dict join them. */
+    const json_object *roots = rs_json_get(w->job, "optimizers");
+    const char *first_root = w->optimizer;
+    int64_t number = 0;
+    if (roots && job_is(w, "listed"))
+        return rs_fail(w->err, RS_EUNSUPPORTED,
+                       "several optimizers cannot get new keys in the layout of PyTorch 2.3");
     RS_EACH (group, w->plan.groups) {
+        const char *root = rs_json_string(rs_json_at(roots, group->instance));
+        root = root && group->instance > 0 ? root : first_root;
+        number = rs_same(root, w->optimizer) ? number : 0;
+        w->optimizer = root;
         RS_EACH (shard, group->shards)
             RS_TRY(put_state(w, *shard));
         if (!job_is(w, "listed"))
-            RS_TRY(put_group(w, group));
+            RS_TRY(put_group(w, group, number++));
     }
+    w->optimizer = first_root;
     if (w->plan.groups.count == 0)
         return RS_OK;
     if (job_is(w, "listed"))
@@ -480,6 +492,12 @@ static void report_load_call(dcp_writer *w) {
     if (rs_model_is_trained(&target->metadata.model) || has_state(target, RS_STATE_OPTIMIZER)) {
         rs_text_printf(text, ", ");
         put_root(text, w->optimizer, "optimizer_state");
+        const json_object *roots = rs_json_get(w->job, "optimizers");
+        for (size_t i = 1; rs_json_string(rs_json_at(roots, i)); i++) {
+            rs_text_printf(text, ", ");
+            put_root(text, rs_json_string(rs_json_at(roots, i)), "optimizer_state");
+            rs_text_printf(text, "_%zu", i + 1);
+        }
     }
     rs_text_printf(text, "}, checkpoint_id=");
     rs_json_put_string(&(rs_json_writer){.text = text}, NULL, target->metadata.path);

@@ -161,6 +161,9 @@ static bool lacks_slot(const rs_param *param, int slot, const bool *others_have)
         return false;
     bool has_own_slots = false;
     for (int own = RS_STANDARD_SLOTS; own < RS_MAX_SLOTS; own++)
+        if (slot == RS_MOMENT2 && param->slots[own].shape) /* factors take its place */
+            return false;
+    for (int own = RS_STANDARD_SLOTS; own < RS_MAX_SLOTS; own++)
         has_own_slots |= rs_param_has_tensor(param, own) && !param->slots[own].is_average;
     if (slot > RS_MASTER && has_own_slots && !rs_param_has(param, RS_MOMENT1) &&
         !rs_param_has(param, RS_MOMENT2))

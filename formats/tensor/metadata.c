@@ -118,6 +118,10 @@ rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *st
     return name_array_in_error(metadata, stored, err);
 }
 
+bool rs_shard_keeps_order(const rs_shard *shard) {
+    return shard->boxes.count == 1 && !shard->is_transposed;
+}
+
 static rs_status add_reduced(rs_metadata *metadata, const rs_stored_array *stored,
                              const rs_shape *whole, uint64_t begin, bool trusts_replicas,
                              rs_error *err) {

@@ -9,6 +9,8 @@ rs_status rs_plan_optional_slots(rs_plan *target, rs_error *err) {
     bool keeps_ema = (holds_any || rs_format_can(target->format, RS_HOLDS_EMA)) &&
                      !rs_request_drops(target->request, RS_EMA);
     size_t averages = 0;
+    if (rs_request_drops(target->request, RS_STATE_STEP_COUNTS))
+        target->metadata.run.parameter_steps = NULL;
     RS_EACH (param, model->params) {
         for (int slot = RS_MOMENT1; slot < model->slot_count; slot++) {
             if (param->slots[slot].is_average && !keeps_ema) {
@@ -45,8 +47,8 @@ static const char *reduced_misfit(const rs_plan *target, const rs_shard *shard, 
             return "fuses it with others";
         if (is_job && shard->is_split && target->metadata.layout.topology.tp > 1)
             return "splits it";
-        if (is_job && shard->is_transposed && param->slots[slot].shape)
-            return "transposes it";
+        if (is_job && param->slots[slot].shape && !rs_shard_keeps_order(shard))
+            return "stores it in another order";
     }
     return NULL;
 }

@@ -8,6 +8,7 @@
 /* Names for --drop that several formats share. */
 #define RS_STATE_OPTIMIZER "optimizer"
 #define RS_STATE_ADAPTERS "adapters"
+#define RS_STATE_STEP_COUNTS "step-counts"
 #define RS_STATE_FILES "files"
 
 /* Declares state of a source, and describes it in a phrase such as "the data loader's position in

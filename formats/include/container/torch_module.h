@@ -9,6 +9,8 @@
 typedef struct rs_torch_group {
     json_object *settings; /* all that its optimizer needs, without "params" */
     rs_indices shards;     /* may be none; in dcp, some may have no state */
+    const char *kind;      /* see tensor/optimizers.h */
+    size_t instance;       /* which of the job's optimizer objects has it */
 } rs_torch_group;
 
 /* A key of a module's state_dict. */
@@ -25,8 +27,9 @@ typedef struct rs_torch_plan {
     const json_object *own;          /* the source's run.by_format for this format */
     const json_object *job;          /* the same from the reference: the job's settings */
     int64_t adam_step;
-    bool names_members; /* its groups list parameters by name, so one may have no state */
-    bool lacks_fused;   /* nothing says whether the job's AdamW is fused */
+    bool names_members;  /* its groups list parameters by name, so one may have no state */
+    bool has_fixed_muon; /* its Muon is DeepSpeed's: marked "use_muon", with few settings */
+    bool lacks_fused;    /* nothing says whether the job's AdamW is fused */
 } rs_torch_plan;
 
 /* Lists the weights and plans the groups. Refuses unknown settings, and records what is lost. */
@@ -36,6 +39,8 @@ rs_status rs_torch_plan_module(rs_torch_plan *out, rs_plan *target, rs_error *er
 /* The two steps of rs_torch_plan_module, for a writer that may keep the source's optimizer. */
 rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_plan *target, rs_error *err);
 rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_plan *target, rs_error *err);
+/* The count of steps that a shard's state gets. */
+int64_t rs_torch_step_of(const rs_torch_plan *plan, const rs_plan *target, size_t shard);
 /* Gives every trained parameter an fp32 master and fp32 moments. */
 rs_status rs_torch_widen_state(rs_plan *target, rs_error *err);
 

@@ -25,6 +25,25 @@ void rs_torch_put_members(rs_json_writer *json, const rs_metadata *metadata, siz
 /* Makes an array the run's groups, and takes Adam's settings from them. The writer must have built
  * it as a tree in the metadata's arena. */
 rs_status rs_torch_adopt_groups(rs_metadata *metadata, const rs_json_writer *groups, rs_error *err);
+/* The same for one of a job's several optimizers, in their order from 0. */
+rs_status rs_torch_adopt_instance(rs_metadata *metadata, const rs_json_writer *groups,
+                                  size_t instance, rs_error *err);
+
+typedef struct rs_torch_step {
+    size_t shard;
+    int64_t step;
+} rs_torch_step;
+
+typedef RS_ARRAY(rs_torch_step) rs_torch_steps;
+
+/* Sets `most` to the highest count, if there is any, and records the parameters that have lower
+ * ones. Two counts for one shard are of two saves. */
+rs_status rs_torch_adopt_steps(int64_t *most, rs_metadata *metadata, rs_torch_steps *steps,
+                               bool trusts_replicas, rs_error *err);
+/* Records the box at `origin`, which may be NULL, of a slot whose shape is not its parameter's. */
+rs_status rs_torch_place_reduced(rs_metadata *metadata, size_t shard, int slot,
+                                 const rs_torch_tensor *tensor, const uint64_t *origin,
+                                 const rs_shape *whole, bool trusts_replicas, rs_error *err);
 /* Copies the object that a writer built as a tree into run.by_format, under the metadata's format.
  * NULL removes that member. */
 rs_status rs_torch_keep_own(rs_metadata *metadata, const rs_json_writer *own, rs_error *err);

@@ -135,6 +135,9 @@ rs_status rs_metadata_add_part(rs_metadata *metadata, const rs_stored_array *sto
 /* The same for an array that must have the shard's own shape, unless it is a scalar. */
 rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *stored,
                                 bool trusts_replicas, rs_error *err);
+/* Whether a shard holds one parameter's elements in their own order, so that state which is reduced
+ * over its rows or columns is the parameter's too. */
+bool rs_shard_keeps_order(const rs_shard *shard);
 /* Records the elements from `begin` on of a slot whose shape, `whole`, is not its parameter's. The
  * shard must hold only that parameter, unless `whole` is () or (1), which makes a scalar. All parts
  * of the slot must name the same shard. */
