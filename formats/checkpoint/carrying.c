@@ -56,11 +56,6 @@ typedef struct listing {
     size_t count;
 } listing;
 
-static void add_name(listing *list, const char *name) {
-    if (list->count++ < MOST_NAMED)
-        rs_text_printf(&list->text, "%s%s", list->count > 1 ? ", " : "", name);
-}
-
 static rs_status note_names(rs_plan *target, const char *remark, listing *list, rs_error *err) {
     if (list->count > MOST_NAMED)
         rs_text_printf(&list->text, " and %zu more", list->count - MOST_NAMED);
@@ -78,6 +73,7 @@ rs_status rs_plan_choose_attachments(rs_plan *target, rs_error *err) {
     RS_EACH (file_plan, target->file_plans)
         RS_TRY(rs_map_put(&planned, (*file_plan)->name, 0, metadata->arena, err));
     RS_EACH (attachment, target->source->attachments) {
+        listing *list = &left[attachment->belonging];
         bool is_taken = rs_map_get(&planned, attachment->name) != RS_NONE;
         if (is_taken && attachment->belonging == RS_OF_USER && !target->is_export &&
             !rs_same(target->source->format, metadata->format))
@@ -94,8 +90,8 @@ rs_status rs_plan_choose_attachments(rs_plan *target, rs_error *err) {
                                    ranks_of(target->source).text));
         if (travels(target, attachment))
             RS_PUSH(metadata->attachments, carried, metadata->arena, err);
-        else if (!attachment->state)
-            add_name(&left[attachment->belonging], attachment->name);
+        else if (!attachment->state && list->count++ < MOST_NAMED)
+            rs_text_printf(&list->text, "%s%s", list->count > 1 ? ", " : "", attachment->name);
     }
     if (!target->drops_training)
         RS_TRY(note_names(target,

@@ -105,7 +105,7 @@ void rs_pickle_opcode(rs_text *pickle, rs_opcode opcode);
 /* An opcode, then the low `size` bytes of its operand. */
 void rs_pickle_operand(rs_text *pickle, rs_opcode opcode, uint64_t operand, size_t size);
 
-/* rs_pickle_array, with the bytes at hand. */
+/* rs_pickle_array, for bytes that are in memory. */
 rs_status rs_pickle_inline_array(rs_text *pickle, const rs_array *array, const void *data,
                                  rs_error *err);
 

@@ -4,6 +4,7 @@
 /* Values can contain themselves, and a few shared ones can stand for very many. */
 #define DEEPEST_NESTING 32
 #define LONGEST_JSON (4 * RS_MIB)
+#define OBJECT_BYTES UINT64_C(12) /* what an object counts for, beside its members */
 
 #define TUPLE_KEY "__tuple__"
 #define ARRAY_KEY "__array__"
@@ -89,13 +90,9 @@ static rs_status refuse_value(const rs_py *value, rs_error *err) {
 
 static rs_status put_value(rs_json_writer *json, const char *key, const rs_py *value, int depth,
                            rs_error *err) {
-    RS_TRY(rs_text_check(json->text, err));
     if (depth > DEEPEST_NESTING)
         return rs_fail(err, RS_EUNSUPPORTED, "values are nested more than %d deep",
                        DEEPEST_NESTING);
-    if (json->text->size > LONGEST_JSON)
-        return rs_fail(err, RS_EUNSUPPORTED, "values expand to more than %s",
-                       rs_bytes_label(LONGEST_JSON).text);
     switch (value ? value->kind : RS_PY_NONE) {
     case RS_PY_NONE:
         rs_json_put_string(json, key, NULL);
@@ -123,26 +120,34 @@ static rs_status put_value(rs_json_writer *json, const char *key, const rs_py *v
     }
 }
 
-/* The value is printed first, because the size of the text bounds what shared values expand to
- * before any of the far larger tree is allocated. */
-static rs_status convert(json_object **out, const rs_py *value, rs_text *text, rs_arena *arena,
-                         rs_error *err) {
-    rs_json_writer json = {.text = text};
-    rs_json_begin_object(&json, NULL);
-    RS_TRY(put_value(&json, "value", value, 0, err));
-    rs_json_end_object(&json);
-    RS_TRY(rs_text_check(text, err));
-    json_object *wrapper;
-    RS_TRY(rs_json_parse(&wrapper, text->bytes, text->size, arena, err));
-    *out = rs_json_get(wrapper, "value");
-    return RS_OK;
+/* Adds about the length of a value's JSON to `size`. Returns false once it passes either limit. */
+static bool measure(uint64_t *size, const rs_py *value, int depth) {
+    rs_array array;
+    rs_error ignored;
+    const char *text = rs_py_string(value);
+    bool is_dict = rs_py_is(value, RS_PY_DICT);
+    bool is_tuple = rs_py_is(value, RS_PY_TUPLE);
+    *size += strlen("0, ") + (text ? strlen(text) : 0) + (is_dict || is_tuple ? OBJECT_BYTES : 0);
+    if (rs_py_is_array(value) && rs_py_array(&array, value, &ignored) == RS_OK)
+        *size += 4 * OBJECT_BYTES + 2 * rs_min(rs_array_bytes(&array), RS_PY_INLINE_BYTES);
+    if (depth > DEEPEST_NESTING || *size > LONGEST_JSON)
+        return false;
+    if (is_dict || is_tuple || rs_py_is(value, RS_PY_LIST))
+        RS_EACH (child, value->children)
+            if (!measure(size, *child, depth + 1))
+                return false;
+    return true;
 }
 
+/* The size is checked before the far larger tree is allocated. put_value refuses deep nesting. */
 rs_status rs_py_to_json(json_object **out, const rs_py *value, rs_arena *arena, rs_error *err) {
-    rs_arena scratch = {0};
-    rs_status status = convert(out, value, &(rs_text){.arena = &scratch}, arena, err);
-    rs_arena_free(&scratch);
-    return status;
+    rs_json_writer json = {.arena = arena};
+    uint64_t size = 0;
+    if (!measure(&size, value, 0) && size > LONGEST_JSON)
+        return rs_fail(err, RS_EUNSUPPORTED, "values expand to more than %s",
+                       rs_bytes_label(LONGEST_JSON).text);
+    RS_TRY(put_value(&json, NULL, value, 0, err));
+    return rs_json_tree(out, &json, err);
 }
 
 /* ---- From JSON. ---- */

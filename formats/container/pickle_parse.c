@@ -159,7 +159,9 @@ static rs_status push_integer(parser *p, int64_t integer) {
 
 /* The `size` bytes that were just passed, left in the file. */
 static rs_py passed_bytes(const parser *p, uint64_t size) {
-    return (rs_py){RS_PY_BYTES, .bytes = {p->window.position - size, size}, .opcode = p->opcode};
+    return (rs_py){.kind = RS_PY_BYTES,
+                   .bytes = {.offset = p->window.position - size, .size = size},
+                   .opcode = p->opcode};
 }
 
 static rs_status push_huge_integer(parser *p, uint64_t size) {
@@ -357,18 +359,12 @@ static rs_status pop_call(parser *p, rs_py *keywords) {
     return push_new(p, value);
 }
 
-static rs_status pop_call_with_keywords(parser *p) {
-    rs_py *keywords;
-    RS_TRY(pop(&keywords, p));
-    return pop_call(p, keywords);
-}
-
 static rs_status pop_persistent_id(parser *p) {
     rs_py call = {.kind = RS_PY_OBJECT, .object = {0}};
     RS_TRY(pop(&call.object.arguments, p));
     if (!p->is_embedded || call.object.arguments->kind != RS_PY_TUPLE)
         return refuse(p, RS_ECORRUPT, "opcode 0x%02x is damaged or not supported", OP_BINPERSID);
-    RS_TRY(make(&call.object.callable, p, (rs_py){RS_PY_GLOBAL, .text = RS_PY_PERSISTENT}));
+    RS_TRY(make(&call.object.callable, p, (rs_py){.kind = RS_PY_GLOBAL, .text = RS_PY_PERSISTENT}));
     return push_new(p, call);
 }
 
@@ -498,8 +494,11 @@ static rs_status run(parser *p, rs_opcode opcode) {
     case OP_REDUCE:
     case OP_NEWOBJ:
         return pop_call(p, NULL);
-    case OP_NEWOBJ_EX:
-        return pop_call_with_keywords(p);
+    case OP_NEWOBJ_EX: {
+        rs_py *keywords;
+        RS_TRY(pop(&keywords, p));
+        return pop_call(p, keywords);
+    }
     case OP_BINPERSID:
         return pop_persistent_id(p);
     case OP_BUILD:

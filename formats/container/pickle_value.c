@@ -77,15 +77,16 @@ rs_py *rs_py_get(const rs_py *value, const char *key) {
 }
 
 /* The DICT that has a key, or that would get it. */
-static rs_py *entries_of(rs_py *holder, const char *key) {
-    rs_py *state = rs_py_is(holder, RS_PY_OBJECT) ? holder->object.state : holder;
-    if (state != holder && rs_py_is(state, RS_PY_TUPLE))
+static rs_py *entries_of(rs_py *container, const char *key) {
+    rs_py *state = rs_py_is(container, RS_PY_OBJECT) ? container->object.state : container;
+    if (state != container && rs_py_is(state, RS_PY_TUPLE))
         state = rs_py_at(state, look_up(rs_py_at(state, 1), key) != NULL);
     return rs_py_is(state, RS_PY_DICT) ? state : NULL;
 }
 
-rs_status rs_py_set(rs_py *holder, const char *key, rs_py value, rs_arena *arena, rs_error *err) {
-    rs_py *dict = entries_of(holder, key);
+rs_status rs_py_set(rs_py *container, const char *key, rs_py value, rs_arena *arena,
+                    rs_error *err) {
+    rs_py *dict = entries_of(container, key);
     if (!dict)
         return rs_fail(err, RS_EUNSUPPORTED, "a pickled value that should hold '%s' is no dict",
                        key);
@@ -104,8 +105,8 @@ rs_status rs_py_set(rs_py *holder, const char *key, rs_py value, rs_arena *arena
     return RS_OK;
 }
 
-void rs_py_remove(rs_py *holder, const char *key) {
-    rs_py *dict = entries_of(holder, key);
+void rs_py_remove(rs_py *container, const char *key) {
+    rs_py *dict = entries_of(container, key);
     for (size_t i = rs_py_length(dict); dict && i-- > 0;) {
         if (!rs_same(rs_py_string(rs_py_key_at(dict, i)), key))
             continue;

@@ -148,7 +148,7 @@ rs_status rs_zip_load(rs_zip *out, rs_file *file, rs_gap range, rs_arena *arena,
 
 rs_status rs_zip_first_name(rs_label *out, rs_file *file, rs_error *err) {
     uint8_t head[LOCAL_BYTES + sizeof out->text] = {0};
-    *out = (rs_label){""};
+    *out = (rs_label){0};
     RS_TRY(rs_file_read(head, file, 0, rs_min(sizeof head, file->size), err));
     if (number_at(head, 0, 4) == LOCAL_MAGIC)
         memcpy(out->text, head + LOCAL_BYTES, rs_min(number_at(head, 26, 2), sizeof out->text - 1));

@@ -72,7 +72,8 @@ rs_status rs_h5_use_driver(rs_h5_call *call, hid_t access);
 
 /* ---- attributes.c: the description, and the run state. ---- */
 
-rs_status rs_h5_write_attributes(rs_h5_call *call, const char *description);
+rs_status rs_h5_write_attributes(rs_h5_call *call, const char *description,
+                                 const rs_run_state *run);
 /* The description is NULL if there is none. `others` has the numbers and JSON objects beside it. */
 rs_status rs_h5_read_attributes(const char **description, json_object **others, rs_h5_call *call,
                                 rs_arena *arena);

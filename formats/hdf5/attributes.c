@@ -32,10 +32,13 @@ static rs_status put_value(rs_h5_call *call, const char *name, json_object *valu
     return put_text(call, name, text.bytes);
 }
 
-rs_status rs_h5_write_attributes(rs_h5_call *call, const char *description) {
-    json_object *json;
-    RS_TRY(rs_json_parse(&json, description, strlen(description), &call->arena, call->err));
-    RS_JSON_EACH (field, rs_json_get(json, "run"))
+rs_status rs_h5_write_attributes(rs_h5_call *call, const char *description,
+                                 const rs_run_state *run) {
+    rs_json_writer json = {.arena = &call->arena};
+    json_object *fields;
+    rs_run_state_to_json(&json, NULL, run);
+    RS_TRY(rs_json_tree(&fields, &json, call->err));
+    RS_JSON_EACH (field, fields)
         RS_TRY(put_value(call, field.key, field.value));
     return put_text(call, RS_H5_DESCRIPTION, description);
 }
@@ -72,17 +75,15 @@ static rs_status get_text(const char **out, attribute_reader *r, hid_t attribute
     return RS_OK;
 }
 
-/* The parser takes only objects, and the groups are a list. */
 static rs_status read_json(attribute_reader *r, const char *name, const char *text) {
     rs_h5_call *call = r->call;
-    json_object *wrapper;
-    RS_TRY(rs_arena_printf(&text, &call->arena, call->err, "{\"value\": %s}", text));
-    rs_status status = rs_json_parse(&wrapper, text, strlen(text), &call->arena, call->err);
+    json_object *value;
+    rs_status status = rs_json_parse_container(&value, text, strlen(text), &call->arena, call->err);
     if (status == RS_ENOMEM)
         return status;
     if (status != RS_OK)
         return rs_arena_printf(&r->malformed, r->arena, call->err, "%s", name);
-    rs_json_put_value(&r->json, name, rs_json_get(wrapper, "value"));
+    rs_json_put_value(&r->json, name, value);
     return RS_OK;
 }
 

@@ -15,6 +15,7 @@ static uint64_t even_part(uint64_t size, uint64_t most) {
     return rs_divide_up(size, rs_divide_up(size, most));
 }
 
+/* The smallest divisor of `size` that is at least `least`, or else `size`. */
 static uint64_t divisor_from(uint64_t size, uint64_t least) {
     uint64_t parts = rs_max(size / least, 1);
     while (size % parts != 0)
@@ -44,7 +45,7 @@ rs_grain rs_h5_grain(const rs_shape *tensor, const rs_shape *chunk) {
     for (int axis = 1; axis < cut; axis++)
         if (chunk->dims[axis] != 1 || tensor->dims[cut] % chunk->dims[cut] != 0)
             return (rs_grain){0};
-    return (rs_grain){rs_shape_rows(chunk), rs_shape_cols(chunk)};
+    return (rs_grain){.rows = rs_shape_rows(chunk), .cols = rs_shape_cols(chunk)};
 }
 
 /* ---- Fletcher-32, over big-endian 16-bit words. ---- */
@@ -90,7 +91,7 @@ static uint32_t fletcher32(const char *bytes, uint64_t size) {
     while (size - at >= 2 * LANES) {
         uint64_t rounds = rs_min((size - at) / (2 * LANES), MOST_ROUNDS);
         add_rounds(&sums, bytes + at, rounds);
-        sums = (fletcher){reduce(sums.words), reduce(sums.prefixes)};
+        sums = (fletcher){.words = reduce(sums.words), .prefixes = reduce(sums.prefixes)};
         at += rounds * 2 * LANES;
     }
     for (; at < size; at += 2) {
@@ -105,10 +106,10 @@ static uint32_t fletcher32(const char *bytes, uint64_t size) {
 /* ---- Shuffle: the first bytes of all elements, then the second, and so on. ---- */
 
 static inline void regroup(char *restrict to, const char *restrict from, uint64_t count,
-                           uint64_t size, bool is_undone) {
+                           uint64_t size, bool is_inverse) {
     for (uint64_t element = 0; element < count; element++) {
         for (uint64_t byte = 0; byte < size; byte++) {
-            if (is_undone)
+            if (is_inverse)
                 to[element * size + byte] = from[byte * count + element];
             else
                 to[byte * count + element] = from[element * size + byte];
@@ -117,15 +118,15 @@ static inline void regroup(char *restrict to, const char *restrict from, uint64_
 }
 
 /* Constant sizes let the compiler use vectors. */
-static void shuffle(char *to, const char *from, const rs_h5_coding *coding, bool is_undone) {
+static void shuffle(char *to, const char *from, const rs_h5_coding *coding, bool is_inverse) {
     uint64_t count = coding->grain.rows * coding->grain.cols;
     uint64_t size = rs_dtype_size(coding->dtype);
     if (size == 4)
-        regroup(to, from, count, 4, is_undone);
+        regroup(to, from, count, 4, is_inverse);
     else if (size == 2)
-        regroup(to, from, count, 2, is_undone);
+        regroup(to, from, count, 2, is_inverse);
     else
-        regroup(to, from, count, size, is_undone);
+        regroup(to, from, count, size, is_inverse);
 }
 
 /* ---- Chunks. ---- */
@@ -147,7 +148,12 @@ static rs_status deflate_chunk(rs_chunk *chunk, char *plain, uint64_t size, rs_e
 
 static rs_matrix grain_at(char *bytes, const rs_h5_coding *coding) {
     rs_grain grain = coding->grain;
-    return (rs_matrix){bytes, coding->dtype, grain.rows, grain.cols, grain.cols, 1};
+    return (rs_matrix){.data = bytes,
+                       .dtype = coding->dtype,
+                       .rows = grain.rows,
+                       .cols = grain.cols,
+                       .row_stride = grain.cols,
+                       .col_stride = 1};
 }
 
 /* We write shuffle and deflate together, or neither. */

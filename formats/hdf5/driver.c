@@ -58,6 +58,7 @@ static haddr_t get_end(const H5FD_t *file, H5FD_mem_t type) {
     return ((const handle *)file)->h5->end;
 }
 
+/* Whether this transfer is the one whose offset the caller wants, and which is not to be made. */
 static bool divert(rs_h5 *h5, const void *bytes, uint64_t offset) {
     if (bytes != h5->diverted)
         return false;
@@ -93,7 +94,7 @@ static herr_t write_bytes(H5FD_t *file, H5FD_mem_t type, hid_t transfer, haddr_t
     return 0;
 }
 
-/* Readers take a file that ends before its allocated space for a cut one. */
+/* Pads the file to its allocated size, since readers would otherwise report it as truncated. */
 static herr_t extend(H5FD_t *file, hid_t transfer, hbool_t is_closing) {
     (void)is_closing;
     const handle *h = (handle *)file;

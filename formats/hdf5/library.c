@@ -37,7 +37,7 @@ static herr_t take_innermost(unsigned depth, const H5E_error2_t *error, void *ca
 }
 
 void rs_h5_explain(rs_h5_call *call) {
-    rs_label cause = {"no reason"};
+    rs_label cause = {.text = "no reason"};
     H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, take_innermost, &cause);
     if (call->h5->failure.status != RS_OK)
         *call->err = call->h5->failure;
@@ -54,13 +54,13 @@ static void release_id(void *id) {
 
 rs_status rs_h5_own(rs_h5_call *call, hid_t id) {
     RS_H5_TRY(call, id);
-    hid_t *kept = rs_arena_alloc(&call->arena, 1, sizeof *kept);
-    if (!kept) {
+    hid_t *owned = rs_arena_alloc(&call->arena, 1, sizeof *owned);
+    if (!owned) {
         release_id(&id);
         return rs_out_of_memory(call->err);
     }
-    *kept = id;
-    return rs_arena_defer(&call->arena, release_id, kept, call->err);
+    *owned = id;
+    return rs_arena_defer(&call->arena, release_id, owned, call->err);
 }
 
 /* ---- Types. ---- */
@@ -73,7 +73,7 @@ static const size_t exponent_bits[RS_DTYPE_COUNT] = {
     [RS_F8_E5M2] = 5,
 };
 
-static rs_status narrow(rs_h5_call *call, hid_t type, rs_dtype dtype) {
+static rs_status narrow_float(rs_h5_call *call, hid_t type, rs_dtype dtype) {
     size_t exponent = exponent_bits[dtype];
     size_t sign = 8 * rs_dtype_size(dtype) - 1;
     RS_H5_TRY(call, H5Tset_fields(type, sign, sign - exponent, exponent, 0, sign - exponent));
@@ -103,7 +103,7 @@ static rs_status make_types(rs_h5_call *call) {
         if (is_opaque)
             RS_H5_TRY(call, H5Tset_tag(types[dtype], rs_dtype_spell(dtype, RS_SPELL_LONG)));
         if (exponent_bits[dtype])
-            RS_TRY(narrow(call, types[dtype], dtype));
+            RS_TRY(narrow_float(call, types[dtype], dtype));
     }
     RS_H5_TRY(call, H5Tenum_insert(types[RS_BOOL], "FALSE", &(int8_t){0}));
     RS_H5_TRY(call, H5Tenum_insert(types[RS_BOOL], "TRUE", &(int8_t){1}));
@@ -159,7 +159,7 @@ static rs_status open_file(rs_h5_call *call, void *unused) {
     return RS_OK;
 }
 
-static void forget(hid_t *id) {
+static void release_and_clear(hid_t *id) {
     if (*id > 0)
         H5Idec_ref(*id);
     *id = 0;
@@ -172,10 +172,10 @@ static rs_status close_file(rs_h5_call *call, void *unused) {
     if (!is_closed)
         rs_h5_explain(call);
     h5->id = 0;
-    forget(&h5->driver);
-    forget(&h5->e4m3_float);
+    release_and_clear(&h5->driver);
+    release_and_clear(&h5->e4m3_float);
     for (int dtype = 0; dtype < RS_DTYPE_COUNT; dtype++)
-        forget(&h5->types[dtype]);
+        release_and_clear(&h5->types[dtype]);
     return is_closed ? RS_OK : rs_error_status(call->err);
 }
 
@@ -183,7 +183,7 @@ rs_status rs_h5_close(rs_h5 *h5, rs_error *err) {
     return rs_h5_run(h5, close_file, NULL, err);
 }
 
-static void abandon(void *h5) {
+static void close_quietly(void *h5) {
     rs_error ignored;
     rs_h5_close(h5, &ignored);
 }
@@ -191,6 +191,6 @@ static void abandon(void *h5) {
 rs_status rs_h5_open(rs_h5 **out, rs_file *file, bool is_writable, rs_arena *arena, rs_error *err) {
     RS_NEW(*out, 1, arena, err);
     **out = (rs_h5){.file = file, .is_writable = is_writable, .end = is_writable ? 0 : file->size};
-    RS_TRY(rs_arena_defer(arena, abandon, *out, err));
+    RS_TRY(rs_arena_defer(arena, close_quietly, *out, err));
     return rs_h5_run(*out, open_file, NULL, err);
 }

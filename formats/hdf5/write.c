@@ -15,6 +15,7 @@ typedef struct dataset_plan {
 
 typedef struct h5_writer {
     const char *description;
+    const rs_run_state *run;
     RS_ARRAY(dataset_plan) datasets;
     unsigned filters;
     uint64_t bytes; /* of all values */
@@ -101,6 +102,7 @@ rs_status rs_h5_plan(rs_plan *target, rs_error *err) {
     RS_NEW(w, 1, metadata->arena, err);
     RS_NEW(metadata->grains, metadata->model.params.count * RS_MAX_SLOTS, metadata->arena, err);
     target->format_state = w;
+    w->run = &metadata->run;
     w->filters = RS_H5_FLETCHER32;
     if (target->is_compressed)
         w->filters |= RS_H5_SHUFFLE | RS_H5_DEFLATE;
@@ -211,7 +213,8 @@ static rs_status create_dataset(rs_h5_call *call, void *state) {
 }
 
 static rs_status write_attributes(rs_h5_call *call, void *state) {
-    return rs_h5_write_attributes(call, ((const h5_writer *)state)->description);
+    const h5_writer *w = state;
+    return rs_h5_write_attributes(call, w->description, w->run);
 }
 
 /* Space is reserved for as much as the file is certain to take. */

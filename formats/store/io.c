@@ -86,7 +86,7 @@ static int os_is_mount_point(UNUSED const rs_io *io, const char *path, const cha
 }
 
 /* These hold access lists, labels and Lustre's striping. Others are a file system's own records. */
-static bool is_kept_attribute(const char *name) {
+static bool is_copied_attribute(const char *name) {
     return rs_starts_with(name, "user.") || rs_starts_with(name, "system.") ||
            rs_same(name, "security.selinux") || rs_same(name, "lustre.lov");
 }
@@ -99,7 +99,7 @@ static void copy_attributes(const char *from, const char *to) {
     (void)removexattr(to, "system.posix_acl_default");
     for (ssize_t at = 0; at < length; at += (ssize_t)strlen(names + at) + 1) {
         ssize_t size = getxattr(from, names + at, value, sizeof value);
-        if (size >= 0 && is_kept_attribute(names + at))
+        if (size >= 0 && is_copied_attribute(names + at))
             (void)setxattr(to, names + at, value, size, 0);
     }
 }

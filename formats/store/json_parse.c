@@ -15,6 +15,11 @@
 #define MOST_OBJECTS 4000000
 #define MOST_VALUES 32000000
 
+enum parse_flags {
+    UNIQUE_KEYS = 1,
+    ARRAY_AS_ROOT = 2,
+};
+
 static rs_status fail_at(const char *text, const char *at, const char *cause, rs_error *err) {
     size_t line = 1;
     size_t column = 1;
@@ -102,14 +107,14 @@ static rs_status check_integers(const char *text, rs_error *err) {
 }
 
 /* `text` is followed by a NUL. */
-static rs_status parse_text(json_object **out, const char *text, size_t size, bool has_unique_keys,
+static rs_status parse_text(json_object **out, const char *text, size_t size, unsigned flags,
                             rs_arena *arena, rs_error *err) {
     size_t mark = rs_starts_with(text, RS_BYTE_ORDER_MARK) ? strlen(RS_BYTE_ORDER_MARK) : 0;
     text += mark;
     size -= mark;
     RS_TRY(check_bytes(text, size, err));
     const char *first = text + strspn(text, " \t\r\n");
-    if (*first != '{')
+    if (*first != '{' && !(*first == '[' && (flags & ARRAY_AS_ROOT)))
         return fail_at(text, first,
                        cause_at(text, first, *first ? "expected an object" : "the text is empty"),
                        err);
@@ -133,32 +138,37 @@ static rs_status parse_text(json_object **out, const char *text, size_t size, bo
     tree_summary summary = {0};
     summarise(&summary, *out);
     /* A member that a later one replaced leaves a colon in the text that the tree lacks. */
-    if (has_unique_keys && summary.colons < count_colons(text))
+    if ((flags & UNIQUE_KEYS) && summary.colons < count_colons(text))
         return rs_fail(err, RS_ECORRUPT, "invalid JSON: a key appears twice in one object");
     return summary.has_extreme_int ? check_integers(text, err) : RS_OK;
 }
 
-static rs_status parse_copy(json_object **out, const char *text, size_t size, bool has_unique_keys,
+static rs_status parse_copy(json_object **out, const char *text, size_t size, unsigned flags,
                             rs_arena *arena, rs_error *err) {
     if (size >= INT_MAX)
         return rs_fail(err, RS_EUNSUPPORTED, "%s of JSON is too much", rs_bytes_label(size).text);
     rs_arena scratch = {0};
     rs_text copy = {.arena = &scratch};
     rs_text_append(&copy, text, size);
-    rs_status status = copy.failed ? rs_out_of_memory(err)
-                                   : parse_text(out, copy.bytes, size, has_unique_keys, arena, err);
+    rs_status status =
+        copy.failed ? rs_out_of_memory(err) : parse_text(out, copy.bytes, size, flags, arena, err);
     rs_arena_free(&scratch);
     return status;
 }
 
 rs_status rs_json_parse(json_object **out, const char *text, size_t size, rs_arena *arena,
                         rs_error *err) {
-    return parse_copy(out, text, size, false, arena, err);
+    return parse_copy(out, text, size, 0, arena, err);
 }
 
 rs_status rs_json_parse_unique(json_object **out, const char *text, size_t size, rs_arena *arena,
                                rs_error *err) {
-    return parse_copy(out, text, size, true, arena, err);
+    return parse_copy(out, text, size, UNIQUE_KEYS, arena, err);
+}
+
+rs_status rs_json_parse_container(json_object **out, const char *text, size_t size, rs_arena *arena,
+                                  rs_error *err) {
+    return parse_copy(out, text, size, ARRAY_AS_ROOT, arena, err);
 }
 
 rs_status rs_json_load(json_object **out, rs_file *file, rs_arena *arena, rs_error *err) {

@@ -16,6 +16,9 @@ rs_status rs_json_parse(json_object **out, const char *text, size_t size, rs_are
 /* The same, but an object may not have a key twice. */
 rs_status rs_json_parse_unique(json_object **out, const char *text, size_t size, rs_arena *arena,
                                rs_error *err);
+/* rs_json_parse for an object or an array. */
+rs_status rs_json_parse_container(json_object **out, const char *text, size_t size, rs_arena *arena,
+                                  rs_error *err);
 /* rs_json_parse for a whole file, which errors name. */
 rs_status rs_json_load(json_object **out, rs_file *file, rs_arena *arena, rs_error *err);
 
