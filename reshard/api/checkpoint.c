@@ -207,8 +207,7 @@ static rs_status set_range(box_read *b, const uint64_t *start, const uint64_t *c
     return RS_OK;
 }
 
-/* In the parameter's matrix, a box is one or more equally wide bands of columns: one region each.
- */
+/* In the parameter's matrix, a box is one or more equally wide column ranges, each a region. */
 static rs_status add_regions(box_read *b, rs_arena *arena, rs_error *err) {
     int cut_axis = b->shape.ndim - 1; /* the last that the box takes part of */
     while (cut_axis > 0 && b->size.dims[cut_axis] == b->shape.dims[cut_axis])

@@ -2,6 +2,7 @@
 #include "command.h"
 
 #include "checkpoint/losses.h"
+
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -33,11 +34,11 @@ typedef struct diff_state {
 
 /* ---- Structure: which slots to compare, and which differ before any value is read. ---- */
 
-static rs_status add_problem(diff_state *c, size_t order, const char *name, const char *slot,
+static rs_status add_problem(diff_state *d, size_t order, const char *name, const char *slot,
                              const char *problem) {
     slot_difference found = {.order = order, .name = name, .slot = slot};
-    RS_TRY(rs_arena_printf(&found.problem, c->command->arena, c->command->err, "%s", problem));
-    RS_PUSH(c->findings, found, c->command->arena, c->command->err);
+    RS_TRY(rs_arena_printf(&found.problem, d->command->arena, d->command->err, "%s", problem));
+    RS_PUSH(d->findings, found, d->command->arena, d->command->err);
     return RS_OK;
 }
 
@@ -46,17 +47,17 @@ static rs_slot slot_or_none(const rs_param *param, int slot) {
 }
 
 /* A slot of -1 is one that the side lacks. */
-static rs_status pair_slots(diff_state *c, rs_region region, int role, const char *slot_name) {
-    const rs_param *param = &c->a->model.params.items[region.param];
+static rs_status pair_slots(diff_state *d, rs_region region, int role, const char *slot_name) {
+    const rs_param *param = &d->a->model.params.items[region.param];
     rs_slot a = slot_or_none(param, region.slot);
-    rs_slot b = slot_or_none(&c->b->model.params.items[region.other_param], region.other_slot);
+    rs_slot b = slot_or_none(&d->b->model.params.items[region.other_param], region.other_slot);
     char problem[2 * sizeof(rs_label) + 32] = "";
     const rs_shape *in_a = a.shape ? a.shape : &param->shape;
     const rs_shape *in_b = b.shape ? b.shape : &param->shape;
     region.rect = (rs_rect){.rows = rs_shape_rows(in_a), .cols = rs_shape_cols(in_a)};
     if (a.dtype == RS_NO_DTYPE && b.dtype == RS_NO_DTYPE)
         return RS_OK;
-    c->compared++;
+    d->compared++;
     if (a.dtype == RS_NO_DTYPE || b.dtype == RS_NO_DTYPE)
         snprintf(problem, sizeof problem, "only in %s", a.dtype == RS_NO_DTYPE ? "B" : "A");
     else if (a.dtype != b.dtype || a.is_scalar != b.is_scalar)
@@ -69,14 +70,14 @@ static rs_status pair_slots(diff_state *c, rs_region region, int role, const cha
         snprintf(problem, sizeof problem, "%.9g in A, %.9g in B",
                  rs_element_value(&a.bits, a.dtype), rs_element_value(&b.bits, b.dtype));
     else if (!a.is_scalar)
-        RS_PUSH(c->by_role[role], region, c->command->arena, c->command->err);
-    return problem[0] ? add_problem(c, region.param, param->name, slot_name, problem) : RS_OK;
+        RS_PUSH(d->by_role[role], region, d->command->arena, d->command->err);
+    return problem[0] ? add_problem(d, region.param, param->name, slot_name, problem) : RS_OK;
 }
 
 /* An fp32 weight without a master is compared with the other side's master. */
-static rs_status pair_weights(diff_state *c, rs_region region) {
-    const rs_param *a = &c->a->model.params.items[region.param];
-    const rs_param *b = &c->b->model.params.items[region.other_param];
+static rs_status pair_weights(diff_state *d, rs_region region) {
+    const rs_param *a = &d->a->model.params.items[region.param];
+    const rs_param *b = &d->b->model.params.items[region.other_param];
     rs_region masters = region;
     masters.slot = rs_param_master_slot(a);
     masters.other_slot = rs_param_master_slot(b);
@@ -85,28 +86,28 @@ static rs_status pair_weights(diff_state *c, rs_region region) {
     bool are_both_derived = a->slots[RS_WEIGHT].origin == RS_MASTER &&
                             b->slots[RS_WEIGHT].origin == RS_MASTER &&
                             a->slots[RS_WEIGHT].dtype == b->slots[RS_WEIGHT].dtype;
-    bool is_weights_only = c->command->options->request.is_weights_only;
+    bool is_weights_only = d->command->options->request.is_weights_only;
     if (!is_crossed && (is_weights_only || !are_both_derived))
-        RS_TRY(pair_slots(c, region, RS_WEIGHT, "weight"));
+        RS_TRY(pair_slots(d, region, RS_WEIGHT, "weight"));
     bool has_master = masters.slot == RS_MASTER || masters.other_slot == RS_MASTER;
     if (is_crossed || (has_master && !is_weights_only))
-        RS_TRY(pair_slots(c, masters, RS_MASTER, "master"));
+        RS_TRY(pair_slots(d, masters, RS_MASTER, "master"));
     return RS_OK;
 }
 
-static rs_status pair_optimizer(diff_state *c, rs_region region) {
-    const rs_model *a = &c->a->model;
-    const rs_model *b = &c->b->model;
+static rs_status pair_optimizer(diff_state *d, rs_region region) {
+    const rs_model *a = &d->a->model;
+    const rs_model *b = &d->b->model;
     for (region.slot = RS_MOMENT1; region.slot < a->slot_count; region.slot++) {
         region.other_slot = rs_model_find_slot(b, a->slot_names[region.slot]);
         if (region.slot != RS_BETA1_POW && region.slot != RS_BETA2_POW)
-            RS_TRY(pair_slots(c, region, region.slot, a->slot_names[region.slot]));
+            RS_TRY(pair_slots(d, region, region.slot, a->slot_names[region.slot]));
     }
     region.slot = -1;
     for (region.other_slot = RS_STANDARD_SLOTS; region.other_slot < b->slot_count;
          region.other_slot++)
         if (rs_model_find_slot(a, b->slot_names[region.other_slot]) < 0)
-            RS_TRY(pair_slots(c, region, 0, b->slot_names[region.other_slot]));
+            RS_TRY(pair_slots(d, region, 0, b->slot_names[region.other_slot]));
     return RS_OK;
 }
 
@@ -119,45 +120,45 @@ static const char *absence(const rs_model *other, const char *name, bool is_in_a
     return NULL;
 }
 
-static rs_status pair_param(diff_state *c, size_t index) {
-    const rs_param *param = &c->a->model.params.items[index];
-    const char *missing = absence(&c->b->model, param->name, true);
+static rs_status pair_param(diff_state *d, size_t index) {
+    const rs_param *param = &d->a->model.params.items[index];
+    const char *missing = absence(&d->b->model, param->name, true);
     if (missing)
-        return add_problem(c, index, param->name, NULL, missing);
-    rs_region region = rs_whole_region(&c->a->model, index, RS_WEIGHT);
-    region.other_param = rs_map_get(&c->b->model.by_name, param->name);
-    const rs_shape *other = &c->b->model.params.items[region.other_param].shape;
+        return add_problem(d, index, param->name, NULL, missing);
+    rs_region region = rs_whole_region(&d->a->model, index, RS_WEIGHT);
+    region.other_param = rs_map_get(&d->b->model.by_name, param->name);
+    const rs_shape *other = &d->b->model.params.items[region.other_param].shape;
     if (!rs_shape_equal(&param->shape, other)) {
         char problem[2 * sizeof(rs_label) + 32];
         snprintf(problem, sizeof problem, "shape %s in A, %s in B",
                  rs_shape_label(&param->shape).text, rs_shape_label(other).text);
-        return add_problem(c, index, param->name, NULL, problem);
+        return add_problem(d, index, param->name, NULL, problem);
     }
     if (rs_rect_area(region.rect) == 0) /* an empty tensor has no values to compare */
         return RS_OK;
-    RS_TRY(pair_weights(c, region));
-    return c->command->options->request.is_weights_only ? RS_OK : pair_optimizer(c, region);
+    RS_TRY(pair_weights(d, region));
+    return d->command->options->request.is_weights_only ? RS_OK : pair_optimizer(d, region);
 }
 
-static rs_status pair_all(diff_state *c) {
-    for (size_t index = 0; index < c->a->model.params.count; index++)
-        RS_TRY(pair_param(c, index));
-    RS_EACH (param, c->b->model.params) {
-        const char *missing = absence(&c->a->model, param->name, false);
+static rs_status pair_all(diff_state *d) {
+    for (size_t index = 0; index < d->a->model.params.count; index++)
+        RS_TRY(pair_param(d, index));
+    RS_EACH (param, d->b->model.params) {
+        const char *missing = absence(&d->a->model, param->name, false);
         if (missing)
-            RS_TRY(add_problem(c, RS_NONE, param->name, NULL, missing));
+            RS_TRY(add_problem(d, RS_NONE, param->name, NULL, missing));
     }
     return RS_OK;
 }
 
 /* ---- Values. ---- */
 
-static void record(diff_state *c, const rs_tile_part *part, const rs_matrix sides[2],
+static void record(diff_state *d, const rs_tile_part *part, const rs_matrix sides[2],
                    rs_difference found) {
-    slot_difference *known = &c->of_regions[part->region - c->regions];
+    slot_difference *known = &d->of_regions[part->region - d->regions];
     uint64_t row = part->rect.row + found.row;
     uint64_t col = part->rect.col + found.col;
-    pthread_mutex_lock(&c->lock);
+    pthread_mutex_lock(&d->lock);
     if (known->values.count == 0 || row < known->values.row ||
         (row == known->values.row && col < known->values.col)) {
         known->values.row = row;
@@ -168,50 +169,50 @@ static void record(diff_state *c, const rs_tile_part *part, const rs_matrix side
     }
     known->values.count += found.count;
     known->values.largest = fmax(known->values.largest, found.largest);
-    pthread_mutex_unlock(&c->lock);
+    pthread_mutex_unlock(&d->lock);
 }
 
 /* Points the tile at the second buffer, loads B into it, and compares the two buffers. */
 static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_error *err) {
-    diff_state *c = state;
+    diff_state *d = state;
     ptrdiff_t shift = rs_second_tile_shift(tile, thread);
     RS_EACH (part, *tile) {
         part->param = part->region->other_param;
         part->slot = part->region->other_slot;
         part->values.data += shift;
     }
-    RS_TRY(rs_tile_load(c->b, tile, thread, err));
+    RS_TRY(rs_tile_load(d->b, tile, thread, err));
     RS_EACH (part, *tile) {
         rs_matrix sides[2] = {part->values, part->values};
         sides[0].data -= shift;
         rs_difference found = rs_matrix_compare(&sides[0], &sides[1]);
         if (found.count > 0)
-            record(c, part, sides, found);
+            record(d, part, sides, found);
     }
     return RS_OK;
 }
 
-static rs_status compare_role(diff_state *c, int role) {
-    rs_command *command = c->command;
-    rs_pass pass = {.source = c->a,
-                    .other = c->b,
-                    .regions = c->by_role[role],
+static rs_status compare_role(diff_state *d, int role) {
+    rs_command *command = d->command;
+    rs_pass pass = {.source = d->a,
+                    .other = d->b,
+                    .regions = d->by_role[role],
                     .policy = rs_open_policy(&command->options->open),
                     .needs_second_tile = true,
                     .visit = compare_tile,
-                    .state = c};
-    c->regions = pass.regions.items;
-    RS_NEW(c->of_regions, pass.regions.count, command->arena, command->err);
+                    .state = d};
+    d->regions = pass.regions.items;
+    RS_NEW(d->of_regions, pass.regions.count, command->arena, command->err);
     RS_TRY(rs_pass_run(&pass, &command->options->resources, command->err));
-    RS_TRY(rs_metadata_finish_checks(c->b, false, NULL, command->err));
+    RS_TRY(rs_metadata_finish_checks(d->b, false, NULL, command->err));
     RS_EACH (region, pass.regions) {
-        slot_difference found = c->of_regions[region - c->regions];
+        slot_difference found = d->of_regions[region - d->regions];
         found.order = region->param;
-        found.name = c->a->model.params.items[region->param].name;
-        found.shape = rs_slot_shape(&c->a->model.params.items[region->param], region->slot);
-        found.slot = c->a->model.slot_names[role];
+        found.name = d->a->model.params.items[region->param].name;
+        found.shape = rs_slot_shape(&d->a->model.params.items[region->param], region->slot);
+        found.slot = d->a->model.slot_names[role];
         if (found.values.count > 0)
-            RS_PUSH(c->findings, found, command->arena, command->err);
+            RS_PUSH(d->findings, found, command->arena, command->err);
     }
     return RS_OK;
 }
@@ -262,53 +263,53 @@ static int by_order(const void *left, const void *right) {
     return order || !a->slot || !b->slot ? order : strcmp(a->slot, b->slot);
 }
 
-static void report(diff_state *c) {
-    rs_command *command = c->command;
-    int64_t steps[] = {c->a->run.step, c->b->run.step};
+static void report(diff_state *d) {
+    rs_command *command = d->command;
+    int64_t steps[] = {d->a->run.step, d->b->run.step};
     bool compares_steps = !command->options->request.is_weights_only;
     bool are_steps_known = steps[0] != RS_UNKNOWN && steps[1] != RS_UNKNOWN;
     bool steps_differ = compares_steps && are_steps_known && steps[0] != steps[1];
-    bool is_equal = c->findings.count == 0 && !steps_differ;
+    bool is_equal = d->findings.count == 0 && !steps_differ;
     command->report->is_clean = is_equal;
     rs_json_put_bool(&command->json, "equal", is_equal);
     rs_json_put_bool(&command->json, "steps_differ", steps_differ);
-    rs_json_put_integer(&command->json, "compared", (int64_t)c->compared);
+    rs_json_put_integer(&command->json, "compared", (int64_t)d->compared);
     if (is_equal)
-        rs_say_wrapped(command, "", "%s and %s are equal, bit for bit, in %zu tensors", c->a->path,
-                       c->b->path, c->compared);
+        rs_say_wrapped(command, "", "%s and %s are equal, bit for bit, in %zu tensors", d->a->path,
+                       d->b->path, d->compared);
     else
-        rs_say_wrapped(command, "", "A (%s) and B (%s) differ in %zu tensor(s)", c->a->path,
-                       c->b->path, c->findings.count);
+        rs_say_wrapped(command, "", "A (%s) and B (%s) differ in %zu tensor(s)", d->a->path,
+                       d->b->path, d->findings.count);
     if (steps_differ)
         rs_say(command, "  step: %" PRId64 " in A, %" PRId64 " in B", steps[0], steps[1]);
     else if (compares_steps && steps[0] != steps[1])
         rs_say(command, "  only one records a step, so the step is not compared");
     for (int side = 0; side < 2 && compares_steps; side++)
-        RS_EACH (state, (side ? c->b : c->a)->extra_states)
+        RS_EACH (state, (side ? d->b : d->a)->extra_states)
             rs_say_wrapped(command, "  not compared: ", "%s of %c", state->what, "AB"[side]);
-    RS_SORT(c->findings, by_order);
+    RS_SORT(d->findings, by_order);
     rs_json_begin_array(&command->json, "differences");
-    for (size_t i = 0; i < c->findings.count; i++)
-        report_finding(command, &c->findings.items[i], i < MOST_LINES);
+    for (size_t i = 0; i < d->findings.count; i++)
+        report_finding(command, &d->findings.items[i], i < MOST_LINES);
     rs_json_end_array(&command->json);
-    if (c->findings.count > MOST_LINES)
-        rs_say(command, "  and %zu more; --json lists all", c->findings.count - MOST_LINES);
+    if (d->findings.count > MOST_LINES)
+        rs_say(command, "  and %zu more; --json lists all", d->findings.count - MOST_LINES);
 }
 
 /* A side without a config borrows the other's. */
-static rs_status open_both(diff_state *c) {
-    rs_command *command = c->command;
+static rs_status open_both(diff_state *d) {
+    rs_command *command = d->command;
     rs_open_options options = rs_command_open_options(command);
-    rs_status first = rs_command_open(&c->a, command, command->paths[0]);
+    rs_status first = rs_command_open(&d->a, command, command->paths[0]);
     if (first != RS_OK && first != RS_EUSAGE)
         return first;
-    options.fallback_config = first == RS_OK ? c->a->model.config : NULL;
-    RS_TRY(rs_metadata_open(&c->b, command->paths[1], &options, command->disk, command->arena,
+    options.fallback_config = first == RS_OK ? d->a->model.config : NULL;
+    RS_TRY(rs_metadata_open(&d->b, command->paths[1], &options, command->disk, command->arena,
                             command->err));
-    if (first == RS_OK && (c->a->model.config || !c->b->model.config))
+    if (first == RS_OK && (d->a->model.config || !d->b->model.config))
         return RS_OK;
-    options.fallback_config = c->b->model.config;
-    return rs_metadata_open(&c->a, command->paths[0], &options, command->disk, command->arena,
+    options.fallback_config = d->b->model.config;
+    return rs_metadata_open(&d->a, command->paths[0], &options, command->disk, command->arena,
                             command->err);
 }
 
@@ -323,17 +324,17 @@ static rs_status refuse_unread(const rs_metadata *metadata, rs_command *command)
 }
 
 static rs_status diff(rs_command *command) {
-    diff_state c = {.command = command, .lock = PTHREAD_MUTEX_INITIALIZER};
-    RS_TRY(open_both(&c));
-    RS_TRY(rs_refuse_foreign_options(&command->options->open.format_options, c.a->format,
-                                     c.b->format, command->err));
-    RS_TRY(refuse_unread(c.a, command));
-    RS_TRY(refuse_unread(c.b, command));
-    RS_TRY(pair_all(&c));
+    diff_state d = {.command = command, .lock = PTHREAD_MUTEX_INITIALIZER};
+    RS_TRY(open_both(&d));
+    RS_TRY(rs_refuse_foreign_options(&command->options->open.format_options, d.a->format,
+                                     d.b->format, command->err));
+    RS_TRY(refuse_unread(d.a, command));
+    RS_TRY(refuse_unread(d.b, command));
+    RS_TRY(pair_all(&d));
     for (int role = 0; role < RS_MAX_SLOTS; role++)
-        if (c.by_role[role].count > 0)
-            RS_TRY(compare_role(&c, role));
-    report(&c);
+        if (d.by_role[role].count > 0)
+            RS_TRY(compare_role(&d, role));
+    report(&d);
     return RS_OK;
 }
 

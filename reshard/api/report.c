@@ -76,8 +76,7 @@ void rs_say_actions(rs_command *command, const rs_notes *planned) {
     rs_json_end_array(&command->json);
 }
 
-/* In JSON the notes have the actions too, so that one member holds all that a script should show.
- */
+/* In JSON the notes include the actions, so that a script needs to show only one member. */
 void rs_say_notes(rs_command *command, const rs_notes *planned) {
     const rs_notes *notes[] = {command->notes, planned};
     rs_json_begin_array(&command->json, "notes");

@@ -14,7 +14,7 @@ static void sum(rs_snapshot *s, uint64_t *values, size_t count) {
         s->saving.has_lost_peers = !s->job.sum(s->job.state, values, count);
 }
 
-/* All but the root add zeros. */
+/* A broadcast is a sum in which every rank but the root adds zeros. */
 static void broadcast(void *snapshot, void *bytes, uint64_t size, int root) {
     rs_snapshot *s = snapshot;
     for (uint64_t done = 0; done < size; done += WORDS_IN_A_SUM * sizeof(uint64_t)) {
@@ -57,8 +57,7 @@ static rs_status agree(void *snapshot, rs_status own, rs_error *err) {
     return s->job.ranks > 1 ? rs_wrap(err, "rank %d", failed) : own;
 }
 
-/* The progress callback. It cancels the commit if `sum` failed, as checksums may then be missing.
- */
+/* As the progress callback, cancels the commit if `sum` failed: checksums may then be missing. */
 static bool has_peers(void *saving, uint64_t bytes_done, uint64_t bytes_total) {
     (void)bytes_done;
     (void)bytes_total;
@@ -105,10 +104,10 @@ static rs_status check_same_plan(const rs_conversion *c, rs_snapshot *s, rs_erro
 }
 
 static rs_status write_checkpoint(rs_snapshot *s, rs_error *err) {
-    static const rs_request as_it_is;
+    static const rs_request no_changes;
     rs_saving *saving = &s->saving;
     rs_conversion c = {
-        .source = &saving->source, .request = &as_it_is, .destination = saving->destination};
+        .source = &saving->source, .request = &no_changes, .destination = saving->destination};
     rs_process_group group = {
         .rank = s->job.rank, .state = s, .agree = agree, .broadcast = broadcast};
     rs_resources resources = s->resources;
@@ -131,16 +130,15 @@ static void *run_save(void *snapshot) {
 
 /* A member that would be dropped is refused, since it may be a mistyped one. */
 static rs_status read_run(rs_run_state *out, const char *run, rs_arena *arena, rs_error *err) {
-    rs_text text = {.arena = arena};
+    rs_json_writer json = {.arena = arena};
     json_object *given;
-    json_object *kept;
+    json_object *understood;
     RS_TRY(rs_json_parse(&given, run, strlen(run), arena, err));
     rs_run_state_from_json(out, given);
-    rs_run_state_to_json(&(rs_json_writer){.text = &text}, NULL, out);
-    RS_TRY(rs_text_check(&text, err));
-    RS_TRY(rs_json_parse(&kept, text.bytes, text.size, arena, err));
+    rs_run_state_to_json(&json, NULL, out);
+    RS_TRY(rs_json_tree(&understood, &json, err));
     RS_JSON_EACH (member, given) {
-        const json_object *value = rs_json_get(kept, member.key);
+        const json_object *value = rs_json_get(understood, member.key);
         bool is_number = json_object_is_type(member.value, json_type_double) ||
                          json_object_is_type(member.value, json_type_int);
         if (!value || (json_object_is_type(value, json_type_double) && !is_number))

@@ -86,55 +86,58 @@ static void broadcast(void *state, void *bytes, uint64_t size, int root) {
 /* The first real failure counts, before any cancelling that it caused. After one failure the
  * ranks return by different paths, so later calls do not communicate. */
 static rs_status agree(void *state, rs_status own, rs_error *err) {
-    mpi_transport *r = state;
-    int size = r->transport.size;
-    if (r->has_agreed_on_failure)
+    mpi_transport *mpi = state;
+    int size = mpi->transport.size;
+    if (mpi->has_agreed_on_failure)
         return own;
-    int place = r->transport.group.rank + (own == RS_OK           ? 2 * size
-                                           : own == RS_ECANCELLED ? size
-                                                                  : 0);
+    /* The lowest wins: failed ranks, then cancelled ones, then the rest, each in rank order. */
+    int priority = mpi->transport.group.rank + (own == RS_OK           ? 2 * size
+                                                : own == RS_ECANCELLED ? size
+                                                                       : 0);
     MPI_Request request;
-    MPI_Iallreduce(MPI_IN_PLACE, &place, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD, &request);
+    MPI_Iallreduce(MPI_IN_PLACE, &priority, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD, &request);
     wait_for(&request);
-    if (place >= 2 * size)
+    if (priority >= 2 * size)
         return RS_OK;
-    r->has_agreed_on_failure = true;
-    broadcast(r, err, sizeof *err, place % size);
-    return place > 0 && place < size ? rs_wrap(err, "rank %d", place) : rs_error_status(err);
+    mpi->has_agreed_on_failure = true;
+    broadcast(mpi, err, sizeof *err, priority % size);
+    return priority > 0 && priority < size ? rs_wrap(err, "rank %d", priority)
+                                           : rs_error_status(err);
 }
 
 /* ---- Remote writes. ---- */
 
 static rs_status send_runs(void *state, int rank, rs_file_runs runs, const char *bytes,
                            rs_error *err) {
-    mpi_transport *r = state;
-    int tag = (int)(r->writes_sent++ % TAGS);
+    mpi_transport *mpi = state;
+    int tag = (int)(mpi->writes_sent++ % TAGS);
     rs_error outcome;
     send_bytes(&(write_header){.runs = runs, .tag = tag}, sizeof(write_header), rank, 0,
-               r->headers);
-    send_bytes(bytes, rs_file_runs_span(runs), rank, tag, r->bytes);
-    receive_bytes(&outcome, sizeof outcome, rank, tag, r->outcomes);
+               mpi->headers);
+    send_bytes(bytes, rs_file_runs_span(runs), rank, tag, mpi->bytes);
+    receive_bytes(&outcome, sizeof outcome, rank, tag, mpi->outcomes);
     if (outcome.status != RS_OK)
         *err = outcome;
     return outcome.status;
 }
 
-static void serve_write(const mpi_transport *r, const server *s, write_header header, int sender) {
-    char *bytes = s->buffer + header.runs.offset % r->page;
+static void serve_write(const mpi_transport *mpi, const server *s, write_header header,
+                        int sender) {
+    char *bytes = s->buffer + header.runs.offset % mpi->page;
     rs_error outcome = {0};
-    receive_bytes(bytes, rs_file_runs_span(header.runs), sender, (int)header.tag, r->bytes);
-    outcome.status = rs_write_runs(NULL, r->target, header.runs, bytes, &outcome);
-    send_bytes(&outcome, sizeof outcome, sender, (int)header.tag, r->outcomes);
+    receive_bytes(bytes, rs_file_runs_span(header.runs), sender, (int)header.tag, mpi->bytes);
+    outcome.status = rs_write_runs(NULL, mpi->target, header.runs, bytes, &outcome);
+    send_bytes(&outcome, sizeof outcome, sender, (int)header.tag, mpi->outcomes);
 }
 
 static void *serve(void *argument) {
-    mpi_transport *r = &self;
+    mpi_transport *mpi = &self;
     long length = SHORTEST_SLEEP;
-    while (r->is_open) {
+    while (mpi->is_open) {
         int has_header;
         MPI_Message message;
         MPI_Status status;
-        MPI_Improbe(MPI_ANY_SOURCE, 0, r->headers, &has_header, &message, &status);
+        MPI_Improbe(MPI_ANY_SOURCE, 0, mpi->headers, &has_header, &message, &status);
         if (!has_header) {
             back_off(&length);
             continue;
@@ -142,29 +145,29 @@ static void *serve(void *argument) {
         write_header header;
         MPI_Mrecv(&header, sizeof header, MPI_BYTE, &message, MPI_STATUS_IGNORE);
         if (header.tag == STOP)
-            r->must_stop = true;
+            mpi->must_stop = true;
         else
-            serve_write(r, argument, header, status.MPI_SOURCE);
+            serve_write(mpi, argument, header, status.MPI_SOURCE);
         length = SHORTEST_SLEEP;
     }
     return NULL;
 }
 
-static void stop_servers(mpi_transport *r) {
-    r->is_open = false;
-    for (; r->server_count > 0; r->server_count--) {
-        pthread_join(r->servers[r->server_count - 1].thread, NULL);
-        free(r->servers[r->server_count - 1].buffer);
+static void stop_servers(mpi_transport *mpi) {
+    mpi->is_open = false;
+    for (; mpi->server_count > 0; mpi->server_count--) {
+        pthread_join(mpi->servers[mpi->server_count - 1].thread, NULL);
+        free(mpi->servers[mpi->server_count - 1].buffer);
     }
 }
 
 static rs_status open_transport(void *state, const rs_metadata *target, rs_error *err) {
-    mpi_transport *r = state;
-    r->target = target;
-    r->is_open = true;
-    for (; r->server_count < SERVERS; r->server_count++) {
-        server *s = &r->servers[r->server_count];
-        s->buffer = aligned_alloc(r->page, r->page + rs_round_up(RS_MAX_RUNS_SPAN, r->page));
+    mpi_transport *mpi = state;
+    mpi->target = target;
+    mpi->is_open = true;
+    for (; mpi->server_count < SERVERS; mpi->server_count++) {
+        server *s = &mpi->servers[mpi->server_count];
+        s->buffer = aligned_alloc(mpi->page, mpi->page + rs_round_up(RS_MAX_RUNS_SPAN, mpi->page));
         if (!s->buffer || pthread_create(&s->thread, NULL, serve, s) != 0) {
             free(s->buffer);
             return rs_fail(err, RS_ENOMEM, "out of memory for the threads that write for others");
@@ -181,12 +184,12 @@ static void wait_for_all(void) {
 
 /* A rank that was told to stop need not tell the others. */
 static void close_transport(void *state, bool has_failed) {
-    mpi_transport *r = state;
-    for (int rank = 0; has_failed && !r->must_stop && rank < r->transport.size; rank++)
-        if (rank != r->transport.group.rank)
-            send_bytes(&(write_header){.tag = STOP}, sizeof(write_header), rank, 0, r->headers);
+    mpi_transport *mpi = state;
+    for (int rank = 0; has_failed && !mpi->must_stop && rank < mpi->transport.size; rank++)
+        if (rank != mpi->transport.group.rank)
+            send_bytes(&(write_header){.tag = STOP}, sizeof(write_header), rank, 0, mpi->headers);
     wait_for_all();
-    stop_servers(r);
+    stop_servers(mpi);
 }
 
 static bool must_stop(void *state) {
@@ -194,26 +197,26 @@ static bool must_stop(void *state) {
 }
 
 rs_status rs_mpi_init(rs_transport **out, rs_error *err) {
-    mpi_transport *r = &self;
+    mpi_transport *mpi = &self;
     int provided;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided);
     if (provided < MPI_THREAD_MULTIPLE)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "this MPI lacks MPI_THREAD_MULTIPLE; use another, or reshard on one host");
-    r->transport = (rs_transport){
-        .group = {.state = r, .agree = agree, .broadcast = broadcast},
+    mpi->transport = (rs_transport){
+        .group = {.state = mpi, .agree = agree, .broadcast = broadcast},
         .open = open_transport,
         .close = close_transport,
         .must_stop = must_stop,
         .send = send_runs,
     };
-    r->page = sysconf(_SC_PAGESIZE);
-    MPI_Comm_rank(MPI_COMM_WORLD, &r->transport.group.rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &r->transport.size);
-    MPI_Comm_dup(MPI_COMM_WORLD, &r->headers);
-    MPI_Comm_dup(MPI_COMM_WORLD, &r->bytes);
-    MPI_Comm_dup(MPI_COMM_WORLD, &r->outcomes);
-    *out = &r->transport;
+    mpi->page = sysconf(_SC_PAGESIZE);
+    MPI_Comm_rank(MPI_COMM_WORLD, &mpi->transport.group.rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &mpi->transport.size);
+    MPI_Comm_dup(MPI_COMM_WORLD, &mpi->headers);
+    MPI_Comm_dup(MPI_COMM_WORLD, &mpi->bytes);
+    MPI_Comm_dup(MPI_COMM_WORLD, &mpi->outcomes);
+    *out = &mpi->transport;
     return RS_OK;
 }
 

@@ -22,14 +22,14 @@ const char *rs_short_file_name(const rs_metadata *metadata, size_t file) {
     return rest[0] == '/' ? rest + 1 : path;
 }
 
-static rs_status add_file(holder_files *list, holder_file e, rs_arena *arena, rs_error *err) {
+static rs_status add_file(holder_files *list, holder_file entry, rs_arena *arena, rs_error *err) {
     char *kind;
-    RS_NEW(kind, strlen(e.name) + 1, arena, err);
-    e.kind = kind;
-    for (const char *at = e.name; *at; at++)
+    RS_NEW(kind, strlen(entry.name) + 1, arena, err);
+    entry.kind = kind;
+    for (const char *at = entry.name; *at; at++)
         if (!isdigit((unsigned char)*at))
             *kind++ = *at;
-    RS_PUSH(*list, e, arena, err);
+    RS_PUSH(*list, entry, arena, err);
     return RS_OK;
 }
 
@@ -40,11 +40,11 @@ static rs_status list_files(holder_files *list, size_t *of_file, const rs_metada
     RS_EACH (extent, metadata->extents) {
         int cell = rs_cell_index(&layout->topology, layout->shards.items[extent->shard].cell);
         if (of_file[extent->file] == RS_NONE) {
-            holder_file e = {.file = extent->file,
-                             .name = rs_short_file_name(metadata, extent->file),
-                             .cell = cell};
+            holder_file entry = {.file = extent->file,
+                                 .name = rs_short_file_name(metadata, extent->file),
+                                 .cell = cell};
             of_file[extent->file] = list->count;
-            RS_TRY(add_file(list, e, arena, err));
+            RS_TRY(add_file(list, entry, arena, err));
         } else if (list->items && list->items[of_file[extent->file]].cell != cell) {
             list->items[of_file[extent->file]].cell = SEVERAL_CELLS;
         }
@@ -109,7 +109,7 @@ rs_status rs_holders_find(rs_holders *out, const rs_metadata *metadata, rs_arena
     if (out->are_ranks)
         return RS_OK;
     RS_SORT(list, by_name);
-    RS_EACH (e, list)
-        out->of_file[e->file] = e - list.items;
+    RS_EACH (entry, list)
+        out->of_file[entry->file] = entry - list.items;
     return RS_OK;
 }
