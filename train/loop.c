@@ -36,7 +36,7 @@ static rs_status take_step(rs_metrics *metrics, rs_train_context *t, rs_error *e
     return RS_OK;
 }
 
-static rs_status record(const rs_train_context *t, const rs_metrics *m, rs_error *err) {
+static rs_status log_step(const rs_train_context *t, const rs_metrics *m, rs_error *err) {
     rs_print_result(t->world.group,
                     "step %*" PRId64 "/%" PRId64
                     "  loss %.4f  grad norm %.3f  lr %.2e  %.0f tokens/s",
@@ -61,7 +61,7 @@ static rs_status run_steps(rs_train_context *t, const atomic_bool *wants_stop, r
         metrics.tokens_per_s =
             (double)(rs_batch_size(o, metrics.step - 1) * o->seq_len) / (end - start);
         start = end;
-        RS_TRY(record(t, &metrics, err));
+        RS_TRY(log_step(t, &metrics, err));
         RS_TRY(rs_saver_check(t->saver, err));
         is_last = metrics.step == o->stop_at;
         if (!is_last && rs_count_members(t->world.group, *wants_stop) > 0) {

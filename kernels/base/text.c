@@ -64,13 +64,10 @@ bool rs_is_utf8(const char *string) {
     return true;
 }
 
-static bool is_control(const char *character) {
-    const unsigned char *bytes = (const unsigned char *)character;
-    return bytes[0] < 0x20 || bytes[0] == 0x7F || (bytes[0] == 0xC2 && bytes[1] < 0xA0);
-}
-
 size_t rs_printable_length(const char *string) {
-    return is_control(string) ? 0 : rs_utf8_length(string);
+    const unsigned char *bytes = (const unsigned char *)string;
+    bool is_control = bytes[0] < 0x20 || bytes[0] == 0x7F || (bytes[0] == 0xC2 && bytes[1] < 0xA0);
+    return is_control ? 0 : rs_utf8_length(string);
 }
 
 void rs_text_printable(rs_text *text, const char *string) {

@@ -131,7 +131,7 @@ const char *const *rs_cpu_kernel_sets(void) {
 
 /* The C library's name and version, since its exp, log and cos differ between versions. */
 static rs_label c_library(void) {
-    rs_label name = {"libc"};
+    rs_label name = {.text = "libc"};
 #ifdef _CS_GNU_LIBC_VERSION
     confstr(_CS_GNU_LIBC_VERSION, name.text, sizeof name.text);
 #endif

@@ -82,13 +82,14 @@ static inline void rs_cpu_add_term(rs_device *device, void *sum, float term, uin
 }
 
 /* The operands of one of a batch of products. */
-static inline rs_products rs_product_at(const rs_products *op, uint64_t sequence, uint64_t slab) {
+static inline rs_products rs_product_at(const rs_products *op, uint64_t sequence,
+                                        uint64_t partition) {
     rs_products one = *op;
     rs_product_strides down = op->per_sequence;
-    rs_product_strides across = op->per_slab;
-    one.c.data += (sequence * down.c + slab * across.c) * rs_dtype_size(op->c.dtype);
-    one.a.data += (sequence * down.a + slab * across.a) * rs_dtype_size(op->a.dtype);
-    one.b.data += (sequence * down.b + slab * across.b) * rs_dtype_size(op->b.dtype);
+    rs_product_strides across = op->per_partition;
+    one.c.data += (sequence * down.c + partition * across.c) * rs_dtype_size(op->c.dtype);
+    one.a.data += (sequence * down.a + partition * across.a) * rs_dtype_size(op->a.dtype);
+    one.b.data += (sequence * down.b + partition * across.b) * rs_dtype_size(op->b.dtype);
     return one;
 }
 

@@ -34,8 +34,8 @@ static rs_status multiply_tile(const tiled_product *p, rs_matmul_workspace *own,
 
 /* One tile of one product, without the tokens that are known to be zero. */
 static rs_status make_tile(const tiled_product *p, rs_matmul_workspace *own, uint64_t tile,
-                           uint64_t sequence, uint64_t slab, rs_error *err) {
-    rs_products one = rs_product_at(p->op, sequence, slab);
+                           uint64_t sequence, uint64_t partition, rs_error *err) {
+    rs_products one = rs_product_at(p->op, sequence, partition);
     uint64_t down = rs_divide_up(one.c.rows, p->height);
     uint64_t row = tile % down * p->height;
     uint64_t col = tile / down * p->width;
@@ -68,7 +68,7 @@ static void make_tiles(const tiled_product *p) {
     uint64_t sequences_per_task = p->op->per_sequence.c == 0 ? p->op->sequences : 1;
     uint64_t groups = p->op->sequences / sequences_per_task;
     uint64_t tiles = tile_count(p);
-    uint64_t tasks = groups * tiles * p->op->slabs;
+    uint64_t tasks = groups * tiles * p->op->partitions;
 #pragma omp parallel for schedule(dynamic) num_threads(cpu->threads) if (tasks > 1)
     for (uint64_t task = 0; task < tasks; task++) {
         rs_matmul_workspace *own = &cpu->matmul_workspaces[omp_get_thread_num()];
@@ -101,7 +101,8 @@ static void multiply(rs_device *device, const rs_products *op, bool is_invariant
 }
 
 static void matmul(rs_device *device, rs_matrix c, rs_matrix a, rs_matrix b, bool accumulate) {
-    rs_products op = {.c = c, .a = a, .b = b, .sequences = 1, .slabs = 1, .accumulate = accumulate};
+    rs_products op = {
+        .c = c, .a = a, .b = b, .sequences = 1, .partitions = 1, .accumulate = accumulate};
     multiply(device, &op, false);
 }
 

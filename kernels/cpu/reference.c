@@ -55,8 +55,8 @@ static void add_term(rs_device *device, rs_matrix sums, uint64_t row, uint64_t c
 }
 
 static void products(rs_device *device, const rs_products *op) {
-    for (uint64_t i = 0; i < op->sequences * op->slabs; i++) {
-        rs_products one = rs_product_at(op, i / op->slabs, i % op->slabs);
+    for (uint64_t i = 0; i < op->sequences * op->partitions; i++) {
+        rs_products one = rs_product_at(op, i / op->partitions, i % op->partitions);
         if (one.c.dtype != RS_FIXED) {
             matmul(device, one.c, one.a, one.b, op->accumulate);
             continue;

@@ -35,7 +35,7 @@ static double score(const query *at, uint64_t key) {
     return dot(at, at->op->q, at->op->k, key) / sqrt((double)at->op->head_size);
 }
 
-static double kept(const query *at, uint64_t key) {
+static double dropout_factor(const query *at, uint64_t key) {
     return rs_mask_factor(at->mask, (uint32_t)(key - at->first_key));
 }
 
@@ -56,8 +56,8 @@ static void attend(float *out, const query *at) {
     *at->log_sum = (float)(largest + log(sum));
     for (uint64_t key = at->first_key; key <= at->row; key++)
         add_head(out + at->row * at->op->q.cols + at->q_col,
-                 exp(score(at, key) - largest) / sum * kept(at, key), at->op->v, key, at->kv_col,
-                 at->op->head_size);
+                 exp(score(at, key) - largest) / sum * dropout_factor(at, key), at->op->v, key,
+                 at->kv_col, at->op->head_size);
 }
 
 static float *zeroed_sums(rs_device *device, uint64_t count) {
@@ -91,12 +91,12 @@ static void attend_backward(float *d_q, float *d_k, float *d_v, rs_matrix d_out,
         expected += rs_cpu_get(d_out, at->row, i) * rs_cpu_get(op->out, at->row, i);
     for (uint64_t key = at->first_key; key <= at->row; key++) {
         double probability = exp(score(at, key) - *at->log_sum);
-        double d_probability = dot(at, d_out, op->v, key) * kept(at, key);
+        double d_probability = dot(at, d_out, op->v, key) * dropout_factor(at, key);
         double d_dot = probability * (d_probability - expected) / sqrt((double)size);
         uint64_t kv = key * op->k.cols + at->kv_col;
         add_head(d_q + at->row * op->q.cols + at->q_col, d_dot, op->k, key, at->kv_col, size);
         add_head(d_k + kv, d_dot, op->q, at->row, at->q_col, size);
-        add_head(d_v + kv, probability * kept(at, key), d_out, at->row, at->q_col, size);
+        add_head(d_v + kv, probability * dropout_factor(at, key), d_out, at->row, at->q_col, size);
     }
 }
 

@@ -30,8 +30,8 @@ DEVICE rs_matrix advanced(rs_matrix m, uint64_t elements) {
     return m;
 }
 
-#define OPERAND(op, m, sequence, slab)                                                             \
-    advanced((op).m, (sequence) * (op).per_sequence.m + (slab) * (op).per_slab.m)
+#define OPERAND(op, m, sequence, partition)                                                        \
+    advanced((op).m, (sequence) * (op).per_sequence.m + (partition) * (op).per_partition.m)
 
 DEVICE void put(const rs_matrix &c, int row, int col, pack values,
                 const product_batch &attention_args) {
@@ -49,7 +49,7 @@ DEVICE void put(const rs_matrix &c, int row, int col, pack values,
 
 /* Makes what lies at (top, left) of one product. */
 template <typename T, bool A_BY_DEPTH, bool B_BY_DEPTH>
-DEVICE void make_part(const product_batch &attention_args, uint32_t sequence, uint32_t slab,
+DEVICE void make_part(const product_batch &attention_args, uint32_t sequence, uint32_t partition,
                       int top, int left) {
     auto &t = shared_memory<operand_tiles<T, A_BY_DEPTH, B_BY_DEPTH>>();
     const rs_products &op = attention_args.op;
@@ -64,9 +64,9 @@ DEVICE void make_part(const product_batch &attention_args, uint32_t sequence, ui
         top < rows ? (depth + DEPTH<T> - 1) / DEPTH<T> : 0,
         [&](int step, int buffer) {
             int at = step * DEPTH<T>;
-            fetch<THREADS>(t.a[buffer], OPERAND(op, a, sequence, slab), A_BY_DEPTH ? at : top,
+            fetch<THREADS>(t.a[buffer], OPERAND(op, a, sequence, partition), A_BY_DEPTH ? at : top,
                            A_BY_DEPTH ? top : at);
-            fetch<THREADS>(t.b[buffer], OPERAND(op, b, sequence, slab), B_BY_DEPTH ? at : left,
+            fetch<THREADS>(t.b[buffer], OPERAND(op, b, sequence, partition), B_BY_DEPTH ? at : left,
                            B_BY_DEPTH ? left : at);
         },
         [&](int, int buffer) {
@@ -74,7 +74,7 @@ DEVICE void make_part(const product_batch &attention_args, uint32_t sequence, ui
                 multiply<MMA_TILES, A_BY_DEPTH, B_BY_DEPTH>(sums, t.a[buffer], row, t.b[buffer],
                                                             col);
         });
-    rs_matrix c = OPERAND(op, c, sequence, slab);
+    rs_matrix c = OPERAND(op, c, sequence, partition);
     NOT_UNROLLED for (int s = 0; s < MMA_TILES; s++) {
         int first = top + row + s * MMA_ROWS;
         for_packs_of<THREADS>(sums[0], (int)c.rows - first, (int)c.cols - left - col,
@@ -93,12 +93,12 @@ static __global__ void __launch_bounds__(THREADS) products_kernel(product_batch 
     uint32_t across = (uint32_t)parts_of(op.c.cols, SIDE);
     uint32_t parts = (uint32_t)parts_of(op.c.rows, SIDE) * across;
     uint32_t part = blockIdx.x % parts;
-    uint32_t slab = blockIdx.x / parts % (uint32_t)op.slabs;
-    uint32_t sequence = blockIdx.x / parts / (uint32_t)op.slabs;
+    uint32_t partition = blockIdx.x / parts % (uint32_t)op.partitions;
+    uint32_t sequence = blockIdx.x / parts / (uint32_t)op.partitions;
     uint32_t end = op.per_sequence.c == 0 ? (uint32_t)op.sequences : sequence + 1;
     for (; sequence < end; sequence++)
-        make_part<T, A_BY_DEPTH, B_BY_DEPTH>(attention_args, sequence, slab, part / across * SIDE,
-                                             part % across * SIDE);
+        make_part<T, A_BY_DEPTH, B_BY_DEPTH>(attention_args, sequence, partition,
+                                             part / across * SIDE, part % across * SIDE);
 }
 
 template <typename T, bool A_BY_DEPTH, bool B_BY_DEPTH>
@@ -106,7 +106,7 @@ static void start(rs_device *device, const product_batch &attention_args) {
     constexpr size_t bytes = sizeof(operand_tiles<T, A_BY_DEPTH, B_BY_DEPTH>);
     static_assert(bytes >= sizeof(output_tiles<THREADS, WARP_COLS>) && bytes <= MOST_SHARED_BYTES);
     const rs_products &op = attention_args.op;
-    uint64_t results = op.slabs * (op.per_sequence.c == 0 ? 1 : op.sequences);
+    uint64_t results = op.partitions * (op.per_sequence.c == 0 ? 1 : op.sequences);
     uint64_t blocks = results * parts_of(op.c.rows, SIDE) * parts_of(op.c.cols, SIDE);
     launch(device, products_kernel<T, A_BY_DEPTH, B_BY_DEPTH>, {blocks, THREADS, bytes},
            attention_args);
@@ -130,8 +130,9 @@ static void products(rs_device *device, const rs_products *op) {
         return;
     if (rs_max(rs_max(op->c.rows, op->c.cols), op->a.cols) > LONGEST_AXIS)
         return rs_gpu_refuse(device, "a matrix with an axis of more than 2^30 elements");
-    if (op->c.col_stride != 1 || (op->slabs > 1 && op->per_slab.c == 0))
-        return rs_gpu_refuse(device, "products whose results are transposed or shared by slabs");
+    if (op->c.col_stride != 1 || (op->partitions > 1 && op->per_partition.c == 0))
+        return rs_gpu_refuse(device,
+                             "products whose results are transposed or shared by partitions");
     product_batch attention_args = {*op, (int)op->a.cols, guard_for(device, op->a.cols)};
     (op->a.dtype == RS_BF16 ? start_in<bf16> : start_in<float>)(device, attention_args);
 }

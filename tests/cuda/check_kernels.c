@@ -29,7 +29,7 @@ static void case_counted_rows(side *s, sizes n) {
     rs_matrix y = wide(s, 3 * n.rows, n.cols);
     rs_products op = {rs_matrix_rows(y, 0, n.rows), rs_matrix_rows(x, 0, n.rows), .sequences = 3};
     op.b = typed(s, n.depth, n.cols);
-    op.slabs = 1;
+    op.partitions = 1;
     op.per_sequence = (rs_product_strides){n.rows * y.row_stride, n.rows * x.row_stride, 0};
     op.counts = uploaded(s, counts, sizeof counts);
     s->device->zero(s->device, rs_matrix_at(&x, n.rows + 3, 0),

@@ -229,25 +229,25 @@ static inline void case_adamw(side *s, sizes n) {
     s->device->adamw(s->device, &op);
 }
 
-/* Two sequences and two slabs: a column layer's forward pass, and its weight's gradient. */
+/* Two sequences and two partitions: a column layer's forward pass, and its weight's gradient. */
 static inline void case_products(side *s, sizes n) {
     uint64_t cols = rs_min(n.cols, 100);
     rs_matrix x = typed(s, 2 * n.rows, n.depth);
     rs_matrix weight = typed(s, 2 * cols, n.depth);
     rs_matrix y = typed(s, 2 * n.rows, 2 * cols);
-    rs_products op = {.sequences = 2, .slabs = 2};
+    rs_products op = {.sequences = 2, .partitions = 2};
     op.c = rs_matrix_cols(rs_matrix_rows(y, 0, n.rows), 0, cols);
     op.a = rs_matrix_rows(x, 0, n.rows);
     op.b = rs_matrix_transposed(rs_matrix_rows(weight, 0, cols));
     op.per_sequence = (rs_product_strides){n.rows * y.row_stride, n.rows * x.row_stride, 0};
-    op.per_slab = (rs_product_strides){cols, 0, cols * weight.row_stride};
+    op.per_partition = (rs_product_strides){cols, 0, cols * weight.row_stride};
     s->device->products(s->device, &op);
 
     y = typed(s, 2 * n.rows, 2 * cols);
     op.a = rs_matrix_transposed(rs_matrix_cols(rs_matrix_rows(y, 0, n.rows), 0, cols));
     op.b = rs_matrix_rows(x, 0, n.rows);
     op.per_sequence = (rs_product_strides){0, n.rows * y.row_stride, n.rows * x.row_stride};
-    op.per_slab = (rs_product_strides){cols * weight.row_stride, cols, 0};
+    op.per_partition = (rs_product_strides){cols * weight.row_stride, cols, 0};
     op.accumulate = true;
     op.c = rs_matrix_rows(wide(s, 2 * cols, n.depth), 0, cols);
     s->device->products(s->device, &op);

@@ -241,12 +241,12 @@ rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_st
     const rs_model *source = &start->source->model;
     rs_arena *arena = start->source->arena;
     rs_host_state host;
-    rs_local_state holding;
+    rs_local_state local;
     RS_TRY(rs_host_state_init(&host, state, model, false, arena, err));
-    RS_TRY(rs_host_state_shards(&holding, &host, arena, err));
+    RS_TRY(rs_host_state_shards(&local, &host, arena, err));
     /* Weights are not read where there are masters: they are the masters, rounded. */
     for (size_t param = 0; param < model->params.count; param++) {
-        char **values = holding.params[param].values;
+        char **values = local.params[param].values;
         if (values[RS_MASTER])
             values[RS_WEIGHT] = NULL;
         size_t stored = rs_map_get(&source->by_name, model->params.items[param].name);
@@ -254,7 +254,7 @@ rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_st
             (stored != RS_NONE && !rs_param_has(&source->params.items[stored], RS_MOMENT1)))
             values[RS_MOMENT1] = values[RS_MOMENT2] = NULL;
     }
-    RS_TRY(rs_local_state_load(bytes_read, &holding, start->source,
+    RS_TRY(rs_local_state_load(bytes_read, &local, start->source,
                                &(rs_resources){.memory = LOAD_MEMORY}, err));
     rs_host_state_upload(&host);
     return RS_OK;

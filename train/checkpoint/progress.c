@@ -9,11 +9,6 @@ static double known(const rs_train_options *options, const double *field) {
     return rs_is_unknown_option(options, field) ? NAN : *field;
 }
 
-static bool knows_rate(const rs_train_options *o) {
-    return !rs_is_unknown_option(o, &o->lr) && !rs_is_unknown_option(o, &o->schedule) &&
-           !rs_is_unknown_option(o, &o->warmup_steps);
-}
-
 /* Without groups, PyTorch's formats are given two, of which norms and biases do not decay. */
 static void put_single_group(rs_json_writer *json, const rs_model *model,
                              const rs_train_options *o) {
@@ -34,7 +29,9 @@ rs_status rs_run_state_make(rs_run_state *out, const rs_clipper *clipper, const 
     rs_json_writer json = {.arena = arena};
     json_object *objects;
     rs_json_begin_object(&json, NULL);
-    if (knows_rate(o)) {
+    bool knows_rate = !rs_is_unknown_option(o, &o->lr) && !rs_is_unknown_option(o, &o->schedule) &&
+                      !rs_is_unknown_option(o, &o->warmup_steps);
+    if (knows_rate) {
         rs_json_begin_object(&json, "scheduler");
         rs_json_put_integer(&json, "last_epoch", rs_schedule_step(at));
         rs_json_put_real(&json, "last_lr", rs_learning_rate(o, rs_schedule_step(at)));

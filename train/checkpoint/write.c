@@ -49,8 +49,8 @@ static bool lacks_tokenizer_file(const rs_save_config *save_config, const char *
                                            "added_tokens.json",
                                            "chat_template.jinja",
                                            "chat_template.json"};
-    RS_EACH (kept, save_config->model_files)
-        if (rs_same(kept->name, name))
+    RS_EACH (file, save_config->model_files)
+        if (rs_same(file->name, name))
             return false;
     for (size_t i = 0; i < RS_COUNT(patterns); i++)
         if (fnmatch(patterns[i], name, FNM_PERIOD) == 0)
@@ -128,8 +128,8 @@ typedef struct save_state {
     const char *path;
     rs_metadata source;
     rs_conversion native;
-    rs_local_state holding;
-    rs_process_group team;
+    rs_local_state local;
+    rs_process_group process_group;
 } save_state;
 
 static rs_status agree(void *group, rs_status own, rs_error *err) {
@@ -159,13 +159,13 @@ static rs_status plan(save_state *s, rs_error *err) {
                        model_file->bytes.size);
     }
 
-    rs_local_state *holding = s->host ? &s->holding : NULL;
-    if (holding)
-        RS_TRY(rs_host_state_shards(holding, s->host, s->arena, err));
-    rs_memory_source(holding, &s->source);
-    s->team = (rs_process_group){
+    rs_local_state *local = s->host ? &s->local : NULL;
+    if (local)
+        RS_TRY(rs_host_state_shards(local, s->host, s->arena, err));
+    rs_memory_source(local, &s->source);
+    s->process_group = (rs_process_group){
         .rank = s->group->rank, .state = s->group, .agree = agree, .broadcast = broadcast};
-    return rs_local_state_plan_save(holding, &s->native, &s->team, s->arena, err);
+    return rs_local_state_plan_save(local, &s->native, &s->process_group, s->arena, err);
 }
 
 static rs_status convert(const char *destination, const save_state *s, rs_arena *scratch,

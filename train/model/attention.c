@@ -24,12 +24,12 @@ typedef struct attention_buffers {
     rs_head_copies copies;
 } attention_buffers;
 
-static bool slabs_share_heads(const projections *p) {
-    return p->inputs[K].slabs < p->inputs[Q].slabs;
+static bool partitions_share_heads(const projections *p) {
+    return p->inputs[K].partitions < p->inputs[Q].partitions;
 }
 
 static bool uses_copies(const rs_frame *f, const projections *p) {
-    return f->state->grain && slabs_share_heads(p);
+    return f->state->grain && partitions_share_heads(p);
 }
 
 static rs_status check_heads(const projections *p, const rs_network *network, rs_error *err) {
@@ -86,7 +86,7 @@ static attention_buffers alloc_buffers(rs_frame *f, const projections *p) {
         m.d_inputs[i] = rs_alloc_activations(f, &f->scratch, i == Q ? q.rows : k.rows);
     m.d_out = rs_alloc_activations(f, &f->scratch, q.rows);
     m.pass = rs_alloc_linear_pass(f, &f->scratch, f->pass->rows);
-    if (slabs_share_heads(p))
+    if (partitions_share_heads(p))
         m.d_x_of_shared = rs_bump_alloc(&f->scratch, RS_F32, f->pass->rows, config->width);
     if (uses_copies(f, p))
         m.copies = rs_head_copies_alloc(f, &m.op);
@@ -120,7 +120,7 @@ static void attend_backward(const rs_frame *f, const projections *p, const atten
     }
     f->device->attention_backward(f->device, m->d_inputs[Q], m->d_inputs[K], m->d_inputs[V],
                                   m->d_out, &m->op);
-    for (int i = K; i <= V && slabs_share_heads(p); i++)
+    for (int i = K; i <= V && partitions_share_heads(p); i++)
         rs_all_reduce_tp(f->state, p->inputs[Q].weight, m->d_inputs[i]);
 }
 
@@ -135,8 +135,8 @@ static void backward(rs_frame *f, const void *parts, rs_matrix d_x, rs_matrix d_
     for (int i = 0; i < INPUTS; i++)
         rs_linear_weight_gradient(&m.pass, &p->inputs[i], m.d_inputs[i], x);
     rs_linear_input_gradient(&m.pass, d_x, p->inputs, m.d_inputs,
-                             slabs_share_heads(p) ? 1 : INPUTS);
-    if (slabs_share_heads(p)) {
+                             partitions_share_heads(p) ? 1 : INPUTS);
+    if (partitions_share_heads(p)) {
         rs_linear_input_gradient(&m.pass, m.d_x_of_shared, p->inputs + K, m.d_inputs + K, 2);
         f->device->add(f->device, d_x, d_x, m.d_x_of_shared, RS_NO_DROPOUT);
     }

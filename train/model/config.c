@@ -241,7 +241,7 @@ rs_status rs_config_check_same(const json_object *a, const json_object *b, rs_er
     return RS_OK;
 }
 
-/* In fp32, as transformers makes it: a model has learnt to live with those roundings. */
+/* In fp32, as transformers makes it: the model was trained with those roundings. */
 static float frequency_of(const rs_rope *rope, uint64_t pair, uint64_t head_size) {
     float plain = 1 / powf((float)rope->theta, (float)(2 * pair) / (float)head_size);
     double unscaled_fraction = 0;

@@ -93,14 +93,14 @@ typedef struct head_memory {
     rs_matrix x;
     rs_matrix logits;
     rs_matrix d_logits;
-    rs_matrix parts; /* (slabs, an rs_softmax_part for each row) */
+    rs_matrix parts; /* (partitions, an rs_softmax_part for each row) */
 } head_memory;
 
 /* The rows of the band that starts at `first`, which are the same on every tensor-parallel rank. In
  * exact mode a band is whole sequences, or a fixed part of one, on every topology. */
 static uint64_t head_band_rows(const rs_frame *f, uint64_t first) {
     const rs_linear *head = f->module->parts;
-    uint64_t parts = f->state->grain ? 1 : head->slabs;
+    uint64_t parts = f->state->grain ? 1 : head->partitions;
     uint64_t row_bytes = rs_divide_up(f->network->config.vocabulary, parts) * sizeof(float);
     uint64_t limit = rs_max(LOGIT_BYTES / row_bytes / 128, 1) * 128;
     uint64_t length = f->network->sequence_length;
@@ -121,7 +121,7 @@ static head_memory head_alloc(const rs_frame *f, rs_bump *bump, uint64_t rows) {
     m.x = rs_bump_alloc(bump, f->state->dtype, rows, weight.cols);
     m.logits = rs_bump_alloc(bump, RS_F32, rows, weight.rows);
     m.d_logits = rs_bump_alloc(bump, f->state->dtype, rows, weight.rows);
-    m.parts = rs_bump_alloc(bump, RS_U8, head->slabs, rows * sizeof(rs_softmax_part));
+    m.parts = rs_bump_alloc(bump, RS_U8, head->partitions, rows * sizeof(rs_softmax_part));
     return m;
 }
 
@@ -131,12 +131,12 @@ static void head_measure(rs_frame *f) {
 
 static void gather_softmax_parts(const rs_frame *f, const head_memory *m, rs_tokens targets) {
     const rs_linear *head = f->module->parts;
-    uint64_t cols = m->logits.cols / head->own_slabs;
-    for (uint64_t slab = 0; slab < head->own_slabs; slab++) {
-        void *parts = rs_matrix_at(&m->parts, head->first_slab + slab, 0);
+    uint64_t cols = m->logits.cols / head->own_partitions;
+    for (uint64_t partition = 0; partition < head->own_partitions; partition++) {
+        void *parts = rs_matrix_at(&m->parts, head->first_partition + partition, 0);
         f->device->softmax_parts(
-            f->device, parts, rs_matrix_cols(m->logits, slab * cols, cols),
-            (rs_tokens){.ids = targets.ids, .first = targets.first + slab * cols});
+            f->device, parts, rs_matrix_cols(m->logits, partition * cols, cols),
+            (rs_tokens){.ids = targets.ids, .first = targets.first + partition * cols});
     }
     if (head->weight->is_split)
         rs_communicate(f->state->grid->tp, RS_ALL_GATHER, m->parts, 0);
@@ -151,7 +151,7 @@ static void head_band(const rs_frame *f, uint64_t first, uint64_t rows) {
     rs_cross_entropy loss = {.logits = m.logits,
                              .targets = targets,
                              .parts = (rs_softmax_part *)m.parts.data,
-                             .part_count = head->slabs,
+                             .part_count = head->partitions,
                              .gradient_scale = f->pass->loss_scale};
 
     device->add(device, m.x, RS_NO_MATRIX, rs_matrix_rows(f->input, first, rows), RS_NO_DROPOUT);

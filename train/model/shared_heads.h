@@ -1,4 +1,4 @@
-/* In exact mode, queries of several slabs may read one key-value head, and may lie on several
+/* In exact mode, queries of several partitions may read one key-value head, and may lie on several
  * ranks. Each query head then gets a copy of its keys and values, and the copies' gradients are
  * added in the order of the heads. */
 #ifndef RS_TRAIN_MODEL_SHARED_HEADS_H

@@ -9,10 +9,10 @@ rs_status rs_linear_partition(rs_linear *linear, const rs_state *state, rs_linea
     const rs_group *tp = state->grid->tp;
     uint64_t ranks = linear->weight->is_split ? tp->size : 1;
     linear->kind = kind;
-    linear->slabs = state->grain ? common_divisor(state->grain, units) : ranks;
-    linear->own_slabs = linear->slabs / ranks;
-    linear->first_slab = ranks > 1 ? tp->rank * linear->own_slabs : 0;
-    if (linear->slabs % ranks != 0)
+    linear->partitions = state->grain ? common_divisor(state->grain, units) : ranks;
+    linear->own_partitions = linear->partitions / ranks;
+    linear->first_partition = ranks > 1 ? tp->rank * linear->own_partitions : 0;
+    if (linear->partitions % ranks != 0)
         return rs_fail(err, RS_EUSAGE,
                        "--exact cannot pad '%s': use a --tp that divides its %" PRIu64 " rows",
                        linear->weight->param->name, units);
@@ -28,13 +28,13 @@ void rs_all_reduce_tp(const rs_state *state, const rs_tensor *tensor, rs_matrix 
 typedef struct batched_operand {
     rs_matrix first;
     uint64_t per_sequence;
-    uint64_t per_slab;
+    uint64_t per_partition;
 } batched_operand;
 
 static batched_operand transposed(batched_operand o) {
     return (batched_operand){.first = rs_matrix_transposed(o.first),
                              .per_sequence = o.per_sequence,
-                             .per_slab = o.per_slab};
+                             .per_partition = o.per_partition};
 }
 
 /* Whether a product must be made sequence by sequence. */
@@ -42,33 +42,33 @@ static bool is_batched(const rs_linear_pass *pass) {
     return pass->state->grain || pass->counts;
 }
 
-/* The operand for a matrix with a row for each token, whose columns are `slabs` slabs. */
-static batched_operand of_tokens(const rs_linear_pass *pass, rs_matrix m, uint64_t slabs) {
+/* The operand for a matrix with a row for each token, whose columns are `partitions` partitions. */
+static batched_operand of_tokens(const rs_linear_pass *pass, rs_matrix m, uint64_t partitions) {
     uint64_t rows = is_batched(pass) ? pass->sequence_length : m.rows;
-    rs_matrix first = rs_matrix_cols(rs_matrix_rows(m, 0, rows), 0, m.cols / slabs);
+    rs_matrix first = rs_matrix_cols(rs_matrix_rows(m, 0, rows), 0, m.cols / partitions);
     return (batched_operand){.first = first,
                              .per_sequence = rows * m.row_stride,
-                             .per_slab = slabs > 1 ? first.cols : 0};
+                             .per_partition = partitions > 1 ? first.cols : 0};
 }
 
 static batched_operand of_inputs(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix m) {
-    return of_tokens(pass, m, linear->kind == RS_ROW_PARALLEL ? linear->own_slabs : 1);
+    return of_tokens(pass, m, linear->kind == RS_ROW_PARALLEL ? linear->own_partitions : 1);
 }
 
 static batched_operand of_outputs(const rs_linear_pass *pass, const rs_linear *linear,
                                   rs_matrix m) {
-    return of_tokens(pass, m, linear->kind == RS_COLUMN_PARALLEL ? linear->own_slabs : 1);
+    return of_tokens(pass, m, linear->kind == RS_COLUMN_PARALLEL ? linear->own_partitions : 1);
 }
 
 /* The operand for the weight or its gradient. */
 static batched_operand of_weight(const rs_linear *linear, rs_matrix m) {
     if (linear->kind == RS_ROW_PARALLEL)
-        return (batched_operand){.first = rs_matrix_cols(m, 0, m.cols / linear->own_slabs),
+        return (batched_operand){.first = rs_matrix_cols(m, 0, m.cols / linear->own_partitions),
                                  .per_sequence = 0,
-                                 .per_slab = m.cols / linear->own_slabs};
-    return (batched_operand){.first = rs_matrix_rows(m, 0, m.rows / linear->own_slabs),
+                                 .per_partition = m.cols / linear->own_partitions};
+    return (batched_operand){.first = rs_matrix_rows(m, 0, m.rows / linear->own_partitions),
                              .per_sequence = 0,
-                             .per_slab = m.rows / linear->own_slabs * m.row_stride};
+                             .per_partition = m.rows / linear->own_partitions * m.row_stride};
 }
 
 static void multiply(const rs_linear_pass *pass, const rs_linear *linear, uint64_t rows,
@@ -79,9 +79,9 @@ static void multiply(const rs_linear_pass *pass, const rs_linear *linear, uint64
         .a = a.first,
         .b = b.first,
         .sequences = rows / pass->sequence_length,
-        .slabs = linear->own_slabs,
+        .partitions = linear->own_partitions,
         .per_sequence = {.c = c.per_sequence, .a = a.per_sequence, .b = b.per_sequence},
-        .per_slab = {.c = c.per_slab, .a = a.per_slab, .b = b.per_slab},
+        .per_partition = {.c = c.per_partition, .a = a.per_partition, .b = b.per_partition},
         .accumulate = accumulate,
         .counts = pass->counts,
     };
@@ -92,20 +92,20 @@ static void multiply(const rs_linear_pass *pass, const rs_linear *linear, uint64
 }
 
 static bool keeps_terms_apart(const rs_linear_pass *pass, const rs_linear *linear) {
-    return pass->state->grain && linear->slabs > 1;
+    return pass->state->grain && linear->partitions > 1;
 }
 
-static rs_matrix term_of(const rs_linear_pass *pass, rs_matrix sum, uint64_t slab) {
-    return rs_dense(pass->terms + slab * sum.rows * sum.cols, RS_F32, sum.rows, sum.cols);
+static rs_matrix term_of(const rs_linear_pass *pass, rs_matrix sum, uint64_t partition) {
+    return rs_dense(pass->terms + partition * sum.rows * sum.cols, RS_F32, sum.rows, sum.cols);
 }
 
-/* Where this rank's slabs put their terms of a sum. */
+/* Where this rank's partitions put their terms of a sum. */
 static batched_operand of_terms(const rs_linear_pass *pass, const rs_linear *linear,
                                 rs_matrix sum) {
     if (!keeps_terms_apart(pass, linear))
         return of_tokens(pass, sum, 1);
-    batched_operand terms = of_tokens(pass, term_of(pass, sum, linear->first_slab), 1);
-    terms.per_slab = sum.rows * sum.cols;
+    batched_operand terms = of_tokens(pass, term_of(pass, sum, linear->first_partition), 1);
+    terms.per_partition = sum.rows * sum.cols;
     return terms;
 }
 
@@ -117,10 +117,10 @@ static void add_up_terms(const rs_linear_pass *pass, const rs_linear *linear, rs
     }
     if (linear->weight->is_split)
         rs_communicate(state->grid->tp, RS_ALL_GATHER,
-                       rs_dense(pass->terms, RS_F32, linear->slabs * sum.rows, sum.cols), 0);
-    for (uint64_t slab = 1; slab < linear->slabs; slab++)
-        state->device->add(state->device, sum, slab == 1 ? term_of(pass, sum, 0) : sum,
-                           term_of(pass, sum, slab), RS_NO_DROPOUT);
+                       rs_dense(pass->terms, RS_F32, linear->partitions * sum.rows, sum.cols), 0);
+    for (uint64_t partition = 1; partition < linear->partitions; partition++)
+        state->device->add(state->device, sum, partition == 1 ? term_of(pass, sum, 0) : sum,
+                           term_of(pass, sum, partition), RS_NO_DROPOUT);
 }
 
 void rs_linear_forward(const rs_linear_pass *pass, rs_matrix y, const rs_linear *linear,

@@ -1,12 +1,12 @@
 /* Linear layers under tensor parallelism. Every matrix product of the model is made here.
  *
  *                 is cut along     forward                  backward
- *   column layer  its outputs      no traffic               d_x is a sum over the slabs
+ *   column layer  its outputs      no traffic               d_x is a sum over partitions
  *   row layer     its inputs       y is a sum over them     no traffic
  *
- * Ordinarily a slab is what one rank holds. In exact mode the grain decides the slabs, and a rank
- * has several: each product is one sequence by one slab, and a sum goes in the slabs' order. What
- * is summed is fp32. */
+ * Ordinarily a partition is what one rank holds. In exact mode the grain decides the partitions,
+ * and a rank has several: each product is one sequence by one partition, and a sum goes in the
+ * partitions' order. What is summed is fp32. */
 #ifndef RS_TRAIN_PARALLEL_LINEAR_H
 #define RS_TRAIN_PARALLEL_LINEAR_H
 
@@ -21,13 +21,13 @@ typedef struct rs_linear {
     rs_tensor *weight; /* (out, in) */
     rs_tensor *bias;   /* or NULL */
     rs_linear_kind kind;
-    uint64_t slabs; /* of the whole layer */
-    uint64_t first_slab;
-    uint64_t own_slabs;
+    uint64_t partitions; /* of the whole layer */
+    uint64_t first_partition;
+    uint64_t own_partitions;
 } rs_linear;
 
-/* Chooses the slabs of a layer whose tensors are set. `units` counts what no slab may divide, such
- * as attention heads. */
+/* Chooses the partitions of a layer whose tensors are set. `units` counts what no partition may
+ * divide, such as attention heads. */
 rs_status rs_linear_partition(rs_linear *linear, const rs_state *state, rs_linear_kind kind,
                               uint64_t units, rs_error *err);
 

@@ -98,7 +98,7 @@ static void sum_over_data_ranks(const rs_state *state, const rs_bucket *bucket) 
 }
 
 /* Transient buckets keep the sharding group busy in every pass. */
-static bool can_start(const rs_state *state, const rs_bucket *bucket) {
+static bool can_reduce_early(const rs_state *state, const rs_bucket *bucket) {
     return state->overlaps && !bucket->is_tied &&
            (bucket->gradients.is_transient || !state->has_transient_buckets);
 }
@@ -112,7 +112,7 @@ void rs_sharding_after_backward(const rs_state *state, const rs_tensor_list *ten
             device->add(device, bucket->gradients.owned, bucket->gradients.owned,
                         place_of_owned(bucket, &bucket->gradients), RS_NO_DROPOUT);
         }
-        bucket->is_started = --bucket->awaited == 0 && can_start(state, bucket);
+        bucket->is_started = --bucket->awaited == 0 && can_reduce_early(state, bucket);
         if (bucket->is_started)
             sum_over_data_ranks(state, bucket);
     }

@@ -172,7 +172,7 @@ static rs_transfer transfer_of(const step_run *run, const rs_op *op) {
 static rs_label exchange_name(const rs_op *ops, size_t count) {
     static const rs_action order[] = {RS_SEND_FORWARD, RS_SEND_BACKWARD, RS_RECEIVE_FORWARD,
                                       RS_RECEIVE_BACKWARD};
-    rs_label name = {""};
+    rs_label name = {0};
     size_t used = 0;
     for (size_t word = 0; word < RS_COUNT(order); word++)
         for (size_t i = 0; i < count; i++)

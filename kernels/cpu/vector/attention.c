@@ -231,9 +231,9 @@ static void weigh_backward(const workspace *w, uint64_t head, uint64_t first, ui
         dot(panel_row(w->d_out, i, w->op->head_size), head_at(w, w->op->out, head, position));
     for (uint64_t key = 0; key < scores.count; key += LANES) {
         floats probabilities = causal_weights(scores, key, position, log_sum);
-        floats kept = mask.threshold > 0 ? mask_factors(mask, key) : splat(1);
-        store(scores, key, probabilities * kept);
-        store(d_scores, key, probabilities * (load(d_scores, key) * kept - expected));
+        floats dropout = mask.threshold > 0 ? mask_factors(mask, key) : splat(1);
+        store(scores, key, probabilities * dropout);
+        store(d_scores, key, probabilities * (load(d_scores, key) * dropout - expected));
     }
 }
 

@@ -40,16 +40,16 @@ typedef struct rs_product_strides {
     uint64_t c, a, b;
 } rs_product_strides;
 
-/* A product c = a b for each sequence and each slab, all of one shape. The bits of each depend only
- * on its values, its shape, its dtypes, its count, and which of a and b are transposed. */
+/* A product c = a b for each sequence and each partition, all of one shape. The bits of each depend
+ * only on its values, its shape, its dtypes, its count, and which of a and b are transposed. */
 typedef struct rs_products {
-    rs_matrix c, a, b; /* of the first sequence and the first slab */
+    rs_matrix c, a, b; /* of the first sequence and the first partition */
     uint64_t sequences;
-    uint64_t slabs;
+    uint64_t partitions;
     /* If per_sequence.c is 0, tokens lie along the depth, and the sequences' products are added to
      * c one after another; c may be RS_FIXED. Otherwise tokens lie along the rows. */
     rs_product_strides per_sequence;
-    rs_product_strides per_slab;
+    rs_product_strides per_partition;
     bool accumulate; /* true if per_sequence.c is 0 */
     /* NULL, or (sequences): in a, all but this many tokens at the start of each sequence are zero.
      * A device may use that to save work. */
