@@ -202,7 +202,7 @@ rs_status rs_state_init(rs_state *state, const rs_model *model, const rs_layout 
     return allocate_optimizer(state, err);
 }
 
-rs_tensor *rs_state_find(const rs_state *state, const char *name) {
+rs_tensor *rs_find_tensor(const rs_state *state, const char *name) {
     size_t index = rs_map_get(&state->by_name, name);
     return index == RS_NONE ? NULL : &state->tensors.items[index];
 }

@@ -93,7 +93,7 @@ rs_status rs_state_allocate(void **out, rs_state *state, rs_purpose purpose, uin
 void rs_state_provide_gradients(const rs_state *state, rs_bucket *bucket);
 void rs_state_release_gradients(const rs_state *state);
 /* NULL if this rank has no part of the parameter. */
-rs_tensor *rs_state_find(const rs_state *state, const char *name);
+rs_tensor *rs_find_tensor(const rs_state *state, const char *name);
 
 /* True on exactly one of the ranks that own the same elements, so that a sum counts them once. */
 bool rs_is_main_replica(const rs_state *state, const rs_tensor *tensor);

@@ -43,7 +43,7 @@ static void test_a_load_can_go_through_pinned_memory(void **state) {
               &s->err);
     assert_ok(rs_start_load(&bytes, &start, &fresh->state, &fresh->model, true, &s->err), &s->err);
     RS_EACH (tensor, fresh->state.tensors) {
-        const rs_tensor *expected = rs_state_find(&saved->state, tensor->param->name);
+        const rs_tensor *expected = rs_find_tensor(&saved->state, tensor->param->name);
         assert_memory_equal(tensor->master, expected->master, tensor->owned * sizeof(float));
         assert_memory_equal(tensor->moment2, expected->moment2, tensor->owned * sizeof(float));
     }

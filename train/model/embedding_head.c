@@ -78,7 +78,7 @@ const rs_module_kind rs_final_norm_module = {
     .bind = norm_bind, .measure = norm_measure, .forward = norm_forward, .backward = norm_backward};
 
 static rs_status head_bind(rs_module *module, const rs_network *network, rs_error *err) {
-    bool is_tied = !rs_state_find(network->state, "lm_head.weight");
+    bool is_tied = !rs_find_tensor(network->state, "lm_head.weight");
     rs_linear *head;
     RS_NEW(head, 1, network->state->arena, err);
     module->parts = head;

@@ -6,7 +6,7 @@ static rs_status bind(rs_tensor **out, rs_module *module, const rs_network *netw
     rs_arena *arena = network->state->arena;
     const char *full_name;
     RS_TRY(rs_arena_printf(&full_name, arena, err, "%s%s.%s", module->prefix, name, suffix));
-    *out = rs_state_find(network->state, full_name);
+    *out = rs_find_tensor(network->state, full_name);
     if (*out)
         RS_PUSH(module->tensors, *out, arena, err);
     return RS_OK;
