@@ -1,11 +1,10 @@
-/* The JSON of PaddleNLP's and PaddleFormers' arguments. A key sets an option, or is known not to
- * change what is trained, or is refused. */
+/* What the trainer makes of PaddleNLP's and PaddleFormers' arguments. A key sets an option, or is
+ * known not to change what is trained, or is refused. */
 #include "options.h"
 
 #include "base/suggestion.h"
-
-#include <fnmatch.h>
-#include <stdio.h>
+#include "checkpoint/job.h"
+#include "paddle/job_file.h"
 
 /* Patterns, with spaces between them. */
 static const char *const ignored_keys[] = {
@@ -101,8 +100,7 @@ static const char *const fixed_keys[][2] = {
     {"split", "*,0,0"},
     {"expert_max_capacity", "4294967296"},
     {"expert_min_capacity", "1"},
-    {"sep_parallel_*", "-1 0 1"},
-    {"context_parallel_*", "-1 0 1"},
+    {RS_KEYS_SEQUENCE_RANKS, "-1 0 1"},
     {"expert_tensor_*", "-1 0 1"},
 };
 
@@ -115,21 +113,9 @@ typedef struct args_reader {
     rs_error *err;
 } args_reader;
 
-static bool matches(const char *patterns, const char *word) {
-    for (const char *at = patterns; at && *at; at += strspn(at, " ")) {
-        rs_label pattern;
-        int length = (int)strcspn(at, " ");
-        snprintf(pattern.text, sizeof pattern.text, "%.*s", length, at);
-        if (fnmatch(pattern.text, word, 0) == 0)
-            return true;
-        at += length;
-    }
-    return false;
-}
-
 static bool matches_any(const char *const *lists, size_t count, const char *word) {
     for (size_t i = 0; i < count; i++)
-        if (matches(lists[i], word))
+        if (rs_keys_match(lists[i], word))
             return true;
     return false;
 }
@@ -137,7 +123,7 @@ static bool matches_any(const char *const *lists, size_t count, const char *word
 /* The option that one of Paddle's keys sets, or NULL. */
 static const rs_option *option_of_key(const char *key) {
     RS_EACH_TRAIN_OPTION (option)
-        if (matches(option->keys, key))
+        if (rs_keys_match(option->keys, key))
             return option;
     return NULL;
 }
@@ -175,24 +161,9 @@ static rs_status take_option(args_reader *r, const rs_option *option, const char
     return rs_train_option_set(r->options, option, text, RS_FROM_ARGS_FILE, r->arena, r->err);
 }
 
-/* The words of these lists choose among ways to communicate. */
-static rs_status take_words(args_reader *r, const char *key, const char *words) {
-    for (const char *at = words; *(at += strspn(at, " ,")); at += strcspn(at, " ,")) {
-        const char *name;
-        RS_TRY(
-            rs_arena_printf(&name, r->arena, r->err, "%s:%.*s", key, (int)strcspn(at, " ,"), at));
-        const rs_option *option = option_of_key(name);
-        if (option)
-            RS_TRY(take_option(r, option, name, RS_LISTED));
-        else
-            list_as_ignored(r, name);
-    }
-    return RS_OK;
-}
-
 static bool is_off(json_object *value) {
     const char *text = json_object_get_string(value);
-    return !text || !*text || matches("false 0 0.0 -1", text) || rs_same(text, "[ ]") ||
+    return !text || !*text || rs_keys_match("false 0 0.0 -1", text) || rs_same(text, "[ ]") ||
            rs_same(text, "{ }");
 }
 
@@ -221,20 +192,23 @@ static rs_status take_argument(args_reader *r, const char *key, json_object *val
     const char *text = json_object_get_string(value);
     if (option)
         return take_option(r, option, key, text);
-    if (rs_ends_with(key, "_parallel_config") && rs_json_string(value))
-        return take_words(r, key, text);
+    if (strstr(key, "_parallel_config:")) { /* its words choose among ways to communicate */
+        list_as_ignored(r, key);
+        return RS_OK;
+    }
     if (rs_same(key, "save_strategy") && rs_same(text, "epoch"))
         return rs_origin_of(r->options, &r->options->save_every) == RS_FROM_FLAG
                    ? RS_OK
                    : rs_fail(r->err, RS_EUNSUPPORTED,
                              "the trainer saves by steps and not by epochs; give --save-every");
     for (size_t i = 0; i < RS_COUNT(fixed_keys); i++)
-        if (matches(fixed_keys[i][0], key))
-            return !text || matches(fixed_keys[i][1], text) ? RS_OK : refuse_key(r, key, text);
+        if (rs_keys_match(fixed_keys[i][0], key))
+            return !text || rs_keys_match(fixed_keys[i][1], text) ? RS_OK
+                                                                  : refuse_key(r, key, text);
     bool is_ignored = matches_any(ignored_keys, RS_COUNT(ignored_keys), key);
     if (is_off(value) && (is_ignored || matches_any(off_keys, RS_COUNT(off_keys), key)))
         return RS_OK;
-    if (!text && matches(CONFIG_KEYS, key))
+    if (!text && rs_keys_match(CONFIG_KEYS, key))
         return RS_OK;
     if (rs_same(key, "fp16"))
         return rs_origin_of(r->options, &r->options->precision) == RS_FROM_FLAG
@@ -248,13 +222,13 @@ static rs_status take_argument(args_reader *r, const char *key, json_object *val
 }
 
 static bool depends_on_others(const char *key) {
-    return rs_same(key, "ignore_load_lr_and_optim") || matches(COSINE_KEYS, key);
+    return rs_same(key, "ignore_load_lr_and_optim") || rs_keys_match(COSINE_KEYS, key);
 }
 
 /* For those keys, once the schedule and the checkpoint to resume are known. */
 static rs_status take_dependent_argument(args_reader *r, const char *key, json_object *value) {
     const rs_train_options *o = r->options;
-    if (!matches(COSINE_KEYS, key)) {
+    if (!rs_keys_match(COSINE_KEYS, key)) {
         if (is_off(value) || !o->resume || o->fresh_optimizer)
             return RS_OK;
         return rs_fail(r->err, RS_EUNSUPPORTED,
@@ -310,11 +284,11 @@ rs_status rs_train_options_read_arguments(rs_train_options *options, rs_arena *a
                                           rs_error *err) {
     args_reader r = {.options = options, .ignored = {.arena = arena}, .arena = arena, .err = err};
     rs_disk *disk;
-    rs_file *file;
+    json_object *file;
     json_object *arguments;
     RS_TRY(rs_disk_new(&disk, &rs_posix_io, arena, err));
-    RS_TRY(rs_file_open(&file, disk, options->args, err));
-    RS_TRY(rs_json_load(&arguments, file, arena, err));
+    RS_TRY(rs_job_load(&file, options->args, disk, arena, err));
+    RS_TRY(rs_paddle_flatten_job(&arguments, file, arena, err));
     RS_JSON_EACH (member, arguments)
         if (!depends_on_others(member.key) && take_argument(&r, member.key, member.value) != RS_OK)
             return rs_wrap(err, "%s: \"%s\"", options->args, member.key);

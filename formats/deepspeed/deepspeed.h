@@ -181,6 +181,8 @@ static inline const char *rs_zero_scheme(int stage) {
     return stage >= 1 && stage <= 3 ? rs_zero_stages[stage - 1].word : NULL;
 }
 
+bool rs_zero_is_job(const rs_job_reader *reader);
+rs_status rs_zero_read_job(rs_job_reader *reader);
 rs_status rs_zero_plan_layout(rs_plan *target, rs_error *err);
 rs_status rs_zero_plan_files(rs_plan *target, rs_error *err);
 

@@ -308,6 +308,8 @@ const rs_format rs_format_deepspeed = {
     .current_step = rs_zero_current_tag,
     .is_saved_over = rs_zero_is_saved_over,
     .read = read_folder,
+    .is_job = rs_zero_is_job,
+    .read_job = rs_zero_read_job,
     .plan_layout = rs_zero_plan_layout,
     .plan_files = rs_zero_plan_files,
 };

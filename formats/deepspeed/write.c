@@ -4,6 +4,8 @@
 
 #include "store/folder.h"
 
+#include <math.h>
+
 #define ALIGNMENT_BYTES 16
 
 /* ---- The source's job. ---- */
@@ -145,24 +147,32 @@ static rs_status choose_scaler(rs_zero_writer *w) {
         w->scaler = rs_json_get(w->plan.job, "loss_scaler");
     if (w->scaler || w->stage < 3)
         return RS_OK;
-    /* Stage 3 needs one, so it gets DeepSpeed's defaults. */
+    /* Stage 3 needs one, so it gets the one that the job's config or DeepSpeed's defaults make. */
+    const json_object *fp16 = rs_json_get(target->request->job.file, "fp16");
+    int64_t hysteresis = integer_in(fp16, "hysteresis", 2);
     json_object *fresh;
     rs_json_writer json = {.arena = w->arena};
     rs_json_begin_object(&json, NULL);
-    rs_json_put_real(&json, "cur_scale", 65536);
+    rs_json_put_real(&json, "cur_scale",
+                     ldexp(1, (int)integer_in(fp16, "initial_scale_power", 16)));
     rs_json_put_integer(&json, "cur_iter", 0);
     rs_json_put_integer(&json, "last_overflow_iter", -1);
     rs_json_put_real(&json, "scale_factor", 2);
-    rs_json_put_integer(&json, "scale_window", 1000);
-    rs_json_put_integer(&json, "min_scale", 1);
-    rs_json_put_integer(&json, "delayed_shift", 2);
-    rs_json_put_integer(&json, "cur_hysteresis", 2);
-    rs_json_put_bool(&json, "consecutive_hysteresis", false);
+    rs_json_put_integer(&json, "scale_window", integer_in(fp16, "loss_scale_window", 1000));
+    rs_json_put_integer(&json, "min_scale", integer_in(fp16, "min_loss_scale", 1));
+    rs_json_put_integer(&json, "delayed_shift", hysteresis);
+    rs_json_put_integer(&json, "cur_hysteresis", hysteresis);
+    rs_json_put_bool(&json, "consecutive_hysteresis",
+                     rs_json_is_true(rs_json_get(fp16, "consecutive_hysteresis")));
     rs_json_put_bool(&json, "raise_error_at_min_scale", true);
     rs_json_put_bool(&json, "dynamic", true);
     rs_json_end_object(&json);
     RS_TRY(rs_json_tree(&fresh, &json, w->err));
     w->scaler = fresh;
+    bool is_dynamic = json_object_get_double(rs_json_get(fp16, "loss_scale")) == 0;
+    const json_object *least = rs_json_get(fp16, "min_loss_scale");
+    if (fp16 && is_dynamic && (!least || integer_in(fp16, "min_loss_scale", -1) >= 0))
+        return RS_OK;
     return rs_plan_lose(target, RS_ZERO_SCALER, w->err,
                         "the job's own loss scaler, for which stage 3 would load DeepSpeed's "
                         "default one unless --like gives a checkpoint of the job");
@@ -187,7 +197,10 @@ static rs_status choose_batch(rs_zero_writer *w) {
                    run->consumed_samples / run->step <= INT32_MAX;
     if (old.global == 0 && is_even)
         old.global = run->consumed_samples / run->step;
-    if (old.global == 0 || w->stage == 0 || w->ranks == w->old_ranks)
+    if (w->stage > 0)
+        RS_TRY(rs_job_adopt_batch(&old.global, &old.micro, w->target, w->ranks, w->err));
+    if (old.global == 0 || w->stage == 0 ||
+        (w->ranks == w->old_ranks && !w->target->request->job.file))
         return RS_OK;
     w->batch = (rs_zero_batch){.global = old.global, .is_indivisible = old.global % w->ranks != 0};
     if (w->batch.is_indivisible)
@@ -403,6 +416,7 @@ rs_status rs_zero_plan_layout(rs_plan *target, rs_error *err) {
     RS_TRY(rs_zero_plan_muon(w));
     target->metadata.layout.scheme = rs_zero_scheme(w->stage);
     choose_settings(w);
+    RS_TRY(rs_zero_follow_job(w));
     RS_TRY(choose_scaler(w));
     RS_TRY(choose_batch(w));
     RS_EACH (group, w->plan.groups)

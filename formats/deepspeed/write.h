@@ -124,4 +124,7 @@ rs_status rs_zero_put_unsharded(rs_zero_file *file, const rs_py *old);
 
 #define RS_ZERO_DEFAULT_SUB_GROUP_SIZE 1000000000
 
+/* job.c: takes the settings that shape the flat buffers from the config of --args, if any. */
+rs_status rs_zero_follow_job(rs_zero_writer *w);
+
 #endif

@@ -2,8 +2,6 @@
  * sharding samples, whatever its files say, so a job with another product loses its place. */
 #include "saved.h"
 
-#define MOST_SAMPLES (INT64_C(1) << 30) /* in a batch */
-
 /* In samples. Zero is unknown. */
 typedef struct batch {
     int64_t global;
@@ -12,7 +10,7 @@ typedef struct batch {
 
 static int64_t count_in(const json_object *value) {
     int64_t count;
-    return rs_json_integer(&count, value) && count > 0 && count <= MOST_SAMPLES ? count : 0;
+    return rs_json_integer(&count, value) && count > 0 && count <= RS_MOST_SAMPLES ? count : 0;
 }
 
 static batch find_batch(const rs_metadata *metadata) {
@@ -27,7 +25,7 @@ static batch find_batch(const rs_metadata *metadata) {
     if (!found.global && run->step > 0 && run->consumed_samples > 0 &&
         run->consumed_samples % run->step == 0)
         found.global = run->consumed_samples / run->step;
-    return found.global <= MOST_SAMPLES ? found : (batch){0};
+    return found.global <= RS_MOST_SAMPLES ? found : (batch){0};
 }
 
 /* The largest micro-batch that needs no more memory than the source's, and leaves enough
@@ -54,11 +52,34 @@ static rs_status check_position(rs_plan *target, int64_t global, rs_error *err) 
                           run->consumed_samples, run->step, global);
 }
 
+/* For a job whose file sets each rank's batch, but not the number of ranks. */
+static rs_status advise_on_ranks(rs_plan *target, int64_t global, rs_error *err) {
+    const rs_job_file *job = &target->request->job;
+    int64_t each = job->micro_batch * job->accumulation;
+    RS_TRY(check_position(target, global, err));
+    if (each > 0 && global % each == 0)
+        return rs_note_action(&target->report.notes, err,
+                              "start %" PRId64 " data rank(s) (dp x sharding): with the batch in "
+                              "%s, only that many keep the run's global batch of %" PRId64,
+                              global / each, job->path, global);
+    if (job->global_batch == global)
+        return RS_OK;
+    return rs_note_action(&target->report.notes, err,
+                          "%s does not keep the run's global batch of %" PRId64
+                          ", from which the Trainer finds its place in the data; give --sharding N "
+                          "for flags that do",
+                          job->path, global);
+}
+
 rs_status rs_flags_keep_batch(rs_flags *flags, rs_error *err) {
     rs_metadata *metadata = &flags->target->metadata;
     const rs_topology *job = &flags->job;
     batch old = find_batch(metadata);
     int64_t ranks = (int64_t)job->sharding * job->dp;
+    if (!flags->target->request->job.leaves_ranks_open)
+        RS_TRY(rs_job_adopt_batch(&old.global, &old.micro, flags->target, ranks, err));
+    else if (old.global)
+        return advise_on_ranks(flags->target, old.global, err);
     if (!old.global)
         return rs_note_action(&flags->target->report.notes, err,
                               "the source does not record its global batch: set per-device batch x "

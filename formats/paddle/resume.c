@@ -55,6 +55,8 @@ static void choose_job(rs_flags *flags) {
         job->dp = job->ep;
     if (!is_hybrid(flags) && !rs_paddle_resumes(target))
         job->sharding = first_of(target->request->topology.sharding, 0, 1);
+    if (target->request->job.leaves_ranks_open)
+        job->sharding = target->request->topology.sharding;
 }
 
 /* ---- Flags. ---- */
@@ -83,6 +85,8 @@ static rs_status add_sharding(rs_flags *flags, bool has_new_names, rs_error *err
     const rs_topology *job = &flags->job;
     const char *degree = rs_degree_names[RS_AXIS_SHARD][has_new_names];
     bool splits = job->strategy == RS_V2;
+    if (job->sharding == 0)
+        return RS_OK;
     if (job->sharding == 1) {
         rs_json_put_string(&flags->implied, "sharding", NULL);
         rs_json_put_integer(&flags->implied, degree, 1);
@@ -170,7 +174,11 @@ rs_status rs_flags_begin(rs_flags *out, rs_plan *target, rs_error *err) {
 
 /* ---- The optimizer's settings, and the files beside the tensors. ---- */
 
-static void add_setting(rs_flags *flags, const char *name, double value) {
+/* The job's file decides, unless --settings has overridden it. */
+static void add_setting(rs_flags *flags, const char *name, double value, rs_setting of_file,
+                        rs_setting asked) {
+    if (of_file.is_given && !asked.is_given)
+        value = of_file.value;
     if (!isnan(value))
         rs_json_put_real(&flags->given, name, value);
 }
@@ -198,13 +206,18 @@ static bool has_own_groups(const rs_run_state *run) {
 static rs_status add_settings(rs_flags *flags, rs_error *err) {
     rs_metadata *metadata = &flags->target->metadata;
     const rs_run_state *run = &metadata->run;
+    const rs_request *request = flags->target->request;
+    const rs_settings *file = &request->job.settings;
+    const rs_settings *asked = &request->settings;
+    if (!run->groups && !request->job.file)
+        return RS_OK;
+    add_setting(flags, "learning_rate", run->learning_rate, file->lr, asked->lr);
+    add_setting(flags, "adam_beta1", run->beta1, file->beta1, asked->beta1);
+    add_setting(flags, "adam_beta2", run->beta2, file->beta2, asked->beta2);
+    add_setting(flags, "adam_epsilon", run->epsilon, file->epsilon, asked->epsilon);
+    add_setting(flags, "weight_decay", run->weight_decay, file->weight_decay, asked->weight_decay);
     if (!run->groups)
         return RS_OK;
-    add_setting(flags, "learning_rate", run->learning_rate);
-    add_setting(flags, "adam_beta1", run->beta1);
-    add_setting(flags, "adam_beta2", run->beta2);
-    add_setting(flags, "adam_epsilon", run->epsilon);
-    add_setting(flags, "weight_decay", run->weight_decay);
     if (has_own_groups(run))
         RS_TRY(rs_note_action(&flags->target->report.notes, err,
                               "give the job an optimizer with the source's %zu parameter group(s), "
@@ -248,7 +261,7 @@ static rs_status plan_signals(rs_flags *flags, rs_error *err) {
         !rs_same(target->source->format, target->metadata.format))
         return RS_OK;
     uint64_t ranks = (uint64_t)first_of(job->tp, saved->job.degrees[RS_AXIS_TP], 1) *
-                     first_of(job->pp, 0, 1) * job->sharding * job->ep;
+                     first_of(job->pp, 0, 1) * first_of(job->sharding, 0, 1) * job->ep;
     for (uint64_t rank = 0; rank < rs_min(ranks, RS_MAX_RANKS); rank++) {
         rs_label name;
         size_t file;

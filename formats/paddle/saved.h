@@ -69,6 +69,10 @@ typedef enum rs_trainer {
     RS_FORMERS_1,
 } rs_trainer;
 
+extern const char *const rs_trainer_dialects[]; /* the usual one of each */
+
+rs_trainer rs_trainer_of_dialect(const char *dialect);
+rs_trainer rs_trainer_of(const rs_metadata *metadata);
 rs_trainer rs_target_trainer(const rs_plan *target);
 /* NULL unless the source is in one of Paddle's formats. */
 const rs_saved *rs_source_saved(const rs_plan *target);
@@ -127,6 +131,11 @@ rs_status rs_paddle_plan_state(rs_plan *target, rs_error *err);
 /* A Trainer counts the steps that fp16 made its optimizer skip, and finds its data by that count.
  * So that count becomes the step, once the beta powers and the scheduler have the optimizer's. */
 rs_status rs_paddle_adopt_loop_step(rs_plan *target, rs_error *err);
+
+/* ---- job_request.c: the hooks for --args. ---- */
+
+bool rs_paddle_is_job(const rs_job_reader *reader);
+rs_status rs_paddle_read_job(rs_job_reader *reader);
 
 /* ---- resume.c: the arguments of the new job. ---- */
 

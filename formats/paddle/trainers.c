@@ -4,16 +4,16 @@
 
 #define FORMERS_VERSION_KEY "paddleformers_version"
 
-static const char *const dialects[] = {
+const char *const rs_trainer_dialects[] = {
     [RS_PADDLENLP] = "paddlenlp",
     [RS_FORMERS_0] = "paddleformers-0.4",
     [RS_FORMERS_1] = "paddleformers",
 };
 
-static rs_trainer trainer_of_dialect(const char *dialect) {
+rs_trainer rs_trainer_of_dialect(const char *dialect) {
     if (rs_starts_with(dialect, "paddleformers-0"))
         return RS_FORMERS_0;
-    return rs_starts_with(dialect, dialects[RS_FORMERS_1]) ? RS_FORMERS_1 : RS_PADDLENLP;
+    return rs_starts_with(dialect, rs_trainer_dialects[RS_FORMERS_1]) ? RS_FORMERS_1 : RS_PADDLENLP;
 }
 
 /* Only PaddleFormers 1.x pickles its state, and only it saves no config. */
@@ -32,16 +32,16 @@ rs_trainer rs_paddle_find_trainer(rs_source *source, bool is_formers) {
     rs_metadata *metadata = source->metadata;
     const char *dialect = rs_json_string(rs_json_get(source->manifest, "dialect"));
     rs_trainer trainer =
-        dialect ? trainer_of_dialect(dialect) : trainer_of_files(metadata, is_formers);
-    dialect = dialect ? dialect : dialects[trainer];
+        dialect ? rs_trainer_of_dialect(dialect) : trainer_of_files(metadata, is_formers);
+    dialect = dialect ? dialect : rs_trainer_dialects[trainer];
     metadata->layout.topology = rs_single_rank;
     metadata->layout.dialect = rs_family_dialect(metadata->model.family, dialect) ? dialect : NULL;
     return trainer;
 }
 
-static rs_trainer trainer_of(const rs_metadata *metadata) {
+rs_trainer rs_trainer_of(const rs_metadata *metadata) {
     const char *dialect = metadata->layout.dialect;
-    return dialect ? trainer_of_dialect(dialect)
+    return dialect ? rs_trainer_of_dialect(dialect)
                    : trainer_of_files(metadata, rs_same(metadata->format, RS_FLEX));
 }
 
@@ -49,7 +49,8 @@ rs_trainer rs_target_trainer(const rs_plan *target) {
     const rs_metadata *metadata = &target->metadata;
     const char *dialect = metadata->layout.dialect;
     dialect = dialect ? dialect : target->request->dialect;
-    rs_trainer trainer = dialect ? trainer_of_dialect(dialect) : trainer_of(target->reference);
+    rs_trainer trainer =
+        dialect ? rs_trainer_of_dialect(dialect) : rs_trainer_of(target->reference);
     return trainer == RS_PADDLENLP && rs_same(metadata->format, RS_FLEX) ? RS_FORMERS_1 : trainer;
 }
 
@@ -59,7 +60,7 @@ const rs_saved *rs_source_saved(const rs_plan *target) {
 
 const rs_saved *rs_saved_by_same_trainer(const rs_plan *target) {
     bool is_same = rs_same(target->source->layout.dialect, target->metadata.layout.dialect) &&
-                   rs_target_trainer(target) == trainer_of(target->source);
+                   rs_target_trainer(target) == rs_trainer_of(target->source);
     return is_same ? rs_source_saved(target) : NULL;
 }
 
@@ -105,7 +106,7 @@ static rs_status plan_fusion(rs_plan *target, rs_error *err) {
             "a job in dialect %s has no choice of fusion for this model; leave out --fuse",
             layout->dialect);
     /* The models of PaddleFormers 1.x have no such settings. */
-    bool is_setting = trainer_of_dialect(layout->dialect) != RS_FORMERS_1;
+    bool is_setting = rs_trainer_of_dialect(layout->dialect) != RS_FORMERS_1;
     layout->variant.fuse_qkv = has_qkv && is_setting;
     layout->variant.fuse_ffn = has_ffn && is_setting;
     return RS_OK;
@@ -134,7 +135,7 @@ static rs_status plan_config(rs_plan *target, rs_error *err) {
     rs_json_begin_object(&json, NULL);
     for (size_t i = 0; i < RS_COUNT(of_the_old_job); i++)
         rs_json_put_string(&json, of_the_old_job[i], NULL);
-    if (rs_target_trainer(target) != trainer_of(target->source)) {
+    if (rs_target_trainer(target) != rs_trainer_of(target->source)) {
         rs_json_put_string(&json, "paddlenlp_version", NULL);
         rs_json_put_string(&json, FORMERS_VERSION_KEY, NULL);
     }

@@ -65,7 +65,10 @@ rs_label rs_metadata_label(const rs_metadata *metadata);
 /* Notes what reading the metadata cannot check. */
 rs_status rs_note_unchecked(rs_command *command, const rs_metadata *metadata);
 
-/* convert.c: plans, writes and reports a conversion of `source` to the command's second path. */
+/* convert.c: with --args, replaces the command's options by a copy that the job's file completes.
+ */
+rs_status rs_command_read_job(rs_command *command, const rs_metadata *source);
+/* Plans, writes and reports a conversion of `source` to the command's second path. */
 rs_status rs_command_write(rs_command *command, const rs_metadata *source);
 
 #endif

@@ -13,15 +13,57 @@ static bool has_suffix(const char *path, const char *suffix) {
     return suffix && rs_ends_with(path, suffix);
 }
 
-/* --to; or else what the destination's name, --like or the source suggests, in that order. */
+/* --to, or else what the destination's name suggests, or else NULL. */
+static const char *named_format(const rs_options *options, const char *destination) {
+    for (const rs_format *const *format = rs_formats; *format && !options->format; format++)
+        if (has_suffix(destination, (*format)->suffix) ||
+            has_suffix(destination, (*format)->other_suffix))
+            return (*format)->name;
+    return options->format;
+}
+
 static rs_status choose_format(rs_conversion *c, const rs_command *command) {
-    const char *name = c->like ? c->like->format : c->source->format;
-    for (const rs_format *const *format = rs_formats; *format; format++)
-        if (has_suffix(c->destination, (*format)->suffix) ||
-            has_suffix(c->destination, (*format)->other_suffix))
-            name = (*format)->name;
-    const char *asked = command->options->format;
-    return rs_format_named(&c->format, asked ? asked : name, command->err);
+    const char *name = named_format(command->options, c->destination);
+    if (!name)
+        name = c->like ? c->like->format : c->source->format;
+    return rs_format_named(&c->format, name, command->err);
+}
+
+rs_status rs_command_read_job(rs_command *command, const rs_metadata *source) {
+    const char *path = command->options->request.job.path;
+    rs_error *err = command->err;
+    rs_options *options;
+    json_object *file;
+    if (!path)
+        return RS_OK;
+    RS_TRY(rs_job_load(&file, path, command->disk, command->arena, err));
+    RS_NEW(options, 1, command->arena, err);
+    *options = *command->options;
+    options->request.job.file = file;
+    const char *asked = named_format(options, command->paths[1]);
+    rs_job_reader reader = {.request = &options->request,
+                            .format = asked,
+                            .source = source,
+                            .has_like = options->like != NULL,
+                            .notes = command->notes,
+                            .arena = command->arena,
+                            .err = err};
+    const rs_format *const *format = rs_formats;
+    while (*format && !((*format)->is_job && (*format)->is_job(&reader)))
+        format++;
+    if (!*format)
+        return rs_fail(err, RS_EUSAGE,
+                       "%s is not the file of a job that --args knows: the arguments of PaddleNLP "
+                       "or PaddleFormers, or a DeepSpeed config",
+                       path);
+    RS_TRY((*format)->read_job(&reader));
+    if (asked && !rs_same(asked, reader.format))
+        return rs_fail(err, RS_EUSAGE,
+                       "the job of %s loads format %s, and not %s; leave out --args or --to", path,
+                       reader.format, asked);
+    options->format = reader.format;
+    command->options = options;
+    return RS_OK;
 }
 
 static rs_status open_like(rs_conversion *c, rs_command *command) {
@@ -205,6 +247,7 @@ static rs_status convert(rs_command *command) {
     if (options.trusts_replicas)
         RS_TRY(rs_note(command->notes, command->err,
                        "of each replica the first copy is taken, unchecked"));
+    RS_TRY(rs_command_read_job(command, source));
     return rs_command_write(command, source);
 }
 

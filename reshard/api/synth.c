@@ -42,6 +42,7 @@ static rs_status synth(rs_command *command) {
     RS_TRY(rs_blank_state(&metadata, command->paths[0], command->options->open.rules_path,
                           command->disk, command->arena, err));
     metadata.provide = provide;
+    RS_TRY(rs_command_read_job(command, &metadata));
     RS_TRY(make_run_state(&metadata, command->options->seed, &command->options->request.settings,
                           err));
     return rs_command_write(command, &metadata);

@@ -3,6 +3,7 @@
 Every source is saved anew: the last bits of Paddle's AdamW depend on the processor.
 """
 
+import json
 import os
 
 import pytest
@@ -89,6 +90,35 @@ def test_flags_keep_the_place_in_the_data(paddle, paddlenlp, tmp_path):
     for each in described, expected:  # one process has -1 for each degree
         each["degrees"] = [max(degree, 1) for degree in each["degrees"]]
     assert described == expected
+
+
+def test_resumes_with_the_file_that_was_given_as_args(paddlenlp, tmp_path):
+    """The file has no load_sharded_model, so the job needs the plain files."""
+    arguments = {
+        "output_dir": "run",
+        "device": "cpu",
+        "report_to": ["none"],
+        "max_steps": 100,
+        "learning_rate": 0.01,
+        "max_grad_norm": 0,
+        "per_device_train_batch_size": 1,
+        "bf16": True,
+        "fp16_opt_level": "O2",
+        "amp_master_grad": 1,
+        "tensor_parallel_degree": 2,
+        "sharding": "stage1",
+        "sharding_parallel_degree": 2,
+        "sharding_parallel_config": "split_param",
+    }
+    file = tmp_path / "job.json"
+    file.write_text(json.dumps(arguments))
+    job = Job(layers=1, tp=2, sharding=2, **V2, plain=True)
+    source = paddlenlp(Job(layers=1), "--batch", 2, "save", out=tmp_path / "source")
+    ours = convert(source, tmp_path / "ours", "--args", file)
+    resumed = paddlenlp(job, "--args", file, "resume", ours, out=tmp_path / "resumed")
+    unbroken = paddlenlp(job, "--args", file, "--steps", 3, "save", out=tmp_path / "unbroken")
+    assert_same_checkpoint(resumed, unbroken)
+    assert load(resumed / "trainer_state.json")["consumed_samples"] == 6
 
 
 def test_resumes_from_before_the_first_step(paddlenlp, tmp_path):

@@ -127,3 +127,15 @@ def test_without_continue_training_the_weights_are_fresh(given, tmp_path):
         _, *flags = given({"max_seq_length": 8, "continue_training": continues})
         run = train(tmp_path / str(continues), *flags, "--model", model)
         assert (run.curve == first.curve) != continues
+
+
+def test_yaml_with_sections(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "trainer_args:\n  max_steps: 2\n  learning_rate: 1e-2\n  save_strategy: no\n"
+        "  lr_scheduler_type: constant\n  sharding: no\ndata_args: {max_seq_len: 8}\n"
+    )
+    run = train(
+        tmp_path / "run", "--model", write_config(tmp_path), "--args", tmp_path / "job.yaml"
+    )
+    assert run.column("lr") == pytest.approx([0.01, 0.01])
+    assert "samples of 8 tokens" in run.said

@@ -4,6 +4,7 @@
 
 #include "checkpoint/encoder.h"
 #include "checkpoint/file_names.h"
+#include "checkpoint/job.h"
 #include "checkpoint/plan.h"
 #include "checkpoint/source.h"
 
@@ -78,6 +79,10 @@ typedef struct rs_format {
     rs_status (*is_saved_over)(bool *out, rs_source *source, rs_error *err);
     /* Fills the source's metadata from headers. A folder is described already. */
     rs_status (*read)(rs_source *source, rs_error *err);
+    /* Optional, both or neither: whether the file of --args is one of its framework's, and what
+     * that file asks for. The second may choose any format of that framework. */
+    bool (*is_job)(const rs_job_reader *reader);
+    rs_status (*read_job)(rs_job_reader *reader);
     /* Optional: refuses a topology that the framework cannot run. */
     rs_status (*check)(const rs_topology *topology, rs_error *err);
     /* Optional: plans the topology, the shards, their flat ranges and the slots, all once. The

@@ -32,6 +32,17 @@ typedef struct rs_settings {
     rs_choice fused; /* whether the job's optimizer has a fused kernel */
 } rs_settings;
 
+/* The new job's own file, from --args, and what it says beside the layout. Zero is unknown. */
+typedef struct rs_job_file {
+    const char *path;
+    const json_object *file;
+    int64_t global_batch;
+    int64_t micro_batch;
+    int64_t accumulation;
+    bool leaves_ranks_open; /* it does not give the number of data ranks, and no file needs it */
+    rs_settings settings;
+} rs_job_file;
+
 /* What the user asked of a target. Zero means "as in the source". Planning never changes it. */
 typedef struct rs_request {
     rs_topology topology; /* its strategy and overlap are the next two fields */
@@ -44,6 +55,7 @@ typedef struct rs_request {
     rs_names drops;       /* lists of the state whose loss is accepted, each with commas */
     rs_settings settings; /* for the optimizer, where the source lacks them */
     rs_given_options format_options;
+    rs_job_file job;
     bool names_format; /* with --to */
     bool is_weights_only;
 } rs_request;
