@@ -158,6 +158,10 @@ rs_status rs_zero_read_module(rs_zero_reader *r);
 /* Refuses stage 3's model files if they are of different steps. */
 rs_status rs_zero_check_model_steps(rs_zero_reader *r);
 
+/* muon.c: ZeRO-3 saves Muon's momentum in the gradients' type, but gives it out and loads it as
+ * fp32. This makes such slots fp32 ones that are stored in that type. */
+void rs_zero_widen_momentum(rs_model *model);
+
 /* optimizer.c: sets `has_masters`. */
 rs_status rs_zero_find_masters(rs_zero_reader *r);
 /* Each reads one kind of optimizer state, with its groups and step. */

@@ -3,6 +3,29 @@
 
 #include "tensor/optimizers.h"
 
+#define MOMENTUM "momentum_buffer"
+
+void rs_zero_widen_momentum(rs_model *model) {
+    int slot = rs_model_find_slot(model, MOMENTUM);
+    for (size_t i = 0; slot >= 0 && i < model->params.count; i++) {
+        rs_slot *momentum = &model->params.items[i].slots[slot];
+        if (momentum->dtype == RS_BF16 || momentum->dtype == RS_F16) {
+            momentum->stored_as = momentum->dtype;
+            momentum->dtype = RS_F32;
+        }
+    }
+}
+
+/* In stage 3 the momentum is stored in the type that the source's files have. */
+static void plan_momentum(rs_plan *target) {
+    rs_model *model = &target->metadata.model;
+    int slot = rs_model_find_slot(model, MOMENTUM);
+    for (size_t i = 0; slot >= 0 && i < model->params.count; i++)
+        model->params.items[i].slots[slot].stored_as =
+            target->source->model.params.items[i].slots[slot].stored_as;
+    rs_zero_widen_momentum(model);
+}
+
 typedef struct matrix {
     const rs_shape *shape;
     size_t shard;
@@ -60,6 +83,8 @@ rs_status rs_zero_plan_muon(rs_zero_writer *w) {
                        "its model under zero.Init, and %s does not tell. Give a checkpoint of the "
                        "job as --like",
                        w->target->reference->path);
+    if (w->stage == 3)
+        plan_momentum(w->target);
     RS_EACH (group, w->plan.groups) {
         if (!w->plan.job)
             RS_TRY(check_members(w, group));

@@ -2,6 +2,7 @@
 #include "deepspeed.h"
 
 #include "store/folder.h"
+#include "tensor/optimizers.h"
 
 /* ---- What rank 0's state says of the job. ---- */
 
@@ -471,6 +472,8 @@ rs_status rs_zero_find_masters(rs_zero_reader *r) {
 rs_status rs_zero_read_partitions(rs_zero_reader *r) {
     for (int rank = 0; rank < r->ranks; rank++)
         RS_TRY_IN_SCRATCH(header, read_rank(r, rank, &header));
+    if (r->is_stage3 && !r->skips_optimizer && rs_run_has_optimizer(&r->metadata->run, RS_MUON))
+        rs_zero_widen_momentum(&r->metadata->model);
     /* If the optimizer counts no steps, as SGD and Lion do not, only the model files can show ranks
      * of two saves. */
     bool has_step = r->step != RS_UNKNOWN || r->masters_step != RS_UNKNOWN;

@@ -91,8 +91,8 @@ static rs_status put_partition(rs_zero_file *file, const rs_zero_buffer_plan *bu
     rs_shape shape = w->stage == 0 ? w->plan.shapes[buffer->members.items[0].shard]
                                    : (rs_shape){.ndim = 1, .dims = {length}};
     uint64_t start = 0;
-    RS_TRY(
-        rs_torch_put_tensor(&file->out, first_param(w, buffer)->slots[slot].dtype, &shape, w->err));
+    rs_dtype dtype = rs_slot_stored_dtype(&first_param(w, buffer)->slots[slot]);
+    RS_TRY(rs_torch_put_tensor(&file->out, dtype, &shape, w->err));
     RS_EACH (member, buffer->members) {
         rs_zero_range range = rs_zero_member_range(w, buffer, member, start, file->rank);
         if (range.count > 0)

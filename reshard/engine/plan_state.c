@@ -13,6 +13,7 @@ rs_status rs_plan_optional_slots(rs_plan *target, rs_error *err) {
         target->metadata.run.parameter_steps = NULL;
     RS_EACH (param, model->params) {
         for (int slot = RS_MOMENT1; slot < model->slot_count; slot++) {
+            param->slots[slot].stored_as = RS_NO_DTYPE; /* which is the source's affair */
             if (param->slots[slot].is_average && !keeps_ema) {
                 param->slots[slot] = (rs_slot){0};
                 averages++;

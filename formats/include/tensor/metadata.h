@@ -179,7 +179,7 @@ static inline rs_grain *rs_metadata_grain(const rs_metadata *metadata, size_t pa
 
 static inline rs_dtype rs_extent_dtype(const rs_metadata *metadata, const rs_extent *extent) {
     const rs_shard *shard = &metadata->layout.shards.items[extent->shard];
-    return rs_shard_param(shard, &metadata->model)->slots[extent->slot].dtype;
+    return rs_slot_stored_dtype(&rs_shard_param(shard, &metadata->model)->slots[extent->slot]);
 }
 
 static inline uint64_t rs_extent_bytes(const rs_metadata *metadata, const rs_extent *extent) {

@@ -23,6 +23,9 @@ enum {
 
 typedef struct rs_slot {
     rs_dtype dtype; /* RS_NO_DTYPE if the parameter lacks this slot */
+    /* A narrower type that the files have it in, where the framework widens it as it loads; else
+     * RS_NO_DTYPE. */
+    rs_dtype stored_as;
     /* The stored slot that gives this one its values, through a cast if the types differ. In a
      * source that is the slot itself, or the master for a weight that the format omits. In a
      * target it is a slot of the source. */
@@ -83,6 +86,10 @@ static inline bool rs_param_has(const rs_param *param, int slot) {
 
 static inline bool rs_param_has_tensor(const rs_param *param, int slot) {
     return rs_param_has(param, slot) && !param->slots[slot].is_scalar;
+}
+
+static inline rs_dtype rs_slot_stored_dtype(const rs_slot *slot) {
+    return slot->stored_as != RS_NO_DTYPE ? slot->stored_as : slot->dtype;
 }
 
 /* For a slot that is no scalar. */
