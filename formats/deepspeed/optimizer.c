@@ -147,6 +147,8 @@ static rs_status read_steps(rs_zero_reader *r, const rs_torch_archive *archive, 
         for (size_t j = 0; is_first_file && j < rs_py_length(numbers); j++)
             RS_TRY(add_steps(&steps, r, rs_py_at(numbers, j), step));
     }
+    if (highest && is_first_file && has_muon(groups))
+        rs_json_put_bool(&r->own, "integer_steps", !rs_torch_is_tensor(highest));
     if (highest)
         RS_TRY(rs_torch_agree_on_step(&r->step, trusts_replicas, archive, highest, r->err));
     return is_first_file ? rs_torch_adopt_steps(&most, r->metadata, &steps, trusts_replicas, r->err)

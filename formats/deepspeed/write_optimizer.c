@@ -122,8 +122,22 @@ static const char *tensor_key(const rs_zero_writer *w, const rs_zero_buffer_plan
     return first->slots[slot].is_scalar ? NULL : key;
 }
 
-/* An int for the step suits both torch's optimizers and DeepSpeed's. A repeated entry gets one
- * too: copies of a step tensor would share its storage, which each sub-group adds to in place. */
+/* An int suits DeepSpeed's optimizers, and torch's make a tensor of it as they load. The Adam
+ * inside Muon is not loaded itself, so it needs the type that its job has. */
+static rs_status put_step(rs_zero_file *file, const rs_zero_buffer_plan *buffer) {
+    const rs_zero_writer *w = file->w;
+    if (!w->has_muon || rs_json_is_true(rs_json_get(w->plan.job, "integer_steps"))) {
+        rs_pickle_key_integer(&file->out.pickle, "step", buffer_step(w, buffer));
+        return RS_OK;
+    }
+    uint64_t bits = 0;
+    memcpy(&bits, &(float){(float)buffer_step(w, buffer)}, sizeof(float));
+    rs_pickle_string(&file->out.pickle, "step");
+    return rs_torch_put_scalar(&file->out, RS_F32, bits, w->err);
+}
+
+/* A repeated entry gets a new step: copies of a step tensor would share its storage, which each
+ * sub-group adds to in place. */
 static rs_status put_buffer_state(rs_zero_file *file, const rs_zero_buffer_plan *buffer,
                                   const rs_py *old, bool is_repeated) {
     const rs_zero_writer *w = file->w;
@@ -133,11 +147,11 @@ static rs_status put_buffer_state(rs_zero_file *file, const rs_zero_buffer_plan 
         is_counted |= rs_torch_is_counted(tensor_key(w, buffer, slot));
     RS_TRY(rs_zero_open(file, old));
     if (!old && is_counted)
-        rs_pickle_key_integer(&file->out.pickle, "step", buffer_step(w, buffer));
+        RS_TRY(put_step(file, buffer));
     for (size_t i = 0; i < rs_py_length(old); i++) {
         const char *key = rs_py_string(rs_py_key_at(old, i));
         if (is_repeated && rs_same(key, "step")) {
-            rs_pickle_key_integer(&file->out.pickle, key, buffer_step(w, buffer));
+            RS_TRY(put_step(file, buffer));
             continue;
         }
         int slot = -1;

@@ -2,6 +2,7 @@
 #include "command.h"
 
 #include "checkpoint/losses.h"
+#include "tensor/optimizers.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -95,6 +96,20 @@ static rs_status pair_weights(diff_state *d, rs_region region) {
     return RS_OK;
 }
 
+/* A run's step is compared once, so this is only for a parameter that has its own on a side. */
+static rs_status compare_steps(diff_state *d, size_t index) {
+    const char *name = d->a->model.params.items[index].name;
+    int64_t a = rs_run_parameter_step(&d->a->run, name, rs_run_optimizer_step(&d->a->run));
+    int64_t b = rs_run_parameter_step(&d->b->run, name, rs_run_optimizer_step(&d->b->run));
+    bool is_own = rs_json_get(d->a->run.parameter_steps, name) ||
+                  rs_json_get(d->b->run.parameter_steps, name);
+    if (!is_own || a == b || a == RS_UNKNOWN || b == RS_UNKNOWN)
+        return RS_OK;
+    char problem[64];
+    snprintf(problem, sizeof problem, "%" PRId64 " in A, %" PRId64 " in B", a, b);
+    return add_problem(d, index, name, "step", problem);
+}
+
 static rs_status pair_optimizer(diff_state *d, rs_region region) {
     const rs_model *a = &d->a->model;
     const rs_model *b = &d->b->model;
@@ -108,7 +123,7 @@ static rs_status pair_optimizer(diff_state *d, rs_region region) {
          region.other_slot++)
         if (rs_model_find_slot(a, b->slot_names[region.other_slot]) < 0)
             RS_TRY(pair_slots(d, region, 0, b->slot_names[region.other_slot]));
-    return RS_OK;
+    return compare_steps(d, region.param);
 }
 
 static const char *absence(const rs_model *other, const char *name, bool is_in_a) {
@@ -286,7 +301,9 @@ static void report(diff_state *d) {
         rs_say(command, "  only one records a step, so the step is not compared");
     for (int side = 0; side < 2 && compares_steps; side++)
         RS_EACH (state, (side ? d->b : d->a)->extra_states)
-            rs_say_wrapped(command, "  not compared: ", "%s of %c", state->what, "AB"[side]);
+            if (!rs_same(state->name, RS_STATE_STEP_COUNTS) ||
+                !(side ? d->b : d->a)->run.parameter_steps)
+                rs_say_wrapped(command, "  not compared: ", "%s of %c", state->what, "AB"[side]);
     RS_SORT(d->findings, by_order);
     rs_json_begin_array(&command->json, "differences");
     for (size_t i = 0; i < d->findings.count; i++)

@@ -3,6 +3,7 @@
 
 #include "family/adapters.h"
 #include "page/page.h"
+#include "tensor/optimizers.h"
 
 static uint64_t slot_bytes(const rs_param *param, int slot) {
     uint64_t elements =
@@ -78,6 +79,19 @@ static void say_family(rs_command *command, const rs_metadata *metadata) {
            rs_text_string(&switches));
 }
 
+/* Adam goes without saying, unless the run has another optimizer too. */
+static void say_optimizers(rs_command *command, const rs_run_state *run) {
+    rs_text kinds = {.arena = command->arena};
+    for (size_t i = 0; i < rs_json_length(run->optimizers); i++) {
+        const char *kind = rs_json_string(rs_json_get(rs_json_at(run->optimizers, i), "kind"));
+        if (kind && !strstr(rs_text_string(&kinds), kind))
+            rs_text_printf(&kinds, "%s%s", kinds.size ? ", " : "", kind);
+    }
+    command->report->text.failed |= kinds.failed;
+    if (kinds.size > 0 && !rs_same(rs_text_string(&kinds), RS_ADAM))
+        rs_say(command, "  %-11s %s", "optimizers", rs_text_string(&kinds));
+}
+
 static void report_summary(rs_command *command, const rs_metadata *metadata) {
     const rs_model *model = &metadata->model;
     const rs_variant *variant = &metadata->layout.variant;
@@ -105,6 +119,7 @@ static void report_summary(rs_command *command, const rs_metadata *metadata) {
     say_family(command, metadata);
     if (metadata->run.step != RS_UNKNOWN)
         rs_say(command, "  %-11s %" PRId64, "step", metadata->run.step);
+    say_optimizers(command, &metadata->run);
     rs_say(command, "  %-11s %" PRIu64 " in %zu tensors", "parameters", elements, count);
     rs_say(command, "  %-11s %zu, %s", "files", metadata->files.count, rs_bytes_label(bytes).text);
 }
