@@ -23,8 +23,10 @@ bool rs_job_resumes(const rs_job_reader *r) {
 
 static rs_status refuse_value(const rs_job_reader *r, const char *key, const json_object *value,
                               const char *expected) {
-    return rs_fail(r->err, RS_EUSAGE, "%s: \"%s\" is %.80s; give %s", r->request->job.path, key,
-                   json_object_to_json_string((json_object *)value), expected);
+    return rs_fail(
+        r->err, RS_EUSAGE, "%s: \"%s\" is %.80s; give %s", r->request->job.path, key,
+        json_object_to_json_string_ext((json_object *)value, JSON_C_TO_STRING_NOSLASHESCAPE),
+        expected);
 }
 
 rs_status rs_job_count(int64_t *out, const rs_job_reader *r, const char *key,

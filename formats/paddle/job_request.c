@@ -13,7 +13,9 @@
     "use_expert_parallel fuse_attention_* fine_tuning trainer_args"
 #define COMMON_KEYS "per_device_train_batch_size learning_rate max_steps output_dir bf16"
 /* Of a model's config, and of jobs that run on PyTorch. */
-#define FOREIGN_KEYS "architectures vocab_size deepspeed fsdp finetuning_type"
+#define FOREIGN_KEYS                                                                               \
+    "architectures vocab_size deepspeed fsdp finetuning_type zero_optimization train_batch_size "  \
+    "train_micro_batch_size_per_gpu"
 
 #define FORMERS_KEYS                                                                               \
     "*_checkpoint_format fine_tuning compute_type train_dataset_type convert_from_hf"

@@ -135,7 +135,7 @@ rs_status rs_paddle_adopt_loop_step(rs_plan *target, rs_error *err);
 /* ---- job_request.c: the hooks for --args. ---- */
 
 bool rs_paddle_is_job(const rs_job_reader *reader);
-rs_status rs_paddle_read_job(rs_job_reader *reader);
+rs_status rs_paddle_read_job(rs_job_reader *base);
 
 /* ---- resume.c: the arguments of the new job. ---- */
 

@@ -170,6 +170,7 @@ def test_a_deepspeed_config_gives_ranks_and_missing_settings(tmp_path, job):
         "train_batch_size": 12,
         "train_micro_batch_size_per_gpu": 2,
         "gradient_accumulation_steps": 2,
+        "bf16": {"enabled": True},  # a key of Paddle's too
         "zero_optimization": {"stage": 3},
         "optimizer": {"type": "AdamW", "params": params},
     }

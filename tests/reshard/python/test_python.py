@@ -213,3 +213,10 @@ reshard.convert({str(SOURCE)!r}, {str(tmp_path / "out")!r})
     )
     assert result.returncode == -signal.SIGINT, result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_convert_takes_a_jobs_file(reshard, tmp_path):
+    (tmp_path / "job.yaml").write_text("tensor_parallel_degree: 2\n")
+    reshard.convert(SOURCE, tmp_path / "out", args=tmp_path / "job.yaml")
+    topology = program.report("inspect", tmp_path / "out")["topology"]
+    assert (topology["tp"], topology["sharding"]) == (2, 1)
