@@ -66,7 +66,10 @@ static bool can_hold(const rs_plan *target, const rs_extra_state *state) {
         return false;
     if (rs_format_can(target->format, RS_HOLDS_ANY_STATE))
         return state->is_portable;
-    return lists(state->format, target->metadata.format) && has_its_ranks(target, state);
+    const char *subformat = target->metadata.subformat;
+    return (lists(state->format, target->metadata.format) ||
+            (subformat && lists(state->format, subformat))) &&
+           has_its_ranks(target, state);
 }
 
 bool rs_plan_keeps(const rs_plan *target, const char *name) {

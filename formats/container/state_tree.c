@@ -5,7 +5,6 @@
 #include "container/shard_set.h"
 
 /* A pickle's values can be shared or contain themselves, so a small file can spell a vast tree. */
-#define DEEPEST_PATH 16
 #define MOST_VISITS (UINT64_C(1) << 25)
 #define MOST_ENTRIES (UINT64_C(1) << 19)
 #define MOST_KEY_BYTES (128 * RS_MIB)
@@ -27,7 +26,7 @@ typedef struct flattener {
     rs_state_tree *tree;
     const rs_torch_archive *archive; /* NULL for safetensors */
     bool (*is_wanted)(const char *key);
-    rs_py *path[DEEPEST_PATH]; /* strings and integers */
+    rs_py *path[RS_DEEPEST_PATH]; /* strings and integers */
     size_t depth;
     uint64_t visits;
     uint64_t key_bytes;
@@ -83,7 +82,7 @@ static bool has_plain_keys(const rs_py *container) {
 }
 
 static bool holds_state(flattener *f, const rs_py *value, size_t depth) {
-    if (depth >= DEEPEST_PATH || ++f->visits > MOST_VISITS)
+    if (depth >= RS_DEEPEST_PATH || ++f->visits > MOST_VISITS)
         return false;
     for (size_t i = 0; i < rs_py_length(value); i++)
         if (rs_torch_is_tensor(rs_py_at(value, i)) ||

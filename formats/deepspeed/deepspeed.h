@@ -3,7 +3,7 @@
 #define RS_DEEPSPEED_DEEPSPEED_H
 
 #include "container/step_folder.h"
-#include "container/torch_module.h"
+#include "container/tools.h"
 
 #include <stdio.h>
 

@@ -265,6 +265,8 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(rs_zero_enter_tag(&r, source));
     RS_TRY(load_model_file(&r));
     RS_TRY(rs_zero_check_tag(&r));
+    if (rs_py_get(r.model.root, RS_LIGHTNING_VERSION))
+        RS_TRY(rs_source_adopt_outer_config(source, err));
     RS_TRY(rs_zero_find_masters(&r));
     RS_TRY(rs_zero_read_module(&r));
     RS_TRY(read_optimizer(&r));
@@ -274,7 +276,10 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     metadata->layout.scheme = rs_zero_scheme(r.stage);
     RS_TRY(check_excluded(&r));
     RS_TRY(finish_run(&r));
-    return rs_zero_keep_tree(&r);
+    RS_TRY(rs_zero_keep_tree(&r));
+    if (rs_py_get(r.model.root, RS_LIGHTNING_VERSION))
+        return rs_lightning_read(source, &r.model, rs_zero_is_client_key, "deepspeed,", err);
+    return rs_trainer_read(source, "deepspeed,", scratch, err);
 }
 
 static rs_status read_folder(rs_source *source, rs_error *err) {

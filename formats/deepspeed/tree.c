@@ -210,7 +210,7 @@ static rs_status declare_client_state(rs_zero_reader *r, bool is_portable) {
             rs_text_printf(&keys, "%s%s", keys.size ? ", " : "",
                            key_at(root, i) ? key_at(root, i) : "?");
     RS_TRY(rs_text_check(&keys, r->err));
-    if (keys.size > 0)
+    if (keys.size > 0 && !rs_py_get(root, RS_LIGHTNING_VERSION)) /* which declares its own */
         RS_TRY(rs_metadata_declare(r->metadata, state, r->err,
                                    "the training script's client_state (%.200s)", keys.bytes));
     if (!r->rank_key)
@@ -226,9 +226,14 @@ static rs_status declare_engine_state(rs_zero_reader *r, bool is_portable) {
     rs_extra_state state = {.format = "deepspeed", .is_portable = is_portable};
     for (size_t i = 0; i < RS_COUNT(engine_states); i++) {
         state.name = engine_states[i].state;
-        if (!rs_py_is_none(rs_py_get(r->model.root, engine_states[i].key)))
+        const rs_py *value = rs_py_get(r->model.root, engine_states[i].key);
+        state.format = rs_schedule_is_position(value, r->metadata->run.step)
+                           ? "deepspeed," RS_SCHEDULE_MAKERS
+                           : "deepspeed";
+        if (!rs_py_is_none(value))
             RS_TRY(rs_metadata_declare(r->metadata, state, r->err, "%s", engine_states[i].what));
     }
+    state.format = "deepspeed";
     state.name = RS_ZERO_SCALER;
     if (r->has_scaler)
         RS_TRY(rs_metadata_declare(r->metadata, state, r->err, "DeepSpeed's dynamic loss scale"));

@@ -37,6 +37,22 @@ static rs_status find_source_job(rs_zero_writer *w) {
     return RS_OK;
 }
 
+/* The target is for the tool of --like, or else for the source's. Each tool needs its own tag. */
+static rs_status choose_tool(rs_zero_writer *w) {
+    rs_plan *target = w->target;
+    const rs_tool *old;
+    if (target->drops_training)
+        return RS_OK;
+    RS_TRY(rs_tool_find(&old, target->source, target->scratch, w->err));
+    RS_TRY(rs_tool_find(&w->tool, target->reference, target->scratch, w->err));
+    if (!w->tool)
+        return RS_OK;
+    w->changes_tool = old != w->tool;
+    w->tag = w->changes_tool || !w->tag ? w->tool->zero_tag : w->tag;
+    target->metadata.subformat = w->tool->name;
+    return RS_OK;
+}
+
 /* Widens state from elsewhere to fp32. The state of the same job keeps its types, and its settings
  * are copied from the tree, so they need not be plain data. */
 static rs_status plan_slots(rs_zero_writer *w) {
@@ -377,13 +393,21 @@ static rs_status say_how_to_load(const rs_zero_writer *w) {
     bool has_schedule = rs_json_get(rs_json_get(w->plan.own, "model_file"), "lr_scheduler") ||
                         (!rs_py_is_none(rs_py_get(w->model, "lr_scheduler")) &&
                          rs_plan_keeps(w->target, RS_ZERO_SCHEDULER));
-    rs_text_printf(text, "engine.load_checkpoint(");
-    rs_json_put_string(&(rs_json_writer){.text = text}, NULL, metadata->path);
+    bool is_for_tool = w->tool && w->buffers.count > 0;
+    if (is_for_tool) {
+        rs_tool_say_resume(w->tool, w->target);
+    } else {
+        rs_text_printf(text, "engine.load_checkpoint(");
+        rs_json_put_string(&(rs_json_writer){.text = text}, NULL, metadata->path);
+    }
     if (w->buffers.count == 0) {
         rs_text_printf(text, ", load_module_only=True)  # below ZeRO stage 3");
         return RS_OK;
     }
-    rs_text_printf(text, "%s)  # on ", has_schedule ? "" : ", load_lr_scheduler_states=False");
+    rs_text_printf(text, "%s  # on ",
+                   is_for_tool    ? ""
+                   : has_schedule ? ")"
+                                  : ", load_lr_scheduler_states=False)");
     if (w->stage == 0)
         rs_text_printf(text, "any ranks, with ");
     else
@@ -405,6 +429,7 @@ rs_status rs_zero_plan_layout(rs_plan *target, rs_error *err) {
     *w = (rs_zero_writer){.target = target, .arena = target->metadata.arena, .err = err};
     target->format_state = w;
     RS_TRY(find_source_job(w));
+    RS_TRY(choose_tool(w));
     RS_TRY(rs_plan_topology(target, false, err));
     RS_TRY(choose_stage(w));
     RS_TRY(rs_plan_shards(target, err));
@@ -436,6 +461,8 @@ rs_status rs_zero_plan_files(rs_plan *target, rs_error *err) {
     for (int rank = 0; rank < w->ranks && w->stage > 0; rank++)
         RS_TRY_IN_SCRATCH(scratch, plan_optimizer_file(w, rank, &scratch));
     RS_TRY(rs_plan_text_file(target, RS_ZERO_POINTER, w->tag, err));
+    if (w->tool && w->tool->plan_files && w->buffers.count > 0)
+        RS_TRY(w->tool->plan_files(target, &w->plan, err));
     RS_TRY(say_how_to_load(w));
     RS_TRY(rs_zero_note_unlisted(w));
     RS_TRY(rs_plan_config(target, NULL, err));

@@ -43,6 +43,8 @@ typedef struct rs_zero_writer {
     int64_t global_steps;
     rs_zero_batch batch;
     const char *tag;
+    const rs_tool *tool; /* that will resume from the target, or NULL */
+    bool changes_tool;   /* so the tree's tag and client state are another job's */
     RS_ARRAY(rs_zero_buffer_plan) buffers;
     rs_arena *arena;
     rs_error *err;

@@ -252,6 +252,22 @@ static rs_zero_change keep_state(const rs_zero_writer *w, const char *name) {
     return rs_plan_keeps(w->target, name) ? RS_ZERO_KEEP : RS_ZERO_UPDATE;
 }
 
+/* A Trainer's job may have given its schedule to DeepSpeed, whose loader then needs one. */
+static bool makes_schedule(const rs_zero_writer *w) {
+    bool is_kept = !rs_py_is_none(rs_py_get(w->model, "lr_scheduler")) &&
+                   rs_plan_keeps(w->target, RS_ZERO_SCHEDULER);
+    const rs_metadata *job = w->target->reference;
+    bool is_in_file =
+        rs_same(job->format, "deepspeed") && rs_metadata_attachment(job, "scheduler.pt");
+    return w->tool == &rs_tool_trainer && !is_kept && !is_in_file &&
+           (!w->tree || job != w->target->source);
+}
+
+static rs_status put_schedule(rs_zero_file *file, const rs_py *old) {
+    (void)old;
+    return rs_schedule_put(&file->out.pickle, file->w->target, &file->w->plan, true, file->err);
+}
+
 static rs_status put_engine_entries(rs_zero_file *file, const json_object *recorded) {
     const rs_zero_writer *w = file->w;
     const rs_py *old = w->model;
@@ -280,7 +296,9 @@ static rs_status put_engine_entries(rs_zero_file *file, const json_object *recor
          .change = has_fragments ? RS_ZERO_SET : if_there,
          .put = has_fragments ? put_fragments : NULL},
         {.key = "lr_scheduler",
-         .change = old                                     ? keep_state(w, RS_ZERO_SCHEDULER)
+         .put = makes_schedule(w) ? put_schedule : NULL,
+         .change = makes_schedule(w)                       ? RS_ZERO_SET
+                   : old                                   ? keep_state(w, RS_ZERO_SCHEDULER)
                    : rs_json_get(recorded, "lr_scheduler") ? RS_ZERO_KEEP
                                                            : RS_ZERO_ADD},
         {.key = "random_ltd", .change = keep_state(w, RS_ZERO_SCHEDULER)},
@@ -313,7 +331,12 @@ static rs_status put_engine_entries(rs_zero_file *file, const json_object *recor
 static rs_status put_client_state(rs_zero_file *file) {
     const rs_zero_writer *w = file->w;
     const rs_torch_archive *source = file->source;
-    if (!w->tree || !rs_plan_keeps(w->target, RS_ZERO_CLIENT_STATE))
+    bool is_lightnings = rs_py_get(w->model, RS_LIGHTNING_VERSION);
+    if (w->tool && w->tool->put_entries &&
+        (!is_lightnings || !rs_plan_keeps(w->target, RS_ZERO_CLIENT_STATE)))
+        RS_TRY(w->tool->put_entries(&file->out, &w->plan, file->err));
+    if (!w->tree || !rs_plan_keeps(w->target, RS_ZERO_CLIENT_STATE) ||
+        (is_lightnings && w->changes_tool))
         return RS_OK;
     if (rs_plan_keeps(w->target, RS_ZERO_RANK_STATE))
         file->source = &w->tree->models.items[file->rank % w->tree->models.count];
@@ -333,7 +356,8 @@ rs_status rs_zero_fill_model_file(const rs_zero_writer *w, size_t index, int ran
     RS_TRY(put_client_state(&file));
     RS_JSON_EACH (member, recorded) {
         if (!member.value || rs_same(member.key, "ds_config") ||
-            rs_same(member.key, "buffer_names"))
+            rs_same(member.key, "buffer_names") ||
+            (rs_same(member.key, "lr_scheduler") && makes_schedule(w)))
             continue;
         rs_pickle_string(&file.out.pickle, member.key);
         RS_TRY(rs_pickle_json(&file.out.pickle, member.value, w->err));

@@ -6,17 +6,24 @@ static bool probe(const rs_source *source) {
     RS_EACH (name, source->names)
         if (rs_starts_with(*name, "__") && rs_ends_with(*name, ".distcp"))
             return true;
-    return rs_source_has(source, RS_DCP_METADATA) || rs_source_has(source, RS_DCP_MODEL_FOLDER);
+    const rs_profile *profile;
+    return rs_source_has(source, RS_DCP_METADATA) ||
+           (rs_profile_find(&profile, source, RS_DCP_FORMAT, NULL, source->probe_failure) ==
+                RS_OK &&
+            profile->parts[0].name);
 }
 
 /* PyTorch pickles its metadata in frames, of protocol 4 or later. We write protocol 2. */
 static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
-    const char *nested = RS_DCP_MODEL_FOLDER "/" RS_DCP_METADATA;
-    const char *name = rs_source_has(source, RS_DCP_METADATA) ? RS_DCP_METADATA : nested;
+    const rs_profile *profile;
+    const char *name = RS_DCP_METADATA;
     const char *path;
     rs_path_kind kind;
     size_t index;
     unsigned char start[3] = {0};
+    RS_TRY(rs_profile_find(&profile, source, RS_DCP_FORMAT, NULL, err));
+    if (profile->parts[0].name)
+        RS_TRY(rs_path_join(&name, profile->parts[0].name, name, source->metadata->arena, err));
     RS_TRY(rs_source_locate(&path, &kind, source, name, err));
     if (kind == RS_PATH_FILE) {
         RS_TRY(rs_source_open(&index, source, name, err));
@@ -38,16 +45,16 @@ static void describe(rs_json_writer *json, const rs_metadata *metadata) {
     rs_json_end_object(json);
 }
 
-static const rs_option options[] = {
+const rs_option rs_dcp_root_options[] = {
     {.name = "roots",
      .value = "MODEL,OPTIMIZER",
-     .help = "dcp: where the job keeps them (default model,optimizer)",
+     .help = "dcp, torch-file: where the job keeps them (default model,optimizer)",
      .parse = rs_parse_text,
      .offset = offsetof(rs_dcp_options, roots),
      .flags = RS_WRITE_OPTION},
     {.name = "model-root",
      .value = "KEY",
-     .help = "dcp: which of several models to read, such as student",
+     .help = "dcp, torch-file: which of several models to read, such as student",
      .parse = rs_parse_text,
      .offset = offsetof(rs_dcp_options, model_root),
      .flags = RS_READ_OPTION},
@@ -60,8 +67,8 @@ const rs_format rs_format_dcp = {
     .name = RS_DCP_FORMAT,
     .framework = RS_CANONICAL,
     .parallelism = RS_HAS_SHARDING,
-    .capabilities = RS_HOLDS_WRAPPED_ADAPTERS | RS_HOLDS_REDUCED_SLOTS,
-    .options = options,
+    .capabilities = RS_TREE_CAPABILITIES,
+    .options = rs_dcp_root_options,
     .options_size = sizeof(rs_dcp_options),
     .strategy_words = strategy_words,
     .file_names =

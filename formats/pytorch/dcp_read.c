@@ -1,10 +1,7 @@
-/* Reading a DCP checkpoint of a model and its optimizer, wherever the trainer put them. */
+/* Reading a model and its optimizer from a state tree, wherever the job put them. */
 #include "dcp_tree.h"
 
-#include "checkpoint/losses.h"
 #include "family/wrappers.h"
-
-#include <fnmatch.h>
 
 rs_status rs_dcp_place(rs_dcp_reader *r, const rs_state_entry *entry,
                        const rs_stored_tensor *weight, int slot) {
@@ -38,7 +35,26 @@ static bool is_weight(const rs_dcp_reader *r, const rs_state_entry *entry) {
     return entry->dtype != RS_NO_DTYPE && entry->chunks.count > 0 && rs_dcp_is_of_model(r, entry);
 }
 
+/* Tied weights share their elements in a torch.save file. Gives the first name of those, or NULL.
+ */
+static rs_status find_tie(const char **out, rs_dcp_reader *r, rs_map *by_offset,
+                          const rs_state_entry *entry) {
+    const rs_torch_tensor *tensor = entry->chunks.items[0].tensor;
+    const char *place;
+    if (!tensor || *out)
+        return RS_OK;
+    RS_TRY(
+        rs_arena_printf(&place, r->scratch, r->err, "%zu %" PRIu64, tensor->file, tensor->offset));
+    size_t first = rs_map_get(by_offset, place);
+    if (first == RS_NONE)
+        return rs_map_put(by_offset, place, entry - r->dcp.entries.items, r->scratch, r->err);
+    if (rs_torch_same_tensor(tensor, r->dcp.entries.items[first].chunks.items[0].tensor))
+        *out = r->dcp.entries.items[first].key + strlen(r->model);
+    return RS_OK;
+}
+
 static rs_status read_model(rs_dcp_reader *r) {
+    rs_map by_offset = {0};
     const json_object *ties = rs_json_get(r->source->manifest, RS_DCP_TIES);
     RS_EACH (entry, r->dcp.entries) {
         if (!is_weight(r, entry))
@@ -51,6 +67,7 @@ static rs_status read_model(rs_dcp_reader *r) {
             .path = r->dcp.path,
             .same_as = rs_json_string(rs_json_get(ties, name)),
         };
+        RS_TRY(find_tie(&weight.same_as, r, &by_offset, entry));
         RS_TRY(rs_map_put(&r->weights, name, r->stored_tensors.count, r->scratch, r->err));
         RS_TRY(rs_plain_name(&name, name, r->scratch, r->err));
         if (rs_map_get(&r->weights, name) == RS_NONE)
@@ -59,7 +76,13 @@ static rs_status read_model(rs_dcp_reader *r) {
     }
     rs_binding binding = rs_source_binding(r->source, RS_CANONICAL);
     binding.unwraps_runtime = true; /* as get_state_dict does */
+    /* A model in safetensors was written by save_pretrained, so its names are an export's. */
+    const char *format = r->metadata->format;
+    if (r->profile->parts[rs_profile_part(r->profile, RS_PART_MODEL)].container ==
+        RS_IN_SAFETENSORS)
+        r->metadata->format = RS_CANONICAL;
     RS_TRY(rs_bind_stacks(binding, &r->stored_tensors, r->scratch, r->err));
+    r->metadata->format = format;
     const rs_stored_tensor *weight = r->stored_tensors.items;
     RS_EACH (entry, r->dcp.entries)
         if (weight && is_weight(r, entry))
@@ -67,62 +90,11 @@ static rs_status read_model(rs_dcp_reader *r) {
     return RS_OK;
 }
 
-/* A DCP folder loads on any number of ranks, so a Trainer's other ones are carried as they are. */
-static rs_status declare_other_folders(rs_source *source, rs_error *err) {
-    RS_EACH (name, source->names) {
-        bool is_optimizer = fnmatch("optimizer_[0-9]*", *name, 0) == 0;
-        if (!is_optimizer && fnmatch("pytorch_model_fsdp_[1-9]*", *name, 0) != 0)
-            continue;
-        rs_extra_state state = {
-            .name = is_optimizer ? RS_STATE_OPTIMIZER : "other-weights",
-            .format = RS_DCP_FORMAT,
-            .is_of_model = !is_optimizer,
-        };
-        RS_TRY(rs_source_attach_state(source, *name, state.name, err));
-        RS_TRY(rs_metadata_declare(source->metadata, state, err,
-                                   "the %s that accelerate saved in the folder %s",
-                                   is_optimizer ? "optimizer" : "further model", *name));
-    }
-    return RS_OK;
-}
-
-static rs_status open_folder(rs_dcp_reader *r) {
-    rs_source *source = r->source;
-    bool has_metadata = rs_source_has(source, RS_DCP_METADATA);
-    bool is_nested = !has_metadata && rs_source_has(source, RS_DCP_MODEL_FOLDER);
-    RS_TRY(
-        rs_step_folder_enter(&r->folder, source, is_nested ? RS_DCP_MODEL_FOLDER : NULL, r->err));
-    if (rs_step_folder_find(&r->folder, "__*.metadata") &&
-        !rs_step_folder_find(&r->folder, RS_DCP_METADATA))
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s was saved with use_collectives=False, which is not supported",
-                       r->metadata->path);
-    RS_TRY(rs_dcp_load(&r->dcp, &r->folder, r->scratch, r->err));
-    return is_nested ? declare_other_folders(source, r->err) : RS_OK;
-}
-
-/* A rank that had nothing to save leaves an empty file. An earlier save into the same folder
- * leaves files that the metadata does not name. */
-static rs_status count_ranks(rs_dcp_reader *r) {
-    size_t ranks = 0;
-    RS_EACH (listed, r->folder.names) {
-        const char *name;
-        size_t file;
-        if (fnmatch("__*.distcp", *listed, 0) != 0)
-            continue;
-        RS_TRY(
-            rs_arena_printf(&name, r->metadata->arena, r->err, "%s%s", r->folder.prefix, *listed));
-        bool is_named = rs_map_get(&r->source->opened, name) != RS_NONE;
-        RS_TRY(rs_source_open(&file, r->source, name, r->err));
-        RS_TRY(rs_source_ignore(r->source, name, r->err));
-        ranks += rs_ends_with(name, "_0.distcp") &&
-                 (is_named || r->metadata->files.items[file]->size == 0);
-    }
+static void set_topology(rs_dcp_reader *r) {
     rs_topology *topology = &r->metadata->layout.topology;
-    topology->sharding = (int)rs_min(rs_max(ranks, 1), RS_MAX_DEGREE);
-    topology->strategy = ranks > 1 ? RS_STAGE3 : RS_V1;
-    r->metadata->layout.scheme = ranks > 1 ? RS_DCP_SCHEME : NULL;
-    return RS_OK;
+    topology->sharding = (int)rs_min(rs_max(r->ranks, 1), RS_MAX_DEGREE);
+    topology->strategy = r->ranks > 1 ? RS_STAGE3 : RS_V1;
+    r->metadata->layout.scheme = r->ranks > 1 ? RS_DCP_SCHEME : NULL;
 }
 
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
@@ -134,14 +106,17 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         .scratch = scratch,
         .err = err,
     };
-    RS_TRY(open_folder(&r));
+    RS_TRY(rs_dcp_open_parts(&r));
     RS_NEW(r.uses, r.dcp.entries.count, scratch, err);
     metadata->layout.topology = rs_single_rank;
     RS_TRY(rs_dcp_find_roots(&r));
     RS_TRY(read_model(&r));
     if (!source->options->skips_optimizer)
+        RS_TRY(rs_dcp_name_positions(&r));
+    if (!source->options->skips_optimizer && !r.unread)
         RS_TRY(rs_dcp_read_optimizer(&r));
-    RS_TRY(count_ranks(&r));
+    RS_TRY(rs_dcp_read_tool(&r));
+    set_topology(&r);
     return rs_dcp_keep_tree(&r);
 }
 

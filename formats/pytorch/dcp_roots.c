@@ -4,6 +4,7 @@
 #include "family/names.h"
 #include "family/wrappers.h"
 
+#include <ctype.h>
 #include <strings.h>
 
 bool rs_dcp_has_word(const char *key, const char *words) {
@@ -125,7 +126,7 @@ static bool is_larger(const rs_state_entry *entry, const rs_state_entry *other) 
  * checkpoint of --like may lack that root. */
 static rs_status take_chosen_root(rs_dcp_reader *r) {
     const char *asked = ((const rs_dcp_options *)r->source->format_options)->model_root;
-    const json_object *recorded = rs_json_get(r->metadata->run.by_format, RS_DCP_FORMAT);
+    const json_object *recorded = rs_json_get(r->metadata->run.by_format, r->metadata->format);
     const char *root = rs_json_string(rs_json_get(recorded, "chosen_root"));
     if (asked)
         RS_TRY(rs_arena_printf(&root, r->scratch, r->err, "%s.", asked));
@@ -146,7 +147,8 @@ static rs_status take_chosen_root(rs_dcp_reader *r) {
 rs_status rs_dcp_find_roots(rs_dcp_reader *r) {
     RS_TRY(find_optimizers(r));
     RS_TRY(take_chosen_root(r));
-    if (r->is_root_chosen)
+    r->model = r->model ? r->model : r->profile->model;
+    if (r->model)
         return RS_OK;
     const rs_state_entry *largest = NULL;
     const char *trained = NULL;
@@ -155,14 +157,14 @@ rs_status rs_dcp_find_roots(rs_dcp_reader *r) {
         if (!rest && entry->is_tensor && is_larger(entry, largest))
             largest = entry;
         if (!trained && rest && rs_starts_with(rest, "state.") &&
-            strchr(rest + strlen("state."), '.'))
+            !isdigit((unsigned char)rest[strlen("state.")]) && strchr(rest + strlen("state."), '.'))
             RS_TRY(copy_prefix(&trained, r, rest + strlen("state."), strrchr(rest, '.')));
     }
     if (!largest)
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s lists no weights; if a Trainer saved it, give the folder that has "
-                       "" RS_DCP_MODEL_FOLDER,
-                       r->dcp.path);
+        return rs_fail(
+            r->err, RS_EUNSUPPORTED,
+            "%s lists no weights; if a Trainer saved it, give the folder that has the model too",
+            r->dcp.path);
     if (trained)
         RS_TRY(find_model_of(r, trained));
     if (!r->model && innermost_name(largest))

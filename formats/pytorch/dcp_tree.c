@@ -1,4 +1,4 @@
-/* Recording the tree of a DCP checkpoint, and declaring what it holds beside the slots. */
+/* Recording a state tree, and declaring what it holds beside the slots. */
 #include "dcp_tree.h"
 
 #include "checkpoint/losses.h"
@@ -18,6 +18,7 @@ typedef struct kind {
 } kind;
 
 static const kind plain = {0};
+static const kind step_count = {0};
 static const kind random_state = {0};
 static const kind named_kinds[] = {
     {.name = "ema", .words = "ema swa", .what = "an average of the weights", .is_bulky = true},
@@ -28,7 +29,7 @@ static const kind named_kinds[] = {
     {.name = "scaler", .words = "scaler", .what = "the loss scaler's state"},
 };
 static const kind optimizer = {
-    .name = RS_STATE_OPTIMIZER, .what = "an optimizer that only dcp can hold", .is_bulky = true};
+    .name = RS_STATE_OPTIMIZER, .what = "an optimizer that is only carried", .is_bulky = true};
 static const kind step_counts = {.name = RS_DCP_STEP_COUNTS,
                                  .what = "step counts that differ between parameters"};
 static const kind copy = {
@@ -38,9 +39,8 @@ static const kind other_weights = {.name = "other-weights",
                                    .is_bulky = true,
                                    .is_of_model = true};
 static const kind rival = {.name = "other-weights", .is_bulky = true, .is_of_model = true};
-static const kind unknown_type = {.name = "other-weights",
-                                  .what = "tensors of a type that only dcp can hold",
-                                  .is_of_model = true};
+static const kind unknown_type = {
+    .name = "other-weights", .what = "tensors of a type that is only carried", .is_of_model = true};
 static const kind extra_state = {.name = "extra-state", .what = "the extra state of modules"};
 static const kind client_state = {.name = CLIENT_STATE, .what = "the trainer's own entries"};
 
@@ -55,6 +55,7 @@ typedef struct state_summary {
 typedef struct recorder {
     rs_dcp_reader *r;
     rs_dcp_keeper keeper;
+    rs_kept_copies copies;
     RS_ARRAY(state_summary) summaries;
 } recorder;
 
@@ -75,7 +76,7 @@ static rs_status take_step(bool *is_step, rs_dcp_reader *r, const rs_state_entry
     rs_error unreadable;
     int64_t step;
     *is_step = false;
-    if (!rs_same(leaf, "step") && !rs_same(leaf, "global_step") && !rs_same(leaf, "iteration"))
+    if (!rs_file_name_matches("step global_step iteration iter_num", leaf, 0))
         return RS_OK;
     rs_status status = rs_state_open(&archive, &r->dcp, entry, header, &unreadable);
     if (status == RS_OK)
@@ -135,26 +136,51 @@ static rs_status classify(const kind **out, rs_dcp_reader *r, const rs_state_ent
     }
     bool is_step;
     RS_TRY_IN_SCRATCH(header, take_step(&is_step, r, entry, &header));
-    *out = is_step ? &plain : &client_state;
+    *out = is_step ? &step_count : &client_state;
     if (is_random_state(entry))
         *out = &random_state;
     return entry->is_tensor ? classify_tensor(out, r, entry->key) : RS_OK;
 }
 
-static rs_status add_to_summary(recorder *rec, const kind *of, const char *key, bool is_portable) {
+/* Whether a scheduler's entry follows from the step, so that a tool can make its own. */
+static rs_status check_position(bool *is_position, rs_dcp_reader *r, const rs_state_entry *entry,
+                                rs_arena *header) {
+    const char *leaf = strrchr(entry->key, '.') ? strrchr(entry->key, '.') + 1 : entry->key;
+    int64_t step = r->metadata->run.step;
+    rs_torch_archive archive;
+    rs_error unreadable;
+    rs_status status = entry->is_tensor
+                           ? RS_EUNSUPPORTED
+                           : rs_state_open(&archive, &r->dcp, entry, header, &unreadable);
+    *is_position = status == RS_OK && (rs_schedule_entry_is_position(leaf, archive.root, step) ||
+                                       rs_schedule_is_position(archive.root, step));
+    return status == RS_EIO || status == RS_ENOMEM ? (*r->err = unreadable).status : RS_OK;
+}
+
+static rs_status add_to_summary(recorder *rec, const kind *of, const rs_state_entry *entry,
+                                bool is_portable) {
+    const char *key = entry->key;
+    const char *format = rec->r->metadata->format;
+    bool is_position = false;
+    if (rs_same(of->name, "scheduler"))
+        RS_TRY_IN_SCRATCH(header, check_position(&is_position, rec->r, entry, &header));
     state_summary *summary = NULL;
     RS_EACH (earlier, rec->summaries)
         summary = earlier->kind == of ? earlier : summary;
     if (!summary) {
         rs_extra_state state = {.name = of->name,
-                                .format = RS_DCP_FORMAT,
+                                .format = format,
                                 .is_portable = true,
                                 .is_of_model = of->is_of_model};
+        if (is_position)
+            RS_TRY(rs_arena_printf(&state.format, rec->r->metadata->arena, rec->r->err,
+                                   "%s," RS_SCHEDULE_MAKERS, format));
         RS_PUSH(rec->summaries, ((state_summary){.kind = of, .example = key, .state = state}),
                 rec->r->scratch, rec->r->err);
         summary = &rec->summaries.items[rec->summaries.count - 1];
     }
     summary->count++;
+    summary->state.format = is_position ? summary->state.format : format;
     summary->state.is_portable &= is_portable;
     if (!summary->state.is_per_rank && rs_dcp_is_per_rank(key)) {
         summary->state.is_per_rank = true;
@@ -184,7 +210,12 @@ static rs_status put_other(recorder *rec, const rs_state_entry *entry) {
     bool is_portable = !of->is_bulky;
     rs_json_begin_object(json, entry->key);
     RS_TRY_IN_SCRATCH(scratch, put_path(json, entry, &scratch, r->err));
-    RS_TRY(rs_dcp_keep(&is_portable, &rec->keeper, entry, r->err));
+    RS_TRY(entry->record ? rs_dcp_keep(&is_portable, &rec->keeper, entry, r->err)
+                         : rs_kept_add(&is_portable, &rec->copies, r, entry));
+    if (entry->part > 0)
+        rs_json_put_integer(json, "part", (int64_t)entry->part);
+    if (of == &step_count && !entry->is_tensor)
+        rs_json_put_bool(json, "counts", true);
     if (!of->name && !is_portable)
         of = &client_state;
     if (is_of_model || is_of_optimizer)
@@ -192,7 +223,7 @@ static rs_status put_other(recorder *rec, const rs_state_entry *entry) {
     if (of->name)
         rs_json_put_string(json, "state", of->name);
     rs_json_end_object(json);
-    return of == &plain ? RS_OK : add_to_summary(rec, of, entry->key, is_portable);
+    return of == &plain || of == &step_count ? RS_OK : add_to_summary(rec, of, entry, is_portable);
 }
 
 static rs_status put_tensor(rs_json_writer *json, rs_dcp_reader *r, const rs_state_entry *entry) {
@@ -211,8 +242,8 @@ static rs_status declare(rs_dcp_reader *r, const state_summary *summary) {
     const char *more = summary->count > 1 ? " and others" : "";
     if (summary->kind == &random_state)
         return rs_note(&r->source->notes, r->err,
-                       "random states ('%s'%s) are restored only by a dcp job", summary->example,
-                       more);
+                       "random states ('%s'%s) are restored only from this format",
+                       summary->example, more);
     if (summary->kind == &rival) {
         int length = (int)strlen(r->model) - 1;
         RS_TRY(rs_note(
@@ -234,8 +265,7 @@ static rs_status declare(rs_dcp_reader *r, const state_summary *summary) {
 rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     rs_json_writer json = {.arena = r->scratch};
     recorder rec = {.r = r, .keeper = {.dcp = &r->dcp, .json = &json, .scratch = r->scratch}};
-    RS_NEW(rec.keeper.large, 1, r->metadata->arena, r->err);
-    r->metadata->format_state = rec.keeper.large;
+    rec.keeper.large = &r->kept->large;
     rs_json_begin_object(&json, NULL);
     rs_json_put_string(&json, "model", r->model);
     rs_json_put_string(&json, "optimizer", r->optimizers.items ? r->optimizers.items[0] : NULL);
@@ -249,15 +279,20 @@ rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
         rs_json_put_string(&json, "rival", r->rivals.items[0]);
     if (r->is_root_chosen)
         rs_json_put_string(&json, "chosen_root", r->model);
-    rs_json_put_string(&json, "folder", r->folder.prefix);
+    rs_json_put_string(&json, "profile", r->profile->name);
+    if (r->optimizers.count > 0)
+        rs_json_put_bool(&json, "by_position", r->is_by_position);
     rs_json_put_integer(&json, "ranks", r->metadata->layout.topology.sharding);
     rs_json_put_bool(&json, "flat", r->is_flat);
     rs_json_put_bool(&json, "listed", r->is_listed);
     rs_json_put_bool(&json, "old_classes", r->dcp.has_old_classes);
     rs_json_begin_object(&json, "tensors");
-    for (size_t i = 0; i < r->dcp.entries.count; i++)
-        if (r->uses[i].is_slot)
-            RS_TRY(put_tensor(&json, r, &r->dcp.entries.items[i]));
+    RS_EACH (entry, r->dcp.entries) {
+        if (!r->uses[entry - r->dcp.entries.items].is_slot)
+            continue;
+        RS_TRY(put_tensor(&json, r, entry));
+        RS_TRY(rs_kept_add(NULL, &rec.copies, r, entry));
+    }
     rs_json_end_object(&json);
     rs_json_begin_object(&json, "others");
     for (size_t i = 0; i < r->dcp.entries.count; i++)
@@ -267,5 +302,6 @@ rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     rs_json_end_object(&json);
     RS_EACH (summary, rec.summaries)
         RS_TRY(declare(r, summary));
+    RS_TRY(rs_kept_attach(&rec.copies, r));
     return rs_torch_keep_own(r->metadata, &json, r->err);
 }

@@ -1,26 +1,34 @@
-/* The `dcp` format, whose reader records the source's tree for its writer as run.by_format.dcp:
+/* The reader and the writer of a state tree, which the formats dcp, torch and torch-file share. The
+ * reader records the source's tree for the writer in run.by_format, under the format's name:
  *
  *   "model", "optimizer"  the roots, as the starts of their keys: "app.model.", or ""
  *   "optimizers"          the root of each optimizer, if there are several
  *   "rival"             another root that is as likely to be the model's, if there is one
  *   "chosen_root"         the model's root, if --model-root named it; reshard.json keeps this one
- *   "folder"              the subfolder with the files, as "name/", or ""
+ *   "profile"             the name of its profile
+ *   "by_position"         whether the optimizer numbers its parameters
  *   "ranks"               how many saved it
  *   "flat", "listed"      settings are stored for each parameter; or all groups in one item
  *   "old_classes"         PyTorch 2.2 or earlier saved it
  *   "tensors"             by key, those that are slots: their "param", "slot" and "path"
  *   "others"              by key, all other entries as dcp_kept.c keeps them, with their "path",
- *                         the "root" that they are under, and the "state" they are declared as */
+ *                         the "root" that they are under, and the "state" they are declared as;
+ *                         "part" is their container if not the first, and "counts" marks the step
+ */
 #ifndef RS_PYTORCH_DCP_TREE_H
 #define RS_PYTORCH_DCP_TREE_H
 
-#include "container/dcp.h"
+#include "profiles.h"
 
-#define RS_DCP_FORMAT "dcp"
+#define RS_TREE_CAPABILITIES (RS_HOLDS_WRAPPED_ADAPTERS | RS_HOLDS_REDUCED_SLOTS)
 #define RS_DCP_TIES "tied" /* in reshard.json: the owner of each alias */
 #define RS_DCP_STEP_COUNTS "step-counts"
-/* accelerate, and so transformers' Trainer, saves the model and the optimizer in two folders. */
-#define RS_DCP_MODEL_FOLDER "pytorch_model_fsdp_0"
+
+/* What the writer needs of the source's files, as its metadata's format_state. */
+typedef struct rs_kept_tree {
+    rs_dcp_large large;
+    rs_torch_archive archives[RS_MOST_PARTS]; /* without a root for other containers */
+} rs_kept_tree;
 
 /* The shard and slot that an entry of .metadata was read into. */
 typedef struct rs_dcp_use {
@@ -32,7 +40,9 @@ typedef struct rs_dcp_use {
 typedef struct rs_dcp_reader {
     rs_source *source;
     rs_metadata *metadata;
-    rs_step_folder folder;
+    const rs_profile *profile;
+    rs_kept_tree *kept;
+    size_t ranks; /* that saved it, where its containers tell; else 0 */
     rs_state_tree dcp;
     const char *model;   /* the root, as the prefix of its keys: "model.", or "" */
     rs_names rivals;     /* other roots that are as likely to be the model's */
@@ -41,14 +51,44 @@ typedef struct rs_dcp_reader {
     rs_stored_tensors stored_tensors;
     rs_map weights; /* names, with and without wrappers, to indices in stored_tensors */
     rs_torch_placer placer;
-    rs_dcp_use *uses;   /* by entry */
-    const char *unread; /* why the optimizer is only carried, or NULL */
-    bool is_flat;       /* each parameter has its own settings (flatten_optimizer_state_dict) */
-    bool is_listed;     /* one entry holds the whole list of groups */
-    bool steps_differ;  /* between parameters */
+    rs_dcp_use *uses;    /* by entry */
+    const char *unread;  /* why the optimizer is only carried, or NULL */
+    bool is_flat;        /* each parameter has its own settings (flatten_optimizer_state_dict) */
+    bool is_listed;      /* one entry holds the whole list of groups */
+    bool is_by_position; /* its files number the parameters, though the keys now name them */
+    bool steps_differ;   /* between parameters */
     rs_arena *scratch;
     rs_error *err;
 } rs_dcp_reader;
+
+/* ---- parts.c ---- */
+
+/* Chooses the profile, and reads its parts into the tree. */
+rs_status rs_dcp_open_parts(rs_dcp_reader *r);
+/* After the optimizer: reads what the profile's tool saves beside the tree. */
+rs_status rs_dcp_read_tool(rs_dcp_reader *r);
+
+/* ---- positions.c ---- */
+
+/* Puts names into the keys and groups of optimizers that number their parameters. Where those are
+ * in doubt, it only sets `unread`. */
+rs_status rs_dcp_name_positions(rs_dcp_reader *r);
+
+/* ---- kept.c ---- */
+
+/* The small copies of a source's archives, while they are made. Starts zeroed. */
+typedef struct rs_kept_copies {
+    rs_state_writer writers[RS_MOST_PARTS];
+    rs_state_cursor cursor;
+    uint64_t bytes;
+} rs_kept_copies;
+
+/* `is_portable` is as for rs_dcp_keep, or NULL for a slot, of which only the place is kept. */
+rs_status rs_kept_add(bool *is_portable, rs_kept_copies *copies, rs_dcp_reader *r,
+                      const rs_state_entry *entry);
+rs_status rs_kept_attach(rs_kept_copies *copies, rs_dcp_reader *r);
+/* What the source has of a tree in the target's format, or NULL. */
+rs_status rs_kept_find(const rs_kept_tree **out, const rs_plan *target, rs_error *err);
 
 /* ---- dcp_roots.c ---- */
 
@@ -86,7 +126,10 @@ bool rs_dcp_is_per_rank(const char *key);
 typedef struct rs_dcp_options {
     const char *roots;      /* of the model and its optimizer in the state dict, with a comma */
     const char *model_root; /* of a source */
+    uint64_t shard_bytes;   /* of tensors in one safetensors file, or 0 */
 } rs_dcp_options;
+
+extern const rs_option rs_dcp_root_options[];
 
 rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err);
 rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err);

@@ -1,5 +1,5 @@
-/* Writing a DCP checkpoint. If the source came from DCP, its tree is kept and only the chunks of
- * its tensors are new. Otherwise the entries are those of get_state_dict's two results. */
+/* Writing a state tree in the parts of a profile. If the source has that profile, its tree is kept
+ * and only the chunks of its tensors are new. Otherwise the entries are those of get_state_dict. */
 #include "dcp_tree.h"
 
 #include "checkpoint/losses.h"
@@ -7,13 +7,20 @@
 #include <math.h>
 #include <stdio.h>
 
+#define DEFAULT_SHARD_BYTES UINT64_C(5000000000)
+
 typedef struct dcp_writer {
     rs_plan *target;
     rs_torch_plan plan;
-    rs_dcp_writer dcp;
-    const json_object *tree;   /* the source's, or NULL */
-    const json_object *job;    /* the reference's, or failing that the source's */
-    const rs_dcp_large *large; /* NULL unless the source is a DCP folder */
+    const rs_profile *profile;
+    const rs_tool *tool; /* the profile's, if the target gets its state; else NULL */
+    rs_state_writer parts[RS_MOST_PARTS]; /* each without a container until it gets an entry */
+    rs_state_writer *out;                 /* the part of the latest key */
+    const json_object *tree;              /* the source's, or NULL */
+    const json_object *job;               /* the reference's, or failing that the source's */
+    const rs_kept_tree *kept;             /* what the source has of that tree, or NULL */
+    rs_state_cursor cursor;
+    int64_t *numbers; /* by shard, if a new optimizer numbers its parameters; else NULL */
     bool keeps_tree;
     bool has_state;    /* of an optimizer, in a new tree */
     size_t *shards;    /* by parameter: the shard that starts with it, or RS_NONE */
@@ -38,8 +45,9 @@ static bool job_is(const dcp_writer *w, const char *trait) {
 static rs_status choose_roots(dcp_writer *w) {
     const char *asked = ((const rs_dcp_options *)w->target->options)->roots;
     const char *comma = asked ? strchr(asked, ',') : NULL;
-    w->model = string_of(w->job, "model", "model.");
-    w->optimizer = string_of(w->job, "optimizer", "optimizer.");
+    w->model = string_of(w->job, "model", w->profile->model ? w->profile->model : "model.");
+    w->optimizer = string_of(w->job, "optimizer",
+                             w->profile->optimizer ? w->profile->optimizer : "optimizer.");
     /* While it is open which root is the model's, no weights can move from or to either. */
     bool is_source_open = rs_json_get(w->tree, "rival") && (asked || w->job != w->tree);
     if (is_source_open || (rs_json_get(w->job, "rival") && !asked && w->job != w->tree)) {
@@ -59,18 +67,67 @@ static rs_status choose_roots(dcp_writer *w) {
     return rs_arena_printf(&w->optimizer, w->scratch, w->err, "%s.", comma + 1);
 }
 
-/* Starts the entry of planner_data for a key: its path, as a tuple that stays open after the root.
- */
-static rs_status begin_path(dcp_writer *w, const char *key, const char *root) {
+static bool has_source_profile(const dcp_writer *w) {
+    return w->tree &&
+           rs_profile_named(w->profile->format, string_of(w->tree, "profile", NULL)) == w->profile;
+}
+
+static rs_status enter_part(dcp_writer *w, size_t index) {
+    const rs_part *part = &w->profile->parts[index];
+    uint64_t shard_bytes = ((const rs_dcp_options *)w->target->options)->shard_bytes;
+    bool has_old = w->kept && w->kept->archives[index].root && has_source_profile(w) &&
+                   part->holds & RS_PART_TREE;
+    /* A job that loads weights alone gets DCP's folder itself. */
+    bool is_bare = part->container == RS_IN_DCP && w->target->drops_training;
+    w->out = &w->parts[index];
+    if (w->out->container)
+        return RS_OK;
+    *w->out = (rs_state_writer){
+        .target = w->target,
+        .container = part->container,
+        .name = is_bare                                      ? NULL
+                : part->name || part->container == RS_IN_DCP ? part->name
+                                                             : "state.pt",
+        .is_mounted = part->mount != NULL,
+        .old = has_old ? &w->kept->archives[index] : NULL,
+        .tool = part->holds & RS_PART_LOOP ? w->tool : NULL,
+        .plan = &w->plan,
+        .shard_bytes = shard_bytes ? shard_bytes : DEFAULT_SHARD_BYTES,
+        .scratch = w->scratch,
+    };
+    RS_TRY(rs_state_begin(w->out, w->err));
+    w->out->dcp.has_old_classes = job_is(w, "old_classes");
+    return RS_OK;
+}
+
+static rs_status name_entry(dcp_writer *w, size_t part, const char *key, const json_object *path) {
     RS_TRY(rs_map_put(&w->written, key, 0, w->scratch, w->err));
-    rs_pickle_string(&w->dcp.paths, key);
-    rs_pickle_begin_tuple(&w->dcp.paths);
+    RS_TRY(enter_part(w, part));
+    return rs_state_name(w->out, key, path, w->err);
+}
+
+/* Starts a key's path, as a tuple that stays open after the root. */
+static rs_status begin_path(rs_json_writer *path, dcp_writer *w, const char *root) {
+    *path = (rs_json_writer){.arena = w->scratch};
+    rs_json_begin_object(path, NULL);
+    rs_json_begin_array(path, "__tuple__");
     for (const char *dot; (dot = strchr(root, '.')); root = dot + 1) {
         const char *part;
         RS_TRY(rs_arena_printf(&part, w->scratch, w->err, "%.*s", (int)(dot - root), root));
-        rs_pickle_string(&w->dcp.paths, part);
+        rs_json_put_string(path, NULL, part);
     }
     return RS_OK;
+}
+
+/* Ends the path, and begins the entry in the part that holds its root. */
+static rs_status end_path(rs_json_writer *path, dcp_writer *w, const char *key, const char *root) {
+    json_object *tuple;
+    rs_json_end_array(path);
+    rs_json_end_object(path);
+    RS_TRY(rs_json_tree(&tuple, path, w->err));
+    return name_entry(
+        w, rs_profile_part(w->profile, root == w->model ? RS_PART_MODEL : RS_PART_OPTIMIZER), key,
+        tuple);
 }
 
 /* The parts of a key below its root. Those that are NULL or negative are left out. */
@@ -83,86 +140,66 @@ typedef struct key_path {
 
 static rs_status make_key(const char **out, dcp_writer *w, const char *root, key_path at) {
     rs_text key = {.arena = w->scratch};
-    rs_text path = {.arena = w->scratch};
+    rs_json_writer path;
+    RS_TRY(begin_path(&path, w, root));
     rs_text_printf(&key, "%s", root);
     const char *parts[] = {at.section, at.name, at.leaf};
     const char *separator = "";
     for (size_t i = 0; i < RS_COUNT(parts); i++) {
         if (i == 1 && at.number >= 0) {
             rs_text_printf(&key, ".%" PRId64, at.number);
-            rs_pickle_integer(&path, at.number);
+            rs_json_put_integer(&path, NULL, at.number);
         } else if (parts[i]) {
             rs_text_printf(&key, "%s%s", separator, parts[i]);
-            rs_pickle_string(&path, parts[i]);
+            rs_json_put_string(&path, NULL, parts[i]);
             separator = ".";
         }
     }
     RS_TRY(rs_text_check(&key, w->err));
     *out = rs_text_string(&key);
-    RS_TRY(begin_path(w, *out, root));
-    rs_text_append(&w->dcp.paths, rs_text_string(&path), path.size);
-    rs_pickle_end_tuple(&w->dcp.paths);
-    return rs_text_check(&path, w->err);
+    return end_path(&path, w, *out, root);
 }
 
 /* The key and path of an entry of the source's tree, under the target's root if it is under the
- * source's root of that name. */
-static rs_status keep_key(const char **out, dcp_writer *w, rs_json_member entry, const char *root) {
+ * source's root of that name. `part` is where it goes if it keeps its key. */
+static rs_status keep_key(const char **out, dcp_writer *w, rs_json_member entry, const char *root,
+                          size_t part) {
     const char *before = root ? string_of(w->tree, root, NULL) : NULL;
     const char *after = rs_same(root, "model") ? w->model : w->optimizer;
     const json_object *path = rs_json_get(entry.value, "path");
     *out = entry.key;
-    if (!before || rs_same(before, after) || !rs_starts_with(entry.key, before)) {
-        if (path) {
-            rs_pickle_string(&w->dcp.paths, entry.key);
-            RS_TRY(rs_pickle_json(&w->dcp.paths, path, w->err));
-        }
-        return rs_map_put(&w->written, entry.key, 0, w->scratch, w->err);
-    }
+    if (!before || rs_same(before, after) || !rs_starts_with(entry.key, before))
+        return name_entry(w, part, entry.key, path);
     const json_object *parts = rs_json_get(path, "__tuple__");
     size_t at = 0;
     size_t length = 0;
     for (; at < rs_json_length(parts) && length < strlen(before); at++) {
-        const char *part = json_object_get_string(rs_json_at(parts, at));
-        length += strlen(part ? part : "") + 1;
+        const char *name = json_object_get_string(rs_json_at(parts, at));
+        length += strlen(name ? name : "") + 1;
     }
     if (!parts || length != strlen(before))
         return make_key(out, w, after,
                         (key_path){.number = -1, .name = entry.key + strlen(before)});
     RS_TRY(rs_arena_printf(out, w->scratch, w->err, "%s%s", after, entry.key + length));
-    RS_TRY(begin_path(w, *out, after));
+    rs_json_writer moved;
+    RS_TRY(begin_path(&moved, w, after));
     for (; at < rs_json_length(parts); at++)
-        RS_TRY(rs_pickle_json(&w->dcp.paths, rs_json_at(parts, at), w->err));
-    rs_pickle_end_tuple(&w->dcp.paths);
-    return RS_OK;
+        rs_json_put_value(&moved, NULL, rs_json_at(parts, at));
+    return end_path(&moved, w, *out, after);
 }
 
 /* ---- Tensors. ---- */
 
-/* Cuts the first axis as FSDP2 does, so that each rank of such a job reads only its own chunk.
- * FSDP2 keeps no 16-bit copy of a weight, so that is stored as its master. */
-static rs_status put_tensor(dcp_writer *w, const char *key, size_t shard, int slot) {
+/* FSDP2 keeps no 16-bit copy of a weight, so that is stored as its master. */
+static rs_status put_tensor(dcp_writer *w, size_t shard, int slot) {
     const rs_shape *shape = &w->plan.shapes[shard];
     const rs_param *param = rs_plan_param(w->target, shard);
     if (slot == RS_WEIGHT && rs_param_has(param, RS_MASTER))
         slot = RS_MASTER;
     const rs_slot *held = &param->slots[slot];
     if (held->is_scalar)
-        return rs_dcp_put_scalar(&w->dcp, key, held->dtype, held->bits, w->err);
-    shape = held->shape ? held->shape : shape; /* a reduced slot stays in one chunk */
-    uint64_t rows = rs_shape_rows(shape);
-    uint64_t height = held->shape ? rows : rs_divide_up(rows, w->dcp.files);
-    rs_dcp_box box = {
-        .origin = {.ndim = shape->ndim}, .shape = *shape, .shard = shard, .slot = slot};
-    rs_dcp_begin_tensor(&w->dcp, key, held->dtype, shape);
-    for (uint64_t row = 0; box.file == 0 || row < rows; row += height, box.file++) {
-        box.origin.dims[0] = row;
-        box.shape.dims[0] = rs_min(height, rows - row);
-        box.begin = row * rs_shape_cols(shape);
-        RS_TRY(rs_dcp_put_chunk(&w->dcp, key, &box, w->err));
-    }
-    rs_dcp_end_tensor(&w->dcp);
-    return RS_OK;
+        return rs_state_put_scalar(w->out, held->dtype, held->bits, w->err);
+    return rs_state_put_slot(w->out, shard, slot, held->shape ? held->shape : shape, w->err);
 }
 
 /* ---- The source's tree. ---- */
@@ -224,8 +261,10 @@ static rs_status put_kept_tensors(dcp_writer *w) {
         const char *key;
         if (!find_slot(&shard, &slot, w, tensor.value))
             continue;
-        RS_TRY(keep_key(&key, w, tensor, slot == RS_WEIGHT ? "model" : "optimizer"));
-        RS_TRY(put_tensor(w, key, shard, slot));
+        size_t part =
+            rs_profile_part(w->profile, slot == RS_WEIGHT ? RS_PART_MODEL : RS_PART_OPTIMIZER);
+        RS_TRY(keep_key(&key, w, tensor, slot == RS_WEIGHT ? "model" : "optimizer", part));
+        RS_TRY(put_tensor(w, shard, slot));
     }
     return RS_OK;
 }
@@ -246,21 +285,74 @@ static bool is_wanted(const dcp_writer *w, rs_json_member entry) {
         return !w->target->drops_training;
     if (rs_same(root, "model")) /* which even a job that loads only the weights asks for */
         return !(state && rs_request_drops(w->target->request, state)) &&
-               (w->large || rs_json_get(entry.value, "archive") ||
+               (w->kept || rs_json_get(entry.value, "archive") ||
                 rs_json_get(entry.value, "same_as"));
     return state ? has_state(w->target, state) : !w->target->drops_training;
 }
 
-static rs_status put_others(dcp_writer *w) {
-    const json_object *others = rs_json_get(w->tree, "others");
-    RS_JSON_EACH (entry, others) {
-        const char *key;
-        if (!is_wanted(w, entry))
+/* The part that takes an entry of the source, or RS_NONE. A tool reads no other job's entries. */
+static size_t part_for(const dcp_writer *w, const char *root, size_t old_part) {
+    if (root)
+        return rs_profile_part(w->profile,
+                               rs_same(root, "model") ? RS_PART_MODEL : RS_PART_OPTIMIZER);
+    if (has_source_profile(w))
+        return w->profile->parts[old_part].container ? old_part : RS_NONE;
+    return w->profile->tool ? RS_NONE : rs_profile_part(w->profile, RS_PART_REST);
+}
+
+static rs_status put_other(dcp_writer *w, const json_object *others, rs_json_member entry) {
+    const char *root = string_of(entry.value, "root", NULL);
+    const rs_extra_state *state =
+        rs_metadata_state(w->target->source, string_of(entry.value, "state", ""));
+    const char *key;
+    int64_t old_part = 0;
+    rs_json_integer(&old_part, rs_json_get(entry.value, "part"));
+    old_part = old_part > 0 && old_part < RS_MOST_PARTS ? old_part : 0;
+    size_t part = part_for(w, root, old_part);
+    if (part != RS_NONE && w->profile->parts[part].container == RS_IN_DCP) {
+        RS_TRY(keep_key(&key, w, entry, root, part));
+        return rs_dcp_put_kept(&w->out->dcp, key, others, entry.key,
+                               w->kept ? &w->kept->large : NULL, w->err);
+    }
+    const rs_profile *old =
+        rs_profile_named(w->profile->format, string_of(w->tree, "profile", NULL));
+    const rs_torch_archive *archive = w->kept ? &w->kept->archives[old_part] : NULL;
+    const rs_py *value =
+        archive ? rs_state_seek(&w->cursor, archive->root, rs_json_get(entry.value, "path"),
+                                old->parts[old_part].mount)
+                : NULL;
+    if (value && part != RS_NONE && w->profile->parts[part].container == RS_IN_ARCHIVE) {
+        RS_TRY(keep_key(&key, w, entry, root, part));
+        rs_state_put_copy(w->out, archive, value);
+        return RS_OK;
+    }
+    if (!state || (w->tool && state->format && strstr(state->format, w->tool->name)))
+        return RS_OK; /* a count, a buffer that the model rebuilds, or what the tool makes again */
+    return rs_plan_lose(w->target, state->name, w->err, "%s", state->what);
+}
+
+/* Where the job of --like keeps the step beside its optimizer, that entry gets the source's. */
+static rs_status put_job_steps(dcp_writer *w) {
+    size_t part = rs_profile_part(w->profile, RS_PART_REST);
+    int64_t step = w->target->metadata.run.step;
+    RS_JSON_EACH (entry, rs_json_get(w->job, "others")) {
+        rs_text value = {.arena = w->scratch};
+        if (!rs_json_get(entry.value, "counts") || step == RS_UNKNOWN || part == RS_NONE ||
+            rs_map_get(&w->written, entry.key) != RS_NONE)
             continue;
-        RS_TRY(keep_key(&key, w, entry, string_of(entry.value, "root", NULL)));
-        RS_TRY(rs_dcp_put_kept(&w->dcp, key, others, entry.key, w->large, w->err));
+        rs_pickle_integer(&value, step);
+        RS_TRY(name_entry(w, part, entry.key, rs_json_get(entry.value, "path")));
+        RS_TRY(rs_state_put_pickled(w->out, &value, w->err));
     }
     return RS_OK;
+}
+
+static rs_status put_others(dcp_writer *w) {
+    const json_object *others = rs_json_get(w->tree, "others");
+    RS_JSON_EACH (entry, others)
+        if (is_wanted(w, entry))
+            RS_TRY(put_other(w, others, entry));
+    return put_job_steps(w);
 }
 
 /* ---- A new tree. ---- */
@@ -268,14 +360,15 @@ static rs_status put_others(dcp_writer *w) {
 static rs_status put_slot(dcp_writer *w, const char *root, key_path at, size_t shard, int slot) {
     const char *key;
     RS_TRY(make_key(&key, w, root, at));
-    return put_tensor(w, key, shard, slot);
+    return put_tensor(w, shard, slot);
 }
 
 /* A parameter that never had a gradient has no state at all. */
 static rs_status put_state(dcp_writer *w, size_t shard) {
     const rs_metadata *metadata = &w->target->metadata;
-    key_path at = {
-        .section = "state", .number = -1, .name = metadata->layout.shards.items[shard].name};
+    key_path at = {.section = "state",
+                   .number = w->numbers ? w->numbers[shard] : -1,
+                   .name = metadata->layout.shards.items[shard].name};
     bool is_counted = false;
     for (int slot = 0; slot < metadata->model.slot_count; slot++) {
         at.leaf = rs_torch_slot_key(rs_plan_param(w->target, shard), &metadata->model, slot);
@@ -292,13 +385,13 @@ static rs_status put_state(dcp_writer *w, size_t shard) {
     memcpy(&bits, &step, sizeof step);
     at.leaf = "step";
     RS_TRY(make_key(&key, w, w->optimizer, at));
-    return rs_dcp_put_scalar(&w->dcp, key, RS_F32, bits, w->err);
+    return rs_state_put_scalar(w->out, RS_F32, bits, w->err);
 }
 
 static rs_status put_setting(dcp_writer *w, key_path at, const rs_text *value) {
     const char *key;
     RS_TRY(make_key(&key, w, w->optimizer, at));
-    return rs_dcp_put_item(&w->dcp, key, value, w->err);
+    return rs_state_put_pickled(w->out, value, w->err);
 }
 
 static rs_status put_settings(dcp_writer *w, key_path at, const json_object *settings) {
@@ -313,8 +406,12 @@ static rs_status put_settings(dcp_writer *w, key_path at, const json_object *set
 
 static void pickle_names(rs_text *pickle, const dcp_writer *w, const rs_torch_group *group) {
     rs_pickle_begin_list(pickle);
-    RS_EACH (shard, group->shards)
-        rs_pickle_string(pickle, w->target->metadata.layout.shards.items[*shard].name);
+    RS_EACH (shard, group->shards) {
+        if (w->numbers)
+            rs_pickle_integer(pickle, w->numbers[*shard]);
+        else
+            rs_pickle_string(pickle, w->target->metadata.layout.shards.items[*shard].name);
+    }
     rs_pickle_end_list(pickle);
 }
 
@@ -335,10 +432,20 @@ static rs_status put_group(dcp_writer *w, const rs_torch_group *group, int64_t n
     return put_setting(w, at, &names);
 }
 
-static rs_status put_listed_groups(dcp_writer *w) {
+/* A job with several optimizers has a root for each, or lets get_state_dict join them. */
+static const char *root_of(const dcp_writer *w, const rs_torch_group *group,
+                           const char *first_root) {
+    const char *root =
+        rs_json_string(rs_json_at(rs_json_get(w->job, "optimizers"), group->instance));
+    return root && group->instance > 0 ? root : first_root;
+}
+
+static rs_status put_listed_groups(dcp_writer *w, const char *first_root) {
     rs_text list = {.arena = w->scratch};
     rs_pickle_begin_list(&list);
     RS_EACH (group, w->plan.groups) {
+        if (!rs_same(root_of(w, group, first_root), w->optimizer))
+            continue;
         rs_pickle_begin_dict(&list);
         RS_TRY(rs_pickle_members(&list, group->settings, w->err));
         rs_pickle_string(&list, "params");
@@ -349,41 +456,77 @@ static rs_status put_listed_groups(dcp_writer *w) {
     return put_setting(w, (key_path){.section = "param_groups", .number = -1}, &list);
 }
 
+/* Writes the groups and the state of the optimizer whose root is w->optimizer. */
+static rs_status put_optimizer(dcp_writer *w, const char *first_root) {
+    bool is_pickled =
+        w->profile->parts[rs_profile_part(w->profile, RS_PART_OPTIMIZER)].container != RS_IN_DCP;
+    bool is_listed = is_pickled || job_is(w, "listed");
+    size_t keys = w->written.count;
+    int64_t groups = 0;
+    int64_t members = 0;
+    RS_EACH (group, w->plan.groups) {
+        if (!rs_same(root_of(w, group, first_root), w->optimizer))
+            continue;
+        RS_EACH (shard, group->shards) {
+            if (w->numbers)
+                w->numbers[*shard] = members++;
+            RS_TRY(put_state(w, *shard));
+        }
+        if (!is_listed)
+            RS_TRY(put_group(w, group, groups++));
+    }
+    if (is_pickled && w->written.count == keys) { /* load_state_dict needs the key */
+        rs_text empty = {.arena = w->scratch};
+        rs_pickle_begin_dict(&empty);
+        rs_pickle_end_dict(&empty);
+        RS_TRY(put_setting(w, (key_path){.section = "state", .number = -1}, &empty));
+    }
+    return is_listed ? put_listed_groups(w, first_root) : RS_OK;
+}
+
+static rs_status put_optimizers(dcp_writer *w) {
+    const json_object *recorded = rs_json_get(w->job, "by_position");
+    const char *first_root = w->optimizer;
+    rs_map roots = {0};
+    if (recorded ? rs_json_is_true(recorded) : w->profile->is_by_position)
+        RS_NEW(w->numbers, w->target->metadata.layout.shards.count, w->scratch, w->err);
+    RS_EACH (group, w->plan.groups) {
+        w->optimizer = root_of(w, group, first_root);
+        if (rs_map_get(&roots, w->optimizer) != RS_NONE)
+            continue;
+        RS_TRY(rs_map_put(&roots, w->optimizer, 0, w->scratch, w->err));
+        RS_TRY(put_optimizer(w, first_root));
+    }
+    w->optimizer = first_root;
+    if (!w->numbers || w->plan.groups.count == 0 || recorded)
+        return RS_OK;
+    return rs_note_action(&w->target->report.notes, w->err,
+                          "give the job's optimizer the same %zu group(s) in the same order, as it "
+                          "loads its state by position; --like takes them from the job",
+                          w->plan.groups.count);
+}
+
 static rs_status put_new_tree(dcp_writer *w) {
     /* Only the source's own tree has a place for optimizer state that is not in slots. */
     static const char *const unplaced[] = {RS_STATE_OPTIMIZER, RS_DCP_STEP_COUNTS};
     for (size_t i = 0; i < RS_COUNT(unplaced); i++) {
         const rs_extra_state *state = rs_metadata_state(w->target->source, unplaced[i]);
-        if (state && rs_same(state->format, RS_DCP_FORMAT) && rs_plan_keeps(w->target, unplaced[i]))
+        if (state && rs_same(state->format, w->profile->format) &&
+            rs_plan_keeps(w->target, unplaced[i]))
             RS_TRY(rs_plan_lose(w->target, unplaced[i], w->err, "%s, which cannot get other keys",
                                 state->what));
     }
     RS_TRY(rs_torch_plan_optimizer(&w->plan, w->target, w->err));
+    /* save_pretrained stores a tied weight once. */
+    bool has_aliases = w->profile->parts[rs_profile_part(w->profile, RS_PART_MODEL)].container !=
+                       RS_IN_SAFETENSORS;
     RS_EACH (weight, w->plan.weights)
-        RS_TRY(put_slot(w, w->model, (key_path){.number = -1, .name = weight->name}, weight->shard,
-                        RS_WEIGHT));
-    /* A job with several optimizers has a root for each, or lets get_state_dict join them. */
-    const json_object *roots = rs_json_get(w->job, "optimizers");
-    const char *first_root = w->optimizer;
-    int64_t number = 0;
-    if (roots && job_is(w, "listed"))
-        return rs_fail(w->err, RS_EUNSUPPORTED,
-                       "several optimizers cannot get new keys in the layout of PyTorch 2.3");
-    RS_EACH (group, w->plan.groups) {
-        const char *root = rs_json_string(rs_json_at(roots, group->instance));
-        root = root && group->instance > 0 ? root : first_root;
-        number = rs_same(root, w->optimizer) ? number : 0;
-        w->optimizer = root;
-        RS_EACH (shard, group->shards)
-            RS_TRY(put_state(w, *shard));
-        if (!job_is(w, "listed"))
-            RS_TRY(put_group(w, group, number++));
-    }
-    w->optimizer = first_root;
+        if (has_aliases || !weight->is_alias)
+            RS_TRY(put_slot(w, w->model, (key_path){.number = -1, .name = weight->name},
+                            weight->shard, RS_WEIGHT));
+    RS_TRY(put_optimizers(w));
     if (w->plan.groups.count == 0)
         return RS_OK;
-    if (job_is(w, "listed"))
-        RS_TRY(put_listed_groups(w));
     if (!w->has_state)
         return rs_note_action(&w->target->report.notes, w->err,
                               "the optimizer has taken no step, so load only the model's state");
@@ -411,7 +554,8 @@ static rs_status report_absent_keys(dcp_writer *w) {
         if (rs_dcp_is_per_rank(entry.key) && !rs_json_get(entry.value, "state"))
             of_rank = entry.key;
     }
-    if (of_rank && w->target->reference->layout.topology.sharding != w->dcp.files)
+    if (of_rank && w->target->reference->layout.topology.sharding !=
+                       w->target->metadata.layout.topology.sharding)
         RS_TRY(
             rs_note_action(&w->target->report.notes, w->err,
                            "random states such as '%s' belong to the old ranks; leave them out of "
@@ -419,6 +563,10 @@ static rs_status report_absent_keys(dcp_writer *w) {
                            of_rank));
     if (!absent)
         return RS_OK;
+    if (!rs_same(w->profile->format, RS_DCP_FORMAT))
+        return rs_note_action(&w->target->report.notes, w->err,
+                              "the job must do without '%s'%s, which the source does not have",
+                              absent, count > 1 ? " and other entries" : "");
     return rs_note_action(
         &w->target->report.notes, w->err,
         "leave '%s'%s out of the state that the job loads, as dcp.load fails on a "
@@ -438,9 +586,9 @@ static rs_status check_masters(rs_plan *target, rs_error *err) {
         if (dtype == target->request->dtype && dtype != before->slots[RS_WEIGHT].dtype &&
             dtype != param->slots[RS_MASTER].dtype)
             return rs_fail(err, RS_EUSAGE,
-                           "--dtype %s cannot apply to '%s': dcp stores a trained weight once, in "
+                           "--dtype %s cannot apply to '%s': %s stores a trained weight once, in "
                            "its master's %s. Leave --dtype out, or add --weights-only",
-                           rs_dtype_name(dtype), param->name,
+                           rs_dtype_name(dtype), param->name, target->metadata.format,
                            rs_dtype_name(param->slots[RS_MASTER].dtype));
         masters++;
     }
@@ -478,8 +626,16 @@ static void put_root(rs_text *text, const char *root, const char *value) {
 static void report_load_call(dcp_writer *w) {
     const rs_plan *target = w->target;
     rs_text *text = &w->target->report.resume_with;
-    if (w->dcp.prefix[0]) {
-        rs_text_printf(text, "trainer.train(resume_from_checkpoint=");
+    if (w->tool) {
+        rs_tool_say_resume(w->tool, w->target);
+        return;
+    }
+    if (!rs_same(w->profile->format, RS_DCP_FORMAT) || w->parts[0].name) {
+        bool is_file = target->format->suffix;
+        rs_text_printf(text, is_file ? "torch.load("
+                             : w->parts[0].container != RS_IN_SAFETENSORS
+                                 ? "accelerator.load_state("
+                                 : "transformers.AutoModel.from_pretrained(");
         rs_json_put_string(&(rs_json_writer){.text = text}, NULL, target->metadata.path);
         rs_text_printf(text, ")");
         return;
@@ -526,20 +682,40 @@ static rs_status plan_topology(dcp_writer *w) {
     return RS_OK;
 }
 
+/* The target follows --like, or else the source. It gets the state of the profile's tool unless
+ * that checkpoint has none, as accelerate's own saves have no Trainer's. */
+static rs_status choose_profile(dcp_writer *w) {
+    rs_plan *target = w->target;
+    const char *format = target->metadata.format;
+    const json_object *job = rs_json_get(target->reference->run.by_format, format);
+    const rs_tool *found;
+    RS_TRY(rs_kept_find(&w->kept, target, w->err));
+    w->job = job ? job : w->tree;
+    w->profile = rs_profile_named(format, string_of(w->job, "profile", NULL));
+    if (!w->kept && !rs_same(format, RS_DCP_FORMAT))
+        w->tree = NULL; /* its other entries stayed behind in an earlier conversion */
+    RS_TRY(rs_tool_find(&found, job ? target->reference : target->source, w->scratch, w->err));
+    bool is_accelerates = w->profile->tool == &rs_tool_trainer && !w->profile->is_by_position &&
+                          found != w->profile->tool;
+    w->tool = target->drops_training || is_accelerates ? NULL : w->profile->tool;
+    if (target->drops_training && target->format->suffix)
+        w->tool = w->profile->tool; /* Lightning loads no file without its version */
+    target->metadata.subformat = w->tool ? w->tool->name : NULL;
+    return RS_OK;
+}
+
 rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err) {
     const rs_metadata *source = target->source;
-    const json_object *job = rs_json_get(target->reference->run.by_format, RS_DCP_FORMAT);
     dcp_writer *w;
     RS_NEW(w, 1, target->scratch, err);
     *w = (dcp_writer){
         .target = target,
-        .tree = rs_json_get(source->run.by_format, RS_DCP_FORMAT),
-        .large = rs_same(source->format, RS_DCP_FORMAT) ? source->format_state : NULL,
+        .tree = rs_json_get(source->run.by_format, target->metadata.format),
         .scratch = target->scratch,
         .err = err,
     };
-    w->job = job ? job : w->tree;
     target->format_state = w;
+    RS_TRY(choose_profile(w));
     RS_TRY(plan_topology(w));
     RS_TRY(rs_plan_shards(target, err));
     RS_TRY(rs_torch_plan_weights(&w->plan, target, err));
@@ -556,27 +732,40 @@ rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err) {
     return rs_torch_keep_own(&target->metadata, &own, err);
 }
 
+static rs_status finish_parts(dcp_writer *w) {
+    size_t loop = rs_profile_part(w->profile, RS_PART_LOOP);
+    if (w->tool && loop != RS_NONE)
+        RS_TRY(enter_part(w, loop));
+    for (size_t i = 0; i < RS_MOST_PARTS; i++)
+        if (w->parts[i].container)
+            RS_TRY(rs_state_finish(&w->parts[i], w->err));
+    return w->tool && w->tool->plan_files ? w->tool->plan_files(w->target, &w->plan, w->err)
+                                          : RS_OK;
+}
+
+/* One file has no room for others. Those that hold state are declared, and so refused. */
+static rs_status report_files_left(rs_plan *target, rs_error *err) {
+    RS_EACH (attachment, target->source->attachments)
+        if (attachment->belonging != RS_OF_READER && !attachment->state)
+            return rs_note(&target->report.notes, err,
+                           "files such as %s stay behind, as the target is one file",
+                           attachment->name);
+    return RS_OK;
+}
+
 rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err) {
     dcp_writer *w = target->format_state;
-    /* A Trainer's optimizer has a folder of its own, which is only ever carried. */
-    bool is_nested = string_of(w->job, "folder", "")[0];
-    const char *folder = is_nested && !target->drops_training ? RS_DCP_MODEL_FOLDER "/" : "";
-    if (is_nested && rs_model_is_trained(&target->metadata.model))
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "the Trainer of %s keeps its optimizer in a folder of its own, which cannot "
-                       "be written yet; use --weights-only",
-                       target->reference->path);
     RS_TRY(check_tree(w));
-    RS_TRY(rs_dcp_begin(&w->dcp, target, folder, target->metadata.layout.topology.sharding,
-                        w->scratch, err));
-    w->dcp.has_old_classes = job_is(w, "old_classes");
+    RS_TRY(enter_part(w, 0));
     RS_TRY(w->keeps_tree ? put_kept_tensors(w) : put_new_tree(w));
     RS_TRY(put_others(w));
-    RS_TRY(rs_dcp_finish(&w->dcp, err));
+    RS_TRY(finish_parts(w));
     RS_TRY(report_absent_keys(w));
     RS_TRY(check_masters(target, err));
     RS_TRY(report_batch(target, err));
     report_load_call(w);
+    if (target->format->suffix)
+        return report_files_left(target, err);
     RS_TRY(rs_plan_config(target, NULL, err));
     return rs_plan_carry_attachments(target, err);
 }

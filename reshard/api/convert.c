@@ -203,7 +203,9 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
                        .policy = rs_open_policy(&options->open),
                        .transport = options->transport,
                        .can_continue = true};
-    rs_open_options reopening = {.rules_path = options->open.rules_path, .is_own_output = true};
+    rs_open_options reopening = {.rules_path = options->open.rules_path,
+                                 .fallback_config = source->model.config,
+                                 .is_own_output = true};
     c.verify_with = options->verifies ? &reopening : NULL;
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));
     if (options->like)

@@ -33,7 +33,7 @@ rs_status rs_shard_set_load_ranks(rs_shard_set *out, rs_source *source, const ch
 
 /* The help of --max-shard-size, for the formats that declare it. */
 #define RS_SHARD_SIZE_HELP                                                                         \
-    "hf, paddle-unified: tensors in one file, such as 500MB or 2GiB (hf's default is 5GB)"
+    "hf, torch, paddle-unified: tensors in one file, such as 500MB or 2GiB (hf's default is 5GB)"
 
 typedef struct rs_shard_style {
     uint64_t most_bytes;         /* of tensors in a file; a larger tensor has a file to itself */

@@ -6,6 +6,8 @@
 
 #include "container/torch_save.h"
 
+#define RS_DEEPEST_PATH 16 /* in a torch.save file; deeper containers stay one value */
+
 /* Where a box of a tensor, or a whole other value, is stored. */
 typedef struct rs_state_chunk {
     uint64_t origin[RS_MAX_DIMS];

@@ -59,9 +59,10 @@ typedef struct rs_attachment {
 
 /* State beside the parameters and their slots, which not every target can hold. */
 typedef struct rs_extra_state {
-    const char *name;    /* the word for --drop */
-    const char *what;    /* a phrase for messages */
-    const char *format;  /* whose jobs resume from it, with commas if several; NULL for none */
+    const char *name; /* the word for --drop */
+    const char *what; /* a phrase for messages */
+    const char
+        *format; /* those formats or subformats whose jobs resume from it, with commas; or NULL */
     const char *degrees; /* of the job that saved it, if that is not this checkpoint's */
     bool is_per_rank;    /* so a job with other degrees cannot load it */
     bool is_portable;    /* all of it is in attachments or the run state, for our own formats */
@@ -94,7 +95,8 @@ struct rs_metadata {
     RS_ARRAY(rs_attachment) attachments;
     RS_ARRAY(rs_extra_state) extra_states; /* see checkpoint/losses.h */
     void *format_state;                    /* the reader's own, for a writer of the same format */
-    bool has_checksums;                    /* reshard's own, which tie its files together */
+    void *tool_state;   /* the same for a writer of the same subformat, in any format */
+    bool has_checksums; /* reshard's own, which tie its files together */
     /* For values that are not plain bytes in files. The provider then defines what the
      * offsets of any extents mean. */
     rs_provider *provide;

@@ -1,0 +1,281 @@
+/* Optimizer.state_dict() numbers its parameters and names none. Each group keeps the model's order,
+ * so it is a subsequence of the model's tensors, of which we know the shapes. A number gets a name
+ * only if no other reading is possible; otherwise the optimizer is left unread. */
+#include "dcp_tree.h"
+
+#include <stdio.h>
+
+#define MOST_COMPARISONS (UINT64_C(1) << 28)
+
+typedef struct candidate {
+    const rs_stored_tensor *weight;
+    size_t order;    /* in the model */
+    bool is_ordered; /* so `order` is known */
+    bool is_taken;
+} candidate;
+
+typedef struct position {
+    int64_t number;
+    size_t group;
+    rs_shape shape;
+    bool has_shape;   /* a parameter without state could be any */
+    const char *name; /* once it is certain */
+    size_t found;     /* then its candidate, if that is ordered; else RS_NONE */
+    size_t earliest;
+} position;
+
+typedef struct matcher {
+    rs_dcp_reader *r;
+    const char *root;
+    RS_ARRAY(candidate) candidates;
+    RS_ARRAY(position) positions;
+    uint64_t comparisons;
+} matcher;
+
+static int by_order(const void *a, const void *b) {
+    return rs_compare_u64(((const candidate *)a)->order, ((const candidate *)b)->order);
+}
+
+/* A pickled state dict has the model's order. safetensors sorts by name, so there only a family's
+ * rules tell it. */
+static rs_status list_candidates(matcher *m) {
+    static const char buffers[] = "*running_mean *running_var *inv_freq";
+    rs_dcp_reader *r = m->r;
+    const rs_metadata *metadata = r->metadata;
+    bool is_pickled =
+        r->profile->parts[rs_profile_part(r->profile, RS_PART_MODEL)].container == RS_IN_ARCHIVE;
+    bool *is_listed;
+    RS_NEW(is_listed, metadata->model.params.count, r->scratch, r->err);
+    RS_EACH (weight, r->stored_tensors) {
+        if (weight->shard == RS_NONE)
+            continue;
+        size_t index = metadata->layout.shards.items[weight->shard].boxes.items[0].param;
+        const rs_param *param = &metadata->model.params.items[index];
+        rs_dtype dtype = param->slots[RS_WEIGHT].dtype;
+        bool is_float = rs_dtype_is_castable(dtype) || dtype == RS_F64 || dtype == RS_C64;
+        if (is_listed[index] || !is_float || rs_file_name_matches(buffers, weight->name, 0))
+            continue;
+        is_listed[index] = true;
+        candidate next = {.weight = weight,
+                          .order = is_pickled ? m->candidates.count : index,
+                          .is_ordered = is_pickled || !param->is_opaque};
+        RS_PUSH(m->candidates, next, r->scratch, r->err);
+    }
+    RS_SORT(m->candidates, by_order);
+    return RS_OK;
+}
+
+static rs_status find_state(const rs_state_entry **out, matcher *m, int64_t number,
+                            const char *key) {
+    RS_TRY(rs_arena_printf(&key, m->r->scratch, m->r->err, "%sstate.%" PRId64 ".%s", m->root,
+                           number, key));
+    *out = rs_state_find(&m->r->dcp, key);
+    return RS_OK;
+}
+
+/* A parameter's shape is that of its elementwise state, or follows from Adafactor's two factors. */
+static rs_status find_shape(position *p, matcher *m) {
+    static const char *const elementwise[] = {
+        "exp_avg", "momentum_buffer", "m", "square_avg", "sum", "variance", "exp_avg_sq"};
+    static const char *const factors[][2] = {{"row_var", "col_var"},
+                                             {"exp_avg_sq_row", "exp_avg_sq_col"}};
+    const rs_state_entry *state;
+    const rs_state_entry *columns;
+    for (size_t i = 0; i < RS_COUNT(elementwise) && !p->has_shape; i++) {
+        RS_TRY(find_state(&state, m, p->number, elementwise[i]));
+        p->has_shape = state && state->dtype != RS_NO_DTYPE;
+        p->shape = p->has_shape ? state->shape : p->shape;
+    }
+    for (size_t i = 0; i < RS_COUNT(factors) && !p->has_shape; i++) {
+        RS_TRY(find_state(&state, m, p->number, factors[i][0]));
+        RS_TRY(find_state(&columns, m, p->number, factors[i][1]));
+        p->has_shape = state && columns && state->shape.ndim == (i == 0 ? 2 : 1);
+        if (p->has_shape)
+            p->shape = (rs_shape){
+                .ndim = 2,
+                .dims = {rs_shape_elements(&state->shape), rs_shape_elements(&columns->shape)}};
+    }
+    return RS_OK;
+}
+
+/* From PyTorch 2.6 on, an optimizer that was given named_parameters() has "param_names". */
+static rs_status list_positions(matcher *m, const rs_py *groups) {
+    rs_dcp_reader *r = m->r;
+    for (size_t group = 0; group < rs_py_length(groups); group++) {
+        const rs_py *numbers = rs_py_get(rs_py_at(groups, group), "params");
+        const rs_py *names = rs_py_get(rs_py_at(groups, group), "param_names");
+        for (size_t i = 0; i < rs_py_length(numbers); i++) {
+            position next = {.group = group, .found = RS_NONE};
+            const rs_stored_tensor *named = NULL;
+            if (!rs_py_integer(&next.number, rs_py_at(numbers, i))) {
+                m->positions.count = 0;
+                return RS_OK;
+            }
+            if (m->positions.count > 2 * r->stored_tensors.count)
+                return RS_OK; /* too many to match */
+            if (rs_py_string(rs_py_at(names, i)))
+                RS_TRY(rs_dcp_find_weight(&named, r, rs_py_string(rs_py_at(names, i))));
+            next.name = named ? named->name : NULL;
+            RS_TRY(find_shape(&next, m));
+            RS_PUSH(m->positions, next, r->scratch, r->err);
+        }
+    }
+    return RS_OK;
+}
+
+static bool fits(matcher *m, const position *p, const candidate *c) {
+    m->comparisons++;
+    return !c->is_taken && (!p->has_shape || rs_shape_equal(&p->shape, &c->weight->shape));
+}
+
+/* A tensor of unknown order can be told only by a shape that no other has. */
+static bool match_unordered(matcher *m) {
+    RS_EACH (p, m->positions) {
+        candidate *unordered = NULL;
+        size_t count = 0;
+        for (size_t i = 0; !p->name && i < m->candidates.count; i++) {
+            candidate *c = &m->candidates.items[i];
+            if (fits(m, p, c) && ++count && !c->is_ordered)
+                unordered = c;
+        }
+        if ((unordered && count > 1) || m->comparisons > MOST_COMPARISONS)
+            return false;
+        if (unordered) {
+            unordered->is_taken = true;
+            p->name = unordered->weight->name;
+        }
+    }
+    return true;
+}
+
+/* Lays a group's positions on the candidates as early as they fit, and then as late. Where both
+ * agree, every reading does. Returns false if they do not fit at all. */
+static bool match_group(bool *has_progressed, matcher *m, position *first, position *end) {
+    candidate *candidates = m->candidates.items;
+    size_t at = 0;
+    for (position *p = first; p < end; p++) {
+        if (p->name && p->found == RS_NONE)
+            continue;
+        while (at < m->candidates.count &&
+               (p->name ? at != p->found : !fits(m, p, &candidates[at])))
+            at++;
+        if (at == m->candidates.count)
+            return false;
+        p->earliest = at++;
+    }
+    at = m->candidates.count;
+    for (position *p = end; p-- > first;) {
+        if (p->name && p->found == RS_NONE)
+            continue;
+        for (at--; p->name ? at != p->found : !fits(m, p, &candidates[at]);)
+            at--;
+        if (p->name || at != p->earliest)
+            continue;
+        p->found = at;
+        p->name = candidates[at].weight->name;
+        candidates[at].is_taken = *has_progressed = true;
+    }
+    return true;
+}
+
+/* What one group is certain of is no longer open to the others, so this repeats. */
+static bool match(matcher *m) {
+    position *end = m->positions.items + m->positions.count;
+    if (!match_unordered(m))
+        return false;
+    for (bool has_progressed = true; has_progressed;) {
+        has_progressed = false;
+        for (position *first = m->positions.items, *next = first; first < end; first = next) {
+            while (next < end && next->group == first->group)
+                next++;
+            m->comparisons += m->candidates.count;
+            if (m->comparisons > MOST_COMPARISONS || !match_group(&has_progressed, m, first, next))
+                return false;
+        }
+    }
+    RS_EACH (p, m->positions)
+        if (!p->name)
+            return false;
+    return true;
+}
+
+/* ---- Giving the tree the names. Its paths keep the numbers. ---- */
+
+static rs_status name_groups(matcher *m, rs_state_chunk *chunk) {
+    rs_dcp_reader *r = m->r;
+    const rs_py *groups = chunk->value;
+    const position *p = m->positions.items;
+    RS_NEW(chunk->value, 1, r->scratch, r->err);
+    chunk->value->kind = RS_PY_LIST;
+    for (size_t group = 0; group < rs_py_length(groups); group++) {
+        const rs_py *old = rs_py_at(groups, group);
+        rs_py names = {.kind = RS_PY_LIST};
+        rs_py *copy;
+        RS_NEW(copy, 1, r->scratch, r->err);
+        copy->kind = RS_PY_DICT;
+        for (size_t i = 0; old->kind == RS_PY_DICT && i < old->children.count; i++)
+            RS_PUSH(copy->children, old->children.items[i], r->scratch, r->err);
+        for (; p < m->positions.items + m->positions.count && p->group == group; p++) {
+            rs_py *name;
+            RS_NEW(name, 1, r->scratch, r->err);
+            *name = (rs_py){.kind = RS_PY_STRING, .text = p->name};
+            RS_PUSH(names.children, name, r->scratch, r->err);
+        }
+        RS_TRY(rs_py_set(copy, "params", names, r->scratch, r->err));
+        RS_PUSH(chunk->value->children, copy, r->scratch, r->err);
+    }
+    return RS_OK;
+}
+
+static rs_status name_states(matcher *m) {
+    rs_dcp_reader *r = m->r;
+    rs_map numbers = {0};
+    const char *start;
+    RS_TRY(rs_arena_printf(&start, r->scratch, r->err, "%sstate.", m->root));
+    RS_EACH (p, m->positions) {
+        const char *number;
+        RS_TRY(rs_arena_printf(&number, r->scratch, r->err, "%" PRId64, p->number));
+        RS_TRY(rs_map_put(&numbers, number, p - m->positions.items, r->scratch, r->err));
+    }
+    RS_EACH (entry, r->dcp.entries) {
+        if (!rs_starts_with(entry->key, start))
+            continue;
+        const char *rest = entry->key + strlen(start);
+        rs_label number;
+        snprintf(number.text, sizeof number.text, "%.*s", (int)strcspn(rest, "."), rest);
+        size_t index = rs_map_get(&numbers, number.text);
+        if (index == RS_NONE)
+            continue;
+        RS_TRY(rs_arena_printf(&entry->key, r->scratch, r->err, "%s%s%s", start,
+                               m->positions.items[index].name, rest + strlen(number.text)));
+        RS_TRY(rs_map_put(&r->dcp.by_key, entry->key, entry - r->dcp.entries.items, r->scratch,
+                          r->err));
+    }
+    return RS_OK;
+}
+
+rs_status rs_dcp_name_positions(rs_dcp_reader *r) {
+    matcher m = {.r = r};
+    RS_TRY(list_candidates(&m));
+    RS_EACH (root, r->optimizers) {
+        const char *key;
+        RS_TRY(rs_arena_printf(&key, r->scratch, r->err, "%sparam_groups", *root));
+        const rs_state_entry *groups = rs_state_find(&r->dcp, key);
+        if (!groups || groups->chunks.count != 1 || !groups->chunks.items[0].value)
+            continue;
+        m.root = *root;
+        m.positions.count = 0;
+        RS_TRY(list_positions(&m, groups->chunks.items[0].value));
+        if (m.positions.count == 0)
+            continue;
+        r->is_by_position = true;
+        if (m.positions.count > m.candidates.count || !match(&m))
+            return rs_arena_printf(&r->unread, r->scratch, r->err,
+                                   "it numbers its parameters without naming them, and shapes and "
+                                   "order leave in doubt which of the model's %zu tensors each is",
+                                   m.candidates.count);
+        RS_TRY(name_groups(&m, groups->chunks.items));
+        RS_TRY(name_states(&m));
+    }
+    return RS_OK;
+}
