@@ -3,11 +3,32 @@
 
 #include "container/shard_set.h"
 
-/* An export needs only the model that save_pretrained put in the folder, which `hf` reads. */
+/* The name of the first entry in a file of the folder; empty if that is absent or no zip archive.
+ */
+static rs_status first_entry(rs_label *out, const rs_source *source, const char *name,
+                             rs_error *err) {
+    const char *path;
+    rs_path_kind kind;
+    rs_file *file;
+    *out = (rs_label){""};
+    RS_TRY(rs_source_locate(&path, &kind, source, name, err));
+    if (kind != RS_PATH_FILE)
+        return RS_OK;
+    RS_TRY(rs_file_open(&file, source->disk, path, err));
+    return rs_zip_first_name(out, file, err);
+}
+
+/* An export needs only the model that save_pretrained put in the folder, which `hf` reads. That
+ * format also carries an optimizer.pt that is no archive, as before PyTorch 1.6. */
 static bool probe_folder(const rs_source *source) {
     const rs_profile *profile;
     if ((source->options->prefers_final_weights || source->options->skips_optimizer) &&
         (rs_shard_set_exists(source, "model") || rs_source_has(source, "pytorch_model.bin")))
+        return false;
+    rs_label entry;
+    if (rs_source_has(source, "optimizer.pt") &&
+        (first_entry(&entry, source, "optimizer.pt", source->probe_failure) != RS_OK ||
+         !entry.text[0]))
         return false;
     return rs_profile_find(&profile, source, RS_TORCH_FORMAT, NULL, source->probe_failure) ==
                RS_OK &&
@@ -26,19 +47,11 @@ static bool probe_file(const rs_source *source) {
 
 /* torch.save records a file's name inside it, where ours have a stream's. */
 static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
-    RS_EACH (name, source->names) {
-        const char *path;
-        rs_path_kind kind;
-        rs_file *file;
-        rs_label inner;
-        if (!rs_file_name_matches("optimizer.pt optimizer.bin", *name, 0))
-            continue;
-        RS_TRY(rs_source_locate(&path, &kind, source, *name, err));
-        if (kind != RS_PATH_FILE)
-            continue;
-        RS_TRY(rs_file_open(&file, source->disk, path, err));
-        RS_TRY(rs_zip_first_name(&inner, file, err));
-        *out |= rs_starts_with(inner.text, "optimizer/");
+    static const char *const names[] = {"optimizer.pt", "optimizer.bin"};
+    for (size_t i = 0; i < RS_COUNT(names); i++) {
+        rs_label entry;
+        RS_TRY(first_entry(&entry, source, names[i], err));
+        *out |= rs_starts_with(entry.text, "optimizer/");
     }
     return RS_OK;
 }

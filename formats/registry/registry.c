@@ -10,7 +10,12 @@
 #include "tensor/derived.h"
 
 #include <ctype.h>
-#include <fnmatch.h>
+
+#define MOST_PROBED_NAMES 64
+/* These would pass for checkpoints, but are only parts of the one around them. */
+#define FILES_OF_A_SAVE                                                                            \
+    ".* *.partial optimizer* scheduler* scaler* rng_state* training_args* meta.pt *-of-* "         \
+    "*_rank_* adapter_model.* *.pdopt"
 
 #define FORMAT(name) extern const rs_format rs_format_##name;
 #include "formats.def"
@@ -170,38 +175,90 @@ static rs_status read_metadata(rs_source *source, const rs_format *format, rs_er
     return rs_metadata_remove_offsets(metadata, err);
 }
 
-/* What saved a checkpoint that no format reads, where its names tell; else NULL. */
-static const char *find_tool(const rs_source *source) {
-    static const char *const tools[][2] = {
-        {"adapter_model.*", "PEFT, with adapters alone"},
-        {"model_world_size_*.pt", "verl"},
-        {"global_step_[0-9]*", "verl"},
-        {"actor", "verl"},
-        {"*.pdparams", "paddle.save"},
-    };
-    if (source->file && memcmp(source->head, "PK\3\4", 4) == 0)
-        return "torch.save, as one file";
-    for (size_t i = 0; i < RS_COUNT(tools); i++)
-        RS_EACH (name, source->names)
-            if (fnmatch(tools[i][0], *name, 0) == 0)
-                return tools[i][1];
+/* What a folder that no format reads looks like. The first row that a name matches counts. */
+static const struct sign {
+    const char *patterns;
+    const char *likeness;
+    const char *needs; /* patterns, of which its kind has at least one; or NULL */
+} signs[] = {
+    {"adapter_config.json", "a PEFT adapter", "adapter_model.safetensors adapter_model.bin"},
+    {"adapter_model.*", "a PEFT adapter", "adapter_config.json"},
+    {"*_world_size_*_rank_*.pt fsdp_config.json", "a checkpoint of verl", "model_world_size_*.pt"},
+    {"latest_checkpointed_iteration.txt", "a run of Megatron or verl",
+     "iter_* release global_step_*"},
+    {"actor global_step_[0-9]*", "a run of verl", NULL},
+    {"model-*-of-*.safetensors", "a Hugging Face model in several files",
+     "model.safetensors.index.json"},
+    {"pytorch_model-*-of-*.bin", "a Hugging Face model in several files",
+     "pytorch_model.bin.index.json"},
+    {"optimizer_[0-9]*", "a checkpoint of the Trainer or accelerate with FSDP",
+     "pytorch_model_fsdp_0"},
+    {"optimizer.bin", "a checkpoint of the Trainer or accelerate",
+     "pytorch_model_fsdp.bin model.safetensors"},
+    {"*.pdopt *.pdparams", "a checkpoint of Paddle", "*.pdparams"},
+    {"trainer_state.json optimizer.pt scheduler.pt training_args.bin", "a Trainer's checkpoint",
+     "model.safetensors pytorch_model_fsdp* global_step* model_state*.pdparams"},
+    {"meta.pt", "a distributed checkpoint of Lightning", ".metadata"},
+    {"*.gguf *.onnx flax_model* tf_model* _CHECKPOINT_METADATA", "a model for another runtime",
+     NULL},
+    {"config.json", "a Hugging Face model", "model.safetensors pytorch_model.bin"},
+};
+
+static const char *find_name(const rs_source *source, const char *patterns) {
+    RS_EACH (name, source->names)
+        if (rs_file_name_matches(patterns, *name, 0))
+            return *name;
     return NULL;
 }
 
-rs_status rs_source_fail_unknown(const rs_source *source, rs_status status, rs_error *err) {
-    const char *tool = find_tool(source);
-    if (tool) {
-        rs_error_set(err, RS_EUNSUPPORTED,
-                     "%s was saved by %s, whose layout reshard does not read; the formats are",
-                     source->metadata->path, tool);
-        list_formats(err);
-        return RS_EUNSUPPORTED;
+static rs_status explain_sign(const struct sign *sign, const rs_source *source, rs_error *err) {
+    rs_error_append(err, ". With %s it looks like %s", find_name(source, sign->patterns),
+                    sign->likeness);
+    if (!sign->needs || find_name(source, sign->needs)) {
+        err->status = RS_EUNSUPPORTED;
+        return rs_advise(err, ", in a layout that reshard does not read");
     }
-    rs_error_set(err, status, "%s is not a checkpoint in a known format:", source->metadata->path);
+    rs_error_append(err, ", but it lacks ");
+    for (const char *at = sign->needs; *at; at += strspn(at, " ")) {
+        rs_error_append(err, "%s%.*s", at == sign->needs ? "" : " or ", (int)strcspn(at, " "), at);
+        at += strcspn(at, " ");
+    }
+    return rs_advise(err, ". If each node saved to its own disk, give all their folders");
+}
+
+/* Names the checkpoints directly inside a folder. Only a few entries are probed. */
+static rs_status list_inner(rs_text *out, const rs_source *source, rs_arena *scratch,
+                            rs_error *err) {
+    size_t found = 0;
+    for (size_t i = 0; i < rs_min(source->names.count, MOST_PROBED_NAMES) && found < 4; i++) {
+        const char *name = source->names.items[i];
+        const char *path;
+        bool is_checkpoint = false;
+        if (rs_file_name_matches(FILES_OF_A_SAVE, name, 0))
+            continue;
+        RS_TRY(rs_path_join(&path, source->folder, name, scratch, err));
+        if (rs_is_checkpoint(&is_checkpoint, path, source->disk, scratch, err) == RS_OK &&
+            is_checkpoint)
+            rs_text_printf(out, "%s%s", found++ ? ", " : "", name);
+    }
+    return rs_text_check(out, err);
+}
+
+rs_status rs_source_fail_unknown(const rs_source *source, rs_status status, rs_error *err) {
+    rs_text inner = {.arena = source->metadata->arena};
+    RS_TRY_IN_SCRATCH(scratch, list_inner(&inner, source, &scratch, err));
+    rs_error_set(err, status, "%s is not a checkpoint in a known format", source->metadata->path);
+    if (inner.size > 0)
+        return rs_advise(err, ", but it holds %s; give that path", inner.bytes);
+    for (const struct sign *sign = signs; sign < signs + RS_COUNT(signs); sign++)
+        if (find_name(source, sign->patterns))
+            return explain_sign(sign, source, err);
+    if (!source->file && source->names.count == 0)
+        return rs_advise(err, ": the folder is empty");
+    rs_error_append(err, ":");
     list_formats(err);
-    rs_error_append(err, "; give the folder that holds %s",
-                    source->file ? "it" : "the ranks' files, or its run folder");
-    return status;
+    return rs_advise(err, "; give the folder that holds %s",
+                     source->file ? "it" : "the ranks' files, or its run folder");
 }
 
 rs_status rs_source_stat(bool *out, struct stat *status, const rs_source *source, const char *name,

@@ -17,6 +17,10 @@ static fuzz_sample samples[] = {
     {.folder = "megatron/tp2-dp2-legacy"},
     {.folder = "megatron-layouts/tied-vpp-legacy"},
     {.folder = "megatron-layouts/mixtral-pp2-ep2-buckets"},
+    {.folder = "tools/trainer-plain/checkpoint-3"},
+    {.folder = "tools/trainer-fsdp2-full/checkpoint-3"},
+    {.folder = "tools/lightning-modelparallel/last.ckpt"},
+    {.folder = "tools/lightning-deepspeed/last.ckpt"},
 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

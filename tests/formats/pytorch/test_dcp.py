@@ -127,7 +127,10 @@ def test_a_trainers_two_folders_stay_two(tmp_path):
     ours = convert(source, tmp_path / "out", "--sharding", 3)
     for name in ("pytorch_model_fsdp_0", "optimizer_0"):
         assert tree_of(ours / name) == tree_of(source / name)
-    assert asked_to_drop(source, tmp_path / "all.safetensors") == "optimizer"
+    assert len(list(ours.glob("optimizer_0/*.distcp"))) == 3
+    state = dict(safetensors.deserialize(convert(source, tmp_path / "a.safetensors").read_bytes()))
+    moment = load_dcp(source / "optimizer_0")["optimizer.state.a.weight.exp_avg"]
+    assert state["a.weight/moment1"]["data"] == moment.tobytes()
     weights = convert(source, tmp_path / "weights", "--weights-only")
     assert tree_of(weights) == tree_of(source / "pytorch_model_fsdp_0")
     assert not (weights / "optimizer_0").exists()

@@ -46,7 +46,7 @@ def test_starting_point_hides_no_later_save(tmp_path, start, flags):
 )
 def test_layout_that_is_not_read_is_named_and_is_no_damage(tmp_path, name, tool):
     (tmp_path / name).touch()
-    assert f"saved by {tool}" in reshard("verify", tmp_path, status=2).stderr
+    assert tool in reshard("verify", tmp_path, status=2).stderr
 
 
 # ---- A run that has ended. ----
