@@ -180,10 +180,11 @@ static rs_status check_dialect(rs_plan *target, const rs_format *format, rs_erro
         return RS_OK;
     if (method && !rs_same(format->framework, RS_CANONICAL) &&
         !rs_same(format->framework, reference->framework))
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "%s is quantised (%s), which format %s cannot express; convert the "
-                       "unquantised model",
-                       target->source->path, method, format->name);
+        return rs_fail(
+            err, RS_EUNSUPPORTED, "%s is quantised (%s), which format %s cannot express; %s",
+            target->source->path, method, format->name,
+            rs_same(method, "fp8") || rs_same(method, "mxfp4") ? "--dtype bf16 dequantises it"
+                                                               : "convert the unquantised model");
     if (!metadata->model.family || rs_same(layout->dialect, target->source->layout.dialect))
         return RS_OK;
     return rs_family_check_refusals(&metadata->model, layout,

@@ -58,7 +58,7 @@ rs_status rs_slot_derive(rs_slot *slot, int index, rs_dtype dtype, rs_derivation
 
 const rs_operation rs_cast_operation = {.name = "cast", .phrase = "cast to another type"};
 
-static uint64_t no_work(const rs_derivation *derivation, rs_rect rect) {
+uint64_t rs_no_work(const rs_derivation *derivation, rs_rect rect) {
     (void)derivation;
     (void)rect;
     return 0;
@@ -69,7 +69,7 @@ static rs_status copy_input(rs_evaluation *e, rs_error *err) {
 }
 
 const rs_operation rs_copy_operation = {
-    .is_exact = true, .work_bytes = no_work, .evaluate = copy_input};
+    .is_exact = true, .work_bytes = rs_no_work, .evaluate = copy_input};
 
 /* ---- Offsets. ---- */
 

@@ -24,6 +24,17 @@ typedef uint64_t rs_hash_loop(const char *src, size_t size, size_t count, rs_seq
 /* dst (count) = low + range * a fraction drawn from each seed, in fp32. */
 typedef void rs_randomize_loop(char *dst, size_t count, rs_sequence seeds, float low, float range);
 
+/* dst (count) = the value of each code * scale, in fp32. */
+typedef void rs_decode_loop(float *dst, const uint8_t *codes, size_t count, float scale);
+
+#define RS_E4M3_LARGEST 448.0F
+
+/* codes (count) = src * factor in fp8 (e4m3), to nearest even, saturating. No product is NaN. */
+typedef void rs_encode_loop(uint8_t *codes, const float *src, size_t count, float factor);
+
+/* The bits of the largest magnitude in src (count). Those of a NaN exceed all others. */
+typedef uint32_t rs_magnitude_loop(const float *src, size_t count);
+
 #define RS_FOLD_BYTES ((size_t)9600)
 
 /* Gives the RS_FOLD_BYTES that have the same CRC-32 term as `rounds` times that many bytes of src
@@ -39,6 +50,10 @@ typedef struct rs_loops {
     rs_cast_loop *narrow_f16;
     rs_transpose_loop *transpose_2; /* by element size */
     rs_transpose_loop *transpose_4;
+    rs_decode_loop *decode_e4m3;
+    rs_decode_loop *decode_e2m1; /* two codes in a byte, the low half first */
+    rs_encode_loop *encode_e4m3;
+    rs_magnitude_loop *largest_magnitude;
     rs_hash_loop *hash;
     rs_randomize_loop *randomize;
     rs_fold_loop *fold;

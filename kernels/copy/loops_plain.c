@@ -109,6 +109,59 @@ static void fold(char *dst, const char *src, size_t rounds) {
     rs_fold_portable(dst, src, rounds);
 }
 
+/* ---- Quantising. ---- */
+
+static uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* An e4m3 is 256 times the fp16 with the same sign, exponent and fraction. */
+static void decode_e4m3(float *dst, const uint8_t *codes, size_t count, float scale) {
+    for (size_t i = 0; i < count; i++) {
+        uint32_t magnitude = codes[i] & 0x7FU;
+        uint32_t half = (codes[i] & 0x80U) << 8 | magnitude << 7;
+        uint32_t bits = f32_from_f16(magnitude == 0x7F ? half | F16_INFINITY : half);
+        memcpy(&dst[i], &bits, sizeof bits);
+        dst[i] = dst[i] * 256 * scale;
+    }
+}
+
+static void decode_e2m1(float *dst, const uint8_t *codes, size_t count, float scale) {
+    static const float values[] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                   -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+    for (size_t i = 0; i < count; i++)
+        dst[i] = values[codes[i / 2] >> 4 * (i % 2) & 0xF] * scale;
+}
+
+static void encode_e4m3(uint8_t *codes, const float *src, size_t count, float factor) {
+    const uint32_t bias_difference = 127 - 7;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits = bits_of(src[i] * factor);
+        uint32_t magnitude = bits & F32_MAGNITUDE;
+        uint32_t exponent = magnitude >> 23;
+        uint32_t shift = bias_difference + 21 - exponent; /* to a count of the smallest subnormal */
+        uint32_t code = 0;
+        if (magnitude >= bits_of(RS_E4M3_LARGEST))
+            code = 0x7E;
+        else if (exponent > bias_difference)
+            code = round_off(magnitude - (bias_difference << 23), 20);
+        else if (shift <= 24)
+            code = round_off((bits & F32_FRACTION) | (F32_FRACTION + 1), shift);
+        codes[i] = bits >> 31 << 7 | code;
+    }
+}
+
+static uint32_t largest_magnitude(const float *src, size_t count) {
+    uint32_t largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t magnitude = bits_of(src[i]) & F32_MAGNITUDE;
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    return largest;
+}
+
 const rs_loops rs_plain_loops = {
     .name = "plain",
     .widen_bf16 = widen_bf16,
@@ -117,6 +170,10 @@ const rs_loops rs_plain_loops = {
     .narrow_f16 = narrow_f16,
     .transpose_2 = transpose_2,
     .transpose_4 = transpose_4,
+    .decode_e4m3 = decode_e4m3,
+    .decode_e2m1 = decode_e2m1,
+    .encode_e4m3 = encode_e4m3,
+    .largest_magnitude = largest_magnitude,
     .hash = hash,
     .randomize = randomize,
     .fold = fold,

@@ -81,6 +81,82 @@ AVX2 static void narrow_f16(char *dst, const char *src, size_t count) {
     rs_plain_loops.narrow_f16(dst, src, count);
 }
 
+/* ---- Quantising. The plain loops take the tails. ---- */
+
+AVX2 static void decode_e4m3(float *dst, const uint8_t *codes, size_t count, float scale) {
+    for (; count >= 16; count -= 16, codes += 16, dst += 16) {
+        /* Extending the sign and shifting leaves it in the two highest bits of an fp16. */
+        __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16((const char *)codes)), 7);
+        __m256i halves = _mm256_and_si256(shifted, _mm256_set1_epi16((short)0xBF80));
+        __m256i is_nan = _mm256_cmpeq_epi16(_mm256_and_si256(shifted, _mm256_set1_epi16(0x3F80)),
+                                            _mm256_set1_epi16(0x3F80));
+        halves = _mm256_or_si256(halves, _mm256_and_si256(is_nan, _mm256_set1_epi16(0x4000)));
+        __m256 low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+        __m256 high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+        _mm256_storeu_ps(dst, low * 256 * scale);
+        _mm256_storeu_ps(dst + 8, high * 256 * scale);
+    }
+    if (count > 0)
+        rs_plain_loops.decode_e4m3(dst, codes, count, scale);
+}
+
+AVX2 static void decode_e2m1(float *dst, const uint8_t *codes, size_t count, float scale) {
+    const __m256 magnitudes = _mm256_setr_ps(0, 0.5F, 1, 1.5F, 2, 3, 4, 6);
+    const __m256i shifts = _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
+    for (; count >= 8; count -= 8, codes += 4, dst += 8) {
+        __m256i eight = _mm256_set1_epi32((int)rs_load_bits((const char *)codes, 4));
+        __m256i lanes = _mm256_srlv_epi32(eight, shifts);
+        __m256 signs = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_srli_epi32(lanes, 3), 31));
+        _mm256_storeu_ps(dst,
+                         _mm256_or_ps(_mm256_permutevar8x32_ps(magnitudes, lanes), signs) * scale);
+    }
+    if (count > 0)
+        rs_plain_loops.decode_e2m1(dst, codes, count, scale);
+}
+
+/* Adding 2^20 times a value's power of two rounds it to three bits of fraction, and leaves its
+ * significand in the lowest bits of the sum. Subnormals take the power of the smallest normal. */
+AVX2 RS_INLINE __m256i round_to_e4m3(__m256 values) {
+    __m256 sign = _mm256_set1_ps(-0.0F);
+    __m256 magnitude =
+        _mm256_min_ps(_mm256_andnot_ps(sign, values), _mm256_set1_ps(RS_E4M3_LARGEST));
+    __m256i power =
+        _mm256_and_si256(_mm256_castps_si256(_mm256_max_ps(magnitude, _mm256_set1_ps(0x1p-6F))),
+                         _mm256_set1_epi32(0x7F800000));
+    __m256i addend = _mm256_add_epi32(power, _mm256_set1_epi32(20 << 23));
+    __m256i significand =
+        _mm256_sub_epi32(_mm256_castps_si256(magnitude + _mm256_castsi256_ps(addend)), addend);
+    __m256i exponent = _mm256_sub_epi32(_mm256_srli_epi32(power, 20), _mm256_set1_epi32(121 << 3));
+    return _mm256_or_si256(_mm256_add_epi32(exponent, significand),
+                           _mm256_srli_epi32(_mm256_castps_si256(_mm256_and_ps(values, sign)), 24));
+}
+
+AVX2 static void encode_e4m3(uint8_t *codes, const float *src, size_t count, float factor) {
+    for (; count >= 32; count -= 32, src += 32, codes += 32) {
+        __m256i low = _mm256_packus_epi32(round_to_e4m3(_mm256_loadu_ps(src) * factor),
+                                          round_to_e4m3(_mm256_loadu_ps(src + 8) * factor));
+        __m256i high = _mm256_packus_epi32(round_to_e4m3(_mm256_loadu_ps(src + 16) * factor),
+                                           round_to_e4m3(_mm256_loadu_ps(src + 24) * factor));
+        store_32((char *)codes,
+                 _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high),
+                                             _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    }
+    if (count > 0)
+        rs_plain_loops.encode_e4m3(codes, src, count, factor);
+}
+
+AVX2 static uint32_t largest_magnitude(const float *src, size_t count) {
+    __m256i most = _mm256_setzero_si256();
+    for (; count >= 8; count -= 8, src += 8)
+        most = _mm256_max_epi32(
+            most, _mm256_and_si256(load_32((const char *)src), _mm256_set1_epi32(0x7FFFFFFF)));
+    float lanes[8];
+    store_32((char *)lanes, most);
+    uint32_t of_lanes = rs_plain_loops.largest_magnitude(lanes, 8);
+    uint32_t of_tail = rs_plain_loops.largest_magnitude(src, count);
+    return of_lanes > of_tail ? of_lanes : of_tail;
+}
+
 /* ---- Transposition. ---- */
 
 /* Interleaves each of the first `side` / 2 vectors with its partner in the second half. Doing so
@@ -185,6 +261,10 @@ const rs_loops rs_avx2_loops = {
     .narrow_f16 = narrow_f16,
     .transpose_2 = transpose_2,
     .transpose_4 = transpose_4,
+    .decode_e4m3 = decode_e4m3,
+    .decode_e2m1 = decode_e2m1,
+    .encode_e4m3 = encode_e4m3,
+    .largest_magnitude = largest_magnitude,
     .hash = hash_avx2,
     .randomize = randomize_avx2,
     .fold = fold,
@@ -200,6 +280,10 @@ const rs_loops rs_avx512_loops = {
     .narrow_f16 = narrow_f16,
     .transpose_2 = transpose_2,
     .transpose_4 = transpose_4,
+    .decode_e4m3 = decode_e4m3,
+    .decode_e2m1 = decode_e2m1,
+    .encode_e4m3 = encode_e4m3,
+    .largest_magnitude = largest_magnitude,
     .hash = hash_avx512,
     .randomize = randomize_avx512,
     .fold = fold,

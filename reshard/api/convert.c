@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "checkpoint/losses.h"
+#include "checkpoint/quantised.h"
 #include "engine/balance.h"
 #include "engine/conversion.h"
 #include "engine/masters.h"
@@ -80,6 +81,20 @@ static rs_status open_like(rs_conversion *c, rs_command *command) {
                          command->err) != RS_OK)
         return rs_wrap(command->err, "--like");
     c->like = like;
+    return RS_OK;
+}
+
+/* Once a family fits, the reader's remark that none does is out of date. */
+static rs_status dequantise(rs_conversion *c, rs_command *command) {
+    const char *misfit = c->source->model.misfit;
+    rs_names *remarks = &command->notes->remarks;
+    size_t kept = 0;
+    RS_TRY(rs_dequantise_source(&c->source, c->request, command->options->open.rules_path,
+                                command->disk, command->arena, command->err));
+    RS_EACH (remark, *remarks)
+        if (!misfit || !c->source->model.family || !rs_starts_with(*remark, misfit))
+            remarks->items[kept++] = *remark;
+    remarks->count = kept;
     return RS_OK;
 }
 
@@ -207,6 +222,7 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
                                  .fallback_config = source->model.config,
                                  .is_own_output = true};
     c.verify_with = options->verifies ? &reopening : NULL;
+    RS_TRY(dequantise(&c, command));
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));
     if (options->like)
         RS_TRY(open_like(&c, command));

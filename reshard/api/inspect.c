@@ -2,6 +2,7 @@
 #include "inspect.h"
 
 #include "family/adapters.h"
+#include "family/model_class.h"
 #include "page/page.h"
 #include "tensor/optimizers.h"
 
@@ -117,6 +118,9 @@ static void report_summary(rs_command *command, const rs_metadata *metadata) {
     rs_json_put_integer(json, "bytes", (int64_t)bytes);
     rs_say_wrapped(command, "", "%s: %s", metadata->path, rs_metadata_label(metadata).text);
     say_family(command, metadata);
+    rs_json_put_string(json, "quantisation", rs_config_quantisation(model->config));
+    if (rs_config_quantisation(model->config))
+        rs_say(command, "  %-11s %s", "quantised", rs_config_quantisation(model->config));
     if (metadata->run.step != RS_UNKNOWN)
         rs_say(command, "  %-11s %" PRId64, "step", metadata->run.step);
     say_optimizers(command, &metadata->run);

@@ -77,7 +77,9 @@ static rs_status parse_dtype(void *field, const rs_option_input *in) {
     rs_dtype dtype = rs_dtype_parse(in->text, RS_SPELL_SHORT);
     if (dtype == RS_NO_DTYPE)
         dtype = rs_dtype_parse(in->text, RS_SPELL_LONG);
-    if (!rs_dtype_is_castable(dtype))
+    if (rs_same(in->text, "fp8"))
+        dtype = RS_F8_E4M3;
+    else if (!rs_dtype_is_castable(dtype))
         return rs_option_expected(in, "one of those words");
     *(rs_dtype *)field = dtype;
     return RS_OK;
@@ -137,8 +139,8 @@ static const rs_option table[] = {
     {.name = "settings", .value = "KEY=X,...", .flags = WRITING,
      .help = "optimizer settings that the source lacks: lr, beta1, beta2, epsilon, weight_decay, fused",
      .parse = parse_settings, .offset = AT(request.settings)},
-    {.name = "dtype", .value = "bf16|fp16|fp32", .flags = WRITING,
-     .help = "cast the weights",
+    {.name = "dtype", .value = "bf16|fp16|fp32|fp8", .flags = WRITING,
+     .help = "cast or dequantise the weights; fp8 quantises them in blocks, for hf",
      .parse = parse_dtype, .offset = AT(request.dtype)},
     {.name = "seed", .value = "N", .flags = SYNTH,
      .help = "chooses the values (default 0)",

@@ -2,6 +2,8 @@
 #include "engine/conversion.h"
 
 #include "checkpoint/losses.h"
+#include "checkpoint/quantised.h"
+#include "family/model_class.h"
 #include "plan.h"
 #include "registry/registry.h"
 
@@ -35,12 +37,6 @@ static bool has_replicas(const rs_metadata *source, size_t param, int slot) {
     return false;
 }
 
-/* A by-product follows the parameter whose tiles give it. */
-static bool is_by_product(const rs_metadata *source, size_t param) {
-    const rs_derivation *before = param > 0 ? rs_derivation_of(source, param - 1, RS_WEIGHT) : NULL;
-    return before && before->has_by_product && before->by_product == param;
-}
-
 /* One region for each slot of the source that the target takes values from. A weight that the
  * target leaves to its master is still read if it has copies: a difference shows files that do not
  * belong together. */
@@ -55,7 +51,8 @@ static rs_status add_regions(rs_conversion *c, size_t index, rs_error *err) {
             !(is_stored || (!c->policy.trusts_replicas && has_replicas(c->source, index, origin))))
             continue;
         is_wanted[origin] = true;
-        if (is_by_product(c->source, index))
+        const rs_derivation *derivation = rs_derivation_of(c->source, index, origin);
+        if (derivation && derivation->operation->is_by_product)
             continue;
         rs_region region = rs_whole_region(&target->model, index, origin);
         if (!param->slots[slot].shape)
@@ -160,9 +157,13 @@ static rs_status complete_settings(rs_plan *target, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status plan_layout_and_files(rs_plan *target, rs_arena *scratch, rs_error *err) {
+static rs_status plan_layout_and_files(rs_conversion *c, rs_arena *scratch, rs_error *err) {
+    rs_plan *target = &c->target;
     target->scratch = scratch;
     rs_status status = rs_plan_layout(target, err);
+    if (status == RS_OK && c->request->dtype == RS_F8_E4M3 &&
+        !rs_model_quantised(&c->source->model))
+        status = rs_plan_quantise(&c->source, target, err);
     if (status == RS_OK)
         status = rs_plan_pass_on_state(target, err);
     if (status == RS_OK)
@@ -193,7 +194,7 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     RS_TRY(rs_plan_optional_slots(target, err));
     RS_TRY(rs_plan_like(target, err));
     RS_TRY(complete_settings(target, err));
-    RS_TRY_IN_SCRATCH(scratch, plan_layout_and_files(target, &scratch, err));
+    RS_TRY_IN_SCRATCH(scratch, plan_layout_and_files(c, &scratch, err));
     RS_TRY(rs_plan_check_losses(target, err));
     RS_TRY(rs_text_check(&target->report.resume_with, err));
     RS_TRY(rs_metadata_index(metadata, err));

@@ -51,12 +51,17 @@ static bool cast_weight(rs_param *param, rs_dtype dtype) {
 static rs_status check_castable(const rs_plan *target, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     const rs_param *quantised = rs_model_quantised(model);
-    if (quantised)
+    const char *method = rs_config_quantisation(model->config);
+    if (target->request->dtype == RS_F8_E4M3 && !rs_format_can(target->format, RS_HOLDS_FP8))
+        return rs_fail(err, RS_EUSAGE, "--dtype fp8 is not for format %s; give --to " RS_CANONICAL,
+                       target->format->name);
+    if (quantised && !(target->request->dtype == RS_F8_E4M3 && rs_same(method, "fp8")))
         return rs_fail(err, RS_EUNSUPPORTED,
-                       "%s is quantised, as its %s tensor '%s' shows, and --dtype cannot "
-                       "dequantise it; without --dtype its tensors are carried as they are",
-                       target->source->path, rs_dtype_name(quantised->slots[RS_WEIGHT].dtype),
-                       quantised->name);
+                       "%s is quantised (%s), as its %s tensor '%s' shows, and --dtype can "
+                       "dequantise only block fp8 and MXFP4; without --dtype its tensors are "
+                       "carried as they are",
+                       target->source->path, method ? method : "no config says how",
+                       rs_dtype_name(quantised->slots[RS_WEIGHT].dtype), quantised->name);
     RS_EACH (param, model->params)
         if (param->slots[RS_WEIGHT].dtype == RS_F64 && rs_param_is_trained(param) &&
             !target->is_weights_only)
@@ -75,6 +80,8 @@ static rs_status cast_weights(rs_plan *target, rs_arena *scratch, rs_error *err)
     size_t kept = 0;
     bool *needs_fp32;
     RS_TRY(check_castable(target, err));
+    if (dtype == RS_F8_E4M3) /* which is no cast, and follows the layout */
+        return RS_OK;
     RS_TRY(find_fp32(&needs_fp32, &metadata->model, dtype, scratch, err));
     RS_EACH (param, metadata->model.params) {
         rs_dtype own = param->slots[RS_WEIGHT].dtype;

@@ -108,7 +108,7 @@ rs_status rs_tile_add_by_products(rs_tile *tile, const rs_metadata *source, rs_t
     for (size_t i = 0; i < own; i++) {
         const rs_tile_part *part = &tile->items[i];
         const rs_derivation *derivation = rs_derivation_of(source, part->param, part->slot);
-        if (!derivation || !derivation->has_by_product)
+        if (!derivation || derivation->by_product == 0)
             continue;
         rs_rect rect = rs_groups_of(part->rect, derivation->group);
         rs_dtype dtype = source->model.params.items[derivation->by_product].slots[RS_WEIGHT].dtype;

@@ -184,6 +184,8 @@ static bool derivation_transposes(const rs_metadata *metadata, size_t param, int
     for (size_t i = 0; derivation && i < derivation->input_count; i++) {
         const rs_input *input = &derivation->inputs[i];
         if (derivation->operation->transposes ||
+            is_stored_transposed(input->metadata, input->param, input->slot, false) !=
+                is_stored_transposed(metadata, param, slot, false) ||
             derivation_transposes(input->metadata, input->param, input->slot))
             return true;
     }

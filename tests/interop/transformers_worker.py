@@ -14,6 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import torch_jobs
 import transformers
+import transformers_quantised
 from published import download
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
@@ -76,6 +77,7 @@ def main():
     os.dup2(2, 1)  # what libraries print is no reply
     torch.set_num_threads(1)
     offered = (make, download, load, save_wrapped, cast, torch_jobs.train, torch_jobs.resume)
+    offered += transformers_quantised.OFFERED
     functions = {function.__name__: function for function in offered}
     for line in sys.stdin:
         name, arguments = json.loads(line)

@@ -201,6 +201,67 @@ static void test_random_values_follow_their_definition(void **state) {
     }
 }
 
+static void test_every_code_decodes(void **state) {
+    static const float fp4[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+    uint8_t codes[256];
+    float values[513];
+    (void)state;
+    skip_unless_usable();
+    for (int i = 0; i < 256; i++)
+        codes[i] = i;
+    for (size_t count = 239; count <= 256; count++) {
+        values[count] = -1;
+        loops->decode_e4m3(values, codes, count, 0.3F);
+        for (size_t i = 0; i < count; i++) {
+            float expected = (float)rs_element_value(&codes[i], RS_F8_E4M3) * 0.3F;
+            assert_true(isnan(expected) ? isnan(values[i])
+                                        : bits_of(values[i]) == bits_of(expected));
+        }
+        assert_true(values[count] == -1);
+    }
+    for (size_t count = 503; count <= 512; count++) {
+        values[count] = -1;
+        loops->decode_e2m1(values, codes, count, 0.25F);
+        for (size_t i = 0; i < count; i++) {
+            size_t code = i % 2 ? i / 32 : i / 2 % 16;
+            assert_int_equal(bits_of(values[i]),
+                             bits_of(fp4[code % 8] * (code < 8 ? 0.25F : -0.25F)));
+        }
+        assert_true(values[count] == -1);
+    }
+}
+
+/* Each code, the middle between it and the next, and the two floats beside that middle. */
+static void test_encoding_rounds_to_nearest_even_and_saturates(void **state) {
+    enum {
+        COUNT = 8 * 0x7F
+    };
+    float values[COUNT];
+    uint8_t expected[COUNT];
+    uint8_t codes[COUNT];
+    (void)state;
+    skip_unless_usable();
+    for (size_t code = 0; code < 0x7F; code++) {
+        uint8_t next = code < 0x7E ? code + 1 : code;
+        float low = (float)rs_element_value(&(uint8_t){code}, RS_F8_E4M3);
+        float middle = code < 0x7E ? (low + (float)rs_element_value(&next, RS_F8_E4M3)) / 2 : 1e9F;
+        float cases[] = {low, nextafterf(middle, 0), middle, nextafterf(middle, INFINITY)};
+        uint8_t results[] = {code, code, code % 2 ? next : code, next};
+        for (size_t i = 0; i < 8; i++) {
+            values[8 * code + i] = cases[i % 4] * (i < 4 ? 0.5F : -0.5F);
+            expected[8 * code + i] = results[i % 4] | (i < 4 ? 0 : 0x80);
+        }
+    }
+    loops->encode_e4m3(codes, values, COUNT, 2);
+    assert_memory_equal(codes, expected, COUNT);
+    for (size_t count = 8; count <= 64; count++) {
+        float largest = 0;
+        for (size_t i = 0; i < count; i++)
+            largest = fmaxf(largest, fabsf(values[i + 5]));
+        assert_int_equal(loops->largest_magnitude(values + 5, count), bits_of(largest));
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_every_half_widens_exactly),
@@ -208,6 +269,8 @@ int main(void) {
         cmocka_unit_test(test_narrowing_overflows_and_keeps_nans),
         scratch_test(test_casts_take_any_length_and_address),
         scratch_test(test_transposes_take_any_shape_and_address),
+        cmocka_unit_test(test_every_code_decodes),
+        cmocka_unit_test(test_encoding_rounds_to_nearest_even_and_saturates),
         scratch_test(test_hash_follows_its_definition),
         cmocka_unit_test(test_random_values_follow_their_definition),
     };

@@ -26,10 +26,10 @@ typedef struct rs_derivation {
     double constant;       /* the operation's own, as are the next two */
     const double *factors; /* (inputs), or NULL */
     rs_grain group;        /* the elements that share a scale */
-    /* The next parameter, if the operation can give its weight, one element for each group, on the
+    /* If not 0, a parameter whose weight, one element for each group, the operation gives on the
      * way. A conversion then reads the inputs once for both. */
-    bool has_by_product;
     size_t by_product;
+    const rs_stored_box *boxes; /* (inputs), without extents; see tensor/rearrange.h */
 } rs_derivation;
 
 /* One rectangle to compute. */
@@ -60,6 +60,7 @@ typedef struct rs_operation {
     rs_moment_effect moments;
     bool needs_whole_groups; /* so rectangles are cut only between the derivation's groups */
     bool transposes;         /* so its reads are long only in large tiles */
+    bool is_by_product;      /* of another, so a conversion does not evaluate it on its own */
     /* The memory that a rectangle needs. The executor halves rectangles until that fits. */
     uint64_t (*work_bytes)(const rs_derivation *derivation, rs_rect rect);
     /* Loads the input rectangles that the output rectangle needs, and computes it. Thread-safe. An
@@ -81,10 +82,18 @@ static inline rs_dtype rs_input_dtype(const rs_input *input) {
     return rs_input_param(input)->slots[input->slot].dtype;
 }
 
+/* The columns of the whole result. */
+static inline uint64_t rs_evaluation_width(const rs_evaluation *evaluation) {
+    return rs_shape_cols(&evaluation->metadata->model.params.items[evaluation->param].shape);
+}
+
 /* What rs_evaluation_matrix takes of the work memory. */
 static inline uint64_t rs_work_bytes(rs_dtype dtype, uint64_t rows, uint64_t cols) {
     return rs_round_up(rows * cols * rs_dtype_size(dtype), 64);
 }
+
+/* The work_bytes of an operation that needs none. */
+uint64_t rs_no_work(const rs_derivation *derivation, rs_rect rect);
 
 /* Takes a row-major matrix from the front of the work memory. */
 rs_matrix rs_evaluation_matrix(rs_evaluation *evaluation, rs_dtype dtype, uint64_t rows,

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support import samples, slow
-from support.program import PROGRAM, convert, fingerprint, report, reshard
+from support.program import PROGRAM, convert, file_bytes, fingerprint, report, reshard
 
 MIB = 1 << 20
 
@@ -61,6 +61,20 @@ def test_ctrl_c_says_how_to_go_on(tmp_path, source):
     assert not target.exists()
     assert any("went on" in note for note in report("convert", source, target, *flags)["notes"])
     assert fingerprint(target) == fingerprint(source)
+
+
+def test_quantising_and_dequantising_go_on(tmp_path):
+    source = synth(tmp_path, hidden_size=512, intermediate_size=2048, vocab_size=128)
+    for dtype in "fp8", "fp32":
+        target = tmp_path / dtype
+        flags = ["--to", "hf", "--dtype", dtype, "--threads", 1, "--memory", "1M"]
+        for _ in range(100):
+            shutil.rmtree(target, ignore_errors=True)
+            if signal_midway(signal.SIGINT, MIB, source, target, *flags)[0] != 0:
+                break
+        assert any("went on" in note for note in report("convert", source, target, *flags)["notes"])
+        source = convert(source, tmp_path / f"whole-{dtype}", *flags[:4])
+        assert file_bytes(target) == file_bytes(source)
 
 
 @pytest.mark.parametrize("mode", [[], ["--compress"]], ids=["plain", "compressed"])

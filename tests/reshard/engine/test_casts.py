@@ -40,7 +40,8 @@ def test_quantised_model_is_carried_but_not_cast(tmp_path, method):
         out = convert(source, tmp_path / "out", "--to", "hf", "--force")
         assert hub.stored_of(out) == quantised(method)
         assert hub.config_of(out).items() >= config_for(method).items()
-        assert "quantised" in refusal(source, tmp_path / "b", "--to", "hf", "--dtype", "bf16")
+        if method not in ("fp8", "mxfp4"):
+            assert method in refusal(source, tmp_path / "b", "--to", "hf", "--dtype", "bf16")
         assert "quantised" in refusal(source, tmp_path / "b", "--to", "paddle")
 
 

@@ -71,6 +71,7 @@ def assert_same_bytes(a, b):
         (2, "--to deepspeed --sharding 3 --strategy stage3"),  # its files hold their own CRCs
         (4, "--to safetensors --memory 256K"),  # more ranks than files, and strided writes
         (2, "--to hdf5"),
+        (3, "--to hf --dtype fp8 --memory 1M --verify"),
     ],
 )
 def test_the_output_is_that_of_one_process(tmp_path, source, ranks, flags):

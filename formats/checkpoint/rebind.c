@@ -1,0 +1,115 @@
+/* Binding derived tensors to a family, as if a reader had found them. */
+#include "checkpoint/quantised.h"
+
+#include "checkpoint/source.h"
+#include "family/expert_stacks.h"
+#include "tensor/rearrange.h"
+
+/* Where a parameter's values lie among the tensors. */
+typedef struct holders {
+    RS_ARRAY(rs_input) inputs;
+    RS_ARRAY(rs_stored_box) boxes;
+} holders;
+
+static rs_status add_holders(holders *all, const rs_shard *shard, rs_input input, rs_arena *arena,
+                             rs_error *err) {
+    RS_EACH (box, shard->boxes) {
+        holders *own = &all[box->param];
+        rs_stored_box added = {.shard = shard, .box = box};
+        RS_EACH (earlier, own->boxes)
+            added.is_replica |= rs_rect_area(rs_rect_overlap(earlier->box->rect, box->rect)) > 0;
+        RS_PUSH(own->inputs, input, arena, err);
+        RS_PUSH(own->boxes, added, arena, err);
+    }
+    return RS_OK;
+}
+
+static rs_status derive_slots(rs_metadata *bound, rs_param *param, holders *own, rs_error *err) {
+    uint64_t held = 0;
+    RS_EACH (box, own->boxes)
+        held += box->is_replica ? 0 : rs_rect_area(box->box->rect);
+    if (own->inputs.count == 0 || held != rs_param_held_rows(param) * rs_shape_cols(&param->shape))
+        return rs_fail(
+            err, RS_ECORRUPT,
+            "%s: no file holds the weight of '%s'; a file is missing, or is from another "
+            "checkpoint",
+            bound->path, param->name);
+    const rs_slot *slots = rs_input_param(own->inputs.items)->slots;
+    rs_derivation derivation = {.operation = &rs_unshard_operation,
+                                .inputs = own->inputs.items,
+                                .input_count = own->inputs.count,
+                                .boxes = own->boxes.items};
+    for (int slot = RS_WEIGHT; slot <= RS_MASTER; slot++) {
+        param->slots[slot] = (rs_slot){.dtype = slots[slot].dtype, .origin = slots[slot].origin};
+        RS_EACH (input, own->inputs)
+            input->slot = slot;
+        if (slots[slot].dtype != RS_NO_DTYPE && slots[slot].origin == slot)
+            RS_TRY(rs_slot_derive(&param->slots[slot], slot, slots[slot].dtype, derivation,
+                                  bound->arena, err));
+    }
+    return RS_OK;
+}
+
+static rs_status start_empty(rs_metadata **out, const rs_metadata *tensors, rs_error *err) {
+    rs_metadata *bound;
+    RS_NEW(bound, 1, tensors->arena, err);
+    rs_metadata_init(bound, tensors->arena);
+    bound->path = tensors->path;
+    bound->format = tensors->format;
+    bound->subformat = tensors->subformat;
+    bound->format_state = tensors->format_state;
+    bound->run = tensors->run;
+    bound->attachments = tensors->attachments;
+    bound->extra_states = tensors->extra_states;
+    bound->model.adapter_config = tensors->model.adapter_config;
+    bound->model.origin = tensors->model.origin;
+    *out = bound;
+    return rs_metadata_depend_on(bound, tensors, err);
+}
+
+rs_status rs_metadata_rebind(const rs_metadata **out, const rs_metadata *tensors,
+                             const rs_shape *shapes, const char *rules_path, rs_disk *disk,
+                             rs_error *err) {
+    rs_arena *arena = tensors->arena;
+    const rs_model *model = &tensors->model;
+    rs_metadata *bound;
+    rs_stored_tensors stored = {0};
+    RS_TRY(start_empty(&bound, tensors, err));
+    RS_TRY(rs_metadata_adopt_config(bound, model->config, rules_path, disk, err));
+    RS_EACH (param, model->params) {
+        rs_stored_tensor tensor = {
+            .name = param->name,
+            .shape = shapes ? shapes[param - model->params.items] : param->shape,
+            .has_shape = true,
+            .path = tensors->path,
+        };
+        if (!rs_param_has(param, RS_WEIGHT))
+            continue;
+        RS_PUSH(stored, tensor, arena, err);
+        tensor.same_as = param->name;
+        RS_EACH (alias, param->aliases) {
+            tensor.name = *alias;
+            RS_PUSH(stored, tensor, arena, err);
+        }
+    }
+    rs_binding binding = {.metadata = bound,
+                          .notes = &(rs_notes){.arena = arena},
+                          .framework = model->family ? RS_LOGICAL : RS_CANONICAL};
+    RS_TRY_IN_SCRATCH(scratch, rs_bind_stacks(binding, &stored, &scratch, err));
+
+    holders *all;
+    RS_NEW(all, bound->model.params.count, arena, err);
+    const rs_stored_tensor *tensor = stored.items;
+    RS_EACH (param, model->params) {
+        rs_input input = {.metadata = tensors, .param = param - model->params.items};
+        if (!rs_param_has(param, RS_WEIGHT))
+            continue;
+        if (tensor->shard != RS_NONE)
+            RS_TRY(add_holders(all, &bound->layout.shards.items[tensor->shard], input, arena, err));
+        tensor += 1 + param->aliases.count;
+    }
+    RS_EACH (param, bound->model.params)
+        RS_TRY(derive_slots(bound, param, &all[param - bound->model.params.items], err));
+    *out = bound;
+    return RS_OK;
+}

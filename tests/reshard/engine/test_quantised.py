@@ -1,0 +1,237 @@
+"""Block fp8 and MXFP4, against values that numpy and ml_dtypes work out."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from support import hub
+from support.program import convert, refusal, report, reshard
+
+TYPES = {
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "U8": np.uint8,
+    "I8": np.int8,
+}
+FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], "f4")
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "vocab_size": 128,
+}
+RESOURCES = [[], ["--memory", "64K", "--threads", 1], ["--memory", "1M", "--threads", 3]]
+
+
+def save(folder, arrays, config):
+    names = {np.dtype(kind): name for name, kind in TYPES.items()}
+    tensors = {key: (names[a.dtype], a.shape, a.tobytes()) for key, a in arrays.items()}
+    return hub.save(folder, tensors, config)
+
+
+def load(path):
+    stored = hub.stored_of(path) if path.is_dir() else hub.stored_in(path)
+    return {
+        name: np.frombuffer(data, TYPES[dtype]).reshape(shape)
+        for name, (dtype, shape, data) in stored.items()
+    }
+
+
+def assert_same(got, expected):
+    assert sorted(got) == sorted(expected)
+    for name, array in expected.items():
+        assert (got[name].dtype, got[name].shape) == (array.dtype, array.shape), name
+        assert got[name].tobytes() == array.tobytes(), name
+
+
+def random_codes(*shape):
+    """Every code but the two NaNs."""
+    codes = np.random.default_rng(1).integers(0, 256, shape, "u1")
+    return np.where(codes & 127 == 127, codes - 1, codes).view(TYPES["F8_E4M3"])
+
+
+def spread(scales, shape, group=(128, 128)):
+    return scales.repeat(group[0], -2).repeat(group[1], -1)[..., : shape[-2], : shape[-1]]
+
+
+def unpack(codes):
+    return np.stack([FP4[codes & 15], FP4[codes >> 4]], -1).reshape(*codes.shape[:-1], -1)
+
+
+def quantise(values):
+    *stack, rows, cols = values.shape
+    groups = values.astype("f4").reshape(*stack, rows // 128, 128, cols // 128, 128)
+    largest = np.abs(groups).max((-3, -1))
+    factors = np.where(largest > 0, 1 / np.where(largest > 0, largest, 1) * np.float32(448), 1)
+    scaled = values.astype("f4") * spread(factors, values.shape)
+    return scaled.clip(-448, 448).astype(TYPES["F8_E4M3"]), 1 / factors
+
+
+def dequantise(arrays, dtype):
+    return {
+        name: (
+            array.astype("f4") * spread(arrays[name + "_scale_inv"], array.shape)
+            if name + "_scale_inv" in arrays
+            else array
+        ).astype(dtype)
+        for name, array in arrays.items()
+        if not name.endswith("_scale_inv")
+    }
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    (folder / "config.json").write_text(json.dumps(LLAMA))
+    flags = ["--to", "paddle", "--tp", 2, "--sharding", 2, "--fuse", "qkv,ffn"]
+    reshard("synth", folder / "config.json", folder / "job", *flags)
+    return folder / "job"
+
+
+@pytest.fixture(scope="module")
+def fp8(job):
+    return convert(job, job.with_name("fp8"), "--to", "hf", "--dtype", "fp8")
+
+
+@pytest.mark.parametrize("resources", RESOURCES)
+@pytest.mark.parametrize("dtype", ["BF16", "F32"])
+def test_blocks_with_partial_edges_and_every_kind_of_scale(tmp_path, dtype, resources):
+    random = np.random.default_rng(2)
+    arrays, expected = {}, {}
+    for name, shape, kind, group in [
+        ("edges", (300, 2200), "f4", (128, 128)),
+        ("bytes", (130, 257), "u1", (128, 128)),
+        ("stack", (3, 140, 200), "f4", (128, 128)),
+        ("rows", (6, 96), "u1", (1, 32)),
+    ]:
+        grid = (*shape[:-2], -(-shape[-2] // group[0]), -(-shape[-1] // group[1]))
+        scales = random.uniform(100, 130, grid).astype(kind)
+        factors = scales if kind == "f4" else np.exp2(scales.astype("f4") - 127)
+        arrays |= {f"{name}.weight": random_codes(*shape), f"{name}.weight_scale_inv": scales}
+        expected[f"{name}.weight"] = random_codes(*shape).astype("f4") * spread(
+            factors, shape, group
+        )
+    packed = random.integers(0, 256, (5, 48), "u1")
+    arrays |= {"fp4.weight": packed.view("i1"), "fp4.scale": np.full((5, 3), 125, "u1")}
+    arrays |= {"one.weight": random_codes(4, 9), "one.weight_scale_inv": np.array(0.3, "f4")}
+    expected["fp4.weight"] = unpack(packed) / 4
+    expected["one.weight"] = random_codes(4, 9).astype("f4") * np.float32(0.3)
+    source = save(tmp_path / "in", arrays, {"model_type": "new", "quantization_config": FP8})
+    word = {"BF16": "bf16", "F32": "fp32"}[dtype]
+    out = convert(source, tmp_path / "out", "--dtype", word, "--verify", *resources)
+    assert_same(load(out), {name: array.astype(TYPES[dtype]) for name, array in expected.items()})
+    assert "quantization_config" not in hub.config_of(out)
+
+
+@pytest.mark.parametrize("resources", RESOURCES)
+def test_mxfp4(tmp_path, resources):
+    random = np.random.default_rng(3)
+    blocks = random.integers(0, 256, (3, 150, 40, 16), "u1")
+    scales = random.integers(100, 140, (3, 150, 40), "u1")
+    values = unpack(blocks) * np.exp2(scales.astype("f4") - 127)[..., None]
+    expected = values.reshape(3, 150, -1).transpose(0, 2, 1).astype(TYPES["BF16"])
+    config = {"model_type": "new", "quantization_config": {"quant_method": "mxfp4"}}
+    source = save(tmp_path / "in", {"down_proj_blocks": blocks, "down_proj_scales": scales}, config)
+    archive = convert(source, tmp_path / "carried.h5")
+    reshard("diff", source, archive)
+    for index, coded in enumerate([source, archive]):
+        out = tmp_path / str(index)
+        result = report(
+            "convert", coded, out, "--to", "hf", "--dtype", "bf16", "--verify", *resources
+        )
+        assert_same(load(out), {"down_proj": expected})
+        computed = {"operation": "dequantise_mxfp4", "exact": True, "tensors": ["down_proj"]}
+        assert result["computed"] == [computed]
+
+
+@pytest.mark.parametrize("resources", RESOURCES)
+def test_quantising_takes_the_masters(tmp_path, job, resources):
+    expected = load(convert(job, tmp_path / "bf16", "--to", "hf"))
+    for name, master in load(
+        convert(job, tmp_path / "fp32", "--to", "hf", "--dtype", "fp32")
+    ).items():
+        if "_proj" in name:
+            expected[name], expected[name + "_scale_inv"] = quantise(master)
+    out = convert(job, tmp_path / "out", "--to", "hf", "--dtype", "fp8", "--verify", *resources)
+    assert_same(load(out), expected)
+    settings = hub.config_of(out)["quantization_config"]
+    assert settings["modules_to_not_convert"] == ["lm_head", "model.embed_tokens"]
+    assert report("inspect", out)["quantisation"] == "fp8"
+
+
+@pytest.mark.parametrize("resources", RESOURCES)
+def test_stacks_are_quantised_whole_or_not_at_all(tmp_path, resources):
+    random = np.random.default_rng(4)
+    shapes = {
+        "0.experts.gate_up_proj": (2, 256, 384),
+        "0.experts.down_proj": (2, 384, 128),
+        "1.experts.gate_up_proj": (2, 128, 384),
+        "1.experts.down_proj": (2, 384, 64),
+    }
+    arrays = {name: random.normal(size=shape).astype("f4") for name, shape in shapes.items()}
+    arrays["0.experts.down_proj"][1, :128] = 0
+    source = save(tmp_path / "in", arrays, {"model_type": "new", "hidden_size": 384})
+    out = convert(source, tmp_path / "out", "--dtype", "fp8", "--verify", *resources)
+    for name in list(shapes)[:2]:
+        arrays[name], arrays[name + "_scale_inv"] = quantise(arrays[name])
+    assert_same(load(out), arrays)
+    assert "1.experts" in hub.config_of(out)["quantization_config"]["modules_to_not_convert"]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "paddle --tp 4 --fuse qkv,ffn --memory 200K",
+        "megatron --tp 2",
+        "dcp --sharding 3",
+        "native --tp 8",
+        "hdf5",
+    ],
+)
+def test_dequantising_into_any_target(tmp_path, fp8, target):
+    config = hub.config_of(fp8)
+    del config["quantization_config"]
+    expected = save(tmp_path / "expected", dequantise(load(fp8), TYPES["BF16"]), config)
+    out = convert(fp8, tmp_path / "out", "--dtype", "bf16", "--verify", "--to", *target.split())
+    reshard("diff", out, expected)
+
+
+def test_fp8_is_carried_when_it_is_asked_for_again(tmp_path, fp8):
+    result = report("convert", fp8, tmp_path / "out", "--dtype", "fp8")
+    assert result["computed"] == []
+    assert_same(load(tmp_path / "out"), load(fp8))
+
+
+@pytest.mark.parametrize("ending", ["weight", "weight_scale_inv"])
+def test_damage_to_any_input_shows(tmp_path, fp8, ending):
+    source = convert(fp8, tmp_path / "copy")
+    path = source / "model.safetensors"
+    content = bytearray(path.read_bytes())
+    content[content.index(load(fp8)[f"model.layers.0.mlp.up_proj.{ending}"].tobytes())] ^= 1
+    path.write_bytes(content)
+    assert "checksum" in refusal(source, tmp_path / "out", "--dtype", "bf16", "--memory", "64K")
+
+
+def test_refusals(tmp_path, job, fp8):
+    out = tmp_path / "out"
+    assert "--to hf" in refusal(job, out, "--dtype", "fp8")
+    assert "--dtype bf16" in refusal(fp8, out, "--to", "paddle")
+    name = "model.layers.0.mlp.up_proj.weight"
+    arrays = load(fp8) | {name + "_scale_inv": np.ones((3, 2), "f4")}
+    source = save(tmp_path / "grid", arrays, hub.config_of(fp8))
+    assert "does not fit the blocks" in refusal(source, out, "--dtype", "bf16")
+    arrays = load(fp8) | {name + "_scale_inv": np.full((4, 2), 1000, "f4")}
+    source = save(tmp_path / "large", arrays, hub.config_of(fp8))
+    assert "range of fp16" in refusal(source, out, "--dtype", "fp16")
+    arrays = dequantise(load(fp8), "f4")
+    arrays[name][5, 5] = np.inf
+    source = save(tmp_path / "infinite", arrays, LLAMA)
+    assert "infinite" in refusal(source, out, "--dtype", "fp8")
