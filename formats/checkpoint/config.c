@@ -25,7 +25,13 @@ static rs_status put_padded_vocabulary(rs_json_writer *json, rs_plan *target, rs
         rows *= shard->is_split ? metadata->layout.topology.tp : 1;
         if (rows == words)
             return RS_OK;
-        rs_json_put_integer(json, "vocab_size", (int64_t)rows);
+        const rs_model *model = &metadata->model;
+        const char *key = rs_model_text_config(model) == model->config
+                              ? "vocab_size"
+                              : rs_family_config_key(model->family);
+        json_object *padded;
+        RS_TRY(rs_config_with_vocabulary(&padded, model, rows, metadata->arena, err));
+        rs_json_put_value(json, key, rs_json_get(padded, key));
         return rs_note_action(&target->report.notes, err,
                               "build the model with the vocab_size of config.json: the vocabulary "
                               "of %" PRIu64 " is padded to %" PRIu64 " rows",

@@ -109,6 +109,10 @@ static bool allows(const rs_plan *target, const rs_format *format, const degree 
     if (rs_same(d->name, "vpp"))
         trial.topology.pp = target->metadata.layout.topology.pp;
     *value_of(&trial.topology, d) = value;
+    /* Making recipes is slow for a large model, so those at hand rule out most values first. */
+    if (value > 1 && trial.recipes &&
+        rs_layout_check_degrees(&trial, &target->metadata.model, &ignored) != RS_OK)
+        return false;
     rs_arena scratch = {0};
     rs_status status = rs_check_layout(&trial, &target->metadata.model, format, &scratch, &ignored);
     rs_arena_free(&scratch);

@@ -187,9 +187,20 @@ rs_status rs_source_json(json_object **out, rs_source *source, const char *name,
     return rs_json_load(out, source->metadata->files.items[file], arena, err);
 }
 
+/* The lowest that describes it, so that older readers open all that they can. */
+static int needed_version(const rs_metadata *metadata) {
+    if (!rs_same(metadata->format, "native"))
+        return 1;
+    RS_EACH (shard, metadata->layout.shards)
+        RS_EACH (box, shard->boxes)
+            if (shard->width || shard->value_offset != 0 || box->gap)
+                return 2;
+    return 1;
+}
+
 void rs_description_to_json(rs_json_writer *json, const rs_metadata *metadata) {
     rs_json_put_string(json, "format", metadata->format);
-    rs_json_put_integer(json, "version", RS_FORMAT_VERSION);
+    rs_json_put_integer(json, "version", needed_version(metadata));
     rs_topology_to_json(json, "topology", &metadata->layout.topology);
     rs_variant_to_json(json, "variant", &metadata->layout.variant);
     rs_run_state_to_json(json, "run", &metadata->run);

@@ -179,14 +179,11 @@ rs_status rs_torch_make_plan(rs_torch_plan *out, rs_plan *target, rs_error *err)
 
 rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
-    rs_shape *shapes;
     RS_TRY(drop_absent_aliases(target, target->scratch, err));
     RS_TRY(restore_wrappers(target, err));
     RS_TRY(pad_vocabulary(target, err));
-    RS_TRY(rs_join_stacks(&shapes, metadata, err));
     RS_TRY(begin_plan(out, target, err));
     RS_TRY(check_ties(target, err));
-    out->shapes = shapes;
     if (!out->job && !metadata->model.family && metadata->model.config &&
         rs_origin_is_export(&metadata->model))
         RS_TRY(rs_note_action(

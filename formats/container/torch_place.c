@@ -1,6 +1,5 @@
 /* Turning strided tensors, and boxes of larger ones, into extents. */
 #include "container/torch_save.h"
-#include "family/expert_stacks.h"
 
 #include <stdio.h>
 
@@ -58,6 +57,39 @@ rs_status rs_torch_place_flat(rs_metadata *metadata, size_t shard, int slot,
     return wrap_error(metadata, shard, slot, tensor, err);
 }
 
+/* Gives RS_NONE for a part that is all padding. */
+static rs_status keep_part(size_t *out, rs_torch_placer *placer, const rs_shard *part,
+                           const char *key, rs_error *err) {
+    rs_metadata *metadata = placer->metadata;
+    *out = part->boxes.count > 0 ? metadata->layout.shards.count : RS_NONE;
+    if (*out == RS_NONE)
+        return RS_OK;
+    RS_PUSH(metadata->layout.shards, *part, metadata->arena, err);
+    RS_TRY(rs_arena_printf(&key, metadata->arena, err, "%s", key));
+    return rs_map_put(&placer->parts, key, *out, metadata->arena, err);
+}
+
+/* The shard of a box that is no rectangle of its shard's matrix. */
+static rs_status find_window(size_t *shard, rs_torch_placer *placer, const uint64_t *origin,
+                             const rs_shape *shape, rs_error *err) {
+    rs_metadata *metadata = placer->metadata;
+    const rs_shard *whole = &metadata->layout.shards.items[*shard];
+    uint64_t first = 0;
+    uint64_t last = 0;
+    for (int axis = 0; axis < shape->ndim; axis++) {
+        first = first * whole->shape.dims[axis] + origin[axis];
+        last = last * whole->shape.dims[axis] + origin[axis] + shape->dims[axis] - 1;
+    }
+    rs_label key;
+    snprintf(key.text, sizeof key.text, "%zu %" PRIu64 " %" PRIu64, *shard, first, last);
+    *shard = rs_map_get(&placer->parts, key.text);
+    if (*shard != RS_NONE)
+        return RS_OK;
+    rs_shard window;
+    RS_TRY(rs_shard_window(&window, whole, origin, shape, metadata->arena, err));
+    return keep_part(shard, placer, &window, key.text, err);
+}
+
 rs_status rs_torch_part(size_t *out, rs_torch_placer *placer, size_t shard, rs_rect rect,
                         bool is_column_major, rs_error *err) {
     rs_metadata *metadata = placer->metadata;
@@ -68,15 +100,9 @@ rs_status rs_torch_part(size_t *out, rs_torch_placer *placer, size_t shard, rs_r
     if (*out != RS_NONE)
         return RS_OK;
     rs_shard part;
-    const char *name;
     RS_TRY(rs_shard_part(&part, &metadata->layout.shards.items[shard], rect, is_column_major,
                          metadata->arena, err));
-    if (part.boxes.count == 0)
-        return RS_OK;
-    *out = metadata->layout.shards.count;
-    RS_PUSH(metadata->layout.shards, part, metadata->arena, err);
-    RS_TRY(rs_arena_printf(&name, metadata->arena, err, "%s", key.text));
-    return rs_map_put(&placer->parts, name, *out, metadata->arena, err);
+    return keep_part(out, placer, &part, key.text, err);
 }
 
 /* The tensor's elements, in order, are the shard's from `begin` on. */
@@ -100,47 +126,35 @@ static rs_status add_runs(rs_metadata *metadata, size_t shard, int slot, const r
     return RS_OK;
 }
 
-/* A box is a rectangle of its tensor's matrix unless it is cut on an axis after the second. */
-static rs_status find_rect(rs_rect *out, const rs_shape *whole, const rs_shape *box,
-                           const uint64_t *origin, rs_error *err) {
+static rs_status check_box(const rs_shape *whole, const rs_shape *box, const uint64_t *origin,
+                           rs_error *err) {
     bool fits = origin ? whole->ndim == box->ndim : rs_shape_equal(whole, box);
-    bool is_rectangle = true;
-    uint64_t earlier = 1;
-    *out = (rs_rect){.row = origin && box->ndim ? origin[0] : 0,
-                     .rows = rs_shape_rows(box),
-                     .cols = rs_shape_cols(box)};
-    for (int axis = 0; origin && fits && axis < whole->ndim; axis++) {
+    for (int axis = 0; origin && fits && axis < whole->ndim; axis++)
         fits = origin[axis] <= whole->dims[axis] &&
                box->dims[axis] <= whole->dims[axis] - origin[axis];
-        if (axis == 0)
-            continue;
-        is_rectangle &= earlier == 1 || box->dims[axis] == whole->dims[axis];
-        earlier *= box->dims[axis];
-        out->col = out->col * whole->dims[axis] + origin[axis];
-    }
-    if (!fits)
-        return rs_fail(err, RS_ECORRUPT,
-                       "it has shape %s, which does not fit %s; the file is from another model or "
-                       "topology",
-                       rs_shape_label(box).text, rs_shape_label(whole).text);
-    if (!is_rectangle && rs_rect_area(*out) > 0)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "a tensor of shape %s is cut into boxes of %s; cuts on an axis after the "
-                       "second are not supported",
-                       rs_shape_label(whole).text, rs_shape_label(box).text);
-    return RS_OK;
+    if (fits)
+        return RS_OK;
+    return rs_fail(err, RS_ECORRUPT,
+                   "it has shape %s, which does not fit %s; the file is from another model or "
+                   "topology",
+                   rs_shape_label(box).text, rs_shape_label(whole).text);
 }
 
 rs_status rs_torch_place(rs_torch_placer *placer, size_t shard, int slot,
                          const rs_torch_tensor *tensor, const uint64_t *origin, rs_error *err) {
+    static const uint64_t start[RS_MAX_DIMS];
     rs_metadata *metadata = placer->metadata;
     rs_shape whole = metadata->layout.shards.items[shard].shape;
-    rs_rect rect;
-    if (find_rect(&rect, &whole, &tensor->shape, origin, err) != RS_OK)
+    bool is_matrix = whole.ndim == 2 && metadata->layout.shards.items[shard].width == 0;
+    const rs_shape *box = &tensor->shape;
+    if (check_box(&whole, box, origin, err) != RS_OK)
         return wrap_error(metadata, shard, slot, tensor, err);
-    if (rs_rect_area(rect) == 0)
+    if (rs_shape_elements(box) == 0)
         return add_run(metadata, shard, slot, tensor, 0, 0, 0, err);
-    if (whole.ndim == 2 && tensor->strides[0] == 1 && !rs_torch_is_dense(tensor)) {
+    origin = origin ? origin : start;
+    if (is_matrix && tensor->strides[0] == 1 && !rs_torch_is_dense(tensor)) {
+        rs_rect rect = {
+            .row = origin[0], .col = origin[1], .rows = box->dims[0], .cols = box->dims[1]};
         rs_torch_tensor transposed = *tensor;
         transposed.shape = (rs_shape){.ndim = 2, .dims = {rect.cols, rect.rows}};
         transposed.strides[0] = tensor->strides[1];
@@ -148,41 +162,14 @@ rs_status rs_torch_place(rs_torch_placer *placer, size_t shard, int slot,
         RS_TRY(rs_torch_part(&shard, placer, shard, rect, true, err));
         return shard == RS_NONE ? RS_OK : add_runs(metadata, shard, slot, &transposed, 0, err);
     }
-    rs_rect columns = {.col = rect.col, .rows = rs_shape_rows(&whole), .cols = rect.cols};
-    if (rect.cols != rs_shape_cols(&whole))
-        RS_TRY(rs_torch_part(&shard, placer, shard, columns, false, err));
-    return shard == RS_NONE ? RS_OK
-                            : add_runs(metadata, shard, slot, tensor, rect.row * rect.cols, err);
-}
-
-rs_status rs_place_stacked(rs_torch_placer *placer, size_t shard, int slot,
-                           const rs_torch_tensor *tensor, const uint64_t *origin,
-                           const rs_shape *whole, rs_error *err) {
-    static const uint64_t start[3] = {0};
-    const rs_shard *stack = &placer->metadata->layout.shards.items[shard];
-    if (tensor->shape.ndim != 3 || stack->shape.ndim != 2)
-        return rs_torch_place(placer, shard, slot, tensor, origin, err);
-    const uint64_t *box = tensor->shape.dims;
-    origin = origin ? origin : start;
-    whole = whole ? whole : &tensor->shape;
-    bool fits = rs_shape_elements(whole) == rs_shape_elements(&stack->shape) &&
-                whole->dims[0] <= RS_MOST_STACKED_EXPERTS;
-    for (int axis = 0; axis < 2; axis++)
-        fits &= origin[axis] <= whole->dims[axis] && box[axis] <= whole->dims[axis] - origin[axis];
-    if (!fits)
-        return rs_fail(err, RS_ECORRUPT,
-                       "%s: a tensor of shape %s does not fit '%s'; the file is from another model "
-                       "or topology",
-                       placer->metadata->files.items[tensor->file]->path,
-                       rs_shape_label(&tensor->shape).text, stack->name);
-    rs_torch_tensor slice = {.file = tensor->file,
-                             .dtype = tensor->dtype,
-                             .shape = {.ndim = 2, .dims = {box[1], box[2]}},
-                             .strides = {tensor->strides[1], tensor->strides[2]}};
-    for (uint64_t expert = 0; expert < box[0]; expert++) {
-        uint64_t at[2] = {(origin[0] + expert) * whole->dims[1] + origin[1], origin[2]};
-        slice.offset = tensor->offset + expert * tensor->strides[0] * rs_dtype_size(tensor->dtype);
-        RS_TRY(rs_torch_place(placer, shard, slot, &slice, at, err));
+    /* Boxes that differ only on the first axis are flat ranges of one shard. */
+    if (rs_shape_cols(box) != rs_shape_cols(&whole)) {
+        rs_shape column = *box;
+        uint64_t corner[RS_MAX_DIMS] = {0};
+        column.dims[0] = whole.dims[0];
+        memcpy(corner + 1, origin + 1, (box->ndim - 1) * sizeof *corner);
+        RS_TRY(find_window(&shard, placer, corner, &column, err));
     }
-    return RS_OK;
+    uint64_t begin = box->ndim > 0 ? origin[0] * rs_shape_cols(box) : 0;
+    return shard == RS_NONE ? RS_OK : add_runs(metadata, shard, slot, tensor, begin, err);
 }

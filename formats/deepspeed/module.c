@@ -194,8 +194,7 @@ static rs_status bind_module(module *m) {
         RS_TRY(read_shapes(m, rs_py_get(r->model.root, "frozen_param_shapes"), false));
     read_ties_and_buffers(m);
     RS_TRY(check_placeholders(m));
-    RS_TRY(rs_bind_stacks(rs_source_binding(r->folder.source, RS_CANONICAL), &m->stored, r->scratch,
-                          r->err));
+    RS_TRY(rs_bind(rs_source_binding(r->folder.source, RS_CANONICAL), &m->stored, r->err));
     for (size_t i = 0; i < rs_py_length(buffers); i++)
         RS_TRY(list_buffer(m, rs_py_at(buffers, i)));
     return RS_OK;
@@ -218,8 +217,8 @@ static rs_status place_weights(module *m) {
             RS_PUSH(r->trainable_shapes, stored->shape, r->scratch, r->err);
         }
         if (!is_placeholder && !is_master)
-            RS_TRY(rs_place_stacked(&r->placer, stored->shard, RS_WEIGHT, &entry->tensor, NULL,
-                                    NULL, r->err));
+            RS_TRY(
+                rs_torch_place(&r->placer, stored->shard, RS_WEIGHT, &entry->tensor, NULL, r->err));
     }
     return RS_OK;
 }

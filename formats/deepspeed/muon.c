@@ -47,7 +47,9 @@ static int by_falling_shape(const void *left, const void *right) {
 static rs_status sort_members(rs_zero_writer *w, rs_torch_group *group) {
     RS_ARRAY(matrix) sorted = {0};
     RS_EACH (shard, group->shards) {
-        matrix next = {.shape = &w->plan.shapes[*shard], .shard = *shard, .position = sorted.count};
+        matrix next = {.shape = &w->target->metadata.layout.shards.items[*shard].shape,
+                       .shard = *shard,
+                       .position = sorted.count};
         RS_PUSH(sorted, next, w->target->scratch, w->err);
     }
     RS_SORT(sorted, by_falling_shape);
@@ -59,8 +61,8 @@ static rs_status sort_members(rs_zero_writer *w, rs_torch_group *group) {
 static rs_status check_members(const rs_zero_writer *w, const rs_torch_group *group) {
     RS_EACH (shard, group->shards) {
         const char *name = w->target->metadata.layout.shards.items[*shard].name;
-        bool takes_muon = w->plan.shapes[*shard].ndim >= 2 && !strcasestr(name, "embed") &&
-                          !strcasestr(name, "lm_head");
+        bool takes_muon = w->target->metadata.layout.shards.items[*shard].shape.ndim >= 2 &&
+                          !strcasestr(name, "embed") && !strcasestr(name, "lm_head");
         if (!rs_same(group->kind, takes_muon ? RS_MUON : RS_ADAM))
             return rs_fail(w->err, RS_EUNSUPPORTED,
                            "DeepSpeed's Muon trains '%s' with %s, but %s has other state for it; "

@@ -502,7 +502,7 @@ static rs_status read_state_file(rs_zero_reader *r, const rs_step_folder *folder
         rs_torch_is_tensor(archive.root) ? archive.root : rs_py_get(archive.root, "param");
     RS_TRY(rs_torch_tensor_of(&tensor, &archive, value, "param", r->err));
     if (tensor.shape.ndim != 1 || tensor.shape.dims[0] != member->elements)
-        return rs_place_stacked(&r->placer, member->shard, slot, &tensor, NULL, NULL, r->err);
+        return rs_torch_place(&r->placer, member->shard, slot, &tensor, NULL, r->err);
     return rs_torch_place_flat(r->metadata, member->shard, slot, &tensor, 0, 0, member->elements,
                                r->err);
 }
@@ -580,7 +580,7 @@ static rs_status place_numbered(rs_zero_reader *r, size_t shard, const rs_py *st
     rs_torch_tensor tensor;
     if (master) {
         RS_TRY(rs_torch_tensor_of(&tensor, &r->model, master, "fp32_groups", r->err));
-        RS_TRY(rs_place_stacked(&r->placer, shard, RS_MASTER, &tensor, NULL, NULL, r->err));
+        RS_TRY(rs_torch_place(&r->placer, shard, RS_MASTER, &tensor, NULL, r->err));
     }
     for (size_t i = 0; i < rs_py_length(state); i++) {
         const char *key = rs_py_string(rs_py_key_at(state, i));
@@ -592,7 +592,7 @@ static rs_status place_numbered(rs_zero_reader *r, size_t shard, const rs_py *st
         if (rs_shape_elements(&tensor.shape) !=
             rs_shape_elements(&r->metadata->layout.shards.items[shard].shape))
             return refuse_optimizer(r, &r->model, key, "has not the shape of its weight");
-        RS_TRY(rs_place_stacked(&r->placer, shard, slot, &tensor, NULL, NULL, r->err));
+        RS_TRY(rs_torch_place(&r->placer, shard, slot, &tensor, NULL, r->err));
     }
     return RS_OK;
 }

@@ -18,6 +18,7 @@ static bool is_buffer(const rs_zero_writer *w, size_t shard) {
         return false;
     bool is_guessed = !listed && param->is_opaque;
     bool is_one = is_guessed && !rs_dtype_is_castable(param->slots[RS_WEIGHT].dtype);
+    is_one |= !listed && w->target->metadata.layout.shards.items[shard].is_buffer;
     for (size_t i = 0; i < RS_COUNT(usual) && is_guessed; i++)
         is_one |= rs_ends_with(param->name, usual[i]);
     for (size_t i = 0; i < rs_json_length(listed); i++)
@@ -62,7 +63,7 @@ rs_status rs_zero_note_unlisted(const rs_zero_writer *w) {
 
 /* Writes a whole weight. Tied weights share a storage, as do a frozen weight and its fragment. */
 static rs_status put_whole(rs_zero_file *file, size_t shard) {
-    const rs_shape *shape = &file->w->plan.shapes[shard];
+    const rs_shape *shape = &file->w->target->metadata.layout.shards.items[shard].shape;
     rs_dtype dtype = rs_plan_param(file->w->target, shard)->slots[RS_WEIGHT].dtype;
     if (file->storages[shard]) {
         rs_torch_put_again(&file->out, file->storages[shard] - 1, shape);
@@ -170,7 +171,8 @@ static rs_status put_fragments(rs_zero_file *file, const rs_py *old) {
             RS_TRY(put_whole(file, weight->shard));
             continue;
         }
-        uint64_t elements = rs_shape_elements(&w->plan.shapes[weight->shard]);
+        uint64_t elements =
+            rs_shape_elements(&w->target->metadata.layout.shards.items[weight->shard].shape);
         rs_zero_range range = rs_zero_tensor_range(0, elements, w->ranks, file->rank);
         RS_TRY(rs_torch_put_tensor(
             &file->out, rs_plan_param(w->target, weight->shard)->slots[RS_WEIGHT].dtype,
@@ -185,7 +187,8 @@ static rs_status put_fragments(rs_zero_file *file, const rs_py *old) {
 
 static void put_shape(rs_zero_file *file, size_t shard) {
     rs_pickle_string(&file->out.pickle, shard_name(file->w, shard));
-    rs_torch_pickle_size(&file->out.pickle, &file->w->plan.shapes[shard]);
+    rs_torch_pickle_size(&file->out.pickle,
+                         &file->w->target->metadata.layout.shards.items[shard].shape);
 }
 
 static rs_status put_trained_shapes(rs_zero_file *file, const rs_py *old) {

@@ -88,8 +88,10 @@ static rs_status put_partition(rs_zero_file *file, const rs_zero_buffer_plan *bu
     uint64_t length = w->stage == 3 ? buffer->total : rs_zero_partition(buffer->total, w->ranks);
     if (w->stage < 3 && slot == RS_MASTER && !w->is_bf16_optimizer)
         length = rs_zero_group_range(0, buffer->total, length, file->rank).count;
-    rs_shape shape = w->stage == 0 ? w->plan.shapes[buffer->members.items[0].shard]
-                                   : (rs_shape){.ndim = 1, .dims = {length}};
+    rs_shape shape =
+        w->stage == 0
+            ? w->target->metadata.layout.shards.items[buffer->members.items[0].shard].shape
+            : (rs_shape){.ndim = 1, .dims = {length}};
     uint64_t start = 0;
     rs_dtype dtype = rs_slot_stored_dtype(&first_param(w, buffer)->slots[slot]);
     RS_TRY(rs_torch_put_tensor(&file->out, dtype, &shape, w->err));

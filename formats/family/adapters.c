@@ -104,16 +104,17 @@ rs_status rs_adapter_add_params(rs_model *model, const rs_recipe *base, rs_adapt
                                 uint64_t rank, const rs_recipe *tied_to, rs_arena *arena,
                                 rs_error *err) {
     const char *name;
-    RS_TRY(param_name(&name, model, (tied_to ? tied_to : base)->parts[0], RS_LORA_A, arena, err));
+    RS_TRY(param_name(&name, model, (tied_to ? tied_to : base)->parts.items[0].param, RS_LORA_A,
+                      arena, err));
     size_t shared = adapter == RS_LORA_A ? rs_map_get(&model->by_name, name) : RS_NONE;
     for (int i = 0; i < base->part_count; i++) {
-        const rs_shape *layer = &model->params.items[base->parts[i]].shape;
+        const rs_shape *layer = &model->params.items[base->parts.items[i].param].shape;
         rs_shape shape = {0};
         size_t index = shared;
         if (!rs_shape_push(&shape, adapter == RS_LORA_A ? rank : layer->dims[0]) ||
             !rs_shape_push(&shape, adapter == RS_LORA_A ? layer->dims[1] : rank) || rank == 0)
             return rs_fail(err, RS_ECORRUPT, "an adapter cannot have rank %" PRIu64, rank);
-        RS_TRY(param_name(&name, model, base->parts[i], adapter, arena, err));
+        RS_TRY(param_name(&name, model, base->parts.items[i].param, adapter, arena, err));
         if (name[0] == '\0' || rs_map_get(&model->by_name, name) != RS_NONE)
             continue;
         RS_TRY(shared != RS_NONE ? rs_model_alias(model, shared, name, arena, err)
@@ -160,17 +161,26 @@ rs_status rs_adapter_recipe(rs_recipe *out, const rs_recipe *base, rs_adapter ad
     out->kind = NULL;
     if (!stored_suffix(rule, adapter) || !rs_ends_with(base->name, WEIGHT))
         return RS_OK;
+    RS_NEW(out->parts.items, base->parts.count, arena, err);
     for (int i = 0; i < base->part_count; i++) {
         const rs_param *param;
-        RS_TRY(find_param(&param, model, base->parts[i], adapter, arena, err));
-        if (!param || (is_a && i > 0 && param != &model->params.items[out->parts[0]]))
+        rs_held_rows *part = &out->parts.items[i];
+        *part = base->parts.items[i];
+        RS_TRY(find_param(&param, model, part->param, adapter, arena, err));
+        if (!param || (is_a && i > 0 && param != &model->params.items[out->parts.items[0].param]))
             return RS_OK;
-        out->parts[i] = param - model->params.items;
+        uint64_t rank = param->shape.dims[0];
+        if (is_a)
+            *part = (rs_held_rows){.rows = rank, .units = part->units, .run = rank, .period = rank};
+        part->param = param - model->params.items;
     }
     if (base->expert >= 0 && layout->topology.ep > 1)
         return rs_fail(err, RS_EUNSUPPORTED, "adapters of experts need ep 1");
     out->adapter = adapter;
     out->part_count = is_a ? 1 : base->part_count;
+    out->parts.count = out->part_count;
+    out->shape = NULL;
+    out->value_offset = 0;
     out->groups = is_a ? 1 : base->groups;
     out->split = base->split == (is_a ? 1 : 0) ? base->split : -1;
     out->is_transposed = rs_json_is_true(rs_json_get(rule, "transposed"));
@@ -179,7 +189,7 @@ rs_status rs_adapter_recipe(rs_recipe *out, const rs_recipe *base, rs_adapter ad
     /* A framework's separate layers each have an A of their own, so only the logical dialect ties
      * them. */
     out->is_tied = rs_same(layout->dialect, RS_LOGICAL) &&
-                   !rs_same(out->name, model->params.items[out->parts[0]].name);
+                   !rs_same(out->name, model->params.items[out->parts.items[0].param].name);
     return RS_OK;
 }
 

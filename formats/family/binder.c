@@ -12,10 +12,12 @@ typedef struct binder {
     rs_stored_tensors *stored_tensors; /* the reader's, under names without wrappers */
     rs_names stored_names;             /* as the files have them */
     rs_names plain_names;
-    const rs_recipes *recipes; /* the layout's; empty without a family */
+    const rs_recipes *recipes;     /* the layout's; empty without a family */
+    size_t members[RS_MAX_STACKS]; /* of each optional stack that the files have */
     size_t dropped;
     bool trains_all_rows;
     rs_indices items; /* for each shard, its place in the pipeline, or RS_NONE */
+    rs_arena *scratch;
     rs_error *err;
 } binder;
 
@@ -37,7 +39,7 @@ static const rs_recipe *find_recipe(const rs_recipes *recipes, const rs_topology
     const rs_recipe *recipe = &recipes->list.items[index];
     int experts_each = recipes->experts / topology->ep;
     bool is_local = recipe->expert >= 0 && recipe->expert < experts_each;
-    return is_local ? recipe + (size_t)tensor->cell.ep * experts_each * recipe->per_expert : recipe;
+    return is_local ? recipe + (size_t)tensor->cell.ep * recipe->per_rank : recipe;
 }
 
 /* The recipe of the layer that a stored tensor is an adapter of, or NULL. */
@@ -82,9 +84,10 @@ static rs_status measure_fit(fit *out, const binder *b, const rs_layout *layout,
         out->shapes += status == RS_OK && rs_shape_equal(&shard.shape, &tensor->shape);
     }
     RS_EACH (recipe, recipes.list) {
-        if (is_stored[recipe - recipes.list.items] || recipe->is_tied || out->missing)
+        if (is_stored[recipe - recipes.list.items] || recipe->is_tied || recipe->is_optional ||
+            out->missing)
             continue;
-        out->missing = model->params.items[recipe->parts[0]].name;
+        out->missing = model->params.items[recipe->parts.items[0].param].name;
         out->lacks_head = recipe->is_vocabulary && recipe->item > recipes.layers;
     }
     return RS_OK;
@@ -211,6 +214,35 @@ static rs_status choose_dialect(binder *b, const char *framework, bool is_first_
     return make_recipes(b);
 }
 
+/* Makes the parameters again, after their config or the members of their stacks have changed. */
+static rs_status remake_params(binder *b) {
+    rs_model *model = &b->metadata->model;
+    model->params.count = 0;
+    model->by_name = (rs_map){0};
+    RS_TRY(rs_family_add_stored_params(model, b->members, b->metadata->arena, b->err));
+    return make_recipes(b);
+}
+
+/* Only the files say whether an optional stack is there: transformers saves no MTP layers, whatever
+ * the config says. */
+static rs_status count_optional_members(binder *b) {
+    bool lacks_some = false;
+    RS_EACH (tensor, *b->stored_tensors) {
+        const rs_recipe *recipe = find_recipe(b->recipes, &b->metadata->layout.topology, tensor);
+        if (recipe && recipe->is_optional)
+            b->members[recipe->stack] = rs_max(b->members[recipe->stack], recipe->member + 1);
+    }
+    /* The dialect may have no place for a stack, so the parameters' own recipes tell what is there.
+     */
+    rs_layout logical = {.topology = rs_single_rank, .dialect = RS_LOGICAL};
+    rs_recipes all = {0};
+    if (rs_json_get(b->metadata->model.family->rules, "stacks"))
+        RS_TRY(rs_recipes_make(&all, &b->metadata->model, &logical, b->scratch, b->err));
+    RS_EACH (recipe, all.list)
+        lacks_some |= recipe->is_optional && recipe->member >= b->members[recipe->stack];
+    return lacks_some ? remake_params(b) : RS_OK;
+}
+
 /* Each expert rank has its own run of experts, and all ranks number them in the same way. */
 static rs_status find_expert_numbering(binder *b) {
     rs_layout *layout = &b->metadata->layout;
@@ -220,7 +252,7 @@ static rs_status find_expert_numbering(binder *b) {
         if (!recipe || recipe->expert < 0)
             continue;
         bool is_local = !rs_same(recipe->name, tensor->name);
-        bool tells = tensor->cell.ep > 0 && !tensor->has_borrowed_name;
+        bool tells = tensor->cell.ep > 0 && !tensor->has_borrowed_name && recipe->leading.ndim == 0;
         if ((int64_t)recipe->expert * layout->topology.ep / b->recipes->experts !=
                 tensor->cell.ep ||
             (tells && evidence && is_local != layout->variant.local_experts))
@@ -281,10 +313,11 @@ static rs_status grow_vocabulary(binder *b) {
     int64_t recorded = 0;
     uint64_t grown = 0;
     rs_json_integer(&recorded, rs_json_get(model->origin, RS_ORIGIN_WORDS));
-    rs_json_integer(&configured, rs_json_get(model->config, "vocab_size"));
+    rs_json_integer(&configured, rs_json_get(rs_model_text_config(model), "vocab_size"));
     RS_EACH (tensor, *b->stored_tensors) {
         const rs_recipe *recipe = find_recipe(b->recipes, &metadata->layout.topology, tensor);
-        uint64_t words = recipe ? rs_shape_rows(&model->params.items[recipe->parts[0]].shape) : 0;
+        uint64_t words =
+            recipe ? rs_shape_rows(&model->params.items[recipe->parts.items[0].param].shape) : 0;
         uint64_t rows =
             recipe ? padded_rows(recipe, tensor, words, metadata->layout.topology.tp) : 0;
         if (recorded > 0)
@@ -301,12 +334,8 @@ static rs_status grow_vocabulary(binder *b) {
     }
     if (grown == 0)
         return RS_OK;
-    RS_TRY(rs_json_replace(&model->config, "vocab_size", json_object_new_int64((int64_t)grown),
-                           metadata->arena, b->err));
-    model->params.count = 0;
-    model->by_name = (rs_map){0};
-    RS_TRY(rs_family_add_params(model, metadata->arena, b->err));
-    RS_TRY(make_recipes(b));
+    RS_TRY(rs_config_with_vocabulary(&model->config, model, grown, metadata->arena, b->err));
+    RS_TRY(remake_params(b));
     return rs_note(b->notes, b->err,
                    "vocab_size is %" PRIu64 ", as the tensors have it, not the config's %" PRId64,
                    grown, configured);
@@ -318,7 +347,7 @@ static rs_status bind_recipe(rs_shard *shard, binder *b, const rs_recipe *recipe
                              const rs_stored_tensor *tensor) {
     rs_metadata *metadata = b->metadata;
     int tp = metadata->layout.topology.tp;
-    rs_param *param = &metadata->model.params.items[recipe->parts[0]];
+    rs_param *param = &metadata->model.params.items[recipe->parts.items[0].param];
     uint64_t padded = padded_rows(recipe, tensor, rs_shape_rows(&param->shape), tp);
     param->is_vocabulary = recipe->is_vocabulary;
     if (padded > rs_param_held_rows(param))
@@ -546,6 +575,7 @@ static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_aren
                 .notes = binding.notes,
                 .trains_all_rows = binding.trains_all_rows,
                 .stored_tensors = &stored_tensors,
+                .scratch = scratch,
                 .err = err};
     bool is_first_binding = model->params.count == 0;
     b.recipes = rs_layout_recipes(&metadata->layout);
@@ -557,6 +587,8 @@ static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_aren
     RS_TRY(unwrap(&b, binding, scratch));
     if (model->family)
         RS_TRY(choose_dialect(&b, framework, is_first_binding));
+    if (model->family && is_first_binding)
+        RS_TRY(count_optional_members(&b));
     if (is_first_binding)
         RS_TRY(model->family ? grow_vocabulary(&b) : note_no_family(metadata, b.notes, err));
     if (metadata->layout.topology.ep > 1)

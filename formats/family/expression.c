@@ -116,33 +116,106 @@ static bool find_variable(value *out, const rs_scope *scope, const char *name) {
     return false;
 }
 
+/* An object's members may go by numbers too, with or without leading zeros. */
+static value element(value of, value key) {
+    if (key.kind == STRING)
+        return from_json(rs_json_get(of.json, key.text), key.text);
+    if (of.kind == MISSING || key.kind == MISSING)
+        return of.kind == MISSING ? of : key;
+    const json_object *found = NULL;
+    if (key.kind == INTEGER && key.integer >= 0)
+        found = rs_json_at(of.json, key.integer);
+    RS_JSON_EACH (member, of.json) {
+        char *end;
+        if (key.kind == INTEGER && isdigit((unsigned char)member.key[0]) &&
+            strtoll(member.key, &end, 10) == key.integer && *end == '\0')
+            found = member.value;
+    }
+    return from_json(found, "an element at that index");
+}
+
+/* Any number of `.key` and `[index]`. */
+static rs_status parse_selectors(value *out, expression_parser *p) {
+    for (;;) {
+        value key = {.kind = STRING};
+        if (accept(p, ".")) {
+            RS_TRY(take_word(&key.text, p));
+        } else if (accept(p, "[")) {
+            RS_TRY(parse_expression(&key, p));
+            RS_TRY(expect(p, "]"));
+        } else {
+            return RS_OK;
+        }
+        if (out->kind == STRING && key.kind == INTEGER &&
+            (uint64_t)key.integer < strlen(out->text)) {
+            out->json = NULL;
+            RS_TRY(
+                rs_arena_printf(&out->text, p->scope->arena, p->err, "%c", out->text[key.integer]));
+            continue;
+        }
+        const json_object *inner = out->json == p->scope->config ? p->scope->inner_config : NULL;
+        value own = element(from_json(inner, NULL), key);
+        *out = own.kind != MISSING ? own : element(*out, key);
+    }
+}
+
+static value length_of(value v) {
+    if (v.kind == STRING)
+        return integer((int64_t)strlen(v.text));
+    if (json_object_is_type(v.json, json_type_object))
+        return integer(json_object_object_length(v.json));
+    return v.kind == MISSING ? v : integer((int64_t)rs_json_length(v.json));
+}
+
+/* After the opening parenthesis. */
+static rs_status parse_call(value *out, expression_parser *p, const char *name) {
+    RS_TRY(parse_expression(out, p));
+    if (rs_same(name, "len")) {
+        *out = length_of(*out);
+        return expect(p, ")");
+    }
+    if (!rs_same(name, "min") && !rs_same(name, "max"))
+        return rs_fail(p->err, RS_EUSAGE, "'%s' is no function; there are len, min and max", name);
+    value other;
+    RS_TRY(expect(p, ","));
+    RS_TRY(parse_expression(&other, p));
+    if (out->kind == INTEGER &&
+        (other.kind != INTEGER || (other.integer < out->integer) == rs_same(name, "min")))
+        *out = other;
+    return expect(p, ")");
+}
+
 static rs_status parse_name(value *out, expression_parser *p) {
+    const rs_scope *scope = p->scope;
     const char *name;
     RS_TRY(take_word(&name, p));
+    if (accept(p, "("))
+        return parse_call(out, p, name);
     if (rs_same(name, "config")) {
-        const json_object *json = p->scope->config;
-        while (accept(p, ".")) {
-            RS_TRY(take_word(&name, p));
-            json = rs_json_get(json, name);
-        }
-        *out = from_json(json, name);
+        *out = from_json(scope->config, name);
         return RS_OK;
     }
     if (rs_same(name, "variant") && accept(p, ".")) {
         RS_TRY(take_word(&name, p));
-        *out = integer(rs_variant_has(&p->scope->variant, name));
+        *out = integer(rs_variant_has(&scope->variant, name));
         return RS_OK;
     }
-    *out = missing("a value");
-    if (rs_same(name, "null") || find_variable(out, p->scope, name))
+    if (find_variable(out, scope, name))
         return RS_OK;
-    for (size_t i = 0; i < RS_COUNT(p->scope->definitions); i++) {
-        const json_object *definition = rs_json_get(p->scope->definitions[i], name);
+    *out = rs_same(name, scope->stack) ? integer(scope->index) : missing("a value");
+    if (rs_same(name, "null") || rs_json_get(scope->stacks, name))
+        return RS_OK;
+    for (size_t i = 0; i < RS_COUNT(scope->definitions); i++) {
+        const json_object *definition = rs_json_get(scope->definitions[i], name);
         if (definition)
             return parse_field(out, p, definition);
     }
-    return rs_fail(p->err, RS_EUSAGE,
-                   "'%s' is not defined; for a key of config.json write config.%s", name, name);
+    if (!rs_same(name, "outer") || !accept(p, "."))
+        return rs_fail(p->err, RS_EUSAGE,
+                       "'%s' is not defined; for a key of config.json write config.%s", name, name);
+    RS_TRY(take_word(&name, p));
+    *out = from_json(rs_json_get(scope->config, name), name);
+    return RS_OK;
 }
 
 static rs_status parse_simple(value *out, expression_parser *p) {
@@ -171,6 +244,7 @@ static rs_status parse_operand(value *out, expression_parser *p) {
     while (accept(p, "!"))
         negations++;
     RS_TRY(parse_simple(out, p));
+    RS_TRY(parse_selectors(out, p));
     if (negations > 0)
         *out = integer(is_true(*out) ^ (negations & 1));
     return RS_OK;
@@ -194,6 +268,13 @@ static value arithmetic(const char *token, int64_t a, int64_t b) {
     return overflows ? missing("sizes that fit 64 bits") : integer(result);
 }
 
+/* As Python's int(number * factor), which is how models use a ratio in their configs. */
+static value scaled(int64_t number, const json_object *factor) {
+    double product = (double)number * json_object_get_double(factor);
+    bool fits = json_object_is_type(factor, json_type_double) && product > -9e18 && product < 9e18;
+    return fits ? integer((int64_t)product) : missing("a whole number");
+}
+
 static value apply(const char *token, value a, value b) {
     if (rs_same(token, "??"))
         return a.kind == MISSING ? b : a;
@@ -206,8 +287,13 @@ static value apply(const char *token, value a, value b) {
                         json_object_object_get_ex(b.json, a.text, NULL);
         for (size_t i = 0; i < rs_json_length(b.json); i++)
             is_found |= are_equal(a, from_json(rs_json_at(b.json, i), NULL));
-        return integer(is_found);
+        return integer(is_found ||
+                       (a.kind == STRING && b.kind == STRING && strstr(b.text, a.text)));
     }
+    if (token[0] == '*' && a.kind == INTEGER && b.kind == OTHER)
+        return scaled(a.integer, b.json);
+    if (token[0] == '*' && b.kind == INTEGER && a.kind == OTHER)
+        return scaled(b.integer, a.json);
     if (a.kind == INTEGER && b.kind == INTEGER)
         return arithmetic(token, a.integer, b.integer);
     if (a.kind == MISSING || b.kind == MISSING)
@@ -234,7 +320,9 @@ static rs_status parse_binary(value *out, expression_parser *p, size_t level) {
     for (const char *token; (token = accept_operator(p, level));) {
         value right;
         RS_TRY(parse_binary(&right, p, level + 1));
-        *out = apply(token, *out, right);
+        bool is_in_inner = token[0] == 'i' && right.json == p->scope->config &&
+                           is_true(apply(token, *out, from_json(p->scope->inner_config, NULL)));
+        *out = is_in_inner ? integer(true) : apply(token, *out, right);
     }
     return RS_OK;
 }

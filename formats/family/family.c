@@ -1,21 +1,28 @@
 /* Loading rules: finding them, resolving "extends", and catching mistyped fields. */
 #include "family/family.h"
 
+#include "base/suggestion.h"
 #include "builtin.h"
 #include "family/known_names.h"
+#include "tensor/origin.h"
 
-#define DEEPEST_INHERITANCE 8
+#define DEEPEST_INHERITANCE 16
 #define ROOT_FAMILY "common"
 
 static const char *const family_fields[] = {
-    "name",     "extends",  "model_types",        "define", "parameters",
-    "dialects", "adapters", "vocabulary_padding", NULL};
+    "name",   "extends", "inherits",   "model_types", "config",   "define",
+    "rename", "stacks",  "parameters", "dialects",    "adapters", "vocabulary_padding",
+    NULL};
+static const char *const stack_fields[] = {"count",    "stage",  "more_layers",
+                                           "optional", "rename", NULL};
 static const char *const parameter_fields[] = {
-    "name",       "shape", "stage", "when",    "split", "units", "indivisible",
-    "vocabulary", "bias",  "tied",  "tied_to", "fp32",  "after", NULL};
-static const char *const tensor_fields[] = {"name", "holds", "groups", "transposed",
-                                            "kind", "when",  "after",  NULL};
-
+    "name",        "shape",  "stage",  "stack",      "when", "split", "units",
+    "indivisible", "parts",  "groups", "vocabulary", "bias", "tied",  "tied_to",
+    "fp32",        "buffer", "after",  "before",     NULL};
+static const char *const tensor_fields[] = {"name",  "bias_name", "holds",  "groups", "transposed",
+                                            "shape", "split",     "offset", "kind",   "when",
+                                            "after", "before",    NULL};
+static const char *const held_fields[] = {"of", "view", "permute", NULL};
 static const char *const adapter_fields[] = {"a", "b", "transposed", NULL};
 static const char *const caveat_fields[] = {"when", "why", "silent", NULL};
 
@@ -28,6 +35,12 @@ static rs_status check_fields(const json_object *rule, const char *const *known,
             field++;
         if (*field || rs_same(member.key, "comment"))
             continue;
+        rs_suggestion meant = {.typed = member.key};
+        for (field = known; *field; field++)
+            rs_suggestion_consider(&meant, *field);
+        if (meant.best)
+            return rs_fail(err, RS_EUSAGE, "\"%s\" is not a field; did you mean \"%s\"?",
+                           member.key, meant.best);
         rs_error_set(err, RS_EUSAGE, "\"%s\" is not a field; these are:", member.key);
         for (field = known; *field; field++)
             rs_error_append(err, " %s", *field);
@@ -43,15 +56,29 @@ static rs_status check_each(const json_object *rules, const char *const *known, 
     return RS_OK;
 }
 
+static rs_status check_tensors(const json_object *tensors, rs_error *err) {
+    RS_TRY(check_each(tensors, tensor_fields, err));
+    RS_JSON_EACH (tensor, tensors) {
+        const json_object *held = rs_json_get(tensor.value, "holds");
+        for (size_t i = 0; i < rs_json_length(held); i++)
+            if (!rs_json_string(rs_json_at(held, i)) &&
+                check_fields(rs_json_at(held, i), held_fields, err) != RS_OK)
+                return rs_wrap(err, "what \"%s\" holds", tensor.key);
+    }
+    return RS_OK;
+}
+
 static rs_status check_family(const json_object *rules, rs_error *err) {
     RS_TRY(check_fields(rules, family_fields, err));
     if (!rs_json_first(rs_json_get(rules, "parameters")).key)
         return rs_fail(err, RS_EUSAGE, "it has no \"parameters\", and \"extends\" no family");
     RS_TRY(check_each(rs_json_get(rules, "parameters"), parameter_fields, err));
+    RS_TRY(check_each(rs_json_get(rules, "stacks"), stack_fields, err));
     RS_TRY(check_each(rs_json_get(rules, "dialects"), rs_known_dialect_fields, err));
     RS_TRY(check_each(rs_json_get(rules, "adapters"), adapter_fields, err));
     RS_JSON_EACH (dialect, rs_json_get(rules, "dialects")) {
-        RS_TRY(check_each(rs_json_get(dialect.value, "tensors"), tensor_fields, err));
+        RS_TRY(check_tensors(rs_json_get(dialect.value, "tensors"), err));
+        RS_TRY(check_each(rs_json_get(dialect.value, "stacks"), stack_fields, err));
         RS_TRY(check_each(rs_json_get(dialect.value, "refuse"), caveat_fields, err));
         RS_TRY(check_each(rs_json_get(dialect.value, "warn"), caveat_fields, err));
         if (!rs_json_string(rs_json_get(dialect.value, "framework")))
@@ -79,23 +106,52 @@ static rs_status merge(json_object *base, const json_object *changes, rs_error *
     return RS_OK;
 }
 
-static rs_status inherit_family(json_object **rules, int depth, rs_arena *arena, rs_error *err) {
-    const char *parent_name = rs_json_string(rs_json_get(*rules, "extends"));
-    parent_name = parent_name ? parent_name : ROOT_FAMILY;
-    const rs_builtin_family *builtin = rs_builtin_families;
-    while (builtin->name && !rs_same(builtin->name, parent_name))
-        builtin++;
-    if (!builtin->name || depth > DEEPEST_INHERITANCE) {
-        rs_error_set(err, RS_EUSAGE, "it extends \"%s\", but the families are:", parent_name);
-        for (builtin = rs_builtin_families; builtin->name; builtin++)
-            rs_error_append(err, " %s", builtin->name);
-        return RS_EUSAGE;
+static rs_status parse_builtin(json_object **out, const char *name, rs_arena *arena,
+                               rs_error *err) {
+    rs_suggestion meant = {.typed = name ? name : ""};
+    for (const rs_builtin_family *builtin = rs_builtin_families; builtin->name; builtin++) {
+        if (rs_same(builtin->name, name))
+            return rs_json_parse(out, builtin->text, strlen(builtin->text), arena, err);
+        rs_suggestion_consider(&meant, builtin->name);
     }
+    rs_error_set(err, RS_EUSAGE, "no built-in family is named \"%s\"; ", meant.typed);
+    return meant.best ? rs_advise(err, "did you mean \"%s\"?", meant.best)
+                      : rs_advise(err, "`reshard families` lists them");
+}
+
+/* A parent's dialects need not suit its relative, which lists those that do. */
+static void keep_dialects(json_object *dialects, const json_object *kept) {
+    for (rs_json_member next = rs_json_first(dialects); next.key;) {
+        const char *name = next.key;
+        bool is_kept = rs_same(name, RS_CANONICAL);
+        rs_json_next(&next);
+        for (size_t i = 0; i < rs_json_length(kept); i++)
+            is_kept |= rs_same(rs_json_string(rs_json_at(kept, i)), name);
+        if (!is_kept)
+            json_object_object_del(dialects, name);
+    }
+}
+
+/* Of several parents, those after the first add only what their own files say. */
+static rs_status inherit_family(json_object **rules, int depth, rs_arena *arena, rs_error *err) {
+    const json_object *parents = rs_json_get(*rules, "extends");
+    const json_object *first = rs_json_length(parents) > 0 ? rs_json_at(parents, 0) : parents;
+    const char *parent_name = first ? rs_json_string(first) : ROOT_FAMILY;
     json_object *parent;
-    RS_TRY(rs_json_parse(&parent, builtin->text, strlen(builtin->text), arena, err));
+    if (depth > DEEPEST_INHERITANCE)
+        return rs_fail(err, RS_EUSAGE, "it has more than %d ancestors", DEEPEST_INHERITANCE);
+    RS_TRY(parse_builtin(&parent, parent_name, arena, err));
     if (!rs_same(parent_name, ROOT_FAMILY))
         RS_TRY(inherit_family(&parent, depth + 1, arena, err));
+    for (size_t i = 1; i < rs_json_length(parents); i++) {
+        json_object *added;
+        RS_TRY(parse_builtin(&added, rs_json_string(rs_json_at(parents, i)), arena, err));
+        RS_TRY(merge(parent, added, err));
+    }
+    if (rs_json_get(*rules, "inherits"))
+        keep_dialects(rs_json_get(parent, "dialects"), rs_json_get(*rules, "inherits"));
     RS_TRY(merge(parent, *rules, err));
+    json_object_object_del(parent, "inherits");
     *rules = parent;
     return RS_OK;
 }
@@ -154,6 +210,21 @@ rs_status rs_family_find(const rs_family **out, const json_object *config, rs_ar
     return RS_OK;
 }
 
+rs_status rs_family_named(const rs_family **out, const char *name, rs_arena *arena, rs_error *err) {
+    json_object *rules;
+    RS_TRY(parse_builtin(&rules, name, arena, err));
+    return resolve(out, rules, name, arena, err);
+}
+
+bool rs_family_builtin(const char **name, const char **text, size_t index) {
+    const rs_builtin_family *builtin = rs_builtin_families;
+    for (; builtin->name && index > 0; index--)
+        builtin++;
+    *name = builtin->name;
+    *text = builtin->text;
+    return builtin->name != NULL;
+}
+
 rs_status rs_family_load(const rs_family **out, rs_file *rules, rs_arena *arena, rs_error *err) {
     json_object *json;
     RS_TRY(rs_json_load(&json, rules, arena, err));
@@ -191,10 +262,35 @@ const char *rs_family_default_dialect(const rs_family *family, const char *frame
     return NULL;
 }
 
+const char *rs_family_config_key(const rs_family *family) {
+    return family ? rs_json_string(rs_json_get(family->rules, "config")) : NULL;
+}
+
+const json_object *rs_model_text_config(const rs_model *model) {
+    const char *key = rs_family_config_key(model->family);
+    const json_object *inner = key ? rs_json_get(model->config, key) : NULL;
+    return inner ? inner : model->config;
+}
+
+rs_status rs_config_with_vocabulary(json_object **out, const rs_model *model, uint64_t words,
+                                    rs_arena *arena, rs_error *err) {
+    json_object *changed = (json_object *)rs_model_text_config(model);
+    bool is_inner = changed != model->config;
+    RS_TRY(
+        rs_json_replace(&changed, "vocab_size", json_object_new_int64((int64_t)words), arena, err));
+    *out = is_inner ? model->config : changed;
+    if (!is_inner)
+        return RS_OK;
+    return rs_json_replace(out, rs_family_config_key(model->family), json_object_get(changed),
+                           arena, err);
+}
+
 rs_scope rs_family_scope(const rs_model *model, const rs_layout *layout, rs_arena *arena) {
     const json_object *dialect = rs_family_dialect(model->family, layout->dialect);
     return (rs_scope){
         .config = model->config,
+        .inner_config = rs_family_config_key(model->family) ? rs_model_text_config(model) : NULL,
+        .stacks = rs_json_get(model->family->rules, "stacks"),
         .definitions = {rs_json_get(dialect, "define"),
                         rs_json_get(model->family->rules, "define")},
         .topology = &layout->topology,

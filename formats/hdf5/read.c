@@ -22,12 +22,27 @@ typedef struct h5_reader {
 
 /* ---- Values. ---- */
 
+static rs_status load_with_gaps(const h5_reader *r, const rs_h5_dataset *dataset,
+                                const rs_matrix *values, rs_rect rect, rs_arena *scratch,
+                                rs_error *err) {
+    rs_matrix spanned = {NULL, values->dtype, rect.rows, rect.cols, rect.cols, 1};
+    RS_NEW(spanned.data, rs_rect_area(rect) * rs_dtype_size(spanned.dtype), scratch, err);
+    RS_TRY(rs_h5_load(&spanned, r->h5, dataset, rect, err));
+    spanned = rs_without_gaps(spanned, values);
+    rs_matrix_copy(values, &spanned);
+    return RS_OK;
+}
+
 static rs_status load_stored_box(const rs_metadata *metadata, const rs_stored_box *stored_box,
                                  const rs_matrix *values, rs_rect rect, rs_error *err) {
     const h5_reader *r = metadata->provider_state;
     rs_matrix stored = stored_box->shard->is_transposed ? rs_matrix_transposed(*values) : *values;
-    return rs_h5_load(&stored, r->h5, &r->datasets.items[stored_box->extents.items[0].offset],
-                      rs_box_stored(stored_box->shard, stored_box->box, rect), err);
+    const rs_h5_dataset *dataset = &r->datasets.items[stored_box->extents.items[0].offset];
+    rect = rs_box_stored(stored_box->shard, stored_box->box, rect);
+    if (stored_box->box->gap == 0)
+        return rs_h5_load(&stored, r->h5, dataset, rect, err);
+    RS_TRY_IN_SCRATCH(scratch, load_with_gaps(r, dataset, &stored, rect, &scratch, err));
+    return RS_OK;
 }
 
 /* A file of another writer may hold a tied weight under both of its names. */
@@ -169,6 +184,11 @@ static rs_status add_dataset(h5_reader *r, const rs_h5_dataset *dataset, rs_erro
         return RS_OK;
     const rs_shard *shard = &metadata->layout.shards.items[stored.shard];
     uint64_t bits = 0;
+    if (shard->width)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s: '%s' is a stack, which is not read from HDF5; store a dataset for each "
+                       "of its slices",
+                       metadata->path, shard->name);
     stored.scalar = &bits;
     if (rs_shape_elements(&stored.shape) == 1)
         RS_TRY(load_whole(&bits, r, dataset, err));

@@ -2,7 +2,7 @@
 
 #include "checkpoint/config.h"
 #include "checkpoint/losses.h"
-#include "family/expert_stacks.h"
+#include "family/binder.h"
 #include "family/family.h"
 #include "family/model_class.h"
 #include "family/wrappers.h"
@@ -80,24 +80,28 @@ static rs_status want_head(checker *c, uint64_t width) {
 /* Lists what a dialect of the family stores, with the head that the class has. */
 static rs_status list_wanted(checker *c, const rs_family *family, const char *dialect) {
     rs_metadata class;
-    rs_shape *shapes;
     rs_metadata_init(&class, c->scratch);
     class.model.config = c->target->metadata.model.config;
     class.model.family = family;
     class.layout = (rs_layout){.topology = rs_single_rank, .dialect = dialect};
     RS_TRY(rs_family_add_params(&class.model, c->scratch, c->err));
     RS_TRY(rs_layout_build(&class.layout, &class.model, c->scratch, c->err));
-    RS_TRY(rs_join_stacks(&shapes, &class, c->err));
     if (class.model.params.count == 0)
         return RS_OK;
-    const rs_param *embedding = class.model.params.items;
+    const rs_param *embedding = NULL;
+    RS_EACH (recipe, rs_layout_recipes(&class.layout)->list)
+        if (recipe->is_vocabulary && !embedding)
+            embedding = &class.model.params.items[recipe->parts.items[0].param];
+    embedding = embedding ? embedding : class.model.params.items;
     RS_TRY(rs_arena_printf(&c->prefix, c->scratch, c->err, "%.*s.",
                            (int)strcspn(embedding->name, "."), embedding->name));
     RS_EACH (shard, class.layout.shards) {
         bool is_head = rs_same(shard->name, LANGUAGE_HEAD);
-        bool is_optional = shard->is_alias || (is_head && c->head == RS_OTHER_HEAD);
+        bool is_optional = shard->is_alias ||
+                           rs_layout_recipe(&class.layout, shard->name)->is_optional ||
+                           (is_head && c->head == RS_OTHER_HEAD);
         if (!is_head || shard->is_alias || !rs_config_lacks_language_head(c->config))
-            RS_TRY(want(c, shard->name, shapes[shard - class.layout.shards.items], is_optional));
+            RS_TRY(want(c, shard->name, shard->shape, is_optional));
     }
     return want_head(c, rs_shape_cols(&embedding->shape));
 }

@@ -4,7 +4,7 @@
 #include "class_check.h"
 #include "container/shard_set.h"
 #include "container/zip.h"
-#include "family/expert_stacks.h"
+#include "family/binder.h"
 #include "family/family.h"
 #include "family/model_class.h"
 #include "family/names.h"
@@ -93,7 +93,7 @@ static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *er
         };
         RS_PUSH(stored_tensors, tensor, scratch, err);
     }
-    RS_TRY(rs_bind_stacks(rs_source_binding(source, FRAMEWORK), &stored_tensors, scratch, err));
+    RS_TRY(rs_bind(rs_source_binding(source, FRAMEWORK), &stored_tensors, err));
     for (size_t i = 0; i < stored_tensors.count; i++) {
         const rs_filed_array *found = &set.arrays.items[i];
         size_t shard = stored_tensors.items[i].shard;
@@ -148,7 +148,8 @@ static rs_status read_folder(rs_source *source, rs_error *err) {
 /* ---- Writing. ---- */
 
 /* transformers ties a head to its embedding again as it loads. No other tie is known to be made
- * again, so any other second name gets a copy. So does a head that the source's files repeat. */
+ * again, so any other second name gets a copy. That includes those of an MTP layer, and a head
+ * that the source's files repeat. */
 static bool is_stored(const rs_plan *target, const rs_shard *shard) {
     const rs_metadata *source = target->source;
     const rs_model *model = &target->metadata.model;
@@ -158,6 +159,9 @@ static bool is_stored(const rs_plan *target, const rs_shard *shard) {
     if (param->is_opaque)
         return !rs_same(shard->name, "lm_head.weight") ||
                !rs_json_is_true(rs_json_get(model->config, "tie_word_embeddings"));
+    const rs_recipe *recipe = rs_layout_recipe(&target->metadata.layout, shard->name);
+    if (recipe && recipe->stack >= 0 && !rs_same(source->format, target->metadata.format))
+        return true;
     RS_EACH (stored, source->layout.shards)
         if (rs_same(source->format, target->metadata.format) && !stored->is_alias &&
             rs_same(stored->name, shard->name))

@@ -1,7 +1,7 @@
 #include "pickled.h"
 
 #include "container/torch_save.h"
-#include "family/expert_stacks.h"
+#include "family/binder.h"
 
 #define SINGLE_NAME "pytorch_model.bin"
 #define INDEX_NAME SINGLE_NAME ".index.json"
@@ -67,12 +67,12 @@ rs_status rs_pickled_weights_read(rs_source *source, const char *framework, rs_a
     pickled_reader r = {.source = source, .scratch = scratch, .err = err};
     rs_torch_placer placer = {.metadata = source->metadata};
     RS_TRY(rs_source_has(source, SINGLE_NAME) ? read_file(&r, SINGLE_NAME) : read_shards(&r));
-    RS_TRY(rs_bind_stacks(rs_source_binding(source, framework), &r.stored_tensors, scratch, err));
+    RS_TRY(rs_bind(rs_source_binding(source, framework), &r.stored_tensors, err));
     for (size_t i = 0; i < r.stored_tensors.count; i++) {
         const rs_stored_tensor *stored = &r.stored_tensors.items[i];
         if (stored->shard != RS_NONE && !stored->same_as)
-            RS_TRY(rs_place_stacked(&placer, stored->shard, RS_WEIGHT, &r.tensors.items[i], NULL,
-                                    NULL, err));
+            RS_TRY(
+                rs_torch_place(&placer, stored->shard, RS_WEIGHT, &r.tensors.items[i], NULL, err));
     }
     return RS_OK;
 }

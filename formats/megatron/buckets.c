@@ -131,7 +131,7 @@ static rs_status list_chunk(rs_indices *out, rs_megatron_reader *r, const rs_top
     RS_EACH (recipe, r->recipes.list) {
         size_t shard;
         if (rs_chunk_of_item(job, r->recipes.layers, recipe->item) != chunk ||
-            (recipe->is_tied && job->pp == 1) ||
+            (recipe->is_tied && job->pp == 1) || recipe->is_buffer ||
             (recipe->expert >= 0 &&
              (int64_t)recipe->expert * job->ep / r->recipes.experts != ep_rank))
             continue;
@@ -414,7 +414,7 @@ static rs_status read_element(uint32_t *bits, size_t *file, const rs_megatron_re
         if (rs_rect_area(rs_rect_overlap(stored_box->box->rect, at)) == 0)
             continue;
         rs_rect stored = rs_box_stored(stored_box->shard, stored_box->box, at);
-        uint64_t index = stored.row * rs_shape_cols(&stored_box->shard->shape) + stored.col;
+        uint64_t index = stored.row * rs_shard_cols(stored_box->shard) + stored.col;
         RS_EACH (extent, stored_box->extents) {
             uint64_t size = rs_dtype_size(rs_extent_dtype(r->metadata, extent));
             if (index - extent->begin >= extent->count)

@@ -89,10 +89,10 @@ static rs_status pad_and_check_shards(rs_megatron_writer *w, const rs_recipes *r
             w->vocabulary_rows = padded_rows(w, shard->shape.dims[0]);
             RS_TRY(rs_recipe_shard(shard, recipe, &metadata->model, 0, 1, w->vocabulary_rows,
                                    metadata->arena, w->err));
-        } else if (recipe->split >= 0 && recipe->units[0] % w->job.tp != 0) {
+        } else if (recipe->split >= 0 && recipe->parts.items[0].units % w->job.tp != 0) {
             return rs_fail(w->err, RS_EUSAGE,
                            "tp %d does not divide the %" PRIu64 " heads or features of '%s'",
-                           w->job.tp, recipe->units[0], shard->name);
+                           w->job.tp, recipe->parts.items[0].units, shard->name);
         }
     }
     return RS_OK;

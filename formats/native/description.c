@@ -4,6 +4,7 @@
 
 #include "family/family.h"
 
+/* A gap follows these, in a box that has one. */
 #define BOX_FIELDS 7
 
 static void put_param(rs_json_writer *json, const rs_param *param) {
@@ -46,6 +47,10 @@ static void put_shard(rs_json_writer *json, const rs_metadata *metadata, const r
     rs_json_put_integer(json, "cell", rs_cell_index(&layout->topology, shard->cell));
     rs_json_put_integer(json, "chunk", shard->chunk);
     rs_json_put_shape(json, "shape", &shard->shape);
+    if (shard->value_offset != 0)
+        rs_json_put_real(json, "offset", shard->value_offset);
+    if (shard->width)
+        rs_json_put_integer(json, "width", (int64_t)shard->width);
     if (shard->is_transposed)
         rs_json_put_bool(json, "transposed", true);
     if (shard->is_split)
@@ -57,14 +62,15 @@ static void put_shard(rs_json_writer *json, const rs_metadata *metadata, const r
         rs_json_put_integer(json, "owner", layout->flat_ranges.items[flat_ranges.begin].rank);
     rs_json_begin_array(json, "blocks");
     RS_EACH (box, shard->boxes) {
-        uint64_t fields[BOX_FIELDS] = {listed_position(&metadata->model, box->param, has_dropped),
-                                       box->rect.row,
-                                       box->rect.col,
-                                       box->rect.rows,
-                                       box->rect.cols,
-                                       box->stored_row,
-                                       box->stored_col};
-        put_numbers(json, NULL, fields, BOX_FIELDS);
+        uint64_t fields[] = {listed_position(&metadata->model, box->param, has_dropped),
+                             box->rect.row,
+                             box->rect.col,
+                             box->rect.rows,
+                             box->rect.cols,
+                             box->stored_row,
+                             box->stored_col,
+                             box->gap};
+        put_numbers(json, NULL, fields, BOX_FIELDS + (box->gap > 0));
     }
     rs_json_end_array(json);
     rs_json_end_object(json);
@@ -144,8 +150,8 @@ static rs_status read_param(rs_metadata *metadata, const char *name, const json_
 /* Rows past a parameter's shape are its spare rows. */
 static rs_status read_box(rs_metadata *metadata, rs_shard *shard, const json_object *json,
                           rs_error *err) {
-    int64_t fields[BOX_FIELDS];
-    for (size_t i = 0; i < BOX_FIELDS; i++)
+    int64_t fields[BOX_FIELDS + 1] = {0};
+    for (size_t i = 0; i < BOX_FIELDS + (rs_json_length(json) > BOX_FIELDS); i++)
         if (!rs_json_integer(&fields[i], rs_json_at(json, i)) ||
             (uint64_t)fields[i] > RS_MAX_ELEMENTS)
             return rs_fail(err, RS_ECORRUPT, "a block is not a list of %d sizes", BOX_FIELDS);
@@ -154,17 +160,19 @@ static rs_status read_box(rs_metadata *metadata, rs_shard *shard, const json_obj
         .rect = {.row = fields[1], .col = fields[2], .rows = fields[3], .cols = fields[4]},
         .stored_row = fields[5],
         .stored_col = fields[6],
+        .gap = fields[7],
     };
     if (box.param >= metadata->model.params.count)
         return rs_fail(err, RS_ECORRUPT, "a block names no parameter");
     rs_param *param = &metadata->model.params.items[box.param];
     rs_rect stored = rs_box_stored(shard, &box, box.rect);
     rs_shape reach = {0};
-    if (!rs_shape_push(&reach, box.rect.row + box.rect.rows) ||
+    if (box.gap > RS_MAX_ELEMENTS / rs_max(box.rect.rows, 1) ||
+        !rs_shape_push(&reach, box.rect.row + box.rect.rows) ||
         !rs_shape_push(&reach, rs_shape_cols(&param->shape)) ||
         box.rect.col + box.rect.cols > reach.dims[1] ||
-        stored.row + stored.rows > rs_shape_rows(&shard->shape) ||
-        stored.col + stored.cols > rs_shape_cols(&shard->shape))
+        stored.row + stored.rows > rs_shard_rows(shard) ||
+        stored.col + stored.cols > rs_shard_cols(shard))
         return rs_fail(err, RS_ECORRUPT, "a block lies outside the tensor, or outside '%s'",
                        param->name);
     if (box.rect.rows > 0 && reach.dims[0] > rs_param_held_rows(param))
@@ -179,6 +187,7 @@ static rs_status read_shard(rs_metadata *metadata, const json_object *json, uint
     rs_shard shard = {
         .name = rs_json_string(rs_json_get(json, "name")),
         .runtime_name = rs_json_string(rs_json_get(json, "static_name")),
+        .value_offset = (float)json_object_get_double(rs_json_get(json, "offset")),
         .is_transposed = rs_json_is_true(rs_json_get(json, "transposed")),
         .is_split = rs_json_is_true(rs_json_get(json, "split")),
         .is_alias = rs_json_is_true(rs_json_get(json, "alias")),
@@ -191,6 +200,13 @@ static rs_status read_shard(rs_metadata *metadata, const json_object *json, uint
     if (!shard.name || !rs_json_shape(&shard.shape, rs_json_get(json, "shape")) ||
         rs_json_length(boxes) == 0 || *cell < previous_cell)
         return rs_fail(err, RS_ECORRUPT, "it lacks a name, a shape or blocks, or is out of order");
+    uint64_t width = rs_shape_cols(&shard.shape);
+    if (rs_json_get(json, "width"))
+        RS_TRY(rs_json_size(&width, json, "width", RS_MAX_ELEMENTS, err));
+    if (!rs_shard_reshape(&shard, &shard.shape, width))
+        return rs_fail(err, RS_ECORRUPT, "its width is not that of its last axes");
+    /* Version 1 has a view for each slice of a stack, which no job stores like that. */
+    metadata->layout.is_reference &= !rs_ends_with(shard.name, "]") || !metadata->model.family;
     shard.cell = rs_cell_at(topology, (int)*cell);
     shard.chunk = (int)chunk;
     for (size_t i = 0; i < rs_json_length(boxes); i++)

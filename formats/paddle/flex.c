@@ -28,7 +28,7 @@ static rs_status list_slot(flex_writer *w, size_t first, int slot, const rs_reci
     const rs_shard *shard = &layout->shards.items[first];
     bool is_scalar = rs_shard_param(shard, &w->metadata->model)->slots[slot].is_scalar;
     int ranks = recipe && shard->is_split && !is_scalar ? layout->topology.tp : 1;
-    int axis = ranks > 1 ? recipe->split != recipe->is_transposed : 0;
+    int axis = ranks > 1 ? rs_recipe_axis(recipe, recipe->split) : 0;
     rs_dist_item part = {.item.slot = slot, .box.shape = shard->shape};
     if (is_scalar)
         part.box.shape = (rs_shape){1, {1}};

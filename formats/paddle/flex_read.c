@@ -202,7 +202,7 @@ static rs_status find_order(flex_reader *r, const flex_entry *e) {
         RS_TRY(check_unruled(r, e));
     uint64_t ranks = 1;
     if (rs_recipe_is_in_rank_order(recipe))
-        ranks = count_cuts(e->stored, recipe->is_transposed);
+        ranks = count_cuts(e->stored, rs_recipe_axis(recipe, 0));
     if (ranks == 0 || ranks > RS_MAX_DEGREE || (t->ranks && ranks != (uint64_t)t->ranks))
         return rs_fail(r->err, ranks == 0 ? RS_EUNSUPPORTED : RS_ECORRUPT,
                        "%s: '%s' is not cut into the equal parts that its weight is, so the order "
@@ -268,7 +268,7 @@ static int find_tp(const flex_reader *r) {
         if (!recipe && listed->shard != RS_NONE)
             return 1;
         if (recipe && recipe->split >= 0 && e->slot == RS_WEIGHT)
-            tp = rs_max(tp, count_cuts(e->stored, recipe->split != recipe->is_transposed));
+            tp = rs_max(tp, count_cuts(e->stored, rs_recipe_axis(recipe, recipe->split)));
     }
     return tp <= RS_MAX_DEGREE ? (int)tp : 1;
 }

@@ -1,9 +1,6 @@
 /* Shards and keys of tensors that are stored under their structure names. */
 #include "structured.h"
 
-/* A part that is cut along a third axis needs one box for each index of the second. */
-#define MOST_RUNS 65536
-
 static rs_shard without_boxes(const rs_shard *shard) {
     rs_shard empty = *shard;
     memset(&empty.boxes, 0, sizeof empty.boxes);
@@ -19,73 +16,17 @@ static rs_status add_shard(size_t *out, rs_metadata *metadata, const rs_shard *s
 
 rs_status rs_add_transposed_shard(size_t *out, rs_metadata *metadata, size_t whole, rs_error *err) {
     const rs_shard *original = &metadata->layout.shards.items[whole];
-    rs_shard shard = without_boxes(original);
-    shard.is_transposed = !original->is_transposed;
-    shard.shape = (rs_shape){2, {original->shape.dims[1], original->shape.dims[0]}};
-    RS_EACH (box, original->boxes) {
-        rs_box turned = {box->param, box->rect, box->stored_col, box->stored_row};
-        RS_PUSH(shard.boxes, turned, metadata->arena, err);
-    }
+    rs_rect all = {.rows = rs_shard_rows(original), .cols = rs_shard_cols(original)};
+    rs_shard shard;
+    RS_TRY(rs_shard_part(&shard, original, all, true, metadata->arena, err));
     return add_shard(out, metadata, &shard, err);
-}
-
-/* Gives `shard` what `from` has in a window of its matrix, with the window's corner at `to`. */
-static rs_status take_window(rs_shard *shard, rs_rect to, const rs_shard *from, rs_rect window,
-                             rs_arena *arena, rs_error *err) {
-    RS_EACH (box, from->boxes) {
-        rs_rect stored = rs_box_stored(from, box, box->rect);
-        rs_rect part = rs_rect_overlap(stored, window);
-        if (rs_rect_area(part) == 0)
-            continue;
-        rs_rect rect = {part.row - stored.row, part.col - stored.col, part.rows, part.cols};
-        rect = from->is_transposed ? rs_rect_transposed(rect) : rect;
-        rect.row += box->rect.row;
-        rect.col += box->rect.col;
-        rs_box taken = {box->param, rect, part.row - window.row + to.row,
-                        part.col - window.col + to.col};
-        RS_PUSH(shard->boxes, taken, arena, err);
-    }
-    return RS_OK;
-}
-
-/* The column of the whole matrix that is column `col` of a box's. */
-static uint64_t column_in_whole(const rs_dist_box *dist_box, const rs_shape *whole, uint64_t col) {
-    uint64_t column = 0;
-    uint64_t stride = 1;
-    for (int axis = whole->ndim - 1; axis > 0; axis--) {
-        column += (dist_box->offset[axis] + col % dist_box->shape.dims[axis]) * stride;
-        col /= dist_box->shape.dims[axis];
-        stride *= whole->dims[axis];
-    }
-    return column;
-}
-
-/* How many of a box's columns are neighbours in the whole matrix too. */
-static uint64_t run_length(const rs_dist_box *dist_box, const rs_shape *whole) {
-    uint64_t length = 1;
-    for (int axis = whole->ndim - 1; axis > 0; axis--) {
-        length *= dist_box->shape.dims[axis];
-        if (dist_box->shape.dims[axis] != whole->dims[axis])
-            break;
-    }
-    return length;
 }
 
 rs_status rs_add_box_shard(size_t *out, rs_metadata *metadata, size_t whole,
                            const rs_dist_box *dist_box, rs_error *err) {
-    const rs_shard *original = &metadata->layout.shards.items[whole];
-    rs_shard shard = without_boxes(original);
-    shard.shape = dist_box->shape;
-    uint64_t cols = rs_shape_cols(&dist_box->shape);
-    uint64_t run = run_length(dist_box, &original->shape);
-    if (cols / run > MOST_RUNS)
-        return rs_fail(err, RS_EUNSUPPORTED, "a part of '%s' lies in more than %d runs of columns",
-                       shard.name, MOST_RUNS);
-    for (uint64_t col = 0; col < cols; col += run) {
-        rs_rect window = {dist_box->offset[0], column_in_whole(dist_box, &original->shape, col),
-                          rs_shape_rows(&dist_box->shape), run};
-        RS_TRY(take_window(&shard, (rs_rect){.col = col}, original, window, metadata->arena, err));
-    }
+    rs_shard shard;
+    RS_TRY(rs_shard_window(&shard, &metadata->layout.shards.items[whole], dist_box->offset,
+                           &dist_box->shape, metadata->arena, err));
     return add_shard(out, metadata, &shard, err);
 }
 
@@ -94,16 +35,23 @@ rs_status rs_add_rank_order_shard(size_t *out, rs_metadata *metadata, size_t who
     rs_shard shard = without_boxes(&metadata->layout.shards.items[whole]);
     rs_recipe cut = *recipe;
     cut.split = 0; /* as the files show, also where the rules leave the tensor whole */
-    for (int i = 0; i < cut.part_count; i++)
-        cut.units[i] = rs_shape_rows(&metadata->model.params.items[cut.parts[i]].shape);
+    RS_NEW(cut.parts.items, cut.parts.count, metadata->arena, err);
+    for (size_t i = 0; i < cut.parts.count; i++) {
+        cut.parts.items[i] = recipe->parts.items[i];
+        cut.parts.items[i].units = cut.parts.items[i].rows;
+    }
+    uint64_t slices = cut.parts.count / cut.part_count;
     for (int rank = 0; rank < ranks; rank++) {
         rs_shard part;
         RS_TRY(
             rs_recipe_shard(&part, &cut, &metadata->model, rank, ranks, 0, metadata->arena, err));
-        rs_rect all = {0, 0, rs_shape_rows(&part.shape), rs_shape_cols(&part.shape)};
-        rs_rect to = part.is_transposed ? (rs_rect){.col = rank * all.cols}
-                                        : (rs_rect){.row = rank * all.rows};
-        RS_TRY(take_window(&shard, to, &part, all, metadata->arena, err));
+        rs_rect slice = {.rows = rs_shard_rows(&part) / slices, .cols = rs_shard_cols(&part)};
+        for (uint64_t i = 0; i < slices; i++, slice.row += slice.rows) {
+            rs_rect to = part.is_transposed
+                             ? (rs_rect){.row = slice.row, .col = rank * slice.cols}
+                             : (rs_rect){.row = slice.row * ranks + rank * slice.rows};
+            RS_TRY(rs_shard_take(&shard, to, &part, slice, metadata->arena, err));
+        }
     }
     return add_shard(out, metadata, &shard, err);
 }

@@ -379,7 +379,7 @@ static rs_status find_rank_shards(uint64_t *ranks, size_t *first, unified_reader
                        "share '%s'; give --rules",
                        path_of(r, e), tp, listed->name);
     for (int rank = 0, count = tp > 1 && !*made ? tp : 0; rank < count; rank++) {
-        const rs_param *param = &metadata->model.params.items[recipe->parts[0]];
+        const rs_param *param = &metadata->model.params.items[recipe->parts.items[0].param];
         rs_shard shard;
         RS_TRY(rs_recipe_shard(&shard, recipe, &metadata->model, rank, tp,
                                param->spare_rows ? rs_param_held_rows(param) : 0, metadata->arena,

@@ -17,8 +17,7 @@ rs_status rs_dcp_place(rs_dcp_reader *r, const rs_state_entry *entry,
         RS_TRY(is_reduced ? rs_torch_place_reduced(r->metadata, shard, slot, &t, chunk->origin,
                                                    &entry->shape,
                                                    r->source->options->trusts_replicas, r->err)
-                          : rs_place_stacked(&r->placer, shard, slot, &t, chunk->origin,
-                                             &weight->shape, r->err));
+                          : rs_torch_place(&r->placer, shard, slot, &t, chunk->origin, r->err));
     }
     return RS_OK;
 }
@@ -81,7 +80,7 @@ static rs_status read_model(rs_dcp_reader *r) {
     if (r->profile->parts[rs_profile_part(r->profile, RS_PART_MODEL)].container ==
         RS_IN_SAFETENSORS)
         r->metadata->format = RS_CANONICAL;
-    RS_TRY(rs_bind_stacks(binding, &r->stored_tensors, r->scratch, r->err));
+    RS_TRY(rs_bind(binding, &r->stored_tensors, r->err));
     r->metadata->format = format;
     const rs_stored_tensor *weight = r->stored_tensors.items;
     RS_EACH (entry, r->dcp.entries)

@@ -192,7 +192,7 @@ static rs_status keep_key(const char **out, dcp_writer *w, rs_json_member entry,
 
 /* FSDP2 keeps no 16-bit copy of a weight, so that is stored as its master. */
 static rs_status put_tensor(dcp_writer *w, size_t shard, int slot) {
-    const rs_shape *shape = &w->plan.shapes[shard];
+    const rs_shape *shape = &w->target->metadata.layout.shards.items[shard].shape;
     const rs_param *param = rs_plan_param(w->target, shard);
     if (slot == RS_WEIGHT && rs_param_has(param, RS_MASTER))
         slot = RS_MASTER;

@@ -247,6 +247,13 @@ rs_status rs_metadata_find_overlaps(rs_metadata *metadata, rs_arena *scratch, rs
             if (range[i].offset < range[i - 1].offset + range[i - 1].size)
                 metadata->files.items[file]->checksums->has_overlaps = true;
     }
+    /* A read of one of several boxes that interleave takes in the others. */
+    RS_EACH (extent, metadata->extents) {
+        rs_checksums *sums = metadata->files.items[extent->file]->checksums;
+        const rs_shard *shard = &metadata->layout.shards.items[extent->shard];
+        for (size_t i = 0; i < shard->boxes.count && sums && !sums->has_overlaps; i++)
+            sums->has_overlaps = shard->boxes.items[i].gap > 0;
+    }
     return RS_OK;
 }
 

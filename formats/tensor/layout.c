@@ -145,28 +145,6 @@ rs_status rs_shard_whole(rs_shard *out, const char *name, const rs_model *model,
     return RS_OK;
 }
 
-rs_status rs_shard_part(rs_shard *out, const rs_shard *shard, rs_rect rect, bool is_column_major,
-                        rs_arena *arena, rs_error *err) {
-    rs_rect size = is_column_major ? rs_rect_transposed(rect) : rect;
-    *out = *shard;
-    out->shape = (rs_shape){.ndim = 2, .dims = {size.rows, size.cols}};
-    out->is_transposed = shard->is_transposed != is_column_major;
-    memset(&out->boxes, 0, sizeof out->boxes);
-    RS_EACH (box, shard->boxes) {
-        rs_rect met = rs_rect_overlap(rs_box_stored(shard, box, box->rect), rect);
-        if (rs_rect_area(met) == 0)
-            continue;
-        rs_box part = {
-            .param = box->param,
-            .rect = rs_box_logical(shard, box, met),
-            .stored_row = is_column_major ? met.col - rect.col : met.row - rect.row,
-            .stored_col = is_column_major ? met.row - rect.row : met.col - rect.col,
-        };
-        RS_PUSH(out->boxes, part, arena, err);
-    }
-    return RS_OK;
-}
-
 rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_shard *shard,
                         rs_error *err) {
     if (!rs_matrix_overflows(values, to))

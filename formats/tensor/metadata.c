@@ -119,7 +119,8 @@ rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *st
 }
 
 bool rs_shard_keeps_order(const rs_shard *shard) {
-    return shard->boxes.count == 1 && !shard->is_transposed;
+    return shard->boxes.count == 1 && !shard->is_transposed && shard->width == 0 &&
+           shard->boxes.items[0].gap == 0;
 }
 
 static rs_status add_reduced(rs_metadata *metadata, const rs_stored_array *stored,

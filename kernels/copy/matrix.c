@@ -158,9 +158,71 @@ static void copy_block(void *state, const rs_matrix *dst, const rs_matrix *src, 
     copy_rows(dst, src);
 }
 
+/* ---- Matrices without a stride of 1 pass through a dense block. ---- */
+
+static bool is_scattered(const rs_matrix *m) {
+    return !has_contiguous_rows(m) && m->row_stride != 1;
+}
+
+static inline void move_sized(const rs_matrix *dst, const rs_matrix *src, size_t size) {
+    size_t dst_step = dst->col_stride * size;
+    size_t src_step = src->col_stride * size;
+    for (uint64_t row = 0, cols = dst->cols; row < dst->rows; row++) {
+        char *to = dst->data + row * dst->row_stride * size;
+        const char *from = src->data + row * src->row_stride * size;
+        for (uint64_t col = 0; col < cols; col++)
+            memcpy(to + col * dst_step, from + col * src_step, size);
+    }
+}
+
+/* Both have one type. Constant sizes turn the copies into plain moves. */
+static void move_elements(const rs_matrix *dst, const rs_matrix *src) {
+    size_t size = rs_dtype_size(dst->dtype);
+    if (size == 2)
+        move_sized(dst, src, 2);
+    else if (size == 4)
+        move_sized(dst, src, 4);
+    else
+        move_sized(dst, src, size);
+}
+
+/* Visits dense blocks in the place of whichever of the two is scattered, or of `a` if both are. If
+ * `fills_a`, what the visitor leaves in a block of `a` is stored there. */
+static void visit_scattered(const rs_matrix *a, const rs_matrix *b, bool fills_a,
+                            block_visitor *visit, void *state) {
+    alignas(RS_CACHE_LINE) char buffer[BLOCK_BYTES];
+    bool is_a = is_scattered(a);
+    uint64_t block_rows = BLOCK_BYTES / BLOCK_COLS / rs_dtype_size((is_a ? a : b)->dtype);
+    for (uint64_t row = 0; row < a->rows; row += block_rows) {
+        for (uint64_t col = 0; col < a->cols; col += BLOCK_COLS) {
+            rs_matrix of_a = block_of(a, row, col, block_rows, BLOCK_COLS);
+            rs_matrix of_b = block_of(b, row, col, block_rows, BLOCK_COLS);
+            const rs_matrix *scattered = is_a ? &of_a : &of_b;
+            rs_matrix dense = dense_matrix(buffer, scattered->dtype, of_a.rows, of_a.cols);
+            if (!is_a || !fills_a)
+                move_elements(&dense, scattered);
+            visit(state, is_a ? &dense : &of_a, is_a ? &of_b : &dense, row, col);
+            if (is_a && fills_a)
+                move_elements(scattered, &dense);
+        }
+    }
+}
+
+static void copy_any_block(void *state, const rs_matrix *dst, const rs_matrix *src, uint64_t row,
+                           uint64_t col) {
+    (void)state;
+    (void)row;
+    (void)col;
+    rs_matrix_copy(dst, src);
+}
+
 void rs_matrix_copy(const rs_matrix *dst, const rs_matrix *src) {
     if (is_empty(dst))
         return;
+    if (is_scattered(dst) || is_scattered(src)) {
+        visit_scattered(dst, src, true, copy_any_block, NULL);
+        return;
+    }
     rs_matrix to = transposed_if(dst, runs_down_columns(dst));
     rs_matrix from = transposed_if(src, runs_down_columns(dst));
     if (has_contiguous_rows(&from))
@@ -219,10 +281,25 @@ static void compare_block(void *state, const rs_matrix *a, const rs_matrix *b, u
     }
 }
 
+static void compare_any_block(void *state, const rs_matrix *a, const rs_matrix *b, uint64_t row,
+                              uint64_t col) {
+    comparison *c = state;
+    rs_difference found = rs_matrix_compare(a, b);
+    if (found.count == 0)
+        return;
+    note_difference(c, found.largest, row + found.row, col + found.col);
+    c->found.count += found.count - 1;
+}
+
 rs_difference rs_matrix_compare(const rs_matrix *a, const rs_matrix *b) {
-    comparison c = {.is_transposed = runs_down_columns(a)};
+    comparison c = {0};
     if (is_empty(a))
         return c.found;
+    if (is_scattered(a) || is_scattered(b)) {
+        visit_scattered(a, b, false, compare_any_block, &c);
+        return c.found;
+    }
+    c.is_transposed = runs_down_columns(a);
     rs_matrix left = transposed_if(a, c.is_transposed);
     rs_matrix right = transposed_if(b, c.is_transposed);
     if (has_contiguous_rows(&right))

@@ -8,13 +8,18 @@ static rs_status add_slots(rs_metadata *metadata, rs_error *err) {
     rs_recipes recipes;
     RS_TRY(rs_recipes_make(&recipes, &metadata->model, &metadata->layout, metadata->arena, err));
     RS_EACH (recipe, recipes.list) {
-        rs_slot *slots = metadata->model.params.items[recipe->parts[0]].slots;
+        rs_slot *slots = metadata->model.params.items[recipe->parts.items[0].param].slots;
         for (int slot = RS_WEIGHT; slot <= RS_MOMENT2; slot++)
             slots[slot] = (rs_slot){.dtype = RS_F32, .origin = slot};
         if (recipe->keeps_fp32)
             slots[RS_MASTER] = (rs_slot){0};
         else
             slots[RS_WEIGHT] = (rs_slot){.dtype = RS_BF16, .origin = RS_MASTER};
+        if (!recipe->is_buffer)
+            continue;
+        slots[RS_WEIGHT].origin = RS_WEIGHT;
+        for (int slot = RS_MASTER; slot <= RS_MOMENT2; slot++)
+            slots[slot] = (rs_slot){0};
     }
     return RS_OK;
 }

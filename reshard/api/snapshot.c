@@ -63,8 +63,8 @@ static rs_status add_parts(rs_snapshot *s, const rs_flat_range *flat_range, rs_e
     uint64_t area = rs_rect_area(box->rect);
     if (flat_range->begin >= area)
         return RS_OK;
-    if (shard->boxes.count != 1 || shard->is_transposed || range->count > 0 ||
-        box->rect.cols != rs_shape_cols(&shard->shape))
+    if (shard->boxes.count != 1 || shard->is_transposed || box->gap || range->count > 0 ||
+        box->rect.cols != rs_shard_cols(shard))
         return rs_fail(err, RS_EUNSUPPORTED,
                        "a snapshot cannot hold '%s', of which a rank has no plain rectangle; "
                        "choose a tp that divides it",

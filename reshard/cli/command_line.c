@@ -53,6 +53,11 @@ static const command commands[] = {
      .summary = "Write a made-up training state for a model's config.json",
      .example = "config.json trial --to paddle --sharding 8",
      .with_two_paths = rs_synth},
+    {.name = "families",
+     .operands = "[FAMILY]",
+     .summary = "List the built-in model families, or print one's rules to start from",
+     .example = "llama",
+     .with_one_path = rs_families},
 };
 
 /* One run of the program. */
@@ -136,6 +141,8 @@ static rs_status find_command(invocation *call, const char *name, rs_error *err)
 static rs_status take_operands(invocation *call, rs_names operands, rs_error *err) {
     const command *c = call->command;
     size_t wanted = c->with_two_paths ? 2 : 1;
+    if (operands.count == 0 && c->operands[0] == '[')
+        return RS_OK;
     if (operands.count < wanted || (operands.count > wanted && !strstr(c->operands, "...")))
         return rs_fail(err, RS_EUSAGE, "%s takes %s, as in: reshard %s %s", c->name, c->operands,
                        c->name, c->example);

@@ -170,7 +170,8 @@ rs_status rs_write_item_fill(const rs_io_item *write, rs_rect stored, const rs_m
     }
     const rs_metadata *target = write->metadata;
     const rs_shard *shard = &target->layout.shards.items[write->extent->shard];
-    rs_matrix_copy(&slice.buffer, values);
+    rs_matrix places = rs_without_gaps(slice.buffer, values);
+    rs_matrix_copy(&places, values);
     RS_TRY(rs_check_cast(values, slice.buffer.dtype, shard, err));
     return write->sums_on_fill ? record_runs(&slice, thread, err) : RS_OK;
 }

@@ -9,15 +9,16 @@
 typedef struct rs_overlap {
     const rs_stored_box *stored_box;
     const rs_tile_part *part;
-    rs_rect stored;
-    rs_matrix values; /* (stored.rows, stored.cols), within the part's values */
+    rs_rect stored;   /* with the gaps of a box that has any */
+    rs_matrix values; /* within the part's values: `stored` without those gaps */
 } rs_overlap;
 
 /* Both return false if the intersection is empty. */
 bool rs_overlap_find(rs_overlap *out, const rs_stored_box *stored_box, const rs_tile_part *part);
 bool rs_overlap_clip(rs_overlap *out, const rs_overlap *overlap, rs_rect stored);
 
-/* Overlaps that lie side by side in one shard, so that their rows are contiguous in its files. */
+/* Overlaps that lie side by side or interleave in one shard, so that their rows are contiguous in
+ * its files. */
 typedef struct rs_overlaps {
     const rs_overlap *items;
     size_t count;
@@ -32,9 +33,10 @@ typedef struct rs_io_item {
     /* (stored.rows, stored.cols). For O_DIRECT, each row's address equals its file offset modulo
      * the page size. */
     rs_matrix buffer;
-    uint64_t offset;      /* in the file, of the first element */
-    uint64_t file_pitch;  /* bytes from one row to the next in the file */
-    rs_overlaps overlaps; /* together they cover `stored`, and may reach beyond it */
+    uint64_t offset;     /* in the file, of the first element */
+    uint64_t file_pitch; /* bytes from one row to the next in the file */
+    rs_overlaps
+        overlaps; /* they cover `stored`, but for a read item's gaps, and may reach beyond */
     bool is_replica;
     bool sums_on_fill; /* a write item's CRC is taken as it is filled, not when it is written */
 } rs_io_item;

@@ -17,11 +17,19 @@ bool rs_overlap_find(rs_overlap *out, const rs_stored_box *stored_box, const rs_
 }
 
 bool rs_overlap_clip(rs_overlap *out, const rs_overlap *overlap, rs_rect stored) {
-    *out = *overlap;
-    out->stored = rs_rect_overlap(overlap->stored, stored);
-    if (rs_rect_area(out->stored) == 0)
+    const rs_stored_box *stored_box = overlap->stored_box;
+    rs_rect common = rs_rect_overlap(overlap->stored, stored);
+    if (rs_rect_area(common) == 0)
         return false;
-    out->values = rs_part_of(&overlap->values, overlap->stored, out->stored);
+    rs_rect all = rs_box_logical(stored_box->shard, stored_box->box, overlap->stored);
+    rs_rect kept = rs_box_logical(stored_box->shard, stored_box->box, common);
+    if (rs_rect_area(kept) == 0)
+        return false;
+    *out = *overlap;
+    out->stored = rs_box_stored(stored_box->shard, stored_box->box, kept);
+    out->values = stored_box->shard->is_transposed
+                      ? rs_part_of(&out->values, rs_rect_transposed(all), rs_rect_transposed(kept))
+                      : rs_part_of(&out->values, all, kept);
     return true;
 }
 
@@ -43,12 +51,79 @@ static int by_stored_position(const void *left, const void *right) {
                                           : rs_compare_u64(a->stored.col, b->stored.col);
 }
 
-/* Whether `b` continues the rows of `a` to the right. */
-static bool are_side_by_side(const rs_overlap *a, const rs_overlap *b) {
+static bool share_extents(const rs_overlap *a, const rs_overlap *b) {
     return b->stored_box->extents.items == a->stored_box->extents.items &&
-           b->stored_box->is_replica == a->stored_box->is_replica &&
-           b->stored.row == a->stored.row && b->stored.rows == a->stored.rows &&
-           b->stored.col == a->stored.col + a->stored.cols;
+           b->stored_box->is_replica == a->stored_box->is_replica;
+}
+
+static bool has_gaps(const rs_overlap *overlap) {
+    return rs_rect_area(overlap->stored) != overlap->values.rows * overlap->values.cols;
+}
+
+/* Counts the sorted overlaps, from number `at` on, that interleave, and gives the rectangle that
+ * they span. They fill it if they are one more than their boxes' gap. */
+static size_t count_interleaved(rs_rect *spanned, const rs_io_plan *plan, size_t at) {
+    const rs_overlap *first = &plan->overlaps.items[at];
+    uint64_t gap = has_gaps(first) ? first->stored_box->box->gap : 0;
+    bool is_transposed = first->stored_box->shard->is_transposed;
+    rs_rect expected = first->stored;
+    size_t count = 1;
+    *spanned = first->stored;
+    for (; count <= gap && at + count < plan->overlaps.count; count++) {
+        const rs_overlap *next = first + count;
+        ++*(is_transposed ? &expected.col : &expected.row);
+        if (!share_extents(first, next) || next->stored_box->box->gap != gap ||
+            memcmp(&next->stored, &expected, sizeof expected) != 0)
+            break;
+        ++*(is_transposed ? &spanned->cols : &spanned->rows);
+    }
+    return count;
+}
+
+/* A read item may take in gaps, but a write item may not. So where a tile has only some of the
+ * boxes that interleave, which tiling avoids, each of their rows becomes an overlap. */
+static rs_status split_at_gaps(rs_io_plan *plan, rs_arena *arena, rs_error *err) {
+    RS_SORT(plan->overlaps, by_stored_position);
+    size_t sorted = plan->overlaps.count;
+    for (size_t at = 0, end = 0; at < sorted; at = end) {
+        rs_rect spanned;
+        size_t count = count_interleaved(&spanned, plan, at);
+        end = rs_min(at + count, sorted);
+        if (end - at > plan->overlaps.items[at].stored_box->box->gap)
+            continue;
+        for (size_t i = at; i < end; i++) {
+            rs_overlap whole = plan->overlaps.items[i];
+            const rs_shard *shard = whole.stored_box->shard;
+            const rs_box *box = whole.stored_box->box;
+            rs_rect row = rs_box_logical(shard, box, whole.stored);
+            uint64_t rows = has_gaps(&whole) ? row.rows : 0;
+            row.rows = 1;
+            for (uint64_t done = 0; done < rows; done++, row.row++) {
+                if (done > 0)
+                    RS_PUSH(plan->overlaps, whole, arena, err);
+                rs_overlap_clip(&plan->overlaps.items[done > 0 ? plan->overlaps.count - 1 : i],
+                                &whole, rs_box_stored(shard, box, row));
+            }
+        }
+    }
+    return RS_OK;
+}
+
+/* Takes the sorted overlaps, from number `at` on, that lie side by side or interleave. */
+static rs_overlaps join_overlaps(rs_rect *joined, const rs_io_plan *plan, size_t at) {
+    rs_overlaps taken = {.items = &plan->overlaps.items[at],
+                         .count = count_interleaved(joined, plan, at)};
+    while (at + taken.count < plan->overlaps.count &&
+           share_extents(taken.items, &taken.items[taken.count])) {
+        rs_rect next;
+        size_t count = count_interleaved(&next, plan, at + taken.count);
+        if (next.row != joined->row || next.rows != joined->rows ||
+            next.col != joined->col + joined->cols)
+            break;
+        joined->cols += next.cols;
+        taken.count += count;
+    }
+    return taken;
 }
 
 /* ---- Items. ---- */
@@ -73,7 +148,7 @@ static rs_status cut_into_items(rs_io_plan *plan, rs_io_item item, rs_rect area,
     const rs_extent *extent = item.extent;
     rs_dtype dtype = rs_extent_dtype(item.metadata, extent);
     uint64_t size = rs_dtype_size(dtype);
-    uint64_t width = rs_shape_cols(&item.overlaps.items[0].stored_box->shard->shape);
+    uint64_t width = rs_shard_cols(item.overlaps.items[0].stored_box->shard);
     uint64_t alignment = rs_disk_alignment(item.metadata->files.items[extent->file]->disk);
     uint64_t room = thread->staging_bytes - 2 * alignment;
     uint64_t cols = even_step(area.cols, room / size);
@@ -105,12 +180,10 @@ static rs_status make_items(rs_io_plan *plan, const rs_metadata *metadata, bool 
     plan->items.count = 0;
     for (size_t next = 0; next < plan->overlaps.count;) {
         const rs_overlap *first = &plan->overlaps.items[next];
-        rs_io_item item = {.metadata = metadata, .overlaps = {.items = first, .count = 1}};
-        rs_rect joined = first->stored;
-        while (++next < plan->overlaps.count &&
-               are_side_by_side(&plan->overlaps.items[next - 1], &plan->overlaps.items[next]))
-            joined.cols += first[item.overlaps.count++].stored.cols;
-        uint64_t width = rs_shape_cols(&first->stored_box->shard->shape);
+        rs_rect joined;
+        rs_io_item item = {.metadata = metadata, .overlaps = join_overlaps(&joined, plan, next)};
+        next += item.overlaps.count;
+        uint64_t width = rs_shard_cols(first->stored_box->shard);
         RS_EACH (extent, first->stored_box->extents) {
             item.extent = extent;
             item.is_replica = first->stored_box->is_replica || extent->is_replica;
@@ -154,5 +227,6 @@ rs_status rs_plan_writes(rs_thread *thread, const rs_metadata *target, const rs_
             RS_TRY(add_overlaps(&thread->writes, part, stored_boxes, &thread->arena, err));
         }
     }
+    RS_TRY(split_at_gaps(&thread->writes, &thread->arena, err));
     return make_items(&thread->writes, target, false, thread, err);
 }

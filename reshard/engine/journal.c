@@ -110,7 +110,7 @@ static void hash_add_metadata(uint64_t *hash, const rs_metadata *metadata) {
                      (uint64_t)param->slots[slot].dtype * RS_MAX_SLOTS + param->slots[slot].origin);
     }
     RS_EACH (shard, metadata->layout.shards) {
-        hash_add(hash, 2 * rs_shape_cols(&shard->shape) + shard->is_transposed);
+        hash_add(hash, 2 * rs_shard_cols(shard) + shard->is_transposed);
         RS_EACH (box, shard->boxes)
             hash_add(hash, rs_crc32(box, sizeof *box));
     }

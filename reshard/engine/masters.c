@@ -71,7 +71,7 @@ uint64_t rs_count_stray_weights(const rs_matrix *weights, const rs_matrix *maste
 static rs_rect sample_of(const rs_stored_box *stored_box, const rs_extent *extent) {
     const rs_shard *shard = stored_box->shard;
     rs_rect box = rs_box_stored(shard, stored_box->box, stored_box->box->rect);
-    uint64_t width = rs_shape_cols(&shard->shape);
+    uint64_t width = rs_shard_cols(shard);
     uint64_t begin = rs_max(extent->begin, box.row * width);
     uint64_t end = rs_min(extent->begin + extent->count, (box.row + box.rows) * width);
     if (begin >= end)
@@ -125,7 +125,7 @@ static rs_file *file_of_slot(const rs_metadata *source, const rs_tile_part *part
     RS_EACH (stored_box, stored_boxes) {
         rs_rect common = rs_rect_overlap(stored_box->box->rect, part->rect);
         rs_rect stored = rs_box_stored(stored_box->shard, stored_box->box, common);
-        uint64_t first = stored.row * rs_shape_cols(&stored_box->shard->shape) + stored.col;
+        uint64_t first = stored.row * rs_shard_cols(stored_box->shard) + stored.col;
         RS_EACH (extent, stored_box->extents)
             if (rs_rect_area(common) > 0 && first - extent->begin < extent->count)
                 return source->files.items[extent->file];

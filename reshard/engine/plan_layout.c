@@ -1,6 +1,7 @@
 /* Having a format plan its layout, and reporting what follows from it. */
 #include "plan.h"
 
+#include "family/family.h"
 #include "tensor/origin.h"
 
 static rs_status note_ineffective_options(rs_plan *target, rs_error *err) {
@@ -11,7 +12,8 @@ static rs_status note_ineffective_options(rs_plan *target, rs_error *err) {
         RS_TRY(rs_note(&target->report.notes, err,
                        "there is no optimizer state for --sharding to cut"));
     else if (request->strategy && request->strategy - 1 != (int)topology->strategy)
-        RS_TRY(rs_note(&target->report.notes, err, "--strategy has no effect without --sharding"));
+        RS_TRY(rs_note(&target->report.notes, err, "--strategy has no effect %s",
+                       topology->sharding == 1 ? "without --sharding" : "on this format's files"));
     if (request->topology.bucket_bytes && (topology->strategy != RS_V2 || topology->overlap))
         RS_TRY(rs_note(&target->report.notes, err,
                        "--bucket-mb has an effect only in v2 without overlap"));
@@ -24,13 +26,14 @@ static rs_status note_ineffective_options(rs_plan *target, rs_error *err) {
 static rs_status record_vocabulary_size(rs_metadata *metadata, rs_error *err) {
     rs_model *model = &metadata->model;
     int64_t words = 0;
-    if (!model->family || !rs_json_integer(&words, rs_json_get(model->config, "vocab_size")))
+    if (!model->family ||
+        !rs_json_integer(&words, rs_json_get(rs_model_text_config(model), "vocab_size")))
         return RS_OK;
     RS_EACH (shard, metadata->layout.shards) {
         const rs_param *param = rs_shard_param(shard, model);
         uint64_t ranks = shard->is_split ? metadata->layout.topology.tp : 1;
         if (rs_shape_rows(&param->shape) == (uint64_t)words && shard->boxes.count == 1 &&
-            shard->boxes.items[0].rect.cols == rs_shape_cols(&param->shape) &&
+            shard->width == 0 && shard->boxes.items[0].rect.cols == rs_shape_cols(&param->shape) &&
             shard->shape.dims[shard->is_transposed] * ranks > (uint64_t)words)
             return rs_json_replace(&model->origin, RS_ORIGIN_WORDS, json_object_new_int64(words),
                                    metadata->arena, err);

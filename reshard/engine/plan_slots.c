@@ -28,7 +28,7 @@ static rs_status find_fp32(bool **out, const rs_model *model, rs_dtype dtype, rs
     rs_recipes recipes;
     RS_TRY(rs_recipes_make(&recipes, model, &logical, arena, err));
     RS_EACH (recipe, recipes.list)
-        (*out)[recipe->parts[0]] |= recipe->keeps_fp32 && !recipe->adapter;
+        (*out)[recipe->parts.items[0].param] |= recipe->keeps_fp32 && !recipe->adapter;
     return RS_OK;
 }
 

@@ -117,13 +117,19 @@ static rs_status copy_read_item(const rs_io_item *read, rs_thread *thread, rs_er
     return RS_OK;
 }
 
-/* The tile must be loaded if replicas are to be compared with it, or if its write items are too
- * many or too large for the tile buffer. */
+/* The tile must be loaded if replicas are to be compared with it, if boxes interleave, or if its
+ * write items are too many or too large for the tile buffer. */
 static bool must_load_tile(const rs_thread *thread) {
     uint64_t bytes = 0;
     uint64_t overlaps = 0;
     RS_EACH (read, thread->reads.items)
         if (read->is_replica)
+            return true;
+    RS_EACH (overlap, thread->reads.overlaps)
+        if (overlap->stored_box->box->gap > 0)
+            return true;
+    RS_EACH (overlap, thread->writes.overlaps)
+        if (overlap->stored_box->box->gap > 0)
             return true;
     RS_EACH (write, thread->writes.items) {
         bytes += rs_io_item_room(write);
@@ -155,7 +161,8 @@ rs_status rs_tile_copy(const rs_metadata *target, const rs_metadata *source, rs_
     RS_EACH (write, thread->writes.items) {
         write->sums_on_fill = true;
         RS_EACH (overlap, write->overlaps)
-            write->sums_on_fill &= rs_can_sum_on_fill(write->buffer.dtype, &overlap->values);
+            write->sums_on_fill &= overlap->stored_box->box->gap == 0 &&
+                                   rs_can_sum_on_fill(write->buffer.dtype, &overlap->values);
     }
     if (is_in_files)
         RS_TRY(rs_plan_reads(thread, source, tile, err));

@@ -17,9 +17,12 @@ static rs_status fail_replica(const rs_io_item *read, const rs_overlap *overlap,
                        "they were trained apart, give a --config with \"tie_word_embeddings\": "
                        "false",
                        source->path, replica->shard->name, first->shard->name, difference.largest);
-    uint64_t element =
-        (overlap->stored.row + difference.row) * rs_shape_cols(&replica->shard->shape) +
-        overlap->stored.col + difference.col;
+    uint64_t step = replica->box->gap + 1;
+    uint64_t row =
+        overlap->stored.row + difference.row * (replica->shard->is_transposed ? 1 : step);
+    uint64_t col =
+        overlap->stored.col + difference.col * (replica->shard->is_transposed ? step : 1);
+    uint64_t element = row * rs_shard_cols(replica->shard) + col;
     return rs_fail(err, RS_ECORRUPT,
                    "copies of the %s of '%s' differ: '%s' in %s is not as in %s, first at element "
                    "%" PRIu64 ", by up to %g; if the files do belong together, --replicas first "
@@ -38,7 +41,8 @@ static rs_status load_item(const rs_io_item *read, rs_thread *thread, rs_error *
         rs_overlap overlap;
         if (!rs_overlap_clip(&overlap, whole, read->stored))
             continue;
-        rs_matrix stored = rs_part_of(&read->buffer, read->stored, overlap.stored);
+        rs_matrix stored = rs_without_gaps(rs_part_of(&read->buffer, read->stored, overlap.stored),
+                                           &overlap.values);
         if (!read->is_replica) {
             rs_matrix_copy(&overlap.values, &stored);
             continue;

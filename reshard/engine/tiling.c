@@ -8,9 +8,11 @@
 /* A short write costs about this many short reads. */
 #define WRITE_COST 4
 #define PART_ALIGNMENT 64
+/* A permutation shows among the first boxes of its parameter. */
+#define BOXES_SEARCHED 8
 
-/* ---- Grouping. Parameters that lie side by side in the rows of a stored tensor must share their
- * tiles, or each would be read or written in short runs. ---- */
+/* ---- Grouping. Parameters that lie side by side in the rows of a stored tensor, or interleave,
+ * must share their tiles, or each would be read or written in short runs. ---- */
 
 static size_t find_group(size_t *groups, size_t param) {
     while (groups[param] != param) {
@@ -20,15 +22,23 @@ static size_t find_group(size_t *groups, size_t param) {
     return param;
 }
 
+/* Whether a box lies in the gaps of the one before it. */
+static bool interleaves(const rs_shard *shard, const rs_box *box) {
+    if (box == shard->boxes.items || box->gap == 0)
+        return false;
+    uint64_t distance = shard->is_transposed ? box->stored_col - box[-1].stored_col
+                                             : box->stored_row - box[-1].stored_row;
+    return distance - 1 < box[-1].gap;
+}
+
 /* `to_source` maps the metadata's parameters to the source's, or is NULL for the source itself. */
 static void join_fused(size_t *groups, const rs_metadata *metadata, const size_t *to_source) {
     RS_EACH (shard, metadata->layout.shards) {
-        RS_EACH (box, shard->boxes) {
-            size_t a = shard->boxes.items[0].param;
-            size_t b = box->param;
-            a = to_source ? to_source[a] : a;
-            b = to_source ? to_source[b] : b;
-            if (box->stored_col > 0 && a != RS_NONE && b != RS_NONE)
+        for (size_t i = 1; i < shard->boxes.count; i++) {
+            const rs_box *box = &shard->boxes.items[i];
+            size_t a = to_source ? to_source[box[-1].param] : box[-1].param;
+            size_t b = to_source ? to_source[box->param] : box->param;
+            if ((box->stored_col > 0 || interleaves(shard, box)) && a != RS_NONE && b != RS_NONE)
                 groups[find_group(groups, b)] = find_group(groups, a);
         }
     }
@@ -77,6 +87,21 @@ static rs_grain grain_in(const rs_metadata *metadata, size_t param, int slot) {
     return metadata && metadata->grains ? *rs_metadata_grain(metadata, param, slot) : (rs_grain){0};
 }
 
+/* The rows that a permutation mixes, such as those of one head; 1 without any. */
+static uint64_t permuted_rows(const rs_metadata *metadata, size_t param, int slot) {
+    if (!metadata)
+        return 1;
+    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(metadata, param, slot);
+    RS_EACH (stored_box, stored_boxes) {
+        const rs_box *box = stored_box->box;
+        if (interleaves(stored_box->shard, box) && box[-1].param == box->param)
+            return box->rect.rows * (box->gap + 1);
+        if (stored_box - stored_boxes.items >= BOXES_SEARCHED)
+            break;
+    }
+    return 1;
+}
+
 /* Regions are cut between chunks: the other metadata's, or else the source's. */
 static rs_grain region_grain(const rs_pass *pass, const rs_region *region) {
     const rs_derivation *derivation = rs_derivation_of(pass->source, region->param, region->slot);
@@ -85,7 +110,13 @@ static rs_grain region_grain(const rs_pass *pass, const rs_region *region) {
     rs_grain grain = grain_in(pass->other, region->other_param, region->other_slot);
     if (grain.rows == 0)
         grain = grain_in(pass->source, region->param, region->slot);
-    return grain.rows == 0 ? (rs_grain){.rows = 1, .cols = 1} : grain;
+    if (grain.rows > 0)
+        return grain;
+    int origin = pass->source->model.params.items[region->param].slots[region->slot].origin;
+    return (rs_grain){
+        .rows = rs_max(permuted_rows(pass->source, region->param, origin),
+                       permuted_rows(pass->other, region->other_param, region->other_slot)),
+        .cols = 1};
 }
 
 static uint64_t longest_part(uint64_t size, uint64_t grain, uint64_t cuts) {

@@ -69,6 +69,8 @@ rs_status rs_verify(rs_report **out, const char *checkpoint, const rs_options *o
                     rs_error *err);
 rs_status rs_diff(rs_report **out, const char *a, const char *b, const rs_options *options,
                   rs_error *err);
+/* Lists the built-in model families, or with a name gives that family's rules. */
+rs_status rs_families(rs_report **out, const char *name, const rs_options *options, rs_error *err);
 
 /* ---- Reading tensors, by their logical names and shapes, from any format and topology. ---- */
 

@@ -67,7 +67,7 @@ static rs_status intern_stored_boxes(size_t *index, placement *p, rs_stored_boxe
                           b->stored_row,
                           b->stored_col,
                           stored_box->shard->is_transposed,
-                          rs_shape_cols(&stored_box->shard->shape),
+                          rs_shard_cols(stored_box->shard),
                           runs};
         add_row(&list, row, RS_COUNT(row));
     }

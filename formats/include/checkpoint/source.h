@@ -111,7 +111,7 @@ rs_status rs_source_adopt_outer_config(rs_source *source, rs_error *err);
 
 /* A description is what we add to a checkpoint so that nothing is lost in any format. This writes
  * its members into an open object. */
-#define RS_FORMAT_VERSION 1
+#define RS_FORMAT_VERSION 2
 void rs_description_to_json(rs_json_writer *json, const rs_metadata *metadata);
 
 /* Sets the metadata's family, and the fusion that its config asks for. */

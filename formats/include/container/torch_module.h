@@ -4,7 +4,7 @@
 
 #include "checkpoint/format.h"
 #include "container/torch_optimizer.h"
-#include "family/expert_stacks.h"
+#include "family/binder.h"
 
 typedef struct rs_torch_group {
     json_object *settings; /* all that its optimizer needs, without "params" */
@@ -22,7 +22,6 @@ typedef struct rs_torch_weight {
 
 typedef struct rs_torch_plan {
     RS_ARRAY(rs_torch_weight) weights;
-    rs_shape *shapes;                /* by shard: as it is stored */
     RS_ARRAY(rs_torch_group) groups; /* none without optimizer state */
     const json_object *own;          /* the source's run.by_format for this format */
     const json_object *job;          /* the same from the reference: the job's settings */

@@ -69,11 +69,6 @@ typedef struct rs_torch_placer {
 /* Records a tensor that holds the box of a shard that starts at `origin`; NULL for all of it. */
 rs_status rs_torch_place(rs_torch_placer *placer, size_t shard, int slot,
                          const rs_torch_tensor *tensor, const uint64_t *origin, rs_error *err);
-/* rs_torch_place for a shard that may be of a stack. The tensor is the box at `origin` of a stored
- * one of shape `whole`; both are NULL if it is all of it. */
-rs_status rs_place_stacked(rs_torch_placer *placer, size_t shard, int slot,
-                           const rs_torch_tensor *tensor, const uint64_t *origin,
-                           const rs_shape *whole, rs_error *err);
 /* Records that `count` elements of a dense tensor, from `at` on, are a shard's from `begin` on. */
 rs_status rs_torch_place_flat(rs_metadata *metadata, size_t shard, int slot,
                               const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,

@@ -39,8 +39,9 @@ rs_status rs_adapter_parse(rs_adapter_name *out, const char *name, const rs_mode
                            const rs_layout *layout, rs_arena *arena, rs_error *err);
 
 static inline bool rs_recipe_is_linear(const rs_recipe *recipe, const rs_model *model) {
-    return model->params.items[recipe->parts[0]].shape.ndim == 2 && !recipe->is_vocabulary &&
-           !recipe->is_tied && !recipe->adapter;
+    return model->params.items[recipe->parts.items[0].param].shape.ndim == 2 &&
+           !recipe->is_vocabulary && !recipe->is_tied && !recipe->adapter &&
+           recipe->leading.ndim == 0;
 }
 
 /* Adds the parameters of one matrix of a layer's adapter, unless they are known. `tied_to` is the

@@ -7,11 +7,15 @@
 /* What names in an expression can refer to. */
 typedef struct rs_scope {
     const json_object *config;
+    const json_object *inner_config;   /* whose keys come before those of `config`, or NULL */
     const json_object *definitions[2]; /* a dialect's, then its family's; either may be NULL */
     const rs_topology *topology;
     rs_variant variant;
     int64_t layer;
     int64_t expert;
+    const json_object *stacks; /* the family's, whose names are null outside them */
+    const char *stack;         /* the one that `index` counts in, or NULL */
+    int64_t index;
     rs_arena *arena; /* for strings */
 } rs_scope;
 

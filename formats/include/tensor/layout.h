@@ -49,6 +49,9 @@ typedef struct rs_box {
     rs_rect rect;
     uint64_t stored_row;
     uint64_t stored_col;
+    /* Stored rows that lie between two of its rows, where boxes interleave. In a transposed shard
+     * these are stored columns. */
+    uint64_t gap;
 } rs_box;
 
 /* One stored tensor of one cell. What its boxes leave uncovered is padding. */
@@ -58,6 +61,9 @@ typedef struct rs_shard {
     rs_cell cell;
     int chunk; /* of the pipeline */
     rs_shape shape;
+    /* Of its matrix, if that is not the first axis by all others: a stack of shape (experts, rows,
+     * cols) is the matrix (experts * rows, cols). Always the product of some last axes. */
+    uint64_t width;
     bool is_transposed; /* its rows are the parameters' columns */
     bool is_split;      /* by tensor parallelism */
     bool is_alias;      /* a second name for another shard of its cell; has no optimizer state */
@@ -66,29 +72,23 @@ typedef struct rs_shard {
     RS_ARRAY(rs_box) boxes; /* never empty */
 } rs_shard;
 
-/* Where part of a box lies in its shard's matrix. */
-static inline rs_rect rs_box_stored(const rs_shard *shard, const rs_box *box, rs_rect part) {
-    rs_rect inside = {.row = part.row - box->rect.row,
-                      .col = part.col - box->rect.col,
-                      .rows = part.rows,
-                      .cols = part.cols};
-    rs_rect stored = shard->is_transposed ? rs_rect_transposed(inside) : inside;
-    stored.row += box->stored_row;
-    stored.col += box->stored_col;
-    return stored;
+static inline uint64_t rs_shard_cols(const rs_shard *shard) {
+    return shard->width ? shard->width : rs_shape_cols(&shard->shape);
 }
 
-/* The reverse: the rectangle of the parameter that part of a box's stored matrix holds. */
-static inline rs_rect rs_box_logical(const rs_shard *shard, const rs_box *box, rs_rect stored) {
-    rs_rect inside = {.row = stored.row - box->stored_row,
-                      .col = stored.col - box->stored_col,
-                      .rows = stored.rows,
-                      .cols = stored.cols};
-    rs_rect part = shard->is_transposed ? rs_rect_transposed(inside) : inside;
-    part.row += box->rect.row;
-    part.col += box->rect.col;
-    return part;
+static inline uint64_t rs_shard_rows(const rs_shard *shard) {
+    return shard->width ? rs_shape_elements(&shard->shape) / shard->width
+                        : rs_shape_rows(&shard->shape);
 }
+
+/* The smallest rectangle of a shard's matrix that has all of `part`, which lies within the box. */
+rs_rect rs_box_stored(const rs_shard *shard, const rs_box *box, rs_rect part);
+/* The reverse: what a box has of its parameter in a rectangle of the shard's matrix. */
+rs_rect rs_box_logical(const rs_shard *shard, const rs_box *box, rs_rect stored);
+
+/* Of a matrix that spans a box's stored rectangle, the elements that are the box's own. They have
+ * the shape of `values`. */
+rs_matrix rs_without_gaps(rs_matrix spanned, const rs_matrix *values);
 
 /* A shard's first parameter. All its parameters have the same slots and types. */
 static inline const rs_param *rs_shard_param(const rs_shard *shard, const rs_model *model) {
@@ -183,6 +183,15 @@ rs_status rs_shard_whole(rs_shard *out, const char *name, const rs_model *model,
  * boxes if the rectangle is all padding. */
 rs_status rs_shard_part(rs_shard *out, const rs_shard *shard, rs_rect rect, bool is_column_major,
                         rs_arena *arena, rs_error *err);
+/* A shard of any box of another, which must lie within its shape. */
+rs_status rs_shard_window(rs_shard *out, const rs_shard *shard, const uint64_t *origin,
+                          const rs_shape *shape, rs_arena *arena, rs_error *err);
+/* Adds to `shard` what `from` has in a window of its matrix, with the window's corner at that of
+ * `to`. */
+rs_status rs_shard_take(rs_shard *shard, rs_rect to, const rs_shard *from, rs_rect window,
+                        rs_arena *arena, rs_error *err);
+/* Gives a shard the shape, and a matrix of that width. False if no last axes have that product. */
+bool rs_shard_reshape(rs_shard *shard, const rs_shape *shape, uint64_t width);
 
 /* Refuses a cast of some of a shard's values that would make finite ones infinite. */
 rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_shard *shard, rs_error *err);

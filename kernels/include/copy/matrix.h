@@ -7,7 +7,8 @@
 #include <stdint.h>
 
 /* Element (r, c) lies r * row_stride + c * col_stride elements after `data`. One of the two
- * strides is 1. Borrows its memory. */
+ * strides is 1, except in what rs_matrix_copy and rs_matrix_compare are given. Borrows its memory.
+ */
 typedef struct rs_matrix {
     char *data;
     rs_dtype dtype;
