@@ -2,7 +2,7 @@
 #include "checkpoint/quantised.h"
 
 #include "checkpoint/source.h"
-#include "family/expert_stacks.h"
+#include "family/binder.h"
 #include "tensor/rearrange.h"
 
 /* Where a parameter's values lie among the tensors. */
@@ -95,7 +95,7 @@ rs_status rs_metadata_rebind(const rs_metadata **out, const rs_metadata *tensors
     rs_binding binding = {.metadata = bound,
                           .notes = &(rs_notes){.arena = arena},
                           .framework = model->family ? RS_LOGICAL : RS_CANONICAL};
-    RS_TRY_IN_SCRATCH(scratch, rs_bind_stacks(binding, &stored, &scratch, err));
+    RS_TRY(rs_bind(binding, &stored, err));
 
     holders *all;
     RS_NEW(all, bound->model.params.count, arena, err);
