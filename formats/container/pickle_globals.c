@@ -20,6 +20,8 @@ static const struct {
     {"__builtin__ set", RS_PY_MAKES_SET},
     {"builtins frozenset", RS_PY_MAKES_SET},
     {"__builtin__ frozenset", RS_PY_MAKES_SET},
+    {"_codecs encode", RS_PY_ENCODES},
+    {"__builtin__ bytes", RS_PY_MAKES_BYTES},
     {"collections OrderedDict", RS_PY_MAKES_DICT},
 };
 
@@ -42,10 +44,6 @@ rs_status rs_py_check_global(const rs_py *global, const char *const *allowed, rs
     for (; *allowed; allowed++)
         if (rs_same(global->text, *allowed))
             return RS_OK;
-    if (rs_same(global->text, "_codecs encode"))
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "it stores bytes as text, as pickle protocol 2 does; save it again with "
-                       "protocol 4");
     int module_length = (int)strcspn(global->text, " ");
     return rs_fail(err, RS_EUNSUPPORTED,
                    "it names the Python global '%.*s.%s', which is not allowed in such a file "

@@ -85,6 +85,8 @@ typedef enum rs_py_role {
     RS_PY_MAKES_SCALAR,
     RS_PY_MAKES_DTYPE,
     RS_PY_ARRAY_CLASS,
+    RS_PY_ENCODES,     /* protocol 2's bytes */
+    RS_PY_MAKES_BYTES, /* its empty ones */
 } rs_py_role;
 
 /* Of a GLOBAL, and of an OBJECT's callable. Anything else is unknown. */
@@ -98,6 +100,14 @@ rs_status rs_py_check_global(const rs_py *global, const char *const *allowed, rs
 void rs_py_fold_scalar(rs_py *call);
 /* The BYTES of an array that rs_py_array accepts. */
 const rs_py *rs_py_array_payload(const rs_py *value);
+
+/* ---- pickle_text.c ---- */
+
+/* For protocol 2's form of bytes, BYTES that say where the text lies; else NULL. */
+const rs_py *rs_py_latin1_text(const rs_py *value);
+/* Checks that a text holds `size` bytes, and replaces *file with a file of just those. */
+rs_status rs_py_decode_latin1(rs_file **file, const rs_py *text, uint64_t size, rs_arena *arena,
+                              rs_error *err);
 
 /* ---- pickle_writer.c ---- */
 

@@ -77,7 +77,7 @@ const rs_py *rs_py_array_payload(const rs_py *value) {
     return parts_of(value).payload;
 }
 
-rs_status rs_py_array(rs_array *out, const rs_py *value, rs_error *err) {
+static rs_status describe(rs_array *out, const rs_py *value, rs_error *err) {
     if (!rs_py_is_array(value))
         return rs_fail(err, RS_ECORRUPT, "the value is not a numpy array");
     array_parts parts = parts_of(value);
@@ -91,6 +91,23 @@ rs_status rs_py_array(rs_array *out, const rs_py *value, rs_error *err) {
     if (!parts.is_row_major)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "the array is in Fortran order; save it again after ascontiguousarray()");
+    return RS_OK;
+}
+
+rs_status rs_py_array_in(rs_array *out, rs_file **file, const rs_py *value, rs_arena *arena,
+                         rs_error *err) {
+    RS_TRY(describe(out, value, err));
+    const rs_py *payload = rs_py_array_payload(value);
+    const rs_py *text = rs_py_latin1_text(payload);
+    if (rs_py_role_of_call(payload) == RS_PY_MAKES_BYTES && rs_array_bytes(out) == 0)
+        return RS_OK;
+    return text ? rs_py_decode_latin1(file, text, rs_array_bytes(out), arena, err)
+                : rs_py_array(out, value, err);
+}
+
+rs_status rs_py_array(rs_array *out, const rs_py *value, rs_error *err) {
+    RS_TRY(describe(out, value, err));
+    array_parts parts = parts_of(value);
     if (!rs_py_is(parts.payload, RS_PY_BYTES))
         return rs_fail(err, RS_EUNSUPPORTED,
                        "the array's bytes are re-encoded, as in pickle protocol 2; save it again "

@@ -204,12 +204,19 @@ static rs_status read_payload(const char **out, parser *p, uint64_t size) {
 
 static rs_status read_string(parser *p, uint64_t size) {
     RS_TRY(rs_file_check_range(p->window.file, p->window.position, size, p->err));
-    if (size > LONGEST_STRING) {
+    bool is_encoded = !p->is_embedded && p->stack.count > 0 &&
+                      rs_py_role_of(p->stack.items[p->stack.count - 1]) == RS_PY_ENCODES;
+    if (size > (is_encoded ? RS_PY_INLINE_BYTES : LONGEST_STRING)) {
         RS_TRY(rs_window_skip(&p->window, size, p->err));
         return push_new(p, passed_bytes(p, size));
     }
     rs_py value = {.kind = RS_PY_STRING};
     RS_TRY(read_payload(&value.text, p, size));
+    if (is_encoded) { /* a short one may be shared with a key, so it stays a string */
+        rs_py_making *making;
+        RS_TRY(making_of(&making, p, &value));
+        RS_TRY(make(&making->call, p, passed_bytes(p, size)));
+    }
     return push_new(p, strlen(value.text) == size ? value : passed_bytes(p, size));
 }
 

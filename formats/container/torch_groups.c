@@ -458,7 +458,13 @@ rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_plan *target, rs_error
                        "%s has optimizer state but records no step, so a job could not resume from "
                        "it; use --weights-only",
                        target->source->path);
-    RS_TRY(rs_plan_adam_steps(&plan->adam_step, target, err));
+    if (rs_run_has_optimizer(&metadata->run, RS_ADAM_MINI))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "%s has the state of Paddle's adamw_mini, which no optimizer of a %s job "
+                       "loads; give --drop " RS_STATE_OPTIMIZER,
+                       target->source->path, metadata->format);
+    RS_TRY(rs_plan_adam_steps(&plan->adam_step, target,
+                              rs_same(metadata->layout.framework, RS_CANONICAL), err));
     group_planner g = {
         .plan = plan,
         .target = target,

@@ -123,14 +123,35 @@ static rs_status advise_on_masters(rs_plan *target, rs_error *err) {
     return RS_OK;
 }
 
+static bool has_fused_buffers(const rs_metadata *metadata) {
+    const rs_saved *saved = rs_same(metadata->format, RS_PADDLE) ? metadata->format_state : NULL;
+    return saved && saved->hybrid->has_fused_buffers;
+}
+
+/* Paddle's loader keeps only the keys with a parameter's name, so it passes over a buffer's. */
+static rs_status advise_on_fusion(rs_plan *target, rs_error *err) {
+    const char *words =
+        rs_json_string(rs_paddle_argument(&target->metadata, "sharding_parallel_config"));
+    bool fuses = has_fused_buffers(target->source) || has_fused_buffers(target->reference) ||
+                 (words && strstr(words, "enable_stage1_tensor_fusion"));
+    if (!fuses || !rs_paddle_resumes(target) || target->metadata.layout.topology.strategy != RS_V1)
+        return RS_OK;
+    return rs_note_action(&target->report.notes, err,
+                          "take enable_stage1_tensor_fusion and enable_stage1_overlap out of the "
+                          "job's sharding_parallel_config: with fused buffers, Paddle loads no "
+                          "optimizer state, and reports nothing");
+}
+
 rs_status rs_hybrid_finish(rs_plan *target, bool is_sharded, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_flags flags;
     RS_TRY(rs_flags_begin(&flags, target, err));
     RS_TRY(add_sharding_flags(&flags, is_sharded, err));
     RS_TRY(rs_flags_finish(&flags, err));
-    if (metadata->layout.topology.sharding > 1)
+    if (metadata->layout.topology.sharding > 1) {
         RS_TRY(advise_on_sharding(target, err));
+        RS_TRY(advise_on_fusion(target, err));
+    }
     if (metadata->layout.topology.ep > 1)
         RS_TRY(advise_on_experts(target, err));
     RS_TRY(advise_on_stages(target, err));

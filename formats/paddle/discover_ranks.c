@@ -81,6 +81,11 @@ static rs_status set_meta_degrees(rs_hybrid_reader *r, file_names *found) {
 }
 
 rs_label rs_hybrid_file(const rs_hybrid_reader *r, rs_rank_file kind, rs_cell cell, int shard) {
+    if (r->kept->script) {
+        rs_label name;
+        snprintf(name.text, sizeof name.text, "%s", r->kept->script->files[kind]);
+        return name;
+    }
     rs_rank rank = rs_rank_in(&r->metadata->layout.topology, cell, shard);
     bool names_shard = r->names_shards && (kind == RS_OPTIMIZER_FILE || r->meta);
     rank.at[RS_AXIS_SHARD] = names_shard ? shard : -1;
@@ -272,6 +277,11 @@ static rs_status find_degrees(rs_hybrid_reader *r, file_names *found) {
 
 rs_status rs_hybrid_discover_ranks(rs_hybrid_reader *r) {
     const rs_open_options *options = r->source->options;
+    if (r->kept->script) {
+        r->has_optimizer = r->kept->script->files[RS_OPTIMIZER_FILE] && !options->skips_optimizer;
+        r->metadata->layout.topology = rs_single_rank;
+        return find_degrees(r, &(file_names){0});
+    }
     file_names found = count_names(r);
     bool should_have_optimizer =
         rs_source_has(r->source, RS_SCHEDULER_NAME) ||

@@ -13,11 +13,14 @@ typedef struct rs_dist_part {
     uint64_t count;
     size_t file; /* in the metadata's files */
     rs_array array;
+    const char *static_name; /* by its file's table, or NULL */
 } rs_dist_part;
 
 typedef struct rs_dist_tensor {
     const char *key;
-    const char *path; /* of the metadata */
+    const char *path;        /* of the metadata */
+    const char *static_name; /* or NULL */
+    size_t path_length;      /* of the key's start that names the dicts it was nested in */
     rs_shape shape;
     RS_ARRAY(rs_dist_part) parts; /* at least one */
 } rs_dist_tensor;
@@ -30,6 +33,7 @@ typedef struct rs_dist_style {
     bool has_dtypes;    /* and a flat_mapping: from 3.0 on */
     bool has_ranges;    /* and global shapes: from 3.2 on */
     bool is_safetensors;
+    bool has_names;          /* its data files list the static names */
     rs_map by_key;           /* to paths */
     RS_ARRAY(rs_text) paths; /* pickled: where a key was in a nested dict that was saved */
 } rs_dist_style;
@@ -37,9 +41,26 @@ typedef struct rs_dist_style {
 typedef struct rs_saved_flex {
     rs_dist_style style; /* of the weights' folder */
     bool is_bare;
-    bool has_nested_optimizer; /* among a bare folder's tensors, which are all read as weights */
+    bool has_nested_optimizer; /* that matches no weights, so all tensors are read as weights */
+    const char *model_prefix;  /* of the weights' keys; NULL unless an optimizer matches them */
+    rs_names keys;             /* of all its tensors */
+    rs_map by_slot;            /* to those */
     rs_file *meta; /* model_meta.json, which describes the job that saved the EMA; or NULL */
 } rs_saved_flex;
+
+/* ---- flex_nested.c: a bare folder that holds an optimizer's state_dict() beside the model's. ----
+ */
+
+bool rs_nested_is_state(const char *key);
+/* Gives each tensor's slot and the index of its weight, or NULL if the files do not show them all.
+ */
+rs_status rs_nested_match(rs_accumulator **out, rs_saved_flex *flex, rs_metadata *metadata,
+                          const rs_dist_tensors *all, rs_arena *scratch, rs_error *err);
+/* The source's key for a slot of a stored tensor, or NULL if it has no such state. */
+rs_status rs_nested_key(const char **out, const rs_saved_flex *flex, const char *name, int slot,
+                        rs_arena *scratch, rs_error *err);
+
+/* ---- Reading and writing a folder. ---- */
 
 /* The metadata file with the highest id among some names, or NULL. */
 const char *rs_distcp_find_metadata(const rs_names *names);

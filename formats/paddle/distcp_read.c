@@ -21,6 +21,7 @@ typedef struct data_file {
     size_t file;
     RS_ARRAY(rs_array) arrays;
     rs_map by_key;
+    rs_names static_names; /* (arrays), or none */
 } data_file;
 
 typedef struct distcp_loader {
@@ -77,6 +78,14 @@ static rs_status list_pickled(data_file *data, distcp_loader *l, rs_file *file, 
         if (rs_py_array(&array, value, l->err) != RS_OK)
             return rs_wrap(l->err, "%s: '%s'", file->path, key);
         RS_TRY(add_array(data, l, array, key));
+        RS_PUSH(data->static_names, NULL, l->arena, l->err);
+    }
+    const rs_py *table = l->folder ? NULL : rs_py_get(top, RS_NAME_TABLE);
+    for (size_t i = 0; rs_py_string(rs_py_key_at(table, i)); i++) {
+        size_t index = rs_map_get(&data->by_key, rs_py_string(rs_py_key_at(table, i)));
+        if (index != RS_NONE && rs_py_string(rs_py_at(table, i)))
+            RS_TRY(rs_arena_printf(&data->static_names.items[index], l->arena, l->err, "%s",
+                                   rs_py_string(rs_py_at(table, i))));
     }
     return RS_OK;
 }
@@ -199,6 +208,7 @@ static rs_status locate(rs_dist_part *part, distcp_loader *l, const char *key, c
                        "checkpoints",
                        path, key, rs_shape_label(&expected).text, l->path);
     part->file = data->file;
+    part->static_name = data->static_names.count > 0 ? data->static_names.items[index] : NULL;
     part->array = data->arrays.items[index];
     return RS_OK;
 }
@@ -307,10 +317,22 @@ static rs_status find_style(rs_dist_style *style, distcp_loader *l, const rs_py 
                            (int)strcspn(callee, " "), callee);
 }
 
+static void measure_paths(rs_dist_tensors *all, const rs_map *by_key, const rs_py *mapping) {
+    for (size_t i = 0; rs_py_string(rs_py_key_at(mapping, i)); i++) {
+        const char *key = rs_py_string(rs_py_key_at(mapping, i));
+        const rs_py *path = rs_py_at(mapping, i);
+        const char *own = rs_py_string(rs_py_at(path, rs_py_length(path) - 1));
+        size_t index = rs_map_get(by_key, key);
+        if (index != RS_NONE && own && rs_ends_with(key, own))
+            all->items[index].path_length = strlen(key) - strlen(own);
+    }
+}
+
 rs_status rs_distcp_load(rs_dist_tensors *out, rs_dist_style *style, rs_source *source,
                          const char *folder, rs_arena *arena, rs_error *err) {
     distcp_loader l = {source, folder, .arena = arena, .err = err};
     rs_py *top;
+    rs_map by_key = {0};
     *out = (rs_dist_tensors){0};
     RS_TRY(load_metadata(&top, &l));
     const rs_py *listed = rs_py_get(top, "state_dict_metadata");
@@ -325,8 +347,11 @@ rs_status rs_distcp_load(rs_dist_tensors *out, rs_dist_style *style, rs_source *
             RS_TRY(add_part(&tensor, &l, rs_py_at(parts, j)));
         if (tensor.parts.count == 0)
             return fail_malformed(&l, tensor.key);
+        tensor.static_name = tensor.parts.items[0].static_name;
+        RS_TRY(rs_map_put(&by_key, tensor.key, out->count, arena, err));
         RS_PUSH(*out, tensor, arena, err);
     }
+    measure_paths(out, &by_key, rs_py_get(top, "flat_mapping"));
     RS_TRY(ignore_unlisted(&l));
     return style ? find_style(style, &l, top) : RS_OK;
 }

@@ -52,6 +52,16 @@ static rs_status plan_pickled(distcp_writer *w, const char *path, const rs_write
         rs_pickle_string(pickle, item->key);
         RS_TRY(rs_plan_pickled(w->target, file, item, w->err));
     }
+    if (w->style->has_names) {
+        rs_pickle_string(pickle, RS_NAME_TABLE);
+        rs_pickle_begin_dict(pickle);
+        RS_EACH (item, *items) {
+            const char *name = w->target->metadata.layout.shards.items[item->shard].runtime_name;
+            rs_pickle_key_string(pickle, item->key,
+                                 name && item->slot == RS_WEIGHT ? name : item->key);
+        }
+        rs_pickle_end_dict(pickle);
+    }
     rs_pickle_end_dict(pickle);
     rs_pickle_end(pickle);
     return RS_OK;

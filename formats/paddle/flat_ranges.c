@@ -317,7 +317,7 @@ rs_status rs_hybrid_check_flat_ranges(rs_hybrid_reader *r) {
     }
     if (topology->strategy == RS_STAGE3)
         RS_TRY(infer_segment_size(r));
-    if (!is_trusted)
+    if (!is_trusted && r->buffers.count == 0)
         RS_TRY(check_complete(r));
     if (topology->strategy == RS_V2 && !is_trusted)
         RS_TRY(infer_bucket_size(r));

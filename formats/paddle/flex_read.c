@@ -28,7 +28,7 @@ typedef struct flex_reader {
     rs_arena *scratch;
     bool is_bare;
     rs_saved *saved;
-    rs_dist_tensors folders[RS_SET_COUNT];
+    rs_dist_tensors folders[RS_FLEX_SET_COUNT];
     RS_ARRAY(flex_entry) entries;
     rs_stored_tensors stored_tensors;
     rs_map by_name;
@@ -64,7 +64,10 @@ static rs_status parse_key(const char **name, int *slot, flex_reader *r, rs_set 
     *slot = set == RS_MODEL_SET ? RS_WEIGHT : RS_MASTER;
     if (set == RS_OPTIMIZER_SET)
         return rs_state_key_parse(name, slot, r->metadata, key, '.', r->scratch, r->err);
-    if (set == RS_MODEL_SET)
+    /* The average is of the master, and of the weight if that is fp32. */
+    if (set == RS_EMA_SET)
+        RS_TRY(rs_model_slot(slot, &r->metadata->model, RS_EMA, r->metadata->arena, r->err));
+    if (set == RS_MODEL_SET || (set == RS_EMA_SET && !rs_ends_with(key, RS_FLEX_MASTER_SUFFIX)))
         return RS_OK;
     if (!rs_ends_with(key, RS_FLEX_MASTER_SUFFIX))
         return rs_fail(r->err, RS_EUNSUPPORTED,
@@ -73,11 +76,11 @@ static rs_status parse_key(const char **name, int *slot, flex_reader *r, rs_set 
                            (int)(strlen(key) - strlen(RS_FLEX_MASTER_SUFFIX)), key);
 }
 
-static rs_status add_entry(flex_reader *r, rs_set set, const rs_dist_tensor *stored) {
-    flex_entry e = {.stored = stored};
-    rs_stored_tensor listed = {.shape = stored->shape, .has_shape = true, .path = stored->path};
-    if (parse_key(&listed.name, &e.slot, r, set, stored->key) != RS_OK)
-        return rs_wrap(r->err, "%s", stored->path);
+static rs_status add_named_entry(flex_reader *r, rs_set set, const rs_dist_tensor *stored,
+                                 const char *name, int slot) {
+    flex_entry e = {.slot = slot, .stored = stored};
+    rs_stored_tensor listed = {
+        .name = name, .shape = stored->shape, .has_shape = true, .path = stored->path};
     RS_TRY(rs_saved_add_key(r->metadata, set, stored->key, r->err));
     e.tensor = rs_map_get(&r->by_name, listed.name);
     if (e.tensor != RS_NONE && r->source->options->skips_optimizer)
@@ -96,23 +99,47 @@ static rs_status add_entry(flex_reader *r, rs_set set, const rs_dist_tensor *sto
     return RS_OK;
 }
 
-/* A bare folder may hold an optimizer's state_dict() beside the model's. Its keys have static
- * names, which nothing maps to the weights, so only a bare target can hold them. */
+static rs_status add_entry(flex_reader *r, rs_set set, const rs_dist_tensor *stored) {
+    const char *name;
+    int slot;
+    if (parse_key(&name, &slot, r, set, stored->key) != RS_OK)
+        return rs_wrap(r->err, "%s", stored->path);
+    return add_named_entry(r, set, stored, name, slot);
+}
+
+/* The weights come first, as they give the shapes. */
+static rs_status add_nested_entries(flex_reader *r, const rs_accumulator *matched) {
+    const rs_dist_tensors *all = &r->folders[RS_MODEL_SET];
+    size_t skipped = strlen(r->saved->flex->model_prefix);
+    r->saved->flex->style.has_names = true;
+    for (int is_state = 0; is_state <= 1; is_state++)
+        for (size_t i = 0; i < all->count; i++)
+            if ((matched[i].slot != RS_WEIGHT) == is_state)
+                RS_TRY(add_named_entry(r, RS_MODEL_SET, &all->items[i],
+                                       all->items[matched[i].owner].key + skipped,
+                                       matched[i].slot));
+    return RS_OK;
+}
+
+/* A bare folder may hold an optimizer's state_dict() beside the model's. If nothing maps its static
+ * names to the weights, only a bare target can hold it. */
 static rs_status add_bare_entries(flex_reader *r) {
-    static const char *const optimizer_keys[] = {"*[._]moment[12]_0",      "*_pow_acc_0",
-                                                 "*.[wb]_[0-9]*_[a-z]*_0", RS_MASTERS_KEY ".*",
-                                                 "*." RS_MASTERS_KEY ".*", NULL};
     const rs_dist_tensors *all = &r->folders[RS_MODEL_SET];
     const char *example = NULL;
     bool has_weights = false;
     RS_EACH (stored, *all) {
-        bool is_state = matches_any(stored->key, optimizer_keys);
+        bool is_state = rs_nested_is_state(stored->key);
         example = is_state && !example ? stored->key : example;
         has_weights |= !is_state;
     }
+    rs_accumulator *matched = NULL;
+    if (example && has_weights)
+        RS_TRY(rs_nested_match(&matched, r->saved->flex, r->metadata, all, r->scratch, r->err));
+    if (matched)
+        return add_nested_entries(r, matched);
     bool skips_state = has_weights && r->source->options->wants_weights_only;
     RS_EACH (stored, *all)
-        if (!skips_state || !matches_any(stored->key, optimizer_keys))
+        if (!skips_state || !rs_nested_is_state(stored->key))
             RS_TRY(add_entry(r, RS_MODEL_SET, stored));
     if (!example)
         return RS_OK;
@@ -157,7 +184,12 @@ static rs_status load_folders(flex_reader *r) {
         return load_needed_masters(r);
     r->saved->has_optimizer = true;
     RS_TRY(load_folder(r, RS_MASTER_SET));
-    return load_folder(r, RS_OPTIMIZER_SET);
+    RS_TRY(load_folder(r, RS_OPTIMIZER_SET));
+    /* An older EMA has no metadata, only each rank's own file, and is carried as it is. */
+    rs_names names = {0};
+    if (rs_source_has(r->source, rs_flex_folders[RS_EMA_SET]))
+        RS_TRY(rs_source_list(&names, r->source, rs_flex_folders[RS_EMA_SET], r->err));
+    return rs_distcp_find_metadata(&names) ? load_folder(r, RS_EMA_SET) : RS_OK;
 }
 
 /* ---- The order of fused columns. ---- */
@@ -238,6 +270,11 @@ static rs_status find_shard(size_t *out, flex_reader *r, tensor *t, const rs_dis
 static rs_status add_slot(flex_reader *r, const flex_entry *e) {
     const rs_stored_tensor *listed = &r->stored_tensors.items[e->tensor];
     bool is_scalar = rs_slot_is_scalar(e->slot, &e->stored->shape, &listed->shape);
+    if (e->slot == RS_WEIGHT && r->saved->flex->model_prefix && e->stored->static_name) {
+        const char *name;
+        RS_TRY(rs_arena_printf(&name, r->metadata->arena, r->err, "%s", e->stored->static_name));
+        rs_set_static_name(&r->metadata->layout.shards.items[listed->shard], name);
+    }
     rs_array whole = {.key = e->stored->key, .shape = e->stored->shape};
     RS_TRY(rs_paddle_check_state_shape(r->metadata, e->slot, &whole, &listed->shape,
                                        e->stored->path, r->err));

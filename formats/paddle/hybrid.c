@@ -11,11 +11,11 @@ static bool probe(const rs_source *source) {
         if (rs_rank_file_parse(&kind, &rank, *name) &&
             (kind != RS_OPTIMIZER_FILE || !has_other_weights))
             return true;
-    return false;
+    return rs_is_script_save(source);
 }
 
 static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
-    static const char *const patterns[] = {"*model_state*.pdparams", "optimizer*.pdopt", NULL};
+    static const char *const patterns[] = {"*model*.pdparams", "*.pdopt", NULL};
     return rs_paddle_is_saved_over(out, source, patterns, err);
 }
 
@@ -23,8 +23,12 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_metadata *metadata = source->metadata;
     rs_hybrid_reader r = {.source = source, .metadata = metadata, .scratch = scratch, .err = err};
     rs_saved *saved;
+    rs_script_save *script = NULL;
+    if (rs_is_script_save(source))
+        RS_TRY(rs_script_save_read(&script, source, err));
     RS_TRY(rs_paddle_read_side_files(&saved, source, err));
     RS_NEW(saved->hybrid, 1, metadata->arena, err);
+    saved->hybrid->script = script;
     r.job = saved->job;
     r.kept = saved->hybrid;
     if (rs_source_has(source, RS_LORA_CONFIG_NAME))
@@ -41,7 +45,8 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         RS_TRY(rs_hybrid_check_swaps(&r));
     }
     RS_TRY(rs_entries_declare(&r));
-    RS_TRY(rs_paddle_check_complete(source, "optimizer.pdopt", err));
+    if (!script)
+        RS_TRY(rs_paddle_check_complete(source, "optimizer.pdopt", err));
     return saved->has_optimizer ? rs_paddle_note_frozen(source, err) : RS_OK;
 }
 
@@ -69,7 +74,8 @@ const rs_format rs_format_paddle = {
     .name = RS_PADDLE,
     .framework = RS_PADDLE,
     .parallelism = RS_HAS_ALL,
-    .capabilities = RS_HOLDS_BARE_ADAPTERS | RS_KEYS_FOLLOW_TRAINING,
+    .capabilities = RS_HOLDS_BARE_ADAPTERS | RS_KEYS_FOLLOW_TRAINING | RS_HOLDS_REDUCED_SLOTS |
+                    RS_READS_ONE_FILE,
     .options = rs_hybrid_options,
     .options_size = sizeof(rs_paddle_options),
     .switches = rs_paddle_switches,

@@ -13,6 +13,7 @@
 #define RS_SCHEDULER_KEY "LR_Scheduler"
 #define RS_MASTER_SUFFIX "_fp32_master_0"
 #define RS_SLICE_PREFIX "slice@"
+#define RS_BUFFER_PREFIX "generated_tensor_"
 
 /* ---- names.c: file names and optimizer keys. ---- */
 
@@ -43,6 +44,29 @@ int64_t rs_paddle_dtype_code(rs_dtype dtype);
 const char *rs_accumulator_of_slot(const char *slot);
 const char *rs_slot_of_accumulator(const char *accumulator);
 
+/* An optimizer's key, "<static name>[_fp32_master_0]_<accumulator>_0", taken apart. */
+typedef struct rs_accumulator {
+    size_t owner; /* what the map gives for the static name; RS_NONE if the key is no such */
+    int slot;
+    bool names_master; /* as stage 1 keys accumulators */
+} rs_accumulator;
+
+/* Adds the slot to the model, if it is new. */
+rs_status rs_accumulator_parse(rs_accumulator *out, rs_metadata *metadata, const rs_map *by_static,
+                               const char *key, rs_error *err);
+/* Paddle numbers its accumulators, so a tensor with such a key is one. */
+bool rs_is_accumulator(const char *key, const rs_py *value);
+
+/* ---- pickled.c: the tensors of a dict that paddle.save wrote. ---- */
+
+/* The key of a pair, or NULL if that is no string. The first slice of a large tensor has the
+ * tensor's key. All that is only Paddle's bookkeeping has RS_NAME_TABLE. */
+rs_status rs_paddle_key_at(const char **out, const rs_py *dict, size_t index, rs_arena *arena,
+                           rs_error *err);
+/* The tensor that has that key. *file, which holds the dict, becomes the file of its bytes. */
+rs_status rs_paddle_array_at(rs_array *out, size_t *file, rs_metadata *metadata, const rs_py *dict,
+                             size_t index, const char *key, rs_error *err);
+
 /* The array of a tensor in either form that paddle.save gives it, or NULL. */
 static inline const rs_py *rs_py_tensor(const rs_py *value) {
     bool is_pair =
@@ -62,7 +86,30 @@ typedef struct rs_entries {
     bool is_too_large;
 } rs_entries;
 
+/* A script's own save. Both arrays are by RS_WEIGHTS_FILE and RS_OPTIMIZER_FILE. */
+typedef struct rs_script_save {
+    const char *files[2]; /* the second is NULL without an optimizer */
+    const char *keys[2];  /* under which the first file nests the state dict, or NULL */
+    rs_entries outer;     /* beside those keys */
+} rs_script_save;
+
+typedef struct rs_fused_member {
+    size_t shard;
+    uint64_t begin; /* in the buffer's elements */
+} rs_fused_member;
+
+/* A flat buffer that a rank's optimizer has in place of some parameters. */
+typedef struct rs_fused_buffer {
+    const char *name;
+    uint64_t length;
+    RS_ARRAY(rs_fused_member) members;
+} rs_fused_buffer;
+
+typedef RS_ARRAY(rs_fused_buffer) rs_fused_buffers;
+
 typedef struct rs_saved_hybrid {
+    rs_script_save *script; /* NULL for a Trainer's save */
+    bool has_fused_buffers;
     rs_entries *entries[2]; /* of weights and optimizer files: (cells, sharding) */
     bool is_per_rank[2];
     rs_entries scheduler; /* the copy in the first optimizer file */
@@ -82,6 +129,7 @@ typedef struct rs_hybrid_reader {
     rs_arena *scratch; /* lives while reading */
     rs_paddle_job job;
     rs_saved_hybrid *kept;
+    rs_fused_buffers buffers;
     json_object *meta;     /* model_meta.json, or NULL in the plain variant */
     json_object **cells;   /* (cells) the sharded variant's entry for each */
     bool names_shards;     /* optimizer files have a shard in their names */
@@ -121,6 +169,30 @@ rs_status rs_hybrid_check_flat_ranges(rs_hybrid_reader *r);
 
 /* swaps.c: refuses two ranks' optimizer files under each other's names. It needs stored weights. */
 rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r);
+
+/* The state dict of a kind in what its file holds. */
+static inline rs_py *rs_hybrid_state_dict(const rs_hybrid_reader *r, rs_rank_file kind,
+                                          rs_py *top) {
+    const char *key = r->kept->script ? r->kept->script->keys[kind] : NULL;
+    return key && rs_py_get(top, key) ? rs_py_get(top, key) : top;
+}
+
+/* ---- script_save.c ---- */
+
+bool rs_is_script_save(const rs_source *source);
+/* Finds the files and their nesting, before anything else is read. */
+rs_status rs_script_save_read(rs_script_save **out, rs_source *source, rs_error *err);
+/* The files of a target whose reference is such a save; NULL if it gets a Trainer's. */
+rs_status rs_script_save_plan(rs_script_save **out, rs_plan *target, rs_error *err);
+/* Plans the files beside its tensors. */
+rs_status rs_script_save_finish(const rs_script_save *save, rs_plan *target, rs_error *err);
+
+/* ---- tensor_fusion.c ---- */
+
+/* Adds the buffers of one rank's optimizer dict, if it has any, to those that the reader keeps, and
+ * maps their names to their indices there. */
+rs_status rs_fusion_find_buffers(rs_map *out, rs_hybrid_reader *r, const rs_py *top, rs_file *file,
+                                 rs_cell cell, int rank, const rs_map *by_static, rs_arena *arena);
 
 /* ---- entries.c ---- */
 

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#define LONGEST_KEY 1024
+
 static const char *const axis_words[RS_AXIS_COUNT] = {"tp", "pp", "shard", "moe"};
 static const struct {
     const char *stem;
@@ -16,7 +18,9 @@ static const struct {
 static const struct {
     const char *slot;
     const char *accumulator;
-} renamed_slots[] = {{"beta1_pow", "beta1_pow_acc"}, {"beta2_pow", "beta2_pow_acc"}};
+} renamed_slots[] = {{"beta1_pow", "beta1_pow_acc"},
+                     {"beta2_pow", "beta2_pow_acc"},
+                     {"ema_acc", RS_EMA} /* an optimizer's own, and no average of the weight */};
 
 rs_rank rs_rank_in(const rs_topology *topology, rs_cell cell, int shard) {
     return (rs_rank){{topology->tp > 1 ? cell.tp : -1, topology->pp > 1 ? cell.pp : -1,
@@ -97,4 +101,38 @@ const char *rs_slot_of_accumulator(const char *accumulator) {
         if (rs_same(accumulator, renamed_slots[i].accumulator))
             return renamed_slots[i].slot;
     return accumulator;
+}
+
+bool rs_is_accumulator(const char *key, const rs_py *value) {
+    return key && rs_ends_with(key, "_0") && rs_py_tensor(value) &&
+           (strchr(key, '.') || strstr(key, "_moment") || strstr(key, "_pow_acc"));
+}
+
+/* Static names contain underscores too, so the longest one wins. */
+rs_status rs_accumulator_parse(rs_accumulator *out, rs_metadata *metadata, const rs_map *by_static,
+                               const char *key, rs_error *err) {
+    char text[LONGEST_KEY];
+    size_t length = strlen(key);
+    *out = (rs_accumulator){.owner = RS_NONE};
+    if (length >= sizeof text || !rs_ends_with(key, "_0"))
+        return RS_OK;
+    length -= strlen("_0");
+    memcpy(text, key, length + 1);
+    text[length] = '\0';
+    for (char *cut = text + length; cut-- > text;) {
+        if (*cut != '_')
+            continue;
+        *cut = '\0';
+        size_t owner = rs_map_get(by_static, text);
+        *cut = '_';
+        if (owner == RS_NONE)
+            continue;
+        out->names_master = rs_starts_with(cut, RS_MASTER_SUFFIX "_");
+        const char *word = cut + (out->names_master ? strlen(RS_MASTER_SUFFIX) : 0) + 1;
+        RS_TRY(rs_model_slot(&out->slot, &metadata->model, rs_slot_of_accumulator(word),
+                             metadata->arena, err));
+        out->owner = out->slot > RS_MASTER ? owner : RS_NONE;
+        break;
+    }
+    return RS_OK;
 }

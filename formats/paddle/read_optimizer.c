@@ -3,11 +3,10 @@
 
 #include "container/items.h"
 
-#define LONGEST_KEY 1024
-
 /* One array of a .pdopt file. */
 typedef struct state {
     rs_array array;
+    size_t file;  /* of its bytes */
     size_t owner; /* what `by_static` gives for its static name */
     int slot;
     bool is_marked_slice; /* by stage 3 */
@@ -23,6 +22,7 @@ struct file_reader {
     size_t file;
     rs_status (*visit)(file_reader *, const state *);
     void *context;
+    rs_map buffers;     /* the file's fused ones, by name */
     bool keeps_entries; /* in the last of the passes over a file */
 };
 
@@ -31,14 +31,6 @@ static const char *path_of(const file_reader *f) {
 }
 
 static rs_status fail_key(const file_reader *f, const char *key) {
-    const rs_metadata *metadata = f->r->metadata;
-    const char *options = rs_json_string(rs_paddle_argument(metadata, "sharding_parallel_config"));
-    if (rs_starts_with(key, "generated_tensor_") || (options && strstr(options, "tensor_fusion")) ||
-        rs_json_is_true(rs_paddle_argument(metadata, "stage1_tensor_fusion")))
-        return rs_fail(f->r->err, RS_EUNSUPPORTED,
-                       "%s keeps its state by fused buffers, such as '%s' (Paddle's "
-                       "enable_stage1_tensor_fusion)",
-                       path_of(f), key);
     return rs_fail(
         f->r->err, RS_ECORRUPT,
         "%s holds '%s', which belongs to no parameter of its rank; the file is misnamed, "
@@ -46,44 +38,45 @@ static rs_status fail_key(const file_reader *f, const char *key) {
         path_of(f), key);
 }
 
-/* Takes "<static name>[_fp32_master_0]_<accumulator>_0" apart. Static names contain underscores
- * too, so the longest one wins. */
-static rs_status parse_accumulator(state *out, const file_reader *f, const char *key) {
-    char text[LONGEST_KEY];
-    size_t length = strlen(key);
-    if (length >= sizeof text || !rs_ends_with(key, "_0"))
-        return fail_key(f, out->array.key);
-    length -= strlen("_0");
-    memcpy(text, key, length + 1);
-    text[length] = '\0';
-    for (char *cut = text + length; cut-- > text;) {
-        if (*cut != '_')
-            continue;
-        *cut = '\0';
-        out->owner = rs_map_get(f->by_static, text);
-        *cut = '_';
-        if (out->owner == RS_NONE)
-            continue;
-        out->names_master = rs_starts_with(cut, RS_MASTER_SUFFIX "_");
-        const char *word = cut + (out->names_master ? strlen(RS_MASTER_SUFFIX) : 0) + 1;
-        rs_metadata *metadata = f->r->metadata;
-        RS_TRY(rs_model_slot(&out->slot, &metadata->model, rs_slot_of_accumulator(word),
-                             metadata->arena, f->r->err));
-        return out->slot > RS_MASTER ? RS_OK : fail_key(f, out->array.key);
+/* Each member of a buffer is visited as if it had an array of its own. They share its scalars. */
+static rs_status visit_buffer(file_reader *f, const state *whole) {
+    const rs_fused_buffer *buffer = &f->r->buffers.items[whole->owner];
+    bool is_scalar = whole->slot == RS_BETA1_POW || whole->slot == RS_BETA2_POW;
+    if (!is_scalar && rs_shape_elements(&whole->array.shape) != buffer->length)
+        return rs_fail(f->r->err, RS_EUNSUPPORTED,
+                       "%s: '%s' is reduced over a fused buffer, so no parameter has a part of it",
+                       path_of(f), whole->array.key);
+    RS_EACH (member, buffer->members) {
+        state found = *whole;
+        found.owner = member->shard;
+        if (!is_scalar) {
+            found.array.shape = f->r->metadata->layout.shards.items[member->shard].shape;
+            found.array.offset += member->begin * rs_dtype_size(found.array.dtype);
+        }
+        RS_TRY(f->visit(f, &found));
     }
-    return fail_key(f, out->array.key);
+    return RS_OK;
 }
 
-static rs_status visit_entry(file_reader *f, const char *key, const rs_py *value, bool is_master) {
-    state found = {.slot = RS_MASTER, .is_marked_slice = rs_starts_with(key, RS_SLICE_PREFIX)};
-    if (rs_py_array(&found.array, rs_py_tensor(value), f->r->err) != RS_OK)
-        return rs_wrap(f->r->err, "%s: '%s'", path_of(f), key);
-    found.array.key = key;
+static rs_status visit_entry(file_reader *f, const rs_py *dict, size_t index, const char *key,
+                             bool is_master) {
+    rs_hybrid_reader *r = f->r;
+    state found = {.file = f->file, .is_marked_slice = rs_starts_with(key, RS_SLICE_PREFIX)};
     const char *bare = key + (found.is_marked_slice ? strlen(RS_SLICE_PREFIX) : 0);
-    found.owner = rs_map_get(f->by_static, bare);
+    bool is_fused = f->buffers.count > 0;
+    const rs_map *owners = is_fused ? &f->buffers : f->by_static;
+    rs_accumulator parsed = {.owner = rs_map_get(owners, bare), .slot = RS_MASTER};
+    RS_TRY(rs_paddle_array_at(&found.array, &found.file, r->metadata, dict, index, key, r->err));
     if (!is_master)
-        RS_TRY(parse_accumulator(&found, f, bare));
-    return found.owner == RS_NONE ? fail_key(f, key) : f->visit(f, &found);
+        RS_TRY(rs_accumulator_parse(&parsed, r->metadata, owners, bare, r->err));
+    if (parsed.owner == RS_NONE && !f->keeps_entries && rs_starts_with(key, RS_BUFFER_PREFIX))
+        return RS_OK; /* buffers are worked out in the last pass */
+    if (parsed.owner == RS_NONE)
+        return fail_key(f, key);
+    found.owner = parsed.owner;
+    found.slot = parsed.slot;
+    found.names_master = parsed.names_master;
+    return is_fused ? visit_buffer(f, &found) : f->visit(f, &found);
 }
 
 static rs_status visit_masters(file_reader *f, const rs_py *masters) {
@@ -92,7 +85,7 @@ static rs_status visit_masters(file_reader *f, const rs_py *masters) {
         const char *key = rs_py_string(rs_py_key_at(masters, i));
         if (!key)
             return rs_fail(f->r->err, RS_ECORRUPT, "%s has a master without a name", path_of(f));
-        RS_TRY(visit_entry(f, key, rs_py_at(masters, i), true));
+        RS_TRY(visit_entry(f, masters, i, key, true));
     }
     return RS_OK;
 }
@@ -107,22 +100,19 @@ static rs_status keep_entry(file_reader *f, const rs_py *top, size_t index) {
         top, index, r->metadata->files.items[f->file], r->metadata->arena, r->err);
 }
 
-static rs_status visit_dict(file_reader *f, const rs_py *top) {
+static rs_status visit_dict(file_reader *f, const rs_py *top, rs_arena *arena) {
     if (top->kind != RS_PY_DICT)
         return rs_fail(f->r->err, RS_ECORRUPT, "%s is not a dict of optimizer state", path_of(f));
     for (size_t i = 0; i < rs_py_length(top); i++) {
-        const char *key = rs_py_string(rs_py_key_at(top, i));
+        const char *key;
         const rs_py *value = rs_py_at(top, i);
-        /* Paddle numbers its accumulators, so a tensor with such a key is one. */
-        bool is_accumulator =
-            key && rs_ends_with(key, "_0") && rs_py_tensor(value) &&
-            (strchr(key, '.') || strstr(key, "_moment") || strstr(key, "_pow_acc"));
+        RS_TRY(rs_paddle_key_at(&key, top, i, arena, f->r->err));
         if (rs_same(key, RS_MASTERS_KEY) && value->kind == RS_PY_DICT)
             RS_TRY(visit_masters(f, value));
         else if (f->r->takes_only_masters || rs_same(key, RS_NAME_TABLE))
             continue;
-        else if (is_accumulator)
-            RS_TRY(visit_entry(f, key, value, false));
+        else if (rs_is_accumulator(key, value))
+            RS_TRY(visit_entry(f, top, i, key, false));
         else
             RS_TRY(keep_entry(f, top, i));
     }
@@ -156,8 +146,13 @@ static rs_status visit_file(file_reader *f, rs_arena *arena) {
     RS_TRY(rs_source_use(&f->file, r->source, name.text, r->err));
     RS_TRY(rs_pickle_load(&top, r->metadata->files.items[f->file],
                           r->takes_only_masters ? NULL : no_classes, arena, r->err));
+    top = rs_hybrid_state_dict(r, RS_OPTIMIZER_FILE, top);
     RS_TRY(check_step(f, rs_py_get(top, RS_SCHEDULER_KEY)));
-    return visit_dict(f, top);
+    f->buffers = (rs_map){0};
+    if (f->keeps_entries)
+        RS_TRY(rs_fusion_find_buffers(&f->buffers, r, top, r->metadata->files.items[f->file],
+                                      f->cell, f->shard, f->by_static, arena));
+    return visit_dict(f, top, arena);
 }
 
 static rs_status visit_cell(file_reader *f) {
@@ -263,7 +258,7 @@ static rs_status find_strategy(file_reader *f) {
     RS_TRY(visit_cell(f));
     int tally[RS_STRATEGY_COUNT] = {0};
     r->is_strategy_known = true;
-    if (!e.has_state) { /* a save before the first step */
+    if (!e.has_state) { /* a save before the first step, or one with fused buffers */
         topology->strategy = r->job.strategy ? r->job.strategy - 1 : RS_V1;
         return RS_OK;
     }
@@ -328,7 +323,7 @@ static rs_status check_padding(file_reader *f, const rs_flat_range *flat_range,
     char padding[sizeof zeros];
     if (rs_json_get(meta, "param_meta"))
         return RS_OK;
-    RS_TRY(rs_file_read(padding, metadata->files.items[f->file], stored->offset + used * size,
+    RS_TRY(rs_file_read(padding, metadata->files.items[stored->file], stored->offset + used * size,
                         bytes, f->r->err));
     if (memcmp(padding, zeros, bytes) == 0)
         return RS_OK;
@@ -342,11 +337,24 @@ static rs_status check_padding(file_reader *f, const rs_flat_range *flat_range,
 static rs_status add_state(file_reader *f, const state *found) {
     rs_metadata *metadata = f->r->metadata;
     const rs_shard *shard = &metadata->layout.shards.items[found->owner];
-    rs_stored_array stored = rs_array_as_stored(&found->array, f->file, found->owner, found->slot);
+    const rs_topology *topology = &metadata->layout.topology;
+    rs_stored_array stored =
+        rs_array_as_stored(&found->array, found->file, found->owner, found->slot);
     if (rs_slot_is_scalar(found->slot, &stored.shape, &shard->shape))
         return rs_source_add(f->r->source, &stored, 0, f->r->err);
     const rs_flat_range *flat_range;
+    bool is_mini = rs_paddle_is_mini(found->slot, &stored.shape, &shard->shape);
+    if (is_mini &&
+        (shard->is_split || (topology->sharding > 1 && topology->strategy == RS_V2) ||
+         found->is_marked_slice) &&
+        rs_same(rs_json_string(rs_paddle_argument(metadata, "optim")), RS_ADAM_MINI))
+        return rs_fail(
+            f->r->err, RS_EUNSUPPORTED,
+            "%s: '%s' is adamw_mini's mean over one rank's part of '%s', which no other layout has",
+            path_of(f), found->array.key, shard->name);
     RS_TRY(find_flat_range(&flat_range, f, found));
+    if (is_mini && !flat_range->is_flat)
+        return rs_paddle_add_mini(f->r->source, &stored, f->r->err);
     RS_TRY(rs_paddle_check_state_shape(metadata, found->slot, &found->array,
                                        flat_range->is_flat ? &(rs_shape){1, {flat_range->length}}
                                                            : &shard->shape,

@@ -108,21 +108,15 @@ static rs_status read_safe_file(weight_reader *w, size_t file, rs_arena *arena) 
 
 /* A tensor is an array, or if the file has nested ones a pair of its static name and an array. */
 static rs_status read_entry(weight_reader *w, size_t file, int shard, const rs_py *top,
-                            size_t index, const char *static_name) {
+                            size_t index, const char *key, const char *static_name) {
     rs_hybrid_reader *r = w->r;
     rs_file *stored = r->metadata->files.items[file];
-    const char *key = rs_py_string(rs_py_key_at(top, index));
     const rs_py *value = rs_py_tensor(rs_py_at(top, index));
     rs_array array;
-    if (rs_same(key, "UnpackBigParamInfor@@"))
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s has tensors cut up for pickle protocol 2 or 3; save it with protocol 4",
-                       stored->path);
     if (!key || !value)
         return rs_entries_add(rs_entries_of(r, RS_WEIGHTS_FILE, w->cell, shard), top, index, stored,
                               r->metadata->arena, r->err);
-    if (rs_py_array(&array, value, r->err) != RS_OK)
-        return rs_wrap(r->err, "%s: '%s'", stored->path, key);
+    RS_TRY(rs_paddle_array_at(&array, &file, r->metadata, top, index, key, r->err));
     return add_weight(w, file, key, &array,
                       static_name ? static_name : rs_py_string(rs_py_at(rs_py_at(top, index), 0)));
 }
@@ -138,6 +132,7 @@ static rs_status read_file(weight_reader *w, int shard, rs_arena *arena) {
     if (r->has_safe_weights)
         return read_safe_file(w, file, arena);
     RS_TRY(rs_pickle_load(&top, r->metadata->files.items[file], no_classes, arena, r->err));
+    top = rs_hybrid_state_dict(r, RS_WEIGHTS_FILE, top);
     if (top->kind != RS_PY_DICT)
         return rs_fail(r->err, RS_ECORRUPT, "%s is not a dict of named tensors",
                        r->metadata->files.items[file]->path);
@@ -145,10 +140,11 @@ static rs_status read_file(weight_reader *w, int shard, rs_arena *arena) {
     for (size_t i = 0; rs_py_string(rs_py_key_at(names, i)); i++)
         RS_TRY(rs_map_put(&table, rs_py_string(rs_py_key_at(names, i)), i, arena, r->err));
     for (size_t i = 0; i < rs_py_length(top); i++) {
-        const char *key = rs_py_string(rs_py_key_at(top, i));
+        const char *key;
+        RS_TRY(rs_paddle_key_at(&key, top, i, arena, r->err));
         const rs_py *listed = key ? rs_py_at(names, rs_map_get(&table, key)) : NULL;
         if (!rs_same(key, RS_NAME_TABLE))
-            RS_TRY(read_entry(w, file, shard, top, i, rs_py_string(listed)));
+            RS_TRY(read_entry(w, file, shard, top, i, key, rs_py_string(listed)));
     }
     return RS_OK;
 }
@@ -166,10 +162,11 @@ static rs_status read_cell(weight_reader *w, int index) {
         RS_TRY_IN_SCRATCH(pickle, read_file(w, shard, &pickle));
     const char *nested = rs_entries_of(r, RS_WEIGHTS_FILE, w->cell, 0)->example;
     if (first == w->stored_tensors.count && nested)
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s has no tensors but inside other entries, such as %s; of paddle.save's "
-                       "files, reshard reads a model's own state_dict()",
-                       r->metadata->path, nested);
+        return rs_fail(
+            r->err, RS_EUNSUPPORTED,
+            "%s has no tensors but inside other entries, such as %s; reshard reads a "
+            "model's state_dict() at the top of a file, or one level down in a script's save",
+            r->metadata->path, nested);
     if (first == w->stored_tensors.count)
         return rs_fail(r->err, RS_ECORRUPT, "%s/%s holds no tensors", r->metadata->path,
                        rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, 0).text);

@@ -206,6 +206,13 @@ static bool has_own_groups(const rs_run_state *run) {
 static rs_status add_settings(rs_flags *flags, rs_error *err) {
     rs_metadata *metadata = &flags->target->metadata;
     const rs_run_state *run = &metadata->run;
+    if (rs_metadata_state(flags->target->source, RS_PADDLE_QUANTISED) &&
+        !rs_plan_keeps(flags->target, RS_PADDLE_QUANTISED))
+        RS_TRY(rs_note_action(&flags->target->report.notes, err,
+                              "there are masters but no moments, which the Trainer's optimizer "
+                              "does not load: give the job --ignore_load_lr_and_optim true"));
+    if (rs_run_has_optimizer(run, RS_ADAM_MINI))
+        rs_json_put_string(&flags->given, "optim", RS_ADAM_MINI);
     const rs_request *request = flags->target->request;
     const rs_settings *file = &request->job.settings;
     const rs_settings *asked = &request->settings;

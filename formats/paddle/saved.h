@@ -7,6 +7,7 @@
 #include "checkpoint/source.h"
 #include "container/pickle.h"
 #include "options.h"
+#include "tensor/optimizers.h"
 
 #define RS_PADDLE "paddle"
 #define RS_UNIFIED "paddle-unified"
@@ -25,7 +26,8 @@
 #define RS_PADDLE_CLIENT_STATE "client-state"
 #define RS_PADDLE_SCHEDULER "scheduler"
 #define RS_PADDLE_SCALER "scaler"
-#define RS_PADDLE_EMA "ema"
+#define RS_PADDLE_EMA RS_EMA
+#define RS_PADDLE_QUANTISED "quantised-moments"
 
 typedef enum rs_axis {
     RS_AXIS_TP,
@@ -58,7 +60,7 @@ typedef struct rs_saved {
     struct rs_saved_hybrid *hybrid; /* one of these three is set */
     struct rs_saved_unified *unified;
     struct rs_saved_flex *flex;
-    rs_map keys[3]; /* of a unified or flex checkpoint, by its rs_set */
+    rs_map keys[4]; /* of a unified or flex checkpoint, by its rs_set */
 } rs_saved;
 
 /* ---- trainers.c: which Trainer is meant, which a dialect's name tells. ---- */
@@ -109,6 +111,12 @@ rs_status rs_paddle_is_saved_over(bool *out, rs_source *source, const char *cons
 rs_status rs_paddle_bind(rs_source *source, rs_stored_tensors *stored_tensors, rs_error *err);
 /* The type of weights that are stored only as masters. */
 rs_dtype rs_paddle_weight_dtype(const rs_metadata *metadata);
+/* Whether an array is adamw_mini's second moment: one number for a stored tensor. */
+static inline bool rs_paddle_is_mini(int slot, const rs_shape *stored, const rs_shape *whole) {
+    return slot == RS_MOMENT2 && stored->ndim <= 1 && rs_shape_elements(stored) == 1 &&
+           rs_shape_elements(whole) > 1;
+}
+rs_status rs_paddle_add_mini(rs_source *source, const rs_stored_array *stored, rs_error *err);
 /* Refuses state that is not Adam's by its shape, and so is no sign of damage. */
 rs_status rs_paddle_check_state_shape(const rs_metadata *metadata, int slot, const rs_array *stored,
                                       const rs_shape *whole, const char *path, rs_error *err);

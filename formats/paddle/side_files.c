@@ -234,6 +234,14 @@ rs_dtype rs_paddle_weight_dtype(const rs_metadata *metadata) {
     return is_fp16 ? RS_F16 : RS_BF16;
 }
 
+rs_status rs_paddle_add_mini(rs_source *source, const rs_stored_array *stored, rs_error *err) {
+    rs_metadata *metadata = source->metadata;
+    if (!metadata->run.optimizers)
+        RS_TRY(rs_run_add_optimizer(&metadata->run, RS_ADAM_MINI, 0, NULL, metadata->arena, err));
+    return rs_metadata_add_reduced(metadata, stored, &stored->shape, 0,
+                                   source->options->trusts_replicas, err);
+}
+
 rs_status rs_paddle_check_state_shape(const rs_metadata *metadata, int slot, const rs_array *stored,
                                       const rs_shape *whole, const char *path, rs_error *err) {
     const char *optimizer = rs_json_string(rs_paddle_argument(metadata, "optim"));
@@ -271,15 +279,32 @@ bool rs_paddle_resumes(const rs_plan *target) {
            (saved ? saved->has_optimizer : target->metadata.run.step == 0);
 }
 
+/* Parameters that are fused in one tensor have one pair of powers, those of the first. */
 static rs_status make_beta_powers(rs_plan *target, rs_error *err) {
     const rs_run_state *run = &target->metadata.run;
-    RS_EACH (param, target->metadata.model.params) {
-        if (!rs_param_has(param, RS_MOMENT2) || rs_param_has(param, RS_BETA1_POW))
-            continue;
-        RS_TRY(rs_plan_require_settings(target, RS_SETTING_BETAS, err));
-        rs_model_make_beta_powers(&target->metadata.model, rs_run_optimizer_step(run), run->beta1,
-                                  run->beta2);
+    rs_model *model = &target->metadata.model;
+    int64_t usual = rs_run_optimizer_step(run);
+    bool lacks_powers = false;
+    RS_EACH (param, model->params)
+        lacks_powers |= rs_param_has(param, RS_MOMENT2) && !rs_param_has(param, RS_BETA1_POW);
+    if (!lacks_powers)
+        return RS_OK;
+    RS_TRY(rs_plan_require_settings(target, RS_SETTING_BETAS, err));
+    RS_EACH (shard, target->metadata.layout.shards) {
+        int64_t steps = rs_run_parameter_step(run, rs_shard_param(shard, model)->name, usual);
+        RS_EACH (box, shard->boxes) {
+            rs_model alone = {.params = {.items = &model->params.items[box->param], .count = 1}};
+            const char *name = alone.params.items->name;
+            if (rs_run_parameter_step(run, name, usual) != steps)
+                RS_TRY(rs_plan_lose(
+                    target, RS_STATE_STEP_COUNTS, err,
+                    "the step count of '%s', which is fused with parameters that have another",
+                    name));
+            if (steps != usual)
+                rs_model_make_beta_powers(&alone, steps, run->beta1, run->beta2);
+        }
     }
+    rs_model_make_beta_powers(model, usual, run->beta1, run->beta2);
     return RS_OK;
 }
 
@@ -324,7 +349,31 @@ static rs_status complete_optimizer(rs_plan *target, rs_error *err) {
     return rs_run_make_scheduler(run, rs_run_state_current_rate(run), target->metadata.arena, err);
 }
 
+/* adamw_mini's second moment is a mean over what one rank updates as one tensor. */
+static rs_status check_mini(rs_plan *target, rs_error *err) {
+    const rs_metadata *metadata = &target->metadata;
+    const rs_request *request = target->request;
+    const rs_topology *topology = &metadata->layout.topology;
+    int sharding = (int)rs_max(topology->sharding, request->topology.sharding);
+    rs_strategy strategy =
+        request->strategy ? (rs_strategy)(request->strategy - 1) : topology->strategy;
+    const char *change = NULL;
+    if (!rs_same_fusion(metadata->layout.variant, target->source->layout.variant))
+        change = "fuses its tensors otherwise";
+    if (request->topology.tp > 1 || (sharding > 1 && (strategy == RS_V2 || strategy == RS_STAGE3)))
+        change = "cuts its tensors";
+    RS_EACH (param, metadata->model.params)
+        if (change && rs_slot_is_reduced(param, RS_MOMENT2))
+            return rs_fail(err, RS_EUNSUPPORTED,
+                           "adamw_mini's second moment of '%s' is a mean over the whole tensor, "
+                           "but the new job %s. Keep the fusion, with tp 1 and --strategy v1 or "
+                           "stage2, or give --drop " RS_STATE_OPTIMIZER,
+                           param->name, change);
+    return RS_OK;
+}
+
 rs_status rs_paddle_complete_state(rs_plan *target, rs_error *err) {
+    RS_TRY(check_mini(target, err));
     RS_TRY(complete_optimizer(target, err));
     bool has_side_files = rs_source_saved(target) || rs_paddle_resumes(target);
     return has_side_files ? rs_paddle_adopt_loop_step(target, err) : RS_OK;

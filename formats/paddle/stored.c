@@ -56,6 +56,14 @@ rs_status rs_add_rank_order_shard(size_t *out, rs_metadata *metadata, size_t who
     return add_shard(out, metadata, &shard, err);
 }
 
+rs_status rs_order_adapter(size_t *shard, rs_metadata *metadata, int tp, rs_error *err) {
+    const rs_recipe *recipe =
+        rs_layout_recipe(&metadata->layout, metadata->layout.shards.items[*shard].name);
+    if (tp <= 1 || !rs_recipe_is_in_rank_order(recipe) || !recipe->adapter)
+        return RS_OK;
+    return rs_add_rank_order_shard(shard, metadata, *shard, recipe, tp, err);
+}
+
 rs_status rs_state_key(const char **out, const rs_model *model, const char *name, char separator,
                        int slot, rs_arena *arena, rs_error *err) {
     return rs_arena_printf(out, arena, err, "%s%c%s_0", name, separator,

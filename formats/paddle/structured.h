@@ -23,7 +23,9 @@ typedef enum rs_set {
     RS_MODEL_SET,
     RS_OPTIMIZER_SET,
     RS_MASTER_SET,
-    RS_SET_COUNT
+    RS_SET_COUNT,
+    RS_EMA_SET = RS_SET_COUNT, /* only flex has this fourth one */
+    RS_FLEX_SET_COUNT,
 } rs_set;
 
 /* Records that the source has a key. */
@@ -67,6 +69,7 @@ rs_status rs_state_key_parse(const char **name, int *slot, rs_metadata *metadata
 /* ---- Unified. ---- */
 
 #define RS_MODEL_STEM "model"
+#define RS_ADAPTERS_STEM "peft_model"
 #define RS_OPTIMIZER_STEM "optimizer"
 #define RS_MASTER_STEM "master_weights"
 
@@ -82,12 +85,24 @@ typedef struct rs_saved_unified {
 /* Whether PaddleFormers transposes a tensor into Hugging Face's layout for the model files.
  * Unset if the dialect does not say. */
 rs_choice rs_is_saved_as_hf(const rs_metadata *metadata, const char *name);
+/* Under tensor parallelism a LoRAModel joins the ranks' parts of a fused adapter end to end.
+ * Replaces *shard with one in that order, where it differs. */
+rs_status rs_order_adapter(size_t *shard, rs_metadata *metadata, int tp, rs_error *err);
+
+/* unified_ranks.c: whether a name is that of one rank's file of a set. */
+bool rs_unified_rank_of(rs_rank *out, const char *name, const char *stem);
+/* Lists those files by tensor-parallel rank, if the set has any, and refuses a missing one. */
+rs_status rs_unified_rank_files(rs_names *out, rs_source *source, const char *stem, rs_arena *arena,
+                                rs_error *err);
+/* Makes the optimizer's files travel as they are, given their index. */
+rs_status rs_unified_carry_quantised(rs_source *source, const json_object *index, rs_error *err);
+
 bool rs_unified_probe(const rs_source *source);
 rs_status rs_unified_read(rs_source *source, rs_error *err);
 
 /* ---- Flex. ---- */
 
-extern const char *const rs_flex_folders[RS_SET_COUNT];
+extern const char *const rs_flex_folders[RS_FLEX_SET_COUNT];
 #define RS_FLEX_MASTER_SUFFIX ".w_0"
 
 bool rs_flex_probe(const rs_source *source);

@@ -2,6 +2,7 @@
 #include "structured.h"
 
 #include "container/shard_set.h"
+#include "family/adapters.h"
 
 rs_choice rs_is_saved_as_hf(const rs_metadata *metadata, const char *name) {
     const json_object *dialect =
@@ -22,8 +23,12 @@ typedef struct unified_writer {
     bool saves_as_hf;
     bool has_masters;
     bool has_only_masters;
+    bool is_lora;                 /* adapters without their base model */
+    const char *in_rank_order;    /* a fused adapter, or NULL */
+    int tp;                       /* that fused adapters are ordered for */
     const rs_saved_unified *kept; /* NULL unless the same Trainer saved the source so */
     size_t *weights; /* by shard: the shard that the model files hold, which may be its transpose */
+    size_t *states;  /* by shard: the one that the other sets hold */
     size_t count;    /* of the shards without those transposes */
     rs_write_items items[RS_SET_COUNT];
     rs_error *err;
@@ -59,8 +64,10 @@ static rs_status list_state(unified_writer *w, size_t index) {
     const rs_model *model = &w->metadata->model;
     const rs_shard *shard = &w->metadata->layout.shards.items[index];
     const rs_param *param = rs_shard_param(shard, model);
-    rs_write_item item = {
-        .key = shard->name, .shard = index, .slot = rs_param_master_slot(param), .is_numpy = true};
+    rs_write_item item = {.key = shard->name,
+                          .shard = w->states[index],
+                          .slot = rs_param_master_slot(param),
+                          .is_numpy = true};
     const rs_topology *asked = &w->target->request->topology;
     /* One process saves no such copy, but several do. */
     if (item.slot == RS_WEIGHT && (asked->tp > 1 || asked->sharding > 1))
@@ -104,8 +111,11 @@ static rs_status further_members(json_object **out, unified_writer *w, rs_set se
     rs_json_writer json = {.arena = w->metadata->arena};
     rs_json_begin_object(&json, NULL);
     RS_JSON_EACH (member, old)
-        if (keeps_others || rs_same(member.key, "metadata"))
+        if (rs_same(member.key, "metadata") ||
+            (keeps_others && !rs_same(member.key, "ckpt_quant_stage")))
             rs_json_put_value(&json, member.key, member.value);
+    if (set == RS_MODEL_SET && w->is_lora)
+        rs_json_put_string(&json, "type", "lora");
     if (set == RS_OPTIMIZER_SET)
         rs_json_put_bool(&json, RS_MASTER_STEM, w->has_masters);
     rs_json_end_object(&json);
@@ -158,15 +168,26 @@ static rs_status finish(unified_writer *w) {
                                   "resume with several processes, or leave out --max-shard-size: "
                                   "one alone reads only the first file of each set"));
     }
+    if (w->in_rank_order)
+        RS_TRY(rs_note_action(&w->target->report.notes, w->err,
+                              "the job must have tp %d: at any other, Paddle loads '%s' with its "
+                              "columns out of order; convert with --tp for that job",
+                              w->tp, w->in_rank_order));
     return rs_flags_finish(&flags, w->err);
 }
 
-static rs_status add_transposed_shards(unified_writer *w) {
+static rs_status add_stored_shards(unified_writer *w) {
     w->count = w->metadata->layout.shards.count;
+    RS_NEW(w->states, w->count, w->target->scratch, w->err);
     RS_NEW(w->weights, w->count, w->target->scratch, w->err);
     for (size_t index = 0; index < w->count; index++) {
+        w->states[index] = index;
+        RS_TRY(rs_order_adapter(&w->states[index], w->metadata, w->tp, w->err));
         const rs_shard *shard = &w->metadata->layout.shards.items[index];
-        w->weights[index] = index;
+        const rs_recipe *recipe = rs_layout_recipe(&w->metadata->layout, shard->name);
+        w->weights[index] = w->states[index];
+        if (rs_recipe_is_in_rank_order(recipe) && recipe->adapter)
+            w->in_rank_order = shard->name;
         if (w->saves_as_hf && shard->shape.ndim == 2 &&
             rs_is_saved_as_hf(w->metadata, shard->name) == RS_YES)
             RS_TRY(rs_add_transposed_shard(&w->weights[index], w->metadata, index, w->err));
@@ -195,10 +216,20 @@ static rs_status plan_layout(rs_plan *target, rs_error *err) {
         return rs_fail(err, RS_EUSAGE,
                        "PaddleFormers 1.x cannot load a unified checkpoint under tensor "
                        "parallelism; use --to " RS_FLEX ", or another --dialect");
+    w->is_lora = rs_model_omits_base(&metadata->model);
+    if (rs_model_has_adapters(&metadata->model) && (!w->is_lora || !metadata->model.adapter_config))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "a unified checkpoint holds adapters only without their base model, and "
+                       "with Paddle's " RS_LORA_CONFIG_NAME "; use --to " RS_PADDLE
+                       ", or give --drop " RS_STATE_ADAPTERS);
+    const rs_saved *job = rs_source_saved(target);
+    w->tp = target->request->topology.tp ? target->request->topology.tp
+                                         : (int)rs_max(job ? job->job.degrees[RS_AXIS_TP] : 0,
+                                                       target->reference->layout.topology.tp);
     w->has_only_masters = w->kept && w->kept->has_only_masters && w->has_masters;
     w->saves_as_hf = w->trainer != RS_PADDLENLP && can_save_as_hf(metadata) &&
                      (!w->kept || w->kept->is_saved_as_hf);
-    return add_transposed_shards(w);
+    return add_stored_shards(w);
 }
 
 static rs_status plan_files(rs_plan *target, rs_error *err) {
@@ -208,11 +239,18 @@ static rs_status plan_files(rs_plan *target, rs_error *err) {
         RS_TRY(list_weight(w, index));
         RS_TRY(list_state(w, index));
     }
-    RS_TRY(plan_set(w, RS_MODEL_SET, RS_MODEL_STEM));
+    RS_TRY(plan_set(w, RS_MODEL_SET, w->is_lora ? RS_ADAPTERS_STEM : RS_MODEL_STEM));
+    RS_TRY(rs_lora_plan_config(target, w->tp, err));
+    if (!w->kept || target->request->dtype != RS_NO_DTYPE ||
+        !rs_same_fusion(target->source->layout.variant, target->metadata.layout.variant))
+        RS_TRY(rs_paddle_lose_files(target, RS_PADDLE_QUANTISED, "fit only the old job's tensors",
+                                    err));
     if (rs_paddle_resumes(target)) {
         if (w->has_masters && !w->has_only_masters)
             RS_TRY(plan_set(w, RS_MASTER_SET, RS_MASTER_STEM));
-        RS_TRY(plan_set(w, RS_OPTIMIZER_SET, RS_OPTIMIZER_STEM));
+        if (!rs_metadata_state(target->source, RS_PADDLE_QUANTISED) ||
+            !rs_plan_keeps(target, RS_PADDLE_QUANTISED))
+            RS_TRY(plan_set(w, RS_OPTIMIZER_SET, RS_OPTIMIZER_STEM));
     }
     return finish(w);
 }
@@ -221,6 +259,7 @@ const rs_format rs_format_paddle_unified = {
     .name = RS_UNIFIED,
     .framework = RS_PADDLE,
     .cut_by_loader = RS_HAS_ALL,
+    .capabilities = RS_HOLDS_BARE_ADAPTERS | RS_HOLDS_REDUCED_SLOTS,
     .options = rs_unified_options,
     .options_size = sizeof(rs_paddle_options),
     .saved_along =

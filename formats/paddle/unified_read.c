@@ -17,6 +17,7 @@ typedef struct unified_entry {
     size_t tensor; /* in the stored tensors */
     int slot;
     size_t file;
+    int tp_rank; /* whose own part it is; -1 if the ranks' parts are merged */
     rs_array array;
 } unified_entry;
 
@@ -24,6 +25,7 @@ typedef struct unified_entry {
 typedef struct unified_tensor {
     const unified_entry *first[RS_MAX_SLOTS];
     uint64_t filled[RS_MAX_SLOTS]; /* elements of a rank's slices so far */
+    int filling[RS_MAX_SLOTS];     /* that tensor-parallel rank, if they are not merged */
     size_t rank_shards;            /* the first of tp shards; 0 until they are made */
 } unified_tensor;
 
@@ -33,6 +35,7 @@ typedef struct unified_reader {
     rs_arena *scratch;
     rs_saved *saved;
     bool skips_optimizer;
+    bool is_quantised;               /* so the moments are only carried */
     const json_object *listed_state; /* the weight_map of the optimizer, or NULL */
     rs_trainer trainer;
     RS_ARRAY(unified_entry) entries; /* set after set, file after file */
@@ -83,6 +86,7 @@ bool rs_unified_probe(const rs_source *source) {
         rs_paddle_job_saves_optimizer(source))
         return true;
     return find_name(source, RS_OPTIMIZER_STEM "[-.]*safetensors*") ||
+           find_name(source, RS_ADAPTERS_STEM "[-.]*safetensors*") ||
            find_name(source, RS_MASTER_STEM "[-.]*safetensors*") ||
            (weights && is_labelled_numpy(source, weights));
 }
@@ -93,33 +97,25 @@ static const char *path_of(const unified_reader *r, const unified_entry *e) {
 
 /* ---- The files. ---- */
 
-static rs_status refuse_variants(unified_reader *r, const json_object *index) {
-    const char *path = r->metadata->path;
-    const char *stage = rs_json_string(rs_json_get(index, "ckpt_quant_stage"));
-    const char *per_rank = find_name(r->source, RS_OPTIMIZER_STEM ".*safetensors");
-    const char *adapter = find_name(r->source, "peft_model*");
-    if (stage && !rs_same(stage, "O0") && !r->skips_optimizer)
+/* A job that trains adapters saves only those, under a stem of their own. */
+static rs_status find_model_stem(const char **out, unified_reader *r) {
+    const char *adapters = find_name(r->source, RS_ADAPTERS_STEM "[-.]*safetensors*");
+    *out = adapters ? RS_ADAPTERS_STEM : RS_MODEL_STEM;
+    if (!adapters)
+        return RS_OK;
+    if (!rs_source_has(r->source, RS_LORA_CONFIG_NAME))
         return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s has quantised moments (ckpt_quant_stage %s), which cannot be converted "
-                       "exactly; resume it, and save with ckpt_quant_stage O0",
-                       path, stage);
-    if (per_rank && !r->skips_optimizer)
-        return rs_fail(
-            r->err, RS_EUNSUPPORTED,
-            "%s/%s is one rank's state (ignore_merge_optimizer), and nothing records "
-            "how the ranks' states fit together; resume it, and save without that option",
-            path, per_rank);
-    if (adapter)
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s/%s is of a LoRA adapter, which is not read from this format; save it "
-                       "without unified_checkpoint",
-                       path, adapter);
-    return RS_OK;
+                       "%s/%s holds adapters, but there is no " RS_LORA_CONFIG_NAME
+                       "; of Paddle's adapters, reshard reads only LoRA",
+                       r->metadata->path, adapters);
+    return rs_source_json(&r->metadata->model.adapter_config, r->source, RS_LORA_CONFIG_NAME,
+                          r->metadata->arena, r->err);
 }
 
-static rs_status add_entry(unified_reader *r, const rs_filed_array *found, int slot,
-                           bool is_numpy) {
-    unified_entry e = {.slot = slot, .file = found->file, .array = found->array};
+static rs_status add_entry(unified_reader *r, const rs_filed_array *found, int slot, bool is_numpy,
+                           int tp_rank) {
+    unified_entry e = {
+        .slot = slot, .file = found->file, .tp_rank = tp_rank, .array = found->array};
     rs_stored_tensor listed = {.name = e.array.key, .path = path_of(r, &e)};
     if (slot > RS_MASTER && rs_state_key_parse(&listed.name, &e.slot, r->metadata, e.array.key, '/',
                                                r->scratch, r->err) != RS_OK)
@@ -152,7 +148,7 @@ static rs_status keep_members(unified_reader *r, rs_set set, const rs_shard_set 
                               const char *name) {
     static const char *const known[] = {
         "metadata", "weight_map", RS_MASTER_STEM, "ckpt_quant_stage", "quant_ckpt_resume_times",
-        NULL,
+        "type",     NULL,
     };
     rs_saved_unified *kept = r->saved->unified;
     kept->indexes[set] = json_object_get(loaded->index);
@@ -162,8 +158,33 @@ static rs_status keep_members(unified_reader *r, rs_set set, const rs_shard_set 
     return rs_paddle_declare_members(r->metadata, loaded->index, known, name, r->err);
 }
 
+static const int slots[RS_SET_COUNT] = {RS_WEIGHT, RS_MOMENT1, RS_MASTER};
+
+static rs_status load_rank_file(unified_reader *r, rs_set set, const char *stem, const char *name) {
+    rs_filed_array found;
+    rs_safetensors contents;
+    rs_rank rank = {0};
+    rs_unified_rank_of(&rank, name, stem);
+    RS_TRY(rs_source_use(&found.file, r->source, name, r->err));
+    RS_TRY(
+        rs_safetensors_load(&contents, r->metadata->files.items[found.file], r->scratch, r->err));
+    RS_EACH (array, contents.arrays) {
+        found.array = *array;
+        RS_TRY(rs_saved_add_key(r->metadata, set, array->key, r->err));
+        RS_TRY(add_entry(r, &found, slots[set], true, rank.at[RS_AXIS_TP]));
+    }
+    return RS_OK;
+}
+
 static rs_status load_set(unified_reader *r, rs_set set, const char *stem) {
-    static const int slots[RS_SET_COUNT] = {RS_WEIGHT, RS_MOMENT1, RS_MASTER};
+    rs_names of_ranks = {0};
+    if (set != RS_MODEL_SET)
+        RS_TRY(rs_unified_rank_files(&of_ranks, r->source, stem, r->scratch, r->err));
+    RS_EACH (name, of_ranks)
+        RS_TRY(load_rank_file(r, set, stem, *name));
+    r->state_files = rs_max(r->state_files, of_ranks.count);
+    if (of_ranks.count > 0)
+        return RS_OK;
     rs_shard_set loaded;
     rs_label index;
     snprintf(index.text, sizeof index.text, "%s" RS_INDEX_SUFFIX, stem);
@@ -183,7 +204,7 @@ static rs_status load_set(unified_reader *r, rs_set set, const char *stem) {
     }
     RS_EACH (found, loaded.arrays) {
         RS_TRY(rs_saved_add_key(r->metadata, set, found->array.key, r->err));
-        RS_TRY(add_entry(r, found, slots[set], is_numpy));
+        RS_TRY(add_entry(r, found, slots[set], is_numpy, -1));
     }
     return RS_OK;
 }
@@ -197,11 +218,14 @@ static rs_status load_sets(unified_reader *r) {
     rs_status status =
         rs_source_json(&index, r->source, RS_OPTIMIZER_STEM RS_INDEX_SUFFIX, r->scratch, r->err);
     RS_TRY(is_skipped(r, status) ? RS_OK : status);
-    RS_TRY(refuse_variants(r, index));
+    const char *stage = rs_json_string(rs_json_get(index, "ckpt_quant_stage"));
+    const char *model_stem;
+    RS_TRY(find_model_stem(&model_stem, r));
+    r->is_quantised = stage && !rs_same(stage, "O0") && !r->skips_optimizer;
     bool has_master_files = find_name(r->source, RS_MASTER_STEM "[-.]*safetensors*") != NULL;
     r->has_only_masters = rs_json_is_true(rs_json_get(index, RS_MASTER_STEM)) && !has_master_files;
     r->listed_state = rs_json_get(index, "weight_map");
-    RS_TRY(load_set(r, RS_MODEL_SET, RS_MODEL_STEM));
+    RS_TRY(load_set(r, RS_MODEL_SET, model_stem));
     if (has_master_files) {
         /* Without the optimizer, masters that can be read still show the weights' orientation. */
         size_t count = r->entries.count;
@@ -216,6 +240,8 @@ static rs_status load_sets(unified_reader *r) {
         (index || has_master_files || find_name(r->source, RS_OPTIMIZER_STEM "-*.safetensors"));
     r->saved->unified->is_saved_as_hf = r->is_saved_as_hf;
     r->saved->unified->has_only_masters = r->has_only_masters;
+    if (r->is_quantised)
+        return rs_unified_carry_quantised(r->source, index, r->err);
     return r->saved->has_optimizer ? load_set(r, RS_OPTIMIZER_SET, RS_OPTIMIZER_STEM) : RS_OK;
 }
 
@@ -230,7 +256,7 @@ static rs_status find_slicing(unified_reader *r) {
         const unified_entry **first = &r->tensors[e->tensor].first[e->slot];
         *first = *first ? *first : e;
         has_matrices |= e->array.shape.ndim > 1;
-        if (e->slot == (r->skips_optimizer ? RS_MASTER : RS_MOMENT1) &&
+        if (e->slot == (r->skips_optimizer || r->is_quantised ? RS_MASTER : RS_MOMENT1) &&
             e->array.shape.ndim > most_moment_axes)
             most_moment_axes = e->array.shape.ndim;
     }
@@ -254,7 +280,7 @@ static bool is_slice(const unified_reader *r, const unified_entry *e) {
 /* An array of a tensor that is sure to have the tensor's shape in Paddle's layout, or NULL. */
 static const unified_entry *find_shaped(const unified_reader *r, const unified_tensor *t) {
     for (int slot = RS_MOMENT1; slot >= RS_MASTER; slot--)
-        if (t->first[slot] && !is_slice(r, t->first[slot]))
+        if (t->first[slot] && !is_slice(r, t->first[slot]) && t->first[slot]->tp_rank < 0)
             return t->first[slot];
     const unified_entry *weight = t->first[RS_WEIGHT];
     if (!weight || weight->array.shape.ndim != 2)
@@ -277,7 +303,18 @@ static rs_status bind(unified_reader *r) {
         r->stored_tensors.items[i].shape = shaped->array.shape;
         r->stored_tensors.items[i].path = path_of(r, shaped);
     }
-    return rs_paddle_bind(r->source, &r->stored_tensors, r->err);
+    RS_TRY(rs_paddle_bind(r->source, &r->stored_tensors, r->err));
+    int64_t tp = r->saved->job.degrees[RS_AXIS_TP];
+    if (!r->saved->job.is_known || r->source->manifest)
+        rs_json_integer(&tp,
+                        rs_json_get(r->metadata->model.adapter_config, "tensor_parallel_degree"));
+    if (!r->metadata->model.adapter_config || tp <= 1 || tp > RS_MAX_DEGREE)
+        return RS_OK;
+    r->saved->job.degrees[RS_AXIS_TP] = (int)tp;
+    RS_EACH (listed, r->stored_tensors)
+        if (listed->shard != RS_NONE)
+            RS_TRY(rs_order_adapter(&listed->shard, r->metadata, (int)tp, r->err));
+    return RS_OK;
 }
 
 static const rs_shard *shard_of(const unified_reader *r, const unified_entry *e) {
@@ -327,7 +364,8 @@ static rs_status matches_master(bool *out, unified_reader *r, const unified_entr
  * both or neither are. */
 static rs_status probe_orientation(rs_choice *out, unified_reader *r, const unified_entry *weight) {
     const unified_entry *master = r->tensors[weight->tensor].first[RS_MASTER];
-    if (!master || master->array.dtype != RS_F32 || !rs_dtype_is_castable(weight->array.dtype))
+    if (!master || master->tp_rank >= 0 || master->array.dtype != RS_F32 ||
+        !rs_dtype_is_castable(weight->array.dtype))
         return RS_OK;
     uint64_t side = weight->array.shape.dims[0];
     uint64_t count = rs_min(rs_min(side, PROBED_ELEMENTS), rs_shape_elements(&master->array.shape));
@@ -423,12 +461,28 @@ static rs_status add_slice(unified_reader *r, const unified_entry *e) {
     return RS_OK;
 }
 
+/* One tensor-parallel rank's own part, or under sharding v2 its next slice of that. */
+static rs_status add_rank_part(unified_reader *r, const unified_entry *e) {
+    unified_tensor *t = &r->tensors[e->tensor];
+    uint64_t ranks;
+    size_t first;
+    RS_TRY(find_rank_shards(&ranks, &first, r, e));
+    rs_stored_array stored =
+        rs_array_as_stored(&e->array, e->file, first + e->tp_rank % ranks, e->slot);
+    if (!is_slice(r, e))
+        return rs_source_add_whole(r->source, &stored, r->err);
+    uint64_t begin = t->filling[e->slot] == e->tp_rank ? t->filled[e->slot] : 0;
+    t->filling[e->slot] = e->tp_rank;
+    t->filled[e->slot] = begin + e->array.shape.dims[0];
+    return rs_source_add(r->source, &stored, begin, r->err);
+}
+
 /* ---- The whole. ---- */
 
 /* Without the optimizer's files, its index may still tell. */
 static bool has_moments(const unified_reader *r, const unified_entry *e) {
     size_t length = strlen(e->array.key);
-    if (!r->skips_optimizer)
+    if (!r->skips_optimizer && !r->is_quantised)
         return r->tensors[e->tensor].first[RS_MOMENT1] != NULL;
     RS_JSON_EACH (listed, r->listed_state)
         if (rs_starts_with(listed.key, e->array.key) && listed.key[length] == '/')
@@ -457,7 +511,14 @@ static rs_status add_array(unified_reader *r, const unified_entry *e) {
         stored.slot = RS_WEIGHT;
         return r->has_only_masters ? rs_source_add_whole(r->source, &stored, r->err) : RS_OK;
     }
-    if (is_slice(r, e) && !rs_slot_is_scalar(e->slot, &stored.shape, &shard_of(r, e)->shape))
+    bool is_mini = rs_paddle_is_mini(e->slot, &stored.shape, &shard_of(r, e)->shape);
+    if (is_mini && !r->is_sliced && e->tp_rank < 0)
+        return rs_paddle_add_mini(r->source, &stored, r->err);
+    if (e->tp_rank >= 0 && !is_mini &&
+        !rs_slot_is_scalar(e->slot, &stored.shape, &shard_of(r, e)->shape))
+        return add_rank_part(r, e);
+    if (is_slice(r, e) && !is_mini &&
+        !rs_slot_is_scalar(e->slot, &stored.shape, &shard_of(r, e)->shape))
         return add_slice(r, e);
     RS_TRY(rs_paddle_check_state_shape(r->metadata, e->slot, &e->array, &shard_of(r, e)->shape,
                                        path_of(r, e), r->err));

@@ -15,25 +15,60 @@ typedef struct hybrid_writer {
     bool is_sharded;             /* the variant with model_meta.json */
     bool is_lora;                /* adapters without their base model */
     bool is_joined;              /* those of all tensor-parallel ranks go into one file */
+    rs_script_save *script;      /* NULL for a Trainer's files */
+    size_t first_file;           /* which a script's nested optimizer goes into too */
     rs_error *err;
 } hybrid_writer;
 
+static const char *nesting_key(const hybrid_writer *w, rs_rank_file kind) {
+    return w->script && w->script->keys[RS_WEIGHTS_FILE]
+               ? w->script->keys[kind == RS_OPTIMIZER_FILE]
+               : NULL;
+}
+
+/* Opens a state dict, in a file of its own or in the one that nests it. */
 static rs_status begin_file(size_t *file, rs_text **pickle, hybrid_writer *w, rs_rank_file kind,
                             rs_cell cell, int sharding_rank) {
     rs_rank rank = rs_rank_in(&w->layout->topology, cell, sharding_rank);
     if (kind == RS_ADAPTERS_FILE && w->is_joined)
         rank.at[RS_AXIS_TP] = -1;
     rs_label name = rs_rank_file_name(kind, rank);
-    RS_TRY(rs_plan_add_file(file, w->target, name.text, w->err));
+    bool is_optimizer = kind == RS_OPTIMIZER_FILE;
+    bool is_new = !is_optimizer || !nesting_key(w, kind);
+    *file = w->first_file;
+    if (is_new)
+        RS_TRY(rs_plan_add_file(file, w->target,
+                                w->script ? w->script->files[is_optimizer] : name.text, w->err));
+    w->first_file = is_optimizer ? w->first_file : *file;
     *pickle = &w->target->file_plans.items[*file]->literal;
-    rs_pickle_begin(*pickle);
-    rs_pickle_begin_dict(*pickle);
+    if (is_new) {
+        rs_pickle_begin(*pickle);
+        rs_pickle_begin_dict(*pickle);
+    }
+    if (nesting_key(w, kind)) {
+        rs_pickle_string(*pickle, nesting_key(w, kind));
+        rs_pickle_begin_dict(*pickle);
+    }
     return RS_OK;
 }
 
-static void end_file(rs_text *pickle) {
+static void end_file(rs_text *pickle, const hybrid_writer *w, rs_rank_file kind) {
+    if (nesting_key(w, kind)) {
+        rs_pickle_end_dict(pickle);
+        if (kind != RS_OPTIMIZER_FILE && nesting_key(w, RS_OPTIMIZER_FILE) &&
+            rs_paddle_resumes(w->target))
+            return;
+        rs_text_append(pickle, w->script->outer.pairs.bytes, w->script->outer.pairs.size);
+    }
     rs_pickle_end_dict(pickle);
     rs_pickle_end(pickle);
+}
+
+static void put_table(rs_text *pickle, const rs_text *table) {
+    rs_pickle_string(pickle, RS_NAME_TABLE);
+    rs_pickle_begin_dict(pickle);
+    rs_text_append(pickle, table->bytes, table->size);
+    rs_pickle_end_dict(pickle);
 }
 
 /* ---- Weights. ---- */
@@ -67,6 +102,7 @@ static rs_status plan_weights(hybrid_writer *w, rs_cell cell, int sharding_rank,
                               rs_arena *scratch) {
     rs_span shards = rs_layout_cell(w->layout, cell);
     rs_text table = {.arena = scratch};
+    bool is_nested = nesting_key(w, RS_WEIGHTS_FILE) != NULL;
     rs_text *pickle;
     size_t file;
     RS_TRY(begin_file(&file, &pickle, w, w->is_lora ? RS_ADAPTERS_FILE : RS_WEIGHTS_FILE, cell,
@@ -77,8 +113,14 @@ static rs_status plan_weights(hybrid_writer *w, rs_cell cell, int sharding_rank,
             continue;
         rs_write_item item = {.key = shard->name, .shard = i, .slot = RS_WEIGHT};
         rs_pickle_string(pickle, shard->name);
+        if (is_nested && shard->runtime_name) { /* a nested tensor is a (name, array) pair */
+            rs_pickle_begin_tuple(pickle);
+            rs_pickle_string(pickle, shard->runtime_name);
+        }
         RS_TRY(w->is_joined ? rs_lora_plan_joined(w->target, file, i, w->err)
                             : rs_plan_pickled(w->target, file, &item, w->err));
+        if (is_nested && shard->runtime_name)
+            rs_pickle_end_tuple(pickle);
         if (shard->runtime_name) {
             rs_pickle_string(&table, shard->name);
             rs_pickle_string(&table, shard->runtime_name);
@@ -86,11 +128,9 @@ static rs_status plan_weights(hybrid_writer *w, rs_cell cell, int sharding_rank,
     }
     const rs_entries *entries = rs_entries_for(w->target, RS_WEIGHTS_FILE, cell, sharding_rank);
     rs_text_append(pickle, entries->pairs.bytes, entries->pairs.size);
-    rs_pickle_string(pickle, RS_NAME_TABLE);
-    rs_pickle_begin_dict(pickle);
-    rs_text_append(pickle, table.bytes, table.size);
-    rs_pickle_end_dict(pickle);
-    end_file(pickle);
+    if (!is_nested)
+        put_table(pickle, &table);
+    end_file(pickle, w, RS_WEIGHTS_FILE);
     return rs_text_check(&table, w->err);
 }
 
@@ -98,58 +138,53 @@ static rs_status plan_weights(hybrid_writer *w, rs_cell cell, int sharding_rank,
 
 typedef struct optimizer_file {
     RS_ARRAY(const rs_flat_range *) flat_ranges;
-    bool has_masters; /* then every tensor is a (name, array) pair, and there is no name table */
+    bool has_masters;
+    bool has_pairs; /* every tensor is a (name, array) pair, and there is no name table */
     size_t file;
     rs_text *pickle;
     rs_text table;
 } optimizer_file;
 
-/* What a shard's accumulators are named after: its master if it has one, or else its weight. */
-static rs_status base_name(const char **out, hybrid_writer *w, const rs_flat_range *flat_range,
-                           rs_arena *scratch) {
-    const rs_topology *topology = &w->layout->topology;
-    const rs_shard *shard = &w->layout->shards.items[flat_range->shard];
-    bool has_master = rs_param_has(rs_shard_param(shard, w->model), RS_MASTER);
-    bool is_stage1 = topology->sharding == 1 || topology->strategy <= RS_V2;
-    bool is_slice = !is_stage1 && flat_range->is_flat && !has_master;
-    return rs_arena_printf(out, scratch, w->err, "%s%s%s", is_slice ? RS_SLICE_PREFIX : "",
-                           shard->runtime_name, is_stage1 && has_master ? RS_MASTER_SUFFIX : "");
-}
-
+/* Plans one slot of a flat range. Accumulators are named after the master if
+ * there is one, or else after the weight. */
 static rs_status plan_state(hybrid_writer *w, optimizer_file *f, const rs_flat_range *flat_range,
                             int slot, rs_arena *scratch) {
-    const rs_shard *shard = &w->layout->shards.items[flat_range->shard];
+    const rs_topology *topology = &w->layout->topology;
     rs_write_item item = {
         .shard = flat_range->shard, .slot = slot, .flat_range = flat_range, .is_padded = true};
+    const rs_shard *shard = &w->layout->shards.items[item.shard];
+    const rs_param *param = rs_shard_param(shard, w->model);
+    const char *owner = shard->runtime_name;
+    bool has_master = rs_param_has(param, RS_MASTER);
+    bool is_stage1 = topology->sharding == 1 || topology->strategy <= RS_V2;
+    const char *prefix = !is_stage1 && flat_range->is_flat ? RS_SLICE_PREFIX : "";
     const char *name;
-    RS_TRY(base_name(&name, w, flat_range, scratch));
+    if (!rs_param_has(param, slot))
+        return RS_OK;
+    RS_TRY(rs_arena_printf(&name, scratch, w->err, "%s%s%s", has_master ? "" : prefix, owner,
+                           is_stage1 && has_master ? RS_MASTER_SUFFIX : ""));
     if (slot == RS_MASTER) {
-        bool is_slice = flat_range->is_flat && w->layout->topology.strategy == RS_STAGE3;
-        RS_TRY(rs_arena_printf(&item.key, scratch, w->err, "%s%s", is_slice ? RS_SLICE_PREFIX : "",
-                               shard->runtime_name));
+        RS_TRY(rs_arena_printf(&item.key, scratch, w->err, "%s%s", prefix, owner));
     } else {
         RS_TRY(rs_arena_printf(&item.key, scratch, w->err, "%s_%s_0", name,
                                rs_accumulator_of_slot(w->model->slot_names[slot])));
         name = item.key;
     }
     rs_pickle_string(f->pickle, item.key);
-    if (!f->has_masters) {
+    if (f->has_pairs)
+        rs_pickle_begin_tuple(f->pickle);
+    else
         rs_pickle_string(&f->table, item.key);
-        rs_pickle_string(&f->table, name);
-        return rs_plan_pickled(w->target, f->file, &item, w->err);
-    }
-    rs_pickle_begin_tuple(f->pickle);
-    rs_pickle_string(f->pickle, name);
+    rs_pickle_string(f->has_pairs ? f->pickle : &f->table, name);
     RS_TRY(rs_plan_pickled(w->target, f->file, &item, w->err));
-    rs_pickle_end_tuple(f->pickle);
+    if (f->has_pairs)
+        rs_pickle_end_tuple(f->pickle);
     return RS_OK;
 }
 
 static rs_status plan_slot(hybrid_writer *w, optimizer_file *f, int slot, rs_arena *scratch) {
     RS_EACH (flat_range, f->flat_ranges)
-        if (rs_param_has(rs_shard_param(&w->layout->shards.items[(*flat_range)->shard], w->model),
-                         slot))
-            RS_TRY(plan_state(w, f, *flat_range, slot, scratch));
+        RS_TRY(plan_state(w, f, *flat_range, slot, scratch));
     return RS_OK;
 }
 
@@ -170,26 +205,25 @@ static rs_status plan_optimizer(hybrid_writer *w, optimizer_file *f, rs_cell cel
                                 int sharding_rank, rs_arena *scratch) {
     const rs_entries *entries = rs_entries_for(w->target, RS_OPTIMIZER_FILE, cell, sharding_rank);
     f->table.arena = scratch;
+    f->has_pairs = f->has_masters || nesting_key(w, RS_OPTIMIZER_FILE);
     RS_TRY(begin_file(&f->file, &f->pickle, w, RS_OPTIMIZER_FILE, cell, sharding_rank));
     for (int slot = RS_MOMENT1; slot < w->model->slot_count; slot++)
         RS_TRY(plan_slot(w, f, slot, scratch));
     /* The sharded loader insists on the key in further expert ranks. */
-    if (!f->has_masters && (cell.ep > 0 || (w->kept && w->kept->has_empty_masters))) {
+    if (f->has_masters || cell.ep > 0 || (w->kept && w->kept->has_empty_masters)) {
         rs_pickle_string(f->pickle, RS_MASTERS_KEY);
         rs_pickle_begin_dict(f->pickle);
+        RS_TRY(plan_slot(w, f, RS_MASTER, scratch));
         rs_pickle_end_dict(f->pickle);
     }
-    rs_pickle_string(f->pickle, f->has_masters ? RS_MASTERS_KEY : RS_NAME_TABLE);
-    rs_pickle_begin_dict(f->pickle);
-    RS_TRY(plan_slot(w, f, RS_MASTER, scratch));
-    if (!f->has_masters)
+    if (!f->has_pairs) {
         rs_text_append(&f->table, entries->table.bytes, entries->table.size);
-    rs_text_append(f->pickle, f->table.bytes, f->table.size);
-    rs_pickle_end_dict(f->pickle);
+        put_table(f->pickle, &f->table);
+    }
     if (cell.ep == 0)
         RS_TRY(put_scheduler(w, f->pickle));
     rs_text_append(f->pickle, entries->pairs.bytes, entries->pairs.size);
-    end_file(f->pickle);
+    end_file(f->pickle, w, RS_OPTIMIZER_FILE);
     return rs_text_check(&f->table, w->err);
 }
 
@@ -366,7 +400,9 @@ rs_status rs_hybrid_plan_layout(rs_plan *target, rs_error *err) {
         (reference != target->source && rs_same(reference->subformat, RS_PLAIN)))
         metadata->subformat = RS_PLAIN;
     w->is_sharded = topology->sharding > 1 && topology->strategy <= RS_V2 && !metadata->subformat;
-    RS_TRY(rs_paddle_complete_state(target, err));
+    RS_TRY(rs_script_save_plan(&w->script, target, err));
+    if (!w->script || reference != target->source)
+        RS_TRY(rs_paddle_complete_state(target, err));
     RS_TRY(rs_assign_static_names(target, err));
     return choose_flat_ranges(w);
 }
@@ -381,5 +417,7 @@ rs_status rs_hybrid_plan_files(rs_plan *target, rs_error *err) {
     RS_TRY(plan_config(w));
     RS_TRY(rs_lora_plan_config(target, w->is_joined ? JOINED_DEGREE : topology->tp, err));
     RS_TRY(note_omitted_weights(w));
+    if (w->script)
+        return rs_script_save_finish(w->script, target, err);
     return rs_hybrid_finish(target, w->is_sharded, err);
 }

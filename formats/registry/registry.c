@@ -120,7 +120,9 @@ static rs_status detect(const rs_format **out, rs_source *source, rs_error *err)
     source->probe_failure = err;
     for (const rs_format *const *format = rs_formats; *format && !*out; format++) {
         err->status = RS_OK;
-        if (((*format)->suffix != NULL) == (source->file != NULL) && (*format)->probe(source))
+        bool may_be = ((*format)->suffix != NULL) == (source->file != NULL) ||
+                      rs_format_can(*format, RS_READS_ONE_FILE);
+        if (may_be && (*format)->probe(source))
             *out = *format;
         if (err->status == RS_EIO || err->status == RS_ENOMEM)
             return err->status;

@@ -223,6 +223,14 @@ rs_status rs_file_in_memory(rs_file **out, rs_disk *disk, const char *path, cons
     return RS_OK;
 }
 
+rs_status rs_file_decoded(rs_file **out, const rs_file *stored, uint64_t size, rs_decoder *decode,
+                          const void *state, rs_error *err) {
+    RS_TRY(rs_file_in_memory(out, stored->disk, stored->path, "", size, err));
+    (*out)->decode = decode;
+    (*out)->decoder_state = state;
+    return RS_OK;
+}
+
 static rs_status fail_cut(const rs_file *file, uint64_t end, rs_error *err) {
     return rs_fail(err, RS_ECORRUPT, "%s is cut short at byte %" PRIu64 "; copy it again",
                    file->path, end);
@@ -301,6 +309,8 @@ static rs_status perform(rs_file *file, access_mode mode, transfer r, rs_error *
 
 rs_status rs_file_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err) {
     RS_TRY(rs_file_check_range(file, offset, size, err));
+    if (file->decode)
+        return file->decode(bytes, file->decoder_state, offset, size, err);
     if (!file->memory)
         return perform(
             file, CACHED,

@@ -17,30 +17,45 @@ static double stored_power(const rs_param *param, int slot) {
     return dtype == RS_F32 ? narrow : dtype == RS_F64 ? wide : NAN;
 }
 
-const rs_param *rs_param_with_other_powers(const rs_model *model, const rs_run_state *run,
-                                           int64_t steps) {
+static bool has_other_powers(const rs_param *param, const rs_run_state *run, int64_t steps) {
     for (int slot = RS_BETA1_POW; slot <= RS_BETA2_POW; slot++) {
         double expected = pow(beta_of(run, slot), (double)steps + 1);
         /* The correction is 1 - power, and each factor of the stored power was rounded. */
         double tolerance = 1e-6 * (1 - expected) + 0x1p-23 * ((double)steps + 1) * expected;
-        RS_EACH (param, model->params)
-            if (rs_param_has(param, slot) && !isnan(expected) &&
-                !(fabs(stored_power(param, slot) - expected) <= tolerance))
-                return param;
+        if (rs_param_has(param, slot) && !isnan(expected) &&
+            !(fabs(stored_power(param, slot) - expected) <= tolerance))
+            return true;
     }
+    return false;
+}
+
+const rs_param *rs_param_with_other_powers(const rs_model *model, const rs_run_state *run,
+                                           int64_t steps) {
+    RS_EACH (param, model->params)
+        if (has_other_powers(param, run, steps))
+            return param;
     return NULL;
+}
+
+int64_t rs_param_adam_steps(const rs_param *param, const rs_run_state *run, int64_t usual) {
+    if (!has_other_powers(param, run, usual))
+        return usual;
+    /* The second power is tried first, since it is the last to underflow. */
+    for (int slot = RS_BETA2_POW; slot >= RS_BETA1_POW; slot--) {
+        double beta = beta_of(run, slot);
+        double steps = round(log(stored_power(param, slot)) / log(beta)) - 1;
+        if (steps >= 0 && steps <= (double)run->step &&
+            !has_other_powers(param, run, (int64_t)steps))
+            return (int64_t)steps;
+    }
+    return RS_UNKNOWN;
 }
 
 int64_t rs_adam_steps(const rs_model *model, const rs_run_state *run) {
     int64_t recorded = rs_run_optimizer_step(run);
     const rs_param *param = rs_param_with_other_powers(model, run, recorded);
-    /* The second power is tried first, since it is the last to underflow. */
-    for (int slot = RS_BETA2_POW; param && slot >= RS_BETA1_POW; slot--) {
-        double beta = beta_of(run, slot);
-        double steps = round(log(stored_power(param, slot)) / log(beta)) - 1;
-        if (steps >= 0 && steps <= (double)run->step &&
-            !rs_param_with_other_powers(model, run, (int64_t)steps))
-            return (int64_t)steps;
-    }
+    int64_t steps = param ? rs_param_adam_steps(param, run, recorded) : RS_UNKNOWN;
+    if (steps != RS_UNKNOWN && !rs_param_with_other_powers(model, run, steps))
+        return steps;
     return recorded;
 }

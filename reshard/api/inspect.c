@@ -104,8 +104,11 @@ static void report_summary(rs_command *command, const rs_metadata *metadata) {
         count += !rs_param_is_absent(param);
         elements += rs_param_is_absent(param) ? 0 : rs_shape_elements(&param->shape);
     }
-    RS_EACH (file, metadata->files)
-        bytes += (*file)->size;
+    size_t files = 0;
+    RS_EACH (file, metadata->files) {
+        files += !(*file)->decode;
+        bytes += (*file)->decode ? 0 : (*file)->size;
+    }
     rs_json_put_string(json, "path", metadata->path);
     rs_json_put_string(json, "format", metadata->format);
     rs_json_put_string(json, "family", model->family ? model->family->name : NULL);
@@ -125,7 +128,7 @@ static void report_summary(rs_command *command, const rs_metadata *metadata) {
         rs_say(command, "  %-11s %" PRId64, "step", metadata->run.step);
     say_optimizers(command, &metadata->run);
     rs_say(command, "  %-11s %" PRIu64 " in %zu tensors", "parameters", elements, count);
-    rs_say(command, "  %-11s %zu, %s", "files", metadata->files.count, rs_bytes_label(bytes).text);
+    rs_say(command, "  %-11s %zu, %s", "files", files, rs_bytes_label(bytes).text);
 }
 
 void rs_report_metadata(rs_command *command, const rs_metadata *metadata) {

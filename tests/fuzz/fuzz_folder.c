@@ -23,6 +23,14 @@ static fuzz_sample samples[] = {
     {.folder = "paddle-hybrid/llama-lora/tp2-pp2", .format = "native"},
     {.folder = "paddle-hybrid/llama-fp32/single", .format = "safetensors"},
     {.folder = "paddle-hybrid/llama-fp32/sharding2-v1", .format = "paddle-flex"},
+    {.folder = "paddle-flex/nested"},
+    {.folder = "paddle-variants/plain-nested/checkpoint"},
+    {.folder = "paddle-variants/plain-protocol2/checkpoint"},
+    {.folder = "paddle-variants/stage1-tensor-fusion/checkpoint"},
+    {.folder = "paddle-variants/unified-ignore-merge/checkpoint"},
+    {.folder = "paddle-variants/unified-lora/checkpoint"},
+    {.folder = "paddle-variants/unified-quant-o1/checkpoint"},
+    {.folder = "paddle-variants/adamw-mini/checkpoint"},
 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -145,8 +145,65 @@ def read_arguments(path):
     }
 
 
+def script(layout, path, resume=None, steps=2):
+    """Trains a small network without a Trainer, and saves it in one of the usual ways."""
+
+    def run():
+        paddle.seed(2 if resume else 1)
+        nn = paddle.nn
+        model = nn.Sequential(nn.Linear(70, 90), nn.BatchNorm1D(90), nn.Linear(90, 3))
+        rate = paddle.optimizer.lr.StepDecay(0.1, 1)
+        kind = paddle.optimizer.Momentum if layout == "momentum" else paddle.optimizer.Adam
+        optimizer = kind(rate, parameters=model.parameters())
+        inputs = paddle.arange(280.0).sin().reshape([4, 70])
+
+        def step():
+            model(inputs).square().sum().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            rate.step()
+
+        def both():
+            state = optimizer.state_dict()
+            if layout == "distributed":
+                del state["LR_Scheduler"]
+            return {"model": model.state_dict(), "optimizer": state}
+
+        if layout == "distributed":
+            step()  # the loader fills the tensors that exist
+            state = {f"{a}.{b}": each for a, part in both().items() for b, each in part.items()}
+            if resume:
+                dist.load_state_dict(state, resume)
+        elif resume and layout == "nested":
+            state = paddle.load(f"{resume}/last.pdparams")
+            assert state["epoch"] == 7
+        elif resume:
+            files = {"model": "final.pdparams", "optimizer": "final.pdopt"}
+            state = {key: paddle.load(f"{resume}/{name}") for key, name in files.items()}
+        if resume and layout != "distributed":
+            assert model.set_state_dict(state["model"]) == ([], [])
+            optimizer.set_state_dict(state["optimizer"])
+        for _ in range(steps):
+            step()
+        if layout == "distributed":
+            dist.save_state_dict(both(), path)
+        elif layout == "nested":
+            paddle.save(both() | {"epoch": 7}, f"{path}/last.pdparams")
+        elif layout == "protocol 2":
+            paddle.save(model.state_dict(), f"{path}/final.pdparams", protocol=2)
+            paddle.save(optimizer.state_dict(), f"{path}/final.pdopt", protocol=2)
+        else:
+            high_level = paddle.Model(model)
+            high_level.prepare(optimizer)
+            high_level.save(f"{path}/final")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        oracle.run_children({"script": run})
+
+
 def main():
-    functions = {"start": start, "train": train, "arguments": read_arguments}
+    functions = {"start": start, "train": train, "arguments": read_arguments, "script": script}
     replies, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         name, arguments = json.loads(line)

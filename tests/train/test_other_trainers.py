@@ -113,8 +113,8 @@ def test_a_parameter_with_its_own_count_needs_consent(tmp_path, data):
         (value[1] if isinstance(value, tuple) else value)[...] = beta**2  # thawed a step late
     (job / "optimizer.pdopt").write_bytes(pickle.dumps(state))
     flags = ("--resume", job, *data, "--stop-at 3")
-    assert refusal(tmp_path / "run", *flags).endswith("give --drop adam-steps")
-    run = train(tmp_path / "run", *flags, "--drop adam-steps")
+    assert refusal(tmp_path / "run", *flags).endswith("give --drop step-counts")
+    run = train(tmp_path / "run", *flags, "--drop step-counts")
     assert run_of(run.last)["trainer"]["adam-steps"] == 3
 
 

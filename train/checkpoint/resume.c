@@ -264,7 +264,7 @@ static void add_adam_steps_loss(state_losses *losses, const rs_metadata *source,
              "Adam's bias correction of '%.120s', whose beta powers are not those of %" PRId64
              " steps; the trainer has one count for all parameters",
              param->name, steps);
-    add_loss(losses, RS_STATE_ADAM_STEPS, what);
+    add_loss(losses, RS_STATE_STEP_COUNTS, what);
 }
 
 static void add_training_state_losses(state_losses *losses, const rs_metadata *source,

@@ -4,7 +4,8 @@
 
 #include "checkpoint/plan.h"
 
-/* Gives the one count of all parameters, and records a loss if the source's powers differ. */
-rs_status rs_plan_adam_steps(int64_t *out, rs_plan *target, rs_error *err);
+/* Gives the usual count. Parameters whose powers give another get it in run.parameter_steps, if the
+ * target has a count for each; otherwise that is a loss. */
+rs_status rs_plan_adam_steps(int64_t *out, rs_plan *target, bool has_count_for_each, rs_error *err);
 
 #endif

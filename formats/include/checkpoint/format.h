@@ -28,7 +28,8 @@ enum {
     RS_KEYS_FOLLOW_TRAINING = 1 << 4,
     RS_HOLDS_REDUCED_SLOTS = 1 << 10, /* see rs_slot_is_reduced */
     RS_HOLDS_EMA = 1 << 11,
-    RS_HOLDS_FP8 = 1 << 15, /* its loader takes weights in block fp8, so --dtype fp8 applies */
+    RS_READS_ONE_FILE = 1 << 14, /* it writes folders, but a source may be one file */
+    RS_HOLDS_FP8 = 1 << 15,      /* its loader takes weights in block fp8, so --dtype fp8 applies */
 };
 
 /* A framework's word for a sharding strategy, which --strategy takes in any case and without

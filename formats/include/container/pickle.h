@@ -89,6 +89,10 @@ bool rs_py_is_array(const rs_py *value);
 /* Describes a numpy array, leaving `key` NULL. Refuses what is not dense, row-major and
  * little-endian with its bytes as they are in the file (protocol 2 re-encodes them). */
 rs_status rs_py_array(rs_array *out, const rs_py *value, rs_error *err);
+/* The same, but for re-encoded bytes it replaces *file, which the value was parsed from, with a
+ * file that decodes them. That reads them all once, and keeps 8 bytes for every 16 KiB. */
+rs_status rs_py_array_in(rs_array *out, rs_file **file, const rs_py *value, rs_arena *arena,
+                         rs_error *err);
 
 /* Plain data as JSON, and back, without loss: for schedulers and loss scalers. What JSON lacks is
  * an object with one member: {"__tuple__": [...]}, and for arrays of at most RS_PY_INLINE_BYTES

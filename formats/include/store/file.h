@@ -18,6 +18,10 @@ size_t rs_disk_alignment(const rs_disk *disk);
  * demand. NFS and FUSE cannot remove a folder that holds an open file. */
 void rs_disk_close_files(rs_disk *disk);
 
+/* Gives a range of bytes that lie in another file in another form. Thread-safe. */
+typedef rs_status rs_decoder(void *bytes, const void *state, uint64_t offset, uint64_t size,
+                             rs_error *err);
+
 typedef struct rs_file {
     rs_disk *disk;
     const char *path;
@@ -25,6 +29,8 @@ typedef struct rs_file {
     struct rs_checksums *checksums; /* NULL if none are known */
     struct rs_descriptors *descriptors;
     const char *memory; /* its bytes, if it is not on a disk */
+    rs_decoder *decode; /* NULL unless it is made by rs_file_decoded */
+    const void *decoder_state;
 } rs_file;
 
 /* Both return a file that the disk owns. Opening is read-only. Creating makes `size` zeros. */
@@ -38,6 +44,10 @@ rs_status rs_file_reopen(rs_file **out, rs_disk *disk, const char *path, rs_erro
 /* A read-only file that borrows its bytes: a member of an archive, say. */
 rs_status rs_file_in_memory(rs_file **out, rs_disk *disk, const char *path, const char *bytes,
                             uint64_t size, rs_error *err);
+
+/* A read-only file of `size` bytes that are decoded from `stored` as they are read. */
+rs_status rs_file_decoded(rs_file **out, const rs_file *stored, uint64_t size, rs_decoder *decode,
+                          const void *state, rs_error *err);
 
 /* Fails with a message about a cut file unless the range lies inside it. */
 rs_status rs_file_check_range(const rs_file *file, uint64_t offset, uint64_t size, rs_error *err);

@@ -175,7 +175,6 @@ static void test_unlisted_globals_are_refused(void **state) {
         {BYTES("\200\004cnumpy\nzeros\n."), "'numpy.zeros'"},
         {BYTES("\200\004cm\nListed.inner\n."), "'m.Listed.inner'"},
         {BYTES("\200\004cmath\nsqrt\n0N."), "'math.sqrt'"},
-        {BYTES(array_protocol_2), "save it again with protocol 4"},
     };
     const char *const allowed[] = {"m Listed", NULL};
     for (size_t i = 0; i < RS_COUNT(cases); i++)
@@ -426,6 +425,7 @@ static void test_entries_are_replaced_added_and_removed(void **state) {
 static void test_damage(void **state) {
     assert_survives_damage(*state, BYTES(plain_protocol_2), load_and_convert);
     assert_survives_damage(*state, BYTES(object_as_key), load_and_convert);
+    assert_survives_damage(*state, BYTES(array_protocol_2), load_and_convert);
     assert_survives_damage(*state, BYTES(array_protocol_5), load_and_convert);
 }
 

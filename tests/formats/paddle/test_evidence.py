@@ -30,17 +30,20 @@ def test_skipped_steps_keep_adams_count(tmp_path, via):
     assert load(tmp_path / "back/trainer_state.json")["global_step"] == 5
 
 
-@pytest.mark.parametrize("target", ["dcp", "deepspeed", "megatron"])
-def test_thawed_parameter_needs_consent(tmp_path, target):
+def test_thawed_parameter_keeps_its_own_count(tmp_path):
     source = samples.copy("llama/single", tmp_path / "source")
     with editing(source / "optimizer.pdopt") as state:
         for number, beta in (1, 0.9), (2, 0.999):
             key = f"embedding_0.w_0_fp32_master_0_beta{number}_pow_acc_0"
             state[key] = (state[key][0], np.array([beta**2], "f4"))
-    message = refusal(source, tmp_path / "out", "--to", target)
-    assert "embed_tokens" in message
-    assert "--drop adam-steps" in message
-    convert(source, tmp_path / "out", "--to", target, "--drop", "adam-steps")
+    for name, flags in {"megatron": [], "deepspeed": ["--sharding", 2]}.items():
+        message = refusal(source, tmp_path / name, "--to", name, *flags)
+        assert "embed_tokens" in message
+        assert "--drop step-counts" in message
+        convert(source, tmp_path / name, "--to", name, *flags, "--drop", "step-counts")
+    there = convert(source, tmp_path / "dcp", "--to", "dcp")
+    assert report("inspect", there)["run"]["parameter_steps"] == {"model.embed_tokens.weight": 1}
+    assert powers(convert(there, tmp_path / "back", "--to", "paddle")) == {0.81, 0.729}
     assert powers(convert(source, tmp_path / "same")) == {0.81, 0.729}
 
 
@@ -77,14 +80,20 @@ def test_cut_or_missing_side_file_is_damage(tmp_path, name):
 
 
 def test_nested_optimizer_is_no_weight(tmp_path):
-    for flags in ["--dtype", "bf16"], ["--to", "safetensors"]:
-        assert "--drop optimizer" in refusal(NESTED, tmp_path / "out", *flags)
+    assert "--drop optimizer" in refusal(NESTED, tmp_path / "out", "--dtype", "bf16")
     weights = logical.read(convert(NESTED, tmp_path / "out.safetensors", "--weights-only"))
     assert len(weights) == 14
-    assert all(name.startswith("model.") for name in weights)
-    same = convert(NESTED, tmp_path / "same")
+    assert "7.weight" in weights
+
+
+def test_nested_optimizer_without_static_names_stays_in_flex(tmp_path):
+    source = shutil.copytree(NESTED, tmp_path / "source")
+    with editing(source / "0_0.distcp") as data:
+        del data[NAME_TABLE]
+    assert "--drop optimizer" in refusal(source, tmp_path / "out.safetensors")
+    same = convert(source, tmp_path / "same")
     assert b"linear_0.w_0_moment2_0" in (same / "0.metadata").read_bytes()
-    reshard("diff", NESTED, same)
+    reshard("diff", source, same)
 
 
 def test_unified_job_starts_from_a_save_before_the_first_step(tmp_path):

@@ -30,7 +30,9 @@ def with_groups(tmp_path, **settings):
 
 @pytest.mark.parametrize("name", ["paddle", "paddle-unified", "paddle-flex"])
 def test_paddle_gets_the_current_rate_and_is_told_the_settings(tmp_path, name):
-    zero = with_groups(tmp_path, lr=0.002, initial_lr=0.5, betas=[0.8, 0.95], weight_decay=0.25)
+    zero = with_groups(
+        tmp_path, lr=0.002, initial_lr=0.5, betas=[0.8, 0.95], eps=1e-8, weight_decay=0.25
+    )
     result = report("convert", zero, tmp_path / "out", "--to", name)
     assert paddle_files.load(tmp_path / "out/scheduler.pdparams")["last_lr"] == 0.002
     flags = "--learning_rate 0.5 --adam_beta1 0.8 --adam_beta2 0.95 --adam_epsilon 1e-08"

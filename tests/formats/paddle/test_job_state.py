@@ -37,33 +37,6 @@ def set_arguments(folder, **changes):
 
 # ---- Optimizers that are not read. ----
 
-UNREAD = {
-    "adamw-mini": "adamw_mini",
-    "stage1-tensor-fusion": "enable_stage1_tensor_fusion",
-    "unified-ignore-merge": "ignore_merge_optimizer",
-    "unified-quant-o1": "ckpt_quant_stage",
-}
-
-
-@pytest.mark.parametrize("name", [*UNREAD, "formers-sharding-io"])
-def test_weights_of_any_optimizer_are_exported(tmp_path, name):
-    source = VARIANTS / name / "checkpoint"
-    reshard("inspect", source)
-    reshard("verify", source)
-    out = convert(source, tmp_path / "out.safetensors", "--weights-only")
-    expected = logical.read(VARIANTS / name / "weights.safetensors")
-    assert_same_facts(structured.exported_facts(out), structured.logical_facts(expected))
-
-
-@pytest.mark.parametrize("name", UNREAD)
-def test_unread_optimizer_is_refused_by_its_feature(tmp_path, name):
-    source = VARIANTS / name / "checkpoint"
-    message = refusal(source, tmp_path / "out")
-    assert UNREAD[name] in message
-    assert "--drop optimizer" in message
-    out = convert(source, tmp_path / "out", "--drop", "optimizer")
-    assert not [name for name in names(out) if name.startswith(("optimizer", "master", "sched"))]
-
 
 @pytest.mark.parametrize(
     ("sample", "pattern"),
@@ -318,23 +291,29 @@ def test_bare_folder_is_for_its_own_paddle(tmp_path, version):
 # ---- The EMA. ----
 
 
+def distributed_facts(folder):
+    return logical.facts({key: array for key, array, _ in structured.read_distributed(folder)})
+
+
 def test_ema_goes_with_a_flex_checkpoint(tmp_path):
-    result = report("convert", EMA, tmp_path / "out", "--sharding", 1)
+    result = report("convert", EMA, tmp_path / "out", "--tp", 2)
     assert resume_flags(result)["zcc_save_ema_coef"] == "0.9"
-    for path in [*EMA.glob("ema_state/*"), EMA / "model_meta.json"]:
-        assert (tmp_path / "out" / path.relative_to(EMA)).read_bytes() == path.read_bytes()
+    assert distributed_facts(tmp_path / "out/ema_state") == distributed_facts(EMA / "ema_state")
+    # A job with the degrees that this file lists would load each rank's file as its own.
+    assert load(tmp_path / "out/model_meta.json") == {"parallel_config": {"resharded": True}}
     assert "--drop ema" in refusal(EMA, tmp_path / "hybrid", "--to", "paddle")
     assert not list(
         convert(EMA, tmp_path / "hybrid", "--to", "paddle", "--drop", "ema").glob("ema*")
     )
 
 
-def test_ema_with_columns_in_the_old_ranks_order_is_refused(tmp_path):
+def test_ema_gets_the_new_ranks_order_of_columns(tmp_path):
     source = shutil.copytree(TIED_FLEX, tmp_path / "source")
     shutil.copy(TIED_FLEX.with_name("config.json"), tmp_path)
     shutil.copytree(source / "master_weight", source / "ema_state")
-    assert (convert(source, tmp_path / "same", "--sharding", 4) / "ema_state").is_dir()
-    assert "--drop ema" in refusal(source, tmp_path / "out", "--tp", 1)
+    out = convert(source, tmp_path / "out", "--tp", 1)
+    assert distributed_facts(out / "ema_state") == distributed_facts(out / "master_weight")
+    assert distributed_facts(out / "ema_state") != distributed_facts(source / "ema_state")
 
 
 def test_ema_of_hybrid_ranks_fits_only_them(tmp_path):

@@ -395,7 +395,7 @@ def test_index_that_disagrees_with_the_files(tmp_path, change):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("optimizer.pp00_shard00.safetensors", "ignore_merge_optimizer"),
+        ("optimizer.shard00_moe00.safetensors", "use_expert_parallel"),
         ("peft_model-00001-of-00001.safetensors", "LoRA"),
     ],
 )
