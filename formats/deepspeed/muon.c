@@ -83,7 +83,7 @@ rs_status rs_zero_plan_muon(rs_zero_writer *w) {
         return rs_fail(w->err, RS_EUSAGE,
                        "in ZeRO-3 the order of Muon's matrices depends on whether the job builds "
                        "its model under zero.Init, and %s does not tell. Give a checkpoint of the "
-                       "job as --like",
+                       "job as --like, or choose --strategy ZeRO-2",
                        w->target->reference->path);
     if (w->stage == 3)
         plan_momentum(w->target);

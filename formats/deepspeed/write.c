@@ -292,10 +292,9 @@ static rs_status check_uniform(rs_zero_writer *w, const rs_zero_buffer_plan *buf
             rs_torch_step_of(&w->plan, w->target, member->shard) !=
                 rs_torch_step_of(&w->plan, w->target, buffer->members.items[0].shard)) {
             loses_steps = true;
-            RS_TRY(rs_plan_lose(
-                w->target, RS_STATE_STEP_COUNTS, w->err,
-                "the step count of '%s', as its flat buffer has only one, that of '%s'",
-                param->name, first->name));
+            RS_TRY(rs_plan_lose(w->target, RS_STATE_STEP_COUNTS, w->err,
+                                "the step count of '%s', which shares a flat buffer with '%s'",
+                                param->name, first->name));
         }
         for (int slot = RS_MOMENT1; slot < model->slot_count; slot++) {
             bool is_tensor = rs_param_has_tensor(param, slot) || rs_param_has_tensor(first, slot);

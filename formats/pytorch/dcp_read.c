@@ -114,6 +114,8 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         RS_TRY(rs_dcp_name_positions(&r));
     if (!source->options->skips_optimizer && !r.unread)
         RS_TRY(rs_dcp_read_optimizer(&r));
+    if (!source->options->skips_optimizer)
+        RS_TRY(rs_dcp_read_average(&r));
     RS_TRY(rs_dcp_read_tool(&r));
     set_topology(&r);
     return rs_dcp_keep_tree(&r);

@@ -21,7 +21,10 @@ static const kind plain = {0};
 static const kind step_count = {0};
 static const kind random_state = {0};
 static const kind named_kinds[] = {
-    {.name = "ema", .words = "ema swa", .what = "an average of the weights", .is_bulky = true},
+    {.name = RS_EMA,
+     .words = RS_DCP_AVERAGE_WORDS,
+     .what = "an average of the weights",
+     .is_bulky = true},
     {.name = "dataloader",
      .words = "dataloader dataloaders loader sampler dataset",
      .what = "the data loader's position"},
@@ -207,7 +210,8 @@ static rs_status put_other(recorder *rec, const rs_state_entry *entry) {
     RS_TRY(classify(&of, r, entry));
     if (r->source->options->skips_optimizer && !is_of_model && !of->is_of_model)
         return RS_OK;
-    bool is_portable = !of->is_bulky;
+    bool is_portable = !of->is_bulky || (r->average && rs_same(of->name, RS_EMA) &&
+                                         rs_shape_elements(&entry->shape) <= 1); /* its count */
     rs_json_begin_object(json, entry->key);
     RS_TRY_IN_SCRATCH(scratch, put_path(json, entry, &scratch, r->err));
     RS_TRY(entry->record ? rs_dcp_keep(&is_portable, &rec->keeper, entry, r->err)
@@ -275,6 +279,8 @@ rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
             rs_json_put_string(&json, NULL, *root);
         rs_json_end_array(&json);
     }
+    if (r->average)
+        rs_json_put_string(&json, "average", r->average);
     if (r->rivals.count > 0)
         rs_json_put_string(&json, "rival", r->rivals.items[0]);
     if (r->is_root_chosen)

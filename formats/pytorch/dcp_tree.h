@@ -3,6 +3,7 @@
  *
  *   "model", "optimizer"  the roots, as the starts of their keys: "app.model.", or ""
  *   "optimizers"          the root of each optimizer, if there are several
+ *   "average"             the root of a moving average of the weights, if it is read as a slot
  *   "rival"             another root that is as likely to be the model's, if there is one
  *   "chosen_root"         the model's root, if --model-root named it; reshard.json keeps this one
  *   "profile"             the name of its profile
@@ -20,9 +21,10 @@
 
 #include "profiles.h"
 
-#define RS_TREE_CAPABILITIES (RS_HOLDS_WRAPPED_ADAPTERS | RS_HOLDS_REDUCED_SLOTS)
+#define RS_TREE_CAPABILITIES (RS_HOLDS_WRAPPED_ADAPTERS | RS_HOLDS_REDUCED_SLOTS | RS_HOLDS_EMA)
 #define RS_DCP_TIES "tied" /* in reshard.json: the owner of each alias */
 #define RS_DCP_STEP_COUNTS "step-counts"
+#define RS_DCP_AVERAGE_WORDS "ema swa"
 
 /* What the writer needs of the source's files, as its metadata's format_state. */
 typedef struct rs_kept_tree {
@@ -48,6 +50,7 @@ typedef struct rs_dcp_reader {
     rs_names rivals;     /* other roots that are as likely to be the model's */
     bool is_root_chosen; /* by --model-root, now or in the conversion that wrote the folder */
     rs_names optimizers; /* the root of each optimizer, in the same form */
+    const char *average; /* the root of the slot RS_EMA, or NULL */
     rs_stored_tensors stored_tensors;
     rs_map weights; /* names, with and without wrappers, to indices in stored_tensors */
     rs_torch_placer placer;
@@ -56,7 +59,7 @@ typedef struct rs_dcp_reader {
     bool is_flat;        /* each parameter has its own settings (flatten_optimizer_state_dict) */
     bool is_listed;      /* one entry holds the whole list of groups */
     bool is_by_position; /* its files number the parameters, though the keys now name them */
-    bool steps_differ;   /* between parameters */
+    bool steps_differ;   /* between groups that count them */
     rs_arena *scratch;
     rs_error *err;
 } rs_dcp_reader;
@@ -111,6 +114,11 @@ rs_status rs_dcp_place(rs_dcp_reader *r, const rs_state_entry *entry,
 
 /* Reads the optimizer's slots, step and groups. If they do not fit, it only sets `unread`. */
 rs_status rs_dcp_read_optimizer(rs_dcp_reader *r);
+
+/* ---- average.c ---- */
+
+/* Reads an average of the weights as a slot. Several averages are left to be carried. */
+rs_status rs_dcp_read_average(rs_dcp_reader *r);
 
 /* ---- dcp_tree.c ---- */
 

@@ -26,7 +26,8 @@ typedef struct dcp_writer {
     size_t *shards;    /* by parameter: the shard that starts with it, or RS_NONE */
     const char *model; /* the start of its keys: "model.", or "" */
     const char *optimizer;
-    rs_map written; /* keys */
+    const char *average; /* NULL if the target has none */
+    rs_map written;      /* keys */
     rs_arena *scratch;
     rs_error *err;
 } dcp_writer;
@@ -65,6 +66,26 @@ static rs_status choose_roots(dcp_writer *w) {
     RS_TRY(rs_arena_printf(&w->model, w->scratch, w->err, "%.*s%s", (int)(comma - asked), asked,
                            comma == asked ? "" : "."));
     return rs_arena_printf(&w->optimizer, w->scratch, w->err, "%s.", comma + 1);
+}
+
+/* No key is usual for an average, so it is written only where a job's tree shows one. */
+static rs_status choose_average(dcp_writer *w) {
+    rs_model *model = &w->target->metadata.model;
+    const char *root = string_of(w->job, "average", string_of(w->tree, "average", NULL));
+    int slot = rs_model_find_slot(model, RS_EMA);
+    bool is_there = false;
+    root = w->profile->tool ? NULL : root;
+    for (size_t i = 0; slot >= 0 && i < model->params.count; i++) {
+        is_there |= rs_param_has(&model->params.items[i], slot);
+        if (!root)
+            model->params.items[i].slots[slot] = (rs_slot){0};
+    }
+    w->average = is_there ? root : NULL;
+    if (!is_there || root)
+        return RS_OK;
+    return rs_plan_lose(w->target, RS_EMA, w->err,
+                        "the moving average of the weights, which has a place only if --like gives "
+                        "a job that keeps one");
 }
 
 static bool has_source_profile(const dcp_writer *w) {
@@ -234,7 +255,8 @@ static rs_status check_tree(dcp_writer *w) {
         int slot;
         if (find_slot(&shard, &slot, w, tensor.value))
             held[shard] |= 1U << slot;
-        else if (is_trained || slot == RS_WEIGHT)
+        else if (slot == RS_WEIGHT ||
+                 (is_trained && !rs_same(string_of(tensor.value, "slot", ""), RS_EMA)))
             w->keeps_tree = false;
     }
     RS_EACH (weight, w->plan.weights)
@@ -525,6 +547,11 @@ static rs_status put_new_tree(dcp_writer *w) {
             RS_TRY(put_slot(w, w->model, (key_path){.number = -1, .name = weight->name},
                             weight->shard, RS_WEIGHT));
     RS_TRY(put_optimizers(w));
+    int average = rs_model_find_slot(&w->target->metadata.model, RS_EMA);
+    RS_EACH (weight, w->plan.weights)
+        if (w->average && rs_param_has(rs_plan_param(w->target, weight->shard), average))
+            RS_TRY(put_slot(w, w->average, (key_path){.number = -1, .name = weight->name},
+                            weight->shard, average));
     if (w->plan.groups.count == 0)
         return RS_OK;
     if (!w->has_state)
@@ -541,9 +568,9 @@ static rs_status put_new_tree(dcp_writer *w) {
 
 /* dcp.load fails on any key that its job has and the checkpoint lacks. */
 static rs_status report_absent_keys(dcp_writer *w) {
-    const char *absent = NULL;
+    const char *absent = w->average ? NULL : string_of(w->job, "average", NULL);
     const char *of_rank = NULL;
-    size_t count = 0;
+    size_t count = absent != NULL;
     if (w->target->drops_training)
         return RS_OK;
     RS_JSON_EACH (entry, rs_json_get(w->job, "others")) {
@@ -721,6 +748,7 @@ rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err) {
     RS_TRY(rs_torch_plan_weights(&w->plan, target, err));
     w->plan.names_members = true;
     RS_TRY(choose_roots(w));
+    RS_TRY(choose_average(w));
 
     /* The files will hold the tree, but not which of its roots the user chose. */
     if (!rs_json_get(w->tree, "chosen_root") || !w->model[0])

@@ -399,7 +399,7 @@ def test_groups_without_state_survive_another_framework(tmp_path, job):
 # ---- Optimizers that are not read. ----
 
 
-@pytest.mark.parametrize(("job", "word"), [("muon", "Muon"), ("experts", "mixture-of-experts")])
+@pytest.mark.parametrize(("job", "word"), [("experts", "mixture-of-experts")])
 def test_an_unknown_optimizer_blocks_only_itself(tmp_path, job, word):
     assert report("verify", JOBS / job)["ok"]
     message = refusal(JOBS / job, tmp_path / "out", "--sharding", 4)

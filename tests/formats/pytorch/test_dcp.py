@@ -26,9 +26,7 @@ from support.torch_files import (
 TREES = DATA / "dcp-trees"
 JOBS = sorted(path.parent.name for path in TREES.glob("*/.metadata"))
 ONLY_DCP = {
-    "adafactor": "optimizer",
     "several": "optimizer",
-    "ema": "ema",
     "critic": "other-weights",
     "complex128": "other-weights",
 }
@@ -170,6 +168,8 @@ def test_a_data_loader_fits_only_its_own_ranks(tmp_path):
     [
         *ONLY_DCP.items(),
         ("extras", "client-state,dataloader,scheduler"),
+        ("adafactor", "optimizer"),
+        ("ema", "ema"),
         ("missed-steps", "step-counts"),
         ("groups", "idle-parameters"),
     ],
@@ -317,16 +317,6 @@ def test_the_option_changes_the_kernel_of_a_kept_tree(tmp_path):
     ours = convert(TREES / "plain", tmp_path / "out", "--settings", "fused=true")
     assert group(ours, 0) == group(TREES / "plain", 0) | {"fused": True}
     assert load_dcp(ours).keys() == load_dcp(TREES / "plain").keys()
-
-
-def test_muon_does_not_go_into_flat_buffers(tmp_path):
-    archive = bare_state(tmp_path, "sgd")
-    with h5py.File(archive, "r+") as file:
-        members = ["a.weight", "a.bias", "b.weight"]
-        file.attrs.update(step=3, groups=json.dumps([{"lr": 1, "ns_steps": 5, "params": members}]))
-    assert asked_to_drop(archive, tmp_path / "out", "--to", "deepspeed") == "optimizer"
-    ours = convert(archive, tmp_path / "out", "--to", "dcp")
-    assert group(ours, 0) == {"lr": 1, "ns_steps": 5, "params": members}
 
 
 def test_like_gives_the_groups_and_the_kernel_and_the_source_the_rest(tmp_path):

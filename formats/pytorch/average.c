@@ -1,0 +1,46 @@
+/* Reading a moving average of the weights, which a job keeps under a root of its own. */
+#include "dcp_tree.h"
+
+/* If an entry is the average of a weight, gives that weight and the root of the entry's key. */
+static rs_status find_averaged(const rs_stored_tensor **weight, const char **root, rs_dcp_reader *r,
+                               const rs_state_entry *entry) {
+    const char *key = entry->key;
+    *weight = NULL;
+    if (entry->dtype == RS_NO_DTYPE || entry->chunks.count == 0 || rs_dcp_is_of_model(r, entry) ||
+        rs_dcp_within_optimizer(r, key) || !rs_dcp_has_word(key, RS_DCP_AVERAGE_WORDS))
+        return RS_OK;
+    for (const char *dot = strchr(key, '.'); dot && !*weight; dot = strchr(dot + 1, '.')) {
+        RS_TRY(rs_arena_printf(root, r->scratch, r->err, "%.*s", (int)(dot + 1 - key), key));
+        /* AveragedModel's "module." belongs to the root, though a wrapper has that name too. */
+        if (rs_dcp_has_word(*root, RS_DCP_AVERAGE_WORDS) && !rs_starts_with(dot + 1, "module."))
+            RS_TRY(rs_dcp_find_weight(weight, r, dot + 1));
+    }
+    if (*weight && !rs_shape_equal(&entry->shape, &(*weight)->shape))
+        *weight = NULL;
+    return RS_OK;
+}
+
+rs_status rs_dcp_read_average(rs_dcp_reader *r) {
+    const rs_stored_tensor *weight;
+    const char *only_root = NULL;
+    const char *root;
+    int slot;
+    if (r->profile->tool || r->metadata->model.slot_count == RS_MAX_SLOTS)
+        return RS_OK;
+    RS_EACH (entry, r->dcp.entries) {
+        RS_TRY(find_averaged(&weight, &root, r, entry));
+        if (weight && only_root && !rs_same(root, only_root))
+            return RS_OK;
+        only_root = weight ? root : only_root;
+    }
+    if (!only_root)
+        return RS_OK;
+    r->average = only_root;
+    RS_TRY(rs_model_slot(&slot, &r->metadata->model, RS_EMA, r->metadata->arena, r->err));
+    RS_EACH (entry, r->dcp.entries) {
+        RS_TRY(find_averaged(&weight, &root, r, entry));
+        if (weight)
+            RS_TRY(rs_dcp_place(r, entry, weight, slot));
+    }
+    return RS_OK;
+}
