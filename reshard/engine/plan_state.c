@@ -50,6 +50,9 @@ static const char *reduced_misfit(const rs_plan *target, const rs_shard *shard, 
             return "splits it";
         if (is_job && param->slots[slot].shape && !rs_shard_keeps_order(shard))
             return "stores it in another order";
+        uint64_t held = rs_param_held_rows(param) * rs_shape_cols(&param->shape);
+        if (is_job && param->slots[slot].shape && rs_shape_elements(&shard->shape) != held)
+            return "pads or trims it";
     }
     return NULL;
 }

@@ -21,6 +21,10 @@ static fuzz_sample samples[] = {
     {.folder = "tools/trainer-fsdp2-full/checkpoint-3"},
     {.folder = "tools/lightning-modelparallel/last.ckpt"},
     {.folder = "tools/lightning-deepspeed/last.ckpt"},
+    {.folder = "muon/zero2"},
+    {.folder = "dcp-trees/adafactor"},
+    {.folder = "dcp-trees/adafactor", .format = "native"},
+    {.folder = "dcp-trees/ema"},
 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

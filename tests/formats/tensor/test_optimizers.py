@@ -156,7 +156,7 @@ def test_reduced_slots_go_beside_split_tensors_but_are_not_fused(tmp_path):
     job = samples.FOLDER / "llama/single"
     weights = convert(job, tmp_path / "weights.safetensors", "--weights-only", "--dtype", "fp32")
     state = load_file(weights)
-    state |= {f"{k}/row_var": v[:, :1].copy() for k, v in state.items() if v.ndim == 2}
+    state |= {f"{k}/row_var": v.reshape(len(v), -1)[:, :1].copy() for k, v in state.items()}
     source = store(tmp_path, state)
     flags = ["--config", job / "config.json", "--to", "native", "--like", job, "--dtype", "bf16"]
     ours = convert(source, tmp_path / "split", *flags, "--tp", 2)
@@ -178,6 +178,18 @@ def test_each_parameter_keeps_its_step_under_new_keys(tmp_path):
     level = convert(archive, tmp_path / "level.h5", "--drop", "step-counts")
     [found] = report("diff", ours, level, status=1)["differences"]
     assert found == {"tensor": "b.weight", "slot": "step", "problem": "1 in A, 3 in B"}
+
+
+def test_deepspeed_holds_a_step_for_each_group(tmp_path):
+    archive = convert(TREES / "missed-steps", tmp_path / "all.h5")
+    with h5py.File(archive, "r+") as file:
+        [group] = json.loads(file.attrs["groups"])
+        members = (["b.weight"], ["a.weight", "a.bias"])
+        file.attrs["groups"] = json.dumps([group | {"params": names} for names in members])
+    ours = convert(archive, tmp_path / "out", *TO_ZERO2, "--sharding", 2)
+    assert [state["step"] for state in rank_state(ours, 1)["state"].values()] == [1, 3]
+    run = report("inspect", ours)["run"]
+    assert (run["step"], run["parameter_steps"]) == (3, {"b.weight": 1})
 
 
 def test_an_average_is_a_slot_that_a_target_holds_or_loses(tmp_path):
