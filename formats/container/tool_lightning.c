@@ -93,7 +93,48 @@ static rs_status find_loop(const rs_torch_archive **out, const rs_metadata *meta
     return rs_torch_load_file(loaded, stored->file, scratch, err);
 }
 
-/* Lightning does without "loops", and then counts from these two numbers. */
+static void begin_dict(rs_text *pickle, const char *key) {
+    rs_pickle_string(pickle, key);
+    rs_pickle_begin_dict(pickle);
+}
+
+/* The count is of the whole run, and none of it of the current epoch. */
+static void put_progress(rs_text *pickle, const char *key, int64_t count) {
+    static const char *const spans[] = {"total", "current"};
+    begin_dict(pickle, key);
+    for (size_t i = 0; i < RS_COUNT(spans); i++) {
+        begin_dict(pickle, spans[i]);
+        rs_pickle_key_integer(pickle, "ready", i == 0 ? count : 0);
+        rs_pickle_key_integer(pickle, "completed", i == 0 ? count : 0);
+        rs_pickle_end_dict(pickle);
+    }
+    rs_pickle_end_dict(pickle);
+}
+
+/* Lightning takes its step from the progress of automatic or of manual optimization, and leaves
+ * the counters that are absent at 0. */
+static void put_loops(rs_text *pickle, int64_t step) {
+    static const char *const idle[] = {"validate_loop", "test_loop", "predict_loop"};
+    begin_dict(pickle, "loops");
+    begin_dict(pickle, "fit_loop");
+    begin_dict(pickle, "epoch_loop.state_dict");
+    rs_pickle_key_integer(pickle, "_batches_that_stepped", step);
+    rs_pickle_end_dict(pickle);
+    begin_dict(pickle, "epoch_loop.automatic_optimization.optim_progress");
+    begin_dict(pickle, "optimizer");
+    put_progress(pickle, "step", step);
+    put_progress(pickle, "zero_grad", 0);
+    rs_pickle_end_dict(pickle);
+    rs_pickle_end_dict(pickle);
+    put_progress(pickle, "epoch_loop.manual_optimization.optim_step_progress", step);
+    rs_pickle_end_dict(pickle);
+    for (size_t i = 0; i < RS_COUNT(idle); i++) {
+        begin_dict(pickle, idle[i]);
+        rs_pickle_end_dict(pickle);
+    }
+    rs_pickle_end_dict(pickle);
+}
+
 static rs_status make_entries(rs_torch_writer *out, const rs_py *job, const rs_torch_plan *plan,
                               rs_error *err) {
     rs_plan *target = out->target;
@@ -102,8 +143,9 @@ static rs_status make_entries(rs_torch_writer *out, const rs_py *job, const rs_t
     int64_t their_step = RS_UNKNOWN;
     rs_py_integer(&their_step, rs_py_get(job, "global_step"));
     rs_pickle_key_integer(&out->pickle, "epoch", 0);
-    rs_pickle_key_integer(&out->pickle, "global_step",
-                          rs_run_loop_step(&target->source->run, target->source->format));
+    int64_t step = rs_run_loop_step(&target->source->run, target->source->format);
+    rs_pickle_key_integer(&out->pickle, "global_step", step);
+    put_loops(&out->pickle, step);
     rs_pickle_key_string(&out->pickle, RS_LIGHTNING_VERSION, version ? version : "2.0.0");
     if (target->drops_training)
         return RS_OK;

@@ -61,7 +61,8 @@ def test_like_gives_another_layout(tmp_path, name, like):
     else:
         loop = load(next(ours.glob("checkpoint/*model_states.pt")) if ours.is_dir() else ours)
         (schedule,) = loop["lr_schedulers"]
-        assert loop["global_step"] == 3
+        progress = loop["loops"]["fit_loop"]["epoch_loop.automatic_optimization.optim_progress"]
+        assert loop["global_step"] == progress["optimizer"]["step"]["total"]["completed"] == 3
     assert (schedule["last_epoch"], schedule["base_lrs"]) == (3, [0.01, 0.01])
     assert schedule["_last_lr"] == [expected(name)["next_lr"]] * 2
 

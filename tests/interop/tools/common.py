@@ -143,7 +143,7 @@ def torch_state(model, *optimizers):
 
 
 def import_deepspeed():
-    """One shim: gloo replaces the shared-memory all-reduce, which would be compiled on first use."""
+    """gloo replaces the shared-memory all-reduce, which would be compiled on first use."""
     os.environ["TORCHDYNAMO_DISABLE"] = (
         "1"  # DeepSpeed would otherwise load the compiler, which is slow
     )
@@ -154,7 +154,7 @@ def import_deepspeed():
 
 
 def flat_state(zero, p):
-    """ZeRO 1 and 2: a weight is a view of its group's flat buffer, and its state lies at the same offset."""
+    """ZeRO 1 and 2: a weight's state lies at its own offset in its group's flat buffer."""
     index = next(i for i, members in enumerate(zero.bit16_groups) if any(q is p for q in members))
     flat, out = zero.single_partition_of_fp32_groups[index], {}
     for key, part in {"master": flat.detach(), **zero.optimizer.state[flat]}.items():
