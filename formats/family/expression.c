@@ -1,5 +1,7 @@
 #include "family/expression.h"
 
+#include "family/model_class.h"
+
 #include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -113,7 +115,15 @@ static bool find_variable(value *out, const rs_scope *scope, const char *name) {
         if (rs_same(variables[i].name, name))
             return true;
     }
-    return false;
+    if (rs_same(name, "class_labels")) {
+        rs_head head = rs_config_head(scope->config);
+        bool classifies = head == RS_SEQUENCE_HEAD || head == RS_TOKEN_HEAD;
+        *out = integer(classifies ? (int64_t)rs_label_count(scope->config) : 0);
+        return true;
+    }
+    *out =
+        integer(rs_same(name, "labels_tokens") && rs_config_head(scope->config) == RS_TOKEN_HEAD);
+    return rs_same(name, "labels_tokens");
 }
 
 /* An object's members may go by numbers too, with or without leading zeros. */

@@ -35,6 +35,15 @@ rs_head rs_config_head(const json_object *config) {
     return RS_OTHER_HEAD;
 }
 
+uint64_t rs_label_count(const json_object *config) {
+    const json_object *labels = rs_json_get(config, "id2label");
+    int64_t count = 2;
+    if (json_object_is_type(labels, json_type_object))
+        count = json_object_object_length(labels);
+    rs_json_integer(&count, rs_json_get(config, "num_labels"));
+    return (uint64_t)count;
+}
+
 const char *rs_config_quantisation(const json_object *config) {
     return rs_json_string(rs_json_get(rs_json_get(config, "quantization_config"), "quant_method"));
 }

@@ -31,15 +31,6 @@ typedef struct checker {
     rs_error *err;
 } checker;
 
-uint64_t rs_label_count(const json_object *config) {
-    const json_object *labels = rs_json_get(config, "id2label");
-    int64_t count = 2;
-    if (json_object_is_type(labels, json_type_object))
-        count = json_object_object_length(labels);
-    rs_json_integer(&count, rs_json_get(config, "num_labels"));
-    return (uint64_t)count;
-}
-
 /* ---- The tensors that the class has. ---- */
 
 static const char *inside_body(const checker *c, const char *name) {
@@ -61,6 +52,8 @@ static rs_status want_head(checker *c, uint64_t width) {
     rs_shape weight = {.ndim = 2, .dims = {rows, width}};
     rs_shape bias = {.ndim = 1, .dims = {rows}};
     const json_object *has_bias = rs_json_get(c->config, "token_classification_bias");
+    if (rs_map_get(&c->by_name, "score.weight") != RS_NONE)
+        return RS_OK; /* the rules have it */
     switch (c->head) {
     case RS_SEQUENCE_HEAD:
         return want(c, "score.weight", weight, false);

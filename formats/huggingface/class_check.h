@@ -18,7 +18,4 @@ rs_status rs_check_listed_class(rs_plan *target, rs_arena *scratch, rs_error *er
 /* For any model without a family: checks the conventions that all classes share. */
 rs_status rs_check_unknown_class(const rs_plan *target, rs_arena *scratch, rs_error *err);
 
-/* The rows of a classifier's head. */
-uint64_t rs_label_count(const json_object *config);
-
 #endif

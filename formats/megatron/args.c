@@ -2,6 +2,7 @@
 #include "megatron.h"
 
 #include "checkpoint/attachments.h"
+#include "tensor/optimizers.h"
 
 #include <math.h>
 
@@ -46,8 +47,10 @@ rs_status rs_megatron_read_args(rs_megatron_reader *r) {
     r->args = r->has_args ? rs_py_get(r->state, "args") : NULL;
     if (!r->has_args && run_config) {
         RS_TRY(rs_attachment_read(&text, run_config, r->scratch, r->err));
-        RS_TRY(rs_megatron_parse_run_config(&r->args, text, r->scratch, r->err));
+        if (rs_megatron_parse_run_config(&r->args, text, r->scratch, r->err) != RS_OK)
+            return rs_wrap(r->err, "%s", run_config->file->path);
     }
+    r->has_local_spec = rs_same(rs_py_string(rs_py_get(r->args, "transformer_impl")), "local");
     r->job = r->args ? rs_megatron_topology(r->args) : r->metadata->layout.topology;
     r->metadata->layout.topology = rs_single_rank;
     if (rs_topology_check(&r->job, r->err) != RS_OK) {
@@ -84,11 +87,12 @@ static rs_status bind_by_rules(rs_megatron_reader *r) {
     return RS_OK;
 }
 
-/* A job may build another model than its arguments suggest, such as a critic with a head of one
- * row. So tensors that do not fit a config are no sign of damage, and if we made that config, they
+/* A job may build another model than its arguments suggest, such as one with a further head.
+ * So tensors that do not fit a config are no sign of damage, and if we made that config, they
  * are taken as they are. */
 rs_status rs_megatron_bind(rs_megatron_reader *r) {
     rs_metadata *metadata = r->metadata;
+    RS_TRY(rs_megatron_describe_head(r));
     rs_metadata unbound = *metadata;
     rs_notes *notes = &r->folder.source->notes;
     size_t remarks = notes->remarks.count;
@@ -152,21 +156,12 @@ bool rs_megatron_group_decays(const rs_py *group) {
     return real_of(group, "wd_mult", 1) != 0;
 }
 
-static rs_status put_group(rs_json_writer *json, rs_megatron_reader *r,
-                           const rs_torch_archive *archive, const rs_py *group, bool decays) {
-    const rs_model *model = &r->metadata->model;
-    rs_json_begin_object(json, NULL);
-    RS_TRY(rs_torch_put_settings(json, r->metadata, archive, group, r->err));
-    rs_json_begin_array(json, "params");
-    RS_EACH (param, model->params)
-        if (rs_param_is_trained(param) && (param->shape.ndim > 1) == decays)
-            rs_json_put_string(json, NULL, param->name);
-    rs_json_end_array(json);
-    rs_json_end_object(json);
-    return RS_OK;
+bool rs_megatron_is_muons(const rs_py *group) {
+    return rs_py_get(group, "momentum") && !rs_py_get(group, "betas") &&
+           !rs_py_get(group, "dampening") && !rs_py_get(group, "nesterov");
 }
 
-static bool differ(const rs_py *a, const rs_py *b) {
+bool rs_megatron_groups_differ(const rs_py *a, const rs_py *b) {
     static const char *const keys[] = {"lr",      "max_lr",       "min_lr",   "lr_mult", "eps",
                                        "wd_mult", "weight_decay", "start_wd", "end_wd"};
     for (size_t i = 0; i < RS_COUNT(keys); i++)
@@ -183,18 +178,75 @@ static bool moves_members(const rs_py *args) {
            real_of(args, "rmsnorm_weight_decay_mult", 0) != 0;
 }
 
-/* The groups list no parameters, so they get them by Megatron's rule, in the model's order. */
+/* Muon keeps these in the job's arguments, where other frameworks have them in its groups. */
+static rs_status put_muon_settings(rs_json_writer *json, rs_megatron_reader *r) {
+    static const char *const settings[][2] = {
+        {"muon_num_ns_steps", "num_ns_steps"},
+        {"muon_nesterov", "nesterov"},
+        {"muon_scale_mode", "scale_mode"},
+        {"muon_split_qkv", "split_qkv"},
+    };
+    for (size_t i = 0; i < RS_COUNT(settings); i++)
+        if (rs_py_get(r->args, settings[i][0]))
+            RS_TRY(rs_torch_put_plain(json, settings[i][1], r->metadata, &r->common,
+                                      rs_py_get(r->args, settings[i][0]), r->err));
+    return RS_OK;
+}
+
+/* The groups list no parameters, so they get them by Megatron's rule, in the model's order. Muon
+ * has only matrices. */
+static rs_status add_optimizer(rs_megatron_reader *r, const rs_torch_archive *archive,
+                               bool is_muon) {
+    rs_metadata *metadata = r->metadata;
+    const rs_py *const *by_decay = r->by_decay[is_muon];
+    rs_json_writer json = {.arena = metadata->arena};
+    json_object *groups;
+    bool has_two_kinds = is_muon || rs_py_get(by_decay[by_decay[true] != NULL], "betas");
+    rs_json_begin_array(&json, NULL);
+    for (int decays = 1; decays >= is_muon; decays--) {
+        const rs_py *group = by_decay[decays] ? by_decay[decays] : by_decay[!decays];
+        rs_json_begin_object(&json, NULL);
+        RS_TRY(rs_torch_put_settings(&json, metadata, archive, group, r->err));
+        if (is_muon)
+            RS_TRY(put_muon_settings(&json, r));
+        rs_json_begin_array(&json, "params");
+        RS_EACH (param, metadata->model.params) {
+            bool is_muons = has_two_kinds && rs_megatron_takes_muon(param) &&
+                            rs_model_find_slot(&metadata->model, "momentum_buffer") >= 0;
+            if (rs_param_is_trained(param) && is_muons == is_muon &&
+                (param->shape.ndim > 1) == decays)
+                rs_json_put_string(&json, NULL, param->name);
+        }
+        rs_json_end_array(&json);
+        rs_json_end_object(&json);
+    }
+    rs_json_end_array(&json);
+    RS_TRY(rs_json_tree(&groups, &json, r->err));
+    if (is_muon)
+        RS_TRY(rs_megatron_declare(
+            r, "algorithm",
+            "the update rule of Megatron's Muon, as others scale their updates otherwise"));
+    if (!r->has_groups) /* these replace what an earlier conversion recorded */
+        metadata->run.groups = metadata->run.optimizers = NULL;
+    size_t instance = r->has_groups;
+    r->has_groups = true;
+    return rs_run_add_optimizer(&metadata->run, is_muon ? RS_MUON : NULL, instance, groups,
+                                metadata->arena, r->err);
+}
+
 rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive *archive,
                                   const rs_py *optimizer) {
     const rs_py *groups = rs_py_get(optimizer, "param_groups");
     const rs_py *step = rs_py_get(rs_py_get(optimizer, "state"), "common_step");
-    bool is_first = !r->by_decay[true];
+    bool is_muon = rs_megatron_is_muons(rs_py_at(groups, 0));
+    const rs_py **by_decay = r->by_decay[is_muon];
+    bool is_first = !by_decay[true] && !by_decay[false];
     bool is_unusual = rs_py_length(groups) > 0 && moves_members(r->args);
     for (size_t i = 0; i < rs_py_length(groups); i++) {
         const rs_py *group = rs_py_at(groups, i);
-        const rs_py **first = &r->by_decay[rs_megatron_group_decays(group)];
+        const rs_py **first = &by_decay[rs_megatron_group_decays(group)];
         *first = *first || !is_first ? *first : group;
-        is_unusual |= *first && differ(*first, group);
+        is_unusual |= *first && rs_megatron_groups_differ(*first, group);
         step = rs_py_is_none(step) ? rs_py_get(group, "step") : step;
     }
     if (!rs_py_is_none(step) && r->step == RS_UNKNOWN) /* each parameter's own count comes first */
@@ -204,14 +256,7 @@ rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive 
         RS_TRY(rs_megatron_declare(r, RS_MEGATRON_GROUPS,
                                    "the rates or weight decay of groups beyond Megatron's usual "
                                    "two, whose members it does not record"));
-    if (!is_first || !r->by_decay[true])
-        return RS_OK;
-    rs_json_writer json = {.arena = r->metadata->arena};
-    rs_json_begin_array(&json, NULL);
-    RS_TRY(put_group(&json, r, archive, r->by_decay[true], true));
-    RS_TRY(put_group(&json, r, archive, r->by_decay[r->by_decay[false] == NULL], false));
-    rs_json_end_array(&json);
-    return rs_torch_adopt_groups(r->metadata, &json, r->err);
+    return is_first && rs_py_length(groups) > 0 ? add_optimizer(r, archive, is_muon) : RS_OK;
 }
 
 /* ---- The run. ---- */
@@ -283,15 +328,24 @@ static void put_setting(rs_json_writer *own, const rs_megatron_reader *r, const 
         rs_json_put_integer(own, key, value);
 }
 
+/* Under expert parallelism, Muon's place in the chain has a chain of its own. */
+static rs_status read_chain(rs_megatron_reader *r, const rs_py *chain) {
+    for (int i = 0; rs_megatron_optimizer_at(chain, i); i++) {
+        const rs_py *member = rs_megatron_optimizer_at(chain, i);
+        for (int j = 0; rs_megatron_optimizer_at(member, j); j++)
+            RS_TRY(rs_megatron_read_groups(r, &r->common,
+                                           rs_megatron_inner(rs_megatron_optimizer_at(member, j))));
+    }
+    return RS_OK;
+}
+
 rs_status rs_megatron_read_run(rs_megatron_reader *r) {
     static const char operations[] = "num_floating_point_operations_so_far";
     rs_run_state *run = &r->metadata->run;
     rs_json_writer own = {.arena = r->scratch};
     int64_t iteration = rs_megatron_integer(r->state, "iteration", RS_UNKNOWN);
     const rs_py *chain = r->options->skips_optimizer ? NULL : rs_py_get(r->state, "optimizer");
-    for (int i = 0; rs_megatron_optimizer_at(chain, i); i++)
-        RS_TRY(rs_megatron_read_groups(r, &r->common,
-                                       rs_megatron_inner(rs_megatron_optimizer_at(chain, i))));
+    RS_TRY(read_chain(r, chain));
     if (r->step != RS_UNKNOWN)
         run->step = r->step;
     else if (iteration > 0 || (iteration == 0 && rs_model_is_trained(&r->metadata->model)))
@@ -302,6 +356,11 @@ rs_status rs_megatron_read_run(rs_megatron_reader *r) {
     put_setting(&own, r, "vocabulary_multiple", "make_vocab_size_divisible_by");
     put_setting(&own, r, "global_batch_size", "global_batch_size");
     put_setting(&own, r, "micro_batch_size", "micro_batch_size");
+    put_setting(&own, r, "fixed_vocabulary", "fixed_vocab_size");
+    if (r->args && !r->has_args)
+        rs_json_put_integer(&own, "is_bridge", 1);
+    if (r->metadata->holds_remainders)
+        rs_json_put_integer(&own, "holds_remainders", 1);
     RS_TRY(read_train_state(&own, r));
     RS_TRY(read_schedule(&own, r));
     if (!rs_py_is_none(rs_py_get(r->state, operations)))

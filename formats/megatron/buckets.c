@@ -9,7 +9,6 @@
 #define LEAST_DEFAULT_BUCKET 40000000
 #define DEFAULT_BUCKET_FOR_EACH_RANK 1000000
 #define GROUP "optimizer.distributed.dp_group_idx_"
-#define SAMPLED_ELEMENTS 8
 
 static const rs_shard *shard_at(const rs_megatron_reader *r, size_t shard) {
     return &r->metadata->layout.shards.items[shard];
@@ -138,7 +137,7 @@ static rs_status list_chunk(rs_indices *out, rs_megatron_reader *r, const rs_top
         RS_TRY(rs_megatron_shard(&shard, r, recipe->name));
         RS_PUSH(*out, shard, r->scratch, r->err);
     }
-    if (rs_same(rs_py_string(rs_py_get(r->args, "transformer_impl")), "local"))
+    if (r->has_local_spec)
         return RS_OK;
     move_fused_norms(r, out);
     if (rs_megatron_flag(r->args, "moe_grouped_gemm"))
@@ -149,9 +148,15 @@ static rs_status list_chunk(rs_indices *out, rs_megatron_reader *r, const rs_top
 rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const rs_indices *shards,
                              int optimizer, rs_arena *arena) {
     *out = (rs_indices){0};
-    RS_EACH (shard, *shards)
+    int muons = r->has_buckets ? rs_model_find_slot(&r->metadata->model, "momentum_buffer") : -1;
+    RS_EACH (shard, *shards) {
+        /* Muon saves its state by name, and only Adam's is in buckets. */
+        if (muons >= 0 &&
+            rs_param_has(rs_shard_param(shard_at(r, *shard), &r->metadata->model), muons))
+            continue;
         if (r->job.ep == 1 || is_of_expert(r, *shard, "") == (optimizer == 1))
             RS_PUSH(*out, *shard, arena, r->err);
+    }
     return RS_OK;
 }
 
@@ -162,7 +167,9 @@ typedef struct bucket_reader {
     const rs_state_tree *dcp;
     int tp_rank;
     const rs_indices *shards;
-    size_t left; /* shards that no bucket has taken yet */
+    size_t left;       /* shards that no bucket has taken yet */
+    const char *chain; /* what the keys of the first distributed optimizer start with */
+    const char *types; /* what buckets' keys say of their types; NULL for dp_zero_gather_scatter */
 } bucket_reader;
 
 static int by_origin(const void *a, const void *b) {
@@ -187,11 +194,9 @@ static rs_status read_bucket(bucket_reader *b, const rs_state_entry *entry, int 
     const rs_state_chunk *end = chunk + entry->chunks.count;
     uint64_t length = entry->shape.dims[0];
     uint64_t at = 0;
-    if (entry->shape.ndim != 1 || entry->dtype != RS_F32)
-        return rs_fail(
-            r->err, RS_EUNSUPPORTED,
-            "%s: '%s' is no fp32 vector; Megatron's precision-aware optimizer is not supported",
-            b->dcp->path, entry->key);
+    if (entry->shape.ndim != 1)
+        return fail_bucket(b, entry->key);
+    RS_TRY(rs_megatron_check_state_type(r, entry->key, slot, entry->dtype));
     RS_SORT(entry->chunks, by_origin);
     while (rs_round_up(at, PARAMETER_ALIGNMENT) < length && b->left > 0) {
         size_t shard = b->shards->items[--b->left];
@@ -218,18 +223,25 @@ static rs_status read_bucket(bucket_reader *b, const rs_state_entry *entry, int 
 }
 
 /* What the keys have between "dtype_" and ".bucket_idx_" changed with checkpoint_version 3.1. */
-static rs_status find_types(const char **out, const rs_megatron_reader *r,
-                            const rs_state_tree *dcp) {
-    RS_EACH (entry, dcp->entries) {
+static rs_status find_spelling(bucket_reader *b) {
+    rs_megatron_reader *r = b->r;
+    RS_EACH (entry, b->dcp->entries) {
+        const char *group = strstr(entry->key, GROUP);
         const char *start = strstr(entry->key, ".dtype_");
         const char *end = start ? strstr(start, ".bucket_idx_") : NULL;
-        if (end && strstr(entry->key, GROUP))
-            return rs_arena_printf(out, r->scratch, r->err, "%.*s", (int)(end - start), start);
+        if (group && !b->chain)
+            RS_TRY(rs_arena_printf(&b->chain, r->scratch, r->err, "%.*s", (int)(group - entry->key),
+                                   entry->key));
+        if (group && end)
+            return rs_arena_printf(&b->types, r->scratch, r->err, "%.*s", (int)(end - start),
+                                   start);
     }
-    return rs_fail(
-        r->err, RS_EUNSUPPORTED,
-        "%s: Megatron saved the optimizer as dp_zero_gather_scatter, which is not supported",
-        dcp->path);
+    return b->chain ? RS_OK : fail_bucket(b, "optimizer.distributed");
+}
+
+/* Under expert parallelism the experts have the second optimizer of a chain. */
+static const char *chain_of(const bucket_reader *b, int optimizer) {
+    return b->r->job.ep == 1 ? b->chain : optimizer == 0 ? "chained_0." : "chained_1.";
 }
 
 static rs_status read_buffer(bucket_reader *b, const char *stem, int kind, size_t *buckets) {
@@ -251,14 +263,49 @@ static rs_status check_readable(const rs_megatron_reader *r) {
                        "%s: buckets under an expert_tensor_parallel_size of its own are not "
                        "supported; have Megatron save it with --dist-ckpt-optim-fully-reshardable",
                        r->metadata->path);
-    if (r->metadata->model.family && r->has_args)
+    if (r->metadata->model.family)
         return RS_OK;
     return rs_fail(r->err, RS_EUNSUPPORTED,
-                   "%s: the optimizer's buckets name no parameters, so reading them needs %s; or "
-                   "have Megatron save it with --dist-ckpt-optim-fully-reshardable",
-                   r->metadata->path,
-                   r->has_args ? "the model's --config and --rules"
-                               : "the job's args, which it does not hold");
+                   "%s: the optimizer's buckets name no parameters, so reading them needs the "
+                   "model's --config, and --rules if its family is not built in; or have Megatron "
+                   "save it with --dist-ckpt-optim-fully-reshardable",
+                   r->metadata->path);
+}
+
+/* Each tensor-parallel rank saves its own chunk of the embedding, and each rank with parameters of
+ * its own is a group. Only Transformer Engine's attention has an _extra_state. The buckets' sizes
+ * and the masters then show whether this is right. */
+rs_status rs_megatron_infer_job(rs_megatron_reader *r, const rs_state_tree *dcp) {
+    const rs_state_entry *embedding = rs_state_find(dcp, RS_MEGATRON_EMBEDDING);
+    uint64_t groups[RS_MEGATRON_MOST_OPTIMIZERS] = {0};
+    uint64_t buffers = 1;
+    r->has_local_spec = true;
+    RS_EACH (entry, dcp->entries) {
+        const char *group = strstr(entry->key, GROUP);
+        const char *buffer = strstr(entry->key, ".gbuf_idx_");
+        uint64_t *count = &groups[rs_starts_with(entry->key, "chained_1.")];
+        r->has_local_spec &= !strstr(entry->key, "core_attention._extra_state");
+        if (group)
+            *count = rs_max(*count,
+                            rs_min(strtoull(group + strlen(GROUP), NULL, 10), RS_MAX_DEGREE) + 1);
+        if (buffer)
+            buffers = rs_max(
+                buffers,
+                rs_min(strtoull(buffer + strlen(".gbuf_idx_"), NULL, 10), RS_MAX_DEGREE) + 1);
+    }
+    uint64_t dense = groups[0] ? groups[0] : groups[1];
+    uint64_t tp = embedding ? embedding->chunks.count : 0;
+    if (tp == 0 || dense == 0 || dense % tp != 0 || groups[1] % dense != 0)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s has neither the job's args nor " RS_MEGATRON_RUN_CONFIG
+                       ", and its files do not show the degrees that cut the optimizer's buckets",
+                       r->metadata->path);
+    r->job = rs_single_rank;
+    r->job.tp = (int)tp;
+    r->job.pp = (int)(dense / tp);
+    r->job.vpp = r->job.pp > 1 ? (int)buffers : 1;
+    r->job.ep = r->job.dp = (int)rs_max(groups[1] / dense, 1);
+    return rs_topology_check(&r->job, r->err);
 }
 
 /* Each member of an optimizer's state_dict is an object, and so is the size of each bucket. */
@@ -266,7 +313,8 @@ static rs_status read_member(rs_megatron_reader *r, const rs_state_tree *dcp,
                              const rs_state_entry *entry) {
     const char *name = rs_megatron_unchained(entry->key);
     rs_megatron_member member = {.optimizer = rs_starts_with(entry->key, "chained_1.")};
-    if (entry->is_tensor || !rs_starts_with(name, GROUP "0.") || strstr(name, "per_bucket_numel"))
+    if (entry->is_tensor || !rs_starts_with(name, GROUP "0.") || strstr(name, "per_bucket_numel") ||
+        strstr(name, ".param_state/"))
         return RS_OK;
     name += strlen(GROUP "0.");
     RS_TRY(rs_arena_printf(&member.key, r->scratch, r->err, "%.*s", (int)strcspn(name, "/"), name));
@@ -284,46 +332,79 @@ static rs_status read_settings(rs_megatron_reader *r, const rs_state_tree *dcp, 
                 RS_TRY(read_member(r, dcp, entry));
     RS_EACH (entry, dcp->entries)
         buckets -= entry->is_tensor && strstr(entry->key, GROUP);
-    if (!r->by_decay[true] || buckets != 0)
+    if (!r->by_decay[false][true] || buckets != 0)
         return fail_bucket(&(bucket_reader){.r = r, .dcp = dcp}, "optimizer.distributed");
     return RS_OK;
 }
 
-/* Each optimizer numbers the ranks that hold different parameters of its own. */
-static rs_status read_chunk(bucket_reader b, const rs_topology *job, int chunk, int optimizer,
-                            const char *types, size_t *buckets) {
+/* dp_zero_gather_scatter has one object for each rank, which holds what distrib_optim.pt would. */
+static rs_status read_gathered(const bucket_reader *b, const rs_megatron_rank *rank,
+                               const char *stem, rs_arena *header) {
+    rs_megatron_reader *r = b->r;
+    rs_torch_archive archive;
+    const char *key;
+    RS_TRY(rs_arena_printf(&key, header, r->err, "%s.param_state/shard_0_1", stem));
+    const rs_state_entry *entry = rs_state_find(b->dcp, key);
+    if (!entry || entry->is_tensor)
+        return fail_bucket(b, key);
+    RS_TRY(rs_state_open(&archive, b->dcp, entry, header, r->err));
+    return rs_megatron_read_coalesced(r, rank, &archive, rs_py_at(archive.root, 0));
+}
+
+static rs_status read_rank(bucket_reader b, const rs_megatron_rank *rank, const char *group,
+                           size_t *buckets) {
     rs_megatron_reader *r = b.r;
-    const char *chain = job->ep == 1 ? "" : optimizer == 0 ? "chained_0." : "chained_1.";
+    if (!b.types) {
+        RS_TRY_IN_SCRATCH(header, read_gathered(&b, rank, group, &header));
+        return RS_OK;
+    }
+    b.tp_rank = rank->tp;
+    for (size_t chunk = 0; chunk < rank->chunks.count; chunk++) {
+        const char *stem;
+        b.shards = &rank->chunks.items[chunk];
+        RS_TRY(
+            rs_arena_printf(&stem, r->scratch, r->err, "%s.gbuf_idx_%zu%s", group, chunk, b.types));
+        for (int kind = 0; kind < RS_MEGATRON_STATE_KEYS; kind++)
+            RS_TRY(read_buffer(&b, stem, kind, buckets));
+    }
+    return RS_OK;
+}
+
+/* Each optimizer numbers the ranks that hold different parameters of its own. */
+static rs_status read_stage(const bucket_reader *b, const rs_topology *job, int stage,
+                            int optimizer, size_t *buckets) {
+    rs_megatron_reader *r = b->r;
     int ep = optimizer == 0 ? 1 : job->ep;
     for (int ep_rank = 0; ep_rank < ep; ep_rank++) {
-        rs_indices all = {0};
-        rs_indices shards;
-        RS_TRY(list_chunk(&all, r, job, chunk, ep_rank));
-        RS_TRY(rs_megatron_select(&shards, r, &all, optimizer, r->scratch));
-        b.shards = &shards;
-        for (b.tp_rank = 0; b.tp_rank < job->tp; b.tp_rank++) {
-            const char *stem;
-            RS_TRY(rs_arena_printf(&stem, r->scratch, r->err, "%s" GROUP "%d.gbuf_idx_%d%s", chain,
-                                   (chunk % job->pp * ep + ep_rank) * job->tp + b.tp_rank,
-                                   chunk / job->pp, types));
-            for (int kind = 0; kind < RS_MEGATRON_STATE_KEYS; kind++)
-                RS_TRY(read_buffer(&b, stem, kind, buckets));
+        rs_megatron_rank rank = {.pp = stage};
+        for (int chunk = stage; chunk < job->pp * job->vpp; chunk += job->pp) {
+            rs_indices all = {0};
+            rs_indices shards;
+            RS_TRY(list_chunk(&all, r, job, chunk, ep_rank));
+            RS_TRY(rs_megatron_select(&shards, r, &all, optimizer, r->scratch));
+            RS_PUSH(rank.chunks, shards, r->scratch, r->err);
+        }
+        for (; rank.tp < job->tp; rank.tp++) {
+            const char *group;
+            RS_TRY(rs_arena_printf(&group, r->scratch, r->err, "%s" GROUP "%d",
+                                   chain_of(b, optimizer),
+                                   (stage * ep + ep_rank) * job->tp + rank.tp));
+            RS_TRY(read_rank(*b, &rank, group, buckets));
         }
     }
     return RS_OK;
 }
 
 rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_state_tree *dcp) {
+    bucket_reader b = {.r = r, .dcp = dcp};
     rs_topology job = r->job;
-    const char *types = "";
     size_t buckets = 0;
-    RS_TRY(find_types(&types, r, dcp));
+    RS_TRY(find_spelling(&b));
     RS_TRY(check_readable(r));
     RS_TRY(find_chunks(&job, r, r->recipes.layers));
-    for (int chunk = 0; chunk < job.pp * job.vpp; chunk++)
+    for (int stage = 0; stage < job.pp; stage++)
         for (int optimizer = 0; optimizer < rs_megatron_optimizers(r); optimizer++)
-            RS_TRY(read_chunk((bucket_reader){.r = r, .dcp = dcp}, &job, chunk, optimizer, types,
-                              &buckets));
+            RS_TRY(read_stage(&b, &job, stage, optimizer, &buckets));
     return read_settings(r, dcp, buckets);
 }
 
@@ -392,102 +473,9 @@ rs_status rs_megatron_read_coalesced(rs_megatron_reader *r, const rs_megatron_ra
                                archive->file->path, key);
             RS_TRY(rs_torch_tensor_of(&buffer, archive, rs_py_get(rs_py_at(by_type, 0), key), key,
                                       r->err));
-            if (buffer.dtype != RS_F32)
-                return rs_fail(r->err, RS_EUNSUPPORTED,
-                               "%s: '%s' is not fp32; Megatron's precision-aware optimizer is not "
-                               "supported",
-                               archive->file->path, key);
+            RS_TRY(rs_megatron_check_state_type(r, key, RS_MASTER + kind, buffer.dtype));
             RS_TRY(read_coalesced_buffer(r, rank, chunk, RS_MASTER + kind, &buffer));
         }
-    }
-    return RS_OK;
-}
-
-/* ---- A weight is its rounded master. That shows whether the state is where it was taken to be,
- * and catches the wrong tensors that Megatron-Core 0.16 saves from several padded buckets. ---- */
-
-static rs_status read_element(uint32_t *bits, size_t *file, const rs_megatron_reader *r,
-                              size_t param, int slot, rs_rect at) {
-    rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(r->metadata, param, slot);
-    *file = RS_NONE;
-    RS_EACH (stored_box, stored_boxes) {
-        if (rs_rect_area(rs_rect_overlap(stored_box->box->rect, at)) == 0)
-            continue;
-        rs_rect stored = rs_box_stored(stored_box->shard, stored_box->box, at);
-        uint64_t index = stored.row * rs_shard_cols(stored_box->shard) + stored.col;
-        RS_EACH (extent, stored_box->extents) {
-            uint64_t size = rs_dtype_size(rs_extent_dtype(r->metadata, extent));
-            if (index - extent->begin >= extent->count)
-                continue;
-            *file = extent->file;
-            return rs_file_read(bits, r->metadata->files.items[*file],
-                                extent->offset + (index - extent->begin) * size, size, r->err);
-        }
-    }
-    return RS_OK;
-}
-
-typedef struct mismatch {
-    int count;
-    rs_rect at; /* the last */
-    size_t files[2];
-} mismatch;
-
-/* Stochastic rounding gives either neighbour of the master. */
-static rs_status compare_element(mismatch *found, rs_megatron_reader *r, size_t index, rs_rect at) {
-    const rs_param *param = &r->metadata->model.params.items[index];
-    uint32_t weight = 0;
-    uint32_t master = 0;
-    uint32_t rounded = 0;
-    size_t files[2];
-    RS_TRY(read_element(&weight, &files[0], r, index, RS_WEIGHT, at));
-    RS_TRY(read_element(&master, &files[1], r, index, RS_MASTER, at));
-    rs_matrix_copy(&(rs_matrix){(char *)&rounded, param->slots[RS_WEIGHT].dtype, 1, 1, 1, 1},
-                   &(rs_matrix){(char *)&master, RS_F32, 1, 1, 1, 1});
-    bool is_nan = (master & INT32_MAX) > UINT32_C(0x7f800000);
-    if (rs_max(weight, rounded) - rs_min(weight, rounded) > 1 && !is_nan && files[0] != RS_NONE &&
-        files[1] != RS_NONE)
-        *found = (mismatch){.count = found->count + 1, .at = at, .files = {files[0], files[1]}};
-    return RS_OK;
-}
-
-/* Buckets that are wrong throughout a parameter are in another order than was assumed. */
-static rs_status fail_master(const rs_megatron_reader *r, const rs_param *param, mismatch found) {
-    bool is_misread = r->has_buckets && found.count > SAMPLED_ELEMENTS / 2;
-    return rs_fail(r->err, is_misread ? RS_EUNSUPPORTED : RS_ECORRUPT,
-                   "'%s' in %s is not the rounded master in %s, at [%" PRIu64 ", %" PRIu64 "]: %s",
-                   param->name, r->metadata->files.items[found.files[0]]->path,
-                   r->metadata->files.items[found.files[1]]->path, found.at.row, found.at.col,
-                   is_misread
-                       ? "the job's layers may order their parameters otherwise. Have Megatron "
-                         "save it with --dist-ckpt-optim-fully-reshardable"
-                       : "a file is damaged, or the optimizer's state is not in its parameters' "
-                         "places, as when Megatron-Core 0.16 saves several padded buckets as "
-                         "fully_reshardable; --replicas first takes it as it is");
-}
-
-rs_status rs_megatron_check_masters(rs_megatron_reader *r) {
-    const rs_model *model = &r->metadata->model;
-    if (rs_megatron_flag(r->args, "fp8_param_gather") ||
-        rs_megatron_flag(r->args, "fp4_param_gather"))
-        return RS_OK; /* the weights went through fewer bits */
-    RS_TRY(rs_metadata_index(r->metadata, r->err));
-    RS_EACH (param, model->params) {
-        uint64_t elements = rs_shape_elements(&param->shape);
-        uint64_t cols = rs_shape_cols(&param->shape);
-        rs_dtype dtype = param->slots[RS_WEIGHT].dtype;
-        mismatch found = {0};
-        if (param->slots[RS_MASTER].dtype != RS_F32 || elements == 0 ||
-            !rs_dtype_is_castable(dtype) || rs_dtype_size(dtype) > sizeof(uint32_t))
-            continue;
-        for (uint64_t i = 0; i < SAMPLED_ELEMENTS; i++) {
-            uint64_t at = (elements - 1) * i / (SAMPLED_ELEMENTS - 1);
-            RS_TRY(compare_element(
-                &found, r, param - model->params.items,
-                (rs_rect){.row = at / cols, .col = at % cols, .rows = 1, .cols = 1}));
-        }
-        if (found.count > 0)
-            return fail_master(r, param, found);
     }
     return RS_OK;
 }

@@ -1,21 +1,47 @@
 /* The common state of a Megatron checkpoint whose source another framework saved. */
 #include "write.h"
 
+#include "tensor/optimizers.h"
+
 #include <math.h>
 
-/* Megatron's Adam has a master and two moments for each parameter, and nothing else. */
-static rs_status fit_slots(rs_plan *target, rs_error *err) {
+/* Megatron gives Muon every matrix but the embedding and the head, and Adam all the rest. */
+static rs_status check_members(const rs_megatron_writer *w, int momentum) {
+    const rs_plan *target = w->target;
+    RS_EACH (shard, target->metadata.layout.shards) {
+        const rs_param *param = rs_shard_param(shard, &target->metadata.model);
+        bool is_muons = momentum >= 0 && shard->shape.ndim == 2 && !param->is_vocabulary;
+        if (!rs_param_is_trained(param) ||
+            (is_muons ? rs_param_has(param, momentum) && !rs_param_has(param, RS_MOMENT2)
+                      : rs_param_has(param, RS_MOMENT1) && rs_param_has(param, RS_MOMENT2)))
+            continue;
+        return rs_fail(w->err, RS_EUNSUPPORTED,
+                       "the optimizer of %s has no %s for '%s', so Megatron could "
+                       "not resume from it. To convert the weights, give --drop optimizer",
+                       target->source->path, is_muons ? "Muon momentum" : "Adam moments",
+                       param->name);
+    }
+    if (momentum >= 0 && w->job.ep > 1)
+        return rs_fail(w->err, RS_EUNSUPPORTED,
+                       "Muon's groups under Megatron's expert parallelism are not known; give --ep "
+                       "1, or --drop optimizer");
+    return RS_OK;
+}
+
+/* Megatron has a master for each parameter, and Adam's two moments or Muon's momentum. */
+static rs_status fit_slots(const rs_megatron_writer *w) {
+    rs_plan *target = w->target;
     rs_model *model = &target->metadata.model;
-    RS_EACH (param, model->params)
-        if (rs_param_is_trained(param) &&
-            !(rs_param_has(param, RS_MOMENT1) && rs_param_has(param, RS_MOMENT2)))
-            return rs_fail(err, RS_EUNSUPPORTED,
-                           "the optimizer of %s has no Adam moments for '%s', so Megatron could "
-                           "not resume from it. To convert the weights, give --drop optimizer",
-                           target->source->path, param->name);
+    rs_error *err = w->err;
+    int momentum = w->has_muon ? rs_model_find_slot(model, "momentum_buffer") : -1;
+    RS_TRY(check_members(w, momentum));
     for (int slot = RS_STANDARD_SLOTS; slot < model->slot_count; slot++) {
         bool is_held = false;
         RS_EACH (param, model->params) {
+            if (slot == momentum && rs_megatron_takes_muon(param)) {
+                param->slots[slot].dtype = RS_F32;
+                continue;
+            }
             is_held |= rs_param_has(param, slot);
             param->slots[slot] = (rs_slot){0};
         }
@@ -48,7 +74,12 @@ static const char *other_algorithm(const json_object *group) {
 static rs_status check_adamw(const rs_megatron_writer *w) {
     const json_object *saved = w->plan.groups.count > 0 ? w->target->source->run.groups : NULL;
     for (size_t i = 0; i < rs_json_length(saved); i++) {
-        const char *algorithm = other_algorithm(rs_json_at(saved, i));
+        bool is_muons = rs_same(rs_run_group_kind(&w->target->source->run, i), RS_MUON);
+        const char *algorithm = is_muons ? NULL : other_algorithm(rs_json_at(saved, i));
+        if (is_muons && !w->plan.own)
+            RS_TRY(rs_plan_lose(w->target, "algorithm", w->err,
+                                "the update rule of the source's Muon, as Megatron's scales its "
+                                "updates otherwise, and takes the gate and up projections as one"));
         if (algorithm)
             return rs_plan_lose(
                 w->target, "algorithm", w->err,
@@ -69,7 +100,7 @@ static rs_status check_adamw(const rs_megatron_writer *w) {
 
 rs_status rs_megatron_plan_composed(rs_megatron_writer *w) {
     const rs_metadata *metadata = &w->target->metadata;
-    RS_TRY(fit_slots(w->target, w->err));
+    RS_TRY(fit_slots(w));
     RS_TRY(rs_torch_make_plan(&w->plan, w->target, w->err));
     RS_TRY(check_adamw(w));
     w->is_distributed = w->plan.groups.count > 0;
@@ -94,12 +125,15 @@ static bool differ(const json_object *a, const json_object *b) {
 /* The settings for Megatron's group with weight decay, or the one without: those of the source's
  * first group that has such a shard. Sets `is_mixed` if some shard had other settings, or if the
  * two groups need different rates, which Megatron's scheduler does not give. */
-static const json_object *settings_for(bool *is_mixed, const rs_megatron_writer *w, bool decays) {
+static const json_object *settings_for(bool *is_mixed, const rs_megatron_writer *w, bool decays,
+                                       bool of_muon) {
     const json_object *of_all = w->plan.groups.items[0].settings;
     const json_object *first = NULL;
     RS_EACH (group, w->plan.groups) {
         RS_EACH (shard, group->shards) {
-            if (rs_megatron_decays(&w->target->metadata.layout.shards.items[*shard]) != decays)
+            bool is_muons = w->has_muon && rs_megatron_takes_muon(rs_plan_param(w->target, *shard));
+            if (rs_megatron_decays(&w->target->metadata.layout.shards.items[*shard]) != decays ||
+                is_muons != of_muon)
                 continue;
             first = first ? first : group->settings;
             *is_mixed |= differ(first, group->settings);
@@ -116,7 +150,7 @@ static double peak_rate(const json_object *settings) {
 
 /* The loader matches groups to its own by the multipliers, the flags and the limits of the rate. */
 static rs_status put_group(rs_text *pickle, rs_megatron_writer *w, const json_object *settings,
-                           bool decays, bool is_expert) {
+                           bool decays, bool is_expert, bool is_muons) {
     rs_pickle_begin_dict(pickle);
     rs_pickle_key_real(pickle, "max_lr", peak_rate(settings));
     rs_pickle_key_real(pickle, "min_lr", 0);
@@ -124,26 +158,40 @@ static rs_status put_group(rs_text *pickle, rs_megatron_writer *w, const json_ob
     rs_pickle_key_bool(pickle, "is_decoupled_lr", false);
     rs_pickle_key_bool(pickle, "is_dsa_indexer", false);
     rs_pickle_key_bool(pickle, "default_config", true);
-    RS_TRY(rs_pickle_members(pickle, settings, w->err));
+    if (is_muons) { /* the rest are arguments of the job */
+        rs_pickle_key_real(pickle, "lr", setting(settings, "lr", 0));
+        rs_pickle_key_real(pickle, "momentum", setting(settings, "momentum", 0));
+        rs_pickle_key_real(pickle, "weight_decay", setting(settings, "weight_decay", 0));
+        rs_pickle_key_real(pickle, "min_lr", setting(settings, "min_lr", 0));
+    } else {
+        RS_TRY(rs_pickle_members(pickle, settings, w->err));
+        rs_pickle_key_integer(pickle, "step", w->plan.adam_step);
+    }
+    if (w->has_muon && !is_muons)
+        rs_pickle_key_string(pickle, "optimizer", "adam");
     rs_pickle_key_real(pickle, "wd_mult", decays);
     if (!decays)
         rs_pickle_key_real(pickle, "weight_decay", 0);
     rs_pickle_key_bool(pickle, "is_expert_parallel", is_expert);
-    rs_pickle_key_integer(pickle, "step", w->plan.adam_step);
     rs_pickle_end_dict(pickle);
     return RS_OK;
 }
 
-static rs_status put_optimizer(rs_text *pickle, rs_megatron_writer *w, bool is_expert) {
+static rs_status put_optimizer(rs_text *pickle, rs_megatron_writer *w, bool is_expert,
+                               bool is_muon) {
     bool is_mixed = false;
     rs_pickle_begin_dict(pickle);
-    rs_pickle_key_string(pickle, "param_state_sharding_type", RS_MEGATRON_RESHARDABLE);
+    if (!is_muon)
+        rs_pickle_key_string(pickle, "param_state_sharding_type", RS_MEGATRON_RESHARDABLE);
     rs_pickle_string(pickle, "optimizer");
     rs_pickle_begin_dict(pickle);
     rs_pickle_string(pickle, "param_groups");
     rs_pickle_begin_list(pickle);
-    RS_TRY(put_group(pickle, w, settings_for(&is_mixed, w, true), true, is_expert));
-    RS_TRY(put_group(pickle, w, settings_for(&is_mixed, w, false), false, is_expert));
+    RS_TRY(
+        put_group(pickle, w, settings_for(&is_mixed, w, true, is_muon), true, is_expert, is_muon));
+    if (!is_muon)
+        RS_TRY(put_group(pickle, w, settings_for(&is_mixed, w, false, false), false, is_expert,
+                         false));
     rs_pickle_end_list(pickle);
     rs_pickle_end_dict(pickle);
     rs_pickle_end_dict(pickle);
@@ -199,22 +247,22 @@ static rs_status put_scheduler(rs_text *pickle, rs_megatron_writer *w) {
     return RS_OK;
 }
 
-static rs_status begin_file(rs_torch_writer *out, rs_megatron_writer *w, const char *name) {
-    size_t file;
-    RS_TRY(rs_megatron_add_file(&file, w, name));
-    *out = rs_torch_begin(w->target, file, w->scratch);
-    rs_pickle_begin_dict(&out->pickle);
-    return RS_OK;
+static rs_torch_writer begin_dict(rs_megatron_writer *w, size_t file) {
+    rs_torch_writer out = rs_torch_begin(w->target, file, w->scratch);
+    rs_pickle_begin_dict(&out.pickle);
+    return out;
 }
 
 static double operations(const rs_megatron_writer *w) {
-    return setting(w->plan.own, "num_floating_point_operations_so_far", 0);
+    return setting(rs_json_get(w->target->metadata.run.by_format, RS_MEGATRON),
+                   "num_floating_point_operations_so_far", 0);
 }
 
 static rs_status write_common(rs_megatron_writer *w) {
-    rs_torch_writer file;
+    size_t common;
+    RS_TRY(rs_megatron_add_file(&common, w, RS_MEGATRON_COMMON));
+    rs_torch_writer file = begin_dict(w, common);
     rs_text *pickle = &file.pickle;
-    RS_TRY(begin_file(&file, w, RS_MEGATRON_COMMON));
     rs_pickle_key_real(pickle, "checkpoint_version", 3);
     rs_pickle_key_integer(pickle, "iteration", w->iteration);
     rs_pickle_key_real(pickle, "num_floating_point_operations_so_far", operations(w));
@@ -226,13 +274,14 @@ static rs_status write_common(rs_megatron_writer *w) {
     rs_pickle_end_dict(pickle);
     if (w->plan.groups.count > 0) {
         rs_pickle_string(pickle, "optimizer");
-        if (w->job.ep == 1) {
-            RS_TRY(put_optimizer(pickle, w, false));
-        } else { /* the experts have an optimizer of their own */
+        if (w->job.ep == 1 && !w->has_muon) {
+            RS_TRY(put_optimizer(pickle, w, false, false));
+        } else { /* Muon comes before Adam, and the experts' optimizer after the others' */
             rs_pickle_begin_dict(pickle);
             for (int index = 0; index < RS_MEGATRON_MOST_OPTIMIZERS; index++) {
                 rs_pickle_integer(pickle, index);
-                RS_TRY(put_optimizer(pickle, w, index == 1));
+                RS_TRY(put_optimizer(pickle, w, index == 1 && !w->has_muon,
+                                     index == 0 && w->has_muon));
             }
             rs_pickle_end_dict(pickle);
         }
@@ -242,7 +291,8 @@ static rs_status write_common(rs_megatron_writer *w) {
     return rs_torch_finish(&file, w->err);
 }
 
-static rs_status write_train_state(rs_megatron_writer *w) {
+/* Older releases of Megatron-Bridge ask for three switches too, which a job sets as it starts. */
+static rs_status put_train_state(rs_megatron_writer *w, size_t index) {
     union {
         double real;
         uint64_t bits;
@@ -259,10 +309,12 @@ static rs_status write_train_state(rs_megatron_writer *w) {
         {"consumed_valid_samples", RS_I64,
          rs_megatron_own_count(&w->target->metadata, "consumed_valid_samples")},
         {"floating_point_operations_so_far", RS_F64, done.bits},
+        {"do_train", RS_BOOL, false},
+        {"do_valid", RS_BOOL, false},
+        {"do_test", RS_BOOL, false},
     };
-    rs_torch_writer file;
-    RS_TRY(begin_file(&file, w, RS_MEGATRON_TRAIN_STATE));
-    for (size_t i = 0; i < RS_COUNT(counts); i++) {
+    rs_torch_writer file = begin_dict(w, index);
+    for (size_t i = 0; i < RS_COUNT(counts) && (w->is_bridge || counts[i].dtype != RS_BOOL); i++) {
         rs_pickle_string(&file.pickle, counts[i].key);
         RS_TRY(rs_torch_put_scalar(&file, counts[i].dtype, counts[i].bits, w->err));
     }
@@ -270,11 +322,32 @@ static rs_status write_train_state(rs_megatron_writer *w) {
     return rs_torch_finish(&file, w->err);
 }
 
+/* The copy beside the iteration's folder is how Megatron-Bridge finds that folder. */
+rs_status rs_megatron_write_train_state(rs_megatron_writer *w) {
+    size_t file;
+    if (consumed_samples(w) == RS_UNKNOWN && w->is_bridge)
+        return rs_fail(
+            w->err, RS_EUSAGE,
+            "Megatron-Bridge needs the number of consumed samples, but neither %s nor %s "
+            "records a global batch",
+            w->target->source->path, w->target->reference->path);
+    if (consumed_samples(w) == RS_UNKNOWN)
+        return RS_OK;
+    RS_TRY(rs_megatron_add_file(&file, w, RS_MEGATRON_TRAIN_STATE));
+    RS_TRY(put_train_state(w, file));
+    if (!w->is_bridge)
+        return RS_OK;
+    RS_TRY(rs_plan_add_file(&file, w->target, RS_MEGATRON_LATEST_TRAIN_STATE, w->err));
+    return put_train_state(w, file);
+}
+
 /* Megatron's data and schedule both count samples. Where the source does not, the job can count
  * them from the step and its own batch. */
 static rs_status report_data_position(rs_megatron_writer *w) {
     rs_text *flags = &w->target->report.resume_with;
     RS_TRY(rs_megatron_keep_batch(w, global_batch(w)));
+    if (w->is_bridge)
+        return RS_OK;
     if (consumed_samples(w) != RS_UNKNOWN)
         return rs_note_action(
             &w->target->report.notes, w->err,
@@ -288,15 +361,30 @@ static rs_status report_data_position(rs_megatron_writer *w) {
                           "that flag once the job has saved");
 }
 
+static void report_muon_flags(rs_megatron_writer *w) {
+    const json_object *muon = settings_for(&(bool){false}, w, true, true);
+    rs_text_printf(&w->target->report.resume_with,
+                   w->is_bridge ? " optimizer.optimizer=muon" : " --optimizer muon");
+    double steps = setting(muon, "ns_steps", setting(muon, "num_ns_steps", 0));
+    if (steps > 0)
+        rs_megatron_ask(w, "--muon-num-ns-steps", "optimizer.muon_num_ns_steps", steps);
+    if (rs_json_is_true(rs_json_get(muon, "nesterov")))
+        rs_megatron_ask_switch(w, "--muon-nesterov", "optimizer.muon_nesterov");
+}
+
 static rs_status report_optimizer_flags(rs_megatron_writer *w) {
     const json_object *settings = w->plan.groups.items[0].settings;
-    rs_text *flags = &w->target->report.resume_with;
-    rs_text_printf(flags, " --lr %.15g --min-lr %.15g", peak_rate(settings),
-                   setting(settings, "min_lr", 0));
+    rs_megatron_ask(w, "--lr", "optimizer.lr", peak_rate(settings));
+    rs_megatron_ask(w, "--min-lr", "optimizer.min_lr", setting(settings, "min_lr", 0));
+    if (w->has_muon)
+        report_muon_flags(w);
     if (rs_json_get(w->plan.own, RS_MEGATRON_SCHEDULER))
         return RS_OK;
-    rs_text_printf(flags, " --weight-decay %.15g --override-opt-param-scheduler",
-                   setting(settings_for(&(bool){false}, w, true), "weight_decay", 0));
+    double decay = setting(settings_for(&(bool){false}, w, true, false), "weight_decay", 0);
+    rs_megatron_ask(w, "--weight-decay", "scheduler.start_weight_decay", decay);
+    rs_megatron_ask(w, NULL, "scheduler.end_weight_decay", decay);
+    rs_megatron_ask_switch(w, "--override-opt-param-scheduler",
+                           "scheduler.override_opt_param_scheduler");
     const rs_run_state *run = &w->target->metadata.run;
     if (run->scheduler && isnan(run->learning_rate) && !rs_json_get(settings, "max_lr"))
         RS_TRY(rs_note_action(&w->target->report.notes, w->err,
@@ -314,11 +402,10 @@ static rs_status report_optimizer_flags(rs_megatron_writer *w) {
 
 rs_status rs_megatron_write_composed(rs_megatron_writer *w) {
     RS_TRY(write_common(w));
-    RS_TRY(rs_megatron_place_layers(w, NULL));
+    RS_TRY(w->is_bridge ? rs_megatron_write_run_config(w) : rs_megatron_place_layers(w, NULL));
     if (!w->is_distributed)
         return RS_OK;
-    if (consumed_samples(w) != RS_UNKNOWN)
-        RS_TRY(write_train_state(w));
+    RS_TRY(rs_megatron_write_train_state(w));
     RS_TRY(report_optimizer_flags(w));
     return report_data_position(w);
 }

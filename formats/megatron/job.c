@@ -2,6 +2,19 @@
  * ranks share the global batch. */
 #include "write.h"
 
+void rs_megatron_ask(rs_megatron_writer *w, const char *flag, const char *override, double value) {
+    const char *name = w->is_bridge ? override : flag;
+    if (name)
+        rs_text_printf(&w->target->report.resume_with, " %s%c%.15g", name, w->is_bridge ? '=' : ' ',
+                       value);
+}
+
+void rs_megatron_ask_switch(rs_megatron_writer *w, const char *flag, const char *override) {
+    const char *name = w->is_bridge ? override : flag;
+    if (name)
+        rs_text_printf(&w->target->report.resume_with, " %s%s", name, w->is_bridge ? "=true" : "");
+}
+
 /* Every virtual chunk gets whole layers, and the stages between the ends get as many as each other.
  */
 static bool fits(const rs_megatron_stages *stages, int64_t layers, const rs_topology *job) {
@@ -30,7 +43,7 @@ static rs_megatron_stages balance(int64_t layers, const rs_topology *job) {
 }
 
 rs_status rs_megatron_place_layers(rs_megatron_writer *w, const rs_py *settings) {
-    rs_text *flags = &w->target->report.resume_with;
+
     rs_notes *notes = &w->target->report.notes;
     int64_t layers = (uint32_t)rs_megatron_integer(settings, "num_layers", (int64_t)w->layers);
     rs_megatron_stages old = {
@@ -61,13 +74,17 @@ rs_status rs_megatron_place_layers(rs_megatron_writer *w, const rs_py *settings)
             layers, w->job.pp, w->job.vpp);
     }
     if (w->stages.first > 0)
-        rs_text_printf(flags, " --decoder-first-pipeline-num-layers %" PRId64, w->stages.first);
+        rs_megatron_ask(w, "--decoder-first-pipeline-num-layers",
+                        "model.num_layers_in_first_pipeline_stage", (double)w->stages.first);
     if (w->stages.last > 0)
-        rs_text_printf(flags, " --decoder-last-pipeline-num-layers %" PRId64, w->stages.last);
+        rs_megatron_ask(w, "--decoder-last-pipeline-num-layers",
+                        "model.num_layers_in_last_pipeline_stage", (double)w->stages.last);
     if (w->stages.counts_embedding)
-        rs_text_printf(flags, " --account-for-embedding-in-pipeline-split");
+        rs_megatron_ask_switch(w, "--account-for-embedding-in-pipeline-split",
+                               "model.account_for_embedding_in_pipeline_split");
     if (w->stages.counts_loss)
-        rs_text_printf(flags, " --account-for-loss-in-pipeline-split");
+        rs_megatron_ask_switch(w, "--account-for-loss-in-pipeline-split",
+                               "model.account_for_loss_in_pipeline_split");
     return RS_OK;
 }
 
@@ -84,11 +101,11 @@ rs_status rs_megatron_keep_batch(rs_megatron_writer *w, int64_t batch) {
                             "the run's global batch of %" PRId64
                             " samples, which dp %d does not divide",
                             batch, w->job.dp);
-    rs_text_printf(&target->report.resume_with, " --global-batch-size %" PRId64, batch);
+    rs_megatron_ask(w, "--global-batch-size", "train.global_batch_size", (double)batch);
     if (!is_new || micro == 0 || batch / w->job.dp % micro == 0)
         return RS_OK;
     while (batch / w->job.dp % micro != 0)
         micro--;
-    rs_text_printf(&target->report.resume_with, " --micro-batch-size %" PRId64, micro);
+    rs_megatron_ask(w, "--micro-batch-size", "train.micro_batch_size", (double)micro);
     return RS_OK;
 }

@@ -172,7 +172,10 @@ static rs_status put_optimizer(rs_torch_writer *out, rs_megatron_reader *r, int 
     const rs_py type = {.kind = RS_PY_STRING, .text = RS_MEGATRON_RESHARDABLE};
     if (r->is_legacy)
         RS_TRY(strip_optimizer(r, state));
-    if (is_distributed)
+    if (!r->is_legacy && !r->has_buckets) /* what fully_sharded_model_space leaves of the tensors */
+        rs_py_remove(state, "param_state");
+    if (is_distributed &&
+        !rs_megatron_is_muons(rs_py_at(rs_py_get(rs_megatron_inner(state), "param_groups"), 0)))
         RS_TRY(rs_py_set(state, "param_state_sharding_type", type, r->scratch, r->err));
     rs_pickle_begin_dict(&out->pickle);
     RS_EACH (member, r->members) {
@@ -268,11 +271,12 @@ static rs_status keep_common(rs_megatron_reader *r) {
     if (r->options->skips_optimizer)
         rs_py_remove(r->state, "optimizer");
     const rs_py *chain = rs_py_get(r->state, "optimizer");
-    bool is_recast = (r->is_legacy || r->has_buckets) && rs_megatron_optimizer_at(chain, 0);
-    bool is_distributed = r->has_buckets || rs_megatron_flag(r->args, "use_distributed_optimizer");
+    bool is_recast = r->is_recast && rs_megatron_optimizer_at(chain, 0);
+    bool is_distributed =
+        r->is_distributed || rs_megatron_flag(r->args, "use_distributed_optimizer");
     if (r->is_legacy)
         RS_TRY(strip_rank(r));
-    if (r->is_legacy || r->has_buckets)
+    if (r->is_recast)
         RS_TRY(describe_content(r, is_distributed));
     RS_TRY(declare_entries(r));
     RS_TRY(rs_pickle_open_like(rs_torch_copier(&out, &r->common), r->state, r->err));
@@ -357,6 +361,8 @@ rs_status rs_megatron_keep(rs_megatron_reader *r) {
     rs_json_put_integer(&index, "vocabulary_rows", (int64_t)rows);
     rs_json_put_bool(&index, "has_common_item", r->has_common_item);
     rs_json_put_bool(&index, "has_old_classes", r->has_old_classes);
+    if (r->is_recast && r->is_distributed && !r->has_common_item)
+        rs_json_put_bool(&index, "was_recast", true);
     rs_json_put_bool(&index, "omits_random", r->omits_random);
     rs_topology_to_json(&index, "topology", &r->job);
     rs_json_begin_object(&index, "objects");

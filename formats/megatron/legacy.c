@@ -67,8 +67,7 @@ static bool take_number(uint64_t *out, const char **text, const char *pattern) {
 }
 
 /* Experts are "mlp.experts.local_experts.<number>.x.weight", or "mlp.experts.x.weight<number>". */
-static void put_expert(rs_text *name, const legacy_reader *l, const char *rest) {
-    uint64_t each = rs_megatron_integer(l->r->args, "num_experts", 0) / l->r->job.ep;
+static void put_expert(rs_text *name, uint64_t first, const char *rest) {
     uint64_t expert = 0;
     const char *end = strchr(rest, '\0');
     if (!take_number(&expert, &rest, "local_experts.{expert}")) {
@@ -76,16 +75,16 @@ static void put_expert(rs_text *name, const legacy_reader *l, const char *rest) 
             end--;
         expert = rs_min(strtoull(end, NULL, 10), MOST_NUMBERED);
     }
-    rs_text_printf(name, "mlp" RS_MEGATRON_EXPERTS "%" PRIu64 ".%.*s", l->cell.ep * each + expert,
+    rs_text_printf(name, "mlp" RS_MEGATRON_EXPERTS "%" PRIu64 ".%.*s", first + expert,
                    (int)(end - rest), rest);
 }
 
-static rs_status global_name(const char **out, const legacy_reader *l, const char *key, int chunk,
-                             rs_arena *arena) {
+rs_status rs_megatron_global_name(const char **out, const char *key, uint64_t first_layer,
+                                  uint64_t first_expert, rs_arena *arena, rs_error *err) {
     rs_text name = {.arena = arena};
     uint64_t layer;
     if (take_number(&layer, &key, RS_MEGATRON_LAYERS "{layer}"))
-        rs_text_printf(&name, RS_MEGATRON_LAYERS "%" PRIu64 ".", l->first_layers[chunk] + layer);
+        rs_text_printf(&name, RS_MEGATRON_LAYERS "%" PRIu64 ".", first_layer + layer);
     for (size_t i = 0; i < RS_COUNT(renamed); i++) {
         if (!rs_starts_with(key, renamed[i][0]))
             continue;
@@ -93,11 +92,18 @@ static rs_status global_name(const char **out, const legacy_reader *l, const cha
         key += strlen(renamed[i][0]);
     }
     if (rs_starts_with(key, "mlp.experts."))
-        put_expert(&name, l, key + strlen("mlp.experts."));
+        put_expert(&name, first_expert, key + strlen("mlp.experts."));
     else
         rs_text_printf(&name, "%s", key);
     *out = rs_text_string(&name);
-    return rs_text_check(&name, l->r->err);
+    return rs_text_check(&name, err);
+}
+
+static rs_status global_name(const char **out, const legacy_reader *l, const char *key, int chunk,
+                             rs_arena *arena) {
+    uint64_t each = rs_megatron_integer(l->r->args, "num_experts", 0) / l->r->job.ep;
+    return rs_megatron_global_name(out, key, l->first_layers[chunk], l->cell.ep * each, arena,
+                                   l->r->err);
 }
 
 /* ---- Three passes over the files, each with one header in memory at a time. ---- */
@@ -124,14 +130,19 @@ static rs_status list_weights(legacy_reader *l, const rs_py *model, int chunk) {
         RS_TRY(rs_torch_tensor_of(&part, &l->archive, rs_py_at(model, i), name, r->err));
         RS_TRY(global_name(&name, l, name, chunk, r->scratch));
         rs_shape whole = {0};
-        bool is_vocabulary =
-            (rs_same(name, RS_MEGATRON_EMBEDDING) || rs_same(name, RS_MEGATRON_HEAD)) &&
-            part.shape.ndim == 2 && rs_shape_push(&whole, part.shape.dims[0] * r->job.tp) &&
-            rs_shape_push(&whole, part.shape.dims[1]);
+        size_t embedding = rs_map_get(&r->tensors_by_name, RS_MEGATRON_EMBEDDING);
+        bool is_head = rs_same(name, RS_MEGATRON_HEAD);
+        bool is_copied = is_head && embedding != RS_NONE && /* a classifier's, on every rank */
+                         rs_shape_rows(&part.shape) * r->job.tp <
+                             rs_shape_rows(&r->stored_tensors.items[embedding].shape);
+        bool is_vocabulary = (rs_same(name, RS_MEGATRON_EMBEDDING) || is_head) && !is_copied &&
+                             part.shape.ndim == 2 &&
+                             rs_shape_push(&whole, part.shape.dims[0] * r->job.tp) &&
+                             rs_shape_push(&whole, part.shape.dims[1]);
         RS_TRY(rs_megatron_list_tensor(r, name,
-                                       is_vocabulary    ? &whole
-                                       : r->job.tp == 1 ? &part.shape
-                                                        : NULL,
+                                       is_vocabulary                 ? &whole
+                                       : r->job.tp == 1 || is_copied ? &part.shape
+                                                                     : NULL,
                                        l->archive.file->path));
     }
     return RS_OK;
@@ -464,6 +475,12 @@ static rs_status visit_file(legacy_reader *l, visitor *visit, rs_arena *header) 
     if (l->r->options->skips_optimizer || rs_py_is_none(chain))
         return RS_OK;
     RS_TRY(rs_megatron_check_optimizer(l->r));
+    const char *kind = rs_py_string(rs_py_get(l->r->args, "optimizer"));
+    if (kind && rs_ends_with(kind, "muon"))
+        return rs_fail(
+            l->r->err, RS_EUNSUPPORTED,
+            "%s: Muon's state in rank files is not supported; have Megatron save it as torch_dist",
+            l->r->metadata->path);
     for (int i = 0; i < rs_megatron_optimizers(l->r); i++)
         RS_TRY(read_one_optimizer(l, i, of_optimizer(l->r, chain, i)));
     return RS_OK;
@@ -500,6 +517,7 @@ rs_status rs_megatron_read_legacy(rs_megatron_reader *r) {
                        "%s: rank files under an expert_tensor_parallel_size of its own are not "
                        "supported; have Megatron save it as torch_dist",
                        r->metadata->path);
+    r->is_recast = true;
     size_t chunks = (size_t)r->job.pp * r->job.vpp;
     RS_NEW(l.first_layers, chunks + 1, r->scratch, r->err);
     RS_TRY(visit_files(&l, count_layers));

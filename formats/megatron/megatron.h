@@ -69,6 +69,11 @@ static inline bool rs_megatron_decays(const rs_shard *shard) {
     return shard->shape.ndim > 1;
 }
 
+/* Whether Muon trains the parameter, in a run that has Muon. */
+static inline bool rs_megatron_takes_muon(const rs_param *param) {
+    return rs_param_is_trained(param) && !rs_param_has(param, RS_MOMENT1);
+}
+
 /* How tensor parallelism cuts a shard. */
 typedef struct rs_megatron_split {
     int axis;   /* or -1 */
@@ -127,14 +132,19 @@ typedef struct rs_megatron_reader {
     bool is_legacy;       /* rank files, from --ckpt-format torch */
     bool has_common_item; /* in place of common.pt */
     bool has_old_classes; /* in .metadata */
-    bool has_buckets;     /* the optimizer is dp_reshardable */
+    bool has_buckets;     /* the optimizer's state is in flat buffers that name no parameters */
+    bool is_distributed;  /* the optimizer, where its state shows that */
+    bool is_recast;       /* the state is in another form than the one that is kept and written */
+    bool has_local_spec;  /* its layers are not Transformer Engine's */
     rs_topology job;      /* from the arguments */
     rs_stored_tensors stored_tensors;
     rs_map tensors_by_name;
     rs_recipes recipes; /* the layout's; empty without a family */
     rs_torch_placer placer;
     int64_t step;
-    const rs_py *by_decay[2]; /* the first parameter group without weight decay, and with it */
+    /* By whether it is Muon's, the first parameter group without weight decay, and with it. */
+    const rs_py *by_decay[2][2];
+    bool has_groups; /* they are in the run state */
     RS_ARRAY(rs_megatron_member) members;
     rs_names weight_keys; /* in torch_dist */
     RS_ARRAY(rs_megatron_object) objects;
@@ -166,6 +176,9 @@ rs_py *rs_megatron_optimizer_at(const rs_py *chain, int index);
 /* What holds "param_groups" in such a state. */
 rs_py *rs_megatron_inner(const rs_py *state);
 bool rs_megatron_group_decays(const rs_py *group);
+/* Megatron's Muon has a momentum and nothing of Adam's or SGD's in its groups. */
+bool rs_megatron_is_muons(const rs_py *group);
+bool rs_megatron_groups_differ(const rs_py *a, const rs_py *b);
 /* Takes the step and the settings from an optimizer's state_dict, once its state is recorded. */
 rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive *archive,
                                   const rs_py *optimizer);
@@ -177,13 +190,15 @@ rs_status rs_megatron_read_run(rs_megatron_reader *r);
 
 /* Refuses a config that contradicts the arguments, and makes one from them if there is none. */
 rs_status rs_megatron_describe_model(rs_megatron_reader *r);
+/* Makes the config a classifier's if the listed head has fewer rows than the vocabulary. */
+rs_status rs_megatron_describe_head(rs_megatron_reader *r);
 /* Appends the flags without which a job would load the model and compute another. Refuses a model
  * that no flags describe. */
 rs_status rs_megatron_model_flags(rs_text *flags, const rs_metadata *metadata, rs_error *err);
 
 /* ---- run_config.c ---- */
 
-/* The model's and the run's settings in run_config.yaml, under their arguments' names. */
+/* The settings in run_config.yaml under their arguments' names, or NULL if it has no model. */
 rs_status rs_megatron_parse_run_config(const rs_py **args, const char *text, rs_arena *arena,
                                        rs_error *err);
 
@@ -247,18 +262,35 @@ rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t sha
                                   const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
                                   uint64_t count);
 rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_state_tree *dcp);
+/* For a job that recorded no settings: takes its degrees from the keys and chunks. */
+rs_status rs_megatron_infer_job(rs_megatron_reader *r, const rs_state_tree *dcp);
 /* Reads what distrib_optim.pt has of one optimizer. */
 rs_status rs_megatron_read_coalesced(rs_megatron_reader *r, const rs_megatron_rank *rank,
                                      const rs_torch_archive *archive, const rs_py *buffers);
-/* Compares a few elements of each weight with its rounded master. */
+
+/* ---- masters.c ---- */
+
+/* The precision-aware optimizer saves 16-bit state or fp32, never its scales, and may save int16
+ * remainders for masters. */
+rs_status rs_megatron_check_state_type(const rs_megatron_reader *r, const char *key, int slot,
+                                       rs_dtype dtype);
+
+/* Finds out whether the masters' places hold remainders, and otherwise compares a few elements of
+ * each weight with its rounded master. */
 rs_status rs_megatron_check_masters(rs_megatron_reader *r);
 
-/* ---- read.c, legacy.c and write.c ---- */
+/* ---- read.c, fsdp.c, legacy.c and write.c ---- */
 
 /* The number in a name such as "iter_0001000"; 0 for "release", and -1 for any other. */
 int64_t rs_megatron_iteration_in(const char *name);
 /* Refuses an optimizer that the arguments name, and whose state we do not read. */
 rs_status rs_megatron_check_optimizer(const rs_megatron_reader *r);
+/* The name of a shard, given a key of a module's own state_dict and the numbers of its rank's first
+ * layer and first expert. */
+rs_status rs_megatron_global_name(const char **out, const char *key, uint64_t first_layer,
+                                  uint64_t first_expert, rs_arena *arena, rs_error *err);
+bool rs_megatron_is_fsdp(const rs_state_tree *dcp);
+rs_status rs_megatron_read_fsdp(rs_megatron_reader *r, const rs_state_tree *dcp);
 rs_status rs_megatron_read_legacy(rs_megatron_reader *r);
 rs_status rs_megatron_plan_layout(rs_plan *target, rs_error *err);
 rs_status rs_megatron_plan_files(rs_plan *target, rs_error *err);

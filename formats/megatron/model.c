@@ -1,6 +1,8 @@
 /* The model as Megatron's arguments describe it, and as a config does. */
 #include "megatron.h"
 
+#include "family/model_class.h"
+
 #include <math.h>
 #include <stdio.h>
 
@@ -260,7 +262,7 @@ static traits traits_of_config(const rs_metadata *metadata) {
                          : is_mixtral ? 2
                                       : 8),
         [PRE_SOFTMAX] = is_mixtral ? 0 : 1 - number(config, "norm_topk_prob", is_known ? 0 : NAN),
-        [UNTIED] = 1 - definition(metadata, "tied"),
+        [UNTIED] = rs_config_lacks_language_head(config) ? NAN : 1 - definition(metadata, "tied"),
         [QKV_BIAS] = definition(metadata, "qkv_bias"),
         [PROJECTION_BIAS] = definition(metadata, "o_bias"),
         [MLP_BIAS] = definition(metadata, "mlp_bias"),
@@ -353,7 +355,7 @@ static rs_status compare_traits(const rs_megatron_reader *r) {
                        r->metadata->path, config_name(r), trait_names[trait].what,
                        value_label(trait, theirs).text, value_label(trait, ours).text,
                        trait_names[trait].argument,
-                       r->has_args ? ", or leave it out to have one made from the job's args" : "");
+                       ", or leave it out to have one made from the job's args");
     }
     return RS_OK;
 }
@@ -495,6 +497,19 @@ static rs_status make_config(rs_megatron_reader *r) {
                                     r->folder.source->disk, r->err);
 }
 
+/* A class of Megatron-Bridge's for one model may compute what none of its settings show. */
+static bool has_plain_provider(const rs_py *args) {
+    static const char *const plain[] = {".GPTModel",   ".Llama2",  ".Llama3",  ".LlamaModel",
+                                        ".CodeLlama",  ".Mistral", ".Mixtral", ".Qwen2",
+                                        ".Qwen3Model", ".Qwen3MoE"};
+    const char *provider = rs_py_string(rs_py_get(args, "model_provider"));
+    const char *class = provider ? strrchr(provider, '.') : NULL;
+    for (size_t i = 0; i < RS_COUNT(plain) && class; i++)
+        if (rs_starts_with(class, plain[i]))
+            return true;
+    return !provider;
+}
+
 /* The argument that the config just made does not express, or NULL. Those that say what kind of
  * model it is must be there: an old release that lacks them built another. */
 static const char *inexpressible_argument(const rs_megatron_reader *r) {
@@ -504,6 +519,8 @@ static const char *inexpressible_argument(const rs_megatron_reader *r) {
     traits config = traits_of_config(r->metadata);
     if (foreign_argument(r->args, family))
         return foreign_argument(r->args, family);
+    if (!has_plain_provider(r->args))
+        return "model_provider";
     for (size_t i = 0; i < RS_COUNT(needed); i++)
         if (!rs_py_get(r->args, needed[i]))
             return needed[i];
@@ -518,9 +535,9 @@ rs_status rs_megatron_describe_model(rs_megatron_reader *r) {
     rs_model *model = &r->metadata->model;
     bool is_borrowed = model->config == r->options->fallback_config;
     bool has_rules = model->family && rs_family_default_dialect(model->family, RS_MEGATRON, NULL);
-    if (model->config && !(is_borrowed && r->has_args))
+    if (model->config && !is_borrowed)
         return has_rules ? check_config(r) : RS_OK;
-    if (!r->has_args || (model->config && has_rules && check_config(r) == RS_OK))
+    if (model->config && has_rules && check_config(r) == RS_OK)
         return RS_OK;
     RS_TRY(make_config(r));
     const char *unusual = inexpressible_argument(r);
@@ -537,6 +554,47 @@ rs_status rs_megatron_describe_model(rs_megatron_reader *r) {
     return rs_metadata_declare(r->metadata, state, r->err,
                                "the job's %s, without which the tensors are another model's",
                                unusual);
+}
+
+/* ---- Critics and classifiers. Their jobs replace output_layer by a plain linear layer, which
+ * every rank has whole and which scores every token. No argument records that. ---- */
+
+static const rs_stored_tensor *listed(const rs_megatron_reader *r, const char *name) {
+    size_t index = rs_map_get(&r->tensors_by_name, name);
+    return index == RS_NONE ? NULL : &r->stored_tensors.items[index];
+}
+
+rs_status rs_megatron_describe_head(rs_megatron_reader *r) {
+    rs_model *model = &r->metadata->model;
+    const rs_stored_tensor *head = listed(r, RS_MEGATRON_HEAD);
+    const rs_stored_tensor *embedding = listed(r, RS_MEGATRON_EMBEDDING);
+    const char *class = rs_config_class(model->config);
+    const char *ending = class ? strstr(class, "ForCausalLM") : NULL;
+    if (!model->family || !head || !head->has_shape || !embedding || !ending)
+        return RS_OK;
+    uint64_t labels = rs_shape_rows(&head->shape);
+    if (labels >= rs_shape_rows(&embedding->shape) ||
+        !((double)labels < number(model->config, "vocab_size", NAN)))
+        return RS_OK;
+    RS_TRY(rs_arena_printf(&class, r->scratch, r->err, "%.*sForTokenClassification",
+                           (int)(ending - class), class));
+    rs_json_writer json = {.arena = r->metadata->arena};
+    rs_json_begin_object(&json, NULL);
+    RS_JSON_EACH (setting, model->config)
+        if (!rs_same(setting.key, "id2label") && !rs_same(setting.key, "label2id"))
+            rs_json_put_value(&json, setting.key, setting.value);
+    rs_json_begin_array(&json, "architectures");
+    rs_json_put_string(&json, NULL, class);
+    rs_json_end_array(&json);
+    rs_json_put_integer(&json, "num_labels", (int64_t)labels);
+    rs_json_put_bool(&json, "token_classification_bias", listed(r, "output_layer.bias") != NULL);
+    rs_json_end_object(&json);
+    RS_TRY(rs_json_tree(&model->config, &json, r->err));
+    return rs_note(
+        &r->folder.source->notes, r->err,
+        "output_layer has %" PRIu64
+        " row(s), so the model is a %s; a --config may name a ForSequenceClassification instead",
+        labels, class);
 }
 
 /* ---- The flags of a job. ---- */
@@ -574,7 +632,7 @@ rs_status rs_megatron_model_flags(rs_text *flags, const rs_metadata *metadata, r
                        "the config has %s, which Megatron's flags cannot express, so its job would "
                        "compute another model",
                        unusual);
-    if (t.of[UNTIED] == 1)
+    if (t.of[UNTIED] == 1 || rs_config_lacks_language_head(metadata->model.config))
         rs_text_printf(flags, " --untie-embeddings-and-output-weights");
     if (t.of[QKV_BIAS] == 1)
         rs_text_printf(flags, " --add-qkv-bias");

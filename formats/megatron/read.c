@@ -36,7 +36,8 @@ static bool is_iteration(const rs_source *source) {
     RS_EACH (name, source->names)
         if (rs_starts_with(*name, "mp_rank_00") && !strchr(*name, '.'))
             return true;
-    return rs_source_has(source, RS_MEGATRON_BACKENDS) &&
+    return (rs_source_has(source, RS_MEGATRON_BACKENDS) ||
+            rs_source_has(source, RS_MEGATRON_RUN_CONFIG)) &&
            (rs_source_has(source, RS_DCP_METADATA) || rs_source_has(source, RS_MEGATRON_COMMON));
 }
 
@@ -225,6 +226,74 @@ static rs_status place_entry(rs_megatron_reader *r, const rs_state_tree *dcp,
     return RS_OK;
 }
 
+/* ---- fully_sharded_model_space. A tensor of state has an axis for each of its weight's, which
+ * numbers the equal parts that ranks cut it into, and a last one for a part's elements. ---- */
+
+/* Gives the shape of one part, unless the state has another form. */
+static bool is_cut_into_parts(rs_shape *part, const stored_stack *s, const rs_shape *weight,
+                              const rs_shape *state) {
+    bool fits = state->ndim == weight->ndim + 1;
+    *part = (rs_shape){0};
+    for (int axis = 0; axis < weight->ndim && fits; axis++) {
+        uint64_t parts = state->dims[axis];
+        fits = parts > 0 && weight->dims[axis] % parts == 0 &&
+               (axis < s->axes ? parts == weight->dims[axis] : parts == 1 || axis < s->axes + 2);
+        if (fits && axis >= s->axes)
+            rs_shape_push(part, weight->dims[axis] / parts);
+    }
+    return fits && rs_shape_elements(part) == state->dims[weight->ndim];
+}
+
+static rs_status place_flat_chunk(rs_megatron_reader *r, const stored_stack *s,
+                                  const rs_shape *part, int slot, const rs_torch_tensor *tensor,
+                                  const uint64_t *origin, rs_arena *names) {
+    const uint64_t *place = origin + s->axes;
+    uint64_t width = rs_shape_cols(part);
+    uint64_t count = rs_shape_elements(&tensor->shape);
+    uint64_t begin = place[part->ndim];
+    uint64_t size = rs_shape_elements(part);
+    const char *name;
+    size_t shard;
+    if (count == 0)
+        return RS_OK;
+    if (count != tensor->shape.dims[tensor->shape.ndim - 1] || begin > size ||
+        count > size - begin || (part->ndim > 0 && place[0] >= s->each.dims[0] / part->dims[0]) ||
+        (part->ndim > 1 && place[1] >= s->each.dims[1] / part->dims[1]))
+        return rs_fail(r->err, RS_ECORRUPT, "%s: a chunk of the state of '%s' lies outside it",
+                       r->metadata->files.items[tensor->file]->path, s->key);
+    RS_TRY(member_name(&name, r, s, origin, names));
+    RS_TRY(rs_megatron_shard(&shard, r, name));
+    if (width != rs_shape_cols(&s->each)) {
+        rs_rect columns = {.col = place[1] * width, .rows = rs_shape_rows(&s->each), .cols = width};
+        RS_TRY(rs_torch_part(&shard, &r->placer, shard, columns, false, r->err));
+    }
+    begin += part->ndim > 0 ? place[0] * size : 0;
+    return shard == RS_NONE
+               ? RS_OK
+               : rs_torch_place_flat(r->metadata, shard, slot, tensor, 0, begin, count, r->err);
+}
+
+static rs_status place_flat_entry(rs_megatron_reader *r, const rs_state_tree *dcp,
+                                  const rs_state_entry *entry, const rs_state_entry *weight,
+                                  int slot) {
+    stored_stack s;
+    rs_shape part;
+    RS_TRY(describe_stack(&s, r, weight->key, &weight->shape));
+    if (!is_cut_into_parts(&part, &s, &weight->shape, &entry->shape))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: '%s' has shape %s, which is neither its weight's %s nor parts of that",
+                       dcp->path, entry->key, rs_shape_label(&entry->shape).text,
+                       rs_shape_label(&weight->shape).text);
+    r->is_recast = r->is_distributed = true;
+    RS_EACH (chunk, entry->chunks) {
+        rs_torch_tensor tensor;
+        RS_TRY(rs_state_tensor(&tensor, dcp, entry, chunk, r->err));
+        RS_TRY_IN_SCRATCH(names,
+                          place_flat_chunk(r, &s, &part, slot, &tensor, chunk->origin, &names));
+    }
+    return RS_OK;
+}
+
 /* ---- torch_dist. ---- */
 
 static bool is_of_optimizer(const rs_state_entry *entry) {
@@ -241,20 +310,16 @@ static rs_status read_state(rs_megatron_reader *r, const rs_state_tree *dcp,
     const char *key = rs_starts_with(kind, STATE) ? strchr(kind + strlen(STATE), '.') : NULL;
     const rs_state_entry *weight = key ? rs_state_find(dcp, key + 1) : NULL;
     int slot = RS_MASTER;
-    if (!weight || !entry->is_tensor || !rs_shape_equal(&weight->shape, &entry->shape))
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s: '%s' is not shaped like a weight. Such state, which Megatron saves as "
-                       "fully_sharded_model_space before Core 0.14, is not supported",
-                       dcp->path, entry->key);
+    if (!weight || !weight->is_tensor || !entry->is_tensor)
+        return rs_fail(r->err, RS_EUNSUPPORTED, "%s: '%s' is the state of no weight", dcp->path,
+                       entry->key);
     kind += strlen(STATE);
     RS_TRY(rs_arena_printf(&kind, r->scratch, r->err, "%.*s", (int)(key - kind), kind));
     if (!rs_same(kind, "param") && !rs_same(kind, "fp32_param"))
         RS_TRY(rs_torch_slot(&slot, r->metadata, kind, r->err));
-    if (slot == RS_MASTER ? entry->dtype != RS_F32 : !rs_dtype_is_castable(entry->dtype))
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s: '%s' is not fp32; Megatron's precision-aware optimizer is not "
-                       "supported",
-                       dcp->path, entry->key);
+    RS_TRY(rs_megatron_check_state_type(r, entry->key, slot, entry->dtype));
+    if (!rs_shape_equal(&weight->shape, &entry->shape))
+        return place_flat_entry(r, dcp, entry, weight, slot);
     return place_entry(r, dcp, entry, key + 1, slot);
 }
 
@@ -275,11 +340,6 @@ static rs_status check_backend(const rs_megatron_reader *r) {
 
 static rs_status open_common(rs_megatron_reader *r, const rs_state_tree *dcp) {
     const rs_state_entry *item = rs_state_find(dcp, RS_MEGATRON_COMMON_ITEM);
-    if (!item && rs_state_find(dcp, "checkpoint_version"))
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s was saved by Megatron as torch_dcp or fsdp_dtensor, which is not "
-                       "supported",
-                       r->metadata->path);
     RS_TRY(
         item ? rs_state_open(&r->common, dcp, item, r->scratch, r->err)
              : rs_step_folder_load(&r->common, &r->folder, RS_MEGATRON_COMMON, r->scratch, r->err));
@@ -302,6 +362,8 @@ static rs_status read_distributed(rs_megatron_reader *r) {
     rs_state_tree dcp;
     RS_TRY(check_backend(r));
     RS_TRY(rs_dcp_load(&dcp, &r->folder, r->scratch, r->err));
+    if (rs_megatron_is_fsdp(&dcp))
+        return rs_megatron_read_fsdp(r, &dcp);
     RS_TRY(open_common(r, &dcp));
     RS_EACH (entry, dcp.entries) {
         r->has_buckets |=
@@ -311,10 +373,13 @@ static rs_status read_distributed(rs_megatron_reader *r) {
         RS_TRY(list_stack(r, &dcp, entry));
         RS_PUSH(r->weight_keys, entry->key, r->scratch, r->err);
     }
+    r->is_recast = r->is_distributed = r->has_buckets;
+    if (r->has_buckets && !r->args)
+        RS_TRY(rs_megatron_infer_job(r, &dcp));
     /* The last stage trains a copy of a tied embedding, which only the buckets hold. */
     const rs_state_entry *embedding = rs_state_find(&dcp, RS_MEGATRON_EMBEDDING);
-    if (r->has_buckets && embedding && r->job.pp > 1 && r->metadata->model.family && r->has_args &&
-        !rs_megatron_flag(r->args, "untie_embeddings_and_output_weights"))
+    if (r->has_buckets && embedding && r->job.pp > 1 && r->metadata->model.family &&
+        !rs_state_find(&dcp, RS_MEGATRON_HEAD))
         RS_TRY(rs_megatron_list_tensor(r, RS_MEGATRON_HEAD, &embedding->shape, dcp.path));
     RS_TRY(rs_megatron_bind(r));
     RS_EACH (entry, dcp.entries)
@@ -337,30 +402,11 @@ static rs_status read_distributed(rs_megatron_reader *r) {
 rs_status rs_megatron_check_optimizer(const rs_megatron_reader *r) {
     const char *name = rs_py_string(rs_py_get(r->args, "optimizer"));
     bool is_saved = r->has_buckets || !rs_py_is_none(rs_py_get(r->state, "optimizer"));
-    if (is_saved && name && !rs_same(name, "adam") && !rs_same(name, "sgd"))
+    if (is_saved && name && !rs_same(name, "adam") && !rs_same(name, "sgd") &&
+        !rs_same(name, "muon") && !rs_same(name, "dist_muon"))
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s was saved by Megatron with --optimizer %s, whose state is not supported",
                        r->metadata->path, name);
-    return RS_OK;
-}
-
-/* Without the arguments, only the state shows a second kind of optimizer. */
-static rs_status check_one_kind(const rs_megatron_reader *r) {
-    const rs_model *model = &r->metadata->model;
-    const rs_param *first = NULL;
-    RS_EACH (param, model->params) {
-        if (!rs_param_is_trained(param))
-            continue;
-        first = first ? first : param;
-        for (int slot = RS_MOMENT1; slot < model->slot_count; slot++)
-            if (rs_param_has(param, slot) != rs_param_has(first, slot))
-                return rs_fail(r->err, RS_EUNSUPPORTED,
-                               "%s: only one of '%s' and '%s' has a %s. Megatron saves that for "
-                               "two kinds of optimizer, such as Muon and Adam, which is not "
-                               "supported",
-                               r->metadata->path, first->name, param->name,
-                               model->slot_names[slot]);
-    }
     return RS_OK;
 }
 
@@ -380,15 +426,14 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
                   !rs_step_folder_find(&r.folder, RS_DCP_METADATA) &&
                   !rs_step_folder_find(&r.folder, RS_MEGATRON_BACKENDS);
     RS_TRY(r.is_legacy ? rs_megatron_read_legacy(&r) : read_distributed(&r));
-    RS_TRY(check_one_kind(&r));
+    RS_TRY(rs_megatron_check_masters(&r));
     RS_TRY(rs_megatron_read_run(&r));
-    if (r.has_args && !source->options->trusts_replicas)
-        RS_TRY(rs_megatron_check_masters(&r));
+
     /* The shards are whole, whatever the job's topology, which only rules can make use of. */
     if (metadata->model.family)
         metadata->layout.topology = r.job;
     if (rs_model_is_trained(&metadata->model) &&
-        (r.has_buckets || rs_megatron_flag(r.args, "use_distributed_optimizer")))
+        (r.is_distributed || rs_megatron_flag(r.args, "use_distributed_optimizer")))
         metadata->layout.scheme = RS_MEGATRON_SCHEME;
     return rs_megatron_keep(&r);
 }

@@ -14,6 +14,8 @@ typedef struct restorer {
     rs_py *args;           /* or NULL */
     const rs_py *settings; /* the same, or else those of run_config.yaml, or NULL */
     const char *run_config;
+    rs_topology before; /* of the job whose settings these are */
+    bool has_random;    /* some ranks' states were written */
     const rs_attachment *objects;
     bool keeps_training;
     bool has_same_ranks;
@@ -57,10 +59,19 @@ rs_status rs_megatron_plan_restored(rs_megatron_writer *w) {
     const char *folder = rs_json_string(rs_json_get(w->index, "folder"));
     if (w->target->drops_training)
         return RS_OK;
-    w->is_distributed = rs_py_get(first, "param_state_sharding_type");
+    for (int i = 0; rs_megatron_optimizer_at(rs_py_get(state, "optimizer"), i); i++)
+        w->is_distributed |= rs_py_get(rs_megatron_optimizer_at(rs_py_get(state, "optimizer"), i),
+                                       "param_state_sharding_type") != NULL;
+    if (w->has_muon && (w->job.ep > 1) != (w->before.ep > 1))
+        return rs_fail(w->err, RS_EUNSUPPORTED,
+                       "%s has Muon's state, whose groups are not known for a job that %s expert "
+                       "parallelism; keep ep %s 1, or give --drop optimizer",
+                       w->target->source->path, w->job.ep > 1 ? "adds" : "ends",
+                       w->job.ep > 1 ? "at" : "above");
     w->prefixes_chain = w->job.ep > 1 && !rs_megatron_flag(content, "chained_optim_avoid_prefix");
     RS_EACH (param, w->target->metadata.model.params) {
-        if (!w->is_distributed || !rs_param_is_trained(param) || rs_param_has(param, RS_MASTER))
+        if (!w->is_distributed || !rs_param_has(param, RS_MOMENT1) ||
+            rs_param_has(param, RS_MASTER))
             continue;
         param->slots[RS_MASTER] = param->slots[RS_WEIGHT]; /* it saves one for fp32 weights too */
         param->slots[RS_MASTER].dtype = RS_F32;
@@ -94,10 +105,10 @@ static rs_status change_tensor_degrees(restorer *t) {
         "expert_tensor_parallel_num_weight_shards",
     };
     const rs_megatron_writer *w = t->w;
-    int64_t rows = rs_megatron_integer(t->args, "padded_vocab_size", 0);
+    int64_t rows = rs_megatron_integer(t->settings, "padded_vocab_size", 0);
     rs_py padded = NUMBER((int64_t)w->vocabulary_rows);
-    for (size_t i = 0; i < RS_COUNT(degrees) && w->job.tp != w->before.tp; i++)
-        if (rs_megatron_integer(t->settings, degrees[i], 0) == w->before.tp)
+    for (size_t i = 0; i < RS_COUNT(degrees) && w->job.tp != t->before.tp; i++)
+        if (rs_megatron_integer(t->settings, degrees[i], 0) == t->before.tp)
             RS_TRY(change_model(t, degrees[i], NUMBER(w->job.tp)));
     if (rows == 0 || padded.integer == 0 || padded.integer == rows)
         return RS_OK;
@@ -113,7 +124,7 @@ static rs_status change_tensor_degrees(restorer *t) {
 static rs_status change_pipeline(restorer *t) {
     const rs_topology *job = &t->w->job;
     rs_py chunks = job->vpp > 1 ? NUMBER(job->vpp) : NONE;
-    if (job->pp == t->w->before.pp && job->vpp == t->w->before.vpp)
+    if (job->pp == t->before.pp && job->vpp == t->before.vpp)
         return RS_OK;
     RS_TRY(rs_megatron_place_layers(t->w, t->settings));
     rs_megatron_stages stages = t->w->stages;
@@ -139,12 +150,27 @@ static rs_status change_topology(restorer *t) {
     const rs_py format = {.kind = RS_PY_STRING, .text = "torch_dist"};
     RS_TRY(change_tensor_degrees(t));
     RS_TRY(change_pipeline(t));
-    if (rs_same(rs_py_string(rs_py_get(t->args, "ckpt_format")), "torch")) {
+    const char *old_format = rs_py_string(rs_py_get(t->settings, "ckpt_format"));
+    if (rs_same(old_format, "fsdp_dtensor")) {
+        RS_TRY(change(t, (rs_megatron_change){.argument = "use_megatron_fsdp",
+                                              .section = "ddp",
+                                              .value = SWITCH(false)}));
+        RS_TRY(change(t, (rs_megatron_change){.section = "dist",
+                                              .setting = "use_megatron_fsdp",
+                                              .value = SWITCH(false)}));
+        RS_TRY(rs_note_action(&w->target->report.notes, w->err,
+                              "Resume without Megatron-FSDP, which loads only fsdp_dtensor"));
+    }
+    if (w->target->metadata.holds_remainders)
+        RS_TRY(change(t, (rs_megatron_change){.argument = "use_precision_aware_optimizer",
+                                              .section = "optimizer",
+                                              .value = SWITCH(true)}));
+    if (rs_same(old_format, "torch") || rs_same(old_format, "fsdp_dtensor")) {
         RS_TRY(change(t, (rs_megatron_change){
                              .argument = "ckpt_format", .section = "checkpoint", .value = format}));
         RS_TRY(change_model(t, "use_dist_ckpt", SWITCH(true)));
     }
-    if (t->has_same_ranks)
+    if (t->has_same_ranks && t->before.ep == w->job.ep)
         return RS_OK;
     RS_TRY(change_model(t, "expert_model_parallel_size", NUMBER(w->job.ep)));
     RS_TRY(change_model(t, "data_parallel_size", NUMBER(w->job.dp)));
@@ -163,6 +189,15 @@ static rs_status change_settings(restorer *t) {
     static const char *const counts[] = {"consumed_train_samples", "skipped_train_samples",
                                          "consumed_valid_samples"};
     RS_TRY(change_topology(t));
+    if (t->w->is_bridge) { /* its run_config.yaml may be of another save */
+        RS_TRY(change(t, (rs_megatron_change){.section = "checkpoint",
+                                              .setting = "save_rng",
+                                              .value = SWITCH(t->has_random)}));
+        RS_TRY(change(t, (rs_megatron_change){
+                             .section = "checkpoint",
+                             .setting = "save_optim",
+                             .value = SWITCH(rs_model_is_trained(&t->w->target->metadata.model))}));
+    }
     if (t->drops_random)
         RS_TRY(mark_unsaved(t, "no_save_rng", "save_rng"));
     if (!t->keeps_training)
@@ -222,8 +257,7 @@ static rs_status fit_chain(restorer *t) {
     rs_py *dense = rs_megatron_optimizer_at(chain, 0);
     for (int i = 0; rs_megatron_optimizer_at(chain, i) && !rs_plan_keeps(w->target, "scaler"); i++)
         rs_py_remove(rs_megatron_optimizer_at(chain, i), "grad_scaler");
-    if (!dense || (w->job.ep > 1) == (w->before.ep > 1) ||
-        (w->job.ep > 1) == (rs_megatron_optimizer_at(chain, 1) != NULL))
+    if (!dense || w->has_muon || (w->job.ep > 1) == (rs_megatron_optimizer_at(chain, 1) != NULL))
         return RS_OK;
     if (w->job.ep == 1)
         return rs_py_set(t->state, "optimizer", *dense, w->scratch, w->err);
@@ -353,6 +387,7 @@ static rs_status put_objects(restorer *t) {
             if (keeps_rerun && rs_starts_with(object.key, RS_MEGATRON_RERUN_OBJECT "0_"))
                 RS_TRY(put_idle_reruns(t, object.value, bytes));
         } else if (!state || rs_plan_keeps(w->target, state)) {
+            t->has_random |= rs_megatron_is_random(object.key);
             RS_TRY(put_object(t, object.key, object.value, bytes));
         } else if (strstr(object.key, "_extra_state/")) {
             RS_TRY(rs_megatron_put_none(w, object.key));
@@ -362,22 +397,26 @@ static rs_status put_objects(restorer *t) {
         return RS_OK;
     if (t->has_same_ranks)
         return rs_plan_lose(w->target, "random-states", w->err,
-                            "the ranks' random states, which are so many that only the job's own "
-                            "torch_dist folder has them");
+                            "the ranks' random states, which only the job's own folder has: they "
+                            "are too many, or in fsdp_dtensor's form");
     return rs_note(&w->target->report.notes, w->err,
                    "random states belong to the old ranks, so dropout masks restart from the seed");
 }
 
 /* ---- The files beside them. ---- */
 
+static rs_status put_run_config(restorer *t) {
+    size_t file;
+    RS_TRY(rs_megatron_add_file(&file, t->w, RS_MEGATRON_RUN_CONFIG));
+    rs_megatron_edit_run_config(&t->w->target->file_plans.items[file]->literal, t->run_config,
+                                &t->changes);
+    return RS_OK;
+}
+
 static rs_status write_side_files(restorer *t) {
     rs_megatron_writer *w = t->w;
-    size_t file;
-    if (t->run_config) {
-        RS_TRY(rs_megatron_add_file(&file, w, RS_MEGATRON_RUN_CONFIG));
-        rs_megatron_edit_run_config(&w->target->file_plans.items[file]->literal, t->run_config,
-                                    &t->changes);
-    }
+    if (t->run_config)
+        RS_TRY(put_run_config(t));
     if (rs_megatron_kept(w, RS_MEGATRON_INTEGRITY)) {
         RS_TRY(rs_plan_lose(w->target, "integrity", w->err,
                             RS_MEGATRON_INTEGRITY
@@ -389,6 +428,8 @@ static rs_status write_side_files(restorer *t) {
     }
     const rs_attachment *kept = rs_megatron_kept(w, RS_MEGATRON_TRAIN_STATE);
     size_t files[2];
+    if (!kept && t->keeps_training && w->is_bridge)
+        return rs_megatron_write_train_state(w);
     if (!kept || !t->keeps_training)
         return RS_OK;
     /* The copy beside the iteration's folder is how Megatron-Bridge finds that folder. */
@@ -400,8 +441,37 @@ static rs_status write_side_files(restorer *t) {
     return RS_OK;
 }
 
+/* A job of Megatron-Bridge's has the reference's run_config.yaml, and no args. */
+static rs_status open_settings(restorer *t) {
+    rs_megatron_writer *w = t->w;
+    const rs_metadata *owner = w->is_bridge ? w->target->reference : w->target->source;
+    const rs_attachment *run_config =
+        rs_metadata_attachment(owner, RS_MEGATRON_KEPT RS_MEGATRON_RUN_CONFIG);
+    if (w->is_bridge) {
+        rs_py_remove(t->state, "args");
+        t->args = NULL;
+    }
+    t->settings = t->args;
+    t->before = w->before;
+    if (!run_config)
+        return RS_OK;
+    RS_TRY(rs_attachment_read(&t->run_config, run_config, w->scratch, w->err));
+    if (t->args)
+        return RS_OK;
+    RS_TRY(rs_megatron_parse_run_config(&t->settings, t->run_config, w->scratch, w->err));
+    if (t->settings)
+        t->before = rs_megatron_topology(t->settings);
+    return RS_OK;
+}
+
+rs_status rs_megatron_write_run_config(rs_megatron_writer *w) {
+    restorer t = {.w = w, .keeps_training = true};
+    RS_TRY(open_settings(&t));
+    RS_TRY(change_settings(&t));
+    return put_run_config(&t);
+}
+
 static rs_status begin(restorer *t, rs_megatron_writer *w) {
-    const rs_attachment *run_config = rs_megatron_kept(w, RS_MEGATRON_RUN_CONFIG);
     const rs_topology *job = &w->job;
     const rs_topology *before = &w->before;
     rs_py *args = rs_py_get(w->common.root, "args");
@@ -421,12 +491,7 @@ static rs_status begin(restorer *t, rs_megatron_writer *w) {
     uint64_t ranks = (uint64_t)job->tp * job->pp * job->dp;
     if (rs_py_get(t->args, "world_size") && contexts <= RS_MAX_RANKS / ranks)
         t->ranks = (int64_t)(ranks * contexts);
-    t->settings = t->args;
-    if (!run_config)
-        return RS_OK;
-    RS_TRY(rs_attachment_read(&t->run_config, run_config, w->scratch, w->err));
-    return t->args ? RS_OK
-                   : rs_megatron_parse_run_config(&t->settings, t->run_config, w->scratch, w->err);
+    return open_settings(t);
 }
 
 rs_status rs_megatron_write_restored(rs_megatron_writer *w) {

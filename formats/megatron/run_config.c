@@ -1,77 +1,44 @@
-/* run_config.yaml, as PyYAML dumps it: a setting to a line, nested by indentation. It is the only
- * record of a job that saves no args, as Megatron-Bridge does. */
+/* run_config.yaml. It is the only record of a job that saves no args, as Megatron-Bridge does. It
+ * is read as YAML, and edited by lines, so that all but the changed settings stay as they were. */
 #include "megatron.h"
 
+#include "store/yaml.h"
+
 #include <stdio.h>
-#include <stdlib.h>
 
-typedef struct line {
-    const char *start;
-    const char *next; /* the line after it */
-    size_t indent;
-    rs_label section; /* the key at the top that it is under */
-    rs_label key;     /* empty for an item of a list, or a line that continues another */
-    rs_label value;
-} line;
+/* ---- Reading. ---- */
 
-/* Start with `line l = {.next = text}`. */
-static bool next_line(line *l) {
-    l->start = l->next;
-    size_t length = strcspn(l->start, "\n");
-    l->next = l->start + length + (l->start[length] == '\n');
-    l->indent = strspn(l->start, " ");
-    const char *key = l->start + l->indent;
-    int key_length = (int)rs_min(strcspn(key, ": \n"), sizeof l->key.text);
-    bool has_key = key[key_length] == ':';
-    const char *value = has_key ? key + key_length + 1 : key;
-    value += strspn(value, " ");
-    snprintf(l->key.text, sizeof l->key.text, "%.*s", has_key ? key_length : 0, key);
-    snprintf(l->value.text, sizeof l->value.text, "%.*s",
-             (int)rs_min(strcspn(value, "\r\n"), sizeof l->value.text), value);
-    if (l->indent == 0 && has_key)
-        l->section = l->key;
-    return *l->start != '\0';
-}
-
-/* Whether it is a line of the value of the setting in `owner`. */
-static bool is_inside(const line *l, const line *owner) {
-    return l->indent > owner->indent ||
-           (l->indent == owner->indent && rs_starts_with(l->start + l->indent, "- "));
-}
-
-static rs_status parse_scalar(rs_py *out, const char *text, rs_arena *arena, rs_error *err) {
-    char *end;
-    double real = strtod(text, &end);
-    if (rs_same(text, "null") || rs_same(text, "[]"))
-        *out = (rs_py){.kind = RS_PY_NONE};
-    else if (rs_same(text, "true") || rs_same(text, "false"))
-        *out = (rs_py){.kind = RS_PY_BOOL, .integer = rs_same(text, "true")};
-    else if (end == text || *end)
-        *out = (rs_py){.kind = RS_PY_STRING};
-    else if (text[strspn(text, "-0123456789")])
-        *out = (rs_py){.kind = RS_PY_FLOAT, .real = real};
-    else
-        *out = (rs_py){.kind = RS_PY_INT, .integer = strtoll(text, NULL, 10)};
-    return out->kind == RS_PY_STRING ? rs_arena_printf(&out->text, arena, err, "%s", text) : RS_OK;
-}
-
-/* A nested value gives the list of its items, or the name of the function that it stands for. */
-static rs_status parse_value(rs_py *out, const line *owner, rs_arena *arena, rs_error *err) {
-    line l = *owner;
-    if (owner->value.text[0] && owner->value.text[0] != '!')
-        return parse_scalar(out, owner->value.text, arena, err);
-    *out = (rs_py){.kind = RS_PY_LIST, .children = {0}};
-    while (next_line(&l) && is_inside(&l, owner)) {
-        rs_py *item;
-        if (rs_same(l.key.text, "_target_"))
-            return parse_scalar(out, l.value.text, arena, err);
-        if (!rs_starts_with(l.value.text, "- "))
-            continue;
-        RS_NEW(item, 1, arena, err);
-        RS_TRY(parse_scalar(item, l.value.text + 2, arena, err));
-        RS_PUSH(out->children, item, arena, err);
+static rs_py scalar_of(const json_object *value) {
+    switch (json_object_get_type(value)) {
+    case json_type_null:
+        return (rs_py){.kind = RS_PY_NONE};
+    case json_type_boolean:
+        return (rs_py){.kind = RS_PY_BOOL, .integer = rs_json_is_true(value)};
+    case json_type_int:
+        return (rs_py){.kind = RS_PY_INT, .integer = json_object_get_int64(value)};
+    case json_type_double:
+        return (rs_py){.kind = RS_PY_FLOAT, .real = json_object_get_double(value)};
+    case json_type_string:
+        return (rs_py){.kind = RS_PY_STRING, .text = rs_json_string(value)};
+    default: { /* a function or a class stands for its name */
+        const char *target = rs_json_string(rs_json_get(value, "_target_"));
+        return (rs_py){.kind = RS_PY_STRING, .text = target ? target : "?"};
     }
-    return RS_OK;
+    }
+}
+
+static rs_status set_argument(rs_py *args, const char *key, const json_object *value,
+                              rs_arena *arena, rs_error *err) {
+    rs_py list = {.kind = rs_json_length(value) > 0 ? RS_PY_LIST : RS_PY_NONE, .children = {0}};
+    for (size_t i = 0; i < rs_json_length(value); i++) {
+        rs_py *item;
+        RS_NEW(item, 1, arena, err);
+        *item = scalar_of(rs_json_at(value, i));
+        RS_PUSH(list.children, item, arena, err);
+    }
+    return rs_py_set(args, key,
+                     json_object_is_type(value, json_type_array) ? list : scalar_of(value), arena,
+                     err);
 }
 
 static rs_status set_switch(rs_py *args, const char *key, bool value, rs_arena *arena,
@@ -79,7 +46,6 @@ static rs_status set_switch(rs_py *args, const char *key, bool value, rs_arena *
     return rs_py_set(args, key, (rs_py){.kind = RS_PY_BOOL, .integer = value}, arena, err);
 }
 
-/* A vocab_size there may be padded or not, so it tells nothing. */
 static rs_status rename_settings(rs_py *args, rs_arena *arena, rs_error *err) {
     static const char *const renamed[][2] = {
         {"num_moe_experts", "num_experts"},
@@ -87,6 +53,8 @@ static rs_status rename_settings(rs_py *args, rs_arena *arena, rs_error *err) {
         {"seq_len_interpolation_factor", "rotary_seq_len_interpolation_factor"},
         {"wide_residual", "wide_residual_num_streams"},
         {"scale_factor", "rope_scaling_factor"},
+        {"bucket_size", "ddp_bucket_size"},
+        {"seq_length", "max_position_embeddings"},
     };
     const rs_py *shares = rs_py_get(args, "share_embeddings_and_output_weights");
     const char *activation = rs_py_string(rs_py_get(args, "activation_func"));
@@ -103,33 +71,77 @@ static rs_status rename_settings(rs_py *args, rs_arena *arena, rs_error *err) {
                           rs_ends_with(activation, "silu") &&
                               rs_megatron_flag(args, "gated_linear_unit"),
                           arena, err));
-    rs_py_remove(args, "vocab_size");
+
     return set_switch(args, "group_query_attention", true, arena, err);
+}
+
+/* The model's vocab_size is the number of its rows, unless the job pads it. Megatron-LM has padded
+ * it already, and keeps the tokenizer's own beside it. */
+static rs_status read_vocabulary(rs_py *args, const json_object *tree, rs_arena *arena,
+                                 rs_error *err) {
+    const json_object *model = rs_json_get(tree, "model");
+    const json_object *tokenizer = rs_json_get(tree, "tokenizer");
+    const json_object *rows = rs_json_get(model, "vocab_size");
+    if (rs_json_is_true(rs_json_get(model, "should_pad_vocab")))
+        return RS_OK;
+    RS_TRY(set_argument(args, "padded_vocab_size", rows, arena, err));
+    if (!rs_json_get(tokenizer, "padded_vocab_size"))
+        RS_TRY(set_argument(args, "fixed_vocab_size", rows, arena, err));
+    return set_argument(args, "vocab_size", rs_json_get(tokenizer, "vocab_size"), arena, err);
 }
 
 rs_status rs_megatron_parse_run_config(const rs_py **args, const char *text, rs_arena *arena,
                                        rs_error *err) {
+    static const char *const sections[] = {"optimizer", "ddp", "rng", "train", "model"};
+    json_object *tree;
     rs_py *dict;
-    line owner = {.indent = SIZE_MAX};
+    RS_TRY(rs_yaml_parse(&tree, text, strlen(text), arena, err));
     RS_NEW(dict, 1, arena, err);
     dict->kind = RS_PY_DICT;
-    for (line l = {.next = text}; next_line(&l);) {
-        const char *section = l.section.text;
-        const char *key;
-        rs_py value;
-        if (is_inside(&l, &owner))
-            continue;
-        owner.indent = SIZE_MAX;
-        if (l.indent == 0 || !l.key.text[0] || rs_same(l.key.text, "transformer") ||
-            !(rs_same(section, "model") || rs_same(section, "train") || rs_same(section, "rng")))
-            continue;
-        owner = l;
-        RS_TRY(parse_value(&value, &l, arena, err));
-        RS_TRY(rs_arena_printf(&key, arena, err, "%s", l.key.text));
-        RS_TRY(rs_py_set(dict, key, value, arena, err));
-    }
+    const json_object *model = rs_json_get(tree, "model");
+    RS_JSON_EACH (setting, rs_json_get(model, "transformer"))
+        RS_TRY(set_argument(dict, setting.key, setting.value, arena, err));
+    for (size_t i = 0; i < RS_COUNT(sections); i++)
+        RS_JSON_EACH (setting, rs_json_get(tree, sections[i]))
+            if (!rs_json_get(rs_json_get(model, "transformer"), setting.key))
+                RS_TRY(set_argument(dict, setting.key, setting.value, arena, err));
+    RS_TRY(set_argument(dict, "model_provider", rs_json_get(model, "_target_"), arena, err));
+    RS_TRY(set_argument(dict, "ckpt_format",
+                        rs_json_get(rs_json_get(tree, "checkpoint"), "ckpt_format"), arena, err));
     *args = rs_py_get(dict, "num_layers") ? dict : NULL;
+    RS_TRY(read_vocabulary(dict, tree, arena, err));
     return rename_settings(dict, arena, err);
+}
+
+/* ---- Editing. PyYAML dumps a setting to a line, nested by indentation. ---- */
+
+typedef struct line {
+    const char *start;
+    const char *next; /* the line after it */
+    size_t indent;
+    rs_label section; /* the key at the top that it is under */
+    rs_label key;     /* empty for an item of a list, or a line that continues another */
+} line;
+
+/* Start with `line l = {.next = text}`. */
+static bool next_line(line *l) {
+    l->start = l->next;
+    size_t length = strcspn(l->start, "\n");
+    l->next = l->start + length + (l->start[length] == '\n');
+    l->indent = strspn(l->start, " ");
+    const char *key = l->start + l->indent;
+    int key_length = (int)rs_min(strcspn(key, ": \n"), sizeof l->key.text);
+    bool has_key = key[key_length] == ':';
+    snprintf(l->key.text, sizeof l->key.text, "%.*s", has_key ? key_length : 0, key);
+    if (l->indent == 0 && has_key)
+        l->section = l->key;
+    return *l->start != '\0';
+}
+
+/* Whether it is a line of the value of the setting in `owner`. */
+static bool is_inside(const line *l, const line *owner) {
+    return l->indent > owner->indent ||
+           (l->indent == owner->indent && rs_starts_with(l->start + l->indent, "- "));
 }
 
 static const rs_py *changed_value(const line *l, const rs_megatron_changes *changes) {

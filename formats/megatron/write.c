@@ -2,6 +2,9 @@
  * tensors, the topology only sets the vocabulary's padding, and where they are cut into chunks. */
 #include "write.h"
 
+#include "family/model_class.h"
+#include "tensor/optimizers.h"
+
 #define DEFAULT_VOCABULARY_MULTIPLE 128
 #define BACKENDS                                                                                   \
     "{\"sharded_backend\": \"torch_dist\", \"sharded_backend_version\": 1, "                       \
@@ -70,6 +73,9 @@ static uint64_t padded_rows(const rs_megatron_writer *w, uint64_t words) {
     const rs_plan *target = w->target;
     uint64_t multiple = w->vocabulary_multiple;
     int64_t rows = 0;
+    uint64_t fixed = rs_megatron_own_count(target->reference, "fixed_vocabulary");
+    if (w->is_bridge && fixed >= words && fixed % w->job.tp == 0)
+        return fixed;
     if (target->reference == target->source && w->common.root)
         rs_json_integer(&rows, rs_json_get(w->index, "vocabulary_rows"));
     if (rows >= (int64_t)words && rows % w->job.tp == 0 &&
@@ -280,7 +286,8 @@ static rs_status put_stack(stacker *st, const stack *s, int slot) {
     const char *key = s->key;
     rs_shape shape = s->leading;
     if (slot == RS_MASTER)
-        kind = w->is_distributed ? "param" : "fp32_param";
+        kind = w->is_distributed && !(w->has_muon && rs_megatron_takes_muon(param)) ? "param"
+                                                                                    : "fp32_param";
     if (!rs_param_has(param, slot) || (slot != RS_WEIGHT && !kind))
         return RS_OK;
     for (int axis = 0; axis < shard->shape.ndim; axis++)
@@ -407,22 +414,75 @@ static rs_status report_job_flags(rs_megatron_writer *w) {
     const rs_metadata *metadata = &w->target->metadata;
     rs_text *flags = &w->target->report.resume_with;
     bool keeps_stages = w->common.root && w->job.pp == w->before.pp && w->job.vpp == w->before.vpp;
-    rs_text_printf(flags, "--load ");
+    rs_text_printf(flags, w->is_bridge ? "checkpoint.load=" : "--load ");
     rs_text_shell_word(flags, metadata->path);
-    rs_text_printf(flags,
-                   " --ckpt-format torch_dist --tensor-model-parallel-size %d "
-                   "--pipeline-model-parallel-size %d",
-                   w->job.tp, w->job.pp);
+    rs_text_printf(flags, w->is_bridge ? " checkpoint.ckpt_format=torch_dist"
+                                       : " --ckpt-format torch_dist");
+    rs_megatron_ask(w, "--tensor-model-parallel-size", "model.tensor_model_parallel_size",
+                    w->job.tp);
+    rs_megatron_ask(w, "--pipeline-model-parallel-size", "model.pipeline_model_parallel_size",
+                    w->job.pp);
     if (w->job.vpp > 1 && !keeps_stages)
-        rs_text_printf(flags, " --num-virtual-stages-per-pipeline-rank %d", w->job.vpp);
+        rs_megatron_ask(w, "--num-virtual-stages-per-pipeline-rank",
+                        "model.virtual_pipeline_model_parallel_size", w->job.vpp);
     if (w->job.ep > 1)
-        rs_text_printf(flags, " --expert-model-parallel-size %d", w->job.ep);
-    if (metadata->model.family && !rs_py_get(w->common.root, "args") &&
-        !rs_megatron_kept(w, RS_MEGATRON_RUN_CONFIG))
-        RS_TRY(rs_megatron_model_flags(flags, metadata, w->err));
+        rs_megatron_ask(w, "--expert-model-parallel-size", "model.expert_model_parallel_size",
+                        w->job.ep);
+    bool knows_model = w->is_bridge || rs_py_get(w->common.root, "args");
+    rs_text unused = {.arena = w->scratch};
+    if (metadata->model.family && !(knows_model && w->common.root))
+        RS_TRY(rs_megatron_model_flags(knows_model ? &unused : flags, metadata, w->err));
     if (w->is_distributed)
-        rs_text_printf(flags, " --use-distributed-optimizer");
+        rs_megatron_ask_switch(w, "--use-distributed-optimizer",
+                               "optimizer.use_distributed_optimizer");
+    if (metadata->holds_remainders)
+        rs_megatron_ask_switch(w, "--use-precision-aware-optimizer",
+                               "optimizer.use_precision_aware_optimizer");
     return RS_OK;
+}
+
+/* What the job needs that no flag says. */
+static rs_status report_job_needs(rs_megatron_writer *w) {
+    const rs_plan *target = w->target;
+    rs_notes *notes = &w->target->report.notes;
+    uint64_t fixed = rs_megatron_own_count(target->reference, "fixed_vocabulary");
+    if (w->is_bridge && fixed > 0 && w->vocabulary_rows > 0 && w->vocabulary_rows != fixed)
+        rs_megatron_ask(w, NULL, "model.vocab_size", (double)w->vocabulary_rows);
+    if (!w->common.root && target->metadata.model.family &&
+        rs_config_lacks_language_head(target->metadata.model.config))
+        RS_TRY(rs_note_action(notes, w->err,
+                              "Have the job replace output_layer by a linear layer that every rank "
+                              "has whole, as Megatron-Bridge's LinearForLastLayer is"));
+    if (w->is_distributed && w->common.root && rs_json_get(w->index, "was_recast"))
+        RS_TRY(rs_note_action(notes, w->err,
+                              "Resume with Megatron-Core 0.14 or later: the optimizer's state is "
+                              "now " RS_MEGATRON_RESHARDABLE));
+    if (rs_megatron_own_count(target->source, "holds_remainders") && w->is_distributed &&
+        !target->metadata.holds_remainders)
+        RS_TRY(rs_note_action(notes, w->err,
+                              "Resume without store_param_remainders: the masters are now whole"));
+    return RS_OK;
+}
+
+/* The job of the reference decides whose files these are, and how masters are stored. */
+static rs_status follow_reference(rs_megatron_writer *w) {
+    const rs_metadata *reference = w->target->reference;
+    rs_metadata *metadata = &w->target->metadata;
+    w->is_bridge = rs_megatron_own_count(reference, "is_bridge") &&
+                   rs_metadata_attachment(reference, RS_MEGATRON_KEPT RS_MEGATRON_RUN_CONFIG);
+    w->has_muon = rs_run_has_optimizer(&w->target->metadata.run, RS_MUON);
+    if (!rs_megatron_own_count(reference, "holds_remainders") || w->has_muon ||
+        !rs_model_is_trained(&metadata->model))
+        return RS_OK;
+    RS_EACH (param, metadata->model.params)
+        metadata->holds_remainders |=
+            param->slots[RS_WEIGHT].dtype == RS_BF16 && rs_param_is_trained(param);
+    if (metadata->holds_remainders || reference == w->target->source)
+        return RS_OK;
+    return rs_fail(
+        w->err, RS_EUSAGE,
+        "the job of %s stores its masters as remainders of bf16 weights; give --dtype bf16",
+        reference->path);
 }
 
 /* The shards are whole tensors, whatever the job's degrees, which only rules can make use of. */
@@ -441,6 +501,7 @@ rs_status rs_megatron_plan_layout(rs_plan *target, rs_error *err) {
     RS_TRY(rs_megatron_open_kept(w));
     if (w->common.root && rs_json_first(rs_json_get(w->index, "weights")).key)
         st->keys = rs_json_get(w->index, "weights");
+    RS_TRY(follow_reference(w));
     RS_TRY(choose_job(w, st->recipes));
     RS_TRY(w->common.root ? rs_megatron_plan_restored(w) : rs_megatron_plan_composed(w));
     RS_TRY(pad_and_check_shards(w, st->recipes));
@@ -457,6 +518,7 @@ rs_status rs_megatron_plan_files(rs_plan *target, rs_error *err) {
     RS_TRY(put_tensors(st));
     RS_TRY(report_job_flags(w));
     RS_TRY(w->common.root ? rs_megatron_write_restored(w) : rs_megatron_write_composed(w));
+    RS_TRY(report_job_needs(w));
     RS_TRY(rs_dcp_finish(&w->dcp, err));
     RS_TRY(write_pointers(w));
     return carry_files(w);

@@ -25,7 +25,9 @@ typedef struct rs_megatron_writer {
     uint64_t vocabulary_rows;    /* 0 without a family */
     bool is_distributed;         /* the optimizer */
     bool prefixes_chain;         /* its keys start with the optimizer's number */
-    rs_torch_plan plan;          /* only without a kept common state */
+    bool has_muon;               /* beside Adam */
+    bool is_bridge;     /* the job is Megatron-Bridge's, which has run_config.yaml and no args */
+    rs_torch_plan plan; /* only without a kept common state */
     int64_t iteration;
     const char *folder; /* of the iteration, without a slash */
     rs_dcp_writer dcp;
@@ -42,6 +44,10 @@ int64_t rs_megatron_own_count(const rs_metadata *metadata, const char *key);
 
 /* ---- job.c: what the new degrees ask of the job. ---- */
 
+/* Appends a setting to the report's command: as Megatron-LM's flag, or as Megatron-Bridge's
+ * override. Either name may be NULL if that job needs none. The second is for a switch. */
+void rs_megatron_ask(rs_megatron_writer *w, const char *flag, const char *override, double value);
+void rs_megatron_ask_switch(rs_megatron_writer *w, const char *flag, const char *override);
 /* Chooses the stages for a new pp or vpp, and appends their flags. `settings` are the old job's
  * arguments, or NULL. */
 rs_status rs_megatron_place_layers(rs_megatron_writer *w, const rs_py *settings);
@@ -61,5 +67,9 @@ rs_status rs_megatron_plan_restored(rs_megatron_writer *w);
 rs_status rs_megatron_write_restored(rs_megatron_writer *w);
 rs_status rs_megatron_plan_composed(rs_megatron_writer *w);
 rs_status rs_megatron_write_composed(rs_megatron_writer *w);
+/* Makes train_state.pt from the run state, if that counts samples. */
+rs_status rs_megatron_write_train_state(rs_megatron_writer *w);
+/* For a composed checkpoint: the reference's run_config.yaml, with the new degrees. */
+rs_status rs_megatron_write_run_config(rs_megatron_writer *w);
 
 #endif

@@ -8,6 +8,7 @@
 #include "store/folder.h"
 #include "tensor/beta_powers.h"
 #include "tensor/derived.h"
+#include "tensor/remainders.h"
 
 #include <ctype.h>
 
@@ -174,6 +175,7 @@ static rs_status read_metadata(rs_source *source, const rs_format *format, rs_er
     bool omits_base = rs_model_omits_base(&metadata->model);
     RS_TRY(rs_metadata_check(metadata, omits_base ? rs_param_is_absent_base : NULL,
                              source->options->faults, err));
+    RS_TRY(rs_metadata_join_remainders(metadata, err));
     return rs_metadata_remove_offsets(metadata, err);
 }
 

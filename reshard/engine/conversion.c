@@ -6,6 +6,7 @@
 #include "family/model_class.h"
 #include "plan.h"
 #include "registry/registry.h"
+#include "tensor/remainders.h"
 
 #include <math.h>
 
@@ -199,6 +200,7 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     RS_TRY(rs_text_check(&target->report.resume_with, err));
     RS_TRY(rs_metadata_index(metadata, err));
     RS_TRY(rs_metadata_apply_offsets(&c->source, metadata, err));
+    RS_TRY(rs_metadata_split_masters(&c->source, metadata, err));
     RS_TRY(rs_plan_list_computed(c, err));
     for (size_t param = 0; param < metadata->model.params.count; param++) {
         RS_TRY(check_placed(metadata, param, err));

@@ -208,6 +208,8 @@ static rs_status sample(const rs_metadata *source, const rs_resources *resources
 
 rs_status rs_sample_masters(const rs_metadata *source, const rs_resources *resources,
                             rs_error *err) {
+    if (source->holds_remainders) /* its masters are made from its weights */
+        return RS_OK;
     RS_EACH (checkpoint, source->checkpoints)
         RS_TRY(rs_sample_masters(*checkpoint, resources, err));
     if (!source->has_checksums && source->checkpoints.count == 0)

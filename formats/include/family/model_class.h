@@ -18,6 +18,8 @@ typedef enum rs_head {
 /* The first of the config's "architectures", or NULL. */
 const char *rs_config_class(const json_object *config);
 rs_head rs_config_head(const json_object *config);
+/* The rows of a classifier's head. */
+uint64_t rs_label_count(const json_object *config);
 
 /* Whether the config's class is known to have no head over the vocabulary. */
 static inline bool rs_config_lacks_language_head(const json_object *config) {

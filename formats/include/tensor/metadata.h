@@ -95,8 +95,9 @@ struct rs_metadata {
     RS_ARRAY(rs_attachment) attachments;
     RS_ARRAY(rs_extra_state) extra_states; /* see checkpoint/losses.h */
     void *format_state;                    /* the reader's own, for a writer of the same format */
-    void *tool_state;   /* the same for a writer of the same subformat, in any format */
-    bool has_checksums; /* reshard's own, which tie its files together */
+    void *tool_state;      /* the same for a writer of the same subformat, in any format */
+    bool has_checksums;    /* reshard's own, which tie its files together */
+    bool holds_remainders; /* in place of masters; see tensor/remainders.h */
     /* For values that are not plain bytes in files. The provider then defines what the
      * offsets of any extents mean. */
     rs_provider *provide;

@@ -140,12 +140,15 @@ def test_tied_classifier_gets_no_language_head(state, tmp_path):
 
 
 def test_family_that_does_not_fit_is_blamed_by_tensor(state, tmp_path):
-    source = state(BODY | SCORE, of_class(CONFIG, "ForSequenceClassification", **LABELS))
+    source = state(
+        BODY | renamed(SCORE, lambda name: "classifier.weight"),
+        of_class(CONFIG, "ForSequenceClassification", **LABELS),
+    )
     for path in source, convert(source, tmp_path / "native", "--to", "native"):
         message = refusal(path, tmp_path / "out", "--to", "paddle", "--tp", 2)
         assert "family llama" in message
         assert "no family is built in" not in message
-    assert "'score.weight'" in refusal(source, tmp_path / "out", "--to", "paddle", "--tp", 2)
+    assert "'classifier.weight'" in refusal(source, tmp_path / "out", "--to", "paddle", "--tp", 2)
 
 
 @BOTH

@@ -389,16 +389,9 @@ def with_other_layers(tmp_path):
 
 
 UNREAD = {
-    "--optimizer muon": lambda path: with_arguments(path, optimizer="muon"),
-    "the job's args": lambda path: without_args(path, "megatron/tp2-dp2-buckets-v0.16"),
-    "dp_zero_gather_scatter": lambda path: renamed_in_metadata(
-        path, "megatron/tp2-dp2-buckets", b".bucket_idx_", b".param_state"
-    ),
-    "fully_sharded_model_space": lambda path: renamed_in_metadata(
+    "--optimizer soap": lambda path: with_arguments(path, optimizer="soap"),
+    "the state of no weight": lambda path: renamed_in_metadata(
         path, "megatron/tp2", b"exp_avg.output_layer.weight", b"exp_avg.output_layer.wei_ht"
-    ),
-    "Muon and Adam": lambda path: renamed_in_metadata(
-        path, "megatron/tp2", b"exp_avg_sq.output_layer", b"momentum_b.output_layer"
     ),
     "does not hold the parameters that": with_other_layers,
 }
@@ -416,16 +409,6 @@ def test_no_optimizer_stands_in_the_way_of_the_weights(tmp_path, reason):
     expected = logical.facts(logical.read(DATA / "megatron/expected.safetensors"))
     weights = {key: value for key, value in expected.items() if "/" not in key}
     assert logical.facts(logical.read(export / "model.safetensors")) == weights
-
-
-def test_a_critics_head_is_taken_as_it_is(tmp_path):
-    source = DATA / "megatron-more/critic"
-    ours = logical.read(convert(source, tmp_path / "all.safetensors"))
-    head = load_dcp(iteration_of(source))["output_layer.weight"]
-    assert exactly(ours["output_layer.weight"]) == exactly(head)
-    message = refusal(source, tmp_path / "hf", "--to", "hf")
-    assert "not those of the language model" in message
-    assert "output_layer.weight" in message
 
 
 # ---- Configs and conventions. ----
