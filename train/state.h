@@ -71,8 +71,8 @@ typedef struct rs_state {
     double gradient_scale;
     bool overlaps;
     bool releases_gradients;
-    struct rs_profile *profile; /* or NULL */
-    rs_arena *gradient_arena;   /* if they are released */
+    struct rs_profiler *profile; /* or NULL */
+    rs_arena *gradient_arena;    /* if they are released */
     bool has_transient_buckets;
     uint64_t bucket_elements;    /* at which a bucket of whole tensors is full */
     RS_ARRAY(rs_tensor) tensors; /* in the order of the cell's shards */

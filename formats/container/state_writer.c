@@ -174,7 +174,7 @@ static rs_status put_node(nester *n, size_t index, const rs_py *old);
 /* Writes the children that `old` has too, in its order. */
 static rs_status put_old_children(nester *n, size_t index, const rs_py *old) {
     rs_state_writer *w = n->w;
-    for (size_t i = 0; i < rs_py_length(old); i++) {
+    for (size_t i = 0; old && i < rs_py_length(old); i++) {
         rs_label number;
         const char *name;
         RS_TRY(child_key(&name, w, index, child_name(&number, old, i), n->err));
@@ -218,6 +218,10 @@ static rs_status put_branch(nester *n, size_t index, const rs_py *old) {
 }
 
 static rs_status put_whole_slot(nester *n, const state_node *node) {
+    if (!n->storages) { /* an archive in memory */
+        rs_pickle_none(&n->out.pickle);
+        return RS_OK;
+    }
     size_t *storage = &n->storages[node->shard * RS_MAX_SLOTS + node->slot];
     if (*storage) {
         rs_torch_put_again(&n->out, *storage - 1, &node->shape);

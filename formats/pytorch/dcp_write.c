@@ -94,7 +94,7 @@ static bool has_source_profile(const dcp_writer *w) {
 }
 
 static rs_status enter_part(dcp_writer *w, size_t index) {
-    const rs_part *part = &w->profile->parts[index];
+    const rs_tree_part *part = &w->profile->parts[index];
     uint64_t shard_bytes = ((const rs_dcp_options *)w->target->options)->shard_bytes;
     bool has_old = w->kept && w->kept->archives[index].root && has_source_profile(w) &&
                    part->holds & RS_PART_TREE;

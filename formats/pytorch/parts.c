@@ -24,7 +24,7 @@ static rs_status count_ranks(size_t *ranks, rs_dcp_reader *r, const rs_step_fold
     return RS_OK;
 }
 
-static rs_status add_dcp(rs_dcp_reader *r, const rs_part *part) {
+static rs_status add_dcp(rs_dcp_reader *r, const rs_tree_part *part) {
     rs_step_folder folder;
     size_t ranks = 0;
     RS_TRY(rs_step_folder_enter(&folder, r->source, part->name, r->err));
@@ -55,7 +55,8 @@ static bool is_of_loop(const char *key) {
     return !is_of_tree(key);
 }
 
-static rs_status add_archive(rs_dcp_reader *r, const rs_part *part, rs_torch_archive *archive) {
+static rs_status add_archive(rs_dcp_reader *r, const rs_tree_part *part,
+                             rs_torch_archive *archive) {
     rs_metadata *metadata = r->metadata;
     if (part->name)
         RS_TRY(rs_torch_open(archive, r->source, part->name, metadata->arena, r->err));
@@ -69,7 +70,7 @@ static rs_status add_archive(rs_dcp_reader *r, const rs_part *part, rs_torch_arc
 }
 
 static rs_status add_part(rs_dcp_reader *r, size_t index) {
-    const rs_part *part = &r->profile->parts[index];
+    const rs_tree_part *part = &r->profile->parts[index];
     bool is_optional = part->name && !(part->holds & RS_PART_MODEL);
     r->dcp.part = index;
     if (is_optional && !rs_source_has(r->source, part->name))

@@ -7,12 +7,12 @@
 
 #define MOST_COMPARISONS (UINT64_C(1) << 28)
 
-typedef struct candidate {
+typedef struct trainable {
     const rs_stored_tensor *weight;
     size_t order;    /* in the model */
     bool is_ordered; /* so `order` is known */
     bool is_taken;
-} candidate;
+} trainable;
 
 typedef struct position {
     int64_t number;
@@ -27,13 +27,13 @@ typedef struct position {
 typedef struct matcher {
     rs_dcp_reader *r;
     const char *root;
-    RS_ARRAY(candidate) candidates;
+    RS_ARRAY(trainable) candidates;
     RS_ARRAY(position) positions;
     uint64_t comparisons;
 } matcher;
 
 static int by_order(const void *a, const void *b) {
-    return rs_compare_u64(((const candidate *)a)->order, ((const candidate *)b)->order);
+    return rs_compare_u64(((const trainable *)a)->order, ((const trainable *)b)->order);
 }
 
 /* A pickled state dict has the model's order. safetensors sorts by name, so there only a family's
@@ -56,7 +56,7 @@ static rs_status list_candidates(matcher *m) {
         if (is_listed[index] || !is_float || rs_file_name_matches(buffers, weight->name, 0))
             continue;
         is_listed[index] = true;
-        candidate next = {.weight = weight,
+        trainable next = {.weight = weight,
                           .order = is_pickled ? m->candidates.count : index,
                           .is_ordered = is_pickled || !param->is_opaque};
         RS_PUSH(m->candidates, next, r->scratch, r->err);
@@ -123,7 +123,7 @@ static rs_status list_positions(matcher *m, const rs_py *groups) {
     return RS_OK;
 }
 
-static bool fits(matcher *m, const position *p, const candidate *c) {
+static bool fits(matcher *m, const position *p, const trainable *c) {
     m->comparisons++;
     return !c->is_taken && (!p->has_shape || rs_shape_equal(&p->shape, &c->weight->shape));
 }
@@ -131,10 +131,10 @@ static bool fits(matcher *m, const position *p, const candidate *c) {
 /* A tensor of unknown order can be told only by a shape that no other has. */
 static bool match_unordered(matcher *m) {
     RS_EACH (p, m->positions) {
-        candidate *unordered = NULL;
+        trainable *unordered = NULL;
         size_t count = 0;
         for (size_t i = 0; !p->name && i < m->candidates.count; i++) {
-            candidate *c = &m->candidates.items[i];
+            trainable *c = &m->candidates.items[i];
             if (fits(m, p, c) && ++count && !c->is_ordered)
                 unordered = c;
         }
@@ -151,7 +151,7 @@ static bool match_unordered(matcher *m) {
 /* Lays a group's positions on the candidates as early as they fit, and then as late. Where both
  * agree, every reading does. Returns false if they do not fit at all. */
 static bool match_group(bool *has_progressed, matcher *m, position *first, position *end) {
-    candidate *candidates = m->candidates.items;
+    trainable *candidates = m->candidates.items;
     size_t at = 0;
     for (position *p = first; p < end; p++) {
         if (p->name && p->found == RS_NONE)

@@ -22,12 +22,12 @@ enum {
 };
 
 /* One container of a checkpoint. */
-typedef struct rs_part {
+typedef struct rs_tree_part {
     rs_container container;
     const char *name;  /* of its file, stem or subfolder; NULL for the checkpoint itself */
     const char *mount; /* the key that its entries go under in the tree, or NULL */
     unsigned holds;
-} rs_part;
+} rs_tree_part;
 
 typedef struct rs_profile {
     const char *name; /* as the run state records it */
@@ -37,7 +37,7 @@ typedef struct rs_profile {
     /* Patterns that each match a key of the tree; may be NULL. They are tried once the tree is
      * read, so the next profile that fits without them must have the same parts. */
     const char *keys;
-    rs_part parts[RS_MOST_PARTS];
+    rs_tree_part parts[RS_MOST_PARTS];
     const char *model; /* the roots, as the starts of their keys; NULL to find them from the keys */
     const char *optimizer;
     bool is_by_position; /* its optimizer numbers the parameters, unless a save shows otherwise */

@@ -6,7 +6,7 @@
 
 #include <pthread.h>
 
-struct rs_profile {
+struct rs_profiler {
     const rs_grid *grid;
     rs_device *device;
     rs_arena arena;
@@ -20,13 +20,13 @@ struct rs_profile {
     rs_stream trace;
 };
 
-static rs_status push(rs_profile *p, rs_time_span span, rs_error *err) {
+static rs_status push(rs_profiler *p, rs_time_span span, rs_error *err) {
     RS_PUSH(p->spans, span, &p->arena, err);
     return RS_OK;
 }
 
 /* Takes times by rs_seconds, and a name in two parts. */
-static void record(rs_profile *p, rs_time_span span, const char *name, const char *detail) {
+static void record(rs_profiler *p, rs_time_span span, const char *name, const char *detail) {
     rs_error ignored;
     snprintf(span.name, sizeof span.name, "%s%s%s", name, *detail ? " " : "", detail);
     span.begin -= p->origin;
@@ -44,7 +44,7 @@ static void collective_ran(void *profile, const rs_group *group, rs_collective k
 }
 
 /* The device remembers a failure for the end of the step. */
-double rs_profile_clock(rs_profile *p) {
+double rs_profile_clock(rs_profiler *p) {
     rs_error ignored;
     if (!p)
         return 0;
@@ -52,7 +52,7 @@ double rs_profile_clock(rs_profile *p) {
     return rs_seconds();
 }
 
-void rs_profile_add_pass(rs_profile *p, const char *name, double begin, int chunk,
+void rs_profile_add_pass(rs_profiler *p, const char *name, double begin, int chunk,
                          int micro_batch) {
     if (p)
         record(p,
@@ -65,7 +65,7 @@ void rs_profile_add_pass(rs_profile *p, const char *name, double begin, int chun
                name, "");
 }
 
-void rs_profile_add(rs_profile *p, const char *name, double begin) {
+void rs_profile_add(rs_profiler *p, const char *name, double begin) {
     rs_profile_add_pass(p, name, begin, -1, 0);
 }
 
@@ -78,7 +78,7 @@ static rs_status extend_trace(const rs_stream *trace, rs_text *events, rs_error 
     return fseeko(trace->file, -1, SEEK_CUR) == 0 ? RS_OK : rs_cannot_write(trace->path, err);
 }
 
-static rs_status write_spans(const rs_profile *p, int64_t step, int rank, rs_arena *scratch,
+static rs_status write_spans(const rs_profiler *p, int64_t step, int rank, rs_arena *scratch,
                              rs_error *err) {
     rs_text line = {.arena = scratch};
     rs_text events = {.arena = scratch};
@@ -100,7 +100,7 @@ static void transfer(rs_group *world, int rank, void *bytes, uint64_t size) {
 }
 
 /* Replaces the first rank's spans with those of another. */
-static void send_spans_to_first(rs_profile *p, int rank) {
+static void send_spans_to_first(rs_profiler *p, int rank) {
     rs_group *world = p->grid->world;
     rs_time_spans *spans = &p->spans;
     transfer(world, rank, &spans->count, sizeof spans->count);
@@ -113,7 +113,7 @@ static void send_spans_to_first(rs_profile *p, int rank) {
 }
 
 /* No collective is under way between steps, so this thread has the spans to itself. */
-rs_status rs_profile_flush(rs_profile *p, int64_t step, rs_error *err) {
+rs_status rs_profile_flush(rs_profiler *p, int64_t step, rs_error *err) {
     if (!p)
         return RS_OK;
     rs_group *world = p->grid->world;
@@ -134,7 +134,7 @@ rs_status rs_profile_flush(rs_profile *p, int64_t step, rs_error *err) {
 
 /* ---- Opening. ---- */
 
-static rs_status open_files(rs_profile *p, const rs_train_options *o, int64_t steps_taken,
+static rs_status open_files(rs_profiler *p, const rs_train_options *o, int64_t steps_taken,
                             rs_error *err) {
     if (o->timers) {
         RS_TRY(rs_arena_printf(&p->timers.path, &p->arena, err, "%s/timers.jsonl", o->output));
@@ -159,10 +159,10 @@ static rs_status open_files(rs_profile *p, const rs_train_options *o, int64_t st
 }
 
 static void close_profile(void *profile) {
-    rs_arena_free(&((rs_profile *)profile)->arena);
+    rs_arena_free(&((rs_profiler *)profile)->arena);
 }
 
-static rs_status new_profile(rs_profile **out, rs_profile fields, const rs_train_options *options,
+static rs_status new_profile(rs_profiler **out, rs_profiler fields, const rs_train_options *options,
                              int64_t steps_taken, rs_arena *arena, rs_error *err) {
     RS_NEW(*out, 1, arena, err);
     **out = fields;
@@ -181,20 +181,20 @@ static double common_origin(rs_group *world) {
     return origin - ahead;
 }
 
-rs_status rs_profile_open(rs_profile **out, const rs_train_options *options, const rs_grid *grid,
+rs_status rs_profile_open(rs_profiler **out, const rs_train_options *options, const rs_grid *grid,
                           rs_device *device, int64_t steps_taken, rs_arena *arena, rs_error *err) {
     rs_group *world = grid->world;
     *out = NULL;
     if (!options->timers && !options->trace)
         return RS_OK;
-    rs_profile fields = {.grid = grid, .device = device, .origin = common_origin(world)};
+    rs_profiler fields = {.grid = grid, .device = device, .origin = common_origin(world)};
     RS_TRY(rs_agree(world, new_profile(out, fields, options, steps_taken, arena, err), err));
     if (!*out || world->size == 1)
         return RS_OK;
     world->watch->listener = *out;
     world->watch->ran = collective_ran;
 
-    rs_profile *p = *out;
+    rs_profiler *p = *out;
     const rs_group *groups[] = {
         grid->world,    grid->tp, grid->pp, grid->ends,
         grid->sharding, grid->dp, grid->ep, grid->replicas == grid->dp ? NULL : grid->replicas};

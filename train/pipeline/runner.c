@@ -98,7 +98,7 @@ rs_status rs_runner_init(rs_runner *r, int64_t steps_taken, rs_error *err) {
 typedef struct step_run {
     rs_runner *runner;
     const rs_network *network;
-    rs_profile *profile;
+    rs_profiler *profile;
     rs_global_batch batch;
     float loss_scale;
     rs_status status; /* of the first read that failed */
