@@ -142,6 +142,29 @@ static rs_status find_own(json_object **out, rs_source *source, json_object *des
     return RS_OK;
 }
 
+static rs_status check_given(const json_object *given, const json_object *own,
+                             const rs_source *source, rs_error *err) {
+    if (check_same_sizes(given, own, 0, err) == RS_OK)
+        return RS_OK;
+    rs_error_prefix(err, "--config %s contradicts the config of %s", source->options->config_path,
+                    source->metadata->path);
+    return rs_advise(err, "; leave out --config, or give this model's");
+}
+
+rs_status rs_source_adopt_inner_config(rs_source *source, const char *name, rs_error *err) {
+    rs_metadata *metadata = source->metadata;
+    const rs_open_options *options = source->options;
+    json_object *own;
+    size_t file;
+    RS_TRY(rs_source_use(&file, source, name, err));
+    RS_TRY(rs_json_load(&own, metadata->files.items[file], metadata->arena, err));
+    if (options->config_path)
+        return check_given(metadata->model.config, own, source, err);
+    if (rs_json_get(source->manifest, "config"))
+        return RS_OK;
+    return rs_metadata_adopt_config(metadata, own, options->rules_path, source->disk, err);
+}
+
 rs_status rs_source_find_config(json_object **out, rs_source *source,
                                 const json_object *description, rs_error *err) {
     const rs_open_options *options = source->options;
@@ -154,11 +177,7 @@ rs_status rs_source_find_config(json_object **out, rs_source *source,
         RS_TRY(status);
     if (options->config_path) {
         RS_TRY(load_given(out, source, err));
-        if (check_same_sizes(*out, own, 0, err) == RS_OK)
-            return RS_OK;
-        rs_error_prefix(err, "--config %s contradicts the config of %s", options->config_path,
-                        source->metadata->path);
-        return rs_advise(err, "; leave out --config, or give this model's");
+        return check_given(*out, own, source, err);
     }
     if (!own && source->file && !description)
         RS_TRY(rs_source_neighbouring_config(&own, source, "config.json", err));

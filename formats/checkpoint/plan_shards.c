@@ -161,6 +161,9 @@ static rs_status choose_dialect(rs_plan *target, const rs_format *format, const 
                              rs_config_head(target->metadata.model.config) != RS_NO_HEAD;
     if (asked)
         layout->dialect = rs_family_dialect_fits(family, asked, framework, name) ? asked : NULL;
+    else if (!rs_same(reference->format, name) &&
+             rs_family_dialect_fits(family, target->job_dialect, framework, name))
+        layout->dialect = target->job_dialect;
     else if (!lacks_jobs_prefix &&
              rs_family_dialect_fits(family, reference->layout.dialect, framework,
                                     rs_same(name, reference->format) ? NULL : name))

@@ -124,6 +124,16 @@ void rs_pickle_end_call(rs_text *pickle) {
     rs_pickle_opcode(pickle, OP_REDUCE);
 }
 
+void rs_pickle_remember(rs_text *pickle, uint8_t place) {
+    rs_pickle_opcode(pickle, OP_BINPUT);
+    rs_text_append(pickle, &place, 1);
+}
+
+void rs_pickle_recall(rs_text *pickle, uint8_t place) {
+    rs_pickle_opcode(pickle, OP_BINGET);
+    rs_text_append(pickle, &place, 1);
+}
+
 void rs_pickle_persistent(rs_text *pickle) {
     rs_pickle_opcode(pickle, OP_BINPERSID);
 }

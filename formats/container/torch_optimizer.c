@@ -5,7 +5,7 @@
 #include "tensor/optimizers.h"
 
 /* The formats whose optimizers count steps for each parameter or flat buffer. */
-#define STEP_COUNT_FORMATS "dcp,deepspeed,torch,torch-file,paddle,paddle-unified,paddle-flex"
+#define STEP_COUNT_FORMATS "dcp,deepspeed,torch,torch-file,verl,paddle,paddle-unified,paddle-flex"
 
 rs_status rs_torch_slot(int *slot, rs_metadata *metadata, const char *key, rs_error *err) {
     *slot = rs_same(key, "exp_avg") ? RS_MOMENT1 : RS_MOMENT2;

@@ -178,6 +178,20 @@ static rs_status inherit_dialect(json_object *dialects, const char *name, int de
     return rs_out_of_memory(err);
 }
 
+/* A dialect that lists its "families" passes to no other. */
+static void drop_foreign_dialects(json_object *dialects, const char *family) {
+    for (rs_json_member next = rs_json_first(dialects); next.key;) {
+        const char *name = next.key;
+        const json_object *families = rs_json_get(next.value, "families");
+        bool is_kept = !families;
+        rs_json_next(&next);
+        for (size_t i = 0; i < rs_json_length(families); i++)
+            is_kept |= rs_same(rs_json_string(rs_json_at(families, i)), family);
+        if (!is_kept)
+            json_object_object_del(dialects, name);
+    }
+}
+
 static rs_status resolve(const rs_family **out, json_object *rules, const char *name,
                          rs_arena *arena, rs_error *err) {
     rs_family *family;
@@ -189,6 +203,7 @@ static rs_status resolve(const rs_family **out, json_object *rules, const char *
     json_object *dialects = rs_json_get(family->rules, "dialects");
     RS_JSON_EACH (dialect, dialects)
         RS_TRY(inherit_dialect(dialects, dialect.key, 0, err));
+    drop_foreign_dialects(dialects, family->name);
     *out = family;
     return check_family(family->rules, err);
 }

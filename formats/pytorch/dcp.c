@@ -1,6 +1,10 @@
 /* The `dcp` format: what torch.distributed.checkpoint saves of a model, its optimizer and more. */
 #include "dcp_tree.h"
 
+#include <stdlib.h>
+
+#define STEP_FOLDERS "step-[0-9]*"
+
 /* Paddle's distributed checkpoints have files such as 0_0.distcp. */
 static bool probe(const rs_source *source) {
     RS_EACH (name, source->names)
@@ -11,6 +15,24 @@ static bool probe(const rs_source *source) {
            (rs_profile_find(&profile, source, RS_DCP_FORMAT, NULL, source->probe_failure) ==
                 RS_OK &&
             profile->parts[0].name);
+}
+
+/* A run's folder has step-N folders. As in torchtitan, the highest number counts. */
+static rs_status locate_step(const char **path, const rs_source *source, rs_error *err) {
+    const char *newest = NULL;
+    long long most = -1;
+    RS_EACH (name, source->names) {
+        char *end = NULL;
+        long long step = rs_file_name_matches(STEP_FOLDERS, *name, 0)
+                             ? strtoll(strchr(*name, '-') + 1, &end, 10)
+                             : -1;
+        if (end && !*end && step > most) {
+            most = step;
+            newest = *name;
+        }
+    }
+    return newest ? rs_path_join(path, source->folder, newest, source->metadata->arena, err)
+                  : RS_OK;
 }
 
 /* PyTorch pickles its metadata in frames, of protocol 4 or later. We write protocol 2. */
@@ -75,11 +97,12 @@ const rs_format rs_format_dcp = {
         {
             [RS_FILE_DATALOADER] = "data.pt",
             [RS_FILE_LOOP_STATE] = "meta.pt",
-            [RS_FILE_STEP_FOLDER] = "step-[0-9]*",
+            [RS_FILE_STEP_FOLDER] = STEP_FOLDERS,
             [RS_FILE_TENSORS] = "*.distcp *.metadata *.pt",
         },
     .saved_along = RS_TRAINER_FILES,
     .probe = probe,
+    .locate = locate_step,
     .is_saved_over = is_saved_over,
     .read = rs_dcp_read,
     .plan_layout = rs_dcp_plan_layout,

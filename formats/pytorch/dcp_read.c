@@ -52,7 +52,7 @@ static rs_status find_tie(const char **out, rs_dcp_reader *r, rs_map *by_offset,
     return RS_OK;
 }
 
-static rs_status read_model(rs_dcp_reader *r) {
+rs_status rs_dcp_read_model(rs_dcp_reader *r) {
     rs_map by_offset = {0};
     const json_object *ties = rs_json_get(r->source->manifest, RS_DCP_TIES);
     RS_EACH (entry, r->dcp.entries) {
@@ -109,7 +109,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_NEW(r.uses, r.dcp.entries.count, scratch, err);
     metadata->layout.topology = rs_single_rank;
     RS_TRY(rs_dcp_find_roots(&r));
-    RS_TRY(read_model(&r));
+    RS_TRY(rs_dcp_read_model(&r));
     if (!source->options->skips_optimizer)
         RS_TRY(rs_dcp_name_positions(&r));
     if (!source->options->skips_optimizer && !r.unread)

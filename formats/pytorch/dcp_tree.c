@@ -286,6 +286,8 @@ rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     if (r->is_root_chosen)
         rs_json_put_string(&json, "chosen_root", r->model);
     rs_json_put_string(&json, "profile", r->profile->name);
+    if (r->metadata->layout.dialect)
+        rs_json_put_string(&json, "dialect", r->metadata->layout.dialect);
     if (r->optimizers.count > 0)
         rs_json_put_bool(&json, "by_position", r->is_by_position);
     rs_json_put_integer(&json, "ranks", r->metadata->layout.topology.sharding);

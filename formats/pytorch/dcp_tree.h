@@ -7,6 +7,7 @@
  *   "rival"             another root that is as likely to be the model's, if there is one
  *   "chosen_root"         the model's root, if --model-root named it; reshard.json keeps this one
  *   "profile"             the name of its profile
+ *   "dialect"             that of its tensors, if the model has a family
  *   "by_position"         whether the optimizer numbers its parameters
  *   "ranks"               how many saved it
  *   "flat", "listed"      settings are stored for each parameter; or all groups in one item
@@ -105,6 +106,8 @@ bool rs_dcp_has_word(const char *key, const char *words);
 /* ---- dcp_read.c ---- */
 
 rs_status rs_dcp_read(rs_source *source, rs_error *err);
+/* Binds and places the tensors under the model's root. */
+rs_status rs_dcp_read_model(rs_dcp_reader *r);
 /* NULL if the model has no tensor of that name, with or without wrappers. */
 rs_status rs_dcp_find_weight(const rs_stored_tensor **out, rs_dcp_reader *r, const char *name);
 rs_status rs_dcp_place(rs_dcp_reader *r, const rs_state_entry *entry,
@@ -141,5 +144,16 @@ extern const rs_option rs_dcp_root_options[];
 
 rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err);
 rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err);
+/* For a format that stores a trained weight as its master: refuses a cast, and notes the rest. */
+rs_status rs_dcp_check_masters(rs_plan *target, rs_error *err);
+
+/* ---- torchtitan.c ---- */
+
+/* Pickles the value of an entry that follows from the step and the groups' rates. */
+rs_status rs_torchtitan_make_entry(bool *is_made, rs_text *value, const char *key, rs_plan *target,
+                                   const rs_torch_plan *plan, rs_error *err);
+/* Says how a job with the tree `job` resumes from the keys that were written. */
+rs_status rs_torchtitan_report(rs_plan *target, const json_object *job, const rs_map *written,
+                               rs_error *err);
 
 #endif

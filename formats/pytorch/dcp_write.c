@@ -249,7 +249,9 @@ static rs_status check_tree(dcp_writer *w) {
         w->shards[target->metadata.layout.shards.items[weight->shard].boxes.items[0].param] =
             weight->shard;
 
-    w->keeps_tree = w->tree && w->tree == w->job;
+    const char *dialect = target->metadata.layout.dialect;
+    w->keeps_tree =
+        w->tree && w->tree == w->job && rs_same(string_of(w->tree, "dialect", dialect), dialect);
     RS_JSON_EACH (tensor, rs_json_get(w->tree, "tensors")) {
         size_t shard;
         int slot;
@@ -331,6 +333,10 @@ static rs_status put_other(dcp_writer *w, const json_object *others, rs_json_mem
     rs_json_integer(&old_part, rs_json_get(entry.value, "part"));
     old_part = old_part > 0 && old_part < RS_MOST_PARTS ? old_part : 0;
     size_t part = part_for(w, root, old_part);
+    /* torchtitan's releases have different data loaders. */
+    if (w->tool == &rs_tool_torchtitan && !root && !rs_dcp_is_per_rank(entry.key) &&
+        !rs_json_get(rs_json_get(w->job, "others"), entry.key))
+        part = RS_NONE;
     if (part != RS_NONE && w->profile->parts[part].container == RS_IN_DCP) {
         RS_TRY(keep_key(&key, w, entry, root, part));
         return rs_dcp_put_kept(&w->out->dcp, key, others, entry.key,
@@ -353,16 +359,23 @@ static rs_status put_other(dcp_writer *w, const json_object *others, rs_json_mem
     return rs_plan_lose(w->target, state->name, w->err, "%s", state->what);
 }
 
-/* Where the job of --like keeps the step beside its optimizer, that entry gets the source's. */
+/* Where the job of --like keeps the step beside its optimizer, that entry gets the source's.
+ * torchtitan gets its schedule too. */
 static rs_status put_job_steps(dcp_writer *w) {
     size_t part = rs_profile_part(w->profile, RS_PART_REST);
     int64_t step = w->target->metadata.run.step;
     RS_JSON_EACH (entry, rs_json_get(w->job, "others")) {
         rs_text value = {.arena = w->scratch};
-        if (!rs_json_get(entry.value, "counts") || step == RS_UNKNOWN || part == RS_NONE ||
-            rs_map_get(&w->written, entry.key) != RS_NONE)
+        bool is_made = rs_json_get(entry.value, "counts");
+        if (step == RS_UNKNOWN || part == RS_NONE || rs_map_get(&w->written, entry.key) != RS_NONE)
             continue;
-        rs_pickle_integer(&value, step);
+        if (is_made)
+            rs_pickle_integer(&value, step);
+        else if (w->tool == &rs_tool_torchtitan)
+            RS_TRY(
+                rs_torchtitan_make_entry(&is_made, &value, entry.key, w->target, &w->plan, w->err));
+        if (!is_made)
+            continue;
         RS_TRY(name_entry(w, part, entry.key, rs_json_get(entry.value, "path")));
         RS_TRY(rs_state_put_pickled(w->out, &value, w->err));
     }
@@ -597,12 +610,12 @@ static rs_status report_absent_keys(dcp_writer *w) {
     return rs_note_action(
         &w->target->report.notes, w->err,
         "leave '%s'%s out of the state that the job loads, as dcp.load fails on a "
-        "missing key (in torchtitan: exclude_from_loading)",
+        "missing key",
         absent, count > 1 ? " and the other entries that are not written" : "");
 }
 
 /* A weight that has a master is stored as that master, so a cast of it would change nothing. */
-static rs_status check_masters(rs_plan *target, rs_error *err) {
+rs_status rs_dcp_check_masters(rs_plan *target, rs_error *err) {
     const rs_model *model = &target->metadata.model;
     size_t masters = 0;
     RS_EACH (param, model->params) {
@@ -744,6 +757,7 @@ rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err) {
     target->format_state = w;
     RS_TRY(choose_profile(w));
     RS_TRY(plan_topology(w));
+    target->job_dialect = string_of(w->job, "dialect", NULL);
     RS_TRY(rs_plan_shards(target, err));
     RS_TRY(rs_torch_plan_weights(&w->plan, target, err));
     w->plan.names_members = true;
@@ -788,10 +802,14 @@ rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err) {
     RS_TRY(w->keeps_tree ? put_kept_tensors(w) : put_new_tree(w));
     RS_TRY(put_others(w));
     RS_TRY(finish_parts(w));
-    RS_TRY(report_absent_keys(w));
-    RS_TRY(check_masters(target, err));
+    RS_TRY(rs_dcp_check_masters(target, err));
     RS_TRY(report_batch(target, err));
-    report_load_call(w);
+    if (w->profile->tool == &rs_tool_torchtitan) {
+        RS_TRY(rs_torchtitan_report(target, w->job, &w->written, err));
+    } else {
+        RS_TRY(report_absent_keys(w));
+        report_load_call(w);
+    }
     if (target->format->suffix)
         return report_files_left(target, err);
     RS_TRY(rs_plan_config(target, NULL, err));

@@ -53,7 +53,9 @@ static rs_status list_candidates(matcher *m) {
         const rs_param *param = &metadata->model.params.items[index];
         rs_dtype dtype = param->slots[RS_WEIGHT].dtype;
         bool is_float = rs_dtype_is_castable(dtype) || dtype == RS_F64 || dtype == RS_C64;
-        if (is_listed[index] || !is_float || rs_file_name_matches(buffers, weight->name, 0))
+        if (is_listed[index] || !is_float ||
+            metadata->layout.shards.items[weight->shard].is_buffer ||
+            rs_file_name_matches(buffers, weight->name, 0))
             continue;
         is_listed[index] = true;
         trainable next = {.weight = weight,

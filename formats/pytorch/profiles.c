@@ -73,6 +73,19 @@ static const rs_profile profiles[] = {
      .is_by_position = true,
      .tool = &rs_tool_lightning},
 
+    /* torchtitan has its weights at the top, and each parameter has its own settings. */
+    {.name = "torchtitan",
+     .format = RS_DCP_FORMAT,
+     .keys = "train_state.step lr_scheduler.last_epoch",
+     .parts = {{.container = RS_IN_DCP, .holds = RS_PART_TREE}},
+     .tool = &rs_tool_torchtitan},
+
+    /* verl. Its reader makes the tree from rank 0's files. */
+    {.name = "verl",
+     .format = RS_VERL_FORMAT,
+     .parts = {{.container = RS_IN_ARCHIVE, .holds = RS_PART_MODEL | RS_PART_OPTIMIZER}},
+     .is_default = true},
+
     /* A job's own script. These fit anything, and so come last. */
     {.name = "dcp",
      .format = RS_DCP_FORMAT,

@@ -11,6 +11,8 @@
 #define RS_TORCH_FORMAT "torch"           /* a folder with torch.save files */
 #define RS_TORCH_FILE_FORMAT "torch-file" /* one such file */
 
+#define RS_VERL_FORMAT "verl" /* a torch.save file for each rank */
+
 #define RS_MOST_PARTS 3
 
 enum {
@@ -44,6 +46,8 @@ typedef struct rs_profile {
     bool is_default;     /* for a target of its format that has no checkpoint to follow */
     const rs_tool *tool; /* may be NULL */
 } rs_profile;
+
+extern const rs_tool rs_tool_torchtitan;
 
 /* The first profile of a format that fits a source, or NULL. `tree` may be NULL. */
 rs_status rs_profile_find(const rs_profile **out, const rs_source *source, const char *format,

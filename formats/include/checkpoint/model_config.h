@@ -9,6 +9,9 @@
  * contradicts the sizes which the checkpoint was saved with. `description` may be NULL. */
 rs_status rs_source_find_config(json_object **out, rs_source *source,
                                 const json_object *description, rs_error *err);
+/* For a format that saves its config in a subfolder: takes that file, unless --config replaces it
+ * or the description has the config. */
+rs_status rs_source_adopt_inner_config(rs_source *source, const char *name, rs_error *err);
 /* The config at a path relative to the source's folder. Leaves *out as it is if there is none, or
  * if the file is no model's config. */
 rs_status rs_source_neighbouring_config(json_object **out, rs_source *source, const char *name,

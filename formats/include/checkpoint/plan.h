@@ -95,8 +95,9 @@ typedef struct rs_plan {
 
     rs_plan_report report;
 
-    void *format_state; /* what a format's hooks and its encoder hand on to one another */
-    rs_arena *scratch;  /* lives from the start of plan_layout to the end of plan_files */
+    const char *job_dialect; /* a format may set it, where the reference has it on record only */
+    void *format_state;      /* what a format's hooks and its encoder hand on to one another */
+    rs_arena *scratch;       /* lives from the start of plan_layout to the end of plan_files */
 } rs_plan;
 
 /* ---- For plan_layout. The default is these two, in this order. ---- */

@@ -128,6 +128,9 @@ void rs_pickle_global(rs_text *pickle, const char *module, const char *name);
 /* A call of a global; then its arguments. */
 void rs_pickle_begin_call(rs_text *pickle, const char *module, const char *name);
 void rs_pickle_end_call(rs_text *pickle);
+/* Puts the value before it into the memo; and appends that value again. Not beside a copier. */
+void rs_pickle_remember(rs_text *pickle, uint8_t place);
+void rs_pickle_recall(rs_text *pickle, uint8_t place);
 /* Makes the tuple before it a persistent id. */
 void rs_pickle_persistent(rs_text *pickle);
 /* Appends a numpy array, and sets its offset. Its bytes are `data`, or a gap if that is NULL. */

@@ -8,8 +8,9 @@
 
 #define RS_TRAINER "Trainer"
 #define RS_LIGHTNING "Lightning"
+#define RS_TORCHTITAN "torchtitan"
 /* Those that get a schedule's state made from the step and the groups' rates. */
-#define RS_SCHEDULE_MAKERS RS_TRAINER "," RS_LIGHTNING
+#define RS_SCHEDULE_MAKERS RS_TRAINER "," RS_LIGHTNING "," RS_TORCHTITAN ",verl"
 
 #define RS_TRAINER_STATE "trainer_state.json"
 #define RS_LIGHTNING_VERSION "pytorch-lightning_version"
