@@ -18,6 +18,7 @@ static rs_status add_holders(holders *all, const rs_shard *shard, rs_input input
         rs_stored_box added = {.shard = shard, .box = box};
         RS_EACH (earlier, own->boxes)
             added.is_replica |= rs_rect_area(rs_rect_overlap(earlier->box->rect, box->rect)) > 0;
+        input.is_reread = box->gap > 0; /* the boxes between its rows are loaded with it */
         RS_PUSH(own->inputs, input, arena, err);
         RS_PUSH(own->boxes, added, arena, err);
     }

@@ -3,6 +3,7 @@
 #include "family/adapters.h"
 #include "family/model_class.h"
 #include "family/names.h"
+#include "family/scales.h"
 #include "family/wrappers.h"
 #include "tensor/origin.h"
 
@@ -602,6 +603,9 @@ static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_aren
 }
 
 rs_status rs_bind(rs_binding binding, rs_stored_tensors *stored_tensors, rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, bind_all(binding, stored_tensors, &scratch, err));
+    bool is_bound;
+    RS_TRY(rs_bind_with_scales(&is_bound, binding, stored_tensors, err));
+    if (!is_bound)
+        RS_TRY_IN_SCRATCH(scratch, bind_all(binding, stored_tensors, &scratch, err));
     return RS_OK;
 }

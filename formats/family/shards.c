@@ -1,5 +1,6 @@
 /* Cutting recipes into the shards of each tensor-parallel rank, pipeline stage and expert rank. */
 #include "family/adapters.h"
+#include "family/scales.h"
 
 rs_status rs_layout_check_degrees(const rs_layout *layout, const rs_model *model, rs_error *err) {
     const rs_topology *topology = &layout->topology;
@@ -10,7 +11,7 @@ rs_status rs_layout_check_degrees(const rs_layout *layout, const rs_model *model
                        recipes->experts);
     RS_EACH (recipe, recipes->list)
         RS_TRY(rs_recipe_check(recipe, model, topology->tp, err));
-    return RS_OK;
+    return rs_layout_check_blocks(layout, model, err);
 }
 
 rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_arena *arena,
@@ -24,7 +25,8 @@ rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_are
         holders[i] /= rs_max(rs_shape_rows(&model->params.items[i].shape), 1);
     RS_TRY(rs_adapters_check_held(holders, model, layout, err));
     RS_EACH (param, model->params)
-        if (holders[param - model->params.items] == 0 && !param->is_opaque && !param->is_dropped)
+        if (holders[param - model->params.items] == 0 && !param->is_opaque && !param->is_dropped &&
+            !param->is_scales)
             return rs_fail(err, RS_EUSAGE, "dialect \"%s\" of %s has no tensor that holds '%s'",
                            layout->dialect, model->family->name, param->name);
     return rs_layout_check_degrees(layout, model, err);
@@ -69,6 +71,7 @@ static rs_status build_cell(rs_layout *layout, rs_cell cell, const rs_recipes *r
         if (is_expert && layout->variant.local_experts)
             shard.name = (recipe - (size_t)cell.ep * recipe->per_rank)->name;
         RS_PUSH(layout->shards, shard, arena, err);
+        RS_TRY(rs_layout_add_scales(layout, model, arena, err));
         if (recipe->is_tied)
             place_tied(layout, cell_begin);
     }

@@ -3,6 +3,7 @@
 
 #include "checkpoint/losses.h"
 #include "family/adapters.h"
+#include "family/scales.h"
 #include "open.h"
 #include "registry/manifest.h"
 #include "store/folder.h"
@@ -170,6 +171,7 @@ static rs_status read_metadata(rs_source *source, const rs_format *format, rs_er
     if (adam_steps != rs_run_optimizer_step(&metadata->run))
         metadata->run.optimizer_step = adam_steps;
     RS_TRY(rs_source_attach_rest(source, err));
+    rs_model_link_scales(&metadata->model);
     RS_TRY(rs_metadata_index(metadata, err));
     RS_TRY_IN_SCRATCH(scratch, rs_metadata_find_overlaps(metadata, &scratch, err));
     bool omits_base = rs_model_omits_base(&metadata->model);

@@ -40,14 +40,18 @@ const rs_operation rs_reshape_operation = {
 /* ---- A parameter from its shards. ---- */
 
 static bool is_read_in_place(const rs_stored_box *from) {
-    return !from->shard->is_transposed && !from->is_replica;
+    return !from->shard->is_transposed && !from->is_replica && from->box->gap == 0;
 }
 
 static uint64_t unshard_work(const rs_derivation *derivation, rs_rect rect) {
-    for (size_t i = 0; i < derivation->input_count; i++)
-        if (!is_read_in_place(&derivation->boxes[i]))
-            return rs_work_bytes(rs_input_dtype(&derivation->inputs[i]), rect.rows, rect.cols);
-    return 0;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < derivation->input_count; i++) {
+        const rs_stored_box *from = &derivation->boxes[i];
+        if (!is_read_in_place(from))
+            bytes = rs_max(bytes, rs_work_bytes(rs_input_dtype(&derivation->inputs[i]),
+                                                rect.rows * (from->box->gap + 1), rect.cols));
+    }
+    return bytes;
 }
 
 static rs_status unshard_box(rs_evaluation e, const rs_input *input, const rs_stored_box *from,
@@ -55,7 +59,7 @@ static rs_status unshard_box(rs_evaluation e, const rs_input *input, const rs_st
     rs_rect common = rs_rect_overlap(from->box->rect, e.rect);
     if (rs_rect_area(common) == 0)
         return RS_OK;
-    uint64_t width = rs_shape_cols(&from->shard->shape);
+    uint64_t width = rs_shard_cols(from->shard);
     rs_rect stored = rs_box_stored(from->shard, from->box, common);
     rs_matrix values = rs_part_of(&e.values, e.rect, common);
     if (is_read_in_place(from))
@@ -64,6 +68,7 @@ static rs_status unshard_box(rs_evaluation e, const rs_input *input, const rs_st
     RS_TRY(rs_load_reshaped(&e, input, width, stored, &loaded, err));
     if (from->shard->is_transposed)
         loaded = rs_matrix_transposed(loaded);
+    loaded = rs_without_gaps(loaded, &values);
     if (!from->is_replica)
         rs_matrix_copy(&values, &loaded);
     else if (rs_matrix_compare(&values, &loaded).count > 0)
@@ -90,21 +95,21 @@ static rs_status fill_from_boxes(const rs_evaluation *e, rs_rect rect, const rs_
     for (size_t i = 0; i < e->derivation->input_count; i++) {
         const rs_shard *shard = e->derivation->boxes[i].shard;
         const rs_box *box = e->derivation->boxes[i].box;
-        rs_rect stored = rs_rect_overlap(rs_box_stored(shard, box, box->rect), rect);
-        if (rs_rect_area(stored) == 0)
+        rs_rect logical = rs_box_logical(shard, box, rect);
+        if (rs_rect_area(logical) == 0)
             continue;
-        rs_matrix part = rs_part_of(values, rect, stored);
+        rs_matrix part = rs_part_of(values, rect, rs_box_stored(shard, box, logical));
         if (shard->is_transposed)
             part = rs_matrix_transposed(part);
-        RS_TRY(
-            e->load(e, &e->derivation->inputs[i], rs_box_logical(shard, box, stored), &part, err));
+        part = rs_without_gaps(part, &(rs_matrix){.rows = logical.rows, .cols = logical.cols});
+        RS_TRY(e->load(e, &e->derivation->inputs[i], logical, &part, err));
     }
     return RS_OK;
 }
 
 /* The parameter's matrix may be wider than the shard's. Each of its rows is then a flat range. */
 static rs_status make_shard(rs_evaluation *e, rs_error *err) {
-    uint64_t width = rs_shape_cols(&e->derivation->boxes[0].shard->shape);
+    uint64_t width = rs_shard_cols(e->derivation->boxes[0].shard);
     uint64_t own_width = rs_evaluation_width(e);
     if (width == own_width)
         return fill_from_boxes(e, e->rect, &e->values, err);

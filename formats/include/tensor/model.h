@@ -49,6 +49,8 @@ typedef struct rs_param {
     bool is_vocabulary;  /* may have spare rows */
     bool is_opaque;      /* no rule describes it, so it is a stored tensor taken as it is */
     bool is_dropped;     /* a target goes without it, so it has no slot */
+    bool is_scales;      /* of another parameter, whose shards its own follow */
+    size_t scales;       /* the parameter with its scales, or 0; see family/scales.h */
     rs_slot slots[RS_MAX_SLOTS];
 } rs_param;
 

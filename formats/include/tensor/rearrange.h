@@ -6,7 +6,7 @@
 #include "tensor/derived.h"
 
 /* A parameter, from the shards that hold it. Input i has the elements of the shard of box i, in
- * order. Boxes that repeat earlier ones come last, and are compared with those. */
+ * order. A box that repeats an earlier one is compared with it. */
 extern const rs_operation rs_unshard_operation;
 /* A shard, as a parameter with its elements in order. Input i is the parameter of box i. */
 extern const rs_operation rs_shard_operation;

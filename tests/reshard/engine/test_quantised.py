@@ -204,6 +204,28 @@ def test_dequantising_into_any_target(tmp_path, fp8, target):
     reshard("diff", out, expected)
 
 
+@pytest.mark.parametrize(
+    "target", ["native --tp 2", "native --tp 2 --sharding 2", "dcp --sharding 3"]
+)
+def test_fp8_is_cut_between_blocks(tmp_path, fp8, target):
+    cut = convert(fp8, tmp_path / "cut", "--verify", "--to", *target.split())
+    reshard("diff", cut, fp8)
+    assert_same(load(convert(cut, tmp_path / "back", "--to", "hf")), load(fp8))
+    floats = convert(cut, tmp_path / "floats", "--to", "hf", "--dtype", "fp32")
+    assert_same(load(floats), dequantise(load(fp8), "f4"))
+
+
+def test_each_rank_has_the_scales_of_its_own_blocks(tmp_path, fp8):
+    cut = convert(fp8, tmp_path / "cut", "--to", "native", "--tp", 2)
+    name = "model.layers.0.mlp.down_proj.weight_scale_inv"
+    ranks = [load(path) for path in sorted(cut.glob("*.safetensors"))]
+    parts = [array for rank in ranks for key, array in rank.items() if key.startswith(name)]
+    assert np.array_equal(np.concatenate(parts, axis=1), load(fp8)[name])
+    message = refusal(fp8, tmp_path / "out", "--to", "native", "--tp", 4)
+    assert "inside its fp8 blocks" in message
+    assert message.endswith("tp can be 1, 2\n")
+
+
 def test_fp8_is_carried_when_it_is_asked_for_again(tmp_path, fp8):
     result = report("convert", fp8, tmp_path / "out", "--dtype", "fp8")
     assert result["computed"] == []
