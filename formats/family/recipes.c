@@ -258,6 +258,7 @@ static rs_status evaluate_recipe(rs_recipe *recipe, rs_walk *w, const rs_rule *r
     RS_TRY(evaluate_cut(recipe, w, rule));
     RS_TRY(rs_walk_holds(&recipe->keeps_fp32, w, first, "fp32"));
     RS_TRY(rs_walk_holds(&recipe->is_buffer, w, first, "buffer"));
+    RS_TRY(rs_walk_holds(&recipe->keeps_layer_number, w, w->dialect, "numbered_layers"));
     RS_TRY(rs_walk_integer(&offset, w, rule->tensor, "offset"));
     recipe->value_offset = (float)offset;
     if (rs_json_get(rule->tensor, "shape")) {

@@ -27,6 +27,11 @@ rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, si
                        r->metadata->path, whole->name);
     if (cut.axis < 0)
         return RS_OK;
+    if (r->job.tp > 1 && cut.axis > 0 && (cut.axis > 1 || whole->width))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s holds each rank's part of '%s', which is cut on axis %d; save with "
+                       "--dist-ckpt-optim-fully-reshardable",
+                       r->metadata->path, whole->name, cut.axis);
     if (out->dims[cut.axis] % ((uint64_t)r->job.tp * cut.halves) != 0)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: Megatron's tp %d does not divide '%s', of shape %s", r->metadata->path,

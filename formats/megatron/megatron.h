@@ -86,7 +86,7 @@ static inline rs_megatron_split rs_megatron_split_of(const rs_recipes *recipes,
     if (index == RS_NONE)
         return (rs_megatron_split){-1, 1};
     const rs_recipe *recipe = &recipes->list.items[index];
-    return (rs_megatron_split){recipe->split,
+    return (rs_megatron_split){recipe->split < 0 ? -1 : rs_recipe_axis(recipe, recipe->split),
                                strstr(shard->name, "linear_fc1") ? recipe->part_count : 1};
 }
 

@@ -133,10 +133,11 @@ static rs_status describe_stack(stored_stack *out, const rs_megatron_reader *r, 
                                 const rs_shape *shape) {
     *out =
         (stored_stack){.key = key, .experts = strstr(key, RS_MEGATRON_STACKED_EXPERTS), .count = 1};
-    out->has_layers = rs_starts_with(key, RS_MEGATRON_LAYERS) &&
-                      !isdigit((unsigned char)key[strlen(RS_MEGATRON_LAYERS)]);
-    if (!rs_starts_with(key, RS_MEGATRON_LAYERS) ||
-        (out->experts && out->experts < key + strlen(RS_MEGATRON_LAYERS)))
+    rs_name_match layers;
+    out->has_layers = rs_name_find(&layers, key, RS_MEGATRON_LAYERS, RS_AT_COMPONENT) &&
+                      !isdigit((unsigned char)key[layers.end]);
+    if (!strstr(key, ".layers.") ||
+        (out->has_layers && out->experts && out->experts < key + layers.end))
         out->experts = NULL;
     out->axes = out->has_layers + (out->experts != NULL);
     for (int axis = 0; axis < shape->ndim; axis++) {
@@ -164,9 +165,10 @@ static rs_status member_name(const char **out, const rs_megatron_reader *r, cons
     if (!s->has_layers)
         return RS_OK;
     if (!s->experts)
-        RS_TRY(rs_name_rewrite(out, RS_MEGATRON_LAYERS RS_MEGATRON_OWN_MLP_NORM, RS_AT_START,
+        RS_TRY(rs_name_rewrite(out, RS_MEGATRON_LAYERS RS_MEGATRON_OWN_MLP_NORM, RS_AT_COMPONENT,
                                RS_MEGATRON_LAYERS RS_MEGATRON_MLP_NORM, arena, r->err));
-    match = (rs_name_match){.end = strlen(RS_MEGATRON_LAYERS), .number = (uint32_t)index[0]};
+    rs_name_find(&match, *out, RS_MEGATRON_LAYERS, RS_AT_COMPONENT);
+    match.number = (uint32_t)index[0];
     return rs_name_replace(out, match, RS_MEGATRON_LAYERS "{layer}.", arena, r->err);
 }
 

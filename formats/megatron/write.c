@@ -6,6 +6,7 @@
 #include "tensor/optimizers.h"
 
 #define DEFAULT_VOCABULARY_MULTIPLE 128
+#define HIGHEST_SUGGESTION 128
 #define BACKENDS                                                                                   \
     "{\"sharded_backend\": \"torch_dist\", \"sharded_backend_version\": 1, "                       \
     "\"common_backend\": \"torch\", \"common_backend_version\": 1}"
@@ -40,6 +41,30 @@ int64_t rs_megatron_own_count(const rs_metadata *metadata, const char *key) {
     return count > 0 ? count : 0;
 }
 
+/* Ends a refusal with the degrees that divide `count`. */
+static rs_status suggest_divisors(const char *degree, uint64_t count, rs_error *err) {
+    rs_error_append(err, "; %s can be 1", degree);
+    for (uint64_t value = 2; value <= rs_min(count, HIGHEST_SUGGESTION); value++)
+        if (count % value == 0)
+            rs_error_append(err, ", %" PRIu64, value);
+    return RS_EUSAGE;
+}
+
+/* The greatest tp that the heads and features of every tensor but the vocabularies allow. */
+static uint64_t highest_tp(const rs_recipes *recipes) {
+    uint64_t common = 0;
+    RS_EACH (recipe, recipes->list) {
+        uint64_t units =
+            recipe->split >= 0 && !recipe->is_vocabulary ? recipe->parts.items[0].units : 0;
+        while (units > 0) {
+            uint64_t rest = common % units;
+            common = units;
+            units = rest;
+        }
+    }
+    return common;
+}
+
 /* What was not asked for is as in the reference, if that is Megatron's. */
 static rs_status choose_job(rs_megatron_writer *w, const rs_recipes *recipes) {
     const rs_plan *target = w->target;
@@ -62,9 +87,11 @@ static rs_status choose_job(rs_megatron_writer *w, const rs_recipes *recipes) {
         w->vocabulary_multiple = DEFAULT_VOCABULARY_MULTIPLE;
     RS_TRY(rs_topology_check(&w->job, w->err));
     if (target->metadata.model.family && w->job.ep > 1 &&
-        (recipes->experts == 0 || recipes->experts % w->job.ep != 0))
-        return rs_fail(w->err, RS_EUSAGE, "ep %d does not divide the model's %d experts", w->job.ep,
-                       recipes->experts);
+        (recipes->experts == 0 || recipes->experts % w->job.ep != 0)) {
+        rs_error_set(w->err, RS_EUSAGE, "ep %d does not divide the model's %d experts", w->job.ep,
+                     recipes->experts);
+        return suggest_divisors("ep", recipes->experts, w->err);
+    }
     return RS_OK;
 }
 
@@ -96,9 +123,10 @@ static rs_status pad_and_check_shards(rs_megatron_writer *w, const rs_recipes *r
             RS_TRY(rs_recipe_shard(shard, recipe, &metadata->model, 0, 1, w->vocabulary_rows,
                                    metadata->arena, w->err));
         } else if (recipe->split >= 0 && recipe->parts.items[0].units % w->job.tp != 0) {
-            return rs_fail(w->err, RS_EUSAGE,
-                           "tp %d does not divide the %" PRIu64 " heads or features of '%s'",
-                           w->job.tp, recipe->parts.items[0].units, shard->name);
+            rs_error_set(w->err, RS_EUSAGE,
+                         "tp %d does not divide the %" PRIu64 " heads or features of '%s'",
+                         w->job.tp, recipe->parts.items[0].units, shard->name);
+            return suggest_divisors("tp", highest_tp(recipes), w->err);
         }
     }
     return RS_OK;
@@ -110,8 +138,7 @@ static rs_status pad_and_check_shards(rs_megatron_writer *w, const rs_recipes *r
 static rs_status take_number(const char **name, rs_shape *place, rs_megatron_writer *w,
                              const char *pattern, const char *replacement) {
     rs_name_match match;
-    if (!rs_starts_with(*name, RS_MEGATRON_LAYERS) ||
-        !rs_name_find(&match, *name, pattern, RS_AT_ANY_BYTE))
+    if (!strstr(*name, ".layers.") || !rs_name_find(&match, *name, pattern, RS_AT_ANY_BYTE))
         return RS_OK;
     place->dims[place->ndim++] = (uint16_t)match.number;
     return rs_name_replace(name, match, replacement, w->scratch, w->err);
@@ -135,10 +162,9 @@ static rs_status add_member(stacker *st, const char *key, stack_member m) {
 /* The norm before experts goes under the name that the job has, or under both if none is known. */
 static rs_status add_mlp_norm(stacker *st, const char *key, stack_member m) {
     const rs_py *args = rs_py_get(st->w->common.root, "args");
-    const char *own;
-    RS_TRY(rs_arena_printf(&own, st->w->scratch, st->w->err,
-                           RS_MEGATRON_LAYERS RS_MEGATRON_OWN_MLP_NORM "%s",
-                           key + strlen(RS_MEGATRON_LAYERS RS_MEGATRON_MLP_NORM)));
+    const char *own = key;
+    RS_TRY(rs_name_rewrite(&own, RS_MEGATRON_MLP_NORM, RS_AT_COMPONENT, RS_MEGATRON_OWN_MLP_NORM,
+                           st->w->scratch, st->w->err));
     bool has_own = st->recipes->experts > 0;
     bool has_fused = true;
     if (st->keys) {
@@ -165,24 +191,38 @@ static rs_status add_to_stacks(stacker *st, size_t shard) {
         return add_member(st, key, m);
     RS_TRY(take_number(&of_layer, &in_layer.place, w, RS_MEGATRON_EXPERTS "{expert}.",
                        RS_MEGATRON_STACKED_EXPERTS));
-    if (rs_json_get(st->keys, of_layer))
+    const rs_recipe *recipe = rs_layout_recipe(&w->target->metadata.layout, key);
+    if (rs_json_get(st->keys, of_layer) || (!st->keys && recipe && recipe->keeps_layer_number))
         return add_member(st, of_layer, in_layer);
     RS_TRY(take_number(&key, &m.place, w, RS_MEGATRON_LAYERS "{layer}.", RS_MEGATRON_LAYERS));
     RS_TRY(take_number(&key, &m.place, w, RS_MEGATRON_EXPERTS "{expert}.",
                        RS_MEGATRON_STACKED_EXPERTS));
-    if (rs_starts_with(key, RS_MEGATRON_LAYERS RS_MEGATRON_MLP_NORM))
+    if (rs_name_has(key, RS_MEGATRON_LAYERS RS_MEGATRON_MLP_NORM, RS_AT_COMPONENT))
         return add_mlp_norm(st, key, m);
     return add_member(st, key, m);
 }
 
-static rs_status check_stack(const stacker *st, const stack *s, uint64_t layers) {
+/* The layers of the model or tower that a stack has an axis for, or 0 if it has none. */
+static uint64_t count_layers(const stacker *st, const stack *s) {
+    rs_name_match match;
+    uint64_t layers = 0;
+    if (!rs_name_find(&match, s->key, RS_MEGATRON_LAYERS, RS_AT_COMPONENT) ||
+        rs_name_has(s->key, RS_MEGATRON_LAYERS "{layer}.", RS_AT_COMPONENT))
+        return 0;
+    RS_EACH (other, st->stacks)
+        if (other->leading.ndim > 0 && strncmp(other->key, s->key, match.end) == 0)
+            layers = rs_max(layers, other->leading.dims[0]);
+    return layers;
+}
+
+static rs_status check_stack(const stacker *st, const stack *s) {
+    uint64_t layers = count_layers(st, s);
     const rs_plan *target = st->w->target;
     const rs_shard *shards = target->metadata.layout.shards.items;
     size_t first = s->members.items[0].shard;
-    bool is_full =
-        s->members.count == rs_shape_elements(&s->leading) &&
-        s->leading.ndim + shards[first].shape.ndim <= RS_MAX_DIMS &&
-        (s->leading.ndim == 0 || s->leading.dims[0] == layers || rs_json_get(st->keys, s->key));
+    bool is_full = s->members.count == rs_shape_elements(&s->leading) &&
+                   s->leading.ndim + shards[first].shape.ndim <= RS_MAX_DIMS &&
+                   (layers == 0 || s->leading.dims[0] == layers || rs_json_get(st->keys, s->key));
     RS_EACH (m, s->members) {
         is_full &= rs_shape_equal(&shards[m->shard].shape, &shards[first].shape);
         for (int slot = 0; slot < target->metadata.model.slot_count; slot++)
@@ -200,7 +240,6 @@ static rs_status check_stack(const stacker *st, const stack *s, uint64_t layers)
 static rs_status make_stacks(stacker *st) {
     const rs_plan *target = st->w->target;
     const rs_layout *layout = &target->metadata.layout;
-    uint64_t layers = 0;
     bool has_own_names = target->metadata.model.family || st->w->common.root ||
                          rs_same(target->source->layout.framework, RS_MEGATRON);
     RS_EACH (shard, layout->shards) {
@@ -212,11 +251,12 @@ static rs_status make_stacks(stacker *st) {
         return rs_fail(st->w->err, RS_EUSAGE,
                        "the tensors of %s do not have Megatron's names; give the model's --config",
                        target->source->path);
-    RS_EACH (s, st->stacks)
-        layers = s->leading.ndim > 0 ? rs_max(layers, s->leading.dims[0]) : layers;
-    st->w->layers = layers;
-    RS_EACH (s, st->stacks)
-        RS_TRY(check_stack(st, s, layers));
+    st->w->layers = st->recipes->layers;
+    RS_EACH (s, st->stacks) {
+        RS_TRY(check_stack(st, s));
+        if (st->recipes->layers == 0)
+            st->w->layers = rs_max(st->w->layers, count_layers(st, s));
+    }
     return RS_OK;
 }
 
@@ -236,13 +276,16 @@ static rs_status add_column_shards(stacker *st) {
     for (size_t index = 0; index < count; index++) {
         rs_shard whole = metadata->layout.shards.items[index];
         uint64_t parts = chunk_count(st, &whole);
-        if (whole.is_alias || parts == 1 || rs_megatron_split_of(st->recipes, &whole).axis != 1)
+        int axis = rs_megatron_split_of(st->recipes, &whole).axis;
+        if (whole.is_alias || parts == 1 || axis < 1)
             continue;
-        rs_rect rect = {.rows = whole.shape.dims[0], .cols = rs_shape_cols(&whole.shape) / parts};
+        uint64_t origin[RS_MAX_DIMS] = {0};
+        rs_shape shape = whole.shape;
+        shape.dims[axis] /= parts;
         st->columns[index] = metadata->layout.shards.count;
-        for (uint64_t part = 0; part < parts; part++, rect.col += rect.cols) {
+        for (uint64_t part = 0; part < parts; part++, origin[axis] += shape.dims[axis]) {
             rs_shard columns;
-            RS_TRY(rs_shard_part(&columns, &whole, rect, false, metadata->arena, err));
+            RS_TRY(rs_shard_window(&columns, &whole, origin, &shape, metadata->arena, err));
             RS_PUSH(metadata->layout.shards, columns, metadata->arena, err);
         }
     }
@@ -321,7 +364,8 @@ static rs_status put_extra_states(rs_megatron_writer *w, const stack *s) {
     const json_object *kept = w->common.root ? rs_json_get(w->index, "objects") : NULL;
     const char *module = s->key;
     bool is_stacked = s->leading.ndim > 0;
-    if (!rs_ends_with(module, ".weight") || (!is_stacked && !strstr(module, "layernorm")))
+    if (!rs_ends_with(module, ".weight") ||
+        (!strstr(module, ".layers.") && !strstr(module, "layernorm")))
         return RS_OK;
     int length = (int)(strlen(module) - strlen(".weight"));
     RS_EACH (m, s->members) {

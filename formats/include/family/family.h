@@ -107,8 +107,9 @@ typedef struct rs_recipe {
     bool is_vocabulary; /* may have spare rows */
     bool is_bias;
     bool is_buffer;
-    bool is_tied;     /* its parameter is an alias */
-    bool keeps_fp32;  /* in a bf16 model: a router, say */
+    bool is_tied;            /* its parameter is an alias */
+    bool keeps_fp32;         /* in a bf16 model: a router, say */
+    bool keeps_layer_number; /* in a format that would stack it over the layers */
     bool is_optional; /* a checkpoint may lack its member of its stack, such as an MTP layer */
     int stack;        /* its number among the family's named stacks, or -1 */
     size_t member;    /* its index in that stack */

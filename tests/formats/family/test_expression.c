@@ -23,6 +23,10 @@ static rs_scope make_scope(scratch *s) {
 static void test_values(void **state) {
     static const char *const cases[][2] = {
         {"a.{layer}.b", "a.3.b"},
+        {"{config.skip[1]} {config.skip[2] ?? 0} {config.act[layer]} {config['text'].layers}",
+         "3 0 u 7"},
+        {"{len(config.skip)} {len(config.act)} {min(3, 2)} {max(layer, 2)}", "2 4 2 3"},
+        {"{'il' in config.act}{'li' in config.act} {2500000 * config.eps}", "10 2"},
         {"{1 + 2 * 3 - 4} {(1 + 2) * 3} {7 / 2} {7 % 4} {2 - 3 - 4} {-1}", "3 9 3 3 -5 -1"},
         {"{size} {config.text.layers} {config.act} {word}", "6 7 silu dialect"},
         {"{config.absent ?? 5} {config.none ?? 6} {config.hidden ?? 1 / 0}", "5 6 24"},
@@ -45,7 +49,7 @@ static void test_mistakes(void **state) {
     static const char *const cases[][2] = {
         {"{hidden}", "config.hidden"},
         {"{config.width + 1}", "needs width"},
-        {"{config.eps * 2}", "whole number"},
+        {"{config.eps + 2}", "whole number"},
         {"{1 / 0}", "divisor"},
         {"{4611686018427387904 * 2}", "64 bits"},
         {"{99999999999999999999}", "too large"},
