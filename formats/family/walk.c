@@ -73,7 +73,7 @@ static rs_status place_rule(rs_rule *rule, rs_walk *w) {
             rule->stack = stack;
     if (named && !rule->stack)
         return rs_fail(w->err, RS_EUSAGE, "\"%s\" is not among the family's \"stacks\"", named);
-    int stage = rule->stack ? rule->stack->stage : RS_STAGE_LAYER;
+    int stage = rule->stack ? (int)rule->stack->stage : RS_STAGE_LAYER;
     if (!rule->stack && !has_field(name, "layer"))
         RS_TRY(rs_walk_choose(&stage, rs_rule_text(first, "stage"), stage_names, RS_STAGE_COUNT,
                               w->err));
