@@ -196,6 +196,13 @@ rs_status rs_megatron_describe_head(rs_megatron_reader *r);
  * that no flags describe. */
 rs_status rs_megatron_model_flags(rs_text *flags, const rs_metadata *metadata, rs_error *err);
 
+/* Whether the family's dialect names the argument among its "arguments" or "conventions". */
+bool rs_megatron_accounts_for(const rs_family *family, const char *name);
+/* Appends the flags that the dialect's "arguments" give for the model's config. */
+rs_status rs_megatron_dialect_flags(rs_text *flags, const rs_metadata *metadata, rs_error *err);
+/* Refuses a job that contradicts them. `config` is how to name the config. */
+rs_status rs_megatron_check_dialect_arguments(const rs_megatron_reader *r, const char *config);
+
 /* ---- run_config.c ---- */
 
 /* The settings in run_config.yaml under their arguments' names, or NULL if it has no model. */

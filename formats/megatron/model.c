@@ -222,7 +222,8 @@ static void take_rope(traits *t, const json_object *config, double usual_base) {
 }
 
 /* Qwen's window has a switch, and starts at a layer. Llama has none, whatever its config says. */
-static double window_of_config(const json_object *config, const char *type, double layers) {
+static double window_of_config(const json_object *config, const char *type, double layers,
+                               bool may_skip) {
     const json_object *kinds = rs_json_get(config, "layer_types");
     bool is_listed = json_object_object_get_ex(config, "sliding_window", NULL);
     double window = number(config, "sliding_window", 0);
@@ -238,12 +239,12 @@ static double window_of_config(const json_object *config, const char *type, doub
     if (rs_same(type, "llama") || window == 0 || sliding == 0 ||
         number(config, "use_sliding_window", !rs_starts_with(type, "qwen")) == 0)
         return 0;
-    return sliding == layers ? window : -1;
+    return sliding == layers || may_skip ? window : -1;
 }
 
 /* What a config leaves out has transformers' default, if its model_type is built in. */
 static traits traits_of_config(const rs_metadata *metadata) {
-    const json_object *config = metadata->model.config;
+    const json_object *config = rs_model_text_config(&metadata->model);
     const char *type = word(config, "model_type", "");
     bool is_mixtral = rs_same(type, "mixtral");
     bool is_known = is_mixtral || rs_same(type, "llama") || rs_same(type, "mistral") ||
@@ -262,7 +263,9 @@ static traits traits_of_config(const rs_metadata *metadata) {
                          : is_mixtral ? 2
                                       : 8),
         [PRE_SOFTMAX] = is_mixtral ? 0 : 1 - number(config, "norm_topk_prob", is_known ? 0 : NAN),
-        [UNTIED] = rs_config_lacks_language_head(config) ? NAN : 1 - definition(metadata, "tied"),
+        [UNTIED] = rs_config_lacks_language_head(metadata->model.config)
+                       ? NAN
+                       : 1 - definition(metadata, "tied"),
         [QKV_BIAS] = definition(metadata, "qkv_bias"),
         [PROJECTION_BIAS] = definition(metadata, "o_bias"),
         [MLP_BIAS] = definition(metadata, "mlp_bias"),
@@ -279,22 +282,13 @@ static traits traits_of_config(const rs_metadata *metadata) {
     if (t.of[EXPERTS] != 0)
         t.of[FFN] = number(config, "moe_intermediate_size", t.of[FFN]);
     take_rope(&t, config, !is_known ? NAN : is_mixtral ? 1e6 : 1e4);
-    t.of[WINDOW] = window_of_config(config, type, t.of[LAYERS]);
+    t.of[WINDOW] =
+        window_of_config(config, type, t.of[LAYERS],
+                         rs_megatron_accounts_for(metadata->model.family, "window_attn_skip_freq"));
     return t;
 }
 
 /* ---- Comparing them. ---- */
-
-/* Whether the family's dialect for Megatron names the argument among its conventions. */
-static bool is_accounted_for(const rs_family *family, const char *name) {
-    const char *dialect = family ? rs_family_default_dialect(family, RS_MEGATRON, NULL) : NULL;
-    const json_object *named =
-        dialect ? rs_json_get(rs_family_dialect(family, dialect), "conventions") : NULL;
-    for (size_t i = 0; i < rs_json_length(named); i++)
-        if (rs_same(rs_json_string(rs_json_at(named, i)), name))
-            return true;
-    return false;
-}
 
 static bool is_on(const rs_py *args, const convention *c) {
     const rs_py *value = rs_py_get(args, c->argument);
@@ -312,12 +306,13 @@ static const char *foreign_argument(const rs_py *args, const rs_family *family) 
     const rs_py *ways = rs_py_get(args, balancing);
     const char *way = rs_py_string(rs_py_length(ways) ? rs_py_at(ways, 0) : ways);
     for (const convention *c = conventions; c < conventions + RS_COUNT(conventions); c++)
-        if (is_on(args, c) && !is_accounted_for(family, c->argument))
+        if (is_on(args, c) && !rs_megatron_accounts_for(family, c->argument))
             return c->argument;
-    if (argument(args, "swiglu", NAN) == 0 && !is_accounted_for(family, "swiglu"))
+    if (argument(args, "swiglu", NAN) == 0 && !rs_megatron_accounts_for(family, "swiglu"))
         return "swiglu";
     bool reroutes = rs_same(way, "sinkhorn") || rs_same(way, "quantile_balancing");
-    return reroutes && rs_megatron_flag(args, "num_experts") && !is_accounted_for(family, balancing)
+    return reroutes && rs_megatron_flag(args, "num_experts") &&
+                   !rs_megatron_accounts_for(family, balancing)
                ? balancing
                : NULL;
 }
@@ -346,7 +341,7 @@ static rs_status compare_traits(const rs_megatron_reader *r) {
     for (int trait = 0; trait < TRAIT_COUNT; trait++) {
         double ours = job.of[trait];
         double theirs = config.of[trait];
-        if (isnan(ours + theirs) || is_accounted_for(family, trait_names[trait].argument) ||
+        if (isnan(ours + theirs) || rs_megatron_accounts_for(family, trait_names[trait].argument) ||
             (ours >= 0 && fabs(ours - theirs) <= 1e-7 * ours)) /* one may have been fp32 */
             continue;
         return rs_fail(r->err, RS_EUSAGE,
@@ -377,13 +372,13 @@ static int64_t vocabulary_of_arguments(const rs_megatron_reader *r) {
 /* Rows beyond the config's vocabulary are taken for padding. A job may pad by a rule of its own, so
  * the size that it was given always passes. */
 static rs_status check_vocabulary(const rs_megatron_reader *r) {
-    double claimed = number(r->metadata->model.config, "vocab_size", NAN);
+    double claimed = number(rs_model_text_config(&r->metadata->model), "vocab_size", NAN);
     int64_t words = vocabulary_of_arguments(r);
     int64_t padded = rs_megatron_integer(r->args, "padded_vocab_size", 0);
     int64_t multiple = (uint16_t)rs_megatron_integer(r->args, "make_vocab_size_divisible_by", 0);
     int64_t least =
         words > 0 || padded <= 0 || multiple == 0 ? words : padded - multiple * r->job.tp + 1;
-    if (is_accounted_for(r->metadata->model.family, "vocab_size") ||
+    if (rs_megatron_accounts_for(r->metadata->model.family, "vocab_size") ||
         (claimed == argument(r->args, "vocab_size", NAN) && claimed <= (double)padded) ||
         !(claimed < (double)least || (padded > 0 && claimed > (double)padded)))
         return RS_OK;
@@ -404,6 +399,7 @@ static rs_status check_config(const rs_megatron_reader *r) {
                        "for it say so with \"conventions\": [\"%s\"] in their dialect",
                        r->metadata->path, foreign, family->name, foreign);
     RS_TRY(compare_traits(r));
+    RS_TRY(rs_megatron_check_dialect_arguments(r, config_name(r)));
     return check_vocabulary(r);
 }
 
@@ -526,7 +522,7 @@ static const char *inexpressible_argument(const rs_megatron_reader *r) {
             return needed[i];
     for (int trait = 0; trait < TRAIT_COUNT; trait++)
         if (islessgreater(job.of[trait], config.of[trait]) &&
-            !is_accounted_for(family, trait_names[trait].argument))
+            !rs_megatron_accounts_for(family, trait_names[trait].argument))
             return trait_names[trait].argument;
     return NULL;
 }
@@ -600,26 +596,26 @@ rs_status rs_megatron_describe_head(rs_megatron_reader *r) {
 /* ---- The flags of a job. ---- */
 
 static const char *inexpressible_trait(const traits *t, const rs_model *model) {
-    const json_object *config = model->config;
+    const json_object *config = rs_model_text_config(model);
     const json_object *rope = rs_json_get(config, "rope_parameters");
     const rs_family *family = model->family;
-    if (t->of[SWIGLU] == 0 && !is_accounted_for(family, "swiglu"))
+    if (t->of[SWIGLU] == 0 && !rs_megatron_accounts_for(family, "swiglu"))
         return "a hidden_act other than silu";
     if ((t->of[LLAMA3_ROPE] < 0 || t->of[LINEAR_ROPE] != floor(t->of[LINEAR_ROPE])) &&
-        !is_accounted_for(family, "use_rope_scaling"))
+        !rs_megatron_accounts_for(family, "use_rope_scaling"))
         return "rope scaling other than Llama 3's own, or linear by a whole factor";
     if (islessgreater(t->of[ROPE_BASE], floor(t->of[ROPE_BASE])))
         return "a rope_theta that is no whole number";
     if (number(rope, "partial_rotary_factor", number(config, "partial_rotary_factor", 1)) != 1 &&
-        !is_accounted_for(family, "rotary_percent"))
+        !rs_megatron_accounts_for(family, "rotary_percent"))
         return "a partial_rotary_factor";
     if (number(config, "alibi", 0) != 0 || number(config, "use_long_sequence_strategies", 0) != 0)
         return "ALiBi or PaddleNLP's long sequence strategies";
-    if (t->of[WINDOW] < 0 && !is_accounted_for(family, "window_size"))
+    if (t->of[WINDOW] < 0 && !rs_megatron_accounts_for(family, "window_size"))
         return "a sliding window in some layers only";
     if ((islessgreater(t->of[PROJECTION_BIAS], t->of[MLP_BIAS]) ||
          t->of[MLP_BIAS] > t->of[QKV_BIAS]) &&
-        !is_accounted_for(family, "add_bias_linear"))
+        !rs_megatron_accounts_for(family, "add_bias_linear"))
         return "biases in some linear layers only, other than in q, k and v";
     return NULL;
 }
@@ -651,5 +647,5 @@ rs_status rs_megatron_model_flags(rs_text *flags, const rs_metadata *metadata, r
     if (t.of[EXPERTS] > 0 && t.of[TOP_K] > 0)
         rs_text_printf(flags, " --moe-router-topk %.0f%s", t.of[TOP_K],
                        t.of[PRE_SOFTMAX] == 1 ? " --moe-router-pre-softmax" : "");
-    return RS_OK;
+    return rs_megatron_dialect_flags(flags, metadata, err);
 }
