@@ -1,5 +1,6 @@
 /* Which of a source's attachments a target gets. */
 #include "checkpoint/losses.h"
+#include "family/adapters.h"
 
 #include <stdio.h>
 
@@ -31,6 +32,9 @@ static bool travels(const rs_plan *target, const rs_attachment *attachment) {
     bool is_same_format = rs_same(target->source->format, target->metadata.format);
     bool is_job = rs_model_is_trained(&target->source->model) ||
                   rs_metadata_state(target->source, RS_STATE_OPTIMIZER);
+    if (rs_same(attachment->state, RS_STATE_ADAPTERS) && attachment->belonging == RS_OF_MODEL &&
+        rs_model_first_tuning(&target->source->model)) /* their config goes where they go */
+        return rs_model_first_tuning(&target->metadata.model) != NULL;
     if (attachment->state && !rs_plan_keeps(target, attachment->state))
         return false;
     switch (attachment->belonging) {

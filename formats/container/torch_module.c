@@ -4,7 +4,9 @@
 #include "checkpoint/losses.h"
 #include "family/adapters.h"
 #include "family/family.h"
+#include "family/known_names.h"
 #include "family/model_class.h"
+#include "family/names.h"
 #include "family/wrappers.h"
 #include "tensor/origin.h"
 
@@ -78,6 +80,33 @@ static rs_status restore_wrappers(rs_plan *target, rs_error *err) {
         RS_TRY(rs_unwrap_runtime(&names, metadata->arena, err));
     for (size_t i = 0; i < names.count; i++)
         metadata->layout.shards.items[i].name = names.items[i];
+    return RS_OK;
+}
+
+/* A module of adapters alone has no other tensors. PEFT's files leave out a part of the names that
+ * its optimizer and DeepSpeed have. */
+static rs_status name_adapters(rs_plan *target, rs_error *err) {
+    rs_metadata *metadata = &target->metadata;
+    const rs_model *model = &metadata->model;
+    bool is_as_saved = rs_same(target->reference->format, metadata->format) && !metadata->subformat;
+    size_t kept = 0;
+    if (!rs_model_lacks_base(model))
+        return RS_OK;
+    RS_EACH (shard, metadata->layout.shards) {
+        const rs_param *param = rs_shard_param(shard, model);
+        const char *weight = param->name;
+        if (rs_param_is_absent(param))
+            continue;
+        RS_TRY(rs_name_rewrite(&weight, ".bias", RS_AT_END, ".weight", target->scratch, err));
+        size_t module = rs_map_get(&model->by_name, weight);
+        bool is_saved_module =
+            module != RS_NONE && rs_param_is_trained(&model->params.items[module]);
+        if (!is_as_saved && strstr(shard->name, rs_known_tuned_model[0]))
+            RS_TRY(rs_adapter_live_name(&shard->name, shard->name, is_saved_module, metadata->arena,
+                                        err));
+        metadata->layout.shards.items[kept++] = *shard;
+    }
+    metadata->layout.shards.count = kept;
     return RS_OK;
 }
 
@@ -181,6 +210,7 @@ rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_plan *target, rs_error *e
     rs_metadata *metadata = &target->metadata;
     RS_TRY(drop_absent_aliases(target, target->scratch, err));
     RS_TRY(restore_wrappers(target, err));
+    RS_TRY(name_adapters(target, err));
     RS_TRY(pad_vocabulary(target, err));
     RS_TRY(begin_plan(out, target, err));
     RS_TRY(check_ties(target, err));

@@ -1,6 +1,8 @@
 #include "family/adapters.h"
 #include "family/known_names.h"
 #include "family/names.h"
+#include "family/wrappers.h"
+#include "tensor/origin.h"
 
 #include <stdio.h>
 
@@ -67,6 +69,38 @@ static rs_status param_name(const char **out, const rs_model *model, size_t base
                : RS_OK;
 }
 
+/* ---- PEFT's names. A live model has the adapter's name in them, and its files do not. ---- */
+
+static const char *const name_endings[][2] = {
+    {".lora_A.weight", ".lora_A.default.weight"},
+    {".lora_B.weight", ".lora_B.default.weight"},
+    {".lora_B.bias", ".lora_B.default.bias"},
+    {".lora_embedding_A", ".lora_embedding_A.default"},
+    {".lora_embedding_B", ".lora_embedding_B.default"},
+    {".lora_magnitude_vector", ".lora_magnitude_vector.default.weight"},
+};
+
+rs_status rs_adapter_saved_name(const char **out, const char *name, rs_arena *arena,
+                                rs_error *err) {
+    const char *prefix = rs_known_tuned_model[0];
+    for (size_t i = 0; i < RS_COUNT(name_endings); i++)
+        RS_TRY(replace_suffix(&name, name, name_endings[i][1], name_endings[i][0], arena, err));
+    RS_TRY(rs_name_rewrite(&name, RS_SAVED_MODULE, RS_AT_COMPONENT, "", arena, err));
+    return rs_arena_printf(out, arena, err, "%s%s", strstr(name, prefix) ? "" : prefix, name);
+}
+
+rs_status rs_adapter_live_name(const char **out, const char *name, bool is_saved_module,
+                               rs_arena *arena, rs_error *err) {
+    const char *leaf = strrchr(name, '.');
+    if (is_saved_module && leaf && !rs_is_tuning_name(name))
+        return rs_arena_printf(out, arena, err, "%.*s.modules_to_save.default%s",
+                               (int)(leaf - name), name, leaf);
+    for (size_t i = 0; i < RS_COUNT(name_endings); i++)
+        RS_TRY(replace_suffix(&name, name, name_endings[i][0], name_endings[i][1], arena, err));
+    *out = name;
+    return RS_OK;
+}
+
 /* ---- Parameters. ---- */
 
 const rs_param *rs_model_first_tuning(const rs_model *model) {
@@ -98,6 +132,43 @@ bool rs_model_omits_base(const rs_model *model) {
         omits_some |= base != RS_NONE;
     }
     return omits_some;
+}
+
+bool rs_model_is_tuned(const rs_model *model) {
+    bool is_of_class = !model->family && rs_json_get(model->config, "auto_map") &&
+                       !rs_json_get(model->origin, RS_ORIGIN_NAMES);
+    return !is_of_class && rs_model_first_tuning(model);
+}
+
+/* Without rules, the weight of an adapted layer tells. PEFT saves those of embeddings and heads
+ * with their adapters, so another layer is asked. */
+bool rs_model_lacks_base(const rs_model *model) {
+    const rs_param *first = rs_model_first_tuning(model);
+    if (!first || rs_model_omits_base(model))
+        return first != NULL;
+    RS_EACH (param, model->params)
+        if (rs_adapter_named(param->name) && !param->is_dropped && !rs_is_head_name(param->name))
+            first = param;
+    const char *method = strstr(first->name, ".lora_");
+    size_t layer = method ? (size_t)(method + 1 - first->name) : 0;
+    RS_EACH (param, model->params)
+        if (!rs_is_tuning_name(param->name) && !rs_param_is_absent(param) &&
+            strncmp(param->name, first->name, layer) == 0)
+            return false;
+    return true;
+}
+
+size_t rs_param_order(const rs_model *model, size_t index) {
+    const char *own = model->params.items[index].name;
+    rs_adapter adapter = rs_adapter_named(own);
+    char name[1024];
+    if (adapter) {
+        snprintf(name, sizeof name, "%.*s" WEIGHT, (int)(strlen(own) - strlen(suffixes[adapter])),
+                 own);
+        size_t base = rs_map_get(&model->by_name, name);
+        index = base == RS_NONE ? index : base;
+    }
+    return index * (RS_LORA_B + 1) + adapter;
 }
 
 rs_status rs_adapter_add_params(rs_model *model, const rs_recipe *base, rs_adapter adapter,

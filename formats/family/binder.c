@@ -511,7 +511,7 @@ static rs_status find_chunks(binder *b) {
 /* ---- Binding all tensors. ---- */
 
 /* Only modules with the canonical names have wrappers, and a one-file checkpoint may be of any
- * framework. Without a config, names stay as the job knows them. */
+ * framework. Without a config, names stay as the job knows them, but for PEFT's. */
 static rs_status unwrap(binder *b, rs_binding binding, rs_arena *scratch) {
     const char *framework = binding.framework;
     rs_metadata *metadata = b->metadata;
@@ -527,6 +527,8 @@ static rs_status unwrap(binder *b, rs_binding binding, rs_arena *scratch) {
         rs_same(metadata->format, RS_CANONICAL) || rs_origin_is_export(&metadata->model);
     if (metadata->model.config)
         RS_TRY(rs_unwrap(&b->plain_names, &metadata->model, is_exported, scratch, b->err));
+    else if (rs_names_are_tuned(&b->plain_names))
+        RS_TRY(rs_unwrap(&b->plain_names, &metadata->model, true, scratch, b->err));
     else if (binding.unwraps_runtime)
         RS_TRY(rs_unwrap_runtime(&b->plain_names, scratch, b->err));
     RS_EACH (tensor, *b->stored_tensors) {

@@ -1,5 +1,6 @@
 #include "family/wrappers.h"
 
+#include "family/adapters.h"
 #include "family/known_names.h"
 #include "family/model_class.h"
 #include "family/names.h"
@@ -45,8 +46,18 @@ static rs_status strip_runtime(const char **name, rs_arena *arena, rs_error *err
 /* The adapter's name follows a matrix in a live model, and not in PEFT's own files. */
 static rs_status strip_tuned_layer(const char **name, rs_arena *arena, rs_error *err) {
     RS_TRY(remove_each(name, rs_known_replaced_layers, arena, err));
+    RS_TRY(
+        rs_name_rewrite(name, "lora_embedding_A.{*}", RS_AT_END, "lora_embedding_A", arena, err));
+    RS_TRY(
+        rs_name_rewrite(name, "lora_embedding_B.{*}", RS_AT_END, "lora_embedding_B", arena, err));
+    RS_TRY(rs_name_rewrite(name, "lora_magnitude_vector.{*}.weight", RS_AT_END,
+                           "lora_magnitude_vector", arena, err));
     RS_TRY(rs_name_rewrite(name, "lora_A.{*}.", RS_AT_COMPONENT, "lora_A.", arena, err));
     return rs_name_rewrite(name, "lora_B.{*}.", RS_AT_COMPONENT, "lora_B.", arena, err);
+}
+
+static rs_status strip_saved_module(const char **name, rs_arena *arena, rs_error *err) {
+    return rs_name_rewrite(name, RS_SAVED_MODULE, RS_AT_COMPONENT, "", arena, err);
 }
 
 /* Removes PEFT's prefix, and that of any module which holds the PeftModel. */
@@ -137,6 +148,14 @@ static bool is_in_outer_model(const rs_names *names, rs_head head) {
     return head == RS_NO_HEAD;
 }
 
+bool rs_names_are_tuned(const rs_names *names) {
+    RS_EACH (name, *names)
+        if (rs_name_has(*name, rs_known_tuned_model[0], RS_AT_COMPONENT) &&
+            rs_is_tuning_name(*name))
+            return true;
+    return false;
+}
+
 rs_status rs_unwrap(rs_names *names, const rs_model *model, bool is_exported, rs_arena *arena,
                     rs_error *err) {
     RS_TRY(rs_unwrap_runtime(names, arena, err));
@@ -146,6 +165,7 @@ rs_status rs_unwrap(rs_names *names, const rs_model *model, bool is_exported, rs
     RS_TRY(strip_all(names, has_prompt ? NULL : strip_tuned_model, rs_known_prompted_model[0],
                      arena, err));
     RS_TRY(strip_all(names, strip_tuned_layer, NULL, arena, err));
+    RS_TRY(strip_all(names, strip_saved_module, NULL, arena, err));
     if (model->params.count > 0)
         RS_TRY(strip_to_family(names, model->params.items[0].name, arena, err));
     if (is_exported && !model->family)

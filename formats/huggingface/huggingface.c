@@ -12,6 +12,7 @@
 #include "pickled.h"
 #include "store/folder.h"
 #include "tensor/origin.h"
+#include "weights.h"
 
 #include <errno.h>
 
@@ -71,10 +72,9 @@ static rs_status locate(const char **path, const rs_source *source, rs_error *er
 static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_metadata *metadata = source->metadata;
     rs_shard_set set;
-    rs_stored_tensors stored_tensors = {0};
     if (!rs_shard_set_exists(source, STEM) && rs_pickled_weights_exist(source))
-        return rs_pickled_weights_read(source, FRAMEWORK, scratch, err);
-    RS_TRY(rs_shard_set_load(&set, source, STEM, scratch, err));
+        return rs_pickled_weights_read(source, NULL, scratch, err);
+    RS_TRY(rs_weights_read(&set, source, STEM, scratch, err));
 
     headers *kept;
     RS_NEW(kept, 1, metadata->arena, err);
@@ -82,26 +82,7 @@ static rs_status read_weights(rs_source *source, rs_arena *scratch, rs_error *er
     kept->header_entries = json_object_get(set.metadata);
     RS_TRY(rs_json_own(kept->header_entries, metadata->arena, err));
     kept->index = json_object_get(set.index);
-    RS_TRY(rs_json_own(kept->index, metadata->arena, err));
-
-    RS_EACH (found, set.arrays) {
-        rs_stored_tensor tensor = {
-            .name = found->array.key,
-            .shape = found->array.shape,
-            .has_shape = true,
-            .path = metadata->files.items[found->file]->path,
-        };
-        RS_PUSH(stored_tensors, tensor, scratch, err);
-    }
-    RS_TRY(rs_bind(rs_source_binding(source, FRAMEWORK), &stored_tensors, err));
-    for (size_t i = 0; i < stored_tensors.count; i++) {
-        const rs_filed_array *found = &set.arrays.items[i];
-        size_t shard = stored_tensors.items[i].shard;
-        rs_stored_array stored = rs_array_as_stored(&found->array, found->file, shard, RS_WEIGHT);
-        if (shard != RS_NONE) /* binding has checked its shape */
-            RS_TRY(rs_metadata_add_part(metadata, &stored, 0, err));
-    }
-    return RS_OK;
+    return rs_json_own(kept->index, metadata->arena, err);
 }
 
 /* The Trainer's state is carried unread, but a job that was killed while saving leaves a file
@@ -294,7 +275,7 @@ static rs_status plan_files(rs_plan *target, rs_error *err) {
 const rs_format rs_format_hf = {
     .name = "hf",
     .framework = FRAMEWORK,
-    .capabilities = RS_WEIGHTS_ONLY | RS_HOLDS_FP8,
+    .capabilities = RS_WEIGHTS_ONLY | RS_MERGES_ADAPTERS | RS_HOLDS_FP8,
     .options = option_table,
     .options_size = sizeof(hf_options),
     .file_names =

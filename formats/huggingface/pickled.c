@@ -62,12 +62,13 @@ static rs_status read_shards(pickled_reader *r) {
     return RS_OK;
 }
 
-rs_status rs_pickled_weights_read(rs_source *source, const char *framework, rs_arena *scratch,
+rs_status rs_pickled_weights_read(rs_source *source, const char *name, rs_arena *scratch,
                                   rs_error *err) {
+    name = name ? name : SINGLE_NAME;
     pickled_reader r = {.source = source, .scratch = scratch, .err = err};
     rs_torch_placer placer = {.metadata = source->metadata};
-    RS_TRY(rs_source_has(source, SINGLE_NAME) ? read_file(&r, SINGLE_NAME) : read_shards(&r));
-    RS_TRY(rs_bind(rs_source_binding(source, framework), &r.stored_tensors, err));
+    RS_TRY(rs_source_has(source, name) ? read_file(&r, name) : read_shards(&r));
+    RS_TRY(rs_bind(rs_source_binding(source, RS_CANONICAL), &r.stored_tensors, err));
     for (size_t i = 0; i < r.stored_tensors.count; i++) {
         const rs_stored_tensor *stored = &r.stored_tensors.items[i];
         if (stored->shard != RS_NONE && !stored->same_as)

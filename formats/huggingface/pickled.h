@@ -5,7 +5,8 @@
 #include "checkpoint/source.h"
 
 bool rs_pickled_weights_exist(const rs_source *source);
-rs_status rs_pickled_weights_read(rs_source *source, const char *framework, rs_arena *scratch,
+/* Reads the file of that name, or with NULL those of the model. */
+rs_status rs_pickled_weights_read(rs_source *source, const char *name, rs_arena *scratch,
                                   rs_error *err);
 
 #endif

@@ -6,6 +6,7 @@
 #include "container/base64.h"
 #include "container/items.h"
 #include "container/safetensors.h"
+#include "family/adapters.h"
 
 #define FILE_PREFIX "reshard/"
 /* In base64 this leaves room for the tensors in the 100 MB that the format allows a header. */
@@ -110,7 +111,7 @@ static rs_status list_metadata(rs_names *out, rs_plan *target, rs_error *err) {
     rs_metadata *metadata = &target->metadata;
     rs_arena *arena = metadata->arena;
     const char *fixed[] = {"format", "pt", "reshard", NULL};
-    if (!target->is_export)
+    if (!target->is_export || rs_model_is_tuned(&metadata->model)) /* adapters need their config */
         RS_TRY(rs_whole_choose_attachments(target, MOST_ATTACHED_BYTES, err));
     RS_TRY(rs_whole_description(&fixed[3], target, err));
     for (size_t i = 0; i < RS_COUNT(fixed); i++)

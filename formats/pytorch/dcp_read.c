@@ -1,6 +1,8 @@
 /* Reading a model and its optimizer from a state tree, wherever the job put them. */
 #include "dcp_tree.h"
 
+#include "family/adapters.h"
+#include "family/names.h"
 #include "family/wrappers.h"
 
 rs_status rs_dcp_place(rs_dcp_reader *r, const rs_state_entry *entry,
@@ -25,6 +27,8 @@ rs_status rs_dcp_place(rs_dcp_reader *r, const rs_state_entry *entry,
 rs_status rs_dcp_find_weight(const rs_stored_tensor **out, rs_dcp_reader *r, const char *name) {
     if (rs_map_get(&r->weights, name) == RS_NONE)
         RS_TRY(rs_plain_name(&name, name, r->scratch, r->err));
+    if (rs_map_get(&r->weights, name) == RS_NONE)
+        RS_TRY(rs_name_rewrite(&name, RS_SAVED_MODULE, RS_AT_COMPONENT, "", r->scratch, r->err));
     size_t index = rs_map_get(&r->weights, name);
     *out = index == RS_NONE ? NULL : &r->stored_tensors.items[index];
     return RS_OK;

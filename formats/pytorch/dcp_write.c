@@ -3,6 +3,7 @@
 #include "dcp_tree.h"
 
 #include "checkpoint/losses.h"
+#include "family/adapters.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -555,10 +556,16 @@ static rs_status put_new_tree(dcp_writer *w) {
     /* save_pretrained stores a tied weight once. */
     bool has_aliases = w->profile->parts[rs_profile_part(w->profile, RS_PART_MODEL)].container !=
                        RS_IN_SAFETENSORS;
-    RS_EACH (weight, w->plan.weights)
+    bool is_saved_by_peft =
+        w->profile->tool == &rs_tool_trainer && rs_model_lacks_base(&w->target->metadata.model);
+    RS_EACH (weight, w->plan.weights) {
+        const char *name = weight->name;
+        if (is_saved_by_peft)
+            RS_TRY(rs_adapter_saved_name(&name, name, w->scratch, w->err));
         if (has_aliases || !weight->is_alias)
-            RS_TRY(put_slot(w, w->model, (key_path){.number = -1, .name = weight->name},
-                            weight->shard, RS_WEIGHT));
+            RS_TRY(put_slot(w, w->model, (key_path){.number = -1, .name = name}, weight->shard,
+                            RS_WEIGHT));
+    }
     RS_TRY(put_optimizers(w));
     int average = rs_model_find_slot(&w->target->metadata.model, RS_EMA);
     RS_EACH (weight, w->plan.weights)
@@ -732,6 +739,8 @@ static rs_status choose_profile(dcp_writer *w) {
     RS_TRY(rs_kept_find(&w->kept, target, w->err));
     w->job = job ? job : w->tree;
     w->profile = rs_profile_named(format, string_of(w->job, "profile", NULL));
+    if (w->profile->is_default && rs_model_lacks_base(&target->metadata.model))
+        w->profile = rs_profile_named(format, RS_PEFT_PROFILE);
     if (!w->kept && !rs_same(format, RS_DCP_FORMAT))
         w->tree = NULL; /* its other entries stayed behind in an earlier conversion */
     RS_TRY(rs_tool_find(&found, job ? target->reference : target->source, w->scratch, w->err));

@@ -3,6 +3,8 @@
  * only if no other reading is possible; otherwise the optimizer is left unread. */
 #include "dcp_tree.h"
 
+#include "family/adapters.h"
+
 #include <stdio.h>
 
 #define MOST_COMPARISONS (UINT64_C(1) << 28)
@@ -59,7 +61,8 @@ static rs_status list_candidates(matcher *m) {
             continue;
         is_listed[index] = true;
         trainable next = {.weight = weight,
-                          .order = is_pickled ? m->candidates.count : index,
+                          .order = is_pickled ? m->candidates.count
+                                              : rs_param_order(&metadata->model, index),
                           .is_ordered = is_pickled || !param->is_opaque};
         RS_PUSH(m->candidates, next, r->scratch, r->err);
     }

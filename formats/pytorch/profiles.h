@@ -12,6 +12,8 @@
 #define RS_TORCH_FILE_FORMAT "torch-file" /* one such file */
 
 #define RS_VERL_FORMAT "verl" /* a torch.save file for each rank */
+/* It takes the place of the format's default for adapters without their base model. */
+#define RS_PEFT_PROFILE "trainer-peft"
 
 #define RS_MOST_PARTS 3
 

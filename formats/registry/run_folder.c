@@ -34,6 +34,29 @@ rs_status rs_run_folder_scan(rs_run_entries *out, const char *folder, const rs_n
     return RS_OK;
 }
 
+rs_status rs_run_folder_saves(rs_run_entries *out, const char *folder, rs_disk *disk,
+                              rs_arena *arena, rs_error *err) {
+    rs_names names;
+    RS_TRY(rs_path_trim(&folder, folder, arena, err));
+    RS_TRY(rs_folder_list(&names, disk, folder, arena, err));
+    RS_TRY(rs_run_folder_scan(out, folder, &names, false, arena, err));
+    if (out->count > 0)
+        return RS_OK;
+    RS_EACH (name, names) {
+        const char *number = *name + strcspn(*name, "0123456789");
+        size_t digits = strspn(number, "0123456789");
+        if (digits == 0 || digits > MAX_STEP_DIGITS || number[digits] != '\0' ||
+            !rs_file_has_role(rs_formats, *name, RS_FILE_STEP_FOLDER) ||
+            rs_file_name_matches("tmp-* abandoned-*", *name, 0))
+            continue;
+        rs_run_entry entry = {.step = strtoll(number, NULL, 10), .name = *name, .suffix = ""};
+        RS_TRY(rs_path_join(&entry.path, folder, *name, arena, err));
+        RS_PUSH(*out, entry, arena, err);
+    }
+    RS_SORT(*out, by_step_descending);
+    return RS_OK;
+}
+
 /* The step in the trainer_state.json of a subfolder of the run, or RS_UNKNOWN. */
 static rs_status recorded_step(int64_t *out, const rs_source *run, const char *folder,
                                rs_arena *scratch, rs_error *err) {

@@ -23,7 +23,10 @@ rs_status rs_metadata_derive(rs_metadata **out, const rs_metadata *base, rs_aren
     derived->arena = arena;
     memset(&derived->files, 0, sizeof derived->files);
     memset(&derived->checkpoints, 0, sizeof derived->checkpoints);
+    memset(&derived->extra_states, 0, sizeof derived->extra_states);
     *out = derived;
+    RS_EACH (state, base->extra_states)
+        RS_PUSH(derived->extra_states, *state, arena, err);
     RS_TRY(rs_model_copy(&derived->model, &base->model, arena, err));
     return rs_metadata_depend_on(derived, base, err);
 }

@@ -35,6 +35,26 @@ typedef void rs_encode_loop(uint8_t *codes, const float *src, size_t count, floa
 /* The bits of the largest magnitude in src (count). Those of a NaN exceed all others. */
 typedef uint32_t rs_magnitude_loop(const float *src, size_t count);
 
+/* sums (count) += src * factor, with the product rounded before the sum. */
+typedef void rs_add_scaled_loop(double *sums, const float *src, size_t count, double factor);
+
+/* dst (count) = sums / total, in fp32. */
+typedef void rs_divide_loop(char *dst, const double *sums, size_t count, double total);
+
+/* scale * (left (rows, rank) @ right (rank, cols)). Strides are in elements. */
+typedef struct rs_product {
+    const float *left;
+    const float *right;
+    size_t left_stride;
+    size_t right_stride;
+    size_t rank;
+    float scale;
+} rs_product;
+
+/* sums (rows, cols) += the product, as rs_add_product defines it. */
+typedef void rs_add_product_loop(float *sums, size_t stride, size_t rows, size_t cols,
+                                 rs_product product);
+
 #define RS_FOLD_BYTES ((size_t)9600)
 
 /* Gives the RS_FOLD_BYTES that have the same CRC-32 term as `rounds` times that many bytes of src
@@ -54,6 +74,9 @@ typedef struct rs_loops {
     rs_decode_loop *decode_e2m1; /* two codes in a byte, the low half first */
     rs_encode_loop *encode_e4m3;
     rs_magnitude_loop *largest_magnitude;
+    rs_add_scaled_loop *add_scaled;
+    rs_divide_loop *divide;
+    rs_add_product_loop *add_product;
     rs_hash_loop *hash;
     rs_randomize_loop *randomize;
     rs_fold_loop *fold;

@@ -5,6 +5,8 @@
  * leading payload and turns quiet, as in hardware. */
 #include "portable.h"
 
+#include <math.h>
+
 #define F32_INFINITY UINT32_C(0x7F800000)
 #define F32_QUIET UINT32_C(0x00400000)
 #define F32_MAGNITUDE UINT32_C(0x7FFFFFFF)
@@ -162,6 +164,27 @@ static uint32_t largest_magnitude(const float *src, size_t count) {
     return largest;
 }
 
+static void add_scaled(double *sums, const float *src, size_t count, double factor) {
+    for (size_t i = 0; i < count; i++)
+        sums[i] += src[i] * factor;
+}
+
+static void divide(char *dst, const double *sums, size_t count, double total) {
+    for (size_t i = 0; i < count; i++)
+        memcpy(dst + i * sizeof(float), &(float){(float)(sums[i] / total)}, sizeof(float));
+}
+
+static void add_product(float *sums, size_t stride, size_t rows, size_t cols, rs_product p) {
+    for (size_t row = 0; row < rows; row++) {
+        for (size_t col = 0; col < cols; col++) {
+            float dot = 0;
+            for (size_t k = 0; k < p.rank; k++)
+                dot = fmaf(p.left[row * p.left_stride + k], p.right[k * p.right_stride + col], dot);
+            sums[row * stride + col] += dot * p.scale;
+        }
+    }
+}
+
 const rs_loops rs_plain_loops = {
     .name = "plain",
     .widen_bf16 = widen_bf16,
@@ -174,6 +197,9 @@ const rs_loops rs_plain_loops = {
     .decode_e2m1 = decode_e2m1,
     .encode_e4m3 = encode_e4m3,
     .largest_magnitude = largest_magnitude,
+    .add_scaled = add_scaled,
+    .divide = divide,
+    .add_product = add_product,
     .hash = hash,
     .randomize = randomize,
     .fold = fold,

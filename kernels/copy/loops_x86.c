@@ -1,5 +1,5 @@
-/* Loops for AVX2 with F16C. AVX-512 is used only for its 64-bit multiplication: the other loops
- * wait for memory. */
+/* Loops for AVX2 with F16C and FMA. AVX-512 is used only for its 64-bit multiplication: the other
+ * loops wait for memory. */
 #include "portable.h"
 
 #ifdef __x86_64__
@@ -7,7 +7,7 @@
 #include <cpuid.h>
 #include <immintrin.h>
 
-#define AVX2 __attribute__((target("avx2,f16c")))
+#define AVX2 __attribute__((target("avx2,f16c,fma")))
 #define AVX512 __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl")))
 
 #define PREFETCHED_ROWS 32
@@ -18,7 +18,7 @@ static bool has_avx2(void) {
     unsigned ecx;
     unsigned edx;
     bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-    return has_f16c && __builtin_cpu_supports("avx2");
+    return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
 static bool has_avx512(void) {
@@ -157,6 +157,53 @@ AVX2 static uint32_t largest_magnitude(const float *src, size_t count) {
     return of_lanes > of_tail ? of_lanes : of_tail;
 }
 
+/* ---- Sums. ---- */
+
+AVX2 static void add_scaled(double *sums, const float *src, size_t count, double factor) {
+    for (; count >= 4; count -= 4, src += 4, sums += 4)
+        _mm256_storeu_pd(sums, _mm256_loadu_pd(sums) + _mm256_cvtps_pd(_mm_loadu_ps(src)) * factor);
+    rs_plain_loops.add_scaled(sums, src, count, factor);
+}
+
+AVX2 static void divide(char *dst, const double *sums, size_t count, double total) {
+    for (; count >= 4; count -= 4, sums += 4, dst += 16)
+        _mm_storeu_si128((__m128i_u *)dst,
+                         _mm_castps_si128(_mm256_cvtpd_ps(_mm256_loadu_pd(sums) / total)));
+    rs_plain_loops.divide(dst, sums, count, total);
+}
+
+/* Up to 4 rows by 16 columns. Eight chains at once hide the latency of a fused multiply-add. */
+AVX2 RS_INLINE void add_panel(float *sums, size_t stride, size_t rows, const float *left,
+                              const float *right, const rs_product *p) {
+    __m256 dots[4][2] = {0};
+    for (size_t k = 0; k < p->rank; k++, right += p->right_stride) {
+        __m256 low = _mm256_loadu_ps(right);
+        __m256 high = _mm256_loadu_ps(right + 8);
+#pragma GCC unroll 4
+        for (size_t row = 0; row < rows; row++) {
+            __m256 factor = _mm256_set1_ps(left[row * p->left_stride + k]);
+            dots[row][0] = _mm256_fmadd_ps(factor, low, dots[row][0]);
+            dots[row][1] = _mm256_fmadd_ps(factor, high, dots[row][1]);
+        }
+    }
+#pragma GCC unroll 4
+    for (size_t row = 0; row < rows; row++, sums += stride) {
+        _mm256_storeu_ps(sums, _mm256_loadu_ps(sums) + dots[row][0] * p->scale);
+        _mm256_storeu_ps(sums + 8, _mm256_loadu_ps(sums + 8) + dots[row][1] * p->scale);
+    }
+}
+
+AVX2 static void add_product(float *sums, size_t stride, size_t rows, size_t cols, rs_product p) {
+    for (; cols >= 16; cols -= 16, sums += 16, p.right += 16) {
+        size_t row = 0;
+        for (; row + 4 <= rows; row += 4)
+            add_panel(sums + row * stride, stride, 4, p.left + row * p.left_stride, p.right, &p);
+        for (; row < rows; row++)
+            add_panel(sums + row * stride, stride, 1, p.left + row * p.left_stride, p.right, &p);
+    }
+    rs_plain_loops.add_product(sums, stride, rows, cols, p);
+}
+
 /* ---- Transposition. ---- */
 
 /* Interleaves each of the first `side` / 2 vectors with its partner in the second half. Doing so
@@ -265,6 +312,9 @@ const rs_loops rs_avx2_loops = {
     .decode_e2m1 = decode_e2m1,
     .encode_e4m3 = encode_e4m3,
     .largest_magnitude = largest_magnitude,
+    .add_scaled = add_scaled,
+    .divide = divide,
+    .add_product = add_product,
     .hash = hash_avx2,
     .randomize = randomize_avx2,
     .fold = fold,
@@ -284,6 +334,9 @@ const rs_loops rs_avx512_loops = {
     .decode_e2m1 = decode_e2m1,
     .encode_e4m3 = encode_e4m3,
     .largest_magnitude = largest_magnitude,
+    .add_scaled = add_scaled,
+    .divide = divide,
+    .add_product = add_product,
     .hash = hash_avx512,
     .randomize = randomize_avx512,
     .fold = fold,

@@ -6,6 +6,8 @@
 #include "registry/registry.h"
 #include "reshard.h"
 
+typedef RS_ARRAY(double) rs_factors;
+
 struct rs_options {
     rs_arena arena;
     const rs_io *io;                /* NULL for the operating system's; tests put faults in here */
@@ -15,7 +17,14 @@ struct rs_options {
     rs_resources resources;
     const char *format;
     const char *like;
+    const char *base;
+    const char *adapter_config;
     const char *page;
+    const char *const *sources; /* the operands of rs_average, in its own copy of the options */
+    size_t source_count;
+    rs_factors factors;
+    int last;
+    bool takes_ema;
     uint64_t seed;
     bool is_dry_run;
     bool replaces;
@@ -33,6 +42,7 @@ struct rs_report {
 /* One call of a command. */
 typedef struct rs_command {
     const char *paths[2];
+    rs_names sources; /* of a mean; empty for other commands */
     const rs_options *options;
     rs_arena *arena; /* freed when the command ends */
     rs_disk *disk;
@@ -64,6 +74,15 @@ void rs_say_extra_states(rs_command *command, const rs_metadata *metadata);
 rs_label rs_metadata_label(const rs_metadata *metadata);
 /* Notes what reading the metadata cannot check. */
 rs_status rs_note_unchecked(rs_command *command, const rs_metadata *metadata);
+
+/* sources.c: opens a source to be written, and applies --adapter-config, --ema and --base. */
+rs_status rs_command_open_source(const rs_metadata **out, rs_command *command, const char *path,
+                                 rs_open_options options);
+/* Merges adapters into the base model that their checkpoint holds, if the format wants that. */
+rs_status rs_command_merge_own_base(const rs_metadata **source, rs_command *command,
+                                    const rs_format *format);
+/* Refuses a destination that would harm the checkpoint at `path`. */
+rs_status rs_command_protect(rs_command *command, const char *path);
 
 /* convert.c: with --args, replaces the command's options by a copy that the job's file completes.
  */

@@ -229,14 +229,12 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
     RS_TRY(rs_refuse_foreign_options(&options->open.format_options, source->format,
                                      c.like ? c.like->format : NULL, err));
     RS_TRY(choose_format(&c, command));
-    RS_TRY(rs_commit_check(c.destination, source->path, options->replaces, command->disk,
-                           command->arena, err));
+    RS_TRY(rs_command_merge_own_base(&c.source, command, c.format));
+    RS_TRY(rs_command_protect(command, source->path));
     if (c.like)
-        RS_TRY(rs_commit_check(c.destination, c.like->path, options->replaces, command->disk,
-                               command->arena, err));
+        RS_TRY(rs_command_protect(command, c.like->path));
     RS_EACH (folder, options->open.further_folders)
-        RS_TRY(rs_commit_check(c.destination, *folder, options->replaces, command->disk,
-                               command->arena, err));
+        RS_TRY(rs_command_protect(command, *folder));
     RS_TRY(rs_check_replaceable(c.destination, source, command->disk, command->arena, err));
     RS_TRY(rs_conversion_plan(&c, command->arena, err));
     needs needed;
@@ -253,15 +251,14 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
 static rs_status convert(rs_command *command) {
     const rs_options *given = command->options;
     const rs_format *format = NULL;
-    rs_metadata *source;
+    const rs_metadata *source;
     rs_open_options options = rs_command_open_options(command);
     if (given->format)
         RS_TRY(rs_format_named(&format, given->format, command->err));
     options.may_skip_optimizer = true;
     options.wants_weights_only |= (format && rs_format_can(format, RS_WEIGHTS_ONLY)) ||
                                   rs_request_drops(&given->request, RS_STATE_OPTIMIZER);
-    RS_TRY(rs_metadata_open(&source, command->paths[0], &options, command->disk, command->arena,
-                            command->err));
+    RS_TRY(rs_command_open_source(&source, command, command->paths[0], options));
     if (options.trusts_replicas)
         RS_TRY(rs_note(command->notes, command->err,
                        "of each replica the first copy is taken, unchecked"));

@@ -14,13 +14,16 @@ enum {
     INSPECT = 4,
     VERIFY = 8,
     DIFF = 16,
-    WRITING = CONVERT | SYNTH,
-    OPENING = CONVERT | INSPECT | VERIFY | DIFF,
+    AVERAGE = 32,
+    REWRITING = CONVERT | AVERAGE,
+    WRITING = REWRITING | SYNTH,
+    OPENING = REWRITING | INSPECT | VERIFY | DIFF,
     MOVING = WRITING | VERIFY | DIFF
 };
 
 /* In the order of their bits. */
-static const char *const command_names[] = {"convert", "synth", "inspect", "verify", "diff"};
+static const char *const command_names[] = {"convert", "synth", "inspect",
+                                            "verify",  "diff",  "average"};
 
 static rs_status parse_names(void *field, const rs_option_input *in) {
     const char *text = in->text;
@@ -104,6 +107,35 @@ static rs_status parse_replicas(void *field, const rs_option_input *in) {
     return RS_OK;
 }
 
+static rs_status parse_factors(void *field, const rs_option_input *in) {
+    rs_factors factors = {0};
+    char *end;
+    for (const char *at = in->text; at; at = *end == ',' ? end + 1 : NULL) {
+        double factor = strtod(at, &end);
+        if (end == at || (*end != ',' && *end != '\0') || !(factor >= 1e-100 && factor <= 1e100))
+            return rs_option_expected(in, "a positive number for each source, such as 3,2,1");
+        RS_PUSH(factors, factor, in->arena, in->err);
+    }
+    *(rs_factors *)field = factors;
+    return RS_OK;
+}
+
+/* These two make weights that the optimizer's state does not fit. Their field is the whole
+ * rs_options. */
+static rs_status parse_base(void *field, const rs_option_input *in) {
+    rs_options *options = field;
+    RS_TRY(rs_parse_text((void *)&options->base, in));
+    options->request.is_weights_only = true;
+    return RS_OK;
+}
+
+static rs_status parse_ema(void *field, const rs_option_input *in) {
+    rs_options *options = field;
+    RS_TRY(rs_parse_switch(&options->takes_ema, in));
+    options->request.is_weights_only |= options->takes_ema;
+    return RS_OK;
+}
+
 #define AT(field) offsetof(rs_options, field)
 
 #define FORMAT_SECTION "Options of some formats"
@@ -133,7 +165,7 @@ static const rs_option table[] = {
     {.name = "weights-only", .flags = WRITING | DIFF,
      .help = "leave out the optimizer state and the step",
      .parse = rs_parse_switch, .offset = AT(request.is_weights_only)},
-    {.name = "drop", .value = "NAME,...", .flags = CONVERT,
+    {.name = "drop", .value = "NAME,...", .flags = REWRITING,
      .help = "accept the loss of state that the target cannot hold; a refusal names it",
      .parse = parse_names, .offset = AT(request.drops)},
     {.name = "settings", .value = "KEY=X,...", .flags = WRITING,
@@ -196,6 +228,21 @@ static const rs_option table[] = {
     {.name = "rules", .value = "FILE", .flags = OPENING | SYNTH,
      .help = "rules for a model of no built-in family",
      .parse = rs_parse_text, .offset = AT(open.rules_path)},
+    {.name = "base", .value = "MODEL", .flags = REWRITING,
+     .help = "merge the source's adapters into this model, and write only the weights",
+     .parse = parse_base},
+    {.name = "adapter-config", .value = "FILE", .flags = REWRITING,
+     .help = "the adapters' adapter_config.json, in place of the checkpoint's",
+     .parse = rs_parse_text, .offset = AT(adapter_config)},
+    {.name = "ema", .flags = REWRITING,
+     .help = "write only the weights, and take them from their moving average",
+     .parse = parse_ema},
+    {.name = "last", .value = "N", .flags = AVERAGE,
+     .help = "the sources are a run folder's N newest checkpoints, newest first",
+     .parse = rs_parse_int, .offset = AT(last), .low = 1, .high = RS_MAX_DEGREE},
+    {.name = "weights", .value = "A,B,...", .flags = AVERAGE,
+     .help = "how much each source counts (default equally); the sum need not be 1",
+     .parse = parse_factors, .offset = AT(factors)},
     {.name = "replicas", .value = "check|first", .flags = OPENING,
      .help = "refuse copies that differ (default), or take the first",
      .parse = parse_replicas, .offset = AT(open.trusts_replicas)},
@@ -230,8 +277,8 @@ static const rs_option table[] = {
 
 /* The flags of the formats' rows that a command takes. */
 static unsigned format_flags(unsigned command) {
-    return (command & WRITING ? RS_WRITE_OPTION : 0) | (command & CONVERT ? RS_CONVERT_OPTION : 0) |
-           (command & OPENING ? RS_READ_OPTION : 0);
+    return (command & WRITING ? RS_WRITE_OPTION : 0) |
+           (command & REWRITING ? RS_CONVERT_OPTION : 0) | (command & OPENING ? RS_READ_OPTION : 0);
 }
 
 static void list_options(rs_option_list *list, unsigned command) {

@@ -22,7 +22,11 @@ typedef struct command {
     const char *description;
     const char *example;
     rs_status (*with_one_path)(rs_report **, const char *, const rs_options *, rs_error *);
-    converter *with_two_paths;
+    rs_status (*with_two_paths)(rs_report **, const char *, const char *, const rs_options *,
+                                rs_error *);
+    rs_status (*with_sources)(rs_report **, const char *const *, size_t, const char *,
+                              const rs_options *, rs_error *);
+    bool is_shared; /* among the ranks of reshard-mpi */
 } command;
 
 static const command commands[] = {
@@ -32,7 +36,16 @@ static const command commands[] = {
      .description =
          "Whatever is not given stays as in the source, where the target can express it.",
      .example = "checkpoint-1000 out --tp 2 --pp 2 --sharding 4 --strategy v2",
-     .with_two_paths = rs_convert},
+     .with_two_paths = rs_convert,
+     .is_shared = true},
+    {.name = "average",
+     .operands = "SRC... DST",
+     .summary = "Write the mean of the weights of several checkpoints",
+     .description = "Masters are averaged where a source has them. Whatever is not given stays as "
+                    "in the first source.",
+     .example = "checkpoint-900 checkpoint-1000 out --to hf",
+     .with_sources = rs_average,
+     .is_shared = true},
     {.name = "inspect",
      .operands = "CKPT...",
      .summary = "Say what a checkpoint holds, from its headers",
@@ -64,8 +77,9 @@ static const command commands[] = {
 typedef struct invocation {
     rs_usage program;
     rs_usage usages[RS_COUNT(commands)];
-    converter *convert;
+    const sharing *together;
     const command *command;
+    rs_names operands;
     const char *paths[2];
     const char *first_extra_folder; /* the first operand that became --also, or NULL */
     rs_options *options;
@@ -140,7 +154,7 @@ static rs_status find_command(invocation *call, const char *name, rs_error *err)
 /* Where a checkpoint is given as several folders, all but the first count as --also. */
 static rs_status take_operands(invocation *call, rs_names operands, rs_error *err) {
     const command *c = call->command;
-    size_t wanted = c->with_two_paths ? 2 : 1;
+    size_t wanted = c->with_one_path ? 1 : 2;
     if (operands.count == 0 && c->operands[0] == '[')
         return RS_OK;
     if (operands.count < wanted || (operands.count > wanted && !strstr(c->operands, "...")))
@@ -148,6 +162,9 @@ static rs_status take_operands(invocation *call, rs_names operands, rs_error *er
                        c->name, c->example);
     call->paths[0] = operands.items[0];
     call->paths[1] = operands.items[operands.count - 1];
+    call->operands = operands;
+    if (c->with_sources)
+        return RS_OK;
     call->first_extra_folder = operands.count > wanted ? operands.items[1] : NULL;
     for (size_t i = 1; i <= operands.count - wanted; i++)
         RS_TRY(rs_options_set(call->options, "also", operands.items[i], err));
@@ -186,18 +203,31 @@ static void raise_file_limit(void) {
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-static rs_status run_command(invocation *call, rs_error *err) {
+static rs_status call_library(rs_report **report, const invocation *call, rs_error *err) {
     const command *c = call->command;
+    if (c->with_sources)
+        return c->with_sources(report, call->operands.items, call->operands.count - 1,
+                               call->paths[1], call->options, err);
+    if (c->with_two_paths)
+        return c->with_two_paths(report, call->paths[0], call->paths[1], call->options, err);
+    return c->with_one_path(report, call->paths[0], call->options, err);
+}
+
+static rs_status run_command(invocation *call, rs_error *err) {
+    const sharing *together = call->command->is_shared ? call->together : NULL;
     progress shown = {0};
-    rs_report *report;
+    rs_report *report = NULL;
     raise_file_limit();
     catch_interrupts();
     rs_options_set_progress(call->options, show_progress, &shown);
-    converter *with_two_paths = c->with_two_paths == rs_convert ? call->convert : c->with_two_paths;
-    rs_status status =
-        with_two_paths ? with_two_paths(&report, call->paths[0], call->paths[1], call->options, err)
-                       : c->with_one_path(&report, call->paths[0], call->options, err);
+    if (together)
+        together->join(call->options);
+    rs_status status = call_library(&report, call, err);
+    if (together)
+        status = together->agree(status, err);
     clear_progress(&shown);
+    if (status != RS_OK)
+        rs_report_free(report);
     RS_TRY(status);
     fputs(call->wants_json ? rs_report_json(report) : rs_report_text(report), stdout);
     call->has_findings = !rs_report_is_clean(report);
@@ -225,8 +255,15 @@ static rs_status dispatch(invocation *call, int argc, char **argv, rs_error *err
     return rs_text_check(&call->output, err);
 }
 
-int run_command_line(int argc, char **argv, converter *convert) {
-    invocation call = {.convert = convert, .output = {.arena = &call.arena}};
+bool is_shared_command(const char *name) {
+    for (size_t i = 0; i < RS_COUNT(commands); i++)
+        if (rs_same(commands[i].name, name))
+            return commands[i].is_shared;
+    return false;
+}
+
+int run_command_line(int argc, char **argv, const sharing *together) {
+    invocation call = {.together = together, .output = {.arena = &call.arena}};
     rs_error err;
     describe_program(&call);
     rs_status status = dispatch(&call, argc, argv, &err);

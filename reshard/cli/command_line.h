@@ -4,10 +4,14 @@
 
 #include "reshard.h"
 
-typedef rs_status converter(rs_report **out, const char *source, const char *destination,
-                            const rs_options *options, rs_error *err);
+/* How several processes run one command together. */
+typedef struct sharing {
+    void (*join)(rs_options *options);
+    rs_status (*agree)(rs_status own, rs_error *err); /* on the outcome */
+} sharing;
 
-/* Returns the exit status. `convert` is rs_convert, or stands in for it. */
-int run_command_line(int argc, char **argv, converter *convert);
+bool is_shared_command(const char *name);
+/* Returns the exit status. `together` is NULL for a process that works alone. */
+int run_command_line(int argc, char **argv, const sharing *together);
 
 #endif

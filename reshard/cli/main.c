@@ -1,5 +1,5 @@
 #include "command_line.h"
 
 int main(int argc, char **argv) {
-    return run_command_line(argc, argv, rs_convert);
+    return run_command_line(argc, argv, NULL);
 }

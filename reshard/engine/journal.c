@@ -93,6 +93,7 @@ static void hash_add_derivation(uint64_t *hash, const rs_derivation *derivation)
     hash_add(hash, rs_hash_name(derivation->operation->name ? derivation->operation->name : ""));
     hash_add(hash, rs_crc32(&derivation->constant, sizeof derivation->constant));
     hash_add(hash, rs_crc32(&derivation->group, sizeof derivation->group));
+    hash_add(hash, derivation->transposes_product);
     if (derivation->factors)
         hash_add(hash, rs_crc32(derivation->factors, derivation->input_count * sizeof(double)));
     for (size_t i = 0; i < derivation->input_count; i++) {

@@ -4,6 +4,7 @@
 #include "encoding.h"
 #include "engine/fingerprint.h"
 #include "engine/replace.h"
+#include "family/adapters.h"
 #include "journal.h"
 #include "registry/manifest.h"
 #include "registry/registry.h"
@@ -198,11 +199,38 @@ static rs_status write_manifest(rs_conversion *c, output_state *out, rs_error *e
     return rs_file_sync(file, err);
 }
 
+/* PEFT stores a saved module under another name, and a shared A once for each layer. Gives the
+ * written model with the target's names, and with only the first of such copies. */
+static rs_status name_as_target(rs_model *out, const rs_metadata *written,
+                                const rs_metadata *target, rs_error *err) {
+    rs_map stored = {0};
+    rs_map seen = {0};
+    RS_TRY(rs_model_copy(out, &written->model, target->arena, err));
+    if (!rs_model_is_tuned(out) || rs_cell_count(&target->layout.topology) > 1)
+        return RS_OK;
+    RS_EACH (shard, target->layout.shards)
+        RS_TRY(rs_map_put(&stored, shard->name, shard->boxes.items[0].param, target->arena, err));
+    RS_EACH (shard, written->layout.shards) {
+        rs_param *param = &out->params.items[shard->boxes.items[0].param];
+        size_t planned = rs_map_get(&stored, shard->name);
+        if (planned == RS_NONE || shard->boxes.count > 1)
+            continue;
+        param->name = target->model.params.items[planned].name;
+        size_t first = rs_map_get(&seen, param->name);
+        if (first == RS_NONE)
+            RS_TRY(rs_map_put(&seen, param->name, shard->boxes.items[0].param, target->arena, err));
+        else if (first != shard->boxes.items[0].param)
+            rs_param_drop(param);
+    }
+    return RS_OK;
+}
+
 static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char *only,
                            const rs_resources *resources, rs_error *err) {
     rs_metadata *target = &c->target.metadata;
     const char *path = commit->folder;
     rs_metadata *written;
+    rs_model named;
     uint64_t expected;
     uint64_t found;
     RS_EACH (file_plan, c->target.file_plans) {
@@ -213,9 +241,9 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
     RS_TRY(rs_fingerprint(&expected, NULL, c->source, &target->model, c->policy, resources, err));
     if (rs_metadata_open(&written, path, c->verify_with, commit->disk, target->arena, err) !=
             RS_OK ||
-        rs_fingerprint(&found, NULL, rs_metadata_stored(written),
-                       &rs_metadata_stored(written)->model, (rs_read_policy){0}, resources,
-                       err) != RS_OK)
+        name_as_target(&named, rs_metadata_stored(written), target, err) != RS_OK ||
+        rs_fingerprint(&found, NULL, rs_metadata_stored(written), &named, (rs_read_policy){0},
+                       resources, err) != RS_OK)
         return rs_wrap(err, "reading the result back");
     if (found != expected)
         return rs_fail(err, RS_ECORRUPT,

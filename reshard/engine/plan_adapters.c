@@ -5,19 +5,6 @@
 #include "family/adapters.h"
 #include "tensor/origin.h"
 
-/* Whether there is nothing for the adapters to adapt. Without rules, their layers' weights tell. */
-static bool lacks_base(const rs_model *model, const rs_param *first) {
-    if (rs_model_omits_base(model))
-        return true;
-    const char *method = strstr(first->name, ".lora_");
-    size_t layer = method ? (size_t)(method + 1 - first->name) : 0;
-    RS_EACH (param, model->params)
-        if (!rs_is_tuning_name(param->name) && !rs_param_is_absent(param) &&
-            strncmp(param->name, first->name, layer) == 0)
-            return false;
-    return true;
-}
-
 static bool can_hold(const rs_plan *target, const rs_format *format, const rs_param *first) {
     const rs_metadata *reference = target->reference;
     bool is_wrapped = rs_json_get(target->source->model.origin, RS_ORIGIN_NAMES) ||
@@ -25,7 +12,7 @@ static bool can_hold(const rs_plan *target, const rs_format *format, const rs_pa
     if (rs_format_can(format, RS_HOLDS_ANY_STATE))
         return true;
     if (rs_format_can(format, RS_WEIGHTS_ONLY))
-        return false;
+        return rs_format_can(format, RS_HOLDS_WRAPPED_ADAPTERS);
     if (rs_same(reference->format, format->name) && rs_model_first_tuning(&reference->model))
         return true;
     if (reference != target->source && !rs_model_first_tuning(&reference->model))
@@ -37,24 +24,22 @@ rs_status rs_plan_adapters(rs_plan *target, rs_error *err) {
     const rs_format *format = target->format;
     rs_model *model = &target->metadata.model;
     const rs_param *first = rs_model_first_tuning(model);
-    /* A class with code of its own may have layers that are named like adapters. */
-    bool is_of_class = !model->family && rs_json_get(model->config, "auto_map") &&
-                       !rs_json_get(model->origin, RS_ORIGIN_NAMES);
-    if (!first || is_of_class)
+    if (!rs_model_is_tuned(model))
         return RS_OK;
-    bool is_alone = lacks_base(model, first);
+    bool is_alone = rs_model_lacks_base(model);
     bool is_held = can_hold(target, format, first);
     if (is_held && !rs_request_drops(target->request, RS_STATE_ADAPTERS))
         return rs_note(&target->report.notes, err, "the adapters are not folded into the weights%s",
                        is_alone ? ", and the job loads its base model by itself" : "");
     if (is_alone)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "%s holds adapters such as '%s' without their base model, %s%s; keep them "
-                       "in the source's format, or in native, safetensors or hdf5",
-                       target->source->path, first->name,
-                       is_held ? "so --drop adapters leaves nothing for "
-                               : "so they make no model for ",
-                       format->name);
+        return rs_fail(
+            err, RS_EUNSUPPORTED,
+            "%s holds adapters such as '%s' without their base model, %s%s; give that as "
+            "--base to merge them, or keep them in the source's format, or in "
+            "native, safetensors or hdf5",
+            target->source->path, first->name,
+            is_held ? "so --drop adapters leaves nothing for " : "so they make no model for ",
+            format->name);
     RS_TRY(rs_plan_lose(target, RS_STATE_ADAPTERS, err,
                         "adapters such as '%s', which are not merged: the result is the untuned "
                         "model",

@@ -9,7 +9,7 @@ static rs_status check_names(const rs_model *model, const char *whose, const rs_
                              rs_error *err) {
     RS_EACH (param, model->params) {
         size_t index = rs_map_get(&other->by_name, param->name);
-        if (param->is_dropped)
+        if (rs_param_is_absent(param) && (param->is_dropped || index == RS_NONE))
             continue;
         if (index == RS_NONE ||
             (rs_param_is_absent(&other->params.items[index]) && !rs_param_is_absent(param)))
@@ -76,9 +76,11 @@ static rs_status compare(const rs_metadata *like, const rs_model *model, rs_erro
     RS_TRY(check_names(model, "the source", &like->model, err));
     RS_TRY(check_names(&like->model, "it", model, err));
     RS_EACH (param, like->model.params)
-        RS_TRY(check_shape(param, model, err));
+        if (rs_map_get(&model->by_name, param->name) != RS_NONE)
+            RS_TRY(check_shape(param, model, err));
     RS_EACH (param, like->model.params)
-        if (are_both_trained && keys_follow_training(like->layout.framework))
+        if (are_both_trained && !rs_param_is_absent(param) &&
+            keys_follow_training(like->layout.framework))
             RS_TRY(check_training(param, model, err));
     if (model->family && like->model.family && like->layout.is_reference)
         RS_TRY_IN_SCRATCH(scratch, check_fusion(like, model, &scratch, err));

@@ -60,6 +60,9 @@ const char *rs_report_json(const rs_report *report);
 
 rs_status rs_convert(rs_report **out, const char *source, const char *destination,
                      const rs_options *options, rs_error *err);
+/* Writes the mean of the weights of `count` checkpoints of one model, as rs_convert writes one. */
+rs_status rs_average(rs_report **out, const char *const *sources, size_t count,
+                     const char *destination, const rs_options *options, rs_error *err);
 /* Writes a made-up training state for the model that a config.json describes. */
 rs_status rs_synth(rs_report **out, const char *config, const char *destination,
                    const rs_options *options, rs_error *err);

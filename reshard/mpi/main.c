@@ -5,33 +5,31 @@
 #include "transport.h"
 
 #include <stdio.h>
-#include <string.h>
 
 #define EXIT_FAILED 2
 
 static rs_transport *transport;
 
-/* A rank that fails before the writing begins meets the others here. */
-static rs_status convert_together(rs_report **out, const char *source, const char *destination,
-                                  const rs_options *options, rs_error *err) {
-    rs_options shared = *options;
-    shared.transport = transport;
-    rs_status own = rs_convert(out, source, destination, &shared, err);
-    rs_status status = rs_process_group_agree(&transport->group, own, err);
-    if (own == RS_OK && status != RS_OK)
-        rs_report_free(*out);
-    return status;
+static void join(rs_options *options) {
+    options->transport = transport;
 }
+
+/* A rank that fails before the writing begins meets the others here. */
+static rs_status agree(rs_status own, rs_error *err) {
+    return rs_process_group_agree(&transport->group, own, err);
+}
+
+static const sharing together = {.join = join, .agree = agree};
 
 /* Rank 0 speaks for all, and alone runs the commands that are not shared. */
 static int run(int argc, char **argv) {
     if (transport->group.rank == 0)
-        return run_command_line(argc, argv, convert_together);
-    if (argc < 2 || strcmp(argv[1], "convert") != 0)
+        return run_command_line(argc, argv, &together);
+    if (argc < 2 || !is_shared_command(argv[1]))
         return 0;
     if (!freopen("/dev/null", "w", stdout) || !freopen("/dev/null", "w", stderr))
         return EXIT_FAILED;
-    return run_command_line(argc, argv, convert_together);
+    return run_command_line(argc, argv, &together);
 }
 
 int main(int argc, char **argv) {

@@ -262,6 +262,67 @@ static void test_encoding_rounds_to_nearest_even_and_saturates(void **state) {
     }
 }
 
+static float some_value(uint64_t seed) {
+    return (float)(rs_mix(seed) >> 40) / 8388608 - 1;
+}
+
+static void test_means_take_any_length(void **state) {
+    (void)state;
+    skip_unless_usable();
+    for (size_t count = 0; count <= 19; count++) {
+        float values[20];
+        double sums[20];
+        char actual[90];
+        char expected[90];
+        memset(actual, GUARD, sizeof actual);
+        memset(expected, GUARD, sizeof expected);
+        for (size_t i = 0; i < count; i++) {
+            values[i] = some_value(i);
+            sums[i] = -0.3 * values[i] + 1e-13; /* so that a fused multiply-add would show */
+            volatile double product = 0.3 * values[i];
+            memcpy(expected + 1 + 4 * i, &(float){(float)((sums[i] + product) / 7)}, 4);
+        }
+        loops->add_scaled(sums, values, count, 0.3);
+        loops->divide(actual + 1, sums, count, 7);
+        assert_memory_equal(actual, expected, sizeof actual);
+    }
+}
+
+static void test_products_take_any_shape(void **state) {
+    (void)state;
+    skip_unless_usable();
+    float left[10][6];
+    float right[5][37];
+    for (size_t i = 0; i < 60; i++)
+        left[i / 6][i % 6] = some_value(i);
+    for (size_t i = 0; i < 185; i++)
+        right[i / 37][i % 37] = some_value(100 + i);
+    rs_product product = {.left = (const float *)left,
+                          .right = (const float *)right,
+                          .left_stride = 6,
+                          .right_stride = 37,
+                          .rank = 5,
+                          .scale = 1.7F};
+    for (size_t shape = 0; shape < 360; shape++) {
+        size_t rows = shape / 36;
+        size_t cols = shape % 36;
+        float actual[400];
+        float expected[400];
+        for (size_t i = 0; i < 400; i++) {
+            float dot = 0;
+            actual[i] = expected[i] = some_value(300 + i);
+            if (i / 40 >= rows || i % 40 >= cols)
+                continue;
+            for (size_t k = 0; k < 5; k++)
+                dot = fmaf(left[i / 40][k], right[k][i % 40], dot);
+            volatile float scaled = dot * 1.7F;
+            expected[i] += scaled;
+        }
+        loops->add_product(actual, 40, rows, cols, product);
+        assert_memory_equal(actual, expected, sizeof actual);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_every_half_widens_exactly),
@@ -273,6 +334,8 @@ int main(void) {
         cmocka_unit_test(test_encoding_rounds_to_nearest_even_and_saturates),
         scratch_test(test_hash_follows_its_definition),
         cmocka_unit_test(test_random_values_follow_their_definition),
+        cmocka_unit_test(test_means_take_any_length),
+        cmocka_unit_test(test_products_take_any_shape),
     };
     int failures = 0;
     for (size_t i = 0; rs_all_loops[i]; i++) {

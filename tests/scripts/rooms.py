@@ -40,7 +40,7 @@ FRAMEWORK = re.compile(
 # Words of users' files that the core has to recognise: keys of configs, rules and
 # version 1 descriptions, a wrapper's component, and the framework whose names parameters have.
 STORED_WORDS = re.compile(
-    r'"(?:torch_dtype|peft_type|is_paddle2)"'
+    r'"(?:torch_dtype|peft_type|is_paddle2)"|\bmegatron_config(?= )'
     r'|#define RS_CANONICAL "hf"'
 )
 

@@ -7,6 +7,16 @@
 
 #include "family/family.h"
 
+/* In a live model's names, it marks the copy of a module that PEFT trains in the original's place.
+ */
+#define RS_SAVED_MODULE "modules_to_save.{*}."
+
+/* A name as PEFT's files have it, from a live model's or a plain one. */
+rs_status rs_adapter_saved_name(const char **out, const char *name, rs_arena *arena, rs_error *err);
+/* A name as a live model has it, from that or a saved one. */
+rs_status rs_adapter_live_name(const char **out, const char *name, bool is_saved_module,
+                               rs_arena *arena, rs_error *err);
+
 /* RS_NO_ADAPTER for any other name. */
 rs_adapter rs_adapter_named(const char *name);
 /* Whether a parameter is of any method of parameter-efficient tuning, with or without a rule. */
@@ -17,6 +27,13 @@ bool rs_model_has_adapters(const rs_model *model);
 /* Whether it has adapters, and none of the weights that they adapt. Its other parameters may then
  * be absent, with no slot at all. */
 bool rs_model_omits_base(const rs_model *model);
+
+/* Whether it has such parameters, which are not layers of a class with code of its own. */
+bool rs_model_is_tuned(const rs_model *model);
+/* Whether it has them and nothing for them to adapt, with or without a family. */
+bool rs_model_lacks_base(const rs_model *model);
+/* Grows with the place of a family's parameter in a module, where adapters follow their layer. */
+size_t rs_param_order(const rs_model *model, size_t index);
 
 static inline bool rs_param_is_absent(const rs_param *param) {
     return !rs_param_has(param, RS_WEIGHT) && !rs_param_is_trained(param);

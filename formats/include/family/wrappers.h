@@ -12,6 +12,9 @@ rs_status rs_plain_name(const char **out, const char *name, rs_arena *arena, rs_
 /* Takes off the wrappers that leave the module the same, as get_state_dict does. */
 rs_status rs_unwrap_runtime(rs_names *names, rs_arena *arena, rs_error *err);
 
+/* Whether the names show PEFT's wrappers, which no model has as its own. */
+bool rs_names_are_tuned(const rs_names *names);
+
 /* Replaces all the stored names of a model by their parameters' own. The model has its config and
  * its family's parameters, if any. `is_exported` says that the model's own class saved the names.
  * A step that would give two tensors one name is left out. */

@@ -2,7 +2,7 @@
 #ifndef RS_REGISTRY_RUN_FOLDER_H
 #define RS_REGISTRY_RUN_FOLDER_H
 
-#include "base/arena.h"
+#include "store/file.h"
 
 #define RS_CHECKPOINT_PREFIX "checkpoint-"
 
@@ -20,5 +20,9 @@ typedef RS_ARRAY(rs_run_entry) rs_run_entries;
  * highest step first. The entries borrow the names. */
 rs_status rs_run_folder_scan(rs_run_entries *out, const char *folder, const rs_names *names,
                              bool with_suffix, rs_arena *arena, rs_error *err);
+/* The saves in a folder, highest step first: its checkpoint-N, or else the folders in which any
+ * framework keeps its steps, such as global_step100. */
+rs_status rs_run_folder_saves(rs_run_entries *out, const char *folder, rs_disk *disk,
+                              rs_arena *arena, rs_error *err);
 
 #endif

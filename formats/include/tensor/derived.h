@@ -30,6 +30,7 @@ typedef struct rs_derivation {
      * way. A conversion then reads the inputs once for both. */
     size_t by_product;
     const rs_stored_box *boxes; /* (inputs), without extents; see tensor/rearrange.h */
+    bool transposes_product;    /* see rs_merge_operation */
 } rs_derivation;
 
 /* One rectangle to compute. */

@@ -8,7 +8,7 @@ Keyword options are those of the `reshard` command, with underscores for dashes:
 """
 
 from reshard._checkpoint import Checkpoint, Tensor, open
-from reshard._commands import convert, diff, inspect, synth, verify
+from reshard._commands import average, convert, diff, inspect, synth, verify
 from reshard._errors import CorruptError, Error, FileError, UnsupportedError, UsageError
 from reshard._library import library as _library
 
@@ -22,6 +22,7 @@ __all__ = [
     "Tensor",
     "UnsupportedError",
     "UsageError",
+    "average",
     "convert",
     "diff",
     "inspect",

@@ -1,10 +1,11 @@
 """The commands. Each returns the report that the program prints with --json."""
 
 import json
+import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_void_p
+from ctypes import c_char_p, c_void_p
 from typing import Any
 
 from reshard._library import PathLike, ProgressFunction, c_string, call, library
@@ -18,9 +19,13 @@ def _call_command(
 ) -> Report:
     should_continue = ProgressFunction(lambda *_: not stop.is_set())
     report = c_void_p()
+    operands: Sequence[object] = [c_string(path) for path in paths]
+    if command == "average":
+        *sources, destination = operands
+        operands = [(c_char_p * len(sources))(*sources), len(sources), destination]
     with c_options(command, keywords) as options:
         library.rs_options_set_progress(options, should_continue, None)
-        call(getattr(library, f"rs_{command}"), report, *map(c_string, paths), options)
+        call(getattr(library, f"rs_{command}"), report, *operands, options)
     try:
         return dict(json.loads(library.rs_report_json(report)))
     finally:
@@ -40,6 +45,14 @@ def _run(command: str, paths: Sequence[PathLike], keywords: Mapping[str, Option]
 def convert(source: PathLike, destination: PathLike, **options: Option) -> Report:
     """Rewrites a checkpoint for another topology or format."""
     return _run("convert", [source, destination], options)
+
+
+def average(
+    sources: PathLike | Iterable[PathLike], destination: PathLike, **options: Option
+) -> Report:
+    """Writes the mean of the weights of several checkpoints, or with `last` of a run folder's."""
+    paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    return _run("average", [*paths, destination], options)
 
 
 def inspect(checkpoint: PathLike, **options: Option) -> Report:

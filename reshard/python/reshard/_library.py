@@ -40,6 +40,7 @@ _SIGNATURES: dict[str, tuple[object, Sequence[object]]] = {
     "rs_report_free": (None, [c_void_p]),
     "rs_report_json": (c_char_p, [c_void_p]),
     "rs_convert": _WITH_TWO_PATHS,
+    "rs_average": (c_int, [_OUT, POINTER(c_char_p), c_size_t, c_char_p, c_void_p, _ERR]),
     "rs_synth": _WITH_TWO_PATHS,
     "rs_diff": _WITH_TWO_PATHS,
     "rs_inspect": _WITH_ONE_PATH,

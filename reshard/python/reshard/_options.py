@@ -10,7 +10,7 @@ from ctypes import c_void_p
 from reshard._errors import UsageError
 from reshard._library import PathLike, c_string, call, library
 
-Option = PathLike | bool | int | float | Iterable[PathLike | int] | None
+Option = PathLike | bool | int | float | Iterable[PathLike | float] | None
 
 
 def _takes_value(command: str) -> dict[str, bool]:

@@ -278,7 +278,7 @@ def test_peft_adapters_alone_are_no_model(state, tmp_path, config):
         assert "without their base model" in refusal(job, tmp_path / "out", *flags)
     logical = hub.stored_in(convert(job, tmp_path / "logical.safetensors"))
     plain = renamed(LORA, lambda name: name.replace(".default", ""))
-    assert logical == (plain if config else of_peft(LORA))
+    assert logical == plain
 
 
 def test_models_own_prompt_encoder_is_no_adapter(state, tmp_path):

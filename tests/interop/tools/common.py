@@ -212,6 +212,8 @@ def record(args, state, facts):
         return source.get(key + "/master", source.get(key))
 
     keys = [key for key in expected if not key.endswith("/master")]
+    if any("lora_" in key for key in keys):  # whose job builds its own base, in its own type
+        keys = [key for key in keys if "lora_" in key]
     wrong = [
         key
         for key in keys

@@ -5,6 +5,7 @@ python resume_all.py {hf_trainer,lightning_fit} PORT VARIANT SAMPLE CHECKPOINT L
 
 import importlib
 import sys
+from pathlib import Path
 
 import common
 
@@ -14,5 +15,6 @@ for index, (variant, sample, checkpoint, layers) in enumerate(jobs):
     flags = ["--ranks", "1" if variant == "ckpt" else "3", "--layers", layers]
     flags += ["--port", str(int(sys.argv[2]) + index)]
     args = common.parser("", [variant]).parse_args(["resume", variant, sample, checkpoint, *flags])
-    vars(args).update(lora=False, optim="adamw_torch", no_gather=False, ds_optimizer=None)
+    lora = Path(sample).parent.name == "peft"
+    vars(args).update(lora=lora, optim="adamw_torch", no_gather=False, ds_optimizer=None)
     common.launch(args, tool.work, group=variant != "ckpt")

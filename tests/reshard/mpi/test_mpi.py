@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from support import DATA
 from support.mounts import fuse_mount
-from support.program import PROGRAM, SANITIZERS, convert, report, reshard
+from support.program import PROGRAM, SANITIZERS, convert, file_bytes, report, reshard
 
 MPI_PROGRAM = Path(PROGRAM).with_name("reshard-mpi")
 ONE_HOST = SANITIZERS | {
@@ -32,8 +33,8 @@ ONE_HOST = SANITIZERS | {
 pytestmark = pytest.mark.skipif(not MPI_PROGRAM.exists(), reason="built without MPI")
 
 
-def start(ranks, *arguments, **options):
-    command = ["mpirun", "-n", ranks, MPI_PROGRAM, "convert", *arguments]
+def start(ranks, *arguments, verb="convert", **options):
+    command = ["mpirun", "-n", ranks, MPI_PROGRAM, verb, *arguments]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     environment = dict(os.environ) | ONE_HOST
     return subprocess.Popen(map(str, command), text=True, env=environment, **pipes, **options)
@@ -149,3 +150,12 @@ def test_every_ranks_journal_is_removed_on_a_mount(tmp_path):
         together(2, source, mount / "out", "--tp", 4)
         assert list(mount.iterdir()) == [mount / "out"]
         reshard("diff", source, mount / "out")
+
+
+def test_ranks_share_a_mean_of_merged_models(tmp_path):
+    reshard("synth", DATA / "peft/plain/config.json", tmp_path / "base", "--to", "hf")
+    sources = [DATA / "peft" / layout / "checkpoint-3" for layout in ("plain", "zero3")]
+    flags = ["--base", tmp_path / "base", "--to", "paddle", "--tp", 2, "--memory", "64K"]
+    reshard("average", *sources, tmp_path / "alone", *flags)
+    together(3, *sources, tmp_path / "shared", *flags, "--verify", verb="average")
+    assert file_bytes(tmp_path / "shared") == file_bytes(tmp_path / "alone")

@@ -220,3 +220,12 @@ def test_convert_takes_a_jobs_file(reshard, tmp_path):
     reshard.convert(SOURCE, tmp_path / "out", args=tmp_path / "job.yaml")
     topology = program.report("inspect", tmp_path / "out")["topology"]
     assert (topology["tp"], topology["sharding"]) == (2, 1)
+
+
+def test_average(reshard, tmp_path):
+    sources = [tmp_path / f"{value}.safetensors" for value in (2, 10)]
+    for source in sources:
+        save_file({"w": np.full(3, int(source.stem), "f4")}, source)
+    reshard.average(sources, tmp_path / "mean.safetensors", weights=[0.75, 0.25])
+    with reshard.open(tmp_path / "mean.safetensors") as mean:
+        assert mean.read("w").tolist() == [4, 4, 4]

@@ -1,0 +1,391 @@
+#include "checkpoint/merge.h"
+
+#include "checkpoint/adapter_config.h"
+#include "checkpoint/losses.h"
+#include "checkpoint/quantised.h"
+#include "family/adapters.h"
+#include "family/model_class.h"
+#include "family/names.h"
+#include "family/wrappers.h"
+#include "tensor/combine.h"
+#include "tensor/origin.h"
+
+#define TIES "tie_word_embeddings"
+
+/* One layer's adapter. */
+typedef struct adapter {
+    size_t target; /* in the tuned model */
+    size_t a;      /* in the source, as is the next */
+    size_t b;
+    bool is_embedding;
+} adapter;
+
+typedef struct merger {
+    const rs_metadata *source;
+    const rs_metadata *base;
+    rs_metadata *replaced; /* the base, with the modules that the job has saved whole */
+    const rs_merge *merge;
+    json_object *config;
+    const char **stored_names; /* (source's parameters): of the first shard, without wrappers */
+    RS_ARRAY(adapter) adapters;
+    rs_names layers; /* (adapters) */
+    bool has_untied;
+    rs_arena *arena;
+    rs_error *err;
+} merger;
+
+/* A model computes with its weights, so those are merged. Another type is made from the masters, as
+ * in any cast. */
+static rs_input choose_input(const merger *m, const rs_metadata *metadata, size_t param) {
+    rs_input weight = {.metadata = metadata, .param = param, .slot = RS_WEIGHT};
+    bool is_cast = m->merge->dtype != RS_NO_DTYPE && m->merge->dtype != rs_input_dtype(&weight);
+    return is_cast ? rs_exact_input(metadata, param) : weight;
+}
+
+/* Values take the weight's own type at once, unless `other` is a type that they have or need. */
+static rs_status derive_weight(rs_param *param, rs_derivation derivation, rs_dtype other,
+                               const merger *m) {
+    rs_dtype own = param->slots[RS_WEIGHT].dtype;
+    param->spare_rows = 0;
+    if (other != RS_NO_DTYPE && other != own)
+        return rs_param_derive_weight(param, derivation, m->arena, m->err);
+    memset(param->slots, 0, sizeof param->slots);
+    return rs_slot_derive(&param->slots[RS_WEIGHT], RS_WEIGHT, own, derivation, m->arena, m->err);
+}
+
+/* A published folder may hold a body alone, whose names lack the first component. */
+static rs_status find_target(size_t *out, const merger *m, const char *name,
+                             const char *wanted_by) {
+    const rs_model *model = &m->replaced->model;
+    *out = rs_map_get(&model->by_name, name);
+    if (*out == RS_NONE && strchr(name, '.'))
+        *out = rs_map_get(&model->by_name, strchr(name, '.') + 1);
+    if (*out == RS_NONE || rs_param_is_absent(&model->params.items[*out]))
+        return rs_fail(m->err, RS_EUSAGE, "the base has no '%s' for '%s'", name, wanted_by);
+    const rs_param *param = &model->params.items[*out];
+    int64_t words = 0;
+    const json_object *ties = rs_json_get(model->config, TIES);
+    rs_json_integer(&words, rs_json_get(model->config, "vocab_size"));
+    if (param->is_opaque && param->shape.ndim == 2 && param->shape.dims[0] == (uint64_t)words &&
+        (ties ? rs_json_is_true(ties) : rs_map_get(&model->by_name, "lm_head.weight") == RS_NONE))
+        return rs_fail(m->err, RS_EUNSUPPORTED,
+                       "'%s' may be tied to a head that no rule describes, and that the job has "
+                       "not changed with it",
+                       param->name);
+    return RS_OK;
+}
+
+/* ---- Ties. A job that adapts or replaces one of two tied layers leaves the other as it was. ----
+ */
+
+static rs_status untie(merger *m, size_t index) {
+    rs_model *model = &m->replaced->model;
+    rs_param original = model->params.items[index];
+    rs_input input = {.metadata = m->base, .param = index, .slot = RS_WEIGHT, .is_reread = true};
+    rs_derivation copy = {.operation = &rs_copy_operation, .inputs = &input, .input_count = 1};
+    rs_names names = original.aliases;
+    original.aliases = (rs_names){0};
+    memset(original.slots, 0, sizeof original.slots);
+    RS_TRY(rs_slot_derive(&original.slots[RS_WEIGHT], RS_WEIGHT, rs_input_dtype(&input), copy,
+                          m->arena, m->err));
+    model->params.items[index] = original;
+    RS_EACH (name, names) {
+        original.name = *name;
+        RS_TRY(rs_map_put(&model->by_name, *name, model->params.count, m->arena, m->err));
+        RS_PUSH(model->params, original, m->arena, m->err);
+    }
+    size_t *first; /* the new parameters have no stored boxes */
+    size_t stored = m->base->model.params.count;
+    RS_NEW(first, model->params.count + 1, m->arena, m->err);
+    for (size_t i = 0; m->base->first_stored_box && i <= model->params.count; i++)
+        first[i] = m->base->first_stored_box[rs_min(i, stored)];
+    m->replaced->first_stored_box = first;
+    m->has_untied = true;
+    return rs_json_replace(&model->config, TIES, json_object_new_boolean(false), m->arena, m->err);
+}
+
+/* The same as find_target, but the parameter has no other name. */
+static rs_status find_untied(size_t *out, merger *m, const char *name, const char *wanted_by) {
+    RS_TRY(find_target(out, m, name, wanted_by));
+    if (m->replaced->model.params.items[*out].aliases.count == 0)
+        return RS_OK;
+    RS_TRY(untie(m, *out));
+    return find_target(out, m, name, wanted_by);
+}
+
+/* ---- Modules that the job has saved whole. ---- */
+
+static rs_status replace_module(merger *m, size_t index, const char *name) {
+    const rs_param *saved = &m->source->model.params.items[index];
+    size_t copies = 0;
+    size_t target;
+    RS_EACH (shard, m->source->layout.shards)
+        copies += saved->aliases.count > 0 && shard->boxes.items[0].param == index;
+    /* Paddle trains a tied weight itself, where PEFT trains a copy for each name that it saves. */
+    if (saved->aliases.count > 0 && (copies > 1 || !rs_adapter_config_is_canonical(m->config)))
+        RS_TRY(find_target(&target, m, name, saved->name));
+    else
+        RS_TRY(find_untied(&target, m, saved->aliases.count ? m->stored_names[index] : name,
+                           saved->name));
+    rs_param *param = &m->replaced->model.params.items[target];
+    if (!rs_shape_equal(&param->shape, &saved->shape))
+        return rs_fail(m->err, RS_EUSAGE, "the base's '%s' has shape %s, but the job's has %s",
+                       param->name, rs_shape_label(&param->shape).text,
+                       rs_shape_label(&saved->shape).text);
+    rs_input input = choose_input(m, m->source, index);
+    rs_derivation copy = {.operation = &rs_copy_operation, .inputs = &input, .input_count = 1};
+    if (!rs_dtype_is_castable(rs_input_dtype(&input)) ||
+        !rs_dtype_is_castable(param->slots[RS_WEIGHT].dtype))
+        param->slots[RS_WEIGHT].dtype = rs_input_dtype(&input);
+    return derive_weight(param, copy, rs_input_dtype(&input), m);
+}
+
+/* A live model has a saved module beside its original, so those come last. Where --base takes the
+ * place of a base that the source holds, only what the job has trained is its own. */
+static rs_status replace_modules(merger *m, bool takes_copies) {
+    bool saves_only_its_own = rs_model_lacks_base(&m->source->model);
+    RS_EACH (param, m->source->model.params) {
+        const char *name;
+        const char *plain;
+        RS_TRY(rs_plain_name(&plain, param->name, m->arena, m->err));
+        name = plain;
+        RS_TRY(rs_name_rewrite(&name, RS_SAVED_MODULE, RS_AT_COMPONENT, "", m->arena, m->err));
+        if (rs_param_is_absent(param) || rs_is_tuning_name(name) || (name != plain) != takes_copies)
+            continue;
+        if (takes_copies ||
+            (m->merge->base && (saves_only_its_own || rs_adapter_job_trains(m->config, param))))
+            RS_TRY(replace_module(m, param - m->source->model.params.items, name));
+    }
+    return RS_OK;
+}
+
+/* ---- Adapters. ---- */
+
+static const struct {
+    const char *a;
+    const char *b;
+    bool is_embedding;
+} forms[] = {
+    {".lora_A.weight", ".lora_B.weight", false},
+    {".lora_embedding_A", ".lora_embedding_B", true},
+};
+
+/* Takes the adapter that has `b` as its B, if there is one. An A may serve several layers. */
+static rs_status add_adapter(bool *is_used, merger *m, const rs_map *by_name, const char *name,
+                             size_t b) {
+    for (size_t form = 0; form < RS_COUNT(forms); form++) {
+        const char *partner = name;
+        const char *weight = name;
+        const char *layer = m->stored_names[b];
+        if (!rs_ends_with(name, forms[form].b))
+            continue;
+        RS_TRY(
+            rs_name_rewrite(&partner, forms[form].b, RS_AT_END, forms[form].a, m->arena, m->err));
+        RS_TRY(rs_name_rewrite(&weight, forms[form].b, RS_AT_END, ".weight", m->arena, m->err));
+        RS_TRY(rs_name_rewrite(&layer, forms[form].b, RS_AT_END, "", m->arena, m->err));
+        adapter found = {
+            .a = rs_map_get(by_name, partner), .b = b, .is_embedding = forms[form].is_embedding};
+        if (found.a == RS_NONE)
+            return RS_OK;
+        RS_TRY(find_untied(&found.target, m, weight, name));
+        is_used[found.a] = is_used[b] = true;
+        RS_PUSH(m->adapters, found, m->arena, m->err);
+        RS_PUSH(m->layers, layer, m->arena, m->err);
+    }
+    return RS_OK;
+}
+
+static rs_status find_adapters(merger *m) {
+    const rs_model *model = &m->source->model;
+    rs_map by_name = {0};
+    rs_names names = {0};
+    bool *is_used;
+    RS_NEW(is_used, model->params.count, m->arena, m->err);
+    RS_EACH (param, model->params) {
+        const char *name;
+        RS_TRY(rs_plain_name(&name, param->name, m->arena, m->err));
+        if (rs_map_get(&by_name, name) != RS_NONE)
+            return rs_fail(m->err, RS_EUNSUPPORTED, "'%s' is of a second adapter of its layer",
+                           param->name);
+        RS_TRY(rs_map_put(&by_name, name, names.count, m->arena, m->err));
+        RS_EACH (alias, param->aliases)
+            RS_TRY(rs_map_put(&by_name, *alias, names.count, m->arena, m->err));
+        RS_PUSH(names, name, m->arena, m->err);
+    }
+    for (size_t i = 0; i < names.count; i++)
+        RS_TRY(add_adapter(is_used, m, &by_name, names.items[i], i));
+    for (size_t i = 0; i < names.count; i++)
+        if (!is_used[i] && rs_is_tuning_name(names.items[i]) &&
+            (strstr(names.items[i], "lora_") || !strstr(names.items[i], "modules_to_save.")))
+            return rs_fail(m->err, RS_EUNSUPPORTED, "'%s' is no part of a plain LoRA adapter",
+                           model->params.items[i].name);
+    return RS_OK;
+}
+
+/* An embedding is (in, out), and so is a layer with fan_in_fan_out that no rule has turned. */
+static rs_status orient(bool *transposes, const merger *m, const adapter *found) {
+    const rs_param *layer = &m->replaced->model.params.items[found->target];
+    const rs_shape *a = &m->source->model.params.items[found->a].shape;
+    const rs_shape *b = &m->source->model.params.items[found->b].shape;
+    uint64_t rows = rs_shape_rows(&layer->shape);
+    uint64_t cols = rs_shape_cols(&layer->shape);
+    bool fits = rows == rs_shape_rows(b) && cols == rs_shape_cols(a);
+    bool fits_transposed = rows == rs_shape_cols(a) && cols == rs_shape_rows(b) && a->ndim == 2;
+    bool may_transpose =
+        layer->is_opaque && rs_json_is_true(rs_json_get(m->config, "fan_in_fan_out"));
+    *transposes = found->is_embedding || (may_transpose && fits_transposed);
+    if ((*transposes ? fits_transposed : fits) && rs_shape_rows(a) == rs_shape_cols(b) &&
+        rs_shape_rows(a) > 0 && a->ndim == layer->shape.ndim)
+        return RS_OK;
+    return rs_fail(m->err, RS_EUSAGE,
+                   "the base's '%s' has shape %s, but its adapter has B %s and A %s", layer->name,
+                   rs_shape_label(&layer->shape).text, rs_shape_label(b).text,
+                   rs_shape_label(a).text);
+}
+
+static rs_status merge_layer(rs_metadata *tuned, const merger *m, const adapter *found,
+                             double scale) {
+    rs_param *param = &tuned->model.params.items[found->target];
+    rs_input inputs[RS_MERGE_INPUTS] = {
+        [RS_MERGE_BASE] = choose_input(m, m->replaced, found->target),
+        [RS_MERGE_A] = choose_input(m, m->source, found->a),
+        [RS_MERGE_B] = choose_input(m, m->source, found->b),
+    };
+    inputs[RS_MERGE_A].is_reread = inputs[RS_MERGE_B].is_reread = true;
+    for (size_t i = 0; i < RS_MERGE_INPUTS; i++)
+        if (!rs_dtype_is_castable(rs_input_dtype(&inputs[i])))
+            return rs_fail(m->err, RS_EUNSUPPORTED, "'%s' is not bf16, fp16 or fp32",
+                           rs_input_param(&inputs[i])->name);
+    rs_derivation sum = {.operation = &rs_merge_operation,
+                         .inputs = inputs,
+                         .input_count = RS_MERGE_INPUTS,
+                         .constant = scale};
+    RS_TRY(orient(&sum.transposes_product, m, found));
+    return derive_weight(param, sum, m->merge->dtype, m);
+}
+
+static rs_status merge_layers(rs_metadata *tuned, merger *m) {
+    double *scales;
+    uint64_t *ranks;
+    RS_NEW(scales, m->adapters.count, m->arena, m->err);
+    RS_NEW(ranks, m->adapters.count, m->arena, m->err);
+    for (size_t i = 0; i < m->adapters.count; i++)
+        ranks[i] = rs_shape_rows(&m->source->model.params.items[m->adapters.items[i].a].shape);
+    RS_TRY(rs_adapter_scales(scales, m->config, &m->layers, ranks, m->arena, m->err));
+    for (size_t i = 0; i < m->adapters.count; i++)
+        RS_TRY(merge_layer(tuned, m, &m->adapters.items[i], scales[i]));
+    return RS_OK;
+}
+
+/* ---- The whole model. ---- */
+
+/* A source with a config says what all of its base looked like, and not only the adapted layers. */
+static rs_status check_base(const merger *m) {
+    const rs_model *job = &m->source->model;
+    const rs_model *base = &m->base->model;
+    const rs_param *quantised = rs_model_quantised(base);
+    if (quantised)
+        return rs_fail(m->err, RS_EUNSUPPORTED,
+                       "the base is quantised, as '%s' shows; give the unquantised model as --base",
+                       quantised->name);
+    if (m->merge->base && rs_model_first_tuning(base))
+        return rs_fail(m->err, RS_EUSAGE, "the base has adapters of its own");
+    if (!job->family || !base->family)
+        return RS_OK;
+    RS_EACH (param, base->params) {
+        size_t index = rs_map_get(&job->by_name, param->name);
+        if (index == RS_NONE && !param->is_opaque)
+            return rs_fail(m->err, RS_EUSAGE, "only the base has '%s'", param->name);
+        if (index != RS_NONE && !rs_shape_equal(&param->shape, &job->params.items[index].shape))
+            return rs_fail(m->err, RS_EUSAGE, "the base's '%s' has shape %s, but the job's has %s",
+                           param->name, rs_shape_label(&param->shape).text,
+                           rs_shape_label(&job->params.items[index].shape).text);
+    }
+    return RS_OK;
+}
+
+static rs_status begin(merger *m) {
+    rs_model *model;
+    RS_NEW(m->stored_names, m->source->model.params.count, m->arena, m->err);
+    RS_EACH (shard, m->source->layout.shards)
+        RS_EACH (box, shard->boxes)
+            if (!m->stored_names[box->param])
+                RS_TRY(rs_plain_name(&m->stored_names[box->param], shard->name, m->arena, m->err));
+    RS_TRY(rs_metadata_derive(&m->replaced, m->base, m->arena, m->err));
+    if (m->merge->base)
+        RS_TRY(rs_metadata_depend_on(m->replaced, m->source, m->err));
+    model = &m->replaced->model;
+    model->adapter_config = NULL;
+    model->by_name = (rs_map){0};
+    RS_EACH (param, model->params) {
+        size_t index = param - model->params.items;
+        if (rs_is_tuning_name(param->name))
+            rs_param_drop(param);
+        else if (!m->merge->base && param->is_opaque)
+            RS_TRY(rs_plain_name(&param->name, param->name, m->arena, m->err));
+        RS_TRY(rs_map_put(&model->by_name, param->name, index, m->arena, m->err));
+        RS_EACH (alias, param->aliases)
+            RS_TRY(rs_map_put(&model->by_name, *alias, index, m->arena, m->err));
+    }
+    return RS_OK;
+}
+
+/* The job's tokenizer may have a template or tokens that the base's lacks, so its files come first.
+ */
+static rs_status gather_files(rs_metadata *tuned, const merger *m) {
+    memset(&tuned->attachments, 0, sizeof tuned->attachments);
+    RS_EACH (file, m->source->attachments)
+        if (file->belonging == RS_OF_MODEL && !rs_same(file->state, RS_STATE_ADAPTERS))
+            RS_PUSH(tuned->attachments, *file, m->arena, m->err);
+    if (!m->merge->base)
+        return RS_OK;
+    RS_EACH (file, m->base->attachments)
+        if (file->belonging == RS_OF_MODEL && !rs_metadata_attachment(tuned, file->name))
+            RS_PUSH(tuned->attachments, *file, m->arena, m->err);
+    RS_EACH (state, m->source->extra_states)
+        RS_PUSH(tuned->extra_states, *state, m->arena, m->err);
+    tuned->path = m->source->path;
+    tuned->subformat = "merged";
+    return RS_OK;
+}
+
+static rs_status merge_all(const rs_metadata **out, merger *m) {
+    const rs_merge *merge = m->merge;
+    rs_metadata *tuned;
+    RS_TRY(rs_adapter_config_require(&m->config, m->source, m->err));
+    RS_TRY(rs_adapter_config_check(m->config, !merge->base, m->err));
+    RS_TRY(check_base(m));
+    RS_TRY(begin(m));
+    RS_TRY(replace_modules(m, false));
+    RS_TRY(replace_modules(m, true));
+    RS_TRY(find_adapters(m));
+    if (m->adapters.count == 0)
+        return rs_fail(m->err, RS_EUSAGE, "it has no LoRA adapter");
+    RS_TRY(rs_metadata_derive(&tuned, m->replaced, m->arena, m->err));
+    RS_TRY(merge_layers(tuned, m));
+    RS_TRY(gather_files(tuned, m));
+    *out = tuned;
+    if (m->has_untied)
+        RS_TRY(
+            rs_note(merge->notes, m->err,
+                    "the job tuned the head and the embedding apart, so they are no longer tied"));
+    if (merge->base && !m->has_untied)
+        return RS_OK;
+    if (rs_json_get(tuned->model.origin, RS_ORIGIN_NAMES))
+        RS_TRY(rs_json_replace(&tuned->model.origin, RS_ORIGIN_NAMES, json_object_new_object(),
+                               m->arena, m->err));
+    return rs_metadata_rebind(out, tuned, NULL, merge->rules_path, merge->disk, m->err);
+}
+
+rs_status rs_merge_adapters(const rs_metadata **source, const rs_merge *merge, rs_error *err) {
+    merger m = {.source = *source,
+                .base = merge->base ? merge->base : *source,
+                .merge = merge,
+                .arena = (*source)->arena,
+                .err = err};
+    const char *base = merge->base ? merge->base->path : "its own base";
+    if (merge_all(source, &m) != RS_OK)
+        return rs_wrap(err, "%s cannot be merged into %s", m.source->path, base);
+    return rs_note(merge->notes, err, "%zu adapter(s) of %s are merged into %s", m.adapters.count,
+                   m.source->path, base);
+}

@@ -1,0 +1,123 @@
+/* The average command: opens all sources, and writes their mean as convert writes one. */
+#include "command.h"
+
+#include "checkpoint/average.h"
+#include "checkpoint/quantised.h"
+#include "registry/run_folder.h"
+#include "store/folder.h"
+
+/* With --last: the run folder's newest checkpoints, from the newest back. */
+static rs_status list_last(rs_command *command) {
+    size_t count = command->options->last;
+    const char *folder = command->sources.items[0];
+    rs_run_entries saves;
+    if (command->sources.count > 1)
+        return rs_fail(command->err, RS_EUSAGE, "--last takes one run folder, and not %zu sources",
+                       command->sources.count);
+    RS_TRY(rs_run_folder_saves(&saves, folder, command->disk, command->arena, command->err));
+    if (saves.count < count)
+        return rs_fail(command->err, RS_EUSAGE, "%s has %zu checkpoint(s), too few for --last %zu",
+                       folder, saves.count, count);
+    command->sources = (rs_names){0};
+    for (size_t i = 0; i < count; i++)
+        RS_PUSH(command->sources, saves.items[i].path, command->arena, command->err);
+    return RS_OK;
+}
+
+static rs_status choose_factors(double **out, rs_command *command) {
+    const rs_options *options = command->options;
+    size_t count = command->sources.count;
+    if (count < 2 && !options->last)
+        return rs_fail(command->err, RS_EUSAGE,
+                       "a mean needs two sources or more, or a run folder with --last N");
+    if (options->factors.count > 0 && options->factors.count != count)
+        return rs_fail(command->err, RS_EUSAGE, "--weights has %zu number(s) for %zu sources",
+                       options->factors.count, count);
+    RS_NEW(*out, count, command->arena, command->err);
+    for (size_t i = 0; i < count; i++)
+        (*out)[i] = options->factors.count > 0 ? options->factors.items[i] : 1;
+    return RS_OK;
+}
+
+/* Leaves the sources that are open already as they are. */
+static rs_status open_sources(rs_checkpoints *sources, rs_command *command, json_object *config) {
+    const rs_options *given = command->options;
+    rs_open_options options = rs_command_open_options(command);
+    options.fallback_config = config;
+    options.notes = NULL;
+    for (size_t i = 0; i < sources->count; i++) {
+        const rs_metadata **source = &sources->items[i];
+        if (*source)
+            continue;
+        RS_TRY(rs_command_open_source(source, command, command->sources.items[i], options));
+        RS_TRY(rs_command_protect(command, (*source)->path));
+        RS_TRY(rs_dequantise_source(source, &given->request, options.rules_path, command->disk,
+                                    command->arena, command->err));
+    }
+    return RS_OK;
+}
+
+/* A source without a config is opened again with another's, so that all have the same names. */
+static rs_status share_config(rs_checkpoints *sources, rs_command *command) {
+    json_object *config = NULL;
+    RS_EACH (source, *sources)
+        config = config ? config : (*source)->model.config;
+    RS_EACH (source, *sources)
+        *source = config && !(*source)->model.config ? NULL : *source;
+    return open_sources(sources, command, config);
+}
+
+static rs_status report_sources(rs_command *command, const rs_checkpoints *sources,
+                                const double *factors) {
+    rs_json_writer *json = &command->json;
+    double total = 0;
+    for (size_t i = 0; i < sources->count; i++)
+        total += factors[i];
+    rs_json_begin_array(json, "sources");
+    for (size_t i = 0; i < sources->count; i++) {
+        const rs_metadata *source = sources->items[i];
+        bool has_masters = false;
+        RS_EACH (param, source->model.params)
+            has_masters |= rs_param_has(param, RS_MASTER);
+        rs_json_begin_object(json, NULL);
+        rs_json_put_string(json, "path", source->path);
+        rs_json_put_real(json, "weight", factors[i] / total);
+        rs_json_end_object(json);
+        RS_TRY(rs_note(command->notes, command->err, "%.4g of the mean is the %s of %s",
+                       factors[i] / total, has_masters ? "masters" : "weights", source->path));
+    }
+    rs_json_end_array(json);
+    return RS_OK;
+}
+
+static rs_status average(rs_command *command) {
+    const rs_metadata *mean;
+    double *factors;
+    for (size_t i = 0; i < command->options->source_count; i++)
+        RS_PUSH(command->sources, command->options->sources[i], command->arena, command->err);
+    if (command->options->last)
+        RS_TRY(list_last(command));
+    RS_TRY(choose_factors(&factors, command));
+    rs_checkpoints sources = {.count = command->sources.count};
+    RS_NEW(sources.items, sources.count, command->arena, command->err);
+    RS_TRY(open_sources(&sources, command, NULL));
+    RS_TRY(share_config(&sources, command));
+    RS_TRY(report_sources(command, &sources, factors));
+    RS_TRY(rs_average_sources(&mean, &sources, factors, command->notes, command->err));
+    RS_TRY(rs_command_read_job(command, mean));
+    return rs_command_write(command, mean);
+}
+
+rs_status rs_average(rs_report **out, const char *const *sources, size_t count,
+                     const char *destination, const rs_options *options, rs_error *err) {
+    rs_options own = options ? *options : (rs_options){0};
+    *out = NULL;
+    if (count == 0)
+        return rs_fail(err, RS_EUSAGE, "a mean needs sources");
+    if (own.open.further_folders.count > 0)
+        return rs_fail(err, RS_EUSAGE, "average takes each source as one folder, and no --also");
+    own.request.is_weights_only = true;
+    own.sources = sources;
+    own.source_count = count;
+    return rs_command_run(out, average, sources[0], destination, &own, err);
+}

@@ -1,0 +1,130 @@
+"""reshard average and --ema, against float64 means."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from support import DATA, hub
+from support.floats import arrays_in, arrays_of, as_stored, ulps
+from support.program import convert, file_bytes, refusal, report, reshard
+
+CONFIG = DATA / "small-llama.json"
+LAYOUTS = [
+    ["--to", "paddle", "--tp", 2, "--sharding", 2, "--strategy", "v2"],
+    ["--to", "deepspeed", "--sharding", 3, "--strategy", "ZeRO-3"],
+    ["--to", "megatron", "--pp", 2],
+]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Three saves of one model in three formats, and the masters of each."""
+    folder = tmp_path_factory.mktemp("run")
+    saves, masters = [folder / f"checkpoint-{step}" for step in (1000, 900, 80)], []
+    for seed, (save, flags) in enumerate(zip(saves, LAYOUTS, strict=True)):
+        whole = folder / f"{seed}.safetensors"
+        reshard("synth", CONFIG, whole, "--seed", seed)
+        reshard("synth", CONFIG, save, "--seed", seed, *flags)
+        state = arrays_in(whole)
+        masters.append({key[:-7]: a for key, a in state.items() if key.endswith("/master")})
+    return saves, masters
+
+
+def assert_is_mean(got, masters, weights=None):
+    assert got.keys() == masters[0].keys()
+    for name, values in got.items():
+        exact = np.average([m[name].astype("f8") for m in masters], axis=0, weights=weights)
+        assert ulps(values, exact) <= 0.501, name
+
+
+@pytest.mark.parametrize("dtype", [None, "fp32", "fp16"])
+def test_the_mean_is_of_the_masters_of_any_formats(run, tmp_path, dtype):
+    saves, masters = run
+    flags = ["--dtype", dtype] if dtype else []
+    said = report("average", *saves, tmp_path / "out", "--to", "hf", "--verify", *flags)
+    got = arrays_of(tmp_path / "out")
+    assert_is_mean(got, masters)
+    wanted = {None: ml_dtypes.bfloat16, "fp32": "f4", "fp16": "f2"}[dtype]
+    assert {a.dtype for a in got.values()} == {np.dtype(wanted)}
+    assert said["computed"][0]["operation"] == "average"
+    assert set(said["computed"][0]["tensors"]) == got.keys()
+
+
+def test_the_last_saves_are_weighted_from_the_newest(run, tmp_path):
+    saves, masters = run
+    flags = ["--last", 2, "--weights", "3,0.5", "--to", "hf", "--dtype", "fp32"]
+    said = report("average", saves[0].parent, tmp_path / "out", *flags)
+    assert [source["path"] for source in said["sources"]] == [str(save) for save in saves[:2]]
+    assert_is_mean(arrays_of(tmp_path / "out"), masters[:2], [3, 0.5])
+
+
+def test_the_bytes_depend_on_neither_threads_nor_memory(run, tmp_path):
+    saves, masters = run
+    reshard("average", *saves, tmp_path / "a", "--tp", 4)
+    reshard("average", *saves, tmp_path / "b", "--tp", 4, "--threads", 3, "--memory", "64K")
+    assert file_bytes(tmp_path / "a") == file_bytes(tmp_path / "b")
+    assert_is_mean(arrays_of(convert(tmp_path / "a", tmp_path / "hf", "--to", "hf")), masters)
+
+
+def save(path, **arrays):
+    return hub.store(path, as_stored(arrays))
+
+
+def test_integers_are_the_first_sources_and_large_values_cancel(tmp_path):
+    values = [[2.0**30, 1], [1, 2], [-(2.0**30), 4]]
+    sources = [
+        save(
+            tmp_path / f"{i}.safetensors",
+            w=np.array(w, "f4"),
+            d=np.array([0.1 * i]),
+            n=np.array([7 + i]),
+        )
+        for i, w in enumerate(values)
+    ]
+    said = report("average", *sources, tmp_path / "out.safetensors")
+    got = arrays_in(tmp_path / "out.safetensors")
+    assert got["w"].tolist() == np.array([1 / 3, 7 / 3], "f4").tolist()
+    assert got["d"].tolist() == [(0.1 + 0.2) / 3]
+    assert got["n"].tolist() == [7]
+    assert any("such as 'n'" in note for note in said["notes"])
+
+
+@pytest.mark.parametrize(
+    ("other", "flags", "message"),
+    [
+        ({"w": np.ones(3, "f4")}, [], "'w' has the shapes [2] and [3]"),
+        ({"w": np.ones(2, "f4"), "v": np.ones(2, "f4")}, [], "b.safetensors has 'v'"),
+        ({"w": np.ones(2, "i8")}, [], "'w' has the types"),
+        ({"w": np.ones(2, "f4")}, ["--weights", "1,2,3"], "3 number(s) for 2 sources"),
+        ({"w": np.ones(2, "f4")}, ["--weights", "1,-1"], "a positive number"),
+        ({"w": np.ones(2, "f4")}, ["--last", 2], "one run folder"),
+    ],
+)
+def test_what_has_no_mean_is_refused(tmp_path, other, flags, message):
+    a = save(tmp_path / "a.safetensors", w=np.ones(2, "f4"))
+    b = save(tmp_path / "b.safetensors", **other)
+    out = tmp_path / "out.safetensors"
+    assert message in reshard("average", a, b, out, *flags, status=2).stderr
+    assert not out.exists()
+
+
+def test_no_source_is_replaced_or_missing(run, tmp_path):
+    saves, _ = run
+    assert (
+        "too few"
+        in reshard("average", saves[0].parent, tmp_path / "o", "--last", 4, status=2).stderr
+    )
+    assert "two sources" in reshard("average", saves[0], tmp_path / "o", status=2).stderr
+    before = file_bytes(saves[0])
+    reshard("average", saves[1], saves[0], saves[0], "--force", status=2)
+    assert file_bytes(saves[0]) == before
+
+
+def test_a_moving_average_is_exported_as_the_weights(tmp_path):
+    weight, ema = np.array([1, 2], ml_dtypes.bfloat16), np.array([0.3, 0.7], "f4")
+    source = save(tmp_path / "a.safetensors", w=weight, frozen=weight, **{"w/ema": ema})
+    got = arrays_in(convert(source, tmp_path / "b.safetensors", "--ema", "--verify"))
+    assert as_stored(got) == as_stored({"w": ema.astype(weight.dtype), "frozen": weight})
+    exact = arrays_in(convert(source, tmp_path / "c.safetensors", "--ema", "--dtype", "fp32"))
+    assert exact["w"].tolist() == ema.tolist()
+    assert "no slot" in refusal(tmp_path / "b.safetensors", tmp_path / "d.safetensors", "--ema")
