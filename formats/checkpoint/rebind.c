@@ -76,7 +76,9 @@ rs_status rs_metadata_rebind(const rs_metadata **out, const rs_metadata *tensors
     rs_metadata *bound;
     rs_stored_tensors stored = {0};
     RS_TRY(start_empty(&bound, tensors, err));
-    RS_TRY(rs_metadata_adopt_config(bound, model->config, rules_path, disk, err));
+    bound->model.config = model->config;
+    if (disk)
+        RS_TRY(rs_metadata_adopt_config(bound, model->config, rules_path, disk, err));
     RS_EACH (param, model->params) {
         rs_stored_tensor tensor = {
             .name = param->name,

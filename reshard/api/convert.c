@@ -8,6 +8,7 @@
 #include "engine/conversion.h"
 #include "engine/masters.h"
 #include "engine/replace.h"
+#include "family/model_class.h"
 #include "store/folder.h"
 
 static bool has_suffix(const char *path, const char *suffix) {
@@ -89,8 +90,15 @@ static rs_status dequantise(rs_conversion *c, rs_command *command) {
     const char *misfit = c->source->model.misfit;
     rs_names *remarks = &command->notes->remarks;
     size_t kept = 0;
+    /* Rules would take gpt-oss's interleaved experts apart, only for this target to join them.
+     * Reading back compares the parameters of the rules, so it needs them. */
+    RS_TRY(choose_format(c, command));
+    bool keeps_tensors = rs_same(rs_config_quantisation(c->source->model.config), "mxfp4") &&
+                         rs_same(c->format->name, RS_CANONICAL) && !command->options->like &&
+                         !c->source->model.family && !c->request->dialect && !c->verify_with;
     RS_TRY(rs_dequantise_source(&c->source, c->request, command->options->open.rules_path,
-                                command->disk, command->arena, command->err));
+                                keeps_tensors ? NULL : command->disk, command->arena,
+                                command->err));
     RS_EACH (remark, *remarks)
         if (!misfit || !c->source->model.family || !rs_starts_with(*remark, misfit))
             remarks->items[kept++] = *remark;
@@ -222,8 +230,8 @@ rs_status rs_command_write(rs_command *command, const rs_metadata *source) {
                                  .fallback_config = source->model.config,
                                  .is_own_output = true};
     c.verify_with = options->verifies ? &reopening : NULL;
-    RS_TRY(dequantise(&c, command));
     RS_TRY(rs_path_trim(&c.destination, command->paths[1], command->arena, err));
+    RS_TRY(dequantise(&c, command));
     if (options->like)
         RS_TRY(open_like(&c, command));
     RS_TRY(rs_refuse_foreign_options(&options->open.format_options, source->format,

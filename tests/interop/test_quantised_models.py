@@ -54,3 +54,5 @@ def test_gpt_oss(transformers, tmp_path):
     transformers("pack_experts", folder=tmp_path / "original", target=tmp_path / "packed")
     ours = convert(tmp_path / "packed", tmp_path / "ours", "--dtype", "bf16", "--verify")
     assert logits(transformers, ours) == logits(transformers, tmp_path / "packed")
+    unverified = convert(tmp_path / "packed", tmp_path / "unverified", "--dtype", "bf16")
+    assert hub.tensors_of(unverified) == hub.tensors_of(ours)

@@ -7,7 +7,7 @@
 /* Metadata whose stored tensors are the parameters of `tensors` that are not dropped, bound afresh
  * to the family of its config or to the rules at `rules_path`, which may be NULL. It has their
  * weights and masters. `shapes` (parameters) may be NULL, or give other shapes for the same
- * elements. */
+ * elements. Without a `disk` no rules are looked for, and the tensors are taken as they are. */
 rs_status rs_metadata_rebind(const rs_metadata **out, const rs_metadata *tensors,
                              const rs_shape *shapes, const char *rules_path, rs_disk *disk,
                              rs_error *err);
