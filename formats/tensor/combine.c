@@ -18,28 +18,23 @@ rs_status rs_param_derive_weight(rs_param *param, rs_derivation derivation, rs_a
 /* ---- Means. ---- */
 
 static uint64_t mean_work(const rs_derivation *derivation, rs_rect rect) {
-    uint64_t loaded = 0;
+    uint64_t bytes = rs_work_bytes(RS_U8, derivation->input_count, sizeof(rs_matrix));
     for (size_t i = 0; i < derivation->input_count; i++)
-        loaded = rs_max(
-            loaded, rs_work_bytes(rs_input_dtype(&derivation->inputs[i]), rect.rows, rect.cols));
-    return rs_work_bytes(RS_F64, rect.rows, rect.cols) + loaded;
+        bytes += rs_work_bytes(rs_input_dtype(&derivation->inputs[i]), rect.rows, rect.cols);
+    return bytes;
 }
 
+/* All inputs are loaded first, so that the sums never leave the core's cache. */
 static rs_status mean(rs_evaluation *e, rs_error *err) {
     const rs_derivation *derivation = e->derivation;
-    double *sums = (double *)rs_evaluation_matrix(e, RS_F64, e->rect.rows, e->rect.cols).data;
-    double total = 0;
-    memset(sums, 0, rs_rect_area(e->rect) * sizeof *sums);
-    for (size_t i = 0; i < derivation->input_count; i++) {
+    size_t count = derivation->input_count;
+    rs_matrix *terms = (rs_matrix *)rs_evaluation_matrix(e, RS_U8, count, sizeof *terms).data;
+    for (size_t i = 0; i < count; i++) {
         const rs_input *input = &derivation->inputs[i];
-        rs_evaluation own = *e; /* so that all inputs take the same memory */
-        rs_matrix values =
-            rs_evaluation_matrix(&own, rs_input_dtype(input), e->rect.rows, e->rect.cols);
-        RS_TRY(e->load(e, input, e->rect, &values, err));
-        rs_sums_add(sums, &values, derivation->factors[i]);
-        total += derivation->factors[i];
+        terms[i] = rs_evaluation_matrix(e, rs_input_dtype(input), e->rect.rows, e->rect.cols);
+        RS_TRY(e->load(e, input, e->rect, &terms[i], err));
     }
-    rs_sums_divide(&e->values, sums, total);
+    rs_matrix_mean(&e->values, terms, derivation->factors, count);
     return RS_OK;
 }
 

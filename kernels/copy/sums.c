@@ -1,12 +1,12 @@
 #include "copy/sums.h"
 
-#include "base/arena.h"
 #include "base/size.h"
 #include "portable.h"
 
 /* Values are widened and narrowed through a buffer that stays in the core's first cache. */
 #define BUFFER_ROWS 8
 #define BUFFER_COLS 512
+#define SUMMED_COLS 2048
 
 static rs_matrix window(const rs_matrix *m, uint64_t row, uint64_t col, uint64_t rows,
                         uint64_t cols) {
@@ -28,29 +28,36 @@ static rs_matrix widen(float *buffer, const rs_matrix *values) {
     return wide;
 }
 
-void rs_sums_add(double *sums, const rs_matrix *values, double factor) {
-    float buffer[BUFFER_ROWS * BUFFER_COLS];
-    rs_matrix flat = *values;
-    flat.cols = flat.row_stride = values->rows * values->cols;
-    flat.rows = 1;
-    if (values->dtype == RS_F64) {
-        for (uint64_t i = 0; i < flat.cols; i++)
-            sums[i] += factor * rs_element_value(rs_matrix_at(&flat, 0, i), RS_F64);
+static void add_term(double *sums, const rs_matrix *term, double factor) {
+    float buffer[SUMMED_COLS];
+    if (term->dtype != RS_F64) {
+        widen(buffer, term);
+        rs_best_loops()->add_scaled(sums, buffer, term->cols, factor);
         return;
     }
-    for (uint64_t at = 0; at < flat.cols; at += RS_COUNT(buffer)) {
-        rs_matrix part = window(&flat, 0, at, 1, RS_COUNT(buffer));
-        widen(buffer, &part);
-        rs_best_loops()->add_scaled(sums + at, buffer, part.cols, factor);
-    }
+    for (uint64_t col = 0; col < term->cols; col++)
+        sums[col] += factor * rs_element_value(rs_matrix_at(term, 0, col), RS_F64);
 }
 
-void rs_sums_divide(const rs_matrix *means, const double *sums, double total) {
-    for (uint64_t row = 0; row < means->rows; row++, sums += means->cols) {
-        if (means->dtype == RS_F32)
-            rs_best_loops()->divide(rs_matrix_at(means, row, 0), sums, means->cols, total);
-        for (uint64_t col = 0; means->dtype == RS_F64 && col < means->cols; col++)
-            memcpy(rs_matrix_at(means, row, col), &(double){sums[col] / total}, sizeof(double));
+void rs_matrix_mean(const rs_matrix *out, const rs_matrix *terms, const double *factors,
+                    size_t count) {
+    double sums[SUMMED_COLS];
+    double total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += factors[i];
+    for (uint64_t row = 0; row < out->rows; row++) {
+        for (uint64_t col = 0; col < out->cols; col += SUMMED_COLS) {
+            rs_matrix means = window(out, row, col, 1, SUMMED_COLS);
+            memset(sums, 0, means.cols * sizeof *sums);
+            for (size_t i = 0; i < count; i++) {
+                rs_matrix term = window(&terms[i], row, col, 1, SUMMED_COLS);
+                add_term(sums, &term, factors[i]);
+            }
+            if (out->dtype == RS_F32)
+                rs_best_loops()->divide(means.data, sums, means.cols, total);
+            for (uint64_t i = 0; out->dtype == RS_F64 && i < means.cols; i++)
+                memcpy(rs_matrix_at(&means, 0, i), &(double){sums[i] / total}, sizeof(double));
+        }
     }
 }
 

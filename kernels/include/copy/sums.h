@@ -4,12 +4,11 @@
 
 #include "copy/matrix.h"
 
-/* sums (rows * cols) += factor * values (rows, cols), which are castable or fp64, and contiguous.
+/* out (rows, cols) = the mean of `count` terms (rows, cols), weighted by `factors` and summed in
+ * fp64 in their order. All have col_stride 1. `out` is fp32 or fp64, and so is a term, or castable.
  */
-void rs_sums_add(double *sums, const rs_matrix *values, double factor);
-/* means (rows, cols) = sums (rows * cols) / total. The means are fp32 or fp64, with col_stride 1.
- */
-void rs_sums_divide(const rs_matrix *means, const double *sums, double total);
+void rs_matrix_mean(const rs_matrix *out, const rs_matrix *terms, const double *factors,
+                    size_t count);
 
 /* out (rows, cols) = base + scale * (left (rows, rank) @ right (rank, cols)), in fp32, and then
  * cast. Each product is a chain of fused multiply-adds in the order of the rank, as BLAS makes it.
