@@ -19,6 +19,7 @@ static fuzz_sample samples[] = {
     {.folder = "megatron-layouts/mixtral-pp2-ep2-buckets"},
     {.folder = "tools/trainer-plain/checkpoint-3"},
     {.folder = "tools/trainer-fsdp2-full/checkpoint-3"},
+    {.folder = "peft/plain/checkpoint-3"},
     {.folder = "tools/lightning-modelparallel/last.ckpt"},
     {.folder = "tools/lightning-deepspeed/last.ckpt"},
     {.folder = "muon/zero2"},

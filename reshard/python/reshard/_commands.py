@@ -19,9 +19,10 @@ def _call_command(
 ) -> Report:
     should_continue = ProgressFunction(lambda *_: not stop.is_set())
     report = c_void_p()
-    operands: Sequence[object] = [c_string(path) for path in paths]
+    encoded = [c_string(path) for path in paths]
+    operands: Sequence[object] = encoded
     if command == "average":
-        *sources, destination = operands
+        *sources, destination = encoded
         operands = [(c_char_p * len(sources))(*sources), len(sources), destination]
     with c_options(command, keywords) as options:
         library.rs_options_set_progress(options, should_continue, None)
