@@ -88,9 +88,11 @@ rs_status rs_torch_put_settings(rs_json_writer *json, rs_metadata *metadata,
 void rs_torch_put_members(rs_json_writer *json, const rs_metadata *metadata, size_t shard) {
     const rs_shard *stored = &metadata->layout.shards.items[shard];
     RS_EACH (box, stored->boxes) {
-        if (box != stored->boxes.items && box->param == stored->boxes.items[0].param)
-            return;
-        rs_json_put_string(json, NULL, metadata->model.params.items[box->param].name);
+        const rs_box *earlier = box;
+        while (earlier > stored->boxes.items && earlier[-1].param != box->param)
+            earlier--;
+        if (earlier == stored->boxes.items)
+            rs_json_put_string(json, NULL, metadata->model.params.items[box->param].name);
     }
 }
 

@@ -214,6 +214,7 @@ typedef struct group {
     const char *id;
     rs_json_writer settings; /* builds an object, which stays open */
     rs_indices shards;
+    size_t param; /* of its last shard, so that per-parameter settings get the model's order */
     bool is_merged;
 } group;
 
@@ -228,8 +229,10 @@ static rs_status add_member(rs_dcp_reader *r, group *g, const char *name) {
         RS_TRY(rs_dcp_find_weight(&weight, r, name));
     if (!weight)
         return leave_unread(r, name ? name : GROUPS, "names no weight of the model");
-    if (weight->shard != RS_NONE)
-        RS_PUSH(g->shards, weight->shard, r->scratch, r->err);
+    if (weight->shard == RS_NONE)
+        return RS_OK;
+    g->param = r->metadata->layout.shards.items[weight->shard].boxes.items[0].param;
+    RS_PUSH(g->shards, weight->shard, r->scratch, r->err);
     return RS_OK;
 }
 
@@ -306,7 +309,7 @@ static int by_id(const void *left, const void *right) {
     const group *a = left;
     const group *b = right;
     if (!isdigit((unsigned char)a->id[0]) && a->shards.count > 0 && b->shards.count > 0)
-        return rs_compare_u64(a->shards.items[0], b->shards.items[0]);
+        return rs_compare_u64(a->param, b->param);
     int order = rs_compare_u64(strlen(a->id), strlen(b->id));
     return order ? order : strcmp(a->id, b->id);
 }

@@ -230,6 +230,33 @@ static rs_status check_members(verl_writer *w) {
                    target->reference->path);
 }
 
+/* A reader takes the order of the optimizer's parameters from the model's file. The shards have the
+ * job's order only if they were copied from one of its saves. */
+static rs_status order_weights(verl_writer *w) {
+    rs_plan *target = w->target;
+    size_t *places; /* by shard: the index of its first name in the old order, plus 1 */
+    rs_torch_weight *old;
+    size_t count = 0;
+    if (rs_same(target->reference->format, RS_VERL_FORMAT) || w->plan.weights.count == 0)
+        return RS_OK;
+    RS_NEW(places, target->metadata.layout.shards.count, target->scratch, w->err);
+    RS_NEW(old, w->plan.weights.count, target->scratch, w->err);
+    for (size_t i = w->plan.weights.count; i-- > 0;) {
+        old[i] = w->plan.weights.items[i];
+        places[old[i].shard] = old[i].is_alias ? places[old[i].shard] : i + 1;
+    }
+    RS_EACH (group, w->plan.groups) {
+        RS_EACH (shard, group->shards) {
+            w->plan.weights.items[count++] = old[places[*shard] - 1];
+            old[places[*shard] - 1].name = NULL;
+        }
+    }
+    for (size_t i = 0; i < w->plan.weights.count; i++)
+        if (old[i].name)
+            w->plan.weights.items[count++] = old[i];
+    return RS_OK;
+}
+
 /* ---- The other files. ---- */
 
 static rs_status put_extra_state(verl_writer *w, const rs_torch_archive *old, int rank,
@@ -413,6 +440,7 @@ rs_status rs_verl_plan_layout(rs_plan *target, rs_error *err) {
     w->plan.names_members = true; /* verl gives its optimizer frozen parameters too */
     RS_TRY(rs_torch_plan_optimizer(&w->plan, target, err));
     RS_TRY(check_members(w));
+    RS_TRY(order_weights(w));
     return rs_torch_keep_own(&target->metadata, NULL, err);
 }
 

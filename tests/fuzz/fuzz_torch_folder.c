@@ -26,6 +26,9 @@ static fuzz_sample samples[] = {
     {.folder = "dcp-trees/adafactor"},
     {.folder = "dcp-trees/adafactor", .format = "native"},
     {.folder = "dcp-trees/ema"},
+    {.folder = "tools/verl-fsdp1"},
+    {.folder = "tools/verl-fsdp2"},
+    {.folder = "tools/torchtitan-0.4/step-3", .config = "tools/torchtitan-0.4/config.json"},
 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -42,7 +42,7 @@ def test_starting_point_hides_no_later_save(tmp_path, start, flags):
 
 @pytest.mark.parametrize(
     ("name", "tool"),
-    [("adapter_config.json", "PEFT"), ("model_world_size_2_rank_0.pt", "verl")],
+    [("adapter_config.json", "PEFT"), ("optim_world_size_2_rank_0.pt", "verl")],
 )
 def test_layout_that_is_not_read_is_named_and_is_no_damage(tmp_path, name, tool):
     (tmp_path / name).touch()
