@@ -191,6 +191,8 @@ rs_status rs_source_json(json_object **out, rs_source *source, const char *name,
 static int needed_version(const rs_metadata *metadata) {
     if (!rs_same(metadata->format, "native"))
         return 1;
+    if (metadata->model.is_base_model)
+        return 2;
     RS_EACH (shard, metadata->layout.shards)
         RS_EACH (box, shard->boxes)
             if (shard->width || shard->value_offset != 0 || box->gap)

@@ -568,6 +568,20 @@ static rs_status note_no_family(const rs_metadata *metadata, rs_notes *notes, rs
     return rs_note(notes, err, "model_type \"%s\" is of no built-in family, %s", type, outcome);
 }
 
+/* Takes the wrappers off the stored names, then chooses a dialect or sets the family aside. */
+static rs_status fit_family(binder *b, rs_binding binding, const rs_stored_tensors *stored,
+                            bool is_first_binding) {
+    rs_metadata *metadata = b->metadata;
+    b->stored_tensors->count = b->stored_names.count = b->plain_names.count = 0;
+    RS_EACH (tensor, *stored)
+        RS_PUSH(*b->stored_tensors, *tensor, b->scratch, b->err);
+    metadata->layout.framework = binding.framework ? binding.framework : RS_LOGICAL;
+    if (metadata->model.family && is_first_binding)
+        RS_TRY(rs_family_add_params(&metadata->model, metadata->arena, b->err));
+    RS_TRY(unwrap(b, binding, b->scratch));
+    return metadata->model.family ? choose_dialect(b, binding.framework, is_first_binding) : RS_OK;
+}
+
 static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_arena *scratch,
                           rs_error *err) {
     rs_metadata *metadata = binding.metadata;
@@ -582,14 +596,17 @@ static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_aren
                 .err = err};
     bool is_first_binding = model->params.count == 0;
     b.recipes = rs_layout_recipes(&metadata->layout);
-    RS_EACH (tensor, *stored)
-        RS_PUSH(stored_tensors, *tensor, scratch, err);
-    metadata->layout.framework = framework ? framework : RS_LOGICAL;
-    if (model->family && is_first_binding)
-        RS_TRY(rs_family_add_params(model, metadata->arena, err));
-    RS_TRY(unwrap(&b, binding, scratch));
-    if (model->family)
-        RS_TRY(choose_dialect(&b, framework, is_first_binding));
+    const rs_family *family = model->family;
+    RS_TRY(fit_family(&b, binding, stored, is_first_binding));
+    /* Many a class with a head has a name that ends in "Model", so a base model is tried second. */
+    if (family && model->misfit && rs_config_head(model->config) == RS_NO_HEAD &&
+        (!framework || rs_same(framework, RS_CANONICAL) || rs_same(framework, RS_LOGICAL))) {
+        model->family = family;
+        model->misfit = NULL;
+        model->is_base_model = true;
+        RS_TRY(fit_family(&b, binding, stored, is_first_binding));
+        model->is_base_model = !model->misfit;
+    }
     if (model->family && is_first_binding)
         RS_TRY(count_optional_members(&b));
     if (is_first_binding)

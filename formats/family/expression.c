@@ -109,6 +109,7 @@ static bool find_variable(value *out, const rs_scope *scope, const char *name) {
         {"ep", scope->topology->ep},
         {"fuse_qkv", scope->variant.fuse_qkv},
         {"fuse_ffn", scope->variant.fuse_ffn},
+        {"base_model", scope->is_base_model},
     };
     for (size_t i = 0; i < RS_COUNT(variables); i++) {
         *out = integer(variables[i].value);

@@ -12,7 +12,7 @@
 static const char *const family_fields[] = {
     "name",   "extends", "inherits",   "model_types", "config",   "define",
     "rename", "stacks",  "parameters", "dialects",    "adapters", "vocabulary_padding",
-    NULL};
+    "when",   NULL};
 static const char *const stack_fields[] = {"count",    "stage",  "more_layers",
                                            "optional", "rename", NULL};
 static const char *const parameter_fields[] = {
@@ -208,6 +208,20 @@ static rs_status resolve(const rs_family **out, json_object *rules, const char *
     return check_family(family->rules, err);
 }
 
+/* A family's "when" leaves out the variants of its model that it cannot describe. */
+static rs_status keep_if_it_serves(const rs_family **family, const json_object *config,
+                                   rs_arena *arena, rs_error *err) {
+    const json_object *condition = rs_json_get((*family)->rules, "when");
+    rs_model model = {.config = (json_object *)config, .family = *family};
+    rs_layout layout = {.topology = rs_single_rank};
+    rs_scope scope = rs_family_scope(&model, &layout, arena);
+    bool serves = true;
+    if (condition)
+        RS_TRY(rs_evaluate_condition(&serves, &scope, condition, err));
+    *family = serves ? *family : NULL;
+    return RS_OK;
+}
+
 rs_status rs_family_find(const rs_family **out, const json_object *config, rs_arena *arena,
                          rs_error *err) {
     const char *model_type = rs_json_string(rs_json_get(config, "model_type"));
@@ -219,8 +233,10 @@ rs_status rs_family_find(const rs_family **out, const json_object *config, rs_ar
         RS_TRY(rs_json_parse(&rules, builtin->text, strlen(builtin->text), arena, err));
         const json_object *types = rs_json_get(rules, "model_types");
         for (size_t i = 0; i < rs_json_length(types); i++)
-            if (rs_same(rs_json_string(rs_json_at(types, i)), model_type))
-                return resolve(out, rules, builtin->name, arena, err);
+            if (rs_same(rs_json_string(rs_json_at(types, i)), model_type)) {
+                RS_TRY(resolve(out, rules, builtin->name, arena, err));
+                return keep_if_it_serves(out, config, arena, err);
+            }
     }
     return RS_OK;
 }
@@ -310,6 +326,7 @@ rs_scope rs_family_scope(const rs_model *model, const rs_layout *layout, rs_aren
                         rs_json_get(model->family->rules, "define")},
         .topology = &layout->topology,
         .variant = layout->variant,
+        .is_base_model = model->is_base_model,
         .arena = arena,
     };
 }
@@ -328,6 +345,10 @@ rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layou
                                    rs_arena *arena, rs_error *err) {
     const json_object *dialect = rs_family_dialect(model->family, layout->dialect);
     rs_scope scope = rs_family_scope(model, layout, arena);
+    if (model->is_base_model && !rs_same(layout->framework, RS_CANONICAL))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "the model cannot be written for %s: it is a base model, without a head",
+                       layout->dialect);
     RS_JSON_EACH (refusal, rs_json_get(dialect, "refuse")) {
         const char *why;
         if (has_job && !rs_json_is_true(rs_json_get(refusal.value, "silent")))

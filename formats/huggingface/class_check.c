@@ -52,7 +52,8 @@ static rs_status want_head(checker *c, uint64_t width) {
     rs_shape weight = {.ndim = 2, .dims = {rows, width}};
     rs_shape bias = {.ndim = 1, .dims = {rows}};
     const json_object *has_bias = rs_json_get(c->config, "token_classification_bias");
-    if (rs_map_get(&c->by_name, "score.weight") != RS_NONE)
+    if (rs_map_get(&c->by_name, "score.weight") != RS_NONE ||
+        rs_map_get(&c->by_name, "classifier.weight") != RS_NONE)
         return RS_OK; /* the rules have it */
     switch (c->head) {
     case RS_SEQUENCE_HEAD:
@@ -76,6 +77,7 @@ static rs_status list_wanted(checker *c, const rs_family *family, const char *di
     rs_metadata_init(&class, c->scratch);
     class.model.config = c->target->metadata.model.config;
     class.model.family = family;
+    class.model.is_base_model = c->target->metadata.model.is_base_model;
     class.layout = (rs_layout){.topology = rs_single_rank, .dialect = dialect};
     RS_TRY(rs_family_add_params(&class.model, c->scratch, c->err));
     RS_TRY(rs_layout_build(&class.layout, &class.model, c->scratch, c->err));
@@ -89,10 +91,11 @@ static rs_status list_wanted(checker *c, const rs_family *family, const char *di
     RS_TRY(rs_arena_printf(&c->prefix, c->scratch, c->err, "%.*s.",
                            (int)strcspn(embedding->name, "."), embedding->name));
     RS_EACH (shard, class.layout.shards) {
-        bool is_head = rs_same(shard->name, LANGUAGE_HEAD);
-        bool is_optional = shard->is_alias ||
-                           rs_layout_recipe(&class.layout, shard->name)->is_optional ||
-                           (is_head && c->head == RS_OTHER_HEAD);
+        const rs_recipe *recipe = rs_layout_recipe(&class.layout, shard->name);
+        bool is_head = rs_same(shard->name, LANGUAGE_HEAD) ||
+                       (recipe->is_vocabulary && recipe->item > class.layout.recipes->layers);
+        bool is_optional =
+            shard->is_alias || recipe->is_optional || (is_head && c->head == RS_OTHER_HEAD);
         if (!is_head || shard->is_alias || !rs_config_lacks_language_head(c->config))
             RS_TRY(want(c, shard->name, shard->shape, is_optional));
     }

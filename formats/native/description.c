@@ -103,6 +103,8 @@ static void put_slot_shapes(rs_json_writer *json, const rs_model *model) {
 void rs_native_describe(rs_json_writer *json, const rs_metadata *metadata) {
     rs_json_put_string(json, "framework", metadata->layout.framework);
     rs_json_put_string(json, "dialect", metadata->layout.dialect);
+    if (metadata->model.is_base_model)
+        rs_json_put_bool(json, "base_model", true);
     rs_json_begin_array(json, "slots");
     for (int slot = 0; slot < metadata->model.slot_count; slot++)
         rs_json_put_string(json, NULL, metadata->model.slot_names[slot]);
@@ -226,6 +228,7 @@ rs_status rs_native_read_description(rs_source *source, rs_error *err) {
         return rs_fail(err, RS_ECORRUPT, "it has no \"framework\"");
     if (!layout->dialect)
         metadata->model.family = NULL; /* the family did not fit when this was written */
+    metadata->model.is_base_model = rs_json_is_true(rs_json_get(manifest, "base_model"));
     RS_TRY(read_slots(metadata, rs_json_get(manifest, "slots"), err));
     RS_JSON_EACH (param, rs_json_get(manifest, "parameters"))
         RS_TRY(read_param(metadata, param.key, param.value, err));

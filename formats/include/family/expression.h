@@ -11,6 +11,7 @@ typedef struct rs_scope {
     const json_object *definitions[2]; /* a dialect's, then its family's; either may be NULL */
     const rs_topology *topology;
     rs_variant variant;
+    bool is_base_model;
     int64_t layer;
     int64_t expert;
     const json_object *stacks; /* the family's, whose names are null outside them */

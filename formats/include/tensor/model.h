@@ -63,6 +63,7 @@ typedef struct rs_model {
     json_object *adapter_config;    /* the settings of its adapters, or NULL */
     const struct rs_family *family; /* NULL if no rules describe the model */
     const char *misfit;             /* why its config's family was set aside, or NULL */
+    bool is_base_model;             /* stored as a class without a head has it, with no prefix */
     json_object *origin;            /* tensor/origin.h, or NULL */
 } rs_model;
 
