@@ -19,7 +19,6 @@ static fuzz_sample samples[] = {
     {.folder = "megatron-layouts/mixtral-pp2-ep2-buckets"},
     {.folder = "tools/trainer-plain/checkpoint-3"},
     {.folder = "tools/trainer-fsdp2-full/checkpoint-3"},
-    {.folder = "peft/plain/checkpoint-3"},
     {.folder = "tools/lightning-modelparallel/last.ckpt"},
     {.folder = "tools/lightning-deepspeed/last.ckpt"},
     {.folder = "muon/zero2"},
@@ -29,6 +28,7 @@ static fuzz_sample samples[] = {
     {.folder = "tools/verl-fsdp1"},
     {.folder = "tools/verl-fsdp2"},
     {.folder = "tools/torchtitan-0.4/step-3", .config = "tools/torchtitan-0.4/config.json"},
+    {.folder = "peft/plain/checkpoint-3", .config = "peft/plain/config.json"},
 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
