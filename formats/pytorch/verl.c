@@ -120,7 +120,7 @@ const rs_format rs_format_verl = {
         {
             [RS_FILE_RANDOM_STATE] = RS_VERL_EXTRA_FILES,
             [RS_FILE_DATALOADER] = "data_[0-9]*.pt",
-            [RS_FILE_STEP_FOLDER] = RS_VERL_STEP "[0-9]*",
+            [RS_FILE_STEP_FOLDER] = (RS_VERL_STEP "[0-9]*"),
             [RS_FILE_POINTER] = RS_VERL_POINTER,
         },
     .probe = probe,

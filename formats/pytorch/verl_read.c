@@ -9,15 +9,15 @@
 #define MOST_VALUES (UINT64_C(1) << 19)
 
 /* A value of a rank's file. Every rank has the same ones, in the same order. */
-typedef struct value {
+typedef struct rank_value {
     const char *name; /* of a weight, or the key in a parameter's state */
     int64_t position; /* of that parameter in the optimizer; -1 for a weight */
     rs_py *py;
     rs_dtensor tensor; /* without a type if it is no tensor */
     size_t entry;      /* in the tree, or RS_NONE */
-} value;
+} rank_value;
 
-typedef RS_ARRAY(value) values;
+typedef RS_ARRAY(rank_value) values;
 typedef RS_ARRAY(rs_indices) units; /* each lists stored tensors */
 
 /* The files of one kind, with rank 0's. */
@@ -29,7 +29,7 @@ typedef struct rank_files {
 } rank_files;
 
 static rs_status add_value(values *out, rs_verl_reader *v, const rs_torch_archive *archive,
-                           value next, int rank, rs_arena *arena) {
+                           rank_value next, int rank, rs_arena *arena) {
     rs_error *err = v->tree.err;
     if (!next.name || out->count >= MOST_VALUES)
         return rs_fail(err, RS_EUNSUPPORTED, "%s has too many values, or one without a name",
@@ -71,7 +71,8 @@ static rs_status open_rank(rank_files *out, rs_verl_reader *v, int rank, rs_aren
                        out->archive.file->path, is_model ? "a model" : "an optimizer");
     for (size_t i = 0; i < rs_py_length(dict); i++) {
         rs_py *member = rs_py_at(dict, i);
-        value next = {.name = rs_py_string(rs_py_key_at(dict, i)), .position = -1, .py = member};
+        rank_value next = {
+            .name = rs_py_string(rs_py_key_at(dict, i)), .position = -1, .py = member};
         if (is_model)
             RS_TRY(add_value(&out->values, v, &out->archive, next, rank, arena));
         else if (!rs_py_integer(&next.position, rs_py_key_at(dict, i)) || next.position < 0)
@@ -88,14 +89,14 @@ static rs_status open_rank(rank_files *out, rs_verl_reader *v, int rank, rs_aren
 
 /* ---- Rank 0's values as entries. ---- */
 
-static bool is_tensor(const value *own) {
+static bool is_tensor(const rank_value *own) {
     return own->tensor.local.dtype != RS_NO_DTYPE;
 }
 
 /* `whole` is the shape of a parameter whose flat state this is, or NULL. Such an entry has no
  * chunks, as place_flat adds its elements. */
-static rs_status add_entry(rs_dcp_reader *r, const rank_files *files, value *own, const char *key,
-                           const rs_shape *whole) {
+static rs_status add_entry(rs_dcp_reader *r, const rank_files *files, rank_value *own,
+                           const char *key, const rs_shape *whole) {
     rs_state_entry entry = {.key = key,
                             .is_tensor = is_tensor(own),
                             .dtype = own->tensor.local.dtype,
@@ -104,6 +105,9 @@ static rs_status add_entry(rs_dcp_reader *r, const rank_files *files, value *own
                             .archive = &files->archive,
                             .value = own->py,
                             .tensor = entry.is_tensor ? &own->tensor.local : NULL};
+    if (r->dcp.entries.count >= 2 * MOST_VALUES)
+        return rs_fail(r->err, RS_EUNSUPPORTED, "%s has too many values",
+                       files->archive.file->path);
     if (!whole)
         RS_PUSH(entry.chunks, chunk, r->scratch, r->err);
     own->entry = r->dcp.entries.count;
@@ -162,7 +166,7 @@ static rs_status find_units(units *out, rs_dcp_reader *r) {
     return RS_OK;
 }
 
-static bool is_flat(const value *own) {
+static bool is_flat(const rank_value *own) {
     return is_tensor(own) && own->tensor.shape.ndim > 0;
 }
 
@@ -218,7 +222,8 @@ static rs_status add_unit_entries(rs_verl_reader *v, rank_files *files, rs_py *g
     return rs_py_set(rs_py_at(groups, 0), "params", names, r->scratch, r->err);
 }
 
-static rs_status place_flat(rs_verl_reader *v, const rs_indices *unit, const value *own, int rank) {
+static rs_status place_flat(rs_verl_reader *v, const rs_indices *unit, const rank_value *own,
+                            int rank) {
     rs_dcp_reader *r = &v->tree;
     uint64_t length = own->tensor.shape.dims[0];
     uint64_t first = length * (rank % rs_max(v->sharding, 1));
@@ -250,12 +255,24 @@ static bool is_fsdp1(const rs_verl_reader *v, const rank_files *files) {
     return false;
 }
 
+/* State such as Adafactor's is not cut as its parameter is, so the ranks' parts have no place. */
+static rs_status refuse_reduced(rs_dcp_reader *r, const rank_files *files) {
+    RS_EACH (param, r->metadata->model.params)
+        for (int slot = 0; slot < r->metadata->model.slot_count; slot++)
+            if (param->slots[slot].shape && !param->slots[slot].is_scalar)
+                return rs_fail(
+                    r->err, RS_EUNSUPPORTED,
+                    "%s: the %s of '%s' is not shaped like it; --weights-only converts the rest",
+                    files->archive.file->path, r->metadata->model.slot_names[slot], param->name);
+    return RS_OK;
+}
+
 static rs_status read_optimizer(rs_verl_reader *v, rank_files *files) {
     rs_dcp_reader *r = &v->tree;
     size_t weights = r->dcp.entries.count;
     const rs_dcp_use *of_weights = r->uses;
     RS_TRY(open_rank(files, v, 0, r->scratch));
-    value *groups;
+    rank_value *groups;
     RS_NEW(groups, 1, r->scratch, r->err);
     groups->py = rs_py_get(files->archive.root, "param_groups");
     bool has_units = is_fsdp1(v, files);
@@ -264,7 +281,7 @@ static rs_status read_optimizer(rs_verl_reader *v, rank_files *files) {
     if (has_units)
         RS_TRY(add_unit_entries(v, files, groups->py));
     for (size_t i = 0; !has_units && i < files->values.count; i++) {
-        value *own = &files->values.items[i];
+        rank_value *own = &files->values.items[i];
         const char *key;
         RS_TRY(rs_arena_printf(&key, r->scratch, r->err, OPTIMIZER_ROOT "state.%" PRId64 ".%s",
                                own->position, own->name));
@@ -281,6 +298,7 @@ static rs_status read_optimizer(rs_verl_reader *v, rank_files *files) {
             r->err, RS_EUNSUPPORTED,
             "the optimizer in %s cannot be read, as %s; --weights-only converts the rest",
             files->archive.file->path, r->unread);
+    RS_TRY(refuse_reduced(r, files));
     RS_EACH (own, files->values)
         if (has_units && is_flat(own))
             RS_TRY(place_flat(v, &files->units.items[own->position], own, 0));
@@ -296,8 +314,8 @@ static rs_status read_optimizer(rs_verl_reader *v, rank_files *files) {
 /* Whether a rank's value has the key, the shape and any count that rank 0's has. */
 static rs_status agrees(bool *out, rs_verl_reader *v, const rank_files *first,
                         const rank_files *files, size_t index) {
-    const value *a = &first->values.items[index];
-    const value *b = &files->values.items[index];
+    const rank_value *a = &first->values.items[index];
+    const rank_value *b = &files->values.items[index];
     double counts[2];
     *out = rs_same(a->name, b->name) && a->position == b->position &&
            a->tensor.local.dtype == b->tensor.local.dtype && a->tensor.axis == b->tensor.axis &&
