@@ -31,6 +31,18 @@ rs_topology rs_megatron_topology(const rs_py *args) {
     return job;
 }
 
+static bool varies_by_layer(const rs_py *args, const char *key) {
+    return rs_py_length(rs_py_get(args, key)) > 0 || rs_megatron_integer(args, key, 1) > 1;
+}
+
+bool rs_megatron_numbers_layers(const rs_py *args) {
+    return varies_by_layer(args, "moe_layer_freq") ||
+           varies_by_layer(args, "linear_attention_freq") ||
+           rs_megatron_flag(args, "hetereogenous_dist_checkpoint") ||
+           rs_megatron_flag(args, "hybrid_layer_pattern") ||
+           rs_megatron_flag(args, "hybrid_override_pattern");
+}
+
 rs_status rs_megatron_read_args(rs_megatron_reader *r) {
     const rs_attachment *run_config =
         rs_metadata_attachment(r->metadata, RS_MEGATRON_KEPT RS_MEGATRON_RUN_CONFIG);
@@ -57,13 +69,17 @@ rs_status rs_megatron_read_args(rs_megatron_reader *r) {
         r->err->status = RS_EUNSUPPORTED;
         return rs_wrap(r->err, "the Megatron job that saved %s", r->metadata->path);
     }
-    return r->args ? rs_megatron_describe_model(r) : RS_OK;
+    if (r->args)
+        RS_TRY(rs_megatron_describe_model(r));
+    rs_megatron_expect_names(r);
+    return RS_OK;
 }
 
 /* ---- Shards. ---- */
 
 rs_status rs_megatron_list_tensor(rs_megatron_reader *r, const char *name, const rs_shape *shape,
                                   const char *path) {
+    RS_TRY(rs_megatron_name_in_dialect(&name, r));
     if (rs_map_get(&r->tensors_by_name, name) != RS_NONE)
         return RS_OK;
     rs_stored_tensor stored = {.name = name, .has_shape = shape != NULL, .path = path};
@@ -122,6 +138,7 @@ rs_status rs_megatron_bind(rs_megatron_reader *r) {
 }
 
 rs_status rs_megatron_shard(size_t *shard, const rs_megatron_reader *r, const char *name) {
+    RS_TRY(rs_megatron_name_in_dialect(&name, r));
     size_t index = rs_map_get(&r->tensors_by_name, name);
     *shard = index == RS_NONE ? RS_NONE : r->stored_tensors.items[index].shard;
     if (*shard != RS_NONE)

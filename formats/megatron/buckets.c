@@ -8,35 +8,57 @@
 #define PARAMETER_ALIGNMENT 64
 #define LEAST_DEFAULT_BUCKET 40000000
 #define DEFAULT_BUCKET_FOR_EACH_RANK 1000000
+#define LONGEST_LAYOUT 4096
 #define GROUP "optimizer.distributed.dp_group_idx_"
 
 static const rs_shard *shard_at(const rs_megatron_reader *r, size_t shard) {
     return &r->metadata->layout.shards.items[shard];
 }
 
+static bool is_of_expert(const rs_megatron_reader *r, size_t shard, const char *ending) {
+    const char *name = shard_at(r, shard)->name;
+    return strstr(name, RS_MEGATRON_EXPERTS) && rs_ends_with(name, ending);
+}
+
 /* ---- A rank's part of a shard. ---- */
+
+/* Experts may have a degree of tensor parallelism of their own. */
+static int tp_of(const rs_megatron_reader *r, bool is_expert) {
+    int64_t own = rs_megatron_integer(r->args, "expert_tensor_parallel_size", 0);
+    return is_expert && own > 0 && own <= RS_MAX_DEGREE ? (int)own : r->job.tp;
+}
+
+/* Only the local layers cut the down projections of multi-latent attention. */
+static rs_megatron_split split_in_job(const rs_megatron_reader *r, size_t shard) {
+    const rs_shard *whole = shard_at(r, shard);
+    if (r->has_local_spec && (rs_ends_with(whole->name, ".linear_q_down_proj.weight") ||
+                              rs_ends_with(whole->name, ".linear_kv_down_proj.weight")))
+        return (rs_megatron_split){.axis = 0, .halves = 1};
+    return rs_megatron_split_of(&r->recipes, whole);
+}
 
 rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, size_t shard) {
     const rs_shard *whole = shard_at(r, shard);
-    rs_megatron_split cut = rs_megatron_split_of(&r->recipes, whole);
+    rs_megatron_split cut = split_in_job(r, shard);
+    int tp = tp_of(r, is_of_expert(r, shard, ""));
     *out = whole->shape;
-    if (r->job.tp > 1 && rs_shard_param(whole, &r->metadata->model)->is_opaque)
+    if (tp > 1 && rs_shard_param(whole, &r->metadata->model)->is_opaque)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s holds each rank's part of '%s', and no rule says how it was cut; give "
                        "--config and --rules",
                        r->metadata->path, whole->name);
     if (cut.axis < 0)
         return RS_OK;
-    if (r->job.tp > 1 && cut.axis > 0 && (cut.axis > 1 || whole->width))
+    if (tp > 1 && cut.axis > 0 && (cut.axis > 1 || whole->width))
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s holds each rank's part of '%s', which is cut on axis %d; save with "
                        "--dist-ckpt-optim-fully-reshardable",
                        r->metadata->path, whole->name, cut.axis);
-    if (out->dims[cut.axis] % ((uint64_t)r->job.tp * cut.halves) != 0)
+    if (out->dims[cut.axis] % ((uint64_t)tp * cut.halves) != 0)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: Megatron's tp %d does not divide '%s', of shape %s", r->metadata->path,
-                       r->job.tp, whole->name, rs_shape_label(out).text);
-    out->dims[cut.axis] /= r->job.tp;
+                       tp, whole->name, rs_shape_label(out).text);
+    out->dims[cut.axis] /= tp;
     return RS_OK;
 }
 
@@ -44,8 +66,8 @@ rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t sha
                                   const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
                                   uint64_t count) {
     rs_shape whole = shard_at(r, shard)->shape;
-    rs_megatron_split cut = rs_megatron_split_of(&r->recipes, shard_at(r, shard));
-    uint64_t ranks = r->job.tp;
+    rs_megatron_split cut = split_in_job(r, shard);
+    uint64_t ranks = tp_of(r, is_of_expert(r, shard, ""));
     if (cut.axis == 1 && ranks > 1) {
         uint64_t width = rs_shape_cols(&whole) / ranks;
         rs_rect columns = {.col = tp_rank * width, .rows = rs_shape_rows(&whole), .cols = width};
@@ -67,6 +89,54 @@ rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t sha
 
 /* ---- Which shards a rank has, and in what order. ---- */
 
+/* Appends the text up to `end` with its repeats written out, as those of "Et*3|(tt|)*29,m|L". */
+static void unroll(rs_text *out, const char *text, const char *end) {
+    while (text < end && out->size < LONGEST_LAYOUT) {
+        const char *close = *text == '(' ? memchr(text, ')', end - text) : NULL;
+        char *next = (char *)(close ? close : text) + 1;
+        uint64_t times = *next == '*' ? strtoull(next + 1, &next, 10) : 1;
+        for (uint64_t i = 0; i < rs_min(times, LONGEST_LAYOUT) && out->size < LONGEST_LAYOUT; i++) {
+            if (close)
+                unroll(out, text + 1, close); /* which holds no further pair */
+            else
+                rs_text_append(out, text, 1);
+        }
+        text = next;
+    }
+}
+
+/* In a pipeline_model_parallel_layout, "t" is a layer and a bar ends a chunk. The prediction
+ * layers, "m", must be in the last chunk, where the dialects have them. */
+static rs_status read_layout(rs_topology *job, const rs_megatron_reader *r, size_t layers) {
+    const char *layout = rs_py_string(rs_py_get(r->args, "pipeline_model_parallel_layout"));
+    rs_text letters = {.arena = r->scratch};
+    uint32_t count = 0;
+    size_t total = 0;
+    if (layout && strlen(layout) < LONGEST_LAYOUT)
+        unroll(&letters, layout, strchr(layout, '\0'));
+    rs_text_printf(&letters, "|");
+    RS_TRY(rs_text_check(&letters, r->err));
+    bool has_mtp = false;
+    bool has_early_mtp = false;
+    for (const char *letter = rs_text_string(&letters); *letter; letter++) {
+        count += *letter == 't';
+        has_mtp |= *letter == 'm';
+        if (*letter != '|')
+            continue;
+        has_early_mtp |= has_mtp && letter[1];
+        RS_PUSH(job->stage_layers, count, r->scratch, r->err);
+        total += count;
+        count = 0;
+    }
+    if (total == layers && job->stage_layers.count == (size_t)job->pp * job->vpp && !has_early_mtp)
+        return RS_OK;
+    return rs_fail(r->err, RS_EUNSUPPORTED,
+                   "%s: buckets are read only under a pipeline_model_parallel_layout that is a "
+                   "string for %zu layers in %d chunks, with any MTP layers in the last; save with "
+                   "--dist-ckpt-optim-fully-reshardable",
+                   r->metadata->path, layers, job->pp * job->vpp);
+}
+
 /* Each chunk of the pipeline gets as many layers, but for the ends. */
 static rs_status find_chunks(rs_topology *job, const rs_megatron_reader *r, size_t layers) {
     int64_t ends[2] = {rs_megatron_integer(r->args, "decoder_first_pipeline_num_layers", 0),
@@ -74,10 +144,7 @@ static rs_status find_chunks(rs_topology *job, const rs_megatron_reader *r, size
     bool extras[2] = {rs_megatron_flag(r->args, "account_for_embedding_in_pipeline_split"),
                       rs_megatron_flag(r->args, "account_for_loss_in_pipeline_split")};
     if (rs_megatron_flag(r->args, "pipeline_model_parallel_layout"))
-        return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s: buckets under a pipeline_model_parallel_layout are not supported; save "
-                       "with --dist-ckpt-optim-fully-reshardable",
-                       r->metadata->path);
+        return read_layout(job, r, layers);
     uint64_t rest = layers + extras[0] + extras[1] - (uint32_t)ends[0] - (uint32_t)ends[1];
     uint64_t each = rest / rs_max(job->pp - (ends[0] > 0) - (ends[1] > 0), 1);
     for (int chunk = 0; chunk < job->pp * job->vpp; chunk++) {
@@ -96,25 +163,31 @@ static rs_status find_chunks(rs_topology *job, const rs_megatron_reader *r, size
                    r->metadata->path, layers, job->pp);
 }
 
-/* Transformer Engine fuses the first norm into the QKV projection, and so registers it later. */
-static void move_fused_norms(const rs_megatron_reader *r, rs_indices *shards) {
-    size_t norm = RS_NONE;
-    for (size_t i = 0; i < shards->count; i++) {
-        const char *name = shard_at(r, shards->items[i])->name;
-        if (rs_ends_with(name, "linear_qkv.layer_norm_weight"))
-            norm = i;
-        if (!rs_ends_with(name, "linear_qkv.weight") || norm == RS_NONE)
+/* Transformer Engine registers a fused norm just before the weight of its linear layer. */
+static rs_status move_fused_norms(const rs_megatron_reader *r, rs_indices *shards) {
+    size_t *items = shards->items;
+    rs_indices given = {0};
+    RS_EACH (shard, *shards)
+        RS_PUSH(given, *shard, r->scratch, r->err);
+    RS_EACH (shard, given) {
+        rs_megatron_norm norm;
+        size_t from = 0;
+        size_t to = 0;
+        RS_TRY(rs_megatron_find_norm(&norm, shard_at(r, *shard)->name, r->scratch, r->err));
+        while (norm.linear && to < shards->count &&
+               !rs_same(shard_at(r, items[to])->name, norm.linear))
+            to++;
+        if (!norm.linear || to == shards->count)
             continue;
-        size_t moved = shards->items[norm];
-        memmove(shards->items + norm, shards->items + norm + 1, (i - 1 - norm) * sizeof moved);
-        shards->items[i - 1] = moved;
-        norm = RS_NONE;
+        while (items[from] != *shard)
+            from++;
+        for (; from + 1 < to; from++)
+            items[from] = items[from + 1];
+        for (; from > to; from--)
+            items[from] = items[from - 1];
+        items[from] = *shard;
     }
-}
-
-static bool is_of_expert(const rs_megatron_reader *r, size_t shard, const char *ending) {
-    const char *name = shard_at(r, shard)->name;
-    return strstr(name, RS_MEGATRON_EXPERTS) && rs_ends_with(name, ending);
+    return RS_OK;
 }
 
 /* Transformer Engine's grouped experts have all their first matrices before all their second. */
@@ -130,21 +203,36 @@ static void group_experts(const rs_megatron_reader *r, rs_indices *shards) {
     }
 }
 
+static bool has_mtp(const rs_megatron_reader *r) {
+    return rs_map_get(&r->tensors_by_name, RS_MEGATRON_MTP "0.enorm.weight") != RS_NONE;
+}
+
+/* The chunk with the prediction layers trains a copy of the embedding, unless it is the first. */
 static rs_status list_chunk(rs_indices *out, rs_megatron_reader *r, const rs_topology *job,
                             int chunk, int ep_rank) {
+    size_t shard;
+    bool copies_embedding = chunk > 0 && chunk == job->pp * job->vpp - 1 && has_mtp(r);
+    if (copies_embedding) {
+        RS_TRY(rs_megatron_shard(&shard, r, RS_MEGATRON_EMBEDDING));
+        RS_PUSH(*out, shard, r->scratch, r->err);
+    }
     RS_EACH (recipe, r->recipes.list) {
-        size_t shard;
         if (rs_chunk_of_item(job, r->recipes.layers, recipe->item) != chunk ||
-            (recipe->is_tied && job->pp == 1) || recipe->is_buffer ||
+            (recipe->is_tied && (job->pp == 1 || copies_embedding)) ||
             (recipe->expert >= 0 &&
              (int64_t)recipe->expert * job->ep / r->recipes.experts != ep_rank))
             continue;
+        if (strstr(recipe->name, ".weight.") || strstr(recipe->name, ".bias."))
+            return rs_fail(r->err, RS_EUNSUPPORTED,
+                           "%s: its buckets hold '%s' fused with other parts, which is not "
+                           "supported; save with --dist-ckpt-optim-fully-reshardable",
+                           r->metadata->path, recipe->name);
         RS_TRY(rs_megatron_shard(&shard, r, recipe->name));
         RS_PUSH(*out, shard, r->scratch, r->err);
     }
     if (r->has_local_spec)
         return RS_OK;
-    move_fused_norms(r, out);
+    RS_TRY(move_fused_norms(r, out));
     if (rs_megatron_flag(r->args, "moe_grouped_gemm"))
         group_experts(r, out);
     return RS_OK;
@@ -155,6 +243,9 @@ rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const
     *out = (rs_indices){0};
     int muons = r->has_buckets ? rs_model_find_slot(&r->metadata->model, "momentum_buffer") : -1;
     RS_EACH (shard, *shards) {
+        const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, shard_at(r, *shard)->name);
+        if (recipe && recipe->is_buffer)
+            continue;
         /* Muon saves its state by name, and only Adam's is in buckets. */
         if (muons >= 0 &&
             rs_param_has(rs_shard_param(shard_at(r, *shard), &r->metadata->model), muons))
@@ -262,11 +353,11 @@ static rs_status read_buffer(bucket_reader *b, const char *stem, int kind, size_
 }
 
 static rs_status check_readable(const rs_megatron_reader *r) {
-    if (r->recipes.experts > 0 &&
-        rs_megatron_integer(r->args, "expert_tensor_parallel_size", r->job.tp) != r->job.tp)
+    if (r->recipes.experts > 0 && r->job.ep == 1 && tp_of(r, true) != r->job.tp)
         return rs_fail(r->err, RS_EUNSUPPORTED,
-                       "%s: buckets under an expert_tensor_parallel_size of its own are not "
-                       "supported; have Megatron save it with --dist-ckpt-optim-fully-reshardable",
+                       "%s: buckets under an expert_tensor_parallel_size of its own are "
+                       "read only with expert parallelism; have Megatron save it with "
+                       "--dist-ckpt-optim-fully-reshardable",
                        r->metadata->path);
     if (r->metadata->model.family)
         return RS_OK;
@@ -380,6 +471,7 @@ static rs_status read_stage(const bucket_reader *b, const rs_topology *job, int 
                             int optimizer, size_t *buckets) {
     rs_megatron_reader *r = b->r;
     int ep = optimizer == 0 ? 1 : job->ep;
+    int tp = tp_of(r, optimizer == 1);
     for (int ep_rank = 0; ep_rank < ep; ep_rank++) {
         rs_megatron_rank rank = {.pp = stage};
         for (int chunk = stage; chunk < job->pp * job->vpp; chunk += job->pp) {
@@ -389,11 +481,10 @@ static rs_status read_stage(const bucket_reader *b, const rs_topology *job, int 
             RS_TRY(rs_megatron_select(&shards, r, &all, optimizer, r->scratch));
             RS_PUSH(rank.chunks, shards, r->scratch, r->err);
         }
-        for (; rank.tp < job->tp; rank.tp++) {
+        for (; rank.tp < tp; rank.tp++) {
             const char *group;
             RS_TRY(rs_arena_printf(&group, r->scratch, r->err, "%s" GROUP "%d",
-                                   chain_of(b, optimizer),
-                                   (stage * ep + ep_rank) * job->tp + rank.tp));
+                                   chain_of(b, optimizer), (stage * ep + ep_rank) * tp + rank.tp));
             RS_TRY(read_rank(*b, &rank, group, buckets));
         }
     }
@@ -416,11 +507,13 @@ rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_state_tree *d
 /* ---- distrib_optim.pt: each chunk's buckets end to end, with no record of where they close. ----
  */
 
-/* With a pipeline, a tied embedding has a bucket to itself. */
+/* With a pipeline, an embedding that has a copy has a bucket to itself. */
 static bool is_shared(const rs_megatron_reader *r, size_t shard) {
     const char *name = shard_at(r, shard)->name;
-    return r->job.pp > 1 && !rs_megatron_flag(r->args, "untie_embeddings_and_output_weights") &&
-           (rs_same(name, RS_MEGATRON_EMBEDDING) || rs_same(name, RS_MEGATRON_HEAD));
+    bool is_tied = !rs_megatron_flag(r->args, "untie_embeddings_and_output_weights");
+    return r->job.pp > 1 &&
+           (rs_same(name, RS_MEGATRON_EMBEDDING) ? is_tied || has_mtp(r)
+                                                 : is_tied && rs_same(name, RS_MEGATRON_HEAD));
 }
 
 static rs_status read_coalesced_buffer(rs_megatron_reader *r, const rs_megatron_rank *rank,

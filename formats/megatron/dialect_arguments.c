@@ -140,12 +140,36 @@ static bool agrees(const rs_py *args, const char *name, const json_object *expec
 }
 
 /* An argument that the job does not record is not compared: its name may be Megatron-LM's or
- * Megatron-Bridge's alone. */
+ * Megatron-Bridge's alone. A rule's "unset" is the value that None stands for. */
+static bool contradicts(const rs_megatron_reader *r, rs_json_member argument) {
+    const json_object *rules = rs_json_get(dialect_of(r->metadata->model.family), "arguments");
+    const json_object *unset = rs_json_get(rs_json_get(rules, argument.key), "unset");
+    const rs_py *value = rs_py_get(r->args, argument.key);
+    if (!value)
+        return false;
+    if (unset && rs_py_is_none(value))
+        return rs_json_string(unset)
+                   ? !rs_same(rs_json_string(unset), rs_json_string(argument.value))
+                   : json_object_get_double(unset) != json_object_get_double(argument.value);
+    return !agrees(r->args, argument.key, argument.value);
+}
+
+const char *rs_megatron_contradiction(const rs_megatron_reader *r) {
+    json_object *values;
+    rs_error ignored; /* rs_megatron_check_dialect_arguments reports it */
+    if (evaluate_arguments(&values, r->metadata, &ignored) != RS_OK)
+        return NULL;
+    RS_JSON_EACH (argument, values)
+        if (contradicts(r, argument))
+            return argument.key;
+    return NULL;
+}
+
 rs_status rs_megatron_check_dialect_arguments(const rs_megatron_reader *r, const char *config) {
     json_object *values;
     RS_TRY(evaluate_arguments(&values, r->metadata, r->err));
     RS_JSON_EACH (argument, values) {
-        if (!rs_py_get(r->args, argument.key) || agrees(r->args, argument.key, argument.value))
+        if (!contradicts(r, argument))
             continue;
         rs_text value = {.arena = r->scratch};
         put_value(&value, argument.value);

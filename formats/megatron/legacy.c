@@ -85,6 +85,13 @@ rs_status rs_megatron_global_name(const char **out, const char *key, uint64_t fi
     uint64_t layer;
     if (take_number(&layer, &key, RS_MEGATRON_LAYERS "{layer}"))
         rs_text_printf(&name, RS_MEGATRON_LAYERS "%" PRIu64 ".", first_layer + layer);
+    if (take_number(&layer, &key, RS_MEGATRON_MTP "{layer}")) {
+        rs_text_printf(&name, RS_MEGATRON_MTP "%" PRIu64 ".", layer);
+        if (rs_starts_with(key, "mtp_model_layer.") || rs_starts_with(key, "transformer_layer.")) {
+            rs_text_printf(&name, "transformer_layer."); /* as torch_dist has either */
+            key = strchr(key, '.') + 1;
+        }
+    }
     for (size_t i = 0; i < RS_COUNT(renamed); i++) {
         if (!rs_starts_with(key, renamed[i][0]))
             continue;
@@ -378,7 +385,14 @@ static rs_status keep_extra_state(legacy_reader *l, const char *key, const rs_py
     if (strstr(key, ".experts."))
         return rs_metadata_declare(r->metadata, (rs_extra_state){.name = EXPERT_STATE}, r->err,
                                    "the experts' " EXTRA_STATE ", such as their fp8 scales");
-    if (take_number(&layer, &module, RS_MEGATRON_LAYERS "{layer}"))
+    bool is_of_layer = take_number(&layer, &module, RS_MEGATRON_LAYERS "{layer}");
+    RS_TRY(rs_name_rewrite(&key, "mtp_model_layer.", RS_AT_COMPONENT, "transformer_layer.",
+                           r->scratch, r->err));
+    if (is_of_layer && rs_megatron_numbers_layers(r->args))
+        RS_TRY(rs_arena_printf(&key, r->scratch, r->err,
+                               RS_MEGATRON_LAYERS "%" PRIu64 ".%s/shard_0_1",
+                               l->first_layers[chunk] + layer, module));
+    else if (is_of_layer)
         RS_TRY(rs_arena_printf(
             &key, r->scratch, r->err, RS_MEGATRON_LAYERS "%s/shard_%" PRIu64 "_%" PRIu64, module,
             l->first_layers[chunk] + layer, l->first_layers[(size_t)r->job.pp * r->job.vpp]));

@@ -31,6 +31,9 @@
 /* The norm before experts has the second name under Transformer Engine, and the first without. */
 #define RS_MEGATRON_MLP_NORM "mlp.linear_fc1.layer_norm_"
 #define RS_MEGATRON_OWN_MLP_NORM "pre_mlp_layernorm."
+/* Only a layer with multi-latent attention has this tensor. */
+#define RS_MEGATRON_LATENT "self_attention.linear_kv_up_proj.weight"
+#define RS_MEGATRON_MTP "mtp.layers."
 #define RS_MEGATRON_EMBEDDING "embedding.word_embeddings.weight"
 #define RS_MEGATRON_HEAD "output_layer.weight"
 
@@ -139,7 +142,8 @@ typedef struct rs_megatron_reader {
     rs_topology job;      /* from the arguments */
     rs_stored_tensors stored_tensors;
     rs_map tensors_by_name;
-    rs_recipes recipes; /* the layout's; empty without a family */
+    rs_map expected_names; /* that the dialect gives for the config, before binding */
+    rs_recipes recipes;    /* the layout's; empty without a family */
     rs_torch_placer placer;
     int64_t step;
     /* By whether it is Muon's, the first parameter group without weight decay, and with it. */
@@ -160,6 +164,8 @@ typedef struct rs_megatron_reader {
 int64_t rs_megatron_integer(const rs_py *args, const char *key, int64_t otherwise);
 bool rs_megatron_flag(const rs_py *args, const char *key);
 rs_topology rs_megatron_topology(const rs_py *args);
+/* Whether the job's layers differ, so that its keys keep their numbers. */
+bool rs_megatron_numbers_layers(const rs_py *args);
 /* Sets the job's topology, and makes or checks the model's config. */
 rs_status rs_megatron_read_args(rs_megatron_reader *r);
 /* Lists a stored tensor for the binder, unless it is listed already. `shape` is NULL if it is
@@ -186,7 +192,7 @@ rs_status rs_megatron_read_groups(rs_megatron_reader *r, const rs_torch_archive 
 bool rs_megatron_has_placeholder(const rs_py *state);
 rs_status rs_megatron_read_run(rs_megatron_reader *r);
 
-/* ---- model.c: the model as the arguments describe it, and as a config does. ---- */
+/* ---- model.c and config.c: the model as the arguments describe it, and as a config does. ---- */
 
 /* Refuses a config that contradicts the arguments, and makes one from them if there is none. */
 rs_status rs_megatron_describe_model(rs_megatron_reader *r);
@@ -196,12 +202,33 @@ rs_status rs_megatron_describe_head(rs_megatron_reader *r);
  * that no flags describe. */
 rs_status rs_megatron_model_flags(rs_text *flags, const rs_metadata *metadata, rs_error *err);
 
+/* ---- dialect_arguments.c ---- */
+
 /* Whether the family's dialect names the argument among its "arguments" or "conventions". */
 bool rs_megatron_accounts_for(const rs_family *family, const char *name);
 /* Appends the flags that the dialect's "arguments" give for the model's config. */
 rs_status rs_megatron_dialect_flags(rs_text *flags, const rs_metadata *metadata, rs_error *err);
+/* The first of them that the job contradicts, or NULL. */
+const char *rs_megatron_contradiction(const rs_megatron_reader *r);
 /* Refuses a job that contradicts them. `config` is how to name the config. */
 rs_status rs_megatron_check_dialect_arguments(const rs_megatron_reader *r, const char *config);
+
+/* ---- norms.c ---- */
+
+/* The names of a norm's tensor. All are NULL for any other tensor. */
+typedef struct rs_megatron_norm {
+    const char *own;    /* as a module of its own */
+    const char *fused;  /* as part of a linear layer */
+    const char *other;  /* the one of those two that was not given */
+    const char *linear; /* that layer's weight, which the model may lack */
+} rs_megatron_norm;
+
+rs_status rs_megatron_find_norm(rs_megatron_norm *out, const char *name, rs_arena *arena,
+                                rs_error *err);
+/* Sets r->expected_names, once the config is known. */
+void rs_megatron_expect_names(rs_megatron_reader *r);
+/* Changes a norm's stored name to its other one, if that is the dialect's. */
+rs_status rs_megatron_name_in_dialect(const char **name, const rs_megatron_reader *r);
 
 /* ---- run_config.c ---- */
 

@@ -31,6 +31,8 @@ typedef struct stacker {
     size_t *columns; /* by shard: the first of its tp parts if it is cut by columns, or else 0 */
     RS_ARRAY(stack) stacks;
     rs_map by_key;
+    rs_map by_name; /* of the shards */
+    bool has_latent_attention;
     int files;
     int next_file;
 } stacker;
@@ -159,47 +161,65 @@ static rs_status add_member(stacker *st, const char *key, stack_member m) {
     return RS_OK;
 }
 
-/* The norm before experts goes under the name that the job has, or under both if none is known. */
-static rs_status add_mlp_norm(stacker *st, const char *key, stack_member m) {
-    const rs_py *args = rs_py_get(st->w->common.root, "args");
-    const char *own = key;
-    RS_TRY(rs_name_rewrite(&own, RS_MEGATRON_MLP_NORM, RS_AT_COMPONENT, RS_MEGATRON_OWN_MLP_NORM,
-                           st->w->scratch, st->w->err));
-    bool has_own = st->recipes->experts > 0;
-    bool has_fused = true;
-    if (st->keys) {
-        has_own = rs_json_get(st->keys, own);
-        has_fused = rs_json_get(st->keys, key) || !has_own;
-    } else if (args) {
-        has_own = rs_megatron_flag(args, "num_experts") &&
-                  !rs_same(rs_py_string(rs_py_get(args, "transformer_impl")), "local");
-        has_fused = !has_own;
+/* Gives a shard's key, and its place in that tensor. A job whose layers differ from one another
+ * keeps their numbers in its keys. */
+static rs_status find_stack(const char **key, rs_shape *place, stacker *st, bool keeps_number) {
+    rs_megatron_writer *w = st->w;
+    const char *of_layer = *key;
+    rs_shape in_layer = *place = (rs_shape){0};
+    if (rs_json_get(st->keys, *key))
+        return RS_OK;
+    RS_TRY(take_number(&of_layer, &in_layer, w, RS_MEGATRON_EXPERTS "{expert}.",
+                       RS_MEGATRON_STACKED_EXPERTS));
+    if (rs_json_get(st->keys, of_layer) || (!st->keys && keeps_number)) {
+        *key = of_layer;
+        *place = in_layer;
+        return RS_OK;
     }
-    if (has_fused)
-        RS_TRY(add_member(st, key, m));
-    return has_own ? add_member(st, own, m) : RS_OK;
+    RS_TRY(take_number(key, place, w, RS_MEGATRON_LAYERS "{layer}.", RS_MEGATRON_LAYERS));
+    return take_number(key, place, w, RS_MEGATRON_EXPERTS "{expert}.", RS_MEGATRON_STACKED_EXPERTS);
 }
 
-/* A job whose layers differ from one another keeps their numbers in its keys. */
+/* Whether a job without Transformer Engine, and one with it, saves a norm under its fused name. */
+static void find_fusions(bool is_fused[2], const stacker *st, const rs_megatron_norm *norm) {
+    is_fused[true] = rs_map_get(&st->by_name, norm->linear) != RS_NONE;
+    is_fused[false] = !st->has_latent_attention &&
+                      (is_fused[true] || strstr(norm->own, RS_MEGATRON_OWN_MLP_NORM));
+}
+
+/* A norm goes under the name that the job has, or under both if that is not known. */
 static rs_status add_to_stacks(stacker *st, size_t shard) {
     rs_megatron_writer *w = st->w;
-    const char *key = w->target->metadata.layout.shards.items[shard].name;
-    const char *of_layer = key;
-    stack_member m = {.shard = shard};
-    stack_member in_layer = m;
-    if (rs_json_get(st->keys, key))
-        return add_member(st, key, m);
-    RS_TRY(take_number(&of_layer, &in_layer.place, w, RS_MEGATRON_EXPERTS "{expert}.",
-                       RS_MEGATRON_STACKED_EXPERTS));
-    const rs_recipe *recipe = rs_layout_recipe(&w->target->metadata.layout, key);
-    if (rs_json_get(st->keys, of_layer) || (!st->keys && recipe && recipe->keeps_layer_number))
-        return add_member(st, of_layer, in_layer);
-    RS_TRY(take_number(&key, &m.place, w, RS_MEGATRON_LAYERS "{layer}.", RS_MEGATRON_LAYERS));
-    RS_TRY(take_number(&key, &m.place, w, RS_MEGATRON_EXPERTS "{expert}.",
-                       RS_MEGATRON_STACKED_EXPERTS));
-    if (rs_name_has(key, RS_MEGATRON_LAYERS RS_MEGATRON_MLP_NORM, RS_AT_COMPONENT))
-        return add_mlp_norm(st, key, m);
-    return add_member(st, key, m);
+    const rs_layout *layout = &w->target->metadata.layout;
+    const rs_py *args = rs_py_get(w->common.root, "args");
+    const char *keys[2] = {layout->shards.items[shard].name};
+    const rs_recipe *recipe = rs_layout_recipe(layout, keys[0]);
+    bool keeps_number =
+        args ? rs_megatron_numbers_layers(args) : recipe && recipe->keeps_layer_number;
+    stack_member members[2] = {{.shard = shard}, {.shard = shard}};
+    bool is_wanted[2] = {true, false};
+    rs_megatron_norm norm;
+    RS_TRY(rs_megatron_find_norm(&norm, keys[0], w->scratch, w->err));
+    if (norm.other && rs_map_get(&st->by_name, norm.other) == RS_NONE)
+        keys[1] = norm.other;
+    for (int i = 0; i < 2 && keys[i]; i++)
+        RS_TRY(find_stack(&keys[i], &members[i].place, st, keeps_number));
+    if (keys[1] && st->keys) {
+        is_wanted[1] = rs_json_get(st->keys, keys[1]);
+        is_wanted[0] = rs_json_get(st->keys, keys[0]) || !is_wanted[1];
+    } else if (keys[1]) {
+        bool has_engine = !rs_same(rs_py_string(rs_py_get(args, "transformer_impl")), "local");
+        bool other_is_fused = norm.other == norm.fused;
+        bool is_fused[2];
+        find_fusions(is_fused, st, &norm);
+        is_wanted[1] =
+            is_fused[has_engine] == other_is_fused || (!args && is_fused[false] == other_is_fused);
+        is_wanted[0] = !args || !is_wanted[1];
+    }
+    for (int i = 0; i < 2; i++)
+        if (is_wanted[i])
+            RS_TRY(add_member(st, keys[i], members[i]));
+    return RS_OK;
 }
 
 /* The layers of the model or tower that a stack has an axis for, or 0 if it has none. */
@@ -244,9 +264,12 @@ static rs_status make_stacks(stacker *st) {
                          rs_same(target->source->layout.framework, RS_MEGATRON);
     RS_EACH (shard, layout->shards) {
         has_own_names |= strstr(shard->name, "self_attention.linear_") != NULL;
+        st->has_latent_attention |= rs_ends_with(shard->name, RS_MEGATRON_LATENT);
+        RS_TRY(rs_map_put(&st->by_name, shard->name, 0, st->w->scratch, st->w->err));
+    }
+    RS_EACH (shard, layout->shards)
         if (!shard->is_alias)
             RS_TRY(add_to_stacks(st, shard - layout->shards.items));
-    }
     if (!has_own_names)
         return rs_fail(st->w->err, RS_EUSAGE,
                        "the tensors of %s do not have Megatron's names; give the model's --config",
