@@ -81,8 +81,7 @@ rs_status rs_dcp_read_model(rs_dcp_reader *r) {
     binding.unwraps_runtime = true; /* as get_state_dict does */
     /* A model in safetensors was written by save_pretrained, so its names are an export's. */
     const char *format = r->metadata->format;
-    if (r->profile->parts[rs_profile_part(r->profile, RS_PART_MODEL)].container ==
-        RS_IN_SAFETENSORS)
+    if (rs_profile_container(r->profile, RS_PART_MODEL) == RS_IN_SAFETENSORS)
         r->metadata->format = RS_CANONICAL;
     RS_TRY(rs_bind(binding, &r->stored_tensors, r->err));
     r->metadata->format = format;
@@ -118,6 +117,10 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         RS_TRY(rs_dcp_name_positions(&r));
     if (!source->options->skips_optimizer && !r.unread)
         RS_TRY(rs_dcp_read_optimizer(&r));
+    if (r.stacked && !r.unread) {
+        metadata->layout.dialect = RS_STACKED_DIALECT;
+        metadata->layout.recipes = r.stacked;
+    }
     if (!source->options->skips_optimizer)
         RS_TRY(rs_dcp_read_average(&r));
     RS_TRY(rs_dcp_read_tool(&r));

@@ -148,6 +148,8 @@ rs_status rs_dcp_find_roots(rs_dcp_reader *r) {
     RS_TRY(find_optimizers(r));
     RS_TRY(take_chosen_root(r));
     r->model = r->model ? r->model : r->profile->model;
+    if (r->model && !r->is_root_chosen && r->profile->tool == &rs_tool_lightning)
+        return rs_dcp_find_lightning_average(r);
     if (r->model)
         return RS_OK;
     const rs_state_entry *largest = NULL;

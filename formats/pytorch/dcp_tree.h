@@ -26,6 +26,8 @@
 #define RS_DCP_TIES "tied" /* in reshard.json: the owner of each alias */
 #define RS_DCP_STEP_COUNTS "step-counts"
 #define RS_DCP_AVERAGE_WORDS "ema swa"
+/* Where Lightning's WeightAveraging keeps the trained weights. "state_dict" is then the average. */
+#define RS_LIGHTNING_TRAINED "current_model_state"
 
 /* What the writer needs of the source's files, as its metadata's format_state. */
 typedef struct rs_kept_tree {
@@ -55,7 +57,9 @@ typedef struct rs_dcp_reader {
     rs_stored_tensors stored_tensors;
     rs_map weights; /* names, with and without wrappers, to indices in stored_tensors */
     rs_torch_placer placer;
-    rs_dcp_use *uses;    /* by entry */
+    rs_dcp_use *uses; /* by entry */
+    /* The running model's, if the optimizer stacks experts that the weights' files do not. */
+    const rs_recipes *stacked;
     const char *unread;  /* why the optimizer is only carried, or NULL */
     bool is_flat;        /* each parameter has its own settings (flatten_optimizer_state_dict) */
     bool is_listed;      /* one entry holds the whole list of groups */
@@ -120,6 +124,8 @@ rs_status rs_dcp_read_optimizer(rs_dcp_reader *r);
 
 /* ---- average.c ---- */
 
+/* Narrows or moves the root of a Lightning module that is saved with its average. */
+rs_status rs_dcp_find_lightning_average(rs_dcp_reader *r);
 /* Reads an average of the weights as a slot. Several averages are left to be carried. */
 rs_status rs_dcp_read_average(rs_dcp_reader *r);
 

@@ -28,7 +28,9 @@ typedef struct dcp_writer {
     const char *model; /* the start of its keys: "model.", or "" */
     const char *optimizer;
     const char *average; /* NULL if the target has none */
-    rs_map written;      /* keys */
+    size_t model_dict;   /* how much of each root is the path of a dict; the rest starts its keys */
+    size_t average_dict;
+    rs_map written; /* keys */
     rs_arena *scratch;
     rs_error *err;
 } dcp_writer;
@@ -75,18 +77,34 @@ static rs_status choose_average(dcp_writer *w) {
     const char *root = string_of(w->job, "average", string_of(w->tree, "average", NULL));
     int slot = rs_model_find_slot(model, RS_EMA);
     bool is_there = false;
-    root = w->profile->tool ? NULL : root;
+    root = w->profile->tool ? string_of(w->job, "average", NULL) : root;
     for (size_t i = 0; slot >= 0 && i < model->params.count; i++) {
         is_there |= rs_param_has(&model->params.items[i], slot);
         if (!root)
             model->params.items[i].slots[slot] = (rs_slot){0};
     }
     w->average = is_there ? root : NULL;
+    if (!w->average && rs_same(root, w->profile->model) && root)
+        w->model = w->profile->model; /* Lightning then starts its average from the weights */
     if (!is_there || root)
         return RS_OK;
     return rs_plan_lose(w->target, RS_EMA, w->err,
                         "the moving average of the weights, which has a place only if --like gives "
                         "a job that keeps one");
+}
+
+/* A root may end inside a flat state dict, as "ema.module." does. The job's own paths tell. */
+static size_t dict_length(const dcp_writer *w, const char *root) {
+    const json_object *trees[] = {w->job, w->tree};
+    for (size_t i = 0; root && i < RS_COUNT(trees); i++) {
+        RS_JSON_EACH (tensor, rs_json_get(trees[i], "tensors")) {
+            const json_object *path = rs_json_get(rs_json_get(tensor.value, "path"), "__tuple__");
+            const char *name = rs_json_string(rs_json_at(path, rs_json_length(path) - 1));
+            if (name && rs_starts_with(tensor.key, root) && rs_ends_with(tensor.key, name))
+                return rs_min(strlen(tensor.key) - strlen(name), strlen(root));
+        }
+    }
+    return root ? strlen(root) : 0;
 }
 
 static bool has_source_profile(const dcp_writer *w) {
@@ -163,8 +181,16 @@ typedef struct key_path {
 static rs_status make_key(const char **out, dcp_writer *w, const char *root, key_path at) {
     rs_text key = {.arena = w->scratch};
     rs_json_writer path;
-    RS_TRY(begin_path(&path, w, root));
-    rs_text_printf(&key, "%s", root);
+    const char *dict = root;
+    size_t length = root == w->model     ? w->model_dict
+                    : root == w->average ? w->average_dict
+                                         : strlen(root);
+    if (root[length]) {
+        RS_TRY(rs_arena_printf(&dict, w->scratch, w->err, "%.*s", (int)length, root));
+        RS_TRY(rs_arena_printf(&at.name, w->scratch, w->err, "%s%s", root + length, at.name));
+    }
+    RS_TRY(begin_path(&path, w, dict));
+    rs_text_printf(&key, "%s", dict);
     const char *parts[] = {at.section, at.name, at.leaf};
     const char *separator = "";
     for (size_t i = 0; i < RS_COUNT(parts); i++) {
@@ -494,8 +520,7 @@ static rs_status put_listed_groups(dcp_writer *w, const char *first_root) {
 
 /* Writes the groups and the state of the optimizer whose root is w->optimizer. */
 static rs_status put_optimizer(dcp_writer *w, const char *first_root) {
-    bool is_pickled =
-        w->profile->parts[rs_profile_part(w->profile, RS_PART_OPTIMIZER)].container != RS_IN_DCP;
+    bool is_pickled = rs_profile_container(w->profile, RS_PART_OPTIMIZER) != RS_IN_DCP;
     bool is_listed = is_pickled || job_is(w, "listed");
     size_t keys = w->written.count;
     int64_t groups = 0;
@@ -554,8 +579,7 @@ static rs_status put_new_tree(dcp_writer *w) {
     }
     RS_TRY(rs_torch_plan_optimizer(&w->plan, w->target, w->err));
     /* save_pretrained stores a tied weight once. */
-    bool has_aliases = w->profile->parts[rs_profile_part(w->profile, RS_PART_MODEL)].container !=
-                       RS_IN_SAFETENSORS;
+    bool has_aliases = rs_profile_container(w->profile, RS_PART_MODEL) != RS_IN_SAFETENSORS;
     bool is_saved_by_peft =
         w->profile->tool == &rs_tool_trainer && rs_model_lacks_base(&w->target->metadata.model);
     RS_EACH (weight, w->plan.weights) {
@@ -588,7 +612,9 @@ static rs_status put_new_tree(dcp_writer *w) {
 
 /* dcp.load fails on any key that its job has and the checkpoint lacks. */
 static rs_status report_absent_keys(dcp_writer *w) {
-    const char *absent = w->average ? NULL : string_of(w->job, "average", NULL);
+    const char *absent = w->average || rs_same(w->model, string_of(w->job, "average", NULL))
+                             ? NULL
+                             : string_of(w->job, "average", NULL);
     const char *of_rank = NULL;
     size_t count = absent != NULL;
     if (w->target->drops_training)
@@ -680,7 +706,7 @@ static void report_load_call(dcp_writer *w) {
     if (!rs_same(w->profile->format, RS_DCP_FORMAT) || w->parts[0].name) {
         bool is_file = target->format->suffix;
         rs_text_printf(text, is_file ? "torch.load("
-                             : w->parts[0].container != RS_IN_SAFETENSORS
+                             : w->parts[0].container != RS_IN_SAFETENSORS || !target->drops_training
                                  ? "accelerator.load_state("
                                  : "transformers.AutoModel.from_pretrained(");
         rs_json_put_string(&(rs_json_writer){.text = text}, NULL, target->metadata.path);
@@ -744,8 +770,8 @@ static rs_status choose_profile(dcp_writer *w) {
     if (!w->kept && !rs_same(format, RS_DCP_FORMAT))
         w->tree = NULL; /* its other entries stayed behind in an earlier conversion */
     RS_TRY(rs_tool_find(&found, job ? target->reference : target->source, w->scratch, w->err));
-    bool is_accelerates = w->profile->tool == &rs_tool_trainer && !w->profile->is_by_position &&
-                          found != w->profile->tool;
+    bool is_accelerates = w->profile->tool == &rs_tool_trainer &&
+                          !strstr(w->profile->marks, RS_TRAINER_STATE) && found != w->profile->tool;
     w->tool = target->drops_training || is_accelerates ? NULL : w->profile->tool;
     if (target->drops_training && target->format->suffix)
         w->tool = w->profile->tool; /* Lightning loads no file without its version */
@@ -772,6 +798,8 @@ rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err) {
     w->plan.names_members = true;
     RS_TRY(choose_roots(w));
     RS_TRY(choose_average(w));
+    w->model_dict = dict_length(w, w->model);
+    w->average_dict = dict_length(w, w->average);
 
     /* The files will hold the tree, but not which of its roots the user chose. */
     if (!rs_json_get(w->tree, "chosen_root") || !w->model[0])

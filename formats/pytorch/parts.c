@@ -48,7 +48,8 @@ static rs_status add_dcp(rs_dcp_reader *r, const rs_tree_part *part) {
 
 /* In a file that has the loop's state too, these are Lightning's keys for the tree. */
 static bool is_of_tree(const char *key) {
-    return rs_same(key, "state_dict") || rs_same(key, "optimizer_states");
+    return rs_same(key, "state_dict") || rs_same(key, "optimizer_states") ||
+           rs_same(key, RS_LIGHTNING_TRAINED);
 }
 
 static bool is_of_loop(const char *key) {

@@ -21,6 +21,7 @@ typedef struct position {
     size_t group;
     rs_shape shape;
     bool has_shape;   /* a parameter without state could be any */
+    int axes;         /* without a shape: 1 for a vector, 2 for any with more axes, or 0 */
     const char *name; /* once it is certain */
     size_t found;     /* then its candidate, if that is ordered; else RS_NONE */
     size_t earliest;
@@ -39,15 +40,16 @@ static int by_order(const void *a, const void *b) {
 }
 
 /* A pickled state dict has the model's order. safetensors sorts by name, so there only a family's
- * rules tell it. */
-static rs_status list_candidates(matcher *m) {
+ * rules tell it. A model that stacks its experts has the order of that dialect's `stacked` recipes,
+ * and none of the tensors that lack one. */
+static rs_status list_candidates(matcher *m, const rs_recipes *stacked) {
     static const char buffers[] = "*running_mean *running_var *inv_freq";
     rs_dcp_reader *r = m->r;
     const rs_metadata *metadata = r->metadata;
-    bool is_pickled =
-        r->profile->parts[rs_profile_part(r->profile, RS_PART_MODEL)].container == RS_IN_ARCHIVE;
+    bool is_pickled = rs_profile_container(r->profile, RS_PART_MODEL) == RS_IN_ARCHIVE;
     bool *is_listed;
     RS_NEW(is_listed, metadata->model.params.count, r->scratch, r->err);
+    m->candidates.count = 0;
     RS_EACH (weight, r->stored_tensors) {
         if (weight->shard == RS_NONE)
             continue;
@@ -55,18 +57,43 @@ static rs_status list_candidates(matcher *m) {
         const rs_param *param = &metadata->model.params.items[index];
         rs_dtype dtype = param->slots[RS_WEIGHT].dtype;
         bool is_float = rs_dtype_is_castable(dtype) || dtype == RS_F64 || dtype == RS_C64;
-        if (is_listed[index] || !is_float ||
+        size_t order = is_pickled ? m->candidates.count
+                       : stacked  ? rs_map_get(&stacked->by_name, weight->name)
+                                  : rs_param_order(&metadata->model, index);
+        if (is_listed[index] || !is_float || (order == RS_NONE && !param->is_opaque) ||
             metadata->layout.shards.items[weight->shard].is_buffer ||
             rs_file_name_matches(buffers, weight->name, 0))
             continue;
         is_listed[index] = true;
-        trainable next = {.weight = weight,
-                          .order = is_pickled ? m->candidates.count
-                                              : rs_param_order(&metadata->model, index),
-                          .is_ordered = is_pickled || !param->is_opaque};
+        trainable next = {
+            .weight = weight, .order = order, .is_ordered = is_pickled || !param->is_opaque};
         RS_PUSH(m->candidates, next, r->scratch, r->err);
     }
     RS_SORT(m->candidates, by_order);
+    return RS_OK;
+}
+
+/* save_pretrained gives each expert tensors of its own, though transformers 5 trains them stacked.
+ * Adds a shard for each tensor that only the running model has, for the optimizer's slots alone. */
+static rs_status add_stacks(rs_dcp_reader *r, const rs_recipes *stacked) {
+    rs_metadata *metadata = r->metadata;
+    RS_EACH (recipe, stacked->list) {
+        bool is_stored = !recipe->is_tied;
+        RS_EACH (part, recipe->parts)
+            is_stored &= rs_param_has(&metadata->model.params.items[part->param], RS_WEIGHT);
+        if (!is_stored || rs_map_get(&r->weights, recipe->name) != RS_NONE)
+            continue;
+        rs_shard shard;
+        RS_TRY(rs_recipe_shard(&shard, recipe, &metadata->model, 0, 1, 0, metadata->arena, r->err));
+        rs_stored_tensor tensor = {.name = recipe->name,
+                                   .shape = shard.shape,
+                                   .has_shape = true,
+                                   .path = r->dcp.path,
+                                   .shard = metadata->layout.shards.count};
+        RS_PUSH(metadata->layout.shards, shard, metadata->arena, r->err);
+        RS_TRY(rs_map_put(&r->weights, tensor.name, r->stored_tensors.count, r->scratch, r->err));
+        RS_PUSH(r->stored_tensors, tensor, r->scratch, r->err);
+    }
     return RS_OK;
 }
 
@@ -128,26 +155,94 @@ static rs_status list_positions(matcher *m, const rs_py *groups) {
     return RS_OK;
 }
 
+/* Without any state, as in plain SGD, no shape is known. The Trainer's own two groups are the
+ * matrices, and then the vectors without decay. They are taken so if both counts agree. */
+static void assume_trainer_groups(matcher *m, const rs_py *groups) {
+    size_t counts[2] = {0};
+    double decay;
+    if (m->r->profile->tool != &rs_tool_trainer || rs_py_length(groups) != 2 ||
+        !rs_py_real(&decay, rs_py_get(rs_py_at(groups, 1), "weight_decay")) || decay != 0)
+        return;
+    RS_EACH (c, m->candidates)
+        counts[c->weight->shape.ndim < 2]++;
+    RS_EACH (p, m->positions)
+        if (p->has_shape || counts[p->group]-- == 0)
+            return;
+    if (m->positions.count != m->candidates.count)
+        return;
+    RS_EACH (p, m->positions)
+        p->axes = p->group == 0 ? 2 : 1;
+}
+
 static bool fits(matcher *m, const position *p, const trainable *c) {
     m->comparisons++;
+    if (p->axes)
+        return !c->is_taken && (p->axes == 2) == (c->weight->shape.ndim >= 2);
     return !c->is_taken && (!p->has_shape || rs_shape_equal(&p->shape, &c->weight->shape));
 }
 
-/* A tensor of unknown order can be told only by a shape that no other has. */
-static bool match_unordered(matcher *m) {
-    RS_EACH (p, m->positions) {
-        trainable *unordered = NULL;
-        size_t count = 0;
-        for (size_t i = 0; !p->name && i < m->candidates.count; i++) {
-            trainable *c = &m->candidates.items[i];
-            if (fits(m, p, c) && ++count && !c->is_ordered)
-                unordered = c;
+/* Compares two names by their numbers, such as those of layers. Gives 0 if they differ otherwise.
+ */
+static int compare_numbered(const char *a, const char *b) {
+    int order = 0;
+    for (char before = '.'; *a && *b;) {
+        size_t ours = before == '.' ? strspn(a, "0123456789") : 0;
+        size_t theirs = before == '.' ? strspn(b, "0123456789") : 0;
+        if (ours && theirs) {
+            order = order            ? order
+                    : ours != theirs ? rs_compare_u64(ours, theirs)
+                                     : memcmp(a, b, ours);
+            a += ours;
+            b += theirs;
+            before = '0';
+        } else if (*a == *b++) {
+            before = *a++;
+        } else {
+            return 0;
         }
-        if ((unordered && count > 1) || m->comparisons > MOST_COMPARISONS)
-            return false;
-        if (unordered) {
-            unordered->is_taken = true;
-            p->name = unordered->weight->name;
+    }
+    return *a || *b ? 0 : order;
+}
+
+/* The candidate of a position that a tensor of unknown order fits, or NULL while that is in doubt.
+ * It must be the only one of its shape; or else the first of one tensor's copies in a list of
+ * layers, all of which the position's group trains. */
+static trainable *find_unordered(bool *is_open, matcher *m, const position *p) {
+    trainable *first = NULL;
+    size_t count = 0;
+    bool is_list = p->has_shape;
+    *is_open = false;
+    RS_EACH (c, m->candidates) {
+        if (!fits(m, p, c))
+            continue;
+        int order = first ? compare_numbered(c->weight->name, first->weight->name) : -1;
+        first = order < 0 ? c : first;
+        is_list &= order != 0 && !c->is_ordered;
+        *is_open |= !c->is_ordered;
+        count++;
+    }
+    if (!*is_open || count == 1)
+        return *is_open ? first : NULL;
+    m->comparisons += m->positions.count;
+    for (const position *other = p; other < m->positions.items + m->positions.count; other++)
+        count -= !other->name && other->group == p->group && other->has_shape &&
+                 rs_shape_equal(&other->shape, &p->shape);
+    return is_list && count == 0 ? first : NULL;
+}
+
+/* Positions without state come last, as they fit whatever is left. */
+static bool match_unordered(matcher *m) {
+    for (int has_shape = 1; has_shape >= 0; has_shape--) {
+        RS_EACH (p, m->positions) {
+            bool is_open = false;
+            trainable *found =
+                p->name || p->has_shape != has_shape ? NULL : find_unordered(&is_open, m, p);
+            if ((is_open && !found) || m->comparisons > MOST_COMPARISONS)
+                return false;
+            if (found) {
+                found->is_taken = true;
+                p->name = found->weight->name;
+            }
         }
     }
     return true;
@@ -259,26 +354,59 @@ static rs_status name_states(matcher *m) {
     return RS_OK;
 }
 
+static rs_status try_match(bool *is_matched, matcher *m, const rs_py *groups) {
+    m->positions.count = 0;
+    RS_TRY(list_positions(m, groups));
+    assume_trainer_groups(m, groups);
+    *is_matched = m->positions.count <= m->candidates.count && match(m);
+    return RS_OK;
+}
+
+/* The recipes of the model with its experts stacked, or NULL if their order is not needed. */
+static rs_status find_stacked(const rs_recipes **out, rs_dcp_reader *r) {
+    const rs_model *model = &r->metadata->model;
+    rs_layout stacked = r->metadata->layout;
+    *out = NULL;
+    if (rs_profile_container(r->profile, RS_PART_MODEL) != RS_IN_SAFETENSORS ||
+        r->optimizers.count != 1 || !model->family || rs_model_first_tuning(model) ||
+        !rs_family_dialect(model->family, RS_STACKED_DIALECT))
+        return RS_OK;
+    stacked.dialect = RS_STACKED_DIALECT;
+    RS_TRY(rs_layout_make_recipes(&stacked, model, r->metadata->arena, r->err));
+    *out = stacked.recipes;
+    return RS_OK;
+}
+
 rs_status rs_dcp_name_positions(rs_dcp_reader *r) {
     matcher m = {.r = r};
-    RS_TRY(list_candidates(&m));
+    const rs_recipes *stacked;
+    bool is_stacked = rs_same(r->metadata->layout.dialect, RS_STACKED_DIALECT);
+    RS_TRY(find_stacked(&stacked, r));
+    RS_TRY(list_candidates(&m, is_stacked ? stacked : NULL));
     RS_EACH (root, r->optimizers) {
         const char *key;
+        bool is_matched;
         RS_TRY(rs_arena_printf(&key, r->scratch, r->err, "%sparam_groups", *root));
         const rs_state_entry *groups = rs_state_find(&r->dcp, key);
         if (!groups || groups->chunks.count != 1 || !groups->chunks.items[0].value)
             continue;
         m.root = *root;
-        m.positions.count = 0;
-        RS_TRY(list_positions(&m, groups->chunks.items[0].value));
+        RS_TRY(try_match(&is_matched, &m, groups->chunks.items[0].value));
         if (m.positions.count == 0)
             continue;
         r->is_by_position = true;
-        if (m.positions.count > m.candidates.count || !match(&m))
+        if (!is_matched && stacked && !is_stacked) {
+            r->stacked = stacked;
+            RS_TRY(add_stacks(r, stacked));
+            RS_TRY(list_candidates(&m, stacked));
+            RS_TRY(try_match(&is_matched, &m, groups->chunks.items[0].value));
+        }
+        if (!is_matched)
             return rs_arena_printf(&r->unread, r->scratch, r->err,
-                                   "it numbers its parameters without naming them, and shapes and "
-                                   "order leave in doubt which of the model's %zu tensors each is",
-                                   m.candidates.count);
+                                   "it numbers its %zu parameters without naming them, and shapes "
+                                   "and order leave in doubt which of the model's %zu tensors each "
+                                   "is (an optimizer that is given named_parameters() names them)",
+                                   m.positions.count, m.candidates.count);
         RS_TRY(name_groups(&m, groups->chunks.items));
         RS_TRY(name_states(&m));
     }

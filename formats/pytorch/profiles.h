@@ -59,4 +59,9 @@ const rs_profile *rs_profile_named(const char *format, const char *name);
 /* The index of the first part that holds any of these, or RS_NONE. */
 size_t rs_profile_part(const rs_profile *profile, unsigned holds);
 
+/* The container of that part, which the profile must have. */
+static inline rs_container rs_profile_container(const rs_profile *profile, unsigned holds) {
+    return profile->parts[rs_profile_part(profile, holds)].container;
+}
+
 #endif

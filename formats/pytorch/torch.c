@@ -26,9 +26,10 @@ static bool probe_folder(const rs_source *source) {
         (rs_shard_set_exists(source, "model") || rs_source_has(source, "pytorch_model.bin")))
         return false;
     rs_label entry;
-    if (rs_source_has(source, "optimizer.pt") &&
-        (first_entry(&entry, source, "optimizer.pt", source->probe_failure) != RS_OK ||
-         !entry.text[0]))
+    const char *optimizer =
+        rs_source_has(source, "optimizer.pt") ? "optimizer.pt" : "optimizer.bin";
+    if (rs_source_has(source, optimizer) && !rs_source_has(source, "pytorch_model_fsdp.bin") &&
+        (first_entry(&entry, source, optimizer, source->probe_failure) != RS_OK || !entry.text[0]))
         return false;
     return rs_profile_find(&profile, source, RS_TORCH_FORMAT, NULL, source->probe_failure) ==
                RS_OK &&

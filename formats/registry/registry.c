@@ -9,9 +9,11 @@
 #include "store/folder.h"
 #include "tensor/beta_powers.h"
 #include "tensor/derived.h"
+#include "tensor/optimizers.h"
 #include "tensor/remainders.h"
 
 #include <ctype.h>
+#include <fnmatch.h>
 
 #define MOST_PROBED_NAMES 64
 /* These would pass for checkpoints, but are only parts of the one around them. */
@@ -41,7 +43,10 @@ rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err
         if (rs_same((*format)->name, name))
             return RS_OK;
     }
-    rs_error_set(err, RS_EUSAGE, "there is no format \"%s\"; the formats are", name);
+    rs_error_set(err, RS_EUSAGE, "there is no format \"%s\"; ", name);
+    if (rs_file_name_matches("fsdp* pytorch", name, FNM_CASEFOLD))
+        rs_error_append(err, "PyTorch's and FSDP's sharded checkpoints are dcp, and ");
+    rs_error_append(err, "the formats are");
     list_formats(err);
     return RS_EUSAGE;
 }
@@ -167,6 +172,7 @@ static rs_status read_metadata(rs_source *source, const rs_format *format, rs_er
     RS_TRY(format->read(source, err));
     if (source->options->skips_optimizer)
         forget_moments(metadata);
+    RS_TRY(rs_run_refine_optimizers(&metadata->run, &metadata->model, metadata->arena, err));
     int64_t adam_steps = rs_adam_steps(&metadata->model, &metadata->run);
     if (adam_steps != rs_run_optimizer_step(&metadata->run))
         metadata->run.optimizer_step = adam_steps;

@@ -2,6 +2,9 @@
 
 #include <math.h>
 
+#define LION "lion"
+#define RADAM "radam"
+
 static bool has(const json_object *settings, const char *key) {
     return json_object_object_get_ex(settings, key, NULL);
 }
@@ -15,6 +18,8 @@ const char *rs_optimizer_kind(const json_object *settings) {
         {"ns_steps", RS_MUON},        {"num_ns_steps", RS_MUON},   {"beta2_decay", RS_ADAFACTOR},
         {"decay_rate", RS_ADAFACTOR}, {"momentum_decay", "nadam"}, {"dampening", RS_SGD},
         {"centered", "rmsprop"},      {"lr_decay", "adagrad"},     {"rho", "adadelta"},
+        {"max_coeff", "lamb"},        {"trust_clip", "lamb"},      {"norm_type", "novograd"},
+        {"grad_averaging", "lamb"},
     };
     if (has(settings, "use_muon"))
         return rs_json_is_true(rs_json_get(settings, "use_muon")) ? RS_MUON : RS_ADAM;
@@ -23,7 +28,11 @@ const char *rs_optimizer_kind(const json_object *settings) {
             return signs[i].kind;
     if (!has(settings, "betas"))
         return RS_OTHER_OPTIMIZER;
-    return has(settings, "eps") ? RS_ADAM : "lion";
+    /* torch.optim's Adam and AdamW have always had "amsgrad". */
+    if (has(settings, "differentiable") && !has(settings, "amsgrad") &&
+        !has(settings, "bias_correction"))
+        return RADAM;
+    return has(settings, "eps") ? RS_ADAM : LION;
 }
 
 /* NULL for a group of a checkpoint that lists no optimizers. */
@@ -91,6 +100,52 @@ static void summarise(rs_run_state *run) {
         take_real(&run->epsilon, rs_json_get(group, "eps"));
         is_first = false;
     }
+}
+
+static bool trains_with_slot(const rs_run_state *run, const json_object *optimizer,
+                             const rs_model *model, int slot) {
+    const json_object *indices = rs_json_get(optimizer, "groups");
+    for (size_t i = 0; slot >= 0 && i < rs_json_length(indices); i++) {
+        size_t group = json_object_get_uint64(rs_json_at(indices, i));
+        const json_object *members = rs_json_get(rs_json_at(run->groups, group), "params");
+        for (size_t j = 0; j < rs_json_length(members); j++) {
+            const char *name = rs_json_string(rs_json_at(members, j));
+            size_t param = name ? rs_map_get(&model->by_name, name) : RS_NONE;
+            if (param != RS_NONE && rs_param_has(&model->params.items[param], slot))
+                return true;
+        }
+    }
+    return false;
+}
+
+rs_status rs_run_refine_optimizers(rs_run_state *run, const rs_model *model, rs_arena *arena,
+                                   rs_error *err) {
+    rs_json_writer json = {.arena = arena};
+    bool has_changed = false;
+    rs_json_begin_array(&json, NULL);
+    for (size_t i = 0; i < rs_json_length(run->optimizers); i++) {
+        const json_object *optimizer = rs_json_at(run->optimizers, i);
+        const char *kind = rs_json_string(rs_json_get(optimizer, "kind"));
+        const char *refined = NULL;
+        if (rs_same(kind, LION) && trains_with_slot(run, optimizer, model, RS_MOMENT2))
+            refined = RS_ADAM;
+        if ((rs_same(kind, RADAM) || rs_same(kind, RS_ADAM)) &&
+            trains_with_slot(run, optimizer, model, rs_model_find_slot(model, "exp_inf")))
+            refined = "adamax";
+        rs_json_begin_object(&json, NULL);
+        RS_JSON_EACH (member, optimizer)
+            rs_json_put_value(&json, member.key, member.value);
+        if (refined)
+            rs_json_put_string(&json, "kind", refined);
+        rs_json_end_object(&json);
+        has_changed |= refined != NULL;
+    }
+    rs_json_end_array(&json);
+    if (!has_changed)
+        return RS_OK;
+    RS_TRY(rs_json_tree(&run->optimizers, &json, err));
+    summarise(run);
+    return RS_OK;
 }
 
 static void begin_copy(rs_json_writer *json, const json_object *list) {

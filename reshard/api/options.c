@@ -198,7 +198,7 @@ static const rs_option table[] = {
      .help = "ranks that share the optimizer state",
      .parse = rs_parse_int, .offset = AT(request.topology.sharding), .low = 1, .high = RS_MAX_DEGREE},
     {.name = "strategy", .value = "v1|v2|stage2|stage3", .flags = WRITING,
-     .help = "how they share it; a framework's own word, as its reports show it, is taken too",
+     .help = "how they share it; deepspeed takes ZeRO-1, ZeRO-2 or ZeRO-3, and dcp has only FSDP",
      .parse = rs_parse_strategy, .offset = AT(request.strategy), .constant = 1},
     {.name = "stage-layers", .value = "A,B,...", .flags = WRITING,
      .help = "layers on each stage, or in each virtual chunk",

@@ -4,6 +4,28 @@
 #include "family/family.h"
 #include "tensor/origin.h"
 
+/* Buckets and segments are Paddle's, whose topology the native format keeps too. A job's file may
+ * name them whatever its format. */
+static rs_status refuse_foreign_sharding(const rs_plan *target, rs_error *err) {
+    const rs_request *request = target->request;
+    const rs_format *format = target->format;
+    const rs_topology *asked = &request->topology;
+    if (format->parallelism != RS_HAS_ALL && !request->job.path &&
+        (asked->bucket_bytes || asked->segment_elements))
+        return rs_fail(err, RS_EUSAGE,
+                       "--%s does not apply to format %s; it is an option of paddle",
+                       asked->bucket_bytes ? "bucket-mb" : "segment-size", format->name);
+    if (!request->strategy || !format->strategy_words)
+        return RS_OK;
+    for (const rs_strategy_word *each = format->strategy_words; each->word; each++)
+        if ((int)each->strategy == request->strategy - 1)
+            return RS_OK;
+    rs_error_set(err, RS_EUSAGE, "format %s has no such --strategy; it has", format->name);
+    for (const rs_strategy_word *each = format->strategy_words; each->word; each++)
+        rs_error_append(err, "%s %s", each == format->strategy_words ? "" : ",", each->word);
+    return RS_EUSAGE;
+}
+
 static rs_status note_ineffective_options(rs_plan *target, rs_error *err) {
     const rs_request *request = target->request;
     const rs_topology *topology = &target->metadata.layout.topology;
@@ -13,7 +35,9 @@ static rs_status note_ineffective_options(rs_plan *target, rs_error *err) {
                        "there is no optimizer state for --sharding to cut"));
     else if (request->strategy && request->strategy - 1 != (int)topology->strategy)
         RS_TRY(rs_note(&target->report.notes, err, "--strategy has no effect %s",
-                       topology->sharding == 1 ? "without --sharding" : "on this format's files"));
+                       topology->sharding == 1 && target->format->parallelism & RS_HAS_SHARDING
+                           ? "without --sharding"
+                           : "on this format's files"));
     if (request->topology.bucket_bytes && (topology->strategy != RS_V2 || topology->overlap))
         RS_TRY(rs_note(&target->report.notes, err,
                        "--bucket-mb has an effect only in v2 without overlap"));
@@ -60,6 +84,7 @@ static rs_status note_spare_rows(rs_plan *target, rs_error *err) {
 }
 
 rs_status rs_plan_layout(rs_plan *target, rs_error *err) {
+    RS_TRY(refuse_foreign_sharding(target, err));
     if (target->format->plan_layout) {
         RS_TRY(target->format->plan_layout(target, err));
     } else {

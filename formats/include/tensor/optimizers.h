@@ -23,6 +23,11 @@ const char *rs_optimizer_kind(const json_object *settings);
 rs_status rs_run_add_optimizer(rs_run_state *run, const char *kind, size_t instance,
                                const json_object *groups, rs_arena *arena, rs_error *err);
 
+/* Once the slots are known, corrects the kinds that settings do not tell apart: an Adam without
+ * "eps" from Lion, and Adamax from RAdam. */
+rs_status rs_run_refine_optimizers(rs_run_state *run, const rs_model *model, rs_arena *arena,
+                                   rs_error *err);
+
 const char *rs_run_group_kind(const rs_run_state *run, size_t group);
 size_t rs_run_group_instance(const rs_run_state *run, size_t group);
 bool rs_run_has_optimizer(const rs_run_state *run, const char *kind);
