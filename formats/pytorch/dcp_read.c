@@ -117,9 +117,9 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         RS_TRY(rs_dcp_name_positions(&r));
     if (!source->options->skips_optimizer && !r.unread)
         RS_TRY(rs_dcp_read_optimizer(&r));
-    if (r.stacked && !r.unread) {
-        metadata->layout.dialect = RS_STACKED_DIALECT;
-        metadata->layout.recipes = r.stacked;
+    if (r.live_dialect && !r.unread) {
+        metadata->layout.dialect = r.live_dialect;
+        metadata->layout.recipes = r.live_recipes;
     }
     if (!source->options->skips_optimizer)
         RS_TRY(rs_dcp_read_average(&r));

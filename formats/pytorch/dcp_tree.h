@@ -57,9 +57,9 @@ typedef struct rs_dcp_reader {
     rs_stored_tensors stored_tensors;
     rs_map weights; /* names, with and without wrappers, to indices in stored_tensors */
     rs_torch_placer placer;
-    rs_dcp_use *uses; /* by entry */
-    /* The running model's, if the optimizer stacks experts that the weights' files do not. */
-    const rs_recipes *stacked;
+    rs_dcp_use *uses;         /* by entry */
+    const char *live_dialect; /* the optimizer's, if it is not that of the weights' files */
+    const rs_recipes *live_recipes;
     const char *unread;  /* why the optimizer is only carried, or NULL */
     bool is_flat;        /* each parameter has its own settings (flatten_optimizer_state_dict) */
     bool is_listed;      /* one entry holds the whole list of groups */

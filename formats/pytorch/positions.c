@@ -7,13 +7,16 @@
 
 #include <stdio.h>
 
+#define LIVE_DIALECT RS_CANONICAL "_live"
 #define MOST_COMPARISONS (UINT64_C(1) << 28)
 
 typedef struct trainable {
     const rs_stored_tensor *weight;
-    size_t order;    /* in the model */
-    bool is_ordered; /* so `order` is known */
+    size_t order;      /* in the model */
+    bool is_ordered;   /* so `order` is known */
+    bool is_undecayed; /* by the Trainer, for its name */
     bool is_taken;
+    bool is_of_earlier; /* an earlier optimizer has taken it */
 } trainable;
 
 typedef struct position {
@@ -32,6 +35,7 @@ typedef struct matcher {
     const char *root;
     RS_ARRAY(trainable) candidates;
     RS_ARRAY(position) positions;
+    bool has_trainer_groups; /* the first of which has no bias and no norm */
     uint64_t comparisons;
 } matcher;
 
@@ -40,10 +44,10 @@ static int by_order(const void *a, const void *b) {
 }
 
 /* A pickled state dict has the model's order. safetensors sorts by name, so there only a family's
- * rules tell it. A model that stacks its experts has the order of that dialect's `stacked` recipes,
- * and none of the tensors that lack one. */
-static rs_status list_candidates(matcher *m, const rs_recipes *stacked) {
+ * rules tell it: by `recipes`, or for adapters, where that is NULL, by the parameters. */
+static rs_status list_candidates(matcher *m, const rs_recipes *recipes) {
     static const char buffers[] = "*running_mean *running_var *inv_freq";
+    static const char undecayed[] = "*bias* *layernorm* *rmsnorm* norm.* *[._]norm.*";
     rs_dcp_reader *r = m->r;
     const rs_metadata *metadata = r->metadata;
     bool is_pickled = rs_profile_container(r->profile, RS_PART_MODEL) == RS_IN_ARCHIVE;
@@ -51,37 +55,43 @@ static rs_status list_candidates(matcher *m, const rs_recipes *stacked) {
     RS_NEW(is_listed, metadata->model.params.count, r->scratch, r->err);
     m->candidates.count = 0;
     RS_EACH (weight, r->stored_tensors) {
-        if (weight->shard == RS_NONE)
+        if (weight->shard == RS_NONE || (recipes && rs_map_get(&r->weights, weight->name) !=
+                                                        (size_t)(weight - r->stored_tensors.items)))
             continue;
         size_t index = metadata->layout.shards.items[weight->shard].boxes.items[0].param;
         const rs_param *param = &metadata->model.params.items[index];
         rs_dtype dtype = param->slots[RS_WEIGHT].dtype;
         bool is_float = rs_dtype_is_castable(dtype) || dtype == RS_F64 || dtype == RS_C64;
         size_t order = is_pickled ? m->candidates.count
-                       : stacked  ? rs_map_get(&stacked->by_name, weight->name)
+                       : recipes  ? rs_map_get(&recipes->by_name, weight->name)
                                   : rs_param_order(&metadata->model, index);
         if (is_listed[index] || !is_float || (order == RS_NONE && !param->is_opaque) ||
             metadata->layout.shards.items[weight->shard].is_buffer ||
             rs_file_name_matches(buffers, weight->name, 0))
             continue;
         is_listed[index] = true;
-        trainable next = {
-            .weight = weight, .order = order, .is_ordered = is_pickled || !param->is_opaque};
+        trainable next = {.weight = weight,
+                          .order = order,
+                          .is_ordered = is_pickled || !param->is_opaque,
+                          .is_undecayed = rs_file_name_matches(undecayed, weight->name, 0)};
         RS_PUSH(m->candidates, next, r->scratch, r->err);
     }
     RS_SORT(m->candidates, by_order);
     return RS_OK;
 }
 
-/* save_pretrained gives each expert tensors of its own, though transformers 5 trains them stacked.
- * Adds a shard for each tensor that only the running model has, for the optimizer's slots alone. */
-static rs_status add_stacks(rs_dcp_reader *r, const rs_recipes *stacked) {
+/* Adds a shard, for the optimizer's slots alone, for each tensor that only the running model has.
+ * save_pretrained gives each expert tensors of its own, though transformers 5 trains them stacked.
+ */
+static rs_status add_live_tensors(rs_dcp_reader *r, const rs_recipes *recipes) {
     rs_metadata *metadata = r->metadata;
-    RS_EACH (recipe, stacked->list) {
+    RS_EACH (recipe, recipes->list) {
         bool is_stored = !recipe->is_tied;
         RS_EACH (part, recipe->parts)
             is_stored &= rs_param_has(&metadata->model.params.items[part->param], RS_WEIGHT);
-        if (!is_stored || rs_map_get(&r->weights, recipe->name) != RS_NONE)
+        const rs_recipe *saved = rs_layout_recipe(&metadata->layout, recipe->name);
+        if (!is_stored || (saved && saved->is_transposed == recipe->is_transposed &&
+                           rs_map_get(&r->weights, recipe->name) != RS_NONE))
             continue;
         rs_shard shard;
         RS_TRY(rs_recipe_shard(&shard, recipe, &metadata->model, 0, 1, 0, metadata->arena, r->err));
@@ -155,30 +165,33 @@ static rs_status list_positions(matcher *m, const rs_py *groups) {
     return RS_OK;
 }
 
-/* Without any state, as in plain SGD, no shape is known. The Trainer's own two groups are the
- * matrices, and then the vectors without decay. They are taken so if both counts agree. */
+/* The Trainer's own two groups are what it decays, and then the biases and norms. Without any
+ * state, as in plain SGD, they are taken for matrices and vectors if both counts agree. */
 static void assume_trainer_groups(matcher *m, const rs_py *groups) {
     size_t counts[2] = {0};
     double decay;
-    if (m->r->profile->tool != &rs_tool_trainer || rs_py_length(groups) != 2 ||
-        !rs_py_real(&decay, rs_py_get(rs_py_at(groups, 1), "weight_decay")) || decay != 0)
+    m->has_trainer_groups = m->r->profile->tool == &rs_tool_trainer && rs_py_length(groups) == 2 &&
+                            rs_py_real(&decay, rs_py_get(rs_py_at(groups, 1), "weight_decay")) &&
+                            decay == 0;
+    if (!m->has_trainer_groups || m->positions.count != m->candidates.count)
         return;
     RS_EACH (c, m->candidates)
         counts[c->weight->shape.ndim < 2]++;
     RS_EACH (p, m->positions)
         if (p->has_shape || counts[p->group]-- == 0)
             return;
-    if (m->positions.count != m->candidates.count)
-        return;
     RS_EACH (p, m->positions)
         p->axes = p->group == 0 ? 2 : 1;
 }
 
 static bool fits(matcher *m, const position *p, const trainable *c) {
+    const rs_shape *shape = &c->weight->shape;
     m->comparisons++;
+    if (c->is_taken || (m->has_trainer_groups && p->group == 0 && c->is_undecayed))
+        return false;
     if (p->axes)
-        return !c->is_taken && (p->axes == 2) == (c->weight->shape.ndim >= 2);
-    return !c->is_taken && (!p->has_shape || rs_shape_equal(&p->shape, &c->weight->shape));
+        return (p->axes == 2) == (shape->ndim >= 2);
+    return !p->has_shape || rs_shape_equal(&p->shape, shape);
 }
 
 /* Compares two names by their numbers, such as those of layers. Gives 0 if they differ otherwise.
@@ -354,35 +367,49 @@ static rs_status name_states(matcher *m) {
     return RS_OK;
 }
 
+/* Shapes and order count first, and only then the Trainer's habits. */
 static rs_status try_match(bool *is_matched, matcher *m, const rs_py *groups) {
-    m->positions.count = 0;
-    RS_TRY(list_positions(m, groups));
-    assume_trainer_groups(m, groups);
-    *is_matched = m->positions.count <= m->candidates.count && match(m);
+    *is_matched = m->has_trainer_groups = false;
+    for (int attempt = 0; attempt < 2 && !*is_matched; attempt++) {
+        m->positions.count = 0;
+        RS_TRY(list_positions(m, groups));
+        if (attempt > 0)
+            assume_trainer_groups(m, groups);
+        *is_matched = m->positions.count <= m->candidates.count && match(m);
+        RS_EACH (c, m->candidates)
+            c->is_taken &= *is_matched || c->is_of_earlier;
+    }
+    RS_EACH (c, m->candidates)
+        c->is_of_earlier = c->is_taken;
     return RS_OK;
 }
 
-/* The recipes of the model with its experts stacked, or NULL if their order is not needed. */
-static rs_status find_stacked(const rs_recipes **out, rs_dcp_reader *r) {
+/* If save_pretrained stored the model in another dialect than it runs in, lists the running
+ * model's tensors as the candidates. */
+static rs_status list_live_candidates(matcher *m) {
+    rs_dcp_reader *r = m->r;
     const rs_model *model = &r->metadata->model;
-    rs_layout stacked = r->metadata->layout;
-    *out = NULL;
-    if (rs_profile_container(r->profile, RS_PART_MODEL) != RS_IN_SAFETENSORS ||
-        r->optimizers.count != 1 || !model->family || rs_model_first_tuning(model) ||
-        !rs_family_dialect(model->family, RS_STACKED_DIALECT))
+    rs_layout live = r->metadata->layout;
+    live.dialect =
+        rs_family_dialect(model->family, RS_STACKED_DIALECT) ? RS_STACKED_DIALECT
+        : rs_family_dialect(model->family, LIVE_DIALECT)
+            ? LIVE_DIALECT
+            : rs_family_default_dialect(model->family, RS_CANONICAL, r->metadata->format);
+    if (!live.dialect || rs_same(live.dialect, r->metadata->layout.dialect))
         return RS_OK;
-    stacked.dialect = RS_STACKED_DIALECT;
-    RS_TRY(rs_layout_make_recipes(&stacked, model, r->metadata->arena, r->err));
-    *out = stacked.recipes;
-    return RS_OK;
+    RS_TRY(rs_layout_make_recipes(&live, model, r->metadata->arena, r->err));
+    r->live_dialect = live.dialect;
+    r->live_recipes = live.recipes;
+    RS_TRY(add_live_tensors(r, live.recipes));
+    return list_candidates(m, live.recipes);
 }
 
 rs_status rs_dcp_name_positions(rs_dcp_reader *r) {
     matcher m = {.r = r};
-    const rs_recipes *stacked;
-    bool is_stacked = rs_same(r->metadata->layout.dialect, RS_STACKED_DIALECT);
-    RS_TRY(find_stacked(&stacked, r));
-    RS_TRY(list_candidates(&m, is_stacked ? stacked : NULL));
+    const rs_model *model = &r->metadata->model;
+    bool follows_recipes = rs_profile_container(r->profile, RS_PART_MODEL) == RS_IN_SAFETENSORS &&
+                           model->family && !rs_model_first_tuning(model);
+    RS_TRY(list_candidates(&m, follows_recipes ? r->metadata->layout.recipes : NULL));
     RS_EACH (root, r->optimizers) {
         const char *key;
         bool is_matched;
@@ -395,10 +422,8 @@ rs_status rs_dcp_name_positions(rs_dcp_reader *r) {
         if (m.positions.count == 0)
             continue;
         r->is_by_position = true;
-        if (!is_matched && stacked && !is_stacked) {
-            r->stacked = stacked;
-            RS_TRY(add_stacks(r, stacked));
-            RS_TRY(list_candidates(&m, stacked));
+        if (!is_matched && follows_recipes && r->optimizers.count == 1) {
+            RS_TRY(list_live_candidates(&m));
             RS_TRY(try_match(&is_matched, &m, groups->chunks.items[0].value));
         }
         if (!is_matched)
