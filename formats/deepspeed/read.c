@@ -291,6 +291,7 @@ const rs_strategy_word rs_zero_stages[] = {
     {.word = "ZeRO-1", .strategy = RS_V1},
     {.word = "ZeRO-2", .strategy = RS_STAGE2},
     {.word = "ZeRO-3", .strategy = RS_STAGE3},
+    {.word = "v2", .strategy = RS_V2}, /* which is written as ZeRO-1 */
     {0},
 };
 

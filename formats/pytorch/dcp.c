@@ -1,5 +1,5 @@
 /* The `dcp` format: what torch.distributed.checkpoint saves of a model, its optimizer and more. */
-#include "dcp_tree.h"
+#include "tree.h"
 
 #include <stdlib.h>
 
@@ -59,7 +59,7 @@ static rs_status is_saved_over(bool *out, rs_source *source, rs_error *err) {
 
 /* Nothing in DCP's own files says that two names are one weight. */
 static void describe(rs_json_writer *json, const rs_metadata *metadata) {
-    rs_json_begin_object(json, RS_DCP_TIES);
+    rs_json_begin_object(json, RS_TREE_TIES);
     RS_EACH (shard, metadata->layout.shards)
         if (shard->is_alias)
             rs_json_put_string(json, shard->name,
@@ -67,31 +67,31 @@ static void describe(rs_json_writer *json, const rs_metadata *metadata) {
     rs_json_end_object(json);
 }
 
-const rs_option rs_dcp_root_options[] = {
+const rs_option rs_tree_root_options[] = {
     {.name = "roots",
      .value = "MODEL,OPTIMIZER",
      .help = "dcp, torch-file: where the job keeps them (default model,optimizer)",
      .parse = rs_parse_text,
-     .offset = offsetof(rs_dcp_options, roots),
+     .offset = offsetof(rs_tree_options, roots),
      .flags = RS_WRITE_OPTION},
     {.name = "model-root",
      .value = "KEY",
      .help = "dcp, torch-file: which of several models to read, such as student",
      .parse = rs_parse_text,
-     .offset = offsetof(rs_dcp_options, model_root),
+     .offset = offsetof(rs_tree_options, model_root),
      .flags = RS_READ_OPTION},
     {0},
 };
 
-static const rs_strategy_word strategy_words[] = {{RS_DCP_SCHEME, RS_STAGE3}, {0}};
+static const rs_strategy_word strategy_words[] = {{RS_FSDP_SCHEME, RS_STAGE3}, {0}};
 
 const rs_format rs_format_dcp = {
     .name = RS_DCP_FORMAT,
     .framework = RS_CANONICAL,
     .parallelism = RS_HAS_SHARDING,
     .capabilities = RS_TREE_CAPABILITIES,
-    .options = rs_dcp_root_options,
-    .options_size = sizeof(rs_dcp_options),
+    .options = rs_tree_root_options,
+    .options_size = sizeof(rs_tree_options),
     .strategy_words = strategy_words,
     .file_names =
         {
@@ -104,8 +104,8 @@ const rs_format rs_format_dcp = {
     .probe = probe,
     .locate = locate_step,
     .is_saved_over = is_saved_over,
-    .read = rs_dcp_read,
-    .plan_layout = rs_dcp_plan_layout,
-    .plan_files = rs_dcp_plan_files,
+    .read = rs_tree_read,
+    .plan_layout = rs_tree_plan_layout,
+    .plan_files = rs_tree_plan_files,
     .describe = describe,
 };

@@ -1,6 +1,6 @@
 /* Entries of torch.save files that are carried without being understood. A writer copies them from
  * the source's own archives, or from small copies of those that travel through our own formats. */
-#include "dcp_tree.h"
+#include "tree.h"
 
 #include <stdio.h>
 
@@ -21,7 +21,7 @@ static rs_status measure(uint64_t *bytes, const rs_torch_archive *archive, const
     return RS_OK;
 }
 
-rs_status rs_kept_add(bool *is_portable, rs_kept_copies *copies, rs_dcp_reader *r,
+rs_status rs_kept_add(bool *is_portable, rs_kept_copies *copies, rs_tree_reader *r,
                       const rs_state_entry *entry) {
     const rs_torch_archive *archive = &r->kept->archives[entry->part];
     rs_state_writer *w = &copies->writers[entry->part];
@@ -54,7 +54,7 @@ rs_status rs_kept_add(bool *is_portable, rs_kept_copies *copies, rs_dcp_reader *
     return RS_OK;
 }
 
-rs_status rs_kept_attach(rs_kept_copies *copies, rs_dcp_reader *r) {
+rs_status rs_kept_attach(rs_kept_copies *copies, rs_tree_reader *r) {
     for (size_t part = 0; part < RS_MOST_PARTS; part++) {
         rs_text bytes = {.arena = r->metadata->arena};
         rs_attachment attachment = {.belonging = RS_OF_READER};

@@ -1,6 +1,6 @@
 /* Reading the containers that a profile lists into one state tree, and the tool's state beside it.
  */
-#include "dcp_tree.h"
+#include "tree.h"
 
 #include "checkpoint/losses.h"
 
@@ -8,7 +8,7 @@
 
 /* A rank that had nothing to save leaves an empty file. An earlier save into the same folder
  * leaves files that the metadata does not name. */
-static rs_status count_ranks(size_t *ranks, rs_dcp_reader *r, const rs_step_folder *folder) {
+static rs_status count_ranks(size_t *ranks, rs_tree_reader *r, const rs_step_folder *folder) {
     RS_EACH (listed, folder->names) {
         const char *name;
         size_t file;
@@ -24,7 +24,7 @@ static rs_status count_ranks(size_t *ranks, rs_dcp_reader *r, const rs_step_fold
     return RS_OK;
 }
 
-static rs_status add_dcp(rs_dcp_reader *r, const rs_tree_part *part) {
+static rs_status add_dcp(rs_tree_reader *r, const rs_tree_part *part) {
     rs_step_folder folder;
     size_t ranks = 0;
     RS_TRY(rs_step_folder_enter(&folder, r->source, part->name, r->err));
@@ -40,7 +40,7 @@ static rs_status add_dcp(rs_dcp_reader *r, const rs_tree_part *part) {
             "%s has the files of PyTorch's DCP, but %s" RS_DCP_METADATA
             " is missing: the job did not finish saving, or a copy left hidden files out",
             r->metadata->path, folder.prefix);
-    RS_TRY(rs_dcp_add(&r->dcp, &folder, r->scratch, r->err));
+    RS_TRY(rs_dcp_add(&r->tree, &folder, r->scratch, r->err));
     RS_TRY(count_ranks(&ranks, r, &folder));
     r->ranks = rs_max(r->ranks, ranks);
     return RS_OK;
@@ -56,7 +56,7 @@ static bool is_of_loop(const char *key) {
     return !is_of_tree(key);
 }
 
-static rs_status add_archive(rs_dcp_reader *r, const rs_tree_part *part,
+static rs_status add_archive(rs_tree_reader *r, const rs_tree_part *part,
                              rs_torch_archive *archive) {
     rs_metadata *metadata = r->metadata;
     if (part->name)
@@ -66,14 +66,14 @@ static rs_status add_archive(rs_dcp_reader *r, const rs_tree_part *part,
                              metadata->arena, r->err));
     if (!(part->holds & RS_PART_TREE))
         return RS_OK;
-    return rs_state_add_archive(&r->dcp, archive, part->mount,
+    return rs_state_add_archive(&r->tree, archive, part->mount,
                                 part->holds & RS_PART_LOOP ? is_of_tree : NULL, r->scratch, r->err);
 }
 
-static rs_status add_part(rs_dcp_reader *r, size_t index) {
+static rs_status add_part(rs_tree_reader *r, size_t index) {
     const rs_tree_part *part = &r->profile->parts[index];
     bool is_optional = part->name && !(part->holds & RS_PART_MODEL);
-    r->dcp.part = index;
+    r->tree.part = index;
     if (is_optional && !rs_source_has(r->source, part->name))
         return RS_OK;
     if (is_optional && r->source->options->skips_optimizer)
@@ -84,19 +84,19 @@ static rs_status add_part(rs_dcp_reader *r, size_t index) {
     case RS_IN_ARCHIVE:
         return add_archive(r, part, &r->kept->archives[index]);
     case RS_IN_SAFETENSORS:
-        return rs_state_add_safetensors(&r->dcp, r->source, part->name, part->mount, r->scratch,
+        return rs_state_add_safetensors(&r->tree, r->source, part->name, part->mount, r->scratch,
                                         r->err);
     default:
         return RS_OK;
     }
 }
 
-rs_status rs_dcp_open_parts(rs_dcp_reader *r) {
+rs_status rs_tree_open_parts(rs_tree_reader *r) {
     rs_source *source = r->source;
     rs_metadata *metadata = r->metadata;
     RS_NEW(r->kept, 1, metadata->arena, r->err);
     metadata->format_state = r->kept;
-    r->dcp.metadata = metadata;
+    r->tree.metadata = metadata;
     if (source->file)
         RS_TRY(rs_source_describe(source, NULL, r->err));
     RS_TRY(rs_profile_find(&r->profile, source, metadata->format, NULL, r->err));
@@ -105,7 +105,7 @@ rs_status rs_dcp_open_parts(rs_dcp_reader *r) {
     for (size_t i = 0; i < RS_MOST_PARTS; i++)
         RS_TRY(add_part(r, i));
     const rs_profile *by_keys;
-    RS_TRY(rs_profile_find(&by_keys, source, metadata->format, &r->dcp, r->err));
+    RS_TRY(rs_profile_find(&by_keys, source, metadata->format, &r->tree, r->err));
     r->profile = by_keys ? by_keys : r->profile;
     /* Some of a tool's layouts have no config, and its users keep theirs in the run's folder. */
     if (r->profile->tool && !source->file)
@@ -133,7 +133,7 @@ static rs_status declare_other_folders(rs_source *source, rs_error *err) {
     return RS_OK;
 }
 
-rs_status rs_dcp_read_tool(rs_dcp_reader *r) {
+rs_status rs_tree_read_tool(rs_tree_reader *r) {
     size_t loop = rs_profile_part(r->profile, RS_PART_LOOP);
     if (r->profile->tool == &rs_tool_lightning)
         return rs_lightning_read(r->source, &r->kept->archives[loop], is_of_loop, "", r->err);

@@ -1,7 +1,7 @@
 /* Optimizer.state_dict() numbers its parameters and names none. Each group keeps the model's order,
  * so it is a subsequence of the model's tensors, of which we know the shapes. A number gets a name
  * only if no other reading is possible; otherwise the optimizer is left unread. */
-#include "dcp_tree.h"
+#include "tree.h"
 
 #include "family/adapters.h"
 
@@ -31,7 +31,7 @@ typedef struct position {
 } position;
 
 typedef struct matcher {
-    rs_dcp_reader *r;
+    rs_tree_reader *r;
     const char *root;
     RS_ARRAY(trainable) candidates;
     RS_ARRAY(position) positions;
@@ -48,7 +48,7 @@ static int by_order(const void *a, const void *b) {
 static rs_status list_candidates(matcher *m, const rs_recipes *recipes) {
     static const char buffers[] = "*running_mean *running_var *inv_freq";
     static const char undecayed[] = "*bias* *layernorm* *rmsnorm* norm.* *[._]norm.*";
-    rs_dcp_reader *r = m->r;
+    rs_tree_reader *r = m->r;
     const rs_metadata *metadata = r->metadata;
     bool is_pickled = rs_profile_container(r->profile, RS_PART_MODEL) == RS_IN_ARCHIVE;
     bool *is_listed;
@@ -83,7 +83,7 @@ static rs_status list_candidates(matcher *m, const rs_recipes *recipes) {
 /* Adds a shard, for the optimizer's slots alone, for each tensor that only the running model has.
  * save_pretrained gives each expert tensors of its own, though transformers 5 trains them stacked.
  */
-static rs_status add_live_tensors(rs_dcp_reader *r, const rs_recipes *recipes) {
+static rs_status add_live_tensors(rs_tree_reader *r, const rs_recipes *recipes) {
     rs_metadata *metadata = r->metadata;
     RS_EACH (recipe, recipes->list) {
         bool is_stored = !recipe->is_tied;
@@ -98,7 +98,7 @@ static rs_status add_live_tensors(rs_dcp_reader *r, const rs_recipes *recipes) {
         rs_stored_tensor tensor = {.name = recipe->name,
                                    .shape = shard.shape,
                                    .has_shape = true,
-                                   .path = r->dcp.path,
+                                   .path = r->tree.path,
                                    .shard = metadata->layout.shards.count};
         RS_PUSH(metadata->layout.shards, shard, metadata->arena, r->err);
         RS_TRY(rs_map_put(&r->weights, tensor.name, r->stored_tensors.count, r->scratch, r->err));
@@ -111,7 +111,7 @@ static rs_status find_state(const rs_state_entry **out, matcher *m, int64_t numb
                             const char *key) {
     RS_TRY(rs_arena_printf(&key, m->r->scratch, m->r->err, "%sstate.%" PRId64 ".%s", m->root,
                            number, key));
-    *out = rs_state_find(&m->r->dcp, key);
+    *out = rs_state_find(&m->r->tree, key);
     return RS_OK;
 }
 
@@ -142,7 +142,7 @@ static rs_status find_shape(position *p, matcher *m) {
 
 /* From PyTorch 2.6 on, an optimizer that was given named_parameters() has "param_names". */
 static rs_status list_positions(matcher *m, const rs_py *groups) {
-    rs_dcp_reader *r = m->r;
+    rs_tree_reader *r = m->r;
     for (size_t group = 0; group < rs_py_length(groups); group++) {
         const rs_py *numbers = rs_py_get(rs_py_at(groups, group), "params");
         const rs_py *names = rs_py_get(rs_py_at(groups, group), "param_names");
@@ -156,7 +156,7 @@ static rs_status list_positions(matcher *m, const rs_py *groups) {
             if (m->positions.count > 2 * r->stored_tensors.count)
                 return RS_OK; /* too many to match */
             if (rs_py_string(rs_py_at(names, i)))
-                RS_TRY(rs_dcp_find_weight(&named, r, rs_py_string(rs_py_at(names, i))));
+                RS_TRY(rs_tree_find_weight(&named, r, rs_py_string(rs_py_at(names, i))));
             next.name = named ? named->name : NULL;
             RS_TRY(find_shape(&next, m));
             RS_PUSH(m->positions, next, r->scratch, r->err);
@@ -315,7 +315,7 @@ static bool match(matcher *m) {
 /* ---- Giving the tree the names. Its paths keep the numbers. ---- */
 
 static rs_status name_groups(matcher *m, rs_state_chunk *chunk) {
-    rs_dcp_reader *r = m->r;
+    rs_tree_reader *r = m->r;
     const rs_py *groups = chunk->value;
     const position *p = m->positions.items;
     RS_NEW(chunk->value, 1, r->scratch, r->err);
@@ -341,7 +341,7 @@ static rs_status name_groups(matcher *m, rs_state_chunk *chunk) {
 }
 
 static rs_status name_states(matcher *m) {
-    rs_dcp_reader *r = m->r;
+    rs_tree_reader *r = m->r;
     rs_map numbers = {0};
     const char *start;
     RS_TRY(rs_arena_printf(&start, r->scratch, r->err, "%sstate.", m->root));
@@ -350,7 +350,7 @@ static rs_status name_states(matcher *m) {
         RS_TRY(rs_arena_printf(&number, r->scratch, r->err, "%" PRId64, p->number));
         RS_TRY(rs_map_put(&numbers, number, p - m->positions.items, r->scratch, r->err));
     }
-    RS_EACH (entry, r->dcp.entries) {
+    RS_EACH (entry, r->tree.entries) {
         if (!rs_starts_with(entry->key, start))
             continue;
         const char *rest = entry->key + strlen(start);
@@ -361,7 +361,7 @@ static rs_status name_states(matcher *m) {
             continue;
         RS_TRY(rs_arena_printf(&entry->key, r->scratch, r->err, "%s%s%s", start,
                                m->positions.items[index].name, rest + strlen(number.text)));
-        RS_TRY(rs_map_put(&r->dcp.by_key, entry->key, entry - r->dcp.entries.items, r->scratch,
+        RS_TRY(rs_map_put(&r->tree.by_key, entry->key, entry - r->tree.entries.items, r->scratch,
                           r->err));
     }
     return RS_OK;
@@ -387,7 +387,7 @@ static rs_status try_match(bool *is_matched, matcher *m, const rs_py *groups) {
 /* If save_pretrained stored the model in another dialect than it runs in, lists the running
  * model's tensors as the candidates. */
 static rs_status list_live_candidates(matcher *m) {
-    rs_dcp_reader *r = m->r;
+    rs_tree_reader *r = m->r;
     const rs_model *model = &r->metadata->model;
     rs_layout live = r->metadata->layout;
     live.dialect =
@@ -404,7 +404,7 @@ static rs_status list_live_candidates(matcher *m) {
     return list_candidates(m, live.recipes);
 }
 
-rs_status rs_dcp_name_positions(rs_dcp_reader *r) {
+rs_status rs_tree_name_positions(rs_tree_reader *r) {
     matcher m = {.r = r};
     const rs_model *model = &r->metadata->model;
     bool follows_recipes = rs_profile_container(r->profile, RS_PART_MODEL) == RS_IN_SAFETENSORS &&
@@ -414,7 +414,7 @@ rs_status rs_dcp_name_positions(rs_dcp_reader *r) {
         const char *key;
         bool is_matched;
         RS_TRY(rs_arena_printf(&key, r->scratch, r->err, "%sparam_groups", *root));
-        const rs_state_entry *groups = rs_state_find(&r->dcp, key);
+        const rs_state_entry *groups = rs_state_find(&r->tree, key);
         if (!groups || groups->chunks.count != 1 || !groups->chunks.items[0].value)
             continue;
         m.root = *root;

@@ -1,5 +1,5 @@
 /* The formats `torch` and `torch-file`: a state tree in torch.save files. */
-#include "dcp_tree.h"
+#include "tree.h"
 
 #include "container/shard_set.h"
 
@@ -62,7 +62,7 @@ static const rs_option folder_options[] = {
      .value = "SIZE",
      .help = RS_SHARD_SIZE_HELP,
      .parse = rs_parse_size,
-     .offset = offsetof(rs_dcp_options, shard_bytes),
+     .offset = offsetof(rs_tree_options, shard_bytes),
      .flags = RS_WRITE_OPTION},
     {0},
 };
@@ -73,14 +73,14 @@ const rs_format rs_format_torch = {
     .cut_by_loader = RS_HAS_SHARDING,
     .capabilities = RS_TREE_CAPABILITIES,
     .options = folder_options,
-    .options_size = sizeof(rs_dcp_options),
+    .options_size = sizeof(rs_tree_options),
     .saved_along = RS_TRAINER_FILES
     "config.json model.safetensors model.safetensors.index.json model-[0-9]*-of-[0-9]*.safetensors",
     .probe = probe_folder,
     .is_saved_over = is_saved_over,
-    .read = rs_dcp_read,
-    .plan_layout = rs_dcp_plan_layout,
-    .plan_files = rs_dcp_plan_files,
+    .read = rs_tree_read,
+    .plan_layout = rs_tree_plan_layout,
+    .plan_files = rs_tree_plan_files,
 };
 
 /* Lightning calls its folders *.ckpt too, so that suffix does not choose this format. */
@@ -91,10 +91,10 @@ const rs_format rs_format_torch_file = {
     .framework = RS_CANONICAL,
     .cut_by_loader = RS_HAS_SHARDING,
     .capabilities = RS_TREE_CAPABILITIES,
-    .options = rs_dcp_root_options,
-    .options_size = sizeof(rs_dcp_options),
+    .options = rs_tree_root_options,
+    .options_size = sizeof(rs_tree_options),
     .probe = probe_file,
-    .read = rs_dcp_read,
-    .plan_layout = rs_dcp_plan_layout,
-    .plan_files = rs_dcp_plan_files,
+    .read = rs_tree_read,
+    .plan_layout = rs_tree_plan_layout,
+    .plan_files = rs_tree_plan_files,
 };

@@ -1,6 +1,6 @@
 /* torchtitan. It keeps its loop's state in the tree itself, and asks for every key that it would
  * save, but for the parts that exclude_from_loading names. */
-#include "dcp_tree.h"
+#include "tree.h"
 
 #include "checkpoint/losses.h"
 

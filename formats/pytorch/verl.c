@@ -108,7 +108,7 @@ rs_status rs_verl_find_folders(rs_verl_folders *out, rs_source *source, rs_error
                    path, step);
 }
 
-static const rs_strategy_word strategy_words[] = {{RS_DCP_SCHEME, RS_STAGE3}, {0}};
+static const rs_strategy_word strategy_words[] = {{RS_FSDP_SCHEME, RS_STAGE3}, {0}};
 
 const rs_format rs_format_verl = {
     .name = RS_VERL_FORMAT,

@@ -19,8 +19,8 @@
 #ifndef RS_PYTORCH_VERL_H
 #define RS_PYTORCH_VERL_H
 
-#include "dcp_tree.h"
 #include "dtensor.h"
+#include "tree.h"
 
 #define RS_VERL_POINTER "latest_checkpointed_iteration.txt"
 #define RS_VERL_STEP "global_step_"
@@ -59,7 +59,7 @@ void rs_verl_put_members(rs_json_writer *json, const json_object *groups);
 /* ---- verl_read.c and verl_state.c ---- */
 
 typedef struct rs_verl_reader {
-    rs_dcp_reader tree;
+    rs_tree_reader tree;
     rs_verl_folders folders;
     rs_names names; /* in the role's folder */
     json_object *config;

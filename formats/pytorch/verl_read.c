@@ -95,7 +95,7 @@ static bool is_tensor(const rank_value *own) {
 
 /* `whole` is the shape of a parameter whose flat state this is, or NULL. Such an entry has no
  * chunks, as place_flat adds its elements. */
-static rs_status add_entry(rs_dcp_reader *r, const rank_files *files, rank_value *own,
+static rs_status add_entry(rs_tree_reader *r, const rank_files *files, rank_value *own,
                            const char *key, const rs_shape *whole) {
     rs_state_entry entry = {.key = key,
                             .is_tensor = is_tensor(own),
@@ -105,20 +105,20 @@ static rs_status add_entry(rs_dcp_reader *r, const rank_files *files, rank_value
                             .archive = &files->archive,
                             .value = own->py,
                             .tensor = entry.is_tensor ? &own->tensor.local : NULL};
-    if (r->dcp.entries.count >= 2 * MOST_VALUES)
+    if (r->tree.entries.count >= 2 * MOST_VALUES)
         return rs_fail(r->err, RS_EUNSUPPORTED, "%s has too many values",
                        files->archive.file->path);
     if (!whole)
         RS_PUSH(entry.chunks, chunk, r->scratch, r->err);
-    own->entry = r->dcp.entries.count;
-    return rs_state_add(&r->dcp, entry, r->scratch, r->err);
+    own->entry = r->tree.entries.count;
+    return rs_state_add(&r->tree, entry, r->scratch, r->err);
 }
 
 /* FSDP cuts parameters, and leaves buffers whole. */
 static rs_status read_model(rs_verl_reader *v, rank_files *files) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     RS_TRY(open_rank(files, v, 0, r->scratch));
-    r->dcp.path = files->archive.file->path;
+    r->tree.path = files->archive.file->path;
     RS_EACH (own, files->values) {
         const char *key;
         RS_TRY(rs_arena_printf(&key, r->scratch, r->err, MODEL_ROOT "%s", own->name));
@@ -128,10 +128,10 @@ static rs_status read_model(rs_verl_reader *v, rank_files *files) {
             RS_TRY(rs_metadata_declare(r->metadata, (rs_extra_state){.name = "extra-state"}, r->err,
                                        "the extra state of modules ('%s')", own->name));
     }
-    if (r->dcp.entries.count == 0)
-        return rs_fail(r->err, RS_EUNSUPPORTED, "%s holds no weights", r->dcp.path);
-    RS_NEW(r->uses, r->dcp.entries.count, r->scratch, r->err);
-    RS_TRY(rs_dcp_read_model(r));
+    if (r->tree.entries.count == 0)
+        return rs_fail(r->err, RS_EUNSUPPORTED, "%s holds no weights", r->tree.path);
+    RS_NEW(r->uses, r->tree.entries.count, r->scratch, r->err);
+    RS_TRY(rs_tree_read_model(r));
     RS_EACH (own, files->values)
         if (own->entry != RS_NONE && r->uses[own->entry].is_slot && v->sharding &&
             !own->tensor.mesh)
@@ -141,7 +141,7 @@ static rs_status read_model(rs_verl_reader *v, rank_files *files) {
 
 /* ---- FSDP1. Its optimizer has one flat parameter for each unit, in equal parts with padding. */
 
-static rs_status find_units(units *out, rs_dcp_reader *r) {
+static rs_status find_units(units *out, rs_tree_reader *r) {
     const rs_metadata *metadata = r->metadata;
     bool *is_listed;
     RS_NEW(is_listed, metadata->model.params.count, r->scratch, r->err);
@@ -193,7 +193,7 @@ static bool units_fit(const rs_verl_reader *v, const rank_files *files, const rs
 
 /* Gives each parameter its unit's entries, and lists the parameters in the one group. */
 static rs_status add_unit_entries(rs_verl_reader *v, rank_files *files, rs_py *groups) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     rs_py names = {.kind = RS_PY_LIST};
     RS_TRY(find_units(&files->units, r));
     if (!units_fit(v, files, groups))
@@ -224,7 +224,7 @@ static rs_status add_unit_entries(rs_verl_reader *v, rank_files *files, rs_py *g
 
 static rs_status place_flat(rs_verl_reader *v, const rs_indices *unit, const rank_value *own,
                             int rank) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     uint64_t length = own->tensor.shape.dims[0];
     uint64_t first = length * (rank % rs_max(v->sharding, 1));
     uint64_t at = 0;
@@ -256,7 +256,7 @@ static bool is_fsdp1(const rs_verl_reader *v, const rank_files *files) {
 }
 
 /* State such as Adafactor's is not cut as its parameter is, so the ranks' parts have no place. */
-static rs_status refuse_reduced(rs_dcp_reader *r, const rank_files *files) {
+static rs_status refuse_reduced(rs_tree_reader *r, const rank_files *files) {
     RS_EACH (param, r->metadata->model.params)
         for (int slot = 0; slot < r->metadata->model.slot_count; slot++)
             if (param->slots[slot].shape && !param->slots[slot].is_scalar)
@@ -268,9 +268,9 @@ static rs_status refuse_reduced(rs_dcp_reader *r, const rank_files *files) {
 }
 
 static rs_status read_optimizer(rs_verl_reader *v, rank_files *files) {
-    rs_dcp_reader *r = &v->tree;
-    size_t weights = r->dcp.entries.count;
-    const rs_dcp_use *of_weights = r->uses;
+    rs_tree_reader *r = &v->tree;
+    size_t weights = r->tree.entries.count;
+    const rs_tree_use *of_weights = r->uses;
     RS_TRY(open_rank(files, v, 0, r->scratch));
     rank_value *groups;
     RS_NEW(groups, 1, r->scratch, r->err);
@@ -287,12 +287,12 @@ static rs_status read_optimizer(rs_verl_reader *v, rank_files *files) {
                                own->position, own->name));
         RS_TRY(add_entry(r, files, own, key, NULL));
     }
-    RS_NEW(r->uses, r->dcp.entries.count, r->scratch, r->err);
+    RS_NEW(r->uses, r->tree.entries.count, r->scratch, r->err);
     memcpy(r->uses, of_weights, weights * sizeof *of_weights);
     if (!has_units)
-        RS_TRY(rs_dcp_name_positions(r));
+        RS_TRY(rs_tree_name_positions(r));
     if (!r->unread)
-        RS_TRY(rs_dcp_read_optimizer(r));
+        RS_TRY(rs_tree_read_optimizer(r));
     if (r->unread)
         return rs_fail(
             r->err, RS_EUNSUPPORTED,
@@ -330,7 +330,7 @@ static rs_status agrees(bool *out, rs_verl_reader *v, const rank_files *first,
 }
 
 static rs_status add_rank(rs_verl_reader *v, const rank_files *first, int rank, rs_arena *arena) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     rank_files files = {.kind = first->kind};
     RS_TRY(open_rank(&files, v, rank, arena));
     bool is_same = files.values.count == first->values.count;
@@ -342,7 +342,7 @@ static rs_status add_rank(rs_verl_reader *v, const rank_files *first, int rank, 
                        first->archive.file->path, files.archive.file->path);
     RS_EACH (own, files.values) {
         size_t entry = first->values.items[own - files.values.items].entry;
-        const rs_dcp_use *use = entry == RS_NONE ? NULL : &r->uses[entry];
+        const rs_tree_use *use = entry == RS_NONE ? NULL : &r->uses[entry];
         if (first->units.count > 0 && is_flat(own))
             RS_TRY(place_flat(v, &first->units.items[own->position], own, rank));
         else if (use && use->is_slot && (own->position < 0 || is_flat(own)))
@@ -358,7 +358,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         .tree = {.source = source,
                  .metadata = metadata,
                  .profile = rs_profile_named(RS_VERL_FORMAT, NULL),
-                 .dcp = {.metadata = metadata},
+                 .tree = {.metadata = metadata},
                  .model = MODEL_ROOT,
                  .placer = {.metadata = metadata},
                  .scratch = scratch,
@@ -383,7 +383,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     topology->sharding = (int)rs_max(v.sharding, 1);
     topology->dp = v.ranks / topology->sharding;
     topology->strategy = topology->sharding > 1 ? RS_STAGE3 : RS_V1;
-    metadata->layout.scheme = topology->sharding > 1 ? RS_DCP_SCHEME : NULL;
+    metadata->layout.scheme = topology->sharding > 1 ? RS_FSDP_SCHEME : NULL;
     RS_TRY(rs_verl_read_state(&v));
     rs_json_end_object(&v.own);
     return rs_torch_keep_own(metadata, &v.own, err);

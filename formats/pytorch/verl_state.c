@@ -14,7 +14,7 @@ bool rs_verl_has(const rs_verl_reader *v, const char *name) {
 /* Gives the name of a file in one of the folders, and whether there is such a file or folder. */
 static rs_status find(const char **out, bool *exists, rs_verl_reader *v, rs_verl_place place,
                       const char *name) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     const char *path;
     rs_path_kind kind;
     RS_TRY(
@@ -26,7 +26,7 @@ static rs_status find(const char **out, bool *exists, rs_verl_reader *v, rs_verl
 
 /* A job that saved the same step on other ranks has left its files, so fsdp_config.json decides. */
 static rs_status count_ranks(rs_verl_reader *v) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     int64_t ranks = 0;
     bool is_recorded = rs_json_integer(&ranks, rs_json_get(v->config, "world_size"));
     RS_EACH (name, v->names) {
@@ -48,7 +48,7 @@ static rs_status count_ranks(rs_verl_reader *v) {
 }
 
 rs_status rs_verl_read_configs(rs_verl_reader *v) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     const char *name;
     bool exists;
     size_t file;
@@ -67,7 +67,7 @@ rs_status rs_verl_read_configs(rs_verl_reader *v) {
 }
 
 static rs_status ignore_ranks(rs_verl_reader *v, const char *kind) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     for (int rank = 0; rank < v->ranks; rank++) {
         const char *name;
         RS_TRY(rs_arena_printf(&name, r->scratch, r->err, "%s%s",
@@ -81,7 +81,7 @@ static rs_status ignore_ranks(rs_verl_reader *v, const char *kind) {
 /* The ranks' extra_state files differ only in their random states, and travel as such. The rest of
  * rank 0's is kept for any number of ranks. */
 static rs_status keep_extra_state(rs_verl_reader *v, const rs_torch_archive *archive) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     rs_torch_writer copy = rs_torch_begin(NULL, 0, r->scratch);
     rs_text bytes = {.arena = r->metadata->arena};
     rs_pickle_begin_dict(&copy.pickle);
@@ -114,7 +114,7 @@ static rs_status keep_extra_state(rs_verl_reader *v, const rs_torch_archive *arc
 
 /* Without a mesh, only the names of the random states tell the job's device. */
 static rs_status read_extra_state(int64_t *global_step, rs_verl_reader *v) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     rs_torch_archive archive;
     const char *name;
     bool exists;
@@ -141,7 +141,7 @@ static rs_status read_extra_state(int64_t *global_step, rs_verl_reader *v) {
 
 /* PPO's driver has one data loader, whatever the number of ranks. */
 static rs_status declare_step_files(rs_verl_reader *v) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     rs_extra_state loader = {.name = "dataloader", .format = RS_VERL_FORMAT, .is_portable = true};
     rs_extra_state critic = {.name = RS_VERL_CRITIC, .format = RS_VERL_FORMAT, .is_per_rank = true};
     const char *name;
@@ -164,7 +164,7 @@ static rs_status declare_step_files(rs_verl_reader *v) {
 /* Attachments get their names within their own folders, as other formats have only one. What lies
  * beside the step's folder is the run's, and no part of this checkpoint. */
 static rs_status attach_files(rs_verl_reader *v) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     const char *step = v->folders.prefixes[RS_VERL_IN_STEP];
     RS_EACH (name, r->source->names)
         if (step[0] && !(rs_starts_with(step, *name) && step[strlen(*name)] == '/'))
@@ -191,7 +191,7 @@ static rs_status attach_files(rs_verl_reader *v) {
 }
 
 rs_status rs_verl_read_state(rs_verl_reader *v) {
-    rs_dcp_reader *r = &v->tree;
+    rs_tree_reader *r = &v->tree;
     const char *const *prefixes = v->folders.prefixes;
     int64_t global_step = r->metadata->run.step;
     RS_TRY(ignore_ranks(v, "optim"));

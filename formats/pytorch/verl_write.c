@@ -429,7 +429,7 @@ rs_status rs_verl_plan_layout(rs_plan *target, rs_error *err) {
         return rs_fail(err, RS_EUSAGE, "dp %d x sharding %d is more than %d ranks", topology->dp,
                        topology->sharding, RS_MAX_DEGREE);
     topology->strategy = topology->sharding > 1 ? RS_STAGE3 : RS_V1;
-    target->metadata.layout.scheme = topology->sharding > 1 ? RS_DCP_SCHEME : NULL;
+    target->metadata.layout.scheme = topology->sharding > 1 ? RS_FSDP_SCHEME : NULL;
     rs_json_integer(&version, rs_json_get(rs_json_get(w->job, "config"), RS_VERL_VERSION));
     w->is_fsdp1 = version == 1;
     w->ranks = topology->dp * topology->sharding;
@@ -457,6 +457,6 @@ rs_status rs_verl_plan_files(rs_plan *target, rs_error *err) {
     }
     RS_TRY(plan_configs(w));
     RS_TRY(plan_attachments(w));
-    RS_TRY(rs_dcp_check_masters(target, err));
+    RS_TRY(rs_tree_check_masters(target, err));
     return report(w);
 }

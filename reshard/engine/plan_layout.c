@@ -33,7 +33,8 @@ static rs_status note_ineffective_options(rs_plan *target, rs_error *err) {
         !rs_model_is_trained(&target->metadata.model))
         RS_TRY(rs_note(&target->report.notes, err,
                        "there is no optimizer state for --sharding to cut"));
-    else if (request->strategy && request->strategy - 1 != (int)topology->strategy)
+    else if (!target->format->strategy_words && request->strategy &&
+             request->strategy - 1 != (int)topology->strategy)
         RS_TRY(rs_note(&target->report.notes, err, "--strategy has no effect %s",
                        topology->sharding == 1 && target->format->parallelism & RS_HAS_SHARDING
                            ? "without --sharding"

@@ -217,7 +217,7 @@ def test_interleaved_rows_that_tiles_part(tmp_path):
 
 
 def test_an_offset_is_stored_and_taken_off(tmp_path):
-    path, rules = write_model(tmp_path, tensors={"table": {"offset": -1}})
+    _, rules = write_model(tmp_path, tensors={"table": {"offset": -1}})
     state = {"model.table.weight": np.arange(80, dtype="f4").reshape(8, 10)}
     source = hub.save(tmp_path / "hf", hub.from_arrays(state), SMALL | {"layers": 0})
     native = convert(source, tmp_path / "native", "--to", "native", *rules)

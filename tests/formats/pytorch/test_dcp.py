@@ -340,9 +340,10 @@ def test_paddles_arguments_count_before_the_jobs(tmp_path):
     bare = shutil.copytree(source, tmp_path / "bare")
     (bare / "training_args.bin").unlink()
     assert "--settings" in refusal(bare, tmp_path / "out", "--to", "dcp")
-    flags = ["--to", "dcp", "--dry-run", "--settings", SETTINGS[1].removeprefix("lr=0.5,")]
+    target = ["--to", "dcp", "--drop", "step-counts"]  # the beta powers are of other betas
+    flags = [*target, "--dry-run", "--settings", SETTINGS[1].removeprefix("lr=0.5,")]
     assert "initial_lr" in actions(bare, job, *flags)
-    convert(bare, job, "--to", "dcp", *SETTINGS)
+    convert(bare, job, *target, *SETTINGS)
     ours = group(convert(source, tmp_path / "out", "--like", job), 0)
     assert (ours["betas"], ours["eps"], ours["weight_decay"]) == ((0.9, 0.999), 1e-8, 0)
 

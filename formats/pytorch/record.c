@@ -1,5 +1,5 @@
 /* Recording a state tree, and declaring what it holds beside the slots. */
-#include "dcp_tree.h"
+#include "tree.h"
 
 #include "checkpoint/losses.h"
 
@@ -22,7 +22,7 @@ static const kind step_count = {0};
 static const kind random_state = {0};
 static const kind named_kinds[] = {
     {.name = RS_EMA,
-     .words = RS_DCP_AVERAGE_WORDS,
+     .words = RS_TREE_AVERAGE_WORDS,
      .what = "an average of the weights",
      .is_bulky = true},
     {.name = "dataloader",
@@ -33,7 +33,7 @@ static const kind named_kinds[] = {
 };
 static const kind optimizer = {
     .name = RS_STATE_OPTIMIZER, .what = "an optimizer that is only carried", .is_bulky = true};
-static const kind step_counts = {.name = RS_DCP_STEP_COUNTS,
+static const kind step_counts = {.name = RS_TREE_STEP_COUNTS,
                                  .what = "step counts that differ between parameters"};
 static const kind copy = {
     .name = "model-copy", .what = "another copy of the weights", .is_bulky = true};
@@ -56,13 +56,13 @@ typedef struct state_summary {
 } state_summary;
 
 typedef struct recorder {
-    rs_dcp_reader *r;
+    rs_tree_reader *r;
     rs_dcp_keeper keeper;
     rs_kept_copies copies;
     RS_ARRAY(state_summary) summaries;
 } recorder;
 
-bool rs_dcp_is_per_rank(const char *key) {
+bool rs_tree_is_per_rank(const char *key) {
     for (const char *at = strstr(key, "rank"); at; at = strstr(at + 1, "rank")) {
         const char *after = at + strlen("rank");
         if (isdigit((unsigned char)after[*after == '_' || *after == '.']))
@@ -72,7 +72,7 @@ bool rs_dcp_is_per_rank(const char *key) {
 }
 
 /* A count of steps beside the optimizer is translated, as long as it is the optimizer's. */
-static rs_status take_step(bool *is_step, rs_dcp_reader *r, const rs_state_entry *entry,
+static rs_status take_step(bool *is_step, rs_tree_reader *r, const rs_state_entry *entry,
                            rs_arena *header) {
     const char *leaf = strrchr(entry->key, '.') ? strrchr(entry->key, '.') + 1 : entry->key;
     rs_torch_archive archive;
@@ -81,7 +81,7 @@ static rs_status take_step(bool *is_step, rs_dcp_reader *r, const rs_state_entry
     *is_step = false;
     if (!rs_file_name_matches("step global_step iteration iter_num", leaf, 0))
         return RS_OK;
-    rs_status status = rs_state_open(&archive, &r->dcp, entry, header, &unreadable);
+    rs_status status = rs_state_open(&archive, &r->tree, entry, header, &unreadable);
     if (status == RS_OK)
         status = rs_torch_count(&step, &archive, archive.root, entry->key, &unreadable);
     if (status == RS_EIO || status == RS_ENOMEM)
@@ -93,11 +93,11 @@ static rs_status take_step(bool *is_step, rs_dcp_reader *r, const rs_state_entry
 }
 
 /* A tensor outside the model is a copy if its key ends in the name of one of the model's. */
-static rs_status classify_tensor(const kind **out, rs_dcp_reader *r, const char *key) {
+static rs_status classify_tensor(const kind **out, rs_tree_reader *r, const char *key) {
     *out = rs_ends_with(key, ".weight") || rs_ends_with(key, ".bias") ? &other_weights : *out;
     for (const char *dot = strchr(key, '.'); dot; dot = strchr(dot + 1, '.')) {
         const rs_stored_tensor *weight;
-        RS_TRY(rs_dcp_find_weight(&weight, r, dot + 1));
+        RS_TRY(rs_tree_find_weight(&weight, r, dot + 1));
         *out = weight ? &copy : *out;
     }
     return RS_OK;
@@ -116,14 +116,14 @@ static bool is_random_state(const rs_state_entry *entry) {
     return false;
 }
 
-static rs_status classify(const kind **out, rs_dcp_reader *r, const rs_state_entry *entry) {
+static rs_status classify(const kind **out, rs_tree_reader *r, const rs_state_entry *entry) {
     *out = &plain;
-    if (rs_dcp_within_optimizer(r, entry->key)) {
+    if (rs_tree_within_optimizer(r, entry->key)) {
         if (r->unread || (r->steps_differ && rs_ends_with(entry->key, ".step")))
             *out = r->unread ? &optimizer : &step_counts;
         return RS_OK;
     }
-    if (rs_dcp_is_of_model(r, entry)) {
+    if (rs_tree_is_of_model(r, entry)) {
         if (entry->dtype == RS_NO_DTYPE) /* any other is a buffer that the model rebuilds */
             *out = entry->is_tensor ? &unknown_type : &extra_state;
         return RS_OK;
@@ -134,7 +134,7 @@ static rs_status classify(const kind **out, rs_dcp_reader *r, const rs_state_ent
             return RS_OK;
     for (const kind *named = named_kinds; named < named_kinds + RS_COUNT(named_kinds); named++) {
         *out = named;
-        if (rs_dcp_has_word(entry->key, named->words))
+        if (rs_tree_has_word(entry->key, named->words))
             return RS_OK;
     }
     bool is_step;
@@ -146,7 +146,7 @@ static rs_status classify(const kind **out, rs_dcp_reader *r, const rs_state_ent
 }
 
 /* Whether a scheduler's entry follows from the step, so that a tool can make its own. */
-static rs_status check_position(bool *is_position, rs_dcp_reader *r, const rs_state_entry *entry,
+static rs_status check_position(bool *is_position, rs_tree_reader *r, const rs_state_entry *entry,
                                 rs_arena *header) {
     const char *leaf = strrchr(entry->key, '.') ? strrchr(entry->key, '.') + 1 : entry->key;
     int64_t step = r->metadata->run.step;
@@ -154,7 +154,7 @@ static rs_status check_position(bool *is_position, rs_dcp_reader *r, const rs_st
     rs_error unreadable;
     rs_status status = entry->is_tensor
                            ? RS_EUNSUPPORTED
-                           : rs_state_open(&archive, &r->dcp, entry, header, &unreadable);
+                           : rs_state_open(&archive, &r->tree, entry, header, &unreadable);
     *is_position = status == RS_OK && (rs_schedule_entry_is_position(leaf, archive.root, step) ||
                                        rs_schedule_is_position(archive.root, step));
     return status == RS_EIO || status == RS_ENOMEM ? (*r->err = unreadable).status : RS_OK;
@@ -185,7 +185,7 @@ static rs_status add_to_summary(recorder *rec, const kind *of, const rs_state_en
     summary->count++;
     summary->state.format = is_position ? summary->state.format : format;
     summary->state.is_portable &= is_portable;
-    if (!summary->state.is_per_rank && rs_dcp_is_per_rank(key)) {
+    if (!summary->state.is_per_rank && rs_tree_is_per_rank(key)) {
         summary->state.is_per_rank = true;
         summary->example = key;
     }
@@ -202,10 +202,10 @@ static rs_status put_path(rs_json_writer *json, const rs_state_entry *entry, rs_
 }
 
 static rs_status put_other(recorder *rec, const rs_state_entry *entry) {
-    rs_dcp_reader *r = rec->r;
+    rs_tree_reader *r = rec->r;
     rs_json_writer *json = rec->keeper.json;
-    bool is_of_optimizer = rs_dcp_within_optimizer(r, entry->key);
-    bool is_of_model = rs_dcp_is_of_model(r, entry);
+    bool is_of_optimizer = rs_tree_within_optimizer(r, entry->key);
+    bool is_of_model = rs_tree_is_of_model(r, entry);
     const kind *of;
     RS_TRY(classify(&of, r, entry));
     if (r->source->options->skips_optimizer && !is_of_model && !of->is_of_model)
@@ -230,9 +230,9 @@ static rs_status put_other(recorder *rec, const rs_state_entry *entry) {
     return of == &plain || of == &step_count ? RS_OK : add_to_summary(rec, of, entry, is_portable);
 }
 
-static rs_status put_tensor(rs_json_writer *json, rs_dcp_reader *r, const rs_state_entry *entry) {
+static rs_status put_tensor(rs_json_writer *json, rs_tree_reader *r, const rs_state_entry *entry) {
     const rs_model *model = &r->metadata->model;
-    const rs_dcp_use *use = &r->uses[entry - r->dcp.entries.items];
+    const rs_tree_use *use = &r->uses[entry - r->tree.entries.items];
     rs_json_begin_object(json, entry->key);
     rs_json_put_string(json, "param",
                        rs_shard_param(&r->metadata->layout.shards.items[use->shard], model)->name);
@@ -242,7 +242,7 @@ static rs_status put_tensor(rs_json_writer *json, rs_dcp_reader *r, const rs_sta
     return RS_OK;
 }
 
-static rs_status declare(rs_dcp_reader *r, const state_summary *summary) {
+static rs_status declare(rs_tree_reader *r, const state_summary *summary) {
     const char *more = summary->count > 1 ? " and others" : "";
     if (summary->kind == &random_state)
         return rs_note(&r->source->notes, r->err,
@@ -266,9 +266,9 @@ static rs_status declare(rs_dcp_reader *r, const state_summary *summary) {
                                summary->kind->what, summary->example, more);
 }
 
-rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
+rs_status rs_tree_record(rs_tree_reader *r) {
     rs_json_writer json = {.arena = r->scratch};
-    recorder rec = {.r = r, .keeper = {.dcp = &r->dcp, .json = &json, .scratch = r->scratch}};
+    recorder rec = {.r = r, .keeper = {.dcp = &r->tree, .json = &json, .scratch = r->scratch}};
     rec.keeper.large = &r->kept->large;
     rs_json_begin_object(&json, NULL);
     rs_json_put_string(&json, "model", r->model);
@@ -293,19 +293,19 @@ rs_status rs_dcp_keep_tree(rs_dcp_reader *r) {
     rs_json_put_integer(&json, "ranks", r->metadata->layout.topology.sharding);
     rs_json_put_bool(&json, "flat", r->is_flat);
     rs_json_put_bool(&json, "listed", r->is_listed);
-    rs_json_put_bool(&json, "old_classes", r->dcp.has_old_classes);
+    rs_json_put_bool(&json, "old_classes", r->tree.has_old_classes);
     rs_json_begin_object(&json, "tensors");
-    RS_EACH (entry, r->dcp.entries) {
-        if (!r->uses[entry - r->dcp.entries.items].is_slot)
+    RS_EACH (entry, r->tree.entries) {
+        if (!r->uses[entry - r->tree.entries.items].is_slot)
             continue;
         RS_TRY(put_tensor(&json, r, entry));
         RS_TRY(rs_kept_add(NULL, &rec.copies, r, entry));
     }
     rs_json_end_object(&json);
     rs_json_begin_object(&json, "others");
-    for (size_t i = 0; i < r->dcp.entries.count; i++)
+    for (size_t i = 0; i < r->tree.entries.count; i++)
         if (!r->uses[i].is_slot)
-            RS_TRY(put_other(&rec, &r->dcp.entries.items[i]));
+            RS_TRY(put_other(&rec, &r->tree.entries.items[i]));
     rs_json_end_object(&json);
     rs_json_end_object(&json);
     RS_EACH (summary, rec.summaries)

@@ -1,6 +1,6 @@
-/* Reading the optimizer of a DCP checkpoint as slots, a step and groups. One that cannot be
+/* Reading the optimizer of a state tree as slots, a step and groups. One that cannot be
  * expressed so is left unread, which is no error: its entries are then carried as they are. */
-#include "dcp_tree.h"
+#include "tree.h"
 
 #include <ctype.h>
 
@@ -15,8 +15,9 @@ typedef struct key_parts {
     const char *leaf;
 } key_parts;
 
-static rs_status split_key(key_parts *out, rs_dcp_reader *r, const char *key, const char *section) {
-    const char *rest = rs_dcp_within_optimizer(r, key);
+static rs_status split_key(key_parts *out, rs_tree_reader *r, const char *key,
+                           const char *section) {
+    const char *rest = rs_tree_within_optimizer(r, key);
     *out = (key_parts){0};
     if (!rest || !rs_starts_with(rest, section))
         return RS_OK;
@@ -28,8 +29,8 @@ static rs_status split_key(key_parts *out, rs_dcp_reader *r, const char *key, co
 }
 
 /* Which of the job's optimizers a key belongs to. */
-static size_t instance_of(const rs_dcp_reader *r, const char *key) {
-    size_t length = rs_dcp_within_optimizer(r, key) - key;
+static size_t instance_of(const rs_tree_reader *r, const char *key) {
+    size_t length = rs_tree_within_optimizer(r, key) - key;
     size_t instance = 0;
     while (strlen(r->optimizers.items[instance]) != length ||
            !rs_starts_with(key, r->optimizers.items[instance]))
@@ -37,7 +38,7 @@ static size_t instance_of(const rs_dcp_reader *r, const char *key) {
     return instance;
 }
 
-static rs_status leave_unread(rs_dcp_reader *r, const char *subject, const char *reason) {
+static rs_status leave_unread(rs_tree_reader *r, const char *subject, const char *reason) {
     return r->unread ? RS_OK
                      : rs_arena_printf(&r->unread, r->scratch, r->err, "'%s' %s", subject, reason);
 }
@@ -46,7 +47,7 @@ static rs_status leave_unread(rs_dcp_reader *r, const char *subject, const char 
 
 /* State of its own shape can be a slot if its parameter is stored as it is, and its chunks are
  * whole rows. A scalar is written again without axes. */
-static bool fits_reduced(const rs_dcp_reader *r, const rs_state_entry *entry,
+static bool fits_reduced(const rs_tree_reader *r, const rs_state_entry *entry,
                          const rs_stored_tensor *weight, int slot) {
     const rs_shard *shard = &r->metadata->layout.shards.items[weight->shard];
     if (entry->shape.ndim <= 1 && rs_shape_elements(&entry->shape) == 1)
@@ -66,17 +67,17 @@ typedef struct weight_state {
     size_t instance;  /* plus 1 */
 } weight_state;
 
-static rs_status check_state(rs_dcp_reader *r) {
+static rs_status check_state(rs_tree_reader *r) {
     rs_model trial = r->metadata->model;
     weight_state *held; /* by stored tensor */
     RS_NEW(held, r->stored_tensors.count, r->scratch, r->err);
-    RS_EACH (entry, r->dcp.entries) {
+    RS_EACH (entry, r->tree.entries) {
         key_parts at;
         const rs_stored_tensor *weight;
         RS_TRY(split_key(&at, r, entry->key, STATE));
         if (!at.owner)
             continue;
-        RS_TRY(rs_dcp_find_weight(&weight, r, at.owner));
+        RS_TRY(rs_tree_find_weight(&weight, r, at.owner));
         if (!weight || weight->shard == RS_NONE)
             return leave_unread(r, entry->key, "names no weight of the model");
         weight_state *state = &held[weight - r->stored_tensors.items];
@@ -123,19 +124,19 @@ static void add_step(step_range *t, int64_t step) {
     t->count++;
 }
 
-static rs_status read_count(int64_t *out, rs_dcp_reader *r, const rs_state_entry *entry,
+static rs_status read_count(int64_t *out, rs_tree_reader *r, const rs_state_entry *entry,
                             rs_arena *header) {
     rs_torch_archive archive;
-    RS_TRY(rs_state_open(&archive, &r->dcp, entry, header, r->err));
+    RS_TRY(rs_state_open(&archive, &r->tree, entry, header, r->err));
     double number;
     if (!rs_torch_is_tensor(archive.root) && !rs_py_real(&number, archive.root))
-        return rs_fail(r->err, RS_EUNSUPPORTED, "%s: '%s' is no number", r->dcp.path, entry->key);
+        return rs_fail(r->err, RS_EUNSUPPORTED, "%s: '%s' is no number", r->tree.path, entry->key);
     return rs_torch_count(out, &archive, archive.root, entry->key, r->err);
 }
 
 /* A parameter that missed steps has a lower count, in whichever file. Counts that differ only from
  * file to file are of two saves. */
-static rs_status check_one_save(const rs_dcp_reader *r, const step_range *by_file,
+static rs_status check_one_save(const rs_tree_reader *r, const step_range *by_file,
                                 const step_range *all) {
     const rs_metadata *metadata = r->metadata;
     const char *older = NULL;
@@ -158,13 +159,13 @@ static rs_status check_one_save(const rs_dcp_reader *r, const step_range *by_fil
 }
 
 /* Apex's optimizers count in their groups. Others leave a count there as they loaded it. */
-static rs_status read_steps(rs_dcp_reader *r, const char *section) {
+static rs_status read_steps(rs_tree_reader *r, const char *section) {
     step_range all = {0};
     step_range *by_file;
     rs_torch_steps steps = {0};
     RS_NEW(by_file, r->metadata->files.count, r->scratch, r->err);
-    RS_EACH (entry, r->dcp.entries) {
-        const char *rest = rs_dcp_within_optimizer(r, entry->key);
+    RS_EACH (entry, r->tree.entries) {
+        const char *rest = rs_tree_within_optimizer(r, entry->key);
         int64_t step;
         if (!rest || !rs_starts_with(rest, section) || !rs_ends_with(rest, ".step"))
             continue;
@@ -175,7 +176,7 @@ static rs_status read_steps(rs_dcp_reader *r, const char *section) {
         const rs_stored_tensor *weight = NULL;
         RS_TRY(split_key(&at, r, entry->key, STATE));
         if (at.owner)
-            RS_TRY(rs_dcp_find_weight(&weight, r, at.owner));
+            RS_TRY(rs_tree_find_weight(&weight, r, at.owner));
         if (weight)
             RS_PUSH(steps, ((rs_torch_step){.shard = weight->shard, .step = step}), r->scratch,
                     r->err);
@@ -192,8 +193,8 @@ static rs_status read_steps(rs_dcp_reader *r, const char *section) {
                                 r->err);
 }
 
-static rs_status read_slots(rs_dcp_reader *r) {
-    RS_EACH (entry, r->dcp.entries) {
+static rs_status read_slots(rs_tree_reader *r) {
+    RS_EACH (entry, r->tree.entries) {
         key_parts at;
         const rs_stored_tensor *weight;
         int slot;
@@ -201,8 +202,8 @@ static rs_status read_slots(rs_dcp_reader *r) {
         if (!at.owner || rs_same(at.leaf, "step"))
             continue;
         RS_TRY(rs_torch_slot(&slot, r->metadata, at.leaf, r->err));
-        RS_TRY(rs_dcp_find_weight(&weight, r, at.owner));
-        RS_TRY(rs_dcp_place(r, entry, weight, slot));
+        RS_TRY(rs_tree_find_weight(&weight, r, at.owner));
+        RS_TRY(rs_tree_place(r, entry, weight, slot));
     }
     return RS_OK;
 }
@@ -223,10 +224,10 @@ typedef struct groups {
     rs_map by_id;
 } groups;
 
-static rs_status add_member(rs_dcp_reader *r, group *g, const char *name) {
+static rs_status add_member(rs_tree_reader *r, group *g, const char *name) {
     const rs_stored_tensor *weight = NULL;
     if (name)
-        RS_TRY(rs_dcp_find_weight(&weight, r, name));
+        RS_TRY(rs_tree_find_weight(&weight, r, name));
     if (!weight)
         return leave_unread(r, name ? name : GROUPS, "names no weight of the model");
     if (weight->shard == RS_NONE)
@@ -236,7 +237,7 @@ static rs_status add_member(rs_dcp_reader *r, group *g, const char *name) {
     return RS_OK;
 }
 
-static rs_status find_group(group **out, rs_dcp_reader *r, groups *all, const char *id) {
+static rs_status find_group(group **out, rs_tree_reader *r, groups *all, const char *id) {
     if (!all->list.items || rs_map_get(&all->by_id, id) == RS_NONE) {
         group fresh = {.id = id, .settings = {.arena = r->scratch}};
         rs_json_begin_object(&fresh.settings, NULL);
@@ -250,7 +251,7 @@ static rs_status find_group(group **out, rs_dcp_reader *r, groups *all, const ch
     return RS_OK;
 }
 
-static rs_status take_setting(rs_dcp_reader *r, groups *all, key_parts at,
+static rs_status take_setting(rs_tree_reader *r, groups *all, key_parts at,
                               const rs_torch_archive *archive, const rs_py *value) {
     group *g;
     RS_TRY(find_group(&g, r, all, at.owner));
@@ -263,10 +264,10 @@ static rs_status take_setting(rs_dcp_reader *r, groups *all, key_parts at,
     return RS_OK;
 }
 
-static rs_status read_setting(rs_dcp_reader *r, groups *all, const rs_state_entry *entry,
+static rs_status read_setting(rs_tree_reader *r, groups *all, const rs_state_entry *entry,
                               key_parts at, rs_arena *header) {
     rs_torch_archive archive;
-    RS_TRY(rs_state_open(&archive, &r->dcp, entry, header, r->err));
+    RS_TRY(rs_state_open(&archive, &r->tree, entry, header, r->err));
     if (at.owner[0])
         return take_setting(r, all, (key_parts){.owner = at.owner + 1, .leaf = at.leaf}, &archive,
                             archive.root);
@@ -283,7 +284,7 @@ static rs_status read_setting(rs_dcp_reader *r, groups *all, const rs_state_entr
 }
 
 /* Where settings are stored for each parameter, those with equal settings form one group. */
-static rs_status put_group(rs_json_writer *json, const rs_dcp_reader *r, groups *all,
+static rs_status put_group(rs_json_writer *json, const rs_tree_reader *r, groups *all,
                            const group *g) {
     json_object *settings;
     RS_TRY(rs_json_tree(&settings, &g->settings, r->err));
@@ -319,11 +320,11 @@ static int by_key(const void *a, const void *b) {
 }
 
 /* DCP spreads the entries over the ranks in any order, so keys and groups are sorted here. */
-static rs_status read_groups(rs_json_writer *json, rs_dcp_reader *r, size_t instance) {
+static rs_status read_groups(rs_json_writer *json, rs_tree_reader *r, size_t instance) {
     groups all = {0};
     rs_names keys = {0};
-    RS_EACH (entry, r->dcp.entries) {
-        const char *rest = rs_dcp_within_optimizer(r, entry->key);
+    RS_EACH (entry, r->tree.entries) {
+        const char *rest = rs_tree_within_optimizer(r, entry->key);
         if (rest && rs_starts_with(rest, GROUPS) && instance_of(r, entry->key) == instance)
             RS_PUSH(keys, entry->key, r->scratch, r->err);
     }
@@ -333,7 +334,7 @@ static rs_status read_groups(rs_json_writer *json, rs_dcp_reader *r, size_t inst
         RS_TRY(split_key(&at, r, *key, GROUPS));
         if (at.owner)
             RS_TRY_IN_SCRATCH(header,
-                              read_setting(r, &all, rs_state_find(&r->dcp, *key), at, &header));
+                              read_setting(r, &all, rs_state_find(&r->tree, *key), at, &header));
     }
     RS_SORT(all.list, by_id);
     rs_json_begin_array(json, NULL);
@@ -344,7 +345,7 @@ static rs_status read_groups(rs_json_writer *json, rs_dcp_reader *r, size_t inst
     return RS_OK;
 }
 
-rs_status rs_dcp_read_optimizer(rs_dcp_reader *r) {
+rs_status rs_tree_read_optimizer(rs_tree_reader *r) {
     rs_json_writer *listed; /* by optimizer */
     RS_NEW(listed, r->optimizers.count, r->scratch, r->err);
     RS_SORT(r->optimizers, by_key);

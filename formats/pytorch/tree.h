@@ -17,15 +17,15 @@
  *                         the "root" that they are under, and the "state" they are declared as;
  *                         "part" is their container if not the first, and "counts" marks the step
  */
-#ifndef RS_PYTORCH_DCP_TREE_H
-#define RS_PYTORCH_DCP_TREE_H
+#ifndef RS_PYTORCH_TREE_H
+#define RS_PYTORCH_TREE_H
 
 #include "profiles.h"
 
 #define RS_TREE_CAPABILITIES (RS_HOLDS_WRAPPED_ADAPTERS | RS_HOLDS_REDUCED_SLOTS | RS_HOLDS_EMA)
-#define RS_DCP_TIES "tied" /* in reshard.json: the owner of each alias */
-#define RS_DCP_STEP_COUNTS "step-counts"
-#define RS_DCP_AVERAGE_WORDS "ema swa"
+#define RS_TREE_TIES "tied" /* in reshard.json: the owner of each alias */
+#define RS_TREE_STEP_COUNTS "step-counts"
+#define RS_TREE_AVERAGE_WORDS "ema swa"
 /* Where Lightning's WeightAveraging keeps the trained weights. "state_dict" is then the average. */
 #define RS_LIGHTNING_TRAINED "current_model_state"
 
@@ -35,20 +35,20 @@ typedef struct rs_kept_tree {
     rs_torch_archive archives[RS_MOST_PARTS]; /* without a root for other containers */
 } rs_kept_tree;
 
-/* The shard and slot that an entry of .metadata was read into. */
-typedef struct rs_dcp_use {
+/* The shard and slot that an entry of the tree was read into. */
+typedef struct rs_tree_use {
     bool is_slot;
     size_t shard;
     int slot;
-} rs_dcp_use;
+} rs_tree_use;
 
-typedef struct rs_dcp_reader {
+typedef struct rs_tree_reader {
     rs_source *source;
     rs_metadata *metadata;
     const rs_profile *profile;
     rs_kept_tree *kept;
     size_t ranks; /* that saved it, where its containers tell; else 0 */
-    rs_state_tree dcp;
+    rs_state_tree tree;
     const char *model;   /* the root, as the prefix of its keys: "model.", or "" */
     rs_names rivals;     /* other roots that are as likely to be the model's */
     bool is_root_chosen; /* by --model-root, now or in the conversion that wrote the folder */
@@ -57,7 +57,7 @@ typedef struct rs_dcp_reader {
     rs_stored_tensors stored_tensors;
     rs_map weights; /* names, with and without wrappers, to indices in stored_tensors */
     rs_torch_placer placer;
-    rs_dcp_use *uses;         /* by entry */
+    rs_tree_use *uses;        /* by entry */
     const char *live_dialect; /* the optimizer's, if it is not that of the weights' files */
     const rs_recipes *live_recipes;
     const char *unread;  /* why the optimizer is only carried, or NULL */
@@ -67,20 +67,20 @@ typedef struct rs_dcp_reader {
     bool steps_differ;   /* between groups that count them */
     rs_arena *scratch;
     rs_error *err;
-} rs_dcp_reader;
+} rs_tree_reader;
 
 /* ---- parts.c ---- */
 
 /* Chooses the profile, and reads its parts into the tree. */
-rs_status rs_dcp_open_parts(rs_dcp_reader *r);
+rs_status rs_tree_open_parts(rs_tree_reader *r);
 /* After the optimizer: reads what the profile's tool saves beside the tree. */
-rs_status rs_dcp_read_tool(rs_dcp_reader *r);
+rs_status rs_tree_read_tool(rs_tree_reader *r);
 
 /* ---- positions.c ---- */
 
 /* Puts names into the keys and groups of optimizers that number their parameters. Where those are
  * in doubt, it only sets `unread`. */
-rs_status rs_dcp_name_positions(rs_dcp_reader *r);
+rs_status rs_tree_name_positions(rs_tree_reader *r);
 
 /* ---- kept.c ---- */
 
@@ -92,66 +92,66 @@ typedef struct rs_kept_copies {
 } rs_kept_copies;
 
 /* `is_portable` is as for rs_dcp_keep, or NULL for a slot, of which only the place is kept. */
-rs_status rs_kept_add(bool *is_portable, rs_kept_copies *copies, rs_dcp_reader *r,
+rs_status rs_kept_add(bool *is_portable, rs_kept_copies *copies, rs_tree_reader *r,
                       const rs_state_entry *entry);
-rs_status rs_kept_attach(rs_kept_copies *copies, rs_dcp_reader *r);
+rs_status rs_kept_attach(rs_kept_copies *copies, rs_tree_reader *r);
 /* What the source has of a tree in the target's format, or NULL. */
 rs_status rs_kept_find(const rs_kept_tree **out, const rs_plan *target, rs_error *err);
 
-/* ---- dcp_roots.c ---- */
+/* ---- roots.c ---- */
 
-rs_status rs_dcp_find_roots(rs_dcp_reader *r);
+rs_status rs_tree_find_roots(rs_tree_reader *r);
 /* What follows an optimizer's root in a key, from "state" or "param_groups" on; or NULL. */
-const char *rs_dcp_within_optimizer(const rs_dcp_reader *r, const char *key);
-bool rs_dcp_is_of_model(const rs_dcp_reader *r, const rs_state_entry *entry);
+const char *rs_tree_within_optimizer(const rs_tree_reader *r, const char *key);
+bool rs_tree_is_of_model(const rs_tree_reader *r, const rs_state_entry *entry);
 /* Whether a key, split at dots and underscores, contains a word of a space-separated list. */
-bool rs_dcp_has_word(const char *key, const char *words);
+bool rs_tree_has_word(const char *key, const char *words);
 
-/* ---- dcp_read.c ---- */
+/* ---- read.c ---- */
 
-rs_status rs_dcp_read(rs_source *source, rs_error *err);
+rs_status rs_tree_read(rs_source *source, rs_error *err);
 /* Binds and places the tensors under the model's root. */
-rs_status rs_dcp_read_model(rs_dcp_reader *r);
+rs_status rs_tree_read_model(rs_tree_reader *r);
 /* NULL if the model has no tensor of that name, with or without wrappers. */
-rs_status rs_dcp_find_weight(const rs_stored_tensor **out, rs_dcp_reader *r, const char *name);
-rs_status rs_dcp_place(rs_dcp_reader *r, const rs_state_entry *entry,
-                       const rs_stored_tensor *weight, int slot);
+rs_status rs_tree_find_weight(const rs_stored_tensor **out, rs_tree_reader *r, const char *name);
+rs_status rs_tree_place(rs_tree_reader *r, const rs_state_entry *entry,
+                        const rs_stored_tensor *weight, int slot);
 
-/* ---- dcp_optimizer.c ---- */
+/* ---- optimizer.c ---- */
 
 /* Reads the optimizer's slots, step and groups. If they do not fit, it only sets `unread`. */
-rs_status rs_dcp_read_optimizer(rs_dcp_reader *r);
+rs_status rs_tree_read_optimizer(rs_tree_reader *r);
 
 /* ---- average.c ---- */
 
 /* Narrows or moves the root of a Lightning module that is saved with its average. */
-rs_status rs_dcp_find_lightning_average(rs_dcp_reader *r);
+rs_status rs_tree_find_lightning_average(rs_tree_reader *r);
 /* Reads an average of the weights as a slot. Several averages are left to be carried. */
-rs_status rs_dcp_read_average(rs_dcp_reader *r);
+rs_status rs_tree_read_average(rs_tree_reader *r);
 
-/* ---- dcp_tree.c ---- */
+/* ---- record.c ---- */
 
 /* Records the tree, and declares the state that is in no slot. */
-rs_status rs_dcp_keep_tree(rs_dcp_reader *r);
+rs_status rs_tree_record(rs_tree_reader *r);
 /* Whether a key names a rank, as "dataloader.dp_rank_1" does. */
-bool rs_dcp_is_per_rank(const char *key);
+bool rs_tree_is_per_rank(const char *key);
 
-/* ---- dcp_write.c ---- */
+/* ---- write.c ---- */
 
-#define RS_DCP_SCHEME "FSDP"
+#define RS_FSDP_SCHEME "FSDP"
 
-typedef struct rs_dcp_options {
+typedef struct rs_tree_options {
     const char *roots;      /* of the model and its optimizer in the state dict, with a comma */
     const char *model_root; /* of a source */
     uint64_t shard_bytes;   /* of tensors in one safetensors file, or 0 */
-} rs_dcp_options;
+} rs_tree_options;
 
-extern const rs_option rs_dcp_root_options[];
+extern const rs_option rs_tree_root_options[];
 
-rs_status rs_dcp_plan_layout(rs_plan *target, rs_error *err);
-rs_status rs_dcp_plan_files(rs_plan *target, rs_error *err);
+rs_status rs_tree_plan_layout(rs_plan *target, rs_error *err);
+rs_status rs_tree_plan_files(rs_plan *target, rs_error *err);
 /* For a format that stores a trained weight as its master: refuses a cast, and notes the rest. */
-rs_status rs_dcp_check_masters(rs_plan *target, rs_error *err);
+rs_status rs_tree_check_masters(rs_plan *target, rs_error *err);
 
 /* ---- torchtitan.c ---- */
 
