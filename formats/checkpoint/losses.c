@@ -157,8 +157,13 @@ rs_status rs_plan_check_losses(rs_plan *target, rs_error *err) {
         if (!rs_plan_keeps(target, state->name))
             RS_TRY(lose_declared(target, *state, err));
     bool is_refused = false;
+    bool drops_optimizer = rs_request_drops(target->request, RS_STATE_OPTIMIZER);
     RS_EACH (loss, target->report.losses) {
-        loss->is_accepted |= rs_request_drops(target->request, loss->name);
+        bool is_of_optimizer = rs_same(loss->name, RS_STATE_STEP_COUNTS) ||
+                               rs_same(loss->name, RS_STATE_ALGORITHM) ||
+                               rs_same(loss->name, RS_STATE_QUANTISED_MOMENTS);
+        loss->is_accepted |=
+            rs_request_drops(target->request, loss->name) || (drops_optimizer && is_of_optimizer);
         is_refused |= !loss->is_accepted;
     }
     return is_refused ? refuse_losses(target, err) : RS_OK;

@@ -241,7 +241,7 @@ static rs_status add_optimizer(rs_megatron_reader *r, const rs_torch_archive *ar
     RS_TRY(rs_json_tree(&groups, &json, r->err));
     if (is_muon)
         RS_TRY(rs_megatron_declare(
-            r, "algorithm",
+            r, RS_STATE_ALGORITHM,
             "the update rule of Megatron's Muon, as others scale their updates otherwise"));
     if (!r->has_groups) /* these replace what an earlier conversion recorded */
         metadata->run.groups = metadata->run.optimizers = NULL;

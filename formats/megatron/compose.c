@@ -77,12 +77,12 @@ static rs_status check_adamw(const rs_megatron_writer *w) {
         bool is_muons = rs_same(rs_run_group_kind(&w->target->source->run, i), RS_MUON);
         const char *algorithm = is_muons ? NULL : other_algorithm(rs_json_at(saved, i));
         if (is_muons && !w->plan.own)
-            RS_TRY(rs_plan_lose(w->target, "algorithm", w->err,
+            RS_TRY(rs_plan_lose(w->target, RS_STATE_ALGORITHM, w->err,
                                 "the update rule of the source's Muon, as Megatron's scales its "
                                 "updates otherwise, and takes the gate and up projections as one"));
         if (algorithm)
             return rs_plan_lose(
-                w->target, "algorithm", w->err,
+                w->target, RS_STATE_ALGORITHM, w->err,
                 "the update rule of %s, as Megatron would go on from its moments with AdamW",
                 algorithm);
     }

@@ -206,8 +206,8 @@ static bool has_own_groups(const rs_run_state *run) {
 static rs_status add_settings(rs_flags *flags, rs_error *err) {
     rs_metadata *metadata = &flags->target->metadata;
     const rs_run_state *run = &metadata->run;
-    if (rs_metadata_state(flags->target->source, RS_PADDLE_QUANTISED) &&
-        !rs_plan_keeps(flags->target, RS_PADDLE_QUANTISED))
+    if (rs_metadata_state(flags->target->source, RS_STATE_QUANTISED_MOMENTS) &&
+        !rs_plan_keeps(flags->target, RS_STATE_QUANTISED_MOMENTS))
         RS_TRY(rs_note_action(&flags->target->report.notes, err,
                               "there are masters but no moments, which the Trainer's optimizer "
                               "does not load: give the job --ignore_load_lr_and_optim true"));

@@ -27,7 +27,6 @@
 #define RS_PADDLE_SCHEDULER "scheduler"
 #define RS_PADDLE_SCALER "scaler"
 #define RS_PADDLE_EMA RS_EMA
-#define RS_PADDLE_QUANTISED "quantised-moments"
 
 typedef enum rs_axis {
     RS_AXIS_TP,

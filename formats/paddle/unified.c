@@ -243,13 +243,13 @@ static rs_status plan_files(rs_plan *target, rs_error *err) {
     RS_TRY(rs_lora_plan_config(target, w->tp, err));
     if (!w->kept || target->request->dtype != RS_NO_DTYPE ||
         !rs_same_fusion(target->source->layout.variant, target->metadata.layout.variant))
-        RS_TRY(rs_paddle_lose_files(target, RS_PADDLE_QUANTISED, "fit only the old job's tensors",
-                                    err));
+        RS_TRY(rs_paddle_lose_files(target, RS_STATE_QUANTISED_MOMENTS,
+                                    "fit only the old job's tensors", err));
     if (rs_paddle_resumes(target)) {
         if (w->has_masters && !w->has_only_masters)
             RS_TRY(plan_set(w, RS_MASTER_SET, RS_MASTER_STEM));
-        if (!rs_metadata_state(target->source, RS_PADDLE_QUANTISED) ||
-            !rs_plan_keeps(target, RS_PADDLE_QUANTISED))
+        if (!rs_metadata_state(target->source, RS_STATE_QUANTISED_MOMENTS) ||
+            !rs_plan_keeps(target, RS_STATE_QUANTISED_MOMENTS))
             RS_TRY(plan_set(w, RS_OPTIMIZER_SET, RS_OPTIMIZER_STEM));
     }
     return finish(w);

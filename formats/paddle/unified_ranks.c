@@ -61,8 +61,9 @@ rs_status rs_unified_rank_files(rs_names *out, rs_source *source, const char *st
 /* Paddle's loader cuts merged moments for any job, but takes a rank's own only on that rank. */
 rs_status rs_unified_carry_quantised(rs_source *source, const json_object *index, rs_error *err) {
     const json_object *listed = rs_json_get(index, "weight_map");
-    rs_extra_state state = {
-        .name = RS_PADDLE_QUANTISED, .format = listed ? RS_UNIFIED : NULL, .is_portable = true};
+    rs_extra_state state = {.name = RS_STATE_QUANTISED_MOMENTS,
+                            .format = listed ? RS_UNIFIED : NULL,
+                            .is_portable = true};
     RS_JSON_EACH (entry, listed) {
         size_t file;
         if (rs_json_string(entry.value))
@@ -70,7 +71,7 @@ rs_status rs_unified_carry_quantised(rs_source *source, const json_object *index
     }
     RS_EACH (name, source->names)
         if (rs_file_name_matches(RS_OPTIMIZER_STEM "[-.]*safetensors*", *name, 0))
-            RS_TRY(rs_source_attach_state(source, *name, RS_PADDLE_QUANTISED, err));
+            RS_TRY(rs_source_attach_state(source, *name, RS_STATE_QUANTISED_MOMENTS, err));
     return rs_metadata_declare(source->metadata, state, err,
                                "Adam's moments, which are quantised (ckpt_quant_stage %s)",
                                rs_json_string(rs_json_get(index, "ckpt_quant_stage")));

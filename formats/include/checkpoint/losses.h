@@ -8,8 +8,11 @@
 /* Names for --drop that several formats share. */
 #define RS_STATE_OPTIMIZER "optimizer"
 #define RS_STATE_ADAPTERS "adapters"
-#define RS_STATE_STEP_COUNTS "step-counts"
 #define RS_STATE_FILES "files"
+/* These are parts of the optimizer, so dropping it drops them. */
+#define RS_STATE_STEP_COUNTS "step-counts"
+#define RS_STATE_ALGORITHM "algorithm"
+#define RS_STATE_QUANTISED_MOMENTS "quantised-moments"
 
 /* Declares state of a source, and describes it in a phrase such as "the data loader's position in
  * data.pt". A name may be declared several times; it is then kept only where all of it is. */
