@@ -80,8 +80,8 @@ CLASSES = [
     (hub.CONFIGS["llama"], "AutoModelForQuestionAnswering"),
     (hub.CONFIGS["llama"], "AutoModel"),
     (hub.CONFIGS["gpt2"], "AutoModel"),
-    (UNKNOWN | {"model_type": "gemma2"}, "AutoModelForCausalLM"),
-    (UNKNOWN | {"model_type": "phi3"}, "AutoModelForSequenceClassification"),
+    (UNKNOWN | {"model_type": "gemma"}, "AutoModelForCausalLM"),
+    (UNKNOWN | {"model_type": "phi"}, "AutoModelForSequenceClassification"),
     (UNKNOWN | {"model_type": "bert"}, "AutoModel"),
     (UNKNOWN | {"model_type": "bert"}, "AutoModelForMaskedLM"),
 ]

@@ -10,8 +10,8 @@ from support.program import convert, refusal
 
 LLAMA = hub.stored_of(hub.FOLDER / "llama")
 CONFIG = hub.config_of(hub.FOLDER / "llama")
-# Granite has Llama's tensors, and no family.
-GRANITE = CONFIG | {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
+# Helium has Llama's tensors, and no family.
+HELIUM = CONFIG | {"model_type": "helium", "architectures": ["HeliumForCausalLM"]}
 BERT = {
     "embeddings.word_embeddings.weight": hub.filled("F32", 6, 4),
     "encoder.layer.0.output.dense.weight": hub.filled("F32", 4, 8),
@@ -49,11 +49,11 @@ def test_config_of_another_model_is_refused(state, tmp_path, config, reason):
 
 def test_misnamed_tensor_is_refused(state, tmp_path):
     tensors = {name.replace("1.mlp.up_proj", "1.mlp.up_prj"): t for name, t in LLAMA.items()}
-    assert "'up_prj'" in refusal(state(tensors, GRANITE), tmp_path / "hf", *TO_HF)
+    assert "'up_prj'" in refusal(state(tensors, HELIUM), tmp_path / "hf", *TO_HF)
 
 
 def test_module_that_the_class_lacks_is_a_loss(state, tmp_path):
-    source = state(LLAMA | {"value_head.weight": hub.filled("BF16", 1, 16)}, GRANITE)
+    source = state(LLAMA | {"value_head.weight": hub.filled("BF16", 1, 16)}, HELIUM)
     assert "--drop extra-tensors" in refusal(source, tmp_path / "hf", *TO_HF)
     out = convert(source, tmp_path / "hf", *TO_HF, "--drop", "extra-tensors")
     assert hub.stored_of(out) == LLAMA
@@ -66,7 +66,7 @@ def test_module_that_the_class_lacks_is_a_loss(state, tmp_path):
         ("t5", "encoder.block.0.layer.1.DenseReluDense.wo.weight", "bf16", False),
         ("t5", "encoder.block.0.layer.1.DenseReluDense.wi.weight", "fp16", False),
         ("rwkv", "rwkv.blocks.0.attention.time_decay", "fp16", True),
-        ("granite", "model.layers.0.self_attn.k_scale", "bf16", True),
+        ("helium", "model.layers.0.self_attn.k_scale", "bf16", True),
     ],
 )
 def test_dtype_keeps_what_the_class_keeps_in_fp32(tmp_path, model_type, name, dtype, is_kept):
