@@ -12,8 +12,7 @@ static rs_status refuse_foreign_sharding(const rs_plan *target, rs_error *err) {
     const rs_topology *asked = &request->topology;
     if (format->parallelism != RS_HAS_ALL && !request->job.path &&
         (asked->bucket_bytes || asked->segment_elements))
-        return rs_fail(err, RS_EUSAGE,
-                       "--%s does not apply to format %s; it is an option of paddle",
+        return rs_fail(err, RS_EUSAGE, "--%s does not apply to format %s, which has no such thing",
                        asked->bucket_bytes ? "bucket-mb" : "segment-size", format->name);
     if (!request->strategy || !format->strategy_words)
         return RS_OK;

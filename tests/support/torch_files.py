@@ -140,3 +140,29 @@ def plain(value):
     if isinstance(value, Inert):
         return sorted(value.state.items())
     return [plain(item) for item in value] if isinstance(value, list) else value
+
+
+def pickle_of(value, storages):
+    if isinstance(value, np.ndarray):
+        storages.append(value.astype("<f4").tobytes())
+        name = pickled("storage") + b"ctorch\nFloatStorage\n" + pickled(str(len(storages) - 1))
+        storage = b"(" + name + pickled("cpu") + pickle_of(value.size, []) + b"tQ"
+        strides = tuple(int(np.prod(value.shape[axis + 1 :])) for axis in range(value.ndim))
+        layout = b"".join(pickle_of(part, []) for part in (0, value.shape, strides, False, {}))
+        return b"ctorch._utils\n_rebuild_tensor_v2\n(" + storage + layout + b"tR"
+    if isinstance(value, dict):
+        return b"}(" + b"".join(pickle_of(x, storages) for kv in value.items() for x in kv) + b"u"
+    if isinstance(value, list | tuple):
+        items = b"".join(pickle_of(item, storages) for item in value)
+        return b"](" + items + b"e" if isinstance(value, list) else b"(" + items + b"t"
+    return pickled(value) if isinstance(value, str) else pickle.dumps(value, protocol=2)[2:-1]
+
+
+def save(path, value):
+    """torch.save for plain values and float32 arrays."""
+    storages = []
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("archive/data.pkl", b"\x80\x02" + pickle_of(value, storages) + b".")
+        for number, data in enumerate(storages):
+            archive.writestr(f"archive/data/{number}", data)
+    return path
