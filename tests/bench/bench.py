@@ -14,19 +14,27 @@ from pathlib import Path
 
 import chart
 import copies
+import derived
 import harness
 import in_memory
 import peers
 import scale
 
-SUITES = {"copies": copies, "in-memory": in_memory, "scale": scale, "peers": peers}
+SUITES = {
+    "copies": copies,
+    "derived": derived,
+    "in-memory": in_memory,
+    "scale": scale,
+    "peers": peers,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     add = parser.add_argument
     add("--suite", action="append", choices=SUITES, help="repeatable; default all")
-    add("--only", default="", metavar="REGEX", help="run the cases whose names match")
+    only = "run the cases whose names match; '^(?!.*PyTorch)' leaves out PyTorch's timings"
+    add("--only", default="", metavar="REGEX", help=only)
     add("--size", type=float, default=4, metavar="GB", help="of synthetic states; default 4")
     add("--rounds", type=int, default=3, help="default 3")
     add("--cache", action="append", choices=chart.COLOURS, help="repeatable; default both")
@@ -42,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def check_scratch(folder: Path, gigabytes: float, suites: list[str]) -> None:
     kind = subprocess.check_output(["stat", "-f", "-c", "%T", folder], text=True).strip()
-    if {"copies", "peers"} & set(suites) and kind in ("tmpfs", "ramfs"):
+    if {"copies", "derived", "peers"} & set(suites) and kind in ("tmpfs", "ramfs"):
         sys.exit(f"{folder} is in memory; give --scratch a folder on a disk")
     copies_held = 3.2 if "peers" in suites else 2.5  # ds_to_universal has a temporary one
     needed, free = copies_held * max(gigabytes, 3), shutil.disk_usage(folder).free / 1e9

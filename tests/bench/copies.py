@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ MOST_READS = 1.05  # of each needed byte
 FEWEST_READS = 0.9  # below this, the kernel has not counted them
 MPI_PROGRAM = PROGRAM.with_name("reshard-mpi")
 MPIRUN = "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n"
+PYTORCH_WAYS = Path(__file__).with_name("pytorch_ways.py")
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,18 @@ class Case:
     most_mib: int = 320
     most_reads: float | None = MOST_READS
     mpi_ranks: int = 0  # all on this host; the peak memory is then that of the largest
+    command: str = "convert {source}"
+    copies: bool = True  # so the result is compared with the source
+    pytorch_job: str = ""  # of pytorch_ways.py, which then runs in reshard's place
+
+    def arguments(self, source: Path, target: Path) -> list[object]:
+        words = [word.format(source=source) for word in self.command.split()]
+        return [*words, target, "--json", *self.flags.split()]
 
 
 @dataclass(frozen=True)
 class Source:
-    flags: str  # of `reshard synth`
+    maker: str | Callable[[Path, Path], None]  # flags of `reshard synth`, or (config, source)
     cases: dict[str, Case]
     model: Callable[[float], Config] = harness.model_of_size
 
@@ -37,6 +46,33 @@ def model_with_512_mib_tensor(_gigabytes: float) -> Config:
     return harness.llama(2048, 1024, 65536, 1) | {"tie_word_embeddings": True}
 
 
+def saved_by_a_tool(flags: str) -> Callable[[Path, Path], None]:
+    """A tool's own save has no manifest, whose checksums would spare or add work."""
+
+    def make(config: Path, source: Path) -> None:
+        run(PROGRAM, "synth", config, source, *flags.split())
+        (source / "reshard.json").unlink()
+
+    return make
+
+
+def make_paddle_save(config: Path, source: Path) -> None:
+    trainers = source.with_name("trainers")
+    run(PROGRAM, "synth", config, trainers, "--to", "paddle", "--plain")
+    source.mkdir()
+    (trainers / "model_state.pdparams").rename(source / "model.pdparams")
+    (trainers / "optimizer.pdopt").rename(source / "model.pdopt")
+    shutil.rmtree(trainers)
+
+
+def make_verl(config: Path, source: Path) -> None:
+    model = source.with_name("model")
+    run(PROGRAM, "synth", config, model, "--to", "hf", "--dtype", "fp32")
+    run(harness.python_of("torch"), PYTORCH_WAYS, "verl", model, source)
+    shutil.rmtree(model)
+
+
+FROM_A_TOOL = Case("--to native --sharding 2", 0.9)
 SOURCES = [
     Source(
         "--to paddle --tp 2 --sharding 2 --strategy v1",
@@ -46,7 +82,7 @@ SOURCES = [
             "TP 2 to 1": Case("--tp 1"),
             "PP 1 to 2": Case("--pp 2"),
             "transposing": Case("--to safetensors", 0.8),
-            "casting export": Case("--to hf --dtype fp16", 0.8),
+            "casting export": Case("--to hf --dtype fp16", 0.8, copies=False),
             "to HDF5": Case("--to hdf5", 0.6),
             "TP 2 to 4, MPI": Case("--tp 4", None, mpi_ranks=2),
         },
@@ -56,6 +92,14 @@ SOURCES = [
         "--to deepspeed --sharding 4 --strategy stage3",
         {"ZeRO-3 to ZeRO-2": Case("--strategy stage2")},
     ),
+    Source(saved_by_a_tool("--to torch"), {"from a Trainer": FROM_A_TOOL}),
+    Source("--to torch-file", {"from torch.save": FROM_A_TOOL}),
+    Source(make_verl, {"from verl": FROM_A_TOOL}),
+    Source(
+        saved_by_a_tool("--to dcp --dialect torchtitan --sharding 4"),
+        {"from torchtitan": FROM_A_TOOL},
+    ),
+    Source(make_paddle_save, {"from paddle.save": FROM_A_TOOL}),
     Source("--to hdf5", {"from HDF5": Case("--to paddle --sharding 4", 0.6)}),
     Source(
         "--to paddle --sharding 2 --strategy v2",
@@ -77,16 +121,19 @@ def commands_for(name: str, cases: dict[str, Case], source: Path, target: Path) 
             *(["dd", f"if={f}", f"of={target}/{i}", *flags] for i, f in files),
         ]
     case = cases[name]
+    if case.pytorch_job:
+        return [[harness.python_of("torch"), PYTORCH_WAYS, case.pytorch_job, source, target]]
     program = [*MPIRUN, case.mpi_ranks, MPI_PROGRAM] if case.mpi_ranks else [PROGRAM]
-    return [[*program, "convert", source, target, "--json", *case.flags.split()]]
+    return [[*program, *case.arguments(source, target)]]
 
 
 def bytes_moved(timed: Run, source_bytes: int) -> float:
-    """The mean of the bytes read and written, which for a copy is its size."""
+    """The mean of the bytes read and written, which for a copy is its size. What is read twice
+    counts once."""
     if not timed.output:
         return source_bytes
     report = json.loads(timed.output)
-    return float(report["bytes_read"] + report["bytes_written"]) / 2
+    return float(min(report["bytes_read"], source_bytes) + report["bytes_written"]) / 2
 
 
 def measure(
@@ -98,16 +145,14 @@ def measure(
         commands = commands_for(name, cases, source, target)
         runs[name].append(harness.run_to_disk(commands, source, target, cache))
         is_last = len(runs[name]) == settings.rounds and cache == settings.caches[-1]
-        if is_last and name in cases and "--dtype" not in cases[name].flags:
+        if is_last and name in cases and cases[name].copies:
             run(PROGRAM, "diff", source, target)
         harness.remove(target)
     return runs
 
 
 def judge_reads(name: str, case: Case, runs: list[Run], source: Path) -> str:
-    plan = run(
-        PROGRAM, "convert", source, f"{source}-plan", "--dry-run", "--json", *case.flags.split()
-    )
+    plan = run(PROGRAM, *case.arguments(source, source.with_name("plan")), "--dry-run")
     reads = max(r.disk_bytes_read for r in runs) / json.loads(plan.output)["bytes_read"]
     if case.most_reads is None:
         return f"reads {reads:.2f}"
@@ -121,15 +166,21 @@ def report(
     size = harness.size_of(source)
     rates = {name: [bytes_moved(r, size) / r.seconds / 1e9 for r in runs[name]] for name in runs}
     best = max(median(rates["cp"]), median(rates["dd"]))
-    ratios = {name: median(rates[name]) / best for name in cases}
+    ratios = {name: median(rates[name]) / best for name in cases if not cases[name].pytorch_job}
     for name in "cp", "dd":
-        print(f"  {cache} {name:17} {spread(rates[name])} GB/s")
+        print(f"  {cache} {name:19} {spread(rates[name])} GB/s")
     for name, case in cases.items():
         peak = max(r.peak_bytes for r in runs[name]) / MIB
-        words = [f"  {cache} {name:17} {spread(rates[name])} GB/s", f"{ratios[name]:.2f} of a copy"]
+        seconds = spread([r.seconds for r in runs[name]])
+        if case.pytorch_job:
+            print(f"  {cache} {name:19} {seconds} s, with its start  {peak:.0f} MiB", flush=True)
+            continue
+        words = [f"  {cache} {name:19} {spread(rates[name])} GB/s", f"{ratios[name]:.2f} of a copy"]
         if case.least_ratio:
             words.append(verdict(name, ratios[name] >= case.least_ratio, f"{case.least_ratio}"))
         words.append(f"{peak:.0f} MiB {verdict(name, peak <= case.most_mib, f'{case.most_mib}')}")
+        if not case.copies:
+            words.append(f"{seconds} s")
         if cache == "cold":
             words.append(judge_reads(name, case, runs[name], source))
         print(*words, sep="  ", flush=True)
@@ -137,10 +188,13 @@ def report(
 
 
 def each_source(
-    source: Path, settings: Settings, among: Container[str] | None = None
+    source: Path,
+    settings: Settings,
+    among: Container[str] | None = None,
+    kinds: list[Source] = SOURCES,
 ) -> Iterator[dict[str, Case]]:
     """Makes each source in turn at that path, and yields those of its cases that are asked for."""
-    for kind in SOURCES:
+    for kind in kinds:
         cases = {
             name: case
             for name, case in kind.cases.items()
@@ -149,17 +203,20 @@ def each_source(
         if not cases:
             continue
         config = harness.write_config(settings.scratch, kind.model(settings.gigabytes))
-        run(PROGRAM, "synth", config, source, *kind.flags.split())
-        print(f"{harness.size_of(source) / 1e9:.2f} GB, made with {kind.flags}", flush=True)
+        if isinstance(kind.maker, str):
+            run(PROGRAM, "synth", config, source, *kind.maker.split())
+        else:
+            kind.maker(config, source)
+        print(f"{harness.size_of(source) / 1e9:.2f} GB, for: {'; '.join(cases)}", flush=True)
         yield cases
         harness.remove(source)
 
 
-def main(settings: Settings) -> dict[str, dict[str, float]]:
+def main(settings: Settings, kinds: list[Source] = SOURCES) -> dict[str, dict[str, float]]:
     """Returns the ratios, by cache and case."""
     ratios: dict[str, dict[str, float]] = defaultdict(dict)
     source = settings.scratch / "source"
-    for cases in each_source(source, settings):
+    for cases in each_source(source, settings, kinds=kinds):
         for cache in settings.caches:
             ratios[cache] |= report(cases, measure(cases, source, cache, settings), source, cache)
     return ratios

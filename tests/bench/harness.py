@@ -44,13 +44,19 @@ def llama(hidden: int, ffn: int, vocab: int, layers: int, heads: int = 16) -> Co
     }
 
 
-def model_of_size(gigabytes: float) -> Config:
-    """The tensor shapes of a 1B model, as many layers as fit; narrower below 2 GB."""
-    hidden = 2048 if gigabytes >= 2 else 512
+def model_of_size(
+    gigabytes: float, bytes_each: int = BYTES_PER_PARAMETER, wide_from: float = 2
+) -> Config:
+    """The tensor shapes of a 1B model, as many layers as fit; narrower below `wide_from` GB."""
+    hidden = 2048 if gigabytes >= wide_from else 512
     ffn, vocab = hidden * 11 // 4, hidden * 8
     layer = hidden * 3 * (hidden + ffn)
-    spare = gigabytes * 1e9 / BYTES_PER_PARAMETER - 2 * vocab * hidden
+    spare = gigabytes * 1e9 / bytes_each - 2 * vocab * hidden
     return llama(hidden, ffn, vocab, max(2, round(spare / layer)))
+
+
+def python_of(framework: str) -> Path:
+    return Path(os.environ["RESHARD_ENVIRONMENTS"], framework, "bin", "python")
 
 
 def write_config(folder: Path, config: Config) -> Path:

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import harness
-from harness import MIB, PROGRAM, Command, Run, Settings, run, spread, verdict
+from harness import MIB, PROGRAM, Command, Run, Settings, python_of, run, spread, verdict
 
 INTEROP = harness.ROOT / "tests" / "interop"
 BARE_IO = PROGRAM.parent / "bin" / "bench.bare_io"
@@ -59,10 +59,6 @@ PEERS = {
         ),
     },
 }
-
-
-def python_of(framework: str) -> Path:
-    return Path(os.environ["RESHARD_ENVIRONMENTS"], framework, "bin", "python")
 
 
 def describe(runs: list[Run]) -> str:
