@@ -195,6 +195,35 @@ static rs_status check_dialect(rs_plan *target, const rs_format *format, rs_erro
                                     err);
 }
 
+/* A dialect's model lacks an optional stack, such as MTP's, to which it gives a count of 0. */
+static rs_status drop_absent_stacks(rs_plan *target, rs_error *err) {
+    rs_model *model = &target->metadata.model;
+    const char *dialect = target->metadata.layout.dialect;
+    const json_object *own = rs_json_get(rs_family_dialect(model->family, dialect), "stacks");
+    rs_layout logical = {.topology = rs_single_rank, .dialect = RS_LOGICAL};
+    int index = -1;
+    RS_JSON_EACH (stack, own ? rs_json_get(model->family->rules, "stacks") : NULL) {
+        int64_t count = 1;
+        size_t dropped = 0;
+        rs_recipes all;
+        index++;
+        if (!rs_json_integer(&count, rs_json_get(rs_json_get(own, stack.key), "count")) || count)
+            continue;
+        RS_TRY(rs_recipes_make(&all, model, &logical, target->scratch, err));
+        RS_EACH (recipe, all.list) {
+            if (recipe->stack != index || !recipe->is_optional || recipe->is_tied)
+                continue;
+            rs_param_drop(&model->params.items[recipe->parts.items[0].param]);
+            dropped++;
+        }
+        if (dropped > 0)
+            RS_TRY(rs_plan_lose(target, stack.key, err,
+                                "the %zu parameters of stack %s, which dialect %s lacks", dropped,
+                                stack.key, dialect));
+    }
+    return RS_OK;
+}
+
 /* ---- Copying the reference's shards, or building new ones. ---- */
 
 static bool can_copy_shards(const rs_layout *layout, const rs_layout *reference,
@@ -249,6 +278,7 @@ rs_status rs_plan_shards(rs_plan *target, rs_error *err) {
     const char *framework = format->framework ? format->framework : reference->layout.framework;
     RS_TRY(choose_dialect(target, format, framework, err));
     RS_TRY(check_dialect(target, format, err));
+    RS_TRY(drop_absent_stacks(target, err));
     bool drops_adapters =
         rs_model_first_tuning(&reference->model) && !rs_model_first_tuning(&metadata->model);
     if (!drops_adapters &&

@@ -21,7 +21,7 @@ static const char *const parameter_fields[] = {
     "fp32",        "buffer", "after",  "before",     NULL};
 static const char *const tensor_fields[] = {"name",  "bias_name", "holds",  "groups", "transposed",
                                             "shape", "split",     "offset", "kind",   "when",
-                                            "after", "before",    NULL};
+                                            "after", "before",    "stage",  "fp32",   NULL};
 static const char *const held_fields[] = {"of", "view", "permute", NULL};
 static const char *const adapter_fields[] = {"a", "b", "transposed", NULL};
 static const char *const caveat_fields[] = {"when", "why", "silent", NULL};

@@ -256,7 +256,8 @@ static rs_status evaluate_recipe(rs_recipe *recipe, rs_walk *w, const rs_rule *r
     RS_TRY(tensor_name(&recipe->name, w, own_name ? own_name : rs_rule_text(first, "name")));
     RS_TRY(rs_expand(&recipe->kind, &w->scope, rs_rule_text(rule->tensor, "kind"), w->err));
     RS_TRY(evaluate_cut(recipe, w, rule));
-    RS_TRY(rs_walk_holds(&recipe->keeps_fp32, w, first, "fp32"));
+    const json_object *typed = rs_json_get(rule->tensor, "fp32") ? rule->tensor : first;
+    RS_TRY(rs_walk_holds(&recipe->keeps_fp32, w, typed, "fp32"));
     RS_TRY(rs_walk_holds(&recipe->is_buffer, w, first, "buffer"));
     RS_TRY(rs_walk_holds(&recipe->keeps_layer_number, w, w->dialect, "numbered_layers"));
     RS_TRY(rs_walk_integer(&offset, w, rule->tensor, "offset"));

@@ -35,7 +35,7 @@ static rs_status evaluate_count(int64_t *out, rs_walk *w, const json_object *fie
 
 /* ---- The stacks and the rules, in order. ---- */
 
-/* A dialect may rename a stack's tensors, and give it another stage. */
+/* A dialect may rename a stack's tensors, and give it another stage or count. */
 static rs_status add_stack(rs_walk *w, const char *name, const json_object *rule) {
     const json_object *own = rs_json_get(rs_json_get(w->dialect, "stacks"), name);
     if (w->stack_count == RS_MAX_STACKS)
@@ -52,7 +52,8 @@ static rs_status add_stack(rs_walk *w, const char *name, const json_object *rule
         return fail_in_rule(w, name);
     stage = stack->has_layers && stage == RS_STAGE_LAYER ? RS_STAGE_NORM : stage;
     stack->stage = stage;
-    return evaluate_count(&stack->count, w, rs_json_get(rule, "count"), name, MOST_LAYERS);
+    const json_object *count = rs_json_get(rs_json_get(own, "count") ? own : rule, "count");
+    return evaluate_count(&stack->count, w, count, name, MOST_LAYERS);
 }
 
 static bool has_field(const char *pattern, const char *name) {
@@ -63,7 +64,7 @@ static bool has_field(const char *pattern, const char *name) {
     return false;
 }
 
-/* A stored tensor is where its first parameter is. */
+/* A stored tensor is where its first parameter is, unless it names a stage. */
 static rs_status place_rule(rs_rule *rule, rs_walk *w) {
     const json_object *first = rule->held.items[0].rule;
     const char *name = rs_rule_text(first, "name");
@@ -74,9 +75,11 @@ static rs_status place_rule(rs_rule *rule, rs_walk *w) {
     if (named && !rule->stack)
         return rs_fail(w->err, RS_EUSAGE, "\"%s\" is not among the family's \"stacks\"", named);
     int stage = rule->stack ? (int)rule->stack->stage : RS_STAGE_LAYER;
+    const char *word;
+    RS_TRY(rs_expand(&word, &w->scope, rs_rule_text(rule->tensor, "stage"), w->err));
     if (!rule->stack && !has_field(name, "layer"))
-        RS_TRY(rs_walk_choose(&stage, rs_rule_text(first, "stage"), stage_names, RS_STAGE_COUNT,
-                              w->err));
+        RS_TRY(rs_walk_choose(&stage, word ? word : rs_rule_text(first, "stage"), stage_names,
+                              RS_STAGE_COUNT, w->err));
     rule->stage = stage;
     rule->is_per_expert = has_field(name, "expert");
     return RS_OK;

@@ -175,6 +175,9 @@ static rs_status plan_layout(rs_plan *target, rs_error *err) {
     const rs_layout *old = &target->source->layout;
     rs_map by_name = {0};
     RS_TRY(rs_structured_plan_layout(target, err));
+    RS_EACH (shard, target->metadata.layout.shards)
+        if (rs_layout_recipe(&target->metadata.layout, shard->name))
+            rs_flatten_stack(shard);
     if (!nested_source(target))
         return RS_OK;
     RS_EACH (shard, old->shards)

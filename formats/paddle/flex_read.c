@@ -234,7 +234,12 @@ static rs_status find_order(flex_reader *r, const flex_entry *e) {
         RS_TRY(check_unruled(r, e));
     uint64_t ranks = 1;
     if (rs_recipe_is_in_rank_order(recipe))
-        ranks = count_cuts(e->stored, rs_recipe_axis(recipe, 0));
+        ranks = count_cuts(e->stored, rs_is_flat_stack(listed->name) ? e->stored->shape.ndim - 1
+                                                                     : rs_recipe_axis(recipe, 0));
+    if (ranks > 1 && rs_is_flat_stack(listed->name))
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: '%s' is cut within its experts, so the order of its columns is unknown",
+                       e->stored->path, e->stored->key);
     if (ranks == 0 || ranks > RS_MAX_DEGREE || (t->ranks && ranks != (uint64_t)t->ranks))
         return rs_fail(r->err, ranks == 0 ? RS_EUNSUPPORTED : RS_ECORRUPT,
                        "%s: '%s' is not cut into the equal parts that its weight is, so the order "
@@ -310,6 +315,42 @@ static int find_tp(const flex_reader *r) {
     return tp <= RS_MAX_DEGREE ? (int)tp : 1;
 }
 
+/* The job had expert parallelism if its arguments say so, or if tp left its experts whole. */
+static bool has_whole_experts(const flex_reader *r) {
+    int64_t ep = 0;
+    rs_json_integer(&ep, rs_paddle_argument(r->metadata, RS_EXPERT_DEGREE));
+    RS_EACH (e, r->entries) {
+        const char *name = r->stored_tensors.items[e->tensor].name;
+        const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, name);
+        if (r->metadata->layout.topology.tp > 1 && e->slot == RS_WEIGHT && recipe &&
+            recipe->expert >= 0 && recipe->split >= 0)
+            return count_cuts(e->stored, rs_recipe_axis(recipe, recipe->split)) == 1;
+    }
+    return ep > 1;
+}
+
+/* The rules give a stack of experts three axes, so its shape is checked once it has two. */
+static rs_status bind_tensors(flex_reader *r) {
+    bool has_stacks = rs_family_dialect(r->metadata->model.family, "paddleformers-grouped");
+    RS_EACH (listed, r->stored_tensors)
+        listed->has_shape =
+            !has_stacks || !rs_is_flat_stack(listed->name) || listed->shape.ndim != 2;
+    RS_TRY(rs_paddle_bind(r->source, &r->stored_tensors, r->err));
+    RS_EACH (listed, r->stored_tensors) {
+        if (listed->has_shape || listed->shard == RS_NONE)
+            continue;
+        rs_shard *shard = &r->metadata->layout.shards.items[listed->shard];
+        rs_flatten_stack(shard);
+        if (!rs_shape_equal(&shard->shape, &listed->shape))
+            return rs_fail(r->err, RS_ECORRUPT,
+                           "%s: '%s' has shape %s, but the model's config gives %s; the file is "
+                           "from another model, or the config is wrong",
+                           listed->path, listed->name, rs_shape_label(&listed->shape).text,
+                           rs_shape_label(&shard->shape).text);
+    }
+    return RS_OK;
+}
+
 static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     flex_reader r = {
         .source = source,
@@ -327,12 +368,13 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(load_folders(&r));
     if (!r.is_bare)
         RS_TRY(rs_paddle_check_complete(source, rs_flex_folders[RS_OPTIMIZER_SET], err));
-    RS_TRY(rs_paddle_bind(source, &r.stored_tensors, err));
+    RS_TRY(bind_tensors(&r));
     RS_NEW(r.tensors, r.stored_tensors.count, scratch, err);
     RS_EACH (e, r.entries)
         if (r.stored_tensors.items[e->tensor].shard != RS_NONE)
             RS_TRY(add_slot(&r, e));
     r.metadata->layout.topology.tp = find_tp(&r);
+    rs_variant_set(&r.metadata->layout.variant, RS_WHOLE_EXPERTS, has_whole_experts(&r));
     rs_metadata_derive_weights(r.metadata, rs_paddle_weight_dtype(r.metadata));
     return rs_paddle_note_frozen(source, err);
 }

@@ -209,6 +209,8 @@ static rs_status take_degrees(const job_reader *r, bool is_hybrid) {
             RS_TRY(rs_job_take(&asked->ep, base, "ep", 1));
     }
     r->request->job.leaves_ranks_open = !is_hybrid && (!asked->sharding || r->sequence_ranks > 1);
+    if (!is_hybrid && r->ep > 0)
+        RS_TRY(rs_job_take(&asked->ep, base, "ep", (int)r->ep));
     if (!is_hybrid || base->has_like)
         return RS_OK;
     if (!asked->sharding && rs_job_resumes(base))

@@ -76,6 +76,8 @@ rs_status rs_paddle_plan_shards(rs_plan *target, bool has_rank_files, rs_error *
                    rs_chosen(asked->sequence_parallel, rs_is_sequence_parallel(layout)));
     rs_variant_set(&layout->variant, RS_PADDLE2,
                    rs_chosen(asked->is_paddle2, rs_is_paddle2(layout)));
+    if (target->request->topology.ep > 0 && target->format->cut_by_loader & RS_HAS_EP)
+        rs_variant_set(&layout->variant, RS_WHOLE_EXPERTS, target->request->topology.ep > 1);
     if (rs_is_paddle2(layout))
         RS_TRY(fit_buckets_to_paddle2(target, err));
     return rs_plan_shards(target, err);

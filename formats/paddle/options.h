@@ -4,7 +4,8 @@
 
 #include "checkpoint/format.h"
 
-/* Keys of switches in an rs_variant. Descriptions store them, and rules name the first two. */
+/* Keys of switches in an rs_variant. Descriptions store them, and rules name the first three. */
+#define RS_WHOLE_EXPERTS "whole_experts" /* with expert parallelism, tp does not cut an expert */
 #define RS_SEQUENCE_PARALLEL "sequence_parallel"
 #define RS_PADDLE2 "is_paddle2"        /* Paddle 2.x with PaddleNLP 2.x */
 #define RS_CUSTOM_NAMES "custom_names" /* its static names are not those that the rules predict */

@@ -29,7 +29,10 @@ static void choose_loader_degrees(rs_flags *flags, const rs_paddle_job *old) {
         job->tp = asked->tp;
     job->pp = first_of(asked->pp, is_same_format ? old->degrees[RS_AXIS_PP] : 0, 0);
     job->sharding = first_of(asked->sharding, old->degrees[RS_AXIS_SHARD], before->sharding);
-    job->dp = first_of(asked->dp, asked->ep, before->dp * before->ep);
+    /* PaddleFormers 1.x divides the experts within the sharding group, not among replicas. */
+    bool replicas_hold_experts = flags->trainer != RS_FORMERS_1;
+    job->dp = first_of(asked->dp, replicas_hold_experts ? asked->ep : asked->ep > 0,
+                       before->dp * before->ep);
     int strategy = first_of(target->request->strategy, old->strategy, 0);
     flags->knows_strategy = strategy > 0;
     job->strategy = strategy > 0 ? strategy - 1 : RS_V1;
@@ -119,6 +122,12 @@ static rs_status add_degrees(rs_flags *flags, rs_error *err) {
     if (is_hybrid(flags))
         rs_json_put_bool(job->ep > 1 ? &flags->given : &flags->implied, "use_expert_parallel",
                          job->ep > 1);
+    int ep = flags->target->request->topology.ep;
+    if (!is_hybrid(flags) && has_new_names && ep > 0) {
+        rs_json_writer *json = ep > 1 ? &flags->given : &flags->implied;
+        rs_json_put_bool(json, "use_expert_parallel", ep > 1);
+        rs_json_put_integer(json, RS_EXPERT_DEGREE, ep);
+    }
     rs_json_put_integer(&flags->implied, rs_degree_names[RS_AXIS_MOE][has_new_names], job->dp);
     if (job->tp > 1 || job->pp > 1 || job->sharding > 1)
         rs_json_put_bool(&flags->implied, "use_hybrid_parallel", true);

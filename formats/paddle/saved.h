@@ -181,6 +181,7 @@ rs_status rs_paddle_read_arguments(rs_saved *saved, rs_source *source, rs_arena 
 bool rs_paddle_job_saves_optimizer(const rs_source *source);
 /* A scalar argument of the job that began the run, or NULL. */
 const json_object *rs_paddle_argument(const rs_metadata *metadata, const char *name);
+#define RS_EXPERT_DEGREE "expert_model_parallel_size" /* an argument of PaddleFormers 1.x */
 /* Plans the source's file, with new values for those of `changes` that it has. */
 rs_status rs_paddle_plan_arguments(rs_plan *target, const json_object *changes, rs_arena *scratch,
                                    rs_error *err);

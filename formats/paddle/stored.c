@@ -14,6 +14,12 @@ static rs_status add_shard(size_t *out, rs_metadata *metadata, const rs_shard *s
     return RS_OK;
 }
 
+void rs_flatten_stack(rs_shard *shard) {
+    const uint64_t *dims = shard->shape.dims;
+    if (shard->shape.ndim == 3 && rs_is_flat_stack(shard->name))
+        rs_shard_reshape(shard, &(rs_shape){2, {dims[0] * dims[1], dims[2]}}, dims[2]);
+}
+
 rs_status rs_add_transposed_shard(size_t *out, rs_metadata *metadata, size_t whole, rs_error *err) {
     const rs_shard *original = &metadata->layout.shards.items[whole];
     rs_rect all = {.rows = rs_shard_rows(original), .cols = rs_shard_cols(original)};

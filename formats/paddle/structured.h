@@ -42,6 +42,14 @@ static inline bool rs_recipe_is_in_rank_order(const rs_recipe *recipe) {
     return recipe && recipe->part_count > 1 && recipe->groups == 1;
 }
 
+/* PaddleFleet saves its stacks of experts as matrices, of (experts x rows, columns). */
+static inline bool rs_is_flat_stack(const char *name) {
+    return strstr(name, ".grouped_gemm_experts.weight") != NULL;
+}
+
+/* Gives the shard that shape, if it is such a stack. */
+void rs_flatten_stack(rs_shard *shard);
+
 /* A part of a stored tensor. */
 typedef struct rs_dist_box {
     uint64_t offset[RS_MAX_DIMS];

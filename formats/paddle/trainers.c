@@ -112,10 +112,26 @@ static rs_status plan_fusion(rs_plan *target, rs_error *err) {
     return RS_OK;
 }
 
+/* A job that trains a parameter in fp32 loads no master for it, so the master becomes its weight.
+ */
+static void widen_fp32_weights(rs_plan *target) {
+    rs_metadata *metadata = &target->metadata;
+    if (rs_same(target->source->layout.dialect, metadata->layout.dialect))
+        return;
+    RS_EACH (recipe, rs_layout_recipes(&metadata->layout)->list) {
+        rs_slot *slots = metadata->model.params.items[recipe->parts.items[0].param].slots;
+        if (!recipe->keeps_fp32 || recipe->adapter || slots[RS_MASTER].dtype != RS_F32)
+            continue;
+        slots[RS_WEIGHT] = slots[RS_MASTER];
+        slots[RS_MASTER] = (rs_slot){0};
+    }
+}
+
 rs_status rs_structured_plan_layout(rs_plan *target, rs_error *err) {
     RS_TRY(rs_paddle_plan_shards(target, false, err));
     if (target->metadata.model.family)
         RS_TRY(plan_fusion(target, err));
+    widen_fp32_weights(target);
     return rs_paddle_complete_state(target, err);
 }
 

@@ -63,6 +63,11 @@ def paddle(python_of):
 
 
 @pytest.fixture(scope="session")
+def paddleformers(python_of):
+    yield from serve(python_of("paddleformers"), "paddle_families.py")
+
+
+@pytest.fixture(scope="session")
 def paddlenlp(paddle):
     """Runs a command of paddle_hybrid.py for a job, and gives the checkpoint that it saves."""
 

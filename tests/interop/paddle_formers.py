@@ -367,7 +367,7 @@ def free_port(first):
     raise SystemExit("no free port")
 
 
-def launch(a):
+def launch(a, run_rank=run_rank):
     """Fork one process per rank, as importing Paddle is slow. True if all succeed."""
     world, port, ranks = a.tp * a.pp * a.sharding, free_port(a.first_port), {}
     ends = [f"127.0.0.1:{port + r}" for r in range(world)]

@@ -117,7 +117,7 @@ def test_what_is_refused_would_not_load_whole(transformers, tiny, tmp_path):
     assert "no 'lm_head.weight', and has 'score.weight'" in message
 
 
-def start_paddle(paddle, original, folder, *flags, save_to=None):
+def start_paddle(paddle, original, folder, *flags, save_to=None, is_ordered=True):
     """Converts, starts PaddleNLP with the report's own words, and gives its logits."""
     result = report("convert", original, folder, "--to", "paddle", *flags)
     tp, pp = result["topology"]["tp"], result["topology"]["pp"]
@@ -128,7 +128,8 @@ def start_paddle(paddle, original, folder, *flags, save_to=None):
         )
     # A later resume needs the same static names, and sharding needs their order.
     ours = [paddle_files.load(path)[paddle_files.NAME_TABLE] for path in folder.glob("*.pdparams")]
-    assert {tuple(rank["names"].items()) for rank in ranks} == {tuple(t.items()) for t in ours}
+    listed = tuple if is_ordered else frozenset
+    assert {listed(rank["names"].items()) for rank in ranks} == {listed(t.items()) for t in ours}
     return np.array(ranks[-1]["logits"])
 
 
@@ -153,6 +154,18 @@ def test_paddle_computes_the_same_logits(transformers, paddle, tiny, tmp_path, f
     expected = logits_in_transformers(transformers, original)
     logits = start_paddle(paddle, original, tmp_path / "paddle", *flags.split())
     assert_close(logits[:, : expected.shape[1]], expected)  # without the vocabulary's padding
+
+
+@pytest.mark.parametrize(
+    ("tied", "flags"), [(False, "--tp 2"), (True, "--tp 4"), (True, "--tp 2 --pp 2")]
+)
+def test_paddles_gemma_computes_the_same_logits(transformers, paddle, tmp_path, tied, flags):
+    original, folder = tmp_path / "original", tmp_path / "paddle"
+    config = hub.DENSE | {"model_type": "gemma", "head_dim": 6, "vocab_size": 24}
+    transformers("make", folder=original, config=config | {"tie_word_embeddings": tied})
+    logits = start_paddle(paddle, original, folder, *flags.split(), is_ordered=not tied)
+    # PaddleNLP's GELU is exact, and that of transformers approximate.
+    np.testing.assert_allclose(logits, logits_in_transformers(transformers, original), atol=5e-3)
 
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8}
