@@ -73,6 +73,13 @@ def shim_collectives():
     )[dist.get_rank()]
 
 
+def shim_initialisers():
+    """Qwen3-Next draws A_log in bf16, which has no CPU kernels. Loading replaces the values."""
+    log = paddle.log
+    paddle.Tensor.uniform_ = paddle.Tensor.log_ = lambda self, *_, **__: self
+    paddle.log = lambda x, *rest: log(x.astype("float32"), *rest).astype(x.dtype)
+
+
 def fill_with_nan(model):
     for tensor in model.state_dict().values():
         paddle.assign(paddle.full(tensor.shape, float("nan")).astype(tensor.dtype), tensor)
@@ -124,6 +131,7 @@ def train(original, config, out, steps, tp, port, form="flex", resume=None):
     """Trains from a Hugging Face folder as paddle_formers.py does, up to a step, and saves."""
 
     def run(arguments, degrees):
+        shim_initialisers()
         settings = read_config(config, dtype="bfloat16", **degrees)
         model = cpu_class(settings).from_pretrained(
             "hf", config=settings, dtype="bfloat16", load_checkpoint_format="flex_checkpoint"

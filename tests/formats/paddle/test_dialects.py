@@ -50,7 +50,7 @@ def test_gemma_equals_the_run_on_one_rank(tmp_path):
 
 
 def test_experts_of_an_expert_parallel_job_stay_whole(tmp_path):
-    source, state = made_up(tmp_path, num_key_value_heads=4)
+    source, state = made_up(tmp_path, num_key_value_heads=4, n_shared_experts=2)
     flags = ("--to", "paddle-flex", *DEPRECATED, "--tp", 2, "--sharding", 2, "--ep", 4)
     assert (
         "--expert_model_parallel_size 4"
