@@ -516,11 +516,8 @@ static rs_status unwrap(binder *b, rs_binding binding, rs_arena *scratch) {
     const char *framework = binding.framework;
     rs_metadata *metadata = b->metadata;
     rs_map by_stored = {0};
-    RS_EACH (tensor, *b->stored_tensors) {
-        RS_TRY(rs_map_put(&by_stored, tensor->name, b->stored_names.count, scratch, b->err));
-        RS_PUSH(b->stored_names, tensor->name, scratch, b->err);
-        RS_PUSH(b->plain_names, tensor->name, scratch, b->err);
-    }
+    for (size_t i = 0; i < b->stored_names.count; i++)
+        RS_TRY(rs_map_put(&by_stored, b->stored_names.items[i], i, scratch, b->err));
     if (framework && !rs_same(framework, RS_CANONICAL))
         return RS_OK;
     bool is_exported =
@@ -572,9 +569,14 @@ static rs_status note_no_family(const rs_metadata *metadata, rs_notes *notes, rs
 static rs_status fit_family(binder *b, rs_binding binding, const rs_stored_tensors *stored,
                             bool is_first_binding) {
     rs_metadata *metadata = b->metadata;
-    b->stored_tensors->count = b->stored_names.count = b->plain_names.count = 0;
-    RS_EACH (tensor, *stored)
-        RS_PUSH(*b->stored_tensors, *tensor, b->scratch, b->err);
+    RS_NEW(b->stored_tensors->items, stored->count, b->scratch, b->err);
+    RS_NEW(b->stored_names.items, stored->count, b->scratch, b->err);
+    RS_NEW(b->plain_names.items, stored->count, b->scratch, b->err);
+    b->stored_tensors->count = b->stored_names.count = b->plain_names.count = stored->count;
+    for (size_t i = 0; i < stored->count; i++) {
+        b->stored_tensors->items[i] = stored->items[i];
+        b->stored_names.items[i] = b->plain_names.items[i] = stored->items[i].name;
+    }
     metadata->layout.framework = binding.framework ? binding.framework : RS_LOGICAL;
     if (metadata->model.family && is_first_binding)
         RS_TRY(rs_family_add_params(&metadata->model, metadata->arena, b->err));
