@@ -1,13 +1,13 @@
 """Count the transformers architectures that reshard can convert.
 
-    python zoo.py build MODELS                      tiny random models; needs torch and transformers
+    python zoo.py build MODELS                      tiny random models; needs transformers
     python zoo.py try MODELS OUT --reshard PROGRAM  the conversions; needs only Python
-    python zoo.py reload MODELS OUT                 transformers loads what came back, and compares logits
+    python zoo.py reload MODELS OUT                 compares the logits of what came back
 
-Each trial takes a model from hf to another format and back, and compares every tensor's name, type, shape and bytes.
-That shows that a conversion is accepted and reversible, not that another framework would agree with its cuts.
-`try --rules FOLDER` uses FOLDER/<model_type>.json where there is one. `--only` narrows any step to some
-models, and `build` keeps those that MODELS has already.
+Each trial takes a model from hf to another format and back, and compares every tensor's name, type,
+shape and bytes. That shows that a conversion is accepted and reversible, not that another framework
+would agree with its cuts. `try --rules FOLDER` uses FOLDER/<model_type>.json where there is one.
+`--only` narrows any step to some models, and `build` keeps those that MODELS has already.
 """
 
 import argparse
@@ -17,78 +17,83 @@ import subprocess
 from pathlib import Path
 
 # A size replaces the setting of that name, in each config or sub-config that has one.
-TEXT = dict(
-    vocab_size=256,
-    vocab_size_per_layer_input=256,
-    hidden_size=32,
-    hidden_size_per_layer_input=8,
-    num_hidden_layers=4,
-    intermediate_size=48,
-    intermediate_size_mlp=48,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    head_dim=16,
-    pad_token_id=0,
-    bos_token_id=1,
-    eos_token_id=2,
-    max_position_embeddings=128,
-    num_experts=4,
-    num_local_experts=4,
-    n_routed_experts=4,
-    moe_num_experts=4,
-    n_group=1,
-    topk_group=1,
-    num_experts_per_tok=2,
-    num_experts_per_token=2,
-    moe_k=2,
-    first_k_dense_replace=1,
-    moe_intermediate_size=24,
-    shared_expert_intermediate_size=24,
-    moe_shared_expert_intermediate_size=24,
-    linear_key_head_dim=8,
-    linear_value_head_dim=12,
-    linear_num_key_heads=2,
-    linear_num_value_heads=4,
-    index_n_heads=2,
-    index_head_dim=16,
-    indexer_n_heads=2,
-    indexer_head_dim=16,
-    hc_lowrank=8,
-)
-VISION = dict(
-    depth=2,
-    hidden_size=16,
-    intermediate_size=24,
-    num_heads=2,
-    out_hidden_size=32,
-    patch_size=2,
-    num_position_embeddings=16,
-    deepstack_visual_indexes=[0],
-    fullatt_block_indexes=[1],
-    num_hidden_layers=2,
-    num_attention_heads=2,
-    image_size=8,
-)
-LATENT = dict(
-    num_key_value_heads=4,
-    head_dim=8,
-    q_lora_rank=24,
-    kv_lora_rank=16,
-    qk_nope_head_dim=12,
-    qk_rope_head_dim=8,
-    v_head_dim=10,
-)
-MROPE = dict(rope_parameters=dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1]))
-PLAIN = """llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next qwen3_5 qwen3_5_moe qwen4 qwen4_moe
-    qwen3_vl qwen3_vl_moe glm4 glm4_moe gpt_oss gemma2 gemma3 gemma3_text phi3 olmo2 olmo3 olmoe granite granitemoe smollm3
-    llama4_text minimax_m2 gpt_neox ernie4_5 ernie4_5_moe"""
+TEXT = {
+    "vocab_size": 256,
+    "vocab_size_per_layer_input": 256,
+    "hidden_size": 32,
+    "hidden_size_per_layer_input": 8,
+    "num_hidden_layers": 4,
+    "intermediate_size": 48,
+    "intermediate_size_mlp": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "max_position_embeddings": 128,
+    "num_experts": 4,
+    "num_local_experts": 4,
+    "n_routed_experts": 4,
+    "moe_num_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_experts_per_tok": 2,
+    "num_experts_per_token": 2,
+    "moe_k": 2,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 24,
+    "moe_shared_expert_intermediate_size": 24,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "index_n_heads": 2,
+    "index_head_dim": 16,
+    "indexer_n_heads": 2,
+    "indexer_head_dim": 16,
+    "hc_lowrank": 8,
+}
+VISION = {
+    "depth": 2,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "patch_size": 2,
+    "num_position_embeddings": 16,
+    "deepstack_visual_indexes": [0],
+    "fullatt_block_indexes": [1],
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 8,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+PLAIN = """llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next qwen3_5 qwen3_5_moe
+    qwen4 qwen4_moe qwen3_vl qwen3_vl_moe glm4 glm4_moe gpt_oss gemma2 gemma3 gemma3_text phi3 olmo2
+    olmo3 olmoe granite granitemoe smollm3 llama4_text minimax_m2 gpt_neox ernie4_5 ernie4_5_moe"""
 ZOO = dict(
     sorted(
         {
-            **dict.fromkeys(PLAIN.split(), {}),
+            **{key: {} for key in PLAIN.split()},
             **dict.fromkeys(["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"], LATENT),
-            "deepseek_v4": dict(num_key_value_heads=1, q_lora_rank=24, o_groups=2, o_lora_rank=8),
-            "gemma4_text": dict(global_head_dim=32),
+            "deepseek_v4": {
+                "num_key_value_heads": 1,
+                "q_lora_rank": 24,
+                "o_groups": 2,
+                "o_lora_rank": 8,
+            },
+            "gemma4_text": {"global_head_dim": 32},
             "kimi_linear": dict(
                 LATENT,
                 q_lora_rank=None,
@@ -96,9 +101,13 @@ ZOO = dict(
                 linear_num_heads=4,
                 layer_types=["linear_attention"] * 3 + ["full_attention"],
             ),
-            "nemotron_h": dict(
-                mamba_num_heads=4, mamba_head_dim=16, n_groups=2, ssm_state_size=8, chunk_size=8
-            ),
+            "nemotron_h": {
+                "mamba_num_heads": 4,
+                "mamba_head_dim": 16,
+                "n_groups": 2,
+                "ssm_state_size": 8,
+                "chunk_size": 8,
+            },
             "qwen2_5_vl": MROPE,
         }.items()
     )
