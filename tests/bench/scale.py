@@ -1,4 +1,5 @@
-"""Planning Llama-405B from sparse files that have real headers, and no tensor data."""
+"""Planning Llama-405B from sparse files that have real headers and no tensor data, and the largest
+MoE models from their configs."""
 
 import json
 import re
@@ -28,6 +29,76 @@ CASES = {
     "Paddle v2": Case("--to paddle --tp 8 --pp 16 --strategy v2", 128, (1, 8)),
     "ZeRO-3": Case("--to deepspeed --strategy stage3", 1, (102, 1024)),
 }
+
+
+# The published configs, less the settings that planning does not need.
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "moe_intermediate_size": 2048,
+    "n_shared_experts": 1,
+    "num_nextn_predict_layers": 1,
+    "rms_norm_eps": 1e-6,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "beta_fast": 32,
+        "beta_slow": 1,
+    },
+}
+KIMI_K2 = DEEPSEEK_V3 | {
+    "model_type": "kimi_k2",
+    "vocab_size": 163840,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 384,
+    "num_nextn_predict_layers": 0,
+    "n_group": 1,
+    "topk_group": 1,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 32.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "beta_fast": 1.0,
+        "beta_slow": 1.0,
+    },
+}
+MOE_MODELS = {"DeepSeek-V3": DEEPSEEK_V3, "Kimi K2": KIMI_K2}
+MOE_TARGETS = "megatron --pp 16 --ep 64", "hf"
+MOE_MOST_SECONDS = 60
+MOE_MOST_MIB = 2048
+
+
+def plan_moe(name: str, target: str, settings: Settings) -> None:
+    config = settings.scratch / "config.json"
+    config.write_text(json.dumps(MOE_MODELS[name]))
+    command = "synth", config, settings.scratch / "target", "--dry-run", "--to", *target.split()
+    runs = [run(PROGRAM, *command) for _ in range(settings.rounds)]
+    seconds = [r.seconds for r in runs]
+    peak = max(r.peak_bytes for r in runs) / MIB
+    in_time = verdict(name, median(seconds) < MOE_MOST_SECONDS, f"{MOE_MOST_SECONDS} s")
+    print(
+        f"  {name:12} {target:25} {spread(seconds)} s {in_time}",
+        f"{peak:.0f} MiB {verdict(name, peak < MOE_MOST_MIB, f'{MOE_MOST_MIB} MiB')}",
+        sep="  ",
+        flush=True,
+    )
 
 
 def plan(name: str, case: Case, size: int, settings: Settings) -> float:
@@ -63,3 +134,7 @@ def main(settings: Settings) -> None:
             ranks = case.degrees[1] / case.degrees[0]
             judged = verdict(name, many / few <= MOST_GROWTH * ranks, f"{MOST_GROWTH * ranks:.1f}")
             print(f"  {ranks:.0f} times the ranks take {many / few:.1f} times as long {judged}")
+    for name in MOE_MODELS:
+        if re.search(settings.only, name):
+            for target in MOE_TARGETS:
+                plan_moe(name, target, settings)

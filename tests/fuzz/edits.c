@@ -106,7 +106,8 @@ static rs_status prepare(fuzz_original *original, const fuzz_sample *sample, rs_
     memory_disk *disk = original->disk;
     rs_options options = options_for(disk, sample, (rs_options){.format = sample->format});
     const char *path;
-    RS_TRY(rs_arena_printf(&path, scratch, err, TEST_DATA "/%s", sample->folder));
+    RS_TRY(rs_arena_printf(&path, scratch, err, "%s/%s", sample->is_packed ? UNPACKED : TEST_DATA,
+                           sample->folder));
     memory_disk_import(disk, sample->format ? "/sample" : SOURCE, path);
     int first_node = sample->format ? disk->node_count : 1;
     if (sample->config) {

@@ -10,6 +10,7 @@ typedef struct fuzz_sample {
     const char *folder; /* in tests/data */
     const char *config; /* the same, or NULL if it has its own */
     const char *format; /* that it is first converted to, or NULL */
+    bool is_packed;     /* the folder is in one of the archives that CMakeLists.txt unpacks */
     struct fuzz_original *original;
 } fuzz_sample;
 

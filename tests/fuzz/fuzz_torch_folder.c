@@ -29,6 +29,14 @@ static fuzz_sample samples[] = {
     {.folder = "tools/verl-fsdp2"},
     {.folder = "tools/torchtitan-0.4/step-3", .config = "tools/torchtitan-0.4/config.json"},
     {.folder = "peft/plain/checkpoint-3", .config = "peft/plain/config.json"},
+    {.folder = "fully_sharded_model_space", .is_packed = true},
+    {.folder = "dp_zero_gather_scatter", .is_packed = true},
+    {.folder = "fsdp_dtensor", .is_packed = true},
+    {.folder = "remainders-buckets", .is_packed = true},
+    {.folder = "muon", .is_packed = true},
+    {.folder = "deepseek/ep2", .is_packed = true},
+    {.folder = "deepseek-no-mtp/buckets", .is_packed = true},
+    {.folder = "megatron-more/critic"},
 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

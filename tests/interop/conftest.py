@@ -58,6 +58,13 @@ def transformers(python_of):
 
 
 @pytest.fixture(scope="session")
+def megatron(python_of):
+    """Runs a script that needs Megatron, and gives what it printed."""
+    for call in serve(python_of("torch"), "megatron_worker.py"):
+        yield lambda *words, call=call: call("run", words=[str(word) for word in words])
+
+
+@pytest.fixture(scope="session")
 def paddle(python_of):
     yield from serve(python_of("paddle"), "paddle_worker.py")
 

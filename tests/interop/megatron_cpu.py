@@ -6,6 +6,7 @@ questions about the device.
 """
 
 import contextlib
+import sys
 import types
 import typing
 import warnings
@@ -38,6 +39,12 @@ typing.override = typing_extensions.override
 if not hasattr(torch.jit, "script"):
     torch.jit.script = lambda function: function
 torch._dynamo.config.disable = True  # nothing here is worth compiling
+
+# Core 0.21 imports the SOAP optimizer from a module that is newer than any release of its package.
+with contextlib.suppress(ImportError):  # only Muon needs that package
+    from emerging_optimizers import soap
+
+    sys.modules["emerging_optimizers.legacy_soap"] = soap
 
 import megatron.core.tensor_parallel as tensor_parallel  # noqa: E402
 
@@ -88,3 +95,26 @@ def for_training_loop():
     # The one stored value that is not real: 16 zero bytes, the size of a CUDA generator's state.
     torch.cuda.get_rng_state = lambda *args: torch.zeros(16, dtype=torch.uint8)
     torch.cuda.set_rng_state = lambda *args: None
+
+
+def for_latent_attention():
+    """8. MLA gives its attention two head sizes, which the local class does not take. It and the
+    prediction layers also ask whether objects are of classes of Transformer Engine's.
+    """
+    from megatron.core.transformer import multi_latent_attention, multi_token_prediction
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+
+    real = DotProductAttention.__init__
+
+    def create(self, *args, k_channels=None, v_channels=None, **kwargs):
+        real(self, *args, **kwargs)
+        if v_channels:
+            self.hidden_size_per_partition = self.num_attention_heads_per_partition * v_channels
+
+    DotProductAttention.__init__ = create
+    multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
+    multi_latent_attention.QuantizedTensor = ()
+    # YaRN fills a cache as it is built, and that is keyed by a CUDA device.
+    multi_latent_attention.YarnRotaryEmbedding._get_cached_emb = lambda rope, length, offset, *_: (
+        rope._get_emb_and_scale(length, offset)
+    )

@@ -4,7 +4,8 @@
 
 Unlike megatron_training.py it knows no parameter's name, so it takes virtual stages, experts,
 biases and tied embeddings. With --tokens it takes the weights alone, and also writes their logits,
-computed in fp32, to OUT/logits.json.
+computed in fp32, to OUT/logits.json. A config with num_labels gives a critic, of which it also
+takes the weights alone.
 """
 
 import json
@@ -22,6 +23,8 @@ def build(args):
     flags = megatron_training.megatron_flags(args)
     if args.model["tie_word_embeddings"]:
         flags.remove("--untie-embeddings-and-output-weights")
+    if "--multi-latent-attention" in flags:
+        flags.remove("--group-query-attention")
     sys.argv[1:] = [*flags, "--ckpt-format", "torch_dist"]
     parsed = arguments.parse_and_validate_args()
     model = argument_utils.gpt_config_from_args(parsed)
@@ -42,7 +45,8 @@ def give_state(optimizer, chunks):
         chunk.finish_grad_sync()
     optimizer.step()
     for inner in optimizer.chained_optimizers:
-        megatron_cpu.mend_step(inner)
+        if hasattr(inner, "gbuf_ranges"):  # it is distributed
+            megatron_cpu.mend_step(inner)
 
 
 @torch.no_grad()
@@ -61,7 +65,11 @@ def write_logits(model, tokens, path):
 
 def resave(args):
     run, chunks, optimizer, scheduler = build(args)
-    if args.tokens:
+    if labels := args.model.get("num_labels"):
+        size = args.model["hidden_size"], labels
+        head = torch.nn.Linear(*size, bias=False, dtype=torch.bfloat16)
+        chunks[0].module.module.output_layer = head
+    if args.tokens or labels:
         optimizer = scheduler = None
     else:
         give_state(optimizer, chunks)
@@ -99,6 +107,7 @@ if __name__ == "__main__":
     import megatron_cpu
 
     megatron_cpu.for_training_loop()
+    megatron_cpu.for_latent_attention()
     from megatron.core.enums import ModelType
     from megatron.training import (
         argument_utils,

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from support import DATA, hub, slow
+from support.megatron_samples import unpack
 from support.program import convert, report, reshard
 
 SCRIPT = Path(__file__).with_name("megatron_resave.py")
@@ -66,26 +67,26 @@ def cases(names, *always):
 
 
 @pytest.mark.parametrize("case", cases(CASES, "mixtral-ep2-buckets"))
-def test_the_state_survives_megatrons_own_resharding(python, tmp_path, case):
+def test_the_state_survives_megatrons_own_resharding(megatron, tmp_path, case):
     changes, ours, topology, options, flags = CASES[case]
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads((DATA / "megatron/config.json").read_text()) | changes))
     reshard("synth", config, tmp_path / "ours", "--to", "megatron", *ours.split())
     flags = f"--flags={flags} --override-opt-param-scheduler --lr 0.0001"
     paths = [tmp_path / "ours", tmp_path / case]
-    python("torch", SCRIPT, "resume", topology, *paths, "--config", config, *options, flags)
+    megatron(SCRIPT, "resume", topology, *paths, "--config", config, *options, flags)
     reshard("diff", *paths)
 
 
 @slow
-def test_experts_get_an_optimizer_of_their_own_and_lose_it(python, tmp_path):
+def test_experts_get_an_optimizer_of_their_own_and_lose_it(megatron, tmp_path):
     source = DATA / "megatron-layouts/mixtral-ep2-legacy"
     options = ["--config", source.with_suffix(".json")]
     for ep, topology in ((1, "tp1"), (2, "dp2")):
         ours = convert(source, tmp_path / f"ours{ep}", "--ep", ep, "--dp", ep)
         flags = f"--flags={EXPERTS} --expert-model-parallel-size {ep} --lr 0.0001"
         source = tmp_path / f"saved{ep}"
-        python("torch", SCRIPT, "resume", topology, ours, source, *options, flags)
+        megatron(SCRIPT, "resume", topology, ours, source, *options, flags)
         reshard("diff", ours, source)
 
 
@@ -101,7 +102,7 @@ RESUMES = {
 
 
 @pytest.mark.parametrize("case", cases(RESUMES, "own-state", "uncounted-samples"))
-def test_a_job_resumes_in_its_place_with_the_printed_flags(python, tmp_path, case):
+def test_a_job_resumes_in_its_place_with_the_printed_flags(megatron, tmp_path, case):
     source, ours, topology, options = RESUMES[case]
     config = ["--config", DATA / "megatron/config.json"]
     result = report("convert", DATA / source, tmp_path / "ours", *ours.split(), *config)
@@ -111,10 +112,60 @@ def test_a_job_resumes_in_its_place_with_the_printed_flags(python, tmp_path, cas
     options = [*options, *config, "--expect", DATA / "megatron/expected.safetensors"]
     paths = [tmp_path / "ours", tmp_path / "saved"]
     script = SCRIPT.with_name("megatron_training.py")
-    said = python("torch", script, "resume", topology, *paths, *options, f"--flags={flags}")
+    said = megatron(script, "resume", topology, *paths, *options, f"--flags={flags}")
     assert "36 samples are consumed, and the schedule is at 36" in said
     if case != "uncounted-samples":
         assert "will be ignored" not in said
+
+
+@pytest.fixture(scope="module")
+def optimizers(tmp_path_factory):
+    return unpack("optimizers", tmp_path_factory.mktemp("optimizers"))
+
+
+# The sample, our flags, and the job's topology and flags.
+OPTIMIZERS = {
+    "fully_sharded_model_space": ("--tp 1 --pp 2 --dp 1", "pp2", ""),
+    "dp_zero_gather_scatter": ("--tp 1 --dp 1", "tp1", ""),
+    "fsdp_dtensor": ("--tp 1 --dp 1", "tp1", ""),
+    "muon": ("--tp 2", "tp2", "--optimizer muon"),
+}
+
+
+@pytest.mark.parametrize("sample", cases(OPTIMIZERS, "dp_zero_gather_scatter", "muon"))
+def test_other_optimizers_load_on_another_topology(megatron, optimizers, tmp_path, sample):
+    ours, topology, flags = OPTIMIZERS[sample]
+    paths = [tmp_path / "ours", tmp_path / "saved"]
+    printed = report("convert", optimizers / sample, paths[0], *ours.split())["resume_with"]
+    flags = f"--flags={flags} {shlex.join(shlex.split(printed)[2:])}"
+    megatron(SCRIPT, "resume", topology, *paths, "--config", DATA / "megatron/config.json", flags)
+    reshard("diff", optimizers / sample, paths[1])
+
+
+@slow
+def test_muon_goes_from_dcp_through_megatron_and_back(megatron, tmp_path):
+    """Each framework names Muon's settings otherwise, so a first save of the new job gives them."""
+    source, config = DATA / "muon/dcp", tmp_path / "config.json"
+    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+    sizes["num_attention_heads"] = 4
+    config.write_text(json.dumps(json.loads((DATA / "megatron/config.json").read_text()) | sizes))
+    job, ours, saved = (tmp_path / name for name in ("job", "ours", "saved"))
+    first = ["--config", config, "--steps", 0, "--flags=--optimizer muon"]
+    megatron(SCRIPT.with_name("megatron_training.py"), "save", "tp1", job, *first)
+    options = ["--like", job, "--config", config, "--drop", "algorithm"]
+    printed = report("convert", source, ours, *options, "--drop", "parameter-groups")["resume_with"]
+    flags = f"--flags={shlex.join(shlex.split(printed)[2:])}"
+    megatron(SCRIPT, "resume", "tp1", ours, saved, "--config", config, flags)
+    back = convert(saved, tmp_path / "back", "--like", source, "--drop", "algorithm")
+    reshard("diff", back, DATA / "muon/dcp.safetensors")
+
+
+def test_a_critic_loads_on_another_tp(megatron, tmp_path):
+    source = DATA / "megatron-more/critic"
+    config = convert(source, tmp_path / "hf", "--to", "hf") / "config.json"
+    paths = [convert(source, tmp_path / "ours", "--tp", 2), tmp_path / "saved"]
+    megatron(SCRIPT, "resume", "tp2", *paths, "--config", config)
+    reshard("diff", source, paths[1])
 
 
 GATHERED = EXPERTS.replace("alltoall", "allgather")  # the other's forward pass needs CUDA streams
@@ -138,7 +189,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("family", cases(MODELS, "qwen2", "mixtral"))
-def test_megatron_computes_the_same_logits(python, transformers, tiny, tmp_path, family):
+def test_megatron_computes_the_same_logits(megatron, transformers, tiny, tmp_path, family):
     """The way back starts from Megatron's own save, so its arguments give the config."""
     changes, topology, flags = MODELS[family]
     original, saved = tiny(family.split("-")[0], "bfloat16", **changes), tmp_path / "saved"
@@ -150,7 +201,7 @@ def test_megatron_computes_the_same_logits(python, transformers, tiny, tmp_path,
     printed = report("convert", original, ours, "--to", "megatron", "--tp", topology[2:])
     flags += " " + shlex.join(shlex.split(printed["resume_with"])[2:])
     options = ["--config", tmp_path / "job.json", "--tokens", TOKENS, f"--flags={flags}"]
-    python("torch", SCRIPT, "resume", topology, ours, saved, *options)
+    megatron(SCRIPT, "resume", topology, ours, saved, *options)
     logits = np.array(json.loads((saved / "logits.json").read_text()))
     np.testing.assert_allclose(logits[:, : config["vocab_size"]], expected, rtol=0, atol=1e-4)
 

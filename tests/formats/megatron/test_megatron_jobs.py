@@ -2,13 +2,13 @@
 
 import json
 import shutil
-import tarfile
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from support import DATA, logical
+from support.megatron_samples import unpack
 from support.program import convert, refusal, report, reshard
 from support.torch_files import copy, load, load_dcp, pickled, rewrite
 
@@ -20,10 +20,7 @@ NORM = "decoder.final_layernorm.weight"
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("megatron")
-    with tarfile.open(DATA / "megatron-more/optimizers.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+    return unpack("optimizers", tmp_path_factory.mktemp("megatron"))
 
 
 def state_of(source, tmp_path, *flags):
