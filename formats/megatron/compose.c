@@ -328,9 +328,9 @@ rs_status rs_megatron_write_train_state(rs_megatron_writer *w) {
     if (consumed_samples(w) == RS_UNKNOWN && w->is_bridge)
         return rs_fail(
             w->err, RS_EUSAGE,
-            "Megatron-Bridge needs the number of consumed samples, but neither %s nor %s "
-            "records a global batch",
-            w->target->source->path, w->target->reference->path);
+            "Megatron-Bridge needs the number of consumed samples, but %s records no global "
+            "batch; give --like a save of the job that records one",
+            w->target->source->path);
     if (consumed_samples(w) == RS_UNKNOWN)
         return RS_OK;
     RS_TRY(rs_megatron_add_file(&file, w, RS_MEGATRON_TRAIN_STATE));

@@ -19,13 +19,30 @@ bool rs_megatron_accounts_for(const rs_family *family, const char *name) {
     return rs_json_get(rs_json_get(dialect_of(family), "arguments"), name) != NULL;
 }
 
-/* A rule is an expression, or an object. That is off unless its "when" holds, and then has a
- * "value", is a list of 0 or 1 for "each_layer", or is a switch. */
+static rs_scope scope_of(const rs_metadata *metadata, rs_layout *layout) {
+    *layout = metadata->layout;
+    layout->dialect = rs_family_default_dialect(metadata->model.family, RS_MEGATRON, NULL);
+    return rs_family_scope(&metadata->model, layout, metadata->arena);
+}
+
+rs_status rs_megatron_needs_bridge(bool *out, const rs_metadata *metadata, rs_error *err) {
+    const json_object *rule = rs_json_get(dialect_of(metadata->model.family), "needs_bridge");
+    rs_layout layout;
+    *out = false;
+    if (!rule)
+        return RS_OK;
+    rs_scope scope = scope_of(metadata, &layout);
+    return rs_evaluate_condition(out, &scope, rule, err);
+}
+
+/* A rule is an expression, or an object. If its "when" holds, that has a "value", is a list of 0
+ * or 1 for "each_layer", or is a switch. If not, it is off, or what "otherwise" gives. */
 static rs_status put_argument(rs_json_writer *json, rs_json_member rule, rs_scope scope,
                               rs_error *err) {
     const json_object *when = rs_json_get(rule.value, "when");
     const json_object *value = rs_json_get(rule.value, "value");
     const json_object *each = rs_json_get(rule.value, "each_layer");
+    const json_object *otherwise = rs_json_get(rule.value, "otherwise");
     bool holds = true;
     int64_t layers = 0;
     if (!json_object_is_type(rule.value, json_type_object))
@@ -34,6 +51,8 @@ static rs_status put_argument(rs_json_writer *json, rs_json_member rule, rs_scop
         RS_TRY(rs_evaluate_condition(&holds, &scope, when, err));
     if (holds && value)
         return rs_evaluate_member(json, rule.key, &scope, value, err);
+    if (!holds && otherwise)
+        return rs_evaluate_member(json, rule.key, &scope, otherwise, err);
     if (!holds || !each) {
         rs_json_put_bool(json, rule.key, holds);
         return RS_OK;
@@ -53,9 +72,8 @@ static rs_status put_argument(rs_json_writer *json, rs_json_member rule, rs_scop
 /* Gives their values by name, without those that need something that the config lacks. */
 static rs_status evaluate_arguments(json_object **out, const rs_metadata *metadata, rs_error *err) {
     const rs_family *family = metadata->model.family;
-    rs_layout layout = metadata->layout;
-    layout.dialect = rs_family_default_dialect(family, RS_MEGATRON, NULL);
-    rs_scope scope = rs_family_scope(&metadata->model, &layout, metadata->arena);
+    rs_layout layout;
+    rs_scope scope = scope_of(metadata, &layout);
     rs_json_writer json = {.arena = metadata->arena};
     rs_json_begin_object(&json, NULL);
     RS_JSON_EACH (rule, rs_json_get(dialect_of(family), "arguments"))

@@ -206,6 +206,8 @@ rs_status rs_megatron_model_flags(rs_text *flags, const rs_metadata *metadata, r
 
 /* Whether the family's dialect names the argument among its "arguments" or "conventions". */
 bool rs_megatron_accounts_for(const rs_family *family, const char *name);
+/* Whether the dialect says that only Megatron-Bridge builds the model. */
+rs_status rs_megatron_needs_bridge(bool *out, const rs_metadata *metadata, rs_error *err);
 /* Appends the flags that the dialect's "arguments" give for the model's config. */
 rs_status rs_megatron_dialect_flags(rs_text *flags, const rs_metadata *metadata, rs_error *err);
 /* The first of them that the job contradicts, or NULL. */

@@ -441,7 +441,8 @@ static rs_status write_side_files(restorer *t) {
     return RS_OK;
 }
 
-/* A job of Megatron-Bridge's has the reference's run_config.yaml, and no args. */
+/* A job of Megatron-Bridge's has no args. It has the reference's run_config.yaml, or else one with
+ * just what its training loader reads. */
 static rs_status open_settings(restorer *t) {
     rs_megatron_writer *w = t->w;
     const rs_metadata *owner = w->is_bridge ? w->target->reference : w->target->source;
@@ -453,15 +454,22 @@ static rs_status open_settings(restorer *t) {
     }
     t->settings = t->args;
     t->before = w->before;
-    if (!run_config)
-        return RS_OK;
-    RS_TRY(rs_attachment_read(&t->run_config, run_config, w->scratch, w->err));
+    if (run_config)
+        RS_TRY(rs_attachment_read(&t->run_config, run_config, w->scratch, w->err));
     if (t->args)
         return RS_OK;
-    RS_TRY(rs_megatron_parse_run_config(&t->settings, t->run_config, w->scratch, w->err));
+    if (run_config)
+        RS_TRY(rs_megatron_parse_run_config(&t->settings, t->run_config, w->scratch, w->err));
     if (t->settings)
         t->before = rs_megatron_topology(t->settings);
-    return RS_OK;
+    if (t->settings || !w->is_bridge)
+        return RS_OK;
+    return rs_arena_printf(&t->run_config, w->scratch, w->err,
+                           "checkpoint:\n  ckpt_format: torch_dist\n  fully_parallel_save: true\n"
+                           "  save_optim: false\n  save_rng: false\n"
+                           "model:\n  pipeline_model_parallel_size: %d\n"
+                           "  tensor_model_parallel_size: %d\n",
+                           w->job.pp, w->job.tp);
 }
 
 rs_status rs_megatron_write_run_config(rs_megatron_writer *w) {

@@ -381,28 +381,44 @@ rs_status rs_megatron_put_none(rs_megatron_writer *w, const char *key) {
     return rs_dcp_put_item(&w->dcp, key, &none, w->err);
 }
 
-/* Linear layers ask for an _extra_state, and so do Transformer Engine's attention and norms. It is
- * None unless the reader kept another. */
-static rs_status put_extra_states(rs_megatron_writer *w, const stack *s) {
+/* Writes None for a module at `place` in a stack of `size`, unless the reader kept a state. */
+static rs_status put_extra_state(rs_megatron_writer *w, const char *module, const rs_shape *place,
+                                 const rs_shape *size) {
     const json_object *kept = w->common.root ? rs_json_get(w->index, "objects") : NULL;
-    const char *module = s->key;
-    bool is_stacked = s->leading.ndim > 0;
-    if (!rs_ends_with(module, ".weight") ||
-        (!strstr(module, ".layers.") && !strstr(module, "layernorm")))
+    rs_text key = {.arena = w->scratch};
+    rs_text_printf(&key, "%s._extra_state/shard", module);
+    put_dotted(&key, size->ndim > 0 ? place : &(rs_shape){1, {0}});
+    put_dotted(&key, size->ndim > 0 ? size : &(rs_shape){1, {1}});
+    RS_TRY(rs_text_check(&key, w->err));
+    return rs_json_get(kept, key.bytes) ? RS_OK : rs_megatron_put_none(w, key.bytes);
+}
+
+/* Linear layers ask for an _extra_state, and so do Transformer Engine's attention and norms. Of
+ * the parts of a mixer's in_proj, z stands for the layer. */
+static rs_status put_extra_states(rs_megatron_writer *w, const stack *s) {
+    const rs_recipe *recipe = rs_layout_recipe(&w->target->metadata.layout, s->key);
+    const char *module;
+    const char *attention;
+    if ((!rs_ends_with(s->key, ".weight") && !rs_ends_with(s->key, ".weight.z")) ||
+        rs_ends_with(s->key, RS_MEGATRON_EMBEDDING) || rs_ends_with(s->key, RS_MEGATRON_HEAD) ||
+        (!recipe && !strstr(s->key, ".layers.") && !strstr(s->key, "layernorm")))
         return RS_OK;
-    int length = (int)(strlen(module) - strlen(".weight"));
+    RS_TRY(rs_arena_printf(&module, w->scratch, w->err, "%.*s",
+                           (int)(strstr(s->key, ".weight") - s->key), s->key));
+    if (rs_same(module, "decoder.final_norm")) /* of a hybrid model, whose head asks for one too */
+        RS_TRY(put_extra_state(w, "output_layer", &s->leading, &s->leading));
+    attention = module;
+    RS_TRY(rs_name_rewrite(&attention, "linear_proj", RS_AT_END, "core_attention", w->scratch,
+                           w->err));
+    if (recipe && recipe->leading.ndim == 1) { /* a stack that the dialect makes */
+        for (rs_shape place = {1, {0}}; place.dims[0] < recipe->leading.dims[0]; place.dims[0]++)
+            RS_TRY(put_extra_state(w, module, &place, &recipe->leading));
+        return RS_OK;
+    }
     RS_EACH (m, s->members) {
-        for (int i = 0; i <= rs_ends_with(module, "linear_proj.weight"); i++) {
-            rs_text key = {.arena = w->scratch};
-            rs_text_printf(&key, "%.*s%s._extra_state/shard",
-                           length - i * (int)strlen("linear_proj"), module,
-                           i ? "core_attention" : "");
-            put_dotted(&key, is_stacked ? &m->place : &(rs_shape){1, {0}});
-            put_dotted(&key, is_stacked ? &s->leading : &(rs_shape){1, {1}});
-            RS_TRY(rs_text_check(&key, w->err));
-            if (!rs_json_get(kept, key.bytes))
-                RS_TRY(rs_megatron_put_none(w, key.bytes));
-        }
+        RS_TRY(put_extra_state(w, module, &m->place, &s->leading));
+        if (!rs_same(attention, module))
+            RS_TRY(put_extra_state(w, attention, &m->place, &s->leading));
     }
     return RS_OK;
 }
@@ -537,6 +553,8 @@ static rs_status follow_reference(rs_megatron_writer *w) {
     rs_metadata *metadata = &w->target->metadata;
     w->is_bridge = rs_megatron_own_count(reference, "is_bridge") &&
                    rs_metadata_attachment(reference, RS_MEGATRON_KEPT RS_MEGATRON_RUN_CONFIG);
+    if (!w->is_bridge && !rs_py_get(w->common.root, "args"))
+        RS_TRY(rs_megatron_needs_bridge(&w->is_bridge, metadata, w->err));
     w->has_muon = rs_run_has_optimizer(&w->target->metadata.run, RS_MUON);
     if (!rs_megatron_own_count(reference, "holds_remainders") || w->has_muon ||
         !rs_model_is_trained(&metadata->model))

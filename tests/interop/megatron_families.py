@@ -1,0 +1,193 @@
+"""Judges reshard's Megatron dialects, all in one pair of tensor-parallel ranks.
+
+    python megatron_families.py CASES.json RESULTS.json
+
+A case has a "judge", the folder of a transformers model as "source", our conversion of it as
+"ours", and a folder "theirs" in which Megatron saves the model again. Its result is null, or why
+the judge disagrees.
+
+- "bridge": Megatron-Bridge builds the model from the config and imports the source. On each rank,
+  every parameter must equal the one that Megatron loads from our files.
+- "local" and "transformer_engine": Megatron-LM builds the model with that layer spec from "flags",
+  loads our files, and writes its logits for "tokens" to the file "logits".
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import re
+import sys
+import traceback
+import types
+from pathlib import Path
+
+import torch_common as common  # before torch: it sets the environment
+
+# isort: split
+import megatron_engine  # noqa: F401  before Megatron: it stands in for the GPU's libraries
+import torch
+import yaml
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.training import argument_utils, arguments
+from megatron.training.models.gpt import GPTModelBuilder
+
+TP = 2
+LOCAL_EXPERT = r"local_experts\.(\d+)\.(.*)"
+# Kernels that a CPU lacks. None changes a key in a checkpoint.
+UNFUSED = """moe_grouped_gemm moe_permute_fusion gradient_accumulation_fusion apply_rope_fusion
+    masked_softmax_fusion bias_activation_fusion bias_dropout_fusion persist_layer_norm
+    moe_shared_expert_overlap cross_entropy_loss_fusion"""
+BRIDGES = """llama mistral qwen qwen_vl gemma gemma_vl gpt_oss olmoe minimax_m2 ernie nemotronh
+    deepseek glm glm_moe_dsa kimi"""
+
+
+def import_bridge():
+    """Its packages import all their models, some of which need more libraries. So the two
+    outermost are entered without running them."""
+    import megatron
+
+    folder = next(Path(path, "bridge") for path in megatron.__path__)
+    for name, path in ("megatron.bridge", folder), ("megatron.bridge.models", folder / "models"):
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__path__ = [str(path)]
+    from megatron.bridge.models.conversion.auto_bridge import AutoBridge
+
+    for package in BRIDGES.split():
+        for path in (folder / "models" / package).glob("*_bridge.py"):
+            __import__(f"megatron.bridge.models.{package}.{path.stem}")
+    on_cpu = types.SimpleNamespace(**vars(torch) | {"device": lambda *_: "cpu"})
+    sys.modules["megatron.bridge.models.minimax_m2.minimax_m2_bridge"].torch = on_cpu
+    registry = sys.modules["megatron.bridge.models.conversion.mapping_registry"]
+    find = registry.MegatronMappingRegistry.megatron_to_hf_lookup
+
+    def find_either(self, name):
+        """Some bridges name experts only as grouped GEMM does, which has the same keys on disk."""
+        mapping = find(self, name)
+        if not mapping and (mapping := find(self, re.sub(LOCAL_EXPERT, r"\2\1", name))):
+            mapping.megatron_param = name
+        return mapping
+
+    registry.MegatronMappingRegistry.megatron_to_hf_lookup = find_either
+    return AutoBridge
+
+
+@functools.lru_cache(maxsize=1)
+def groups(expert_tp):
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(TP, expert_tensor_parallel_size=expert_tp)
+    return ProcessGroupCollection.use_mpu_process_groups()
+
+
+def tensors_of(model):
+    state = model.state_dict()
+    return {name: value for name, value in state.items() if "_extra_state" not in name}
+
+
+def sharded(model):
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return {"model": model.sharded_state_dict(metadata={"dp_cp_group": group})}
+
+
+def spoil(model):
+    for tensor in tensors_of(model).values():
+        tensor.fill_(float("nan"))
+
+
+def load(model, folder):
+    spoil(model)
+    state = dist_checkpointing.load(sharded(model), f"{folder}/release")
+    model.load_state_dict(state["model"])
+
+
+def save(model, folder, **common_state):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    state = sharded(model) | {"checkpoint_version": 3.0, "iteration": 0} | common_state
+    dist_checkpointing.save(state, folder)
+
+
+def plain(value):
+    """A setting as run_config.yaml has it, in which a function or a class is its name."""
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return {"_target_": f"{named.__module__}.{named.__qualname__}"}
+
+
+def judge_by_bridge(case):
+    bridge = AutoBridge.from_hf_pretrained(case["source"])
+    provider = bridge.to_megatron_provider(load_weights=False)
+    vars(provider).update(
+        dict.fromkeys(UNFUSED.split(), False),
+        tensor_model_parallel_size=TP,
+        use_cpu_initialization=True,
+        gdn_kernel_backend="torch",
+    )
+    # This release looks for the rotated share of a head where transformers no longer keeps it.
+    rope = getattr(bridge.hf_pretrained.config, "rope_parameters", None) or {}
+    provider.rotary_percent = rope.get("partial_rotary_factor", provider.rotary_percent)
+    provider.sequence_parallel |= provider.experimental_attention_variant == "dsa"
+    # Megatron cannot cut experts that have biases.
+    provider.expert_tensor_parallel_size = 1 if provider.add_bias_linear else TP
+    provider.finalize()
+    provider._pg_collection = groups(provider.expert_tensor_parallel_size)
+    model = provider.provide(pre_process=True, post_process=True)
+    spoil(model)
+    bridge.load_hf_weights([model])
+    expected = {name: value.clone() for name, value in tensors_of(model).items()}
+    save(model, case["theirs"])
+    settings = {f.name: plain(getattr(provider, f.name)) for f in dataclasses.fields(provider)}
+    if torch.distributed.get_rank() == 0:
+        text = yaml.safe_dump({"model": plain(provider) | settings})
+        Path(case["theirs"], "run_config.yaml").write_text(text)
+    load(model, case["ours"])
+    loaded = tensors_of(model)
+    wrong = [name for name in expected if not torch.equal(loaded[name], expected[name])]
+    assert not wrong, f"{len(wrong)} of {len(expected)} tensors differ: {wrong[:6]}"
+
+
+def judge_by_logits(case):
+    sys.argv[1:] = [*case["flags"], "--transformer-impl", case["judge"]]
+    args = arguments.parse_args()
+    vars(args).update(dict.fromkeys(UNFUSED.split(), False), gdn_kernel_backend="torch")
+    args.no_persist_layer_norm = True
+    arguments.validate_args(args)
+    args.padded_vocab_size = args.vocab_size
+    builder = GPTModelBuilder(argument_utils.gpt_config_from_args(args))
+    model = builder.build_model(groups(args.expert_tensor_parallel_size)).eval()
+    model.config.deterministic_mode = True  # linear attention then needs no GPU
+    load(model, case["ours"])
+    save(model, case["theirs"], args=args)
+    tokens = torch.tensor([case["tokens"]])
+    logits = model(tokens, torch.arange(tokens.shape[1])[None], None, runtime_gather_output=True)
+    if torch.distributed.get_rank() == 0:
+        Path(case["logits"]).write_text(json.dumps(logits[0].tolist()))
+
+
+@torch.no_grad()
+def judge_all(cases, out):
+    results = {}
+    for name, case in cases.items():
+        failure, failures = None, [None] * TP
+        for variable in [key for key in os.environ if key.startswith("NVTE_")]:
+            del os.environ[variable]  # which the model before has set
+        try:
+            (judge_by_bridge if case["judge"] == "bridge" else judge_by_logits)(case)
+        except BaseException:  # as is what PyTorch raises for a missing key
+            failure = traceback.format_exc(-5)
+            failure = "\n".join(line[:300] for line in failure.splitlines())
+        torch.distributed.all_gather_object(failures, failure)
+        results[name] = next(filter(None, failures), None)
+        if torch.distributed.get_rank() == 0:
+            out.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    os.environ |= {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "HF_HUB_OFFLINE": "1"}
+    listed, results_file = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
+    if any(case["judge"] == "bridge" for case in listed.values()):
+        AutoBridge = import_bridge()
+    common.launch(TP, lambda: judge_all(listed, results_file))
