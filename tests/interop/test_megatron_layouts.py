@@ -150,13 +150,15 @@ def test_muon_goes_from_dcp_through_megatron_and_back(megatron, tmp_path):
     sizes["num_attention_heads"] = 4
     config.write_text(json.dumps(json.loads((DATA / "megatron/config.json").read_text()) | sizes))
     job, ours, saved = (tmp_path / name for name in ("job", "ours", "saved"))
-    first = ["--config", config, "--steps", 0, "--flags=--optimizer muon"]
-    megatron(SCRIPT.with_name("megatron_training.py"), "save", "tp1", job, *first)
+    start = convert(
+        source, tmp_path / "start", "--to", "megatron", "--weights-only", "--config", config
+    )
+    megatron(SCRIPT, "resume", "tp1", start, job, "--config", config, "--flags=--optimizer muon")
     options = ["--like", job, "--config", config, "--drop", "algorithm"]
     printed = report("convert", source, ours, *options, "--drop", "parameter-groups")["resume_with"]
     flags = f"--flags={shlex.join(shlex.split(printed)[2:])}"
     megatron(SCRIPT, "resume", "tp1", ours, saved, "--config", config, flags)
-    back = convert(saved, tmp_path / "back", "--like", source, "--drop", "algorithm")
+    back = convert(saved, tmp_path / "back", "--like", source, "--drop", "algorithm,groups")
     reshard("diff", back, DATA / "muon/dcp.safetensors")
 
 
