@@ -11,6 +11,8 @@
 #include "tensor/origin.h"
 
 #define TIES "tie_word_embeddings"
+#define HEAD "lm_head.weight"
+#define SCORE "score."
 
 /* One layer's adapter. */
 typedef struct adapter {
@@ -67,11 +69,22 @@ static rs_status find_target(size_t *out, const merger *m, const char *name,
     const json_object *ties = rs_json_get(model->config, TIES);
     rs_json_integer(&words, rs_json_get(model->config, "vocab_size"));
     if (param->is_opaque && param->shape.ndim == 2 && param->shape.dims[0] == (uint64_t)words &&
-        (ties ? rs_json_is_true(ties) : rs_map_get(&model->by_name, "lm_head.weight") == RS_NONE))
+        (ties ? rs_json_is_true(ties) : rs_map_get(&model->by_name, HEAD) == RS_NONE))
         return rs_fail(m->err, RS_EUNSUPPORTED,
                        "'%s' may be tied to a head that no rule describes, and that the job has "
                        "not changed with it",
                        param->name);
+    return RS_OK;
+}
+
+/* Parameters that the base lacks have no stored boxes. */
+static rs_status index_new_params(merger *m) {
+    size_t count = m->replaced->model.params.count;
+    size_t *first;
+    RS_NEW(first, count + 1, m->arena, m->err);
+    for (size_t i = 0; m->base->first_stored_box && i <= count; i++)
+        first[i] = m->base->first_stored_box[rs_min(i, m->base->model.params.count)];
+    m->replaced->first_stored_box = first;
     return RS_OK;
 }
 
@@ -94,12 +107,7 @@ static rs_status untie(merger *m, size_t index) {
         RS_TRY(rs_map_put(&model->by_name, *name, model->params.count, m->arena, m->err));
         RS_PUSH(model->params, original, m->arena, m->err);
     }
-    size_t *first; /* the new parameters have no stored boxes */
-    size_t stored = m->base->model.params.count;
-    RS_NEW(first, model->params.count + 1, m->arena, m->err);
-    for (size_t i = 0; m->base->first_stored_box && i <= model->params.count; i++)
-        first[i] = m->base->first_stored_box[rs_min(i, stored)];
-    m->replaced->first_stored_box = first;
+    RS_TRY(index_new_params(m));
     m->has_untied = true;
     return rs_json_replace(&model->config, TIES, json_object_new_boolean(false), m->arena, m->err);
 }
@@ -113,12 +121,65 @@ static rs_status find_untied(size_t *out, merger *m, const char *name, const cha
     return find_target(out, m, name, wanted_by);
 }
 
+/* ---- Classifiers. A job that makes one of a language model trains a new head. ---- */
+
+/* The ending of the tuned model's class, or NULL if it keeps the base's. */
+static const char *classifier_class(const merger *m) {
+    const char *task = rs_json_string(rs_json_get(m->config, "task_type"));
+    if (!m->base->model.family || rs_config_head(m->base->model.config) != RS_LANGUAGE_HEAD)
+        return NULL;
+    if (rs_same(task, "SEQ_CLS"))
+        return "ForSequenceClassification";
+    return rs_same(task, "TOKEN_CLS") ? "ForTokenClassification" : NULL;
+}
+
+static rs_status configure_classifier(merger *m, uint64_t labels) {
+    json_object **config = &m->replaced->model.config;
+    const char *name = rs_config_class(*config);
+    rs_json_writer json = {.arena = m->arena};
+    json_object *changes;
+    RS_TRY(rs_arena_printf(&name, m->arena, m->err, "%.*s%s",
+                           (int)(strstr(name, "ForCausalLM") - name), name, classifier_class(m)));
+    rs_json_begin_object(&json, NULL);
+    rs_json_begin_array(&json, "architectures");
+    rs_json_put_string(&json, NULL, name);
+    rs_json_end_array(&json);
+    rs_json_put_integer(&json, "num_labels", (int64_t)labels);
+    rs_json_end_object(&json);
+    RS_TRY(rs_json_tree(&changes, &json, m->err));
+    RS_JSON_EACH (change, changes)
+        RS_TRY(
+            rs_json_replace(config, change.key, json_object_get(change.value), m->arena, m->err));
+    return rs_note(m->merge->notes, m->err,
+                   "the result is a %s with %" PRIu64 " label(s), whose names are not recorded",
+                   name, labels);
+}
+
+/* Puts a tensor of the classifier, still without values, in the place of the base's head. */
+static rs_status add_classifier(merger *m, const rs_param *saved, const char *name) {
+    rs_model *model = &m->replaced->model;
+    size_t head = rs_map_get(&model->by_name, HEAD);
+    size_t added;
+    if (head != RS_NONE && rs_same(model->params.items[head].name, HEAD))
+        rs_param_drop(&model->params.items[head]);
+    else if (head != RS_NONE)
+        model->params.items[head].aliases = (rs_names){0};
+    rs_dtype dtype = rs_main_dtype(&m->base->model);
+    RS_TRY(rs_model_add(&added, model, name, &saved->shape, m->arena, m->err));
+    model->params.items[added].slots[RS_WEIGHT].dtype = dtype;
+    RS_TRY(index_new_params(m));
+    return saved->shape.ndim == 2 ? configure_classifier(m, saved->shape.dims[0]) : RS_OK;
+}
+
 /* ---- Modules that the job has saved whole. ---- */
 
 static rs_status replace_module(merger *m, size_t index, const char *name) {
     const rs_param *saved = &m->source->model.params.items[index];
     size_t copies = 0;
     size_t target;
+    if (classifier_class(m) && rs_starts_with(name, SCORE) &&
+        rs_map_get(&m->replaced->model.by_name, name) == RS_NONE)
+        RS_TRY(add_classifier(m, saved, name));
     RS_EACH (shard, m->source->layout.shards)
         copies += saved->aliases.count > 0 && shard->boxes.items[0].param == index;
     /* Paddle trains a tied weight itself, where PEFT trains a copy for each name that it saves. */
@@ -294,7 +355,8 @@ static rs_status check_base(const merger *m) {
         return RS_OK;
     RS_EACH (param, base->params) {
         size_t index = rs_map_get(&job->by_name, param->name);
-        if (index == RS_NONE && !param->is_opaque)
+        bool is_replaced = classifier_class(m) && rs_same(param->name, HEAD);
+        if (index == RS_NONE && !param->is_opaque && !is_replaced)
             return rs_fail(m->err, RS_EUSAGE, "only the base has '%s'", param->name);
         if (index != RS_NONE && !rs_shape_equal(&param->shape, &job->params.items[index].shape))
             return rs_fail(m->err, RS_EUSAGE, "the base's '%s' has shape %s, but the job's has %s",
@@ -369,7 +431,7 @@ static rs_status merge_all(const rs_metadata **out, merger *m) {
         RS_TRY(
             rs_note(merge->notes, m->err,
                     "the job tuned the head and the embedding apart, so they are no longer tied"));
-    if (merge->base && !m->has_untied)
+    if (merge->base && !m->has_untied && !classifier_class(m))
         return RS_OK;
     if (rs_json_get(tuned->model.origin, RS_ORIGIN_NAMES))
         RS_TRY(rs_json_replace(&tuned->model.origin, RS_ORIGIN_NAMES, json_object_new_object(),

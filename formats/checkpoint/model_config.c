@@ -160,7 +160,7 @@ rs_status rs_source_adopt_inner_config(rs_source *source, const char *name, rs_e
     RS_TRY(rs_json_load(&own, metadata->files.items[file], metadata->arena, err));
     if (options->config_path)
         return check_given(metadata->model.config, own, source, err);
-    if (rs_json_get(source->manifest, "config"))
+    if (rs_json_get(source->manifest, "config") || options->ignores_family)
         return RS_OK;
     return rs_metadata_adopt_config(metadata, own, options->rules_path, source->disk, err);
 }

@@ -3,6 +3,7 @@
 
 #include "checkpoint/source.h"
 #include "family/binder.h"
+#include "tensor/quantise.h"
 #include "tensor/rearrange.h"
 
 /* Where a parameter's values lie among the tensors. */
@@ -25,6 +26,24 @@ static rs_status add_holders(holders *all, const rs_shard *shard, rs_input input
     return RS_OK;
 }
 
+/* Decoding MXFP4 ends with a transposition, which gpt-oss's rules would undo. */
+static rs_derivation shortened(rs_derivation unsharding) {
+    const rs_input *input = unsharding.inputs;
+    const rs_stored_box *from = unsharding.boxes;
+    const rs_derivation *inner = rs_derivation_of(input->metadata, input->param, input->slot);
+    if (unsharding.input_count > 1 || !inner ||
+        inner->operation != &rs_dequantise_mxfp4_operation || !from->shard->is_transposed ||
+        rs_shard_cols(from->shard) != rs_shape_cols(&rs_input_param(input)->shape))
+        return unsharding;
+    uint64_t height = (uint64_t)inner->constant;
+    if (from->box->stored_row % height + from->box->rect.cols > height)
+        return unsharding;
+    rs_derivation direct = *inner;
+    direct.operation = &rs_dequantise_mxfp4_box_operation;
+    direct.boxes = from;
+    return direct;
+}
+
 static rs_status derive_slots(rs_metadata *bound, rs_param *param, holders *own, rs_error *err) {
     uint64_t held = 0;
     RS_EACH (box, own->boxes)
@@ -45,8 +64,8 @@ static rs_status derive_slots(rs_metadata *bound, rs_param *param, holders *own,
         RS_EACH (input, own->inputs)
             input->slot = slot;
         if (slots[slot].dtype != RS_NO_DTYPE && slots[slot].origin == slot)
-            RS_TRY(rs_slot_derive(&param->slots[slot], slot, slots[slot].dtype, derivation,
-                                  bound->arena, err));
+            RS_TRY(rs_slot_derive(&param->slots[slot], slot, slots[slot].dtype,
+                                  shortened(derivation), bound->arena, err));
     }
     return RS_OK;
 }

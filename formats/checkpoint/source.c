@@ -256,6 +256,8 @@ rs_status rs_source_describe(rs_source *source, const json_object *description, 
     RS_TRY(rs_source_find_config(&config, source, description, err));
     RS_TRY(
         rs_metadata_adopt_config(metadata, config, source->options->rules_path, source->disk, err));
+    if (source->options->ignores_family)
+        metadata->model.family = NULL;
     if (!description)
         return RS_OK;
     metadata->model.origin = rs_json_get(description, "origin");

@@ -349,8 +349,13 @@ rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layou
         return rs_fail(err, RS_EUNSUPPORTED,
                        "the model cannot be written for %s: it is a base model, without a head",
                        layout->dialect);
+    bool has_scales = false; /* which the rules then lay out beside their fp8 codes */
+    RS_EACH (param, model->params)
+        has_scales |= param->is_scales && rs_same(layout->framework, RS_CANONICAL);
     RS_JSON_EACH (refusal, rs_json_get(dialect, "refuse")) {
         const char *why;
+        if (has_scales && rs_same(refusal.key, "quantised"))
+            continue;
         if (has_job && !rs_json_is_true(rs_json_get(refusal.value, "silent")))
             continue;
         RS_TRY(find_reason(&why, &scope, refusal, err));

@@ -42,6 +42,7 @@ const rs_operation rs_mean_operation = {
     .name = "average",
     .phrase = "means, summed in fp64",
     .moments = RS_INVALIDATES_MOMENTS,
+    .casts_result = true,
     .work_bytes = mean_work,
     .evaluate = mean,
 };

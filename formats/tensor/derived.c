@@ -60,6 +60,9 @@ rs_status rs_slot_derive(rs_slot *slot, int index, rs_dtype dtype, rs_derivation
 /* ---- Casting and copying. ---- */
 
 const rs_operation rs_cast_operation = {.name = "cast", .phrase = "cast to another type"};
+const rs_operation rs_round_operation = {
+    .name = "round",
+    .phrase = "weights that the source does not store, rounded from their masters"};
 
 uint64_t rs_no_work(const rs_derivation *derivation, rs_rect rect) {
     (void)derivation;

@@ -31,6 +31,7 @@ typedef struct coded_matrix {
     uint64_t rows;
     uint64_t cols;
     uint64_t spread; /* whole rows are read if they are at most this many times what is needed */
+    uint64_t gap;    /* rows that are skipped after each, where a group has one row */
 } coded_matrix;
 
 static rs_status load_rows(rs_matrix *out, rs_evaluation *e, const rs_input *input, uint64_t width,
@@ -88,7 +89,7 @@ static rs_status decode(rs_evaluation e, coded_matrix m, rs_rect rect, const rs_
                      m.spread, err));
     float *factors = (float *)rs_evaluation_matrix(&e, RS_F32, 1, groups.cols).data;
     size_t scale_size = rs_dtype_size(scales.dtype);
-    for (uint64_t i = 0; i < rect.rows; i++) {
+    for (uint64_t i = 0; i < rect.rows; i += m.gap + 1) {
         uint64_t scale_row = (rect.row % group.rows + i) / group.rows;
         const char *scale = rs_matrix_at(&scales, scale_row, 0);
         if (i == 0 || (rect.row + i) % group.rows == 0)
@@ -99,7 +100,7 @@ static rs_status decode(rs_evaluation e, coded_matrix m, rs_rect rect, const rs_
                             .first = rect.col % group.cols,
                             .group = group.cols,
                             .is_packed = shift};
-        RS_TRY(decode_row(&e, values, i, row, err));
+        RS_TRY(decode_row(&e, values, i / (m.gap + 1), row, err));
     }
     return RS_OK;
 }
@@ -180,6 +181,34 @@ const rs_operation rs_dequantise_mxfp4_operation = {
     .transposes = true,
     .work_bytes = mxfp4_work,
     .evaluate = dequantise_mxfp4,
+};
+
+static uint64_t mxfp4_box_work(const rs_derivation *derivation, rs_rect rect) {
+    uint64_t rows = rect.rows * (derivation->boxes->box->gap + 1);
+    return decoding_work(derivation, rows, rect.cols, MXFP4_SPREAD);
+}
+
+/* The shard is (experts * in, out), and the box lies within one expert. */
+static rs_status dequantise_mxfp4_box(rs_evaluation *e, rs_error *err) {
+    const rs_stored_box *from = e->derivation->boxes;
+    coded_matrix m = {.rows = rs_shard_cols(from->shard),
+                      .cols = (uint64_t)e->derivation->constant,
+                      .spread = MXFP4_SPREAD,
+                      .gap = from->box->gap};
+    rs_rect coded = rs_rect_transposed(rs_box_stored(from->shard, from->box, e->rect));
+    m.index = coded.col / m.cols;
+    coded.col %= m.cols;
+    return decode(*e, m, coded, &e->values, err);
+}
+
+const rs_operation rs_dequantise_mxfp4_box_operation = {
+    .name = "dequantise_mxfp4",
+    .phrase = "dequantised from MXFP4",
+    .is_exact = true,
+    .moments = RS_INVALIDATES_MOMENTS,
+    .ignores_shards = true,
+    .work_bytes = mxfp4_box_work,
+    .evaluate = dequantise_mxfp4_box,
 };
 
 /* ---- Quantising. ---- */

@@ -41,8 +41,11 @@ AVX2 RS_INLINE void store_32(char *bytes, __m256i lanes) {
 /* ---- Casts. The plain loops take the tails. ---- */
 
 AVX2 static void widen_bf16(char *dst, const char *src, size_t count) {
-    for (; count >= 8; count -= 8, src += 16, dst += 32)
+    for (; count >= 16; count -= 16, src += 32, dst += 64) {
+        rs_prefetch(src, RS_LOOK_AHEAD_BYTES);
         store_32(dst, _mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16(src)), 16));
+        store_32(dst + 32, _mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16(src + 16)), 16));
+    }
     rs_plain_loops.widen_bf16(dst, src, count);
 }
 
@@ -166,6 +169,12 @@ AVX2 static void add_scaled(double *sums, const float *src, size_t count, double
 }
 
 AVX2 static void divide(char *dst, const double *sums, size_t count, double total) {
+    /* A power of two has an exact reciprocal, and a product is several times as fast. */
+    bool is_power = rs_load_bits((const char *)&total, 8) << 12 == 0;
+    double reciprocal = 1 / total;
+    for (; is_power && count >= 4; count -= 4, sums += 4, dst += 16)
+        _mm_storeu_si128((__m128i_u *)dst,
+                         _mm_castps_si128(_mm256_cvtpd_ps(_mm256_loadu_pd(sums) * reciprocal)));
     for (; count >= 4; count -= 4, sums += 4, dst += 16)
         _mm_storeu_si128((__m128i_u *)dst,
                          _mm_castps_si128(_mm256_cvtpd_ps(_mm256_loadu_pd(sums) / total)));

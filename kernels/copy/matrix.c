@@ -170,6 +170,7 @@ static inline void move_sized(const rs_matrix *dst, const rs_matrix *src, size_t
     for (uint64_t row = 0, cols = dst->cols; row < dst->rows; row++) {
         char *to = dst->data + row * dst->row_stride * size;
         const char *from = src->data + row * src->row_stride * size;
+#pragma GCC unroll 8
         for (uint64_t col = 0; col < cols; col++)
             memcpy(to + col * dst_step, from + col * src_step, size);
     }
@@ -220,7 +221,11 @@ void rs_matrix_copy(const rs_matrix *dst, const rs_matrix *src) {
     if (is_empty(dst))
         return;
     if (is_scattered(dst) || is_scattered(src)) {
-        visit_scattered(dst, src, true, copy_any_block, NULL);
+        const rs_matrix *scattered = is_scattered(dst) ? dst : src;
+        bool turns = scattered->row_stride < scattered->col_stride; /* to take the shorter steps */
+        rs_matrix a = transposed_if(dst, turns);
+        rs_matrix b = transposed_if(src, turns);
+        visit_scattered(&a, &b, true, copy_any_block, NULL);
         return;
     }
     rs_matrix to = transposed_if(dst, runs_down_columns(dst));

@@ -6,7 +6,7 @@
 /* Values are widened and narrowed through a buffer that stays in the core's first cache. */
 #define BUFFER_ROWS 8
 #define BUFFER_COLS 512
-#define SUMMED_COLS 2048
+#define SUMMED_COLS 1024
 
 static rs_matrix window(const rs_matrix *m, uint64_t row, uint64_t col, uint64_t rows,
                         uint64_t cols) {
@@ -42,6 +42,7 @@ static void add_term(double *sums, const rs_matrix *term, double factor) {
 void rs_matrix_mean(const rs_matrix *out, const rs_matrix *terms, const double *factors,
                     size_t count) {
     double sums[SUMMED_COLS];
+    float buffer[SUMMED_COLS];
     double total = 0;
     for (size_t i = 0; i < count; i++)
         total += factors[i];
@@ -53,8 +54,13 @@ void rs_matrix_mean(const rs_matrix *out, const rs_matrix *terms, const double *
                 rs_matrix term = window(&terms[i], row, col, 1, SUMMED_COLS);
                 add_term(sums, &term, factors[i]);
             }
-            if (out->dtype == RS_F32)
-                rs_best_loops()->divide(means.data, sums, means.cols, total);
+            if (out->dtype != RS_F64) {
+                rs_matrix rounded = means;
+                rounded.data = (char *)buffer;
+                rounded.dtype = RS_F32;
+                rs_best_loops()->divide(rounded.data, sums, means.cols, total);
+                rs_matrix_copy(&means, &rounded);
+            }
             for (uint64_t i = 0; out->dtype == RS_F64 && i < means.cols; i++)
                 memcpy(rs_matrix_at(&means, 0, i), &(double){sums[i] / total}, sizeof(double));
         }

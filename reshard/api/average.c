@@ -6,8 +6,23 @@
 #include "registry/run_folder.h"
 #include "store/folder.h"
 
+/* DeepSpeed's and Megatron's steps have no config of the model, but their run folder may. */
+static rs_status load_run_config(json_object **out, rs_command *command, const char *folder) {
+    const char *path;
+    rs_path_kind kind;
+    rs_file *file;
+    RS_TRY(rs_path_join(&path, folder, "config.json", command->arena, command->err));
+    RS_TRY(rs_path_kind_of(&kind, command->disk, path, command->err));
+    if (kind != RS_PATH_FILE || command->options->open.config_path)
+        return RS_OK;
+    RS_TRY(rs_file_open(&file, command->disk, path, command->err));
+    RS_TRY(rs_json_load(out, file, command->arena, command->err));
+    *out = rs_json_get(*out, "model_type") ? *out : NULL;
+    return RS_OK;
+}
+
 /* With --last: the run folder's newest checkpoints, from the newest back. */
-static rs_status list_last(rs_command *command) {
+static rs_status list_last(json_object **config, rs_command *command) {
     size_t count = command->options->last;
     const char *folder = command->sources.items[0];
     rs_run_entries saves;
@@ -21,7 +36,7 @@ static rs_status list_last(rs_command *command) {
     command->sources = (rs_names){0};
     for (size_t i = 0; i < count; i++)
         RS_PUSH(command->sources, saves.items[i].path, command->arena, command->err);
-    return RS_OK;
+    return load_run_config(config, command, folder);
 }
 
 static rs_status choose_factors(double **out, rs_command *command) {
@@ -93,14 +108,15 @@ static rs_status report_sources(rs_command *command, const rs_checkpoints *sourc
 static rs_status average(rs_command *command) {
     const rs_metadata *mean;
     double *factors;
+    json_object *config = NULL;
     for (size_t i = 0; i < command->options->source_count; i++)
         RS_PUSH(command->sources, command->options->sources[i], command->arena, command->err);
     if (command->options->last)
-        RS_TRY(list_last(command));
+        RS_TRY(list_last(&config, command));
     RS_TRY(choose_factors(&factors, command));
     rs_checkpoints sources = {.count = command->sources.count};
     RS_NEW(sources.items, sources.count, command->arena, command->err);
-    RS_TRY(open_sources(&sources, command, NULL));
+    RS_TRY(open_sources(&sources, command, config));
     RS_TRY(share_config(&sources, command));
     RS_TRY(report_sources(command, &sources, factors));
     RS_TRY(rs_average_sources(&mean, &sources, factors, command->notes, command->err));

@@ -90,12 +90,11 @@ static rs_status dequantise(rs_conversion *c, rs_command *command) {
     const char *misfit = c->source->model.misfit;
     rs_names *remarks = &command->notes->remarks;
     size_t kept = 0;
-    /* Rules would take gpt-oss's interleaved experts apart, only for this target to join them.
-     * Reading back compares the parameters of the rules, so it needs them. */
+    /* Rules would take gpt-oss's interleaved experts apart, only for this target to join them. */
     RS_TRY(choose_format(c, command));
     bool keeps_tensors = rs_same(rs_config_quantisation(c->source->model.config), "mxfp4") &&
                          rs_same(c->format->name, RS_CANONICAL) && !command->options->like &&
-                         !c->source->model.family && !c->request->dialect && !c->verify_with;
+                         !c->source->model.family && !c->request->dialect;
     RS_TRY(rs_dequantise_source(&c->source, c->request, command->options->open.rules_path,
                                 keeps_tensors ? NULL : command->disk, command->arena,
                                 command->err));

@@ -225,6 +225,15 @@ static rs_status name_as_target(rs_model *out, const rs_metadata *written,
     return RS_OK;
 }
 
+/* Whether the tensors were computed as they are stored. Rules might make other parameters of them.
+ */
+static bool is_computed_without_rules(const rs_conversion *c) {
+    RS_EACH (param, c->target.metadata.model.params)
+        if (!param->is_dropped && !param->is_opaque)
+            return false;
+    return c->source->checkpoints.count > 0 && rs_same(c->format->name, RS_CANONICAL);
+}
+
 static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char *only,
                            const rs_resources *resources, rs_error *err) {
     rs_metadata *target = &c->target.metadata;
@@ -233,14 +242,15 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
     rs_model named;
     uint64_t expected;
     uint64_t found;
+    rs_open_options options = *c->verify_with;
+    options.ignores_family = is_computed_without_rules(c);
     RS_EACH (file_plan, c->target.file_plans) {
         RS_TRY(rs_path_join(&path, commit->folder, (*file_plan)->name, target->arena, err));
         RS_TRY(rs_path_uncache(commit->disk, path, err));
     }
     path = only ? path : commit->folder;
     RS_TRY(rs_fingerprint(&expected, NULL, c->source, &target->model, c->policy, resources, err));
-    if (rs_metadata_open(&written, path, c->verify_with, commit->disk, target->arena, err) !=
-            RS_OK ||
+    if (rs_metadata_open(&written, path, &options, commit->disk, target->arena, err) != RS_OK ||
         name_as_target(&named, rs_metadata_stored(written), target, err) != RS_OK ||
         rs_fingerprint(&found, NULL, rs_metadata_stored(written), &named, (rs_read_policy){0},
                        resources, err) != RS_OK)
@@ -251,7 +261,8 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
                        "discarded; 'reshard verify' shows whether the source's weights are its "
                        "rounded masters",
                        found, expected);
-    if (written->checkpoints.count > 0) /* whose fingerprint is not that of its stored values */
+    /* `verify` would give such a result another fingerprint. */
+    if (written->checkpoints.count > 0 || options.ignores_family)
         return rs_note(&c->target.report.notes, err, "read back, with the expected values");
     return rs_note(&c->target.report.notes, err,
                    "read back, with the expected fingerprint %016" PRIx64, found);

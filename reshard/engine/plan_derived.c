@@ -50,8 +50,10 @@ rs_status rs_plan_list_computed(rs_conversion *c, rs_error *err) {
             const rs_slot *wanted = &target->model.params.items[param].slots[slot];
             const rs_slot *from = &c->source->model.params.items[param].slots[wanted->origin];
             RS_TRY(count_derivation(c, from->derived, param, err));
+            const rs_slot *own = &c->source->model.params.items[param].slots[slot];
+            bool keeps_type = slot == RS_WEIGHT && own->dtype == wanted->dtype;
             if (from->dtype != wanted->dtype)
-                RS_TRY(count(c, &rs_cast_operation,
+                RS_TRY(count(c, keeps_type ? &rs_round_operation : &rs_cast_operation,
                              rs_dtype_size(wanted->dtype) > rs_dtype_size(from->dtype), param,
                              err));
         }

@@ -54,7 +54,9 @@ static rs_status evaluate_rect(const rs_evaluation *whole, rs_rect rect, rs_erro
     const rs_operation *operation = derivation->operation;
     rs_thread *thread = whole->thread;
     rs_dtype dtype = whole->metadata->model.params.items[whole->param].slots[whole->slot].dtype;
-    bool is_direct = whole->values.dtype == dtype && whole->values.col_stride == 1;
+    bool takes_type = whole->values.dtype == dtype || (operation->casts_result && dtype == RS_F32 &&
+                                                       rs_dtype_is_castable(whole->values.dtype));
+    bool is_direct = takes_type && whole->values.col_stride == 1;
     uint64_t bytes = operation->work_bytes(derivation, rect) +
                      (is_direct ? 0 : rs_work_bytes(dtype, rect.rows, rect.cols));
     rs_rect halves[2];

@@ -139,7 +139,11 @@ static uint64_t tile_bytes(const rs_tile_grid *grid, const rs_pass *pass) {
 static bool is_stored_transposed(const rs_metadata *metadata, size_t param, int slot,
                                  bool otherwise) {
     rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(metadata, param, slot);
-    return stored_boxes.count > 0 ? stored_boxes.items[0].shard->is_transposed : otherwise;
+    if (stored_boxes.count == 0)
+        return otherwise;
+    const rs_derivation *derivation = rs_derivation_of(metadata, param, slot);
+    return stored_boxes.items[0].shard->is_transposed &&
+           !(derivation && derivation->operation->ignores_shards);
 }
 
 /* A grid's size in grains, along the source's stored rows and across them. */

@@ -276,14 +276,15 @@ static void test_means_take_any_length(void **state) {
         char expected[90];
         memset(actual, GUARD, sizeof actual);
         memset(expected, GUARD, sizeof expected);
+        double total = count % 2 ? 7 : 4;
         for (size_t i = 0; i < count; i++) {
             values[i] = some_value(i);
             sums[i] = -0.3 * values[i] + 1e-13; /* so that a fused multiply-add would show */
             volatile double product = 0.3 * values[i];
-            memcpy(expected + 1 + 4 * i, &(float){(float)((sums[i] + product) / 7)}, 4);
+            memcpy(expected + 1 + 4 * i, &(float){(float)((sums[i] + product) / total)}, 4);
         }
         loops->add_scaled(sums, values, count, 0.3);
-        loops->divide(actual + 1, sums, count, 7);
+        loops->divide(actual + 1, sums, count, total);
         assert_memory_equal(actual, expected, sizeof actual);
     }
 }

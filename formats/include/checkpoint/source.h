@@ -19,8 +19,9 @@ typedef struct rs_open_options {
     /* Set by the registry for a second reading: the reader looks at nothing of the optimizer, but
      * for masters. It must read those that are the only source of their weights. */
     bool skips_optimizer;
-    bool is_own_output; /* so it may lie in DST.partial */
-    bool is_like;       /* it is given as --like, so a choice meant for the source may not fit it */
+    bool is_own_output;  /* so it may lie in DST.partial */
+    bool ignores_family; /* so each stored tensor is a parameter */
+    bool is_like; /* it is given as --like, so a choice meant for the source may not fit it */
     bool trusts_replicas;
     bool only_lists_files; /* so a reader need not check that each file holds its own rank's part */
     rs_notes *notes;       /* is set to what the reading has to tell the user; may be NULL */

@@ -61,6 +61,8 @@ typedef struct rs_operation {
     rs_moment_effect moments;
     bool needs_whole_groups; /* so rectangles are cut only between the derivation's groups */
     bool transposes;         /* so its reads are long only in large tiles */
+    bool ignores_shards;     /* it reads by rows, even if the parameter's shard is transposed */
+    bool casts_result;       /* from fp32, so `values` may be of any castable type */
     bool is_by_product;      /* of another, so a conversion does not evaluate it on its own */
     /* The memory that a rectangle needs. The executor halves rectangles until that fits. */
     uint64_t (*work_bytes)(const rs_derivation *derivation, rs_rect rect);
@@ -70,6 +72,7 @@ typedef struct rs_operation {
 } rs_operation;
 
 extern const rs_operation rs_cast_operation;   /* only describes casts */
+extern const rs_operation rs_round_operation;  /* likewise, of masters to the weights' own type */
 extern const rs_operation rs_copy_operation;   /* its one input, bit for bit */
 extern const rs_operation rs_offset_operation; /* its one input plus the constant, in fp32 */
 

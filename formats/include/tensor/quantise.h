@@ -11,6 +11,9 @@
 extern const rs_operation rs_dequantise_operation;
 /* The same with packed codes and groups of one row, but each matrix is transposed afterwards. */
 extern const rs_operation rs_dequantise_mxfp4_operation;
+/* A parameter that is one transposed box of that result. It lies as its codes do, so nothing is
+ * transposed, and the rows in its gaps are not decoded. */
+extern const rs_operation rs_dequantise_mxfp4_box_operation;
 
 /* fp8 codes of the one input, which is a whole number of groups. The scales are its by-product. */
 extern const rs_operation rs_quantise_operation;

@@ -5,8 +5,8 @@
 #include "copy/matrix.h"
 
 /* out (rows, cols) = the mean of `count` terms (rows, cols), weighted by `factors` and summed in
- * fp64 in their order. All have col_stride 1. `out` is fp32 or fp64, and so is a term, or castable.
- */
+ * fp64 in their order. All have col_stride 1. Each is fp64 or castable; a castable `out` is cast
+ * from fp32. */
 void rs_matrix_mean(const rs_matrix *out, const rs_matrix *terms, const double *factors,
                     size_t count);
 

@@ -8,7 +8,7 @@ Keyword options are those of the `reshard` command, with underscores for dashes:
 """
 
 from reshard._checkpoint import Checkpoint, Tensor, open
-from reshard._commands import average, convert, diff, inspect, synth, verify
+from reshard._commands import average, convert, diff, families, inspect, synth, verify
 from reshard._errors import CorruptError, Error, FileError, UnsupportedError, UsageError
 from reshard._library import library as _library
 
@@ -25,6 +25,7 @@ __all__ = [
     "average",
     "convert",
     "diff",
+    "families",
     "inspect",
     "open",
     "synth",

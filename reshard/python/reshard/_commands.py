@@ -24,6 +24,8 @@ def _call_command(
     if command == "average":
         *sources, destination = encoded
         operands = [(c_char_p * len(sources))(*sources), len(sources), destination]
+    if command == "families":
+        operands = encoded or [None]
     with c_options(command, keywords) as options:
         library.rs_options_set_progress(options, should_continue, None)
         call(getattr(library, f"rs_{command}"), report, *operands, options)
@@ -74,3 +76,8 @@ def diff(a: PathLike, b: PathLike, **options: Option) -> Report:
 def synth(config: PathLike, destination: PathLike, **options: Option) -> Report:
     """Writes a made-up training state for a model's config.json."""
     return _run("synth", [config, destination], options)
+
+
+def families(name: str | None = None) -> Report:
+    """Lists the built-in model families, or with a name gives that family's rules."""
+    return _run("families", [] if name is None else [name], {})

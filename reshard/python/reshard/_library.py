@@ -43,6 +43,7 @@ _SIGNATURES: dict[str, tuple[object, Sequence[object]]] = {
     "rs_average": (c_int, [_OUT, POINTER(c_char_p), c_size_t, c_char_p, c_void_p, _ERR]),
     "rs_synth": _WITH_TWO_PATHS,
     "rs_diff": _WITH_TWO_PATHS,
+    "rs_families": _WITH_ONE_PATH,
     "rs_inspect": _WITH_ONE_PATH,
     "rs_verify": _WITH_ONE_PATH,
     "rs_checkpoint_open": _WITH_ONE_PATH,

@@ -5,10 +5,12 @@ import json
 import re
 import subprocess
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from support import hub, logical
+from support.floats import arrays_in, arrays_of, as_stored
 from support.program import PROGRAM, convert, refusal, report, reshard
 
 pytestmark = pytest.mark.every_case
@@ -224,6 +226,28 @@ def test_an_offset_is_stored_and_taken_off(tmp_path):
     assert_same_arrays(logical.read(next(native.glob("rank*"))), state)
     whole = convert(native, tmp_path / "whole.safetensors", "--to", "safetensors", *rules)
     assert_same_arrays(logical.read(whole), {name: a + 1 for name, a in state.items()})
+
+
+def test_an_offset_moves_masters_and_averages_but_no_moments(tmp_path):
+    _, rules = write_model(tmp_path, tensors={"table": {"offset": -1}})
+    (tmp_path / "bare.json").write_text(json.dumps(SMALL | {"layers": 0}))
+    name, master = "model.table.weight", np.arange(80, dtype="f4").reshape(8, 10) / 1024 + 1
+    state = {name: master.astype(ml_dtypes.bfloat16), f"{name}/master": master}
+    state |= {f"{name}/{slot}": master * 2 for slot in ("ema", "moment1", "moment2")}
+    source = hub.store(tmp_path / "in.safetensors", as_stored(state))
+    flags = ["--config", tmp_path / "bare.json", "--verify", *rules]
+    exported = convert(source, tmp_path / "hf", "--to", "hf", *flags)
+    assert as_stored(arrays_of(exported)) == as_stored(
+        {name: (master - 1).astype(state[name].dtype)}
+    )
+    averaged = convert(source, tmp_path / "ema", "--to", "hf", "--ema", "--dtype", "fp32", *flags)
+    assert arrays_of(averaged)[name].tolist() == (master * 2 - 1).tolist()
+    reshard("synth", tmp_path / "bare.json", tmp_path / "trained.safetensors", *rules)
+    job = convert(tmp_path / "trained.safetensors", tmp_path / "job", "--to", "deepspeed", *flags)
+    before = arrays_in(tmp_path / "trained.safetensors")
+    after = arrays_in(convert(job, tmp_path / "back.safetensors", *flags))
+    assert after[f"{name}/master"].tolist() == (before[f"{name}/master"] - 1 + 1).tolist()
+    assert after[f"{name}/moment1"].tolist() == before[f"{name}/moment1"].tolist()
 
 
 @pytest.mark.parametrize(

@@ -189,3 +189,30 @@ def test_a_mean_with_a_base_is_that_of_the_tuned_models(tmp_path):
     reshard("average", *sources, tmp_path / "mean", *flags, "--verify")
     for name, values in arrays_of(tmp_path / "mean").items():
         assert ulps(values, (tuned[0][name].astype("f8") + tuned[1][name]) / 2) <= 0.5
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize(("task", "kind"), [("SEQ_CLS", "Sequence"), ("TOKEN_CLS", "Token")])
+def test_a_classifier_takes_the_place_of_the_bases_head(tmp_path, is_tied, task, kind):
+    config = hub.config_of(FOLDER / "plain") | {"tie_word_embeddings": is_tied}
+    config["architectures"] = ["LlamaForCausalLM"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    reshard("synth", tmp_path / "config.json", tmp_path / "base", "--to", "hf")
+    draw, hidden = np.random.default_rng(0).random, config["hidden_size"]
+    head = {"score.weight": draw((3, hidden), "f4")}
+    head |= {"score.bias": draw(3, "f4")} if kind == "Token" else {}
+    layer = "model.layers.0.self_attn.q_proj"
+    shapes = {"A": (2, hidden), "B": (hidden, 2)}
+    adapters = {f"{layer}.lora_{x}.weight": draw(shapes[x], "f4") for x in shapes}
+    named = {PREFIX + name: a for name, a in (adapters | head).items()}
+    hub.store(tmp_path / "job/adapter_model.safetensors", as_stored(named))
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "task_type": task}
+    (tmp_path / "job/adapter_config.json").write_text(json.dumps(settings))
+    flags = ["--to", "hf", "--base", tmp_path / "base", "--verify"]
+    out = convert(tmp_path / "job", tmp_path / "out", *flags)
+    base = arrays_of(tmp_path / "base")
+    base.pop("lm_head.weight", None)
+    base |= {name: a.astype(base[f"{layer}.weight"].dtype) for name, a in head.items()}
+    assert_merged(arrays_of(out), base, adapters, 2)
+    assert hub.config_of(out)["architectures"] == [f"LlamaFor{kind}Classification"]
+    assert hub.config_of(out)["num_labels"] == 3

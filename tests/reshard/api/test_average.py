@@ -58,6 +58,23 @@ def test_the_last_saves_are_weighted_from_the_newest(run, tmp_path):
     assert_is_mean(arrays_of(tmp_path / "out"), masters[:2], [3, 0.5])
 
 
+@pytest.mark.parametrize(("index", "pattern"), [(1, "global_step*"), (2, "iter_*")])
+def test_the_last_saves_of_deepspeed_and_megatron(run, tmp_path, index, pattern):
+    _, masters = run
+    for seed, step in enumerate([1000, 900, 80]):
+        reshard("synth", CONFIG, tmp_path / str(seed), "--seed", seed, *LAYOUTS[index])
+        name = f"global_step{step}" if index == 1 else f"iter_{step:07}"
+        if seed == 0:
+            (tmp_path / "0").rename(tmp_path / "run")
+            (tmp_path / "run/reshard.json").unlink()
+            (tmp_path / "run/config.json").write_bytes(CONFIG.read_bytes())
+        else:
+            next((tmp_path / str(seed)).glob(pattern)).rename(tmp_path / "run" / name)
+    flags = ["--last", 2, "--weights", "2,1", "--to", "hf", "--dtype", "fp32"]
+    reshard("average", tmp_path / "run", tmp_path / "out", *flags)
+    assert_is_mean(arrays_of(tmp_path / "out"), masters[:2], [2, 1])
+
+
 def test_the_bytes_depend_on_neither_threads_nor_memory(run, tmp_path):
     saves, masters = run
     reshard("average", *saves, tmp_path / "a", "--tp", 4)

@@ -8,9 +8,11 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from support import samples, slow
+from support import hub, samples, slow
+from support.floats import as_stored
 from support.program import PROGRAM, convert, file_bytes, fingerprint, report, reshard
 
 MIB = 1 << 20
@@ -34,9 +36,9 @@ def bytes_written(process):
     return int(words[words.index("wchar:") + 1])
 
 
-def signal_midway(number, after_bytes, *arguments):
+def signal_midway(number, after_bytes, *arguments, verb="convert"):
     """Gives the exit status, the messages, and the bytes that were written at least."""
-    command = [str(word) for word in (PROGRAM, "convert", *arguments)]
+    command = [str(word) for word in (PROGRAM, verb, *arguments)]
     written = 0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         while written < after_bytes and process.poll() is None:
@@ -75,6 +77,25 @@ def test_quantising_and_dequantising_go_on(tmp_path):
         assert any("went on" in note for note in report("convert", source, target, *flags)["notes"])
         source = convert(source, tmp_path / f"whole-{dtype}", *flags[:4])
         assert file_bytes(target) == file_bytes(source)
+
+
+def test_a_mean_of_merged_models_goes_on(tmp_path, source):
+    base, jobs = convert(source, tmp_path / "base", "--to", "hf"), [tmp_path / "a", tmp_path / "b"]
+    for seed, job in enumerate(jobs):
+        draw, layer = np.random.default_rng(seed).random, "base_model.model.model.layers.0.mlp"
+        shapes = {"A": (4, 256), "B": (1024, 4)}
+        factors = {f"{layer}.up_proj.lora_{x}.weight": draw(shapes[x], "f4") for x in shapes}
+        hub.store(job / "adapter_model.safetensors", as_stored(factors))
+        (job / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 4}')
+    target, flags = tmp_path / "out", ["--base", base, "--to", "hf", "--dtype", "fp32"]
+    command = [*jobs, target, *flags, "--threads", 1, "--memory", "256K"]
+    for _ in range(100):
+        shutil.rmtree(target, ignore_errors=True)
+        if signal_midway(signal.SIGINT, MIB, *command, verb="average")[0] != 0:
+            break
+    assert any("went on" in note for note in report("average", *command)["notes"])
+    reshard("average", *jobs, tmp_path / "whole", *flags)
+    assert file_bytes(target) == file_bytes(tmp_path / "whole")
 
 
 @pytest.mark.parametrize("mode", [[], ["--compress"]], ids=["plain", "compressed"])

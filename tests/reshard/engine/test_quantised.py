@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support import hub
-from support.program import convert, refusal, report, reshard
+from support.program import convert, file_bytes, refusal, report, reshard
 
 TYPES = {
     "BF16": ml_dtypes.bfloat16,
@@ -150,6 +150,66 @@ def test_mxfp4(tmp_path, resources):
         assert_same(load(out), {"down_proj": expected})
         computed = {"operation": "dequantise_mxfp4", "exact": True, "tensors": ["down_proj"]}
         assert result["computed"] == [computed]
+
+
+@pytest.fixture(scope="module")
+def gpt_oss(tmp_path_factory):
+    """A model in MXFP4, and the same in bf16."""
+    folder, random = tmp_path_factory.mktemp("gpt-oss"), np.random.default_rng(5)
+    config = LLAMA | {"model_type": "gpt_oss", "num_local_experts": 3, "head_dim": 32}
+    config["intermediate_size"] = 96
+    (folder / "config.json").write_text(json.dumps(config))
+    reshard("synth", folder / "config.json", folder / "shapes", "--to", "hf")
+    floats, coded = load(folder / "shapes"), load(folder / "shapes")
+    for name in [name for name in floats if name.endswith("_proj")]:
+        experts, inputs, outputs = coded.pop(name).shape
+        blocks = random.integers(0, 256, (experts, outputs, inputs // 32, 16), "u1")
+        scales = random.integers(100, 140, blocks.shape[:3], "u1")
+        values = unpack(blocks) * np.exp2(scales.astype("f4") - 127)[..., None]
+        floats[name] = values.reshape(experts, outputs, -1).swapaxes(1, 2).astype(TYPES["BF16"])
+        coded |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    method = {"quantization_config": {"quant_method": "mxfp4"}}
+    return save(folder / "coded", coded, config | method), save(folder / "floats", floats, config)
+
+
+@pytest.mark.parametrize("resources", RESOURCES)
+@pytest.mark.parametrize("target", ["hf", "native --tp 2", "safetensors"])
+def test_gpt_oss_into_any_target(tmp_path, gpt_oss, target, resources):
+    coded, floats = gpt_oss
+    flags = ["--dtype", "bf16", "--to", *target.split()]
+    out = convert(coded, tmp_path / "out", "--verify", *flags, *resources)
+    reshard("diff", out, floats)
+    if out.is_dir():
+        assert file_bytes(out) == file_bytes(convert(coded, tmp_path / "unverified", *flags))
+
+
+def test_fp8_is_read_back_where_rules_take_stored_tensors_apart(tmp_path, gpt_oss):
+    coded, floats = gpt_oss
+    out = convert(floats, tmp_path / "out", "--dtype", "fp8", "--verify")
+    name = "model.layers.0.self_attn.q_proj.weight"
+    assert load(out)[name].tobytes() == quantise(load(floats)[name])[0].tobytes()
+    assert_same(load(convert(coded, tmp_path / "direct", "--dtype", "fp8", "--verify")), load(out))
+
+
+def test_weights_from_masters_are_not_called_a_cast(tmp_path, job):
+    for flags, operation in ([], "round"), (["--dtype", "fp16"], "cast"):
+        said = report("convert", job, tmp_path / "out", "--to", "hf", "--dry-run", *flags)
+        assert [computed["operation"] for computed in said["computed"]] == [operation]
+
+
+@pytest.mark.parametrize("target", ["hf", "native", "dcp --sharding 2", "safetensors", "hdf5"])
+def test_experts_with_partial_blocks_are_carried(tmp_path, target):
+    sizes = {"model_type": "qwen3_moe", "num_experts": 2, "moe_intermediate_size": 192}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | sizes))
+    reshard("synth", tmp_path / "config.json", tmp_path / "floats", "--to", "hf")
+    arrays = load(tmp_path / "floats")
+    for name in [name for name in arrays if name.endswith("_proj.weight")]:
+        arrays[name] = random_codes(*arrays[name].shape)
+        arrays[name + "_scale_inv"] = np.random.default_rng(6).random((2, 2), "f4")
+    source = save(tmp_path / "in", arrays, LLAMA | sizes | {"quantization_config": FP8})
+    out = convert(source, tmp_path / "out", "--verify", "--to", *target.split())
+    assert_same(load(convert(out, tmp_path / "back", "--to", "hf")), arrays)
+    assert hub.config_of(tmp_path / "back")["quantization_config"] == FP8
 
 
 @pytest.mark.parametrize("resources", RESOURCES)

@@ -229,3 +229,10 @@ def test_average(reshard, tmp_path):
     reshard.average(sources, tmp_path / "mean.safetensors", weights=[0.75, 0.25])
     with reshard.open(tmp_path / "mean.safetensors") as mean:
         assert mean.read("w").tolist() == [4, 4, 4]
+
+
+def test_families_are_those_of_the_program(reshard):
+    assert reshard.families() == program.report("families")
+    assert reshard.families("llama") == program.report("families", "llama")
+    with pytest.raises(reshard.UsageError, match="lama"):
+        reshard.families("lama")
