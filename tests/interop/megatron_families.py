@@ -125,6 +125,7 @@ def judge_by_bridge(case):
         tensor_model_parallel_size=TP,
         use_cpu_initialization=True,
         gdn_kernel_backend="torch",
+        moe_token_dispatcher_type="alltoall",
     )
     # This release looks for the rotated share of a head where transformers no longer keeps it.
     rope = getattr(bridge.hf_pretrained.config, "rope_parameters", None) or {}
