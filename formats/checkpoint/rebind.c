@@ -31,7 +31,7 @@ static rs_derivation shortened(rs_derivation unsharding) {
     const rs_input *input = unsharding.inputs;
     const rs_stored_box *from = unsharding.boxes;
     const rs_derivation *inner = rs_derivation_of(input->metadata, input->param, input->slot);
-    if (unsharding.input_count > 1 || !inner ||
+    if (unsharding.input_count > 1 || !from || !inner ||
         inner->operation != &rs_dequantise_mxfp4_operation || !from->shard->is_transposed ||
         rs_shard_cols(from->shard) != rs_shape_cols(&rs_input_param(input)->shape))
         return unsharding;

@@ -23,7 +23,8 @@ Tensors = dict[str, tuple[str, list[int], range]]  # type, shape and the values 
 
 
 def write_tensors(path: Path, tensors: Tensors) -> None:
-    header, sizes = {}, []
+    header = {}
+    sizes: list[int] = []
     for name, (dtype, shape, _) in tensors.items():
         start = sum(sizes)
         sizes.append(math.prod(shape) * {"U8": 1, "BF16": 2, "F32": 4}[dtype])
