@@ -303,7 +303,8 @@ static rs_status put_train_state(rs_megatron_writer *w, size_t index) {
         uint64_t bits;
     } counts[] = {
         {"step", RS_I64, w->iteration},
-        {"consumed_train_samples", RS_I64, consumed_samples(w)},
+        {"consumed_train_samples", RS_I64,
+         consumed_samples(w) == RS_UNKNOWN ? 0 : consumed_samples(w)},
         {"skipped_train_samples", RS_I64,
          rs_megatron_own_count(&w->target->metadata, "skipped_train_samples")},
         {"consumed_valid_samples", RS_I64,
@@ -325,14 +326,21 @@ static rs_status put_train_state(rs_megatron_writer *w, size_t index) {
 /* The copy beside the iteration's folder is how Megatron-Bridge finds that folder. */
 rs_status rs_megatron_write_train_state(rs_megatron_writer *w) {
     size_t file;
-    if (consumed_samples(w) == RS_UNKNOWN && w->is_bridge)
+    bool is_unknown = consumed_samples(w) == RS_UNKNOWN;
+    if (is_unknown && !w->is_bridge)
+        return RS_OK;
+    if (is_unknown && rs_megatron_own_count(w->target->reference, "is_bridge"))
         return rs_fail(
             w->err, RS_EUSAGE,
-            "Megatron-Bridge needs the number of consumed samples, but %s records no global "
-            "batch; give --like a save of the job that records one",
-            w->target->source->path);
-    if (consumed_samples(w) == RS_UNKNOWN)
-        return RS_OK;
+            "Megatron-Bridge needs the number of consumed samples, but neither %s nor %s "
+            "records a global batch",
+            w->target->source->path, w->target->reference->path);
+    if (is_unknown)
+        RS_TRY(rs_note_action(&w->target->report.notes, w->err,
+                              "The source records no global batch, so the job will start its data "
+                              "and its schedule from 0 samples. To go on from step %" PRId64
+                              ", convert with --like a save of the job",
+                              w->iteration));
     RS_TRY(rs_megatron_add_file(&file, w, RS_MEGATRON_TRAIN_STATE));
     RS_TRY(put_train_state(w, file));
     if (!w->is_bridge)

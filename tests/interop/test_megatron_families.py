@@ -218,3 +218,14 @@ def in_fp32(bf16):
     wide = bytearray(2 * len(bf16))
     wide[2::4], wide[3::4] = bf16[0::2], bf16[1::2]
     return bytes(wide)
+
+
+@pytest.mark.parametrize("case", ["nemotron_h:bridge", "qwen3_5_moe:bridge"])
+def test_a_training_state_is_written_for_bridge_and_resharded(judged, tmp_path, case):
+    config, first = judged[case]["source"] / "config.json", tmp_path / "first"
+    written = report("synth", config, first, "--to", "megatron", "--tp", 2, "--ep", 2)
+    assert written["resume_with"].startswith("checkpoint.load=")
+    second = convert(first, tmp_path / "second", "--tp", 1, "--pp", 2, "--verify")
+    [settings] = second.glob("iter_*/run_config.yaml")
+    assert "save_optim: true" in settings.read_text()
+    assert "pipeline_model_parallel_size: 2" in settings.read_text()
