@@ -34,7 +34,8 @@ static void assert_flips_are_caught(scratch *s, const char *format, uint64_t tri
         *byte ^= 1U << bit % 8;
         memory_disk *flipped = memory_disk_new(disk);
         *byte ^= 1U << bit % 8;
-        if (rs_ends_with(file->place.name, "config.json")) {
+        if (rs_ends_with(file->place.name, "config.json") ||
+            rs_same(file->place.name, "trainer_state.json")) {
             assert_edit_is_named(s, scratch_disk(s, flipped), file->place.name);
             continue;
         }

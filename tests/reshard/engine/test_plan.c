@@ -89,6 +89,8 @@ static void test_no_format_changes_its_layout_for_its_files(void **state) {
         watched.plan_files = plan_files_watched;
         if (watched.encoder && !watched.encoder->begin)
             continue; /* built without its library */
+        if (rs_same(watched.name, "verl") || rs_same(watched.name, "peft"))
+            continue; /* they need a save of the job, and adapters */
         rs_conversion *c = prepare(s, make_source(s), watched.name,
                                    WORDS("tp", kinds & RS_HAS_TP ? "2" : "1", "sharding",
                                          kinds & RS_HAS_SHARDING ? "3" : "1"));
@@ -149,7 +151,7 @@ static void test_option_of_another_format_is_refused(void **state) {
     assert_refused(try_plan(s, "native", WORDS("plain", "")), &s->err, RS_EUSAGE,
                    "--plain does not");
     assert_refused(try_plan(s, "dcp", WORDS("max-shard-size", "1MB")), &s->err, RS_EUSAGE,
-                   "an option of paddle-unified, hf");
+                   "an option of paddle-unified, torch, hf");
     assert_ok(try_plan(s, "paddle-unified", WORDS("max-shard-size", "1MB")), &s->err);
 }
 

@@ -29,7 +29,7 @@ static rs_metadata *make_metadata(scratch *s, const rs_rect *sizes, size_t count
     rs_box *boxes = scratch_alloc(s, count * sizeof *boxes);
     rs_extent *extents = scratch_alloc(s, count * sizeof *extents);
     rs_metadata_init(metadata, &s->arena);
-    metadata->grains = scratch_alloc(s, count * sizeof *metadata->grains);
+    metadata->grains = scratch_alloc(s, count * RS_MAX_SLOTS * sizeof *metadata->grains);
     for (size_t i = 0; i < count; i++) {
         rs_rect stored = how.is_transposed ? rs_rect_transposed(sizes[i]) : sizes[i];
         size_t index = how.is_fused ? 0 : i;
@@ -44,7 +44,7 @@ static rs_metadata *make_metadata(scratch *s, const rs_rect *sizes, size_t count
         shard->boxes.items = &boxes[index];
         shard->boxes.count++;
         extents[index] = (rs_extent){.count = rs_shape_elements(&shard->shape), .shard = index};
-        metadata->grains[i] = how.grain;
+        metadata->grains[i * RS_MAX_SLOTS + RS_WEIGHT] = how.grain;
     }
     metadata->model.params.items = params;
     metadata->model.params.count = count;
