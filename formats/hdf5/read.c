@@ -8,6 +8,8 @@
 
 #include <stdlib.h>
 
+#define STACKED_ELEMENTS_AT_ONCE (UINT64_C(1) << 20)
+
 typedef struct h5_reader {
     rs_source *source; /* only while the headers are read */
     bool trusts_replicas;
@@ -22,14 +24,62 @@ typedef struct h5_reader {
 
 /* ---- Values. ---- */
 
-static rs_status load_with_gaps(const h5_reader *r, const rs_h5_dataset *dataset,
-                                const rs_matrix *values, rs_rect rect, rs_arena *scratch,
-                                rs_error *err) {
-    rs_matrix spanned = {NULL, values->dtype, rect.rows, rect.cols, rect.cols, 1};
-    RS_NEW(spanned.data, rs_rect_area(rect) * rs_dtype_size(spanned.dtype), scratch, err);
-    RS_TRY(rs_h5_load(&spanned, r->h5, dataset, rect, err));
-    spanned = rs_without_gaps(spanned, values);
-    rs_matrix_copy(values, &spanned);
+static rs_matrix dense(char *data, rs_dtype dtype, rs_rect rect) {
+    return (rs_matrix){.data = data,
+                       .dtype = dtype,
+                       .rows = rect.rows,
+                       .cols = rect.cols,
+                       .row_stride = rect.cols,
+                       .col_stride = 1};
+}
+
+/* Loads a rectangle of a stack's matrix, whose rows have `width` elements. The dataset's own rows
+ * are whole experts, so each group of rows is loaded as a flat range of it. */
+static rs_status load_stacked(const rs_matrix *values, const h5_reader *r,
+                              const rs_h5_dataset *dataset, uint64_t width, rs_rect rect,
+                              rs_arena *scratch, rs_error *err) {
+    uint64_t most_rows = rs_min(rs_divide_up(STACKED_ELEMENTS_AT_ONCE, width), rect.rows);
+    size_t size = rs_dtype_size(values->dtype);
+    char *flat;
+    RS_NEW(flat, most_rows * width * size, scratch, err);
+    for (uint64_t done = 0; done < rect.rows; done += most_rows) {
+        rs_rect rows = rect;
+        rows.row += done;
+        rows.rows = rs_min(most_rows, rect.rows - done);
+        uint64_t begin = rows.row * width;
+        uint64_t end = begin + rows.rows * width;
+        for (uint64_t at = begin; at < end;) {
+            rs_rect part = rs_rect_of_range(at, end, rs_shape_cols(&dataset->array.shape));
+            rs_matrix loaded = dense(flat + (at - begin) * size, values->dtype, part);
+            RS_TRY(rs_h5_load(&loaded, r->h5, dataset, part, err));
+            at += rs_rect_area(part);
+        }
+        rs_rect whole_rows = {.row = rows.row, .rows = rows.rows, .cols = width};
+        rs_matrix all = dense(flat, values->dtype, whole_rows);
+        rs_matrix from = rs_part_of(&all, whole_rows, rows);
+        rs_matrix to = rs_part_of(values, rect, rows);
+        rs_matrix_copy(&to, &from);
+    }
+    return RS_OK;
+}
+
+/* `rect` is of the shard's matrix, and spans the gaps of an interleaved box. */
+static rs_status load_spanned(const rs_matrix *values, const h5_reader *r,
+                              const rs_stored_box *stored_box, rs_rect rect, rs_arena *scratch,
+                              rs_error *err) {
+    const rs_h5_dataset *dataset = &r->datasets.items[stored_box->extents.items[0].offset];
+    uint64_t width = stored_box->shard->width;
+    rs_matrix spanned = *values;
+    if (stored_box->box->gap) {
+        spanned = dense(NULL, values->dtype, rect);
+        RS_NEW(spanned.data, rs_rect_area(rect) * rs_dtype_size(spanned.dtype), scratch, err);
+    }
+    RS_TRY(width ? load_stacked(&spanned, r, dataset, width, rect, scratch, err)
+                 : rs_h5_load(&spanned, r->h5, dataset, rect, err));
+    if (stored_box->box->gap) {
+        spanned = rs_without_gaps(spanned, values);
+        rs_matrix_copy(values, &spanned);
+    }
     return RS_OK;
 }
 
@@ -37,11 +87,8 @@ static rs_status load_stored_box(const rs_metadata *metadata, const rs_stored_bo
                                  const rs_matrix *values, rs_rect rect, rs_error *err) {
     const h5_reader *r = metadata->provider_state;
     rs_matrix stored = stored_box->shard->is_transposed ? rs_matrix_transposed(*values) : *values;
-    const rs_h5_dataset *dataset = &r->datasets.items[stored_box->extents.items[0].offset];
     rect = rs_box_stored(stored_box->shard, stored_box->box, rect);
-    if (stored_box->box->gap == 0)
-        return rs_h5_load(&stored, r->h5, dataset, rect, err);
-    RS_TRY_IN_SCRATCH(scratch, load_with_gaps(r, dataset, &stored, rect, &scratch, err));
+    RS_TRY_IN_SCRATCH(scratch, load_spanned(&stored, r, stored_box, rect, &scratch, err));
     return RS_OK;
 }
 
@@ -49,7 +96,7 @@ static rs_status load_stored_box(const rs_metadata *metadata, const rs_stored_bo
 static rs_status compare_stored_box(const rs_metadata *metadata, const rs_stored_box *stored_box,
                                     const rs_matrix *values, rs_rect rect, rs_arena *scratch,
                                     rs_error *err) {
-    rs_matrix copy = {NULL, values->dtype, rect.rows, rect.cols, rect.cols, 1};
+    rs_matrix copy = dense(NULL, values->dtype, rect);
     RS_NEW(copy.data, rs_rect_area(rect) * rs_dtype_size(copy.dtype), scratch, err);
     RS_TRY(load_stored_box(metadata, stored_box, &copy, rect, err));
     if (rs_matrix_compare(values, &copy).count == 0)
@@ -83,8 +130,8 @@ static rs_status provide(const rs_metadata *metadata, const rs_matrix *values, s
 static rs_status load_whole(void *bytes, const h5_reader *r, const rs_h5_dataset *dataset,
                             rs_error *err) {
     const rs_array *array = &dataset->array;
-    rs_rect rect = {0, 0, rs_shape_rows(&array->shape), rs_shape_cols(&array->shape)};
-    rs_matrix values = {bytes, array->dtype, rect.rows, rect.cols, rect.cols, 1};
+    rs_rect rect = {.rows = rs_shape_rows(&array->shape), .cols = rs_shape_cols(&array->shape)};
+    rs_matrix values = dense(bytes, array->dtype, rect);
     return rs_h5_load(&values, r->h5, dataset, rect, err);
 }
 
@@ -184,16 +231,12 @@ static rs_status add_dataset(h5_reader *r, const rs_h5_dataset *dataset, rs_erro
         return RS_OK;
     const rs_shard *shard = &metadata->layout.shards.items[stored.shard];
     uint64_t bits = 0;
-    if (shard->width)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "%s: '%s' is a stack, which is not read from HDF5; store a dataset for each "
-                       "of its slices",
-                       metadata->path, shard->name);
     stored.scalar = &bits;
     if (rs_shape_elements(&stored.shape) == 1)
         RS_TRY(load_whole(&bits, r, dataset, err));
     RS_TRY(rs_whole_add(r->source, &stored, err));
-    if (rs_shape_elements(&stored.shape) > 1 && shard->boxes.count == 1 && !shard->is_transposed)
+    if (rs_shape_elements(&stored.shape) > 1 && shard->boxes.count == 1 && !shard->is_transposed &&
+        !shard->width)
         *rs_metadata_grain(metadata, shard->boxes.items[0].param, slot) = dataset->coding.grain;
     return RS_OK;
 }

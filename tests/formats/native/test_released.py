@@ -2,6 +2,7 @@
 
 import shutil
 
+import h5py
 import pytest
 
 from support import DATA, logical, samples
@@ -9,6 +10,7 @@ from support.paddle_files import assert_same_checkpoint, load
 from support.program import convert, report
 
 V1 = DATA / "released" / "v1"
+V2 = DATA / "released" / "v2"
 ORIGINAL = "llama-tied/pp2-sharding2-v1"
 OUR_FORMATS = ["native", "state.safetensors", "state.h5"]
 FRAMEWORKS = ["paddle", "paddle-unified", "dcp", "deepspeed", "megatron"]  # with a reshard.json
@@ -61,3 +63,25 @@ def test_checksums_of_version_1_are_still_checked(tmp_path, name):
     [fault] = report("verify", path.parent, status=1)["faults"]
     assert path.name in fault
     assert "checksum" in fault
+
+
+def tensors_of(export):
+    return logical.facts(logical.read(export / "model.safetensors"))
+
+
+def test_version_2_gives_back_its_stacked_experts(tmp_path):
+    assert load(V2 / "native" / "reshard.json")["version"] == 2
+    out = convert(V2 / "native", tmp_path / "out", "--to", "hf")
+    assert tensors_of(out) == tensors_of(V2 / "source")
+
+
+def test_an_archive_with_stacked_experts_opens(tmp_path):
+    """Version 1 holds the experts so if their model had no family when it was written."""
+    stored = logical.read(V2 / "source" / "model.safetensors")
+    stored = {name: tensor.astype("f4") for name, tensor in stored.items()}
+    with h5py.File(tmp_path / "state.h5", "w") as archive:
+        for name, tensor in stored.items():
+            archive[f"{name}/weight"] = tensor
+    config = V2 / "source" / "config.json"
+    out = convert(tmp_path / "state.h5", tmp_path / "out", "--to", "hf", "--config", config)
+    assert tensors_of(out) == logical.facts(stored)
