@@ -188,9 +188,7 @@ def judges_of(kind):
 
 
 def test_every_dialect_has_a_judge():
-    written = {kind for kind in ZOO if "megatron" in FRAMEWORKS[kind]} - {
-        "deepseek_v32"
-    }  # only read
+    written = {kind for kind in ZOO if "megatron" in FRAMEWORKS[kind]}
     assert written == {kind for kind in ZOO if judges_of(kind)}
 
 
