@@ -3,6 +3,7 @@
 
 #include "family/family.h"
 #include "family/model_class.h"
+#include "tensor/origin.h"
 
 #define CONFIG_NAME "config.json"
 
@@ -116,6 +117,11 @@ rs_status rs_plan_own_config(rs_file **out, const rs_plan *target, rs_error *err
         if (!rs_ends_with((*file)->path, "/" CONFIG_NAME) || is_attached(source, *file))
             continue;
         RS_TRY(rs_json_load(&stored, *file, metadata->arena, err));
+        /* The next reader finds untied weights as this one did. */
+        const json_object *untied = rs_json_get(metadata->model.config, RS_UNTIED_WEIGHTS);
+        if (untied && !rs_json_get(stored, RS_UNTIED_WEIGHTS) && source->model.has_found_untied)
+            RS_TRY(rs_json_replace(&stored, RS_UNTIED_WEIGHTS,
+                                   json_object_get((json_object *)untied), metadata->arena, err));
         if (json_object_equal(stored, metadata->model.config))
             *out = *file;
     }

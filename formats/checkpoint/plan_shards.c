@@ -224,6 +224,39 @@ static rs_status drop_absent_stacks(rs_plan *target, rs_error *err) {
     return RS_OK;
 }
 
+/* Megatron's MTP layers use the model's own embedding and head, so it has no place for others. */
+static rs_status drop_untied_copies(rs_plan *target, rs_error *err) {
+    rs_model *model = &target->metadata.model;
+    rs_layout whole = target->metadata.layout;
+    const char *dropped = NULL;
+    rs_recipes recipes;
+    bool *is_held;
+    if (!model->family || !rs_json_get(model->config, RS_UNTIED_WEIGHTS))
+        return RS_OK;
+    whole.topology = rs_single_rank;
+    RS_TRY(rs_recipes_make(&recipes, model, &whole, target->scratch, err));
+    RS_NEW(is_held, model->params.count, target->scratch, err);
+    RS_EACH (recipe, recipes.list)
+        RS_EACH (part, recipe->parts)
+            is_held[part->param] = true;
+    RS_EACH (param, model->params) {
+        if (is_held[param - model->params.items] || !rs_model_unties(model, param->name))
+            continue;
+        dropped = param->name;
+        rs_param_drop(param);
+    }
+    if (!dropped)
+        return RS_OK;
+    /* Replacing makes the config the target's own copy. */
+    RS_TRY(rs_json_replace(&model->config, RS_UNTIED_WEIGHTS, json_object_new_array(),
+                           target->metadata.arena, err));
+    json_object_object_del(model->config, RS_UNTIED_WEIGHTS);
+    return rs_plan_lose(target, "untied-copies", err,
+                        "untied copies such as '%s', in whose place dialect %s uses the model's "
+                        "main embedding and head",
+                        dropped, whole.dialect);
+}
+
 /* ---- Copying the reference's shards, or building new ones. ---- */
 
 static bool can_copy_shards(const rs_layout *layout, const rs_layout *reference,
@@ -278,6 +311,7 @@ rs_status rs_plan_shards(rs_plan *target, rs_error *err) {
     const char *framework = format->framework ? format->framework : reference->layout.framework;
     RS_TRY(choose_dialect(target, format, framework, err));
     RS_TRY(check_dialect(target, format, err));
+    RS_TRY(drop_untied_copies(target, err));
     RS_TRY(drop_absent_stacks(target, err));
     bool drops_adapters =
         rs_model_first_tuning(&reference->model) && !rs_model_first_tuning(&metadata->model);

@@ -245,16 +245,21 @@ static int by_index(const void *a, const void *b) {
     return rs_compare_u64(*(const size_t *)a, *(const size_t *)b);
 }
 
+static bool has_decay(const json_object *group) {
+    return json_object_get_double(rs_json_get(group, "weight_decay")) != 0;
+}
+
 static bool have_same_settings(const json_object *a, const json_object *b) {
+    /* Megatron also divides its groups by where their parameters lie, and by a factor of the decay.
+     */
+    bool has_factor = has_decay(a) || has_decay(b);
     RS_JSON_EACH (setting, a)
         if (!rs_same(setting.key, "params") && !rs_same(setting.key, "param_names") &&
+            !rs_same(setting.key, "is_expert_parallel") &&
+            (has_factor || !rs_same(setting.key, "wd_mult")) &&
             !json_object_equal(setting.value, rs_json_get(b, setting.key)))
             return false;
     return true;
-}
-
-static bool has_decay(const json_object *group) {
-    return json_object_get_double(rs_json_get(group, "weight_decay")) != 0;
 }
 
 /* Whether the source's weight decay applies to a group of --like. If that job has no decay at all,

@@ -1,5 +1,6 @@
 #include "family/binder.h"
 
+#include "copies.h"
 #include "family/adapters.h"
 #include "family/model_class.h"
 #include "family/names.h"
@@ -191,6 +192,17 @@ static rs_status make_recipes(binder *b) {
     return RS_OK;
 }
 
+static void set_family_aside(binder *b) {
+    rs_model *model = &b->metadata->model;
+    rs_layout *layout = &b->metadata->layout;
+    model->family = NULL;
+    model->params.count = 0;
+    model->by_name = (rs_map){0};
+    layout->dialect = NULL;
+    layout->recipes = NULL;
+    b->recipes = rs_layout_recipes(layout);
+}
+
 static rs_status choose_dialect(binder *b, const char *framework, bool is_first_binding) {
     rs_model *model = &b->metadata->model;
     rs_layout *layout = &b->metadata->layout;
@@ -205,10 +217,7 @@ static rs_status choose_dialect(binder *b, const char *framework, bool is_first_
     if (is_first_binding)
         RS_TRY(find_misfit(&model->misfit, b, &best));
     if (model->misfit) {
-        model->family = NULL;
-        model->params.count = 0;
-        model->by_name = (rs_map){0};
-        layout->dialect = NULL;
+        set_family_aside(b);
         return RS_OK;
     }
     layout->framework = rs_family_framework(model->family, layout->dialect);
@@ -242,6 +251,14 @@ static rs_status count_optional_members(binder *b) {
     RS_EACH (recipe, all.list)
         lacks_some |= recipe->is_optional && recipe->member >= b->members[recipe->stack];
     return lacks_some ? remake_params(b) : RS_OK;
+}
+
+static rs_status untie_copies(binder *b) {
+    bool has_untied;
+    RS_TRY(rs_untie_copies(&has_untied, b->metadata, b->stored_tensors, b->notes, b->err));
+    if (b->metadata->model.misfit)
+        set_family_aside(b);
+    return has_untied ? remake_params(b) : RS_OK;
 }
 
 /* Each expert rank has its own run of experts, and all ranks number them in the same way. */
@@ -609,8 +626,10 @@ static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_aren
         RS_TRY(fit_family(&b, binding, stored, is_first_binding));
         model->is_base_model = !model->misfit;
     }
-    if (model->family && is_first_binding)
+    if (model->family && is_first_binding) {
         RS_TRY(count_optional_members(&b));
+        RS_TRY(untie_copies(&b));
+    }
     if (is_first_binding)
         RS_TRY(model->family ? grow_vocabulary(&b) : note_no_family(metadata, b.notes, err));
     if (metadata->layout.topology.ep > 1)

@@ -33,6 +33,7 @@ static rs_status visit_param(rs_walk *w, const rs_rule *visited) {
     RS_TRY(rs_walk_param_name(&name, w, rs_rule_text(rule, "name")));
     RS_TRY(rs_walk_shape(&shape, w, rule, "shape", false));
     RS_TRY(rs_walk_holds(&is_tied, w, rule, "tied"));
+    is_tied = is_tied && !rs_model_unties(w->model, name);
     RS_TRY(rs_walk_holds(&has_bias, w, rule, "bias"));
     RS_TRY(is_tied ? add_alias(w, rule, name)
                    : rs_model_add(&index, maker->model, name, &shape, w->scope.arena, w->err));

@@ -16,6 +16,7 @@ typedef struct wanted {
     const char *name;
     rs_shape shape;
     bool is_optional;
+    bool is_unread; /* the class skips it, whatever its shape: an MTP layer's embedding, say */
     bool is_found;
 } wanted;
 
@@ -96,8 +97,10 @@ static rs_status list_wanted(checker *c, const rs_family *family, const char *di
                        (recipe->is_vocabulary && recipe->item > class.layout.recipes->layers);
         bool is_optional =
             shard->is_alias || recipe->is_optional || (is_head && c->head == RS_OTHER_HEAD);
-        if (!is_head || shard->is_alias || !rs_config_lacks_language_head(c->config))
-            RS_TRY(want(c, shard->name, shard->shape, is_optional));
+        if (is_head && !shard->is_alias && rs_config_lacks_language_head(c->config))
+            continue;
+        RS_TRY(want(c, shard->name, shard->shape, is_optional));
+        c->tensors.items[c->tensors.count - 1].is_unread = recipe->is_optional && recipe->is_tied;
     }
     return want_head(c, rs_shape_cols(&embedding->shape));
 }
@@ -116,7 +119,7 @@ static rs_status match_shards(rs_indices *extras, checker *c) {
         }
         wanted *tensor = &c->tensors.items[index];
         tensor->is_found = true;
-        if (!rs_shape_equal(&tensor->shape, &shard->shape))
+        if (!tensor->is_unread && !rs_shape_equal(&tensor->shape, &shard->shape))
             return rs_fail(c->err, RS_EUSAGE,
                            "'%s' has shape %s, but in %s the config gives it %s; give the trained "
                            "model's own --config",

@@ -17,6 +17,7 @@
 #include <errno.h>
 
 #define FRAMEWORK RS_CANONICAL
+#define STACKED_FOLDER RS_STACKED_DIALECT "_folder"
 #define STEM "model"
 #define DEFAULT_SHARD_BYTES UINT64_C(5000000000)
 #define PIPELINE_SUFFIX "Pipe"
@@ -118,11 +119,14 @@ static rs_status read_folder(rs_source *source, rs_error *err) {
     if (!source->options->wants_weights_only)
         RS_TRY_IN_SCRATCH(scratch, check_trainer_files(source, &scratch, err));
     RS_TRY_IN_SCRATCH(scratch, read_weights(source, &scratch, err));
-    /* Folders are written with a tensor for each expert, which every transformers reads. */
+    /* Folders are written with a tensor for each expert, which every transformers reads, unless the
+     * family is published with stacked ones. */
     rs_layout *layout = &source->metadata->layout;
+    const rs_family *family = source->metadata->model.family;
     if (rs_same(layout->dialect, RS_STACKED_DIALECT))
-        layout->dialect =
-            rs_family_default_dialect(source->metadata->model.family, FRAMEWORK, "hf");
+        layout->dialect = rs_family_dialect(family, STACKED_FOLDER)
+                              ? STACKED_FOLDER
+                              : rs_family_default_dialect(family, FRAMEWORK, "hf");
     return RS_OK;
 }
 

@@ -11,6 +11,9 @@ rs_status rs_weights_read(rs_shard_set *set, rs_source *source, const char *stem
             .shape = found->array.shape,
             .has_shape = true,
             .path = metadata->files.items[found->file]->path,
+            .file = metadata->files.items[found->file],
+            .offset = found->array.offset,
+            .dtype = found->array.dtype,
         };
         RS_PUSH(stored_tensors, tensor, scratch, err);
     }

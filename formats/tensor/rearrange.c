@@ -74,7 +74,9 @@ static rs_status unshard_box(rs_evaluation e, const rs_input *input, const rs_st
     else if (rs_matrix_compare(&values, &loaded).count > 0)
         return rs_fail(err, RS_EUSAGE,
                        "%s: '%s' and '%s' differ, though the config ties them; if they were "
-                       "trained apart, give a --config with \"tie_word_embeddings\": false",
+                       "trained apart, give a --config with \"tie_word_embeddings\": false, or for "
+                       "an MTP layer's copies with their names in the list \"" RS_UNTIED_WEIGHTS
+                       "\"",
                        e.metadata->path, from->shard->name, e.derivation->boxes[0].shard->name);
     return RS_OK;
 }

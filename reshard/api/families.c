@@ -40,7 +40,8 @@ static rs_status list_family(rs_command *command, const char *name, const char *
     RS_JSON_EACH (dialect, rs_json_get(family->rules, "dialects")) {
         const char *framework = rs_family_framework(family, dialect.key);
         RS_PUSH(dialects, dialect.key, arena, err);
-        if (!is_listed(&frameworks, framework))
+        const json_object *formats = rs_json_get(rs_family_dialect(family, dialect.key), "formats");
+        if ((!formats || rs_json_length(formats) > 0) && !is_listed(&frameworks, framework))
             RS_PUSH(frameworks, framework, arena, err);
     }
     rs_text columns[3] = {{.arena = arena}, {.arena = arena}, {.arena = arena}};

@@ -1,6 +1,8 @@
 /* The read path: filling a tile's values from a source. */
 #include "io_item.h"
 
+#include "family/family.h"
+
 static rs_status fail_replica(const rs_io_item *read, const rs_overlap *overlap,
                               rs_difference difference, rs_error *err) {
     const rs_metadata *source = read->metadata;
@@ -10,6 +12,16 @@ static rs_status fail_replica(const rs_io_item *read, const rs_overlap *overlap,
         rs_metadata_stored_boxes(source, overlap->part->param, replica->slot).items;
     bool is_tied_head = !rs_same(first->shard->name, replica->shard->name) &&
                         param->aliases.count > 0 && rs_cell_count(&source->layout.topology) == 1;
+    const rs_shard *pair[] = {first->shard, replica->shard};
+    for (size_t i = 0; is_tied_head && i < RS_COUNT(pair); i++) {
+        const rs_recipe *recipe = rs_layout_recipe(&source->layout, pair[i]->name);
+        if (recipe && recipe->is_tied && recipe->is_optional)
+            return rs_fail(
+                err, RS_EUSAGE,
+                "%s: '%s' is not a copy of '%s', but differs by up to %g; if they were "
+                "trained apart, give a --config whose list \"" RS_UNTIED_WEIGHTS "\" has \"%s\"",
+                source->path, pair[i]->name, pair[1 - i]->name, difference.largest, pair[i]->name);
+    }
     /* Damage would not change most of a tensor. */
     if (is_tied_head && difference.count > rs_rect_area(overlap->stored) / 2)
         return rs_fail(err, RS_EUSAGE,

@@ -17,7 +17,10 @@ typedef struct rs_stored_tensor {
     bool has_borrowed_name; /* from the first expert rank, as no file of its own names it */
     const char *same_as; /* an earlier tensor of its cell that it is a second name for, or NULL */
     const char *path;    /* of the file that says so, for messages */
-    size_t shard;        /* set by rs_bind; RS_NONE if the rules say that it holds no state */
+    rs_file *file;       /* if not NULL, it holds the whole tensor as `dtype` at `offset` */
+    uint64_t offset;
+    rs_dtype dtype;
+    size_t shard; /* set by rs_bind; RS_NONE if the rules say that it holds no state */
 } rs_stored_tensor;
 
 typedef RS_ARRAY(rs_stored_tensor) rs_stored_tensors;

@@ -64,8 +64,14 @@ typedef struct rs_model {
     const struct rs_family *family; /* NULL if no rules describe the model */
     const char *misfit;             /* why its config's family was set aside, or NULL */
     bool is_base_model;             /* stored as a class without a head has it, with no prefix */
+    bool has_found_untied;          /* the reader, not the config, listed RS_UNTIED_WEIGHTS */
     json_object *origin;            /* tensor/origin.h, or NULL */
 } rs_model;
+
+/* A config's list of names that the rules would tie, but that are parameters of their own. */
+#define RS_UNTIED_WEIGHTS "untied_weights"
+
+bool rs_model_unties(const rs_model *model, const char *name);
 
 static inline uint64_t rs_shape_rows(const rs_shape *shape) {
     return shape->ndim > 0 ? shape->dims[0] : 1;

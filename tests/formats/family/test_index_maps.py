@@ -315,6 +315,100 @@ def test_the_files_say_whether_mtp_is_there(tmp_path):
     assert "'model.layers.2.hnorm.weight'" in refusal(damaged, tmp_path / "out", "--to", "native")
 
 
+MTP_EMBEDDING = "model.layers.2.embed_tokens.weight"
+
+
+def grafted(folder, config=DEEPSEEK, change=lambda shape, data: (shape, data[::-1])):
+    """A fine-tune with the MTP layer of its base model, whose embedding is another."""
+    tensors = hub.stored_of(synth(folder, config, "--to", "hf"))
+    dtype, shape, data = tensors[MTP_EMBEDDING]
+    tensors[MTP_EMBEDDING] = (dtype, *change(shape, data))
+    return hub.save(folder / "grafted", tensors, config), tensors
+
+
+def test_a_grafted_mtp_layer_keeps_its_own_embedding(tmp_path):
+    source, tensors = grafted(tmp_path)
+    same = convert(source, tmp_path / "same", "--to", "hf")
+    assert hub.stored_of(same) == tensors
+    assert (same / "config.json").read_text() == (source / "config.json").read_text()
+    for name, flags in {"native": ["--tp", 2, "--pp", 2], "dcp": [], "safetensors": []}.items():
+        there = convert(source, tmp_path / name, "--to", name, *flags)
+        assert hub.stored_of(convert(there, tmp_path / f"{name}-hf", "--to", "hf")) == tensors
+    assert "--drop untied-copies" in refusal(source, tmp_path / "no", "--to", "megatron")
+    tied = convert(source, tmp_path / "tied", "--to", "megatron", "--drop", "untied-copies")
+    tensors[MTP_EMBEDDING] = tensors["model.embed_tokens.weight"]
+    assert hub.stored_of(convert(tied, tmp_path / "tied-hf", "--to", "hf")) == tensors
+
+
+def test_a_grafted_mtp_layer_may_lack_added_tokens(tmp_path):
+    source, tensors = grafted(tmp_path, change=lambda _, data: ([4, 8], data[: len(data) // 2]))
+    assert hub.stored_of(convert(source, tmp_path / "same", "--to", "hf")) == tensors
+    assert "has shape" in refusal(source, tmp_path / "no", "--to", "native", "--tp", 2)
+
+
+def test_a_difference_between_the_samples_is_found(tmp_path):
+    config = {**DEEPSEEK, "vocab_size": 65536}
+    source, tensors = grafted(
+        tmp_path, config, lambda shape, data: (shape, data[:20000] + b"four" + data[20004:])
+    )
+    assert f'"untied_weights" has "{MTP_EMBEDDING}"' in refusal(source, tmp_path / "no")
+    (tmp_path / "own.json").write_text(json.dumps({**config, "untied_weights": [MTP_EMBEDDING]}))
+    same = convert(source, tmp_path / "same", "--config", tmp_path / "own.json")
+    assert hub.stored_of(same) == tensors
+
+
+def test_ernies_published_mtp_layer_is_cut(tmp_path):
+    sizes = ["hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"]
+    counts = ["num_hidden_layers", "num_attention_heads", "moe_num_experts"]
+    config = {"model_type": "ernie4_5_moe", **dict.fromkeys(sizes, 8), **dict.fromkeys(counts, 2)}
+    tensors = hub.stored_of(synth(tmp_path, config, "--to", "hf"))
+    for name in [name for name in tensors if ".layers.0." in name]:
+        tensors[name.replace("layers", "mtp_block")] = tensors[name]
+    dtype, _, norm = tensors["model.norm.weight"]
+    for name in "emb", "hidden":
+        tensors[f"model.mtp_{name}_norm.0.weight"] = tensors["model.norm.weight"]
+    tensors["model.mtp_linear_proj.0.weight"] = (dtype, (8, 16), norm * 16)
+    source = hub.save(tmp_path / "source", tensors, {**config, "num_nextn_predict_layers": 1})
+    native = convert(source, tmp_path / "native", "--to", "native", "--tp", 2, "--pp", 2)
+    assert hub.stored_of(convert(native, tmp_path / "back", "--to", "hf")) == hub.stored_of(source)
+    assert "--drop mtp" in refusal(source, tmp_path / "no", "--to", "megatron")
+
+
+def test_a_family_that_is_published_with_stacked_experts_keeps_them(tmp_path):
+    sizes = [
+        "hidden_size",
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
+        "vocab_size",
+    ]
+    counts = ["num_hidden_layers", "num_attention_heads", "num_experts"]
+    config = {
+        "model_type": "qwen3_5_moe_text",
+        **dict.fromkeys(sizes, 8),
+        **dict.fromkeys(counts, 2),
+    }
+    source = synth(tmp_path, config, "--to", "hf", "--dialect", "hf_stacked_folder")
+    tensors = hub.stored_of(source)
+    assert "mtp.layers.0.mlp.experts.gate_up_proj" in tensors
+    assert hub.stored_of(convert(source, tmp_path / "same")) == tensors
+
+
+@pytest.mark.parametrize("degrees", [("--tp", 2), ("--pp", 2), ("--ep", 2, "--tp", 2)])
+def test_a_megatron_rank_holds_what_a_native_rank_does(tmp_path, degrees):
+    made = synth(tmp_path, {**DEEPSEEK, "num_nextn_predict_layers": 0}, "--to", "hf")
+    native, megatron = (
+        report("convert", made, tmp_path / "out", "--dry-run", "--to", to, *degrees)["largest_rank"]
+        for to in ("native", "megatron")
+    )
+    assert megatron == native < sum(len(data) for *_, data in hub.stored_of(made).values())
+
+
+def test_megatrons_groups_of_experts_join_the_jobs_again(tmp_path):
+    made = synth(tmp_path, {**DEEPSEEK, "num_nextn_predict_layers": 0}, "--to", "dcp")
+    there = convert(made, tmp_path / "there", "--to", "megatron", "--ep", 2)
+    reshard("diff", made, convert(there, tmp_path / "back", "--to", "dcp", "--like", made))
+
+
 def test_a_buffer_has_no_optimizer_state(tmp_path):
     names = hub.stored_in(synth(tmp_path, DEEPSEEK, "--to", "safetensors"))
     bias = "model.layers.1.mlp.gate.e_score_correction_bias"
