@@ -82,7 +82,7 @@ static rs_status list_wanted(checker *c, const rs_family *family, const char *di
     class.layout = (rs_layout){.topology = rs_single_rank, .dialect = dialect};
     RS_TRY(rs_family_add_params(&class.model, c->scratch, c->err));
     RS_TRY(rs_layout_build(&class.layout, &class.model, c->scratch, c->err));
-    if (class.model.params.count == 0)
+    if (!class.model.params.items)
         return RS_OK;
     const rs_param *embedding = NULL;
     RS_EACH (recipe, rs_layout_recipes(&class.layout)->list)
