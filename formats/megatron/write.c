@@ -222,12 +222,14 @@ static rs_status add_to_stacks(stacker *st, size_t shard) {
     return RS_OK;
 }
 
-/* The layers of the model or tower that a stack has an axis for, or 0 if it has none. */
+/* The layers of the model or tower that a stack has an axis for, or 0 if it has none. Attention
+ * with a kind in its name, as in self_attention_global, is stacked over that kind's layers only. */
 static uint64_t count_layers(const stacker *st, const stack *s) {
     rs_name_match match;
     uint64_t layers = 0;
     if (!rs_name_find(&match, s->key, RS_MEGATRON_LAYERS, RS_AT_COMPONENT) ||
-        rs_name_has(s->key, RS_MEGATRON_LAYERS "{layer}.", RS_AT_COMPONENT))
+        rs_name_has(s->key, RS_MEGATRON_LAYERS "{layer}.", RS_AT_COMPONENT) ||
+        rs_starts_with(s->key + match.end, "self_attention_"))
         return 0;
     RS_EACH (other, st->stacks)
         if (other->leading.ndim > 0 && strncmp(other->key, s->key, match.end) == 0)

@@ -8,6 +8,8 @@ the judge disagrees.
 
 - "bridge": Megatron-Bridge builds the model from the config and imports the source. On each rank,
   every parameter must equal the one that Megatron loads from our files.
+- "mappings": for DeepSeek-V4, whose model in this Megatron-Bridge no longer builds. Megatron-Core
+  builds its own from Bridge's settings, at TP 1, and Bridge's mapping functions fill it.
 - "local" and "transformer_engine": Megatron-LM builds the model with that layer spec from "flags",
   loads our files, and writes its logits for "tokens" to the file "logits".
 """
@@ -26,6 +28,7 @@ import torch_common as common  # before torch: it sets the environment
 
 # isort: split
 import megatron_engine  # noqa: F401  before Megatron: it stands in for the GPU's libraries
+import safetensors.torch
 import torch
 import yaml
 from megatron.core import dist_checkpointing, parallel_state
@@ -41,6 +44,21 @@ UNFUSED = """moe_grouped_gemm moe_permute_fusion gradient_accumulation_fusion ap
     moe_shared_expert_overlap cross_entropy_loss_fusion"""
 BRIDGES = """llama mistral qwen qwen_vl gemma gemma_vl gpt_oss olmoe minimax_m2 ernie nemotronh
     deepseek glm glm_moe_dsa kimi"""
+# DeepSeek-V4's settings, by their names in Megatron-Bridge and in Megatron-Core.
+RENAMED_SETTINGS = {
+    "o_groups": "output_projection_groups",
+    "o_lora_rank": "output_projection_lora_rank",
+    "enable_hyper_connections": "enable_mhc_connections",
+    "num_residual_streams": "mhc_num_residual_streams",
+    "moe_n_hash_layers": "moe_num_hash_layers",
+    "actual_vocab_size": "hash_moe_vocab_size",
+}
+PUBLISHED = {
+    "model.": "",
+    "embed_tokens.": "embed.",
+    "hc_head.hc_": "hc_head_",
+    ".attn.norm.": ".attn.kv_norm.",
+}
 
 
 def import_bridge():
@@ -74,9 +92,9 @@ def import_bridge():
 
 
 @functools.lru_cache(maxsize=1)
-def groups(expert_tp):
+def groups(expert_tp, tp=TP):
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(TP, expert_tensor_parallel_size=expert_tp)
+    parallel_state.initialize_model_parallel(tp, expert_tensor_parallel_size=expert_tp)
     return ProcessGroupCollection.use_mpu_process_groups()
 
 
@@ -92,7 +110,7 @@ def sharded(model):
 
 def spoil(model):
     for tensor in tensors_of(model).values():
-        tensor.fill_(float("nan"))
+        tensor.fill_(float("nan") if tensor.is_floating_point() else -1)
 
 
 def load(model, folder):
@@ -117,8 +135,17 @@ def plain(value):
     return {"_target_": f"{named.__module__}.{named.__qualname__}"}
 
 
-def judge_by_bridge(case):
+def bridge_of(case):
     bridge = AutoBridge.from_hf_pretrained(case["source"])
+    config = bridge.hf_pretrained.config
+    if config.model_type == "gemma4_text":  # this release reads what is now in per_layer_config
+        config.allow_global_per_layer_attribute_access = True
+        config.global_head_dim = config.per_layer_config[config.num_hidden_layers - 1].head_dim
+    return bridge
+
+
+def judge_by_bridge(case):
+    bridge = bridge_of(case)
     provider = bridge.to_megatron_provider(load_weights=False)
     vars(provider).update(
         dict.fromkeys(UNFUSED.split(), False),
@@ -138,6 +165,58 @@ def judge_by_bridge(case):
     model = provider.provide(pre_process=True, post_process=True)
     spoil(model)
     bridge.load_hf_weights([model])
+    save_and_compare(model, provider, case)
+
+
+def mapped_name(name):
+    """HybridModel has a layer for attention and then one for experts, where Bridge has one."""
+    if match := re.fullmatch(r"decoder\.layers\.(\d+)\.(?:inner_layer\.)?(.*)", name):
+        layer, half = divmod(int(match[1]), 2)
+        owner = ("self_attention_", "mlp_")[half] * match[2].startswith("hyper_connection")
+        return f"decoder.layers.{layer}.{owner}{match[2]}"
+    return name.replace("final_norm", "final_layernorm")
+
+
+def published_tensors(folder):
+    """Bridge knows DeepSeek's own names, from which those that transformers saves differ."""
+    tensors = safetensors.torch.load_file(Path(folder, "model.safetensors"))
+    for old, new in PUBLISHED.items():
+        tensors = {name.replace(old, new): value for name, value in tensors.items()}
+    return tensors
+
+
+def judge_by_mappings(case):
+    from megatron.core.models.hybrid.hybrid_model import HybridModel
+
+    bridge = bridge_of(case)
+    provider = bridge.to_megatron_provider(load_weights=False)
+    ratios = provider.csa_compress_ratios
+    pattern = "".join({0: "WE", 4: "CE", 128: "HE"}[ratio] for ratio in ratios)
+    vars(provider).update(
+        dict.fromkeys(UNFUSED.split(), False),
+        **{new: getattr(provider, old) for old, new in RENAMED_SETTINGS.items()},
+        use_cpu_initialization=True,
+        moe_token_dispatcher_type="alltoall",
+        dsa_kernel_backend="none",
+        num_layers=len(pattern),
+        moe_layer_freq=1,
+        csa_compress_ratios=[value for ratio in ratios for value in (ratio, 0)],
+    )
+    provider.finalize()
+    sizes = {"vocab_size": provider.vocab_size, "max_sequence_length": provider.seq_length}
+    model = HybridModel(provider, hybrid_layer_pattern=pattern, pg_collection=groups(1, 1), **sizes)
+    spoil(model)
+    mappings = bridge._model_bridge
+    mappings.hf_config = bridge.hf_pretrained.config
+    registry, source = mappings.mapping_registry(), published_tensors(case["source"])
+    for name, tensor in tensors_of(model).items():
+        mapping = registry.megatron_to_hf_lookup(mapped_name(name))
+        values = mappings.maybe_modify_loaded_hf_weight(mapping.hf_param, source)
+        tensor.copy_(mapping.hf_to_megatron(values, model.get_submodule(name.rpartition(".")[0])))
+    save_and_compare(model, provider, case)
+
+
+def save_and_compare(model, provider, case):
     expected = {name: value.clone() for name, value in tensors_of(model).items()}
     save(model, case["theirs"])
     settings = {f.name: plain(getattr(provider, f.name)) for f in dataclasses.fields(provider)}
@@ -168,6 +247,9 @@ def judge_by_logits(case):
         Path(case["logits"]).write_text(json.dumps(logits[0].tolist()))
 
 
+WITH_BRIDGE = {"bridge": judge_by_bridge, "mappings": judge_by_mappings}
+
+
 @torch.no_grad()
 def judge_all(cases, out):
     results = {}
@@ -176,7 +258,7 @@ def judge_all(cases, out):
         for variable in [key for key in os.environ if key.startswith("NVTE_")]:
             del os.environ[variable]  # which the model before has set
         try:
-            (judge_by_bridge if case["judge"] == "bridge" else judge_by_logits)(case)
+            WITH_BRIDGE.get(case["judge"], judge_by_logits)(case)
         except BaseException:  # as is what PyTorch raises for a missing key
             failure = traceback.format_exc(-5)
             failure = "\n".join(line[:300] for line in failure.splitlines())
@@ -189,6 +271,6 @@ def judge_all(cases, out):
 if __name__ == "__main__":
     os.environ |= {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "HF_HUB_OFFLINE": "1"}
     listed, results_file = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
-    if any(case["judge"] == "bridge" for case in listed.values()):
+    if any(case["judge"] in WITH_BRIDGE for case in listed.values()):
         AutoBridge = import_bridge()
     common.launch(TP, lambda: judge_all(listed, results_file))

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from support import hub, slow
-from support.program import convert, refusal, report
+from support.program import convert, refusal, report, reshard
 
 pytestmark = pytest.mark.every_case
 HERE = Path(__file__).parent
@@ -22,14 +22,17 @@ TABLE = HERE.parents[1] / "docs" / "models.md"
 ZOO = runpy.run_path(str(HERE / "zoo.py"))["ZOO"]
 FAMILIES = report("families")["families"].values()
 FRAMEWORKS = {kind: family["frameworks"] for family in FAMILIES for kind in family["model_types"]}
+UNEVEN = ["sliding", "full", "full", "sliding", "sliding", "full"]
 TOKENS = [3, 20, 7, 7, 11, 4, 19, 5]
 
 # By judge, its models. A name with "+" is a variant that `source_of` makes.
 JUDGES = {
     "bridge": """deepseek_v2 deepseek_v3 glm4_moe glm_moe_dsa
-        ernie4_5_moe gemma2 gemma3 gemma3_text gpt_oss llama minimax_m2 mistral nemotron_h
-        nemotron_h+mtp olmoe qwen2 qwen2_5_vl qwen3 qwen3_5 qwen3_5+mtp qwen3_5_moe qwen3_moe
+        ernie4_5_moe gemma2 gemma3 gemma3_text gemma4_text gemma4_text+mixed gpt_oss llama
+        minimax_m2 mistral nemotron_h nemotron_h+mtp
+        olmoe qwen2 qwen2_5_vl qwen3 qwen3_5 qwen3_5+mtp qwen3_5_moe qwen3_moe
         qwen3_next qwen3_next+mtp qwen3_vl qwen3_vl_moe""",
+    "mappings": "deepseek_v4",
     "transformer_engine": """ernie4_5 gpt_oss mixtral phi3 qwen2_moe qwen3_moe qwen3_next
         smollm3""",
     "local": """ernie4_5 gpt_oss llama mistral mixtral phi3 qwen2 qwen2_moe qwen3 qwen3_moe
@@ -39,7 +42,9 @@ CASES = [f"{name}:{judge}" for judge, names in JUDGES.items() for name in names.
 # A default run has one case of each kind of layer.
 QUICK = [
     "deepseek_v3:bridge",
+    "deepseek_v4:mappings",
     "gemma3_text:bridge",
+    "gemma4_text+mixed:bridge",
     "gpt_oss:local",
     "minimax_m2:bridge",
     "nemotron_h:bridge",
@@ -77,6 +82,15 @@ def with_mtp(tensors, config):
         tensors[f"mtp.{norm}.weight"] = "BF16", [hidden], values[2 * index :][: 2 * hidden]
 
 
+def with_mixed_attention(tensors, config):
+    """Gives layer 1 full attention too, so that each kind's stack has layers that lie apart."""
+    config["layer_types"][1] = "full_attention"
+    config["per_layer_config"]["1"] = config["per_layer_config"]["3"]
+    for name, (dtype, shape, data) in list(tensors.items()):
+        if ".3.self_attn." in name:
+            tensors[name.replace(".3.", ".1.")] = dtype, shape, data[4:] + data[:4]
+
+
 def source_of(name, zoo, folder):
     """A model of the zoo in the form of the published ones, which Megatron-Bridge expects."""
     kind, _, variant = name.partition("+")
@@ -91,6 +105,11 @@ def source_of(name, zoo, folder):
             tensors[key] = dtype, shape, in_fp32(halves.tobytes())
     if variant == "mtp":
         with_mtp(tensors, config)
+    if variant == "mixed":
+        with_mixed_attention(tensors, config)
+    if kind == "deepseek_v4":
+        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+        config["rope_parameters"]["compress"] |= yarn
     if kind == "gemma3":
         config["vision_config"]["vision_use_head"] = False
         tensors = {key: value for key, value in tensors.items() if "tower.head." not in key}
@@ -143,7 +162,7 @@ def judged(python, tmp_path_factory, request):
         source_of(model, zoo, source)
         written = report("convert", source, ours, "--to", "megatron", "--tp", 2)
         cases[name] = {"judge": judge, "source": source, "ours": ours, "theirs": theirs}
-        if judge != "bridge":
+        if judge in ("local", "transformer_engine"):
             flags = shlex.split(written["resume_with"])
             flags = size_flags(hub.config_of(source)) + flags
             cases[name] |= {"flags": flags, "tokens": TOKENS, "logits": ours.with_name("logits")}
@@ -183,6 +202,21 @@ def test_a_config_that_contradicts_the_job_is_refused(judged, tmp_path, case, ch
     assert f"needs {argument} to be" in refusal(judged[case]["theirs"], tmp_path / "out", *flags)
 
 
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"num_kv_shared_layers": 1}, "rows of k and v that are no parameter's"),
+        ({"attention_k_eq_v": True}, "rows of k and v that are no parameter's"),
+        ({"layer_types": [f"{k}_attention" for k in UNEVEN], "num_hidden_layers": 6}, "stacks"),
+    ],
+)
+def test_a_gemma4_that_the_rules_cannot_place_is_refused(tmp_path, changes, reason):
+    config = tmp_path / "config.json"
+    sizes = {"head_dim": 4, "global_head_dim": 8, "vocab_size_per_layer_input": 2}
+    config.write_text(json.dumps(hub.DENSE | {"model_type": "gemma4_text"} | sizes | changes))
+    assert reason in reshard("synth", config, tmp_path / "out", "--to", "megatron", status=2).stderr
+
+
 def judges_of(kind):
     return [judge for judge, names in JUDGES.items() if kind in names.split()]
 
@@ -194,20 +228,24 @@ def test_every_dialect_has_a_judge():
 
 def test_the_table_is_current():
     """It has the cases that the first test requires to pass. The failure prints the right one."""
-    titles = {"bridge": "Bridge", "transformer_engine": "TE", "local": "local"}
+    titles = {"bridge": "Bridge", "transformer_engine": "TE"}
     rows = ["| `model_type` | Paddle | Megatron, by its judges |", "|---|---|---|"]
     for kind in ZOO:
         paddle = "yes" if "paddle" in FRAMEWORKS[kind] else ""
-        judges = ", ".join(titles[judge] for judge in judges_of(kind))
+        judges = ", ".join(titles.get(judge, judge) for judge in judges_of(kind))
         rows.append(f"| `{kind}` | {paddle or 'no'} | {judges or 'no'} |")
     if [line for line in TABLE.read_text().splitlines() if line.startswith("|")] != rows:
         pytest.fail("\n".join(["docs/models.md must have:", *rows]), pytrace=False)
 
 
 def widened(tensors):
-    """As fp32, since a job keeps some tensors in another type than the source."""
+    """As fp32 or int64, since a job keeps some tensors in another type than the source."""
+    wider = {
+        "BF16": in_fp32,
+        "I32": lambda data: np.frombuffer(data, "<i4").astype("<i8").tobytes(),
+    }
     return {
-        name: (list(shape), data if dtype == "F32" else in_fp32(data))
+        name: (list(shape), wider.get(dtype, bytes)(data))
         for name, (dtype, shape, data) in tensors.items()
     }
 
