@@ -211,9 +211,21 @@ static rs_status choose_dialect(binder *b, const char *framework, bool is_first_
         RS_TRY(try_dialect(&best, b, layout->dialect));
     if (!framework || rs_same(framework, RS_LOGICAL))
         RS_TRY(try_dialect(&best, b, RS_LOGICAL));
-    RS_JSON_EACH (dialect, rs_json_get(model->family->rules, "dialects"))
-        if (!framework || rs_same(framework, rs_family_framework(model->family, dialect.key)))
-            RS_TRY(try_dialect(&best, b, dialect.key));
+    /* A dialect may be unable to express this model's sizes. That matters only if no other fits. */
+    rs_error unusable = {.status = RS_OK};
+    RS_JSON_EACH (dialect, rs_json_get(model->family->rules, "dialects")) {
+        if (framework && !rs_same(framework, rs_family_framework(model->family, dialect.key)))
+            continue;
+        rs_status status = try_dialect(&best, b, dialect.key);
+        if (status == RS_ENOMEM)
+            return status;
+        if (status != RS_OK && unusable.status == RS_OK)
+            unusable = *b->err;
+    }
+    if (unusable.status != RS_OK && (best.names == 0 || best.missing)) {
+        *b->err = unusable;
+        return unusable.status;
+    }
     if (is_first_binding)
         RS_TRY(find_misfit(&model->misfit, b, &best));
     if (model->misfit) {

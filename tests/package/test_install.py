@@ -13,7 +13,7 @@ from support.program import convert, refusal
 
 pytestmark = needs_plain_build
 
-COMMANDS = ["convert", "inspect", "verify", "diff", "synth"]
+COMMANDS = ["convert", "average", "inspect", "verify", "diff", "synth", "families"]
 PROGRAMS = [name for name in ["reshard", "reshard-mpi", "reshard-train"] if (BUILD / name).exists()]
 SAMPLE = samples.FOLDER / "llama/single"
 

@@ -25,7 +25,7 @@ def test_an_option_has_one_row_that_names_its_commands():
     lines = reshard("--generate", "markdown").stdout.splitlines()
     (row,) = [line for line in lines if line.startswith("| `--replicas")]
     assert row.startswith("| `--replicas check\\|first` |")
-    assert row.endswith("| convert, inspect, verify, diff |")
+    assert row.endswith("| convert, average, inspect, verify, diff |")
 
 
 def test_an_unknown_kind_is_refused():

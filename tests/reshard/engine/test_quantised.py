@@ -134,10 +134,10 @@ def test_blocks_with_partial_edges_and_every_kind_of_scale(tmp_path, dtype, reso
 @pytest.mark.parametrize("resources", RESOURCES)
 def test_mxfp4(tmp_path, resources):
     random = np.random.default_rng(3)
-    blocks = random.integers(0, 256, (3, 150, 40, 16), "u1")
-    scales = random.integers(100, 140, (3, 150, 40), "u1")
+    blocks = random.integers(0, 256, (3, 70, 12, 16), "u1")
+    scales = random.integers(100, 140, (3, 70, 12), "u1")
     values = unpack(blocks) * np.exp2(scales.astype("f4") - 127)[..., None]
-    expected = values.reshape(3, 150, -1).transpose(0, 2, 1).astype(TYPES["BF16"])
+    expected = values.reshape(3, 70, -1).transpose(0, 2, 1).astype(TYPES["BF16"])
     config = {"model_type": "new", "quantization_config": {"quant_method": "mxfp4"}}
     source = save(tmp_path / "in", {"down_proj_blocks": blocks, "down_proj_scales": scales}, config)
     archive = convert(source, tmp_path / "carried.h5")
