@@ -141,6 +141,7 @@ rs_status rs_dcp_begin(rs_dcp_writer *out, rs_plan *target, const char *prefix, 
         .entries = empty,
         .places = empty,
         .paths = empty,
+        .mcore_data = empty,
     };
     for (int index = 0; index < files; index++)
         RS_TRY(add_file(&file, out, file_name(index).text, err));
@@ -282,6 +283,8 @@ rs_status rs_dcp_finish(rs_dcp_writer *w, rs_error *err) {
     RS_TRY(put_dict(pickle, "state_dict_metadata", &w->entries, err));
     RS_TRY(put_dict(pickle, "planner_data", &w->paths, err));
     RS_TRY(put_dict(pickle, "storage_data", &w->places, err));
+    if (w->mcore_data.size > 0)
+        RS_TRY(put_dict(pickle, "mcore_data", &w->mcore_data, err));
     if (!w->has_old_classes) {
         rs_pickle_key_string(pickle, "storage_meta", NULL);
         rs_pickle_key_string(pickle, "version", "1.0.0");

@@ -356,6 +356,15 @@ static rs_status read_chain(rs_megatron_reader *r, const rs_py *chain) {
     return RS_OK;
 }
 
+/* Whether the optimizer has a layout of the releases before Core 0.14. Those with a common item are
+ * later ones, which load fully_reshardable and not fully_sharded_model_space. */
+static bool needs_model_space(const rs_megatron_reader *r) {
+    const rs_py *first = rs_megatron_optimizer_at(rs_py_get(r->state, "optimizer"), 0);
+    const char *type = rs_py_string(rs_py_get(first, "param_state_sharding_type"));
+    return !r->has_common_item &&
+           (rs_same(type, RS_MEGATRON_MODEL_SPACE) || rs_same(type, "dp_zero_gather_scatter"));
+}
+
 rs_status rs_megatron_read_run(rs_megatron_reader *r) {
     static const char operations[] = "num_floating_point_operations_so_far";
     rs_run_state *run = &r->metadata->run;
@@ -376,6 +385,10 @@ rs_status rs_megatron_read_run(rs_megatron_reader *r) {
     put_setting(&own, r, "fixed_vocabulary", "fixed_vocab_size");
     if (r->args && !r->has_args)
         rs_json_put_integer(&own, "is_bridge", 1);
+    if (r->fsdp.weights.count > 0)
+        rs_json_put_integer(&own, "is_fsdp", 1);
+    if (needs_model_space(r))
+        rs_json_put_integer(&own, "needs_model_space", 1);
     if (r->metadata->holds_remainders)
         rs_json_put_integer(&own, "holds_remainders", 1);
     RS_TRY(read_train_state(&own, r));

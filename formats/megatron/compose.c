@@ -182,14 +182,14 @@ static rs_status put_optimizer(rs_text *pickle, rs_megatron_writer *w, bool is_e
     bool is_mixed = false;
     rs_pickle_begin_dict(pickle);
     if (!is_muon)
-        rs_pickle_key_string(pickle, "param_state_sharding_type", RS_MEGATRON_RESHARDABLE);
+        rs_pickle_key_string(pickle, "param_state_sharding_type", rs_megatron_sharding_type(w));
     rs_pickle_string(pickle, "optimizer");
     rs_pickle_begin_dict(pickle);
     rs_pickle_string(pickle, "param_groups");
     rs_pickle_begin_list(pickle);
     RS_TRY(
         put_group(pickle, w, settings_for(&is_mixed, w, true, is_muon), true, is_expert, is_muon));
-    if (!is_muon)
+    if (!is_muon && !(is_expert && w->is_model_space)) /* older loaders match by position */
         RS_TRY(put_group(pickle, w, settings_for(&is_mixed, w, false, false), false, is_expert,
                          false));
     rs_pickle_end_list(pickle);
@@ -268,9 +268,9 @@ static rs_status write_common(rs_megatron_writer *w) {
     rs_pickle_key_real(pickle, "num_floating_point_operations_so_far", operations(w));
     rs_pickle_string(pickle, "content_metadata");
     rs_pickle_begin_dict(pickle);
-    rs_pickle_key_string(pickle, "distrib_optim_sharding_type", RS_MEGATRON_RESHARDABLE);
+    rs_pickle_key_string(pickle, "distrib_optim_sharding_type", rs_megatron_sharding_type(w));
     rs_pickle_key_bool(pickle, "singleton_local_shards", false);
-    rs_pickle_key_bool(pickle, "chained_optim_avoid_prefix", true);
+    rs_pickle_key_bool(pickle, "chained_optim_avoid_prefix", !w->is_model_space);
     rs_pickle_end_dict(pickle);
     if (w->plan.groups.count > 0) {
         rs_pickle_string(pickle, "optimizer");

@@ -4,13 +4,12 @@
  *     optimizer.state.<module>...<name>.<key>           the moments
  *     optimizer.param_to_group_meta.<module>...<name>.<key>   a copy of the parameter's group
  * The gate and the up projection are two tensors, whose names end in "_w" and "_v". What is read
- * is kept as torch_dist has it. */
+ * is kept as torch_dist has it, beside the keys that fsdp_write.c needs. */
 #include "megatron.h"
 
 #include "tensor/optimizers.h"
 
 #define WRAPPER "module."
-#define GROUPS "param_to_group_meta"
 
 static const rs_py empty_dict = {.kind = RS_PY_DICT};
 
@@ -95,27 +94,24 @@ static rs_status read_common(rs_megatron_reader *r, const rs_state_tree *dcp) {
 
 /* ---- Tensors. ---- */
 
-typedef struct fsdp_name {
-    const char *name;
-    int halves; /* 2 for a gate or an up projection, and otherwise 1 */
-    int half;
-} fsdp_name;
-
-static rs_status parse_name(fsdp_name *out, const rs_megatron_reader *r, const char *key) {
+rs_status rs_megatron_parse_fsdp_key(rs_megatron_fsdp_name *out, const char *key, rs_arena *arena,
+                                     rs_error *err) {
     while (rs_starts_with(key, WRAPPER))
         key += strlen(WRAPPER);
     bool is_half =
         strstr(key, "linear_fc1.") && (rs_ends_with(key, "_w") || rs_ends_with(key, "_v"));
-    *out = (fsdp_name){.halves = 1 + is_half, .half = is_half && rs_ends_with(key, "_v")};
-    RS_TRY(rs_arena_printf(&key, r->scratch, r->err, "%.*s", (int)strlen(key) - 2 * is_half, key));
-    return rs_megatron_global_name(&out->name, key, 0, 0, r->scratch, r->err);
+    *out =
+        (rs_megatron_fsdp_name){.halves = 1 + is_half, .half = is_half && rs_ends_with(key, "_v")};
+    RS_TRY(rs_arena_printf(&key, arena, err, "%.*s", (int)strlen(key) - 2 * is_half, key));
+    return rs_megatron_global_name(&out->name, key, 0, 0, arena, err);
 }
 
 static rs_status list_weight(rs_megatron_reader *r, const rs_state_tree *dcp,
                              const rs_state_entry *entry) {
-    fsdp_name parsed;
+    rs_megatron_fsdp_name parsed;
     rs_shape whole = {0};
-    RS_TRY(parse_name(&parsed, r, word_at(entry, 1)));
+    RS_PUSH(r->fsdp.weights, word_at(entry, 1), r->scratch, r->err);
+    RS_TRY(rs_megatron_parse_fsdp_key(&parsed, word_at(entry, 1), r->scratch, r->err));
     for (int axis = 0; axis < entry->shape.ndim; axis++)
         if (!rs_shape_push(&whole, entry->shape.dims[axis] * (axis == 0 ? parsed.halves : 1)))
             return rs_fail(r->err, RS_ECORRUPT, "%s: '%s' is too large", dcp->path, entry->key);
@@ -124,9 +120,9 @@ static rs_status list_weight(rs_megatron_reader *r, const rs_state_tree *dcp,
 
 static rs_status place(rs_megatron_reader *r, const rs_state_tree *dcp, const rs_state_entry *entry,
                        const char *key, int slot) {
-    fsdp_name parsed;
+    rs_megatron_fsdp_name parsed;
     size_t shard;
-    RS_TRY(parse_name(&parsed, r, key));
+    RS_TRY(rs_megatron_parse_fsdp_key(&parsed, key, r->scratch, r->err));
     RS_TRY(rs_megatron_shard(&shard, r, parsed.name));
     RS_EACH (chunk, entry->chunks) {
         rs_torch_tensor tensor;
@@ -147,7 +143,11 @@ static rs_status read_state(rs_megatron_reader *r, const rs_state_tree *dcp,
     const char *key = word_from_end(entry, 0);
     rs_torch_archive archive;
     int slot;
+    r->fsdp.is_chained |= !rs_same(word_at(entry, 1), "state");
+    if (rs_same(key, "exp_avg"))
+        RS_PUSH(r->fsdp.states, word_from_end(entry, 1), r->scratch, r->err);
     if (rs_same(key, "step")) {
+        r->fsdp.has_state_steps = true;
         RS_TRY(rs_state_open(&archive, dcp, entry, r->scratch, r->err));
         return rs_torch_agree_on_step(&r->step, r->options->trusts_replicas, &archive, archive.root,
                                       r->err);
@@ -162,14 +162,18 @@ static rs_status read_state(rs_megatron_reader *r, const rs_state_tree *dcp,
 
 /* Experts get their own optimizer's groups from the others' when they are written. */
 static rs_status add_group(rs_py *groups, rs_megatron_reader *r, rs_py *group) {
+    size_t index = 0;
+    r->fsdp.has_group_steps |= rs_py_get(group, "step") != NULL;
     RS_TRY(rs_py_set(group, "is_expert_parallel", (rs_py){.kind = RS_PY_BOOL}, r->scratch, r->err));
     if (r->step != RS_UNKNOWN)
         RS_TRY(rs_py_set(group, "step", (rs_py){.kind = RS_PY_INT, .integer = r->step}, r->scratch,
                          r->err));
-    RS_EACH (known, groups->children)
-        if (!rs_megatron_groups_differ(*known, group))
-            return RS_OK;
-    RS_PUSH(groups->children, group, r->scratch, r->err);
+    while (index < groups->children.count &&
+           rs_megatron_groups_differ(groups->children.items[index], group))
+        index++;
+    if (index == groups->children.count)
+        RS_PUSH(groups->children, group, r->scratch, r->err);
+    RS_PUSH(r->fsdp.groups, index, r->scratch, r->err);
     return RS_OK;
 }
 
@@ -178,7 +182,7 @@ static rs_status read_groups(rs_megatron_reader *r, const rs_state_tree *dcp) {
     RS_ARRAY(rs_py *) copies = {0};
     rs_map by_name = {0};
     RS_EACH (entry, dcp->entries) {
-        if (!is_under(entry, GROUPS))
+        if (!is_under(entry, RS_MEGATRON_FSDP_GROUPS))
             continue;
         size_t index = rs_map_get(&by_name, word_from_end(entry, 1));
         if (index >= copies.count) {
@@ -188,14 +192,15 @@ static rs_status read_groups(rs_megatron_reader *r, const rs_state_tree *dcp) {
             index = copies.count;
             RS_TRY(rs_map_put(&by_name, word_from_end(entry, 1), index, r->scratch, r->err));
             RS_PUSH(copies, copy, r->scratch, r->err);
+            RS_PUSH(r->fsdp.members, word_from_end(entry, 1), r->scratch, r->err);
         }
         RS_TRY(insert(copies.items[index], r, dcp, entry, rs_py_length(entry->path) - 1));
     }
     RS_EACH (copy, copies)
         RS_TRY(add_group(&groups, r, *copy));
     if (copies.count == 0)
-        return rs_fail(r->err, RS_EUNSUPPORTED, "%s has Megatron's moments, but no " GROUPS,
-                       dcp->path);
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s has Megatron's moments, but no " RS_MEGATRON_FSDP_GROUPS, dcp->path);
     rs_py *inner = r->state;
     RS_TRY(enter_member(&inner, "optimizer", r));
     RS_TRY(enter_member(&inner, "optimizer", r));
@@ -216,7 +221,8 @@ rs_status rs_megatron_read_fsdp(rs_megatron_reader *r, const rs_state_tree *dcp)
         RS_EACH (entry, dcp->entries) {
             if (is_under(entry, "state"))
                 RS_TRY(read_state(r, dcp, entry));
-            else if (rs_same(word_at(entry, 0), "optimizer") && !is_under(entry, GROUPS))
+            else if (rs_same(word_at(entry, 0), "optimizer") &&
+                     !is_under(entry, RS_MEGATRON_FSDP_GROUPS))
                 return rs_fail(r->err, RS_EUNSUPPORTED,
                                "%s: Megatron's optimizer has '%s', which is not supported",
                                dcp->path, entry->key);
@@ -228,11 +234,11 @@ rs_status rs_megatron_read_fsdp(rs_megatron_reader *r, const rs_state_tree *dcp)
                      : rs_megatron_flag(r->args, "fp16") ? RS_F16
                                                          : RS_F32;
     RS_EACH (entry, dcp->entries) {
-        fsdp_name parsed;
+        rs_megatron_fsdp_name parsed;
         size_t shard;
         if (!is_weight(entry))
             continue;
-        RS_TRY(parse_name(&parsed, r, word_at(entry, 1)));
+        RS_TRY(rs_megatron_parse_fsdp_key(&parsed, word_at(entry, 1), r->scratch, r->err));
         RS_TRY(rs_megatron_shard(&shard, r, parsed.name));
         const rs_param *param =
             rs_shard_param(&r->metadata->layout.shards.items[shard], &r->metadata->model);
@@ -242,4 +248,27 @@ rs_status rs_megatron_read_fsdp(rs_megatron_reader *r, const rs_state_tree *dcp)
     }
     rs_metadata_derive_weights(r->metadata, dtype);
     return RS_OK;
+}
+
+static void put_names(rs_json_writer *index, const char *key, const rs_names *names) {
+    rs_json_begin_array(index, key);
+    RS_EACH (name, *names)
+        rs_json_put_string(index, NULL, *name);
+    rs_json_end_array(index);
+}
+
+void rs_megatron_keep_fsdp_keys(rs_json_writer *index, const rs_megatron_reader *r) {
+    const rs_megatron_fsdp_keys *keys = &r->fsdp;
+    if (keys->weights.count == 0 || keys->is_chained)
+        return;
+    rs_json_begin_object(index, RS_MEGATRON_FSDP);
+    put_names(index, "weights", &keys->weights);
+    put_names(index, "states", &keys->states);
+    rs_json_begin_object(index, "groups");
+    for (size_t i = 0; i < keys->members.count; i++)
+        rs_json_put_integer(index, keys->members.items[i], (int64_t)keys->groups.items[i]);
+    rs_json_end_object(index);
+    rs_json_put_bool(index, "has_state_steps", keys->has_state_steps);
+    rs_json_put_bool(index, "has_group_steps", keys->has_group_steps);
+    rs_json_end_object(index);
 }

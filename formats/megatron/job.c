@@ -1,6 +1,8 @@
 /* What new degrees ask of a Megatron job beyond its checkpoint: where its layers lie, and how its
- * ranks share the global batch. */
+ * ranks share the global batch. The report tells the job so. */
 #include "write.h"
+
+#include "family/model_class.h"
 
 void rs_megatron_ask(rs_megatron_writer *w, const char *flag, const char *override, double value) {
     const char *name = w->is_bridge ? override : flag;
@@ -107,5 +109,72 @@ rs_status rs_megatron_keep_batch(rs_megatron_writer *w, int64_t batch) {
     while (batch / w->job.dp % micro != 0)
         micro--;
     rs_megatron_ask(w, "--micro-batch-size", "train.micro_batch_size", (double)micro);
+    return RS_OK;
+}
+
+/* A job that saved its own args has its own flags for the model and its stages. */
+rs_status rs_megatron_report_flags(rs_megatron_writer *w) {
+    const rs_metadata *metadata = &w->target->metadata;
+    rs_text *flags = &w->target->report.resume_with;
+    bool keeps_stages = w->common.root && w->job.pp == w->before.pp && w->job.vpp == w->before.vpp;
+    rs_text_printf(flags, w->is_bridge ? "checkpoint.load=" : "--load ");
+    rs_text_shell_word(flags, metadata->path);
+    rs_text_printf(flags, w->is_bridge ? " checkpoint.ckpt_format=%s" : " --ckpt-format %s",
+                   w->fsdp ? RS_MEGATRON_FSDP : "torch_dist");
+    if (w->fsdp) /* its loader asks for these whatever the checkpoint has */
+        rs_text_printf(flags, w->is_bridge ? " checkpoint.load_rng=false" : " --no-load-rng");
+    if (w->fsdp && !w->is_distributed)
+        rs_text_printf(flags, w->is_bridge ? " checkpoint.load_optim=false" : " --no-load-optim");
+    rs_megatron_ask(w, "--tensor-model-parallel-size", "model.tensor_model_parallel_size",
+                    w->job.tp);
+    rs_megatron_ask(w, "--pipeline-model-parallel-size", "model.pipeline_model_parallel_size",
+                    w->job.pp);
+    if (w->job.vpp > 1 && !keeps_stages)
+        rs_megatron_ask(w, "--num-virtual-stages-per-pipeline-rank",
+                        "model.virtual_pipeline_model_parallel_size", w->job.vpp);
+    if (w->job.ep > 1)
+        rs_megatron_ask(w, "--expert-model-parallel-size", "model.expert_model_parallel_size",
+                        w->job.ep);
+    bool knows_model = w->is_bridge || rs_py_get(w->common.root, "args");
+    rs_text unused = {.arena = w->scratch};
+    if (metadata->model.family && !(knows_model && w->common.root))
+        RS_TRY(rs_megatron_model_flags(knows_model ? &unused : flags, metadata, w->err));
+    if (w->is_distributed)
+        rs_megatron_ask_switch(w, "--use-distributed-optimizer",
+                               "optimizer.use_distributed_optimizer");
+    if (metadata->holds_remainders)
+        rs_megatron_ask_switch(w, "--use-precision-aware-optimizer",
+                               "optimizer.use_precision_aware_optimizer");
+    return RS_OK;
+}
+
+rs_status rs_megatron_report_needs(rs_megatron_writer *w) {
+    const rs_plan *target = w->target;
+    rs_notes *notes = &w->target->report.notes;
+    uint64_t fixed = rs_megatron_own_count(target->reference, "fixed_vocabulary");
+    if (w->is_bridge && fixed > 0 && w->vocabulary_rows > 0 && w->vocabulary_rows != fixed)
+        rs_megatron_ask(w, NULL, "model.vocab_size", (double)w->vocabulary_rows);
+    if (!w->common.root && target->metadata.model.family &&
+        rs_config_lacks_language_head(target->metadata.model.config))
+        RS_TRY(rs_note_action(notes, w->err,
+                              "Have the job replace output_layer by a linear layer that every rank "
+                              "has whole, as Megatron-Bridge's LinearForLastLayer is"));
+    if (!w->fsdp && rs_megatron_own_count(target->reference, "is_fsdp"))
+        RS_TRY(rs_note_action(notes, w->err,
+                              "Resume without Megatron-FSDP, which loads only " RS_MEGATRON_FSDP));
+    if (w->is_distributed && w->is_model_space)
+        RS_TRY(rs_note(notes, w->err,
+                       "the optimizer's state is " RS_MEGATRON_MODEL_SPACE ", for Megatron-Core "
+                       "before 0.14; for a later one, convert with --fully-reshardable"));
+    else if (w->is_distributed && !w->fsdp && w->common.root &&
+             (rs_json_get(w->index, "was_recast") ||
+              rs_megatron_own_count(target->reference, "needs_model_space")))
+        RS_TRY(rs_note_action(notes, w->err,
+                              "Resume with Megatron-Core 0.14 or later: the optimizer's state is "
+                              "now " RS_MEGATRON_RESHARDABLE));
+    if (rs_megatron_own_count(target->source, "holds_remainders") && w->is_distributed &&
+        !target->metadata.holds_remainders)
+        RS_TRY(rs_note_action(notes, w->err,
+                              "Resume without store_param_remainders: the masters are now whole"));
     return RS_OK;
 }

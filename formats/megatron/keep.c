@@ -364,6 +364,7 @@ rs_status rs_megatron_keep(rs_megatron_reader *r) {
     if (r->is_recast && r->is_distributed && !r->has_common_item)
         rs_json_put_bool(&index, "was_recast", true);
     rs_json_put_bool(&index, "omits_random", r->omits_random);
+    rs_megatron_keep_fsdp_keys(&index, r);
     rs_topology_to_json(&index, "topology", &r->job);
     rs_json_begin_object(&index, "objects");
     RS_EACH (object, r->objects) {

@@ -25,6 +25,9 @@
 #define RS_MEGATRON_RERUN_OBJECT "rerun_state_machine_state/shard_"
 #define RS_MEGATRON_SCHEDULER "opt_param_scheduler"
 #define RS_MEGATRON_RESHARDABLE "fully_reshardable"
+#define RS_MEGATRON_MODEL_SPACE "fully_sharded_model_space"
+#define RS_MEGATRON_FSDP "fsdp_dtensor"
+#define RS_MEGATRON_FSDP_GROUPS "param_to_group_meta"
 #define RS_MEGATRON_LAYERS "decoder.layers."
 #define RS_MEGATRON_EXPERTS ".experts.local_experts."
 #define RS_MEGATRON_STACKED_EXPERTS ".experts.experts."
@@ -43,7 +46,8 @@
 /* The archives of the sharded objects, end to end. */
 #define RS_MEGATRON_OBJECTS "objects"
 /* "objects" gives the offset, size and state's name of each; "weights" has the keys of the model's
- * tensors; "files" has the attachments that lay in the iteration's "folder". */
+ * tensors; "files" has the attachments that lay in the iteration's "folder"; "fsdp_dtensor"
+ * has an rs_megatron_fsdp_keys. */
 #define RS_MEGATRON_INDEX "index.json"
 
 /* Names for --drop. */
@@ -121,7 +125,19 @@ typedef struct rs_megatron_member {
 
 typedef struct rs_megatron_options {
     bool trusts_file_names;
+    bool is_fully_reshardable;
 } rs_megatron_options;
+
+/* What a job of Megatron-FSDP asks for, on any number of ranks. */
+typedef struct rs_megatron_fsdp_keys {
+    rs_names weights;     /* under "model" */
+    rs_names states;      /* under the optimizer's "state" */
+    rs_names members;     /* under its "param_to_group_meta" */
+    rs_indices groups;    /* of each of those, among the kept param_groups */
+    bool has_state_steps; /* as PyTorch's Adam has */
+    bool has_group_steps; /* as Transformer Engine's has */
+    bool is_chained;
+} rs_megatron_fsdp_keys;
 
 typedef struct rs_megatron_reader {
     rs_metadata *metadata;
@@ -151,6 +167,7 @@ typedef struct rs_megatron_reader {
     bool has_groups; /* they are in the run state */
     RS_ARRAY(rs_megatron_member) members;
     rs_names weight_keys; /* in torch_dist */
+    rs_megatron_fsdp_keys fsdp;
     RS_ARRAY(rs_megatron_object) objects;
     rs_text object_bytes;
     bool omits_random; /* from object_bytes */
@@ -325,6 +342,18 @@ rs_status rs_megatron_check_optimizer(const rs_megatron_reader *r);
  * layer and first expert. */
 rs_status rs_megatron_global_name(const char **out, const char *key, uint64_t first_layer,
                                   uint64_t first_expert, rs_arena *arena, rs_error *err);
+
+/* The shard that a key of fsdp_dtensor names, and which of its halves. */
+typedef struct rs_megatron_fsdp_name {
+    const char *name;
+    int halves; /* 2 for a gate or an up projection, and otherwise 1 */
+    int half;
+} rs_megatron_fsdp_name;
+
+rs_status rs_megatron_parse_fsdp_key(rs_megatron_fsdp_name *out, const char *key, rs_arena *arena,
+                                     rs_error *err);
+/* Adds r->fsdp to the index, if the writer can follow it. */
+void rs_megatron_keep_fsdp_keys(rs_json_writer *index, const rs_megatron_reader *r);
 bool rs_megatron_is_fsdp(const rs_state_tree *dcp);
 rs_status rs_megatron_read_fsdp(rs_megatron_reader *r, const rs_state_tree *dcp);
 rs_status rs_megatron_read_legacy(rs_megatron_reader *r);

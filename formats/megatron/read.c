@@ -451,6 +451,11 @@ static const rs_option options[] = {
      .parse = rs_parse_switch,
      .offset = offsetof(rs_megatron_options, trusts_file_names),
      .flags = RS_READ_OPTION},
+    {.name = "fully-reshardable",
+     .help = "megatron: write torch_dist for Core 0.14 or later, whatever the source has",
+     .parse = rs_parse_switch,
+     .offset = offsetof(rs_megatron_options, is_fully_reshardable),
+     .flags = RS_WRITE_OPTION},
     {0},
 };
 

@@ -68,9 +68,9 @@ rs_status rs_megatron_plan_restored(rs_megatron_writer *w) {
                        "parallelism; keep ep %s 1, or give --drop optimizer",
                        w->target->source->path, w->job.ep > 1 ? "adds" : "ends",
                        w->job.ep > 1 ? "at" : "above");
-    w->prefixes_chain = w->job.ep > 1 && !rs_megatron_flag(content, "chained_optim_avoid_prefix");
+    w->prefixes_chain |= w->job.ep > 1 && !rs_megatron_flag(content, "chained_optim_avoid_prefix");
     RS_EACH (param, w->target->metadata.model.params) {
-        if (!w->is_distributed || !rs_param_has(param, RS_MOMENT1) ||
+        if (!w->is_distributed || w->fsdp || !rs_param_has(param, RS_MOMENT1) ||
             rs_param_has(param, RS_MASTER))
             continue;
         param->slots[RS_MASTER] = param->slots[RS_WEIGHT]; /* it saves one for fp32 weights too */
@@ -147,25 +147,29 @@ static rs_status change_pipeline(restorer *t) {
 
 static rs_status change_topology(restorer *t) {
     const rs_megatron_writer *w = t->w;
-    const rs_py format = {.kind = RS_PY_STRING, .text = "torch_dist"};
+    const rs_py format = {.kind = RS_PY_STRING, .text = w->fsdp ? RS_MEGATRON_FSDP : "torch_dist"};
     RS_TRY(change_tensor_degrees(t));
     RS_TRY(change_pipeline(t));
     const char *old_format = rs_py_string(rs_py_get(t->settings, "ckpt_format"));
-    if (rs_same(old_format, "fsdp_dtensor")) {
+    bool ends_fsdp = rs_same(old_format, RS_MEGATRON_FSDP) && !w->fsdp;
+    if (ends_fsdp) {
         RS_TRY(change(t, (rs_megatron_change){.argument = "use_megatron_fsdp",
                                               .section = "ddp",
                                               .value = SWITCH(false)}));
         RS_TRY(change(t, (rs_megatron_change){.section = "dist",
                                               .setting = "use_megatron_fsdp",
                                               .value = SWITCH(false)}));
-        RS_TRY(rs_note_action(&w->target->report.notes, w->err,
-                              "Resume without Megatron-FSDP, which loads only fsdp_dtensor"));
     }
+    if (w->is_model_space && w->is_distributed) /* how older loaders tell the layout */
+        RS_TRY(change(t, (rs_megatron_change){.argument = "ckpt_fully_parallel_save",
+                                              .section = "checkpoint",
+                                              .setting = "fully_parallel_save",
+                                              .value = SWITCH(true)}));
     if (w->target->metadata.holds_remainders)
         RS_TRY(change(t, (rs_megatron_change){.argument = "use_precision_aware_optimizer",
                                               .section = "optimizer",
                                               .value = SWITCH(true)}));
-    if (rs_same(old_format, "torch") || rs_same(old_format, "fsdp_dtensor")) {
+    if (rs_same(old_format, "torch") || ends_fsdp || w->fsdp) {
         RS_TRY(change(t, (rs_megatron_change){
                              .argument = "ckpt_format", .section = "checkpoint", .value = format}));
         RS_TRY(change_model(t, "use_dist_ckpt", SWITCH(true)));
@@ -257,7 +261,8 @@ static rs_status fit_chain(restorer *t) {
     rs_py *dense = rs_megatron_optimizer_at(chain, 0);
     for (int i = 0; rs_megatron_optimizer_at(chain, i) && !rs_plan_keeps(w->target, "scaler"); i++)
         rs_py_remove(rs_megatron_optimizer_at(chain, i), "grad_scaler");
-    if (!dense || w->has_muon || (w->job.ep > 1) == (rs_megatron_optimizer_at(chain, 1) != NULL))
+    if (!dense || w->has_muon || w->fsdp ||
+        (w->job.ep > 1) == (rs_megatron_optimizer_at(chain, 1) != NULL))
         return RS_OK;
     if (w->job.ep == 1)
         return rs_py_set(t->state, "optimizer", *dense, w->scratch, w->err);
@@ -272,6 +277,24 @@ static rs_status fit_chain(restorer *t) {
         RS_PUSH(pair.children, states[i], w->scratch, w->err);
     }
     return rs_py_set(t->state, "optimizer", pair, w->scratch, w->err);
+}
+
+/* What was kept says fully_reshardable. Older releases put the prefix before every key of a chain.
+ */
+static rs_status name_model_space(restorer *t) {
+    const rs_megatron_writer *w = t->w;
+    const rs_py type = {.kind = RS_PY_STRING, .text = RS_MEGATRON_MODEL_SPACE};
+    const rs_py *chain = rs_py_get(t->state, "optimizer");
+    rs_py *content = rs_py_get(t->state, "content_metadata");
+    if (!w->is_model_space || !w->is_distributed)
+        return RS_OK;
+    for (int i = 0; rs_megatron_optimizer_at(chain, i); i++)
+        RS_TRY(rs_py_set(rs_megatron_optimizer_at(chain, i), "param_state_sharding_type", type,
+                         w->scratch, w->err));
+    if (rs_py_is_none(content))
+        return RS_OK;
+    RS_TRY(rs_py_set(content, "chained_optim_avoid_prefix", SWITCH(false), w->scratch, w->err));
+    return rs_py_set(content, "distrib_optim_sharding_type", type, w->scratch, w->err);
 }
 
 /* An idle rerun state machine is given to the new ranks, for a release that loads it only on as
@@ -322,6 +345,8 @@ static rs_status write_common(restorer *t) {
     rs_megatron_writer *w = t->w;
     rs_text bytes = {.arena = w->scratch};
     size_t file;
+    if (w->fsdp)
+        return rs_megatron_put_fsdp_common(w);
     if (rs_json_is_true(rs_json_get(w->index, "has_common_item"))) {
         RS_TRY(rs_megatron_make_object(&bytes, &w->common, t->state, w->err));
         put_archive(w, RS_MEGATRON_COMMON_ITEM, bytes.bytes, bytes.size);
@@ -381,8 +406,10 @@ static rs_status put_objects(restorer *t) {
         const char *state = rs_json_string(rs_json_at(object.value, 2));
         bool is_rerun = rs_starts_with(object.key, RS_MEGATRON_RERUN_OBJECT);
         if (rs_megatron_is_random(object.key) &&
-            (t->drops_random || !t->has_same_ranks || !t->keeps_training)) {
+            (t->drops_random || !t->has_same_ranks || !t->keeps_training || w->fsdp)) {
             t->drops_random = true;
+        } else if (w->fsdp) {
+            continue; /* it has no sharded objects, and is chosen only if these hold no state */
         } else if (is_rerun && !(keeps_rerun && t->has_same_ranks)) {
             if (keeps_rerun && rs_starts_with(object.key, RS_MEGATRON_RERUN_OBJECT "0_"))
                 RS_TRY(put_idle_reruns(t, object.value, bytes));
@@ -512,6 +539,7 @@ rs_status rs_megatron_write_restored(rs_megatron_writer *w) {
                             loader->what));
     RS_TRY(drop_entries(&t));
     RS_TRY(fit_chain(&t));
+    RS_TRY(name_model_space(&t));
     RS_TRY(fit_rerun(&t));
     RS_TRY(put_objects(&t));
     RS_TRY(change_settings(&t));

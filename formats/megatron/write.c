@@ -2,11 +2,11 @@
  * tensors, the topology only sets the vocabulary's padding, and where they are cut into chunks. */
 #include "write.h"
 
-#include "family/model_class.h"
 #include "tensor/optimizers.h"
 
 #define DEFAULT_VOCABULARY_MULTIPLE 128
 #define HIGHEST_SUGGESTION 128
+#define MOST_FSDP_FILES 16
 #define BACKENDS                                                                                   \
     "{\"sharded_backend\": \"torch_dist\", \"sharded_backend_version\": 1, "                       \
     "\"common_backend\": \"torch\", \"common_backend_version\": 1}"
@@ -317,6 +317,45 @@ static rs_status add_column_shards(stacker *st) {
     return RS_OK;
 }
 
+/* In fully_sharded_model_space, a tensor of state has an axis for each of its weight's, which
+ * numbers the equal parts, and a last one for a part's elements. */
+static bool is_flattened(const rs_megatron_writer *w, int slot) {
+    return w->is_model_space && w->is_distributed && slot != RS_WEIGHT;
+}
+
+static void flatten_box(rs_dcp_box *box) {
+    uint64_t elements = rs_shape_elements(&box->shape);
+    for (int axis = 0; axis < box->shape.ndim; axis++) {
+        box->origin.dims[axis] /= rs_max(box->shape.dims[axis], 1);
+        box->shape.dims[axis] = 1;
+    }
+    box->origin.dims[box->origin.ndim++] = 0;
+    box->shape.dims[box->shape.ndim++] = elements;
+}
+
+/* Changes a stack's shape to the flattened one. The loader needs the other to cut it anew. */
+static rs_status flatten_stack(rs_shape *shape, stacker *st, const char *key,
+                               const rs_shard *shard) {
+    rs_text *pickle = &st->w->dcp.mcore_data;
+    int cut = rs_megatron_split_of(st->recipes, shard).axis;
+    uint64_t parts = chunk_count(st, shard);
+    if (shape->ndim == RS_MAX_DIMS)
+        return rs_fail(st->w->err, RS_EUNSUPPORTED,
+                       "'%s' has too many axes for " RS_MEGATRON_MODEL_SPACE, key);
+    rs_pickle_string(pickle, key);
+    rs_pickle_begin_dict(pickle);
+    rs_pickle_string(pickle, "nd_reformulated_orig_global_shape");
+    rs_pickle_begin_tuple(pickle);
+    for (int axis = 0; axis < shape->ndim; axis++)
+        rs_pickle_integer(pickle, (int64_t)shape->dims[axis]);
+    rs_pickle_end_tuple(pickle);
+    rs_pickle_end_dict(pickle);
+    for (int axis = 0; axis < shard->shape.ndim; axis++)
+        shape->dims[shape->ndim - shard->shape.ndim + axis] = axis == cut ? parts : 1;
+    shape->dims[shape->ndim++] = rs_shape_elements(&shard->shape) / parts;
+    return RS_OK;
+}
+
 static rs_status put_member(stacker *st, const char *key, const stack_member *m, int slot) {
     rs_megatron_writer *w = st->w;
     rs_shard whole = w->target->metadata.layout.shards.items[m->shard];
@@ -339,6 +378,8 @@ static rs_status put_member(stacker *st, const char *key, const stack_member *m,
             box.shard = st->columns[m->shard] + part;
         else
             box.begin = part * rs_shape_elements(&box.shape);
+        if (is_flattened(w, slot))
+            flatten_box(&box);
         RS_TRY(rs_dcp_put_chunk(&w->dcp, key, &box, w->err));
     }
     return RS_OK;
@@ -354,8 +395,10 @@ static rs_status put_stack(stacker *st, const stack *s, int slot) {
     const char *key = s->key;
     rs_shape shape = s->leading;
     if (slot == RS_MASTER)
-        kind = w->is_distributed && !(w->has_muon && rs_megatron_takes_muon(param)) ? "param"
-                                                                                    : "fp32_param";
+        kind = w->is_distributed && !w->is_model_space &&
+                       !(w->has_muon && rs_megatron_takes_muon(param))
+                   ? "param"
+                   : "fp32_param";
     if (!rs_param_has(param, slot) || (slot != RS_WEIGHT && !kind))
         return RS_OK;
     for (int axis = 0; axis < shard->shape.ndim; axis++)
@@ -363,6 +406,8 @@ static rs_status put_stack(stacker *st, const stack *s, int slot) {
     if (slot != RS_WEIGHT)
         RS_TRY(rs_arena_printf(&key, w->scratch, w->err, "%soptimizer.state.%s.%s",
                                w->prefixes_chain ? chain : "", kind, key));
+    if (is_flattened(w, slot))
+        RS_TRY(flatten_stack(&shape, st, key, shard));
     rs_dcp_begin_tensor(&w->dcp, key, param->slots[slot].dtype, &shape);
     RS_EACH (m, s->members)
         RS_TRY(put_member(st, key, m, slot));
@@ -429,9 +474,13 @@ static rs_status put_tensors(stacker *st) {
     rs_megatron_writer *w = st->w;
     const char *prefix;
     st->files = (int)rs_min((uint64_t)w->job.tp * w->job.pp, RS_MAX_DEGREE);
+    if (w->fsdp)
+        st->files = (int)rs_min((uint64_t)w->job.tp * w->job.dp, MOST_FSDP_FILES);
     RS_TRY(rs_arena_printf(&prefix, w->scratch, w->err, "%s/", w->folder));
     RS_TRY(rs_dcp_begin(&w->dcp, w->target, prefix, st->files, w->scratch, w->err));
     w->dcp.has_old_classes = rs_json_is_true(rs_json_get(w->index, "has_old_classes"));
+    if (w->fsdp)
+        return rs_megatron_put_fsdp_tensors(w);
     RS_EACH (s, st->stacks) {
         for (int slot = 0; slot < w->target->metadata.model.slot_count; slot++)
             RS_TRY(put_stack(st, s, slot));
@@ -448,9 +497,8 @@ rs_status rs_megatron_add_file(size_t *file, rs_megatron_writer *w, const char *
     return rs_plan_add_file(file, w->target, name, w->err);
 }
 
-static rs_status write_pointers(rs_megatron_writer *w) {
+static rs_status write_backends(rs_megatron_writer *w) {
     const rs_attachment *backends = rs_megatron_kept(w, RS_MEGATRON_BACKENDS);
-    const char *pointer = w->folder;
     size_t file;
     RS_TRY(rs_megatron_add_file(&file, w, RS_MEGATRON_BACKENDS));
     rs_file_plan *file_plan = w->target->file_plans.items[file];
@@ -458,6 +506,13 @@ static rs_status write_pointers(rs_megatron_writer *w) {
         RS_TRY(rs_file_plan_copy(file_plan, backends->file, 0, backends->file->size, w->err));
     else
         rs_text_printf(&file_plan->literal, BACKENDS);
+    return RS_OK;
+}
+
+static rs_status write_pointers(rs_megatron_writer *w) {
+    const char *pointer = w->folder;
+    if (!w->fsdp) /* Megatron takes a folder that has that file for torch_dist */
+        RS_TRY(write_backends(w));
     if (!rs_same(pointer, RS_MEGATRON_RELEASE))
         RS_TRY(rs_arena_printf(&pointer, w->scratch, w->err, "%" PRId64,
                                rs_megatron_iteration_in(w->folder)));
@@ -494,61 +549,6 @@ static rs_status carry_files(rs_megatron_writer *w) {
     return RS_OK;
 }
 
-/* A job that saved its own args has its own flags for the model and its stages. */
-static rs_status report_job_flags(rs_megatron_writer *w) {
-    const rs_metadata *metadata = &w->target->metadata;
-    rs_text *flags = &w->target->report.resume_with;
-    bool keeps_stages = w->common.root && w->job.pp == w->before.pp && w->job.vpp == w->before.vpp;
-    rs_text_printf(flags, w->is_bridge ? "checkpoint.load=" : "--load ");
-    rs_text_shell_word(flags, metadata->path);
-    rs_text_printf(flags, w->is_bridge ? " checkpoint.ckpt_format=torch_dist"
-                                       : " --ckpt-format torch_dist");
-    rs_megatron_ask(w, "--tensor-model-parallel-size", "model.tensor_model_parallel_size",
-                    w->job.tp);
-    rs_megatron_ask(w, "--pipeline-model-parallel-size", "model.pipeline_model_parallel_size",
-                    w->job.pp);
-    if (w->job.vpp > 1 && !keeps_stages)
-        rs_megatron_ask(w, "--num-virtual-stages-per-pipeline-rank",
-                        "model.virtual_pipeline_model_parallel_size", w->job.vpp);
-    if (w->job.ep > 1)
-        rs_megatron_ask(w, "--expert-model-parallel-size", "model.expert_model_parallel_size",
-                        w->job.ep);
-    bool knows_model = w->is_bridge || rs_py_get(w->common.root, "args");
-    rs_text unused = {.arena = w->scratch};
-    if (metadata->model.family && !(knows_model && w->common.root))
-        RS_TRY(rs_megatron_model_flags(knows_model ? &unused : flags, metadata, w->err));
-    if (w->is_distributed)
-        rs_megatron_ask_switch(w, "--use-distributed-optimizer",
-                               "optimizer.use_distributed_optimizer");
-    if (metadata->holds_remainders)
-        rs_megatron_ask_switch(w, "--use-precision-aware-optimizer",
-                               "optimizer.use_precision_aware_optimizer");
-    return RS_OK;
-}
-
-/* What the job needs that no flag says. */
-static rs_status report_job_needs(rs_megatron_writer *w) {
-    const rs_plan *target = w->target;
-    rs_notes *notes = &w->target->report.notes;
-    uint64_t fixed = rs_megatron_own_count(target->reference, "fixed_vocabulary");
-    if (w->is_bridge && fixed > 0 && w->vocabulary_rows > 0 && w->vocabulary_rows != fixed)
-        rs_megatron_ask(w, NULL, "model.vocab_size", (double)w->vocabulary_rows);
-    if (!w->common.root && target->metadata.model.family &&
-        rs_config_lacks_language_head(target->metadata.model.config))
-        RS_TRY(rs_note_action(notes, w->err,
-                              "Have the job replace output_layer by a linear layer that every rank "
-                              "has whole, as Megatron-Bridge's LinearForLastLayer is"));
-    if (w->is_distributed && w->common.root && rs_json_get(w->index, "was_recast"))
-        RS_TRY(rs_note_action(notes, w->err,
-                              "Resume with Megatron-Core 0.14 or later: the optimizer's state is "
-                              "now " RS_MEGATRON_RESHARDABLE));
-    if (rs_megatron_own_count(target->source, "holds_remainders") && w->is_distributed &&
-        !target->metadata.holds_remainders)
-        RS_TRY(rs_note_action(notes, w->err,
-                              "Resume without store_param_remainders: the masters are now whole"));
-    return RS_OK;
-}
-
 /* The job of the reference decides whose files these are, and how masters are stored. */
 static rs_status follow_reference(rs_megatron_writer *w) {
     const rs_metadata *reference = w->target->reference;
@@ -572,6 +572,20 @@ static rs_status follow_reference(rs_megatron_writer *w) {
         reference->path);
 }
 
+/* A job loads only the layouts of its own release and kind, so the reference's is kept. */
+static rs_status choose_layout(rs_megatron_writer *w) {
+    const rs_metadata *reference = w->target->reference;
+    const rs_megatron_options *options = w->target->options;
+    if (options->is_fully_reshardable || w->has_muon)
+        return RS_OK;
+    /* The args of a later release have classes that an older one cannot unpickle. */
+    w->is_model_space =
+        rs_megatron_own_count(reference, "needs_model_space") &&
+        (!w->common.root || rs_megatron_own_count(w->target->source, "needs_model_space"));
+    w->prefixes_chain = w->is_model_space && w->job.ep > 1;
+    return rs_megatron_own_count(reference, "is_fsdp") ? rs_megatron_choose_fsdp(w) : RS_OK;
+}
+
 /* The shards are whole tensors, whatever the job's degrees, which only rules can make use of. */
 rs_status rs_megatron_plan_layout(rs_plan *target, rs_error *err) {
     rs_layout *layout = &target->metadata.layout;
@@ -590,22 +604,24 @@ rs_status rs_megatron_plan_layout(rs_plan *target, rs_error *err) {
         st->keys = rs_json_get(w->index, "weights");
     RS_TRY(follow_reference(w));
     RS_TRY(choose_job(w, st->recipes));
+    RS_TRY(choose_layout(w));
     RS_TRY(w->common.root ? rs_megatron_plan_restored(w) : rs_megatron_plan_composed(w));
     RS_TRY(pad_and_check_shards(w, st->recipes));
-    RS_TRY(make_stacks(st));
+    if (!w->fsdp)
+        RS_TRY(make_stacks(st));
     if (target->metadata.model.family)
         layout->topology = w->job;
     layout->scheme = w->is_distributed ? RS_MEGATRON_SCHEME : NULL;
-    return add_column_shards(st);
+    return w->fsdp ? RS_OK : add_column_shards(st);
 }
 
 rs_status rs_megatron_plan_files(rs_plan *target, rs_error *err) {
     stacker *st = target->format_state;
     rs_megatron_writer *w = st->w;
     RS_TRY(put_tensors(st));
-    RS_TRY(report_job_flags(w));
+    RS_TRY(rs_megatron_report_flags(w));
     RS_TRY(w->common.root ? rs_megatron_write_restored(w) : rs_megatron_write_composed(w));
-    RS_TRY(report_job_needs(w));
+    RS_TRY(rs_megatron_report_needs(w));
     RS_TRY(rs_dcp_finish(&w->dcp, err));
     RS_TRY(write_pointers(w));
     return carry_files(w);

@@ -25,6 +25,9 @@ typedef struct rs_megatron_writer {
     uint64_t vocabulary_rows;    /* 0 without a family */
     bool is_distributed;         /* the optimizer */
     bool prefixes_chain;         /* its keys start with the optimizer's number */
+    bool is_model_space;         /* its layout is fully_sharded_model_space, for Core before 0.14 */
+    const json_object *fsdp;     /* the kept keys if fsdp_dtensor is written, or else NULL */
+    const rs_py *job_groups;     /* the param_groups of --like, if those keys are its own */
     bool has_muon;               /* beside Adam */
     bool is_bridge;     /* the job is Megatron-Bridge's, which has run_config.yaml and no args */
     rs_torch_plan plan; /* only without a kept common state */
@@ -34,6 +37,10 @@ typedef struct rs_megatron_writer {
     rs_arena *scratch;
     rs_error *err;
 } rs_megatron_writer;
+
+static inline const char *rs_megatron_sharding_type(const rs_megatron_writer *w) {
+    return w->is_model_space ? RS_MEGATRON_MODEL_SPACE : RS_MEGATRON_RESHARDABLE;
+}
 
 /* Adds a file to the iteration's folder. */
 rs_status rs_megatron_add_file(size_t *file, rs_megatron_writer *w, const char *name);
@@ -53,6 +60,20 @@ void rs_megatron_ask_switch(rs_megatron_writer *w, const char *flag, const char 
 rs_status rs_megatron_place_layers(rs_megatron_writer *w, const rs_py *settings);
 /* Appends the flags that keep a global batch, which is 0 if unknown, on the new ranks. */
 rs_status rs_megatron_keep_batch(rs_megatron_writer *w, int64_t batch);
+
+/* Begins the report's command. */
+rs_status rs_megatron_report_flags(rs_megatron_writer *w);
+/* Notes what the job needs that no flag says. */
+rs_status rs_megatron_report_needs(rs_megatron_writer *w);
+
+/* ---- fsdp_write.c ---- */
+
+/* Sets w->fsdp, if the source or the reference has a job's keys, and that job has a place for
+ * all of the source's state. */
+rs_status rs_megatron_choose_fsdp(rs_megatron_writer *w);
+rs_status rs_megatron_put_fsdp_tensors(rs_megatron_writer *w);
+/* Writes the common state, with a copy of its group for each parameter. */
+rs_status rs_megatron_put_fsdp_common(rs_megatron_writer *w);
 
 /* ---- restore.c and compose.c ---- */
 

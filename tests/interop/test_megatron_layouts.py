@@ -125,9 +125,9 @@ def optimizers(tmp_path_factory):
 
 # The sample, our flags, and the job's topology and flags.
 OPTIMIZERS = {
-    "fully_sharded_model_space": ("--tp 1 --pp 2 --dp 1", "pp2", ""),
-    "dp_zero_gather_scatter": ("--tp 1 --dp 1", "tp1", ""),
-    "fsdp_dtensor": ("--tp 1 --dp 1", "tp1", ""),
+    "fully_sharded_model_space": ("--tp 1 --pp 2 --dp 1 --fully-reshardable", "pp2", ""),
+    "dp_zero_gather_scatter": ("--tp 1 --dp 1 --fully-reshardable", "tp1", ""),
+    "fsdp_dtensor": ("--tp 1 --dp 1 --fully-reshardable", "tp1", ""),
     "muon": ("--tp 2", "tp2", "--optimizer muon"),
 }
 

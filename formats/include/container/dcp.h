@@ -24,6 +24,7 @@ typedef struct rs_dcp_writer {
     rs_text entries;      /* pickled pairs for three dicts of the metadata */
     rs_text places;
     rs_text paths;
+    rs_text mcore_data; /* pairs for the dict that Megatron-Core added before 0.14 */
 } rs_dcp_writer;
 
 rs_status rs_dcp_begin(rs_dcp_writer *out, rs_plan *target, const char *prefix, int files,

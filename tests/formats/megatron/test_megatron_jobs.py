@@ -10,11 +10,12 @@ from safetensors.numpy import save_file
 from support import DATA, logical
 from support.megatron_samples import unpack
 from support.program import convert, refusal, report, reshard
-from support.torch_files import copy, load, load_dcp, pickled, rewrite
+from support.torch_files import copy, load, load_dcp, pickled, read_metadata, rewrite
 
 ITERATION = "iter_0000003"
 WITH_CONFIG = ["--config", DATA / "megatron/config.json"]
 EXPECTED = DATA / "megatron/expected.safetensors"
+TODAY = "--fully-reshardable"
 NORM = "decoder.final_layernorm.weight"
 
 
@@ -37,7 +38,7 @@ def common_of(folder):
 
 @pytest.mark.parametrize("layout", ["fully_sharded_model_space", "dp_zero_gather_scatter"])
 def test_layouts_from_before_core_0_14(samples, tmp_path, layout):
-    ours = convert(samples / layout, tmp_path / "out", "--tp", 1, "--dp", 1)
+    ours = convert(samples / layout, tmp_path / "out", "--tp", 1, "--dp", 1, TODAY)
     state = state_of(ours, tmp_path)
     for key, expected in logical.read(EXPECTED).items():
         if key.endswith("/master"):
@@ -49,9 +50,78 @@ def test_layouts_from_before_core_0_14(samples, tmp_path, layout):
     assert optimizer["param_state_sharding_type"] == "fully_reshardable"
 
 
+def assert_same_entries(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for key, value in theirs.items():
+        if isinstance(value, np.ndarray):
+            np.testing.assert_array_equal(ours[key], value, strict=True, err_msg=key)
+        elif key != "args":
+            assert ours[key] == value, key
+
+
+@pytest.mark.parametrize("layout", ["fully_sharded_model_space", "dp_zero_gather_scatter"])
+def test_older_layouts_are_written_as_core_0_13_saves_model_space(samples, tmp_path, layout):
+    theirs = samples / "fully_sharded_model_space" / ITERATION
+    between = convert(samples / layout, tmp_path / "between", "--tp", 2, "--pp", 2, "--dp", 3)
+    ours = convert(between, tmp_path / "out", "--pp", 1, "--dp", 2) / ITERATION
+    assert_same_entries(load_dcp(ours), load_dcp(theirs))
+    shapes = {key: data for key, data in read_metadata(theirs)["mcore_data"].items() if data}
+    assert read_metadata(ours)["mcore_data"] == shapes
+    common = common_of(ours)
+    assert common["optimizer"]["param_state_sharding_type"] == "fully_sharded_model_space"
+    assert common["content_metadata"]["distrib_optim_sharding_type"] == "fully_sharded_model_space"
+
+
+def test_like_chooses_the_layout(samples, tmp_path):
+    old, new = samples / "fully_sharded_model_space", DATA / "megatron/tp2"
+    other = convert(new, tmp_path / "dcp", "--to", "dcp")
+    cases = [
+        (other, old, "fully_sharded_model_space"),
+        (new, old, "fully_reshardable"),  # an older release could not unpickle its args
+        (old, new, "fully_reshardable"),
+        (samples / "fsdp_dtensor", new, "fully_reshardable"),
+    ]
+    for number, (source, like, layout) in enumerate(cases):
+        ours = convert(source, tmp_path / f"out{number}", "--like", like)
+        assert common_of(ours / ITERATION)["optimizer"]["param_state_sharding_type"] == layout
+        reshard("diff", source, ours)
+
+
+def test_fsdp_dtensor_keeps_the_jobs_entries_on_other_ranks(samples, tmp_path):
+    theirs, ours = samples / "fsdp_dtensor" / ITERATION, tmp_path / "out" / ITERATION
+    printed = report("convert", theirs.parent, ours.parent, "--dp", 3, "--verify")
+    assert "--ckpt-format fsdp_dtensor --no-load-rng" in printed["resume_with"]
+    assert_same_entries(load_dcp(ours), load_dcp(theirs))
+    assert read_metadata(ours)["planner_data"] == read_metadata(theirs)["planner_data"]
+    assert not (ours / "metadata.json").exists()  # which would mark it as torch_dist
+
+
+def test_torch_dist_becomes_the_fsdp_dtensor_of_like(samples, tmp_path):
+    like = samples / "fsdp_dtensor"
+    ours = convert(DATA / "megatron/tp2-pp2", tmp_path / "out", "--like", like, "--verify")
+    entries = [
+        {key: value for key, value in load_dcp(save).items() if key.startswith(("model", "optim"))}
+        for save in (ours / ITERATION, like / ITERATION)
+    ]
+    for saved in entries:  # each run has its own values in the vocabulary's padding
+        saved |= {key: rows[:53] for key, rows in saved.items() if np.shape(rows) == (56, 18)}
+    assert_same_entries(*entries)
+    # The job has no place for this one's own state.
+    printed = reshard("convert", DATA / "megatron-more/own-state", tmp_path / "own", "--like", like)
+    assert "Resume without Megatron-FSDP" in printed.stdout
+
+
+def test_fsdp_dtensor_without_its_optimizer(samples, tmp_path):
+    source, ours = samples / "fsdp_dtensor", tmp_path / "out"
+    printed = report("convert", source, ours, "--weights-only", "--verify")
+    assert "--no-load-optim" in printed["resume_with"]
+    keys = {key for key in load_dcp(source / ITERATION) if not key.startswith("opt")}
+    assert load_dcp(ours / "release").keys() == keys
+
+
 def test_fsdp_dtensor_becomes_torch_dist(samples, tmp_path):
     reshard("diff", samples / "fsdp_dtensor", EXPECTED)
-    ours = convert(samples / "fsdp_dtensor", tmp_path / "out", "--tp", 2)
+    ours = convert(samples / "fsdp_dtensor", tmp_path / "out", "--tp", 2, TODAY)
     reshard("diff", ours, DATA / "megatron/tp2")
     common = common_of(ours / ITERATION)
     groups = common["optimizer"]["optimizer"]["param_groups"]
