@@ -25,12 +25,13 @@ int64_t rs_samples_before(const rs_train_options *o, int64_t steps_taken) {
     return samples;
 }
 
-uint64_t rs_pass_count(rs_batch_split d, uint64_t samples) {
-    return rs_divide_up(rs_divide_up(samples, d.data_ranks), d.micro_batch);
+uint64_t rs_pass_count(rs_batch_split split, uint64_t samples) {
+    return rs_divide_up(rs_divide_up(samples, split.data_ranks), split.micro_batch);
 }
 
-rs_samples rs_pass_samples(rs_batch_split d, uint64_t samples, uint64_t pass) {
-    uint64_t end = samples * (d.data_rank + 1) / d.data_ranks;
-    uint64_t first = rs_min(samples * d.data_rank / d.data_ranks + pass * d.micro_batch, end);
-    return (rs_samples){.first = first, .count = rs_min(d.micro_batch, end - first)};
+rs_samples rs_pass_samples(rs_batch_split split, uint64_t samples, uint64_t pass) {
+    uint64_t end = samples * (split.data_rank + 1) / split.data_ranks;
+    uint64_t first =
+        rs_min(samples * split.data_rank / split.data_ranks + pass * split.micro_batch, end);
+    return (rs_samples){.first = first, .count = rs_min(split.micro_batch, end - first)};
 }

@@ -4,18 +4,25 @@
 
 #include <stdio.h>
 
-/* The config's block size; zero unless the model is in block fp8. */
-static rs_grain block_of(const rs_model *model) {
+/* The config's block size along one axis, or 0 if it gives none. */
+static uint64_t block_side(const rs_model *model, size_t axis) {
     const json_object *sizes =
         rs_json_get(rs_json_get(model->config, "quantization_config"), "weight_block_size");
-    int64_t rows = 0;
-    int64_t cols = 0;
-    if (!rs_same(rs_config_quantisation(model->config), "fp8") ||
-        !json_object_is_type(sizes, json_type_array) ||
-        !rs_json_integer(&rows, json_object_array_get_idx(sizes, 0)) ||
-        !rs_json_integer(&cols, json_object_array_get_idx(sizes, 1)) || rows <= 0 || cols <= 0)
-        return (rs_grain){0};
-    return (rs_grain){.rows = rows, .cols = cols};
+    int64_t side = 0;
+    bool is_given = json_object_is_type(sizes, json_type_array) &&
+                    rs_json_integer(&side, json_object_array_get_idx(sizes, axis));
+    return is_given && side > 0 ? (uint64_t)side : 0;
+}
+
+static bool is_block_fp8(const rs_model *model) {
+    return rs_same(rs_config_quantisation(model->config), "fp8") && block_side(model, 0) > 0 &&
+           block_side(model, 1) > 0;
+}
+
+/* One element, unless the model is in block fp8. */
+static rs_grain block_of(const rs_model *model) {
+    return (rs_grain){.rows = rs_max(block_side(model, 0), 1),
+                      .cols = rs_max(block_side(model, 1), 1)};
 }
 
 /* Along one axis: whether a box starts between blocks, in its parameter and in its shard, and ends
@@ -67,7 +74,7 @@ static rs_status check_recipe(const rs_recipe *recipe, const rs_model *model, in
 }
 
 rs_status rs_layout_check_blocks(const rs_layout *layout, const rs_model *model, rs_error *err) {
-    if (block_of(model).rows == 0)
+    if (!is_block_fp8(model))
         return RS_OK;
     RS_EACH (recipe, rs_layout_recipes(layout)->list)
         RS_TRY_IN_SCRATCH(scratch, check_recipe(recipe, model, layout->topology.tp, &scratch, err));
@@ -128,7 +135,7 @@ static rs_status add_companions(rs_model *model, const rs_shard *shard, rs_arena
 }
 
 void rs_model_link_scales(rs_model *model) {
-    if (block_of(model).rows == 0)
+    if (!is_block_fp8(model))
         return;
     RS_EACH (scales, model->params) {
         char name[1024];
@@ -198,7 +205,7 @@ rs_status rs_bind_with_scales(bool *is_bound, rs_binding binding, rs_stored_tens
     rs_notes *notes = binding.notes;
     *is_bound = false;
     if (!metadata->model.family || metadata->model.params.count > 0 ||
-        block_of(&metadata->model).rows == 0)
+        !is_block_fp8(&metadata->model))
         return RS_OK;
     rs_metadata trial = *metadata;
     rs_notes trial_notes = *notes;

@@ -84,11 +84,13 @@ static rs_status list_wanted(checker *c, const rs_family *family, const char *di
     RS_TRY(rs_layout_build(&class.layout, &class.model, c->scratch, c->err));
     if (!class.model.params.items)
         return RS_OK;
-    const rs_param *embedding = NULL;
-    RS_EACH (recipe, rs_layout_recipes(&class.layout)->list)
-        if (recipe->is_vocabulary && !embedding)
-            embedding = &class.model.params.items[recipe->parts.items[0].param];
-    embedding = embedding ? embedding : class.model.params.items;
+    const rs_param *embedding = class.model.params.items;
+    RS_EACH (recipe, rs_layout_recipes(&class.layout)->list) {
+        if (recipe->is_vocabulary) {
+            embedding += recipe->parts.items[0].param;
+            break;
+        }
+    }
     RS_TRY(rs_arena_printf(&c->prefix, c->scratch, c->err, "%.*s.",
                            (int)strcspn(embedding->name, "."), embedding->name));
     RS_EACH (shard, class.layout.shards) {

@@ -46,7 +46,7 @@ rs_status rs_add_rank_order_shard(size_t *out, rs_metadata *metadata, size_t who
         cut.parts.items[i] = recipe->parts.items[i];
         cut.parts.items[i].units = cut.parts.items[i].rows;
     }
-    uint64_t slices = cut.parts.count / cut.part_count;
+    uint64_t slices = rs_max(cut.parts.count / cut.part_count, 1);
     for (int rank = 0; rank < ranks; rank++) {
         rs_shard part;
         RS_TRY(

@@ -12,7 +12,7 @@
 rs_status rs_dcp_load(rs_state_tree *out, const rs_step_folder *folder, rs_arena *scratch,
                       rs_error *err);
 /* The same for a tree that has been begun, and may have the entries of other containers. */
-rs_status rs_dcp_add(rs_state_tree *tree, const rs_step_folder *folder, rs_arena *scratch,
+rs_status rs_dcp_add(rs_state_tree *out, const rs_step_folder *folder, rs_arena *scratch,
                      rs_error *err);
 
 typedef struct rs_dcp_writer {

@@ -82,8 +82,8 @@ rs_py *rs_py_get(const rs_py *value, const char *key);
 bool rs_py_shape(rs_shape *out, const rs_py *value);
 
 /* Gives a DICT's key or an OBJECT's attribute a new value, at the end if the key is new. */
-rs_status rs_py_set(rs_py *holder, const char *key, rs_py value, rs_arena *arena, rs_error *err);
-void rs_py_remove(rs_py *holder, const char *key);
+rs_status rs_py_set(rs_py *container, const char *key, rs_py value, rs_arena *arena, rs_error *err);
+void rs_py_remove(rs_py *container, const char *key);
 
 bool rs_py_is_array(const rs_py *value);
 /* Describes a numpy array, leaving `key` NULL. Refuses what is not dense, row-major and
