@@ -34,6 +34,9 @@ include(reshard/packaging/Embed.cmake)
 
 # The programs land in the top of the build folder, where reshard/ would take the program's name.
 add_subdirectory(kernels objects/kernels)
+if(RESHARD_SANITIZE)
+  add_compile_options(-O1) # builds much sooner, and only the kernels need to be fast
+endif()
 add_subdirectory(formats objects/formats)
 add_subdirectory(reshard objects/reshard)
 # These three go into libreshard, which exports only what reshard.h declares.
