@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import logical, ports, structured
+from support import logical, ports, slow, structured
 from support.job import Job
 from support.paddle_files import assert_same_checkpoint, assert_same_facts, load
 from support.program import convert
@@ -133,6 +133,7 @@ def test_trainer_resumes_on_another_topology(trainer, tmp_path, dialect, model, 
     )
 
 
+@slow
 def test_average_of_the_weights_goes_on(trainer, tmp_path):
     def start(command, options, *paths):
         average = '--layers 1 --args {"zcc_save_ema_coef":0.9,"zcc_ema_interval":1}'

@@ -208,6 +208,9 @@ def hard_floats():
 def test_casts_equal_pytorchs(transformers, tmp_path, before, after):
     """PyTorch's own bits for a NaN depend on its code path, so any NaN will do there."""
     values = hard_floats()
+    if after == "float16":  # a value that would become infinite is refused
+        least_overflow = {"float32": 65520, "bfloat16": 65408}[before]
+        values = values[~(np.isfinite(values) & (np.abs(values) >= least_overflow))]
     is_nan = np.isnan(values)
     floats, expected = tmp_path / "floats.safetensors", tmp_path / "expected.safetensors"
     safetensors.numpy.save_file({"numbers": values[~is_nan], "nans": values[is_nan]}, floats)

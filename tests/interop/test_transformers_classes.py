@@ -6,9 +6,12 @@ from pathlib import Path
 from support.program import reshard
 
 SCRIPT = Path(__file__).with_name("transformers_classes.py")
+from support import slow
+
 TABLE = json.loads((Path(__file__).parents[2] / "formats/family/data/classes.json").read_text())
 
 
+@slow
 def test_table_is_what_transformers_gives(python, tmp_path):
     python("torch", SCRIPT, "facts", tmp_path / "classes.json", *TABLE)
     assert json.loads((tmp_path / "classes.json").read_text()) == TABLE
