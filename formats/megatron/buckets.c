@@ -15,9 +15,9 @@ static const rs_shard *shard_at(const rs_megatron_reader *r, size_t shard) {
     return &r->metadata->layout.shards.items[shard];
 }
 
-static bool is_of_expert(const rs_megatron_reader *r, size_t shard, const char *ending) {
+static bool is_of_expert(const rs_megatron_reader *r, size_t shard, const char *layer) {
     const char *name = shard_at(r, shard)->name;
-    return strstr(name, RS_MEGATRON_EXPERTS) && rs_ends_with(name, ending);
+    return strstr(name, RS_MEGATRON_EXPERTS) && strstr(name, layer);
 }
 
 /* ---- A rank's part of a shard. ---- */
@@ -83,6 +83,69 @@ rs_status rs_megatron_place_local(rs_megatron_reader *r, int tp_rank, size_t sha
                                    (local / run * ranks + tp_rank) * run + local % run, part,
                                    r->err));
         done += part;
+    }
+    return RS_OK;
+}
+
+/* ---- Fused parameters. Linear attention and Mamba save the parts of one under keys of their own,
+ * such as "in_proj.weight.query". A rank's parameter has its rows of each part in turn. ---- */
+
+static bool are_fused(const rs_megatron_reader *r, size_t shard, size_t other) {
+    const char *name = shard_at(r, shard)->name;
+    const char *stem = strstr(name, ".weight.") ? strstr(name, ".weight.") : strstr(name, ".bias.");
+    return stem && strncmp(name, shard_at(r, other)->name, strchr(stem + 1, '.') + 1 - name) == 0;
+}
+
+/* The rules list each part's bias after its weight, whereas the job has one weight and one bias. */
+static void join_parts(const rs_megatron_reader *r, rs_indices *shards) {
+    size_t *items = shards->items;
+    for (size_t i = 2; i < shards->count; i++) {
+        size_t shard = items[i];
+        size_t place = i;
+        while (place > 1 && are_fused(r, items[place - 1], items[i - 1]))
+            place--;
+        if (!are_fused(r, shard, items[place - 1]))
+            continue;
+        memmove(items + place + 1, items + place, (i - place) * sizeof *items);
+        items[place] = shard;
+    }
+}
+
+/* One of the job's parameters, as a tensor-parallel rank has it. */
+typedef struct local_param {
+    const size_t *shards; /* several if it is fused */
+    size_t count;
+    uint64_t elements;
+} local_param;
+
+/* Takes the last parameter of the first `*left` shards. */
+static rs_status take_last(local_param *out, const rs_megatron_reader *r, const rs_indices *shards,
+                           size_t *left) {
+    *out = (local_param){0};
+    do {
+        rs_shape shape;
+        out->shards = &shards->items[--*left];
+        RS_TRY(rs_megatron_local_shape(&shape, r, *out->shards));
+        out->elements += rs_shape_elements(&shape);
+        out->count++;
+    } while (*left > 0 && are_fused(r, *out->shards, shards->items[*left - 1]));
+    return RS_OK;
+}
+
+/* As rs_megatron_place_local, for a range that may span several parts. */
+static rs_status place_param(rs_megatron_reader *r, int tp_rank, const local_param *param, int slot,
+                             const rs_torch_tensor *tensor, uint64_t at, uint64_t begin,
+                             uint64_t count) {
+    uint64_t start = 0;
+    for (size_t i = 0; i < param->count; i++) {
+        rs_shape shape;
+        RS_TRY(rs_megatron_local_shape(&shape, r, param->shards[i]));
+        uint64_t from = rs_max(begin, start);
+        uint64_t to = rs_min(begin + count, start + rs_shape_elements(&shape));
+        if (from < to)
+            RS_TRY(rs_megatron_place_local(r, tp_rank, param->shards[i], slot, tensor,
+                                           at + (from - begin), from - start, to - from));
+        start += rs_shape_elements(&shape);
     }
     return RS_OK;
 }
@@ -163,6 +226,15 @@ static rs_status find_chunks(rs_topology *job, const rs_megatron_reader *r, size
                    r->metadata->path, layers, job->pp);
 }
 
+/* Some layer specs, such as that of sparse attention, keep apart a norm that others fuse. */
+static bool is_saved_fused(const rs_megatron_reader *r, const rs_megatron_norm *norm) {
+    const char *module = strstr(norm->fused, ".self_attention.");
+    RS_EACH (key, r->weight_keys)
+        if (!module || rs_ends_with(*key, module))
+            return true;
+    return false;
+}
+
 /* Transformer Engine registers a fused norm just before the weight of its linear layer. */
 static rs_status move_fused_norms(const rs_megatron_reader *r, rs_indices *shards) {
     size_t *items = shards->items;
@@ -177,7 +249,7 @@ static rs_status move_fused_norms(const rs_megatron_reader *r, rs_indices *shard
         while (norm.linear && to < shards->count &&
                !rs_same(shard_at(r, items[to])->name, norm.linear))
             to++;
-        if (!norm.linear || to == shards->count)
+        if (!norm.linear || to == shards->count || !is_saved_fused(r, &norm))
             continue;
         while (items[from] != *shard)
             from++;
@@ -190,13 +262,13 @@ static rs_status move_fused_norms(const rs_megatron_reader *r, rs_indices *shard
     return RS_OK;
 }
 
-/* Transformer Engine's grouped experts have all their first matrices before all their second. */
+/* Transformer Engine's grouped experts have all their first layers before all their second. */
 static void group_experts(const rs_megatron_reader *r, rs_indices *shards) {
     for (size_t i = 0; i < shards->count; i++) {
         size_t shard = shards->items[i];
         size_t place = i;
-        for (; place > 0 && is_of_expert(r, shard, "linear_fc1.weight") &&
-               is_of_expert(r, shards->items[place - 1], "linear_fc2.weight");
+        for (; place > 0 && is_of_expert(r, shard, ".linear_fc1.") &&
+               is_of_expert(r, shards->items[place - 1], ".linear_fc2.");
              place--)
             shards->items[place] = shards->items[place - 1];
         shards->items[place] = shard;
@@ -222,14 +294,15 @@ static rs_status list_chunk(rs_indices *out, rs_megatron_reader *r, const rs_top
             (recipe->expert >= 0 &&
              (int64_t)recipe->expert * job->ep / r->recipes.experts != ep_rank))
             continue;
-        if (strstr(recipe->name, ".weight.") || strstr(recipe->name, ".bias."))
+        if (recipe->leading.ndim > 0)
             return rs_fail(r->err, RS_EUNSUPPORTED,
-                           "%s: its buckets hold '%s' fused with other parts, which is not "
-                           "supported; save with --dist-ckpt-optim-fully-reshardable",
+                           "%s: '%s' is a stack of several parameters, which is not supported in "
+                           "buckets; save with --dist-ckpt-optim-fully-reshardable",
                            r->metadata->path, recipe->name);
         RS_TRY(rs_megatron_shard(&shard, r, recipe->name));
         RS_PUSH(*out, shard, r->scratch, r->err);
     }
+    join_parts(r, out);
     if (r->has_local_spec)
         return RS_OK;
     RS_TRY(move_fused_norms(r, out));
@@ -244,13 +317,15 @@ rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const
     int muons = r->has_buckets ? rs_model_find_slot(&r->metadata->model, "momentum_buffer") : -1;
     RS_EACH (shard, *shards) {
         const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, shard_at(r, *shard)->name);
-        if (recipe && recipe->is_buffer)
+        /* The router's bias is a buffer here even where transformers has a parameter. */
+        if ((recipe && recipe->is_buffer) ||
+            rs_ends_with(shard_at(r, *shard)->name, ".router.expert_bias"))
             continue;
         /* Muon saves its state by name, and only Adam's is in buckets. */
         if (muons >= 0 &&
             rs_param_has(rs_shard_param(shard_at(r, *shard), &r->metadata->model), muons))
             continue;
-        if (r->job.ep == 1 || is_of_expert(r, *shard, "") == (optimizer == 1))
+        if (rs_megatron_optimizers(r) == 1 || is_of_expert(r, *shard, "") == (optimizer == 1))
             RS_PUSH(*out, *shard, arena, r->err);
     }
     return RS_OK;
@@ -295,11 +370,10 @@ static rs_status read_bucket(bucket_reader *b, const rs_state_entry *entry, int 
     RS_TRY(rs_megatron_check_state_type(r, entry->key, slot, entry->dtype));
     RS_SORT(entry->chunks, by_origin);
     while (rs_round_up(at, PARAMETER_ALIGNMENT) < length && b->left > 0) {
-        size_t shard = b->shards->items[--b->left];
-        rs_shape shape;
-        RS_TRY(rs_megatron_local_shape(&shape, r, shard));
+        local_param param;
+        RS_TRY(take_last(&param, r, b->shards, &b->left));
         uint64_t start = rs_round_up(at, PARAMETER_ALIGNMENT);
-        uint64_t stop = start + rs_shape_elements(&shape);
+        uint64_t stop = start + param.elements;
         while (chunk < end && chunk->origin[0] < start)
             chunk++;
         for (at = start; at < stop; chunk++) {
@@ -309,8 +383,8 @@ static rs_status read_bucket(bucket_reader *b, const rs_state_entry *entry, int 
             RS_TRY(rs_state_tensor(&stored, b->dcp, entry, chunk, r->err));
             if (stored.shape.dims[0] > stop - at)
                 return fail_bucket(b, entry->key);
-            RS_TRY(rs_megatron_place_local(r, b->tp_rank, shard, slot, &stored, 0, at - start,
-                                           stored.shape.dims[0]));
+            RS_TRY(place_param(r, b->tp_rank, &param, slot, &stored, 0, at - start,
+                               stored.shape.dims[0]));
             at += stored.shape.dims[0];
         }
     }
@@ -335,9 +409,11 @@ static rs_status find_spelling(bucket_reader *b) {
     return b->chain ? RS_OK : fail_bucket(b, "optimizer.distributed");
 }
 
-/* Under expert parallelism the experts have the second optimizer of a chain. */
+/* Experts with parallelism of their own have the second optimizer of a chain. */
 static const char *chain_of(const bucket_reader *b, int optimizer) {
-    return b->r->job.ep == 1 ? b->chain : optimizer == 0 ? "chained_0." : "chained_1.";
+    return rs_megatron_optimizers(b->r) == 1 ? b->chain
+           : optimizer == 0                  ? "chained_0."
+                                             : "chained_1.";
 }
 
 static rs_status read_buffer(bucket_reader *b, const char *stem, int kind, size_t *buckets) {
@@ -352,13 +428,28 @@ static rs_status read_buffer(bucket_reader *b, const char *stem, int kind, size_
     return RS_OK;
 }
 
-static rs_status check_readable(const rs_megatron_reader *r) {
-    if (r->recipes.experts > 0 && r->job.ep == 1 && tp_of(r, true) != r->job.tp)
+/* Without expert parallelism, only later releases give the experts an optimizer for their own TP
+ * degree. */
+static rs_status find_expert_buckets(rs_megatron_reader *r, const bucket_reader *b) {
+    if (r->recipes.experts == 0 || r->job.ep > 1 || tp_of(r, true) == r->job.tp)
+        return RS_OK;
+    bool has_first = false;
+    bool has_second = false;
+    RS_EACH (entry, b->dcp->entries) {
+        has_first |= rs_starts_with(entry->key, "chained_0." GROUP);
+        has_second |= rs_starts_with(entry->key, "chained_1." GROUP);
+    }
+    r->has_expert_buckets = has_first && has_second;
+    if (!r->has_expert_buckets)
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s: buckets under an expert_tensor_parallel_size of its own are "
-                       "read only with expert parallelism; have Megatron save it with "
-                       "--dist-ckpt-optim-fully-reshardable",
+                       "read only if the experts have their own optimizer; have Megatron save it "
+                       "with --dist-ckpt-optim-fully-reshardable",
                        r->metadata->path);
+    return RS_OK;
+}
+
+static rs_status check_readable(const rs_megatron_reader *r) {
     if (r->metadata->model.family)
         return RS_OK;
     return rs_fail(r->err, RS_EUNSUPPORTED,
@@ -497,6 +588,7 @@ rs_status rs_megatron_read_buckets(rs_megatron_reader *r, const rs_state_tree *d
     size_t buckets = 0;
     RS_TRY(find_spelling(&b));
     RS_TRY(check_readable(r));
+    RS_TRY(find_expert_buckets(r, &b));
     RS_TRY(find_chunks(&job, r, r->recipes.layers));
     for (int stage = 0; stage < job.pp; stage++)
         for (int optimizer = 0; optimizer < rs_megatron_optimizers(r); optimizer++)
@@ -528,19 +620,18 @@ static rs_status read_coalesced_buffer(rs_megatron_reader *r, const rs_megatron_
     uint64_t closed = 0; /* elements of the earlier buckets */
     uint64_t filled = 0;
     bool was_shared = false;
-    for (size_t i = shards->count; i-- > 0;) {
-        rs_shape shape;
-        RS_TRY(rs_megatron_local_shape(&shape, r, shards->items[i]));
+    for (size_t left = shards->count; left > 0;) {
+        local_param param;
+        RS_TRY(take_last(&param, r, shards, &left));
         bool is_full = filled >= limit || was_shared;
-        was_shared = is_shared(r, shards->items[i]);
+        was_shared = is_shared(r, *param.shards);
         filled = is_full ? filled : rs_round_up(filled, PARAMETER_ALIGNMENT);
         if (is_full || was_shared) {
             closed += filled;
             filled = 0;
         }
-        RS_TRY(rs_megatron_place_local(r, rank->tp, shards->items[i], slot, buffer, closed + filled,
-                                       0, rs_shape_elements(&shape)));
-        filled += rs_shape_elements(&shape);
+        RS_TRY(place_param(r, rank->tp, &param, slot, buffer, closed + filled, 0, param.elements));
+        filled += param.elements;
     }
     if (closed + filled == rs_shape_elements(&buffer->shape))
         return RS_OK;

@@ -147,15 +147,16 @@ typedef struct rs_megatron_reader {
     rs_py *state;      /* in `common`: the arguments, the iteration and the optimizer's settings */
     const rs_py *args; /* the job's, or those that run_config.yaml implies, or NULL */
     bool has_args;     /* the job saved its own */
-    bool has_made_config; /* from those arguments */
-    bool is_legacy;       /* rank files, from --ckpt-format torch */
-    bool has_common_item; /* in place of common.pt */
-    bool has_old_classes; /* in .metadata */
-    bool has_buckets;     /* the optimizer's state is in flat buffers that name no parameters */
-    bool is_distributed;  /* the optimizer, where its state shows that */
-    bool is_recast;       /* the state is in another form than the one that is kept and written */
-    bool has_local_spec;  /* its layers are not Transformer Engine's */
-    rs_topology job;      /* from the arguments */
+    bool has_made_config;    /* from those arguments */
+    bool is_legacy;          /* rank files, from --ckpt-format torch */
+    bool has_common_item;    /* in place of common.pt */
+    bool has_old_classes;    /* in .metadata */
+    bool has_buckets;        /* the optimizer's state is in flat buffers that name no parameters */
+    bool has_expert_buckets; /* in a second optimizer, though the job has no expert parallelism */
+    bool is_distributed;     /* the optimizer, where its state shows that */
+    bool is_recast;      /* the state is in another form than the one that is kept and written */
+    bool has_local_spec; /* its layers are not Transformer Engine's */
+    rs_topology job;     /* from the arguments */
     rs_stored_tensors stored_tensors;
     rs_map tensors_by_name;
     rs_map expected_names; /* that the dialect gives for the config, before binding */
@@ -301,7 +302,7 @@ typedef struct rs_megatron_rank {
 } rs_megatron_rank;
 
 static inline int rs_megatron_optimizers(const rs_megatron_reader *r) {
-    return r->job.ep > 1 ? RS_MEGATRON_MOST_OPTIMIZERS : 1;
+    return r->job.ep > 1 || r->has_expert_buckets ? RS_MEGATRON_MOST_OPTIMIZERS : 1;
 }
 
 /* Those of a rank's shards that one of its optimizers has. */

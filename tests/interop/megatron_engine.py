@@ -71,6 +71,8 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
     def __init__(self, input_size, output_size, *, config, **options):
         super().__init__(input_size, output_size, config=config, **options)
         add_norm(self, "layer_norm_", config, input_size)
+        for name in "weight", "bias":  # Transformer Engine registers them after the norm
+            self._parameters[name] = self._parameters.pop(name)
 
     def forward(self, x):
         bias = getattr(self, "layer_norm_bias", None)

@@ -12,6 +12,9 @@ the judge disagrees.
   builds its own from Bridge's settings, at TP 1, and Bridge's mapping functions fill it.
 - "local" and "transformer_engine": Megatron-LM builds the model with that layer spec from "flags",
   loads our files, and writes its logits for "tokens" to the file "logits".
+
+With "buckets" and "named", Megatron also saves a distributed optimizer in those two folders: in its
+default buckets, and as fully_reshardable.
 """
 
 import dataclasses
@@ -19,6 +22,7 @@ import functools
 import json
 import os
 import re
+import shutil
 import sys
 import traceback
 import types
@@ -32,7 +36,10 @@ import safetensors.torch
 import torch
 import yaml
 from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.module import Float16Module
 from megatron.training import argument_utils, arguments
 from megatron.training.models.gpt import GPTModelBuilder
 
@@ -123,6 +130,41 @@ def save(model, folder, **common_state):
     Path(folder).mkdir(parents=True, exist_ok=True)
     state = sharded(model) | {"checkpoint_version": 3.0, "iteration": 0} | common_state
     dist_checkpointing.save(state, folder)
+
+
+@torch.enable_grad()
+def with_optimizer(model):
+    """The model in bf16 and its distributed Adam, after a step that changes no weight."""
+    vars(model.config).update(bf16=True, params_dtype=torch.bfloat16)
+    settings = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, grad_reduce_in_fp32=True
+    )
+    model = DistributedDataParallel(model.config, settings, Float16Module(model.config, model))
+    adam = OptimizerConfig(
+        lr=0.0, min_lr=0.0, clip_grad=0.0, bf16=True, use_distributed_optimizer=True
+    )
+    optimizer = get_megatron_optimizer(adam, [model])
+    optimizer.step()
+    return model.module, optimizer
+
+
+def save_optimizer(model, case, **common_state):
+    """Each element's state follows from its weight, so that the ranks' replicas agree."""
+    model, optimizer = with_optimizer(model)
+    for link in optimizer.chained_optimizers:
+        for master, state in link.optimizer.state.items():
+            state["exp_avg"].copy_(master * -3)
+            state["exp_avg_sq"].copy_(master.square() + 2)
+            master.mul_(1 + 2**-12)
+    for folder, kind in ("buckets", "dp_reshardable"), ("named", "fully_reshardable"):
+        metadata = {"distrib_optim_sharding_type": kind, "chained_optim_avoid_prefix": True}
+        state = sharded(model)
+        state["optimizer"] = optimizer.sharded_state_dict(state, metadata=metadata)
+        state |= {"checkpoint_version": 3.0, "iteration": 1} | common_state
+        Path(case[folder]).mkdir(exist_ok=True)
+        dist_checkpointing.save(state, case[folder], content_metadata=metadata)
+        if torch.distributed.get_rank() == 0 and not common_state:
+            shutil.copy(Path(case["theirs"], "run_config.yaml"), case[folder])
 
 
 def plain(value):
@@ -227,6 +269,8 @@ def save_and_compare(model, provider, case):
     loaded = tensors_of(model)
     wrong = [name for name in expected if not torch.equal(loaded[name], expected[name])]
     assert not wrong, f"{len(wrong)} of {len(expected)} tensors differ: {wrong[:6]}"
+    if "buckets" in case:
+        save_optimizer(model, case)
 
 
 def judge_by_logits(case):
@@ -245,6 +289,8 @@ def judge_by_logits(case):
     logits = model(tokens, torch.arange(tokens.shape[1])[None], None, runtime_gather_output=True)
     if torch.distributed.get_rank() == 0:
         Path(case["logits"]).write_text(json.dumps(logits[0].tolist()))
+    if "buckets" in case:
+        save_optimizer(model, case, args=args)
 
 
 WITH_BRIDGE = {"bridge": judge_by_bridge, "mappings": judge_by_mappings}

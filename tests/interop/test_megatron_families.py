@@ -56,6 +56,21 @@ QUICK = [
     "qwen3_next:transformer_engine",
     "smollm3:transformer_engine",
 ]
+# By judge, the models that also save a distributed optimizer.
+WITH_BUCKETS = {
+    "bridge": """deepseek_v2 deepseek_v3 ernie4_5_moe gemma2 gemma3 gemma3_text gemma4_text glm4_moe
+        glm_moe_dsa gpt_oss minimax_m2 nemotron_h+mtp olmoe qwen2_5_vl qwen3_5 qwen3_5_moe
+        qwen3_next+mtp qwen3_vl qwen3_vl_moe""",
+    "transformer_engine": "ernie4_5 gpt_oss qwen2_moe qwen3_next smollm3",
+    "local": "gpt_oss phi3 qwen2_moe",
+}
+BUCKETS = [f"{name}:{judge}" for judge, names in WITH_BUCKETS.items() for name in names.split()]
+REFUSED_BUCKETS = {
+    "gemma3:bridge": "does not hold the parameters",
+    "qwen2_5_vl:bridge": "does not hold the parameters",
+    "qwen3_vl:bridge": "is a stack of several parameters",
+    "qwen3_vl_moe:bridge": "is a stack of several parameters",
+}
 
 
 def with_mtp(tensors, config):
@@ -143,13 +158,15 @@ def size_flags(config):
 @pytest.fixture(scope="module")
 def judged(python, tmp_path_factory, request):
     """The selected cases by name, each with its "failure"."""
-    names = {
-        item.callspec.params["case"]
+    items = [
+        item
         for item in request.session.items
         if item.path == request.path
         and "judged" in item.fixturenames
         and not any(mark.args[0] for mark in item.iter_markers("skipif"))
-    }
+    ]
+    names = {item.callspec.params["case"] for item in items}
+    trained = {item.callspec.params["case"] for item in items if "buckets" in item.originalname}
     work = tmp_path_factory.mktemp("judged")
     zoo = Path(os.environ.get("RESHARD_ZOO") or work / "zoo")
     kinds = sorted({name.split(":")[0].split("+")[0] for name in names})
@@ -162,6 +179,8 @@ def judged(python, tmp_path_factory, request):
         source_of(model, zoo, source)
         written = report("convert", source, ours, "--to", "megatron", "--tp", 2)
         cases[name] = {"judge": judge, "source": source, "ours": ours, "theirs": theirs}
+        if name in trained:
+            cases[name] |= {part: ours.with_name(part) for part in ("buckets", "named")}
         if judge in ("local", "transformer_engine"):
             flags = shlex.split(written["resume_with"])
             flags = size_flags(hub.config_of(source)) + flags
@@ -185,6 +204,20 @@ def test_the_judge_agrees_and_its_own_save_is_read(judged, transformers, tmp_pat
     config = result["source"] / "config.json"
     back = convert(result["theirs"], tmp_path / "back", "--to", "hf", "--config", config)
     assert widened(hub.stored_of(back)) == widened(hub.stored_of(result["source"]))
+
+
+@slow
+@pytest.mark.parametrize("case", BUCKETS)
+def test_default_buckets_hold_what_megatron_saves_by_name(judged, case):
+    result = judged[case]
+    if result["failure"]:
+        pytest.fail(result["failure"], pytrace=False)
+    diff = "diff", result["buckets"], result["named"], "--config", result["source"] / "config.json"
+    weights = report(*diff, "--weights-only")["compared"]
+    if case in REFUSED_BUCKETS:
+        assert REFUSED_BUCKETS[case] in reshard(*diff, status=2).stderr
+    else:  # four slots each, but for the routers' biases and other buffers
+        assert report(*diff)["compared"] > 3 * weights
 
 
 @pytest.mark.parametrize(
