@@ -3,11 +3,10 @@
 import json
 from pathlib import Path
 
+from support import slow
 from support.program import reshard
 
 SCRIPT = Path(__file__).with_name("transformers_classes.py")
-from support import slow
-
 TABLE = json.loads((Path(__file__).parents[2] / "formats/family/data/classes.json").read_text())
 
 
