@@ -301,8 +301,10 @@ const rs_format rs_format_hf = {
             [RS_FILE_SCALER] = "scaler*.pt",
             [RS_FILE_DATALOADER] = "dl_state* sampler*.bin",
             [RS_FILE_LOOP_STATE] = "custom_checkpoint_*.pkl",
-            [RS_FILE_WEIGHTS] = "model.safetensors* model-*.safetensors pytorch_model* tf_model* "
-                                "flax_model* rust_model.ot",
+            [RS_FILE_WEIGHTS] = "model.safetensors* model-[0-9]*-of-*.safetensors pytorch_model "
+                                "pytorch_model.* pytorch_model-[0-9]*-of-* pytorch_model_fsdp.bin "
+                                "pytorch_model_fsdp_0 tf_model.* tf_model-[0-9]*-of-* flax_model.* "
+                                "flax_model-[0-9]*-of-* rust_model.ot",
             [RS_FILE_STEP_FOLDER] = "tmp-checkpoint-*",
             [RS_FILE_MARK_OF_SAVE] = "trainer_state.json",
             /* NOLINTEND(bugprone-suspicious-missing-comma) */

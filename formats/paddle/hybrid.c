@@ -83,7 +83,7 @@ const rs_format rs_format_paddle = {
         {
             [RS_FILE_LOG] = "vdl vdlrecords.*",
             [RS_FILE_OPTIMIZER] = "*.pdopt",
-            [RS_FILE_WEIGHTS] = "model_state*.pdparams*",
+            [RS_FILE_WEIGHTS] = "model_state.*pdparams* model_state-[0-9]*-of-*.pdparams",
             [RS_FILE_TENSORS] = "*.pdparams *model_meta.json",
         },
     .saved_along =

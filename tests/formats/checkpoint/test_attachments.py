@@ -274,3 +274,14 @@ def test_edited_config_counts_unless_it_changes_a_size(tmp_path, job, to):
     assert load(convert(saved, tmp_path / "out", "--to", "hf") / "config.json")["eos_token_id"] == 7
     (saved / "config.json").write_text(json.dumps(config | {"num_attention_heads": 2}))
     assert "num_attention_heads" in reshard("verify", saved, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "name", ["pytorch_model_1.bin", "model-critic.safetensors", "model_state_critic.pdparams"]
+)
+def test_a_second_model_is_no_copy_of_the_weights(tmp_path, name):
+    """accelerate saves a job's second model as pytorch_model_1.bin."""
+    source = shutil.copytree(DATA / "deepspeed" / "zero2-dp2", tmp_path / "source")
+    (source / name).write_bytes(b"another model")
+    out = convert(source, tmp_path / "out", "--to", "native")
+    assert (out / name).read_bytes() == b"another model"
