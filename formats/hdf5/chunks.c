@@ -147,13 +147,7 @@ static rs_status deflate_chunk(rs_chunk *chunk, char *plain, uint64_t size, rs_e
 }
 
 static rs_matrix grain_at(char *bytes, const rs_h5_coding *coding) {
-    rs_grain grain = coding->grain;
-    return (rs_matrix){.data = bytes,
-                       .dtype = coding->dtype,
-                       .rows = grain.rows,
-                       .cols = grain.cols,
-                       .row_stride = grain.cols,
-                       .col_stride = 1};
+    return rs_dense(bytes, coding->dtype, coding->grain.rows, coding->grain.cols);
 }
 
 /* We write shuffle and deflate together, or neither. */

@@ -24,15 +24,6 @@ typedef struct h5_reader {
 
 /* ---- Values. ---- */
 
-static rs_matrix dense(char *data, rs_dtype dtype, rs_rect rect) {
-    return (rs_matrix){.data = data,
-                       .dtype = dtype,
-                       .rows = rect.rows,
-                       .cols = rect.cols,
-                       .row_stride = rect.cols,
-                       .col_stride = 1};
-}
-
 /* Loads a rectangle of a stack's matrix, whose rows have `width` elements. The dataset's own rows
  * are whole experts, so each group of rows is loaded as a flat range of it. */
 static rs_status load_stacked(const rs_matrix *values, const h5_reader *r,
@@ -50,12 +41,13 @@ static rs_status load_stacked(const rs_matrix *values, const h5_reader *r,
         uint64_t end = begin + rows.rows * width;
         for (uint64_t at = begin; at < end;) {
             rs_rect part = rs_rect_of_range(at, end, rs_shape_cols(&dataset->array.shape));
-            rs_matrix loaded = dense(flat + (at - begin) * size, values->dtype, part);
+            rs_matrix loaded =
+                rs_dense(flat + (at - begin) * size, values->dtype, part.rows, part.cols);
             RS_TRY(rs_h5_load(&loaded, r->h5, dataset, part, err));
             at += rs_rect_area(part);
         }
         rs_rect whole_rows = {.row = rows.row, .rows = rows.rows, .cols = width};
-        rs_matrix all = dense(flat, values->dtype, whole_rows);
+        rs_matrix all = rs_dense(flat, values->dtype, whole_rows.rows, whole_rows.cols);
         rs_matrix from = rs_part_of(&all, whole_rows, rows);
         rs_matrix to = rs_part_of(values, rect, rows);
         rs_matrix_copy(&to, &from);
@@ -71,7 +63,7 @@ static rs_status load_spanned(const rs_matrix *values, const h5_reader *r,
     uint64_t width = stored_box->shard->width;
     rs_matrix spanned = *values;
     if (stored_box->box->gap) {
-        spanned = dense(NULL, values->dtype, rect);
+        spanned = rs_dense(NULL, values->dtype, rect.rows, rect.cols);
         RS_NEW(spanned.data, rs_rect_area(rect) * rs_dtype_size(spanned.dtype), scratch, err);
     }
     RS_TRY(width ? load_stacked(&spanned, r, dataset, width, rect, scratch, err)
@@ -96,7 +88,7 @@ static rs_status load_stored_box(const rs_metadata *metadata, const rs_stored_bo
 static rs_status compare_stored_box(const rs_metadata *metadata, const rs_stored_box *stored_box,
                                     const rs_matrix *values, rs_rect rect, rs_arena *scratch,
                                     rs_error *err) {
-    rs_matrix copy = dense(NULL, values->dtype, rect);
+    rs_matrix copy = rs_dense(NULL, values->dtype, rect.rows, rect.cols);
     RS_NEW(copy.data, rs_rect_area(rect) * rs_dtype_size(copy.dtype), scratch, err);
     RS_TRY(load_stored_box(metadata, stored_box, &copy, rect, err));
     if (rs_matrix_compare(values, &copy).count == 0)
@@ -131,7 +123,7 @@ static rs_status load_whole(void *bytes, const h5_reader *r, const rs_h5_dataset
                             rs_error *err) {
     const rs_array *array = &dataset->array;
     rs_rect rect = {.rows = rs_shape_rows(&array->shape), .cols = rs_shape_cols(&array->shape)};
-    rs_matrix values = dense(bytes, array->dtype, rect);
+    rs_matrix values = rs_dense(bytes, array->dtype, rect.rows, rect.cols);
     return rs_h5_load(&values, r->h5, dataset, rect, err);
 }
 

@@ -61,12 +61,7 @@ static rs_status load_through_library(dataset_read *r, rs_error *err) {
         box = (rs_rect){.row = box.row, .rows = box.rows, .cols = rs_shape_cols(&array->shape)};
     bool is_in_place = values->dtype == array->dtype && values->col_stride == 1 &&
                        values->row_stride == box.cols && values->cols == box.cols;
-    r->dense = (rs_matrix){.data = values->data,
-                           .dtype = array->dtype,
-                           .rows = box.rows,
-                           .cols = box.cols,
-                           .row_stride = box.cols,
-                           .col_stride = 1};
+    r->dense = rs_dense(values->data, array->dtype, box.rows, box.cols);
     if (!is_in_place)
         RS_NEW(r->dense.data, rs_rect_area(box) * rs_dtype_size(array->dtype), r->arena, err);
     RS_TRY(rs_h5_run(r->h5, read_box, r, err));

@@ -5,12 +5,7 @@
 
 rs_matrix rs_evaluation_matrix(rs_evaluation *evaluation, rs_dtype dtype, uint64_t rows,
                                uint64_t cols) {
-    rs_matrix matrix = {.data = evaluation->work,
-                        .dtype = dtype,
-                        .rows = rows,
-                        .cols = cols,
-                        .row_stride = cols,
-                        .col_stride = 1};
+    rs_matrix matrix = rs_dense(evaluation->work, dtype, rows, cols);
     evaluation->work += rs_work_bytes(dtype, rows, cols);
     return matrix;
 }

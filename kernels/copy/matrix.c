@@ -34,25 +34,6 @@ static rs_matrix transposed_if(const rs_matrix *m, bool transpose) {
     return transpose ? rs_matrix_transposed(*m) : *m;
 }
 
-static rs_matrix dense_matrix(char *data, rs_dtype dtype, uint64_t rows, uint64_t cols) {
-    return (rs_matrix){.data = data,
-                       .dtype = dtype,
-                       .rows = rows,
-                       .cols = cols,
-                       .row_stride = cols,
-                       .col_stride = 1};
-}
-
-/* At most (rows, cols) of m, from (row, col) on. */
-static rs_matrix block_of(const rs_matrix *m, uint64_t row, uint64_t col, uint64_t rows,
-                          uint64_t cols) {
-    rs_matrix block = *m;
-    block.data = rs_matrix_at(m, row, col);
-    block.rows = rs_min(rows, m->rows - row);
-    block.cols = rs_min(cols, m->cols - col);
-    return block;
-}
-
 /* ---- Copying. ---- */
 
 static void narrow_f64(char *dst, const char *src, size_t count) {
@@ -112,7 +93,7 @@ static rs_matrix gather_block(char *buffer, const rs_matrix *src) {
         loops->transpose_4(buffer, dst_pitch, src->data, src_pitch, src->cols, src->rows);
     else
         rs_transpose_sized(buffer, dst_pitch, src->data, src_pitch, src->cols, src->rows, 8);
-    return dense_matrix(buffer, src->dtype, src->rows, src->cols);
+    return rs_dense(buffer, src->dtype, src->rows, src->cols);
 }
 
 /* Receives the blocks of two matrices, both with contiguous rows, that start at (row, col). */
@@ -137,11 +118,11 @@ static void visit_transposed(const rs_matrix *a, const rs_matrix *b, block_visit
     uint64_t block_rows = BLOCK_BYTES / BLOCK_COLS / rs_dtype_size(b->dtype);
     for (uint64_t row = 0; row < a->rows; row += block_rows) {
         for (uint64_t col = 0; col < a->cols; col += BLOCK_COLS) {
-            rs_matrix block = block_of(b, row, col, block_rows, BLOCK_COLS);
+            rs_matrix block = rs_matrix_window(b, row, col, block_rows, BLOCK_COLS);
             block = gather_block(buffer, &block);
             for (uint64_t band = 0; band < block.rows; band += BAND_ROWS) {
-                rs_matrix b_band = block_of(&block, band, 0, BAND_ROWS, BLOCK_COLS);
-                rs_matrix a_band = block_of(a, row + band, col, b_band.rows, b_band.cols);
+                rs_matrix b_band = rs_matrix_window(&block, band, 0, BAND_ROWS, BLOCK_COLS);
+                rs_matrix a_band = rs_matrix_window(a, row + band, col, b_band.rows, b_band.cols);
                 if (col + BLOCK_COLS < a->cols)
                     prefetch_beside(&a_band);
                 visit(state, &a_band, &b_band, row + band, col);
@@ -196,10 +177,10 @@ static void visit_scattered(const rs_matrix *a, const rs_matrix *b, bool fills_a
     uint64_t block_rows = BLOCK_BYTES / BLOCK_COLS / rs_dtype_size((is_a ? a : b)->dtype);
     for (uint64_t row = 0; row < a->rows; row += block_rows) {
         for (uint64_t col = 0; col < a->cols; col += BLOCK_COLS) {
-            rs_matrix of_a = block_of(a, row, col, block_rows, BLOCK_COLS);
-            rs_matrix of_b = block_of(b, row, col, block_rows, BLOCK_COLS);
+            rs_matrix of_a = rs_matrix_window(a, row, col, block_rows, BLOCK_COLS);
+            rs_matrix of_b = rs_matrix_window(b, row, col, block_rows, BLOCK_COLS);
             const rs_matrix *scattered = is_a ? &of_a : &of_b;
-            rs_matrix dense = dense_matrix(buffer, scattered->dtype, of_a.rows, of_a.cols);
+            rs_matrix dense = rs_dense(buffer, scattered->dtype, of_a.rows, of_a.cols);
             if (!is_a || !fills_a)
                 move_elements(&dense, scattered);
             visit(state, is_a ? &dense : &of_a, is_a ? &of_b : &dense, row, col);
@@ -331,7 +312,7 @@ static indexed_matrix in_memory_order(const rs_matrix *m, rs_position position) 
                                 .row_step = 1,
                                 .col_step = position.width};
     if (is_dense(m) && position.width == m->cols)
-        return (indexed_matrix){.m = dense_matrix(m->data, m->dtype, 1, m->rows * m->cols),
+        return (indexed_matrix){.m = rs_dense(m->data, m->dtype, 1, m->rows * m->cols),
                                 .first = position.first,
                                 .row_step = 0,
                                 .col_step = 1};

@@ -8,22 +8,8 @@
 #define BUFFER_COLS 512
 #define SUMMED_COLS 1024
 
-static rs_matrix window(const rs_matrix *m, uint64_t row, uint64_t col, uint64_t rows,
-                        uint64_t cols) {
-    rs_matrix part = *m;
-    part.data = rs_matrix_at(m, row, col);
-    part.rows = rs_min(rows, m->rows - row);
-    part.cols = rs_min(cols, m->cols - col);
-    return part;
-}
-
 static rs_matrix widen(float *buffer, const rs_matrix *values) {
-    rs_matrix wide = {.data = (char *)buffer,
-                      .dtype = RS_F32,
-                      .rows = values->rows,
-                      .cols = values->cols,
-                      .row_stride = values->cols,
-                      .col_stride = 1};
+    rs_matrix wide = rs_dense(buffer, RS_F32, values->rows, values->cols);
     rs_matrix_copy(&wide, values);
     return wide;
 }
@@ -48,10 +34,10 @@ void rs_matrix_mean(const rs_matrix *out, const rs_matrix *terms, const double *
         total += factors[i];
     for (uint64_t row = 0; row < out->rows; row++) {
         for (uint64_t col = 0; col < out->cols; col += SUMMED_COLS) {
-            rs_matrix means = window(out, row, col, 1, SUMMED_COLS);
+            rs_matrix means = rs_matrix_window(out, row, col, 1, SUMMED_COLS);
             memset(sums, 0, means.cols * sizeof *sums);
             for (size_t i = 0; i < count; i++) {
-                rs_matrix term = window(&terms[i], row, col, 1, SUMMED_COLS);
+                rs_matrix term = rs_matrix_window(&terms[i], row, col, 1, SUMMED_COLS);
                 add_term(sums, &term, factors[i]);
             }
             if (out->dtype != RS_F64) {
@@ -72,8 +58,8 @@ void rs_add_product(const rs_matrix *out, const rs_matrix *base, const rs_matrix
     float buffer[BUFFER_ROWS * BUFFER_COLS];
     for (uint64_t row = 0; row < out->rows; row += BUFFER_ROWS) {
         for (uint64_t col = 0; col < out->cols; col += BUFFER_COLS) {
-            rs_matrix from = window(base, row, col, BUFFER_ROWS, BUFFER_COLS);
-            rs_matrix to = window(out, row, col, BUFFER_ROWS, BUFFER_COLS);
+            rs_matrix from = rs_matrix_window(base, row, col, BUFFER_ROWS, BUFFER_COLS);
+            rs_matrix to = rs_matrix_window(out, row, col, BUFFER_ROWS, BUFFER_COLS);
             rs_matrix sums = widen(buffer, &from);
             rs_product product = {.left = (const float *)rs_matrix_at(left, row, 0),
                                   .right = (const float *)rs_matrix_at(right, 0, col),

@@ -117,11 +117,7 @@ rs_status rs_tile_add_by_products(rs_tile *tile, const rs_metadata *source, rs_t
         rs_tile_part added = {.param = derivation->by_product,
                               .slot = RS_WEIGHT,
                               .rect = rect,
-                              .values = {.dtype = dtype,
-                                         .rows = rect.rows,
-                                         .cols = rect.cols,
-                                         .row_stride = rect.cols,
-                                         .col_stride = 1},
+                              .values = rs_dense(NULL, dtype, rect.rows, rect.cols),
                               .is_by_product = true};
         bytes += rs_work_bytes(dtype, rect.rows, rect.cols);
         tile->items[i].by_product = added.values;

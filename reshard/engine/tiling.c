@@ -351,19 +351,9 @@ rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, 
         const rs_region *region = grid->regions[t];
         rs_rect rect = part_in_tile(tiling, grid, region, index);
         rs_dtype dtype = region_dtype(&tiling->pass->source->model, region);
-        rs_matrix values = {.data = memory,
-                            .dtype = dtype,
-                            .rows = rect.rows,
-                            .cols = rect.cols,
-                            .row_stride = rect.cols,
-                            .col_stride = 1};
+        rs_matrix values = rs_dense(memory, dtype, rect.rows, rect.cols);
         if (grid->is_column_major)
-            values = (rs_matrix){.data = memory,
-                                 .dtype = dtype,
-                                 .rows = rect.rows,
-                                 .cols = rect.cols,
-                                 .row_stride = 1,
-                                 .col_stride = rect.rows};
+            values = rs_matrix_transposed(rs_dense(memory, dtype, rect.cols, rect.rows));
         memory += rs_round_up(rs_rect_area(rect) * rs_dtype_size(dtype), PART_ALIGNMENT);
         if (rs_rect_area(rect) > 0)
             RS_PUSH(*tile,

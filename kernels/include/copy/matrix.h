@@ -3,6 +3,7 @@
 #define RS_COPY_MATRIX_H
 
 #include "base/dtype.h"
+#include "base/size.h"
 
 #include <stdint.h>
 
@@ -18,6 +19,16 @@ typedef struct rs_matrix {
     uint64_t col_stride;
 } rs_matrix;
 
+/* A row-major matrix with no gaps between its rows. */
+static inline rs_matrix rs_dense(void *data, rs_dtype dtype, uint64_t rows, uint64_t cols) {
+    return (rs_matrix){.data = (char *)data,
+                       .dtype = dtype,
+                       .rows = rows,
+                       .cols = cols,
+                       .row_stride = cols,
+                       .col_stride = 1};
+}
+
 static inline rs_matrix rs_matrix_transposed(rs_matrix m) {
     return (rs_matrix){.data = m.data,
                        .dtype = m.dtype,
@@ -29,6 +40,16 @@ static inline rs_matrix rs_matrix_transposed(rs_matrix m) {
 
 static inline char *rs_matrix_at(const rs_matrix *m, uint64_t row, uint64_t col) {
     return m->data + (row * m->row_stride + col * m->col_stride) * rs_dtype_size(m->dtype);
+}
+
+/* At most (rows, cols) of m, from (row, col) on. */
+static inline rs_matrix rs_matrix_window(const rs_matrix *m, uint64_t row, uint64_t col,
+                                         uint64_t rows, uint64_t cols) {
+    rs_matrix window = *m;
+    window.data = rs_matrix_at(m, row, col);
+    window.rows = rs_min(rows, m->rows - row);
+    window.cols = rs_min(cols, m->cols - col);
+    return window;
 }
 
 /* dst (rows, cols) = src (rows, cols), which do not overlap. With one dtype, bits are copied.

@@ -22,10 +22,6 @@
 #include "device/dropout.h"
 #include "device/fixed.h"
 
-static inline rs_matrix rs_dense(void *data, rs_dtype dtype, uint64_t rows, uint64_t cols) {
-    return (rs_matrix){(char *)data, dtype, rows, cols, cols, 1};
-}
-
 static inline rs_matrix rs_matrix_rows(rs_matrix m, uint64_t first, uint64_t count) {
     return (rs_matrix){
         rs_matrix_at(&m, first, 0), m.dtype, count, m.cols, m.row_stride, m.col_stride};
