@@ -115,7 +115,7 @@ typedef struct args_reader {
 
 static bool matches_any(const char *const *lists, size_t count, const char *word) {
     for (size_t i = 0; i < count; i++)
-        if (rs_keys_match(lists[i], word))
+        if (rs_matches_any(lists[i], word, 0))
             return true;
     return false;
 }
@@ -123,7 +123,7 @@ static bool matches_any(const char *const *lists, size_t count, const char *word
 /* The option that one of Paddle's keys sets, or NULL. */
 static const rs_option *option_of_key(const char *key) {
     RS_EACH_TRAIN_OPTION (option)
-        if (rs_keys_match(option->keys, key))
+        if (rs_matches_any(option->keys, key, 0))
             return option;
     return NULL;
 }
@@ -163,7 +163,7 @@ static rs_status take_option(args_reader *r, const rs_option *option, const char
 
 static bool is_off(json_object *value) {
     const char *text = json_object_get_string(value);
-    return !text || !*text || rs_keys_match("false 0 0.0 -1", text) || rs_same(text, "[ ]") ||
+    return !text || !*text || rs_matches_any("false 0 0.0 -1", text, 0) || rs_same(text, "[ ]") ||
            rs_same(text, "{ }");
 }
 
@@ -202,13 +202,13 @@ static rs_status take_argument(args_reader *r, const char *key, json_object *val
                    : rs_fail(r->err, RS_EUNSUPPORTED,
                              "the trainer saves by steps and not by epochs; give --save-every");
     for (size_t i = 0; i < RS_COUNT(fixed_keys); i++)
-        if (rs_keys_match(fixed_keys[i][0], key))
-            return !text || rs_keys_match(fixed_keys[i][1], text) ? RS_OK
-                                                                  : refuse_key(r, key, text);
+        if (rs_matches_any(fixed_keys[i][0], key, 0))
+            return !text || rs_matches_any(fixed_keys[i][1], text, 0) ? RS_OK
+                                                                      : refuse_key(r, key, text);
     bool is_ignored = matches_any(ignored_keys, RS_COUNT(ignored_keys), key);
     if (is_off(value) && (is_ignored || matches_any(off_keys, RS_COUNT(off_keys), key)))
         return RS_OK;
-    if (!text && rs_keys_match(CONFIG_KEYS, key))
+    if (!text && rs_matches_any(CONFIG_KEYS, key, 0))
         return RS_OK;
     if (rs_same(key, "fp16"))
         return rs_origin_of(r->options, &r->options->precision) == RS_FROM_FLAG
@@ -222,13 +222,13 @@ static rs_status take_argument(args_reader *r, const char *key, json_object *val
 }
 
 static bool depends_on_others(const char *key) {
-    return rs_same(key, "ignore_load_lr_and_optim") || rs_keys_match(COSINE_KEYS, key);
+    return rs_same(key, "ignore_load_lr_and_optim") || rs_matches_any(COSINE_KEYS, key, 0);
 }
 
 /* For those keys, once the schedule and the checkpoint to resume are known. */
 static rs_status take_dependent_argument(args_reader *r, const char *key, json_object *value) {
     const rs_train_options *o = r->options;
-    if (!rs_keys_match(COSINE_KEYS, key)) {
+    if (!rs_matches_any(COSINE_KEYS, key, 0)) {
         if (is_off(value) || !o->resume || o->fresh_optimizer)
             return RS_OK;
         return rs_fail(r->err, RS_EUNSUPPORTED,

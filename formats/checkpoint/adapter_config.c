@@ -87,14 +87,13 @@ rs_status rs_adapter_config_check(const json_object *config, bool has_jobs_base,
         return rs_fail(err, RS_EUNSUPPORTED, "the adapters are %s, and only LoRA is supported",
                        type);
     RS_JSON_EACH (member, config)
-        if (is_set(member.value) && rs_file_name_matches(variants, member.key, 0) &&
-            !rs_file_name_matches(harmless, member.key, 0))
+        if (is_set(member.value) && rs_matches_any(variants, member.key, 0) &&
+            !rs_matches_any(harmless, member.key, 0))
             return rs_fail(err, RS_EUNSUPPORTED,
                            "the adapters' config sets \"%s\", and only plain LoRA and rsLoRA are "
                            "supported",
                            member.key);
-    if (!start || has_jobs_base ||
-        rs_file_name_matches("[gG]aussian eva orthogonal mica nora", start, 0))
+    if (!start || has_jobs_base || rs_matches_any("[gG]aussian eva orthogonal mica nora", start, 0))
         return RS_OK;
     return rs_fail(err, RS_EUNSUPPORTED,
                    "the adapters were initialised with \"%s\", which changes the base model. If "

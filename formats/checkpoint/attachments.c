@@ -74,7 +74,7 @@ static const file_kind of_one_rank = {
 /* Matches the last component of a name. */
 static bool matches(const char *patterns, const char *name) {
     const char *slash = strrchr(name, '/');
-    return rs_file_name_matches(patterns, slash ? slash + 1 : name, 0);
+    return rs_matches_any(patterns, slash ? slash + 1 : name, 0);
 }
 
 /* `folder` is the kind of the folder that holds the name, or NULL for one of the checkpoint's own.
@@ -209,7 +209,7 @@ static rs_status declare(file_kind *kind, rs_source *source, const char *name, r
         .name = kind->state,
         .format = metadata->format,
         .is_per_rank =
-            kind->is_per_rank || rs_file_name_matches("*rank* *shard[0-9]* *[tp]p[0-9]*", name, 0),
+            kind->is_per_rank || rs_matches_any("*rank* *shard[0-9]* *[tp]p[0-9]*", name, 0),
         .is_portable = kind->is_portable,
         .is_of_model = kind->belonging == RS_OF_MODEL,
     };

@@ -2,9 +2,6 @@
 
 #include "checkpoint/format.h"
 
-#include <fnmatch.h>
-#include <stdio.h>
-
 /* Names that are conventions of the whole field, or reshard's own. */
 /* NOLINTBEGIN(bugprone-suspicious-missing-comma): long lists continue on the next line. */
 static const char *const common_names[RS_FILE_ROLE_COUNT] = {
@@ -25,23 +22,11 @@ static const char *const common_names[RS_FILE_ROLE_COUNT] = {
 };
 /* NOLINTEND(bugprone-suspicious-missing-comma) */
 
-bool rs_file_name_matches(const char *patterns, const char *name, int flags) {
-    for (const char *at = patterns; at && *at; at += strspn(at, " ")) {
-        char pattern[64];
-        int length = (int)strcspn(at, " ");
-        snprintf(pattern, sizeof pattern, "%.*s", length, at);
-        if (fnmatch(pattern, name, flags) == 0)
-            return true;
-        at += length;
-    }
-    return false;
-}
-
 bool rs_file_has_role(const rs_format *const *formats, const char *name, rs_file_role role) {
     const char *slash = strrchr(name, '/');
     const char *last = slash ? slash + 1 : name;
     for (const rs_format *const *format = formats; *format; format++)
-        if (rs_file_name_matches((*format)->file_names[role], last, 0))
+        if (rs_matches_any((*format)->file_names[role], last, 0))
             return true;
-    return rs_file_name_matches(common_names[role], last, 0);
+    return rs_matches_any(common_names[role], last, 0);
 }

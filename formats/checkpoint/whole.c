@@ -18,7 +18,7 @@ static rs_status leave_hidden_files(rs_plan *target, rs_error *err) {
                          (name[0] == '.' || strstr(name, "/."));
         if (!is_hidden)
             metadata->attachments.items[kept++] = *attachment;
-        else if (!lost && !rs_file_name_matches(DISPOSABLE, slash ? slash + 1 : name, 0))
+        else if (!lost && !rs_matches_any(DISPOSABLE, slash ? slash + 1 : name, 0))
             lost = name;
     }
     metadata->attachments.count = kept;

@@ -19,8 +19,8 @@ static bool is_only_position(const rs_py *loop, int64_t step) {
         const char *key = rs_py_string(rs_py_key_at(loop, i));
         const rs_py *value = rs_py_at(loop, i);
         bool is_counter =
-            key && rs_file_name_matches(
-                       "epoch global_step loops hparams_name " RS_LIGHTNING_VERSION, key, 0);
+            key &&
+            rs_matches_any("epoch global_step loops hparams_name " RS_LIGHTNING_VERSION, key, 0);
         bool is_schedule = rs_same(key, SCHEDULERS) && rs_py_length(value) == 1 &&
                            rs_schedule_is_position(rs_py_at(value, 0), step);
         bool is_empty =

@@ -10,7 +10,7 @@
     ".*"
 
 bool rs_nested_is_state(const char *key) {
-    return rs_file_name_matches(OPTIMIZER_KEYS, key, 0);
+    return rs_matches_any(OPTIMIZER_KEYS, key, 0);
 }
 
 /* The path of the model's dict, with its dot: what all weights' keys have before their own. */

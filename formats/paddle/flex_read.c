@@ -52,12 +52,6 @@ bool rs_flex_probe(const rs_source *source) {
 
 /* ---- Keys. ---- */
 
-static bool matches_any(const char *name, const char *const *patterns) {
-    while (*patterns && fnmatch(*patterns, name, 0) != 0)
-        patterns++;
-    return *patterns != NULL;
-}
-
 static rs_status parse_key(const char **name, int *slot, flex_reader *r, rs_set set,
                            const char *key) {
     *name = key;
@@ -206,10 +200,9 @@ static uint64_t count_cuts(const rs_dist_tensor *stored, int axis) {
 /* Without a rule, only the name can show that a tensor cut along its outputs is not fused. A
  * Trainer's must be of a layer known to be plain; a bare folder's must not look fused. */
 static bool may_be_fused(const flex_reader *r, const char *name) {
-    static const char *const plain[] = {"*.[qkv]_proj.*", "*.gate_proj.*", "*.up_proj.*",
-                                        "*lm_head.*", NULL};
-    static const char *const fused[] = {"*up_gate*", "*gate_up*", "*qkv*", "*fused*", NULL};
-    return r->is_bare ? matches_any(name, fused) : !matches_any(name, plain);
+    return r->is_bare
+               ? rs_matches_any("*up_gate* *gate_up* *qkv* *fused*", name, 0)
+               : !rs_matches_any("*.[qkv]_proj.* *.gate_proj.* *.up_proj.* *lm_head.*", name, 0);
 }
 
 static rs_status check_unruled(flex_reader *r, const flex_entry *e) {

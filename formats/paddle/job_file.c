@@ -1,21 +1,6 @@
 #include "paddle/job_file.h"
 
-#include <fnmatch.h>
-#include <stdio.h>
-
 #define SECTIONS "trainer_args model_args data_args"
-
-bool rs_keys_match(const char *patterns, const char *word) {
-    for (const char *at = patterns; at && *at; at += strspn(at, " ")) {
-        rs_label pattern;
-        int length = (int)strcspn(at, " ");
-        snprintf(pattern.text, sizeof pattern.text, "%.*s", length, at);
-        if (fnmatch(pattern.text, word, 0) == 0)
-            return true;
-        at += length;
-    }
-    return false;
-}
 
 static rs_status put_words(rs_json_writer *json, const char *key, const char *words,
                            rs_error *err) {
@@ -31,12 +16,13 @@ static rs_status put_words(rs_json_writer *json, const char *key, const char *wo
 /* "offload" beside a stage changes only where the state is kept during a step. */
 static const char *stage_of(const char *text) {
     static const char *const stages[] = {"stage1", "stage2", "stage3"};
-    if (rs_keys_match("[tT]rue", text))
+    if (rs_matches_any("[tT]rue", text, 0))
         return stages[0];
-    if (rs_keys_match("[fF]alse", text))
+    if (rs_matches_any("[fF]alse", text, 0))
         return "";
     for (size_t i = 0; i < RS_COUNT(stages); i++)
-        if (strstr(text, stages[i]) && rs_keys_match("stage? stage??offload offload?stage?", text))
+        if (strstr(text, stages[i]) &&
+            rs_matches_any("stage? stage??offload offload?stage?", text, 0))
             return stages[i];
     return text;
 }
@@ -46,7 +32,8 @@ static rs_status put_arguments(rs_json_writer *json, const json_object *object, 
         const char *key = member.key;
         const char *text = rs_json_string(member.value);
         bool is_list = rs_ends_with(key, "_parallel_config");
-        if (rs_keys_match(SECTIONS, key) && json_object_is_type(member.value, json_type_object)) {
+        if (rs_matches_any(SECTIONS, key, 0) &&
+            json_object_is_type(member.value, json_type_object)) {
             RS_TRY(put_arguments(json, member.value, err));
         } else if (is_list && text) {
             RS_TRY(put_words(json, key, text, err));

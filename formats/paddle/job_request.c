@@ -36,7 +36,7 @@ typedef struct job_reader {
 
 static bool has_key(const json_object *arguments, const char *keys) {
     RS_JSON_EACH (member, arguments)
-        if (rs_keys_match(keys, member.key))
+        if (rs_matches_any(keys, member.key, 0))
             return true;
     return false;
 }
@@ -54,7 +54,7 @@ static rs_status read_count(int64_t *out, const job_reader *r, const char *keys,
     const char *first = NULL;
     RS_JSON_EACH (member, r->arguments) {
         int64_t count = 0;
-        if (rs_keys_match(keys, member.key))
+        if (rs_matches_any(keys, member.key, 0))
             RS_TRY(rs_job_count(&count, r->base, member.key, member.value, most));
         if (count == 0)
             continue;
@@ -72,7 +72,7 @@ static rs_status read_count(int64_t *out, const job_reader *r, const char *keys,
 static rs_status read_switch(bool *out, const job_reader *r, const char *keys) {
     bool is_any_on = false;
     RS_JSON_EACH (member, r->arguments) {
-        if (!member.value || !rs_keys_match(keys, member.key))
+        if (!member.value || !rs_matches_any(keys, member.key, 0))
             continue;
         RS_TRY(rs_job_switch(out, r->base, member.key, member.value));
         is_any_on |= *out;
@@ -122,7 +122,7 @@ static rs_status read_topology(job_reader *r) {
     RS_TRY(read_count(&r->sharding, r, RS_KEYS_SHARDING, RS_MAX_DEGREE));
     RS_JSON_EACH (member, r->arguments) {
         int64_t ranks = 0;
-        if (rs_keys_match(RS_KEYS_SEQUENCE_RANKS, member.key))
+        if (rs_matches_any(RS_KEYS_SEQUENCE_RANKS, member.key, 0))
             RS_TRY(rs_job_count(&ranks, r->base, member.key, member.value, RS_MAX_DEGREE));
         r->sequence_ranks = ranks > r->sequence_ranks ? ranks : r->sequence_ranks;
     }
@@ -156,7 +156,7 @@ static rs_status choose_format(const job_reader *r) {
         word = "flex_checkpoint";
     else if (!word || !*word)
         word = is_unified ? "unified_checkpoint" : "sharding_io";
-    if (!rs_keys_match("flex_checkpoint unified_checkpoint sharding_io", word))
+    if (!rs_matches_any("flex_checkpoint unified_checkpoint sharding_io", word, 0))
         return refuse_word(r, "load_checkpoint_format",
                            "flex_checkpoint, unified_checkpoint or sharding_io");
     is_unified =

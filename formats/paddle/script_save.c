@@ -19,7 +19,7 @@
 
 static bool has_any(const rs_names *names, const char *patterns) {
     RS_EACH (name, *names)
-        if (rs_file_name_matches(patterns, *name, 0))
+        if (rs_matches_any(patterns, *name, 0))
             return true;
     return false;
 }
@@ -28,7 +28,7 @@ static bool has_any(const rs_names *names, const char *patterns) {
 static size_t count_saves(const char **last, const rs_names *names, const char *suffix) {
     size_t count = 0;
     RS_EACH (name, *names) {
-        if (!rs_ends_with(*name, suffix) || rs_file_name_matches(SIDE_FILES, *name, 0))
+        if (!rs_ends_with(*name, suffix) || rs_matches_any(SIDE_FILES, *name, 0))
             continue;
         *last = *name;
         count++;
@@ -115,7 +115,7 @@ static rs_status find_key(const char **out, const rs_py *top, int kind, const ch
         const char *key = rs_py_string(rs_py_key_at(top, i));
         if (!key || kind_of_dict(rs_py_at(top, i)) != kind)
             continue;
-        if (rs_file_name_matches(usual[kind], key, 0))
+        if (rs_matches_any(usual[kind], key, 0))
             return rs_arena_printf(out, arena, err, "%s", key);
         rival = found;
         found = key;

@@ -6,13 +6,10 @@
 /* ---- Scalars for the run state. ---- */
 
 static bool is_private(const char *key, const char *text) {
-    static const char *const patterns[] = {"*token",   "*key*",   "*secret*", "*password*",
-                                           "*proxy*",  "*_dir",   "*path*",   "*_url",
-                                           "run_name", "resume_*"};
-    for (size_t i = 0; i < RS_COUNT(patterns); i++)
-        if (fnmatch(patterns[i], key, 0) == 0)
-            return true;
-    return strchr(text, '/') != NULL;
+    return rs_matches_any(
+               "*token *key* *secret* *password* *proxy* *_dir *path* *_url run_name resume_*", key,
+               0) ||
+           strchr(text, '/');
 }
 
 /* A string, or the value of an enum, which is pickled as a call with that one argument. */

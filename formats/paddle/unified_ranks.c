@@ -70,7 +70,7 @@ rs_status rs_unified_carry_quantised(rs_source *source, const json_object *index
             RS_TRY(rs_source_open(&file, source, rs_json_string(entry.value), err));
     }
     RS_EACH (name, source->names)
-        if (rs_file_name_matches(RS_OPTIMIZER_STEM "[-.]*safetensors*", *name, 0))
+        if (rs_matches_any(RS_OPTIMIZER_STEM "[-.]*safetensors*", *name, 0))
             RS_TRY(rs_source_attach_state(source, *name, RS_STATE_QUANTISED_MOMENTS, err));
     return rs_metadata_declare(source->metadata, state, err,
                                "Adam's moments, which are quantised (ckpt_quant_stage %s)",

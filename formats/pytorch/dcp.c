@@ -23,9 +23,8 @@ static rs_status locate_step(const char **path, const rs_source *source, rs_erro
     long long most = -1;
     RS_EACH (name, source->names) {
         char *end = NULL;
-        long long step = rs_file_name_matches(STEP_FOLDERS, *name, 0)
-                             ? strtoll(strchr(*name, '-') + 1, &end, 10)
-                             : -1;
+        long long step =
+            rs_matches_any(STEP_FOLDERS, *name, 0) ? strtoll(strchr(*name, '-') + 1, &end, 10) : -1;
         if (end && !*end && step > most) {
             most = step;
             newest = *name;

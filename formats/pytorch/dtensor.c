@@ -138,7 +138,7 @@ rs_status rs_mesh_to_json(rs_json_writer *json, const rs_py *mesh, rs_arena *scr
         const char *key = rs_py_string(rs_py_key_at(state, i));
         json_object *plain = NULL;
         rs_status status = key ? RS_OK : RS_EUNSUPPORTED;
-        if (key && !rs_file_name_matches(RANK_TENSORS " " RANK_TUPLES " _layout _hash", key, 0))
+        if (key && !rs_matches_any(RANK_TENSORS " " RANK_TUPLES " _layout _hash", key, 0))
             status = rs_py_to_json(&plain, rs_py_at(state, i), scratch, err);
         if (status != RS_OK)
             return status == RS_ENOMEM ? status : RS_OK;
@@ -195,11 +195,11 @@ static rs_status put_attributes(rs_text *pickle, const rs_mesh *mesh, rs_error *
     rs_pickle_begin_object(pickle, MESH_MODULE, "DeviceMesh");
     RS_JSON_EACH (old, rs_json_get(mesh->job, "mesh")) {
         rs_pickle_string(pickle, old.key);
-        if (rs_file_name_matches(RANK_TENSORS, old.key, 0)) {
+        if (rs_matches_any(RANK_TENSORS, old.key, 0)) {
             rs_pickle_begin_call(pickle, "torch", "IntTensor");
             put_ranks(pickle, mesh->sharding, true);
             rs_pickle_end_call(pickle);
-        } else if (rs_file_name_matches(RANK_TUPLES, old.key, 0)) {
+        } else if (rs_matches_any(RANK_TUPLES, old.key, 0)) {
             put_ranks(pickle, mesh->sharding, false);
         } else if (rs_same(old.key, "_layout")) {
             put_layout(pickle, mesh);

@@ -67,13 +67,13 @@ static rs_status list_candidates(matcher *m, const rs_recipes *recipes) {
                                   : rs_param_order(&metadata->model, index);
         if (is_listed[index] || !is_float || (order == RS_NONE && !param->is_opaque) ||
             metadata->layout.shards.items[weight->shard].is_buffer ||
-            rs_file_name_matches(buffers, weight->name, 0))
+            rs_matches_any(buffers, weight->name, 0))
             continue;
         is_listed[index] = true;
         trainable next = {.weight = weight,
                           .order = order,
                           .is_ordered = is_pickled || !param->is_opaque,
-                          .is_undecayed = rs_file_name_matches(undecayed, weight->name, 0)};
+                          .is_undecayed = rs_matches_any(undecayed, weight->name, 0)};
         RS_PUSH(m->candidates, next, r->scratch, r->err);
     }
     RS_SORT(m->candidates, by_order);

@@ -79,7 +79,7 @@ static rs_status take_step(bool *is_step, rs_tree_reader *r, const rs_state_entr
     rs_error unreadable;
     int64_t step;
     *is_step = false;
-    if (!rs_file_name_matches("step global_step iteration iter_num", leaf, 0))
+    if (!rs_matches_any("step global_step iteration iter_num", leaf, 0))
         return RS_OK;
     rs_status status = rs_state_open(&archive, &r->tree, entry, header, &unreadable);
     if (status == RS_OK)
@@ -106,14 +106,9 @@ static rs_status classify_tensor(const kind **out, rs_tree_reader *r, const char
 /* A generator's state is named as one, and if it is a tensor it holds bytes. A key that only has
  * the word "random", such as random_projection, is the job's own state. */
 static bool is_random_state(const rs_state_entry *entry) {
-    static const char *const patterns[] = {"*rng", "*rng.*", "*rng_state*", "*rng_rank*",
-                                           "*random_state*"};
-    if (entry->is_tensor && entry->dtype != RS_U8)
-        return false;
-    for (size_t i = 0; i < RS_COUNT(patterns); i++)
-        if (fnmatch(patterns[i], entry->key, FNM_CASEFOLD) == 0)
-            return true;
-    return false;
+    return (!entry->is_tensor || entry->dtype == RS_U8) &&
+           rs_matches_any("*rng *rng.* *rng_state* *rng_rank* *random_state*", entry->key,
+                          FNM_CASEFOLD);
 }
 
 static rs_status classify(const kind **out, rs_tree_reader *r, const rs_state_entry *entry) {

@@ -43,7 +43,7 @@ static bool probe_file(const rs_source *source) {
         return memcmp(source->head, "\x80\x02\x8A\x0A", 4) == 0;
     rs_zip_first_name(&first, source->file, source->probe_failure);
     return rs_ends_with(first.text, "/data.pkl") ||
-           rs_file_name_matches("*.pt *.pth *.ckpt *.bin", source->file->path, 0);
+           rs_matches_any("*.pt *.pth *.ckpt *.bin", source->file->path, 0);
 }
 
 /* torch.save records a file's name inside it, where ours have a stream's. */

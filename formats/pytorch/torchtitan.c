@@ -35,9 +35,9 @@ rs_status rs_torchtitan_make_entry(bool *is_made, rs_text *value, const char *ke
         rs_pickle_integer(value, step);
     } else if (rs_same(key, SCHEDULER "_step_count")) {
         rs_pickle_integer(value, step + 1);
-    } else if (rs_file_name_matches(SCHEDULER "_is_initial " SCHEDULER "verbose " SCHEDULER
-                                              "_get_lr_called*",
-                                    key, 0)) {
+    } else if (rs_matches_any(SCHEDULER "_is_initial " SCHEDULER "verbose " SCHEDULER
+                                        "_get_lr_called*",
+                              key, 0)) {
         rs_pickle_bool(value, false);
     } else if (rs_same(key, "train_state.ntokens_seen")) {
         rs_pickle_integer(value, 0);

@@ -17,7 +17,7 @@ size_t rs_verl_unit_length(const char *name) {
         const char *end = dot + 1 + strspn(dot + 1, "0123456789");
         size_t length = end - name;
         if (end > dot + 1 && *end == '.')
-            return rs_file_name_matches(".weight .bias", end, 0) ? 0 : length + 1;
+            return rs_matches_any(".weight .bias", end, 0) ? 0 : length + 1;
     }
     return 0;
 }
@@ -64,7 +64,7 @@ static rs_status find_role(rs_verl_folders *out, const rs_source *source, const 
         if (role[0])
             RS_TRY(rs_source_list(&names, source, role, err));
         RS_EACH (name, names)
-            if (rs_file_name_matches(RS_VERL_MODEL_FILES, *name, 0))
+            if (rs_matches_any(RS_VERL_MODEL_FILES, *name, 0))
                 return RS_OK;
     }
     *out = (rs_verl_folders){0};

@@ -30,7 +30,7 @@ static rs_status count_ranks(rs_verl_reader *v) {
     int64_t ranks = 0;
     bool is_recorded = rs_json_integer(&ranks, rs_json_get(v->config, "world_size"));
     RS_EACH (name, v->names) {
-        if (is_recorded || !rs_file_name_matches(RS_VERL_MODEL_FILES, *name, 0))
+        if (is_recorded || !rs_matches_any(RS_VERL_MODEL_FILES, *name, 0))
             continue;
         int64_t named = strtoll(*name + strlen("model_world_size_"), NULL, 10);
         if (ranks && named != ranks)
@@ -130,7 +130,7 @@ static rs_status read_extra_state(int64_t *global_step, rs_verl_reader *v) {
     const rs_py *random = rs_py_get(archive.root, "rng");
     for (size_t i = 0; !v->sharding && i < rs_py_length(random); i++) {
         const char *key = rs_py_string(rs_py_key_at(random, i));
-        if (key && !rs_file_name_matches("numpy random", key, 0))
+        if (key && !rs_matches_any("numpy random", key, 0))
             rs_json_put_string(&v->own, "device", key); /* the CPU's comes first */
     }
     if (!random)
@@ -200,7 +200,7 @@ rs_status rs_verl_read_state(rs_verl_reader *v) {
     folder = prefixes[RS_VERL_IN_STEP][0] ? prefixes[RS_VERL_IN_STEP]
              : folder                     ? folder + 1
                                           : r->metadata->path;
-    if (rs_file_name_matches(RS_VERL_STEP "[0-9]*", folder, 0))
+    if (rs_matches_any(RS_VERL_STEP "[0-9]*", folder, 0))
         global_step = strtoll(folder + strlen(RS_VERL_STEP), NULL, 10);
     rs_json_put_bool(&v->own, "is_run", prefixes[RS_VERL_IN_STEP][0]);
     rs_json_put_bool(&v->own, "has_role",

@@ -290,7 +290,7 @@ static rs_status plan_extra_states(verl_writer *w) {
     rs_torch_archive old = {0};
     size_t kept = 0;
     RS_EACH (attachment, metadata->attachments)
-        if (is_unchanged || !rs_file_name_matches(RS_VERL_EXTRA_FILES, attachment->name, 0))
+        if (is_unchanged || !rs_matches_any(RS_VERL_EXTRA_FILES, attachment->name, 0))
             metadata->attachments.items[kept++] = *attachment;
     metadata->attachments.count = kept;
     if (target->drops_training || (!copy && w->plan.groups.count == 0) ||
@@ -367,7 +367,7 @@ static rs_status report(verl_writer *w) {
                    job_is(w, "is_run") ? "auto trainer.default_local_dir"
                                        : "resume_path trainer.resume_from_path");
     bool is_role = !job_is(w, "is_run") && !job_is(w, "has_role");
-    if (is_role && rs_file_name_matches("*/actor */" RS_VERL_CRITIC, path, 0))
+    if (is_role && rs_matches_any("*/actor */" RS_VERL_CRITIC, path, 0))
         RS_TRY(rs_path_parent(&path, path, target->scratch, w->err));
     rs_text_shell_word(text, path);
     rs_text_printf(text, "  # on %d rank(s), with ", w->ranks);

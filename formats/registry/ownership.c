@@ -74,7 +74,7 @@ static rs_status ask_reader(owner_search *s, rs_error *err) {
     s->saved_along = format->saved_along;
     /* A reader uses any config.json that it finds, but only some frameworks and Trainers save one.
      */
-    bool saves_config = rs_file_name_matches(s->saved_along, "config.json", 0) ||
+    bool saves_config = rs_matches_any(s->saved_along, "config.json", 0) ||
                         rs_metadata_attachment(metadata, "trainer_state.json");
     size_t length = strlen(s->root);
     RS_EACH (file, metadata->files)
@@ -118,7 +118,7 @@ static rs_status is_own_file(bool *is_own, const owner_search *s, const char *na
                              const char *path, rs_error *err) {
     const json_object *entry = rs_json_get(s->listed, name);
     *is_own = rs_map_get(&s->known, name) != RS_NONE ||
-              rs_file_name_matches(s->saved_along, name, FNM_PATHNAME);
+              rs_matches_any(s->saved_along, name, FNM_PATHNAME);
     if (!entry)
         return RS_OK;
     rs_status status = compare_with_entry(s, path, entry, err);

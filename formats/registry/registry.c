@@ -44,7 +44,7 @@ rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err
             return RS_OK;
     }
     rs_error_set(err, RS_EUSAGE, "there is no format \"%s\"; ", name);
-    if (rs_file_name_matches("fsdp* pytorch", name, FNM_CASEFOLD))
+    if (rs_matches_any("fsdp* pytorch", name, FNM_CASEFOLD))
         rs_error_append(err, "PyTorch's and FSDP's sharded checkpoints are dcp, and ");
     rs_error_append(err, "the formats are");
     list_formats(err);
@@ -218,7 +218,7 @@ static const struct sign {
 
 static const char *find_name(const rs_source *source, const char *patterns) {
     RS_EACH (name, source->names)
-        if (rs_file_name_matches(patterns, *name, 0))
+        if (rs_matches_any(patterns, *name, 0))
             return *name;
     return NULL;
 }
@@ -246,7 +246,7 @@ static rs_status list_inner(rs_text *out, const rs_source *source, rs_arena *scr
         const char *name = source->names.items[i];
         const char *path;
         bool is_checkpoint = false;
-        if (rs_file_name_matches(FILES_OF_A_SAVE, name, 0))
+        if (rs_matches_any(FILES_OF_A_SAVE, name, 0))
             continue;
         RS_TRY(rs_path_join(&path, source->folder, name, scratch, err));
         if (rs_is_checkpoint(&is_checkpoint, path, source->disk, scratch, err) == RS_OK &&

@@ -47,7 +47,7 @@ rs_status rs_run_folder_saves(rs_run_entries *out, const char *folder, rs_disk *
         size_t digits = strspn(number, "0123456789");
         if (digits == 0 || digits > MAX_STEP_DIGITS || number[digits] != '\0' ||
             !rs_file_has_role(rs_formats, *name, RS_FILE_STEP_FOLDER) ||
-            rs_file_name_matches("tmp-* abandoned-*", *name, 0))
+            rs_matches_any("tmp-* abandoned-*", *name, 0))
             continue;
         rs_run_entry entry = {.step = strtoll(number, NULL, 10), .name = *name, .suffix = ""};
         RS_TRY(rs_path_join(&entry.path, folder, *name, arena, err));

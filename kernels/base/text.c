@@ -1,5 +1,8 @@
 #include "base/text.h"
 
+#include "base/size.h"
+
+#include <fnmatch.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -97,4 +100,16 @@ void rs_text_shell_word(rs_text *text, const char *string) {
 
 rs_status rs_text_check(const rs_text *text, rs_error *err) {
     return text->failed ? rs_out_of_memory(err) : RS_OK;
+}
+
+bool rs_matches_any(const char *patterns, const char *string, int flags) {
+    for (const char *at = patterns; at && *at; at += strspn(at, " ")) {
+        rs_label pattern;
+        int length = (int)strcspn(at, " ");
+        snprintf(pattern.text, sizeof pattern.text, "%.*s", length, at);
+        if (fnmatch(pattern.text, string, flags) == 0)
+            return true;
+        at += length;
+    }
+    return false;
 }

@@ -34,28 +34,15 @@ rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_
 }
 
 static bool lacks_tokenizer_file(const rs_save_config *save_config, const char *name) {
-    static const char *const patterns[] = {"tokenizer.json",
-                                           "tokenizer.model",
-                                           "tokenizer_config.json",
-                                           "tokenization_*.py",
-                                           "sentencepiece.bpe.model",
-                                           "spiece.model",
-                                           "vocab.json",
-                                           "vocab.txt",
-                                           "merges.txt",
-                                           "tekken.json",
-                                           "*.tiktoken",
-                                           "special_tokens_map.json",
-                                           "added_tokens.json",
-                                           "chat_template.jinja",
-                                           "chat_template.json"};
+    static const char patterns[] =
+        "tokenizer.json tokenizer.model tokenizer_config.json tokenization_*.py "
+        "sentencepiece.bpe.model spiece.model vocab.json vocab.txt merges.txt tekken.json "
+        "*.tiktoken special_tokens_map.json added_tokens.json chat_template.jinja "
+        "chat_template.json";
     RS_EACH (file, save_config->model_files)
         if (rs_same(file->name, name))
             return false;
-    for (size_t i = 0; i < RS_COUNT(patterns); i++)
-        if (fnmatch(patterns[i], name, FNM_PERIOD) == 0)
-            return true;
-    return false;
+    return rs_matches_any(patterns, name, FNM_PERIOD);
 }
 
 rs_status rs_save_config_keep_tokenizer(rs_save_config *save_config, const char *folder,

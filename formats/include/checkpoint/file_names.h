@@ -38,9 +38,6 @@ typedef enum rs_file_role {
 
 struct rs_format;
 
-/* Whether a name matches one of the shell patterns, which have spaces between them and may be NULL.
- * `flags` are fnmatch's. */
-bool rs_file_name_matches(const char *patterns, const char *name, int flags);
 /* Whether the last component of a name has the role. A folder may mix the files of several
  * frameworks, so all of `formats`, which ends with NULL, are asked. */
 bool rs_file_has_role(const struct rs_format *const *formats, const char *name, rs_file_role role);

@@ -29,9 +29,6 @@
 #define RS_KEYS_EPSILON "adam_epsilon"
 #define RS_KEYS_WEIGHT_DECAY "weight_decay"
 
-/* Whether a word matches one of some patterns with spaces between them, which may be NULL. */
-bool rs_keys_match(const char *patterns, const char *word);
-
 /* A file's arguments as one flat object, in one spelling. The members of ERNIE's sections, such as
  * trainer_args, come to the top. Each word of a *_parallel_config becomes "key:word": 1. "True" and
  * "False" become booleans, and "sharding" holds only a stage, or "" for none. */

@@ -35,6 +35,10 @@ size_t rs_utf8_length(const char *string);
 size_t rs_printable_length(const char *string);
 bool rs_is_utf8(const char *string);
 
+/* Whether a string matches one of the shell patterns, which have spaces between them and may be
+ * NULL. `flags` are fnmatch's. */
+bool rs_matches_any(const char *patterns, const char *string, int flags);
+
 /* NULL equals only NULL. */
 static inline bool rs_same(const char *a, const char *b) {
     return a && b ? strcmp(a, b) == 0 : a == b;
