@@ -10,7 +10,6 @@ takes the weights alone.
 
 import json
 import os
-import sys
 
 import torch_common as common  # before torch: it sets the environment
 
@@ -25,17 +24,7 @@ def build(args):
         flags.remove("--untie-embeddings-and-output-weights")
     if "--multi-latent-attention" in flags:
         flags.remove("--group-query-attention")
-    sys.argv[1:] = [*flags, "--ckpt-format", "torch_dist"]
-    parsed = arguments.parse_and_validate_args()
-    model = argument_utils.gpt_config_from_args(parsed)
-    run = argument_utils.pretrain_cfg_container_from_args(parsed, model)
-    global_vars.set_run_config(run)
-    groups = initialize.initialize_megatron(
-        allow_no_cuda=True, skip_dependency_compilation=True, training=True
-    )
-    return run, *training.setup_model_and_optimizer(
-        ModelType.encoder_or_decoder, cfg_container=run, pg_collection=groups
-    )
+    return megatron_training.set_up([*flags, "--ckpt-format", "torch_dist"])
 
 
 def give_state(optimizer, chunks):
@@ -108,14 +97,6 @@ if __name__ == "__main__":
 
     megatron_cpu.for_training_loop()
     megatron_cpu.for_latent_attention()
-    from megatron.core.enums import ModelType
-    from megatron.training import (
-        argument_utils,
-        arguments,
-        checkpointing,
-        global_vars,
-        initialize,
-        training,
-    )
+    from megatron.training import checkpointing, global_vars, training
 
     common.launch(options.tp * options.pp * options.dp, lambda: resave(options))

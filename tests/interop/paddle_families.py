@@ -10,7 +10,6 @@ import os
 import shutil
 import sys
 import tempfile
-import traceback
 import types
 from pathlib import Path
 
@@ -23,6 +22,7 @@ import paddle.distributed as dist
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddle.distributed.flex_checkpoint.dcp.sharded_weight import build_sharded_state_dict
+from worker import answer_calls
 
 # The modules import PaddleFleet, which has no CPU build. No class that is built here uses it.
 provider = type("Provider", (), {"transform_rules": {}})
@@ -183,14 +183,7 @@ def mapped(original, folder, shapes, grouped, port):
 
 def main():
     functions = {"logits": logits, "train": train, "mapped": mapped}
-    replies, sys.stdout = sys.stdout, sys.stderr
-    for line in sys.stdin:
-        name, arguments = json.loads(line)
-        try:
-            reply = {"result": functions[name](**arguments)}
-        except Exception:
-            reply = {"error": traceback.format_exc()}
-        print(json.dumps(reply), file=replies, flush=True)
+    answer_calls(functions)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ import os
 import pickle
 import sys
 import tempfile
-import traceback
 from pathlib import Path
 
 import paddle_hybrid as oracle  # sets up the environment, so it comes first
@@ -26,6 +25,7 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddlenlp import transformers
 from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetaclass
+from worker import answer_calls
 
 
 @dataclasses.dataclass
@@ -204,14 +204,7 @@ def script(layout, path, resume=None, steps=2):
 
 def main():
     functions = {"start": start, "train": train, "arguments": read_arguments, "script": script}
-    replies, sys.stdout = sys.stdout, sys.stderr
-    for line in sys.stdin:
-        name, arguments = json.loads(line)
-        try:
-            reply = {"result": functions[name](**arguments)}
-        except (Exception, SystemExit):
-            reply = {"error": traceback.format_exc()}
-        print(json.dumps(reply), file=replies, flush=True)
+    answer_calls(functions)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,6 @@ Each line of standard input is a JSON request, [function, arguments], and gets o
 Install with requirements-torch.txt.
 """
 
-import json
-import os
-import sys
-import traceback
 
 import safetensors.torch
 import torch
@@ -19,6 +15,7 @@ from published import download
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
 )
+from worker import answer_calls
 
 
 def make(folder, config, dtype="float32", loader="AutoModelForCausalLM", **saving):
@@ -73,19 +70,10 @@ def cast(source, target, dtype):
 
 
 def main():
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what libraries print is no reply
     torch.set_num_threads(1)
     offered = (make, download, load, save_wrapped, cast, torch_jobs.train, torch_jobs.resume)
     offered += transformers_quantised.OFFERED
-    functions = {function.__name__: function for function in offered}
-    for line in sys.stdin:
-        name, arguments = json.loads(line)
-        try:
-            reply = {"result": functions[name](**arguments)}
-        except Exception:
-            reply = {"error": traceback.format_exc()}
-        print(json.dumps(reply), file=replies, flush=True)
+    answer_calls({function.__name__: function for function in offered})
 
 
 if __name__ == "__main__":
