@@ -303,7 +303,7 @@ const rs_format rs_format_deepspeed = {
     .strategy_words = rs_zero_stages,
     .file_names =
         {
-            [RS_FILE_LOG] = "zero_to_fp32.py",
+            [RS_FILE_LOG] = "zero_to_fp32.py zero_to_torch.py",
             [RS_FILE_OPTIMIZER] = "*optim_states.pt",
             [RS_FILE_STEP_FOLDER] = "global_step[0-9_]*",
             [RS_FILE_POINTER] = "latest",

@@ -130,8 +130,13 @@ static void report_load_call(rs_tree_writer *w) {
                    is_per_rank ? "as many ranks as saved it" : "any number of ranks");
 }
 
-/* One file has no room for others. Those that hold state are declared, and so refused. */
+/* One file has no room for others. Those that hold state are declared, and so refused. An unknown
+ * file may hold state too, so only an export leaves it behind unasked. */
 static rs_status report_files_left(rs_plan *target, rs_error *err) {
+    RS_EACH (attachment, target->source->attachments)
+        if (attachment->belonging == RS_OF_USER && !attachment->state && !target->is_export)
+            return rs_plan_lose(target, RS_STATE_FILES, err,
+                                "files such as %s, as the target is one file", attachment->name);
     RS_EACH (attachment, target->source->attachments)
         if (attachment->belonging != RS_OF_READER && !attachment->state)
             return rs_note(&target->report.notes, err,

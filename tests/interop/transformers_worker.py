@@ -4,7 +4,6 @@ Each line of standard input is a JSON request, [function, arguments], and gets o
 Install with requirements-torch.txt.
 """
 
-
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp

@@ -285,3 +285,11 @@ def test_a_second_model_is_no_copy_of_the_weights(tmp_path, name):
     (source / name).write_bytes(b"another model")
     out = convert(source, tmp_path / "out", "--to", "native")
     assert (out / name).read_bytes() == b"another model"
+
+
+def test_a_torch_file_refuses_to_lose_unknown_files(tmp_path):
+    source = shutil.copytree(DATA / "dcp" / "dp2", tmp_path / "source")
+    (source / "replay_buffer.bin").write_bytes(b"state")
+    assert "--drop files" in refusal(source, tmp_path / "out.pt")
+    done = report("convert", source, tmp_path / "out.pt", "--drop", "files")
+    assert "replay_buffer.bin" in str(done["dropped"])
