@@ -2,8 +2,8 @@
  *
  * The library never prints or exits. A function that fails returns a status other than RS_OK and
  * fills in `err`. Calls on different objects may run on different threads.
- * Later versions may add values to rs_status, and members to the ends of rs_option_info and
- * rs_part. */
+ * Later versions may add values to rs_status, and members to the ends of rs_option_info, rs_part
+ * and rs_local_shard. */
 #ifndef RESHARD_H
 #define RESHARD_H
 
@@ -103,6 +103,27 @@ rs_status rs_checkpoint_find(rs_tensor_info *out, const rs_checkpoint *checkpoin
 rs_status rs_checkpoint_read(void *values, uint64_t bytes, rs_checkpoint *checkpoint,
                              const char *name, const char *slot, const uint64_t *start,
                              const uint64_t *count, rs_error *err);
+
+/* ---- Shards in the caller's own memory. ---- */
+
+/* A box of one slot of a tensor, or a flat range of that box. A rank declares as many as it holds,
+ * also several of one tensor, and an empty one for a tensor of which it holds nothing. Members that
+ * later versions add will mean nothing when they are zero. */
+typedef struct rs_local_shard {
+    size_t struct_size; /* sizeof(rs_local_shard), in every shard of an array */
+    const char *name;
+    const char *slot;  /* as for rs_checkpoint_find */
+    const char *dtype; /* of `values` */
+    int ndim;
+    uint64_t shape[8]; /* of the whole tensor */
+    uint64_t start[8]; /* the box has count[axis] indices from start[axis] on each axis */
+    uint64_t count[8];
+    /* If set, `values` has only `length` elements of the flattened box, from `first` on. Those past
+     * the box's end are padding, which is left alone. */
+    bool is_flat;
+    uint64_t first, length;
+    void *values; /* (count) in row-major order, or (length) */
+} rs_local_shard;
 
 /* ---- Saving and loading from a training engine. Each rank has a snapshot: host memory for the
  * parts of the state that the rank owns. ---- */

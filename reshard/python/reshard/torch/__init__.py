@@ -1,0 +1,1 @@
+"""Load any checkpoint inside a running PyTorch job, and save from it in the background."""
