@@ -324,7 +324,8 @@ const rs_option rs_train_option_table[] = {
      .flags = RS_OPTION_SAVED},
     {.name = "release-grads",
      SWITCH(release_grads),
-     .help = "free the gradients after each update",
+     .help = "let gradients take the memory of activations; lowers the peak of a step with one "
+             "micro-batch",
      .keys = PP "enable_release_grads release_grads pp_release_grads sd_release_grads "
                 "sharding_parallel_config:enable_release_grads"},
 

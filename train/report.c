@@ -11,8 +11,9 @@ static void report_memory(const rs_train_context *t) {
         uint64_t total = 0;
         for (int purpose = 0; purpose < RS_PURPOSES; purpose++)
             total += bytes[purpose];
-        rs_print_status(world, "rank %d holds %s; in bytes: weights %" PRIu64 ",", rank,
-                        rs_bytes_label(total).text, bytes[RS_FOR_WEIGHTS]);
+        rs_print_status(world, "rank %d holds %s%s; in bytes: weights %" PRIu64 ",", rank,
+                        t->state.releases_gradients ? "at most " : "", rs_bytes_label(total).text,
+                        bytes[RS_FOR_WEIGHTS]);
         rs_print_status(world, "  gradients %" PRIu64 ", optimizer %" PRIu64 ",",
                         bytes[RS_FOR_GRADIENTS], bytes[RS_FOR_OPTIMIZER]);
         rs_print_status(world, "  activations %" PRIu64 ", staging %" PRIu64 "; loaded %" PRIu64,

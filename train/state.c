@@ -1,7 +1,7 @@
 #include "state.h"
 
-#define ALIGNMENT 64 /* elements, for tensors that the layout does not pad */
-#define OVERLAPPED_BUCKETS 8
+#define ALIGNMENT 64    /* elements, for tensors that the layout does not pad */
+#define SMALL_BUCKETS 8 /* for each owner */
 
 rs_status rs_state_allocate(void **out, rs_state *state, rs_purpose purpose, uint64_t bytes,
                             rs_error *err) {
@@ -67,15 +67,16 @@ static void place(rs_state *state, rs_tensor *tensor, const rs_layout *layout, i
     }
 }
 
-/* The elements at which a bucket of whole tensors is full. With --overlap each owner gets several
- * buckets, so that the first can be reduced early. Unlike v2's, these do not affect the files. */
+/* The elements at which a bucket of whole tensors is full. Each owner gets several buckets if the
+ * first is to be reduced early, or the last to get its memory late. Unlike v2's, these do not
+ * affect the files. */
 static uint64_t bucket_limit(const rs_state *state, const rs_layout *layout, rs_span cell) {
     uint64_t limit = layout->topology.bucket_bytes / rs_dtype_size(state->dtype);
     uint64_t elements = 0;
     for (size_t i = cell.begin; i < cell.end; i++)
         elements += rs_shape_elements(&layout->shards.items[i].shape);
-    uint64_t overlapped = elements / layout->topology.sharding / OVERLAPPED_BUCKETS;
-    return state->overlaps ? rs_min(limit, overlapped) : limit;
+    uint64_t small = elements / layout->topology.sharding / SMALL_BUCKETS;
+    return state->overlaps || state->releases_gradients ? rs_min(limit, small) : limit;
 }
 
 static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_layout *layout,
@@ -132,15 +133,29 @@ static rs_status allocate_flat(rs_flat_buffer *flat, rs_state *state, rs_purpose
     return RS_OK;
 }
 
-void rs_state_provide_gradients(const rs_state *state, rs_bucket *bucket) {
-    rs_flat_buffer *flat = &bucket->gradients;
+static void free_arena(void *arena) {
+    rs_arena_free(arena);
+}
+
+rs_status rs_state_new_arena(rs_arena **out, const rs_state *state, rs_error *err) {
+    RS_NEW(*out, 1, state->arena, err);
+    return rs_arena_defer(state->arena, free_arena, *out, err);
+}
+
+void *rs_state_allocate_briefly(const rs_state *state, uint64_t bytes, rs_arena *arena) {
     rs_error err;
     void *memory;
+    if (state->device->allocate_briefly(&memory, state->device, bytes, arena, &err) != RS_OK)
+        rs_abort_job(state->grid->world, "%s", err.message);
+    return memory;
+}
+
+void rs_state_provide_gradients(const rs_state *state, rs_bucket *bucket) {
+    rs_flat_buffer *flat = &bucket->gradients;
     if (!state->releases_gradients || flat->owned.data)
         return;
-    if (state->device->allocate(&memory, state->device, resident_bytes(flat), state->gradient_arena,
-                                &err) != RS_OK)
-        rs_abort_job(state->grid->world, "%s", err.message);
+    void *memory = rs_state_allocate_briefly(state, resident_bytes(flat), state->gradient_arena);
+    state->device->zero(state->device, memory, resident_bytes(flat));
     set_memory(flat, bucket, memory);
 }
 
@@ -150,10 +165,6 @@ void rs_state_release_gradients(const rs_state *state) {
     rs_arena_free(state->gradient_arena);
     RS_EACH (bucket, state->buckets)
         set_memory(&bucket->gradients, bucket, NULL);
-}
-
-static void free_arena(void *arena) {
-    rs_arena_free(arena);
 }
 
 static rs_status allocate_bucket(rs_bucket *bucket, rs_state *state, const rs_topology *topology,
@@ -194,8 +205,7 @@ static rs_status allocate_optimizer(rs_state *state, rs_error *err) {
 rs_status rs_state_init(rs_state *state, const rs_model *model, const rs_layout *layout,
                         rs_error *err) {
     state->gradient_scale = 1;
-    RS_NEW(state->gradient_arena, 1, state->arena, err);
-    RS_TRY(rs_arena_defer(state->arena, free_arena, state->gradient_arena, err));
+    RS_TRY(rs_state_new_arena(&state->gradient_arena, state, err));
     RS_TRY(add_tensors(state, model, layout, err));
     RS_EACH (bucket, state->buckets)
         RS_TRY(allocate_bucket(bucket, state, &layout->topology, err));

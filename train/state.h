@@ -70,6 +70,7 @@ typedef struct rs_state {
     /* The gradient is what is stored, times this: 1, unless the loss is scaled late. */
     double gradient_scale;
     bool overlaps;
+    /* Gradients get their memory in the backward passes, as those free the activations. */
     bool releases_gradients;
     struct rs_profiler *profile; /* or NULL */
     rs_arena *gradient_arena;    /* if they are released */
@@ -88,8 +89,12 @@ rs_status rs_state_init(rs_state *state, const rs_model *model, const rs_layout 
 /* Zeroed device memory, which is counted. */
 rs_status rs_state_allocate(void **out, rs_state *state, rs_purpose purpose, uint64_t bytes,
                             rs_error *err);
+/* An arena for rs_state_allocate_briefly, which is freed with the state's at the latest. */
+rs_status rs_state_new_arena(rs_arena **out, const rs_state *state, rs_error *err);
+/* Device memory in the midst of a step, not zeroed. If there is none, this ends all ranks. */
+void *rs_state_allocate_briefly(const rs_state *state, uint64_t bytes, rs_arena *arena);
 /* With `releases_gradients`, a bucket has memory for them only between these two. The first gives
- * zeros, or nothing new if it has some; if memory runs out, it ends all ranks. */
+ * zeros, or nothing new if it has some. */
 void rs_state_provide_gradients(const rs_state *state, rs_bucket *bucket);
 void rs_state_release_gradients(const rs_state *state);
 /* NULL if this rank has no part of the parameter. */

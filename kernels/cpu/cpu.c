@@ -43,25 +43,33 @@ typedef struct mapping {
 } mapping;
 
 static void unmap(void *resource) {
-    mapping *pinned = resource;
-    munmap(pinned->memory, pinned->bytes);
+    mapping *own = resource;
+    munmap(own->memory, own->bytes);
 }
 
-/* A mapping of its own, so that the lock covers nothing else and ends with it. */
+/* A mapping of its own, since malloc would keep what is freed. */
+static rs_status allocate_briefly(void **out, rs_device *device, uint64_t bytes, rs_arena *arena,
+                                  rs_error *err) {
+    (void)device;
+    mapping *own;
+    RS_NEW(own, 1, arena, err);
+    own->bytes = rs_max(bytes, 1);
+    own->memory =
+        mmap(NULL, own->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (own->memory == MAP_FAILED)
+        return rs_fail(err, RS_ENOMEM, "out of memory for %s more", rs_bytes_label(bytes).text);
+    madvise(own->memory, own->bytes, MADV_HUGEPAGE);
+    *out = own->memory;
+    return rs_arena_defer(arena, unmap, own, err);
+}
+
+/* The lock covers nothing but the mapping, and ends with it. */
 static rs_status allocate_pinned(void **out, bool *locked, rs_device *device, uint64_t bytes,
                                  rs_arena *arena, rs_error *err) {
-    mapping *pinned;
-    RS_NEW(pinned, 1, arena, err);
-    pinned->bytes = rs_max(bytes, 1);
-    pinned->memory =
-        mmap(NULL, pinned->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (pinned->memory == MAP_FAILED)
-        return rs_fail(err, RS_ENOMEM, "out of memory for %s more", rs_bytes_label(bytes).text);
-    madvise(pinned->memory, pinned->bytes, MADV_HUGEPAGE);
-    zero(device, pinned->memory, bytes); /* so that the first save takes no page faults */
-    *locked = mlock(pinned->memory, pinned->bytes) == 0;
-    *out = pinned->memory;
-    return rs_arena_defer(arena, unmap, pinned, err);
+    RS_TRY(allocate_briefly(out, device, bytes, arena, err));
+    zero(device, *out, bytes); /* so that the first save takes no page faults */
+    *locked = mlock(*out, rs_max(bytes, 1)) == 0;
+    return RS_OK;
 }
 
 static void copy(rs_device *device, void *dst, const void *src, uint64_t bytes) {
@@ -171,6 +179,7 @@ rs_status rs_cpu_open(rs_device **out, const char *kernel_set, int threads, rs_a
         .is_host = true,
         .allocate = allocate,
         .allocate_pinned = allocate_pinned,
+        .allocate_briefly = allocate_briefly,
         .zero = zero,
         .upload = copy,
         .download = copy,

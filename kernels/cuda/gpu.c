@@ -61,13 +61,48 @@ static void free_memory(void *memory) {
     cudaFree(memory);
 }
 
-static rs_status allocate(void **out, rs_device *device, uint64_t bytes, rs_arena *arena,
-                          rs_error *err) {
-    if (rs_gpu_status(cudaMalloc(out, rs_max(bytes, 1)), "allocate", err) != RS_OK)
+static rs_status check_allocation(cudaError_t outcome, uint64_t bytes, rs_error *err) {
+    if (rs_gpu_status(outcome, "allocate", err) != RS_OK)
         return rs_advise(err, ", for %s more; lower --micro-batch, or use --recompute or more GPUs",
                          rs_bytes_label(bytes).text);
+    return RS_OK;
+}
+
+static rs_status allocate(void **out, rs_device *device, uint64_t bytes, rs_arena *arena,
+                          rs_error *err) {
+    RS_TRY(check_allocation(cudaMalloc(out, rs_max(bytes, 1)), bytes, err));
     zero(device, *out, bytes);
     return rs_arena_defer(arena, free_memory, *out, err);
+}
+
+typedef struct brief_memory {
+    rs_device *device;
+    void *memory;
+} brief_memory;
+
+static void free_in_stream_order(void *resource) {
+    const brief_memory *brief = resource;
+    rs_gpu_record_status(brief->device, cudaFreeAsync(brief->memory, rs_gpu_stream(brief->device)),
+                         "free memory");
+}
+
+static rs_status allocate_briefly(void **out, rs_device *device, uint64_t bytes, rs_arena *arena,
+                                  rs_error *err) {
+    brief_memory *brief;
+    RS_NEW(brief, 1, arena, err);
+    RS_TRY(check_allocation(cudaMallocAsync(out, rs_max(bytes, 1), rs_gpu_stream(device)), bytes,
+                            err));
+    *brief = (brief_memory){.device = device, .memory = *out};
+    return rs_arena_defer(arena, free_in_stream_order, brief, err);
+}
+
+/* By default CUDA's pool returns what is free to the driver whenever the host waits. */
+static rs_status keep_freed_memory(const rs_gpu *gpu, rs_error *err) {
+    cudaMemPool_t pool;
+    uint64_t all = UINT64_MAX;
+    RS_TRY(rs_gpu_status(cudaDeviceGetDefaultMemPool(&pool, gpu->index), "make a pool", err));
+    return rs_gpu_status(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &all),
+                         "make a pool", err);
 }
 
 static void free_pinned(void *memory) {
@@ -241,6 +276,7 @@ rs_status rs_gpu_open(rs_device **out, int index, bool uses_tf32, rs_arena *aren
     gpu->device = (rs_device){
         .allocate = allocate,
         .allocate_pinned = allocate_pinned,
+        .allocate_briefly = allocate_briefly,
         .zero = zero,
         .upload = upload,
         .download = download,
@@ -250,6 +286,7 @@ rs_status rs_gpu_open(rs_device **out, int index, bool uses_tf32, rs_arena *aren
     };
     *out = &gpu->device;
     RS_TRY(choose(gpu, arena, err));
+    RS_TRY(keep_freed_memory(gpu, err));
     RS_TRY(rs_gpu_new_stream(&gpu->stream, false, arena, err));
     RS_TRY(prepare_copies(gpu, arena, err));
     RS_TRY(rs_arena_defer(arena, free_workspace, gpu, err));

@@ -4,11 +4,14 @@ import json
 import os
 import shlex
 import subprocess
+import sys
+from pathlib import Path
 
 from support import ROOT
 
 PROGRAM = os.environ.get("RESHARD", ROOT / "build" / "reshard")
 # A sanitizer's own exit status is 1, which would pass for "diff found a difference".
+WITH_PEAK = [Path(sys.executable), Path(__file__).with_name("peak.py")]
 SANITIZERS = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99:print_stacktrace=1"}
 
 

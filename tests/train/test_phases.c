@@ -8,7 +8,7 @@
 #define DELAY_SECONDS 1000
 
 static rs_device original;
-static uint64_t live_bytes; /* of what was allocated after the start */
+static uint64_t live_bytes; /* of what comes and goes within a step */
 static uint64_t bytes_at_update;
 static int forwards;
 static _Atomic time_t skipped_seconds;
@@ -38,8 +38,8 @@ static rs_status counting_allocate(void **out, rs_device *device, uint64_t bytes
                                    rs_error *err) {
     block *b;
     RS_NEW(b, 1, arena, err);
-    RS_TRY(original.allocate(out, device, bytes, arena, err));
-    *b = (block){.memory = *out, .bytes = bytes};
+    RS_TRY(original.allocate_briefly(out, device, bytes, arena, err));
+    *b = (block){.memory = memset(*out, 0xFF, bytes), .bytes = bytes};
     live_bytes += bytes;
     return rs_arena_defer(arena, poison, b, err);
 }
@@ -61,7 +61,7 @@ static void test_released_gradients_live_from_backward_to_update(void **state) {
     run_to_the_end(s, keeping);
     rs_train_context *releasing = prepare(s, "releasing", "--release-grads");
     original = *releasing->device;
-    releasing->device->allocate = counting_allocate;
+    releasing->device->allocate_briefly = counting_allocate;
     releasing->device->embed = checking_embed;
     releasing->device->adamw = noting_adamw;
     run_to_the_end(s, releasing);

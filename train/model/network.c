@@ -155,15 +155,22 @@ rs_status rs_micro_batch_init(rs_micro_batch *pass, const rs_network *network, i
     *pass = (rs_micro_batch){.modules = network->chunks[chunk]};
     RS_NEW(pass->streams, network->modules.count, network->state->arena, err);
     RS_NEW(pass->saved, network->modules.count, network->state->arena, err);
+    RS_NEW(pass->saved_arenas, network->modules.count, network->state->arena, err);
     RS_TRY(allocate(&pass->inputs, network, purpose, rows * sizeof *pass->inputs, err));
     RS_TRY(allocate(&pass->targets, network, purpose, rows * sizeof *pass->targets, err));
     for (size_t i = pass->modules.begin; i < pass->modules.end; i++) {
         const rs_module *module = &network->modules.items[i];
         if (module->kind->forward)
             RS_TRY(allocate(&pass->streams[i], network, purpose, stream_bytes, err));
-        if (!is_recomputed(network, module))
-            RS_TRY(allocate(&pass->saved[i], network, purpose, measured(network, module).saved.used,
-                            err));
+        if (is_recomputed(network, module))
+            continue;
+        uint64_t saved_bytes = measured(network, module).saved.used;
+        if (network->state->releases_gradients) {
+            network->state->bytes[purpose] += saved_bytes;
+            RS_TRY(rs_state_new_arena(&pass->saved_arenas[i], network->state, err));
+        } else {
+            RS_TRY(allocate(&pass->saved[i], network, purpose, saved_bytes, err));
+        }
     }
     return RS_OK;
 }
@@ -197,8 +204,19 @@ static void prepare_tensors(const rs_network *network, const rs_module *module, 
     rs_sharding_before_use(network->state, &module->tensors, is_backward);
 }
 
+static void release_saved(const rs_micro_batch *pass, size_t index) {
+    if (!pass->saved_arenas[index])
+        return;
+    rs_arena_free(pass->saved_arenas[index]);
+    pass->saved[index] = NULL;
+}
+
 void rs_network_forward(const rs_network *network, const rs_micro_batch *pass) {
     for (size_t i = pass->modules.begin; i < pass->modules.end; i++) {
+        if (pass->saved_arenas[i] && !pass->saved[i])
+            pass->saved[i] = rs_state_allocate_briefly(
+                network->state, measured(network, &network->modules.items[i]).saved.used,
+                pass->saved_arenas[i]);
         rs_frame frame = frame_of(network, pass, i);
         if (!frame.module->kind->forward)
             continue;
@@ -217,5 +235,6 @@ void rs_network_backward(const rs_network *network, const rs_micro_batch *pass) 
         }
         frame.module->kind->backward(&frame);
         rs_sharding_after_backward(network->state, &frame.module->tensors);
+        release_saved(pass, i);
     }
 }

@@ -44,6 +44,7 @@ typedef struct rs_micro_batch {
     void *d_stream;
     void **streams; /* (the network's modules): the output of each; the chunk's last is a message */
     char **saved;   /* (the network's modules): what each keeps for its backward pass */
+    rs_arena **saved_arenas; /* their owners, where gradients take that memory over; else NULLs */
 } rs_micro_batch;
 
 rs_status rs_network_init(rs_network *network, rs_error *err);

@@ -154,6 +154,9 @@ struct rs_device {
     rs_status (*allocate)(void **out, rs_device *, uint64_t bytes, rs_arena *, rs_error *);
     rs_status (*allocate_pinned)(void **out, bool *locked, rs_device *, uint64_t bytes, rs_arena *,
                                  rs_error *);
+    /* For memory that comes and goes within a step. It is not zeroed, and neither getting nor
+     * freeing it waits for earlier operations. */
+    rs_status (*allocate_briefly)(void **out, rs_device *, uint64_t bytes, rs_arena *, rs_error *);
     void (*zero)(rs_device *, void *dst, uint64_t bytes);
     /* Both are done with the host's memory when they return. */
     void (*upload)(rs_device *, void *dst, const void *host, uint64_t bytes);

@@ -136,6 +136,15 @@ cudaError_t cudaMallocAsync(void **out, size_t bytes, cudaStream_t stream) {
     return outcome;
 }
 
+cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *out, int) {
+    *out = nullptr;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr attribute, void *) {
+    return attribute == cudaMemPoolAttrReleaseThreshold ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 cudaError_t cudaFree(void *block) {
     wait_for_all_streams();
     if (block)

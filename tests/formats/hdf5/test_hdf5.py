@@ -5,7 +5,6 @@ import os
 import resource
 import shutil
 import subprocess
-import sys
 import time
 
 import h5py
@@ -16,7 +15,7 @@ from safetensors.numpy import save_file
 from support import archive, hub, llama, logical, samples
 from support.job import Job
 from support.paddle_files import assert_same_checkpoint
-from support.program import PROGRAM, convert, fingerprint, refusal, report, reshard
+from support.program import PROGRAM, WITH_PEAK, convert, fingerprint, refusal, report, reshard
 
 SOURCE = samples.FOLDER / "llama/tp2-pp2-sharding2-v2"
 NORM, EMBEDDING = "model.norm.weight", "model.embed_tokens.weight"
@@ -97,13 +96,10 @@ def test_bytes_depend_on_neither_resources_nor_time(wide, mode, tmp_path):
 
 
 def peak_mib(*arguments):
-    """A child's peak starts from its parent's size, so a small parent measures it."""
-    script = "import os, resource, sys; assert os.spawnv(os.P_WAIT, sys.argv[1], sys.argv[1:]) == 0"
-    script += "; print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    words = [sys.executable, "-S", "-c", script, PROGRAM, *map(str, arguments)]
+    words = [*WITH_PEAK, PROGRAM, *map(str, arguments)]
     environment = os.environ | {"ASAN_OPTIONS": "quarantine_size_mb=0"}
     result = subprocess.run(words, capture_output=True, check=True, env=environment)
-    return int(result.stdout.split()[-1]) / 1024
+    return int(result.stdout.split()[-1]) / 2**20
 
 
 def test_the_writer_keeps_to_a_small_memory(tmp_path):
