@@ -1,16 +1,14 @@
 """reshard-train --device cuda on the emulated GPU, against the CPU engine."""
 
 import functools
-import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from support import training
 from support.program import PROGRAM, fingerprint
-from support.training import SMALL_PIECES, assert_follows, large, train, write_config
+from support.training import SMALL_PIECES, assert_follows, gpu_script, large, train, write_config
 
 PROGRAMS = Path(PROGRAM).with_name("bin")
 SHORT = "--steps 3 --seq-len 8 --global-batch 4 --lr 1e-2"
@@ -84,6 +82,16 @@ def test_fp32_follows_the_cpu(tmp_path, config, common, topology):
     assert_follows(gpu, train(tmp_path / "cpu", *flags))
 
 
+@pytest.mark.parametrize("topology", ["--tp 2 --sharding 3 --strategy v2", large("--pp 2 --dp 3")])
+def test_nccls_own_sums_keep_copies_equal(tmp_path, topology):
+    """The emulated ring adds in another order in each group. Verifying compares the replicas."""
+    flags = ["--model", write_config(tmp_path, tie_word_embeddings=True), SHORT, SMALL_PIECES]
+    flags += ["--steps 2 --global-batch 3 --precision fp32 --save-format paddle"]
+    gpu = gpu_train(tmp_path / "gpu", *flags, topology, LOG=1)
+    assert "NCCL sums" in gpu.stderr
+    assert_follows(gpu, train(tmp_path / "cpu", *flags), with_moments=True)
+
+
 def test_tf32_changes_fp32_a_little(tmp_path):
     flags = ["--model", write_config(tmp_path), SHORT, "--steps 1 --precision fp32"]
     plain = gpu_train(tmp_path / "plain", *flags)
@@ -128,7 +136,7 @@ def test_a_step_waits_for_the_gpu_once_and_saves_pin_once(tmp_path):
 @pytest.mark.parametrize(
     ("error", "message"),
     [
-        (6, "NCCL failed on the dp group: remote process exited"),
+        (6, "or there was a network error: the emulated link is cut"),
         (0, "waited 2 s for the others in all-reduce on the dp group"),
     ],
 )
@@ -136,8 +144,7 @@ def test_a_lost_peer_aborts_the_communicators(tmp_path, error, message):
     flags = ["--model", write_config(tmp_path), SHORT, "--dp 2", "" if error else "--timeout 2"]
     run = on_gpu(outcome, tmp_path / "run", *flags, STALL=1, ERROR=error)
     assert run.status == 2
-    assert message in run.stderr
-    assert "a communicator is aborted" in run.stderr
+    assert run.stderr.index(message) < run.stderr.index("a communicator is aborted")
     assert (run.curve, run.checkpoints) == ({}, [])
 
 
@@ -162,16 +169,21 @@ def test_the_real_program_says_that_it_finds_no_gpu(tmp_path):
 
 
 def test_the_script_for_real_gpus_runs(tmp_path):
-    script = Path(__file__).with_name("gpu.sh")
     gpus = "2" if training.LARGE else "1"
-    result = subprocess.run(
-        ["bash", script, PROGRAMS / "emulated.", PROGRAM, "--small"],
-        env=os.environ | {"TMPDIR": str(tmp_path), "EMULATED_GPUS": gpus, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=4 * training.DEADLINE,
-        check=False,
-    )
+    result = gpu_script(tmp_path, PROGRAMS / "emulated.", EMULATED_GPUS=gpus, PEAK_TFLOPS="1e-6")
     assert result.returncode == 0, result.stdout + result.stderr
-    for figure in ("GB/s", "tokens/s", "FLOP utilisation", "a save pauses"):
+    for figure in ("GB/s", "tokens/s", "of the stated 1e-6", "a save pauses", "PyTorch is not"):
         assert figure in result.stdout
+
+
+def test_the_script_finds_wheels_and_goes_on_after_a_failure(tmp_path):
+    wheel = tmp_path / "nvidia/cu13/lib"
+    wheel.mkdir(parents=True)
+    (wheel / "libcublas.so.13").touch()
+    (tmp_path / "broken.bandwidth").symlink_to(PROGRAMS / "emulated.bandwidth")
+    (tmp_path / "broken.train").write_text('#!/bin/sh\necho "with $LD_LIBRARY_PATH"; exit 2')
+    (tmp_path / "broken.train").chmod(0o755)
+    result = gpu_script(tmp_path, tmp_path / "broken.", PYTHONPATH=str(tmp_path))
+    assert result.returncode == 1
+    assert str(wheel) in result.stderr
+    assert result.stdout.endswith("Failed: is_exact\nFailed: measure_training\n")

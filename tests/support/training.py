@@ -6,6 +6,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -180,3 +181,17 @@ def assert_follows(run, expected, tolerance=1e-4, with_moments=False):
     for key, moment in state_of(expected.last).items():
         if key.endswith("/moment1"):
             assert np.linalg.norm(state[key] - moment) <= 1e-3 * np.linalg.norm(moment) + 1e-8, key
+
+
+def gpu_script(folder, prefix, **environment):
+    """Runs the check for real GPUs at the emulation's sizes."""
+    script = Path(__file__).parents[1] / "cuda/gpu.sh"
+    usual = {"TMPDIR": str(folder), "PYTHON": sys.executable, "EMULATED_GPUS": "1"}
+    return subprocess.run(
+        ["bash", script, prefix, PROGRAM, "--small"],
+        env=environment_for([]) | usual | environment,
+        capture_output=True,
+        text=True,
+        timeout=4 * DEADLINE,
+        check=False,
+    )

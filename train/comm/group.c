@@ -56,6 +56,8 @@ void rs_abort_job(const rs_group *group, const char *format, ...) {
     va_end(args);
     fprintf(stderr, "reshard-train: rank %d: %s\n",
             group->world_ranks ? group->world_ranks[group->rank] : 0, line);
+    if (group->abort)
+        group->abort(group);
     _exit(2);
 }
 

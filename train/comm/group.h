@@ -65,6 +65,12 @@ struct rs_group {
     rs_status (*split)(rs_group **out, rs_group *, const char *name, int color, rs_arena *,
                        rs_error *);
 
+    /* If not NULL, is called by rs_abort_job once it has printed, to stop what is under way. */
+    void (*abort)(const rs_group *);
+    /* If not NULL, the same group with faster sums, whose bits may depend on an element's place and
+     * on the ranks' links. What is started on either is awaited on either. */
+    rs_group *unordered;
+
     /* Set by rs_group_split. */
     rs_watch *watch;        /* may be NULL */
     rs_transfer *transfers; /* (2 * size), for rs_all_to_all */

@@ -1,7 +1,8 @@
 /* NCCL adds in an order that depends on an element's place in the buffer, which a group must not.
- * So its sums serve only where no order can show: for integers, and for two ranks. Otherwise each
- * rank receives the terms of one part, adds them in rank order, and sends the sums on. That moves
- * as many bytes as a ring, and gives the bits of the MPI groups. */
+ * So its sums serve where no order can show, for integers and for two ranks, and in the `unordered`
+ * group. Otherwise each rank receives the terms of one part, adds them in rank order, and sends the
+ * sums on. That gives the bits of the MPI groups, but between hosts of N GPUs it moves up to N
+ * times the bytes of a ring. */
 #include "comm/nccl_group.h"
 
 #include "base/clock.h"
@@ -21,11 +22,9 @@ typedef struct call {
 static void post(const rs_nccl_group *g, rs_transfer t, cudaStream_t stream) {
     uint64_t bytes = rs_buffer_bytes(t.buffer);
     if (bytes > 0 && t.is_send)
-        rs_nccl_check(g,
-                      g->link->ncclSend(t.buffer.data, bytes, ncclUint8, t.peer, g->comm, stream));
+        RS_NCCL(g, ncclSend(t.buffer.data, bytes, ncclUint8, t.peer, g->comm, stream));
     else if (bytes > 0)
-        rs_nccl_check(g,
-                      g->link->ncclRecv(t.buffer.data, bytes, ncclUint8, t.peer, g->comm, stream));
+        RS_NCCL(g, ncclRecv(t.buffer.data, bytes, ncclUint8, t.peer, g->comm, stream));
 }
 
 static rs_matrix clipped(rs_matrix flat, uint64_t first, uint64_t limit) {
@@ -46,7 +45,7 @@ static void sum_run(const call *c, rs_matrix inbox, uint64_t first) {
     const rs_nccl_group *g = c->g;
     rs_matrix own = clipped(part_of(c, g->group.rank), first, inbox.cols);
     rs_matrix terms = rs_matrix_cols(inbox, 0, own.cols);
-    rs_nccl_check(g, g->link->ncclGroupStart());
+    RS_NCCL(g, ncclGroupStart());
     for (int peer = 0; peer < g->group.size; peer++) {
         if (peer == g->group.rank)
             continue;
@@ -57,14 +56,14 @@ static void sum_run(const call *c, rs_matrix inbox, uint64_t first) {
             (rs_transfer){.is_send = false, .peer = peer, .buffer = rs_matrix_rows(terms, peer, 1)},
             c->queue->stream);
     }
-    rs_nccl_check(g, g->link->ncclGroupEnd());
+    RS_NCCL(g, ncclGroupEnd());
     rs_gpu_add_in_order(g->link->device, c->queue->stream, own, terms, g->group.rank);
 }
 
 static void distribute_sums(const call *c) {
     const rs_nccl_group *g = c->g;
     int rank = g->group.rank;
-    rs_nccl_check(g, g->link->ncclGroupStart());
+    RS_NCCL(g, ncclGroupStart());
     for (int peer = 0; peer < g->group.size; peer++) {
         if (peer != rank && (c->kind == RS_ALL_REDUCE || peer == c->root))
             post(g, (rs_transfer){.is_send = true, .peer = peer, .buffer = part_of(c, rank)},
@@ -73,7 +72,7 @@ static void distribute_sums(const call *c) {
             post(g, (rs_transfer){.is_send = false, .peer = peer, .buffer = part_of(c, peer)},
                  c->queue->stream);
     }
-    rs_nccl_check(g, g->link->ncclGroupEnd());
+    RS_NCCL(g, ncclGroupEnd());
 }
 
 static void sum_in_order(const call *c) {
@@ -93,28 +92,26 @@ static ncclDataType_t type_of(rs_dtype dtype) {
 }
 
 /* All are in place, as NCCL defines that for each. */
-static ncclResult_t call_nccl(const call *c) {
-    const rs_nccl_link *link = c->g->link;
-    ncclComm_t comm = c->g->comm;
+static void call_nccl(const call *c) {
+    const rs_nccl_group *g = c->g;
     cudaStream_t stream = c->queue->stream;
     ncclDataType_t type = type_of(c->flat.dtype);
     char *all = c->flat.data;
+    uint64_t count = c->flat.cols;
     uint64_t bytes = rs_buffer_bytes(c->flat);
-    uint64_t part_bytes = bytes / c->g->group.size;
-    char *own = all + c->g->group.rank * part_bytes;
-    switch (c->kind) {
-    case RS_ALL_REDUCE:
-        return link->ncclAllReduce(all, all, c->flat.cols, type, ncclSum, comm, stream);
-    case RS_REDUCE:
-        return link->ncclReduce(all, all, c->flat.cols, type, ncclSum, c->root, comm, stream);
-    case RS_REDUCE_SCATTER:
-        return link->ncclReduceScatter(all, own, c->flat.cols / c->g->group.size, type, ncclSum,
-                                       comm, stream);
-    case RS_BROADCAST:
-        return link->ncclBroadcast(all, all, bytes, ncclUint8, c->root, comm, stream);
-    default:
-        return link->ncclAllGather(own, all, part_bytes, ncclUint8, comm, stream);
-    }
+    uint64_t part_bytes = bytes / g->group.size;
+    char *own = all + g->group.rank * part_bytes;
+    if (c->kind == RS_ALL_REDUCE)
+        RS_NCCL(g, ncclAllReduce(all, all, count, type, ncclSum, g->comm, stream));
+    else if (c->kind == RS_REDUCE)
+        RS_NCCL(g, ncclReduce(all, all, count, type, ncclSum, c->root, g->comm, stream));
+    else if (c->kind == RS_REDUCE_SCATTER)
+        RS_NCCL(g,
+                ncclReduceScatter(all, own, count / g->group.size, type, ncclSum, g->comm, stream));
+    else if (c->kind == RS_BROADCAST)
+        RS_NCCL(g, ncclBroadcast(all, all, bytes, ncclUint8, c->root, g->comm, stream));
+    else
+        RS_NCCL(g, ncclAllGather(own, all, part_bytes, ncclUint8, g->comm, stream));
 }
 
 static void enqueue(const rs_nccl_group *g, const rs_nccl_queue *queue, rs_collective kind,
@@ -126,10 +123,10 @@ static void enqueue(const rs_nccl_group *g, const rs_nccl_queue *queue, rs_colle
               .root = root};
     bool is_sum = kind != RS_BROADCAST && kind != RS_ALL_GATHER;
     rs_nccl_begin(g, rs_collective_names[kind]);
-    if (is_sum && g->group.size > 2 && buffer.dtype != RS_I64)
+    if (is_sum && g->adds_in_order && buffer.dtype != RS_I64)
         sum_in_order(&c);
     else
-        rs_nccl_check(g, call_nccl(&c));
+        call_nccl(&c);
     rs_nccl_end(g, queue->stream);
 }
 
@@ -183,11 +180,11 @@ static void exchange(rs_group *group, const rs_transfer *transfers, size_t count
     cudaStream_t stream = g->link->compute_queue.stream;
     rs_nccl_begin(g, "exchange");
     if (is_batched)
-        rs_nccl_check(g, g->link->ncclGroupStart());
+        RS_NCCL(g, ncclGroupStart());
     for (size_t i = 0; i < count; i++)
         post(g, transfers[i], stream);
     if (is_batched)
-        rs_nccl_check(g, g->link->ncclGroupEnd());
+        RS_NCCL(g, ncclGroupEnd());
     rs_nccl_end(g, stream);
 }
 
@@ -200,7 +197,7 @@ static rs_status allocate_inbox(rs_nccl_queue *queue, rs_device *device, rs_aren
 /* All that a rank can do alone. `count` is a float on the device. */
 static rs_status prepare(rs_nccl_group **out, void **count, ncclUniqueId *id, const rs_group *host,
                          rs_device *device, rs_arena *arena, rs_error *err) {
-    RS_NEW(*out, 1, arena, err);
+    RS_NEW(*out, 2, arena, err); /* the second is for the unordered group */
     rs_nccl_group *g = *out;
     g->group = *host;
     g->group.run = run;
@@ -208,15 +205,17 @@ static rs_status prepare(rs_nccl_group **out, void **count, ncclUniqueId *id, co
     g->group.await = await;
     g->group.exchange = exchange;
     g->group.split = NULL;
+    g->group.abort = rs_nccl_abort;
+    g->adds_in_order = host->size > 2;
     RS_TRY(rs_nccl_link_open(&g->link, device, arena, err));
     RS_TRY(rs_gpu_new_event(&g->may_start, arena, err));
     RS_TRY(rs_gpu_new_event(&g->has_ended, arena, err));
-    if (host->size > 2) {
+    if (g->adds_in_order) {
         RS_TRY(allocate_inbox(&g->link->compute_queue, device, arena, err));
         RS_TRY(allocate_inbox(&g->link->overlap_queue, device, arena, err));
     }
     if (host->rank == 0)
-        rs_nccl_check(g, g->link->ncclGetUniqueId(id));
+        RS_NCCL(g, ncclGetUniqueId(id));
     return device->allocate(count, device, 8 * sizeof(float) * host->size, arena, err);
 }
 
@@ -244,5 +243,11 @@ rs_status rs_nccl_group_new(rs_group **out, rs_group *host, rs_device *device, r
     rs_broadcast_bytes(host, &id, sizeof id, 0);
     RS_TRY(rs_agree(host, rs_nccl_connect(g, id, arena, err), err));
     *out = &g->group;
-    return count_members(*out, counts, device, err);
+    RS_TRY(count_members(*out, counts, device, err));
+    if (!g->adds_in_order)
+        return RS_OK;
+    g[1] = g[0];
+    g[1].adds_in_order = false;
+    g->group.unordered = &g[1].group;
+    return count_members(g->group.unordered, counts, device, err);
 }

@@ -1,5 +1,9 @@
 /* What the NCCL groups of a rank share: the library, a second stream, and a thread that ends the
- * run when NCCL fails or an operation outlasts its group's timeout. */
+ * run when NCCL fails or an operation outlasts its group's timeout.
+ *
+ * NCCL lets a communicator be aborted only if it is non-blocking, and while no thread is inside one
+ * of its calls. So every call is made through RS_NCCL, under a lock that an abort takes for good.
+ */
 #ifndef RS_TRAIN_COMM_NCCL_LINK_H
 #define RS_TRAIN_COMM_NCCL_LINK_H
 
@@ -21,11 +25,13 @@ typedef struct rs_nccl_link {
     rs_nccl_queue compute_queue; /* the device's own stream */
     rs_nccl_queue overlap_queue; /* for started collectives */
     RS_FUNCTION(ncclGetUniqueId);
-    RS_FUNCTION(ncclCommInitRank);
+    RS_FUNCTION(ncclCommInitRankConfig);
+    RS_FUNCTION(ncclCommFinalize);
     RS_FUNCTION(ncclCommDestroy);
     RS_FUNCTION(ncclCommAbort);
     RS_FUNCTION(ncclCommGetAsyncError);
     RS_FUNCTION(ncclGetErrorString);
+    RS_FUNCTION(ncclGetLastError);
     RS_FUNCTION(ncclGroupStart);
     RS_FUNCTION(ncclGroupEnd);
     RS_FUNCTION(ncclSend);
@@ -41,6 +47,7 @@ typedef struct rs_nccl_group {
     rs_group group;
     rs_nccl_link *link;
     ncclComm_t comm;
+    bool adds_in_order;
     cudaEvent_t may_start; /* on the device's stream */
     cudaEvent_t has_ended; /* after the last started collective */
     struct rs_nccl_group *next;
@@ -55,8 +62,14 @@ rs_status rs_nccl_connect(rs_nccl_group *group, ncclUniqueId id, rs_arena *arena
 void rs_nccl_begin(const rs_nccl_group *group, const char *name);
 void rs_nccl_end(const rs_nccl_group *group, cudaStream_t stream);
 
-/* After a failure, both abort the communicators and end the run. */
-void rs_nccl_check(const rs_nccl_group *group, ncclResult_t outcome);
+/* Makes one call, such as ncclGroupEnd(), and returns when NCCL has finished its part on the host.
+ * After a failure, this and rs_nccl_check_cuda print it, abort the communicators and end the run.
+ */
+#define RS_NCCL(group, call) (rs_nccl_enter(), rs_nccl_leave(group, (group)->link->call))
+void rs_nccl_enter(void);
+void rs_nccl_leave(const rs_nccl_group *group, ncclResult_t outcome);
 void rs_nccl_check_cuda(const rs_nccl_group *group, cudaError_t outcome);
+/* For rs_group's `abort`. */
+void rs_nccl_abort(const rs_group *group);
 
 #endif

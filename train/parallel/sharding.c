@@ -6,7 +6,11 @@ static void zero(rs_device *device, rs_matrix flat) {
     device->zero(device, flat.data, flat.cols * rs_dtype_size(flat.dtype));
 }
 
+/* The two copies of a tied tensor lie in different places of different groups, and must stay equal.
+ */
 static void sum(rs_group *group, const rs_bucket *bucket, rs_collective kind, rs_matrix gradients) {
+    if (group->unordered && !bucket->is_tied)
+        group = group->unordered;
     if (bucket->is_started)
         rs_start_collective(group, kind, gradients, bucket->owner);
     else
@@ -118,6 +122,17 @@ void rs_sharding_after_backward(const rs_state *state, const rs_tensor_list *ten
     }
 }
 
+/* Each tensor-parallel rank sums a tensor that is not split in groups of its own. Unordered sums
+ * may round otherwise there, so all take the first rank's. Their buckets and owners are alike. */
+static void equalise_copies(const rs_state *state) {
+    const rs_grid *grid = state->grid;
+    if (!grid->sharding->unordered && !grid->dp->unordered)
+        return;
+    RS_EACH (tensor, state->tensors)
+        if (!tensor->is_split)
+            rs_communicate(grid->tp, RS_BROADCAST, rs_owned(tensor, &tensor->bucket->gradients), 0);
+}
+
 void rs_sharding_reduce_gradients(const rs_state *state) {
     double begin = rs_profile_clock(state->profile);
     rs_await_collectives(state->grid->sharding);
@@ -134,6 +149,7 @@ void rs_sharding_reduce_gradients(const rs_state *state) {
     RS_EACH (bucket, state->buckets)
         if (!bucket->is_started)
             sum_over_data_ranks(state, bucket);
+    equalise_copies(state);
     rs_profile_add(state->profile, "all-reduce", begin);
 }
 

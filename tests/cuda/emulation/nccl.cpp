@@ -1,6 +1,7 @@
 /* NCCL between processes, through shared memory. A send lasts until its receive has begun, the two
  * ends must agree on what they move, and sums go round a ring from a start that depends on the
- * element's place. */
+ * element's place and on the members. Communicators are non-blocking: a call takes effect only when
+ * its state has been asked for twice. */
 #include "emulation.h"
 
 #include <nccl.h>
@@ -41,6 +42,11 @@ struct ncclComm {
     uint64_t operations_issued = 0;
     uint64_t operations_ended = 0;
     std::atomic<ncclResult_t> state{ncclSuccess};
+    int first_gpu = 0;
+    std::function<ncclResult_t()> pending{}; /* gives ncclInProgress until it has finished */
+    bool was_polled = false;
+    bool is_finalised = false;
+    bool is_aborted = false;
 
     channel &between(bool is_send, int peer) const {
         return channels[is_send ? rank * size + peer : peer * size + rank];
@@ -48,6 +54,8 @@ struct ncclComm {
 };
 
 namespace {
+
+std::atomic<bool> has_failed;
 
 struct transfer {
     bool is_send;
@@ -93,6 +101,7 @@ struct batch {
     bool stalls() const {
         if (current_gpu() != 1 || index < (uint64_t)setting("EMULATED_STALL", -1))
             return false;
+        has_failed = true;
         comm->state = (ncclResult_t)setting("EMULATED_ERROR", ncclSuccess);
         return true;
     }
@@ -127,8 +136,31 @@ struct batch {
 
 bool is_grouping;
 batch grouped;
+std::atomic<int> callers;
 
-ncclResult_t submit(batch b) {
+/* Lives for as long as a call that uses a communicator. */
+struct call_guard {
+    explicit call_guard(const ncclComm *comm) {
+        if (callers++ > 0)
+            breach("two threads are inside NCCL");
+        if (comm && comm->is_aborted)
+            breach("a communicator was used after its abort");
+    }
+
+    ~call_guard() {
+        callers--;
+    }
+};
+
+ncclResult_t defer(ncclComm_t comm, std::function<ncclResult_t()> work) {
+    if (comm->pending)
+        breach("a call came while another was in progress");
+    comm->pending = std::move(work);
+    comm->was_polled = false;
+    return ncclInProgress;
+}
+
+ncclResult_t launch(batch b) {
     b.index = b.comm->operations_issued++;
     for (transfer &t : b.transfers)
         t.index = b.comm->issued[t.is_send][t.peer]++;
@@ -141,11 +173,16 @@ ncclResult_t submit(batch b) {
     return ncclSuccess;
 }
 
+ncclResult_t submit(const batch &b) {
+    return defer(b.comm, [b] { return launch(b); });
+}
+
 size_t size_of(ncclDataType_t type) {
     return type == ncclUint8 ? 1 : type == ncclBfloat16 ? 2 : type == ncclFloat32 ? 4 : 8;
 }
 
 ncclResult_t post(transfer t, ncclComm_t comm, cudaStream_t stream) {
+    call_guard guard(comm);
     require_device_memory(t.data, t.bytes);
     if (t.peer < 0 || t.peer >= comm->size || t.bytes == 0 ||
         (t.peer == comm->rank && !is_grouping))
@@ -161,6 +198,7 @@ ncclResult_t post(transfer t, ncclComm_t comm, cudaStream_t stream) {
 /* Every rank gets the input of every other, (size, bytes), and then calls `conclude` on them. */
 ncclResult_t collective(uint64_t kind, const void *input, uint64_t bytes, ncclComm_t comm,
                         cudaStream_t stream, std::function<void(const char *)> conclude) {
+    call_guard guard(comm);
     require_device_memory(input, bytes);
     auto all = std::make_shared<std::vector<char>>(comm->size * bytes);
     char *own = all->data() + comm->rank * bytes;
@@ -176,10 +214,11 @@ ncclResult_t collective(uint64_t kind, const void *input, uint64_t bytes, ncclCo
 }
 
 template <typename T, typename Wide = T>
-void add_round_ring(void *sums, const char *all, int ranks, size_t total, size_t first,
+void add_round_ring(void *sums, const char *all, const ncclComm &comm, size_t total, size_t first,
                     size_t count) {
+    int ranks = comm.size;
     for (size_t i = first; i < first + count; i++) {
-        size_t start = i * ranks / total;
+        size_t start = (i * ranks / total + comm.first_gpu) % ranks;
         T sum = ((const T *)all)[start * total + i];
         for (int step = 1; step < ranks; step++)
             sum = (Wide)sum + (Wide)((const T *)all)[(start + step) % ranks * total + i];
@@ -195,12 +234,14 @@ ncclResult_t sum(uint64_t kind, const void *input, void *sums, size_t total, siz
         return ncclInvalidArgument;
     if (count > 0 && sums != (const char *)input + first * size_of(type))
         breach("a sum is not in place");
+    if (setting("EMULATED_LOG", 0) && comm->size > 2 && total > 100)
+        fprintf(stderr, "emulation: NCCL sums %zu elements\n", total);
     auto add = type == ncclBfloat16  ? add_round_ring<__nv_bfloat16, float>
                : type == ncclFloat32 ? add_round_ring<float>
                : type == ncclFloat64 ? add_round_ring<double>
                                      : add_round_ring<uint64_t>;
     return collective(kind, input, total * size_of(type), comm, stream,
-                      [=](const char *all) { add(sums, all, comm->size, total, first, count); });
+                      [=](const char *all) { add(sums, all, *comm, total, first, count); });
 }
 
 } // namespace
@@ -211,7 +252,11 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int rank) {
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config) {
+    call_guard guard(nullptr);
+    if (config->blocking != 0)
+        breach("a blocking communicator cannot be aborted");
     size_t bytes = size * size * sizeof(channel);
     int file = shm_open(id.internal, O_CREAT | O_RDWR, 0600);
     if (file < 0 || ftruncate(file, (off_t)bytes) != 0)
@@ -219,36 +264,65 @@ ncclResult_t ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int ra
     auto *channels = (channel *)mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
     std::vector<uint64_t> zeros(size);
-    *out = new ncclComm{rank, size, channels, {zeros, zeros}, {zeros, zeros}};
+    ncclComm_t comm = *out = new ncclComm{rank, size, channels, {zeros, zeros}, {zeros, zeros}};
+    int own = current_gpu() + 1;
     for (int peer = 0; peer < size; peer++)
-        (*out)->between(true, peer).gpu_of_sender = current_gpu() + 1;
-    int sharing_gpu = 0;
-    for (int peer = 0; peer < size; peer++) {
-        while ((*out)->between(false, peer).gpu_of_sender == 0)
-            usleep(1000);
-        sharing_gpu += (*out)->between(false, peer).gpu_of_sender == current_gpu() + 1;
-    }
-    shm_unlink(id.internal);
-    serve_peers();
-    return sharing_gpu == 1 ? ncclSuccess : ncclInvalidUsage;
+        comm->between(true, peer).gpu_of_sender = own;
+    return defer(comm, [=] {
+        int sharing_gpu = 0;
+        for (int peer = 0; peer < size; peer++) {
+            if (comm->between(false, peer).gpu_of_sender == 0)
+                return ncclInProgress;
+            sharing_gpu += comm->between(false, peer).gpu_of_sender == own;
+        }
+        comm->first_gpu = comm->between(false, 0).gpu_of_sender - 1;
+        shm_unlink(id.internal);
+        serve_peers();
+        return sharing_gpu == 1 ? ncclSuccess : ncclInvalidUsage;
+    });
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+    call_guard guard(comm);
+    return defer(comm, [=] {
+        comm->is_finalised = comm->operations_ended == comm->operations_issued;
+        return comm->is_finalised ? ncclSuccess : ncclInProgress;
+    });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-    if (comm->operations_ended != comm->operations_issued)
-        breach("a communicator was destroyed with operations under way");
+    call_guard guard(comm);
+    if (!comm->is_finalised)
+        breach("a communicator was destroyed before it was finalised");
     munmap(comm->channels, comm->size * comm->size * sizeof(channel));
     delete comm;
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommAbort(ncclComm_t) {
+/* It takes long enough for a thread that still calls NCCL to be caught. */
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    call_guard guard(comm);
+    comm->is_aborted = true;
+    usleep(100000);
     fprintf(stderr, "emulation: a communicator is aborted\n");
     return ncclSuccess;
 }
 
+/* Only the thread that made a call finishes it, as only that one may use its stream here. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
+    call_guard guard(comm);
     *state = comm->state;
+    if (*state != ncclSuccess || !comm->pending)
+        return ncclSuccess;
+    bool is_due = gettid() == getpid() && std::exchange(comm->was_polled, true);
+    *state = is_due ? comm->pending() : ncclInProgress;
+    if (*state != ncclInProgress)
+        comm->pending = nullptr;
     return ncclSuccess;
+}
+
+const char *ncclGetLastError(ncclComm_t) {
+    return has_failed ? "the emulated link is cut" : "";
 }
 
 const char *ncclGetErrorString(ncclResult_t result) {
@@ -262,6 +336,7 @@ ncclResult_t ncclGroupStart() {
 }
 
 ncclResult_t ncclGroupEnd() {
+    call_guard guard(grouped.comm);
     if (!std::exchange(is_grouping, false))
         return ncclInvalidUsage;
     return grouped.comm ? submit(std::exchange(grouped, {})) : ncclSuccess;
