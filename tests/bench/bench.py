@@ -17,6 +17,7 @@ import copies
 import derived
 import harness
 import in_memory
+import overlap
 import peers
 import scale
 
@@ -26,6 +27,7 @@ SUITES = {
     "in-memory": in_memory,
     "scale": scale,
     "peers": peers,
+    "overlap": overlap,
 }
 
 
