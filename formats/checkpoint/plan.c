@@ -50,6 +50,23 @@ rs_status rs_plan_place(rs_plan *target, const rs_write_item *item, size_t file,
     return RS_OK;
 }
 
+rs_status rs_plan_place_sliced(rs_plan *target, size_t shard, int slot,
+                               const rs_partitions *partitions, uint64_t offset, rs_error *err) {
+    uint64_t elements = rs_shape_elements(&target->metadata.layout.shards.items[shard].shape);
+    rs_extent extent = {
+        .count = elements,
+        .offset = offset,
+        .partitions = partitions,
+        .slice = rs_divide_up(elements, partitions->count),
+        .shard = shard,
+        .file = RS_NO_FILE,
+        .slot = slot,
+    };
+    if (elements > 0 && !rs_plan_param(target, shard)->slots[slot].is_scalar)
+        RS_PUSH(target->metadata.extents, extent, target->metadata.arena, err);
+    return RS_OK;
+}
+
 rs_dtype rs_main_dtype(const rs_model *model) {
     uint64_t elements[RS_DTYPE_COUNT] = {0};
     rs_dtype most = RS_F32;

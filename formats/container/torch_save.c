@@ -501,6 +501,9 @@ rs_status rs_torch_finish_in_memory(rs_text *out, rs_torch_writer *w, rs_error *
 
 rs_status rs_torch_finish(rs_torch_writer *w, rs_error *err) {
     RS_TRY(add_archive(w, w->target->file_plans.items[w->file], err));
+    RS_EACH (storage, w->storages)
+        if (storage->partition)
+            *storage->partition = (rs_partition){.offset = storage->offset, .file = w->file};
     RS_EACH (f, w->fills) {
         const rs_torch_storage *storage = &w->storages.items[f->storage];
         rs_write_item item = {

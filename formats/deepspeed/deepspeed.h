@@ -116,6 +116,12 @@ rs_status rs_zero_find_tree(const rs_zero_tree **out, const rs_metadata *metadat
 
 /* ---- Reading. ---- */
 
+/* One slot of a flat buffer of stage 3, as the first file that has it shows it. */
+typedef struct rs_zero_slices {
+    rs_partitions *partitions; /* NULL until then */
+    uint64_t length;           /* of each partition */
+} rs_zero_slices;
+
 typedef struct rs_zero_reader {
     rs_metadata *metadata;
     rs_step_folder folder;
@@ -134,7 +140,8 @@ typedef struct rs_zero_reader {
     int64_t step;
     int64_t masters_step; /* of stage 3's rank files, if the optimizer in them is skipped */
     RS_ARRAY(rs_zero_buffer) buffers;
-    rs_indices trainable; /* stage 0: the shards that may be the optimizer's, in order */
+    rs_zero_slices *slices; /* stage 3: (buffers, RS_MAX_SLOTS) */
+    rs_indices trainable;   /* stage 0: the shards that may be the optimizer's, in order */
     RS_ARRAY(rs_shape) trainable_shapes;
     const char *rank_key;  /* client state that differs between ranks, other than random states */
     const char *extra_key; /* a module's extra state that is not empty */

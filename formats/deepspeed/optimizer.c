@@ -222,19 +222,12 @@ static uint64_t padded_size(const partition *p, size_t index) {
     return p->r->is_stage3 ? rs_divide_up(elements, p->r->ranks) : elements + (uint16_t)padding;
 }
 
-/* Records the extents of one slot of a partition. Below stage 3 the masters may be saved without
- * the padding at the buffer's end. */
-static rs_status place_buffer(const partition *p, int slot, const rs_py *value, const char *key) {
+/* Below stage 3 the masters may be saved without the padding at the buffer's end. */
+static rs_status check_length(const partition *p, int slot, const rs_torch_tensor *tensor,
+                              const char *key, uint64_t length, uint64_t unpadded) {
     rs_zero_reader *r = p->r;
-    rs_torch_tensor tensor;
-    uint64_t total = 0;
-    RS_TRY(rs_torch_tensor_of(&tensor, &p->archive, value, key, r->err));
-    for (size_t i = 0; i < p->buffer->count; i++)
-        total += padded_size(p, i);
-    uint64_t length = r->is_stage3 ? total : rs_zero_partition(total, r->ranks);
-    uint64_t unpadded = r->is_stage3 ? total : rs_zero_group_range(0, total, length, p->rank).count;
-    uint64_t held = rs_shape_elements(&tensor.shape);
-    if (slot != r->master_slot && (held != length || tensor.shape.ndim != 1))
+    uint64_t held = rs_shape_elements(&tensor->shape);
+    if (slot != r->master_slot && (held != length || tensor->shape.ndim != 1))
         return refuse_optimizer(r, &p->archive, key, "is not cut as the weights are");
     if (held != length && held != unpadded)
         return rs_fail(r->err, RS_ECORRUPT,
@@ -242,11 +235,71 @@ static rs_status place_buffer(const partition *p, int slot, const rs_py *value, 
                        "have %" PRIu64 "; the file is from another rank, model or topology",
                        p->archive.file->path, key, p->buffer - r->buffers.items, held, p->rank,
                        r->ranks, length);
+    return RS_OK;
+}
+
+/* Stage 3: the first file that has a slot of a buffer gives the extents for all ranks, and the
+ * others only say where their partitions begin. */
+static rs_status place_slices(const partition *p, int slot, const rs_torch_tensor *tensor,
+                              const char *key) {
+    rs_zero_reader *r = p->r;
+    rs_metadata *metadata = r->metadata;
+    rs_zero_slices *slices = &r->slices[(p->buffer - r->buffers.items) * RS_MAX_SLOTS + slot];
+    bool is_first = !slices->partitions;
+    for (size_t i = 0; i < p->buffer->count && is_first; i++)
+        slices->length += padded_size(p, i);
+    RS_TRY(check_length(p, slot, tensor, key, slices->length, slices->length));
+    if (p->buffer->count > 0) /* places nothing, but checks the strides and the type */
+        RS_TRY(rs_torch_place_flat(metadata, p->buffer->items[0].shard, slot, tensor, 0, 0, 0,
+                                   r->err));
+    if (is_first)
+        RS_TRY(rs_partitions_new(&slices->partitions, r->ranks, metadata->arena, r->err));
+    slices->partitions->items[p->rank] =
+        (rs_partition){.offset = tensor->offset, .file = tensor->file};
+    rs_stored_array stored = {
+        .slot = slot, .file = tensor->file, .dtype = tensor->dtype, .shape = {.ndim = 1}};
+    for (size_t i = 0; i < p->buffer->count && is_first; i++) {
+        stored.shard = p->buffer->items[i].shard;
+        stored.shape.dims[0] = p->buffer->items[i].elements;
+        RS_TRY(rs_metadata_add_sliced(metadata, &stored, slices->partitions, padded_size(p, i),
+                                      r->err));
+        stored.offset += padded_size(p, i) * rs_dtype_size(tensor->dtype);
+    }
+    return RS_OK;
+}
+
+/* Stage 3: a slot of a buffer that one rank has, all must have. */
+static rs_status check_slices(const rs_zero_reader *r) {
+    for (size_t i = 0; i < r->buffers.count * RS_MAX_SLOTS; i++) {
+        const rs_partitions *partitions = r->slices[i].partitions;
+        for (int rank = 0; partitions && rank < r->ranks; rank++)
+            if (partitions->items[rank].file == RS_NO_FILE)
+                return rs_fail(r->err, RS_ECORRUPT,
+                               "%s/%s%s lacks the %s of buffer %zu, which other ranks have; it is "
+                               "from another checkpoint",
+                               r->folder.source->folder, r->folder.prefix,
+                               rs_zero_optimizer_name(r->is_bf16, rank).text,
+                               r->metadata->model.slot_names[i % RS_MAX_SLOTS], i / RS_MAX_SLOTS);
+    }
+    return RS_OK;
+}
+
+/* Records the extents of one slot of a partition. */
+static rs_status place_buffer(const partition *p, int slot, const rs_py *value, const char *key) {
+    rs_zero_reader *r = p->r;
+    rs_torch_tensor tensor;
+    uint64_t total = 0;
+    RS_TRY(rs_torch_tensor_of(&tensor, &p->archive, value, key, r->err));
+    if (r->is_stage3)
+        return place_slices(p, slot, &tensor, key);
+    for (size_t i = 0; i < p->buffer->count; i++)
+        total += padded_size(p, i);
+    uint64_t length = rs_zero_partition(total, r->ranks);
+    RS_TRY(check_length(p, slot, &tensor, key, length,
+                        rs_zero_group_range(0, total, length, p->rank).count));
     uint64_t start = 0;
     RS_EACH (member, *p->buffer) {
-        rs_zero_range range = r->is_stage3
-                                  ? rs_zero_tensor_range(start, member->elements, r->ranks, p->rank)
-                                  : rs_zero_group_range(start, member->elements, length, p->rank);
+        rs_zero_range range = rs_zero_group_range(start, member->elements, length, p->rank);
         if (range.count > 0 || p->rank == 0)
             RS_TRY(rs_torch_place_flat(r->metadata, member->shard, slot, &tensor, range.offset,
                                        range.begin, range.count, r->err));
@@ -329,6 +382,8 @@ static rs_status check_rank(const partition *p, const rs_py *slices) {
     uint64_t total = 0;
     uint64_t start = 0;
     const rs_zero_member *named = NULL;
+    if (!first)
+        return RS_OK;
     RS_EACH (member, *p->buffer) {
         if (!named && rs_same(member->name, first)) {
             named = member;
@@ -472,8 +527,12 @@ rs_status rs_zero_find_masters(rs_zero_reader *r) {
 }
 
 rs_status rs_zero_read_partitions(rs_zero_reader *r) {
+    if (r->is_stage3)
+        RS_NEW(r->slices, r->buffers.count * RS_MAX_SLOTS + 1, r->scratch, r->err);
     for (int rank = 0; rank < r->ranks; rank++)
         RS_TRY_IN_SCRATCH(header, read_rank(r, rank, &header));
+    if (r->is_stage3)
+        RS_TRY(check_slices(r));
     if (r->is_stage3 && !r->skips_optimizer && rs_run_has_optimizer(&r->metadata->run, RS_MUON))
         rs_zero_widen_momentum(&r->metadata->model);
     /* If the optimizer counts no steps, as SGD and Lion do not, only the model files can show ranks

@@ -246,8 +246,6 @@ uint64_t rs_zero_padded_size(const rs_zero_writer *w, const rs_zero_member *memb
 
 rs_zero_range rs_zero_member_range(const rs_zero_writer *w, const rs_zero_buffer_plan *buffer,
                                    const rs_zero_member *member, uint64_t start, int rank) {
-    if (w->stage == 3)
-        return rs_zero_tensor_range(start, member->elements, w->ranks, rank);
     return rs_zero_group_range(start, member->elements, rs_zero_partition(buffer->total, w->ranks),
                                rank);
 }
@@ -272,6 +270,8 @@ static rs_status add_group(rs_zero_writer *w, const rs_torch_group *group) {
         buffer.total += rs_zero_padded_size(w, &member);
         if (member.is_last || w->stage == 0 ||
             (w->stage == 3 && buffer.total >= (uint64_t)w->sub_group_size)) {
+            if (w->stage == 3)
+                RS_NEW(buffer.partitions, RS_MAX_SLOTS, w->arena, w->err);
             RS_PUSH(w->buffers, buffer, w->arena, w->err);
             buffer = (rs_zero_buffer_plan){.group = buffer.group};
         }
@@ -326,20 +326,24 @@ static rs_status plan_optimizer_file(const rs_zero_writer *w, int rank, rs_arena
 }
 
 /* Unless each rank has client state of its own, their model files differ only in tensor data. All
- * then use rank 0's literal bytes, which grow with the model, and add only their own extents. */
-static rs_status plan_model_file(const rs_zero_writer *w, int rank, rs_arena *scratch) {
-    size_t index;
-    RS_TRY(add_file(&index, w, rs_zero_model_name(w->stage == 3, rank).text, scratch));
-    if (rank == 0 || (w->tree && w->tree->models.count > 1))
-        return rs_zero_fill_model_file(w, index, rank, scratch);
-    rs_file_plan *file_plan = w->target->file_plans.items[index];
-    rs_file_plan shared = *w->target->file_plans.items[index - rank];
-    shared.name = file_plan->name;
-    file_plan->literal.arena = scratch;
-    rs_status status =
-        shared.gap_bytes > 0 ? rs_zero_fill_model_file(w, index, rank, scratch) : RS_OK;
-    *file_plan = shared;
-    return status;
+ * then use rank 0's literal bytes, which grow with the model. */
+static rs_status plan_model_files(const rs_zero_writer *w, rs_arena *scratch) {
+    rs_plan *target = w->target;
+    size_t first_file = target->file_plans.count;
+    size_t first_extent = target->metadata.extents.count;
+    bool are_alike = w->stage == 3 && !(w->tree && w->tree->models.count > 1);
+    for (int rank = 0; rank < (w->stage == 3 ? w->ranks : 1); rank++) {
+        size_t index;
+        RS_TRY(add_file(&index, w, rs_zero_model_name(w->stage == 3, rank).text, scratch));
+        if (rank == 0 || !are_alike) {
+            RS_TRY_IN_SCRATCH(pickle, rs_zero_fill_model_file(w, index, rank, &pickle));
+            continue;
+        }
+        rs_file_plan shared = *target->file_plans.items[first_file];
+        shared.name = target->file_plans.items[index]->name;
+        *target->file_plans.items[index] = shared;
+    }
+    return are_alike ? rs_zero_repeat_model_extents(w, first_file, first_extent, scratch) : RS_OK;
 }
 
 /* Client state that differs between ranks fits only as many model files as the source has. Below
@@ -455,8 +459,7 @@ rs_status rs_zero_plan_layout(rs_plan *target, rs_error *err) {
 
 rs_status rs_zero_plan_files(rs_plan *target, rs_error *err) {
     const rs_zero_writer *w = target->format_state;
-    for (int rank = 0; rank < (w->stage == 3 ? w->ranks : 1); rank++)
-        RS_TRY_IN_SCRATCH(scratch, plan_model_file(w, rank, &scratch));
+    RS_TRY_IN_SCRATCH(scratch, plan_model_files(w, &scratch));
     for (int rank = 0; rank < w->ranks && w->stage > 0; rank++)
         RS_TRY_IN_SCRATCH(scratch, plan_optimizer_file(w, rank, &scratch));
     RS_TRY(rs_plan_text_file(target, RS_ZERO_POINTER, w->tag, err));

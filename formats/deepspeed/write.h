@@ -10,7 +10,8 @@
 typedef struct rs_zero_buffer_plan {
     size_t group;
     rs_zero_buffer members;
-    uint64_t total; /* elements: of all ranks below stage 3, and else of each rank */
+    uint64_t total;             /* elements: of all ranks below stage 3, and else of each rank */
+    rs_partitions **partitions; /* stage 3: by slot, from the first file that has it on */
 } rs_zero_buffer_plan;
 
 typedef struct rs_zero_batch {
@@ -52,7 +53,7 @@ typedef struct rs_zero_writer {
 
 /* The elements that a member takes up: in the whole buffer below stage 3, and else on each rank. */
 uint64_t rs_zero_padded_size(const rs_zero_writer *w, const rs_zero_member *member);
-/* A rank's flat range of the member that lies at `start` of its buffer. */
+/* Below stage 3: a rank's flat range of the member that lies at `start` of its buffer. */
 rs_zero_range rs_zero_member_range(const rs_zero_writer *w, const rs_zero_buffer_plan *buffer,
                                    const rs_zero_member *member, uint64_t start, int rank);
 
@@ -117,6 +118,10 @@ rs_status rs_zero_plan_muon(rs_zero_writer *w);
 
 rs_status rs_zero_fill_model_file(const rs_zero_writer *w, size_t index, int rank,
                                   rs_arena *scratch);
+/* Stage 3: makes the extents from `first_extent` on, which are those of rank 0's model file, the
+ * extents of all ranks' model files. Those follow it, and have the same literal bytes. */
+rs_status rs_zero_repeat_model_extents(const rs_zero_writer *w, size_t first_file,
+                                       size_t first_extent, rs_arena *scratch);
 rs_status rs_zero_fill_optimizer_file(const rs_zero_writer *w, size_t index, int rank,
                                       rs_arena *scratch);
 /* Tells the user to freeze the parameters that ZeRO-3 would otherwise not load. */

@@ -368,3 +368,27 @@ rs_status rs_zero_fill_model_file(const rs_zero_writer *w, size_t index, int ran
     RS_TRY(rs_zero_close(&file, w->model));
     return rs_torch_finish(&file.out, w->err);
 }
+
+/* Each rank has all of a buffer of the module, and a slice of anything else. */
+rs_status rs_zero_repeat_model_extents(const rs_zero_writer *w, size_t first_file,
+                                       size_t first_extent, rs_arena *scratch) {
+    rs_metadata *metadata = &w->target->metadata;
+    rs_extents first = {0};
+    rs_partitions *files;
+    RS_TRY(rs_partitions_new(&files, w->ranks, w->arena, w->err));
+    for (int rank = 0; rank < w->ranks; rank++)
+        files->items[rank].file = first_file + rank;
+    for (size_t i = first_extent; i < metadata->extents.count; i++)
+        RS_PUSH(first, metadata->extents.items[i], scratch, w->err);
+    metadata->extents.count = first_extent;
+    RS_EACH (extent, first) {
+        if (!is_buffer(w, extent->shard)) {
+            RS_TRY(rs_plan_place_sliced(w->target, extent->shard, extent->slot, files,
+                                        extent->offset, w->err));
+            continue;
+        }
+        for (int rank = 0; rank < w->ranks; rank++, extent->file++)
+            RS_PUSH(metadata->extents, *extent, metadata->arena, w->err);
+    }
+    return RS_OK;
+}

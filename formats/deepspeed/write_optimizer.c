@@ -78,6 +78,25 @@ static rs_status put_whole_matrices(rs_zero_file *file, const rs_zero_buffer_pla
     return RS_OK;
 }
 
+/* Makes the newest storage the rank's partition of a stage-3 buffer. The first rank's file records
+ * the members for all. */
+static rs_status place_slices(rs_zero_file *file, const rs_zero_buffer_plan *buffer, int slot) {
+    const rs_zero_writer *w = file->w;
+    rs_torch_storage *storage = &file->out.storages.items[file->out.storages.count - 1];
+    rs_partitions **partitions = &buffer->partitions[slot];
+    if (!*partitions) {
+        uint64_t offset = 0;
+        RS_TRY(rs_partitions_new(partitions, w->ranks, w->arena, w->err));
+        RS_EACH (member, buffer->members) {
+            RS_TRY(
+                rs_plan_place_sliced(w->target, member->shard, slot, *partitions, offset, w->err));
+            offset += rs_zero_padded_size(w, member) * rs_dtype_size(storage->dtype);
+        }
+    }
+    storage->partition = &(*partitions)->items[file->rank];
+    return RS_OK;
+}
+
 /* Writes the rank's part of one slot of a buffer. ZeRO-1 and ZeRO-2 save the masters without the
  * padding at the buffer's end. */
 static rs_status put_partition(rs_zero_file *file, const rs_zero_buffer_plan *buffer, int slot) {
@@ -95,6 +114,8 @@ static rs_status put_partition(rs_zero_file *file, const rs_zero_buffer_plan *bu
     uint64_t start = 0;
     rs_dtype dtype = rs_slot_stored_dtype(&first_param(w, buffer)->slots[slot]);
     RS_TRY(rs_torch_put_tensor(&file->out, dtype, &shape, w->err));
+    if (w->stage == 3)
+        return place_slices(file, buffer, slot);
     RS_EACH (member, buffer->members) {
         rs_zero_range range = rs_zero_member_range(w, buffer, member, start, file->rank);
         if (range.count > 0)

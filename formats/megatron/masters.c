@@ -28,7 +28,7 @@ static rs_status read_element(uint32_t *bits, size_t *file, const rs_megatron_re
             continue;
         rs_rect stored = rs_box_stored(stored_box->shard, stored_box->box, at);
         uint64_t index = stored.row * rs_shard_cols(stored_box->shard) + stored.col;
-        RS_EACH (extent, stored_box->extents) {
+        RS_EACH_EXTENT (extent, stored_box->extents) {
             uint64_t size = rs_dtype_size(rs_extent_dtype(r->metadata, extent));
             if (index - extent->begin >= extent->count)
                 continue;

@@ -110,7 +110,7 @@ static rs_status refuse_older_top(const rs_source *top, const rs_run_entry *newe
     struct stat save;
     if (metadata->extents.count == 0)
         return RS_OK;
-    const char *path = metadata->files.items[metadata->extents.items[0].file]->path;
+    const char *path = metadata->files.items[rs_extent_first_file(metadata->extents.items)]->path;
     RS_TRY(rs_path_status(&weights, top->disk, path, true, err));
     RS_TRY(rs_path_status(&save, top->disk, newest->path, true, err));
     if (weights.st_mtime + COPYING_SECONDS >= save.st_mtime)

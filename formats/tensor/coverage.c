@@ -2,7 +2,7 @@
 #include "tensor/metadata.h"
 
 #include "store/checksums.h"
-#include "store/file_plan.h"
+#include "tensor/file_index.h"
 
 static int by_position(const void *left, const void *right) {
     const rs_extent *a = left;
@@ -12,7 +12,7 @@ static int by_position(const void *left, const void *right) {
     if (a->slot != b->slot)
         return a->slot - b->slot;
     return a->begin != b->begin ? rs_compare_u64(a->begin, b->begin)
-                                : rs_compare_u64(a->file, b->file);
+                                : rs_compare_u64(rs_extent_first_file(a), rs_extent_first_file(b));
 }
 
 static int by_parameter(const void *left, const void *right) {
@@ -110,7 +110,7 @@ static rs_status check_extents(const rs_metadata *metadata, const rs_stored_box 
     uint64_t covered = 0;
     const char *path = metadata->path;
     RS_EACH (extent, stored_box->extents) {
-        path = metadata->files.items[extent->file]->path;
+        path = metadata->files.items[rs_extent_first_file(extent)]->path;
         if (extent->is_replica)
             continue;
         if (extent->begin != covered)
@@ -208,67 +208,41 @@ rs_status rs_metadata_check(const rs_metadata *metadata, bool (*may_be_absent)(c
     return rs_stop_at_faults(faults, err);
 }
 
-typedef RS_ARRAY(rs_gap) ranges;
-
-static int by_offset(const void *a, const void *b) {
-    return rs_compare_u64(((const rs_gap *)a)->offset, ((const rs_gap *)b)->offset);
-}
-
-/* For each file that `is_wanted`, the sorted ranges that its extents take. */
-static rs_status list_ranges(ranges **out, const rs_metadata *metadata,
-                             bool (*is_wanted)(const rs_file *), rs_arena *scratch, rs_error *err) {
-    bool *is_due;
-    ranges *held;
-    RS_NEW(is_due, metadata->files.count, scratch, err);
-    RS_NEW(held, metadata->files.count, scratch, err);
-    for (size_t file = 0; file < metadata->files.count; file++)
-        is_due[file] = is_wanted(metadata->files.items[file]);
-    RS_EACH (extent, metadata->extents) {
-        rs_gap range = {.offset = extent->offset, .size = rs_extent_bytes(metadata, extent)};
-        if (is_due[extent->file])
-            RS_PUSH(held[extent->file], range, scratch, err);
-    }
-    for (size_t file = 0; file < metadata->files.count; file++)
-        RS_SORT(held[file], by_offset);
-    *out = held;
-    return RS_OK;
-}
-
-static bool has_checksums(const rs_file *file) {
-    return file->checksums != NULL;
-}
-
 rs_status rs_metadata_find_overlaps(rs_metadata *metadata, rs_arena *scratch, rs_error *err) {
-    ranges *held;
-    RS_TRY(list_ranges(&held, metadata, has_checksums, scratch, err));
-    for (size_t file = 0; file < metadata->files.count; file++) {
-        const rs_gap *range = held[file].items;
-        for (size_t i = 1; i < held[file].count; i++)
-            if (range[i].offset < range[i - 1].offset + range[i - 1].size)
-                metadata->files.items[file]->checksums->has_overlaps = true;
-    }
+    rs_file_index index;
+    RS_TRY(rs_file_index_build(&index, metadata, metadata->files.count, scratch, err));
+    for (size_t file = 0; file < metadata->files.count; file++)
+        if (metadata->files.items[file]->checksums && rs_file_index_has_overlaps(&index, file))
+            metadata->files.items[file]->checksums->has_overlaps = true;
     /* A read of one of several boxes that interleave takes in the others. */
-    RS_EACH (extent, metadata->extents) {
-        rs_checksums *sums = metadata->files.items[extent->file]->checksums;
-        const rs_shard *shard = &metadata->layout.shards.items[extent->shard];
-        for (size_t i = 0; i < shard->boxes.count && sums && !sums->has_overlaps; i++)
-            sums->has_overlaps = shard->boxes.items[i].gap > 0;
+    RS_EACH (listed, metadata->extents) {
+        bool has_gaps = false;
+        RS_EACH (box, metadata->layout.shards.items[listed->shard].boxes)
+            has_gaps |= box->gap > 0;
+        RS_EACH_EXTENT (extent, ((rs_extents){.items = listed, .count = has_gaps}))
+            if (metadata->files.items[extent->file]->checksums)
+                metadata->files.items[extent->file]->checksums->has_overlaps = true;
     }
     return RS_OK;
 }
 
 rs_status rs_metadata_check_padding(const rs_metadata *metadata, rs_faults *faults, void *block,
                                     rs_arena *scratch, rs_error *err) {
-    ranges *held;
-    RS_TRY(list_ranges(&held, metadata, rs_checksums_are_partly_read, scratch, err));
+    rs_file_index index = {0};
+    rs_extents held = {0};
     for (size_t file = 0; file < metadata->files.count; file++) {
         rs_file *stored = metadata->files.items[file];
+        if (!rs_checksums_are_partly_read(stored))
+            continue;
+        if (!index.metadata)
+            RS_TRY(rs_file_index_build(&index, metadata, metadata->files.count, scratch, err));
+        RS_TRY(rs_file_index_find(&held, &index, file, 0, stored->size, scratch, err));
         rs_status status = RS_OK;
         uint64_t reach = 0;
-        RS_EACH (range, held[file]) {
+        RS_EACH (extent, held) {
             if (status == RS_OK)
-                status = rs_checksums_fill(stored, reach, range->offset, block, err);
-            reach = rs_max(reach, range->offset + range->size);
+                status = rs_checksums_fill(stored, reach, extent->offset, block, err);
+            reach = rs_max(reach, extent->offset + rs_extent_bytes(metadata, extent));
         }
         if (status == RS_OK)
             status = rs_checksums_fill(stored, reach, stored->size, block, err);

@@ -105,6 +105,26 @@ rs_status rs_metadata_add_part(rs_metadata *metadata, const rs_stored_array *sto
                : RS_OK;
 }
 
+rs_status rs_metadata_add_sliced(rs_metadata *metadata, const rs_stored_array *stored,
+                                 const rs_partitions *partitions, uint64_t slice, rs_error *err) {
+    size_t index = metadata->extents.count;
+    RS_TRY(rs_metadata_add_part(metadata, stored, 0, err));
+    if (index == metadata->extents.count) /* it has no elements */
+        return RS_OK;
+    rs_extent *added = &metadata->extents.items[index];
+    added->partitions = partitions;
+    added->slice = slice;
+    added->file = RS_NO_FILE;
+    return RS_OK;
+}
+
+uint64_t rs_metadata_count_extents(const rs_metadata *metadata) {
+    uint64_t count = 0;
+    RS_EACH (extent, metadata->extents)
+        count += extent->partitions ? rs_divide_up(extent->count, extent->slice) : 1;
+    return count;
+}
+
 rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *stored,
                                 bool trusts_replicas, rs_error *err) {
     const rs_shape *expected = &metadata->layout.shards.items[stored->shard].shape;

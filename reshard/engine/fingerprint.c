@@ -108,7 +108,7 @@ static rs_status report(rs_faults *findings, const rs_metadata *metadata, size_t
     uint32_t previous = UINT32_MAX;
     rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(metadata, param, slot);
     RS_EACH (stored_box, stored_boxes) {
-        RS_EACH (extent, stored_box->extents) {
+        RS_EACH_EXTENT (extent, stored_box->extents) {
             if (extent->file != previous)
                 rs_error_append(err, "%s %s", joint, metadata->files.items[extent->file]->path);
             joint = ",";

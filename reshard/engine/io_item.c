@@ -7,13 +7,13 @@
 /* ---- Geometry. ---- */
 
 static rs_file *file_of(const rs_io_item *item) {
-    return item->metadata->files.items[item->extent->file];
+    return item->metadata->files.items[item->extent.file];
 }
 
 /* One run for each row, or a single run if the rows are contiguous in the file. */
 static rs_file_runs runs_of(const rs_io_item *item) {
     uint64_t size = rs_dtype_size(item->buffer.dtype);
-    rs_file_runs runs = {.file = item->extent->file,
+    rs_file_runs runs = {.file = item->extent.file,
                          .offset = item->offset,
                          .count = item->stored.rows,
                          .run_bytes = item->stored.cols * size,
@@ -72,15 +72,15 @@ static rs_status log_term(rs_term_listener *listener, rs_term term) {
 
 /* A derived source numbers the files of all its checkpoints together. */
 static uint32_t number_in_source(const rs_io_item *read, const rs_metadata *source) {
-    for (uint32_t file = read->extent->file; file < source->files.count; file++)
+    for (uint32_t file = read->extent.file; file < source->files.count; file++)
         if (source->files.items[file] == file_of(read))
             return file;
-    return read->extent->file;
+    return read->extent.file;
 }
 
 static term_log log_for(const rs_io_item *item, bool is_written, rs_thread *thread, rs_error *err) {
     bool is_renumbered = thread->keeps_terms && !is_written;
-    uint32_t file = is_renumbered ? number_in_source(item, thread->source) : item->extent->file;
+    uint32_t file = is_renumbered ? number_in_source(item, thread->source) : item->extent.file;
     return (term_log){.listener = {.on_term = thread->keeps_terms ? log_term : NULL},
                       .thread = thread,
                       .entry = {.file = file, .is_written = is_written},
@@ -96,8 +96,8 @@ static rs_status check_run(const rs_io_item *read, rs_crc_input *run, uint64_t o
     if (thread->is_rereading ||
         rs_checksums_check(file_of(read), run, offset, &log.listener, err) == RS_OK)
         return log.listener.status;
-    rs_error_prefix(err, "%s of '%s'", source->model.slot_names[read->extent->slot],
-                    source->layout.shards.items[read->extent->shard].name);
+    rs_error_prefix(err, "%s of '%s'", source->model.slot_names[read->extent.slot],
+                    source->layout.shards.items[read->extent.shard].name);
     return rs_tolerate(thread->policy.faults, rs_error_status(err), err);
 }
 
@@ -169,7 +169,7 @@ rs_status rs_write_item_fill(const rs_io_item *write, rs_rect stored, const rs_m
         return log.listener.status;
     }
     const rs_metadata *target = write->metadata;
-    const rs_shard *shard = &target->layout.shards.items[write->extent->shard];
+    const rs_shard *shard = &target->layout.shards.items[write->extent.shard];
     rs_matrix places = rs_without_gaps(slice.buffer, values);
     rs_matrix_copy(&places, values);
     RS_TRY(rs_check_cast(values, slice.buffer.dtype, shard, err));

@@ -28,7 +28,7 @@ typedef struct rs_overlaps {
  * of a target. */
 typedef struct rs_io_item {
     const rs_metadata *metadata;
-    const rs_extent *extent;
+    rs_extent extent; /* never sliced */
     rs_rect stored;
     /* (stored.rows, stored.cols). For O_DIRECT, each row's address equals its file offset modulo
      * the page size. */

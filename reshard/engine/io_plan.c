@@ -145,7 +145,7 @@ static uint64_t even_step(uint64_t size, uint64_t most) {
  * that they have in common. */
 static rs_status cut_into_items(rs_io_plan *plan, rs_io_item item, rs_rect area, rs_thread *thread,
                                 rs_error *err) {
-    const rs_extent *extent = item.extent;
+    const rs_extent *extent = &item.extent;
     rs_dtype dtype = rs_extent_dtype(item.metadata, extent);
     uint64_t size = rs_dtype_size(dtype);
     uint64_t width = rs_shard_cols(item.overlaps.items[0].stored_box->shard);
@@ -184,8 +184,9 @@ static rs_status make_items(rs_io_plan *plan, const rs_metadata *metadata, bool 
         rs_io_item item = {.metadata = metadata, .overlaps = join_overlaps(&joined, plan, next)};
         next += item.overlaps.count;
         uint64_t width = rs_shard_cols(first->stored_box->shard);
-        RS_EACH (extent, first->stored_box->extents) {
-            item.extent = extent;
+        RS_EACH_EXTENT_IN (extent, first->stored_box->extents, joined.row * width,
+                           (joined.row + joined.rows) * width) {
+            item.extent = *extent;
             item.is_replica = first->stored_box->is_replica || extent->is_replica;
             if (item.is_replica && skips_replicas)
                 continue;

@@ -116,8 +116,8 @@ static void hash_add_metadata(uint64_t *hash, const rs_metadata *metadata) {
             hash_add(hash, rs_crc32(box, sizeof *box));
     }
     RS_EACH (extent, metadata->extents) {
-        uint64_t fields[] = {extent->begin, extent->count, extent->offset,
-                             extent->shard, extent->file,  extent->slot};
+        uint64_t fields[] = {extent->begin, extent->count, extent->offset, extent->shard,
+                             extent->file,  extent->slot,  extent->slice};
         for (size_t i = 0; i < RS_COUNT(fields); i++)
             hash_add(hash, fields[i]);
     }

@@ -99,7 +99,7 @@ static rs_status add_samples(rs_regions *regions, const rs_metadata *source, siz
     for (int slot = RS_MASTER; slot >= RS_WEIGHT; slot--) {
         rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, index, slot);
         RS_EACH (stored_box, stored_boxes) {
-            RS_EACH (extent, stored_box->extents) {
+            RS_EACH_EXTENT (extent, stored_box->extents) {
                 if (regions->count > before && sampled[extent->file] >= SAMPLES_PER_FILE)
                     continue;
                 region.rect = rs_rect_overlap(sample_of(stored_box, extent), whole);
@@ -126,7 +126,7 @@ static rs_file *file_of_slot(const rs_metadata *source, const rs_tile_part *part
         rs_rect common = rs_rect_overlap(stored_box->box->rect, part->rect);
         rs_rect stored = rs_box_stored(stored_box->shard, stored_box->box, common);
         uint64_t first = stored.row * rs_shard_cols(stored_box->shard) + stored.col;
-        RS_EACH (extent, stored_box->extents)
+        RS_EACH_EXTENT (extent, stored_box->extents)
             if (rs_rect_area(common) > 0 && first - extent->begin < extent->count)
                 return source->files.items[extent->file];
     }

@@ -103,11 +103,11 @@ static rs_status create_file(rs_file **file, output_state *out, const rs_file_pl
 
 static rs_status keep_own_extents(rs_conversion *c, rs_error *err) {
     rs_metadata *target = &c->target.metadata;
-    size_t kept = 0;
-    RS_EACH (extent, target->extents)
+    rs_extents kept = {0};
+    RS_EACH_EXTENT (extent, target->extents)
         if (rs_process_group_owns_file(c->group, extent->file))
-            target->extents.items[kept++] = *extent;
-    target->extents.count = kept;
+            RS_PUSH(kept, *extent, target->arena, err);
+    target->extents = kept;
     return rs_metadata_index(target, err);
 }
 

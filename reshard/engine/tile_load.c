@@ -40,8 +40,8 @@ static rs_status fail_replica(const rs_io_item *read, const rs_overlap *overlap,
                    "%" PRIu64 ", by up to %g; if the files do belong together, --replicas first "
                    "takes the first copy",
                    source->model.slot_names[replica->slot], param->name, replica->shard->name,
-                   source->files.items[read->extent->file]->path,
-                   source->files.items[first->extents.items[0].file]->path, element,
+                   source->files.items[read->extent.file]->path,
+                   source->files.items[rs_extent_first_file(first->extents.items)]->path, element,
                    difference.largest);
 }
 

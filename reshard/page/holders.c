@@ -37,7 +37,7 @@ static rs_status add_file(holder_files *list, holder_file entry, rs_arena *arena
 static rs_status list_files(holder_files *list, size_t *of_file, const rs_metadata *metadata,
                             rs_arena *arena, rs_error *err) {
     const rs_layout *layout = &metadata->layout;
-    RS_EACH (extent, metadata->extents) {
+    RS_EACH_EXTENT (extent, metadata->extents) {
         int cell = rs_cell_index(&layout->topology, layout->shards.items[extent->shard].cell);
         if (of_file[extent->file] == RS_NONE) {
             holder_file entry = {.file = extent->file,

@@ -36,10 +36,14 @@ static void add_row(rs_text *list, const uint64_t *numbers, size_t count) {
 static rs_status intern_runs(size_t *index, placement *p, const rs_stored_box *stored_box,
                              rs_arena *scratch, rs_error *err) {
     const size_t *holder = p->holders.of_file;
-    const rs_extent *end = stored_box->extents.items + stored_box->extents.count;
+    rs_extents plain = {0};
+    RS_EACH_EXTENT (extent, stored_box->extents)
+        RS_PUSH(plain, *extent, scratch, err);
     rs_text list = {.arena = scratch};
     rs_text_printf(&list, "[");
-    for (const rs_extent *first = stored_box->extents.items; first < end;) {
+    for (size_t at = 0; at < plain.count;) {
+        const rs_extent *first = &plain.items[at];
+        const rs_extent *end = plain.items + plain.count;
         uint64_t step = first + 1 < end ? first[1].begin - first->begin : 0;
         uint64_t n = 1;
         while (first + n < end && holder[first[n].file] == holder[first->file] + n &&
@@ -47,7 +51,7 @@ static rs_status intern_runs(size_t *index, placement *p, const rs_stored_box *s
             n++;
         uint64_t run[] = {holder[first->file], first->begin, first->count, n, n > 1 ? step : 0};
         add_row(&list, run, RS_COUNT(run));
-        first += n;
+        at += n;
     }
     return intern_list(index, p, &list, err);
 }
@@ -107,7 +111,7 @@ static rs_status add_up(holder_totals **out, const placement *p, rs_error *err) 
     const rs_metadata *metadata = p->metadata;
     const size_t *holder = p->holders.of_file;
     RS_NEW(*out, p->holders.count, p->arena, err);
-    RS_EACH (extent, metadata->extents)
+    RS_EACH_EXTENT (extent, metadata->extents)
         (*out)[holder[extent->file]].stored[extent->slot] += rs_extent_bytes(metadata, extent);
     for (size_t file = 0; file < metadata->files.count; file++)
         if (holder[file] != RS_NONE)

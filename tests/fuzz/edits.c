@@ -86,7 +86,7 @@ static rs_status map_file(fuzz_original *original, int node, const rs_metadata *
     file_map map = {.node = node};
     bool *is_data;
     RS_NEW(is_data, content->size, metadata->arena, err);
-    RS_EACH (extent, metadata->extents)
+    RS_EACH_EXTENT (extent, metadata->extents)
         if (memory_find(original->disk, metadata->files.items[extent->file]->path) == node)
             memset(is_data + extent->offset, true, rs_extent_bytes(metadata, extent));
     clear_zip_crcs(content);

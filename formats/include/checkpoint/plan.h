@@ -136,6 +136,10 @@ rs_shape rs_write_item_shape(const rs_plan *target, const rs_write_item *item);
 rs_status rs_plan_place(rs_plan *target, const rs_write_item *item, size_t file, uint64_t offset,
                         rs_error *err);
 
+/* Records that each rank's equal slice of a slot of a shard goes to `offset` of its partition. */
+rs_status rs_plan_place_sliced(rs_plan *target, size_t shard, int slot,
+                               const rs_partitions *partitions, uint64_t offset, rs_error *err);
+
 /* Makes the source's attachments that travel the target's own, but for those that it has files for.
  * The second also plans copies of them. */
 rs_status rs_plan_choose_attachments(rs_plan *target, rs_error *err);

@@ -87,6 +87,7 @@ typedef struct rs_torch_storage {
     uint64_t offset; /* in the file, once finished */
     rs_file *source; /* with `entry`, for a storage that is copied; else NULL */
     rs_zip_entry entry;
+    rs_partition *partition; /* is told the file and the offset; may be NULL */
 } rs_torch_storage;
 
 typedef struct rs_torch_writer {

@@ -4,20 +4,10 @@
 #define RS_TENSOR_METADATA_H
 
 #include "copy/matrix.h"
+#include "tensor/extent.h"
 #include "tensor/faults.h"
 #include "tensor/layout.h"
 #include "tensor/run_state.h"
-
-/* A flat range of one slot of a stored tensor, and where its bytes lie. */
-typedef struct rs_extent {
-    uint64_t begin; /* in elements */
-    uint64_t count;
-    uint64_t offset; /* in bytes, of element `begin` */
-    uint32_t shard;
-    uint32_t file;
-    uint8_t slot;
-    bool is_replica; /* repeats an earlier extent; set by rs_metadata_index */
-} rs_extent;
 
 /* One box of a shard, with the extents that hold one slot of it. */
 typedef struct rs_stored_box {
@@ -91,7 +81,7 @@ struct rs_metadata {
     rs_layout layout;
     rs_run_state run;
     RS_ARRAY(rs_file *) files;
-    RS_ARRAY(rs_extent) extents;
+    rs_extents extents;
     RS_ARRAY(rs_attachment) attachments;
     RS_ARRAY(rs_extra_state) extra_states; /* see checkpoint/losses.h */
     void *format_state;                    /* the reader's own, for a writer of the same format */
@@ -135,7 +125,11 @@ rs_status rs_metadata_add(rs_metadata *metadata, const rs_stored_array *stored, 
 /* The same for a part of a tensor, which is no scalar even if it has one element. */
 rs_status rs_metadata_add_part(rs_metadata *metadata, const rs_stored_array *stored, uint64_t begin,
                                rs_error *err);
-/* The same for an array that must have the shard's own shape, unless it is a scalar. */
+/* Records a whole tensor of which each rank has `slice` elements. `stored` has the tensor's length,
+ * an offset in the partitions, and any of their files. */
+rs_status rs_metadata_add_sliced(rs_metadata *metadata, const rs_stored_array *stored,
+                                 const rs_partitions *partitions, uint64_t slice, rs_error *err);
+/* As rs_metadata_add, for an array that must have the shard's shape unless it is a scalar. */
 rs_status rs_metadata_add_whole(rs_metadata *metadata, const rs_stored_array *stored,
                                 bool trusts_replicas, rs_error *err);
 /* Whether a shard holds one parameter's elements in their own order, so that state which is reduced
@@ -163,6 +157,8 @@ rs_status rs_metadata_check_padding(const rs_metadata *metadata, rs_faults *faul
                                     rs_arena *scratch, rs_error *err);
 /* Tells the checksums of each file whether its tensors share bytes. */
 rs_status rs_metadata_find_overlaps(rs_metadata *metadata, rs_arena *scratch, rs_error *err);
+/* Counts each slice of a sliced extent. */
+uint64_t rs_metadata_count_extents(const rs_metadata *metadata);
 rs_stored_boxes rs_metadata_stored_boxes(const rs_metadata *metadata, size_t param, int slot);
 
 /* The rectangle `part` of a matrix that holds the rectangle `whole`. */

@@ -77,7 +77,7 @@ static void test_faults_in_several_threads(void **state) {
     rs_metadata *metadata;
     assert_ok(rs_disk_new(&disk, &rs_posix_io, &arena, &s->err), &s->err);
     assert_ok(rs_metadata_open(&metadata, source, &options.open, disk, &arena, &s->err), &s->err);
-    RS_EACH (extent, metadata->extents) {
+    RS_EACH_EXTENT (extent, metadata->extents) {
         int fd = open(metadata->files.items[extent->file]->path, O_WRONLY);
         assert_int_equal(pwrite(fd, "!!", 2, (off_t)extent->offset), 2);
         close(fd);

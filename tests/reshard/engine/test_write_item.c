@@ -14,7 +14,6 @@ static void check_fill(scratch *s, const rs_matrix *values) {
     rs_metadata metadata = {.files = {.items = files, .count = 1}};
     rs_thread thread = {0};
     rs_io_item write = {.metadata = &metadata,
-                        .extent = &(rs_extent){0},
                         .stored = {.row = 7, .col = 0, .rows = ROWS, .cols = COLS},
                         .offset = 0};
     write.buffer = (rs_matrix){.data = scratch_alloc(s, BYTES),
