@@ -94,9 +94,10 @@ rs_status rs_clipper_resume(rs_clipper *clipper, rs_train_options *o, const json
     if (!o->adaptive_clip || o->fresh_clip || o->fresh_optimizer)
         return RS_OK;
     if (!saved && rs_origin_of(o, &o->adaptive_clip) == RS_FROM_CHECKPOINT)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "the job clips adaptively, but the trainer does not read Paddle's history "
-                       "of it; --fresh-clip resumes without that");
+        return rs_fail(
+            err, RS_EUNSUPPORTED,
+            "the job clips adaptively, but the checkpoint has no history of it that fits "
+            "other ranks; --fresh-clip resumes without that");
     if (!saved)
         return rs_add_notice(o, arena, err,
                              "the checkpoint has no history for --adaptive-clip, which starts "
@@ -105,6 +106,12 @@ rs_status rs_clipper_resume(rs_clipper *clipper, rs_train_options *o, const json
     for (size_t i = 0; i < clipper->model->params.count; i++) {
         const char *name = clipper->model->params.items[i].name;
         const json_object *entry = rs_json_get(rs_json_get(saved, "parameters"), name);
+        if (has_steps && !entry)
+            return rs_fail(
+                err, RS_EUNSUPPORTED,
+                "the checkpoint's clipping history has no norm for '%s' alone, as if its job "
+                "fused that with others; --fresh-clip resumes without it",
+                name);
         if (!has_steps || !read_entry(&clipper->history, i, entry))
             return rs_fail(err, RS_ECORRUPT,
                            "the checkpoint has no usable clipping history for '%s'; --fresh-clip "

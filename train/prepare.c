@@ -155,7 +155,10 @@ static rs_status plan(rs_train_context *t, const rs_start *start, rs_arena *scra
     RS_TRY(rs_clipper_init(&t->clipper, &t->model, o, t->arena, err));
     if (start->is_resume) {
         RS_TRY(rs_exact_resume(o, t->device, start->source->run.trainer, t->arena, err));
-        RS_TRY(rs_clipper_resume(&t->clipper, o, start->source->run.trainer, t->arena, err));
+        const rs_run_state *run = &start->source->run;
+        RS_TRY(rs_clipper_resume(
+            &t->clipper, o, run->trainer ? run->trainer : rs_json_get(run->by_format, "paddle"),
+            t->arena, err));
     }
     RS_TRY(open_data(t, start, err));
     return plan_saves(t, start, scratch, err);

@@ -355,6 +355,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     if (!r.is_bare)
         RS_TRY(rs_source_adopt_outer_config(source, err));
     RS_TRY(rs_paddle_read_side_files(&r.saved, source, err));
+    RS_TRY(rs_clip_attach(source, "is read only beside a hybrid checkpoint", err));
     RS_NEW(r.saved->flex, 1, r.metadata->arena, err);
     r.saved->flex->is_bare = r.is_bare;
     rs_paddle_find_trainer(source, true);

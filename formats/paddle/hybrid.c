@@ -45,6 +45,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         RS_TRY(rs_hybrid_check_swaps(&r));
     }
     RS_TRY(rs_entries_declare(&r));
+    RS_TRY(rs_clip_read(&r));
     if (!script)
         RS_TRY(rs_paddle_check_complete(source, "optimizer.pdopt", err));
     return saved->has_optimizer ? rs_paddle_note_frozen(source, err) : RS_OK;
@@ -87,7 +88,8 @@ const rs_format rs_format_paddle = {
             [RS_FILE_TENSORS] = "*.pdparams *model_meta.json",
         },
     .saved_along =
-        RS_TRAINER_FILES "config.json scaler.pdparams saved_signal_[0-9]* .checkpoint_done",
+        RS_TRAINER_FILES "config.json scaler.pdparams saved_signal_[0-9]* .checkpoint_done "
+                         "adaptivenorm_clip_state*.pth",
     .set_runtime_name = rs_set_static_name,
     .probe = probe,
     .is_saved_over = is_saved_over,

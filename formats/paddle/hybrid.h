@@ -123,6 +123,8 @@ typedef struct rs_saved_hybrid {
 
 /* ---- The reader. ---- */
 
+typedef struct rs_clip_reader rs_clip_reader;
+
 typedef struct rs_hybrid_reader {
     rs_source *source;
     rs_metadata *metadata;
@@ -130,6 +132,7 @@ typedef struct rs_hybrid_reader {
     rs_paddle_job job;
     rs_saved_hybrid *kept;
     rs_fused_buffers buffers;
+    rs_clip_reader *clip;  /* NULL until a rank has shown state of adaptive clipping */
     json_object *meta;     /* model_meta.json, or NULL in the plain variant */
     json_object **cells;   /* (cells) the sharded variant's entry for each */
     bool names_shards;     /* optimizer files have a shard in their names */
@@ -204,6 +207,17 @@ rs_status rs_entries_add(rs_entries *entries, const rs_py *dict, size_t index, r
 rs_status rs_entries_declare(rs_hybrid_reader *r);
 /* The entries that a file of the target gets. */
 const rs_entries *rs_entries_for(const rs_plan *target, rs_rank_file kind, rs_cell cell, int shard);
+
+/* ---- adaptive_clip.c ---- */
+
+/* Takes the dict of one of a cell's ranks, which was parsed from `file`. */
+rs_status rs_clip_read_rank(rs_hybrid_reader *r, const rs_py *state, rs_file *file, rs_cell cell,
+                            rs_arena *scratch);
+/* After the optimizer: reads the ranks' own files, if any, and puts all into the run state. */
+rs_status rs_clip_read(rs_hybrid_reader *r);
+/* Appends one rank's dict to a pickle. It is empty if the state is dropped. */
+rs_status rs_clip_put_rank(rs_plan *target, rs_file_plan *file_plan, rs_cell cell,
+                           int sharding_rank, rs_arena *scratch, rs_error *err);
 
 /* ---- meta.c ---- */
 

@@ -148,6 +148,9 @@ static rs_status visit_file(file_reader *f, rs_arena *arena) {
                           r->takes_only_masters ? NULL : no_classes, arena, r->err));
     top = rs_hybrid_state_dict(r, RS_OPTIMIZER_FILE, top);
     RS_TRY(check_step(f, rs_py_get(top, RS_SCHEDULER_KEY)));
+    const rs_py *clip = rs_py_get(rs_py_get(top, RS_SCHEDULER_KEY), RS_CLIP_IN_SCHEDULER);
+    if (f->keeps_entries && rs_py_length(clip) > 0 && !r->takes_only_masters)
+        RS_TRY(rs_clip_read_rank(r, clip, r->metadata->files.items[f->file], f->cell, arena));
     f->buffers = (rs_map){0};
     if (f->keeps_entries)
         RS_TRY(rs_fusion_find_buffers(&f->buffers, r, top, r->metadata->files.items[f->file],

@@ -296,6 +296,7 @@ rs_status rs_flags_finish(rs_flags *flags, rs_error *err) {
     if (rs_paddle_resumes(target)) {
         RS_TRY(rs_flags_keep_batch(flags, err));
         RS_TRY(add_settings(flags, err));
+        RS_TRY(rs_clip_plan(flags, err));
     }
     rs_json_end_object(&flags->given);
     RS_TRY(rs_json_tree(&given, &flags->given, err));

@@ -27,6 +27,7 @@
 #define RS_PADDLE_SCHEDULER "scheduler"
 #define RS_PADDLE_SCALER "scaler"
 #define RS_PADDLE_EMA RS_EMA
+#define RS_CLIP_HISTORY "clip-history" /* also its key in the run state */
 
 typedef enum rs_axis {
     RS_AXIS_TP,
@@ -166,6 +167,15 @@ rs_status rs_flags_finish(rs_flags *flags, rs_error *err);
 
 /* batch.c: adds the flags that keep the run's global batch, or says what the user must set. */
 rs_status rs_flags_keep_batch(rs_flags *flags, rs_error *err);
+
+/* ---- adaptive_clip.c ---- */
+
+#define RS_CLIP_IN_SCHEDULER "adaptive_norm"
+
+/* Makes the source's files of that state travel unread. `doubt` says why, after "it". */
+rs_status rs_clip_attach(rs_source *source, const char *doubt, rs_error *err);
+/* Plans a file for each rank of the job, unless the state goes into the scheduler. */
+rs_status rs_clip_plan(rs_flags *flags, rs_error *err);
 
 /* ---- arguments.c ---- */
 

@@ -91,6 +91,7 @@ rs_status rs_paddle_take_plain(json_object **out, bool *is_whole, const rs_py *d
 static bool holds_only_step(const json_object *scheduler) {
     RS_JSON_EACH (member, scheduler)
         if (!rs_same(member.key, "last_epoch") && !rs_same(member.key, "last_lr") &&
+            !rs_same(member.key, RS_CLIP_IN_SCHEDULER) &&
             !(rs_json_get(member.value, "last_epoch") && holds_only_step(member.value)))
             return false;
     return true;

@@ -534,6 +534,7 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
         .err = err,
     };
     RS_TRY(rs_paddle_read_side_files(&r.saved, source, err));
+    RS_TRY(rs_clip_attach(source, "is read only beside a hybrid checkpoint", err));
     RS_NEW(r.saved->unified, 1, r.metadata->arena, err);
     RS_TRY(load_sets(&r));
     RS_TRY(rs_paddle_check_complete(source, RS_OPTIMIZER_STEM RS_INDEX_SUFFIX, err));

@@ -201,6 +201,22 @@ static rs_status put_scheduler(hybrid_writer *w, rs_text *pickle) {
     return rs_pickle_json(pickle, scheduler, w->err);
 }
 
+/* A job that keeps the state of adaptive clipping in its scheduler has each rank's own there. */
+static rs_status put_scheduler_with_clip(hybrid_writer *w, const optimizer_file *f, rs_cell cell,
+                                         int sharding_rank, rs_arena *scratch) {
+    rs_pickle_string(f->pickle, RS_SCHEDULER_KEY);
+    rs_pickle_begin_dict(f->pickle);
+    RS_JSON_EACH (member, w->target->metadata.run.scheduler) {
+        rs_pickle_string(f->pickle, member.key);
+        RS_TRY(rs_same(member.key, RS_CLIP_IN_SCHEDULER)
+                   ? rs_clip_put_rank(w->target, w->target->file_plans.items[f->file], cell,
+                                      sharding_rank, scratch, w->err)
+                   : rs_pickle_json(f->pickle, member.value, w->err));
+    }
+    rs_pickle_end_dict(f->pickle);
+    return RS_OK;
+}
+
 static rs_status plan_optimizer(hybrid_writer *w, optimizer_file *f, rs_cell cell,
                                 int sharding_rank, rs_arena *scratch) {
     const rs_entries *entries = rs_entries_for(w->target, RS_OPTIMIZER_FILE, cell, sharding_rank);
@@ -220,7 +236,9 @@ static rs_status plan_optimizer(hybrid_writer *w, optimizer_file *f, rs_cell cel
         rs_text_append(&f->table, entries->table.bytes, entries->table.size);
         put_table(f->pickle, &f->table);
     }
-    if (cell.ep == 0)
+    if (rs_json_get(w->target->metadata.run.scheduler, RS_CLIP_IN_SCHEDULER))
+        RS_TRY(put_scheduler_with_clip(w, f, cell, sharding_rank, scratch));
+    else if (cell.ep == 0)
         RS_TRY(put_scheduler(w, f->pickle));
     rs_text_append(f->pickle, entries->pairs.bytes, entries->pairs.size);
     end_file(f->pickle, w, RS_OPTIMIZER_FILE);

@@ -202,9 +202,18 @@ def script(layout, path, resume=None, steps=2):
         oracle.run_children({"script": run})
 
 
+def resave_clip_state(path):
+    """As a job loads the state of adaptive clipping, and saves it again."""
+    state = paddle.load(path)
+    norms = [entry["norm_value"] for entry in state.values() if isinstance(entry, dict)]
+    assert all(isinstance(norm, paddle.Tensor) and norm.shape == [1] for norm in norms)
+    paddle.save(state, path)
+    return len(norms)
+
+
 def main():
     functions = {"start": start, "train": train, "arguments": read_arguments, "script": script}
-    answer_calls(functions)
+    answer_calls(functions | {"resave_clip_state": resave_clip_state})
 
 
 if __name__ == "__main__":

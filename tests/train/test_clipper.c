@@ -72,7 +72,7 @@ static void test_a_damaged_history_is_refused(void **state) {
                          RS_OK);
         assert_int_equal(rs_json_parse(&run, text, strlen(text), &f.arena, &f.err), RS_OK);
         assert_int_equal(rs_clipper_resume(&f.clipper, &options, run, &f.arena, &f.err),
-                         RS_ECORRUPT);
+                         i == 0 ? RS_EUNSUPPORTED : RS_ECORRUPT);
         options.fresh_clip = true;
         assert_int_equal(rs_clipper_resume(&f.clipper, &options, run, &f.arena, &f.err), RS_OK);
         rs_arena_free(&f.arena);

@@ -8,7 +8,7 @@ from argparse import Namespace
 import numpy as np
 import pytest
 
-from support import DATA, samples, torch_files
+from support import DATA, paddle_clip, samples, torch_files
 from support.program import convert
 from support.training import finish, refusal, start, state_of, train, write_config
 
@@ -222,3 +222,17 @@ def test_groups_with_rates_of_their_own_need_consent(tmp_path, data):
     whole.write_bytes(content.replace(rb"\"lr\": 0.01", rb"\"lr\": 0.02", 1))
     flags = ("--resume", whole, *data, SCHEDULE, "--lr 0.01")
     assert refusal(tmp_path / "run", *flags).endswith("give --drop groups")
+
+
+def test_adaptive_clipping_goes_on_from_paddles_files_and_into_them(tmp_path, data):
+    """A mean whose gradient is clipped grows by a known factor."""
+    job = paddle_job(tmp_path / "job", 0.0098)
+    paddle_clip.add_state(job)
+    run = train(tmp_path / "run", "--resume", job, *data, "--stop-at 3 --save-format paddle")
+    before = {k: v for state in paddle_clip.read_state(job) for k, v in state.items()}
+    (after,) = paddle_clip.read_state(run.last)
+    assert [after[key] for key in ("steps", "clip_ratio", "beta")] == [3, 1.03, 0.98]
+    clipped = [key for key in before if "." in key and after[key][2] == before[key][2] + 1]
+    assert len(clipped) > 10
+    for key in clipped:
+        assert after[key][1][0] == pytest.approx(before[key][1][0] * (0.98 + 0.02 * 1.03), rel=1e-6)

@@ -72,6 +72,17 @@ static void put_paddle_schedule(rs_json_writer *json, const json_object *args, d
     put_schedule(json, rs_same(name, "constant_with_warmup") ? "constant" : name);
 }
 
+/* Paddle loads the settings of adaptive clipping with its state, and warms up at a norm of 1. */
+static void put_paddle_clip(rs_json_writer *json, const json_object *paddle) {
+    static const char *const keys[] = {"clip-start", "clip-ratio", "clip-beta"};
+    if (!rs_json_get(paddle, "clip-history"))
+        return;
+    rs_json_put_bool(json, "adaptive-clip", true);
+    put_known(json, "clip", 1);
+    for (size_t i = 0; i < RS_COUNT(keys); i++)
+        put_known(json, keys[i], number(paddle, keys[i]));
+}
+
 static void put_paddle(rs_json_writer *json, const json_object *paddle, double batch) {
     static const char *const switches[][2] = {
         {"adaptive-clip", "adaptive_norm_clip"},
@@ -85,9 +96,12 @@ static void put_paddle(rs_json_writer *json, const json_object *paddle, double b
     put_paddle_schedule(json, args, steps);
     put_known(json, "clip", clip < 0 ? 0 : clip);
     put_known(json, "clip-start", number(args, "start_clip_steps"));
+    put_known(json, "clip-start", number(args, "adaptive_norm_start_clip_steps"));
+    put_known(json, "clip-ratio", number(args, "adaptive_norm_clip_ratio"));
     for (size_t i = 0; i < RS_COUNT(switches); i++)
         if (rs_json_get(args, switches[i][1]))
             rs_json_put_value(json, switches[i][0], rs_json_get(args, switches[i][1]));
+    put_paddle_clip(json, paddle);
     if (rs_same(rs_json_string(rs_json_get(args, "save_strategy")), "steps"))
         put_known(json, "save-every", positive_or(number(args, "save_steps"), NAN));
     put_known(json, "keep", positive_or(number(args, "save_total_limit"), NAN));

@@ -247,6 +247,8 @@ static void add_loss(state_losses *losses, const char *name, const char *what) {
  * job's must be given anew, since its saved arguments do not describe a stateful one. Neither bf16
  * nor fp32 needs a loss scaler. */
 static bool is_replaced(const char *name, const rs_metadata *source, const rs_train_options *o) {
+    if (rs_same(name, "clip-history")) /* rs_clipper_resume refuses one that it cannot use */
+        return o->fresh_clip || o->adaptive_clip;
     rs_origin least =
         rs_json_get(source->run.by_format, "paddle") ? RS_FROM_ARGS_FILE : RS_FROM_CHECKPOINT;
     if (rs_same(name, "scheduler"))
