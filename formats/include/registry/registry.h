@@ -23,6 +23,9 @@ rs_status rs_refuse_foreign_options(const rs_given_options *given, const char *n
 rs_status rs_metadata_open(rs_metadata **out, const char *path, const rs_open_options *options,
                            rs_disk *disk, rs_arena *arena, rs_error *err);
 
+/* For rs_commit.marker_order. */
+int rs_marker_order(const char *name);
+
 /* Whether a path looks like a checkpoint, complete or not. */
 rs_status rs_is_checkpoint(bool *out, const char *path, rs_disk *disk, rs_arena *arena,
                            rs_error *err);

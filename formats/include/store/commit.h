@@ -1,6 +1,11 @@
-/* Making a checkpoint appear all at once. It is written in DST.partial/new, and renamed to DST
- * when it is durable, so a killed run leaves DST absent or as it was. Where DST is a link, all of
- * this happens where the link leads. */
+/* Making a checkpoint appear all at once.
+ *
+ * In a file system it is written in DST.partial/new, and renamed to DST when it is durable, so a
+ * killed run leaves DST absent or as it was. Where DST is a link, all of this happens where the
+ * link leads.
+ *
+ * In a bucket each file is a multipart upload to its final key, which nobody sees until the commit
+ * completes it. The markers come last. DST.partial holds the lock and the records of the work. */
 #ifndef RS_STORE_COMMIT_H
 #define RS_STORE_COMMIT_H
 
@@ -8,23 +13,34 @@
 
 typedef struct rs_commit rs_commit;
 
+/* How a store takes a file; see rs_file_put. All are 0 where it takes any write. */
+typedef struct rs_part_limits {
+    uint64_t least; /* bytes, in each part but the last */
+    uint64_t largest;
+    uint64_t most; /* parts in a file */
+} rs_part_limits;
+
+rs_part_limits rs_store_parts(const char *path);
+
 /* Refuses a destination whose contents must not be deleted. The store knows no checkpoint format,
  * so the caller decides. It is asked when the commit begins, and again just before the rename. */
 typedef rs_status rs_commit_guard(const rs_commit *commit, rs_error *err);
 
 struct rs_commit {
+    const struct rs_store *store;
     rs_disk *disk;
     rs_arena *arena;
     const char *destination; /* never a link */
     const char *parent;      /* of the destination */
     const char *partial;
-    const char *folder;  /* where to write */
+    const char *folder;  /* where the files are until the commit finishes */
     const char *only;    /* the folder's one file, if that becomes the destination; else NULL */
-    const char *old;     /* where a replaced checkpoint waits for its removal */
-    const char *journal; /* says what the folder holds that a later run can use */
-    const char *probe;   /* for trial writes */
-    const char *lock_path;
-    int lock;
+    const char *journal; /* a folder of records, which say what a later run can use */
+    /* A marker is a file by which a framework takes a checkpoint for whole. This gives 0 for other
+     * files, and the most for the marker that must come last. Every process sets it, or none. */
+    int (*marker_order)(const char *name);
+    struct rs_posix_commit *posix;
+    struct rs_s3_commit *s3;
     rs_commit_guard *guard;
     bool replaces;
     bool discards_work; /* even if it has a journal */
@@ -63,10 +79,39 @@ rs_status rs_commit_start_over(rs_commit *commit, rs_error *err);
 /* Refuses to begin on `bytes` of new files that the folder has no room for. */
 rs_status rs_commit_check_space(const rs_commit *commit, uint64_t bytes, rs_error *err);
 
+typedef struct rs_new_file {
+    const char *name; /* relative to the checkpoint's folder */
+    uint64_t size;
+    rs_file *file; /* the result, which the disk owns */
+} rs_new_file;
+
+/* Creates files and their folders, after rs_commit_start_over. Any process may create some. */
+rs_status rs_commit_create(rs_commit *commit, rs_new_file *files, size_t count, rs_error *err);
+/* Opens files that an earlier run or another process created, to write more of them. */
+rs_status rs_commit_reopen(rs_commit *commit, rs_new_file *files, size_t count, rs_error *err);
+/* Fails with RS_ECORRUPT unless such files are still there, with their sizes. */
+rs_status rs_commit_check_files(rs_commit *commit, rs_new_file *files, size_t count, rs_error *err);
+
+/* Adds a small file that is known only at the end, in the process that has begun the commit. */
+rs_status rs_commit_add(rs_commit *commit, const char *name, const void *bytes, uint64_t size,
+                        rs_error *err);
+
+/* Adds a durable record to the journal, in a file whose name begins with `writer`, a number that no
+ * other process or earlier run has used. One thread at a time. */
+rs_status rs_commit_log(rs_commit *commit, uint64_t writer, const void *bytes, uint64_t size,
+                        rs_error *err);
+
+/* Gives a path at which the commit's disk reads the synced files back, from storage. A bucket can
+ * only do that by replacing all of the destination but its markers. */
+rs_status rs_commit_stage(const char **path, rs_commit *commit, rs_error *err);
+
 /* Moves the checkpoint, whose files are synced, into place. */
 rs_status rs_commit_finish(rs_commit *commit, rs_error *err);
 
 /* Whether the folder and its journal will outlive the arena, for a later run to go on from. */
 bool rs_commit_keeps_work(const rs_commit *commit);
+
+/* Removes the work that an abandoned commit to `destination` has left. */
+rs_status rs_commit_discard(const char *destination, rs_disk *disk, rs_error *err);
 
 #endif

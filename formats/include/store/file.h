@@ -1,12 +1,13 @@
-/* Files that are opened on demand. A checkpoint can have more files than a process may hold open,
- * so descriptors come from a bounded cache. Reads and writes are thread-safe. */
+/* Files, in a file system or at s3://bucket/key. A checkpoint can have more files than a process
+ * may hold open, so descriptors come from a bounded cache. Opening, reading and writing are
+ * thread-safe. */
 #ifndef RS_STORE_FILE_H
 #define RS_STORE_FILE_H
 
 #include "base/arena.h"
 #include "store/io.h"
 
-/* A table of file calls, with the cache of descriptors. */
+/* A table of file calls, with the cache of descriptors, and what is known of buckets. */
 typedef struct rs_disk rs_disk;
 
 /* The arena owns the disk, and must outlive its files. */
@@ -14,6 +15,8 @@ rs_status rs_disk_new(rs_disk **out, const rs_io *io, rs_arena *arena, rs_error 
 const rs_io *rs_disk_io(const rs_disk *disk);
 /* Direct I/O moves whole, aligned multiples of this many bytes. */
 size_t rs_disk_alignment(const rs_disk *disk);
+/* How many descriptors the cache keeps. */
+size_t rs_disk_open_limit(const rs_disk *disk);
 /* Closes the descriptors that no call is using, without syncing them. The files open again on
  * demand. NFS and FUSE cannot remove a folder that holds an open file. */
 void rs_disk_close_files(rs_disk *disk);
@@ -27,13 +30,14 @@ typedef struct rs_file {
     const char *path;
     uint64_t size;
     struct rs_checksums *checksums; /* NULL if none are known */
-    struct rs_descriptors *descriptors;
+    struct rs_file_state *state;
     const char *memory; /* its bytes, if it is not on a disk */
     rs_decoder *decode; /* NULL unless it is made by rs_file_decoded */
     const void *decoder_state;
 } rs_file;
 
-/* Both return a file that the disk owns. Opening is read-only. Creating makes `size` zeros. */
+/* Both return a file that the disk owns. Opening is read-only. Creating makes `size` zeros, and
+ * is only for a file system; see rs_commit_create. */
 rs_status rs_file_open(rs_file **out, rs_disk *disk, const char *path, rs_error *err);
 rs_status rs_file_create(rs_file **out, rs_disk *disk, const char *path, uint64_t size,
                          rs_error *err);
@@ -57,7 +61,26 @@ rs_status rs_file_check_unchanged(rs_file *file, rs_error *err);
 /* Whether that check has failed. */
 bool rs_file_has_changed(const rs_file *file);
 
-/* Through the page cache. */
+/* Changes when the file, as it was opened, is written or replaced. The hosts of a shared file
+ * system agree on less, which `is_for_all_hosts` asks for. */
+uint64_t rs_file_version(const rs_file *file, bool is_for_all_hosts);
+
+typedef struct rs_range {
+    uint64_t offset;
+    uint64_t size;
+    void *bytes;
+} rs_range;
+
+/* In a bucket, where each read is a request, ascending ranges that lie close share one. */
+rs_status rs_file_read_ranges(rs_file *file, const rs_range *ranges, size_t count, rs_error *err);
+
+/* Stores a part of a file of rs_commit_create. Where the store has a least part size, parts are
+ * numbered from 0, tile the file, and are durable at once. They may come in any order, from any
+ * process, and again. Elsewhere this is rs_file_write_bulk. */
+rs_status rs_file_put(rs_file *file, uint64_t number, const void *bytes, uint64_t offset,
+                      uint64_t size, rs_error *err);
+
+/* Through the page cache. Writing is only for a file system. */
 rs_status rs_file_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err);
 rs_status rs_file_write(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,
                         rs_error *err);

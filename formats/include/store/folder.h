@@ -1,4 +1,5 @@
-/* Folders and paths. */
+/* Folders and paths. In a bucket, a folder is what keys have in common up to a slash. It needs no
+ * making or syncing, and there are no links and no renames. */
 #ifndef RS_STORE_FOLDER_H
 #define RS_STORE_FOLDER_H
 
@@ -10,6 +11,10 @@ typedef enum rs_path_kind {
     RS_PATH_FOLDER
 } rs_path_kind;
 
+#define RS_BUCKET_SCHEME "s3://"
+
+bool rs_path_is_bucket(const char *path);
+
 /* Follows links; one that leads nowhere counts as a file. */
 rs_status rs_path_kind_of(rs_path_kind *out, rs_disk *disk, const char *path, rs_error *err);
 rs_status rs_path_join(const char **out, const char *folder, const char *name, rs_arena *arena,
@@ -20,7 +25,8 @@ rs_status rs_path_parent(const char **out, const char *path, rs_arena *arena, rs
 /* Where a path leads if its last name is a link, or a chain of them. That need not exist. */
 rs_status rs_path_follow(const char **out, rs_disk *disk, const char *path, rs_arena *arena,
                          rs_error *err);
-/* As stat, or lstat. Gives a mode of 0 if nothing is there. */
+/* As stat, or lstat. Gives a mode of 0 if nothing is there. A bucket knows only the kind, and a
+ * file's size and mtime. */
 rs_status rs_path_status(struct stat *out, rs_disk *disk, const char *path, bool follows_links,
                          rs_error *err);
 /* Whether a relative name, as metadata may give one, stays inside its folder. */
@@ -28,9 +34,12 @@ bool rs_path_is_confined(const char *name);
 
 /* For RS_SORT on names. */
 int rs_compare_names(const void *a, const void *b);
-/* The names in a folder, sorted. */
+/* The names in a folder, sorted. In a bucket, looking at them afterwards costs no request. */
 rs_status rs_folder_list(rs_names *out, rs_disk *disk, const char *path, rs_arena *arena,
                          rs_error *err);
+/* Writes a small file durably, in place of any that has its name. */
+rs_status rs_path_put(rs_disk *disk, const char *path, const void *bytes, uint64_t size,
+                      rs_error *err);
 /* Makes a folder and any missing parents. It may exist already. */
 rs_status rs_folder_make(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err);
 /* Makes a folder's entries durable. */

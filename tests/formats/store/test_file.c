@@ -1,3 +1,4 @@
+#include "base/map.h"
 #include "base/size.h"
 #include "files.h"
 
@@ -21,6 +22,7 @@ typedef struct mock_io {
     int sync_errno;
     bool is_direct[MOST_DESCRIPTORS];
     bool is_dirty[MOST_DESCRIPTORS];
+    uint64_t files[MOST_DESCRIPTORS];
     int calls;
     int refusals;
     int closed_dirty;
@@ -42,8 +44,10 @@ static int mock_open(const rs_io *io, const char *path, int flags) {
     }
     int fd = rs_posix_io.open(io, path, flags & ~O_DIRECT);
     require(fd < MOST_DESCRIPTORS, "too many descriptors");
-    if (fd >= 0)
+    if (fd >= 0) {
         mock->is_direct[fd] = flags & O_DIRECT;
+        mock->files[fd] = rs_hash_name(path);
+    }
     return fd;
 }
 
@@ -81,7 +85,8 @@ static int mock_sync(const rs_io *io, int fd) {
     mock_io *mock = (mock_io *)io;
     if (mock->is_fitful && mock->calls++ % 2 == 0)
         return fail_with(EINTR);
-    mock->is_dirty[fd] = false;
+    for (int other = 0; other < MOST_DESCRIPTORS; other++) /* a sync is of the whole file */
+        mock->is_dirty[other] &= mock->files[other] != mock->files[fd];
     return mock->sync_errno ? fail_with(mock->sync_errno) : 0;
 }
 

@@ -1,4 +1,5 @@
-#include "destination.h"
+/* What may be written over in a file system. These checks change nothing. */
+#include "posix.h"
 
 #include "base/map.h"
 #include "base/size.h"
@@ -61,10 +62,7 @@ static rs_status check_apart(const char *destination, const char *source, rs_dis
     RS_TRY(is_within(&overlaps[1], source, destination, disk, arena, err));
     RS_TRY(is_within(&overlaps[2], source, partial, disk, arena, err));
     if (overlaps[0] || overlaps[1] || overlaps[2])
-        return rs_fail(
-            err, RS_EUSAGE,
-            "%s is %s, which is being read, or is inside or above it; write somewhere else",
-            overlaps[2] ? partial : destination, source);
+        return rs_commit_fail_overlap(overlaps[2] ? partial : destination, source, err);
     return RS_OK;
 }
 
@@ -100,13 +98,14 @@ rs_status rs_commit_check_links(const rs_commit *commit, rs_file *const *sources
     rs_disk *disk = commit->disk;
     rs_arena *arena = commit->arena;
     rs_map replaced = {0};
-    RS_TRY(gather_inodes(&replaced, destination, disk, arena, err));
+    if (commit->posix)
+        RS_TRY(gather_inodes(&replaced, destination, disk, arena, err));
     for (size_t i = 0; replaced.count > 0 && i < count; i++) {
         const rs_file *file = sources[i];
         struct stat status;
         const char *inode;
         bool exists = false;
-        if (!file->memory)
+        if (file->state->store == &rs_posix_store)
             RS_TRY(stat_if_exists(&exists, &status, file->path, disk, err));
         if (!exists)
             continue;
@@ -123,12 +122,12 @@ rs_status rs_commit_check_links(const rs_commit *commit, rs_file *const *sources
 
 /* Our DST.partial holds only a commit's names, and unless it is empty, an empty lock file. */
 static rs_status holds_only_work(bool *out, const rs_commit *commit, rs_error *err) {
-    const char *own[] = {commit->lock_path, commit->folder, commit->old, commit->journal,
-                         commit->probe};
+    const char *own[] = {commit->posix->lock_path, commit->folder, commit->posix->old,
+                         commit->journal, commit->posix->probe};
     struct stat lock;
     rs_names names;
     RS_TRY(rs_folder_list(&names, commit->disk, commit->partial, commit->arena, err));
-    RS_TRY(rs_path_status(&lock, commit->disk, commit->lock_path, false, err));
+    RS_TRY(rs_path_status(&lock, commit->disk, commit->posix->lock_path, false, err));
     *out = true;
     RS_EACH (name, names) {
         bool is_own = false;
@@ -151,16 +150,6 @@ rs_status rs_destination_check_partial(const rs_commit *commit, rs_error *err) {
                        "%s exists, and is not known to be reshard's, which needs that name for its "
                        "unfinished work; move or remove it, or write somewhere else",
                        commit->partial);
-    return RS_OK;
-}
-
-rs_status rs_commit_is_vacant(bool *out, const rs_commit *commit, rs_error *err) {
-    rs_path_kind kind;
-    rs_names names = {0};
-    RS_TRY(rs_path_kind_of(&kind, commit->disk, commit->destination, err));
-    if (kind == RS_PATH_FOLDER)
-        RS_TRY(rs_folder_list(&names, commit->disk, commit->destination, commit->arena, err));
-    *out = kind != RS_PATH_FILE && names.count == 0;
     return RS_OK;
 }
 
@@ -197,16 +186,9 @@ rs_status rs_destination_check(const rs_commit *commit, rs_error *err) {
     return commit->guard(commit, err);
 }
 
-rs_status rs_commit_check(const char *destination, const char *source, bool replaces, rs_disk *disk,
-                          rs_arena *arena, rs_error *err) {
-    rs_commit *commit;
-    RS_TRY(rs_commit_name(&commit, destination, replaces, disk, arena, err));
-    const char *path = commit->destination;
-    const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
-    if (name[strspn(name, ".")] == '\0' && strlen(name) <= 2)
-        return rs_fail(err, RS_EUSAGE, "the destination \"%s\" must end in a name", path);
+rs_status rs_posix_check(const rs_commit *commit, const char *source, rs_error *err) {
     if (source)
-        RS_TRY(check_apart(path, source, disk, arena, err));
+        RS_TRY(check_apart(commit->destination, source, commit->disk, commit->arena, err));
     RS_TRY(check_may_replace(commit, err));
     return rs_destination_check_partial(commit, err);
 }

@@ -1,0 +1,52 @@
+#include "base/parallel.h"
+
+#include "base/size.h"
+
+#include <pthread.h>
+
+#define MOST_THREADS 64
+
+typedef struct loop {
+    rs_parallel_step *step;
+    void *state;
+    pthread_mutex_t lock; /* guards the fields below */
+    size_t next;
+    size_t end; /* the count, or the lowest index that failed */
+    rs_error *err;
+    rs_status status;
+} loop;
+
+static void *run_steps(void *argument) {
+    loop *l = argument;
+    pthread_mutex_lock(&l->lock);
+    while (l->next < l->end) {
+        size_t index = l->next++;
+        rs_error failure = {0};
+        pthread_mutex_unlock(&l->lock);
+        rs_status status = l->step(l->state, index, &failure);
+        pthread_mutex_lock(&l->lock);
+        if (status != RS_OK && index < l->end) {
+            l->end = index;
+            l->status = status;
+            *l->err = failure;
+        }
+    }
+    pthread_mutex_unlock(&l->lock);
+    return NULL;
+}
+
+rs_status rs_parallel(size_t count, size_t threads, rs_parallel_step *step, void *state,
+                      rs_error *err) {
+    loop l = {
+        .step = step, .state = state, .lock = PTHREAD_MUTEX_INITIALIZER, .end = count, .err = err};
+    pthread_t others[MOST_THREADS];
+    size_t started = 0;
+    while (started + 1 < rs_min(rs_min(threads, count), MOST_THREADS) &&
+           pthread_create(&others[started], NULL, run_steps, &l) == 0)
+        started++;
+    run_steps(&l);
+    while (started > 0)
+        pthread_join(others[--started], NULL);
+    pthread_mutex_destroy(&l.lock);
+    return l.status;
+}
