@@ -113,3 +113,18 @@ bool rs_matches_any(const char *patterns, const char *string, int flags) {
     }
     return false;
 }
+
+size_t rs_first_line(const char *text, const char *gap, size_t room, bool is_code) {
+    size_t length = 0;
+    char quote = '\0';
+    size_t at = 0;
+    for (; text[at] && (length == 0 || at <= room); at++) {
+        if (is_code && text[at] == '\\' && quote != '\'' && text[at + 1])
+            at++;
+        else if (is_code && (quote ? text[at] == quote : text[at] == '\'' || text[at] == '"'))
+            quote = (char)(quote ? '\0' : text[at]);
+        else if (!quote && at > 0 && rs_starts_with(text + at, gap))
+            length = at;
+    }
+    return length == 0 || (!text[at] && at <= room) ? at : length;
+}

@@ -86,16 +86,12 @@ static void add_distinct(rs_option_list *list, const rs_option_list *from) {
 
 /* Appends `words` to a line that has `indent` characters, and ends the last line. */
 static void append_wrapped(rs_text *text, const char *words, size_t indent) {
-    for (size_t column = indent; *words; words += strspn(words, " ")) {
-        size_t length = strcspn(words, " ");
-        if (column > indent && column + 1 + length > LINE_WIDTH) {
+    for (const char *at = words; *at; at += *at == ' ') {
+        size_t length = rs_first_line(at, " ", LINE_WIDTH - indent, false);
+        if (at != words)
             rs_text_printf(text, "\n%*s", (int)indent, "");
-            column = indent;
-        }
-        bool needs_space = column > indent;
-        rs_text_printf(text, "%s%.*s", needs_space ? " " : "", (int)length, words);
-        column += needs_space + length;
-        words += length;
+        rs_text_append(text, at, length);
+        at += length;
     }
     rs_text_printf(text, "\n");
 }

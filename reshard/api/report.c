@@ -17,29 +17,12 @@ void rs_say(rs_command *command, const char *format, ...) {
     rs_text_printf(&command->report->text, "\n");
 }
 
-/* Bytes of `text` for its first line: up to the last `gap` that fits in `room`, or else the first.
- * With `is_code`, what is in quotes is not broken. */
-static size_t first_line(const char *text, const char *gap, size_t room, bool is_code) {
-    size_t length = 0;
-    char quote = '\0';
-    size_t at = 0;
-    for (; text[at] && (length == 0 || at <= room); at++) {
-        if (is_code && text[at] == '\\' && quote != '\'' && text[at + 1])
-            at++;
-        else if (is_code && (quote ? text[at] == quote : text[at] == '\'' || text[at] == '"'))
-            quote = (char)(quote ? '\0' : text[at]);
-        else if (!quote && at > 0 && rs_starts_with(text + at, gap))
-            length = at;
-    }
-    return length == 0 || (!text[at] && at <= room) ? at : length;
-}
-
 static void wrap(rs_command *command, const char *lead, const char *text, const char *gap,
                  bool is_code, const char *continuation) {
     int indent = (int)strlen(lead);
     size_t room = COLUMNS - indent - strlen(continuation);
     for (const char *at = text; *at; at += *at == ' ') {
-        size_t length = first_line(at, gap, room, is_code);
+        size_t length = rs_first_line(at, gap, room, is_code);
         rs_say(command, "%*s%.*s%s", at == text || indent > 0 ? indent : 2, at == text ? lead : "",
                (int)length, at, at[length] ? continuation : "");
         room = COLUMNS - (indent > 0 ? indent : 2) - strlen(continuation);

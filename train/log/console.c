@@ -13,14 +13,6 @@ typedef struct style {
     const char *indent; /* of further lines; NULL for one line of any length */
 } style;
 
-/* Bytes up to the last space that fits in `room`, or else to the first. */
-static size_t first_line(const char *text, size_t room) {
-    size_t length = strcspn(text, " ");
-    while (text[length] && length + 1 + strcspn(text + length + 1, " ") <= room)
-        length += 1 + strcspn(text + length + 1, " ");
-    return length;
-}
-
 static void print(const rs_group *group, style how, const char *format, va_list args) {
     char line[4096];
     rs_arena arena = {0};
@@ -31,7 +23,8 @@ static void print(const rs_group *group, style how, const char *format, va_list 
     rs_text_printable(&text, line);
     const char *at = text.failed ? "out of memory" : rs_text_string(&text);
     for (const char *lead = how.lead; *at; lead = how.indent) {
-        size_t length = how.indent ? first_line(at, COLUMNS - strlen(lead)) : strlen(at);
+        size_t length =
+            how.indent ? rs_first_line(at, " ", COLUMNS - strlen(lead), false) : strlen(at);
         fprintf(how.stream, "%s%.*s\n", lead, (int)length, at);
         at += length + (at[length] == ' ');
     }

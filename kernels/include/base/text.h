@@ -35,6 +35,10 @@ size_t rs_utf8_length(const char *string);
 size_t rs_printable_length(const char *string);
 bool rs_is_utf8(const char *string);
 
+/* For wrapping: bytes of `text` for its first line: up to the last `gap` that fits in `room`, or
+ * else the first. With `is_code`, what is in quotes is not broken. */
+size_t rs_first_line(const char *text, const char *gap, size_t room, bool is_code);
+
 /* Whether a string matches one of the shell patterns, which have spaces between them and may be
  * NULL. `flags` are fnmatch's. */
 bool rs_matches_any(const char *patterns, const char *string, int flags);
