@@ -86,7 +86,8 @@ static rs_status find_window(size_t *shard, rs_torch_placer *placer, const uint6
     if (*shard != RS_NONE)
         return RS_OK;
     rs_shard window;
-    RS_TRY(rs_shard_window(&window, whole, origin, shape, metadata->arena, err));
+    RS_TRY(
+        rs_shard_window(&window, whole, origin, shape, RS_MOST_STORED_RUNS, metadata->arena, err));
     return keep_part(shard, placer, &window, key.text, err);
 }
 

@@ -310,7 +310,8 @@ static rs_status add_column_shards(stacker *st) {
         st->columns[index] = metadata->layout.shards.count;
         for (uint64_t part = 0; part < parts; part++, origin[axis] += shape.dims[axis]) {
             rs_shard columns;
-            RS_TRY(rs_shard_window(&columns, &whole, origin, &shape, metadata->arena, err));
+            RS_TRY(rs_shard_window(&columns, &whole, origin, &shape, RS_MOST_STORED_RUNS,
+                                   metadata->arena, err));
             RS_PUSH(metadata->layout.shards, columns, metadata->arena, err);
         }
     }

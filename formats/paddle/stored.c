@@ -32,7 +32,7 @@ rs_status rs_add_box_shard(size_t *out, rs_metadata *metadata, size_t whole,
                            const rs_dist_box *dist_box, rs_error *err) {
     rs_shard shard;
     RS_TRY(rs_shard_window(&shard, &metadata->layout.shards.items[whole], dist_box->offset,
-                           &dist_box->shape, metadata->arena, err));
+                           &dist_box->shape, RS_MOST_STORED_RUNS, metadata->arena, err));
     return add_shard(out, metadata, &shard, err);
 }
 

@@ -46,6 +46,16 @@ static bool starts_before(const rs_checksums *sums, const rs_checksum *block, ui
     return block < sums->blocks.items + sums->blocks.count && block->offset < end;
 }
 
+rs_blocks rs_checksums_touched(const rs_file *file, uint64_t offset, uint64_t size) {
+    const rs_checksums *sums = file->checksums;
+    if (!sums || size == 0)
+        return (rs_blocks){0};
+    rs_blocks touched = {.items = block_from(sums, offset)};
+    while (starts_before(sums, touched.items + touched.count, offset + size))
+        touched.count++;
+    return touched;
+}
+
 static uint32_t crc_so_far(const rs_checksum *block) {
     return rs_crc32_of_zeros(block->size) ^ block->terms;
 }
@@ -180,7 +190,7 @@ rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file
     return RS_OK;
 }
 
-static rs_status fail_block(const rs_file *file, const rs_checksum *block, rs_error *err) {
+rs_status rs_checksums_fail(const rs_file *file, const rs_checksum *block, rs_error *err) {
     return rs_fail(err, RS_ECORRUPT,
                    "%s is damaged, or was changed after it was written: bytes %" PRIu64
                    " to %" PRIu64 " do not match their checksum; restore it from a good copy",
@@ -195,7 +205,7 @@ static rs_status read_and_compare(void *buffer, uint64_t room, rs_file *file,
         RS_TRY(rs_file_read(buffer, file, block->offset + done, part, err));
         crc ^= rs_crc32_term(buffer, part, block->size - done - part);
     }
-    return crc == block->expected ? RS_OK : fail_block(file, block, err);
+    return crc == block->expected ? RS_OK : rs_checksums_fail(file, block, err);
 }
 
 rs_status rs_checksums_compare(rs_file *file, uint64_t offset, uint64_t size, uint32_t crc,
@@ -206,10 +216,8 @@ rs_status rs_checksums_compare(rs_file *file, uint64_t offset, uint64_t size, ui
 }
 
 rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t size, rs_error *err) {
-    const rs_checksums *sums = file->checksums;
-    if (!sums || size == 0)
-        return RS_OK;
-    for (rs_checksum *b = block_from(sums, offset); starts_before(sums, b, offset + size); b++)
+    rs_blocks touched = rs_checksums_touched(file, offset, size);
+    RS_EACH (b, touched)
         RS_TRY(rs_checksums_compare(file, b->offset, b->size, b->expected, err));
     return RS_OK;
 }
@@ -221,7 +229,7 @@ static rs_status check_complete(rs_file *file, const rs_checksum *block, rs_erro
         return RS_OK;
     if (file->checksums->has_overlaps)
         return rs_checksums_compare(file, block->offset, block->size, block->expected, err);
-    return fail_block(file, block, err);
+    return rs_checksums_fail(file, block, err);
 }
 
 rs_status rs_checksums_check(rs_file *file, rs_crc_input *input, uint64_t offset,

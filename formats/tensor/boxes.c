@@ -1,9 +1,6 @@
 /* Where boxes lie in their shards, and cutting shards into smaller ones. */
 #include "tensor/layout.h"
 
-/* A window takes a pass over the boxes for each run of its rows and columns. */
-#define MOST_RUNS 65536
-
 rs_rect rs_box_stored(const rs_shard *shard, const rs_box *box, rs_rect part) {
     uint64_t step = box->gap + 1;
     rs_rect inside = {.row = (part.row - box->rect.row) * step,
@@ -122,7 +119,8 @@ static uint64_t index_in_whole(const window_side *side, uint64_t index) {
 }
 
 rs_status rs_shard_window(rs_shard *out, const rs_shard *shard, const uint64_t *origin,
-                          const rs_shape *shape, rs_arena *arena, rs_error *err) {
+                          const rs_shape *shape, uint64_t most_runs, rs_arena *arena,
+                          rs_error *err) {
     window_side side = {.whole = &shard->shape, .origin = origin, .shape = shape};
     side.end = shard->width ? first_column_axis(side.whole, shard->width) : shape->ndim > 0;
     window_side rows = measure_side(side);
@@ -134,10 +132,10 @@ rs_status rs_shard_window(rs_shard *out, const rs_shard *shard, const uint64_t *
     rs_shard_reshape(out, shape, cols.count);
     if (rs_shape_elements(shape) == 0)
         return RS_OK;
-    if (rows.count / rows.run * (cols.count / cols.run) > MOST_RUNS)
+    if (rows.count / rows.run * (cols.count / cols.run) > most_runs)
         return rs_fail(err, RS_EUNSUPPORTED,
-                       "a part of '%s' with shape %s lies in more than %d runs", shard->name,
-                       rs_shape_label(shape).text, MOST_RUNS);
+                       "a part of '%s' with shape %s lies in more than %" PRIu64 " runs",
+                       shard->name, rs_shape_label(shape).text, most_runs);
     for (rs_rect to = {0}; to.row < rows.count; to.row += rows.run) {
         for (to.col = 0; to.col < cols.count; to.col += cols.run) {
             rs_rect window = {.row = index_in_whole(&rows, to.row),

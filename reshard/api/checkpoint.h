@@ -1,10 +1,9 @@
-/* An open checkpoint of the public API. */
+/* An open checkpoint of the public API. Nothing in it changes once it is open. */
 #ifndef RS_API_CHECKPOINT_H
 #define RS_API_CHECKPOINT_H
 
 #include "command.h"
-
-#include <pthread.h>
+#include "engine/local_shards.h"
 
 struct rs_checkpoint {
     /* First, so that a command's options can be cast to it. Only `resources` outlasts the opening.
@@ -13,16 +12,15 @@ struct rs_checkpoint {
     rs_arena arena;
     rs_metadata *metadata;
     rs_report *report;
-    pthread_mutex_t lock; /* a pass adds up checksums in the metadata's files */
 };
 
 /* An absolute copy, for a path that is used after the caller may have changed folder. */
 rs_status rs_anchor_path(const char **out, const char *path, rs_arena *arena, rs_error *err);
 
-/* Runs `work`, one at a time, with checksums that no earlier work has touched. Those of blocks
- * above `largest_block` bytes are left out, as a block is read whole to be checked. */
-rs_status rs_checkpoint_use(rs_checkpoint *checkpoint, uint64_t largest_block,
-                            rs_status (*work)(rs_checkpoint *, void *state, rs_error *),
-                            void *state, rs_error *err);
+/* Fills shards that have the names of parameters, and their shapes or those of their matrices. It
+ * checks neither, and does not communicate. A checksum block that is read in part is read again
+ * whole to be checked, unless it has more than `largest_block` bytes. */
+rs_status rs_checkpoint_fill(const rs_checkpoint *checkpoint, const rs_local_shard *shards,
+                             size_t count, uint64_t largest_block, rs_error *err);
 
 #endif

@@ -19,6 +19,7 @@ struct rs_options {
     const char *like;
     const char *base;
     const char *adapter_config;
+    const char *model_config; /* JSON text */
     const char *page;
     const char *const *sources; /* the operands of rs_average, in its own copy of the options */
     size_t source_count;

@@ -15,15 +15,16 @@ enum {
     VERIFY = 8,
     DIFF = 16,
     AVERAGE = 32,
+    LOAD = 64, /* rs_checkpoint_open and rs_load together */
     REWRITING = CONVERT | AVERAGE,
     WRITING = REWRITING | SYNTH,
-    OPENING = REWRITING | INSPECT | VERIFY | DIFF,
-    MOVING = WRITING | VERIFY | DIFF
+    OPENING = REWRITING | INSPECT | VERIFY | DIFF | LOAD,
+    MOVING = WRITING | VERIFY | DIFF | LOAD
 };
 
 /* In the order of their bits. */
-static const char *const command_names[] = {"convert", "synth", "inspect",
-                                            "verify",  "diff",  "average"};
+static const char *const command_names[] = {"convert", "synth",   "inspect", "verify",
+                                            "diff",    "average", "load"};
 
 static rs_status parse_names(void *field, const rs_option_input *in) {
     const char *text = in->text;
@@ -156,16 +157,16 @@ static const rs_option table[] = {
     {.name = "args", .value = "JOB", .flags = WRITING,
      .help = "take the format, topology and settings from the new job's JSON or YAML file",
      .parse = rs_parse_text, .offset = AT(request.job.path)},
-    {.name = "dialect", .value = "NAME", .flags = WRITING,
+    {.name = "dialect", .value = "NAME", .flags = WRITING | LOAD,
      .help = "whose names and layout the job has: one of its family's dialects",
      .parse = rs_parse_text, .offset = AT(request.dialect)},
-    {.name = "fuse", .value = "qkv,ffn|qkv|ffn|none", .flags = WRITING,
+    {.name = "fuse", .value = "qkv,ffn|qkv|ffn|none", .flags = WRITING | LOAD,
      .help = "which projections the job fuses",
      .parse = parse_fusion, .offset = AT(request)},
     {.name = "weights-only", .flags = WRITING | DIFF,
      .help = "leave out the optimizer state and the step",
      .parse = rs_parse_switch, .offset = AT(request.is_weights_only)},
-    {.name = "drop", .value = "NAME,...", .flags = REWRITING,
+    {.name = "drop", .value = "NAME,...", .flags = REWRITING | LOAD,
      .help = "accept the loss of state that the target cannot hold; a refusal names it",
      .parse = parse_names, .offset = AT(request.drops)},
     {.name = "settings", .value = "KEY=X,...", .flags = WRITING,
@@ -179,7 +180,7 @@ static const rs_option table[] = {
      .parse = rs_parse_uint64, .offset = AT(seed)},
 
     {.section = "Topology",
-     .name = "tp", .value = "N", .flags = WRITING,
+     .name = "tp", .value = "N", .flags = WRITING | LOAD,
      .help = "tensor-parallel degree",
      .parse = rs_parse_int, .offset = AT(request.topology.tp), .low = 1, .high = RS_MAX_DEGREE},
     {.name = "pp", .value = "N", .flags = WRITING,
@@ -219,12 +220,15 @@ static const rs_option table[] = {
      .parse = rs_parse_uint64, .offset = AT(request.topology.segment_elements), .low = 1, .high = 0x1p62},
     
     {.section = "The source",
-     .name = "also", .value = "DIR", .flags = CONVERT | INSPECT | VERIFY,
+     .name = "also", .value = "DIR", .flags = CONVERT | INSPECT | VERIFY | LOAD,
      .help = "another folder with files of the same checkpoint; may be repeated",
      .parse = rs_parse_texts, .offset = AT(open.further_folders)},
     {.name = "config", .value = "FILE", .flags = OPENING,
      .help = "the model's config.json, in place of the checkpoint's",
      .parse = rs_parse_text, .offset = AT(open.config_path)},
+    {.name = "model-config", .value = "JSON", .flags = LOAD,
+     .help = "the config to assume for a checkpoint that has none",
+     .parse = rs_parse_text, .offset = AT(model_config)},
     {.name = "rules", .value = "FILE", .flags = OPENING | SYNTH,
      .help = "rules for a model of no built-in family",
      .parse = rs_parse_text, .offset = AT(open.rules_path)},
@@ -257,7 +261,7 @@ static const rs_option table[] = {
     {.name = "verify", .flags = WRITING,
      .help = "read the result back and compare fingerprints, before it takes DST's name",
      .parse = rs_parse_switch, .offset = AT(verifies)},
-    {.name = "dry-run", .flags = WRITING,
+    {.name = "dry-run", .flags = WRITING | LOAD,
      .help = "say what would be written, and write nothing",
      .parse = rs_parse_switch, .offset = AT(is_dry_run)},
     {.name = "force", .flags = WRITING,

@@ -1,9 +1,7 @@
-/* What one rank of a topology owns, and loading it. snapshot_save.c saves it. */
+/* What one rank of a topology owns. snapshot_save.c saves it, and snapshot_load.c loads it. */
 #include "snapshot.h"
 
 #include "blank.h"
-#include "checkpoint.h"
-#include "checkpoint/losses.h"
 
 #include <stdlib.h>
 
@@ -152,43 +150,4 @@ void rs_snapshot_free(rs_snapshot *snapshot) {
 
 const rs_part *rs_snapshot_part(const rs_snapshot *snapshot, size_t index) {
     return index < snapshot->parts.count ? &snapshot->parts.items[index] : NULL;
-}
-
-static rs_status check_dropped(const rs_snapshot *s, const rs_metadata *source, const char *name,
-                               const char *what, rs_error *err) {
-    if (rs_request_drops(&(rs_request){.drops = s->drops}, name))
-        return RS_OK;
-    return rs_fail(err, RS_EUNSUPPORTED,
-                   "loading %s would lose %s [%s]. To accept that, make the snapshot with the "
-                   "option \"drop\" set to \"%s\"",
-                   source->path, what, name, name);
-}
-
-/* A snapshot of weights alone accepts the loss of training state. */
-static rs_status check_losses(const rs_snapshot *s, const rs_metadata *source, rs_error *err) {
-    bool is_trained = rs_model_is_trained(&s->whole.model);
-    RS_EACH (state, source->extra_states)
-        if (is_trained || state->is_of_model)
-            RS_TRY(check_dropped(s, source, state->name, state->what, err));
-    for (int slot = RS_STANDARD_SLOTS; is_trained && slot < source->model.slot_count; slot++)
-        RS_TRY(check_dropped(s, source, source->model.slot_names[slot],
-                             "a slot that AdamW does not have", err));
-    return RS_OK;
-}
-
-static rs_status load(rs_checkpoint *checkpoint, void *state, rs_error *err) {
-    const rs_snapshot *snapshot = state;
-    uint64_t bytes_read;
-    return rs_local_state_load(&bytes_read, &snapshot->local, checkpoint->metadata,
-                               &checkpoint->options.resources, err);
-}
-
-rs_status rs_snapshot_load(rs_snapshot *snapshot, rs_checkpoint *checkpoint, rs_error *err) {
-    const rs_metadata *source = checkpoint->metadata;
-    RS_TRY(rs_snapshot_check_idle(snapshot, err));
-    if (rs_local_state_check(&snapshot->whole.model, &source->model, err) != RS_OK)
-        return rs_wrap(err, "the config %s and the checkpoint %s disagree", snapshot->whole.path,
-                       source->path);
-    RS_TRY(check_losses(snapshot, source, err));
-    return rs_checkpoint_use(checkpoint, UINT64_MAX, load, snapshot, err);
 }

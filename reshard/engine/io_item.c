@@ -91,10 +91,15 @@ static rs_status check_run(const rs_io_item *read, rs_crc_input *run, uint64_t o
                            rs_thread *thread, rs_error *err) {
     const rs_metadata *source = read->metadata;
     term_log log = log_for(read, false, thread, err);
-    if (thread->is_rereading)
-        rs_checksums_postpone(file_of(read), offset, run->size, &log.listener);
-    if (thread->is_rereading ||
-        rs_checksums_check(file_of(read), run, offset, &log.listener, err) == RS_OK)
+    rs_file *file = file_of(read);
+    rs_status status = RS_OK;
+    if (thread->read_terms)
+        status = rs_read_terms_add(thread->read_terms, file, run->bytes, offset, run->size, err);
+    else if (thread->is_rereading)
+        rs_checksums_postpone(file, offset, run->size, &log.listener);
+    else
+        status = rs_checksums_check(file, run, offset, &log.listener, err);
+    if (status == RS_OK)
         return log.listener.status;
     rs_error_prefix(err, "%s of '%s'", source->model.slot_names[read->extent.slot],
                     source->layout.shards.items[read->extent.shard].name);

@@ -2,7 +2,7 @@
 #include "engine/local_shards.h"
 
 /* The size of rs_local_shard in the first version that had it. */
-#define LEAST_STRUCT_SIZE (offsetof(rs_local_shard, values) + sizeof(void *))
+#define LEAST_STRUCT_SIZE (offsetof(rs_local_shard, copy) + sizeof(void (*)(void)))
 
 static rs_status check_shard(rs_declared_shard *out, const rs_local_shard *given, bool needs_values,
                              rs_error *err) {
@@ -12,6 +12,8 @@ static rs_status check_shard(rs_declared_shard *out, const rs_local_shard *given
         .dtype = rs_dtype_parse(given->dtype, RS_SPELL_SHORT),
         .size.ndim = given->ndim,
         .values = given->values,
+        .aliases = given->aliases,
+        .copy = given->copy,
     };
     if (out->dtype == RS_NO_DTYPE)
         return rs_fail(err, RS_EUSAGE, "there is no dtype \"%s\"; give one such as \"bf16\"",
@@ -39,8 +41,15 @@ static rs_status check_shard(rs_declared_shard *out, const rs_local_shard *given
         out->begin = rs_min(given->first, out->end);
         out->end = out->begin + rs_min(given->length, out->end - out->begin);
     }
-    if (needs_values && !out->values && out->begin < out->end)
+    if (needs_values && !out->values && !out->copy && out->begin < out->end)
         return rs_fail(err, RS_EUSAGE, "it has elements, but its `values` is NULL");
+    return RS_OK;
+}
+
+rs_status rs_declare_shard(rs_declared_shard *out, const rs_local_shard *given, bool needs_values,
+                           rs_error *err) {
+    if (check_shard(out, given, needs_values, err) != RS_OK)
+        return rs_wrap(err, "the %s of '%s'", given->slot, given->name);
     return RS_OK;
 }
 
@@ -70,8 +79,7 @@ rs_status rs_declare_shards(rs_declared_shards *out, const rs_local_shard *shard
         size_t size = shards->struct_size;
         if (copy_struct(&given, (const char *)shards + i * size, size, err) != RS_OK)
             return rs_wrap(err, "shard %zu", i);
-        if (check_shard(&shard, &given, needs_values, err) != RS_OK)
-            return rs_wrap(err, "the %s of '%s'", given.slot, given.name);
+        RS_TRY(rs_declare_shard(&shard, &given, needs_values, err));
         RS_PUSH(*out, shard, arena, err);
     }
     return RS_OK;
@@ -83,7 +91,7 @@ static rs_status add_boxes(rs_local_boxes *out, const rs_declared_shard *shard,
                            const rs_shard *whole, rs_arena *arena, rs_arena *scratch,
                            rs_error *err) {
     rs_shard window;
-    RS_TRY(rs_shard_window(&window, whole, shard->start, &shard->size, scratch, err));
+    RS_TRY(rs_shard_window(&window, whole, shard->start, &shard->size, UINT64_MAX, scratch, err));
     uint64_t width = rs_shard_cols(&window);
     for (uint64_t at = shard->begin; at < shard->end;) {
         rs_rect held = rs_rect_of_range(at, shard->end, width);

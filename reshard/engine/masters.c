@@ -162,17 +162,19 @@ static rs_status compare_tile(void *state, rs_tile *tile, rs_thread *thread, rs_
     return RS_OK;
 }
 
-/* Checksums are turned off, or the pass would read the rest of each block that a sample hits. */
+/* Blocks that a sample only hits are left unchecked, or the pass would read all of them. */
 static rs_status sample(const rs_metadata *source, const rs_resources *resources, rs_arena *scratch,
                         rs_error *err) {
     rs_resources quiet = {.memory = resources->memory, .threads = resources->threads};
     master_check c = {.source = source};
-    rs_pass pass = {
-        .source = source, .needs_second_tile = true, .visit = compare_tile, .state = &c};
+    rs_read_terms terms = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    rs_pass pass = {.source = source,
+                    .read_terms = &terms,
+                    .needs_second_tile = true,
+                    .visit = compare_tile,
+                    .state = &c};
     size_t *sampled;
-    rs_checksums **checksums;
     RS_NEW(sampled, source->files.count, scratch, err);
-    RS_NEW(checksums, source->files.count, scratch, err);
     uint64_t elements = 0;
     RS_EACH (param, source->model.params)
         elements += stores_both(param) ? rs_min(rs_shape_elements(&param->shape), UINT32_MAX) : 0;
@@ -186,22 +188,15 @@ static rs_status sample(const rs_metadata *source, const rs_resources *resources
     }
     if (pass.regions.count == 0)
         return RS_OK;
-    for (size_t i = 0; i < source->files.count; i++) {
-        checksums[i] = source->files.items[i]->checksums;
-        source->files.items[i]->checksums = NULL;
-    }
     rs_status status = rs_pass_run(&pass, &quiet, err);
-    for (size_t i = 0; i < source->files.count; i++)
-        source->files.items[i]->checksums = checksums[i];
+    rs_arena_free(&terms.arena);
     if (!c.has_strays)
         return status;
     /* Damaged bytes give stray weights too, and then a checksum names the true cause. */
     rs_error strays = *err;
-    char *block;
-    RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
     for (size_t i = 0; i < RS_COUNT(c.files); i++)
         if (c.files[i])
-            RS_TRY(rs_checksums_finish(c.files[i], RS_CHECK_ALL, block, err));
+            RS_TRY(rs_checksums_compare_range(c.files[i], 0, c.files[i]->size, err));
     *err = strays;
     return status;
 }

@@ -278,6 +278,7 @@ static rs_status set_up_thread(rs_thread *thread, rs_pool *pool, const memory_bu
                           .work_bytes = b->work_bytes,
                           .source = pass->source,
                           .transport = pass->transport,
+                          .read_terms = pass->read_terms,
                           .policy = pass->policy};
     return rs_arena_defer(arena, free_thread_memory, memory, err);
 }
@@ -351,7 +352,8 @@ rs_status rs_metadata_finish_checks(const rs_metadata *source, bool checks_all, 
 
 rs_status rs_pass_run(rs_pass *pass, const rs_resources *resources, rs_error *err) {
     RS_TRY_IN_SCRATCH(arena, run_pool(pass, resources, &arena, err));
-    return pass->transport ? RS_OK
-                           : rs_metadata_finish_checks(pass->source, pass->checks_everything,
-                                                       pass->policy.faults, err);
+    return pass->transport || pass->read_terms
+               ? RS_OK
+               : rs_metadata_finish_checks(pass->source, pass->checks_everything,
+                                           pass->policy.faults, err);
 }

@@ -272,15 +272,18 @@ static void number_tiles(rs_tiling *tiling) {
 rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile_bytes,
                          rs_arena *arena, rs_error *err) {
     *out = (rs_tiling){.pass = pass};
-    size_t *groups;
-    RS_TRY(make_groups(&groups, pass, arena, err));
+    /* A read of one tensor must not take time for all the others. */
+    size_t *groups = NULL;
+    RS_EACH (region, pass->regions)
+        if (!groups && region->param != pass->regions.items[0].param)
+            RS_TRY(make_groups(&groups, pass, arena, err));
     RS_ARRAY(grouped_region) sorted = {0};
     RS_EACH (region, pass->regions)
         if (rs_rect_area(region->rect) > 0)
-            RS_PUSH(
-                sorted,
-                ((grouped_region){.group = find_group(groups, region->param), .region = region}),
-                arena, err);
+            RS_PUSH(sorted,
+                    ((grouped_region){.group = groups ? find_group(groups, region->param) : 0,
+                                      .region = region}),
+                    arena, err);
     RS_SORT(sorted, by_group_and_slot);
     const rs_region **regions;
     RS_NEW(regions, sorted.count, arena, err);

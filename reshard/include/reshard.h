@@ -79,7 +79,9 @@ rs_status rs_families(rs_report **out, const char *name, const rs_options *optio
 
 typedef struct rs_checkpoint rs_checkpoint;
 
-/* Reads headers only. Takes the options of "verify". Threads may share the result. */
+/* Reads headers only. Takes the options of "verify", and "model-config": the JSON text of the
+ * config to assume if the checkpoint has none. The result never changes, so threads may use it at
+ * once. */
 rs_status rs_checkpoint_open(rs_checkpoint **out, const char *path, const rs_options *options,
                              rs_error *err);
 void rs_checkpoint_free(rs_checkpoint *checkpoint);
@@ -123,6 +125,14 @@ typedef struct rs_local_shard {
     bool is_flat;
     uint64_t first, length;
     void *values; /* (count) in row-major order, or (length) */
+
+    /* The rest is for loading, and may be NULL. */
+    const char *const *aliases; /* further names of a tied tensor, then NULL */
+    /* For memory that the library cannot write, such as a GPU's. It is given `values` as it stands,
+     * and copies `host` (rows, cols) so that element (r, c) becomes element first + r * row_stride
+     * + c * col_stride of the shard, or returns false. Several threads call it at once. */
+    bool (*copy)(void *values, uint64_t first, uint64_t row_stride, uint64_t col_stride,
+                 const void *host, uint64_t rows, uint64_t cols);
 } rs_local_shard;
 
 /* ---- Saving and loading from a training engine. Each rank has a snapshot: host memory for the
@@ -140,6 +150,25 @@ typedef struct rs_job {
     bool (*sum)(void *state, uint64_t *values, size_t count);
     void *state;
 } rs_job;
+
+/* Fills a rank's shards from a checkpoint of any format and topology, and casts between bf16, fp16
+ * and fp32. A weight of another type than the stored one comes from its master, and a master that
+ * is not stored from its weight. All ranks call it together, and `sum` runs on the calling thread;
+ * `job` is NULL for one process. The ranks combine their checksums, and all fail if one does.
+ *
+ * Before any shard is changed, it refuses a tensor that the checkpoint lacks or has in another
+ * shape, and one that no rank declares. Once any rank declares optimizer state, all of that must
+ * have a place too. `options` may be NULL, or have "memory", "threads" and these: "dialect"  a
+ * dialect of the model's family whose names and shapes the shards have, or a framework
+ *              ("hf", "paddle", "megatron") to take the best fit of its dialects. Default:
+ * "logical" "fuse"     which projections the dialect fuses, if the names do not show it "tp" for a
+ * dialect: a whole tensor is the shards of so many ranks, one after the other "drop"     what may
+ * be left over: slots, other state, or shell patterns of logical names "dry-run"  changes and
+ * refuses nothing. The report's "tensors" then has each name that was found, with its "slots", its
+ * optimizer's "step", and its "groups" as indices in the run's The report has "dialect" and
+ * "bytes_read". The caller frees *out; `out` may be NULL. */
+rs_status rs_load(rs_report **out, const rs_checkpoint *checkpoint, const rs_local_shard *shards,
+                  size_t count, const rs_job *job, const rs_options *options, rs_error *err);
 
 /* A flat range of a rectangle of a tensor, which is seen as a matrix: its first axis by all the
  * others. Value i is the tensor's [row + (first + i) / cols][col + (first + i) % cols]. */

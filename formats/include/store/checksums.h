@@ -78,7 +78,18 @@ void rs_checksums_format(rs_text *text, const rs_checksums *sums);
 rs_status rs_checksums_parse(rs_checksums **out, const char *text, uint64_t file_size,
                              rs_arena *arena, rs_error *err);
 
+/* Reports that a block does not match its checksum. */
+rs_status rs_checksums_fail(const rs_file *file, const rs_checksum *block, rs_error *err);
+
 /* The functions below do nothing for a file without checksums. */
+
+typedef struct rs_blocks {
+    const rs_checksum *items;
+    size_t count;
+} rs_blocks;
+
+/* The blocks that a range touches. */
+rs_blocks rs_checksums_touched(const rs_file *file, uint64_t offset, uint64_t size);
 
 /* Reads and compares the blocks that a range touches. It does not mark them as seen. */
 rs_status rs_checksums_compare_range(rs_file *file, uint64_t offset, uint64_t size, rs_error *err);

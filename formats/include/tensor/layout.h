@@ -183,9 +183,13 @@ rs_status rs_shard_whole(rs_shard *out, const char *name, const rs_model *model,
  * boxes if the rectangle is all padding. */
 rs_status rs_shard_part(rs_shard *out, const rs_shard *shard, rs_rect rect, bool is_column_major,
                         rs_arena *arena, rs_error *err);
-/* A shard of any box of another, which must lie within its shape. */
+/* For a window that a file describes. */
+#define RS_MOST_STORED_RUNS 65536
+/* A shard of any box of another, which must lie within its shape. It takes a pass over the boxes
+ * for each run of its rows and columns, and refuses more than `most_runs`. */
 rs_status rs_shard_window(rs_shard *out, const rs_shard *shard, const uint64_t *origin,
-                          const rs_shape *shape, rs_arena *arena, rs_error *err);
+                          const rs_shape *shape, uint64_t most_runs, rs_arena *arena,
+                          rs_error *err);
 /* Adds to `shard` what `from` has in a window of its matrix, with the window's corner at that of
  * `to`. */
 rs_status rs_shard_take(rs_shard *shard, rs_rect to, const rs_shard *from, rs_rect window,

@@ -16,12 +16,17 @@ typedef struct rs_declared_shard {
     uint64_t begin; /* `values` has the elements [begin, end) of the flattened box */
     uint64_t end;
     char *values;
+    const char *const *aliases;
+    __typeof__(((rs_local_shard *)0)->copy) copy;
 } rs_declared_shard;
 
 typedef RS_ARRAY(rs_declared_shard) rs_declared_shards;
 
+/* `needs_values` refuses a shard that has elements but no memory. */
+rs_status rs_declare_shard(rs_declared_shard *out, const rs_local_shard *given, bool needs_values,
+                           rs_error *err);
 /* Checks and appends a caller's array, which may have been compiled against another version of
- * reshard.h. `needs_values` refuses a shard that has elements but no memory. */
+ * reshard.h. */
 rs_status rs_declare_shards(rs_declared_shards *out, const rs_local_shard *shards, size_t count,
                             bool needs_values, rs_arena *arena, rs_error *err);
 

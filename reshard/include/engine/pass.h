@@ -4,7 +4,7 @@
 #ifndef RS_ENGINE_PASS_H
 #define RS_ENGINE_PASS_H
 
-#include "store/checksums.h"
+#include "store/read_terms.h"
 #include "tensor/derived.h"
 
 /* A rectangle of one slot of a parameter, which a pass is to read. The regions of a pass should not
@@ -97,6 +97,7 @@ typedef struct rs_thread {
     const rs_metadata *source;            /* the pass's */
     const struct rs_transport *transport; /* the pass's */
     rs_read_policy policy;                /* the pass's */
+    rs_read_terms *read_terms;            /* the pass's */
     uint64_t bytes_read;
 } rs_thread;
 
@@ -123,6 +124,9 @@ typedef struct rs_pass {
     /* If not NULL, this process does only its range of the tiles, and the caller gathers and
      * finishes the checksums. Needs a journal. */
     const struct rs_transport *transport;
+    /* If not NULL, it takes the CRC terms of what is read, so the source stays unchanged and may be
+     * shared. The caller then checks the blocks that were read in part. */
+    rs_read_terms *read_terms;
     rs_read_policy policy;
     bool needs_second_tile;
     /* If not 0, the pass is ordered: its tiles are cut to this size, whatever the resources, and

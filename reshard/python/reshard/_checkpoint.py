@@ -32,7 +32,7 @@ _DTYPES: dict[str, type[np.generic]] = {
 }
 
 
-def _dtype(name: str) -> np.dtype[Any]:
+def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(_DTYPES.get(name, name))
 
 
@@ -58,13 +58,29 @@ def _axis_range(part: SupportsIndex | slice, size: int) -> range:
     return range(first, first + 1)
 
 
-class _Handle:
+class Handle:
     """An rs_checkpoint. A read keeps it alive, even if another thread closes the Checkpoint."""
 
-    def __init__(self, pointer: c_void_p) -> None:
-        self._as_parameter_ = pointer
+    def __init__(self, path: PathLike, options: c_void_p) -> None:
+        self._as_parameter_ = pointer = c_void_p()
+        call(library.rs_checkpoint_open, pointer, c_string(path), options)
         free: Callable[[c_void_p], None] = library.rs_checkpoint_free
         weakref.finalize(self, free, pointer).atexit = False
+
+    def report(self) -> dict[str, Any]:
+        return dict(json.loads(library.rs_report_json(library.rs_checkpoint_report(self))))
+
+
+def _check_out(out: NDArray[Any], shape: list[int], dtype: np.dtype[Any], what: str) -> None:
+    if not isinstance(out, np.ndarray):
+        raise UsageError(f"`out` must be a NumPy array, not a {type(out).__name__}")
+    if list(out.shape) != shape or out.dtype != dtype:
+        raise UsageError(
+            f"that part of {what} is {dtype} of shape {shape}, but `out` is {out.dtype} of shape "
+            f"{list(out.shape)}"
+        )
+    if not out.flags.writeable:
+        raise UsageError("`out` is read-only")
 
 
 class Checkpoint:
@@ -75,22 +91,26 @@ class Checkpoint:
     tensors: dict[str, Tensor]
 
     def __init__(self, path: PathLike, **options: Option) -> None:
-        pointer = c_void_p()
         with c_options("verify", options) as settings:
-            call(library.rs_checkpoint_open, pointer, c_string(path), settings)
-        self._handle: _Handle | None = _Handle(pointer)
-        self.info = json.loads(library.rs_report_json(library.rs_checkpoint_report(pointer)))
+            handle = Handle(path, settings)
+        self._handle: Handle | None = handle
+        self.info = handle.report()
         self.tensors = {
             entry["name"]: Tensor(
                 tuple(entry["shape"]),
-                {slot: _dtype(name) for slot, name in entry["slots"].items()},
+                {slot: numpy_dtype(name) for slot, name in entry["slots"].items()},
                 tuple(entry["aliases"]),
             )
             for entry in self.info.pop("tensors")
         }
 
-    def read(self, name: str, slot: str = "weight", index: Index = ()) -> NDArray[Any]:
-        """One slot of a parameter, or what `index` picks of it. Only that is read from disk."""
+    def read(
+        self, name: str, slot: str = "weight", index: Index = (), *, out: NDArray[Any] | None = None
+    ) -> NDArray[Any]:
+        """One slot of a parameter, or what `index` picks of it. Only that is read from disk.
+
+        `out` is an array of the result's shape and dtype, which is filled and returned.
+        """
         handle = self._handle
         if handle is None:
             raise UsageError("the checkpoint is closed; open it again")
@@ -103,11 +123,17 @@ class Checkpoint:
         parts += (slice(None),) * (info.ndim - len(parts))
         ranges = list(map(_axis_range, parts, info.shape))
         shape = [len(r) for r, part in zip(ranges, parts, strict=True) if isinstance(part, slice)]
-        values = np.empty(shape, _dtype(info.dtype.decode()))
+        dtype = numpy_dtype(info.dtype.decode())
+        if out is not None:
+            _check_out(out, shape, dtype, f"the {slot} of {name!r}")
+        values = out if out is not None and out.flags.c_contiguous else np.empty(shape, dtype)
         start = (c_uint64 * info.ndim)(*(r.start for r in ranges))
         count = (c_uint64 * info.ndim)(*map(len, ranges))
         call(library.rs_checkpoint_read, values.ctypes.data, values.nbytes, *tensor, start, count)
-        return values
+        if out is None or out is values:
+            return values
+        out[...] = values
+        return out
 
     def close(self) -> None:
         self._handle = None

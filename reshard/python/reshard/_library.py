@@ -50,6 +50,7 @@ _SIGNATURES: dict[str, tuple[object, Sequence[object]]] = {
     "rs_checkpoint_free": (None, [c_void_p]),
     "rs_checkpoint_report": (c_void_p, [c_void_p]),
     "rs_checkpoint_find": (c_int, [POINTER(TensorInfo), c_void_p, c_char_p, c_char_p, _ERR]),
+    "rs_load": (c_int, [_OUT, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p, _ERR]),
     "rs_checkpoint_read": (
         c_int,
         [c_void_p, c_uint64, c_void_p, c_char_p, c_char_p, _AXES, _AXES, _ERR],

@@ -10,6 +10,10 @@ from reshard._library import c_string
 
 _MOST_AXES = 8
 
+CopyFunction = ctypes.CFUNCTYPE(
+    c_bool, c_void_p, c_uint64, c_uint64, c_uint64, c_void_p, c_uint64, c_uint64
+)
+
 # From the names that NumPy, PyTorch and Paddle share. For other types the library has the same.
 _DTYPE_NAMES = {
     "bfloat16": "bf16",
@@ -49,6 +53,7 @@ class Shard:
     address: int
     """Of its values in row-major order, in host memory that the caller keeps alive."""
     flat: range | None = None
+    aliases: Sequence[str] = ()
 
 
 class LocalShard(ctypes.Structure):
@@ -65,6 +70,8 @@ class LocalShard(ctypes.Structure):
         ("first", c_uint64),
         ("length", c_uint64),
         ("values", c_void_p),
+        ("aliases", POINTER(c_char_p)),
+        ("copy", CopyFunction),
     )
 
 
@@ -84,6 +91,8 @@ def declare(shards: Sequence[Shard]) -> "ctypes.Array[LocalShard]":
         declared.start[:ndim] = shard.start
         declared.count[:ndim] = shard.count
         declared.values = shard.address
+        if shard.aliases:
+            declared.aliases = (c_char_p * (len(shard.aliases) + 1))(*map(c_string, shard.aliases))
         if shard.flat is not None:
             declared.is_flat = True
             declared.first, declared.length = shard.flat.start, len(shard.flat)
@@ -102,6 +111,7 @@ class Job(ctypes.Structure):
         # What `add_up` raised, since an exception cannot pass through C.
         failures: list[BaseException] = []
         self.failures = failures
+        self.add_up = add_up
 
         def add_up_for_c(_: object, values: "ctypes._Pointer[c_uint64]", count: int) -> bool:
             try:
@@ -112,3 +122,8 @@ class Job(ctypes.Structure):
             return not failures
 
         super().__init__(rank, ranks, _SumFunction(add_up_for_c), None)
+
+
+def alone() -> Job:
+    """A job of this process only."""
+    return Job(0, 1, lambda _: None)

@@ -1,1 +1,6 @@
 """Load any checkpoint inside a running PyTorch job, and save from it in the background."""
+
+from reshard.torch._load import load
+from reshard.torch._reader import Reader
+
+__all__ = ["Reader", "load"]

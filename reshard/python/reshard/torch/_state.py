@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from reshard._errors import UnsupportedError, UsageError
-from reshard._shards import Job
+from reshard._shards import Job, alone
+
+Model: TypeAlias = "torch.nn.Module | Iterable[torch.nn.Module]"
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 _SLOTS = {"exp_avg": "moment1", "exp_avg_sq": "moment2"}
@@ -30,7 +32,7 @@ def state_key(slot: str) -> str:
 def job_of(group: Any = None) -> Job:
     """The ranks of a process group, or of the default one, or this process alone."""
     if not dist.is_initialized():
-        return Job(0, 1, lambda _: None)
+        return alone()
     device = torch.device("cpu")
     if "cpu:" not in dist.get_backend_config(group):
         device = torch.device(
@@ -69,10 +71,8 @@ def _several(given: Any) -> list[Any]:
     return list(given)
 
 
-def model_state(model: torch.nn.Module | Iterable[torch.nn.Module]) -> dict[str, Any]:
-    """The parameters themselves, persistent buffers and extra state of a model, or of this rank's
-    stages of a pipeline. A tied parameter appears under each of its names."""
-    state: dict[str, Any] = {}
+def model_entries(model: Model) -> Iterator[tuple[torch.nn.Module, str, str, Any]]:
+    """For each entry of the state dict: the model or stage, its key, its name and its value."""
     for stage in _several(model):
         if any(isinstance(module, FullyShardedDataParallel) for module in stage.modules()):
             raise UnsupportedError(
@@ -80,9 +80,16 @@ def model_state(model: torch.nn.Module | Iterable[torch.nn.Module]) -> dict[str,
                 "fully_shard, or use its own state dict"
             )
         for key, value in stage.state_dict(keep_vars=True).items():
-            name = _plain_name(stage, key)
-            if state.setdefault(name, value) is not value:
-                raise UsageError(f"two tensors of the model are called {name!r}")
+            yield stage, key, _plain_name(stage, key), value
+
+
+def model_state(model: Model) -> dict[str, Any]:
+    """The parameters themselves, persistent buffers and extra state of a model, or of this rank's
+    stages of a pipeline. A tied parameter appears under each of its names."""
+    state: dict[str, Any] = {}
+    for _, _, name, value in model_entries(model):
+        if state.setdefault(name, value) is not value:
+            raise UsageError(f"two tensors of the model are called {name!r}")
     return state
 
 

@@ -1,0 +1,277 @@
+"""An optimizer's settings and state as a checkpoint has them, made without changing the job's."""
+
+import warnings
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from reshard._errors import UsageError
+from reshard._loading import Source
+from reshard._shards import long_dtype_name
+from reshard.torch._state import slot_name, state_key
+
+Group = dict[str, Any]
+Found = Mapping[str, Any]
+
+# These choose an implementation or list the members, so they stay the job's.
+_OWN_KEYS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
+# A job's optimizer that lacks one of these settings behaves as with this value.
+_BUILT_IN = {"bias_correction": True, "amsgrad": False, "maximize": False}
+_KINDS = {
+    "Adam": "adam",
+    "AdamW": "adam",
+    "Muon": "muon",
+    "SGD": "sgd",
+    "Adafactor": "adafactor",
+    "NAdam": "nadam",
+    "RAdam": "radam",
+    "Adamax": "adamax",
+    "RMSprop": "rmsprop",
+    "Adagrad": "adagrad",
+    "Adadelta": "adadelta",
+}
+_NOT_STATE = {"weight", "master", "ema", "beta1_pow", "beta2_pow"}
+
+
+# ---- Settings. ----
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict) and "__tuple__" in value:
+        return tuple(map(_plain, value["__tuple__"]))
+    return value
+
+
+def _saved_settings(source: Source, index: int, group: Group) -> Group:
+    """What a saved group says of the settings that the job's group has."""
+    saved = source.run["groups"][index]
+    for key, value in _BUILT_IN.items():
+        if key not in group and bool(saved.get(key, value)) != value:
+            raise UsageError(
+                f"{source.path} was trained with {key}={saved[key]}, which the job's optimizer "
+                'does not have. To keep the job\'s settings, give drop="settings"'
+            )
+    keys = (group.keys() | {"initial_lr"}) - _OWN_KEYS
+    settings = {key: _plain(saved[key]) for key in keys & saved.keys()}
+    return {
+        key: tuple(value) if isinstance(group.get(key), tuple) else value
+        for key, value in settings.items()
+    }
+
+
+def _run_settings(source: Source, group: Group, decays: bool) -> Group:
+    """For a checkpoint without groups: what it says of the whole run."""
+    run = source.run
+    settings = {"lr": source.rate(), "eps": run.get("epsilon")}
+    if "betas" in group and ("beta1" in run or "beta2" in run):
+        settings["betas"] = (
+            run.get("beta1", group["betas"][0]),
+            run.get("beta2", group["betas"][1]),
+        )
+    if decays:
+        settings["weight_decay"] = run.get("weight_decay")
+    if "initial_lr" in group:
+        settings["initial_lr"] = run.get("learning_rate")
+    return {key: value for key, value in settings.items() if key in group and value is not None}
+
+
+def divide_group(
+    source: Source, group: Group, members: Iterable[tuple[str, Found | None]], groups: list[Group]
+) -> list[tuple[Group, list[int]]]:
+    """The settings that a checkpoint has for the members of one of the job's `groups`: pairs of
+    settings and the members' positions, of which there is one if all agree."""
+    positions = list(enumerate(members))
+    everyone = [position for position, _ in positions]
+    if source.drops("settings"):
+        return [({}, everyone)]
+    if not source.run.get("groups"):
+        # The run's one decay is for the groups that the job decays, if it decays any.
+        decays = bool(group.get("weight_decay")) or not any(g.get("weight_decay") for g in groups)
+        return [(_run_settings(source, group, decays), everyone)]
+    parts: list[tuple[Group, list[int]]] = []
+    part_of: dict[int, int] = {}
+    ungrouped: list[int] = []
+    for position, (name, found) in positions:
+        for index in set(found["groups"] if found else ()) - part_of.keys():
+            settings = _saved_settings(source, index, group)
+            if all(settings != known for known, _ in parts):
+                parts.append((settings, []))
+            part_of[index] = [known for known, _ in parts].index(settings)
+        own = {part_of[index] for index in found["groups"]} if found else set()
+        if len(own) > 1 and not source.drops("groups"):
+            raise UsageError(
+                f"{name!r} joins parameters that had different settings in {source.path}. To keep "
+                'the job\'s values of those, give drop="groups"'
+            )
+        (parts[own.pop()][1] if own else ungrouped).append(position)
+    if len(parts) > 1 and not source.drops("groups"):
+        parts[0][1].extend(ungrouped)
+        return parts
+    common = parts[0][0] if parts else {}
+    for settings, _ in parts:
+        common = {key: value for key, value in common.items() if settings.get(key) == value}
+    return [(common, everyone)]
+
+
+def describe_difference(
+    source: Source, parts: list[tuple[Group, list[int]]], names: list[str]
+) -> str:
+    (first, some), (second, others) = parts[:2]
+    key = min(key for key in first | second if first.get(key) != second.get(key))
+    return (
+        f"{source.path} has {key}={first.get(key)} for {names[some[0]]!r} and {second.get(key)} "
+        f"for {names[others[0]]!r}, which are in one group of the job's optimizer"
+    )
+
+
+# ---- State. ----
+
+
+def _probe(optimizer: torch.optim.Optimizer, group: Group, like: torch.Tensor) -> Group | None:
+    """The state that a copy of the optimizer gives a small parameter in its first step, or None if
+    it cannot take such a step."""
+    parameter = torch.ones(tuple(range(2, 2 + like.dim())), dtype=like.dtype, device=like.device)
+    parameter.requires_grad_(parameter.is_floating_point()).grad = torch.ones_like(parameter)
+    copy = object.__new__(type(optimizer))
+    # A scheduler and hooks attach to the optimizer's own `step`, and must not hear of this one.
+    vars(copy).update(
+        (key, OrderedDict() if key.endswith("_hooks") else value)
+        for key, value in vars(optimizer).items()
+        if key != "step"
+    )
+    copy.state = defaultdict(dict)
+    copy.param_groups = []
+    try:
+        # Adagrad makes its state as it is given parameters.
+        copy.add_param_group(
+            {key: value for key, value in group.items() if key != "param_names"}
+            | {"params": [parameter]}
+        )
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            copy.step()
+    except Exception:
+        return None
+    return {key: value for key, value in copy.state[parameter].items() if value is not None}
+
+
+def _new_value(
+    parameter: torch.Tensor, stored: Found | None, example: Any, old: Any
+) -> torch.Tensor:
+    """A tensor for one slot: `old` if that fits, or else one like the probe's `example`."""
+    shape = (stored or {}).get("shape", parameter.shape)
+    if isinstance(example, torch.Tensor):
+        dtype, device = example.dtype, example.device
+        if example.shape == tuple(range(2, 2 + parameter.dim())):
+            shape = parameter.shape
+    else:
+        dtype = getattr(torch, long_dtype_name(stored["dtype"])) if stored else parameter.dtype
+        device = parameter.device
+    shape = torch.Size(shape)
+    if isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (shape, dtype):
+        return old
+    if shape == parameter.shape:
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    if not shape:
+        return torch.empty((), dtype=dtype, device=device)
+    return parameter.detach().new_empty(shape, dtype=dtype)
+
+
+class OptimizerPlan:
+    """What an optimizer is to become. Nothing of it changes before `apply`, except that the load
+    fills those of its state tensors that can stay."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        source: Source,
+        names: Mapping[torch.Tensor, str],
+        found: Mapping[str, Found],
+    ) -> None:
+        self._optimizer = optimizer
+        self._source = source
+        self._parts: list[tuple[Group, list[tuple[Group, list[int]]]]] = []
+        self._state: dict[torch.Tensor, Group] = {}
+        self._warnings: list[str] = []
+        for group in optimizer.param_groups:
+            own = [names[parameter] for parameter in group["params"]]
+            members = [(name, found.get(name)) for name in own]
+            for name, tensor in members:
+                if tensor is not None:
+                    source.check_kind(name, tensor, _KINDS.get(type(optimizer).__name__))
+            parts = divide_group(source, group, members, optimizer.param_groups)
+            if len(parts) > 1:
+                self._allow_dividing(describe_difference(source, parts, own))
+            self._parts.append((group, parts))
+            for settings, positions in parts:
+                probes: dict[tuple[Any, ...], Group | None] = {}
+                for position in positions:
+                    parameter, (_, tensor) = group["params"][position], members[position]
+                    kind = (parameter.dim(), parameter.dtype, parameter.device)
+                    if kind not in probes:
+                        probes[kind] = _probe(optimizer, group | settings, parameter)
+                    if tensor is not None:
+                        self._plan_state(parameter, own[position], tensor, probes[kind])
+
+    def _allow_dividing(self, difference: str) -> None:
+        if hasattr(self._optimizer.step, "_wrapped_by_lr_sched"):
+            raise UsageError(
+                f"{difference}. Give the job the same groups, or make its scheduler after the "
+                'load, which then divides the group; or give drop="groups" to keep its values'
+            )
+        self._warnings.append(f"{difference}, so that group was divided")
+
+    def _plan_state(
+        self, parameter: torch.Tensor, name: str, found: Found, probe: Group | None
+    ) -> None:
+        """A key that the checkpoint lacks gets a tensor too, for the load to refuse by name."""
+        source = self._source
+        slots = {key: slot for key, slot in found["slots"].items() if key not in _NOT_STATE}
+        is_idle = found["groups"] or source.run["step"] == 0 or not parameter.requires_grad
+        if not slots and is_idle:
+            self._state[parameter] = {}
+            return
+        old = self._optimizer.state.get(parameter, {})
+        if probe is None:
+            probe = dict.fromkeys(old or [*map(state_key, slots), "step"])
+        state = self._state[parameter] = {}
+        for key, example in probe.items():
+            if key != "step":
+                stored = slots.get(slot_name(key))
+                state[key] = _new_value(parameter, stored, example, old.get(key))
+                continue
+            step = source.step_of(name, found)
+            example = old.get(key, torch.zeros(())) if example is None else example
+            is_tensor = isinstance(example, torch.Tensor)
+            state[key] = torch.full_like(example, step) if is_tensor else type(example)(step)
+
+    def tensors(self) -> Iterator[tuple[torch.Tensor, str, torch.Tensor]]:
+        """Each tensor to load, with its parameter and slot."""
+        for parameter, state in self._state.items():
+            for key, value in state.items():
+                if key != "step":
+                    yield parameter, slot_name(key), value
+
+    def apply(self) -> None:
+        optimizer = self._optimizer
+        for parameter, state in self._state.items():
+            optimizer.state.pop(parameter, None)
+            if state:
+                optimizer.state[parameter] = state
+        for group, parts in self._parts:
+            before = dict(group)
+            for number, (settings, positions) in enumerate(parts):
+                part = dict(before) if number else group
+                for key in before.keys() & {"params", "param_names"} if len(parts) > 1 else ():
+                    part[key] = [before[key][position] for position in sorted(positions)]
+                for key, value in settings.items():
+                    old = before.get(key)
+                    if isinstance(old, torch.Tensor):  # a captured or compiled step holds on to it
+                        value = (old.clone() if number else old).fill_(value)
+                    part[key] = value
+                if number:
+                    optimizer.param_groups.append(part)
+        for warning in self._warnings:
+            warnings.warn(warning, stacklevel=3)
