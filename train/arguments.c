@@ -262,6 +262,11 @@ static rs_status reconcile(const args_reader *r, const json_object *arguments) {
         RS_TRY(rs_train_option_set(o, option_of_key("warmup_ratio"), "0", RS_FROM_ARGS_FILE,
                                    r->arena, r->err));
     }
+    if (!is_off(rs_json_get(arguments, "num_train_epochs")) && !o->steps && !o->evaluate)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: \"num_train_epochs\" counts epochs of Paddle's data set, which the "
+                       "trainer does not read; give the run's length as --steps",
+                       o->args);
     if (has_value(arguments, "save_strategy", "no"))
         RS_TRY(rs_train_option_set(o, option_of_key("save_steps"), "0", RS_FROM_ARGS_FILE, r->arena,
                                    r->err));

@@ -118,9 +118,14 @@ rs_status rs_data_open(rs_data *data, rs_arena *arena, rs_error *err) {
     RS_TRY(rs_arena_defer(arena, unmap, data, err));
     RS_TRY(check_contents(data, err));
     data->hash = hash_of(data);
+    rs_data_release(data);
     if (data->shuffles)
         madvise((void *)data->bytes, data->size, MADV_RANDOM);
     return RS_OK;
+}
+
+void rs_data_release(const rs_data *data) {
+    madvise((void *)data->bytes, data->size, MADV_DONTNEED);
 }
 
 /* A tokenizer.json is used as it is: transformers rebuilds some, and then splits text otherwise. */
@@ -153,7 +158,7 @@ rs_status rs_data_refuse_text(const rs_data *data, const char *folder, rs_arena 
     RS_TRY(put_command(&command, data, folder ? folder : "TOKENIZER", tokens, err));
     return rs_fail(err, RS_EUSAGE,
                    "%s is text, which would be read as a byte to a token, but the model %s. Give "
-                   "--bytes to train on bytes, or --data %s after this command: %s",
+                   "--bytes to read bytes, or --data %s after this command: %s",
                    data->path, folder ? "has a tokenizer" : "was trained with a tokenizer", tokens,
                    command.bytes);
 }
@@ -194,6 +199,13 @@ static rs_status read_token(uint32_t *out, const rs_data *data, uint64_t index, 
                        "tokenize it with the model's tokenizer",
                        data->path, token, index, data->vocabulary, 8 * data->token_bytes);
     *out = (uint32_t)token;
+    return RS_OK;
+}
+
+rs_status rs_data_check_tokens(const rs_data *data, rs_error *err) {
+    uint32_t token;
+    for (uint64_t i = 0; i <= data->samples * data->sequence_length; i++)
+        RS_TRY(read_token(&token, data, i, err));
     return RS_OK;
 }
 

@@ -5,6 +5,9 @@
 
 #include "base/arena.h"
 
+/* A vocabulary beyond this is not one of bytes and a few special tokens. */
+#define RS_MAX_BYTE_VOCABULARY 1024
+
 typedef struct rs_data {
     /* Set by the caller. */
     const char *path;
@@ -26,6 +29,10 @@ rs_status rs_data_open(rs_data *data, rs_arena *arena, rs_error *err);
 /* Refuses text for a model whose tokenizer is in `folder`, or elsewhere if that is NULL. */
 rs_status rs_data_refuse_text(const rs_data *data, const char *folder, rs_arena *arena,
                               rs_error *err);
+/* Gives back the memory of what has been read. */
+void rs_data_release(const rs_data *data);
+/* Refuses now any token that a read would refuse. */
+rs_status rs_data_check_tokens(const rs_data *data, rs_error *err);
 uint64_t rs_data_sample_at(const rs_data *data, uint64_t position);
 /* Fills inputs and targets (count, T) with the samples from a position on. */
 rs_status rs_data_read(uint32_t *inputs, uint32_t *targets, const rs_data *data, uint64_t position,

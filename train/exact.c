@@ -15,7 +15,8 @@ rs_status rs_exact_resolve(rs_train_options *o, const rs_config *config, const r
     }
     if (!o->grain) {
         o->grain = MAX_DEFAULT_GRAIN;
-        while (config->heads % o->grain != 0 || config->hidden_units % o->grain != 0)
+        while (config->heads % o->grain != 0 || config->hidden_units % o->grain != 0 ||
+               config->expert_units % o->grain != 0)
             o->grain--;
     }
     if (o->grain % o->tp != 0)

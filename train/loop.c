@@ -42,12 +42,15 @@ static rs_status log_step(const rs_train_context *t, const rs_metrics *m, rs_err
                     "  loss %.4f  grad norm %.3f  lr %.2e  %.0f tokens/s",
                     snprintf(NULL, 0, "%" PRId64, t->options->steps), m->step, t->options->steps,
                     m->loss, m->grad_norm, m->lr, m->tokens_per_s);
+    if (m->is_evaluated)
+        rs_print_result(t->world.group, "held-out loss %.4f after step %" PRId64, m->eval_loss,
+                        m->step);
     RS_TRY(rs_profile_flush(t->state.profile, m->step, err));
     return rs_agree(t->world.group, t->log ? rs_log_write(t->log, m, err) : RS_OK, err);
 }
 
 /* A step's metrics are written before its save starts, so that no checkpoint lacks them. The pause
- * for starting a save therefore counts towards the next step. */
+ * for starting a save therefore counts towards the next step. Evaluation counts towards none. */
 static rs_status run_steps(rs_train_context *t, const atomic_bool *wants_stop, rs_error *err) {
     const rs_train_options *o = t->options;
     double start = rs_seconds();
@@ -60,7 +63,12 @@ static rs_status run_steps(rs_train_context *t, const atomic_bool *wants_stop, r
         metrics.save_stall_ms += 1e3 * pause;
         metrics.tokens_per_s =
             (double)(rs_batch_size(o, metrics.step - 1) * o->seq_len) / (end - start);
-        start = end;
+        metrics.is_evaluated =
+            o->eval_data && (metrics.step == o->stop_at ||
+                             (o->eval_every > 0 && metrics.step % o->eval_every == 0));
+        if (metrics.is_evaluated)
+            RS_TRY(rs_stepper_evaluate(&metrics.eval_loss, &t->stepper, &t->held_out, err));
+        start = rs_seconds();
         RS_TRY(log_step(t, &metrics, err));
         RS_TRY(rs_saver_check(t->saver, err));
         is_last = metrics.step == o->stop_at;

@@ -1,4 +1,5 @@
 /* reshard-train. Its manual is in docs/train/. */
+#include "evaluate.h"
 #include "log/console.h"
 #include "reshard.h"
 #include "settings.h"
@@ -53,6 +54,11 @@ static rs_status run(int *exit_status, rs_train_context *trainer, char **argv, r
                     rs_train_options_parse(options, argv, trainer->arena, err), err));
     if (options->help || options->version)
         return print_usage(trainer, NULL, err);
+    if (options->evaluate) {
+        signal(SIGTERM, SIG_DFL); /* there is nothing to save */
+        signal(SIGUSR1, SIG_DFL);
+        return rs_evaluate(options, &trainer->world, trainer->arena, err);
+    }
     if (!rs_is_under_launcher()) {
         rs_topology topology;
         RS_TRY(rs_resolve_topology(&topology, options, 0, err));

@@ -69,6 +69,26 @@ const rs_option rs_train_option_table[] = {
      TEXT(args, "FILE"),
      .help = "Paddle's JSON or YAML arguments; flags override them"},
 
+    {.section = "Evaluation",
+     .name = "evaluate",
+     FIELD(evaluate, rs_parse_switch),
+     .help = "only print the loss of the checkpoint --model on --data; in fp32 unless --precision "
+             "is given"},
+    {.name = "config",
+     TEXT(config, "FILE"),
+     .help = "with --evaluate, a config.json in place of the checkpoint's"},
+    {.name = "rules",
+     TEXT(rules, "FILE"),
+     .help = "with --evaluate, the family's rules to read the checkpoint by"},
+    {.name = "eval-data",
+     TEXT(eval_data, "FILE"),
+     .help = "held-out data, whose loss training logs after its last step"},
+    {.name = "eval-every",
+     COUNT(eval_every, 0, MAX_STEPS),
+     .help = "steps between further losses of --eval-data",
+     .keys = "eval_steps",
+     .flags = RS_OPTION_NULLABLE},
+
     {.section = "Batches",
      .name = "seq-len",
      COUNT(seq_len, 1, MAX_BATCH),
@@ -422,7 +442,7 @@ void rs_train_usage(rs_usage *out) {
     *out = (rs_usage){
         .name = "reshard-train",
         .operands = "--model CONFIG_OR_CKPT --data FILE --output DIR --steps N",
-        .summary = "Train a Llama-shaped model on tp x pp x dp x sharding ranks",
+        .summary = "Train a Llama-shaped model on tp x pp x dp x sharding ranks, or evaluate one",
         .description =
             "The trainer starts its ranks itself, unless mpirun or srun did. SIGTERM makes it save "
             "and exit. An option's keys are its names in the file of --args. A resumed run takes "

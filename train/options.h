@@ -54,6 +54,10 @@ typedef struct rs_train_options {
     rs_names drops; /* lists with commas */
     bool fresh_optimizer, fresh_weights, bytes;
 
+    const char *eval_data, *config, *rules;
+    int64_t eval_every;
+    bool evaluate;
+
     int64_t seq_len, global_batch, micro_batch, accumulate, seed;
     int64_t ramp_from, ramp_steps, ramp_unit;
     bool shuffle;

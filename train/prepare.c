@@ -12,9 +12,6 @@
 #include "settings.h"
 #include "trainer.h"
 
-/* A vocabulary beyond this is not one of bytes and a few special tokens. */
-#define MAX_BYTE_VOCABULARY 1024
-
 static rs_dtype dtype_of(const rs_train_options *options) {
     return options->precision == RS_PRECISION_BF16 ? RS_BF16 : RS_F32;
 }
@@ -40,17 +37,10 @@ static rs_status resolve_balance(rs_train_options *o, rs_config *config, rs_aren
 static rs_status describe_model(rs_train_context *t, json_object *json, rs_error *err) {
     rs_model *model = &t->model;
     rs_config *config = &t->network.config;
-    rs_model_init(model);
-    model->config = json_object_get(json);
-    RS_TRY(rs_json_own(json, t->arena, err));
     RS_TRY(rs_config_read(config, json, t->options->seq_len, err));
     reconcile(t->options, &t->options->attention_dropout, &config->attention_dropout);
     RS_TRY(resolve_balance(t->options, config, t->arena, err));
-    RS_TRY(rs_family_find(&model->family, json, t->arena, err));
-    if (!model->family)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "\"model_type\" names no built-in family, such as llama");
-    RS_TRY(rs_family_add_params(model, t->arena, err));
+    RS_TRY(rs_config_describe(model, json, t->arena, err));
     rs_dtype dtype = dtype_of(t->options);
     RS_EACH (param, model->params)
         for (int slot = RS_WEIGHT; slot <= RS_MOMENT2; slot++)
@@ -122,11 +112,20 @@ static rs_status open_data(rs_train_context *t, const rs_start *start, rs_error 
         .shuffles = o->shuffle,
         .is_bytes = o->bytes,
     };
-    RS_TRY(rs_data_open(&t->data, t->arena, err));
+    t->held_out = t->data;
+    t->held_out.path = o->eval_data;
+    t->held_out.shuffles = false;
     bool has_sign = start->tokenizer_config || (start->source && !start->source->run.trainer);
-    bool has_tokenizer = start->tokenizer || (has_sign && t->data.vocabulary > MAX_BYTE_VOCABULARY);
-    if (has_tokenizer && !o->bytes && !rs_ends_with(o->data, ".bin"))
-        return rs_data_refuse_text(&t->data, start->tokenizer, t->arena, err);
+    bool has_tokenizer =
+        start->tokenizer || (has_sign && t->data.vocabulary > RS_MAX_BYTE_VOCABULARY);
+    rs_data *const files[] = {&t->data, o->eval_data ? &t->held_out : NULL};
+    for (size_t i = 0; i < RS_COUNT(files) && files[i]; i++) {
+        RS_TRY(rs_data_open(files[i], t->arena, err));
+        if (has_tokenizer && !o->bytes && !rs_ends_with(files[i]->path, ".bin"))
+            return rs_data_refuse_text(files[i], start->tokenizer, t->arena, err);
+    }
+    if (o->eval_data && t->world.group->rank == 0)
+        RS_TRY(rs_data_check_tokens(&t->held_out, err));
     RS_TRY(rs_start_check_losses(start, o, t->done, &t->data, t->arena, err));
     if (t->done.steps >= o->stop_at)
         return RS_OK; /* no step is taken on it */

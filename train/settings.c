@@ -1,5 +1,6 @@
 #include "settings.h"
 
+#include "base/text.h"
 #include "batch.h"
 #include "comm/world.h"
 #include "parallel/grid.h"
@@ -10,6 +11,7 @@
 #include <unistd.h>
 
 #define TOKENS_IN_A_PASS 2048
+#define TOKENS_IN_AN_EVALUATION_PASS 512
 #define MAX_TOKENS_IN_A_PASS (INT64_C(1) << 24)
 
 #define ORIGIN(options, field) rs_origin_of(options, &(options)->field)
@@ -28,6 +30,23 @@ static rs_status check_combination(const rs_topology *t, rs_error *err) {
     return rs_topology_check(t, err);
 }
 
+static rs_status check_device(const rs_train_options *o, rs_error *err) {
+    if (o->tf32 && o->device != RS_DEVICE_CUDA)
+        return rs_fail(err, RS_EUSAGE, "--tf32 needs --device cuda");
+    if (o->kernels && o->device != RS_DEVICE_CPU)
+        return rs_fail(err, RS_EUSAGE,
+                       "--kernels chooses among the CPU's; leave it out with --device cuda");
+    return RS_OK;
+}
+
+static rs_status check_pass_size(const rs_train_options *o, rs_error *err) {
+    if (o->micro_batch * o->seq_len > MAX_TOKENS_IN_A_PASS)
+        return rs_fail(err, RS_EUSAGE,
+                       "a pass of %" PRId64 " tokens is too large; lower --micro-batch",
+                       o->micro_batch * o->seq_len);
+    return RS_OK;
+}
+
 rs_status rs_resolve_topology(rs_topology *out, const rs_train_options *o, int ranks,
                               rs_error *err) {
     const char *missing = !o->model && !o->resume   ? "--model or --resume"
@@ -37,11 +56,11 @@ rs_status rs_resolve_topology(rs_topology *out, const rs_train_options *o, int r
                                                     : NULL;
     if (missing)
         return rs_fail(err, RS_EUSAGE, "%s is missing; see reshard-train --help", missing);
-    if (o->tf32 && o->device != RS_DEVICE_CUDA)
-        return rs_fail(err, RS_EUSAGE, "--tf32 needs --device cuda");
-    if (o->kernels && o->device != RS_DEVICE_CPU)
-        return rs_fail(err, RS_EUSAGE,
-                       "--kernels chooses among the CPU's; leave it out with --device cuda");
+    if (o->config || o->rules)
+        return rs_fail(err, RS_EUSAGE, "--%s needs --evaluate", o->config ? "config" : "rules");
+    if (o->eval_every && !o->eval_data && ORIGIN(o, eval_every) == RS_FROM_FLAG)
+        return rs_fail(err, RS_EUSAGE, "--eval-every needs --eval-data");
+    RS_TRY(check_device(o, err));
 
     *out = rs_single_rank;
     out->pp = (int)o->pp;
@@ -136,11 +155,7 @@ static rs_status resolve_batch(rs_train_options *o, const rs_topology *t, rs_err
     if (!o->micro_batch)
         o->micro_batch = default_micro_batch(o, t);
     o->micro_batch = (int64_t)rs_min(o->micro_batch, rs_divide_up(o->global_batch, data_ranks));
-    if (o->micro_batch * o->seq_len > MAX_TOKENS_IN_A_PASS)
-        return rs_fail(err, RS_EUSAGE,
-                       "a pass of %" PRId64 " tokens is too large; lower --micro-batch",
-                       o->micro_batch * o->seq_len);
-    return RS_OK;
+    return check_pass_size(o, err);
 }
 
 void rs_resolve_threads(rs_train_options *o, int ranks_on_host) {
@@ -177,4 +192,39 @@ rs_status rs_resolve_options(rs_train_options *o, const rs_topology *topology, r
         o->stop_at = o->steps;
     o->delay_scale &= !o->exact; /* the number of passes depends on the topology */
     return resolve_batch(o, topology, err);
+}
+
+rs_status rs_check_evaluation(rs_train_options *o, int ranks, rs_arena *arena, rs_error *err) {
+    static const char used[] = "evaluate model data config rules drop args bytes seq-len "
+                               "micro-batch precision device tf32 threads kernels exact grain";
+    if (!o->model || !o->data)
+        return rs_fail(err, RS_EUSAGE, "%s is missing; see reshard-train --help",
+                       o->model ? "--data" : "--model");
+    if (ORIGIN(o, resume) == RS_FROM_FLAG || ORIGIN(o, fresh_weights) == RS_FROM_FLAG ||
+        o->eval_data)
+        return rs_fail(err, RS_EUSAGE,
+                       "--evaluate takes the weights of --model and the tokens of --data; leave "
+                       "out --resume, --fresh-weights and --eval-data");
+    if (ranks > 1)
+        return rs_fail(err, RS_EUSAGE,
+                       "--evaluate runs in one process, whatever the checkpoint's topology; start "
+                       "it without a launcher");
+    RS_EACH_TRAIN_OPTION (option)
+        if (o->origins[option - rs_train_option_table] == RS_FROM_FLAG &&
+            !rs_matches_any(used, option->name, 0))
+            RS_TRY(
+                rs_add_notice(o, arena, err, "--%s has no effect with --evaluate", option->name));
+    return check_device(o, err);
+}
+
+/* Experts have a slot for every token of a pass, so theirs are as short as can be. */
+rs_status rs_resolve_evaluation(rs_train_options *o, bool has_experts, rs_error *err) {
+    if (ORIGIN(o, precision) == RS_FROM_DEFAULT)
+        o->precision = RS_PRECISION_FP32;
+    if (!o->micro_batch)
+        o->micro_batch =
+            (int64_t)rs_max(has_experts ? 1 : TOKENS_IN_AN_EVALUATION_PASS / o->seq_len, 1);
+    o->tp = 1;
+    rs_resolve_threads(o, 1);
+    return check_pass_size(o, err);
 }

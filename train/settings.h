@@ -14,4 +14,9 @@ bool rs_debugs_hangs(const rs_train_options *options);
 /* Fills in what depends on other options, after the checkpoint's options are inherited. */
 rs_status rs_resolve_options(rs_train_options *options, const rs_topology *topology, rs_error *err);
 
+/* For --evaluate: the first refuses what it cannot do, and notes options that it has no use for.
+ * The second fills in its own defaults. */
+rs_status rs_check_evaluation(rs_train_options *options, int ranks, rs_arena *arena, rs_error *err);
+rs_status rs_resolve_evaluation(rs_train_options *options, bool has_experts, rs_error *err);
+
 #endif

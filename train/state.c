@@ -21,13 +21,41 @@ static bool reduces_at_once(const rs_topology *topology, int owner) {
            (topology->strategy == RS_STAGE2 || topology->strategy == RS_STAGE3);
 }
 
+/* Of weights that are multiplied as one matrix where they lie end to end, the ending of the name of
+ * the one before this; or NULL. */
+static const char *predecessor_of(const rs_tensor *tensor) {
+    static const char *const pairs[][2] = {{".q_proj.weight", ".k_proj.weight"},
+                                           {".k_proj.weight", ".v_proj.weight"},
+                                           {".gate_proj.weight", ".up_proj.weight"},
+                                           {".w1.weight", ".w3.weight"}};
+    for (size_t i = 0; i < RS_COUNT(pairs); i++)
+        if (rs_ends_with(tensor->param->name, pairs[i][1]))
+            return pairs[i][0];
+    return NULL;
+}
+
+/* Moves the newest tensor back to just after its predecessor, unless the layout fixes its place. */
+static void join_predecessor(rs_state *state, const rs_layout *layout) {
+    rs_tensor *items = state->tensors.items;
+    size_t last = state->tensors.count - 1;
+    rs_tensor newest = items[last];
+    const char *ending = predecessor_of(&newest);
+    if (!ending ||
+        layout->flat_ranges.items[rs_layout_flat_ranges(layout, newest.shard).begin].is_flat)
+        return;
+    for (; last > 0 && !rs_ends_with(items[last - 1].param->name, ending); last--)
+        items[last] = items[last - 1];
+    items[last] = newest;
+}
+
 /* The owner's newest bucket, or a new one if that is full. A tied tensor is alone in its bucket,
  * since its gradient is complete only after the last pass of all stages. */
-static rs_bucket *bucket_of_owner(rs_state *state, const rs_topology *topology, int owner) {
+static rs_bucket *bucket_of_owner(rs_state *state, const rs_topology *topology, int owner,
+                                  bool may_overfill) {
     for (size_t i = state->buckets.count; i-- > 0 && !reduces_at_once(topology, owner);) {
         rs_bucket *bucket = &state->buckets.items[i];
         if (bucket->owner == owner)
-            return bucket->elements < state->bucket_elements && !bucket->is_tied
+            return (may_overfill || bucket->elements < state->bucket_elements) && !bucket->is_tied
                        ? bucket
                        : new_bucket(state, owner);
     }
@@ -48,7 +76,8 @@ static void place(rs_state *state, rs_tensor *tensor, const rs_layout *layout, i
     } else {
         bool is_everywhere = span.end - span.begin == (size_t)layout->topology.sharding;
         tensor->bucket =
-            bucket_of_owner(state, &layout->topology, is_everywhere ? RS_EVERY_RANK : first->rank);
+            bucket_of_owner(state, &layout->topology, is_everywhere ? RS_EVERY_RANK : first->rank,
+                            predecessor_of(tensor) != NULL);
         length = rs_round_up(length, ALIGNMENT);
     }
     size_t index = tensor - state->tensors.items;
@@ -94,7 +123,6 @@ static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_la
         if (shard->boxes.count != 1 || shard->is_transposed)
             return rs_fail(err, RS_EUNSUPPORTED, "cannot train '%s': it is fused or transposed",
                            shard->name);
-        RS_TRY(rs_map_put(&state->by_name, param->name, state->tensors.count, state->arena, err));
         rs_tensor *tensor = &state->tensors.items[state->tensors.count++];
         *tensor = (rs_tensor){.shard = i,
                               .param = param,
@@ -102,6 +130,11 @@ static rs_status add_tensors(rs_state *state, const rs_model *model, const rs_la
                               .is_split = shard->is_split};
         tensor->is_expert = strstr(param->name, ".experts.") != NULL;
         tensor->is_tied = param->aliases.count > 0 && layout->topology.pp > 1;
+        join_predecessor(state, layout);
+    }
+    RS_EACH (tensor, state->tensors) {
+        RS_TRY(rs_map_put(&state->by_name, tensor->param->name, tensor - state->tensors.items,
+                          state->arena, err));
         place(state, tensor, layout, &last_rank);
     }
     return RS_OK;

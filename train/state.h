@@ -76,7 +76,7 @@ typedef struct rs_state {
     rs_arena *gradient_arena;    /* if they are released */
     bool has_transient_buckets;
     uint64_t bucket_elements;    /* at which a bucket of whole tensors is full */
-    RS_ARRAY(rs_tensor) tensors; /* in the order of the cell's shards */
+    RS_ARRAY(rs_tensor) tensors; /* in the order that they lie in their buckets */
     RS_ARRAY(rs_bucket) buckets;
     rs_map by_name;              /* of the parameters */
     uint64_t bytes[RS_PURPOSES]; /* allocated so far */

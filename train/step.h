@@ -21,5 +21,9 @@ rs_status rs_stepper_init(rs_stepper *stepper, const rs_model *model, int64_t st
  * outcome, or the same error. */
 rs_status rs_stepper_run(rs_step_result *out, rs_stepper *stepper, rs_global_batch batch,
                          rs_error *err);
+/* The mean loss over all samples of other data, with no dropout and no balancing loss. It changes
+ * nothing that training reads. Collective, in the same way. */
+rs_status rs_stepper_evaluate(double *loss, rs_stepper *stepper, const rs_data *data,
+                              rs_error *err);
 
 #endif

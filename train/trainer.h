@@ -22,6 +22,7 @@ typedef struct rs_train_context {
     rs_state state;
     rs_network network;
     rs_data data;
+    rs_data held_out; /* if its path is set */
     rs_stepper stepper;
     rs_clipper clipper;
     rs_save_config save_config;

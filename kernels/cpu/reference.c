@@ -219,6 +219,21 @@ static void rope(rs_device *device, rs_matrix x, rs_matrix angles, bool inverse)
     }
 }
 
+static void rope_interleaved(rs_device *device, rs_matrix x, rs_matrix angles, bool inverse) {
+    (void)device;
+    for (uint64_t row = 0; row < x.rows; row++) {
+        for (uint64_t col = 0; col < x.cols; col += 2) {
+            double cosine = get(angles, row % angles.rows, col % angles.cols);
+            double sine =
+                get(angles, row % angles.rows, col % angles.cols + 1) * (inverse ? -1 : 1);
+            double even = get(x, row, col);
+            double odd = get(x, row, col + 1);
+            set(x, row, col, even * cosine - odd * sine);
+            set(x, row, col + 1, odd * cosine + even * sine);
+        }
+    }
+}
+
 static double sigmoid(double x) {
     return 1 / (1 + exp(-x));
 }
@@ -306,6 +321,7 @@ void rs_cpu_use_reference(rs_device *device) {
     device->norm = norm;
     device->norm_backward = norm_backward;
     device->rope = rope;
+    device->rope_interleaved = rope_interleaved;
     device->swiglu = swiglu;
     device->swiglu_backward = swiglu_backward;
     device->softmax_parts = softmax_parts;

@@ -37,10 +37,11 @@ static void route_token(const rs_routing *op, uint64_t row) {
     double of_all = 0;
     for (uint64_t i = 0; i < op->chosen; i++)
         of_chosen += exp(scores[slots[i] / op->capacity] - largest);
-    for (uint64_t i = 0; i < op->chosen; i++)
-        op->weights[slots[i]] = (float)(exp(scores[slots[i] / op->capacity] - largest) / of_chosen);
     for (uint64_t expert = 0; expert < op->scores.cols; expert++)
         of_all += exp(scores[expert] - largest);
+    for (uint64_t i = 0; i < op->chosen; i++)
+        op->weights[slots[i]] = (float)(exp(scores[slots[i] / op->capacity] - largest) /
+                                        (op->keeps_probabilities ? of_all : of_chosen));
     for (uint64_t expert = 0; expert < op->scores.cols; expert++)
         scores[expert] = (float)(exp(scores[expert] - largest) / of_all);
 }
@@ -75,9 +76,12 @@ static void route_backward(rs_device *device, double *loss, rs_matrix d_scores,
         for (uint64_t expert = 0; expert < d_scores.cols; expert++) {
             double gradient = (loads[expert * sequences] - mean_load) * probabilities[expert] *
                               balance->factor * balance->gradient_scale;
+            double among_chosen = op->keeps_probabilities ? 0 : mean_d_weight;
+            if (op->keeps_probabilities)
+                gradient -= probabilities[expert] * mean_d_weight;
             for (uint64_t i = 0; i < op->chosen; i++)
                 if (slots[i] / op->capacity == expert)
-                    gradient += op->weights[slots[i]] * (d_weights[slots[i]] - mean_d_weight);
+                    gradient += op->weights[slots[i]] * (d_weights[slots[i]] - among_chosen);
             rs_cpu_set(d_scores, row, expert, gradient);
         }
     }

@@ -109,6 +109,31 @@ static void rope(rs_device *device, rs_matrix x, rs_matrix angles, bool inverse)
            inverse ? -1.0F : 1.0F);
 }
 
+/* A pack of a head has whole pairs. */
+static __global__ void rope_interleaved_kernel(rs_matrix x, rs_matrix angles, uint64_t heads,
+                                               float direction) {
+    auto [head_of_all, col] = own_pack(angles.cols);
+    uint64_t row = head_of_all / heads;
+    if (row >= x.rows)
+        return;
+    rs_matrix head = columns(x, head_of_all % heads * angles.cols, angles.cols);
+    pack turns = load(angles, row % angles.rows, col);
+    pack values = load(head, row, col);
+    UNROLLED for (int i = 0; i < PACK; i += 2) {
+        float sine = turns.at[i + 1] * direction;
+        float even = fmaf(values.at[i], turns.at[i], -values.at[i + 1] * sine);
+        values.at[i + 1] = fmaf(values.at[i + 1], turns.at[i], values.at[i] * sine);
+        values.at[i] = even;
+    }
+    store(head, row, col, values);
+}
+
+static void rope_interleaved(rs_device *device, rs_matrix x, rs_matrix angles, bool inverse) {
+    uint64_t heads = x.cols / angles.cols;
+    launch(device, rope_interleaved_kernel, for_packs(x.rows * heads, angles.cols), x, angles,
+           heads, inverse ? -1.0F : 1.0F);
+}
+
 DEVICE float sigmoid(float x) {
     return 1 / (1 + fast_exp2(-x * LOG2_E));
 }
@@ -192,6 +217,7 @@ void rs_gpu_use_elementwise(rs_device *device) {
     device->add = add;
     device->scale_rows = scale_rows;
     device->rope = rope;
+    device->rope_interleaved = rope_interleaved;
     device->swiglu = swiglu;
     device->swiglu_backward = swiglu_backward;
     device->adamw = adamw;

@@ -46,11 +46,11 @@ static __global__ void choose_kernel(choice *choices, rs_routing op) {
         if (lane() == 0)
             own[i] = {expert, weight};
     }
-    for (uint64_t i = 0; i < op.chosen && lane() == 0; i++)
-        own[i].weight /= of_chosen;
     for (uint64_t expert = lane(); expert < op.scores.cols; expert += WARP)
         of_all += expf(scores[expert] - largest);
     of_all = warp_sum(of_all);
+    for (uint64_t i = 0; i < op.chosen && lane() == 0; i++)
+        own[i].weight /= op.keeps_probabilities ? of_all : of_chosen;
     __syncwarp(); /* every lane has read the logits */
     for (uint64_t expert = lane(); expert < op.scores.cols; expert += WARP)
         scores[expert] = expf(scores[expert] - largest) / of_all;
@@ -121,9 +121,12 @@ static __global__ void route_backward_kernel(double *losses, rs_matrix d_scores,
     for (uint64_t expert = lane(); expert < d_scores.cols; expert += WARP) {
         float gradient = (loads[expert * sequences] - mean_load) * get(op.scores, row, expert) *
                          balance.factor * balance.gradient_scale;
+        float among_chosen = op.keeps_probabilities ? 0 : mean_d_weight;
+        if (op.keeps_probabilities)
+            gradient -= get(op.scores, row, expert) * mean_d_weight;
         for (uint64_t i = 0; i < op.chosen; i++)
             if (slots[i] - expert * op.capacity < op.capacity)
-                gradient += op.weights[slots[i]] * (d_weights[slots[i]] - mean_d_weight);
+                gradient += op.weights[slots[i]] * (d_weights[slots[i]] - among_chosen);
         set(d_scores, row, expert, gradient);
     }
 }

@@ -157,7 +157,7 @@ static __global__ void cross_entropy_kernel(rs_matrix d_logits, rs_cross_entropy
 
 static void cross_entropy(rs_device *device, double *loss, rs_matrix d_logits,
                           const rs_cross_entropy *op) {
-    launch(device, loss_kernel, for_reductions(1, d_logits.rows * PACK), loss, *op);
+    launch(device, loss_kernel, for_reductions(1, op->logits.rows * PACK), loss, *op);
     launch(device, cross_entropy_kernel, for_packs(d_logits.rows, d_logits.cols), d_logits, *op);
 }
 

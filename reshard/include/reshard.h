@@ -84,9 +84,16 @@ typedef struct rs_checkpoint rs_checkpoint;
  * once. */
 rs_status rs_checkpoint_open(rs_checkpoint **out, const char *path, const rs_options *options,
                              rs_error *err);
+/* The same for the weights alone, as the model that the config describes. Block fp8 and MXFP4 are
+ * read as fp32, though the report lists what is stored. Refuses a checkpoint that lacks a tensor of
+ * that model, or has more; also takes "drop". */
+rs_status rs_checkpoint_open_model(rs_checkpoint **out, const char *path, const rs_options *options,
+                                   rs_error *err);
 void rs_checkpoint_free(rs_checkpoint *checkpoint);
 /* That of rs_inspect with "tensors". It is borrowed from the checkpoint. */
 const rs_report *rs_checkpoint_report(const rs_checkpoint *checkpoint);
+/* The text of its config.json, or NULL. It is borrowed until the next such call. */
+const char *rs_checkpoint_config(const rs_checkpoint *checkpoint);
 /* -1 if the checkpoint does not say. */
 int64_t rs_checkpoint_step(const rs_checkpoint *checkpoint);
 

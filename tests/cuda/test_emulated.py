@@ -8,7 +8,16 @@ import pytest
 
 from support import training
 from support.program import PROGRAM, fingerprint
-from support.training import SMALL_PIECES, assert_follows, gpu_script, large, train, write_config
+from support.training import (
+    FAMILIES,
+    SMALL_PIECES,
+    TEXT,
+    assert_follows,
+    gpu_script,
+    large,
+    train,
+    write_config,
+)
 
 PROGRAMS = Path(PROGRAM).with_name("bin")
 SHORT = "--steps 3 --seq-len 8 --global-batch 4 --lr 1e-2"
@@ -72,6 +81,8 @@ def test_bf16_follows_the_cpu(tmp_path, flags):
         large({"num_hidden_layers": 4}, "--recompute", "--pp 2 --vpp 2 --delay-scale"),
         large({"model_type": "qwen2"}, "--adaptive-clip --ramp-from 2 --ramp-steps 2", "--dp 3"),
         large({"head_dim": 72}, "--seq-len 70 --global-batch 1", "--tp 3 --save-format dcp"),
+        (FAMILIES["qwen3_moe"], "--steps 2", "--tp 2"),
+        large(FAMILIES["ernie4_5"] | {"use_bias": True}, "", "--tp 3 --exact"),
         large(EXPERTS, "--dropout 0.1", "--dp 2 --ep 2 --pp 2 --overlap"),
         large(EXPERTS, "--recompute", "--tp 2 --sharding 2 --strategy stage3"),
     ],
@@ -90,6 +101,30 @@ def test_nccls_own_sums_keep_copies_equal(tmp_path, topology):
     gpu = gpu_train(tmp_path / "gpu", *flags, topology, LOG=1)
     assert "NCCL sums" in gpu.stderr
     assert_follows(gpu, train(tmp_path / "cpu", *flags), with_moments=True)
+
+
+def test_evaluation_follows_the_cpu(tmp_path, monkeypatch):
+    text = tmp_path / "held-out.txt"
+    text.write_bytes(TEXT.read_bytes()[200:225])
+    config = write_config(tmp_path, **FAMILIES["ernie4_5"])
+    flags = ["--model", config, SHORT, "--steps 1 --precision fp32 --eval-data", text]
+    run = gpu_train(tmp_path / "run", *flags)
+    expected = pytest.approx(training.evaluate(run.last, text, "--seq-len 8")["loss"], rel=1e-5)
+    assert run.column("eval_loss") == [expected]
+    monkeypatch.setattr(training, "TRAINER", PROGRAMS / "emulated.train")
+    assert training.evaluate(run.last, text, "--seq-len 8 --device cuda")["loss"] == expected
+
+
+def test_the_head_takes_2048_rows_at_a_time(tmp_path):
+    """A pass of 2,048 tokens, against logits that would fit 512 rows on a CPU. No step is taken,
+    but the memory shows."""
+    model = write_config(tmp_path, vocab_size=60000, hidden_size=12)
+    done = train(
+        tmp_path / "cpu", "--model", model, "--bytes --steps 1 --seq-len 2 --global-batch 1"
+    )
+    flags = ["--resume", done.last, "--seq-len 256 --global-batch 8 --drop dataloader"]
+    logits = 2048 * 60000 * (4 + 2)
+    assert gpu_train(tmp_path / "gpu", *flags, MIB=4000).bytes_of("activations")[0] > logits
 
 
 def test_tf32_changes_fp32_a_little(tmp_path):

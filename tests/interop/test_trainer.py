@@ -16,7 +16,17 @@ from support import samples
 from support.hub import SMOL
 from support.job import Job
 from support.program import convert, fingerprint
-from support.training import LARGE, TEXT, large, refusal, state_of, train, write_config
+from support.training import (
+    FAMILIES,
+    LARGE,
+    TEXT,
+    evaluate,
+    large,
+    refusal,
+    state_of,
+    train,
+    write_config,
+)
 
 # Cached bytecode, threads that do not spin, and a malloc that keeps what is freed.
 QUICKER = {
@@ -47,6 +57,11 @@ VARIANTS = {
     "mistral": {"model_type": "mistral", "head_dim": 10, "num_key_value_heads": 6},
     "llama3": {"head_dim": 16, "rope_theta": 500.0, "rope_scaling": LLAMA3_ROPE},
     "linear": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}},
+    **FAMILIES,
+    # A key's bias has a gradient only where RoPE turns, and Adam magnifies the noise elsewhere.
+    "ernie biases": FAMILIES["ernie4_5"] | {"use_bias": True, "rope_theta": 100.0},
+    "normalised": FAMILIES["qwen3_moe"]
+    | {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 2},
 }
 SCHEDULE = {"learning_rate": 0.01, "max_steps": 9, "warmup_ratio": 0.3, "decay_steps": 8}
 
@@ -181,10 +196,46 @@ def test_small_models_train_as_in_pytorch(variants, name):
 
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [("mixtral", "--ep 2 --pp 2"), ("mixtral", "--exact"), ("biases", "--exact")],
+    [
+        ("mixtral", "--ep 2 --pp 2"),
+        ("mixtral", "--exact"),
+        ("biases", "--exact"),
+        ("qwen3", "--tp 3"),
+        ("qwen3_moe", "--exact --tp 2"),
+        ("ernie biases", "--tp 2"),
+    ],
 )
 def test_other_ways_to_compute_give_pytorchs_gradients(variants, name, flags):
     assert_same_gradients(variants[name], flags)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_evaluation_gives_transformers_loss(variants, name):
+    training = variants[name]
+    result = evaluate(training.model, training.tokens, f"--seq-len {training.length}")
+    expected = json.loads((training.folder / "evaluation.json").read_text())
+    assert result == expected | {"loss": pytest.approx(expected["loss"], abs=1e-5)}
+
+
+def test_smollm2_is_evaluated_as_by_transformers_and_shows_swapped_heads(oracle, smol):
+    np.fromfile(smol.tokens, "<u2")[300:397].tofile(smol.tokens)
+    oracle("evaluate", smol.job())
+    expected = json.loads((smol.folder / "evaluation.json").read_text())
+    result = evaluate(smol.model, smol.tokens, f"--seq-len {smol.length}")
+    assert result == expected | {"loss": pytest.approx(expected["loss"], abs=1e-4)}
+
+    swapped = shutil.copytree(smol.model, smol.folder / "swapped")
+    with (swapped / "model.safetensors").open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        begin = 8 + size + header["model.layers.0.self_attn.v_proj.weight"]["data_offsets"][0]
+        file.seek(begin)
+        first, second = file.read(64 * 576 * 2), file.read(64 * 576 * 2)
+        file.seek(begin)
+        file.write(second + first)
+    loss = evaluate(swapped, smol.tokens, f"--seq-len {smol.length}")["loss"]
+    print("loss:", result["loss"], "transformers:", expected["loss"], "swapped:", loss)
+    assert loss > result["loss"] + 0.5
 
 
 @pytest.mark.skipif(not LARGE, reason="takes up to two minutes: set RESHARD_LARGE=1")

@@ -3,6 +3,7 @@
     transformers_training.py fetch NAME TEXT OUT   download a model, and tokenize TEXT for it
     transformers_training.py fresh MODEL...        give folders with a config.json random weights
     transformers_training.py train JOB.json...     train in fp32, with the loss in fp64
+    transformers_training.py evaluate JOB.json...  only write evaluation.json, as train does too
     transformers_training.py scalars FOLDER        print what TensorBoard reads there
 
 fetch prints the model's folder, or nothing if the hub does not serve it.
@@ -43,19 +44,21 @@ def fresh(*folders):
         Path(folder, "config.json").write_text(written)
 
 
-def as_in_checkpoints(tensors):
-    """In memory, transformers stacks the experts, and fuses w1 with w3."""
+def as_in_checkpoints(tensors, config):
+    """In memory, transformers stacks the experts, and fuses gate with up."""
+    module, gate, up, down = ("mlp", "gate_proj", "up_proj", "down_proj")
+    if config.model_type == "mixtral":
+        module, gate, up, down = ("block_sparse_moe", "w1", "w3", "w2")
     named = {}
     for name, tensor in tensors.items():
         layer, _, rest = name.partition(".mlp.")
         if rest == "gate.weight":
-            named[f"{layer}.block_sparse_moe.{rest}"] = tensor
+            named[f"{layer}.{module}.{rest}"] = tensor
         elif rest.startswith("experts."):
-            parts = ("w2",) if rest == "experts.down_proj" else ("w1", "w3")
+            parts = (down,) if rest == "experts.down_proj" else (gate, up)
             for number, expert in enumerate(tensor):
                 for part, values in zip(parts, expert.chunk(len(parts)), strict=True):
-                    key = f"{layer}.block_sparse_moe.experts.{number}.{part}.weight"
-                    named[key] = values.clone()
+                    named[f"{layer}.{module}.experts.{number}.{part}.weight"] = values.clone()
         else:
             named[name] = tensor
     return named
@@ -69,12 +72,30 @@ def balancing_loss(model, inputs):
     return model.config.router_aux_loss_coef * sum(losses) / len(losses)
 
 
+def load_and_evaluate(job, folder):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    tokens = torch.from_numpy(np.fromfile(job["tokens"], "<u2").astype(np.int64))
+    samples = tokens.unfold(0, job["length"] + 1, job["length"])
+    total = 0
+    with torch.no_grad():
+        for batch in samples.split(32):
+            logits = model(input_ids=batch[:, :-1], use_cache=False).logits.flatten(0, 1)
+            targets = batch[:, 1:].flatten()
+            total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+    count = len(samples) * job["length"]
+    (folder / "evaluation.json").write_text(json.dumps({"loss": total / count, "tokens": count}))
+    return model, samples
+
+
 def run_job(job, folder):
     import torch
     import transformers
     from safetensors.torch import save_file
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    model, samples = load_and_evaluate(job, folder)
     parameters = dict(model.train().named_parameters())
     groups = [
         {"params": [p for p in parameters.values() if p.ndim > 1], "weight_decay": job["decay"]},
@@ -82,9 +103,9 @@ def run_job(job, folder):
     ]
     optimizer = torch.optim.AdamW(groups, lr=job["lr"], fused=True)
     schedule = transformers.get_scheduler(job["schedule"], optimizer, job["warmup"], job["steps"])
-    tokens = torch.from_numpy(np.fromfile(job["tokens"], "<u2").astype(np.int64))
-    samples = tokens.unfold(0, job["length"] + 1, job["length"])
-    start = as_in_checkpoints({name: p.data.clone() for name, p in parameters.items()})
+    start = as_in_checkpoints(
+        {name: p.data.clone() for name, p in parameters.items()}, model.config
+    )
     curve = []
     for step in range(job["steps"]):
         batch = samples[(step * job["batch"] + torch.arange(job["batch"])) % len(samples)]
@@ -95,7 +116,9 @@ def run_job(job, folder):
         loss = loss + balancing_loss(model, batch[:, :-1])
         loss.backward()
         if step == 0 and job["steps"] > 1:
-            gradients = as_in_checkpoints({name: p.grad for name, p in parameters.items()})
+            gradients = as_in_checkpoints(
+                {name: p.grad for name, p in parameters.items()}, model.config
+            )
             save_file(gradients, folder / "gradients.safetensors")
         norm = sum(p.grad.square().sum().double() for p in parameters.values()).sqrt()
         torch.nn.utils.clip_grads_with_norm_(parameters.values(), 1.0, norm.float())
@@ -105,7 +128,7 @@ def run_job(job, folder):
         optimizer.zero_grad()
     (folder / "curve.json").write_text(json.dumps(curve))
     if job["steps"] > 1:
-        weights = as_in_checkpoints({name: p.data for name, p in parameters.items()})
+        weights = as_in_checkpoints({name: p.data for name, p in parameters.items()}, model.config)
         save_file(weights, folder / "weights.safetensors")
         changes = {name: (weight - start[name]).norm().item() for name, weight in weights.items()}
         (folder / "changes.json").write_text(json.dumps(changes))
@@ -114,6 +137,11 @@ def run_job(job, folder):
 def train(*paths):
     for path in map(Path, paths):
         run_job(json.loads(path.read_text()), path.parent)
+
+
+def evaluate(*paths):
+    for path in map(Path, paths):
+        load_and_evaluate(json.loads(path.read_text()), path.parent)
 
 
 def scalars(folder):
@@ -125,4 +153,5 @@ def scalars(folder):
 
 
 if __name__ == "__main__":
-    {"fetch": fetch, "fresh": fresh, "train": train, "scalars": scalars}[sys.argv[1]](*sys.argv[2:])
+    commands = {command.__name__: command for command in (fetch, fresh, train, evaluate, scalars)}
+    commands[sys.argv[1]](*sys.argv[2:])

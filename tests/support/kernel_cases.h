@@ -171,6 +171,8 @@ static inline void case_rope(side *s, sizes n) {
     rs_matrix angles = wide(s, 4, 2 * n.depth);
     s->device->rope(s->device, typed(s, n.rows, 6 * n.depth), angles, false);
     s->device->rope(s->device, typed(s, n.rows, 2 * n.depth), angles, true);
+    s->device->rope_interleaved(s->device, typed(s, n.rows, 6 * n.depth), angles, false);
+    s->device->rope_interleaved(s->device, typed(s, n.rows, 2 * n.depth), angles, true);
 }
 
 static inline void case_swiglu(side *s, sizes n) {
@@ -286,6 +288,7 @@ static inline void case_routing(side *s, sizes n) {
     uint64_t rows = 2 * n.rows;
     rs_routing op = {.chosen = rs_min(n.depth, 2), .sequence_length = rs_max(n.rows, 1)};
     op.capacity = 3 * op.sequence_length;
+    op.keeps_probabilities = s->dtype == RS_F32 ? n.cols % 2 : !(n.cols % 2);
     op.scores = wide(s, rows, n.depth);
     op.slots = memory(s, rows * op.chosen * sizeof *op.slots);
     op.tokens = memory(s, n.depth * op.capacity * sizeof *op.tokens);

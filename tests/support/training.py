@@ -33,6 +33,21 @@ TINY = {
     "num_key_value_heads": 2,
     "initializer_range": 0.1,
 }
+# Changes to TINY. PyTorch's grouped products need rows of whole 16 bytes.
+FAMILIES = {
+    "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "moe_intermediate_size": 24,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "output_router_logits": True,
+        "router_aux_loss_coef": 0.5,
+    },
+    "ernie4_5": {"model_type": "ernie4_5", "head_dim": 22},
+}
 # So that a tiny model has several buckets, and both kinds of tensor in stage 3.
 SMALL_PIECES = "--bucket-mb 0.02 --segment-size 1000"
 
@@ -128,6 +143,18 @@ def refusal(output, *arguments, **options):
     run = finish(start(output, *arguments, **options), output)
     assert run.status == 2, run.stderr
     return run.stderr.strip().splitlines()[-1]
+
+
+def evaluation(model, data, *arguments):
+    words = words_of([TRAINER, "--evaluate --model", model, "--data", data, *arguments])
+    options = {"env": environment_for(words), "timeout": DEADLINE}
+    return subprocess.run(words, capture_output=True, text=True, check=False, **options)
+
+
+def evaluate(model, data, *arguments):
+    result = evaluation(model, data, *arguments)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 def wait_until(condition, process):

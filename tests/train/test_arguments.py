@@ -47,6 +47,7 @@ def test_schedules(given, arguments, rates):
         ({"sharding_parallel_size": 2, "split_param": True}, "on sharding 2 (v2"),
         ({"tensor_model_parallel_size": 2, "tensor_parallel_degree": -1}, "on tp 2"),
         ({"pipeline_model_parallel_size": 2, "context_parallel_size": 1}, "on pp 2"),
+        ({"num_train_epochs": 3}, "no effect: num_train_epochs"),  # beside --steps
         ({"lora": False, "lora_rank": 8, "do_eval": True}, "no effect: lora_rank, do_eval"),
     ],
 )
@@ -139,3 +140,10 @@ def test_yaml_with_sections(tmp_path):
     )
     assert run.column("lr") == pytest.approx([0.01, 0.01])
     assert "samples of 8 tokens" in run.said
+
+
+def test_epochs_alone_do_not_give_a_run_its_length(tmp_path):
+    (tmp_path / "args.json").write_text(json.dumps({"num_train_epochs": 3, "max_steps": -1}))
+    message = refusal(tmp_path / "run", "--resume auto --args", tmp_path / "args.json")
+    assert '"num_train_epochs"' in message
+    assert "--steps" in message

@@ -9,6 +9,7 @@ import pytest
 from support import logical
 from support.program import convert
 from support.training import (
+    FAMILIES,
     LARGE,
     SMALL_PIECES,
     TRAINER,
@@ -35,6 +36,7 @@ MODELS = {
         "--precision fp32",
         (1, 2),
     ),
+    "qwen3_moe": (FAMILIES["qwen3_moe"], "--precision bf16", (1, 2)),
 }
 SWITCHES = ("--recompute", "--overlap", "--no-batch-p2p", "--delay-scale", "--release-grads")
 MAX_RANKS = 6
@@ -55,7 +57,13 @@ def alone(tmp_path_factory):
     def run(model, mode="--exact"):
         folder = tmp_path_factory.mktemp("alone")
         changes, flags, _ = MODELS[model]
-        start = ("--model", write_config(folder, num_hidden_layers=4, **changes), RUN, flags, mode)
+        start = (
+            "--model",
+            write_config(folder, **changes | {"num_hidden_layers": 4}),
+            RUN,
+            flags,
+            mode,
+        )
         return start, train(folder / "run", *start, "--threads 1")
 
     return run
@@ -69,7 +77,9 @@ def draw_topology(rng, model):
     strategies = ("v1", "v2") if degrees["pp"] > 1 else ("v1", "v2", "stage2", "stage3")
     flags = degrees | {
         "strategy": rng.choice(strategies),
-        "ep": rng.choice((1, degrees["dp"], degrees["dp"])) if model == "experts" else 1,
+        "ep": rng.choice((1, degrees["dp"], degrees["dp"]))
+        if model in ("experts", "qwen3_moe")
+        else 1,
         "vpp": rng.choice((1, 2)) if degrees["pp"] == 2 else 1,
         "threads": rng.choice((1, 2)),
         "bucket-mb": rng.choice((0.003, 0.02, 256)),
@@ -125,6 +135,7 @@ def test_without_exact_the_same_changes_show(alone, tmp_path):
         ("tied", "--tp 3 --sharding 2 --strategy stage3"),  # key-value heads on every rank
         ("tied", "--tp 2 --sharding 2 --strategy stage2 --micro-batch 3"),  # and divided
         ("experts", "--tp 2 --ep 3 --micro-batch 2"),
+        ("qwen3_moe", "--tp 3 --ep 2"),  # each rank has all keys, and some of the queries
     ],
 )
 def test_chosen_topologies_change_no_bit(alone, tmp_path, model, topology):

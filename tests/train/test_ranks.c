@@ -186,7 +186,8 @@ static void check_accumulation(rs_topology topology, rs_dtype gradient_dtype, do
         uint16_t d_y = world.group->rank != 1 ? 0 : pass == 0 ? ONE : SMALL;
         rs_sharding_before_use(&state, &used, true);
         rs_linear_weight_gradient(&(rs_linear_pass){.state = &state, .sequence_length = 1}, &linear,
-                                  rs_dense(&d_y, RS_BF16, 1, 1), rs_dense(ones, RS_BF16, 1, COLS));
+                                  1, rs_dense(&d_y, RS_BF16, 1, 1),
+                                  rs_dense(ones, RS_BF16, 1, COLS));
         rs_sharding_after_backward(&state, &used);
     }
     rs_sharding_reduce_gradients(&state);

@@ -42,9 +42,13 @@ rs_status rs_log_write(rs_log *log, const rs_metrics *m, rs_error *err) {
         const char *name;
         double value;
     } values[] = {
-        {"loss", m->loss},       {"grad_norm", m->grad_norm},
-        {"lr", m->lr},           {"tokens_per_s", m->tokens_per_s},
-        {"step_ms", m->step_ms}, {"save_stall_ms", m->save_stall_ms},
+        {"loss", m->loss},
+        {"grad_norm", m->grad_norm},
+        {"lr", m->lr},
+        {"tokens_per_s", m->tokens_per_s},
+        {"step_ms", m->step_ms},
+        {"save_stall_ms", m->save_stall_ms},
+        {"eval_loss", m->eval_loss},
     };
     rs_arena arena = {0};
     rs_text line = {.arena = &arena};
@@ -52,7 +56,7 @@ rs_status rs_log_write(rs_log *log, const rs_metrics *m, rs_error *err) {
     rs_json_writer json = {.text = &line};
     rs_json_begin_object(&json, NULL);
     rs_json_put_integer(&json, "step", m->step);
-    for (size_t i = 0; i < RS_COUNT(values); i++) {
+    for (size_t i = 0; i < RS_COUNT(values) - !m->is_evaluated; i++) {
         rs_json_put_real(&json, values[i].name, values[i].value);
         rs_tensorboard_scalar(&events, m->step, values[i].name, values[i].value);
     }

@@ -12,6 +12,8 @@ typedef struct rs_metrics {
     double tokens_per_s;
     double step_ms;
     double save_stall_ms; /* the part of step_ms that went to saves */
+    bool is_evaluated;
+    double eval_loss; /* of the held-out data, after the update */
 } rs_metrics;
 
 typedef struct rs_log rs_log;

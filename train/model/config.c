@@ -1,5 +1,7 @@
 #include "model/config.h"
 
+#include "family/family.h"
+
 #include <math.h>
 
 #define REQUIRED NAN
@@ -39,23 +41,104 @@ static rs_status read_size(uint64_t *out, const json_object *json, const char *k
     return RS_OK;
 }
 
-static bool is_of_type(const json_object *json, const char *type) {
-    return rs_same(rs_json_string(rs_json_get(json, "model_type")), type);
+/* What transformers' class of a "model_type" computes, and the defaults of its config. */
+typedef struct model_type {
+    const char *name;
+    double epsilon;
+    double theta;
+    uint64_t kv_heads;  /* or 0 for as many as there are heads */
+    uint64_t head_size; /* or 0 for an equal share of the width */
+    double window;      /* or 0 */
+    bool has_window_switch;
+    bool norms_heads;
+    bool interleaves_rope;
+    bool pads_with_zero;
+    bool lacks_dropout;
+    const rs_expert_names *experts;
+    double chosen_experts;
+    bool is_sparse_by_layer; /* it may have dense layers, and need not normalise its weights */
+    const char *own_code;    /* in "auto_map": the model that transformers took over */
+} model_type;
+
+static const model_type model_types[] = {
+    {.name = "llama", .epsilon = 1e-6, .theta = 1e4},
+    {.name = "mistral", .epsilon = 1e-6, .theta = 1e4, .kv_heads = 8, .window = 4096},
+    {.name = "mixtral",
+     .epsilon = 1e-5,
+     .theta = 1e6,
+     .kv_heads = 8,
+     .chosen_experts = 2,
+     .experts = &(const rs_expert_names){"block_sparse_moe", {"w1", "w3", "w2"}}},
+    {.name = "qwen2",
+     .epsilon = 1e-6,
+     .theta = 1e4,
+     .kv_heads = 32,
+     .window = 4096,
+     .has_window_switch = true},
+    {.name = "qwen3",
+     .epsilon = 1e-6,
+     .theta = 1e4,
+     .kv_heads = 32,
+     .head_size = 128,
+     .window = 4096,
+     .has_window_switch = true,
+     .norms_heads = true},
+    {.name = "qwen3_moe",
+     .epsilon = 1e-6,
+     .theta = 1e4,
+     .kv_heads = 4,
+     .window = 4096,
+     .has_window_switch = true,
+     .norms_heads = true,
+     .chosen_experts = 8,
+     .is_sparse_by_layer = true,
+     .experts = &(const rs_expert_names){"mlp", {"gate_proj", "up_proj", "down_proj"}}},
+    {.name = "ernie4_5",
+     .epsilon = 1e-5,
+     .theta = 5e5,
+     .kv_heads = 2,
+     .head_size = 128,
+     .interleaves_rope = true,
+     .pads_with_zero = true,
+     .lacks_dropout = true,
+     .own_code = "modeling_ernie4_5.Ernie4_5_ForCausalLM"},
+};
+
+static rs_status find_type(const model_type **out, const json_object *json, rs_error *err) {
+    const json_object *name = rs_json_get(json, "model_type");
+    for (*out = model_types; *out < model_types + RS_COUNT(model_types); ++*out)
+        if (rs_same(rs_json_string(name), (*out)->name))
+            return RS_OK;
+    if (!name)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "\"model_type\" names no built-in family, such as llama");
+    refuse("model_type", name, "", err);
+    for (size_t i = 0; i < RS_COUNT(model_types); i++)
+        rs_error_append(err, "%s\"%s\"", i ? ", " : "", model_types[i].name);
+    return RS_EUNSUPPORTED;
 }
 
-static rs_status read_sizes(rs_config *c, const json_object *json, rs_error *err) {
+/* To transformers, a key that is null is not one that is absent. */
+static bool has_key(const json_object *json, const char *key) {
+    return json_object_object_get_ex(json, key, NULL);
+}
+
+static rs_status read_sizes(rs_config *c, const json_object *json, const model_type *type,
+                            rs_error *err) {
     RS_TRY(read_size(&c->vocabulary, json, "vocab_size", REQUIRED, err));
     RS_TRY(read_size(&c->width, json, "hidden_size", REQUIRED, err));
     RS_TRY(read_size(&c->hidden_units, json, "intermediate_size", REQUIRED, err));
     RS_TRY(read_size(&c->layers, json, "num_hidden_layers", REQUIRED, err));
     RS_TRY(read_size(&c->heads, json, "num_attention_heads", REQUIRED, err));
-    /* Without the key, transformers gives these types a fixed number, whatever their heads. */
-    uint64_t usual = is_of_type(json, "qwen2") ? 32 : is_of_type(json, "llama") ? c->heads : 8;
+    /* Without the key, transformers gives most types a fixed number, whatever their heads. */
     bool is_clear =
-        usual == c->heads || json_object_object_get_ex(json, "num_key_value_heads", NULL);
+        !type->kv_heads || type->kv_heads == c->heads || has_key(json, "num_key_value_heads");
     RS_TRY(read_size(&c->kv_heads, json, "num_key_value_heads",
                      is_clear ? (double)c->heads : REQUIRED, err));
-    RS_TRY(read_size(&c->head_size, json, "head_dim", floor((double)c->width / (double)c->heads),
+    uint64_t share = c->width / c->heads;
+    is_clear = !type->head_size || type->head_size == share || !has_key(json, "head_dim");
+    RS_TRY(read_size(&c->head_size, json, "head_dim",
+                     is_clear ? (double)(type->head_size ? type->head_size : share) : REQUIRED,
                      err));
     if (c->heads % c->kv_heads != 0)
         return rs_fail(err, RS_EUSAGE,
@@ -73,7 +156,6 @@ static const struct {
     const char *key;
     const char *harmless;
 } fixed_settings[] = {
-    {"model_type", "\"llama\", \"mistral\", \"mixtral\", \"qwen2\""},
     {"hidden_act", "\"silu\", \"swish\""},
     {"rope_interleaved", "false"},
     {"partial_rotary_factor", "1, 1.0"},
@@ -81,7 +163,6 @@ static const struct {
     {"use_long_sequence_strategies", "false"},
     {"rope_scaling_type", "null"},
     {"router_jitter_noise", "0, 0.0"},
-    {"num_experts", "0"},
     {"is_causal", "true"},
     {"is_encoder_decoder", "false"},
     {"add_cross_attention", "false"},
@@ -91,6 +172,10 @@ static const struct {
     {"quantization_config", "null"},
     {"use_bidirectional_attention", "false"},
     {"num_nextn_predict_layers", "0"},
+    {"dual_chunk_attention_config", "null"},
+    {"compression_ratio", "1, 1.0"},
+    {"use_rmsnorm", "true"},
+    {"rope_3d", "false"},
 };
 
 /* Whether a value is one of a list that ", " separates. */
@@ -112,12 +197,12 @@ static rs_status check_fixed_settings(const json_object *json, rs_error *err) {
 }
 
 /* Another class, or code of the model's own, may compute anything. */
-static rs_status check_class(const json_object *json, rs_error *err) {
+static rs_status check_class(const json_object *json, const model_type *type, rs_error *err) {
     const json_object *code = rs_json_get(rs_json_get(json, "auto_map"), "AutoModelForCausalLM");
     const json_object *class = rs_json_at(rs_json_get(json, "architectures"), 0);
     const json_object *layers = rs_json_get(json, "layer_types");
     const char *head = rs_json_string(class) ? strstr(rs_json_string(class), "For") : NULL;
-    if (code)
+    if (code && !(type->own_code && rs_same(rs_json_string(code), type->own_code)))
         return refuse("auto_map", code, "transformers' own classes", err);
     if (head && !strstr(head, "ForCausalLM"))
         return refuse("architectures", class, "causal language models", err);
@@ -128,13 +213,13 @@ static rs_status check_class(const json_object *json, rs_error *err) {
 }
 
 /* A window that covers the whole sequence changes nothing. */
-static rs_status check_window(const json_object *json, uint64_t sequence_length, rs_error *err) {
-    if (is_of_type(json, "qwen2") && !rs_json_is_true(rs_json_get(json, "use_sliding_window")))
+static rs_status check_window(const json_object *json, const model_type *type,
+                              uint64_t sequence_length, rs_error *err) {
+    if (type->has_window_switch && !rs_json_is_true(rs_json_get(json, "use_sliding_window")))
         return RS_OK;
-    bool has_default = (is_of_type(json, "mistral") || is_of_type(json, "qwen2")) &&
-                       !json_object_object_get_ex(json, "sliding_window", NULL);
+    bool has_default = type->window > 0 && !has_key(json, "sliding_window");
     uint64_t window;
-    RS_TRY(read_size(&window, json, "sliding_window", has_default ? 4096 : MAX_SIZE, err));
+    RS_TRY(read_size(&window, json, "sliding_window", has_default ? type->window : MAX_SIZE, err));
     if (window < sequence_length)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "\"sliding_window\" is %" PRIu64 ", but the trainer has only full "
@@ -163,11 +248,12 @@ static rs_status read_scaling(rs_rope *rope, const json_object *scaling, rs_erro
                      1, MAX_SIZE, err);
 }
 
-static rs_status read_rope(rs_rope *rope, const json_object *json, rs_error *err) {
+static rs_status read_rope(rs_rope *rope, const json_object *json, const model_type *type,
+                           rs_error *err) {
     static const char *const keys[] = {"rope_parameters", "rope_scaling"}; /* new, old */
     rope->factor = 1;
-    double usual_theta = is_of_type(json, "mixtral") ? 1e6 : 1e4;
-    RS_TRY(read_real(&rope->theta, json, "rope_theta", usual_theta, 1, 1e30, err));
+    rope->is_interleaved = type->interleaves_rope;
+    RS_TRY(read_real(&rope->theta, json, "rope_theta", type->theta, 1, 1e30, err));
     for (size_t i = 0; i < RS_COUNT(keys); i++) {
         const json_object *scaling = rs_json_get(json, keys[i]);
         if (scaling && read_scaling(rope, scaling, err) != RS_OK)
@@ -180,19 +266,48 @@ static rs_status read_rope(rs_rope *rope, const json_object *json, rs_error *err
                      rope->original_context, 1, MAX_SIZE, err);
 }
 
+/* Every "decoder_sparse_step"-th layer has experts, unless "mlp_only_layers" lists it. */
+static rs_status read_sparse_layers(rs_config *c, const json_object *json, rs_error *err) {
+    const json_object *dense = rs_json_get(json, "mlp_only_layers");
+    uint64_t step;
+    RS_TRY(read_size(&step, json, "decoder_sparse_step", 1, err));
+    RS_TRY(read_size(&c->expert_units, json, "moe_intermediate_size", REQUIRED, err));
+    c->keeps_probabilities = !rs_json_is_true(rs_json_get(json, "norm_topk_prob"));
+    c->expert_layers = 0;
+    for (uint64_t layer = step - 1; layer < c->layers; layer += step) {
+        bool is_dense = false;
+        for (size_t i = 0; i < rs_json_length(dense); i++)
+            is_dense |= json_object_get_double(rs_json_at(dense, i)) == (double)layer;
+        c->expert_layers += !is_dense;
+    }
+    return RS_OK;
+}
+
 /* transformers adds the balancing loss only where it is asked for the router's logits. */
-static rs_status read_experts(rs_config *c, const json_object *json, rs_error *err) {
-    const json_object *count = rs_json_get(json, "num_local_experts");
-    if (!is_of_type(json, "mixtral"))
-        return count && !is_listed(spelled(count), "0")
-                   ? refuse("num_local_experts", count, "0, unless \"model_type\" is \"mixtral\"",
-                            err)
-                   : RS_OK;
-    RS_TRY(read_size(&c->experts, json, "num_local_experts", REQUIRED, err));
-    RS_TRY(read_size(&c->chosen_experts, json, "num_experts_per_tok", 2, err));
+static rs_status read_experts(rs_config *c, const json_object *json, const model_type *type,
+                              rs_error *err) {
+    static const char *const keys[] = {"num_local_experts", "num_experts"};
+    const json_object *counts[] = {rs_json_get(json, keys[0]), rs_json_get(json, keys[1])};
+    size_t used = type->is_sparse_by_layer && (counts[1] || !counts[0]);
+    for (size_t i = 0; i < RS_COUNT(keys); i++)
+        if (counts[i] && !rs_same(spelled(counts[i]), type->experts ? spelled(counts[used]) : "0"))
+            return refuse(keys[i], counts[i],
+                          type->experts ? "one number of experts" : "0 for this \"model_type\"",
+                          err);
+    if (!type->experts || (type->is_sparse_by_layer && rs_same(spelled(counts[used]), "0")))
+        return RS_OK;
+    RS_TRY(read_size(&c->experts, json, keys[used], REQUIRED, err));
+    RS_TRY(read_size(&c->chosen_experts, json, "num_experts_per_tok", type->chosen_experts, err));
     if (c->chosen_experts > c->experts)
         return rs_fail(err, RS_EUSAGE, "a token cannot choose %" PRIu64 " of %" PRIu64 " experts",
                        c->chosen_experts, c->experts);
+    c->expert_names = type->experts;
+    c->expert_units = c->hidden_units;
+    c->expert_layers = c->layers;
+    if (type->is_sparse_by_layer)
+        RS_TRY(read_sparse_layers(c, json, err));
+    if (c->expert_layers == c->layers)
+        c->hidden_units = 0;
     if (!rs_json_is_true(rs_json_get(json, "output_router_logits")))
         return RS_OK;
     return read_real(&c->balance_weight, json, "router_aux_loss_coef", 0.001, 0, 1e3, err);
@@ -200,20 +315,35 @@ static rs_status read_experts(rs_config *c, const json_object *json, rs_error *e
 
 rs_status rs_config_read(rs_config *out, const json_object *json, uint64_t sequence_length,
                          rs_error *err) {
-    *out = (rs_config){.padding_token = UINT64_MAX};
+    const model_type *type;
+    RS_TRY(find_type(&type, json, err));
+    bool pads_with_zero = type->pads_with_zero && !has_key(json, "pad_token_id");
+    *out = (rs_config){.norms_heads = type->norms_heads,
+                       .padding_token = pads_with_zero ? 0 : UINT64_MAX};
     RS_TRY(check_fixed_settings(json, err));
-    RS_TRY(check_class(json, err));
-    RS_TRY(check_window(json, sequence_length, err));
-    RS_TRY(read_sizes(out, json, err));
-    RS_TRY(read_experts(out, json, err));
-    double usual_epsilon = out->experts ? 1e-5 : 1e-6;
-    RS_TRY(read_real(&out->norm_epsilon, json, "rms_norm_eps", usual_epsilon, 1e-30, 1, err));
+    RS_TRY(check_class(json, type, err));
+    RS_TRY(check_window(json, type, sequence_length, err));
+    RS_TRY(read_sizes(out, json, type, err));
+    RS_TRY(read_experts(out, json, type, err));
+    RS_TRY(read_real(&out->norm_epsilon, json, "rms_norm_eps", type->epsilon, 1e-30, 1, err));
     RS_TRY(read_real(&out->initial_deviation, json, "initializer_range", 0.02, 0, 100, err));
-    RS_TRY(read_real(&out->attention_dropout, json, "attention_dropout", 0, 0, 0.99, err));
+    if (!type->lacks_dropout)
+        RS_TRY(read_real(&out->attention_dropout, json, "attention_dropout", 0, 0, 0.99, err));
     int64_t padding;
     if (rs_json_integer(&padding, rs_json_get(json, "pad_token_id")))
         out->padding_token = padding < 0 ? out->vocabulary + padding : (uint64_t)padding;
-    return read_rope(&out->rope, json, err);
+    return read_rope(&out->rope, json, type, err);
+}
+
+rs_status rs_config_describe(rs_model *model, json_object *json, rs_arena *arena, rs_error *err) {
+    rs_model_init(model);
+    model->config = json_object_get(json);
+    RS_TRY(rs_json_own(json, arena, err));
+    RS_TRY(rs_family_find(&model->family, json, arena, err));
+    if (!model->family)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "\"model_type\" names no built-in family, such as llama");
+    return rs_family_add_params(model, arena, err);
 }
 
 rs_status rs_config_check_same(const json_object *a, const json_object *b, rs_error *err) {
@@ -227,6 +357,8 @@ rs_status rs_config_check_same(const json_object *a, const json_object *b, rs_er
     } settings[] = {
         {"head_dim", (double)x.head_size, (double)y.head_size},
         {"num_experts_per_tok", (double)x.chosen_experts, (double)y.chosen_experts},
+        {"norm_topk_prob", !x.keeps_probabilities, !y.keeps_probabilities},
+        {"rope_interleaved", x.rope.is_interleaved, y.rope.is_interleaved},
         {"rms_norm_eps", x.norm_epsilon, y.norm_epsilon},
         {"rope_theta", x.rope.theta, y.rope.theta},
         {"factor", x.rope.factor, y.rope.factor},
@@ -254,13 +386,15 @@ static float frequency_of(const rs_rope *rope, uint64_t pair, uint64_t head_size
 }
 
 void rs_rope_angles(float *angles, const rs_config *config, uint64_t sequence_length) {
-    uint64_t sublayer = config->head_size / 2;
-    for (uint64_t pair = 0; pair < sublayer; pair++) {
+    uint64_t pairs = config->head_size / 2;
+    bool is_interleaved = config->rope.is_interleaved;
+    for (uint64_t pair = 0; pair < pairs; pair++) {
         float frequency = frequency_of(&config->rope, pair, config->head_size);
         for (uint64_t position = 0; position < sequence_length; position++) {
             float angle = (float)position * frequency;
-            angles[position * config->head_size + pair] = cosf(angle);
-            angles[position * config->head_size + sublayer + pair] = sinf(angle);
+            float *cosine = angles + position * config->head_size + (pair << is_interleaved);
+            cosine[0] = cosf(angle);
+            cosine[is_interleaved ? 1 : pairs] = sinf(angle);
         }
     }
 }

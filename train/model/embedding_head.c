@@ -4,6 +4,8 @@
 
 #define EMBEDDING "model.embed_tokens"
 #define LOGIT_BYTES (128 * RS_MIB) /* the head takes as many rows at a time as fit into these */
+/* Each band reads the weight and rewrites its gradient. With fewer rows, a GPU waits for memory. */
+#define LEAST_GPU_ROWS 2048
 
 static rs_status bind_one(rs_module *module, const rs_network *network, const char *name,
                           rs_error *err) {
@@ -105,11 +107,13 @@ static uint64_t head_band_rows(const rs_frame *f, uint64_t first) {
     uint64_t limit = rs_max(LOGIT_BYTES / row_bytes / 128, 1) * 128;
     uint64_t length = f->network->sequence_length;
     uint64_t rows = f->network->max_sequences * length;
+    uint64_t least = f->device->is_host ? 1 : LEAST_GPU_ROWS;
+    limit = rs_max(limit, least);
     if (!f->state->grain)
-        return rs_divide_up(rows, rs_divide_up(rows, limit));
+        return rs_divide_up(rows, rs_min(rs_divide_up(rows, limit), rs_max(rows / least, 1)));
     if (length > limit)
         return rs_min(limit, length - first % length);
-    return rs_min(rows, limit / length * length);
+    return rs_min(rows, rs_max(limit / length * length, rs_round_up(least, length)));
 }
 
 static head_memory head_alloc(const rs_frame *f, rs_bump *bump, uint64_t rows) {
@@ -155,19 +159,30 @@ static void head_band(const rs_frame *f, uint64_t first, uint64_t rows) {
                              .gradient_scale = f->pass->loss_scale};
 
     device->add(device, m.x, RS_NO_MATRIX, rs_matrix_rows(f->input, first, rows), RS_NO_DROPOUT);
-    rs_linear_forward(&m.pass, m.logits, head, m.x);
+    rs_linear_forward(&m.pass, m.logits, head, 1, m.x);
     gather_softmax_parts(f, &m, targets);
-    device->cross_entropy(device, f->network->loss, m.d_logits, &loss);
-    rs_linear_input_gradient(&m.pass, rs_matrix_rows(f->d_stream, first, rows), head, &m.d_logits,
-                             1);
-    rs_linear_weight_gradient(&m.pass, head, m.d_logits, m.x);
+    bool has_gradient = !f->pass->is_evaluation;
+    device->cross_entropy(device, f->network->loss, has_gradient ? m.d_logits : RS_NO_MATRIX,
+                          &loss);
+    if (!has_gradient)
+        return;
+    rs_linear_input_gradient(&m.pass, rs_matrix_rows(f->d_stream, first, rows), head, 1,
+                             m.d_logits);
+    rs_linear_weight_gradient(&m.pass, head, 1, m.d_logits, m.x);
+}
+
+static void head_all_bands(rs_frame *f) {
+    for (uint64_t first = 0; first < f->pass->rows; first += head_band_rows(f, first))
+        head_band(f, first, rs_min(head_band_rows(f, first), f->pass->rows - first));
 }
 
 static void head_backward(rs_frame *f) {
-    for (uint64_t first = 0; first < f->pass->rows; first += head_band_rows(f, first))
-        head_band(f, first, rs_min(head_band_rows(f, first), f->pass->rows - first));
+    head_all_bands(f);
     rs_copy_expert_loads(f, f->d_stream);
 }
 
-const rs_module_kind rs_head_module = {
-    .bind = head_bind, .measure = head_measure, .forward = NULL, .backward = head_backward};
+const rs_module_kind rs_head_module = {.bind = head_bind,
+                                       .measure = head_measure,
+                                       .forward = NULL,
+                                       .backward = head_backward,
+                                       .evaluate = head_all_bands};

@@ -1,4 +1,4 @@
-/* Mixtral's mixture of experts. Each rank gives each expert a buffer with a slot for every one of
+/* A mixture of experts. Each rank gives each expert a buffer with a slot for every one of
  * its tokens. An all-to-all sends the buffers to the ranks that have the experts, so a rank
  * receives as many as it sends. No shape depends on the routing, so the host never waits for the
  * device, and products skip the empty slots. */
@@ -33,7 +33,8 @@ typedef struct moe_buffers {
 } moe_buffers;
 
 static rs_status bind(void **parts, rs_module *module, const rs_network *network, rs_error *err) {
-    static const char *const names[] = {"w1", "w3", "w2"};
+    static const char *const router = "gate";
+    const rs_expert_names *names = network->config.expert_names;
     const rs_state *state = network->state;
     moe_layer *moe;
     RS_NEW(moe, 1, state->arena, err);
@@ -42,15 +43,16 @@ static rs_status bind(void **parts, rs_module *module, const rs_network *network
     RS_NEW(moe->experts, moe->count, state->arena, err);
     for (uint64_t i = 0; i < moe->count; i++) {
         const char *prefix;
-        RS_TRY(rs_arena_printf(&prefix, state->arena, err, "block_sparse_moe.experts.%" PRIu64,
+        RS_TRY(rs_arena_printf(&prefix, state->arena, err, "%s.experts.%" PRIu64, names->module,
                                state->grid->cell.ep * moe->count + i));
-        RS_TRY(rs_feed_forward_bind(&moe->experts[i], module, network, prefix, names, err));
+        RS_TRY(rs_feed_forward_bind(&moe->experts[i], module, network, prefix, names->projections,
+                                    err));
     }
     if (network->config.experts * network->max_sequences * network->sequence_length >= RS_NO_TOKEN)
         return rs_fail(err, RS_EUSAGE,
                        "a pass is too large for %" PRIu64 " experts; lower --micro-batch",
                        network->config.experts);
-    RS_TRY(rs_module_bind_linear(&moe->router, module, network, "block_sparse_moe.gate", err));
+    RS_TRY(rs_module_bind_linears(&moe->router, module, network, names->module, &router, 1, err));
     return rs_linear_partition(&moe->router, state, RS_COLUMN_PARALLEL, 1, err);
 }
 
@@ -63,7 +65,8 @@ static rs_routing alloc_routing(rs_frame *f) {
     uint64_t experts = network->config.experts;
     rs_routing routing = {.chosen = network->config.chosen_experts,
                           .sequence_length = network->sequence_length,
-                          .capacity = network->max_sequences * network->sequence_length};
+                          .capacity = network->max_sequences * network->sequence_length,
+                          .keeps_probabilities = network->config.keeps_probabilities};
     routing.scores = rs_bump_alloc(&f->saved, RS_F32, f->pass->rows, experts);
     routing.slots = alloc_indices(&f->saved, f->pass->rows * routing.chosen);
     routing.tokens = alloc_indices(&f->saved, experts * routing.capacity);
@@ -141,8 +144,7 @@ static rs_matrix slots_of(const moe_buffers *m, rs_matrix all, uint64_t index) {
 static expert_batch expert_batch_at(const moe_layer *moe, const moe_buffers *m, uint64_t index) {
     expert_batch b = {.expert = &moe->experts[index % moe->count], .pass = m->pass};
     b.pass.counts = (const float *)rs_matrix_at(&m->counts.at_experts, index, 0);
-    b.units.inputs[RS_GATE] = slots_of(m, m->units.inputs[RS_GATE], index);
-    b.units.inputs[RS_UP] = slots_of(m, m->units.inputs[RS_UP], index);
+    b.units.gate_up = slots_of(m, m->units.gate_up, index);
     b.units.product = slots_of(m, m->units.product, 0);
     return b;
 }
@@ -152,7 +154,7 @@ static void forward(rs_frame *f, const void *parts, rs_matrix y, rs_matrix x) {
     rs_device *device = f->device;
     moe_buffers m = alloc_buffers(f, moe);
     rs_matrix loads = rs_expert_loads(f, f->output);
-    rs_linear_forward(&m.pass, m.routing.scores, &moe->router, x);
+    rs_linear_forward(&m.pass, m.routing.scores, &moe->router, 1, x);
     device->route(device, &m.routing);
     device->add(device, loads, loads, m.counts.at_tokens, RS_NO_DROPOUT);
     dispatch(f, &m, m.inputs.at_tokens, x);
@@ -169,13 +171,13 @@ static void forward(rs_frame *f, const void *parts, rs_matrix y, rs_matrix x) {
 }
 
 /* A sequence's balancing loss is the number of experts times the sum over them of the mean load
- * times the mean probability. Both means are over its tokens in all layers. */
+ * times the mean probability. Both means are over its tokens in all layers with experts. */
 static rs_balance balance_of(const rs_frame *f) {
     const rs_config *config = &f->network->config;
-    double choices = (double)config->layers * (double)f->network->sequence_length;
+    double choices = (double)config->expert_layers * (double)f->network->sequence_length;
     double factor = config->balance_weight * (double)config->experts / choices;
     return (rs_balance){.loads = (const float *)rs_expert_loads(f, f->d_stream).data,
-                        .factor = (float)(factor / (double)config->layers),
+                        .factor = (float)(factor / (double)config->expert_layers),
                         .gradient_scale = f->pass->loss_scale};
 }
 
@@ -196,8 +198,8 @@ static void backward(rs_frame *f, const void *parts, rs_matrix d_x, rs_matrix d_
     }
     exchange(f, m.d_inputs.at_tokens, m.d_inputs.at_experts);
     device->route_backward(device, f->network->loss, m.d_scores, m.d_weights, &balance, &m.routing);
-    rs_linear_weight_gradient(&m.pass, &moe->router, m.d_scores, x);
-    rs_linear_input_gradient(&m.pass, d_x, &moe->router, &m.d_scores, 1);
+    rs_linear_weight_gradient(&m.pass, &moe->router, 1, m.d_scores, x);
+    rs_linear_input_gradient(&m.pass, d_x, &moe->router, 1, m.d_scores);
     combine(f, &m, d_x, d_x, m.d_inputs.at_tokens);
 }
 

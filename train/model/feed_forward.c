@@ -5,48 +5,45 @@
 rs_status rs_feed_forward_bind(rs_feed_forward *out, rs_module *module, const rs_network *network,
                                const char *prefix, const char *const names[RS_PROJECTIONS],
                                rs_error *err) {
-    for (int i = 0; i < RS_PROJECTIONS; i++) {
-        const char *name;
-        RS_TRY(rs_arena_printf(&name, network->state->arena, err, "%s.%s", prefix, names[i]));
-        RS_TRY(rs_module_bind_linear(&out->projections[i], module, network, name, err));
-        RS_TRY(rs_linear_partition(&out->projections[i], network->state,
-                                   i == RS_DOWN ? RS_ROW_PARALLEL : RS_COLUMN_PARALLEL,
-                                   network->config.hidden_units, err));
-    }
+    rs_linear *linears = out->projections;
+    RS_TRY(rs_module_bind_linears(linears, module, network, prefix, names, RS_PROJECTIONS, err));
+    uint64_t units = rs_shape_rows(&linears[RS_GATE].weight->param->shape);
+    for (int i = 0; i < RS_PROJECTIONS; i++)
+        RS_TRY(rs_linear_partition(&linears[i], network->state,
+                                   i == RS_DOWN ? RS_ROW_PARALLEL : RS_COLUMN_PARALLEL, units,
+                                   err));
     return RS_OK;
 }
 
 rs_hidden_units rs_feed_forward_alloc(rs_frame *f, const rs_feed_forward *network, uint64_t rows) {
     uint64_t cols = network->projections[RS_GATE].weight->rect.rows;
-    rs_hidden_units units;
-    units.inputs[RS_GATE] = rs_bump_alloc(&f->saved, f->state->dtype, rows, cols);
-    units.inputs[RS_UP] = rs_bump_alloc(&f->saved, f->state->dtype, rows, cols);
-    units.product = rs_bump_alloc(&f->scratch, f->state->dtype, rows, cols);
-    return units;
+    return (rs_hidden_units){.gate_up = rs_bump_alloc(&f->saved, f->state->dtype, rows, 2 * cols),
+                             .product = rs_bump_alloc(&f->scratch, f->state->dtype, rows, cols)};
 }
 
 void rs_feed_forward_run(const rs_linear_pass *pass, const rs_feed_forward *network,
                          const rs_hidden_units *units, rs_matrix y, rs_matrix x) {
     rs_device *device = pass->state->device;
-    for (int i = RS_GATE; i <= RS_UP; i++)
-        rs_linear_forward(pass, units->inputs[i], &network->projections[i], x);
-    device->swiglu(device, units->product, units->inputs[RS_GATE], units->inputs[RS_UP]);
-    rs_linear_forward(pass, y, &network->projections[RS_DOWN], units->product);
+    const rs_linear *linears = network->projections;
+    rs_linear_forward(pass, units->gate_up, linears, 2, x);
+    device->swiglu(device, units->product, rs_linear_columns(units->gate_up, linears, RS_GATE),
+                   rs_linear_columns(units->gate_up, linears, RS_UP));
+    rs_linear_forward(pass, y, &linears[RS_DOWN], 1, units->product);
 }
 
 void rs_feed_forward_run_backward(const rs_linear_pass *pass, const rs_feed_forward *network,
                                   const rs_hidden_units *units, rs_matrix d_x, rs_matrix d_y,
                                   rs_matrix x) {
     rs_device *device = pass->state->device;
-    const rs_linear *down = &network->projections[RS_DOWN];
-    device->swiglu(device, units->product, units->inputs[RS_GATE], units->inputs[RS_UP]);
-    rs_linear_weight_gradient(pass, down, d_y, units->product);
-    rs_linear_input_gradient(pass, units->product, down, &d_y, 1);
-    device->swiglu_backward(device, units->inputs[RS_GATE], units->inputs[RS_UP], units->product);
-    for (int i = RS_GATE; i <= RS_UP; i++)
-        rs_linear_weight_gradient(pass, &network->projections[i], units->inputs[i], x);
-    rs_linear_input_gradient(pass, d_x, network->projections, units->inputs,
-                             RS_COUNT(units->inputs));
+    const rs_linear *linears = network->projections;
+    rs_matrix gate = rs_linear_columns(units->gate_up, linears, RS_GATE);
+    rs_matrix up = rs_linear_columns(units->gate_up, linears, RS_UP);
+    device->swiglu(device, units->product, gate, up);
+    rs_linear_weight_gradient(pass, &linears[RS_DOWN], 1, d_y, units->product);
+    rs_linear_input_gradient(pass, units->product, &linears[RS_DOWN], 1, d_y);
+    device->swiglu_backward(device, gate, up, units->product);
+    rs_linear_weight_gradient(pass, linears, 2, units->gate_up, x);
+    rs_linear_input_gradient(pass, d_x, linears, 2, units->gate_up);
 }
 
 /* ---- As a sublayer. ---- */

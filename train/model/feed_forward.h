@@ -16,10 +16,9 @@ typedef struct rs_feed_forward {
     rs_linear projections[RS_PROJECTIONS];
 } rs_feed_forward;
 
-/* Each is (rows, this rank's units). */
 typedef struct rs_hidden_units {
-    rs_matrix inputs[RS_DOWN]; /* of gate and up; the backward pass leaves their gradients */
-    rs_matrix product;         /* cheaper to make again than to keep; then its gradient */
+    rs_matrix gate_up; /* (rows, twice this rank's units); the backward pass leaves its gradient */
+    rs_matrix product; /* cheaper to make again than to keep; then its gradient */
 } rs_hidden_units;
 
 rs_status rs_feed_forward_bind(rs_feed_forward *out, rs_module *module, const rs_network *network,

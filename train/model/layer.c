@@ -23,7 +23,9 @@ static rs_status bind(rs_module *module, const rs_network *network, rs_error *er
     sublayer *sublayers;
     RS_NEW(sublayers, SUBLAYERS, network->state->arena, err);
     sublayers[0].kind = &rs_attention_sublayer;
-    sublayers[1].kind = network->config.experts ? &rs_experts_sublayer : &rs_feed_forward_sublayer;
+    const rs_expert_names *names = network->config.expert_names;
+    bool has_router = names && rs_module_has(module, network, names->module, "gate");
+    sublayers[1].kind = has_router ? &rs_experts_sublayer : &rs_feed_forward_sublayer;
     for (sublayer *sub = sublayers; sub < sublayers + SUBLAYERS; sub++) {
         RS_TRY(rs_module_bind_weight(&sub->norm, module, network, sub->kind->norm_name, err));
         RS_TRY(sub->kind->bind(&sub->parts, module, network, err));

@@ -28,6 +28,7 @@ typedef struct rs_module_kind {
     void (*measure)(rs_frame *);
     void (*forward)(rs_frame *); /* optional */
     void (*backward)(rs_frame *);
+    void (*evaluate)(rs_frame *); /* optional: adds to the loss, where there is no backward pass */
 } rs_module_kind;
 
 struct rs_module {
@@ -41,11 +42,15 @@ struct rs_module {
 extern const rs_module_kind rs_embedding_module, rs_layer_module, rs_final_norm_module,
     rs_head_module;
 
-/* Both take a name without the module's prefix and without ".weight". */
+/* These take names without the module's prefix and without ".weight". */
 rs_status rs_module_bind_weight(rs_tensor **out, rs_module *module, const rs_network *network,
                                 const char *name, rs_error *err);
-rs_status rs_module_bind_linear(rs_linear *out, rs_module *module, const rs_network *network,
-                                const char *name, rs_error *err);
+/* The weights come before the biases, so that transient ones lie end to end. */
+rs_status rs_module_bind_linears(rs_linear *out, rs_module *module, const rs_network *network,
+                                 const char *prefix, const char *const *names, size_t count,
+                                 rs_error *err);
+bool rs_module_has(const rs_module *module, const rs_network *network, const char *prefix,
+                   const char *name);
 
 /* A matrix with a row for each token, in the dtype of the activations. */
 static inline rs_matrix rs_alloc_activations(const rs_frame *frame, rs_bump *bump, uint64_t cols) {

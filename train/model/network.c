@@ -1,6 +1,8 @@
 #include "model/module.h"
 #include "random.h"
 
+#include <stdio.h>
+
 static rs_status bind(rs_tensor **out, rs_module *module, const rs_network *network,
                       const char *name, const char *suffix, rs_error *err) {
     rs_arena *arena = network->state->arena;
@@ -21,15 +23,29 @@ rs_status rs_module_bind_weight(rs_tensor **out, rs_module *module, const rs_net
     return RS_OK;
 }
 
-rs_status rs_module_bind_linear(rs_linear *out, rs_module *module, const rs_network *network,
-                                const char *name, rs_error *err) {
-    RS_TRY(rs_module_bind_weight(&out->weight, module, network, name, err));
-    return bind(&out->bias, module, network, name, "bias", err);
+rs_status rs_module_bind_linears(rs_linear *out, rs_module *module, const rs_network *network,
+                                 const char *prefix, const char *const *names, size_t count,
+                                 rs_error *err) {
+    for (size_t i = 0; i < 2 * count; i++) {
+        const char *name;
+        RS_TRY(
+            rs_arena_printf(&name, network->state->arena, err, "%s.%s", prefix, names[i % count]));
+        RS_TRY(i < count ? rs_module_bind_weight(&out[i].weight, module, network, name, err)
+                         : bind(&out[i - count].bias, module, network, name, "bias", err));
+    }
+    return RS_OK;
+}
+
+bool rs_module_has(const rs_module *module, const rs_network *network, const char *prefix,
+                   const char *name) {
+    char full_name[128];
+    snprintf(full_name, sizeof full_name, "%s%s.%s.weight", module->prefix, prefix, name);
+    return rs_find_tensor(network->state, full_name) != NULL;
 }
 
 rs_dropout rs_frame_dropout(const rs_frame *frame, const char *purpose, double rate) {
     uint64_t key = rs_random_key(frame->network->seed, purpose, frame->module->layer);
-    return (rs_dropout){.rate = (float)rate,
+    return (rs_dropout){.rate = frame->pass->is_evaluation ? 0 : (float)rate,
                         .key = rs_mix(key + frame->pass->step),
                         .first_row = frame->pass->first_row};
 }
@@ -62,7 +78,7 @@ static rs_frame measured(const rs_network *network, const rs_module *module) {
 }
 
 static bool is_recomputed(const rs_network *network, const rs_module *module) {
-    return network->recomputes && module->kind == &rs_layer_module;
+    return network->keeps_nothing || (network->recomputes && module->kind == &rs_layer_module);
 }
 
 static rs_status allocate(void *pointer, const rs_network *network, rs_purpose purpose,
@@ -80,7 +96,8 @@ static rs_status allocate_shared(rs_network *network, rs_error *err) {
     RS_EACH (module, network->modules) {
         rs_bump weights = {0};
         rs_bump gradients = {0};
-        rs_frame frame = measured(network, module);
+        bool is_run = !network->keeps_nothing || module->kind->forward;
+        rs_frame frame = is_run ? measured(network, module) : (rs_frame){0};
         uint64_t saved = is_recomputed(network, module) ? frame.saved.used : 0;
         rs_sharding_alloc(&module->tensors, &weights, &gradients);
         scratch_bytes = rs_max(scratch_bytes, saved + frame.scratch.used);
@@ -197,10 +214,31 @@ static rs_frame frame_of(const rs_network *network, const rs_micro_batch *pass, 
     return frame;
 }
 
-static void prepare_tensors(const rs_network *network, const rs_module *module, bool is_backward) {
+void rs_network_apply(const rs_network *network, const rs_module *module, rs_matrix output,
+                      rs_matrix input) {
+    rs_micro_batch pass = {.rows = input.rows, .is_evaluation = true};
+    rs_frame frame = {
+        .network = network,
+        .state = network->state,
+        .device = network->state->device,
+        .module = module,
+        .pass = &pass,
+        .input = input,
+        .output = output,
+        .saved = {.base = network->scratch},
+        .scratch = {.base = network->scratch, .used = measured(network, module).saved.used},
+    };
+    module->kind->forward(&frame);
+}
+
+void rs_network_place_tensors(const rs_network *network, const rs_module *module) {
     rs_bump weights = {.base = network->transient_weights, .used = 0};
     rs_bump gradients = {.base = network->transient_gradients, .used = 0};
     rs_sharding_alloc(&module->tensors, &weights, &gradients);
+}
+
+static void prepare_tensors(const rs_network *network, const rs_module *module, bool is_backward) {
+    rs_network_place_tensors(network, module);
     rs_sharding_before_use(network->state, &module->tensors, is_backward);
 }
 
@@ -218,10 +256,13 @@ void rs_network_forward(const rs_network *network, const rs_micro_batch *pass) {
                 network->state, measured(network, &network->modules.items[i]).saved.used,
                 pass->saved_arenas[i]);
         rs_frame frame = frame_of(network, pass, i);
-        if (!frame.module->kind->forward)
+        const rs_module_kind *kind = frame.module->kind;
+        void (*run)(rs_frame *) =
+            pass->is_evaluation && kind->evaluate ? kind->evaluate : kind->forward;
+        if (!run)
             continue;
         prepare_tensors(network, frame.module, false);
-        frame.module->kind->forward(&frame);
+        run(&frame);
     }
 }
 

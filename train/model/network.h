@@ -18,6 +18,7 @@ typedef struct rs_network {
     uint64_t seed;
     float dropout; /* of what each sublayer adds to the stream */
     bool recomputes;
+    bool keeps_nothing; /* for a backward pass, so modules run only through rs_network_apply */
 
     RS_ARRAY(struct rs_module) modules; /* those of this stage */
     rs_span *chunks;                    /* (vpp): the modules of each */
@@ -34,7 +35,8 @@ typedef struct rs_micro_batch {
     uint64_t rows;      /* tokens: whole sequences, perhaps none */
     uint64_t first_row; /* in the step's global batch */
     uint64_t step;
-    float loss_scale; /* of each token's loss, in the gradient */
+    float loss_scale;   /* of each token's loss, in the gradient */
+    bool is_evaluation; /* nothing is dropped, and the forward pass adds to the loss */
     /* All below are on the device. */
     uint32_t *inputs;  /* (rows): set only in the model's first chunk */
     uint32_t *targets; /* set only in its last */
@@ -59,6 +61,12 @@ uint64_t rs_message_bytes(const rs_network *network, uint64_t rows);
  * backward pass, a few rows at a time. */
 void rs_network_forward(const rs_network *network, const rs_micro_batch *pass);
 void rs_network_backward(const rs_network *network, const rs_micro_batch *pass);
+
+/* Gives a module's transient tensors their memory, in place of any other module's. */
+void rs_network_place_tensors(const rs_network *network, const struct rs_module *module);
+/* Evaluates a layer or the final norm, whose weights are in place. Both matrices are messages. */
+void rs_network_apply(const rs_network *network, const struct rs_module *module, rs_matrix output,
+                      rs_matrix input);
 
 /* Gives this rank's masters fresh values, which depend only on the seed. */
 rs_status rs_network_randomize(const rs_network *network, rs_error *err);

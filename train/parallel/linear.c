@@ -123,38 +123,88 @@ static void add_up_terms(const rs_linear_pass *pass, const rs_linear *linear, rs
                            term_of(pass, sum, partition), RS_NO_DROPOUT);
 }
 
-void rs_linear_forward(const rs_linear_pass *pass, rs_matrix y, const rs_linear *linear,
-                       rs_matrix x) {
+rs_matrix rs_linear_columns(rs_matrix y, const rs_linear *linears, size_t index) {
+    uint64_t first = 0;
+    for (size_t i = 0; i < index; i++)
+        first += linears[i].weight->rect.rows;
+    return rs_matrix_cols(y, first, linears[index].weight->rect.rows);
+}
+
+/* The weights or the gradients of as many layers from `*next` on as are one matrix, and their
+ * columns of y. */
+typedef struct joined_layers {
+    rs_matrix tensor;
+    rs_matrix y;
+} joined_layers;
+
+/* Separate allocations may be neighbours by chance, which must not decide the bits. */
+static joined_layers join(size_t *next, const rs_linear_pass *pass, const rs_linear *linears,
+                          size_t count, rs_matrix y, bool of_gradients) {
+    rs_matrix (*matrix_of)(const rs_tensor *) = of_gradients ? rs_gradient : rs_weight;
+    const rs_bucket *first = linears[*next].weight->bucket;
+    joined_layers joined = {.tensor = matrix_of(linears[*next].weight),
+                            .y = rs_linear_columns(y, linears, *next)};
+    while (++*next < count && !pass->state->grain) {
+        const rs_bucket *bucket = linears[*next].weight->bucket;
+        rs_matrix more = matrix_of(linears[*next].weight);
+        bool are_transient = of_gradients
+                                 ? first->gradients.is_transient && bucket->gradients.is_transient
+                                 : first->weights.is_transient && bucket->weights.is_transient;
+        if ((bucket != first && !are_transient) ||
+            more.data != rs_matrix_at(&joined.tensor, joined.tensor.rows, 0))
+            break;
+        joined.tensor.rows += more.rows;
+        joined.y.cols += more.rows;
+    }
+    return joined;
+}
+
+void rs_linear_forward(const rs_linear_pass *pass, rs_matrix y, const rs_linear *linears,
+                       size_t count, rs_matrix x) {
     rs_device *device = pass->state->device;
-    bool is_sum = linear->kind == RS_ROW_PARALLEL;
-    multiply(pass, linear, x.rows, is_sum ? of_terms(pass, linear, y) : of_outputs(pass, linear, y),
-             of_inputs(pass, linear, x), transposed(of_weight(linear, rs_weight(linear->weight))),
-             false);
+    bool is_sum = linears->kind == RS_ROW_PARALLEL;
+    for (size_t next = 0; next < count;) {
+        joined_layers j = join(&next, pass, linears, count, y, false);
+        multiply(pass, linears, x.rows,
+                 is_sum ? of_terms(pass, linears, y) : of_outputs(pass, linears, j.y),
+                 of_inputs(pass, linears, x), transposed(of_weight(linears, j.tensor)), false);
+    }
     if (is_sum)
-        add_up_terms(pass, linear, y);
-    if (linear->bias) {
-        rs_matrix bias = rs_weight(linear->bias);
+        add_up_terms(pass, linears, y);
+    for (size_t i = 0; i < count; i++) {
+        if (!linears[i].bias)
+            continue;
+        rs_matrix own = rs_linear_columns(y, linears, i);
+        rs_matrix bias = rs_weight(linears[i].bias);
         bias.row_stride = 0;
-        device->add(device, y, bias, y, RS_NO_DROPOUT);
+        device->add(device, own, bias, own, RS_NO_DROPOUT);
     }
 }
 
 void rs_linear_input_gradient(const rs_linear_pass *pass, rs_matrix d_x, const rs_linear *linears,
-                              const rs_matrix *d_ys, size_t count) {
+                              size_t count, rs_matrix d_y) {
     bool is_sum = linears->kind == RS_COLUMN_PARALLEL;
     batched_operand target = is_sum ? of_terms(pass, linears, d_x) : of_inputs(pass, linears, d_x);
-    for (size_t i = 0; i < count; i++)
-        multiply(pass, &linears[i], d_x.rows, target, of_outputs(pass, &linears[i], d_ys[i]),
-                 of_weight(&linears[i], rs_weight(linears[i].weight)), i > 0);
+    for (size_t next = 0; next < count;) {
+        bool accumulate = next > 0;
+        joined_layers j = join(&next, pass, linears, count, d_y, false);
+        multiply(pass, linears, d_x.rows, target, of_outputs(pass, linears, j.y),
+                 of_weight(linears, j.tensor), accumulate);
+    }
     if (is_sum)
         add_up_terms(pass, linears, d_x);
 }
 
-void rs_linear_weight_gradient(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix d_y,
-                               rs_matrix x) {
+void rs_linear_weight_gradient(const rs_linear_pass *pass, const rs_linear *linears, size_t count,
+                               rs_matrix d_y, rs_matrix x) {
     rs_device *device = pass->state->device;
-    multiply(pass, linear, x.rows, of_weight(linear, rs_gradient(linear->weight)),
-             transposed(of_outputs(pass, linear, d_y)), of_inputs(pass, linear, x), true);
-    if (linear->bias)
-        device->sum_rows(device, rs_gradient(linear->bias), d_y);
+    for (size_t next = 0; next < count;) {
+        joined_layers j = join(&next, pass, linears, count, d_y, true);
+        multiply(pass, linears, x.rows, of_weight(linears, j.tensor),
+                 transposed(of_outputs(pass, linears, j.y)), of_inputs(pass, linears, x), true);
+    }
+    for (size_t i = 0; i < count; i++)
+        if (linears[i].bias)
+            device->sum_rows(device, rs_gradient(linears[i].bias),
+                             rs_linear_columns(d_y, linears, i));
 }

@@ -39,16 +39,22 @@ typedef struct rs_linear_pass {
     float *terms;             /* room for (the grain, rows, the model's width) */
 } rs_linear_pass;
 
+/* The next three take `count` layers that read the same x and are cut alike; only column layers
+ * come in more than one. Their outputs lie side by side in y. They are one product if their weights
+ * lie end to end, except in exact mode, since that depends on the topology. */
+
 /* y = x weight' + bias. A row layer's y is dense fp32. */
-void rs_linear_forward(const rs_linear_pass *pass, rs_matrix y, const rs_linear *linear,
-                       rs_matrix x);
-/* d_x = the sum of d_y weight over `count` layers that read the same x, and are cut alike. For
- * column layers, d_x is dense fp32. */
+void rs_linear_forward(const rs_linear_pass *pass, rs_matrix y, const rs_linear *linears,
+                       size_t count, rs_matrix x);
+/* d_x = d_y weight. For column layers, d_x is dense fp32. */
 void rs_linear_input_gradient(const rs_linear_pass *pass, rs_matrix d_x, const rs_linear *linears,
-                              const rs_matrix *d_ys, size_t count);
-/* Adds to the gradients of the weight and the bias. */
-void rs_linear_weight_gradient(const rs_linear_pass *pass, const rs_linear *linear, rs_matrix d_y,
-                               rs_matrix x);
+                              size_t count, rs_matrix d_y);
+/* Adds to the gradients of the weights and the biases. */
+void rs_linear_weight_gradient(const rs_linear_pass *pass, const rs_linear *linears, size_t count,
+                               rs_matrix d_y, rs_matrix x);
+
+/* Of the outputs of such layers, those of one. */
+rs_matrix rs_linear_columns(rs_matrix y, const rs_linear *linears, size_t index);
 
 /* Sums terms that were made from each rank's part of a tensor. Does nothing if it is whole. */
 void rs_all_reduce_tp(const rs_state *state, const rs_tensor *tensor, rs_matrix terms);

@@ -99,7 +99,9 @@ typedef struct step_run {
     rs_runner *runner;
     const rs_network *network;
     rs_profiler *profile;
+    const rs_data *data;
     rs_global_batch batch;
+    bool is_evaluation;
     float loss_scale;
     rs_status status; /* of the first read that failed */
     rs_error *err;
@@ -121,7 +123,7 @@ static void read_tokens(step_run *run, const rs_op *op) {
     rs_samples samples = samples_of(run, op);
     double begin = rs_profile_clock(run->profile);
     if (run->status == RS_OK)
-        run->status = rs_data_read(r->inputs, r->targets, r->data,
+        run->status = rs_data_read(r->inputs, r->targets, run->data,
                                    run->batch.position + samples.first, samples.count, run->err);
     device->upload(device, pass->inputs, r->inputs, pass->rows * sizeof *pass->inputs);
     device->upload(device, pass->targets, r->targets, pass->rows * sizeof *pass->targets);
@@ -135,6 +137,7 @@ static void prepare_forward(step_run *run, const rs_op *op) {
     pass->first_row = samples.first * run->network->sequence_length;
     pass->step = run->batch.step;
     pass->loss_scale = run->loss_scale;
+    pass->is_evaluation = run->is_evaluation;
     if (!chunk_has(run->runner, op->chunk, RS_RECEIVE_FORWARD) ||
         !chunk_has(run->runner, op->chunk, RS_SEND_FORWARD))
         read_tokens(run, op);
@@ -207,6 +210,7 @@ rs_status rs_runner_run(rs_runner *r, rs_global_batch batch, rs_error *err) {
     step_run run = {.runner = r,
                     .network = r->network,
                     .profile = state->profile,
+                    .data = r->data,
                     .batch = batch,
                     .loss_scale = (float)(delayed / tokens),
                     .err = err};
@@ -223,5 +227,24 @@ rs_status rs_runner_run(rs_runner *r, rs_global_batch batch, rs_error *err) {
         }
     }
     rs_profile_add(run.profile, "forward-backward", begin);
+    return run.status;
+}
+
+/* Every stage takes one micro-batch through all of its chunks before the next, so no two wait for
+ * each other, and one set of activations is enough. */
+rs_status rs_runner_evaluate(rs_runner *r, const rs_data *data, rs_error *err) {
+    step_run run = {
+        .runner = r, .network = r->network, .data = data, .is_evaluation = true, .err = err};
+    for (; run.batch.position < data->samples; run.batch.position += run.batch.samples) {
+        run.batch.samples =
+            rs_min(r->split.data_ranks * r->split.micro_batch, data->samples - run.batch.position);
+        for (int chunk = 0; chunk < r->pipeline.chunks; chunk++) {
+            if (chunk_has(r, chunk, RS_RECEIVE_FORWARD))
+                exchange(&run, &(rs_op){.action = RS_RECEIVE_FORWARD, .chunk = chunk});
+            compute(&run, &(rs_op){.action = RS_FORWARD, .chunk = chunk});
+            if (chunk_has(r, chunk, RS_SEND_FORWARD))
+                exchange(&run, &(rs_op){.action = RS_SEND_FORWARD, .chunk = chunk});
+        }
+    }
     return run.status;
 }

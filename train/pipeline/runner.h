@@ -33,5 +33,8 @@ rs_pipeline rs_runner_pipeline(const rs_runner *runner, uint64_t samples);
 /* Makes the forward and backward passes of a batch, and sets the state's gradient_scale.
  * Collective. After a failure it has still done all that the other ranks count on. */
 rs_status rs_runner_run(rs_runner *runner, rs_global_batch batch, rs_error *err);
+/* Makes only the forward passes, of all samples of other data, and so adds to the network's loss.
+ * Collective, in the same way. */
+rs_status rs_runner_evaluate(rs_runner *runner, const rs_data *data, rs_error *err);
 
 #endif

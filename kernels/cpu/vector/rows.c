@@ -233,6 +233,26 @@ static void rope(rs_device *device, rs_matrix x, rs_matrix angles, bool inverse)
     }
 }
 
+/* A pair of neighbours is one 64-bit lane, with the even one in its low half. */
+static void rope_interleaved(rs_device *device, rs_matrix x, rs_matrix angles, bool inverse) {
+    (void)device;
+    uint64_t sign = UINT64_C(1) << (inverse ? 63 : 31);
+#pragma omp parallel for if (is_worth_threads(x))
+    for (uint64_t row = 0; row < x.rows; row++) {
+        for (uint64_t i = 0; i < angles.cols; i += LANES) {
+            longs both = (longs)load(row_of(angles, row % angles.rows), i);
+            floats cosines = (floats)(both << 32 | both << 32 >> 32);
+            floats sines = (floats)((both >> 32 | both >> 32 << 32) ^ sign);
+            for (uint64_t head = 0; head < x.cols; head += angles.cols) {
+                span values = span_of(x, row, head, angles.cols);
+                longs pairs = (longs)load(values, i);
+                floats swapped = (floats)(pairs << 32 | pairs >> 32);
+                store(values, i, multiply_add((floats)pairs, cosines, swapped * sines));
+            }
+        }
+    }
+}
+
 INLINE floats sigmoid(floats x) {
     return 1 / (1 + exponential(-x));
 }
@@ -356,6 +376,7 @@ void IN_THIS_SET(rs_cpu_use)(rs_device *device) {
     device->norm = norm;
     device->norm_backward = norm_backward;
     device->rope = rope;
+    device->rope_interleaved = rope_interleaved;
     device->swiglu = swiglu;
     device->swiglu_backward = swiglu_backward;
     device->softmax_parts = softmax_parts;

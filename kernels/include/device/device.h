@@ -107,7 +107,8 @@ typedef struct rs_routing {
     rs_matrix scores; /* (rows, experts), fp32: `route` replaces logits with their softmax */
     uint64_t chosen;
     uint64_t sequence_length;
-    uint64_t capacity; /* slots of an expert: whole sequences, and at least `rows` */
+    uint64_t capacity;        /* slots of an expert: whole sequences, and at least `rows` */
+    bool keeps_probabilities; /* as the weights, which then add up to less than 1 */
     /* `route` writes all of these. */
     uint32_t *slots;  /* (rows, chosen), best first: expert * capacity + the slot */
     uint32_t *tokens; /* (experts, capacity): a row, or RS_NO_TOKEN */
@@ -201,6 +202,8 @@ struct rs_device {
     /* Rotates element i of each head with element i + head size / 2, in place. Row r uses row
      * r mod T of `angles` (T, head size): cosines, then sines. `inverse` is the backward pass. */
     void (*rope)(rs_device *, rs_matrix x, rs_matrix angles, bool inverse);
+    /* The same for element 2 i with element 2 i + 1. In `angles`, each sine follows its cosine. */
+    void (*rope_interleaved)(rs_device *, rs_matrix x, rs_matrix angles, bool inverse);
 
     void (*attention)(rs_device *, const rs_attention *);
     /* Overwrites d_q, d_k and d_v. The last two may be fp32 where the rest is bf16. */
@@ -214,7 +217,8 @@ struct rs_device {
 
     /* Fills parts (rows). */
     void (*softmax_parts)(rs_device *, rs_softmax_part *parts, rs_matrix logits, rs_tokens targets);
-    /* *loss += rs_loss_term of each row; d_logits = (softmax - one-hot) * gradient_scale. */
+    /* *loss += rs_loss_term of each row; d_logits = (softmax - one-hot) * gradient_scale, unless it
+     * is RS_NO_MATRIX. */
     void (*cross_entropy)(rs_device *, double *loss, rs_matrix d_logits, const rs_cross_entropy *);
 
     void (*route)(rs_device *, const rs_routing *);
