@@ -16,7 +16,7 @@ static rs_status take_step(rs_metrics *metrics, rs_train_context *t, rs_error *e
     rs_step_result outcome;
     RS_TRY(rs_stepper_run(&outcome, &t->stepper, batch, err));
     double start = rs_seconds();
-    rs_saver_await_snapshot(t->saver);
+    rs_saves_await_snapshot(t->saves);
     *metrics = (rs_metrics){
         .step = done->steps + 1,
         .loss = outcome.loss,
@@ -70,7 +70,7 @@ static rs_status run_steps(rs_train_context *t, const atomic_bool *wants_stop, r
             RS_TRY(rs_stepper_evaluate(&metrics.eval_loss, &t->stepper, &t->held_out, err));
         start = rs_seconds();
         RS_TRY(log_step(t, &metrics, err));
-        RS_TRY(rs_saver_check(t->saver, err));
+        RS_TRY(rs_saves_check(t->saves, err));
         is_last = metrics.step == o->stop_at;
         if (!is_last && rs_count_members(t->world.group, *wants_stop) > 0) {
             rs_print_status(t->world.group, "asked to stop: saving step %" PRId64, metrics.step);
@@ -79,9 +79,9 @@ static rs_status run_steps(rs_train_context *t, const atomic_bool *wants_stop, r
         pause = rs_seconds();
         bool is_due = o->save_every > 0 && metrics.step % o->save_every == 0;
         if (is_last || (is_due && o->sync_save))
-            RS_TRY(rs_saver_save(t->saver, t->done, err));
+            RS_TRY(rs_saves_write(t->saves, t->done, err));
         else if (is_due)
-            RS_TRY(rs_saver_begin(t->saver, t->done, err));
+            RS_TRY(rs_saves_begin(t->saves, t->done, err));
         pause = rs_seconds() - pause;
     }
     return RS_OK;
@@ -89,7 +89,7 @@ static rs_status run_steps(rs_train_context *t, const atomic_bool *wants_stop, r
 
 rs_status rs_train_run(rs_train_context *t, const atomic_bool *wants_stop, rs_error *err) {
     if (t->needs_initial_save)
-        RS_TRY(rs_saver_save(t->saver, t->done, err));
+        RS_TRY(rs_saves_write(t->saves, t->done, err));
     if (t->done.steps < t->options->stop_at)
         return run_steps(t, wants_stop, err);
     rs_print_warning(t->world.group,

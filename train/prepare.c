@@ -8,7 +8,6 @@
 #include "log/console.h"
 #include "log/profile.h"
 #include "optimizer.h"
-#include "registry/registry.h"
 #include "settings.h"
 #include "trainer.h"
 
@@ -66,25 +65,25 @@ static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena
                             rs_error *err) {
     rs_train_options *o = t->options;
     rs_names notes = {0};
+    bool has_optimizer;
     rs_counts last = t->done; /* the format is checked with the counts of the last save */
     last.steps = (int64_t)rs_max(o->stop_at, t->done.steps);
     last.adam_steps += last.steps - t->done.steps;
     last.samples += rs_samples_before(o, last.steps) - rs_samples_before(o, t->done.steps);
     t->save_config = (rs_save_config){.options = o,
                                       .model = &t->model,
-                                      .layout = &t->layout,
+                                      .topology = &t->layout.topology,
                                       .device = t->device,
                                       .clipper = &t->clipper};
     if (start->is_resume)
         RS_TRY(keep_job_layout(&t->save_config, start->source, t->arena, err));
-    if (rs_format_named(&t->save_config.format, o->save_format, err) != RS_OK ||
-        rs_save_config_check(&notes, &t->save_config, last, scratch, err) != RS_OK)
+    if (rs_save_config_check(&notes, &has_optimizer, &t->save_config, last, scratch, err) != RS_OK)
         return rs_wrap(err, "%s--save-format %s",
                        rs_origin_of(o, &o->save_format) == RS_FROM_CHECKPOINT
                            ? "give --save-format native in place of the checkpoint's "
                            : "",
                        o->save_format);
-    if (rs_format_can(t->save_config.format, RS_WEIGHTS_ONLY) && o->keep > 0 && start->is_resume)
+    if (!has_optimizer && o->keep > 0 && start->is_resume)
         return rs_fail(
             err, RS_EUSAGE,
             "--save-format %s holds no optimizer state, so none of the saves that --keep "
@@ -307,7 +306,7 @@ rs_status rs_train_prepare(rs_train_context *t, rs_error *err) {
     const rs_train_options *o = t->options;
     bool saves_in_background = o->save_every > 0 && !o->sync_save &&
                                (t->done.steps / o->save_every + 1) * o->save_every < o->stop_at;
-    RS_TRY(rs_saver_open(&t->saver, &t->save_config, &t->state, saves_in_background, err));
+    RS_TRY(rs_saves_open(&t->saves, &t->save_config, &t->state, saves_in_background, err));
     bool logs = world->rank == 0 && (t->done.steps < o->stop_at || t->needs_initial_save);
     rs_status status = logs ? rs_log_open(&t->log, o->output, t->done.steps, t->arena, err) : RS_OK;
     RS_TRY(rs_broadcast_status(world, status, err));

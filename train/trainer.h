@@ -2,7 +2,7 @@
 #ifndef RS_TRAIN_TRAINER_H
 #define RS_TRAIN_TRAINER_H
 
-#include "checkpoint/saver.h"
+#include "checkpoint/saves.h"
 #include "comm/world.h"
 #include "log/metrics.h"
 #include "step.h"
@@ -26,7 +26,7 @@ typedef struct rs_train_context {
     rs_stepper stepper;
     rs_clipper clipper;
     rs_save_config save_config;
-    rs_saver *saver;
+    rs_saves *saves;
     rs_log *log; /* on the first rank */
     uint64_t bytes_loaded;
     /* The output folder needs a checkpoint of the state that the run starts from. */

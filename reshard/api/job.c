@@ -56,9 +56,10 @@ rs_status rs_peers_agree(rs_peers *peers, rs_status own, rs_error *err) {
         rs_peers_broadcast(peers, err, sizeof *err, failed);
     if (peers->are_lost)
         return rs_fail(err, RS_EIO, "the job's `sum` failed, so its ranks cannot agree");
-    if (failed < 0 || failures == (uint64_t)peers->job.ranks)
+    if (failed < 0)
         return own;
-    return rs_wrap(err, "rank %d", failed);
+    return failures < (uint64_t)peers->job.ranks ? rs_wrap(err, "rank %d", failed)
+                                                 : rs_error_status(err);
 }
 
 static rs_status allocate_words(uint64_t **out, size_t count, rs_arena *arena, rs_error *err) {

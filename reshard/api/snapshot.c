@@ -22,7 +22,7 @@ static rs_status plan_layout(rs_snapshot *s, const char *config, const rs_option
     request.topology.stage_layers = (rs_indices){0};
     RS_EACH (layers, options->request.topology.stage_layers)
         RS_PUSH(request.topology.stage_layers, *layers, &s->arena, err);
-    RS_TRY(rs_disk_new(&disk, s->io, &s->arena, err));
+    RS_TRY(rs_disk_new(&disk, s->options.io, &s->arena, err));
     RS_TRY(rs_blank_state(&s->whole, config, options->open.rules_path, disk, &s->arena, err));
     RS_TRY(rs_format_named(&trial.format, "native", err));
     RS_TRY(rs_conversion_plan(&trial, &s->arena, err));
@@ -39,10 +39,7 @@ static rs_status fit_job(rs_snapshot *s, int asked_dp, rs_error *err) {
     const rs_job *job = &s->job;
     s->writers = rs_cell_count(topology) * topology->sharding;
     int dp = job->ranks / (s->writers / topology->ep);
-    if (job->rank < 0 || job->rank >= job->ranks)
-        return rs_fail(err, RS_EUSAGE, "a job of %d has no rank %d", job->ranks, job->rank);
-    if (job->ranks > 1 && !job->sum)
-        return rs_fail(err, RS_EUSAGE, "a job of %d ranks needs a `sum` function", job->ranks);
+    RS_TRY(rs_job_check(job, err));
     if (job->ranks % s->writers != 0 || (asked_dp && asked_dp != dp))
         return rs_fail(err, RS_EUSAGE,
                        "%d rank(s) do not fit %s; leave out dp, and give degrees whose product "
@@ -50,6 +47,29 @@ static rs_status fit_job(rs_snapshot *s, int asked_dp, rs_error *err) {
                        job->ranks, rs_topology_label(topology).text);
     topology->dp = dp;
     return rs_topology_check(topology, err);
+}
+
+/* A part's columns are whole indices of its tensor's second axis. */
+static rs_local_shard shard_of(const rs_part *part, const rs_shape *shape) {
+    rs_local_shard shard = {.struct_size = sizeof shard,
+                            .name = part->name,
+                            .slot = part->slot,
+                            .dtype = part->dtype,
+                            .ndim = shape->ndim,
+                            .start = {part->row},
+                            .is_flat = true,
+                            .first = part->first,
+                            .length = part->count,
+                            .values = part->values};
+    memcpy(shard.shape, shape->dims, sizeof shard.shape);
+    memcpy(shard.count, shape->dims, sizeof shard.count);
+    shard.count[0] = part->rows;
+    if (shape->ndim > 1) {
+        uint64_t inner = rs_shape_cols(shape) / shape->dims[1];
+        shard.start[1] = part->col / inner;
+        shard.count[1] = part->cols / inner;
+    }
+    return shard;
 }
 
 static rs_status add_parts(rs_snapshot *s, const rs_flat_range *flat_range, rs_error *err) {
@@ -91,6 +111,7 @@ static rs_status add_parts(rs_snapshot *s, const rs_flat_range *flat_range, rs_e
             .bytes = bytes,
         };
         RS_PUSH(s->parts, part, &s->arena, err);
+        RS_PUSH(s->shards, shard_of(&part, &param->shape), &s->arena, err);
     }
     return RS_OK;
 }
@@ -98,13 +119,12 @@ static rs_status add_parts(rs_snapshot *s, const rs_flat_range *flat_range, rs_e
 static rs_status set_up(rs_snapshot *s, const char *config, const rs_options *options,
                         rs_error *err) {
     const rs_layout *layout = &s->whole.layout;
-    s->io = options->io ? options->io : &rs_posix_io;
-    s->replaces = options->replaces;
-    s->resources = RS_BACKGROUND_RESOURCES;
-    if (options->resources.memory)
-        s->resources.memory = options->resources.memory;
-    if (options->resources.threads)
-        s->resources.threads = options->resources.threads;
+    s->options = (rs_options){
+        .io = options->io ? options->io : &rs_posix_io,
+        .resources = {.memory = options->resources.memory, .threads = options->resources.threads},
+        .format = "native",
+        .replaces = options->replaces,
+    };
     if (options->is_dry_run || options->verifies)
         return rs_fail(err, RS_EUSAGE,
                        "a snapshot takes neither --dry-run nor --verify; rs_verify checks a save");
@@ -117,10 +137,18 @@ static rs_status set_up(rs_snapshot *s, const char *config, const rs_options *op
     RS_TRY(fit_job(s, options->request.topology.dp, err));
     s->local.model = &s->whole.model;
     RS_NEW(s->local.params, s->whole.model.params.count, &s->arena, err);
-    RS_EACH (flat_range, layout->flat_ranges) {
-        rs_cell cell = layout->shards.items[flat_range->shard].cell;
-        if (rs_rank_at(&layout->topology, cell, flat_range->rank) == s->job.rank % s->writers)
-            RS_TRY(add_parts(s, flat_range, err));
+    RS_EACH (shard, layout->shards) {
+        size_t index = shard - layout->shards.items;
+        rs_span ranges = rs_layout_flat_ranges(layout, index);
+        /* A shard that the optimizer is not given is the first sharding rank's. */
+        rs_flat_range whole = {.shard = index, .length = rs_shape_elements(&shard->shape)};
+        rs_flat_ranges owners = {.items = &whole, .count = !shard->is_alias};
+        if (ranges.begin < ranges.end)
+            owners = (rs_flat_ranges){.items = &layout->flat_ranges.items[ranges.begin],
+                                      .count = ranges.end - ranges.begin};
+        RS_EACH (range, owners)
+            if (rs_rank_at(&layout->topology, shard->cell, range->rank) == s->job.rank % s->writers)
+                RS_TRY(add_parts(s, range, err));
     }
     return RS_OK;
 }

@@ -30,51 +30,6 @@ static rs_matrix part_in_memory(const rs_local_state *local, size_t param, int s
                        .col_stride = 1};
 }
 
-/* ---- Saving. ---- */
-
-static rs_status provide(const rs_metadata *metadata, const rs_matrix *values, size_t param,
-                         int slot, rs_rect rect, rs_error *err) {
-    (void)err;
-    rs_matrix in_memory = part_in_memory(metadata->provider_state, param, slot, rect);
-    rs_matrix_copy(values, &in_memory);
-    return RS_OK;
-}
-
-void rs_memory_source(const rs_local_state *local, rs_metadata *source) {
-    source->provide = provide;
-    source->provider_state = (void *)local;
-}
-
-static rs_status add_saving_regions(rs_regions *regions, const rs_local_state *local,
-                                    rs_arena *arena, rs_error *err) {
-    const rs_model *model = local->model;
-    for (size_t param = 0; param < model->params.count; param++) {
-        const rs_local_range *range = &local->params[param];
-        for (int slot = 0; slot < model->slot_count; slot++)
-            if (range->values[slot])
-                RS_TRY(
-                    add_regions(regions, range, rs_whole_region(model, param, slot), arena, err));
-    }
-    return RS_OK;
-}
-
-/* The native format plans the ranks' files first: by cell, then by sharding rank. */
-rs_status rs_local_state_plan_save(const rs_local_state *local, rs_conversion *save,
-                                   rs_process_group *group, rs_arena *arena, rs_error *err) {
-    const rs_topology *topology = &save->target.metadata.layout.topology;
-    int *writers;
-    RS_NEW(writers, save->target.file_plans.count, arena, err);
-    for (int file = 0; file < rs_cell_count(topology) * topology->sharding; file++)
-        writers[file] = rs_rank_at(topology, rs_cell_at(topology, file / topology->sharding),
-                                   file % topology->sharding);
-    group->writers = writers;
-    save->group = group;
-    save->regions = (rs_regions){0};
-    return local ? add_saving_regions(&save->regions, local, arena, err) : RS_OK;
-}
-
-/* ---- Loading. ---- */
-
 rs_status rs_local_state_check(const rs_model *model, const rs_model *found, rs_error *err) {
     RS_EACH (param, model->params) {
         size_t index = rs_map_get(&found->by_name, param->name);

@@ -2,8 +2,8 @@
  *
  * The library never prints or exits. A function that fails returns a status other than RS_OK and
  * fills in `err`. Calls on different objects may run on different threads.
- * Later versions may add values to rs_status, and members to the ends of rs_option_info, rs_part
- * and rs_local_shard. */
+ * Later versions may add values to rs_status, and members to the ends of rs_option_info, rs_part,
+ * rs_local_shard and rs_save_contents. */
 #ifndef RESHARD_H
 #define RESHARD_H
 
@@ -133,21 +133,17 @@ typedef struct rs_local_shard {
     uint64_t first, length;
     void *values; /* (count) in row-major order, or (length) */
 
-    /* The rest is for loading, and may be NULL. */
+    /* The rest may be NULL. */
     const char *const *aliases; /* further names of a tied tensor, then NULL */
-    /* For memory that the library cannot write, such as a GPU's. It is given `values` as it stands,
-     * and copies `host` (rows, cols) so that element (r, c) becomes element first + r * row_stride
+    /* For loading into memory that the library cannot write, such as a GPU's. It is given `values`
+     * as it stands, and copies `host` (rows, cols) so that element (r, c) becomes element first + r
+     * * row_stride
      * + c * col_stride of the shard, or returns false. Several threads call it at once. */
     bool (*copy)(void *values, uint64_t first, uint64_t row_stride, uint64_t col_stride,
                  const void *host, uint64_t rows, uint64_t cols);
 } rs_local_shard;
 
-/* ---- Saving and loading from a training engine. Each rank has a snapshot: host memory for the
- * parts of the state that the rank owns. ---- */
-
-typedef struct rs_snapshot rs_snapshot;
-
-/* Ranks are numbered with tp fastest, then pp, sharding, ep, and any further replicas. */
+/* The ranks that load or save together. */
 typedef struct rs_job {
     int rank;
     int ranks;
@@ -176,6 +172,62 @@ typedef struct rs_job {
  * "bytes_read". The caller frees *out; `out` may be NULL. */
 rs_status rs_load(rs_report **out, const rs_checkpoint *checkpoint, const rs_local_shard *shards,
                   size_t count, const rs_job *job, const rs_options *options, rs_error *err);
+
+/* A small file that goes into a checkpoint as it is, such as a tokenizer. */
+typedef struct rs_save_file {
+    const char *name;
+    const void *bytes;
+    uint64_t size;
+} rs_save_file;
+
+/* What a rank saves. All ranks give the same, but for the shards and `state`. */
+typedef struct rs_save_contents {
+    size_t struct_size; /* sizeof(rs_save_contents) */
+    /* Together the ranks must hold every element of every slot, and a weight for each tensor. They
+     * may hold an element several times; any one of those copies is written. */
+    const rs_local_shard *shards;
+    size_t shard_count;
+    /* The members below may be zero. Without a config, tensors keep their names and shapes. */
+    const char *config;  /* the text of the model's config.json */
+    const char *dialect; /* of the shards' names and shapes, if those are not the logical ones */
+    /* A JSON object such as {"step": 100}, with the members of "run" in reshard.json. Record
+     * "learning_rate", "beta1", "beta2", "epsilon" and "weight_decay" there, or "groups": other
+     * frameworks' formats need them, and reshard guesses none. */
+    const char *run;
+    const rs_save_file *files;
+    size_t file_count;
+    /* Both are called on the save's thread, and their failure is that of all ranks. `before` comes
+     * before anything above is read, so it may copy from a device. `after` comes once the
+     * checkpoint is durable, and may prune older ones. */
+    rs_status (*before)(void *state, rs_error *err);
+    rs_status (*after)(void *state, rs_error *err);
+    void *state;
+} rs_save_contents;
+
+typedef struct rs_save rs_save;
+
+/* Starts to write a checkpoint in the background. All ranks call it, and leave `contents`, all that
+ * it points to and `options` alone until rs_save_wait. `job` may be NULL for one rank.
+ *
+ * The options are those of "convert" that describe a target, and "rules", "drop", "force",
+ * "dry-run", "memory" and "threads". "to" is "dcp" by default, and the degrees are the job's own.
+ * Where each file's tensors lie in one rank's memory, as any boxes do for "dcp", that rank writes
+ * it. Otherwise all write their shards to DESTINATION.ranks, and rank 0 converts those.
+ *
+ * Fails only for a wrong `job`, or without memory. All other failures come from rs_save_wait. */
+rs_status rs_save_begin(rs_save **out, const char *destination, const rs_save_contents *contents,
+                        const rs_job *job, const rs_options *options, rs_error *err);
+/* Whether rs_save_wait would return at once. */
+bool rs_save_has_ended(const rs_save *save);
+/* Returns once the checkpoint is durable, or fails on all ranks. Either way it frees the save.
+ * `out` may be NULL; otherwise the caller frees *out on success. */
+rs_status rs_save_wait(rs_report **out, rs_save *save, rs_error *err);
+
+/* ---- Saving and loading from a training engine. Each rank has a snapshot: host memory for the
+ * parts of the state that the rank owns. Ranks are numbered with tp fastest, then pp, sharding, ep,
+ * and any further replicas. ---- */
+
+typedef struct rs_snapshot rs_snapshot;
 
 /* A flat range of a rectangle of a tensor, which is seen as a matrix: its first axis by all the
  * others. Value i is the tensor's [row + (first + i) / cols][col + (first + i) % cols]. */

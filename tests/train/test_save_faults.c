@@ -1,21 +1,21 @@
 /* Saves in which file calls and allocations fail, and the power is cut. Each is of step 3, with
  * --keep 1, into a run folder that holds steps 1 and 2. */
+#include "../../reshard/api/command.h"
 #include "engine/fingerprint.h"
 #include "registry/registry.h"
 #include "support/sweep.h"
 #include "trainer.h"
 
 typedef struct saving {
-    rs_save_config save_config;
-    rs_host_state host;
+    rs_saves *saves;
     int64_t step;
 } saving;
 
 static rs_status save(memory_disk *disk, void *state, rs_error *err) {
     saving *s = state;
-    s->save_config.io = &disk->io;
+    s->saves->io = s->saves->options->io = &disk->io;
     rs_counts at = {.steps = s->step, .adam_steps = s->step, .samples = s->step};
-    return rs_write_checkpoint(&s->save_config, &s->host, at, rs_group_alone(), err);
+    return rs_saves_write(s->saves, at, err);
 }
 
 static rs_train_context *prepare(scratch *s, const char *format) {
@@ -35,6 +35,8 @@ static rs_train_context *prepare(scratch *s, const char *format) {
     assert_ok(rs_train_options_parse(options, (char **)argv, &s->arena, &s->err), &s->err);
     assert_ok(rs_train_prepare(trainer, &s->err), &s->err);
     options->output = "/run";
+    trainer->saves->world = scratch_alloc(s, sizeof(rs_group)); /* only rank 0 prints */
+    *trainer->saves->world = (rs_group){.rank = 1, .size = 1};
     return trainer;
 }
 
@@ -56,7 +58,7 @@ static uint64_t fingerprint(scratch *s, memory_disk *disk, const char *path) {
 
 static void sweep_saves(scratch *s, const char *format, unsigned kinds) {
     rs_train_context *trainer = prepare(s, format);
-    saving job = {.save_config = trainer->save_config, .step = 1};
+    saving job = {.saves = trainer->saves, .step = 1};
     sweep w = {.name = format,
                .start = memory_disk_new(NULL),
                .job = save,
@@ -64,10 +66,6 @@ static void sweep_saves(scratch *s, const char *format, unsigned kinds) {
                .source = "/run/checkpoint-1",
                .target = "/run/checkpoint-3",
                .prunes_source = true};
-    assert_ok(
-        rs_host_state_init(&job.host, &trainer->state, &trainer->model, true, &s->arena, &s->err),
-        &s->err);
-    assert_ok(rs_host_state_download(&job.host, &s->err), &s->err);
     assert_ok(save(w.start, &job, &s->err), &s->err);
     job.step = 2;
     assert_ok(save(w.start, &job, &s->err), &s->err);

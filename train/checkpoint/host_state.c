@@ -57,6 +57,32 @@ void rs_host_state_upload(const rs_host_state *host) {
                        bytes_of(host->on_device[i]));
 }
 
+rs_status rs_host_state_declare(rs_local_shards *out, const rs_host_state *host, rs_arena *arena,
+                                rs_error *err) {
+    for (size_t i = 0; i < slot_count(host); i++) {
+        const rs_tensor *tensor = &host->state->tensors.items[i / RS_TRAINED_SLOTS];
+        const rs_shape *shape = &tensor->param->shape;
+        int slot = (int)(i % RS_TRAINED_SLOTS);
+        rs_local_shard shard = {
+            .struct_size = sizeof shard,
+            .name = tensor->param->name,
+            .slot = host->model->slot_names[slot],
+            .dtype = rs_dtype_name(host->on_host[i].dtype),
+            .ndim = shape->ndim, /* 1 or 2 */
+            .shape = {shape->dims[0], shape->dims[1]},
+            .start = {tensor->rect.row, tensor->rect.col},
+            .count = {tensor->rect.rows, tensor->rect.cols},
+            .is_flat = true,
+            .first = tensor->first_owned,
+            .length = tensor->owned,
+            .values = host->on_host[i].data,
+        };
+        if (rs_param_has(tensor->param, slot))
+            RS_PUSH(*out, shard, arena, err);
+    }
+    return RS_OK;
+}
+
 rs_status rs_host_state_shards(rs_local_state *out, const rs_host_state *host, rs_arena *arena,
                                rs_error *err) {
     const rs_state *state = host->state;

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <time.h>
 
+#define SAVING_SUFFIX ".saving"
 #define DELETING_SUFFIX ".deleting"
 #define METRICS "metrics.jsonl"
 
@@ -42,7 +43,7 @@ rs_status rs_run_folder_lock(const rs_run_folder *f, rs_error *err) {
     /* The probe has the name of the list's temporary file, which the next run removes if need be.
      */
     const char *probe;
-    RS_TRY(rs_path_join(&probe, f->path, RS_SAVE_LIST_NAME RS_SAVING_SUFFIX, f->arena, err));
+    RS_TRY(rs_path_join(&probe, f->path, RS_SAVE_LIST_NAME SAVING_SUFFIX, f->arena, err));
     if (rs_call(io, mkdir, probe) != 0 && errno != EEXIST)
         return rs_fail(err, RS_EIO, "cannot write into %s: %s", f->path, strerror(errno));
     return rs_path_remove(f->disk, probe, f->arena, err);
@@ -61,6 +62,12 @@ rs_status rs_checkpoint_path(const char **out, const rs_run_folder *f, int64_t s
     return rs_arena_printf(out, f->arena, err, "%s/" RS_CHECKPOINT_PREFIX "%" PRId64, folder, step);
 }
 
+rs_status rs_unpublished_path(const char **out, const rs_run_folder *f, int64_t step,
+                              rs_error *err) {
+    RS_TRY(rs_checkpoint_path(out, f, step, err));
+    return rs_arena_printf(out, f->arena, err, "%s" SAVING_SUFFIX, *out);
+}
+
 bool rs_path_is_same(rs_disk *disk, const char *a, const char *b) {
     const rs_io *io = rs_disk_io(disk);
     struct stat x;
@@ -71,18 +78,17 @@ bool rs_path_is_same(rs_disk *disk, const char *a, const char *b) {
 
 /* A plain .partial is not among these: it is the work of a `reshard convert`. */
 rs_status rs_run_folder_tidy(const rs_run_folder *f, const char *source, rs_error *err) {
-    static const char *const unfinished[] = {RS_SAVING_SUFFIX, RS_SAVING_SUFFIX ".partial",
-                                             RS_CONVERTING_SUFFIX, RS_CONVERTING_SUFFIX ".partial",
-                                             DELETING_SUFFIX};
+    static const char unfinished[] =
+        ".saving .saving.partial .saving.ranks .saving.ranks.partial .converting "
+        ".converting.partial " DELETING_SUFFIX;
     rs_run_entries found;
     rs_names names;
     RS_TRY(rs_folder_list(&names, f->disk, f->path, f->arena, err));
     RS_TRY(rs_run_folder_scan(&found, f->path, &names, true, f->arena, err));
     RS_EACH (entry, found)
-        for (size_t i = 0; i < RS_COUNT(unfinished); i++)
-            if (rs_same(entry->suffix, unfinished[i]) &&
-                !(source && rs_path_is_same(f->disk, entry->path, source)))
-                RS_TRY(rs_path_remove(f->disk, entry->path, f->arena, err));
+        if (rs_matches_any(unfinished, entry->suffix, 0) &&
+            !(source && rs_path_is_same(f->disk, entry->path, source)))
+            RS_TRY(rs_path_remove(f->disk, entry->path, f->arena, err));
     return RS_OK;
 }
 
@@ -92,7 +98,7 @@ rs_status rs_run_folder_write(const rs_run_folder *f, const char *name, const ch
     const char *temporary;
     rs_file *file;
     RS_TRY(rs_path_join(&path, f->path, name, f->arena, err));
-    RS_TRY(rs_arena_printf(&temporary, f->arena, err, "%s" RS_SAVING_SUFFIX, path));
+    RS_TRY(rs_arena_printf(&temporary, f->arena, err, "%s" SAVING_SUFFIX, path));
     RS_TRY(rs_path_remove(f->disk, temporary, f->arena, err));
     RS_TRY(rs_file_create(&file, f->disk, temporary, size, err));
     RS_TRY(rs_file_write(file, bytes, 0, size, err));

@@ -5,9 +5,6 @@
 #include "registry/run_folder.h"
 #include "store/file.h"
 
-/* A save is written under the first suffix, and converted to another format under the second. */
-#define RS_SAVING_SUFFIX ".saving"
-#define RS_CONVERTING_SUFFIX ".converting"
 /* The list of saves that checkpoint/retention.h describes. */
 #define RS_SAVE_LIST_NAME "reshard-saves.json"
 
@@ -23,6 +20,9 @@ rs_status rs_run_folder_lock(const rs_run_folder *folder, rs_error *err);
 rs_status rs_run_folder_list(rs_run_entries *out, const rs_run_folder *folder, rs_error *err);
 rs_status rs_checkpoint_path(const char **out, const rs_run_folder *folder, int64_t step,
                              rs_error *err);
+/* Where that checkpoint is written, until rs_retention_publish. Does not use the disk. */
+rs_status rs_unpublished_path(const char **out, const rs_run_folder *folder, int64_t step,
+                              rs_error *err);
 /* Whether two paths lead to one file or folder. */
 bool rs_path_is_same(rs_disk *disk, const char *a, const char *b);
 

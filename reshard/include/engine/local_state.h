@@ -12,9 +12,6 @@ typedef struct rs_local_range {
     char *values[RS_MAX_SLOTS]; /* (count), in the model's types; NULL leaves a slot out */
 } rs_local_range;
 
-/* Few threads and small tiles, to take little of the cores and caches from training. */
-#define RS_BACKGROUND_RESOURCES ((rs_resources){.memory = 16 * RS_MIB, .threads = 2})
-
 typedef struct rs_local_state {
     const rs_model *model;
     rs_local_range *params; /* (the model's parameters) */
@@ -26,14 +23,6 @@ static inline int rs_rank_at(const rs_topology *topology, rs_cell cell, int shar
     int data_rank = cell.ep * topology->sharding + sharding_rank;
     return (data_rank * topology->pp + cell.pp) * topology->tp + cell.tp;
 }
-
-/* A save is a conversion to the native format whose source is memory. This makes the metadata of
- * the local state's model such a source. `local` is NULL on a replica, which writes nothing. */
-void rs_memory_source(const rs_local_state *local, rs_metadata *source);
-/* Once that conversion is planned, gives each rank of the group its own file, and narrows the
- * regions to what this rank holds. */
-rs_status rs_local_state_plan_save(const rs_local_state *local, rs_conversion *save,
-                                   rs_process_group *group, rs_arena *arena, rs_error *err);
 
 /* Refuses a checkpoint whose parameters, shapes or ties are not the model's. */
 rs_status rs_local_state_check(const rs_model *model, const rs_model *found, rs_error *err);
