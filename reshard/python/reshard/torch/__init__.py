@@ -2,5 +2,6 @@
 
 from reshard.torch._load import load
 from reshard.torch._reader import Reader
+from reshard.torch._save import save
 
-__all__ = ["Reader", "load"]
+__all__ = ["Reader", "load", "save"]
