@@ -103,26 +103,31 @@ rs_status rs_check_layout(rs_layout *layout, const rs_model *model, const rs_for
 }
 
 static bool allows(const rs_plan *target, const rs_format *format, const degree *d, int value) {
+    const rs_model *model = &target->metadata.model;
     rs_layout trial = target->metadata.layout;
     rs_error ignored;
     trial.topology = rs_single_rank;
     if (rs_same(d->name, "vpp"))
         trial.topology.pp = target->metadata.layout.topology.pp;
     *value_of(&trial.topology, d) = value;
-    /* Making recipes is slow for a large model, so those at hand rule out most values first. */
-    if (value > 1 && trial.recipes &&
-        rs_layout_check_degrees(&trial, &target->metadata.model, &ignored) != RS_OK)
+    if (rs_topology_check(&trial.topology, &ignored) != RS_OK ||
+        (format->check && format->check(&trial.topology, &ignored) != RS_OK))
         return false;
+    /* Making recipes is slow for a large model, and those at hand show what every degree divides.
+     */
+    if (value > 1 && trial.recipes)
+        return rs_layout_check_degrees(&trial, model, &ignored) == RS_OK;
     rs_arena scratch = {0};
-    rs_status status = rs_check_layout(&trial, &target->metadata.model, format, &scratch, &ignored);
+    rs_status status = trial.recipes ? rs_layout_check(&trial, model, &scratch, &ignored)
+                                     : rs_check_layout(&trial, model, format, &scratch, &ignored);
     rs_arena_free(&scratch);
     return status == RS_OK;
 }
 
 static void suggest_degrees(const rs_plan *target, const rs_format *format, rs_error *err) {
     for (const degree *d = degrees; d < degrees + RS_COUNT(degrees); d++) {
-        if (allows(target, format, d, *value_of(&target->metadata.layout.topology, d)) ||
-            !allows(target, format, d, 1))
+        int asked = *value_of(&target->metadata.layout.topology, d);
+        if (asked == 1 || allows(target, format, d, asked) || !allows(target, format, d, 1))
             continue;
         rs_error_append(err, "; %s can be 1", d->name);
         int listed = 1;
