@@ -110,11 +110,30 @@ typedef struct needs {
     uint64_t largest_rank; /* the state of the job's fullest rank */
 } needs;
 
+/* The target as its job has it, with the degrees that were asked for though they change no file. */
+static rs_metadata as_in_job(const rs_plan *target) {
+    const rs_topology *asked = &target->request->topology;
+    rs_metadata job = target->metadata;
+    rs_topology *topology = &job.layout.topology;
+    rs_error ignored;
+    if (!(target->format->cut_by_loader & RS_HAS_TP) || !job.model.family)
+        return job;
+    topology->tp = asked->tp > 0 ? asked->tp : topology->tp;
+    topology->pp = asked->pp > 0 ? asked->pp : topology->pp;
+    topology->ep = asked->ep > 0 ? asked->ep : topology->ep;
+    if (asked->sharding > 0 && !job.layout.scheme)
+        topology->sharding = asked->sharding;
+    if (target->request->strategy && topology->sharding > 1)
+        topology->strategy = target->request->strategy - 1;
+    return rs_topology_check(topology, &ignored) == RS_OK ? job : target->metadata;
+}
+
 static rs_status estimate_needs(needs *out, const rs_conversion *c, rs_command *command) {
+    rs_metadata job = as_in_job(&c->target);
     rs_rank_bytes ranks;
     RS_TRY(rs_conversion_memory(&out->memory, c, &command->options->resources, command->err));
     out->memory += command->arena->held_bytes;
-    RS_TRY(rs_count_rank_bytes(&ranks, &c->target.metadata, command->arena, command->err));
+    RS_TRY(rs_count_rank_bytes(&ranks, &job, command->arena, command->err));
     out->largest_rank = 0;
     RS_EACH (bytes, ranks)
         out->largest_rank = rs_max(out->largest_rank, *bytes);

@@ -23,7 +23,8 @@ static widths widths_of(const rs_param *param, const rs_metadata *metadata) {
 /* Whether the job has several ranks, but its files have whole tensors that the loader cuts. */
 static bool is_cut_by_loader(const rs_metadata *metadata) {
     const rs_layout *layout = &metadata->layout;
-    if ((rs_cell_count(&layout->topology) == 1 && layout->topology.dp <= 1) ||
+    if ((rs_cell_count(&layout->topology) == 1 && layout->topology.dp <= 1 &&
+         layout->topology.sharding == 1) ||
         rs_layout_recipes(layout)->list.count == 0)
         return false;
     for (const rs_format *const *format = rs_formats; *format; format++)
@@ -39,6 +40,7 @@ static uint64_t recipe_bytes(const rs_recipe *recipe, const rs_metadata *metadat
     uint64_t replicas = metadata->layout.scheme ? topology->dp : 1;
     uint64_t bytes = 0;
     replicas = rs_max(recipe->expert >= 0 ? replicas / topology->ep : replicas, 1);
+    replicas *= topology->sharding;
     RS_EACH (part, recipe->parts) {
         const rs_param *param = &metadata->model.params.items[part->param];
         uint64_t elements = rs_divide_up(part->rows * rs_shape_cols(&param->shape),

@@ -48,6 +48,8 @@ def test_bytes_are_those_of_the_real_run(tmp_path, source):
         ("--tp 2", 14 * (MATRICES / 2 + NORMS)),
         ("--sharding 4 --strategy v2", (2 + 12 / 4) * (MATRICES + NORMS)),
         ("--to deepspeed --sharding 4 --strategy stage3", 14 / 4 * (MATRICES + NORMS)),
+        ("--to paddle-unified --tp 2 --sharding 4", (2 + 12 / 4) * (MATRICES / 2 + NORMS)),
+        ("--to paddle-flex --pp 2 --sharding 4", (2 + 12 / 4) * (MATRICES + NORMS) / 2),
     ],
 )
 def test_the_largest_rank(tmp_path, source, flags, expected):
