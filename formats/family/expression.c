@@ -8,6 +8,7 @@
 
 #define DEEPEST_NESTING 64
 #define MOST_STEPS 100000
+#define MOST_PRIMES 512
 
 typedef enum value_kind {
     MISSING,
@@ -170,7 +171,8 @@ static rs_status parse_selectors(value *out, expression_parser *p) {
     }
 }
 
-static value length_of(value v) {
+static value length_of(const value *of) {
+    value v = of[0];
     if (v.kind == STRING)
         return integer((int64_t)strlen(v.text));
     if (json_object_is_type(v.json, json_type_object))
@@ -178,22 +180,78 @@ static value length_of(value v) {
     return v.kind == MISSING ? v : integer((int64_t)rs_json_length(v.json));
 }
 
+static value lesser(const value *of) {
+    return of[0].kind == INTEGER && (of[1].kind != INTEGER || of[1].integer < of[0].integer)
+               ? of[1]
+               : of[0];
+}
+
+static value greater(const value *of) {
+    return of[0].kind == INTEGER && (of[1].kind != INTEGER || of[1].integer > of[0].integer)
+               ? of[1]
+               : of[0];
+}
+
+/* count(list, element, end): how often the list has it before that position. */
+static value count_in(const value *of) {
+    int64_t count = 0;
+    if (of[0].kind == MISSING || of[2].kind != INTEGER)
+        return of[0].kind == MISSING ? of[0] : missing("a whole number");
+    for (int64_t i = 0; i < of[2].integer && (size_t)i < rs_json_length(of[0].json); i++)
+        count += are_equal(of[1], from_json(rs_json_at(of[0].json, i), NULL));
+    return integer(count);
+}
+
+/* index(list, element): its first position. */
+static value index_in(const value *of) {
+    for (size_t i = 0; i < rs_json_length(of[0].json); i++)
+        if (are_equal(of[1], from_json(rs_json_at(of[0].json, i), NULL)))
+            return integer((int64_t)i);
+    return missing("that element");
+}
+
+/* primes(least, count): the sum of so many primes from `least` on, which size hash tables. */
+static value sum_of_primes(const value *of) {
+    int64_t sum = 0;
+    if (of[0].kind != INTEGER || of[1].kind != INTEGER || of[0].integer > INT32_MAX ||
+        of[1].integer > MOST_PRIMES)
+        return missing("a hash table of a usual size");
+    for (int64_t left = of[1].integer, number = of[0].integer < 2 ? 2 : of[0].integer; left > 0;
+         number++) {
+        int64_t divisor = 2;
+        while (divisor * divisor <= number && number % divisor != 0)
+            divisor++;
+        if (divisor * divisor > number) {
+            sum += number;
+            left--;
+        }
+    }
+    return integer(sum);
+}
+
 /* After the opening parenthesis. */
 static rs_status parse_call(value *out, expression_parser *p, const char *name) {
-    RS_TRY(parse_expression(out, p));
-    if (rs_same(name, "len")) {
-        *out = length_of(*out);
-        return expect(p, ")");
+    static const struct {
+        const char *name;
+        int arguments;
+        value (*call)(const value *);
+    } functions[] = {
+        {"len", 1, length_of},  {"min", 2, lesser},     {"max", 2, greater},
+        {"count", 3, count_in}, {"index", 2, index_in}, {"primes", 2, sum_of_primes},
+    };
+    for (size_t i = 0; i < RS_COUNT(functions); i++) {
+        value arguments[3];
+        if (!rs_same(functions[i].name, name))
+            continue;
+        for (int j = 0; j < functions[i].arguments; j++) {
+            RS_TRY(parse_expression(&arguments[j], p));
+            RS_TRY(expect(p, j + 1 < functions[i].arguments ? "," : ")"));
+        }
+        *out = functions[i].call(arguments);
+        return RS_OK;
     }
-    if (!rs_same(name, "min") && !rs_same(name, "max"))
-        return rs_fail(p->err, RS_EUSAGE, "'%s' is no function; there are len, min and max", name);
-    value other;
-    RS_TRY(expect(p, ","));
-    RS_TRY(parse_expression(&other, p));
-    if (out->kind == INTEGER &&
-        (other.kind != INTEGER || (other.integer < out->integer) == rs_same(name, "min")))
-        *out = other;
-    return expect(p, ")");
+    return rs_fail(p->err, RS_EUSAGE,
+                   "'%s' is no function; there are len, min, max, count, index and primes", name);
 }
 
 static rs_status parse_name(value *out, expression_parser *p) {

@@ -19,12 +19,12 @@ static const char *const parameter_fields[] = {
     "name",        "shape",  "stage",  "stack",      "when", "split", "units",
     "indivisible", "parts",  "groups", "vocabulary", "bias", "tied",  "tied_to",
     "fp32",        "buffer", "after",  "before",     NULL};
-static const char *const tensor_fields[] = {"name",  "bias_name", "holds",  "groups", "transposed",
-                                            "shape", "split",     "offset", "kind",   "when",
-                                            "after", "before",    "stage",  "fp32",   NULL};
-static const char *const held_fields[] = {"of", "view", "permute", NULL};
+static const char *const tensor_fields[] = {
+    "name", "bias_name", "holds", "groups", "transposed", "shape", "split",      "offset",
+    "kind", "when",      "after", "before", "stage",      "fp32",  "row_ranges", NULL};
+static const char *const held_fields[] = {"of", "view", "permute", "unused", NULL};
 static const char *const adapter_fields[] = {"a", "b", "transposed", NULL};
-static const char *const caveat_fields[] = {"when", "why", "silent", NULL};
+static const char *const caveat_fields[] = {"when", "in_some_layer", "why", "silent", NULL};
 
 static rs_status check_fields(const json_object *rule, const char *const *known, rs_error *err) {
     if (!json_object_is_type(rule, json_type_object))
@@ -336,9 +336,17 @@ static rs_status find_reason(const char **out, const rs_scope *scope, rs_json_me
                              rs_error *err) {
     const char *why = rs_json_string(rs_json_get(caveat.value, "why"));
     bool applies;
-    RS_TRY(rs_evaluate_condition(&applies, scope, rs_json_get(caveat.value, "when"), err));
+    const json_object *when = rs_json_get(caveat.value, "when");
+    rs_scope here = *scope;
+    int64_t layers = 1;
+    if (rs_json_is_true(rs_json_get(caveat.value, "in_some_layer")))
+        RS_TRY(
+            rs_evaluate_integer(&layers, scope, rs_json_get(scope->definitions[1], "layers"), err));
+    RS_TRY(rs_evaluate_condition(&applies, &here, when, err));
+    while (!applies && ++here.layer < layers)
+        RS_TRY(rs_evaluate_condition(&applies, &here, when, err));
     *out = NULL;
-    return applies ? rs_expand(out, scope, why ? why : caveat.key, err) : RS_OK;
+    return applies ? rs_expand(out, &here, why ? why : caveat.key, err) : RS_OK;
 }
 
 rs_status rs_family_check_refusals(const rs_model *model, const rs_layout *layout, bool has_job,

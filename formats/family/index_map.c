@@ -244,11 +244,14 @@ rs_status rs_recipe_shard(rs_shard *out, const rs_recipe *recipe, const rs_model
         uint64_t before = 0;
         for (int i = 0; i < recipe->part_count; i++) {
             rs_held_rows part = padded_part(recipe, first + i, padded_rows);
-            RS_TRY(place_part(&l, &part, before));
+            if (!part.is_unused)
+                RS_TRY(place_part(&l, &part, before));
             before += part.rows / l.row_ranks / l.groups;
         }
         l.slice_row += rs_shape_rows(&slice);
     }
+    if (out->boxes.count == 0) /* it is all padding, but has its parameter's slots */
+        RS_PUSH(out->boxes, ((rs_box){.param = recipe->parts.items[0].param}), arena, err);
     join_boxes(out);
     return RS_OK;
 }

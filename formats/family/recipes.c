@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #define MOST_GROUPS (1 << 20)
+#define MOST_ROW_RANGES 65536
 
 static const char *const indivisible_names[] = {"refuse", "copy", "pad"};
 
@@ -68,6 +69,17 @@ static rs_status find_named_part(rs_held_rows *part, rs_walk *w, const json_obje
                    w->model->params.items[part->param].name, listed, all);
 }
 
+static rs_status evaluate_unused(rs_held_rows *part, rs_walk *w, const json_object *rule) {
+    int64_t rows = 0;
+    RS_TRY(rs_walk_integer(&rows, w, rule, "unused"));
+    if (rows < 1 || (uint64_t)rows > part->rows)
+        return rs_fail(w->err, RS_EUSAGE, "\"unused\" must be 1 to the %" PRIu64 " rows of '%s'",
+                       part->rows, w->model->params.items[part->param].name);
+    part->rows = rows;
+    part->is_unused = true;
+    return RS_OK;
+}
+
 static rs_status add_part(rs_recipe *recipe, rs_walk *w, rs_held held) {
     const char *name;
     RS_TRY(rs_walk_param_name(&name, w, rs_rule_text(held.rule, "name")));
@@ -83,7 +95,9 @@ static rs_status add_part(rs_recipe *recipe, rs_walk *w, rs_held held) {
     rs_held_rows part = {.param = index, .rows = rows, .run = rows, .period = rows};
     if (held.part)
         RS_TRY(find_named_part(&part, w, held.rule, held.part));
-    if (held.order)
+    if (rs_json_get(held.order, "unused"))
+        RS_TRY(evaluate_unused(&part, w, held.order));
+    else if (held.order)
         RS_TRY(evaluate_permutation(&part, w, held.order));
     if (recipe->split >= param->shape.ndim)
         return rs_fail(w->err, RS_EUSAGE, "\"split\" must be -1 or an axis of '%s', of shape %s",
@@ -289,6 +303,33 @@ static rs_status add_bias(rs_walk *w, const rs_rule *rule, rs_recipe bias) {
     return add_tensor(w, bias);
 }
 
+/* Stores a parameter's rows in several tensors, as torch.chunk cuts them, with each one's number in
+ * place of the "#" in its name. */
+static rs_status add_row_ranges(rs_walk *w, rs_recipe whole, int64_t count) {
+    const rs_held_rows *all = whole.parts.items;
+    const char *mark = strchr(whole.name, '#');
+    if (!mark || count < 1 || count > MOST_ROW_RANGES || whole.part_count > 1 || whole.split == 0 ||
+        whole.groups > 1 || whole.is_vocabulary || all->run != all->period || all->permutation)
+        return rs_fail(w->err, RS_EUSAGE,
+                       "\"row_ranges\" must be 1 to %d, and needs a \"#\" in the name and one "
+                       "parameter whose rows are neither split nor reordered",
+                       MOST_ROW_RANGES);
+    uint64_t each = rs_divide_up(all->rows, count);
+    for (uint64_t first = 0; first < all->rows; first += each) {
+        rs_recipe range = whole;
+        rs_held_rows part = *all;
+        part.first = first;
+        part.rows = part.run = rs_min(each, all->rows - first);
+        memset(&range.parts, 0, sizeof range.parts);
+        RS_PUSH(range.parts, part, w->scope.arena, w->err);
+        RS_TRY(rs_arena_printf(&range.name, w->scope.arena, w->err, "%.*s%" PRIu64 "%s",
+                               (int)(mark - whole.name), whole.name, first / each, mark + 1));
+        RS_TRY(add_recipe(w, range));
+        w->visits++;
+    }
+    return RS_OK;
+}
+
 static rs_status is_absent(bool *out, rs_walk *w, const rs_rule *rule) {
     const char *name;
     RS_TRY(rs_walk_param_name(&name, w, rs_rule_text(rule->held.items[0].rule, "name")));
@@ -308,7 +349,9 @@ static rs_status visit_tensor(rs_walk *w, const rs_rule *rule) {
     if (is_left_out)
         return RS_OK;
     RS_TRY(evaluate_recipe(&recipe, w, rule));
-    RS_TRY(add_tensor(w, recipe));
+    int64_t ranges = 0;
+    RS_TRY(rs_walk_integer(&ranges, w, rule->tensor, "row_ranges"));
+    RS_TRY(ranges ? add_row_ranges(w, recipe, ranges) : add_tensor(w, recipe));
     RS_TRY(rs_walk_holds(&has_bias, w, rule->held.items[0].rule, "bias"));
     if (has_bias)
         RS_TRY(add_bias(w, rule, recipe));

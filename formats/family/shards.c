@@ -20,7 +20,7 @@ rs_status rs_layout_check(const rs_layout *layout, const rs_model *model, rs_are
     RS_NEW(holders, model->params.count, arena, err);
     RS_EACH (recipe, rs_layout_recipes(layout)->list)
         RS_EACH (part, recipe->parts)
-            holders[part->param] += part->rows;
+            holders[part->param] += part->is_unused ? 0 : part->rows;
     for (size_t i = 0; i < model->params.count; i++)
         holders[i] /= rs_max(rs_shape_rows(&model->params.items[i].shape), 1);
     RS_TRY(rs_adapters_check_held(holders, model, layout, err));

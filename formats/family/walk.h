@@ -26,7 +26,7 @@ typedef struct rs_stack {
 typedef struct rs_held {
     const json_object *rule;
     const char *part;         /* the name of one of its parts, or NULL for all of it */
-    const json_object *order; /* with "view" and "permute", or NULL */
+    const json_object *order; /* with "view" and "permute" or with "unused", or NULL */
 } rs_held;
 
 /* The rule for a stored tensor. */

@@ -365,6 +365,24 @@ static bool needs_model_space(const rs_megatron_reader *r) {
            (rs_same(type, RS_MEGATRON_MODEL_SPACE) || rs_same(type, "dp_zero_gather_scatter"));
 }
 
+/* What decides whether a job like this one gives its experts an optimizer of their own. Releases
+ * differ in that, and only the saved chain tells them apart. */
+static void put_expert_settings(rs_json_writer *own, const rs_megatron_reader *r) {
+    const rs_py *chain = rs_py_get(r->state, "optimizer");
+    int64_t degree = rs_megatron_integer(r->args, "expert_tensor_parallel_size", r->job.tp);
+    bool has_shards = rs_megatron_integer(r->args, "expert_gtp_weight_remat_size", 1) !=
+                      rs_megatron_integer(r->args, "gtp_weight_remat_size", 1);
+    if (!rs_megatron_flag(r->args, "num_experts") || (degree == r->job.tp && !has_shards))
+        return;
+    if (degree != r->job.tp)
+        rs_json_put_integer(own, "expert_tp", degree);
+    if (has_shards)
+        rs_json_put_integer(own, "has_expert_shards", 1);
+    if (r->job.ep == 1 && r->fsdp.weights.count == 0 && !r->has_expert_buckets &&
+        rs_megatron_optimizer_at(chain, 0) && !rs_megatron_optimizer_at(chain, 1))
+        rs_json_put_integer(own, "has_one_optimizer", 1);
+}
+
 rs_status rs_megatron_read_run(rs_megatron_reader *r) {
     static const char operations[] = "num_floating_point_operations_so_far";
     rs_run_state *run = &r->metadata->run;
@@ -383,6 +401,7 @@ rs_status rs_megatron_read_run(rs_megatron_reader *r) {
     put_setting(&own, r, "global_batch_size", "global_batch_size");
     put_setting(&own, r, "micro_batch_size", "micro_batch_size");
     put_setting(&own, r, "fixed_vocabulary", "fixed_vocab_size");
+    put_expert_settings(&own, r);
     if (r->args && !r->has_args)
         rs_json_put_integer(&own, "is_bridge", 1);
     if (r->fsdp.weights.count > 0)

@@ -34,7 +34,11 @@ static rs_megatron_split split_in_job(const rs_megatron_reader *r, size_t shard)
     if (r->has_local_spec && (rs_ends_with(whole->name, ".linear_q_down_proj.weight") ||
                               rs_ends_with(whole->name, ".linear_kv_down_proj.weight")))
         return (rs_megatron_split){.axis = 0, .halves = 1};
-    return rs_megatron_split_of(&r->recipes, whole);
+    rs_megatron_split cut = rs_megatron_split_of(&r->recipes, whole);
+    const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, whole->name);
+    if (cut.axis > 0 && whole->width == 0) /* it is one slice, if its recipe is a stack */
+        cut.axis -= recipe->leading.ndim;
+    return cut;
 }
 
 rs_status rs_megatron_local_shape(rs_shape *out, const rs_megatron_reader *r, size_t shard) {
@@ -279,6 +283,38 @@ static bool has_mtp(const rs_megatron_reader *r) {
     return rs_map_get(&r->tensors_by_name, RS_MEGATRON_MTP "0.enorm.weight") != RS_NONE;
 }
 
+/* The job has a module for each member of a named stack, though the files stack their tensors. So
+ * the recipes from `first` on that are in one such stack take turns, a slice at a time. Gives the
+ * last of them. */
+static rs_status list_slices(rs_indices *out, const rs_recipe **last, rs_megatron_reader *r,
+                             const rs_recipe *first) {
+    const rs_recipe *end = r->recipes.list.items + r->recipes.list.count;
+    if (first->stack < 0 || first->expert >= 0 || first->leading.ndim > 1)
+        return rs_fail(r->err, RS_EUNSUPPORTED,
+                       "%s: '%s' is a stack of several parameters, which is not supported in "
+                       "buckets; save with --dist-ckpt-optim-fully-reshardable",
+                       r->metadata->path, first->name);
+    for (*last = first; *last + 1 < end && (*last)[1].stack == first->stack &&
+                        rs_shape_equal(&(*last)[1].leading, &first->leading);)
+        ++*last;
+    for (uint64_t slice = 0; slice < first->leading.dims[0]; slice++) {
+        for (const rs_recipe *recipe = first; recipe <= *last; recipe++) {
+            size_t shard;
+            RS_TRY(rs_megatron_shard(&shard, r, recipe->name));
+            uint64_t rows = rs_shard_rows(shard_at(r, shard)) / first->leading.dims[0];
+            rs_rect rect = {
+                .row = slice * rows, .rows = rows, .cols = rs_shard_cols(shard_at(r, shard))};
+            RS_TRY(rs_torch_part(&shard, &r->placer, shard, rect, false, r->err));
+            if (shard == RS_NONE)
+                return rs_fail(r->err, RS_EUNSUPPORTED,
+                               "%s: slice %" PRIu64 " of '%s' is all unused", r->metadata->path,
+                               slice, recipe->name);
+            RS_PUSH(*out, shard, r->scratch, r->err);
+        }
+    }
+    return RS_OK;
+}
+
 /* The chunk with the prediction layers trains a copy of the embedding, unless it is the first. */
 static rs_status list_chunk(rs_indices *out, rs_megatron_reader *r, const rs_topology *job,
                             int chunk, int ep_rank) {
@@ -288,17 +324,17 @@ static rs_status list_chunk(rs_indices *out, rs_megatron_reader *r, const rs_top
         RS_TRY(rs_megatron_shard(&shard, r, RS_MEGATRON_EMBEDDING));
         RS_PUSH(*out, shard, r->scratch, r->err);
     }
-    RS_EACH (recipe, r->recipes.list) {
+    const rs_recipe *end = r->recipes.list.items + r->recipes.list.count;
+    for (const rs_recipe *recipe = r->recipes.list.items; recipe < end; recipe++) {
         if (rs_chunk_of_item(job, r->recipes.layers, recipe->item) != chunk ||
             (recipe->is_tied && (job->pp == 1 || copies_embedding)) ||
             (recipe->expert >= 0 &&
              (int64_t)recipe->expert * job->ep / r->recipes.experts != ep_rank))
             continue;
-        if (recipe->leading.ndim > 0)
-            return rs_fail(r->err, RS_EUNSUPPORTED,
-                           "%s: '%s' is a stack of several parameters, which is not supported in "
-                           "buckets; save with --dist-ckpt-optim-fully-reshardable",
-                           r->metadata->path, recipe->name);
+        if (recipe->leading.ndim > 0) {
+            RS_TRY(list_slices(out, &recipe, r, recipe));
+            continue;
+        }
         RS_TRY(rs_megatron_shard(&shard, r, recipe->name));
         RS_PUSH(*out, shard, r->scratch, r->err);
     }
@@ -318,7 +354,7 @@ rs_status rs_megatron_select(rs_indices *out, const rs_megatron_reader *r, const
     RS_EACH (shard, *shards) {
         const rs_recipe *recipe = rs_layout_recipe(&r->metadata->layout, shard_at(r, *shard)->name);
         /* The router's bias is a buffer here even where transformers has a parameter. */
-        if ((recipe && recipe->is_buffer) ||
+        if ((recipe && recipe->is_buffer) || rs_megatron_is_frozen(r, shard_at(r, *shard)->name) ||
             rs_ends_with(shard_at(r, *shard)->name, ".router.expert_bias"))
             continue;
         /* Muon saves its state by name, and only Adam's is in buckets. */
@@ -431,7 +467,10 @@ static rs_status read_buffer(bucket_reader *b, const char *stem, int kind, size_
 /* Without expert parallelism, only later releases give the experts an optimizer for their own TP
  * degree. */
 static rs_status find_expert_buckets(rs_megatron_reader *r, const bucket_reader *b) {
-    if (r->recipes.experts == 0 || r->job.ep > 1 || tp_of(r, true) == r->job.tp)
+    RS_EACH (recipe, r->recipes.list)
+        r->has_frozen_experts |= recipe->expert == 0 && rs_megatron_is_frozen(r, recipe->name);
+    if (r->recipes.experts == 0 || r->has_frozen_experts || r->job.ep > 1 ||
+        tp_of(r, true) == r->job.tp)
         return RS_OK;
     bool has_first = false;
     bool has_second = false;

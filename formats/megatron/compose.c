@@ -21,10 +21,11 @@ static rs_status check_members(const rs_megatron_writer *w, int momentum) {
                        target->source->path, is_muons ? "Muon momentum" : "Adam moments",
                        param->name);
     }
-    if (momentum >= 0 && w->job.ep > 1)
+    if (momentum >= 0 && w->has_expert_optimizer)
         return rs_fail(w->err, RS_EUNSUPPORTED,
                        "Muon's groups under Megatron's expert parallelism are not known; give --ep "
-                       "1, or --drop optimizer");
+                       "1 and --tp %d, or --drop optimizer",
+                       w->expert_tp);
     return RS_OK;
 }
 
@@ -189,7 +190,8 @@ static rs_status put_optimizer(rs_text *pickle, rs_megatron_writer *w, bool is_e
     rs_pickle_begin_list(pickle);
     RS_TRY(
         put_group(pickle, w, settings_for(&is_mixed, w, true, is_muon), true, is_expert, is_muon));
-    if (!is_muon && !(is_expert && w->is_model_space)) /* older loaders match by position */
+    /* Older loaders match the groups by position, so they must get no spare one. */
+    if (!is_muon && !(is_expert && w->is_model_space && !w->has_expert_biases))
         RS_TRY(put_group(pickle, w, settings_for(&is_mixed, w, false, false), false, is_expert,
                          false));
     rs_pickle_end_list(pickle);
@@ -274,7 +276,7 @@ static rs_status write_common(rs_megatron_writer *w) {
     rs_pickle_end_dict(pickle);
     if (w->plan.groups.count > 0) {
         rs_pickle_string(pickle, "optimizer");
-        if (w->job.ep == 1 && !w->has_muon) {
+        if (!w->has_expert_optimizer && !w->has_muon) {
             RS_TRY(put_optimizer(pickle, w, false, false));
         } else { /* Muon comes before Adam, and the experts' optimizer after the others' */
             rs_pickle_begin_dict(pickle);

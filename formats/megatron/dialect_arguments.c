@@ -19,6 +19,17 @@ bool rs_megatron_accounts_for(const rs_family *family, const char *name) {
     return rs_json_get(rs_json_get(dialect_of(family), "arguments"), name) != NULL;
 }
 
+bool rs_megatron_is_frozen(const rs_megatron_reader *r, const char *name) {
+    RS_JSON_EACH (rule, rs_json_get(dialect_of(r->metadata->model.family), "frozen_by")) {
+        for (size_t i = 0; i < rs_json_length(rule.value); i++) {
+            const char *start = rs_json_string(rs_json_at(rule.value, i));
+            if (start && rs_starts_with(name, start) && rs_megatron_flag(r->args, rule.key))
+                return true;
+        }
+    }
+    return false;
+}
+
 static rs_scope scope_of(const rs_metadata *metadata, rs_layout *layout) {
     *layout = metadata->layout;
     layout->dialect = rs_family_default_dialect(metadata->model.family, RS_MEGATRON, NULL);

@@ -248,7 +248,7 @@ static rs_status put_groups(rs_megatron_writer *w) {
     RS_JSON_EACH (member, rs_json_get(w->fsdp, "groups")) {
         state_path path = {{"optimizer", RS_MEGATRON_FSDP_GROUPS, member.key}, 3};
         rs_py is_expert = {.kind = RS_PY_BOOL,
-                           .integer = w->job.ep > 1 && strstr(member.key, ".experts.")};
+                           .integer = w->has_expert_optimizer && strstr(member.key, ".experts.")};
         int64_t index = -1;
         rs_json_integer(&index, member.value);
         rs_py *group = rs_py_at(groups, (size_t)index);

@@ -17,6 +17,45 @@ void rs_megatron_ask_switch(rs_megatron_writer *w, const char *flag, const char 
         rs_text_printf(&w->target->report.resume_with, " %s%s", name, w->is_bridge ? "=true" : "");
 }
 
+/* Whether the job of a checkpoint would give its experts an optimizer of their own at these
+ * degrees. Every release does under expert parallelism. Later ones, such as Core 0.21, also do if
+ * the experts are cut otherwise than the other layers. */
+static bool separates_experts(const rs_megatron_writer *w) {
+    const rs_metadata *reference = w->target->reference;
+    if (w->job.ep > 1)
+        return true;
+    if (w->expert_tp == 0 || rs_megatron_own_count(reference, "needs_model_space") ||
+        rs_megatron_own_count(reference, "has_one_optimizer"))
+        return false;
+    return w->expert_tp != w->job.tp || rs_megatron_own_count(reference, "has_expert_shards");
+}
+
+/* The experts' degree follows tp, unless the dialect leaves them whole or the reference's job gave
+ * them another. */
+void rs_megatron_place_experts(rs_megatron_writer *w) {
+    const rs_layout *layout = &w->target->metadata.layout;
+    int64_t own = rs_megatron_own_count(w->target->reference, "expert_tp");
+    bool are_whole = false;
+    bool are_trained = false;
+    RS_EACH (shard, layout->shards) {
+        if (!strstr(shard->name, RS_MEGATRON_EXPERTS))
+            continue;
+        const rs_recipe *recipe = rs_layout_recipe(layout, shard->name);
+        w->expert_tp = own > 0 && own <= RS_MAX_DEGREE ? (int)own : w->job.tp;
+        w->has_expert_biases |= !rs_megatron_decays(shard);
+        are_trained |= rs_param_is_trained(rs_shard_param(shard, &w->target->metadata.model));
+        are_whole |= recipe && recipe->split < 0 && rs_ends_with(shard->name, "linear_fc1.weight");
+    }
+    if (are_whole)
+        w->expert_tp = 1;
+    w->has_expert_optimizer = separates_experts(w) && (are_trained || w->expert_tp == 0);
+    /* A save that records no settings still shows what its job has. */
+    if (w->common.root && w->target->reference == w->target->source && !w->has_muon &&
+        w->job.tp == w->before.tp && w->job.ep == w->before.ep)
+        w->has_expert_optimizer |=
+            rs_megatron_optimizer_at(rs_py_get(w->common.root, "optimizer"), 1) != NULL;
+}
+
 /* Every virtual chunk gets whole layers, and the stages between the ends get as many as each other.
  */
 static bool fits(const rs_megatron_stages *stages, int64_t layers, const rs_topology *job) {
@@ -45,7 +84,6 @@ static rs_megatron_stages balance(int64_t layers, const rs_topology *job) {
 }
 
 rs_status rs_megatron_place_layers(rs_megatron_writer *w, const rs_py *settings) {
-
     rs_notes *notes = &w->target->report.notes;
     int64_t layers = (uint32_t)rs_megatron_integer(settings, "num_layers", (int64_t)w->layers);
     rs_megatron_stages old = {
@@ -112,6 +150,15 @@ rs_status rs_megatron_keep_batch(rs_megatron_writer *w, int64_t batch) {
     return RS_OK;
 }
 
+/* Megatron-Bridge builds the MTP layers that a config names, but transformers saves none. */
+static bool lacks_mtp(const rs_metadata *metadata) {
+    RS_EACH (shard, metadata->layout.shards)
+        if (rs_name_has(shard->name, RS_MEGATRON_MTP, RS_AT_COMPONENT))
+            return false;
+    return metadata->model.family &&
+           rs_json_get(rs_json_get(metadata->model.family->rules, "stacks"), "mtp");
+}
+
 /* A job that saved its own args has its own flags for the model and its stages. */
 rs_status rs_megatron_report_flags(rs_megatron_writer *w) {
     const rs_metadata *metadata = &w->target->metadata;
@@ -135,10 +182,16 @@ rs_status rs_megatron_report_flags(rs_megatron_writer *w) {
     if (w->job.ep > 1)
         rs_megatron_ask(w, "--expert-model-parallel-size", "model.expert_model_parallel_size",
                         w->job.ep);
+    if (w->expert_tp > 0 &&
+        (w->expert_tp != w->job.tp || (w->common.root && w->job.tp != w->before.tp)))
+        rs_megatron_ask(w, "--expert-tensor-parallel-size", "model.expert_tensor_parallel_size",
+                        w->expert_tp);
     bool knows_model = w->is_bridge || rs_py_get(w->common.root, "args");
     rs_text unused = {.arena = w->scratch};
     if (metadata->model.family && !(knows_model && w->common.root))
         RS_TRY(rs_megatron_model_flags(knows_model ? &unused : flags, metadata, w->err));
+    if (w->is_bridge && !w->common.root && lacks_mtp(metadata))
+        rs_text_printf(flags, " model.mtp_num_layers=null");
     if (w->is_distributed)
         rs_megatron_ask_switch(w, "--use-distributed-optimizer",
                                "optimizer.use_distributed_optimizer");

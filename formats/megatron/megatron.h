@@ -111,7 +111,7 @@ typedef struct rs_megatron_random_states {
     RS_ARRAY(rs_state_chunk) chunks;
 } rs_megatron_random_states;
 
-/* Under expert parallelism the experts have a second optimizer. */
+/* Experts that lie on the ranks otherwise than the other layers have a second optimizer. */
 #define RS_MEGATRON_MOST_OPTIMIZERS 2
 
 /* A member of an optimizer's state_dict that dp_reshardable saves as an object. */
@@ -153,6 +153,7 @@ typedef struct rs_megatron_reader {
     bool has_old_classes;    /* in .metadata */
     bool has_buckets;        /* the optimizer's state is in flat buffers that name no parameters */
     bool has_expert_buckets; /* in a second optimizer, though the job has no expert parallelism */
+    bool has_frozen_experts; /* so they have no optimizer, even under expert parallelism */
     bool is_distributed;     /* the optimizer, where its state shows that */
     bool is_recast;      /* the state is in another form than the one that is kept and written */
     bool has_local_spec; /* its layers are not Transformer Engine's */
@@ -226,6 +227,8 @@ rs_status rs_megatron_model_flags(rs_text *flags, const rs_metadata *metadata, r
 bool rs_megatron_accounts_for(const rs_family *family, const char *name);
 /* Whether the dialect says that only Megatron-Bridge builds the model. */
 rs_status rs_megatron_needs_bridge(bool *out, const rs_metadata *metadata, rs_error *err);
+/* Whether one of the job's switches freezes a stored tensor, by the dialect's "frozen_by". */
+bool rs_megatron_is_frozen(const rs_megatron_reader *r, const char *name);
 /* Appends the flags that the dialect's "arguments" give for the model's config. */
 rs_status rs_megatron_dialect_flags(rs_text *flags, const rs_metadata *metadata, rs_error *err);
 /* The first of them that the job contradicts, or NULL. */
@@ -302,7 +305,9 @@ typedef struct rs_megatron_rank {
 } rs_megatron_rank;
 
 static inline int rs_megatron_optimizers(const rs_megatron_reader *r) {
-    return r->job.ep > 1 || r->has_expert_buckets ? RS_MEGATRON_MOST_OPTIMIZERS : 1;
+    return (r->job.ep > 1 && !r->has_frozen_experts) || r->has_expert_buckets
+               ? RS_MEGATRON_MOST_OPTIMIZERS
+               : 1;
 }
 
 /* Those of a rank's shards that one of its optimizers has. */

@@ -68,7 +68,14 @@ rs_status rs_megatron_plan_restored(rs_megatron_writer *w) {
                        "parallelism; keep ep %s 1, or give --drop optimizer",
                        w->target->source->path, w->job.ep > 1 ? "adds" : "ends",
                        w->job.ep > 1 ? "at" : "above");
-    w->prefixes_chain |= w->job.ep > 1 && !rs_megatron_flag(content, "chained_optim_avoid_prefix");
+    if (w->has_muon && w->job.ep == 1 && w->expert_tp > 0 &&
+        (w->expert_tp != w->job.tp) != (rs_megatron_own_count(w->target->source, "expert_tp") > 0))
+        return rs_fail(w->err, RS_EUNSUPPORTED,
+                       "%s has Muon's state, whose groups are not known once its experts have tp "
+                       "%d and the other layers tp %d; keep tp %d, or give --drop optimizer",
+                       w->target->source->path, w->expert_tp, w->job.tp, w->before.tp);
+    w->prefixes_chain |=
+        w->has_expert_optimizer && !rs_megatron_flag(content, "chained_optim_avoid_prefix");
     RS_EACH (param, w->target->metadata.model.params) {
         if (!w->is_distributed || w->fsdp || !rs_param_has(param, RS_MOMENT1) ||
             rs_param_has(param, RS_MASTER))
@@ -96,20 +103,26 @@ static rs_status change_model(restorer *t, const char *argument, rs_py value) {
                   (rs_megatron_change){.argument = argument, .section = "model", .value = value});
 }
 
-/* Some degrees follow tp, unless the job gave them values of their own. */
+/* The number of a weight's shards follows its degree, unless the job gave it a value of its own. */
+static rs_status change_degree(restorer *t, const char *size, const char *shards, int degree) {
+    int64_t before = rs_megatron_integer(t->settings, size, 0);
+    if (before == 0 || before == degree)
+        return RS_OK;
+    if (rs_megatron_integer(t->settings, shards, 0) == before)
+        RS_TRY(change_model(t, shards, NUMBER(degree)));
+    return change_model(t, size, NUMBER(degree));
+}
+
 static rs_status change_tensor_degrees(restorer *t) {
-    static const char *const degrees[] = {
-        "tensor_model_parallel_size",
-        "tensor_parallel_num_weight_shards",
-        "expert_tensor_parallel_size",
-        "expert_tensor_parallel_num_weight_shards",
-    };
     const rs_megatron_writer *w = t->w;
     int64_t rows = rs_megatron_integer(t->settings, "padded_vocab_size", 0);
     rs_py padded = NUMBER((int64_t)w->vocabulary_rows);
-    for (size_t i = 0; i < RS_COUNT(degrees) && w->job.tp != t->before.tp; i++)
-        if (rs_megatron_integer(t->settings, degrees[i], 0) == t->before.tp)
-            RS_TRY(change_model(t, degrees[i], NUMBER(w->job.tp)));
+    RS_TRY(change_degree(t, "tensor_model_parallel_size", "tensor_parallel_num_weight_shards",
+                         w->job.tp));
+    if (w->expert_tp > 0 || w->job.tp != t->before.tp)
+        RS_TRY(change_degree(t, "expert_tensor_parallel_size",
+                             "expert_tensor_parallel_num_weight_shards",
+                             w->expert_tp > 0 ? w->expert_tp : w->job.tp));
     if (rows == 0 || padded.integer == 0 || padded.integer == rows)
         return RS_OK;
     if (w->target->reference != w->target->source)
@@ -229,7 +242,7 @@ static rs_status duplicate(rs_py **out, const rs_py *container, const rs_megatro
     return RS_OK;
 }
 
-/* Experts have only matrices, so their optimizer has the groups with weight decay. */
+/* The optimizer of experts that have only matrices has only the groups with weight decay. */
 static rs_status make_expert_optimizer(rs_py **out, const rs_py *dense,
                                        const rs_megatron_writer *w) {
     rs_py *inner;
@@ -239,7 +252,7 @@ static rs_status make_expert_optimizer(rs_py **out, const rs_py *dense,
     size_t count = 0;
     RS_EACH (group, groups->children) {
         rs_py *copy;
-        if (!rs_megatron_group_decays(*group))
+        if (!rs_megatron_group_decays(*group) && !w->has_expert_biases)
             continue;
         RS_TRY(duplicate(&copy, *group, w));
         RS_TRY(rs_py_set(copy, "is_expert_parallel", SWITCH(true), w->scratch, w->err));
@@ -254,7 +267,7 @@ static rs_status make_expert_optimizer(rs_py **out, const rs_py *dense,
     return rs_py_set(*out, "optimizer", *inner, w->scratch, w->err);
 }
 
-/* The experts have an optimizer of their own exactly under expert parallelism. */
+/* Adds or removes the experts' own optimizer. */
 static rs_status fit_chain(restorer *t) {
     const rs_megatron_writer *w = t->w;
     const rs_py *chain = rs_py_get(t->state, "optimizer");
@@ -262,9 +275,9 @@ static rs_status fit_chain(restorer *t) {
     for (int i = 0; rs_megatron_optimizer_at(chain, i) && !rs_plan_keeps(w->target, "scaler"); i++)
         rs_py_remove(rs_megatron_optimizer_at(chain, i), "grad_scaler");
     if (!dense || w->has_muon || w->fsdp ||
-        (w->job.ep > 1) == (rs_megatron_optimizer_at(chain, 1) != NULL))
+        w->has_expert_optimizer == (rs_megatron_optimizer_at(chain, 1) != NULL))
         return RS_OK;
-    if (w->job.ep == 1)
+    if (!w->has_expert_optimizer)
         return rs_py_set(t->state, "optimizer", *dense, w->scratch, w->err);
     rs_py pair = {.kind = RS_PY_DICT, .children = {0}};
     rs_py *states[RS_MEGATRON_MOST_OPTIMIZERS] = {dense};

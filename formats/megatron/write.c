@@ -583,7 +583,7 @@ static rs_status choose_layout(rs_megatron_writer *w) {
     w->is_model_space =
         rs_megatron_own_count(reference, "needs_model_space") &&
         (!w->common.root || rs_megatron_own_count(w->target->source, "needs_model_space"));
-    w->prefixes_chain = w->is_model_space && w->job.ep > 1;
+    w->prefixes_chain = w->is_model_space && w->has_expert_optimizer;
     return rs_megatron_own_count(reference, "is_fsdp") ? rs_megatron_choose_fsdp(w) : RS_OK;
 }
 
@@ -605,6 +605,7 @@ rs_status rs_megatron_plan_layout(rs_plan *target, rs_error *err) {
         st->keys = rs_json_get(w->index, "weights");
     RS_TRY(follow_reference(w));
     RS_TRY(choose_job(w, st->recipes));
+    rs_megatron_place_experts(w);
     RS_TRY(choose_layout(w));
     RS_TRY(w->common.root ? rs_megatron_plan_restored(w) : rs_megatron_plan_composed(w));
     RS_TRY(pad_and_check_shards(w, st->recipes));

@@ -19,6 +19,9 @@ typedef struct rs_megatron_writer {
     rs_torch_archive common;  /* the kept common state; its root is NULL without one */
     rs_topology before;       /* of the job that saved that */
     rs_topology job;
+    int expert_tp;               /* of the new job, or 0 if the model has no experts */
+    bool has_expert_optimizer;   /* the second of a chain */
+    bool has_expert_biases;      /* so that optimizer has a group without weight decay too */
     uint64_t layers;             /* 0 if they are unknown */
     rs_megatron_stages stages;   /* of the new job, if pp or vpp changes */
     int64_t vocabulary_multiple; /* make_vocab_size_divisible_by */
@@ -55,6 +58,8 @@ int64_t rs_megatron_own_count(const rs_metadata *metadata, const char *key);
  * override. Either name may be NULL if that job needs none. The second is for a switch. */
 void rs_megatron_ask(rs_megatron_writer *w, const char *flag, const char *override, double value);
 void rs_megatron_ask_switch(rs_megatron_writer *w, const char *flag, const char *override);
+/* Sets the experts' TP degree, and whether they have an optimizer of their own. */
+void rs_megatron_place_experts(rs_megatron_writer *w);
 /* Chooses the stages for a new pp or vpp, and appends their flags. `settings` are the old job's
  * arguments, or NULL. */
 rs_status rs_megatron_place_layers(rs_megatron_writer *w, const rs_py *settings);

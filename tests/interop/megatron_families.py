@@ -14,7 +14,7 @@ the judge disagrees.
   loads our files, and writes its logits for "tokens" to the file "logits".
 
 With "buckets" and "named", Megatron also saves a distributed optimizer in those two folders: in its
-default buckets, and as fully_reshardable.
+default buckets, and as fully_reshardable. "frozen" lists the parts that Bridge freezes.
 """
 
 import dataclasses
@@ -49,6 +49,7 @@ LOCAL_EXPERT = r"local_experts\.(\d+)\.(.*)"
 UNFUSED = """moe_grouped_gemm moe_permute_fusion gradient_accumulation_fusion apply_rope_fusion
     masked_softmax_fusion bias_activation_fusion bias_dropout_fusion persist_layer_norm
     moe_shared_expert_overlap cross_entropy_loss_fusion"""
+FREEZABLE = "language_model", "vision_model", "vision_projection"
 BRIDGES = """llama mistral qwen qwen_vl gemma gemma_vl gpt_oss olmoe minimax_m2 ernie nemotronh
     deepseek glm glm_moe_dsa kimi"""
 # DeepSeek-V4's settings, by their names in Megatron-Bridge and in Megatron-Core.
@@ -91,7 +92,8 @@ def import_bridge():
         """Some bridges name experts only as grouped GEMM does, which has the same keys on disk."""
         mapping = find(self, name)
         if not mapping and (mapping := find(self, re.sub(LOCAL_EXPERT, r"\2\1", name))):
-            mapping.megatron_param = name
+            for each in mapping, getattr(mapping, "_gated_mapping", mapping):
+                each.megatron_param = name
         return mapping
 
     registry.MegatronMappingRegistry.megatron_to_hf_lookup = find_either
@@ -182,7 +184,9 @@ def bridge_of(case):
     config = bridge.hf_pretrained.config
     if config.model_type == "gemma4_text":  # this release reads what is now in per_layer_config
         config.allow_global_per_layer_attribute_access = True
-        config.global_head_dim = config.per_layer_config[config.num_hidden_layers - 1].head_dim
+        last = config.per_layer_config[config.num_hidden_layers - 1]
+        config.global_head_dim = last.head_dim
+        config.num_global_key_value_heads = last.num_key_value_heads
     return bridge
 
 
@@ -191,6 +195,7 @@ def judge_by_bridge(case):
     provider = bridge.to_megatron_provider(load_weights=False)
     vars(provider).update(
         dict.fromkeys(UNFUSED.split(), False),
+        **{f"freeze_{part}": part in case["frozen"] for part in FREEZABLE},
         tensor_model_parallel_size=TP,
         use_cpu_initialization=True,
         gdn_kernel_backend="torch",
@@ -212,10 +217,12 @@ def judge_by_bridge(case):
 
 def mapped_name(name):
     """HybridModel has a layer for attention and then one for experts, where Bridge has one."""
-    if match := re.fullmatch(r"decoder\.layers\.(\d+)\.(?:inner_layer\.)?(.*)", name):
-        layer, half = divmod(int(match[1]), 2)
-        owner = ("self_attention_", "mlp_")[half] * match[2].startswith("hyper_connection")
-        return f"decoder.layers.{layer}.{owner}{match[2]}"
+    pattern = r"(decoder|.*mtp_model_layer)\.layers\.(\d+)\.(?:inner_layer\.)?(.*)"
+    if match := re.fullmatch(pattern, name):
+        layer, half = divmod(int(match[2]), 2)
+        owner = ("self_attention_", "mlp_")[half] * match[3].startswith("hyper_connection")
+        stem = f"decoder.layers.{layer}" if match[1] == "decoder" else match[1]
+        return f"{stem}.{owner}{match[3]}"
     return name.replace("final_norm", "final_layernorm")
 
 
@@ -234,13 +241,15 @@ def judge_by_mappings(case):
     provider = bridge.to_megatron_provider(load_weights=False)
     ratios = provider.csa_compress_ratios
     pattern = "".join({0: "WE", 4: "CE", 128: "HE"}[ratio] for ratio in ratios)
+    layers = 2 * provider.num_layers  # the ratios go on with those of MTP
+    pattern = "/".join(filter(None, [pattern[:layers], pattern[layers:]]))
     vars(provider).update(
         dict.fromkeys(UNFUSED.split(), False),
         **{new: getattr(provider, old) for old, new in RENAMED_SETTINGS.items()},
         use_cpu_initialization=True,
         moe_token_dispatcher_type="alltoall",
         dsa_kernel_backend="none",
-        num_layers=len(pattern),
+        num_layers=layers,
         moe_layer_freq=1,
         csa_compress_ratios=[value for ratio in ratios for value in (ratio, 0)],
     )
@@ -258,6 +267,19 @@ def judge_by_mappings(case):
     save_and_compare(model, provider, case)
 
 
+def forget_unused(attention, name, state):
+    """Gemma 4's layers have k and v even where they take them from elsewhere. This zeroes what the
+    module says that it never reads, as reshard does."""
+    shares = getattr(attention, "is_kv_shared_layer", False)
+    ties = getattr(attention, "attention_k_eq_v", False) or getattr(attention, "_tied_kv", False)
+    if shares or ties:
+        weight = state[f"{name}.linear_qkv.weight"]
+        groups = weight.view(attention.num_query_groups_per_partition, -1, weight.shape[1])
+        groups[:, -attention.hidden_size_per_attention_head * (2 if shares else 1) :] = 0
+        if shares:
+            state[f"{name}.k_layernorm.weight"].zero_()
+
+
 def save_and_compare(model, provider, case):
     expected = {name: value.clone() for name, value in tensors_of(model).items()}
     save(model, case["theirs"])
@@ -267,6 +289,8 @@ def save_and_compare(model, provider, case):
         Path(case["theirs"], "run_config.yaml").write_text(text)
     load(model, case["ours"])
     loaded = tensors_of(model)
+    for name, module in model.named_modules():
+        forget_unused(module, name, expected)
     wrong = [name for name in expected if not torch.equal(loaded[name], expected[name])]
     assert not wrong, f"{len(wrong)} of {len(expected)} tensors differ: {wrong[:6]}"
     if "buckets" in case:

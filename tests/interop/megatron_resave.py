@@ -22,6 +22,8 @@ def build(args):
     flags = megatron_training.megatron_flags(args)
     if args.model["tie_word_embeddings"]:
         flags.remove("--untie-embeddings-and-output-weights")
+    if "--quick-geglu" in flags:  # gpt-oss, which has biases too
+        flags = [flag for flag in flags if flag not in ("--swiglu", "--disable-bias-linear")]
     if "--multi-latent-attention" in flags:
         flags.remove("--group-query-attention")
     return megatron_training.set_up([*flags, "--ckpt-format", "torch_dist"])

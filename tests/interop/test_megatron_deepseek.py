@@ -83,3 +83,34 @@ def test_the_state_survives_megatrons_own_resharding(megatron, samples, tmp_path
     megatron(script, "resume", topology, *paths, "--config", config, *options, flags)
     reshard("diff", *paths)
     reshard("diff", *paths, "--config", config)
+
+
+GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 4}
+GPT_OSS |= {"num_key_value_heads": 2, "num_hidden_layers": 2, "sliding_window": 4}
+
+
+def resave(megatron, config, topology, flags, source, out):
+    """Has Megatron load our checkpoint whole, and checks what it then saves."""
+    flags = f"--flags={flags} --no-moe-grouped-gemm"
+    options = "--config", config, "--optimizer", "fully_reshardable", flags
+    megatron(HERE / "megatron_resave.py", "resume", topology, source, out, *options)
+    reshard("diff", source, out, "--config", config)
+
+
+@slow
+def test_experts_with_biases_gain_and_lose_their_own_optimizer(megatron, samples, tmp_path):
+    """gpt-oss has whole experts, so under TP they have a second optimizer, even without EP."""
+    config = tmp_path / "config.json"
+    original = json.loads((samples / "deepseek/config.json").read_text())
+    del original["moe_intermediate_size"]
+    config.write_text(json.dumps(original | GPT_OSS))
+    sizes = f"--num-experts 4 --moe-ffn-hidden-size {original['intermediate_size']}"
+    saved = tmp_path / "saved"
+    model = printed_flags("synth", config, tmp_path / "ours", "--to", "megatron", "--tp", 2)
+    resave(megatron, config, "tp2", f"{sizes} {model}", tmp_path / "ours", saved)
+    for topology, degrees in [("tp1", "--tp 1"), ("dp2", "--ep 2")]:
+        ours = tmp_path / f"ours-{topology}"
+        flags = printed_flags("convert", saved, ours, "--config", config, *degrees.split())
+        saved = tmp_path / f"saved-{topology}"
+        flags = f"{sizes} {model} --tensor-model-parallel-size 1 {flags}"
+        resave(megatron, config, topology, flags, ours, saved)

@@ -19,20 +19,21 @@ from support.program import convert, refusal, report, reshard
 pytestmark = pytest.mark.every_case
 HERE = Path(__file__).parent
 TABLE = HERE.parents[1] / "docs" / "models.md"
-ZOO = runpy.run_path(str(HERE / "zoo.py"))["ZOO"]
+ZOO, VARIANTS = map(runpy.run_path(str(HERE / "zoo.py")).get, ["ZOO", "VARIANTS"])
 FAMILIES = report("families")["families"].values()
 FRAMEWORKS = {kind: family["frameworks"] for family in FAMILIES for kind in family["model_types"]}
 UNEVEN = ["sliding", "full", "full", "sliding", "sliding", "full"]
 TOKENS = [3, 20, 7, 7, 11, 4, 19, 5]
 
-# By judge, its models. A name with "+" is a variant that `source_of` makes.
+# By judge, its models. A name with "+" is a variant that zoo.py or `source_of` makes.
 JUDGES = {
     "bridge": """deepseek_v2 deepseek_v3 glm4_moe glm_moe_dsa
-        ernie4_5_moe gemma2 gemma3 gemma3_text gemma4_text gemma4_text+mixed gpt_oss llama
+        ernie4_5_moe gemma2 gemma3 gemma3_text gemma4_text gemma4_text+mixed gemma4_text+shared
+        gemma4_text+wide gemma4_text+tied gemma4_text+experts gpt_oss llama
         minimax_m2 mistral nemotron_h nemotron_h+mtp
         olmoe qwen2 qwen2_5_vl qwen3 qwen3_5 qwen3_5+mtp qwen3_5_moe qwen3_moe
-        qwen3_next qwen3_next+mtp qwen3_vl qwen3_vl_moe""",
-    "mappings": "deepseek_v4",
+        qwen3_next qwen3_next+mtp qwen3_vl qwen3_vl+deep qwen3_vl_moe""",
+    "mappings": "deepseek_v4 deepseek_v4+mtp",
     "transformer_engine": """ernie4_5 gpt_oss mixtral phi3 qwen2_moe qwen3_moe qwen3_next
         smollm3""",
     "local": """ernie4_5 gpt_oss llama mistral mixtral phi3 qwen2 qwen2_moe qwen3 qwen3_moe
@@ -42,9 +43,10 @@ CASES = [f"{name}:{judge}" for judge, names in JUDGES.items() for name in names.
 # A default run has one case of each kind of layer.
 QUICK = [
     "deepseek_v3:bridge",
-    "deepseek_v4:mappings",
+    "deepseek_v4+mtp:mappings",
     "gemma3_text:bridge",
-    "gemma4_text+mixed:bridge",
+    "gemma4_text+experts:bridge",
+    "gemma4_text+shared:bridge",
     "gpt_oss:local",
     "minimax_m2:bridge",
     "nemotron_h:bridge",
@@ -59,17 +61,18 @@ QUICK = [
 # By judge, the models that also save a distributed optimizer.
 WITH_BUCKETS = {
     "bridge": """deepseek_v2 deepseek_v3 ernie4_5_moe gemma2 gemma3 gemma3_text gemma4_text glm4_moe
+        gemma4_text+shared gemma4_text+wide gemma4_text+experts qwen3_vl+deep
         glm_moe_dsa gpt_oss minimax_m2 nemotron_h+mtp olmoe qwen2_5_vl qwen3_5 qwen3_5_moe
         qwen3_next+mtp qwen3_vl qwen3_vl_moe""",
     "transformer_engine": "ernie4_5 gpt_oss qwen2_moe qwen3_next smollm3",
     "local": "gpt_oss phi3 qwen2_moe",
 }
 BUCKETS = [f"{name}:{judge}" for judge, names in WITH_BUCKETS.items() for name in names.split()]
-REFUSED_BUCKETS = {
-    "gemma3:bridge": "does not hold the parameters",
-    "qwen2_5_vl:bridge": "does not hold the parameters",
-    "qwen3_vl:bridge": "is a stack of several parameters",
-    "qwen3_vl_moe:bridge": "is a stack of several parameters",
+FROZEN = {
+    "gemma3+frozen:bridge": ["vision_model"],
+    "qwen2_5_vl+frozen:bridge": ["vision_projection"],
+    "qwen3_5+frozen:bridge": ["vision_model", "vision_projection"],
+    "qwen3_vl_moe+frozen:bridge": ["language_model", "vision_model"],  # Bridge's default for it
 }
 
 
@@ -97,19 +100,24 @@ def with_mtp(tensors, config):
         tensors[f"mtp.{norm}.weight"] = "BF16", [hidden], values[2 * index :][: 2 * hidden]
 
 
-def with_mixed_attention(tensors, config):
-    """Gives layer 1 full attention too, so that each kind's stack has layers that lie apart."""
-    config["layer_types"][1] = "full_attention"
-    config["per_layer_config"]["1"] = config["per_layer_config"]["3"]
+def with_hyper_mtp(tensors, config):
+    """DeepSeek-V4's, of the last layer without its compressor, and of the model's own last mix."""
+    config["num_nextn_predict_layers"] = 1
     for name, (dtype, shape, data) in list(tensors.items()):
-        if ".3.self_attn." in name:
-            tensors[name.replace(".3.", ".1.")] = dtype, shape, data[4:] + data[:4]
+        new = name.replace("model.layers.3.", "mtp.0.").replace("model.hc_head.hc", "mtp.0.hc_head")
+        if new != name and "compressor" not in name and "indexer" not in name:
+            tensors[new] = dtype, shape, data[4:] + data[:4]
+    values, hidden = tensors["head.weight"][2], config["hidden_size"]
+    for index, name in enumerate(["e_proj", "h_proj", "enorm", "hnorm", "norm"]):
+        shape = [hidden] * (2 if "proj" in name else 1)
+        tensors[f"mtp.0.{name}.weight"] = "BF16", shape, values[2 * index :][: 2 * np.prod(shape)]
 
 
 def source_of(name, zoo, folder):
     """A model of the zoo in the form of the published ones, which Megatron-Bridge expects."""
     kind, _, variant = name.partition("+")
-    tensors, config = hub.stored_of(zoo / kind), hub.config_of(zoo / kind)
+    made = zoo / (name if name in VARIANTS else kind)
+    tensors, config = hub.stored_of(made), hub.config_of(made)
     if "num_nextn_predict_layers" in config:
         config["num_nextn_predict_layers"] = 0
     if kind == "glm_moe_dsa":
@@ -119,9 +127,7 @@ def source_of(name, zoo, folder):
             halves = np.frombuffer(data, "<u2")[1::2]
             tensors[key] = dtype, shape, in_fp32(halves.tobytes())
     if variant == "mtp":
-        with_mtp(tensors, config)
-    if variant == "mixed":
-        with_mixed_attention(tensors, config)
+        (with_hyper_mtp if kind == "deepseek_v4" else with_mtp)(tensors, config)
     if kind == "deepseek_v4":
         yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
         config["rope_parameters"]["compress"] |= yarn
@@ -169,7 +175,8 @@ def judged(python, tmp_path_factory, request):
     trained = {item.callspec.params["case"] for item in items if "buckets" in item.originalname}
     work = tmp_path_factory.mktemp("judged")
     zoo = Path(os.environ.get("RESHARD_ZOO") or work / "zoo")
-    kinds = sorted({name.split(":")[0].split("+")[0] for name in names})
+    models = {name.split(":")[0] for name in names}
+    kinds = sorted({model if model in VARIANTS else model.split("+")[0] for model in models})
     python("torch", HERE / "zoo.py", "build", zoo, "--only", *kinds)
     cases = {}
     for name in sorted(names):
@@ -179,6 +186,7 @@ def judged(python, tmp_path_factory, request):
         source_of(model, zoo, source)
         written = report("convert", source, ours, "--to", "megatron", "--tp", 2)
         cases[name] = {"judge": judge, "source": source, "ours": ours, "theirs": theirs}
+        cases[name]["frozen"] = FROZEN.get(name, [])
         if name in trained:
             cases[name] |= {part: ours.with_name(part) for part in ("buckets", "named")}
         if judge in ("local", "transformer_engine"):
@@ -207,17 +215,15 @@ def test_the_judge_agrees_and_its_own_save_is_read(judged, transformers, tmp_pat
 
 
 @slow
-@pytest.mark.parametrize("case", BUCKETS)
+@pytest.mark.parametrize("case", [*BUCKETS, *FROZEN])
 def test_default_buckets_hold_what_megatron_saves_by_name(judged, case):
     result = judged[case]
     if result["failure"]:
         pytest.fail(result["failure"], pytrace=False)
     diff = "diff", result["buckets"], result["named"], "--config", result["source"] / "config.json"
     weights = report(*diff, "--weights-only")["compared"]
-    if case in REFUSED_BUCKETS:
-        assert REFUSED_BUCKETS[case] in reshard(*diff, status=2).stderr
-    else:  # four slots each, but for the routers' biases and other buffers
-        assert report(*diff)["compared"] > 3 * weights
+    slots = report(*diff)["compared"]  # four for each parameter that is trained
+    assert weights < slots < 4 * weights if case in FROZEN else slots > 3 * weights
 
 
 @pytest.mark.parametrize(
@@ -238,14 +244,15 @@ def test_a_config_that_contradicts_the_job_is_refused(judged, tmp_path, case, ch
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"num_kv_shared_layers": 1}, "rows of k and v that are no parameter's"),
-        ({"attention_k_eq_v": True}, "rows of k and v that are no parameter's"),
-        ({"layer_types": [f"{k}_attention" for k in UNEVEN], "num_hidden_layers": 6}, "stacks"),
+        ({"num_kv_shared_layers": 1}, "has no hidden_size_per_layer_input or num_kv_shared_layers"),
+        ({"layer_types": [f"{k}_attention" for k in UNEVEN]}, "period, which layer 2 breaks"),
     ],
 )
-def test_a_gemma4_that_the_rules_cannot_place_is_refused(tmp_path, changes, reason):
+def test_a_gemma4_with_experts_that_bridge_cannot_build_is_refused(tmp_path, changes, reason):
     config = tmp_path / "config.json"
-    sizes = {"head_dim": 4, "global_head_dim": 8, "vocab_size_per_layer_input": 2}
+    sizes = {"head_dim": 4, "global_head_dim": 8, "hidden_size_per_layer_input": 0}
+    sizes |= {"enable_moe_block": True, "num_experts": 2, "moe_intermediate_size": 4}
+    sizes |= {"num_hidden_layers": 6}
     config.write_text(json.dumps(hub.DENSE | {"model_type": "gemma4_text"} | sizes | changes))
     assert reason in reshard("synth", config, tmp_path / "out", "--to", "megatron", status=2).stderr
 

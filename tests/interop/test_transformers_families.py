@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from support import families
+from support import families, slow
+from support.program import PROGRAM
 
 SCRIPT = Path(__file__).with_name("transformers_families.py")
 
@@ -20,3 +21,11 @@ def test_families_fit_every_class(python, tmp_path):
         else:
             families.check_round_trip(case, tmp_path / name, *families.degrees_of(case))
             families.check_model_in_memory(case, tmp_path / name)
+
+
+@slow
+def test_transformers_loads_the_mtp_layers_of_qwen4(python, tmp_path):
+    models = "qwen4", "qwen4_moe+ngrams"
+    python("torch", SCRIPT.with_name("zoo.py"), "build", tmp_path / "zoo", "--only", *models)
+    script = SCRIPT.with_name("transformers_mtp.py")
+    python("torch", script, PROGRAM, tmp_path / "zoo", tmp_path, *models)

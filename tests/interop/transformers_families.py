@@ -48,6 +48,10 @@ LISTED_MLPS = {"mlp_layer_types": ["sparse", "dense", "sparse", "dense"]}
 HYBRID = {"layer_types": ["full_attention", "linear_attention"] * 2, "linear_conv_kernel_dim": 3}
 INTERVAL = {"full_attention_interval": 2}
 STREAMS = INTERVAL | {"hc_count": 2}
+NGRAMS = {
+    "ple_layer_ids": [2, 3], "ple_embed_dim": 16, "heads_per_ngram": 2, "ngram_vocab_size_base": 20,
+    "make_ngram_vocab_size_divisible_by": 4, "split_ngram_parts": 5,
+}  # fmt: skip
 WIDE_HEADS = {"head_dim": 10}
 KDA = {"kda_layers": [1, 3], "full_attn_layers": [2, 4], "head_dim": 3, "num_heads": 2}
 SHARED_KV = {
@@ -63,7 +67,8 @@ CASES = {
     **dict.fromkeys(["qwen2_moe", "qwen3_moe", "qwen3_vl_moe"], ({}, SPARSE)),
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next"], ({}, HYBRID, INTERVAL)),
     **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text"], ({}, HYBRID)),
-    **dict.fromkeys(["qwen4", "qwen4_moe", "qwen4_text", "qwen4_moe_text"], ({}, STREAMS)),
+    **dict.fromkeys(["qwen4", "qwen4_text"], ({}, STREAMS)),
+    **dict.fromkeys(["qwen4_moe", "qwen4_moe_text"], ({}, STREAMS, NGRAMS)),
     **dict.fromkeys(["deepseek_v2", "deepseek_v3"], (LATENT, NO_Q_RANK)),
     **dict.fromkeys(["olmoe", "qwen3_vl", "qwen2_5_vl"], ({}, {})),
     "smollm3": ({}, WIDE_HEADS),

@@ -112,6 +112,29 @@ ZOO = dict(
         }.items()
     )
 )
+# Further settings, for the tests that judge dialects.
+PAIRS = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+UNEVEN = ["sliding", "full", "full", "sliding", "sliding", "sliding", "full"]
+K_IS_V = PAIRS | {"attention_k_eq_v": True, "num_global_key_value_heads": 4}
+VARIANTS = {
+    "gemma4_text+mixed": {
+        "num_hidden_layers": 7,
+        "layer_types": [f"{k}_attention" for k in UNEVEN],
+    },
+    "gemma4_text+shared": PAIRS | {"num_kv_shared_layers": 2},
+    "gemma4_text+wide": PAIRS | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_text+tied": K_IS_V | {"hidden_size_per_layer_input": 0},
+    "gemma4_text+experts": K_IS_V
+    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2},
+    "qwen3_vl+deep": {"vision_config": {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}},
+    "qwen4_moe+ngrams": {
+        "ple_layer_ids": [2, 3],
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 20,
+        "make_ngram_vocab_size_divisible_by": 4,
+        "split_ngram_parts": 5,
+    },
+}
 TRIALS = {"native": "--tp 2 --pp 2", "dcp": "--sharding 2", "megatron": "--tp 2"}
 
 
@@ -122,11 +145,12 @@ def tiny_config(name):
         settings = config.to_dict()
         return {key: size for key, size in sizes.items() if key in settings}
 
-    full = AutoConfig.for_model(name)
-    text = {**shrink(full.get_text_config(), TEXT), **ZOO[name]}
+    changes, name = dict(VARIANTS.get(name, {})), name.partition("+")[0]
+    full, vision = AutoConfig.for_model(name), changes.pop("vision_config", {})
+    text = {**shrink(full.get_text_config(), TEXT), **ZOO[name], **changes}
     if hasattr(full, "vision_config"):
         return AutoConfig.for_model(
-            name, text_config=text, vision_config=shrink(full.vision_config, VISION)
+            name, text_config=text, vision_config=shrink(full.vision_config, VISION) | vision
         )
     return AutoConfig.for_model(name, **text)
 
@@ -263,7 +287,9 @@ if __name__ == "__main__":
         step = steps.add_parser(title)
         step.set_defaults(action=action)
         step.add_argument("models", type=Path)
-        step.add_argument("--only", nargs="+", choices=ZOO, default=list(ZOO), metavar="MODEL_TYPE")
+        step.add_argument(
+            "--only", nargs="+", choices=ZOO | VARIANTS, default=list(ZOO), metavar="MODEL_TYPE"
+        )
         if action is not build:
             step.add_argument("out", type=Path)
         if action is attempt:

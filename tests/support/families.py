@@ -50,8 +50,8 @@ def planned_cuts(case):
             if not fnmatch.fnmatch(f".{module}", f"*.{pattern}"):
                 continue
             axis = AXES.get(style.split("_")[0])
-            if style == "embedding_rowwise":
-                axis = 0
+            if style.startswith("embedding_"):
+                axis = ["embedding_rowwise", "embedding_colwise"].index(style)
             elif ".experts." in name:  # [experts, in, out]
                 axis = 2 if name.endswith("gate_up_proj") else 1
             elif module.endswith("linear_attn.out_proj"):

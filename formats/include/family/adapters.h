@@ -56,6 +56,9 @@ rs_status rs_adapter_parse(rs_adapter_name *out, const char *name, const rs_mode
                            const rs_layout *layout, rs_arena *arena, rs_error *err);
 
 static inline bool rs_recipe_is_linear(const rs_recipe *recipe, const rs_model *model) {
+    RS_EACH (part, recipe->parts)
+        if (part->is_unused)
+            return false;
     return model->params.items[recipe->parts.items[0].param].shape.ndim == 2 &&
            !recipe->is_vocabulary && !recipe->is_tied && !recipe->adapter &&
            recipe->leading.ndim == 0;

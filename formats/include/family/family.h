@@ -87,6 +87,7 @@ typedef struct rs_held_rows {
     uint64_t run;
     uint64_t period;
     const rs_permutation *permutation; /* or NULL */
+    bool is_unused; /* the rows are padding that the job never reads, as wide as the parameter's */
 } rs_held_rows;
 
 /* One stored tensor of a dialect, before tensor parallelism cuts it. Its index map is these steps,

@@ -101,9 +101,9 @@ def test_the_tensors_outrank_a_config_that_names_a_base_model(tmp_path):
     convert(source, tmp_path / "out", "--to", "megatron", "--tp", 2)
 
 
-def test_a_variant_without_rules_is_carried(tmp_path):
+def test_tensors_without_rules_are_carried_but_not_cut(tmp_path):
     case = case_of("qwen4_moe_text-0")
-    saved = case["saved"] | {"model.layers.1.ple.key_proj.weight": ["F32", 96, 24]}
-    config = case["config"] | {"ple_layer_ids": [2]}
-    families.check_round_trip({"saved": saved, "config": config}, tmp_path)
-    assert not report("inspect", tmp_path / "saved").get("family")
+    saved = case["saved"] | {"model.layers.1.extra.weight": ["F32", 96, 24]}
+    families.check_round_trip(case | {"saved": saved}, tmp_path)
+    message = refusal(tmp_path / "saved", tmp_path / "out", "--to", "native", "--tp", 2)
+    assert "no rule says how to split" in message

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from support import logical
+from support import hub, logical
 from support.megatron_samples import unpack
 from support.program import convert, refusal, report, reshard
-from support.torch_files import load_dcp
+from support.torch_files import load, load_dcp
 
 ITERATION = "iter_0000003"
 
@@ -95,3 +95,47 @@ def test_degrees_that_do_not_divide_are_refused_with_those_that_do(samples, tmp_
     source = samples / "deepseek/ep2"
     assert "tp can be 1, 2\n" in refusal(source, tmp_path / "out", "--tp", 4)
     assert "ep can be 1, 2, 4\n" in refusal(source, tmp_path / "out", "--ep", 3)
+
+
+def expert_groups(folder):
+    """Whether each group of the experts' own optimizer decays, or None if they have none."""
+    [common] = folder.glob("iter_*/common.pt")
+    chain = load(common.read_bytes())["optimizer"]
+    return [g["wd_mult"] for g in chain[1]["optimizer"]["param_groups"]] if 1 in chain else None
+
+
+def test_whole_experts_have_their_own_optimizer_under_tp(tmp_path):
+    """As Core 0.21 builds it; test_megatron_deepseek.py among the interop tests has it load these."""
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(hub.DENSE | {"model_type": "gpt_oss", "num_local_experts": 2}))
+    written = report("synth", config, tmp_path / "tp2", "--to", "megatron", "--tp", 2)
+    assert "--expert-tensor-parallel-size 1 " in written["resume_with"]
+    assert expert_groups(tmp_path / "tp2") == [1, 0]
+    single = convert(tmp_path / "tp2", tmp_path / "tp1", "--tp", 1)
+    assert expert_groups(single) is None
+    for flag in "--tp", "--ep":  # the biases need a group without weight decay
+        assert expert_groups(convert(single, tmp_path / flag[2:], flag, 2)) == [1, 0]
+
+
+def test_rows_that_gemma4_never_reads_are_zero(tmp_path):
+    """Layers 2 and 3 share the k and v of layers 0 and 1, and in layer 1 v is k."""
+    kinds = ["sliding_attention", "full_attention"] * 2
+    sizes = {"num_hidden_layers": 4, "head_dim": 4, "global_head_dim": 4, "layer_types": kinds}
+    sharing = {"num_kv_shared_layers": 2, "attention_k_eq_v": True, "model_type": "gemma4_text"}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size_per_layer_input": 0}
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(hub.DENSE | sizes | sharing | {"tie_word_embeddings": True}))
+    reshard("synth", config, tmp_path / "made", "--to", "native")
+    out = convert(tmp_path / "made", tmp_path / "out", "--to", "megatron", "--tp", 2, "--verify")
+    stored = tensors(next(out.glob("iter_*")))
+    for slot in "", "optimizer.state.param.", "optimizer.state.exp_avg_sq.":
+        for kind, used in ("sliding", [4, 2]), ("global", [3, 2]):
+            stem = f"{slot}decoder.layers.self_attention_{kind}."
+            heads = stored[stem + "linear_qkv.weight"].reshape(2, 2, 4, -1)  # q, q, k, v by group
+            expected = [[[head < count for head in range(4)]] * 2 for count in used]
+            assert heads.astype(bool).any(-1).tolist() == expected
+            assert stored[stem + "k_layernorm.weight"].astype(bool).any(-1).tolist() == [
+                True,
+                False,
+            ]
+    reshard("diff", tmp_path / "made", convert(out, tmp_path / "again", "--tp", 1))
