@@ -6,6 +6,7 @@ option(RESHARD_TESTS "Build the tests, if cmocka is found" ON)
 option(RESHARD_TRAINER "Build reshard-train, if oneDNN and MPI are found" ON)
 option(RESHARD_ISAL "Compute checksums with ISA-L if it is found, and not with zlib" ON)
 option(RESHARD_HDF5 "Read and write the hdf5 format, if the HDF5 library is found" ON)
+option(RESHARD_S3 "Read and write s3://, if libcurl and expat are found" ON)
 option(RESHARD_WERROR "Treat warnings as errors" OFF)
 set(RESHARD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 

@@ -1,9 +1,34 @@
 import collections
+import os
 import zlib
 
 import pytest
 
 pytest.register_assert_rewrite("support")
+
+from support import program, s3  # noqa: E402
+
+# No test may reach a real bucket, or use the credentials of whoever runs it.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(s3.environment(s3.NO_ENDPOINT))
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if "s3:// is refused" in program.reshard("--version").stdout:
+        pytest.skip("built without libcurl")
+    with s3.server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """An empty bucket. Programs reach it through `bucket.proxy`, and `bucket.client` directly."""
+    with s3.Bucket(s3_server) as made:
+        for variable, value in s3.environment(made.proxy.url).items():
+            monkeypatch.setenv(variable, value)
+        yield made
 
 
 def pytest_addoption(parser):

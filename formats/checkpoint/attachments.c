@@ -291,7 +291,9 @@ static rs_status attach_entry(rs_source *source, const char *name, const file_ki
         return RS_OK;
     RS_TRY(rs_source_locate(&path, &found, source, name, err));
     bool follows = found != RS_PATH_FOLDER || has_used_files(source, name);
-    bool exists = rs_call(io, stat, path, follows, &status) == 0;
+    if (rs_path_is_bucket(path))
+        RS_TRY(rs_path_status(&status, source->disk, path, follows, err));
+    bool exists = rs_path_is_bucket(path) || rs_call(io, stat, path, follows, &status) == 0;
     if (!exists && errno != ENOENT && errno != ELOOP)
         return rs_fail(err, RS_EIO, "cannot look at %s: %s", path, strerror(errno));
     const file_kind *known = kind_of(source, name, folder);

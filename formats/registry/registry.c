@@ -6,6 +6,7 @@
 #include "family/scales.h"
 #include "open.h"
 #include "registry/manifest.h"
+#include "store/commit.h"
 #include "store/folder.h"
 #include "tensor/beta_powers.h"
 #include "tensor/derived.h"
@@ -109,6 +110,8 @@ rs_status rs_source_begin(rs_source *source, const char *path, rs_arena *arena, 
     rs_path_kind kind;
     RS_TRY(rs_path_trim(&metadata->path, path, arena, err));
     RS_TRY(rs_path_kind_of(&kind, source->disk, metadata->path, err));
+    if (kind == RS_PATH_ABSENT)
+        RS_TRY(rs_path_refuse_url(path, err));
     if (kind == RS_PATH_ABSENT)
         return rs_fail(err, RS_EUSAGE, "%s does not exist; check the path", *path ? path : "\"\"");
     source->folder = metadata->path;
@@ -278,6 +281,11 @@ rs_status rs_source_stat(bool *out, struct stat *status, const rs_source *source
     const rs_io *io = rs_disk_io(source->disk);
     const char *path;
     RS_TRY(rs_path_join(&path, source->folder, name, source->metadata->arena, err));
+    if (rs_path_is_bucket(path)) {
+        RS_TRY(rs_path_status(status, source->disk, path, true, err));
+        *out = status->st_mode != 0;
+        return RS_OK;
+    }
     *out = rs_call(io, stat, path, true, status) == 0;
     if (*out || errno == ENOENT || errno == ENOTDIR || errno == EACCES)
         return RS_OK;
@@ -290,6 +298,8 @@ static rs_status refuse_unfinished(const rs_source *source, rs_error *err) {
     struct stat own;
     struct stat other;
     bool found;
+    if (rs_path_is_bucket(source->folder))
+        return RS_OK;
     RS_TRY(rs_source_stat(&found, &other, source, "../new", err));
     if (found)
         RS_TRY(rs_source_stat(&found, &own, source, ".", err));
@@ -308,6 +318,11 @@ static rs_status refuse_unfinished(const rs_source *source, rs_error *err) {
 static rs_status read_once(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
     *source = (rs_source){.disk = source->disk, .options = source->options};
     RS_TRY(rs_source_begin(source, path, arena, err));
+    if (rs_source_has(source, RS_UNFINISHED_NAME))
+        return rs_fail(err, RS_ECORRUPT,
+                       "%s is unfinished; wait for the run that writes it, or if that was killed, "
+                       "run its command again",
+                       source->metadata->path);
     RS_TRY(rs_manifest_load(source, err));
     if (!source->manifest && !source->options->is_own_output)
         RS_TRY(refuse_unfinished(source, err));

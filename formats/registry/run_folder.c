@@ -2,6 +2,7 @@
 #include "registry/run_folder.h"
 
 #include "open.h"
+#include "store/commit.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -34,12 +35,31 @@ rs_status rs_run_folder_scan(rs_run_entries *out, const char *folder, const rs_n
     return RS_OK;
 }
 
+/* In a bucket, a save has its name a moment before it is whole. NAME.partial is then beside it. */
+static rs_status scan_finished(rs_run_entries *out, const char *folder, const rs_names *names,
+                               rs_disk *disk, rs_arena *arena, rs_error *err) {
+    rs_run_entries begun;
+    size_t kept = 0;
+    RS_TRY(rs_run_folder_scan(out, folder, names, false, arena, err));
+    RS_TRY(rs_run_folder_scan(&begun, folder, names, true, arena, err));
+    RS_EACH (save, *out) {
+        bool is_unfinished = false;
+        RS_EACH (other, begun)
+            if (other->step == save->step && rs_same(other->suffix, ".partial"))
+                RS_TRY(rs_commit_is_unfinished(&is_unfinished, save->path, disk, err));
+        if (!is_unfinished)
+            out->items[kept++] = *save;
+    }
+    out->count = kept;
+    return RS_OK;
+}
+
 rs_status rs_run_folder_saves(rs_run_entries *out, const char *folder, rs_disk *disk,
                               rs_arena *arena, rs_error *err) {
     rs_names names;
     RS_TRY(rs_path_trim(&folder, folder, arena, err));
     RS_TRY(rs_folder_list(&names, disk, folder, arena, err));
-    RS_TRY(rs_run_folder_scan(out, folder, &names, false, arena, err));
+    RS_TRY(scan_finished(out, folder, &names, disk, arena, err));
     if (out->count > 0)
         return RS_OK;
     RS_EACH (name, names) {
@@ -73,7 +93,7 @@ static rs_status recorded_step(int64_t *out, const rs_source *run, const char *f
         return RS_OK;
     RS_TRY(rs_path_join(&path, run->folder, name, scratch, err));
     rs_status status = rs_file_open(&file, run->disk, path, err);
-    if (status == RS_EIO && errno == EACCES)
+    if (status == RS_EIO && errno == EACCES && !rs_path_is_bucket(path))
         return RS_OK;
     if (status == RS_OK)
         status = rs_json_load(&state, file, scratch, err);
@@ -103,17 +123,35 @@ static rs_status refuse_later_save(const rs_source *run, const rs_run_entries *s
     return RS_OK;
 }
 
+/* A bucket's folder has no time of its own, so it gets that of its newest file. */
+static rs_status find_save_time(time_t *out, const char *path, rs_disk *disk, rs_arena *arena,
+                                rs_error *err) {
+    struct stat status;
+    rs_names names = {0};
+    RS_TRY(rs_path_status(&status, disk, path, true, err));
+    *out = status.st_mtime;
+    if (rs_path_is_bucket(path))
+        RS_TRY(rs_folder_list(&names, disk, path, arena, err));
+    RS_EACH (name, names) {
+        const char *inside;
+        RS_TRY(rs_path_join(&inside, path, *name, arena, err));
+        RS_TRY(rs_path_status(&status, disk, inside, true, err));
+        *out = status.st_mtime > *out ? status.st_mtime : *out;
+    }
+    return RS_OK;
+}
+
 /* Weights that record no step are the run's final ones only if nothing was saved after them. */
 static rs_status refuse_older_top(const rs_source *top, const rs_run_entry *newest, rs_error *err) {
     const rs_metadata *metadata = top->metadata;
     struct stat weights;
-    struct stat save;
+    time_t saved;
     if (metadata->extents.count == 0)
         return RS_OK;
     const char *path = metadata->files.items[rs_extent_first_file(metadata->extents.items)]->path;
     RS_TRY(rs_path_status(&weights, top->disk, path, true, err));
-    RS_TRY(rs_path_status(&save, top->disk, newest->path, true, err));
-    if (weights.st_mtime + COPYING_SECONDS >= save.st_mtime)
+    RS_TRY(find_save_time(&saved, newest->path, top->disk, metadata->arena, err));
+    if (weights.st_mtime + COPYING_SECONDS >= saved)
         return RS_OK;
     return rs_fail(err, RS_EUSAGE,
                    "%s records no step, and is older than %s. Give that path, or %s/. for the "
@@ -207,7 +245,7 @@ static rs_status open_any(rs_source *out, const char *path, const rs_open_option
     RS_TRY(rs_source_begin(&source, path, arena, err));
     /* RUN/. is the checkpoint in the run folder itself. */
     if (options->further_folders.count == 0 && !rs_ends_with(path, "/."))
-        RS_TRY(rs_run_folder_scan(&saves, source.folder, &source.names, false, arena, err));
+        RS_TRY(scan_finished(&saves, source.folder, &source.names, disk, arena, err));
     if (saves.count > 0)
         return open_run(out, &source, &saves, err);
     rs_status status = rs_source_read(&source, path, arena, err);

@@ -10,6 +10,7 @@ rs_status rs_commit_name(rs_commit **out, const char *destination, bool replaces
                          rs_arena *arena, rs_error *err) {
     rs_commit *commit;
     RS_NEW(commit, 1, arena, err);
+    RS_TRY(rs_path_refuse_url(destination, err));
     RS_TRY(rs_path_follow(&destination, disk, destination, arena, err));
     *commit = (rs_commit){.store = rs_store_of(destination),
                           .disk = disk,
@@ -29,6 +30,18 @@ rs_status rs_commit_fail_overlap(const char *written, const char *source, rs_err
                    written, source);
 }
 
+rs_status rs_commit_fail_foreign_work(const rs_commit *commit, rs_error *err) {
+    return rs_fail(err, RS_EUSAGE,
+                   "%s exists, and is not known to be reshard's, which needs that name for its "
+                   "unfinished work; move or remove it, or write somewhere else",
+                   commit->partial);
+}
+
+rs_status rs_commit_fail_locked(const rs_commit *commit, rs_error *err) {
+    return rs_fail(err, RS_EUSAGE, "another run is writing %s; wait for it, or write elsewhere",
+                   commit->destination);
+}
+
 rs_status rs_commit_check(const char *destination, const char *source, bool replaces, rs_disk *disk,
                           rs_arena *arena, rs_error *err) {
     rs_commit *commit;
@@ -39,6 +52,17 @@ rs_status rs_commit_check(const char *destination, const char *source, bool repl
         return rs_fail(err, RS_EUSAGE, "the destination \"%s\" must end in a name", path);
     bool shares_store = source && rs_store_of(source) == commit->store;
     return commit->store->check(commit, shares_store ? source : NULL, err);
+}
+
+rs_status rs_commit_is_unfinished(bool *out, const char *path, rs_disk *disk, rs_error *err) {
+    rs_arena scratch = {0};
+    rs_path_kind kind = RS_PATH_ABSENT;
+    rs_status status = rs_path_join(&path, path, RS_UNFINISHED_NAME, &scratch, err);
+    if (status == RS_OK && rs_path_is_bucket(path))
+        status = rs_path_kind_of(&kind, disk, path, err);
+    rs_arena_free(&scratch);
+    *out = kind == RS_PATH_FILE;
+    return status;
 }
 
 rs_status rs_commit_is_vacant(bool *out, const rs_commit *commit, rs_error *err) {

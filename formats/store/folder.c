@@ -6,9 +6,19 @@ bool rs_path_is_bucket(const char *path) {
     return rs_starts_with(path, RS_BUCKET_SCHEME);
 }
 
+rs_status rs_path_refuse_url(const char *path, rs_error *err) {
+    size_t scheme = strspn(path, "abcdefghijklmnopqrstuvwxyzS0123456789");
+    if (rs_path_is_bucket(path) ||
+        !(rs_starts_with(path, "s3:/") || (scheme > 0 && rs_starts_with(path + scheme, "://"))))
+        return RS_OK;
+    return rs_fail(err, RS_EUSAGE,
+                   "%s is neither a local path nor s3://BUCKET/KEY; for another provider's bucket, "
+                   "write that, and set AWS_ENDPOINT_URL",
+                   path);
+}
+
 const rs_store *rs_store_of(const char *path) {
-    (void)path;
-    return &rs_posix_store;
+    return rs_path_is_bucket(path) ? &rs_s3_store : &rs_posix_store;
 }
 
 rs_status rs_path_status(struct stat *out, rs_disk *disk, const char *path, bool follows_links,

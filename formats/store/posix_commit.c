@@ -74,8 +74,7 @@ static rs_status take_lock(rs_commit *commit, rs_error *err) {
         errno != EWOULDBLOCK)
         return RS_OK;
     io->close(io, commit->posix->lock);
-    return rs_fail(err, RS_EUSAGE, "another run is writing %s; wait for it, or write elsewhere",
-                   commit->destination);
+    return rs_commit_fail_locked(commit, err);
 }
 
 static rs_status name(rs_commit *commit, rs_error *err) {

@@ -146,10 +146,7 @@ rs_status rs_destination_check_partial(const rs_commit *commit, rs_error *err) {
     if (S_ISDIR(status.st_mode))
         RS_TRY(holds_only_work(&is_ours, commit, err));
     if (!is_ours)
-        return rs_fail(err, RS_EUSAGE,
-                       "%s exists, and is not known to be reshard's, which needs that name for its "
-                       "unfinished work; move or remove it, or write somewhere else",
-                       commit->partial);
+        return rs_commit_fail_foreign_work(commit, err);
     return RS_OK;
 }
 

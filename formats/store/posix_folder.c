@@ -39,7 +39,7 @@ rs_status rs_path_follow(const char **out, rs_disk *disk, const char *path, rs_a
             return RS_OK;
         if (rs_call(io, readlink, *out, target, PATH_MAX) < 0)
             return fail_call("follow", *out, err);
-        if (target[0] != '/' && strchr(*out, '/')) {
+        if (target[0] != '/' && (strchr(*out, '/') || rs_path_is_bucket(target))) {
             RS_TRY(rs_path_parent(&next, *out, arena, err));
             RS_TRY(rs_path_join(&next, next, target, arena, err));
         }

@@ -48,6 +48,7 @@ typedef struct rs_store {
 } rs_store;
 
 extern const rs_store rs_posix_store;
+extern const rs_store rs_s3_store;
 
 const rs_store *rs_store_of(const char *path);
 
@@ -95,5 +96,7 @@ rs_status rs_file_new(rs_file **out, rs_disk *disk, const char *path, rs_error *
 rs_status rs_file_fail_cut(const rs_file *file, uint64_t end, rs_error *err);
 rs_status rs_file_fail_changed(rs_file *file, rs_error *err);
 rs_status rs_commit_fail_overlap(const char *written, const char *source, rs_error *err);
+rs_status rs_commit_fail_foreign_work(const rs_commit *commit, rs_error *err);
+rs_status rs_commit_fail_locked(const rs_commit *commit, rs_error *err);
 
 #endif

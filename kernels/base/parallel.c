@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #define MOST_THREADS 64
+#define STACK_BYTES RS_MIB /* so that they all fit under a limit on address space */
 
 typedef struct loop {
     rs_parallel_step *step;
@@ -40,10 +41,14 @@ rs_status rs_parallel(size_t count, size_t threads, rs_parallel_step *step, void
     loop l = {
         .step = step, .state = state, .lock = PTHREAD_MUTEX_INITIALIZER, .end = count, .err = err};
     pthread_t others[MOST_THREADS];
+    pthread_attr_t attributes;
     size_t started = 0;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     while (started + 1 < rs_min(rs_min(threads, count), MOST_THREADS) &&
-           pthread_create(&others[started], NULL, run_steps, &l) == 0)
+           pthread_create(&others[started], &attributes, run_steps, &l) == 0)
         started++;
+    pthread_attr_destroy(&attributes);
     run_steps(&l);
     while (started > 0)
         pthread_join(others[--started], NULL);

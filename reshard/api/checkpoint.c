@@ -3,6 +3,7 @@
 
 #include "inspect.h"
 #include "load_checks.h"
+#include "store/folder.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -11,8 +12,9 @@
 
 rs_status rs_anchor_path(const char **out, const char *path, rs_arena *arena, rs_error *err) {
     char here[PATH_MAX];
-    if (path[0] == '/' || path[0] == '\0')
+    if (path[0] == '/' || path[0] == '\0' || rs_path_is_bucket(path))
         return rs_arena_printf(out, arena, err, "%s", path);
+    RS_TRY(rs_path_refuse_url(path, err));
     if (!getcwd(here, sizeof here))
         return rs_fail(err, RS_EIO, "cannot find the working folder: %s; give %s from the root",
                        strerror(errno), path);

@@ -36,6 +36,10 @@ rs_status rs_guard_foreign_files(const rs_commit *commit, rs_error *err) {
 rs_status rs_check_replaceable(const char *destination, const rs_metadata *source, rs_disk *disk,
                                rs_arena *arena, rs_error *err) {
     rs_commit *commit;
+    bool is_unfinished;
+    RS_TRY(rs_commit_is_unfinished(&is_unfinished, destination, disk, err));
+    if (is_unfinished) /* the commit knows which of its files are its own */
+        return RS_OK;
     RS_TRY(rs_commit_name(&commit, destination, true, disk, arena, err));
     RS_TRY(rs_commit_check_links(commit, source->files.items, source->files.count, err));
     return rs_guard_foreign_files(commit, err);

@@ -2,7 +2,6 @@
 
 #include "placement.h"
 #include "store/checksums.h"
-#include "store/file_plan.h"
 #include "store/folder.h"
 
 #include <stdlib.h>
@@ -72,11 +71,10 @@ static rs_status remove_old_page(const char *path, rs_disk *disk, rs_arena *aren
 
 rs_status rs_page_write(const char *path, const rs_metadata *metadata, const char *summary,
                         rs_disk *disk, rs_arena *arena, rs_error *err) {
-    rs_file_plan page = {.literal = {.arena = arena}};
-    rs_file *file;
-    RS_TRY(compose(&page.literal, metadata, summary, err));
+    rs_text page = {.arena = arena};
+    RS_TRY(compose(&page, metadata, summary, err));
     RS_TRY(rs_path_follow(&path, disk, path, arena, err));
     RS_TRY(remove_old_page(path, disk, arena, err));
-    RS_TRY(rs_file_plan_create(&file, &page, disk, path, err));
-    return rs_file_sync(file, err);
+    RS_TRY(rs_text_check(&page, err));
+    return rs_path_put(disk, path, page.bytes, page.size, err);
 }

@@ -8,6 +8,13 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
+/* An input may name s3://, which then fails before any request. */
+__attribute__((constructor)) static void fuzz_keep_off_the_network(void) {
+    setenv("AWS_ENDPOINT_URL_S3", "no-endpoint-in-tests", 1);
+    setenv("AWS_CONFIG_FILE", "/dev/null", 1);
+    setenv("AWS_SHARED_CREDENTIALS_FILE", "/dev/null", 1);
+}
+
 static inline void fuzz_require(bool condition, const char *promise, const char *detail) {
     if (condition)
         return;

@@ -60,6 +60,12 @@ rs_status rs_commit_name(rs_commit **out, const char *destination, bool replaces
 rs_status rs_commit_check_links(const rs_commit *commit, rs_file *const *sources, size_t count,
                                 rs_error *err);
 
+/* A bucket's DST holds this file while a commit changes it. */
+#define RS_UNFINISHED_NAME "reshard.unfinished"
+
+/* Whether `path` is a folder in a bucket that holds that file. */
+rs_status rs_commit_is_unfinished(bool *out, const char *path, rs_disk *disk, rs_error *err);
+
 /* Whether the destination is absent, or an empty folder. */
 rs_status rs_commit_is_vacant(bool *out, const rs_commit *commit, rs_error *err);
 

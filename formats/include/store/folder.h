@@ -14,6 +14,8 @@ typedef enum rs_path_kind {
 #define RS_BUCKET_SCHEME "s3://"
 
 bool rs_path_is_bucket(const char *path);
+/* Refuses any other URL, and s3:/bucket, which would pass for the names of local folders. */
+rs_status rs_path_refuse_url(const char *path, rs_error *err);
 
 /* Follows links; one that leads nowhere counts as a file. */
 rs_status rs_path_kind_of(rs_path_kind *out, rs_disk *disk, const char *path, rs_error *err);

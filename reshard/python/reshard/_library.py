@@ -74,8 +74,16 @@ def call(function: Callable[..., int], *arguments: object) -> None:
         raise BY_STATUS.get(status, Error)(shown)
 
 
+def path_text(path: PathLike | bytes) -> str:
+    """A path as the library takes it. pathlib turns s3:// into s3:/, which is undone."""
+    text = os.fsdecode(path)
+    if isinstance(path, os.PathLike) and text.startswith("s3:/") and not text.startswith("s3://"):
+        return "s3://" + text.removeprefix("s3:/")
+    return text
+
+
 def c_string(text: PathLike) -> bytes:
-    encoded = os.fsencode(text)
+    encoded = os.fsencode(path_text(text))
     if b"\0" in encoded:
         raise UsageError(f"{text!r} has a null character")
     return encoded

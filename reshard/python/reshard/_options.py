@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ctypes import c_void_p
 
 from reshard._errors import UsageError
-from reshard._library import PathLike, c_string, call, library
+from reshard._library import PathLike, c_string, call, library, path_text
 
 Option = PathLike | bool | int | float | Iterable[PathLike | float] | None
 
@@ -23,7 +23,7 @@ def _takes_value(command: str) -> dict[str, bool]:
 
 
 def _as_text(value: object) -> str:
-    return os.fsdecode(value) if isinstance(value, os.PathLike | bytes) else str(value)
+    return path_text(value) if isinstance(value, os.PathLike | bytes) else str(value)
 
 
 def _flags(keyword: str, value: Option, known: dict[str, bool]) -> list[tuple[str, str | None]]:

@@ -1,0 +1,99 @@
+/* Reading objects, each in the version that it had when it was opened, and writing small ones. */
+#include "s3.h"
+
+#include "base/size.h"
+
+/* Receiving and dropping this much takes less time than another request. */
+#define WIDEST_GAP (512 * RS_KIB)
+
+static rs_status pin(rs_file *file, const rs_s3_object *found, rs_error *err) {
+    rs_arena *arena = &file->disk->arena;
+    rs_s3_object *object;
+    RS_NEW(object, 1, arena, err);
+    RS_TRY(rs_arena_printf(&object->path, arena, err, "%s", found->path));
+    RS_TRY(rs_arena_printf(&object->etag, arena, err, "%s", found->etag));
+    file->size = found->size;
+    file->state->object = object;
+    file->state->version = file->state->shared_version = rs_hash_name(object->etag);
+    return RS_OK;
+}
+
+static rs_status open_object(rs_file *file, rs_arena *scratch, rs_error *err) {
+    rs_s3_object found;
+    RS_TRY(rs_s3_find(&found, file->disk, file->path, scratch, err));
+    if (!found.etag)
+        return rs_fail(err, RS_ECORRUPT, "%s is %s", file->path,
+                       found.path ? "not a regular file" : "missing");
+    if (!*found.etag || found.size > INT64_MAX)
+        return rs_fail(err, RS_EIO, "cannot open %s: the server gives no ETag or no valid size",
+                       file->path);
+    pthread_mutex_lock(&file->disk->lock);
+    rs_status status = pin(file, &found, err);
+    pthread_mutex_unlock(&file->disk->lock);
+    return status;
+}
+
+rs_status rs_s3_open(rs_file *file, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, open_object(file, &scratch, err));
+    return RS_OK;
+}
+
+/* Whether `next` can come in the same request as the range before it. */
+static bool follows_closely(const rs_range *next) {
+    uint64_t end = next[-1].offset + next[-1].size;
+    return next->size > 0 && next->offset >= end && next->offset - end <= WIDEST_GAP;
+}
+
+rs_status rs_s3_read(rs_file *file, const rs_range *ranges, size_t count, rs_error *err) {
+    const rs_s3_object *object = file->state->object;
+    if (!object->etag)
+        return rs_fail(err, RS_EUNSUPPORTED, "cannot read %s while it is uploaded", file->path);
+    for (size_t first = 0, end = 1; first < count; first = end++) {
+        if (ranges[first].size == 0)
+            continue;
+        while (end < count && follows_closely(&ranges[end]))
+            end++;
+        rs_s3_reply reply;
+        rs_s3_request request = {.method = "GET",
+                                 .action = "read",
+                                 .path = object->path,
+                                 .if_match = object->etag,
+                                 .ranges = &ranges[first],
+                                 .range_count = end - first,
+                                 .accepts_absent = true};
+        RS_TRY_IN_SCRATCH(scratch, rs_s3_send(&reply, file->disk->s3, &request, &scratch, err));
+        if (reply.status != 200)
+            return rs_file_fail_changed(file, err);
+    }
+    return RS_OK;
+}
+
+static rs_status put_whole(rs_s3 *s3, rs_s3_request request, rs_arena *scratch, rs_error *err) {
+    rs_s3_reply reply;
+    RS_TRY(rs_s3_normalise(&request.path, request.path, scratch, err));
+    return rs_s3_send(&reply, s3, &request, scratch, err);
+}
+
+rs_status rs_s3_put_whole(rs_disk *disk, const char *path, const void *bytes, uint64_t size,
+                          rs_error *err) {
+    rs_s3 *s3;
+    rs_s3_request request = {
+        .method = "PUT", .action = "write", .path = path, .body = bytes, .size = size};
+    RS_TRY(rs_s3_of(&s3, disk, err));
+    RS_TRY_IN_SCRATCH(scratch, put_whole(s3, request, &scratch, err));
+    rs_s3_forget(s3);
+    return RS_OK;
+}
+
+rs_status rs_s3_get(rs_s3_reply *out, rs_s3 *s3, const char *path, rs_arena *arena, rs_error *err) {
+    rs_s3_request request = {
+        .method = "GET", .action = "read", .path = path, .accepts_absent = true};
+    return rs_s3_send(out, s3, &request, arena, err);
+}
+
+rs_status rs_s3_head(rs_s3_reply *out, rs_s3 *s3, const char *path, rs_arena *arena,
+                     rs_error *err) {
+    rs_s3_request request = {
+        .method = "HEAD", .action = "look at", .path = path, .accepts_absent = true};
+    return rs_s3_send(out, s3, &request, arena, err);
+}
