@@ -1,5 +1,7 @@
 #include "chunks.h"
 
+#include "copy/deflate.h"
+
 #include <zlib.h>
 
 /* Square chunks give long runs both to a format that stores a matrix by rows, and to one that
@@ -131,27 +133,12 @@ static void shuffle(char *to, const char *from, const rs_h5_coding *coding, bool
 
 /* ---- Chunks. ---- */
 
-/* Shuffled floats have skewed bytes and runs, but few repeated strings: zlib does not search. */
-static rs_status deflate_chunk(rs_chunk *chunk, char *plain, uint64_t size, rs_error *err) {
-    z_stream stream = {0};
-    if (deflateInit2(&stream, RS_H5_DEFLATE_LEVEL, Z_DEFLATED, MAX_WBITS, 8, Z_RLE) != Z_OK)
-        return rs_out_of_memory(err);
-    stream.next_in = (Bytef *)plain;
-    stream.avail_in = size;
-    stream.next_out = (Bytef *)chunk->bytes;
-    stream.avail_out = rs_chunk_room(size) - RS_H5_CHECKSUM_BYTES;
-    int result = deflate(&stream, Z_FINISH);
-    chunk->size = stream.total_out;
-    deflateEnd(&stream);
-    return result == Z_STREAM_END ? RS_OK : rs_fail(err, RS_EIO, "zlib: %s", zError(result));
-}
-
 static rs_matrix grain_at(char *bytes, const rs_h5_coding *coding) {
     return rs_dense(bytes, coding->dtype, coding->grain.rows, coding->grain.cols);
 }
 
 /* We write shuffle and deflate together, or neither. */
-rs_status rs_h5_encode(rs_chunk *chunk, const rs_h5_coding *coding, char *scratch, rs_error *err) {
+void rs_h5_encode(rs_chunk *chunk, const rs_h5_coding *coding, char *scratch) {
     uint64_t size = rs_h5_chunk_bytes(coding);
     bool compresses = coding->filters & RS_H5_DEFLATE;
     rs_matrix plain = grain_at(compresses ? scratch : chunk->bytes, coding);
@@ -163,14 +150,14 @@ rs_status rs_h5_encode(rs_chunk *chunk, const rs_h5_coding *coding, char *scratc
     chunk->size = size;
     if (compresses) {
         shuffle(scratch + size, scratch, coding, false);
-        RS_TRY(deflate_chunk(chunk, scratch + size, size, err));
+        chunk->size = rs_deflate_planes(chunk->bytes, scratch + size, rs_dtype_size(coding->dtype),
+                                        coding->grain.rows * coding->grain.cols);
     }
     if (coding->filters & RS_H5_FLETCHER32) {
         uint32_t checksum = fletcher32(chunk->bytes, chunk->size);
         memcpy(chunk->bytes + chunk->size, &checksum, RS_H5_CHECKSUM_BYTES);
         chunk->size += RS_H5_CHECKSUM_BYTES;
     }
-    return RS_OK;
 }
 
 static bool has_right_checksum(const char *bytes, uint64_t size) {

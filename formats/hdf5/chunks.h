@@ -33,7 +33,7 @@ rs_grain rs_h5_grain(const rs_shape *tensor, const rs_shape *chunk);
 /* For both, `scratch` holds twice rs_h5_chunk_bytes. */
 
 /* Sets the chunk's bytes and size from its values. */
-rs_status rs_h5_encode(rs_chunk *chunk, const rs_h5_coding *coding, char *scratch, rs_error *err);
+void rs_h5_encode(rs_chunk *chunk, const rs_h5_coding *coding, char *scratch);
 /* Gives a whole grain, which lies in `bytes` or in `scratch`. */
 rs_status rs_h5_decode(rs_matrix *out, char *bytes, uint64_t size, const rs_h5_coding *coding,
                        char *scratch, rs_error *err);

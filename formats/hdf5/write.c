@@ -246,7 +246,7 @@ static rs_status encode_all(const h5_writer *w, rs_chunk *chunks, size_t count, 
     char *scratch;
     RS_NEW(scratch, 2 * largest, arena, err);
     for (size_t i = 0; i < count; i++)
-        RS_TRY(rs_h5_encode(&chunks[i], &dataset_of(w, &chunks[i])->coding, scratch, err));
+        rs_h5_encode(&chunks[i], &dataset_of(w, &chunks[i])->coding, scratch);
     return RS_OK;
 }
 

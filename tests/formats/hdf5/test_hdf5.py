@@ -95,6 +95,38 @@ def test_bytes_depend_on_neither_resources_nor_time(wide, mode, tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
+def test_compressing_any_kind_of_bytes(tmp_path):
+    """Each tensor comes back, and is about as small as zlib makes it."""
+    random = np.random.default_rng(0)
+    weights = (random.standard_normal((512, 512)) * 0.02).astype("f4")
+    # Counts that grow as Fibonacci's numbers make the deepest tree, with codes of over 15 bits.
+    counts = [round(1.618**power) for power in range(22)]
+    deep = random.permutation(np.repeat(np.arange(22, dtype="u1"), counts))
+    tensors = {
+        "weights": weights,
+        "halves": weights.astype("f2"),
+        "doubles": weights[:100, :77].astype("f8"),
+        "idle_rows": weights * (random.random((512, 1)) < 0.3).astype("f4") + np.float32(0),
+        "zeros": np.zeros((300, 300), "f4"),
+        "noise": random.integers(0, 2**32, (256, 256), "u4"),
+        "deep": deep,
+        "short_runs": np.repeat(random.integers(0, 256, 999, "u1"), 300),
+    }
+    tensors |= {f"short{n}": random.integers(0, 3, n, "i8") for n in (1, 63, 64, 65, 129, 999)}
+    save_file(tensors, tmp_path / "in.safetensors")
+    path = convert(tmp_path / "in.safetensors", tmp_path / "out.h5", "--compress")
+    reshard("diff", tmp_path / "in.safetensors", path)
+    assert h5dump("-O", os.devnull, "-o", os.devnull, "-b", "LE", path).stderr == ""
+    with h5py.File(path) as ours, h5py.File(tmp_path / "zlib.h5", "w") as stock:
+        for name, array in tensors.items():
+            dataset = ours[f"{name}/weight"]
+            assert dataset[:].tobytes() == array.tobytes(), name
+            filters = {"shuffle": True, "compression": 1, "fletcher32": True}
+            other = stock.create_dataset(name, data=array, chunks=dataset.chunks, **filters)
+            slack = array.nbytes * (0.25 if "short" in name else 0.07 if "idle" in name else 0.02)
+            assert dataset.id.get_storage_size() <= other.id.get_storage_size() + slack + 1300, name
+
+
 def peak_mib(*arguments):
     words = [*WITH_PEAK, PROGRAM, *map(str, arguments)]
     environment = os.environ | {"ASAN_OPTIONS": "quarantine_size_mb=0"}
