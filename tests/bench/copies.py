@@ -14,6 +14,8 @@ from harness import MIB, PROGRAM, Command, Config, Run, Settings, run, spread, v
 
 MOST_READS = 1.05  # of each needed byte
 FEWEST_READS = 0.9  # below this, the kernel has not counted them
+MOST_COMPRESSING = 2  # of a plain archive's time
+BARE = ", bare I/O"
 MPI_PROGRAM = PROGRAM.with_name("reshard-mpi")
 MPIRUN = "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n"
 PYTORCH_WAYS = Path(__file__).with_name("pytorch_ways.py")
@@ -29,6 +31,8 @@ class Case:
     command: str = "convert {source}"
     copies: bool = True  # so the result is compared with the source
     pytorch_job: str = ""  # of pytorch_ways.py, which then runs in reshard's place
+    plain_case: str = ""  # the same without compression, which may be at most twice as fast
+    times_bare_io: bool = False  # beside it, for one that reads and writes unequal amounts
 
     def arguments(self, source: Path, target: Path) -> list[object]:
         words = [word.format(source=source) for word in self.command.split()]
@@ -84,6 +88,7 @@ SOURCES = [
             "transposing": Case("--to safetensors", 0.8),
             "casting export": Case("--to hf --dtype fp16", 0.8, copies=False),
             "to HDF5": Case("--to hdf5", 0.6),
+            "to HDF5, compressed": Case("--to hdf5 --compress", None, plain_case="to HDF5"),
             "TP 2 to 4, MPI": Case("--tp 4", None, mpi_ranks=2),
         },
     ),
@@ -110,7 +115,9 @@ SOURCES = [
 ]
 
 
-def commands_for(name: str, cases: dict[str, Case], source: Path, target: Path) -> list[Command]:
+def commands_for(
+    name: str, cases: dict[str, Case], source: Path, target: Path, cache: str
+) -> list[Command]:
     if name == "cp":  # a reflink would move no data
         return [["cp", "-r", "--reflink=never", source, target]]
     if name == "dd":
@@ -120,7 +127,10 @@ def commands_for(name: str, cases: dict[str, Case], source: Path, target: Path) 
             ["mkdir", target],
             *(["dd", f"if={f}", f"of={target}/{i}", *flags] for i, f in files),
         ]
-    case = cases[name]
+    case = cases[name.removesuffix(BARE)]
+    if name.endswith(BARE):
+        conversion = [PROGRAM, *case.arguments(source, target)]
+        return [harness.bare_io(conversion, source, target, cache)]
     if case.pytorch_job:
         return [[harness.python_of("torch"), PYTORCH_WAYS, case.pytorch_job, source, target]]
     program = [*MPIRUN, case.mpi_ranks, MPI_PROGRAM] if case.mpi_ranks else [PROGRAM]
@@ -141,8 +151,9 @@ def measure(
 ) -> dict[str, list[Run]]:
     target = settings.scratch / "target"
     runs: dict[str, list[Run]] = defaultdict(list)
-    for name in harness.in_turns(["cp", "dd", *cases], settings.rounds):
-        commands = commands_for(name, cases, source, target)
+    bare = [name + BARE for name, case in cases.items() if case.times_bare_io]
+    for name in harness.in_turns(["cp", "dd", *cases, *bare], settings.rounds):
+        commands = commands_for(name, cases, source, target, cache)
         runs[name].append(harness.run_to_disk(commands, source, target, cache))
         is_last = len(runs[name]) == settings.rounds and cache == settings.caches[-1]
         if is_last and name in cases and cases[name].copies:
@@ -158,6 +169,18 @@ def judge_reads(name: str, case: Case, runs: list[Run], source: Path) -> str:
         return f"reads {reads:.2f}"
     is_met = FEWEST_READS <= reads <= case.most_reads
     return f"reads {reads:.2f} {verdict(name, is_met, f'{case.most_reads}')}"
+
+
+def compare_times(name: str, case: Case, runs: dict[str, list[Run]]) -> list[str]:
+    seconds = {other: median(r.seconds for r in runs[other]) for other in runs}
+    if case.times_bare_io:
+        return [f"{seconds[name + BARE] / seconds[name]:.2f} of bare I/O"]
+    if case.plain_case not in runs:
+        return []
+    times = seconds[name] / seconds[case.plain_case]
+    own, plain = (json.loads(runs[n][0].output)["bytes_written"] for n in (name, case.plain_case))
+    judged = verdict(name, times <= MOST_COMPRESSING, f"{MOST_COMPRESSING}")
+    return [f"{times:.2f} of the plain time {judged}", f"{own / plain:.2f} of its size"]
 
 
 def report(
@@ -178,6 +201,7 @@ def report(
         words = [f"  {cache} {name:19} {spread(rates[name])} GB/s", f"{ratios[name]:.2f} of a copy"]
         if case.least_ratio:
             words.append(verdict(name, ratios[name] >= case.least_ratio, f"{case.least_ratio}"))
+        words += compare_times(name, case, runs)
         words.append(f"{peak:.0f} MiB {verdict(name, peak <= case.most_mib, f'{case.most_mib}')}")
         if not case.copies:
             words.append(f"{seconds} s")

@@ -107,7 +107,14 @@ def make_run(config: Path, source: Path) -> None:
 
 def rows(name: str, flags: str, job: str, command: str = "convert {source}") -> dict[str, Case]:
     return {
-        name: Case(f"--to hf {flags}", LEAST_RATIO, most_reads=None, command=command, copies=False),
+        name: Case(
+            f"--to hf {flags}",
+            LEAST_RATIO,
+            most_reads=None,
+            command=command,
+            copies=False,
+            times_bare_io=True,
+        ),
         f"{name}, PyTorch": Case("", None, pytorch_job=job, copies=False),
     }
 

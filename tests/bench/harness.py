@@ -15,6 +15,7 @@ from typing import TypeVar
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("RESHARD", ROOT / "build" / "reshard"))
+BARE_IO = PROGRAM.parent / "bin" / "bench.bare_io"
 MIB = 2**20
 BYTES_PER_PARAMETER = 12  # master and two moments; the sharded variant omits bf16 weights
 
@@ -122,6 +123,13 @@ def run_to_disk(commands: list[Command], source: Path, target: Path, cache: str)
     runs.append(run("sync", *files_of(target)))
     seconds, peak = sum(r.seconds for r in runs), max(r.peak_bytes for r in runs)
     return Run(seconds, peak, sum(r.disk_bytes_read for r in runs), runs[0].output)
+
+
+def bare_io(conversion: Command, source: Path, target: Path, cache: str) -> Command:
+    """Moves the bytes that the conversion does. What is cached counts as read for free."""
+    plan = json.loads(run(*conversion, "--dry-run", "--json").output)
+    to_read = plan["bytes_read"] if cache == "cold" else 0
+    return [BARE_IO, target, plan["bytes_written"], to_read, *files_of(source)]
 
 
 def in_turns(items: list[Item], rounds: int) -> Iterator[Item]:

@@ -13,6 +13,7 @@ MOST_GIGABYTES = 2  # the driver holds the source twice, and a conversion's buff
 # Cases of copies.py, by name.
 COPYING = {"v1 to v2", "v2 to v1", "TP 2 to 4", "TP 2 to 1", "PP 1 to 2", "ZeRO-3 to ZeRO-2"}
 CASES = COPYING | {"transposing"}
+LEAST_TRANSPOSING = 0.3  # of memcpy, on one thread
 COLUMNS = "memcpy", "one thread", "two threads", "instant disk"  # of the driver's output
 
 
@@ -40,6 +41,9 @@ def report(name: str, turns: list[dict[str, float]]) -> None:
         if name in COPYING:
             is_met = median(ratios) >= c.least_ratio
             words.append(verdict(name, is_met, f"{c.least_ratio} of {c.baseline}"))
+        elif c.column == "one thread":
+            is_met = median(ratios) >= LEAST_TRANSPOSING
+            words.append(verdict(name, is_met, f"{LEAST_TRANSPOSING} of {c.baseline}"))
         print(*words, sep="  ", flush=True)
 
 

@@ -4,7 +4,6 @@ frameworks save here. Each of ours is asked for the slots that the peer writes.
 A framework trains in several times the memory of its state, so a larger checkpoint is synthesized
 in its format."""
 
-import json
 import os
 import re
 from collections import defaultdict
@@ -16,7 +15,6 @@ import harness
 from harness import MIB, PROGRAM, Command, Run, Settings, python_of, run, spread, verdict
 
 INTEROP = harness.ROOT / "tests" / "interop"
-BARE_IO = PROGRAM.parent / "bin" / "bench.bare_io"
 SIZES = {"hidden": 1024, "ffn": 2816, "vocab": 16000, "layers": 9}  # 139M parameters
 PADDLE_MODEL = [f"--{name}={size}" for name, size in SIZES.items()] + ["--heads=16", "--kv-heads=8"]
 MOST_REAL_GIGABYTES = 4
@@ -80,13 +78,6 @@ def race(
     return {name: median(r.seconds for r in runs[name]) for name in commands}
 
 
-def bare_io(conversion: Command, source: Path, target: Path, cache: str) -> Command:
-    """Moves the bytes that the conversion does. What is cached counts as read for free."""
-    plan = json.loads(run(*conversion, "--dry-run", "--json").output)
-    to_read = plan["bytes_read"] if cache == "cold" else 0
-    return [BARE_IO, target, plan["bytes_written"], to_read, *harness.files_of(source)]
-
-
 def race_peer(name: str, peer: Peer, source: Path, settings: Settings) -> None:
     python, target = python_of("torch"), settings.scratch / "target"
     latest = source / "latest"
@@ -101,7 +92,7 @@ def race_peer(name: str, peer: Peer, source: Path, settings: Settings) -> None:
     imports = [run(python, "-c", f"import {peer.module}") for _ in range(1 + settings.rounds)]
     print(f"  {'importing ' + name:27} {describe(imports[1:])}")
     for cache in settings.caches:
-        commands["bare I/O"] = [bare_io(conversion, source, target, cache)]
+        commands["bare I/O"] = [harness.bare_io(conversion, source, target, cache)]
         seconds = race(commands, source, cache, settings)
         times = seconds[name] / seconds["reshard"]
         judged = verdict(name, times >= peer.least_speed_up, f"{peer.least_speed_up}")
