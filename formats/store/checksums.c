@@ -110,7 +110,8 @@ void rs_checksums_record_copy(rs_checksums *sums, rs_rows rows, uint64_t offset,
         some.dst += done * rows.dst_pitch;
         some.src += done * rows.src_pitch;
         if (room < rows.bytes) {
-            memcpy(some.dst, some.src, rows.bytes);
+            some.count = 1;
+            rs_crc32_copy(&some, 0);
             rs_checksums_record(sums, &(rs_crc_input){.bytes = some.dst, .size = rows.bytes}, at,
                                 listener);
             done++;

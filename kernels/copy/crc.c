@@ -3,9 +3,10 @@
 #include "copy/crc.h"
 
 #include "crc_copy.h"
-#include "loops.h"
+#include "portable.h"
 
 #include <pthread.h>
+#include <stdalign.h>
 #include <string.h>
 
 #ifdef RS_HAVE_ISAL
@@ -115,7 +116,7 @@ static rs_crc_leap leap_of(uint64_t distance) {
 }
 
 static uint32_t copy_strides(const rs_crc_copier *copier, const rs_rows *rows) {
-    char folded[RS_CRC_WIDE_STRIDE];
+    char folded[RS_CRC_WIDE_STRIDE] = {0};
     uint64_t gap = rows->count > 1 ? rows->message_pitch - rows->bytes : 0;
     copier->loop(folded, rows, leap_of(copier->stride), leap_of(copier->stride + gap));
     return library_term(folded, copier->stride);
@@ -132,7 +133,90 @@ static uint32_t copy_ends(const rs_rows *rows, size_t first) {
     return term;
 }
 
+/* ---- While transposing. One cache line of each source row is transposed into a buffer, where the
+ * CRC is folded, and streamed from there. ---- */
+
+/* Fills a buffer with rows [first, first + to->rows) of a transposed source. */
+static void gather(const rs_matrix *to, const rs_rows *rows, size_t first) {
+    const rs_loops *loops = rs_best_loops();
+    size_t size = rows->src_pitch;
+    const char *src = rows->src + first * size;
+    if (to->dtype == rows->src_dtype && (size == 2 || size == 4)) {
+        (size == 2 ? loops->transpose_2 : loops->transpose_4)(to->data, to->row_stride * size, src,
+                                                              rows->src_step, to->cols, to->rows);
+        return;
+    }
+    rs_matrix from = {.data = (char *)src,
+                      .dtype = rows->src_dtype,
+                      .rows = to->rows,
+                      .cols = to->cols,
+                      .row_stride = 1,
+                      .col_stride = rows->src_step / size};
+    rs_matrix_copy(to, &from);
+}
+
+/* For rows of at most one stride. Shorter ones share a stride, and leap by as many rows. Zeros
+ * before a row, or whole rows of them before the first, do not change the term. */
+static uint32_t transpose_stride(const rs_crc_copier *copier, const rs_rows *rows) {
+    alignas(RS_CACHE_LINE) char buffer[RS_CACHE_LINE * RS_CRC_WIDE_STRIDE];
+    char folded[RS_CRC_WIDE_STRIDE] = {0};
+    size_t stride = copier->stride;
+    size_t pitch = stride; /* in the buffer */
+    while (pitch > RS_CACHE_LINE && pitch / 2 >= rows->bytes)
+        pitch /= 2;
+    size_t sharing = stride / pitch;
+    size_t size = rs_dtype_size(rows->dst_dtype);
+    size_t at_once = RS_CACHE_LINE / rows->src_pitch;
+    rs_crc_leap down = leap_of(sharing * rows->message_pitch);
+    rs_rows in_place = {
+        .bytes = stride, .dst = buffer, .dst_pitch = stride, .src = buffer, .src_pitch = stride};
+    rs_matrix to = rs_dense(NULL, rows->dst_dtype, (rows->count - 1) % at_once + 1, pitch / size);
+    to.cols = rows->bytes / size;
+    memset(buffer, 0, at_once * pitch);
+    in_place.count = at_once / sharing;
+    for (size_t row = 0; row < rows->count; row += to.rows, to.rows = at_once) {
+        to.data = buffer + (at_once - to.rows + 1) * pitch - rows->bytes;
+        gather(&to, rows, row);
+        rs_best_loops()->stream(rows->dst + row * rows->dst_pitch, rows->dst_pitch, to.data, pitch,
+                                to.rows, rows->bytes);
+        copier->loop(folded, &in_place, down, down);
+    }
+    uint32_t term = 0;
+    for (size_t at = 0; at < stride; at += pitch)
+        term = feed_zeros(term, rows->message_pitch) ^ library_term(folded + at, pitch);
+    return term;
+}
+
+static uint32_t transpose_then_sum(const rs_rows *rows) {
+    size_t size = rs_dtype_size(rows->dst_dtype);
+    rs_matrix to = rs_dense(rows->dst, rows->dst_dtype, rows->count, rows->bytes / size);
+    uint32_t term = 0;
+    to.row_stride = rows->dst_pitch / size;
+    gather(&to, rows, 0);
+    for (size_t row = 0; row < rows->count; row++)
+        term = feed_zeros(term, rows->message_pitch) ^
+               library_term(rows->dst + row * rows->dst_pitch, rows->bytes);
+    return term;
+}
+
+static uint32_t transpose_rows(const rs_crc_copier *copier, const rs_rows *rows) {
+    uint32_t term = 0;
+    if (!copier->loop || rows->message_pitch < copier->stride)
+        return transpose_then_sum(rows);
+    for (size_t done = 0; done < rows->bytes; done += copier->stride) {
+        rs_rows part = *rows;
+        part.dst += done;
+        part.src += done / rs_dtype_size(rows->dst_dtype) * rows->src_step;
+        part.bytes = rs_min(copier->stride, rows->bytes - done);
+        term = feed_zeros(term, done > 0 ? part.bytes : 0) ^ transpose_stride(copier, &part);
+    }
+    rs_end_streaming();
+    return term;
+}
+
 uint32_t rs_crc32_copy_with(const rs_crc_copier *copier, const rs_rows *rows, uint64_t following) {
+    if (rows->src_step > 0)
+        return feed_zeros(transpose_rows(copier, rows), following);
     rs_rows strides = *rows;
     strides.bytes = copier->loop ? rows->bytes - rows->bytes % copier->stride : 0;
     uint32_t term = strides.bytes > 0 ? copy_strides(copier, &strides) : 0;

@@ -42,7 +42,10 @@ RS_INLINE void look_ahead(const char *row, size_t at, size_t stride, size_t row_
 }
 
 AVX static void copy_avx(char *folded, const rs_rows *rows, rs_crc_leap along, rs_crc_leap down) {
-    __m128i sums[RS_CRC_NARROW_STRIDE / sizeof(__m128i)] = {0};
+    __m128i sums[RS_CRC_NARROW_STRIDE / sizeof(__m128i)];
+#pragma GCC unroll 8
+    for (size_t i = 0; i < sizeof sums / sizeof *sums; i++)
+        sums[i] = _mm_loadu_si128((const __m128i_u *)folded + i);
     size_t bytes = rows->bytes;
     for (size_t row = 0; row < rows->count; row++) {
         const char *src = rows->src + row * rows->src_pitch;
@@ -67,7 +70,10 @@ AVX static void copy_avx(char *folded, const rs_rows *rows, rs_crc_leap along, r
 }
 
 AVX2 static void copy_avx2(char *folded, const rs_rows *rows, rs_crc_leap along, rs_crc_leap down) {
-    __m256i sums[RS_CRC_WIDE_STRIDE / sizeof(__m256i)] = {0};
+    __m256i sums[RS_CRC_WIDE_STRIDE / sizeof(__m256i)];
+#pragma GCC unroll 8
+    for (size_t i = 0; i < sizeof sums / sizeof *sums; i++)
+        sums[i] = _mm256_loadu_si256((const __m256i_u *)folded + i);
     size_t bytes = rows->bytes;
     for (size_t row = 0; row < rows->count; row++) {
         const char *src = rows->src + row * rows->src_pitch;
@@ -93,7 +99,10 @@ AVX2 static void copy_avx2(char *folded, const rs_rows *rows, rs_crc_leap along,
 
 AVX512 static void copy_avx512(char *folded, const rs_rows *rows, rs_crc_leap along,
                                rs_crc_leap down) {
-    __m512i sums[RS_CRC_WIDE_STRIDE / sizeof(__m512i)] = {0};
+    __m512i sums[RS_CRC_WIDE_STRIDE / sizeof(__m512i)];
+#pragma GCC unroll 4
+    for (size_t i = 0; i < sizeof sums / sizeof *sums; i++)
+        sums[i] = _mm512_loadu_si512(folded + i * sizeof *sums);
     size_t bytes = rows->bytes;
     for (size_t row = 0; row < rows->count; row++) {
         const char *src = rows->src + row * rows->src_pitch;

@@ -12,6 +12,12 @@ typedef void rs_cast_loop(char *dst, const char *src, size_t count);
 typedef void rs_transpose_loop(char *dst, size_t dst_pitch, const char *src, size_t src_pitch,
                                size_t rows, size_t cols);
 
+/* Copies rows of `bytes` from a buffer in the cache to memory that is not needed soon. Whole cache
+ * lines go past the caches, which spares reading them first. For partial lines, those of as many
+ * rows below are prefetched. rs_end_streaming must follow. */
+typedef void rs_stream_loop(char *dst, size_t dst_pitch, const char *src, size_t src_pitch,
+                            size_t rows, size_t bytes);
+
 /* The numbers first, first + step, first + 2 * step... */
 typedef struct rs_sequence {
     uint64_t first;
@@ -26,6 +32,10 @@ typedef void rs_randomize_loop(char *dst, size_t count, rs_sequence seeds, float
 
 /* dst (count) = the value of each code * scale, in fp32. */
 typedef void rs_decode_loop(float *dst, const uint8_t *codes, size_t count, float scale);
+
+/* dst (count) = the fp4 (e2m1) at bit `shift` of each 32-bit word * its own scale, in fp32. */
+typedef void rs_decode_across_loop(float *dst, const char *words, unsigned shift,
+                                   const float *scales, size_t count);
 
 #define RS_E4M3_LARGEST 448.0F
 
@@ -70,8 +80,10 @@ typedef struct rs_loops {
     rs_cast_loop *narrow_f16;
     rs_transpose_loop *transpose_2; /* by element size */
     rs_transpose_loop *transpose_4;
+    rs_stream_loop *stream;
     rs_decode_loop *decode_e4m3;
     rs_decode_loop *decode_e2m1; /* two codes in a byte, the low half first */
+    rs_decode_across_loop *decode_e2m1_across;
     rs_encode_loop *encode_e4m3;
     rs_magnitude_loop *largest_magnitude;
     rs_add_scaled_loop *add_scaled;

@@ -99,6 +99,12 @@ static void transpose_4(char *dst, size_t dst_pitch, const char *src, size_t src
     rs_transpose_sized(dst, dst_pitch, src, src_pitch, rows, cols, 4);
 }
 
+static void stream(char *dst, size_t dst_pitch, const char *src, size_t src_pitch, size_t rows,
+                   size_t bytes) {
+    for (size_t row = 0; row < rows; row++)
+        memcpy(dst + row * dst_pitch, src + row * src_pitch, bytes);
+}
+
 static uint64_t hash(const char *src, size_t size, size_t count, rs_sequence indices) {
     return rs_hash_portable(src, size, count, indices);
 }
@@ -131,10 +137,14 @@ static void decode_e4m3(float *dst, const uint8_t *codes, size_t count, float sc
 }
 
 static void decode_e2m1(float *dst, const uint8_t *codes, size_t count, float scale) {
-    static const float values[] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
-                                   -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
     for (size_t i = 0; i < count; i++)
-        dst[i] = values[codes[i / 2] >> 4 * (i % 2) & 0xF] * scale;
+        dst[i] = rs_e2m1_values[codes[i / 2] >> 4 * (i % 2) & 0xF] * scale;
+}
+
+static void decode_e2m1_across(float *dst, const char *words, unsigned shift, const float *scales,
+                               size_t count) {
+    for (size_t i = 0; i < count; i++)
+        dst[i] = rs_e2m1_values[rs_load_bits(words + 4 * i, 4) >> shift & 0xF] * scales[i];
 }
 
 static void encode_e4m3(uint8_t *codes, const float *src, size_t count, float factor) {
@@ -193,8 +203,10 @@ const rs_loops rs_plain_loops = {
     .narrow_f16 = narrow_f16,
     .transpose_2 = transpose_2,
     .transpose_4 = transpose_4,
+    .stream = stream,
     .decode_e4m3 = decode_e4m3,
     .decode_e2m1 = decode_e2m1,
+    .decode_e2m1_across = decode_e2m1_across,
     .encode_e4m3 = encode_e4m3,
     .largest_magnitude = largest_magnitude,
     .add_scaled = add_scaled,

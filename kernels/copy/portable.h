@@ -17,12 +17,27 @@
 
 #define RS_LOOK_AHEAD_BYTES 4096 /* how far a loop that streams from memory prefetches */
 
-/* Asks for the line in which the RS_CACHE_LINE bytes at base + offset end: of an unaligned run's
- * lines, the first came with the run before it. The address may lie outside any object. */
-RS_INLINE void rs_prefetch(const char *base, size_t offset) {
-    uintptr_t address = (uintptr_t)base + offset + RS_CACHE_LINE - 1;
+/* Asks for the line of the byte at base + offset. The address may lie outside any object. */
+RS_INLINE void rs_prefetch_line(const char *base, size_t offset) {
+    uintptr_t address = (uintptr_t)base + offset;
     __builtin_prefetch((const void *)address, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
 }
+
+/* Asks for the line in which the RS_CACHE_LINE bytes at base + offset end: of an unaligned run's
+ * lines, the first came with the run before it. */
+RS_INLINE void rs_prefetch(const char *base, size_t offset) {
+    rs_prefetch_line(base, offset + RS_CACHE_LINE - 1);
+}
+
+/* Orders the stores of a stream loop before all later ones, such as those that start a write. */
+RS_INLINE void rs_end_streaming(void) {
+#ifdef __x86_64__
+    __builtin_ia32_sfence();
+#endif
+}
+
+static const float rs_e2m1_values[16] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                         -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
 
 /* An element's bits, zero-extended. Whole integers are loaded because those loads vectorise. */
 RS_INLINE uint64_t rs_load_bits(const char *element, size_t size) {

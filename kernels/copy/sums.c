@@ -3,6 +3,8 @@
 #include "base/size.h"
 #include "portable.h"
 
+#include <stdalign.h>
+
 /* Values are widened and narrowed through a buffer that stays in the core's first cache. */
 #define BUFFER_ROWS 8
 #define BUFFER_COLS 512
@@ -55,7 +57,7 @@ void rs_matrix_mean(const rs_matrix *out, const rs_matrix *terms, const double *
 
 void rs_add_product(const rs_matrix *out, const rs_matrix *base, const rs_matrix *left,
                     const rs_matrix *right, float scale) {
-    float buffer[BUFFER_ROWS * BUFFER_COLS];
+    alignas(RS_CACHE_LINE) float buffer[BUFFER_ROWS * BUFFER_COLS];
     for (uint64_t row = 0; row < out->rows; row += BUFFER_ROWS) {
         for (uint64_t col = 0; col < out->cols; col += BUFFER_COLS) {
             rs_matrix from = rs_matrix_window(base, row, col, BUFFER_ROWS, BUFFER_COLS);

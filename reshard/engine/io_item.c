@@ -157,24 +157,34 @@ bool rs_can_sum_on_fill(rs_dtype dtype, const rs_matrix *values) {
            rs_crc32_copies_in_one_pass(values->cols * rs_dtype_size(dtype));
 }
 
+bool rs_can_sum_on_transposing(const rs_matrix *values) {
+    return values->col_stride != 1 && rs_crc32_copies_in_one_pass(RS_TRANSPOSED_BYTES) &&
+           values->cols * rs_dtype_size(values->dtype) >= RS_TRANSPOSED_BYTES;
+}
+
 rs_status rs_write_item_fill(const rs_io_item *write, rs_rect stored, const rs_matrix *values,
                              rs_thread *thread, rs_error *err) {
+    const rs_shard *shard = &write->metadata->layout.shards.items[write->extent.shard];
     rs_io_item slice = rs_io_item_slice(write, stored);
-    if (write->sums_on_fill && is_plain_copy(slice.buffer.dtype, values)) {
-        uint64_t size = rs_dtype_size(values->dtype);
+    bool transposes = values->col_stride != 1;
+    if (write->sums_on_fill && (transposes || is_plain_copy(slice.buffer.dtype, values))) {
+        uint64_t size = rs_dtype_size(slice.buffer.dtype);
+        uint64_t source_size = rs_dtype_size(values->dtype);
         rs_rows rows = {.count = values->rows,
                         .bytes = values->cols * size,
                         .dst = slice.buffer.data,
                         .dst_pitch = slice.buffer.row_stride * size,
                         .src = values->data,
-                        .src_pitch = values->row_stride * size,
-                        .message_pitch = slice.file_pitch};
+                        .src_pitch = values->row_stride * source_size,
+                        .message_pitch = slice.file_pitch,
+                        .src_step = transposes ? values->col_stride * source_size : 0,
+                        .src_dtype = values->dtype,
+                        .dst_dtype = slice.buffer.dtype};
         term_log log = log_for(write, true, thread, err);
+        RS_TRY(rs_check_cast(values, slice.buffer.dtype, shard, err));
         rs_checksums_record_copy(file_of(write)->checksums, rows, slice.offset, &log.listener);
         return log.listener.status;
     }
-    const rs_metadata *target = write->metadata;
-    const rs_shard *shard = &target->layout.shards.items[write->extent.shard];
     rs_matrix places = rs_without_gaps(slice.buffer, values);
     rs_matrix_copy(&places, values);
     RS_TRY(rs_check_cast(values, slice.buffer.dtype, shard, err));

@@ -71,6 +71,9 @@ rs_status rs_read_item_check(const rs_io_item *read, rs_thread *thread, rs_error
 
 /* Whether `values` can be copied as `dtype` and checksummed in one sweep over memory. */
 bool rs_can_sum_on_fill(rs_dtype dtype, const rs_matrix *values);
+/* Whether `values` are transposed, and large enough to be checksummed on the way. That pays only
+ * where they come from the cache, in bands. */
+bool rs_can_sum_on_transposing(const rs_matrix *values);
 /* Copies `values` into a rectangle of its buffer, casting and transposing as needed. Each element
  * must be filled exactly once. */
 rs_status rs_write_item_fill(const rs_io_item *write, rs_rect stored, const rs_matrix *values,

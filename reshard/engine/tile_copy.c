@@ -7,6 +7,8 @@
 
 /* A read item is handled in slices that stay in a core's own cache, beside their copies. */
 #define SLICE_BYTES (256 * RS_KIB)
+/* A band that is transposed may be this many times as large, or else has half the rows. */
+#define MOST_SLICES_IN_BAND 3
 /* Every slice searches all overlaps of the write items, so a tile with more is loaded first. */
 #define MOST_OVERLAPS 128
 
@@ -48,10 +50,11 @@ static rs_status list_copies(rs_thread *thread, const rs_io_item *read, rs_error
 /* How a read item is read. A read from a disk must be long and aligned. One from the page cache is
  * only a copy, so it may be short, and go to any address. */
 typedef struct read_method {
-    bool is_cached;       /* it is read slice by slice, and not at once */
-    bool transposes;      /* which needs many rows at a time, so the item is one slice */
-    rs_io_item *in_place; /* the write item that it can be read straight into, or NULL */
-    ptrdiff_t shift;      /* from its own buffer to its place in that item's */
+    bool is_cached;        /* it is read slice by slice, and not at once */
+    uint64_t band_rows;    /* if it is transposed, slices have a multiple of these; else 0 */
+    uint64_t lacking_rows; /* from the first slice, so that the others fill whole cache lines */
+    rs_io_item *in_place;  /* the write item that it can be read straight into, or NULL */
+    ptrdiff_t shift;       /* from its own buffer to its place in that item's */
 } read_method;
 
 /* A read item is read in place if it is cached, and its copies amount to one memcpy. */
@@ -65,12 +68,17 @@ static rs_status choose_method(read_method *out, const rs_io_item *read, rs_thre
     rs_io_item *write = thread->copies.items[0].write;
     bool is_memcpy = rs_io_item_is_contiguous(read) && rs_io_item_is_contiguous(write);
     uint64_t elements = 0;
+    uint64_t widest = 0;
     RS_EACH (copy, thread->copies) {
         rs_matrix place = rs_part_of(&copy->write->buffer, copy->write->stored, copy->stored);
         ptrdiff_t shift = place.data - copy->values.data;
         if (copy == thread->copies.items)
             out->shift = shift;
-        out->transposes |= copy->values.col_stride != 1;
+        if (copy->values.col_stride != 1 && rs_dtype_size(place.dtype) > widest) {
+            widest = rs_dtype_size(place.dtype);
+            out->band_rows = RS_TRANSPOSED_BYTES / rs_dtype_size(read->buffer.dtype);
+            out->lacking_rows = (uintptr_t)place.data % RS_TRANSPOSED_ALIGNMENT / widest;
+        }
         is_memcpy &= copy->write == write && shift == out->shift &&
                      copy->values.dtype == place.dtype && copy->values.col_stride == 1 &&
                      (place.rows == 1 || copy->values.row_stride == place.row_stride);
@@ -91,11 +99,15 @@ static rs_status copy_read_item(const rs_io_item *read, rs_thread *thread, rs_er
     if (!method.is_cached)
         RS_TRY(rs_read_item_fetch(read, thread, err));
     rs_rect all = read->stored;
-    uint64_t slice_elements =
-        method.transposes ? rs_rect_area(all) : SLICE_BYTES / rs_dtype_size(read->buffer.dtype);
-    rs_rect rect = {.cols = rs_min(all.cols, slice_elements)};
-    rect.rows = slice_elements / rect.cols;
+    uint64_t slice_elements = SLICE_BYTES / rs_dtype_size(read->buffer.dtype);
+    rs_rect rect = {.cols = method.band_rows ? all.cols : rs_min(all.cols, slice_elements)};
+    uint64_t rows = slice_elements / rect.cols;
+    if (method.band_rows && method.band_rows > rows * MOST_SLICES_IN_BAND)
+        rows = method.band_rows / 2;
+    else if (method.band_rows)
+        rows = rs_max(rows / method.band_rows, 1) * method.band_rows;
     for (rect.row = all.row; rect.row < all.row + all.rows; rect.row += rect.rows) {
+        rect.rows = rect.row == all.row ? rows - method.lacking_rows : rows;
         for (rect.col = all.col; rect.col < all.col + all.cols; rect.col += rect.cols) {
             rs_io_item slice = rs_io_item_slice(read, rs_rect_overlap(all, rect));
             if (method.in_place) {
@@ -107,11 +119,15 @@ static rs_status copy_read_item(const rs_io_item *read, rs_thread *thread, rs_er
                 rs_io_item_place(&slice, thread->staging);
                 RS_TRY(rs_read_item_fetch(&slice, thread, err));
             }
-            /* The copy goes before the check, so that the cache misses of both buffers overlap. */
+            /* A plain copy goes before the check, so that the cache misses of both buffers overlap.
+             * A transposition goes after it, and so finds the slice in the cache. */
+            if (method.band_rows)
+                RS_TRY(rs_read_item_check(&slice, thread, err));
             RS_TRY(list_copies(thread, &slice, err));
             RS_EACH (copy, thread->copies)
                 RS_TRY(rs_write_item_fill(copy->write, copy->stored, &copy->values, thread, err));
-            RS_TRY(rs_read_item_check(&slice, thread, err));
+            if (!method.band_rows)
+                RS_TRY(rs_read_item_check(&slice, thread, err));
         }
     }
     return RS_OK;
@@ -178,6 +194,7 @@ rs_status rs_tile_copy(const rs_metadata *target, const rs_metadata *source, rs_
         write->sums_on_fill &= source_rows_suit;
         rs_io_item_place(write, page);
         page += rs_io_item_room(write);
+        write->sums_on_fill |= rs_can_sum_on_transposing(&write->overlaps.items[0].values);
     }
     RS_EACH (read, thread->reads.items)
         RS_TRY(copy_read_item(read, thread, err));

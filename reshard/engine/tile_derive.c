@@ -59,9 +59,11 @@ static rs_status evaluate_rect(const rs_evaluation *whole, rs_rect rect, rs_erro
     bool is_direct = takes_type && whole->values.col_stride == 1;
     uint64_t bytes = operation->work_bytes(derivation, rect) +
                      (is_direct ? 0 : rs_work_bytes(dtype, rect.rows, rect.cols));
+    bool keeps_columns =
+        !operation->reads_whole_rows && (whole->values.col_stride != 1 || operation->transposes);
     rs_rect halves[2];
     if (bytes > thread->work_bytes >> (thread->depth + 1) &&
-        halve(halves, rect, rs_derivation_grain(derivation), whole->values.col_stride != 1)) {
+        halve(halves, rect, rs_derivation_grain(derivation), keeps_columns)) {
         RS_TRY(evaluate_rect(whole, halves[0], err));
         return evaluate_rect(whole, halves[1], err);
     }

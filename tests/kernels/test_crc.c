@@ -112,6 +112,56 @@ static void test_every_copier_copies_rows_and_gives_their_term(void **state) {
     }
 }
 
+/* The source is (cols, count), with a spare element after each of its rows. */
+static void check_transposing(scratch *s, const rs_crc_copier *copier, const rs_dtype types[2],
+                              size_t count, size_t cols, size_t gap) {
+    size_t from = rs_dtype_size(types[0]);
+    size_t to = rs_dtype_size(types[1]);
+    size_t pitch = (cols + gap) * to;
+    size_t size = count * pitch;
+    char *message = scratch_alloc(s, size);
+    char *room = scratch_alloc(s, size + 128);
+    char *copy = room + -(uintptr_t)room % 64 + gap % 64;
+    char *src = (char *)scratch_noise(s, cols * (count + 1) * from, count + cols);
+    for (size_t i = 0; i < count * cols; i++) {
+        rs_matrix element =
+            rs_dense(src + (i % cols * (count + 1) + i / cols) * from, types[0], 1, 1);
+        rs_matrix place = rs_dense(message + i / cols * pitch + i % cols * to, types[1], 1, 1);
+        rs_matrix_copy(&place, &element);
+    }
+    rs_rows rows = {.count = count,
+                    .bytes = cols * to,
+                    .dst = copy,
+                    .dst_pitch = pitch,
+                    .src = src,
+                    .src_pitch = from,
+                    .message_pitch = pitch,
+                    .src_step = (count + 1) * from,
+                    .src_dtype = types[0],
+                    .dst_dtype = types[1]};
+    uint32_t term = rs_crc32_copy_with(copier, &rows, gap * to);
+    assert_int_equal(term ^ rs_crc32_of_zeros(size), rs_crc32(message, size));
+    assert_int_equal(memcmp(copy, message, size), 0);
+}
+
+static void test_every_copier_transposes_and_casts_rows(void **state) {
+    static const rs_dtype types[][2] = {{RS_F32, RS_F32}, {RS_F32, RS_BF16}, {RS_BF16, RS_BF16},
+                                        {RS_F16, RS_F32}, {RS_U8, RS_U8},    {RS_F64, RS_F64}};
+    static const size_t shapes[][2] = {{1, 1}, {3, 17}, {16, 32}, {35, 64}, {70, 15}, {33, 150}};
+    static const size_t gaps[] = {0, 256, 301};
+    for (const rs_crc_copier *copier = rs_crc_copiers;; copier++) {
+        if (copier->is_usable && !copier->is_usable())
+            continue;
+        for (size_t i = 0; i < RS_COUNT(types); i++)
+            for (size_t j = 0; j < RS_COUNT(shapes); j++)
+                for (size_t k = 0; k < RS_COUNT(gaps); k++)
+                    check_transposing(*state, copier, types[i], shapes[j][0], shapes[j][1],
+                                      gaps[k]);
+        if (!copier->loop)
+            return;
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_crc_follows_the_definition),
@@ -119,6 +169,7 @@ int main(void) {
         scratch_test(test_every_table_folds_to_the_same_term),
         scratch_test(test_terms_of_lengths_around_a_fold),
         scratch_test(test_every_copier_copies_rows_and_gives_their_term),
+        scratch_test(test_every_copier_transposes_and_casts_rows),
         cmocka_unit_test(test_terms_shift_by_any_distance),
         scratch_test(test_terms_combine_and_zeros_can_be_left_out),
     };

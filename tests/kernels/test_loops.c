@@ -231,6 +231,42 @@ static void test_every_code_decodes(void **state) {
     }
 }
 
+static void test_words_decode_with_a_scale_each(void **state) {
+    static const float fp4[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+    const char *words = scratch_noise(*state, 1 + 4 * 43, 3) + 1;
+    float scales[43];
+    float values[44];
+    skip_unless_usable();
+    for (size_t i = 0; i < 43; i++)
+        scales[i] = (float)i + 1;
+    for (size_t count = 0; count <= 43; count++) {
+        size_t place = count % 8;
+        values[count] = -1;
+        loops->decode_e2m1_across(values, words, 4 * place, scales, count);
+        for (size_t i = 0; i < count; i++) {
+            int code = (unsigned char)words[4 * i + place / 2] >> place % 2 * 4 & 15;
+            assert_int_equal(bits_of(values[i]),
+                             bits_of(fp4[code % 8] * (code < 8 ? scales[i] : -scales[i])));
+        }
+        assert_true(values[count] == -1);
+    }
+}
+
+static void test_streaming_takes_any_length_and_address(void **state) {
+    const char *src = scratch_noise(*state, 500, 5);
+    skip_unless_usable();
+    for (size_t i = 0; i < (size_t)64 * 200; i += 7) {
+        char actual[700];
+        char expected[700];
+        memset(actual, GUARD, sizeof actual);
+        memset(expected, GUARD, sizeof expected);
+        for (size_t row = 0; row < 2; row++)
+            memcpy(expected + i % 64 + 300 * row, src + 250 * row, i / 64);
+        loops->stream(actual + i % 64, 300, src, 250, 2, i / 64);
+        assert_memory_equal(actual, expected, sizeof actual);
+    }
+}
+
 /* Each code, the middle between it and the next, and the two floats beside that middle. */
 static void test_encoding_rounds_to_nearest_even_and_saturates(void **state) {
     enum {
@@ -332,6 +368,8 @@ int main(void) {
         scratch_test(test_casts_take_any_length_and_address),
         scratch_test(test_transposes_take_any_shape_and_address),
         cmocka_unit_test(test_every_code_decodes),
+        scratch_test(test_words_decode_with_a_scale_each),
+        scratch_test(test_streaming_takes_any_length_and_address),
         cmocka_unit_test(test_encoding_rounds_to_nearest_even_and_saturates),
         scratch_test(test_hash_follows_its_definition),
         cmocka_unit_test(test_random_values_follow_their_definition),

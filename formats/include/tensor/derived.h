@@ -62,6 +62,7 @@ typedef struct rs_operation {
     bool needs_whole_groups; /* so rectangles are cut only between the derivation's groups */
     bool transposes;         /* so its reads are long only in large tiles */
     bool ignores_shards;     /* it reads by rows, even if the parameter's shard is transposed */
+    bool reads_whole_rows;   /* so fewer columns would save neither reads nor memory */
     bool casts_result;       /* from fp32, so `values` may be of any castable type */
     bool is_by_product;      /* of another, so a conversion does not evaluate it on its own */
     /* The memory that a rectangle needs. The executor halves rectangles until that fits. */

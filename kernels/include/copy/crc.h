@@ -2,6 +2,8 @@
 #ifndef RS_COPY_CRC_H
 #define RS_COPY_CRC_H
 
+#include "base/dtype.h"
+
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -27,7 +29,17 @@ typedef struct rs_rows {
     const char *src;
     size_t src_pitch;
     uint64_t message_pitch; /* in the bytes whose CRC is being computed, such as a file */
+    /* If not 0, the source is transposed: a row's elements lie this many bytes apart, and
+     * src_pitch is one element. They are cast, and stored past the caches. */
+    size_t src_step;
+    rs_dtype src_dtype;
+    rs_dtype dst_dtype;
 } rs_rows;
+
+/* A transposed source is fastest with rows of a multiple of this many bytes, and a `dst` that is
+ * aligned to this many. */
+#define RS_TRANSPOSED_BYTES 256
+#define RS_TRANSPOSED_ALIGNMENT 64
 
 /* Copies the rows, and gives their term, with `following` bytes after the last. */
 uint32_t rs_crc32_copy(const rs_rows *rows, uint64_t following);

@@ -152,6 +152,22 @@ def test_mxfp4(tmp_path, resources):
         assert result["computed"] == [computed]
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_mxfp4_of_several_bands(tmp_path, dtype):
+    """More stored rows than are read at once, which end within a cache line."""
+    random = np.random.default_rng(4)
+    blocks = random.integers(0, 256, (2, 1100, 5, 16), "u1")
+    scales = random.integers(100, 140, (2, 1100, 5), "u1")
+    values = unpack(blocks) * np.exp2(scales.astype("f4") - 127)[..., None]
+    expected = values.reshape(2, 1100, -1).transpose(0, 2, 1)
+    expected = expected.astype(TYPES["BF16"] if dtype == "bf16" else "f4")
+    config = {"model_type": "new", "quantization_config": {"quant_method": "mxfp4"}}
+    source = save(tmp_path / "in", {"down_proj_blocks": blocks, "down_proj_scales": scales}, config)
+    for memory in "300K", "256M":
+        out = convert(source, tmp_path / memory, "--to", "hf", "--dtype", dtype, "--memory", memory)
+        assert_same(load(out), {"down_proj": expected})
+
+
 @pytest.fixture(scope="module")
 def gpt_oss(tmp_path_factory):
     """A model in MXFP4, and the same in bf16."""

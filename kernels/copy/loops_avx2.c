@@ -1,5 +1,4 @@
-/* Loops for AVX2 with F16C and FMA. AVX-512 is used only for its 64-bit multiplication: the other
- * loops wait for memory. */
+/* Loops for AVX2 with F16C and FMA. */
 #include "portable.h"
 
 #ifdef __x86_64__
@@ -8,7 +7,6 @@
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2,f16c,fma")))
-#define AVX512 __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl")))
 
 #define PREFETCHED_ROWS 32
 
@@ -19,11 +17,6 @@ static bool has_avx2(void) {
     unsigned edx;
     bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
     return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-}
-
-static bool has_avx512(void) {
-    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
 }
 
 AVX2 RS_INLINE __m128i load_16(const char *bytes) {
@@ -103,18 +96,29 @@ AVX2 static void decode_e4m3(float *dst, const uint8_t *codes, size_t count, flo
         rs_plain_loops.decode_e4m3(dst, codes, count, scale);
 }
 
+/* Of the lowest four bits of each lane. */
+AVX2 RS_INLINE __m256 e2m1_values(__m256i lanes) {
+    __m256 signs = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_srli_epi32(lanes, 3), 31));
+    return _mm256_or_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(rs_e2m1_values), lanes), signs);
+}
+
 AVX2 static void decode_e2m1(float *dst, const uint8_t *codes, size_t count, float scale) {
-    const __m256 magnitudes = _mm256_setr_ps(0, 0.5F, 1, 1.5F, 2, 3, 4, 6);
     const __m256i shifts = _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
     for (; count >= 8; count -= 8, codes += 4, dst += 8) {
         __m256i eight = _mm256_set1_epi32((int)rs_load_bits((const char *)codes, 4));
-        __m256i lanes = _mm256_srlv_epi32(eight, shifts);
-        __m256 signs = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_srli_epi32(lanes, 3), 31));
-        _mm256_storeu_ps(dst,
-                         _mm256_or_ps(_mm256_permutevar8x32_ps(magnitudes, lanes), signs) * scale);
+        _mm256_storeu_ps(dst, e2m1_values(_mm256_srlv_epi32(eight, shifts)) * scale);
     }
     if (count > 0)
         rs_plain_loops.decode_e2m1(dst, codes, count, scale);
+}
+
+AVX2 static void decode_e2m1_across(float *dst, const char *words, unsigned shift,
+                                    const float *scales, size_t count) {
+    for (; count >= 8; count -= 8, words += 32, scales += 8, dst += 8) {
+        __m256i lanes = _mm256_srlv_epi32(load_32(words), _mm256_set1_epi32((int)shift));
+        _mm256_storeu_ps(dst, e2m1_values(lanes) * _mm256_loadu_ps(scales));
+    }
+    rs_plain_loops.decode_e2m1_across(dst, words, shift, scales, count);
 }
 
 /* Adding 2^20 times a value's power of two rounds it to three bits of fraction, and leaves its
@@ -283,24 +287,32 @@ AVX2 static void transpose_4(char *dst, size_t dst_pitch, const char *src, size_
     transpose(dst, dst_pitch, src, src_pitch, rows, cols, 4);
 }
 
+AVX2 static void stream(char *dst, size_t dst_pitch, const char *src, size_t src_pitch, size_t rows,
+                        size_t bytes) {
+    for (size_t row = 0; row < rows; row++, dst += dst_pitch, src += src_pitch) {
+        size_t at = rs_min(-(uintptr_t)dst % RS_CACHE_LINE, bytes);
+        if (at > 0) {
+            rs_prefetch_line(dst, rows * dst_pitch);
+            memcpy(dst, src, at);
+        }
+        for (; at + RS_CACHE_LINE <= bytes; at += RS_CACHE_LINE) {
+            _mm256_stream_si256((__m256i *)(dst + at), load_32(src + at));
+            _mm256_stream_si256((__m256i *)(dst + at + 32), load_32(src + at + 32));
+        }
+        if (at < bytes) {
+            rs_prefetch_line(dst, rows * dst_pitch + at);
+            memcpy(dst + at, src + at, bytes - at);
+        }
+    }
+}
+
 /* ---- Hashing and random values, vectorised by the compiler. ---- */
 
-AVX2 static uint64_t hash_avx2(const char *src, size_t size, size_t count, rs_sequence indices) {
+AVX2 static uint64_t hash(const char *src, size_t size, size_t count, rs_sequence indices) {
     return rs_hash_portable(src, size, count, indices);
 }
 
-AVX2 static void randomize_avx2(char *dst, size_t count, rs_sequence seeds, float low,
-                                float range) {
-    rs_randomize_portable(dst, count, seeds, low, range);
-}
-
-AVX512 static uint64_t hash_avx512(const char *src, size_t size, size_t count,
-                                   rs_sequence indices) {
-    return rs_hash_portable(src, size, count, indices);
-}
-
-AVX512 static void randomize_avx512(char *dst, size_t count, rs_sequence seeds, float low,
-                                    float range) {
+AVX2 static void randomize(char *dst, size_t count, rs_sequence seeds, float low, float range) {
     rs_randomize_portable(dst, count, seeds, low, range);
 }
 
@@ -317,38 +329,19 @@ const rs_loops rs_avx2_loops = {
     .narrow_f16 = narrow_f16,
     .transpose_2 = transpose_2,
     .transpose_4 = transpose_4,
+    .stream = stream,
     .decode_e4m3 = decode_e4m3,
     .decode_e2m1 = decode_e2m1,
+    .decode_e2m1_across = decode_e2m1_across,
     .encode_e4m3 = encode_e4m3,
     .largest_magnitude = largest_magnitude,
     .add_scaled = add_scaled,
     .divide = divide,
     .add_product = add_product,
-    .hash = hash_avx2,
-    .randomize = randomize_avx2,
+    .hash = hash,
+    .randomize = randomize,
     .fold = fold,
     .fold_beats_isal = true,
-};
-
-const rs_loops rs_avx512_loops = {
-    .name = "avx512",
-    .is_usable = has_avx512,
-    .widen_bf16 = widen_bf16,
-    .widen_f16 = widen_f16,
-    .narrow_bf16 = narrow_bf16,
-    .narrow_f16 = narrow_f16,
-    .transpose_2 = transpose_2,
-    .transpose_4 = transpose_4,
-    .decode_e4m3 = decode_e4m3,
-    .decode_e2m1 = decode_e2m1,
-    .encode_e4m3 = encode_e4m3,
-    .largest_magnitude = largest_magnitude,
-    .add_scaled = add_scaled,
-    .divide = divide,
-    .add_product = add_product,
-    .hash = hash_avx512,
-    .randomize = randomize_avx512,
-    .fold = fold,
 };
 
 #endif
