@@ -457,7 +457,7 @@ static rs_status bind_one(binder *b, rs_stored_tensor *tensor) {
         return b->dropped++ ? RS_OK
                             : rs_note(b->notes, b->err,
                                       "dropped '%s' and its like in other layers: the model "
-                                      "rebuilds these buffers",
+                                      "rebuilds these buffers, or never reads them",
                                       tensor->name);
     const rs_recipe *recipe = find_recipe(b->recipes, &metadata->layout.topology, tensor);
     const rs_shard *original =

@@ -104,6 +104,10 @@ static rs_status add_held(rs_rule *rule, rs_walk *w, const char *id, const json_
     return RS_OK;
 }
 
+static bool has_others_first(const rs_walk *w) {
+    return rs_same(rs_rule_text(w->dialect, "keeps_others"), "first");
+}
+
 /* Puts it where it says, or else before a parameter that it holds and that is listed as it is. */
 static rs_status move_last_rule(rs_walk *w) {
     rs_rule *last = &w->rules.items[w->rules.count - 1];
@@ -111,6 +115,8 @@ static rs_status move_last_rule(rs_walk *w) {
     const json_object *own = moved.tensor ? moved.tensor : moved.held.items[0].rule;
     const char *after = rs_rule_text(own, "after");
     const char *id = after ? after : rs_rule_text(own, "before");
+    if (!id && has_others_first(w))
+        return RS_OK;
     for (rs_rule *other = w->rules.items; other < last; other++) {
         bool is_replaced = !other->tensor && other->held.items[0].rule == moved.held.items[0].rule;
         if (id ? !rs_same(other->id, id) : !is_replaced)
@@ -148,10 +154,12 @@ static bool is_held_by_tensor(const rs_walk *w, const json_object *parameter) {
     return false;
 }
 
-/* With "keeps_others", each listed tensor takes the place of the parameters that it holds. */
+/* With "keeps_others", each listed tensor takes the place of the parameters that it holds, unless
+ * the others are to come "first". */
 static rs_status list_rules(rs_walk *w) {
     const json_object *tensors = rs_json_get(w->dialect, "tensors");
-    bool keeps_others = !tensors || rs_json_is_true(rs_json_get(w->dialect, "keeps_others"));
+    bool keeps_others =
+        !tensors || has_others_first(w) || rs_json_is_true(rs_json_get(w->dialect, "keeps_others"));
     RS_JSON_EACH (rule, keeps_others ? w->parameters : NULL)
         if (add_rule(w, rule.key, NULL) != RS_OK)
             return fail_in_rule(w, rule.key);

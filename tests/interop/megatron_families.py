@@ -181,7 +181,7 @@ def plain(value):
 
 def bridge_of(case):
     bridge = AutoBridge.from_hf_pretrained(case["source"])
-    config = bridge.hf_pretrained.config
+    config = bridge.hf_pretrained.config.get_text_config()
     if config.model_type == "gemma4_text":  # this release reads what is now in per_layer_config
         config.allow_global_per_layer_attribute_access = True
         last = config.per_layer_config[config.num_hidden_layers - 1]

@@ -39,6 +39,14 @@ OTHER_VISION = {
     "in_channels": 1, "temporal_patch_size": 3, "spatial_merge_size": 1,
     "deepstack_visual_indexes": [0],
 }  # fmt: skip
+GEMMA_VISION = {
+    "num_hidden_layers": 2, "hidden_size": 10, "intermediate_size": 6, "num_attention_heads": 3,
+    "num_key_value_heads": 1, "head_dim": 4, "patch_size": 2, "position_embedding_size": 5,
+}  # fmt: skip
+GEMMA_AUDIO = {
+    "num_hidden_layers": 2, "hidden_size": 6, "num_attention_heads": 2, "output_proj_dims": 7,
+    "subsampling_conv_channels": [8, 5], "conv_kernel_size": 3,
+}  # fmt: skip
 FLIPPED = ["attention_bias", "mlp_bias", "qkv_bias", "use_bias", "use_conv_bias", "use_qk_norm"]
 
 LATENT = {"num_key_value_heads": 4}
@@ -84,6 +92,7 @@ CASES = {
         LATENT | {"q_lora_rank": None, "linear_head_dim": 5, "linear_num_heads": 4},
         {"linear_attn_config": KDA, "q_lora_rank": 9, "first_k_dense_replace": 2},
     ),
+    "gemma4": ({"global_head_dim": 16}, SHARED_KV),
     "gemma4_text": ({"global_head_dim": 16}, SHARED_KV),
     "llama4_text": ({}, {"interleave_moe_layer_step": 2}, {"moe_layers": [0, 3]}),
     "nemotron_h": (
@@ -104,6 +113,10 @@ def settings_of(model_type, changes, flips):
     text |= {key: not known[key] for key in FLIPPED if flips and key in known} | tied | changes
     if not hasattr(full, "vision_config"):
         return {"model_type": model_type} | text
+    if model_type == "gemma4":  # whose towers are optional
+        vision = {"use_clipped_linears": flips, "standardize": not flips} | GEMMA_VISION
+        towers = {"vision_config": vision, "audio_config": GEMMA_AUDIO if flips else None}
+        return {"model_type": model_type, "text_config": text} | towers | tied
     known = full.vision_config.to_dict()
     vision = VISION | (OTHER_VISION if flips else {})
     vision = {key: size for key, size in vision.items() if key in known}

@@ -116,7 +116,16 @@ ZOO = dict(
 PAIRS = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 UNEVEN = ["sliding", "full", "full", "sliding", "sliding", "sliding", "full"]
 K_IS_V = PAIRS | {"attention_k_eq_v": True, "num_global_key_value_heads": 4}
+EXPERTS = K_IS_V | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2}
+SEEING = VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}
+HEARING = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+HEARING |= {"output_proj_dims": 12, "subsampling_conv_channels": [8, 4]}
 VARIANTS = {
+    "gemma4+audio": PAIRS
+    | {"global_head_dim": 32, "num_kv_shared_layers": 2, "audio_config": HEARING}
+    | {"vision_config": SEEING | {"use_clipped_linears": True}},
+    "gemma4+experts": EXPERTS
+    | {"global_head_dim": 32, "vision_config": SEEING | {"standardize": True}},
     "gemma4_text+mixed": {
         "num_hidden_layers": 7,
         "layer_types": [f"{k}_attention" for k in UNEVEN],
@@ -124,8 +133,7 @@ VARIANTS = {
     "gemma4_text+shared": PAIRS | {"num_kv_shared_layers": 2},
     "gemma4_text+wide": PAIRS | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "gemma4_text+tied": K_IS_V | {"hidden_size_per_layer_input": 0},
-    "gemma4_text+experts": K_IS_V
-    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2},
+    "gemma4_text+experts": EXPERTS,
     "qwen3_vl+deep": {"vision_config": {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}},
     "qwen4_moe+ngrams": {
         "ple_layer_ids": [2, 3],
@@ -146,12 +154,14 @@ def tiny_config(name):
         return {key: size for key, size in sizes.items() if key in settings}
 
     changes, name = dict(VARIANTS.get(name, {})), name.partition("+")[0]
-    full, vision = AutoConfig.for_model(name), changes.pop("vision_config", {})
-    text = {**shrink(full.get_text_config(), TEXT), **ZOO[name], **changes}
-    if hasattr(full, "vision_config"):
-        return AutoConfig.for_model(
-            name, text_config=text, vision_config=shrink(full.vision_config, VISION) | vision
-        )
+    towers = {key: changes.pop(key) for key in ("vision_config", "audio_config") if key in changes}
+    full = AutoConfig.for_model(name)
+    text = {**shrink(full.get_text_config(), TEXT), **ZOO.get(name, {}), **changes}
+    if getattr(full, "vision_config", None):
+        vision = shrink(full.vision_config, VISION)
+        towers["vision_config"] = vision | towers.get("vision_config", {})
+    if towers:
+        return AutoConfig.for_model(name, text_config=text, **towers)
     return AutoConfig.for_model(name, **text)
 
 

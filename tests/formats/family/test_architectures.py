@@ -107,3 +107,13 @@ def test_tensors_without_rules_are_carried_but_not_cut(tmp_path):
     families.check_round_trip(case | {"saved": saved}, tmp_path)
     message = refusal(tmp_path / "saved", tmp_path / "out", "--to", "native", "--tp", 2)
     assert "no rule says how to split" in message
+
+
+def test_k_and_v_that_a_gemma4_layer_never_reads_are_left_out(tmp_path):
+    case = case_of("gemma4-1")
+    tensors = families.random_tensors(case["saved"])
+    stem = "model.language_model.layers.{}.self_attn.k_proj.weight"
+    stale = {stem.format(2): tensors[stem.format(0)]}
+    source = hub.save(tmp_path / "saved", tensors | stale, case["config"])
+    native = convert(source, tmp_path / "native", "--to", "native", "--tp", 2)
+    assert hub.stored_of(convert(native, tmp_path / "back", "--to", "hf")) == tensors

@@ -96,3 +96,22 @@ def test_class_without_mtp_needs_it_dropped(tmp_path, form):
     assert {key for key in kept if "/" not in key} == {
         key for key in state if "/" not in key and ".layers.2." not in key
     }
+
+
+def test_paddleformers_own_mtp_layer_is_carried_or_refused(tmp_path):
+    """Its DeepSeek's has a bias and no norm, so no other framework's layer can take it."""
+    own = {"eh_proj": {"bias": True}, "mtp_norm": None, "mtp_embed": None, "mtp_head": None}
+    dialect = {"stacks": None, "config": {"num_nextn_predict_layers": None}}
+    rules = {"extends": "deepseek_v3", "parameters": own, "dialects": {"paddleformers": dialect}}
+    config = GLM | {"model_type": "deepseek_v3", "num_nextn_predict_layers": 1, "q_lora_rank": 4}
+    config |= {"kv_lora_rank": 4, "first_k_dense_replace": 1, "tie_word_embeddings": False}
+    for name, value in ("rules", rules), ("config", config):
+        (tmp_path / f"{name}.json").write_text(json.dumps(value))
+    source, flags = tmp_path / "source", ("--to", "paddle-flex", "--rules", tmp_path / "rules.json")
+    reshard("synth", tmp_path / "config.json", source, *flags)
+    (source / "reshard.json").unlink()
+    back = flex(convert(source, tmp_path / "native", "--to", "native"), tmp_path / "back")
+    for part in "model_state", "optimizer_state":
+        assert_same_facts(logical.facts(stored(back / part)), logical.facts(stored(source / part)))
+    assert "model.layers.2.eh_proj.bias" in stored(back / "model_state")
+    assert "model.layers.2." in refusal(source, tmp_path / "hf", "--to", "hf")
