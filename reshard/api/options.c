@@ -253,7 +253,7 @@ static const rs_option table[] = {
 
     {.section = "Running",
      .name = "memory", .value = "SIZE", .flags = MOVING,
-     .help = "memory for buffers, at least 64K (default 256M)",
+     .help = "memory for buffers, at least 64K (default 256M, or 384M with a bucket)",
      .parse = rs_parse_memory, .offset = AT(resources.memory), .low = RS_LEAST_MEMORY},
     {.name = "threads", .value = "N", .flags = MOVING,
      .help = "threads that read and write (default two a core, from 4 to 16)",

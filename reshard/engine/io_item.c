@@ -3,6 +3,7 @@
 #include "io_item.h"
 
 #include "engine/process_group.h"
+#include "prefetch.h"
 
 /* ---- Geometry. ---- */
 
@@ -90,6 +91,8 @@ static term_log log_for(const rs_io_item *item, bool is_written, rs_thread *thre
 static rs_status check_run(const rs_io_item *read, rs_crc_input *run, uint64_t offset,
                            rs_thread *thread, rs_error *err) {
     const rs_metadata *source = read->metadata;
+    if (thread->is_repeating)
+        return RS_OK;
     term_log log = log_for(read, false, thread, err);
     rs_file *file = file_of(read);
     rs_status status = RS_OK;
@@ -119,17 +122,42 @@ static rs_status record_runs(const rs_io_item *write, rs_thread *thread, rs_erro
     return log.listener.status;
 }
 
+rs_status rs_thread_record_bytes(rs_thread *thread, rs_file *file, uint32_t number,
+                                 rs_crc_input *bytes, uint64_t offset, rs_error *err) {
+    term_log log = log_for(&(rs_io_item){.extent.file = number}, true, thread, err);
+    rs_checksums_record(file->checksums, bytes, offset, &log.listener);
+    return log.listener.status;
+}
+
 /* ---- Read items. ---- */
 
-rs_status rs_read_item_is_cached(bool *out, const rs_io_item *read, rs_error *err) {
+static const char *find_prefetched(const rs_io_item *read, const rs_thread *thread) {
     rs_file_runs runs = runs_of(read);
-    return rs_file_is_cached(out, file_of(read), runs.offset,
-                             (runs.count - 1) * runs.file_pitch + runs.run_bytes, err);
+    return runs.count == 1
+               ? rs_prefetch_find(thread->prefetch, file_of(read), runs.offset, runs.run_bytes)
+               : NULL;
+}
+
+rs_status rs_read_item_is_cached(bool *out, const rs_io_item *read, const rs_thread *thread,
+                                 rs_error *err) {
+    rs_file_runs runs = runs_of(read);
+    *out = find_prefetched(read, thread) != NULL;
+    return *out ? RS_OK
+                : rs_file_is_cached(out, file_of(read), runs.offset,
+                                    (runs.count - 1) * runs.file_pitch + runs.run_bytes, err);
 }
 
 rs_status rs_read_item_fetch(const rs_io_item *read, rs_thread *thread, rs_error *err) {
     rs_file_runs runs = runs_of(read);
+    const char *prefetched = find_prefetched(read, thread);
     thread->bytes_read += runs.count * runs.run_bytes;
+    if (prefetched) {
+        memcpy(read->buffer.data, prefetched, runs.run_bytes);
+        return RS_OK;
+    }
+    if (runs.memory_pitch == runs.file_pitch && rs_file_is_remote(file_of(read)))
+        return rs_file_read_bulk(read->buffer.data, file_of(read), runs.offset,
+                                 rs_file_runs_span(runs), err);
     for (uint64_t i = 0; i < runs.count; i++)
         RS_TRY(rs_file_read_bulk(read->buffer.data + i * runs.memory_pitch, file_of(read),
                                  runs.offset + i * runs.file_pitch, runs.run_bytes, err));
@@ -195,7 +223,11 @@ rs_status rs_write_item_fill_from_file(const rs_io_item *write, char *place, con
                                        rs_thread *thread, rs_error *err) {
     rs_crc_input run = {.bytes = place, .size = runs_of(read).run_bytes};
     thread->bytes_read += run.size;
-    RS_TRY(rs_file_read(place, file_of(read), read->offset, run.size, err));
+    const char *prefetched = find_prefetched(read, thread);
+    if (prefetched)
+        memcpy(place, prefetched, run.size);
+    else
+        RS_TRY(rs_file_read(place, file_of(read), read->offset, run.size, err));
     RS_TRY(check_run(read, &run, read->offset, thread, err));
     if (!write->sums_on_fill)
         return RS_OK;
@@ -206,6 +238,8 @@ rs_status rs_write_item_fill_from_file(const rs_io_item *write, char *place, con
 }
 
 rs_status rs_write_item_write(const rs_io_item *write, rs_thread *thread, rs_error *err) {
+    if (thread->filling)
+        return RS_OK;
     if (!write->sums_on_fill)
         RS_TRY(record_runs(write, thread, err));
     return rs_write_runs(thread->transport, write->metadata, runs_of(write), write->buffer.data,

@@ -4,6 +4,7 @@
 #define RS_ENGINE_IO_ITEM_H
 
 #include "engine/pass.h"
+#include "store/folder.h"
 
 /* The intersection of a tile's part with a stored box. */
 typedef struct rs_overlap {
@@ -45,7 +46,9 @@ typedef struct rs_io_item {
 
 /* Replace the thread's `reads` or `writes` by those of a tile, with rows as long as possible. Each
  * item's buffer is the staging buffer. There are no read items for replicas that are trusted. A
- * part is written to every slot of the target that has its origin in the part's slot. */
+ * part is written to every slot of the target that has its origin in the part's slot. A thread that
+ * fills a batch gets only the write items in that batch, and their buffers are their places there.
+ */
 rs_status rs_plan_reads(rs_thread *thread, const rs_metadata *source, const rs_tile *tile,
                         rs_error *err);
 rs_status rs_plan_writes(rs_thread *thread, const rs_metadata *target, const rs_tile *tile,
@@ -62,9 +65,10 @@ rs_io_item rs_io_item_slice(const rs_io_item *item, rs_rect stored);
 /* Whether it is one range of its file, and so of memory. */
 bool rs_io_item_is_contiguous(const rs_io_item *item);
 
-/* Whether all of it is in the page cache. */
-rs_status rs_read_item_is_cached(bool *out, const rs_io_item *read, rs_error *err);
-/* Reads it into its buffer, unchecked. */
+/* Whether all of it is in the page cache, or prefetched. */
+rs_status rs_read_item_is_cached(bool *out, const rs_io_item *read, const rs_thread *thread,
+                                 rs_error *err);
+/* Reads it into its buffer, unchecked. It may overwrite what lies between its rows there. */
 rs_status rs_read_item_fetch(const rs_io_item *read, rs_thread *thread, rs_error *err);
 /* Adds its buffer to its file's checksums, and checks the blocks that this completes. */
 rs_status rs_read_item_check(const rs_io_item *read, rs_thread *thread, rs_error *err);
@@ -82,7 +86,10 @@ rs_status rs_write_item_fill(const rs_io_item *write, rs_rect stored, const rs_m
  * contiguous; one CRC then serves both files. */
 rs_status rs_write_item_fill_from_file(const rs_io_item *write, char *place, const rs_io_item *read,
                                        rs_thread *thread, rs_error *err);
-/* Writes its filled buffer to its file. */
+/* Adds bytes for `offset` of the target's file `number` to its checksums. */
+rs_status rs_thread_record_bytes(rs_thread *thread, rs_file *file, uint32_t number,
+                                 rs_crc_input *bytes, uint64_t offset, rs_error *err);
+/* Writes its filled buffer to its file, unless it lies in a part. */
 rs_status rs_write_item_write(const rs_io_item *write, rs_thread *thread, rs_error *err);
 
 /* ---- Derived parts (tile_derive.c). ---- */

@@ -1,5 +1,9 @@
 /* From a tile to its read items or write items. */
 #include "io_item.h"
+#include "parts.h"
+
+/* In a bucket, reading this much more is quicker than another request. */
+#define LONGEST_SKIP (512 * RS_KIB)
 
 /* ---- Overlaps. ---- */
 
@@ -149,12 +153,15 @@ static rs_status cut_into_items(rs_io_plan *plan, rs_io_item item, rs_rect area,
     rs_dtype dtype = rs_extent_dtype(item.metadata, extent);
     uint64_t size = rs_dtype_size(dtype);
     uint64_t width = rs_shard_cols(item.overlaps.items[0].stored_box->shard);
-    uint64_t alignment = rs_disk_alignment(item.metadata->files.items[extent->file]->disk);
+    const rs_file *file = item.metadata->files.items[extent->file];
+    uint64_t alignment = rs_disk_alignment(file->disk);
     uint64_t room = thread->staging_bytes - 2 * alignment;
     uint64_t cols = even_step(area.cols, room / size);
     uint64_t pitch = buffer_pitch(cols * size, width * size, alignment);
-    uint64_t rows = even_step(area.rows, room / pitch);
     item.file_pitch = width * size;
+    if (rs_file_is_remote(file) && item.file_pitch <= rs_min(cols * size + LONGEST_SKIP, room))
+        pitch = item.file_pitch;
+    uint64_t rows = even_step(area.rows, room / pitch);
     for (uint64_t row = area.row; row < area.row + area.rows; row += rows) {
         for (uint64_t col = area.col; col < area.col + area.cols; col += cols) {
             item.stored = rs_rect_overlap(
@@ -172,10 +179,53 @@ static rs_status cut_into_items(rs_io_plan *plan, rs_io_item item, rs_rect area,
     return RS_OK;
 }
 
-/* Turns the plan's overlaps into items. An extent is a flat range, and so up to three rectangles:
- * the end of a row, whole rows, and the start of a row. */
+/* Adds the items of `item`'s extent that lie in a rectangle of the shard. An extent is a flat
+ * range, and so up to three rectangles: the end of a row, whole rows, and the start of a row.
+ * `place` is where the extent lies in a part, or NULL. */
+static rs_status add_items(rs_io_plan *plan, rs_io_item item, rs_rect joined, char *place,
+                           rs_thread *thread, rs_error *err) {
+    const rs_extent *extent = &item.extent;
+    rs_dtype dtype = rs_extent_dtype(item.metadata, extent);
+    uint64_t width = rs_shard_cols(item.overlaps.items[0].stored_box->shard);
+    uint64_t end = rs_min(extent->begin + extent->count, (joined.row + joined.rows) * width);
+    for (uint64_t at = rs_max(extent->begin, joined.row * width); at < end;) {
+        rs_rect rect = rs_rect_of_range(at, end, width);
+        rs_rect area = rs_rect_overlap(rect, joined);
+        at += rs_rect_area(rect);
+        if (rs_rect_area(area) > 0 && !place)
+            RS_TRY(cut_into_items(plan, item, area, thread, err));
+        if (rs_rect_area(area) == 0 || !place)
+            continue;
+        uint64_t before = (area.row * width + area.col - extent->begin) * rs_dtype_size(dtype);
+        item.stored = area;
+        item.offset = extent->offset + before;
+        item.file_pitch = width * rs_dtype_size(dtype);
+        item.buffer = rs_dense(place + before, dtype, area.rows, area.cols);
+        item.buffer.row_stride = width;
+        RS_PUSH(plan->items, item, &thread->arena, err);
+    }
+    return RS_OK;
+}
+
+static rs_status add_items_in_parts(rs_io_plan *plan, rs_io_item item, rs_rect joined,
+                                    rs_thread *thread, rs_error *err) {
+    const rs_filling *filling = thread->filling;
+    rs_extent whole = item.extent;
+    rs_span found = rs_batch_find(filling->batch, whole.file, whole.offset,
+                                  whole.offset + rs_extent_bytes(item.metadata, &whole));
+    for (size_t i = found.begin; i < found.end; i++) {
+        const rs_file_part *part = filling->batch->parts.items[i];
+        item.extent = rs_extent_within(item.metadata, &whole, part);
+        RS_TRY(add_items(plan, item, joined,
+                         filling->bytes[i] + (item.extent.offset - part->offset), thread, err));
+    }
+    return RS_OK;
+}
+
+/* Turns the plan's overlaps into items. */
 static rs_status make_items(rs_io_plan *plan, const rs_metadata *metadata, bool skips_replicas,
                             rs_thread *thread, rs_error *err) {
+    bool is_in_parts = plan == &thread->writes && thread->filling;
     RS_SORT(plan->overlaps, by_stored_position);
     plan->items.count = 0;
     for (size_t next = 0; next < plan->overlaps.count;) {
@@ -188,18 +238,10 @@ static rs_status make_items(rs_io_plan *plan, const rs_metadata *metadata, bool 
                            (joined.row + joined.rows) * width) {
             item.extent = *extent;
             item.is_replica = first->stored_box->is_replica || extent->is_replica;
-            if (item.is_replica && skips_replicas)
-                continue;
-            uint64_t at = rs_max(extent->begin, joined.row * width);
-            uint64_t end =
-                rs_min(extent->begin + extent->count, (joined.row + joined.rows) * width);
-            while (at < end) {
-                rs_rect rect = rs_rect_of_range(at, end, width);
-                rs_rect area = rs_rect_overlap(rect, joined);
-                at += rs_rect_area(rect);
-                if (rs_rect_area(area) > 0)
-                    RS_TRY(cut_into_items(plan, item, area, thread, err));
-            }
+            if (is_in_parts)
+                RS_TRY(add_items_in_parts(plan, item, joined, thread, err));
+            else if (!(item.is_replica && skips_replicas))
+                RS_TRY(add_items(plan, item, joined, NULL, thread, err));
         }
     }
     return RS_OK;
@@ -213,7 +255,8 @@ rs_status rs_plan_reads(rs_thread *thread, const rs_metadata *source, const rs_t
         rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(source, part->param, origin);
         RS_TRY(add_overlaps(&thread->reads, part, stored_boxes, &thread->arena, err));
     }
-    return make_items(&thread->reads, source, thread->policy.trusts_replicas, thread, err);
+    return make_items(&thread->reads, source,
+                      thread->policy.trusts_replicas || thread->is_repeating, thread, err);
 }
 
 rs_status rs_plan_writes(rs_thread *thread, const rs_metadata *target, const rs_tile *tile,

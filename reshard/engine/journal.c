@@ -1,9 +1,10 @@
-/* A journal is a folder with a numbered file for each process that has worked. A file is a series
+/* A journal is a folder of files, whose names begin with a process's number. A file is a series
  * of records, each a header and entries. Only the runs that follow read it, with the same program,
  * so it is in the machine's own layout. A record that a kill cut short fails its CRC, and ends its
  * series. */
 #include "journal.h"
 
+#include "base/parallel.h"
 #include "copy/crc.h"
 #include "store/folder.h"
 #include "tiling.h"
@@ -14,10 +15,14 @@
 /* Each record costs a sync of the files, so a large output gets no more of them than this. */
 #define SHORTEST_INTERVAL (128 * RS_MIB)
 #define MOST_RECORDS 512
+/* A record that would sync more files than this waits until each sync is worth that many bytes. */
+#define FEW_FILES 16
+#define BYTES_FOR_EACH_SYNC (16 * RS_MIB)
+#define MOST_SYNCING_THREADS 16
 
 /* Tiles are recorded by number, so the work of another build counts only if it cut them alike. */
 typedef struct tiling_id {
-    uint64_t tile_bytes; /* the most that a tile was allowed */
+    uint64_t tile_bytes; /* the most that a tile was allowed; 0 for batches */
     uint64_t hash;       /* of the cuts that this gave */
 } tiling_id;
 
@@ -45,7 +50,9 @@ typedef struct journal_entry {
 typedef struct journal_entries {
     rs_arena arena;
     RS_ARRAY(journal_entry) entries;
-    uint64_t bytes; /* of its tiles */
+    uint64_t bytes;   /* of its tiles */
+    rs_indices files; /* of the target, which must be synced before they are recorded */
+    const rs_conversion *conversion;
 } journal_entries;
 
 /* A tile that an earlier run finished. */
@@ -67,18 +74,18 @@ typedef struct shared_state {
 
 struct rs_journal {
     const rs_conversion *conversion;
-    const char *folder;
-    rs_disk *disk;
+    const rs_parts *parts;
+    rs_commit *commit;
     rs_arena *arena;
     uint64_t interval;
+    uint64_t bytes_for_each_sync;
     shared_state shared;
     journal_entries recovered;
     RS_ARRAY(finished_tile) done; /* sorted */
-    pthread_mutex_t lock;         /* guards `pending` */
+    pthread_mutex_t lock;         /* guards the next two */
     journal_entries pending;
-    pthread_mutex_t file_lock; /* guards the fields below */
-    rs_file *file;             /* this process's; NULL until its first record */
-    uint64_t end;
+    bool *is_pending;          /* (the target's files): whether `pending` has listed each */
+    pthread_mutex_t file_lock; /* held while a record is written */
 };
 
 /* ---- What must be unchanged for earlier work to count. ---- */
@@ -145,8 +152,13 @@ static uint64_t hash_plan(const rs_conversion *c) {
     return hash;
 }
 
-static rs_status identify_tiling(tiling_id *out, const rs_conversion *c, uint64_t tile_bytes,
+static rs_status identify_tiling(tiling_id *out, const rs_journal *journal, uint64_t tile_bytes,
                                  rs_arena *scratch, rs_error *err) {
+    const rs_conversion *c = journal->conversion;
+    if (journal->parts || tile_bytes == 0) {
+        *out = (tiling_id){.hash = journal->parts ? rs_parts_hash(journal->parts) : 0};
+        return RS_OK;
+    }
     rs_pass pass = {.source = c->source, .other = &c->target.metadata, .regions = c->regions};
     rs_tiling tiling;
     RS_TRY(rs_tiling_make(&tiling, &pass, tile_bytes, scratch, err));
@@ -164,22 +176,9 @@ static bool is_same_tiling(tiling_id a, tiling_id b) {
     return a.tile_bytes == b.tile_bytes && a.hash == b.hash;
 }
 
-/* Hashes the source files' times and inodes. Hosts of a shared file system agree on the mtime's
- * seconds, but not always on the rest. A failed stat is an error: taken for a change, it would
- * discard the finished work.
- */
-static rs_status hash_add_files(uint64_t *hash, const rs_journal *journal, bool is_for_all_hosts,
-                                rs_error *err) {
-    RS_EACH (file, journal->conversion->source->files) {
-        struct stat status = {0};
-        if (!(*file)->memory)
-            RS_TRY(rs_path_status(&status, journal->disk, (*file)->path, true, err));
-        uint64_t facts[] = {status.st_mtim.tv_sec, status.st_mtim.tv_nsec, status.st_ino,
-                            status.st_ctim.tv_sec, status.st_ctim.tv_nsec};
-        for (size_t i = 0; i < (is_for_all_hosts ? 1 : RS_COUNT(facts)); i++)
-            hash_add(hash, facts[i]);
-    }
-    return RS_OK;
+static void hash_add_files(uint64_t *hash, const rs_journal *journal, bool is_for_all_hosts) {
+    RS_EACH (file, journal->conversion->source->files)
+        hash_add(hash, rs_file_version(*file, is_for_all_hosts));
 }
 
 static void free_journal(void *resource) {
@@ -190,25 +189,28 @@ static void free_journal(void *resource) {
     pthread_mutex_destroy(&journal->file_lock);
 }
 
-rs_status rs_journal_new(rs_journal **out, const char *folder, const rs_conversion *conversion,
-                         const rs_resources *resources, rs_disk *disk, rs_arena *arena,
-                         rs_error *err) {
+rs_status rs_journal_new(rs_journal **out, rs_commit *commit, const rs_conversion *conversion,
+                         const rs_parts *parts, const rs_resources *resources, rs_error *err) {
+    rs_arena *arena = commit->arena;
     rs_journal *journal;
     RS_NEW(journal, 1, arena, err);
     uint64_t own_bytes =
         conversion->bytes_written / (conversion->transport ? conversion->transport->size : 1);
     *journal = (rs_journal){.conversion = conversion,
-                            .folder = folder,
-                            .disk = disk,
+                            .parts = parts,
+                            .commit = commit,
                             .arena = arena,
                             .interval = rs_max(SHORTEST_INTERVAL, own_bytes / MOST_RECORDS)};
     if (resources->journal_interval)
         journal->interval = resources->journal_interval;
+    else
+        journal->bytes_for_each_sync = BYTES_FOR_EACH_SYNC;
+    RS_NEW(journal->is_pending, conversion->target.file_plans.count, arena, err);
     journal->shared.plan = hash_plan(conversion);
     hash_add(&journal->shared.plan, resources->memory); /* the recorded tiles must fit */
-    RS_TRY(hash_add_files(&journal->shared.plan, journal, true, err));
+    hash_add_files(&journal->shared.plan, journal, true);
     RS_TRY_IN_SCRATCH(scratch,
-                      identify_tiling(&journal->shared.tiles, conversion,
+                      identify_tiling(&journal->shared.tiles, journal,
                                       rs_resources_tile_bytes(resources, conversion->source),
                                       &scratch, err));
     pthread_mutex_init(&journal->lock, NULL);
@@ -261,7 +263,7 @@ static rs_status read_record(uint64_t *at, rs_journal *journal, rs_file *file, r
         return RS_OK;
     tiling_id own = journal->shared.tiles;
     if (journal->done.count == 0) /* the first record decides the size of the tiles */
-        RS_TRY(identify_tiling(&own, journal->conversion, header.tiles.tile_bytes, scratch, err));
+        RS_TRY(identify_tiling(&own, journal, header.tiles.tile_bytes, scratch, err));
     if (!is_same_tiling(own, header.tiles))
         return RS_OK;
     journal->shared.tiles = own;
@@ -274,8 +276,8 @@ static rs_status read_file(rs_journal *journal, const char *name, rs_error *err)
     rs_file *file;
     shared_state *shared = &journal->shared;
     shared->first_unused_number = rs_max(shared->first_unused_number, strtoull(name, NULL, 10) + 1);
-    RS_TRY(rs_path_join(&path, journal->folder, name, journal->arena, err));
-    RS_TRY(rs_file_open(&file, journal->disk, path, err));
+    RS_TRY(rs_path_join(&path, journal->commit->journal, name, journal->arena, err));
+    RS_TRY(rs_file_open(&file, journal->commit->disk, path, err));
     for (uint64_t at = 0; at < file->size;)
         RS_TRY_IN_SCRATCH(scratch, read_record(&at, journal, file, &scratch, err));
     return RS_OK;
@@ -302,10 +304,11 @@ rs_status rs_journal_recover(rs_journal *journal, rs_error *err) {
     rs_path_kind kind;
     rs_names names = {0};
     journal->shared.identity = journal->shared.plan;
-    RS_TRY(hash_add_files(&journal->shared.identity, journal, false, err));
-    RS_TRY(rs_path_kind_of(&kind, journal->disk, journal->folder, err));
+    hash_add_files(&journal->shared.identity, journal, false);
+    RS_TRY(rs_path_kind_of(&kind, journal->commit->disk, journal->commit->journal, err));
     if (kind == RS_PATH_FOLDER)
-        RS_TRY(rs_folder_list(&names, journal->disk, journal->folder, journal->arena, err));
+        RS_TRY(rs_folder_list(&names, journal->commit->disk, journal->commit->journal,
+                              journal->arena, err));
     RS_EACH (name, names)
         RS_TRY(read_file(journal, *name, err));
     count_each_tile_once(journal);
@@ -324,8 +327,7 @@ void rs_journal_forget(rs_journal *journal) {
 static rs_status check_against_rank0(rs_journal *journal, uint64_t own_plan, rs_error *err) {
     tiling_id first = journal->shared.tiles;
     tiling_id own;
-    RS_TRY_IN_SCRATCH(scratch,
-                      identify_tiling(&own, journal->conversion, first.tile_bytes, &scratch, err));
+    RS_TRY_IN_SCRATCH(scratch, identify_tiling(&own, journal, first.tile_bytes, &scratch, err));
     if (own_plan != journal->shared.plan || !is_same_tiling(own, first))
         return rs_fail(err, RS_EUSAGE,
                        "the ranks have planned different conversions; all must run one version of "
@@ -358,7 +360,7 @@ uint64_t rs_journal_tile_bytes(const rs_journal *journal) {
 
 bool rs_journal_is_done(const rs_journal *journal, uint64_t tile) {
     finished_tile wanted = {.tile = tile};
-    return journal->done.count > 0 &&
+    return journal && journal->done.count > 0 &&
            bsearch(&wanted, journal->done.items, journal->done.count, sizeof wanted, by_tile);
 }
 
@@ -367,7 +369,8 @@ static rs_status restore_term(rs_journal *journal, const journal_entry *e, rs_er
     const rs_metadata *metadata = e->kind == SOURCE_TERM ? c->source : &c->target.metadata;
     rs_file *file = e->file < metadata->files.count ? metadata->files.items[e->file] : NULL;
     if (!file || !file->checksums || e->index >= file->checksums->blocks.count)
-        return rs_fail(err, RS_ECORRUPT, "%s is damaged; run the command again", journal->folder);
+        return rs_fail(err, RS_ECORRUPT, "%s is damaged; run the command again",
+                       journal->commit->journal);
     rs_term term = {.block = e->index, .bytes = e->bytes, .value = e->term};
     return rs_checksums_restore(file, term, e->kind == SOURCE_TERM, err);
 }
@@ -384,27 +387,11 @@ rs_status rs_journal_replay(rs_journal *journal, rs_error *err) {
 
 /* ---- Writing. ---- */
 
-static rs_status sync_written_files(rs_journal *journal, journal_entries *finished, rs_error *err) {
-    const rs_metadata *target = &journal->conversion->target.metadata;
-    bool *is_synced;
-    RS_NEW(is_synced, target->files.count, &finished->arena, err);
-    RS_EACH (e, finished->entries) {
-        if (e->kind != TARGET_TERM || is_synced[e->file])
-            continue;
-        is_synced[e->file] = true;
-        rs_file_runs flush = {.file = e->file};
-        RS_TRY(rs_write_runs(journal->conversion->transport, target, flush, NULL, err));
-    }
-    return RS_OK;
-}
-
-static rs_status create_file(rs_journal *journal, rs_arena *scratch, rs_error *err) {
-    const char *path;
-    RS_TRY(rs_arena_printf(&path, scratch, err, "%s/%" PRIu64, journal->folder,
-                           journal->shared.first_unused_number));
-    RS_TRY(rs_folder_make(journal->disk, journal->folder, scratch, err));
-    RS_TRY(rs_file_create(&journal->file, journal->disk, path, 0, err));
-    return rs_folder_sync(journal->disk, journal->folder, err);
+static rs_status sync_file(void *state, size_t index, rs_error *err) {
+    const journal_entries *finished = state;
+    const rs_conversion *c = finished->conversion;
+    rs_file_runs flush = {.file = finished->files.items[index]};
+    return rs_write_runs(c->transport, &c->target.metadata, flush, NULL, err);
 }
 
 static rs_status append(rs_journal *journal, journal_entries *finished, rs_error *err) {
@@ -414,15 +401,17 @@ static rs_status append(rs_journal *journal, journal_entries *finished, rs_error
                             .tiles = shared->tiles,
                             .entry_count = finished->entries.count};
     uint64_t size = header.entry_count * sizeof(journal_entry);
+    char *record;
     header.crc = record_crc(&header, finished->entries.items);
-    RS_TRY(sync_written_files(journal, finished, err));
-    if (!journal->file)
-        RS_TRY(create_file(journal, &finished->arena, err));
-    RS_TRY(rs_file_write(journal->file, &header, journal->end, sizeof header, err));
-    RS_TRY(rs_file_write(journal->file, finished->entries.items, journal->end + sizeof header, size,
-                         err));
-    journal->end += sizeof header + size;
-    return rs_file_flush(journal->file, err);
+    RS_NEW(record, sizeof header + size, &finished->arena, err);
+    memcpy(record, &header, sizeof header);
+    memcpy(record + sizeof header, finished->entries.items, size);
+    finished->conversion = journal->conversion;
+    RS_TRY(rs_parallel(finished->files.count,
+                       rs_min(finished->files.count / FEW_FILES + 1, MOST_SYNCING_THREADS),
+                       sync_file, finished, err));
+    return rs_commit_log(journal->commit, shared->first_unused_number, record, sizeof header + size,
+                         err);
 }
 
 static rs_status write_record(rs_journal *journal, journal_entries finished, rs_error *err) {
@@ -433,9 +422,29 @@ static rs_status write_record(rs_journal *journal, journal_entries finished, rs_
     return status;
 }
 
+/* A bucket's parts are durable at once, and a file is synced when it gets its last. */
+static void forget_synced_files(rs_journal *journal) {
+    const rs_parts *parts = journal->parts;
+    size_t kept = 0;
+    RS_EACH (file, journal->pending.files)
+        if (!parts || !(parts->is_for_bucket || parts->progress[*file].is_synced))
+            journal->pending.files.items[kept++] = *file;
+    journal->pending.files.count = kept;
+}
+
+static bool is_record_due(rs_journal *journal) {
+    if (journal->pending.bytes < journal->interval)
+        return false;
+    forget_synced_files(journal);
+    size_t files = journal->pending.files.count;
+    return files <= FEW_FILES || journal->pending.bytes / files >= journal->bytes_for_each_sync;
+}
+
 static journal_entries take_pending(rs_journal *journal) {
+    forget_synced_files(journal);
     journal_entries taken = journal->pending;
     journal->pending = (journal_entries){0};
+    memset(journal->is_pending, 0, journal->conversion->target.file_plans.count * sizeof(bool));
     return taken;
 }
 
@@ -449,24 +458,29 @@ static int by_block(const void *left, const void *right) {
 }
 
 /* Each slice of a tile adds to the same few blocks, and a later run holds every entry in memory. */
-static void merge_terms(rs_thread *thread) {
+static void merge_terms(rs_file_terms *terms) {
     size_t kept = 0;
-    RS_SORT(thread->terms, by_block);
-    RS_EACH (t, thread->terms)
-        if (kept == 0 || !rs_file_term_merge(&thread->terms.items[kept - 1], t))
-            thread->terms.items[kept++] = *t;
-    thread->terms.count = kept;
+    RS_SORT(*terms, by_block);
+    RS_EACH (t, *terms)
+        if (kept == 0 || !rs_file_term_merge(&terms->items[kept - 1], t))
+            terms->items[kept++] = *t;
+    terms->count = kept;
 }
 
-static rs_status push_entries(journal_entries *pending, uint64_t tile, uint64_t bytes,
-                              const rs_thread *thread, rs_error *err) {
-    RS_EACH (t, thread->terms) {
+static rs_status push_entries(rs_journal *journal, uint64_t tile, uint64_t bytes,
+                              const rs_file_terms *terms, rs_error *err) {
+    journal_entries *pending = &journal->pending;
+    RS_EACH (t, *terms) {
         journal_entry e = {.index = t->term.block,
                            .bytes = t->term.bytes,
                            .file = t->file,
                            .term = t->term.value,
                            .kind = t->is_written ? TARGET_TERM : SOURCE_TERM};
         RS_PUSH(pending->entries, e, &pending->arena, err);
+        if (t->is_written && !journal->is_pending[t->file]) {
+            RS_PUSH(pending->files, t->file, &pending->arena, err);
+            journal->is_pending[t->file] = true;
+        }
     }
     RS_PUSH(pending->entries,
             ((journal_entry){.index = tile, .bytes = bytes, .kind = FINISHED_TILE}),
@@ -475,15 +489,15 @@ static rs_status push_entries(journal_entries *pending, uint64_t tile, uint64_t 
     return RS_OK;
 }
 
-rs_status rs_journal_add(rs_journal *journal, uint64_t tile, uint64_t bytes, rs_thread *thread,
+rs_status rs_journal_add(rs_journal *journal, uint64_t tile, uint64_t bytes, rs_file_terms *terms,
                          rs_error *err) {
-    merge_terms(thread);
+    merge_terms(terms);
     pthread_mutex_lock(&journal->lock);
     size_t before = journal->pending.entries.count;
-    rs_status status = push_entries(&journal->pending, tile, bytes, thread, err);
+    rs_status status = push_entries(journal, tile, bytes, terms, err);
     if (status != RS_OK)
         journal->pending.entries.count = before;
-    bool is_due = status == RS_OK && journal->pending.bytes >= journal->interval;
+    bool is_due = status == RS_OK && is_record_due(journal);
     journal_entries finished = is_due ? take_pending(journal) : (journal_entries){0};
     pthread_mutex_unlock(&journal->lock);
     return is_due ? write_record(journal, finished, err) : status;

@@ -1,6 +1,7 @@
 /* Writing a planned conversion and committing it, alone or as one rank of a process group. */
 #include "engine/conversion.h"
 
+#include "base/parallel.h"
 #include "encoding.h"
 #include "engine/fingerprint.h"
 #include "engine/replace.h"
@@ -11,12 +12,15 @@
 #include "store/checksums.h"
 #include "store/folder.h"
 
+#define FILES_FOR_EACH_THREAD 8
+#define MOST_SYNCING_THREADS 32
+
 typedef struct output_state {
     rs_commit *commit;   /* only rank 0 has begun it */
     rs_journal *journal; /* NULL where work cannot be taken up again */
+    rs_parts *parts;     /* NULL if tiles are written as they are */
     bool continues;      /* the files are an earlier run's */
     rs_disk *disk;
-    rs_names folders; /* inside the checkpoint */
     rs_arena *arena;
 } output_state;
 
@@ -26,18 +30,26 @@ static bool is_rank0(const rs_conversion *c) {
 
 /* ---- Beginning. ---- */
 
-static rs_status check_files_are_there(const rs_conversion *c, const output_state *out,
-                                       rs_error *err) {
+typedef RS_ARRAY(rs_new_file) new_files;
+
+/* The target's files: all, or those whose writer this process is or is not. */
+static rs_status list_files(new_files *list, const rs_conversion *c, rs_choice are_own,
+                            rs_arena *arena, rs_error *err) {
+    *list = (new_files){0};
     RS_EACH (file_plan, c->target.file_plans) {
-        const char *path;
-        rs_file *file;
-        RS_TRY(rs_path_join(&path, out->commit->folder, (*file_plan)->name, out->arena, err));
-        RS_TRY(rs_file_open(&file, out->disk, path, err));
-        if (file->size != rs_file_plan_size(*file_plan))
-            return rs_fail(err, RS_ECORRUPT, "%s has %" PRIu64 " bytes, not %" PRIu64, path,
-                           file->size, rs_file_plan_size(*file_plan));
+        bool is_own = rs_process_group_owns_file(c->group, file_plan - c->target.file_plans.items);
+        rs_new_file file = {.name = (*file_plan)->name, .size = rs_file_plan_size(*file_plan)};
+        if (rs_chosen(are_own, is_own) == is_own)
+            RS_PUSH(*list, file, arena, err);
     }
     return RS_OK;
+}
+
+static rs_status check_files_are_there(const rs_conversion *c, const output_state *out,
+                                       rs_error *err) {
+    new_files all;
+    RS_TRY(list_files(&all, c, RS_UNSET, out->arena, err));
+    return rs_commit_check_files(out->commit, all.items, all.count, err);
 }
 
 static rs_status claim_destination(rs_conversion *c, output_state *out, rs_error *err) {
@@ -65,10 +77,13 @@ static rs_status prepare(const rs_conversion *c, output_state *out, bool replace
     RS_TRY(rs_commit_name(&out->commit, c->destination, replaces, out->disk, out->arena, err));
     if (c->transport)
         RS_TRY(rs_transport_assign_files(c->transport, &c->target, err));
+    out->commit->marker_order = rs_marker_order;
+    RS_TRY(rs_parts_cut(&out->parts, c, resources, out->arena, err));
+    if (out->parts)
+        RS_TRY(rs_parts_group(out->parts, out->arena, err));
     if (!c->can_continue || c->format->encoder)
         return RS_OK;
-    return rs_journal_new(&out->journal, out->commit->journal, c, resources, out->disk, out->arena,
-                          err);
+    return rs_journal_new(&out->journal, out->commit, c, out->parts, resources, err);
 }
 
 static rs_status begin(rs_conversion *c, output_state *out, bool replaces,
@@ -84,23 +99,6 @@ static rs_status begin(rs_conversion *c, output_state *out, bool replaces,
 
 /* ---- Files. ---- */
 
-static rs_status create_file(rs_file **file, output_state *out, const rs_file_plan *file_plan,
-                             rs_error *err) {
-    const char *path;
-    RS_TRY(rs_path_join(&path, out->commit->folder, file_plan->name, out->arena, err));
-    if (strchr(file_plan->name, '/')) {
-        const char *parent;
-        RS_TRY(rs_path_parent(&parent, path, out->arena, err));
-        RS_TRY(rs_folder_make(out->disk, parent, out->arena, err));
-        if (out->folders.count == 0 || !rs_same(out->folders.items[out->folders.count - 1], parent))
-            RS_PUSH(out->folders, parent, out->arena, err);
-    }
-    if (!out->continues)
-        return rs_file_plan_create(file, file_plan, out->disk, path, err);
-    RS_TRY(rs_file_reopen(file, out->disk, path, err));
-    return rs_file_plan_write(file_plan, *file, err);
-}
-
 static rs_status keep_own_extents(rs_conversion *c, rs_error *err) {
     rs_metadata *target = &c->target.metadata;
     rs_extents kept = {0};
@@ -112,17 +110,36 @@ static rs_status keep_own_extents(rs_conversion *c, rs_error *err) {
 }
 
 /* Every file is created, and its space reserved, before any data moves. */
-static rs_status create_files(rs_conversion *c, output_state *out, rs_error *err) {
+static rs_status create_own_files(new_files *own, const rs_conversion *c, output_state *out,
+                                  rs_error *err) {
+    RS_TRY(list_files(own, c, RS_YES, out->arena, err));
+    return out->continues ? rs_commit_reopen(out->commit, own->items, own->count, err)
+                          : rs_commit_create(out->commit, own->items, own->count, err);
+}
+
+/* In a bucket, ranks with a transport put parts of each other's files themselves. */
+static rs_status attach_files(rs_conversion *c, output_state *out, const new_files *own,
+                              rs_error *err) {
     rs_metadata *target = &c->target.metadata;
+    new_files others = {0};
+    if (c->transport && out->parts && out->parts->is_for_bucket) {
+        RS_TRY(list_files(&others, c, RS_NO, out->arena, err));
+        RS_TRY(rs_commit_reopen(out->commit, others.items, others.count, err));
+    }
+    size_t taken[2] = {0};
     RS_EACH (file_plan, c->target.file_plans) {
-        rs_file *file;
         bool is_own = rs_process_group_owns_file(c->group, target->files.count);
-        RS_TRY(is_own ? create_file(&file, out, *file_plan, err)
-                      : rs_file_plan_outline(&file, *file_plan, err));
+        const new_files *opened = is_own ? own : &others;
+        rs_file *file = opened->count > 0 ? opened->items[taken[is_own]++].file : NULL;
+        if (!file)
+            RS_TRY(rs_file_plan_outline(&file, *file_plan, err));
+        else
+            RS_TRY(out->parts ? rs_file_plan_attach(*file_plan, file, err)
+                              : rs_file_plan_write(*file_plan, file, err));
         file->disk = out->disk;
         RS_PUSH(target->files, file, target->arena, err);
     }
-    if (c->group && !c->transport)
+    if (c->group && !c->transport && !out->parts)
         RS_TRY(keep_own_extents(c, err));
     if (!out->continues)
         return RS_OK;
@@ -144,7 +161,8 @@ static rs_status copy_tiles(rs_conversion *c, const output_state *out,
                             const rs_resources *resources, rs_error *err) {
     rs_pass pass = copying_pass(c);
     pass.journal = out->journal;
-    rs_status status = rs_pass_run(&pass, resources, err);
+    rs_status status = out->parts ? rs_parts_write(out->parts, &pass, resources, err)
+                                  : rs_pass_run(&pass, resources, err);
     c->bytes_read = pass.bytes_read;
     if (status == RS_ECANCELLED && out->journal)
         RS_TRY(rs_journal_flush(out->journal, err));
@@ -164,39 +182,46 @@ static rs_status copy_tiles_together(rs_conversion *c, const output_state *out,
     return rs_metadata_finish_checks(c->source, false, c->policy.faults, err);
 }
 
-static rs_status fix_crcs_and_sync(const rs_conversion *c, const output_state *out, rs_error *err) {
-    const rs_metadata *target = &c->target.metadata;
-    for (size_t i = 0; i < target->files.count; i++)
-        if (rs_process_group_owns_file(c->group, i))
-            RS_TRY(
-                rs_file_plan_fix_crcs(c->target.file_plans.items[i], target->files.items[i], err));
-    for (size_t i = 0; i < target->files.count; i++)
-        if (rs_process_group_owns_file(c->group, i))
-            RS_TRY(rs_file_sync(target->files.items[i], err));
-    RS_EACH (folder, out->folders)
-        RS_TRY(rs_folder_sync(out->disk, *folder, err));
-    return RS_OK;
+typedef struct finishing {
+    const rs_conversion *c;
+    const rs_parts *parts;
+} finishing;
+
+static rs_status finish_file(void *state, size_t index, rs_error *err) {
+    const finishing *f = state;
+    rs_file *file = f->c->target.metadata.files.items[index];
+    if (!rs_process_group_owns_file(f->c->group, index))
+        return RS_OK;
+    RS_TRY(f->parts ? rs_parts_fix_crcs(f->parts, index, err)
+                    : rs_file_plan_fix_crcs(f->c->target.file_plans.items[index], file, err));
+    return rs_file_sync(file, err);
 }
 
 static rs_status write_files(rs_conversion *c, output_state *out, const rs_resources *resources,
                              rs_error *err) {
-    RS_TRY(rs_process_group_agree(c->group, create_files(c, out, err), err));
+    new_files own;
+    RS_TRY(rs_process_group_agree(c->group, create_own_files(&own, c, out, err), err));
+    RS_TRY(rs_process_group_agree(c->group, attach_files(c, out, &own, err), err));
     RS_TRY(c->transport ? copy_tiles_together(c, out, resources, err)
                         : copy_tiles(c, out, resources, err));
-    return fix_crcs_and_sync(c, out, err);
+    if (out->parts && out->parts->is_for_bucket) {
+        rs_pass pass = copying_pass(c);
+        pass.transport = NULL;
+        RS_TRY(rs_parts_write_late(out->parts, &pass, resources, err));
+    }
+    size_t threads = rs_min(own.count / FILES_FOR_EACH_THREAD + 1, MOST_SYNCING_THREADS);
+    return rs_parallel(c->target.file_plans.count, threads, finish_file,
+                       &(finishing){.c = c, .parts = out->parts}, err);
 }
 
 /* ---- Finishing. ---- */
 
 static rs_status write_manifest(rs_conversion *c, output_state *out, rs_error *err) {
-    rs_file_plan manifest = {.name = RS_MANIFEST_NAME, .literal = {.arena = out->arena}};
-    const char *path;
-    rs_file *file;
-    rs_manifest_format(&manifest.literal, &c->target, c->format);
-    RS_TRY(rs_path_join(&path, out->commit->folder, manifest.name, out->arena, err));
-    RS_TRY(rs_path_remove(out->disk, path, out->arena, err));
-    RS_TRY(rs_file_plan_create(&file, &manifest, out->disk, path, err));
-    return rs_file_sync(file, err);
+    rs_text manifest = {.arena = out->arena};
+    rs_manifest_format(&manifest, &c->target, c->format);
+    RS_TRY(rs_text_check(&manifest, err));
+    return rs_commit_add(out->commit, RS_MANIFEST_NAME, rs_text_string(&manifest), manifest.size,
+                         err);
 }
 
 /* PEFT stores a saved module under another name, and a shared A once for each layer. Gives the
@@ -234,21 +259,17 @@ static bool is_computed_without_rules(const rs_conversion *c) {
     return c->source->checkpoints.count > 0 && rs_same(c->format->name, RS_CANONICAL);
 }
 
-static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char *only,
-                           const rs_resources *resources, rs_error *err) {
+static rs_status read_back(rs_conversion *c, rs_commit *commit, const rs_resources *resources,
+                           rs_error *err) {
     rs_metadata *target = &c->target.metadata;
-    const char *path = commit->folder;
+    const char *path;
     rs_metadata *written;
     rs_model named;
     uint64_t expected;
     uint64_t found;
     rs_open_options options = *c->verify_with;
     options.ignores_family = is_computed_without_rules(c);
-    RS_EACH (file_plan, c->target.file_plans) {
-        RS_TRY(rs_path_join(&path, commit->folder, (*file_plan)->name, target->arena, err));
-        RS_TRY(rs_path_uncache(commit->disk, path, err));
-    }
-    path = only ? path : commit->folder;
+    RS_TRY(rs_commit_stage(&path, commit, err));
     RS_TRY(rs_fingerprint(&expected, NULL, c->source, &target->model, c->policy, resources, err));
     if (rs_metadata_open(&written, path, &options, commit->disk, target->arena, err) != RS_OK ||
         name_as_target(&named, rs_metadata_stored(written), target, err) != RS_OK ||
@@ -271,12 +292,12 @@ static rs_status read_back(rs_conversion *c, const rs_commit *commit, const char
 static rs_status finish(rs_conversion *c, output_state *out, const rs_resources *resources,
                         rs_error *err) {
     const char *only = out->commit->only;
-    if (c->transport && check_files_are_there(c, out, err) != RS_OK)
+    if (c->group && check_files_are_there(c, out, err) != RS_OK)
         return rs_advise(err, "; all ranks must see the same folder there");
     if (!only)
         RS_TRY(write_manifest(c, out, err));
     if (c->verify_with)
-        RS_TRY(read_back(c, out->commit, only, resources, err));
+        RS_TRY(read_back(c, out->commit, resources, err));
     /* Syncing can take long, and this is the last moment at which to give up. */
     if (resources->progress && !resources->progress(resources->progress_state, 1, 1))
         return rs_fail(err, RS_ECANCELLED, "interrupted");
@@ -300,6 +321,9 @@ static rs_status fail_and_advise(const rs_conversion *c, rs_commit *commit, rs_e
     commit->discards_work |= spoils_work(c, err->status);
     if (!rs_commit_keeps_work(commit))
         return rs_error_status(err);
+    if (rs_path_is_bucket(commit->destination))
+        return rs_advise(err, "; the finished work is kept, so run the same command again to go on "
+                              "from here");
     return rs_advise(err,
                      "; the finished work is kept, so run the same command again to go on from "
                      "here, or remove %s",
@@ -343,10 +367,21 @@ rs_status rs_conversion_run(rs_conversion *c, bool replaces, rs_disk *disk,
     return RS_OK;
 }
 
+static rs_status count_buffers(uint64_t *out, const rs_conversion *c, const rs_resources *resources,
+                               rs_arena *scratch, rs_error *err) {
+    rs_parts *parts;
+    RS_TRY(rs_parts_cut(&parts, c, resources, scratch, err));
+    if (parts) {
+        *out = rs_parts_memory(parts, resources);
+        return RS_OK;
+    }
+    rs_pass pass = c->format->encoder ? rs_encoding_pass(c, resources) : copying_pass(c);
+    return rs_pass_memory(out, &pass, resources, err);
+}
+
 rs_status rs_conversion_memory(uint64_t *out, const rs_conversion *c, const rs_resources *resources,
                                rs_error *err) {
-    rs_pass pass = c->format->encoder ? rs_encoding_pass(c, resources) : copying_pass(c);
-    RS_TRY(rs_pass_memory(out, &pass, resources, err));
+    RS_TRY_IN_SCRATCH(scratch, count_buffers(out, c, resources, &scratch, err));
     RS_EACH (file_plan, c->target.file_plans) {
         uint64_t blocks =
             2 * (*file_plan)->gaps.count + rs_file_plan_size(*file_plan) / RS_CHECKSUM_BLOCK;

@@ -65,15 +65,13 @@ rs_status rs_write_runs(const rs_transport *transport, const rs_metadata *target
 
 /* ---- Checksums. ---- */
 
-typedef RS_ARRAY(rs_file_term) file_terms;
-
 /* The rank that ends up with all the terms of a file. */
 static int checker_of(const rs_transport *transport, uint32_t file, bool is_written) {
     return is_written ? transport->group.writers[file] : (int)(file % transport->size);
 }
 
 /* Moves into `terms` what this rank has added to the files that other ranks check. */
-static rs_status take_terms(file_terms *terms, const rs_transport *transport,
+static rs_status take_terms(rs_file_terms *terms, const rs_transport *transport,
                             const rs_metadata *metadata, bool is_written, rs_arena *scratch,
                             rs_error *err) {
     for (uint32_t file = 0; file < metadata->files.count; file++) {
@@ -94,7 +92,7 @@ static rs_status take_terms(file_terms *terms, const rs_transport *transport,
     return RS_OK;
 }
 
-static rs_status add_own_terms(const rs_transport *transport, const file_terms *terms,
+static rs_status add_own_terms(const rs_transport *transport, const rs_file_terms *terms,
                                const rs_metadata *source, const rs_metadata *target,
                                rs_error *err) {
     RS_EACH (t, *terms)
@@ -104,7 +102,7 @@ static rs_status add_own_terms(const rs_transport *transport, const file_terms *
     return RS_OK;
 }
 
-static rs_status allocate_terms(file_terms *terms, rs_arena *scratch, rs_error *err) {
+static rs_status allocate_terms(rs_file_terms *terms, rs_arena *scratch, rs_error *err) {
     RS_NEW(terms->items, terms->count, scratch, err);
     return RS_OK;
 }
@@ -113,7 +111,7 @@ static rs_status send_terms_of(const rs_transport *transport, int sender, const 
                                const rs_metadata *target, rs_arena *scratch, rs_error *err) {
     const rs_process_group *group = &transport->group;
     bool is_sender = group->rank == sender;
-    file_terms terms = {0};
+    rs_file_terms terms = {0};
     rs_status status = RS_OK;
     if (is_sender)
         status = take_terms(&terms, transport, source, false, scratch, err);

@@ -2,7 +2,8 @@
  *
  * They are filled straight from the read items where possible, which saves a copy of every byte;
  * the tile buffer then holds the write items. Otherwise the tile is loaded first, and the write
- * items pass through the staging buffer one by one. */
+ * items pass through the staging buffer one by one. When a batch is filled, the write items are
+ * already in their places in its parts, which are checksummed and written whole. */
 #include "io_item.h"
 
 /* A read item is handled in slices that stay in a core's own cache, beside their copies. */
@@ -62,7 +63,7 @@ static rs_status choose_method(read_method *out, const rs_io_item *read, rs_thre
                                rs_error *err) {
     *out = (read_method){0};
     RS_TRY(list_copies(thread, read, err));
-    RS_TRY(rs_read_item_is_cached(&out->is_cached, read, err));
+    RS_TRY(rs_read_item_is_cached(&out->is_cached, read, thread, err));
     if (thread->copies.count == 0)
         return RS_OK;
     rs_io_item *write = thread->copies.items[0].write;
@@ -88,7 +89,7 @@ static rs_status choose_method(read_method *out, const rs_io_item *read, rs_thre
         return RS_OK;
     out->in_place = write;
     /* The source's CRC is the target's too, if nothing else fills the write item. */
-    write->sums_on_fill |= elements == rs_rect_area(write->stored);
+    write->sums_on_fill |= !thread->filling && elements == rs_rect_area(write->stored);
     return RS_OK;
 }
 
@@ -148,7 +149,7 @@ static bool must_load_tile(const rs_thread *thread) {
         if (overlap->stored_box->box->gap > 0)
             return true;
     RS_EACH (write, thread->writes.items) {
-        bytes += rs_io_item_room(write);
+        bytes += thread->filling ? 0 : rs_io_item_room(write);
         overlaps += write->overlaps.count;
     }
     return bytes > thread->tile_buffer_bytes || overlaps > MOST_OVERLAPS;
@@ -168,14 +169,14 @@ static rs_status write_loaded_tile(rs_thread *thread, rs_error *err) {
 rs_status rs_tile_copy(const rs_metadata *target, const rs_metadata *source, rs_tile *tile,
                        rs_thread *thread, rs_error *err) {
     bool is_derived = rs_tile_is_derived(source, tile);
-    if (is_derived)
+    if (is_derived && !thread->filling)
         RS_TRY(rs_tile_add_by_products(tile, source, thread, err));
-    else
+    if (!is_derived)
         source = rs_metadata_stored(source);
     bool is_in_files = !is_derived && !source->provide;
     RS_TRY(rs_plan_writes(thread, target, tile, err));
     RS_EACH (write, thread->writes.items) {
-        write->sums_on_fill = true;
+        write->sums_on_fill = !thread->filling;
         RS_EACH (overlap, write->overlaps)
             write->sums_on_fill &= overlap->stored_box->box->gap == 0 &&
                                    rs_can_sum_on_fill(write->buffer.dtype, &overlap->values);
@@ -192,6 +193,8 @@ rs_status rs_tile_copy(const rs_metadata *target, const rs_metadata *source, rs_
     char *page = thread->tile_buffer;
     RS_EACH (write, thread->writes.items) {
         write->sums_on_fill &= source_rows_suit;
+        if (thread->filling)
+            continue;
         rs_io_item_place(write, page);
         page += rs_io_item_room(write);
         write->sums_on_fill |= rs_can_sum_on_transposing(&write->overlaps.items[0].values);

@@ -44,26 +44,30 @@ static void join_fused(size_t *groups, const rs_metadata *metadata, const size_t
     }
 }
 
-static rs_status make_groups(size_t **out, const rs_pass *pass, rs_arena *arena, rs_error *err) {
+rs_status rs_tiling_group(const size_t **out, const rs_pass *pass, rs_arena *arena, rs_error *err) {
     size_t count = pass->source->model.params.count;
-    RS_NEW(*out, count, arena, err);
+    size_t *groups;
+    RS_NEW(groups, count, arena, err);
     for (size_t param = 0; param < count; param++)
-        (*out)[param] = param;
-    join_fused(*out, pass->source, NULL);
-    if (!pass->other)
-        return RS_OK;
-    size_t *to_source;
-    RS_NEW(to_source, pass->other->model.params.count, arena, err);
-    for (size_t param = 0; param < pass->other->model.params.count; param++)
-        to_source[param] = RS_NONE;
-    RS_EACH (region, pass->regions)
-        to_source[region->other_param] = region->param;
-    join_fused(*out, pass->other, to_source);
+        groups[param] = param;
+    join_fused(groups, pass->source, NULL);
+    if (pass->other) {
+        size_t *to_source;
+        RS_NEW(to_source, pass->other->model.params.count, arena, err);
+        for (size_t param = 0; param < pass->other->model.params.count; param++)
+            to_source[param] = RS_NONE;
+        RS_EACH (region, pass->regions)
+            to_source[region->other_param] = region->param;
+        join_fused(groups, pass->other, to_source);
+    }
+    for (size_t param = 0; param < count; param++)
+        groups[param] = find_group(groups, param);
+    *out = groups;
     return RS_OK;
 }
 
 typedef struct grouped_region {
-    size_t group;
+    size_t group; /* repeated regions have their own */
     const rs_region *region;
 } grouped_region;
 
@@ -103,7 +107,7 @@ static uint64_t permuted_rows(const rs_metadata *metadata, size_t param, int slo
 }
 
 /* Regions are cut between chunks: the other metadata's, or else the source's. */
-static rs_grain region_grain(const rs_pass *pass, const rs_region *region) {
+rs_grain rs_region_grain(const rs_pass *pass, const rs_region *region) {
     const rs_derivation *derivation = rs_derivation_of(pass->source, region->param, region->slot);
     if (derivation && derivation->operation->needs_whole_groups)
         return derivation->group;
@@ -128,7 +132,7 @@ static uint64_t tile_bytes(const rs_tile_grid *grid, const rs_pass *pass) {
     uint64_t bytes = 0;
     for (size_t i = 0; i < grid->region_count; i++) {
         const rs_region *region = grid->regions[i];
-        rs_grain grain = region_grain(pass, region);
+        rs_grain grain = rs_region_grain(pass, region);
         uint64_t elements = longest_part(region->rect.rows, grain.rows, grid->row_cuts) *
                             longest_part(region->rect.cols, grain.cols, grid->col_cuts);
         bytes += rs_round_up(elements * rs_dtype_size(region_dtype(model, region)), PART_ALIGNMENT);
@@ -156,7 +160,7 @@ static grid_size measure(const rs_tile_grid *grid, const rs_pass *pass) {
     uint64_t rows = 0;
     uint64_t cols = 0;
     for (size_t i = 0; i < grid->region_count; i++) {
-        rs_grain grain = region_grain(pass, grid->regions[i]);
+        rs_grain grain = rs_region_grain(pass, grid->regions[i]);
         rows = rs_max(rows, rs_divide_up(grid->regions[i]->rect.rows, grain.rows));
         cols = rs_max(cols, rs_divide_up(grid->regions[i]->rect.cols, grain.cols));
     }
@@ -181,21 +185,27 @@ static uint64_t cuts_for_transposing(grid_size size, uint64_t tiles) {
     return (double)tiles * (double)size.across < least_cost ? rs_min(tiles, size.along) : best;
 }
 
-/* Chooses how tiles lie in memory, and says whether the two sides want different ways. Chunks can
- * be moved in any order, so a side that has them follows the other. */
-static bool orient(rs_tile_grid *grid, const rs_pass *pass) {
-    const rs_model *model = &pass->source->model;
-    const rs_region *region = grid->regions[0];
-    int stored_slot = model->params.items[region->param].slots[region->slot].origin;
-    bool is_other_transposed = pass->other && is_stored_transposed(pass->other, region->other_param,
-                                                                   region->other_slot, false);
-    grid->is_column_major =
-        is_stored_transposed(pass->source, region->param, stored_slot, is_other_transposed);
-    if (grain_in(pass->source, region->param, region->slot).rows > 0)
-        grid->is_column_major = is_other_transposed;
+static bool is_other_transposed(const rs_pass *pass, const rs_region *region) {
     return pass->other &&
+           is_stored_transposed(pass->other, region->other_param, region->other_slot, false);
+}
+
+/* Chunks can be moved in any order, so a source that has them follows the other side. */
+bool rs_region_is_column_major(const rs_pass *pass, const rs_region *region) {
+    int stored_slot = pass->source->model.params.items[region->param].slots[region->slot].origin;
+    bool otherwise = is_other_transposed(pass, region);
+    if (grain_in(pass->source, region->param, region->slot).rows > 0)
+        return otherwise;
+    return is_stored_transposed(pass->source, region->param, stored_slot, otherwise);
+}
+
+/* Chooses how tiles lie in memory, and says whether the two sides want different ways. */
+static bool orient(rs_tile_grid *grid, const rs_pass *pass) {
+    const rs_region *region = grid->regions[0];
+    grid->is_column_major = rs_region_is_column_major(pass, region);
+    return pass->other && !pass->fills_parts &&
            grain_in(pass->other, region->other_param, region->other_slot).rows == 0 &&
-           grid->is_column_major != is_other_transposed;
+           grid->is_column_major != is_other_transposed(pass, region);
 }
 
 static uint64_t copying_tile_bytes(const rs_pass *pass) {
@@ -271,19 +281,23 @@ static void number_tiles(rs_tiling *tiling) {
 
 rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile_bytes,
                          rs_arena *arena, rs_error *err) {
-    *out = (rs_tiling){.pass = pass};
     /* A read of one tensor must not take time for all the others. */
-    size_t *groups = NULL;
+    const size_t *groups = NULL;
     RS_EACH (region, pass->regions)
         if (!groups && region->param != pass->regions.items[0].param)
-            RS_TRY(make_groups(&groups, pass, arena, err));
+            RS_TRY(rs_tiling_group(&groups, pass, arena, err));
+    return rs_tiling_cut(out, pass, groups, most_tile_bytes, arena, err);
+}
+
+rs_status rs_tiling_cut(rs_tiling *out, const rs_pass *pass, const size_t *groups,
+                        uint64_t most_tile_bytes, rs_arena *arena, rs_error *err) {
+    *out = (rs_tiling){.pass = pass};
     RS_ARRAY(grouped_region) sorted = {0};
-    RS_EACH (region, pass->regions)
+    RS_EACH (region, pass->regions) {
+        size_t group = 2 * (groups ? groups[region->param] : 0) + region->is_repeated;
         if (rs_rect_area(region->rect) > 0)
-            RS_PUSH(sorted,
-                    ((grouped_region){.group = groups ? find_group(groups, region->param) : 0,
-                                      .region = region}),
-                    arena, err);
+            RS_PUSH(sorted, ((grouped_region){.group = group, .region = region}), arena, err);
+    }
     RS_SORT(sorted, by_group_and_slot);
     const rs_region **regions;
     RS_NEW(regions, sorted.count, arena, err);
@@ -328,7 +342,7 @@ static rs_rect part_in_tile(const rs_tiling *tiling, const rs_tile_grid *grid,
                             const rs_region *region, uint64_t index) {
     uint64_t i = (index - grid->first_tile) / grid->col_cuts;
     uint64_t j = (index - grid->first_tile) % grid->col_cuts;
-    rs_grain grain = region_grain(tiling->pass, region);
+    rs_grain grain = rs_region_grain(tiling->pass, region);
     uint64_t row = cut_at(region->rect.rows, grain.rows, grid->row_cuts, i);
     uint64_t col = cut_at(region->rect.cols, grain.cols, grid->col_cuts, j);
     return (rs_rect){.row = region->rect.row + row,
@@ -367,5 +381,16 @@ rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, 
                                     .values = values}),
                     arena, err);
     }
+    return RS_OK;
+}
+
+rs_status rs_thread_take_tile(rs_tile *tile, rs_thread *thread, const rs_tiling *tiling,
+                              uint64_t index, rs_arena *arena, rs_error *err) {
+    if (tiling->largest_tile > thread->tile_buffer_bytes) {
+        thread->tile_buffer_bytes = rs_max(tiling->largest_tile, 2 * thread->tile_buffer_bytes);
+        RS_NEW(thread->tile_buffer, thread->tile_buffer_bytes, &thread->arena, err);
+    }
+    RS_TRY(rs_tiling_get(tile, tiling, index, thread->tile_buffer, arena, err));
+    thread->is_repeating = tile->count > 0 && tile->items[0].region->is_repeated;
     return RS_OK;
 }

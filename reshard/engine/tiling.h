@@ -25,11 +25,24 @@ typedef struct rs_tiling {
 
 rs_status rs_tiling_make(rs_tiling *out, const rs_pass *pass, uint64_t most_tile_bytes,
                          rs_arena *arena, rs_error *err);
+/* The same in two steps, for passes over other regions of the same parameters. The first finds the
+ * parameters that must share tiles. */
+rs_status rs_tiling_group(const size_t **groups, const rs_pass *pass, rs_arena *arena,
+                          rs_error *err);
+rs_status rs_tiling_cut(rs_tiling *out, const rs_pass *pass, const size_t *groups,
+                        uint64_t most_tile_bytes, rs_arena *arena, rs_error *err);
+/* What a region is cut between, counted from its corner. */
+rs_grain rs_region_grain(const rs_pass *pass, const rs_region *region);
+/* Whether its tiles lie in memory column by column. */
+bool rs_region_is_column_major(const rs_pass *pass, const rs_region *region);
 /* Bytes of the elements of tile `index`. */
 uint64_t rs_tiling_bytes(const rs_tiling *tiling, uint64_t index);
 /* Replaces the parts of `tile` by those of tile `index`. Their values lie in `memory`, which has
  * room for the largest tile. */
 rs_status rs_tiling_get(rs_tile *tile, const rs_tiling *tiling, uint64_t index, char *memory,
                         rs_arena *arena, rs_error *err);
+/* The same in the thread's tile buffer, which grows if one grain of each part exceeds it. */
+rs_status rs_thread_take_tile(rs_tile *tile, rs_thread *thread, const rs_tiling *tiling,
+                              uint64_t index, rs_arena *arena, rs_error *err);
 
 #endif

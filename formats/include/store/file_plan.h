@@ -17,7 +17,9 @@ typedef struct rs_crc_fixup {
     rs_gap gap;
 } rs_crc_fixup;
 
-/* A gap that gets bytes of another file when the file is created. */
+typedef RS_ARRAY(rs_crc_fixup) rs_crc_fixups;
+
+/* A gap that gets bytes of another file. */
 typedef struct rs_gap_copy {
     size_t gap;
     rs_file *file;
@@ -29,7 +31,7 @@ typedef struct rs_file_plan {
     rs_text literal;  /* everything but the gaps, in order; writers append to it */
     RS_ARRAY(rs_gap) gaps;
     uint64_t gap_bytes;
-    RS_ARRAY(rs_crc_fixup) crc_fixups;
+    rs_crc_fixups crc_fixups;
     RS_ARRAY(rs_gap_copy) copies;
 } rs_file_plan;
 
@@ -50,13 +52,32 @@ rs_status rs_file_plan_add_crc_fixup(rs_file_plan *file_plan, rs_gap gap, rs_err
 /* The file's size and checksum blocks, for one that another process creates. It is on no disk. */
 rs_status rs_file_plan_outline(rs_file **out, const rs_file_plan *file_plan, rs_error *err);
 
-/* Gives a file of the right size its literal bytes, and a checksum table in which only the gaps
- * are still missing. */
+/* Gives a file of the right size an empty checksum table, and its original's mode if it is the copy
+ * of a private file. */
+rs_status rs_file_plan_attach(const rs_file_plan *file_plan, rs_file *file, rs_error *err);
+
+/* ---- Writing in place. ---- */
+
+/* Attaches a file, and gives it its literal bytes and copies. */
 rs_status rs_file_plan_write(const rs_file_plan *file_plan, rs_file *file, rs_error *err);
 /* Creates such a file. */
 rs_status rs_file_plan_create(rs_file **out, const rs_file_plan *file_plan, rs_disk *disk,
                               const char *path, rs_error *err);
 /* Writes the CRC fix-ups, once the gaps are filled. */
 rs_status rs_file_plan_fix_crcs(const rs_file_plan *file_plan, rs_file *file, rs_error *err);
+/* Adds one to the file's checksums, which have had zeros for it, and writes it if it is missing. */
+rs_status rs_crc_fixup_apply(const rs_crc_fixup *fixup, rs_file *file, bool is_missing,
+                             rs_error *err);
+
+/* ---- Writing in parts. No part may cut a fix-up. ---- */
+
+/* The fix-ups that begin within the bytes [begin, end). */
+rs_crc_fixups rs_file_plan_fixups_in(const rs_file_plan *file_plan, uint64_t begin, uint64_t end);
+/* Gives a range of the file as it is before its gaps are filled. Thread-safe. */
+rs_status rs_file_plan_read(char *bytes, const rs_file_plan *file_plan, uint64_t offset,
+                            uint64_t size, rs_error *err);
+/* Puts the fix-ups into such a range, once the file's checksums have all of their gaps. */
+void rs_file_plan_put_crcs(char *bytes, const rs_file_plan *file_plan, const rs_file *file,
+                           uint64_t offset, uint64_t size);
 
 #endif

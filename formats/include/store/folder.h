@@ -17,6 +17,11 @@ bool rs_path_is_bucket(const char *path);
 /* Refuses any other URL, and s3:/bucket, which would pass for the names of local folders. */
 rs_status rs_path_refuse_url(const char *path, rs_error *err);
 
+/* Whether each read of a file is a request. */
+static inline bool rs_file_is_remote(const rs_file *file) {
+    return !file->memory && rs_path_is_bucket(file->path);
+}
+
 /* Follows links; one that leads nowhere counts as a file. */
 rs_status rs_path_kind_of(rs_path_kind *out, rs_disk *disk, const char *path, rs_error *err);
 rs_status rs_path_join(const char **out, const char *folder, const char *name, rs_arena *arena,

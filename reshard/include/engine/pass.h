@@ -15,6 +15,7 @@ typedef struct rs_region {
     rs_rect rect;
     size_t other_param; /* the matching parameter and slot of the pass's `other` metadata */
     int other_slot;
+    bool is_repeated; /* another region of the pass checks its bytes and compares its replicas */
 } rs_region;
 
 typedef RS_ARRAY(rs_region) rs_regions;
@@ -52,6 +53,8 @@ typedef struct rs_file_term {
     bool is_written; /* so the file is the target's */
 } rs_file_term;
 
+typedef RS_ARRAY(rs_file_term) rs_file_terms;
+
 /* Adds `other` to `sum` if both are of one block, and says whether they are. */
 static inline bool rs_file_term_merge(rs_file_term *sum, const rs_file_term *other) {
     if (sum->file != other->file || sum->is_written != other->is_written ||
@@ -87,12 +90,15 @@ typedef struct rs_thread {
     RS_ARRAY(struct rs_rect_copy) copies; /* from one read item to the write items */
     RS_ARRAY(struct rs_chunk) chunks;     /* of the tile, for an encoded target */
     RS_ARRAY(char) encoded;               /* their bytes */
-    RS_ARRAY(rs_file_term) terms;         /* what the tile added to checksums, for the journal */
+    rs_file_terms terms;                  /* what the tile added to checksums, for the journal */
     bool keeps_terms;
     rs_work work[RS_MAX_DERIVATION_DEPTH]; /* of each level of derivations */
     rs_work by_products;
     uint64_t work_bytes; /* for all levels together */
     int depth;
+    const struct rs_filling *filling;     /* the parts that tiles are copied to; NULL for files */
+    const struct rs_prefetch *prefetch;   /* what is already read for them, or NULL */
+    bool is_repeating;                    /* the tile's regions are repeated */
     bool is_rereading;                    /* see rs_input */
     const rs_metadata *source;            /* the pass's */
     const struct rs_transport *transport; /* the pass's */
@@ -105,12 +111,14 @@ typedef struct rs_thread {
 typedef bool rs_progress(void *state, uint64_t bytes_done, uint64_t bytes_total);
 
 #define RS_DEFAULT_MEMORY (256 * RS_MIB)
+#define RS_DEFAULT_BUCKET_MEMORY (384 * RS_MIB)
 #define RS_LEAST_MEMORY (64 * RS_KIB)
 
 typedef struct rs_resources {
     uint64_t memory;           /* for all buffers; 0 for the default */
     int threads;               /* 0 for the default */
     uint64_t journal_interval; /* bytes of work between records; 0 for the default */
+    uint64_t part_bytes;       /* if not 0, even files are written in parts, of about this size */
     rs_progress *progress;
     void *progress_state;
 } rs_resources;
@@ -129,6 +137,7 @@ typedef struct rs_pass {
     rs_read_terms *read_terms;
     rs_read_policy policy;
     bool needs_second_tile;
+    bool fills_parts; /* its target is in memory, where short runs cost little */
     /* If not 0, the pass is ordered: its tiles are cut to this size, whatever the resources, and
      * each visit calls rs_thread_run_in_order once. */
     uint64_t ordered_tile_bytes;

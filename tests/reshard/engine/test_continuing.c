@@ -59,6 +59,13 @@ static void test_a_killed_zip_goes_on(void **state) {
     assert_work_is_kept(*state, options, LOSES_CONTENTS);
 }
 
+/* A batch is recorded with its parts' terms, and a fix-up may need those of both runs. */
+static void test_a_killed_run_in_parts_goes_on(void **state) {
+    rs_options options = {.format = "deepspeed", .resources = journalled.resources};
+    options.resources.part_bytes = 3000;
+    assert_work_is_kept(*state, options, LOSES_CONTENTS);
+}
+
 /* One failed call, in a run that has taken up the work of another, must cost neither's. */
 static void test_an_error_keeps_the_finished_work(void **state) {
     scratch *s = *state;
@@ -239,6 +246,7 @@ int main(void) {
         scratch_test(test_a_killed_run_goes_on),
         scratch_test(test_the_journal_claims_only_what_is_durable),
         scratch_test(test_a_killed_zip_goes_on),
+        scratch_test(test_a_killed_run_in_parts_goes_on),
         scratch_test(test_an_error_keeps_the_finished_work),
         scratch_test(test_work_from_a_damaged_source_is_not_kept),
         scratch_test(test_a_file_that_appears_in_the_destination_meanwhile_is_spared),

@@ -32,6 +32,7 @@ typedef struct route {
                          .epsilon = GIVEN(1e-8),                                                   \
                          .weight_decay = GIVEN(0.1)}
 #define JOURNAL(bytes) .resources = {.memory = RS_LEAST_MEMORY, .journal_interval = (bytes)}
+#define IN_PARTS .resources = {.memory = RS_LEAST_MEMORY, .journal_interval = 1, .part_bytes = 4000}
 
 static rs_given_option compress = {.name = "compress"};
 
@@ -52,6 +53,7 @@ static const route routes[] = {
      {.format = "hdf5", .request.format_options = {.items = &compress, .count = 1}},
      ABSENT,
      0},
+    {PADDLE, "native", {.format = "deepspeed", IN_PARTS}, ABSENT, 0},
     {"huggingface/llama", NULL, {.format = "hf"}, ABSENT, 0},
     {PADDLE, NULL, {.format = "megatron"}, ABSENT, 0},
     {"megatron/tp2-dp2-legacy", NULL, {.format = "safetensors"}, ABSENT, 0},

@@ -51,6 +51,16 @@ static void test_plain_sealed_and_encoded_targets(void **state) {
     }
 }
 
+static void test_a_target_in_parts(void **state) {
+    scratch *s = *state;
+    const char *source = synthesize(s);
+    rs_options options = {.format = "deepspeed", .resources = threaded};
+    options.resources.memory = RS_MIB;
+    options.resources.part_bytes = 16 * RS_KIB;
+    assert_ok(convert(s, source, "out", options), &s->err);
+    assert_equal_state(s, source, "out");
+}
+
 static bool cancel_halfway(void *state, uint64_t bytes_done, uint64_t bytes_total) {
     (void)state;
     return 2 * bytes_done < bytes_total;
@@ -93,6 +103,7 @@ static void test_faults_in_several_threads(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(test_plain_sealed_and_encoded_targets),
+        scratch_test(test_a_target_in_parts),
         scratch_test(test_interrupting_and_going_on),
         scratch_test(test_faults_in_several_threads),
     };

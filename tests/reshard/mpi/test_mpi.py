@@ -70,6 +70,7 @@ def assert_same_bytes(a, b):
     [
         (3, "--tp 4 --pp 2 --sharding 3 --strategy v2 --memory 256K --verify"),
         (2, "--to deepspeed --sharding 3 --strategy stage3"),  # its files hold their own CRCs
+        (3, "--to deepspeed --sharding 20 --strategy stage3 --memory 16M"),  # batches of parts
         (4, "--to safetensors --memory 256K"),  # more ranks than files, and strided writes
         (2, "--to hdf5"),
         (3, "--to hf --dtype fp8 --memory 1M --verify"),

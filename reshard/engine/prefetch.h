@@ -1,0 +1,28 @@
+/* What a batch reads from a bucket. Every request waits long and costs much, so the read items of
+ * all its tiles are merged where they are neighbours, and fetched at once by many threads. */
+#ifndef RS_ENGINE_PREFETCH_H
+#define RS_ENGINE_PREFETCH_H
+
+#include "tiling.h"
+
+typedef struct rs_fetch {
+    rs_file *file;
+    uint64_t offset;
+    uint64_t size;
+    char *bytes;
+} rs_fetch;
+
+typedef struct rs_prefetch {
+    RS_ARRAY(rs_fetch) ranges;   /* disjoint; by file, then offset */
+    RS_ARRAY(rs_fetch) requests; /* the same, cut to a good size; the caller reads them */
+} rs_prefetch;
+
+/* Plans for as much as fits in `room`. The tiles read the rest themselves, as they do strided rows
+ * and the inputs of derived tensors. */
+rs_status rs_prefetch_plan(rs_prefetch *out, const rs_tiling *tiling, char *room,
+                           uint64_t room_bytes, rs_thread *thread, rs_arena *arena, rs_error *err);
+/* Where a range of a file lies in the room, or NULL. `prefetch` may be NULL. */
+const char *rs_prefetch_find(const rs_prefetch *prefetch, const rs_file *file, uint64_t offset,
+                             uint64_t size);
+
+#endif
