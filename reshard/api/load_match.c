@@ -238,8 +238,9 @@ static bool declares_optimizer(const rs_match *match) {
 static rs_status check_other_state(const rs_match *match, bool has_optimizer, rs_error *err) {
     const rs_metadata *source = match->namer.source;
     RS_EACH (state, source->extra_states) {
-        bool is_of_optimizer = rs_same(state->name, RS_STATE_OPTIMIZER) ||
-                               rs_same(state->name, RS_STATE_STEP_COUNTS) ||
+        bool has_lost_counts =
+            rs_same(state->name, RS_STATE_STEP_COUNTS) && !source->run.parameter_steps;
+        bool is_of_optimizer = rs_same(state->name, RS_STATE_OPTIMIZER) || has_lost_counts ||
                                rs_same(state->name, RS_STATE_ALGORITHM) ||
                                rs_same(state->name, RS_STATE_QUANTISED_MOMENTS);
         bool is_needed = (state->is_of_model && !rs_same(state->name, RS_STATE_FILES)) ||
@@ -301,6 +302,7 @@ static void describe_tensor(describer *d, const char *name, const rs_shard *whol
     const rs_param *first = rs_shard_param(whole, model);
     int64_t step = step_of(&d->source->run, first);
     rs_json_begin_object(d->json, name);
+    rs_json_put_integer(d->json, "ndim", first->shape.ndim);
     rs_json_begin_object(d->json, "slots");
     for (int slot = 0; slot < model->slot_count; slot++) {
         const rs_slot *stored = &first->slots[slot];

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from support import hub, ports
+from support.installation import install_package
 
 
 @pytest.fixture(scope="session")
@@ -31,14 +32,14 @@ def python(python_of):
     return run
 
 
-def serve(python, script):
+def serve(python, script, **environment):
     """Yields a function that calls into a worker, which lives on because imports are slow."""
     with subprocess.Popen(
         [python, Path(__file__).with_name(script)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""},
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | environment,
     ) as worker:
 
         def call(function, **arguments):
@@ -55,6 +56,17 @@ def serve(python, script):
 @pytest.fixture(scope="session")
 def transformers(python_of):
     yield from serve(python_of("torch"), "transformers_worker.py")
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """For PYTHONPATH: a folder with the Python package of this build."""
+    return str(install_package(tmp_path_factory.mktemp("site")))
+
+
+@pytest.fixture(scope="session")
+def torch_loading(python_of, site):
+    yield from serve(python_of("torch"), "torch_loading.py", PYTHONPATH=site)
 
 
 @pytest.fixture(scope="session")
@@ -94,3 +106,8 @@ def tiny(transformers, tmp_path):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="session")
+def paddle_loading(python_of, site):
+    yield from serve(python_of("paddleformers"), "paddle_loading.py", PYTHONPATH=site)

@@ -2,11 +2,13 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from support import ROOT
 from support.program import PROGRAM
 
 BUILD = Path(PROGRAM).parent
@@ -37,3 +39,9 @@ def run(*command, **settings):
 def install(prefix, component):
     run("cmake", "--install", BUILD, "--prefix", prefix, "--component", component)
     return prefix
+
+
+def install_package(folder):
+    """Makes a folder for PYTHONPATH, with the Python package over this build's library."""
+    shutil.copytree(ROOT / "reshard/python/reshard", folder / "reshard")
+    return install(folder, "wheel")

@@ -3,7 +3,6 @@
 import importlib
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from support import ROOT, logical, program, samples
-from support.installation import install, needs_plain_build
+from support.installation import install_package, needs_plain_build
 
 pytestmark = needs_plain_build
 
@@ -26,9 +25,7 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    shutil.copytree(ROOT / "reshard/python/reshard", folder / "reshard")
-    return install(folder, "wheel")
+    return install_package(tmp_path_factory.mktemp("site"))
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +62,20 @@ def test_reads_ranges_as_numpy_indexes_them(reshard, tmp_path, to):
     weight = checkpoint.read(DOWN, index=np.s_[1:3])
     assert weight.dtype == checkpoint.tensors[DOWN].slots["weight"] == ml_dtypes.bfloat16
     np.testing.assert_array_equal(weight.view("u2"), expected[DOWN][1:3])
+
+
+def test_reads_into_a_given_array(reshard):
+    expected = logical.expected("llama")[f"{DOWN}/master"]
+    checkpoint = reshard.open(SOURCE)
+    room = np.zeros((6, 2 * expected.shape[1]), np.float32)
+    for out in (room[:2].reshape(4, -1), room[2:, ::2]):
+        assert checkpoint.read(DOWN, "master", np.s_[3:7], out=out) is out
+        np.testing.assert_array_equal(out, expected[3:7], strict=True)
+    assert not room[2:, 1::2].any()
+    frozen = np.broadcast_to(np.float32(0), expected.shape)
+    for wrong in (expected[1:].copy(), expected.astype(np.float64), frozen, expected.tolist()):
+        with pytest.raises(reshard.UsageError, match="`out`"):
+            checkpoint.read(DOWN, "master", out=wrong)
 
 
 def test_reads_boxes_of_any_shape_and_type(reshard, tmp_path):

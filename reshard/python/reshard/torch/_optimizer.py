@@ -70,8 +70,8 @@ def _run_settings(source: Source, group: Group, decays: bool) -> Group:
             run.get("beta1", group["betas"][0]),
             run.get("beta2", group["betas"][1]),
         )
-    if decays:
-        settings["weight_decay"] = run.get("weight_decay")
+    if "weight_decay" in run:
+        settings["weight_decay"] = run["weight_decay"] if decays else 0.0
     if "initial_lr" in group:
         settings["initial_lr"] = run.get("learning_rate")
     return {key: value for key, value in settings.items() if key in group and value is not None}
@@ -86,20 +86,25 @@ def divide_group(
     everyone = [position for position, _ in positions]
     if source.drops("settings"):
         return [({}, everyone)]
-    if not source.run.get("groups"):
-        # The run's one decay is for the groups that the job decays, if it decays any.
-        decays = bool(group.get("weight_decay")) or not any(g.get("weight_decay") for g in groups)
-        return [(_run_settings(source, group, decays), everyone)]
+    has_groups = bool(source.run.get("groups"))
+    # The trainers that record no groups decay matrices only. A job may draw that line itself.
+    if not has_groups and len({bool(other.get("weight_decay")) for other in groups}) > 1:
+        return [(_run_settings(source, group, bool(group.get("weight_decay"))), everyone)]
     parts: list[tuple[Group, list[int]]] = []
     part_of: dict[int, int] = {}
     ungrouped: list[int] = []
     for position, (name, found) in positions:
-        for index in set(found["groups"] if found else ()) - part_of.keys():
-            settings = _saved_settings(source, index, group)
+        saved = [] if not found else found["groups"] if has_groups else [found["ndim"] > 1]
+        for index in set(saved) - part_of.keys():
+            settings = (
+                _saved_settings(source, index, group)
+                if has_groups
+                else _run_settings(source, group, decays=index)
+            )
             if all(settings != known for known, _ in parts):
                 parts.append((settings, []))
             part_of[index] = [known for known, _ in parts].index(settings)
-        own = {part_of[index] for index in found["groups"]} if found else set()
+        own = {part_of[index] for index in saved}
         if len(own) > 1 and not source.drops("groups"):
             raise UsageError(
                 f"{name!r} joins parameters that had different settings in {source.path}. To keep "

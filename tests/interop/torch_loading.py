@@ -1,0 +1,464 @@
+"""A worker whose jobs call reshard.torch.load and its Reader. PYTHONPATH must have the package."""
+
+import copy
+import json
+import warnings
+from pathlib import Path
+
+from torch_ranks import on_ranks  # isort: skip
+
+import peft
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
+from worker import answer_calls
+
+import reshard
+import reshard.torch
+from reshard.torch import _targets
+
+transformers.LlamaForCausalLM, transformers.Qwen2ForCausalLM  # noqa: B018 (imported before the forks)
+warnings.filterwarnings("ignore", message=".*(was divided|single process|may not have complete)")
+
+MOMENTS = {"moment1": "exp_avg", "moment2": "exp_avg_sq"}
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def local(tensor):
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def require_same(got, want, what):
+    got, want = whole(got), whole(want)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype), what
+    assert torch.equal(*(t.reshape(-1).contiguous().view(torch.uint8) for t in (got, want))), what
+
+
+def poison(model):
+    for parameter in model.parameters():
+        local(parameter).fill_(float("nan"))
+    return model
+
+
+def refusal(function, *arguments, **options):
+    try:
+        function(*arguments, **options)
+    except (reshard.Error, dcp.CheckpointException) as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+# ---- Models of transformers. ----
+
+
+def build(config):
+    settings = json.loads(Path(config).read_text()) | {"dtype": "float32"}
+    config = transformers.AutoConfig.for_model(**settings)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
+def parallelize(model, way):
+    """`way` has words: ddp, fsdp, hsdp, tp (on all ranks, or with fsdp on 2), and wrapped."""
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    layers = model.model.layers
+    mesh = None
+    if "tp" in way:
+        tp = 2 if "fsdp" in way else ranks
+        both = init_device_mesh("cpu", (ranks // tp, tp), mesh_dim_names=("dp", "tp"))
+        plan = {f"mlp.{x}_proj": ColwiseParallel(use_local_output=False) for x in ("gate", "up")}
+        plan["mlp.down_proj"] = RowwiseParallel()
+        if model.config.num_key_value_heads % tp == 0:
+            plan |= {f"self_attn.{x}_proj": ColwiseParallel() for x in "qkv"}
+            plan["self_attn.o_proj"] = RowwiseParallel()
+        for layer in layers:
+            parallelize_module(layer, both["tp"], plan)
+        mesh = both["dp"]
+    if "hsdp" in way:
+        mesh = init_device_mesh("cpu", (2, ranks // 2), mesh_dim_names=("replicas", "shards"))
+    if "wrapped" in way:
+        for index, layer in enumerate(layers):
+            layers[index] = checkpoint_wrapper(layer)
+    if "fsdp" in way or "hsdp" in way:
+        for module in [*layers, model]:
+            fully_shard(module, mesh=mesh or init_device_mesh("cpu", (ranks,)))
+    if "ddp" in way:
+        model = nn.parallel.DistributedDataParallel(model)
+    return torch.compile(model, backend="eager", disable=False) if "wrapped" in way else model
+
+
+def by_plain_name(model):
+    def plain(name):
+        name = name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+        return name.removeprefix("module.")
+
+    return {plain(name): parameter for name, parameter in model.named_parameters()}
+
+
+def load_by_reader(path, model, optimizer, flat=False):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    weights, moments = get_state_dict(model, optimizer, options=options)
+    state = {"app": {"net": weights, "adam": moments}, "step": -1}
+    dcp.load(state, storage_reader=reshard.torch.Reader(path))
+    set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=state["app"]["net"],
+        optim_state_dict=state["app"]["adam"],
+        options=options,
+    )
+    return state
+
+
+def resume_one(sample, way):
+    """Loads a sample into a job whose own settings are all wrong, and takes a step. Plain AdamW
+    takes the same from the expected state, with the job's gradients."""
+    expected = load_file(sample["expected"])
+    reference = build(sample["config"])
+    model = poison(copy.deepcopy(reference))
+    adam = []
+    for (name, parameter), own in zip(
+        reference.named_parameters(), model.parameters(), strict=True
+    ):
+        parameter.data = expected.get(f"{name}/master", expected[name]).float()
+        if not own.requires_grad_(f"{name}/moment1" in expected).requires_grad:
+            continue
+        decay = sample["decay"] * (parameter.dim() > 1)
+        adam.append(torch.optim.AdamW([parameter], **sample["adam"], weight_decay=decay))
+        adam[-1].state[parameter] = {key: expected[f"{name}/{s}"] for s, key in MOMENTS.items()}
+        adam[-1].state[parameter]["step"] = torch.tensor(float(sample["step"]))
+
+    model = parallelize(model, way)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [{"params": [p for p in trained if p.dim() > 1], "weight_decay": 0.7}]
+    groups.append({"params": [p for p in trained if p.dim() == 1], "weight_decay": 0.0})
+    optimizer = torch.optim.AdamW(
+        trained if "ungrouped" in way else groups, lr=0.5, betas=(0.1, 0.2), eps=0.3
+    )
+    if "reader" in way:
+        run = load_by_reader(sample["path"], model, optimizer, flat="flat" in way)
+    else:
+        run = reshard.torch.load(sample["path"], model, optimizer)
+    assert run["step"] == sample["step"]
+
+    tokens = torch.arange(12).reshape(2, 6)
+    with torch.compiler.set_stance("force_eager"):
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+    torch.testing.assert_close(loss, reference(input_ids=tokens, labels=tokens).loss)
+    own = by_plain_name(model)
+    for name, parameter in reference.named_parameters():
+        parameter.grad = None if own[name].grad is None else whole(own[name].grad)
+    optimizer.step()
+    for one in adam:
+        one.step()
+    states = {parameter: state for one in adam for parameter, state in one.state.items()}
+    for name, parameter in reference.named_parameters():
+        require_same(own[name], parameter, name)
+        for key, value in states.get(parameter, {}).items():
+            require_same(optimizer.state[own[name]][key], value, f"{key} of {name}")
+
+
+def resume(samples, way):
+    if "device" in way:  # the path that a GPU's tensors take
+        _targets.is_host_memory = lambda _: False
+    for sample in samples:
+        try:
+            resume_one(sample, way)
+        except Exception as error:
+            raise RuntimeError(sample["path"]) from error
+    return len(samples)
+
+
+def load_published(folder):
+    """transformers' own loader says where each tensor of a folder belongs in its live model."""
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = poison(copy.deepcopy(reference))
+    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    assert reshard.torch.load(folder, model)["step"] is None
+    for name, value in reference.state_dict().items():
+        require_same(model.state_dict()[name], value, name)
+    return {name: list(value.shape) for name, value in reference.state_dict().items()}
+
+
+def publish(config, folder):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**config)
+    )
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    model.save_pretrained(folder)
+
+
+def resume_adapters(folder):
+    expected = load_file(f"{folder}/expected.safetensors")
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"])
+    model = peft.get_peft_model(build(f"{folder}/config.json"), lora)
+    before = copy.deepcopy(model.state_dict())
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    reshard.torch.load(f"{folder}/checkpoint-3", model, optimizer)
+    for name, parameter in model.named_parameters():
+        plain = name.removeprefix("base_model.model.").replace(".default", "")
+        if not parameter.requires_grad:
+            require_same(parameter, before[name], name)
+            continue
+        require_same(parameter, expected.get(f"{plain}/master", expected[plain]), name)
+        require_same(optimizer.state[parameter]["exp_avg_sq"], expected[f"{plain}/moment2"], name)
+    return len(optimizer.state)
+
+
+# ---- Models without a family. ----
+
+
+class Net(nn.Module):
+    """On 3 ranks, `pair` leaves one rank empty. `idle` never gets a gradient."""
+
+    def __init__(self, width=7, ties=True):
+        super().__init__()
+        torch.manual_seed(1)
+        self.embed = nn.Embedding(11, width)
+        self.module = nn.Linear(width, width)
+        self.pair = nn.Linear(width, 2)
+        self.idle = nn.Linear(3, 3, bias=False)
+        self.head = nn.Linear(width, 11, bias=False)
+        if ties:
+            self.head.weight = self.embed.weight
+        self.register_buffer("seen", torch.zeros((), dtype=torch.int64))
+
+
+def muon_and_adam(net):
+    matrices = [p for p in net.parameters() if p.dim() == 2]
+    vectors = [p for p in net.parameters() if p.dim() == 1]
+    return [torch.optim.Muon(matrices, lr=0.02), torch.optim.AdamW(vectors, lr=0.01)]
+
+
+def plain(kind, **settings):
+    return lambda net: [kind(net.parameters(), lr=0.01, **settings)]
+
+
+OPTIMIZERS = {
+    "amsgrad": plain(torch.optim.Adam, amsgrad=True, weight_decay=0.1),
+    "fused": plain(torch.optim.AdamW, fused=True),
+    "sgd": plain(torch.optim.SGD, momentum=0.9),
+    "stateless": plain(torch.optim.SGD),
+    "adafactor": plain(torch.optim.Adafactor),
+    "nadam": plain(torch.optim.NAdam),
+    "rmsprop": plain(torch.optim.RMSprop, centered=True, momentum=0.5),
+    "adagrad": plain(torch.optim.Adagrad),
+    "muon": muon_and_adam,
+}
+
+
+def take_step(net, optimizers, step):
+    """The bias of `pair` misses the first step."""
+    torch.manual_seed(step)
+    for name, parameter in net.named_parameters():
+        gradient = torch.randn(parameter.shape)
+        if isinstance(parameter, DTensor):
+            gradient = distribute_tensor(gradient, parameter.device_mesh, parameter.placements)
+        is_idle = name == "idle.weight" or (name, step) == ("pair.bias", 1)
+        parameter.grad = None if is_idle else gradient
+    net.seen += 1
+    for optimizer in optimizers:
+        optimizer.step()
+
+
+def sharded(net):
+    return fully_shard(net, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+
+
+def save_with_dcp(folder, net, optimizers):
+    weights, moments = get_state_dict(net, optimizers) if optimizers else (net.state_dict(), None)
+    dcp.save({"model": weights} | ({"optim": moments} if moments else {}), checkpoint_id=folder)
+
+
+def require_same_job(net, optimizers, reference, of_reference):
+    for name, value in reference.state_dict().items():
+        require_same(net.state_dict()[name], value, name)
+    for own, theirs in zip(optimizers, of_reference, strict=True):
+        own, theirs = own.state_dict(), theirs.state_dict()
+        assert own["param_groups"] == theirs["param_groups"]
+        assert own["state"].keys() == theirs["state"].keys()
+        for index, state in theirs["state"].items():
+            assert own["state"][index].keys() == state.keys()
+            for key, value in state.items():
+                require_same(own["state"][index][key], value, f"{key} of parameter {index}")
+
+
+def resume_optimizers(folder):
+    """Each goes on as the job that saved it does, whether it has stepped before the load or not."""
+    for kind, make in OPTIMIZERS.items():
+        saver = sharded(Net())
+        savers = make(saver)
+        for step in (1, 2):
+            take_step(saver, savers, step)
+        weights = saver.state_dict()
+        names = {parameter: name for name, parameter in saver.named_parameters()}
+        state = {"model": weights}
+        for number, one in enumerate(savers):
+            state[f"optimizer{number or ''}"] = {
+                "state": {names[parameter]: value for parameter, value in one.state.items()},
+                "param_groups": [
+                    group | {"params": [names[parameter] for parameter in group["params"]]}
+                    for group in one.param_groups
+                ],
+            }
+        dcp.save(state, checkpoint_id=f"{folder}/{kind}")
+        take_step(saver, savers, 3)
+        for has_stepped in (False, True):
+            net = sharded(Net())
+            optimizers = make(net)
+            if has_stepped:
+                take_step(net, optimizers, 9)
+            for optimizer in optimizers:
+                optimizer.param_groups[0]["lr"] = 5.0
+            try:
+                reshard.torch.load(f"{folder}/{kind}", poison(net), optimizers)
+                take_step(net, optimizers, 3)
+                require_same_job(net, optimizers, saver, savers)
+            except Exception as error:
+                raise RuntimeError(kind) from error
+    return list(OPTIMIZERS)
+
+
+def refuse(folder):
+    """The messages for jobs that do not fit a checkpoint. None of them may change."""
+    saver = sharded(Net())
+    adam = [torch.optim.AdamW(saver.parameters())]
+    for step in (2, 3):
+        take_step(saver, adam, step)
+    save_with_dcp(f"{folder}/trained", saver, adam)
+    save_with_dcp(f"{folder}/weights", saver, [])
+    save_with_dcp(f"{folder}/untied", sharded(Net(ties=False)), [])
+
+    def attempt(net, make=None, path="trained", prepare=sharded, **options):
+        net = poison(prepare(net))
+        optimizer = make(net.parameters()) if make else None
+        message = refusal(reshard.torch.load, f"{folder}/{path}", net, optimizer, **options)
+        is_untouched = all(local(parameter).isnan().all() for parameter in net.parameters())
+        assert not message or path == "untied" or is_untouched, message
+        assert not (message and optimizer and optimizer.state), message
+        return message
+
+    def changed(**modules):
+        net = Net()
+        for name, module in modules.items():
+            setattr(net, name, module)
+        return net
+
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    return {
+        "fits": attempt(Net(), torch.optim.AdamW),
+        "missing": attempt(changed(extra=nn.Linear(3, 3))),
+        "left over": attempt(changed(pair=None)),
+        "dropped": attempt(changed(pair=None), drop="pair.*"),
+        "shape": attempt(Net(width=6)),
+        "on one rank": attempt(Net(width=6 if is_last else 7), prepare=lambda net: net),
+        "path on one rank": attempt(Net(), path="absent" if is_last else "trained"),
+        "two checkpoints": attempt(Net(), path="weights" if is_last else "trained"),
+        "frozen": attempt(Net(), lambda members: torch.optim.AdamW(list(members)[1:])),
+        "no optimizer": attempt(Net(), torch.optim.AdamW, path="weights"),
+        "algorithm": attempt(Net(), torch.optim.RAdam),
+        "tied": attempt(Net(), path="untied"),
+        "option": attempt(Net(), dialects="hf"),
+        "meta": refusal(reshard.torch.load, f"{folder}/trained", Net().to("meta")),
+        "reader": refusal(
+            dcp.load,
+            {"x": torch.zeros(3)},
+            storage_reader=reshard.torch.Reader(f"{folder}/trained"),
+        ),
+    }
+
+
+def divide_groups(path, config):
+    """A scheduler has a rate for each group, so it must not find that they have changed."""
+    model = build(config)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.5)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    message = refusal(reshard.torch.load, path, model, optimizer)
+    reshard.torch.load(path, model, optimizer, drop="groups")
+    return message, [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups]
+
+
+def load_odd_layouts(folder):
+    """Shards that are strided, and tensors that are not rows in memory or of the stored type."""
+    torch.manual_seed(0)
+    shapes = {"rows": (12, 5), "columns": (3, 12), "filter": (4, 3, 2, 2), "narrow": (5, 4)}
+    stored = {name: torch.randn(shape) for name, shape in shapes.items()}
+    if dist.get_rank() == 0:
+        save_file(stored, f"{folder}/odd.safetensors")
+    dist.barrier()
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    zeros = {name: torch.zeros(shape) for name, shape in shapes.items()}
+    net = nn.ParameterDict(
+        {
+            "rows": distribute_tensor(zeros["rows"], mesh, [_StridedShard(0, split_factor=2)]),
+            "columns": distribute_tensor(
+                zeros["columns"], mesh, [_StridedShard(1, split_factor=2)]
+            ),
+            "filter": zeros["filter"].to(memory_format=torch.channels_last),
+            "narrow": distribute_tensor(zeros["narrow"].bfloat16(), mesh, [Shard(1)]),
+        }
+    )
+    reshard.torch.load(f"{folder}/odd.safetensors", net)
+    for name, value in stored.items():
+        require_same(net[name], value.to(net[name].dtype), name)
+
+
+# ---- Checksums. ----
+
+
+def large(columns=False):
+    """One tensor of 12 MiB, of which each rank gets some rows or columns."""
+    torch.manual_seed(0)
+    net = nn.Linear(1024, 3072, bias=False)
+    if columns:
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        parallelize_module(net, mesh, RowwiseParallel())
+    return net
+
+
+def save_large(folder):
+    dcp.save({"model": large().state_dict()}, checkpoint_id=folder)
+
+
+def load_large(paths, way):
+    """For each path: the refusal, and the bytes that this rank read for each that it holds."""
+    ranks = dist.get_world_size()
+    net = large(columns=way == "columns")
+    if way != "columns":
+        shape = (2, ranks // 2) if way == "replicas" else (1, ranks)
+        fully_shard(net, mesh=init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards")))
+    outcomes = []
+    for path in paths:
+        before = bytes_read()
+        message = refusal(reshard.torch.load, path, poison(net))
+        outcomes.append((message, (bytes_read() - before) / local(net.weight).nbytes))
+        if message is None:
+            require_same(net.weight, large().weight, path)
+    return outcomes
+
+
+def run(job, ranks, **arguments):
+    return on_ranks(ranks, lambda: globals()[job](**arguments))
+
+
+if __name__ == "__main__":
+    answer_calls({"run": run})
