@@ -2,7 +2,7 @@
 #include "options.h"
 
 #include "paddle/job_file.h"
-#include "registry/registry.h"
+#include "registry/strategy_option.h"
 #include "tensor/topology.h"
 
 #include <stdarg.h>

@@ -50,15 +50,14 @@ static rs_status describe_model(rs_train_context *t, json_object *json, rs_error
 }
 
 /* The job that is resumed can only go on from saves that have its own tensors. */
-static rs_status keep_job_layout(rs_save_config *save_config, const rs_metadata *source,
+static rs_status keep_job_layout(rs_save_config *save_config, const rs_opened *source,
                                  rs_arena *arena, rs_error *err) {
-    const rs_layout *layout = &source->layout;
     save_config->fusion =
-        (rs_variant){.fuse_qkv = layout->variant.fuse_qkv, .fuse_ffn = layout->variant.fuse_ffn};
-    if (!layout->dialect || !rs_starts_with(source->format, "paddle") ||
+        (rs_variant){.fuse_qkv = source->variant.fuse_qkv, .fuse_ffn = source->variant.fuse_ffn};
+    if (!source->dialect || !rs_starts_with(source->format, "paddle") ||
         !rs_same(source->format, save_config->options->save_format))
         return RS_OK;
-    return rs_arena_printf(&save_config->dialect, arena, err, "%s", layout->dialect);
+    return rs_arena_printf(&save_config->dialect, arena, err, "%s", source->dialect);
 }
 
 static rs_status plan_saves(rs_train_context *t, const rs_start *start, rs_arena *scratch,
@@ -193,11 +192,14 @@ static rs_status build_model(rs_train_context *t, const rs_start *start, rs_aren
                              rs_error *err) {
     RS_TRY(plan(t, start, scratch, err));
     RS_TRY(allocate_model(t, err));
-    if (!start->source)
-        return rs_network_randomize(&t->network, err);
+    return start->source ? RS_OK : rs_network_randomize(&t->network, err);
+}
+
+static rs_status load_model(rs_train_context *t, const rs_start *start, rs_arena *scratch,
+                            rs_error *err) {
     bool has_moments = start->is_resume && !t->options->fresh_optimizer;
-    rs_status status =
-        rs_start_load(&t->bytes_loaded, start, &t->state, &t->model, has_moments, err);
+    rs_status status = rs_start_load(&t->bytes_loaded, start, &t->state, &t->model, has_moments,
+                                     t->world.group, scratch, err);
     if (status == RS_ECORRUPT && start->own_step >= 0)
         return rs_advise(err, ". To go back to an older step, name it with --resume");
     return status;
@@ -224,13 +226,13 @@ static rs_status prepare_folder(const rs_train_context *t, const rs_start *start
 }
 
 static void report_source(const rs_train_context *t, const rs_start *start) {
-    const rs_metadata *source = start->source;
+    const rs_opened *source = start->source;
     const rs_train_options *o = t->options;
     const rs_group *world = t->world.group;
     if (start->is_resume) {
         rs_print_status(world, "resuming from %s", source->path);
         rs_print_status(world, "  (%s; %s) after step %" PRId64, source->format,
-                        rs_topology_label(&source->layout.topology).text, t->done.steps);
+                        rs_topology_label(&source->topology).text, t->done.steps);
     }
     if (start->is_resume && !source->run.trainer && t->done.steps > 0 && t->done.steps < o->stop_at)
         rs_print_note(world,
@@ -240,7 +242,7 @@ static void report_source(const rs_train_context *t, const rs_start *start) {
                       " samples; their order is the trainer's own",
                       o->steps, o->global_batch, o->lr, o->warmup_steps, o->clip, o->weight_decay,
                       t->done.samples);
-    RS_EACH (note, start->notes.remarks)
+    RS_EACH (note, source->notes)
         rs_print_note(world, "%s", *note);
 }
 
@@ -254,6 +256,8 @@ static rs_status start_model(rs_train_context *t, rs_arena *scratch, rs_error *e
     RS_TRY(rs_broadcast_status(world, is_first ? rs_run_folder_lock(&folder, err) : RS_OK, err));
     RS_TRY(rs_start_find(&start, t->options, world, disk, scratch, err));
     RS_TRY(rs_agree(world, build_model(t, &start, scratch, err), err));
+    if (start.source)
+        RS_TRY(load_model(t, &start, scratch, err));
     RS_TRY(rs_exact_check_ranks(&t->state, err));
     rs_optimizer_round_masters(&t->state);
     rs_sharding_gather_weights(&t->state);

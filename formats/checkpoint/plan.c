@@ -67,17 +67,6 @@ rs_status rs_plan_place_sliced(rs_plan *target, size_t shard, int slot,
     return RS_OK;
 }
 
-rs_dtype rs_main_dtype(const rs_model *model) {
-    uint64_t elements[RS_DTYPE_COUNT] = {0};
-    rs_dtype most = RS_F32;
-    RS_EACH (param, model->params) {
-        rs_dtype dtype = param->slots[RS_WEIGHT].dtype;
-        elements[dtype] += dtype == RS_NO_DTYPE ? 0 : rs_shape_elements(&param->shape);
-        most = elements[dtype] > elements[most] ? dtype : most;
-    }
-    return most;
-}
-
 rs_status rs_plan_text_file(rs_plan *target, const char *name, const char *text, rs_error *err) {
     size_t file;
     RS_TRY(rs_plan_add_file(&file, target, name, err));

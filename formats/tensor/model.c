@@ -116,3 +116,36 @@ bool rs_model_unties(const rs_model *model, const char *name) {
             return true;
     return false;
 }
+
+rs_dtype rs_main_dtype(const rs_model *model) {
+    uint64_t elements[RS_DTYPE_COUNT] = {0};
+    rs_dtype most = RS_F32;
+    RS_EACH (param, model->params) {
+        rs_dtype dtype = param->slots[RS_WEIGHT].dtype;
+        elements[dtype] += dtype == RS_NO_DTYPE ? 0 : rs_shape_elements(&param->shape);
+        most = elements[dtype] > elements[most] ? dtype : most;
+    }
+    return most;
+}
+
+rs_status rs_model_check_same(const rs_model *model, const rs_model *found, rs_error *err) {
+    RS_EACH (param, model->params) {
+        size_t index = rs_map_get(&found->by_name, param->name);
+        if (index == RS_NONE)
+            return rs_fail(err, RS_EUSAGE, "the checkpoint lacks '%s'", param->name);
+        const rs_param *stored = &found->params.items[index];
+        if (!rs_shape_equal(&stored->shape, &param->shape))
+            return rs_fail(err, RS_EUSAGE, "'%s' has the shape %s, but %s in the checkpoint",
+                           param->name, rs_shape_label(&param->shape).text,
+                           rs_shape_label(&stored->shape).text);
+        if (!rs_same(stored->name, param->name))
+            return rs_fail(err, RS_EUSAGE, "the checkpoint ties '%s' to '%s'", param->name,
+                           stored->name);
+    }
+    RS_EACH (stored, found->params) {
+        size_t index = rs_map_get(&model->by_name, stored->name);
+        if (index == RS_NONE || !rs_same(model->params.items[index].name, stored->name))
+            return rs_fail(err, RS_EUSAGE, "the model has no place for '%s'", stored->name);
+    }
+    return RS_OK;
+}

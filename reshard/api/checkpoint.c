@@ -1,6 +1,7 @@
 /* Reading single tensors, or boxes of them, from a checkpoint that stays open. */
 #include "checkpoint.h"
 
+#include "checkpoint/losses.h"
 #include "inspect.h"
 #include "load_checks.h"
 #include "store/folder.h"
@@ -32,6 +33,23 @@ static rs_status anchor_folders(rs_names *folders, rs_arena *arena, rs_error *er
     return RS_OK;
 }
 
+/* What a job that resumes needs beyond the report of inspect. */
+static void report_for_resuming(rs_json_writer *json, const rs_metadata *metadata) {
+    rs_json_put_string(json, "dialect", metadata->layout.dialect);
+    if (metadata->run.optimizer_step != RS_UNKNOWN)
+        rs_json_put_integer(json, "optimizer_step", metadata->run.optimizer_step);
+    rs_json_begin_array(json, "attachments");
+    RS_EACH (attachment, metadata->attachments) {
+        rs_json_begin_object(json, NULL);
+        rs_json_put_string(json, "name", attachment->name);
+        rs_json_put_integer(json, "bytes", (int64_t)attachment->file->size);
+        rs_json_put_bool(json, "of_model",
+                         attachment->belonging == RS_OF_MODEL && !attachment->state);
+        rs_json_end_object(json);
+    }
+    rs_json_end_array(json);
+}
+
 /* The metadata outlives the command, so it has the checkpoint's arena, and a disk of its own. */
 static rs_status open_and_describe(rs_command *command) {
     rs_checkpoint *checkpoint = (rs_checkpoint *)command->options;
@@ -46,11 +64,20 @@ static rs_status open_and_describe(rs_command *command) {
     if (config && rs_json_parse(&checkpoint->options.open.fallback_config, config, strlen(config),
                                 lasting.arena, command->err) != RS_OK)
         return rs_wrap(command->err, "the option \"model-config\"");
-    RS_TRY(rs_command_open(&checkpoint->metadata, &lasting, path));
+    rs_open_options open = rs_command_open_options(&lasting);
+    open.wants_weights_only |= rs_request_drops(&command->options->request, RS_STATE_OPTIMIZER);
+    RS_TRY(rs_metadata_open(&checkpoint->metadata, path, &open, lasting.disk, lasting.arena,
+                            command->err));
     RS_TRY(rs_note_unchecked(command, checkpoint->metadata));
     rs_report_metadata(command, checkpoint->metadata);
     rs_report_tensors(command, &checkpoint->metadata->model);
-    return RS_OK;
+    report_for_resuming(&command->json, checkpoint->metadata);
+    rs_text text = {.arena = lasting.arena};
+    if (checkpoint->metadata->model.config)
+        rs_json_put_value(&(rs_json_writer){.text = &text}, NULL,
+                          checkpoint->metadata->model.config);
+    checkpoint->config = text.bytes;
+    return rs_text_check(&text, command->err);
 }
 
 rs_status rs_checkpoint_open(rs_checkpoint **out, const char *path, const rs_options *options,
@@ -77,6 +104,21 @@ void rs_checkpoint_free(rs_checkpoint *checkpoint) {
     rs_report_free(checkpoint->report);
     rs_arena_free(&checkpoint->arena);
     free(checkpoint);
+}
+
+static rs_status probe(bool *out, const char *path, rs_arena *scratch, rs_error *err) {
+    rs_disk *disk;
+    RS_TRY(rs_disk_new(&disk, &rs_posix_io, scratch, err));
+    return rs_is_checkpoint(out, path, disk, scratch, err);
+}
+
+rs_status rs_checkpoint_probe(bool *out, const char *path, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, probe(out, path, &scratch, err));
+    return RS_OK;
+}
+
+const char *rs_checkpoint_config(const rs_checkpoint *checkpoint) {
+    return checkpoint->config;
 }
 
 const rs_report *rs_checkpoint_report(const rs_checkpoint *checkpoint) {
@@ -146,7 +188,6 @@ static rs_status fill(rs_loader *loader, const rs_checkpoint *checkpoint,
         if (rs_loaded_slot(&model->params.items[param], slot, shard->dtype) < 0)
             return fail_slot(loader->source, &model->params.items[param], shard->slot, err);
         RS_TRY(rs_shard_whole(&whole, shard->name, model, param, loader->arena, err));
-        whole.shape = shard->whole;
         RS_TRY(rs_loader_add(loader, shard, &whole, slot, err));
     }
     RS_TRY(rs_loader_run(loader, rs_open_policy(&checkpoint->options.open),
@@ -190,4 +231,14 @@ rs_status rs_checkpoint_read(void *values, uint64_t bytes, rs_checkpoint *checkp
                        "size, not %" PRIu64,
                        rs_shape_label(&checked.size).text, slot, name, needed, info.dtype, bytes);
     return rs_checkpoint_fill(checkpoint, &box, 1, rs_max(bytes, RS_CHECKSUM_BLOCK), err);
+}
+
+rs_status rs_checkpoint_read_file(void *bytes, uint64_t size, const rs_checkpoint *checkpoint,
+                                  const char *name, rs_error *err) {
+    const rs_attachment *attachment = rs_metadata_attachment(checkpoint->metadata, name);
+    if (!attachment || attachment->file->size != size)
+        return rs_fail(err, RS_EUSAGE, "%s has no attachment %s of %" PRIu64 " bytes",
+                       checkpoint->metadata->path, name, size);
+    RS_TRY(rs_checksums_compare_range(attachment->file, 0, size, err));
+    return rs_file_read(bytes, attachment->file, 0, size, err);
 }

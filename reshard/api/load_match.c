@@ -68,7 +68,7 @@ typedef struct matched_shard {
     int slot;
 } matched_shard;
 
-typedef struct matcher {
+typedef struct shard_matcher {
     rs_match *match;
     const rs_model *model;
     RS_ARRAY(matched_shard) matched;
@@ -76,7 +76,7 @@ typedef struct matcher {
     fault_list missing;
     fault_list misshapen;
     rs_error *err;
-} matcher;
+} shard_matcher;
 
 static bool has_slot(const rs_model *model, const rs_shard *whole, int slot, rs_dtype dtype) {
     RS_EACH (box, whole->boxes)
@@ -85,13 +85,13 @@ static bool has_slot(const rs_model *model, const rs_shard *whole, int slot, rs_
     return true;
 }
 
-static void count_declared(const matcher *m, const rs_shard *whole, int slot) {
+static void count_declared(const shard_matcher *m, const rs_shard *whole, int slot) {
     RS_EACH (box, whole->boxes)
         m->match->declared[box->param * m->model->slot_count + slot]++;
 }
 
 /* State that is not shaped like its parameter cannot be fused or transposed with it. */
-static rs_status check_shape(bool *fits, matcher *m, const rs_declared_shard *shard,
+static rs_status check_shape(bool *fits, shard_matcher *m, const rs_declared_shard *shard,
                              const rs_named *named, int slot) {
     const rs_param *first = rs_shard_param(&named->whole, m->model);
     const rs_slot *stored = &first->slots[rs_loaded_slot(first, slot, shard->dtype)];
@@ -119,7 +119,8 @@ static rs_status check_shape(bool *fits, matcher *m, const rs_declared_shard *sh
 }
 
 /* Tensors that were one would go separate ways from here on. */
-static rs_status check_untied(matcher *m, const rs_declared_shard *shard, const rs_shard *whole) {
+static rs_status check_untied(shard_matcher *m, const rs_declared_shard *shard,
+                              const rs_shard *whole) {
     const rs_param *param = rs_shard_param(whole, m->model);
     const char **owner = &m->owners[whole->boxes.items[0].param];
     if (param->aliases.count == 0 || rs_adapter_named(param->name))
@@ -135,7 +136,7 @@ static rs_status check_untied(matcher *m, const rs_declared_shard *shard, const 
 
 /* The first of a shard's names that has its slot fills it. A checkpoint that does not know of a tie
  * has the weight under several names, which must then agree. */
-static rs_status match_shard(matcher *m, rs_declared_shard *shard) {
+static rs_status match_shard(shard_matcher *m, rs_declared_shard *shard) {
     rs_loader *loader = &m->match->loader;
     int slot = rs_model_find_slot(m->model, shard->slot);
     rs_named first = {0};
@@ -178,7 +179,7 @@ static rs_status match_shard(matcher *m, rs_declared_shard *shard) {
 }
 
 /* A dialect may store a norm's weights plus a constant. */
-static rs_status apply_offsets(const matcher *m) {
+static rs_status apply_offsets(const shard_matcher *m) {
     rs_loader *loader = &m->match->loader;
     rs_metadata target;
     rs_metadata_init(&target, loader->arena);
@@ -194,11 +195,11 @@ static rs_status apply_offsets(const matcher *m) {
 rs_status rs_match_shards(rs_match *match, rs_declared_shards *shards, rs_error *err) {
     const rs_metadata *source = match->namer.source;
     rs_arena *arena = match->loader.arena;
-    matcher m = {.match = match,
-                 .model = &source->model,
-                 .missing.text.arena = arena,
-                 .misshapen.text.arena = arena,
-                 .err = err};
+    shard_matcher m = {.match = match,
+                       .model = &source->model,
+                       .missing.text.arena = arena,
+                       .misshapen.text.arena = arena,
+                       .err = err};
     match->declared_count = source->model.params.count * source->model.slot_count;
     RS_NEW(match->declared, match->declared_count, arena, err);
     RS_NEW(m.owners, source->model.params.count, arena, err);
@@ -281,13 +282,13 @@ rs_status rs_match_check_left_over(const rs_match *match, rs_error *err) {
 
 /* ---- Describing. ---- */
 
-typedef struct describer {
+typedef struct tensor_describer {
     rs_json_writer *json;
     const rs_metadata *source;
     size_t *groups; /* (parameters): its group in the run plus 1, or 0 */
     size_t *marks;  /* (groups + 1): the last tensor that listed it, counted from 1 */
     size_t tensors;
-} describer;
+} tensor_describer;
 
 static int64_t step_of(const rs_run_state *run, const rs_param *param) {
     int64_t usual = rs_run_optimizer_step(run);
@@ -297,7 +298,7 @@ static int64_t step_of(const rs_run_state *run, const rs_param *param) {
 }
 
 /* "step" is left out if it is unknown, or if the parameters of a fused tensor differ in it. */
-static void describe_tensor(describer *d, const char *name, const rs_shard *whole) {
+static void describe_tensor(tensor_describer *d, const char *name, const rs_shard *whole) {
     const rs_model *model = &d->source->model;
     const rs_param *first = rs_shard_param(whole, model);
     int64_t step = step_of(&d->source->run, first);
@@ -332,8 +333,8 @@ static void describe_tensor(describer *d, const char *name, const rs_shard *whol
 }
 
 /* Of a tied tensor's names, the one with the optimizer's state counts. */
-static rs_status describe_shard(describer *d, rs_namer *namer, const rs_declared_shard *shard,
-                                rs_arena *scratch, rs_error *err) {
+static rs_status describe_shard(tensor_describer *d, rs_namer *namer,
+                                const rs_declared_shard *shard, rs_arena *scratch, rs_error *err) {
     rs_named best = {0};
     for (size_t i = 0; name_at(shard, i); i++) {
         rs_named named;
@@ -353,7 +354,7 @@ static rs_status describe_shard(describer *d, rs_namer *namer, const rs_declared
 rs_status rs_match_describe(rs_json_writer *json, rs_namer *namer, rs_error *err) {
     const rs_model *model = &namer->source->model;
     const json_object *groups = namer->source->run.groups;
-    describer d = {.json = json, .source = namer->source};
+    tensor_describer d = {.json = json, .source = namer->source};
     RS_NEW(d.groups, model->params.count, namer->arena, err);
     RS_NEW(d.marks, rs_json_length(groups) + 1, namer->arena, err);
     for (size_t group = 0; group < rs_json_length(groups); group++) {

@@ -87,8 +87,3 @@ rs_status rs_checkpoint_open_model(rs_checkpoint **out, const char *path, const 
     }
     return status;
 }
-
-const char *rs_checkpoint_config(const rs_checkpoint *checkpoint) {
-    json_object *config = checkpoint->metadata->model.config;
-    return config ? json_object_to_json_string_ext(config, JSON_C_TO_STRING_PLAIN) : NULL;
-}

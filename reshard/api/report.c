@@ -82,6 +82,8 @@ void rs_say_extra_states(rs_command *command, const rs_metadata *metadata) {
         rs_json_begin_object(&command->json, NULL);
         rs_json_put_string(&command->json, "name", state->name);
         rs_json_put_string(&command->json, "what", state->what);
+        if (state->is_of_model)
+            rs_json_put_bool(&command->json, "of_model", true);
         rs_json_end_object(&command->json);
         rs_say_wrapped(command, "  also holds  ", "%s [%s]", state->what, state->name);
     }

@@ -72,48 +72,56 @@ static rs_local_shard shard_of(const rs_part *part, const rs_shape *shape) {
     return shard;
 }
 
-static rs_status add_parts(rs_snapshot *s, const rs_flat_range *flat_range, rs_error *err) {
+/* `has_parts` (parameters) says which have theirs already. */
+static rs_status add_parts(rs_snapshot *s, const rs_flat_range *flat_range, bool *has_parts,
+                           rs_error *err) {
     const rs_model *model = &s->whole.model;
     const rs_shard *shard = &s->whole.layout.shards.items[flat_range->shard];
     const rs_box *box = shard->boxes.items;
     const rs_param *param = rs_shard_param(shard, model);
-    rs_local_range *range = &s->local.params[box->param];
     uint64_t area = rs_rect_area(box->rect);
     if (flat_range->begin >= area)
         return RS_OK;
-    if (shard->boxes.count != 1 || shard->is_transposed || box->gap || range->count > 0 ||
+    if (shard->boxes.count != 1 || shard->is_transposed || box->gap || has_parts[box->param] ||
         box->rect.cols != rs_shard_cols(shard))
         return rs_fail(err, RS_EUNSUPPORTED,
                        "a snapshot cannot hold '%s', of which a rank has no plain rectangle; "
                        "choose a tp that divides it",
                        shard->name);
-    *range = (rs_local_range){.rect = box->rect,
-                              .first = flat_range->begin,
-                              .count = rs_min(flat_range->length, area - flat_range->begin)};
+    has_parts[box->param] = true;
+    uint64_t count = rs_min(flat_range->length, area - flat_range->begin);
     for (int slot = 0; slot < model->slot_count; slot++) {
         if (!rs_param_has_tensor(param, slot))
             continue;
         rs_dtype dtype = param->slots[slot].dtype;
-        uint64_t bytes = range->count * rs_dtype_size(dtype);
-        RS_NEW(range->values[slot], bytes + PART_ALIGNMENT, &s->arena, err);
-        range->values[slot] += -(uintptr_t)range->values[slot] % PART_ALIGNMENT;
+        uint64_t bytes = count * rs_dtype_size(dtype);
+        char *values;
+        RS_NEW(values, bytes + PART_ALIGNMENT, &s->arena, err);
+        values += -(uintptr_t)values % PART_ALIGNMENT;
         rs_part part = {
             .name = param->name,
             .slot = model->slot_names[slot],
             .dtype = rs_dtype_name(dtype),
-            .row = range->rect.row,
-            .col = range->rect.col,
-            .rows = range->rect.rows,
-            .cols = range->rect.cols,
-            .first = range->first,
-            .count = range->count,
-            .values = range->values[slot],
+            .row = box->rect.row,
+            .col = box->rect.col,
+            .rows = box->rect.rows,
+            .cols = box->rect.cols,
+            .first = flat_range->begin,
+            .count = count,
+            .values = values,
             .bytes = bytes,
         };
         RS_PUSH(s->parts, part, &s->arena, err);
         RS_PUSH(s->shards, shard_of(&part, &param->shape), &s->arena, err);
     }
     return RS_OK;
+}
+
+/* The lowest global rank with this cell and sharding rank. Ranks are ordered by ep, sharding, pp
+ * and tp, from the slowest axis to the fastest. */
+static int rank_at(const rs_topology *topology, rs_cell cell, int sharding_rank) {
+    int data_rank = cell.ep * topology->sharding + sharding_rank;
+    return (data_rank * topology->pp + cell.pp) * topology->tp + cell.tp;
 }
 
 static rs_status set_up(rs_snapshot *s, const char *config, const rs_options *options,
@@ -135,8 +143,8 @@ static rs_status set_up(rs_snapshot *s, const char *config, const rs_options *op
     }
     RS_TRY(plan_layout(s, config, options, err));
     RS_TRY(fit_job(s, options->request.topology.dp, err));
-    s->local.model = &s->whole.model;
-    RS_NEW(s->local.params, s->whole.model.params.count, &s->arena, err);
+    bool *has_parts;
+    RS_NEW(has_parts, s->whole.model.params.count, &s->arena, err);
     RS_EACH (shard, layout->shards) {
         size_t index = shard - layout->shards.items;
         rs_span ranges = rs_layout_flat_ranges(layout, index);
@@ -147,8 +155,8 @@ static rs_status set_up(rs_snapshot *s, const char *config, const rs_options *op
             owners = (rs_flat_ranges){.items = &layout->flat_ranges.items[ranges.begin],
                                       .count = ranges.end - ranges.begin};
         RS_EACH (range, owners)
-            if (rs_rank_at(&layout->topology, shard->cell, range->rank) == s->job.rank % s->writers)
-                RS_TRY(add_parts(s, range, err));
+            if (rank_at(&layout->topology, shard->cell, range->rank) == s->job.rank % s->writers)
+                RS_TRY(add_parts(s, range, has_parts, err));
     }
     return RS_OK;
 }

@@ -2,7 +2,7 @@
 #ifndef RS_API_SNAPSHOT_H
 #define RS_API_SNAPSHOT_H
 
-#include "engine/local_state.h"
+#include "engine/conversion.h"
 #include "save.h"
 
 /* A save, from rs_snapshot_save until rs_snapshot_wait. */
@@ -22,7 +22,6 @@ struct rs_snapshot {
     rs_job job;
     int writers;       /* the ranks after these are replicas */
     rs_metadata whole; /* the model and layout of all ranks; it has no files */
-    rs_local_state local;
     RS_ARRAY(rs_part) parts;
     RS_ARRAY(rs_local_shard) shards; /* the same */
     rs_saving saving;

@@ -90,9 +90,12 @@ rs_status rs_checkpoint_open(rs_checkpoint **out, const char *path, const rs_opt
 rs_status rs_checkpoint_open_model(rs_checkpoint **out, const char *path, const rs_options *options,
                                    rs_error *err);
 void rs_checkpoint_free(rs_checkpoint *checkpoint);
-/* That of rs_inspect with "tensors". It is borrowed from the checkpoint. */
+/* Whether a path looks like one checkpoint, even a damaged one. A run's folder of them does not. */
+rs_status rs_checkpoint_probe(bool *out, const char *path, rs_error *err);
+/* That of rs_inspect with "tensors", and with "dialect", "optimizer_step" and "attachments". It is
+ * borrowed from the checkpoint. */
 const rs_report *rs_checkpoint_report(const rs_checkpoint *checkpoint);
-/* The text of its config.json, or NULL. It is borrowed until the next such call. */
+/* The text of its config.json, or NULL. It is borrowed from the checkpoint. */
 const char *rs_checkpoint_config(const rs_checkpoint *checkpoint);
 /* -1 if the checkpoint does not say. */
 int64_t rs_checkpoint_step(const rs_checkpoint *checkpoint);
@@ -112,6 +115,10 @@ rs_status rs_checkpoint_find(rs_tensor_info *out, const rs_checkpoint *checkpoin
 rs_status rs_checkpoint_read(void *values, uint64_t bytes, rs_checkpoint *checkpoint,
                              const char *name, const char *slot, const uint64_t *start,
                              const uint64_t *count, rs_error *err);
+
+/* Reads one of the report's "attachments", such as a tokenizer. `size` must be its size. */
+rs_status rs_checkpoint_read_file(void *bytes, uint64_t size, const rs_checkpoint *checkpoint,
+                                  const char *name, rs_error *err);
 
 /* ---- Shards in the caller's own memory. ---- */
 
@@ -136,9 +143,8 @@ typedef struct rs_local_shard {
     /* The rest may be NULL. */
     const char *const *aliases; /* further names of a tied tensor, then NULL */
     /* For loading into memory that the library cannot write, such as a GPU's. It is given `values`
-     * as it stands, and copies `host` (rows, cols) so that element (r, c) becomes element first + r
-     * * row_stride
-     * + c * col_stride of the shard, or returns false. Several threads call it at once. */
+     * as it stands, and copies `host` (rows, cols) into the shard, or returns false. Element (r, c)
+     * goes to index first + r * row_stride + c * col_stride. Several threads call it at once. */
     bool (*copy)(void *values, uint64_t first, uint64_t row_stride, uint64_t col_stride,
                  const void *host, uint64_t rows, uint64_t cols);
 } rs_local_shard;

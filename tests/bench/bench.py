@@ -16,6 +16,7 @@ import chart
 import copies
 import derived
 import harness
+import in_job
 import in_memory
 import overlap
 import peers
@@ -24,6 +25,7 @@ import scale
 SUITES = {
     "copies": copies,
     "derived": derived,
+    "in-job": in_job,
     "in-memory": in_memory,
     "scale": scale,
     "peers": peers,

@@ -32,7 +32,7 @@ def config_of(model):
 
 @pytest.fixture(scope="module")
 def unbroken(trainer, tmp_path_factory):
-    """A single rank's save after so many steps. A sample would not do: last bits vary by processor."""
+    """One rank's save after some steps. A sample would not do: last bits vary by processor."""
     folder = tmp_path_factory.mktemp("unbroken")
     return functools.cache(
         lambda model, steps: trainer(

@@ -50,7 +50,8 @@ def paddle_samples(folder):
         family = samples.family(name)
         expected = write_state(logical.expected(family), folder / f"{family}.safetensors")
         config = samples.FOLDER / family / "single/config.json"
-        yield samples.FOLDER / name, config, expected, PADDLE_RECIPE
+        rate = 0.01 * (100 - 2) / 100  # on a linear schedule
+        yield samples.FOLDER / name, config, expected, PADDLE_RECIPE | {"adam": {"lr": rate}}
     for pattern in (
         "paddle-flex/llama/*p2*",
         "paddle-unified/llama/*2*",

@@ -305,7 +305,9 @@ def require_same_job(net, optimizers, reference, of_reference):
 def resume_optimizers(folder):
     """Each goes on as the job that saved it does, whether it has stepped before the load or not."""
     for kind, make in OPTIMIZERS.items():
-        saver = sharded(Net())
+        # PyTorch's Adafactor cannot step on a DTensor.
+        prepare = (lambda net: net) if kind == "adafactor" else sharded
+        saver = prepare(Net())
         savers = make(saver)
         for step in (1, 2):
             take_step(saver, savers, step)
@@ -323,7 +325,7 @@ def resume_optimizers(folder):
         dcp.save(state, checkpoint_id=f"{folder}/{kind}")
         take_step(saver, savers, 3)
         for has_stepped in (False, True):
-            net = sharded(Net())
+            net = prepare(Net())
             optimizers = make(net)
             if has_stepped:
                 take_step(net, optimizers, 9)

@@ -4,6 +4,7 @@
 2. No format includes another format's headers.
 3. The core names no framework in its identifiers or strings.
 4. No type name is defined twice.
+5. The trainer reaches checkpoints through reshard.h alone.
 """
 
 import os
@@ -48,6 +49,24 @@ STORED_WORDS = re.compile(
 CLI = Path("reshard/cli")
 OPEN_TO_CLI = ["reshard/cli", "reshard/reshard.h", "reshard/api/options.h", "kernels/base"]
 MPI_PROGRAM = Path("reshard/mpi")  # has the same command line
+
+# The trainer shares the library's plumbing and its descriptions of models, but nothing that reads
+# or writes a checkpoint. The last four read a job's options, and name the saves in a run's folder.
+TRAINER = Path("train")
+OPEN_TO_TRAINER = [
+    "train",
+    "kernels",
+    "reshard/reshard.h",
+    "formats/store",
+    "formats/tensor",
+    "formats/family",
+    "formats/checkpoint/job.h",
+    "formats/paddle/job_file.h",
+    "formats/registry/strategy_option.h",
+    "formats/registry/run_folder.h",
+]
+# Those headers declare it, since a reader and a writer meet in it.
+CLOSED_TO_TRAINER = re.compile(r"\brs_metadata\w*")
 
 TOP_FOLDERS = sorted({name.split("/")[0] for level in ORDER for name in level})
 SOURCE_SUFFIXES = {".c", ".h", ".cu", ".cuh"}
@@ -105,6 +124,8 @@ def find_header(root: Path, source: Path, name: str) -> Path | None:
 def objection(source: Path, header: Path) -> str | None:
     if source.is_relative_to(CLI) and not lies_in(header, OPEN_TO_CLI):
         return f"{CLI} may use only {', '.join(OPEN_TO_CLI)}"
+    if source.is_relative_to(TRAINER) and not lies_in(header, OPEN_TO_TRAINER):
+        return f"{TRAINER} reaches checkpoints only through reshard.h"
     if header.is_relative_to(CLI) and source.parent not in (CLI, MPI_PROGRAM):
         return f"the headers of {CLI} are its own"
     if place_in_order(header) > place_in_order(source):
@@ -130,6 +151,12 @@ def framework_faults(source: Path, text: str) -> Iterator[str]:
     for number, line in enumerate(strip(text, keep_literals=True).splitlines(), 1):
         if found := FRAMEWORK.search(STORED_WORDS.sub("", line)):
             yield f"{source}:{number}: names '{found[0]}', which belongs in a format's folder"
+
+
+def trainer_faults(source: Path, text: str) -> Iterator[str]:
+    for number, line in enumerate(strip(text, keep_literals=False).splitlines(), 1):
+        if found := CLOSED_TO_TRAINER.search(line):
+            yield f"{source}:{number}: uses {found[0]}, but may reach checkpoints only by reshard.h"
 
 
 def typedef_name(code: str) -> str | None:
@@ -168,6 +195,8 @@ def faults(root: Path) -> Iterator[str]:
         yield from include_faults(root, source, text)
         if lies_in(source, CORE):
             yield from framework_faults(source, text)
+        if source.is_relative_to(TRAINER):
+            yield from trainer_faults(source, text)
         for name, number in defined_types(text).items():
             place = f"{source}:{number}"
             if (first := first_definitions.setdefault(name, place)) != place:

@@ -56,6 +56,9 @@ def faulty_lines(root, files):
         ("reshard/cli/main.c", '"store/file.h"', False),
         ("reshard/cli/main.c", '"../plan.h"', False),
         ("train/save.c", '"reshard.h"', True),
+        ("train/save.c", '"store/file.h"', True),
+        ("train/save.c", '"api/command.h"', False),
+        ("train/save.c", '"checkpoint/format.h"', False),
     ],
 )
 def test_include(tmp_path, source, include, allowed):
@@ -67,6 +70,7 @@ def test_include(tmp_path, source, include, allowed):
     ("source", "code", "allowed"),
     [
         ("formats/tensor/layout.c", "bool is_paddle2;", False),
+        ("train/load.c", "const rs_metadata *source;", False),
         ("formats/include/checkpoint/format.h", "RS_HF_NAMES,", False),
         ("reshard/engine/plan.c", 'fail("s3://x: DeepSpeed");', False),
         ("reshard/engine/plan.c", "int pathfinder, overlap; /* as in Megatron */", True),

@@ -41,7 +41,9 @@ static void test_a_load_can_go_through_pinned_memory(void **state) {
     fresh->options->resume = saved->options->output;
     assert_ok(rs_start_find(&start, fresh->options, rs_group_alone(), disk, &s->arena, &s->err),
               &s->err);
-    assert_ok(rs_start_load(&bytes, &start, &fresh->state, &fresh->model, true, &s->err), &s->err);
+    assert_ok(rs_start_load(&bytes, &start, &fresh->state, &fresh->model, true, rs_group_alone(),
+                            &s->arena, &s->err),
+              &s->err);
     RS_EACH (tensor, fresh->state.tensors) {
         const rs_tensor *expected = rs_find_tensor(&saved->state, tensor->param->name);
         assert_memory_equal(tensor->master, expected->master, tensor->owned * sizeof(float));

@@ -1,7 +1,5 @@
 #include "checkpoint/framework_options.h"
 
-#include "checkpoint/plan.h"
-
 #include <math.h>
 
 /* NaN for anything but a number. */
@@ -139,7 +137,7 @@ static bool has_members(const json_object *group, const rs_model *model, bool ve
     return false;
 }
 
-static bool decays_vectors(const rs_metadata *checkpoint) {
+static bool decays_vectors(const rs_opened *checkpoint) {
     for (size_t i = 0; i < rs_json_length(checkpoint->run.groups); i++) {
         const json_object *group = rs_json_at(checkpoint->run.groups, i);
         if (number(group, "weight_decay") > 0 && has_members(group, &checkpoint->model, true))
@@ -152,7 +150,7 @@ static bool is_false(const json_object *group, const char *key) {
     return rs_json_get(group, key) && !json_object_get_boolean(rs_json_get(group, key));
 }
 
-const char *rs_unsupported_param_groups(const rs_metadata *checkpoint) {
+const char *rs_unsupported_param_groups(const rs_opened *checkpoint) {
     static const char *const shared[] = {"lr", "betas", "eps"};
     const rs_run_state *run = &checkpoint->run;
     double of_vectors = decays_vectors(checkpoint) ? run->weight_decay : 0;
@@ -193,7 +191,7 @@ static double global_batch(const rs_run_state *run) {
     return paddle_pass(args) * number(args, "gradient_accumulation_steps");
 }
 
-void rs_framework_options(rs_json_writer *json, const rs_metadata *checkpoint) {
+void rs_framework_options(rs_json_writer *json, const rs_opened *checkpoint) {
     const rs_run_state *run = &checkpoint->run;
     double batch = global_batch(run);
     rs_dtype dtype = rs_main_dtype(&checkpoint->model);

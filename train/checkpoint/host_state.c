@@ -83,18 +83,11 @@ rs_status rs_host_state_declare(rs_local_shards *out, const rs_host_state *host,
     return RS_OK;
 }
 
-rs_status rs_host_state_shards(rs_local_state *out, const rs_host_state *host, rs_arena *arena,
-                               rs_error *err) {
-    const rs_state *state = host->state;
-    const rs_matrix *flat = host->on_host;
-    out->model = host->model;
-    RS_NEW(out->params, host->model->params.count, arena, err);
-    RS_EACH (tensor, state->tensors) {
-        rs_local_range *held = &out->params[tensor->param - host->model->params.items];
-        *held = (rs_local_range){
-            .rect = tensor->rect, .first = tensor->first_owned, .count = tensor->owned};
-        for (int slot = 0; slot < RS_TRAINED_SLOTS; slot++, flat++)
-            held->values[slot] = flat->cols > 0 ? flat->data : NULL;
-    }
-    return RS_OK;
+static bool sum(void *group, uint64_t *values, size_t count) {
+    rs_all_reduce(group, rs_dense(values, RS_I64, 1, count));
+    return true;
+}
+
+rs_job rs_job_of(rs_group *group) {
+    return (rs_job){.rank = group->rank, .ranks = group->size, .sum = sum, .state = group};
 }

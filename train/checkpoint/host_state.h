@@ -2,7 +2,6 @@
 #ifndef RS_TRAIN_CHECKPOINT_HOST_STATE_H
 #define RS_TRAIN_CHECKPOINT_HOST_STATE_H
 
-#include "engine/local_state.h"
 #include "reshard.h"
 #include "state.h"
 
@@ -26,14 +25,13 @@ rs_status rs_host_state_init(rs_host_state *host, const rs_state *state, const r
 rs_status rs_host_state_download(const rs_host_state *host, rs_error *err);
 void rs_host_state_upload(const rs_host_state *host);
 
+/* A group's ranks, as the library wants them. */
+rs_job rs_job_of(rs_group *group);
+
 typedef RS_ARRAY(rs_local_shard) rs_local_shards;
 
 /* Appends a shard on the host side for each slot of each of this rank's tensors. */
 rs_status rs_host_state_declare(rs_local_shards *out, const rs_host_state *host, rs_arena *arena,
                                 rs_error *err);
-
-/* Describes the host side to the engine. */
-rs_status rs_host_state_shards(rs_local_state *out, const rs_host_state *host, rs_arena *arena,
-                               rs_error *err);
 
 #endif

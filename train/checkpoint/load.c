@@ -3,14 +3,10 @@
 #include "checkpoint/host_state.h"
 #include "checkpoint/run_folder.h"
 #include "model/config.h"
-#include "registry/manifest.h"
-#include "registry/registry.h"
 #include "store/folder.h"
 
 #include <limits.h>
 #include <stdio.h>
-
-#define LOAD_MEMORY (64 * RS_MIB)
 
 /* ---- Finding the start. ---- */
 
@@ -62,7 +58,7 @@ static rs_status open_model(const finder *f, const char *path) {
     start->config_path = path;
     RS_TRY(rs_path_kind_of(&kind, f->disk, path, f->err));
     if (kind == RS_PATH_FILE && !rs_ends_with(path, ".json"))
-        RS_TRY(rs_is_checkpoint(&is_checkpoint, path, f->disk, f->arena, f->err));
+        RS_TRY(rs_checkpoint_probe(&is_checkpoint, path, f->err));
     if (kind == RS_PATH_FILE && !is_checkpoint) {
         rs_file *file;
         const char *folder;
@@ -71,9 +67,7 @@ static rs_status open_model(const finder *f, const char *path) {
         RS_TRY(rs_path_parent(&folder, path, f->arena, f->err));
         return rs_ends_with(path, "config.json") ? find_tokenizer(f, folder) : RS_OK;
     }
-    rs_open_options options = {.wants_weights_only = true, .may_skip_optimizer = true};
-    options.notes = &start->notes;
-    RS_TRY(rs_metadata_open(&start->source, path, &options, f->disk, f->arena, f->err));
+    RS_TRY(rs_open_checkpoint(&start->source, path, NULL, false, f->arena, f->err));
     start->config = start->source->model.config;
     RS_TRY(find_tokenizer(f, start->source->path));
     return find_tokenizer(f, path);
@@ -81,13 +75,8 @@ static rs_status open_model(const finder *f, const char *path) {
 
 static rs_status open_checkpoint(const finder *f, const char *path) {
     rs_start *start = f->start;
-    rs_open_options options = {
-        .fallback_config = start->config,
-        .wants_weights_only = f->options->fresh_optimizer,
-        .may_skip_optimizer = true,
-    };
-    options.notes = &start->notes;
-    RS_TRY(rs_metadata_open(&start->source, path, &options, f->disk, f->arena, f->err));
+    RS_TRY(rs_open_checkpoint(&start->source, path, start->config, !f->options->fresh_optimizer,
+                              f->arena, f->err));
     start->is_resume = true;
     if (!start->config) {
         start->config = start->source->model.config;
@@ -104,7 +93,7 @@ static rs_status find_top_step(int64_t *out, const finder *f) {
     rs_file *file;
     json_object *manifest;
     *out = -1;
-    RS_TRY(rs_path_join(&path, f->options->output, RS_MANIFEST_NAME, f->arena, f->err));
+    RS_TRY(rs_path_join(&path, f->options->output, "reshard.json", f->arena, f->err));
     RS_TRY(rs_path_kind_of(&kind, f->disk, path, f->err));
     if (kind != RS_PATH_FILE)
         return RS_OK;
@@ -121,7 +110,7 @@ static rs_status open_newest(const finder *f, const rs_run_entries *saves, int64
         const char *warning;
         if (save->step < top_step)
             break;
-        RS_TRY(rs_is_checkpoint(&is_checkpoint, save->path, f->disk, f->arena, f->err));
+        RS_TRY(rs_checkpoint_probe(&is_checkpoint, save->path, f->err));
         rs_status status = is_checkpoint ? open_checkpoint(f, save->path)
                                          : rs_fail(f->err, RS_ECORRUPT, "it is no checkpoint");
         if (status != RS_ECORRUPT)
@@ -138,12 +127,11 @@ static rs_status open_newest(const finder *f, const rs_run_entries *saves, int64
 
 /* Whether the output folder is a job's checkpoint, as opposed to a model's folder. */
 static rs_status is_job(bool *out, const finder *f) {
-    rs_metadata *metadata;
-    rs_open_options options = {.fallback_config = f->start->config, .may_skip_optimizer = true};
-    RS_TRY(rs_is_checkpoint(out, f->options->output, f->disk, f->arena, f->err));
-    if (*out && rs_metadata_open(&metadata, f->options->output, &options, f->disk, f->arena,
-                                 f->err) == RS_OK)
-        *out = rs_model_is_trained(&metadata->model) || metadata->run.step != RS_UNKNOWN;
+    rs_opened *opened;
+    RS_TRY(rs_checkpoint_probe(out, f->options->output, f->err));
+    if (*out && rs_open_checkpoint(&opened, f->options->output, f->start->config, true, f->arena,
+                                   f->err) == RS_OK)
+        *out = rs_model_is_trained(&opened->model) || opened->run.step != RS_UNKNOWN;
     return RS_OK;
 }
 
@@ -226,8 +214,8 @@ rs_status rs_start_find(rs_start *out, const rs_train_options *options, rs_group
 }
 
 rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error *err) {
-    const rs_metadata *source = start->source;
-    if (source && (rs_local_state_check(model, &source->model, err) != RS_OK ||
+    const rs_opened *source = start->source;
+    if (source && (rs_model_check_same(model, &source->model, err) != RS_OK ||
                    rs_config_check_same(model->config, source->model.config, err) != RS_OK))
         return rs_wrap(err, "the config of %s and the checkpoint %s disagree", start->config_path,
                        source->path);
@@ -236,26 +224,44 @@ rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error 
 
 /* ---- Loading. ---- */
 
-rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_state *state,
-                        const rs_model *model, bool has_moments, rs_error *err) {
-    const rs_model *source = &start->source->model;
-    rs_arena *arena = start->source->arena;
-    rs_host_state host;
-    rs_local_state local;
-    RS_TRY(rs_host_state_init(&host, state, model, false, arena, err));
-    RS_TRY(rs_host_state_shards(&local, &host, arena, err));
-    /* Weights are not read where there are masters: they are the masters, rounded. */
-    for (size_t param = 0; param < model->params.count; param++) {
-        char **values = local.params[param].values;
-        if (values[RS_MASTER])
-            values[RS_WEIGHT] = NULL;
-        size_t stored = rs_map_get(&source->by_name, model->params.items[param].name);
-        if (!has_moments ||
-            (stored != RS_NONE && !rs_param_has(&source->params.items[stored], RS_MOMENT1)))
-            values[RS_MOMENT1] = values[RS_MOMENT2] = NULL;
+/* Weights are not read where there are masters: they are the masters, rounded. */
+static rs_status declare(rs_local_shards *out, rs_host_state *host, const rs_model *source,
+                         bool has_moments, rs_arena *arena, rs_error *err) {
+    const rs_model *model = host->model;
+    rs_local_shards all = {0};
+    RS_TRY(rs_host_state_init(host, host->state, model, false, arena, err));
+    RS_TRY(rs_host_state_declare(&all, host, arena, err));
+    RS_EACH (shard, all) {
+        const rs_param *param = &model->params.items[rs_map_get(&model->by_name, shard->name)];
+        const rs_param *stored = &source->params.items[rs_map_get(&source->by_name, shard->name)];
+        int slot = rs_model_find_slot(model, shard->slot);
+        if (slot == RS_WEIGHT ? !rs_param_has(param, RS_MASTER)
+                              : slot == RS_MASTER || (has_moments && rs_param_has(stored, slot)))
+            RS_PUSH(*out, *shard, arena, err);
     }
-    RS_TRY(rs_local_state_load(bytes_read, &local, start->source,
-                               &(rs_resources){.memory = LOAD_MEMORY}, err));
-    rs_host_state_upload(&host);
     return RS_OK;
+}
+
+/* What is left over has been judged with the run's other losses. */
+rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_state *state,
+                        const rs_model *model, bool has_moments, rs_group *world, rs_arena *arena,
+                        rs_error *err) {
+    rs_host_state host = {.state = state, .model = model};
+    rs_local_shards shards = {0};
+    rs_options *options = NULL;
+    rs_job job = rs_job_of(world);
+    rs_report *report;
+    json_object *json;
+    rs_status status = declare(&shards, &host, &start->source->model, has_moments, arena, err);
+    if (status == RS_OK)
+        status = rs_make_options(&options, (const char *[]){"drop", "*", NULL}, arena, err);
+    RS_TRY(rs_agree(world, status, err));
+    RS_TRY(rs_load(&report, start->source->checkpoint, shards.items, shards.count, &job, options,
+                   err));
+    rs_host_state_upload(&host);
+    status = rs_parse_report(&json, report, arena, err);
+    rs_report_free(report);
+    if (status == RS_OK)
+        *bytes_read = json_object_get_uint64(rs_json_get(json, "bytes_read"));
+    return rs_agree(world, status, err);
 }

@@ -2,16 +2,15 @@
 #ifndef RS_TRAIN_CHECKPOINT_LOAD_H
 #define RS_TRAIN_CHECKPOINT_LOAD_H
 
+#include "checkpoint/opened.h"
 #include "options.h"
 #include "state.h"
-#include "tensor/notes.h"
 
 typedef struct rs_start {
     json_object *config;
-    const char *config_path;    /* for messages */
-    struct rs_metadata *source; /* NULL for fresh weights */
-    rs_notes notes;             /* from reading the source */
-    const char *tokenizer;      /* the folder with the model's, or NULL */
+    const char *config_path; /* for messages */
+    rs_opened *source;       /* NULL for fresh weights */
+    const char *tokenizer;   /* the folder with the model's, or NULL */
     bool is_resume;
     int64_t own_step;             /* N if the source is the output's checkpoint-N, or else -1 */
     int64_t highest_step;         /* the highest N of the output's checkpoint-N, or -1 */
@@ -25,8 +24,9 @@ rs_status rs_start_find(rs_start *out, const rs_train_options *options, rs_group
 /* Checks that the source, if any, holds the model. */
 rs_status rs_start_check(const rs_start *start, const rs_model *model, rs_error *err);
 
-/* Reads the masters that this rank owns, and with `has_moments` any moments. */
+/* Reads the masters that this rank owns, and with `has_moments` any moments. Collective. */
 rs_status rs_start_load(uint64_t *bytes_read, const rs_start *start, const rs_state *state,
-                        const rs_model *model, bool has_moments, rs_error *err);
+                        const rs_model *model, bool has_moments, rs_group *world, rs_arena *arena,
+                        rs_error *err);
 
 #endif

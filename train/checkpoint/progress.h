@@ -3,7 +3,7 @@
 #define RS_TRAIN_CHECKPOINT_PROGRESS_H
 
 #include "clipping.h"
-#include "tensor/metadata.h"
+#include "tensor/run_state.h"
 
 typedef struct rs_counts {
     int64_t steps;

@@ -2,7 +2,6 @@
 
 #include "batch.h"
 #include "checkpoint/framework_options.h"
-#include "checkpoint/losses.h"
 #include "checkpoint/retention.h"
 #include "optimizer.h"
 #include "settings.h"
@@ -12,6 +11,7 @@
 #include <math.h>
 #include <stdio.h>
 
+#define OPTIMIZER "optimizer" /* its name for --drop */
 #define OPT_OUT "--fresh-optimizer resumes without it"
 /* Of the description of lost state, so that the advice after it fits the message. */
 #define MAX_DESCRIBED_BYTES 1300
@@ -21,7 +21,7 @@
 /* A run's folder goes on in the format that it is in. */
 static rs_status saved_options(json_object **out, const rs_start *start, rs_arena *arena,
                                rs_error *err) {
-    const rs_metadata *checkpoint = start->source;
+    const rs_opened *checkpoint = start->source;
     rs_json_writer json = {.arena = arena};
     rs_run_folder folder = {.arena = arena};
     bool is_sync;
@@ -41,23 +41,40 @@ static rs_status saved_options(json_object **out, const rs_start *start, rs_aren
     return rs_json_tree(out, &json, err);
 }
 
+/* Whether names with commas between them include this one. */
+static bool lists(const char *list, const char *name) {
+    for (const char *at = list; *at; at += strcspn(at, ","), at += *at == ',')
+        if (strcspn(at, ",") == strlen(name) && rs_starts_with(at, name))
+            return true;
+    return false;
+}
+
 static bool drops(const rs_train_options *options, const char *name) {
-    return rs_request_drops(&(rs_request){.drops = options->drops}, name);
+    RS_EACH (list, options->drops)
+        if (lists(*list, name))
+            return true;
+    return false;
+}
+
+static bool has_file(const rs_opened *checkpoint, const char *name) {
+    RS_EACH (file, checkpoint->files)
+        if (rs_same(file->name, name))
+            return true;
+    return false;
 }
 
 /* The converter can do without these, but a folder that lacks one is not what Paddle saved. */
-static rs_status check_paddle_files(const rs_metadata *checkpoint, const char *advice,
+static rs_status check_paddle_files(const rs_opened *checkpoint, const char *advice, rs_disk *disk,
                                     rs_arena *arena, rs_error *err) {
     static const char *const needed[][2] = {{"scheduler.pdparams", "schedule"},
                                             {"trainer_state.json", "step"}};
     for (size_t i = 0; i < RS_COUNT(needed) && rs_same(checkpoint->format, "paddle"); i++) {
         const char *path;
         rs_path_kind kind;
-        if (rs_same(needed[i][1], "step") &&
-            rs_metadata_attachment(checkpoint, "trainer_state.bin"))
+        if (rs_same(needed[i][1], "step") && has_file(checkpoint, "trainer_state.bin"))
             continue;
         RS_TRY(rs_path_join(&path, checkpoint->path, needed[i][0], arena, err));
-        RS_TRY(rs_path_kind_of(&kind, checkpoint->files.items[0]->disk, path, err));
+        RS_TRY(rs_path_kind_of(&kind, disk, path, err));
         if (kind == RS_PATH_ABSENT)
             return rs_fail(err, RS_ECORRUPT, "%s, which holds the %s, is missing; %s", path,
                            needed[i][1], advice);
@@ -76,7 +93,7 @@ static bool has_moments(const rs_model *model) {
  * moments would throw away the optimizer that the save before it has. */
 static rs_status check_complete(const rs_start *start, const rs_train_options *o, rs_arena *arena,
                                 rs_error *err) {
-    const rs_metadata *checkpoint = start->source;
+    const rs_opened *checkpoint = start->source;
     rs_disk *disk;
     RS_TRY(rs_disk_new(&disk, &rs_posix_io, arena, err));
     bool may_be_cut = start->own_step >= 0 && !checkpoint->run.trainer &&
@@ -84,7 +101,9 @@ static rs_status check_complete(const rs_start *start, const rs_train_options *o
     const char *advice = may_be_cut ? "the save may have been cut off, so name the checkpoint to "
                                       "go on from with --resume"
                                     : OPT_OUT;
-    const rs_extra_state *unread = rs_metadata_state(checkpoint, RS_STATE_OPTIMIZER);
+    const rs_other_state *unread = NULL;
+    RS_EACH (state, checkpoint->other_states)
+        unread = !unread && rs_same(state->name, OPTIMIZER) ? state : unread;
     /* Before its first step a job has none, and nothing is lost by starting them at zero. */
     bool needs_moments = checkpoint->run.step != 0 || has_moments(&checkpoint->model);
     if (unread && may_be_cut)
@@ -104,11 +123,11 @@ static rs_status check_complete(const rs_start *start, const rs_train_options *o
     if (checkpoint->run.step == RS_UNKNOWN)
         return rs_fail(err, RS_EUSAGE, "%s has no step, and so no place in the schedule; %s",
                        checkpoint->path, advice);
-    return check_paddle_files(checkpoint, advice, arena, err);
+    return check_paddle_files(checkpoint, advice, disk, arena, err);
 }
 
 static rs_status read_counts(rs_counts *out, const rs_train_options *options,
-                             const rs_metadata *checkpoint, rs_error *err) {
+                             const rs_opened *checkpoint, rs_error *err) {
     const rs_run_state *run = &checkpoint->run;
     int64_t steps = run->step == RS_UNKNOWN ? 0 : run->step;
     int64_t adam_steps = run->optimizer_step != RS_UNKNOWN ? run->optimizer_step : steps;
@@ -138,7 +157,7 @@ static rs_status read_counts(rs_counts *out, const rs_train_options *options,
 
 /* A checkpoint without a step starts a new run with the defaults. A run that is at its last step
  * needs no settings, and its save leaves out the unknown ones. */
-static rs_status check_settings_are_known(rs_train_options *o, const rs_metadata *checkpoint,
+static rs_status check_settings_are_known(rs_train_options *o, const rs_opened *checkpoint,
                                           rs_arena *arena, rs_error *err) {
     rs_text flags = {.arena = arena};
     if (checkpoint->run.step == RS_UNKNOWN)
@@ -160,7 +179,7 @@ static rs_status check_settings_are_known(rs_train_options *o, const rs_metadata
 /* Compares the saved learning rate with what the settings give at that step. A difference means
  * that the job had another schedule. */
 static rs_status check_rate(rs_train_options *o, const json_object *saved, rs_counts done,
-                            const rs_metadata *checkpoint, rs_arena *arena, rs_error *err) {
+                            const rs_opened *checkpoint, rs_arena *arena, rs_error *err) {
     const void *const shaping[] = {&o->steps, &o->decay_steps, &o->warmup_steps, &o->min_lr,
                                    &o->schedule};
     const rs_run_state *run = &checkpoint->run;
@@ -198,7 +217,7 @@ static rs_status check_ramp(const rs_train_options *o, const json_object *saved,
 }
 
 /* The checkpoint's run state, with the options' betas where it records none. */
-static rs_run_state run_with_betas(const rs_metadata *checkpoint, const rs_train_options *o) {
+static rs_run_state run_with_betas(const rs_opened *checkpoint, const rs_train_options *o) {
     rs_run_state run = checkpoint->run;
     run.beta1 = isnan(run.beta1) ? o->beta1 : run.beta1;
     run.beta2 = isnan(run.beta2) ? o->beta2 : run.beta2;
@@ -207,9 +226,9 @@ static rs_run_state run_with_betas(const rs_metadata *checkpoint, const rs_train
 
 rs_status rs_resume_plan(rs_counts *out, rs_train_options *o, const rs_topology *topology,
                          const rs_start *start, rs_arena *arena, rs_error *err) {
-    const rs_metadata *checkpoint = start->source;
+    const rs_opened *checkpoint = start->source;
     json_object *saved;
-    o->fresh_optimizer |= drops(o, RS_STATE_OPTIMIZER);
+    o->fresh_optimizer |= drops(o, OPTIMIZER);
     if (!o->fresh_optimizer)
         RS_TRY(check_complete(start, o, arena, err));
     RS_TRY(read_counts(out, o, checkpoint, err));
@@ -236,8 +255,7 @@ typedef struct state_losses {
 } state_losses;
 
 static void add_loss(state_losses *losses, const char *name, const char *what) {
-    const char *names = rs_text_string(&losses->names);
-    if (rs_request_drops(&(rs_request){.drops = {&names, 1}}, name) || drops(losses->options, name))
+    if (lists(rs_text_string(&losses->names), name) || drops(losses->options, name))
         return;
     rs_text_printf(&losses->described, "%s %s [%s]", losses->names.size ? "; and" : "", what, name);
     rs_text_printf(&losses->names, ",%s", name);
@@ -246,17 +264,17 @@ static void add_loss(state_losses *losses, const char *name, const char *what) {
 /* Whether the trainer can do without this state. The options replace a scheduler, but a Paddle
  * job's must be given anew, since its saved arguments do not describe a stateful one. Neither bf16
  * nor fp32 needs a loss scaler. */
-static bool is_replaced(const char *name, const rs_metadata *source, const rs_train_options *o) {
+static bool is_replaced(const char *name, const rs_opened *source, const rs_train_options *o) {
     if (rs_same(name, "clip-history")) /* rs_clipper_resume refuses one that it cannot use */
         return o->fresh_clip || o->adaptive_clip;
     rs_origin least =
         rs_json_get(source->run.by_format, "paddle") ? RS_FROM_ARGS_FILE : RS_FROM_CHECKPOINT;
     if (rs_same(name, "scheduler"))
         return source->run.trainer || rs_origin_of(o, &o->schedule) >= least;
-    return rs_same(name, "scaler") || (rs_same(name, RS_STATE_OPTIMIZER) && o->fresh_optimizer);
+    return rs_same(name, "scaler") || (rs_same(name, OPTIMIZER) && o->fresh_optimizer);
 }
 
-static void add_adam_steps_loss(state_losses *losses, const rs_metadata *source, int64_t steps) {
+static void add_adam_steps_loss(state_losses *losses, const rs_opened *source, int64_t steps) {
     rs_run_state run = run_with_betas(source, losses->options);
     const rs_param *param = rs_param_with_other_powers(&source->model, &run, steps);
     char what[256];
@@ -266,14 +284,14 @@ static void add_adam_steps_loss(state_losses *losses, const rs_metadata *source,
              "Adam's bias correction of '%.120s', whose beta powers are not those of %" PRId64
              " steps; the trainer has one count for all parameters",
              param->name, steps);
-    add_loss(losses, RS_STATE_STEP_COUNTS, what);
+    add_loss(losses, "step-counts", what);
 }
 
-static void add_training_state_losses(state_losses *losses, const rs_metadata *source,
-                                      rs_counts done, const rs_data *data) {
+static void add_training_state_losses(state_losses *losses, const rs_opened *source, rs_counts done,
+                                      const rs_data *data) {
     const rs_train_options *o = losses->options;
     const char *unsupported = source->run.trainer ? NULL : rs_unsupported_param_groups(source);
-    RS_EACH (state, source->extra_states)
+    RS_EACH (state, source->other_states)
         if (!is_replaced(state->name, source, o))
             add_loss(losses, state->name, state->what);
     for (int slot = RS_STANDARD_SLOTS; slot < source->model.slot_count; slot++) {
@@ -294,12 +312,12 @@ static void add_training_state_losses(state_losses *losses, const rs_metadata *s
 
 rs_status rs_start_check_losses(const rs_start *start, rs_train_options *options, rs_counts done,
                                 const rs_data *data, rs_arena *arena, rs_error *err) {
-    const rs_metadata *source = start->source;
+    const rs_opened *source = start->source;
     state_losses losses = {
         .options = options, .described = {.arena = arena}, .names = {.arena = arena}};
     if (!source)
         return RS_OK;
-    RS_EACH (state, source->extra_states)
+    RS_EACH (state, source->other_states)
         if (state->is_of_model)
             add_loss(&losses, state->name, state->what);
     if (start->is_resume)

@@ -1,9 +1,8 @@
 #include "checkpoint/retention.h"
 
+#include "checkpoint/opened.h"
 #include "copy/crc.h"
-#include "engine/fingerprint.h"
 #include "random.h"
-#include "registry/registry.h"
 #include "store/folder.h"
 
 #define HASHED_BYTES (64 * UINT64_C(1024))
@@ -133,15 +132,15 @@ static rs_status hash_tree(hashes *out, const char *path, const rs_run_folder *f
     return RS_OK;
 }
 
-static rs_status read_whole(const char *path, const rs_io *io, rs_arena *scratch, rs_error *err) {
-    static const rs_resources resources = {.memory = 64 * RS_MIB, .threads = 2};
-    rs_disk *disk;
-    rs_metadata *metadata;
-    uint64_t fingerprint;
-    RS_TRY(rs_disk_new(&disk, io, scratch, err));
-    RS_TRY(rs_metadata_open(&metadata, path, &(rs_open_options){0}, disk, scratch, err));
-    return rs_fingerprint(&fingerprint, NULL, metadata, &metadata->model, (rs_read_policy){0},
-                          &resources, err);
+static rs_status verify(const char *path, rs_arena *scratch, rs_error *err) {
+    rs_options *options;
+    rs_report *report;
+    RS_TRY(rs_make_options(&options, (const char *[]){"memory", "64M", "threads", "2", NULL},
+                           scratch, err));
+    RS_TRY(rs_verify(&report, path, options, err));
+    bool is_clean = rs_report_is_clean(report);
+    rs_report_free(report);
+    return is_clean ? RS_OK : rs_fail(err, RS_ECORRUPT, "%s is damaged", path);
 }
 
 /* Sets `change` to how a save differs from what was written, or to NULL. With `must_be_whole`, all
@@ -154,7 +153,7 @@ static rs_status find_change(const char **change, save_record *s, const char *pa
     if (*change || !must_be_whole || now.times == s->whole.times)
         return RS_OK;
     rs_arena scratch = {0};
-    rs_status status = read_whole(path, rs_disk_io(f->disk), &scratch, err);
+    rs_status status = verify(path, &scratch, err);
     rs_arena_free(&scratch);
     if (status == RS_EIO || status == RS_ENOMEM)
         return status;

@@ -1,28 +1,30 @@
 #include "checkpoint/save_contents.h"
 
-#include "checkpoint/attachments.h"
 #include "store/folder.h"
 
 #include <fnmatch.h>
 
 /* ---- The model's files. ---- */
 
-static rs_status keep_file(rs_save_config *save_config, const rs_attachment *attachment,
-                           rs_arena *arena, rs_error *err) {
-    rs_save_file kept = {.size = attachment->file->size};
-    const char *bytes;
-    RS_TRY(rs_arena_printf(&kept.name, arena, err, "%s", attachment->name));
-    RS_TRY(rs_attachment_read(&bytes, attachment, arena, err));
-    kept.bytes = bytes;
+/* Adds a file, and gives the room for its bytes. */
+static rs_status add_file(char **bytes, rs_save_config *save_config, const char *name,
+                          uint64_t size, rs_arena *arena, rs_error *err) {
+    RS_NEW(*bytes, size + 1, arena, err);
+    rs_save_file kept = {.bytes = *bytes, .size = size};
+    RS_TRY(rs_arena_printf(&kept.name, arena, err, "%s", name));
     RS_PUSH(save_config->model_files, kept, arena, err);
     return RS_OK;
 }
 
-rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_metadata *source,
+rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_opened *source,
                                           rs_arena *arena, rs_error *err) {
-    RS_EACH (attachment, source->attachments)
-        if (attachment->belonging == RS_OF_MODEL && !attachment->state)
-            RS_TRY(keep_file(save_config, attachment, arena, err));
+    RS_EACH (file, source->files) {
+        char *bytes;
+        if (!file->is_of_model)
+            continue;
+        RS_TRY(add_file(&bytes, save_config, file->name, file->size, arena, err));
+        RS_TRY(rs_checkpoint_read_file(bytes, file->size, source->checkpoint, file->name, err));
+    }
     return RS_OK;
 }
 
@@ -45,22 +47,20 @@ rs_status rs_save_config_keep_tokenizer(rs_save_config *save_config, const char 
     RS_TRY(rs_disk_new(&disk, &rs_posix_io, scratch, err));
     RS_TRY(rs_folder_list(&names, disk, folder, scratch, err));
     RS_EACH (name, names) {
-        rs_attachment attachment = {.name = *name};
+        rs_file *file;
+        char *bytes;
         const char *path;
         if (!lacks_tokenizer_file(save_config, *name))
             continue;
         RS_TRY(rs_path_join(&path, folder, *name, scratch, err));
-        RS_TRY(rs_file_open(&attachment.file, disk, path, err));
-        RS_TRY(keep_file(save_config, &attachment, arena, err));
+        RS_TRY(rs_file_open(&file, disk, path, err));
+        RS_TRY(add_file(&bytes, save_config, *name, file->size, arena, err));
+        RS_TRY(rs_file_read(bytes, file, 0, file->size, err));
     }
     return RS_OK;
 }
 
 /* ---- Options. ---- */
-
-static void free_options(void *options) {
-    rs_options_free(options);
-}
 
 static rs_status set_topology(rs_options *options, const rs_topology *t, rs_arena *arena,
                               rs_error *err) {
@@ -97,9 +97,7 @@ rs_status rs_save_config_options(rs_options **out, const rs_save_config *save_co
     const rs_topology *t = save_config->topology;
     const char *format = save_config->options->save_format;
     rs_variant fusion = save_config->fusion;
-    RS_TRY(rs_options_new(out, err));
-    RS_TRY(rs_arena_defer(arena, free_options, *out, err));
-    RS_TRY(rs_options_set(*out, "to", format, err));
+    RS_TRY(rs_make_options(out, (const char *[]){"to", format, NULL}, arena, err));
     RS_TRY(rs_options_set(*out, "fuse", fusions[fusion.fuse_qkv + 2 * fusion.fuse_ffn], err));
     if (save_config->dialect)
         RS_TRY(rs_options_set(*out, "dialect", save_config->dialect, err));

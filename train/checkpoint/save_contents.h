@@ -3,6 +3,7 @@
 #define RS_TRAIN_CHECKPOINT_SAVE_CONTENTS_H
 
 #include "checkpoint/host_state.h"
+#include "checkpoint/opened.h"
 #include "checkpoint/progress.h"
 
 /* What all checkpoints of a run have in common. */
@@ -18,7 +19,7 @@ typedef struct rs_save_config {
 } rs_save_config;
 
 /* Keeps copies of a source's model files, since --keep may delete it. */
-rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_metadata *source,
+rs_status rs_save_config_keep_model_files(rs_save_config *save_config, const rs_opened *source,
                                           rs_arena *arena, rs_error *err);
 /* The same for the files of a tokenizer in `folder`, but for those that it has already. */
 rs_status rs_save_config_keep_tokenizer(rs_save_config *save_config, const char *folder,

@@ -5,11 +5,6 @@
 
 /* ---- On the library's thread. ---- */
 
-static bool sum(void *group, uint64_t *values, size_t count) {
-    rs_all_reduce(group, rs_dense(values, RS_I64, 1, count));
-    return true;
-}
-
 static rs_status stage(void *state, rs_error *err) {
     rs_saves *saves = state;
     rs_local_shards shards = {0};
@@ -73,8 +68,7 @@ static rs_status fail_without_memory(void *state, rs_error *err) {
 
 static rs_status begin(rs_saves *saves, const rs_host_state *host, rs_counts at, rs_error *err) {
     rs_run_folder folder = {.path = saves->save_config->options->output, .arena = &saves->arena};
-    rs_job job = {
-        .rank = saves->group->rank, .ranks = saves->group->size, .sum = sum, .state = saves->group};
+    rs_job job = rs_job_of(saves->group);
     RS_TRY(finish(saves, err));
     rs_device *device = host ? host->state->device : NULL;
     if (device && device->mark_snapshot)

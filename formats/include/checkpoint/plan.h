@@ -150,7 +150,4 @@ rs_status rs_plan_carry_attachments(rs_plan *target, rs_error *err);
  */
 rs_status rs_plan_config(rs_plan *target, const json_object *changes, rs_error *err);
 
-/* The type that most of the weights' elements have. */
-rs_dtype rs_main_dtype(const rs_model *model);
-
 #endif

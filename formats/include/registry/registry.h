@@ -3,15 +3,13 @@
 #define RS_REGISTRY_REGISTRY_H
 
 #include "checkpoint/format.h"
+#include "registry/strategy_option.h"
 
 /* Ends with NULL. Detection takes the first whose probe answers. */
 extern const rs_format *const rs_formats[];
 
 /* Fails with the list of formats. */
 rs_status rs_format_named(const rs_format **out, const char *name, rs_error *err);
-
-/* rs_parse_word for --strategy, which also takes every format's own words, such as ZeRO-1. */
-rs_option_parser rs_parse_strategy;
 
 /* Refuses an option that neither of the named formats declares. The second may be NULL. */
 rs_status rs_refuse_foreign_options(const rs_given_options *given, const char *name,

@@ -134,6 +134,10 @@ int rs_model_find_slot(const rs_model *model, const char *name);
 rs_status rs_model_slot(int *slot, rs_model *model, const char *name, rs_arena *arena,
                         rs_error *err);
 bool rs_model_is_trained(const rs_model *model);
+/* The type that most of the weights' elements have. */
+rs_dtype rs_main_dtype(const rs_model *model);
+/* Refuses a checkpoint's model, `found`, whose parameters, shapes or ties are not the model's. */
+rs_status rs_model_check_same(const rs_model *model, const rs_model *found, rs_error *err);
 /* A copy whose slots can be changed. Everything else is shared with the original. */
 rs_status rs_model_copy(rs_model *out, const rs_model *model, rs_arena *arena, rs_error *err);
 
