@@ -9,6 +9,7 @@ from torch_ranks import on_ranks  # isort: skip
 
 import peft
 import torch
+import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers

@@ -259,7 +259,7 @@ static void check_divisions(scratch *s, const char *format, const char *file) {
 }
 
 static void test_ranks_check_our_blocks_together(void **state) {
-    check_divisions(*state, "hf", "out/model.safetensors");
+    check_divisions(*state, "native", "out/rank.tp00_pp00_ep00_shard00.safetensors");
 }
 
 static void test_ranks_check_a_zip_entry_together(void **state) {
@@ -270,7 +270,7 @@ static void test_ranks_check_a_zip_entry_together(void **state) {
 
 static void test_one_ranks_fault_is_that_of_all(void **state) {
     scratch *s = *state;
-    const char *path = write_counting(s, "hf");
+    const char *path = write_counting(s, "native");
     static const char *const words[] = {"struct_size",           "no dtype",
                                         "lie outside the shape", "`values` is NULL",
                                         "lacks the moment1 of",  "beyond the range of fp16",
@@ -313,7 +313,7 @@ static void test_struct_of_a_later_version(void **state) {
         shards[i].known.length = 1;
         shards[i].known.values = &values[i];
     }
-    assert_ok(rs_checkpoint_open(&checkpoint, write_counting(s, "hf"), NULL, &s->err), &s->err);
+    assert_ok(rs_checkpoint_open(&checkpoint, write_counting(s, "native"), NULL, &s->err), &s->err);
     assert_ok(rs_load(NULL, checkpoint, &shards[0].known, 2, NULL, NULL, &s->err), &s->err);
     assert_true(values[0] == 7 && values[1] == 7 + COLS);
     shards[1].later = 1;
