@@ -296,7 +296,7 @@ bool rs_megatron_is_usual_entry(const char *key);
 /* Attaches the common state, the objects and the files of the iteration's folder. */
 rs_status rs_megatron_keep(rs_megatron_reader *r);
 
-/* ---- buckets.c: state that is flat, and cut as one rank has it. ---- */
+/* ---- buckets.c and rank_order.c: state that is flat, and cut as one rank has it. ---- */
 
 typedef struct rs_megatron_rank {
     int tp;

@@ -157,7 +157,9 @@ def save_optimizer(model, case, **common_state):
         for master, state in link.optimizer.state.items():
             state["exp_avg"].copy_(master * -3)
             state["exp_avg_sq"].copy_(master.square() + 2)
-            master.mul_(1 + 2**-12)
+        for group in link.shard_fp32_from_float16_groups:  # an fp32 weight is its own master
+            for master in group:
+                master.mul_(1 + 2**-12)
     for folder, kind in ("buckets", "dp_reshardable"), ("named", "fully_reshardable"):
         metadata = {"distrib_optim_sharding_type": kind, "chained_optim_avoid_prefix": True}
         state = sharded(model)

@@ -66,6 +66,7 @@ WITH_BUCKETS = {
         gemma4+audio gemma4+experts
         glm_moe_dsa gpt_oss minimax_m2 nemotron_h+mtp olmoe qwen2_5_vl qwen3_5 qwen3_5_moe
         qwen3_next+mtp qwen3_vl qwen3_vl_moe""",
+    "mappings": "deepseek_v4 deepseek_v4+mtp",
     "transformer_engine": "ernie4_5 gpt_oss qwen2_moe qwen3_next smollm3",
     "local": "gpt_oss phi3 qwen2_moe",
 }
