@@ -26,7 +26,10 @@ rs_status rs_stepper_evaluate(double *loss, rs_stepper *stepper, const rs_data *
     const rs_network *network = stepper->runner.network;
     rs_device *device = network->state->device;
     device->zero(device, network->loss, sizeof(double));
+    rs_profiler *profile = network->state->profile;
+    network->state->profile = NULL; /* its timers are those of steps */
     rs_status status = rs_runner_evaluate(&stepper->runner, data, err);
+    network->state->profile = profile;
     *loss = summed_loss(network) / (double)(data->samples * data->sequence_length);
     return rs_agree(network->state->grid->world,
                     status == RS_OK ? device->finish(device, err) : status, err);

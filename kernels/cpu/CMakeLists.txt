@@ -7,8 +7,7 @@ target_link_libraries(rs_cpu PUBLIC rs_kernels PRIVATE ${DNNL_LIBRARY} OpenMP::O
 
 # The vector kernels are compiled once for each instruction set, and chosen at run time.
 function(add_kernel_set name)
-  file(GLOB own_sources CONFIGURE_DEPENDS ${name}/*.c)
-  add_library(rs_cpu_${name} OBJECT ${vector_sources} ${own_sources})
+  add_library(rs_cpu_${name} OBJECT ${vector_sources})
   target_compile_definitions(rs_cpu_${name} PRIVATE RS_KERNEL_SET=${name})
   target_compile_options(rs_cpu_${name} PRIVATE -fno-math-errno ${ARGN})
   target_link_libraries(rs_cpu_${name} PRIVATE rs_kernels OpenMP::OpenMP_C)
@@ -19,4 +18,6 @@ add_kernel_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(avx2 -mavx2 -mfma)
   add_kernel_set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma)
+  target_sources(rs_cpu_avx2 PRIVATE x86/multiply.c)
+  target_sources(rs_cpu_avx512 PRIVATE x86/multiply.c)
 endif()

@@ -24,11 +24,18 @@ typedef struct rs_matmul_workspace {
     rs_error failure;
 } rs_matmul_workspace;
 
-/* Makes one tile a b, whose depth is not 0, in fp32 in the workspace's memory. With
- * `is_invariant`, the bits depend only on what rs_products allows. */
-typedef rs_status rs_tile_matmul(rs_matrix *sums, rs_matmul_workspace *, rs_matrix a, rs_matrix b,
-                                 bool is_invariant, rs_error *);
-rs_tile_matmul rs_cpu_multiply_avx2;
+/* c = a b, or +=, whose depth is not 0. An RS_FIXED c gets one term, of `tokens` tokens. */
+typedef struct rs_product_tile {
+    rs_device *device;
+    rs_matrix c, a, b;
+    bool accumulate;
+    uint64_t tokens;
+    bool is_invariant; /* the bits may depend only on what rs_products allows */
+} rs_product_tile;
+
+/* Makes a tile on the calling thread. */
+typedef rs_status rs_tile_matmul(rs_matmul_workspace *, const rs_product_tile *, rs_error *);
+rs_tile_matmul rs_cpu_multiply_avx2, rs_cpu_multiply_avx512;
 
 #define RS_TILE_UNIT 64 /* the width of oneDNN's kernels */
 
@@ -46,6 +53,8 @@ typedef struct rs_cpu {
     atomic_bool has_overflowed;
     rs_cpu_buffer workspace;
     rs_tile_matmul *multiply;
+    uint64_t tile_cols;                     /* the most that our own kernels take */
+    bool uses_onednn;                       /* whose bits depend on a tile's shape */
     rs_matmul_workspace *matmul_workspaces; /* (threads) */
 } rs_cpu;
 
@@ -61,7 +70,8 @@ float *rs_cpu_workspace(rs_device *device, uint64_t floats);
 void rs_cpu_use_reference(rs_device *device);
 void rs_cpu_use_reference_attention(rs_device *device);
 void rs_cpu_use_reference_routing(rs_device *device);
-/* They use oneDNN, unless the kernel set has its own way to multiply. */
+/* They use oneDNN where the kernel set has no way of its own to multiply, or where the processor
+ * has bf16 instructions for it. */
 rs_status rs_cpu_use_tiled_products(rs_device *device, rs_arena *arena, rs_error *err);
 rs_status rs_cpu_use_onednn(rs_device *device, rs_arena *arena, rs_error *err);
 /* The files in vector/ are compiled once for each of these. */

@@ -202,20 +202,25 @@ static rs_status pack(rs_matrix *m, rs_cpu_buffer *buffer, const onednn_thread *
 /* oneDNN's bits change with threads, extents and strides, so for invariant ones it gets only dense
  * and aligned operands. A matrix of one row or one column may have either stride, so it counts as
  * not transposed. */
-static rs_status multiply(rs_matrix *sums, rs_matmul_workspace *self, rs_matrix a, rs_matrix b,
-                          bool is_invariant, rs_error *err) {
+static rs_status multiply(rs_matmul_workspace *self, const rs_product_tile *tile, rs_error *err) {
     onednn_thread *w = self->library;
-    uint64_t depth = rs_part_size(a.cols, TILE_DEPTH);
-    RS_TRY(rs_cpu_buffer_reserve(&self->sums, a.rows * b.cols * sizeof(float), err));
-    *sums = rs_dense(self->sums.data, RS_F32, a.rows, b.cols);
-    for (uint64_t first = 0; first < a.cols; first += depth) {
-        uint64_t count = rs_min(depth, a.cols - first);
-        rs_matrix operands[OPERANDS] = {rs_matrix_cols(a, first, count),
-                                        rs_matrix_rows(b, first, count), *sums};
+    rs_device *device = tile->device;
+    rs_matrix c = tile->c;
+    uint64_t depth = rs_part_size(tile->a.cols, TILE_DEPTH);
+    RS_TRY(rs_cpu_buffer_reserve(&self->sums, c.rows * c.cols * sizeof(float), err));
+    rs_matrix sums = rs_dense(self->sums.data, RS_F32, c.rows, c.cols);
+    for (uint64_t first = 0; first < tile->a.cols; first += depth) {
+        uint64_t count = rs_min(depth, tile->a.cols - first);
+        rs_matrix operands[OPERANDS] = {rs_matrix_cols(tile->a, first, count),
+                                        rs_matrix_rows(tile->b, first, count), sums};
         for (int i = A; i <= B; i++)
-            RS_TRY(pack(&operands[i], &self->operands[i], w, is_invariant, err));
+            RS_TRY(pack(&operands[i], &self->operands[i], w, tile->is_invariant, err));
         RS_TRY(call_onednn(w, operands, first > 0, err));
     }
+    if (c.dtype == RS_FIXED)
+        rs_cpu_of(device)->add_terms(device, c, sums, tile->tokens);
+    else
+        device->add(device, c, tile->accumulate ? c : RS_NO_MATRIX, sums, RS_NO_DROPOUT);
     return RS_OK;
 }
 
@@ -257,6 +262,11 @@ static rs_status describe_arithmetic(rs_device *device, rs_arena *arena, rs_erro
 
 rs_status rs_cpu_use_onednn(rs_device *device, rs_arena *arena, rs_error *err) {
     rs_cpu *cpu = rs_cpu_of(device);
+    /* An instruction set's number has the bits of those that it extends. */
+    bool has_fast_bf16 = (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) ==
+                         dnnl_cpu_isa_avx512_core_bf16;
+    if (cpu->multiply && !has_fast_bf16)
+        return RS_OK;
     rs_onednn *onednn;
     RS_NEW(onednn, 1, arena, err);
     RS_NEW(onednn->workers.items, cpu->threads, arena, err);
@@ -266,11 +276,10 @@ rs_status rs_cpu_use_onednn(rs_device *device, rs_arena *arena, rs_error *err) {
     RS_EACH (w, onednn->workers) {
         w->engine = onednn->engine;
         DNNL_TRY(dnnl_stream_create(&w->stream, w->engine, dnnl_stream_default_flags));
-        /* An instruction set's number has the bits of those that it extends. */
-        w->has_fast_bf16 = (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) ==
-                           dnnl_cpu_isa_avx512_core_bf16;
+        w->has_fast_bf16 = has_fast_bf16;
         cpu->matmul_workspaces[w - onednn->workers.items].library = w;
     }
     cpu->multiply = multiply;
+    cpu->uses_onednn = true;
     return describe_arithmetic(device, arena, err);
 }

@@ -1,14 +1,20 @@
 /* Matrix products. A product is cut into tiles that fit a core's cache, and each is made on one
  * thread. That adds to a gradient faster than oneDNN's own threading does, and keeps fp32 copies of
  * bf16 small. Threads never divide a sum. */
+#include "base/text.h"
 #include "internal.h"
 
 #include <omp.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-#define TILE_ROWS 256
-#define TILE_COLS 768
+#define ONEDNN_ROWS 256 /* of a tile */
+#define ONEDNN_COLS 768
+#define OWN_ROWS 1024
+#define OWN_UNIT 48               /* the width of our own kernels */
+#define OWN_BYTES_PER_COLUMN 2048 /* of the second cache, which keeps a step of b and room beside  \
+                                   */
 #define COUNT_UNIT 16 /* counts of tokens are rounded up, so that there are few shapes */
 
 typedef struct tiled_product {
@@ -18,19 +24,6 @@ typedef struct tiled_product {
     uint64_t width;
     bool is_invariant; /* the tiles' shapes follow from those of the operands alone */
 } tiled_product;
-
-/* Sums are made in fp32 in the cache, and reach c in one pass. */
-static rs_status multiply_tile(const tiled_product *p, rs_matmul_workspace *own, rs_matrix c,
-                               rs_matrix a, rs_matrix b, rs_error *err) {
-    rs_device *device = p->device;
-    rs_matrix sums;
-    RS_TRY(rs_cpu_of(device)->multiply(&sums, own, a, b, p->is_invariant, err));
-    if (c.dtype == RS_FIXED)
-        rs_cpu_of(device)->add_terms(device, c, sums, p->op->a.cols);
-    else
-        device->add(device, c, p->op->accumulate ? c : RS_NO_MATRIX, sums, RS_NO_DROPOUT);
-    return RS_OK;
-}
 
 /* One tile of one product, without the tokens that are known to be zero. */
 static rs_status make_tile(const tiled_product *p, rs_matmul_workspace *own, uint64_t tile,
@@ -53,9 +46,14 @@ static rs_status make_tile(const tiled_product *p, rs_matmul_workspace *own, uin
         memset(rs_matrix_at(&c, i, 0), 0, c.cols * rs_dtype_size(c.dtype));
     if (rows == 0)
         return RS_OK;
-    return multiply_tile(p, own, rs_matrix_rows(c, 0, rows),
-                         rs_matrix_cols(rs_matrix_rows(one.a, row, rows), 0, depth),
-                         rs_matrix_rows(rs_matrix_cols(one.b, col, c.cols), 0, depth), err);
+    rs_product_tile part = {.device = p->device,
+                            .c = rs_matrix_rows(c, 0, rows),
+                            .a = rs_matrix_cols(rs_matrix_rows(one.a, row, rows), 0, depth),
+                            .b = rs_matrix_rows(rs_matrix_cols(one.b, col, c.cols), 0, depth),
+                            .accumulate = one.accumulate,
+                            .tokens = one.a.cols,
+                            .is_invariant = p->is_invariant};
+    return rs_cpu_of(p->device)->multiply(own, &part, err);
 }
 
 static uint64_t tile_count(const tiled_product *p) {
@@ -83,20 +81,64 @@ static void make_tiles(const tiled_product *p) {
             cpu->failure = own->failure;
 }
 
-static void multiply(rs_device *device, const rs_products *op, bool is_invariant) {
-    rs_cpu *cpu = rs_cpu_of(device);
-    if (cpu->failure.status != RS_OK || op->c.rows == 0 || op->c.cols == 0 || op->sequences == 0)
-        return;
-    tiled_product p = {.device = device,
-                       .op = op,
-                       .height = rs_part_size(op->c.rows, TILE_ROWS),
-                       .width = rs_part_size(op->c.cols, TILE_COLS),
-                       .is_invariant = is_invariant};
-    while (!is_invariant && tile_count(&p) < (uint64_t)cpu->threads &&
-           rs_max(p.height, p.width) > RS_TILE_UNIT) {
-        uint64_t *longer = p.height > p.width ? &p.height : &p.width;
+static void size_for_onednn(tiled_product *p, uint64_t threads) {
+    p->height = rs_part_size(p->op->c.rows, ONEDNN_ROWS);
+    p->width = rs_part_size(p->op->c.cols, ONEDNN_COLS);
+    while (!p->is_invariant && tile_count(p) < threads &&
+           rs_max(p->height, p->width) > RS_TILE_UNIT) {
+        uint64_t *longer = p->height > p->width ? &p->height : &p->width;
         *longer = rs_round_up(*longer / 2, RS_TILE_UNIT);
     }
+}
+
+/* Each tile arranges its operands afresh, so they are as large as lets all threads end together. */
+static void size_for_own_kernels(tiled_product *p, const rs_cpu *cpu) {
+    rs_matrix c = p->op->c;
+    uint64_t threads = cpu->threads;
+    uint64_t products = p->op->partitions * (p->op->per_sequence.c ? p->op->sequences : 1);
+    uint64_t down = rs_divide_up(c.rows, c.dtype == RS_F32 ? OWN_ROWS : OWN_ROWS / 2);
+    uint64_t across = rs_divide_up(c.cols, cpu->tile_cols);
+    for (;;) {
+        p->height = rs_round_up(rs_divide_up(c.rows, down), 32);
+        p->width = rs_round_up(rs_divide_up(c.cols, across), 16);
+        uint64_t tasks = products * tile_count(p);
+        bool is_even = 16 * tasks >= 15 * rs_round_up(tasks, threads);
+        if (is_even || rs_max(p->height, p->width) <= 2 * OWN_UNIT)
+            return;
+        ++*(p->height > p->width ? &down : &across);
+    }
+}
+
+/* Makes one product of those that are neighbours in memory. */
+static rs_products coalesced(rs_products op) {
+    rs_product_strides down = op.per_sequence;
+    rs_product_strides across = op.per_partition;
+    if (!op.counts && down.b == 0 && down.c == op.c.rows * op.c.row_stride &&
+        down.a == op.a.rows * op.a.row_stride) {
+        op.c.rows = op.a.rows = op.c.rows * op.sequences;
+        op.sequences = 1;
+    }
+    if (across.a == 0 && across.c == op.c.cols && across.b == op.b.cols * op.b.col_stride) {
+        op.c.cols = op.b.cols = op.c.cols * op.partitions;
+        op.partitions = 1;
+    } else if (down.c == 0 && across.b == 0 && across.c == op.c.rows * op.c.row_stride &&
+               across.a == op.a.rows * op.a.row_stride) {
+        op.c.rows = op.a.rows = op.c.rows * op.partitions;
+        op.partitions = 1;
+    }
+    return op;
+}
+
+static void multiply(rs_device *device, const rs_products *given, bool is_invariant) {
+    rs_cpu *cpu = rs_cpu_of(device);
+    rs_products op = cpu->uses_onednn ? *given : coalesced(*given);
+    if (cpu->failure.status != RS_OK || op.c.rows == 0 || op.c.cols == 0 || op.sequences == 0)
+        return;
+    tiled_product p = {.device = device, .op = &op, .is_invariant = is_invariant};
+    if (cpu->uses_onednn)
+        size_for_onednn(&p, cpu->threads);
+    else
+        size_for_own_kernels(&p, cpu);
     make_tiles(&p);
 }
 
@@ -126,5 +168,10 @@ rs_status rs_cpu_use_tiled_products(rs_device *device, rs_arena *arena, rs_error
     RS_TRY(rs_arena_defer(arena, free_matmul_workspaces, cpu, err));
     device->matmul = matmul;
     device->products = products;
-    return cpu->multiply ? RS_OK : rs_cpu_use_onednn(device, arena, err);
+    long cache_bytes = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    cache_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    cpu->tile_cols = rs_max(cache_bytes / OWN_BYTES_PER_COLUMN / OWN_UNIT, 3) * OWN_UNIT;
+    return rs_same(device->name, "avx2") ? RS_OK : rs_cpu_use_onednn(device, arena, err);
 }

@@ -128,13 +128,12 @@ static void test_a_long_product_keeps_its_small_terms(void **state) {
         ones[i] = 1;
     }
     for (const char *const *set = rs_cpu_kernel_sets(); *set; set++) {
-        if (!rs_same(*set, "avx2") && !rs_same(*set, "reference"))
-            continue; /* oneDNN chooses its own order */
         side s = open_side(*set, 1, RS_F32);
         float sum;
         s.device->matmul(s.device, rs_dense(&sum, RS_F32, 1, 1), rs_dense(terms, RS_F32, 1, DEPTH),
                          rs_dense(ones, RS_F32, DEPTH, 1), false);
-        assert_true(fabs(sum - 1.001) < 5e-5);
+        if (!strstr(s.device->arithmetic, "oneDNN")) /* which chooses its own order */
+            assert_true(fabs(sum - 1.001) < 5e-5);
         rs_arena_free(&s.arena);
     }
 }

@@ -11,6 +11,7 @@ struct rs_profiler {
     rs_device *device;
     rs_arena arena;
     double origin; /* by rs_seconds */
+    double product_seconds;
 
     pthread_mutex_t lock; /* for the next two, and the arena */
     rs_time_spans spans;
@@ -69,6 +70,15 @@ void rs_profile_add(rs_profiler *p, const char *name, double begin) {
     rs_profile_add_pass(p, name, begin, -1, 0);
 }
 
+double rs_profile_product_clock(const rs_profiler *p) {
+    return p && p->device->is_host ? rs_seconds() : 0;
+}
+
+void rs_profile_add_product(rs_profiler *p, double begin) {
+    if (p)
+        p->product_seconds += rs_profile_product_clock(p) - begin;
+}
+
 /* ---- Writing. ---- */
 
 /* The trace is whole JSON after each addition, which starts over its closing bracket. */
@@ -117,6 +127,10 @@ rs_status rs_profile_flush(rs_profiler *p, int64_t step, rs_error *err) {
     if (!p)
         return RS_OK;
     rs_group *world = p->grid->world;
+    if (p->product_seconds > 0)
+        record(p, (rs_time_span){.end = p->product_seconds, .chunk = -1, .is_total = true},
+               "products", "");
+    p->product_seconds = 0;
     rs_status status = p->is_out_of_memory ? rs_out_of_memory(err) : RS_OK;
     if (world->rank != 0)
         send_spans_to_first(p, world->rank);

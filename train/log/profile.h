@@ -20,6 +20,11 @@ void rs_profile_add(rs_profiler *profile, const char *name, double begin);
 void rs_profile_add_pass(rs_profiler *profile, const char *name, double begin, int chunk,
                          int micro_batch);
 
+/* The same for a matrix product, of which only the step's total is kept. Only a CPU's are timed,
+ * since waiting for each would leave a GPU idle. */
+double rs_profile_product_clock(const rs_profiler *profile);
+void rs_profile_add_product(rs_profiler *profile, double begin);
+
 /* Writes the spans of all ranks as those of a step, and forgets them. Collective. */
 rs_status rs_profile_flush(rs_profiler *profile, int64_t step, rs_error *err);
 

@@ -86,6 +86,8 @@ static rs_label short_name(const rs_time_span *span) {
 /* Both ends are rounded to microseconds, so that spans still nest. */
 void rs_trace_spans(rs_text *text, const rs_time_spans *spans, int64_t step, int rank) {
     RS_EACH (span, *spans) {
+        if (span->is_total)
+            continue;
         int track = span->bytes > 0 ? OVERLAPPED : COMPUTATION;
         rs_json_writer json = begin_event(text, "X", short_name(span).text, rank, track);
         rs_json_put_integer(&json, "ts", llround(1e6 * span->begin));

@@ -12,6 +12,7 @@ typedef struct rs_time_span {
     uint64_t bytes;  /* not 0 for a collective that ran beside the computation */
     int chunk;       /* -1 unless it is a pass */
     int micro_batch; /* of a pass */
+    bool is_total;   /* of many, so it has no place in a trace */
 } rs_time_span;
 
 typedef RS_ARRAY(rs_time_span) rs_time_spans;

@@ -1,5 +1,7 @@
 #include "parallel/linear.h"
 
+#include "log/profile.h"
+
 static uint64_t common_divisor(uint64_t a, uint64_t b) {
     return b == 0 ? a : common_divisor(b, a % b);
 }
@@ -85,10 +87,12 @@ static void multiply(const rs_linear_pass *pass, const rs_linear *linear, uint64
         .accumulate = accumulate,
         .counts = pass->counts,
     };
+    double begin = rs_profile_product_clock(pass->state->profile);
     if (is_batched(pass))
         device->products(device, &op);
     else
         device->matmul(device, op.c, op.a, op.b, accumulate);
+    rs_profile_add_product(pass->state->profile, begin);
 }
 
 static bool keeps_terms_apart(const rs_linear_pass *pass, const rs_linear *linear) {

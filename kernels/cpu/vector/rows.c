@@ -361,8 +361,8 @@ static void adamw(rs_device *device, const rs_adamw *op) {
 }
 
 void IN_THIS_SET(rs_cpu_use)(rs_device *device) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    rs_cpu_of(device)->multiply = rs_cpu_multiply_avx2;
+#ifdef __AVX2__
+    rs_cpu_of(device)->multiply = IN_THIS_SET(rs_cpu_multiply);
 #endif
     rs_cpu_of(device)->add_terms = add_terms;
     device->add = add;
