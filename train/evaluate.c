@@ -18,7 +18,6 @@
 #define SWEEP_BYTES (192 * RS_MIB)
 #define BAND_ENTRIES 8192
 #define READ_MEMORY "32M"
-#define STAGED_ELEMENTS (4 * RS_MIB)
 
 typedef struct evaluator {
     rs_train_options *options;
@@ -34,8 +33,6 @@ typedef struct evaluator {
     uint64_t pass_rows; /* the most */
     uint64_t bands;
     uint64_t sweep_samples;
-    char *stored; /* on the host: STAGED_ELEMENTS as they are read, and as they are used */
-    char *cast;
     uint32_t *tokens[2]; /* on the host: one pass's inputs and targets */
     /* On the device, for each row of a sweep. */
     float *streams;
@@ -171,47 +168,44 @@ static rs_status build_network(evaluator *e, rs_error *err) {
     e->network.keeps_nothing = true;
     e->pass_rows = e->network.max_sequences * o->seq_len;
     RS_TRY(rs_network_init(&e->network, err));
-    uint64_t staged = 0;
-    RS_EACH (tensor, e->state.tensors)
-        staged = rs_max(
-            staged, rs_max(rs_min(rs_rect_area(tensor->rect), STAGED_ELEMENTS), tensor->rect.cols));
-    RS_NEW(e->stored, staged * sizeof(double), e->arena, err);
-    RS_NEW(e->cast, staged * sizeof(float), e->arena, err);
     return allocate_sweep(e, err);
 }
 
 /* ---- Reading weights. ---- */
 
-/* Fills `to`, which is dense, with the parameter's rows from `first` on. */
-static rs_status read_rows(const evaluator *e, rs_matrix to, const rs_param *param, uint64_t first,
-                           rs_error *err) {
+/* In one read, so that a checksum of the whole tensor is checked too. */
+static rs_status read_tensor(const evaluator *e, const rs_tensor *tensor, rs_arena *scratch,
+                             rs_error *err) {
+    const char *name = tensor->param->name;
+    uint64_t start[] = {tensor->rect.row, 0};
+    uint64_t count[] = {tensor->rect.rows, tensor->rect.cols};
     rs_tensor_info info;
-    RS_TRY(rs_checkpoint_find(&info, e->checkpoint, param->name, "weight", err));
-    rs_dtype dtype = rs_dtype_parse(info.dtype, RS_SPELL_SHORT);
-    if (!rs_dtype_is_castable(dtype))
+    RS_TRY(rs_checkpoint_find(&info, e->checkpoint, name, "weight", err));
+    rs_matrix weight = rs_weight(tensor);
+    rs_matrix cast = weight;
+    rs_matrix stored = weight;
+    stored.dtype = rs_dtype_parse(info.dtype, RS_SPELL_SHORT);
+    if (!rs_dtype_is_castable(stored.dtype))
         return rs_fail(err, RS_EUNSUPPORTED, "%s: cannot evaluate '%s', which is %s",
-                       e->options->model, param->name, info.dtype);
-    uint64_t step = rs_max(STAGED_ELEMENTS / to.cols, 1);
-    for (uint64_t done = 0; done < to.rows; done += step) {
-        uint64_t start[] = {first + done, 0};
-        uint64_t count[] = {rs_min(step, to.rows - done), to.cols};
-        rs_matrix stored = rs_dense(e->stored, dtype, count[0], to.cols);
-        rs_matrix cast = rs_dense(e->cast, to.dtype, count[0], to.cols);
-        RS_TRY(rs_checkpoint_read(stored.data, rs_buffer_bytes(stored), e->checkpoint, param->name,
-                                  "weight", start, count, err));
+                       e->options->model, name, info.dtype);
+    if (!e->device->is_host)
+        RS_NEW(cast.data, rs_buffer_bytes(cast), scratch, err);
+    stored.data = cast.data;
+    if (stored.dtype != cast.dtype)
+        RS_NEW(stored.data, rs_buffer_bytes(stored), scratch, err);
+    RS_TRY(rs_checkpoint_read(stored.data, rs_buffer_bytes(stored), e->checkpoint, name, "weight",
+                              start, count, err));
+    if (stored.data != cast.data)
         rs_matrix_copy(&cast, &stored);
-        e->device->upload(e->device, rs_matrix_at(&to, done, 0), cast.data, rs_buffer_bytes(cast));
-    }
+    if (cast.data != weight.data)
+        e->device->upload(e->device, weight.data, cast.data, rs_buffer_bytes(cast));
     return RS_OK;
 }
 
 static rs_status read_module(const evaluator *e, const rs_module *module, rs_error *err) {
     rs_network_place_tensors(&e->network, module);
-    RS_EACH (tensor, module->tensors) {
-        rs_rect rect = (*tensor)->rect;
-        rs_matrix to = rs_dense(rs_weight(*tensor).data, e->state.dtype, rect.rows, rect.cols);
-        RS_TRY(read_rows(e, to, (*tensor)->param, rect.row, err));
-    }
+    RS_EACH (tensor, module->tensors)
+        RS_TRY_IN_SCRATCH(scratch, read_tensor(e, *tensor, &scratch, err));
     return RS_OK;
 }
 

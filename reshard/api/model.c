@@ -22,7 +22,8 @@ static rs_status dequantise(rs_checkpoint *checkpoint, rs_error *err) {
                        "%s is quantised (%s), as '%s' shows, and only block fp8 and MXFP4 can be "
                        "dequantised",
                        source->path, method ? method : "no config says how", quantised->name);
-    return RS_OK;
+    return rs_arena_printf(&checkpoint->config, &checkpoint->arena, err, "%s",
+                           json_object_to_json_string(source->model.config));
 }
 
 /* The built-in family says what a config describes, whatever rules have read the checkpoint. */

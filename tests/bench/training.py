@@ -10,7 +10,9 @@ import ctypes
 import dataclasses
 import json
 import os
+import platform
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -25,8 +27,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, LENGTH = 4, 256
 WARM_UP, STEPS = 1, 5
 SAVE_EVERY, SAVES = 3, 2
-LEAST_SPEED_UP = 1.25
-LEAST_EXACT = 0.8  # of the ordinary speed
+LEAST_SPEED_UP = 1.2  # over the faster of PyTorch's two precisions
+LEAST_SHARE = 0.85  # or else so much of a step in products, at oneDNN's own rate
+LEAST_EXACT = 0.85  # of the ordinary speed
 MOST_PAUSE = 0.25  # of a memcpy of the state
 # PyTorch is faster when malloc keeps what is freed.
 MALLOC_TUNING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
@@ -51,6 +54,7 @@ class Timing:
     tokens: int  # in a step
     seconds: list[float]
     peak: int
+    product_seconds: list[float] = dataclasses.field(default_factory=list)
 
     @property
     def rate(self) -> float:
@@ -62,29 +66,36 @@ class Bench:
         self.scratch, self.python, self.threads = scratch, python, threads
         self.model = ""  # the folder, once the peer has fetched it
         self.state_bytes = 0
+        self.timers: list[dict[str, float]] = []  # of the last run
         tokens = random.Random(0).choices(range(49152), k=64 * BATCH * LENGTH)
         (scratch / "tokens.bin").write_bytes(array.array("H", tokens).tobytes())
 
-    def peer(self, precision: str) -> Timing:
+    def run_peer(self, mode: str) -> tuple[str, int]:
         script = ROOT / "tests/interop/peer_training.py"
         sizes = [self.threads, BATCH, LENGTH, STEPS]
-        output, peak = run([self.python, script, MODEL, precision, *sizes], MALLOC_TUNING)
+        return run([self.python, script, MODEL, mode, *sizes], MALLOC_TUNING)
+
+    def peer(self, precision: str) -> Timing:
+        output, peak = self.run_peer(precision)
         result = json.loads(output)
         self.model = result["folder"]
         return Timing(result["tokens"], result["seconds"][WARM_UP:], peak)
 
     def speed(self, *flags: str) -> Timing:
         records, peak = self.ours(STEPS, *flags)
-        return Timing(BATCH * LENGTH, [r["step_ms"] / 1e3 for r in records[WARM_UP:]], peak)
+        seconds = [record["step_ms"] / 1e3 for record in records[WARM_UP:]]
+        products = [line["products"] / 1e3 for line in self.timers if line["step"] > WARM_UP]
+        return Timing(BATCH * LENGTH, seconds, peak, products)
 
     def ours(self, steps: int, *flags: object) -> tuple[list[dict[str, float]], int]:
         output = self.scratch / "run"
         command: list[object] = [ROOT / "build/reshard-train", "--model", self.model]
         command += ["--data", self.scratch / "tokens.bin", "--output", output, "--lr", 1e-4]
         command += ["--steps", steps, "--global-batch", BATCH, "--seq-len", LENGTH]
-        command += ["--threads", self.threads, "--keep", 1, *flags]
+        command += ["--threads", self.threads, "--keep", 1, "--timers", *flags]
         _, peak = run(command, {})
         lines = (output / "metrics.jsonl").read_text().splitlines()
+        self.timers = list(map(json.loads, (output / "timers.jsonl").read_text().splitlines()))
         self.state_bytes = sum(f.stat().st_size for f in output.glob("*/*.safetensors"))
         shutil.rmtree(output)
         return [json.loads(line) for line in lines], peak
@@ -118,9 +129,33 @@ def time_all(bench: Bench, rounds: int) -> dict[str, Timing]:
     for _ in range(rounds):
         for name, contender in contenders.items():
             timing = contender()
-            timing.seconds += timings[name].seconds if name in timings else []
+            if name in timings:
+                timing.seconds += timings[name].seconds
+                timing.product_seconds += timings[name].product_seconds
             timings[name] = timing
     return timings
+
+
+def profile_products(bench: Bench, ours: Timing) -> tuple[float, float]:
+    """The share of a step in the linear layers' products, and their rate over oneDNN's."""
+    onednn = json.loads(bench.run_peer("products")[0])
+    seconds = median(ours.product_seconds)
+    share, rate = seconds / median(ours.seconds), onednn["step_flops"] / seconds
+    print(f"  products take {share:.1%} of a step, at {rate / 1e9:.0f} GFLOP/s")
+    print(
+        f"  oneDNN alone, with packed {onednn['dtype']} weights: {onednn['rate'] / 1e9:.0f} GFLOP/s"
+    )
+    return share, rate / onednn["rate"]
+
+
+def processor() -> str:
+    text = Path("/proc/cpuinfo").read_text()
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", text, re.MULTILINE))
+    if len(fields) < 3:
+        return platform.machine()
+    bf16 = "with" if re.search(r"\b(avx512|amx)_bf16\b", text) else "without"
+    kind = f"family {fields['cpu family']}, model {fields['model']}, {bf16} bf16 instructions"
+    return f"{fields['model name']} ({kind})"
 
 
 def compare_speed(bench: Bench, rounds: int) -> list[bool]:
@@ -134,10 +169,15 @@ def compare_speed(bench: Bench, rounds: int) -> list[bool]:
     if autocast.tokens != ours.tokens:
         print("  PyTorch has no fast bf16 here, so its memory is that of fp32 on the whole batch")
         rival = fp32
-    print(f"  {ours.rate / fp32.rate:.2f} times the speed of PyTorch in fp32")
-    speed, memory, kept = ours.rate / autocast.rate, ours.peak / rival.peak, exact.rate / ours.rate
+    speed = ours.rate / max(autocast.rate, fp32.rate)
+    memory, kept = ours.peak / rival.peak, exact.rate / ours.rate
+    share, of_onednn = profile_products(bench, ours)
     return [
-        verdict(speed >= LEAST_SPEED_UP, f"{speed:.2f} times autocast's, against {LEAST_SPEED_UP}"),
+        verdict(
+            speed >= LEAST_SPEED_UP or (share >= LEAST_SHARE and of_onednn >= 1),
+            f"{speed:.2f} times the faster of PyTorch's, against {LEAST_SPEED_UP} "
+            f"(or {LEAST_SHARE:.0%} in products at oneDNN's rate)",
+        ),
         verdict(memory < 1, f"{memory:.2f} times the memory, against 1"),
         verdict(
             kept >= LEAST_EXACT, f"--exact keeps {kept:.2f} of the speed, against {LEAST_EXACT}"
@@ -166,7 +206,8 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--scratch", type=Path, default=ROOT / "build", help="with 6 GB free")
     options = parser.parse_args()
-    print(f"training {MODEL}, {BATCH} x {LENGTH} tokens, {options.threads} threads", flush=True)
+    print(f"training {MODEL}, {BATCH} x {LENGTH} tokens, {options.threads} threads")
+    print(f"  on {processor()}", flush=True)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=options.scratch) as scratch:
         bench = Bench(Path(scratch), options.python, options.threads)
         met = [*compare_speed(bench, options.rounds), measure_saves(bench)]

@@ -34,9 +34,10 @@ typedef struct sizes {
     uint64_t depth;
 } sizes;
 
-static const sizes awkward[] = {{0, 5, 3},     {1, 1, 1},    {3, 17, 1},   {1, 33, 7},
-                                {7, 1, 9},     {5, 16, 31},  {33, 67, 40}, {70, 530, 65},
-                                {2, 20011, 2}, {41, 97, 301}};
+static const sizes awkward[] = {
+    {0, 5, 3},   {1, 1, 1},    {3, 17, 1},    {1, 33, 7},    {7, 1, 9},
+    {5, 16, 31}, {33, 67, 40}, {70, 530, 65}, {2, 20011, 2},
+};
 
 static inline void *memory(side *s, uint64_t bytes) {
     void *out;

@@ -79,6 +79,7 @@ def test_the_trace_and_timers_of_an_unbalanced_step(tmp_path):
     assert set(timers[2, 0]) == {"connect world", "connect pp", "connect ends", "connect sharding"}
     assert {"read-data", "allreduce_shared_weight_gradients"} < set(timers[2, 1])
     assert "send_forward_send_backward_recv_forward_recv_backward" in timers[1, 1]
+    assert 0 < timers[2, 1]["products"] < timers[2, 1]["forward-backward"]
     backwards = sum(span["dur"] for span in passes(spans[4, 3]) if span["name"][0] == "B")
     assert timers[4, 3]["backward_step"] == pytest.approx(backwards / 1000, abs=0.015)
 

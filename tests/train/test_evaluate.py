@@ -83,6 +83,17 @@ def test_every_format_gives_the_held_out_loss_of_training(trained, text, tmp_pat
     assert result == {"loss": pytest.approx(held_out(trained)[150], abs=1e-5), "tokens": 23 * 32}
 
 
+def test_a_checkpoint_in_a_bucket(trained, text, bucket):
+    assert loss_of(bucket.upload(trained.last, "run"), text) == loss_of(trained.last, text)
+
+
+def test_weights_are_evaluated_and_not_their_masters(tmp_path, text):
+    run = train(tmp_path / "run", "--model", write_config(tmp_path), "--steps 1 --seq-len 8")
+    rounded = convert(run.last, tmp_path / "rounded", "--to", "hf")
+    masters = convert(run.last, tmp_path / "masters", "--to", "hf", "--dtype", "fp32")
+    assert loss_of(run.last, text) == loss_of(rounded, text) != loss_of(masters, text)
+
+
 def test_two_swapped_heads_show(exported, text, tmp_path):
     def swap(tensors):
         heads = tensors["model.layers.0.self_attn.v_proj.weight"].reshape(2, -1)

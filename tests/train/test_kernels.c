@@ -138,12 +138,24 @@ static void test_a_long_product_keeps_its_small_terms(void **state) {
     }
 }
 
+/* Several steps of the depth, and several tiles down and across. */
+static void test_large_products(void **state) {
+    (void)state;
+    const sizes large[] = {{41, 97, 301}, {530, 50, 9}, {9, 1100, 17}};
+    for (size_t i = 0; i < 2 * RS_COUNT(large); i++) {
+        rs_dtype dtype = i % 2 ? RS_BF16 : RS_F32;
+        check_sets(&(kernel_case){.run = case_matmul, .bits_may_vary = true}, dtype, large[i / 2]);
+        check_sets(&(kernel_case){.run = case_products}, dtype, large[i / 2]);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         KERNEL_TESTS(test_against_reference),
         cmocka_unit_test(test_terms_are_rounded_exactly_and_overflow_is_an_error),
         cmocka_unit_test(test_fixed_squares_are_exact_beyond_128_bits),
         cmocka_unit_test(test_dropout_drops_at_its_rate_and_independently),
+        cmocka_unit_test(test_large_products),
         cmocka_unit_test(test_a_long_product_keeps_its_small_terms),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

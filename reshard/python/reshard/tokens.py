@@ -21,7 +21,7 @@ from reshard._errors import Error, UnsupportedError, UsageError
 
 _Path = str | os.PathLike[str]
 _READ_CHARACTERS = 1 << 20  # the library takes about 100 bytes for each
-_OVERLAP = 1 << 12
+_OVERLAP = 1 << 12  # far more than any token has
 
 
 def _load(path: Path) -> Any:
