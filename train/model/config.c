@@ -42,7 +42,7 @@ static rs_status read_size(uint64_t *out, const json_object *json, const char *k
 }
 
 /* What transformers' class of a "model_type" computes, and the defaults of its config. */
-typedef struct model_type {
+typedef struct model_traits {
     const char *name;
     double epsilon;
     double theta;
@@ -58,9 +58,9 @@ typedef struct model_type {
     double chosen_experts;
     bool is_sparse_by_layer; /* it may have dense layers, and need not normalise its weights */
     const char *own_code;    /* in "auto_map": the model that transformers took over */
-} model_type;
+} model_traits;
 
-static const model_type model_types[] = {
+static const model_traits model_types[] = {
     {.name = "llama", .epsilon = 1e-6, .theta = 1e4},
     {.name = "mistral", .epsilon = 1e-6, .theta = 1e4, .kv_heads = 8, .window = 4096},
     {.name = "mixtral",
@@ -104,7 +104,7 @@ static const model_type model_types[] = {
      .own_code = "modeling_ernie4_5.Ernie4_5_ForCausalLM"},
 };
 
-static rs_status find_type(const model_type **out, const json_object *json, rs_error *err) {
+static rs_status find_type(const model_traits **out, const json_object *json, rs_error *err) {
     const json_object *name = rs_json_get(json, "model_type");
     for (*out = model_types; *out < model_types + RS_COUNT(model_types); ++*out)
         if (rs_same(rs_json_string(name), (*out)->name))
@@ -123,7 +123,7 @@ static bool has_key(const json_object *json, const char *key) {
     return json_object_object_get_ex(json, key, NULL);
 }
 
-static rs_status read_sizes(rs_config *c, const json_object *json, const model_type *type,
+static rs_status read_sizes(rs_config *c, const json_object *json, const model_traits *type,
                             rs_error *err) {
     RS_TRY(read_size(&c->vocabulary, json, "vocab_size", REQUIRED, err));
     RS_TRY(read_size(&c->width, json, "hidden_size", REQUIRED, err));
@@ -197,7 +197,7 @@ static rs_status check_fixed_settings(const json_object *json, rs_error *err) {
 }
 
 /* Another class, or code of the model's own, may compute anything. */
-static rs_status check_class(const json_object *json, const model_type *type, rs_error *err) {
+static rs_status check_class(const json_object *json, const model_traits *type, rs_error *err) {
     const json_object *code = rs_json_get(rs_json_get(json, "auto_map"), "AutoModelForCausalLM");
     const json_object *class = rs_json_at(rs_json_get(json, "architectures"), 0);
     const json_object *layers = rs_json_get(json, "layer_types");
@@ -213,7 +213,7 @@ static rs_status check_class(const json_object *json, const model_type *type, rs
 }
 
 /* A window that covers the whole sequence changes nothing. */
-static rs_status check_window(const json_object *json, const model_type *type,
+static rs_status check_window(const json_object *json, const model_traits *type,
                               uint64_t sequence_length, rs_error *err) {
     if (type->has_window_switch && !rs_json_is_true(rs_json_get(json, "use_sliding_window")))
         return RS_OK;
@@ -248,7 +248,7 @@ static rs_status read_scaling(rs_rope *rope, const json_object *scaling, rs_erro
                      1, MAX_SIZE, err);
 }
 
-static rs_status read_rope(rs_rope *rope, const json_object *json, const model_type *type,
+static rs_status read_rope(rs_rope *rope, const json_object *json, const model_traits *type,
                            rs_error *err) {
     static const char *const keys[] = {"rope_parameters", "rope_scaling"}; /* new, old */
     rope->factor = 1;
@@ -284,7 +284,7 @@ static rs_status read_sparse_layers(rs_config *c, const json_object *json, rs_er
 }
 
 /* transformers adds the balancing loss only where it is asked for the router's logits. */
-static rs_status read_experts(rs_config *c, const json_object *json, const model_type *type,
+static rs_status read_experts(rs_config *c, const json_object *json, const model_traits *type,
                               rs_error *err) {
     static const char *const keys[] = {"num_local_experts", "num_experts"};
     const json_object *counts[] = {rs_json_get(json, keys[0]), rs_json_get(json, keys[1])};
@@ -315,7 +315,7 @@ static rs_status read_experts(rs_config *c, const json_object *json, const model
 
 rs_status rs_config_read(rs_config *out, const json_object *json, uint64_t sequence_length,
                          rs_error *err) {
-    const model_type *type;
+    const model_traits *type;
     RS_TRY(find_type(&type, json, err));
     bool pads_with_zero = type->pads_with_zero && !has_key(json, "pad_token_id");
     *out = (rs_config){.norms_heads = type->norms_heads,
