@@ -11,9 +11,9 @@
 #include "model/module.h"
 #include "reshard.h"
 #include "settings.h"
+#include "store/folder.h"
 
 #include <math.h>
-#include <unistd.h>
 
 #define SWEEP_BYTES (192 * RS_MIB)
 #define BAND_ENTRIES 8192
@@ -91,10 +91,14 @@ static rs_status open_data(evaluator *e, rs_error *err) {
     if (o->bytes || rs_ends_with(o->data, ".bin"))
         return RS_OK;
     static const char *const tokenizers[] = {"tokenizer.json", "tokenizer.model", "vocab.json"};
+    rs_disk *disk;
+    RS_TRY(rs_disk_new(&disk, &rs_posix_io, e->arena, err));
     for (size_t i = 0; i < RS_COUNT(tokenizers); i++) {
         const char *path;
+        rs_path_kind kind;
         RS_TRY(rs_arena_printf(&path, e->arena, err, "%s/%s", o->model, tokenizers[i]));
-        if (access(path, F_OK) == 0)
+        RS_TRY(rs_path_kind_of(&kind, disk, path, err));
+        if (kind != RS_PATH_ABSENT)
             return rs_data_refuse_text(&e->data, o->model, e->arena, err);
     }
     if (e->data.vocabulary > RS_MAX_BYTE_VOCABULARY)

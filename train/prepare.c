@@ -278,6 +278,14 @@ static rs_status start_model(rs_train_context *t, rs_arena *scratch, rs_error *e
     return RS_OK;
 }
 
+static rs_status open_log(rs_train_context *t, rs_error *err) {
+    const char *folder;
+    RS_TRY(rs_run_folder_of_logs(&folder, t->options->output, t->arena, err));
+    if (folder != t->options->output)
+        rs_print_note(t->world.group, "the logs stay on this machine, in %s", folder);
+    return rs_log_open(&t->log, folder, t->done.steps, t->arena, err);
+}
+
 static void resolve_overlap(rs_train_context *t) {
     rs_group *world = t->world.group;
     const rs_topology *topology = &t->layout.topology;
@@ -312,8 +320,7 @@ rs_status rs_train_prepare(rs_train_context *t, rs_error *err) {
                                (t->done.steps / o->save_every + 1) * o->save_every < o->stop_at;
     RS_TRY(rs_saves_open(&t->saves, &t->save_config, &t->state, saves_in_background, err));
     bool logs = world->rank == 0 && (t->done.steps < o->stop_at || t->needs_initial_save);
-    rs_status status = logs ? rs_log_open(&t->log, o->output, t->done.steps, t->arena, err) : RS_OK;
-    RS_TRY(rs_broadcast_status(world, status, err));
+    RS_TRY(rs_broadcast_status(world, logs ? open_log(t, err) : RS_OK, err));
     RS_TRY(rs_profile_open(&t->state.profile, t->options, &t->grid, t->device, t->done.steps,
                            t->arena, err));
     resolve_overlap(t);

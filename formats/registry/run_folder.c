@@ -36,8 +36,9 @@ rs_status rs_run_folder_scan(rs_run_entries *out, const char *folder, const rs_n
 }
 
 /* In a bucket, a save has its name a moment before it is whole. NAME.partial is then beside it. */
-static rs_status scan_finished(rs_run_entries *out, const char *folder, const rs_names *names,
-                               rs_disk *disk, rs_arena *arena, rs_error *err) {
+rs_status rs_run_folder_scan_finished(rs_run_entries *out, const char *folder,
+                                      const rs_names *names, rs_disk *disk, rs_arena *arena,
+                                      rs_error *err) {
     rs_run_entries begun;
     size_t kept = 0;
     RS_TRY(rs_run_folder_scan(out, folder, names, false, arena, err));
@@ -59,7 +60,7 @@ rs_status rs_run_folder_saves(rs_run_entries *out, const char *folder, rs_disk *
     rs_names names;
     RS_TRY(rs_path_trim(&folder, folder, arena, err));
     RS_TRY(rs_folder_list(&names, disk, folder, arena, err));
-    RS_TRY(scan_finished(out, folder, &names, disk, arena, err));
+    RS_TRY(rs_run_folder_scan_finished(out, folder, &names, disk, arena, err));
     if (out->count > 0)
         return RS_OK;
     RS_EACH (name, names) {
@@ -245,7 +246,7 @@ static rs_status open_any(rs_source *out, const char *path, const rs_open_option
     RS_TRY(rs_source_begin(&source, path, arena, err));
     /* RUN/. is the checkpoint in the run folder itself. */
     if (options->further_folders.count == 0 && !rs_ends_with(path, "/."))
-        RS_TRY(scan_finished(&saves, source.folder, &source.names, disk, arena, err));
+        RS_TRY(rs_run_folder_scan_finished(&saves, source.folder, &source.names, disk, arena, err));
     if (saves.count > 0)
         return open_run(out, &source, &saves, err);
     rs_status status = rs_source_read(&source, path, arena, err);

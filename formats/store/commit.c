@@ -144,14 +144,7 @@ bool rs_commit_keeps_work(const rs_commit *commit) {
             journal != RS_PATH_ABSENT);
 }
 
-static rs_status discard(const char *destination, rs_disk *disk, rs_arena *scratch, rs_error *err) {
-    rs_commit *commit;
-    RS_TRY(rs_commit_name(&commit, destination, false, disk, scratch, err));
+rs_status rs_commit_discard(rs_commit *commit, bool removes_destination, rs_error *err) {
     commit->discards_work = true;
-    return commit->store->discard(commit, err);
-}
-
-rs_status rs_commit_discard(const char *destination, rs_disk *disk, rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, discard(destination, disk, &scratch, err));
-    return RS_OK;
+    return commit->store->discard(commit, removes_destination, err);
 }

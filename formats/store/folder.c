@@ -66,6 +66,47 @@ rs_status rs_path_parent(const char **out, const char *path, rs_arena *arena, rs
                : rs_arena_printf(out, arena, err, "%.*s", trimmed_length(path, length), path);
 }
 
+rs_status rs_bucket_path_normalise(const char **out, const char *path, rs_arena *arena,
+                                   rs_error *err) {
+    char *text;
+    size_t root = strlen(RS_BUCKET_SCHEME) + strcspn(path + strlen(RS_BUCKET_SCHEME), "/");
+    size_t size = root;
+    RS_NEW(text, strlen(path) + 1, arena, err);
+    memcpy(text, path, root);
+    for (const char *at = path + root; *at;) {
+        size_t length = 1 + strcspn(at + 1, "/");
+        if (length == 3 && rs_starts_with(at, "/..")) {
+            while (size > root && text[--size] != '/')
+                continue;
+        } else if (length != 2 || at[1] != '.') {
+            memcpy(text + size, at, length);
+            size += length;
+        }
+        at += length;
+    }
+    while (size > root && text[size - 1] == '/')
+        size--;
+    text[size] = '\0';
+    *out = text;
+    return RS_OK;
+}
+
+bool rs_path_is_same(rs_disk *disk, const char *a, const char *b) {
+    struct stat x;
+    struct stat y;
+    if (!rs_path_is_bucket(a) && !rs_path_is_bucket(b))
+        return rs_call(disk->io, stat, a, true, &x) == 0 &&
+               rs_call(disk->io, stat, b, true, &y) == 0 && x.st_dev == y.st_dev &&
+               x.st_ino == y.st_ino;
+    rs_arena scratch = {0};
+    rs_error ignored;
+    bool is_same = rs_path_is_bucket(a) && rs_path_is_bucket(b) &&
+                   rs_bucket_path_normalise(&a, a, &scratch, &ignored) == RS_OK &&
+                   rs_bucket_path_normalise(&b, b, &scratch, &ignored) == RS_OK && rs_same(a, b);
+    rs_arena_free(&scratch);
+    return is_same;
+}
+
 bool rs_path_is_confined(const char *name) {
     return name[0] != '\0' && name[0] != '/' && !rs_same(name, "..") &&
            !rs_starts_with(name, "../") && !rs_ends_with(name, "/..") && !strstr(name, "/../");
@@ -80,6 +121,11 @@ rs_status rs_folder_list(rs_names *out, rs_disk *disk, const char *path, rs_aren
     RS_TRY(rs_store_of(path)->list(out, disk, path, arena, err));
     RS_SORT(*out, rs_compare_names);
     return RS_OK;
+}
+
+rs_status rs_folder_lock(bool *is_locked, rs_disk *disk, const char *path, rs_arena *arena,
+                         rs_error *err) {
+    return rs_store_of(path)->lock(is_locked, disk, path, arena, err);
 }
 
 rs_status rs_path_put(rs_disk *disk, const char *path, const void *bytes, uint64_t size,

@@ -32,6 +32,13 @@ static rs_status put_whole(rs_disk *disk, const char *path, const void *bytes, u
     return refuse(path, err);
 }
 
+static rs_status lock(bool *is_locked, rs_disk *disk, const char *path, rs_arena *arena,
+                      rs_error *err) {
+    (void)disk, (void)arena;
+    *is_locked = false;
+    return refuse(path, err);
+}
+
 static rs_status open_file(rs_file *file, rs_error *err) {
     return refuse(file->path, err);
 }
@@ -44,5 +51,6 @@ const rs_store rs_s3_store = {.status = status,
                               .list = list,
                               .remove = remove_path,
                               .put_whole = put_whole,
+                              .lock = lock,
                               .open = open_file,
                               .name = name};

@@ -102,8 +102,13 @@ static rs_status begin(rs_commit *commit, rs_error *err) {
     return rs_destination_check(commit, err);
 }
 
-static rs_status discard(rs_commit *commit, rs_error *err) {
+static rs_status discard(rs_commit *commit, bool removes_destination, rs_error *err) {
     RS_TRY(claim_partial(commit, err));
+    RS_TRY(clear(commit, err));
+    if (!removes_destination)
+        return RS_OK;
+    RS_TRY(rs_path_rename(commit->disk, commit->destination, commit->folder, err));
+    RS_TRY(rs_folder_sync(commit->disk, commit->parent, err));
     return clear(commit, err);
 }
 
@@ -306,6 +311,7 @@ const rs_store rs_posix_store = {
     .list = rs_posix_list,
     .remove = rs_posix_remove,
     .put_whole = rs_posix_put_whole,
+    .lock = rs_posix_lock,
     .open = rs_posix_open,
     .read = rs_posix_read,
     .put = rs_posix_put,

@@ -146,11 +146,6 @@ rs_status rs_posix_open(rs_file *file, rs_error *err) {
 
 rs_status rs_file_create(rs_file **out, rs_disk *disk, const char *path, uint64_t size,
                          rs_error *err) {
-    if (rs_path_is_bucket(path))
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "cannot create %s: such a file is written out of order, which a bucket does "
-                       "not allow; write it to a disk, and upload that",
-                       path);
     RS_TRY(rs_file_new(out, disk, path, err));
     rs_file *file = *out;
     file->size = size;

@@ -184,3 +184,32 @@ rs_status rs_posix_remove(rs_disk *disk, const char *path, rs_arena *arena, rs_e
     }
     return rs_folder_remove(disk, path, arena, err);
 }
+
+typedef struct folder_lock {
+    const rs_io *io;
+    int fd;
+} folder_lock;
+
+static void unlock(void *resource) {
+    const folder_lock *lock = resource;
+    lock->io->close(lock->io, lock->fd);
+}
+
+/* Waits two seconds, since the processes of a run that was just killed may still hold the lock. A
+ * file system without locks gets no protection. */
+rs_status rs_posix_lock(bool *is_locked, rs_disk *disk, const char *path, rs_arena *arena,
+                        rs_error *err) {
+    const rs_io *io = rs_disk_io(disk);
+    folder_lock *lock;
+    RS_NEW(lock, 1, arena, err);
+    *lock = (folder_lock){.io = io, .fd = rs_call(io, open, path, O_RDONLY | O_DIRECTORY)};
+    if (lock->fd < 0)
+        return fail_call("write into", path, err);
+    RS_TRY(rs_arena_defer(arena, unlock, lock, err));
+    for (int tries = 1;; tries++) {
+        *is_locked = rs_call(io, lock, lock->fd, path) == 0 || errno != EWOULDBLOCK;
+        if (*is_locked || tries == 40)
+            return RS_OK;
+        nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL);
+    }
+}

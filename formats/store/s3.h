@@ -131,8 +131,6 @@ typedef struct rs_s3_object {
 
 typedef RS_ARRAY(rs_s3_object) rs_s3_objects;
 
-/* Resolves "." and "..", and drops a slash at the end. */
-rs_status rs_s3_normalise(const char **out, const char *path, rs_arena *arena, rs_error *err);
 /* Asks the server for all objects in a folder, at any depth. */
 rs_status rs_s3_list_tree(rs_s3_objects *out, rs_s3 *s3, const char *folder, rs_arena *arena,
                           rs_error *err);

@@ -10,7 +10,7 @@ static rs_status name(rs_commit *commit, rs_error *err) {
     commit->s3 = c;
     commit->folder = commit->destination;
     RS_TRY(rs_s3_of(&c->s3, commit->disk, err));
-    RS_TRY(rs_s3_normalise(&c->root, commit->destination, commit->arena, err));
+    RS_TRY(rs_bucket_path_normalise(&c->root, commit->destination, commit->arena, err));
     if (!*rs_s3_key(c->root))
         return rs_fail(err, RS_EUSAGE,
                        "the destination %s must be a name inside a bucket, such as "
@@ -57,7 +57,7 @@ static rs_status check(const rs_commit *commit, const char *source, rs_error *er
     const rs_s3_commit *c = commit->s3;
     const char *read;
     if (source) {
-        RS_TRY(rs_s3_normalise(&read, source, commit->arena, err));
+        RS_TRY(rs_bucket_path_normalise(&read, source, commit->arena, err));
         if (is_within(c->root, read) || is_within(read, c->root))
             return rs_commit_fail_overlap(commit->destination, source, err);
         if (is_within(read, c->work))
@@ -124,9 +124,11 @@ static rs_status begin(rs_commit *commit, rs_error *err) {
     return rs_s3_check_destination(commit, err);
 }
 
-static rs_status discard(rs_commit *commit, rs_error *err) {
+static rs_status discard(rs_commit *commit, bool removes_destination, rs_error *err) {
     RS_TRY(claim_partial(commit, err));
     RS_TRY(clear(commit, err));
+    if (removes_destination)
+        RS_TRY(rs_s3_remove_destination(commit, err));
     commit->s3->is_clear = true;
     return RS_OK;
 }
@@ -163,6 +165,7 @@ const rs_store rs_s3_store = {
     .list = rs_s3_list,
     .remove = rs_s3_remove,
     .put_whole = rs_s3_put_whole,
+    .lock = rs_s3_lock_folder,
     .open = rs_s3_open,
     .read = rs_s3_read,
     .put = rs_s3_put,

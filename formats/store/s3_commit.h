@@ -29,6 +29,8 @@ rs_status rs_s3_lock_take(rs_s3_lock **out, rs_s3 *s3, const char *path, rs_aren
 rs_status rs_s3_lock_renew(rs_s3_lock *lock, rs_error *err);
 /* Errors are ignored, as the lock expires by itself. */
 void rs_s3_lock_release(rs_s3_lock *lock, bool removes);
+rs_status rs_s3_lock_folder(bool *is_locked, rs_disk *disk, const char *path, rs_arena *arena,
+                            rs_error *err);
 
 /* ---- s3_upload.c ---- */
 
@@ -91,5 +93,6 @@ rs_status rs_s3_stage(rs_commit *commit, rs_error *err);
 rs_status rs_s3_finish(rs_commit *commit, rs_error *err);
 /* Removes from DST what an unfinished commit has put there, and the rest of what it replaced. */
 rs_status rs_s3_withdraw(const rs_commit *commit, rs_error *err);
+rs_status rs_s3_remove_destination(const rs_commit *commit, rs_error *err);
 
 #endif

@@ -70,7 +70,7 @@ rs_status rs_s3_read(rs_file *file, const rs_range *ranges, size_t count, rs_err
 
 static rs_status put_whole(rs_s3 *s3, rs_s3_request request, rs_arena *scratch, rs_error *err) {
     rs_s3_reply reply;
-    RS_TRY(rs_s3_normalise(&request.path, request.path, scratch, err));
+    RS_TRY(rs_bucket_path_normalise(&request.path, request.path, scratch, err));
     return rs_s3_send(&reply, s3, &request, scratch, err);
 }
 

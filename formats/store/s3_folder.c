@@ -20,30 +20,6 @@ typedef struct rs_s3_folder {
     bool is_shown; /* it does not age, and the server is not asked */
 } rs_s3_folder;
 
-rs_status rs_s3_normalise(const char **out, const char *path, rs_arena *arena, rs_error *err) {
-    char *text;
-    size_t root = strlen(RS_BUCKET_SCHEME) + strcspn(path + strlen(RS_BUCKET_SCHEME), "/");
-    size_t size = root;
-    RS_NEW(text, strlen(path) + 1, arena, err);
-    memcpy(text, path, root);
-    for (const char *at = path + root; *at;) {
-        size_t length = 1 + strcspn(at + 1, "/");
-        if (length == 3 && rs_starts_with(at, "/..")) {
-            while (size > root && text[--size] != '/')
-                continue;
-        } else if (length != 2 || at[1] != '.') {
-            memcpy(text + size, at, length);
-            size += length;
-        }
-        at += length;
-    }
-    while (size > root && text[size - 1] == '/')
-        size--;
-    text[size] = '\0';
-    *out = text;
-    return RS_OK;
-}
-
 /* ---- Asking the server. ---- */
 
 rs_status rs_s3_listed_name(const char **out, const rs_xml *page, const char *text, rs_arena *arena,
@@ -297,7 +273,7 @@ rs_status rs_s3_find(rs_s3_object *out, rs_disk *disk, const char *path, rs_aren
     bool is_known = false;
     *out = (rs_s3_object){0};
     RS_TRY(rs_s3_of(&s3, disk, err));
-    RS_TRY(rs_s3_normalise(&path, path, arena, err));
+    RS_TRY(rs_bucket_path_normalise(&path, path, arena, err));
     pthread_mutex_lock(&s3->lock);
     rs_status status = find_in_listing(&is_known, out, s3, path, arena, err);
     pthread_mutex_unlock(&s3->lock);
@@ -341,7 +317,7 @@ rs_status rs_s3_status(struct stat *out, rs_disk *disk, const char *path, bool f
 static rs_status list_names(rs_names *out, rs_s3 *s3, const char *path, rs_arena *arena,
                             rs_arena *scratch, rs_error *err) {
     rs_s3_folder *folder;
-    RS_TRY(rs_s3_normalise(&path, path, scratch, err));
+    RS_TRY(rs_bucket_path_normalise(&path, path, scratch, err));
     RS_TRY(refresh(&folder, s3, path, true, scratch, err));
     RS_EACH (entry, folder->entries) {
         const char *name;

@@ -80,7 +80,7 @@ static rs_status write_lock(rs_s3_lock *lock, long seconds, rs_arena *scratch, r
             RS_TRY(rs_s3_get(&reply, lock->s3, lock->path, scratch, err));
             lock->is_lost =
                 !is_lock(&reply) || !rs_starts_with(reply.body.bytes + strlen(TITLE), lock->mark);
-            is_written = rs_same(reply.body.bytes, text) || rs_same(reply.etag, lock->etag);
+            is_written = rs_same(reply.body.bytes, text) || (strcmp(reply.etag, lock->etag) == 0);
         }
         snprintf(lock->etag, sizeof lock->etag, "%s", reply.etag);
     }
@@ -129,7 +129,7 @@ static rs_status wait_for_holder(bool *is_alive, rs_s3_lock *lock, rs_arena *scr
     for (;;) {
         rs_s3_reply reply;
         RS_TRY(rs_s3_get(&reply, lock->s3, lock->path, scratch, err));
-        bool has_changed = *lock->etag && !rs_same(reply.etag, lock->etag);
+        bool has_changed = *lock->etag && !(strcmp(reply.etag, lock->etag) == 0);
         snprintf(lock->etag, sizeof lock->etag, "%s", is_lock(&reply) ? reply.etag : "");
         if (!is_lock(&reply))
             return RS_OK;
@@ -184,4 +184,22 @@ void rs_s3_lock_release(rs_s3_lock *lock, bool removes) {
     /* A lock that was just renewed cannot be taken before it is removed. */
     if (renew(lock, removes ? lock->s3->settings.timeout : 0, &ignored) == RS_OK && removes)
         rs_s3_delete(lock->s3, &(rs_s3_object){.path = lock->path}, 1, &ignored);
+}
+
+static void unlock_folder(void *lock) {
+    rs_s3_lock_release(lock, true);
+}
+
+/* The lock has a disk of its own, as it may outlive the caller's. */
+rs_status rs_s3_lock_folder(bool *is_locked, rs_disk *disk, const char *path, rs_arena *arena,
+                            rs_error *err) {
+    rs_s3 *s3;
+    rs_s3_lock *lock;
+    RS_TRY(rs_disk_new(&disk, disk->io, arena, err));
+    RS_TRY(rs_s3_of(&s3, disk, err));
+    RS_TRY(rs_bucket_path_normalise(&path, path, arena, err));
+    RS_TRY(rs_path_join(&path, path, ".reshard-lock", arena, err));
+    RS_TRY(rs_s3_lock_take(&lock, s3, path, arena, err));
+    *is_locked = lock != NULL;
+    return lock ? rs_arena_defer(arena, unlock_folder, lock, err) : RS_OK;
 }

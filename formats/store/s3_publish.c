@@ -227,6 +227,13 @@ static rs_status make_way(contents *there, rs_error *err) {
     return commit->only ? rs_s3_delete(c->s3, &there->flag, 1, err) : RS_OK;
 }
 
+rs_status rs_s3_remove_destination(const rs_commit *commit, rs_error *err) {
+    contents there;
+    RS_TRY(look(&there, commit, err));
+    RS_TRY(make_way(&there, err));
+    return rs_s3_delete(commit->s3->s3, &there.flag, 1, err);
+}
+
 typedef struct file_set {
     const rs_commit *commit;
     int order;

@@ -27,8 +27,9 @@
     X(global_init)                                                                                 \
     X(version_info)                                                                                \
     X(getdate)                                                                                     \
-    X(easy_init) X(easy_cleanup) X(easy_reset) X(easy_setopt) X(easy_perform) X(easy_strerror)     \
-        X(slist_append) X(slist_free_all)
+    X(easy_init)                                                                                   \
+    X(easy_cleanup) X(easy_reset) X(easy_setopt) X(easy_perform) X(easy_strerror) X(slist_append)  \
+        X(slist_free_all)
 
 static struct {
 #define DECLARE(name) __typeof__(curl_##name) *(name);
@@ -126,6 +127,7 @@ typedef struct attempt {
     bool has_data;         /* some has arrived */
     uint64_t position;     /* in the object, of the next byte to arrive */
     const rs_range *range; /* the first that is not full yet */
+    int sendings;
     CURLcode result;
     char reason[CURL_ERROR_SIZE];
 } attempt;
@@ -219,6 +221,15 @@ static int on_rewind(void *state, curl_off_t offset, int origin) {
     return origin == SEEK_SET ? CURL_SEEKFUNC_OK : CURL_SEEKFUNC_FAIL;
 }
 
+/* Called before each sending, which libcurl also repeats by itself in that case. */
+static int on_send(void *state, const char *server, const char *client, int server_port,
+                   int client_port) {
+    attempt *a = state;
+    (void)server, (void)client, (void)server_port, (void)client_port;
+    a->sendings++;
+    return CURL_PREREQFUNC_OK;
+}
+
 static void add_checksum(rs_text *headers, const void *bytes, uint64_t size) {
     static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     uint64_t bits = (uint64_t)rs_crc32(size > 0 ? bytes : "", size) << 4;
@@ -263,6 +274,8 @@ static void set_options(CURL *handle, attempt *a, const char *signer) {
     curl.easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
     curl.easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, a->settings->timeout);
     curl.easy_setopt(handle, CURLOPT_BUFFERSIZE, BUFFER_BYTES);
+    curl.easy_setopt(handle, CURLOPT_PREREQFUNCTION, on_send);
+    curl.easy_setopt(handle, CURLOPT_PREREQDATA, a);
     curl.easy_setopt(handle, CURLOPT_HEADERFUNCTION, on_header);
     curl.easy_setopt(handle, CURLOPT_HEADERDATA, a);
     curl.easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
@@ -330,8 +343,8 @@ static const char *code_of(const attempt *a) {
 }
 
 static bool has_expired(const attempt *a) {
-    if (rs_same(a->request->method, "HEAD")) /* whose answer has no body to say so */
-        return a->reply.status == 400 && a->credentials.token && !a->reply.was_repeated;
+    if (rs_same(a->request->method, "HEAD")) /* it may have: that answer has no body to say */
+        return a->reply.status == 400 && !a->reply.was_repeated;
     return rs_matches_any("ExpiredToken TokenRefreshRequired InvalidToken", code_of(a), 0);
 }
 
@@ -341,7 +354,8 @@ static bool may_pass(const attempt *a) {
         a->result == CURLE_URL_MALFORMAT || a->result == CURLE_UNSUPPORTED_PROTOCOL)
         return false;
     return a->result != CURLE_OK || is_success(status) || status == 408 || status == 429 ||
-           (status >= 500 && status != 501) || (has_expired(a) && a->settings->process) ||
+           (status >= 500 && status != 501) ||
+           (has_expired(a) && (a->settings->process || !*code_of(a))) ||
            rs_matches_any("RequestTimeout SlowDown Throttling* BadDigest IncompleteBody "
                           "XAmzContentChecksumMismatch OperationAborted ConditionalRequestConflict",
                           code_of(a), 0);
@@ -453,6 +467,7 @@ rs_status rs_s3_send(rs_s3_reply *out, rs_s3 *s3, const rs_s3_request *request, 
         if (is_answered(&a)) {
             s3->is_down = false;
             *out = a.reply;
+            out->was_repeated |= a.sendings > 1;
             return RS_OK;
         }
         if (!may_pass(&a))

@@ -21,6 +21,8 @@ typedef struct rs_store {
     rs_status (*remove)(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err);
     rs_status (*put_whole)(rs_disk *disk, const char *path, const void *bytes, uint64_t size,
                            rs_error *err);
+    rs_status (*lock)(bool *is_locked, rs_disk *disk, const char *path, rs_arena *arena,
+                      rs_error *err);
 
     /* Finds the size and the version of a file that has only its path. */
     rs_status (*open)(rs_file *file, rs_error *err);
@@ -44,7 +46,7 @@ typedef struct rs_store {
     rs_status (*stage)(rs_commit *commit, rs_error *err);
     rs_status (*finish)(rs_commit *commit, rs_error *err);
     rs_status (*clear)(const rs_commit *commit, rs_error *err);
-    rs_status (*discard)(rs_commit *commit, rs_error *err);
+    rs_status (*discard)(rs_commit *commit, bool removes_destination, rs_error *err);
 } rs_store;
 
 extern const rs_store rs_posix_store;

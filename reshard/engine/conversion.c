@@ -6,6 +6,7 @@
 #include "family/model_class.h"
 #include "plan.h"
 #include "registry/registry.h"
+#include "store/folder.h"
 #include "tensor/remainders.h"
 
 #include <math.h>
@@ -188,6 +189,11 @@ rs_status rs_conversion_plan(rs_conversion *c, rs_arena *arena, rs_error *err) {
     metadata->path = c->destination;
     metadata->format = c->format->name;
     choose_scope(target);
+    if (c->format->encoder && rs_path_is_bucket(c->destination))
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "format %s is written out of order, which a bucket does not allow; write it "
+                       "to a disk, and upload that",
+                       c->format->name);
     RS_TRY(rs_refuse_foreign_options(given, c->format->name, NULL, err));
     RS_TRY(rs_format_parse_options(&target->options, c->format, given, arena, err));
     RS_TRY(rs_plan_slots(target, err));

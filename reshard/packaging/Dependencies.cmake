@@ -11,7 +11,7 @@ if(PKG_CONFIG_FOUND AND RESHARD_ISAL)
   pkg_check_modules(ISAL QUIET IMPORTED_TARGET libisal)
 endif()
 if(PKG_CONFIG_FOUND AND RESHARD_S3)
-  pkg_check_modules(CURL QUIET libcurl>=7.75) # only its header; it is loaded on first use
+  pkg_check_modules(CURL QUIET libcurl>=7.80) # only its header; it is loaded on first use
   pkg_check_modules(EXPAT QUIET IMPORTED_TARGET expat)
 endif()
 if(RESHARD_HDF5)

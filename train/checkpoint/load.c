@@ -24,7 +24,10 @@ static rs_status find_file(const char **found, const finder *f, const char *fold
     const char *path;
     struct stat status;
     RS_TRY(rs_path_join(&path, folder, name, f->arena, f->err));
-    if (!*found && rs_call(rs_disk_io(f->disk), stat, path, true, &status) == 0)
+    if (*found)
+        return RS_OK;
+    RS_TRY(rs_path_status(&status, f->disk, path, true, f->err));
+    if (status.st_mode != 0)
         *found = folder;
     return RS_OK;
 }

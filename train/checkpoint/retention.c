@@ -92,7 +92,7 @@ static void mix(int64_t *hash, uint64_t value) {
     *hash = (int64_t)(rs_mix((uint64_t)*hash + rs_mix(value + 1)) >> 1);
 }
 
-static rs_status hash_ends(int64_t *hash, const char *path, const rs_io *io, rs_arena *scratch,
+static rs_status hash_file(hashes *out, const char *path, const rs_io *io, rs_arena *scratch,
                            rs_error *err) {
     rs_disk *disk;
     rs_file *file;
@@ -104,8 +104,9 @@ static rs_status hash_ends(int64_t *hash, const char *path, const rs_io *io, rs_
     RS_TRY(rs_file_read(bytes, file, 0, size / 2, err));
     RS_TRY(
         rs_file_read(bytes + size / 2, file, file->size - (size - size / 2), size - size / 2, err));
-    mix(hash, file->size);
-    mix(hash, rs_crc32(bytes, size));
+    mix(&out->times, rs_file_version(file, false));
+    mix(&out->files, file->size);
+    mix(&out->files, rs_crc32(bytes, size));
     return RS_OK;
 }
 
@@ -114,13 +115,10 @@ static rs_status hash_tree(hashes *out, const char *path, const rs_run_folder *f
     const rs_io *io = rs_disk_io(f->disk);
     struct stat status;
     rs_names names = {0};
-    if (rs_call(io, stat, path, false, &status) != 0)
-        return rs_fail(err, RS_EIO, "cannot look at %s: %s", path, strerror(errno));
+    RS_TRY(rs_path_status(&status, f->disk, path, false, err));
     mix(&out->files, status.st_mode & S_IFMT);
-    if (S_ISREG(status.st_mode)) {
-        mix(&out->times, (uint64_t)status.st_ctim.tv_sec << 30 ^ (uint64_t)status.st_ctim.tv_nsec);
-        RS_TRY_IN_SCRATCH(scratch, hash_ends(&out->files, path, io, &scratch, err));
-    }
+    if (S_ISREG(status.st_mode))
+        RS_TRY_IN_SCRATCH(scratch, hash_file(out, path, io, &scratch, err));
     if (S_ISDIR(status.st_mode))
         RS_TRY(rs_folder_list(&names, f->disk, path, f->arena, err));
     RS_EACH (name, names) {
@@ -186,6 +184,8 @@ rs_status rs_retention_publish(const rs_run_folder *folder, const char *path, in
     RS_TRY(hash_tree(&newest.whole, path, folder, err));
     RS_PUSH(list, newest, folder->arena, err);
     RS_TRY(write_saves(&list, folder, err));
+    if (rs_path_is_bucket(path))
+        return RS_OK;
     /* Something may have been put under that name while the run went on. */
     RS_TRY(rs_run_folder_set_aside(&aside, folder, step, step, err));
     RS_TRY(rs_checkpoint_path(&name, folder, step, err));

@@ -1,44 +1,27 @@
 #include "checkpoint/run_folder.h"
 
 #include "base/text.h"
+#include "registry/registry.h"
+#include "store/commit.h"
 #include "store/folder.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <time.h>
 
 #define SAVING_SUFFIX ".saving"
 #define DELETING_SUFFIX ".deleting"
 #define METRICS "metrics.jsonl"
 
-typedef struct folder_lock {
-    const rs_io *io;
-    int fd;
-} folder_lock;
-
-static void unlock(void *resource) {
-    const folder_lock *lock = resource;
-    lock->io->close(lock->io, lock->fd);
-}
-
-/* Waits two seconds for the lock, since the ranks of a run that was just killed may still hold it.
- * A file system without locks gets no protection. */
 rs_status rs_run_folder_lock(const rs_run_folder *f, rs_error *err) {
     const rs_io *io = rs_disk_io(f->disk);
-    folder_lock *lock;
-    RS_NEW(lock, 1, f->arena, err);
+    bool is_locked;
+    RS_TRY(rs_path_refuse_url(f->path, err));
     RS_TRY(rs_folder_make(f->disk, f->path, f->arena, err));
-    *lock = (folder_lock){.io = io, .fd = rs_call(io, open, f->path, O_RDONLY | O_DIRECTORY)};
-    if (lock->fd < 0)
-        return rs_fail(err, RS_EIO, "cannot write into %s: %s", f->path, strerror(errno));
-    RS_TRY(rs_arena_defer(f->arena, unlock, lock, err));
-    for (int tries = 1; rs_call(io, lock, lock->fd, f->path) != 0 && errno == EWOULDBLOCK;
-         tries++) {
-        if (tries == 40)
-            return rs_fail(err, RS_EUSAGE,
-                           "another run is using %s; stop it, or give another --output", f->path);
-        nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL);
-    }
+    RS_TRY(rs_folder_lock(&is_locked, f->disk, f->path, f->arena, err));
+    if (!is_locked)
+        return rs_fail(err, RS_EUSAGE, "another run is using %s; stop it, or give another --output",
+                       f->path);
+    if (rs_path_is_bucket(f->path)) /* where taking the lock is a write */
+        return RS_OK;
 
     /* The probe has the name of the list's temporary file, which the next run removes if need be.
      */
@@ -52,7 +35,7 @@ rs_status rs_run_folder_lock(const rs_run_folder *f, rs_error *err) {
 rs_status rs_run_folder_list(rs_run_entries *out, const rs_run_folder *f, rs_error *err) {
     rs_names names;
     RS_TRY(rs_folder_list(&names, f->disk, f->path, f->arena, err));
-    return rs_run_folder_scan(out, f->path, &names, false, f->arena, err);
+    return rs_run_folder_scan_finished(out, f->path, &names, f->disk, f->arena, err);
 }
 
 rs_status rs_checkpoint_path(const char **out, const rs_run_folder *f, int64_t step,
@@ -65,15 +48,48 @@ rs_status rs_checkpoint_path(const char **out, const rs_run_folder *f, int64_t s
 rs_status rs_unpublished_path(const char **out, const rs_run_folder *f, int64_t step,
                               rs_error *err) {
     RS_TRY(rs_checkpoint_path(out, f, step, err));
+    if (rs_path_is_bucket(*out))
+        return RS_OK;
     return rs_arena_printf(out, f->arena, err, "%s" SAVING_SUFFIX, *out);
 }
 
-bool rs_path_is_same(rs_disk *disk, const char *a, const char *b) {
-    const rs_io *io = rs_disk_io(disk);
-    struct stat x;
-    struct stat y;
-    return rs_call(io, stat, a, true, &x) == 0 && rs_call(io, stat, b, true, &y) == 0 &&
-           x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+rs_status rs_run_folder_of_logs(const char **out, const char *folder, rs_arena *arena,
+                                rs_error *err) {
+    rs_disk *disk;
+    *out = folder;
+    if (!rs_path_is_bucket(folder))
+        return RS_OK;
+    RS_TRY(rs_bucket_path_normalise(&folder, folder, arena, err));
+    RS_TRY(rs_path_join(out, "reshard-logs", folder + strlen(RS_BUCKET_SCHEME), arena, err));
+    RS_TRY(rs_disk_new(&disk, &rs_posix_io, arena, err));
+    return rs_folder_make(disk, *out, arena, err);
+}
+
+static rs_status discard(const rs_run_folder *f, const char *checkpoint, bool removes_it,
+                         rs_arena *scratch, rs_error *err) {
+    rs_commit *commit;
+    rs_path_kind journal;
+    RS_TRY(rs_commit_name(&commit, checkpoint, false, f->disk, scratch, err));
+    RS_TRY(rs_path_kind_of(&journal, f->disk, commit->journal, err));
+    commit->marker_order = rs_marker_order;
+    if (!removes_it && journal != RS_PATH_ABSENT)
+        return RS_OK;
+    rs_status status = rs_commit_discard(commit, removes_it, err);
+    return status == RS_EUSAGE && !removes_it ? RS_OK : status;
+}
+
+/* Saves have no name of their own here. Work with a journal is that of a `reshard convert`, which
+ * can go on from it, and work that a live run has locked stays too. */
+static rs_status tidy_in_bucket(const rs_run_folder *f, const rs_run_entry *entry, rs_error *err) {
+    const char *checkpoint;
+    int length = (int)(strlen(entry->path) - strlen(".partial"));
+    if (rs_same(entry->suffix, ".ranks"))
+        return rs_path_remove(f->disk, entry->path, f->arena, err);
+    if (!rs_matches_any(".partial .ranks.partial", entry->suffix, 0))
+        return RS_OK;
+    RS_TRY(rs_arena_printf(&checkpoint, f->arena, err, "%.*s", length, entry->path));
+    RS_TRY_IN_SCRATCH(scratch, discard(f, checkpoint, false, &scratch, err));
+    return RS_OK;
 }
 
 /* A plain .partial is not among these: it is the work of a `reshard convert`. */
@@ -86,8 +102,10 @@ rs_status rs_run_folder_tidy(const rs_run_folder *f, const char *source, rs_erro
     RS_TRY(rs_folder_list(&names, f->disk, f->path, f->arena, err));
     RS_TRY(rs_run_folder_scan(&found, f->path, &names, true, f->arena, err));
     RS_EACH (entry, found)
-        if (rs_matches_any(unfinished, entry->suffix, 0) &&
-            !(source && rs_path_is_same(f->disk, entry->path, source)))
+        if (rs_path_is_bucket(f->path))
+            RS_TRY(tidy_in_bucket(f, entry, err));
+        else if (rs_matches_any(unfinished, entry->suffix, 0) &&
+                 !(source && rs_path_is_same(f->disk, entry->path, source)))
             RS_TRY(rs_path_remove(f->disk, entry->path, f->arena, err));
     return RS_OK;
 }
@@ -98,6 +116,8 @@ rs_status rs_run_folder_write(const rs_run_folder *f, const char *name, const ch
     const char *temporary;
     rs_file *file;
     RS_TRY(rs_path_join(&path, f->path, name, f->arena, err));
+    if (rs_path_is_bucket(path))
+        return rs_path_put(f->disk, path, bytes, size, err);
     RS_TRY(rs_arena_printf(&temporary, f->arena, err, "%s" SAVING_SUFFIX, path));
     RS_TRY(rs_path_remove(f->disk, temporary, f->arena, err));
     RS_TRY(rs_file_create(&file, f->disk, temporary, size, err));
@@ -146,6 +166,11 @@ rs_status rs_run_folder_set_aside(const char **aside, const rs_run_folder *f, in
         const char *path;
         if (entry->step < first_step || entry->step > last_step)
             continue;
+        if (rs_path_is_bucket(f->path))
+            return rs_fail(err, RS_EUSAGE,
+                           "%s would hide the saves of this run, and a bucket cannot set it aside; "
+                           "move it and any later ones away, or give another --output",
+                           entry->path);
         if (!*aside) {
             RS_TRY(make_aside(aside, f, err));
             RS_TRY(copy_metrics(*aside, f, err));
@@ -161,6 +186,10 @@ rs_status rs_run_folder_set_aside(const char **aside, const rs_run_folder *f, in
 /* It is renamed first, so that a kill never leaves a partial checkpoint-N. */
 rs_status rs_run_folder_delete(const rs_run_folder *f, const char *checkpoint, rs_error *err) {
     const char *renamed;
+    if (rs_path_is_bucket(checkpoint)) {
+        RS_TRY_IN_SCRATCH(scratch, discard(f, checkpoint, true, &scratch, err));
+        return RS_OK;
+    }
     RS_TRY(rs_arena_printf(&renamed, f->arena, err, "%s" DELETING_SUFFIX, checkpoint));
     RS_TRY(rs_path_rename(f->disk, checkpoint, renamed, err));
     RS_TRY(rs_folder_sync(f->disk, f->path, err));

@@ -3,7 +3,7 @@
 #define RS_TRAIN_CHECKPOINT_RUN_FOLDER_H
 
 #include "registry/run_folder.h"
-#include "store/file.h"
+#include "store/folder.h"
 
 /* The list of saves that checkpoint/retention.h describes. */
 #define RS_SAVE_LIST_NAME "reshard-saves.json"
@@ -20,11 +20,13 @@ rs_status rs_run_folder_lock(const rs_run_folder *folder, rs_error *err);
 rs_status rs_run_folder_list(rs_run_entries *out, const rs_run_folder *folder, rs_error *err);
 rs_status rs_checkpoint_path(const char **out, const rs_run_folder *folder, int64_t step,
                              rs_error *err);
-/* Where that checkpoint is written, until rs_retention_publish. Does not use the disk. */
+/* Where that checkpoint is written, until rs_retention_publish. In a bucket, which has no renames,
+ * that is its final path. Does not use the disk. */
 rs_status rs_unpublished_path(const char **out, const rs_run_folder *folder, int64_t step,
                               rs_error *err);
-/* Whether two paths lead to one file or folder. */
-bool rs_path_is_same(rs_disk *disk, const char *a, const char *b);
+/* The run's folder, or for one in a bucket, reshard-logs/BUCKET/KEY, which it makes. */
+rs_status rs_run_folder_of_logs(const char **out, const char *folder, rs_arena *arena,
+                                rs_error *err);
 
 /* Removes what a killed run left unfinished, unless it is `source`, which may be NULL. */
 rs_status rs_run_folder_tidy(const rs_run_folder *folder, const char *source, rs_error *err);

@@ -117,7 +117,8 @@ static rs_status new_saves(rs_saves **out, rs_saves fields, rs_state *state, boo
     *saves = fields;
     sem_init(&saves->snapshot_taken, false, 0);
     RS_TRY(rs_save_config_options(&saves->options, saves->save_config, state->arena, err));
-    RS_TRY(rs_options_set(saves->options, "force", NULL, err));
+    if (!rs_path_is_bucket(saves->save_config->options->output)) /* see rs_unpublished_path */
+        RS_TRY(rs_options_set(saves->options, "force", NULL, err));
     if (state->grid->replicas->rank == 0) {
         RS_NEW(saves->staged, 1, state->arena, err);
         RS_TRY(rs_host_state_init(saves->staged, state, model, has_staging, state->arena, err));

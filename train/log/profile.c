@@ -1,6 +1,7 @@
 #include "log/profile.h"
 
 #include "base/clock.h"
+#include "checkpoint/run_folder.h"
 #include "log/spans.h"
 #include "log/stream.h"
 
@@ -151,7 +152,9 @@ rs_status rs_profile_flush(rs_profiler *p, int64_t step, rs_error *err) {
 static rs_status open_files(rs_profiler *p, const rs_train_options *o, int64_t steps_taken,
                             rs_error *err) {
     if (o->timers) {
-        RS_TRY(rs_arena_printf(&p->timers.path, &p->arena, err, "%s/timers.jsonl", o->output));
+        const char *folder;
+        RS_TRY(rs_run_folder_of_logs(&folder, o->output, &p->arena, err));
+        RS_TRY(rs_arena_printf(&p->timers.path, &p->arena, err, "%s/timers.jsonl", folder));
         RS_TRY(rs_stream_resume(&p->timers, steps_taken, &p->arena, err));
     }
     if (!o->trace)

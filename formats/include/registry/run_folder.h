@@ -20,6 +20,10 @@ typedef RS_ARRAY(rs_run_entry) rs_run_entries;
  * highest step first. The entries borrow the names. */
 rs_status rs_run_folder_scan(rs_run_entries *out, const char *folder, const rs_names *names,
                              bool with_suffix, rs_arena *arena, rs_error *err);
+/* Those without a suffix, less any that a commit in a bucket has not finished. */
+rs_status rs_run_folder_scan_finished(rs_run_entries *out, const char *folder,
+                                      const rs_names *names, rs_disk *disk, rs_arena *arena,
+                                      rs_error *err);
 /* The saves in a folder, highest step first: its checkpoint-N, or else the folders in which any
  * framework keeps its steps, such as global_step100. */
 rs_status rs_run_folder_saves(rs_run_entries *out, const char *folder, rs_disk *disk,

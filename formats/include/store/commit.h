@@ -117,7 +117,9 @@ rs_status rs_commit_finish(rs_commit *commit, rs_error *err);
 /* Whether the folder and its journal will outlive the arena, for a later run to go on from. */
 bool rs_commit_keeps_work(const rs_commit *commit);
 
-/* Removes the work that an abandoned commit to `destination` has left. */
-rs_status rs_commit_discard(const char *destination, rs_disk *disk, rs_error *err);
+/* In place of beginning: removes what an abandoned commit has left, and if asked, the destination.
+ * A kill leaves that whole, or known to be unfinished. Fails with RS_EUSAGE if the commit's run
+ * lives, or DST.partial is not ours. */
+rs_status rs_commit_discard(rs_commit *commit, bool removes_destination, rs_error *err);
 
 #endif

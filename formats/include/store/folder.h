@@ -36,6 +36,11 @@ rs_status rs_path_follow(const char **out, rs_disk *disk, const char *path, rs_a
  * file's size and mtime. */
 rs_status rs_path_status(struct stat *out, rs_disk *disk, const char *path, bool follows_links,
                          rs_error *err);
+/* Resolves "." and ".." in a bucket's path, and drops a slash at its end. */
+rs_status rs_bucket_path_normalise(const char **out, const char *path, rs_arena *arena,
+                                   rs_error *err);
+/* Whether two paths lead to one file or folder. */
+bool rs_path_is_same(rs_disk *disk, const char *a, const char *b);
 /* Whether a relative name, as metadata may give one, stays inside its folder. */
 bool rs_path_is_confined(const char *name);
 
@@ -49,6 +54,9 @@ rs_status rs_path_put(rs_disk *disk, const char *path, const void *bytes, uint64
                       rs_error *err);
 /* Makes a folder and any missing parents. It may exist already. */
 rs_status rs_folder_make(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err);
+/* Locks a folder until the arena is freed, unless another process has it. */
+rs_status rs_folder_lock(bool *is_locked, rs_disk *disk, const char *path, rs_arena *arena,
+                         rs_error *err);
 /* Makes a folder's entries durable. */
 rs_status rs_folder_sync(rs_disk *disk, const char *path, rs_error *err);
 /* Makes the next reads of a synced file come from the disk, and not from memory. */

@@ -38,7 +38,7 @@ static void test_dots_do_not_lead_out_of_the_bucket(void **state) {
                               {"s3://b/a//..c/.d", "s3://b/a//..c/.d"}};
     for (size_t i = 0; i < RS_COUNT(cases); i++) {
         const char *path;
-        assert_ok(rs_s3_normalise(&path, cases[i][0], &s->arena, &s->err), &s->err);
+        assert_ok(rs_bucket_path_normalise(&path, cases[i][0], &s->arena, &s->err), &s->err);
         assert_string_equal(path, cases[i][1]);
     }
 }

@@ -160,3 +160,12 @@ def test_ranks_share_a_mean_of_merged_models(tmp_path):
     reshard("average", *sources, tmp_path / "alone", *flags)
     together(3, *sources, tmp_path / "shared", *flags, "--verify", verb="average")
     assert file_bytes(tmp_path / "shared") == file_bytes(tmp_path / "alone")
+
+
+def test_ranks_write_one_commit_from_bucket_to_bucket(bucket, tmp_path):
+    source = synthesize(tmp_path, hidden=256, layers=2)
+    flags = ["--to", "dcp", "--sharding", 2]
+    together(3, bucket.upload(source, "in"), bucket / "out", *flags, "--verify")
+    wanted = convert(source, tmp_path / "wanted", *flags)
+    assert_same_bytes(bucket.download("out", tmp_path / "got"), wanted)
+    assert (bucket.keys("out."), bucket.open_uploads()) == ([], [])

@@ -247,3 +247,13 @@ def test_families_are_those_of_the_program(reshard):
     assert reshard.families("llama") == program.report("families", "llama")
     with pytest.raises(reshard.UsageError, match="lama"):
         reshard.families("lama")
+
+
+def test_a_bucket_may_be_given_as_text_or_as_a_path(reshard, bucket, tmp_path):
+    like = samples.FOLDER / "llama/tp2"
+    url = bucket.upload(SOURCE, "in")
+    reshard.convert(Path(url), Path(bucket / "out"), like=Path(bucket.upload(like, "like")))
+    wanted = program.convert(SOURCE, tmp_path / "out", "--like", like)
+    assert bucket.files("out") == program.file_bytes(wanted)
+    with reshard.open(url) as remote, reshard.open(SOURCE) as local:
+        assert remote.read(DOWN).tobytes() == local.read(DOWN).tobytes()

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from reshard._errors import Error
-from reshard._library import PathLike
+from reshard._library import PathLike, path_text
 from reshard._loading import together
 from reshard._options import Option
 from reshard._saving import write
@@ -109,7 +109,7 @@ def save(
     A process does not exit before its save has ended. `model` and `optimizer` may be lists.
     `force` replaces a checkpoint at `path`; `threads` and `memory` are as for `reshard.convert`.
     """
-    path = os.fspath(path)
+    path = path_text(path)
     path = path if "://" in path or not path else os.path.join(os.getcwd(), path)
     options: dict[str, Option] = {"force": force, "threads": threads, "memory": memory}
     future: Future[Report] = Future()
