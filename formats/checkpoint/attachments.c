@@ -2,6 +2,7 @@
 #include "checkpoint/attachments.h"
 
 #include "checkpoint/losses.h"
+#include "checkpoint/read_ahead.h"
 #include "checkpoint/source.h"
 #include "store/checksums.h"
 
@@ -172,7 +173,9 @@ static rs_status attach_loosely(rs_source *source, rs_attachment attachment, con
     rs_metadata *metadata = source->metadata;
     if (rs_map_get(&source->opened, attachment.name) != RS_NONE)
         return attach(source, attachment, err);
-    rs_status status = rs_file_open(&attachment.file, source->disk, path, err);
+    RS_TRY(rs_source_file_ahead(&attachment.file, source, attachment.name, err));
+    rs_status status =
+        attachment.file ? RS_OK : rs_file_open(&attachment.file, source->disk, path, err);
     if (status == RS_EIO && errno == EACCES)
         return rs_metadata_declare(metadata, (rs_extra_state){.name = RS_STATE_FILES}, err,
                                    "%s, which you may not read", attachment.name);

@@ -277,6 +277,7 @@ static rs_status build_shards(rs_plan *target, const rs_format *format, const ch
         RS_TRY(rs_family_add_warnings(&target->report.notes.actions, &metadata->model, layout,
                                       metadata->arena, err));
     RS_TRY(rs_check_or_suggest(target, format, err));
+    RS_TRY(rs_plan_check_recipes(target, err));
     layout->keeps_spare_rows = format->parallelism & RS_HAS_TP &&
                                layout->topology.tp == target->source->layout.topology.tp;
     if (metadata->model.family)
@@ -323,5 +324,6 @@ rs_status rs_plan_shards(rs_plan *target, rs_error *err) {
     } else {
         RS_TRY(build_shards(target, format, framework, err));
     }
+    RS_TRY(rs_plan_check_size(target, err));
     return check_fusable(metadata, err);
 }

@@ -9,5 +9,7 @@ rs_status rs_check_layout(rs_layout *layout, const rs_model *model, const rs_for
                           rs_arena *arena, rs_error *err);
 /* The same for a target, with the degrees that would do. */
 rs_status rs_check_or_suggest(rs_plan *target, const rs_format *format, rs_error *err);
+/* As rs_plan_check_size, before the recipes are cut into shards. */
+rs_status rs_plan_check_recipes(const rs_plan *target, rs_error *err);
 
 #endif

@@ -4,10 +4,14 @@
 #include "checkpoint/attachments.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/model_config.h"
+#include "checkpoint/read_ahead.h"
 #include "family/family.h"
 #include "family/model_class.h"
 #include "store/folder.h"
+#include "store/framing.h"
 #include "store/lfs.h"
+
+#include <stdlib.h>
 
 #define COMPARED_BYTES (64 * RS_KIB)
 
@@ -15,9 +19,8 @@ static const char *folder_at(const rs_source *source, size_t index) {
     return index == 0 ? source->folder : source->options->further_folders.items[index - 1];
 }
 
-rs_status rs_source_list(rs_names *out, const rs_source *source, const char *inside,
-                         rs_error *err) {
-    rs_arena *arena = source->metadata->arena;
+rs_status rs_source_list_in(rs_names *out, const rs_source *source, const char *inside,
+                            rs_arena *arena, rs_error *err) {
     *out = (rs_names){0};
     for (size_t i = 0; i <= source->options->further_folders.count; i++) {
         const char *path = folder_at(source, i);
@@ -41,9 +44,22 @@ rs_status rs_source_list(rs_names *out, const rs_source *source, const char *ins
     return RS_OK;
 }
 
+rs_status rs_source_list(rs_names *out, const rs_source *source, const char *inside,
+                         rs_error *err) {
+    const rs_names *listed = inside ? rs_source_listed_ahead(source, inside) : NULL;
+    if (!listed)
+        return rs_source_list_in(out, source, inside, source->metadata->arena, err);
+    *out = *listed;
+    return RS_OK;
+}
+
 rs_status rs_source_locate(const char **path, rs_path_kind *kind, const rs_source *source,
                            const char *name, rs_error *err) {
     size_t index = 0;
+    if (source->options->further_folders.count == 0 && rs_source_listed_ahead(source, name)) {
+        *kind = RS_PATH_FOLDER;
+        return rs_path_join(path, source->folder, name, source->metadata->arena, err);
+    }
     do {
         RS_TRY(rs_path_join(path, folder_at(source, index), name, source->metadata->arena, err));
         RS_TRY(rs_path_kind_of(kind, source->disk, *path, err));
@@ -98,9 +114,9 @@ static rs_status check_same_step(rs_file *a, rs_file *b, rs_arena *scratch, rs_e
 }
 
 /* Takes the first folder's file of that name. Any others must be the same. */
-static rs_status find_file(rs_file **out, rs_source *source, const char *name, rs_error *err) {
+rs_status rs_source_find_file(rs_file **out, const rs_source *source, const char *name,
+                              rs_arena *scratch, rs_error *err) {
     const rs_names *further = &source->options->further_folders;
-    rs_arena *arena = source->metadata->arena;
     /* Each node's job writes these with its own rank or paths in them. */
     bool may_differ =
         rs_same(name, "config.json") || rs_file_has_role(source->formats, name, RS_FILE_JOB_STATE);
@@ -109,7 +125,7 @@ static rs_status find_file(rs_file **out, rs_source *source, const char *name, r
         const char *path;
         rs_path_kind kind = RS_PATH_FILE;
         rs_file *file;
-        RS_TRY(rs_path_join(&path, folder_at(source, i), name, arena, err));
+        RS_TRY(rs_path_join(&path, folder_at(source, i), name, scratch, err));
         if (*out || i < further->count)
             RS_TRY(rs_path_kind_of(&kind, source->disk, path, err));
         if (kind == RS_PATH_ABSENT)
@@ -124,20 +140,19 @@ static rs_status find_file(rs_file **out, rs_source *source, const char *name, r
                            "%s and %s differ, so the folders are not of one checkpoint",
                            (*out)->path, file->path);
         if (*out && rs_same(name, "trainer_state.json"))
-            RS_TRY_IN_SCRATCH(scratch, check_same_step(*out, file, &scratch, err));
+            RS_TRY(check_same_step(*out, file, scratch, err));
         *out = *out ? *out : file;
     }
     return RS_OK;
 }
 
 bool rs_source_has(const rs_source *source, const char *name) {
-    RS_EACH (present, source->names)
-        if (rs_same(*present, name))
-            return true;
-    return false;
+    return name && source->names.count > 0 &&
+           bsearch((const void *)&name, (const void *)source->names.items, source->names.count,
+                   sizeof name, rs_compare_names);
 }
 
-rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_error *err) {
+static rs_status open_unchecked(size_t *file, rs_source *source, const char *name, rs_error *err) {
     rs_metadata *metadata = source->metadata;
     size_t damage = rs_map_get(&source->damaged, name);
     *file = rs_map_get(&source->opened, name);
@@ -149,11 +164,26 @@ rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_e
         return rs_fail(err, RS_ECORRUPT, "%s refers to \"%s\", which is outside it", metadata->path,
                        name);
     rs_file *opened;
-    RS_TRY(find_file(&opened, source, name, err));
+    RS_TRY(rs_source_file_ahead(&opened, source, name, err));
+    if (!opened)
+        RS_TRY(rs_source_find_file(&opened, source, name, metadata->arena, err));
     RS_TRY(rs_arena_printf(&name, metadata->arena, err, "%s", name));
     *file = metadata->files.count;
     RS_PUSH(metadata->files, opened, metadata->arena, err);
     return rs_map_put(&source->opened, name, *file, metadata->arena, err);
+}
+
+rs_status rs_source_open(size_t *file, rs_source *source, const char *name, rs_error *err) {
+    RS_TRY(open_unchecked(file, source, name, err));
+    if (rs_map_get(&source->unchecked, name) != true)
+        return RS_OK;
+    rs_file *opened = source->metadata->files.items[*file];
+    rs_framing framing = {.file = opened, .sums = opened->checksums};
+    RS_TRY(rs_check_framing(&framing, 1, err));
+    if (!framing.is_sound)
+        RS_TRY(rs_checksums_compare_range(opened, 0, opened->size, err));
+    RS_TRY(rs_arena_printf(&name, source->metadata->arena, err, "%s", name));
+    return rs_map_put(&source->unchecked, name, false, source->metadata->arena, err);
 }
 
 rs_status rs_source_ignore(rs_source *source, const char *name, rs_error *err) {
@@ -165,8 +195,13 @@ rs_status rs_source_ignore(rs_source *source, const char *name, rs_error *err) {
 }
 
 rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err) {
-    rs_arena *arena = source->metadata->arena;
     RS_TRY(rs_source_open(file, source, name, err));
+    return rs_source_use_unread(file, source, name, err);
+}
+
+rs_status rs_source_use_unread(size_t *file, rs_source *source, const char *name, rs_error *err) {
+    rs_arena *arena = source->metadata->arena;
+    RS_TRY(open_unchecked(file, source, name, err));
     if (rs_map_get(&source->used, name) != RS_NONE)
         return RS_OK;
     for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/')) {
@@ -195,7 +230,8 @@ static int needed_version(const rs_metadata *metadata) {
         return 2;
     RS_EACH (shard, metadata->layout.shards)
         RS_EACH (box, shard->boxes)
-            if (shard->width || shard->value_offset != 0 || box->gap)
+            if (shard->width || shard->value_offset != 0 || box->gap ||
+                rs_layout_repeats_dense(&metadata->layout, shard))
                 return 2;
     return 1;
 }

@@ -1,6 +1,8 @@
 /* Reading and writing the .metadata pickle of a DCP folder, and the archives that it points to. */
 #include "container/dcp.h"
 
+#include "chunk_headers.h"
+
 #include <stdio.h>
 
 #define MODULE "torch.distributed.checkpoint.metadata"
@@ -85,6 +87,7 @@ rs_status rs_dcp_add(rs_state_tree *out, const rs_step_folder *folder, rs_arena 
     rs_py *dcp_metadata;
     RS_TRY(rs_step_folder_use(&file, folder, RS_DCP_METADATA, err));
     const char *first_path = out->path;
+    size_t first_entry = out->entries.count;
     out->path = metadata->files.items[file]->path;
     RS_TRY(rs_pickle_load(&dcp_metadata, metadata->files.items[file], NULL, scratch, err));
     const rs_py *records = rs_py_get(dcp_metadata, "state_dict_metadata");
@@ -107,7 +110,9 @@ rs_status rs_dcp_add(rs_state_tree *out, const rs_step_folder *folder, rs_arena 
         if (entry->chunks.count == 0 && rs_shape_elements(&entry->shape) > 0)
             return fail_malformed(out, entry->key, err);
     out->path = first_path ? first_path : out->path;
-    return RS_OK;
+    out->header_arena = scratch;
+    out->skips_like_chunks |= rs_skips_chunk_headers(folder->source->options, rs_py_length(places));
+    return rs_hold_small_chunks(out, first_entry, scratch, err);
 }
 
 rs_status rs_dcp_load(rs_state_tree *out, const rs_step_folder *folder, rs_arena *scratch,

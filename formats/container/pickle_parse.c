@@ -14,6 +14,10 @@
 #define LONGEST_GLOBAL 1024
 /* Calls of tuple and set copy their argument, which the memo can supply again and again. */
 #define MOST_COPIED_ITEMS (UINT64_C(1) << 24)
+/* A long pickle without a memo, such as our own .metadata, repeats a few names millions of times.
+ */
+#define RECENT_NAMES 1024
+#define LONG_PICKLE RS_MIB
 
 typedef struct parser {
     rs_window window;
@@ -29,6 +33,7 @@ typedef struct parser {
     RS_ARRAY(rs_py *) memo; /* NULL where nothing was put */
     size_t memo_entries;
     uint64_t copied_items;
+    rs_py **recent;   /* (RECENT_NAMES) strings and globals by their hash, in a long pickle */
     rs_arena *arena;  /* for the values */
     rs_arena scratch; /* for the stack, the marks and the memo */
     rs_error *err;
@@ -70,6 +75,24 @@ static rs_status push_new(parser *p, rs_py value) {
     value.opcode = p->opcode;
     RS_TRY(make(&made, p, value));
     return push(p, made);
+}
+
+/* Pushes a string or a global, which is a recent value again if that is equal. Copies the text. */
+static rs_status push_name(parser *p, rs_py value) {
+    rs_py *none = NULL;
+    rs_py **recent = &none;
+    if (p->recent && p->memo_entries == 0)
+        recent = &p->recent[rs_hash_name(value.text) % RECENT_NAMES];
+    if (*recent && (*recent)->kind == value.kind && (*recent)->opcode == p->opcode &&
+        rs_same((*recent)->text, value.text))
+        return push(p, *recent);
+    char *text;
+    size_t size = strlen(value.text) + 1;
+    RS_NEW(text, size, p->arena, p->err);
+    value.text = memcpy(text, value.text, size);
+    value.opcode = p->opcode;
+    RS_TRY(make(recent, p, value));
+    return push(p, *recent);
 }
 
 static size_t values_above_mark(const parser *p) {
@@ -211,6 +234,13 @@ static rs_status read_string(parser *p, uint64_t size) {
         return push_new(p, passed_bytes(p, size));
     }
     rs_py value = {.kind = RS_PY_STRING};
+    if (!is_encoded && size < LONGEST_GLOBAL) {
+        char text[LONGEST_GLOBAL];
+        RS_TRY(rs_window_read(text, &p->window, size, p->err));
+        text[size] = '\0';
+        value.text = text;
+        return strlen(text) == size ? push_name(p, value) : push_new(p, passed_bytes(p, size));
+    }
     RS_TRY(read_payload(&value.text, p, size));
     if (is_encoded) { /* a short one may be shared with a key, so it stays a string */
         rs_py_making *making;
@@ -290,11 +320,14 @@ static rs_status push_global(parser *p, const char *module, const char *name) {
     if (!module || !name || strnlen(module, LONGEST_GLOBAL) == LONGEST_GLOBAL ||
         strnlen(name, LONGEST_GLOBAL) == LONGEST_GLOBAL)
         return refuse(p, RS_ECORRUPT, "the name of a global is malformed");
-    rs_py global = {.kind = RS_PY_GLOBAL, .protocol = p->protocol};
-    RS_TRY(rs_arena_printf(&global.text, p->arena, p->err, "%s %s", module, name));
+    char text[2 * LONGEST_GLOBAL];
+    char *space = stpcpy(text, module);
+    *space = ' ';
+    stpcpy(space + 1, name);
+    rs_py global = {.kind = RS_PY_GLOBAL, .text = text, .protocol = p->protocol};
     if (rs_py_check_global(&global, p->allowed, p->err) != RS_OK)
         return locate(p);
-    return push_new(p, global);
+    return push_name(p, global);
 }
 
 static rs_status read_line(char line[LONGEST_GLOBAL], parser *p) {
@@ -525,6 +558,8 @@ static rs_status finish(rs_py **out, parser *p) {
 }
 
 static rs_status parse(rs_py **out, parser *p) {
+    if (!p->is_embedded && p->end > LONG_PICKLE)
+        RS_NEW(p->recent, RECENT_NAMES, &p->scratch, p->err);
     for (;;) {
         uint8_t opcode;
         p->opcode_offset = p->window.position;
@@ -544,6 +579,8 @@ static rs_status parse(rs_py **out, parser *p) {
 
 static rs_status parse_and_free(rs_py **out, parser *p) {
     p->window.position = p->begin;
+    p->window.limit = p->end;
+    p->window.arena = &p->scratch;
     rs_status status = parse(out, p);
     rs_arena_free(&p->scratch);
     return status;
@@ -561,4 +598,35 @@ rs_status rs_pickle_load_embedded(rs_py **out, rs_file *file, uint64_t offset, u
     RS_TRY(rs_file_check_range(file, offset, size, err));
     parser p = {{.file = file}, offset, offset + size, true, .arena = arena, .err = err};
     return parse_and_free(out, &p);
+}
+
+/* Whether an opcode's operand is the length of the bytes that follow it. */
+static bool has_payload(uint8_t opcode) {
+    static const bool payloads[256] = {
+        [OP_LONG1] = true,      [OP_LONG4] = true,          [OP_SHORT_BINUNICODE] = true,
+        [OP_BINUNICODE] = true, [OP_BINUNICODE8] = true,    [OP_SHORT_BINSTRING] = true,
+        [OP_BINSTRING] = true,  [OP_SHORT_BINBYTES] = true, [OP_BINBYTES] = true,
+        [OP_BINBYTES8] = true,  [OP_BYTEARRAY8] = true,
+    };
+    return payloads[opcode];
+}
+
+rs_status rs_pickle_scan(rs_file *view, rs_arena *scratch, rs_error *err) {
+    rs_window window = {.file = view, .limit = view->size, .arena = scratch};
+    char payload[RS_PY_INLINE_BYTES];
+    uint8_t opcode;
+    RS_TRY(rs_window_read(&opcode, &window, 1, err));
+    if (opcode != OP_PROTO)
+        return RS_OK;
+    while (opcode != OP_STOP) {
+        uint64_t size;
+        RS_TRY(rs_window_number(&size, &window, operand_sizes[opcode], err));
+        if (has_payload(opcode))
+            RS_TRY(size <= sizeof payload ? rs_window_read(payload, &window, size, err)
+                                          : rs_window_skip(&window, size, err));
+        for (int lines = opcode == OP_GLOBAL ? 2 : 0; lines > 0; lines -= payload[0] == '\n')
+            RS_TRY(rs_window_read(payload, &window, 1, err));
+        RS_TRY(rs_window_read(&opcode, &window, 1, err));
+    }
+    return RS_OK;
 }

@@ -3,6 +3,7 @@
 #include "container/safetensors.h"
 
 #include "base/map.h"
+#include "store/held.h"
 #include "store/lfs.h"
 
 #define LENGTH_BYTES 8
@@ -128,6 +129,15 @@ rs_status rs_safetensors_load(rs_safetensors *out, rs_file *file, rs_arena *aren
     *out = (rs_safetensors){0};
     RS_TRY_IN_SCRATCH(scratch, load(out, file, &scratch, arena, err));
     return RS_OK;
+}
+
+rs_status rs_safetensors_scan(rs_file *view, rs_arena *scratch, rs_error *err) {
+    (void)scratch;
+    uint64_t length;
+    RS_TRY(rs_file_hold(view, &(rs_gap){.size = LENGTH_BYTES}, 1, err));
+    RS_TRY(rs_file_read(&length, view, 0, LENGTH_BYTES, err));
+    rs_gap header = {.offset = LENGTH_BYTES, .size = length > LARGEST_HEADER ? 0 : length};
+    return rs_file_hold(view, &header, 1, err);
 }
 
 /* ---- Writing. ---- */

@@ -1,6 +1,7 @@
 /* Sets of safetensors files with an index, as transformers and PaddleNLP save them. */
 #include "container/shard_set.h"
 
+#include "checkpoint/read_ahead.h"
 #include "container/safetensors.h"
 
 #include <stdio.h>
@@ -38,7 +39,7 @@ typedef struct set_loader {
 static rs_status load_file(set_loader *l, const char *name) {
     size_t file;
     rs_safetensors contents;
-    RS_TRY(rs_source_use(&file, l->source, name, l->err));
+    RS_TRY(rs_source_use_header(&file, l->source, name, rs_safetensors_scan, l->err));
     RS_TRY(rs_map_put(&l->loaded, name, file, l->arena, l->err));
     RS_TRY(
         rs_safetensors_load(&contents, l->source->metadata->files.items[file], l->arena, l->err));

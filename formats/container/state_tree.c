@@ -2,6 +2,7 @@
  * those of DCP. */
 #include "container/state_tree.h"
 
+#include "chunk_headers.h"
 #include "container/shard_set.h"
 
 /* A pickle's values can be shared or contain themselves, so a small file can spell a vast tree. */
@@ -209,21 +210,24 @@ static rs_status read_header(rs_torch_tensor *out, const rs_state_tree *tree,
                              rs_arena *scratch, rs_error *err) {
     rs_torch_archive archive;
     RS_TRY(open_chunk(&archive, tree, chunk, scratch, err));
-    RS_TRY(rs_torch_tensor_of(out, &archive, archive.root, entry->key, err));
-    if (out->dtype != entry->dtype || out->shape.ndim != entry->shape.ndim)
-        return rs_fail(err, RS_ECORRUPT,
-                       "%s: a chunk of '%s' is %s %s, which is not what %s records; the files are "
-                       "from two saves",
-                       archive.file->path, entry->key, rs_dtype_name(out->dtype),
-                       rs_shape_label(&out->shape).text, tree->path);
-    return RS_OK;
+    return rs_torch_tensor_of(out, &archive, archive.root, entry->key, err);
 }
 
 rs_status rs_state_tensor(rs_torch_tensor *out, const rs_state_tree *tree,
                           const rs_state_entry *entry, const rs_state_chunk *chunk, rs_error *err) {
-    if (chunk->tensor)
+    bool is_known;
+    if (chunk->tensor) {
         *out = *chunk->tensor;
-    else
+        return RS_OK;
+    }
+    RS_TRY(rs_chunk_header(out, &is_known, tree, entry, chunk, err));
+    if (!is_known)
         RS_TRY_IN_SCRATCH(scratch, read_header(out, tree, entry, chunk, &scratch, err));
+    if (out->dtype != entry->dtype || out->shape.ndim != entry->shape.ndim)
+        return rs_fail(err, RS_ECORRUPT,
+                       "%s: a chunk of '%s' is %s %s, which is not what %s records; the files are "
+                       "from two saves",
+                       tree->metadata->files.items[chunk->file]->path, entry->key,
+                       rs_dtype_name(out->dtype), rs_shape_label(&out->shape).text, tree->path);
     return RS_OK;
 }

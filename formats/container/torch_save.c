@@ -2,6 +2,7 @@
 #include "container/torch_save.h"
 
 #include "store/checksums.h"
+#include "store/held.h"
 #include "store/lfs.h"
 
 #include <math.h>
@@ -97,10 +98,29 @@ rs_status rs_torch_load(rs_torch_archive *out, rs_metadata *metadata, size_t fil
     return load(out, metadata, range, scratch, err);
 }
 
+rs_status rs_torch_load_range(rs_torch_archive *out, rs_file *file, rs_gap range, rs_arena *scratch,
+                              rs_error *err) {
+    *out = (rs_torch_archive){.file = file, .index = RS_NONE};
+    return load(out, NULL, range, scratch, err);
+}
+
 rs_status rs_torch_load_file(rs_torch_archive *out, rs_file *file, rs_arena *scratch,
                              rs_error *err) {
-    *out = (rs_torch_archive){.file = file, .index = RS_NONE};
-    return load(out, NULL, (rs_gap){.size = file->size}, scratch, err);
+    return rs_torch_load_range(out, file, (rs_gap){.size = file->size}, scratch, err);
+}
+
+rs_status rs_torch_scan(rs_file *view, rs_arena *scratch, rs_error *err) {
+    rs_zip zip;
+    RS_TRY(rs_zip_load(&zip, view, (rs_gap){.size = view->size}, scratch, err));
+    RS_EACH (entry, zip.entries) {
+        /* It is the first, so this takes in the name that rs_torch_check_name reads. */
+        rs_gap pickle = {.offset = entry->header,
+                         .size = entry->bytes.offset + entry->bytes.size - entry->header};
+        pickle.size = rs_max(pickle.size, 2 * sizeof(rs_label));
+        if (rs_ends_with(entry->name, "/data.pkl"))
+            return rs_file_hold(view, &pickle, 1, err);
+    }
+    return RS_OK;
 }
 
 /* A temporary name may go on after the final one's stem. */
@@ -137,7 +157,7 @@ rs_status rs_torch_check_name(rs_file *file, rs_error *err) {
 rs_status rs_torch_open(rs_torch_archive *out, rs_source *source, const char *name,
                         rs_arena *scratch, rs_error *err) {
     size_t file;
-    RS_TRY(rs_source_use(&file, source, name, err));
+    RS_TRY(rs_source_use_header(&file, source, name, rs_torch_scan, err));
     rs_gap whole = {.size = source->metadata->files.items[file]->size};
     return rs_torch_load(out, source->metadata, file, whole, scratch, err);
 }

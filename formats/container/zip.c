@@ -3,6 +3,7 @@
 
 #include "base/size.h"
 #include "copy/crc.h"
+#include "store/held.h"
 #include "window.h"
 
 #define LOCAL_MAGIC 0x04034B50
@@ -23,6 +24,9 @@ enum {
     UTF8_FLAG = 0x0800,
     FIRST_OF_1980 = 0x21,
     ALIGNMENT = 64,
+    TAIL_BYTES = 1024,       /* the end records, and the directory of a small archive */
+    USUAL_EXTRA_BYTES = 160, /* of a local header: a zip64 field and padding */
+    SMALL_ENTRY_BYTES = 64,  /* is read with its local header, as it may be a count */
 };
 
 /* ---- Reading. ---- */
@@ -65,6 +69,9 @@ static rs_status find_directory(uint64_t *at, uint64_t *count, zip_reader *r) {
     const uint8_t *end = tail + LOCATOR_BYTES;
     if (r->range.size < sizeof tail)
         return fail_damaged(r, "has no directory");
+    rs_gap last = {.size = rs_min(r->range.size, TAIL_BYTES)};
+    last.offset = r->range.offset + r->range.size - last.size;
+    RS_TRY(rs_file_hold(r->window.file, &last, 1, r->err));
     RS_TRY(rs_file_read(tail, r->window.file, r->range.offset + r->range.size - sizeof tail,
                         sizeof tail, r->err));
     if (number_at(end, 0, 4) != END_MAGIC)
@@ -117,33 +124,66 @@ static rs_status read_entry(rs_zip_entry *entry, zip_reader *r) {
                        r->window.file->path, name);
     if (values[0] != values[1])
         return fail_damaged(r, "has an entry with two sizes");
-    /* Only the local header tells how much padding comes before the bytes. */
-    uint8_t local[LOCAL_BYTES];
-    RS_TRY(read_record(local, r, values[2], sizeof local, LOCAL_MAGIC));
-    uint64_t at = values[2] + sizeof local + number_at(local, 26, 2) + number_at(local, 28, 2);
-    if (!is_inside(r, at, values[0]))
-        return fail_damaged(r, "has an entry outside it");
     *entry = (rs_zip_entry){.name = name,
                             .header = values[2],
-                            .bytes = {.offset = r->range.offset + at, .size = values[0]},
+                            .bytes = {.size = values[0]},
                             .crc = number_at(record, 16, 4)};
+    return is_inside(r, entry->header, LOCAL_BYTES) ? RS_OK
+                                                    : fail_damaged(r, "has a record outside it");
+}
+
+/* Only the local headers tell how much padding comes before the entries' bytes. */
+static rs_status read_local_headers(rs_zip *zip, zip_reader *r) {
+    RS_ARRAY(rs_gap) headers = {0};
+    RS_EACH (entry, zip->entries) {
+        rs_gap header = {.offset = r->range.offset + entry->header,
+                         .size = LOCAL_BYTES + strlen(entry->name) + USUAL_EXTRA_BYTES +
+                                 rs_min(entry->bytes.size, SMALL_ENTRY_BYTES)};
+        header.size = rs_min(header.size, r->range.size - entry->header);
+        if (rs_file_is_view(r->window.file))
+            RS_PUSH(headers, header, r->arena, r->err);
+    }
+    RS_TRY(rs_file_hold(r->window.file, headers.items, headers.count, r->err));
+    RS_EACH (entry, zip->entries) {
+        uint8_t local[LOCAL_BYTES];
+        RS_TRY(read_record(local, r, entry->header, sizeof local, LOCAL_MAGIC));
+        uint64_t at =
+            entry->header + sizeof local + number_at(local, 26, 2) + number_at(local, 28, 2);
+        if (!is_inside(r, at, entry->bytes.size))
+            return fail_damaged(r, "has an entry outside it");
+        entry->bytes.offset = r->range.offset + at;
+    }
+    return RS_OK;
+}
+
+static rs_status read_directory(rs_zip *out, zip_reader *r, rs_arena *buffer) {
+    uint64_t directory = 0;
+    uint64_t count = 0;
+    RS_TRY(find_directory(&directory, &count, r));
+    r->window.position = r->range.offset + directory;
+    r->window.limit = r->range.offset + r->range.size;
+    r->window.arena = buffer;
+    rs_gap whole = {.offset = r->window.position, .size = r->range.size - directory};
+    RS_TRY(rs_file_hold(r->window.file, &whole, whole.size <= count * TAIL_BYTES, r->err));
+    for (uint64_t i = 0; i < count; i++) {
+        rs_zip_entry entry;
+        RS_TRY(read_entry(&entry, r));
+        RS_PUSH(out->entries, entry, r->arena, r->err);
+    }
     return RS_OK;
 }
 
 rs_status rs_zip_load(rs_zip *out, rs_file *file, rs_gap range, rs_arena *arena, rs_error *err) {
     zip_reader r = {.window = {.file = file}, .range = range, .arena = arena, .err = err};
-    uint64_t directory = 0;
-    uint64_t count = 0;
     *out = (rs_zip){.start = range.offset};
     RS_TRY(rs_file_check_range(file, range.offset, range.size, err));
-    RS_TRY(find_directory(&directory, &count, &r));
-    r.window.position = range.offset + directory;
-    for (uint64_t i = 0; i < count; i++) {
-        rs_zip_entry entry;
-        RS_TRY(read_entry(&entry, &r));
-        RS_PUSH(out->entries, entry, arena, err);
-    }
-    return RS_OK;
+    RS_TRY_IN_SCRATCH(buffer, read_directory(out, &r, &buffer));
+    return read_local_headers(out, &r);
+}
+
+rs_status rs_zip_scan_first_name(rs_file *view, rs_arena *scratch, rs_error *err) {
+    (void)scratch;
+    return rs_file_hold(view, &(rs_gap){.size = LOCAL_BYTES + sizeof(rs_label)}, 1, err);
 }
 
 rs_status rs_zip_first_name(rs_label *out, rs_file *file, rs_error *err) {

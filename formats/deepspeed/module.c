@@ -272,14 +272,19 @@ rs_status rs_zero_check_model_steps(rs_zero_reader *r) {
  * repeats the first at length, and is left for `verify` to parse. */
 static rs_status read_other_rank(bool *differs, module *m, int rank, rs_arena *header) {
     rs_zero_reader *r = m->r;
-    rs_label name = rs_zero_model_name(true, rank);
+    rs_source *source = r->folder.source;
     rs_torch_archive own;
-    RS_TRY(rs_step_folder_use(&own.index, &r->folder, name.text, r->err));
-    RS_TRY(rs_torch_check_name(r->metadata->files.items[own.index], r->err));
     if (rs_py_length(rs_py_get(r->model.root, "frozen_param_shapes")) == 0 &&
-        !rs_zero_has_client_state(r->model.root) && !r->folder.source->options->faults)
-        return RS_OK;
+        !rs_zero_has_client_state(r->model.root) && !source->options->faults) {
+        const char *name;
+        RS_TRY(rs_arena_printf(&name, header, r->err, "%s%s", r->folder.prefix,
+                               rs_zero_model_name(true, rank).text));
+        RS_TRY(rs_source_use_unread(&own.index, source, name, r->err));
+        RS_TRY(rs_source_hold_header(source, own.index, name, rs_zip_scan_first_name, r->err));
+        return rs_torch_check_name(r->metadata->files.items[own.index], r->err);
+    }
     RS_TRY(load_other_rank(&own, r, rank, header));
+    RS_TRY(rs_torch_check_name(own.file, r->err));
     RS_TRY(place_frozen_slices(m, &own, rank));
     return rs_zero_compare_client_state(differs, r, &own);
 }
@@ -292,10 +297,8 @@ static rs_status read_stage3_ranks(module *m) {
         RS_TRY_IN_SCRATCH(header, read_other_rank(&differs, m, rank, &header));
     for (int rank = 1; rank < r->ranks && differs; rank++) {
         rs_torch_archive own;
-        RS_TRY(rs_step_folder_use(&own.index, &r->folder, rs_zero_model_name(true, rank).text,
-                                  r->err));
-        RS_TRY(rs_torch_load_file(&own, r->metadata->files.items[own.index], r->metadata->arena,
-                                  r->err));
+        RS_TRY(rs_step_folder_load(&own, &r->folder, rs_zero_model_name(true, rank).text,
+                                   r->metadata->arena, r->err));
         RS_PUSH(r->tree->models, own, r->metadata->arena, r->err);
     }
     return RS_OK;

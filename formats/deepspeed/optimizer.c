@@ -581,6 +581,33 @@ static rs_status read_parameter(rs_zero_reader *r, const rs_zero_member *member)
     return RS_OK;
 }
 
+/* Lists the parameters' folders, and names their files in the order in which they are read. */
+static rs_status expect_parameters(rs_zero_reader *r) {
+    rs_source *source = r->folder.source;
+    rs_names folders = {0};
+    rs_names files = {0};
+    const char *path;
+    RS_EACH (buffer, r->buffers) {
+        RS_EACH (member, *buffer) {
+            RS_TRY(rs_arena_printf(&path, r->scratch, r->err, "%szero/%s", r->folder.prefix,
+                                   member->name));
+            RS_PUSH(folders, path, r->scratch, r->err);
+        }
+    }
+    RS_TRY(rs_source_list_ahead(source, &folders, r->err));
+    RS_EACH (folder, folders) {
+        const rs_names *names = rs_source_listed_ahead(source, *folder);
+        RS_TRY(rs_path_join(&path, *folder, "fp32.pt", r->scratch, r->err));
+        RS_PUSH(files, path, r->scratch, r->err);
+        for (size_t i = 0; names && i < names->count && !r->skips_optimizer; i++) {
+            RS_TRY(rs_path_join(&path, *folder, names->items[i], r->scratch, r->err));
+            if (rs_ends_with(path, ".pt"))
+                RS_PUSH(files, path, r->scratch, r->err);
+        }
+    }
+    return rs_source_expect(source, &files, r->err);
+}
+
 /* Universal's optimizer_state.pt is rank 0's state with the groups at the top. This rearranges it
  * as a rank's file, for the tree. */
 static rs_status keep_shared_state(rs_zero_reader *r, rs_torch_archive archive) {
@@ -617,6 +644,7 @@ rs_status rs_zero_read_universal(rs_zero_reader *r) {
                        "the job's own",
                        archive.file->path);
     RS_TRY(read_job(r, &archive, archive.root, groups));
+    RS_TRY(expect_parameters(r));
     RS_EACH (buffer, r->buffers)
         RS_EACH (member, *buffer)
             RS_TRY(read_parameter(r, member));

@@ -76,6 +76,9 @@ static rs_status load_model_file(rs_zero_reader *r) {
             return refuse_variant(r, name, unsupported_files[i].variant);
     }
     rs_label name = rs_zero_model_name(r->is_stage3, 0);
+    const char *path; /* is read alone, as the other ranks' headers may not be needed */
+    RS_TRY(rs_arena_printf(&path, r->scratch, r->err, "%s%s", r->folder.prefix, name.text));
+    RS_TRY(rs_source_expect(r->folder.source, &(rs_names){.items = &path, .count = 1}, r->err));
     RS_TRY(rs_step_folder_load(&r->model, &r->folder, name.text, r->metadata->arena, r->err));
     RS_TRY(rs_torch_check_name(r->model.file, r->err));
     RS_PUSH(r->tree->models, r->model, r->metadata->arena, r->err);
@@ -299,7 +302,7 @@ const rs_format rs_format_deepspeed = {
     .name = "deepspeed",
     .framework = RS_CANONICAL,
     .parallelism = RS_HAS_SHARDING,
-    .capabilities = RS_HOLDS_WRAPPED_ADAPTERS,
+    .capabilities = RS_HAS_FLAT_BUFFERS | RS_HOLDS_WRAPPED_ADAPTERS,
     .strategy_words = rs_zero_stages,
     .file_names =
         {

@@ -30,17 +30,46 @@ typedef struct legacy_reader {
     rs_arena *header;
 } legacy_reader;
 
+/* The folder of a cell's files, from the source's own. */
+static rs_status cell_folder(const char **out, const rs_megatron_reader *r, rs_cell cell,
+                             rs_arena *arena) {
+    rs_text path = {.arena = arena};
+    rs_text_printf(&path, "%smp_rank_%02d", r->folder.prefix, cell.tp);
+    if (r->job.pp > 1)
+        rs_text_printf(&path, "_%03d", cell.pp);
+    if (r->job.ep > 1)
+        rs_text_printf(&path, "_%03d", cell.ep);
+    *out = rs_text_string(&path);
+    return rs_text_check(&path, r->err);
+}
+
 static rs_status load(rs_torch_archive *out, legacy_reader *l, const char *name) {
-    const rs_topology *job = &l->r->job;
-    rs_text path = {.arena = l->header};
-    rs_text_printf(&path, "mp_rank_%02d", l->cell.tp);
-    if (job->pp > 1)
-        rs_text_printf(&path, "_%03d", l->cell.pp);
-    if (job->ep > 1)
-        rs_text_printf(&path, "_%03d", l->cell.ep);
-    rs_text_printf(&path, "/%s", name);
-    RS_TRY(rs_text_check(&path, l->r->err));
-    return rs_step_folder_load(out, &l->r->folder, path.bytes, l->header, l->r->err);
+    const char *path;
+    RS_TRY(cell_folder(&path, l->r, l->cell, l->header));
+    RS_TRY(rs_path_join(&path, path, name, l->header, l->r->err));
+    return rs_torch_open(out, l->r->folder.source, path, l->header, l->r->err);
+}
+
+/* Names the cells' files in the order in which they are read. */
+static rs_status expect_files(rs_megatron_reader *r) {
+    rs_source *source = r->folder.source;
+    const char *const kinds[] = {MODEL_FILE, OPTIMIZER_FILE};
+    rs_names folders = {0};
+    for (int i = 0; i < rs_cell_count(&r->job) && (size_t)i < r->folder.names.count; i++) {
+        RS_PUSH(folders, NULL, r->scratch, r->err);
+        RS_TRY(cell_folder(&folders.items[i], r, rs_cell_at(&r->job, i), r->scratch));
+    }
+    RS_TRY(rs_source_list_ahead(source, &folders, r->err));
+    for (size_t kind = 0; kind < RS_COUNT(kinds); kind++) {
+        rs_names files = {0};
+        RS_EACH (folder, folders) {
+            const char *path;
+            RS_TRY(rs_path_join(&path, *folder, kinds[kind], r->scratch, r->err));
+            RS_PUSH(files, path, r->scratch, r->err);
+        }
+        RS_TRY(rs_source_expect(source, &files, r->err));
+    }
+    return RS_OK;
 }
 
 static const rs_py *model_chunk(const legacy_reader *l, int virtual_rank) {
@@ -534,6 +563,7 @@ rs_status rs_megatron_read_legacy(rs_megatron_reader *r) {
     r->is_recast = true;
     size_t chunks = (size_t)r->job.pp * r->job.vpp;
     RS_NEW(l.first_layers, chunks + 1, r->scratch, r->err);
+    RS_TRY(expect_files(r));
     RS_TRY(visit_files(&l, count_layers));
     for (size_t chunk = 0; chunk < chunks; chunk++)
         l.first_layers[chunk + 1] += l.first_layers[chunk];

@@ -4,6 +4,8 @@
  * records. */
 #include "megatron.h"
 
+#include "base/parallel.h"
+#include "store/held.h"
 #include "tensor/remainders.h"
 
 #include <math.h>
@@ -20,7 +22,7 @@ rs_status rs_megatron_check_state_type(const rs_megatron_reader *r, const char *
 }
 
 static rs_status read_element(uint32_t *bits, size_t *file, const rs_megatron_reader *r,
-                              size_t param, int slot, rs_rect at) {
+                              size_t param, int slot, rs_rect at, rs_error *err) {
     rs_stored_boxes stored_boxes = rs_metadata_stored_boxes(r->metadata, param, slot);
     *file = RS_NONE;
     RS_EACH (stored_box, stored_boxes) {
@@ -34,7 +36,7 @@ static rs_status read_element(uint32_t *bits, size_t *file, const rs_megatron_re
                 continue;
             *file = extent->file;
             return rs_file_read(bits, r->metadata->files.items[*file],
-                                extent->offset + (index - extent->begin) * size, size, r->err);
+                                extent->offset + (index - extent->begin) * size, size, err);
         }
     }
     return RS_OK;
@@ -48,14 +50,15 @@ typedef struct mismatch {
 } mismatch;
 
 /* Stochastic rounding gives either neighbour of the master. */
-static rs_status compare_element(mismatch *found, rs_megatron_reader *r, size_t index, rs_rect at) {
+static rs_status compare_element(mismatch *found, const rs_megatron_reader *r, size_t index,
+                                 rs_rect at, rs_error *err) {
     const rs_param *param = &r->metadata->model.params.items[index];
     uint32_t weight = 0;
     uint32_t master = 0;
     uint32_t rounded = 0;
     size_t files[2];
-    RS_TRY(read_element(&weight, &files[0], r, index, RS_WEIGHT, at));
-    RS_TRY(read_element(&master, &files[1], r, index, RS_MASTER, at));
+    RS_TRY(read_element(&weight, &files[0], r, index, RS_WEIGHT, at, err));
+    RS_TRY(read_element(&master, &files[1], r, index, RS_MASTER, at, err));
     rs_matrix_copy(&(rs_matrix){(char *)&rounded, param->slots[RS_WEIGHT].dtype, 1, 1, 1, 1},
                    &(rs_matrix){(char *)&master, RS_F32, 1, 1, 1, 1});
     float value;
@@ -71,9 +74,10 @@ static rs_status compare_element(mismatch *found, rs_megatron_reader *r, size_t 
 }
 
 /* Buckets that are wrong throughout a parameter are in another order than was assumed. */
-static rs_status fail_master(const rs_megatron_reader *r, const rs_param *param, mismatch found) {
+static rs_status fail_master(const rs_megatron_reader *r, const rs_param *param, mismatch found,
+                             rs_error *err) {
     bool is_misread = r->has_buckets && found.count > SAMPLED_ELEMENTS / 2;
-    return rs_fail(r->err, is_misread ? RS_EUNSUPPORTED : RS_ECORRUPT,
+    return rs_fail(err, is_misread ? RS_EUNSUPPORTED : RS_ECORRUPT,
                    "'%s' in %s is not the rounded master in %s, at [%" PRIu64 ", %" PRIu64 "]: %s",
                    param->name, r->metadata->files.items[found.files[0]]->path,
                    r->metadata->files.items[found.files[1]]->path, found.at.row, found.at.col,
@@ -85,7 +89,8 @@ static rs_status fail_master(const rs_megatron_reader *r, const rs_param *param,
                          "fully_reshardable; --replicas first takes it as it is");
 }
 
-static rs_status sample_param(mismatch *found, rs_megatron_reader *r, const rs_param *param) {
+static rs_status sample_param(mismatch *found, const rs_megatron_reader *r, const rs_param *param,
+                              rs_error *err) {
     uint64_t elements = rs_shape_elements(&param->shape);
     uint64_t cols = rs_shape_cols(&param->shape);
     if (param->slots[RS_MASTER].dtype != RS_F32 || elements == 0 ||
@@ -94,9 +99,9 @@ static rs_status sample_param(mismatch *found, rs_megatron_reader *r, const rs_p
         return RS_OK;
     for (uint64_t i = 0; i < SAMPLED_ELEMENTS; i++) {
         uint64_t at = (elements - 1) * i / (SAMPLED_ELEMENTS - 1);
-        RS_TRY(
-            compare_element(found, r, param - r->metadata->model.params.items,
-                            (rs_rect){.row = at / cols, .col = at % cols, .rows = 1, .cols = 1}));
+        RS_TRY(compare_element(found, r, param - r->metadata->model.params.items,
+                               (rs_rect){.row = at / cols, .col = at % cols, .rows = 1, .cols = 1},
+                               err));
     }
     return RS_OK;
 }
@@ -116,10 +121,19 @@ static rs_status find_remainders(rs_megatron_reader *r) {
                            "%s: '%s' has an int16 master, but no bf16 weight", r->metadata->path,
                            param->name);
         if (may_have && !found.has_fraction && rs_param_takes_remainder(param))
-            RS_TRY(sample_param(&found, r, param));
+            RS_TRY(sample_param(&found, r, param, r->err));
     }
     r->metadata->holds_remainders = has_int16 || (found.count > 0 && !found.has_fraction);
     return RS_OK;
+}
+
+static rs_status check_param(void *state, size_t index, rs_error *err) {
+    const rs_megatron_reader *r = state;
+    const rs_param *param = &r->metadata->model.params.items[index];
+    mismatch found = {0};
+    if (!r->metadata->holds_remainders || !rs_param_takes_remainder(param))
+        RS_TRY(sample_param(&found, r, param, err));
+    return found.count > 0 ? fail_master(r, param, found, err) : RS_OK;
 }
 
 rs_status rs_megatron_check_masters(rs_megatron_reader *r) {
@@ -129,12 +143,5 @@ rs_status rs_megatron_check_masters(rs_megatron_reader *r) {
         rs_megatron_flag(r->args, "fp8_param_gather") ||
         rs_megatron_flag(r->args, "fp4_param_gather"))
         return RS_OK; /* with the last two, the weights went through fewer bits */
-    RS_EACH (param, r->metadata->model.params) {
-        mismatch found = {0};
-        if (!r->metadata->holds_remainders || !rs_param_takes_remainder(param))
-            RS_TRY(sample_param(&found, r, param));
-        if (found.count > 0)
-            return fail_master(r, param, found);
-    }
-    return RS_OK;
+    return rs_parallel(r->metadata->model.params.count, RS_HEADER_THREADS, check_param, r, r->err);
 }

@@ -57,6 +57,8 @@ static void put_shard(rs_json_writer *json, const rs_metadata *metadata, const r
         rs_json_put_bool(json, "split", true);
     if (shard->is_alias)
         rs_json_put_bool(json, "alias", true);
+    if (rs_layout_repeats_dense(layout, shard))
+        rs_json_put_bool(json, "replica", true);
     rs_span flat_ranges = rs_layout_flat_ranges(layout, shard - layout->shards.items);
     if (flat_ranges.end - flat_ranges.begin == 1)
         rs_json_put_integer(json, "owner", layout->flat_ranges.items[flat_ranges.begin].rank);

@@ -1,6 +1,7 @@
 /* The native format: a safetensors file for each rank. docs/formats/native.md specifies it. */
 #include "native.h"
 
+#include "checkpoint/read_ahead.h"
 #include "container/items.h"
 #include "container/safetensors.h"
 
@@ -53,7 +54,7 @@ static rs_status read_array(cell_reader *r, const rs_array *array, size_t file, 
 static rs_status read_rank(cell_reader *r, const char *name, rs_arena *scratch, rs_error *err) {
     size_t file;
     rs_safetensors contents;
-    RS_TRY(rs_source_use(&file, r->source, name, err));
+    RS_TRY(rs_source_use_header(&file, r->source, name, rs_safetensors_scan, err));
     RS_TRY(rs_safetensors_load(&contents, r->source->metadata->files.items[file], scratch, err));
     RS_EACH (array, contents.arrays)
         RS_TRY(read_array(r, array, file, err));
@@ -86,6 +87,19 @@ static rs_status read_cell(rs_source *source, rs_cell cell, rs_arena *scratch, r
     return RS_OK;
 }
 
+static rs_status expect_files(rs_source *source, rs_arena *scratch, rs_error *err) {
+    const rs_topology *topology = &source->metadata->layout.topology;
+    size_t ranks = (size_t)rs_cell_count(topology) * topology->sharding;
+    rs_names names = {0};
+    for (size_t i = 0; i < rs_min(ranks, source->names.count); i++) {
+        rs_cell cell = rs_cell_at(topology, (int)(i / topology->sharding));
+        RS_PUSH(names, NULL, scratch, err);
+        RS_TRY(rs_arena_printf(&names.items[i], scratch, err, "%s",
+                               file_name(cell, (int)(i % topology->sharding)).text));
+    }
+    return rs_source_expect(source, &names, err);
+}
+
 static rs_status read_native(rs_source *source, rs_error *err) {
     rs_metadata *metadata = source->metadata;
     const rs_topology *topology = &metadata->layout.topology;
@@ -94,6 +108,7 @@ static rs_status read_native(rs_source *source, rs_error *err) {
                        metadata->path);
     if (rs_native_read_description(source, err) != RS_OK)
         return rs_wrap(err, "%s/reshard.json", metadata->path);
+    RS_TRY_IN_SCRATCH(names, expect_files(source, &names, err));
     for (int index = 0; index < rs_cell_count(topology); index++)
         RS_TRY_IN_SCRATCH(keys, read_cell(source, rs_cell_at(topology, index), &keys, err));
     return RS_OK;
@@ -121,11 +136,14 @@ rs_status rs_add_slot_items(rs_write_items *items, const rs_plan *target, size_t
     return RS_OK;
 }
 
-/* A shard that the optimizer is not given goes whole to rank 0. */
+/* A shard that the optimizer is not given goes whole to rank 0. Dense shards are stored by the
+ * first expert rank alone. */
 static rs_status add_shard_items(rs_write_items *by_rank, const rs_plan *target, size_t shard,
                                  rs_arena *scratch, rs_error *err) {
     const rs_layout *layout = &target->metadata.layout;
     rs_span flat_ranges = rs_layout_flat_ranges(layout, shard);
+    if (rs_layout_repeats_dense(layout, &layout->shards.items[shard]))
+        return RS_OK;
     if (flat_ranges.begin == flat_ranges.end)
         return rs_add_slot_items(&by_rank[0], target, shard, NULL, scratch, err);
     for (size_t i = flat_ranges.begin; i < flat_ranges.end; i++) {

@@ -1,6 +1,8 @@
 /* Which ranks a hybrid checkpoint has, and whether all their files are there. */
 #include "hybrid.h"
 
+#include "checkpoint/read_ahead.h"
+
 #include <fnmatch.h>
 #include <stdio.h>
 
@@ -147,10 +149,27 @@ static rs_status check_all_present(rs_hybrid_reader *r, const file_names *found)
     return RS_OK;
 }
 
+/* Lists the files of one kind in the order in which they are read. Without a meta file, only the
+ * first sharding rank's weights are. */
+static rs_status expect_files(rs_hybrid_reader *r, int kind) {
+    const rs_topology *topology = &r->metadata->layout.topology;
+    int ranks = kind == RS_WEIGHTS_FILE && !r->meta ? 1 : topology->sharding;
+    rs_names names = {0};
+    for (int i = 0; i < rs_cell_count(topology) * ranks; i++) {
+        rs_label name = rs_hybrid_file(r, kind, rs_cell_at(topology, i / ranks), i % ranks);
+        RS_PUSH(names, NULL, r->scratch, r->err);
+        RS_TRY(rs_arena_printf(&names.items[i], r->scratch, r->err, "%s", name.text));
+    }
+    return rs_source_expect(r->source, &names, r->err);
+}
+
 /* Reports a missing file and a stray one together: the one may be the other, renamed. */
 static rs_status check_files(rs_hybrid_reader *r, const file_names *found) {
-    if (check_all_present(r, found) == RS_OK)
+    if (check_all_present(r, found) == RS_OK) {
+        for (int kind = RS_WEIGHTS_FILE; kind <= RS_WEIGHTS_FILE + r->has_optimizer; kind++)
+            RS_TRY(expect_files(r, kind));
         return check_no_strays(r, found);
+    }
     rs_error missing = *r->err;
     if (missing.status == RS_ECORRUPT && check_no_strays(r, found) != RS_OK)
         return rs_wrap(r->err, "%.*s, and", (int)strcspn(missing.message, ";"), missing.message);

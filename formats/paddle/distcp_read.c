@@ -1,5 +1,6 @@
 #include "distcp.h"
 
+#include "checkpoint/read_ahead.h"
 #include "container/pickle.h"
 #include "container/safetensors.h"
 #include "store/folder.h"
@@ -52,7 +53,11 @@ const char *rs_distcp_find_metadata(const rs_names *names) {
 static rs_status use_file(size_t *file, distcp_loader *l, const char *name) {
     if (l->folder)
         RS_TRY(rs_path_join(&name, l->folder, name, l->arena, l->err));
-    return rs_source_use(file, l->source, name, l->err);
+    if (rs_ends_with(name, ".metadata"))
+        return rs_source_use(file, l->source, name, l->err);
+    rs_header_scan *scan =
+        rs_ends_with(name, ".safetensors") ? rs_safetensors_scan : rs_pickle_scan;
+    return rs_source_use_header(file, l->source, name, scan, l->err);
 }
 
 /* ---- Data files. ---- */

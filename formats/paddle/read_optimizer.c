@@ -1,6 +1,7 @@
 /* The .pdopt files of a hybrid checkpoint. */
 #include "hybrid.h"
 
+#include "checkpoint/read_ahead.h"
 #include "container/items.h"
 
 /* One array of a .pdopt file. */
@@ -143,7 +144,7 @@ static rs_status visit_file(file_reader *f, rs_arena *arena) {
     rs_hybrid_reader *r = f->r;
     rs_py *top;
     rs_label name = rs_hybrid_file(r, RS_OPTIMIZER_FILE, f->cell, f->shard);
-    RS_TRY(rs_source_use(&f->file, r->source, name.text, r->err));
+    RS_TRY(rs_source_use_header(&f->file, r->source, name.text, rs_pickle_scan, r->err));
     RS_TRY(rs_pickle_load(&top, r->metadata->files.items[f->file],
                           r->takes_only_masters ? NULL : no_classes, arena, r->err));
     top = rs_hybrid_state_dict(r, RS_OPTIMIZER_FILE, top);
@@ -209,7 +210,7 @@ rs_status rs_hybrid_optimizer_mentions(bool *out, rs_hybrid_reader *r, const cha
     rs_label name = rs_hybrid_file(r, RS_OPTIMIZER_FILE, (rs_cell){0}, 0);
     size_t file;
     rs_py *top;
-    RS_TRY(rs_source_use(&file, r->source, name.text, r->err));
+    RS_TRY(rs_source_use_header(&file, r->source, name.text, rs_pickle_scan, r->err));
     RS_TRY(rs_pickle_load(&top, r->metadata->files.items[file], no_classes, r->scratch, r->err));
     *out = false;
     for (size_t i = 0; rs_py_string(rs_py_key_at(top, i)); i++)

@@ -1,6 +1,7 @@
 /* The stored tensors of a hybrid checkpoint: their names, shapes and weights. */
 #include "structured.h"
 
+#include "checkpoint/read_ahead.h"
 #include "container/items.h"
 #include "container/safetensors.h"
 
@@ -127,8 +128,9 @@ static rs_status read_file(weight_reader *w, int shard, rs_arena *arena) {
     size_t file;
     rs_py *top;
     rs_map table = {0};
-    RS_TRY(rs_source_use(&file, r->source, rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, shard).text,
-                         r->err));
+    RS_TRY(rs_source_use_header(
+        &file, r->source, rs_hybrid_file(r, RS_WEIGHTS_FILE, w->cell, shard).text,
+        r->has_safe_weights ? rs_safetensors_scan : rs_pickle_scan, r->err));
     if (r->has_safe_weights)
         return read_safe_file(w, file, arena);
     RS_TRY(rs_pickle_load(&top, r->metadata->files.items[file], no_classes, arena, r->err));

@@ -3,6 +3,9 @@
  * of its masters round, not to their own weights, but to those of another rank. */
 #include "hybrid.h"
 
+#include "base/parallel.h"
+#include "store/held.h"
+
 #define SAMPLE_ELEMENTS 16
 
 typedef struct sample {
@@ -11,7 +14,8 @@ typedef struct sample {
 
 typedef struct swap_checker {
     rs_metadata *metadata;
-    const rs_extent **weights; /* (shards) the stored weight of each, or NULL */
+    const rs_extent **weights;           /* (shards) the stored weight of each, or NULL */
+    RS_ARRAY(const rs_extent *) masters; /* one of each file */
     rs_error *err;
 } swap_checker;
 
@@ -50,7 +54,11 @@ static rs_status fits(bool *out, const swap_checker *c, const rs_extent *master,
     return RS_OK;
 }
 
-static rs_status check_master(const swap_checker *c, const rs_extent *master) {
+static rs_status check_master(void *state, size_t index, rs_error *err) {
+    swap_checker own = *(const swap_checker *)state;
+    const swap_checker *c = &own;
+    const rs_extent *master = c->masters.items[index];
+    own.err = err;
     const rs_metadata *metadata = c->metadata;
     const rs_shard *shard = &metadata->layout.shards.items[master->shard];
     bool is_fitting;
@@ -96,7 +104,7 @@ rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r) {
         if (is_checked[extent->file] || !can_sample(&c, extent) || is_replicated)
             continue;
         is_checked[extent->file] = true;
-        RS_TRY(check_master(&c, extent));
+        RS_PUSH(c.masters, extent, r->scratch, r->err);
     }
-    return RS_OK;
+    return rs_parallel(c.masters.count, RS_HEADER_THREADS, check_master, &c, r->err);
 }

@@ -2,6 +2,7 @@
  * transpose of their own optimizer state, and leaves the slices of sharding v2 unmerged. */
 #include "structured.h"
 
+#include "checkpoint/read_ahead.h"
 #include "container/safetensors.h"
 #include "container/shard_set.h"
 #include "store/folder.h"
@@ -165,7 +166,7 @@ static rs_status load_rank_file(unified_reader *r, rs_set set, const char *stem,
     rs_safetensors contents;
     rs_rank rank = {0};
     rs_unified_rank_of(&rank, name, stem);
-    RS_TRY(rs_source_use(&found.file, r->source, name, r->err));
+    RS_TRY(rs_source_use_header(&found.file, r->source, name, rs_safetensors_scan, r->err));
     RS_TRY(
         rs_safetensors_load(&contents, r->metadata->files.items[found.file], r->scratch, r->err));
     RS_EACH (array, contents.arrays) {

@@ -59,11 +59,13 @@ static bool is_of_loop(const char *key) {
 static rs_status add_archive(rs_tree_reader *r, const rs_tree_part *part,
                              rs_torch_archive *archive) {
     rs_metadata *metadata = r->metadata;
-    if (part->name)
+    if (part->name) {
         RS_TRY(rs_torch_open(archive, r->source, part->name, metadata->arena, r->err));
-    else
+    } else {
+        RS_TRY(rs_source_hold_header(r->source, 0, "", rs_torch_scan, r->err));
         RS_TRY(rs_torch_load(archive, metadata, 0, (rs_gap){.size = r->source->file->size},
                              metadata->arena, r->err));
+    }
     if (!(part->holds & RS_PART_TREE))
         return RS_OK;
     return rs_state_add_archive(&r->tree, archive, part->mount,

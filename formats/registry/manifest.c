@@ -2,9 +2,10 @@
 #include "registry/manifest.h"
 
 #include "checkpoint/attachments.h"
+#include "checkpoint/read_ahead.h"
 #include "copy/crc.h"
 #include "registry/registry.h"
-#include "store/checksums.h"
+#include "store/framing.h"
 
 #include <stdio.h>
 
@@ -16,6 +17,11 @@
  */
 #define MOST_EDITED_BYTES (64 * RS_MIB)
 
+/* A larger file without tensors that has an earlier file's checksums, as each rank's model file of
+ * ZeRO-3 does, is checked only if the reader opens it. */
+#define LARGEST_CHECKED_TWIN (256 * RS_KIB)
+
+#define DCP_FILES "__*.distcp */__*.distcp"
 #define TRAINER_STATE "trainer_state.json"
 
 static void put_file(rs_json_writer *json, const char *name, const rs_file *file) {
@@ -51,16 +57,85 @@ static bool matches_own_crc(const char *text, size_t size) {
     return memcmp(trailer, text + size - TRAILER_BYTES, TRAILER_BYTES) == 0;
 }
 
-static rs_status open_listed(rs_source *source, const char *name, const json_object *entry,
-                             void *block, rs_error *err) {
+/* A file of the manifest. */
+typedef struct listed_file {
+    const char *name;
+    const json_object *entry;
+    rs_checksums *sums;  /* NULL unless they are valid, and the file has that size */
+    bool needs_no_check; /* its framing is sound, or need not be checked now */
+    bool is_twin;
+} listed_file;
+
+static rs_status parse_checksums(rs_checksums **out, uint64_t *size, const json_object *entry,
+                                 rs_arena *arena, rs_error *err) {
+    const char *text = rs_json_string(rs_json_get(entry, "checksums"));
+    RS_TRY(rs_json_size(size, entry, "size", INT64_MAX, err));
+    return rs_checksums_parse(out, text ? text : "", *size, arena, err);
+}
+
+/* Chooses the files whose framing is not needed now: large twins, and DCP's files where only a few
+ * of their chunks' headers will be read. */
+static rs_status skip_unneeded(listed_file *files, size_t count, const rs_source *source,
+                               rs_arena *scratch, rs_error *err) {
+    uint64_t chunks = 0;
+    rs_map seen = {0};
+    for (listed_file *file = files; file < files + count; file++) {
+        const char *text = rs_json_string(rs_json_get(file->entry, "checksums"));
+        uint64_t bytes = 0;
+        if (!file->sums || !text)
+            continue;
+        RS_EACH (block, file->sums->blocks) {
+            bytes += block->size;
+            chunks += !block->holds_tensor_data && rs_matches_any(DCP_FILES, file->name, 0);
+        }
+        if (source->options->faults || strchr(text, ':') || bytes <= LARGEST_CHECKED_TWIN)
+            continue;
+        file->needs_no_check = file->is_twin = rs_map_get(&seen, text) != RS_NONE;
+        RS_TRY(rs_map_put(&seen, text, 0, scratch, err));
+    }
+    for (listed_file *file = files; file < files + count; file++)
+        file->needs_no_check |= file->sums && rs_skips_chunk_headers(source->options, chunks) &&
+                                rs_matches_any(DCP_FILES, file->name, 0);
+    return RS_OK;
+}
+
+/* Opens all files and checks their framing, in parallel. The files that fail are taken
+ * one by one afterwards, which says what is wrong with them. */
+static rs_status check_ahead(listed_file *files, size_t count, rs_source *source, rs_arena *scratch,
+                             rs_error *err) {
+    rs_names names = {0};
+    rs_framing *framings;
+    RS_NEW(framings, count + 1, scratch, err);
+    for (size_t i = 0; i < count; i++)
+        RS_PUSH(names, files[i].name, scratch, err);
+    RS_TRY(rs_source_open_ahead(source, &names, err));
+    for (size_t i = 0; i < count; i++) {
+        uint64_t size;
+        RS_TRY(rs_source_file_ahead(&framings[i].file, source, files[i].name, err));
+        if (!framings[i].file ||
+            parse_checksums(&files[i].sums, &size, files[i].entry, source->metadata->arena, err) !=
+                RS_OK ||
+            size != framings[i].file->size)
+            files[i].sums = NULL;
+    }
+    RS_TRY(skip_unneeded(files, count, source, scratch, err));
+    for (size_t i = 0; i < count; i++)
+        framings[i].sums = files[i].needs_no_check ? NULL : files[i].sums;
+    RS_TRY(rs_check_framing(framings, count, err));
+    for (size_t i = 0; i < count; i++)
+        files[i].needs_no_check |= framings[i].is_sound;
+    return RS_OK;
+}
+
+static rs_status open_listed(rs_source *source, const listed_file *listed, void *block,
+                             rs_error *err) {
     size_t index;
-    RS_TRY(rs_source_open(&index, source, name, err));
+    RS_TRY(rs_source_open(&index, source, listed->name, err));
     rs_file *file = source->metadata->files.items[index];
-    const char *checksums = rs_json_string(rs_json_get(entry, "checksums"));
-    uint64_t size;
-    if (rs_json_size(&size, entry, "size", INT64_MAX, err) != RS_OK ||
-        rs_checksums_parse(&file->checksums, checksums ? checksums : "", size,
-                           source->metadata->arena, err) != RS_OK)
+    uint64_t size = file->size;
+    file->checksums = listed->sums;
+    if (!listed->sums && parse_checksums(&file->checksums, &size, listed->entry,
+                                         source->metadata->arena, err) != RS_OK)
         return rs_wrap(err, "%s in " RS_MANIFEST_NAME, file->path);
     if (size != file->size) {
         file->checksums = NULL;
@@ -69,20 +144,22 @@ static rs_status open_listed(rs_source *source, const char *name, const json_obj
                        "; restore it from a good copy",
                        file->path, file->size, size);
     }
-    return rs_checksums_finish(file, RS_CHECK_FRAMING, block, err);
+    return listed->needs_no_check ? RS_OK : rs_checksums_finish(file, RS_CHECK_FRAMING, block, err);
 }
 
 /* A file that users edit is taken as it is now. Bytes that changed by accident look the same, so
  * the report says so. */
-static rs_status open_editable(rs_source *source, const char *name, const json_object *entry,
-                               void *block, rs_error *err) {
+static rs_status open_editable(rs_source *source, const listed_file *listed, void *block,
+                               rs_error *err) {
+    const char *name = listed->name;
     const char *path;
-    rs_path_kind kind;
-    RS_TRY(rs_source_locate(&path, &kind, source, name, err));
+    rs_path_kind kind = RS_PATH_FILE;
+    if (!listed->sums)
+        RS_TRY(rs_source_locate(&path, &kind, source, name, err));
     if (kind != RS_PATH_FILE)
         return rs_note(&source->notes, err, "%s was removed after the checkpoint was written",
                        name);
-    rs_status status = open_listed(source, name, entry, block, err);
+    rs_status status = open_listed(source, listed, block, err);
     size_t index = rs_map_get(&source->opened, name);
     if (index == RS_NONE)
         return status;
@@ -116,8 +193,9 @@ static rs_status is_same_step(bool *out, rs_source *source, rs_arena *scratch, r
 
 /* A pointer file may be written again if it still names the step that the manifest lists.
  * Without the optimizer, damage counts only in the files that the reader opens. */
-static rs_status open_entry(rs_source *source, const char *name, const json_object *entry,
-                            bool points_at_listed, void *block, rs_error *err) {
+static rs_status open_entry(rs_source *source, const listed_file *listed, bool points_at_listed,
+                            void *block, rs_error *err) {
+    const char *name = listed->name;
     rs_arena *arena = source->metadata->arena;
     bool is_editable =
         rs_is_editable(source, name) ||
@@ -125,8 +203,10 @@ static rs_status open_entry(rs_source *source, const char *name, const json_obje
     if (rs_same(name, TRAINER_STATE) && rs_source_has(source, name))
         RS_TRY_IN_SCRATCH(scratch, is_same_step(&is_editable, source, &scratch, err));
     if (rs_path_is_confined(name) && is_editable)
-        return open_editable(source, name, entry, block, err);
-    rs_status status = open_listed(source, name, entry, block, err);
+        return open_editable(source, listed, block, err);
+    rs_status status = open_listed(source, listed, block, err);
+    if (status == RS_OK && listed->is_twin)
+        return rs_map_put(&source->unchecked, name, true, arena, err);
     /* Only a native checkpoint cannot be read without its manifest. */
     if (status == RS_ECORRUPT && rs_map_get(&source->opened, name) != RS_NONE &&
         !rs_same(rs_json_string(rs_json_get(source->manifest, "format")), "native"))
@@ -183,8 +263,12 @@ static rs_status load(rs_source *source, rs_arena *scratch, rs_error *err) {
     rs_faults *faults = source->options->faults;
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
+    RS_ARRAY(listed_file) files = {0};
     RS_JSON_EACH (entry, rs_json_get(source->manifest, "files"))
-        RS_TRY(open_entry(source, entry.key, entry.value, points_at_listed, block, err));
+        RS_PUSH(files, ((listed_file){.name = entry.key, .entry = entry.value}), scratch, err);
+    RS_TRY(check_ahead(files.items, files.count, source, scratch, err));
+    RS_EACH (listed, files)
+        RS_TRY(open_entry(source, listed, points_at_listed, block, err));
     return rs_stop_at_faults(faults, err);
 }
 

@@ -2,6 +2,7 @@
 #include "registry/registry.h"
 
 #include "checkpoint/losses.h"
+#include "checkpoint/read_ahead.h"
 #include "family/adapters.h"
 #include "family/scales.h"
 #include "open.h"
@@ -315,9 +316,7 @@ static rs_status refuse_unfinished(const rs_source *source, rs_error *err) {
                    source->metadata->path);
 }
 
-static rs_status read_once(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
-    *source = (rs_source){.disk = source->disk, .options = source->options};
-    RS_TRY(rs_source_begin(source, path, arena, err));
+static rs_status detect_and_read(rs_source *source, const char *path, rs_error *err) {
     if (rs_source_has(source, RS_UNFINISHED_NAME))
         return rs_fail(err, RS_ECORRUPT,
                        "%s is unfinished; wait for the run that writes it, or if that was killed, "
@@ -332,6 +331,15 @@ static rs_status read_once(rs_source *source, const char *path, rs_arena *arena,
     if (recorded && rs_format_named(&format, recorded, err) != RS_OK)
         return rs_wrap(err, "%s", path);
     return format ? read_metadata(source, format, err) : RS_OK;
+}
+
+static rs_status read_once(rs_source *source, const char *path, rs_arena *arena, rs_error *err) {
+    *source = (rs_source){.disk = source->disk, .options = source->options};
+    RS_TRY(rs_source_begin(source, path, arena, err));
+    RS_TRY(rs_read_ahead_begin(source, err));
+    rs_status status = detect_and_read(source, path, err);
+    rs_read_ahead_end(source);
+    return status;
 }
 
 /* What stops the first reading may lie in the optimizer alone. A second one without it tells. */

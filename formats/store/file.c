@@ -9,8 +9,7 @@
 
 static void free_disk(void *resource) {
     rs_disk *disk = resource;
-    RS_EACH (entry, disk->open)
-        disk->io->close(disk->io, (*entry)->fd);
+    rs_disk_close_files(disk);
     pthread_mutex_destroy(&disk->lock);
     pthread_cond_destroy(&disk->is_idle);
     rs_arena_free(&disk->arena);
@@ -120,7 +119,8 @@ rs_status rs_file_read_ranges(rs_file *file, const rs_range *ranges, size_t coun
         else if (file->memory)
             memcpy(r->bytes, file->memory + r->offset, r->size);
     }
-    return file->memory ? RS_OK : file->state->store->read(file, ranges, count, err);
+    return file->memory || file->decode ? RS_OK
+                                        : file->state->store->read(file, ranges, count, err);
 }
 
 rs_status rs_file_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err) {

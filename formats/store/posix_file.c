@@ -1,6 +1,7 @@
 /* Files of a file system, and the cache of their descriptors. */
 #include "posix.h"
 
+#include "base/parallel.h"
 #include "base/size.h"
 #include "copy/crc.h"
 
@@ -26,17 +27,25 @@ static rs_status fail_writing(const rs_file *file, const char *action, rs_error 
     return fail_call(file, action, err);
 }
 
+static rs_status close_if_idle(void *state, size_t index, rs_error *err) {
+    (void)err;
+    const rs_disk *disk = state;
+    rs_descriptor *entry = disk->open.items[index];
+    if (entry->users == 0 && !entry->is_busy) {
+        disk->io->close(disk->io, entry->fd);
+        entry->fd = -1;
+    }
+    return RS_OK;
+}
+
 void rs_disk_close_files(rs_disk *disk) {
     size_t kept = 0;
+    rs_error unused;
     pthread_mutex_lock(&disk->lock);
-    RS_EACH (entry, disk->open) {
-        if ((*entry)->users > 0 || (*entry)->is_busy) {
+    rs_parallel(disk->open.count, disk->open.count / 16 + 1, close_if_idle, disk, &unused);
+    RS_EACH (entry, disk->open)
+        if ((*entry)->users > 0 || (*entry)->is_busy)
             disk->open.items[kept++] = *entry;
-            continue;
-        }
-        disk->io->close(disk->io, (*entry)->fd);
-        (*entry)->fd = -1;
-    }
     disk->open.count = kept;
     pthread_mutex_unlock(&disk->lock);
 }

@@ -8,7 +8,7 @@ typedef struct rs_file_span {
     size_t count;
     uint32_t file;
     uint32_t rank;
-} span;
+} file_span;
 
 /* The members of one flat buffer become neighbours. */
 static int by_buffer_and_offset(const void *left, const void *right) {
@@ -19,8 +19,8 @@ static int by_buffer_and_offset(const void *left, const void *right) {
 }
 
 static int by_file_and_offset(const void *left, const void *right) {
-    const span *a = left;
-    const span *b = right;
+    const file_span *a = left;
+    const file_span *b = right;
     return a->file != b->file ? rs_compare_u64(a->file, b->file)
                               : rs_compare_u64(a->offset, b->offset);
 }
@@ -41,12 +41,12 @@ static rs_status add_spans(rs_file_index *index, const rs_extent *const *members
     const rs_partitions *partitions = members[0]->partitions;
     for (size_t rank = 0; rank < (partitions ? partitions->count : 1); rank++) {
         rs_partition partition = partitions ? partitions->items[rank] : whole_file;
-        span added = {.offset = partition.offset + members[0]->offset,
-                      .reach = partition.offset + end_of(index->metadata, members[count - 1]),
-                      .members = members,
-                      .count = count,
-                      .file = partition.file,
-                      .rank = rank};
+        file_span added = {.offset = partition.offset + members[0]->offset,
+                           .reach = partition.offset + end_of(index->metadata, members[count - 1]),
+                           .members = members,
+                           .count = count,
+                           .file = partition.file,
+                           .rank = rank};
         RS_PUSH(index->spans, added, arena, err);
     }
     return RS_OK;
@@ -78,7 +78,7 @@ rs_status rs_file_index_build(rs_file_index *out, const rs_metadata *metadata, s
     return RS_OK;
 }
 
-static rs_status find_in_span(rs_extents *out, const rs_metadata *metadata, const span *s,
+static rs_status find_in_span(rs_extents *out, const rs_metadata *metadata, const file_span *s,
                               uint64_t begin, uint64_t end, rs_arena *arena, rs_error *err) {
     uint64_t base = s->offset - s->members[0]->offset;
     size_t low = 0;
@@ -100,7 +100,7 @@ static rs_status find_in_span(rs_extents *out, const rs_metadata *metadata, cons
 
 rs_status rs_file_index_find(rs_extents *out, const rs_file_index *index, size_t file,
                              uint64_t begin, uint64_t end, rs_arena *arena, rs_error *err) {
-    const span *spans = index->spans.items;
+    const file_span *spans = index->spans.items;
     size_t low = index->first_span[file];
     size_t last = index->first_span[file + 1];
     for (size_t high = last; low < high;) {

@@ -135,6 +135,14 @@ const rs_shard *rs_layout_dense_original(const rs_layout *layout, const rs_shard
     return twin->boxes.items[0].param == shard->boxes.items[0].param ? twin : NULL;
 }
 
+bool rs_layout_repeats_dense(const rs_layout *layout, const rs_shard *shard) {
+    const rs_shard *twin = rs_layout_dense_original(layout, shard);
+    return twin && !twin->is_alias && !shard->is_alias &&
+           rs_shape_equal(&twin->shape, &shard->shape) && twin->width == shard->width &&
+           twin->is_transposed == shard->is_transposed && twin->boxes.count == shard->boxes.count &&
+           memcmp(twin->boxes.items, shard->boxes.items, shard->boxes.count * sizeof(rs_box)) == 0;
+}
+
 rs_status rs_shard_whole(rs_shard *out, const char *name, const rs_model *model, size_t param,
                          rs_arena *arena, rs_error *err) {
     const rs_shape *shape = &model->params.items[param].shape;

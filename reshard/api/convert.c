@@ -73,6 +73,7 @@ static rs_status open_like(rs_conversion *c, rs_command *command) {
         .rules_path = command->options->open.rules_path,
         .fallback_config = c->source->model.config,
         .is_like = true,
+        .reads_no_tensors = true,
         .trusts_replicas = true,
         .format_options = command->options->open.format_options,
         .shares_options = true,
@@ -282,6 +283,7 @@ static rs_status convert(rs_command *command) {
     if (given->format)
         RS_TRY(rs_format_named(&format, given->format, command->err));
     options.may_skip_optimizer = true;
+    options.reads_no_tensors = given->is_dry_run;
     options.wants_weights_only |= (format && rs_format_can(format, RS_WEIGHTS_ONLY)) ||
                                   rs_request_drops(&given->request, RS_STATE_OPTIMIZER);
     RS_TRY(rs_command_open_source(&source, command, command->paths[0], options));

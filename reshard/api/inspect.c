@@ -155,6 +155,7 @@ static rs_status inspect(rs_command *command) {
     rs_metadata *metadata;
     rs_open_options options = command->options->open;
     options.wants_weights_only = true;
+    options.reads_no_tensors = true;
     options.notes = command->notes;
     RS_TRY(rs_metadata_open(&metadata, command->paths[0], &options, command->disk, command->arena,
                             command->err));

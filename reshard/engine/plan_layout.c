@@ -91,6 +91,7 @@ rs_status rs_plan_layout(rs_plan *target, rs_error *err) {
         RS_TRY(rs_plan_topology(target, false, err));
         RS_TRY(rs_plan_shards(target, err));
     }
+    RS_TRY(rs_plan_check_size(target, err));
     RS_TRY(rs_plan_check_reduced_slots(target, err));
     RS_TRY(record_vocabulary_size(&target->metadata, err));
     RS_TRY(note_ineffective_options(target, err));

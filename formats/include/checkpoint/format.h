@@ -31,6 +31,8 @@ enum {
     RS_HOLDS_EMA = 1 << 11,
     RS_READS_ONE_FILE = 1 << 14, /* it writes folders, but a source may be one file */
     RS_HOLDS_FP8 = 1 << 15,      /* its loader takes weights in block fp8, so --dtype fp8 applies */
+    RS_HAS_FLAT_BUFFERS =
+        1 << 20, /* a rank stores its slices of all trained tensors as one array */
 };
 
 /* A framework's word for a sharding strategy, which --strategy takes in any case and without

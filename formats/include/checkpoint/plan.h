@@ -108,6 +108,10 @@ rs_status rs_plan_topology(rs_plan *target, bool has_rank_files, rs_error *err);
 /* Chooses the dialect, refuses degrees that the format or the model does not allow, and makes the
  * recipes and the shards. */
 rs_status rs_plan_shards(rs_plan *target, rs_error *err);
+/* Refuses shards that would be stored as more arrays than the limit, before memory is spent on
+ * them.
+ */
+rs_status rs_plan_check_size(const rs_plan *target, rs_error *err);
 
 static inline const rs_param *rs_plan_param(const rs_plan *target, size_t shard) {
     return rs_shard_param(&target->metadata.layout.shards.items[shard], &target->metadata.model);

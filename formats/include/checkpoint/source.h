@@ -23,6 +23,7 @@ typedef struct rs_open_options {
     bool ignores_family; /* so each stored tensor is a parameter */
     bool is_like; /* it is given as --like, so a choice meant for the source may not fit it */
     bool trusts_replicas;
+    bool reads_no_tensors; /* as for inspect, --dry-run and --like */
     bool only_lists_files; /* so a reader need not check that each file holds its own rank's part */
     rs_notes *notes;       /* is set to what the reading has to tell the user; may be NULL */
     rs_given_options format_options;
@@ -32,6 +33,12 @@ typedef struct rs_open_options {
 /* The policy for reading the tensors of a checkpoint that was opened with these options. */
 static inline rs_read_policy rs_open_policy(const rs_open_options *options) {
     return (rs_read_policy){.faults = options->faults, .trusts_replicas = options->trusts_replicas};
+}
+
+/* Whether a DCP checkpoint has too many chunks for all their headers to be read. Nothing that reads
+ * tensors goes without a header. */
+static inline bool rs_skips_chunk_headers(const rs_open_options *options, uint64_t chunks) {
+    return options->reads_no_tensors && chunks > 16384;
 }
 
 typedef struct rs_source {
@@ -52,6 +59,8 @@ typedef struct rs_source {
     rs_map entered;                 /* subfolders with files that the reader uses */
     rs_map damaged; /* name to index in `damage`, for files that matter only if they are opened */
     rs_names damage;
+    rs_map unchecked; /* name to true, for a file whose framing is checked when it is opened */
+    struct rs_read_ahead *ahead; /* see checkpoint/read_ahead.h; may be NULL */
     rs_error *probe_failure; /* for a probe's calls, so that a failing disk is not taken for a no */
 } rs_source;
 
@@ -74,6 +83,11 @@ static inline rs_binding rs_source_binding(rs_source *source, const char *framew
 
 /* The names in the checkpoint's folders, or in their subfolders `inside` if not NULL, sorted. */
 rs_status rs_source_list(rs_names *out, const rs_source *source, const char *inside, rs_error *err);
+/* The same, and the file of a name, without recording either. Thread-safe. */
+rs_status rs_source_list_in(rs_names *out, const rs_source *source, const char *inside,
+                            rs_arena *arena, rs_error *err);
+rs_status rs_source_find_file(rs_file **out, const rs_source *source, const char *name,
+                              rs_arena *scratch, rs_error *err);
 /* Where a name is, in the first of the folders that has it; or else where it would be in the last.
  */
 rs_status rs_source_locate(const char **path, rs_path_kind *kind, const rs_source *source,
@@ -88,6 +102,8 @@ rs_status rs_source_copies_differ(bool *out, const rs_source *source, const char
 /* The same as rs_source_open, for a file whose contents the metadata will hold. All others become
  * attachments. */
 rs_status rs_source_use(size_t *file, rs_source *source, const char *name, rs_error *err);
+/* The same for a file that only repeats another, and of which nothing is trusted. */
+rs_status rs_source_use_unread(size_t *file, rs_source *source, const char *name, rs_error *err);
 /* Keeps a file or a whole folder from becoming an attachment, without opening it. */
 rs_status rs_source_ignore(rs_source *source, const char *name, rs_error *err);
 /* Uses and parses a JSON file. Gives NULL if there is none. */

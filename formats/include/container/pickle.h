@@ -66,6 +66,9 @@ rs_status rs_pickle_load(rs_py **out, rs_file *file, const char *const *allowed,
 rs_status rs_pickle_load_embedded(rs_py **out, rs_file *file, uint64_t offset, uint64_t size,
                                   rs_arena *arena, rs_error *err);
 
+/* The rs_header_scan of a file that holds one pickle. */
+rs_status rs_pickle_scan(rs_file *view, rs_arena *scratch, rs_error *err);
+
 /* These accept NULL and values of any kind, and give NULL, 0 or false where they do not apply. */
 const char *rs_py_string(const rs_py *value);
 bool rs_py_integer(int64_t *out, const rs_py *value);

@@ -18,6 +18,9 @@ bool rs_safetensors_probe(const char *head);
  * result. Errors name the file. */
 rs_status rs_safetensors_load(rs_safetensors *out, rs_file *file, rs_arena *arena, rs_error *err);
 
+/* Its rs_header_scan. */
+rs_status rs_safetensors_scan(rs_file *view, rs_arena *scratch, rs_error *err);
+
 typedef struct rs_safetensors_entry {
     rs_array array;
     const void *data; /* NULL leaves a gap */

@@ -15,7 +15,8 @@ typedef struct rs_state_chunk {
     rs_gap range;                    /* in DCP: of the archive that holds only this chunk */
     const rs_torch_archive *archive; /* in a torch.save file: that file, and the value in it */
     rs_py *value;
-    const rs_torch_tensor *tensor; /* where it is known without opening an archive; else NULL */
+    const rs_torch_tensor *tensor;  /* where it is known without opening an archive; else NULL */
+    struct rs_chunk_header *header; /* in DCP, once it is read */
 } rs_state_chunk;
 
 typedef struct rs_state_entry {
@@ -34,8 +35,10 @@ typedef struct rs_state_tree {
     const char *path; /* of the file that lists the first entries, for messages */
     RS_ARRAY(rs_state_entry) entries;
     rs_map by_key;
-    size_t part;          /* of the entries that are added next */
-    bool has_old_classes; /* DCP's of PyTorch 2.2 and earlier, which cannot load the later ones */
+    size_t part;            /* of the entries that are added next */
+    bool has_old_classes;   /* DCP's of PyTorch 2.2 and earlier, which cannot load the later ones */
+    rs_arena *header_arena; /* for the headers of DCP's chunks */
+    bool skips_like_chunks; /* takes chunks of equal sizes to have equal headers, unread */
 } rs_state_tree;
 
 /* ---- Adding containers. `mount` is the key that their entries go under, or NULL. ---- */

@@ -3,7 +3,7 @@
 #define RS_CONTAINER_TORCH_SAVE_H
 
 #include "checkpoint/plan.h"
-#include "checkpoint/source.h"
+#include "checkpoint/read_ahead.h"
 #include "container/pickle.h"
 #include "container/zip.h"
 
@@ -38,6 +38,11 @@ rs_status rs_torch_open(rs_torch_archive *out, rs_source *source, const char *na
 /* Parses a whole file that is in no metadata, such as an attachment. */
 rs_status rs_torch_load_file(rs_torch_archive *out, rs_file *file, rs_arena *scratch,
                              rs_error *err);
+/* The same for a range of such a file. */
+rs_status rs_torch_load_range(rs_torch_archive *out, rs_file *file, rs_gap range, rs_arena *scratch,
+                              rs_error *err);
+/* The rs_header_scan of a file that is one archive. */
+rs_status rs_torch_scan(rs_file *view, rs_arena *scratch, rs_error *err);
 /* torch.save names an archive's inner folder after its file. This refuses a file whose inner name
  * differs from its own in numbers alone, as that of another rank does. Any other inner name is that
  * of a stream or of a temporary file, and says nothing. */

@@ -24,6 +24,8 @@ rs_status rs_zip_load(rs_zip *out, rs_file *file, rs_gap range, rs_arena *arena,
 
 /* The name of the entry that a file starts with, cut to fit; empty if the file is no zip. */
 rs_status rs_zip_first_name(rs_label *out, rs_file *file, rs_error *err);
+/* The rs_header_scan for that alone. */
+rs_status rs_zip_scan_first_name(rs_file *view, rs_arena *scratch, rs_error *err);
 
 /* Writing starts with `rs_zip zip = {.start = rs_file_plan_size(file_plan)}`. */
 

@@ -175,6 +175,8 @@ size_t rs_layout_in_bucket_order(const rs_layout *layout, rs_span cell, size_t p
 const rs_shard *rs_layout_original(const rs_layout *layout, const rs_shard *alias);
 /* The shard of the first expert rank that a shard of another one repeats, or NULL. */
 const rs_shard *rs_layout_dense_original(const rs_layout *layout, const rs_shard *shard);
+/* Whether it has exactly the elements of that shard, in the same places. */
+bool rs_layout_repeats_dense(const rs_layout *layout, const rs_shard *shard);
 
 /* A shard that holds one parameter whole, under the given name. */
 rs_status rs_shard_whole(rs_shard *out, const char *name, const rs_model *model, size_t param,

@@ -1,0 +1,17 @@
+/* Checking the framing of many files at once: their checksum blocks that hold no tensor data. */
+#ifndef RS_STORE_FRAMING_H
+#define RS_STORE_FRAMING_H
+
+#include "store/checksums.h"
+
+typedef struct rs_framing {
+    rs_file *file;
+    const rs_checksums *sums; /* NULL for one that is passed over */
+    atomic_bool is_sound;     /* the result */
+} rs_framing;
+
+/* Reads the blocks in parallel and in merged ranges. It only tells which files are sound:
+ * rs_checksums_finish says what is wrong with the others. */
+rs_status rs_check_framing(rs_framing *files, size_t count, rs_error *err);
+
+#endif

@@ -1,0 +1,67 @@
+#include "store/framing.h"
+
+#include "base/parallel.h"
+#include "store/held.h"
+
+/* What one thread takes at a time. A larger block goes alone, and is streamed. */
+#define MOST_BLOCKS 256
+#define MOST_BYTES (256 * RS_KIB)
+
+typedef struct block_run {
+    rs_framing *framing;
+    const rs_checksum *items;
+    size_t count;
+} block_run;
+
+static rs_status compare_run(const block_run *run, rs_arena *scratch, rs_error *err) {
+    rs_gap ranges[MOST_BLOCKS];
+    size_t count = 0;
+    rs_file *view;
+    RS_EACH (block, *run)
+        if (!block->holds_tensor_data && block->size <= MOST_BYTES)
+            ranges[count++] = (rs_gap){.offset = block->offset, .size = block->size};
+    RS_TRY(rs_file_view(&view, run->framing->file, (rs_hold_limits){.threads = 1}, scratch, err));
+    RS_TRY(rs_file_hold(view, ranges, count, err));
+    RS_EACH (block, *run)
+        if (!block->holds_tensor_data)
+            RS_TRY(rs_checksums_compare(view, block->offset, block->size, block->expected, err));
+    return RS_OK;
+}
+
+static rs_status check_run(void *state, size_t index, rs_error *err) {
+    const block_run *run = (const block_run *)state + index;
+    rs_arena scratch = {0};
+    if (run->framing->is_sound && compare_run(run, &scratch, err) != RS_OK)
+        run->framing->is_sound = false;
+    rs_arena_free(&scratch);
+    return RS_OK;
+}
+
+static rs_status check_all(rs_framing *files, size_t count, rs_arena *scratch, rs_error *err) {
+    RS_ARRAY(block_run) runs = {0};
+    for (rs_framing *framing = files; framing < files + count; framing++) {
+        block_run *run = NULL;
+        uint64_t bytes = 0;
+        size_t blocks = 0;
+        framing->is_sound = framing->sums != NULL;
+        for (size_t i = 0; framing->sums && i < framing->sums->blocks.count; i++) {
+            const rs_checksum *block = &framing->sums->blocks.items[i];
+            if (block->holds_tensor_data)
+                continue;
+            if (!run || blocks == MOST_BLOCKS || bytes + block->size > MOST_BYTES) {
+                RS_PUSH(runs, ((block_run){.framing = framing, .items = block}), scratch, err);
+                run = &runs.items[runs.count - 1];
+                bytes = blocks = 0;
+            }
+            run->count = block + 1 - run->items;
+            bytes += block->size;
+            blocks++;
+        }
+    }
+    return rs_parallel(runs.count, RS_HEADER_THREADS, check_run, runs.items, err);
+}
+
+rs_status rs_check_framing(rs_framing *files, size_t count, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, check_all(files, count, &scratch, err));
+    return RS_OK;
+}
