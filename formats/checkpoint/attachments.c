@@ -282,23 +282,40 @@ static rs_status leave_behind(rs_source *source, const char *name, const file_ki
     return rs_note(&source->notes, err, "%s is no file, and stays behind", name);
 }
 
+/* Gives a mode of 0 for a name that leads nowhere. */
+static rs_status look_at(const char **path, rs_path_kind *found, mode_t *mode, rs_source *source,
+                         const char *name, rs_error *err) {
+    const rs_io *io = rs_disk_io(source->disk);
+    struct stat status;
+    rs_file *file;
+    RS_TRY(rs_source_file_ahead(&file, source, name, err));
+    if (file) {
+        *path = file->path;
+        *found = RS_PATH_FILE;
+        *mode = S_IFREG;
+        return RS_OK;
+    }
+    RS_TRY(rs_source_locate(path, found, source, name, err));
+    bool follows = *found != RS_PATH_FOLDER || has_used_files(source, name);
+    if (rs_path_is_bucket(*path))
+        RS_TRY(rs_path_status(&status, source->disk, *path, follows, err));
+    bool exists = rs_path_is_bucket(*path) || rs_call(io, stat, *path, follows, &status) == 0;
+    if (!exists && errno != ENOENT && errno != ELOOP)
+        return rs_fail(err, RS_EIO, "cannot look at %s: %s", *path, strerror(errno));
+    *mode = exists ? status.st_mode : 0;
+    return RS_OK;
+}
+
 /* Links to files are followed, as a download cache has nothing else. A link to a folder may lead to
  * a whole data set or back here, and is followed only by readers. */
 static rs_status attach_entry(rs_source *source, const char *name, const file_kind *folder,
                               rs_error *err) {
-    const rs_io *io = rs_disk_io(source->disk);
     const char *path;
     rs_path_kind found;
-    struct stat status;
+    mode_t mode;
     if (rs_map_get(&source->used, name) != RS_NONE || matches(".nfs* reshard-saves.json", name))
         return RS_OK;
-    RS_TRY(rs_source_locate(&path, &found, source, name, err));
-    bool follows = found != RS_PATH_FOLDER || has_used_files(source, name);
-    if (rs_path_is_bucket(path))
-        RS_TRY(rs_path_status(&status, source->disk, path, follows, err));
-    bool exists = rs_path_is_bucket(path) || rs_call(io, stat, path, follows, &status) == 0;
-    if (!exists && errno != ENOENT && errno != ELOOP)
-        return rs_fail(err, RS_EIO, "cannot look at %s: %s", path, strerror(errno));
+    RS_TRY(look_at(&path, &found, &mode, source, name, err));
     const file_kind *known = kind_of(source, name, folder);
     file_kind kind = *known;
     if (source->options->skips_optimizer &&
@@ -306,7 +323,7 @@ static rs_status attach_entry(rs_source *source, const char *name, const file_ki
          (known == &unknown && found == RS_PATH_FILE &&
           rs_file_has_role(source->formats, name, RS_FILE_TENSORS))))
         return RS_OK;
-    if (exists && S_ISDIR(status.st_mode))
+    if (S_ISDIR(mode))
         return attach_folder(source, name, kind, err);
     if (!folder && matches("*.py", name) && kind.belonging == RS_OF_USER &&
         rs_json_get(source->metadata->model.config, "auto_map"))
@@ -320,7 +337,7 @@ static rs_status attach_entry(rs_source *source, const char *name, const file_ki
     if (!rs_is_utf8(name))
         return rs_metadata_declare(source->metadata, (rs_extra_state){.name = RS_STATE_FILES}, err,
                                    "%s, whose name is not UTF-8", name);
-    if (!exists || !S_ISREG(status.st_mode))
+    if (!S_ISREG(mode))
         return leave_behind(source, name, &kind, found == RS_PATH_FOLDER, err);
     rs_attachment attachment = {.name = name};
     if (rs_attachment_from_json(&attachment, source->attachments) &&

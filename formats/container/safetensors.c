@@ -6,6 +6,8 @@
 #include "store/held.h"
 #include "store/lfs.h"
 
+#include <stdlib.h>
+
 #define LENGTH_BYTES 8
 #define LARGEST_HEADER UINT64_C(100000000) /* the format's own limit */
 #define METADATA_KEY "__metadata__"
@@ -131,13 +133,33 @@ rs_status rs_safetensors_load(rs_safetensors *out, rs_file *file, rs_arena *aren
     return RS_OK;
 }
 
+static int by_offset(const void *a, const void *b) {
+    return rs_compare_u64(((const rs_gap *)a)->offset, ((const rs_gap *)b)->offset);
+}
+
+/* Scalars are read with the header. They are found in its text, as parsing takes much memory. */
 rs_status rs_safetensors_scan(rs_file *view, rs_arena *scratch, rs_error *err) {
-    (void)scratch;
+    static const char key[] = "\"data_offsets\":";
+    RS_ARRAY(rs_gap) scalars = {0};
     uint64_t length;
+    char *text;
     RS_TRY(rs_file_hold(view, &(rs_gap){.size = LENGTH_BYTES}, 1, err));
     RS_TRY(rs_file_read(&length, view, 0, LENGTH_BYTES, err));
-    rs_gap header = {.offset = LENGTH_BYTES, .size = length > LARGEST_HEADER ? 0 : length};
-    return rs_file_hold(view, &header, 1, err);
+    if (length > rs_min(LARGEST_HEADER, view->size))
+        return RS_OK;
+    RS_TRY(rs_file_hold(view, &(rs_gap){.offset = LENGTH_BYTES, .size = length}, 1, err));
+    RS_NEW(text, length + 1, scratch, err);
+    RS_TRY(rs_file_read(text, view, LENGTH_BYTES, length, err));
+    for (char *at = strstr(text, key); at; at = strstr(at, key)) {
+        at += strlen(key);
+        uint64_t begin = strtoull(at + strspn(at, " ["), &at, 10);
+        uint64_t end = strtoull(at + strspn(at, " ,"), &at, 10);
+        rs_gap range = {.offset = LENGTH_BYTES + length + begin, .size = end - begin};
+        if (range.size <= sizeof(uint64_t))
+            RS_PUSH(scalars, range, scratch, err);
+    }
+    RS_SORT(scalars, by_offset);
+    return rs_file_hold(view, scalars.items, scalars.count, err);
 }
 
 /* ---- Writing. ---- */

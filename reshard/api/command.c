@@ -56,6 +56,7 @@ rs_status rs_command_run(rs_report **out, rs_status (*body)(rs_command *), const
         .arena = &arena,
         .report = report,
         .notes = &notes,
+        .memory_at_start = rs_memory_used(),
         .json = {.text = &report->json, .indented_depth = 2},
         .err = err,
     };

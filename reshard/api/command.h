@@ -2,6 +2,7 @@
 #ifndef RS_API_COMMAND_H
 #define RS_API_COMMAND_H
 
+#include "base/memory_use.h"
 #include "engine/pass.h"
 #include "registry/registry.h"
 #include "reshard.h"
@@ -50,6 +51,7 @@ typedef struct rs_command {
     rs_report *report;
     rs_notes *notes;     /* of the checkpoint that it has opened */
     rs_json_writer json; /* inside the report's top-level object */
+    rs_memory_use memory_at_start;
     rs_error *err;
 } rs_command;
 

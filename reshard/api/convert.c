@@ -129,11 +129,14 @@ static rs_metadata as_in_job(const rs_plan *target) {
     return rs_topology_check(topology, &ignored) == RS_OK ? job : target->metadata;
 }
 
+/* Planning is over, so its memory is measured. Writing adds its own to what the plan holds. */
 static rs_status estimate_needs(needs *out, const rs_conversion *c, rs_command *command) {
     rs_metadata job = as_in_job(&c->target);
     rs_rank_bytes ranks;
     RS_TRY(rs_conversion_memory(&out->memory, c, &command->options->resources, command->err));
-    out->memory += command->arena->held_bytes;
+    rs_memory_use planning = rs_memory_since(command->memory_at_start);
+    out->memory += planning.now ? planning.now : command->arena->held_bytes;
+    out->memory = rs_max(out->memory, planning.peak);
     RS_TRY(rs_count_rank_bytes(&ranks, &job, command->arena, command->err));
     out->largest_rank = 0;
     RS_EACH (bytes, ranks)

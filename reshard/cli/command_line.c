@@ -6,6 +6,7 @@
 #include "base/suggestion.h"
 #include "base/usage.h"
 
+#include <malloc.h>
 #include <stdio.h>
 #include <sys/resource.h>
 
@@ -262,7 +263,18 @@ bool is_shared_command(const char *name) {
     return false;
 }
 
+/* glibc reserves 64 MiB of address space for each thread's heap, which under `ulimit -v` would
+ * leave none for the work. */
+static void spare_address_space(void) {
+#ifdef M_ARENA_MAX
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
+        mallopt(M_ARENA_MAX, 1);
+#endif
+}
+
 int run_command_line(int argc, char **argv, const sharing *together) {
+    spare_address_space();
     invocation call = {.together = together, .output = {.arena = &call.arena}};
     rs_error err;
     describe_program(&call);

@@ -1,4 +1,4 @@
-foreach(name bare_io hollow in_memory)
+foreach(name bare_io hollow in_memory slow_disk)
   add_executable(bench.${name} ${name}.c)
   target_include_directories(bench.${name} PRIVATE ${PROJECT_SOURCE_DIR}/reshard)
   target_link_libraries(bench.${name} PRIVATE rs_reshard)

@@ -1,5 +1,5 @@
 """Planning Llama-405B from sparse files that have real headers and no tensor data, and the largest
-MoE models from their configs."""
+MoE models from their configs. Opening checkpoints of many ranks on a slow disk."""
 
 import json
 import re
@@ -83,6 +83,29 @@ MOE_MODELS = {"DeepSeek-V3": DEEPSEEK_V3, "Kimi K2": KIMI_K2}
 MOE_TARGETS = "megatron --pp 16 --ep 64", "hf"
 MOE_MOST_SECONDS = 60
 MOE_MOST_MIB = 2048
+QWEN3_235B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 1536,
+    "num_hidden_layers": 94,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+}
+
+# Llama-70B's tensors with few bytes, opened on a disk whose every call waits.
+SLOW_DISK = PROGRAM.parent / "bin" / "bench.slow_disk"
+NARROW_70B = harness.llama(64, 128, 256, 80, heads=8)
+OPENED = {
+    "Opening Paddle, 1024": "paddle --tp 8 --pp 8 --sharding 16 --strategy v2",
+    "Opening DCP, 64": "dcp --sharding 64",
+}
+CALL_MICROSECONDS = 2000
+OPENING_SECONDS = 10
 
 
 def plan_moe(name: str, target: str, settings: Settings) -> None:
@@ -99,6 +122,34 @@ def plan_moe(name: str, target: str, settings: Settings) -> None:
         sep="  ",
         flush=True,
     )
+
+
+def plan_zero3(settings: Settings) -> None:
+    config = harness.write_config(settings.scratch, QWEN3_235B)
+    flags = "--dry-run --to deepspeed --strategy stage3 --sharding 1024"
+    runs = [
+        run(PROGRAM, "synth", config, settings.scratch / "target", *flags.split())
+        for _ in range(settings.rounds)
+    ]
+    peak = max(r.peak_bytes for r in runs) / MIB
+    print(
+        f"  Qwen3-235B to ZeRO-3 on 1024 ranks {spread([r.seconds for r in runs])} s",
+        f"{peak:.0f} MiB {verdict('Qwen3-235B', peak < MOST_MIB, f'{MOST_MIB} MiB')}",
+        sep="  ",
+        flush=True,
+    )
+
+
+def open_slowly(name: str, flags: str, settings: Settings) -> None:
+    source = settings.scratch / "narrow"
+    config = harness.write_config(settings.scratch, NARROW_70B)
+    run(PROGRAM, "synth", config, source, "--to", *flags.split())
+    runs = [run(SLOW_DISK, "inspect", source, CALL_MICROSECONDS) for _ in range(settings.rounds)]
+    harness.remove(source)
+    seconds = [r.seconds for r in runs]
+    in_time = verdict(name, median(seconds) < OPENING_SECONDS, f"{OPENING_SECONDS} s")
+    calls = json.loads(runs[0].output)["calls"]
+    print(f"  {name:22} {calls:6} calls of 2 ms  {spread(seconds)} s {in_time}", flush=True)
 
 
 def plan(name: str, case: Case, size: int, settings: Settings) -> float:
@@ -138,3 +189,8 @@ def main(settings: Settings) -> None:
         if re.search(settings.only, name):
             for target in MOE_TARGETS:
                 plan_moe(name, target, settings)
+    if re.search(settings.only, "Qwen3-235B"):
+        plan_zero3(settings)
+    for name, flags in OPENED.items():
+        if re.search(settings.only, name):
+            open_slowly(name, flags, settings)

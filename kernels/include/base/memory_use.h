@@ -1,4 +1,4 @@
-/* The resident memory of this process. */
+/* The resident memory of this process, without the pages of its code. */
 #ifndef RS_BASE_MEMORY_USE_H
 #define RS_BASE_MEMORY_USE_H
 
@@ -10,5 +10,7 @@ typedef struct rs_memory_use {
 } rs_memory_use;
 
 rs_memory_use rs_memory_used(void);
+/* What it has taken since. The peak is 0 if the process has not passed an earlier one. */
+rs_memory_use rs_memory_since(rs_memory_use start);
 
 #endif

@@ -64,7 +64,7 @@ def test_memory_follows_the_buffers(tmp_path, source):
     each_thread = memory("--threads", 3) - memory("--threads", 2)
     largest_tensor, staging, slack = 4 * VOCAB * HIDDEN, 4 * 2**20, 2**18
     assert each_thread == pytest.approx(2 * largest_tensor + staging + slack, rel=0.05)
-    assert memory("--memory", "1M") < 2 * 2**20
+    assert memory("--memory", "1M") < 4 * 2**20
 
 
 def test_dry_run_writes_nothing(tmp_path):
