@@ -211,7 +211,8 @@ rs_status rs_source_open_ahead(rs_source *source, const rs_names *names, rs_erro
     if (!b.ahead)
         return RS_OK;
     RS_TRY(add_named(&b, names, err));
-    return rs_parallel(b.members.count, RS_HEADER_THREADS, open_member, &b, err);
+    return rs_parallel(b.members.count, rs_header_threads(b.ahead->source->disk), open_member, &b,
+                       err);
 }
 
 /* Opens all of an entry's group that has more than one member. */
@@ -223,7 +224,8 @@ static rs_status open_group(entry *e, rs_read_ahead *a, rs_error *err) {
     e->group->is_open = true;
     RS_EACH (member, e->group->members)
         RS_TRY(add_untried(&b, *member, err));
-    return rs_parallel(b.members.count, RS_HEADER_THREADS, open_member, &b, err);
+    return rs_parallel(b.members.count, rs_header_threads(b.ahead->source->disk), open_member, &b,
+                       err);
 }
 
 rs_status rs_source_file_ahead(rs_file **out, rs_source *source, const char *name, rs_error *err) {
@@ -269,7 +271,8 @@ rs_status rs_source_list_ahead(rs_source *source, const rs_names *folders, rs_er
         entry_batch b = {.ahead = all.ahead,
                          .members = {.items = all.members.items + done,
                                      .count = rs_min(all.members.count - done, LARGEST_BATCH)}};
-        status = rs_parallel(b.members.count, RS_HEADER_THREADS, list_member, &b, err);
+        status = rs_parallel(b.members.count, rs_header_threads(b.ahead->source->disk), list_member,
+                             &b, err);
         RS_EACH (member, b.members) {
             const rs_names *found = (*member)->listing;
             (*member)->listing = NULL;
@@ -292,7 +295,8 @@ const rs_names *rs_source_listed_ahead(const rs_source *source, const char *fold
 static rs_status scan_member(void *state, size_t index, rs_error *err) {
     const entry_batch *b = state;
     entry *e = b->members.items[index];
-    rs_hold_limits limits = {.threads = rs_max(RS_HEADER_THREADS / b->members.count, 1),
+    rs_hold_limits limits = {.threads =
+                                 rs_max(rs_header_threads(e->file->disk) / b->members.count, 1),
                              .room = &b->ahead->room};
     rs_arena scratch = {0};
     if (rs_file_view(&e->view, e->file, limits, &e->arena, err) == RS_OK)
@@ -319,7 +323,8 @@ static rs_status scan_from(entry *first, rs_read_ahead *a, rs_header_scan *scan,
         RS_PUSH(a->holding, e, &a->arena, err);
     }
     int64_t room = a->room;
-    RS_TRY(rs_parallel(b.members.count, RS_HEADER_THREADS, scan_member, &b, err));
+    RS_TRY(rs_parallel(b.members.count, rs_header_threads(b.ahead->source->disk), scan_member, &b,
+                       err));
     RS_EACH (member, b.members) {
         uint64_t bytes = (*member)->arena.held_bytes;
         room -= (int64_t)bytes;

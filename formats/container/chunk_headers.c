@@ -29,6 +29,10 @@ typedef struct chunk_list {
     _Atomic int64_t room;
 } chunk_list;
 
+static size_t threads_for(const chunk_list *list) {
+    return rs_header_threads(list->metadata->files.items[0]->disk);
+}
+
 static int by_place(const void *left, const void *right) {
     const rs_state_chunk *a = *(const listed_chunk *)left;
     const rs_state_chunk *b = *(const listed_chunk *)right;
@@ -149,9 +153,9 @@ static rs_status read_batch(const rs_state_tree *tree, size_t first, rs_arena *s
                 RS_PUSH(list.chunks, &entry->chunks.items[j], scratch, err);
         }
     }
-    size_t longest = rs_min(list.chunks.count / RS_HEADER_THREADS + 1, CHUNKS_PER_RUN);
+    size_t longest = rs_min(list.chunks.count / threads_for(&list) + 1, CHUNKS_PER_RUN);
     RS_TRY(cut_into_runs(&list, longest, scratch, err));
-    RS_TRY(rs_parallel(list.runs.count - 1, RS_HEADER_THREADS, try_run, &list, err));
+    RS_TRY(rs_parallel(list.runs.count - 1, threads_for(&list), try_run, &list, err));
     RS_EACH (index, entries)
         fill_skipped(&tree->entries.items[*index]);
     return RS_OK;
@@ -190,7 +194,7 @@ static rs_status hold_run(small_chunks *s, size_t index, rs_arena *scratch, rs_e
     const chunk_list *list = &s->list;
     const listed_chunk *first = &list->chunks.items[list->runs.items[index]];
     size_t count = list->runs.items[index + 1] - list->runs.items[index];
-    rs_hold_limits limits = {.threads = rs_max(RS_HEADER_THREADS / (list->runs.count - 1), 1),
+    rs_hold_limits limits = {.threads = rs_max(threads_for(list) / (list->runs.count - 1), 1),
                              .room = &s->list.room};
     loan *l = &s->loans[index];
     rs_gap *ranges;
@@ -230,5 +234,5 @@ rs_status rs_hold_small_chunks(const rs_state_tree *tree, size_t first, rs_arena
     RS_NEW(s.loans, s.list.runs.count, scratch, err);
     for (size_t i = 0; i + 1 < s.list.runs.count; i++)
         RS_TRY(rs_arena_defer(scratch, end_loan, &s.loans[i], err));
-    return rs_parallel(s.list.runs.count - 1, RS_HEADER_THREADS, try_holding, &s, err);
+    return rs_parallel(s.list.runs.count - 1, threads_for(&s.list), try_holding, &s, err);
 }

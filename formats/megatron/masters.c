@@ -143,5 +143,6 @@ rs_status rs_megatron_check_masters(rs_megatron_reader *r) {
         rs_megatron_flag(r->args, "fp8_param_gather") ||
         rs_megatron_flag(r->args, "fp4_param_gather"))
         return RS_OK; /* with the last two, the weights went through fewer bits */
-    return rs_parallel(r->metadata->model.params.count, RS_HEADER_THREADS, check_param, r, r->err);
+    return rs_parallel(r->metadata->model.params.count, rs_header_threads(r->folder.source->disk),
+                       check_param, r, r->err);
 }

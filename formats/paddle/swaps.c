@@ -106,5 +106,6 @@ rs_status rs_hybrid_check_swaps(rs_hybrid_reader *r) {
         is_checked[extent->file] = true;
         RS_PUSH(c.masters, extent, r->scratch, r->err);
     }
-    return rs_parallel(c.masters.count, RS_HEADER_THREADS, check_master, &c, r->err);
+    return rs_parallel(c.masters.count, rs_header_threads(r->source->disk), check_master, &c,
+                       r->err);
 }

@@ -58,7 +58,8 @@ static rs_status check_all(rs_framing *files, size_t count, rs_arena *scratch, r
             blocks++;
         }
     }
-    return rs_parallel(runs.count, RS_HEADER_THREADS, check_run, runs.items, err);
+    size_t threads = runs.count > 0 ? rs_header_threads(runs.items[0].framing->file->disk) : 1;
+    return rs_parallel(runs.count, threads, check_run, runs.items, err);
 }
 
 rs_status rs_check_framing(rs_framing *files, size_t count, rs_error *err) {

@@ -3,12 +3,16 @@
 #ifndef RS_STORE_HELD_H
 #define RS_STORE_HELD_H
 
+#include "base/size.h"
 #include "store/file_plan.h"
 
 #include <stdatomic.h>
 
-/* On cluster storage a call mostly waits, so this many run at once, whatever the cores. */
-#define RS_HEADER_THREADS 64
+/* On cluster storage a call mostly waits, so this many run at once, whatever the cores. Each needs
+ * a descriptor. */
+static inline size_t rs_header_threads(const rs_disk *disk) {
+    return rs_min(64, rs_disk_open_limit(disk));
+}
 
 typedef struct rs_hold_limits {
     size_t threads;        /* for one call of rs_file_hold */
