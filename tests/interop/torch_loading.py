@@ -1,6 +1,7 @@
 """A worker whose jobs call reshard.torch.load and its Reader. PYTHONPATH must have the package."""
 
 import copy
+import functools
 import json
 import warnings
 from pathlib import Path
@@ -75,6 +76,11 @@ def build(config):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
+@functools.cache
+def mesh_of(*shape):
+    return init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[: len(shape)])
+
+
 def parallelize(model, way):
     """`way` has words: ddp, fsdp, hsdp, tp (on all ranks, or with fsdp on 2), and wrapped."""
     ranks = dist.get_world_size() if dist.is_initialized() else 1
@@ -82,23 +88,23 @@ def parallelize(model, way):
     mesh = None
     if "tp" in way:
         tp = 2 if "fsdp" in way else ranks
-        both = init_device_mesh("cpu", (ranks // tp, tp), mesh_dim_names=("dp", "tp"))
+        both = mesh_of(ranks // tp, tp)
         plan = {f"mlp.{x}_proj": ColwiseParallel(use_local_output=False) for x in ("gate", "up")}
         plan["mlp.down_proj"] = RowwiseParallel()
         if model.config.num_key_value_heads % tp == 0:
             plan |= {f"self_attn.{x}_proj": ColwiseParallel() for x in "qkv"}
             plan["self_attn.o_proj"] = RowwiseParallel()
         for layer in layers:
-            parallelize_module(layer, both["tp"], plan)
-        mesh = both["dp"]
+            parallelize_module(layer, both["inner"], plan, src_data_rank=None)
+        mesh = both["outer"]
     if "hsdp" in way:
-        mesh = init_device_mesh("cpu", (2, ranks // 2), mesh_dim_names=("replicas", "shards"))
+        mesh = mesh_of(2, ranks // 2)
     if "wrapped" in way:
         for index, layer in enumerate(layers):
             layers[index] = checkpoint_wrapper(layer)
     if "fsdp" in way or "hsdp" in way:
         for module in [*layers, model]:
-            fully_shard(module, mesh=mesh or init_device_mesh("cpu", (ranks,)))
+            fully_shard(module, mesh=mesh or mesh_of(ranks))
     if "ddp" in way:
         model = nn.parallel.DistributedDataParallel(model)
     return torch.compile(model, backend="eager", disable=False) if "wrapped" in way else model
@@ -127,12 +133,15 @@ def load_by_reader(path, model, optimizer, flat=False):
     return state
 
 
-def resume_one(sample, way):
+def resume_one(sample, way, runs_model):
     """Loads a sample into a job whose own settings are all wrong, and takes a step. Plain AdamW
-    takes the same from the expected state, with the job's gradients."""
+    takes the same from the expected state, with the same gradients. They are the job's own if it
+    `runs_model`, and else the plain model's, which saves the ranks much communication."""
     expected = load_file(sample["expected"])
     reference = build(sample["config"])
-    model = poison(copy.deepcopy(reference))
+    model = copy.deepcopy(reference)
+    for parameter in model.parameters():  # so that PyTorch itself shows which rank holds what
+        parameter.data = torch.arange(float(parameter.numel())).view_as(parameter)
     adam = []
     for (name, parameter), own in zip(
         reference.named_parameters(), model.parameters(), strict=True
@@ -146,6 +155,9 @@ def resume_one(sample, way):
         adam[-1].state[parameter]["step"] = torch.tensor(float(sample["step"]))
 
     model = parallelize(model, way)
+    own = by_plain_name(model)
+    places = {name: local(parameter).long() for name, parameter in own.items()}
+    poison(model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [{"params": [p for p in trained if p.dim() > 1], "weight_decay": 0.7}]
     groups.append({"params": [p for p in trained if p.dim() == 1], "weight_decay": 0.0})
@@ -159,21 +171,27 @@ def resume_one(sample, way):
     assert run["step"] == sample["step"]
 
     tokens = torch.arange(12).reshape(2, 6)
-    with torch.compiler.set_stance("force_eager"):
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-    torch.testing.assert_close(loss, reference(input_ids=tokens, labels=tokens).loss)
-    own = by_plain_name(model)
-    for name, parameter in reference.named_parameters():
-        parameter.grad = None if own[name].grad is None else whole(own[name].grad)
-    optimizer.step()
-    for one in adam:
-        one.step()
+    reference_loss = reference(input_ids=tokens, labels=tokens).loss
+    reference_loss.backward()
+    if runs_model:
+        with torch.compiler.set_stance("force_eager"):
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+        torch.testing.assert_close(loss, reference_loss)
     states = {parameter: state for one in adam for parameter, state in one.state.items()}
     for name, parameter in reference.named_parameters():
-        require_same(own[name], parameter, name)
+        if parameter in states and runs_model:
+            parameter.grad = whole(own[name].grad)
+        elif parameter in states:
+            own[name].grad = torch.empty_like(own[name])
+            local(own[name].grad).copy_(parameter.grad.take(places[name]))
+    for one in [optimizer, *adam]:
+        one.step()
+    for name, parameter in reference.named_parameters():
+        require_same(local(own[name]), parameter.take(places[name]), name)
         for key, value in states.get(parameter, {}).items():
-            require_same(optimizer.state[own[name]][key], value, f"{key} of {name}")
+            wanted = value if key == "step" else value.take(places[name])
+            require_same(local(optimizer.state[own[name]][key]), wanted, f"{key} of {name}")
 
 
 def resume(samples, way):
@@ -181,7 +199,7 @@ def resume(samples, way):
         _targets.is_host_memory = lambda _: False
     for sample in samples:
         try:
-            resume_one(sample, way)
+            resume_one(sample, way, runs_model=sample is samples[0])
         except Exception as error:
             raise RuntimeError(sample["path"]) from error
     return len(samples)
@@ -191,7 +209,7 @@ def load_published(folder):
     """transformers' own loader says where each tensor of a folder belongs in its live model."""
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model = poison(copy.deepcopy(reference))
-    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    fully_shard(model, mesh=mesh_of(dist.get_world_size()))
     assert reshard.torch.load(folder, model)["step"] is None
     for name, value in reference.state_dict().items():
         require_same(model.state_dict()[name], value, name)
@@ -273,7 +291,9 @@ def take_step(net, optimizers, step):
     for name, parameter in net.named_parameters():
         gradient = torch.randn(parameter.shape)
         if isinstance(parameter, DTensor):
-            gradient = distribute_tensor(gradient, parameter.device_mesh, parameter.placements)
+            gradient = distribute_tensor(
+                gradient, parameter.device_mesh, parameter.placements, src_data_rank=None
+            )
         is_idle = name == "idle.weight" or (name, step) == ("pair.bias", 1)
         parameter.grad = None if is_idle else gradient
     net.seen += 1
@@ -282,7 +302,7 @@ def take_step(net, optimizers, step):
 
 
 def sharded(net):
-    return fully_shard(net, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    return fully_shard(net, mesh=mesh_of(dist.get_world_size()))
 
 
 def save_with_dcp(folder, net, optimizers):
@@ -292,7 +312,7 @@ def save_with_dcp(folder, net, optimizers):
 
 def require_same_job(net, optimizers, reference, of_reference):
     for name, value in reference.state_dict().items():
-        require_same(net.state_dict()[name], value, name)
+        require_same(local(net.state_dict()[name]), local(value), name)
     for own, theirs in zip(optimizers, of_reference, strict=True):
         own, theirs = own.state_dict(), theirs.state_dict()
         assert own["param_groups"] == theirs["param_groups"]
@@ -300,14 +320,16 @@ def require_same_job(net, optimizers, reference, of_reference):
         for index, state in theirs["state"].items():
             assert own["state"][index].keys() == state.keys()
             for key, value in state.items():
-                require_same(own["state"][index][key], value, f"{key} of parameter {index}")
+                require_same(
+                    local(own["state"][index][key]), local(value), f"{key} of parameter {index}"
+                )
 
 
 def resume_optimizers(folder):
     """Each goes on as the job that saved it does, whether it has stepped before the load or not."""
     for kind, make in OPTIMIZERS.items():
-        # PyTorch's Adafactor cannot step on a DTensor.
-        prepare = (lambda net: net) if kind == "adafactor" else sharded
+        # PyTorch's Adafactor and Muon cannot step on these DTensors.
+        prepare = (lambda net: net) if kind in ("adafactor", "muon") else sharded
         saver = prepare(Net())
         savers = make(saver)
         for step in (1, 2):
@@ -408,7 +430,7 @@ def load_odd_layouts(folder):
     if dist.get_rank() == 0:
         save_file(stored, f"{folder}/odd.safetensors")
     dist.barrier()
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = mesh_of(dist.get_world_size())
     zeros = {name: torch.zeros(shape) for name, shape in shapes.items()}
     net = nn.ParameterDict(
         {
@@ -433,7 +455,7 @@ def large(columns=False):
     torch.manual_seed(0)
     net = nn.Linear(1024, 3072, bias=False)
     if columns:
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        mesh = mesh_of(dist.get_world_size())
         parallelize_module(net, mesh, RowwiseParallel())
     return net
 
@@ -448,7 +470,7 @@ def load_large(paths, way):
     net = large(columns=way == "columns")
     if way != "columns":
         shape = (2, ranks // 2) if way == "replicas" else (1, ranks)
-        fully_shard(net, mesh=init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards")))
+        fully_shard(net, mesh=mesh_of(*shape))
     outcomes = []
     for path in paths:
         before = bytes_read()
