@@ -136,23 +136,34 @@ static uint32_t copy_ends(const rs_rows *rows, size_t first) {
 /* ---- While transposing. One cache line of each source row is transposed into a buffer, where the
  * CRC is folded, and streamed from there. ---- */
 
-/* Fills a buffer with rows [first, first + to->rows) of a transposed source. */
+/* Fills `to` with its number of rows of a transposed source, from row `first` on. */
 static void gather(const rs_matrix *to, const rs_rows *rows, size_t first) {
-    const rs_loops *loops = rs_best_loops();
     size_t size = rows->src_pitch;
-    const char *src = rows->src + first * size;
-    if (to->dtype == rows->src_dtype && (size == 2 || size == 4)) {
-        (size == 2 ? loops->transpose_2 : loops->transpose_4)(to->data, to->row_stride * size, src,
-                                                              rows->src_step, to->cols, to->rows);
-        return;
-    }
-    rs_matrix from = {.data = (char *)src,
+    rs_matrix from = {.data = (char *)rows->src + first * size,
                       .dtype = rows->src_dtype,
                       .rows = to->rows,
                       .cols = to->cols,
                       .row_stride = 1,
                       .col_stride = rows->src_step / size};
     rs_matrix_copy(to, &from);
+}
+
+/* The same for a line of each source row, and at most a stride of `to`. That needs no blocks. */
+static void gather_line(const rs_matrix *to, const rs_rows *rows, size_t first) {
+    alignas(RS_CACHE_LINE) char uncast[RS_CACHE_LINE * RS_CRC_WIDE_STRIDE / 2];
+    const rs_loops *loops = rs_best_loops();
+    size_t size = rows->src_pitch;
+    if (size != 2 && size != 4) {
+        gather(to, rows, first);
+        return;
+    }
+    bool casts = to->dtype != rows->src_dtype;
+    rs_matrix turned = casts ? rs_dense(uncast, rows->src_dtype, to->rows, to->cols) : *to;
+    (size == 2 ? loops->transpose_2 : loops->transpose_4)(turned.data, turned.row_stride * size,
+                                                          rows->src + first * size, rows->src_step,
+                                                          to->cols, to->rows);
+    if (casts)
+        rs_matrix_copy(to, &turned);
 }
 
 /* For rows of at most one stride. Shorter ones share a stride, and leap by as many rows. Zeros
@@ -176,7 +187,7 @@ static uint32_t transpose_stride(const rs_crc_copier *copier, const rs_rows *row
     in_place.count = at_once / sharing;
     for (size_t row = 0; row < rows->count; row += to.rows, to.rows = at_once) {
         to.data = buffer + (at_once - to.rows + 1) * pitch - rows->bytes;
-        gather(&to, rows, row);
+        gather_line(&to, rows, row);
         rs_best_loops()->stream(rows->dst + row * rows->dst_pitch, rows->dst_pitch, to.data, pitch,
                                 to.rows, rows->bytes);
         copier->loop(folded, &in_place, down, down);

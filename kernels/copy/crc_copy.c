@@ -47,17 +47,21 @@ AVX static void copy_avx(char *folded, const rs_rows *rows, rs_crc_leap along, r
     for (size_t i = 0; i < sizeof sums / sizeof *sums; i++)
         sums[i] = _mm_loadu_si128((const __m128i_u *)folded + i);
     size_t bytes = rows->bytes;
+    bool copies = rows->dst != rows->src;
     for (size_t row = 0; row < rows->count; row++) {
         const char *src = rows->src + row * rows->src_pitch;
         char *dst = rows->dst + row * rows->dst_pitch;
         __m128i factors = factors_of(down);
         for (size_t at = 0; at < bytes; at += RS_CRC_NARROW_STRIDE) {
-            look_ahead(src, at, RS_CRC_NARROW_STRIDE, bytes, rows->src_pitch);
-            look_ahead(dst, at, RS_CRC_NARROW_STRIDE, bytes, rows->dst_pitch);
+            if (copies) {
+                look_ahead(src, at, RS_CRC_NARROW_STRIDE, bytes, rows->src_pitch);
+                look_ahead(dst, at, RS_CRC_NARROW_STRIDE, bytes, rows->dst_pitch);
+            }
 #pragma GCC unroll 8
             for (size_t i = 0; i < sizeof sums / sizeof *sums; i++) {
                 __m128i words = _mm_loadu_si128((const __m128i_u *)(src + at) + i);
-                _mm_storeu_si128((__m128i_u *)(dst + at) + i, words);
+                if (copies)
+                    _mm_storeu_si128((__m128i_u *)(dst + at) + i, words);
                 sums[i] = words ^ _mm_clmulepi64_si128(sums[i], factors, 0x00) ^
                           _mm_clmulepi64_si128(sums[i], factors, 0x11);
             }
@@ -75,17 +79,21 @@ AVX2 static void copy_avx2(char *folded, const rs_rows *rows, rs_crc_leap along,
     for (size_t i = 0; i < sizeof sums / sizeof *sums; i++)
         sums[i] = _mm256_loadu_si256((const __m256i_u *)folded + i);
     size_t bytes = rows->bytes;
+    bool copies = rows->dst != rows->src;
     for (size_t row = 0; row < rows->count; row++) {
         const char *src = rows->src + row * rows->src_pitch;
         char *dst = rows->dst + row * rows->dst_pitch;
         __m256i factors = _mm256_broadcastsi128_si256(factors_of(down));
         for (size_t at = 0; at < bytes; at += RS_CRC_WIDE_STRIDE) {
-            look_ahead(src, at, RS_CRC_WIDE_STRIDE, bytes, rows->src_pitch);
-            look_ahead(dst, at, RS_CRC_WIDE_STRIDE, bytes, rows->dst_pitch);
+            if (copies) {
+                look_ahead(src, at, RS_CRC_WIDE_STRIDE, bytes, rows->src_pitch);
+                look_ahead(dst, at, RS_CRC_WIDE_STRIDE, bytes, rows->dst_pitch);
+            }
 #pragma GCC unroll 8
             for (size_t i = 0; i < sizeof sums / sizeof *sums; i++) {
                 __m256i words = _mm256_loadu_si256((const __m256i_u *)(src + at) + i);
-                _mm256_storeu_si256((__m256i_u *)(dst + at) + i, words);
+                if (copies)
+                    _mm256_storeu_si256((__m256i_u *)(dst + at) + i, words);
                 sums[i] = words ^ _mm256_clmulepi64_epi128(sums[i], factors, 0x00) ^
                           _mm256_clmulepi64_epi128(sums[i], factors, 0x11);
             }
@@ -104,17 +112,21 @@ AVX512 static void copy_avx512(char *folded, const rs_rows *rows, rs_crc_leap al
     for (size_t i = 0; i < sizeof sums / sizeof *sums; i++)
         sums[i] = _mm512_loadu_si512(folded + i * sizeof *sums);
     size_t bytes = rows->bytes;
+    bool copies = rows->dst != rows->src;
     for (size_t row = 0; row < rows->count; row++) {
         const char *src = rows->src + row * rows->src_pitch;
         char *dst = rows->dst + row * rows->dst_pitch;
         __m512i factors = _mm512_broadcast_i32x4(factors_of(down));
         for (size_t at = 0; at < bytes; at += RS_CRC_WIDE_STRIDE) {
-            look_ahead(src, at, RS_CRC_WIDE_STRIDE, bytes, rows->src_pitch);
-            look_ahead(dst, at, RS_CRC_WIDE_STRIDE, bytes, rows->dst_pitch);
+            if (copies) {
+                look_ahead(src, at, RS_CRC_WIDE_STRIDE, bytes, rows->src_pitch);
+                look_ahead(dst, at, RS_CRC_WIDE_STRIDE, bytes, rows->dst_pitch);
+            }
 #pragma GCC unroll 4
             for (size_t i = 0; i < sizeof sums / sizeof *sums; i++) {
                 __m512i words = _mm512_loadu_si512(src + at + i * sizeof words);
-                _mm512_storeu_si512(dst + at + i * sizeof words, words);
+                if (copies)
+                    _mm512_storeu_si512(dst + at + i * sizeof words, words);
                 sums[i] = words ^ _mm512_clmulepi64_epi128(sums[i], factors, 0x00) ^
                           _mm512_clmulepi64_epi128(sums[i], factors, 0x11);
             }

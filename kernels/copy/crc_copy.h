@@ -13,9 +13,9 @@ typedef struct rs_crc_leap {
     uint64_t high;
 } rs_crc_leap;
 
-/* Copies rows of whole strides. `folded` is the stride of bytes that has the same term as all rows
- * so far, in the place of the last; it starts as zeros. `along` leaps one stride, and `down` from
- * the last stride of a row to the first of the next. */
+/* Copies rows of whole strides, unless `dst` is `src`. `folded` is the stride of bytes that has the
+ * same term as all rows so far, in the place of the last; it starts as zeros. `along` leaps one
+ * stride, and `down` from the last stride of a row to the first of the next. */
 typedef void rs_crc_copy_loop(char *folded, const rs_rows *rows, rs_crc_leap along,
                               rs_crc_leap down);
 
