@@ -76,7 +76,7 @@ static bool is_set(const json_object *value) {
 /* Both libraries add a variant as a switch or a config of its own, so unknown ones are refused. */
 rs_status rs_adapter_config_check(const json_object *config, bool has_jobs_base, rs_error *err) {
     static const char variants[] =
-        "use_* *_config lora_bias layer_replication target_parameters "
+        "use_* *_config lora_bias layer_replication "
         "trainable_token_indices alora_* lora_use_mixer do_qat pissa loraga";
     static const char harmless[] =
         "use_rslora use_quick_lora use_intermediate_api runtime_config "

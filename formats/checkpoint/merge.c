@@ -3,6 +3,7 @@
 #include "checkpoint/adapter_config.h"
 #include "checkpoint/losses.h"
 #include "checkpoint/quantised.h"
+#include "checkpoint/target_parameters.h"
 #include "family/adapters.h"
 #include "family/model_class.h"
 #include "family/names.h"
@@ -20,6 +21,7 @@ typedef struct adapter {
     size_t a;      /* in the source, as is the next */
     size_t b;
     bool is_embedding;
+    const rs_shard *shard; /* of "target_parameters", whose boxes are then the targets; or NULL */
 } adapter;
 
 typedef struct merger {
@@ -31,6 +33,7 @@ typedef struct merger {
     const char **stored_names; /* (source's parameters): of the first shard, without wrappers */
     RS_ARRAY(adapter) adapters;
     rs_names layers; /* (adapters) */
+    rs_target_parameters targets;
     bool has_untied;
     rs_arena *arena;
     rs_error *err;
@@ -248,7 +251,13 @@ static rs_status add_adapter(bool *is_used, merger *m, const rs_map *by_name, co
             .a = rs_map_get(by_name, partner), .b = b, .is_embedding = forms[form].is_embedding};
         if (found.a == RS_NONE)
             return RS_OK;
-        RS_TRY(find_untied(&found.target, m, weight, name));
+        const rs_param *params = m->source->model.params.items;
+        RS_TRY(rs_target_parameters_find(&found.shard, &m->targets, layer, &params[found.a].shape,
+                                         &params[b].shape, m->arena, m->err));
+        if (found.shard)
+            layer = found.shard->name;
+        else
+            RS_TRY(find_untied(&found.target, m, weight, name));
         is_used[found.a] = is_used[b] = true;
         RS_PUSH(m->adapters, found, m->arena, m->err);
         RS_PUSH(m->layers, layer, m->arena, m->err);
@@ -262,6 +271,7 @@ static rs_status find_adapters(merger *m) {
     rs_names names = {0};
     bool *is_used;
     RS_NEW(is_used, model->params.count, m->arena, m->err);
+    RS_TRY(rs_target_parameters_list(&m->targets, m->config, &m->base->model, m->arena, m->err));
     RS_EACH (param, model->params) {
         const char *name;
         RS_TRY(rs_plain_name(&name, param->name, m->arena, m->err));
@@ -304,11 +314,15 @@ static rs_status orient(bool *transposes, const merger *m, const adapter *found)
                    rs_shape_label(a).text);
 }
 
+/* `box` is one of the adapter's shard, if it has that. */
 static rs_status merge_layer(rs_metadata *tuned, const merger *m, const adapter *found,
-                             double scale) {
-    rs_param *param = &tuned->model.params.items[found->target];
+                             const rs_box *box, double scale) {
+    size_t target = box ? box->param : found->target;
+    rs_param *param = &tuned->model.params.items[target];
+    if (rs_param_is_absent(param))
+        return rs_fail(m->err, RS_EUSAGE, "the base has no '%s'", param->name);
     rs_input inputs[RS_MERGE_INPUTS] = {
-        [RS_MERGE_BASE] = choose_input(m, m->replaced, found->target),
+        [RS_MERGE_BASE] = choose_input(m, m->replaced, target),
         [RS_MERGE_A] = choose_input(m, m->source, found->a),
         [RS_MERGE_B] = choose_input(m, m->source, found->b),
     };
@@ -321,7 +335,8 @@ static rs_status merge_layer(rs_metadata *tuned, const merger *m, const adapter 
                          .inputs = inputs,
                          .input_count = RS_MERGE_INPUTS,
                          .constant = scale};
-    RS_TRY(orient(&sum.transposes_product, m, found));
+    RS_TRY(box ? rs_target_parameters_place(&sum, &m->targets, found->shard, box, m->arena, m->err)
+               : orient(&sum.transposes_product, m, found));
     return derive_weight(param, sum, m->merge->dtype, m);
 }
 
@@ -330,11 +345,20 @@ static rs_status merge_layers(rs_metadata *tuned, merger *m) {
     uint64_t *ranks;
     RS_NEW(scales, m->adapters.count, m->arena, m->err);
     RS_NEW(ranks, m->adapters.count, m->arena, m->err);
-    for (size_t i = 0; i < m->adapters.count; i++)
-        ranks[i] = rs_shape_rows(&m->source->model.params.items[m->adapters.items[i].a].shape);
+    RS_EACH (found, m->adapters)
+        ranks[found - m->adapters.items] =
+            rs_shape_rows(&m->source->model.params.items[found->a].shape) /
+            (found->shard ? rs_target_experts(found->shard) : 1);
     RS_TRY(rs_adapter_scales(scales, m->config, &m->layers, ranks, m->arena, m->err));
-    for (size_t i = 0; i < m->adapters.count; i++)
-        RS_TRY(merge_layer(tuned, m, &m->adapters.items[i], scales[i]));
+    RS_EACH (found, m->adapters) {
+        double scale = scales[found - m->adapters.items];
+        if (!found->shard) {
+            RS_TRY(merge_layer(tuned, m, found, NULL, scale));
+            continue;
+        }
+        RS_EACH (box, found->shard->boxes)
+            RS_TRY(merge_layer(tuned, m, found, box, scale));
+    }
     return RS_OK;
 }
 

@@ -141,19 +141,22 @@ bool rs_model_is_tuned(const rs_model *model) {
 }
 
 /* Without rules, the weight of an adapted layer tells. PEFT saves those of embeddings and heads
- * with their adapters, so another layer is asked. */
+ * with their adapters, so another layer is asked. Experts tell too, since their adapters are named
+ * after their stack. */
 bool rs_model_lacks_base(const rs_model *model) {
     const rs_param *first = rs_model_first_tuning(model);
     if (!first || rs_model_omits_base(model))
         return first != NULL;
     RS_EACH (param, model->params)
-        if (rs_adapter_named(param->name) && !param->is_dropped && !rs_is_head_name(param->name))
+        if (rs_adapter_named(param->name) && !param->is_dropped && !rs_is_head_name(param->name) &&
+            !strstr(param->name, RS_NESTED_ADAPTER))
             first = param;
     const char *method = strstr(first->name, ".lora_");
     size_t layer = method ? (size_t)(method + 1 - first->name) : 0;
     RS_EACH (param, model->params)
         if (!rs_is_tuning_name(param->name) && !rs_param_is_absent(param) &&
-            strncmp(param->name, first->name, layer) == 0)
+            (strncmp(param->name, first->name, layer) == 0 ||
+             (!param->is_opaque && strstr(param->name, ".experts."))))
             return false;
     return true;
 }

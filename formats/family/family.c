@@ -268,6 +268,14 @@ const json_object *rs_family_dialect(const rs_family *family, const char *dialec
     return family && dialect ? rs_json_get(rs_json_get(family->rules, "dialects"), dialect) : NULL;
 }
 
+const char *rs_family_live_dialect(const rs_family *family, const char *format) {
+    if (rs_family_dialect(family, RS_STACKED_DIALECT))
+        return RS_STACKED_DIALECT;
+    return rs_family_dialect(family, RS_LIVE_DIALECT)
+               ? RS_LIVE_DIALECT
+               : rs_family_default_dialect(family, RS_CANONICAL, format);
+}
+
 const char *rs_family_framework(const rs_family *family, const char *dialect) {
     const json_object *rules = rs_family_dialect(family, dialect);
     return rules ? rs_json_string(rs_json_get(rules, "framework")) : RS_LOGICAL;

@@ -43,9 +43,11 @@ static rs_status strip_runtime(const char **name, rs_arena *arena, rs_error *err
     return remove_each(name, rs_known_runtime_wrappers, arena, err);
 }
 
-/* The adapter's name follows a matrix in a live model, and not in PEFT's own files. */
+/* The adapter's name follows a matrix in a live model, and not in PEFT's own files. The adapters
+ * of a module's several tensors differ only in how deep they are nested, so that stays. */
 static rs_status strip_tuned_layer(const char **name, rs_arena *arena, rs_error *err) {
-    RS_TRY(remove_each(name, rs_known_replaced_layers, arena, err));
+    if (!rs_name_has(*name, RS_NESTED_ADAPTER, RS_AT_COMPONENT))
+        RS_TRY(remove_each(name, rs_known_replaced_layers, arena, err));
     RS_TRY(
         rs_name_rewrite(name, "lora_embedding_A.{*}", RS_AT_END, "lora_embedding_A", arena, err));
     RS_TRY(

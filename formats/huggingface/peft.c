@@ -83,6 +83,16 @@ static rs_status name_shards(rs_plan *target, rs_error *err) {
     return RS_OK;
 }
 
+/* Stores the tensors under the names that they have. */
+static rs_status keep_shards(rs_plan *target, rs_error *err) {
+    const rs_metadata *source = target->source;
+    rs_metadata *metadata = &target->metadata;
+    metadata->layout.framework = RS_CANONICAL;
+    metadata->layout.dialect = source->layout.dialect;
+    return rs_layout_copy_shards(&metadata->layout, &metadata->model, &source->layout,
+                                 &source->model, metadata->arena, err);
+}
+
 static rs_status plan_layout(rs_plan *target, rs_error *err) {
     const rs_metadata *source = target->source;
     rs_metadata *metadata = &target->metadata;
@@ -91,17 +101,18 @@ static rs_status plan_layout(rs_plan *target, rs_error *err) {
     if (!rs_same(source->format, NAME) && !rs_model_has_adapters(&metadata->model))
         return rs_fail(err, RS_EUSAGE, "%s has no LoRA adapters to write as " NAME, source->path);
     RS_TRY(rs_adapter_config_require(&config, source, err));
-    if (rs_same(source->format, NAME)) { /* of any method, under the names that it has */
-        metadata->layout.framework = RS_CANONICAL;
-        metadata->layout.dialect = source->layout.dialect;
-        return rs_layout_copy_shards(&metadata->layout, &metadata->model, &source->layout,
-                                     &source->model, metadata->arena, err);
-    }
+    if (rs_same(source->format, NAME)) /* of any method */
+        return keep_shards(target, err);
     if (!rs_adapter_config_is_canonical(config) &&
         rs_adapter_config_check(config, false, err) != RS_OK)
         return rs_wrap(err, "%s", source->path);
     RS_TRY(leave_out_base(target, config, err));
-    RS_TRY(rs_plan_shards(target, err));
+    /* No rule describes the adapters of stacked experts, and PEFT wants the running model's names.
+     */
+    bool keeps_names = rs_json_length(rs_json_get(config, "target_parameters")) > 0 &&
+                       rs_cell_count(&source->layout.topology) == 1 &&
+                       !rs_same(source->layout.framework, RS_LOGICAL);
+    RS_TRY(keeps_names ? keep_shards(target, err) : rs_plan_shards(target, err));
     metadata->model.origin = NULL;
     return name_shards(target, err);
 }

@@ -7,7 +7,6 @@
 
 #include <stdio.h>
 
-#define LIVE_DIALECT RS_CANONICAL "_live"
 #define MOST_COMPARISONS (UINT64_C(1) << 28)
 
 typedef struct trainable {
@@ -390,11 +389,7 @@ static rs_status list_live_candidates(matcher *m) {
     rs_tree_reader *r = m->r;
     const rs_model *model = &r->metadata->model;
     rs_layout live = r->metadata->layout;
-    live.dialect =
-        rs_family_dialect(model->family, RS_STACKED_DIALECT) ? RS_STACKED_DIALECT
-        : rs_family_dialect(model->family, LIVE_DIALECT)
-            ? LIVE_DIALECT
-            : rs_family_default_dialect(model->family, RS_CANONICAL, r->metadata->format);
+    live.dialect = rs_family_live_dialect(model->family, r->metadata->format);
     if (!live.dialect || rs_same(live.dialect, r->metadata->layout.dialect))
         return RS_OK;
     RS_TRY(rs_layout_make_recipes(&live, model, r->metadata->arena, r->err));

@@ -49,55 +49,100 @@ const rs_operation rs_mean_operation = {
 
 /* ---- Merged adapters. ---- */
 
+static rs_product_part part_of(const rs_derivation *derivation) {
+    return derivation->product_part ? *derivation->product_part
+                                    : (rs_product_part){.experts = 1, .row_step = 1};
+}
+
 static uint64_t adapter_rank(const rs_derivation *derivation) {
-    return rs_shape_rows(&rs_input_param(&derivation->inputs[RS_MERGE_A])->shape);
+    return rs_shape_rows(&rs_input_param(&derivation->inputs[RS_MERGE_A])->shape) /
+           part_of(derivation).experts;
+}
+
+/* Where the factor for a rectangle's rows, or for its columns, lies in A or B. */
+typedef struct factor_place {
+    int input;
+    rs_rect rect;  /* with what lies between its elements */
+    uint64_t step; /* along the axis that is not the rank */
+} factor_place;
+
+static factor_place place_of(const rs_derivation *derivation, rs_rect rect, bool is_for_rows) {
+    rs_product_part part = part_of(derivation);
+    uint64_t rank = adapter_rank(derivation);
+    uint64_t step = is_for_rows ? part.row_step : 1;
+    uint64_t first = is_for_rows ? part.first_row + rect.row * step : part.first_col + rect.col;
+    uint64_t span = is_for_rows ? (rect.rows - 1) * step + 1 : rect.cols;
+    if (is_for_rows == derivation->transposes_product)
+        return (factor_place){
+            .input = RS_MERGE_A,
+            .rect = {.row = part.expert * rank, .col = first, .rows = rank, .cols = span},
+            .step = step};
+    return (factor_place){.input = RS_MERGE_B,
+                          .rect = {.row = first, .rows = span, .cols = rank * part.experts},
+                          .step = step};
 }
 
 /* Each factor is held twice: as stored, and in fp32. */
 static uint64_t merge_work(const rs_derivation *derivation, rs_rect rect) {
     uint64_t rank = adapter_rank(derivation);
     rs_dtype base = rs_input_dtype(&derivation->inputs[RS_MERGE_BASE]);
-    return rs_work_bytes(base, rect.rows, rect.cols) + 2 * rs_work_bytes(RS_F32, rect.rows, rank) +
-           2 * rs_work_bytes(RS_F32, rank, rect.cols + ROW_PADDING);
+    return rs_work_bytes(base, rect.rows, rect.cols) + rs_work_bytes(RS_F32, rect.rows, rank) +
+           rs_work_bytes(RS_F32, rank, rect.cols + ROW_PADDING) +
+           rs_work_bytes(RS_F32, 1, rs_rect_area(place_of(derivation, rect, true).rect)) +
+           rs_work_bytes(RS_F32, 1, rs_rect_area(place_of(derivation, rect, false).rect));
 }
 
-/* Fills `factor` with a rectangle of A or B, or of its transpose. It passes through the slot's own
- * type, as a weight that is not stored would otherwise come with all the bits of its master. */
-static rs_status load_factor(const rs_matrix *factor, rs_evaluation *e, int which, rs_rect rect,
-                             rs_error *err) {
-    const rs_input *input = &e->derivation->inputs[which];
-    bool transposes = e->derivation->transposes_product;
-    rect = transposes ? rs_rect_transposed(rect) : rect;
-    rs_matrix stored = rs_evaluation_matrix(e, rs_input_dtype(input), rect.rows, rect.cols);
-    RS_TRY(e->load(e, input, rect, &stored, err));
-    stored = transposes ? rs_matrix_transposed(stored) : stored;
-    rs_matrix_copy(factor, &stored);
+/* Fills `factor` (the rectangle's rows or columns, rank). It passes through the slot's own type, as
+ * a weight that is not stored would otherwise come with all the bits of its master. */
+static rs_status load_factor(rs_matrix factor, rs_evaluation *e, bool is_for_rows, rs_error *err) {
+    factor_place place = place_of(e->derivation, e->rect, is_for_rows);
+    rs_product_part part = part_of(e->derivation);
+    const rs_input *input = &e->derivation->inputs[place.input];
+    rs_matrix stored =
+        rs_evaluation_matrix(e, rs_input_dtype(input), place.rect.rows, place.rect.cols);
+    RS_TRY(e->load(e, input, place.rect, &stored, err));
+    if (place.input == RS_MERGE_A) {
+        stored = rs_matrix_transposed(stored);
+    } else {
+        stored.data = rs_matrix_at(&stored, 0, part.expert);
+        stored.col_stride = part.experts;
+    }
+    stored.rows = factor.rows;
+    stored.cols = factor.cols;
+    stored.row_stride *= place.step;
+    rs_matrix_copy(&factor, &stored);
     return RS_OK;
 }
 
 static rs_status merge(rs_evaluation *e, rs_error *err) {
     const rs_input *input = &e->derivation->inputs[RS_MERGE_BASE];
-    bool transposes = e->derivation->transposes_product;
     uint64_t rank = adapter_rank(e->derivation);
     rs_rect rect = e->rect;
     rs_matrix left = rs_evaluation_matrix(e, RS_F32, rect.rows, rank);
     rs_matrix right = rs_evaluation_matrix(e, RS_F32, rank, rect.cols + ROW_PADDING);
     right.cols = rect.cols;
-    RS_TRY(load_factor(&left, e, transposes ? RS_MERGE_A : RS_MERGE_B,
-                       (rs_rect){.row = rect.row, .rows = rect.rows, .cols = rank}, err));
-    RS_TRY(load_factor(&right, e, transposes ? RS_MERGE_B : RS_MERGE_A,
-                       (rs_rect){.col = rect.col, .rows = rank, .cols = rect.cols}, err));
+    RS_TRY(load_factor(left, e, true, err));
+    RS_TRY(load_factor(rs_matrix_transposed(right), e, false, err));
     rs_matrix base = e->values;
     if (rs_input_dtype(input) != base.dtype)
         base = rs_evaluation_matrix(e, rs_input_dtype(input), rect.rows, rect.cols);
     RS_TRY(e->load(e, input, rect, &base, err));
-    rs_add_product(&e->values, &base, &left, &right, (float)e->derivation->constant);
+    rs_add_product(&e->values, &base, &left, &right, (float)e->derivation->constant,
+                   e->derivation->product_part != NULL);
     return RS_OK;
 }
 
 const rs_operation rs_merge_operation = {
     .name = "merge",
     .phrase = "merged with their adapters in fp32, and rounded once",
+    .moments = RS_INVALIDATES_MOMENTS,
+    .work_bytes = merge_work,
+    .evaluate = merge,
+};
+
+const rs_operation rs_merge_parameter_operation = {
+    .name = "merge_parameter",
+    .phrase = "merged with adapters of \"target_parameters\", whose product is rounded first",
     .moments = RS_INVALIDATES_MOMENTS,
     .work_bytes = merge_work,
     .evaluate = merge,

@@ -55,8 +55,22 @@ void rs_matrix_mean(const rs_matrix *out, const rs_matrix *terms, const double *
     }
 }
 
+/* sums (rows, cols), without gaps, += the product after a cast to `dtype`. */
+static void add_rounded_product(const rs_matrix *sums, rs_product product, rs_dtype dtype) {
+    alignas(RS_CACHE_LINE) float terms[BUFFER_ROWS * BUFFER_COLS] = {0};
+    alignas(RS_CACHE_LINE) char cast[sizeof terms];
+    rs_matrix wide = rs_dense(terms, RS_F32, sums->rows, sums->cols);
+    rs_matrix rounded = rs_dense(cast, dtype, sums->rows, sums->cols);
+    float *values = (float *)sums->data;
+    rs_best_loops()->add_product(terms, wide.cols, wide.rows, wide.cols, product);
+    rs_matrix_copy(&rounded, &wide);
+    rs_matrix_copy(&wide, &rounded);
+    for (uint64_t i = 0; i < sums->rows * sums->cols; i++)
+        values[i] += terms[i];
+}
+
 void rs_add_product(const rs_matrix *out, const rs_matrix *base, const rs_matrix *left,
-                    const rs_matrix *right, float scale) {
+                    const rs_matrix *right, float scale, bool rounds_product) {
     alignas(RS_CACHE_LINE) float buffer[BUFFER_ROWS * BUFFER_COLS];
     for (uint64_t row = 0; row < out->rows; row += BUFFER_ROWS) {
         for (uint64_t col = 0; col < out->cols; col += BUFFER_COLS) {
@@ -69,7 +83,10 @@ void rs_add_product(const rs_matrix *out, const rs_matrix *base, const rs_matrix
                                   .right_stride = right->row_stride,
                                   .rank = left->cols,
                                   .scale = scale};
-            rs_best_loops()->add_product(buffer, sums.cols, sums.rows, sums.cols, product);
+            if (rounds_product)
+                add_rounded_product(&sums, product, out->dtype);
+            else
+                rs_best_loops()->add_product(buffer, sums.cols, sums.rows, sums.cols, product);
             rs_matrix_copy(&to, &sums);
         }
     }

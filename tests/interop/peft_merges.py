@@ -31,6 +31,11 @@ PATTERNS = {
     "alpha_pattern": {"down_proj": 7, "^model.layers.0.self_attn.q_proj": 2},
 }
 TIED = {"tie_word_embeddings": True}
+EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 8}
+# With these, gate_up_proj is square in Qwen3-MoE, and down_proj in gpt-oss.
+QWEN3_MOE = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+GPT_OSS = EXPERTS | {"intermediate_size": 32}
+STACKS = ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
 CASES = {
     "fp32": ("llama", {}, torch.float32, {}),
     "patterns": ("llama", {}, torch.bfloat16, PATTERNS | {"modules_to_save": ["norm", "lm_head"]}),
@@ -45,6 +50,14 @@ CASES = {
     "fan_in_fan_out": ("gpt2", {"n_inner": 56}, torch.float32, {"fan_in_fan_out": True}),
     "fused": ("phi3", {}, torch.float32, {"alpha_pattern": {"qkv_proj": 3}}),
     "opt": ("opt", {"ffn_dim": 40, "word_embed_proj_dim": 32}, torch.float32, {}),
+    "experts": ("qwen3_moe", QWEN3_MOE, torch.bfloat16, {}),
+    "renamed experts": ("mixtral", EXPERTS, torch.float16, {"r": 4, "use_rslora": True}),
+    "interleaved experts": (
+        "gpt_oss",
+        GPT_OSS,
+        torch.bfloat16,
+        {"target_modules": [], "target_parameters": STACKS, "alpha_pattern": {"down_proj": 5}},
+    ),
 }
 
 

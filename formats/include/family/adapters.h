@@ -11,6 +11,9 @@
  */
 #define RS_SAVED_MODULE "modules_to_save.{*}."
 
+/* It marks an adapter that lies within another of the same module. */
+#define RS_NESTED_ADAPTER "base_layer.lora_"
+
 /* A name as PEFT's files have it, from a live model's or a plain one. */
 rs_status rs_adapter_saved_name(const char **out, const char *name, rs_arena *arena, rs_error *err);
 /* A name as a live model has it, from that or a saved one. */

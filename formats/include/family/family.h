@@ -7,6 +7,8 @@
 
 /* The dialect of models that transformers 5 holds with their experts stacked. */
 #define RS_STACKED_DIALECT RS_CANONICAL "_stacked"
+/* That of other models that it holds under other names than it saves. */
+#define RS_LIVE_DIALECT RS_CANONICAL "_live"
 
 typedef struct rs_family {
     const char *name;
@@ -30,6 +32,8 @@ bool rs_family_dialect_fits(const rs_family *family, const char *dialect, const 
 /* The first dialect that fits, or NULL. */
 const char *rs_family_default_dialect(const rs_family *family, const char *framework,
                                       const char *format);
+/* The dialect of the running model, which save_pretrained may store in another; or NULL. */
+const char *rs_family_live_dialect(const rs_family *family, const char *format);
 const char *rs_family_framework(const rs_family *family, const char *dialect);
 
 /* The scope in which the model's rules are evaluated for a layout. */

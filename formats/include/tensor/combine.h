@@ -17,6 +17,20 @@ enum {
 /* base + constant * B @ A. The base is (out, in); or with `transposes_product`, (in, out). */
 extern const rs_operation rs_merge_operation;
 
+/* What a parameter has of the adapter of a larger tensor. A is then (experts * rank, in) and B is
+ * (out, rank * experts). Rows and columns are the parameter's, within its expert's product. */
+typedef struct rs_product_part {
+    uint64_t experts;
+    uint64_t expert;
+    uint64_t first_row;
+    uint64_t first_col;
+    uint64_t row_step;
+} rs_product_part;
+
+/* The same with a `product_part`. As in PEFT, that is rounded to the result's type before the sum.
+ */
+extern const rs_operation rs_merge_parameter_operation;
+
 /* Leaves a parameter only its weight, in the type that it has, and gives that the values of a
  * derivation. Below fp32 they go through a master, so that --dtype can still have all their bits.
  */

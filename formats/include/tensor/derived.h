@@ -30,7 +30,8 @@ typedef struct rs_derivation {
      * way. A conversion then reads the inputs once for both. */
     size_t by_product;
     const rs_stored_box *boxes; /* (inputs), without extents; see tensor/rearrange.h */
-    bool transposes_product;    /* see rs_merge_operation */
+    bool transposes_product;    /* see rs_merge_operation, as for the next */
+    const struct rs_product_part *product_part;
 } rs_derivation;
 
 /* One rectangle to compute. */

@@ -158,6 +158,8 @@ def test_patterns_give_each_layer_its_scale_in_any_tiles(tmp_path, dtype, transp
     ("settings", "message"),
     [
         ({"use_dora": True}, "use_dora"),
+        ({"lora_bias": True}, "lora_bias"),
+        ({"target_parameters": ["q.weight"]}, "needs rules"),
         ({"init_lora_weights": "pissa_niter_4"}, "residual"),
         ({"peft_type": "ADALORA"}, "ADALORA"),
         ({"r": 8}, "has rank 4"),
@@ -170,6 +172,54 @@ def test_what_cannot_be_merged_is_refused(tmp_path, settings, message):
     made_up(tmp_path, {"q": 4}, shape=(3, 5), **settings)
     base = tmp_path / "base.safetensors"
     assert message in refusal(tmp_path / "job", tmp_path / "out.safetensors", "--base", base)
+
+
+def tuned_experts(folder, model_type, stacks, b_along_cols):
+    """A base, adapters for stacks of its three experts, and those stacks as PEFT merges them."""
+    config = hub.config_of(FOLDER / "plain") | {"model_type": model_type, "head_dim": 4}
+    config.pop("architectures", None)
+    config |= {"num_local_experts": 3, "intermediate_size": config["hidden_size"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    reshard("synth", folder / "config.json", folder / "base", "--to", "hf", "--dtype", "bf16")
+    rng, adapters, wanted = np.random.default_rng(1), {}, stacked(arrays_of(folder / "base"))
+    for depth, stack in enumerate(reversed(stacks)):
+        _, rows, cols = wanted[stack].shape
+        rows, cols = (cols, rows) if b_along_cols else (rows, cols)
+        # Small multiples of a power of two make the product exact in fp32.
+        a, b = (rng.integers(-99, 99, s).astype("f4") / 512 for s in [(3, 4, cols), (rows, 4, 3)])
+        layer = f"{PREFIX}model.layers.0.mlp.experts{'.base_layer' * depth}"
+        adapters[f"{layer}.lora_A.weight"] = a.reshape(12, cols)
+        adapters[f"{layer}.lora_B.weight"] = b.reshape(rows, 12)
+        delta = 1.5 * np.einsum("ore,eri->eio" if b_along_cols else "ore,eri->eoi", b, a)
+        wanted[stack] = wanted[stack] + delta.astype(ml_dtypes.bfloat16)
+    hub.store(folder / "job/adapter_model.safetensors", as_stored(adapters))
+    targets = [f"0.mlp.experts.{stack}" for stack in stacks]
+    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 6, "target_parameters": targets}
+    (folder / "job/adapter_config.json").write_text(json.dumps(settings))
+    return wanted
+
+
+def stacked(arrays):
+    """The first layer's experts, as a running model has them."""
+    if "model.layers.0.mlp.experts.down_proj" in arrays:
+        return {x: arrays[f"model.layers.0.mlp.experts.{x}"] for x in ("gate_up_proj", "down_proj")}
+    name = "model.layers.0.block_sparse_moe.experts.{}.w{}.weight"
+    w1, w2, w3 = (np.stack([arrays[name.format(e, w)] for e in range(3)]) for w in (1, 2, 3))
+    return {"gate_up_proj": np.concatenate([w1, w3], 1), "down_proj": w2}
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("b_along_cols", [False, True])
+def test_adapters_of_stacked_experts(tmp_path, model_type, b_along_cols):
+    wanted = tuned_experts(tmp_path, model_type, ["gate_up_proj", "down_proj"], b_along_cols)
+    flags = ["--to", "hf", "--base", tmp_path / "base", "--verify"]
+    got = stacked(arrays_of(convert(tmp_path / "job", tmp_path / "out", *flags)))
+    assert {x: a.tobytes() for x, a in got.items()} == {x: a.tobytes() for x, a in wanted.items()}
+
+
+def test_a_square_stack_alone_does_not_show_its_adapters_orientation(tmp_path):
+    tuned_experts(tmp_path, "mixtral", ["down_proj"], False)
+    assert "square" in refusal(tmp_path / "job", tmp_path / "out", "--base", tmp_path / "base")
 
 
 @pytest.mark.parametrize("change", [{"intermediate_size": 32}, {"num_hidden_layers": 3}])
