@@ -166,6 +166,12 @@ static void gather_line(const rs_matrix *to, const rs_rows *rows, size_t first) 
         rs_matrix_copy(to, &turned);
 }
 
+static bool needs_no_buffer(const rs_crc_copier *copier, const rs_rows *rows) {
+    return copier->transpose && rows->src_dtype == rows->dst_dtype && rows->src_pitch == 4 &&
+           (rows->bytes == copier->stride || rows->bytes == copier->stride / 2) &&
+           ((uintptr_t)rows->dst | rows->dst_pitch) % RS_CACHE_LINE == 0;
+}
+
 /* For rows of at most one stride. Shorter ones share a stride, and leap by as many rows. Zeros
  * before a row, or whole rows of them before the first, do not change the term. */
 static uint32_t transpose_stride(const rs_crc_copier *copier, const rs_rows *rows) {
@@ -186,6 +192,14 @@ static uint32_t transpose_stride(const rs_crc_copier *copier, const rs_rows *row
     memset(buffer, 0, at_once * pitch);
     in_place.count = at_once / sharing;
     for (size_t row = 0; row < rows->count; row += to.rows, to.rows = at_once) {
+        if (to.rows == at_once && needs_no_buffer(copier, rows)) {
+            rs_rows rest = *rows;
+            rest.count -= row;
+            rest.dst += row * rows->dst_pitch;
+            rest.src += row * rows->src_pitch;
+            copier->transpose(folded, &rest, down);
+            break;
+        }
         to.data = buffer + (at_once - to.rows + 1) * pitch - rows->bytes;
         gather_line(&to, rows, row);
         rs_best_loops()->stream(rows->dst + row * rows->dst_pitch, rows->dst_pitch, to.data, pitch,

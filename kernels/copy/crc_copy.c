@@ -3,9 +3,7 @@
 #ifdef __x86_64__
 
 #include "base/size.h"
-#include "portable.h"
-
-#include <immintrin.h>
+#include "lanes_avx512.h"
 
 #define AVX __attribute__((target("avx,pclmul")))
 #define AVX2 __attribute__((target("avx2,vpclmulqdq")))
@@ -138,13 +136,57 @@ AVX512 static void copy_avx512(char *folded, const rs_rows *rows, rs_crc_leap al
         _mm512_storeu_si512(folded + i * sizeof *sums, sums[i]);
 }
 
+/* `lines` is a constant: the cache lines of a row. */
+AVX512 RS_INLINE void transpose_lines(__m512i *sums, const rs_rows *rows, __m512i factors,
+                                      size_t lines) {
+    size_t dst_pitch = rows->dst_pitch;
+    size_t src_step = rows->src_step;
+    for (size_t row = 0; row < rows->count; row += RS_LANES) {
+        const char *src = rows->src + row * sizeof(float);
+#pragma GCC unroll 4
+        for (size_t line = 0; line < lines; line++) {
+            char *dst = rows->dst + row * dst_pitch + line * RS_CACHE_LINE;
+            __m512i lanes[RS_LANES];
+#pragma GCC unroll 16
+            for (size_t i = 0; i < RS_LANES; i++, src += src_step)
+                lanes[i] = _mm512_loadu_si512(src);
+            rs_transpose_lanes(lanes);
+#pragma GCC unroll 16
+            for (size_t i = 0; i < RS_LANES; i++, dst += dst_pitch) {
+                __m512i *sum = &sums[(i * lines + line) % 4];
+                _mm512_stream_si512((__m512i *)dst, lanes[i]);
+                *sum = lanes[i] ^ _mm512_clmulepi64_epi128(*sum, factors, 0x00) ^
+                       _mm512_clmulepi64_epi128(*sum, factors, 0x11);
+            }
+        }
+    }
+}
+
+AVX512 static void transpose_avx512(char *folded, const rs_rows *rows, rs_crc_leap down) {
+    __m512i sums[RS_CRC_WIDE_STRIDE / sizeof(__m512i)];
+    __m512i factors = _mm512_broadcast_i32x4(factors_of(down));
+#pragma GCC unroll 4
+    for (size_t i = 0; i < sizeof sums / sizeof *sums; i++)
+        sums[i] = _mm512_loadu_si512(folded + i * sizeof *sums);
+    if (rows->bytes == RS_CRC_WIDE_STRIDE)
+        transpose_lines(sums, rows, factors, 4);
+    else
+        transpose_lines(sums, rows, factors, 2);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < sizeof sums / sizeof *sums; i++)
+        _mm512_storeu_si512(folded + i * sizeof *sums, sums[i]);
+}
+
 #endif
 
 const rs_crc_copier rs_crc_copiers[] = {
 #ifdef __x86_64__
-    {has_avx512_products, copy_avx512, RS_CRC_WIDE_STRIDE},
-    {has_avx2_products, copy_avx2, RS_CRC_WIDE_STRIDE},
-    {has_fast_narrow_products, copy_avx, RS_CRC_NARROW_STRIDE},
+    {.is_usable = has_avx512_products,
+     .loop = copy_avx512,
+     .transpose = transpose_avx512,
+     .stride = RS_CRC_WIDE_STRIDE},
+    {.is_usable = has_avx2_products, .loop = copy_avx2, .stride = RS_CRC_WIDE_STRIDE},
+    {.is_usable = has_fast_narrow_products, .loop = copy_avx, .stride = RS_CRC_NARROW_STRIDE},
 #endif
-    {NULL, NULL, 0},
+    {0},
 };

@@ -19,10 +19,16 @@ typedef struct rs_crc_leap {
 typedef void rs_crc_copy_loop(char *folded, const rs_rows *rows, rs_crc_leap along,
                               rs_crc_leap down);
 
+/* The same from a transposed source of 4-byte elements, without a cast. It streams a multiple of 16
+ * rows, which start on cache lines and are a stride or half of one. `down` leaps the rows that
+ * share a stride. */
+typedef void rs_crc_transpose_loop(char *folded, const rs_rows *rows, rs_crc_leap down);
+
 typedef struct rs_crc_copier {
     bool (*is_usable)(void);
     rs_crc_copy_loop *loop;
-    size_t stride; /* bytes */
+    rs_crc_transpose_loop *transpose; /* or NULL */
+    size_t stride;                    /* bytes */
 } rs_crc_copier;
 
 /* Fastest first, then an entry of NULLs. */

@@ -3,11 +3,10 @@
 
 #ifdef __x86_64__
 
-#include <immintrin.h>
+#include "lanes_avx512.h"
 
 #define AVX512 __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl")))
 
-#define LANES 16
 #define PANEL_ROWS 8
 
 static bool has_avx512(void) {
@@ -84,7 +83,7 @@ AVX512 static void decode_e4m3(float *dst, const uint8_t *codes, size_t count, f
             _mm512_and_si512(shifted, _mm512_set1_epi16(0x3F80)), _mm512_set1_epi16(0x3F80));
         halves = _mm512_mask_add_epi16(halves, is_nan, halves, _mm512_set1_epi16(0x4000));
         _mm512_storeu_ps(dst, _mm512_cvtph_ps(_mm512_castsi512_si256(halves)) * 256 * scale);
-        _mm512_storeu_ps(dst + LANES,
+        _mm512_storeu_ps(dst + RS_LANES,
                          _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1)) * 256 * scale);
     }
     if (count > 0)
@@ -98,7 +97,7 @@ static void decode_e2m1(float *dst, const uint8_t *codes, size_t count, float sc
 AVX512 static void decode_e2m1_across(float *dst, const char *words, unsigned shift,
                                       const float *scales, size_t count) {
     __m512 values = _mm512_loadu_ps(rs_e2m1_values);
-    for (; count >= LANES; count -= LANES, words += 64, scales += LANES, dst += LANES) {
+    for (; count >= RS_LANES; count -= RS_LANES, words += 64, scales += RS_LANES, dst += RS_LANES) {
         __m512i lanes = _mm512_srlv_epi32(_mm512_loadu_si512(words), _mm512_set1_epi32((int)shift));
         _mm512_storeu_ps(dst, _mm512_permutexvar_ps(lanes, values) * _mm512_loadu_ps(scales));
     }
@@ -107,7 +106,7 @@ AVX512 static void decode_e2m1_across(float *dst, const char *words, unsigned sh
 }
 
 AVX512 static void encode_e4m3(uint8_t *codes, const float *src, size_t count, float factor) {
-    for (; count >= LANES; count -= LANES, src += LANES, codes += LANES) {
+    for (; count >= RS_LANES; count -= RS_LANES, src += RS_LANES, codes += RS_LANES) {
         __m512 values = _mm512_loadu_ps(src) * factor;
         __m512 magnitude = _mm512_min_ps(_mm512_abs_ps(values), _mm512_set1_ps(RS_E4M3_LARGEST));
         __m512i power =
@@ -149,7 +148,7 @@ AVX512 RS_INLINE void add_panel(float *sums, size_t stride, const float *right,
         dots[row][0] = dots[row][1] = _mm512_setzero_ps();
     for (size_t k = 0; k < p->rank; k++, right += p->right_stride) {
         __m512 low = _mm512_loadu_ps(right);
-        __m512 high = _mm512_loadu_ps(right + LANES);
+        __m512 high = _mm512_loadu_ps(right + RS_LANES);
 #pragma GCC unroll 8
         for (size_t row = 0; row < PANEL_ROWS; row++) {
             __m512 factor = _mm512_set1_ps(p->left[row * p->left_stride + k]);
@@ -160,7 +159,8 @@ AVX512 RS_INLINE void add_panel(float *sums, size_t stride, const float *right,
 #pragma GCC unroll 8
     for (size_t row = 0; row < PANEL_ROWS; row++, sums += stride) {
         _mm512_storeu_ps(sums, _mm512_loadu_ps(sums) + dots[row][0] * p->scale);
-        _mm512_storeu_ps(sums + LANES, _mm512_loadu_ps(sums + LANES) + dots[row][1] * p->scale);
+        _mm512_storeu_ps(sums + RS_LANES,
+                         _mm512_loadu_ps(sums + RS_LANES) + dots[row][1] * p->scale);
     }
 }
 
@@ -182,24 +182,6 @@ AVX512 static void add_product(float *sums, size_t stride, size_t rows, size_t c
 /* ---- Transposition. A square has one cache line of each of its rows, so no line is needed again,
  * and it does no harm that rows a power of two apart evict each other. ---- */
 
-/* Transposes 16 vectors of 32-bit lanes, by interleaving four times. */
-AVX512 RS_INLINE void transpose_lanes(__m512i *rows) {
-    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-    const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-#pragma GCC unroll 4
-    for (int round = 0; round < 4; round++) {
-        __m512i mixed[LANES];
-#pragma GCC unroll 8
-        for (size_t i = 0; i < LANES / 2; i++) {
-            mixed[2 * i] = _mm512_permutex2var_epi32(rows[i], low, rows[i + LANES / 2]);
-            mixed[2 * i + 1] = _mm512_permutex2var_epi32(rows[i], high, rows[i + LANES / 2]);
-        }
-#pragma GCC unroll 16
-        for (size_t i = 0; i < LANES; i++)
-            rows[i] = mixed[i];
-    }
-}
-
 AVX512 RS_INLINE __m512i load_row(const char *src, size_t pitch, size_t row, size_t rows,
                                   size_t bytes) {
     if (row >= rows)
@@ -214,9 +196,9 @@ AVX512 RS_INLINE void transpose_square(char *dst, size_t dst_pitch, const char *
                                        size_t src_pitch, size_t rows, size_t cols, size_t size) {
 #pragma GCC unroll 2
     for (size_t half = 0; half < 4 / size; half++) {
-        __m512i lanes[LANES];
+        __m512i lanes[RS_LANES];
 #pragma GCC unroll 16
-        for (size_t i = 0; i < LANES; i++) {
+        for (size_t i = 0; i < RS_LANES; i++) {
             lanes[i] = load_row(src, src_pitch, i * 4 / size, rows, cols * size);
             if (size == 4)
                 continue;
@@ -224,9 +206,9 @@ AVX512 RS_INLINE void transpose_square(char *dst, size_t dst_pitch, const char *
             lanes[i] = half ? _mm512_unpackhi_epi16(lanes[i], next)
                             : _mm512_unpacklo_epi16(lanes[i], next);
         }
-        transpose_lanes(lanes);
+        rs_transpose_lanes(lanes);
 #pragma GCC unroll 16
-        for (size_t i = 0; i < LANES; i++) {
+        for (size_t i = 0; i < RS_LANES; i++) {
             size_t col = size == 4 ? i : i / 4 * 8 + half * 4 + i % 4;
             if (col < cols && rows * size == RS_CACHE_LINE)
                 _mm512_storeu_si512(dst + col * dst_pitch, lanes[i]);
@@ -234,6 +216,25 @@ AVX512 RS_INLINE void transpose_square(char *dst, size_t dst_pitch, const char *
                 _mm512_mask_storeu_epi8(dst + col * dst_pitch, first_bytes(rows * size), lanes[i]);
         }
     }
+}
+
+/* These are not inlined, since a loop around them would spend more on its many addresses than a
+ * band's few squares cost. */
+AVX512 __attribute__((noinline)) static void
+whole_square(char *dst, size_t dst_pitch, const char *src, size_t src_pitch, size_t size) {
+    if (size == 4)
+        transpose_square(dst, dst_pitch, src, src_pitch, 16, 16, 4);
+    else
+        transpose_square(dst, dst_pitch, src, src_pitch, 32, 32, 2);
+}
+
+AVX512 __attribute__((noinline)) static void edge_square(char *dst, size_t dst_pitch,
+                                                         const char *src, size_t src_pitch,
+                                                         size_t rows, size_t cols, size_t size) {
+    if (size == 4)
+        transpose_square(dst, dst_pitch, src, src_pitch, rows, cols, 4);
+    else
+        transpose_square(dst, dst_pitch, src, src_pitch, rows, cols, 2);
 }
 
 /* The hardware does not foresee short runs that lie far apart, so each square asks for the one 32
@@ -248,10 +249,10 @@ AVX512 RS_INLINE void transpose(char *dst, size_t dst_pitch, const char *src, si
             for (size_t i = 0; cols > side && i < side; i++)
                 rs_prefetch(from, (32 + i) * src_pitch);
             if (rows - row >= side && cols - col >= side)
-                transpose_square(to, dst_pitch, from, src_pitch, side, side, size);
+                whole_square(to, dst_pitch, from, src_pitch, size);
             else
-                transpose_square(to, dst_pitch, from, src_pitch, rs_min(side, rows - row),
-                                 rs_min(side, cols - col), size);
+                edge_square(to, dst_pitch, from, src_pitch, rs_min(side, rows - row),
+                            rs_min(side, cols - col), size);
         }
     }
 }

@@ -147,7 +147,8 @@ static void check_transposing(scratch *s, const rs_crc_copier *copier, const rs_
 static void test_every_copier_transposes_and_casts_rows(void **state) {
     static const rs_dtype types[][2] = {{RS_F32, RS_F32}, {RS_F32, RS_BF16}, {RS_BF16, RS_BF16},
                                         {RS_F16, RS_F32}, {RS_U8, RS_U8},    {RS_F64, RS_F64}};
-    static const size_t shapes[][2] = {{1, 1}, {3, 17}, {16, 32}, {35, 64}, {70, 15}, {33, 150}};
+    static const size_t shapes[][2] = {{1, 1},   {3, 17},  {16, 32}, {50, 32},
+                                       {35, 64}, {70, 15}, {33, 150}};
     static const size_t gaps[] = {0, 256, 301};
     for (const rs_crc_copier *copier = rs_crc_copiers;; copier++) {
         if (copier->is_usable && !copier->is_usable())
