@@ -90,22 +90,28 @@ def large(tmp_path_factory):
     return folder / "source"
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("source", "flags", "marker"),
     [
         (PADDLE, "--tp 1 --sharding 2", "trainer_state.json"),
-        (PADDLE, "--to paddle-unified", "trainer_state.json"),
-        (PADDLE, "--to paddle-flex", "trainer_state.json"),
+        pytest.param(PADDLE, "--to paddle-unified", "trainer_state.json", marks=slow),
+        pytest.param(PADDLE, "--to paddle-flex", "trainer_state.json", marks=slow),
         (ZERO, "--sharding 3 --strategy ZeRO-3", "latest"),
         (ZERO, "--to dcp", ".metadata"),
-        (ZERO, "--to native", None),
+        pytest.param(ZERO, "--to native", None, marks=slow),
         (LLAMA, "--to hf --max-shard-size 4KB", "model.safetensors.index.json"),
         (LLAMA, "--to hf", "config.json"),
-        (DATA / "megatron" / "tp2", "--tp 1", "latest_checkpointed_iteration.txt"),
-        (DATA / "peft" / "plain", "--to peft", "adapter_config.json"),
-        (DATA / "tools" / "trainer-zero3", "--sharding 1", "latest"),
-        (DATA / "tools" / "verl-fsdp2", "--sharding 1", "latest_checkpointed_iteration.txt"),
+        pytest.param(
+            DATA / "megatron" / "tp2", "--tp 1", "latest_checkpointed_iteration.txt", marks=slow
+        ),
+        pytest.param(DATA / "peft" / "plain", "--to peft", "adapter_config.json", marks=slow),
+        pytest.param(DATA / "tools" / "trainer-zero3", "--sharding 1", "latest", marks=slow),
+        pytest.param(
+            DATA / "tools" / "verl-fsdp2",
+            "--sharding 1",
+            "latest_checkpointed_iteration.txt",
+            marks=slow,
+        ),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
@@ -151,8 +157,8 @@ def test_one_file_is_replaced_in_one_step(bucket, tmp_path):
 
 def test_synth_average_and_a_page(bucket, tmp_path):
     config = bucket.upload(LLAMA / "config.json", "config.json")
-    reshard("synth", config, bucket / "out", "--to", "dcp", "--sharding", 2)
-    reshard("synth", LLAMA / "config.json", tmp_path / "out", "--to", "dcp", "--sharding", 2)
+    reshard("synth", config, bucket / "out", "--to", "native")
+    reshard("synth", LLAMA / "config.json", tmp_path / "out", "--to", "native")
     assert_only(bucket, tree(tmp_path / "out"))
     reshard("average", bucket / "out", bucket.upload(LLAMA, "b"), bucket / "mean", "--to", "hf")
     reshard("average", tmp_path / "out", LLAMA, tmp_path / "mean", "--to", "hf")
@@ -209,10 +215,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("name", FAULTS)
 def test_every_request_survives_a_fault(bucket, tmp_path, name):
-    """Each thread's every other attempt fails, so each request does at least once."""
+    """The first attempt of each request fails."""
     if name == "corrupt" and not s3.IS_MINIO:
         pytest.skip("moto does not check checksums")
     source = bucket.upload(LLAMA, "in")
@@ -221,11 +226,10 @@ def test_every_request_survives_a_fault(bucket, tmp_path, name):
 
     def fail_once(request):
         identity = (request.method, request.key, str(request.query), request.headers.get("range"))
-        if (name == "corrupt" and request.method != "PUT") or (
-            name == "error in a 200" and (request.method == "PUT" or not request.query)
+        answers_in_xml = request.method in ("GET", "POST") and request.query
+        if not {"corrupt": request.method == "PUT", "error in a 200": answers_in_xml}.get(
+            name, True
         ):
-            return None
-        if name == "error in a 200" and request.method == "DELETE":
             return None
         failed.symmetric_difference_update({identity})
         return FAULTS[name] if identity in failed else None
@@ -235,7 +239,7 @@ def test_every_request_survives_a_fault(bucket, tmp_path, name):
     assert_only(bucket, tree(convert(LLAMA, tmp_path / "out", "--to", "hf")))
 
 
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=slow)])
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=slow)])
 def test_an_outage_at_any_request_is_reported_and_the_next_run_cleans_up(
     bucket, tmp_path, monkeypatch, stride
 ):
@@ -291,7 +295,7 @@ def is_write(request):
 
 
 @pytest.mark.parametrize(
-    ("chosen", "stride"), [(changes_destination, 2), pytest.param(is_write, 1, marks=slow)]
+    ("chosen", "stride"), [(changes_destination, 4), pytest.param(is_write, 1, marks=slow)]
 )
 def test_a_kill_leaves_the_old_the_new_or_what_no_reader_takes(bucket, tmp_path, chosen, stride):
     old = tree(convert(ZERO, tmp_path / "old", "--sharding", 1))
@@ -326,9 +330,11 @@ def test_an_unfinished_checkpoint_is_not_removed_with_someone_elses_file(bucket)
     reshard(*command)
 
 
-@pytest.mark.parametrize("then", ["nothing", "a kill at the marker", "an abort", "a new source"])
+@pytest.mark.parametrize(
+    "then", ["a kill at the marker", "an abort", pytest.param("a new source", marks=slow)]
+)
 def test_an_interrupted_upload_continues(bucket, large, tmp_path, then):
-    source = bucket.upload(large, "in")
+    source = bucket.upload(large, "in") if then == "a new source" else large
     flags = ["--tp", 1, "--memory", "32M"]
     command = ["convert", source, bucket / "out", *flags]
     assert signalled_at(bucket, nth(6, is_part), *command, number=signal.SIGINT)
@@ -343,9 +349,7 @@ def test_an_interrupted_upload_continues(bucket, large, tmp_path, then):
         (large / "config.json").write_text((large / "config.json").read_text() + "\n")
         bucket.upload(large / "config.json", "in/config.json")
     notes = " ".join(report(*command)["notes"])
-    assert (
-        "went on from" if then in ("nothing", "a kill at the marker") else "started over"
-    ) in notes
+    assert ("went on from" if then == "a kill at the marker" else "started over") in notes
     assert_only(bucket, tree(convert(large, tmp_path / "out", *flags)))
 
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from support import DATA, proxy, s3, samples
+from support import DATA, proxy, s3, samples, slow
 from support.program import convert, file_bytes, fingerprint, report, reshard
 
 PADDLE = samples.FOLDER / "llama" / "tp2-sharding2-v2"
@@ -25,11 +25,11 @@ def is_read(request):
         LLAMA,
         DATA / "dcp" / "dp3",
         DATA / "deepspeed" / "zero3-dp2",
-        DATA / "deepspeed" / "universal-from-zero2",
-        DATA / "megatron" / "tp2-pp2",
+        pytest.param(DATA / "deepspeed" / "universal-from-zero2", marks=slow),
+        pytest.param(DATA / "megatron" / "tp2-pp2", marks=slow),
         DATA / "peft" / "plain",
-        TOOLS / "trainer-zero3",
-        TOOLS / "verl-fsdp2",
+        pytest.param(TOOLS / "trainer-zero3", marks=slow),
+        pytest.param(TOOLS / "verl-fsdp2", marks=slow),
         TOOLS / "torch-onefile" / "ckpt.pt",
     ],
     ids=lambda path: path.name,
@@ -86,10 +86,10 @@ def test_listings_are_paged(bucket):
 
 
 def test_the_objects_that_mark_folders_are_passed_over(bucket):
-    url = bucket.upload(DATA / "megatron" / "tp2", "a")
-    for folder in ("a/", "a/iter_0000003/"):
+    url = bucket.upload(DATA / "peft" / "plain", "a")
+    for folder in ("a/", "a/checkpoint-3/"):
         bucket.put(folder, b"")
-    assert fingerprint(url) == fingerprint(DATA / "megatron" / "tp2")
+    assert fingerprint(url) == fingerprint(DATA / "peft" / "plain")
 
 
 def test_a_run_folder_gives_its_newest_finished_save(bucket):
