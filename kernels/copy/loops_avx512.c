@@ -17,7 +17,7 @@ static bool has_avx512(void) {
 
 /* The mask of a vector's first bytes, from 1 to all. */
 AVX512 RS_INLINE __mmask64 first_bytes(size_t count) {
-    return UINT64_MAX >> (RS_CACHE_LINE - count);
+    return UINT64_MAX >> (RS_CACHE_LINE - count) % RS_CACHE_LINE;
 }
 
 /* ---- Casts. ---- */
