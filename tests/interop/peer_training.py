@@ -21,7 +21,8 @@ SHORT_LENGTH = 64
 
 
 def time_products(model, tokens, rounds):
-    dtype = torch.bfloat16 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+    """Without the instructions, oneDNN emulates bf16 at a fifth of its rate in fp32."""
+    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
     weights = [m.weight.data.to(dtype) for m in model.modules() if isinstance(m, torch.nn.Linear)]
     inputs = {w.shape[1]: torch.randn(tokens, w.shape[1], dtype=dtype) for w in weights}
     packed = [torch.ops.mkldnn._reorder_linear_weight(w, tokens) for w in weights]
