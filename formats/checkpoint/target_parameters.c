@@ -24,7 +24,7 @@ rs_status rs_target_parameters_list(rs_target_parameters *out, const json_object
     if (rs_json_length(targets) == 0)
         return RS_OK;
     rs_layout live = {.topology = rs_single_rank, .framework = RS_CANONICAL};
-    live.dialect = base->family ? rs_family_live_dialect(base->family, "hf") : NULL;
+    live.dialect = base->family ? rs_family_live_dialect(base->family, NULL) : NULL;
     if (!live.dialect)
         return rs_fail(err, RS_EUNSUPPORTED,
                        "the adapters' config sets \"target_parameters\", which needs rules for the "
