@@ -3,24 +3,54 @@
  * the following rows on the sharding ranks, replicas, and a weight with its master. */
 #include "parts.h"
 
+#define SAMPLED_PARTS 64
+
 /* A part, with the place of the element in its middle. */
 typedef struct placed_part {
     rs_file_part *part;
-    uint64_t tensor; /* the source's slot, then the parameter; UINT64_MAX if it holds none */
-    uint64_t row;    /* or the column, if the target stores the transpose */
+    uint64_t
+        tensor; /* a number for the parameter and the source's slot; UINT64_MAX if it holds none */
+    uint64_t row; /* or the column, if the target stores the transpose */
 } placed_part;
 
 typedef RS_ARRAY(placed_part) placed_parts;
 
-static rs_status place_part(placed_part *out, const rs_parts *parts, rs_extents *found,
-                            rs_arena *scratch, rs_error *err) {
+/* Whether the files keep a parameter's slots together. Batches then follow the parameters, and
+ * otherwise one slot at a time, which gives longer reads from a source of flat buffers. */
+static rs_status mixes_slots(bool *out, const rs_parts *parts, rs_extents *found, rs_arena *scratch,
+                             rs_error *err) {
+    size_t mixed = 0;
+    size_t sampled = 0;
+    for (size_t i = 0; i < parts->parts.count; i += parts->parts.count / SAMPLED_PARTS + 1) {
+        const rs_file_part *part = &parts->parts.items[i];
+        size_t changes = 0;
+        RS_TRY(rs_file_index_find(found, &parts->index, part->file, part->offset,
+                                  part->offset + part->size, scratch, err));
+        for (size_t e = 1; e < found->count; e++)
+            changes += found->items[e].slot != found->items[e - 1].slot;
+        sampled += found->count > 0;
+        mixed += changes > 0;
+    }
+    *out = mixed > sampled / 4;
+    return RS_OK;
+}
+
+static rs_status place_part(placed_part *out, const rs_parts *parts, bool by_parameter,
+                            rs_extents *found, rs_arena *scratch, rs_error *err) {
     const rs_metadata *target = &parts->conversion->target.metadata;
     const rs_file_part *part = out->part;
     uint64_t middle = part->offset + part->size / 2;
+    /* The head of a zip entry goes with the rest, so that its CRC is known when it is written. */
+    uint64_t end = part->offset + part->size;
+    rs_crc_fixups fixups =
+        rs_file_plan_fixups_in(parts->conversion->target.file_plans.items[part->file], middle, end);
+    RS_EACH (fixup, fixups)
+        if (fixup->gap.offset < end && end < fixup->gap.offset + fixup->gap.size)
+            middle = fixup->gap.offset;
     RS_TRY(rs_file_index_find(found, &parts->index, part->file, middle, middle + 1, scratch, err));
     if (found->count == 0)
-        RS_TRY(rs_file_index_find(found, &parts->index, part->file, part->offset,
-                                  part->offset + part->size, scratch, err));
+        RS_TRY(
+            rs_file_index_find(found, &parts->index, part->file, part->offset, end, scratch, err));
     out->tensor = UINT64_MAX;
     if (found->count == 0)
         return RS_OK;
@@ -30,7 +60,8 @@ static rs_status place_part(placed_part *out, const rs_parts *parts, rs_extents 
     uint64_t before = (rs_max(middle, extent->offset) - extent->offset) /
                       rs_dtype_size(rs_extent_dtype(target, extent));
     uint64_t origin = target->model.params.items[box->param].slots[extent->slot].origin;
-    out->tensor = origin * target->model.params.count + box->param;
+    out->tensor = by_parameter ? box->param * RS_MAX_SLOTS + origin
+                               : origin * target->model.params.count + box->param;
     out->row = (shard->is_transposed ? box->rect.col : box->rect.row) +
                (extent->begin + rs_min(before, extent->count)) / rs_max(rs_shard_cols(shard), 1);
     return RS_OK;
@@ -84,12 +115,14 @@ static rs_status group(rs_batches *out, const rs_parts *parts, bool only_late, r
     bool only_own = only_late || !c->transport;
     placed_parts sorted = {0};
     rs_extents found = {0};
+    bool by_parameter;
+    RS_TRY(mixes_slots(&by_parameter, parts, &found, scratch, err));
     RS_EACH (part, parts->parts) {
         if ((only_late && !part->is_late) ||
             (only_own && !rs_process_group_owns_file(c->group, part->file)))
             continue;
         placed_part placed = {.part = part};
-        RS_TRY(place_part(&placed, parts, &found, scratch, err));
+        RS_TRY(place_part(&placed, parts, by_parameter, &found, scratch, err));
         RS_PUSH(sorted, placed, scratch, err);
     }
     RS_SORT(sorted, by_place);

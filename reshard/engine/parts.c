@@ -19,6 +19,7 @@
 #define MOST_PART_BYTES (16 * RS_MIB)
 #define LEAST_FILE_PART_BYTES (64 * RS_KIB)
 #define MOST_TRANSPOSED_RANKS 256
+#define LONGEST_DIRECTORY (64 * RS_KIB)
 #define CUT_ALIGNMENT 64 /* from the start of a gap, so no element is cut */
 
 /* ---- The target's shape. ---- */
@@ -92,6 +93,19 @@ static rs_status fit_largest_part(rs_parts *parts, uint64_t memory, rs_error *er
 
 /* ---- Cutting. ---- */
 
+/* The end of a gap, or of its fix-ups before the next gap: DCP has a whole zip for each tensor. */
+static uint64_t end_of_entry(const rs_file_plan *file_plan, const rs_gap *gap) {
+    uint64_t end = gap->offset + gap->size;
+    if (gap + 1 == file_plan->gaps.items + file_plan->gaps.count)
+        return end;
+    rs_crc_fixups between =
+        rs_file_plan_fixups_in(file_plan, end, rs_min(gap[1].offset, end + LONGEST_DIRECTORY));
+    RS_EACH (fixup, between)
+        if (fixup->gap.offset <= gap->offset)
+            end = fixup->offset + sizeof(uint32_t);
+    return end;
+}
+
 /* Where the part that begins at `start` ends. It has from `least` to about twice `usual` bytes.
  * The end of a gap is best: the next part then begins with a new tensor, or with its zip header.
  * `gap` is the first that ends at or after `start + least`, or NULL. */
@@ -102,7 +116,7 @@ static uint64_t end_of_part(const rs_file_plan *file_plan, const rs_gap *gap, ui
     if (size - start <= 2 * usual && (!gap || file_plan->crc_fixups.count == 0 || start == 0))
         return size;
     if (gap && gap->offset + gap->size <= start + least + usual)
-        return gap->offset + gap->size;
+        return end_of_entry(file_plan, gap);
     if (gap && gap->offset < end)
         return gap->offset + rs_round_up(end - gap->offset, CUT_ALIGNMENT);
     rs_crc_fixups cut = rs_file_plan_fixups_in(file_plan, end - rs_min(end, 3), end);

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import chart
+import cluster
 import copies
 import derived
 import harness
@@ -28,6 +29,7 @@ SUITES = {
     "in-job": in_job,
     "in-memory": in_memory,
     "scale": scale,
+    "cluster": cluster,
     "peers": peers,
     "overlap": overlap,
 }
@@ -54,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def check_scratch(folder: Path, gigabytes: float, suites: list[str]) -> None:
     kind = subprocess.check_output(["stat", "-f", "-c", "%T", folder], text=True).strip()
-    if {"copies", "derived", "peers"} & set(suites) and kind in ("tmpfs", "ramfs"):
+    if {"copies", "derived", "cluster", "peers"} & set(suites) and kind in ("tmpfs", "ramfs"):
         sys.exit(f"{folder} is in memory; give --scratch a folder on a disk")
     copies_held = 3.2 if "peers" in suites else 2.5  # ds_to_universal has a temporary one
     needed, free = copies_held * max(gigabytes, 3), shutil.disk_usage(folder).free / 1e9

@@ -18,6 +18,7 @@ INTEROP = harness.ROOT / "tests" / "interop"
 SIZES = {"hidden": 1024, "ffn": 2816, "vocab": 16000, "layers": 9}  # 139M parameters
 PADDLE_MODEL = [f"--{name}={size}" for name, size in SIZES.items()] + ["--heads=16", "--kv-heads=8"]
 MOST_REAL_GIGABYTES = 4
+LEAST_OF_BARE_IO = 0.9  # the disk's own limit; how slow a peer is, is not ours to meet
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,6 @@ class Peer:
     module: str
     arguments: str  # with {source}, {step} and {target}
     our_flags: str
-    least_speed_up: float
 
 
 PEERS = {
@@ -42,10 +42,9 @@ PEERS = {
             "--input_folder {step} --output_folder {target}/step "
             "--num_extract_workers 2 --num_merge_workers 2",
             "--sharding 4",  # the peer too is run to resume on another number of ranks
-            10,
         ),
         "zero_to_fp32": Peer(
-            "deepspeed.utils.zero_to_fp32", "{source} {target}", "--to hf --dtype fp32", 6
+            "deepspeed.utils.zero_to_fp32", "{source} {target}", "--to hf --dtype fp32"
         ),
     },
     Source("torch_dcp.py", "dp2", "--to dcp --sharding 16"): {
@@ -53,7 +52,6 @@ PEERS = {
             "torch.distributed.checkpoint.format_utils",
             "dcp_to_torch {source} {target}/state.pt",
             "--to safetensors",
-            6,
         ),
     },
 }
@@ -95,9 +93,11 @@ def race_peer(name: str, peer: Peer, source: Path, settings: Settings) -> None:
         commands["bare I/O"] = [harness.bare_io(conversion, source, target, cache)]
         seconds = race(commands, source, cache, settings)
         times = seconds[name] / seconds["reshard"]
-        judged = verdict(name, times >= peer.least_speed_up, f"{peer.least_speed_up}")
-        most = seconds[name] / seconds["bare I/O"]
-        print(f"  {cache} {times:.1f} times as fast {judged}; bare I/O {most:.1f}", flush=True)
+        of_bare = seconds["bare I/O"] / seconds["reshard"]
+        judged = verdict(name, of_bare >= LEAST_OF_BARE_IO, f"{LEAST_OF_BARE_IO}")
+        print(
+            f"  {cache} {times:.1f} times as fast; {of_bare:.2f} of bare I/O {judged}", flush=True
+        )
 
 
 def race_paddle(settings: Settings) -> None:

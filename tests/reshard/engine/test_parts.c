@@ -97,12 +97,20 @@ static void test_damage_is_caught_wherever_it_lies(void **state) {
 /* The target leaves the weights to their masters, so no part holds those of the source. */
 static void test_replicas_that_no_part_holds_are_compared(void **state) {
     scratch *s = *state;
-    memory_disk *disk =
-        scratch_disk_with(s, "/source", TEST_DATA "/paddle-hybrid/llama/sharding2-v1");
-    int weights = memory_find(disk, "/source/model_state.shard01.pdparams");
+    memory_disk *disk = scratch_disk_with(s, "/source", TEST_DATA "/paddle-hybrid/llama/tp2");
     rs_options to = LAYOUT("native", .topology.sharding = 3);
-    assert_true(weights >= 0);
-    disk->nodes[weights]->content.bytes[1000] ^= 1;
+    rs_disk *files;
+    rs_metadata *source;
+    rs_arena arena = {0};
+    assert_ok(rs_disk_new(&files, &disk->io, &arena, &s->err), &s->err);
+    assert_ok(rs_metadata_open(&source, "/source", &to.open, files, &arena, &s->err), &s->err);
+    RS_EACH (stored_box, source->stored_boxes) {
+        const rs_extent *extent = stored_box->extents.items;
+        int file = memory_find(disk, source->files.items[extent->file]->path);
+        if (stored_box->is_replica && stored_box->slot == RS_WEIGHT)
+            disk->nodes[file]->content.bytes[extent->offset] ^= 1;
+    }
+    rs_arena_free(&arena);
     to.resources = sizes[1];
     assert_refused(convert_on(disk, "/source", "/out", to, &s->err), &s->err, RS_ECORRUPT,
                    "copies of the weight");
