@@ -291,7 +291,7 @@ rs_status rs_checksums_fill(rs_file *file, uint64_t offset, uint64_t end, void *
     return RS_OK;
 }
 
-static bool is_due(const rs_checksum *block, rs_check_scope scope) {
+bool rs_checksum_is_due(const rs_checksum *block, rs_check_scope scope) {
     if (scope == RS_CHECK_FRAMING)
         return !block->holds_tensor_data;
     return block->seen != block->size && (scope == RS_CHECK_ALL || block->seen > 0);
@@ -301,7 +301,7 @@ rs_status rs_checksums_finish(rs_file *file, rs_check_scope scope, void *scratch
     if (!file->checksums)
         return RS_OK;
     RS_EACH (block, file->checksums->blocks) {
-        if (is_due(block, scope))
+        if (rs_checksum_is_due(block, scope))
             RS_TRY(read_and_compare(scratch, RS_CHECKSUM_BLOCK, file, block, err));
         block->terms = 0;
         block->seen = 0;

@@ -9,22 +9,33 @@
 
 typedef struct block_run {
     rs_framing *framing;
-    const rs_checksum *items;
+    rs_checksum *items;
     size_t count;
+    rs_check_scope scope;
 } block_run;
+
+/* After a pass, large blocks are left to rs_checksums_finish, which reads each with one call. */
+static bool is_wanted(const rs_checksum *block, rs_check_scope scope) {
+    return rs_checksum_is_due(block, scope) &&
+           (scope == RS_CHECK_FRAMING || block->size <= MOST_BYTES);
+}
 
 static rs_status compare_run(const block_run *run, rs_arena *scratch, rs_error *err) {
     rs_gap ranges[MOST_BLOCKS];
     size_t count = 0;
     rs_file *view;
     RS_EACH (block, *run)
-        if (!block->holds_tensor_data && block->size <= MOST_BYTES)
+        if (is_wanted(block, run->scope) && block->size <= MOST_BYTES)
             ranges[count++] = (rs_gap){.offset = block->offset, .size = block->size};
     RS_TRY(rs_file_view(&view, run->framing->file, (rs_hold_limits){.threads = 1}, scratch, err));
     RS_TRY(rs_file_hold(view, ranges, count, err));
-    RS_EACH (block, *run)
-        if (!block->holds_tensor_data)
-            RS_TRY(rs_checksums_compare(view, block->offset, block->size, block->expected, err));
+    RS_EACH (block, *run) {
+        if (!is_wanted(block, run->scope))
+            continue;
+        RS_TRY(rs_checksums_compare(view, block->offset, block->size, block->expected, err));
+        if (run->scope != RS_CHECK_FRAMING)
+            block->seen = block->size;
+    }
     return RS_OK;
 }
 
@@ -37,7 +48,8 @@ static rs_status check_run(void *state, size_t index, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status check_all(rs_framing *files, size_t count, rs_arena *scratch, rs_error *err) {
+static rs_status check_all(rs_framing *files, size_t count, rs_check_scope scope, rs_arena *scratch,
+                           rs_error *err) {
     RS_ARRAY(block_run) runs = {0};
     for (rs_framing *framing = files; framing < files + count; framing++) {
         block_run *run = NULL;
@@ -45,11 +57,12 @@ static rs_status check_all(rs_framing *files, size_t count, rs_arena *scratch, r
         size_t blocks = 0;
         framing->is_sound = framing->sums != NULL;
         for (size_t i = 0; framing->sums && i < framing->sums->blocks.count; i++) {
-            const rs_checksum *block = &framing->sums->blocks.items[i];
-            if (block->holds_tensor_data)
+            rs_checksum *block = &framing->sums->blocks.items[i];
+            if (!is_wanted(block, scope))
                 continue;
             if (!run || blocks == MOST_BLOCKS || bytes + block->size > MOST_BYTES) {
-                RS_PUSH(runs, ((block_run){.framing = framing, .items = block}), scratch, err);
+                RS_PUSH(runs, ((block_run){.framing = framing, .items = block, .scope = scope}),
+                        scratch, err);
                 run = &runs.items[runs.count - 1];
                 bytes = blocks = 0;
             }
@@ -63,6 +76,17 @@ static rs_status check_all(rs_framing *files, size_t count, rs_arena *scratch, r
 }
 
 rs_status rs_check_framing(rs_framing *files, size_t count, rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, check_all(files, count, &scratch, err));
+    RS_TRY_IN_SCRATCH(scratch, check_all(files, count, RS_CHECK_FRAMING, &scratch, err));
     return RS_OK;
+}
+
+rs_status rs_check_small_blocks(rs_file *const *files, size_t count, rs_check_scope scope,
+                                rs_arena *scratch, rs_error *err) {
+    rs_framing *framings;
+    RS_NEW(framings, count + 1, scratch, err);
+    for (size_t i = 0; i < count; i++) {
+        framings[i].file = files[i];
+        framings[i].sums = files[i]->checksums;
+    }
+    return check_all(framings, count, scope, scratch, err);
 }

@@ -5,6 +5,7 @@
 #include "tiling.h"
 
 #include "base/parallel.h"
+#include "store/framing.h"
 
 #define CHECKING_THREADS 16
 
@@ -100,9 +101,10 @@ static rs_status finish_checks(const rs_metadata *source, rs_check_scope scope, 
     char *block;
     RS_NEW(block, RS_CHECKSUM_BLOCK, scratch, err);
     if (source->checkpoints.count == 0)
-        RS_TRY(rs_metadata_check_padding(source, faults, block, scratch, err));
+        RS_TRY(rs_metadata_check_padding(source, faults, scratch, err));
     RS_EACH (checkpoint, source->checkpoints)
-        RS_TRY(rs_metadata_check_padding(*checkpoint, faults, block, scratch, err));
+        RS_TRY(rs_metadata_check_padding(*checkpoint, faults, scratch, err));
+    RS_TRY(rs_check_small_blocks(source->files.items, source->files.count, scope, scratch, err));
     RS_EACH (file, source->files)
         RS_TRY(rs_tolerate(faults, rs_checksums_finish(*file, scope, block, err), err));
     size_t threads = rs_min(source->files.count / CHECKING_THREADS + 1, CHECKING_THREADS);

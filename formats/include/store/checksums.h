@@ -114,6 +114,9 @@ typedef enum rs_check_scope {
     RS_CHECK_ALL,
 } rs_check_scope;
 
+/* Whether a block is in scope and not checked yet. */
+bool rs_checksum_is_due(const rs_checksum *block, rs_check_scope scope);
+
 /* Reads and checks the blocks in scope that are not checked yet, then forgets what was read.
  * `scratch` holds RS_CHECKSUM_BLOCK bytes. */
 rs_status rs_checksums_finish(rs_file *file, rs_check_scope scope, void *scratch, rs_error *err);

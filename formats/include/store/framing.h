@@ -13,5 +13,9 @@ typedef struct rs_framing {
 /* Reads the blocks in parallel and in merged ranges. It only tells which files are sound:
  * rs_checksums_finish says what is wrong with the others. */
 rs_status rs_check_framing(rs_framing *files, size_t count, rs_error *err);
+/* The same after a pass, for the small blocks that rs_checksums_finish would read one by one. It
+ * then finds the sound ones checked. */
+rs_status rs_check_small_blocks(rs_file *const *files, size_t count, rs_check_scope scope,
+                                rs_arena *scratch, rs_error *err);
 
 #endif

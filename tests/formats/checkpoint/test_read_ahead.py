@@ -21,11 +21,11 @@ def synthesize(folder, flags, layers=2, hidden=64):
     return folder / "source"
 
 
-def count_calls(checkpoint):
+def count_calls(checkpoint, verb="inspect"):
     """With fewer descriptors than files. The delay only keeps one thread from doing all the work
     before the others have started."""
     result = subprocess.run(
-        [SLOW_DISK, "inspect", checkpoint, "2000"],
+        [SLOW_DISK, verb, checkpoint, "2000"],
         capture_output=True,
         text=True,
         check=False,
@@ -49,7 +49,7 @@ def flip(path, offset):
         "paddle --tp 4 --pp 2 --sharding 8 --strategy v2",
         f"dcp --sharding {RANKS}",
         f"deepspeed --sharding {RANKS} --strategy stage3",
-        f"native --sharding {RANKS} --strategy stage3",
+        f"native --sharding {RANKS} --strategy stage3 --segment-size 64",
     ],
 )
 def test_calls_grow_with_the_files_and_leave_the_main_thread(tmp_path, flags):
@@ -63,6 +63,11 @@ def test_calls_grow_with_the_files_and_leave_the_main_thread(tmp_path, flags):
         counts = count_calls(source)
         assert counts["calls"] < 20 * files
         assert counts["main_calls"] < 100 + files / 2, counts
+
+
+def test_verify_checks_the_chunks_framing_off_the_main_thread(tmp_path):
+    source = synthesize(tmp_path, "dcp --sharding 8")  # 500 chunks
+    assert count_calls(source, "verify")["main_calls"] < 200
 
 
 def test_large_tensors_are_not_read_over(tmp_path):
