@@ -324,7 +324,10 @@ static rs_status check_step(const rs_commit *commit, rs_s3_upload *upload, rs_ar
     rs_s3_reply reply = {0};
     if (upload->id)
         RS_TRY(list_parts(&reply, commit->s3->s3, upload, 0, scratch, err));
-    return reply.status == 200 ? RS_OK : expect_complete(commit->s3->s3, upload, scratch, err);
+    if (reply.status != 200)
+        RS_TRY(expect_complete(commit->s3->s3, upload, scratch, err));
+    upload->is_complete = reply.status != 200;
+    return RS_OK;
 }
 
 rs_status rs_s3_check_files(rs_commit *commit, rs_new_file *files, size_t count, rs_error *err) {
@@ -345,7 +348,8 @@ static rs_status put_part(rs_file *file, uint64_t number, const void *bytes, uin
 rs_status rs_s3_put(rs_file *file, uint64_t number, const void *bytes, uint64_t offset,
                     uint64_t size, rs_error *err) {
     RS_TRY(rs_file_check_range(file, offset, size, err));
-    RS_TRY_IN_SCRATCH(scratch, put_part(file, number, bytes, size, &scratch, err));
+    if (!file->state->object->upload->is_complete) /* by the run that this one continues */
+        RS_TRY_IN_SCRATCH(scratch, put_part(file, number, bytes, size, &scratch, err));
     return RS_OK;
 }
 
