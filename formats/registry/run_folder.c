@@ -78,6 +78,24 @@ rs_status rs_run_folder_saves(rs_run_entries *out, const char *folder, rs_disk *
     return RS_OK;
 }
 
+static rs_status discard(const char *save, bool removes_it, rs_disk *disk, rs_arena *scratch,
+                         rs_error *err) {
+    rs_commit *commit;
+    rs_path_kind journal;
+    RS_TRY(rs_commit_name(&commit, save, false, disk, scratch, err));
+    RS_TRY(rs_path_kind_of(&journal, disk, commit->journal, err));
+    commit->marker_order = rs_marker_order;
+    if (!removes_it && journal != RS_PATH_ABSENT)
+        return RS_OK;
+    rs_status status = rs_commit_discard(commit, removes_it, err);
+    return status == RS_EUSAGE && !removes_it ? RS_OK : status;
+}
+
+rs_status rs_run_folder_discard(const char *save, bool removes_it, rs_disk *disk, rs_error *err) {
+    RS_TRY_IN_SCRATCH(scratch, discard(save, removes_it, disk, &scratch, err));
+    return RS_OK;
+}
+
 /* The step in the trainer_state.json of a subfolder of the run, or RS_UNKNOWN. */
 static rs_status recorded_step(int64_t *out, const rs_source *run, const char *folder,
                                rs_arena *scratch, rs_error *err) {

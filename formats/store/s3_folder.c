@@ -41,7 +41,7 @@ rs_status rs_s3_listed_name(const char **out, const rs_xml *page, const char *te
     return RS_OK;
 }
 
-typedef struct listing {
+typedef struct bucket_listing {
     rs_s3 *s3;
     const char *folder;
     bool is_deep;
@@ -50,9 +50,9 @@ typedef struct listing {
     rs_arena *arena;
     rs_s3_objects found;
     const char *token; /* for the next page; NULL after the last */
-} listing;
+} bucket_listing;
 
-static rs_status add_entry(listing *l, const rs_xml *page, const rs_xml *element,
+static rs_status add_entry(bucket_listing *l, const rs_xml *page, const rs_xml *element,
                            const char *prefix, rs_arena *scratch, rs_error *err) {
     bool is_folder = rs_same(element->name, "CommonPrefixes");
     const char *key;
@@ -73,7 +73,7 @@ static rs_status add_entry(listing *l, const rs_xml *page, const rs_xml *element
     return RS_OK;
 }
 
-static rs_status list_page(listing *l, rs_arena *scratch, rs_error *err) {
+static rs_status list_page(bucket_listing *l, rs_arena *scratch, rs_error *err) {
     rs_text query = {.arena = scratch};
     rs_s3_reply reply;
     const char *key = rs_s3_key(l->folder);
@@ -107,7 +107,7 @@ static rs_status list_page(listing *l, rs_arena *scratch, rs_error *err) {
     return has_more ? rs_arena_printf(&l->token, l->arena, err, "%s", next) : RS_OK;
 }
 
-static rs_status list_pages(listing *l, rs_error *err) {
+static rs_status list_pages(bucket_listing *l, rs_error *err) {
     size_t pages = 0;
     do
         RS_TRY_IN_SCRATCH(scratch, list_page(l, &scratch, err));
@@ -117,7 +117,7 @@ static rs_status list_pages(listing *l, rs_error *err) {
 
 rs_status rs_s3_list_tree(rs_s3_objects *out, rs_s3 *s3, const char *folder, rs_arena *arena,
                           rs_error *err) {
-    listing l = {.s3 = s3, .folder = folder, .is_deep = true, .arena = arena};
+    bucket_listing l = {.s3 = s3, .folder = folder, .is_deep = true, .arena = arena};
     RS_TRY(list_pages(&l, err));
     *out = l.found;
     return RS_OK;
@@ -183,10 +183,10 @@ static rs_status refresh(rs_s3_folder **out, rs_s3 *s3, const char *path, bool i
     bool is_fresh = folder->is_listed && rs_seconds() < folder->listed_at + REMEMBERED_SECONDS;
     if (folder->is_shown || (!is_asked_for && (is_fresh || folder->is_too_large)))
         return RS_OK;
-    listing l = {.s3 = s3,
-                 .folder = path,
-                 .most_pages = is_asked_for ? 0 : MOST_UNASKED_PAGES,
-                 .arena = scratch};
+    bucket_listing l = {.s3 = s3,
+                        .folder = path,
+                        .most_pages = is_asked_for ? 0 : MOST_UNASKED_PAGES,
+                        .arena = scratch};
     folder->is_busy = true;
     pthread_mutex_unlock(&s3->lock);
     rs_status status = list_pages(&l, err);
@@ -291,7 +291,8 @@ rs_status rs_s3_find(rs_s3_object *out, rs_disk *disk, const char *path, rs_aren
             .path = path, .etag = reply.etag, .size = reply.size, .modified = reply.modified};
     if (out->size > 0)
         return RS_OK;
-    listing l = {.s3 = s3, .folder = path, .is_deep = true, .wants_one = true, .arena = arena};
+    bucket_listing l = {
+        .s3 = s3, .folder = path, .is_deep = true, .wants_one = true, .arena = arena};
     RS_TRY(list_pages(&l, err));
     if (l.found.count > 0 || !*rs_s3_key(path))
         *out = (rs_s3_object){.path = path};

@@ -1,8 +1,6 @@
 #include "checkpoint/run_folder.h"
 
 #include "base/text.h"
-#include "registry/registry.h"
-#include "store/commit.h"
 #include "store/folder.h"
 
 #include <errno.h>
@@ -65,21 +63,7 @@ rs_status rs_run_folder_of_logs(const char **out, const char *folder, rs_arena *
     return rs_folder_make(disk, *out, arena, err);
 }
 
-static rs_status discard(const rs_run_folder *f, const char *checkpoint, bool removes_it,
-                         rs_arena *scratch, rs_error *err) {
-    rs_commit *commit;
-    rs_path_kind journal;
-    RS_TRY(rs_commit_name(&commit, checkpoint, false, f->disk, scratch, err));
-    RS_TRY(rs_path_kind_of(&journal, f->disk, commit->journal, err));
-    commit->marker_order = rs_marker_order;
-    if (!removes_it && journal != RS_PATH_ABSENT)
-        return RS_OK;
-    rs_status status = rs_commit_discard(commit, removes_it, err);
-    return status == RS_EUSAGE && !removes_it ? RS_OK : status;
-}
-
-/* Saves have no name of their own here. Work with a journal is that of a `reshard convert`, which
- * can go on from it, and work that a live run has locked stays too. */
+/* In a bucket, unfinished saves have the names of conversions. */
 static rs_status tidy_in_bucket(const rs_run_folder *f, const rs_run_entry *entry, rs_error *err) {
     const char *checkpoint;
     int length = (int)(strlen(entry->path) - strlen(".partial"));
@@ -88,8 +72,7 @@ static rs_status tidy_in_bucket(const rs_run_folder *f, const rs_run_entry *entr
     if (!rs_matches_any(".partial .ranks.partial", entry->suffix, 0))
         return RS_OK;
     RS_TRY(rs_arena_printf(&checkpoint, f->arena, err, "%.*s", length, entry->path));
-    RS_TRY_IN_SCRATCH(scratch, discard(f, checkpoint, false, &scratch, err));
-    return RS_OK;
+    return rs_run_folder_discard(checkpoint, false, f->disk, err);
 }
 
 /* A plain .partial is not among these: it is the work of a `reshard convert`. */
@@ -186,10 +169,8 @@ rs_status rs_run_folder_set_aside(const char **aside, const rs_run_folder *f, in
 /* It is renamed first, so that a kill never leaves a partial checkpoint-N. */
 rs_status rs_run_folder_delete(const rs_run_folder *f, const char *checkpoint, rs_error *err) {
     const char *renamed;
-    if (rs_path_is_bucket(checkpoint)) {
-        RS_TRY_IN_SCRATCH(scratch, discard(f, checkpoint, true, &scratch, err));
-        return RS_OK;
-    }
+    if (rs_path_is_bucket(checkpoint))
+        return rs_run_folder_discard(checkpoint, true, f->disk, err);
     RS_TRY(rs_arena_printf(&renamed, f->arena, err, "%s" DELETING_SUFFIX, checkpoint));
     RS_TRY(rs_path_rename(f->disk, checkpoint, renamed, err));
     RS_TRY(rs_folder_sync(f->disk, f->path, err));

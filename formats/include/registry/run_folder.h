@@ -29,4 +29,8 @@ rs_status rs_run_folder_scan_finished(rs_run_entries *out, const char *folder,
 rs_status rs_run_folder_saves(rs_run_entries *out, const char *folder, rs_disk *disk,
                               rs_arena *arena, rs_error *err);
 
+/* Removes what a killed save has left, or with `removes_it` the save itself. Without that, work
+ * stays that a live run has locked, or that has a journal from which a conversion can go on. */
+rs_status rs_run_folder_discard(const char *save, bool removes_it, rs_disk *disk, rs_error *err);
+
 #endif
