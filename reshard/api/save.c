@@ -13,7 +13,10 @@
 
 #define DEFAULT_FORMAT "dcp"
 #define SPILL_SUFFIX ".ranks"
-#define CONVERTING_MEMORY (128 * RS_MIB)
+/* Few threads and small tiles take little of the cores and caches from training. */
+#define BACKGROUND_THREADS 2
+#define BACKGROUND_MEMORY (16 * RS_MIB)
+#define AMPLE_MEMORY (128 * RS_MIB)
 /* The size of rs_save_contents in the first version that had it. */
 #define LEAST_STRUCT_SIZE (offsetof(rs_save_contents, state) + sizeof(void *))
 
@@ -129,13 +132,17 @@ static bool goes_on(void *state, uint64_t bytes_done, uint64_t bytes_total) {
            (!given->progress || given->progress(given->progress_state, bytes_done, bytes_total));
 }
 
+/* A bucket needs whole parts in memory, and threads that mostly wait. */
 static rs_resources resources_of(rs_save *save, uint64_t usual_memory) {
-    const rs_resources *given = &save->options.resources;
-    return (rs_resources){.memory = given->memory ? given->memory : usual_memory,
-                          .threads =
-                              given->threads ? given->threads : RS_BACKGROUND_RESOURCES.threads,
-                          .progress = goes_on,
-                          .progress_state = save};
+    rs_resources resources = save->options.resources;
+    bool is_remote = rs_path_is_bucket(save->destination);
+    if (!resources.memory)
+        resources.memory = is_remote ? AMPLE_MEMORY : usual_memory;
+    if (!resources.threads && !is_remote)
+        resources.threads = BACKGROUND_THREADS;
+    resources.progress = goes_on;
+    resources.progress_state = save;
+    return resources;
 }
 
 /* Collective. Writes a planned conversion if each of its files lies in one rank's memory. */
@@ -144,7 +151,7 @@ static rs_status write_from_memory(bool *is_written, rs_conversion *c, rs_save *
     rs_peers *peers = &save->peers;
     rs_error *err = command->err;
     rs_process_group group = rs_peers_group(peers);
-    rs_resources resources = resources_of(save, RS_BACKGROUND_RESOURCES.memory);
+    rs_resources resources = resources_of(save, BACKGROUND_MEMORY);
     rs_words offer = {0};
     rs_words *offers;
     RS_TRY(rs_peers_agree(peers, make_offer(&offer, c, command), err));
@@ -162,7 +169,7 @@ static rs_status write_from_memory(bool *is_written, rs_conversion *c, rs_save *
 static rs_status convert_spill(const rs_conversion *direct, const rs_conversion *spill,
                                const rs_metadata *source, rs_save *save, const rs_command *command,
                                rs_arena *scratch) {
-    rs_resources resources = resources_of(save, CONVERTING_MEMORY);
+    rs_resources resources = resources_of(save, AMPLE_MEMORY);
     rs_conversion c = {.like = direct->like,
                        .format = direct->format,
                        .request = direct->request,

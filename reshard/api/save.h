@@ -6,9 +6,6 @@
 #include "engine/job_source.h"
 #include "job.h"
 
-/* Few threads and small tiles, to take little of the cores and caches from training. */
-#define RS_BACKGROUND_RESOURCES ((rs_resources){.memory = 16 * RS_MIB, .threads = 2})
-
 /* As rs_save_begin. If `described` is not NULL, it gives the model's config and family and the
  * job's topology, which then come neither from the contents nor from the options. */
 rs_status rs_save_begin_described(rs_save **out, const char *destination,

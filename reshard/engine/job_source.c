@@ -19,7 +19,7 @@ typedef struct declarations {
     size_t count;
 } declarations;
 
-typedef struct describer {
+typedef struct source_builder {
     rs_metadata *source;
     const rs_job_shards *job;
     rs_stored_tensors tensors; /* in the order of their weights' first declarations */
@@ -30,11 +30,11 @@ typedef struct describer {
     uint64_t *loads;      /* (ranks): the bytes that each has been given to write */
     rs_arena *scratch;
     rs_error *err;
-} describer;
+} source_builder;
 
 /* ---- Tensors. ---- */
 
-static rs_status add_tensor(describer *d, const char *name, const rs_shape *shape,
+static rs_status add_tensor(source_builder *d, const char *name, const rs_shape *shape,
                             const char *same_as) {
     rs_stored_tensor tensor = {.name = name,
                                .shape = *shape,
@@ -46,7 +46,7 @@ static rs_status add_tensor(describer *d, const char *name, const rs_shape *shap
     return RS_OK;
 }
 
-static rs_status list_declarations(describer *d) {
+static rs_status list_declarations(source_builder *d) {
     const rs_job_shards *job = d->job;
     for (int rank = 0; rank < job->ranks; rank++) {
         RS_EACH (shard, job->by_rank[rank]) {
@@ -70,7 +70,7 @@ static rs_status list_declarations(describer *d) {
     return RS_OK;
 }
 
-static rs_status add_aliases(describer *d, const rs_declared_shard *shard) {
+static rs_status add_aliases(source_builder *d, const rs_declared_shard *shard) {
     for (const char *const *alias = shard->aliases; alias && *alias; alias++) {
         size_t known = rs_map_get(&d->by_name, *alias);
         if (known == RS_NONE)
@@ -85,7 +85,7 @@ static rs_status add_aliases(describer *d, const rs_declared_shard *shard) {
 }
 
 /* Without a config no name is interpreted, so each comes back as it was declared. */
-static rs_status take_as_declared(describer *d) {
+static rs_status take_as_declared(source_builder *d) {
     rs_metadata *source = d->source;
     RS_EACH (tensor, d->tensors) {
         rs_shard shard;
@@ -106,7 +106,7 @@ static rs_status take_as_declared(describer *d) {
     return RS_OK;
 }
 
-static rs_status bind_tensors(describer *d, rs_notes *notes) {
+static rs_status bind_tensors(source_builder *d, rs_notes *notes) {
     rs_metadata *source = d->source;
     const rs_family *family = source->model.family;
     const char *dialect = rs_same(d->job->dialect, RS_LOGICAL) ? NULL : d->job->dialect;
@@ -152,7 +152,7 @@ static int by_slot_and_place(const void *left, const void *right) {
     return order ? order : a->rank - b->rank;
 }
 
-static rs_status check_alike(const describer *d, declarations all) {
+static rs_status check_alike(const source_builder *d, declarations all) {
     const rs_declared_shard *first = all.items->shard;
     RS_EACH (other, all)
         if (other->shard->dtype != first->dtype ||
@@ -166,7 +166,7 @@ static rs_status check_alike(const describer *d, declarations all) {
 
 /* Of the ranks that declare the same elements, the one with least to write gets them. Shards come
  * by their first row, so boxes that end above it need no further look. */
-static rs_status share_out(rs_rank_boxes *boxes, describer *d, declarations all) {
+static rs_status share_out(rs_rank_boxes *boxes, source_builder *d, declarations all) {
     const declaration *end = all.items + all.count;
     uint64_t covered = 0;
     size_t above = 0;
@@ -198,7 +198,7 @@ static rs_status share_out(rs_rank_boxes *boxes, describer *d, declarations all)
 }
 
 /* A slot that has not its weight's shape is one number, or state such as Adafactor's factors. */
-static rs_status describe_slot(rs_slot *out, const describer *d, declarations all,
+static rs_status describe_slot(rs_slot *out, const source_builder *d, declarations all,
                                const rs_shard *tensor, const rs_rank_boxes *boxes) {
     const rs_declared_shard *first = all.items->shard;
     int slot = all.items->slot;
@@ -229,7 +229,7 @@ static rs_status describe_slot(rs_slot *out, const describer *d, declarations al
 
 /* Appends what `box` has beyond the boxes [first, end). */
 static rs_status hold_rest(rs_local_boxes *held, size_t first, size_t end, const rs_local_box *box,
-                           rs_rect rect, const describer *d) {
+                           rs_rect rect, const source_builder *d) {
     rs_rect met = {0};
     while (first < end && rs_rect_area(met) == 0)
         met = rs_rect_overlap(rect, held->items[first++].rect);
@@ -254,7 +254,7 @@ static rs_status hold_rest(rs_local_boxes *held, size_t first, size_t end, const
     return RS_OK;
 }
 
-static rs_status hold(describer *d, const declaration *own, const rs_shard *tensor,
+static rs_status hold(source_builder *d, const declaration *own, const rs_shard *tensor,
                       rs_arena *scratch) {
     rs_shard whole = *tensor;
     rs_local_boxes boxes = {0};
@@ -274,7 +274,7 @@ static rs_status hold(describer *d, const declaration *own, const rs_shard *tens
     return RS_OK;
 }
 
-static rs_status add_slot(describer *d, declarations all) {
+static rs_status add_slot(source_builder *d, declarations all) {
     size_t index = d->tensors.items[all.items->tensor].shard;
     int number = all.items->slot;
     if (index == RS_NONE) /* a buffer that the model rebuilds */
@@ -328,7 +328,7 @@ static rs_status provide(const rs_metadata *source, const rs_matrix *values, siz
                    source->model.slot_names[slot], source->model.params.items[param].name);
 }
 
-static rs_status allocate_tables(describer *d) {
+static rs_status allocate_tables(source_builder *d) {
     rs_metadata *source = d->source;
     size_t params = source->model.params.count;
     RS_NEW(d->loads, d->job->ranks, d->scratch, d->err);
@@ -347,7 +347,7 @@ static rs_status allocate_tables(describer *d) {
     return RS_OK;
 }
 
-static rs_status describe(describer d, rs_notes *notes, rs_arena *scratch) {
+static rs_status describe(source_builder d, rs_notes *notes, rs_arena *scratch) {
     rs_metadata *source = d.source;
     d.scratch = scratch;
     source->format = RS_MEMORY_FORMAT;
@@ -379,7 +379,8 @@ static rs_status describe(describer d, rs_notes *notes, rs_arena *scratch) {
 
 rs_status rs_job_source_make(rs_metadata *source, const rs_job_shards *shards, rs_notes *notes,
                              rs_error *err) {
-    RS_TRY_IN_SCRATCH(scratch, describe((describer){.source = source, .job = shards, .err = err},
-                                        notes, &scratch));
+    RS_TRY_IN_SCRATCH(
+        scratch,
+        describe((source_builder){.source = source, .job = shards, .err = err}, notes, &scratch));
     return RS_OK;
 }

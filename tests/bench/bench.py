@@ -21,12 +21,14 @@ import in_job
 import in_memory
 import overlap
 import peers
+import saving
 import scale
 
 SUITES = {
     "copies": copies,
     "derived": derived,
     "in-job": in_job,
+    "saving": saving,
     "in-memory": in_memory,
     "scale": scale,
     "cluster": cluster,

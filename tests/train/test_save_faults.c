@@ -1,8 +1,8 @@
 /* Saves in which file calls and allocations fail, and the power is cut. Each is of step 3, with
  * --keep 1, into a run folder that holds steps 1 and 2. */
-#include "../../reshard/api/command.h"
 #include "engine/fingerprint.h"
 #include "registry/registry.h"
+#include "reshard/api/command.h"
 #include "support/sweep.h"
 #include "trainer.h"
 

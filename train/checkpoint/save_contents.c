@@ -75,7 +75,7 @@ static rs_status set_topology(rs_options *options, const rs_topology *t, rs_aren
         {"dp", t->dp},
         {"sharding", t->sharding},
         {"bucket-mb", (double)t->bucket_bytes / RS_MIB},
-        {"segment-size", (double)t->segment_elements},
+        {"segment-size", (double)rs_max(t->segment_elements, 1)}, /* no tensor has one element */
     };
     for (size_t i = 0; i < RS_COUNT(numbers); i++) {
         const char *digits;
