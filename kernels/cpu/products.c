@@ -12,7 +12,7 @@
 #define ONEDNN_ROWS 256 /* of a tile */
 #define ONEDNN_COLS 768
 #define OWN_ROWS 1024
-#define OWN_UNIT 48 /* the width of our own kernels */
+#define OWN_UNIT UINT64_C(48) /* the width of our own kernels */
 #define OWN_BYTES_PER_COLUMN                                                                       \
     2048              /* of the second cache, which keeps a step of b and room beside              \
                        */

@@ -159,8 +159,8 @@ INLINE lines lines_of(rs_matrix m, uint64_t size) {
 INLINE void fetch_next(lines *l) {
     if (l->rows == 0)
         return;
-    __builtin_prefetch((const void *)(l->row + l->at), 0,
-                       2); /* NOLINT(performance-no-int-to-ptr) */
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    __builtin_prefetch((const void *)(l->row + l->at), 0, 2);
     l->at += LINE;
     if (l->at >= l->row_bytes) {
         l->at = 0;
