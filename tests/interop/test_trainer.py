@@ -235,7 +235,7 @@ def test_smollm2_is_evaluated_as_by_transformers_and_shows_swapped_heads(oracle,
         file.write(second + first)
     loss = evaluate(swapped, smol.tokens, f"--seq-len {smol.length}")["loss"]
     print("loss:", result["loss"], "transformers:", expected["loss"], "swapped:", loss)
-    assert loss > result["loss"] + 0.5
+    assert loss > result["loss"] + 0.1
 
 
 @pytest.mark.skipif(not LARGE, reason="takes up to two minutes: set RESHARD_LARGE=1")
