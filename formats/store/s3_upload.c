@@ -87,7 +87,8 @@ static rs_status abort_upload(rs_s3 *s3, const rs_s3_upload *upload, rs_arena *s
     return send_about(&reply, s3, upload, request, NULL, 0, scratch, err);
 }
 
-/* An upload whose id never reached us is known by its key, and by having no parts. */
+/* An upload whose id never reached us is known by its key, and by having no bytes. While we have
+ * an upload to that key, its empty first part protects it. */
 static rs_status abort_unrecorded(rs_s3 *s3, const rs_s3_upload *upload, rs_arena *scratch,
                                   rs_error *err) {
     rs_text query = {.arena = scratch};
@@ -117,7 +118,7 @@ static rs_status abort_unrecorded(rs_s3 *s3, const rs_s3_upload *upload, rs_aren
         bool is_empty = parts.status == 200;
         if (is_empty)
             RS_XML_EACH (part, parts.xml, "Part")
-                is_empty = false;
+                is_empty &= !upload->id && rs_same(rs_xml_text(part, "Size"), "0");
         if (is_empty)
             RS_TRY(abort_upload(s3, &other, scratch, err));
     }

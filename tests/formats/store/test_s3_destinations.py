@@ -319,6 +319,16 @@ def test_a_kill_leaves_the_old_the_new_or_what_no_reader_takes(bucket, tmp_path,
     assert {"old", "between"} <= states
 
 
+def test_uploads_whose_ids_were_never_recorded_are_aborted(bucket, tmp_path):
+    source = shutil.copytree(LLAMA, tmp_path / "source")
+    (source / "tokenizer.json").touch()  # which gets its one part at once
+    command = ["convert", source, bucket / "out"]
+    assert signalled_at(bucket, nth(1, lambda r: "partial/uploads/" in r.key), *command)
+    assert "out/tokenizer.json" in dict(bucket.open_uploads())
+    reshard(*command)
+    assert_only(bucket, tree(convert(source, tmp_path / "out")))
+
+
 def test_an_unfinished_checkpoint_is_not_removed_with_someone_elses_file(bucket):
     command = ["convert", LLAMA, bucket / "out"]
     assert signalled_at(bucket, lambda request: request.key == "out/config.json", *command)
@@ -353,6 +363,7 @@ def test_an_interrupted_upload_continues(bucket, large, tmp_path, then):
     assert_only(bucket, tree(convert(large, tmp_path / "out", *flags)))
 
 
+@slow
 def test_a_killed_upload_continues_with_the_parts_that_it_lacks(bucket, tmp_path):
     """Records are written for every 128 MiB, so this needs more than that."""
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "vocab_size": 4096}
@@ -393,11 +404,11 @@ def test_a_second_writer_is_refused_while_the_first_lives(bucket, tmp_path, monk
 def test_a_writer_that_stalls_loses_its_lock_and_then_changes_nothing(
     bucket, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("RESHARD_S3_TIMEOUT", "1")
+    monkeypatch.setenv("RESHARD_S3_TIMEOUT", "3")
     stopped = threading.Event()
 
     def stop(request):
-        if is_part(request) and not stopped.is_set():
+        if is_part(request) and request.headers["content-length"] != "0" and not stopped.is_set():
             first.send_signal(signal.SIGSTOP)
             stopped.set()
 
