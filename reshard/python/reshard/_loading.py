@@ -1,5 +1,6 @@
 """What loading inside a job is for any framework: rs_load, and failures that reach every rank."""
 
+import gc
 import json
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -41,6 +42,19 @@ def together(job: Job) -> Iterator[None]:
         return
     kind, *text = _sum(job, [kind, *message] if job.rank == first else [0] * (1 + sizes[first]))
     raise failure or _KINDS[kind](f"rank {first}: {bytes(text).decode()}")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A load makes several objects for each tensor, and no cycles. Python would look for cycles in
+    the whole job's objects again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True, slots=True)

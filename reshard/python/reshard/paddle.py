@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from reshard._checkpoint import numpy_dtype
 from reshard._errors import UnsupportedError, UsageError
 from reshard._library import PathLike
-from reshard._loading import Run, Source, Strided, Targets, together
+from reshard._loading import Run, Source, Strided, Targets, collector_paused, together
 from reshard._options import Option
 from reshard._shards import Job, Shard, alone, dtype_name
 
@@ -201,6 +201,7 @@ def _power(source: Source, name: str, found: Any, beta: float | None) -> NDArray
     return np.multiply.accumulate(factors)[-1:]
 
 
+@collector_paused()
 def load(
     path: PathLike, model: Any, optimizer: Any = None, *, group: Any = None, **options: Option
 ) -> Run:

@@ -7,7 +7,7 @@ import torch
 
 from reshard._errors import UnsupportedError, UsageError
 from reshard._library import PathLike
-from reshard._loading import Run, Source, together
+from reshard._loading import Run, Source, collector_paused, together
 from reshard._options import Option
 from reshard.torch._optimizer import OptimizerPlan
 from reshard.torch._state import Model, job_of, model_entries, optimizers_of, parameter_names
@@ -51,6 +51,7 @@ def _config_of(model: torch.nn.Module) -> str | None:
     return None
 
 
+@collector_paused()
 def load(
     path: PathLike, model: Model, optimizer: Any = None, *, group: Any = None, **options: Option
 ) -> Run:

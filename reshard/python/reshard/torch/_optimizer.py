@@ -279,4 +279,4 @@ class OptimizerPlan:
                 if number:
                     optimizer.param_groups.append(part)
         for warning in self._warnings:
-            warnings.warn(warning, stacklevel=3)
+            warnings.warn(warning, stacklevel=4)
