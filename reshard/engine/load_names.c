@@ -201,7 +201,7 @@ static rs_status list_namings(rs_namer *namer, rs_error *err) {
             RS_TRY(add_dialect(namer, dialect.key, err));
     if (!family || rs_same(asked, RS_LOGICAL) || rs_same(asked, RS_CANONICAL))
         RS_PUSH(namer->namings, logical, namer->arena, err);
-    if (namer->namings.count == 0)
+    if (family && namer->namings.count == 0)
         return rs_fail(
             err, RS_EUSAGE,
             "family %s has no dialect \"%s\" for the model of %s; add one with \"rules\" "

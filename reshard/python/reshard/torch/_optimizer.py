@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from reshard._errors import UsageError
+from reshard._errors import UnsupportedError, UsageError
 from reshard._loading import Source
 from reshard._shards import long_dtype_name
 from reshard.torch._state import slot_name, state_key
@@ -195,6 +195,11 @@ class OptimizerPlan:
         names: Mapping[torch.Tensor, str],
         found: Mapping[str, Found],
     ) -> None:
+        if any(isinstance(inner, torch.optim.Optimizer) for inner in vars(optimizer).values()):
+            raise UnsupportedError(
+                f"{type(optimizer).__name__} keeps its state in another optimizer; give load that "
+                "one, or use a plain optimizer"
+            )
         self._optimizer = optimizer
         self._source = source
         self._parts: list[tuple[Group, list[tuple[Group, list[int]]]]] = []
