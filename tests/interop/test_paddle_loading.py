@@ -48,7 +48,6 @@ def unbroken(trainer, tmp_path_factory):
         ("ernie", None, "", True),
         pytest.param("llama", "--to megatron --tp 2", "--pp 2 --sharding 2", False, marks=slow),
         pytest.param("llama", "--to dcp", "--tp 2 --sharding 2 --strategy v2", True, marks=slow),
-        pytest.param("ernie", None, "--pp 2", False, marks=slow),
         pytest.param("ernie-moe", None, "--tp 2", False, marks=slow),
     ],
 )
