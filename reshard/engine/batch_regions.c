@@ -9,19 +9,19 @@
 
 /* A rectangle that a batch needs, within one of the conversion's regions. It is transposed if the
  * source is, so that its rows are the source's. */
-typedef struct need {
+typedef struct needed_rect {
     const rs_region *region;
     rs_rect rect;
     bool is_checked;
-} need;
+} needed_rect;
 
-typedef RS_ARRAY(need) needs;
+typedef RS_ARRAY(needed_rect) needed_rects;
 
 typedef struct inversion {
     const rs_parts *parts;
     const rs_pass *pass;
     bool is_second_time;
-    needs needs;
+    needed_rects needs;
     RS_ARRAY(rs_region *) by_products; /* regions that the conversion does not have */
     rs_arena *arena;
 } inversion;
@@ -61,9 +61,9 @@ static rs_status add_need(inversion *in, const rs_region *region, rs_rect rect, 
         rs_rect r = common;
         snap(&r.row, &r.rows, whole.row, whole.rows, grain.rows, checks);
         snap(&r.col, &r.cols, whole.col, whole.cols, grain.cols, checks);
-        need added = {.region = region,
-                      .rect = is_column_major ? rs_rect_transposed(r) : r,
-                      .is_checked = checks};
+        needed_rect added = {.region = region,
+                             .rect = is_column_major ? rs_rect_transposed(r) : r,
+                             .is_checked = checks};
         if (rs_rect_area(r) > 0)
             RS_PUSH(in->needs, added, in->arena, err);
     }
@@ -192,7 +192,7 @@ typedef struct edge {
 typedef struct sweep {
     RS_ARRAY(uint64_t) rows; /* at which needs begin or end */
     RS_ARRAY(edge) edges;    /* of the needs that cross one band of rows */
-    needs united;
+    needed_rects united;
     rs_arena *arena;
 } sweep;
 
@@ -205,12 +205,12 @@ static int by_column(const void *a, const void *b) {
 }
 
 /* Whether `b` lies under `a`, with the same columns, and no rows between them. */
-static bool continues(const need *a, const need *b) {
+static bool continues(const needed_rect *a, const needed_rect *b) {
     return a->region == b->region && a->is_checked == b->is_checked && a->rect.col == b->rect.col &&
            a->rect.cols == b->rect.cols && b->rect.row - a->rect.row <= a->rect.rows;
 }
 
-static rs_status add_run(sweep *s, need run, rs_error *err) {
+static rs_status add_run(sweep *s, needed_rect run, rs_error *err) {
     for (size_t i = s->united.count; i-- > 0;) {
         if (continues(&s->united.items[i], &run)) {
             s->united.items[i].rect.rows += run.rect.rows;
@@ -221,7 +221,8 @@ static rs_status add_run(sweep *s, need run, rs_error *err) {
     return RS_OK;
 }
 
-static rs_status unite_band(sweep *s, const needs *all, uint64_t row, uint64_t end, rs_error *err) {
+static rs_status unite_band(sweep *s, const needed_rects *all, uint64_t row, uint64_t end,
+                            rs_error *err) {
     s->edges.count = 0;
     RS_EACH (n, *all) {
         if (n->rect.row > row || n->rect.row + n->rect.rows < end)
@@ -233,7 +234,7 @@ static rs_status unite_band(sweep *s, const needs *all, uint64_t row, uint64_t e
     }
     RS_SORT(s->edges, by_column);
     int depth[2] = {0}; /* of the repeated needs, and of the checked */
-    need run = {.region = all->items[0].region, .rect = {.row = row, .rows = end - row}};
+    needed_rect run = {.region = all->items[0].region, .rect = {.row = row, .rows = end - row}};
     bool is_open = false;
     for (size_t i = 0; i < s->edges.count; i++) {
         const edge *e = &s->edges.items[i];
@@ -252,7 +253,7 @@ static rs_status unite_band(sweep *s, const needs *all, uint64_t row, uint64_t e
     return RS_OK;
 }
 
-static rs_status unite(sweep *s, const needs *all, rs_error *err) {
+static rs_status unite(sweep *s, const needed_rects *all, rs_error *err) {
     s->rows.count = 0;
     s->united.count = 0;
     RS_EACH (n, *all) {
@@ -267,8 +268,8 @@ static rs_status unite(sweep *s, const needs *all, rs_error *err) {
 }
 
 static int by_region_and_columns(const void *left, const void *right) {
-    const need *a = left;
-    const need *b = right;
+    const needed_rect *a = left;
+    const needed_rect *b = right;
     const uint64_t keys[][2] = {{(uintptr_t)a->region, (uintptr_t)b->region},
                                 {a->is_checked, b->is_checked},
                                 {a->rect.col, b->rect.col},
@@ -281,11 +282,11 @@ static int by_region_and_columns(const void *left, const void *right) {
 }
 
 /* The sweep is quadratic, so needs that lie under each other are joined before it. */
-static void join_rows(needs *all) {
+static void join_rows(needed_rects *all) {
     size_t kept = 0;
     RS_SORT(*all, by_region_and_columns);
     RS_EACH (n, *all) {
-        need *last = kept > 0 ? &all->items[kept - 1] : NULL;
+        needed_rect *last = kept > 0 ? &all->items[kept - 1] : NULL;
         if (last && continues(last, n))
             last->rect.rows = rs_max(last->rect.rows, n->rect.row + n->rect.rows - last->rect.row);
         else
@@ -302,7 +303,7 @@ rs_status rs_batch_regions(rs_regions *out, const rs_parts *parts, const rs_batc
     RS_TRY(add_parts(&in, batch, err));
     join_rows(&in.needs);
     for (size_t at = 0; at < in.needs.count;) {
-        needs same = {.items = &in.needs.items[at]};
+        needed_rects same = {.items = &in.needs.items[at]};
         for (; at < in.needs.count && in.needs.items[at].region == same.items->region; at++)
             same.count++;
         RS_TRY(unite(&s, &same, err));

@@ -65,18 +65,18 @@ uint64_t rs_work_copies(const rs_metadata *source) {
     return source && source->checkpoints.count > 0 ? 2 : 0;
 }
 
-typedef struct mapping {
+typedef struct mapped_buffer {
     char *start;
     size_t bytes;
-} mapping;
+} mapped_buffer;
 
 static void unmap(void *resource) {
-    munmap(((mapping *)resource)->start, ((mapping *)resource)->bytes);
+    munmap(((mapped_buffer *)resource)->start, ((mapped_buffer *)resource)->bytes);
 }
 
 /* Huge pages make the first touch, and pinning for direct I/O, much cheaper. */
 rs_status rs_map_buffer(char **out, uint64_t bytes, rs_arena *arena, rs_error *err) {
-    mapping *m;
+    mapped_buffer *m;
     RS_NEW(m, 1, arena, err);
     m->bytes = bytes + HUGE_PAGE;
     m->start = mmap(NULL, m->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -109,7 +109,7 @@ def race_route(name: str, s5cmd: Path, server_url: str, slow_url: str, settings:
 
 def race_buckets(names: list[str], settings: Settings) -> None:
     sys.path.append(str(harness.ROOT / "tests"))
-    from support import proxy, s3
+    from support import proxy, s3  # type: ignore[import-not-found]
 
     if not s3.IS_MINIO:
         sys.exit(f"buckets are timed on MinIO, and {s3.MINIO} is missing")
