@@ -1,6 +1,5 @@
 """Host memory that a save copies a rank's tensors into, and that the next save uses again."""
 
-import contextlib
 import mmap
 from collections.abc import Sequence
 
@@ -21,9 +20,8 @@ class StagingBuffer:
         if self._is_pinned:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self._bytes.data_ptr()))
         self._bytes, self._is_pinned = self._bytes.new_empty(0), False
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(OSError):  # a kernel without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
+        # Mapping all pages at once is faster than a fault for each, and than huge pages.
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
         self._bytes = torch.frombuffer(pages, dtype=torch.uint8)
         if is_pinned:
             torch.cuda.check_error(
