@@ -156,11 +156,11 @@ static rs_status write_from_memory(bool *is_written, rs_conversion *c, rs_save *
     rs_words *offers;
     RS_TRY(rs_peers_agree(peers, make_offer(&offer, c, command), err));
     RS_TRY(rs_peers_gather(&offers, peers, offer, command->arena, err));
-    RS_TRY(rs_peers_agree(peers, take_offers(c, &group, offers, peers->job.ranks, command), err));
-    *is_written = group.writers != NULL;
     rs_status status =
-        *is_written ? rs_conversion_run(c, save->options.replaces, command->disk, &resources, err)
-                    : RS_OK;
+        rs_peers_agree(peers, take_offers(c, &group, offers, peers->job.ranks, command), err);
+    *is_written = group.writers != NULL;
+    if (status == RS_OK && *is_written)
+        status = rs_conversion_run(c, save->options.replaces, command->disk, &resources, err);
     c->group = NULL;
     return status;
 }
@@ -283,7 +283,7 @@ static rs_status run(rs_save *save, rs_error *err) {
     if (!save->has_begun) /* the others are at their first agreement */
         rs_peers_agree(&save->peers, status, err);
     RS_TRY(rs_peers_agree(&save->peers, status, err));
-    status = contents->after ? contents->after(contents->state, err) : RS_OK;
+    status = contents && contents->after ? contents->after(contents->state, err) : RS_OK;
     return rs_peers_agree(&save->peers, status, err);
 }
 
