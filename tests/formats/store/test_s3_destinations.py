@@ -418,11 +418,17 @@ def test_a_writer_that_stalls_loses_its_lock_and_then_changes_nothing(
         assert stopped.wait(240)
         monkeypatch.delenv("RESHARD_S3_TIMEOUT")
         convert(PADDLE, bucket / "out")
+        assert bucket.open_uploads() == []
     finally:
         first.send_signal(signal.SIGCONT)
     first.communicate(timeout=240)
     assert first.returncode == 2
-    assert_only(bucket, tree(convert(PADDLE, tmp_path / "out")))
+    wanted = tree(convert(PADDLE, tmp_path / "out"))
+    assert (bucket.files("out"), bucket.keys("out.")) == (wanted, [])
+    # A part that was under way may arrive after the abort. That must not revive its upload.
+    for key, upload in bucket.open_uploads():
+        with pytest.raises(bucket.client.exceptions.NoSuchUpload):
+            bucket.client.list_parts(Bucket=bucket.name, Key=key, UploadId=upload)
 
 
 def test_a_marker_that_another_program_wrote_meanwhile_stays(bucket):
