@@ -226,7 +226,11 @@ rs_status rs_source_json(json_object **out, rs_source *source, const char *name,
 static int needed_version(const rs_metadata *metadata) {
     if (!rs_same(metadata->format, "native"))
         return 1;
-    if (metadata->model.is_base_model)
+    bool has_powers = false; /* from which any version finds the optimizer's step */
+    RS_EACH (param, metadata->model.params)
+        has_powers |= rs_param_has(param, RS_BETA1_POW);
+    if (metadata->model.is_base_model ||
+        (rs_run_lists_optimizer_step(&metadata->run) && !has_powers))
         return 2;
     RS_EACH (shard, metadata->layout.shards)
         RS_EACH (box, shard->boxes)

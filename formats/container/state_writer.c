@@ -1,6 +1,7 @@
 /* DCP takes entries one by one. For the other containers they are first nested again by path. */
 #include "container/state_writer.h"
 
+#include "container/dcp_ranks.h"
 #include "container/shard_set.h"
 
 #include <stdio.h>
@@ -72,8 +73,7 @@ rs_status rs_state_begin(rs_state_writer *w, rs_error *err) {
         return RS_OK;
     if (w->name)
         RS_TRY(rs_arena_printf(&prefix, w->scratch, err, "%s/", w->name));
-    return rs_dcp_begin(&w->dcp, w->target, prefix, w->target->metadata.layout.topology.sharding,
-                        w->scratch, err);
+    return rs_dcp_begin(&w->dcp, w->target, prefix, rs_dcp_file_count(w->target), w->scratch, err);
 }
 
 static rs_status child_key(const char **out, rs_state_writer *w, size_t parent, const char *name,
@@ -112,6 +112,10 @@ rs_status rs_state_name(rs_state_writer *w, const char *key, const json_object *
 /* Cuts the first axis as FSDP2 does, so that each rank of such a job reads only its own chunk. */
 static rs_status put_chunks(rs_state_writer *w, size_t shard, int slot, const rs_shape *shape,
                             rs_error *err) {
+    bool is_written;
+    RS_TRY(rs_dcp_put_rank_chunks(&is_written, &w->dcp, w->key, shard, slot, *shape, err));
+    if (is_written)
+        return RS_OK;
     uint64_t rows = rs_shape_rows(shape);
     const rs_slot *held = &rs_plan_param(w->target, shard)->slots[slot];
     uint64_t height =

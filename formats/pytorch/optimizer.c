@@ -184,13 +184,16 @@ static rs_status read_steps(rs_tree_reader *r, const char *section) {
     if (all.count == 0)
         return rs_same(section, STATE) ? read_steps(r, GROUPS) : RS_OK;
     bool trusts_replicas = r->source->options->trusts_replicas;
-    r->metadata->run.step = all.most;
+    rs_run_state *run = &r->metadata->run;
+    int64_t counted = all.most;
     if (all.least != all.most && !trusts_replicas) {
         RS_TRY(check_one_save(r, by_file, &all));
         r->steps_differ = steps.count == 0; /* between groups, which only the tree records */
     }
-    return rs_torch_adopt_steps(&r->metadata->run.step, r->metadata, &steps, trusts_replicas,
-                                r->err);
+    RS_TRY(rs_torch_adopt_steps(&counted, r->metadata, &steps, trusts_replicas, r->err));
+    if (run->step == RS_UNKNOWN || run->optimizer_step != counted) /* else reshard.json has both */
+        run->step = counted;
+    return RS_OK;
 }
 
 static rs_status read_slots(rs_tree_reader *r) {

@@ -72,6 +72,11 @@ double rs_run_state_current_rate(const rs_run_state *run) {
     return is_number ? json_object_get_double(rate) : run->learning_rate;
 }
 
+bool rs_run_lists_optimizer_step(const rs_run_state *run) {
+    return rs_run_optimizer_step(run) != run->step &&
+           !rs_json_get(run->trainer, OPTIMIZER_STEP_KEY);
+}
+
 void rs_run_state_to_json(rs_json_writer *json, const char *key, const rs_run_state *run) {
     rs_json_begin_object(json, key);
     for (const struct field *field = fields; field < fields + RS_COUNT(fields); field++) {
@@ -83,6 +88,8 @@ void rs_run_state_to_json(rs_json_writer *json, const char *key, const rs_run_st
         else if (field->type == OBJECT && *(json_object *const *)value)
             rs_json_put_value(json, field->name, *(json_object *const *)value);
     }
+    if (rs_run_lists_optimizer_step(run))
+        rs_json_put_integer(json, "optimizer_step", run->optimizer_step);
     rs_json_end_object(json);
 }
 
@@ -98,5 +105,8 @@ void rs_run_state_from_json(rs_run_state *run, const json_object *json) {
         else if (field->type == OBJECT && stored)
             *(json_object **)value = stored;
     }
+    int64_t counted;
+    if (rs_json_integer(&counted, rs_json_get(json, "optimizer_step")) && counted >= 0)
+        run->optimizer_step = counted;
     rs_json_integer(&run->optimizer_step, rs_json_get(run->trainer, OPTIMIZER_STEP_KEY));
 }

@@ -70,6 +70,11 @@ def torch_loading(python_of, site):
 
 
 @pytest.fixture(scope="session")
+def torch_saving(python_of, site):
+    yield from serve(python_of("torch"), "torch_saving.py", PYTHONPATH=site)
+
+
+@pytest.fixture(scope="session")
 def megatron(python_of):
     """Runs a script that needs Megatron, and gives what it printed."""
     for call in serve(python_of("torch"), "megatron_worker.py"):

@@ -53,6 +53,8 @@ rs_status rs_run_make_scheduler(rs_run_state *run, double rate, rs_arena *arena,
 
 /* The rate that the schedule has got to; failing that its peak, or NaN. */
 double rs_run_state_current_rate(const rs_run_state *run);
+/* Whether its JSON needs the member "optimizer_step", which format version 1 does not have. */
+bool rs_run_lists_optimizer_step(const rs_run_state *run);
 /* Leaves out what is unknown. */
 void rs_run_state_to_json(rs_json_writer *json, const char *key, const rs_run_state *run);
 /* Sets the fields that `json` has, and borrows its objects. */
