@@ -445,8 +445,8 @@ void rs_train_usage(rs_usage *out) {
         .summary = "Train a Llama-shaped model on tp x pp x dp x sharding ranks, or evaluate one",
         .description =
             "The trainer starts its ranks itself, unless mpirun or srun did. SIGTERM makes it save "
-            "and exit. An option's keys are its names in the file of --args. A resumed run takes "
-            "the options marked * from its checkpoint, unless they are given.",
+            "and exit. In brackets are an option's keys in the file of --args. A resumed run "
+            "takes the options marked * from its checkpoint, unless they are given.",
         .example = "--model config.json --data text.txt --output run --steps 100 --pp 2",
         .starred = RS_OPTION_SAVED,
     };

@@ -11,8 +11,7 @@ enum {
 typedef const char *const escape_table[128];
 
 static escape_table roff_escapes = {['\\'] = "\\e", ['-'] = "\\-", ['\''] = "\\(aq"};
-static escape_table code_cell_escapes = {['|'] = "\\|"};
-static escape_table cell_escapes = {['|'] = "\\|", ['<'] = "\\<"};
+static escape_table markdown_escapes = {['<'] = "\\<"};
 static escape_table zsh_escapes = {['\''] = "'\\''", ['['] = "(", [']'] = ")"};
 
 static void append_escaped(rs_text *text, const char *string, escape_table escapes) {
@@ -172,23 +171,36 @@ static void print_man(rs_text *text, const rs_usage *program, const char *versio
 
 /* ---- The reference in Markdown. ---- */
 
-/* The last cell of an option's row: the commands that take it, or else its keys. */
-static void print_last_cell(rs_text *text, const rs_usage *program, const rs_option *option) {
+/* "convert, synth": the commands that take an option. Empty for a program without commands. */
+static const char *commands_of(rs_text *text, const rs_usage *program, const rs_option *option) {
+    rs_text names = {.arena = text->arena};
     const char *separator = "";
     for (size_t i = 0; i < program->command_count; i++) {
         if (rs_option_list_find(&program->commands[i].options, option->name)) {
-            rs_text_printf(text, "%s%s", separator, program->commands[i].name);
+            rs_text_printf(&names, "%s%s", separator, program->commands[i].name);
             separator = ", ";
         }
     }
-    if (program->command_count == 0 && option->keys) {
-        rs_text_printf(text, "`");
-        append_replacing(text, option->keys, ' ', "`, `");
-        rs_text_printf(text, "`");
-    }
+    return finish(text, &names);
 }
 
-/* An option that several commands take has one row. */
+/* An option's line names its commands only if they are not `usual`, those of its section. */
+static void print_markdown_option(rs_text *text, const rs_usage *program, const rs_option *option,
+                                  const char *usual) {
+    rs_text_printf(text, "- `%s`: ", flag_of(text, option));
+    append_escaped(text, meaning_of(text, program, option), markdown_escapes);
+    const char *commands = commands_of(text, program, option);
+    if (!rs_same(commands, usual))
+        rs_text_printf(text, " [%s]", commands);
+    if (option->keys) {
+        rs_text_printf(text, " [`");
+        append_replacing(text, option->keys, ' ', "`, `");
+        rs_text_printf(text, "`]");
+    }
+    rs_text_printf(text, "\n");
+}
+
+/* An option that several commands take is listed once. */
 static void print_markdown(rs_text *text, const rs_usage *program) {
     rs_text_printf(text,
                    "# Options of %s\n\n"
@@ -204,17 +216,15 @@ static void print_markdown(rs_text *text, const rs_usage *program) {
     }
     rs_text_printf(text, "```\n\n");
     append_wrapped(text, program->description ? program->description : program->summary, 0);
+    const char *usual = "";
     RS_EACH_OPTION (entry, &options) {
-        if (starts_section(&options, entry))
-            rs_text_printf(text, "\n## %s\n\n| Option | Meaning | %s |\n|---|---|---|\n",
-                           entry->section, program->commands ? "Commands" : "Keys");
-        rs_text_printf(text, "| `");
-        append_escaped(text, flag_of(text, entry->option), code_cell_escapes);
-        rs_text_printf(text, "` | ");
-        append_escaped(text, meaning_of(text, program, entry->option), cell_escapes);
-        rs_text_printf(text, " | ");
-        print_last_cell(text, program, entry->option);
-        rs_text_printf(text, " |\n");
+        if (starts_section(&options, entry)) {
+            rs_text_printf(text, "\n## %s\n\n", entry->section);
+            usual = commands_of(text, program, entry->option);
+            if (*usual)
+                rs_text_printf(text, "For %s, or the commands in brackets:\n\n", usual);
+        }
+        print_markdown_option(text, program, entry->option, usual);
     }
 }
 

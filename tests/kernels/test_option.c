@@ -105,10 +105,9 @@ static void test_joined_tables_are_printed_by_section(void **state) {
     rs_usage program = {.name = "p", .operands = "", .summary = "", .options = joined(NULL, NULL)};
     rs_text text = {.arena = &s->arena};
     assert_ok(rs_usage_generate(&text, &program, "markdown", "1", &s->err), &s->err);
-    assert_non_null(strstr(text.bytes, "## A\n\n| Option | Meaning | Keys |\n|---|---|---|\n"
-                                       "| `--degree N` | ranks | `n_ranks`, `world_size` |\n"
-                                       "| `--mode fast\\|faster` | pace |  |\n\n## B\n"));
-    assert_non_null(strstr(text.bytes, "| `--[no-]shuffle` | mix (default: on) |"));
+    assert_non_null(strstr(text.bytes, "## A\n\n- `--degree N`: ranks [`n_ranks`, `world_size`]\n"
+                                       "- `--mode fast|faster`: pace\n\n## B\n"));
+    assert_non_null(strstr(text.bytes, "- `--[no-]shuffle`: mix (default: on)\n"));
 }
 
 int main(void) {

@@ -21,11 +21,14 @@ def test_the_reference_is_up_to_date(name, page):
     assert (ROOT / page).read_text() == printed, advice
 
 
-def test_an_option_has_one_row_that_names_its_commands():
-    lines = reshard("--generate", "markdown").stdout.splitlines()
-    (row,) = [line for line in lines if line.startswith("| `--replicas")]
-    assert row.startswith("| `--replicas check\\|first` |")
-    assert row.endswith("| convert, average, inspect, verify, diff |")
+def test_an_option_is_listed_once_with_its_commands():
+    page = reshard("--generate", "markdown").stdout
+    (line,) = [line for line in page.splitlines() if line.startswith("- `--replicas check|first`")]
+    assert line.endswith(" [convert, average, inspect, verify, diff]")
+    assert (
+        "## Topology\n\nFor convert, average, synth, or the commands in brackets:\n\n"
+        "- `--tp N`: tensor-parallel degree\n"
+    ) in page
 
 
 def test_an_unknown_kind_is_refused():
