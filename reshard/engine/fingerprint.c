@@ -63,6 +63,9 @@ static rs_status scan_tile(void *state, rs_tile *tile, rs_thread *thread, rs_err
 
 /* ---- The fingerprint. Users store it, so its definition must not change. ---- */
 
+/* `sum` is that of rs_mix(rs_mix(index) + bits) over the slot's elements, without spare rows. The
+ * fingerprint is the sum of these hashes modulo 2^64, so no cut or order changes it. It leaves out
+ * what formats store differently for equal state, such as beta powers and the step. */
 static uint64_t hash_slot(const rs_param *param, const char *slot_name, rs_dtype dtype,
                           uint64_t sum) {
     uint64_t hash = rs_mix(rs_hash_name(param->name));

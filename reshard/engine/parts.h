@@ -3,7 +3,12 @@
  *
  * The parts are grouped into batches that fit in memory. A batch is turned back into the regions of
  * the source that its parts hold, filled by the tiles of those regions, and written. Any grouping
- * gives the same bytes; a good one has long reads, and reads little twice. */
+ * gives the same bytes; a good one has long reads, and reads little twice.
+ *
+ * parts.c cuts the files, batches.c groups the parts, batch_regions.c finds a batch's regions, and
+ * batch_pass.c fills and writes it, from a bucket through prefetch.c. The ranks of reshard-mpi
+ * divide the batches. They put their parts in a bucket themselves, and otherwise send them to each
+ * file's one writer. */
 #ifndef RS_ENGINE_PARTS_H
 #define RS_ENGINE_PARTS_H
 

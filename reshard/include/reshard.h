@@ -167,15 +167,17 @@ typedef struct rs_job {
  *
  * Before any shard is changed, it refuses a tensor that the checkpoint lacks or has in another
  * shape, and one that no rank declares. Once any rank declares optimizer state, all of that must
- * have a place too. `options` may be NULL, or have "memory", "threads" and these: "dialect"  a
- * dialect of the model's family whose names and shapes the shards have, or a framework
- *              ("hf", "paddle", "megatron") to take the best fit of its dialects. Default:
- * "logical" "fuse"     which projections the dialect fuses, if the names do not show it "tp" for a
- * dialect: a whole tensor is the shards of so many ranks, one after the other "drop"     what may
- * be left over: slots, other state, or shell patterns of logical names "dry-run"  changes and
- * refuses nothing. The report's "tensors" then has each name that was found, with its parameters'
- * "ndim" and "slots", its optimizer's "step", and its "groups" as indices in the run's The report
- * has "dialect" and "bytes_read". The caller frees *out; `out` may be NULL. */
+ * have a place too. `options` may be NULL, or have "memory", "threads" and these:
+ * - "dialect": a dialect of the model's family whose names and shapes the shards have, or a
+ *   framework ("hf", "paddle", "megatron") to take its best fit. The default is "logical".
+ * - "fuse": which projections the dialect fuses, if the names do not show it.
+ * - "tp": for a dialect, a whole tensor is the shards of so many ranks, one after the other.
+ * - "drop": what may be left over: slots, other state, or shell patterns of logical names.
+ * - "dry-run": changes and refuses nothing. The report's "tensors" then has each name that was
+ *   found, with its parameters' "ndim" and "slots", its optimizer's "step", and its "groups" as
+ *   indices in the run's.
+ *
+ * The report has "dialect" and "bytes_read". The caller frees *out; `out` may be NULL. */
 rs_status rs_load(rs_report **out, const rs_checkpoint *checkpoint, const rs_local_shard *shards,
                   size_t count, const rs_job *job, const rs_options *options, rs_error *err);
 
@@ -268,8 +270,9 @@ rs_status rs_snapshot_save(rs_snapshot *snapshot, const char *destination, const
 bool rs_snapshot_is_saving(const rs_snapshot *snapshot);
 /* Returns once the checkpoint is durable, or fails on all ranks. */
 rs_status rs_snapshot_wait(rs_snapshot *snapshot, rs_error *err);
-/* Fills the parts from a checkpoint of any format and topology. Refuses state that they have no
- * place for, unless "drop" names it. Does not communicate. */
+/* Fills the parts from a checkpoint of any format and topology. It casts to their types, and takes
+ * the weight where a master is missing. Refuses state that they have no place for, unless "drop"
+ * names it. Does not communicate. */
 rs_status rs_snapshot_load(rs_snapshot *snapshot, rs_checkpoint *checkpoint, rs_error *err);
 
 #pragma GCC visibility pop

@@ -272,11 +272,14 @@ def test_every_dialect_has_a_judge():
 def test_the_table_is_current():
     """It has the cases that the first test requires to pass. The failure prints the right one."""
     titles = {"bridge": "Bridge", "transformer_engine": "TE"}
-    rows = ["| `model_type` | Paddle | Megatron, by its judges |", "|---|---|---|"]
+    alike = {}
     for kind in ZOO:
-        paddle = "yes" if "paddle" in FRAMEWORKS[kind] else ""
         judges = ", ".join(titles.get(judge, judge) for judge in judges_of(kind))
-        rows.append(f"| `{kind}` | {paddle or 'no'} | {judges or 'no'} |")
+        alike.setdefault(("paddle" not in FRAMEWORKS[kind], not judges, judges), []).append(kind)
+    rows = ["| Paddle | Megatron, by its judges | `model_type` |", "|---|---|---|"]
+    for (lacks_paddle, _, judges), kinds in sorted(alike.items()):
+        names = ", ".join(f"`{kind}`" for kind in kinds)
+        rows.append(f"| {'no' if lacks_paddle else 'yes'} | {judges or 'no'} | {names} |")
     if [line for line in TABLE.read_text().splitlines() if line.startswith("|")] != rows:
         pytest.fail("\n".join(["docs/models.md must have:", *rows]), pytrace=False)
 

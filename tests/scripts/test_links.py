@@ -1,4 +1,4 @@
-"""The manual's relative links and anchors, and the pages that the code names."""
+"""The manual's length, its relative links and anchors, and the pages that the code names."""
 
 import re
 from pathlib import Path
@@ -30,6 +30,11 @@ def resolves(page, link):
 def test_relative_links_resolve(page):
     links = re.findall(r"\]\(([^):\s]+)\)", prose(page))
     assert [link for link in links if not resolves(page, link)] == []
+
+
+def test_the_manual_is_under_18000_words():
+    manual = [page for page in PAGES if page.name != "CHANGELOG.md"]
+    assert sum(len(page.read_text().split()) for page in manual) < 18_000
 
 
 def test_pages_that_the_code_names_exist():

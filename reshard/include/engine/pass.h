@@ -1,6 +1,12 @@
 /* The executor. A pass cuts regions of a source into tiles, and a pool of threads works through
  * them. Each tile is either copied to a target's files, or loaded and given to a visitor, which
- * compares, hashes or encodes it. */
+ * compares, hashes or encodes it.
+ *
+ * A target's files get their full size first, which reserves the space and makes padding zero.
+ * Small tiles give long runs, except in a transposition: its runs grow only with the tile's side,
+ * so it takes all the memory allowed. Long runs use direct I/O, which needs the same offset within
+ * a page in memory and in the file. One copy is therefore unavoidable. It is made in slices that
+ * stay in the core's cache while both checksums are taken. */
 #ifndef RS_ENGINE_PASS_H
 #define RS_ENGINE_PASS_H
 

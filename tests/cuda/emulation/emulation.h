@@ -1,6 +1,8 @@
 /* A GPU made of host code, so that tests execute the kernels and the calls around them. It is as
  * unhelpful as CUDA's rules allow, and ends the process at a breach. See docs/train/design.md.
- */
+ *
+ * EMULATED_GPUS, EMULATED_ARCHITECTURE and EMULATED_MIB describe the machine, and EMULATED_LOG
+ * prints waits. EMULATED_STALL, EMULATED_ERROR and EMULATED_WITHOUT_CUBLAS inject faults. */
 #ifndef RS_TESTS_EMULATION_H
 #define RS_TESTS_EMULATION_H
 
