@@ -46,20 +46,37 @@ static rs_status map(rs_data *data, int fd, rs_error *err) {
     if (fstat(fd, &status) != 0 || !S_ISREG(status.st_mode))
         return rs_fail(err, RS_EUSAGE, "%s is not a file of tokens or text", data->path);
     data->size = (uint64_t)status.st_size;
+    if (data->size == 0)
+        return rs_fail(err, RS_EUSAGE, "%s is empty", data->path);
+    data->bytes = mmap(NULL, data->size, PROT_READ, MAP_SHARED, fd, 0);
+    if (data->bytes == MAP_FAILED)
+        return rs_fail(err, RS_EIO, "cannot map %s: %s", data->path, strerror(errno));
+    return RS_OK;
+}
+
+/* Whether the file starts with tokens that are twice as wide: all upper halves are zero. Should
+ * that be chance, a later token is outside the vocabulary, and refused. */
+static bool has_wider_tokens(const rs_data *data) {
+    bool has_half[2] = {false};
+    for (uint64_t i = 0; i < rs_min(data->size, SNIFFED_BYTES); i++)
+        has_half[i / data->token_bytes % 2] |= data->bytes[i] != 0;
+    return data->token_bytes < 8 && data->size % (2 * data->token_bytes) == 0 && has_half[0] &&
+           !has_half[1];
+}
+
+static rs_status count_samples(rs_data *data, rs_error *err) {
     uint64_t tokens = data->size / data->token_bytes;
     if (data->size % data->token_bytes != 0)
         return rs_fail(err, RS_ECORRUPT,
                        "%s has %" PRIu64 " bytes, which are not whole tokens of %" PRIu64,
                        data->path, data->size, data->token_bytes);
+    if (data->may_shorten)
+        data->sequence_length = rs_min(data->sequence_length, rs_max(tokens - 1, 1));
     if (tokens <= data->sequence_length)
         return rs_fail(err, RS_EUSAGE,
-                       "%s has %" PRIu64 " tokens, but one sample takes %" PRIu64
-                       "; lower --seq-len",
-                       data->path, tokens, data->sequence_length + 1);
+                       "%s has %" PRIu64 " tokens, but one sample takes %" PRIu64 "%s", data->path,
+                       tokens, data->sequence_length + 1, tokens > 1 ? "; lower --seq-len" : "");
     data->samples = (tokens - 1) / data->sequence_length;
-    data->bytes = mmap(NULL, data->size, PROT_READ, MAP_SHARED, fd, 0);
-    if (data->bytes == MAP_FAILED)
-        return rs_fail(err, RS_EIO, "cannot map %s: %s", data->path, strerror(errno));
     return RS_OK;
 }
 
@@ -75,13 +92,11 @@ static int64_t hash_of(const rs_data *data) {
 
 /* Refuses text in a .bin file, and tokens in any other: either would train on nonsense silently. */
 static rs_status check_contents(const rs_data *data, rs_error *err) {
+    static const char npy[] = "\x93NUMPY";
     uint64_t size = rs_min(data->size, SNIFFED_BYTES);
     uint64_t controls = 0;
-    bool has_half[2] = {false}; /* of a 32-bit word, that is not zero */
-    for (uint64_t i = 0; i < size; i++) {
+    for (uint64_t i = 0; i < size; i++)
         controls += data->bytes[i] < '\t' || (data->bytes[i] > '\r' && data->bytes[i] < '\033');
-        has_half[i / 2 % 2] |= data->bytes[i] != 0;
-    }
     if (data->is_bytes)
         return RS_OK;
     if (!rs_ends_with(data->path, ".bin") && controls > size / 100)
@@ -92,22 +107,22 @@ static rs_status check_contents(const rs_data *data, rs_error *err) {
     if (data->token_bytes > 1 && size == SNIFFED_BYTES && controls == 0)
         return rs_fail(err, RS_EUSAGE,
                        "%s holds text, but a .bin file is read as tokens; rename it", data->path);
-    if (data->token_bytes == 2 && has_half[0] && !has_half[1])
+    if (size >= sizeof npy && memcmp(data->bytes, npy, sizeof npy - 1) == 0)
         return rs_fail(err, RS_EUSAGE,
-                       "%s has wider tokens than the 16 bits that are read for a vocabulary of "
-                       "%" PRIu64 "; write them as uint16",
-                       data->path, data->vocabulary);
+                       "%s has the header of numpy.save; write the tokens with tofile", data->path);
     return RS_OK;
 }
 
 rs_status rs_data_open(rs_data *data, rs_arena *arena, rs_error *err) {
+    bool has_tokens = !data->is_bytes && rs_ends_with(data->path, ".bin");
+    uint64_t indexed_bytes = 0;
     data->token_bytes = 1;
-    if (!data->is_bytes && rs_ends_with(data->path, ".bin")) {
+    if (has_tokens) {
         const char *index;
         RS_TRY(rs_arena_printf(&index, arena, err, "%.*sidx", (int)strlen(data->path) - 3,
                                data->path));
-        data->token_bytes = data->vocabulary > 65536 ? 4 : 2;
-        RS_TRY(read_index(&data->token_bytes, index, err));
+        RS_TRY(read_index(&indexed_bytes, index, err));
+        data->token_bytes = indexed_bytes ? indexed_bytes : data->vocabulary > 65536 ? 4 : 2;
     }
     int fd = open(data->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0)
@@ -116,6 +131,9 @@ rs_status rs_data_open(rs_data *data, rs_arena *arena, rs_error *err) {
     close(fd);
     RS_TRY(status);
     RS_TRY(rs_arena_defer(arena, unmap, data, err));
+    while (has_tokens && !indexed_bytes && has_wider_tokens(data))
+        data->token_bytes *= 2;
+    RS_TRY(count_samples(data, err));
     RS_TRY(check_contents(data, err));
     data->hash = hash_of(data);
     rs_data_release(data);
@@ -206,6 +224,7 @@ rs_status rs_data_check_tokens(const rs_data *data, rs_error *err) {
     uint32_t token;
     for (uint64_t i = 0; i <= data->samples * data->sequence_length; i++)
         RS_TRY(read_token(&token, data, i, err));
+    rs_data_release(data);
     return RS_OK;
 }
 

@@ -15,7 +15,8 @@ typedef struct rs_data {
     uint64_t vocabulary;
     uint64_t seed;
     bool shuffles;
-    bool is_bytes; /* read a byte as a token, whatever the name and contents */
+    bool may_shorten; /* `sequence_length`, to what the file has */
+    bool is_bytes;    /* read a byte as a token, whatever the name and contents */
 
     const unsigned char *bytes;
     uint64_t size;

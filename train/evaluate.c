@@ -4,6 +4,7 @@
 #include "evaluate.h"
 
 #include "base/clock.h"
+#include "checkpoint/opened.h"
 #include "data.h"
 #include "devices.h"
 #include "exact.h"
@@ -44,7 +45,6 @@ typedef struct evaluator {
     void *output;
     void *head_input;
     void *logits;
-
 } evaluator;
 
 /* ---- Preparing. ---- */
@@ -53,17 +53,11 @@ static void free_checkpoint(void *checkpoint) {
     rs_checkpoint_free(checkpoint);
 }
 
-static void free_options(void *options) {
-    rs_options_free(options);
-}
-
 static rs_status open_checkpoint(evaluator *e, rs_error *err) {
     const rs_train_options *o = e->options;
-    const char *const given[][2] = {
-        {"config", o->config}, {"rules", o->rules}, {"memory", READ_MEMORY}};
+    const char *const given[][2] = {{"config", o->config}, {"rules", o->rules}};
     rs_options *options;
-    RS_TRY(rs_options_new(&options, err));
-    RS_TRY(rs_arena_defer(e->arena, free_options, options, err));
+    RS_TRY(rs_make_options(&options, (const char *[]){"memory", READ_MEMORY, NULL}, e->arena, err));
     for (size_t i = 0; i < RS_COUNT(given); i++)
         if (given[i][1])
             RS_TRY(rs_options_set(options, given[i][0], given[i][1], err));
@@ -73,37 +67,59 @@ static rs_status open_checkpoint(evaluator *e, rs_error *err) {
     return rs_arena_defer(e->arena, free_checkpoint, e->checkpoint, err);
 }
 
+/* Where --seq-len is not given, it yields to a sliding window and to short data. */
+static bool may_shorten(const evaluator *e) {
+    return rs_origin_of(e->options, &e->options->seq_len) == RS_FROM_DEFAULT;
+}
+
 static rs_status describe_model(evaluator *e, rs_error *err) {
     const char *text = rs_checkpoint_config(e->checkpoint);
     json_object *json;
     RS_TRY(rs_json_parse(&json, text, strlen(text), e->arena, err));
-    RS_TRY(rs_config_read(&e->network.config, json, e->options->seq_len, err));
+    RS_TRY(rs_config_read(&e->network.config, json, may_shorten(e) ? 1 : e->options->seq_len, err));
     return rs_config_describe(&e->model, json, e->arena, err);
 }
 
-static rs_status open_data(evaluator *e, rs_error *err) {
-    const rs_train_options *o = e->options;
-    e->data = (rs_data){.path = o->data,
-                        .sequence_length = o->seq_len,
-                        .vocabulary = e->network.config.vocabulary,
-                        .is_bytes = o->bytes};
-    RS_TRY(rs_data_open(&e->data, e->arena, err));
-    if (o->bytes || rs_ends_with(o->data, ".bin"))
-        return RS_OK;
+/* A tokenizer lies in the checkpoint's folder, beside its one file, or in its run's folder. */
+static rs_status check_text(const evaluator *e, rs_error *err) {
     static const char *const tokenizers[] = {"tokenizer.json", "tokenizer.model", "vocab.json"};
+    json_object *report;
     rs_disk *disk;
+    rs_path_kind kind;
+    RS_TRY(rs_parse_report(&report, rs_checkpoint_report(e->checkpoint), e->arena, err));
     RS_TRY(rs_disk_new(&disk, &rs_posix_io, e->arena, err));
-    for (size_t i = 0; i < RS_COUNT(tokenizers); i++) {
-        const char *path;
-        rs_path_kind kind;
-        RS_TRY(rs_arena_printf(&path, e->arena, err, "%s/%s", o->model, tokenizers[i]));
-        RS_TRY(rs_path_kind_of(&kind, disk, path, err));
-        if (kind != RS_PATH_ABSENT)
-            return rs_data_refuse_text(&e->data, o->model, e->arena, err);
+    const char *folders[] = {e->options->model, rs_json_string(rs_json_get(report, "path"))};
+    for (const char **folder = folders; folder < folders + RS_COUNT(folders); folder++) {
+        RS_TRY(rs_path_kind_of(&kind, disk, *folder, err));
+        if (kind == RS_PATH_FILE)
+            RS_TRY(rs_path_parent(folder, *folder, e->arena, err));
+        for (size_t i = 0; i < RS_COUNT(tokenizers); i++) {
+            const char *path;
+            RS_TRY(rs_path_join(&path, *folder, tokenizers[i], e->arena, err));
+            RS_TRY(rs_path_kind_of(&kind, disk, path, err));
+            if (kind != RS_PATH_ABSENT)
+                return rs_data_refuse_text(&e->data, *folder, e->arena, err);
+        }
     }
     if (e->data.vocabulary > RS_MAX_BYTE_VOCABULARY)
         return rs_data_refuse_text(&e->data, NULL, e->arena, err);
-    return RS_OK;
+    return rs_add_notice(e->options, e->arena, err,
+                         "the model has no tokenizer, so %s is read as a byte to a token",
+                         e->data.path);
+}
+
+static rs_status open_data(evaluator *e, rs_error *err) {
+    rs_train_options *o = e->options;
+    e->data = (rs_data){.path = o->data,
+                        .sequence_length = rs_min(o->seq_len, e->network.config.window),
+                        .vocabulary = e->network.config.vocabulary,
+                        .may_shorten = may_shorten(e),
+                        .is_bytes = o->bytes};
+    RS_TRY(rs_data_open(&e->data, e->arena, err));
+    o->seq_len = (int64_t)e->data.sequence_length;
+    if (!o->bytes && !rs_ends_with(o->data, ".bin"))
+        RS_TRY(check_text(e, err));
+    return rs_data_check_tokens(&e->data, err);
 }
 
 /* Each parameter is a transient bucket, as in stage 3. A vocabulary is one band. */
@@ -358,8 +374,8 @@ rs_status rs_evaluate(rs_train_options *options, const rs_world *world, rs_arena
     RS_TRY(open_checkpoint(e, err));
     if (describe_model(e, err) != RS_OK)
         return rs_wrap(err, "%s", options->config ? options->config : options->model);
-    RS_TRY(rs_resolve_evaluation(options, e->network.config.experts > 0, err));
     RS_TRY(open_data(e, err));
+    RS_TRY(rs_resolve_evaluation(options, e->network.config.experts > 0, err));
     RS_TRY(build_network(e, err));
     RS_EACH (notice, options->notices)
         rs_print_note(world->group, "%s", *notice);

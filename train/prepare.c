@@ -37,6 +37,10 @@ static rs_status describe_model(rs_train_context *t, json_object *json, rs_error
     rs_model *model = &t->model;
     rs_config *config = &t->network.config;
     RS_TRY(rs_config_read(config, json, t->options->seq_len, err));
+    if (config->router_jitter > 0)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "\"router_jitter_noise\" is %g, but the trainer adds no noise; set it to 0",
+                       config->router_jitter);
     reconcile(t->options, &t->options->attention_dropout, &config->attention_dropout);
     RS_TRY(resolve_balance(t->options, config, t->arena, err));
     RS_TRY(rs_config_describe(model, json, t->arena, err));

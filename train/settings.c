@@ -197,14 +197,14 @@ rs_status rs_resolve_options(rs_train_options *o, const rs_topology *topology, r
 rs_status rs_check_evaluation(rs_train_options *o, int ranks, rs_arena *arena, rs_error *err) {
     static const char used[] = "evaluate model data config rules drop args bytes seq-len "
                                "micro-batch precision device tf32 threads kernels exact grain";
-    if (!o->model || !o->data)
-        return rs_fail(err, RS_EUSAGE, "%s is missing; see reshard-train --help",
-                       o->model ? "--data" : "--model");
     if (ORIGIN(o, resume) == RS_FROM_FLAG || ORIGIN(o, fresh_weights) == RS_FROM_FLAG ||
         o->eval_data)
         return rs_fail(err, RS_EUSAGE,
                        "--evaluate takes the weights of --model and the tokens of --data; leave "
                        "out --resume, --fresh-weights and --eval-data");
+    if (!o->model || !o->data)
+        return rs_fail(err, RS_EUSAGE, "%s is missing; see reshard-train --help",
+                       o->model ? "--data" : "--model");
     if (ranks > 1)
         return rs_fail(err, RS_EUSAGE,
                        "--evaluate runs in one process, whatever the checkpoint's topology; start "
@@ -217,13 +217,13 @@ rs_status rs_check_evaluation(rs_train_options *o, int ranks, rs_arena *arena, r
     return check_device(o, err);
 }
 
-/* Experts have a slot for every token of a pass, so theirs are as short as can be. */
+/* An expert gets only some of a pass's tokens, so such passes are longer. */
 rs_status rs_resolve_evaluation(rs_train_options *o, bool has_experts, rs_error *err) {
     if (ORIGIN(o, precision) == RS_FROM_DEFAULT)
         o->precision = RS_PRECISION_FP32;
     if (!o->micro_batch)
         o->micro_batch =
-            (int64_t)rs_max(has_experts ? 1 : TOKENS_IN_AN_EVALUATION_PASS / o->seq_len, 1);
+            (int64_t)rs_max((has_experts ? 4 : 1) * TOKENS_IN_AN_EVALUATION_PASS / o->seq_len, 1);
     o->tp = 1;
     rs_resolve_threads(o, 1);
     return check_pass_size(o, err);

@@ -13,10 +13,8 @@
 #define ONEDNN_COLS 768
 #define OWN_ROWS 1024
 #define OWN_UNIT UINT64_C(48) /* the width of our own kernels */
-#define OWN_BYTES_PER_COLUMN                                                                       \
-    2048              /* of the second cache, which keeps a step of b and room beside              \
-                       */
-#define COUNT_UNIT 16 /* counts of tokens are rounded up, so that there are few shapes */
+/* Of the second cache, which keeps a step of b and room beside. */
+#define OWN_BYTES_PER_COLUMN 2048
 
 typedef struct tiled_product {
     rs_device *device;
@@ -37,7 +35,7 @@ static rs_status make_tile(const tiled_product *p, rs_matmul_workspace *own, uin
     c = rs_matrix_cols(c, col, rs_min(p->width, c.cols - col));
     uint64_t rows = c.rows;
     uint64_t depth = one.a.cols;
-    uint64_t tokens = one.counts ? rs_round_up((uint64_t)one.counts[sequence], COUNT_UNIT) : 0;
+    uint64_t tokens = one.counts ? rs_round_up((uint64_t)one.counts[sequence], RS_COUNT_UNIT) : 0;
     if (one.counts && one.per_sequence.c == 0)
         depth = rs_min(depth, tokens);
     else if (one.counts)

@@ -43,8 +43,8 @@ static rs_status check_tensors(const rs_model *stored, rs_arena *arena, rs_error
         const rs_param *wanted = index == RS_NONE ? NULL : &model.params.items[index];
         if (!wanted || !rs_same(wanted->name, param->name))
             return rs_fail(err, RS_EUNSUPPORTED, "the model has no place for '%s'%s", param->name,
-                           strstr(param->name, ".lora_")
-                               ? "; merge the adapters first, with reshard convert --to hf"
+                           rs_starts_with(param->name, "embed_tokens.")
+                               ? ", as a base model without an output head names it"
                                : "");
         if (!rs_shape_equal(&wanted->shape, &param->shape))
             return rs_fail(err, RS_EUSAGE, "'%s' has the shape %s, but %s in the checkpoint",
@@ -61,6 +61,12 @@ static rs_status check_tensors(const rs_model *stored, rs_arena *arena, rs_error
 
 static rs_status make_model(rs_checkpoint *checkpoint, rs_error *err) {
     const rs_metadata *source = checkpoint->metadata;
+    RS_EACH (param, source->model.params)
+        if (strstr(param->name, ".lora_"))
+            return rs_fail(err, RS_EUNSUPPORTED,
+                           "%s has adapters, such as '%s'; merge them first, with reshard convert "
+                           "--to hf, and --base MODEL if it lacks the base weights",
+                           source->path, param->name);
     if (!source->model.config)
         return rs_fail(err, RS_EUSAGE, "%s has no config.json; give the model's with --config",
                        source->path);

@@ -103,10 +103,11 @@ def test_nccls_own_sums_keep_copies_equal(tmp_path, topology):
     assert_follows(gpu, train(tmp_path / "cpu", *flags), with_moments=True)
 
 
-def test_evaluation_follows_the_cpu(tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["ernie4_5", "qwen3_moe"])
+def test_evaluation_follows_the_cpu(tmp_path, monkeypatch, family):
     text = tmp_path / "held-out.txt"
     text.write_bytes(TEXT.read_bytes()[200:225])
-    config = write_config(tmp_path, **FAMILIES["ernie4_5"])
+    config = write_config(tmp_path, **FAMILIES[family] | {"num_hidden_layers": 2})
     flags = ["--model", config, SHORT, "--steps 1 --precision fp32 --eval-data", text]
     run = gpu_train(tmp_path / "run", *flags)
     expected = pytest.approx(training.evaluate(run.last, text, "--seq-len 8")["loss"], rel=1e-5)

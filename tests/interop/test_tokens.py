@@ -18,7 +18,7 @@ def test_windows_give_the_tokens_of_the_whole_text(python_of, site, tmp_path):
     python, environment = python_of("torch"), os.environ | {"PYTHONPATH": str(site)}
     script = Path(__file__).with_name("tokenizing.py")
     results = json.loads(run(python, script, tmp_path, text, env=environment))
-    assert results == {"bytes": True, "words": True, "one": True}
+    assert results == {"bytes": True, "words": True, "one": True, "lines": True}
 
     command = [python, "-m", "reshard.tokens", tmp_path / "bytes", text, tmp_path / "once.bin"]
     run(*command, env=environment)

@@ -42,6 +42,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 # PyTorch's grouped products need rows of whole 16 bytes.
 MIXTRAL = {
     "intermediate_size": 44,
@@ -57,6 +58,24 @@ VARIANTS = {
     "mistral": {"model_type": "mistral", "head_dim": 10, "num_key_value_heads": 6},
     "llama3": {"head_dim": 16, "rope_theta": 500.0, "rope_scaling": LLAMA3_ROPE},
     "linear": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}},
+    "yarn": FAMILIES["qwen3"] | {"rope_scaling": YARN_ROPE},
+    "yarn unrounded": {
+        "head_dim": 16,
+        "rope_parameters": YARN_ROPE
+        | {"truncate": False, "beta_fast": 4.0, "mscale": 1.0, "mscale_all_dim": 0.5},
+    },
+    "dynamic": {"max_position_embeddings": 16, "rope_scaling": {"type": "dynamic", "factor": 2.0}},
+    "both rope keys": {
+        "rope_theta": 77.0,
+        "rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0},
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+    },
+    "no layer slides": {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 8,
+        "rope_theta": 100.0,
+    },
     **FAMILIES,
     # A key's bias has a gradient only where RoPE turns, and Adam magnifies the noise elsewhere.
     "ernie biases": FAMILIES["ernie4_5"] | {"use_bias": True, "rope_theta": 100.0},

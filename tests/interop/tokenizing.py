@@ -2,10 +2,12 @@
 text, with each of three tokenizers that are trained on it, and leaves those in FOLDER."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import reshard.tokens
@@ -44,6 +46,16 @@ def main(folder, path):
         count = reshard.tokens.write(model, [path, path], model / "twice.bin")
         found = np.fromfile(model / "twice.bin", dtype).tolist()
         results[kind] = found == 2 * expected and count == len(found)
+    documents = ["Apache License", text, "naïve\r\n"]
+    lines = folder / "documents.jsonl"
+    lines.write_text("".join(json.dumps({"id": 1, "text": each}) + "\n\n" for each in documents))
+    save = shutil.copytree(model, folder / "run/checkpoint-3")
+    (save / "config.json").unlink()
+    save_file({"weight": np.ones(2, "f4")}, save / "model.safetensors")
+    reshard.tokens.write(save.parent, lines, folder / "documents.bin")
+    tokenizer.no_truncation()
+    expected = [token for each in documents for token in tokenizer.encode(each).ids]
+    results["lines"] = np.fromfile(folder / "documents.bin", "<u2").tolist() == expected
     print(json.dumps(results))
 
 

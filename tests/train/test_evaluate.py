@@ -138,7 +138,7 @@ def test_exact_mode_gives_one_loss_for_any_pass_and_threads(exported, text):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, '"rope_type" is "yarn"'),
+        ({"rope_scaling": {"rope_type": "longrope", "factor": 4.0}}, '"rope_type" is "longrope"'),
         ({"hidden_act": "gelu"}, '"hidden_act" is "gelu"'),
         ({"model_type": "granite"}, '"model_type" is "granite"'),
         ({"model_type": "unheard_of"}, '"unheard_of"'),
@@ -153,12 +153,46 @@ def test_refuses_a_config_by_name(exported, text, tmp_path, config, message):
     assert message in result.stderr
 
 
+def test_the_default_length_yields_to_short_data_and_to_a_window(exported, text, tmp_path):
+    short = tmp_path / "short.txt"
+    short.write_bytes(text.read_bytes()[:33])
+    assert evaluate(exported, short) == {"loss": loss_of(exported, short), "tokens": 32}
+    assert "lower --seq-len" in evaluation(exported, short, "--seq-len 33").stderr
+    sliding = changed_copy(exported, tmp_path / "sliding", model_type="mistral", sliding_window=32)
+    assert evaluate(sliding, text) == evaluate(exported, text, LENGTH)
+
+
+def test_refuses_text_wherever_the_tokenizer_lies(exported, text, tmp_path):
+    folder = changed_copy(exported, tmp_path / "run/checkpoint-1")
+    assert "has no tokenizer" in evaluation(folder, text).stderr
+    (folder / "tokenizer.json").write_text("{}")
+    for model in (folder, folder.parent, folder / "model.safetensors"):
+        result = evaluation(model, text)
+        assert (result.returncode, result.stdout) == (2, "")
+        assert f"{folder}/tokenizer.json" in result.stderr
+
+
+def test_experts_are_exact_in_any_pass_and_have_no_jitter(text, tmp_path):
+    config = write_config(tmp_path, model_type="mixtral", num_local_experts=8)
+    flags = ("--steps 1 --precision fp32 --eval-data", text)
+    run = train(tmp_path / "run", "--model", config, LENGTH, *flags)
+    loss = loss_of(run.last, text, "--exact --micro-batch 1")
+    assert loss == loss_of(run.last, text, "--exact --micro-batch 5 --threads 2")
+    assert loss == pytest.approx(held_out(run)[1], abs=1e-5)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"router_jitter_noise": 0.1}))
+    noisy = loss_of(run.last, text, "--micro-batch 5 --config", config)
+    assert noisy == pytest.approx(loss, abs=1e-5)
+
+
 def test_refuses_weights_that_the_model_would_ignore_or_that_are_not_finite(
     exported, text, tmp_path
 ):
     bias = {"lm_head.bias": np.ones(258, "f4")}
     extra = changed_copy(exported, tmp_path / "extra", lambda tensors: tensors.update(bias))
     assert "lm_head.bias" in evaluation(extra, text).stderr
+    lora = {"model.layers.0.mlp.up_proj.lora_A.weight": np.ones((2, 48), "f4")}
+    tuned = changed_copy(exported, tmp_path / "tuned", lambda tensors: tensors.update(lora))
+    assert "--base MODEL" in evaluation(tuned, text).stderr
     nan = changed_copy(exported, tmp_path / "nan", lambda t: t["model.norm.weight"].fill(np.nan))
     result = evaluation(nan, text)
     assert (result.returncode, result.stdout) == (2, "")
@@ -224,6 +258,15 @@ def test_a_model_is_evaluated_in_a_part_of_its_size(tmp_path, width, layers, lea
     size, result, peak = peak_of(tmp_path, 32, "--seq-len", "32", **sizes, **heads)
     assert (size > least, result["tokens"]) == (True, 32)
     assert peak < limit
+
+
+@pytest.mark.skipif(IS_SANITIZED, reason="the sanitizers hold memory of their own")
+def test_experts_take_no_memory_for_tokens_that_did_not_choose_them(tmp_path):
+    sizes = {"hidden_size": 384, "intermediate_size": 8, "num_hidden_layers": 1}
+    experts = {"model_type": "mixtral", "num_local_experts": 256}
+    _, result, peak = peak_of(tmp_path, 512, "--seq-len", "512", **sizes, **experts)
+    assert result["tokens"] == 512
+    assert peak < 150 * MIB  # a row for each expert and token takes 192
 
 
 @slow

@@ -12,6 +12,7 @@ from support.training import TEXT, TINY, refusal, train, write_config
 pytestmark = pytest.mark.every_case
 
 RUN = "--steps 3 --seq-len 16 --global-batch 4 --lr 1e-3"
+WINDOW = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8}
 
 
 @pytest.fixture
@@ -78,7 +79,20 @@ def test_refuses_a_save_format_before_the_first_step(tmp_path, model):
     [
         ({"model_type": "gemma"}, '"model_type" is "gemma"'),
         ({"hidden_act": "gelu"}, '"hidden_act" is "gelu"'),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, '"rope_type" is "yarn"'),
+        ({"rope_scaling": {"rope_type": "longrope", "factor": 4}}, '"rope_type" is "longrope"'),
+        (
+            {
+                "rope_parameters": {"rope_theta": 1e6},
+                "rope_scaling": {"type": "linear", "factor": 2},
+            },
+            '"rope_theta" of 10000 and not 1000000',
+        ),
+        (WINDOW | {"max_window_layers": 1}, '"sliding_window" is 8'),
+        (
+            WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+            '"sliding_window" is 8',
+        ),
+        (WINDOW | {"model_type": "qwen3_moe"}, '"sliding_window" is 8'),
         ({"rope_scaling": {"rope_type": "linear"}}, '"factor" is missing'),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling_type": "ntk", "rope_scaling_factor": 2.0}, "rope_scaling_"),
@@ -156,7 +170,14 @@ def test_refuses_arguments(tmp_path, model, text, words):
 
 @pytest.mark.parametrize(
     ("dtype", "index_code", "vocabulary"),
-    [("<u2", None, 258), ("<i4", 4, 258), ("<u4", None, 65537)],
+    [
+        ("<u2", None, 258),
+        ("<i4", 4, 258),
+        ("<u4", None, 65537),
+        ("<u4", None, 258),
+        ("<i8", None, 258),
+        ("<i8", None, 65537),
+    ],
 )
 def test_token_files_equal_the_text(tmp_path, dtype, index_code, vocabulary):
     np.frombuffer(TEXT.read_bytes(), "u1").astype(dtype).tofile(tmp_path / "tokens.bin")
@@ -198,7 +219,7 @@ def test_refuses_a_config_that_leaves_its_key_value_heads_to_transformers(tmp_pa
     ("name", "content", "words"),
     [
         ("tokens.npy", np.arange(3000, dtype="<u2") % 200, "is not plain text"),
-        ("wide.bin", np.arange(3000, dtype="<u4") % 200, "write them as uint16"),
+        ("saved.bin", np.frombuffer(b"\x93NUMPY\1\0" + bytes(200), "u1"), "numpy.save"),
         ("text.bin", np.frombuffer(TEXT.read_bytes()[:8000], "u1"), "holds text"),
     ],
 )

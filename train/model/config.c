@@ -49,7 +49,9 @@ typedef struct model_traits {
     uint64_t kv_heads;  /* or 0 for as many as there are heads */
     uint64_t head_size; /* or 0 for an equal share of the width */
     double window;      /* or 0 */
+    bool may_slide;     /* it reads "sliding_window" */
     bool has_window_switch;
+    bool slides_by_layer;
     bool norms_heads;
     bool interleaves_rope;
     bool pads_with_zero;
@@ -62,11 +64,17 @@ typedef struct model_traits {
 
 static const model_traits model_types[] = {
     {.name = "llama", .epsilon = 1e-6, .theta = 1e4},
-    {.name = "mistral", .epsilon = 1e-6, .theta = 1e4, .kv_heads = 8, .window = 4096},
+    {.name = "mistral",
+     .epsilon = 1e-6,
+     .theta = 1e4,
+     .kv_heads = 8,
+     .window = 4096,
+     .may_slide = true},
     {.name = "mixtral",
      .epsilon = 1e-5,
      .theta = 1e6,
      .kv_heads = 8,
+     .may_slide = true,
      .chosen_experts = 2,
      .experts = &(const rs_expert_names){"block_sparse_moe", {"w1", "w3", "w2"}}},
     {.name = "qwen2",
@@ -74,20 +82,25 @@ static const model_traits model_types[] = {
      .theta = 1e4,
      .kv_heads = 32,
      .window = 4096,
-     .has_window_switch = true},
+     .may_slide = true,
+     .has_window_switch = true,
+     .slides_by_layer = true},
     {.name = "qwen3",
      .epsilon = 1e-6,
      .theta = 1e4,
      .kv_heads = 32,
      .head_size = 128,
      .window = 4096,
+     .may_slide = true,
      .has_window_switch = true,
+     .slides_by_layer = true,
      .norms_heads = true},
     {.name = "qwen3_moe",
      .epsilon = 1e-6,
      .theta = 1e4,
      .kv_heads = 4,
      .window = 4096,
+     .may_slide = true,
      .has_window_switch = true,
      .norms_heads = true,
      .chosen_experts = 8,
@@ -162,7 +175,6 @@ static const struct {
     {"alibi", "false"},
     {"use_long_sequence_strategies", "false"},
     {"rope_scaling_type", "null"},
-    {"router_jitter_noise", "0, 0.0"},
     {"is_causal", "true"},
     {"is_encoder_decoder", "false"},
     {"add_cross_attention", "false"},
@@ -212,58 +224,123 @@ static rs_status check_class(const json_object *json, const model_traits *type, 
     return RS_OK;
 }
 
-/* A window that covers the whole sequence changes nothing. */
-static rs_status check_window(const json_object *json, const model_traits *type,
-                              uint64_t sequence_length, rs_error *err) {
-    if (type->has_window_switch && !rs_json_is_true(rs_json_get(json, "use_sliding_window")))
+static rs_status has_sliding_layer(bool *out, const json_object *json, const model_traits *type,
+                                   uint64_t layers, rs_error *err) {
+    const json_object *types = rs_json_get(json, "layer_types");
+    *out = type->may_slide &&
+           (!type->has_window_switch || rs_json_is_true(rs_json_get(json, "use_sliding_window")));
+    if (!*out || !type->slides_by_layer)
         return RS_OK;
-    bool has_default = type->window > 0 && !has_key(json, "sliding_window");
-    uint64_t window;
-    RS_TRY(read_size(&window, json, "sliding_window", has_default ? type->window : MAX_SIZE, err));
-    if (window < sequence_length)
-        return rs_fail(err, RS_EUNSUPPORTED,
-                       "\"sliding_window\" is %" PRIu64 ", but the trainer has only full "
-                       "attention; use a --seq-len of at most that",
-                       window);
+    double full_layers;
+    RS_TRY(read_real(&full_layers, json, "max_window_layers", 28, 0, MAX_SIZE, err));
+    *out = !types && full_layers < (double)layers;
+    for (size_t i = 0; i < rs_json_length(types); i++)
+        *out |= rs_same(rs_json_string(rs_json_at(types, i)), "sliding_attention");
     return RS_OK;
 }
 
-static rs_status read_scaling(rs_rope *rope, const json_object *scaling, rs_error *err) {
-    const json_object *type = rs_json_get(scaling, "rope_type");
-    type = type ? type : rs_json_get(scaling, "type");
-    RS_TRY(check_fixed_settings(scaling, err));
-    RS_TRY(read_real(&rope->theta, scaling, "rope_theta", rope->theta, 1, 1e30, err));
-    if (rs_same(rs_json_string(type), "default") ||
-        (!type && rs_json_get(scaling, "rope_theta") && !rs_json_get(scaling, "factor")))
-        return RS_OK;
-    if (!is_listed(spelled(type), "\"linear\", \"llama3\""))
-        return refuse("rope_type", type, "\"default\", \"linear\", \"llama3\"", err);
-    RS_TRY(read_real(&rope->factor, scaling, "factor", REQUIRED, 1e-6, 1e6, err));
-    if (rs_same(rs_json_string(type), "linear"))
-        return RS_OK;
-    RS_TRY(read_real(&rope->low_turns, scaling, "low_freq_factor", REQUIRED, 1e-6, 1e6, err));
-    RS_TRY(read_real(&rope->high_turns, scaling, "high_freq_factor", REQUIRED,
-                     rope->low_turns + 1e-6, 1e6, err));
-    return read_real(&rope->original_context, scaling, "original_max_position_embeddings", REQUIRED,
-                     1, MAX_SIZE, err);
+/* A window that covers the whole sequence changes nothing. */
+static rs_status read_window(rs_config *c, const json_object *json, const model_traits *type,
+                             uint64_t sequence_length, rs_error *err) {
+    bool slides;
+    RS_TRY(has_sliding_layer(&slides, json, type, c->layers, err));
+    bool has_default = type->window > 0 && !has_key(json, "sliding_window");
+    c->window = UINT64_MAX;
+    if (slides)
+        RS_TRY(read_size(&c->window, json, "sliding_window", has_default ? type->window : MAX_SIZE,
+                         err));
+    if (c->window < sequence_length)
+        return rs_fail(err, RS_EUNSUPPORTED,
+                       "\"sliding_window\" is %" PRIu64 ", but the trainer has only full "
+                       "attention; use a --seq-len of at most that",
+                       c->window);
+    return RS_OK;
 }
 
+static const char *const scalings[] = {[RS_ROPE_DEFAULT] = "default",
+                                       [RS_ROPE_LINEAR] = "linear",
+                                       [RS_ROPE_DYNAMIC] = "dynamic",
+                                       [RS_ROPE_LLAMA3] = "llama3",
+                                       [RS_ROPE_YARN] = "yarn"};
+
+static rs_status find_scaling(rs_rope_scaling *out, const json_object *scaling, rs_error *err) {
+    const json_object *type = rs_json_get(scaling, "rope_type");
+    type = type ? type : rs_json_get(scaling, "type");
+    *out = RS_ROPE_DEFAULT;
+    if (!type && rs_json_get(scaling, "rope_theta") && !rs_json_get(scaling, "factor"))
+        return RS_OK;
+    for (size_t i = 0; i < RS_COUNT(scalings); i++) {
+        *out = (rs_rope_scaling)i;
+        if (rs_same(rs_json_string(type), scalings[i]))
+            return RS_OK;
+    }
+    refuse("rope_type", type, "", err);
+    for (size_t i = 0; i < RS_COUNT(scalings); i++)
+        rs_error_append(err, "%s\"%s\"", i ? ", " : "", scalings[i]);
+    return RS_EUNSUPPORTED;
+}
+
+static rs_status read_yarn(rs_rope *rope, const json_object *scaling, rs_error *err) {
+    double above;
+    double below;
+    RS_TRY(read_real(&rope->low_turns, scaling, "beta_slow", 1, 1e-6, 1e6, err));
+    RS_TRY(read_real(&rope->high_turns, scaling, "beta_fast", 32, 1e-6, 1e6, err));
+    RS_TRY(read_real(&above, scaling, "mscale", 0, 0, 1e3, err));
+    RS_TRY(read_real(&below, scaling, "mscale_all_dim", 0, 0, 1e3, err));
+    rope->truncates =
+        !has_key(scaling, "truncate") || rs_json_is_true(rs_json_get(scaling, "truncate"));
+    double growth = 0.1 * log(fmax(rope->factor, 1));
+    double usual =
+        above > 0 && below > 0 ? (1 + above * growth) / (1 + below * growth) : 1 + growth;
+    return read_real(&rope->attention_factor, scaling, "attention_factor", usual, 1e-6, 1e6, err);
+}
+
+static rs_status read_scaling(rs_rope *rope, const json_object *scaling, const json_object *json,
+                              rs_error *err) {
+    static const char original[] = "original_max_position_embeddings";
+    static const char longest[] = "max_position_embeddings";
+    RS_TRY(check_fixed_settings(scaling, err));
+    RS_TRY(read_real(&rope->theta, scaling, "rope_theta", rope->theta, 1, 1e30, err));
+    RS_TRY(find_scaling(&rope->scaling, scaling, err));
+    if (rope->scaling == RS_ROPE_DEFAULT)
+        return RS_OK;
+    RS_TRY(read_real(&rope->factor, scaling, "factor", REQUIRED, 1e-6, 1e6, err));
+    if (rope->scaling == RS_ROPE_LINEAR)
+        return RS_OK;
+    /* In transformers, the config's own original context overrides the one among the parameters. */
+    const json_object *holder = rs_json_get(json, original) ? json : scaling;
+    bool has_original = rope->scaling != RS_ROPE_DYNAMIC && rs_json_get(holder, original);
+    RS_TRY(read_real(&rope->original_context, has_original ? holder : json,
+                     has_original ? original : longest, REQUIRED, 1, MAX_SIZE, err));
+    if (rope->scaling != RS_ROPE_LLAMA3)
+        return rope->scaling == RS_ROPE_YARN ? read_yarn(rope, scaling, err) : RS_OK;
+    RS_TRY(read_real(&rope->low_turns, scaling, "low_freq_factor", REQUIRED, 1e-6, 1e6, err));
+    return read_real(&rope->high_turns, scaling, "high_freq_factor", REQUIRED,
+                     rope->low_turns + 1e-6, 1e6, err);
+}
+
+static bool is_given(const json_object *parameters) {
+    return parameters && !rs_same(spelled(parameters), "{}");
+}
+
+/* In transformers, the older "rope_scaling" replaces all of "rope_parameters", theta included. */
 static rs_status read_rope(rs_rope *rope, const json_object *json, const model_traits *type,
                            rs_error *err) {
-    static const char *const keys[] = {"rope_parameters", "rope_scaling"}; /* new, old */
-    rope->factor = 1;
-    rope->is_interleaved = type->interleaves_rope;
+    const char *key =
+        is_given(rs_json_get(json, "rope_scaling")) ? "rope_scaling" : "rope_parameters";
+    const json_object *scaling = rs_json_get(json, key);
+    const json_object *theta = rs_json_get(rs_json_get(json, "rope_parameters"), "rope_theta");
+    *rope = (rs_rope){.factor = 1, .attention_factor = 1, .is_interleaved = type->interleaves_rope};
     RS_TRY(read_real(&rope->theta, json, "rope_theta", type->theta, 1, 1e30, err));
-    for (size_t i = 0; i < RS_COUNT(keys); i++) {
-        const json_object *scaling = rs_json_get(json, keys[i]);
-        if (scaling && read_scaling(rope, scaling, err) != RS_OK)
-            return rs_wrap(err, "in \"%s\"", keys[i]);
-    }
-    if (rope->original_context == 0)
-        return RS_OK;
-    /* In transformers, this overrides the one among the parameters. */
-    return read_real(&rope->original_context, json, "original_max_position_embeddings",
-                     rope->original_context, 1, MAX_SIZE, err);
+    if (is_given(scaling) && read_scaling(rope, scaling, json, err) != RS_OK)
+        return rs_wrap(err, "in \"%s\"", key);
+    bool is_stated = rs_json_get(json, "rope_theta") || rs_json_get(scaling, "rope_theta");
+    if (theta && !is_stated && json_object_get_double(theta) != rope->theta)
+        return rs_fail(err, RS_EUSAGE,
+                       "\"rope_scaling\" hides \"rope_parameters\", so transformers would take a "
+                       "\"rope_theta\" of %g and not %s; move the scaling into \"rope_parameters\"",
+                       rope->theta, spelled(theta));
+    return RS_OK;
 }
 
 /* Every "decoder_sparse_step"-th layer has experts, unless "mlp_only_layers" lists it. */
@@ -322,8 +399,9 @@ rs_status rs_config_read(rs_config *out, const json_object *json, uint64_t seque
                        .padding_token = pads_with_zero ? 0 : UINT64_MAX};
     RS_TRY(check_fixed_settings(json, err));
     RS_TRY(check_class(json, type, err));
-    RS_TRY(check_window(json, type, sequence_length, err));
     RS_TRY(read_sizes(out, json, type, err));
+    RS_TRY(read_window(out, json, type, sequence_length, err));
+    RS_TRY(read_real(&out->router_jitter, json, "router_jitter_noise", 0, 0, 1e3, err));
     RS_TRY(read_experts(out, json, type, err));
     RS_TRY(read_real(&out->norm_epsilon, json, "rms_norm_eps", type->epsilon, 1e-30, 1, err));
     RS_TRY(read_real(&out->initial_deviation, json, "initializer_range", 0.02, 0, 100, err));
@@ -351,6 +429,7 @@ rs_status rs_config_check_same(const json_object *a, const json_object *b, rs_er
     rs_config y;
     RS_TRY(rs_config_read(&x, a, 1, err));
     RS_TRY(rs_config_read(&y, b, 1, err));
+    bool is_yarn = x.rope.scaling == RS_ROPE_YARN;
     const struct {
         const char *name;
         double x, y;
@@ -363,38 +442,65 @@ rs_status rs_config_check_same(const json_object *a, const json_object *b, rs_er
         {"rope_theta", x.rope.theta, y.rope.theta},
         {"factor", x.rope.factor, y.rope.factor},
         {"original_max_position_embeddings", x.rope.original_context, y.rope.original_context},
-        {"low_freq_factor", x.rope.low_turns, y.rope.low_turns},
-        {"high_freq_factor", x.rope.high_turns, y.rope.high_turns},
+        {is_yarn ? "beta_slow" : "low_freq_factor", x.rope.low_turns, y.rope.low_turns},
+        {is_yarn ? "beta_fast" : "high_freq_factor", x.rope.high_turns, y.rope.high_turns},
+        {"attention_factor", x.rope.attention_factor, y.rope.attention_factor},
+        {"truncate", x.rope.truncates, y.rope.truncates},
     };
     for (size_t i = 0; i < RS_COUNT(settings); i++)
         if ((float)settings[i].x != (float)settings[i].y)
             return rs_fail(err, RS_EUSAGE, "\"%s\" is %g in one and %g in the other",
                            settings[i].name, settings[i].x, settings[i].y);
+    if (x.rope.scaling != y.rope.scaling && x.rope.factor != 1)
+        return rs_fail(err, RS_EUSAGE, "\"rope_type\" is %s in one and %s in the other",
+                       scalings[x.rope.scaling], scalings[y.rope.scaling]);
     return RS_OK;
 }
 
+/* Where the pair lies that turns so often in the original context. */
+static double pair_with_turns(const rs_rope *rope, double turns, uint64_t head_size) {
+    return (double)head_size / 2 * log(rope->original_context / (2 * M_PI * turns)) /
+           log(rope->theta);
+}
+
+/* Between 0 and 1, Llama 3's is linear in the turns, and YaRN's in the pair's number. */
+static double unscaled_fraction(const rs_rope *rope, float frequency, uint64_t pair,
+                                uint64_t head_size) {
+    if (rope->scaling == RS_ROPE_LLAMA3)
+        return (rope->original_context * frequency / (2 * M_PI) - rope->low_turns) /
+               (rope->high_turns - rope->low_turns);
+    if (rope->scaling != RS_ROPE_YARN)
+        return rope->scaling == RS_ROPE_DYNAMIC;
+    double first = pair_with_turns(rope, rope->high_turns, head_size);
+    double last = pair_with_turns(rope, rope->low_turns, head_size);
+    first = fmax(rope->truncates ? floor(first) : first, 0);
+    last = fmin(rope->truncates ? ceil(last) : last, (double)head_size - 1);
+    return 1 - ((double)pair - first) / (last == first ? 0.001 : last - first);
+}
+
 /* In fp32, as transformers makes it: the model was trained with those roundings. */
-static float frequency_of(const rs_rope *rope, uint64_t pair, uint64_t head_size) {
-    float plain = 1 / powf((float)rope->theta, (float)(2 * pair) / (float)head_size);
-    double unscaled_fraction = 0;
-    if (rope->original_context > 0) {
-        double turns = rope->original_context * plain / (2 * M_PI);
-        unscaled_fraction = (turns - rope->low_turns) / (rope->high_turns - rope->low_turns);
-        unscaled_fraction = fmin(fmax(unscaled_fraction, 0), 1);
-    }
-    return (float)(plain * (unscaled_fraction + (1 - unscaled_fraction) / rope->factor));
+static float frequency_of(const rs_rope *rope, uint64_t pair, uint64_t head_size,
+                          uint64_t sequence_length) {
+    double theta = rope->theta;
+    if (rope->scaling == RS_ROPE_DYNAMIC && (double)sequence_length > rope->original_context)
+        theta *= pow(1 + rope->factor * ((double)sequence_length / rope->original_context - 1),
+                     (double)head_size / (double)(head_size - 2));
+    float plain = 1 / powf((float)theta, (float)(2 * pair) / (float)head_size);
+    double unscaled = fmin(fmax(unscaled_fraction(rope, plain, pair, head_size), 0), 1);
+    return (float)(plain * (unscaled + (1 - unscaled) / rope->factor));
 }
 
 void rs_rope_angles(float *angles, const rs_config *config, uint64_t sequence_length) {
     uint64_t pairs = config->head_size / 2;
     bool is_interleaved = config->rope.is_interleaved;
+    float factor = (float)config->rope.attention_factor;
     for (uint64_t pair = 0; pair < pairs; pair++) {
-        float frequency = frequency_of(&config->rope, pair, config->head_size);
+        float frequency = frequency_of(&config->rope, pair, config->head_size, sequence_length);
         for (uint64_t position = 0; position < sequence_length; position++) {
             float angle = (float)position * frequency;
             float *cosine = angles + position * config->head_size + (pair << is_interleaved);
-            cosine[0] = cosf(angle);
-            cosine[is_interleaved ? 1 : pairs] = sinf(angle);
+            cosine[0] = factor * cosf(angle);
+            cosine[is_interleaved ? 1 : pairs] = factor * sinf(angle);
         }
     }
 }

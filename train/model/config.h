@@ -4,14 +4,25 @@
 
 #include "tensor/model.h"
 
+typedef enum rs_rope_scaling {
+    RS_ROPE_DEFAULT,
+    RS_ROPE_LINEAR,
+    RS_ROPE_DYNAMIC, /* theta grows with a sequence that is longer than the original context */
+    RS_ROPE_LLAMA3,
+    RS_ROPE_YARN,
+} rs_rope_scaling;
+
 typedef struct rs_rope {
+    rs_rope_scaling scaling;
     double theta;
-    double factor; /* positions are divided by it; 1 without scaling */
-    /* Llama 3 scales only the frequencies that turn fewer than `high_turns` times in its original
-     * context, and those below `low_turns` fully. The context is 0 for other models. */
+    double factor;           /* positions are divided by it; 1 without scaling */
+    double attention_factor; /* of the cosines and sines */
+    /* Llama 3 and YaRN scale only the frequencies that turn fewer than `high_turns` times in the
+     * original context, and those below `low_turns` fully. */
     double original_context;
     double low_turns;
     double high_turns;
+    bool truncates;      /* YaRN widens that range to whole pairs */
     bool is_interleaved; /* a pair is two neighbours, and not one element of each half */
 } rs_rope;
 
@@ -41,6 +52,8 @@ typedef struct rs_config {
     double norm_epsilon;
     double initial_deviation;
     double attention_dropout;
+    double router_jitter; /* not computed, and only training would have it */
+    uint64_t window;      /* the longest sequence on which every layer has full attention */
     rs_rope rope;
 } rs_config;
 

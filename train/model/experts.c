@@ -1,7 +1,7 @@
 /* A mixture of experts. Each rank gives each expert a buffer with a slot for every one of
  * its tokens. An all-to-all sends the buffers to the ranks that have the experts, so a rank
  * receives as many as it sends. No shape depends on the routing, so the host never waits for the
- * device, and products skip the empty slots. */
+ * device, and products skip the empty slots. An evaluation without training needs none of that. */
 #include "model/feed_forward.h"
 #include "model/sublayer.h"
 
@@ -105,8 +105,63 @@ static moe_buffers alloc_buffers(rs_frame *f, const moe_layer *moe) {
     return m;
 }
 
+/* For a network that keeps nothing: room for one expert at a time. */
+typedef struct evaluation_buffers {
+    rs_routing routing;
+    rs_linear_pass pass;
+    rs_hidden_units units;
+    rs_matrix inputs;
+    rs_matrix outputs;
+} evaluation_buffers;
+
+/* The pass is routed as one sequence, so that an expert's tokens lie together. In exact mode, a
+ * sequence's bits must not depend on the others. */
+static evaluation_buffers alloc_evaluation(rs_frame *f, const moe_layer *moe) {
+    uint64_t width = f->network->config.width;
+    evaluation_buffers m = {.routing = alloc_routing(f)};
+    m.routing.capacity = f->pass->rows;
+    if (!f->state->grain)
+        m.routing.sequence_length = f->pass->rows;
+    m.pass = rs_alloc_linear_pass(f, &f->scratch, f->pass->rows);
+    m.units = rs_feed_forward_alloc(f, moe->experts, f->pass->rows);
+    m.inputs = rs_alloc_activations(f, &f->scratch, width);
+    m.outputs = rs_bump_alloc(&f->scratch, RS_F32, f->pass->rows, width);
+    return m;
+}
+
 static void measure(rs_frame *f, const void *parts) {
-    alloc_buffers(f, parts);
+    if (f->network->keeps_nothing)
+        alloc_evaluation(f, parts);
+    else
+        alloc_buffers(f, parts);
+}
+
+/* Waits for the routing, and runs each expert on its own tokens alone. */
+static void evaluate(rs_frame *f, const moe_layer *moe, rs_matrix y, rs_matrix x) {
+    rs_device *device = f->device;
+    evaluation_buffers m = alloc_evaluation(f, moe);
+    uint64_t length = m.routing.sequence_length;
+    uint64_t sequences = x.rows / length;
+    rs_linear_forward(&m.pass, m.routing.scores, &moe->router, 1, x);
+    device->route(device, &m.routing);
+    device->zero(device, y.data, rs_buffer_bytes(y));
+    for (uint64_t i = 0; i < moe->count * sequences; i++) {
+        float count = 0;
+        device->download(device, &count, &m.routing.counts[i], sizeof count);
+        uint64_t rows = rs_min(rs_round_up((uint64_t)count, RS_COUNT_UNIT), length);
+        if (rows == 0)
+            continue;
+        rs_tokens tokens = {.ids = m.routing.tokens + i * length, .first = 0};
+        rs_hidden_units units = {.gate_up = rs_matrix_rows(m.units.gate_up, 0, rows),
+                                 .product = rs_matrix_rows(m.units.product, 0, rows)};
+        rs_matrix inputs = rs_matrix_rows(m.inputs, 0, rows);
+        rs_matrix outputs = rs_matrix_rows(m.outputs, 0, rows);
+        m.pass.sequence_length = rows;
+        device->embed(device, inputs, x, tokens);
+        rs_feed_forward_run(&m.pass, &moe->experts[i / sequences], &units, outputs, inputs);
+        device->scale_rows(device, outputs, outputs, m.routing.weights + i * length);
+        device->embed_backward(device, y, outputs, tokens, RS_NO_TOKEN);
+    }
 }
 
 static void exchange(const rs_frame *f, rs_matrix received, rs_matrix sent) {
@@ -152,6 +207,10 @@ static expert_batch expert_batch_at(const moe_layer *moe, const moe_buffers *m, 
 static void forward(rs_frame *f, const void *parts, rs_matrix y, rs_matrix x) {
     const moe_layer *moe = parts;
     rs_device *device = f->device;
+    if (f->network->keeps_nothing) {
+        evaluate(f, moe, y, x);
+        return;
+    }
     moe_buffers m = alloc_buffers(f, moe);
     rs_matrix loads = rs_expert_loads(f, f->output);
     rs_linear_forward(&m.pass, m.routing.scores, &moe->router, 1, x);

@@ -2,12 +2,15 @@
 
     python -m reshard.tokens MODEL TEXT... OUT.bin
 
-MODEL is a folder with tokenizer.json, or that file. Each text is one document, with the special
-tokens that the tokenizer adds. This needs the `tokenizers` library.
+MODEL is a folder with tokenizer.json, that file, or a run folder whose newest checkpoint has one.
+Each text is one document, as is the "text" of each line of a .jsonl file. A document gets the
+special tokens that the tokenizer adds. This needs the `tokenizers` library.
 """
 
 import argparse
+import contextlib
 import importlib
+import io
 import json
 import os
 import sys
@@ -17,11 +20,21 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from reshard._checkpoint import Checkpoint
 from reshard._errors import Error, UnsupportedError, UsageError
 
 _Path = str | os.PathLike[str]
 _READ_CHARACTERS = 1 << 20  # the library takes about 100 bytes for each
 _OVERLAP = 1 << 12  # far more than any token has
+
+
+def _find(model: Path) -> Path:
+    if model.suffix == ".json":
+        return model
+    if not (model / "tokenizer.json").exists():
+        with contextlib.suppress(Error), Checkpoint(model) as checkpoint:
+            model = Path(checkpoint.info["path"])
+    return (model.parent if model.is_file() else model) / "tokenizer.json"
 
 
 def _load(path: Path) -> Any:
@@ -65,20 +78,33 @@ def _encode(tokenizer: Any, file: TextIO) -> Iterator[list[int]]:
     yield tokenizer.encode(text).ids[done:]
 
 
+def _records(file: TextIO) -> Iterator[TextIO]:
+    for number, line in enumerate(file, 1):
+        if not line.strip():
+            continue
+        try:
+            text = json.loads(line)["text"]
+            text.encode()  # only a string can, and only without half of a surrogate pair
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f'{file.name}: line {number} is not a JSON object with a valid "text" string'
+            ) from error
+        yield io.StringIO(text)
+
+
 def _documents(tokenizer: Any, texts: Iterable[_Path]) -> Iterator[list[int]]:
     for path in texts:
         with open(path, encoding="utf-8-sig") as file:
             try:
-                yield from _encode(tokenizer, file)
+                for document in _records(file) if Path(path).suffix == ".jsonl" else [file]:
+                    yield from _encode(tokenizer, document)
             except UnicodeDecodeError as error:
                 raise UsageError(f"{path} is not text in UTF-8: {error.reason}") from error
 
 
 def write(model: _Path, text: _Path | Iterable[_Path], destination: _Path) -> int:
     """Write the tokens of one or more text files to a new file, and return their number."""
-    path, out = Path(model), Path(destination)
-    if path.suffix != ".json":
-        path /= "tokenizer.json"
+    path, out = _find(Path(model)), Path(destination)
     if out.suffix != ".bin":
         raise UsageError(f"{out} would be read as text; give a name that ends in .bin")
     for existing in (out, out.with_suffix(".idx")):  # the trainer would take the type from an index
