@@ -26,17 +26,9 @@ const rs_extra_state *rs_metadata_state(const rs_metadata *metadata, const char 
     return NULL;
 }
 
-/* Whether a list with commas, which may be NULL, has the word. */
-static bool lists(const char *list, const char *word) {
-    for (const char *at = list; at; at = strchr(at, ',') ? strchr(at, ',') + 1 : NULL)
-        if (strcspn(at, ",") == strlen(word) && rs_starts_with(at, word))
-            return true;
-    return false;
-}
-
 bool rs_request_drops(const rs_request *request, const char *name) {
     RS_EACH (list, request->drops)
-        if (lists(*list, name))
+        if (rs_list_has(*list, ',', name))
             return true;
     return false;
 }
@@ -67,8 +59,8 @@ static bool can_hold(const rs_plan *target, const rs_extra_state *state) {
     if (rs_format_can(target->format, RS_HOLDS_ANY_STATE))
         return state->is_portable;
     const char *subformat = target->metadata.subformat;
-    return (lists(state->format, target->metadata.format) ||
-            (subformat && lists(state->format, subformat))) &&
+    return (rs_list_has(state->format, ',', target->metadata.format) ||
+            (subformat && rs_list_has(state->format, ',', subformat))) &&
            has_its_ranks(target, state);
 }
 
@@ -113,7 +105,8 @@ rs_status rs_plan_pass_on_state(rs_plan *target, rs_error *err) {
 static rs_status lose_declared(rs_plan *target, rs_extra_state state, rs_error *err) {
     const rs_metadata *metadata = &target->metadata;
     bool is_accepted = target->is_export && !state.is_of_model;
-    bool is_for_ranks = lists(state.format, metadata->format) && !has_its_ranks(target, &state);
+    bool is_for_ranks =
+        rs_list_has(state.format, ',', metadata->format) && !has_its_ranks(target, &state);
     RS_TRY(rs_plan_lose(target, state.name, err, "%s%s", state.what,
                         is_for_ranks && !is_accepted ? ", which fits only the old ranks" : ""));
     target->report.losses.items[target->report.losses.count - 1].is_accepted = is_accepted;

@@ -36,7 +36,7 @@ typedef struct rs_read_ahead {
     entries entries;
     rs_map by_name;
     rs_map grouped_folders;
-    entries holding;
+    entries with_views;
     _Atomic int64_t room;
 } rs_read_ahead;
 
@@ -52,14 +52,14 @@ rs_status rs_read_ahead_begin(rs_source *source, rs_error *err) {
 }
 
 static void drop_headers(rs_read_ahead *a) {
-    RS_EACH (each, a->holding) {
+    RS_EACH (each, a->with_views) {
         entry *e = *each;
         if (e->view)
             rs_file_give_back(e->file);
         e->view = NULL;
         rs_arena_free(&e->arena);
     }
-    a->holding.count = 0;
+    a->with_views.count = 0;
     a->room = MOST_HELD_BYTES;
 }
 
@@ -320,7 +320,7 @@ static rs_status scan_from(entry *first, rs_read_ahead *a, rs_header_scan *scan,
             continue;
         e->scan = scan;
         RS_PUSH(b.members, e, &a->arena, err);
-        RS_PUSH(a->holding, e, &a->arena, err);
+        RS_PUSH(a->with_views, e, &a->arena, err);
     }
     int64_t room = a->room;
     RS_TRY(rs_parallel(b.members.count, rs_header_threads(b.ahead->source->disk), scan_member, &b,

@@ -39,11 +39,6 @@ static rs_status add_entry(rs_state_tree *dcp, const char *key, const rs_py *rec
     return rs_state_add(dcp, entry, scratch, err);
 }
 
-static rs_state_entry *entry_of(const rs_state_tree *dcp, const char *key) {
-    size_t index = key ? rs_map_get(&dcp->by_key, key) : RS_NONE;
-    return index == RS_NONE ? NULL : &dcp->entries.items[index];
-}
-
 typedef struct dcp_loader {
     rs_state_tree *dcp;
     const rs_step_folder *folder;
@@ -55,7 +50,7 @@ static rs_status add_chunk(dcp_loader *l, const rs_py *index, const rs_py *place
     const char *key = rs_py_string(rs_py_get(index, "fqn"));
     const char *name = rs_py_string(rs_py_get(place, "relative_path"));
     const rs_py *transforms = rs_py_get(place, "transform_descriptors");
-    rs_state_entry *entry = entry_of(l->dcp, key);
+    rs_state_entry *entry = rs_state_find(l->dcp, key);
     rs_shape origin = {0};
     int64_t offset = -1;
     int64_t length = -1;
@@ -102,7 +97,7 @@ rs_status rs_dcp_add(rs_state_tree *out, const rs_step_folder *folder, rs_arena 
     for (size_t i = 0; i < rs_py_length(places); i++)
         RS_TRY(add_chunk(&l, rs_py_key_at(places, i), rs_py_at(places, i), err));
     for (size_t i = 0; i < rs_py_length(paths); i++) {
-        rs_state_entry *entry = entry_of(out, rs_py_string(rs_py_key_at(paths, i)));
+        rs_state_entry *entry = rs_state_find(out, rs_py_string(rs_py_key_at(paths, i)));
         if (entry)
             entry->path = rs_py_at(paths, i);
     }

@@ -170,7 +170,7 @@ rs_status rs_state_add_safetensors(rs_state_tree *tree, rs_source *source, const
 
 /* ---- Reading entries. ---- */
 
-const rs_state_entry *rs_state_find(const rs_state_tree *tree, const char *key) {
+rs_state_entry *rs_state_find(const rs_state_tree *tree, const char *key) {
     size_t index = key ? rs_map_get(&tree->by_key, key) : RS_NONE;
     return index == RS_NONE ? NULL : &tree->entries.items[index];
 }

@@ -4,7 +4,6 @@
 #include "store/folder.h"
 
 #include <ctype.h>
-#include <fnmatch.h>
 
 rs_status rs_read_pointer(const char **out, rs_source *source, const char *name, rs_error *err) {
     rs_metadata *metadata = source->metadata;
@@ -36,13 +35,6 @@ rs_status rs_step_folder_enter(rs_step_folder *out, rs_source *source, const cha
                        "the folder %s is missing, although the checkpoint refers to it", path);
     RS_TRY(rs_arena_printf(&out->prefix, arena, err, "%s/", name));
     return rs_source_list(&out->names, source, name, err);
-}
-
-const char *rs_step_folder_find(const rs_step_folder *folder, const char *pattern) {
-    RS_EACH (name, folder->names)
-        if (fnmatch(pattern, *name, 0) == 0)
-            return *name;
-    return NULL;
 }
 
 static rs_status use(size_t *file, const rs_step_folder *folder, const char *name,

@@ -228,8 +228,3 @@ rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_plan *target, rs_error *e
                           "each expert has tensors of its own, as in transformers 4; a job on "
                           "transformers 5 needs --dialect " RS_STACKED_DIALECT);
 }
-
-rs_status rs_torch_plan_module(rs_torch_plan *out, rs_plan *target, rs_error *err) {
-    RS_TRY(rs_torch_plan_weights(out, target, err));
-    return rs_torch_plan_optimizer(out, target, err);
-}

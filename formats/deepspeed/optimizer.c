@@ -503,7 +503,7 @@ static rs_status find_usable_masters(rs_zero_reader *r, rs_arena *header) {
     RS_TRY(rs_arena_printf(&name, header, r->err, "%s%s", r->folder.prefix,
                            rs_zero_optimizer_name(r->is_bf16, 0).text));
     RS_TRY(rs_source_locate(&path, &kind, r->folder.source, name, r->err));
-    if (kind != RS_PATH_FILE || rs_step_folder_find(&r->folder, RS_ZERO_EXPERT_FILES))
+    if (kind != RS_PATH_FILE || rs_names_find(&r->folder.names, RS_ZERO_EXPERT_FILES))
         return RS_OK;
     RS_TRY(rs_file_open(&file, r->folder.source->disk, path, r->err));
     rs_status status = rs_torch_load_file(&archive, file, header, r->err);
@@ -517,12 +517,12 @@ static rs_status find_usable_masters(rs_zero_reader *r, rs_arena *header) {
 }
 
 rs_status rs_zero_find_masters(rs_zero_reader *r) {
-    r->is_bf16 = rs_step_folder_find(&r->folder, "bf16_zero_*") != NULL;
+    r->is_bf16 = rs_names_find(&r->folder.names, "bf16_zero_*") != NULL;
     if (r->skips_optimizer && !r->is_stage3)
         RS_TRY_IN_SCRATCH(header, find_usable_masters(r, &header));
     else
-        r->has_masters = r->is_stage3 || rs_step_folder_find(&r->folder, "zero") ||
-                         rs_step_folder_find(&r->folder, "*zero_pp_rank_*_optim_states.pt");
+        r->has_masters = r->is_stage3 || rs_names_find(&r->folder.names, "zero") ||
+                         rs_names_find(&r->folder.names, "*zero_pp_rank_*_optim_states.pt");
     return RS_OK;
 }
 

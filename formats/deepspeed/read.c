@@ -20,26 +20,20 @@ static const struct {
     {.glob = "offloaded_tensors", .variant = "NVMe offload", .spares_weights = true},
 };
 
-static bool has_match(const rs_names *names, const char *glob) {
-    RS_EACH (name, *names)
-        if (fnmatch(glob, *name, 0) == 0)
-            return true;
-    return false;
-}
-
 /* transformers' Trainer saves whole weights beside DeepSpeed's files. They are the only ones to be
  * read once its users delete those files, or if stage 3 has put its masters on NVMe. */
 static bool has_only_outer_weights(const rs_source *source) {
-    if (!has_match(&source->names, "model*.safetensors") &&
-        !has_match(&source->names, "pytorch_model*.bin"))
+    if (!rs_names_find(&source->names, "model*.safetensors") &&
+        !rs_names_find(&source->names, "pytorch_model*.bin"))
         return false;
     RS_EACH (name, source->names) {
         rs_names inner;
         if (fnmatch(RS_ZERO_USUAL_TAGS, *name, 0) != 0 ||
             rs_source_list(&inner, source, *name, source->probe_failure) != RS_OK)
             continue;
-        if (has_match(&inner, "mp_rank_*_model_states.pt") ||
-            (has_match(&inner, "*_optim_states.pt") && !has_match(&inner, "offloaded_tensors")))
+        if (rs_names_find(&inner, "mp_rank_*_model_states.pt") ||
+            (rs_names_find(&inner, "*_optim_states.pt") &&
+             !rs_names_find(&inner, "offloaded_tensors")))
             return false;
     }
     return rs_source_has(source, "trainer_state.json");
@@ -68,10 +62,10 @@ static rs_status refuse_variant(const rs_zero_reader *r, const char *name, const
 
 /* Loads rank 0's model file, which gives the number of ranks, and refuses unsupported variants. */
 static rs_status load_model_file(rs_zero_reader *r) {
-    r->is_stage3 = rs_step_folder_find(&r->folder, "zero_pp_rank_*_model_states.pt") != NULL;
+    r->is_stage3 = rs_names_find(&r->folder.names, "zero_pp_rank_*_model_states.pt") != NULL;
     r->stage = r->is_stage3 ? 3 : 0;
     for (size_t i = 0; i < RS_COUNT(unsupported_files); i++) {
-        const char *name = rs_step_folder_find(&r->folder, unsupported_files[i].glob);
+        const char *name = rs_names_find(&r->folder.names, unsupported_files[i].glob);
         if (name && !(unsupported_files[i].spares_weights && r->skips_optimizer && !r->is_stage3))
             return refuse_variant(r, name, unsupported_files[i].variant);
     }
@@ -116,7 +110,7 @@ static void mark_trained(rs_zero_reader *r) {
 }
 
 static rs_status read_optimizer(rs_zero_reader *r) {
-    if (r->has_masters && rs_step_folder_find(&r->folder, "zero"))
+    if (r->has_masters && rs_names_find(&r->folder.names, "zero"))
         return rs_zero_read_universal(r);
     if (r->has_masters)
         return rs_zero_read_partitions(r);

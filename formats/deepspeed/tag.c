@@ -76,7 +76,7 @@ rs_status rs_zero_enter_tag(rs_zero_reader *r, rs_source *source) {
     const char *slash = strrchr(r->metadata->path, '/');
     const char *tag = folder ? folder : slash ? slash + 1 : r->metadata->path;
     size_t length = strlen(tag);
-    if (rs_ends_with(tag, UNIVERSAL_SUFFIX) && rs_step_folder_find(&r->folder, "zero"))
+    if (rs_ends_with(tag, UNIVERSAL_SUFFIX) && rs_names_find(&r->folder.names, "zero"))
         length -= strlen(UNIVERSAL_SUFFIX);
     if (length == 0 || tag[0] == '.' || !rs_is_utf8(tag))
         return RS_OK;

@@ -10,7 +10,8 @@ int rs_recipe_axis(const rs_recipe *recipe, int axis) {
     return recipe->leading.ndim + stored;
 }
 
-uint64_t rs_recipe_indivisible(const rs_recipe *recipe, const rs_model *model, int tp) {
+/* The first count of a recipe that `tp` does not divide, or 0. */
+static uint64_t indivisible_count(const rs_recipe *recipe, const rs_model *model, int tp) {
     for (int i = 0; i < recipe->part_count && recipe->split >= 0; i++) {
         const rs_held_rows *part = &recipe->parts.items[i];
         uint64_t size = recipe->split == 0
@@ -26,7 +27,7 @@ uint64_t rs_recipe_indivisible(const rs_recipe *recipe, const rs_model *model, i
 }
 
 rs_status rs_recipe_check(const rs_recipe *recipe, const rs_model *model, int tp, rs_error *err) {
-    uint64_t count = rs_recipe_indivisible(recipe, model, tp);
+    uint64_t count = indivisible_count(recipe, model, tp);
     if (count == 0 || recipe->indivisible != RS_REFUSE)
         return RS_OK;
     const rs_held_rows *first = recipe->parts.items;
@@ -208,7 +209,7 @@ rs_status rs_recipe_shard(rs_shard *out, const rs_recipe *recipe, const rs_model
                           int tp_rank, int tp, uint64_t padded_rows, rs_arena *arena,
                           rs_error *err) {
     rs_shape slice = model->params.items[recipe->parts.items[0].param].shape;
-    bool divides = padded_rows != 0 || rs_recipe_indivisible(recipe, model, tp) == 0;
+    bool divides = padded_rows != 0 || indivisible_count(recipe, model, tp) == 0;
     if (!divides)
         RS_TRY(rs_recipe_check(recipe, model, tp, err));
     if (!divides && recipe->indivisible == RS_PAD)

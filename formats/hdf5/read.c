@@ -122,7 +122,7 @@ static rs_status provide(const rs_metadata *metadata, const rs_matrix *values, s
 static rs_status load_whole(void *bytes, const h5_reader *r, const rs_h5_dataset *dataset,
                             rs_error *err) {
     const rs_array *array = &dataset->array;
-    rs_rect rect = {.rows = rs_shape_rows(&array->shape), .cols = rs_shape_cols(&array->shape)};
+    rs_rect rect = rs_shape_rect(&array->shape);
     rs_matrix values = rs_dense(bytes, array->dtype, rect.rows, rect.cols);
     return rs_h5_load(&values, r->h5, dataset, rect, err);
 }

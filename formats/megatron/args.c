@@ -292,7 +292,7 @@ static rs_status read_train_state(rs_json_writer *own, rs_megatron_reader *r) {
     int64_t *samples = &r->metadata->run.consumed_samples;
     rs_torch_archive archive = r->common;
     const rs_py *holder = r->args;
-    if (rs_step_folder_find(&r->folder, RS_MEGATRON_TRAIN_STATE)) {
+    if (rs_names_find(&r->folder.names, RS_MEGATRON_TRAIN_STATE)) {
         RS_TRY(
             rs_step_folder_load(&archive, &r->folder, RS_MEGATRON_TRAIN_STATE, r->scratch, r->err));
         holder = archive.root;

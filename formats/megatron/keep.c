@@ -298,7 +298,7 @@ static rs_status keep_file(rs_megatron_reader *r, const char *name) {
     rs_metadata *metadata = r->metadata;
     rs_attachment attachment = {.belonging = RS_OF_READER};
     size_t file;
-    if (!rs_step_folder_find(folder, name))
+    if (!rs_names_find(&folder->names, name))
         return RS_OK;
     RS_TRY(rs_step_folder_use(&file, folder, name, r->err));
     RS_TRY(rs_arena_printf(&attachment.name, metadata->arena, r->err, RS_MEGATRON_KEPT "%s", name));

@@ -541,7 +541,7 @@ static rs_status visit_files(legacy_reader *l, visitor *visit) {
 rs_status rs_megatron_read_legacy(rs_megatron_reader *r) {
     legacy_reader l = {.r = r};
     /* A data loader's folder has no expert rank in its name, so it may sort before rank 0's. */
-    const char *first = rs_step_folder_find(&r->folder, "mp_rank_*");
+    const char *first = rs_names_find(&r->folder.names, "mp_rank_*");
     const char *longer;
     RS_TRY(rs_arena_printf(&longer, r->scratch, r->err, "%s_000", first));
     RS_EACH (other, r->folder.names)

@@ -424,9 +424,9 @@ static rs_status read_all(rs_source *source, rs_arena *scratch, rs_error *err) {
     RS_TRY(enter(&r, source));
     RS_TRY(rs_megatron_keep_side_files(&r));
     /* A data loader's state lies in a rank's folder in torch_dist too. */
-    r.is_legacy = rs_step_folder_find(&r.folder, "mp_rank_*") &&
-                  !rs_step_folder_find(&r.folder, RS_DCP_METADATA) &&
-                  !rs_step_folder_find(&r.folder, RS_MEGATRON_BACKENDS);
+    r.is_legacy = rs_names_find(&r.folder.names, "mp_rank_*") &&
+                  !rs_names_find(&r.folder.names, RS_DCP_METADATA) &&
+                  !rs_names_find(&r.folder.names, RS_MEGATRON_BACKENDS);
     RS_TRY(r.is_legacy ? rs_megatron_read_legacy(&r) : read_distributed(&r));
     RS_TRY(rs_megatron_check_masters(&r));
     RS_TRY(rs_megatron_read_run(&r));

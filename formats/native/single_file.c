@@ -22,7 +22,7 @@ typedef struct single_file_reader {
     rs_safetensors contents;
     rs_map keys; /* to arrays */
     rs_stored_tensors stored_tensors;
-    rs_map sighted; /* names to stored tensors */
+    rs_map by_name; /* names to stored tensors */
 } single_file_reader;
 
 /* A key is "<name>/<slot>" if the slot is a standard one, or <name> is a key too. */
@@ -50,7 +50,7 @@ static rs_status add_stored_tensor(single_file_reader *r, const rs_array *array,
     bool has_weight = rs_map_get(&r->keys, tensor.name) != RS_NONE;
     if (slot != (has_weight ? RS_WEIGHT : RS_MASTER))
         return RS_OK;
-    RS_TRY(rs_map_put(&r->sighted, tensor.name, r->stored_tensors.count, arena, err));
+    RS_TRY(rs_map_put(&r->by_name, tensor.name, r->stored_tensors.count, arena, err));
     RS_PUSH(r->stored_tensors, tensor, arena, err);
     return RS_OK;
 }
@@ -59,7 +59,7 @@ static rs_status add_array(single_file_reader *r, const rs_array *array, rs_erro
     const char *name;
     int slot;
     RS_TRY(split_key(&name, &slot, r, array->key, err));
-    size_t index = rs_map_get(&r->sighted, name);
+    size_t index = rs_map_get(&r->by_name, name);
     if (index == RS_NONE)
         return rs_fail(err, RS_ECORRUPT, "%s holds '%s', but no weight or master for it",
                        r->metadata->path, array->key);

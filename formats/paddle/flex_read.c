@@ -1,8 +1,6 @@
 /* Reading a flex checkpoint, or one bare folder of a distributed checkpoint. */
 #include "distcp.h"
 
-#include <fnmatch.h>
-
 /* One slot of a tensor. */
 typedef struct flex_entry {
     size_t tensor; /* in the stored tensors */
@@ -44,10 +42,8 @@ static bool has_trainer_folder(const rs_source *source) {
 }
 
 bool rs_flex_probe(const rs_source *source) {
-    RS_EACH (name, source->names)
-        if (fnmatch("[0-9]*_[0-9]*.distcp", *name, 0) == 0)
-            return true;
-    return has_trainer_folder(source) || rs_distcp_find_metadata(&source->names);
+    return rs_names_find(&source->names, "[0-9]*_[0-9]*.distcp") || has_trainer_folder(source) ||
+           rs_distcp_find_metadata(&source->names);
 }
 
 /* ---- Keys. ---- */

@@ -56,7 +56,8 @@ static rs_status read_hybrid(rs_source *source, rs_error *err) {
     return RS_OK;
 }
 
-rs_status rs_hybrid_check_topology(const rs_topology *topology, rs_error *err) {
+/* Refuses a topology that Paddle cannot run. */
+static rs_status check_topology(const rs_topology *topology, rs_error *err) {
     bool is_stage1 = topology->sharding == 1 || topology->strategy <= RS_V2;
     const char *strategy = rs_strategy_names[topology->strategy];
     if (topology->vpp > 1 && topology->pp <= 2)
@@ -96,7 +97,7 @@ const rs_format rs_format_paddle = {
     .read = read_hybrid,
     .is_job = rs_paddle_is_job,
     .read_job = rs_paddle_read_job,
-    .check = rs_hybrid_check_topology,
+    .check = check_topology,
     .plan_layout = rs_hybrid_plan_layout,
     .plan_files = rs_hybrid_plan_files,
 };

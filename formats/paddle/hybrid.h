@@ -252,8 +252,6 @@ rs_status rs_predict_static_names(rs_metadata *metadata, rs_error *err);
 rs_status rs_judge_static_names(rs_source *source, rs_arena *scratch, rs_error *err);
 /* advice.c: the flags and the side files, and what else the job must be told. */
 rs_status rs_hybrid_finish(rs_plan *target, bool is_sharded, rs_error *err);
-/* hybrid.c: refuses a topology that Paddle cannot run. */
-rs_status rs_hybrid_check_topology(const rs_topology *topology, rs_error *err);
 /* write.c */
 rs_status rs_hybrid_plan_layout(rs_plan *target, rs_error *err);
 rs_status rs_hybrid_plan_files(rs_plan *target, rs_error *err);

@@ -7,7 +7,6 @@
 #include "container/shard_set.h"
 #include "store/folder.h"
 
-#include <fnmatch.h>
 #include <stdio.h>
 
 /* v2 pads a tensor by less than this many elements for each sharding rank. */
@@ -52,13 +51,6 @@ typedef struct unified_reader {
     rs_error *err;
 } unified_reader;
 
-static const char *find_name(const rs_source *source, const char *pattern) {
-    RS_EACH (name, source->names)
-        if (fnmatch(pattern, *name, 0) == 0)
-            return *name;
-    return NULL;
-}
-
 static const char *label_of(const json_object *metadata) {
     return rs_json_string(rs_json_get(metadata, "format"));
 }
@@ -81,14 +73,14 @@ static bool is_labelled_numpy(const rs_source *source, const char *name) {
 /* Weights alone are in this format if they have Paddle's layout, or are what is left of a Paddle
  * Trainer's save. Otherwise they are in `hf`. */
 bool rs_unified_probe(const rs_source *source) {
-    const char *weights = find_name(source, RS_MODEL_STEM "[-.]*safetensors");
+    const char *weights = rs_names_find(&source->names, RS_MODEL_STEM "[-.]*safetensors");
     if (weights && rs_paddle_is_step_folder(source) && !source->options->wants_weights_only &&
-        !find_name(source, "*.pdopt") && !rs_source_has(source, "reshard.json") &&
+        !rs_names_find(&source->names, "*.pdopt") && !rs_source_has(source, "reshard.json") &&
         rs_paddle_job_saves_optimizer(source))
         return true;
-    return find_name(source, RS_OPTIMIZER_STEM "[-.]*safetensors*") ||
-           find_name(source, RS_ADAPTERS_STEM "[-.]*safetensors*") ||
-           find_name(source, RS_MASTER_STEM "[-.]*safetensors*") ||
+    return rs_names_find(&source->names, RS_OPTIMIZER_STEM "[-.]*safetensors*") ||
+           rs_names_find(&source->names, RS_ADAPTERS_STEM "[-.]*safetensors*") ||
+           rs_names_find(&source->names, RS_MASTER_STEM "[-.]*safetensors*") ||
            (weights && is_labelled_numpy(source, weights));
 }
 
@@ -100,7 +92,7 @@ static const char *path_of(const unified_reader *r, const unified_entry *e) {
 
 /* A job that trains adapters saves only those, under a stem of their own. */
 static rs_status find_model_stem(const char **out, unified_reader *r) {
-    const char *adapters = find_name(r->source, RS_ADAPTERS_STEM "[-.]*safetensors*");
+    const char *adapters = rs_names_find(&r->source->names, RS_ADAPTERS_STEM "[-.]*safetensors*");
     *out = adapters ? RS_ADAPTERS_STEM : RS_MODEL_STEM;
     if (!adapters)
         return RS_OK;
@@ -223,7 +215,8 @@ static rs_status load_sets(unified_reader *r) {
     const char *model_stem;
     RS_TRY(find_model_stem(&model_stem, r));
     r->is_quantised = stage && !rs_same(stage, "O0") && !r->skips_optimizer;
-    bool has_master_files = find_name(r->source, RS_MASTER_STEM "[-.]*safetensors*") != NULL;
+    bool has_master_files =
+        rs_names_find(&r->source->names, RS_MASTER_STEM "[-.]*safetensors*") != NULL;
     r->has_only_masters = rs_json_is_true(rs_json_get(index, RS_MASTER_STEM)) && !has_master_files;
     r->listed_state = rs_json_get(index, "weight_map");
     RS_TRY(load_set(r, RS_MODEL_SET, model_stem));
@@ -238,7 +231,8 @@ static rs_status load_sets(unified_reader *r) {
     }
     r->saved->has_optimizer =
         !r->skips_optimizer &&
-        (index || has_master_files || find_name(r->source, RS_OPTIMIZER_STEM "-*.safetensors"));
+        (index || has_master_files ||
+         rs_names_find(&r->source->names, RS_OPTIMIZER_STEM "-*.safetensors"));
     r->saved->unified->is_saved_as_hf = r->is_saved_as_hf;
     r->saved->unified->has_only_masters = r->has_only_masters;
     if (r->is_quantised)

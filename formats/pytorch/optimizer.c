@@ -2,6 +2,8 @@
  * expressed so is left unread, which is no error: its entries are then carried as they are. */
 #include "tree.h"
 
+#include "store/folder.h"
+
 #include <ctype.h>
 
 #define STATE "state."
@@ -318,10 +320,6 @@ static int by_id(const void *left, const void *right) {
     return order ? order : strcmp(a->id, b->id);
 }
 
-static int by_key(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 /* DCP spreads the entries over the ranks in any order, so keys and groups are sorted here. */
 static rs_status read_groups(rs_json_writer *json, rs_tree_reader *r, size_t instance) {
     groups all = {0};
@@ -331,7 +329,7 @@ static rs_status read_groups(rs_json_writer *json, rs_tree_reader *r, size_t ins
         if (rest && rs_starts_with(rest, GROUPS) && instance_of(r, entry->key) == instance)
             RS_PUSH(keys, entry->key, r->scratch, r->err);
     }
-    RS_SORT(keys, by_key);
+    RS_SORT(keys, rs_compare_names);
     RS_EACH (key, keys) {
         key_parts at;
         RS_TRY(split_key(&at, r, *key, GROUPS));
@@ -351,7 +349,7 @@ static rs_status read_groups(rs_json_writer *json, rs_tree_reader *r, size_t ins
 rs_status rs_tree_read_optimizer(rs_tree_reader *r) {
     rs_json_writer *listed; /* by optimizer */
     RS_NEW(listed, r->optimizers.count, r->scratch, r->err);
-    RS_SORT(r->optimizers, by_key);
+    RS_SORT(r->optimizers, rs_compare_names);
     RS_TRY(check_state(r));
     for (size_t i = 0; i < r->optimizers.count && !r->unread; i++) {
         listed[i].arena = r->metadata->arena;

@@ -28,13 +28,13 @@ static rs_status add_dcp(rs_tree_reader *r, const rs_tree_part *part) {
     rs_step_folder folder;
     size_t ranks = 0;
     RS_TRY(rs_step_folder_enter(&folder, r->source, part->name, r->err));
-    if (!rs_step_folder_find(&folder, RS_DCP_METADATA) &&
-        rs_step_folder_find(&folder, "__*.metadata"))
+    if (!rs_names_find(&folder.names, RS_DCP_METADATA) &&
+        rs_names_find(&folder.names, "__*.metadata"))
         return rs_fail(r->err, RS_EUNSUPPORTED,
                        "%s was saved with use_collectives=False, which is not supported",
                        r->metadata->path);
-    if (!rs_step_folder_find(&folder, RS_DCP_METADATA) &&
-        rs_step_folder_find(&folder, "__*.distcp"))
+    if (!rs_names_find(&folder.names, RS_DCP_METADATA) &&
+        rs_names_find(&folder.names, "__*.distcp"))
         return rs_fail(
             r->err, RS_ECORRUPT,
             "%s has the files of PyTorch's DCP, but %s" RS_DCP_METADATA

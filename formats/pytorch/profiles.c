@@ -3,6 +3,18 @@
 #include <fnmatch.h>
 #include <stdio.h>
 
+/* The weights in a file of any container, beside the optimizer's torch.save file. */
+#define TWO_FILES(weights_container, weights, optimizer)                                           \
+    .parts = {{.container = (weights_container),                                                   \
+               .name = (weights),                                                                  \
+               .mount = "model",                                                                   \
+               .holds = RS_PART_MODEL},                                                            \
+              {.container = RS_IN_ARCHIVE,                                                         \
+               .name = (optimizer),                                                                \
+               .mount = "optimizer",                                                               \
+               .holds = RS_PART_OPTIMIZER}},                                                       \
+    .model = "model."
+
 static const rs_profile profiles[] = {
     /* transformers' Trainer. accelerate's save_state has the same containers under FSDP. */
     {.name = "trainer-fsdp-sharded",
@@ -14,57 +26,25 @@ static const rs_profile profiles[] = {
     {.name = "trainer-fsdp-full",
      .format = RS_TORCH_FORMAT,
      .marks = "pytorch_model_fsdp.bin",
-     .parts = {{.container = RS_IN_ARCHIVE,
-                .name = "pytorch_model_fsdp.bin",
-                .mount = "model",
-                .holds = RS_PART_MODEL},
-               {.container = RS_IN_ARCHIVE,
-                .name = "optimizer.bin",
-                .mount = "optimizer",
-                .holds = RS_PART_OPTIMIZER}},
-     .model = "model.",
+     TWO_FILES(RS_IN_ARCHIVE, "pytorch_model_fsdp.bin", "optimizer.bin"),
      .tool = &rs_tool_trainer},
     {.name = "trainer",
      .format = RS_TORCH_FORMAT,
      .marks = RS_TRAINER_STATE " optimizer.pt model.safetensors*",
-     .parts = {{.container = RS_IN_SAFETENSORS,
-                .name = "model",
-                .mount = "model",
-                .holds = RS_PART_MODEL},
-               {.container = RS_IN_ARCHIVE,
-                .name = "optimizer.pt",
-                .mount = "optimizer",
-                .holds = RS_PART_OPTIMIZER}},
-     .model = "model.",
+     TWO_FILES(RS_IN_SAFETENSORS, "model", "optimizer.pt"),
      .is_by_position = true,
      .is_default = true,
      .tool = &rs_tool_trainer},
     {.name = RS_PEFT_PROFILE,
      .format = RS_TORCH_FORMAT,
      .marks = RS_TRAINER_STATE " optimizer.pt adapter_model.safetensors",
-     .parts = {{.container = RS_IN_SAFETENSORS,
-                .name = "adapter_model",
-                .mount = "model",
-                .holds = RS_PART_MODEL},
-               {.container = RS_IN_ARCHIVE,
-                .name = "optimizer.pt",
-                .mount = "optimizer",
-                .holds = RS_PART_OPTIMIZER}},
-     .model = "model.",
+     TWO_FILES(RS_IN_SAFETENSORS, "adapter_model", "optimizer.pt"),
      .is_by_position = true,
      .tool = &rs_tool_trainer},
     {.name = "trainer-pickled",
      .format = RS_TORCH_FORMAT,
      .marks = RS_TRAINER_STATE " optimizer.pt pytorch_model.bin",
-     .parts = {{.container = RS_IN_ARCHIVE,
-                .name = "pytorch_model.bin",
-                .mount = "model",
-                .holds = RS_PART_MODEL},
-               {.container = RS_IN_ARCHIVE,
-                .name = "optimizer.pt",
-                .mount = "optimizer",
-                .holds = RS_PART_OPTIMIZER}},
-     .model = "model.",
+     TWO_FILES(RS_IN_ARCHIVE, "pytorch_model.bin", "optimizer.pt"),
      .is_by_position = true,
      .tool = &rs_tool_trainer},
 
@@ -72,29 +52,13 @@ static const rs_profile profiles[] = {
     {.name = "accelerate",
      .format = RS_TORCH_FORMAT,
      .marks = "optimizer.bin model.safetensors*",
-     .parts = {{.container = RS_IN_SAFETENSORS,
-                .name = "model",
-                .mount = "model",
-                .holds = RS_PART_MODEL},
-               {.container = RS_IN_ARCHIVE,
-                .name = "optimizer.bin",
-                .mount = "optimizer",
-                .holds = RS_PART_OPTIMIZER}},
-     .model = "model.",
+     TWO_FILES(RS_IN_SAFETENSORS, "model", "optimizer.bin"),
      .is_by_position = true,
      .tool = &rs_tool_trainer},
     {.name = "accelerate-pickled",
      .format = RS_TORCH_FORMAT,
      .marks = "optimizer.bin pytorch_model.bin",
-     .parts = {{.container = RS_IN_ARCHIVE,
-                .name = "pytorch_model.bin",
-                .mount = "model",
-                .holds = RS_PART_MODEL},
-               {.container = RS_IN_ARCHIVE,
-                .name = "optimizer.bin",
-                .mount = "optimizer",
-                .holds = RS_PART_OPTIMIZER}},
-     .model = "model.",
+     TWO_FILES(RS_IN_ARCHIVE, "pytorch_model.bin", "optimizer.bin"),
      .is_by_position = true,
      .tool = &rs_tool_trainer},
 

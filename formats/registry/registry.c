@@ -220,17 +220,10 @@ static const struct sign {
     {"config.json", "a Hugging Face model", "model.safetensors pytorch_model.bin"},
 };
 
-static const char *find_name(const rs_source *source, const char *patterns) {
-    RS_EACH (name, source->names)
-        if (rs_matches_any(patterns, *name, 0))
-            return *name;
-    return NULL;
-}
-
 static rs_status explain_sign(const struct sign *sign, const rs_source *source, rs_error *err) {
-    rs_error_append(err, ". With %s it looks like %s", find_name(source, sign->patterns),
-                    sign->likeness);
-    if (!sign->needs || find_name(source, sign->needs)) {
+    rs_error_append(err, ". With %s it looks like %s",
+                    rs_names_find(&source->names, sign->patterns), sign->likeness);
+    if (!sign->needs || rs_names_find(&source->names, sign->needs)) {
         err->status = RS_EUNSUPPORTED;
         return rs_advise(err, ", in a layout that reshard does not read");
     }
@@ -267,7 +260,7 @@ rs_status rs_source_fail_unknown(const rs_source *source, rs_status status, rs_e
     if (inner.size > 0)
         return rs_advise(err, ", but it holds %s; give that path", inner.bytes);
     for (const struct sign *sign = signs; sign < signs + RS_COUNT(signs); sign++)
-        if (find_name(source, sign->patterns))
+        if (rs_names_find(&source->names, sign->patterns))
             return explain_sign(sign, source, err);
     if (!source->file && source->names.count == 0)
         return rs_advise(err, ": the folder is empty");

@@ -111,21 +111,14 @@ uint64_t rs_file_version(const rs_file *file, bool is_for_all_hosts) {
     return is_for_all_hosts ? file->state->shared_version : file->state->version;
 }
 
-rs_status rs_file_read_ranges(rs_file *file, const rs_range *ranges, size_t count, rs_error *err) {
-    for (const rs_range *r = ranges; r < ranges + count; r++) {
-        RS_TRY(rs_file_check_range(file, r->offset, r->size, err));
-        if (file->decode)
-            RS_TRY(file->decode(r->bytes, file->decoder_state, r->offset, r->size, err));
-        else if (file->memory)
-            memcpy(r->bytes, file->memory + r->offset, r->size);
-    }
-    return file->memory || file->decode ? RS_OK
-                                        : file->state->store->read(file, ranges, count, err);
-}
-
 rs_status rs_file_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err) {
-    return rs_file_read_ranges(file, &(rs_range){.offset = offset, .size = size, .bytes = bytes}, 1,
-                               err);
+    RS_TRY(rs_file_check_range(file, offset, size, err));
+    if (file->decode)
+        return file->decode(bytes, file->decoder_state, offset, size, err);
+    if (!file->memory)
+        return file->state->store->read(bytes, file, offset, size, err);
+    memcpy(bytes, file->memory + offset, size);
+    return RS_OK;
 }
 
 rs_status rs_file_put(rs_file *file, uint64_t number, const void *bytes, uint64_t offset,

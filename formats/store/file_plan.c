@@ -89,12 +89,6 @@ static rs_status write_copy(rs_file *file, rs_gap gap, const rs_gap_copy *copy, 
     return RS_OK;
 }
 
-rs_status rs_file_plan_create(rs_file **out, const rs_file_plan *file_plan, rs_disk *disk,
-                              const char *path, rs_error *err) {
-    RS_TRY(rs_file_create(out, disk, path, rs_file_plan_size(file_plan), err));
-    return rs_file_plan_write(file_plan, *out, err);
-}
-
 rs_status rs_file_plan_write(const rs_file_plan *file_plan, rs_file *file, rs_error *err) {
     RS_TRY(rs_file_plan_attach(file_plan, file, err));
     RS_EACH (copy, file_plan->copies)

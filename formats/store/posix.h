@@ -23,7 +23,7 @@ rs_status rs_posix_put_whole(rs_disk *disk, const char *path, const void *bytes,
 rs_status rs_posix_lock(bool *is_locked, rs_disk *disk, const char *path, rs_arena *arena,
                         rs_error *err);
 rs_status rs_posix_open(rs_file *file, rs_error *err);
-rs_status rs_posix_read(rs_file *file, const rs_range *ranges, size_t count, rs_error *err);
+rs_status rs_posix_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err);
 rs_status rs_posix_put(rs_file *file, uint64_t number, const void *bytes, uint64_t offset,
                        uint64_t size, rs_error *err);
 rs_status rs_posix_check(const rs_commit *commit, const char *source, rs_error *err);

@@ -233,12 +233,9 @@ static rs_status perform(rs_file *file, access_mode mode, transfer r, rs_error *
     return status;
 }
 
-rs_status rs_posix_read(rs_file *file, const rs_range *ranges, size_t count, rs_error *err) {
-    for (const rs_range *r = ranges; r < ranges + count; r++) {
-        transfer t = {.bytes = r->bytes, .offset = r->offset, .size = r->size, .needed = r->size};
-        RS_TRY(perform(file, CACHED, t, err));
-    }
-    return RS_OK;
+rs_status rs_posix_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err) {
+    transfer t = {.bytes = bytes, .offset = offset, .size = size, .needed = size};
+    return perform(file, CACHED, t, err);
 }
 
 rs_status rs_file_write(rs_file *file, const void *bytes, uint64_t offset, uint64_t size,

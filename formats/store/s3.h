@@ -76,6 +76,12 @@ typedef struct rs_s3 {
 /* Thread-safe. */
 rs_status rs_s3_of(rs_s3 **out, rs_disk *disk, rs_error *err);
 
+typedef struct rs_s3_range {
+    uint64_t offset;
+    uint64_t size;
+    char *bytes;
+} rs_s3_range;
+
 typedef struct rs_s3_request {
     const char *method;
     const char *action; /* as in "cannot list" */
@@ -88,11 +94,10 @@ typedef struct rs_s3_request {
     const char *header; /* one more, or NULL */
     const void *body;   /* of a PUT, which gets a checksum, or of a POST */
     uint64_t size;
-    const rs_range *ranges; /* ascending; one GET fills them all */
-    size_t range_count;
-    const char *answer;  /* the root element that a success has, or NULL */
-    bool accepts_absent; /* 404 is no failure, unless it is the bucket that is absent */
-    bool accepts_denied; /* nor is any other refusal */
+    const rs_s3_range *range; /* that a GET fills, or NULL */
+    const char *answer;       /* the root element that a success has, or NULL */
+    bool accepts_absent;      /* 404 is no failure, unless it is the bucket that is absent */
+    bool accepts_denied;      /* nor is any other refusal */
 } rs_s3_request;
 
 enum {
@@ -154,7 +159,7 @@ rs_status rs_s3_remove(rs_disk *disk, const char *path, rs_arena *arena, rs_erro
 /* ---- s3_file.c ---- */
 
 rs_status rs_s3_open(rs_file *file, rs_error *err);
-rs_status rs_s3_read(rs_file *file, const rs_range *ranges, size_t count, rs_error *err);
+rs_status rs_s3_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err);
 rs_status rs_s3_put_whole(rs_disk *disk, const char *path, const void *bytes, uint64_t size,
                           rs_error *err);
 /* A whole small object, as the reply's body. It may be absent. */

@@ -1,11 +1,6 @@
 /* Reading objects, each in the version that it had when it was opened, and writing small ones. */
 #include "s3.h"
 
-#include "base/size.h"
-
-/* Receiving and dropping this much takes less time than another request. */
-#define WIDEST_GAP (512 * RS_KIB)
-
 static rs_status pin(rs_file *file, const rs_s3_object *found, rs_error *err) {
     rs_arena *arena = &file->disk->arena;
     rs_s3_object *object;
@@ -38,34 +33,22 @@ rs_status rs_s3_open(rs_file *file, rs_error *err) {
     return RS_OK;
 }
 
-/* Whether `next` can come in the same request as the range before it. */
-static bool follows_closely(const rs_range *next) {
-    uint64_t end = next[-1].offset + next[-1].size;
-    return next->size > 0 && next->offset >= end && next->offset - end <= WIDEST_GAP;
-}
-
-rs_status rs_s3_read(rs_file *file, const rs_range *ranges, size_t count, rs_error *err) {
+rs_status rs_s3_read(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err) {
     const rs_s3_object *object = file->state->object;
     if (!object->etag)
         return rs_fail(err, RS_EUNSUPPORTED, "cannot read %s while it is uploaded", file->path);
-    for (size_t first = 0, end = 1; first < count; first = end++) {
-        if (ranges[first].size == 0)
-            continue;
-        while (end < count && follows_closely(&ranges[end]))
-            end++;
-        rs_s3_reply reply;
-        rs_s3_request request = {.method = "GET",
-                                 .action = "read",
-                                 .path = object->path,
-                                 .if_match = object->etag,
-                                 .ranges = &ranges[first],
-                                 .range_count = end - first,
-                                 .accepts_absent = true};
-        RS_TRY_IN_SCRATCH(scratch, rs_s3_send(&reply, file->disk->s3, &request, &scratch, err));
-        if (reply.status != 200)
-            return rs_file_fail_changed(file, err);
-    }
-    return RS_OK;
+    if (size == 0)
+        return RS_OK;
+    rs_s3_reply reply;
+    rs_s3_request request = {.method = "GET",
+                             .action = "read",
+                             .path = object->path,
+                             .if_match = object->etag,
+                             .range =
+                                 &(rs_s3_range){.offset = offset, .size = size, .bytes = bytes},
+                             .accepts_absent = true};
+    RS_TRY_IN_SCRATCH(scratch, rs_s3_send(&reply, file->disk->s3, &request, &scratch, err));
+    return reply.status == 200 ? RS_OK : rs_file_fail_changed(file, err);
 }
 
 static rs_status put_whole(rs_s3 *s3, rs_s3_request request, rs_arena *scratch, rs_error *err) {

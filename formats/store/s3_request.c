@@ -28,7 +28,8 @@
     X(version_info)                                                                                \
     X(getdate)                                                                                     \
     X(easy_init)                                                                                   \
-    X(easy_cleanup) X(easy_reset) X(easy_setopt) X(easy_perform) X(easy_strerror) X(slist_append)  \
+    X(easy_cleanup)                                                                                \
+    X(easy_reset) X(easy_setopt) X(easy_perform) X(easy_strerror) X(slist_append)                  \
         X(slist_free_all)
 
 static struct {
@@ -122,11 +123,10 @@ typedef struct attempt {
     rs_s3_credentials credentials;
     rs_arena *arena;
     rs_s3_reply reply;
-    const char *region;    /* of the bucket, if the server names it */
-    uint64_t sent;         /* bytes of the request's body */
-    bool has_data;         /* some has arrived */
-    uint64_t position;     /* in the object, of the next byte to arrive */
-    const rs_range *range; /* the first that is not full yet */
+    const char *region; /* of the bucket, if the server names it */
+    uint64_t sent;      /* bytes of the request's body */
+    bool has_data;      /* some has arrived */
+    uint64_t position;  /* in the object, of the next byte to arrive */
     int sendings;
     CURLcode result;
     char reason[CURL_ERROR_SIZE];
@@ -146,7 +146,7 @@ static bool is_same_etag(const char *a, const char *b) {
 
 /* Whether data arrives from another version than we asked for, as a server may ignore If-Match. */
 static bool is_other_version(const attempt *a) {
-    return a->request->ranges && is_success(a->reply.status) && *a->reply.etag &&
+    return a->request->range && is_success(a->reply.status) && *a->reply.etag &&
            !is_same_etag(a->reply.etag, a->request->if_match);
 }
 
@@ -182,27 +182,22 @@ static size_t on_header(char *bytes, size_t one, size_t size, void *state) {
     return size;
 }
 
-/* Scatters the bytes that arrive into the ranges, and drops those of the gaps between. */
+/* A server may ignore the range that was asked for, so bytes outside it are dropped. */
 static size_t on_body(char *bytes, size_t one, size_t size, void *state) {
     attempt *a = state;
-    const rs_range *ranges = a->request->ranges;
-    if (!ranges || !is_success(a->reply.status)) {
+    const rs_s3_range *range = a->request->range;
+    if (!range || !is_success(a->reply.status)) {
         rs_text_append(&a->reply.body, bytes, one * size);
         return a->reply.body.failed || a->reply.body.size > LARGEST_ANSWER ? 0 : size;
     }
-    if (is_other_version(a) || (!a->has_data && a->position > ranges->offset))
+    if (is_other_version(a) || (!a->has_data && a->position > range->offset))
         return 0;
     a->has_data = true;
-    uint64_t end = a->position + size;
-    for (; a->range < ranges + a->request->range_count && a->range->offset < end; a->range++) {
-        const rs_range *r = a->range;
-        uint64_t from = rs_max(r->offset, a->position);
-        memcpy((char *)r->bytes + (from - r->offset), bytes + (from - a->position),
-               rs_min(r->offset + r->size, end) - from);
-        if (r->offset + r->size > end)
-            break;
-    }
-    a->position = end;
+    uint64_t from = rs_max(range->offset, a->position);
+    uint64_t to = rs_min(range->offset + range->size, a->position + size);
+    if (from < to)
+        memcpy(range->bytes + (from - range->offset), bytes + (from - a->position), to - from);
+    a->position += size;
     return size;
 }
 
@@ -253,11 +248,9 @@ static void write_headers(rs_text *headers, const attempt *a) {
         rs_text_printf(headers, MARK_HEADER ": %.*s\n", (int)strcspn(r->mark, "\r\n"), r->mark);
     if (r->header)
         rs_text_printf(headers, "%s\n", r->header);
-    if (r->ranges) {
-        const rs_range *last = &r->ranges[r->range_count - 1];
-        rs_text_printf(headers, "range: bytes=%" PRIu64 "-%" PRIu64 "\n", r->ranges->offset,
-                       last->offset + last->size - 1);
-    }
+    if (r->range)
+        rs_text_printf(headers, "range: bytes=%" PRIu64 "-%" PRIu64 "\n", r->range->offset,
+                       r->range->offset + r->range->size - 1);
     if (rs_same(r->method, "PUT"))
         add_checksum(headers, r->body, r->size);
 }
@@ -377,8 +370,8 @@ static bool is_answered(attempt *a) {
     if (!is_success(reply->status))
         return r->accepts_denied && !may_pass(a);
     reply->status = 200;
-    if (r->ranges)
-        return a->range == r->ranges + r->range_count;
+    if (r->range)
+        return a->has_data && a->position >= r->range->offset + r->range->size;
     return !r->answer || (reply->xml && rs_same(reply->xml->name, r->answer));
 }
 
@@ -452,14 +445,12 @@ rs_status rs_s3_send(rs_s3_reply *out, rs_s3 *s3, const rs_s3_request *request, 
         rs_text_printf(&url, "?%s", request->query);
     RS_TRY(rs_text_check(&url, err));
     for (long attempts = 1;; attempts++) {
-        attempt a = {.settings = &s3->settings,
-                     .request = request,
-                     .arena = arena,
-                     .reply = {.was_repeated = attempts > 1,
-                               .etag = "",
-                               .mark = "",
-                               .body = {.arena = arena}},
-                     .range = request->ranges};
+        attempt a = {
+            .settings = &s3->settings,
+            .request = request,
+            .arena = arena,
+            .reply = {
+                .was_repeated = attempts > 1, .etag = "", .mark = "", .body = {.arena = arena}}};
         RS_TRY(rs_s3_current_credentials(&a.credentials, a.settings, refused, arena, err));
         RS_TRY(perform(&a, url.bytes, err));
         if (a.result != CURLE_COULDNT_CONNECT && a.result != CURLE_COULDNT_RESOLVE_HOST)

@@ -26,7 +26,7 @@ typedef struct rs_store {
 
     /* Finds the size and the version of a file that has only its path. */
     rs_status (*open)(rs_file *file, rs_error *err);
-    rs_status (*read)(rs_file *file, const rs_range *ranges, size_t count, rs_error *err);
+    rs_status (*read)(void *bytes, rs_file *file, uint64_t offset, uint64_t size, rs_error *err);
     rs_status (*put)(rs_file *file, uint64_t number, const void *bytes, uint64_t offset,
                      uint64_t size, rs_error *err);
 

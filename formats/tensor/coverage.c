@@ -36,8 +36,7 @@ static rs_status reshape_shard(const rs_shard **shard, const rs_shape *shape, rs
     rs_shard *own;
     RS_NEW(own, 1, arena, err);
     *own = (rs_shard){.name = (*shard)->name, .cell = (*shard)->cell, .shape = *shape};
-    rs_box box = {.param = (*shard)->boxes.items[0].param,
-                  .rect = {.rows = rs_shape_rows(shape), .cols = rs_shape_cols(shape)}};
+    rs_box box = {.param = (*shard)->boxes.items[0].param, .rect = rs_shape_rect(shape)};
     RS_PUSH(own->boxes, box, arena, err);
     *shard = own;
     return RS_OK;

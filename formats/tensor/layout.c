@@ -146,8 +146,7 @@ bool rs_layout_repeats_dense(const rs_layout *layout, const rs_shard *shard) {
 rs_status rs_shard_whole(rs_shard *out, const char *name, const rs_model *model, size_t param,
                          rs_arena *arena, rs_error *err) {
     const rs_shape *shape = &model->params.items[param].shape;
-    rs_box whole = {.param = param,
-                    .rect = {.rows = rs_shape_rows(shape), .cols = rs_shape_cols(shape)}};
+    rs_box whole = {.param = param, .rect = rs_shape_rect(shape)};
     *out = (rs_shard){.name = name, .shape = *shape};
     RS_PUSH(out->boxes, whole, arena, err);
     return RS_OK;

@@ -9,7 +9,8 @@ static bool has(const json_object *settings, const char *key) {
     return json_object_object_get_ex(settings, key, NULL);
 }
 
-const char *rs_optimizer_kind(const json_object *settings) {
+/* The kind that a group's settings show. */
+static const char *kind_of(const json_object *settings) {
     /* The first of these settings that a group has tells its optimizer. */
     static const struct {
         const char *key;
@@ -48,7 +49,7 @@ static const json_object *optimizer_of(const rs_run_state *run, size_t group) {
 
 const char *rs_run_group_kind(const rs_run_state *run, size_t group) {
     const char *kind = rs_json_string(rs_json_get(optimizer_of(run, group), "kind"));
-    return kind ? kind : rs_optimizer_kind(rs_json_at(run->groups, group));
+    return kind ? kind : kind_of(rs_json_at(run->groups, group));
 }
 
 size_t rs_run_group_instance(const rs_run_state *run, size_t group) {
@@ -166,13 +167,12 @@ rs_status rs_run_add_optimizer(rs_run_state *run, const char *kind, size_t insta
     begin_copy(&optimizers, run->optimizers);
     size_t next = 0;
     do { /* an entry for each stretch of groups of one kind */
-        const char *own = kind ? kind : rs_optimizer_kind(rs_json_at(groups, next));
+        const char *own = kind ? kind : kind_of(rs_json_at(groups, next));
         rs_json_begin_object(&optimizers, NULL);
         rs_json_put_string(&optimizers, "kind", own);
         rs_json_put_integer(&optimizers, "instance", (int64_t)instance);
         rs_json_begin_array(&optimizers, "groups");
-        for (; next < count && (kind || rs_same(own, rs_optimizer_kind(rs_json_at(groups, next))));
-             next++) {
+        for (; next < count && (kind || rs_same(own, kind_of(rs_json_at(groups, next)))); next++) {
             rs_json_put_integer(&optimizers, NULL, (int64_t)(before + next));
             rs_json_put_value(&all, NULL, rs_json_at(groups, next));
         }

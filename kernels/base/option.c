@@ -250,16 +250,6 @@ rs_status rs_option_list_set(const rs_option_list *list, const char *name, const
 
 /* ---- Command lines. ---- */
 
-static bool has_key(const rs_option *option, const char *name) {
-    for (const char *key = option->keys; key && *key; key += strspn(key, " ")) {
-        size_t length = strcspn(key, " ");
-        if (length == strlen(name) && strncmp(key, name, length) == 0)
-            return true;
-        key += length;
-    }
-    return false;
-}
-
 /* Suggests the option that has `word` as a key, or else one with a similar name. */
 static rs_status refuse_unknown(const rs_option_list *list, const char *command, const char *word,
                                 rs_error *err) {
@@ -268,7 +258,7 @@ static rs_status refuse_unknown(const rs_option_list *list, const char *command,
     snprintf(name, sizeof name, "%.*s", (int)strcspn(start, "="), start);
     rs_suggestion meant = {.typed = name};
     RS_EACH_OPTION (entry, list) {
-        if (has_key(entry->option, name)) {
+        if (rs_list_has(entry->option->keys, ' ', name)) {
             meant.best = entry->option->name;
             break;
         }

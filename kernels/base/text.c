@@ -114,6 +114,23 @@ bool rs_matches_any(const char *patterns, const char *string, int flags) {
     return false;
 }
 
+const char *rs_names_find(const rs_names *names, const char *patterns) {
+    RS_EACH (name, *names)
+        if (rs_matches_any(patterns, *name, 0))
+            return *name;
+    return NULL;
+}
+
+bool rs_list_has(const char *list, char separator, const char *word) {
+    for (const char *at = list; at && *at;) {
+        const char *end = strchrnul(at, separator);
+        if ((size_t)(end - at) == strlen(word) && rs_starts_with(at, word))
+            return true;
+        at = end + (*end != '\0');
+    }
+    return false;
+}
+
 size_t rs_first_line(const char *text, const char *gap, size_t room, bool is_code) {
     size_t length = 0;
     char quote = '\0';

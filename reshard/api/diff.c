@@ -55,7 +55,7 @@ static rs_status pair_slots(diff_state *d, rs_region region, int role, const cha
     char problem[2 * sizeof(rs_label) + 32] = "";
     const rs_shape *in_a = a.shape ? a.shape : &param->shape;
     const rs_shape *in_b = b.shape ? b.shape : &param->shape;
-    region.rect = (rs_rect){.rows = rs_shape_rows(in_a), .cols = rs_shape_cols(in_a)};
+    region.rect = rs_shape_rect(in_a);
     if (a.dtype == RS_NO_DTYPE && b.dtype == RS_NO_DTYPE)
         return RS_OK;
     d->compared++;

@@ -166,7 +166,7 @@ static rs_status check_alike(const source_builder *d, declarations all) {
 
 /* Of the ranks that declare the same elements, the one with least to write gets them. Shards come
  * by their first row, so boxes that end above it need no further look. */
-static rs_status share_out(rs_rank_boxes *boxes, source_builder *d, declarations all) {
+static rs_status assign_boxes(rs_rank_boxes *boxes, source_builder *d, declarations all) {
     const declaration *end = all.items + all.count;
     uint64_t covered = 0;
     size_t above = 0;
@@ -259,10 +259,10 @@ static rs_status hold(source_builder *d, const declaration *own, const rs_shard 
     rs_shard whole = *tensor;
     rs_local_boxes boxes = {0};
     const rs_shape *shape = &own->shard->whole;
-    rs_box reduced = {.param = tensor->boxes.items[0].param,
-                      .rect = {.rows = rs_shape_rows(shape), .cols = rs_shape_cols(shape)}};
+    rs_box reduced = {.param = tensor->boxes.items[0].param, .rect = rs_shape_rect(shape)};
     if (!rs_shape_equal(shape, &tensor->shape))
-        whole = (rs_shard){.name = tensor->name, .shape = *shape, .boxes = {&reduced, 1, 1}};
+        whole = (rs_shard){
+            .name = tensor->name, .shape = *shape, .boxes = {.items = &reduced, .count = 1}};
     RS_TRY(rs_add_local_boxes(&boxes, own->shard, &whole, scratch, d->err));
     RS_EACH (box, boxes) {
         rs_local_boxes *held = &d->held[box->param * RS_MAX_SLOTS + own->slot];
@@ -283,7 +283,7 @@ static rs_status add_slot(source_builder *d, declarations all) {
     rs_rank_boxes *boxes = &d->boxes->boxes[index * RS_MAX_SLOTS + number];
     rs_slot slot;
     RS_TRY(check_alike(d, all));
-    RS_TRY(share_out(boxes, d, all));
+    RS_TRY(assign_boxes(boxes, d, all));
     RS_TRY(describe_slot(&slot, d, all, tensor, boxes));
     RS_EACH (box, tensor->boxes) {
         rs_param *param = &d->source->model.params.items[box->param];

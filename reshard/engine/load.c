@@ -46,9 +46,7 @@ rs_status rs_loader_add(rs_loader *loader, const rs_declared_shard *shard, const
                         int slot, rs_error *err) {
     const rs_param *param = rs_shard_param(whole, &loader->source->model);
     const rs_slot *stored = &param->slots[rs_loaded_slot(param, slot, shard->dtype)];
-    rs_box all = {
-        .param = whole->boxes.items[0].param,
-        .rect = {.rows = rs_shape_rows(&shard->whole), .cols = rs_shape_cols(&shard->whole)}};
+    rs_box all = {.param = whole->boxes.items[0].param, .rect = rs_shape_rect(&shard->whole)};
     rs_shard reduced = {
         .name = whole->name, .shape = shard->whole, .boxes = {.items = &all, .count = 1}};
     if (stored->is_scalar || stored->shape)

@@ -30,15 +30,21 @@ static inline rs_file *file_of(scratch *s, const void *bytes, size_t size) {
 }
 
 static inline rs_file_plan new_file_plan(scratch *s) {
-    return (rs_file_plan){.name = "drafted", .literal = {.arena = &s->arena}};
+    return (rs_file_plan){.name = "planned", .literal = {.arena = &s->arena}};
+}
+
+static inline rs_file *create_planned_on(scratch *s, const rs_io *io,
+                                         const rs_file_plan *file_plan) {
+    rs_file *file;
+    const char *path = scratch_path(s, file_plan->name);
+    assert_ok(rs_file_create(&file, new_disk(s, io), path, rs_file_plan_size(file_plan), &s->err),
+              &s->err);
+    assert_ok(rs_file_plan_write(file_plan, file, &s->err), &s->err);
+    return file;
 }
 
 static inline rs_file *create_planned(scratch *s, const rs_file_plan *file_plan) {
-    rs_file *file;
-    const char *path = scratch_path(s, file_plan->name);
-    assert_ok(rs_file_plan_create(&file, file_plan, new_disk(s, &rs_posix_io), path, &s->err),
-              &s->err);
-    return file;
+    return create_planned_on(s, &rs_posix_io, file_plan);
 }
 
 /* Runs `parse` on every proper prefix of the bytes, which it must refuse by name, and on copies

@@ -41,17 +41,9 @@ static rs_status saved_options(json_object **out, const rs_start *start, rs_aren
     return rs_json_tree(out, &json, err);
 }
 
-/* Whether names with commas between them include this one. */
-static bool lists(const char *list, const char *name) {
-    for (const char *at = list; *at; at += strcspn(at, ","), at += *at == ',')
-        if (strcspn(at, ",") == strlen(name) && rs_starts_with(at, name))
-            return true;
-    return false;
-}
-
 static bool drops(const rs_train_options *options, const char *name) {
     RS_EACH (list, options->drops)
-        if (lists(*list, name))
+        if (rs_list_has(*list, ',', name))
             return true;
     return false;
 }
@@ -255,7 +247,7 @@ typedef struct state_losses {
 } state_losses;
 
 static void add_loss(state_losses *losses, const char *name, const char *what) {
-    if (lists(rs_text_string(&losses->names), name) || drops(losses->options, name))
+    if (rs_list_has(rs_text_string(&losses->names), ',', name) || drops(losses->options, name))
         return;
     rs_text_printf(&losses->described, "%s %s [%s]", losses->names.size ? "; and" : "", what, name);
     rs_text_printf(&losses->names, ",%s", name);

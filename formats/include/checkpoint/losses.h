@@ -47,7 +47,6 @@ enum {
     RS_SETTING_BETAS = 1 << 1,
     RS_SETTING_EPSILON = 1 << 2,
     RS_SETTING_WEIGHT_DECAY = 1 << 3,
-    RS_SETTING_ALL = (1 << 4) - 1,
 };
 
 /* Refuses a target whose run state lacks any of these, and says how to give them. */

@@ -58,7 +58,7 @@ rs_status rs_state_add_safetensors(rs_state_tree *tree, rs_source *source, const
 /* ---- Reading entries. ---- */
 
 /* NULL if there is none. */
-const rs_state_entry *rs_state_find(const rs_state_tree *tree, const char *key);
+rs_state_entry *rs_state_find(const rs_state_tree *tree, const char *key);
 /* Opens an item, or a tensor that has one chunk, as the root of an archive. */
 rs_status rs_state_open(rs_torch_archive *out, const rs_state_tree *tree,
                         const rs_state_entry *entry, rs_arena *scratch, rs_error *err);

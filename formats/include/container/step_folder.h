@@ -16,8 +16,6 @@ rs_status rs_read_pointer(const char **out, rs_source *source, const char *name,
 /* `name` is NULL for the source's own folder. */
 rs_status rs_step_folder_enter(rs_step_folder *out, rs_source *source, const char *name,
                                rs_error *err);
-/* The first name that matches a shell pattern, or NULL. */
-const char *rs_step_folder_find(const rs_step_folder *folder, const char *pattern);
 rs_status rs_step_folder_use(size_t *file, const rs_step_folder *folder, const char *name,
                              rs_error *err);
 rs_status rs_step_folder_load(rs_torch_archive *out, const rs_step_folder *folder, const char *name,

@@ -33,9 +33,8 @@ typedef struct rs_torch_plan {
 
 /* Lists the weights and plans the groups. Refuses unknown settings, and records what is lost. */
 rs_status rs_torch_make_plan(rs_torch_plan *out, rs_plan *target, rs_error *err);
-/* The same for a job that holds a transformers model as it is. */
-rs_status rs_torch_plan_module(rs_torch_plan *out, rs_plan *target, rs_error *err);
-/* The two steps of rs_torch_plan_module, for a writer that may keep the source's optimizer. */
+/* The same in two steps, for a job that holds a transformers model as it is. A writer that keeps
+ * the source's optimizer skips the second. */
 rs_status rs_torch_plan_weights(rs_torch_plan *out, rs_plan *target, rs_error *err);
 rs_status rs_torch_plan_optimizer(rs_torch_plan *plan, rs_plan *target, rs_error *err);
 /* The count of steps that a shard's state gets. */

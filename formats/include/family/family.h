@@ -153,9 +153,7 @@ rs_status rs_recipe_shard(rs_shard *out, const rs_recipe *recipe, const rs_model
                           int tp_rank, int tp, uint64_t padded_rows, rs_arena *arena,
                           rs_error *err);
 
-/* The first count of a recipe that `tp` does not divide, or 0. */
-uint64_t rs_recipe_indivisible(const rs_recipe *recipe, const rs_model *model, int tp);
-/* Refuses a tp that does not divide it, unless the rules say what happens then. */
+/* Refuses a tp that does not divide a recipe's counts, unless the rules say what happens then. */
 rs_status rs_recipe_check(const rs_recipe *recipe, const rs_model *model, int tp, rs_error *err);
 
 /* Refuses degrees that the layout's recipes do not allow. */

@@ -65,15 +65,6 @@ bool rs_file_has_changed(const rs_file *file);
  * system agree on less, which `is_for_all_hosts` asks for. */
 uint64_t rs_file_version(const rs_file *file, bool is_for_all_hosts);
 
-typedef struct rs_range {
-    uint64_t offset;
-    uint64_t size;
-    void *bytes;
-} rs_range;
-
-/* In a bucket, where each read is a request, ascending ranges that lie close share one. */
-rs_status rs_file_read_ranges(rs_file *file, const rs_range *ranges, size_t count, rs_error *err);
-
 /* Stores a part of a file of rs_commit_create. Where the store has a least part size, parts are
  * numbered from 0, tile the file, and are durable at once. They may come in any order, from any
  * process, and again. Elsewhere this is rs_file_write_bulk. */

@@ -60,9 +60,6 @@ rs_status rs_file_plan_attach(const rs_file_plan *file_plan, rs_file *file, rs_e
 
 /* Attaches a file, and gives it its literal bytes and copies. */
 rs_status rs_file_plan_write(const rs_file_plan *file_plan, rs_file *file, rs_error *err);
-/* Creates such a file. */
-rs_status rs_file_plan_create(rs_file **out, const rs_file_plan *file_plan, rs_disk *disk,
-                              const char *path, rs_error *err);
 /* Writes the CRC fix-ups, once the gaps are filled. */
 rs_status rs_file_plan_fix_crcs(const rs_file_plan *file_plan, rs_file *file, rs_error *err);
 /* Adds one to the file's checksums, which have had zeros for it, and writes it if it is missing. */

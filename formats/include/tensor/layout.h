@@ -14,6 +14,10 @@ typedef struct rs_rect {
     uint64_t cols;
 } rs_rect;
 
+static inline rs_rect rs_shape_rect(const rs_shape *shape) {
+    return (rs_rect){.rows = rs_shape_rows(shape), .cols = rs_shape_cols(shape)};
+}
+
 static inline uint64_t rs_rect_area(rs_rect rect) {
     return rect.rows * rect.cols;
 }

@@ -14,9 +14,6 @@
 #define RS_ADAFACTOR "adafactor"
 #define RS_OTHER_OPTIMIZER "other"
 
-/* The kind that a group's settings show. */
-const char *rs_optimizer_kind(const json_object *settings);
-
 /* Appends an optimizer, and its `groups`: a list as in run.groups, or NULL for a job that records
  * none. With a NULL `kind`, each group's settings tell it. The run's rate, betas, epsilon and
  * decay are taken anew from all its groups. The JSON must outlive the run. */

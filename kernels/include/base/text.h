@@ -42,6 +42,11 @@ size_t rs_first_line(const char *text, const char *gap, size_t room, bool is_cod
 /* Whether a string matches one of the shell patterns, which have spaces between them and may be
  * NULL. `flags` are fnmatch's. */
 bool rs_matches_any(const char *patterns, const char *string, int flags);
+/* The first name that matches one of such patterns, or NULL. */
+const char *rs_names_find(const rs_names *names, const char *patterns);
+
+/* Whether `word` is in a list, which may be NULL, with `separator` between its words. */
+bool rs_list_has(const char *list, char separator, const char *word);
 
 /* NULL equals only NULL. */
 static inline bool rs_same(const char *a, const char *b) {

@@ -31,7 +31,7 @@ static inline rs_region rs_whole_region(const rs_model *model, size_t param, int
     const rs_shape *shape = rs_slot_shape(&model->params.items[param], slot);
     return (rs_region){.param = param,
                        .slot = slot,
-                       .rect = {.rows = rs_shape_rows(shape), .cols = rs_shape_cols(shape)},
+                       .rect = rs_shape_rect(shape),
                        .other_param = param,
                        .other_slot = slot};
 }

@@ -353,10 +353,7 @@ static void test_payloads_beyond_4_gib_are_skipped(void **state) {
     rs_pickle_string(&file_plan.literal, long_string);
     rs_pickle_end_list(&file_plan.literal);
     rs_pickle_end(&file_plan.literal);
-    rs_file *file;
-    assert_ok(
-        rs_file_plan_create(&file, &file_plan, new_disk(s, &io), scratch_path(s, "big"), &s->err),
-        &s->err);
+    rs_file *file = create_planned_on(s, &io, &file_plan);
 
     const rs_py *list = load_file(s, file, nothing_more);
     rs_array array;
