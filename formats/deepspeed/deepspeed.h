@@ -169,9 +169,9 @@ rs_status rs_zero_check_model_steps(rs_zero_reader *r);
  * fp32. This makes such slots fp32 ones that are stored in that type. */
 void rs_zero_widen_momentum(rs_model *model);
 
-/* optimizer.c: sets `has_masters`. */
+/* read_partitions.c: sets `has_masters`. */
 rs_status rs_zero_find_masters(rs_zero_reader *r);
-/* Each reads one kind of optimizer state, with its groups and step. */
+/* Each reads one kind of optimizer state, with its groups and step. Stage 0's is in optimizer.c. */
 rs_status rs_zero_read_partitions(rs_zero_reader *r);
 rs_status rs_zero_read_universal(rs_zero_reader *r);
 rs_status rs_zero_read_unsharded(rs_zero_reader *r);

@@ -6,6 +6,7 @@
 #include "family/names.h"
 #include "family/scales.h"
 #include "family/wrappers.h"
+#include "pipeline.h"
 #include "tensor/origin.h"
 
 typedef struct binder {
@@ -481,62 +482,6 @@ static rs_status bind_one(binder *b, rs_stored_tensor *tensor) {
     return RS_OK;
 }
 
-/* ---- The pipeline's chunks, which no file records: they follow from each layer's stage. ---- */
-
-/* Sets the topology's virtual stages and, unless they are the default, the layers of each chunk. */
-static rs_status count_stage_layers(binder *b, const rs_shard *shards, size_t layers) {
-    rs_topology *topology = &b->metadata->layout.topology;
-    rs_arena *arena = b->metadata->arena;
-    int *stage_of;
-    RS_NEW(stage_of, layers + 1, arena, b->err);
-    for (size_t i = 0; i < b->items.count; i++)
-        if (b->items.items[i] <= layers)
-            stage_of[b->items.items[i]] = shards[i].cell.pp + 1;
-    rs_indices counts = {0};
-    RS_PUSH(counts, 0, arena, b->err);
-    for (size_t item = 1; item <= layers; item++) {
-        while (stage_of[item] && (int)((counts.count - 1) % topology->pp) != stage_of[item] - 1)
-            RS_PUSH(counts, 0, arena, b->err);
-        counts.items[counts.count - 1]++;
-    }
-    while (counts.count % topology->pp != 0)
-        RS_PUSH(counts, 0, arena, b->err);
-    topology->vpp = (int)(counts.count / topology->pp);
-    rs_topology usual = *topology;
-    topology->stage_layers = counts;
-    bool is_usual = topology->vpp == 1 || layers % counts.count == 0;
-    for (size_t item = 1; item <= layers && is_usual; item++)
-        is_usual =
-            rs_chunk_of_item(&usual, layers, item) == rs_chunk_of_item(topology, layers, item);
-    if (is_usual)
-        *topology = usual;
-    return RS_OK;
-}
-
-static rs_status find_chunks(binder *b) {
-    rs_layout *layout = &b->metadata->layout;
-    rs_shard *shards = layout->shards.items + layout->shards.count - b->items.count;
-    size_t layers = b->recipes->layers;
-    for (size_t i = 0; i < b->items.count && !b->metadata->model.family; i++) {
-        /* Without rules, a layer's number is taken to be the first number in a name. */
-        rs_name_match layer;
-        bool has_layer = rs_name_find(&layer, shards[i].name, ".{layer}.", RS_AT_ANY_BYTE);
-        b->items.items[i] = has_layer && layer.number < RS_MAX_DEGREE ? layer.number + 1 : RS_NONE;
-        layers = b->items.items[i] == RS_NONE ? layers : rs_max(layers, b->items.items[i]);
-    }
-    RS_TRY(count_stage_layers(b, shards, layers));
-    const rs_topology *topology = &layout->topology;
-    for (size_t i = 0; i < b->items.count; i++) {
-        size_t item = b->items.items[i];
-        int stage = shards[i].cell.pp;
-        /* Outside the layers, the last stage has the head and the others have the embedding. */
-        shards[i].chunk = stage == topology->pp - 1 ? topology->pp * topology->vpp - 1 : stage;
-        if (item >= 1 && item <= layers)
-            shards[i].chunk = rs_chunk_of_item(topology, layers, item);
-    }
-    return rs_topology_check(topology, b->err);
-}
-
 /* ---- Binding all tensors. ---- */
 
 /* Only modules with the canonical names have wrappers, and a one-file checkpoint may be of any
@@ -651,7 +596,9 @@ static rs_status bind_all(rs_binding binding, rs_stored_tensors *stored, rs_aren
         stored->items[tensor - stored_tensors.items].shard = tensor->shard;
     }
     RS_TRY(record_origin(&b, framework));
-    return metadata->layout.topology.pp > 1 && b.items.count > 0 ? find_chunks(&b) : RS_OK;
+    if (metadata->layout.topology.pp <= 1 || b.items.count == 0)
+        return RS_OK;
+    return rs_find_chunks(metadata, b.items, b.recipes->layers, err);
 }
 
 rs_status rs_bind(rs_binding binding, rs_stored_tensors *stored_tensors, rs_error *err) {

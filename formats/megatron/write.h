@@ -1,4 +1,4 @@
-/* Writing a Megatron checkpoint. write.c lays out the tensors. The rest is the source's own
+/* Writing a Megatron checkpoint. write_stacks.c lays out the tensors. The rest is the source's own
  * if Megatron saved it (restore.c), and otherwise new (compose.c). */
 #ifndef RS_MEGATRON_WRITE_H
 #define RS_MEGATRON_WRITE_H
@@ -35,7 +35,8 @@ typedef struct rs_megatron_writer {
     bool is_bridge;     /* the job is Megatron-Bridge's, which has run_config.yaml and no args */
     rs_torch_plan plan; /* only without a kept common state */
     int64_t iteration;
-    const char *folder; /* of the iteration, without a slash */
+    const char *folder;                  /* of the iteration, without a slash */
+    struct rs_megatron_stacker *stacker; /* NULL for fsdp_dtensor */
     rs_dcp_writer dcp;
     rs_arena *scratch;
     rs_error *err;
@@ -70,6 +71,13 @@ rs_status rs_megatron_keep_batch(rs_megatron_writer *w, int64_t batch);
 rs_status rs_megatron_report_flags(rs_megatron_writer *w);
 /* Notes what the job needs that no flag says. */
 rs_status rs_megatron_report_needs(rs_megatron_writer *w);
+
+/* ---- write_stacks.c ---- */
+
+/* Joins the shards into torch_dist's tensors, and sets w->layers. */
+rs_status rs_megatron_plan_stacks(rs_megatron_writer *w, const rs_recipes *recipes);
+/* Gives their chunks to that many files in turn. */
+rs_status rs_megatron_put_stacks(rs_megatron_writer *w, int files);
 
 /* ---- fsdp_write.c ---- */
 

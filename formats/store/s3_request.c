@@ -29,8 +29,7 @@
     X(getdate)                                                                                     \
     X(easy_init)                                                                                   \
     X(easy_cleanup)                                                                                \
-    X(easy_reset) X(easy_setopt) X(easy_perform) X(easy_strerror) X(slist_append)                  \
-        X(slist_free_all)
+    X(easy_reset) X(easy_setopt) X(easy_perform) X(easy_strerror) X(slist_append) X(slist_free_all)
 
 static struct {
 #define DECLARE(name) __typeof__(curl_##name) *(name);
