@@ -117,16 +117,20 @@ def time_tensors(folder: str, counts: list[int], rounds: int) -> list[list[float
     return list(seconds.values())
 
 
-def run_rank(rank: int, ranks: int, store: str) -> None:
+def run_rank(rank: int, ranks: int, store: str, function: Callable[..., object]) -> None:
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
-    result = globals()[sys.argv[1]](**json.loads(sys.argv[3]))
+    result = function(**json.loads(sys.argv[3]))
     dist.barrier()
     if rank == 0:
         print(json.dumps(result), flush=True)
 
 
-if __name__ == "__main__":
+def main(function: Callable[..., object]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        size = int(sys.argv[2])
-        arguments = (size, f"{scratch}/store")
-        torch.multiprocessing.start_processes(run_rank, arguments, size, start_method="fork")
+        ranks = int(sys.argv[2])
+        arguments = (ranks, f"{scratch}/store", function)
+        torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method="fork")
+
+
+if __name__ == "__main__":
+    main(globals()[sys.argv[1]])

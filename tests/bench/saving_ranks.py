@@ -1,8 +1,6 @@
 """The gloo jobs of saving.py:  python saving_ranks.py FUNCTION RANKS JSON_ARGUMENTS"""
 
-import json
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -69,15 +67,5 @@ def save_often(config: str, path: str, saves: int) -> list[float]:
     return most_of_ranks(held)
 
 
-def run_rank(rank: int, ranks: int, store: str) -> None:
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
-    result = globals()[sys.argv[1]](**json.loads(sys.argv[3]))
-    if rank == 0:
-        print(json.dumps(result), flush=True)
-
-
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        count = int(sys.argv[2])
-        arguments = (count, f"{scratch}/store")
-        torch.multiprocessing.start_processes(run_rank, arguments, count, start_method="fork")
+    in_job_ranks.main(globals()[sys.argv[1]])

@@ -10,8 +10,8 @@ from pathlib import Path
 from support import ROOT
 
 PROGRAM = os.environ.get("RESHARD", ROOT / "build" / "reshard")
-# A sanitizer's own exit status is 1, which would pass for "diff found a difference".
 WITH_PEAK = [Path(sys.executable), Path(__file__).with_name("peak.py")]
+# A sanitizer's own exit status is 1, which would pass for "diff found a difference".
 SANITIZERS = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99:print_stacktrace=1"}
 
 
@@ -37,6 +37,13 @@ def reshard(*arguments, status=0):
 
 def report(*arguments, status=0):
     return json.loads(reshard(*arguments, "--json", status=status).stdout)
+
+
+def peak_bytes(*arguments):
+    """The most resident memory that a command of the program takes."""
+    command = [str(word) for word in (*WITH_PEAK, PROGRAM, *arguments)]
+    environment = os.environ | {"ASAN_OPTIONS": "quarantine_size_mb=0"}
+    return int(subprocess.check_output(command, env=environment).split()[-1])
 
 
 def convert(source, target, *flags):

@@ -4,7 +4,7 @@
 #include "registry/registry.h"
 #include "reshard/api/command.h"
 #include "support/sweep.h"
-#include "trainer.h"
+#include "trainers.h"
 
 typedef struct saving {
     rs_saves *saves;
@@ -18,7 +18,7 @@ static rs_status save(memory_disk *disk, void *state, rs_error *err) {
     return rs_saves_write(s->saves, at, err);
 }
 
-static rs_train_context *prepare(scratch *s, const char *format) {
+static rs_train_context *prepare_saves(scratch *s, const char *format) {
     static const char text[] =
         "{\"model_type\": \"llama\", \"hidden_size\": 8, \"intermediate_size\": 8,"
         "\"vocab_size\": 256, \"num_hidden_layers\": 1, \"num_attention_heads\": 1}";
@@ -27,14 +27,8 @@ static rs_train_context *prepare(scratch *s, const char *format) {
                           config,          "--steps=3",   "--seq-len=4", "--global-batch=1",
                           "--keep=1",      "--threads=1", "--output",    scratch_path(s, format),
                           "--save-format", format,        NULL};
-    rs_train_context *trainer = scratch_alloc(s, sizeof *trainer);
-    rs_train_options *options = scratch_alloc(s, sizeof *options);
-    *trainer = (rs_train_context){.arena = &s->arena,
-                                  .options = options,
-                                  .world = {.group = rs_group_alone(), .ranks_on_host = 1}};
-    assert_ok(rs_train_options_parse(options, (char **)argv, &s->arena, &s->err), &s->err);
-    assert_ok(rs_train_prepare(trainer, &s->err), &s->err);
-    options->output = "/run";
+    rs_train_context *trainer = trainer_of(s, argv);
+    ((rs_train_options *)trainer->options)->output = "/run";
     trainer->saves->world = scratch_alloc(s, sizeof(rs_group)); /* only rank 0 prints */
     *trainer->saves->world = (rs_group){.rank = 1, .size = 1};
     return trainer;
@@ -57,7 +51,7 @@ static uint64_t fingerprint(scratch *s, memory_disk *disk, const char *path) {
 }
 
 static void sweep_saves(scratch *s, const char *format, unsigned kinds) {
-    rs_train_context *trainer = prepare(s, format);
+    rs_train_context *trainer = prepare_saves(s, format);
     saving job = {.saves = trainer->saves, .step = 1};
     sweep w = {.name = format,
                .start = memory_disk_new(NULL),

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from support import archive, hub, llama, logical, samples
 from support.job import Job
 from support.paddle_files import assert_same_checkpoint
-from support.program import PROGRAM, WITH_PEAK, convert, fingerprint, refusal, report, reshard
+from support.program import PROGRAM, convert, fingerprint, peak_bytes, refusal, report, reshard
 
 SOURCE = samples.FOLDER / "llama/tp2-pp2-sharding2-v2"
 NORM, EMBEDDING = "model.norm.weight", "model.embed_tokens.weight"
@@ -127,20 +127,13 @@ def test_compressing_any_kind_of_bytes(tmp_path):
             assert dataset.id.get_storage_size() <= other.id.get_storage_size() + slack + 1300, name
 
 
-def peak_mib(*arguments):
-    words = [*WITH_PEAK, PROGRAM, *map(str, arguments)]
-    environment = os.environ | {"ASAN_OPTIONS": "quarantine_size_mb=0"}
-    result = subprocess.run(words, capture_output=True, check=True, env=environment)
-    return int(result.stdout.split()[-1]) / 2**20
-
-
 def test_the_writer_keeps_to_a_small_memory(tmp_path):
     peaks = []
     for rows in (16, 8192):
         save_file({"w": np.ones((rows, 1024), "f4")}, tmp_path / "in.safetensors")
         paths = tmp_path / "in.safetensors", tmp_path / f"{rows}.h5"
-        peaks.append(peak_mib("convert", *paths, "--memory", "4M"))
-    assert peaks[1] - peaks[0] < 10
+        peaks.append(peak_bytes("convert", *paths, "--memory", "4M"))
+    assert peaks[1] - peaks[0] < 10 * 2**20
 
 
 @MODES

@@ -1,12 +1,10 @@
 /* rs_load, with a thread for each rank. */
-#include "support/scratch.h"
+#include "support/ranks.h"
 
-#include "reshard.h"
 #include "store/json.h"
 
-#include <pthread.h>
-
 #define MOST_RANKS 5
+#define MOST_WORDS 65536
 #define FUSED TEST_DATA "/paddle-hybrid/llama-fused"
 #define GATE_UP "llama.layers.1.mlp.gate_up_fused_proj.weight"
 #define ROWS 1201 /* so the tensor has two of reshard's checksum blocks */
@@ -26,31 +24,14 @@ typedef struct world {
     int ranks;
     rs_checkpoint *checkpoint;
     rs_options *options;
-    pthread_barrier_t barrier;
-    const uint64_t *terms[MOST_RANKS];
+    thread_job *job;
     rank_state each[MOST_RANKS];
 } world;
-
-static bool sum(void *state, uint64_t *values, size_t count) {
-    rank_state *own = state;
-    world *w = own->world;
-    uint64_t *total = calloc(count, sizeof *total);
-    w->terms[own->rank] = values;
-    pthread_barrier_wait(&w->barrier);
-    for (int rank = 0; rank < w->ranks && total; rank++)
-        for (size_t i = 0; i < count; i++)
-            total[i] += w->terms[rank][i];
-    pthread_barrier_wait(&w->barrier);
-    if (total)
-        memcpy(values, total, count * sizeof *total);
-    free(total);
-    return true;
-}
 
 static void *run_rank(void *state) {
     rank_state *own = state;
     const world *w = own->world;
-    rs_job job = {.rank = own->rank, .ranks = w->ranks, .sum = sum, .state = own};
+    rs_job job = rank_of(w->job, own->rank);
     rs_report *report;
     own->status =
         rs_load(&report, w->checkpoint, own->shards, own->count, &job, w->options, &own->err);
@@ -60,22 +41,13 @@ static void *run_rank(void *state) {
     return NULL;
 }
 
-/* `words` are names and values of options, and end with NULL. */
-static rs_options *options_of(scratch *s, const char *const *words) {
-    rs_options *options;
-    assert_ok(rs_options_new(&options, &s->err), &s->err);
-    for (; *words; words += 2)
-        assert_ok(rs_options_set(options, words[0], words[1], &s->err), &s->err);
-    return options;
-}
-
 /* All ranks share one open checkpoint. Gives the bytes that they read. */
-static uint64_t load(scratch *s, world *w, const char *path, const char *const *words) {
+static uint64_t load(scratch *s, world *w, const char *path, const char *settings) {
     pthread_t threads[MOST_RANKS];
     uint64_t bytes_read = 0;
-    w->options = options_of(s, words);
+    w->options = options_of(s, settings);
     assert_ok(rs_checkpoint_open(&w->checkpoint, path, NULL, &s->err), &s->err);
-    pthread_barrier_init(&w->barrier, NULL, w->ranks);
+    w->job = new_thread_job(s, w->ranks, MOST_WORDS);
     for (int rank = 0; rank < w->ranks; rank++) {
         w->each[rank].world = w;
         w->each[rank].rank = rank;
@@ -85,7 +57,6 @@ static uint64_t load(scratch *s, world *w, const char *path, const char *const *
         pthread_join(threads[rank], NULL);
         bytes_read += w->each[rank].bytes_read;
     }
-    pthread_barrier_destroy(&w->barrier);
     rs_checkpoint_free(w->checkpoint);
     rs_options_free(w->options);
     return bytes_read;
@@ -149,7 +120,7 @@ static void test_flat_ranges_of_a_fused_and_transposed_shard(void **state) {
         shard->copy = rank == 3 ? copy_strided : NULL;
         w.each[rank].count = 1;
     }
-    load(s, &w, FUSED "/tp2", (const char *[]){"dialect", "paddle", "tp", "2", "drop", "*", NULL});
+    load(s, &w, FUSED "/tp2", "dialect=paddle tp=2 drop=*");
     assert_all(&w, RS_OK, NULL);
     for (size_t rank = 0; rank < 4; rank++) {
         for (size_t i = 0, at = rank / 2 * 320; i < 320; i++, at++) {
@@ -160,9 +131,9 @@ static void test_flat_ranges_of_a_fused_and_transposed_shard(void **state) {
             assert_int_equal(values[rank][i], wanted);
         }
     }
-    load(s, &w, FUSED "/tp2", (const char *[]){"drop", "*", NULL});
+    load(s, &w, FUSED "/tp2", "drop=*");
     assert_all(&w, RS_EUSAGE, "lacks '" GATE_UP "'");
-    load(s, &w, FUSED "/tp2", (const char *[]){"dialect", "paddle", NULL});
+    load(s, &w, FUSED "/tp2", "dialect=paddle");
     assert_all(&w, RS_EUSAGE, "no place for 'model.embed_tokens.weight'");
 }
 
@@ -182,7 +153,8 @@ static const char *write_counting(scratch *s, const char *format) {
     for (size_t i = 0; i < count; i++)
         memcpy(file + 8 + size + 4 * i, &(float){(float)i}, 4);
     const char *source = scratch_write(s, "w.safetensors", file, 8 + size + 4 * count);
-    rs_options *options = options_of(s, (const char *[]){"to", format, NULL});
+    rs_options *options = options_of(s, "");
+    assert_ok(rs_options_set(options, "to", format, &s->err), &s->err);
     rs_report *report;
     assert_ok(rs_convert(&report, source, scratch_path(s, "out"), options, &s->err), &s->err);
     rs_report_free(report);
@@ -238,7 +210,7 @@ static void check_divisions(scratch *s, const char *format, const char *file) {
     world w;
     for (const division *d = divisions; d < divisions + RS_COUNT(divisions); d++) {
         uint64_t needed = divide(s, &w, d);
-        uint64_t bytes_read = load(s, &w, path, (const char *[]){NULL});
+        uint64_t bytes_read = load(s, &w, path, "");
         assert_all(&w, RS_OK, NULL);
         assert_int_equal(bytes_read == needed, d->reads_only_its_own);
         for (const rank_state *own = w.each; own < w.each + w.ranks; own++) {
@@ -253,7 +225,7 @@ static void check_divisions(scratch *s, const char *format, const char *file) {
     flip_element(s, file, 500 * COLS + 700);
     for (const division *d = divisions; d < divisions + RS_COUNT(divisions); d++) {
         divide(s, &w, d);
-        load(s, &w, path, (const char *[]){NULL});
+        load(s, &w, path, "");
         assert_all(&w, RS_ECORRUPT, "do not match their checksum");
     }
 }
@@ -285,7 +257,7 @@ static void test_one_ranks_fault_is_that_of_all(void **state) {
         last->values = fault == 3 || fault == 7 ? NULL : last->values;
         last->slot = fault == 4 ? "moment1" : "weight";
         last->copy = fault == 7 ? copy_strided : NULL;
-        load(s, &w, path, (const char *[]){NULL});
+        load(s, &w, path, "");
         assert_all(&w,
                    fault == 6   ? RS_EUNSUPPORTED
                    : fault == 7 ? RS_EIO

@@ -1,12 +1,11 @@
 """Planning large models for many ranks: its memory, the estimate of it, and the limit."""
 
 import json
-import subprocess
-from pathlib import Path
 
 import pytest
 
-from support.program import PROGRAM, WITH_PEAK, fingerprint, report, reshard
+from support.installation import IS_SANITIZED
+from support.program import fingerprint, peak_bytes, report, reshard
 
 MIB = 2**20
 QWEN3_235B = {
@@ -33,9 +32,7 @@ NARROW = QWEN3_235B | {
 }
 ZERO3 = "--to", "deepspeed", "--strategy", "stage3", "--sharding"
 
-measures_memory = pytest.mark.skipif(
-    b"__asan_init" in Path(PROGRAM).read_bytes(), reason="a sanitizer adds memory of its own"
-)
+measures_memory = pytest.mark.skipif(IS_SANITIZED, reason="a sanitizer adds memory of its own")
 
 
 def write_config(folder, config):
@@ -43,15 +40,10 @@ def write_config(folder, config):
     return folder / "config.json"
 
 
-def peak_of(*arguments):
-    command = [str(word) for word in (*WITH_PEAK, PROGRAM, *arguments)]
-    return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1])
-
-
 @measures_memory
 def test_all_of_qwen3_plans_for_zero3_on_1024_ranks(tmp_path):
     config = write_config(tmp_path, QWEN3_235B)
-    assert peak_of("synth", config, tmp_path / "out", "--dry-run", *ZERO3, 1024) < 512 * MIB
+    assert peak_bytes("synth", config, tmp_path / "out", "--dry-run", *ZERO3, 1024) < 512 * MIB
 
 
 @measures_memory
@@ -60,7 +52,7 @@ def test_a_zero3_source_takes_no_more_memory_on_more_ranks(tmp_path):
     peaks = []
     for ranks in 2, 128:  # 600,000 slices, which would take 32 MiB as extents
         reshard("synth", config, tmp_path / str(ranks), *ZERO3, ranks)
-        peaks.append(peak_of("inspect", tmp_path / str(ranks)))
+        peaks.append(peak_bytes("inspect", tmp_path / str(ranks)))
     assert peaks[1] < peaks[0] + 24 * MIB
     assert fingerprint(tmp_path / "128") == fingerprint(tmp_path / "2")
 
@@ -77,9 +69,9 @@ def test_the_estimate_is_the_real_peak(tmp_path, source, target):
     reshard("synth", write_config(tmp_path, NARROW), tmp_path / "in", "--to", *source.split())
     command = "convert", tmp_path / "in", tmp_path / "out", "--threads", 2, "--to", *target.split()
     estimate = report(*command, "--dry-run")["memory"]
-    program_itself = peak_of("families")
+    program_itself = peak_bytes("families")
     assert estimate > 24 * MIB
-    assert estimate == pytest.approx(peak_of(*command) - program_itself, rel=0.3)
+    assert estimate == pytest.approx(peak_bytes(*command) - program_itself, rel=0.3)
 
 
 @pytest.mark.parametrize("target", ["dcp", "native --strategy stage3", "paddle --strategy stage3"])

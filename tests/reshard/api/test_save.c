@@ -1,13 +1,11 @@
 /* rs_save_begin, with a thread for each rank. Every value is a function of its position in its
  * whole tensor, which is what the saved checkpoint is judged by. */
-#include "support/scratch.h"
+#include "support/ranks.h"
 
 #include "base/map.h"
 #include "base/size.h"
 #include "copy/matrix.h"
-#include "reshard.h"
 
-#include <pthread.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -24,52 +22,25 @@ typedef struct world {
     rs_save_contents contents[MOST_RANKS];
     const char *paths[MOST_RANKS]; /* in place of the usual one */
     char report[4096];             /* of the last save */
-    pthread_mutex_t lock;
-    pthread_barrier_t barrier;
-    uint64_t total[MOST_WORDS];
+    thread_job *job;
 } world;
-
-static bool sum(void *state, uint64_t *values, size_t count) {
-    world *w = state;
-    if (count > MOST_WORDS)
-        return false;
-    pthread_mutex_lock(&w->lock);
-    for (size_t i = 0; i < count; i++)
-        w->total[i] += values[i];
-    pthread_mutex_unlock(&w->lock);
-    pthread_barrier_wait(&w->barrier);
-    memcpy(values, w->total, count * sizeof *values);
-    if (pthread_barrier_wait(&w->barrier) != 0)
-        memset(w->total, 0, count * sizeof *values);
-    pthread_barrier_wait(&w->barrier);
-    return true;
-}
 
 static world *new_world(scratch *s, int ranks) {
     world *w = scratch_alloc(s, sizeof *w);
     w->ranks = ranks;
-    pthread_mutex_init(&w->lock, NULL);
-    pthread_barrier_init(&w->barrier, NULL, ranks);
+    w->job = new_thread_job(s, ranks, MOST_WORDS);
     for (int rank = 0; rank < ranks; rank++)
         w->contents[rank] = (rs_save_contents){.struct_size = sizeof *w->contents, .run = ADAM};
     return w;
 }
 
-/* `settings` is "name=value switch". All ranks must end alike. */
+/* All ranks must end alike. */
 static rs_status save(scratch *s, world *w, const char *path, const char *settings) {
     rs_save *saves[MOST_RANKS];
     rs_error errors[MOST_RANKS] = {{0}};
-    rs_options *options;
-    char name[64];
-    assert_ok(rs_options_new(&options, &s->err), &s->err);
-    for (int used; sscanf(settings, "%63s%n", name, &used) == 1; settings += used) {
-        char *value = strchr(name, '=');
-        if (value)
-            *value++ = '\0';
-        assert_ok(rs_options_set(options, name, value, &s->err), &s->err);
-    }
+    rs_options *options = options_of(s, settings);
     for (int rank = 0; rank < w->ranks; rank++) {
-        rs_job job = {.rank = rank, .ranks = w->ranks, .sum = sum, .state = w};
+        rs_job job = rank_of(w->job, rank);
         w->contents[rank].shards = w->shards[rank].items;
         w->contents[rank].shard_count = w->shards[rank].count;
         assert_ok(rs_save_begin(&saves[rank], w->paths[rank] ? w->paths[rank] : path,
@@ -172,17 +143,6 @@ static void declare_all(scratch *s, world *w, const tensor *tensors, cut weights
     for (const tensor *t = tensors; t->name; t++)
         for (size_t slot = 0; slot < RS_COUNT(slots); slot++)
             declare(s, w, t, slots[slot], slot == 0 ? weights : moments);
-}
-
-static void free_checkpoint(void *checkpoint) {
-    rs_checkpoint_free(checkpoint);
-}
-
-static rs_checkpoint *open_checkpoint(scratch *s, const char *path) {
-    rs_checkpoint *checkpoint;
-    assert_ok(rs_checkpoint_open(&checkpoint, path, NULL, &s->err), &s->err);
-    assert_ok(rs_arena_defer(&s->arena, free_checkpoint, checkpoint, &s->err), &s->err);
-    return checkpoint;
 }
 
 static void require_values(scratch *s, const char *path, const tensor *tensors) {

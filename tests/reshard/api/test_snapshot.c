@@ -1,16 +1,15 @@
 /* Saving and loading through the public API, with a thread for each rank. Every value is a function
  * of its logical position, which is what loading and reading are judged by. */
-#include "support/scratch.h"
+#include "support/ranks.h"
 
 #include "base/map.h"
 #include "base/size.h"
 #include "copy/matrix.h"
-#include "reshard.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #define MOST_RANKS 12
+#define MOST_WORDS 512
 #define LLAMA TEST_DATA "/paddle-hybrid/llama/single/config.json"
 #define TIED TEST_DATA "/paddle-hybrid/llama-tied/single/config.json"
 #define MIXTRAL TEST_DATA "/paddle-hybrid/mixtral/single/config.json"
@@ -18,40 +17,12 @@
 typedef struct world {
     int ranks;
     rs_snapshot *snapshots[MOST_RANKS];
-    pthread_mutex_t lock;
-    pthread_barrier_t barrier;
-    uint64_t total[512];
-    _Atomic int sums_left; /* over all ranks, before the connection breaks */
+    thread_job *job;
 } world;
 
-static bool sum(void *state, uint64_t *values, size_t count) {
-    world *w = state;
-    if (count > RS_COUNT(w->total) || w->sums_left-- <= 0)
-        return false;
-    pthread_mutex_lock(&w->lock);
-    for (size_t i = 0; i < count; i++)
-        w->total[i] += values[i];
-    pthread_mutex_unlock(&w->lock);
-    pthread_barrier_wait(&w->barrier);
-    memcpy(values, w->total, count * sizeof *values);
-    if (pthread_barrier_wait(&w->barrier) != 0)
-        memset(w->total, 0, sizeof w->total);
-    pthread_barrier_wait(&w->barrier);
-    return true;
-}
-
-/* `settings` is "name=value switch". */
 static rs_status new_snapshot(rs_snapshot **out, scratch *s, const char *config, rs_job job,
                               const char *settings) {
-    rs_options *options;
-    char name[64];
-    assert_ok(rs_options_new(&options, &s->err), &s->err);
-    for (int used; sscanf(settings, "%63s%n", name, &used) == 1; settings += used) {
-        char *value = strchr(name, '=');
-        if (value)
-            *value++ = '\0';
-        assert_ok(rs_options_set(options, name, value, &s->err), &s->err);
-    }
+    rs_options *options = options_of(s, settings);
     rs_status status = rs_snapshot_new(out, config, &job, options, &s->err);
     rs_options_free(options);
     return status;
@@ -61,18 +32,14 @@ static void free_world(void *resource) {
     world *w = resource;
     for (int rank = 0; rank < w->ranks; rank++)
         rs_snapshot_free(w->snapshots[rank]);
-    pthread_barrier_destroy(&w->barrier);
 }
 
 static world *new_world(scratch *s, const char *config, int ranks, const char *settings) {
     world *w = scratch_alloc(s, sizeof *w);
-    *w = (world){.ranks = ranks, .lock = PTHREAD_MUTEX_INITIALIZER, .sums_left = INT32_MAX};
-    pthread_barrier_init(&w->barrier, NULL, ranks);
+    *w = (world){.ranks = ranks, .job = new_thread_job(s, ranks, MOST_WORDS)};
     assert_ok(rs_arena_defer(&s->arena, free_world, w, &s->err), &s->err);
     for (int rank = 0; rank < ranks; rank++)
-        assert_ok(new_snapshot(&w->snapshots[rank], s, config,
-                               (rs_job){.rank = rank, .ranks = ranks, .sum = sum, .state = w},
-                               settings),
+        assert_ok(new_snapshot(&w->snapshots[rank], s, config, rank_of(w->job, rank), settings),
                   &s->err);
     return w;
 }
@@ -114,17 +81,6 @@ static rs_status save(scratch *s, const world *w, const char *path, const char *
     for (int rank = 0; rank < w->ranks; rank++)
         assert_int_equal(statuses[rank], statuses[0]);
     return statuses[0];
-}
-
-static void free_checkpoint(void *checkpoint) {
-    rs_checkpoint_free(checkpoint);
-}
-
-static rs_checkpoint *open_checkpoint(scratch *s, const char *path) {
-    rs_checkpoint *checkpoint;
-    assert_ok(rs_checkpoint_open(&checkpoint, path, NULL, &s->err), &s->err);
-    assert_ok(rs_arena_defer(&s->arena, free_checkpoint, checkpoint, &s->err), &s->err);
-    return checkpoint;
 }
 
 static rs_checkpoint *saved_by(scratch *s, const world *w, const char *name) {
@@ -243,7 +199,7 @@ static void test_a_lost_connection_commits_nothing_wrong(void **state) {
     rs_status status = RS_EIO;
     for (int sums = 0; status != RS_OK; sums++) {
         const char *path = scratch_path(s, rs_bytes_label(sums).text);
-        w->sums_left = sums * w->ranks;
+        w->job->sums_left = sums * w->ranks;
         status = save(s, w, path, "{\"step\": 7}");
         require(status == RS_OK ? sums > 4 : status == RS_EIO, "%s", s->err.message);
         for (int rank = 0; rank < w->ranks && (status == RS_OK || !access(path, F_OK)); rank++)
@@ -257,10 +213,10 @@ static void test_refusals(void **state) {
     scratch *s = *state;
     rs_snapshot *snapshot;
     assert_refused(new_snapshot(&snapshot, s, LLAMA,
-                                (rs_job){.rank = 0, .ranks = 3, .sum = sum, .state = NULL}, "tp=2"),
+                                (rs_job){.rank = 0, .ranks = 3, .sum = sum_among_threads}, "tp=2"),
                    &s->err, RS_EUSAGE, "3 rank(s) do not fit tp 2");
     assert_refused(new_snapshot(&snapshot, s, LLAMA,
-                                (rs_job){.rank = 2, .ranks = 2, .sum = sum, .state = NULL}, ""),
+                                (rs_job){.rank = 2, .ranks = 2, .sum = sum_among_threads}, ""),
                    &s->err, RS_EUSAGE, "no rank 2");
     assert_refused(new_snapshot(&snapshot, s, LLAMA, (rs_job){.ranks = 2}, ""), &s->err, RS_EUSAGE,
                    "`sum`");
