@@ -105,7 +105,7 @@ def expert_groups(folder):
 
 
 def test_whole_experts_have_their_own_optimizer_under_tp(tmp_path):
-    """As Core 0.21 builds it; test_megatron_deepseek.py among the interop tests has it load these."""
+    """As Core 0.21 builds it; an interop test has it load these."""
     config = tmp_path / "config.json"
     config.write_text(json.dumps(hub.DENSE | {"model_type": "gpt_oss", "num_local_experts": 2}))
     written = report("synth", config, tmp_path / "tp2", "--to", "megatron", "--tp", 2)
