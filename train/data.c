@@ -15,6 +15,7 @@
 #define HASHED_BLOCKS 256
 #define HASHED_BLOCK_BYTES (256 * UINT64_C(1024))
 #define SNIFFED_BYTES 4096
+#define TELLING_BYTES 512 /* so many of tokens have some that are control characters */
 
 /* Megatron's index starts with a magic word, a 64-bit version and a byte that names the type. */
 static rs_status read_index(uint64_t *token_bytes, const char *path, rs_error *err) {
@@ -70,8 +71,8 @@ static rs_status count_samples(rs_data *data, rs_error *err) {
         return rs_fail(err, RS_ECORRUPT,
                        "%s has %" PRIu64 " bytes, which are not whole tokens of %" PRIu64,
                        data->path, data->size, data->token_bytes);
-    if (data->may_shorten)
-        data->sequence_length = rs_min(data->sequence_length, rs_max(tokens - 1, 1));
+    if (data->may_shorten && tokens > 1 && tokens <= data->sequence_length)
+        data->sequence_length = tokens - 1;
     if (tokens <= data->sequence_length)
         return rs_fail(err, RS_EUSAGE,
                        "%s has %" PRIu64 " tokens, but one sample takes %" PRIu64 "%s", data->path,
@@ -104,7 +105,7 @@ static rs_status check_contents(const rs_data *data, rs_error *err) {
                        "%s is not plain text; tokens go in a .bin file with no header, and --bytes "
                        "takes any file as a byte to a token",
                        data->path);
-    if (data->token_bytes > 1 && size == SNIFFED_BYTES && controls == 0)
+    if (data->token_bytes > 1 && size >= TELLING_BYTES && controls == 0)
         return rs_fail(err, RS_EUSAGE,
                        "%s holds text, but a .bin file is read as tokens; rename it", data->path);
     if (size >= sizeof npy && memcmp(data->bytes, npy, sizeof npy - 1) == 0)

@@ -117,6 +117,17 @@ def test_refuses_a_config(tmp_path, change, words):
     assert "\x1b" not in message
 
 
+def test_a_resume_refuses_other_rope_scaling(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+    run = train(
+        tmp_path / "run", "--model", write_config(tmp_path, rope_scaling=yarn), RUN, "--stop-at 1"
+    )
+    for change in ({"beta_fast": 8}, {"attention_factor": 2}, {"truncate": False}):
+        config = write_config(tmp_path, rope_scaling=yarn | change)
+        message = refusal(tmp_path / "next", "--model", config, "--resume", run.last)
+        assert f'"{next(iter(change))}" is' in message
+
+
 def test_paddles_arguments_mean_the_same_as_flags(tmp_path):
     arguments = {
         "model_name_or_path": str(write_config(tmp_path)),
@@ -221,6 +232,7 @@ def test_refuses_a_config_that_leaves_its_key_value_heads_to_transformers(tmp_pa
         ("tokens.npy", np.arange(3000, dtype="<u2") % 200, "is not plain text"),
         ("saved.bin", np.frombuffer(b"\x93NUMPY\1\0" + bytes(200), "u1"), "numpy.save"),
         ("text.bin", np.frombuffer(TEXT.read_bytes()[:8000], "u1"), "holds text"),
+        ("short.bin", np.frombuffer(TEXT.read_bytes()[:600], "u1"), "holds text"),
     ],
 )
 def test_refuses_data_that_is_not_what_its_name_says(tmp_path, model, name, content, words):
