@@ -99,7 +99,8 @@ static double definition(const rs_metadata *metadata, const char *name) {
 static void take_rope(traits *t, const json_object *config, double usual_base) {
     const json_object *rope = rs_json_get(config, "rope_parameters");
     t->of[ROPE_BASE] = number(rope, "rope_theta", number(config, "rope_theta", usual_base));
-    rope = rope ? rope : rs_json_get(config, "rope_scaling");
+    if (rs_json_first(rs_json_get(config, "rope_scaling")).key) /* it wins in transformers too */
+        rope = rs_json_get(config, "rope_scaling");
     const char *type =
         word(rope, "rope_type", word(rope, "type", word(config, "rope_scaling_type", "default")));
     double factor = number(rope, "factor", number(config, "rope_scaling_factor", 1));

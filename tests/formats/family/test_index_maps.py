@@ -144,6 +144,8 @@ def test_every_slot_on_every_rank(tmp_path, tp, ep):
             expected = stored_by_rank(
                 lambda name, slot=slot: state[name + slot], SMALL, tp_rank, tp, ep_rank, ep
             )
+            if ep_rank > 0:  # the first expert rank alone stores what is dense
+                expected = {n: a for n, a in expected.items() if "gate_up" in n or "down" in n}
             assert_same_arrays(slots, expected)
     assert json.loads((native / "reshard.json").read_text())["version"] == 2
     reshard("diff", native, whole, *rules)

@@ -533,6 +533,13 @@ def test_a_vocab_size_that_the_tokenizer_ignored_trims_no_rows(tmp_path):
     [
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope scaling"),
+        (
+            {
+                "rope_parameters": {"rope_type": "default"},
+                "rope_scaling": {"type": "yarn", "factor": 4},
+            },
+            "rope scaling",
+        ),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 2}}, "rope scaling"),
         ({"attention_bias": True}, "biases"),
         ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "window"),
