@@ -50,6 +50,22 @@ static void report_for_resuming(rs_json_writer *json, const rs_metadata *metadat
     rs_json_end_array(json);
 }
 
+/* A script may replace a head or remove layers, and leave the config as it was. The state dict that
+ * it saves still has the names and shapes of its job, which needs no family to load them. */
+static bool opens_as_state_dict(rs_checkpoint *checkpoint, const char *path, rs_open_options open,
+                                const rs_command *lasting) {
+    const char *dialect = checkpoint->options.request.dialect;
+    rs_error unheard;
+    if (!dialect || !rs_same(dialect, "hf") || open.config_path || open.rules_path)
+        return false;
+    open.ignores_family = true;
+    open.fallback_config = NULL;
+    return rs_metadata_open(&checkpoint->metadata, path, &open, lasting->disk, lasting->arena,
+                            &unheard) == RS_OK &&
+           (rs_same(checkpoint->metadata->format, "dcp") ||
+            rs_same(checkpoint->metadata->format, "torch-file"));
+}
+
 /* The metadata outlives the command, so it has the checkpoint's arena, and a disk of its own. */
 static rs_status open_and_describe(rs_command *command) {
     rs_checkpoint *checkpoint = (rs_checkpoint *)command->options;
@@ -66,8 +82,10 @@ static rs_status open_and_describe(rs_command *command) {
         return rs_wrap(command->err, "the option \"model-config\"");
     rs_open_options open = rs_command_open_options(&lasting);
     open.wants_weights_only |= rs_request_drops(&command->options->request, RS_STATE_OPTIMIZER);
-    RS_TRY(rs_metadata_open(&checkpoint->metadata, path, &open, lasting.disk, lasting.arena,
-                            command->err));
+    rs_status status = rs_metadata_open(&checkpoint->metadata, path, &open, lasting.disk,
+                                        lasting.arena, command->err);
+    if (status != RS_ECORRUPT || !opens_as_state_dict(checkpoint, path, open, &lasting))
+        RS_TRY(status);
     RS_TRY(rs_note_unchecked(command, checkpoint->metadata));
     rs_report_metadata(command, checkpoint->metadata);
     rs_report_tensors(command, &checkpoint->metadata->model);

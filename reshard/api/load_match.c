@@ -298,11 +298,13 @@ static int64_t step_of(const rs_run_state *run, const rs_param *param) {
 }
 
 /* "step" is left out if it is unknown, or if the parameters of a fused tensor differ in it. */
-static void describe_tensor(tensor_describer *d, const char *name, const rs_shard *whole) {
+static void describe_tensor(tensor_describer *d, const char *name, const rs_named *named) {
     const rs_model *model = &d->source->model;
+    const rs_shard *whole = &named->whole;
     const rs_param *first = rs_shard_param(whole, model);
     int64_t step = step_of(&d->source->run, first);
     rs_json_begin_object(d->json, name);
+    rs_json_put_shape(d->json, "shape", &named->shape);
     rs_json_put_integer(d->json, "ndim", first->shape.ndim);
     rs_json_begin_object(d->json, "slots");
     for (int slot = 0; slot < model->slot_count; slot++) {
@@ -347,7 +349,7 @@ static rs_status describe_shard(tensor_describer *d, rs_namer *namer,
             best = named;
     }
     if (best.is_found)
-        describe_tensor(d, shard->name, &best.whole);
+        describe_tensor(d, shard->name, &best);
     return RS_OK;
 }
 

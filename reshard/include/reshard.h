@@ -174,8 +174,8 @@ typedef struct rs_job {
  * - "tp": for a dialect, a whole tensor is the shards of so many ranks, one after the other.
  * - "drop": what may be left over: slots, other state, or shell patterns of logical names.
  * - "dry-run": changes and refuses nothing. The report's "tensors" then has each name that was
- *   found, with its parameters' "ndim" and "slots", its optimizer's "step", and its "groups" as
- *   indices in the run's.
+ *   found, with its "shape", its parameters' "ndim" and "slots", its optimizer's "step", and its
+ *   "groups" as indices in the run's.
  *
  * The report has "dialect" and "bytes_read". The caller frees *out; `out` may be NULL. */
 rs_status rs_load(rs_report **out, const rs_checkpoint *checkpoint, const rs_local_shard *shards,

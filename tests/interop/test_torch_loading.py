@@ -158,6 +158,8 @@ def test_what_does_not_fit_is_refused_on_every_rank(job, tmp_path):
         "no optimizer": "has no optimizer state",
         "algorithm": "with radam, but",
         "tied": "the model ties 'head.weight' to 'embed.weight'",
+        "untrained": "the job trains 'embed.weight', 'module.weight', 'module.bias', 'idle.",
+        "state dict": "give a torch.nn.Module",
         "option": "did you mean 'dialect'?",
         "meta": "is on the meta device",
         "reader": "has nothing for 'x'",
@@ -178,6 +180,55 @@ def test_groups_are_not_divided_under_a_scheduler(job):
     )
     assert "weight_decay=0.1 for 'model.embed_tokens.weight' and 0.0 for" in message
     assert groups == [[0.01, 0.5]]
+
+
+def test_an_optimizer_that_counts_in_its_groups_gets_the_count(job, tmp_path):
+    assert job("count_in_groups", 0, folder=tmp_path) == [[3] * 6]
+
+
+def test_numbered_state_is_refused_if_the_job_has_another_order(job, tmp_path):
+    (message,) = job("number_in_another_order", 0, folder=tmp_path)
+    assert "has '1.weight' where the model's order has '0.weight'" in message
+
+
+def test_drop_leaves_alone_what_does_not_fit(job, tmp_path):
+    job("fine_tune", 0, folder=tmp_path)
+
+
+def test_a_job_loads_whatever_it_has_saved(job, tmp_path):
+    assert job("load_own_saves", 0, folder=tmp_path, config=DATA / "deepspeed/config.json") == [6]
+
+
+def test_a_scheduler_can_resume_after_the_load(job, tmp_path):
+    ((resumed, expected),) = job("resume_schedule", 0, folder=tmp_path)
+    assert resumed == expected
+
+
+def test_the_reader_gives_each_key_its_own_entry(job, tmp_path):
+    job("read_other_entries", 0, folder=tmp_path)
+
+
+def test_rounded_state_and_arbitrary_buffers_are_warned_of(job):
+    folder = DATA / "deepspeed"
+    ((exact, (rounded,), (emptied,)),) = job(
+        "warn", 0, path=folder / "zero2-dp2", config=folder / "config.json"
+    )
+    assert exact == []
+    assert "so they were rounded" in rounded
+    assert "the frequencies of 'model.rotary_emb'" in emptied
+
+
+def test_adam_takes_over_the_decay_of_adamw(job):
+    path = samples.FOLDER / "llama/single"
+    assert job("decay_of_adam", 0, path=path, config=path / "config.json") == [[True]]
+
+
+def test_wrappers_that_hide_state_are_refused(job, tmp_path):
+    for outcomes in job("refuse_wrappers", 2, folder=tmp_path):
+        assert len(outcomes) == 3
+        for name, messages in outcomes.items():
+            assert all(text.startswith(f"UnsupportedError: {name} keeps") for text in messages)
+    assert not (tmp_path / "refused").exists()
 
 
 @pytest.fixture(scope="module")

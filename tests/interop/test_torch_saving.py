@@ -84,6 +84,8 @@ def test_a_failure_reaches_every_ranks_future(job, tmp_path):
         "shape": "on rank 2",
         "step": "rank 2: its model, topology or step",
         "path": "Error: ",
+        "meta": "is on the meta device",
+        "no replicas": "ranks 0 and 2 have different values for 'weight'",
         "option": "threads",
         "full": "File too large",
     }
@@ -91,6 +93,11 @@ def test_a_failure_reaches_every_ranks_future(job, tmp_path):
         for case, message in outcomes.items():
             assert expected[case] in message if case in expected else message is None, case
     assert {path.name for path in tmp_path.iterdir()} - {"b.partial"} == {"file", "kept", "last"}
+
+
+def test_a_rank_that_saves_alone_says_that_it_waits(job, tmp_path):
+    assert job("come_late", 2) == [None, None]
+    assert "all 2 ranks of the group must call" in (tmp_path / "log").read_text()
 
 
 def test_a_save_outlives_the_jobs_process_group(job, tmp_path):

@@ -19,7 +19,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -230,6 +231,8 @@ def resume_adapters(folder):
     expected = load_file(f"{folder}/expected.safetensors")
     lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"])
     model = peft.get_peft_model(build(f"{folder}/config.json"), lora)
+    head = model.get_output_embeddings().weight
+    head.data = head.data.T.contiguous().T  # which a load would fill through a stand-in
     before = copy.deepcopy(model.state_dict())
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     reshard.torch.load(f"{folder}/checkpoint-3", model, optimizer)
@@ -371,6 +374,9 @@ def refuse(folder):
         take_step(saver, adam, step)
     save_with_dcp(f"{folder}/trained", saver, adam)
     save_with_dcp(f"{folder}/weights", saver, [])
+    reshard.torch.save(
+        f"{folder}/part", saver, torch.optim.AdamW(saver.pair.parameters()), 1
+    ).result()
     save_with_dcp(f"{folder}/untied", sharded(Net(ties=False)), [])
 
     def attempt(net, make=None, path="trained", prepare=sharded, **options):
@@ -402,6 +408,8 @@ def refuse(folder):
         "no optimizer": attempt(Net(), torch.optim.AdamW, path="weights"),
         "algorithm": attempt(Net(), torch.optim.RAdam),
         "tied": attempt(Net(), path="untied"),
+        "untrained": attempt(Net(), torch.optim.AdamW, path="part"),
+        "state dict": refusal(reshard.torch.load, f"{folder}/trained", Net().state_dict()),
         "option": attempt(Net(), dialects="hf"),
         "meta": refusal(reshard.torch.load, f"{folder}/trained", Net().to("meta")),
         "reader": refusal(
@@ -445,6 +453,201 @@ def load_odd_layouts(folder):
     reshard.torch.load(f"{folder}/odd.safetensors", net)
     for name, value in stored.items():
         require_same(net[name], value.to(net[name].dtype), name)
+
+
+# ---- Scripts as people write them. ----
+
+
+def stepped(model, optimizer, steps=2):
+    for _ in range(steps):
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        optimizer.step()
+    return model, optimizer
+
+
+def pair():
+    return nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+
+
+def warnings_of(function, *arguments, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        function(*arguments, **options)
+    return [str(warning.message) for warning in caught]
+
+
+class CountsInGroups(torch.optim.Optimizer):
+    """Keeps its state as Apex's FusedAdam does."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8})
+
+    def step(self):
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+            for parameter in group["params"]:
+                self.state[parameter] = {k: torch.rand_like(parameter) for k in MOMENTS.values()}
+
+
+def count_in_groups(folder):
+    """The count after each load, between optimizers that count in groups and that do not."""
+    counts = []
+    for number, saver in enumerate((CountsInGroups, torch.optim.AdamW)):
+        net = pair()
+        _, optimizer = stepped(net, saver(net.parameters()), steps=3)
+        reshard.torch.save(f"{folder}/{number}", net, optimizer, step=50).result()
+        path = f"{folder}/{number}"
+        for steps in (0, 1):
+            _, own = stepped(net, CountsInGroups(net.parameters()), steps)
+            reshard.torch.load(path, net, own)
+            counts.append(own.param_groups[0]["step"])
+        reshard.torch.load(path, net, own := torch.optim.AdamW(net.parameters()))
+        counts.append(own.state[net[0].bias]["step"].item())
+    return counts
+
+
+def number_in_another_order(folder):
+    net = pair()
+    members = [*net[1].parameters(), *net[0].parameters()]
+    _, optimizer = stepped(net, torch.optim.AdamW(members))
+    torch.save({"model": net.state_dict(), "optimizer": optimizer.state_dict()}, f"{folder}/a.pt")
+    return refusal(reshard.torch.load, f"{folder}/a.pt", net, torch.optim.AdamW(members))
+
+
+def fine_tune(folder):
+    """The job has a new layer and one of another shape, and trains one that was frozen."""
+    saver = Net()
+    _, adam = stepped(saver, torch.optim.AdamW([saver.embed.weight, *saver.pair.parameters()]))
+    reshard.torch.save(f"{folder}/saved", saver, adam).result()
+    net = poison(Net())
+    net.pair, net.extra = nn.Linear(7, 5), nn.Linear(2, 2)
+    expected = copy.deepcopy(saver.state_dict() | net.pair.state_dict(prefix="pair."))
+    expected |= copy.deepcopy(net.extra.state_dict(prefix="extra."))
+    optimizer = torch.optim.AdamW(net.parameters())
+    drop = ["pair.*", "extra.*", "module.*", "idle.weight"]
+    reshard.torch.load(f"{folder}/saved", net, optimizer, drop=drop)
+    for name, value in net.state_dict().items():
+        require_same(value, expected[name], name)
+    assert list(map(id, optimizer.state)) == [id(net.embed.weight)]
+
+
+class Counter(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.register_buffer("step", torch.randint(10**6, ()))
+        self.notes = {"seen": {"rows": torch.rand(()).item()}, "sizes": [1, 2]}
+
+    def get_extra_state(self):
+        return self.notes
+
+    def set_extra_state(self, notes):
+        self.notes = notes
+
+
+def load_own_saves(folder, config):
+    """Models that are not what their config says, or have names that mean something else too."""
+
+    def changed(change):
+        model = build(config)
+        change(model)
+        return model
+
+    builders = {
+        "pruned": lambda: changed(lambda m: m.model.layers.pop(1)),
+        "new head": lambda: changed(lambda m: setattr(m, "lm_head", nn.Linear(18, 3))),
+        "untied": lambda: changed(lambda m: setattr(m.config, "tie_word_embeddings", True)),
+        "module": lambda: nn.ModuleDict({"module": pair()}),
+        "counter": lambda: nn.Sequential(Counter()),
+        "step": Counter,
+    }
+    for case, make in builders.items():
+        saver, net = make(), make()
+        _, adam = stepped(saver, torch.optim.AdamW(saver.parameters()))
+        optimizer = torch.optim.AdamW(net.parameters())
+        reshard.torch.save(f"{folder}/saved", saver, adam, step=2, force=True)  # with no wait
+        reshard.torch.load(f"{folder}/saved", net, optimizer)
+        torch.testing.assert_close(net.state_dict(), saver.state_dict(), rtol=0, atol=0, msg=case)
+        states = [one.state_dict()["state"] for one in (optimizer, adam)]
+        torch.testing.assert_close(*states, rtol=0, atol=0, msg=case)
+    return len(builders)
+
+
+def resume_schedule(folder):
+    """The next rates of a schedule that is made after the load, and of the one that went on."""
+    net = pair()
+    adam, optimizer = (torch.optim.AdamW(net.parameters()) for _ in range(2))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(adam, 0.1, 20)
+    stepped(net, adam)
+    reshard.torch.save(f"{folder}/saved", net, adam).result()
+    schedule.step()
+    reshard.torch.load(f"{folder}/saved", net, optimizer)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 20, last_epoch=0)
+    return [one.param_groups[0]["lr"] for one in (optimizer, adam)]
+
+
+def read_other_entries(folder):
+    """Each key gets its own entry, whatever else is called "step"."""
+    net = Net()
+    optimizer = torch.optim.AdamW(net.parameters())
+    take_step(net, [optimizer], 2)
+    weights, moments = get_state_dict(net, optimizer)
+    others = {"step": 7, "data": {"step": 3, "order": torch.randperm(5)}, "rates": [0.5, 0.25]}
+    dcp.save({"model": weights, "optim": moments} | others, checkpoint_id=folder)
+    state = {"step": 0, "data": {"step": 0, "order": torch.zeros(5).long()}, "rates": [0.0]}
+    own = Net()
+    state["model"], state["optim"] = get_state_dict(own, torch.optim.AdamW(own.parameters()))
+    dcp.load(state, storage_reader=reshard.torch.Reader(folder))
+    torch.testing.assert_close({key: state[key] for key in others}, others, rtol=0, atol=0)
+    idle = state["optim"]["state"]["idle.weight"]
+    assert not any(value.any() for value in idle.values())
+
+
+def warn(path, config):
+    """The warnings for a job that is exact, one in bf16, and one whose buffers are arbitrary."""
+
+    def load(model):
+        optimizer = torch.optim.AdamW(model.parameters())
+        return warnings_of(reshard.torch.load, path, model, optimizer, drop="settings")
+
+    emptied = build(config)
+    for buffer in emptied.buffers():
+        buffer.zero_()
+    return [load(model) for model in (build(config), build(config).bfloat16(), emptied)]
+
+
+def decay_of_adam(path, config):
+    model = build(config)
+    reshard.torch.load(path, model, optimizer := torch.optim.Adam(model.parameters()))
+    return [group["decoupled_weight_decay"] for group in optimizer.param_groups]
+
+
+class Lookahead:
+    def __init__(self, optimizer):
+        self.optimizer, self.param_groups, self.state = optimizer, optimizer.param_groups, {}
+
+
+def refuse_wrappers(folder):
+    """The messages of load and save for what keeps its state where they would not find it."""
+    reshard.torch.save(f"{folder}/saved", Net()).result()
+    net = Net()
+    jobs = {
+        "FullyShardedDataParallel": [
+            FullyShardedDataParallel(Net(), device_id=torch.device("cpu"))
+        ],
+        "ZeroRedundancyOptimizer": [
+            net,
+            ZeroRedundancyOptimizer(net.parameters(), torch.optim.Adam),
+        ],
+        "Lookahead": [net, Lookahead(torch.optim.Adam(net.parameters()))],
+    }
+    return {
+        name: [
+            refusal(reshard.torch.load, f"{folder}/saved", *job),
+            refusal(reshard.torch.save(f"{folder}/refused", *job).result),
+        ]
+        for name, job in jobs.items()
+    }
 
 
 # ---- Checksums. ----

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import os
 import resource
 import signal
@@ -37,6 +38,7 @@ from worker import answer_calls
 
 import reshard
 import reshard.torch
+from reshard.torch import _save
 
 
 def mapped(state, function):
@@ -114,6 +116,8 @@ def save_llama(folder, config, way):
         dist.all_reduce(total)
         assert total == round_number * dist.get_world_size()
     report = future.result()
+    assert report["has_optimizer"]
+    assert '"optimizer": optimizer_state' in report["resume_with"]
     if not dist.is_initialized() or dist.get_rank() == 0:
         torch.save(expected, f"{folder}/expected.pt")
     return report["notes"]
@@ -303,6 +307,10 @@ def fail(folder):
     mesh = net.weight.device_mesh
     unreduced = nn.ParameterList([DTensor.from_local(torch.ones(2), mesh, [Partial()])])
     Path(f"{folder}/file").touch()
+    drifted, cut = nn.Linear(9, 9), nn.Linear(9, 9)
+    if is_last:
+        drifted.weight.data *= 1.001
+        cut.reset_parameters()
     outcomes = {
         "first": failure(save(f"{folder}/kept", net)),
         "exists": failure(save(f"{folder}/kept", net)),
@@ -312,6 +320,9 @@ def fail(folder):
         "shape": failure(save(f"{folder}/a", nn.Linear(3, 3 + is_last))),
         "step": failure(save(f"{folder}/a", net, step=1 + is_last)),
         "path": failure(save(f"{folder}/{'b' if is_last else 'a'}", net)),
+        "meta": failure(save(f"{folder}/a", nn.Linear(3, 3, device="meta"))),
+        "no replicas": failure(save(f"{folder}/a", cut)),
+        "drifted": failure(save(f"{folder}/last", drifted)),
         "option": failure(save(f"{folder}/a", net, threads=0 if is_last else 1)),
     }
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -320,8 +331,19 @@ def fail(folder):
     outcomes["full"] = failure(save(f"{folder}/kept", net, force=True))
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert reshard.verify(f"{folder}/kept")["ok"]
-    outcomes["last"] = failure(save(f"{folder}/last", net))
+    outcomes["last"] = failure(save(f"{folder}/last", net, force=True))
     return outcomes
+
+
+def come_late(folder):
+    """Rank 1 saves only once rank 0 has logged that it waits."""
+    log = Path(f"{folder}/log")
+    if dist.get_rank() == 0:
+        _save._SECONDS_BEFORE_WARNING = 0
+        logging.getLogger("reshard").addHandler(logging.FileHandler(log, delay=True))
+    while dist.get_rank() > 0 and not log.exists():
+        threading.Event().wait(0.01)
+    return failure(reshard.torch.save(f"{folder}/saved", Net()))
 
 
 def leave_early(folder):

@@ -1,5 +1,6 @@
 """What loading inside a job is for any framework: rs_load, and failures that reach every rank."""
 
+import fnmatch
 import gc
 import json
 import struct
@@ -57,6 +58,11 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def listed(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" if names[8:] else "")
+
+
 @dataclass(frozen=True, slots=True)
 class Strided:
     """Values in host memory, and where they belong in a flattened shard."""
@@ -96,6 +102,8 @@ class Source:
         self.info = self._handle.report()
         self.path: str = self.info["path"]
         self.run: Run = {"step": None, **self.info["run"], "other_state": self.info["other_state"]}
+        # What formats/pytorch/tree.h records of a tree of state dicts; empty for other formats.
+        self.tree: Mapping[str, Any] = self.run.get("by_format", {}).get(self.info["format"], {})
         drop = options.get("drop") or []
         lists = [drop] if isinstance(drop, str) else drop
         self._drops = ",".join(map(str, lists)).split(",")  # type: ignore[arg-type]
@@ -115,6 +123,9 @@ class Source:
     def drops(self, name: str) -> bool:
         """Whether the option `drop` accepts the loss of the state of that name."""
         return name in self._drops
+
+    def drops_tensor(self, name: str) -> bool:
+        return any(name == drop or fnmatch.fnmatchcase(name, drop) for drop in self._drops)
 
     def _call(self, shards: Any, **changes: Option) -> dict[str, Any]:
         report = c_void_p()
@@ -139,7 +150,7 @@ class Source:
             library.rs_report_free(report)
 
     def describe(self, shards: Sequence[Shard]) -> dict[str, Any]:
-        """Collective. For each name that the checkpoint has: its "slots", "step" and "groups"."""
+        """Collective. For each name that is found: its "shape", "slots", "step" and "groups"."""
         with together(self.job):
             declared = declare(shards)
         return dict(self._call(declared, dry_run=True)["tensors"])
@@ -180,7 +191,9 @@ class Source:
         if has_state or (not unread and (self.run.get("groups") or self.run["step"] == 0)):
             return
         lack = f"has {unread[0]['what']}" if unread else "has no optimizer state"
-        raise UsageError(f"{self.path} {lack}; to start afresh, load the model alone")
+        advice = "to start afresh, load the model alone"
+        advice += ", or do that and call the optimizer's load_state_dict" if unread else ""
+        raise UsageError(f"{self.path} {lack}; {advice}")
 
     def step_of(self, name: str, found: Mapping[str, Any]) -> int:
         """The count behind the bias correction of a tensor that `describe` has found."""

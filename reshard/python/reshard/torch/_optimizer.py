@@ -1,14 +1,15 @@
 """An optimizer's settings and state as a checkpoint has them, made without changing the job's."""
 
+import copy
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from reshard._errors import UnsupportedError, UsageError
-from reshard._loading import Source
+from reshard._errors import UsageError
+from reshard._loading import Source, listed
 from reshard._shards import long_dtype_name
 from reshard.torch._state import slot_name, state_key
 
@@ -17,6 +18,8 @@ Found = Mapping[str, Any]
 
 # These choose an implementation or list the members, so they stay the job's.
 _OWN_KEYS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
+# PyTorch's schedulers add these, and one that resumes after the load needs them.
+_SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
 # A job's optimizer that lacks one of these settings behaves as with this value.
 _BUILT_IN = {"bias_correction": True, "amsgrad": False, "maximize": False}
 _KINDS = {
@@ -53,7 +56,7 @@ def _saved_settings(source: Source, index: int, group: Group) -> Group:
                 f"{source.path} was trained with {key}={saved[key]}, which the job's optimizer "
                 'does not have. To keep the job\'s settings, give drop="settings"'
             )
-    keys = (group.keys() | {"initial_lr"}) - _OWN_KEYS
+    keys = (group.keys() | (_SCHEDULER_KEYS if "initial_lr" in saved else set())) - _OWN_KEYS
     settings = {key: _plain(saved[key]) for key in keys & saved.keys()}
     return {
         key: tuple(value) if isinstance(group.get(key), tuple) else value
@@ -72,6 +75,7 @@ def _run_settings(source: Source, group: Group, decays: bool) -> Group:
         )
     if "weight_decay" in run:
         settings["weight_decay"] = run["weight_decay"] if decays else 0.0
+        settings["decoupled_weight_decay"] = True  # a run's is AdamW's, also for a job with Adam
     if "initial_lr" in group:
         settings["initial_lr"] = run.get("learning_rate")
     return {key: value for key, value in settings.items() if key in group and value is not None}
@@ -134,32 +138,99 @@ def describe_difference(
 # ---- State. ----
 
 
-def _probe(optimizer: torch.optim.Optimizer, group: Group, like: torch.Tensor) -> Group | None:
-    """The state that a copy of the optimizer gives a small parameter in its first step, or None if
-    it cannot take such a step."""
+def check_order(
+    source: Source,
+    optimizers: Sequence[torch.optim.Optimizer],
+    names: Mapping[torch.Tensor, str],
+    in_model_order: Sequence[str],
+) -> None:
+    """A state dict that only numbers its parameters is read as if each group had the model's order.
+    A group of the job that has the same shapes in another order is evidence against that."""
+    saved = source.run.get("groups", ()) if source.tree.get("by_position") else ()
+    sizes = {len(group["params"]) for group in saved if "param_names" not in group}
+    if not sizes:
+        return
+    places = {name: place for place, name in enumerate(in_model_order)}
+    for own in (group["params"] for one in optimizers for group in one.param_groups):
+        pairs = list(zip(own, sorted(own, key=lambda one: places[names[one]]), strict=True))
+        moved = [(names[one], names[other]) for one, other in pairs if one is not other]
+        if moved and len(own) in sizes and all(one.shape == other.shape for one, other in pairs):
+            raise UsageError(
+                f"{source.path} numbers its optimizer's parameters, and the job's optimizer has "
+                f"{moved[0][0]!r} where the model's order has {moved[0][1]!r}, so either may own "
+                "that state. Load the model alone and call the optimizer's load_state_dict, or "
+                "give the optimizer the model's order if the saved one had that"
+            )
+
+
+class _Probe(NamedTuple):
+    state: Group
+    group: Group
+
+
+def _probe(optimizer: torch.optim.Optimizer, group: Group, like: torch.Tensor) -> _Probe | None:
+    """What a copy of the optimizer has for a small parameter after its first step, or None if it
+    cannot take such a step."""
     parameter = torch.ones(tuple(range(2, 2 + like.dim())), dtype=like.dtype, device=like.device)
     parameter.requires_grad_(parameter.is_floating_point()).grad = torch.ones_like(parameter)
-    copy = object.__new__(type(optimizer))
+    trial = object.__new__(type(optimizer))
     # A scheduler and hooks attach to the optimizer's own `step`, and must not hear of this one.
-    vars(copy).update(
+    vars(trial).update(
         (key, OrderedDict() if key.endswith("_hooks") else value)
         for key, value in vars(optimizer).items()
         if key != "step"
     )
-    copy.state = defaultdict(dict)
-    copy.param_groups = []
+    trial.state = defaultdict(dict)
+    trial.param_groups = []
+    settings = {
+        key: copy.deepcopy(value) if torch.is_tensor(value) else value  # a step may change it
+        for key, value in group.items()
+        if key != "param_names"
+    }
     try:
         # Adagrad makes its state as it is given parameters.
-        copy.add_param_group(
-            {key: value for key, value in group.items() if key != "param_names"}
-            | {"params": [parameter]}
-        )
+        trial.add_param_group(settings | {"params": [parameter]})
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            copy.step()
+            trial.step()
     except Exception:
         return None
-    return {key: value for key, value in copy.state[parameter].items() if value is not None}
+    state = {key: value for key, value in trial.state[parameter].items() if value is not None}
+    return _Probe(state, trial.param_groups[0])
+
+
+def _state_slots(found: Found) -> dict[str, Found]:
+    return {key: slot for key, slot in found["slots"].items() if key not in _NOT_STATE}
+
+
+def _group_state(
+    source: Source, group: Group, probe: _Probe, members: list[tuple[str, Found]]
+) -> Group:
+    """What an optimizer adds to a group as it steps. Apex's and Transformer Engine's FusedAdam
+    count their steps there, and not for each parameter."""
+    trained = [(name, found) for name, found in members if _state_slots(found)]
+    indices = [index for _, found in members for index in found["groups"]]
+    saved = source.run["groups"][indices[0]] if indices else {}
+    state = {key: _plain(saved[key]) for key in (probe.group.keys() - group.keys()) & saved.keys()}
+    if "step" in probe.group and "step" not in probe.state:
+        counts = {source.step_of(name, found): name for name, found in trained}
+        if len(counts) > 1 and not source.drops("step-counts"):
+            raise UsageError(
+                f"{listed(list(counts.values()))} have taken different numbers of steps in "
+                f"{source.path}, but the job's optimizer has one count for their group. To give "
+                'it the highest, give drop="step-counts"'
+            )
+        state["step"] = max(counts, default=0)
+    return {
+        key: torch.full_like(probe.group[key], value)
+        if key not in group and torch.is_tensor(probe.group[key])
+        else value
+        for key, value in state.items()
+    }
+
+
+def _dtype_of(slot: Found) -> Any:
+    return getattr(torch, long_dtype_name(slot["dtype"]))
 
 
 def _new_value(
@@ -172,7 +243,7 @@ def _new_value(
         if example.shape == tuple(range(2, 2 + parameter.dim())):
             shape = parameter.shape
     else:
-        dtype = getattr(torch, long_dtype_name(stored["dtype"])) if stored else parameter.dtype
+        dtype = _dtype_of(stored) if stored else parameter.dtype
         device = parameter.device
     shape = torch.Size(shape)
     if isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (shape, dtype):
@@ -195,16 +266,13 @@ class OptimizerPlan:
         names: Mapping[torch.Tensor, str],
         found: Mapping[str, Found],
     ) -> None:
-        if any(isinstance(inner, torch.optim.Optimizer) for inner in vars(optimizer).values()):
-            raise UnsupportedError(
-                f"{type(optimizer).__name__} keeps its state in another optimizer; give load that "
-                "one, or use a plain optimizer"
-            )
         self._optimizer = optimizer
         self._source = source
         self._parts: list[tuple[Group, list[tuple[Group, list[int]]]]] = []
         self._state: dict[torch.Tensor, Group] = {}
         self._warnings: list[str] = []
+        self._untrained: list[str] = []
+        self._rounded: list[str] = []
         for group in optimizer.param_groups:
             own = [names[parameter] for parameter in group["params"]]
             members = [(name, found.get(name)) for name in own]
@@ -216,14 +284,33 @@ class OptimizerPlan:
                 self._allow_dividing(describe_difference(source, parts, own))
             self._parts.append((group, parts))
             for settings, positions in parts:
-                probes: dict[tuple[Any, ...], Group | None] = {}
-                for position in positions:
-                    parameter, (_, tensor) = group["params"][position], members[position]
-                    kind = (parameter.dim(), parameter.dtype, parameter.device)
-                    if kind not in probes:
-                        probes[kind] = _probe(optimizer, group | settings, parameter)
-                    if tensor is not None:
-                        self._plan_state(parameter, own[position], tensor, probes[kind])
+                stored = [(group["params"][position], *members[position]) for position in positions]
+                self._plan_part(group, settings, [one for one in stored if one[2] is not None])
+        if self._untrained:
+            raise UsageError(
+                f"the job trains {listed(self._untrained)}, for which {source.path} has no "
+                "optimizer state. Freeze them, or give their names or shell patterns as drop= to "
+                "start their state afresh"
+            )
+        if self._rounded:
+            self._warnings.append(
+                f"{source.path} has the masters or the optimizer's state of "
+                f"{listed(self._rounded)} in more bits than the job keeps, so they were rounded. "
+                "To go on exactly, give the job fp32 parameters"
+            )
+
+    def _plan_part(self, group: Group, settings: Group, members: list[Any]) -> None:
+        """`members` has the parameter, its name and what was found of it. Adds to `settings`."""
+        probes: dict[tuple[Any, ...], _Probe | None] = {}
+        for parameter, name, found in members:
+            kind = (parameter.dim(), parameter.dtype, parameter.device)
+            if kind not in probes:
+                probes[kind] = _probe(self._optimizer, group | settings, parameter)
+            probe = probes[kind]
+            self._plan_state(parameter, name, found, probe.state if probe else None)
+        if probe := next(filter(None, probes.values()), None):
+            named = [(name, found) for _, name, found in members]
+            settings |= _group_state(self._source, group, probe, named)
 
     def _allow_dividing(self, difference: str) -> None:
         if hasattr(self._optimizer.step, "_wrapped_by_lr_sched"):
@@ -238,9 +325,11 @@ class OptimizerPlan:
     ) -> None:
         """A key that the checkpoint lacks gets a tensor too, for the load to refuse by name."""
         source = self._source
-        slots = {key: slot for key, slot in found["slots"].items() if key not in _NOT_STATE}
-        is_idle = found["groups"] or source.run["step"] == 0 or not parameter.requires_grad
-        if not slots and is_idle:
+        slots = _state_slots(found)
+        if not slots:
+            is_idle = found["groups"] or source.run["step"] == 0 or not parameter.requires_grad
+            if not is_idle and probe != {} and not source.drops_tensor(name):
+                self._untrained.append(name)
             self._state[parameter] = {}
             return
         old = self._optimizer.state.get(parameter, {})
@@ -256,6 +345,14 @@ class OptimizerPlan:
             example = old.get(key, torch.zeros(())) if example is None else example
             is_tensor = isinstance(example, torch.Tensor)
             state[key] = torch.full_like(example, step) if is_tensor else type(example)(step)
+        held = {slot_name(key): value for key, value in state.items()}
+        held = {"master": parameter} | held
+        if any(
+            _dtype_of(stored).itemsize > held[slot].element_size() and held[slot].element_size() < 4
+            for slot, stored in found["slots"].items()
+            if slot in held
+        ):
+            self._rounded.append(name)
 
     def tensors(self) -> Iterator[tuple[torch.Tensor, str, torch.Tensor]]:
         """Each tensor to load, with its parameter and slot."""

@@ -17,14 +17,18 @@ from torch.futures import Future
 
 from reshard._errors import UsageError
 from reshard._library import PathLike
-from reshard._loading import Run, Source, together
+from reshard._loading import Run, Source, listed, together
 from reshard._options import Option
 from reshard._shards import Shard, alone, long_dtype_name
+from reshard.torch._carried import carried_value
 from reshard.torch._optimizer import describe_difference, divide_group
-from reshard.torch._state import job_of, slot_name
+from reshard.torch._save import wait_for_save
+from reshard.torch._state import boxes_of, job_of, slot_name
 from reshard.torch._targets import TensorTargets
 
 _SETTINGS = "param_groups"
+# Adam without state goes on as with zeros in these.
+_ADAMS_STATE = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 
 
 class _Entries(dict[str, Any]):
@@ -57,6 +61,17 @@ def _parse(path: tuple[Any, ...]) -> _Key:
     return _Key(path[:-1], "", str(path[-1]), "")
 
 
+def _set(tensor: torch.Tensor, key: str, value: Any) -> None:
+    """Gives each of this rank's boxes its part of a whole tensor, or one number."""
+    for own, start in boxes_of(tensor, key):
+        if not isinstance(value, torch.Tensor):
+            own.fill_(value)
+            continue
+        own.copy_(
+            value[tuple(slice(at, at + size) for at, size in zip(start, own.shape, strict=True))]
+        )
+
+
 class _Request:
     """The entries of one state dict, and what the checkpoint has for them."""
 
@@ -73,7 +88,7 @@ class _Request:
         self.found: dict[str, Any] = {}
         self.missing: list[str] = []
         self.targets = TensorTargets()
-        self.values: dict[str, Any] = {}  # of the entries that are steps and settings
+        self.values: dict[str, Any] = {}  # of the entries that are no slots
 
     def questions(self) -> list[Shard]:
         """An empty shard for each name, with the largest shape that its entries have."""
@@ -88,16 +103,34 @@ class _Request:
             for name, shape in shapes.items()
         ]
 
+    def _plan_carried(self, key: str) -> None:
+        own = self.entries[key]
+        try:
+            value = self.values[key] = carried_value(self.source, key)
+        except KeyError:
+            self.missing.append(key)
+            return
+        if isinstance(own, torch.Tensor) and own.shape != getattr(value, "shape", ()):
+            raise UsageError(f"{key!r} has another shape than {list(own.shape)} in the checkpoint")
+
     def _plan_tensors(self) -> None:
         roots: dict[tuple[str, str], str] = {}
+        others = self.source.tree.get("others", {})
         for key, (root, section, owner, leaf) in self.keys.items():
             value, found = self.entries[key], self.found.get(owner)
             is_average = any("ema" in re.split("[^a-z]", str(part).lower()) for part in root)
             slot = slot_name(leaf) if section else "ema" if is_average else "weight"
             if section == _SETTINGS:
                 continue
-            if found and leaf == "step":
+            is_idle = found and found["groups"] and found["slots"].keys() <= {"weight", "master"}
+            if not section and key in others and not others[key].get("counts"):
+                self._plan_carried(key)
+            elif is_idle and leaf in _ADAMS_STATE:
+                self.values[key] = 0
+            elif found and leaf == "step":
                 self.values[key] = self.source.step_of(owner, found)
+            elif not section and others.get(key, {}).get("counts"):
+                self.values[key] = self.source.run["step"]
             elif not section and not found and self.source.run.get(owner) is not None:
                 self.values[key] = self.source.run[owner]
             elif not found or slot not in found["slots"] or not isinstance(value, torch.Tensor):
@@ -132,16 +165,14 @@ class _Request:
         self._plan_tensors()
         self._plan_settings()
         if self.missing and not getattr(self.planner, "allow_partial_load", False):
-            more = f" and {len(self.missing) - 8} more" if len(self.missing) > 8 else ""
-            listed = ", ".join(map(repr, self.missing[:8]))
-            raise UsageError(f"{self.source.path} has nothing for {listed}{more}")
-        self.targets.begin()
+            raise UsageError(f"{self.source.path} has nothing for {listed(self.missing)}")
+        self.targets.begin(self.found)
 
     def finish(self) -> None:
         self.targets.end()
         for key, value in self.values.items():
             if isinstance(self.entries[key], torch.Tensor):
-                self.entries[key].fill_(value)
+                _set(self.entries[key], key, value)
                 continue
             pickled = io.BytesIO()
             torch.save(value, pickled)
@@ -154,9 +185,10 @@ class _Request:
 class Reader(StorageReader):
     """The `storage_reader` of dcp.load, for the state dicts that get_state_dict gives.
 
-    They may lie under any keys, and a key such as "step" gets that member of the run. As with any
-    reader, what the state dict does not ask for is left out. `group` is the process group that
-    dcp.load is given. Takes the options of `load`.
+    They may lie under any keys. Any other key gets the entry that a DCP folder has under it, or
+    else that member of the run, such as "step". As with any reader, what the state dict does not
+    ask for is left out. `group` is the process group that dcp.load is given. Takes the options of
+    `load`.
     """
 
     def __init__(self, path: PathLike, *, group: Any = None, **options: Option) -> None:
@@ -167,6 +199,7 @@ class Reader(StorageReader):
 
     def _open(self) -> Source:
         if self._source is None:
+            wait_for_save()
             self._source = Source(self._path, alone(), self._options)
         return self._source
 

@@ -26,6 +26,7 @@ Report = dict[str, Any]
 
 # A rank waits this long for another's disk. One that dies is noticed at once.
 _TIMEOUT = timedelta(hours=2)
+_SECONDS_BEFORE_WARNING = 60.0
 
 _buffer = StagingBuffer()
 # Held from a save's staging until it has ended, so that its thread alone has the buffer.
@@ -43,18 +44,37 @@ def _start_afresh() -> None:
 os.register_at_fork(after_in_child=_start_afresh)
 
 
+def wait_for_save() -> None:
+    """Until this process's save has ended, its path still has the checkpoint before it."""
+    with _under_way:
+        pass
+
+
+def _connect(group: Any) -> Any:
+    """A script that saves on rank 0 alone, as with torch.save, would otherwise stop in silence."""
+    _times_connected[group.group_name] += 1
+    prefix = f"reshard-save-{_times_connected[group.group_name]}"
+    store = dist.PrefixStore(prefix, group.get_group_store())
+    message = "rank %d waits for the others: all %d ranks of the group must call reshard.torch.save"
+    arguments = (message, group.rank(), group.size())
+    timer = threading.Timer(
+        _SECONDS_BEFORE_WARNING, logging.getLogger("reshard").warning, arguments
+    )
+    timer.start()
+    try:
+        return dist.ProcessGroupGloo(store, group.rank(), group.size(), _TIMEOUT)
+    finally:
+        timer.cancel()
+
+
 def _own_job(group: Any) -> Job:
     """The same ranks on gloo connections of their own, so that a save's collectives cannot mix with
     the job's. PyTorch does not list that group, so destroy_process_group leaves it alone."""
     if not dist.is_initialized() or dist.get_world_size(group) == 1:
         return alone()
     group = group or dist.group.WORLD
-    rank, ranks = group.rank(), group.size()
     if group not in _own_groups:
-        _times_connected[group.group_name] += 1
-        prefix = f"reshard-save-{_times_connected[group.group_name]}"
-        store = dist.PrefixStore(prefix, group.get_group_store())
-        _own_groups[group] = dist.ProcessGroupGloo(store, rank, ranks, _TIMEOUT)
+        _own_groups[group] = _connect(group)
     own = _own_groups[group]
 
     def add_up(buffer: memoryview) -> None:
@@ -63,7 +83,7 @@ def _own_job(group: Any) -> Job:
         own.allreduce([sums]).wait()
         values.copy_(sums)
 
-    return Job(rank, ranks, add_up)
+    return Job(group.rank(), group.size(), add_up)
 
 
 def _finish(
@@ -81,6 +101,7 @@ def _finish(
                     raise snapshot if isinstance(snapshot, Exception) else Error("interrupted")
             shards, run = snapshot.describe(job)
             report = write(path, shards, run, snapshot.files, job, options)
+            report |= snapshot.report(path, report)
         finally:
             _under_way.release()
     except Exception as failure:

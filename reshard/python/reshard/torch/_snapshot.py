@@ -9,6 +9,7 @@ import copy
 import hashlib
 import io
 import json
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,10 +24,22 @@ from reshard._loading import together
 from reshard._saving import gather
 from reshard._shards import Job, Shard, dtype_name
 from reshard.torch._staging import StagingBuffer
-from reshard.torch._state import Box, Model, boxes_of, model_state, optimizers_of, parameter_names
+from reshard.torch._state import (
+    Box,
+    Model,
+    boxes_of,
+    config_of,
+    configured_module,
+    model_state,
+    optimizers_of,
+    parameter_names,
+    stages_of,
+)
 
 KeyPath = tuple[str | int, ...]
 Record = dict[str, Any]
+
+_SAMPLED_VALUES = 16
 
 
 def _is_opened(value: Any) -> bool:
@@ -60,16 +73,13 @@ def _archived(path: KeyPath, value: Any) -> Record:
 
 def _config_file(model: Model) -> dict[str, bytes]:
     """The config.json of a model of transformers inside any wrappers, which names its class."""
-    stages = [model] if isinstance(model, torch.nn.Module) else model
-    for module in (module for stage in stages for module in stage.modules()):
-        config = vars(module).get("config")
-        if config is None or not hasattr(config, "to_json_string"):
-            continue
-        members = json.loads(config.to_json_string(use_diff=False))
-        own_class = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
-        members["architectures"] = members.get("architectures") or [own_class.__name__]
-        return {"config.json": (json.dumps(members, indent=2, sort_keys=True) + "\n").encode()}
-    return {}
+    module = configured_module(model)
+    if module is None:
+        return {}
+    members = config_of(module)
+    own_class = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+    members["architectures"] = members.get("architectures") or [own_class.__name__]
+    return {"config.json": (json.dumps(members, indent=2, sort_keys=True) + "\n").encode()}
 
 
 def _first_state(group: Record, parameter: torch.Tensor) -> Record:
@@ -91,6 +101,8 @@ class _Tensor:
     boxes: list[Box]
     is_unsynchronised: bool
     """A buffer or a count, which may differ between replicas. The first rank's is saved."""
+    spanned_ranks: int | None
+    """For a weight matrix, how many ranks its placements speak for."""
     aliases: list[str] = field(default_factory=list)
 
 
@@ -107,7 +119,7 @@ class Snapshot:
         self._step = None if step is None else operator.index(step)
         if self._step is not None and self._step < 0:
             raise UsageError(f"step is {step}, but must not be negative")
-        model = model if isinstance(model, torch.nn.Module) else list(model)
+        model = stages_of(model)
         self.files = _config_file(model)
         state = model_state(model)
         self._add_model(state)
@@ -126,9 +138,11 @@ class Snapshot:
         """A weight is named as in the model, since the checkpoint records ties by those names."""
         key = _key(path)
         name = key.removeprefix("model.")
-        if key in self._tree["tensors"] or key in self._tree["others"] or name in self._tensors:
+        is_tensor = isinstance(value, torch.Tensor | _Zeros)
+        is_taken = is_tensor and name in self._tensors
+        if is_taken or key in self._tree["tensors"] or key in self._tree["others"]:
             raise UsageError(f"two entries of the state dict have the key {key!r}")
-        if not isinstance(value, torch.Tensor | _Zeros):
+        if not is_tensor:
             self._tree["others"][key] = _archived(path, value)
             return
         self._tree["tensors"][key] = {"path": {"__tuple__": path}, "param": name, "slot": "weight"}
@@ -141,7 +155,10 @@ class Snapshot:
             boxes = [Box(own.new_zeros(()).expand_as(own), start) for own, start in boxes]
         is_buffer = path[0] == "model" and not isinstance(tensor, torch.nn.Parameter)
         is_unsynchronised = (is_buffer or tensor.dim() == 0) and not isinstance(tensor, DTensor)
-        self._tensors[name] = _Tensor(name, tensor.shape, boxes, is_unsynchronised)
+        ranks = tensor.device_mesh.size() if isinstance(tensor, DTensor) else 1
+        is_matrix = path[0] == "model" and not is_buffer and tensor.dim() > 1
+        spanned = ranks if is_matrix and tensor.is_floating_point() else None
+        self._tensors[name] = _Tensor(name, tensor.shape, boxes, is_unsynchronised, spanned)
 
     def _add_model(self, state: Mapping[str, Any]) -> None:
         first_names: dict[int, str] = {}
@@ -203,9 +220,43 @@ class Snapshot:
         self._groups = list(groups.values())
         return first_ranks
 
+    def _check_replicas(self, job: Job) -> None:
+        """Collective. Ranks that have one box of a weight are taken for replicas, and one of them
+        writes it. A job that cuts its layers or experts by itself has other values there
+        altogether, which a few of them show. True replicas may drift apart in their last bits."""
+        own = {}
+        for tensor in self._tensors.values():
+            for values, start in (
+                tensor.boxes if (tensor.spanned_ranks or job.ranks) < job.ranks else ()
+            ):
+                stride = values.numel() // _SAMPLED_VALUES | 1  # odd, to meet several columns
+                own[tensor.name, start, values.shape] = values.view(-1)[::stride].float().tolist()
+        if len(set(gather(job, hashlib.sha256(repr(own).encode()).digest()))) == 1:
+            return
+        firsts: dict[Any, tuple[int, list[float]]] = {}
+        for rank, samples in enumerate(gather(job, own)):
+            for box, sample in samples.items():
+                first, expected = firsts.setdefault(box, (rank, sample))
+                if math.dist(sample, expected) > math.hypot(*expected) / 2:
+                    raise UsageError(
+                        f"ranks {first} and {rank} have different values for {box[0]!r}, and only "
+                        "one would be saved. Make it a DTensor over all its ranks, or give each "
+                        "rank's part a name of its own, or save each model with its own group="
+                    )
+
+    def report(self, path: str, written: Record) -> Record:
+        """What the library cannot say, since it takes every entry for a weight without a rule."""
+        state = '"model": model_state' + ', "optimizer": optimizer_state' * bool(self._groups)
+        return {
+            "has_optimizer": bool(self._groups),
+            "resume_with": f"dcp.load({{{state}}}, checkpoint_id={path!r})",
+            "notes": [note for note in written["notes"] if "have no rule" not in note],
+        }
+
     def describe(self, job: Job) -> tuple[list[Shard], Record]:
         """Collective. This rank's shards, and the run state."""
         first_ranks = self._join_ranks(job)
+        self._check_replicas(job)
         with together(job):
             for path, value in _flatten(("optimizer", "param_groups"), self._groups or {}):
                 self._tree["others"][_key(path)] = _archived(path, value)

@@ -1,6 +1,8 @@
 """What one rank holds of a model and its optimizers, by the names that get_state_dict gives."""
 
+import contextlib
 import itertools
+import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -63,17 +65,20 @@ def _plain_name(model: torch.nn.Module, key: str) -> str:
     return ".".join(kept)
 
 
-def _several(given: Any) -> list[Any]:
-    if given is None:
-        return []
-    if isinstance(given, torch.nn.Module) or hasattr(given, "param_groups"):
-        return [given]
-    return list(given)
+def stages_of(model: Model) -> list[torch.nn.Module]:
+    """The modules in an argument that is one model or several."""
+    is_several = isinstance(model, Iterable) and not isinstance(model, torch.nn.Module)
+    stages: list[Any] = list(model) if is_several else [model]
+    if not all(isinstance(stage, torch.nn.Module) for stage in stages):
+        raise UsageError(
+            f"the model is a {type(model).__name__}; give a torch.nn.Module, or a list of them"
+        )
+    return stages
 
 
 def model_entries(model: Model) -> Iterator[tuple[torch.nn.Module, str, str, Any]]:
     """For each entry of the state dict: the model or stage, its key, its name and its value."""
-    for stage in _several(model):
+    for stage in stages_of(model):
         if any(isinstance(module, FullyShardedDataParallel) for module in stage.modules()):
             raise UnsupportedError(
                 "FullyShardedDataParallel keeps its parameters flattened; shard the model with "
@@ -93,13 +98,42 @@ def model_state(model: Model) -> dict[str, Any]:
     return state
 
 
+def configured_module(model: Model) -> Any:
+    """The model of transformers inside any wrappers, or None."""
+    modules = (module for stage in stages_of(model) for module in stage.modules())
+    return next((m for m in modules if hasattr(vars(m).get("config"), "to_json_string")), None)
+
+
+def config_of(module: Any) -> dict[str, Any]:
+    """Its config.json. to_empty and scripts untie a head without telling the config."""
+    members: dict[str, Any] = json.loads(module.config.to_json_string(use_diff=False))
+    with contextlib.suppress(AttributeError, NotImplementedError):  # it may have only one of them
+        if module.get_output_embeddings().weight is not module.get_input_embeddings().weight:
+            members["tie_word_embeddings"] = False
+    return members
+
+
 def optimizers_of(optimizer: Any) -> list[torch.optim.Optimizer]:
     """The optimizers in an argument that is None, one optimizer or several."""
+    is_several = isinstance(optimizer, Iterable) and not hasattr(optimizer, "param_groups")
     found = []
-    for one in _several(optimizer):
-        # Accelerate and Lightning wrap the optimizer that holds the state.
-        while isinstance(getattr(one, "optimizer", None), torch.optim.Optimizer):
-            one = one.optimizer
+    for given in optimizer if is_several else [] if optimizer is None else [optimizer]:
+        # Accelerate's and Lightning's wrappers have no state of their own.
+        one = given
+        while isinstance(inner := getattr(one, "optimizer", None), torch.optim.Optimizer):
+            if getattr(one, "state", inner.state) is not inner.state:
+                break
+            one = inner
+        if not hasattr(one, "param_groups"):
+            raise UsageError(
+                f"the optimizer is a {type(optimizer).__name__}; give a torch.optim.Optimizer, or "
+                "a list of them"
+            )
+        if any(isinstance(inner, torch.optim.Optimizer) for inner in vars(one).values()):
+            raise UnsupportedError(
+                f"{type(one).__name__} keeps some of its state in another optimizer; use a plain "
+                "optimizer, which fully_shard shards too, or use its own state dict"
+            )
         found.append(one)
     return found
 
@@ -115,7 +149,8 @@ def parameter_names(
             if id(parameter) not in first_names:
                 raise UsageError(
                     f"the optimizer has a parameter of shape {list(parameter.shape)} that is not "
-                    "the model's; make the optimizer after the model is sharded"
+                    "in the model's state dict; make the optimizer after the model is sharded or "
+                    "moved, and give every module that it trains, in a list"
                 )
             names[parameter] = first_names[id(parameter)]
     return names
@@ -183,6 +218,11 @@ def _spans(runs: list[range]) -> Iterator[tuple[slice, int]]:
 def boxes_of(tensor: torch.Tensor, name: str) -> list[Box]:
     """This rank's boxes of a tensor or DTensor, whose `shape` is the whole one. A rank that holds
     nothing gets one empty box, and a rank outside the mesh none."""
+    if tensor.is_meta:
+        raise UsageError(
+            f"{name!r} is on the meta device; call to_empty on the model first, and initialise the "
+            "buffers that are not in its state dict"
+        )
     origin = (0,) * tensor.dim()
     if not isinstance(tensor, DTensor):
         return [Box(tensor.detach(), origin)]

@@ -1,10 +1,10 @@
 """Declaring a rank's tensors as the shards that a load fills."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Container, Sequence
 
 import torch
 
-from reshard._errors import UsageError
 from reshard._loading import Strided, Targets
 from reshard._shards import Shard, dtype_name
 from reshard.torch._state import boxes_of
@@ -27,11 +27,12 @@ def _copier(tensor: torch.Tensor) -> Callable[[Strided], None]:
 
 
 class TensorTargets(Targets):
-    """Keeps the tensors alive. Call `begin` before the load, and `end` after it."""
+    """Keeps the tensors alive. The shards have no memory until `begin`. Call that before the load,
+    and `end` after it."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._tensors: list[torch.Tensor] = []
+        self._tensors: list[torch.Tensor] = []  # before `begin`, one for each shard
         # Pairs of a tensor that is not plain rows in memory, and the one that stands in for it.
         self._stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._devices: set[torch.device] = set()
@@ -39,28 +40,10 @@ class TensorTargets(Targets):
     def add_tensor(
         self, name: str, slot: str, tensor: torch.Tensor, aliases: Sequence[str] = ()
     ) -> None:
-        if tensor.is_meta:
-            raise UsageError(f"{name!r} is on the meta device; call to_empty on the model first")
         for values, start in boxes_of(tensor, name):
-            if type(values) is not torch.Tensor or not values.is_contiguous():
-                stand_in = torch.empty(values.shape, dtype=values.dtype, device=values.device)
-                self._stand_ins.append((values, stand_in))
-                values = stand_in
-            self._tensors.append(values)
             dtype = dtype_name(values.dtype)
-            shard = Shard(
-                name,
-                slot,
-                dtype,
-                tensor.shape,
-                start,
-                values.shape,
-                values.data_ptr(),
-                None,
-                aliases,
-            )
-            self.add(shard, None if is_host_memory(values) else _copier(values))
-            self._devices.add(values.device)
+            self.add(Shard(name, slot, dtype, tensor.shape, start, values.shape, 0, None, aliases))
+            self._tensors.append(values)
 
     def _synchronize(self) -> None:
         """The library's threads copy on the default stream, which may not be the job's."""
@@ -68,7 +51,25 @@ class TensorTargets(Targets):
             if device.type != "cpu":
                 torch.accelerator.synchronize(device)
 
-    def begin(self) -> None:
+    def begin(self, found: Container[str], left_out: Container[str] = ()) -> None:
+        """A name that was not `found` is declared without values. The load then refuses it, or
+        passes over it, as over the base model of adapters."""
+        declared = zip(self.shards, self._tensors, strict=True)
+        self.shards, self._tensors = [], []
+        for shard, own in declared:
+            if shard.name in left_out:
+                continue
+            if shard.name not in found:
+                self.add(dataclasses.replace(shard, flat=range(0)))
+                continue
+            values = own
+            if type(own) is not torch.Tensor or not own.is_contiguous():
+                values = torch.empty(own.shape, dtype=own.dtype, device=own.device)
+                self._stand_ins.append((own, values))
+            self._tensors.append(values)
+            self._devices.add(values.device)
+            copy = None if is_host_memory(values) else _copier(values)
+            self.add(dataclasses.replace(shard, address=values.data_ptr()), copy)
         self._synchronize()
 
     def end(self) -> None:
