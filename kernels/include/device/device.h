@@ -99,8 +99,8 @@ typedef struct rs_cross_entropy {
 } rs_cross_entropy;
 
 #define RS_NO_TOKEN UINT32_MAX
-#define RS_COUNT_UNIT 16 /* an expert's tokens are rounded up to it, so that there are few shapes  \
-                          */
+/* An expert's tokens are rounded up to this, so that products have few shapes. */
+#define RS_COUNT_UNIT 16
 
 /* Sends each token to the experts with the `chosen` highest scores, of equal ones the first. An
  * expert has a slot for every token, so no shape depends on the scores, and no token is dropped.
