@@ -122,9 +122,8 @@ rs_status rs_commit_log(rs_commit *commit, uint64_t writer, const void *bytes, u
 rs_status rs_commit_stage(const char **path, rs_commit *commit, rs_error *err) {
     RS_TRY(commit->store->stage(commit, err));
     *path = commit->folder;
-    return commit->only && commit->posix
-               ? rs_path_join(path, commit->folder, commit->only, commit->arena, err)
-               : RS_OK;
+    return commit->only ? rs_path_join(path, commit->folder, commit->only, commit->arena, err)
+                        : RS_OK;
 }
 
 rs_status rs_commit_finish(rs_commit *commit, rs_error *err) {

@@ -20,6 +20,7 @@ typedef struct rs_s3_settings {
     const char *ca_bundle; /* or NULL */
     const char *style;     /* "path", "virtual", or anything else to let us choose */
     const char *process;   /* credential_process, or NULL */
+    const char *origin;    /* of the credentials, for messages */
     rs_s3_credentials credentials;
     long attempts;
     long timeout; /* seconds of silence after which a connection or a writer counts as dead */
@@ -82,6 +83,8 @@ typedef struct rs_s3_range {
     char *bytes;
 } rs_s3_range;
 
+typedef struct rs_s3_lock rs_s3_lock;
+
 typedef struct rs_s3_request {
     const char *method;
     const char *action; /* as in "cannot list" */
@@ -90,6 +93,7 @@ typedef struct rs_s3_request {
     const char *query;  /* or NULL */
     const char *if_match;
     bool if_absent;
+    rs_s3_lock *lock;   /* if not NULL, each attempt is made only while this is still held */
     const char *mark;   /* stored with a new object, to prove later that we wrote it */
     const char *header; /* one more, or NULL */
     const void *body;   /* of a PUT, which gets a checksum, or of a POST */
@@ -103,7 +107,8 @@ typedef struct rs_s3_request {
 enum {
     RS_HTTP_DENIED = 403,
     RS_HTTP_ABSENT = 404,
-    RS_HTTP_CONDITION_FAILED = 412
+    RS_HTTP_CONDITION_FAILED = 412,
+    RS_HTTP_NOT_IMPLEMENTED = 501
 };
 
 typedef struct rs_s3_reply {
@@ -122,6 +127,14 @@ typedef struct rs_s3_reply {
  * the reply. Thread-safe. */
 rs_status rs_s3_send(rs_s3_reply *out, rs_s3 *s3, const rs_s3_request *request, rs_arena *arena,
                      rs_error *err);
+/* The error for a condition that failed. */
+rs_status rs_s3_fail_overwritten(const char *path, rs_error *err);
+
+/* ---- s3_lock.c ---- */
+
+/* Fails if another writer has taken the lock. Asks the server, unless that was done after `since`
+ * (by rs_seconds) and half the lease is left. Thread-safe. */
+rs_status rs_s3_lock_confirm(rs_s3_lock *lock, double since, rs_error *err);
 
 /* ---- s3_folder.c ---- */
 
@@ -145,10 +158,10 @@ rs_status rs_s3_listed_name(const char **out, const rs_xml *page, const char *te
 /* Finds a file or a folder. Gives a NULL path if there is neither. */
 rs_status rs_s3_find(rs_s3_object *out, rs_disk *disk, const char *path, rs_arena *arena,
                      rs_error *err);
-/* Makes the disk see only these objects in `folder`, until it forgets. */
-rs_status rs_s3_show(rs_s3 *s3, const char *folder, const rs_s3_objects *objects, rs_error *err);
 void rs_s3_forget(rs_s3 *s3);
-rs_status rs_s3_delete(rs_s3 *s3, const rs_s3_object *objects, size_t count, rs_error *err);
+/* Removes objects, each only if it still has its ETag and the lock (which may be NULL) is held. */
+rs_status rs_s3_delete(rs_s3 *s3, rs_s3_lock *lock, const rs_s3_object *objects, size_t count,
+                       rs_error *err);
 
 rs_status rs_s3_status(struct stat *out, rs_disk *disk, const char *path, bool follows_links,
                        rs_error *err);

@@ -1,6 +1,7 @@
 /* Beginning a commit in a bucket, and clearing its work away. */
 #include "s3_commit.h"
 
+#include "base/clock.h"
 #include "base/size.h"
 
 static rs_status name(rs_commit *commit, rs_error *err) {
@@ -8,7 +9,6 @@ static rs_status name(rs_commit *commit, rs_error *err) {
     RS_NEW(c, 1, commit->arena, err);
     *c = (rs_s3_commit){.arena_lock = PTHREAD_MUTEX_INITIALIZER};
     commit->s3 = c;
-    commit->folder = commit->destination;
     RS_TRY(rs_s3_of(&c->s3, commit->disk, err));
     RS_TRY(rs_bucket_path_normalise(&c->root, commit->destination, commit->arena, err));
     if (!*rs_s3_key(c->root))
@@ -16,7 +16,8 @@ static rs_status name(rs_commit *commit, rs_error *err) {
                        "the destination %s must be a name inside a bucket, such as "
                        "s3://bucket/checkpoint",
                        commit->destination);
-    return rs_arena_printf(&c->work, commit->arena, err, "%s.partial", c->root);
+    RS_TRY(rs_arena_printf(&c->work, commit->arena, err, "%s.partial", c->root));
+    return rs_path_join(&commit->folder, c->work, "new", commit->arena, err);
 }
 
 /* ---- Checks. ---- */
@@ -77,7 +78,7 @@ static rs_status clear(const rs_commit *commit, rs_error *err) {
     rs_s3_objects rest = {0};
     if (c->is_clear)
         return RS_OK;
-    RS_TRY(rs_s3_lock_renew(c->lock, err));
+    RS_TRY(rs_s3_lock_confirm(c->lock, rs_seconds(), err));
     RS_TRY(rs_s3_list_tree(&objects, c->s3, c->work, commit->arena, err));
     RS_EACH (object, objects) {
         if (rs_starts_with(object->name, "journal/"))
@@ -85,12 +86,12 @@ static rs_status clear(const rs_commit *commit, rs_error *err) {
         else if (is_work(object))
             RS_PUSH(rest, *object, commit->arena, err);
     }
-    RS_TRY(rs_s3_delete(c->s3, journal.items, journal.count, err));
+    RS_TRY(rs_s3_delete(c->s3, c->lock, journal.items, journal.count, err));
     if (!c->is_finished)
         RS_TRY(rs_s3_withdraw(commit, err));
     if (rest.count > 0)
         RS_TRY(rs_s3_abort_uploads(commit, err));
-    RS_TRY(rs_s3_delete(c->s3, rest.items, rest.count, err));
+    RS_TRY(rs_s3_delete(c->s3, c->lock, rest.items, rest.count, err));
     c->is_clear = c->is_finished;
     return RS_OK;
 }
@@ -116,7 +117,16 @@ static rs_status claim_partial(rs_commit *commit, rs_error *err) {
     RS_TRY(rs_s3_lock_take(&c->lock, c->s3, lock, commit->arena, err));
     if (!c->lock)
         return rs_commit_fail_locked(commit, err);
-    return rs_arena_defer(commit->arena, release_commit, commit, err);
+    RS_TRY(rs_arena_defer(commit->arena, release_commit, commit, err));
+    /* MinIO takes keys below the name of an object, but leaves them out of its listings. */
+    rs_s3_objects listed;
+    RS_TRY(rs_s3_list_tree(&listed, c->s3, c->work, commit->arena, err));
+    if (listed.count == 0)
+        return rs_fail(err, RS_EUSAGE,
+                       "the server does not list what is written in %s; an object may have the "
+                       "name of that folder or of one above it, so write somewhere else",
+                       commit->partial);
+    return RS_OK;
 }
 
 static rs_status begin(rs_commit *commit, rs_error *err) {
@@ -154,7 +164,7 @@ static rs_status put_record(rs_commit *commit, uint64_t writer, const void *byte
     rs_status status = rs_arena_printf(&path, &scratch, err, "%s/journal/%" PRIu64 ".%08" PRIu64,
                                        commit->s3->work, writer, commit->s3->logged++);
     if (status == RS_OK)
-        status = rs_s3_put_whole(commit->disk, path, bytes, size, err);
+        status = rs_s3_put_work(commit, path, bytes, size, err);
     rs_arena_free(&scratch);
     return status;
 }

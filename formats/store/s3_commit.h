@@ -3,7 +3,7 @@
  *     lock        who is writing; it also shows that the folder is ours
  *     uploads/    a record of the uploads that each process has begun
  *     journal/    the caller's records
- *     new/        the markers, whole, so that they can be read back before DST has them
+ *     new/        the markers until DST gets them, and copies of the files that are read back
  *
  * DST changes only at the end, and holds RS_UNFINISHED_NAME for that time. */
 #ifndef RS_STORE_S3_COMMIT_H
@@ -12,8 +12,6 @@
 #include "s3.h"
 
 /* ---- s3_lock.c ---- */
-
-typedef struct rs_s3_lock rs_s3_lock;
 
 #define RS_S3_MARK_SIZE 33
 
@@ -25,8 +23,6 @@ rs_status rs_s3_is_lock(bool *out, rs_s3 *s3, const char *path, rs_arena *arena,
  * writer has it. */
 rs_status rs_s3_lock_take(rs_s3_lock **out, rs_s3 *s3, const char *path, rs_arena *arena,
                           rs_error *err);
-/* Fails if another writer has taken it. Call this before anything that cannot be undone. */
-rs_status rs_s3_lock_renew(rs_s3_lock *lock, rs_error *err);
 /* Errors are ignored, as the lock expires by itself. */
 void rs_s3_lock_release(rs_s3_lock *lock, bool removes);
 rs_status rs_s3_lock_folder(bool *is_locked, rs_disk *disk, const char *path, rs_arena *arena,
@@ -36,8 +32,10 @@ rs_status rs_s3_lock_folder(bool *is_locked, rs_disk *disk, const char *path, rs
 
 typedef struct rs_s3_upload {
     const char *name;
-    const char *path; /* in DST, or for a staged marker in DST.partial/new */
+    const char *path; /* in DST, or if it is staged in DST.partial/new */
     bool is_staged;
+    bool is_copy;              /* staged only to be read back */
+    struct rs_s3_upload *copy; /* which gets the same parts, or NULL */
     uint64_t size;
     const char *mark;  /* of its record */
     const char *id;    /* NULL if the writer died before it recorded that */
@@ -62,11 +60,13 @@ typedef struct rs_s3_commit {
     RS_ARRAY(rs_s3_upload *) uploads;
     RS_ARRAY(rs_s3_addition) additions;
     uint64_t logged; /* records */
-    bool has_data;   /* DST has all but the markers */
     bool is_finished;
     bool is_clear; /* and nothing more will be written */
 } rs_s3_commit;
 
+/* Writes an object in DST.partial. */
+rs_status rs_s3_put_work(const rs_commit *commit, const char *path, const void *bytes,
+                         uint64_t size, rs_error *err);
 rs_status rs_s3_create(rs_commit *commit, rs_new_file *files, size_t count, rs_error *err);
 rs_status rs_s3_reopen(rs_commit *commit, rs_new_file *files, size_t count, rs_error *err);
 rs_status rs_s3_check_files(rs_commit *commit, rs_new_file *files, size_t count, rs_error *err);
@@ -76,8 +76,8 @@ rs_status rs_s3_put(rs_file *file, uint64_t number, const void *bytes, uint64_t 
  */
 rs_status rs_s3_prepare_uploads(rs_commit *commit, rs_error *err);
 /* Makes a prepared upload an object. `replaced` is the ETag of the one in its place, or NULL. */
-rs_status rs_s3_complete(rs_s3 *s3, rs_s3_upload *upload, const char *replaced, rs_arena *scratch,
-                         rs_error *err);
+rs_status rs_s3_complete(const rs_s3_commit *c, rs_s3_upload *upload, const char *replaced,
+                         rs_arena *scratch, rs_error *err);
 /* Aborts the uploads of all records, and forgets them. */
 rs_status rs_s3_abort_uploads(const rs_commit *commit, rs_error *err);
 /* Accepts a conditional write that succeeded, now or in an attempt whose answer was lost. */

@@ -17,7 +17,6 @@ typedef struct rs_s3_folder {
     bool is_listed;
     bool is_busy; /* a thread is listing it */
     bool is_too_large;
-    bool is_shown; /* it does not age, and the server is not asked */
 } rs_s3_folder;
 
 /* ---- Asking the server. ---- */
@@ -181,7 +180,7 @@ static rs_status refresh(rs_s3_folder **out, rs_s3 *s3, const char *path, bool i
     while (folder->is_busy)
         pthread_cond_wait(&s3->has_listed, &s3->lock);
     bool is_fresh = folder->is_listed && rs_seconds() < folder->listed_at + REMEMBERED_SECONDS;
-    if (folder->is_shown || (!is_asked_for && (is_fresh || folder->is_too_large)))
+    if (!is_asked_for && (is_fresh || folder->is_too_large))
         return RS_OK;
     bucket_listing l = {.s3 = s3,
                         .folder = path,
@@ -223,37 +222,6 @@ static rs_status find_in_listing(bool *knows, rs_s3_object *out, rs_s3 *s3, cons
             : NULL;
     *knows = folder->is_listed;
     return found ? copy_object(out, found, arena, err) : RS_OK;
-}
-
-static rs_status show(rs_s3 *s3, const char *root, rs_s3_object object, rs_arena *scratch,
-                      rs_error *err) {
-    const char *path;
-    RS_TRY(rs_path_join(&path, root, object.name, scratch, err));
-    for (bool is_known = false; !is_known && !rs_same(path, root);) {
-        rs_s3_folder *folder;
-        object.name = strrchr(path, '/') + 1;
-        RS_TRY(rs_path_parent(&path, path, scratch, err));
-        RS_TRY(folder_at(&folder, s3, path, err));
-        is_known = folder->is_shown;
-        folder->is_shown = folder->is_listed = true;
-        RS_TRY(remember(s3, folder, &object, err));
-        object = (rs_s3_object){.path = path};
-    }
-    return RS_OK;
-}
-
-rs_status rs_s3_show(rs_s3 *s3, const char *folder, const rs_s3_objects *objects, rs_error *err) {
-    rs_arena scratch = {0};
-    rs_status status = RS_OK;
-    rs_s3_forget(s3);
-    pthread_mutex_lock(&s3->lock);
-    for (size_t i = 0; i < objects->count && status == RS_OK; i++)
-        status = show(s3, folder, objects->items[i], &scratch, err);
-    RS_EACH (shown, s3->folders)
-        tidy(&(*shown)->entries);
-    pthread_mutex_unlock(&s3->lock);
-    rs_arena_free(&scratch);
-    return status;
 }
 
 void rs_s3_forget(rs_s3 *s3) {
@@ -343,24 +311,43 @@ rs_status rs_s3_list(rs_names *out, rs_disk *disk, const char *path, rs_arena *a
 
 typedef struct deletion {
     rs_s3 *s3;
+    rs_s3_lock *lock;
     const rs_s3_object *objects;
 } deletion;
 
-static rs_status delete_one(void *state, size_t index, rs_error *err) {
-    const deletion *d = state;
+static rs_status delete_object(const deletion *d, const rs_s3_object *object, rs_arena *scratch,
+                               rs_error *err) {
     rs_s3_reply reply;
     rs_s3_request request = {.method = "DELETE",
                              .action = "remove",
-                             .path = d->objects[index].path,
+                             .path = object->path,
+                             .if_match = object->etag && *object->etag ? object->etag : NULL,
+                             .lock = d->lock,
                              .accepts_absent = true};
-    RS_TRY_IN_SCRATCH(scratch, rs_s3_send(&reply, d->s3, &request, &scratch, err));
+    RS_TRY(rs_s3_send(&reply, d->s3, &request, scratch, err));
+    if (reply.status == RS_HTTP_NOT_IMPLEMENTED) { /* this server has no conditional DELETE */
+        request.if_match = NULL;
+        return rs_s3_send(&reply, d->s3, &request, scratch, err);
+    }
+    if (reply.status != RS_HTTP_CONDITION_FAILED)
+        return RS_OK;
+    RS_TRY(rs_s3_head(&reply, d->s3, object->path, scratch, err));
+    return reply.status == RS_HTTP_ABSENT ? RS_OK : rs_s3_fail_overwritten(object->path, err);
+}
+
+static rs_status delete_one(void *state, size_t index, rs_error *err) {
+    const deletion *d = state;
+    RS_TRY_IN_SCRATCH(scratch, delete_object(d, &d->objects[index], &scratch, err));
     return RS_OK;
 }
 
-rs_status rs_s3_delete(rs_s3 *s3, const rs_s3_object *objects, size_t count, rs_error *err) {
+rs_status rs_s3_delete(rs_s3 *s3, rs_s3_lock *lock, const rs_s3_object *objects, size_t count,
+                       rs_error *err) {
     rs_s3_forget(s3);
+    if (lock && count > 0)
+        RS_TRY(rs_s3_lock_confirm(lock, rs_seconds(), err));
     return rs_parallel(count, RS_FILES_AT_ONCE, delete_one,
-                       &(deletion){.s3 = s3, .objects = objects}, err);
+                       &(deletion){.s3 = s3, .lock = lock, .objects = objects}, err);
 }
 
 rs_status rs_s3_remove(rs_disk *disk, const char *path, rs_arena *arena, rs_error *err) {
@@ -371,8 +358,8 @@ rs_status rs_s3_remove(rs_disk *disk, const char *path, rs_arena *arena, rs_erro
     rs_s3_forget(s3);
     RS_TRY(rs_s3_find(&found, disk, path, arena, err));
     if (found.etag)
-        return rs_s3_delete(s3, &found, 1, err);
+        return rs_s3_delete(s3, NULL, &found, 1, err);
     if (found.path)
         RS_TRY(rs_s3_list_tree(&objects, s3, found.path, arena, err));
-    return rs_s3_delete(s3, objects.items, objects.count, err);
+    return rs_s3_delete(s3, NULL, objects.items, objects.count, err);
 }

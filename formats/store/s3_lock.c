@@ -11,7 +11,7 @@
 
 #define TITLE "reshard lock "
 #define RENEWALS_PER_LEASE 10
-#define LOOKS_PER_RENEWAL 4
+#define NANOSECONDS_BETWEEN_LOOKS 250000000
 
 struct rs_s3_lock {
     rs_s3 *s3;
@@ -24,6 +24,8 @@ struct rs_s3_lock {
     bool is_lost;
     char etag[128]; /* of the object that the next write replaces; empty if there is none */
     uint64_t count;
+    double renewed_at; /* when the last write that succeeded began */
+    double seen_at;    /* when the last request began that found it ours */
 };
 
 rs_status rs_s3_new_mark(char mark[RS_S3_MARK_SIZE], rs_error *err) {
@@ -61,6 +63,7 @@ rs_status rs_s3_is_lock(bool *out, rs_s3 *s3, const char *path, rs_arena *arena,
 /* Sets is_lost if someone else has written it. The condition also fails after a write of our own
  * whose answer was lost, and then it is tried again. */
 static rs_status write_lock(rs_s3_lock *lock, long seconds, rs_arena *scratch, rs_error *err) {
+    double start = rs_seconds();
     for (bool is_written = false; !is_written && !lock->is_lost;) {
         const char *text;
         rs_s3_reply reply;
@@ -84,6 +87,7 @@ static rs_status write_lock(rs_s3_lock *lock, long seconds, rs_arena *scratch, r
         }
         snprintf(lock->etag, sizeof lock->etag, "%s", reply.etag);
     }
+    lock->renewed_at = lock->seen_at = start;
     return RS_OK;
 }
 
@@ -95,10 +99,27 @@ static rs_status renew(rs_s3_lock *lock, long seconds, rs_error *err) {
     return RS_OK;
 }
 
-rs_status rs_s3_lock_renew(rs_s3_lock *lock, rs_error *err) {
+static rs_status confirm(rs_s3_lock *lock, double since, rs_arena *scratch, rs_error *err) {
+    long seconds = lock->s3->settings.timeout;
+    double now = rs_seconds();
+    rs_s3_reply reply;
+    if (lock->is_lost || now > lock->renewed_at + (double)seconds / 2)
+        return renew(lock, seconds, err);
+    if (lock->seen_at > since)
+        return RS_OK;
+    RS_TRY(rs_s3_head(&reply, lock->s3, lock->path, scratch, err));
+    if (reply.status != 200 || !rs_same(reply.etag, lock->etag))
+        return renew(lock, seconds, err);
+    lock->seen_at = now;
+    return RS_OK;
+}
+
+rs_status rs_s3_lock_confirm(rs_s3_lock *lock, double since, rs_error *err) {
+    rs_arena scratch = {0};
     pthread_mutex_lock(&lock->mutex);
-    rs_status status = renew(lock, lock->s3->settings.timeout, err);
+    rs_status status = confirm(lock, since, &scratch, err);
     pthread_mutex_unlock(&lock->mutex);
+    rs_arena_free(&scratch);
     return status;
 }
 
@@ -144,8 +165,7 @@ static rs_status wait_for_holder(bool *is_alive, rs_s3_lock *lock, rs_arena *scr
         *is_alive = has_changed && lease > 0;
         if (*is_alive || lease <= 0 || is_gone || is_old || rs_seconds() > start + lease)
             return RS_OK;
-        struct timespec pause = as_timespec(lease / (RENEWALS_PER_LEASE * LOOKS_PER_RENEWAL));
-        nanosleep(&pause, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = NANOSECONDS_BETWEEN_LOOKS}, NULL);
     }
 }
 
@@ -183,7 +203,8 @@ void rs_s3_lock_release(rs_s3_lock *lock, bool removes) {
     pthread_cond_destroy(&lock->is_released);
     /* A lock that was just renewed cannot be taken before it is removed. */
     if (renew(lock, removes ? lock->s3->settings.timeout : 0, &ignored) == RS_OK && removes)
-        rs_s3_delete(lock->s3, &(rs_s3_object){.path = lock->path}, 1, &ignored);
+        rs_s3_delete(lock->s3, NULL, &(rs_s3_object){.path = lock->path, .etag = lock->etag}, 1,
+                     &ignored);
 }
 
 static void unlock_folder(void *lock) {

@@ -9,6 +9,7 @@
  * thus finish or withdraw the commit, and touch nothing else. */
 #include "s3_commit.h"
 
+#include "base/clock.h"
 #include "base/parallel.h"
 #include "store/json.h"
 
@@ -134,7 +135,8 @@ static rs_status remove_in_order(const rs_commit *commit, rs_s3_objects objects,
             objects.items[i] = objects.items[--rest];
             objects.items[rest] = object;
         }
-        RS_TRY(rs_s3_delete(commit->s3->s3, objects.items + rest, objects.count - rest, err));
+        RS_TRY(rs_s3_delete(commit->s3->s3, commit->s3->lock, objects.items + rest,
+                            objects.count - rest, err));
         objects.count = rest;
     }
     return RS_OK;
@@ -147,8 +149,6 @@ rs_status rs_s3_withdraw(const rs_commit *commit, rs_error *err) {
     rs_s3_objects own = {0};
     size_t missing = 0;
     RS_TRY(look(&there, commit, err));
-    if (commit->only && c->has_data && there.file.path)
-        RS_TRY(rs_s3_delete(c->s3, &there.file, 1, err));
     if (!there.flag.etag)
         return RS_OK;
     RS_JSON_EACH (member, there.replaced)
@@ -159,26 +159,30 @@ rs_status rs_s3_withdraw(const rs_commit *commit, rs_error *err) {
         if (!there.is_foreign[i] && (missing > 0 || !is_replaced(&there, &there.objects.items[i])))
             RS_PUSH(own, there.objects.items[i], commit->arena, err);
     RS_TRY(remove_in_order(commit, own, err));
-    return rs_s3_delete(c->s3, &there.flag, 1, err);
+    return rs_s3_delete(c->s3, c->lock, &there.flag, 1, err);
 }
 
 /* ---- Publishing. ---- */
 
-static rs_status put_new(rs_s3 *s3, const char *path, const char *mark, const rs_text *bytes,
-                         rs_arena *scratch, rs_error *err) {
-    rs_s3_reply reply;
+/* Writes an object in DST, over the one with the ETag `replaced`, or with NULL where there is none.
+ */
+static rs_status put_object(rs_s3_reply *out, const rs_s3_commit *c, const char *path,
+                            const char *replaced, const char *mark, const rs_text *bytes,
+                            rs_arena *scratch, rs_error *err) {
     rs_s3_request request = {.method = "PUT",
                              .action = "write",
                              .path = path,
-                             .if_absent = true,
+                             .if_match = replaced,
+                             .if_absent = !replaced,
+                             .lock = c->lock,
                              .mark = mark,
                              .body = bytes->bytes,
                              .size = bytes->size};
-    RS_TRY(rs_s3_send(&reply, s3, &request, scratch, err));
-    return rs_s3_check_written(s3, &reply, path, mark, scratch, err);
+    RS_TRY(rs_s3_send(out, c->s3, &request, scratch, err));
+    return rs_s3_check_written(c->s3, out, path, mark, scratch, err);
 }
 
-static rs_status write_flag(const contents *there, const rs_s3_objects *replaced, rs_error *err) {
+static rs_status write_flag(contents *there, const rs_s3_objects *replaced, rs_error *err) {
     const rs_commit *commit = there->commit;
     const rs_s3_commit *c = commit->s3;
     rs_text text = {.arena = commit->arena};
@@ -202,9 +206,11 @@ static rs_status write_flag(const contents *there, const rs_s3_objects *replaced
     }
     rs_json_end_object(&json);
     RS_TRY(rs_text_check(&text, err));
-    if (there->flag.etag)
-        return rs_s3_put_whole(commit->disk, there->flag.path, text.bytes, text.size, err);
-    return put_new(c->s3, there->flag.path, c->mark, &text, commit->arena, err);
+    rs_s3_reply reply;
+    RS_TRY(put_object(&reply, c, there->flag.path, there->flag.etag, c->mark, &text, commit->arena,
+                      err));
+    there->flag.etag = reply.status == 200 ? reply.etag : "";
+    return RS_OK;
 }
 
 /* Steps 1 and 2. An object that an earlier run completed from these uploads stays. */
@@ -219,19 +225,19 @@ static rs_status make_way(contents *there, rs_error *err) {
             RS_PUSH(replaced, *object, commit->arena, err);
     }
     if (there->file.path && !commit->only)
-        RS_TRY(rs_s3_delete(c->s3, &there->file, 1, err));
+        RS_TRY(rs_s3_delete(c->s3, c->lock, &there->file, 1, err));
     if (commit->only && replaced.count == 0 && !there->flag.etag)
         return RS_OK;
     RS_TRY(write_flag(there, &replaced, err));
     RS_TRY(remove_in_order(commit, replaced, err));
-    return commit->only ? rs_s3_delete(c->s3, &there->flag, 1, err) : RS_OK;
+    return commit->only ? rs_s3_delete(c->s3, c->lock, &there->flag, 1, err) : RS_OK;
 }
 
 rs_status rs_s3_remove_destination(const rs_commit *commit, rs_error *err) {
     contents there;
     RS_TRY(look(&there, commit, err));
     RS_TRY(make_way(&there, err));
-    return rs_s3_delete(commit->s3->s3, &there.flag, 1, err);
+    return rs_s3_delete(commit->s3->s3, commit->s3->lock, &there.flag, 1, err);
 }
 
 typedef struct file_set {
@@ -249,19 +255,22 @@ static const char *name_at(const rs_s3_commit *c, size_t index) {
 static rs_status publish_file(const file_set *r, size_t index, rs_arena *scratch, rs_error *err) {
     const rs_s3_commit *c = r->commit->s3;
     rs_s3_reply staged;
+    rs_s3_reply reply;
     const char *path;
     RS_TRY(rs_path_join(&path, c->root, name_at(c, index), scratch, err));
     if (index >= c->uploads.count)
-        return put_new(c->s3, path, c->mark, &c->additions.items[index - c->uploads.count].bytes,
-                       scratch, err);
+        return put_object(&reply, c, path, NULL, c->mark,
+                          &c->additions.items[index - c->uploads.count].bytes, scratch, err);
     rs_s3_upload *upload = c->uploads.items[index];
+    if (upload->is_copy)
+        return RS_OK;
     if (!upload->is_staged)
-        return rs_s3_complete(c->s3, upload, r->replaced, scratch, err);
+        return rs_s3_complete(c, upload, r->replaced, scratch, err);
     RS_TRY(rs_s3_get(&staged, c->s3, upload->path, scratch, err));
     if (!rs_same(staged.mark, upload->mark) || staged.body.size != upload->size)
         return rs_fail(err, RS_ECORRUPT, "%s was changed or removed; run the command again",
                        upload->path);
-    return put_new(c->s3, path, upload->mark, &staged.body, scratch, err);
+    return put_object(&reply, c, path, NULL, upload->mark, &staged.body, scratch, err);
 }
 
 static rs_status publish_step(void *state, size_t index, rs_error *err) {
@@ -284,59 +293,34 @@ static rs_status publish_set(int *next, file_set r, rs_error *err) {
     return rs_parallel(r.files.count, RS_FILES_AT_ONCE, publish_step, &r, err);
 }
 
-static rs_status publish_data(rs_commit *commit, rs_error *err) {
-    rs_s3_commit *c = commit->s3;
-    contents there;
-    int next;
-    if (c->has_data)
-        return RS_OK;
+rs_status rs_s3_stage(rs_commit *commit, rs_error *err) {
+    const rs_s3_commit *c = commit->s3;
+    const char *path;
     RS_TRY(rs_s3_prepare_uploads(commit, err));
-    RS_TRY(look(&there, commit, err));
-    RS_TRY(check_contents(&there, err));
-    RS_TRY(rs_s3_lock_renew(c->lock, err));
-    RS_TRY(make_way(&there, err));
-    RS_TRY(publish_set(
-        &next, (file_set){.commit = commit, .replaced = commit->only ? there.file.etag : NULL},
-        err));
-    c->has_data = true;
+    RS_EACH (addition, c->additions) {
+        RS_TRY(rs_path_join(&path, commit->folder, addition->name, commit->arena, err));
+        RS_TRY(rs_s3_put_work(commit, path, addition->bytes.bytes, addition->bytes.size, err));
+    }
     rs_s3_forget(c->s3);
     return RS_OK;
 }
 
-/* The disk is shown DST as it will be, with the markers where they are staged. One that is too
- * large to be staged can be read only once it is published. */
-rs_status rs_s3_stage(rs_commit *commit, rs_error *err) {
-    const rs_s3_commit *c = commit->s3;
-    rs_s3_objects shown = {0};
-    rs_s3_objects found;
-    const char *staging;
-    RS_TRY(publish_data(commit, err));
-    if (commit->only)
-        return RS_OK;
-    RS_EACH (upload, c->uploads)
-        RS_TRY_IN_SCRATCH(scratch, rs_s3_complete(c->s3, *upload, NULL, &scratch, err));
-    RS_TRY(rs_path_join(&staging, c->work, "new", commit->arena, err));
-    const char *folders[] = {c->root, staging};
-    for (size_t i = 0; i < RS_COUNT(folders); i++) {
-        RS_TRY(rs_s3_list_tree(&found, c->s3, folders[i], commit->arena, err));
-        RS_EACH (object, found)
-            if (!rs_same(object->name, RS_UNFINISHED_NAME) && !rs_ends_with(object->path, "/"))
-                RS_PUSH(shown, *object, commit->arena, err);
-    }
-    return rs_s3_show(c->s3, c->root, &shown, err);
-}
-
 rs_status rs_s3_finish(rs_commit *commit, rs_error *err) {
     rs_s3_commit *c = commit->s3;
-    rs_s3_object flag = {0};
-    RS_TRY(publish_data(commit, err));
-    if (!commit->only) {
-        RS_TRY(rs_s3_lock_renew(c->lock, err));
-        for (int order = 1; order != INT_MAX;)
-            RS_TRY(publish_set(&order, (file_set){.commit = commit, .order = order}, err));
-        RS_TRY(rs_path_join(&flag.path, c->root, RS_UNFINISHED_NAME, commit->arena, err));
-        RS_TRY(rs_s3_delete(c->s3, &flag, 1, err));
+    contents there;
+    RS_TRY(rs_s3_prepare_uploads(commit, err));
+    RS_TRY(look(&there, commit, err));
+    RS_TRY(check_contents(&there, err));
+    RS_TRY(rs_s3_lock_confirm(c->lock, rs_seconds(), err));
+    RS_TRY(make_way(&there, err));
+    file_set set = {.commit = commit, .replaced = commit->only ? there.file.etag : NULL};
+    while (set.order != INT_MAX) {
+        RS_TRY(rs_s3_lock_confirm(c->lock, rs_seconds(), err));
+        RS_TRY(publish_set(&set.order, set, err));
     }
+    if (!commit->only)
+        RS_TRY(rs_s3_delete(c->s3, c->lock, &there.flag, 1, err));
+    rs_s3_forget(c->s3);
     c->is_finished = commit->discards_work = true;
     return RS_OK;
 }

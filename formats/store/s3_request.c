@@ -1,6 +1,7 @@
 /* Signed requests over libcurl, with their retries and their errors. */
 #include "s3.h"
 
+#include "base/clock.h"
 #include "base/size.h"
 #include "copy/crc.h"
 
@@ -340,13 +341,18 @@ static bool has_expired(const attempt *a) {
     return rs_matches_any("ExpiredToken TokenRefreshRequired InvalidToken", code_of(a), 0);
 }
 
+static bool is_unreached(const attempt *a) {
+    return a->result == CURLE_COULDNT_CONNECT || a->result == CURLE_COULDNT_RESOLVE_HOST ||
+           a->result == CURLE_SSL_CONNECT_ERROR;
+}
+
 static bool may_pass(const attempt *a) {
     long status = a->reply.status;
     if (a->result == CURLE_PEER_FAILED_VERIFICATION || a->result == CURLE_SSL_CACERT_BADFILE ||
         a->result == CURLE_URL_MALFORMAT || a->result == CURLE_UNSUPPORTED_PROTOCOL)
         return false;
     return a->result != CURLE_OK || is_success(status) || status == 408 || status == 429 ||
-           (status >= 500 && status != 501) ||
+           (status >= 500 && status != RS_HTTP_NOT_IMPLEMENTED) ||
            (has_expired(a) && (a->settings->process || !*code_of(a))) ||
            rs_matches_any("RequestTimeout SlowDown Throttling* BadDigest IncompleteBody "
                           "XAmzContentChecksumMismatch OperationAborted ConditionalRequestConflict",
@@ -364,6 +370,8 @@ static bool is_answered(attempt *a) {
         return r->if_match || r->if_absent;
     if (a->result != CURLE_OK)
         return false;
+    if (reply->status == RS_HTTP_NOT_IMPLEMENTED && r->if_match && rs_same(r->method, "DELETE"))
+        return true;
     if (reply->status == RS_HTTP_ABSENT)
         return r->accepts_absent && !rs_same(code_of(a), "NoSuchBucket");
     if (!is_success(reply->status))
@@ -402,7 +410,7 @@ static rs_status explain(const attempt *a, long attempts, rs_error *err) {
         rs_error_append(err, ", after %ld attempts", attempts);
     if (a->result == CURLE_PEER_FAILED_VERIFICATION)
         return rs_advise(err, "; AWS_CA_BUNDLE may name a file with the server's authority");
-    if (a->result == CURLE_COULDNT_CONNECT || a->result == CURLE_COULDNT_RESOLVE_HOST)
+    if (is_unreached(a))
         return rs_advise(err, "; check the network, and AWS_ENDPOINT_URL");
     if (*region && !rs_same(region, settings->region) && status >= 300 && status < 500)
         return rs_advise(err, "; the bucket is in region %.40s, not %s, so set AWS_REGION=%.40s",
@@ -417,6 +425,8 @@ static rs_status explain(const attempt *a, long attempts, rs_error *err) {
                               "env)\"");
     if (has_expired(a) && !settings->process)
         return rs_advise(err, "; renew the credentials, or give the profile a credential_process");
+    if (status == RS_HTTP_DENIED)
+        return rs_advise(err, "; the credentials came from %s", settings->origin);
     return rs_error_status(err);
 }
 
@@ -437,6 +447,7 @@ rs_status rs_s3_send(rs_s3_reply *out, rs_s3 *s3, const rs_s3_request *request, 
     rs_text url = {.arena = arena};
     const char *path = request->path;
     const char *refused = NULL;
+    double failed_at = 0;
     if (request->is_for_bucket)
         RS_TRY(rs_arena_printf(&path, arena, err, "%.*s", (int)(rs_s3_key(path) - path), path));
     RS_TRY(rs_s3_url(&url, &s3->settings, path, err));
@@ -451,8 +462,16 @@ rs_status rs_s3_send(rs_s3_reply *out, rs_s3 *s3, const rs_s3_request *request, 
             .reply = {
                 .was_repeated = attempts > 1, .etag = "", .mark = "", .body = {.arena = arena}}};
         RS_TRY(rs_s3_current_credentials(&a.credentials, a.settings, refused, arena, err));
+        if (request->lock) /* it may have been lost in whatever made the last attempt fail */
+            RS_TRY(rs_s3_lock_confirm(request->lock, failed_at, err));
+        if (request->if_match && rs_same(request->method, "PUT")) {
+            /* MinIO takes that condition as met where the object is gone. */
+            RS_TRY(rs_s3_head(out, s3, request->path, arena, err));
+            if (out->status == RS_HTTP_ABSENT)
+                return RS_OK;
+        }
         RS_TRY(perform(&a, url.bytes, err));
-        if (a.result != CURLE_COULDNT_CONNECT && a.result != CURLE_COULDNT_RESOLVE_HOST)
+        if (!is_unreached(&a))
             curl.has_connected = true;
         if (is_answered(&a)) {
             s3->is_down = false;
@@ -469,6 +488,13 @@ rs_status rs_s3_send(rs_s3_reply *out, rs_s3 *s3, const rs_s3_request *request, 
             return explain(&a, attempts, err);
         }
         refused = has_expired(&a) ? a.credentials.key : NULL;
+        failed_at = rs_seconds();
         pause_after(attempts);
     }
+}
+
+rs_status rs_s3_fail_overwritten(const char *path, rs_error *err) {
+    return rs_fail(err, RS_EUSAGE,
+                   "another program has written %s meanwhile; wait for it, or write elsewhere",
+                   path);
 }

@@ -60,6 +60,18 @@ static rs_status ini_put(ini *file, const char *name, const char *value, rs_erro
     return RS_OK;
 }
 
+/* Gives `[profile "a b"]`, which `aws configure` writes, the name of `[profile a b]`. */
+static char *unquote(char *section) {
+    char *open = strpbrk(section, "\"'");
+    size_t length = open ? strlen(open) : 0;
+    if (length >= 2 && open > section && open[-1] == ' ' && open[length - 1] == open[0]) {
+        memmove(open, open + 1, length - 2);
+        open[length - 2] = '\0';
+    }
+    return section;
+}
+
+/* As in Python's configparser, a key ends at = or :, and its case does not count. */
 static rs_status ini_parse(ini *file, char *text, rs_error *err) {
     const char *section = "";
     const char *block = NULL;
@@ -67,10 +79,10 @@ static rs_status ini_parse(ini *file, char *text, rs_error *err) {
     for (char *line; (line = strsep(&text, "\n"));) {
         size_t indent = strspn(line, " \t");
         line = trim(line);
-        char *sign = strchr(line, '=');
+        char *sign = strpbrk(line, "=:");
         if (line[0] == '[' && strchr(line, ']')) {
             *strchr(line, ']') = '\0';
-            section = trim(line + 1);
+            section = unquote(trim(line + 1));
             block = NULL;
             RS_TRY(ini_put(file, section, "", err));
         } else if (sign && line[0] != '#' && line[0] != ';') {
@@ -78,6 +90,8 @@ static rs_status ini_parse(ini *file, char *text, rs_error *err) {
             const char *value = trim(sign + 1);
             bool is_nested = block && indent > block_indent;
             *sign = '\0';
+            for (char *at = line; *at; at++)
+                *at = (char)tolower((unsigned char)*at);
             RS_TRY(rs_arena_printf(&name, file->arena, err, "%s/%s", is_nested ? block : section,
                                    trim(line)));
             if (!is_nested) {
@@ -159,8 +173,9 @@ static rs_status choose_credentials(rs_s3_settings *out, const profile *p, rs_er
     *c = (rs_s3_credentials){.key = variable("AWS_ACCESS_KEY_ID"),
                              .secret = variable("AWS_SECRET_ACCESS_KEY"),
                              .token = variable("AWS_SESSION_TOKEN")};
+    out->origin = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
     if (c->key || c->secret)
-        return check_credentials(c, "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", err);
+        return check_credentials(c, out->origin, err);
     for (size_t i = 0; i < RS_COUNT(unsupported); i++)
         if (setting(p, unsupported[i]))
             return rs_fail(err, RS_EUNSUPPORTED,
@@ -168,11 +183,12 @@ static rs_status choose_credentials(rs_s3_settings *out, const profile *p, rs_er
                            "second profile that has: credential_process = aws configure "
                            "export-credentials --profile %s",
                            p->name, unsupported[i], p->name);
+    RS_TRY(rs_arena_printf(&out->origin, p->config.arena, err, "the AWS profile \"%s\"", p->name));
     *c = keys_in(&p->credentials, p->name);
     out->process = c->key ? NULL : setting(p, "credential_process");
     if (!c->key && !out->process)
         *c = keys_in(&p->config, p->section);
-    return c->key ? check_credentials(c, "the AWS profile", err) : RS_OK;
+    return c->key ? check_credentials(c, out->origin, err) : RS_OK;
 }
 
 static rs_status choose_endpoint(rs_s3_settings *out, const profile *p, rs_arena *arena,

@@ -80,17 +80,18 @@ static rs_status expect_complete(rs_s3 *s3, const rs_s3_upload *upload, rs_arena
 
 /* ---- Aborting. ---- */
 
-static rs_status abort_upload(rs_s3 *s3, const rs_s3_upload *upload, rs_arena *scratch,
+static rs_status abort_upload(const rs_s3_commit *c, const rs_s3_upload *upload, rs_arena *scratch,
                               rs_error *err) {
     rs_s3_reply reply;
-    rs_s3_request request = {.method = "DELETE", .action = "abort the upload of"};
-    return send_about(&reply, s3, upload, request, NULL, 0, scratch, err);
+    rs_s3_request request = {.method = "DELETE", .action = "abort the upload of", .lock = c->lock};
+    return send_about(&reply, c->s3, upload, request, NULL, 0, scratch, err);
 }
 
 /* An upload whose id never reached us is known by its key, and by having no bytes. While we have
  * an upload to that key, its empty first part protects it. */
-static rs_status abort_unrecorded(rs_s3 *s3, const rs_s3_upload *upload, rs_arena *scratch,
-                                  rs_error *err) {
+static rs_status abort_unrecorded(const rs_s3_commit *c, const rs_s3_upload *upload,
+                                  rs_arena *scratch, rs_error *err) {
+    rs_s3 *s3 = c->s3;
     rs_text query = {.arena = scratch};
     rs_s3_reply reply;
     rs_s3_add_parameter(&query, "encoding-type", "url");
@@ -120,7 +121,7 @@ static rs_status abort_unrecorded(rs_s3 *s3, const rs_s3_upload *upload, rs_aren
             RS_XML_EACH (part, parts.xml, "Part")
                 is_empty &= !upload->id && rs_same(rs_xml_text(part, "Size"), "0");
         if (is_empty)
-            RS_TRY(abort_upload(s3, &other, scratch, err));
+            RS_TRY(abort_upload(c, &other, scratch, err));
     }
     return RS_OK;
 }
@@ -129,17 +130,37 @@ static rs_status abort_step(const rs_commit *commit, rs_s3_upload *upload, rs_ar
                             rs_error *err) {
     if (upload->is_complete)
         return RS_OK;
-    return (upload->id ? abort_upload : abort_unrecorded)(commit->s3->s3, upload, scratch, err);
+    return (upload->id ? abort_upload : abort_unrecorded)(commit->s3, upload, scratch, err);
 }
 
 /* ---- Records. Each is a JSON array of uploads, and is named by their mark. ---- */
 
+rs_status rs_s3_put_work(const rs_commit *commit, const char *path, const void *bytes,
+                         uint64_t size, rs_error *err) {
+    const rs_s3_commit *c = commit->s3;
+    rs_s3_reply reply;
+    rs_s3_request request = {.method = "PUT",
+                             .action = "write",
+                             .path = path,
+                             .lock = c->lock,
+                             .body = bytes,
+                             .size = size};
+    RS_TRY_IN_SCRATCH(scratch, rs_s3_send(&reply, c->s3, &request, &scratch, err));
+    rs_s3_forget(c->s3);
+    return RS_OK;
+}
+
+/* A copy comes right after its original. */
 static rs_status add_upload(const rs_commit *commit, rs_s3_upload upload, rs_error *err) {
     rs_s3_commit *c = commit->s3;
     rs_s3_upload *kept;
     RS_NEW(kept, 1, commit->arena, err);
     *kept = upload;
-    RS_TRY(rs_map_put(&c->by_name, upload.name, c->uploads.count, commit->arena, err));
+    if (!upload.is_copy)
+        RS_TRY(rs_map_put(&c->by_name, upload.name, c->uploads.count, commit->arena, err));
+    else if (c->uploads.count > 0 &&
+             rs_same(c->uploads.items[c->uploads.count - 1]->name, upload.name))
+        c->uploads.items[c->uploads.count - 1]->copy = kept;
     RS_PUSH(c->uploads, kept, commit->arena, err);
     return RS_OK;
 }
@@ -152,9 +173,8 @@ static rs_status place_upload(rs_s3_upload *upload, const rs_commit *commit, boo
     upload->path = c->root;
     if (is_only)
         return RS_OK;
-    return rs_arena_printf(&upload->path, commit->arena, err, "%s%s/%s",
-                           upload->is_staged ? c->work : c->root, upload->is_staged ? "/new" : "",
-                           upload->name);
+    return rs_path_join(&upload->path, upload->is_staged ? commit->folder : c->root, upload->name,
+                        commit->arena, err);
 }
 
 static rs_status write_record(const rs_commit *commit, size_t first, rs_arena *scratch,
@@ -171,6 +191,7 @@ static rs_status write_record(const rs_commit *commit, size_t first, rs_arena *s
         rs_json_put_integer(&json, "size", (int64_t)u->size);
         rs_json_put_string(&json, "id", u->id);
         rs_json_put_bool(&json, "staged", u->is_staged);
+        rs_json_put_bool(&json, "copy", u->is_copy);
         rs_json_put_bool(&json, "only", u->path == c->root);
         rs_json_end_object(&json);
     }
@@ -178,7 +199,7 @@ static rs_status write_record(const rs_commit *commit, size_t first, rs_arena *s
     RS_TRY(rs_text_check(&text, err));
     RS_TRY(rs_arena_printf(&path, scratch, err, "%s/uploads/%s", c->work,
                            c->uploads.items[first]->mark));
-    return rs_s3_put_whole(commit->disk, path, text.bytes, text.size, err);
+    return rs_s3_put_work(commit, path, text.bytes, text.size, err);
 }
 
 typedef struct record_loop {
@@ -194,6 +215,7 @@ static rs_status parse_record(const rs_commit *commit, const rs_s3_object *recor
         const json_object *entry = rs_json_at(uploads, i);
         rs_s3_upload upload = {.name = rs_json_string(rs_json_get(entry, "name")),
                                .is_staged = rs_json_is_true(rs_json_get(entry, "staged")),
+                               .is_copy = rs_json_is_true(rs_json_get(entry, "copy")),
                                .mark = record->name,
                                .id = rs_json_string(rs_json_get(entry, "id"))};
         RS_TRY(rs_json_size(&upload.size, entry, "size", INT64_MAX, err));
@@ -268,7 +290,7 @@ static rs_status begin_step(const rs_commit *commit, rs_s3_upload *upload, rs_ar
     rs_s3_request empty = {.method = "PUT", .action = "write"};
     bool was_repeated = reply.was_repeated;
     RS_TRY(send_about(&reply, s3, upload, empty, "partNumber", 1, scratch, err));
-    return was_repeated ? abort_unrecorded(s3, upload, scratch, err) : RS_OK;
+    return was_repeated ? abort_unrecorded(commit->s3, upload, scratch, err) : RS_OK;
 }
 
 static rs_status open_files(rs_commit *commit, rs_new_file *files, size_t count, rs_error *err) {
@@ -276,7 +298,8 @@ static rs_status open_files(rs_commit *commit, rs_new_file *files, size_t count,
     for (rs_new_file *f = files; f < files + count; f++) {
         size_t index = rs_map_get(&c->by_name, f->name);
         rs_s3_upload *upload = index == RS_NONE ? NULL : c->uploads.items[index];
-        if (!upload || !upload->id || upload->size != f->size)
+        if (!upload || !upload->id || upload->size != f->size ||
+            (commit->is_read_back && !upload->is_staged && !upload->copy))
             return rs_fail(err, RS_ECORRUPT, "%s has no upload of %s with %" PRIu64 " bytes",
                            commit->partial, f->name, f->size);
         RS_TRY(rs_file_new(&f->file, commit->disk, upload->path, err));
@@ -307,6 +330,11 @@ rs_status rs_s3_create(rs_commit *commit, rs_new_file *files, size_t count, rs_e
         RS_TRY(keep(&upload.name, commit, f->name, err));
         RS_TRY(place_upload(&upload, commit, commit->only != NULL, err));
         RS_TRY(add_upload(commit, upload, err));
+        if (!commit->is_read_back || upload.is_staged)
+            continue;
+        upload.is_staged = upload.is_copy = true;
+        RS_TRY(place_upload(&upload, commit, false, err));
+        RS_TRY(add_upload(commit, upload, err));
     }
     RS_TRY_IN_SCRATCH(scratch, write_record(commit, first, &scratch, err));
     RS_TRY(for_uploads(commit, first, begin_step, err));
@@ -336,10 +364,8 @@ rs_status rs_s3_check_files(rs_commit *commit, rs_new_file *files, size_t count,
     return for_uploads(commit, 0, check_step, err);
 }
 
-static rs_status put_part(rs_file *file, uint64_t number, const void *bytes, uint64_t size,
-                          rs_arena *scratch, rs_error *err) {
-    const rs_s3_upload *upload = file->state->object->upload;
-    rs_s3 *s3 = file->disk->s3;
+static rs_status put_part(rs_s3 *s3, const rs_s3_upload *upload, uint64_t number, const void *bytes,
+                          uint64_t size, rs_arena *scratch, rs_error *err) {
     rs_s3_reply reply;
     rs_s3_request request = {.method = "PUT", .action = "write", .body = bytes, .size = size};
     RS_TRY(send_about(&reply, s3, upload, request, "partNumber", number + 1, scratch, err));
@@ -349,8 +375,10 @@ static rs_status put_part(rs_file *file, uint64_t number, const void *bytes, uin
 rs_status rs_s3_put(rs_file *file, uint64_t number, const void *bytes, uint64_t offset,
                     uint64_t size, rs_error *err) {
     RS_TRY(rs_file_check_range(file, offset, size, err));
-    if (!file->state->object->upload->is_complete) /* by the run that this one continues */
-        RS_TRY_IN_SCRATCH(scratch, put_part(file, number, bytes, size, &scratch, err));
+    for (const rs_s3_upload *upload = file->state->object->upload; upload; upload = upload->copy)
+        if (!upload->is_complete) /* by the run that this one continues */
+            RS_TRY_IN_SCRATCH(scratch,
+                              put_part(file->disk->s3, upload, number, bytes, size, &scratch, err));
     return RS_OK;
 }
 
@@ -364,13 +392,12 @@ rs_status rs_s3_check_written(rs_s3 *s3, const rs_s3_reply *reply, const char *p
     RS_TRY(rs_s3_head(&there, s3, path, scratch, err));
     if (there.status == 200 && rs_same(there.mark, mark))
         return RS_OK;
-    return rs_fail(err, RS_EUSAGE,
-                   "another program has written %s meanwhile; wait for it, or write elsewhere",
-                   path);
+    return rs_s3_fail_overwritten(path, err);
 }
 
-rs_status rs_s3_complete(rs_s3 *s3, rs_s3_upload *upload, const char *replaced, rs_arena *scratch,
-                         rs_error *err) {
+rs_status rs_s3_complete(const rs_s3_commit *c, rs_s3_upload *upload, const char *replaced,
+                         rs_arena *scratch, rs_error *err) {
+    rs_s3 *s3 = c->s3;
     rs_s3_reply reply;
     if (upload->is_complete)
         return RS_OK;
@@ -378,6 +405,7 @@ rs_status rs_s3_complete(rs_s3 *s3, rs_s3_upload *upload, const char *replaced, 
                              .action = "complete",
                              .if_match = replaced,
                              .if_absent = !replaced,
+                             .lock = c->lock,
                              .header = "content-type: application/xml",
                              .body = upload->parts,
                              .size = strlen(upload->parts),
@@ -433,7 +461,7 @@ static rs_status prepare_step(const rs_commit *commit, rs_s3_upload *upload, rs_
     rs_text_printf(&body, "</CompleteMultipartUpload>");
     RS_TRY(rs_text_check(&body, err));
     RS_TRY(keep(&upload->parts, commit, body.bytes, err));
-    return upload->is_staged ? rs_s3_complete(s3, upload, NULL, scratch, err) : RS_OK;
+    return upload->is_staged ? rs_s3_complete(commit->s3, upload, NULL, scratch, err) : RS_OK;
 }
 
 rs_status rs_s3_prepare_uploads(rs_commit *commit, rs_error *err) {

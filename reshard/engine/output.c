@@ -78,6 +78,7 @@ static rs_status prepare(const rs_conversion *c, output_state *out, bool replace
     if (c->transport)
         RS_TRY(rs_transport_assign_files(c->transport, &c->target, err));
     out->commit->marker_order = rs_marker_order;
+    out->commit->is_read_back = c->verify_with != NULL;
     RS_TRY(rs_parts_cut(&out->parts, c, resources, out->arena, err));
     if (out->parts)
         RS_TRY(rs_parts_group(out->parts, out->arena, err));

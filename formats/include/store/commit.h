@@ -43,6 +43,7 @@ struct rs_commit {
     struct rs_s3_commit *s3;
     rs_commit_guard *guard;
     bool replaces;
+    bool is_read_back;  /* rs_commit_stage will be called. Every process sets it, or none. */
     bool discards_work; /* even if it has a journal */
 };
 
@@ -107,8 +108,9 @@ rs_status rs_commit_add(rs_commit *commit, const char *name, const void *bytes, 
 rs_status rs_commit_log(rs_commit *commit, uint64_t writer, const void *bytes, uint64_t size,
                         rs_error *err);
 
-/* Gives a path at which the commit's disk reads the synced files back, from storage. A bucket can
- * only do that by replacing all of the destination but its markers. */
+/* Gives a path at which the commit's disk reads the synced files back, from storage. The
+ * destination does not change. A bucket can neither read an open upload nor rename an object, so
+ * there each part is also put into a copy of its file, and the copies are read. */
 rs_status rs_commit_stage(const char **path, rs_commit *commit, rs_error *err);
 
 /* Moves the checkpoint, whose files are synced, into place. */

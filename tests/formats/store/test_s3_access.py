@@ -65,6 +65,15 @@ def test_a_profile_gives_keys_and_region(aws, bucket, url, monkeypatch):
     assert signer(bucket.proxy.requests[-1]) == (s3.KEY, "us-west-1")
 
 
+def test_a_profile_is_read_as_the_aws_tools_read_it(aws, bucket, url, monkeypatch):
+    monkeypatch.setenv("AWS_PROFILE", "team a")
+    aws(f'[profile "team a"]\nRegion: eu-west-3\n{KEYS.replace("aws_", "AWS_")}')
+    reshard("inspect", url)
+    assert {signer(r) for r in bucket.proxy.requests} == {(s3.KEY, "eu-west-3")}
+    bucket.proxy.hook = lambda _: proxy.error(403, "AccessDenied")
+    assert 'the credentials came from the AWS profile "team a"' in refusal(url)
+
+
 def test_the_most_specific_endpoint_counts(aws, bucket, url, monkeypatch, s3_server):
     right, other = bucket.proxy.url, s3_server.url
 
@@ -199,6 +208,13 @@ def test_a_closed_port_is_named(bucket, monkeypatch):
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         assert "after 3 attempts; check the network" in refusal(bucket / "a")
+
+
+def test_https_to_a_plain_server_is_given_up_soon(bucket, s3_server, monkeypatch):
+    if not s3.IS_MINIO:
+        pytest.skip("moto waits for the end of a line")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.url.replace("http", "https"))
+    assert "after 3 attempts; check the network, and AWS_ENDPOINT_URL" in refusal(bucket / "a")
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")

@@ -274,17 +274,50 @@ def test_a_part_that_the_server_dropped_is_noticed_before_anything_is_replaced(b
     assert_only(bucket, tree(LLAMA))
 
 
-def test_a_result_that_reads_back_wrong_never_gets_its_marker(bucket):
+@pytest.mark.parametrize("target", ["hf", "safetensors"])
+def test_a_result_that_reads_back_wrong_never_touches_the_old_one(bucket, target):
     def garble(request):
-        if request.key == "out/model.safetensors" and "range" in request.headers:
-            return proxy.Reply(200, bytes(1 << 20))
+        if request.key.endswith(".safetensors") and "range" in request.headers:
+            return proxy.Reply(200, bytes(1 << 20)) if "partial/" in request.key else None
         return None
 
+    command = ["convert", LLAMA, bucket / "out", "--to", target, "--force"]
+    reshard(*command, "--dtype", "fp16")
+    keys = bucket.keys()
+    old = list(map(bucket.get, keys))
     bucket.proxy.hook = garble
-    message = reshard("convert", LLAMA, bucket / "out", "--verify", status=2).stderr
-    assert "reading the result back" in message
-    assert "out/config.json" not in {request.key for request in bucket.proxy.requests}
+    before = len(bucket.proxy.requests)
+    assert "reading the result back" in reshard(*command, "--verify", status=2).stderr
+    assert not list(filter(changes_destination, bucket.proxy.requests[before:]))
+    assert (bucket.keys(), list(map(bucket.get, keys))) == (keys, old)
+    assert bucket.open_uploads() == []
+
+
+def test_keys_that_the_server_would_not_list_are_not_written(bucket):
+    """MinIO hides the keys below the name of an object."""
+    empty = proxy.Reply(200, b"<ListBucketResult/>")
+    bucket.proxy.hook = lambda r: empty if "list-type" in r.query else None
+    assert "does not list" in reshard("convert", LLAMA, bucket / "out", status=2).stderr
     assert_only(bucket, {})
+
+
+@pytest.mark.parametrize("status", [412, 501])
+def test_an_object_is_removed_only_in_the_version_that_was_judged(bucket, tmp_path, status):
+    """Not all servers know that condition, so the proxy answers as either kind would."""
+    bucket.upload(ZERO, "out")
+    etag = bucket.client.head_object(Bucket=bucket.name, Key="out/latest")["ETag"]
+
+    def answer(request):
+        is_chosen = is_plain(request, "DELETE") and request.key == "out/latest"
+        return (
+            proxy.Reply(status) if is_chosen and request.headers.get("if-match") == etag else None
+        )
+
+    bucket.proxy.hook = answer
+    result = reshard("convert", LLAMA, bucket / "out", "--force", status=2 if status == 412 else 0)
+    if status == 412:
+        assert f"another program has written {bucket / 'out/latest'}" in result.stderr
+    assert_only(bucket, tree(ZERO if status == 412 else convert(LLAMA, tmp_path / "out")))
 
 
 # ---- Kills and races. ----
@@ -341,19 +374,31 @@ def test_an_unfinished_checkpoint_is_not_removed_with_someone_elses_file(bucket)
 
 
 @pytest.mark.parametrize(
-    "then", ["a kill at the marker", "an abort", pytest.param("a new source", marks=slow)]
+    "then",
+    [
+        "a kill at the marker",
+        "an abort",
+        pytest.param("a new source", marks=slow),
+        pytest.param("--verify", marks=slow),
+    ],
 )
 def test_an_interrupted_upload_continues(bucket, large, tmp_path, then):
     source = bucket.upload(large, "in") if then == "a new source" else large
     flags = ["--tp", 1, "--memory", "32M"]
     command = ["convert", source, bucket / "out", *flags]
-    assert signalled_at(bucket, nth(6, is_part), *command, number=signal.SIGINT)
+    if then == "a kill at the marker":
+        command.append("--verify")
+    assert signalled_at(
+        bucket, nth(10 if "--verify" in command else 6, is_part), *command, number=signal.SIGINT
+    )
     assert bucket.keys("out/") == []
     if then == "a kill at the marker":
         assert signalled_at(bucket, lambda r: r.key == "out/trainer_state.json", *command)
     elif then == "an abort":
         key, upload = bucket.open_uploads()[-1]
         bucket.client.abort_multipart_upload(Bucket=bucket.name, Key=key, UploadId=upload)
+    elif then == "--verify":  # which needs copies of the parts that are there already
+        command.append(then)
     elif then == "a new source":
         large = shutil.copytree(large, tmp_path / "changed")
         (large / "config.json").write_text((large / "config.json").read_text() + "\n")
@@ -386,49 +431,87 @@ def test_a_killed_upload_continues_with_the_parts_that_it_lacks(bucket, tmp_path
     assert_only(bucket, wanted)
 
 
+LOCK = "out.partial/lock"
+A_DAY = "86400"  # for a lease or a connection that cannot time out in a test
+
+
+def rewrite_lock(bucket, **changes):
+    fields = ["title", "kind", "mark", "host", "pid", "seconds", "count"]
+    words = dict(zip(fields, bucket.get(LOCK).decode().split(), strict=True)) | changes
+    bucket.put(LOCK, " ".join(map(str, words.values())).encode())
+
+
 def test_a_second_writer_is_refused_while_the_first_lives(bucket, tmp_path, monkeypatch):
-    monkeypatch.setenv("RESHARD_S3_TIMEOUT", "10")
+    monkeypatch.setenv("RESHARD_S3_TIMEOUT", A_DAY)
     second = []
 
     def race(request):
         if request.key == "out/config.json" and not second:
-            second.append(start("convert", PADDLE, bucket / "out", "--force"))
-            second.append(second[0].communicate()[1])
+            second.append("running")
+            second[0] = start("convert", PADDLE, bucket / "out", "--force").communicate()[1]
+        elif request.key == LOCK and second == ["running"]:
+            rewrite_lock(bucket, count=1000 + request.number)  # as the first does in time
 
     bucket.proxy.hook = race
     convert(LLAMA, bucket / "out")
-    assert "another run is writing" in second[1]
+    assert "another run is writing" in second[0]
     assert_only(bucket, tree(convert(LLAMA, tmp_path / "out")))
 
 
+def test_a_lock_runs_out_and_is_renewed_meanwhile(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("RESHARD_S3_TIMEOUT", "2")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "100")
+    bucket.put(LOCK, f"reshard lock {'0' * 32} 0 1 1 0".encode())  # of another host, for a second
+    first_part = []
+
+    def hold_parts_until_a_renewal(request):
+        if not is_part(request):
+            return None
+        first_part.append(request.number)
+        is_renewed = any(
+            (r.method, r.key) == ("PUT", LOCK) for r in bucket.proxy.requests[first_part[0] :]
+        )
+        return None if is_renewed else proxy.error(503, "SlowDown")
+
+    bucket.proxy.hook = hold_parts_until_a_renewal
+    convert(LLAMA, bucket / "out")
+    assert bucket.files("out") == tree(convert(LLAMA, tmp_path / "out"))
+
+
+STALLS = {
+    "a part": lambda r: is_part(r) and r.key == "out/model.safetensors",
+    "the flag": lambda r: r.method == "PUT" and r.key == f"out/{FLAG}",
+    "a removal": lambda r: r.method == "DELETE" and r.key == "out/config.json",
+    "the marker": lambda r: r.method == "PUT" and r.key == "out/config.json",
+}
+
+
+@pytest.mark.parametrize("at", STALLS)
 def test_a_writer_that_stalls_loses_its_lock_and_then_changes_nothing(
-    bucket, tmp_path, monkeypatch
+    bucket, tmp_path, monkeypatch, at
 ):
-    monkeypatch.setenv("RESHARD_S3_TIMEOUT", "3")
-    stopped = threading.Event()
+    """The successor's config.json has the bytes, and so the ETag, of the old one."""
+    monkeypatch.setenv("RESHARD_S3_TIMEOUT", A_DAY)
+    convert(LLAMA, bucket / "out")
+    old = bucket.files("out")
+    flags = ["--max-shard-size", "8KB", "--force"]
+    ended = []
 
-    def stop(request):
-        if is_part(request) and request.headers["content-length"] != "0" and not stopped.is_set():
-            first.send_signal(signal.SIGSTOP)
-            stopped.set()
+    def stall(request):
+        if ended or not STALLS[at](request):
+            return None
+        ended.append(None)
+        rewrite_lock(bucket, seconds=0)
+        start("convert", LLAMA, bucket / "out", *flags).communicate()
+        ended[0] = len(bucket.proxy.requests)
+        return proxy.error(503, "SlowDown")
 
-    bucket.proxy.hook = stop
-    first = start("convert", LLAMA, bucket / "out", "--force")
-    try:
-        assert stopped.wait(240)
-        monkeypatch.delenv("RESHARD_S3_TIMEOUT")
-        convert(PADDLE, bucket / "out")
-        assert bucket.open_uploads() == []
-    finally:
-        first.send_signal(signal.SIGCONT)
-    first.communicate(timeout=240)
-    assert first.returncode == 2
-    wanted = tree(convert(PADDLE, tmp_path / "out"))
+    bucket.proxy.hook = stall
+    reshard("convert", LLAMA, bucket / "out", "--force", status=2)
+    assert not list(filter(changes_destination, bucket.proxy.requests[ended[0] :]))
+    wanted = tree(convert(LLAMA, tmp_path / "out", *flags))
+    assert wanted["config.json"] == old["config.json"]
     assert (bucket.files("out"), bucket.keys("out.")) == (wanted, [])
-    # A part that was under way may arrive after the abort. That must not revive its upload.
-    for key, upload in bucket.open_uploads():
-        with pytest.raises(bucket.client.exceptions.NoSuchUpload):
-            bucket.client.list_parts(Bucket=bucket.name, Key=key, UploadId=upload)
 
 
 def test_a_marker_that_another_program_wrote_meanwhile_stays(bucket):
