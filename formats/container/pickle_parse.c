@@ -589,14 +589,20 @@ static rs_status parse_and_free(rs_py **out, parser *p) {
 rs_status rs_pickle_load(rs_py **out, rs_file *file, const char *const *allowed, rs_arena *arena,
                          rs_error *err) {
     RS_TRY(rs_lfs_refuse_pointer(file, err));
-    parser p = {{.file = file}, .end = file->size, .allowed = allowed, .arena = arena, .err = err};
+    parser p = {
+        .window.file = file, .end = file->size, .allowed = allowed, .arena = arena, .err = err};
     return parse_and_free(out, &p);
 }
 
 rs_status rs_pickle_load_embedded(rs_py **out, rs_file *file, uint64_t offset, uint64_t size,
                                   rs_arena *arena, rs_error *err) {
     RS_TRY(rs_file_check_range(file, offset, size, err));
-    parser p = {{.file = file}, offset, offset + size, true, .arena = arena, .err = err};
+    parser p = {.window.file = file,
+                .begin = offset,
+                .end = offset + size,
+                .is_embedded = true,
+                .arena = arena,
+                .err = err};
     return parse_and_free(out, &p);
 }
 

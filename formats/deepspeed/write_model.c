@@ -21,9 +21,7 @@ static bool is_buffer(const rs_zero_writer *w, size_t shard) {
     is_one |= !listed && w->target->metadata.layout.shards.items[shard].is_buffer;
     for (size_t i = 0; i < RS_COUNT(usual) && is_guessed; i++)
         is_one |= rs_ends_with(param->name, usual[i]);
-    for (size_t i = 0; i < rs_json_length(listed); i++)
-        is_one |= rs_same(rs_json_string(rs_json_at(listed, i)), shard_name(w, shard));
-    return is_one;
+    return is_one || rs_json_has_string(listed, shard_name(w, shard));
 }
 
 static bool is_frozen(const rs_zero_writer *w, const rs_torch_weight *weight) {

@@ -123,11 +123,8 @@ static rs_status parse_builtin(json_object **out, const char *name, rs_arena *ar
 static void keep_dialects(json_object *dialects, const json_object *kept) {
     for (rs_json_member next = rs_json_first(dialects); next.key;) {
         const char *name = next.key;
-        bool is_kept = rs_same(name, RS_CANONICAL);
         rs_json_next(&next);
-        for (size_t i = 0; i < rs_json_length(kept); i++)
-            is_kept |= rs_same(rs_json_string(rs_json_at(kept, i)), name);
-        if (!is_kept)
+        if (!rs_same(name, RS_CANONICAL) && !rs_json_has_string(kept, name))
             json_object_object_del(dialects, name);
     }
 }
@@ -183,11 +180,8 @@ static void drop_foreign_dialects(json_object *dialects, const char *family) {
     for (rs_json_member next = rs_json_first(dialects); next.key;) {
         const char *name = next.key;
         const json_object *families = rs_json_get(next.value, "families");
-        bool is_kept = !families;
         rs_json_next(&next);
-        for (size_t i = 0; i < rs_json_length(families); i++)
-            is_kept |= rs_same(rs_json_string(rs_json_at(families, i)), family);
-        if (!is_kept)
+        if (families && !rs_json_has_string(families, family))
             json_object_object_del(dialects, name);
     }
 }
@@ -231,12 +225,10 @@ rs_status rs_family_find(const rs_family **out, const json_object *config, rs_ar
             continue;
         json_object *rules;
         RS_TRY(rs_json_parse(&rules, builtin->text, strlen(builtin->text), arena, err));
-        const json_object *types = rs_json_get(rules, "model_types");
-        for (size_t i = 0; i < rs_json_length(types); i++)
-            if (rs_same(rs_json_string(rs_json_at(types, i)), model_type)) {
-                RS_TRY(resolve(out, rules, builtin->name, arena, err));
-                return keep_if_it_serves(out, config, arena, err);
-            }
+        if (rs_json_has_string(rs_json_get(rules, "model_types"), model_type)) {
+            RS_TRY(resolve(out, rules, builtin->name, arena, err));
+            return keep_if_it_serves(out, config, arena, err);
+        }
     }
     return RS_OK;
 }
@@ -285,9 +277,7 @@ bool rs_family_dialect_fits(const rs_family *family, const char *dialect, const 
                             const char *format) {
     const json_object *rules = rs_family_dialect(family, dialect);
     const json_object *formats = rs_json_get(rules, "formats");
-    bool has_format = !format || !formats;
-    for (size_t i = 0; i < rs_json_length(formats); i++)
-        has_format |= rs_same(rs_json_string(rs_json_at(formats, i)), format);
+    bool has_format = !format || !formats || rs_json_has_string(formats, format);
     return rules && has_format && rs_same(rs_family_framework(family, dialect), framework);
 }
 

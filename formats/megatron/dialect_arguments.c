@@ -12,11 +12,9 @@ static const json_object *dialect_of(const rs_family *family) {
 }
 
 bool rs_megatron_accounts_for(const rs_family *family, const char *name) {
-    const json_object *named = rs_json_get(dialect_of(family), "conventions");
-    for (size_t i = 0; i < rs_json_length(named); i++)
-        if (rs_same(rs_json_string(rs_json_at(named, i)), name))
-            return true;
-    return rs_json_get(rs_json_get(dialect_of(family), "arguments"), name) != NULL;
+    const json_object *dialect = dialect_of(family);
+    return rs_json_has_string(rs_json_get(dialect, "conventions"), name) ||
+           rs_json_get(rs_json_get(dialect, "arguments"), name);
 }
 
 bool rs_megatron_is_frozen(const rs_megatron_reader *r, const char *name) {

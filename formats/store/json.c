@@ -34,6 +34,13 @@ json_object *rs_json_at(const json_object *array, size_t index) {
     return index < rs_json_length(array) ? json_object_array_get_idx(array, index) : NULL;
 }
 
+bool rs_json_has_string(const json_object *array, const char *string) {
+    for (size_t i = 0; i < rs_json_length(array); i++)
+        if (rs_same(rs_json_string(rs_json_at(array, i)), string))
+            return true;
+    return false;
+}
+
 bool rs_json_is_true(const json_object *value) {
     return json_object_is_type(value, json_type_boolean) && json_object_get_boolean(value);
 }

@@ -35,9 +35,7 @@ static rs_status reshape_shard(const rs_shard **shard, const rs_shape *shape, rs
                                rs_error *err) {
     rs_shard *own;
     RS_NEW(own, 1, arena, err);
-    *own = (rs_shard){.name = (*shard)->name, .cell = (*shard)->cell, .shape = *shape};
-    rs_box box = {.param = (*shard)->boxes.items[0].param, .rect = rs_shape_rect(shape)};
-    RS_PUSH(own->boxes, box, arena, err);
+    RS_TRY(rs_shard_reduced(own, *shard, shape, arena, err));
     *shard = own;
     return RS_OK;
 }

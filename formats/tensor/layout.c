@@ -152,6 +152,14 @@ rs_status rs_shard_whole(rs_shard *out, const char *name, const rs_model *model,
     return RS_OK;
 }
 
+rs_status rs_shard_reduced(rs_shard *out, const rs_shard *shard, const rs_shape *shape,
+                           rs_arena *arena, rs_error *err) {
+    rs_box whole = {.param = shard->boxes.items[0].param, .rect = rs_shape_rect(shape)};
+    *out = (rs_shard){.name = shard->name, .cell = shard->cell, .shape = *shape};
+    RS_PUSH(out->boxes, whole, arena, err);
+    return RS_OK;
+}
+
 rs_status rs_check_cast(const rs_matrix *values, rs_dtype to, const rs_shard *shard,
                         rs_error *err) {
     if (!rs_matrix_overflows(values, to))

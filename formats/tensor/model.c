@@ -110,11 +110,7 @@ size_t rs_model_make_beta_powers(rs_model *model, int64_t step, double beta1, do
 }
 
 bool rs_model_unties(const rs_model *model, const char *name) {
-    const json_object *names = rs_json_get(model->config, RS_UNTIED_WEIGHTS);
-    for (size_t i = 0; rs_json_at(names, i); i++)
-        if (rs_same(rs_json_string(rs_json_at(names, i)), name))
-            return true;
-    return false;
+    return rs_json_has_string(rs_json_get(model->config, RS_UNTIED_WEIGHTS), name);
 }
 
 rs_dtype rs_main_dtype(const rs_model *model) {

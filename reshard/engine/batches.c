@@ -8,9 +8,8 @@
 /* A part, with the place of the element in its middle. */
 typedef struct placed_part {
     rs_file_part *part;
-    uint64_t
-        tensor; /* a number for the parameter and the source's slot; UINT64_MAX if it holds none */
-    uint64_t row; /* or the column, if the target stores the transpose */
+    uint64_t tensor; /* numbers the parameter and the source's slot; UINT64_MAX if it holds none */
+    uint64_t row;    /* or the column, if the target stores the transpose */
 } placed_part;
 
 typedef RS_ARRAY(placed_part) placed_parts;

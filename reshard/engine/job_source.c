@@ -258,11 +258,8 @@ static rs_status hold(source_builder *d, const declaration *own, const rs_shard 
                       rs_arena *scratch) {
     rs_shard whole = *tensor;
     rs_local_boxes boxes = {0};
-    const rs_shape *shape = &own->shard->whole;
-    rs_box reduced = {.param = tensor->boxes.items[0].param, .rect = rs_shape_rect(shape)};
-    if (!rs_shape_equal(shape, &tensor->shape))
-        whole = (rs_shard){
-            .name = tensor->name, .shape = *shape, .boxes = {.items = &reduced, .count = 1}};
+    if (!rs_shape_equal(&own->shard->whole, &tensor->shape))
+        RS_TRY(rs_shard_reduced(&whole, tensor, &own->shard->whole, scratch, d->err));
     RS_TRY(rs_add_local_boxes(&boxes, own->shard, &whole, scratch, d->err));
     RS_EACH (box, boxes) {
         rs_local_boxes *held = &d->held[box->param * RS_MAX_SLOTS + own->slot];

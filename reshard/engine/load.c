@@ -46,12 +46,10 @@ rs_status rs_loader_add(rs_loader *loader, const rs_declared_shard *shard, const
                         int slot, rs_error *err) {
     const rs_param *param = rs_shard_param(whole, &loader->source->model);
     const rs_slot *stored = &param->slots[rs_loaded_slot(param, slot, shard->dtype)];
-    rs_box all = {.param = whole->boxes.items[0].param, .rect = rs_shape_rect(&shard->whole)};
-    rs_shard reduced = {
-        .name = whole->name, .shape = shard->whole, .boxes = {.items = &all, .count = 1}};
+    rs_shard loaded = *whole;
     if (stored->is_scalar || stored->shape)
-        whole = &reduced;
-    RS_TRY_IN_SCRATCH(scratch, add_destinations(loader, shard, whole, slot, NULL, &scratch, err));
+        RS_TRY(rs_shard_reduced(&loaded, whole, &shard->whole, loader->arena, err));
+    RS_TRY_IN_SCRATCH(scratch, add_destinations(loader, shard, &loaded, slot, NULL, &scratch, err));
     return RS_OK;
 }
 

@@ -182,8 +182,7 @@ rs_status rs_save_config_check(rs_names *notes, bool *has_optimizer,
     RS_TRY(rs_options_set(options, "dry-run", NULL, err));
     RS_TRY(rs_save_begin(&save, "checkpoint", &contents, NULL, options, err));
     RS_TRY(rs_save_wait(&report, save, err));
-    const char *text = rs_report_json(report);
-    rs_status status = rs_json_parse(&json, text, strlen(text), arena, err);
+    rs_status status = rs_parse_report(&json, report, arena, err);
     rs_report_free(report);
     RS_TRY(status);
     const json_object *actions = rs_json_get(json, "actions");

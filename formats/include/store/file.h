@@ -32,7 +32,7 @@ typedef struct rs_file {
     struct rs_checksums *checksums; /* NULL if none are known */
     struct rs_file_state *state;
     const char *memory; /* its bytes, if it is not on a disk */
-    rs_decoder *decode; /* NULL unless it is made by rs_file_decoded */
+    rs_decoder *decode; /* set by rs_file_decoded, and for views (store/held.h) */
     const void *decoder_state;
 } rs_file;
 

@@ -30,6 +30,7 @@ json_object *rs_json_get(const json_object *object, const char *key);
 const char *rs_json_string(const json_object *value);
 size_t rs_json_length(const json_object *array);
 json_object *rs_json_at(const json_object *array, size_t index);
+bool rs_json_has_string(const json_object *array, const char *string);
 bool rs_json_is_true(const json_object *value);
 /* A whole number, also when written as 8.0 or "8". */
 bool rs_json_integer(int64_t *out, const json_object *value);

@@ -185,6 +185,10 @@ bool rs_layout_repeats_dense(const rs_layout *layout, const rs_shard *shard);
 /* A shard that holds one parameter whole, under the given name. */
 rs_status rs_shard_whole(rs_shard *out, const char *name, const rs_model *model, size_t param,
                          rs_arena *arena, rs_error *err);
+/* What stands in for a shard in a slot that has a shape of its own: all of that shape, as one box.
+ */
+rs_status rs_shard_reduced(rs_shard *out, const rs_shard *shard, const rs_shape *shape,
+                           rs_arena *arena, rs_error *err);
 /* A shard of one rectangle of another's matrix, stored on its own by rows or by columns. It has no
  * boxes if the rectangle is all padding. */
 rs_status rs_shard_part(rs_shard *out, const rs_shard *shard, rs_rect rect, bool is_column_major,

@@ -23,8 +23,8 @@ typedef struct rs_namer {
     const rs_metadata *source;
     const rs_request *request; /* its dialect, fusion and tp count */
     rs_arena *arena;
-    RS_ARRAY(const rs_declared_shard *)
-    tensors;                     /* one shard for each name, the weight if declared */
+    /* One shard for each name: the weight, if that is declared. */
+    RS_ARRAY(const rs_declared_shard *) tensors;
     rs_names names;              /* of the tensors, and then their aliases */
     rs_map by_name;              /* to the index in `names` */
     RS_ARRAY(rs_layout) namings; /* the same on all ranks */
